@@ -1,0 +1,1 @@
+"""The batchyard command, and the clusters that it starts and stops."""

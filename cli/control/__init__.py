@@ -1,0 +1,1 @@
+"""Commands that change jobs, nodes and partitions: scancel and scontrol."""

@@ -1,0 +1,1 @@
+"""srun: a step's request, streams, signals and exit status."""

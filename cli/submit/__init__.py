@@ -1,0 +1,1 @@
+"""The job options, and the commands that ask for an allocation: sbatch and salloc."""

@@ -1,0 +1,1 @@
+"""The typed connection to a cluster. Nothing here is public API yet."""

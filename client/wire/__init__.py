@@ -1,0 +1,1 @@
+"""Bytes between processes: framing, the event loop, and the messages of each connection."""

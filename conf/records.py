@@ -1,0 +1,188 @@
+"""A cluster's configuration, as typed records. Sizes are in MiB and durations in seconds; None means no limit."""
+
+from msgspec import Struct
+
+
+class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """An immutable value that can cross the wire."""
+
+
+class Gres(Record, frozen=True):
+    """An amount of a generic resource. In a request, an empty type matches any."""
+
+    name: str
+    type: str = ""
+    count: int = 1
+
+
+class Device(Record, frozen=True):
+    """One generic resource with an identity: every GPU, and anything else that has a File."""
+
+    name: str
+    type: str = ""
+    index: int = 0  # among the node's devices of this name
+    files: tuple[str, ...] = ()
+    cores: tuple[int, ...] = ()
+    links: tuple[int, ...] = ()
+    flags: tuple[str, ...] = ()  # in lower case
+    uuid: str = ""
+    shards: int = 0
+    mps: int = 0
+
+
+class Counter(Record, frozen=True):
+    """A generic resource that is only counted."""
+
+    name: str
+    type: str = ""
+    count: int = 1
+    no_consume: bool = False
+    flags: tuple[str, ...] = ()
+
+
+class Hardware(Record, frozen=True):
+    """What a node offers to jobs. Nodes that are alike share one."""
+
+    cpus: int = 1
+    boards: int = 1
+    sockets: int = 1  # over all boards
+    cores_per_socket: int = 1
+    threads_per_core: int = 1
+    memory: int = 1
+    reserved_memory: int = 0  # MemSpecLimit
+    tmp_disk: int = 0
+    features: tuple[str, ...] = ()
+    devices: tuple[Device, ...] = ()
+    counters: tuple[Counter, ...] = ()
+
+
+class NodeConf(Record, frozen=True):
+    name: str
+    hostname: str
+    address: str
+    port: int = 6818
+    hardware: Hardware = Hardware()
+    gres: str = ""  # as `scontrol show node` prints it
+    autodetect: str = "off"
+    weight: int = 1
+    state: str = "UNKNOWN"  # or CLOUD, DOWN, DRAIN, FAIL, FUTURE
+    reason: str = ""
+
+
+class PartitionConf(Record, frozen=True):
+    name: str
+    nodes: tuple[str, ...] = ()
+    default: bool = False
+    state: str = "UP"  # or DOWN, DRAIN, INACTIVE
+    hidden: bool = False
+    root_only: bool = False
+    priority_tier: int = 1
+    max_time: int | None = None
+    default_time: int | None = None
+    min_nodes: int = 0
+    max_nodes: int | None = None
+    exclusive: str = "NO"  # or NODE (also from OverSubscribe=EXCLUSIVE), USER
+    default_mem_per_cpu: int | None = None
+    default_mem_per_node: int | None = None
+    default_mem_per_gpu: int | None = None
+    default_cpus_per_gpu: int | None = None
+    allow_groups: tuple[str, ...] = ()  # empty admits all
+    allow_accounts: tuple[str, ...] = ()
+    deny_accounts: tuple[str, ...] = ()
+    shown: tuple[tuple[str, str], ...] = ()  # every key, spelt as `scontrol show partition` prints it
+
+
+class Settings(Record, frozen=True):
+    """The global keys of slurm.conf that have an effect. Lists of flags are in lower case."""
+
+    cluster_name: str = "cluster"
+    controller_host: str = "localhost"
+    controller_address: str = "localhost"
+    controller_port: int = 6817  # 0: no TCP, so all daemons share one host
+    communication_parameters: tuple[str, ...] = ()
+    controller_parameters: tuple[str, ...] = ()  # SlurmctldParameters
+    node_parameters: tuple[str, ...] = ()  # SlurmdParameters
+    slurm_user: str = "root"
+    state_save_location: str = "/var/spool"
+    spool_dir: str = "/var/spool/slurmd"  # %n and %h are expanded by the node, here and in its pid and log files
+    controller_pid_file: str = "/var/run/slurmctld.pid"
+    node_pid_file: str = "/var/run/slurmd.pid"
+    controller_log_file: str = ""
+    node_log_file: str = ""
+    controller_debug: str = "info"
+    node_debug: str = "info"
+    select_type: str = "select/cons_tres"
+    select_parameters: tuple[str, ...] = ("cr_core_memory",)
+    gres_types: tuple[str, ...] = ()
+    task_plugins: tuple[str, ...] = ()  # without "task/"
+    default_mem_per_cpu: int | None = None
+    default_mem_per_node: int | None = None
+    default_mem_per_gpu: int | None = None
+    default_cpus_per_gpu: int | None = None
+    enforce_part_limits: str = "NO"  # or ALL, ANY
+    dependency_parameters: tuple[str, ...] = ()
+    first_job_id: int = 1
+    max_array_size: int = 1001
+    max_job_count: int = 10000
+    max_step_count: int = 40000
+    max_tasks_per_node: int = 512
+    max_batch_requeue: int = 5
+    min_job_age: int = 300
+    kill_wait: int = 30
+    over_time_limit: int | None = 0
+    kill_on_bad_exit: bool = False
+    wait_time: int = 0
+    job_requeue: bool = True
+    job_file_append: bool = False
+    requeue_exit: tuple[int, ...] = ()
+    requeue_exit_hold: tuple[int, ...] = ()
+    disable_root_jobs: bool = False
+    node_timeout: int = 300  # SlurmdTimeout; 0 never gives a node up
+    return_to_service: int = 0
+    mail_program: str = "/bin/mail"
+    mail_domain: str = ""
+    mpi_default: str = ""
+    prolog: tuple[str, ...] = ()  # these four keys may repeat; Prolog and Epilog may hold globs
+    epilog: tuple[str, ...] = ()
+    controller_prolog: tuple[str, ...] = ()
+    controller_epilog: tuple[str, ...] = ()
+    prolog_timeout: int | None = None  # PrologTimeout, or else PrologEpilogTimeout
+    epilog_timeout: int | None = None
+    task_prolog: str = ""
+    task_epilog: str = ""
+    srun_prolog: str = ""
+    srun_epilog: str = ""
+    srun_port_range: tuple[int, int] | None = None
+    propagate_limits: tuple[str, ...] = ("all",)  # PropagateResourceLimits
+    propagate_limits_except: tuple[str, ...] = ()
+    sample_interval: int = 30  # JobAcctGatherFrequency's task interval
+
+
+class CgroupConf(Record, frozen=True):
+    plugin: str = "autodetect"  # or cgroup/v1, cgroup/v2, disabled
+    constrain_devices: bool = False
+    constrain_cores: bool = False
+    constrain_ram_space: bool = False
+    constrain_swap_space: bool = False
+    allowed_ram_space: float = 100
+    max_ram_percent: float = 100
+
+
+class TopologyUnit(Record, frozen=True):
+    """A switch, block or ring, with all the nodes beneath it."""
+
+    kind: str
+    name: str
+    nodes: tuple[str, ...] = ()
+    children: tuple[str, ...] = ()
+
+
+class Config(Record, frozen=True):
+    path: str = ""
+    settings: Settings = Settings()
+    nodes: tuple[NodeConf, ...] = ()
+    partitions: tuple[PartitionConf, ...] = ()
+    cgroup: CgroupConf = CgroupConf()
+    topology: tuple[TopologyUnit, ...] = ()
+    shown: tuple[tuple[str, str], ...] = ()  # every key of slurm.conf, as `scontrol show config` prints it
+    cgroup_shown: tuple[tuple[str, str], ...] = ()

@@ -1,0 +1,3 @@
+"""The Slurm release whose interface we offer. Clients parse it."""
+
+SLURM_VERSION = "26.05.3"

@@ -1,0 +1,1 @@
+"""Every effect: the controller, the node daemon and the step supervisor."""

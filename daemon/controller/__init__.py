@@ -1,0 +1,1 @@
+"""slurmctld: a thin shell round the core, and its store."""

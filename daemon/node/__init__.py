@@ -1,0 +1,1 @@
+"""slurmd: registers a node, and keeps track of its supervisors."""

@@ -1,0 +1,1 @@
+"""Every decision. Pure: no I/O, clock, randomness or threads."""

@@ -1,0 +1,1 @@
+"""A job's life: admission, waiting, running and ending."""
