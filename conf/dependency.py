@@ -1,0 +1,53 @@
+"""The value of `--dependency`."""
+
+import re
+
+from batchyard.conf.integers import bounded, is_digits, whole
+from batchyard.conf.records import Record
+
+_KINDS = ("after", "afterany", "afterok", "afternotok", "aftercorr")
+_TARGET = re.compile(r"([0-9]+)(?:_(?:([0-9]+)|\*))?(?:\+([0-9]+))?")
+
+
+class Dependency(Record, frozen=True):
+    kind: str
+    job: int = 0  # 0 for singleton
+    task: int | None = None  # None: the job, or all of the array
+    delay: int = 0  # seconds
+
+
+class Dependencies(Record, frozen=True):
+    items: tuple[Dependency, ...] = ()
+    any: bool = False  # one satisfied item is enough
+
+
+def parse_dependencies(text: str) -> Dependencies:
+    if text.strip() in ("", "0"):
+        return Dependencies()
+    if "," in text and "?" in text:
+        raise ValueError("dependencies are joined by ',' (all of them) or by '?' (any one), not by both")
+    items = (item for clause in re.split(r"[,?]", text) for item in _parse_clause(clause.strip()))
+    return Dependencies(tuple(dict.fromkeys(items)), "?" in text)
+
+
+def _parse_clause(clause: str) -> list[Dependency]:
+    if clause.lower() == "singleton":
+        return [Dependency("singleton")]
+    kind, *targets = (f"afterany:{clause}" if is_digits(clause[:1]) else clause.lower()).split(":")
+    if kind == "afterburstbuffer":
+        raise ValueError("afterburstbuffer is not supported: there are no burst buffers")
+    if kind not in _KINDS:
+        raise ValueError(f"{clause!r} is not singleton or KIND:JOB, where KIND is one of {', '.join(_KINDS)}")
+    if not any(targets):
+        raise ValueError(f"{kind} needs a job id")
+    return [_parse_target(kind, target) for target in targets]
+
+
+def _parse_target(kind: str, target: str) -> Dependency:
+    match = _TARGET.fullmatch(target)
+    if not match or whole(match[1]) == 0:
+        raise ValueError(f"{target!r} is not a job id")
+    job, task, minutes = match.groups()
+    if minutes and kind != "after":
+        raise ValueError(f"only 'after' takes a delay, not {kind!r}")
+    return Dependency(kind, whole(job), whole(task) if task else None, bounded(whole(minutes or "0") * 60))

@@ -1,0 +1,40 @@
+"""Requests for generic resources: `gpu:a100:2` and its other spellings."""
+
+import re
+from collections.abc import Iterable
+
+from batchyard.conf.records import Gres
+from batchyard.conf.sizes import parse_count
+
+_PREFIX = re.compile(r"gres[/:]", re.I | re.A)
+_WORD = re.compile(r"\w[\w.+-]*", re.A)
+_NUMERIC = re.compile(r"[-+]?[0-9][0-9.]*[kmgtp]?", re.I | re.A)
+
+
+def parse_gres(text: str, name: str = "") -> tuple[Gres, ...]:
+    """A list of `name[:type][:count]`; or, given the name, of `[type:]count`."""
+    if not name and text.lower() in ("", "none"):
+        return ()
+    return tuple(_parse_item(item.strip(), name) for item in text.split(","))
+
+
+def format_gres(items: Iterable[Gres], separator: str = ":") -> str:
+    return ",".join(f"gres/{item.name}{item.type and ':'}{item.type}{separator}{item.count}" for item in items)
+
+
+def is_word(text: str) -> bool:
+    """Whether this can be a name or type. `1g.10gb` can; `2k` and `1.5` are meant as counts."""
+    return bool(_WORD.fullmatch(text)) and not _NUMERIC.fullmatch(text)
+
+
+def _parse_item(item: str, name: str) -> Gres:
+    prefix = _PREFIX.match(item)
+    head, equals, count = (f"{name}:{item}" if name else item[prefix.end() if prefix else 0 :]).partition("=")
+    words = head.split(":")
+    if not equals:
+        counted = len(words) == 3 or (len(words) == 2 and _NUMERIC.fullmatch(words[1]))
+        count = words.pop() if counted else "1"
+    # Between two colons, even a number such as 3090 is a type.
+    if len(words) > 2 or not is_word(words[0]) or not _WORD.fullmatch(words[-1]):
+        raise ValueError(f"{item!r} is not {'[TYPE:]COUNT' if name else 'NAME[:TYPE][:COUNT]'}")
+    return Gres(words[0], "".join(words[1:]), parse_count(count))

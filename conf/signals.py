@@ -1,0 +1,23 @@
+"""Signals by name or number."""
+
+import signal
+
+from batchyard.conf.integers import is_digits, whole
+
+
+def parse_signal(text: str) -> int:
+    """Reads USR1, SIGUSR1, usr1 or 10. The number 0 is the null signal."""
+    if is_digits(text):
+        if (number := whole(text)) < signal.NSIG:
+            return number
+    elif known := signal.Signals.__members__.get("SIG" + text.upper().removeprefix("SIG")):
+        return int(known)
+    raise ValueError(f"{text!r} is not a signal: write a name such as USR1, or a number below {signal.NSIG}")
+
+
+def signal_name(number: int) -> str:
+    """`USR1`, or the number of a signal that has no name."""
+    try:
+        return signal.Signals(number).name.removeprefix("SIG")
+    except ValueError:
+        return str(number)

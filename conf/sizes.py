@@ -1,0 +1,54 @@
+"""Amounts of memory, in MiB, and counts with a binary suffix."""
+
+import re
+
+from batchyard.conf.integers import bounded, whole
+
+_SUFFIXES = "KMGTP"
+_MEMORY = re.compile(r"([0-9]+)(?:([KMGT])B?)?", re.I | re.A)
+_COUNT = re.compile(r"([0-9]+)([KMGTP]?)", re.I | re.A)
+_NEAR_MISS = re.compile(r"([0-9]{1,12})(?:\.([0-9]{1,9}))? ?(?:([KMGTP])(?:I?B?|O))?", re.I | re.A)
+
+
+def parse_memory(text: str) -> int:
+    """MiB unless K, M, G or T follows. Kilobytes round up."""
+    if match := _MEMORY.fullmatch(text):
+        return bounded(_round_up(whole(match[1]) * _scale(match[2] or "M"), 1 << 20))
+    hint = "write a whole number, with K, M, G or T if it is not in megabytes"
+    if miss := _NEAR_MISS.fullmatch(text.strip()):
+        units, fraction, suffix = miss.groups("")
+        mib = _round_up(int(units + fraction) * _scale(suffix or "M"), 10 ** len(fraction) << 20)
+        hint = f"write {format_memory(mib)}"
+    raise ValueError(f"{text!r} is not an amount of memory: {hint}")
+
+
+def format_memory(mib: int) -> str:
+    return _largest_unit(mib, ("M", "G", "T"))
+
+
+def parse_count(text: str) -> int:
+    """A whole number, times 1024 for k, and so on for m, g, t and p."""
+    if match := _COUNT.fullmatch(text):
+        return bounded(whole(match[1]) * _scale(match[2]))
+    raise ValueError(f"{text!r} is not a count: write a whole number, which may end in K, M, G, T or P")
+
+
+def format_count(n: int) -> str:
+    return _largest_unit(n, ("", *_SUFFIXES))
+
+
+def _scale(suffix: str) -> int:
+    return 1 << 10 * (_SUFFIXES.index(suffix.upper()) + 1) if suffix else 1
+
+
+def _round_up(amount: int, unit: int) -> int:
+    return -(-amount // unit)
+
+
+def _largest_unit(amount: int, units: tuple[str, ...]) -> str:
+    if amount == 0:
+        return "0"
+    power = 0
+    while amount % 1024 == 0 and power + 1 < len(units):
+        amount, power = amount // 1024, power + 1
+    return f"{amount}{units[power]}"
