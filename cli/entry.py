@@ -1,0 +1,55 @@
+"""Runs the command that a program's name stands for, and turns its failures into lines and an exit status."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+
+from batchyard.cli.console import Console, Failure
+from batchyard.cli.options import UsageError
+from batchyard.sched.model.replies import Refused
+
+# Each module has `main(argv, console) -> int`; those of Slurm's commands also have their table, `COMMAND`.
+PROGRAMS = {
+    "batchyard": "batchyard.cli.cluster.batchyard",
+    "sacct": "batchyard.cli.query.sacct",
+    "salloc": "batchyard.cli.submit.salloc",
+    "sbatch": "batchyard.cli.submit.sbatch",
+    "scancel": "batchyard.cli.control.scancel",
+    "scontrol": "batchyard.cli.control.scontrol",
+    "sinfo": "batchyard.cli.query.sinfo",
+    "squeue": "batchyard.cli.query.squeue",
+    "srun": "batchyard.cli.run.srun",
+    "sstat": "batchyard.cli.query.sstat",
+}
+
+
+def run(program: str, argv: list[str]) -> int:
+    console = Console(program)
+    try:
+        status: int = import_module(PROGRAMS[program]).main(argv, console)
+        return status
+    except Refused as refused:
+        return _report(Failure(refused.message, refused.detail), console)
+    except Failure as failure:
+        return _report(failure, console)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `squeue | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        return _report(Failure(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error)), console)
+
+
+def _report(failure: Failure, console: Console) -> int:
+    for line in failure.lines:
+        console.say(line, failure.level)
+    if isinstance(failure, UsageError):
+        console.bare(f'Try "{console.program} --help" for more information')
+    chosen = os.environ.get("SLURM_EXIT_ERROR", "") if console.program in ("salloc", "sbatch", "srun") else ""
+    return int(chosen) if chosen.isdecimal() and int(chosen) and failure.status == 1 else failure.status
+
+
+def main() -> int:
+    return run(os.path.basename(sys.argv[0]), sys.argv[1:])

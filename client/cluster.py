@@ -1,0 +1,128 @@
+"""Calls to a cluster's controller, which ride out its restarts."""
+
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from msgspec import Raw
+
+from batchyard.client.wire.channel import Channel, Frames, frame
+from batchyard.client.wire.codec import MAX_MESSAGE, PROTOCOL, Malformed, decoder, encode
+from batchyard.client.wire.door import Knock, Response, Unreachable, open_door
+from batchyard.client.wire.loop import Loop
+from batchyard.conf.location import find_conf
+from batchyard.sched.model.calls import AnyCall, History, ListJobs, MeasureSteps
+from batchyard.sched.model.replies import Answer, AnyAnswer, Jobs, Refusal, Refused
+
+A = TypeVar("A", bound=Answer)
+
+PATIENCE = 10.0  # seconds of looking for a controller that is not there
+SILENCE = 120.0  # seconds of waiting for one that is there but does not answer
+_RETRY = 0.1
+
+_decode = decoder(Response)
+
+
+def new_token() -> bytes:
+    return os.urandom(12)
+
+
+def _knock(call: AnyCall, blobs: tuple[bytes, ...]) -> Knock:
+    knock = Knock(PROTOCOL, Raw(encode(call)), blobs)
+    if len(knock.call) + sum(map(len, blobs)) > MAX_MESSAGE // 2:
+        raise Refused("Message too large", f"the limit for one request is {MAX_MESSAGE >> 21} MiB")
+    return knock
+
+
+class Cluster:
+    """Every method raises Refused, or Unreachable, which is one."""
+
+    def __init__(self, conf: str | None = None, patience: float = PATIENCE) -> None:
+        self.conf, self.patience = conf or find_conf(), patience
+
+    def call(self, call: AnyCall, expected: type[A], blobs: tuple[bytes, ...] = ()) -> A:
+        answer = self._answers(call, blobs)[-1]
+        assert isinstance(answer, expected)
+        return answer
+
+    def jobs(self, call: ListJobs | History | MeasureSteps) -> Jobs:
+        whole = Jobs()
+        for part in self._answers(call, ()):
+            assert isinstance(part, Jobs)
+            whole.jobs.extend(part.jobs)
+            whole.steps.extend(part.steps)
+        return whole
+
+    def _answers(self, call: AnyCall, blobs: tuple[bytes, ...]) -> list[AnyAnswer]:
+        request, give_up = frame(_knock(call, blobs)), time.monotonic() + self.patience
+        while True:
+            try:
+                with open_door(self.conf) as sock:
+                    return list(self._exchange(sock, request))
+            except Unreachable:
+                if time.monotonic() >= give_up or not os.path.exists(self.conf):
+                    raise
+            time.sleep(_RETRY)
+
+    def _exchange(self, sock: socket.socket, request: bytes) -> Iterator[AnyAnswer]:
+        frames = Frames()
+        sock.settimeout(SILENCE if self.patience else PATIENCE)
+        try:
+            sock.sendall(request, socket.MSG_NOSIGNAL)
+            while data := sock.recv(256 << 10):
+                for response in map(_decode, frames.feed(data)):
+                    if isinstance(response.answer, Refusal):
+                        raise Refused(response.answer.message, response.answer.detail)
+                    yield response.answer
+                    if response.last:
+                        return
+        except TimeoutError:
+            raise Refused("Socket timed out on send/recv operation") from None
+        except (OSError, Malformed):
+            pass
+        raise Unreachable("the controller is not running, or this host cannot reach it")
+
+
+class Subscription:
+    """A call that is answered over time, on a loop. It is made again for as long as the controller is away."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        loop: Loop,
+        call: AnyCall,
+        on_answer: Callable[[AnyAnswer], object],
+        blobs: tuple[bytes, ...] = (),
+    ) -> None:
+        self.done = False
+        self._conf, self._loop, self._knock, self._on_answer = cluster.conf, loop, _knock(call, blobs), on_answer
+        self._channel: Channel | None = None
+        self._connect()
+
+    @property
+    def connected(self) -> bool:
+        return self._channel is not None and self._channel.open
+
+    def close(self) -> None:
+        self.done = True
+        if self._channel:
+            self._channel.close()
+
+    def _connect(self) -> None:
+        if self.done:
+            return
+        try:
+            self._channel = Channel(self._loop, open_door(self._conf), _decode, self._receive, self._retry)
+            self._channel.send(self._knock)
+        except Unreachable:
+            self._retry()
+
+    def _retry(self) -> None:
+        self._loop.after(2 * _RETRY, self._connect)
+
+    def _receive(self, response: Response) -> None:
+        if response.last:
+            self.close()
+        self._on_answer(response.answer)

@@ -1,0 +1,166 @@
+"""Length-prefixed messages over a Unix stream socket."""
+
+import os
+import socket
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from batchyard.client.wire.codec import MAX_MESSAGE, Malformed, encode
+from batchyard.client.wire.loop import Callback, Loop
+
+_LENGTH = struct.Struct("!I")
+_CHUNK = 256 << 10
+_BACKLOG = 4 << 20
+
+
+def frame(message: object) -> bytes:
+    data = encode(message)
+    return _LENGTH.pack(len(data)) + data
+
+
+def peer_credentials(sock: socket.socket) -> tuple[int, int, int]:
+    """The pid, uid and gid at the other end, from the kernel."""
+    pid, uid, gid = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid, gid
+
+
+def host_id() -> str:
+    """Equal for processes that can reach each other's abstract sockets."""
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return f"{file.read().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
+
+
+def listen(address: str | bytes) -> socket.socket:
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        sock.bind(address)
+    except OSError:
+        sock.close()
+        raise
+    sock.listen(socket.SOMAXCONN)
+    return sock
+
+
+def connect(address: str | bytes) -> socket.socket:
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        sock.connect(address)
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
+def serve(loop: Loop, listener: socket.socket, accepted: Callable[[socket.socket], object]) -> None:
+    def accept() -> None:
+        try:
+            sock, _ = listener.accept()
+        except BlockingIOError:
+            return
+        except OSError:  # out of descriptors: the caller stays queued until some are closed
+            loop.on_readable(listener.fileno(), None)
+            loop.after(0.1, lambda: loop.on_readable(listener.fileno(), accept))
+        else:
+            accepted(sock)
+
+    listener.setblocking(False)
+    loop.on_readable(listener.fileno(), accept)
+
+
+class Frames:
+    """Cuts a stream into messages."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+            if end > MAX_MESSAGE:
+                raise Malformed(f"a message of {end} bytes")
+            if len(buffer) < end:
+                return
+            message = bytes(memoryview(buffer)[_LENGTH.size : end])
+            del buffer[:end]
+            yield message
+
+
+class Channel:
+    """A connection on a loop. It never blocks; a sender of much should wait while it is `congested`."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        sock: socket.socket,
+        decode: Callable[[bytes], Any],
+        on_message: Callable[[Any], object],
+        on_close: Callback,
+    ) -> None:
+        self.loop, self.sock, self.open = loop, sock, True
+        self.on_drain: Callback = list
+        self._decode, self._on_message, self._on_close = decode, on_message, on_close
+        self._frames, self._unsent = Frames(), bytearray()
+        sock.setblocking(False)
+        self.read(True)
+
+    @property
+    def congested(self) -> bool:
+        return len(self._unsent) > _BACKLOG
+
+    @property
+    def flushed(self) -> bool:
+        return not self._unsent
+
+    def read(self, wanted: bool) -> None:
+        if self.open:
+            self.loop.on_readable(self.sock.fileno(), self._receive if wanted else None)
+
+    def send(self, message: object) -> None:
+        if not self.open:
+            return
+        data = frame(message)
+        sent = 0 if self._unsent else self._write(data)
+        if sent < len(data):
+            self._unsent += memoryview(data)[sent:]
+            self.loop.on_writable(self.sock.fileno(), self._flush)
+
+    def close(self) -> None:
+        """Ends the connection without calling on_close."""
+        if self.open:
+            self.read(False)
+            self.loop.on_writable(self.sock.fileno(), None)
+            self.sock.close()
+            self.open = False
+            self._unsent.clear()
+
+    def _write(self, data: bytes | bytearray) -> int:
+        try:
+            return self.sock.send(data, socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return 0
+        except OSError:  # the peer has gone; reading finds that out, after its last messages
+            return len(data)
+
+    def _flush(self) -> None:
+        del self._unsent[: self._write(self._unsent)]
+        if not self._unsent:
+            self.loop.on_writable(self.sock.fileno(), None)
+            self.on_drain()
+
+    def _receive(self) -> None:
+        try:
+            data = self.sock.recv(_CHUNK)
+            messages = [self._decode(message) for message in self._frames.feed(data)]
+        except BlockingIOError:
+            return
+        except (OSError, Malformed):
+            data, messages = b"", []
+        for message in messages:
+            if self.open:
+                self._on_message(message)
+        if not data and self.open:
+            self.close()
+            self._on_close()

@@ -1,0 +1,39 @@
+"""Records to msgpack and back, for the wire and the store."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from batchyard.sched.model.resources import Bits
+
+PROTOCOL = 1
+MAX_MESSAGE = 64 << 20
+
+Malformed = msgspec.DecodeError
+
+
+def _encode_bits(value: object) -> bytes:
+    if not isinstance(value, Bits):
+        raise NotImplementedError(type(value))
+    return value.to_bytes((value.bit_length() + 7) // 8, "little")
+
+
+def _decode_bits(_: type, data: bytes) -> Bits:
+    return Bits.from_bytes(data, "little")
+
+
+encode = msgspec.msgpack.Encoder(enc_hook=_encode_bits).encode
+
+
+def decoder(kind: Any) -> Callable[[bytes | memoryview], Any]:
+    """A function that gives a checked value of this type, or raises Malformed."""
+    unpack = msgspec.msgpack.Decoder(kind, dec_hook=_decode_bits).decode
+
+    def decode(data: bytes | memoryview) -> Any:
+        try:
+            return unpack(data)
+        except (UnicodeDecodeError, RecursionError) as error:
+            raise Malformed(str(error)) from None
+
+    return decode

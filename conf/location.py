@@ -1,0 +1,33 @@
+"""Where a cluster's configuration is, and the name that its sockets take from that."""
+
+import os
+from _blake2 import blake2b  # hashlib would load OpenSSL into every command
+
+SYSTEM_CONF = "/etc/batchyard/slurm.conf"
+
+
+def personal_folder() -> str:
+    """The folder of the cluster that starts by itself. A home may be shared between hosts, so each has its own."""
+    state = os.environ.get("XDG_STATE_HOME", "")
+    if not os.path.isabs(state):
+        state = os.path.expanduser("~/.local/state")
+    return os.path.join(state, "batchyard", os.uname().nodename.partition(".")[0])
+
+
+def conf_in(folder: str) -> str:
+    return os.path.join(folder, "etc", "slurm.conf")
+
+
+def named_conf() -> str | None:
+    """Jobs get BATCHYARD_CONF too, so that it survives tools that remove every SLURM_* variable."""
+    named = os.environ.get("SLURM_CONF") or os.environ.get("BATCHYARD_CONF")
+    return named or (SYSTEM_CONF if os.path.exists(SYSTEM_CONF) else None)
+
+
+def find_conf() -> str:
+    return named_conf() or conf_in(personal_folder())
+
+
+def socket_name(conf: str) -> str:
+    """The start of the abstract socket names of the cluster that this conf file describes."""
+    return "batchyard/" + blake2b(os.fsencode(os.path.realpath(conf)), digest_size=12).hexdigest()

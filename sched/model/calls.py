@@ -1,0 +1,224 @@
+"""What a command may ask of the controller. Each docstring names the replies; any request may get a Refusal."""
+
+from enum import StrEnum
+
+from batchyard.conf.records import Record
+from batchyard.sched.model.job import Exit, JobRef, JobSpec
+from batchyard.sched.model.resources import Count
+from batchyard.sched.model.step import StepSpec
+
+
+class Call(Record, frozen=True, tag=True):
+    pass
+
+
+class Ping(Call, frozen=True):
+    """-> Done."""
+
+
+class Submit(Call, frozen=True):
+    """-> Accepted. A repeated token gives the same job."""
+
+    token: bytes
+    spec: JobSpec
+
+
+class Estimate(Call, frozen=True):
+    """-> Forecast, for a job that would be submitted or for one that is pending."""
+
+    spec: JobSpec = JobSpec()
+    job: JobRef | None = None
+
+
+class Attach(Call, frozen=True):
+    """-> JobUpdate at each change, and Message. An attached job ends when its command hangs up."""
+
+    job: int
+
+
+class Wait(Call, frozen=True):
+    """-> Ended, once the job or every task of the array has finished."""
+
+    job: int
+
+
+class Release(Call, frozen=True):
+    """-> Done. The end of an allocation's command."""
+
+    job: int
+    exit: Exit
+
+
+class Locate(Call, frozen=True):
+    """-> JobUpdate, for the allocation that a step is to run in."""
+
+    job: JobRef
+
+
+class CreateStep(Call, frozen=True):
+    """-> StepWaiting while it must, then StepUpdate at its start, when it is stopped and at its end."""
+
+    token: bytes
+    job: int
+    spec: StepSpec
+
+
+class Scope(StrEnum):
+    STEPS = "steps"
+    BATCH = "batch"  # the batch shell alone
+    FULL = "full"  # the steps, the batch shell and its children
+
+
+class Kill(Call, frozen=True):
+    """-> Outcome. Cancels the jobs or steps, or only sends them the signal."""
+
+    targets: tuple[JobRef, ...]
+    signal: Count | None = None
+    scope: Scope = Scope.STEPS
+
+
+class Action(StrEnum):
+    HOLD = "hold"
+    USER_HOLD = "uhold"
+    RELEASE = "release"
+    REQUEUE = "requeue"
+    REQUEUE_HOLD = "requeuehold"
+    SUSPEND = "suspend"
+    RESUME = "resume"
+    TOP = "top"
+
+
+class Act(Call, frozen=True):
+    """-> Outcome."""
+
+    targets: tuple[JobRef, ...]
+    action: Action
+
+
+class UpdateJobs(Call, frozen=True):
+    """-> Outcome. Copies the named fields from `spec`, or from its request; of a step, only time_limit."""
+
+    targets: tuple[JobRef, ...]
+    fields: tuple[str, ...]
+    spec: JobSpec
+    extend_by: int = 0  # seconds to add to the time limit
+
+
+class Notify(Call, frozen=True):
+    """-> Outcome. Shows a text on the job's srun or salloc, or in its batch output."""
+
+    targets: tuple[JobRef, ...]
+    text: str
+
+
+class UpdateNodes(Call, frozen=True):
+    """-> Done. None leaves a field as it is."""
+
+    names: tuple[str, ...]
+    state: str | None = None  # DOWN, DRAIN, FAIL, IDLE, RESUME or UNDRAIN
+    reason: str | None = None
+    comment: str | None = None
+    extra: str | None = None
+    features: tuple[str, ...] | None = None
+    weight: Count | None = None
+
+
+class UpdatePartition(Call, frozen=True):
+    """-> Done. The values are slurm.conf's keys and text; they last until the conf is next read."""
+
+    name: str
+    values: dict[str, str]
+    create: bool = False
+
+
+class DeletePartition(Call, frozen=True):
+    """-> Done."""
+
+    name: str
+
+
+class JobFilter(Record, frozen=True):
+    """Every field that is not empty must match."""
+
+    jobs: tuple[JobRef, ...] = ()
+    uids: tuple[int, ...] = ()
+    names: tuple[str, ...] = ()
+    partitions: tuple[str, ...] = ()
+    accounts: tuple[str, ...] = ()
+    states: tuple[str, ...] = ()  # as in Job.shown_state
+    nodes: tuple[str, ...] = ()
+
+
+class ListJobs(Call, frozen=True):
+    """-> Jobs, in several parts: the jobs in memory, which the finished ones leave after MinJobAge."""
+
+    filter: JobFilter = JobFilter()
+    steps: bool = False  # also their running steps
+
+
+class History(Call, frozen=True):
+    """-> Jobs, in several parts, by id: the stored runs that were unfinished at some time in the window."""
+
+    jobs: tuple[int, ...] = ()  # ids of jobs or of whole arrays
+    uids: tuple[int, ...] = ()
+    since: float = 0
+    until: float | None = None
+    every_run: bool = False  # and not only the last of a requeued job
+    steps: bool = True
+
+
+class MeasureSteps(Call, frozen=True):
+    """-> Jobs: the job, and its running steps with what they have used so far."""
+
+    job: JobRef
+
+
+class ReadPayload(Call, frozen=True):
+    """-> Payload. Only for the job's owner and administrators, and until the job leaves memory."""
+
+    job: JobRef
+
+
+class ListNodes(Call, frozen=True):
+    """-> Nodes."""
+
+
+class ReadConfig(Call, frozen=True):
+    """-> Configuration."""
+
+
+class Reconfigure(Call, frozen=True):
+    """-> Done."""
+
+
+class Shutdown(Call, frozen=True):
+    """-> Done."""
+
+    nodes_too: bool = True
+
+
+AnyCall = (
+    Ping
+    | Submit
+    | Estimate
+    | Attach
+    | Wait
+    | Release
+    | Locate
+    | CreateStep
+    | Kill
+    | Act
+    | UpdateJobs
+    | Notify
+    | UpdateNodes
+    | UpdatePartition
+    | DeletePartition
+    | ListJobs
+    | History
+    | MeasureSteps
+    | ReadPayload
+    | ListNodes
+    | ReadConfig
+    | Reconfigure
+    | Shutdown
+)

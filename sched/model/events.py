@@ -1,0 +1,118 @@
+"""What goes into the core, and what comes out."""
+
+from batchyard.conf.records import Config, Record
+from batchyard.sched.model.calls import AnyCall
+from batchyard.sched.model.job import Identity, Job
+from batchyard.sched.model.node import NodeFacts, NodeStatus
+from batchyard.sched.model.orders import AnyOrder
+from batchyard.sched.model.replies import AnyAnswer
+from batchyard.sched.model.step import Result, Step, StepKey
+from batchyard.sched.model.usage import Usage
+
+
+class Called(Record, frozen=True):
+    """A command's request. The ticket is where the replies go."""
+
+    ticket: int
+    caller: Identity
+    call: AnyCall
+    payload: tuple[bytes, ...] = ()
+
+
+class HungUp(Record, frozen=True):
+    ticket: int
+    gone: bool = True  # the command itself ended, and not just the way to it
+
+
+class Tick(Record, frozen=True):
+    """The time that `Core.wake_time` named has come."""
+
+
+class Reconfigured(Record, frozen=True):
+    config: Config
+
+
+class Report(Record, frozen=True, tag=True):
+    node: str
+
+
+class Registered(Report, frozen=True):
+    """All that a node has in its spool. The core settles any difference from what it expects."""
+
+    facts: NodeFacts
+    running: tuple[StepKey, ...] = ()
+    ended: tuple[Result, ...] = ()
+
+
+class Heartbeat(Report, frozen=True):
+    load: float = 0
+    free_memory: int = 0
+
+
+class StepEnded(Report, frozen=True):
+    result: Result
+
+
+class Sampled(Report, frozen=True):
+    key: StepKey
+    usage: Usage
+
+
+AnyReport = Registered | Heartbeat | StepEnded | Sampled
+Event = Called | HungUp | Tick | Reconfigured | AnyReport
+
+
+class Reply(Record, frozen=True):
+    ticket: int
+    answer: AnyAnswer
+    last: bool = True
+
+
+class Tell(Record, frozen=True):
+    node: str
+    order: AnyOrder
+
+
+class Mail(Record, frozen=True):
+    job: Job
+    event: str  # such as "Began"
+
+
+class SaveJob(Record, frozen=True):
+    job: Job
+
+
+class SaveStep(Record, frozen=True):
+    step: Step
+
+
+class SaveNode(Record, frozen=True):
+    name: str
+    status: NodeStatus
+
+
+class Retire(Record, frozen=True):
+    """The job has left memory and can no longer be requeued, so its payloads must go."""
+
+    job: int
+
+
+class Note(Record, frozen=True):
+    """A line for the log, and for the job's history if it names one."""
+
+    text: str
+    job: int = 0
+    time: float = 0
+
+
+Write = SaveJob | SaveStep | SaveNode | Retire | Note
+Effect = Reply | Tell | Mail | Write
+
+
+class Snapshot(Record, frozen=True):
+    """What the store gives back after a restart."""
+
+    jobs: list[Job] = []
+    steps: list[Step] = []  # the running ones
+    nodes: dict[str, NodeStatus] = {}
+    last_job_id: int = 0

@@ -1,0 +1,193 @@
+"""Jobs. Times are seconds since the epoch, with 0 for "not yet"; durations are seconds."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from batchyard.conf.dependency import Dependencies
+from batchyard.conf.ranges import Ranges
+from batchyard.conf.records import Record
+from batchyard.sched.model.resources import Count, Placement, Request
+
+TOP_PRIORITY = 2**31 - 1
+
+
+class State(StrEnum):
+    """Of a job or a step."""
+
+    PENDING = "PENDING"
+    RUNNING = "RUNNING"
+    SUSPENDED = "SUSPENDED"
+    REQUEUED = "REQUEUED"  # this run is over, and another follows
+    COMPLETED = "COMPLETED"
+    CANCELLED = "CANCELLED"
+    FAILED = "FAILED"
+    TIMEOUT = "TIMEOUT"
+    NODE_FAIL = "NODE_FAIL"
+    DEADLINE = "DEADLINE"
+
+
+class Kind(StrEnum):
+    BATCH = "batch"
+    ATTACHED = "attached"  # lasts as long as its srun or salloc
+    DETACHED = "detached"  # salloc --no-shell
+
+
+class Identity(Record, frozen=True, cache_hash=True):
+    """A user, as the kernel told a door."""
+
+    uid: int
+    gid: int
+    groups: tuple[int, ...] = ()
+    name: str = ""
+    group_names: tuple[str, ...] = ()  # the primary group first
+
+
+class Exit(Record, frozen=True, order=True):
+    code: int = 0
+    signal: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.code}:{self.signal}"
+
+    @property
+    def status(self) -> int:
+        """As a shell would report it."""
+        return 128 + self.signal if self.signal else self.code
+
+
+SUCCESS = Exit()
+
+
+class WarningSignal(Record, frozen=True):
+    signal: Count
+    lead: Count = 60
+    batch_only: bool = False
+
+
+class JobRef(Record, frozen=True):
+    """A job as a user names it: `7`, `7_3`, `7_[1-3]` or `7.0`. A bare array id stands for all its tasks."""
+
+    id: int
+    tasks: Ranges = ()
+    step: int | None = None
+
+
+class JobSpec(Record, frozen=True):
+    """What the user asked for. Paths are bytes, because they need not be UTF-8."""
+
+    kind: Kind = Kind.BATCH
+    name: str = ""
+    request: Request = Request()
+    partitions: tuple[str, ...] = ()
+    time_limit: Count | None = None  # None takes the partition's, and 0 is unlimited
+    time_min: Count = 0
+    begin: float = 0
+    deadline: float = 0
+    nice: int = 0
+    priority: Count | None = None
+    hold: bool = False
+    dependencies: Dependencies = Dependencies()
+    kill_on_invalid_dependency: bool | None = None
+    array: Ranges = ()
+    array_throttle: Count = 0
+    requeue: bool | None = None  # admission fills in the cluster's default
+    warning: WarningSignal | None = None
+    mail_types: tuple[str, ...] = ()
+    mail_user: str = ""
+    account: str = ""
+    qos: str = ""
+    wckey: str = ""
+    comment: str = ""
+    admin_comment: str = ""
+    extra: str = ""
+    no_kill: bool = False
+    oversubscribe: bool = False
+    tres_bind: str = ""
+    tres_freq: str = ""
+    work_dir: bytes = b"/"
+    stdin: bytes = b""  # these three are patterns, and only for batch jobs; no stderr means stdout's file
+    stdout: bytes = b""
+    stderr: bytes = b""
+    append: bool | None = None
+    command: bytes = b""
+    submit_line: bytes = b""
+    submit_host: str = ""
+    submit_session: int = 0
+
+
+class Job(Struct, omit_defaults=True, gc=False):
+    """One run of a job. While `pending_tasks` is set, it stands for all the tasks of an array that are not split off."""
+
+    id: int
+    spec: JobSpec
+    owner: Identity
+    submit_time: float
+    token: bytes = b""  # of the request that made it
+    payload: tuple[bytes, ...] = ()  # digests of its program, environment and script
+    run: int = 0  # how often it was requeued
+    state: State = State.PENDING
+    reason: str = "None"
+    held: str = ""  # or "user", "admin"
+    waiting_for: Dependencies = Dependencies()  # those not yet satisfied
+    array_id: int = 0
+    task_id: int | None = None
+    pending_tasks: Ranges = ()
+    not_before: float = 0  # --begin, or the pause before a requeued job starts again
+    eligible_time: float = 0
+    start_time: float = 0
+    end_time: float = 0
+    suspend_time: float = 0
+    suspended_for: float = 0
+    partition: str = ""  # the one that it runs in
+    time_limit: int | None = None  # in force; None is unlimited
+    placement: Placement = ()
+    starting: bool = False  # running, but its prologs have not ended
+    completing: bool = False  # over, but it still holds its nodes
+    cleaned: bool = False  # its epilogs were started
+    next_step: int = 0
+    exit: Exit = SUCCESS
+    derived_exit: Exit = SUCCESS
+    cancelled_by: int | None = None
+    failed_node: str = ""
+    failure: str = ""  # why it could not start, in plain words
+    alerts: tuple[str, ...] = ()  # the warning signal and the time-limit mails that were sent
+    quick_failures: int = 0  # runs in a row that were requeued soon after their start
+
+    @property
+    def active(self) -> bool:
+        return self.state is State.RUNNING or self.state is State.SUSPENDED
+
+    @property
+    def holds_nodes(self) -> bool:
+        return self.active or self.completing
+
+    @property
+    def finished(self) -> bool:
+        return not (self.state is State.PENDING or self.holds_nodes)
+
+    @property
+    def shown_state(self) -> str:
+        return "COMPLETING" if self.completing else self.state.value
+
+    @property
+    def nodes(self) -> list[str]:
+        return [share.node for share in self.placement]
+
+    @property
+    def priority(self) -> int:
+        """First come, first served, unless nice or an administrator says otherwise."""
+        if self.held:
+            return 0
+        return self.spec.priority or max(1, TOP_PRIORITY - (self.array_id or self.id) - self.spec.nice)
+
+    @property
+    def limit_time(self) -> float:
+        """When a running job reaches its time limit; 0 if never."""
+        return self.start_time + self.suspended_for + self.time_limit if self.time_limit and self.start_time else 0
+
+    def elapsed(self, now: float) -> float:
+        if not self.start_time:
+            return 0
+        until = self.end_time or (self.suspend_time if self.state is State.SUSPENDED else now)
+        return max(0, until - self.start_time - self.suspended_for)

@@ -1,0 +1,47 @@
+"""Nodes, as they are stored and shown."""
+
+from batchyard.conf.records import NodeConf, Record
+from batchyard.sched.model.resources import Holding
+
+CONTROLLER = ""  # stands for the controller's host in the placement of PrologSlurmctld and EpilogSlurmctld
+
+
+class NodeFacts(Record, frozen=True):
+    """What a node daemon says about itself."""
+
+    incarnation: str = ""  # changes when the node forgets its launches: at a reboot, or with a new spool
+    host_id: str = ""  # equal for processes that share Unix sockets
+    arch: str = ""
+    os: str = ""
+    boot_time: float = 0
+    start_time: float = 0
+    load: float = 0
+    free_memory: int = 0
+
+
+class NodeStatus(Record, frozen=True):
+    """What the controller remembers about a node across restarts."""
+
+    down: bool = False
+    drain: bool = False
+    fail: bool = False
+    reason: str = ""
+    reason_uid: int = 0
+    reason_time: float = 0
+    comment: str = ""
+    extra: str = ""
+    features: tuple[str, ...] | None = None  # these two replace the conf's
+    weight: int | None = None
+    incarnation: str = ""
+
+
+class NodeInfo(Record, frozen=True):
+    conf: NodeConf  # with any features and weight that were set since
+    status: NodeStatus
+    facts: NodeFacts
+    state: tuple[str, ...]  # UNKNOWN, IDLE, MIXED, ALLOCATED, DOWN or FUTURE, then flags such as DRAIN
+    used_cpus: int = 0
+    used_memory: int = 0
+    used_gres: tuple[Holding, ...] = ()
+    partitions: tuple[str, ...] = ()
+    last_busy: float = 0

@@ -1,0 +1,51 @@
+"""What the controller tells a node to do. Launch and Steer may be repeated safely."""
+
+from batchyard.conf.records import Record
+from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.step import Step, StepKey
+
+
+class Order(Record, frozen=True, tag=True):
+    pass
+
+
+class Steer(Order, frozen=True):
+    """The state that a running step should be in."""
+
+    key: StepKey
+    deadline: float = 0
+    suspended: bool = False
+    stop: State | None = None  # end it: SIGTERM, and SIGKILL after KillWait
+
+
+class Launch(Order, frozen=True):
+    job: Job
+    step: Step
+    steer: Steer
+    blobs: tuple[bytes, ...] = ()  # the step's payload, which the shell fills in
+
+
+class Signal(Order, frozen=True):
+    key: StepKey
+    signal: int
+    children: bool = True
+
+
+class Say(Order, frozen=True):
+    key: StepKey
+    text: str
+
+
+class Sample(Order, frozen=True):
+    """Report what the step has used so far."""
+
+    key: StepKey
+
+
+class Forget(Order, frozen=True):
+    """The result is on the controller's disk."""
+
+    key: StepKey
+
+
+AnyOrder = Launch | Steer | Signal | Say | Sample | Forget

@@ -1,0 +1,124 @@
+"""What the controller answers."""
+
+from batchyard.conf.records import PartitionConf, Record, Settings
+from batchyard.sched.model.job import Exit, Job, JobRef
+from batchyard.sched.model.node import NodeInfo
+from batchyard.sched.model.step import Step
+
+# Slurm's words for the refusals that commands and scripts tell apart.
+ACCESS_DENIED = "Access/permission denied"
+ALREADY_DONE = "Job/step already completing or completed"
+BAD_GRES = "Invalid generic resource (gres) specification"
+BAD_JOB = "Invalid job id specified"
+BAD_NODE = "Invalid node name specified"
+BAD_PARTITION = "Invalid partition name specified"
+BUSY = "Requested nodes are busy"
+JOB_FINISHED = "Job has already finished"
+JOB_PENDING = "Job is pending execution"
+NOT_AVAILABLE = "Requested node configuration is not available"
+TOO_MANY_CPUS = "More processors requested than permitted"
+UNREACHABLE = "Unable to contact slurm controller (connect failure)"
+
+
+class Refused(Exception):
+    """A request was not carried out. `message` is in Slurm's words, and `detail` gives the cause or the numbers."""
+
+    def __init__(self, message: str, detail: str = "") -> None:
+        super().__init__(message)
+        self.message, self.detail = message, detail
+
+
+class Answer(Record, frozen=True, tag=True):
+    pass
+
+
+class Done(Answer, frozen=True):
+    pass
+
+
+class Refusal(Answer, frozen=True):
+    message: str
+    detail: str = ""
+
+
+class Outcome(Answer, frozen=True):
+    """The targets that a request could not act on."""
+
+    failures: tuple[tuple[JobRef, Refusal], ...] = ()
+
+
+class Accepted(Answer, frozen=True):
+    job: int
+
+
+class Forecast(Answer, frozen=True):
+    job: int
+    start_time: float
+    cpus: int
+    nodes: tuple[str, ...]
+    partition: str
+
+
+class JobUpdate(Answer, frozen=True):
+    job: Job
+    settings: Settings
+    hosts: tuple[str, ...] = ()  # the host ids of its nodes
+
+
+class Message(Answer, frozen=True):
+    text: str
+
+
+class Ended(Answer, frozen=True):
+    exit: Exit
+
+
+class StepWaiting(Answer, frozen=True):
+    holders: tuple[tuple[int, str], ...]  # the id of each step in its way, and what that step holds
+    retried: bool = False  # a step has just ended, and it was not enough
+
+
+class StepUpdate(Answer, frozen=True):
+    step: Step
+
+
+class Jobs(Answer, frozen=True):
+    jobs: list[Job] = []
+    steps: list[Step] = []  # of these jobs
+
+
+class Payload(Answer, frozen=True):
+    script: bytes
+    environment: bytes  # NAME=value, each ended by a NUL
+
+
+class Nodes(Answer, frozen=True):
+    nodes: list[NodeInfo]
+    partitions: list[PartitionConf]
+
+
+class Configuration(Answer, frozen=True):
+    path: str
+    settings: Settings
+    shown: tuple[tuple[str, str], ...]
+    cgroup_shown: tuple[tuple[str, str], ...]
+    next_job_id: int
+    boot_time: float
+
+
+AnyAnswer = (
+    Done
+    | Refusal
+    | Outcome
+    | Accepted
+    | Forecast
+    | JobUpdate
+    | Message
+    | Ended
+    | StepWaiting
+    | StepUpdate
+    | Jobs
+    | Payload
+    | Nodes
+    | Configuration
+)
