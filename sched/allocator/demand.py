@@ -1,0 +1,126 @@
+"""A request with everything that it implies worked out."""
+
+from collections import Counter
+from functools import lru_cache
+
+from msgspec import Struct
+
+from batchyard.conf.records import Gres, Record
+from batchyard.sched.model.resources import Request
+
+GPU = "gpu"
+ANY_NUMBER = 2**31 - 1
+
+
+class Rules(Record, frozen=True):
+    """What the cluster and the kind of holder add to a request."""
+
+    by_core: bool = False
+    count_memory: bool = False
+    whole_cpus: bool = False
+    whole_node: bool = False  # all generic resources too, but for the explicit ones
+    whole_gres: frozenset[str] = frozenset()
+    pack: bool = True  # fill nodes with tasks in turn, as jobs do; steps deal them out evenly
+    max_tasks_per_node: int = 512
+
+
+class Need(Struct):
+    """All that a request says about one kind of generic resource."""
+
+    name: str
+    type: str
+    per_job: int = 0
+    per_node: int = 0
+    per_socket: int = 0
+    per_task: int = 0
+
+    @property
+    def flexible(self) -> bool:
+        """Whether the nodes may take unequal parts of it."""
+        return bool(self.per_job and not (self.per_node or self.per_socket))
+
+
+def _needs(request: Request) -> list[Need]:
+    lists = {
+        "per_job": request.gres_per_job,
+        "per_node": request.gres_per_node,
+        "per_socket": request.gres_per_socket,
+        "per_task": request.gres_per_task,
+    }
+    needs: dict[tuple[str, str], Need] = {}
+    for field, items in lists.items():
+        for item in filter(lambda item: item.count, items):
+            # `--gpus=4 --gpus-per-task=a100:1` speaks twice of the same four GPUs.
+            types = {other.type.lower() for other in request.gres if other.name == item.name and other.type}
+            alone = sum(other.name == item.name for other in items) == 1
+            kind = item.name, item.type.lower() or (types.pop() if alone and len(types) == 1 else "")
+            need = needs.setdefault(kind, Need(*kind))
+            setattr(need, field, getattr(need, field) + item.count)
+    return sorted(needs.values(), key=lambda need: not need.type)  # so that "any type" takes what is left
+
+
+class Demand:
+    """`tasks` is 0 where each node simply gets its least number. `wanted` is how many nodes to aim for."""
+
+    def __init__(self, request: Request, rules: Rules) -> None:
+        self.request, self.rules = request, rules
+        self.needs = _needs(request)
+        self.layout = Counter(request.layout)
+        self.granule = request.ntasks_per_gpu or 1  # tasks go to nodes in groups of this size
+        self.tasks = len(request.layout) or request.ntasks or self._implied_tasks()
+        if request.ntasks_per_gpu and not any(need.name == GPU for need in self.needs):
+            self.needs.append(Need(GPU, "", per_job=-(-max(self.tasks, 1) // self.granule)))
+        listed = frozenset(request.layout or request.nodelist)
+        fixed = max((need.per_job // need.per_node for need in self.needs if need.per_node), default=0)
+        most = min([-(-self.tasks // self.granule) or ANY_NUMBER, *(need.per_job or ANY_NUMBER for need in self.needs)])
+        self.max_nodes = len(self.layout) or min(request.max_nodes or fixed or ANY_NUMBER, most)
+        self.min_nodes = len(self.layout) or min(max(request.min_nodes, fixed, len(listed), 1), self.max_nodes)
+        greedy = (request.max_nodes or request.spread) and not request.use_min_nodes
+        self.wanted = self.max_nodes if greedy and self.max_nodes < ANY_NUMBER else self.min_nodes
+        # A list longer than the job needs is a choice among its nodes.
+        self.required = listed if len(listed) <= self.max_nodes else frozenset()
+        self.allowed = listed - self.required
+        self.excluded = frozenset(request.exclude)
+
+    def _implied_tasks(self) -> int:
+        gpus = sum(need.per_job for need in self.needs if need.name == GPU)
+        by_task = max((need.per_job // need.per_task for need in self.needs if need.per_task), default=0)
+        return by_task or gpus * self.request.ntasks_per_gpu
+
+    def admits(self, node: str) -> bool:
+        return node not in self.excluded and (not self.allowed or node in self.allowed)
+
+    def least_tasks(self, node: str, sockets: int) -> int:
+        request = self.request
+        if self.layout or self.tasks:
+            return self.layout[node] or min(self.granule, self.tasks)
+        gpus = sum(need.per_node for need in self.needs if need.name == GPU)
+        by_socket = request.ntasks_per_socket * (request.sockets_per_node or sockets)
+        return request.ntasks_per_node or gpus * request.ntasks_per_gpu or by_socket or self.granule
+
+
+class Minimum(Record, frozen=True):
+    nodes: int
+    tasks: int
+    cpus: int
+    memory: int
+    gres: tuple[Gres, ...]
+
+
+@lru_cache(maxsize=1024)
+def minimum(request: Request) -> Minimum:
+    """The least that a request can come to, on any cluster."""
+    demand = Demand(request, Rules())
+    nodes = demand.min_nodes
+    if demand.tasks and request.ntasks_per_node:
+        nodes = max(nodes, -(-demand.tasks // request.ntasks_per_node))
+    tasks = demand.tasks or nodes * demand.least_tasks("", 1)
+    gres = tuple(
+        Gres(need.name, need.type, max(need.per_job, (need.per_node or need.per_socket) * nodes, need.per_task * tasks))
+        for need in demand.needs
+    )
+    gpus = sum(item.count for item in gres if item.name == GPU)
+    by_task = (nodes if request.overcommit else tasks) * (request.cpus_per_task or 1)
+    cpus = max(by_task, gpus * request.cpus_per_gpu, nodes * request.min_cpus)
+    memory = nodes * (request.mem_per_node or 0) + cpus * (request.mem_per_cpu or 0) + gpus * (request.mem_per_gpu or 0)
+    return Minimum(nodes, tasks, cpus, memory, gres)

@@ -1,0 +1,168 @@
+"""Chooses nodes for a demand, and divides its tasks and generic resources among them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby, islice
+
+from batchyard.conf.records import Record
+from batchyard.sched.allocator.demand import Demand
+from batchyard.sched.allocator.machine import Pool
+from batchyard.sched.allocator.room import NODES, TASKS, Room, Shortage, gres_shortage
+from batchyard.sched.model.resources import Placement
+
+LOOKAHEAD = 32  # more nodes to look at for a tighter fit, once the demand could be met by spreading it
+
+
+class Misfit(Record, frozen=True):
+    """Why a demand does not fit."""
+
+    shortage: Shortage
+    nodes: int = 0  # how many together fall short; 0 if the shortage is that of the best single node
+    node: str = ""  # a node that was asked for by name and falls short
+    ruled_out: dict[str, int] = {}  # how many nodes each kind of shortage ruled out
+
+
+Capacity = tuple[int, ...]  # the most tasks, then the most of each need, that a node can take
+Candidate = tuple[Room, Capacity]
+
+
+def fit(demand: Demand, pools: Iterable[Pool], on_full: Callable[[Pool], object] = id) -> Placement | Misfit:
+    """`pools` come in order of preference, those that the demand names first. They are read only as far as needed."""
+    shortages: list[tuple[Pool, Shortage]] = []
+
+    def candidates() -> Iterator[Candidate]:
+        for pool in pools:
+            if not demand.admits(pool.name):
+                continue
+            room = Room(demand, pool)
+            if room.shortage:
+                shortages.append((pool, room.shortage))
+                on_full(pool)
+            else:
+                yield room, (room.most_tasks(), *map(room.most_amount, range(len(demand.needs))))
+
+    chosen = (_choose_contiguous if demand.request.contiguous else _choose)(demand, candidates())
+    result = chosen if isinstance(chosen, Misfit) else _divide(demand, chosen)
+    return _blame(demand, result, shortages) if isinstance(result, Misfit) else result
+
+
+def _goal(demand: Demand) -> Capacity:
+    return (demand.tasks, *(need.per_job for need in demand.needs))
+
+
+def _short(demand: Demand, chosen: list[Candidate]) -> Misfit | None:
+    totals = [sum(column) for column in zip(*(capacity for _, capacity in chosen), strict=True)]
+    for need, have in zip(demand.needs, totals[1:], strict=True):
+        if have < need.per_job:
+            return Misfit(gres_shortage(need, need.per_job, have), len(chosen))
+    return Misfit(Shortage(TASKS, demand.tasks, totals[0]), len(chosen)) if totals[0] < demand.tasks else None
+
+
+def _choose(demand: Demand, candidates: Iterator[Candidate]) -> list[Candidate] | Misfit:
+    seen: list[Candidate] = []
+    missing = list(_goal(demand))
+    for candidate in candidates:
+        seen.append(candidate)
+        missing = [left - more for left, more in zip(missing, candidate[1], strict=True)]
+        if len(seen) >= demand.wanted and max(missing) <= 0:
+            break
+    if len(seen) > demand.wanted:
+        seen += islice(candidates, LOOKAHEAD)
+    chosen = _fewest(demand, seen)
+    if isinstance(chosen, Misfit) and (rest := list(candidates)):
+        return _fewest(demand, seen + rest)
+    return chosen
+
+
+def _choose_contiguous(demand: Demand, candidates: Iterator[Candidate]) -> list[Candidate] | Misfit:
+    chosen: list[Candidate] | Misfit = Misfit(Shortage(NODES, demand.min_nodes))
+    in_order = enumerate(sorted(candidates, key=lambda each: each[0].pool.index))
+    for _, numbered in groupby(in_order, key=lambda pair: pair[1][0].pool.index - pair[0]):
+        run = [candidate for _, candidate in numbered]
+        for size in _sizes(demand, len(run)):
+            for window in (run[start : start + size] for start in range(len(run) - size + 1)):
+                if demand.required <= {room.pool.name for room, _ in window}:
+                    if not (misfit := _short(demand, window)):
+                        return window
+                    chosen = misfit
+    return chosen
+
+
+def _sizes(demand: Demand, available: int) -> Iterator[int]:
+    """The node counts to try: the wanted one, or else as near to it as there are nodes; then more."""
+    most, allowed = min(demand.max_nodes, available), demand.request.node_counts
+    if allowed:
+        sizes = sorted(allowed, reverse=demand.wanted > demand.min_nodes)
+        return (size for size in sizes if demand.min_nodes <= size <= most)
+    return iter(range(max(demand.min_nodes, min(demand.wanted, most)), most + 1))
+
+
+def _fewest(demand: Demand, seen: list[Candidate]) -> list[Candidate] | Misfit:
+    required = [each for each in seen if each[0].pool.name in demand.required]
+    if len(required) < len(demand.required):
+        return Misfit(Shortage(NODES, len(demand.required), len(required)), len(required))
+    others, goal = [each for each in seen if each[0].pool.name not in demand.required], _goal(demand)
+
+    def part_met(candidate: Candidate) -> tuple[float, float]:
+        parts = [min(1, have / need) for have, need in zip(candidate[1], goal, strict=True) if need] or [1]
+        return min(parts), sum(parts)
+
+    misfit: Misfit | None = Misfit(Shortage(NODES, demand.min_nodes, len(seen)), len(seen))
+    largest_first = sorted(others, key=part_met, reverse=True) if len(seen) > demand.wanted else others
+    # No set of nodes can be enough with fewer than the largest ones need.
+    enough, missing = 0, list(goal)
+    for _, capacity in required + largest_first:
+        enough, missing = enough + 1, [left - more for left, more in zip(missing, capacity, strict=True)]
+        if max(missing) <= 0:
+            break
+    for size in _sizes(demand, len(seen)):
+        if size < min(enough, demand.max_nodes) and not demand.request.node_counts:
+            continue
+        for order in (others, largest_first):
+            if not (misfit := _short(demand, chosen := (required + order)[:size])):
+                return chosen
+    assert misfit
+    return misfit
+
+
+def deal(total: int, least: list[int], most: list[int], evenly: bool, granule: int = 1) -> list[int]:
+    """Raises each number from its least towards its most, until they add up to the total or can rise no more."""
+    counts, left = list(least), total - sum(least)
+    while left > 0 and (open_ := [i for i, count in enumerate(counts) if count < most[i]]):
+        step = max(1, left // granule // len(open_)) * granule if evenly else left
+        for i in open_:
+            more = min(step, left, most[i] - counts[i])
+            counts[i] += more
+            left -= more
+    return counts
+
+
+def _divide(demand: Demand, chosen: list[Candidate]) -> Placement | Misfit:
+    chosen = sorted(chosen, key=lambda each: each[0].pool.index)
+    rooms, request = [room for room, _ in chosen], demand.request
+    evenly = not demand.rules.pack or request.overcommit or request.spread or bool(request.cpus_per_gpu)
+    least, most = [room.tasks for room in rooms], [capacity[0] for _, capacity in chosen]
+    least[-1] -= max(0, sum(least) - demand.tasks) if demand.tasks else 0  # the last group may be a short one
+    for room, tasks in zip(rooms, deal(demand.tasks, least, most, evenly, demand.granule), strict=True):
+        room.tasks = tasks
+    for index, need in enumerate(demand.needs):
+        least, most = [room.amount(index) for room in rooms], [room.most_amount(index) for room in rooms]
+        if sum(most) < need.per_job:  # two needs compete for the CPUs or memory that go with a GPU
+            return Misfit(gres_shortage(need, need.per_job, sum(most)), len(rooms))
+        for room, amount in zip(rooms, deal(need.per_job, least, most, evenly=False), strict=True):
+            room.extra[index] = amount
+    return tuple(room.take() for room in rooms)
+
+
+def _blame(demand: Demand, misfit: Misfit, shortages: list[tuple[Pool, Shortage]]) -> Misfit:
+    """Too few nodes is best explained by what the others lacked."""
+    ruled_out = Counter(shortage.what for _, shortage in shortages)
+    if misfit.shortage.what != NODES or not shortages:
+        return Misfit(misfit.shortage, misfit.nodes, "", ruled_out)
+    for pool, shortage in shortages:
+        if pool.name in demand.required:
+            return Misfit(shortage, 0, pool.name, ruled_out)
+    if misfit.nodes:
+        return Misfit(misfit.shortage, misfit.nodes, "", ruled_out)
+    nearest = max((shortage for _, shortage in shortages), key=lambda each: each.have / (each.need or 1))
+    return Misfit(nearest, 0, "", ruled_out)

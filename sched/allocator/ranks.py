@@ -1,0 +1,19 @@
+"""Which tasks of a step run on which of its nodes."""
+
+from batchyard.sched.model.resources import Placement
+from batchyard.sched.model.step import StepSpec
+
+
+def assign_ranks(spec: StepSpec, placement: Placement) -> tuple[tuple[int, ...], ...]:
+    ranks: dict[str, list[int]] = {share.node: [] for share in placement}
+    total = sum(share.tasks for share in placement)
+    for rank, node in enumerate(spec.request.layout):
+        ranks[node].append(rank)
+    at_a_time = {"cyclic": 1, "plane": spec.plane_size or 1}.get(spec.distribution, total)
+    rank = len(spec.request.layout)
+    while rank < total:
+        for share in placement:
+            count = min(at_a_time, share.tasks - len(ranks[share.node]))
+            ranks[share.node] += range(rank, rank + count)
+            rank += count
+    return tuple(map(tuple, ranks.values()))
