@@ -1,0 +1,199 @@
+"""Generic resources: slurm.conf says how many a node has, and gres.conf says which they are."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from batchyard.conf import hostlist
+from batchyard.conf.files.keys import ALWAYS, Key, Pair, Table, Values
+from batchyard.conf.files.problems import Report, did_you_mean
+from batchyard.conf.files.setting_keys import gres_name
+from batchyard.conf.files.values import HOSTS, MAX_16, NAME, Kind, choice, choices, ids, integer, split
+from batchyard.conf.gres import parse_gres
+from batchyard.conf.integers import bounded
+from batchyard.conf.records import Counter, Device, Record
+from batchyard.conf.sizes import format_count, parse_count
+
+MAX_DEVICES = 1024  # of one name on one node
+_SHARES = {"shard": "shards", "mps": "mps"}  # the parts of a GPU, and the fields of Device that count them
+
+_DETECTORS = choice("off", "full", "nrt", "nvidia", "nvml", "oneapi", "rsmi")
+_LINKS = Kind(lambda text: tuple(-1 if item == "-1" else integer(item) for item in text.replace(" ", "").split(",")))
+_FLAGS = choices(
+    *("CountOnly", "env_uuid", "explicit", "one_sharing", "all_sharing"),
+    *("nvidia_gpu_env", "amd_gpu_env", "intel_gpu_env", "opencl_env", "no_gpu_env"),
+)
+
+GRES = Table(
+    "gres.conf",
+    "",
+    Key("AutoDetect", _DETECTORS, "off", "autodetect"),
+    Key("Cores", ids(MAX_16), field="cores", aliases=("CPUs",), inert=ALWAYS),
+    Key("Count", Kind(parse_count), field="count", note="shards and MPS are counted for the node, not for each GPU"),
+    Key("File", HOSTS, field="files"),
+    Key("Flags", _FLAGS, field="flags"),
+    Key("Links", _LINKS, field="links", inert=ALWAYS),
+    Key("MultipleFiles", HOSTS, field="files"),
+    Key("Name", Kind(lambda text: gres_name(NAME.parse(text))), field="name"),
+    Key("NodeName", HOSTS, field="nodes"),
+    Key("Type", field="type"),
+)
+
+
+class Entry(Record, frozen=True):
+    """A line of gres.conf, without its nodes."""
+
+    device: Device  # what its resources have in common
+    files: tuple[tuple[str, ...], ...]  # of each device
+    count: int
+
+
+class GresConf:
+    def __init__(self, lines: Iterable[list[Pair]], report: Report) -> None:
+        self._report = report
+        self._entries: defaultdict[str, list[Entry]] = defaultdict(list)  # by node; "" stands for all of them
+        self._detectors: dict[str, str] = {}
+        self._lines = [(line[0].place, GRES.read_line(line, report), line) for line in lines]
+        for place, values, line in self._lines:
+            if all(GRES[pair.key].name in values for pair in line if pair.key in GRES and pair.value):
+                with report.catching(place):
+                    self._add(values)
+
+    def entries(self, node: str) -> tuple[Entry, ...]:
+        return (*self._entries.get("", ()), *self._entries.get(node, ()))
+
+    def detector(self, node: str) -> str:
+        return self._detectors.get(node) or self._detectors.get("", "off")
+
+    def warn_of_unused(self, nodes: Iterable[str], names: Iterable[str]) -> None:
+        """Slurm skips lines for other nodes and resources in silence, which hides slips."""
+        known_nodes, known_names = set(nodes), set(names)
+        for place, values, _ in self._lines:
+            if (name := values.value("Name")) and name not in known_names:
+                self._report.warn(place, f"no node has {name} in its Gres{did_you_mean(name, known_names)}")
+            if strangers := [node for node in values.value("NodeName", ()) if node not in known_nodes]:
+                self._report.warn(place, f"slurm.conf has no node {hostlist.compress(strangers)}")
+
+    def _add(self, values: Values) -> None:
+        nodes = values.value("NodeName", [""])
+        if detector := values.value("AutoDetect"):
+            for node in nodes:
+                if self._detectors.setdefault(node, detector) != detector:
+                    raise ValueError(f"AutoDetect is already {self._detectors[node]} for {node or 'all nodes'}")
+        if "Name" not in values:
+            if values.keys() - {"NodeName", "AutoDetect"}:
+                raise ValueError("the line needs a Name, such as Name=gpu")
+            return
+        entry = _entry(values)
+        if entry.device.name in _SHARES:
+            self._report.inert(values["Name"].place, f"Count has no effect: {GRES['Count'].note}")
+        for node in nodes:
+            self._entries[node].append(entry)
+
+
+def parse_offers(text: str) -> tuple[Counter, ...]:
+    """A node's `Gres=name[:type][:no_consume]:count,...`."""
+    counts: dict[tuple[str, str, bool], int] = {}
+    for item in filter(str.strip, text.split(",")):
+        words = item.strip().split(":")
+        kept = [word for word in words if word.lower() != "no_consume"]
+        for gres in parse_gres(":".join(kept)):
+            identity = gres_name(gres.name), gres.type, kept != words
+            counts[identity] = bounded(counts.get(identity, 0) + gres.count)
+    return tuple(Counter(name, type, count, free) for (name, type, free), count in counts.items() if count)
+
+
+def format_offers(offers: Iterable[Counter]) -> str:
+    return ",".join(
+        ":".join(filter(None, (offer.name, offer.type, "no_consume" * offer.no_consume, format_count(offer.count))))
+        for offer in offers
+    )
+
+
+def equip(
+    offers: Sequence[Counter], entries: Sequence[Entry], detected: bool
+) -> tuple[tuple[Device, ...], tuple[Counter, ...]]:
+    """A node's devices and counters. With `detected`, the node finds the GPUs that gres.conf leaves out."""
+    devices: list[Device] = []
+    counters: list[Counter] = []
+    for name in dict.fromkeys(offer.name for offer in offers):
+        wanted = [offer for offer in offers if offer.name == name]
+        described = [entry for entry in entries if entry.device.name == name]
+        consumed = not any(offer.no_consume for offer in wanted)
+        if name == "gpu" and not consumed:
+            raise ValueError("a gpu cannot be no_consume")
+        if name == "gpu" or (consumed and name not in _SHARES and any(entry.files for entry in described)):
+            devices += _choose(wanted, described, detected and name == "gpu")
+        else:
+            counters += [replace(offer, flags=_flags(described, offer.type)) for offer in wanted]
+    for name in _SHARES:
+        if total := sum(counter.count for counter in counters if counter.name == name):
+            devices = _share_out(devices, name, total, entries)
+    return tuple(devices), tuple(counters)
+
+
+def _entry(values: Values) -> Entry:
+    if "File" in values and "MultipleFiles" in values:
+        raise ValueError("File and MultipleFiles exclude each other")
+    files = [(file,) for file in values.value("File", ())]
+    if values.value("MultipleFiles"):
+        files = [values.value("MultipleFiles")]
+    if len(files) > MAX_DEVICES:
+        raise ValueError(f"a node has at most {MAX_DEVICES} devices of one name")
+    name, count = values.value("Name"), values.value("Count", len(files) or 1)
+    if files and name not in _SHARES and count != len(files):
+        raise ValueError(f"Count is {count}, but the files make {len(files)} device(s)")
+    common = {field: value for field, value in GRES.fields(values).items() if field in ("type", "cores", "links")}
+    return Entry(Device(name, flags=values.value("Flags", ()), **common), tuple(files), count)
+
+
+def _flags(entries: Sequence[Entry], type: str) -> tuple[str, ...]:
+    """Flags given on one line hold for all resources of that name and type."""
+    alike = (entry.device for entry in entries if not type or entry.device.type.lower() in ("", type.lower()))
+    return split(",".join(flag for device in alike for flag in device.flags))
+
+
+def _described(entries: Sequence[Entry]) -> Iterator[Device]:
+    seen: set[tuple[str, ...]] = set()
+    for entry in entries:
+        device = replace(entry.device, flags=_flags(entries, entry.device.type))
+        for files in entry.files or [()] * min(entry.count, MAX_DEVICES):
+            if files and files in seen:
+                raise ValueError(f"gres.conf lists {','.join(files)} twice")
+            seen.add(files)
+            yield replace(device, files=files)
+
+
+def _choose(wanted: Sequence[Counter], entries: Sequence[Entry], detected: bool) -> list[Device]:
+    """The first devices of gres.conf that fit what the node offers, in the order of their files."""
+    if sum(offer.count for offer in wanted) > MAX_DEVICES:
+        raise ValueError(f"a node has at most {MAX_DEVICES} devices of one name")
+    spare = list(_described(entries))
+    must_be_described = not detected and any(device.files for device in spare)
+    chosen: list[Device] = []
+    for offer in sorted(wanted, key=lambda offer: not offer.type):  # an untyped offer takes what is left
+        fitting = [device for device in spare if not offer.type or device.type.lower() == offer.type.lower()]
+        fitting += [device for device in spare if offer.type and not device.type]
+        if len(fitting) < offer.count and must_be_described:
+            raise ValueError(f"Gres has {format_offers([offer])}, but gres.conf describes {len(fitting)} of them")
+        for device in fitting[: offer.count]:
+            spare.remove(device)
+            chosen.append(replace(device, type=offer.type or device.type))
+        chosen += [Device(offer.name, offer.type, flags=_flags(entries, offer.type))] * (offer.count - len(fitting))
+    chosen.sort(key=lambda device: (not device.files, [hostlist.sort_key(file) for file in device.files[:1]]))
+    return [replace(device, index=index) for index, device in enumerate(chosen)]
+
+
+def _share_out(devices: list[Device], name: str, total: int, entries: Sequence[Entry]) -> list[Device]:
+    """Gives each GPU its shards or MPS shares: by file where gres.conf does so, and otherwise evenly."""
+    gpus = sum(device.name == "gpu" for device in devices)
+    if not gpus:
+        raise ValueError(f"Gres has {name}, but no gpu to share")
+    lines = [entry for entry in entries if entry.device.name == name]
+    by_file = {files: entry.count // len(entry.files) for entry in lines for files in entry.files}
+
+    def share(gpu: Device) -> int:
+        return by_file.get(gpu.files, 0) if by_file else total // gpus + (gpu.index < total % gpus)
+
+    return [replace(device, **{_SHARES[name]: share(device)}) if device.name == "gpu" else device for device in devices]

@@ -1,0 +1,86 @@
+"""The PartitionName and NodeSet lines of slurm.conf."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from batchyard.conf.files.keys import Key, Pair, Setting, Table, Values
+from batchyard.conf.files.partitions import PARTITION, apply, require_nodes
+from batchyard.conf.files.problems import Place, Report
+from batchyard.conf.files.values import HOSTS, NAME
+from batchyard.conf.records import NodeConf, PartitionConf
+
+NODE_SET = Table(
+    "slurm.conf",
+    "NodeSet",
+    Key("NodeSet", NAME, field="name"),
+    Key("Feature", field="nodes"),
+    Key("Nodes", HOSTS, field="nodes"),
+)
+
+_BY_FEATURE = re.compile(r"feature\{(.+)\}", re.I)
+
+
+class NodeSets:
+    """Resolves what a list of nodes may hold: names, node sets, ALL and `feature{name}`."""
+
+    def __init__(self, nodes: Mapping[str, NodeConf], lines: Iterable[list[Pair]], report: Report) -> None:
+        self._nodes = nodes
+        self._sets: dict[str, tuple[str, ...]] = {}
+        for line in lines:
+            values = NODE_SET.read_line(line, report)
+            if name := values.value("NodeSet"):
+                with report.catching(line[0].place):
+                    self._define(name, values)
+
+    def resolve(self, words: Iterable[str]) -> tuple[str, ...]:
+        """The nodes, each once and in the cluster's order."""
+        members: set[str] = set()
+        unknown = []
+        for word in words:
+            if word in self._nodes:
+                members.add(word)
+            elif word in self._sets:
+                members.update(self._sets[word])
+            elif word.upper() == "ALL":
+                members.update(self._nodes)
+            elif match := _BY_FEATURE.fullmatch(word):
+                members.update(name for name, node in self._nodes.items() if match[1] in node.hardware.features)
+            else:
+                unknown.append(word)
+        if unknown:
+            require_nodes(unknown, {*self._nodes, *self._sets})
+        return tuple(name for name in self._nodes if name in members)
+
+    def _define(self, name: str, values: Values) -> None:
+        if name in self._sets or name in self._nodes:
+            raise ValueError(f"{name} is already the name of a node or node set")
+        self._sets[name] = ()  # so that an error here is not reported again for each partition
+        features = [f"feature{{{feature}}}"] if (feature := values.value("Feature")) else []
+        self._sets[name] = self.resolve([*values.value("Nodes", ()), *features])
+
+
+def build_partitions(
+    lines: Iterable[list[Pair]], sets: NodeSets, settings: Values, report: Report
+) -> tuple[PartitionConf, ...]:
+    partitions: dict[str, PartitionConf] = {}
+    places: dict[str, Place] = {}
+    defaults = Values({name: settings[name] for name in ("DisableRootJobs", "PreemptMode") if name in settings})
+    for line in lines:
+        values = PARTITION.inherit(defaults, PARTITION.read_line(line, report))
+        if "PartitionName" not in values:
+            continue
+        name, _, place = values.pop("PartitionName")
+        if name.upper() == "DEFAULT":
+            defaults = values
+        elif name in places:
+            report.error(place, f"partition {name} is already defined at {places[name].path}:{places[name].line}")
+        else:
+            places[name] = place
+            with report.catching(values["Nodes"].place if "Nodes" in values else place):
+                values["Nodes"] = Setting(sets.resolve(values.value("Nodes", ())), "")
+                partitions[name] = apply(PartitionConf(name), values)
+    chosen = [name for name, partition in partitions.items() if partition.default]
+    for name in chosen[:-1]:
+        report.warn(places[name], f"{name} is not the default partition: the later {chosen[-1]} is")
+        partitions[name] = apply(partitions[name], Values(Default=Setting(False, "NO")))
+    return tuple(partitions.values())

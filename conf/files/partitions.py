@@ -1,0 +1,211 @@
+"""A partition's keys, for slurm.conf and `scontrol update` alike. Pure, since the scheduler imports it."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from batchyard.conf import hostlist
+from batchyard.conf.files.keys import Key, Pair, Setting, Table, Values
+from batchyard.conf.files.problems import Report, did_you_mean
+from batchyard.conf.files.setting_keys import CPUS_PER_GPU
+from batchyard.conf.files.values import (
+    HOSTS,
+    MAX_16,
+    NAME,
+    NULL,
+    NUMBER,
+    Kind,
+    allowance,
+    boolean,
+    choice,
+    duration,
+    limit,
+    number,
+    split,
+)
+from batchyard.conf.records import PartitionConf
+
+
+def _oversubscribe(text: str) -> str:
+    mode, colon, jobs = text.partition(":")
+    mode = choice("NO", "YES", "FORCE", "EXCLUSIVE").parse(mode)
+    return f"{mode}:{number(1, MAX_16).parse(jobs) if colon else 4}" if mode in ("YES", "FORCE") else mode
+
+
+def _members(everyone: str) -> Kind:
+    return Kind(lambda text: () if text.upper() == everyone else split(text), lambda names: ",".join(names) or everyone)
+
+
+_BOOLEAN = boolean("YES", "NO")
+_EXCLUSIVE = choice("NO", "NODE", "USER", "TOPO", synonyms={"none": "NO"})
+_PRIORITY = number(0, MAX_16)
+_STATE = choice("UP", "DOWN", "DRAIN", "INACTIVE")
+_UPPER = Kind(str.upper, str)
+_NO_TOPOLOGY = "jobs would share the switches or blocks that they expect to have alone"
+
+# In the order in which scontrol shows them.
+PARTITION = Table(
+    "slurm.conf",
+    "PartitionName",
+    Key("PartitionName", NAME, field="name"),
+    Key("AllowGroups", _members("ALL"), field="allow_groups"),
+    Key("AllowAccounts", _members("ALL"), field="allow_accounts"),
+    Key("DenyAccounts", _members(NULL), field="deny_accounts"),
+    Key("AllowQos", default="ALL"),
+    Key("DenyQos"),
+    Key("AllocNodes", HOSTS, "ALL"),
+    Key("Alternate"),
+    Key("Default", _BOOLEAN, field="default"),
+    Key("CpuBind"),
+    Key("QoS", default="N/A"),
+    Key("DefaultTime", duration("NONE"), field="default_time"),
+    Key("DisableRootJobs", _BOOLEAN, "NO"),
+    Key("Exclusive", _EXCLUSIVE, field="exclusive", refused="topo", note=f"with TOPO, {_NO_TOPOLOGY}"),
+    Key("GraceTime", NUMBER, "0"),
+    Key("Hidden", _BOOLEAN, field="hidden"),
+    Key("MaxNodes", NUMBER, field="max_nodes"),
+    Key("MaxTime", duration("UNLIMITED"), field="max_time"),
+    Key("MinNodes", number(), field="min_nodes"),
+    Key("LLN", _BOOLEAN, "NO"),
+    Key("MaxCPUsPerNode", NUMBER, "UNLIMITED"),
+    Key("MaxCPUsPerSocket", NUMBER, "UNLIMITED"),
+    Key("Nodes", HOSTS._replace(show=lambda names: hostlist.compress(names) or NULL), field="nodes"),
+    Key("PriorityJobFactor", _PRIORITY, "1"),
+    Key("PriorityTier", _PRIORITY, field="priority_tier"),
+    Key("RootOnly", _BOOLEAN, field="root_only"),
+    Key("ReqResv", _BOOLEAN, "NO"),
+    Key(
+        "OverSubscribe",
+        Kind(_oversubscribe, str),
+        "NO",
+        "exclusive",
+        aliases=("Shared",),
+        inert="(yes|force).*",
+        note="jobs never share a CPU, so only NO and EXCLUSIVE count",
+    ),
+    Key("OverTimeLimit", limit(), ""),
+    Key("PreemptMode", _UPPER, "OFF"),
+    Key("State", _STATE, field="state"),
+    Key("SelectTypeParameters", _UPPER, "NONE"),
+    Key("JobDefaults", field="default_cpus_per_gpu"),
+    Key("DefMemPerCPU", allowance(NULL), field="default_mem_per_cpu", rival="DefMemPerNode"),
+    Key("DefMemPerNode", allowance("UNLIMITED"), field="default_mem_per_node", rival="DefMemPerCPU"),
+    Key("MaxMemPerCPU", allowance(NULL), rival="MaxMemPerNode"),
+    Key("MaxMemPerNode", allowance("UNLIMITED"), "0", rival="MaxMemPerCPU"),
+    Key("TRESBillingWeights"),
+    Key("Topology"),
+    Key("PowerDownOnIdle", _BOOLEAN),
+    Key("ResumeTimeout", NUMBER),
+    Key("SuspendTime", NUMBER),
+    Key("SuspendTimeout", NUMBER),
+    Key("DefCpuPerGPU", CPUS_PER_GPU, field="default_cpus_per_gpu"),
+    Key("DefMemPerGPU", allowance(NULL), field="default_mem_per_gpu"),
+    Key("ExclusiveTopo", _BOOLEAN, refused="yes|true|up|1", note=_NO_TOPOLOGY),
+    Key("ExclusiveUser", _BOOLEAN, field="exclusive", note="the old way to write Exclusive=USER"),
+    Key("Priority", _PRIORITY, field="priority_tier", note="the old way to set PriorityTier and PriorityJobFactor"),
+)
+
+_JOB_DEFAULTS = ("DefCpuPerGPU", "DefMemPerGPU")
+_NOT_SHOWN = ("PartitionName", "ExclusiveTopo", "ExclusiveUser", "Priority", *_JOB_DEFAULTS)
+_SHOWN_WHEN_UNSET = {"Nodes": NULL, "JobDefaults": NULL, "OverTimeLimit": "NONE"}
+
+
+def update_partition(partition: PartitionConf, values: Mapping[str, str], all_nodes: Sequence[str]) -> PartitionConf:
+    """Applies the `Key=Value` pairs of `scontrol update` or `create`. `Nodes+` and `Nodes-` stand for += and -=."""
+    changes = {key: text for key, text in values.items() if re.fullmatch(r"nodes[+-]?", key, re.I)}
+    report = Report()
+    settings = PARTITION.read((Pair(key, text) for key, text in values.items() if key not in changes), report)
+    if errors := report.of("error"):
+        raise ValueError("; ".join(error.message for error in errors))
+    settings.pop("PartitionName", None)
+    members = set(partition.nodes)
+    for key, text in changes.items():
+        members = _change_nodes(members, key[len("nodes") :], text, all_nodes)
+    if changes:
+        settings["Nodes"] = Setting(tuple(name for name in all_nodes if name in members), "")
+    return apply(partition, settings)
+
+
+def apply(partition: PartitionConf, values: Values) -> PartitionConf:
+    """The partition with these settings, and with `shown` to match."""
+    values = _modernised(values, partition)
+    shown = dict(partition.shown) | {name: PARTITION[name].show(setting) for name, setting in values.items()}
+    fields = PARTITION.fields(Values({name: values[name] for name in values if name != "OverSubscribe"}))
+    for rival in filter(None, (PARTITION[name].rival for name in values)):
+        shown.pop(rival, None)
+        if field := PARTITION[rival].field:
+            fields[field] = None
+    partition = replace(partition, **fields)
+    return replace(partition, shown=_shown(partition, shown))
+
+
+def require_nodes(names: Iterable[str], known: Collection[str]) -> list[str]:
+    names = list(names)
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"there is no node {hostlist.compress(unknown)}{did_you_mean(unknown[0], known)}")
+    return names
+
+
+def _change_nodes(members: set[str], operator: str, text: str, all_nodes: Sequence[str]) -> set[str]:
+    known = set(all_nodes)
+    names = hostlist.expand(text)
+    signed = [name[0] in "+-" for name in names]
+    if any(signed) and (operator or not all(signed)):
+        raise ValueError("in Nodes, either every name or none starts with + or -")
+    result = set(members) if operator or any(signed) else set()
+    for sign in "+-":
+        chosen = [name.lstrip("+-") for name in names if (name[0] if any(signed) else operator or "+") == sign]
+        nodes = known if [name.upper() for name in chosen] == ["ALL"] else set(require_nodes(chosen, known))
+        result = result | nodes if sign == "+" else result - nodes
+    return result
+
+
+def _modernised(given: Values, partition: PartitionConf) -> Values:
+    """Turns the keys that stand for others into those others. An explicit key wins."""
+    values = Values(given)
+    implied: dict[str, str] = {}
+    if priority := values.pop("Priority", None):
+        implied |= {"PriorityTier": priority.text, "PriorityJobFactor": priority.text}
+    if job_defaults := values.pop("JobDefaults", None):
+        implied |= _job_defaults(job_defaults.text)
+    if "OverSubscribe" in values and partition.exclusive == "NODE":
+        implied["Exclusive"] = "NO"
+    if (user := values.pop("ExclusiveUser", None)) and (user.value or partition.exclusive == "USER"):
+        implied["Exclusive"] = "USER" if user.value else "NO"
+    if values.value("OverSubscribe") == "EXCLUSIVE":
+        implied["Exclusive"] = "NODE"
+    for name, text in implied.items():
+        values.setdefault(name, Setting(PARTITION[name].kind.parse(text), text))
+    if values.value("Exclusive") == "NODE" or values.value("OverSubscribe") == "EXCLUSIVE":
+        values["OverSubscribe"] = Setting("NO", "NO")
+    return values
+
+
+def _job_defaults(text: str) -> dict[str, str]:
+    """The list replaces both defaults."""
+    defaults = dict.fromkeys(_JOB_DEFAULTS, "0")
+    for item in split(text):
+        name, _, value = item.partition("=")
+        kind = PARTITION[name := choice(*_JOB_DEFAULTS).parse(name)].kind
+        defaults[name] = (kind.mend and kind.mend(value)) or value
+    return defaults
+
+
+def _shown(partition: PartitionConf, texts: dict[str, str]) -> tuple[tuple[str, str], ...]:
+    """Keys with a field of their own are shown from it; the others from `texts`."""
+    amounts = ((name, getattr(partition, PARTITION[name].field)) for name in _JOB_DEFAULTS)
+    texts["JobDefaults"] = ",".join(f"{name}={amount}" for name, amount in amounts if amount) or NULL
+    shown = {}
+    for key in PARTITION.keys:
+        if key.field and key.kind.show and key.name != "OverSubscribe":
+            text = key.kind.show(getattr(partition, key.field))
+        else:
+            text = texts.get(key.name, NULL)
+        if text == NULL:
+            text = _SHOWN_WHEN_UNSET.get(key.name) or key.show()
+        if key.name not in _NOT_SHOWN and (text != NULL or key.name in _SHOWN_WHEN_UNSET):
+            shown[key.name] = text
+    for per_cpu in shown.keys() & {"DefMemPerCPU", "MaxMemPerCPU"}:
+        del shown[PARTITION[per_cpu].rival]
+    return tuple(shown.items())

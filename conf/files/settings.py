@@ -1,0 +1,64 @@
+"""From the global keys of slurm.conf to `Settings`."""
+
+import os
+from typing import Any
+
+from batchyard.conf.files.keys import Setting, Values
+from batchyard.conf.files.problems import Place, Report
+from batchyard.conf.files.setting_keys import SETTINGS, Controller
+from batchyard.conf.records import Settings
+
+# Daemons change folder, so these start from that of slurm.conf.
+_PATHS = ("state_save_location", "spool_dir", "controller_pid_file", "node_pid_file")
+_LOGS = ("controller_log_file", "node_log_file")
+_SCRIPTS = ("prolog", "epilog", "controller_prolog", "controller_epilog")
+
+_OLD_KEYS = ("BackupAddr", "BackupController", "ControlAddr")  # shown as SlurmctldHost
+_SECRETS = ("AccountingStoragePass", "JobCompPass")  # any user may ask for the configuration
+
+
+def complete(values: Values, path: str, report: Report) -> None:
+    """Adds the settings whose defaults depend on others."""
+    if "ClusterName" not in values:
+        report.warn(Place(path), f"there is no ClusterName, so it is {Settings().cluster_name!r}")
+    values["SlurmctldHost"] = Setting(_controllers(values, path, report), "")
+    if "PrologEpilogTimeout" in values:
+        values.setdefault("PrologTimeout", values["PrologEpilogTimeout"])
+        values.setdefault("EpilogTimeout", values["PrologEpilogTimeout"])
+    if values.value("SelectType") == "select/linear":
+        values.setdefault("SelectTypeParameters", Setting((), ""))
+
+
+def build_settings(values: Values, folder: str) -> Settings:
+    fields = SETTINGS.fields(values)
+    host, address = values.value("SlurmctldHost")[0]
+    minutes = values.value("OverTimeLimit", 0)
+    fields |= {
+        "controller_host": host,
+        "controller_address": address or host,
+        "over_time_limit": minutes and minutes * 60,
+        "prolog_timeout": values.value("PrologTimeout") or None,
+        "epilog_timeout": values.value("EpilogTimeout") or None,
+    }
+    return Settings(**fields | _anchored(fields, folder))
+
+
+def show_settings(values: Values) -> tuple[tuple[str, str], ...]:
+    public = Values({name: setting for name, setting in values.items() if name not in _SECRETS})
+    return tuple(pair for pair in SETTINGS.show(public) if pair[0] not in _OLD_KEYS)
+
+
+def _controllers(values: Values, path: str, report: Report) -> tuple[Controller, ...]:
+    if "SlurmctldHost" not in values:
+        report.warn(Place(path), "there is no SlurmctldHost, so it is 'localhost'")
+    first, *backups = values.value("SlurmctldHost", [Controller("localhost")])
+    if backups:
+        report.inert(values["SlurmctldHost"].place, "a second SlurmctldHost has no effect: there are no backups")
+    if values.value("BackupController"):
+        backups.append(Controller(values.value("BackupController"), values.value("BackupAddr", "")))
+    return Controller(first.host, first.address or values.value("ControlAddr", "")), *backups
+
+
+def _anchored(fields: dict[str, Any], folder: str) -> dict[str, Any]:
+    files = {name: os.path.join(folder, fields[name]) for name in (*_PATHS, *_LOGS) if fields.get(name)}
+    return files | {name: tuple(os.path.join(folder, path) for path in fields.get(name, ())) for name in _SCRIPTS}

@@ -1,0 +1,73 @@
+"""topology.conf: switches, blocks and rings."""
+
+from collections.abc import Collection, Iterable
+from graphlib import CycleError, TopologicalSorter
+
+from msgspec.structs import replace
+
+from batchyard.conf import hostlist
+from batchyard.conf.files.keys import Key, Pair, Table
+from batchyard.conf.files.problems import Place, Report, did_you_mean
+from batchyard.conf.files.values import HOSTS, NAME, NUMBER, Kind, integer, split
+from batchyard.conf.records import TopologyUnit
+
+_FILE = "topology.conf"
+_NODES = Key("Nodes", HOSTS)
+
+UNITS = {
+    "switch": Table(
+        _FILE, "SwitchName", Key("SwitchName", NAME), _NODES, Key("Switches", HOSTS), Key("LinkSpeed", NUMBER)
+    ),
+    "block": Table(_FILE, "BlockName", Key("BlockName", NAME), _NODES),
+    "ring": Table(_FILE, "RingName", Key("RingName", NAME), _NODES),
+}
+TOPOLOGY = Table(_FILE, "", Key("BlockSizes", Kind(lambda text: tuple(map(integer, split(text))))))
+
+
+def build_topology(lines: Iterable[list[Pair]], nodes: Collection[str], report: Report) -> tuple[TopologyUnit, ...]:
+    units: dict[str, TopologyUnit] = {}
+    places: dict[str, Place] = {}
+    for line in lines:
+        unit, place = _read_unit(line, nodes, report), line[0].place
+        if unit and unit.name in units:
+            report.error(place, f"{unit.name} is already defined")
+        elif unit:
+            units[unit.name], places[unit.name] = unit, place
+    for name, unit in units.items():
+        if unknown := [child for child in unit.children if child not in units]:
+            hint = did_you_mean(unknown[0], units)
+            report.error(places[name], f"there is no switch {hostlist.compress(unknown)}{hint}")
+            units[name] = replace(unit, children=())
+    try:
+        _gather_nodes(units)
+    except CycleError as error:
+        cycle = error.args[1]
+        report.error(places[cycle[0]], f"the switches form a cycle: {', '.join(cycle)}")
+    return tuple(units.values())
+
+
+def _read_unit(line: list[Pair], nodes: Collection[str], report: Report) -> TopologyUnit | None:
+    kind = next((kind for kind, table in UNITS.items() if table.opens(line)), None)
+    if kind is None:
+        if line[0].key in TOPOLOGY:
+            TOPOLOGY.read_line(line, report)
+        else:
+            report.error(line[0].place, "a line starts with SwitchName=, BlockName=, RingName= or BlockSizes=")
+        return None
+    values = UNITS[kind].read_line(line, report)
+    members = values.value("Nodes", ())
+    # Such files are often generated from the fabric, which has hosts that are not nodes.
+    if strangers := [name for name in members if name not in nodes]:
+        report.warn(line[0].place, f"slurm.conf has no node {hostlist.compress(strangers)}")
+    name = values.value(UNITS[kind].record)
+    known = tuple(member for member in members if member in nodes)
+    return TopologyUnit(kind, name, known, values.value("Switches", ())) if name else None
+
+
+def _gather_nodes(units: dict[str, TopologyUnit]) -> None:
+    """Gives each switch the nodes of all the switches beneath it. A ring keeps its order."""
+    for name in TopologicalSorter({name: unit.children for name, unit in units.items()}).static_order():
+        unit = units[name]
+        if unit.kind != "ring":
+            members = set(unit.nodes).union(*(units[child].nodes for child in unit.children))
+            units[name] = replace(unit, nodes=tuple(sorted(members, key=hostlist.sort_key)))
