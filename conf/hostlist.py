@@ -9,7 +9,7 @@ from batchyard.conf.integers import whole
 MAX_NAMES = 1 << 20
 MAX_NAME_LENGTH = 255
 
-_PATTERN = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])++|([\[\]])")
+_PATTERN = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+|([\[\]])")
 _BRACKETS = re.compile(r"\[([^\]]*)\]")
 _DIGITS = re.compile(r"([0-9]{1,18})")
 

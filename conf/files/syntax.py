@@ -11,7 +11,7 @@ from lark import Lark, Token, Tree, UnexpectedInput
 from batchyard.conf.files.keys import Pair
 from batchyard.conf.files.problems import Place, Report
 
-_CODE = re.compile(r"(?:[^\\#]+|\\.?)*+")
+_CODE = re.compile(r"(?:[^\\#]+|\\.?)*")
 _ESCAPE = re.compile(r"\\(.)")
 _LINE_END = re.compile(r"\r*\n|\r")
 _ODD_BLANK = re.compile(r"[^\S\x00-\x7f]")
