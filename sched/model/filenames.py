@@ -8,13 +8,14 @@ from batchyard.sched.model.step import BATCH, step_label
 
 NULL = b"/dev/null"
 NO_TASK = 4294967294  # what Slurm puts for %a outside an array task
+SLUID_DIGITS, SLUID_RUN_BITS = "0123456789ABCDEFGHJKMNPQRSTVWXYZ", 20
 _PATTERN = re.compile(rb"%(\d{0,9})([%AabJjNnrSstux])")
 
 
 def sluid(job: Job) -> str:
     """An id for one run of a job, in the form of Slurm's: "s" and 13 base-32 digits."""
-    number = job.id << 20 | job.run
-    return "s" + "".join("0123456789ABCDEFGHJKMNPQRSTVWXYZ"[number >> shift & 31] for shift in range(60, -1, -5))
+    number = job.id << SLUID_RUN_BITS | job.run
+    return "s" + "".join(SLUID_DIGITS[number >> shift & 31] for shift in range(60, -1, -5))
 
 
 def per_node(pattern: bytes) -> bool:

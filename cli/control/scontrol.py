@@ -1,0 +1,192 @@
+"""scontrol: shows and changes jobs, nodes, partitions and the controller."""
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from batchyard.cli.console import Console, Failure, write_lines
+from batchyard.cli.control import actions
+from batchyard.cli.control.session import Rejected, Session, abbreviated, unsupported
+from batchyard.cli.control.show import show
+from batchyard.cli.options import Command, Option, help_options
+from batchyard.cli.query import shared
+from batchyard.sched.model.calls import Action
+from batchyard.sched.model.replies import Refused
+
+Handler = Callable[[Session, list[str]], None]
+_ANY = sys.maxsize
+
+
+class Verb(NamedTuple):
+    run: Handler
+    operands: str
+    help: str
+    least: int = 0
+    most: int = _ANY
+
+
+def _changing(name: str, session: Session, words: list[str]) -> None:
+    from batchyard.cli.control import update
+
+    getattr(update, name)(session, words)
+
+
+def _on_jobs(action: Action, help: str) -> Verb:
+    return Verb(partial(actions.act, action), "<JOBS>", help, 1)
+
+
+def _switch(help: str, **changes: int) -> Verb:
+    def run(session: Session, _: list[str]) -> None:
+        session.values |= changes
+        session.console.verbosity = -1 if session.values.get("quiet") else session.values.get("verbose", 0)
+
+    return Verb(run, "", f"{help} from now on", most=0)
+
+
+def _cluster(session: Session, words: list[str]) -> None:
+    Session(session.values | {"clusters": tuple(words)}, session.console, session.argv).context()
+
+
+def _help_command(_: Session, __: list[str]) -> None:
+    write_lines(_help(COMMAND))
+
+
+def _leave(_: Session, __: list[str]) -> None:
+    raise EOFError
+
+
+# Where an abbreviation fits several, the first counts.
+VERBS = {
+    "show": Verb(show, "<ENTITY> [<ID>]", "job, step, node, partition, config, topology, hostnames, hostlist, ...", 1),
+    "update": Verb(
+        partial(_changing, "update"), "<KEY=VALUE>...", "change a JobId, StepId, NodeName or PartitionName", 1
+    ),
+    "create": Verb(
+        partial(_changing, "create"), "<KEY=VALUE>...", "add a PartitionName, until the next reconfigure", 1
+    ),
+    "delete": Verb(partial(_changing, "delete"), "PartitionName=<NAME>", "remove a partition that has no jobs", 1),
+    "hold": _on_jobs(Action.HOLD, "keep pending jobs from starting"),
+    "uhold": _on_jobs(Action.USER_HOLD, "hold jobs so that their owners may release them"),
+    "release": _on_jobs(Action.RELEASE, "undo a hold"),
+    "requeue": _on_jobs(Action.REQUEUE, "run batch jobs again"),
+    "requeuehold": _on_jobs(Action.REQUEUE_HOLD, "requeue and hold"),
+    "suspend": _on_jobs(Action.SUSPEND, "pause running jobs"),
+    "resume": _on_jobs(Action.RESUME, "undo a suspend"),
+    "top": _on_jobs(Action.TOP, "put jobs ahead of their owner's others"),
+    "notify": Verb(actions.notify, "<JOB> <TEXT>", "show a text in a job's output", 2),
+    "wait_job": Verb(actions.wait_job, "<JOB>", "wait until a job's nodes are ready", 1, 1),
+    "write": Verb(actions.write, "batch_script <JOB> [<FILE>]", "save a job's script; - is stdout", 1, 3),
+    "completing": Verb(actions.completing, "", "list the jobs that are ending", most=0),
+    "ping": Verb(actions.ping, "", "say whether the controller answers", most=0),
+    "reconfigure": Verb(actions.reconfigure, "", "have the daemons read the conf files again", most=0),
+    "shutdown": Verb(actions.shutdown, "[slurmctld]", "stop all daemons, or only the controller", most=1),
+    "version": Verb(actions.version, "", "show the version of Slurm whose interface this is", most=0),
+    "help": Verb(_help_command, "", "show this help"),
+    "quit": Verb(_leave, "", "stop reading commands"),
+    "exit": Verb(_leave, "", "the same"),
+    "all": _switch("include hidden partitions", all=1, hide=0),
+    "hide": _switch("leave out hidden partitions", hide=1),
+    "details": _switch("show more", details=1),
+    "oneliner": _switch("print each record on one line", oneliner=1),
+    "quiet": _switch("say less", quiet=1),
+    "verbose": _switch("say more", quiet=0, verbose=1),
+    "cluster": Verb(_cluster, "<NAME>", "check that this is the cluster meant", 1, 1),
+}
+REFUSED_VERBS = {
+    **dict.fromkeys(("reboot", "cancel_reboot", "power"), "nodes are not rebooted or powered by command"),
+    **dict.fromkeys(
+        ("setdebug", "setdebugflags", "schedloglevel"), "set SlurmctldDebug or SlurmdDebug, and reconfigure"
+    ),
+    **dict.fromkeys(("listjobs", "liststeps", "listpids", "pidinfo", "getent"), "use `squeue --steps --nodelist=NODE`"),
+    "errnumstr": "errors have no numbers",
+    "fsdampeningfactor": "there is no fair-share priority",
+    "getaddrs": "use `sinfo --Node --format='%N %o'`",
+    "takeover": "there is no backup controller",
+    "token": "there is no JWT authentication",
+}
+
+
+def _help(command: Command) -> Iterator[str]:
+    from batchyard.cli import help
+
+    yield from (*help.full(command), "", "Valid <COMMAND> values are:")
+    yield from (f"  {f'{name} {verb.operands}':<35} {verb.help}" for name, verb in VERBS.items())
+    yield from ("", "Without a command, commands are read from stdin, where !! repeats the last.")
+
+
+COMMAND = Command(
+    "scontrol",
+    "Usage: scontrol [<OPTION>] [<COMMAND>]",
+    (
+        Option("all", "a", help="include hidden partitions", variables=("SCONTROL_ALL",)),
+        Option("details", "d", help="show the CPUs, memory and devices held on each node"),
+        Option("future", "F", help="include FUTURE nodes", variables=("SCONTROL_FUTURE",)),
+        Option("hide", help="leave out hidden partitions, as is the default"),
+        Option("oneliner", "o", help="print each record on one line"),
+        Option("quiet", "Q", help="print only results and errors"),
+        Option("sibling", refused=shared.NO_FEDERATION, variables=("SCONTROL_SIBLING",)),
+        Option("uid", "u", "USER", refused="a command acts as the user who runs it; use sudo -u"),
+        *shared.query_options("SCONTROL"),
+        *help_options("h"),
+    ),
+    operands="[COMMAND]",
+    help_text=_help,
+)
+
+
+def main(argv: list[str], console: Console) -> int:
+    values, words = shared.parse(COMMAND, argv, console)
+    session, status = Session(values, console, ["scontrol", *argv]), 0
+    try:
+        for command in [words] if words else _typed(console):
+            status = _run(session, command) or status
+    except EOFError:
+        pass
+    return status
+
+
+def _typed(console: Console) -> Iterator[list[str]]:
+    import shlex
+
+    sys.stdin.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
+    if sys.stdin.isatty():
+        import readline  # noqa: F401  (gives input() editing and a history)
+    last = ""
+    while True:
+        line = input("scontrol: " if sys.stdin.isatty() else "")
+        last = last if line.strip() == "!!" else line
+        try:
+            yield from filter(None, [shlex.split(last)])
+        except ValueError as error:
+            console.error(str(error))
+
+
+def _run(session: Session, words: list[str]) -> int:
+    console = session.console
+    try:
+        _verb(words[0], len(words) - 1).run(session, words[1:])
+    except Rejected as rejected:
+        for line in rejected.args:
+            console.bare(line)
+    except Refused as refused:
+        for line in filter(None, (refused.message, refused.detail)):
+            console.error(line)
+    except Failure as failure:
+        for line in failure.lines:
+            console.say(line, failure.level)
+    else:
+        return 0
+    return 1
+
+
+def _verb(word: str, count: int) -> Verb:
+    name = abbreviated(word, [*VERBS, *REFUSED_VERBS])
+    if name is None:
+        raise Rejected(f"invalid keyword: {word}")
+    if name in REFUSED_VERBS:
+        raise unsupported(name, REFUSED_VERBS[name])
+    verb = VERBS[name]
+    if not verb.least <= count <= verb.most:
+        raise Rejected(f"too {'few' if count < verb.least else 'many'} arguments for keyword:{word}")
+    return verb

@@ -1,0 +1,118 @@
+"""`scontrol update`, `create` and `delete`: finds what they speak of, and changes nodes and partitions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from batchyard.cli.console import Failure
+from batchyard.cli.control.job_update import update_jobs, update_steps
+from batchyard.cli.control.session import Pairs, Rejected, Session, abbreviated, not_updatable, unsupported
+from batchyard.cli.query import shared
+from batchyard.cli.values import at_least, text, words
+from batchyard.conf import hostlist
+from batchyard.sched.model.calls import DeletePartition, UpdateNodes, UpdatePartition
+
+_NODE_STATES = ("DOWN", "DRAIN", "FAIL", "IDLE", "RESUME", "UNDRAIN")
+_FIXED_NODES = "nodes are those of slurm.conf; edit it and run `scontrol reconfigure`"
+
+
+def _node_state(value: str) -> str:
+    if not (state := abbreviated(value, _NODE_STATES)):
+        raise ValueError(f"Valid states are: {' '.join(_NODE_STATES)}")
+    return state
+
+
+# The field of UpdateNodes, and its parser.
+_NODE_KEYS: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "ActiveFeatures": ("features", words),
+    "AvailableFeatures": ("features", words),
+    "Comment": ("comment", text),
+    "Extra": ("extra", text),
+    "Features": ("features", words),
+    "Reason": ("reason", lambda value: text(value).strip('"')),
+    "State": ("state", _node_state),
+    "Weight": ("weight", at_least(0)),
+}
+
+
+def _update_nodes(session: Session, names: str, pairs: Pairs) -> None:
+    changes = {}
+    for key, value in pairs:
+        if not (name := abbreviated(key, _NODE_KEYS)):
+            raise not_updatable(key, value)
+        field, parse = _NODE_KEYS[name]
+        try:
+            changes[field] = parse(value)
+        except ValueError as error:
+            raise Rejected(f"Invalid input: {key}={value}", "Request aborted", str(error)) from None
+    if not changes:
+        raise Rejected("No changes specified")
+    try:
+        listed = hostlist.expand(text(names))
+    except ValueError as error:
+        raise Failure(f"Invalid NodeName value: {error}") from None
+    if not listed:
+        raise Failure("NodeName needs a value")
+    if names.upper() == "ALL":
+        listed = [node.conf.name for node in session.context().inventory.nodes]
+    session.order(UpdateNodes(tuple(listed), **changes), "slurm_update error")
+
+
+def _partition_call(name: str, pairs: Pairs, create: bool) -> UpdatePartition:
+    return UpdatePartition(text(name), {text(key): text(value) for key, value in pairs}, create)
+
+
+def _update_partition(session: Session, name: str, pairs: Pairs) -> None:
+    if not pairs:
+        raise Rejected("No changes specified")
+    session.order(_partition_call(name, pairs, create=False), "slurm_update error")
+
+
+# By the key that names the thing to change. A job's update may hold Partition=, so jobs come first.
+_UPDATES: dict[str, Callable[[Session, str, Pairs], None]] = {
+    "JobId": update_jobs,
+    "StepId": update_steps,
+    "NodeName": _update_nodes,
+    "JobName": lambda session, name, pairs: update_jobs(session, None, [*pairs, ("JobName", name)]),
+    "Name": lambda session, name, pairs: update_jobs(session, None, [*pairs, ("JobName", name)]),
+    "PartitionName": _update_partition,
+}
+_ENTITIES = (*_UPDATES, "ReservationName")
+
+
+def _subject(given: list[str], verb: str) -> tuple[str, str, Pairs]:
+    """The entity, its name, and the other pairs. As in `update job 7 ...`, the first `=` may be a blank."""
+    if len(given) > 1 and "=" not in given[0] + given[1]:
+        given = [f"{given[0]}={given[1]}", *given[2:]]
+    pairs = [(key, value) for key, _, value in (word.partition("=") for word in given)]
+    kinds = [abbreviated(key, _ENTITIES) if len(key) >= 3 else None for key, _ in pairs]
+    entity = next((name for name in _ENTITIES if name in kinds), None)
+    if entity is None:
+        raise Rejected(f"No valid entity in {verb} command", f"Input line must include one of {', '.join(_UPDATES)}")
+    if entity == "ReservationName" or "ReservationName" in kinds:
+        raise unsupported("ReservationName", shared.NO_RESERVATIONS)
+    return entity, pairs.pop(kinds.index(entity))[1], pairs
+
+
+def update(session: Session, given: list[str]) -> None:
+    entity, name, pairs = _subject(given, "update")
+    _UPDATES[entity](session, name, pairs)
+
+
+def _partition_subject(given: list[str], verb: str) -> tuple[str, Pairs]:
+    if "=" not in given[0] and len(given) > 1 and "=" in given[1] and abbreviated(given[0], ["PartitionName"]):
+        given = given[1:]
+    entity, name, pairs = _subject(given, verb)
+    if entity != "PartitionName":
+        raise unsupported(f"{verb} {entity}", _FIXED_NODES if entity == "NodeName" else "use sbatch or scancel")
+    return name, pairs
+
+
+def create(session: Session, given: list[str]) -> None:
+    session.order(_partition_call(*_partition_subject(given, "create"), create=True), "Error creating the partition")
+
+
+def delete(session: Session, given: list[str]) -> None:
+    name, pairs = _partition_subject(given, "delete")
+    if pairs:
+        raise Rejected("too many arguments for keyword:delete")
+    session.order(DeletePartition(text(name)), f"delete_partition PartitionName={name}")

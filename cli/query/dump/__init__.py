@@ -1,0 +1,1 @@
+"""Records as JSON, with the names and shapes that Slurm gives them."""

@@ -1,0 +1,124 @@
+"""The history of jobs, each with its steps inside it."""
+
+from batchyard.cli.query.context import user_name
+from batchyard.cli.query.dump.document import Object, decoded, exit_code, minutes, number, tres_list
+from batchyard.cli.query.dump.queue import plain_values
+from batchyard.cli.query.entries import Entry
+from batchyard.cli.query.fields.accounting import ACCOUNTING_FIELDS
+from batchyard.cli.query.fields.usage import USAGE_IN, USAGE_OUT, amount
+from batchyard.cli.query.views import StepView
+
+_PLAIN = {
+    "account": "Account",
+    "allocation_nodes": "AllocNodes",
+    "cluster": "Cluster",
+    "constraints": "Constraints",
+    "extra": "Extra",
+    "failed_node": "FailedNode",
+    "group": "Group",
+    "name": "JobName",
+    "partition": "Partition",
+    "qos": "QOS",
+    "restart_cnt": "Restarts",
+    "sluid": "SLUID",
+    "stderr": "StdErr",
+    "stdin": "StdIn",
+    "stdout": "StdOut",
+    "submit_line": "SubmitLine",
+    "user": "User",
+    "working_directory": "WorkDir",
+}
+_STATISTICS = {"max": "Max", "min": "Min", "average": "Ave", "total": "Tot"}
+
+
+def _times(entry: Entry) -> Object:
+    spent = {key: entry.total(quantity) for key, quantity in (("system", "system"), ("total", "cpu"), ("user", "user"))}
+    return {
+        "elapsed": entry.elapsed,
+        "suspended": entry.suspended,
+        **{key: {"seconds": value // 1000, "microseconds": value % 1000 * 1000} for key, value in spent.items()},
+    }
+
+
+def _usage(entry: Entry, quantities: dict[str, str]) -> Object:
+    known = {name: quantity for name, quantity in quantities.items() if quantity in entry.usage}
+    return {
+        key: tres_list({name: amount(entry, quantity, statistic) for name, quantity in known.items()})
+        for key, statistic in _STATISTICS.items()
+    }
+
+
+def _step(entry: Entry, view: StepView) -> Object:
+    return {
+        "exit_code": exit_code(entry.exit),
+        "nodes": {"count": view.node_count, "range": view.node_list, "list": view.step.nodes},
+        "state": [view.state],
+        "step": {"id": ACCOUNTING_FIELDS["JobIDRaw"].get(entry), "name": view.name},
+        "submit_line": decoded(view.step.spec.submit_line),
+        "task": {"distribution": view.distribution},
+        "tasks": {"count": view.task_count},
+        "time": {**_times(entry), "start": number(entry.start), "end": number(entry.end)},
+        "tres": {
+            "requested": _usage(entry, USAGE_IN),
+            "consumed": _usage(entry, USAGE_OUT),
+            "allocated": tres_list(entry.allocated),
+        },
+    }
+
+
+def _job(entry: Entry) -> Object:
+    view, job, spec = entry.view, entry.job, entry.job.spec
+    return {
+        **plain_values(entry, ACCOUNTING_FIELDS, _PLAIN),
+        "array": {
+            "job_id": job.array_id,
+            "limits": {"max": {"running": {"tasks": spec.array_throttle}}},
+            "task_id": number(view.task),
+            "task": view.task_list if view.task is None else "",
+        },
+        "association": {
+            "account": spec.account,
+            "cluster": view.context.name,
+            "partition": "",
+            "user": view.user,
+            "id": 0,
+        },
+        "comment": {"administrator": spec.admin_comment, "job": spec.comment, "system": job.failure},
+        "derived_exit_code": exit_code(job.derived_exit),
+        "exit_code": exit_code(job.exit),
+        "flags": [],
+        "hold": bool(job.held),
+        "job_id": job.id,
+        "kill_request_user": "" if job.cancelled_by is None else user_name(job.cancelled_by),
+        "nodes": ACCOUNTING_FIELDS["NodeList"].text(entry),
+        "priority": number(job.priority),
+        "required": {
+            "CPUs": view.least.cpus,
+            "memory_per_cpu": number(view.request.mem_per_cpu),
+            "memory_per_node": number(view.request.mem_per_node),
+        },
+        "state": {"current": [job.state.value], "reason": job.reason},
+        "steps": [],
+        "time": {
+            **_times(entry),
+            "eligible": int(job.eligible_time),
+            "end": int(entry.end),
+            "limit": minutes(job.time_limit),
+            "planned": number(entry.waited),
+            "start": int(entry.start),
+            "submission": int(job.submit_time),
+        },
+        "tres": {"allocated": tres_list(entry.allocated), "requested": tres_list(view.requested)},
+        "wckey": {"wckey": spec.wckey, "flags": []},
+    }
+
+
+def jobs(entries: list[Entry]) -> Object:
+    """The entries of a job's steps follow its own."""
+    dumped: list[Object] = []
+    for entry in entries:
+        if entry.step:
+            dumped[-1]["steps"].append(_step(entry, entry.step))
+        else:
+            dumped.append(_job(entry))
+    return {"jobs": dumped}

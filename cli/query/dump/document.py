@@ -1,0 +1,66 @@
+"""The envelope round every JSON answer, and the shapes that recur inside it."""
+
+import os
+from typing import Any
+
+from msgspec import json
+
+from batchyard.cli.query.context import Context, group_name, user_name
+from batchyard.cli.query.format.units import Tres
+from batchyard.cli.query.shared import DATA_PARSERS
+from batchyard.cli.values import text
+from batchyard.conf.signals import signal_name
+from batchyard.conf.version import SLURM_VERSION
+from batchyard.sched.model.job import Exit
+
+Object = dict[str, Any]
+
+_TRES_IDS = {"cpu": 1, "mem": 2, "node": 4, "billing": 5, "fs/disk": 6, "vmem": 7, "pages": 8}
+
+
+def lines(context: Context, argv: list[str], body: Object, cluster: str | None = None) -> list[str]:
+    parser = context.values["json"] if context.values["json"] in DATA_PARSERS else DATA_PARSERS[-1]
+    meta = {
+        "plugin": {"type": "", "name": "", "data_parser": f"data_parser/{parser}", "accounting_storage": ""},
+        "client": {"source": "", "user": user_name(os.getuid()), "group": group_name(os.getgid())},
+        "command": list(map(text, argv)),
+        "slurm": {
+            "version": dict(zip(("major", "minor", "micro"), SLURM_VERSION.split("."), strict=True)),
+            "release": SLURM_VERSION,
+            "cluster": context.name if cluster is None else cluster,
+        },
+    }
+    encoded = json.encode({**body, "meta": meta, "errors": [], "warnings": []})
+    return [(encoded if os.environ.get("SLURM_JSON") == "compact" else json.format(encoded)).decode()]
+
+
+def number(value: float | None) -> Object:
+    return {"set": value is not None, "infinite": False, "number": int(value or 0)}
+
+
+def limit(value: int | None) -> Object:
+    """None and 0 are no limit."""
+    return number(value) if value else {"set": False, "infinite": True, "number": 0}
+
+
+def minutes(seconds: int | None) -> Object:
+    return limit(seconds and -(-seconds // 60))
+
+
+def decoded(path: bytes) -> str:
+    return path.decode(errors="backslashreplace")
+
+
+def exit_code(exit: Exit) -> Object:
+    return {
+        "status": ["SIGNALED" if exit.signal else "ERROR" if exit.code else "SUCCESS"],
+        "return_code": number(None if exit.signal else exit.code),
+        "signal": {"id": number(exit.signal or None), "name": signal_name(exit.signal) if exit.signal else ""},
+    }
+
+
+def tres_list(counts: Tres) -> list[Object]:
+    return [
+        {"type": key.partition("/")[0], "name": key.partition("/")[2], "id": _TRES_IDS.get(key, 0), "count": count}
+        for key, count in counts.items()
+    ]

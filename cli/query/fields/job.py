@@ -1,0 +1,199 @@
+"""The fields of a job in the queue, for squeue and `scontrol show job`."""
+
+from batchyard.cli.query.format.field import Field, Table, absent, moment, span
+from batchyard.cli.query.states import JOB_CODES
+from batchyard.cli.query.views import JobView, per_resource
+from batchyard.conf import hostlist
+from batchyard.sched.model.filenames import sluid
+from batchyard.sched.model.job import TOP_PRIORITY
+
+PER_TASK = ("JobArrayID", "ArrayTaskID", "STDERR", "STDIN", "STDOUT")  # the tasks of a pending array share all others
+_EXPLAINED = ("PENDING", "FAILED", "TIMEOUT", "DEADLINE")
+
+
+def _nodes_or_reason(view: JobView) -> str:
+    return f"({view.job.reason})" if view.job.shown_state in _EXPLAINED else view.node_list
+
+
+def _time_left(view: JobView) -> int | None:
+    return view.job.time_limit - view.elapsed if view.job.time_limit else None
+
+
+def _memory(view: JobView) -> int:
+    return view.request.mem_per_node or view.request.mem_per_cpu or view.request.mem_per_gpu or 0
+
+
+def _node_range(view: JobView) -> str:
+    count = view.node_count
+    return str(count) if view.job.placement else f"{count}-{max(count, view.request.max_nodes)}"
+
+
+def _starred(*counts: int) -> str:
+    return ":".join(str(count or "*") for count in counts)
+
+
+def _shape(view: JobView) -> str:
+    return _starred(view.request.sockets_per_node, view.request.cores_per_socket, view.request.threads_per_core)
+
+
+def _task_shape(view: JobView) -> str:
+    request = view.request
+    return f"{request.ntasks_per_node}:0:{_starred(request.ntasks_per_socket, request.ntasks_per_core)}"
+
+
+def _size(view: JobView, mib: int | None) -> str | None:
+    return None if mib is None else view.context.units.size(mib)
+
+
+def _per(name: str) -> Field[JobView]:
+    return Field(name, name.upper().replace("-", "_"), lambda v: per_resource(v.request)[name], unset="N/A")
+
+
+JOB_FIELDS: Table[JobView] = Table(
+    Field("Account", "ACCOUNT", lambda v: v.job.spec.account, "a"),
+    moment("AccrueTime", "ACCRUE_TIME", lambda v: v.job.eligible_time),
+    Field("admin_comment", "ADMIN_COMMENT", lambda v: v.job.spec.admin_comment),
+    Field("AllocNodes", "ALLOC_NODES", lambda v: v.job.spec.submit_host),
+    Field("AllocSID", "ALLOC_SID", lambda v: v.job.spec.submit_session),
+    Field("ArrayJobID", "ARRAY_JOB_ID", lambda v: v.job.array_id or v.job.id, "F"),
+    Field("ArrayTaskID", "ARRAY_TASK_ID", lambda v: v.task_list, "K", "N/A", order=lambda v: v.task),
+    absent("AssocID", "ASSOC_ID", "0"),
+    Field("BatchFlag", "BATCH_FLAG", lambda v: int(v.is_batch)),
+    Field("BatchHost", "EXEC_HOST", lambda v: v.batch_host, "B", "n/a"),
+    absent("BoardsPerNode", "BOARDS_PER_NODE", "0"),
+    absent("BurstBuffer", "BURST_BUFFER"),
+    absent("BurstBufferState", "BURST_BUFFER_STATE"),
+    Field("Cluster", "CLUSTER", lambda v: v.context.name),
+    absent("ClusterFeature", "CLUSTER_FEATURES"),
+    Field("Command", "COMMAND", lambda v: v.job.spec.command, "o"),
+    Field("Comment", "COMMENT", lambda v: v.job.spec.comment, "k"),
+    absent("Container", "CONTAINER"),
+    absent("ContainerID", "CONTAINER_ID"),
+    absent("ContainerType", "CONTAINER_TYPE"),
+    Field("Contiguous", "CONTIGUOUS", lambda v: int(v.request.contiguous), "O"),
+    Field("Cores", "CORES_PER_SOCKET", lambda v: v.request.cores_per_socket or None, "I", "*"),
+    absent("CoreSpec", "CORE_SPEC", "N/A", "X"),
+    Field("cpus-per-task", "CPUS_PER_TASK", lambda v: v.request.cpus_per_task or 1),
+    _per("cpus-per-tres"),
+    absent("CronJob", "CRON_JOB", "No"),
+    moment("Deadline", "DEADLINE", lambda v: v.job.spec.deadline),
+    absent("DelayBoot", "DELAY_BOOT", "0:00"),
+    Field("Dependency", "DEPENDENCY", lambda v: v.dependency, "E"),
+    Field("DerivedEC", "DERIVED_EC", lambda v: v.job.derived_exit),
+    moment("EligibleTime", "ELIGIBLE_TIME", lambda v: v.job.eligible_time),
+    moment("EndTime", "END_TIME", lambda v: v.end_time, "e"),
+    Field("Exclusive", "EXCLUSIVE", lambda v: v.exclusive),
+    Field("ExcNodes", "EXC_NODES", lambda v: hostlist.compress(v.request.exclude), "x", ""),
+    Field("exit_code", "EXIT_CODE", lambda v: v.job.exit),
+    Field("Feature", "FEATURES", lambda v: v.request.constraint, "f"),
+    Field("GroupID", "GROUP", lambda v: v.job.owner.gid, "G"),
+    Field("GroupName", "GROUP", lambda v: v.group, "g"),
+    absent("HetJobID", "HET_JOB_ID", "N/A"),
+    absent("HetJobIDSet", "HET_JOB_ID_SET", "N/A"),
+    absent("HetJobOffset", "HET_JOB_OFFSET", "N/A"),
+    Field("JobArrayID", "JOBID", lambda v: v.label, "i", show=str, order=lambda v: v.position),
+    Field("JobID", "JOBID", lambda v: v.job.id, "A"),
+    absent("LastSchedEval", "LAST_SCHED_EVAL", "N/A"),
+    absent("Licenses", "LICENSES", letter="W"),
+    absent("LicensesAlloc", "LICENSES_ALLOC"),
+    Field("MaxCPUs", "MAX_CPUS", lambda v: v.cpu_count),
+    Field("MaxNodes", "MAX_NODES", lambda v: v.request.max_nodes or v.node_count),
+    absent("MCSLabel", "MCSLABEL"),
+    _per("mem-per-tres"),
+    Field("MinCpus", "MIN_CPUS", lambda v: v.cpus_per_node, "c"),
+    Field("MinMemory", "MIN_MEMORY", lambda v: _size(v, _memory(v)), "m", order=_memory),
+    span("MinTime", "TIME_MIN", lambda v: v.job.spec.time_min or None, unset="0:00"),
+    Field(
+        "MinTmpDisk", "MIN_TMP_DISK", lambda v: _size(v, v.request.tmp_disk), "d", order=lambda v: v.request.tmp_disk
+    ),
+    Field("Name", "NAME", lambda v: v.job.spec.name, "j"),
+    absent("Network", "NETWORK"),
+    Field("Nice", "NICE", lambda v: v.job.spec.nice, "y"),
+    Field("NodeList", "NODELIST", lambda v: v.node_list, "N", "", order=lambda v: hostlist.sort_key(v.batch_host)),
+    absent("NTPerBoard", "NTASKS_PER_BOARD", "0"),
+    Field("NTPerCore", "NTASKS_PER_CORE", lambda v: v.request.ntasks_per_core or None, unset="N/A"),
+    Field("NTPerNode", "NTASKS_PER_NODE", lambda v: v.request.ntasks_per_node),
+    Field("NTPerSocket", "NTASKS_PER_SOCKET", lambda v: v.request.ntasks_per_socket or None, unset="N/A"),
+    Field("NumCPUs", "CPUS", lambda v: v.cpu_count, "C"),
+    Field("NumNodes", "NODES", lambda v: v.node_count, "D"),
+    Field("NumTasks", "TASKS", lambda v: v.task_count),
+    absent("Origin", "ORIGIN", "NA"),
+    absent("OriginRaw", "ORIGIN_RAW", "NA"),
+    Field("OverSubscribe", "OVER_SUBSCRIBE", lambda v: "YES" if v.job.spec.oversubscribe else "NO", "h"),
+    Field("Partition", "PARTITION", lambda v: v.partition, "P"),
+    Field("PendingTime", "PENDING_TIME", lambda v: int((v.job.start_time or v.context.now) - v.job.submit_time)),
+    absent("PreemptTime", "PREEMPT_TIME", "N/A"),
+    Field("Prefer", "PREFER", lambda v: v.request.prefer),
+    Field("Priority", "PRIORITY", lambda v: v.job.priority / TOP_PRIORITY, "p", show="{:.14f}".format),
+    Field("PriorityLong", "PRIORITY", lambda v: v.job.priority, "Q"),
+    absent("Profile", "PROFILE", "NotSet"),
+    Field("QOS", "QOS", lambda v: v.job.spec.qos, "q"),
+    Field("Reason", "REASON", lambda v: v.job.reason, "r"),
+    Field("ReasonList", "NODELIST(REASON)", _nodes_or_reason, "R", ""),
+    absent("Reboot", "REBOOT", "0"),
+    Field("ReqNodes", "REQ_NODES", lambda v: hostlist.compress(v.request.nodelist), "n", ""),
+    absent("ReqSwitch", "REQ_SWITCH", "0"),
+    Field("Requeue", "REQUEUE", lambda v: int(bool(v.job.spec.requeue))),
+    absent("Reservation", "RESERVATION", letter="v"),
+    absent("ResizeTime", "RESIZE_TIME", "N/A"),
+    Field("RestartCnt", "RESTART_COUNT", lambda v: v.job.run),
+    Field("SchedNodes", "SCHEDNODES", lambda v: v.planned_nodes, "Y"),
+    Field("SCT", "S:C:T", _shape, "z"),
+    absent("SegmentSize", "SEGMENT_SIZE", "0"),
+    absent("SiblingsActive", "ACTIVE_SIBLINGS", "NA"),
+    absent("SiblingsActiveRaw", "ACTIVE_SIBLINGS_RAW", "NA"),
+    absent("SiblingsViable", "VIABLE_SIBLINGS", "NA"),
+    absent("SiblingsViableRaw", "VIABLE_SIBLINGS_RAW", "NA"),
+    Field("Sluid", "SLUID", lambda v: sluid(v.job), "s"),
+    Field("Sockets", "SOCKETS_PER_NODE", lambda v: v.request.sockets_per_node or None, "H", "*"),
+    absent("SPerBoard", "SOCKETS_PER_BOARD", "0"),
+    moment("StartTime", "START_TIME", lambda v: v.start_time, "S"),
+    Field("State", "STATE", lambda v: v.job.shown_state, "T"),
+    Field("StateCompact", "ST", lambda v: JOB_CODES[v.job.shown_state], "t"),
+    Field("STDERR", "STDERR", lambda v: v.path(v.job.spec.stderr), unset="N/A"),
+    Field("STDIN", "STDIN", lambda v: v.path(v.job.spec.stdin), unset="N/A"),
+    Field("STDOUT", "STDOUT", lambda v: v.path(v.job.spec.stdout), unset="N/A"),
+    moment("SubmitTime", "SUBMIT_TIME", lambda v: v.job.submit_time, "V"),
+    Field("system_comment", "SYSTEM_COMMENT", lambda v: v.job.failure),
+    Field("Threads", "THREADS_PER_CORE", lambda v: v.request.threads_per_core or None, "J", "*"),
+    span("TimeLeft", "TIME_LEFT", _time_left, "L"),
+    span("TimeLimit", "TIME_LIMIT", lambda v: v.job.time_limit or None, "l"),
+    span("TimeUsed", "TIME", lambda v: v.elapsed, "M"),
+    Field("tres-alloc", "TRES_ALLOC", lambda v: v.context.units.tres(v.allocated or v.requested)),
+    Field("tres-bind", "TRES_BIND", lambda v: v.job.spec.tres_bind, unset="N/A"),
+    Field("tres-freq", "TRES_FREQ", lambda v: v.job.spec.tres_freq, unset="N/A"),
+    _per("tres-per-job"),
+    Field("tres-per-node", "TRES_PER_NODE", lambda v: v.gres_per_node, "b", "N/A", aliases=("Gres",)),
+    _per("tres-per-socket"),
+    _per("tres-per-task"),
+    Field("UserID", "UID", lambda v: v.job.owner.uid, "U"),
+    Field("UserName", "USER", lambda v: v.user, "u", aliases=("User",)),
+    absent("Wait4Switch", "WAIT4SWITCH", "0:00"),
+    Field("WCKey", "WCKEY", lambda v: v.job.spec.wckey, "w"),
+    Field("WorkDir", "WORK_DIR", lambda v: v.job.spec.work_dir, "Z"),
+    Field("AllocNode:Sid", "", lambda v: f"{v.job.spec.submit_host}:{v.job.spec.submit_session}"),
+    Field("AllocTRES", "", lambda v: v.context.units.tres(v.allocated)),
+    Field("Array", "", lambda v: v.job.array_id or None),
+    Field("ArrayTaskThrottle", "", lambda v: v.job.spec.array_throttle or None),
+    Field("Extra", "", lambda v: v.job.spec.extra),
+    Field("FailedNode", "", lambda v: v.job.failed_node),
+    Field("Group", "", lambda v: f"{v.group}({v.job.owner.gid})"),
+    Field("MailType", "", lambda v: ",".join(v.job.spec.mail_types).upper()),
+    Field("MailUser", "", lambda v: v.job.spec.mail_user or (v.user if v.job.spec.mail_types else "")),
+    Field("MinMemoryCPU", "", lambda v: _size(v, v.request.mem_per_cpu)),
+    Field(
+        "MinMemoryNode",
+        "",
+        lambda v: _size(v, (v.request.mem_per_node or 0) if v.request.mem_per_cpu is None else None),
+    ),
+    Field("NodeRange", "", _node_range),
+    Field("NtasksPerN:B:S:C", "", _task_shape),
+    Field("NtasksPerTRES", "", lambda v: v.request.ntasks_per_gpu or None),
+    Field("Owner", "", lambda v: f"{v.user}({v.job.owner.uid})"),
+    Field("ReasonWord", "", lambda v: v.job.reason.replace(" ", "_")),
+    Field("ReqB:S:C:T", "", lambda v: f"0:0:{_starred(v.request.cores_per_socket, v.request.threads_per_core)}"),
+    Field("ReqTRES", "", lambda v: v.context.units.tres(v.requested)),
+    Field("SecsPreSuspend", "", lambda v: v.seconds_before_suspend),
+    Field("SubmitLine", "", lambda v: v.job.spec.submit_line),
+    moment("SuspendTime", "", lambda v: v.job.suspend_time, unset="None"),
+)

@@ -1,0 +1,140 @@
+"""The fields of nodes and partitions, for sinfo and `scontrol show node`."""
+
+from collections.abc import Iterable
+
+from batchyard.cli.query.context import Context, user_name
+from batchyard.cli.query.format.field import Field, Table, absent, moment, span
+from batchyard.cli.query.format.units import Tres, Units, gres_name, tres
+from batchyard.cli.query.states import NODE_CODES, node_mark, node_state
+from batchyard.conf.ranges import format_ids
+from batchyard.conf.records import Gres, PartitionConf
+from batchyard.conf.times import format_time
+from batchyard.conf.version import SLURM_VERSION
+from batchyard.sched.model.node import NodeInfo
+
+
+def configured_gres(node: NodeInfo) -> list[Gres]:
+    hardware = node.conf.hardware
+    devices = [Gres(device.name, device.type) for device in hardware.devices]
+    return devices + [Gres(counter.name, counter.type, counter.count) for counter in hardware.counters]
+
+
+def _configured_tres(nodes: Iterable[NodeInfo], count: int = 0) -> Tres:
+    hardware = [(node.conf.hardware, configured_gres(node)) for node in nodes]
+    cpus, memory = sum(item.cpus for item, _ in hardware), sum(item.memory for item, _ in hardware)
+    return tres(cpus, memory, count, (item for _, gres in hardware for item in gres))
+
+
+def partition_tres(partition: PartitionConf, context: Context) -> Tres:
+    members = [node for node in context.inventory.nodes if partition.name in node.partitions]
+    return _configured_tres(members, len(members))
+
+
+def used_tres(node: NodeInfo) -> Tres:
+    return tres(node.used_cpus, node.used_memory, 0, node.used_gres, billed=False)
+
+
+def used_gres(node: NodeInfo) -> str:
+    """`gpu:a100:1(IDX:0),nic:0`: every kind that the node has, in use or not."""
+    indexed = {gres_name(Gres(device.name, device.type)) for device in node.conf.hardware.devices}
+    words = []
+    for name in dict.fromkeys(map(gres_name, configured_gres(node))):
+        held = [item for item in node.used_gres if gres_name(item) == name]
+        indexes = format_ids(index for item in held for index in item.indexes) or "N/A"
+        words.append(f"{name}:{sum(item.count for item in held)}" + (f"(IDX:{indexes})" if name in indexed else ""))
+    return ",".join(words)
+
+
+def registered(node: NodeInfo) -> bool:
+    return bool(node.facts.start_time)
+
+
+def _features(node: NodeInfo) -> str:
+    return ",".join(node.conf.hardware.features)
+
+
+def _state_rank(node: NodeInfo) -> tuple[int, str]:
+    return list(NODE_CODES).index(node_state(node)), node_mark(node)
+
+
+def _reason_user(node: NodeInfo) -> str:
+    return user_name(node.status.reason_uid) if node.status.reason else ""
+
+
+def _stamped_reason(node: NodeInfo) -> str:
+    status = node.status
+    stamp = f" [{_reason_user(node)}@{format_time(status.reason_time)}]" if status.reason_time else ""
+    return status.reason and status.reason + stamp
+
+
+def _job_size(partition: PartitionConf) -> str:
+    least = max(partition.min_nodes, 1)
+    return str(least) if least == partition.max_nodes else f"{least}-{partition.max_nodes or 'infinite'}"
+
+
+NODE_FIELDS: Table[NodeInfo] = Table(
+    Field("AllocMem", "ALLOCMEM", lambda n: n.used_memory),
+    absent("Cluster", "CLUSTER", "N/A", "V"),
+    Field("Comment", "COMMENT", lambda n: n.status.comment),
+    Field("Cores", "CORES", lambda n: n.conf.hardware.cores_per_socket, "Y"),
+    Field("CPUs", "CPUS", lambda n: n.conf.hardware.cpus, "c"),
+    Field("CPUsLoad", "CPU_LOAD", lambda n: n.facts.load if registered(n) else None, "O", "N/A", "{:.2f}".format),
+    Field("Disk", "TMP_DISK", lambda n: n.conf.hardware.tmp_disk, "d"),
+    Field("Extra", "EXTRA", lambda n: n.status.extra),
+    Field("Features", "AVAIL_FEATURES", _features, "f"),
+    Field("features_act", "ACTIVE_FEATURES", _features, "b"),
+    Field("FreeMem", "FREE_MEM", lambda n: n.facts.free_memory if registered(n) else None, "e", "N/A"),
+    Field("Gres", "GRES", lambda n: n.conf.gres, "G"),
+    Field("GresUsed", "GRES_USED", used_gres),
+    Field("Memory", "MEMORY", lambda n: n.conf.hardware.memory, "m"),
+    Field("NodeAddr", "NODE_ADDR", lambda n: n.conf.address, "o"),
+    Field("NodeHost", "HOSTNAMES", lambda n: n.conf.hostname, "n"),
+    Field("Port", "PORT", lambda n: n.conf.port),
+    Field("Reason", "REASON", lambda n: n.status.reason, "E", "none"),
+    absent("Reservation", "RESERVATION", "", "i"),
+    Field("Sockets", "SOCKETS", lambda n: n.conf.hardware.sockets, "X"),
+    Field("StateCompact", "STATE", lambda n: NODE_CODES[node_state(n)] + node_mark(n), "t", "n/a", order=_state_rank),
+    Field("StateComplete", "STATECOMPLETE", lambda n: "+".join(n.state).lower(), unset="n/a"),
+    Field("StateLong", "STATE", lambda n: node_state(n) + node_mark(n), "T", "n/a", order=_state_rank),
+    Field("Threads", "THREADS", lambda n: n.conf.hardware.threads_per_core, "Z"),
+    moment("TimeStamp", "TIMESTAMP", lambda n: n.status.reason_time if n.status.reason else 0, "H", "Unknown"),
+    Field("User", "USER", _reason_user, "u", "Unknown"),
+    Field(
+        "UserLong", "USER", lambda n: n.status.reason and f"{_reason_user(n)}({n.status.reason_uid})", "U", "Unknown"
+    ),
+    Field("Version", "VERSION", lambda n: SLURM_VERSION if registered(n) else None, "v", "N/A"),
+    Field("Weight", "WEIGHT", lambda n: n.conf.weight, "w"),
+    Field("AllocTRES", "", lambda n: Units().tres(used_tres(n)), unset=""),
+    Field("Arch", "", lambda n: n.facts.arch),
+    Field("Boards", "", lambda n: n.conf.hardware.boards),
+    moment("BootTime", "", lambda n: n.facts.boot_time, unset="None"),
+    Field("CfgTRES", "", lambda n: Units().tres(_configured_tres([n]))),
+    Field("CPUAlloc", "", lambda n: n.used_cpus),
+    moment("LastBusyTime", "", lambda n: n.last_busy, unset="Unknown"),
+    absent("MCS_label", "", "N/A"),
+    Field("MemSpecLimit", "", lambda n: n.conf.hardware.reserved_memory or None),
+    Field("NodeName", "", lambda n: n.conf.name),
+    Field("OS", "", lambda n: n.facts.os),
+    absent("Owner", "", "N/A"),
+    Field("Partitions", "", lambda n: ",".join(n.partitions)),
+    moment("SlurmdStartTime", "", lambda n: n.facts.start_time, unset="None"),
+    Field("StampedReason", "", _stamped_reason),
+    Field("StateFlags", "", lambda n: "+".join(n.state)),
+)
+
+PARTITION_FIELDS: Table[PartitionConf] = Table(
+    absent("AllocNodes", "ALLOCNODES", "all", "S"),
+    Field("Available", "AVAIL", lambda p: p.state.lower()[:5], "a"),
+    span("DefaultTime", "DEFAULTTIME", lambda p: p.default_time, "L", "n/a"),
+    Field("Groups", "GROUPS", lambda p: ",".join(p.allow_groups), "g", "all"),
+    absent("MaxCPUsPerNode", "MAX_CPUS_PER_NODE", "UNLIMITED", "B"),
+    absent("OverSubscribe", "OVERSUBSCRIBE", "NO", "h"),
+    Field("Partition", "PARTITION", lambda p: p.name + "*" * p.default, "P", "n/a", order=lambda p: p.name),
+    Field("PartitionName", "PARTITION", lambda p: p.name, "R", "n/a"),
+    absent("PreemptMode", "PREEMPT_MODE", "OFF", "M"),
+    absent("PriorityJobFactor", "PRIO_JOB_FACTOR", "1", "I"),
+    Field("PriorityTier", "PRIO_TIER", lambda p: p.priority_tier, "p", aliases=("Priority",)),
+    Field("Root", "ROOT", lambda p: "yes" if p.root_only else "no", "r"),
+    Field("Size", "JOB_SIZE", _job_size, "s", order=lambda p: p.max_nodes),
+    span("Time", "TIMELIMIT", lambda p: p.max_time, "l", "infinite"),
+)

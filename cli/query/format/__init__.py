@@ -1,0 +1,1 @@
+"""Fields, and the three layouts that they are printed in."""

@@ -1,0 +1,419 @@
+"""The commands' output for given records, and the calls that they make, with a scripted controller."""
+
+import io
+import json
+import time
+from dataclasses import dataclass, field
+
+import pytest
+from msgspec.structs import replace
+
+from batchyard.cli import entry
+from batchyard.cli.query import context
+from batchyard.cli.query.reference import field_reference
+from batchyard.conf.dependency import parse_dependencies
+from batchyard.conf.records import Device, Gres, Hardware, NodeConf, PartitionConf, Settings
+from batchyard.sched.model import calls, replies
+from batchyard.sched.model.filenames import sluid
+from batchyard.sched.model.job import Exit, Identity, Job, JobRef, JobSpec, State
+from batchyard.sched.model.node import NodeFacts, NodeInfo, NodeStatus
+from batchyard.sched.model.resources import Bits, Holding, Request, Resources, Share
+from batchyard.sched.model.step import BATCH, PROLOG, Step, StepSpec
+from batchyard.sched.model.usage import merged, task_usage
+
+NOW = 1_800_000_000.0
+OWNER = Identity(1000, 100, name="ada", group_names=("lab",))
+SHARE = Share("n1", 2, Resources(Bits(0b11), 2048), (Holding("gpu", "a100", 1, (3,)),))
+USAGE = merged(
+    task_usage("n1", 0, {"cpu": 1500, "rss": 3 << 20, "read": 10}),
+    task_usage("n1", 1, {"cpu": 500, "rss": 1 << 20, "read": 0}),
+)
+
+
+def job(id, name="fit", spec=None, **fields):
+    spec = JobSpec(name=name, partitions=("main",), work_dir=b"/w", stdout=b"slurm-%j.out", **(spec or {}))
+    return Job(id, spec, OWNER, NOW - 100, **{"eligible_time": NOW - 100, **fields})
+
+
+def started(id, **fields):
+    return job(
+        id, **{"state": State.RUNNING, "start_time": NOW - 65, "partition": "main", "placement": (SHARE,), **fields}
+    )
+
+
+def step(job_id, id, **fields):
+    return Step(job_id, 0, id, StepSpec(name="python"), (SHARE,), NOW - 60, **fields)
+
+
+def node(name, *state, cpus=8, reason="", **fields):
+    hardware = Hardware(cpus=cpus, memory=16000, devices=(Device("gpu", "a100", 0), Device("gpu", "a100", 1)))
+    conf = NodeConf(name, name, name, hardware=hardware, gres="gpu:a100:2")
+    status = NodeStatus(reason=reason, reason_time=NOW)
+    return NodeInfo(conf, status, NodeFacts(start_time=NOW), state, **{"partitions": ("main",), **fields})
+
+
+@dataclass
+class Scripted:
+    """Answers every listing with all that it has, and notes the calls."""
+
+    capture: pytest.CaptureFixture
+    listed: list = field(default_factory=list)
+    steps: list = field(default_factory=list)
+    nodes: list = field(default_factory=list)
+    partitions: list = field(default_factory=lambda: [PartitionConf("main", default=True)])
+    failures: tuple = ()
+    made: list = field(default_factory=list)
+    errors: str = ""
+
+    def jobs(self, call):
+        self.made.append(call)
+        return replies.Jobs(self.listed, self.steps)
+
+    def call(self, call, expected):
+        self.made.append(call)
+        return {
+            replies.Nodes: replies.Nodes(self.nodes, self.partitions),
+            replies.Configuration: replies.Configuration("/c", Settings(cluster_name="yard"), (), (), 1, NOW),
+            replies.Outcome: replies.Outcome(self.failures),
+            replies.Forecast: replies.Forecast(0, NOW + 60, 1, ("n1", "n2"), "main"),
+            replies.Done: replies.Done(),
+        }[expected]
+
+    def __call__(self, program, *argv, status=0):
+        code = entry.run(program, list(argv))
+        output, self.errors = self.capture.readouterr()
+        assert code == status, self.errors
+        return output.splitlines()
+
+    def fields(self, *argv):
+        return dict(word.split("=", 1) for word in " ".join(self("scontrol", *argv)).split() if "=" in word)
+
+
+@pytest.fixture
+def yard(monkeypatch, capsys):
+    scripted = Scripted(capsys)
+    monkeypatch.setattr(context, "Cluster", lambda: scripted)
+    monkeypatch.setattr(time, "time", lambda: NOW)
+    monkeypatch.setenv("SLURM_TIME_FORMAT", "%s")
+    return scripted
+
+
+@pytest.fixture
+def busy(yard):
+    """A job with steps, an array with one task running, and a cancelled job."""
+    yard.listed = [
+        started(1, time_limit=600, spec={"request": Request(ntasks=2, mem_per_cpu=1024, gres_per_node=(Gres("gpu"),))}),
+        job(2, array_id=2, pending_tasks=((1, 4, 1),), reason="JobArrayTaskLimit", spec={"array_throttle": 1}),
+        started(3, array_id=2, task_id=0),
+        started(4, state=State.CANCELLED, completing=True, cancelled_by=1000, end_time=NOW - 5, exit=Exit(0, 15)),
+    ]
+    yard.steps = [step(1, 0, usage=USAGE), step(1, BATCH), step(1, PROLOG)]
+    yard.nodes = [node("n1", "MIXED", used_cpus=2, used_gres=(Holding("gpu", "a100", 1, (1,)),))]
+    return yard
+
+
+def test_squeue_default(busy):
+    assert busy("squeue") == [
+        "             JOBID PARTITION     NAME     USER ST       TIME  NODES NODELIST(REASON)",
+        "                 4      main      fit      ada CG       1:00      1 n1",
+        "         2_[1-4%1]      main      fit      ada PD       0:00      1 (JobArrayTaskLimit)",
+        "                 1      main      fit      ada  R       1:05      1 n1",
+        "               2_0      main      fit      ada  R       1:05      1 n1",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("argv", "ids"),
+    [
+        ("-r -j 2", "2_1 2_2 2_3 2_4 2_0"),
+        ("-r -S -i", "4 2_4 2_3 2_2 2_1 2_0 1"),
+        ("-j2_3", "2_3"),
+        ("--jobs=2_[0,2-3],1", "2_[2-3%1] 1 2_0"),
+        ("-j 3", "2_0"),
+        (f"-j {sluid(job(1))}", "1"),
+        ("--running-over=1:00", "1 2_0"),
+        ("-s", "1.0 1.batch"),
+        ("-s 1.batch", "1.batch"),
+    ],
+)
+def test_squeue_selection(busy, argv, ids):
+    assert busy("squeue", "-h", "-o", "%i", *argv.split()) == ids.split()
+
+
+def test_squeue_cuts_long_task_lists(yard, monkeypatch):
+    yard.listed = [job(2, array_id=2, pending_tasks=tuple((n * n, n * n, 1) for n in range(2, 40)))]
+    assert yard("squeue", "-ho%K")[0].endswith("...")
+    monkeypatch.setenv("SLURM_BITSTR_LEN", "0")
+    assert yard("squeue", "-ho%K")[0].endswith(",1521")
+
+
+def test_squeue_start_estimates_only_jobs_that_are_free_to_run(yard):
+    yard.listed = [job(1, held="user"), job(2)]
+    assert yard("squeue", "--start", "-ho%i %S %Y") == [f"2 {NOW + 60:.0f} n[1-2]", "1 N/A (null)"]
+
+
+def test_squeue_priority_lists_each_partition_by_tier(yard):
+    yard.partitions.append(PartitionConf("fast", priority_tier=9))
+    yard.listed = [job(1), job(2)]
+    yard.listed[1].spec = replace(yard.listed[1].spec, partitions=("fast", "main"))
+    assert yard("squeue", "-P", "-S-p", "-ho%i %P") == ["2 fast", "1 main", "2 main"]
+
+
+def test_hidden_partitions_show_only_when_asked_for(yard, monkeypatch):
+    monkeypatch.setattr("os.getuid", lambda: 1000)
+    yard.listed, yard.partitions = [job(1)], [PartitionConf("main", hidden=True)]
+    assert [len(yard("squeue", "-h", *argv)) for argv in ([], ["-a"], ["-j1"], ["-pmain"])] == [0, 1, 1, 1]
+    assert [len(yard("sinfo", "-h", *argv)) for argv in ([], ["-a"], ["-pmain"])] == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("command", "prefix"),
+    [("squeue", ["-O"]), ("squeue --steps", ["-O"]), ("sinfo", ["-O"]), ("sacct", ["-o"]), ("sstat", ["-j1", "-o"])],
+)
+def test_every_field_prints(busy, command, prefix):
+    names = [name.split()[0] for owner, name, _ in field_reference() if owner == command]
+    assert len(busy(*command.split(), *prefix, ",".join(names))) > 1
+
+
+@pytest.mark.parametrize("command", ["squeue", "squeue -s", "sinfo"])
+def test_every_field_sorts(busy, command):
+    owner = command.replace("-s", "--steps")
+    busy(*command.split(), "-S", ",".join(name.split()[0] for each, name, _ in field_reference() if each == owner))
+
+
+def test_show_job(busy):
+    fields = busy.fields("-d", "show", "job", "1")
+    assert fields.items() >= {
+        ("UserId", "ada(1000)"),
+        ("RunTime", "00:01:05"),
+        ("TimeLimit", "00:10:00"),
+        ("EndTime", f"{NOW + 535:.0f}"),
+        ("NumNodes", "1"),
+        ("AllocTRES", "cpu=2,mem=2G,node=1,billing=2,gres/gpu=1,gres/gpu:a100=1"),
+        ("CPU_IDs", "0-1"),
+        ("GRES", "gpu:a100:1(IDX:3)"),
+        ("MinMemoryCPU", "1G"),
+        ("StdErr", ""),
+        ("StdOut", "/w/slurm-1.out"),
+        ("TresPerNode", "gres/gpu:1"),
+    }
+    assert not fields.keys() & {"MinMemoryNode", "ArrayJobId", "Comment", "SystemComment"}
+
+
+def test_show_pending_job(yard):
+    waiting = parse_dependencies("afterok:5_1?after:6+10?singleton")
+    spec = {"request": Request(gres_per_node=(Gres("gpu"),)), "gres_text": "gpu"}
+    yard.listed = [job(1, waiting_for=waiting, reason="launch failed requeued held", failure="/x:missing", spec=spec)]
+    assert yard.fields("show", "jobid=1").items() >= {
+        ("Dependency", "afterok:5_1(unfulfilled)?after:6+10(unfulfilled)?singleton(unfulfilled)"),
+        ("NumNodes", "1-1"),
+        ("Reason", "launch_failed_requeued_held"),
+        ("StartTime", "Unknown"),
+        ("SystemComment", "/x:missing"),
+        ("TresPerNode", "gres/gpu"),
+    }
+
+
+def test_show_node(busy):
+    assert busy.fields("-d", "show", "node").items() >= {
+        ("State", "MIXED"),
+        ("GresUsed", "gpu:a100:1(IDX:1)"),
+        ("CfgTRES", "cpu=8,mem=16000M,billing=8,gres/gpu=2,gres/gpu:a100=2"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("command", "key"),
+    [
+        ("squeue", "jobs"),
+        ("squeue --only-job-state", "jobs"),
+        ("squeue -s", "steps"),
+        ("sinfo", "sinfo"),
+        ("sacct", "jobs"),
+        *((f"scontrol show {key}", key) for key in ("jobs", "steps", "nodes", "partitions")),
+    ],
+)
+def test_json(busy, command, key):
+    busy.listed[0].spec = replace(busy.listed[0].spec, work_dir=b"/\xff")
+    answer = json.loads("".join(busy(*command.split(), "--json")))
+    assert answer[key]
+    assert (answer["meta"]["command"], answer["errors"]) == ([*command.split(), "--json"], [])
+
+
+@pytest.mark.parametrize(
+    ("argv", "lines"),
+    [
+        (["-o%P %D %t %N"], ["main* 1 drng n5", "main* 1 mix n1", "main* 2 idle n[2,10]", "main* 1 down* n3"]),
+        (["-o%P %c %F %C"], ["main* 4+ 2/2/1/5 3/18/15/36"]),
+        (["-e", "-S", "c", "-o%c %N"], ["4 n10", "8 n[1-3,5]"]),
+        (["-N", "-tidle", "-o%N"], ["n2", "n10"]),
+        (["-t", "mix+~drain", "-o%N"], ["n1"]),
+        (["-t", "drng,down", "-r", "-o%N %T"], ["n5 draining"]),
+        (["-R", "-o%E|%N"], ["disk|n5", "silent|n3"]),
+        (["-t", "future", "-o%N"], ["n6"]),
+        (["-n", "nowhere", "-o%P %D %t"], ["main* 0 n/a"]),
+    ],
+)
+def test_sinfo(yard, argv, lines):
+    yard.nodes = [
+        node("n10", "IDLE", cpus=4),
+        node("n1", "MIXED", used_cpus=2),
+        node("n2", "IDLE"),
+        node("n3", "DOWN", "NOT_RESPONDING", reason="silent"),
+        node("n5", "MIXED", "DRAIN", reason="disk", used_cpus=1),
+        node("n6", "FUTURE"),
+    ]
+    assert yard("sinfo", "-h", *argv) == lines
+
+
+def test_sacct_rows(busy):
+    assert busy("sacct", "-nP", "-o", "JobID,JobIDRaw,State,ExitCode,MaxRSS,AveRSS,MaxRSSTask,TotalCPU,Timelimit") == [
+        "1|1|RUNNING|0:0||||00:02.000|00:10:00",
+        "1.batch|1.batch|RUNNING|0:0||||00:00:00|",
+        "1.0|1.0|RUNNING|0:0|3M|2M|0|00:02.000|",
+        "2_0|3|RUNNING|0:0||||00:00:00|UNLIMITED",
+        "2_[1-4%1]|2|PENDING|0:0||||00:00:00|Partition_Limit",
+        "4|4|CANCELLED by 1000|0:15||||00:00:00|UNLIMITED",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("argv", "ids"),
+    [
+        ("-j 1.0", "1.0"),
+        ("-j 2 -j 4 --array", "2_0 2_1 2_2 2_3 2_4 4"),
+        ("-s R", "1 2_0"),
+        ("-s CA", ""),
+        ("-s CA -S now-10 -E now", "4"),
+        ("-s PD -S now-80", "1 2_0 2_[1-4%1] 4"),
+        ("-s PD -S now-60", "2_[1-4%1]"),
+        ("-E now-200", ""),
+        ("-k 10", "1"),
+        ("-I 1-2 -N n1 -r main --name fit", "1 2_0 4"),
+    ],
+)
+def test_sacct_selection(busy, argv, ids):
+    busy.steps = busy.steps[:1] if "." in argv else []
+    assert busy("sacct", "-nPo", "jobid", *argv.split()) == ids.split()
+
+
+def test_sacct_truncates_to_the_window(busy):
+    lines = busy("sacct", "-nPTj4", "-S", "now-30", "-E", "now-10", "-o", "start,end,elapsedraw")
+    assert lines == [f"{NOW - 30:.0f}|{NOW - 10:.0f}|20"]
+
+
+def test_sacct_shows_a_job_that_was_never_eligible_only_by_id(yard):
+    yard.listed = [job(1, eligible_time=0)]
+    assert (yard("sacct", "-nPojobid"), yard("sacct", "-nPojobid", "-j1")) == ([], ["1"])
+
+
+def test_sstat_shows_the_first_step_unless_told_otherwise(busy):
+    shown = [busy("sstat", "-nPo", "jobid,averss", *argv) for argv in (["1"], ["-aj1"], ["-j", "1.batch"])]
+    assert shown == [["1.0|2M"], ["1.batch|", "1.0|2M"], ["1.batch|"]]
+
+
+def test_scancel_by_filter_names_array_tasks_exactly(busy):
+    busy("scancel", "-n", "fit", "-fs", "USR1", "2")
+    assert busy.made[-1] == calls.Kill((JobRef(2, ((1, 4, 1),)), JobRef(2, ((0, 0, 1),))), 10, calls.Scope.FULL)
+
+
+def test_scancel_asks_first(busy, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"what\ny\n")))
+    busy("scancel", "-i", "1", "4")
+    assert busy.made[-1].targets == (JobRef(1),)
+
+
+@pytest.mark.parametrize("argv", [[], ["-u", ""], ["-t", "PD", "--name="], ["-p", ","], ["x"], ["-t", "CD"]])
+def test_scancel_cancels_nothing_on_bad_input(busy, argv):
+    busy("scancel", *argv, status=1)
+    assert not busy.made
+
+
+@pytest.mark.parametrize(
+    ("message", "argv", "status"),
+    [
+        (replies.BAD_JOB, [], 0),
+        (replies.BAD_JOB, ["-sUSR1"], 1),
+        (replies.BAD_JOB, ["-QsUSR1"], 0),
+        (replies.ACCESS_DENIED, [], 1),
+    ],
+)
+def test_scancel_is_silent_about_a_job_that_is_gone(yard, message, argv, status):
+    yard.failures = ((JobRef(9), replies.Refusal(message)),)
+    yard("scancel", "9", *argv, status=status)
+    assert yard.errors == f"scancel: error: Kill job error on job id 9: {message}\n" * status
+
+
+def update(*fields, extend_by=0, target=JobRef(1), **spec):  # noqa: B008
+    return calls.UpdateJobs((target,), fields or tuple(spec), JobSpec(**spec), extend_by)
+
+
+@pytest.mark.parametrize(
+    ("command", "call"),
+    [
+        ("update jobid=1 timelimit=5", update(time_limit=300)),
+        ("update job 1 TimeLimit+=5", update(extend_by=300)),
+        ("update JobId=1 TimeLimit=-5", update(extend_by=-300)),
+        ("update JobId=1 TimeLimit=-1", update(time_limit=0)),
+        ("update JobId=1 EndTime=now+2", update(time_limit=67)),
+        ("update partition=a,b job=1 name=x", update(partitions=("a", "b"), name="x")),
+        ("update job=1 numtasks=3", update("ntasks", request=Request(ntasks=3))),
+        ("update StepId=1 Time=1", update(target=JobRef(1, step=0), time_limit=60)),
+        ("update node=n[1-2] state=drain reason=disk", calls.UpdateNodes(("n1", "n2"), "DRAIN", "disk")),
+        ("update part=main Nodes+=n3", calls.UpdatePartition("main", {"Nodes+": "n3"})),
+        ("create PartitionName=new Nodes=n1", calls.UpdatePartition("new", {"Nodes": "n1"}, True)),
+        ("delete partition new", calls.DeletePartition("new")),
+        ("HOLD 1,2 3", calls.Act((JobRef(1), JobRef(2), JobRef(3)), calls.Action.HOLD)),
+        ("rel jobname=fit", calls.Act((JobRef(1),), calls.Action.RELEASE)),
+        ("notify 1 two words", calls.Notify((JobRef(1),), "two words")),
+        ("reconfig", calls.Reconfigure()),
+        ("shutdown slurmctld", calls.Shutdown(nodes_too=False)),
+    ],
+)
+def test_scontrol_calls(busy, command, call):
+    del busy.listed[1:]
+    busy("scontrol", *command.split())
+    assert busy.made[-1] == call
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("squeue --yaml", "--yaml is not supported"),
+        ("squeue -M other", "No cluster 'other'"),
+        ("squeue -t nonsense", "Invalid job state"),
+        ("squeue -j 5+1", "heterogeneous"),
+        ("squeue -j 9", "slurm_load_jobs error: Invalid job id specified"),
+        ("sinfo -T", "no reservations"),
+        ("sacct -o nonsense", 'Invalid field requested: "nonsense"'),
+        ("sacct -S now -E now-1day", "is after end time"),
+        ("sacct -nu root -o Account%256 | tail -1", "invalid option -- '1'"),
+        ("scontrol frobnicate", "invalid keyword: frobnicate"),
+        ("scontrol hold", "too few arguments for keyword:hold"),
+        ("scontrol show job 9", "slurm_load_jobs error: Invalid job id specified"),
+        ("scontrol show hostnames n[2-1]", "runs backwards"),
+        ("scontrol update jobid=1", "No changes specified"),
+        ("scontrol update jobid=1 colour=red", "not supported: colour=red"),
+        ("scontrol update jobid=1 timelimit=2h", "write 2:00:00"),
+        ("scontrol update jobid=1 licenses=a", "no licences"),
+        ("scontrol update nodename=n1 state=asleep", "Valid states are"),
+        ("scontrol create reservation=a", "no reservations"),
+    ],
+)
+def test_refusals(yard, command, message):
+    yard(*command.split(), status=1)
+    assert message in yard.errors
+
+
+@pytest.mark.parametrize(
+    ("words", "output"),
+    [
+        ("hostnames n[08-10]", "n08 n09 n10"),
+        ("hostnames [6821]", "6821"),
+        ("hostlist n2,n1,n2", "n[2,1-2]"),
+        ("hostlistsorted n2,n1,n2", "n[1-2,2]"),
+        ("hostlistsorted 3,1,2", "[1-3]"),
+    ],
+)
+def test_host_lists_need_no_controller(yard, words, output):
+    assert (yard("scontrol", "show", *words.split()), yard.made) == (output.split(), [])
