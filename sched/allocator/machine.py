@@ -45,7 +45,9 @@ class Machine:
         """Without the counters that holding does not use up."""
         if not resources.counters:
             return resources
-        counters = {k: n for k, n in resources.counters.items() if k in self.counters and not self.counters[k].no_consume}
+        counters = {
+            k: n for k, n in resources.counters.items() if k in self.counters and not self.counters[k].no_consume
+        }
         return Resources(resources.cpus, resources.memory, resources.devices, counters)
 
     def holdings(self, resources: Resources) -> tuple[Holding, ...]:

@@ -43,7 +43,9 @@ class Room:
         request, rules, machine = demand.request, demand.rules, pool.machine
         # With several threads to a core, CPUs are handed out by the core, of which a task may use `_width` threads.
         self._width = min(machine.threads, request.threads_per_core or machine.threads)
-        self._by_core = machine.threads > 1 and bool(rules.by_core or request.threads_per_core or request.ntasks_per_core)
+        self._by_core = machine.threads > 1 and bool(
+            rules.by_core or request.threads_per_core or request.ntasks_per_core
+        )
         self._units = machine.whole_cores(pool.free.cpus) if self._by_core else pool.free.cpus
         self._whole = machine.implicit_gres if rules.whole_node else rules.whole_gres
         self.tasks = demand.least_tasks(pool.name, machine.hardware.sockets)
@@ -115,7 +117,9 @@ class Room:
         sockets = request.sockets_per_node or self.pool.machine.hardware.sockets
         for_tasks = -(-tasks // request.ntasks_per_gpu) if request.ntasks_per_gpu else 0
         return [
-            max(1, more, need.per_node, need.per_socket * sockets, need.per_task * tasks, for_tasks * (need.name == GPU))
+            max(
+                1, more, need.per_node, need.per_socket * sockets, need.per_task * tasks, for_tasks * (need.name == GPU)
+            )
             for need, more in zip(self.demand.needs, extra, strict=True)
         ]
 

@@ -58,7 +58,11 @@ class Sampled(Report, frozen=True):
     usage: Usage
 
 
-AnyReport = Registered | Heartbeat | StepEnded | Sampled
+class Absent(Report, frozen=True):
+    """The node daemon is leaving, or was found not to be connected."""
+
+
+AnyReport = Registered | Heartbeat | StepEnded | Sampled | Absent
 Event = Called | HungUp | Tick | Reconfigured | AnyReport
 
 
@@ -91,6 +95,13 @@ class SaveNode(Record, frozen=True):
     status: NodeStatus
 
 
+class Keep(Record, frozen=True):
+    """The job needs these payloads of the current call, until it retires."""
+
+    job: int
+    digests: tuple[bytes, ...]
+
+
 class Retire(Record, frozen=True):
     """The job has left memory and can no longer be requeued, so its payloads must go."""
 
@@ -105,7 +116,7 @@ class Note(Record, frozen=True):
     time: float = 0
 
 
-Write = SaveJob | SaveStep | SaveNode | Retire | Note
+Write = SaveJob | SaveStep | SaveNode | Keep | Retire | Note
 Effect = Reply | Tell | Mail | Write
 
 
@@ -113,6 +124,6 @@ class Snapshot(Record, frozen=True):
     """What the store gives back after a restart."""
 
     jobs: list[Job] = []
-    steps: list[Step] = []  # the running ones
+    steps: list[Step] = []  # of the jobs that hold nodes
     nodes: dict[str, NodeStatus] = {}
     last_job_id: int = 0

@@ -103,6 +103,7 @@ class JobSpec(Record, frozen=True):
     extra: str = ""
     no_kill: bool = False
     oversubscribe: bool = False
+    gres_text: str = ""  # --gres as it was spelt, which is how it is shown
     tres_bind: str = ""
     tres_freq: str = ""
     work_dir: bytes = b"/"
@@ -117,7 +118,7 @@ class JobSpec(Record, frozen=True):
 
 
 class Job(Struct, omit_defaults=True, gc=False):
-    """One run of a job. While `pending_tasks` is set, it stands for all the tasks of an array that are not split off."""
+    """One run of a job. While `pending_tasks` is set, it stands for those tasks of an array."""
 
     id: int
     spec: JobSpec
@@ -133,6 +134,8 @@ class Job(Struct, omit_defaults=True, gc=False):
     array_id: int = 0
     task_id: int | None = None
     pending_tasks: Ranges = ()
+    array_exit: Exit = SUCCESS  # these two sum up an array's finished tasks, on the record with the array's own id
+    array_failed: bool = False
     not_before: float = 0  # --begin, or the pause before a requeued job starts again
     eligible_time: float = 0
     start_time: float = 0

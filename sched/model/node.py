@@ -1,9 +1,13 @@
 """Nodes, as they are stored and shown."""
 
-from batchyard.conf.records import NodeConf, Record
+from batchyard.conf.records import NodeConf, Record, Settings
 from batchyard.sched.model.resources import Holding
 
 CONTROLLER = ""  # stands for the controller's host in the placement of PrologSlurmctld and EpilogSlurmctld
+
+
+def heartbeat_interval(settings: Settings) -> float:
+    return min(30, settings.node_timeout / 4) or 30
 
 
 class NodeFacts(Record, frozen=True):

@@ -46,6 +46,7 @@ class Request(Record, frozen=True, cache_hash=True):
     gres_per_node: tuple[Gres, ...] = ()
     gres_per_socket: tuple[Gres, ...] = ()
     gres_per_task: tuple[Gres, ...] = ()
+    by_gpus_per_node: bool = False  # and not by --gres, which sets no SLURM_GPUS_PER_NODE
     nodelist: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     layout: tuple[str, ...] = ()  # the node of each task, for the arbitrary distribution

@@ -57,8 +57,7 @@ class Step(Struct, omit_defaults=True, gc=False):
     token: bytes = b""
     payload: tuple[bytes, ...] = ()
     ranks: tuple[tuple[int, ...], ...] = ()  # the tasks on each node
-    holds: bool = False  # whether other steps are kept from its CPUs and devices
-    holds_memory: bool = False
+    holds: bool = False  # whether other steps are kept from its resources
     state: State = State.RUNNING
     unfinished: tuple[str, ...] = ()  # the nodes that have not reported its end
     stopping: State | None = None  # the state that it is being ended with

@@ -1,0 +1,79 @@
+"""Encrypted ZeroMQ sockets on a loop."""
+
+from collections.abc import Callable
+
+import zmq
+from zmq.utils import z85
+
+from batchyard.client.wire.codec import MAX_MESSAGE
+from batchyard.client.wire.loop import Loop
+
+_BATCH = 256  # messages to take before the loop's other work gets a turn
+
+
+class Socket:
+    """Sending never blocks, and says whether the peer was there."""
+
+    def __init__(self, loop: Loop, raw: "zmq.Socket[bytes]", on_frames: Callable[[list[bytes]], object]) -> None:
+        self.raw, self._loop, self._on_frames, self._due = raw, loop, on_frames, False
+        self._fd = raw.fileno()
+        loop.on_readable(self._fd, self._receive)
+        self._check()
+
+    def send(self, *frames: bytes) -> bool:
+        try:
+            self.raw.send_multipart(frames, zmq.DONTWAIT)
+        except zmq.ZMQError:
+            return False
+        finally:
+            self._check()
+        return True
+
+    def close(self, linger: int = 0) -> None:
+        self._loop.on_readable(self._fd, None)
+        self.raw.close(linger)
+
+    def _check(self) -> None:
+        # The descriptor signals only edges, and any call on the socket may swallow one.
+        if not self._due:
+            self._due = True
+            self._loop.after(0, self._receive)
+
+    def _receive(self) -> None:
+        self._due = False
+        for _ in range(_BATCH):
+            if self.raw.closed or not int(self.raw.get(zmq.EVENTS)) & zmq.POLLIN:
+                return
+            self._on_frames(self.raw.recv_multipart(zmq.DONTWAIT))
+        self._check()
+
+
+def _socket(context: "zmq.Context[zmq.Socket[bytes]]", kind: int) -> "zmq.Socket[bytes]":
+    raw = context.socket(kind)
+    raw.linger, raw.maxmsgsize, raw.sndhwm = 0, MAX_MESSAGE, 0
+    raw.tcp_keepalive, raw.tcp_keepalive_idle, raw.tcp_keepalive_intvl = 1, 60, 10
+    return raw
+
+
+def server(context: "zmq.Context[zmq.Socket[bytes]]", loop: Loop, secret: bytes, client_key: bytes) -> "zmq.Socket[bytes]":
+    """A router that admits only the holder of one key. CURVE alone would admit anyone who knows the server's."""
+
+    def authenticate(request: list[bytes]) -> None:
+        admitted = request[5:] == [b"CURVE", z85.decode(client_key)]
+        handler.send(b"1.0", request[1], b"200" if admitted else b"400", b"", b"", b"")
+
+    zap = context.socket(zmq.REP)
+    zap.linger = 0
+    zap.bind("inproc://zeromq.zap.01")
+    handler = Socket(loop, zap, authenticate)
+    raw = _socket(context, zmq.ROUTER)
+    raw.curve_server, raw.curve_secretkey, raw.zap_domain = True, secret, b"batchyard"
+    raw.router_mandatory = raw.router_handover = True
+    raw.backlog = 4096
+    return raw
+
+
+def client(context: "zmq.Context[zmq.Socket[bytes]]", server_key: bytes, key: bytes, secret: bytes) -> "zmq.Socket[bytes]":
+    raw = _socket(context, zmq.DEALER)
+    raw.curve_serverkey, raw.curve_publickey, raw.curve_secretkey = server_key, key, secret
+    return raw

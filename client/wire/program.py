@@ -1,0 +1,52 @@
+"""What a step runs, and how. A step's payload is this, its packed environment and, for a batch job, its script."""
+
+from batchyard.conf.records import Record
+
+
+class Route(Record, frozen=True):
+    """Where one of a task's three streams goes. With neither a path nor srun, it is /dev/null."""
+
+    srun: bool = False
+    task: int | None = None  # only this task's is connected to srun
+    path: bytes = b""  # a pattern, opened on the node
+
+
+class TunnelAddress(Record, frozen=True):
+    """How another host reaches an srun, with keys that were made for this step alone."""
+
+    address: str
+    port: int
+    server_key: bytes
+    client_key: bytes
+    client_secret: bytes
+
+
+class Rendezvous(Record, frozen=True):
+    host_id: str
+    number: int  # of srun's local socket
+    token: bytes
+    tunnel: TunnelAddress | None = None
+
+
+class Program(Record, frozen=True):
+    argv: tuple[bytes, ...] = ()  # of a batch job, the script's arguments
+    argv_by_task: tuple[tuple[bytes, ...], ...] = ()  # --multi-prog
+    search_path: bytes = b""  # where the environment has no PATH
+    work_dir: bytes = b""
+    umask: int = 0o022
+    limits: dict[str, int] = {}  # soft, by the lower-case name of the resource
+    propagate: tuple[str, ...] = ()  # which of them; empty leaves it to the conf
+    login_environment: bool = False
+    keep_counts: bool = False  # --preserve-env
+    srun: Rendezvous | None = None
+    stdin: Route = Route()
+    stdout: Route = Route()
+    stderr: Route = Route()
+    append: bool = False
+    label: bool = False
+    unbuffered: bool = False
+    terminal: tuple[int, int] | None = None  # rows and columns, for --pty
+    pmi: bool = False
+    cpu_bind: str = ""
+    task_prolog: bytes = b""
+    task_epilog: bytes = b""

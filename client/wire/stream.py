@@ -1,0 +1,67 @@
+"""The messages between an srun and each supervisor of its step."""
+
+from batchyard.conf.records import Record
+from batchyard.sched.model.job import Exit
+
+STDIN, STDOUT, STDERR, PMI = range(4)
+
+
+def srun_address(number: int) -> str:
+    return f"\0batchyard/srun/{number}"
+
+
+class Packet(Record, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Hello(Packet, frozen=True):
+    token: bytes
+    node_id: int
+
+
+class Output(Packet, frozen=True):
+    task: int
+    stream: int
+    data: bytes
+
+
+class Consumed(Packet, frozen=True):
+    """The last standard input has reached the tasks, so more may come."""
+
+
+class TasksEnded(Packet, frozen=True):
+    tasks: tuple[int, ...]
+    exit: Exit
+
+
+class Remark(Packet, frozen=True):
+    """A line from the supervisor itself."""
+
+    text: str
+
+
+class Go(Packet, frozen=True):
+    """Start the tasks."""
+
+
+class Input(Packet, frozen=True):
+    data: bytes  # empty at the end
+    stream: int = STDIN
+    task: int | None = None  # None: all that read it
+
+
+class Deliver(Packet, frozen=True):
+    signal: int
+
+
+class Resize(Packet, frozen=True):
+    rows: int
+    columns: int
+
+
+class Terminate(Packet, frozen=True):
+    """SIGTERM, and SIGKILL after KillWait."""
+
+
+ToSrun = Hello | Output | Consumed | TasksEnded | Remark
+FromSrun = Go | Input | Deliver | Resize | Terminate

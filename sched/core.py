@@ -1,0 +1,120 @@
+"""The state machine: events in, effects out.
+
+Whoever runs it must put an event's writes on disk before carrying out any of that event's other effects.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from batchyard.conf.records import Config
+from batchyard.sched import forecast, layout, nodes, queries, scheduler
+from batchyard.sched.invariants import check_invariants
+from batchyard.sched.jobs import arrays, control, submission, update
+from batchyard.sched.jobs.advance import settle
+from batchyard.sched.model import calls
+from batchyard.sched.model.events import Called, Effect, Event, HungUp, Reconfigured, SaveJob, Snapshot, Tick
+from batchyard.sched.model.job import Identity, Job, JobRef, Kind
+from batchyard.sched.model.node import heartbeat_interval
+from batchyard.sched.model.replies import AnyAnswer, Done, Jobs, Refusal, Refused
+from batchyard.sched.steps import granting, running, sampling
+from batchyard.sched.world import Allocation, World
+
+_TIMERS_PER_TICK = 1000
+
+# A handler returns its answer, or None if it has replied itself or will later.
+_HANDLERS: dict[type, Callable[[World, Called, Any], AnyAnswer | None]] = {
+    calls.Ping: lambda *_: Done(),
+    calls.Submit: submission.submit,
+    calls.Estimate: forecast.estimate,
+    calls.Attach: submission.attach,
+    calls.Wait: submission.wait,
+    calls.Release: submission.release,
+    calls.Locate: submission.locate,
+    calls.CreateStep: granting.create_step,
+    calls.MeasureSteps: sampling.measure_steps,
+    calls.Kill: control.kill,
+    calls.Act: control.act,
+    calls.Notify: control.notify,
+    calls.UpdateJobs: update.update_jobs,
+    calls.UpdateNodes: layout.update_nodes,
+    calls.UpdatePartition: layout.change_partition,
+    calls.DeletePartition: layout.delete_partition,
+    calls.ListNodes: queries.list_nodes,
+    calls.ReadConfig: queries.read_config,
+}
+
+
+class Core:
+    def __init__(self, config: Config, admins: frozenset[int], stored: Snapshot, now: float) -> None:
+        world = self.world = World(config, admins, stored, now)
+        self._next_check = now + heartbeat_interval(config.settings)
+        for job in stored.jobs:
+            world.add(job)
+            if job.holds_nodes:
+                world.allocations[job.id] = Allocation()
+            if job.spec.kind is Kind.ATTACHED and not job.finished:
+                world.abandoned[job.id] = now + submission.ATTACH_GRACE
+            if job.array_id and job.start_time:
+                world.arrays[job.array_id].began = True
+        for step in stored.steps:
+            running.track(world, step)
+        layout.populate(world)
+
+    @property
+    def wake_time(self) -> float:
+        """When the next Tick is due."""
+        world = self.world
+        if world.revisits or scheduler.due(world):
+            return world.now
+        return min(self._next_check, world.timers.first() or self._next_check)
+
+    def handle(self, event: Event, now: float) -> list[Effect]:
+        world = self.world
+        world.now = now
+        match event:
+            case Called():
+                self._call(event)
+            case HungUp():
+                if job := world.jobs.get(world.tickets.pop(event.ticket, 0)):
+                    submission.hang_up(world, event.ticket, job, event.gone)
+                    granting.hang_up(world, event.ticket, job, event.gone)
+            case Tick():
+                self._tick()
+            case Reconfigured():
+                layout.reconfigure(world, event.config)
+            case _:
+                nodes.report(world, event)
+        settle(world)
+        if scheduler.due(world):
+            scheduler.schedule(world)
+        effects, world.effects = [*map(SaveJob, world.touched.values()), *world.effects], []
+        world.touched.clear()
+        return effects
+
+    def list_jobs(self, call: calls.ListJobs) -> Iterator[Jobs]:
+        return queries.list_jobs(self.world, call)
+
+    def own_job(self, caller: Identity, ref: JobRef) -> Job:
+        job = arrays.find_one(self.world, ref)
+        self.world.require_owner(caller, job)
+        return job
+
+    def check_invariants(self) -> None:
+        check_invariants(self.world)
+
+    def _call(self, event: Called) -> None:
+        try:
+            answer = _HANDLERS[type(event.call)](self.world, event, event.call)
+        except Refused as refused:
+            answer = Refusal(refused.message, refused.detail)
+        if answer:
+            self.world.reply(event.ticket, answer)
+
+    def _tick(self) -> None:
+        world = self.world
+        for job in world.timers.due(world.now, _TIMERS_PER_TICK):
+            world.revisit(job)
+        interval = heartbeat_interval(world.settings)
+        if not world.now < self._next_check <= world.now + interval:
+            self._next_check = world.now + interval
+            nodes.check_silence(world, interval)

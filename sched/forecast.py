@@ -1,0 +1,49 @@
+"""When a job could start, if the running jobs use all their time. Other pending jobs are not counted."""
+
+from batchyard.sched.allocator.fit import Misfit, fit
+from batchyard.sched.jobs.admission import admit
+from batchyard.sched.jobs.arrays import find_one
+from batchyard.sched.jobs.shapes import shape_of
+from batchyard.sched.model.calls import Estimate
+from batchyard.sched.model.events import Called
+from batchyard.sched.model.job import JobSpec, State
+from batchyard.sched.model.replies import NOT_AVAILABLE, Forecast, Refused
+from batchyard.sched.world import World
+
+_YEAR = 365 * 86400  # stands for the end of a job that has no time limit
+
+
+def estimate(world: World, event: Called, call: Estimate) -> Forecast:
+    if call.job:
+        job = find_one(world, call.job)
+        if job.state is not State.PENDING:
+            raise Refused("Job is no longer pending execution")
+        job_id, spec, earliest = job.id, job.spec, job.not_before
+    else:
+        spec = admit(world, call.spec, event.caller, held=False)
+        job_id, earliest = world.last_job_id + 1, spec.begin
+    known = (name for name in spec.partitions if name in world.fleet.partitions)
+    forecasts = [each for name in known if (each := _forecast(world, job_id, spec, name, max(earliest, world.now)))]
+    if not forecasts:
+        raise Refused(NOT_AVAILABLE, "the nodes that it needs are down or drained")
+    return min(forecasts, key=lambda forecast: forecast.start_time)
+
+
+def _forecast(world: World, job_id: int, spec: JobSpec, partition: str, time: float) -> Forecast | None:
+    shape = shape_of(world, partition, spec.request)
+    nodes = world.fleet.in_order(shape.nodes & world.fleet.usable, shape.required)
+    pools = {node.name: node.pool.copy() for node in nodes}
+    holders = {world.jobs[holder].id for pool in pools.values() for holder in pool.holders}
+    jobs = [world.jobs[holder] for holder in holders]
+    ends = sorted(((job.end_time or job.limit_time or job.start_time + _YEAR, job.id) for job in jobs), reverse=True)
+    batch = max(1, len(ends) // 16)  # bounds the number of fits on a large cluster
+    while isinstance(placement := fit(shape.demand, pools.values()), Misfit):
+        if not ends:
+            return None
+        for _ in range(min(batch, len(ends))):
+            end, holder = ends.pop()
+            time = max(time, end)
+            for name in pools.keys() & world.jobs[holder].nodes:
+                pools[name].release(holder)
+    cpus = sum(share.cpu_count for share in placement)
+    return Forecast(job_id, time, cpus, tuple(share.node for share in placement), partition)

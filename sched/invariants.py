@@ -1,0 +1,81 @@
+"""What must be true between any two events. The property tests check it after each."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from batchyard.sched.allocator.machine import Pool
+from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.node import CONTROLLER
+from batchyard.sched.model.resources import Resources
+from batchyard.sched.model.step import HOOKS
+from batchyard.sched.world import World
+
+
+def check_invariants(world: World) -> None:
+    assert not world.revisits and not world.touched and not world.effects
+    assert world.allocations.keys() == {job.id for job in world.jobs.values() if job.holds_nodes}
+    for job in world.jobs.values():
+        _check_job(world, job)
+    for node in world.fleet.by_index:
+        jobs = [world.jobs[job] for job in world.allocations if node.name in world.jobs[job].nodes]
+        assert node.pool.holders.keys() == node.users.keys() == {job.id for job in jobs}
+        # A resumed job may share its CPUs with one that started while it was suspended.
+        _check_pool(node.pool, world.rules.count_memory, cpus_apart=not any(job.suspended_for for job in jobs))
+        steps = (step for each in world.allocations.values() for step in each.steps.values())
+        assert node.steps == {step.key for step in steps if node.name in step.unfinished}
+        assert bool(world.fleet.usable & node.bit) == node.usable
+        assert bool(world.fleet.open & node.bit) == bool(node.usable and node.pool.free.cpus)
+    for array_id, array in world.arrays.items():
+        assert array.members == {job.id for job in world.jobs.values() if job.array_id == array_id}
+        assert array_id in array.members and array.running == array.members & world.allocations.keys()
+    assert all(world.jobs[job].state is State.PENDING and not world.jobs[job].held for job in world.queue.places)
+    assert set(world.tickets.values()) <= world.jobs.keys()
+
+
+def _check_job(world: World, job: Job) -> None:
+    assert job.id <= world.last_job_id
+    assert job.state is not State.REQUEUED or job.completing
+    assert job.state is not State.PENDING or (not job.placement and job.reason != "None")
+    if not (allocation := world.allocations.get(job.id)):
+        return
+    shares = {share.node: share.resources for share in job.placement}
+    assert len(shares) == len(job.placement) > 0
+    assert allocation.steps or not job.completing, "a job that is over must be waiting for something"
+    assert job.active or not allocation.waiting
+    for step in allocation.steps.values():
+        assert step.unfinished and step.id < job.next_step and step.run == job.run
+        assert all(share.node == CONTROLLER or _within(share.resources, shares[share.node]) for share in step.placement)
+        if step.id not in HOOKS:
+            assert sorted(rank for ranks in step.ranks for rank in ranks) == list(range(step.ntasks))
+    for pool in allocation.pools:
+        holding = (step for step in allocation.steps.values() if step.holds and pool.name in step.nodes)
+        assert pool.holders.keys() == {step.id for step in holding}
+        _check_pool(pool, world.rules.count_memory, cpus_apart=True)
+
+
+def _within(part: Resources, whole: Resources) -> bool:
+    counted = all(count <= whole.counters.get(key, 0) for key, count in part.counters.items())
+    return counted and not part.cpus & ~whole.cpus and not part.devices & ~whole.devices
+
+
+def _apart(sets: Iterable[int]) -> bool:
+    union = 0
+    for bits in sets:
+        if union & bits:
+            return False
+        union |= bits
+    return True
+
+
+def _check_pool(pool: Pool, count_memory: bool, cpus_apart: bool) -> None:
+    held = pool.holders.values()
+    assert all(_within(resources, pool.total) for resources in held)
+    assert _apart(resources.devices for resources in held), f"a device of {pool.name} is held twice"
+    assert not cpus_apart or _apart(resources.cpus for resources in held), f"a CPU of {pool.name} is held twice"
+    assert not count_memory or sum(resources.memory for resources in held) <= pool.total.memory
+    counted = sum((Counter(resources.counters) for resources in held), Counter[str]())
+    assert all(count <= pool.total.counters[key] for key, count in counted.items())
+    free = pool.total
+    for resources in held:
+        free -= resources
+    assert free == pool.free

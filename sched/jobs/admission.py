@@ -1,0 +1,155 @@
+"""Checks a job at submission and after an update, and fills in the cluster's defaults."""
+
+from msgspec.structs import replace
+
+from batchyard.conf import ranges
+from batchyard.conf.constraint import parse_constraint
+from batchyard.conf.records import PartitionConf
+from batchyard.conf.times import format_duration
+from batchyard.sched.allocator.demand import minimum
+from batchyard.sched.allocator.explain import explain
+from batchyard.sched.allocator.fit import Misfit, fit
+from batchyard.sched.allocator.machine import SHARED_GRES
+from batchyard.sched.allocator.room import NODES, TASKS
+from batchyard.sched.jobs.shapes import empty_pools, shape_of
+from batchyard.sched.model.filenames import NULL
+from batchyard.sched.model.job import Identity, JobSpec, Kind
+from batchyard.sched.model.replies import (
+    ACCESS_DENIED,
+    BAD_GRES,
+    BAD_NODE,
+    BAD_PARTITION,
+    NOT_AVAILABLE,
+    TOO_MANY_CPUS,
+    Refused,
+)
+from batchyard.sched.model.resources import Request
+from batchyard.sched.world import World
+
+BAD_NODE_COUNT = "Node count specification invalid"
+BAD_TIME_LIMIT = "Requested time limit is invalid (missing or exceeds some limit)"
+
+
+def admit(world: World, spec: JobSpec, owner: Identity, held: bool) -> JobSpec:
+    """A held job is not checked against the nodes, so that it can be updated first."""
+    check_names(world, spec.request)
+    if spec.array and spec.array[-1][1] >= world.settings.max_array_size:
+        raise Refused(
+            "Invalid job array specification", f"task ids must be below MaxArraySize={world.settings.max_array_size}"
+        )
+    if spec.array and (spec.kind is not Kind.BATCH or not _well_formed(spec.array)):
+        raise Refused("Invalid job array specification")
+    if spec.deadline and spec.deadline < max(world.now, spec.begin) + (spec.time_min or spec.time_limit or 0):
+        raise Refused(BAD_TIME_LIMIT, "the job could not end before its deadline")
+    partitions = _partitions(world, spec)
+    refusals = [_refusal(world, partition, spec, owner, held) for partition in partitions]
+    everywhere = world.settings.enforce_part_limits == "ALL"
+    if (any if everywhere else all)(refusals):
+        raise next(filter(None, refusals))
+    spec = replace(spec, partitions=tuple(partition.name for partition in partitions))
+    if spec.kind is not Kind.BATCH:
+        return replace(spec, requeue=False)
+    return replace(
+        spec,
+        requeue=world.settings.job_requeue if spec.requeue is None else spec.requeue,
+        append=world.settings.job_file_append if spec.append is None else spec.append,
+        stdin=spec.stdin or NULL,
+        stdout=spec.stdout or (b"slurm-%A_%a.out" if spec.array else b"slurm-%j.out"),
+    )
+
+
+def check_names(world: World, request: Request) -> None:
+    fleet = world.fleet
+    for item in request.gres:
+        if item.name not in fleet.gres_names and item.name not in world.settings.gres_types and item.count:
+            known = ", ".join(sorted(fleet.gres_names)) or "none"
+            raise Refused(BAD_GRES, f"no node has a generic resource called {item.name} (this cluster has {known})")
+        if item.name in SHARED_GRES:
+            raise Refused(BAD_GRES, f"{item.name} is not supported: ask for whole GPUs")
+        if item.count < 0:
+            raise Refused(BAD_GRES)
+    for name in (*request.nodelist, *request.layout, *request.exclude):
+        if name not in fleet.nodes:
+            raise Refused(BAD_NODE, f"there is no node {name}")
+    for expression in filter(None, (request.constraint, request.prefer)):
+        try:
+            if unknown := parse_constraint(expression).names - fleet.features:
+                raise ValueError(f"no node has the feature {min(unknown)}")
+        except ValueError as error:
+            raise Refused("Invalid feature specification", str(error)) from None
+    if request.max_nodes and request.max_nodes < request.min_nodes:
+        raise Refused(BAD_NODE_COUNT, f"at least {request.min_nodes} and at most {request.max_nodes} nodes")
+
+
+def time_limit(spec: JobSpec, partition: PartitionConf) -> int | None:
+    if spec.time_limit is None:
+        return partition.default_time or partition.max_time
+    too_long = partition.max_time and (not spec.time_limit or spec.time_limit > partition.max_time)
+    return partition.max_time if too_long and spec.time_min else spec.time_limit or None
+
+
+def over_time_limit(spec: JobSpec, partition: PartitionConf) -> bool:
+    least = spec.time_min or spec.time_limit
+    return bool(partition.max_time and least is not None and (not least or least > partition.max_time))
+
+
+def over_node_limit(spec: JobSpec, partition: PartitionConf) -> bool:
+    too_many = minimum(spec.request).nodes > (partition.max_nodes or 2**31)
+    return too_many or 0 < spec.request.max_nodes < partition.min_nodes
+
+
+def denial(partition: PartitionConf, spec: JobSpec, owner: Identity) -> Refused | None:
+    if partition.root_only and owner.uid:
+        return Refused(ACCESS_DENIED, f"partition {partition.name} is for root only")
+    if partition.allow_groups and owner.uid and not set(partition.allow_groups) & set(owner.group_names):
+        detail = f"partition {partition.name} is for the groups {','.join(partition.allow_groups)}"
+        return Refused("User's group not permitted to use this partition", detail)
+    allowed = partition.allow_accounts
+    if spec.account not in allowed if allowed else spec.account in partition.deny_accounts:
+        detail = f"partition {partition.name} does not take jobs of the account '{spec.account}'"
+        return Refused("Invalid account or account/partition combination specified", detail)
+    return None
+
+
+def _well_formed(array: ranges.Ranges) -> bool:
+    ends = [end for first, last, _ in array for end in (2 * first, 2 * last + 1)]
+    return ends[0] >= 0 and ends == sorted(ends) and all(step > 0 for _, _, step in array)
+
+
+def _partitions(world: World, spec: JobSpec) -> list[PartitionConf]:
+    known = world.fleet.partitions
+    names = spec.partitions or [partition.name for partition in known.values() if partition.default][-1:]
+    if not names:
+        raise Refused("No partition specified or system default partition", "name one with --partition")
+    for name in names:
+        if name not in known:
+            raise Refused(BAD_PARTITION, f"invalid partition specified: {name} (there is {', '.join(known)})")
+    return sorted((known[name] for name in dict.fromkeys(names)), key=lambda partition: -partition.priority_tier)
+
+
+def _refusal(world: World, partition: PartitionConf, spec: JobSpec, owner: Identity, held: bool) -> Refused | None:
+    where = f"partition {partition.name}"
+    if partition.state in ("DRAIN", "INACTIVE"):
+        return Refused("Required partition not available (inactive or drain)", f"{where} is {partition.state}")
+    if denied := denial(partition, spec, owner):
+        return denied
+    if world.settings.enforce_part_limits != "NO":
+        if over_time_limit(spec, partition):
+            return Refused(BAD_TIME_LIMIT, f"{where} allows at most {format_duration(partition.max_time)}")
+        if over_node_limit(spec, partition):
+            return Refused(BAD_NODE_COUNT, f"{where} allows {partition.min_nodes} to {partition.max_nodes} nodes")
+    if held or (shape := shape_of(world, partition.name, spec.request)).fits:
+        return None
+    members = world.fleet.members[partition.name]
+    if outside := shape.required & ~members:
+        names = ",".join(node.name for node in world.fleet.in_order(outside))
+        return Refused("Requested nodes not in this partition", f"{where} does not have {names}")
+    misfit = fit(shape.demand, empty_pools(world, members, shape.required))
+    assert isinstance(misfit, Misfit)
+    cpus = sum(node.conf.hardware.cpus for node in world.fleet.in_order(members))
+    message = NOT_AVAILABLE
+    if misfit.shortage.what in (NODES, TASKS) and minimum(spec.request).cpus > cpus:
+        message = TOO_MANY_CPUS
+    elif misfit.shortage.what == NODES and shape.demand.min_nodes > members.bit_count():
+        message = BAD_NODE_COUNT
+    return Refused(message, explain(shape.demand, misfit, where))

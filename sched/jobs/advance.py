@@ -1,0 +1,162 @@
+"""Takes each changed job as far as it can go now, and tells those who wait on it."""
+
+from batchyard.sched.jobs import dependencies, mail, transitions, waiting
+from batchyard.sched.model.calls import Scope
+from batchyard.sched.model.events import Retire
+from batchyard.sched.model.job import Exit, Job, Kind, State
+from batchyard.sched.model.replies import Ended, JobUpdate
+from batchyard.sched.model.step import EPILOG, PROLOG
+from batchyard.sched.steps import granting, running
+from batchyard.sched.world import World
+
+_LIMIT_MAILS = (50, 80, 90)  # percent of the time limit
+_AFTER_RESTART = 30  # seconds that finished jobs stay, so that the commands that wait on them can come back
+
+
+def settle(world: World) -> None:
+    while world.revisits:
+        batch, world.revisits = world.revisits, {}
+        for job_id, changed in batch.items():
+            if job := world.jobs.get(job_id):
+                _advance(world, job, changed)
+
+
+def job_update(world: World, job: Job) -> JobUpdate:
+    nodes = world.fleet.nodes
+    return JobUpdate(job, world.settings, tuple({nodes[name].facts.host_id for name in job.nodes if name in nodes}))
+
+
+def ended(world: World, job: Job) -> Ended | None:
+    """How a job, or the array that it heads, ended; None if it has not."""
+    if job.id in world.arrays:
+        finished, exit, failed = world.arrays[job.id].finished, job.array_exit, job.array_failed
+    else:
+        finished, exit, failed = job.finished, job.exit, job.state is not State.COMPLETED
+    return Ended(Exit(1) if failed and not exit.status else exit) if finished else None
+
+
+def _advance(world: World, job: Job, changed: bool) -> None:
+    given_up = world.abandoned.get(job.id)
+    if given_up and given_up <= world.now:
+        del world.abandoned[job.id]
+        transitions.cancel(world, job, job.owner.uid)
+    if changed:
+        _announce(world, job)
+    if job.state is State.PENDING:
+        wake = waiting.review(world, job)
+    elif job.active:
+        wake = _run(world, job)
+    elif job.completing:
+        wake = _complete(world, job)
+    else:
+        wake = _retire(world, job)
+    times = [time for time in (wake, world.abandoned.get(job.id)) if time is not None]
+    world.timers.set(job.id, min(times, default=None))
+
+
+def _announce(world: World, job: Job) -> None:
+    dependencies.wake_dependents(world, job)
+    if job.array_id and job.spec.array_throttle and job.state is not State.PENDING:
+        for sibling in world.arrays[job.array_id].pending:
+            world.revisit(sibling)
+    for ticket in world.attached.pop(job.id, ()) if job.finished else world.attached.get(job.id, ()):
+        world.reply(ticket, job_update(world, job), last=job.finished)
+    for awaited in {job.id, job.array_id} & world.awaited.keys():
+        if answer := ended(world, world.jobs[awaited]):
+            for ticket in world.awaited.pop(awaited):
+                world.reply(ticket, answer)
+
+
+def _run(world: World, job: Job) -> float | None:
+    allocation = world.allocations[job.id]
+    if job.starting and PROLOG not in allocation.steps:
+        job.starting, job.reason, job.failure = False, "None", ""
+        world.touch(job)
+        if job.spec.kind is Kind.BATCH:
+            running.launch_script(world, job)
+    if job.state is State.SUSPENDED:
+        return None
+    if allocation.retry and not job.starting:
+        granting.retry_waiting(world, job)
+    deadline = running.job_deadline(world, job)
+    if 0 < deadline <= world.now:
+        transitions.end(world, job, State.TIMEOUT, "TimeLimit")
+    return min(filter(None, (deadline, _alert(world, job))), default=None)
+
+
+def _alert(world: World, job: Job) -> float | None:
+    """Sends the warning signal and the time-limit mails that are due, and gives the time of the next."""
+    if not job.time_limit or job.starting:
+        return None
+    warning = job.spec.warning
+    due = {
+        f"TIME_LIMIT_{percent}": job.limit_time - job.time_limit * (100 - percent) / 100
+        for percent in _LIMIT_MAILS
+        if f"TIME_LIMIT_{percent}" in job.spec.mail_types
+    }
+    if warning:
+        # A lead longer than the limit would strike before the job could set its handler, or start its steps.
+        due["signal"] = max(job.limit_time - warning.lead, job.start_time + min(10, job.time_limit / 2))
+    for alert, time in due.items():
+        if time <= world.now and alert not in job.alerts:
+            job.alerts += (alert,)
+            world.save(job)
+            if alert == "signal" and warning:
+                running.signal_job(world, job, warning.signal, Scope.BATCH if warning.batch_only else Scope.STEPS)
+            else:
+                mail.send(world, job, alert, f"Reached {alert[-2:]}% of time limit")
+    return min((time for time in due.values() if time > world.now), default=None)
+
+
+def _complete(world: World, job: Job) -> float | None:
+    """Its steps end, then its epilogs run, and only then are its resources free."""
+    allocation = world.allocations[job.id]
+    granting.refuse_waiting(world, job)
+    cause = State.CANCELLED if job.state in (State.COMPLETED, State.FAILED) else job.state
+    for step in allocation.steps.values():
+        if step.id != EPILOG:
+            running.stop(world, job, step, cause)
+    if not allocation.steps and not job.cleaned:
+        job.cleaned = True
+        world.save(job)
+        running.launch_hook(world, job, EPILOG)
+    if allocation.steps:
+        return None
+    del world.allocations[job.id]
+    for name in job.nodes:
+        if node := world.fleet.nodes.get(name):
+            node.last_busy = world.now
+            world.fleet.release(node, job.id)
+    job.completing = False
+    if job.state is State.REQUEUED:
+        transitions.next_run(world, job)
+    else:
+        world.touch(job)
+        transitions.conclude(world, job)
+    return None
+
+
+def _retire(world: World, job: Job) -> float | None:
+    """An array's own record goes last, because it holds the summary and the payload of all its tasks."""
+    world.abandoned.pop(job.id, None)
+    leave = max(job.end_time + world.settings.min_job_age, world.boot_time + _AFTER_RESTART)
+    never_started = job.pending_tasks and job.id != job.array_id
+    if not never_started and (not world.settings.min_job_age or world.now < leave):
+        return leave if world.settings.min_job_age else None
+    if job.array_id:
+        array = world.arrays[job.array_id]
+        if job.id == job.array_id and len(array.members) > 1:
+            return None
+        array.members.remove(job.id)
+        if job.task_id is not None:
+            del array.tasks[job.task_id]
+        if array.members:
+            world.revisit(job.array_id)
+        else:
+            del world.arrays[job.array_id]
+    if world.revisits.pop(job.id, False):
+        _announce(world, job)
+    del world.jobs[job.id]
+    world.tokens.pop(job.token, None)
+    world.effects.append(Retire(job.id))
+    return None

@@ -1,0 +1,81 @@
+"""Job arrays, and finding the jobs that a user names. An array is one record until its tasks are split off."""
+
+from copy import copy
+
+from batchyard.conf import ranges
+from batchyard.sched.model.job import Job, JobRef
+from batchyard.sched.model.replies import BAD_JOB, Refused
+from batchyard.sched.world import World
+
+
+def split(world: World, head: Job, task: int) -> Job:
+    """Gives a pending task a record of its own. As in Slurm, the last one keeps the array's id."""
+    rest = ranges.without(head.pending_tasks, task)
+    job = _sibling(world, head) if rest else head
+    head.pending_tasks = rest
+    job.pending_tasks, job.task_id = (), task
+    _adopt(world, head, job)
+    return job
+
+
+def split_together(world: World, head: Job, tasks: ranges.Ranges) -> Job:
+    """Moves some pending tasks to one record, so that they can be cancelled at once."""
+    moved = _common(head.pending_tasks, tasks)
+    if len(moved) == ranges.count(head.pending_tasks):
+        return head
+    job = _sibling(world, head)
+    job.pending_tasks = _runs(moved)
+    head.pending_tasks = _runs(sorted(set(ranges.members(head.pending_tasks)).difference(moved)))
+    _adopt(world, head, job)
+    return job
+
+
+def find(world: World, ref: JobRef) -> list[Job]:
+    """The records that hold the named jobs. That of an array's pending tasks may hold others too."""
+    if ref.id not in world.arrays:
+        job = world.jobs.get(ref.id)
+        return [job] if job and not ref.tasks else []
+    array = world.arrays[ref.id]
+    if not ref.tasks:
+        return [world.jobs[member] for member in sorted(array.members)]
+    head = world.jobs[ref.id]
+    few = ranges.count(ref.tasks) <= len(array.tasks)
+    tasks = ranges.members(ref.tasks) if few else sorted(t for t in array.tasks if ranges.contains(ref.tasks, t))
+    found = [world.jobs[array.tasks[task]] for task in tasks if task in array.tasks]
+    return found + [head] * bool(_common(head.pending_tasks, ref.tasks))
+
+
+def find_one(world: World, ref: JobRef) -> Job:
+    """Here a bare id is that of one record, even where it is also an array's."""
+    found = find(world, ref) if ref.tasks else [job for job in [world.jobs.get(ref.id)] if job]
+    if not found:
+        raise Refused(BAD_JOB)
+    return found[0]
+
+
+def single_out(world: World, job: Job, ref: JobRef) -> list[Job]:
+    """The record itself, or new ones for those of its pending tasks that are named."""
+    if not (ref.tasks and job.pending_tasks) or job.finished:
+        return [job]
+    return [split(world, job, task) for task in _common(job.pending_tasks, ref.tasks)]
+
+
+def _common(first: ranges.Ranges, second: ranges.Ranges) -> list[int]:
+    smaller, larger = sorted((first, second), key=ranges.count)
+    return [task for task in ranges.members(smaller) if ranges.contains(larger, task)]
+
+
+def _runs(tasks: list[int]) -> ranges.Ranges:
+    return ranges.parse_ranges(ranges.format_ids(tasks))
+
+
+def _sibling(world: World, head: Job) -> Job:
+    job = copy(head)
+    job.id, job.token = world.new_job_id(), b""
+    return job
+
+
+def _adopt(world: World, head: Job, job: Job) -> None:
+    world.add(job)
+    world.touch(head)
+    world.touch(job)

@@ -1,0 +1,96 @@
+"""New jobs, and the commands that stay with them."""
+
+from batchyard.conf import ranges
+from batchyard.sched.jobs import arrays, dependencies, transitions
+from batchyard.sched.jobs.admission import admit
+from batchyard.sched.jobs.advance import ended, job_update
+from batchyard.sched.model.calls import Attach, Locate, Release, Submit, Wait
+from batchyard.sched.model.events import Called, Keep
+from batchyard.sched.model.job import Job, JobRef, Kind, State
+from batchyard.sched.model.replies import ACCESS_DENIED, Accepted, Done, Ended, JobUpdate, Refused
+from batchyard.sched.world import World
+
+ATTACH_GRACE = 120  # seconds for an srun or salloc to find its job again
+
+
+def submit(world: World, event: Called, call: Submit) -> Accepted:
+    caller, settings = event.caller, world.settings
+    if (earlier := world.tokens.get(call.token)) and world.jobs[earlier].owner.uid == caller.uid:
+        return Accepted(earlier)
+    if caller.uid == 0 and settings.disable_root_jobs:
+        raise Refused(ACCESS_DENIED, "DisableRootJobs is set")
+    if call.spec.nice < 0 or call.spec.priority or call.spec.admin_comment:
+        world.require_admin(caller)
+    if len(world.jobs) >= settings.max_job_count:
+        _require_room(world)
+    held = call.spec.hold or call.spec.priority == 0
+    spec = admit(world, call.spec, caller, held)
+    dependencies.check(world, spec.dependencies)
+    job = Job(world.new_job_id(), spec, caller, world.now, call.token, event.payload)
+    job.held, job.waiting_for, job.not_before = "user" if held else "", spec.dependencies, spec.begin
+    if spec.array:
+        job.array_id, job.pending_tasks = job.id, spec.array
+    if spec.kind is Kind.ATTACHED:
+        world.abandoned[job.id] = world.now + ATTACH_GRACE
+    world.add(job)
+    world.effects.append(Keep(job.id, event.payload))
+    world.touch(job, f"submitted by {caller.name}")
+    if any(item.kind == "aftercorr" for item in spec.dependencies.items):  # each task waits for a different job
+        for task in ranges.members(spec.array):
+            arrays.split(world, job, task)
+    return Accepted(job.id)
+
+
+def _require_room(world: World) -> None:
+    """Finished jobs do not count, so that a fast cluster is never refused for what it has already done."""
+    limit = world.settings.max_job_count
+    if sum(map(len, world.namesakes.values())) >= limit:
+        raise Refused("Resource temporarily unavailable", f"the queue is full: MaxJobCount={limit}")
+
+
+def attach(world: World, event: Called, call: Attach) -> None:
+    job = _own_job(world, event, JobRef(call.job))
+    world.reply(event.ticket, job_update(world, job), last=job.finished)
+    if not job.finished:
+        world.abandoned.pop(job.id, None)
+        world.attached.setdefault(job.id, set()).add(event.ticket)
+        world.tickets[event.ticket] = job.id
+
+
+def wait(world: World, event: Called, call: Wait) -> Ended | None:
+    job = arrays.find_one(world, JobRef(call.job))
+    if not (answer := ended(world, job)):
+        world.awaited.setdefault(job.id, set()).add(event.ticket)
+        world.tickets[event.ticket] = job.id
+    return answer
+
+
+def locate(world: World, event: Called, call: Locate) -> JobUpdate:
+    return job_update(world, _own_job(world, event, call.job))
+
+
+def release(world: World, event: Called, call: Release) -> Done:
+    job = _own_job(world, event, JobRef(call.job))
+    if job.state is State.PENDING:
+        transitions.cancel(world, job, event.caller.uid)
+    elif call.exit.status:
+        transitions.end(world, job, State.FAILED, "NonZeroExitCode", call.exit)
+    else:
+        transitions.end(world, job, State.COMPLETED)
+    return Done()
+
+
+def hang_up(world: World, ticket: int, job: Job, gone: bool) -> None:
+    world.awaited.get(job.id, set()).discard(ticket)
+    if ticket not in world.attached.get(job.id, ()):
+        return
+    world.attached[job.id].remove(ticket)
+    if not world.attached[job.id] and job.spec.kind is Kind.ATTACHED:
+        world.abandoned[job.id] = world.now + (0 if gone else ATTACH_GRACE)
+        world.revisit(job.id)
+
+
+def _own_job(world: World, event: Called, ref: JobRef) -> Job:
+    job = arrays.find_one(world, ref)
+    world.require_owner(event.caller, job)
+    return job

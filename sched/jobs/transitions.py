@@ -1,0 +1,104 @@
+"""The changes of a job's state. Each only marks the record; `advance` does what follows."""
+
+from msgspec.structs import replace
+
+from batchyard.conf import hostlist
+from batchyard.sched.jobs import mail
+from batchyard.sched.jobs.admission import time_limit
+from batchyard.sched.model.job import Exit, Job, State
+from batchyard.sched.model.resources import NO_BITS, Placement
+from batchyard.sched.world import Allocation, World
+
+QUICK_RUN = 10  # seconds; a job that keeps being requeued sooner than this is failing in a loop
+FREE_RETRIES = 3
+LONGEST_PAUSE = 120
+
+
+def start(world: World, job: Job, partition: str, placement: Placement) -> None:
+    world.queue.remove(job.id)
+    job.state, job.reason, job.starting, job.start_time = State.RUNNING, "None", True, world.now
+    job.partition, job.placement = partition, placement
+    job.time_limit = time_limit(job.spec, world.fleet.partitions[partition])
+    if job.spec.deadline:
+        job.time_limit = max(1, min(job.time_limit or 2**31, int(job.spec.deadline - world.now)))
+    world.allocations[job.id] = Allocation()
+    occupy(world, job)
+    mail.began(world, job)
+    if job.array_id:
+        world.arrays[job.array_id].began = True
+    world.touch(job, f"started on {hostlist.compress(job.nodes)}")
+
+
+def occupy(world: World, job: Job) -> None:
+    """Takes the job's resources from its nodes. A suspended job gives up its CPUs, and keeps the rest."""
+    partition = world.fleet.partitions.get(job.partition)
+    user = job.owner.uid, "USER" in (job.spec.request.exclusive, partition and partition.exclusive)
+    for share in job.placement:
+        if node := world.fleet.nodes.get(share.node):
+            held = replace(share.resources, cpus=NO_BITS) if job.suspend_time else share.resources
+            world.fleet.hold(node, job.id, held, user)
+
+
+def end(world: World, job: Job, state: State, reason: str = "None", exit: Exit | None = None) -> None:
+    """The first cause of an end stands, except that a job can still be cancelled on its way back to the queue."""
+    if job.finished or (job.completing and (job.state, state) != (State.REQUEUED, State.CANCELLED)):
+        return
+    world.queue.remove(job.id)
+    if job.state is State.SUSPENDED:
+        job.suspended_for += world.now - job.suspend_time
+    job.completing, job.starting = job.holds_nodes, False
+    job.state, job.reason, job.end_time, job.exit = state, reason, world.now, exit or job.exit
+    world.touch(job, f"{state}" + f" ({reason})" * (reason != "None"))
+    if job.finished:
+        conclude(world, job)
+
+
+def cancel(world: World, job: Job, by: int, reason: str = "None") -> None:
+    if job.state in (State.PENDING, State.RUNNING, State.SUSPENDED, State.REQUEUED):
+        job.cancelled_by = by
+        end(world, job, State.CANCELLED, reason)
+
+
+def conclude(world: World, job: Job) -> None:
+    """Happens once, when a job has finished and holds nothing."""
+    if job.array_id:
+        head = world.jobs[job.array_id]
+        head.array_exit = max(head.array_exit, job.exit, key=lambda exit: exit.status)
+        head.array_failed |= job.state is not State.COMPLETED
+        world.save(head)
+    mail.finished(world, job)
+
+
+def requeue(world: World, job: Job, reason: str = "None", hold: str = "") -> None:
+    job.held = hold
+    mail.send(world, job, "REQUEUE", "Requeued")
+    if job.finished:
+        job.reason = reason
+        next_run(world, job)
+    elif job.completing:
+        job.state, job.reason = State.REQUEUED, reason
+        world.touch(job, "REQUEUED")
+    else:
+        end(world, job, State.REQUEUED, reason)
+
+
+def fail_or_requeue(world: World, job: Job, state: State, reason: str) -> None:
+    """For a fault that is not the job's own."""
+    if job.active and job.spec.requeue:
+        exhausted = job.run >= world.settings.max_batch_requeue
+        requeue(world, job, reason, hold="admin" if exhausted else "")
+    else:
+        end(world, job, state, reason, Exit(1))
+
+
+def next_run(world: World, job: Job) -> None:
+    """The ended run stays in the history, and a fresh record takes its id."""
+    quick = job.quick_failures + 1 if job.elapsed(world.now) < QUICK_RUN else 0
+    pause = min(LONGEST_PAUSE, 2 ** min(quick - FREE_RETRIES, 10)) if quick > FREE_RETRIES else 0
+    kept = ("token", "payload", "held", "array_id", "task_id", "pending_tasks", "array_exit", "array_failed", "failure")
+    fresh = Job(job.id, job.spec, job.owner, world.now, **{name: getattr(job, name) for name in kept})
+    fresh.run, fresh.quick_failures, fresh.not_before = job.run + 1, quick, world.now + pause if pause else 0
+    fresh.reason = job.reason
+    world.save(job)
+    world.add(fresh)
+    world.touch(fresh, "is back in the queue")

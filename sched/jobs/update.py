@@ -1,0 +1,97 @@
+"""`scontrol update` of jobs and steps."""
+
+from msgspec.structs import replace
+
+from batchyard.sched.jobs import arrays, control, dependencies
+from batchyard.sched.jobs.admission import BAD_TIME_LIMIT, admit
+from batchyard.sched.model.calls import UpdateJobs
+from batchyard.sched.model.events import Called, SaveStep
+from batchyard.sched.model.job import Identity, Job, JobRef, JobSpec, State
+from batchyard.sched.model.replies import ACCESS_DENIED, JOB_FINISHED, Outcome, Refused
+from batchyard.sched.model.resources import Request
+from batchyard.sched.steps import running
+from batchyard.sched.world import World
+
+_AT_ANY_TIME = frozenset({"comment", "admin_comment", "extra"})
+_WHILE_RUNNING = _AT_ANY_TIME | {
+    "name",
+    "time_limit",
+    "mail_types",
+    "mail_user",
+    "requeue",
+    "wckey",
+    "nice",
+    "priority",
+    "array_throttle",
+}
+_NEVER = frozenset({"kind", "request", "array", "hold", "command", "submit_line", "submit_host", "submit_session"})
+_FIELDS = frozenset(JobSpec.__struct_fields__ + Request.__struct_fields__) - _NEVER
+
+
+def update_jobs(world: World, event: Called, call: UpdateJobs) -> Outcome:
+    if unknown := set(call.fields) - _FIELDS:
+        raise Refused(f"Update of this parameter is not supported: {min(unknown)}")
+
+    def apply(record: Job, ref: JobRef) -> None:
+        if ref.step is not None:
+            _update_step(world, record, ref.step, call)
+            return
+        for job in arrays.single_out(world, record, ref):
+            _update(world, job, call, event.caller)
+
+    return control.for_each(world, event.caller, call.targets, apply)
+
+
+def _update_step(world: World, job: Job, step_id: int, call: UpdateJobs) -> None:
+    step = control.running_step(world, job, step_id)
+    limit = _extended(step.spec.time_limit, call.extend_by) if call.extend_by else call.spec.time_limit or 0
+    step.spec = replace(step.spec, time_limit=limit)
+    world.effects.append(SaveStep(step))
+    running.tell(world, step, running.steer(world, job, step))
+
+
+def _extended(limit: int | None, seconds: int) -> int:
+    if not limit or not 0 < limit + seconds < 2**31:
+        raise Refused(BAD_TIME_LIMIT, "only a finite time limit can be moved, and not to zero")
+    return limit + seconds
+
+
+def _update(world: World, job: Job, call: UpdateJobs, caller: Identity) -> None:
+    fields = set(call.fields) | ({"time_limit"} if call.extend_by else set())
+    if job.state is not State.PENDING and not fields <= (_WHILE_RUNNING if job.active else _AT_ANY_TIME):
+        raise Refused("Job is no longer pending execution" if job.active else JOB_FINISHED)
+    shape = {name: getattr(call.spec.request, name) for name in fields if name in Request.__struct_fields__}
+    others = {name: getattr(call.spec, name) for name in fields - shape.keys()}
+    spec = replace(job.spec, request=replace(job.spec.request, **shape), **others)
+    if call.extend_by:
+        spec = replace(spec, time_limit=_extended(job.time_limit, call.extend_by))
+    if not world.is_admin(caller):
+        _check_privileges(job, spec, fields)
+    if "dependencies" in fields:
+        dependencies.check(world, spec.dependencies, job.id)
+    if job.state is State.PENDING:
+        spec = admit(world, spec, job.owner, held=bool(job.held) or not (shape or "partitions" in fields))
+    world.drop_name(job)
+    job.spec = spec
+    if "dependencies" in fields:
+        job.waiting_for = spec.dependencies
+    if "begin" in fields:
+        job.not_before = spec.begin
+    if "priority" in fields:
+        job.held = "" if spec.priority else job.held or ("admin" if world.is_admin(caller) else "user")
+    if "time_limit" in fields and job.active:
+        job.time_limit, job.alerts = spec.time_limit or None, ()
+        running.steer_all(world, job)
+    world.touch(job, f"updated: {', '.join(sorted(fields))}")
+
+
+def _check_privileges(job: Job, spec: JobSpec, fields: set[str]) -> None:
+    """Users may only give ground."""
+    for field, what, gains in (
+        ("time_limit", "raise a time limit", (spec.time_limit or 2**31) > (job.time_limit or 2**31)),
+        ("priority", "raise a priority", (spec.priority or 0) > job.priority),
+        ("nice", "set a negative nice value", spec.nice < 0),
+        ("admin_comment", "set AdminComment", True),
+    ):
+        if field in fields and gains:
+            raise Refused(ACCESS_DENIED, f"only an administrator may {what}")

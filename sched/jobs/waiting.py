@@ -1,0 +1,69 @@
+"""Decides whether a pending job may compete for nodes, and gives the reason if it may not."""
+
+from batchyard.conf.records import PartitionConf
+from batchyard.sched.jobs import admission, dependencies, mail, transitions
+from batchyard.sched.jobs.dependencies import Verdict
+from batchyard.sched.jobs.shapes import shape_of
+from batchyard.sched.model.job import Job, State
+from batchyard.sched.world import World
+
+PROLOG_HOLD = "launch_failed_requeued_held"
+NEVER = "DependencyNeverSatisfied"
+
+
+def review(world: World, job: Job) -> float | None:
+    """Returns the time at which to look again."""
+    spec, known = job.spec, world.fleet.partitions
+    last_start = spec.deadline and spec.deadline - (spec.time_min or spec.time_limit or 0)
+    if last_start and world.now >= last_start:
+        transitions.end(world, job, State.DEADLINE, "DeadLine")
+        return None
+    verdict, dependency_time = dependencies.review(world, job)
+    if verdict is Verdict.NEVER and job.reason != NEVER and not job.held:
+        mail.send(world, job, "INVALID_DEPEND", "Invalid dependency")
+        by_default = "kill_invalid_depend" in world.settings.dependency_parameters
+        if by_default if spec.kill_on_invalid_dependency is None else spec.kill_on_invalid_dependency:
+            transitions.cancel(world, job, 0, NEVER)
+            return None
+    reason = _own_obstacle(world, job, verdict)
+    if not reason and not job.eligible_time:
+        job.eligible_time = world.now
+        world.save(job)
+    obstacles = {name: _obstacle(world, job, known.get(name)) for name in spec.partitions}
+    if not reason and all(obstacles.values()):
+        reason = obstacles[spec.partitions[0]]
+    if first := known.get(spec.partitions[0]):
+        job.time_limit = admission.time_limit(spec, first)
+    if reason:
+        world.queue.remove(job.id)
+    else:
+        lanes = ((name, spec.request, job.owner.uid) for name, obstacle in obstacles.items() if not obstacle)
+        world.queue.place((-job.priority, job.id), lanes, lambda key: shape_of(world, key[0], key[1]))
+    job.reason = reason or world.queue.blocked.get(job.id, "Priority")
+    return min(
+        (time for time in (last_start, dependency_time, job.not_before) if time and time > world.now), default=None
+    )
+
+
+def _own_obstacle(world: World, job: Job, verdict: Verdict) -> str:
+    if job.held:
+        return PROLOG_HOLD if job.reason == PROLOG_HOLD else f"JobHeld{job.held.capitalize()}"
+    if verdict is not Verdict.MET:
+        return NEVER if verdict is Verdict.NEVER else "Dependency"
+    if job.not_before > world.now:
+        return "BeginTime"
+    if job.array_id and 0 < job.spec.array_throttle <= len(world.arrays[job.array_id].running):
+        return "JobArrayTaskLimit"
+    return ""
+
+
+def _obstacle(world: World, job: Job, partition: PartitionConf | None) -> str:
+    if not partition or admission.denial(partition, job.spec, job.owner):
+        return "PartitionConfig"
+    if partition.state in ("DOWN", "INACTIVE"):
+        return f"Partition{partition.state.capitalize()}"
+    if admission.over_time_limit(job.spec, partition):
+        return "PartitionTimeLimit"
+    if admission.over_node_limit(job.spec, partition):
+        return "PartitionNodeLimit"
+    return "" if shape_of(world, partition.name, job.spec.request).fits else "BadConstraints"

@@ -1,0 +1,92 @@
+"""Changes to the cluster's nodes and partitions while jobs exist."""
+
+from msgspec.structs import replace
+
+from batchyard.conf.files.partitions import update_partition
+from batchyard.conf.records import Config, PartitionConf
+from batchyard.sched import nodes
+from batchyard.sched.fleet import Fleet
+from batchyard.sched.jobs import transitions
+from batchyard.sched.model.calls import DeletePartition, UpdateNodes, UpdatePartition
+from batchyard.sched.model.events import Called
+from batchyard.sched.model.job import Exit, State
+from batchyard.sched.model.node import CONTROLLER
+from batchyard.sched.model.replies import BAD_PARTITION, Done, Refused
+from batchyard.sched.model.step import Result
+from batchyard.sched.queue import Queue
+from batchyard.sched.steps import running
+from batchyard.sched.steps.ending import step_ended
+from batchyard.sched.world import World
+
+
+def reconfigure(world: World, config: Config) -> None:
+    old = world.fleet.nodes
+    world.config, world.settings = config, config.settings
+    world.fleet = Fleet(config, {name: node.status for name, node in old.items()})
+    for name in old.keys() & world.fleet.nodes.keys():
+        node = world.fleet.nodes[name]
+        for field in ("facts", "responding", "silence", "last_busy", "strays"):
+            setattr(node, field, getattr(old[name], field))
+        world.fleet.refresh(node)
+    populate(world)
+
+
+def populate(world: World) -> None:
+    """Puts the jobs onto a fresh fleet. Those on a node that no longer exists fail."""
+    for job_id, allocation in world.allocations.items():
+        job = world.jobs[job_id]
+        allocation.pools = []
+        transitions.occupy(world, job)
+        for step in list(allocation.steps.values()):
+            running.track(world, step)
+        if missing := set(job.nodes) - world.fleet.nodes.keys():
+            job.failed_node = min(missing)
+            transitions.fail_or_requeue(world, job, State.NODE_FAIL, "NodeDown")
+            for step in list(allocation.steps.values()):
+                for name in missing.intersection(step.unfinished) - {CONTROLLER}:
+                    step_ended(world, name, Result(step.key, Exit(1), lost=True, failure=f"{name} was removed"))
+    _review_all(world)
+
+
+def update_nodes(world: World, event: Called, call: UpdateNodes) -> Done:
+    nodes.update_nodes(world, event, call)
+    if call.features is not None or call.weight is not None:
+        reconfigure(world, replace(world.config, partitions=tuple(world.fleet.partitions.values())))
+    return Done()
+
+
+def change_partition(world: World, event: Called, call: UpdatePartition) -> Done:
+    world.require_admin(event.caller)
+    fleet = world.fleet
+    if call.create == (call.name in fleet.partitions):
+        raise Refused("Duplicate partition name" if call.create else BAD_PARTITION, f"partition {call.name}")
+    try:
+        partition = update_partition(
+            fleet.partitions.get(call.name, PartitionConf(call.name)), call.values, list(fleet.nodes)
+        )
+    except ValueError as error:
+        raise Refused("Invalid argument", str(error)) from None
+    for other in list(fleet.partitions.values()) if partition.default else ():
+        fleet.set_partition(update_partition(other, {"Default": "NO"}, list(fleet.nodes)))
+    fleet.set_partition(partition)
+    _review_all(world)
+    return Done()
+
+
+def delete_partition(world: World, event: Called, call: DeletePartition) -> Done:
+    world.require_admin(event.caller)
+    if call.name not in world.fleet.partitions:
+        raise Refused(BAD_PARTITION, f"there is no partition {call.name}")
+    for job in world.jobs.values():
+        if not job.finished and call.name in job.spec.partitions:
+            raise Refused("Partition is in use", f"by job {job.id}")
+    del world.fleet.partitions[call.name], world.fleet.members[call.name]
+    _review_all(world)
+    return Done()
+
+
+def _review_all(world: World) -> None:
+    world.shapes.clear()
+    world.queue = Queue()
+    for job_id in world.jobs:
+        world.revisit(job_id)

@@ -1,0 +1,144 @@
+"""What the core does about nodes: their reports, their silence and an administrator's orders."""
+
+from msgspec.structs import replace
+
+from batchyard.sched.availability import set_status
+from batchyard.sched.fleet import Node
+from batchyard.sched.jobs import transitions
+from batchyard.sched.model.calls import UpdateNodes
+from batchyard.sched.model.events import Absent, AnyReport, Called, Heartbeat, Registered, Sampled, StepEnded, Tell
+from batchyard.sched.model.job import Exit, Kind, State
+from batchyard.sched.model.node import CONTROLLER
+from batchyard.sched.model.orders import Forget, Launch, Steer
+from batchyard.sched.model.replies import BAD_NODE, Refused
+from batchyard.sched.model.step import Result, StepKey
+from batchyard.sched.steps import running, sampling
+from batchyard.sched.steps.ending import expected_step, step_ended
+from batchyard.sched.world import World
+
+NOT_RESPONDING = "Not responding"
+_SILENT_CHECKS = 3  # after this many, a node gets no new work
+_STATES = {
+    "DOWN": {"down": True},
+    "DRAIN": {"drain": True},
+    "FAIL": {"fail": True},
+    "IDLE": {"down": False, "drain": False, "fail": False},
+    "RESUME": {"down": False, "drain": False, "fail": False},
+    "UNDRAIN": {"drain": False},
+}
+
+
+def report(world: World, event: AnyReport) -> None:
+    node = world.fleet.nodes.get(event.node)
+    if not node and event.node != CONTROLLER:
+        return
+    restarted = isinstance(event, Registered) and event.facts.start_time > (node.status.reason_time if node else 0)
+    match event:
+        case Registered():
+            _reconcile(world, node, event)
+        case StepEnded():
+            _ended(world, node, event.result)
+        case Sampled():
+            sampling.sampled(world, event.node, event.key, event.usage)
+        case Heartbeat() if node:
+            node.facts = replace(node.facts, load=event.load, free_memory=event.free_memory)
+    if node:
+        node.responding = not isinstance(event, Absent)
+        if node.responding:
+            node.silence = 0
+            _return_to_service(world, node, restarted)
+        world.fleet.refresh(node)
+
+
+def _ended(world: World, node: Node | None, result: Result) -> None:
+    name = node.name if node else CONTROLLER
+    step_ended(world, name, result)
+    world.effects.append(Tell(name, Forget(result.key)))
+    if node:
+        node.strays.discard(result.key)
+
+
+def _reconcile(world: World, node: Node | None, event: Registered) -> None:
+    """The one recovery mechanism: compares what a node has with what it should have, and settles the difference."""
+    for result in event.ended:
+        _ended(world, node, result)
+    expected = node.steps if node else {s.key for each in world.allocations.values() for s in each.steps.values()}
+    forgetful = node is not None and node.status.incarnation not in ("", event.facts.incarnation)
+    for key in sorted(expected, key=_order):
+        if step := expected_step(world, event.node, key):
+            job = world.jobs[key.job]
+            steer = running.steer(world, job, step)
+            if key in event.running:
+                world.effects.append(Tell(event.node, steer))
+            elif forgetful:  # it may have run before the node forgot, so it must not be launched again
+                step_ended(world, event.node, _lost(key, f"{event.node} was rebooted"))
+            else:
+                world.effects.append(Tell(event.node, Launch(job, step, steer)))
+    if node:
+        node.facts, node.strays = event.facts, set(event.running) - node.steps
+        world.effects += [Tell(node.name, Steer(key, stop=State.NODE_FAIL)) for key in sorted(node.strays, key=_order)]
+        set_status(world, node, replace(node.status, incarnation=event.facts.incarnation))
+
+
+def _order(key: StepKey) -> tuple[int, int]:
+    return key.job, key.step
+
+
+def _lost(key: StepKey, why: str) -> Result:
+    return Result(key, Exit(1), lost=True, failure=why)
+
+
+def _return_to_service(world: World, node: Node, restarted: bool) -> None:
+    policy = world.settings.return_to_service
+    silenced = node.status.reason == NOT_RESPONDING
+    if node.status.down and policy and (silenced or (policy == 2 and restarted and node.conf.state != "DOWN")):
+        set_status(world, node, replace(node.status, down=False))
+
+
+def check_silence(world: World, interval: float) -> None:
+    """Counts checks and not seconds, so that a paused controller or a stepped clock condemns no node."""
+    timeout = world.settings.node_timeout
+    for node in world.fleet.by_index:
+        node.silence += 1
+        if node.silence > _SILENT_CHECKS:
+            node.responding = False
+            world.fleet.refresh(node)
+        if timeout and node.silence * interval > timeout and node.status.incarnation and not node.status.down:
+            node.responding = False
+            set_status(world, node, replace(node.status, down=True), NOT_RESPONDING)
+        if node.status.down and not node.responding:
+            evacuate(world, node)
+
+
+def evacuate(world: World, node: Node) -> None:
+    """Ends the work on a node that is down. Where the node cannot be asked, its steps are given up."""
+    for job in [world.jobs[job_id] for job_id in node.users]:
+        essential = len(job.placement) == 1 or (job.spec.kind is Kind.BATCH and job.nodes[0] == node.name)
+        if job.active and (essential or not job.spec.no_kill):
+            job.failed_node = node.name
+            transitions.fail_or_requeue(world, job, State.NODE_FAIL, "NodeDown")
+    if not node.responding:
+        for key in sorted(node.steps, key=_order):
+            step_ended(world, node.name, _lost(key, f"{node.name} is down"))
+
+
+def update_nodes(world: World, event: Called, call: UpdateNodes) -> None:
+    world.require_admin(event.caller)
+    for name in call.names:
+        if name not in world.fleet.nodes:
+            raise Refused(BAD_NODE, f"there is no node {name}")
+    if call.state is not None and call.state not in _STATES:
+        raise Refused("Invalid node state specified", f"use one of {', '.join(_STATES)}")
+    flags = _STATES.get(call.state or "", {})
+    if any(flags.values()) and not call.reason:
+        raise Refused("You must specify a reason when DOWNING or DRAINING a node. Request denied")
+    fields = {
+        name: value for name in ("comment", "extra", "features", "weight") if (value := getattr(call, name)) is not None
+    }
+    for name in call.names:
+        node = world.fleet.nodes[name]
+        set_status(world, node, replace(node.status, **flags, **fields), call.reason, event.caller.uid)
+        if call.state == "DOWN":
+            evacuate(world, node)
+        elif call.state:
+            node.silence = 0

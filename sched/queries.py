@@ -1,0 +1,95 @@
+"""Answers that change nothing."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from batchyard.sched.fleet import Node
+from batchyard.sched.jobs import arrays
+from batchyard.sched.model.calls import JobFilter, ListJobs, ListNodes, ReadConfig
+from batchyard.sched.model.events import Called
+from batchyard.sched.model.job import Job
+from batchyard.sched.model.node import NodeInfo
+from batchyard.sched.model.replies import Configuration, Jobs, Nodes
+from batchyard.sched.model.step import HOOKS
+from batchyard.sched.world import World
+
+JOBS_PER_PART = 500
+
+
+def list_jobs(world: World, call: ListJobs) -> Iterator[Jobs]:
+    """In parts, between which the world may move on."""
+    wanted = call.filter
+    named = {job.id: job for ref in wanted.jobs for job in arrays.find(world, ref)}
+    remaining = iter(list(named.values() if wanted.jobs else world.jobs.values()))
+    while part := list(islice(remaining, JOBS_PER_PART)):
+        jobs = _matching(part, wanted)
+        running = (world.allocations[job.id] for job in jobs if call.steps and job.id in world.allocations)
+        yield Jobs(jobs, [step for each in running for step in each.steps.values() if step.id not in HOOKS])
+
+
+def _matching(jobs: list[Job], wanted: JobFilter) -> list[Job]:
+    if wanted.states:
+        jobs = [job for job in jobs if job.shown_state in wanted.states]
+    if wanted.uids:
+        jobs = [job for job in jobs if job.owner.uid in wanted.uids]
+    if wanted.names:
+        jobs = [job for job in jobs if job.spec.name in wanted.names]
+    if wanted.accounts:
+        jobs = [job for job in jobs if job.spec.account in wanted.accounts]
+    if wanted.partitions:
+        jobs = [
+            job for job in jobs if _meet(wanted.partitions, [job.partition] if job.partition else job.spec.partitions)
+        ]
+    if wanted.nodes:
+        jobs = [job for job in jobs if _meet(wanted.nodes, job.nodes)]
+    return jobs
+
+
+def _meet(first: Iterable[str], second: Iterable[str]) -> bool:
+    return not set(second).isdisjoint(first)
+
+
+def list_nodes(world: World, _: Called, __: ListNodes) -> Nodes:
+    fleet = world.fleet
+    return Nodes([_node_info(world, node) for node in fleet.by_index], list(fleet.partitions.values()))
+
+
+def _node_info(world: World, node: Node) -> NodeInfo:
+    pool, status = node.pool, node.status
+    used = pool.total - pool.free
+    seen = bool(node.facts.start_time)
+    if node.conf.state == "FUTURE":
+        base = "FUTURE"
+    elif status.down:
+        base = "DOWN"
+    elif pool.holders:
+        base = "MIXED" if pool.free.cpus else "ALLOCATED"
+    else:
+        base = "IDLE" if seen or node.conf.state == "CLOUD" else "UNKNOWN"
+    asleep = node.conf.state == "CLOUD" and not seen
+    flags = {
+        "CLOUD": node.conf.state == "CLOUD",
+        "COMPLETING": bool(node.strays) or any(world.jobs[job].completing for job in pool.holders),
+        "DRAIN": status.drain,
+        "FAIL": status.fail,
+        "POWERED_DOWN": asleep,
+        "NOT_RESPONDING": not node.responding and (seen or node.silence > 0) and not asleep and base != "FUTURE",
+    }
+    return NodeInfo(
+        node.conf,
+        status,
+        node.facts,
+        (base, *(flag for flag, on in flags.items() if on)),
+        used.cpus.bit_count(),
+        used.memory * world.rules.count_memory,
+        pool.machine.holdings(used),
+        tuple(name for name, members in world.fleet.members.items() if members & node.bit),
+        node.last_busy or node.facts.start_time,
+    )
+
+
+def read_config(world: World, _: Called, __: ReadConfig) -> Configuration:
+    config = world.config
+    return Configuration(
+        config.path, config.settings, config.shown, config.cgroup_shown, world.last_job_id + 1, world.boot_time
+    )

@@ -1,0 +1,110 @@
+"""What follows when a step ends on a node: for the step, for its job and for the node."""
+
+from msgspec.structs import replace
+
+from batchyard.sched import availability
+from batchyard.sched.jobs import transitions
+from batchyard.sched.jobs.waiting import PROLOG_HOLD
+from batchyard.sched.model.events import Note, SaveStep
+from batchyard.sched.model.job import Exit, Job, Kind, State
+from batchyard.sched.model.node import CONTROLLER
+from batchyard.sched.model.step import BATCH, HOOKS, PROLOG, Result, Step, StepKey
+from batchyard.sched.model.usage import merged
+from batchyard.sched.steps import running, sampling
+from batchyard.sched.world import World
+
+
+def expected_step(world: World, node: str, key: StepKey) -> Step | None:
+    allocation = world.allocations.get(key.job)
+    step = allocation.steps.get(key.step) if allocation else None
+    return step if step and step.run == key.run and node in step.unfinished else None
+
+
+def step_ended(world: World, node: str, result: Result) -> None:
+    if not (step := expected_step(world, node, result.key)):
+        return
+    job, allocation = world.jobs[step.job], world.allocations[step.job]
+    step.unfinished = tuple(name for name in step.unfinished if name != node)
+    step.exit = max(step.exit, result.exit, key=lambda exit: exit.status)
+    step.usage, step.failure = merged(step.usage, result.usage), step.failure or result.failure
+    if node in world.fleet.nodes:
+        world.fleet.nodes[node].steps.discard(step.key)
+    world.effects.append(SaveStep(step))
+    sampling.sampled(world, node, step.key, result.usage)
+    if step.id in HOOKS:
+        _hook_ended(world, job, step, node, result)
+    else:
+        _tasks_ended(world, job, step, node, result)
+    if step.unfinished:
+        return
+    step.end_time = world.now
+    step.state = (
+        State.CANCELLED if step.stopping or step.exit.signal else State.FAILED if step.exit.code else State.COMPLETED
+    )
+    if step.stopping is State.NODE_FAIL or (step.stopping is State.TIMEOUT and job.state is not State.TIMEOUT):
+        step.state = step.stopping
+    del allocation.steps[step.id]
+    for pool in allocation.pools:
+        pool.release(step.id)
+    if step.id >= 0 and step.exit.status > job.derived_exit.status:
+        job.derived_exit = step.exit
+        world.save(job)
+    running.tell_followers(world, step)
+    allocation.retry = True
+    world.revisit(job.id)
+
+
+def _tasks_ended(world: World, job: Job, step: Step, node: str, result: Result) -> None:
+    if result.timed_out:
+        own = step.spec.time_limit and step.start_time + step.spec.time_limit
+        if job.limit_time and not 0 < own < running.job_deadline(world, job):
+            transitions.end(world, job, State.TIMEOUT, "TimeLimit")
+        running.stop(world, job, step, State.TIMEOUT)
+    if result.lost and not step.spec.no_kill:
+        running.stop(world, job, step, State.NODE_FAIL)
+    elif result.failure and step.id != BATCH:  # the other nodes' tasks would wait for these for ever
+        running.stop(world, job, step, State.FAILED)
+    if step.id == BATCH:
+        _script_ended(world, job, node, result)
+
+
+def _script_ended(world: World, job: Job, node: str, result: Result) -> None:
+    exit, settings = result.exit, world.settings
+    job.exit, job.failure = exit, result.failure
+    world.save(job)
+    if not job.active:
+        return
+    if result.lost:
+        job.failed_node = node
+        transitions.fail_or_requeue(world, job, State.NODE_FAIL, "NodeDown")
+    elif result.failure:
+        transitions.end(world, job, State.FAILED, "JobLaunchFailure")
+    elif not exit.signal and exit.code in settings.requeue_exit + settings.requeue_exit_hold:
+        transitions.requeue(world, job, hold="user" if exit.code in settings.requeue_exit_hold else "")
+    elif exit.status:
+        transitions.end(world, job, State.FAILED, "RaisedSignal" if exit.signal else "NonZeroExitCode")
+    else:
+        transitions.end(world, job, State.COMPLETED)
+
+
+def _hook_ended(world: World, job: Job, step: Step, node: str, result: Result) -> None:
+    if step.stopping or not (result.exit.status or result.timed_out or result.lost):
+        return
+    name = step.spec.name.capitalize() + "Slurmctld" * (node == CONTROLLER)
+    cause = result.failure or ("it timed out" if result.timed_out else f"exit status {result.exit.status}")
+    problem = f"{name} failed{f' on {node}' if node else ''}: {cause}"
+    world.effects.append(Note(problem, job.id, world.now))
+    if node in world.fleet.nodes and not result.lost:
+        failed = world.fleet.nodes[node]
+        availability.set_status(world, failed, replace(failed.status, drain=True), f"{name} error")
+    if step.id != PROLOG or not job.active:
+        return
+    job.failure = problem
+    if job.spec.kind is not Kind.BATCH:
+        transitions.end(
+            world, job, State.CANCELLED if node == CONTROLLER else State.FAILED, "JobLaunchFailure", Exit(1)
+        )
+    elif node == CONTROLLER or result.lost or not job.spec.requeue:
+        transitions.fail_or_requeue(world, job, State.FAILED, "JobLaunchFailure")
+    else:
+        transitions.requeue(world, job, PROLOG_HOLD, hold="user")

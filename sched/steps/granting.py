@@ -1,0 +1,172 @@
+"""Gives steps their part of a job. One that must wait is tried again whenever another step of the job ends."""
+
+from msgspec.structs import replace
+
+from batchyard.conf.ranges import format_ids
+from batchyard.sched.allocator.demand import Demand
+from batchyard.sched.allocator.explain import explain
+from batchyard.sched.allocator.fit import Misfit, fit
+from batchyard.sched.allocator.machine import Pool
+from batchyard.sched.allocator.ranks import assign_ranks
+from batchyard.sched.allocator.room import CPUS, MEMORY, NODES, TASKS
+from batchyard.sched.jobs.admission import check_names
+from batchyard.sched.jobs.arrays import find_one
+from batchyard.sched.model.calls import CreateStep
+from batchyard.sched.model.events import Called, Keep
+from batchyard.sched.model.job import Job, JobRef, State
+from batchyard.sched.model.replies import (
+    ACCESS_DENIED,
+    ALREADY_DONE,
+    BAD_GRES,
+    JOB_PENDING,
+    NOT_AVAILABLE,
+    TOO_MANY_CPUS,
+    Refusal,
+    Refused,
+    StepUpdate,
+    StepWaiting,
+)
+from batchyard.sched.model.resources import Placement
+from batchyard.sched.model.step import Step, StepSpec
+from batchyard.sched.steps import running
+from batchyard.sched.steps.demand import step_demand
+from batchyard.sched.world import World
+
+_MESSAGES = {
+    CPUS: TOO_MANY_CPUS,
+    TASKS: TOO_MANY_CPUS,
+    MEMORY: "Memory required by task is not available",
+    NODES: NOT_AVAILABLE,
+}
+
+
+def create_step(world: World, event: Called, call: CreateStep) -> None:
+    job = find_one(world, JobRef(call.job))
+    if event.caller.uid != job.owner.uid:
+        raise Refused(ACCESS_DENIED, f"job {job.id} belongs to {job.owner.name}")
+    allocation = world.allocations.get(job.id)
+    if allocation and (step := allocation.by_token.get(call.token)):
+        _follow(world, event.ticket, step)
+        return
+    if not allocation or not job.active:
+        raise Refused(JOB_PENDING if job.state is State.PENDING else ALREADY_DONE)
+    check_names(world, call.spec.request)
+    if not _try(world, job, event.ticket, call, event.payload):
+        _check_possible(world, job, call.spec)
+        allocation.waiting[event.ticket] = call, event.payload
+        world.tickets[event.ticket] = job.id
+        world.reply(event.ticket, StepWaiting(_holders(world, job)), last=False)
+    world.effects.append(Keep(job.id, event.payload))
+
+
+def retry_waiting(world: World, job: Job) -> None:
+    allocation = world.allocations[job.id]
+    allocation.retry = False
+    blocked: set[tuple[object, ...]] = set()  # a sweep of a thousand like steps costs one failed fit
+    for ticket, (call, payload) in list(allocation.waiting.items()):
+        spec = call.spec
+        shape = spec.request, spec.exact, spec.overlap, spec.external, spec.inherit_gres, spec.relative, spec.pack
+        world.reply(ticket, StepWaiting((), retried=True), last=False)
+        try:
+            if shape in blocked or not _try(world, job, ticket, call, payload):
+                blocked.add(shape)
+                continue
+        except Refused as refused:
+            world.reply(ticket, Refusal(refused.message, refused.detail))
+        del allocation.waiting[ticket]
+
+
+def refuse_waiting(world: World, job: Job) -> None:
+    waiting = world.allocations[job.id].waiting
+    while waiting:
+        world.reply(waiting.popitem()[0], Refusal(ALREADY_DONE))
+
+
+def hang_up(world: World, ticket: int, job: Job, gone: bool) -> None:
+    if allocation := world.allocations.get(job.id):
+        allocation.waiting.pop(ticket, None)
+        allocation.samplings.pop(ticket, None)
+        step = allocation.followers.pop(ticket, None)
+        if step and gone and step not in allocation.followers.values():
+            running.stop(world, job, step, State.CANCELLED)
+
+
+def pools_of(world: World, job: Job) -> list[Pool]:
+    allocation, nodes = world.allocations[job.id], world.fleet.nodes
+    if not allocation.pools:
+        allocation.pools = [
+            Pool(share.node, index, nodes[share.node].pool.machine, share.resources)
+            for index, share in enumerate(job.placement)
+            if share.node in nodes
+        ]
+        if not any(share.resources.memory for share in job.placement):  # it named none, so the node's is its limit
+            for pool in allocation.pools:
+                pool.total = pool.free = replace(pool.total, memory=pool.machine.total.memory)
+        for step in allocation.steps.values():
+            _hold(allocation.pools, step)
+    return allocation.pools
+
+
+def _hold(pools: list[Pool], step: Step) -> None:
+    if step.holds:
+        shares = {share.node: share for share in step.placement}
+        for pool in pools:
+            if pool.name in shares:
+                pool.hold(step.id, shares[pool.name].resources)
+
+
+def _fit(world: World, job: Job, spec: StepSpec, idle: bool) -> tuple[Demand, Placement | Misfit]:
+    nodes = world.fleet.nodes
+    pools = [pool for pool in pools_of(world, job) if not nodes[pool.name].status.down]
+    demand = step_demand(job, spec, pools, world.rules)
+    offered = sorted(pools[spec.relative :], key=lambda pool: pool.name not in demand.required)
+    return demand, fit(demand, (pool.emptied() for pool in offered) if idle else offered)
+
+
+def _try(world: World, job: Job, ticket: int, call: CreateStep, payload: tuple[bytes, ...]) -> bool:
+    spec, shared = call.spec, call.spec.overlap or call.spec.external
+    if job.starting or job.state is State.SUSPENDED:
+        return False
+    if job.next_step >= world.settings.max_step_count:
+        raise Refused("Step limit reached for this job", f"MaxStepCount={world.settings.max_step_count}")
+    demand, placement = _fit(world, job, spec, idle=shared)
+    if isinstance(placement, Misfit):
+        return False
+    spec = replace(spec, request=demand.request)
+    step = Step(job.id, job.run, job.next_step, spec, placement, world.now, call.token, payload)
+    step.ranks, step.holds = assign_ranks(spec, placement), not shared
+    job.next_step += 1
+    world.save(job)
+    _hold(pools_of(world, job), step)
+    running.launch(world, job, step)
+    _follow(world, ticket, step)
+    return True
+
+
+def _follow(world: World, ticket: int, step: Step) -> None:
+    world.reply(ticket, StepUpdate(step), last=not step.unfinished)
+    if step.unfinished:
+        world.allocations[step.job].followers[ticket] = step
+        world.tickets[ticket] = step.job
+
+
+def _check_possible(world: World, job: Job, spec: StepSpec) -> None:
+    if outside := set(spec.request.nodelist + spec.request.layout).difference(job.nodes):
+        raise Refused(NOT_AVAILABLE, f"{min(outside)} is not among the nodes of job {job.id}")
+    demand, misfit = _fit(world, job, spec, idle=True)
+    if isinstance(misfit, Misfit):
+        message = BAD_GRES if misfit.shortage.gres else _MESSAGES.get(misfit.shortage.what, NOT_AVAILABLE)
+        raise Refused(message, explain(demand, misfit, f"job {job.id}"))
+
+
+def _holders(world: World, job: Job) -> tuple[tuple[int, str], ...]:
+    def held(step: Step) -> str:
+        parts = [f"{sum(share.cpu_count for share in step.placement)} CPUs"]
+        if memory := sum(share.resources.memory for share in step.placement) * world.rules.count_memory:
+            parts.append(f"{memory} MiB")
+        for share in step.placement[:4]:
+            parts += [f"{each.name} {format_ids(each.indexes) or each.count} on {share.node}" for each in share.gres]
+        return ", ".join(parts)
+
+    steps = [step for step in world.allocations[job.id].steps.values() if step.holds]
+    return tuple((step.id, held(step)) for step in steps[:64])

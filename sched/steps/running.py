@@ -1,0 +1,99 @@
+"""Launching steps on nodes, and steering them while they run."""
+
+from msgspec.structs import replace
+
+from batchyard.sched.model.calls import Scope
+from batchyard.sched.model.events import SaveStep, Tell
+from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.node import CONTROLLER
+from batchyard.sched.model.orders import AnyOrder, Launch, Signal, Steer
+from batchyard.sched.model.replies import StepUpdate
+from batchyard.sched.model.resources import Share
+from batchyard.sched.model.step import BATCH, HOOKS, PROLOG, Step, StepSpec, step_label
+from batchyard.sched.world import World
+
+
+def track(world: World, step: Step) -> None:
+    allocation = world.allocations[step.job]
+    if step.token:
+        allocation.by_token[step.token] = step
+    if step.unfinished:
+        allocation.steps[step.id] = step
+    for name in step.unfinished:
+        if node := world.fleet.nodes.get(name):
+            node.steps.add(step.key)
+
+
+def launch(world: World, job: Job, step: Step) -> None:
+    step.unfinished = tuple(step.nodes)
+    track(world, step)
+    world.effects.append(SaveStep(step))
+    tell(world, step, Launch(job, step, steer(world, job, step)))
+
+
+def launch_script(world: World, job: Job) -> None:
+    placement = (replace(job.placement[0], tasks=1),)
+    launch(world, job, Step(job.id, job.run, BATCH, StepSpec("batch"), placement, world.now, b"", job.payload, ((0,),)))
+
+
+def launch_hook(world: World, job: Job, hook: int) -> None:
+    """Prologs and epilogs are steps too, so that one mechanism launches, limits and recovers them all."""
+    settings, nodes = world.settings, world.fleet.nodes
+    on_nodes, on_controller, limit = (
+        (settings.prolog, settings.controller_prolog, settings.prolog_timeout)
+        if hook == PROLOG
+        else (settings.epilog, settings.controller_epilog, settings.epilog_timeout)
+    )
+    reachable = (
+        s for s in job.placement if s.node in nodes and (nodes[s.node].responding or not nodes[s.node].status.down)
+    )
+    placement = (Share(CONTROLLER),) * bool(on_controller) + (tuple(reachable) if on_nodes else ())
+    if placement:
+        spec = StepSpec(step_label(hook), time_limit=limit or 0)
+        launch(world, job, Step(job.id, job.run, hook, spec, placement, world.now))
+
+
+def job_deadline(world: World, job: Job) -> float:
+    """When the job is killed for its time; 0 if never."""
+    grace = world.settings.over_time_limit
+    return job.limit_time + grace if job.limit_time and grace is not None else 0
+
+
+def steer(world: World, job: Job, step: Step) -> Steer:
+    own = step.spec.time_limit and step.start_time + step.spec.time_limit
+    if step.id in HOOKS:
+        return Steer(step.key, own, stop=step.stopping)
+    if job.state is State.SUSPENDED:
+        return Steer(step.key, suspended=True, stop=step.stopping)
+    return Steer(step.key, min(filter(None, (own, job_deadline(world, job))), default=0), stop=step.stopping)
+
+
+def steer_all(world: World, job: Job) -> None:
+    for step in world.allocations[job.id].steps.values():
+        tell(world, step, steer(world, job, step))
+
+
+def stop(world: World, job: Job, step: Step, cause: State) -> None:
+    if not step.stopping:
+        step.stopping = cause
+        world.effects.append(SaveStep(step))
+        tell(world, step, steer(world, job, step))
+        tell_followers(world, step)
+
+
+def signal_job(world: World, job: Job, number: int, scope: Scope) -> None:
+    for step in world.allocations[job.id].steps.values():
+        if (step.id == BATCH and scope is not Scope.STEPS) or (step.id >= 0 and scope is not Scope.BATCH):
+            tell(world, step, Signal(step.key, number, children=scope is not Scope.BATCH))
+
+
+def tell(world: World, step: Step, order: AnyOrder) -> None:
+    world.effects += [Tell(node, order) for node in step.unfinished]
+
+
+def tell_followers(world: World, step: Step) -> None:
+    followers = world.allocations[step.job].followers
+    for ticket in [ticket for ticket, followed in followers.items() if followed is step]:
+        world.reply(ticket, StepUpdate(step), last=not step.unfinished)
+        if not step.unfinished:
+            del followers[ticket]

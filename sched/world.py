@@ -1,0 +1,155 @@
+"""All that the core knows, and the effects that the current event has produced so far.
+
+A handler changes a job's record and calls `touch`. What follows from the change is worked out afterwards, by
+`jobs.advance`, from the record alone; so a restart is no more than advancing every stored job.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from batchyard.conf.records import Config
+from batchyard.sched.allocator.demand import Rules
+from batchyard.sched.allocator.machine import Pool
+from batchyard.sched.fleet import Fleet
+from batchyard.sched.model.calls import CreateStep
+from batchyard.sched.model.events import Effect, Note, Reply, Snapshot
+from batchyard.sched.model.job import Identity, Job
+from batchyard.sched.model.replies import ACCESS_DENIED, AnyAnswer, Refused
+from batchyard.sched.model.resources import Request
+from batchyard.sched.model.step import Step
+from batchyard.sched.queue import Queue, Shape
+from batchyard.sched.timers import Timers
+
+
+@dataclass(slots=True)
+class Sampling:
+    """A request for what a job's steps have used, while the nodes answer."""
+
+    steps: dict[int, Step]
+    unanswered: set[tuple[int, str]]
+
+
+@dataclass(slots=True)
+class Allocation:
+    """The steps of a job that holds nodes. Dictionaries that say so are by ticket."""
+
+    steps: dict[int, Step] = field(default_factory=dict)  # running
+    by_token: dict[bytes, Step] = field(default_factory=dict)  # ended ones too, so that a retry starts none again
+    pools: list[Pool] = field(default_factory=list)  # made for the first step
+    waiting: dict[int, tuple[CreateStep, tuple[bytes, ...]]] = field(default_factory=dict)  # by ticket
+    followers: dict[int, Step] = field(default_factory=dict)  # by ticket
+    samplings: dict[int, Sampling] = field(default_factory=dict)  # by ticket
+    retry: bool = False  # the waiting steps may fit now
+
+
+@dataclass(slots=True)
+class Array:
+    """The ids of an array's records in memory."""
+
+    tasks: dict[int, int] = field(default_factory=dict)  # by task id
+    members: set[int] = field(default_factory=set)
+    pending: set[int] = field(default_factory=set)
+    running: set[int] = field(default_factory=set)  # or completing
+    began: bool = False
+
+    @property
+    def finished(self) -> bool:
+        return not (self.pending or self.running)
+
+
+class World:
+    def __init__(self, config: Config, admins: frozenset[int], stored: Snapshot, now: float) -> None:
+        self.config, self.settings, self.admins = config, config.settings, admins
+        self.now = self.boot_time = now
+        self.fleet = Fleet(config, stored.nodes)
+        self.queue, self.timers = Queue(), Timers()
+        self.shapes: dict[tuple[str, Request], Shape] = {}
+        self.last_job_id = max(stored.last_job_id, config.settings.first_job_id - 1)
+        self.jobs: dict[int, Job] = {}
+        self.tokens: dict[bytes, int] = {}
+        self.arrays: dict[int, Array] = defaultdict(Array)
+        self.allocations: dict[int, Allocation] = {}
+        self.namesakes: dict[tuple[int, str], dict[int, None]] = {}  # unfinished jobs, by user and name
+        self.dependents: dict[int | tuple[int, str], dict[int | None, set[int]]] = {}  # by job or name, then task
+        self.attached: dict[int, set[int]] = {}  # tickets, by job
+        self.awaited: dict[int, set[int]] = {}
+        self.abandoned: dict[int, float] = {}  # when an attached job that has no command is given up
+        self.tickets: dict[int, int] = {}  # the job of each call that stays open
+        self.effects: list[Effect] = []
+        self.touched: dict[tuple[int, int], Job] = {}  # to save
+        self.revisits: dict[int, bool] = {}  # to advance, and whether the job changed
+
+    @property
+    def rules(self) -> Rules:
+        flags = self.settings.select_parameters
+        linear = self.settings.select_type.endswith("linear")
+        return Rules(
+            by_core=not any(flag.startswith("cr_cpu") for flag in flags),
+            count_memory=any(flag.endswith("memory") for flag in flags),
+            whole_cpus=linear,
+            whole_node=linear,
+            max_tasks_per_node=self.settings.max_tasks_per_node,
+        )
+
+    def add(self, job: Job) -> None:
+        self.jobs[job.id] = job
+        if job.token:
+            self.tokens[job.token] = job.id
+        if job.array_id:
+            array = self.arrays[job.array_id]
+            array.members.add(job.id)
+            if job.task_id is not None:
+                array.tasks[job.task_id] = job.id
+        self.index(job)
+
+    def index(self, job: Job) -> None:
+        """Files a job under its state. Other jobs' dependencies read these, so they must never lag."""
+        name = job.owner.uid, job.spec.name
+        if not job.finished:
+            self.namesakes.setdefault(name, {})[job.id] = None
+        else:
+            self.drop_name(job)
+        if job.array_id:
+            array = self.arrays[job.array_id]
+            pending = not job.finished and not job.holds_nodes
+            for group, belongs in ((array.pending, pending), (array.running, job.holds_nodes)):
+                (group.add if belongs else group.discard)(job.id)
+
+    def drop_name(self, job: Job) -> None:
+        name = job.owner.uid, job.spec.name
+        self.namesakes.get(name, {}).pop(job.id, None)
+        if not self.namesakes.get(name):
+            self.namesakes.pop(name, None)
+
+    def new_job_id(self) -> int:
+        self.last_job_id += 1
+        return self.last_job_id
+
+    def touch(self, job: Job, note: str = "") -> None:
+        self.index(job)
+        self.save(job)
+        self.revisits[job.id] = True
+        if note:
+            self.effects.append(Note(note, job.id, self.now))
+
+    def save(self, job: Job) -> None:
+        self.touched[job.id, job.run] = job
+
+    def revisit(self, job: int) -> None:
+        self.revisits.setdefault(job, False)
+
+    def reply(self, ticket: int, answer: AnyAnswer, last: bool = True) -> None:
+        self.effects.append(Reply(ticket, answer, last))
+        if last:
+            self.tickets.pop(ticket, None)
+
+    def is_admin(self, caller: Identity) -> bool:
+        return caller.uid in self.admins
+
+    def require_admin(self, caller: Identity) -> None:
+        if not self.is_admin(caller):
+            raise Refused(ACCESS_DENIED, "only root and SlurmUser may do that")
+
+    def require_owner(self, caller: Identity, job: Job) -> None:
+        if caller.uid != job.owner.uid and not self.is_admin(caller):
+            raise Refused(ACCESS_DENIED, f"job {job.id} belongs to {job.owner.name}")
