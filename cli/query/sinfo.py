@@ -68,7 +68,7 @@ def lines(context: Context, argv: list[str]) -> list[str]:
     if "json" in values:
         from batchyard.cli.query.dump import document, nodes
 
-        groups = _grouped(chosen, list(GROUP_FIELDS), {"exact": 0, **values})
+        groups = _grouped(chosen, list(GROUP_FIELDS), values)
         return document.lines(context, ["sinfo", *argv], nodes.groups(groups, context))
     short, long, order = next(style for name, style in _STYLES.items() if name in values or not name)
     widths = {

@@ -10,10 +10,12 @@ from batchyard.conf.times import format_elapsed, format_time
 
 R = TypeVar("R")
 NULL = "(null)"
+_TEXT = (str, bytes)
+_UNSET = (None, "", b"")
 
 
 def plain(value: object) -> str:
-    return printable(value) if isinstance(value, str | bytes) else str(value)
+    return printable(value) if isinstance(value, _TEXT) else str(value)
 
 
 class Field(Struct, Generic[R], frozen=True):
@@ -30,11 +32,11 @@ class Field(Struct, Generic[R], frozen=True):
 
     def value(self, row: R) -> Any:
         value = self.get(row)
-        return None if value in ("", b"") else value
+        return None if value in _UNSET else value
 
     def text(self, row: R) -> str:
-        value = self.value(row)
-        return self.unset if value is None else self.show(value)
+        value = self.get(row)
+        return self.unset if value in _UNSET else self.show(value)
 
     def sort_key(self, row: R) -> tuple[bool, Any]:
         """What is unset, such as no time limit or no start time, sorts last."""

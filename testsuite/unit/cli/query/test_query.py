@@ -1,115 +1,16 @@
-"""The commands' output for given records, and the calls that they make, with a scripted controller."""
+"""What the commands print for given records."""
 
-import io
 import json
-import time
-from dataclasses import dataclass, field
 
 import pytest
 from msgspec.structs import replace
+from unit.cli.query.records import NOW, job, node
 
-from batchyard.cli import entry
-from batchyard.cli.query import context
 from batchyard.cli.query.reference import field_reference
 from batchyard.conf.dependency import parse_dependencies
-from batchyard.conf.records import Device, Gres, Hardware, NodeConf, PartitionConf, Settings
-from batchyard.sched.model import calls, replies
+from batchyard.conf.records import Gres, PartitionConf
 from batchyard.sched.model.filenames import sluid
-from batchyard.sched.model.job import Exit, Identity, Job, JobRef, JobSpec, State
-from batchyard.sched.model.node import NodeFacts, NodeInfo, NodeStatus
-from batchyard.sched.model.resources import Bits, Holding, Request, Resources, Share
-from batchyard.sched.model.step import BATCH, PROLOG, Step, StepSpec
-from batchyard.sched.model.usage import merged, task_usage
-
-NOW = 1_800_000_000.0
-OWNER = Identity(1000, 100, name="ada", group_names=("lab",))
-SHARE = Share("n1", 2, Resources(Bits(0b11), 2048), (Holding("gpu", "a100", 1, (3,)),))
-USAGE = merged(
-    task_usage("n1", 0, {"cpu": 1500, "rss": 3 << 20, "read": 10}),
-    task_usage("n1", 1, {"cpu": 500, "rss": 1 << 20, "read": 0}),
-)
-
-
-def job(id, name="fit", spec=None, **fields):
-    spec = JobSpec(name=name, partitions=("main",), work_dir=b"/w", stdout=b"slurm-%j.out", **(spec or {}))
-    return Job(id, spec, OWNER, NOW - 100, **{"eligible_time": NOW - 100, **fields})
-
-
-def started(id, **fields):
-    return job(
-        id, **{"state": State.RUNNING, "start_time": NOW - 65, "partition": "main", "placement": (SHARE,), **fields}
-    )
-
-
-def step(job_id, id, **fields):
-    return Step(job_id, 0, id, StepSpec(name="python"), (SHARE,), NOW - 60, **fields)
-
-
-def node(name, *state, cpus=8, reason="", **fields):
-    hardware = Hardware(cpus=cpus, memory=16000, devices=(Device("gpu", "a100", 0), Device("gpu", "a100", 1)))
-    conf = NodeConf(name, name, name, hardware=hardware, gres="gpu:a100:2")
-    status = NodeStatus(reason=reason, reason_time=NOW)
-    return NodeInfo(conf, status, NodeFacts(start_time=NOW), state, **{"partitions": ("main",), **fields})
-
-
-@dataclass
-class Scripted:
-    """Answers every listing with all that it has, and notes the calls."""
-
-    capture: pytest.CaptureFixture
-    listed: list = field(default_factory=list)
-    steps: list = field(default_factory=list)
-    nodes: list = field(default_factory=list)
-    partitions: list = field(default_factory=lambda: [PartitionConf("main", default=True)])
-    failures: tuple = ()
-    made: list = field(default_factory=list)
-    errors: str = ""
-
-    def jobs(self, call):
-        self.made.append(call)
-        return replies.Jobs(self.listed, self.steps)
-
-    def call(self, call, expected):
-        self.made.append(call)
-        return {
-            replies.Nodes: replies.Nodes(self.nodes, self.partitions),
-            replies.Configuration: replies.Configuration("/c", Settings(cluster_name="yard"), (), (), 1, NOW),
-            replies.Outcome: replies.Outcome(self.failures),
-            replies.Forecast: replies.Forecast(0, NOW + 60, 1, ("n1", "n2"), "main"),
-            replies.Done: replies.Done(),
-        }[expected]
-
-    def __call__(self, program, *argv, status=0):
-        code = entry.run(program, list(argv))
-        output, self.errors = self.capture.readouterr()
-        assert code == status, self.errors
-        return output.splitlines()
-
-    def fields(self, *argv):
-        return dict(word.split("=", 1) for word in " ".join(self("scontrol", *argv)).split() if "=" in word)
-
-
-@pytest.fixture
-def yard(monkeypatch, capsys):
-    scripted = Scripted(capsys)
-    monkeypatch.setattr(context, "Cluster", lambda: scripted)
-    monkeypatch.setattr(time, "time", lambda: NOW)
-    monkeypatch.setenv("SLURM_TIME_FORMAT", "%s")
-    return scripted
-
-
-@pytest.fixture
-def busy(yard):
-    """A job with steps, an array with one task running, and a cancelled job."""
-    yard.listed = [
-        started(1, time_limit=600, spec={"request": Request(ntasks=2, mem_per_cpu=1024, gres_per_node=(Gres("gpu"),))}),
-        job(2, array_id=2, pending_tasks=((1, 4, 1),), reason="JobArrayTaskLimit", spec={"array_throttle": 1}),
-        started(3, array_id=2, task_id=0),
-        started(4, state=State.CANCELLED, completing=True, cancelled_by=1000, end_time=NOW - 5, exit=Exit(0, 15)),
-    ]
-    yard.steps = [step(1, 0, usage=USAGE), step(1, BATCH), step(1, PROLOG)]
-    yard.nodes = [node("n1", "MIXED", used_cpus=2, used_gres=(Holding("gpu", "a100", 1, (1,)),))]
-    return yard
+from batchyard.sched.model.resources import Request
 
 
 def test_squeue_default(busy):
@@ -312,70 +213,6 @@ def test_sstat_shows_the_first_step_unless_told_otherwise(busy):
     assert shown == [["1.0|2M"], ["1.batch|", "1.0|2M"], ["1.batch|"]]
 
 
-def test_scancel_by_filter_names_array_tasks_exactly(busy):
-    busy("scancel", "-n", "fit", "-fs", "USR1", "2")
-    assert busy.made[-1] == calls.Kill((JobRef(2, ((1, 4, 1),)), JobRef(2, ((0, 0, 1),))), 10, calls.Scope.FULL)
-
-
-def test_scancel_asks_first(busy, monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"what\ny\n")))
-    busy("scancel", "-i", "1", "4")
-    assert busy.made[-1].targets == (JobRef(1),)
-
-
-@pytest.mark.parametrize("argv", [[], ["-u", ""], ["-t", "PD", "--name="], ["-p", ","], ["x"], ["-t", "CD"]])
-def test_scancel_cancels_nothing_on_bad_input(busy, argv):
-    busy("scancel", *argv, status=1)
-    assert not busy.made
-
-
-@pytest.mark.parametrize(
-    ("message", "argv", "status"),
-    [
-        (replies.BAD_JOB, [], 0),
-        (replies.BAD_JOB, ["-sUSR1"], 1),
-        (replies.BAD_JOB, ["-QsUSR1"], 0),
-        (replies.ACCESS_DENIED, [], 1),
-    ],
-)
-def test_scancel_is_silent_about_a_job_that_is_gone(yard, message, argv, status):
-    yard.failures = ((JobRef(9), replies.Refusal(message)),)
-    yard("scancel", "9", *argv, status=status)
-    assert yard.errors == f"scancel: error: Kill job error on job id 9: {message}\n" * status
-
-
-def update(*fields, extend_by=0, target=JobRef(1), **spec):  # noqa: B008
-    return calls.UpdateJobs((target,), fields or tuple(spec), JobSpec(**spec), extend_by)
-
-
-@pytest.mark.parametrize(
-    ("command", "call"),
-    [
-        ("update jobid=1 timelimit=5", update(time_limit=300)),
-        ("update job 1 TimeLimit+=5", update(extend_by=300)),
-        ("update JobId=1 TimeLimit=-5", update(extend_by=-300)),
-        ("update JobId=1 TimeLimit=-1", update(time_limit=0)),
-        ("update JobId=1 EndTime=now+2", update(time_limit=67)),
-        ("update partition=a,b job=1 name=x", update(partitions=("a", "b"), name="x")),
-        ("update job=1 numtasks=3", update("ntasks", request=Request(ntasks=3))),
-        ("update StepId=1 Time=1", update(target=JobRef(1, step=0), time_limit=60)),
-        ("update node=n[1-2] state=drain reason=disk", calls.UpdateNodes(("n1", "n2"), "DRAIN", "disk")),
-        ("update part=main Nodes+=n3", calls.UpdatePartition("main", {"Nodes+": "n3"})),
-        ("create PartitionName=new Nodes=n1", calls.UpdatePartition("new", {"Nodes": "n1"}, True)),
-        ("delete partition new", calls.DeletePartition("new")),
-        ("HOLD 1,2 3", calls.Act((JobRef(1), JobRef(2), JobRef(3)), calls.Action.HOLD)),
-        ("rel jobname=fit", calls.Act((JobRef(1),), calls.Action.RELEASE)),
-        ("notify 1 two words", calls.Notify((JobRef(1),), "two words")),
-        ("reconfig", calls.Reconfigure()),
-        ("shutdown slurmctld", calls.Shutdown(nodes_too=False)),
-    ],
-)
-def test_scontrol_calls(busy, command, call):
-    del busy.listed[1:]
-    busy("scontrol", *command.split())
-    assert busy.made[-1] == call
-
-
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -403,17 +240,3 @@ def test_scontrol_calls(busy, command, call):
 def test_refusals(yard, command, message):
     yard(*command.split(), status=1)
     assert message in yard.errors
-
-
-@pytest.mark.parametrize(
-    ("words", "output"),
-    [
-        ("hostnames n[08-10]", "n08 n09 n10"),
-        ("hostnames [6821]", "6821"),
-        ("hostlist n2,n1,n2", "n[2,1-2]"),
-        ("hostlistsorted n2,n1,n2", "n[1-2,2]"),
-        ("hostlistsorted 3,1,2", "[1-3]"),
-    ],
-)
-def test_host_lists_need_no_controller(yard, words, output):
-    assert (yard("scontrol", "show", *words.split()), yard.made) == (output.split(), [])

@@ -1,0 +1,75 @@
+"""A scripted controller, and the commands run against it in this process."""
+
+import time
+from dataclasses import dataclass, field
+
+import pytest
+from unit.cli.query.records import NOW, USAGE, job, node, started, step
+
+from batchyard.cli import entry
+from batchyard.cli.query import context
+from batchyard.conf.records import Gres, PartitionConf, Settings
+from batchyard.sched.model import replies
+from batchyard.sched.model.job import Exit, State
+from batchyard.sched.model.resources import Holding, Request
+from batchyard.sched.model.step import BATCH, PROLOG
+
+
+@dataclass
+class Scripted:
+    """Answers every listing with all that it has, and notes the calls."""
+
+    capture: pytest.CaptureFixture
+    listed: list = field(default_factory=list)
+    steps: list = field(default_factory=list)
+    nodes: list = field(default_factory=list)
+    partitions: list = field(default_factory=lambda: [PartitionConf("main", default=True)])
+    failures: tuple = ()
+    made: list = field(default_factory=list)
+    errors: str = ""
+
+    def jobs(self, call):
+        self.made.append(call)
+        return replies.Jobs(self.listed, self.steps)
+
+    def call(self, call, expected):
+        self.made.append(call)
+        return {
+            replies.Nodes: replies.Nodes(self.nodes, self.partitions),
+            replies.Configuration: replies.Configuration("/c", Settings(cluster_name="yard"), (), (), 1, NOW),
+            replies.Outcome: replies.Outcome(self.failures),
+            replies.Forecast: replies.Forecast(0, NOW + 60, 1, ("n1", "n2"), "main"),
+            replies.Done: replies.Done(),
+        }[expected]
+
+    def __call__(self, program, *argv, status=0):
+        code = entry.run(program, list(argv))
+        output, self.errors = self.capture.readouterr()
+        assert code == status, self.errors
+        return output.splitlines()
+
+    def fields(self, *argv):
+        return dict(word.split("=", 1) for word in " ".join(self("scontrol", *argv)).split() if "=" in word)
+
+
+@pytest.fixture
+def yard(monkeypatch, capsys):
+    scripted = Scripted(capsys)
+    monkeypatch.setattr(context, "Cluster", lambda: scripted)
+    monkeypatch.setattr(time, "time", lambda: NOW)
+    monkeypatch.setenv("SLURM_TIME_FORMAT", "%s")
+    return scripted
+
+
+@pytest.fixture
+def busy(yard):
+    """A job with steps, an array with one task running, and a cancelled job."""
+    yard.listed = [
+        started(1, time_limit=600, spec={"request": Request(ntasks=2, mem_per_cpu=1024, gres_per_node=(Gres("gpu"),))}),
+        job(2, array_id=2, pending_tasks=((1, 4, 1),), reason="JobArrayTaskLimit", spec={"array_throttle": 1}),
+        started(3, array_id=2, task_id=0),
+        started(4, state=State.CANCELLED, completing=True, cancelled_by=1000, end_time=NOW - 5, exit=Exit(0, 15)),
+    ]
+    yard.steps = [step(1, 0, usage=USAGE), step(1, BATCH), step(1, PROLOG)]
+    yard.nodes = [node("n1", "MIXED", used_cpus=2, used_gres=(Holding("gpu", "a100", 1, (1,)),))]
+    return yard

@@ -1,0 +1,87 @@
+"""The calls that scancel and scontrol make."""
+
+import io
+
+import pytest
+
+from batchyard.sched.model import calls, replies
+from batchyard.sched.model.job import JobRef, JobSpec
+from batchyard.sched.model.resources import Request
+
+
+def test_scancel_by_filter_names_array_tasks_exactly(busy):
+    busy("scancel", "-n", "fit", "-fs", "USR1", "2")
+    assert busy.made[-1] == calls.Kill((JobRef(2, ((1, 4, 1),)), JobRef(2, ((0, 0, 1),))), 10, calls.Scope.FULL)
+
+
+def test_scancel_asks_first(busy, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"what\ny\n")))
+    busy("scancel", "-i", "1", "4")
+    assert busy.made[-1].targets == (JobRef(1),)
+
+
+@pytest.mark.parametrize("argv", [[], ["-u", ""], ["-t", "PD", "--name="], ["-p", ","], ["x"], ["-t", "CD"]])
+def test_scancel_cancels_nothing_on_bad_input(busy, argv):
+    busy("scancel", *argv, status=1)
+    assert not busy.made
+
+
+@pytest.mark.parametrize(
+    ("message", "argv", "status"),
+    [
+        (replies.BAD_JOB, [], 0),
+        (replies.BAD_JOB, ["-sUSR1"], 1),
+        (replies.BAD_JOB, ["-QsUSR1"], 0),
+        (replies.ACCESS_DENIED, [], 1),
+    ],
+)
+def test_scancel_is_silent_about_a_job_that_is_gone(yard, message, argv, status):
+    yard.failures = ((JobRef(9), replies.Refusal(message)),)
+    yard("scancel", "9", *argv, status=status)
+    assert yard.errors == f"scancel: error: Kill job error on job id 9: {message}\n" * status
+
+
+def update(*fields, extend_by=0, target=JobRef(1), **spec):  # noqa: B008
+    return calls.UpdateJobs((target,), fields or tuple(spec), JobSpec(**spec), extend_by)
+
+
+@pytest.mark.parametrize(
+    ("command", "call"),
+    [
+        ("update jobid=1 timelimit=5", update(time_limit=300)),
+        ("update job 1 TimeLimit+=5", update(extend_by=300)),
+        ("update JobId=1 TimeLimit=-5", update(extend_by=-300)),
+        ("update JobId=1 TimeLimit=-1", update(time_limit=0)),
+        ("update JobId=1 EndTime=now+2", update(time_limit=67)),
+        ("update partition=a,b job=1 name=x", update(partitions=("a", "b"), name="x")),
+        ("update job=1 numtasks=3", update("ntasks", request=Request(ntasks=3))),
+        ("update StepId=1 Time=1", update(target=JobRef(1, step=0), time_limit=60)),
+        ("update node=n[1-2] state=drain reason=disk", calls.UpdateNodes(("n1", "n2"), "DRAIN", "disk")),
+        ("update part=main Nodes+=n3", calls.UpdatePartition("main", {"Nodes+": "n3"})),
+        ("create PartitionName=new Nodes=n1", calls.UpdatePartition("new", {"Nodes": "n1"}, True)),
+        ("delete partition new", calls.DeletePartition("new")),
+        ("HOLD 1,2 3", calls.Act((JobRef(1), JobRef(2), JobRef(3)), calls.Action.HOLD)),
+        ("rel jobname=fit", calls.Act((JobRef(1),), calls.Action.RELEASE)),
+        ("notify 1 two words", calls.Notify((JobRef(1),), "two words")),
+        ("reconfig", calls.Reconfigure()),
+        ("shutdown slurmctld", calls.Shutdown(nodes_too=False)),
+    ],
+)
+def test_scontrol_calls(busy, command, call):
+    del busy.listed[1:]
+    busy("scontrol", *command.split())
+    assert busy.made[-1] == call
+
+
+@pytest.mark.parametrize(
+    ("words", "output"),
+    [
+        ("hostnames n[08-10]", "n08 n09 n10"),
+        ("hostnames [6821]", "6821"),
+        ("hostlist n2,n1,n2", "n[2,1-2]"),
+        ("hostlistsorted n2,n1,n2", "n[1-2,2]"),
+        ("hostlistsorted 3,1,2", "[1-3]"),
+    ],
+)
+def test_host_lists_need_no_controller(yard, words, output):
+    assert (yard("scontrol", "show", *words.split()), yard.made) == (output.split(), [])
