@@ -39,7 +39,9 @@ def run(program: str, argv: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 128 + signal.SIGPIPE
     except OSError as error:
-        return _report(Failure(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error)), console)
+        return _report(
+            Failure(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error)), console
+        )
 
 
 def _report(failure: Failure, console: Console) -> int:

@@ -33,7 +33,9 @@ def full(command: Command) -> Iterator[str]:
         ("Not supported:", [f"--{option.name}" for option in command.options if option.refused]),
     ):
         if names:
-            text = textwrap.fill(" ".join(names), 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
+            text = textwrap.fill(
+                " ".join(names), 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
+            )
             yield from ("", heading, text)
     yield from ("", "Help options:")
     for name in _HELP_OPTIONS:

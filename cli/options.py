@@ -71,7 +71,7 @@ class Command:
         self.check_support(values, console)
         return values, operands
 
-    def scan(self, argv: Sequence[str]) -> tuple[Values, list[str]]:
+    def scan(self, argv: Iterable[str]) -> tuple[Values, list[str]]:
         values: Values = {}
         operands: list[str] = []
         words = iter(argv)
@@ -96,7 +96,9 @@ class Command:
                     continue
                 try:
                     if not option.value:
-                        values[option.name] = int(text) if text.isdecimal() else int(text.lower() not in ("no", "false"))
+                        values[option.name] = (
+                            int(text) if text.isdecimal() else int(text.lower() not in ("no", "false"))
+                        )
                     elif text or option.bare is not None:
                         values[option.name] = option.read(text or None)
                 except Failure as failure:

@@ -55,7 +55,9 @@ def _socket(context: "zmq.Context[zmq.Socket[bytes]]", kind: int) -> "zmq.Socket
     return raw
 
 
-def server(context: "zmq.Context[zmq.Socket[bytes]]", loop: Loop, secret: bytes, client_key: bytes) -> "zmq.Socket[bytes]":
+def server(
+    context: "zmq.Context[zmq.Socket[bytes]]", loop: Loop, secret: bytes, client_key: bytes
+) -> "zmq.Socket[bytes]":
     """A router that admits only the holder of one key. CURVE alone would admit anyone who knows the server's."""
 
     def authenticate(request: list[bytes]) -> None:
@@ -73,7 +75,9 @@ def server(context: "zmq.Context[zmq.Socket[bytes]]", loop: Loop, secret: bytes,
     return raw
 
 
-def client(context: "zmq.Context[zmq.Socket[bytes]]", server_key: bytes, key: bytes, secret: bytes) -> "zmq.Socket[bytes]":
+def client(
+    context: "zmq.Context[zmq.Socket[bytes]]", server_key: bytes, key: bytes, secret: bytes
+) -> "zmq.Socket[bytes]":
     raw = _socket(context, zmq.DEALER)
     raw.curve_serverkey, raw.curve_publickey, raw.curve_secretkey = server_key, key, secret
     return raw

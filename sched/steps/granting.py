@@ -62,11 +62,12 @@ def create_step(world: World, event: Called, call: CreateStep) -> None:
 def retry_waiting(world: World, job: Job) -> None:
     allocation = world.allocations[job.id]
     allocation.retry = False
+    holders = _holders(world, job) if allocation.waiting else ()
     blocked: set[tuple[object, ...]] = set()  # a sweep of a thousand like steps costs one failed fit
     for ticket, (call, payload) in list(allocation.waiting.items()):
         spec = call.spec
         shape = spec.request, spec.exact, spec.overlap, spec.external, spec.inherit_gres, spec.relative, spec.pack
-        world.reply(ticket, StepWaiting((), retried=True), last=False)
+        world.reply(ticket, StepWaiting(holders, retried=True), last=False)
         try:
             if shape in blocked or not _try(world, job, ticket, call, payload):
                 blocked.add(shape)
@@ -169,4 +170,4 @@ def _holders(world: World, job: Job) -> tuple[tuple[int, str], ...]:
         return ", ".join(parts)
 
     steps = [step for step in world.allocations[job.id].steps.values() if step.holds]
-    return tuple((step.id, held(step)) for step in steps[:64])
+    return tuple((step.id, held(step)) for step in steps[:8] + steps[8:][-8:])

@@ -1,0 +1,37 @@
+"""Shell completion for Slurm's commands, made from their tables of options."""
+
+from collections.abc import Iterator
+from importlib import import_module
+
+from batchyard.cli.entry import PROGRAMS
+from batchyard.cli.options import Command
+
+_BASH = """\
+_batchyard_{name}() {{
+    local word=${{COMP_WORDS[COMP_CWORD]}}
+    [[ $word == -* ]] && COMPREPLY=($(compgen -W "{words}" -- "$word"))
+    [[ $COMPREPLY == *= ]] && compopt -o nospace 2>/dev/null
+    return 0
+}}
+complete -o default -F _batchyard_{name} {name}"""
+
+
+def commands() -> list[Command]:
+    return [import_module(module).COMMAND for name, module in PROGRAMS.items() if name != "batchyard"]
+
+
+def script(shell: str) -> Iterator[str]:
+    if shell == "zsh":
+        yield "autoload -U +X bashcompinit && bashcompinit"
+    for command in commands():
+        options = [option for option in command.options if not option.refused]
+        if shell != "fish":
+            words = (f"--{option.name}" + "=" * bool(option.value and option.bare is None) for option in options)
+            yield _BASH.format(name=command.name, words=" ".join(words))
+            continue
+        for option in options:
+            text = option.help.replace("\\", "").replace("'", "\\'")
+            flags = "".join(f" -s {letter}" for letter in option.short) + " -r" * bool(
+                option.value and option.bare is None
+            )
+            yield f"complete -c {command.name} -l {option.name}{flags} -d '{text}'"

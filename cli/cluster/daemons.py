@@ -1,0 +1,140 @@
+"""Starts and stops the daemons of a cluster folder."""
+
+import contextlib
+import fcntl
+import os
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+
+import psutil
+
+from batchyard.cli.cluster.folder import Folder, installed
+from batchyard.cli.console import Failure
+from batchyard.client.cluster import Cluster
+from batchyard.conf.files.load import load
+from batchyard.conf.files.problems import ConfError
+from batchyard.conf.records import Config
+from batchyard.sched.model import calls
+from batchyard.sched.model.job import JobRef
+from batchyard.sched.model.node import CONTROLLER
+from batchyard.sched.model.replies import Done, Nodes, Outcome, Refused
+
+_PATIENCE = 30
+_SUPERVISORS = "batchyard.daemon.step.slurmstepd"
+
+
+@contextlib.contextmanager
+def locked(folder: Folder) -> Iterator[None]:
+    """Of two commands that race to start a cluster, the second waits here and then finds it running."""
+    folder.path.mkdir(parents=True, exist_ok=True)
+    with open(folder.path / "lock", "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def read(folder: Folder) -> Config:
+    try:
+        return load(str(folder.conf)).config
+    except ConfError as error:
+        raise Failure(*str(error).splitlines()) from None
+
+
+def running(config: Config) -> dict[str, psutil.Process]:
+    """By node. A pid file counts only if its process was started on this conf."""
+    pid_files = {node.name: config.settings.node_pid_file.replace("%n", node.name) for node in config.nodes}
+    found = {}
+    for name, path in {CONTROLLER: config.settings.controller_pid_file, **pid_files}.items():
+        with contextlib.suppress(OSError, ValueError, psutil.Error), open(path) as file:
+            process = psutil.Process(int(file.read()))
+            named = [*process.cmdline(), process.environ().get("SLURM_CONF", "")]
+            if config.path in map(os.path.realpath, named):
+                found[name] = process
+    return found
+
+
+def start(config: Config) -> bool:
+    """Starts whichever daemons are not running, and says whether there were any."""
+    nodes = [node.name for node in config.nodes if node.state not in ("CLOUD", "FUTURE")]
+    alive = running(config)
+    missing = [name for name in (CONTROLLER, *nodes) if name not in alive]
+    starting = [
+        subprocess.Popen(
+            [installed("slurmd"), "-N", name, "-f", config.path]
+            if name
+            else [installed("slurmctld"), "-f", config.path],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            cwd="/",
+        )
+        for name in missing
+    ]
+    complaints = [(process.communicate()[1], process.returncode) for process in starting]
+    if failed := [text for text, status in complaints if status]:
+        _end([process for name, process in running(config).items() if name in missing])
+        raise Failure(os.fsdecode(failed[0]).strip().rpartition("\n")[2] or "a daemon did not start; see its log")
+    cluster = Cluster(config.path)
+
+    def registered() -> bool:
+        known = cluster.call(calls.ListNodes(), Nodes).nodes
+        return all(n.facts.start_time and "NOT_RESPONDING" not in n.state for n in known if n.conf.name in nodes)
+
+    if not _until(registered):
+        raise Failure(
+            f"the nodes did not register within {_PATIENCE} s; see {os.path.dirname(config.settings.node_log_file)}"
+        )
+    return bool(missing)
+
+
+def stop(config: Config) -> None:
+    """Cancels the running jobs. The pending ones stay in the store, for the next start."""
+    cluster, daemons = Cluster(config.path, patience=0), running(config)
+    holding = calls.ListJobs(calls.JobFilter(states=("RUNNING", "SUSPENDED", "COMPLETING")))
+    with contextlib.suppress(Refused):
+        for partition in cluster.call(calls.ListNodes(), Nodes).partitions:
+            cluster.call(calls.UpdatePartition(partition.name, {"State": "INACTIVE"}), Done)
+        jobs = cluster.jobs(holding).jobs
+        tasks = (
+            JobRef(job.id) if job.task_id is None else JobRef(job.array_id, ((job.task_id, job.task_id, 1),))
+            for job in jobs
+        )
+        cluster.call(calls.Kill(tuple(tasks)), Outcome)
+    _end(_supervisors(config))
+    with contextlib.suppress(Refused):
+        if len(daemons) > len(config.nodes):  # so that the ends are in the history
+            _until(lambda: not cluster.jobs(holding).jobs, patience=5)
+    _end(list(daemons.values()))
+    _end(_supervisors(config))
+
+
+def _supervisors(config: Config) -> list[psutil.Process]:
+    spools = {config.settings.spool_dir.replace("%n", node.name) for node in config.nodes}
+    spools.add(os.path.join(config.settings.state_save_location, "hooks"))
+    commands = ((process, process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"]))
+    return [process for process, words in commands if words[-2:-1] == [_SUPERVISORS] and words[-1] in spools]
+
+
+def _end(processes: list[psutil.Process]) -> None:
+    def alive(process: psutil.Process) -> bool:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    for end in (psutil.Process.terminate, psutil.Process.kill):
+        for process in filter(alive, processes):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+                end(process)
+        if _until(lambda: not any(map(alive, processes))):
+            return
+    raise Failure(f"these processes will not end: {' '.join(str(process.pid) for process in filter(alive, processes))}")
+
+
+def _until(condition: Callable[[], bool], patience: float = _PATIENCE) -> bool:
+    give_up = time.monotonic() + patience
+    while not condition():
+        if time.monotonic() > give_up:
+            return False
+        time.sleep(0.01)
+    return True

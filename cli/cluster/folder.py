@@ -1,0 +1,88 @@
+"""A cluster folder: everything that one cluster on this machine reads and writes."""
+
+import os
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from batchyard.cli.console import Failure
+from batchyard.cli.entry import PROGRAMS
+from batchyard.conf.location import conf_in
+
+_UNSPEAKABLE = '"#%[],\\\n'  # these mean something in a conf file's paths
+
+
+@dataclass(frozen=True)
+class VirtualNodes:
+    nodes: int
+    cpus: int
+    gpus: int
+    memory: int
+
+
+def installed(program: str) -> Path:
+    return Path(sys.argv[0]).resolve().with_name(program)
+
+
+class Folder:
+    def __init__(self, path: str) -> None:
+        self.path = Path(path).resolve()
+        self.conf = Path(conf_in(str(self.path)))
+        if odd := set(str(self.path)).intersection(_UNSPEAKABLE):
+            raise Failure(f"a cluster's folder cannot have {min(odd)!r} in its path: {self.path}")
+
+    def write_virtual(self, shape: VirtualNodes, port: int, constrain: bool, extra: list[str]) -> None:
+        """Nodes that exist only in the conf, with an empty file standing in for each GPU."""
+        names = [f"node{number}" for number in range(1, shape.nodes + 1)]
+        gres = []
+        for name in names if shape.gpus else ():
+            (devices := self.path / "dev" / name).mkdir(parents=True, exist_ok=True)
+            for index in range(shape.gpus):
+                (devices / f"gpu{index}").touch()
+                (devices / f"gpu{index}").chmod(0o666)
+            gres.append(f'NodeName={name} Name=gpu File="{devices}/gpu[0-{shape.gpus - 1}]"')
+        hardware = f"CPUs={shape.cpus} RealMemory={shape.memory}" + f" Gres=gpu:{shape.gpus}" * bool(shape.gpus)
+        lines = [
+            "ClusterName=virtual",
+            "SelectTypeParameters=CR_CPU",
+            *extra,
+            f"NodeName=node[1-{shape.nodes}] NodeHostname=localhost NodeAddr=127.0.0.1 {hardware}",
+        ]
+        self.write(lines, gres, port, constrain, private=os.getuid() != 0)
+
+    def write(self, lines: list[str], gres: list[str], port: int, constrain: bool, private: bool) -> None:
+        common = [
+            "SlurmctldHost=localhost(127.0.0.1)",
+            f"SlurmctldPort={port}" + "  # 0: no TCP port" * (not port),
+            *["SlurmctldParameters=owner_only"] * private,
+            f'StateSaveLocation="{self.path}/state"',
+            f'SlurmdSpoolDir="{self.path}/spool/%n"',
+            f'SlurmctldPidFile="{self.path}/run/slurmctld.pid"',
+            f'SlurmdPidFile="{self.path}/run/slurmd-%n.pid"',
+            f'SlurmctldLogFile="{self.path}/log/slurmctld.log"',
+            f'SlurmdLogFile="{self.path}/log/slurmd-%n.log"',
+            "GresTypes=gpu",
+            "ReturnToService=1",
+            "MaxJobCount=1000000",
+            "MaxArraySize=1000001",
+        ]
+        self.conf.parent.mkdir(parents=True, exist_ok=True)
+        files = {
+            "gres.conf": gres,
+            "cgroup.conf": [f"ConstrainDevices={'yes' if constrain else 'no'}"],
+            "slurm.conf": [*common, *lines, "PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP"],
+        }
+        for name, content in files.items():
+            self.conf.with_name(name).write_bytes(os.fsencode("".join(f"{line}\n" for line in content)))
+
+    def write_env(self) -> str:
+        """A line for a shell. Its PATH gains only our commands, so that they hide nothing but another Slurm."""
+        (commands := self.path / "bin").mkdir(exist_ok=True)
+        for program in (*PROGRAMS, "slurmctld", "slurmd"):
+            if (commands / program).resolve() != installed(program):
+                (commands / program).unlink(missing_ok=True)
+                (commands / program).symlink_to(installed(program))
+        line = f'export SLURM_CONF={shlex.quote(str(self.conf))} PATH={shlex.quote(str(commands))}:"$PATH"'
+        (self.path / "env").write_bytes(os.fsencode(f"{line}\n"))
+        return line

@@ -1,0 +1,36 @@
+"""The cluster that starts by itself when there is no configuration: this machine, for this user alone."""
+
+import subprocess
+
+from batchyard.cli.cluster import daemons
+from batchyard.cli.cluster.folder import Folder, installed
+from batchyard.cli.console import Console
+from batchyard.conf.location import personal_folder
+
+
+def describe_machine(folder: Folder, port: int = 0, constrain: bool = False, extra: tuple[str, ...] = ()) -> None:
+    line = subprocess.run([installed("slurmd"), "-C"], capture_output=True, text=True, check=True).stdout.strip()
+    facts = dict(pair.split("=", 1) for pair in line.split())
+    lines = [
+        "ClusterName=personal",
+        "SelectTypeParameters=CR_CPU_Memory",
+        f"DefMemPerCPU={int(facts['RealMemory']) // int(facts['CPUs'])}",
+        *extra,
+        f"{line} NodeAddr=127.0.0.1",
+    ]
+    folder.path.chmod(0o700)
+    folder.write(lines, ["AutoDetect=nvml"] * ("Gres" in facts), port, constrain, private=True)
+
+
+def start_personal(console: Console) -> None:
+    folder = Folder(personal_folder())
+    with daemons.locked(folder):
+        if not folder.conf.exists():
+            describe_machine(folder)
+        config = daemons.read(folder)
+        folder.write_env()
+        if daemons.start(config):
+            hardware = [node.hardware for node in config.nodes]
+            cpus, memory = sum(each.cpus for each in hardware), sum(each.memory for each in hardware)
+            size = f"{cpus} CPUs, {memory >> 10} GiB, {sum(len(each.devices) for each in hardware)} GPUs"
+            console.info(f"started your personal cluster ({size}) in {folder.path}; `batchyard down` stops it")

@@ -1,0 +1,69 @@
+"""Takes one step from its request to its exit status."""
+
+import os
+
+from msgspec.structs import replace
+
+from batchyard.cli.console import Console
+from batchyard.cli.run import step as records
+from batchyard.cli.run.grant import Grant
+from batchyard.cli.run.local import LocalStreams
+from batchyard.cli.run.session import Session
+from batchyard.cli.run.step import Invocation
+from batchyard.cli.run.supervisors import Supervisors
+from batchyard.client.cluster import Cluster
+from batchyard.client.wire.codec import encode
+from batchyard.client.wire.loop import Loop
+from batchyard.conf import ranges
+from batchyard.sched.model import environment
+from batchyard.sched.model.job import Exit
+from batchyard.sched.model.replies import JobUpdate
+from batchyard.sched.model.step import Step
+
+
+def launch(asked: Invocation, cluster: Cluster, loop: Loop, update: JobUpdate, console: Console) -> Exit:
+    job, settings, values, operands = update.job, update.settings, asked.values, asked.operands
+    spec = records.step_spec(asked, job, console)
+    supervisors = Supervisors(loop, settings, update.hosts)
+    program = records.program_of(asked, settings, supervisors.rendezvous)
+    if asked.programs:
+        ntasks = spec.request.ntasks or (spec.request.min_nodes or len(job.placement)) * (
+            spec.request.ntasks_per_node or 1
+        )
+        spec = replace(spec, request=replace(spec.request, ntasks=ntasks))
+        program = replace(program, argv_by_task=asked.programs.commands(ntasks))
+    if "debugger-test" in values:
+        for rank, command in enumerate(program.argv_by_task or [program.argv]):
+            console.say(f"task:{rank}, executable:{os.fsdecode(command[0])}")
+        return Exit(1)
+    variables = records.step_environment(asked, spec, job, program, console)
+    grant = Grant(cluster, loop, console, job.id, spec, (encode(program), variables))
+    step = grant.wait(asked.fields.get("immediate"))
+    streams = LocalStreams(loop, asked.fields, values.get("pty"))
+    try:
+        _run_here(values.get("prolog", settings.srun_prolog), operands, update, step, console)
+        for share, ranks in zip(step.placement, step.ranks, strict=True):
+            tasks = f"{len(ranks)} tasks: {ranges.format_ids(ranks)}"
+            console.info(f"launching StepId={job.id}.{step.id} on host {share.node}, {tasks}", verbosity=1)
+        streams.open(job, step.id, program)
+        exit = Session(loop, console, values, settings, grant, supervisors, streams).run(
+            program.stdin.srun or "pty" in values
+        )
+    finally:
+        streams.close()
+    _run_here(values.get("epilog", settings.srun_epilog), operands, update, step, console)
+    return exit
+
+
+def _run_here(program: str, operands: list[str], update: JobUpdate, step: Step, console: Console) -> None:
+    """srun's own prolog or epilog."""
+    if program and program.lower() != "none":
+        import subprocess
+
+        variables = environment.job_variables(update.job, update.settings.cluster_name) | environment.step_variables(
+            step, False
+        )
+        try:
+            subprocess.run([program, *operands], env=dict(os.environ) | variables, stdin=subprocess.DEVNULL)
+        except OSError as error:
+            console.error(f"cannot run {program}: {error.strerror}")

@@ -1,0 +1,104 @@
+"""srun's own side of a step's streams: its standard streams, the files that it opens, and its terminal."""
+
+import contextlib
+import os
+import select
+import signal
+import termios
+import tty
+from collections.abc import Callable
+from typing import Any
+
+from batchyard.cli.console import Failure
+from batchyard.cli.submit.parsers import Fields
+from batchyard.client.wire.loop import Loop
+from batchyard.client.wire.program import Program, Route
+from batchyard.client.wire.stream import STDERR, STDIN, STDOUT
+from batchyard.sched.model.filenames import expand, per_node
+from batchyard.sched.model.job import Job
+
+STREAMS = ("stdin", "stdout", "stderr")
+_CHUNK = 64 << 10
+_BACKGROUND_PAUSE = 0.2
+
+
+def modes(fields: Fields) -> list[bytes]:
+    """Standard error follows standard output, unless it is told otherwise."""
+    stdout = fields.get("stdout", b"")
+    return [fields.get("stdin", b""), stdout, fields.get("stderr") or (stdout if stdout.lower() != b"none" else b"")]
+
+
+def route(mode: bytes) -> Route:
+    if mode.lower() == b"none":
+        return Route()
+    if mode.isdigit():
+        return Route(srun=True, task=int(mode[:9]))
+    return Route(path=mode) if per_node(mode) else Route(srun=True)
+
+
+class LocalStreams:
+    def __init__(self, loop: Loop, fields: Fields, terminal: int | None) -> None:
+        self._loop, self._fields, self._terminal = loop, fields, terminal
+        self._fds = [terminal, terminal, 2] if terminal else [0, 1, 2]
+        self._saved_modes: list[Any] | None = None
+
+    def open(self, job: Job, step: int, program: Program) -> None:
+        opened: dict[bytes, int] = {}
+        for number, mode in enumerate(modes(self._fields)):
+            if route(mode) != Route(srun=True) or mode.lower() in (b"", b"all", b"-"):
+                continue
+            path = os.path.join(program.work_dir, expand(mode, job, step))
+            try:
+                if number == STDIN:
+                    self._fds[number] = os.open(path, os.O_RDONLY)
+                    continue
+                if path not in opened:
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                    truncate = 0 if program.append else os.O_TRUNC
+                    opened[path] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | truncate, 0o666)
+                self._fds[number] = opened[path]
+            except OSError as error:
+                raise Failure(f"Could not open {STREAMS[number]} file {os.fsdecode(path)}: {error.strerror}") from None
+        if self._terminal is not None and os.isatty(self._terminal):
+            self._saved_modes = termios.tcgetattr(self._terminal)
+            tty.setraw(self._terminal, termios.TCSADRAIN)
+
+    def close(self) -> None:
+        if self._saved_modes and self._terminal is not None:
+            with contextlib.suppress(termios.error):
+                termios.tcsetattr(self._terminal, termios.TCSADRAIN, self._saved_modes)
+            self._saved_modes = None
+
+    def read_once(self, deliver: Callable[[bytes], object]) -> None:
+        """Delivers the next piece of standard input when there is one; an empty piece at its end."""
+        fd = self._fds[STDIN]
+
+        def read() -> None:
+            self._loop.on_readable(fd, None)
+            try:
+                data = os.read(fd, _CHUNK)
+            except OSError as error:
+                if isinstance(error, BlockingIOError) or os.isatty(fd):  # in the background: try again later
+                    self._loop.after(_BACKGROUND_PAUSE, lambda: self._loop.on_readable(fd, read))
+                    return
+                data = b""
+            deliver(data)
+
+        signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+        self._loop.on_readable(fd, read)
+
+    def write(self, number: int, data: bytes) -> None:
+        """Blocks while the reader is slow, which in turn holds the tasks back."""
+        fd, rest = self._fds[STDOUT if number == STDOUT else STDERR], memoryview(data)
+        while rest:
+            try:
+                rest = rest[os.write(fd, rest) :]
+            except BlockingIOError:
+                select.select([], [fd], [])
+
+
+def window_size(fd: int) -> tuple[int, int]:
+    try:
+        return termios.tcgetwinsize(fd)
+    except termios.error:
+        return 24, 80

@@ -1,0 +1,84 @@
+"""srun's connections to the supervisors of its step."""
+
+import errno
+import os
+import socket
+from collections.abc import Callable
+
+from batchyard.client.wire import stream
+from batchyard.client.wire.channel import Channel, host_id, listen, serve
+from batchyard.client.wire.codec import decoder
+from batchyard.client.wire.loop import Loop
+from batchyard.client.wire.program import Rendezvous
+from batchyard.conf.records import Settings
+
+_decode = decoder(stream.ToSrun)
+
+
+def _listen() -> tuple[socket.socket, int]:
+    while True:
+        number = 1024 + int.from_bytes(os.urandom(2)) % (65536 - 1024)  # tasks are told it as if it were a port
+        try:
+            return listen(stream.srun_address(number)), number
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+
+
+def _own_address(settings: Settings) -> str:
+    """The address by which this host reaches the controller, which the nodes can therefore reach too. Sends nothing."""
+    family, *_, target = socket.getaddrinfo(
+        settings.controller_address, settings.controller_port, type=socket.SOCK_DGRAM
+    )[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(target)
+        return str(probe.getsockname()[0])
+
+
+class Supervisors:
+    """By their node's position in the step."""
+
+    def __init__(self, loop: Loop, settings: Settings, hosts: tuple[str, ...]) -> None:
+        self.open: dict[int, Channel] = {}
+        self.seen: set[int] = set()
+        self._loop, (self._listener, number) = loop, _listen()
+        here, tunnel_address = host_id(), None
+        if settings.controller_port and set(hosts) != {here}:
+            from batchyard.client.wire import tunnel  # brings in ZeroMQ, which no step on one host needs
+
+            tunnel_address = tunnel.offer(stream.srun_address(number), _own_address(settings), settings.srun_port_range)
+        self.rendezvous = Rendezvous(here, number, os.urandom(16), tunnel_address)
+
+    def start(self, on_message: Callable[[int, stream.ToSrun], object], on_close: Callable[[int], object]) -> None:
+        serve(self._loop, self._listener, lambda sock: self._accept(sock, on_message, on_close))
+
+    def send(self, node: int, message: stream.FromSrun) -> None:
+        if channel := self.open.get(node):
+            channel.send(message)
+
+    def broadcast(self, message: stream.FromSrun) -> None:
+        for channel in self.open.values():
+            channel.send(message)
+
+    def _accept(
+        self, sock: socket.socket, on_message: Callable[[int, stream.ToSrun], object], on_close: Callable[[int], object]
+    ) -> None:
+        node: int | None = None
+
+        def receive(message: stream.ToSrun) -> None:
+            nonlocal node
+            if node is None:
+                if not isinstance(message, stream.Hello) or message.token != self.rendezvous.token:
+                    channel.close()
+                    return
+                node = message.node_id
+                self.open[node] = channel
+                self.seen.add(node)
+            on_message(node, message)
+
+        def closed() -> None:
+            if node is not None:
+                del self.open[node]
+                on_close(node)
+
+        channel = Channel(self._loop, sock, _decode, receive, closed)

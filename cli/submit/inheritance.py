@@ -1,0 +1,75 @@
+"""What a job takes from the process that submits it: variables, umask and resource limits."""
+
+import os
+import re
+import resource
+
+from batchyard.cli.console import Failure
+from batchyard.cli.submit.parsers import LIMITS, Fields
+from batchyard.sched.model.environment import Variables
+
+MAX_ENVIRONMENT = 8 << 20
+# So that the launchers of MPI libraries start their helpers in a step that holds none of the job's resources.
+_MPI_LAUNCHERS = (
+    "HYDRA_LAUNCHER_EXTRA_ARGS",
+    "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS",
+    "OMPI_MCA_plm_slurm_args",
+    "PRTE_MCA_plm_slurm_args",
+)
+
+
+def exported(environ: Variables, export: str) -> tuple[Variables, bool]:
+    """The variables that --export selects, and whether that is all of them."""
+    items = [item.strip() for item in re.findall(r"""(?:"[^"]*"|'[^']*'|[^,])+""", export)] or ["ALL"]
+    keywords = {item.upper() for item in items} & {"ALL", "NONE", "NIL"}
+    everything = "ALL" in keywords
+    chosen = {name: value for name, value in environ.items() if everything or name.startswith("SLURM_")}
+    for item in items:
+        name, equals, value = item.partition("=")
+        if equals:
+            chosen[name] = value[1:-1] if value[:1] in "'\"" and value[-1:] == value[:1] and len(value) > 1 else value
+        elif name in environ:
+            chosen[name] = environ[name]
+    return chosen, everything
+
+
+def option_variables(fields: Fields) -> Variables:
+    """The options that steps inherit, besides those of the job's shape."""
+    append = fields.get("append")
+    variables = {
+        "SLURM_DISTRIBUTION": fields.get("distribution_text"),
+        "SLURM_DIST_PLANESIZE": fields.get("distribution") == "plane" and str(fields["plane_size"]),
+        "SLURM_EXPORT_ENV": fields.get("export"),
+        "SLURM_OPEN_MODE": append is not None and ("a" if append else "t"),
+        "SLURM_TRES_BIND": fields.get("tres_bind"),
+        "SLURM_GPU_BIND": fields.get("tres_bind", "").partition(":")[2],
+    }
+    return {name: value for name, value in variables.items() if value}
+
+
+def submission_variables(environ: Variables, fields: Fields) -> Variables:
+    dependencies = fields.get("dependencies")
+    items = (
+        [f"{item.kind}:{item.job}" if item.job else item.kind for item in dependencies.items] if dependencies else []
+    )
+    return {
+        **{name: environ.get(name, "--external-launcher") for name in _MPI_LAUNCHERS},
+        **({"SLURM_JOB_DEPENDENCY": ("?" if dependencies and dependencies.any else ",").join(items)} if items else {}),
+        **option_variables(fields),
+        "SLURM_SUBMIT_DIR": os.getcwd(),
+        "SLURM_PRIO_PROCESS": str(os.getpriority(os.PRIO_PROCESS, 0)),
+    }
+
+
+def checked_size(packed: bytes) -> bytes:
+    if len(packed) > MAX_ENVIRONMENT:
+        raise Failure(f"the environment takes {len(packed)} bytes, and the limit is {MAX_ENVIRONMENT >> 20} MiB")
+    return packed
+
+
+def process_settings() -> Fields:
+    os.umask(umask := os.umask(0))
+    return {
+        "umask": umask,
+        "limits": {name: resource.getrlimit(getattr(resource, f"RLIMIT_{name.upper()}"))[0] for name in LIMITS},
+    }

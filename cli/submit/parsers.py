@@ -1,0 +1,187 @@
+"""The values of job options that need more than one of the common parsers."""
+
+import os
+import re
+import time
+from typing import Any
+
+from batchyard.cli import values
+from batchyard.conf import ranges
+from batchyard.conf.binding import parse_cpu_binding, parse_gpu_binding
+from batchyard.conf.constraint import parse_constraint
+from batchyard.conf.gres import parse_gres
+from batchyard.conf.records import Gres
+from batchyard.conf.signals import parse_signal
+from batchyard.conf.sizes import parse_count, parse_memory
+from batchyard.conf.times import parse_duration, parse_time
+from batchyard.sched.model.job import WarningSignal
+
+Fields = dict[str, Any]  # of JobSpec, Request, StepSpec and Program; an option may set several
+
+LIMITS = ("as", "core", "cpu", "data", "fsize", "memlock", "nofile", "nproc", "rss", "stack")
+_ALL_MAIL = ("BEGIN", "END", "FAIL", "INVALID_DEPEND", "REQUEUE", "STAGE_OUT")
+_MAIL = (*_ALL_MAIL, "TIME_LIMIT", "TIME_LIMIT_90", "TIME_LIMIT_80", "TIME_LIMIT_50", "ARRAY_TASKS")
+_HINTS: dict[str, Fields] = {
+    "compute_bound": {"threads_per_core": 1},
+    "memory_bound": {"threads_per_core": 1, "ntasks_per_socket": 1},
+    "multithread": {"threads_per_core": 0},
+    "nomultithread": {"threads_per_core": 1},
+}
+_LARGEST = 2**31 - 1
+
+count = values.at_least(0)
+positive = values.at_least(1)
+
+
+def _bounded(number: int, largest: int = _LARGEST) -> int:
+    if number > largest:
+        raise ValueError(f"the largest allowed is {largest}")
+    return number
+
+
+def memory(text: str) -> int:
+    return _bounded(parse_memory(text), 2**48)
+
+
+def duration(text: str) -> int:
+    return _bounded(parse_duration(text) or 0)
+
+
+def moment(text: str) -> float:
+    return parse_time(text, time.time())
+
+
+def node_count(text: str) -> Fields:
+    if "," in text or ":" in text:
+        sizes = ranges.parse_ranges(text)
+        if ranges.count(sizes) > 4096 or not sizes[0][0]:
+            raise ValueError("a list of sizes holds at most 4096, each at least 1")
+        return {
+            "min_nodes": sizes[0][0],
+            "max_nodes": _bounded(sizes[-1][1]),
+            "node_counts": tuple(ranges.members(sizes)),
+        }
+    least, dash, most = text.partition("-")
+    low = _bounded(parse_count(least)) if least or not dash else 1
+    high = _bounded(parse_count(most)) if most else 0 if dash else low
+    if not low or 0 < high < low:
+        raise ValueError(f"'{text}' is not a count from 1, or a range from fewer to more")
+    return {"min_nodes": low, "max_nodes": high, "node_counts": ()}
+
+
+def gpus(text: str) -> tuple[Gres, ...]:
+    return parse_gres(text, "gpu")
+
+
+def gres(text: str) -> tuple[Gres, ...]:
+    return parse_gres(text) or (Gres("gpu", count=0),)  # "none" must still count as having been said
+
+
+def tres_per_task(text: str) -> Fields:
+    fields: Fields = {}
+    for item in values.words(text):
+        if cpus := re.fullmatch("cpu[=:](.*)", item):
+            fields["cpus_per_task"] = positive(cpus[1])
+        elif item.startswith(("gres/", "gres:")):
+            fields["gres_per_task"] = fields.get("gres_per_task", ()) + parse_gres(item)
+        else:
+            raise ValueError(f"'{item}' is neither cpu=COUNT nor gres/NAME[:TYPE]=COUNT")
+    return fields
+
+
+def tres_bind(text: str) -> str:
+    parse_gpu_binding(text)
+    return text
+
+
+def gpu_bind(text: str) -> str:
+    return tres_bind(f"gres/gpu:{text}")
+
+
+def cpu_bind(text: str) -> str:
+    parse_cpu_binding(text)
+    return text
+
+
+def constraint(text: str) -> str:
+    if text:
+        parse_constraint(values.text(text))
+    return values.text(text)
+
+
+def array(text: str) -> Fields:
+    tasks, percent, throttle = text.partition("%")
+    try:
+        return {"array": ranges.parse_ranges(tasks), "array_throttle": count(throttle) if percent else 0}
+    except ValueError as error:
+        raise ValueError(f"Invalid job array specification: {error}") from None
+
+
+def warning_signal(text: str) -> WarningSignal:
+    flags, _, rest = text.rpartition(":")
+    if set(flags.upper()) - {"B", "R"}:
+        raise ValueError(f"'{flags}:' is neither B: nor R:")
+    name, at, lead = rest.partition("@")
+    return WarningSignal(parse_signal(name), _bounded(count(lead), 65535) if at else 60, "B" in flags.upper())
+
+
+def signals(text: str) -> tuple[int, ...]:
+    return tuple(map(parse_signal, values.words(text)))
+
+
+def mail_types(text: str) -> tuple[str, ...]:
+    choose = values.one_of("none", "all", *map(str.lower, _MAIL))
+    chosen = {choose(word).upper() for word in values.words(text)}
+    return () if "NONE" in chosen else tuple(t for t in _MAIL if t in chosen or ("ALL" in chosen and t in _ALL_MAIL))
+
+
+def exclusive(text: str) -> Fields:
+    kind = values.one_of("", "exclusive", "allocation", "user")(text)
+    return {"exclusive": "USER" if kind == "user" else "NODE"} | ({"exact": True} if kind in ("", "exclusive") else {})
+
+
+def hint(text: str) -> Fields:
+    return _HINTS[values.one_of(*_HINTS)(text)]
+
+
+def node_info(text: str) -> Fields:
+    names, parts = ("sockets_per_node", "cores_per_socket", "threads_per_core"), text.split(":")
+    if len(parts) > len(names):
+        raise ValueError("it takes SOCKETS[:CORES[:THREADS]]")
+    return {name: 0 if part in ("*", "") else positive(part) for name, part in zip(names, parts, strict=False)}
+
+
+def distribution(text: str) -> Fields:
+    """Only the first level, over nodes, chooses anything: within a node CPUs are always taken in order."""
+    levels, *flags = text.lower().split(",")
+    if levels in ("pack", "nopack"):
+        levels, flags = "*", [levels]
+    first, *others = levels.split(":")
+    name, _, size = first.partition("=")
+    for level in others:
+        values.one_of("*", "block", "cyclic", "fcyclic")(level)
+    name = values.one_of("*", "block", "cyclic", "arbitrary", "plane")(name)
+    return {
+        "distribution": "block" if name == "*" else name,
+        "distribution_text": text,
+        "plane_size": positive(size or os.environ.get("SLURM_DIST_PLANESIZE", "")) if name == "plane" else 1,
+        "pack": [values.one_of("pack", "nopack")(flag) for flag in flags][-1:] == ["pack"],
+    }
+
+
+def append(text: str) -> bool:
+    return values.one_of("append", "truncate", "a", "t")(text).startswith("a")
+
+
+def propagate(text: str) -> tuple[str, ...]:
+    return tuple(map(values.one_of("all", "none", *LIMITS), values.words(text)))
+
+
+def mpi(text: str) -> str:
+    if text.lower().startswith("pmix"):
+        raise ValueError("PMIx is not supported: use pmi2, or start Open MPI with mpirun inside an allocation")
+    return values.one_of("none", "pmi2", "list")(text)
+
+
+def path(text: str) -> bytes:
+    return os.fsencode(text)

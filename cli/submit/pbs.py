@@ -1,0 +1,72 @@
+"""Translates #PBS directives into sbatch's options."""
+
+import re
+from collections.abc import Iterator
+
+from batchyard.cli.console import Console
+
+_SAME = {
+    "-A": "account",
+    "-d": "chdir",
+    "-e": "error",
+    "-J": "array",
+    "-M": "mail-user",
+    "-N": "job-name",
+    "-o": "output",
+    "-q": "partition",
+    "-t": "array",
+}
+_RESOURCES = {
+    "file": "tmp",
+    "mem": "mem",
+    "mpiprocs": "ntasks-per-node",
+    "mppdepth": "cpus-per-task",
+    "mppnppn": "ntasks-per-node",
+    "mppwidth": "ntasks",
+    "ncpus": "mincpus",
+    "ngpus": "gpus-per-node",
+    "gpus": "gpus-per-node",
+    "nice": "nice",
+    "nodes": "nodes",
+    "pmem": "mem-per-cpu",
+    "ppn": "ntasks-per-node",
+    "procs": "ntasks",
+    "select": "nodes",
+    "walltime": "time",
+}
+_MAIL = {"a": "FAIL", "b": "BEGIN", "e": "END", "n": "NONE"}
+_FLAGS = {"-h": "--hold", "-V": "--export=ALL", "-I": "", "-z": ""}
+
+
+def translate(words: list[str], console: Console) -> Iterator[str]:
+    rest = iter(words)
+    for word in rest:
+        if word in _FLAGS:
+            yield from filter(None, [_FLAGS[word]])
+            continue
+        option, value = word[:2], word[2:] or next(rest, "")
+        if option in _SAME:
+            yield f"--{_SAME[option]}={value}"
+        elif option == "-l":
+            yield from _resources(value, console)
+        elif option == "-m":
+            yield f"--mail-type={','.join(_MAIL.get(letter, letter) for letter in value)}"
+        elif option == "-v":
+            yield f"--export=ALL,{value}"
+        elif option == "-r":
+            yield "--requeue" if value == "y" else "--no-requeue"
+        elif option == "-W" and value.startswith("depend="):
+            yield f"--dependency={value.removeprefix('depend=')}"
+        elif option != "-j":  # the two streams are joined unless -e parts them
+            console.warn(f"#PBS {option} {value} has no equivalent, and is ignored")
+
+
+def _resources(text: str, console: Console) -> Iterator[str]:
+    for item in re.split(r",|:(?=[a-z])", text):
+        name, _, value = item.partition("=")
+        if name not in _RESOURCES:
+            console.warn(f"#PBS -l {item} has no equivalent, and is ignored")
+        elif name == "nodes" and not value.isdecimal():
+            yield f"--nodelist={value.replace('+', ',')}"
+        else:
+            yield f"--{_RESOURCES[name]}={value}"

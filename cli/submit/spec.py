@@ -1,0 +1,145 @@
+"""From option values to the records of a job."""
+
+import os
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from batchyard.cli import values as parse
+from batchyard.cli.console import Console, Failure
+from batchyard.cli.options import Command, Values
+from batchyard.cli.submit.parsers import Fields
+from batchyard.cli.submit.table import JobOption
+from batchyard.sched.model.job import JobSpec, Kind
+from batchyard.sched.model.replies import BAD_GRES
+from batchyard.sched.model.resources import Request
+
+R = TypeVar("R", bound=Struct)
+
+_MEMORY = ("mem_per_node", "mem_per_cpu", "mem_per_gpu")
+# Of each group a job may use one. What is said explicitly silences the rest of its group in the environment.
+_RIVALS = {
+    _MEMORY: "--mem, --mem-per-cpu, and --mem-per-gpu are mutually exclusive.",
+    (
+        "cpus_per_task",
+        "cpus_per_gpu",
+    ): "--cpus-per-task, --tres-per-task=cpu:#, and --cpus-per-gpu are mutually exclusive",
+    ("ntasks_per_gpu", "gres_per_task"): "--gpus-per-task is mutually exclusive with --ntasks-per-gpu",
+    ("ntasks_per_gpu", "gres_per_socket"): "--gpus-per-socket is mutually exclusive with --ntasks-per-gpu",
+    ("ntasks_per_gpu", "ntasks_per_node"): "--ntasks-per-node is mutually exclusive with --ntasks-per-gpu",
+    ("exclusive", "oversubscribe"): "--exclusive and --oversubscribe options are mutually exclusive",
+}
+
+
+def fields_of(command: Command, values: Values) -> Fields:
+    fields: Fields = {}
+    # Options that set several fields go first, so that one that sets a single field wins.
+    for name, value in sorted(values.items(), key=lambda item: not isinstance(item[1], dict)):
+        option = command.by_name[name]
+        if isinstance(value, dict):
+            fields |= value
+        elif isinstance(option, JobOption) and option.field:
+            fields[option.field] = value if option.value else bool(value)
+    if fields.pop("no_requeue", False):
+        fields["requeue"] = False
+    return fields
+
+
+def unrivalled(ambient: Fields, explicit: Fields) -> Fields:
+    silenced = {name for group in _RIVALS if explicit.keys() & group for name in group if name not in explicit}
+    if names_gpus(explicit, "gres_per_node"):
+        silenced.add("gpus_per_node")
+    return {name: value for name, value in ambient.items() if name not in silenced}
+
+
+def names_gpus(fields: Fields, name: str) -> bool:
+    return any(item.name == "gpu" for item in fields.get(name, ()))
+
+
+def record(kind: type[R], fields: Fields, /, **more: Any) -> R:
+    return kind(**{name: fields[name] for name in kind.__struct_fields__ if name in fields} | more)
+
+
+def request_of(fields: Fields, console: Console) -> Request:
+    for group, problem in _RIVALS.items():
+        if sum(fields.get(name) is not None if group is _MEMORY else bool(fields.get(name)) for name in group) > 1:
+            raise Failure(problem, level="fatal")
+    fields = dict(fields)
+    if gpus := fields.get("gpus_per_node"):
+        if names_gpus(fields, "gres_per_node") and any(item.count for item in gpus):
+            raise Failure("--gpus-per-node and --gres=gpu are mutually exclusive.", level="fatal")
+        fields |= {"gres_per_node": fields.get("gres_per_node", ()) + gpus, "by_gpus_per_node": True}
+    hosts = fields.get("nodelist") or _host_file()
+    if fields.get("distribution") == "arbitrary":
+        if not hosts or fields.get("ntasks", 0) > len(hosts):
+            raise Failure("--distribution=arbitrary needs a node for each task, from --nodelist or SLURM_HOSTFILE")
+        layout = hosts[: fields.get("ntasks") or None]
+        fields |= {"layout": layout, "ntasks": len(layout), "min_nodes": 0, "max_nodes": 0}
+        hosts = layout
+    fields["nodelist"] = tuple(dict.fromkeys(hosts))
+    tasks, nodes = fields.get("ntasks", 0), fields.get("min_nodes", 0)
+    if 0 < tasks < nodes:
+        console.warn(f"can't run {tasks} processes on {nodes} nodes, setting nnodes to {tasks}")
+        fields |= {"min_nodes": tasks, "max_nodes": tasks, "node_counts": ()}
+    return record(Request, fields)
+
+
+def _host_file() -> tuple[str, ...]:
+    try:
+        return parse.node_file(path) if (path := os.environ.get("SLURM_HOSTFILE")) else ()
+    except ValueError as error:
+        raise Failure(f"SLURM_HOSTFILE: {error}") from None
+
+
+def _check_gpus(request: Request) -> None:
+    counted = request.ntasks or request.gres_per_job or request.ntasks_per_node or request.ntasks_per_socket
+    problem = ""
+    if any(item.count for item in request.gres_per_task) and not (
+        counted or 0 < request.min_nodes == request.max_nodes
+    ):
+        problem = ". --gpus-per-task or --tres-per-task used without either --gpus or -n/--ntasks is not allowed."
+    for total in filter(lambda item: item.count, request.gres_per_job):
+        per_node, per_task = (
+            sum(i.count for i in items if i.name == total.name)
+            for items in (request.gres_per_node, request.gres_per_task)
+        )
+        if total.count < request.min_nodes:
+            problem = ", --gpus < -N"
+        elif (per_node and total.count % per_node) or (per_task and total.count % per_task):
+            problem = ", --gpus is not a multiple of --gpus-per-node or --gpus-per-task"
+    if problem:
+        raise Failure(f"Failed to validate job spec{problem}", BAD_GRES)
+
+
+def working_folder(fields: Fields) -> bytes:
+    try:
+        return os.path.abspath(bytes(fields.get("work_dir", b".")))
+    except FileNotFoundError:
+        raise Failure("the current folder no longer exists") from None
+
+
+def job_spec(kind: Kind, fields: Fields, console: Console, default_name: str, argv: list[str], **more: Any) -> JobSpec:
+    request = request_of(fields, console)
+    _check_gpus(request)
+    streams = {name: b"" for name in ("stdin", "stdout", "stderr") if kind is not Kind.BATCH}
+    return record(
+        JobSpec,
+        fields | streams,
+        kind=kind,
+        name=fields.get("name") or parse.text(os.path.basename(default_name)),
+        request=request,
+        work_dir=working_folder(fields),
+        submit_line=submit_line(console, argv),
+        submit_host=os.uname().nodename.partition(".")[0],
+        submit_session=os.getsid(0),
+        **more,
+    )
+
+
+def submit_line(console: Console, argv: list[str]) -> bytes:
+    return os.fsencode(" ".join([console.program, *argv]))[:4096]
+
+
+def refuse_heterogeneous(operands: list[str]) -> None:
+    if operands[:1] == [":"]:
+        raise Failure("heterogeneous jobs are not supported")

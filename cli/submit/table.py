@@ -1,0 +1,228 @@
+"""The options of sbatch, salloc and srun. This one table feeds command lines, #SBATCH lines, variables and help."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from batchyard.cli import values as v
+from batchyard.cli.options import Option, help_options
+from batchyard.cli.submit import parsers as p
+from batchyard.conf.dependency import parse_dependencies
+from batchyard.conf.signals import parse_signal
+
+_PREFIXES = {"sbatch": ("SBATCH_",), "salloc": ("SALLOC_",), "srun": ("SLURM_", "SRUN_", "SLURMD_")}
+_EVERYONE_S = ("SLURM_HINT", "SLURM_CLUSTERS")
+_LETTERS = {"sbatch": "b", "salloc": "a", "srun": "r"}
+
+
+@dataclass(frozen=True)
+class JobOption(Option):
+    """`commands` has b for sbatch, a for salloc and r for srun. A variable's `*` stands for the command's prefix."""
+
+    commands: str = "bar"
+    field: str = ""  # that it sets; a parser that gives a dictionary names its own
+
+
+def _option(
+    spelling: str,
+    field: str,
+    parse: Callable[[str], Any],
+    help: str,
+    variables: str = "",
+    commands: str = "bar",
+    **more: Any,
+) -> JobOption:
+    """The spelling is as in `N,nodes=count`; a flag has no `=`."""
+    letter, _, long = spelling.rpartition(",")
+    name, _, value = long.partition("=")
+    return JobOption(
+        name, letter, value, help, parse, variables=tuple(variables.split()), commands=commands, field=field, **more
+    )
+
+
+def _flag(spelling: str, field: str, help: str, variables: str = "", commands: str = "bar", **more: Any) -> JobOption:
+    return _option(spelling, field, str, help, variables, commands, **more)
+
+
+def _group(spellings: str, commands: str = "bar", **status: str) -> list[JobOption]:
+    """Options that do nothing here, for one reason. A closing `?` makes the value optional."""
+    return [
+        _option(
+            each.rstrip("?"),
+            "",
+            lambda text: text or "yes",
+            "",
+            "",
+            commands,
+            bare="" if "?" in each else None,
+            **status,
+        )
+        for each in spellings.split()
+    ]
+
+
+# fmt: off
+_SHAPE = (
+    _option("N,nodes=N", "", p.node_count, "number of nodes, or a range min-max", "SLURM_JOB_NUM_NODES SLURM_NNODES"),
+    _option("n,ntasks=ntasks", "ntasks", p.positive, "number of tasks", "SLURM_NTASKS SLURM_NPROCS"),
+    _option("c,cpus-per-task=ncpus", "cpus_per_task", p.positive, "CPUs for each task", "SRUN_CPUS_PER_TASK SLURM_CPUS_PER_TASK"),
+    _option("ntasks-per-node=n", "ntasks_per_node", p.count, "tasks on each node; with -n, the most", "SLURM_NTASKS_PER_NODE", aliases=("tasks-per-node",)),
+    _option("ntasks-per-socket=n", "ntasks_per_socket", p.count, "tasks for each socket", "SLURM_NTASKS_PER_SOCKET"),
+    _option("ntasks-per-core=n", "ntasks_per_core", p.count, "most tasks on one core", "SLURM_NTASKS_PER_CORE"),
+    _option("mincpus=n", "min_cpus", p.count, "least CPUs on each node"),
+    _option("mem=MB", "mem_per_node", p.memory, "memory on each node; 0 is all of it", "*MEM_PER_NODE"),
+    _option("mem-per-cpu=MB", "mem_per_cpu", p.memory, "memory for each CPU", "*MEM_PER_CPU"),
+    _option("tmp=MB", "tmp_disk", p.memory, "least temporary disk on each node"),
+    _option("sockets-per-node=S", "sockets_per_node", p.count, "only nodes with this many sockets"),
+    _option("cores-per-socket=C", "cores_per_socket", p.count, "only nodes with this many cores in a socket"),
+    _option("threads-per-core=T", "threads_per_core", p.count, "threads to use in each core", "*THREADS_PER_CORE"),
+    _option("B,extra-node-info=S[:C[:T]]", "", p.node_info, "the three options above, in one"),
+    _option("hint=type", "", p.hint, "compute_bound, memory_bound, multithread or nomultithread", "*HINT SLURM_HINT"),
+    _option("m,distribution=type", "", p.distribution, "block, cyclic, plane=size or arbitrary[,pack]", "SBATCH_DISTRIBUTION SLURM_DISTRIBUTION"),
+    _option("exclusive=user", "", p.exclusive, "share no node with other jobs, or with other users; for a step, --exact", "*EXCLUSIVE", bare=""),
+    _flag("O,overcommit", "overcommit", "allow more tasks than CPUs", "*OVERCOMMIT"),
+)
+_GPUS = (
+    _option("G,gpus=n", "gres_per_job", p.gpus, "GPUs in all, as [type:]count", "*GPUS"),
+    _option("gpus-per-node=n", "gpus_per_node", p.gpus, "GPUs on each node", "*GPUS_PER_NODE"),
+    _option("gpus-per-socket=n", "gres_per_socket", p.gpus, "GPUs for each socket"),
+    _option("gpus-per-task=n", "gres_per_task", p.gpus, "GPUs for each task, which sees only its own", "*GPUS_PER_TASK"),
+    _option("gres=list", "gres_per_node", p.gres, "generic resources on each node, as name[:type][:count]", "SLURM_STEP_GRES *GRES"),
+    _option("tres-per-task=list", "", p.tres_per_task, "resources for each task, as in cpu=4,gres/gpu=1", "*TRES_PER_TASK"),
+    _option("cpus-per-gpu=n", "cpus_per_gpu", p.positive, "CPUs for each GPU", "*CPUS_PER_GPU"),
+    _option("mem-per-gpu=MB", "mem_per_gpu", p.memory, "memory for each GPU", "*MEM_PER_GPU"),
+    _option("ntasks-per-gpu=n", "ntasks_per_gpu", p.positive, "tasks for each GPU", "SLURM_NTASKS_PER_GPU"),
+    _option("gpu-bind=type", "tres_bind", p.gpu_bind, "none, closest, per_task:n, single:n, map_gpu:list or mask_gpu:list", "*GPU_BIND"),
+    _option("tres-bind=spec", "tres_bind", p.tres_bind, "the same, as gres/gpu:type", "*TRES_BIND"),
+    _option("gpu-freq=spec", "tres_freq", lambda text: f"gpu:{v.text(text)}", "", no_effect="GPU clocks are left as they are"),
+)
+_NODES = (
+    _option("p,partition=names", "partitions", v.words, "partition, or several to take the first that is free", "*PARTITION"),
+    _option("w,nodelist=hosts", "nodelist", v.nodes, "nodes to include, or a file of them"),
+    _option("F,nodefile=file", "nodelist", v.node_file, "a file of nodes to include"),
+    _option("x,exclude=hosts", "exclude", v.nodes, "nodes to stay off"),
+    _option("C,constraint=list", "constraint", p.constraint, "features that the nodes must have", "*CONSTRAINT"),
+    _option("prefer=list", "prefer", p.constraint, "features to try for first"),
+    _flag("contiguous", "contiguous", "take nodes that follow one another"),
+    _flag("spread-job", "spread", "spread the tasks over as many nodes as possible", "*SPREAD_JOB"),
+    _flag("use-min-nodes", "use_min_nodes", "prefer the fewest nodes of a range", "*USE_MIN_NODES"),
+    _option("k,no-kill=off", "no_kill", v.boolean, "go on when one of the nodes fails", "*NO_KILL", bare="on"),
+)
+_JOB = (
+    _option("J,job-name=name", "name", v.text, "name of the job", "SBATCH_JOB_NAME SLURM_JOB_NAME"),
+    _option("t,time=time", "time_limit", p.duration, "time limit, as minutes or [days-]hours:minutes:seconds", "*TIMELIMIT"),
+    _option("time-min=time", "time_min", p.duration, "least time limit to accept"),
+    _option("b,begin=time", "begin", p.moment, "do not start before this"),
+    _option("deadline=time", "deadline", p.moment, "give up if the job cannot end before this"),
+    _option("d,dependency=list", "dependencies", parse_dependencies, "wait for other jobs, as in afterok:12", "SLURM_DEPENDENCY"),
+    _flag("H,hold", "hold", "submit it held"),
+    _option("nice=value", "nice", v.integer, "lower the priority by this much (100)", bare="100"),
+    _option("priority=value", "priority", lambda text: 2**31 - 1 if text.upper() == "TOP" else p.count(text), "set the priority (administrators)"),
+    _option("signal=[B:]sig[@time]", "warning", p.warning_signal, "send a signal this many seconds before the time limit", "*SIGNAL"),
+    _option("mail-type=list", "mail_types", p.mail_types, "events to mail about: BEGIN, END, FAIL, ALL and others"),
+    _option("mail-user=address", "mail_user", v.text, "who gets the mail"),
+    _option("A,account=name", "account", v.text, "account to record the job under", "*ACCOUNT"),
+    _option("q,qos=qos", "qos", v.text, "quality of service to record the job under", "*QOS"),
+    _option("wckey=key", "wckey", v.text, "workload key to record the job under", "*WCKEY"),
+    _option("comment=text", "comment", v.text, "any text"),
+    _option("extra=text", "extra", v.text, "any further text"),
+    _option("D,chdir=folder", "work_dir", p.path, "working folder", "SLURM_REMOTE_CWD SLURM_WORKING_DIR"),
+    _option("M,clusters=names", "clusters", v.words, "this cluster's name, or all", "*CLUSTERS SLURM_CLUSTERS", aliases=("cluster",)),
+    _flag("s,oversubscribe", "oversubscribe", "", no_effect="CPUs are never shared between jobs"),
+    _flag("Q,quiet", "", "print errors only"),
+    _flag("v,verbose", "", "say more; repeat for more still", "*DEBUG", adds=True),
+    _flag("test-only", "", "say when the job could start, and submit nothing", commands="br"),
+    _option("I,immediate=secs", "immediate", p.count, "give up unless it starts within this time", "*IMMEDIATE", "ar", bare="1"),
+)
+_STREAMS = (
+    _option("i,input=in", "stdin", p.path, "file for standard input", "SBATCH_INPUT SRUN_INPUT SLURM_STDINMODE", "br"),
+    _option("o,output=out", "stdout", p.path, "file for standard output, with patterns such as %j", "SBATCH_OUTPUT SRUN_OUTPUT SLURM_STDOUTMODE", "br"),
+    _option("e,error=err", "stderr", p.path, "file for standard error", "SBATCH_ERROR SRUN_ERROR SLURM_STDERRMODE", "br"),
+    _option("open-mode=mode", "append", p.append, "append or truncate", "*OPEN_MODE", "br"),
+    _option("export=names", "export", str, "variables to pass on: ALL, NONE, NIL or a list", "SBATCH_EXPORT SRUN_EXPORT_ENV SLURM_EXPORT_ENV", "br"),
+    _option("propagate=limits", "propagate", p.propagate, "resource limits to pass on", commands="br", bare="all"),
+)
+_SBATCH = (
+    _option("a,array=indexes", "", p.array, "run as an array, as in 0-15:4%2", "*ARRAY_INX", "b"),
+    _option("wrap=command", "", str, "run this shell command, and no script", commands="b"),
+    _flag("W,wait", "", "wait for the job, and exit with its status", "*WAIT", "b"),
+    _flag("parsable", "", "print only the job's id", commands="b"),
+    _option("requeue=expedite", "requeue", lambda text: v.one_of("", "expedite")(text) is not None, "allow the job to be requeued", "*REQUEUE", "b", bare=""),
+    _flag("no-requeue", "no_requeue", "never requeue the job", "*NO_REQUEUE", "b"),
+    _option("kill-on-invalid-dep=yes|no", "kill_on_invalid_dependency", v.boolean, "cancel it if a dependency can never be met", commands="b"),
+    _option("export-file=file", "", str, "file or descriptor with the environment, separated by NULs", commands="b"),
+    _option("get-user-env=mode", "", str, "start from a login environment", "*GET_USER_ENV", "b", bare=""),
+    _flag("ignore-pbs", "", "ignore #PBS lines", "*IGNORE_PBS", "b"),
+    _option("wait-all-nodes=0|1", "", v.boolean, "as if 1: a job starts only when all its nodes are ready", "*WAIT_ALL_NODES", "ba"),
+)
+_SALLOC = (
+    _option("K,kill-command=signal", "", lambda text: parse_signal(text) if text else 0, "signal the command when the allocation is revoked", "*KILL_CMD", "a", bare=""),
+    _flag("no-shell", "", "exit once the nodes are allocated, and run nothing", commands="a"),
+    _flag("bell", "", "ring the terminal's bell when the allocation is granted", "*BELL", "a"),
+    _flag("no-bell", "", "never ring it", "*NO_BELL", "a"),
+)
+_SRUN = (
+    _option("jobid=id", "", v.job_ref, "run in this job's allocation", "SLURM_JOB_ID SLURM_JOBID", "r"),
+    _flag("exact", "exact", "take only the CPUs asked for, so that other steps can run", "*EXACT", "r"),
+    _flag("overlap", "overlap", "share resources with other steps", "*OVERLAP", "r"),
+    _flag("external-launcher", "external", "see the whole allocation, and hold none of it", commands="r"),
+    _option("r,relative=n", "relative", p.count, "start from this node of the job", commands="r"),
+    _flag("l,label", "label", "put the task's number before each line", "*LABELIO", "r"),
+    _flag("u,unbuffered", "unbuffered", "pass output on at once", "*UNBUFFEREDIO", "r"),
+    _option("pty=fd", "", p.count, "run task 0 in a terminal", commands="r", bare="0"),
+    _flag("multi-prog", "", "the operand is a file of programs, by task", commands="r"),
+    _flag("debugger-test", "", "list each task's program, and launch nothing", commands="r"),
+    _option("mpi=type", "mpi", p.mpi, "pmi2 (the default), none or list", "*MPI_TYPE", "r"),
+    _option("cpu-bind=type", "cpu_bind", p.cpu_bind, "[verbose,]none, threads, cores, sockets, map_cpu:list or mask_cpu:list", "*CPU_BIND", "r", aliases=("cpu_bind",)),
+    _option("K,kill-on-bad-exit=0|1", "kill_on_bad_exit", v.boolean, "end the step when any task fails", "*KILL_BAD_EXIT", "r", bare="1"),
+    _option("W,wait=secs", "wait", p.count, "end the step this long after its first task ends", "*WAIT", "r"),
+    _flag("E,preserve-env", "keep_counts", "leave SLURM_NNODES and SLURM_NTASKS as they are", commands="r"),
+    _flag("X,disable-status", "", "pass Ctrl-C on to the tasks", "*DISABLE_STATUS", "r"),
+    _flag("quit-on-interrupt", "", "end the step at the first Ctrl-C", commands="r"),
+    _option("ignore-signals=list", "", p.signals, "signals not to pass on", commands="r"),
+    _option("prolog=program", "", str, "run this here before the step", "*PROLOG", "r"),
+    _option("epilog=program", "", str, "run this here after the step", "*EPILOG", "r"),
+    _option("task-prolog=program", "task_prolog", p.path, "run this before each task", "*TASK_PROLOG", "r"),
+    _option("task-epilog=program", "task_epilog", p.path, "run this after each task", "*TASK_EPILOG", "r"),
+)
+# fmt: on
+_INERT = (
+    *_group("acctg-freq=spec profile=type", no_effect="use is sampled as JobAcctGatherFrequency says"),
+    *_group("cpu-freq=spec", no_effect="CPU clocks are left as they are"),
+    *_group("mem-bind=type gres-flags=type", no_effect="memory and GPUs are not matched to CPUs"),
+    *_group("mem-update=spec oom-kill-step=0|1?", no_effect="memory is counted but not limited"),
+    *_group("switches=count segment=size consolidate-segments spread-segments", no_effect="placement ignores topology"),
+    *_group("network=type delay-boot=minutes stepmgr", no_effect="there is nothing here for it to choose"),
+    *_group("S,core-spec=n thread-spec=n", no_effect="no cores are set aside"),
+    *_group("T,threads=n treewidth=n msg-timeout=secs slurmd-debug=level", "r", no_effect="launches need no tuning"),
+    *_group("compress=type? bcast-exclude=paths send-libs=yes|no?", "r", no_effect="files are not broadcast"),
+)
+_REFUSED = (
+    *_group("bb=spec bbf=file", refused="there are no burst buffers"),
+    *_group("cluster-constraint=list", refused="there is no federation"),
+    *_group("container=path container-id=id container-type=type", refused="run the container's own command instead"),
+    *_group("L,licenses=list resources=list", refused="there are no licences or cluster-wide resources"),
+    *_group("reservation=name", refused="there are no reservations"),
+    *_group("mcs-label=label", refused="there are no MCS labels"),
+    *_group("resv-ports=count?", refused="ports are not reserved"),
+    *_group("reboot", refused="nodes are not rebooted"),
+    *_group("x11=nodes?", "ar", refused="X11 is not forwarded"),
+    *_group("uid=user gid=group", "b", refused="submit as that user, for example with sudo -u"),
+    *_group("batch=list", "b", refused="the script always runs on the job's first node"),
+    *_group("het-group=list", "r", refused="there are no heterogeneous jobs"),
+    *_group("bcast=path?", "r", refused="files are not broadcast"),
+    *_group("async parsable", "r", refused="put srun in the background instead"),
+    *_group("wait-for-children", "r", refused="a task ends with its first process"),
+    *_group("Z,no-allocate", "r", refused="every step needs an allocation"),
+)
+JOB_OPTIONS = _SHAPE + _GPUS + _NODES + _JOB + _STREAMS + _SBATCH + _SALLOC + _SRUN + _INERT + _REFUSED
+
+
+def options_of(command: str) -> tuple[Option, ...]:
+    prefixes = _PREFIXES[command]
+
+    def own(option: JobOption) -> JobOption:
+        names = (name.replace("*", prefixes[0]) for name in option.variables)
+        return replace(option, variables=tuple(n for n in names if n.startswith(prefixes) or n in _EVERYONE_S))
+
+    return (*(own(option) for option in JOB_OPTIONS if _LETTERS[command] in option.commands), *help_options("h"))

@@ -1,0 +1,71 @@
+"""The open calls, by ticket, whether they came through the controller's own door or through a node's."""
+
+import itertools
+from collections.abc import Callable
+
+from msgspec import Raw
+
+from batchyard.client.wire.codec import encode
+from batchyard.client.wire.door import Knock, Response
+from batchyard.client.wire.loop import Loop
+from batchyard.daemon import link
+from batchyard.daemon.controller.hub import Hub
+from batchyard.daemon.door import Door
+from batchyard.sched.model.events import HungUp
+from batchyard.sched.model.job import Identity
+from batchyard.sched.model.node import CONTROLLER
+from batchyard.sched.model.replies import AnyAnswer
+
+
+class Callers:
+    def __init__(
+        self,
+        loop: Loop,
+        conf: str,
+        hub: Hub,
+        on_call: Callable[[int, Identity, Knock], object],
+        on_hangup: Callable[[HungUp], object],
+    ) -> None:
+        self._hub, self._on_call, self._on_hangup = hub, on_call, on_hangup
+        self._tickets = itertools.count(1)
+        self._origins: dict[int, tuple[str, int]] = {}  # the door's node, and the number that it gave the call
+        self._by_door: dict[str, dict[int, int]] = {}
+        self._door = Door(
+            loop, conf, "", lambda *call: self.arrive(CONTROLLER, *call), lambda n: self.leave(CONTROLLER, n)
+        )
+
+    def __contains__(self, ticket: int) -> bool:
+        return ticket in self._origins
+
+    def arrive(self, node: str, number: int, caller: Identity, knock: Knock) -> None:
+        ticket = next(self._tickets)
+        self._origins[ticket] = node, number
+        self._by_door.setdefault(node, {})[number] = ticket
+        self._on_call(ticket, caller, knock)
+
+    def leave(self, node: str, number: int, gone: bool = True) -> None:
+        if ticket := self._by_door.get(node, {}).pop(number, None):
+            del self._origins[ticket]
+            self._on_hangup(HungUp(ticket, gone))
+
+    def cut_off(self, node: str) -> None:
+        """The callers at this door will call again."""
+        for number in list(self._by_door.get(node, ())):
+            if node == CONTROLLER:
+                self._door.drop(number)
+            self.leave(node, number, gone=False)
+
+    def congested(self, ticket: int) -> bool:
+        node, number = self._origins[ticket]
+        return node == CONTROLLER and self._door.callers[number].congested
+
+    def reply(self, ticket: int, answer: AnyAnswer, last: bool = True) -> None:
+        if ticket not in self._origins:
+            return
+        node, number = self._origins[ticket]
+        if last:
+            del self._origins[ticket], self._by_door[node][number]
+        if node == CONTROLLER:
+            self._door.answer(number, Response(answer, last), last)
+        else:
+            self._hub.send(node, link.Relayed(number, Raw(encode(Response(answer, last))), last))

@@ -1,0 +1,56 @@
+"""Sends long answers a part at a time, so that they hold up nothing else."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from batchyard.client.wire.loop import Loop
+from batchyard.daemon.controller.callers import Callers
+from batchyard.sched.model.replies import Jobs, Refusal
+
+_CONGESTED_PAUSE = 0.01
+
+
+class Listings:
+    def __init__(self, loop: Loop, callers: Callers) -> None:
+        self._loop, self._callers = loop, callers
+        self._ready: dict[int, tuple[Iterator[Jobs], bool]] = {}
+        self._reading: dict[int, tuple[Iterator[Jobs], Future[Jobs | None]]] = {}
+        self._reader = ThreadPoolExecutor(2)
+        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        loop.on_readable(self._wakeup, self._collect)
+
+    def add(self, ticket: int, parts: Iterator[Jobs], off_loop: bool = False) -> None:
+        self._ready[ticket] = parts, off_loop
+
+    def advance(self) -> None:
+        """Call it only while memory and disk agree, so that nothing uncommitted is shown."""
+        ready, self._ready = self._ready, {}
+        for ticket, (parts, off_loop) in ready.items():
+            if ticket not in self._callers:
+                continue
+            if self._callers.congested(ticket):
+                self.add(ticket, parts, off_loop)
+                self._loop.after(_CONGESTED_PAUSE, list)
+            elif off_loop:
+                future = self._reader.submit(next, parts, None)
+                self._reading[ticket] = parts, future
+                future.add_done_callback(lambda _: os.eventfd_write(self._wakeup, 1))
+            else:
+                self._send(ticket, next(parts, None), parts, off_loop)
+
+    def _collect(self) -> None:
+        os.eventfd_read(self._wakeup)
+        for ticket, (parts, future) in list(self._reading.items()):
+            if future.done():
+                del self._reading[ticket]
+                if error := future.exception():
+                    self._callers.reply(ticket, Refusal("Problem talking to the database", str(error)))
+                else:
+                    self._send(ticket, future.result(), parts, True)
+
+    def _send(self, ticket: int, part: Jobs | None, parts: Iterator[Jobs], off_loop: bool) -> None:
+        self._callers.reply(ticket, part or Jobs(), last=part is None)
+        if part is not None:
+            self.add(ticket, parts, off_loop)
+            self._loop.after(0, list)

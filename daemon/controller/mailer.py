@@ -1,0 +1,62 @@
+"""Runs MailProg."""
+
+import os
+import subprocess
+
+from batchyard.client.wire.loop import Loop
+from batchyard.conf.records import Settings
+from batchyard.conf.times import format_duration
+from batchyard.daemon.process import log
+from batchyard.sched.model.environment import hook_variables
+from batchyard.sched.model.events import Mail
+
+_AT_ONCE = 8
+_TIMEOUT = 60
+
+
+class Mailer:
+    def __init__(self, loop: Loop) -> None:
+        self._loop, self._running = loop, 0
+        self._queue: list[tuple[list[str], dict[str, str]]] = []
+
+    def send(self, mail: Mail, settings: Settings, now: float) -> None:
+        job = mail.job
+        recipient = job.spec.mail_user or job.owner.name
+        if "@" not in recipient and settings.mail_domain:
+            recipient += f"@{settings.mail_domain}"
+        if recipient.startswith(("-", "|", "/", ".", "+")):  # mail programs read these as options, pipes or files
+            log.error("JobId=%d: will not mail to %r", job.id, recipient)
+            return
+        variables = {"SLURM_JOB_MAIL_TYPE": mail.event, "SLURM_JOB_STATE": job.state.value}
+        if mail.event == "Began":
+            detail = variables["SLURM_JOB_QUEUED_TIME"] = format_duration(job.start_time - job.submit_time)
+            detail = f"Queued time {detail}"
+        else:
+            detail = variables["SLURM_JOB_RUN_TIME"] = format_duration(job.elapsed(now))
+            detail = f"Run time {detail}" + f", {job.state}, ExitCode {job.exit.code}" * job.finished
+        who = f"Array Task Job_id={job.array_id}_{job.task_id} ({job.id})" if job.array_id else f"Job_id={job.id}"
+        subject = " ".join(f"Slurm {who} Name={job.spec.name} {mail.event}, {detail}".split())
+        environment = {"PATH": os.defpath} | hook_variables(job, settings.cluster_name, "") | variables
+        self._queue.append(([settings.mail_program, "-s", subject, recipient], environment))
+        self._start_next()
+
+    def _start_next(self) -> None:
+        while self._queue and self._running < _AT_ONCE:
+            argv, environment = self._queue.pop(0)
+            null = subprocess.DEVNULL
+            try:
+                process = subprocess.Popen(argv, env=environment, stdin=null, stdout=null, stderr=null)
+            except (OSError, ValueError) as error:
+                log.error("cannot run MailProg: %s", error)
+            else:
+                self._running += 1
+                self._reap(process, _TIMEOUT)
+
+    def _reap(self, process: "subprocess.Popen[bytes]", patience: float) -> None:
+        if process.poll() is not None:
+            self._running -= 1
+            self._loop.after(0, self._start_next)
+            return
+        if patience <= 0:
+            process.kill()
+        self._loop.after(0.1, lambda: self._reap(process, patience - 0.1))

@@ -1,0 +1,70 @@
+"""The slurmctld program."""
+
+import argparse
+import gc
+import os
+import pwd
+import time
+from collections.abc import Callable
+
+from batchyard.conf.records import Settings
+from batchyard.daemon import process
+from batchyard.daemon.controller.shell import Controller
+from batchyard.daemon.controller.store.store import Store, StoreError
+from batchyard.daemon.process import Fatal, log
+
+
+def _become_slurm_user(settings: Settings) -> None:
+    """An ordinary user may run a cluster of their own, so the default of root binds nobody."""
+    name = settings.slurm_user
+    try:
+        user = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
+    except KeyError:
+        raise Fatal(f"SlurmUser={name} is not a user of this machine") from None
+    if user.pw_uid in (0, os.getuid()):
+        return
+    if os.getuid():
+        raise Fatal(f"only root or SlurmUser={name} may start this controller")
+    if not os.path.isdir(settings.state_save_location):
+        os.makedirs(settings.state_save_location)
+        os.chown(settings.state_save_location, user.pw_uid, user.pw_gid)
+    for path in filter(None, (settings.controller_pid_file, settings.controller_log_file)):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644)
+        os.fchown(fd, user.pw_uid, user.pw_gid)
+        os.close(fd)
+    os.initgroups(user.pw_name, user.pw_gid)
+    os.setgid(user.pw_gid)
+    os.setuid(user.pw_uid)
+
+
+def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
+    config = process.read_conf(flags.conf)
+    settings = config.settings
+    _become_slurm_user(settings)
+    os.makedirs(settings.state_save_location, exist_ok=True)
+    process.lock(os.path.join(settings.state_save_location, "slurmctld.lock"))
+    process.start_logging(flags, settings.controller_log_file, settings.controller_debug)
+    try:
+        store = Store(settings.state_save_location)
+        if flags.clear:
+            store.clear(time.time())
+        controller = Controller(config, store)
+    except StoreError as error:
+        raise Fatal(str(error)) from None
+    gc.freeze()  # or each full collection would walk every stored job
+    with process.pid_file(settings.controller_pid_file):
+        log.info("slurmctld has started, for the cluster %s", settings.cluster_name)
+        ready()
+        controller.run()
+        store.close()
+    log.info("slurmctld has stopped")
+
+
+def main() -> int:
+    parser = process.Flags("slurmctld", "The controller of a batchyard cluster.")
+    parser.add_argument("-c", dest="clear", action="store_true", help="cancel all stored jobs and forget node states")
+    parser.add_argument("-i", action="store_true", help="no effect: a damaged store is never passed over")
+    parser.add_argument("-r", action="store_true", help="recover jobs and node states, which is the default")
+    flags = parser.parse_args()
+    return process.run("slurmctld", flags, lambda ready: _serve(flags, ready))

@@ -1,0 +1,184 @@
+"""The course of a step on one node: its start, its time limit, suspension, and its end."""
+
+import contextlib
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable
+
+from batchyard.client.wire import stream
+from batchyard.client.wire.loop import Loop, Timer
+from batchyard.daemon.step import family
+from batchyard.daemon.step.plan import Plan
+from batchyard.daemon.step.streams import Streams
+from batchyard.daemon.step.tasks import Tasks
+from batchyard.sched.model.job import Exit, State
+from batchyard.sched.model.orders import AnyOrder, Say, Signal, Steer
+from batchyard.sched.model.step import BATCH, HOOKS, Result
+
+LAUNCH_FAILURE = Exit(0, 53)  # as in Slurm
+_CAUSES = {
+    State.TIMEOUT: " DUE TO TIME LIMIT",
+    State.NODE_FAIL: " DUE TO NODE FAILURE",
+    State.REQUEUED: " DUE TO JOB REQUEUE",
+}
+_FIRST_SAMPLE = 1
+_CLOCK_CHECK = 60  # the deadline is by the wall clock, which may be set meanwhile
+
+
+def describe(error: Exception) -> str:
+    text = str(error)
+    if isinstance(error, OSError) and error.strerror:
+        text = f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else error.strerror
+    return os.fsencode(text).decode(errors="backslashreplace")
+
+
+class Run:
+    def __init__(self, loop: Loop, plan: Plan, finish: Callable[[Result], object]) -> None:
+        self._loop, self._plan, self._finish = loop, plan, finish
+        self._streams = Streams(loop, plan, self._from_srun, self._srun_gone)
+        self.tasks = Tasks(loop, plan, self._streams, self._tasks_gone)
+        self._started = self._suspended = self._stopping = self._timed_out = False
+        self._failure = ""
+        self._limit: Timer | None = None
+        self._result: Result | None = None  # once all that is left is for srun to take the last output
+
+    def begin(self, steer: Steer) -> None:
+        try:
+            if self._plan.program.srun:
+                self._streams.call_srun(self._plan.program.srun)
+            elif not steer.stop:
+                self._start()
+        except OSError as error:
+            self._fail(error)
+        self._steer(steer)
+
+    def obey(self, order: AnyOrder) -> None:
+        match order:
+            case Steer():
+                self._steer(order)
+            case Signal() if order.children:
+                family.signal_all(order.signal)
+            case Signal():
+                for pid in self.tasks.running:
+                    family.send(pid, order.signal)
+            case Say():
+                self._streams.remark(order.text)
+
+    def reap(self) -> None:
+        if self._started:
+            self.tasks.reap()
+
+    def stop(self, cause: State | None, grace: float) -> None:
+        """SIGTERM now, and SIGKILL after the grace. A cause is announced."""
+        self._loop.after(grace, self._kill)
+        if self._stopping:
+            return
+        self._stopping = True
+        plan = self._plan
+        if not self._started:
+            self._started, self.tasks.exit = True, Exit(0, signal.SIGTERM)
+            self.reap()
+        elif self.tasks.running:
+            if cause and plan.node_id == 0:
+                what = f"JOB {plan.job.id}" if plan.step.id == BATCH else f"STEP {plan.job.id}.{plan.step.id}"
+                when = time.strftime("%Y-%m-%dT%H:%M:%S")
+                self._streams.remark(
+                    f"*** {what} ON {plan.context.node} CANCELLED AT {when}{_CAUSES.get(cause, '')} ***"
+                )
+            family.signal_all(signal.SIGCONT, signal.SIGTERM)
+
+    @property
+    def _grace(self) -> float:
+        return 1 if self._plan.step.id in HOOKS else self._plan.context.settings.kill_wait
+
+    def _start(self) -> None:
+        self._started = True
+        self.tasks.start()
+        if self._suspended:
+            family.signal_all(signal.SIGSTOP)
+        if self._plan.context.settings.sample_interval:
+            self._loop.after(_FIRST_SAMPLE, self._sample)
+
+    def _fail(self, error: OSError) -> None:
+        self._started, self._failure = True, describe(error)
+        self._streams.remark(self._failure)
+        self._kill()
+        self.reap()
+
+    def _sample(self) -> None:
+        self.tasks.sample()
+        self._loop.after(self._plan.context.settings.sample_interval, self._sample)
+
+    def _steer(self, steer: Steer) -> None:
+        if steer.suspended != self._suspended and not self._stopping:
+            self._suspended = steer.suspended
+            for _ in range(2):  # the second round catches a child that was forked during the first
+                family.signal_all(signal.SIGSTOP if steer.suspended else signal.SIGCONT)
+        self._keep_deadline(steer.deadline)
+        if steer.stop:
+            self.stop(steer.stop, self._grace)
+
+    def _keep_deadline(self, deadline: float) -> None:
+        if self._limit:
+            self._limit.cancel()
+        if deadline and (left := deadline - time.time()) > 0:
+            self._limit = self._loop.after(min(left, _CLOCK_CHECK), lambda: self._keep_deadline(deadline))
+        elif deadline and not self._stopping:
+            self._timed_out = True
+            self.stop(State.TIMEOUT, self._grace)
+
+    def _from_srun(self, message: stream.FromSrun) -> None:
+        if isinstance(message, stream.Go) and not self._started:
+            try:
+                self._start()
+            except OSError as error:
+                self._fail(error)
+        elif isinstance(message, stream.Deliver):
+            family.signal_all(message.signal)
+        elif isinstance(message, stream.Terminate):
+            self.stop(None, self._grace)
+
+    def _srun_gone(self) -> None:
+        if self._result:
+            self._report()
+        else:
+            self.stop(None, self._grace)
+
+    def _kill(self) -> None:
+        family.signal_all(signal.SIGKILL)
+        if self._result:  # srun has had its time to take the rest
+            self._report()
+        else:
+            self._loop.after(1, self._kill)
+
+    def _tasks_gone(self) -> None:
+        self._streams.close()
+        complaint, tasks, step = self.tasks.close(), self.tasks, self._plan.step
+        failure = self._failure or (complaint if step.id == BATCH else "")
+        exit = (LAUNCH_FAILURE if step.id == BATCH else Exit(1)) if self._failure else tasks.exit
+        self._result = Result(step.key, exit, self._timed_out, False, failure, tasks.usage())
+        srun = self._streams.srun
+        if not srun or not srun.open:
+            self._report()
+        elif srun.flushed:
+            self._hang_up()
+        else:
+            srun.on_drain = self._hang_up
+
+    def _hang_up(self) -> None:
+        """Through a tunnel, the output has arrived only when srun's side has closed too."""
+        assert self._streams.srun
+        if not self._streams.tunnelled:
+            self._report()
+            return
+        with contextlib.suppress(OSError):
+            self._streams.srun.sock.shutdown(socket.SHUT_WR)
+
+    def _report(self) -> None:
+        if self._streams.srun:
+            self._streams.srun.close()
+        if result := self._result:
+            self._result = None
+            self._finish(result)

@@ -1,0 +1,80 @@
+"""Running commands, and waiting for conditions."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+TIMEOUT = 60
+
+
+def run_command(command, fatal=False, xfail=False, timeout=TIMEOUT, input=None, env_vars=None, quiet=False):
+    """Runs a line of bash. With `fatal`, the test fails if it fails, or under `xfail` if it succeeds."""
+    line = f"{env_vars} {command}" if env_vars else command
+    pipe = subprocess.PIPE
+    stdin = subprocess.DEVNULL if input is None else pipe
+    with subprocess.Popen(
+        ["bash", "-c", line], stdin=stdin, stdout=pipe, stderr=pipe, errors="surrogateescape", start_new_session=True
+    ) as process:
+        try:
+            stdout, stderr = process.communicate(input, timeout)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            pytest.fail(f"`{line}` ran for more than {timeout} s: {process.communicate()}")
+    if not quiet:
+        print(
+            f"$ {line}\n{ascii(stdout[-2000:] + stderr[-2000:]).replace(chr(92) + 'n', chr(10))} [{process.returncode}]"
+        )
+    assert "Traceback (most recent call last)" not in stderr, stderr
+    if fatal and bool(process.returncode) != bool(xfail):
+        pytest.fail(f"`{line}` exited {process.returncode}: {stderr!a}")
+    return {"command": line, "exit_code": process.returncode, "stdout": stdout, "stderr": stderr}
+
+
+def run_command_output(command, **options):
+    return run_command(command, **options)["stdout"]
+
+
+def run_command_error(command, **options):
+    return run_command(command, **options)["stderr"]
+
+
+def run_command_exit(command, **options):
+    return run_command(command, **options)["exit_code"]
+
+
+def make_bash_script(path, body):
+    Path(path).write_text(f"#!/bin/bash\n{textwrap.dedent(body)}\n")
+    Path(path).chmod(0o755)
+
+
+def repeat_until(probe, condition=bool, timeout=TIMEOUT, poll_interval=0.05, fatal=False):
+    give_up = time.monotonic() + timeout
+    while not condition(seen := probe()):
+        if time.monotonic() > give_up:
+            if fatal:
+                pytest.fail(f"the condition did not hold within {timeout} s; last seen: {seen!r}")
+            return False
+        time.sleep(poll_interval)
+    return True
+
+
+def wait_for_file(path, **options):
+    return repeat_until(Path(path).exists, **options)
+
+
+def wait_for_text(path, text="\n", count=1):
+    """Gives the file's content once it holds the text this often."""
+
+    def read():
+        with contextlib.suppress(FileNotFoundError):
+            return Path(path).read_text(errors="surrogateescape")
+        return ""
+
+    repeat_until(read, lambda content: content.count(text) >= count, fatal=True)
+    return read()

@@ -1,0 +1,47 @@
+"""Gives each test module its folders, its environment and, if it asks, its cluster."""
+
+import os
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from atf import cluster
+
+_AMBIENT = re.compile(r"SLURM|BATCHYARD_(CONF|STEP)|CUDA_|S(ACCT|ALLOC|BATCH|CANCEL|CONTROL|INFO|QUEUE|RUN)_")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--constrain-devices", action="store_true", help="run the clusters with ConstrainDevices=yes")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _module_cluster(request):
+    # Not beneath pytest's own folder, which other users could not enter.
+    root = Path(tempfile.mkdtemp(prefix="atf-")).resolve()
+    root.chmod(0o755)
+    (root / "tmp").mkdir()
+    cluster.current = cluster.Cluster(root, request.config.getoption("--constrain-devices"))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in filter(_AMBIENT.match, list(os.environ)):
+            patch.delenv(name)
+        patch.setenv("SLURM_CONF", str(root / "cluster/etc/slurm.conf"))
+        patch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # ahead of any real Slurm
+        patch.chdir(root / "tmp")
+        try:
+            yield
+        finally:
+            cluster.current.stop()
+    logs = "".join(path.read_text(errors="replace") for path in root.glob("cluster/log/*"))
+    shutil.rmtree(root, ignore_errors=True)
+    assert "Traceback" not in logs, logs[logs.find("Traceback") :][:4000]
+
+
+@pytest.fixture(autouse=True)
+def _test_folder(_module_cluster, monkeypatch):
+    folder = Path(tempfile.mkdtemp(dir=cluster.current.root / "tmp"))
+    folder.chmod(0o777)
+    monkeypatch.chdir(folder)
