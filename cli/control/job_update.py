@@ -1,7 +1,6 @@
 """`scontrol update` of jobs and steps."""
 
 import os
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +9,9 @@ from batchyard.cli.control.session import Pairs, Rejected, Session, abbreviated,
 from batchyard.cli.query import shared
 from batchyard.cli.query.selection import Selection, exact_ref
 from batchyard.cli.query.states import LIVE
-from batchyard.cli.values import at_least, boolean, integer, nodes, one_of, text, users, words
+from batchyard.cli.submit import parsers
+from batchyard.cli.values import boolean, integer, nodes, text, users, words
 from batchyard.conf.dependency import parse_dependencies
-from batchyard.conf.gres import parse_gres
-from batchyard.conf.sizes import parse_memory
-from batchyard.conf.times import parse_duration, parse_time
 from batchyard.sched.model.calls import JobFilter, UpdateJobs
 from batchyard.sched.model.filenames import NULL
 from batchyard.sched.model.job import Job, JobRef, JobSpec
@@ -24,9 +21,6 @@ from batchyard.sched.model.resources import Request
 Changes = dict[str, Any]  # by field of JobSpec or Request
 Setter = Callable[[str], Changes]
 
-_COUNT = at_least(0)
-_MAIL_ALL = ("invalid_depend", "begin", "end", "fail", "requeue", "stage_out")
-_MAIL_MORE = ("time_limit", "time_limit_90", "time_limit_80", "time_limit_50", "array_tasks")
 _NO_MEMORY = dict.fromkeys(("mem_per_node", "mem_per_cpu", "mem_per_gpu"))
 
 
@@ -34,30 +28,9 @@ def _sets(field: str, parse: Callable[[str], Any] = text, also: Changes | None =
     return lambda value: {**(also or {}), field: parse(value)}
 
 
-def _duration(value: str) -> int:
-    return _COUNT(str(parse_duration(value) or 0))
-
-
-def _moment(value: str) -> float:
-    return parse_time(value, time.time())
-
-
-def _memory(value: str) -> int:
-    return _COUNT(str(parse_memory(value)))
-
-
-def _node_range(value: str) -> Changes:
-    least, dash, most = value.partition("-")
-    low = at_least(1)(least)
-    return {"min_nodes": low, "max_nodes": at_least(low)(most if dash else least), "node_counts": ()}
-
-
-def _mail_types(value: str) -> tuple[str, ...]:
-    kinds = (one_of("all", "none", *_MAIL_ALL, *_MAIL_MORE)(word) for word in words(value))
-    return tuple(each.upper() for kind in kinds for each in {"all": _MAIL_ALL, "none": ()}.get(kind, [kind]))
-
-
 def _folder(value: str) -> bytes:
+    if not value:
+        raise ValueError("it is empty")
     return os.fsencode(os.path.abspath(value))
 
 
@@ -65,48 +38,48 @@ def _folder(value: str) -> bytes:
 _KEYS: dict[str, Setter] = {
     "Account": _sets("account"),
     "AdminComment": _sets("admin_comment"),
-    "ArrayTaskThrottle": _sets("array_throttle", _COUNT),
+    "ArrayTaskThrottle": _sets("array_throttle", parsers.count),
     "Comment": _sets("comment"),
     "Contiguous": _sets("contiguous", boolean),
-    "CPUsPerTask": _sets("cpus_per_task", _COUNT),
-    "Deadline": _sets("deadline", _moment),
+    "CPUsPerTask": _sets("cpus_per_task", parsers.count),
+    "Deadline": _sets("deadline", parsers.moment),
     "Dependency": _sets("dependencies", parse_dependencies),
-    "EligibleTime": _sets("begin", _moment),
-    "EndTime": _sets("end", _moment),
+    "EligibleTime": _sets("begin", parsers.moment),
+    "EndTime": _sets("end", parsers.moment),
     "ExcNodeList": _sets("exclude", nodes),
     "Extra": _sets("extra"),
-    "Features": _sets("constraint"),
-    "Gres": _sets("gres_per_node", parse_gres, {"gres_text": ""}),
+    "Features": _sets("constraint", parsers.constraint),
+    "Gres": parsers.gres,
     "JobName": _sets("name"),
-    "MailType": _sets("mail_types", _mail_types),
+    "MailType": _sets("mail_types", parsers.mail_types),
     "MailUser": _sets("mail_user"),
-    "MinCPUsNode": _sets("min_cpus", _COUNT),
-    "MinMemoryNode": _sets("mem_per_node", _memory, _NO_MEMORY),
-    "MinMemoryCPU": _sets("mem_per_cpu", _memory, _NO_MEMORY),
-    "MinTmpDiskNode": _sets("tmp_disk", _memory),
+    "MinCPUsNode": _sets("min_cpus", parsers.count),
+    "MinMemoryNode": _sets("mem_per_node", parsers.memory, _NO_MEMORY),
+    "MinMemoryCPU": _sets("mem_per_cpu", parsers.memory, _NO_MEMORY),
+    "MinTmpDiskNode": _sets("tmp_disk", parsers.memory),
     "Name": _sets("name"),
     "Nice": _sets("nice", lambda value: integer(value or "100")),
-    "NumNodes": _node_range,
-    "NumTasks": _sets("ntasks", _COUNT),
+    "NumNodes": parsers.node_count,
+    "NumTasks": _sets("ntasks", parsers.count),
     "OverSubscribe": _sets("oversubscribe", boolean),
     "Partition": _sets("partitions", words),
-    "Prefer": _sets("prefer"),
-    "Priority": _sets("priority", _COUNT),
+    "Prefer": _sets("prefer", parsers.constraint),
+    "Priority": _sets("priority", parsers.count),
     "QOS": _sets("qos"),
-    "ReqCores": _sets("cores_per_socket", _COUNT),
+    "ReqCores": _sets("cores_per_socket", parsers.count),
     "ReqNodeList": _sets("nodelist", nodes),
-    "ReqNodes": _node_range,
-    "ReqProcs": _sets("ntasks", _COUNT),
-    "ReqSockets": _sets("sockets_per_node", _COUNT),
-    "ReqThreads": _sets("threads_per_core", _COUNT),
+    "ReqNodes": parsers.node_count,
+    "ReqProcs": _sets("ntasks", parsers.count),
+    "ReqSockets": _sets("sockets_per_node", parsers.count),
+    "ReqThreads": _sets("threads_per_core", parsers.count),
     "Requeue": _sets("requeue", boolean),
-    "StartTime": _sets("begin", _moment),
+    "StartTime": _sets("begin", parsers.moment),
     "StdErr": _sets("stderr", os.fsencode),
     "StdIn": _sets("stdin", lambda value: os.fsencode(value) or NULL),
     "StdOut": _sets("stdout", os.fsencode),
-    "TasksPerNode": _sets("ntasks_per_node", _COUNT),
-    "TimeLimit": _sets("time_limit", _duration),
-    "TimeMin": _sets("time_min", _duration),
+    "TasksPerNode": _sets("ntasks_per_node", parsers.count),
+    "TimeLimit": _sets("time_limit", parsers.duration),
+    "TimeMin": _sets("time_min", parsers.duration),
     "UserID": _sets("uids", users),
     "WCKey": _sets("wckey"),
     "WorkDir": _sets("work_dir", _folder),
@@ -139,7 +112,7 @@ def parse_changes(pairs: Pairs) -> Changes:
         signed = key[-1] + value if key[-1] in "+-" else value
         try:
             if name == "TimeLimit" and signed.startswith(("+", "-")) and (signed != "-1" or signed != value):
-                changes["extend_by"] = _duration(signed[1:]) * (-1 if signed[0] == "-" else 1)
+                changes["extend_by"] = parsers.duration(signed[1:]) * (-1 if signed[0] == "-" else 1)
             else:
                 changes |= _KEYS[name](value)
         except ValueError as error:
@@ -191,7 +164,7 @@ def update_steps(session: Session, ids: str, pairs: Pairs) -> None:
         raise not_updatable(*others[0])
     if not pairs:
         raise Rejected("No changes specified")
-    selection = Selection(job_list([ids]))
+    selection = Selection(job_list([ids], steps=True))
     found = selection.with_steps(session.listing(JobFilter(jobs=selection.whole_jobs), steps=True))
     targets = tuple(exact_ref(job, step.id) for job, steps in found for step in steps if step.id >= 0)
     if not targets:

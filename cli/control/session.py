@@ -60,7 +60,7 @@ def abbreviated(word: str, names: Iterable[str]) -> str | None:
     return spelt.get(word.lower()) or next(begun, None)
 
 
-def job_list(words: Iterable[str]) -> tuple[JobRef, ...]:
+def job_list(words: Iterable[str], steps: bool = False) -> tuple[JobRef, ...]:
     text = " ".join(words)
     try:
         refs = parse_refs(text)
@@ -68,6 +68,8 @@ def job_list(words: Iterable[str]) -> tuple[JobRef, ...]:
         raise Rejected(f"{BAD_JOB} for job {text}", *([str(error)] if "+" in text else [])) from None
     if not refs:
         raise Rejected(BAD_JOB)
+    if not steps and any(ref.step is not None for ref in refs):
+        raise Rejected(f"{BAD_JOB} for job {text}", "This command acts on whole jobs, and not on steps")
     return refs
 
 

@@ -43,7 +43,9 @@ def _past(text: str) -> float:
 
 def _counts(text: str) -> range:
     least, dash, most = text.partition("-")
-    return range(parse_count(least), parse_count(most if dash else least) + 1)
+    if not (counts := range(parse_count(least), parse_count(most if dash else least) + 1)):
+        raise ValueError(f"the range '{text}' runs backwards")
+    return counts
 
 
 def _users(text: str) -> tuple[int, ...]:
@@ -130,6 +132,7 @@ _FILTERS: dict[str, Callable[..., object]] = {
     "wckeys": lambda view, keys: view.job.spec.wckey in keys,
 }
 _PAYLOADS = {"batch-script": "Batch Script for", "env-vars": "Environment used for"}
+_WHOLE_JOBS = ("allocations", "json", *_PAYLOADS)  # with these, a step's id selects its job
 
 
 def main(argv: list[str], console: Console) -> int:
@@ -209,7 +212,7 @@ def entries(context: Context, window: Window, found: Jobs) -> list[Entry]:
     for view, steps in listed:
         if not _passes(view, values, window):
             continue
-        if None in selection.steps_named(view.job) or "allocations" in values or "json" in values:
+        if None in selection.steps_named(view.job) or not values.keys().isdisjoint(_WHOLE_JOBS):
             rows += [Entry(task, None, steps, cut) for task in (view.tasks() if "array" in values else [view])]
         within = (step for step in steps if not cut or cut.meets(step.start_time, step.end_time))
         rows += [Entry(view, StepView(step, view), [step], cut) for step in within]

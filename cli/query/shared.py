@@ -68,7 +68,7 @@ def reported_as(prefix: str, console: Console) -> Iterator[None]:
 def chosen_layout(values: Values, table: Table[R], default: str) -> Layout[R]:
     """The last of -o and -O counts."""
     for name in reversed(values):
-        if name in ("format", "Format"):
+        if name in ("format", "Format") and values[name]:
             return (by_letters if name == "format" else by_names)(values[name], table)
     return by_letters(default, table)
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchyard.cli.query.context import Context, group_name, user_name
-from batchyard.cli.query.format.units import Tres, placement_tres, tres
+from batchyard.cli.query.format.units import Tres, gres_name, placement_tres, tres
 from batchyard.cli.values import words
 from batchyard.conf import hostlist, ranges
 from batchyard.conf.gres import format_gres
@@ -161,9 +161,12 @@ class JobView(Struct, gc=False):
 
     @property
     def gres_per_node(self) -> str:
-        """As it was spelt, for `gpu` and `gpu:1` are the same request."""
-        spelt = ",".join(f"gres/{word.removeprefix('gres/')}" for word in words(self.job.spec.gres_text))
-        return spelt if spelt and self.request.gres_per_node else format_gres(self.request.gres_per_node)
+        """A count is left out where the user left it out."""
+        spelt = words(self.job.spec.gres_text.replace("gres/", ""))
+        items = (item for item in self.request.gres_per_node if item.count)
+        return ",".join(
+            f"gres/{gres_name(item)}" if gres_name(item) in spelt else format_gres([item]) for item in items
+        )
 
     @property
     def seconds_before_suspend(self) -> int:

@@ -76,7 +76,7 @@ _FIELDS = (
     *USAGE_FIELDS,
     _field("Account", 10, lambda e: e.job.spec.account),
     _queued("AdminComment", 15, "admin_comment"),
-    _field("AllocCPUS", 10, lambda e: e.allocated.get("cpu", 0)),
+    _field("AllocCPUS", 10, lambda e: e.shown.cpu_count),
     _field("AllocNodes", 10, lambda e: len(e.record.placement)),
     _field("AllocTRES", 10, lambda e: _tres(e, e.allocated)),
     absent("AssocID", "AssocID", "0", width=7),

@@ -225,6 +225,8 @@ def test_sstat_shows_the_first_step_unless_told_otherwise(busy):
         ("sacct -o nonsense", 'Invalid field requested: "nonsense"'),
         ("sacct -S now -E now-1day", "is after end time"),
         ("sacct -nu root -o Account%256 | tail -1", "invalid option -- '1'"),
+        ("sacct -i 3-1", "runs backwards"),
+        ("scontrol requeue 1.0", "acts on whole jobs"),
         ("scontrol frobnicate", "invalid keyword: frobnicate"),
         ("scontrol hold", "too few arguments for keyword:hold"),
         ("scontrol show job 9", "slurm_load_jobs error: Invalid job id specified"),
