@@ -73,8 +73,9 @@ def gpus(text: str) -> tuple[Gres, ...]:
     return parse_gres(text, "gpu")
 
 
-def gres(text: str) -> tuple[Gres, ...]:
-    return parse_gres(text) or (Gres("gpu", count=0),)  # "none" must still count as having been said
+def gres(text: str) -> Fields:
+    items = parse_gres(text) or (Gres("gpu", count=0),)  # "none" must still count as having been said
+    return {"gres_per_node": items, "gres_text": values.text(text)}
 
 
 def tres_per_task(text: str) -> Fields:

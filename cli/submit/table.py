@@ -87,7 +87,7 @@ _GPUS = (
     _option("gpus-per-node=n", "gpus_per_node", p.gpus, "GPUs on each node", "*GPUS_PER_NODE"),
     _option("gpus-per-socket=n", "gres_per_socket", p.gpus, "GPUs for each socket"),
     _option("gpus-per-task=n", "gres_per_task", p.gpus, "GPUs for each task, which sees only its own", "*GPUS_PER_TASK"),
-    _option("gres=list", "gres_per_node", p.gres, "generic resources on each node, as name[:type][:count]", "SLURM_STEP_GRES *GRES"),
+    _option("gres=list", "", p.gres, "generic resources on each node, as name[:type][:count]", "SLURM_STEP_GRES *GRES"),
     _option("tres-per-task=list", "", p.tres_per_task, "resources for each task, as in cpu=4,gres/gpu=1", "*TRES_PER_TASK"),
     _option("cpus-per-gpu=n", "cpus_per_gpu", p.positive, "CPUs for each GPU", "*CPUS_PER_GPU"),
     _option("mem-per-gpu=MB", "mem_per_gpu", p.memory, "memory for each GPU", "*MEM_PER_GPU"),
