@@ -12,7 +12,7 @@ from batchyard.client.wire.channel import Channel, Frames, frame
 from batchyard.client.wire.codec import MAX_MESSAGE, PROTOCOL, Malformed, decoder, encode
 from batchyard.client.wire.door import Knock, Response, Unreachable, open_door
 from batchyard.client.wire.loop import Loop
-from batchyard.conf.location import find_conf
+from batchyard.conf.location import find_conf, named_conf
 from batchyard.sched.model.calls import AnyCall, History, ListJobs, MeasureSteps
 from batchyard.sched.model.replies import Answer, AnyAnswer, Jobs, Refusal, Refused
 
@@ -41,6 +41,7 @@ class Cluster:
 
     def __init__(self, conf: str | None = None, patience: float = PATIENCE) -> None:
         self.conf, self.patience = conf or find_conf(), patience
+        self._patient = bool(patience and (conf or named_conf()))  # nobody else will start a personal cluster
 
     def call(self, call: AnyCall, expected: type[A], blobs: tuple[bytes, ...] = ()) -> A:
         answer = self._answers(call, blobs)[-1]
@@ -62,7 +63,7 @@ class Cluster:
                 with open_door(self.conf) as sock:
                     return list(self._exchange(sock, request))
             except Unreachable:
-                if time.monotonic() >= give_up or not os.path.exists(self.conf):
+                if not self._patient or time.monotonic() >= give_up or not os.path.exists(self.conf):
                     raise
             time.sleep(_RETRY)
 

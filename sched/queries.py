@@ -81,7 +81,7 @@ def _node_info(world: World, node: Node) -> NodeInfo:
         node.facts,
         (base, *(flag for flag, on in flags.items() if on)),
         used.cpus.bit_count(),
-        used.memory * world.rules.count_memory,
+        used.memory,
         pool.machine.holdings(used),
         tuple(name for name, members in world.fleet.members.items() if members & node.bit),
         node.last_busy or node.facts.start_time,

@@ -39,7 +39,9 @@ def step_spec(asked: Invocation, job: Job, console: Console) -> StepSpec:
         raise Failure(f"Only allocated {len(job.placement)} nodes asked for {request.min_nodes}")
     if "relative" in fields and (own_job or request.nodelist or request.exclude):
         raise Failure("--relative works only inside an allocation, and not with --nodelist or --exclude")
-    exact = bool(fields.get("exact") or request.cpus_per_task or request.cpus_per_gpu or request.threads_per_core)
+    # Whole nodes with no count of tasks: the one task on each is to have all its CPUs.
+    asked_exact = fields.get("exact") and (request.ntasks or not (own_job and request.exclusive))
+    exact = bool(asked_exact or request.cpus_per_task or request.cpus_per_gpu or request.threads_per_core)
     if own_job:  # the step takes the tasks and nodes that the job was given
         tasks = sum(share.tasks for share in job.placement) if not request.exclusive else request.ntasks
         request = replace(request, min_nodes=0, max_nodes=0, node_counts=(), ntasks=tasks, contiguous=False)

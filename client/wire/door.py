@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from msgspec import Raw, Struct
 
 from batchyard.client.wire.channel import connect, peer_credentials
-from batchyard.conf.location import socket_name
+from batchyard.conf.location import conf_in, personal_folder, socket_name
 from batchyard.sched.model.replies import UNREACHABLE, AnyAnswer, Refused
 
 
@@ -58,4 +58,6 @@ def open_door(conf: str) -> socket.socket:
         if _trusted(peer_credentials(sock)[1], conf):
             return sock
         sock.close()
+    if conf == conf_in(personal_folder()):
+        raise Unreachable("your personal cluster is not running: sbatch, srun, salloc or `batchyard up` starts it")
     raise Unreachable(f"no daemon of {conf} is running on this host" if os.path.exists(conf) else f"{conf} is missing")

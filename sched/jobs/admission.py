@@ -10,7 +10,7 @@ from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.allocator.explain import explain
 from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.machine import SHARED_GRES
-from batchyard.sched.allocator.room import NODES, TASKS
+from batchyard.sched.allocator.room import CPUS, MEMORY, NODES, TASKS
 from batchyard.sched.jobs.shapes import empty_pools, shape_of
 from batchyard.sched.model.filenames import NULL
 from batchyard.sched.model.job import Identity, JobSpec, Kind
@@ -28,6 +28,10 @@ from batchyard.sched.world import World
 
 BAD_NODE_COUNT = "Node count specification invalid"
 BAD_TIME_LIMIT = "Requested time limit is invalid (missing or exceeds some limit)"
+_LEAD_INS = {
+    CPUS: "CPU count per node can not be satisfied: ",
+    MEMORY: "Memory specification can not be satisfied: ",
+}
 
 
 def admit(world: World, spec: JobSpec, owner: Identity, held: bool) -> JobSpec:
@@ -152,4 +156,4 @@ def _refusal(world: World, partition: PartitionConf, spec: JobSpec, owner: Ident
         message = TOO_MANY_CPUS
     elif misfit.shortage.what == NODES and shape.demand.min_nodes > members.bit_count():
         message = BAD_NODE_COUNT
-    return Refused(message, explain(shape.demand, misfit, where))
+    return Refused(message, _LEAD_INS.get(misfit.shortage.what, "") + explain(shape.demand, misfit, where))

@@ -90,6 +90,8 @@ def notify(world: World, event: Called, call: Notify) -> Outcome:
 
 def act(world: World, event: Called, call: Act) -> Outcome:
     def apply(record: Job, ref: JobRef) -> None:
+        if ref.step is not None:
+            raise Refused(BAD_JOB, f"{call.action} takes a job, and not a step")
         for job in arrays.single_out(world, record, ref):
             _ACTIONS[call.action](world, job, event.caller)
 

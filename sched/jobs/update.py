@@ -43,6 +43,8 @@ def update_jobs(world: World, event: Called, call: UpdateJobs) -> Outcome:
 
 
 def _update_step(world: World, job: Job, step_id: int, call: UpdateJobs) -> None:
+    if set(call.fields) - {"time_limit"}:
+        raise Refused("Only a step's time limit can be updated")
     step = control.running_step(world, job, step_id)
     limit = _extended(step.spec.time_limit, call.extend_by) if call.extend_by else call.spec.time_limit or 0
     step.spec = replace(step.spec, time_limit=limit)

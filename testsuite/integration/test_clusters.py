@@ -1,0 +1,107 @@
+"""The personal cluster, virtual clusters and the batchyard command."""
+
+import os
+import re
+import socket
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+import atf
+
+
+def processes_of(folder):
+    return [each for each in psutil.process_iter(["cmdline"]) if str(folder) in " ".join(each.info["cmdline"] or [])]
+
+
+def listening(folder):
+    return [
+        each.laddr for process in processes_of(folder) for each in process.net_connections() if each.status == "LISTEN"
+    ]
+
+
+@pytest.fixture
+def home(monkeypatch):
+    if os.path.exists("/etc/batchyard/slurm.conf"):
+        pytest.skip("this machine has a system-wide cluster")
+    monkeypatch.delenv("SLURM_CONF")
+    monkeypatch.setenv("XDG_STATE_HOME", str(Path.cwd() / "my state"))
+    yield Path.cwd() / "my state"
+    atf.run_command("batchyard down", fatal=True)
+
+
+@pytest.fixture
+def folder():
+    yield Path.cwd() / "c"
+    atf.run_command("batchyard down --dir c")
+
+
+def test_two_first_commands_start_one_personal_cluster(home):
+    assert "sbatch" in atf.run_command_error("squeue", fatal=True, xfail=True)
+    racers = [
+        subprocess.Popen(["srun", "printenv", "SLURM_JOB_ID"], stdin=-3, stdout=-1, stderr=-1, text=True) for _ in "ab"
+    ]
+    outputs, errors = zip(*(racer.communicate(timeout=60) for racer in racers), strict=True)
+    assert sorted(outputs) == ["1\n", "2\n"]
+    assert "".join(errors).count("started your personal cluster") == 1
+    assert listening(home) == []
+    atf.run_command("batchyard down", fatal=True)
+    assert processes_of(home) == []
+    result = atf.run_command("sbatch --parsable --wait --wrap 'exit 3'")
+    assert (result["stdout"], result["exit_code"]) == ("3\n", 3)
+
+
+def test_down_ends_running_jobs_and_keeps_pending_ones(folder):
+    atf.run_command("batchyard up --dir c --cpus 1 --gpus 2", fatal=True)
+    assert "stop it first" in atf.run_command_error("batchyard up --dir c --cpus 2", fatal=True, xfail=True)
+    atf.run_command(
+        ". c/env; sbatch -o first --wrap 'trap \"\" TERM; echo $$; sleep 600'; sbatch -o second --wrap 'echo ran'",
+        fatal=True,
+    )
+    shell = psutil.Process(int(atf.wait_for_text("first")))
+    atf.run_command("batchyard down --dir c", fatal=True)
+    assert not shell.is_running() and processes_of(folder) == [] and not Path("second").exists()
+    atf.run_command("batchyard up --dir c", fatal=True)
+    assert atf.wait_for_text("second") == "ran\n"
+    assert atf.run_command_output(". c/env; sacct -nXP -j 1 -o State").startswith("CANCELLED")
+
+
+def test_a_port_is_on_loopback_and_gives_a_stranger_nothing(folder):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    atf.run_command(f"batchyard up --dir c --nodes 2 --port {port} --conf KillWait=7", fatal=True)
+    assert listening(folder) == [("127.0.0.1", port)]
+    with socket.create_connection(("127.0.0.1", port)) as stranger:
+        stranger.sendall(b"GET / HTTP/1.0\r\n\r\n" * 10)
+    assert "7 sec" in atf.run_command_output(
+        ". c/env; srun -N2 true && scontrol show config | grep KillWait", fatal=True
+    )
+    atf.run_command(". c/env; scontrol shutdown", fatal=True)
+    atf.repeat_until(lambda: not processes_of(folder), fatal=True)
+
+
+def test_a_bad_line_starts_nothing(folder):
+    assert "KillWait" in atf.run_command_error("batchyard up --dir c --conf KilWait=1", fatal=True, xfail=True)
+    assert processes_of(folder) == []
+
+
+def test_check_reports_every_problem_at_once():
+    Path("slurm.conf").write_text("ClusterName=x\nSlurmctldHost=h\nKilWait=1\nNodeName=n CPUs=many\nTreeWidth=5\n")
+    lines = atf.run_command_output("batchyard check slurm.conf", fatal=True, xfail=True)
+    assert re.search(r"slurm.conf:3: .*KillWait.*\nslurm.conf:4: .*many", lines)
+    Path("slurm.conf").write_text("ClusterName=x\nSlurmctldHost=h\nNodeName=n RealMemory=64G\nTreeWidth=5\n")
+    report = atf.run_command_output("batchyard check slurm.conf", fatal=True)
+    assert "slurm.conf:3" in report and "TreeWidth" in report and "is usable" in report
+
+
+def test_every_program_gives_slurm_s_version_and_its_help():
+    for program in ("sbatch", "salloc", "srun", "slurmctld", "slurmd"):
+        assert atf.run_command_output(f"{program} -V; {program} --help | grep -ic ^usage") == "slurm 26.05.3\n1\n"
+    assert atf.run_command_output("batchyard --version").startswith("batchyard ")
+
+
+def test_completion():
+    script = 'eval "$(batchyard completion bash)"; COMP_WORDS=(srun --gpus-per-t); COMP_CWORD=1; _batchyard_srun; echo $COMPREPLY'
+    assert atf.run_command_output(script, fatal=True) == "--gpus-per-task=\n"

@@ -1,0 +1,212 @@
+"""srun and salloc: streams, signals, layouts and terminals."""
+
+import os
+import re
+import signal
+from pathlib import Path
+
+import pexpect
+import pytest
+
+import atf
+
+
+@pytest.fixture(scope="module", autouse=True)
+def setup():
+    atf.require_config_parameter("KillWait", 1)
+    atf.require_nodes(3, [("CPUs", 2)])
+    atf.require_slurm_running()
+
+
+def sorted_output(command, **options):
+    return sorted(atf.run_command_output(command, fatal=True, **options).splitlines())
+
+
+def terminal(command):
+    return pexpect.spawn(command, encoding="utf-8", timeout=60, dimensions=(30, 100))
+
+
+def test_streams_stay_apart_and_the_worst_exit_wins():
+    result = atf.run_command("srun -N2 -l sh -c 'echo out; echo err >&2; exit $((SLURM_PROCID * 5))'")
+    assert sorted(result["stdout"].splitlines()) == ["0: out", "1: out"]
+    assert sorted(result["stderr"].splitlines()) == [
+        "0: err",
+        "1: err",
+        "srun: error: node2: task 1: Exited with exit code 5",
+    ]
+    assert result["exit_code"] == 5
+
+
+def test_a_missing_program_and_a_killed_one():
+    result = atf.run_command("srun /no/such")
+    assert result["exit_code"] == 2 and "execve(): /no/such: No such file or directory" in result["stderr"]
+    assert atf.run_command_exit("srun sh -c 'kill -9 $$'") == 137
+
+
+def test_large_input_reaches_every_task_and_no_line_is_torn():
+    atf.run_command(
+        "seq 300000 > in; srun -N2 -n3 cat < in | sort -n > out; cat in in in | sort -n | cmp - out", fatal=True
+    )
+
+
+def test_a_closed_pipe_ends_the_step_quietly():
+    result = atf.run_command("srun yes | head -1")
+    assert (result["stdout"], result["stderr"]) == ("y\n", "")
+
+
+def test_routing_by_task_and_by_file():
+    assert sorted_output("srun -n2 -l -i1 cat", input="x\n") == ["1: x"]
+    assert sorted_output("srun -n2 -o0 printenv SLURM_PROCID") == ["0"]
+    assert sorted_output("srun -i none -o none cat", input="x\n") == []
+    Path("in0").write_text("a\n")
+    Path("in1").write_text("b\n")
+    atf.run_command("srun -N2 -l -i in%t -o d/%N.%t cat && srun -N2 -i in0 -o both cat", fatal=True)
+    assert [Path(name).read_text() for name in ("d/node1.0", "d/node2.1", "both")] == ["0: a\n", "1: b\n", "a\na\n"]
+
+
+@pytest.mark.parametrize(
+    ("options", "nodes"),
+    [
+        ("-N2 -n4", "1122"),
+        ("-N2 -n4 -m cyclic", "1212"),
+        ("-N2 -n6 -O -m plane=2", "112212"),
+        ("-m arbitrary -w node3,node1*2", "311"),
+        ("-N1-3 -x node2", "13"),
+        ("-n3 --spread-job", "123"),
+    ],
+)
+def test_distributions(options, nodes):
+    assert sorted_output(f"srun -l {options} printenv SLURMD_NODENAME") == [
+        f"{i}: node{n}" for i, n in enumerate(nodes)
+    ]
+
+
+def test_a_narrow_step_knows_its_own_shape_and_its_job_s():
+    names = "SLURM_NNODES SLURM_NODEID SLURM_STEP_NODELIST SLURM_NODELIST SLURM_JOB_NUM_NODES"
+    assert atf.run_command_output(f"salloc -Q -N3 srun -N1 -r1 printenv {names}").split() == [
+        "1",
+        "0",
+        "node2",
+        "node[1-3]",
+        "3",
+    ]
+
+
+def test_a_launcher_s_counts_beat_the_inherited_ones():
+    command = (
+        "salloc -Q -N2 --ntasks-per-node=2 srun -N2 -n2 --external-launcher srun -N1 -n1 -w node2 printenv SLURM_NTASKS"
+    )
+    assert sorted_output(command) == ["1", "1"]
+
+
+def test_multi_prog():
+    Path("plan").write_text("# who\n1-2 echo 'a %t' %o\n* echo rest\n")
+    assert sorted_output("srun -l -n3 --multi-prog plan x") == ["0: rest x", "1: a 1 0 x", "2: a 2 1 x"]
+
+
+@pytest.mark.parametrize(("option", "message"), [("-K", "Terminating StepId"), ("-W1", "First task exited")])
+def test_one_task_s_end_can_end_the_others(option, message):
+    assert message in atf.run_command_error(f"srun -N2 {option} sh -c '[ $SLURM_PROCID = 0 ] && exit 1; sleep 600'")
+
+
+def test_cpu_binding():
+    cpu = max(os.sched_getaffinity(0))
+    assert sorted_output(f"srun --cpu-bind=map_cpu:{cpu} grep Cpus_allowed_list /proc/self/status") == [
+        f"Cpus_allowed_list:\t{cpu}"
+    ]
+
+
+def test_task_prolog_and_epilog():
+    atf.make_bash_script("before", "echo export A=1; echo unset HOME; echo print hello")
+    atf.make_bash_script("after", "echo $SLURM_PROCID > after.out")
+    output = atf.run_command_output("srun --task-prolog=./before --task-epilog=./after sh -c 'echo $A${HOME-gone}'")
+    assert (output, Path("after.out").read_text()) == ("hello\n1gone\n", "0\n")
+
+
+def test_signals_are_forwarded_and_two_interrupts_end_the_step():
+    atf.make_bash_script("task", "trap 'echo usr1' USR1; echo up; while :; do sleep 0.1; done")
+    srun = terminal("srun ./task")
+    srun.expect("up")
+    srun.kill(signal.SIGUSR1)
+    srun.expect("usr1")
+    while True:  # on a busy machine two may fall more than a second apart
+        srun.sendintr()
+        if srun.expect([r"one more within 1 sec to abort\)\s+srun: StepId=\S+ task 0: running", "sending Ctrl-C"]):
+            break
+    srun.expect(pexpect.EOF)
+    assert srun.wait() != 0
+
+
+def test_a_killed_srun_takes_its_job_with_it():
+    srun = terminal("srun sh -c 'echo job $SLURM_JOB_ID.; sleep 600'")
+    srun.expect(r"job (\d+)\.")
+    srun.kill(signal.SIGKILL)
+    atf.wait_for_job_state(srun.match[1], "CANCELLED", fatal=True)
+
+
+def test_a_pending_srun_can_be_interrupted_or_give_up():
+    atf.submit_job_sbatch("-N3 --exclusive --wrap 'sleep 600'", fatal=True)
+    assert "Requested nodes are busy" in atf.run_command_error("srun -I true", fatal=True, xfail=True)
+    srun = terminal("srun true")
+    srun.expect(r"job (\d+) queued and waiting for resources")
+    job = srun.match[1]
+    srun.sendintr()
+    srun.expect(f"Job allocation {job} has been revoked")
+    atf.wait_for_job_state(job, "CANCELLED", fatal=True)
+    atf.cancel_all_jobs()
+
+
+def test_a_terminal_follows_its_window_and_takes_control_keys():
+    srun = terminal("srun --pty env PS1=ready: bash --norc")
+    srun.expect("ready:")
+    srun.sendline("stty size")
+    srun.expect("30 100")
+    srun.setwinsize(40, 120)
+    srun.sendline("until [ \"$(stty size)\" = '40 120' ]; do sleep 0.05; done; sh -c 'echo $((6*7)); exec sleep 600'")
+    srun.expect("42\r")
+    srun.sendcontrol("z")
+    srun.expect("Stopped")
+    srun.sendline("kill -9 %1; sh -c 'echo $((7*7)); exec sleep 600'")
+    srun.expect("49\r")
+    srun.sendintr()
+    srun.expect("ready:")
+    srun.sendline("exit 4; exit 4")
+    srun.expect(pexpect.EOF)
+    assert srun.wait() == 4
+
+
+def test_salloc_runs_a_shell_and_says_when_it_is_revoked():
+    salloc = terminal("env SHELL=/bin/sh salloc -N2")
+    salloc.expect(r"Granted job allocation (\d+)")
+    job = salloc.match[1]
+    salloc.sendline("echo $SLURM_JOB_NAME-$(srun echo x | wc -l); scancel $SLURM_JOB_ID")
+    salloc.expect("interactive-2")
+    salloc.expect(f"Job allocation {job} has been revoked")
+    salloc.sendline("exit 0")
+    assert salloc.wait() == 0
+
+
+def test_an_allocation_without_a_shell_takes_steps_by_id():
+    job = re.search(r"Granted job allocation (\d+)", atf.run_command_error("salloc --no-shell -w node3", fatal=True))[1]
+    assert sorted_output(f"srun --jobid={job} printenv SLURMD_NODENAME") == ["node3"]
+    atf.cancel_all_jobs()
+    assert "already completing or completed" in atf.run_command_error(
+        f"srun --jobid={job} true", fatal=True, xfail=True
+    )
+
+
+def test_ranks_meet_through_pmi():
+    body = """
+        ask() { echo "$1" >&$PMI_FD; read -r reply <&$PMI_FD; }
+        ask "cmd=init pmi_version=1 pmi_subversion=1"
+        ask "cmd=put kvsname=x key=k$PMI_RANK value=v$PMI_RANK"
+        ask "cmd=barrier_in"
+        ask "cmd=get kvsname=x key=k$(( (PMI_RANK + 1) % PMI_SIZE ))"; echo -n "${reply##*=} "
+        ask "cmd=get kvsname=x key=PMI_process_mapping"; echo "${reply##*=}"
+        ask "cmd=finalize"
+    """
+    atf.make_bash_script("rank", body)
+    assert sorted_output("srun -l -N2 -n3 ./rank") == [
+        f"{n}: v{(n + 1) % 3} (vector,(0,1,2),(1,1,1))" for n in range(3)
+    ]
+    assert atf.run_command_exit("srun --mpi=none printenv PMI_FD") == 1

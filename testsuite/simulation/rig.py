@@ -1,0 +1,150 @@
+"""The core, with a pretend store, pretend nodes and a clock that moves only when told."""
+
+import itertools
+
+from hypothesis import strategies as st
+
+from batchyard.client.wire.codec import decoder, encode
+from batchyard.conf.records import Config, Counter, Device, Gres, Hardware, NodeConf, PartitionConf, Settings
+from batchyard.sched.core import Core
+from batchyard.sched.model import calls, events
+from batchyard.sched.model.job import SUCCESS, Identity, Job, JobSpec
+from batchyard.sched.model.node import CONTROLLER, NodeFacts
+from batchyard.sched.model.orders import Launch, Signal
+from batchyard.sched.model.replies import Accepted
+from batchyard.sched.model.resources import Request
+from batchyard.sched.model.step import Result, Step, StepSpec
+
+ROOT = Identity(0, 0, name="root")
+USERS = [ROOT, Identity(1000, 1000, name="user")]
+
+
+def gpus(*types):
+    return tuple(Device("gpu", kind, index) for index, kind in enumerate(types))
+
+
+HARDWARE = {
+    "a": Hardware(8, 1, 2, 2, 2, 8000, devices=gpus("big", "big", "small", "small")),
+    "b": Hardware(8, 1, 2, 2, 2, 8000, devices=gpus("big", "big", "small", "small")),
+    "c": Hardware(4, 1, 4, 1, 1, 2000, devices=gpus("small"), counters=(Counter("disk", count=10),)),
+}
+NODES = list(HARDWARE)
+
+
+def _sometimes(field, *values):
+    return st.sampled_from([{}] * 2 * len(values) + [{field: value} for value in values])
+
+
+_gpu_amounts = [(Gres("gpu", kind, count),) for kind in ("", "", "big") for count in (1, 2, 3)]
+requests = st.tuples(
+    st.sampled_from([{}, {}, {}, *({"min_nodes": low, "max_nodes": high} for low, high in ((1, 1), (2, 2), (1, 3)))]),
+    _sometimes("ntasks", 1, 2, 5),
+    st.one_of(_sometimes("cpus_per_task", 2, 3), _sometimes("cpus_per_gpu", 1, 2)),
+    st.one_of(_sometimes("mem_per_node", 0, 1500), _sometimes("mem_per_cpu", 400), _sometimes("mem_per_gpu", 1000)),
+    st.one_of(
+        st.just({"gres_per_job": (Gres("gpu", "", 5),)}),
+        *(_sometimes(field, *_gpu_amounts) for field in ("gres_per_job", "gres_per_node", "gres_per_task")),
+        _sometimes("gres_per_node", (Gres("disk", "", 6),)),
+        _sometimes("ntasks_per_gpu", 2),
+    ),
+    st.one_of(_sometimes("nodelist", ("b",)), _sometimes("exclude", ("a",)), _sometimes("ntasks_per_node", 2)),
+    st.one_of(_sometimes("exclusive", "NODE", "USER"), _sometimes("overcommit", True), _sometimes("contiguous", True)),
+).map(lambda parts: Request(**{name: value for part in parts for name, value in part.items()}))
+
+
+class Rig:
+    def __init__(self, select="cr_cpu", hooks=False, **settings):
+        hook = ("/hook",) * hooks
+        self.config = Config(
+            settings=Settings(
+                select_parameters=(select,), prolog=hook, epilog=hook, controller_epilog=hook, **settings
+            ),
+            nodes=tuple(NodeConf(name, name, name, hardware=hardware) for name, hardware in HARDWARE.items()),
+            partitions=(PartitionConf("main", tuple(NODES), default=True),),
+        )
+        self.now, self._numbers = 1_000_000.0, itertools.count(1)
+        self.running, self.launched, self.silent = {}, set(), set()  # by node and key
+        self.replies, self.mails, self.signals = {}, [], []
+        self._jobs, self._steps, self._nodes, self._last_id = {}, {}, {}, 0
+        self.restart()
+
+    @property
+    def world(self):
+        return self.core.world
+
+    def restart(self):
+        jobs = [decoder(Job)(record) for _, (_, record) in sorted(self._jobs.items())]
+        holding = {(job.id, job.run) for job in jobs if job.holds_nodes}
+        steps = [decoder(Step)(record) for key, record in self._steps.items() if (key.job, key.run) in holding]
+        self.core = Core(
+            self.config, frozenset({0}), events.Snapshot(jobs, steps, dict(self._nodes), self._last_id), self.now
+        )
+        for node in (CONTROLLER, *NODES):
+            self.register(node)
+
+    def reconfigure(self):
+        self.handle(events.Reconfigured(self.config))
+
+    def register(self, node, incarnation="first"):
+        keys = tuple(key for name, key in self.running if name == node)
+        self.handle(events.Registered(node, NodeFacts(incarnation, start_time=1), keys))
+
+    def handle(self, event):
+        for effect in self.core.handle(event, self.now):
+            match effect:
+                case events.SaveJob(job) if job.run >= self._jobs.get(job.id, (0,))[0]:
+                    self._jobs[job.id], self._last_id = (job.run, encode(job)), max(self._last_id, job.id)
+                case events.Retire(job):
+                    del self._jobs[job]
+                case events.SaveStep(step):
+                    self._steps[step.key] = encode(step)
+                case events.SaveNode(name, status):
+                    self._nodes[name] = status
+                case events.Reply(ticket, answer):
+                    self.replies.setdefault(ticket, []).append(answer)
+                case events.Mail(job, what):
+                    self.mails.append((job.id, what))
+                case events.Tell(_, Signal() as signal):
+                    self.signals.append((self.now, signal))
+                case events.Tell(node, Launch(_, step)):
+                    assert (node, step.key) not in self.launched, "launched twice"
+                    self.launched.add((node, step.key))
+                    self.running[node, step.key] = step
+        self.core.check_invariants()
+
+    def token(self):
+        return b"%d" % next(self._numbers)
+
+    def call(self, call, caller=ROOT):
+        """The list of replies, which grows as more come."""
+        ticket = next(self._numbers)
+        self.handle(events.Called(ticket, caller, call))
+        return self.replies.setdefault(ticket, [])
+
+    def submit(self, spec=None, caller=ROOT):
+        (answer,) = self.call(calls.Submit(self.token(), spec or JobSpec()), caller)
+        return answer.job if isinstance(answer, Accepted) else None
+
+    def gpus(self, count):
+        return Request(gres_per_job=(Gres("gpu", "", count),))
+
+    def gpu_step(self, job):
+        spec = StepSpec(request=Request(ntasks=1, gres_per_job=(Gres("gpu"),)), exact=True)
+        return self.call(calls.CreateStep(self.token(), job.id, spec), job.owner)
+
+    def end(self, node, key, exit=SUCCESS, lost=False):
+        del self.running[node, key]
+        self.handle(events.StepEnded(node, Result(key, exit, lost=lost)))
+
+    def finish(self, job, exit=SUCCESS):
+        while keys := [each for each in self.running if each[1].job == job]:
+            self.end(*keys[0], exit=exit)
+
+    def wait(self, seconds):
+        until = self.now + seconds
+        while self.core.wake_time <= until:
+            self.now = max(self.now, self.core.wake_time)
+            self.handle(events.Tick())
+            for node in set(NODES) - self.silent:
+                self.handle(events.Heartbeat(node))
+        self.now = until

@@ -1,0 +1,141 @@
+"""Drives the core with random events under a simulated clock, and checks its invariants after each."""
+
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from simulation.rig import NODES, USERS, Rig, requests
+
+from batchyard.conf.dependency import Dependencies, Dependency
+from batchyard.sched.model import calls
+from batchyard.sched.model.events import HungUp
+from batchyard.sched.model.job import Exit, JobRef, JobSpec, Kind, State
+from batchyard.sched.model.step import StepSpec
+
+picks = st.integers(0, 1000)
+
+
+class Cluster(RuleBasedStateMachine):
+    @initialize(select=st.sampled_from(["cr_cpu", "cr_core", "cr_cpu_memory", "cr_core_memory"]), hooks=st.booleans())
+    def start(self, select, hooks):
+        self.rig = Rig(select, hooks)
+
+    def pick(self, number, active=False):
+        jobs = [job for job in self.rig.world.jobs.values() if job.active or not active]
+        return jobs[number % len(jobs)] if jobs else None
+
+    @rule(
+        request=requests,
+        user=st.sampled_from(USERS),
+        kind=st.sampled_from([Kind.BATCH, Kind.BATCH, Kind.ATTACHED]),
+        tasks=st.sampled_from([0, 0, 0, 3]),
+        throttle=st.integers(0, 2),
+        limit=st.sampled_from([None, 60]),
+        after=st.sampled_from(["", "", "", "after", "afterok", "afternotok", "afterany", "aftercorr", "singleton"]),
+        other=picks,
+    )
+    def submit(self, request, user, kind, tasks, throttle, limit, after, other):
+        target = self.pick(other)
+        needs = (Dependency(after, 0 if after == "singleton" else target.id),) if after and target else ()
+        spec = JobSpec(
+            kind,
+            request=request,
+            time_limit=limit,
+            array=((0, tasks - 1, 1),) if tasks and kind is Kind.BATCH else (),
+            array_throttle=throttle,
+            dependencies=Dependencies(needs),
+            kill_on_invalid_dependency=True,
+        )
+        if (job := self.rig.submit(spec, user)) and kind is Kind.ATTACHED:
+            self.rig.call(calls.Attach(job), user)
+
+    @rule(number=picks, request=requests, exact=st.booleans(), overlap=st.sampled_from([False, False, True]))
+    def create_step(self, number, request, exact, overlap):
+        if job := self.pick(number, active=True):
+            spec = StepSpec(request=request, exact=exact, overlap=overlap)
+            self.rig.call(calls.CreateStep(self.rig.token(), job.id, spec), job.owner)
+
+    @rule(number=picks, count=st.integers(1, 4))
+    def create_gpu_steps(self, number, count):
+        for _ in range(count):
+            if job := self.pick(number, active=True):
+                self.rig.gpu_step(job)
+
+    @precondition(lambda self: self.rig.running)
+    @rule(number=picks, exit=st.sampled_from([Exit(), Exit(), Exit(3), Exit(0, 9)]), lost=st.sampled_from([0, 0, 0, 1]))
+    def step_ends(self, number, exit, lost):
+        self.rig.end(*list(self.rig.running)[number % len(self.rig.running)], exit=exit, lost=bool(lost))
+
+    @rule(number=picks, step=st.sampled_from([None, None, 0, 1]), task=st.sampled_from([None, None, 1]))
+    def cancel(self, number, step, task):
+        if job := self.pick(number):
+            self.rig.call(calls.Kill((JobRef(job.id, () if task is None else ((task, task, 1),), step),)))
+
+    @rule(number=picks, action=st.sampled_from(calls.Action))
+    def act(self, number, action):
+        if job := self.pick(number):
+            self.rig.call(calls.Act((JobRef(job.id),), action))
+
+    @precondition(lambda self: self.rig.world.tickets)
+    @rule(number=picks, gone=st.booleans())
+    def hang_up(self, number, gone):
+        tickets = list(self.rig.world.tickets)
+        self.rig.handle(HungUp(tickets[number % len(tickets)], gone))
+
+    @rule(node=st.sampled_from(NODES), state=st.sampled_from(["DOWN", "DRAIN", "RESUME", "RESUME"]))
+    def set_node(self, node, state):
+        self.rig.call(calls.UpdateNodes((node,), state, "test"))
+
+    @rule(seconds=st.sampled_from([1, 45, 400]))
+    def time_passes(self, seconds):
+        self.rig.wait(seconds)
+
+    @rule()
+    def controller_restarts(self):
+        before = {job.id: job.state for job in self.rig.world.jobs.values() if not job.finished}
+        self.rig.restart()
+        assert before.keys() <= self.rig.world.jobs.keys()
+
+    @rule()
+    def reconfigure(self):
+        self.rig.reconfigure()
+
+    def teardown(self):
+        """Whatever has happened, every job can still come to an end."""
+        if not hasattr(self, "rig"):
+            return
+        rig = self.rig
+        for _ in range(200):
+            if not (unfinished := tuple(JobRef(job.id) for job in rig.world.jobs.values() if not job.finished)):
+                break
+            rig.call(calls.UpdateNodes(tuple(NODES), "RESUME"))
+            for action in (calls.Action.RELEASE, calls.Action.RESUME):
+                rig.call(calls.Act(unfinished, action))
+            for job in list(rig.world.jobs.values()):
+                if job.active and job.spec.kind is Kind.ATTACHED:
+                    rig.call(calls.Release(job.id, Exit()))
+            while rig.running:
+                rig.end(*next(iter(rig.running)))
+            rig.wait(130)
+        stuck = [job for job in rig.world.jobs.values() if not job.finished]
+        # Only jobs that a requeue has made wait for each other may remain.
+        assert all(job.state is State.PENDING and job.reason == "Dependency" for job in stuck), stuck
+        rig.call(calls.Kill(tuple(JobRef(job.id) for job in stuck)))
+        rig.wait(400)
+        world = rig.world
+        assert not (world.jobs or world.arrays or world.allocations or world.tokens or world.namesakes or world.tickets)
+        assert all(node.pool.free == node.pool.total for node in world.fleet.by_index)
+
+
+TestCluster = Cluster.TestCase
+TestCluster.settings = settings(
+    max_examples=250, stateful_step_count=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+
+
+def test_the_invariants_notice_a_gpu_held_twice():
+    rig = Rig()
+    first, second = (rig.world.jobs[rig.submit(JobSpec(request=rig.gpus(1)))] for _ in range(2))
+    rig.world.fleet.nodes[first.nodes[0]].pool.holders[second.id] = first.placement[0].resources
+    with pytest.raises(AssertionError, match="held twice"):
+        rig.core.check_invariants()
