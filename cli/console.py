@@ -23,8 +23,10 @@ def printable(text: str | bytes) -> str:
 
 
 def write_lines(lines: Iterable[str]) -> None:
-    sys.stdout.buffer.write("".join([f"{line}\n" for line in lines]).encode(errors="surrogateescape"))
-    sys.stdout.buffer.flush()
+    text = "".join([f"{line}\n" for line in lines])
+    if sys.stdout:
+        sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
+        sys.stdout.buffer.flush()
 
 
 class Console:
@@ -38,7 +40,7 @@ class Console:
         try:
             sys.stderr.buffer.write(f"{printable(text)}\n".encode(errors="surrogateescape"))
             sys.stderr.buffer.flush()
-        except OSError:  # nobody is listening, which must not cost a job
+        except (OSError, AttributeError):  # nobody is listening, which must not cost a job
             pass
 
     def say(self, text: str, level: str = "") -> None:

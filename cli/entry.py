@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 from importlib import import_module
 
 from batchyard.cli.console import Console, Failure
@@ -26,9 +25,14 @@ PROGRAMS = {
 
 def run(program: str, argv: list[str]) -> int:
     console = Console(program)
+    while (null := os.open(os.devnull, os.O_RDWR)) < 3:  # or a socket would take the place of a closed stream
+        os.set_inheritable(null, True)
+    os.close(null)
     try:
         status: int = import_module(PROGRAMS[program]).main(argv, console)
         return status
+    except SystemExit as done:  # after --help
+        return int(done.code or 0)
     except Refused as refused:
         return _report(Failure(refused.message, refused.detail), console)
     except Failure as failure:
@@ -51,7 +55,3 @@ def _report(failure: Failure, console: Console) -> int:
         console.bare(f'Try "{console.program} --help" for more information')
     chosen = os.environ.get("SLURM_EXIT_ERROR", "") if console.program in ("salloc", "sbatch", "srun") else ""
     return int(chosen) if chosen.isdecimal() and int(chosen) and failure.status == 1 else failure.status
-
-
-def main() -> int:
-    return run(os.path.basename(sys.argv[0]), sys.argv[1:])

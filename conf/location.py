@@ -31,3 +31,8 @@ def find_conf() -> str:
 def socket_name(conf: str) -> str:
     """The start of the abstract socket names of the cluster that this conf file describes."""
     return "batchyard/" + blake2b(os.fsencode(os.path.realpath(conf)), digest_size=12).hexdigest()
+
+
+def warm_address(conf: str, uid: int) -> str:
+    """Of the accelerator that this user runs for the cluster."""
+    return f"\0{socket_name(conf)}/warm-{uid}"

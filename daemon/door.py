@@ -6,26 +6,24 @@ import os
 import pwd
 import socket
 import time
-from array import array
 from collections.abc import Callable
 from functools import lru_cache
 
-from batchyard.client.wire.channel import Channel, listen, peer_credentials, serve
+from batchyard.client.wire.channel import Channel, listen, peer_credentials, peer_groups, serve
 from batchyard.client.wire.codec import decoder
 from batchyard.client.wire.door import Knock
 from batchyard.client.wire.loop import Loop
 from batchyard.conf.location import socket_name
 from batchyard.sched.model.job import Identity
 
-_SO_PEERGROUPS = 59
 _NAME_LIFETIME = 600  # seconds for which a looked-up name is trusted
 _decode = decoder(Knock)
 
 
 def _groups(sock: socket.socket, uid: int, gid: int) -> tuple[int, ...]:
     try:
-        return tuple(array("I", sock.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)))
-    except OSError:  # more than Python's getsockopt can return
+        return peer_groups(sock)
+    except OSError:
         return tuple(os.getgrouplist(_name(pwd.getpwuid, uid), gid))
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
+from msgspec.structs import replace
+
 from batchyard.sched.fleet import Node
 from batchyard.sched.jobs import arrays
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListNodes, ReadConfig
@@ -49,9 +51,11 @@ def _meet(first: Iterable[str], second: Iterable[str]) -> bool:
     return not set(second).isdisjoint(first)
 
 
-def list_nodes(world: World, _: Called, __: ListNodes) -> Nodes:
-    fleet = world.fleet
-    return Nodes([_node_info(world, node) for node in fleet.by_index], list(fleet.partitions.values()))
+def list_nodes(world: World, _: Called, call: ListNodes) -> Nodes:
+    partitions = list(world.fleet.partitions.values())
+    if call.partitions_only:
+        return Nodes([], [replace(partition, nodes=(), shown=()) for partition in partitions])
+    return Nodes([_node_info(world, node) for node in world.fleet.by_index], partitions)
 
 
 def _node_info(world: World, node: Node) -> NodeInfo:

@@ -6,6 +6,7 @@ import os
 import subprocess
 import time
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 import psutil
 
@@ -21,7 +22,7 @@ from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.replies import Done, Nodes, Outcome, Refused
 
 _PATIENCE = 30
-_SUPERVISORS = "batchyard.daemon.step.slurmstepd"
+_SUPERVISORS, _ACCELERATOR = "batchyard.daemon.step.slurmstepd", "batchyard.cli.warm.server"
 
 
 @contextlib.contextmanager
@@ -105,14 +106,20 @@ def stop(config: Config) -> None:
         if len(daemons) > len(config.nodes):  # so that the ends are in the history
             _until(lambda: not cluster.jobs(holding).jobs, patience=5)
     _end(list(daemons.values()))
-    _end(_supervisors(config))
+    _end(_supervisors(config) + _helpers(_ACCELERATOR, {config.path}))
 
 
 def _supervisors(config: Config) -> list[psutil.Process]:
     spools = {config.settings.spool_dir.replace("%n", node.name) for node in config.nodes}
     spools.add(os.path.join(config.settings.state_save_location, "hooks"))
+    return _helpers(_SUPERVISORS, spools)
+
+
+def _helpers(module: str, paths: set[str]) -> list[psutil.Process]:
+    """The processes that run this module on one of these paths."""
     commands = ((process, process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"]))
-    return [process for process, words in commands if words[-2:-1] == [_SUPERVISORS] and words[-1] in spools]
+    wanted = {(module, path) for path in paths}
+    return [process for process, words in commands if not wanted.isdisjoint(pairwise(words))]
 
 
 def _end(processes: list[psutil.Process]) -> None:

@@ -6,11 +6,20 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from batchyard.cli import launcher
 from batchyard.cli.console import Failure
 from batchyard.cli.entry import PROGRAMS
 from batchyard.conf.location import conf_in
 
 _UNSPEAKABLE = '"#%[],\\\n'  # these mean something in a conf file's paths
+_LEAN = """\
+#!{python} -IS
+import sys
+sys.path.append({packages!a})
+sys.argv[0] = {program!a}
+from batchyard.cli.launcher import main
+sys.exit(main())
+"""
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,20 @@ class VirtualNodes:
 
 def installed(program: str) -> Path:
     return Path(sys.argv[0]).resolve().with_name(program)
+
+
+def _write_command(path: Path) -> None:
+    """Where it can, a script that starts Python with less than the installer's wrapper does; else a link to that."""
+    packages, fresh = Path(launcher.__file__).parents[2], path.with_suffix(".new")
+    fresh.unlink(missing_ok=True)
+    plain = len(sys.executable.split()) == 1 and len(os.fsencode(sys.executable)) < 120
+    if path.name in PROGRAMS and plain and (packages / "batchyard").is_dir():
+        script = _LEAN.format(python=sys.executable, packages=str(packages), program=str(installed(path.name)))
+        fresh.write_bytes(os.fsencode(script))
+        fresh.chmod(0o755)
+    else:
+        fresh.symlink_to(installed(path.name))
+    fresh.replace(path)
 
 
 class Folder:
@@ -80,9 +103,7 @@ class Folder:
         """A line for a shell. Its PATH gains only our commands, so that they hide nothing but another Slurm."""
         (commands := self.path / "bin").mkdir(exist_ok=True)
         for program in (*PROGRAMS, "slurmctld", "slurmd"):
-            if (commands / program).resolve() != installed(program):
-                (commands / program).unlink(missing_ok=True)
-                (commands / program).symlink_to(installed(program))
+            _write_command(commands / program)
         line = f'export SLURM_CONF={shlex.quote(str(self.conf))} PATH={shlex.quote(str(commands))}:"$PATH"'
         (self.path / "env").write_bytes(os.fsencode(f"{line}\n"))
         return line

@@ -84,7 +84,7 @@ _KEYS: dict[str, Setter] = {
     "WCKey": _sets("wckey"),
     "WorkDir": _sets("work_dir", _folder),
 }
-_REFUSED = {
+REFUSED = {
     "BurstBuffer": shared.NO_BURST_BUFFERS,
     "Clusters": shared.NO_FEDERATION,
     "ClusterFeatures": shared.NO_FEDERATION,
@@ -104,9 +104,9 @@ def parse_changes(pairs: Pairs) -> Changes:
     """Besides fields, `end`, `extend_by` and `uids` may be set."""
     changes: Changes = {}
     for key, value in pairs:
-        name = abbreviated(key.rstrip("+-"), [*_KEYS, *_REFUSED])
-        if name in _REFUSED:
-            raise unsupported(name, _REFUSED[name])
+        name = abbreviated(key.rstrip("+-"), [*_KEYS, *REFUSED])
+        if name in REFUSED:
+            raise unsupported(name, REFUSED[name])
         if name is None or (key[-1] in "+-" and name != "TimeLimit"):
             raise not_updatable(key, value)
         signed = key[-1] + value if key[-1] in "+-" else value

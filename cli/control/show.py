@@ -10,7 +10,7 @@ from batchyard.cli.query import shared
 from batchyard.cli.values import node_file, text
 from batchyard.conf import hostlist
 
-_REFUSED = {
+REFUSED = {
     "assoc_mgr": "there are no associations",
     "bbstat": shared.NO_BURST_BUFFERS,
     "burstbuffer": shared.NO_BURST_BUFFERS,
@@ -63,11 +63,11 @@ _HOST_LISTS: dict[str, Callable[[list[str]], list[str]]] = {
 def show(session: Session, words: list[str]) -> None:
     word, _, attached = words[0].partition("=")
     rest = [*filter(None, [attached]), *words[1:]]
-    entity = abbreviated(word, [*_ENTITIES, *_HOST_LISTS, *_REFUSED])
+    entity = abbreviated(word, [*_ENTITIES, *_HOST_LISTS, *REFUSED])
     if entity is None:
         raise Rejected(f"invalid entity:{word} for keyword:show")
-    if entity in _REFUSED:
-        raise unsupported(f"show {entity}", _REFUSED[entity])
+    if entity in REFUSED:
+        raise unsupported(f"show {entity}", REFUSED[entity])
     try:
         if entity in _ENTITIES:
             from batchyard.cli.control import entities

@@ -61,12 +61,13 @@ class Context:
         """The partitions that this user sees only by asking for them."""
         if os.getuid() == 0 or (self.values.get("all") and not self.values.get("hide")):
             return set()
-        closed = {name for name, partition in self.partitions.items() if partition.allow_groups}
+        partitions = self.cluster.call(ListNodes(partitions_only=True), Nodes).partitions
+        closed = {partition.name for partition in partitions if partition.allow_groups}
         groups = set(map(group_name, (os.getgid(), *os.getgroups()))) if closed else set()
         return {
-            name
-            for name, partition in self.partitions.items()
-            if partition.hidden or (name in closed and groups.isdisjoint(partition.allow_groups))
+            partition.name
+            for partition in partitions
+            if partition.hidden or (partition.name in closed and groups.isdisjoint(partition.allow_groups))
         }
 
     def visible(self, job: Job) -> bool:

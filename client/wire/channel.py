@@ -10,6 +10,7 @@ from batchyard.client.wire.codec import MAX_MESSAGE, Malformed, encode
 from batchyard.client.wire.loop import Callback, Loop
 
 _LENGTH = struct.Struct("!I")
+_SO_PEERGROUPS = 59
 _CHUNK = 256 << 10
 _BACKLOG = 4 << 20
 
@@ -23,6 +24,11 @@ def peer_credentials(sock: socket.socket) -> tuple[int, int, int]:
     """The pid, uid and gid at the other end, from the kernel."""
     pid, uid, gid = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return pid, uid, gid
+
+
+def peer_groups(sock: socket.socket) -> tuple[int, ...]:
+    """Raises OSError past 256 groups, which is all that Python's getsockopt can return."""
+    return tuple(memoryview(sock.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)).cast("I"))
 
 
 def host_id() -> str:

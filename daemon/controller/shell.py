@@ -14,6 +14,7 @@ from batchyard.client.wire.door import Knock
 from batchyard.client.wire.loop import Loop, Timer
 from batchyard.conf.records import Config
 from batchyard.daemon import link
+from batchyard.daemon.accelerator import Accelerator
 from batchyard.daemon.controller.callers import Callers
 from batchyard.daemon.controller.hub import Hub
 from batchyard.daemon.controller.listings import Listings
@@ -55,6 +56,8 @@ class Controller:
         self.callers = Callers(self.loop, config.path, self.hub, self._call, self._handle)
         self.listings, self.mailer = Listings(self.loop, self.callers), Mailer(self.loop)
         self.spool: Spool | None = None
+        # One that belongs to SlurmUser could serve nobody else.
+        self.accelerator = Accelerator(self.loop, config) if config.settings.slurm_user == "root" else None
         self._effects: list[Effect] = []
         self._blobs: dict[bytes, bytes] = {}
         self._alarm: tuple[float, Timer | None] = 0, None
@@ -142,6 +145,8 @@ class Controller:
             raise Refused("Invalid configuration; the old one stays in force", str(error).splitlines()[0]) from None
         self._handle(Reconfigured(self.config))
         self.hub.broadcast(link.Reload())
+        if self.accelerator:
+            self.accelerator.configure(self.config)
         self._register_own_spool()
 
     def _shut_down(self, ticket: int, caller: Identity, call: calls.Shutdown) -> None:

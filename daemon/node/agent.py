@@ -11,6 +11,7 @@ from batchyard.client.wire.door import Knock
 from batchyard.client.wire.loop import Loop
 from batchyard.conf.records import Config
 from batchyard.daemon import link
+from batchyard.daemon.accelerator import Accelerator
 from batchyard.daemon.door import Door
 from batchyard.daemon.node.setup import make_context
 from batchyard.daemon.node.uplink import Uplink
@@ -44,6 +45,7 @@ class Agent:
         self.uplink = Uplink(self.loop, config, name, self._registration, self._receive, self._drop_callers)
         self.spool = Spool(self.loop, context, self.uplink.send, self.uplink.register)
         self.spool.warm_up()
+        self.accelerator = Accelerator(self.loop, config)
         self.door = Door(self.loop, config.path, "/node", self._forward, lambda n: self.uplink.send(link.CallerLeft(n)))
 
     def run(self) -> None:
@@ -94,6 +96,7 @@ class Agent:
         try:
             config = read_conf(self.config.path)
             self.spool.configure(make_context(config, self.name))
+            self.accelerator.configure(config)
             self.config = config
         except (Fatal, OSError) as error:
             log.error("keeping the old configuration: %s", error)

@@ -182,6 +182,8 @@ class ReadPayload(Call, frozen=True):
 class ListNodes(Call, frozen=True):
     """-> Nodes."""
 
+    partitions_only: bool = False  # and those without their nodes, which on a large cluster are many
+
 
 class ReadConfig(Call, frozen=True):
     """-> Configuration."""

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PACKAGES := cli client conf daemon sched
+
+.PHONY: test lint demo atf bench docs clean
+
+test: $(VENV)/.test
+	$(BIN)/pytest -n auto --dist loadfile $(ARGS)
+
+lint: $(VENV)/.lint build/view
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p batchyard
+	PYTHONPATH=build/view $(BIN)/lint-imports
+
+demo: $(VENV)/.test
+	PATH="$(abspath $(BIN)):$$PATH" sh docs/demo.sh
+
+atf: $(VENV)/.test
+	$(BIN)/pytest -c pyproject.toml -p no:cacheprovider $(if $(filter yes,$(CONSTRAIN)),--constrain-devices) $(or $(TESTS),$(error name a file: make atf TESTS=FILE))
+
+# From a real install, since an editable one starts more slowly.
+bench:
+	$(PYTHON) -m venv build/bench
+	build/bench/bin/pip install -q .
+	cd testsuite && ../build/bench/bin/python -m bench $(ARGS)
+
+docs: $(VENV)/.test
+	$(BIN)/python docs/compatibility.py > docs/compatibility.md
+
+clean:
+	rm -rf $(VENV) build *.egg-info
+
+$(VENV)/.%: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e '.[$*]'
+	touch $@
+
+# The checkers want the import package as real folders.
+build/view:
+	mkdir -p $@/batchyard
+	for package in $(PACKAGES); do ln -s ../../../$$package $@/batchyard/; done

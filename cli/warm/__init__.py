@@ -1,0 +1,1 @@
+"""The accelerator: a process that has already imported the commands, and forks to run each."""

@@ -1,0 +1,63 @@
+"""Prints compatibility.md, from the tables of options, fields and keys. Run it with `make docs`."""
+
+import textwrap
+from itertools import groupby
+
+from batchyard.cli.cluster.completion import commands
+from batchyard.cli.control import job_update, scontrol, show
+from batchyard.cli.query.reference import field_reference
+from batchyard.conf.files.reference import key_reference
+
+INTRODUCTION = """\
+# Compatibility with Slurm 26.05
+
+`make docs` makes this page from the tables that the commands themselves use. Each entry is one of three kinds:
+
+| kind | what happens |
+|---|---|
+| supported | It works as Slurm's manual says, but for the [differences](differences.md). |
+| no effect | An option or key is accepted with a warning. A field prints what Slurm prints when it is not set. |
+| refused | It is an error, because the job would run wrongly without it. |
+
+Federation, SPANK, Lua, burst buffers, heterogeneous jobs, PMIx and the C API are not supported. Of Slurm's programs
+there are only those below, `slurmctld` and `slurmd`."""
+
+
+def section(title, entries):
+    """Entries are a name, a status and a reason."""
+    yield from ("", f"### {title}", "")
+    supported = " ".join(f"`{name}`" for name, status, _ in entries if status == "supported")
+    if supported:
+        yield textwrap.fill(f"Supported: {supported}", 120, break_on_hyphens=False)
+    others = sorted((status, why, name) for name, status, why in entries if status != "supported")
+    if others:
+        yield from ([""] if supported else [])
+        yield from ("| entry | kind | why |", "|---|---|---|")
+    for (status, why), group in groupby(others, key=lambda entry: entry[:2]):
+        names = " ".join(f"`{name}`" for *_, name in group)
+        yield f"| {names} | {status} | {why} |"
+
+
+def option_entry(option):
+    status = "refused" if option.refused else "no effect" if option.no_effect else "supported"
+    return f"--{option.name}", status, option.refused or option.no_effect
+
+
+def page():
+    yield from (INTRODUCTION, "", "## Options")
+    for command in commands():
+        yield from section(command.name, sorted(map(option_entry, command.options)))
+    refusals = {"": scontrol.REFUSED_VERBS, "show ": show.REFUSED, "update JobId=N ": job_update.REFUSED}
+    refused = [(verb + name, "refused", why) for verb, table in refusals.items() for name, why in table.items()]
+    yield from section("scontrol's commands", refused)
+    yield from ("", "## Fields")
+    for command, fields in groupby(field_reference(), key=lambda field: field[0]):
+        yield from section(command, [(name, status, "") for _, name, status in fields])
+    yield from ("", "## Keys")
+    for (file, record), keys in groupby(key_reference(), key=lambda key: key[:2]):
+        title = f"{file}: {record}" if record else file
+        yield from section(title, [(key.name, key.status, key.note) for key in keys])
+
+
+if __name__ == "__main__":
+    print("\n".join(page()))
