@@ -1,5 +1,7 @@
 """Which of the options that a job put in the environment still hold for a step that names its own."""
 
+import os
+
 from batchyard.cli.submit.parsers import Fields
 from batchyard.cli.submit.spec import names_gpus, unrivalled
 from batchyard.sched.model.job import Job
@@ -22,4 +24,9 @@ def step_fields(ambient: Fields, explicit: Fields, job: Job) -> Fields:
         dropped.add("ntasks")
     if explicit.get("distribution") == "arbitrary":
         dropped.add("ntasks")
+    elif ambient.get("distribution") == "arbitrary" and "distribution" not in explicit:
+        if explicit.keys() & {"nodelist", "exclude", "min_nodes", "relative", "ntasks_per_node"}:
+            dropped |= {"distribution", "distribution_text"}
+        elif "SLURM_HOSTFILE" not in os.environ:
+            ambient = ambient | {"nodelist": job.spec.request.layout}
     return {name: value for name, value in unrivalled(ambient, explicit).items() if name not in dropped} | explicit

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from batchyard.cli.console import Console
 from batchyard.cli.run import step as records
 from batchyard.cli.run.grant import Grant
-from batchyard.cli.run.local import LocalStreams
+from batchyard.cli.run.local import LocalStreams, StepConsole
 from batchyard.cli.run.session import Session
 from batchyard.cli.run.step import Invocation
 from batchyard.cli.run.supervisors import Supervisors
@@ -25,13 +25,10 @@ def launch(asked: Invocation, cluster: Cluster, loop: Loop, update: JobUpdate, c
     job, settings, values, operands = update.job, update.settings, asked.values, asked.operands
     spec = records.step_spec(asked, job, console)
     supervisors = Supervisors(loop, settings, update.hosts)
-    program = records.program_of(asked, settings, supervisors.rendezvous)
+    ntasks = records.expected_tasks(spec, job)
+    program = records.program_of(asked, ntasks, settings, supervisors.rendezvous)
     if asked.programs:
-        ntasks = spec.request.ntasks or (spec.request.min_nodes or len(job.placement)) * (
-            spec.request.ntasks_per_node or 1
-        )
         spec = replace(spec, request=replace(spec.request, ntasks=ntasks))
-        program = replace(program, argv_by_task=asked.programs.commands(ntasks))
     if "debugger-test" in values:
         for rank, command in enumerate(program.argv_by_task or [program.argv]):
             console.say(f"task:{rank}, executable:{os.fsdecode(command[0])}")
@@ -46,9 +43,8 @@ def launch(asked: Invocation, cluster: Cluster, loop: Loop, update: JobUpdate, c
             tasks = f"{len(ranks)} tasks: {ranges.format_ids(ranks)}"
             console.info(f"launching StepId={job.id}.{step.id} on host {share.node}, {tasks}", verbosity=1)
         streams.open(job, step.id, program)
-        exit = Session(loop, console, values, settings, grant, supervisors, streams).run(
-            program.stdin.srun or "pty" in values
-        )
+        session = Session(loop, StepConsole(console, streams), values, settings, grant, supervisors, streams)
+        exit = session.run(program.stdin.srun or "pty" in values)
     finally:
         streams.close()
     _run_here(values.get("epilog", settings.srun_epilog), operands, update, step, console)
@@ -60,9 +56,8 @@ def _run_here(program: str, operands: list[str], update: JobUpdate, step: Step, 
     if program and program.lower() != "none":
         import subprocess
 
-        variables = environment.job_variables(update.job, update.settings.cluster_name) | environment.step_variables(
-            step, False
-        )
+        variables = environment.job_variables(update.job, update.settings.cluster_name)
+        variables |= environment.step_variables(step, keep_counts=False)
         try:
             subprocess.run([program, *operands], env=dict(os.environ) | variables, stdin=subprocess.DEVNULL)
         except OSError as error:

@@ -6,10 +6,10 @@ import select
 import signal
 import termios
 import tty
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from batchyard.cli.console import Failure
+from batchyard.cli.console import Console, Failure
 from batchyard.cli.submit.parsers import Fields
 from batchyard.client.wire.loop import Loop
 from batchyard.client.wire.program import Program, Route
@@ -25,15 +25,23 @@ _BACKGROUND_PAUSE = 0.2
 def modes(fields: Fields) -> list[bytes]:
     """Standard error follows standard output, unless it is told otherwise."""
     stdout = fields.get("stdout", b"")
-    return [fields.get("stdin", b""), stdout, fields.get("stderr") or (stdout if stdout.lower() != b"none" else b"")]
+    return [fields.get("stdin", b""), stdout, fields.get("stderr") or stdout]
 
 
-def route(mode: bytes) -> Route:
+def route(mode: bytes, ntasks: int) -> Route:
+    """A number that is no task's is the name of a file."""
     if mode.lower() == b"none":
         return Route()
-    if mode.isdigit():
-        return Route(srun=True, task=int(mode[:9]))
+    if mode.isdigit() and len(mode) < 10 and int(mode) < ntasks:
+        return Route(srun=True, task=int(mode))
     return Route(path=mode) if per_node(mode) else Route(srun=True)
+
+
+def fill_closed_streams() -> None:
+    """Otherwise a socket would take the place of one, as after `<&-`."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= STDERR:
+        pass
+    os.close(fd)
 
 
 class LocalStreams:
@@ -44,8 +52,9 @@ class LocalStreams:
 
     def open(self, job: Job, step: int, program: Program) -> None:
         opened: dict[bytes, int] = {}
+        routes = program.stdin, program.stdout, program.stderr
         for number, mode in enumerate(modes(self._fields)):
-            if route(mode) != Route(srun=True) or mode.lower() in (b"", b"all", b"-"):
+            if routes[number] != Route(srun=True) or mode.lower() in (b"", b"all", b"-"):
                 continue
             path = os.path.join(program.work_dir, expand(mode, job, step))
             try:
@@ -59,15 +68,22 @@ class LocalStreams:
                 self._fds[number] = opened[path]
             except OSError as error:
                 raise Failure(f"Could not open {STREAMS[number]} file {os.fsdecode(path)}: {error.strerror}") from None
-        if self._terminal is not None and os.isatty(self._terminal):
-            self._saved_modes = termios.tcgetattr(self._terminal)
-            tty.setraw(self._terminal, termios.TCSADRAIN)
+        self._make_raw()
 
     def close(self) -> None:
         if self._saved_modes and self._terminal is not None:
             with contextlib.suppress(termios.error):
                 termios.tcsetattr(self._terminal, termios.TCSADRAIN, self._saved_modes)
             self._saved_modes = None
+
+    @contextlib.contextmanager
+    def cooked(self) -> Iterator[None]:
+        """Lends the terminal its usual modes, in which a new line starts at the left edge."""
+        was_raw = self._saved_modes is not None
+        self.close()
+        yield
+        if was_raw:
+            self._make_raw()
 
     def read_once(self, deliver: Callable[[bytes], object]) -> None:
         """Delivers the next piece of standard input when there is one; an empty piece at its end."""
@@ -95,6 +111,24 @@ class LocalStreams:
                 rest = rest[os.write(fd, rest) :]
             except BlockingIOError:
                 select.select([], [fd], [])
+
+    def _make_raw(self) -> None:
+        if self._terminal is not None:
+            with contextlib.suppress(termios.error):  # it has hung up
+                self._saved_modes = termios.tcgetattr(self._terminal)
+                tty.setraw(self._terminal, termios.TCSADRAIN)
+
+
+class StepConsole(Console):
+    """For srun's own messages, while a task may have the terminal."""
+
+    def __init__(self, console: Console, streams: LocalStreams) -> None:
+        super().__init__(console.program, console.verbosity)
+        self._streams = streams
+
+    def bare(self, text: str) -> None:
+        with self._streams.cooked():
+            super().bare(text)
 
 
 def window_size(fd: int) -> tuple[int, int]:

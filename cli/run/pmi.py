@@ -72,6 +72,7 @@ class PmiServer:
 
     def _serve(self, rank: int, request: dict[str, str]) -> None:
         command, key, node = request.get("cmd", ""), request.get("key", ""), self._node_of[rank]
+        waits = request.get("wait", "").upper() == "TRUE"
         facts: dict[str, tuple[str, Pairs]] = {
             "get_maxes": ("maxes", {"kvsname_max": 256, "keylen_max": 64, "vallen_max": 1024}),
             "get_appnum": ("appnum", {"appnum": -1}),
@@ -91,10 +92,8 @@ class PmiServer:
             case "put" | "kvs-put":
                 self._store[key] = request.get("value", "")
                 self._reply(rank, request, "put_result")
-            case "get":
-                self._reply(
-                    rank, request, "get_result", {"value": self._store[key]} if key in self._store else {"rc": 1}
-                )
+            case "get" if key in self._store:
+                self._reply(rank, request, "get_result", {"value": self._store[key]})
             case "kvs-get" | "info-getjobattr":
                 self._reply(rank, request, "", _found(self._store.get(key)))
             case "barrier_in" | "kvs-fence":
@@ -109,9 +108,7 @@ class PmiServer:
                 waiters, self._node_waiters = self._node_waiters, []
                 for waiter in waiters:
                     self._serve(*waiter)
-            case "info-getnodeattr" if (node, key) not in self._node_store and request.get(
-                "wait", ""
-            ).upper() == "TRUE":
+            case "info-getnodeattr" if waits and (node, key) not in self._node_store:
                 self._node_waiters.append((rank, request))
             case "info-getnodeattr":
                 self._reply(rank, request, "", _found(self._node_store.get((node, key))))

@@ -19,6 +19,11 @@ from batchyard.sched.model import environment
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.step import StepSpec
 
+# For a step's tasks, these tell of the step and not of its job.
+_OF_THE_STEP = {
+    f"SLURM_{name}" for name in ("CPUS_PER_TASK", "GPUS_PER_TASK", "TRES_PER_TASK", "DISTRIBUTION", "DIST_PLANESIZE")
+}
+
 
 @dataclass
 class Invocation:
@@ -40,12 +45,14 @@ def step_spec(asked: Invocation, job: Job, console: Console) -> StepSpec:
     if "relative" in fields and (own_job or request.nodelist or request.exclude):
         raise Failure("--relative works only inside an allocation, and not with --nodelist or --exclude")
     # Whole nodes with no count of tasks: the one task on each is to have all its CPUs.
-    asked_exact = fields.get("exact") and (request.ntasks or not (own_job and request.exclusive))
+    counted = request.ntasks or request.ntasks_per_node
+    asked_exact = fields.get("exact") and (counted or not (own_job and request.exclusive))
     exact = bool(asked_exact or request.cpus_per_task or request.cpus_per_gpu or request.threads_per_core)
     if own_job:  # the step takes the tasks and nodes that the job was given
         tasks = sum(share.tasks for share in job.placement) if not request.exclusive else request.ntasks
-        request = replace(request, min_nodes=0, max_nodes=0, node_counts=(), ntasks=tasks, contiguous=False)
-        request = replace(request, nodelist=())
+        request = replace(
+            request, min_nodes=0, max_nodes=0, node_counts=(), nodelist=(), ntasks=tasks, contiguous=False
+        )
     elif fields.get("relative") and request.min_nodes > (left := len(job.placement) - fields["relative"]) > 0:
         console.warn(f"--relative leaves only {left} nodes")
         request = replace(request, min_nodes=left, max_nodes=left)
@@ -56,6 +63,7 @@ def step_spec(asked: Invocation, job: Job, console: Console) -> StepSpec:
         name=fields.get("name") or parse.text(os.path.basename(asked.operands[0])),
         request=request,
         exact=exact,
+        distribution="arbitrary" if request.layout else fields.get("distribution", "block"),
         time_limit=0 if own_job else fields.get("time_limit", 0),
         submit_line=submit_line(console, asked.argv),
         srun_host=os.uname().nodename.partition(".")[0],
@@ -64,13 +72,19 @@ def step_spec(asked: Invocation, job: Job, console: Console) -> StepSpec:
     )
 
 
-def program_of(asked: Invocation, settings: Settings, rendezvous: Rendezvous) -> Program:
+def expected_tasks(spec: StepSpec, job: Job) -> int:
+    request = spec.request
+    return request.ntasks or (request.min_nodes or len(job.placement)) * (request.ntasks_per_node or 1)
+
+
+def program_of(asked: Invocation, ntasks: int, settings: Settings, rendezvous: Rendezvous) -> Program:
     fields, values = asked.fields, asked.values
-    stdin, stdout, stderr = (Route() if "pty" in values else local.route(mode) for mode in local.modes(fields))
+    stdin, stdout, stderr = (Route() if "pty" in values else local.route(mode, ntasks) for mode in local.modes(fields))
     return record(
         Program,
         {"append": settings.job_file_append} | fields | inheritance.process_settings(),
         argv=tuple(map(os.fsencode, asked.operands)),
+        argv_by_task=asked.programs.commands(ntasks) if asked.programs else (),
         search_path=os.environb.get(b"PATH", b""),
         work_dir=working_folder(fields),
         srun=rendezvous,
@@ -90,12 +104,17 @@ def step_environment(asked: Invocation, spec: StepSpec, job: Job, program: Progr
     assert program.srun
     fields = asked.fields
     environ = {name: value for name, value in os.environ.items() if not name.startswith("PMI_")}
-    variables = inheritance.exported(environ, fields.get("export", "ALL"))[0]
+    variables, everything = inheritance.exported(environ, fields.get("export", "ALL"))
+    if everything:  # unlike sbatch, srun lets the caller's values beat those that follow ALL
+        variables |= environ
     if asked.own_job:
-        variables |= inheritance.submission_variables(environ, fields) | environment.allocation_variables(job)
+        variables |= inheritance.submission_variables(environ, fields | {"export": ""})
+        variables |= environment.allocation_variables(job)
     else:
-        shown = environment.request_variables(spec.request)
-        variables |= {name: shown[name] for name in shown.keys() & {"SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK"}}
+        shown = environment.request_variables(spec.request) | inheritance.option_variables(fields)
+        variables |= {name: shown[name] for name in shown.keys() & _OF_THE_STEP}
+    variables.setdefault("TMPDIR", "/tmp")
+    variables["SLURM_JOB_NODES"] = str(len(job.placement))
     tunnel = program.srun.tunnel
     address, port = (tunnel.address, tunnel.port) if tunnel else ("127.0.0.1", program.srun.number)
     variables |= dict.fromkeys(("SLURM_LAUNCH_NODE_IPADDR", "SLURM_SRUN_COMM_HOST"), address)

@@ -20,14 +20,14 @@ _MPI_LAUNCHERS = (
 
 def exported(environ: Variables, export: str) -> tuple[Variables, bool]:
     """The variables that --export selects, and whether that is all of them."""
-    items = [item.strip() for item in re.findall(r"""(?:"[^"]*"|'[^']*'|[^,])+""", export)] or ["ALL"]
+    items = [item.lstrip() for item in re.findall(r"""(?:"[^"]*"|'[^']*'|[^,])+""", export)] or ["ALL"]
     keywords = {item.upper() for item in items} & {"ALL", "NONE", "NIL"}
     everything = "ALL" in keywords
     chosen = {name: value for name, value in environ.items() if everything or name.startswith("SLURM_")}
     for item in items:
         name, equals, value = item.partition("=")
         if equals:
-            chosen[name] = value[1:-1] if value[:1] in "'\"" and value[-1:] == value[:1] and len(value) > 1 else value
+            chosen[name] = value  # as in Slurm, quotes protect commas and stay in the value
         elif name in environ:
             chosen[name] = environ[name]
     return chosen, everything
@@ -48,13 +48,9 @@ def option_variables(fields: Fields) -> Variables:
 
 
 def submission_variables(environ: Variables, fields: Fields) -> Variables:
-    dependencies = fields.get("dependencies")
-    items = (
-        [f"{item.kind}:{item.job}" if item.job else item.kind for item in dependencies.items] if dependencies else []
-    )
     return {
         **{name: environ.get(name, "--external-launcher") for name in _MPI_LAUNCHERS},
-        **({"SLURM_JOB_DEPENDENCY": ("?" if dependencies and dependencies.any else ",").join(items)} if items else {}),
+        **({"SLURM_JOB_DEPENDENCY": text} if (text := fields.get("dependency_text")) else {}),
         **option_variables(fields),
         "SLURM_SUBMIT_DIR": os.getcwd(),
         "SLURM_PRIO_PROCESS": str(os.getpriority(os.PRIO_PROCESS, 0)),

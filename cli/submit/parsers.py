@@ -9,12 +9,13 @@ from batchyard.cli import values
 from batchyard.conf import ranges
 from batchyard.conf.binding import parse_cpu_binding, parse_gpu_binding
 from batchyard.conf.constraint import parse_constraint
+from batchyard.conf.dependency import parse_dependencies
 from batchyard.conf.gres import parse_gres
 from batchyard.conf.records import Gres
 from batchyard.conf.signals import parse_signal
 from batchyard.conf.sizes import parse_count, parse_memory
 from batchyard.conf.times import parse_duration, parse_time
-from batchyard.sched.model.job import WarningSignal
+from batchyard.sched.model.job import TOP_PRIORITY, WarningSignal
 
 Fields = dict[str, Any]  # of JobSpec, Request, StepSpec and Program; an option may set several
 
@@ -26,6 +27,15 @@ _HINTS: dict[str, Fields] = {
     "memory_bound": {"threads_per_core": 1, "ntasks_per_socket": 1},
     "multithread": {"threads_per_core": 0},
     "nomultithread": {"threads_per_core": 1},
+}
+# There are no MCS labels or segments to share by, so those two get the next stricter kind.
+_EXCLUSIVE: dict[str, Fields] = {
+    "": {"exclusive": "NODE", "exact": True},
+    "exclusive": {"exclusive": "NODE", "exact": True},
+    "allocation": {"exclusive": "NODE"},
+    "topo": {"exclusive": "NODE"},
+    "user": {"exclusive": "USER"},
+    "mcs": {"exclusive": "USER"},
 }
 _LARGEST = 2**31 - 1
 
@@ -51,6 +61,23 @@ def moment(text: str) -> float:
     return parse_time(text, time.time())
 
 
+def switch(text: str) -> bool:
+    return count(text) > 0 if text.isdecimal() else values.boolean(text)
+
+
+def requeue(text: str) -> bool:
+    """Every requeue is expedited here. SBATCH_REQUEUE may hold a yes or a no."""
+    return text.lower() in ("", "expedite") or switch(text)
+
+
+def priority(text: str) -> int:
+    return TOP_PRIORITY if text.upper() == "TOP" else count(text)
+
+
+def dependency(text: str) -> Fields:
+    return {"dependencies": parse_dependencies(text), "dependency_text": text}
+
+
 def node_count(text: str) -> Fields:
     if "," in text or ":" in text:
         sizes = ranges.parse_ranges(text)
@@ -74,6 +101,8 @@ def gpus(text: str) -> tuple[Gres, ...]:
 
 
 def gres(text: str) -> Fields:
+    if text == "help":
+        raise ValueError("write NAME[:TYPE][:COUNT], as in gpu:2; `sinfo -o %G` lists what the nodes have")
     items = parse_gres(text) or (Gres("gpu", count=0),)  # "none" must still count as having been said
     return {"gres_per_node": items, "gres_text": values.text(text)}
 
@@ -100,6 +129,7 @@ def gpu_bind(text: str) -> str:
 
 
 def cpu_bind(text: str) -> str:
+    text = re.sub(r"(?i)\b(rank_ldom|ldoms?)\b", "sockets", text)  # each socket counts as one NUMA domain
     parse_cpu_binding(text)
     return text
 
@@ -137,8 +167,7 @@ def mail_types(text: str) -> tuple[str, ...]:
 
 
 def exclusive(text: str) -> Fields:
-    kind = values.one_of("", "exclusive", "allocation", "user")(text)
-    return {"exclusive": "USER" if kind == "user" else "NODE"} | ({"exact": True} if kind in ("", "exclusive") else {})
+    return _EXCLUSIVE[values.one_of(*_EXCLUSIVE)(text)]
 
 
 def hint(text: str) -> Fields:
@@ -149,7 +178,8 @@ def node_info(text: str) -> Fields:
     names, parts = ("sockets_per_node", "cores_per_socket", "threads_per_core"), text.split(":")
     if len(parts) > len(names):
         raise ValueError("it takes SOCKETS[:CORES[:THREADS]]")
-    return {name: 0 if part in ("*", "") else positive(part) for name, part in zip(names, parts, strict=False)}
+    least = (0 if part in ("*", "") else positive(part.partition("-")[0]) for part in parts)  # of a range, as in 2-4
+    return dict(zip(names, least, strict=False))
 
 
 def distribution(text: str) -> Fields:
@@ -182,6 +212,10 @@ def mpi(text: str) -> str:
     if text.lower().startswith("pmix"):
         raise ValueError("PMIx is not supported: use pmi2, or start Open MPI with mpirun inside an allocation")
     return values.one_of("none", "pmi2", "list")(text)
+
+
+def file_or_descriptor(text: str) -> str | int:
+    return values.at_least(3)(text) if text.isdecimal() else text
 
 
 def path(text: str) -> bytes:

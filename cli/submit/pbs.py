@@ -13,6 +13,7 @@ _SAME = {
     "-M": "mail-user",
     "-N": "job-name",
     "-o": "output",
+    "-p": "nice",
     "-q": "partition",
     "-t": "array",
 }
@@ -23,6 +24,7 @@ _RESOURCES = {
     "mppdepth": "cpus-per-task",
     "mppnppn": "ntasks-per-node",
     "mppwidth": "ntasks",
+    "naccelerators": "gpus-per-node",
     "ncpus": "mincpus",
     "ngpus": "gpus-per-node",
     "gpus": "gpus-per-node",
@@ -62,10 +64,13 @@ def translate(words: list[str], console: Console) -> Iterator[str]:
 
 
 def _resources(text: str, console: Console) -> Iterator[str]:
-    for item in re.split(r",|:(?=[a-z])", text):
-        name, _, value = item.partition("=")
+    asked = dict(item.partition("=")[::2] for item in re.split(r",|:(?=[a-z])", text))
+    cpus, ranks = (re.fullmatch("[1-9][0-9]{0,8}", asked.get(name, "")) for name in ("ncpus", "mpiprocs"))
+    if cpus and ranks and int(cpus[0]) % int(ranks[0]) == 0:  # the ranks of a node share its CPUs
+        yield f"--cpus-per-task={int(cpus[0]) // int(ranks[0])}"
+    for name, value in asked.items():
         if name not in _RESOURCES:
-            console.warn(f"#PBS -l {item} has no equivalent, and is ignored")
+            console.warn(f"#PBS -l {name} has no equivalent, and is ignored")
         elif name == "nodes" and not value.isdecimal():
             yield f"--nodelist={value.replace('+', ',')}"
         else:

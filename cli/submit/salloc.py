@@ -1,17 +1,19 @@
 """salloc: gets an allocation, and runs a command here for as long as it lasts."""
 
+import contextlib
 import os
 import pwd
 import signal
 import subprocess
-import sys
-from functools import partial
+import termios
+from collections.abc import Iterator
 
 from batchyard.cli.console import Console, Failure
 from batchyard.cli.options import Command, Values
 from batchyard.cli.submit import inheritance
 from batchyard.cli.submit.allocation import Allocation, cluster_for
-from batchyard.cli.submit.spec import fields_of, job_spec, refuse_heterogeneous, unrivalled
+from batchyard.cli.submit.parsers import Fields
+from batchyard.cli.submit.spec import check_operands, command_line, fields_of, job_spec, unrivalled
 from batchyard.cli.submit.table import options_of
 from batchyard.client.wire.loop import Loop
 from batchyard.sched.model import environment
@@ -26,54 +28,87 @@ COMMAND = Command(
     options_first=True,
     epilogue="Without a command, it starts your shell. Use srun there to run on the allocated nodes.",
 )
+_ORDINARY_ENDS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGQUIT)  # of a session, and so no failure
 
 
 def main(argv: list[str], console: Console) -> int:
     values, operands = COMMAND.parse(argv, console)
-    refuse_heterogeneous(operands)
+    check_operands(operands)
     explicit = fields_of(COMMAND, COMMAND.scan(argv)[0])
     fields = unrivalled(fields_of(COMMAND, COMMAND.from_environment(os.environ)), explicit) | explicit
-    detached = "no-shell" in values
-    name = operands[0] if operands else "no-shell" if detached else "interactive"
-    spec = job_spec(
-        Kind.DETACHED if detached else Kind.ATTACHED,
-        fields,
-        console,
-        name,
-        argv,
-        command=os.fsencode(" ".join(operands))[:4096],
-    )
+    kind, name = (Kind.DETACHED, "no-shell") if "no-shell" in values else (Kind.ATTACHED, "interactive")
+    spec = job_spec(kind, fields, console, name, argv, command=command_line(operands))
     cluster, loop = cluster_for(fields, console), Loop()
     allocation = Allocation(cluster, loop, console, spec)
     update = allocation.wait(fields.get("immediate"))
     console.info(f"Granted job allocation {allocation.id}")
-    if values.get("bell") and not values.get("no-bell") and sys.stdout.isatty():
+    if values.get("bell") and not values.get("no-bell") and os.isatty(1):
         os.write(1, b"\a")
-    if detached:
+    if kind is Kind.DETACHED:
         return 0
-    environ = environment.outside_any_job(dict(os.environ))
-    environ |= inheritance.submission_variables(environ, fields) | {"BATCHYARD_CONF": os.path.abspath(cluster.conf)}
-    environ |= environment.job_variables(update.job, update.settings.cluster_name) | environment.allocation_variables(
-        update.job
-    )
     command = operands or [os.environ.get("SHELL") or pwd.getpwuid(os.getuid()).pw_shell]
     exit = Exit(1)
     try:
-        child = subprocess.Popen(command, env=environ, cwd=spec.work_dir, close_fds=False)
-        exit = _supervise(child, allocation, loop, values, console)
-    except OSError as error:
-        raise Failure(
-            f'Unable to exec command "{command[0]}": {os.fsdecode(error.filename)}: {error.strerror}'
-        ) from None
+        with _terminal_restored():
+            child = _start(command, _environment(fields, update, cluster.conf), spec.work_dir)
+            exit = _supervise(child, allocation, loop, values, console)
     finally:
         console.info(f"Relinquishing job allocation {allocation.id}")
         allocation.release(exit)
-    return exit.status
+    return int(exit.signal not in _ORDINARY_ENDS) if exit.signal else exit.code
+
+
+def _environment(fields: Fields, update: JobUpdate, conf: str) -> environment.Variables:
+    environ = environment.outside_any_job(dict(os.environ))
+    return (
+        environ
+        | inheritance.submission_variables(environ, fields)
+        | environment.job_variables(update.job, update.settings.cluster_name)
+        | environment.allocation_variables(update.job)
+        | {"BATCHYARD_CONF": os.path.abspath(conf)}
+    )
+
+
+def _start(command: list[str], environ: environment.Variables, folder: bytes) -> "subprocess.Popen[bytes]":
+    try:
+        return subprocess.Popen(command, env=environ, cwd=folder, close_fds=False)
+    except OSError as error:
+        where = f"{os.fsdecode(folder)}: " if error.filename == folder else ""
+        raise Failure(f'Unable to exec command "{command[0]}": {where}{error.strerror}') from None
+
+
+@contextlib.contextmanager
+def _terminal_restored() -> Iterator[None]:
+    """A shell that is killed leaves the terminal in its own modes, and with its own group in the foreground."""
+    modes = None
+    with contextlib.suppress(OSError, termios.error):
+        modes = termios.tcgetattr(0) if os.tcgetpgrp(0) == os.getpgrp() else None
+    yield
+    with contextlib.suppress(OSError, termios.error):
+        if modes and _foreground_is_free():
+            os.tcsetpgrp(0, os.getpgrp())
+            termios.tcsetattr(0, termios.TCSANOW, modes)
+
+
+def _foreground_is_free() -> bool:
+    """Not after Ctrl-Z and bg, when the user's own shell has it."""
+    try:
+        os.killpg(group := os.tcgetpgrp(0), 0)
+    except ProcessLookupError:
+        return True
+    return group == os.getpgrp()
 
 
 def _supervise(
     child: "subprocess.Popen[bytes]", allocation: Allocation, loop: Loop, values: Values, console: Console
 ) -> Exit:
+    hung_up = False
+
+    def hang_up() -> None:
+        nonlocal hung_up
+        hung_up = True
+        child.send_signal(signal.SIGHUP)
+
     def revoked(update: JobUpdate) -> None:
         timed_out = update.job.state is State.TIMEOUT
         console.info(
@@ -82,14 +117,14 @@ def _supervise(
             else f"Job allocation {allocation.id} has been revoked."
         )
         if "kill-command" in values:
-            child.send_signal(values["kill-command"] or (signal.SIGHUP if sys.stdin.isatty() else signal.SIGTERM))
+            child.send_signal(values["kill-command"] or (signal.SIGHUP if os.isatty(0) else signal.SIGTERM))
 
     allocation.on_revoke = revoked
     # The terminal sends Ctrl-C and Ctrl-\ to the command itself.
-    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGQUIT):
+    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
         loop.on_signal(number, list)
-    for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
-        loop.on_signal(number, partial(child.send_signal, number))
+    loop.on_signal(signal.SIGTERM, child.terminate)
+    loop.on_signal(signal.SIGHUP, hang_up)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # a shell keeps the terminal for itself while we print
-    loop.run(until=lambda: child.poll() is not None)
-    return Exit(max(child.returncode, 0), max(-child.returncode, 0))
+    loop.run(until=lambda: hung_up or child.poll() is not None)
+    return Exit(0, signal.SIGHUP) if hung_up else Exit(max(child.returncode, 0), max(-child.returncode, 0))

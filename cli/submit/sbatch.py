@@ -1,14 +1,15 @@
 """sbatch: submits a script."""
 
 import os
-from collections.abc import Iterator
+from dataclasses import dataclass
 
 from batchyard.cli.console import Console, Failure, write_lines
 from batchyard.cli.options import Command, Values
-from batchyard.cli.submit import allocation, inheritance, pbs
+from batchyard.cli.submit import allocation, inheritance
+from batchyard.cli.submit.header import read_header
 from batchyard.cli.submit.parsers import Fields
-from batchyard.cli.submit.script import directives, invalid_directive, read_script
-from batchyard.cli.submit.spec import fields_of, job_spec, record, refuse_heterogeneous, unrivalled
+from batchyard.cli.submit.script import read_script
+from batchyard.cli.submit.spec import check_operands, command_line, fields_of, job_spec, record, unrivalled
 from batchyard.cli.submit.table import options_of
 from batchyard.client.cluster import Cluster, Subscription
 from batchyard.client.wire.codec import encode
@@ -16,7 +17,7 @@ from batchyard.client.wire.loop import Loop
 from batchyard.client.wire.program import Program
 from batchyard.sched.model import calls, environment
 from batchyard.sched.model.filenames import NULL
-from batchyard.sched.model.job import Kind
+from batchyard.sched.model.job import JobSpec, Kind
 from batchyard.sched.model.replies import AnyAnswer, Ended, Refusal
 
 COMMAND = Command(
@@ -29,10 +30,33 @@ COMMAND = Command(
 )
 
 
+@dataclass
+class Batch:
+    """What sbatch was asked to do."""
+
+    values: Values
+    fields: Fields
+    spec: JobSpec
+    script: bytes
+    arguments: list[str]
+
+
 def main(argv: list[str], console: Console) -> int:
+    batch = read_batch(argv, console)
+    values, cluster = batch.values, allocation.cluster_for(batch.fields, console)
+    if "test-only" in values:
+        return allocation.show_forecast(cluster, calls.Estimate(batch.spec), console)
+    job = allocation.submit(cluster, batch.spec, "Batch job submission failed", _payload(batch))
+    if "parsable" in values or not values.get("quiet"):
+        write_lines([str(job) if "parsable" in values else f"Submitted batch job {job}"])
+    return _wait(cluster, job) if values.get("wait") else 0
+
+
+def read_batch(argv: list[str], console: Console) -> Batch:
+    """The command line beats the environment, which beats the script."""
     given, operands = COMMAND.scan(argv)
     COMMAND.answer_questions(given)
-    refuse_heterogeneous(operands)
+    check_operands(operands)
     ambient = COMMAND.from_environment(os.environ)
     console.verbosity = -1 if "quiet" in given else (ambient | given).get("verbose", 0)
     if "wrap" in given:
@@ -41,54 +65,23 @@ def main(argv: list[str], console: Console) -> int:
         name, script, scripted = "wrap", os.fsencode(f"#!/bin/sh\n{given['wrap']}\n"), Values()
     else:
         name, script = operands[0] if operands else "sbatch", read_script(operands[0] if operands else None, console)
-        scripted = _read_directives(script, name, console, "ignore-pbs" in ambient | given)
+        scripted = read_header(COMMAND, script, name, console, bool((ambient | given).get("ignore-pbs")))
     values = scripted | ambient | given
     COMMAND.check_support(values, console)
     from_script, from_line = fields_of(COMMAND, scripted), fields_of(COMMAND, given)
     fields = from_script | unrivalled(fields_of(COMMAND, ambient), from_script | from_line) | from_line
     fields |= {stream: NULL for stream in ("stdin", "stdout", "stderr") if fields.get(stream, b"").lower() == b"none"}
-    command = os.fsencode(" ".join([os.path.abspath(name), *operands[1:]]))[:4096] if operands else b""
+    command = command_line([os.path.abspath(name), *operands[1:]]) if operands else b""
     spec = job_spec(Kind.BATCH, fields, console, name, argv, command=command)
-    cluster = allocation.cluster_for(fields, console)
-    if "test-only" in values:
-        return allocation.show_forecast(cluster, calls.Estimate(spec), console)
-    job = allocation.submit(
-        cluster, spec, "Batch job submission failed", (*_payload(values, fields, operands[1:]), script)
-    )
-    if "parsable" in values or not values.get("quiet"):
-        write_lines([str(job) if "parsable" in values else f"Submitted batch job {job}"])
-    return _wait(cluster, job) if values.get("wait") else 0
+    return Batch(values, fields, spec, script, operands[1:])
 
 
-def _read_directives(script: bytes, name: str, console: Console, ignore_pbs: bool) -> Values:
-    numbered, line = list(directives(script, name, "#SBATCH", console)), 0
-
-    def words() -> Iterator[str]:
-        nonlocal line
-        for line, word in numbered:  # noqa: B007  the scan stops at a fault, which leaves its line here
-            yield word
-
-    try:
-        values, stray = COMMAND.scan(words())
-    except Failure as failure:
-        failure.lines[0] += f" ({name}: line {line})"
-        raise
-    if stray:
-        if stray[0] in ("hetjob", "packjob"):
-            raise Failure("heterogeneous jobs are not supported")
-        word = stray[1] if stray[0] == "=" and len(stray) > 1 else stray[0]
-        raise invalid_directive(word, f"{name}: line {next(n for n, each in numbered if each == word)}")
-    if ignore_pbs or "ignore-pbs" in values or b"#PBS" not in script:
-        return values
-    return COMMAND.scan(pbs.translate([word for _, word in directives(script, name, "#PBS")], console))[0] | values
-
-
-def _payload(values: Values, fields: Fields, arguments: list[str]) -> tuple[bytes, bytes]:
+def _payload(batch: Batch) -> tuple[bytes, ...]:
+    values, fields = batch.values, batch.fields
     environ, export = environment.outside_any_job(dict(os.environ)), fields.get("export", "ALL")
     variables, everything = inheritance.exported(environ, "NIL" if "export-file" in values else export)
     if "export-file" in values:
-        source = values["export-file"]
-        with open(int(source) if source.isdecimal() else source, "rb") as file:
+        with open(values["export-file"], "rb") as file:
             variables |= environment.unpack(inheritance.checked_size(file.read(inheritance.MAX_ENVIRONMENT + 1)))
     variables |= inheritance.submission_variables(environ, fields)
     login = "get-user-env" in values or not (everything or export.upper() == "NIL" or "export-file" in values)
@@ -98,11 +91,11 @@ def _payload(values: Values, fields: Fields, arguments: list[str]) -> tuple[byte
     program = record(
         Program,
         settings,
-        argv=tuple(map(os.fsencode, arguments)),
+        argv=tuple(map(os.fsencode, batch.arguments)),
         login_environment=login,
         propagate=fields.get("propagate", ()),
     )
-    return encode(program), inheritance.checked_size(environment.pack(variables))
+    return encode(program), inheritance.checked_size(environment.pack(variables)), batch.script
 
 
 def _wait(cluster: Cluster, job: int) -> int:

@@ -3,31 +3,31 @@
 import codecs
 import os
 import re
-import sys
 from collections.abc import Iterator
 
 from batchyard.cli.console import Console, Failure
 
 MAX_SCRIPT = 4 << 20
 _WORD_PART = re.compile(r"""\s+|#.*|"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'|\\(.?)|(["'])|([^\s#"'\\]+)""", re.ASCII)
-_LOOKALIKES = {"\u2013": "an en dash", "\u2014": "an em dash", "\u2212": "a minus sign", "\u00a0": "a no-break space"}
+
+
+def as_utf8(data: bytes) -> bytes:
+    """Undoes the encodings of Windows' editors, and leaves any other bytes alone."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace").encode()
+    return data.removeprefix(codecs.BOM_UTF8)
 
 
 def read_script(path: str | None, console: Console) -> bytes:
     try:
-        with open(sys.stdin.fileno() if path is None else path, "rb", closefd=path is not None) as file:
+        with open(0 if path is None else path, "rb", closefd=path is not None) as file:
             script = file.read(MAX_SCRIPT + 1)
     except OSError as error:
-        raise Failure(f"Unable to open file {path}: {error.strerror}") from None
+        raise Failure(f"Unable to open file {path or 'on standard input'}: {error.strerror}") from None
     if len(script) > MAX_SCRIPT:
         raise Failure(f"The batch script is larger than the limit of {MAX_SCRIPT >> 20} MiB")
-    mended = []
-    if script.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        script = script.decode("utf-16", "replace").encode()
-        mended.append("as UTF-16")
-    if script.startswith(codecs.BOM_UTF8):
-        script = script.removeprefix(codecs.BOM_UTF8)
-        mended.append("with a byte-order mark")
+    saved, script = script, as_utf8(script)
+    mended = [] if script == saved else ["with a byte-order mark" if saved.startswith(codecs.BOM_UTF8) else "as UTF-16"]
     # A stray carriage return further down, as in a here-document, may be meant.
     if b"\r" in script.partition(b"\n")[0] or re.search(rb"(?m)^#SBATCH.*\r$", script):
         script = script.replace(b"\r\n", b"\n") if b"\n" in script else script.replace(b"\r", b"\n")
@@ -51,21 +51,12 @@ def directives(script: bytes, name: str, prefix: str, console: Console | None = 
     for number, line in enumerate(os.fsdecode(script).split("\n"), start=1):
         if in_header and line.startswith(prefix):
             yield from ((number, word) for word in _words(line.removeprefix(prefix), f"{name}: line {number}"))
-        elif console and re.match(rf"\s*{prefix}\s+-", line):
+        elif console and re.match(rf"\s*{prefix}\s*-", line):
             why = "is indented" if in_header else "comes after the first command"
             console.warn(f"{name}: line {number}: this {prefix} line is ignored, because it {why}")
             console = console if in_header else None  # once is enough for a script that writes other scripts
         elif line.strip() and not line.lstrip().startswith("#"):
             in_header = False
-
-
-def invalid_directive(word: str, where: str) -> Failure:
-    causes = [
-        f"it holds {name}: type a plain {'space' if char.isspace() else '-'}"
-        for char, name in _LOOKALIKES.items()
-        if char in word
-    ]
-    return Failure(f"Invalid directive found in batch script: {word} ({'; '.join([where, *causes])})")
 
 
 def _words(text: str, where: str) -> Iterator[str]:

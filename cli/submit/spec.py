@@ -9,6 +9,7 @@ from batchyard.cli import values as parse
 from batchyard.cli.console import Console, Failure
 from batchyard.cli.options import Command, Values
 from batchyard.cli.submit.parsers import Fields
+from batchyard.cli.submit.pasted import lookalike
 from batchyard.cli.submit.table import JobOption
 from batchyard.sched.model.job import JobSpec, Kind
 from batchyard.sched.model.replies import BAD_GRES
@@ -16,14 +17,13 @@ from batchyard.sched.model.resources import Request
 
 R = TypeVar("R", bound=Struct)
 
+NO_HETEROGENEOUS = "heterogeneous jobs are not supported"
 _MEMORY = ("mem_per_node", "mem_per_cpu", "mem_per_gpu")
+_CPUS = ("cpus_per_task", "cpus_per_gpu")
 # Of each group a job may use one. What is said explicitly silences the rest of its group in the environment.
 _RIVALS = {
     _MEMORY: "--mem, --mem-per-cpu, and --mem-per-gpu are mutually exclusive.",
-    (
-        "cpus_per_task",
-        "cpus_per_gpu",
-    ): "--cpus-per-task, --tres-per-task=cpu:#, and --cpus-per-gpu are mutually exclusive",
+    _CPUS: "--cpus-per-task, --tres-per-task=cpu:#, and --cpus-per-gpu are mutually exclusive",
     ("ntasks_per_gpu", "gres_per_task"): "--gpus-per-task is mutually exclusive with --ntasks-per-gpu",
     ("ntasks_per_gpu", "gres_per_socket"): "--gpus-per-socket is mutually exclusive with --ntasks-per-gpu",
     ("ntasks_per_gpu", "ntasks_per_node"): "--ntasks-per-node is mutually exclusive with --ntasks-per-gpu",
@@ -38,10 +38,8 @@ def fields_of(command: Command, values: Values) -> Fields:
         option = command.by_name[name]
         if isinstance(value, dict):
             fields |= value
-        elif isinstance(option, JobOption) and option.field:
-            fields[option.field] = value if option.value else bool(value)
-    if fields.pop("no_requeue", False):
-        fields["requeue"] = False
+        elif isinstance(option, JobOption) and option.field and (option.value or value):
+            fields[option.field] = value if option.value else option.to
     return fields
 
 
@@ -69,19 +67,27 @@ def request_of(fields: Fields, console: Console) -> Request:
         if names_gpus(fields, "gres_per_node") and any(item.count for item in gpus):
             raise Failure("--gpus-per-node and --gres=gpu are mutually exclusive.", level="fatal")
         fields |= {"gres_per_node": fields.get("gres_per_node", ()) + gpus, "by_gpus_per_node": True}
-    hosts = fields.get("nodelist") or _host_file()
-    if fields.get("distribution") == "arbitrary":
-        if not hosts or fields.get("ntasks", 0) > len(hosts):
-            raise Failure("--distribution=arbitrary needs a node for each task, from --nodelist or SLURM_HOSTFILE")
-        layout = hosts[: fields.get("ntasks") or None]
-        fields |= {"layout": layout, "ntasks": len(layout), "min_nodes": 0, "max_nodes": 0}
-        hosts = layout
-    fields["nodelist"] = tuple(dict.fromkeys(hosts))
+    fields |= _hosts(fields)
     tasks, nodes = fields.get("ntasks", 0), fields.get("min_nodes", 0)
     if 0 < tasks < nodes:
         console.warn(f"can't run {tasks} processes on {nodes} nodes, setting nnodes to {tasks}")
         fields |= {"min_nodes": tasks, "max_nodes": tasks, "node_counts": ()}
     return record(Request, fields)
+
+
+def _hosts(fields: Fields) -> Fields:
+    """The nodes to include and, for the arbitrary distribution, the node of each task. A host file implies that one."""
+    arbitrary, tasks = fields.get("distribution") == "arbitrary", fields.get("ntasks", 0)
+    if not (hosts := fields.get("nodelist", ())) and (hosts := _host_file()) and not arbitrary:
+        arbitrary, tasks = True, tasks or fields.get("min_nodes", 0)
+    if not arbitrary:
+        return {"nodelist": tuple(dict.fromkeys(hosts))}
+    if len(hosts) < (tasks or 1):
+        listed = f"--nodelist or SLURM_HOSTFILE lists {len(hosts)}"
+        raise Failure(f"the arbitrary distribution needs a node for each of {tasks or 'its'} tasks, but {listed}")
+    layout = hosts[: tasks or None]
+    counts = {"ntasks": len(layout), "min_nodes": 0, "max_nodes": 0, "node_counts": ()}
+    return {"nodelist": tuple(dict.fromkeys(layout)), "layout": layout} | counts
 
 
 def _host_file() -> tuple[str, ...]:
@@ -137,9 +143,15 @@ def job_spec(kind: Kind, fields: Fields, console: Console, default_name: str, ar
 
 
 def submit_line(console: Console, argv: list[str]) -> bytes:
-    return os.fsencode(" ".join([console.program, *argv]))[:4096]
+    return command_line([console.program, *argv])
 
 
-def refuse_heterogeneous(operands: list[str]) -> None:
+def command_line(words: list[str]) -> bytes:
+    return os.fsencode(" ".join(words))[:4096]
+
+
+def check_operands(operands: list[str]) -> None:
     if operands[:1] == [":"]:
-        raise Failure("heterogeneous jobs are not supported")
+        raise Failure(NO_HETEROGENEOUS)
+    if operands and (advice := lookalike(operands[0][:1])) and not os.path.exists(operands[0]):
+        raise Failure(f"{operands[0]} is neither an option nor a file ({advice})")

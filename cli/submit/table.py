@@ -7,7 +7,6 @@ from typing import Any
 from batchyard.cli import values as v
 from batchyard.cli.options import Option, help_options
 from batchyard.cli.submit import parsers as p
-from batchyard.conf.dependency import parse_dependencies
 from batchyard.conf.signals import parse_signal
 
 _PREFIXES = {"sbatch": ("SBATCH_",), "salloc": ("SALLOC_",), "srun": ("SLURM_", "SRUN_", "SLURMD_")}
@@ -21,6 +20,7 @@ class JobOption(Option):
 
     commands: str = "bar"
     field: str = ""  # that it sets; a parser that gives a dictionary names its own
+    to: bool = True  # what a flag sets its field to
 
 
 def _option(
@@ -45,20 +45,14 @@ def _flag(spelling: str, field: str, help: str, variables: str = "", commands: s
 
 
 def _group(spellings: str, commands: str = "bar", **status: str) -> list[JobOption]:
-    """Options that do nothing here, for one reason. A closing `?` makes the value optional."""
-    return [
-        _option(
-            each.rstrip("?"),
-            "",
-            lambda text: text or "yes",
-            "",
-            "",
-            commands,
-            bare="" if "?" in each else None,
-            **status,
-        )
-        for each in spellings.split()
-    ]
+    """Options that do nothing here, for one reason. A `?` makes the value optional, and `$` starts each variable."""
+    options = []
+    for entry in spellings.split():
+        spelling, *variables = entry.split("$")
+        bare = "" if spelling.endswith("?") else None
+        parse = str if bare is None else lambda text: text or "yes"  # an empty value, as in -L '', asks for nothing
+        options.append(_option(spelling.rstrip("?"), "", parse, "", " ".join(variables), commands, bare=bare, **status))
+    return options
 
 
 # fmt: off
@@ -94,7 +88,7 @@ _GPUS = (
     _option("ntasks-per-gpu=n", "ntasks_per_gpu", p.positive, "tasks for each GPU", "SLURM_NTASKS_PER_GPU"),
     _option("gpu-bind=type", "tres_bind", p.gpu_bind, "none, closest, per_task:n, single:n, map_gpu:list or mask_gpu:list", "*GPU_BIND"),
     _option("tres-bind=spec", "tres_bind", p.tres_bind, "the same, as gres/gpu:type", "*TRES_BIND"),
-    _option("gpu-freq=spec", "tres_freq", lambda text: f"gpu:{v.text(text)}", "", no_effect="GPU clocks are left as they are"),
+    _option("gpu-freq=spec", "tres_freq", lambda text: f"gpu:{v.text(text)}", "", "*GPU_FREQ", no_effect="GPU clocks are left as they are"),
 )
 _NODES = (
     _option("p,partition=names", "partitions", v.words, "partition, or several to take the first that is free", "*PARTITION"),
@@ -114,10 +108,10 @@ _JOB = (
     _option("time-min=time", "time_min", p.duration, "least time limit to accept"),
     _option("b,begin=time", "begin", p.moment, "do not start before this"),
     _option("deadline=time", "deadline", p.moment, "give up if the job cannot end before this"),
-    _option("d,dependency=list", "dependencies", parse_dependencies, "wait for other jobs, as in afterok:12", "SLURM_DEPENDENCY"),
+    _option("d,dependency=list", "", p.dependency, "wait for other jobs, as in afterok:12", "SLURM_DEPENDENCY"),
     _flag("H,hold", "hold", "submit it held"),
     _option("nice=value", "nice", v.integer, "lower the priority by this much (100)", bare="100"),
-    _option("priority=value", "priority", lambda text: 2**31 - 1 if text.upper() == "TOP" else p.count(text), "set the priority (administrators)"),
+    _option("priority=value", "priority", p.priority, "set the priority (administrators)"),
     _option("signal=[B:]sig[@time]", "warning", p.warning_signal, "send a signal this many seconds before the time limit", "*SIGNAL"),
     _option("mail-type=list", "mail_types", p.mail_types, "events to mail about: BEGIN, END, FAIL, ALL and others"),
     _option("mail-user=address", "mail_user", v.text, "who gets the mail"),
@@ -147,12 +141,12 @@ _SBATCH = (
     _option("wrap=command", "", str, "run this shell command, and no script", commands="b"),
     _flag("W,wait", "", "wait for the job, and exit with its status", "*WAIT", "b"),
     _flag("parsable", "", "print only the job's id", commands="b"),
-    _option("requeue=expedite", "requeue", lambda text: v.one_of("", "expedite")(text) is not None, "allow the job to be requeued", "*REQUEUE", "b", bare=""),
-    _flag("no-requeue", "no_requeue", "never requeue the job", "*NO_REQUEUE", "b"),
+    _option("requeue=expedite", "requeue", p.requeue, "allow the job to be requeued", "*REQUEUE", "b", bare=""),
+    _flag("no-requeue", "requeue", "never requeue the job", "*NO_REQUEUE", "b", to=False),
     _option("kill-on-invalid-dep=yes|no", "kill_on_invalid_dependency", v.boolean, "cancel it if a dependency can never be met", commands="b"),
-    _option("export-file=file", "", str, "file or descriptor with the environment, separated by NULs", commands="b"),
+    _option("export-file=file", "", p.file_or_descriptor, "file or descriptor with the environment, separated by NULs", commands="b"),
     _option("get-user-env=mode", "", str, "start from a login environment", "*GET_USER_ENV", "b", bare=""),
-    _flag("ignore-pbs", "", "ignore #PBS lines", "*IGNORE_PBS", "b"),
+    _flag("ignore-pbs", "", "ignore #PBS and #BSUB lines", "*IGNORE_PBS", "b"),
     _option("wait-all-nodes=0|1", "", v.boolean, "as if 1: a job starts only when all its nodes are ready", "*WAIT_ALL_NODES", "ba"),
 )
 _SALLOC = (
@@ -174,7 +168,7 @@ _SRUN = (
     _flag("debugger-test", "", "list each task's program, and launch nothing", commands="r"),
     _option("mpi=type", "mpi", p.mpi, "pmi2 (the default), none or list", "*MPI_TYPE", "r"),
     _option("cpu-bind=type", "cpu_bind", p.cpu_bind, "[verbose,]none, threads, cores, sockets, map_cpu:list or mask_cpu:list", "*CPU_BIND", "r", aliases=("cpu_bind",)),
-    _option("K,kill-on-bad-exit=0|1", "kill_on_bad_exit", v.boolean, "end the step when any task fails", "*KILL_BAD_EXIT", "r", bare="1"),
+    _option("K,kill-on-bad-exit=0|1", "kill_on_bad_exit", p.switch, "end the step when any task fails", "*KILL_BAD_EXIT", "r", bare="1"),
     _option("W,wait=secs", "wait", p.count, "end the step this long after its first task ends", "*WAIT", "r"),
     _flag("E,preserve-env", "keep_counts", "leave SLURM_NNODES and SLURM_NTASKS as they are", commands="r"),
     _flag("X,disable-status", "", "pass Ctrl-C on to the tasks", "*DISABLE_STATUS", "r"),
@@ -187,30 +181,37 @@ _SRUN = (
 )
 # fmt: on
 _INERT = (
-    *_group("acctg-freq=spec profile=type", no_effect="use is sampled as JobAcctGatherFrequency says"),
-    *_group("cpu-freq=spec", no_effect="CPU clocks are left as they are"),
-    *_group("mem-bind=type gres-flags=type", no_effect="memory and GPUs are not matched to CPUs"),
-    *_group("mem-update=spec oom-kill-step=0|1?", no_effect="memory is counted but not limited"),
-    *_group("switches=count segment=size consolidate-segments spread-segments", no_effect="placement ignores topology"),
-    *_group("network=type delay-boot=minutes stepmgr", no_effect="there is nothing here for it to choose"),
-    *_group("S,core-spec=n thread-spec=n", no_effect="no cores are set aside"),
-    *_group("T,threads=n treewidth=n msg-timeout=secs slurmd-debug=level", "r", no_effect="launches need no tuning"),
-    *_group("compress=type? bcast-exclude=paths send-libs=yes|no?", "r", no_effect="files are not broadcast"),
+    *_group("acctg-freq=spec$*ACCTG_FREQ", no_effect="use is sampled as JobAcctGatherFrequency says"),
+    *_group("profile=type$*PROFILE", no_effect="only totals and peaks of use are kept"),
+    *_group("cpu-freq=spec$SLURM_CPU_FREQ_REQ", no_effect="CPU clocks are left as they are"),
+    *_group("mem-bind=type$*MEM_BIND gres-flags=type$*GRES_FLAGS", no_effect="memory and GPUs are not matched to CPUs"),
+    *_group("mem-update=spec oom-kill-step=0|1?$SLURM_OOMKILLSTEP", no_effect="memory is counted but not limited"),
+    *_group("switches=count$*REQ_SWITCH consolidate-segments spread-segments", no_effect="placement ignores topology"),
+    *_group("segment=size$*SEGMENT_SIZE$SRUN_SEGMENT_SIZE", no_effect="placement ignores topology"),
+    *_group("network=type$*NETWORK stepmgr", no_effect="there is nothing here for it to choose"),
+    *_group("delay-boot=minutes$*DELAY_BOOT", no_effect="nodes are not rebooted"),
+    *_group("S,core-spec=n$*CORE_SPEC thread-spec=n$*THREAD_SPEC", no_effect="no cores are set aside"),
+    *_group("T,threads=n$*THREADS treewidth=n msg-timeout=secs", "r", no_effect="launches need no tuning"),
+    *_group("slurmd-debug=level$SLURMD_DEBUG", "r", no_effect="nodes report only errors"),
+    *_group("compress=type?$*COMPRESS send-libs=yes|no?$*SEND_LIBS", "r", no_effect="files are not broadcast"),
+    *_group("bcast-exclude=paths$*BCAST_EXCLUDE", "r", no_effect="files are not broadcast"),
 )
+_NO_CONTAINERS = "run the container's own command instead"
 _REFUSED = (
-    *_group("bb=spec bbf=file", refused="there are no burst buffers"),
+    *_group("bb=spec$*BURST_BUFFER bbf=file", refused="there are no burst buffers"),
     *_group("cluster-constraint=list", refused="there is no federation"),
-    *_group("container=path container-id=id container-type=type", refused="run the container's own command instead"),
+    *_group("container=path$SBATCH_CONTAINER$SALLOC_CONTAINER$SRUN_CONTAINER", refused=_NO_CONTAINERS),
+    *_group("container-id=id container-type=type", refused=_NO_CONTAINERS),
     *_group("L,licenses=list resources=list", refused="there are no licences or cluster-wide resources"),
-    *_group("reservation=name", refused="there are no reservations"),
+    *_group("reservation=name$*RESERVATION", refused="there are no reservations"),
     *_group("mcs-label=label", refused="there are no MCS labels"),
-    *_group("resv-ports=count?", refused="ports are not reserved"),
+    *_group("resv-ports=count?$SLURM_RESV_PORTS", refused="ports are not reserved"),
     *_group("reboot", refused="nodes are not rebooted"),
     *_group("x11=nodes?", "ar", refused="X11 is not forwarded"),
     *_group("uid=user gid=group", "b", refused="submit as that user, for example with sudo -u"),
-    *_group("batch=list", "b", refused="the script always runs on the job's first node"),
+    *_group("batch=list$*BATCH", "b", refused="the script always runs on the job's first node"),
     *_group("het-group=list", "r", refused="there are no heterogeneous jobs"),
-    *_group("bcast=path?", "r", refused="files are not broadcast"),
+    *_group("bcast=path?$*BCAST", "r", refused="files are not broadcast"),
     *_group("async parsable", "r", refused="put srun in the background instead"),
     *_group("wait-for-children", "r", refused="a task ends with its first process"),
     *_group("Z,no-allocate", "r", refused="every step needs an allocation"),

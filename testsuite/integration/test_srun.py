@@ -57,7 +57,9 @@ def test_a_closed_pipe_ends_the_step_quietly():
 def test_routing_by_task_and_by_file():
     assert sorted_output("srun -n2 -l -i1 cat", input="x\n") == ["1: x"]
     assert sorted_output("srun -n2 -o0 printenv SLURM_PROCID") == ["0"]
-    assert sorted_output("srun -i none -o none cat", input="x\n") == []
+    assert sorted_output("srun -i none cat", input="x\n") == []
+    assert sorted_output("srun -o none sh -c 'echo out; echo err >&2' 2>&1") == []
+    assert sorted_output("srun -o 12 echo file; sed s/^/in-/ 12") == ["in-file"]
     Path("in0").write_text("a\n")
     Path("in1").write_text("b\n")
     atf.run_command("srun -N2 -l -i in%t -o d/%N.%t cat && srun -N2 -i in0 -o both cat", fatal=True)
@@ -99,8 +101,34 @@ def test_a_launcher_s_counts_beat_the_inherited_ones():
     assert sorted_output(command) == ["1", "1"]
 
 
+def test_a_host_file_orders_the_tasks():
+    Path("hosts").write_text("node2\nnode1\nnode2\n")
+    assert sorted_output("SLURM_HOSTFILE=hosts srun -l printenv SLURMD_NODENAME") == [
+        "0: node2",
+        "1: node1",
+        "2: node2",
+    ]
+
+
+def test_the_count_of_tasks_beats_a_count_per_node_that_is_too_low():
+    assert sorted_output("srun -N1 -n2 --ntasks-per-node=1 printenv SLURM_PROCID") == ["0", "1"]
+
+
+def test_tasks_on_a_whole_node_get_only_their_own_cpus():
+    assert sorted_output("srun --exclusive --ntasks-per-node=1 printenv SLURM_CPUS_ON_NODE") == ["1"]
+
+
+def test_the_caller_s_value_beats_one_that_follows_all():
+    command = "env -u TMPDIR A=caller srun --export=ALL,A=1,B=2 sh -c 'echo $A $B $TMPDIR ${SLURM_EXPORT_ENV-unset}'"
+    assert sorted_output(command) == ["caller 2 /tmp unset"]
+
+
+def test_a_closed_input_and_a_missing_terminal():
+    assert atf.run_command_output("srun --pty sh -c 'cat; test -t 1 || echo plain' <&-", fatal=True) == "plain\n"
+
+
 def test_multi_prog():
-    Path("plan").write_text("# who\n1-2 echo 'a %t' %o\n* echo rest\n")
+    Path("plan").write_text("# who\n1-2 echo 'a' %t %o\n* echo rest\n")
     assert sorted_output("srun -l -n3 --multi-prog plan x") == ["0: rest x", "1: a 1 0 x", "2: a 2 1 x"]
 
 
@@ -184,6 +212,29 @@ def test_salloc_runs_a_shell_and_says_when_it_is_revoked():
     salloc.expect(f"Job allocation {job} has been revoked")
     salloc.sendline("exit 0")
     assert salloc.wait() == 0
+
+
+def test_srun_s_own_messages_start_at_the_left_edge_of_a_raw_terminal():
+    srun = terminal("srun --pty sh -c 'echo job $SLURM_JOB_ID.; sleep 600'")
+    srun.expect(r"job (\d+)\.")
+    atf.run_command(f"scancel {srun.match[1]}", fatal=True)
+    srun.expect(pexpect.EOF)
+    assert "CANCELLED" in srun.before and not re.search(r"(?<!\r)\n", srun.before)
+
+
+@pytest.mark.parametrize(
+    ("script", "status"), [("kill -9 $$", 0), ("kill $$", 1), ("trap '' HUP; kill -HUP $PPID; read -r line", 0)]
+)
+def test_salloc_s_status_after_a_signal(script, status):
+    assert terminal(f'salloc sh -c "{script}"').wait() == status
+
+
+def test_salloc_takes_the_terminal_back_from_a_killed_shell():
+    shell = terminal("""sh -c 'stty -g; salloc -Q sh -ic "stty raw; kill -9 \\$\\$"; stty -g; read a; echo got $a'""")
+    shell.expect(r"(\S+:\S+)\r\n")
+    shell.expect_exact(shell.match[1])
+    shell.sendline("it")
+    shell.expect("got it")
 
 
 def test_an_allocation_without_a_shell_takes_steps_by_id():

@@ -1,0 +1,51 @@
+"""The options that a batch script gives itself."""
+
+from collections.abc import Iterator
+
+from batchyard.cli.console import Console, Failure
+from batchyard.cli.options import Command, Values
+from batchyard.cli.submit import bsub, pbs
+from batchyard.cli.submit.pasted import lookalike
+from batchyard.cli.submit.script import directives
+from batchyard.cli.submit.spec import NO_HETEROGENEOUS
+
+_FOREIGN = {"#PBS": pbs.translate, "#BSUB": bsub.translate}
+
+
+def read_header(command: Command, script: bytes, name: str, console: Console, ignore_foreign: bool) -> Values:
+    """#SBATCH lines beat those of other schedulers."""
+    values = _scan(command, list(directives(script, name, "#SBATCH", console)), name)
+    if ignore_foreign or "ignore-pbs" in values:
+        return values
+    for prefix, translate in _FOREIGN.items():
+        if prefix.encode() in script:
+            words = [word for _, word in directives(script, name, prefix)]
+            try:
+                values = command.scan(translate(words, console))[0] | values
+            except Failure as failure:
+                raise Failure(f"{failure.lines[0]} ({name}: from a {prefix} line, which --ignore-pbs skips)") from None
+    return values
+
+
+def _scan(command: Command, numbered: list[tuple[int, str]], name: str) -> Values:
+    reached = 0
+
+    def words() -> Iterator[str]:
+        nonlocal reached
+        for reached, (_, word) in enumerate(numbered):  # noqa: B007  the scan stops at a fault, and leaves it here
+            yield word
+
+    def place(position: int) -> str:
+        line, word = numbered[position]
+        return "; ".join(filter(None, [f"{name}: line {line}", lookalike(word)]))
+
+    try:
+        values, stray = command.scan(words())
+    except Failure as failure:
+        failure.lines[0] += f" ({place(reached)})"
+        raise
+    if not stray:
+        return values
+    if stray[0].lower() in ("hetjob", "packjob"):
+        raise Failure(NO_HETEROGENEOUS)
+    raise Failure(f"Invalid directive found in batch script: {stray[0]} ({place(-len(stray))})")

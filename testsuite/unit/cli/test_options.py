@@ -1,0 +1,292 @@
+"""The options of sbatch, salloc and srun: command lines, variables, and what a step inherits."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from batchyard.cli.console import Console, Failure
+from batchyard.cli.run import local, srun
+from batchyard.cli.run.inherit import step_fields
+from batchyard.cli.run.pmi import PmiServer, process_mapping
+from batchyard.cli.submit import inheritance, salloc, sbatch
+from batchyard.cli.submit.spec import fields_of, job_spec, request_of
+from batchyard.client.wire.codec import decoder, encode
+from batchyard.client.wire.program import Route
+from batchyard.conf.records import Gres
+from batchyard.sched.model import environment
+from batchyard.sched.model.job import Identity, Job, JobSpec, Kind, WarningSignal
+from batchyard.sched.model.resources import Request, Share
+
+QUIET = Console("test", -1)
+
+
+@pytest.fixture(autouse=True)
+def alone(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith(("SLURM", "SBATCH", "SRUN", "SALLOC"))]:
+        monkeypatch.delenv(name)
+
+
+def batch(line):
+    return sbatch.read_batch([*line.split(), "--wrap", "true"], Console("sbatch"))
+
+
+def srun_fields(line):
+    return fields_of(srun.COMMAND, srun.COMMAND.scan(line.split())[0])
+
+
+def refusal(function, *arguments):
+    with pytest.raises(Failure) as caught:
+        function(*arguments)
+    return " ".join(caught.value.lines)
+
+
+@pytest.mark.parametrize(
+    ("line", "field", "value"),
+    [
+        ("-Jx", "name", "x"),
+        ("-J=x", "name", "=x"),
+        ("--job x", "name", "x"),
+        ("-J -N2", "name", "-N2"),
+        ("-HJ x", "name", "x"),
+        ("-J a --job-name=b", "name", "b"),
+        ("--nice", "nice", 100),
+        ("--nice=-5", "nice", -5),
+        ("-t 1:30", "time_limit", 120),
+        ("-t 1-2", "time_limit", 26 * 3600),
+        ("--signal=B:USR1@30", "warning", WarningSignal(10, 30, True)),
+        ("--mail-type=end,BEGIN", "mail_types", ("BEGIN", "END")),
+        ("--no-requeue --requeue", "requeue", True),
+        ("--requeue --no-requeue", "requeue", False),
+        ("-a 1-7:2%2", "array", ((1, 7, 2),)),
+    ],
+)
+def test_job_options(line, field, value):
+    assert getattr(batch(line).spec, field) == value
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("-N2-4 --tasks-per-node=2", Request(2, 4, ntasks_per_node=2)),
+        ("-N4 -n2", Request(2, 2, ntasks=2)),
+        ("--mem=2gb", Request(mem_per_node=2048)),
+        ("-B 4-4:2-2", Request(sockets_per_node=4, cores_per_socket=2)),
+        ("--threads-per-core=2 --hint=nomultithread", Request(threads_per_core=2)),
+        ("--exclusive=mcs", Request(exclusive="USER")),
+        ("--exclusive=topo", Request(exclusive="NODE")),
+        (
+            "-n1 --tres-per-task=cpu=4,gres/gpu=2",
+            Request(ntasks=1, cpus_per_task=4, gres_per_task=(Gres("gpu", "", 2),)),
+        ),
+    ],
+)
+def test_shapes(line, expected):
+    assert batch(line).spec.request == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--time=2h", "2:00:00"),
+        ("--mem=1.5G", "write 1536M"),
+        ("--mem=1 --mem-per-cpu=1", "mutually exclusive"),
+        ("--gpus-per=1", "is ambiguous"),
+        ("--partiton=x", "did you mean --partition"),
+        ("--hold=1", "doesn't allow an argument"),
+        ("--export-file=99999999999", "Invalid --export-file"),
+        ("--gres=help", "NAME[:TYPE][:COUNT]"),
+        ("\u2013N2", "an en dash: type a plain -"),
+        ("-n1 : -n1", "heterogeneous"),
+    ],
+)
+def test_refusals(line, message):
+    assert message in refusal(batch, line)
+
+
+def test_options_end_at_the_command():
+    assert srun.COMMAND.scan(["-n2", "-K", "ls", "-l"]) == ({"ntasks": 2, "kill-on-bad-exit": True}, ["ls", "-l"])
+
+
+def test_srun_refuses_a_second_component_after_its_command():
+    assert "heterogeneous" in refusal(srun.main, ["a", ":", "-n1", "b"], QUIET)
+
+
+@pytest.mark.parametrize(
+    ("line", "field", "value"),
+    [
+        ("-K2", "kill_on_bad_exit", True),
+        ("-K0", "kill_on_bad_exit", False),
+        ("--cpu-bind=v,ldoms", "cpu_bind", "v,sockets"),
+    ],
+)
+def test_step_options(line, field, value):
+    assert srun_fields(line)[field] == value
+
+
+@pytest.mark.parametrize(
+    ("variable", "requeue"), [("SBATCH_REQUEUE=1", True), ("SBATCH_NO_REQUEUE=", False), ("SBATCH_NO_REQUEUE=0", None)]
+)
+def test_requeue_variables(monkeypatch, variable, requeue):
+    monkeypatch.setenv(*variable.split("="))
+    assert batch("").spec.requeue is requeue
+
+
+def test_the_variable_of_an_unsupported_option_is_not_passed_over(monkeypatch, capfd):
+    monkeypatch.setenv("SBATCH_DELAY_BOOT", "5")
+    batch("")
+    assert "--delay-boot has no effect" in capfd.readouterr().err
+    monkeypatch.setenv("SBATCH_CONTAINER", "/image")
+    assert "--container is not supported" in refusal(batch, "")
+
+
+def test_the_dependency_variable_keeps_tasks_and_delays():
+    variables = inheritance.submission_variables({}, batch("-d after:7_2+5:8").fields)
+    assert variables["SLURM_JOB_DEPENDENCY"] == "after:7_2+5:8"
+
+
+@pytest.mark.parametrize(
+    ("export", "expected"),
+    [("NONE", {}), ("A,GONE", {"A": "1"}), ("ALL,A=2", {"A": "2"}), ('B="x,y",C=', {"B": '"x,y"', "C": ""})],
+)
+def test_export(export, expected):
+    assert inheritance.exported({"A": "1", "SLURM_X": "x"}, export)[0] == expected | {"SLURM_X": "x"}
+
+
+@pytest.mark.parametrize(
+    ("line", "layout"), [("", "bab"), ("-m block", "bab"), ("-n2", "ba"), ("-N1", "b"), ("-w a", "")]
+)
+def test_a_host_file_lays_the_tasks_out(monkeypatch, line, layout):
+    Path("hosts").write_text("b\na # second\nb\n")
+    monkeypatch.setenv("SLURM_HOSTFILE", "hosts")
+    assert request_of(srun_fields(line), QUIET).layout == tuple(layout)
+
+
+@pytest.mark.parametrize(
+    ("mode", "route"),
+    [
+        (b"1", Route(srun=True, task=1)),
+        (b"2", Route(srun=True)),
+        (b"NONE", Route()),
+        (b"%j", Route(srun=True)),
+        (b"%t", Route(path=b"%t")),
+    ],
+)
+def test_routes_of_two_tasks(mode, route):
+    assert local.route(mode, 2) == route
+
+
+@pytest.mark.parametrize(
+    ("of_job", "of_step", "expected"),
+    [
+        ("-n4 -c2", "", Request(ntasks=4, cpus_per_task=2)),
+        ("--ntasks-per-node=2", "-N1", Request(1, 1, ntasks_per_node=2)),
+        ("--ntasks-per-node=2", "-n3", Request(ntasks=3)),
+        ("-n4 --mem-per-cpu=1", "--mem=5", Request(ntasks=4, mem_per_node=5)),
+        ("-n4 --gpus-per-task=1", "-G2", Request(ntasks=4, gres_per_job=(Gres("gpu", count=2),))),
+        ("-m arbitrary -w b,a*2,b", "", Request(ntasks=4, nodelist=("b", "a"), layout=tuple("baab"))),
+        ("-m arbitrary -w b,a*2,b", "-n2 -w a", Request(ntasks=2, nodelist=("a",))),
+    ],
+)
+def test_a_step_inherits_what_it_does_not_say(of_job, of_step, expected):
+    asked = batch(of_job)
+    job = Job(1, asked.spec, Identity(0, 0), 0, placement=(Share("a", 2), Share("b", 2)))
+    variables = environment.allocation_variables(job) | inheritance.option_variables(asked.fields)
+    ambient = fields_of(srun.COMMAND, srun.COMMAND.from_environment(variables))
+    assert request_of(step_fields(ambient, srun_fields(of_step), job), QUIET) == expected
+
+
+PIECES = [
+    "0",
+    "1",
+    "2",
+    "-",
+    ",",
+    ":",
+    "=",
+    "%",
+    "*",
+    "@",
+    "[",
+    "]",
+    "k",
+    "gpu",
+    "9" * 10,
+    "9" * 19,
+    "\udce9",
+    "\u00b2",
+    " ",
+]
+PIECES += ["now+", "plane", "arbitrary", "afterok", "gres/", "map_cpu", "per_task", "B", "\u0663"]
+VALUES = st.lists(st.sampled_from(PIECES), max_size=4).map("".join)
+
+
+@pytest.mark.parametrize("command", [sbatch.COMMAND, salloc.COMMAND, srun.COMMAND], ids=lambda command: command.name)
+@settings(derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck))
+@given(value=VALUES)
+def test_any_value_of_any_option_gives_a_sound_record_or_a_failure(command, value):
+    for option in command.options:
+        try:
+            fields = fields_of(command, command.scan([f"--{option.name}={value}"])[0])
+            spec = job_spec(Kind.BATCH, fields, QUIET, "job", [value])
+        except Failure:
+            continue
+        assert decoder(JobSpec)(encode(spec)) == spec
+
+
+class Ranks:
+    """Three ranks on two nodes."""
+
+    def __init__(self):
+        self.heard, self.aborted = [], []
+        self.server = PmiServer("7.0", ((0, 1), (2,)), lambda *sent: self.heard.append(sent), self.aborted.append)
+
+    def say(self, rank, text):
+        """Sends a byte at a time, as a socket may. Returns the replies, by rank."""
+        self.heard.clear()
+        for byte in text.encode():
+            self.server.receive(rank, bytes([byte]))
+        return {rank: data.decode() for rank, data in self.heard}
+
+    def say2(self, rank, text):
+        replies = self.say(rank, f"{len(text):<6}{text}")
+        assert all(int(reply[:6]) == len(reply) - 6 for reply in replies.values())
+        return {rank: reply[6:] for rank, reply in replies.items()}
+
+
+def test_pmi_1():
+    ranks = Ranks()
+    assert ranks.say(0, "cmd=init pmi_version=1 pmi_subversion=1\n") == {
+        0: "cmd=response_to_init rc=0 pmi_version=1 pmi_subversion=1\n"
+    }
+    assert ranks.say(0, "cmd=get_my_kvsname\n") == {0: "cmd=my_kvsname rc=0 kvsname=7.0\n"}
+    assert ranks.say(0, "cmd=put kvsname=7.0 key=k value=a=b\n") == {0: "cmd=put_result rc=0\n"}
+    assert ranks.say(0, "cmd=barrier_in\n") == ranks.say(1, "cmd=barrier_in\n") == {}
+    assert ranks.say(2, "cmd=barrier_in\n") == dict.fromkeys(range(3), "cmd=barrier_out rc=0\n")
+    assert ranks.say(2, "cmd=get kvsname=7.0 key=k\n") == {2: "cmd=get_result rc=0 value=a=b\n"}
+    assert ranks.say(2, "cmd=get kvsname=7.0 key=other\n") == {2: "cmd=get_result rc=1\n"}
+    assert ranks.say(0, "cmd=finalize\n") == {0: "cmd=finalize_ack rc=0\n"}
+    assert ranks.say(1, "cmd=abort exitcode=3\n") == {}
+    assert (ranks.aborted, ranks.server.active) == ([1], {})
+
+
+def test_pmi_2():
+    ranks = Ranks()
+    for rank in range(3):
+        assert "pmi_version=2" in ranks.say(rank, "cmd=init pmi_version=2 pmi_subversion=0\n")[rank]
+    assert "rank=2;size=3;" in ranks.say2(2, "cmd=fullinit;pmirank=2;")[2]
+    assert ranks.say2(0, "cmd=kvs-put;key=k;value=a;;b;") == {0: "cmd=kvs-put-response;rc=0;"}
+    assert ranks.say2(2, "cmd=kvs-get;thrid=9;key=k;") == {
+        2: "cmd=kvs-get-response;thrid=9;rc=0;found=TRUE;value=a;;b;"
+    }
+    assert ranks.say2(1, "cmd=info-getnodeattr;key=n;wait=TRUE;") == {}
+    assert ranks.say2(0, "cmd=info-putnodeattr;key=n;value=v;")[1].endswith("found=TRUE;value=v;")
+    assert ranks.say2(2, "cmd=info-getnodeattr;key=n;wait=FALSE;")[2].endswith("found=FALSE;")
+
+
+def test_pmi_s_map_of_the_ranks():
+    assert process_mapping(((0, 1), (2, 3), (4,))) == "(vector,(0,2,2),(2,1,1))"
+    assert process_mapping(((0, 2), (1, 3))) == "(vector,(0,2,1),(0,2,1))"
