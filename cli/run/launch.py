@@ -4,7 +4,7 @@ import os
 
 from msgspec.structs import replace
 
-from batchyard.cli.console import Console
+from batchyard.cli.console import Console, Failure
 from batchyard.cli.run import step as records
 from batchyard.cli.run.grant import Grant
 from batchyard.cli.run.local import LocalStreams, StepConsole
@@ -26,6 +26,8 @@ def launch(asked: Invocation, cluster: Cluster, loop: Loop, update: JobUpdate, c
     spec = records.step_spec(asked, job, console)
     supervisors = Supervisors(loop, settings, update.hosts)
     ntasks = records.expected_tasks(spec, job)
+    if asked.programs and ntasks > (most := settings.max_tasks_per_node * len(job.placement)):  # too many to list
+        raise Failure(f"the step needs {ntasks} tasks, but MaxTasksPerNode allows job {job.id} only {most}")
     program = records.program_of(asked, ntasks, settings, supervisors.rendezvous)
     if asked.programs:
         spec = replace(spec, request=replace(spec.request, ntasks=ntasks))

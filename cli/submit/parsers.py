@@ -96,6 +96,12 @@ def node_count(text: str) -> Fields:
     return {"min_nodes": low, "max_nodes": high, "node_counts": ()}
 
 
+def node_file(path: str) -> tuple[str, ...]:
+    if not (nodes := values.node_file(path)):
+        raise ValueError(f"{path} lists no nodes")
+    return nodes
+
+
 def gpus(text: str) -> tuple[Gres, ...]:
     return parse_gres(text, "gpu")
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 from batchyard.cli import values as parse
 from batchyard.cli.console import Console, Failure
 from batchyard.cli.options import Command, Values
+from batchyard.cli.submit import parsers
 from batchyard.cli.submit.parsers import Fields
 from batchyard.cli.submit.pasted import lookalike
 from batchyard.cli.submit.table import JobOption
@@ -91,8 +92,10 @@ def _hosts(fields: Fields) -> Fields:
 
 
 def _host_file() -> tuple[str, ...]:
+    if not (path := os.environ.get("SLURM_HOSTFILE")):
+        return ()
     try:
-        return parse.node_file(path) if (path := os.environ.get("SLURM_HOSTFILE")) else ()
+        return parsers.node_file(path)
     except ValueError as error:
         raise Failure(f"SLURM_HOSTFILE: {error}") from None
 

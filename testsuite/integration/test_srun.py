@@ -130,6 +130,7 @@ def test_a_closed_input_and_a_missing_terminal():
 def test_multi_prog():
     Path("plan").write_text("# who\n1-2 echo 'a' %t %o\n* echo rest\n")
     assert sorted_output("srun -l -n3 --multi-prog plan x") == ["0: rest x", "1: a 1 0 x", "2: a 2 1 x"]
+    assert "MaxTasksPerNode" in atf.run_command_error("salloc srun -n2000000000 --multi-prog plan", xfail=True)
 
 
 @pytest.mark.parametrize(("option", "message"), [("-K", "Terminating StepId"), ("-W1", "First task exited")])

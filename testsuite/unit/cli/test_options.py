@@ -98,6 +98,7 @@ def test_shapes(line, expected):
         ("--partiton=x", "did you mean --partition"),
         ("--hold=1", "doesn't allow an argument"),
         ("--export-file=99999999999", "Invalid --export-file"),
+        ("-F /dev/null", "lists no nodes"),
         ("--gres=help", "NAME[:TYPE][:COUNT]"),
         ("\u2013N2", "an en dash: type a plain -"),
         ("-n1 : -n1", "heterogeneous"),
