@@ -97,7 +97,7 @@ class Command:
                 try:
                     if not option.value:
                         values[option.name] = (
-                            int(text) if text.isdecimal() else int(text.lower() not in ("no", "false"))
+                            int(text) if text.isdecimal() else int(text.lower() in ("", "yes", "true", "on"))
                         )
                     elif text or option.bare is not None:
                         values[option.name] = option.read(text or None)

@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from msgspec import Raw
-
 from batchyard.client.wire.channel import Channel, Frames, frame
 from batchyard.client.wire.codec import MAX_MESSAGE, PROTOCOL, Malformed, decoder, encode
 from batchyard.client.wire.door import Knock, Response, Unreachable, open_door
@@ -30,7 +28,7 @@ def new_token() -> bytes:
 
 
 def _knock(call: AnyCall, blobs: tuple[bytes, ...]) -> Knock:
-    knock = Knock(PROTOCOL, Raw(encode(call)), blobs)
+    knock = Knock(PROTOCOL, encode(call), blobs)
     if len(knock.call) + sum(map(len, blobs)) > MAX_MESSAGE // 2:
         raise Refused("Message too large", f"the limit for one request is {MAX_MESSAGE >> 21} MiB")
     return knock
@@ -67,13 +65,13 @@ class Cluster:
                     raise
             time.sleep(_RETRY)
 
-    def _exchange(self, sock: socket.socket, request: bytes) -> Iterator[AnyAnswer]:
-        frames = Frames()
+    def _exchange(self, sock: socket.socket, request: bytearray) -> Iterator[AnyAnswer]:
+        frames = Frames(_decode)
         sock.settimeout(SILENCE if self.patience else PATIENCE)
         try:
             sock.sendall(request, socket.MSG_NOSIGNAL)
-            while data := sock.recv(256 << 10):
-                for response in map(_decode, frames.feed(data)):
+            while True:
+                for response in frames.receive(sock):
                     if isinstance(response.answer, Refusal):
                         raise Refused(response.answer.message, response.answer.detail)
                     yield response.answer
@@ -81,7 +79,7 @@ class Cluster:
                         return
         except TimeoutError:
             raise Refused("Socket timed out on send/recv operation") from None
-        except (OSError, Malformed):
+        except (OSError, EOFError, Malformed):
             pass
         raise Unreachable("the controller is not running, or this host cannot reach it")
 

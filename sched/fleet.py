@@ -24,13 +24,32 @@ class Node:
         self.last_busy = 0.0
         self.steps: set[StepKey] = set()  # whose end it has yet to report
         self.strays: set[StepKey] = set()  # which it was found running after they had been given up
-        self.users: dict[int, tuple[int, bool]] = {}  # by job: its uid, and whether it keeps other users out
+        self.users: dict[int, int] = {}  # the uid of each job
+        self.guards: set[int] = set()  # the jobs that keep other users out
+        self.was_usable = False  # as the fleet's bitmap has it
 
     @property
     def usable(self) -> bool:
         status = self.status
         out = status.down or status.drain or status.fail or self.conf.state == "FUTURE"
         return self.responding and not self.strays and not out
+
+
+class _Levels:
+    """For each power of two, the nodes that have at least that many of something."""
+
+    def __init__(self, nodes: int) -> None:
+        self._levels, self._bitmaps = [0] * nodes, [-1] + [0] * 64
+
+    def set(self, node: Node, count: int) -> None:
+        old, new = self._levels[node.pool.index], count.bit_length()
+        if new != old:
+            self._levels[node.pool.index] = new
+            for level in range(min(old, new) + 1, max(old, new) + 1):
+                self._bitmaps[level] ^= node.bit
+
+    def at_least(self, count: int) -> int:
+        return self._bitmaps[min(count.bit_length(), 64)]
 
 
 def _configured_status(conf: NodeConf) -> NodeStatus:
@@ -60,7 +79,7 @@ class Fleet:
         self.features = {feature for machine in self.kinds for feature in machine.hardware.features}
         self.gres_names = {name for machine in self.kinds for name, _ in (*machine.device_bits, *machine.counter_keys)}
         self.usable = 0
-        self.open = 0  # usable, and with a free CPU
+        self._free_cpus, self._free_devices = _Levels(len(self.nodes)), _Levels(len(self.nodes))
         self.freed = 0  # have gained room since the last scheduling pass
         self.partitions: dict[str, PartitionConf] = {}
         self.members: dict[str, int] = {}
@@ -76,27 +95,35 @@ class Fleet:
 
     def in_order(self, bits: int, first: int = 0) -> Iterator[Node]:
         """Those in `first` before the others, and then by weight."""
-        for group in (first, *(weight & ~first for weight in self._by_weight)):
+        for group in (first, *self._by_weight):
             for index in ones(bits & group):
                 yield self.by_index[index]
+            bits &= ~group if group else -1
 
-    def hold(self, node: Node, job: int, resources: Resources, user: tuple[int, bool]) -> None:
+    def hold(self, node: Node, job: int, resources: Resources, uid: int, guards: bool) -> None:
         if job in node.users:  # a suspension gives part of it back
             self.freed |= node.bit
         node.pool.hold(job, resources)
-        node.users[job] = user
+        node.users[job] = uid
+        if guards:
+            node.guards.add(job)
         self.refresh(node)
 
     def release(self, node: Node, job: int) -> None:
         node.pool.release(job)
         node.users.pop(job, None)
+        node.guards.discard(job)
         self.freed |= node.bit
         self.refresh(node)
 
     def refresh(self, node: Node) -> None:
-        usable = node.usable
-        if usable != bool(self.usable & node.bit):
+        if node.usable != node.was_usable:
+            node.was_usable = node.usable
             self.usable ^= node.bit
             self.freed |= node.bit
-        if bool(usable and node.pool.free.cpus) != bool(self.open & node.bit):
-            self.open ^= node.bit
+        self._free_cpus.set(node, node.pool.free.cpus.bit_count())
+        self._free_devices.set(node, node.pool.free.devices.bit_count())
+
+    def roomy(self, cpus: int, devices: int) -> int:
+        """All the usable nodes that have this much free, and some that have more than half of it."""
+        return self.usable & self._free_cpus.at_least(cpus) & self._free_devices.at_least(devices)

@@ -24,7 +24,9 @@ def check_invariants(world: World) -> None:
         steps = (step for each in world.allocations.values() for step in each.steps.values())
         assert node.steps == {step.key for step in steps if node.name in step.unfinished}
         assert bool(world.fleet.usable & node.bit) == node.usable
-        assert bool(world.fleet.open & node.bit) == bool(node.usable and node.pool.free.cpus)
+        cpus, devices = node.pool.free.cpus.bit_count(), node.pool.free.devices.bit_count()
+        assert bool(world.fleet.roomy(cpus, devices) & node.bit) == node.usable
+        assert not world.fleet.roomy(2 * cpus + 1, 0) & node.bit
     for array_id, array in world.arrays.items():
         assert array.members == {job.id for job in world.jobs.values() if job.array_id == array_id}
         assert array_id in array.members and array.running == array.members & world.allocations.keys()
@@ -75,7 +77,4 @@ def _check_pool(pool: Pool, count_memory: bool, cpus_apart: bool) -> None:
     assert not count_memory or sum(resources.memory for resources in held) <= pool.total.memory
     counted = sum((Counter(resources.counters) for resources in held), Counter[str]())
     assert all(count <= pool.total.counters[key] for key, count in counted.items())
-    free = pool.total
-    for resources in held:
-        free -= resources
-    assert free == pool.free
+    assert pool.free == pool.total.without(held)

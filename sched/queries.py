@@ -60,7 +60,7 @@ def list_nodes(world: World, _: Called, call: ListNodes) -> Nodes:
 
 def _node_info(world: World, node: Node) -> NodeInfo:
     pool, status = node.pool, node.status
-    used = pool.total - pool.free
+    used = pool.total.without([pool.free])
     seen = bool(node.facts.start_time)
     if node.conf.state == "FUTURE":
         base = "FUTURE"

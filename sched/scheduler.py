@@ -1,5 +1,6 @@
 """Starts queued jobs in order of priority. A job that must wait keeps later ones off the nodes that it could use."""
 
+import heapq
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -7,14 +8,13 @@ from msgspec.structs import replace
 from batchyard.conf import hostlist
 from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.machine import Pool
-from batchyard.sched.fleet import Node
 from batchyard.sched.jobs import arrays, transitions
 from batchyard.sched.jobs.advance import settle
 from batchyard.sched.jobs.shapes import fits_within
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Placement
 from batchyard.sched.model.step import PROLOG
-from batchyard.sched.queue import Lane
+from batchyard.sched.queue import Lane, Rank, Territory
 from batchyard.sched.steps import running
 from batchyard.sched.world import World
 
@@ -29,49 +29,64 @@ def due(world: World) -> bool:
 def schedule(world: World) -> None:
     queue, fleet = world.queue, world.fleet
     reserved, starts, blocked, set_aside = 0, 0, dict[int, str](), list[Lane]()
-    queue.reopen(fleet.freed)
-    fleet.freed = 0
-    while starts < STARTS_PER_PASS and (not reserved or fleet.usable & ~reserved) and (turn := queue.take()):
-        lane, job = turn[0], world.jobs[turn[1]]
-        if placement := _place(world, lane, lane.shape.nodes & fleet.open & ~reserved):
+    if fleet.freed:
+        queue.note_freed(fleet.freed)
+    fleet.freed, queue.changed = 0, False
+    turns = [turn for territory in queue.territories.values() if (turn := _turn(territory))]
+    heapq.heapify(turns)
+    while turns and starts < STARTS_PER_PASS:
+        territory = heapq.heappop(turns)[-1]
+        usable = territory.nodes & fleet.usable
+        if (usable and not usable & ~reserved) or not (first := territory.first()):
+            continue
+        job, lane = world.jobs[first[0][1]], first[1]
+        if placement := _place(world, job, lane, usable & ~reserved):
             _start(world, job, lane, placement)
             starts += 1
-            queue.offer(lane)
+        elif fits_within(world, lane.shape, fleet.usable):
+            blocked.setdefault(job.id, "Priority" if usable & reserved else "Resources")
+            reserved |= usable
             continue
-        set_aside.append(lane)
-        if fits_within(world, lane.shape, fleet.usable):
-            blocked.setdefault(job.id, "Priority" if lane.shape.nodes & reserved else "Resources")
-            reserved |= lane.shape.nodes
-        else:
+        else:  # it waits for nodes to come back, and so keeps nobody off the others
             blocked.setdefault(job.id, _unavailable(world, lane))
+            territory.set_aside(lane)
+            set_aside.append(lane)
+        if usable and (turn := _turn(territory)):
+            heapq.heappush(turns, turn)
     for lane in set_aside:
-        queue.offer(lane)
-    for job_id in (queue.blocked.keys() | blocked.keys()) & queue.places.keys():
-        world.jobs[job_id].reason = blocked.get(job_id, "Priority")
-    queue.blocked, queue.changed = blocked, starts == STARTS_PER_PASS
+        lane.territory.offer(lane)
+    for job_id in (*queue.blocked, *blocked):
+        if job_id in queue.places:
+            world.jobs[job_id].reason = blocked.get(job_id, "Priority")
+    queue.blocked = blocked
+    queue.changed |= starts == STARTS_PER_PASS
 
 
-def _place(world: World, lane: Lane, nodes: int) -> Placement | None:
-    shape, uid = lane.shape, lane.key[2]
-    nodes &= ~lane.full
-    if not nodes & ~lane.tried or shape.required & ~nodes:
+def _turn(territory: Territory) -> tuple[int, Rank, int, Territory] | None:
+    first = territory.first()
+    return (-territory.tier, first[0], territory.nodes, territory) if first else None
+
+
+def _place(world: World, job: Job, lane: Lane, nodes: int) -> Placement | None:
+    shape, fleet, uid = lane.shape, world.fleet, job.owner.uid
+    world.queue.catch_up(lane)
+    nodes &= ~lane.full & fleet.roomy(shape.least_cpus, shape.least_gpus)
+    if not nodes or (lane.tried[0] == job.id and not nodes & ~lane.tried[1]) or shape.required & ~nodes:
         return None
     alone = shape.demand.request.exclusive == "USER"
 
-    def shareable(node: Node) -> bool:
-        return all(other == uid or not (alone or keeps_out) for other, keeps_out in node.users.values())
-
     def pools(bits: int) -> Iterator[Pool]:
-        return (node.pool for node in world.fleet.in_order(bits, shape.required) if shareable(node))
+        for node in fleet.in_order(bits, shape.required):
+            if not (alone or node.guards) or all(other == uid for other in node.users.values()):
+                yield node.pool
 
     def mark_full(pool: Pool) -> None:
-        lane.full |= 1 << pool.index
+        lane.full |= fleet.by_index[pool.index].bit
 
-    world.queue.remember(lane)
     for bits in (nodes & (shape.preferred | shape.required), nodes) if shape.preferred else (nodes,):
         if not isinstance(placement := fit(shape.demand, pools(bits), mark_full), Misfit):
             return placement
-    lane.tried = nodes
+    lane.tried = job.id, nodes
     return None
 
 
@@ -82,7 +97,7 @@ def _start(world: World, job: Job, lane: Lane, placement: Placement) -> None:
     for name in ("mem_per_node", "mem_per_cpu", "mem_per_gpu"):  # a default, which the job and its steps should see
         if (size := getattr(granted, name)) and size != getattr(job.spec.request, name):
             job.spec = replace(job.spec, request=replace(job.spec.request, **{name: size}))
-    transitions.start(world, job, lane.key[0], placement)
+    transitions.start(world, job, lane.shape.partition, placement)
     running.launch_hook(world, job, PROLOG)
     if PROLOG in world.allocations[job.id].steps:
         job.reason = "Prolog"

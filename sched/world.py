@@ -69,7 +69,7 @@ class World:
         self.tokens: dict[bytes, int] = {}
         self.arrays: dict[int, Array] = defaultdict(Array)
         self.allocations: dict[int, Allocation] = {}
-        self.namesakes: dict[tuple[int, str], dict[int, None]] = {}  # unfinished jobs, by user and name
+        self.namesakes: dict[tuple[int, str], dict[int, None]] = defaultdict(dict)  # unfinished jobs, by user and name
         self.dependents: dict[int | tuple[int, str], dict[int | None, set[int]]] = {}  # by job or name, then task
         self.attached: dict[int, set[int]] = {}  # tickets, by job
         self.awaited: dict[int, set[int]] = {}
@@ -104,22 +104,23 @@ class World:
 
     def index(self, job: Job) -> None:
         """Files a job under its state. Other jobs' dependencies read these, so they must never lag."""
-        name = job.owner.uid, job.spec.name
-        if not job.finished:
-            self.namesakes.setdefault(name, {})[job.id] = None
-        else:
+        finished = job.finished
+        if finished:
             self.drop_name(job)
+        else:
+            self.namesakes[job.owner.uid, job.spec.name][job.id] = None
         if job.array_id:
             array = self.arrays[job.array_id]
-            pending = not job.finished and not job.holds_nodes
-            for group, belongs in ((array.pending, pending), (array.running, job.holds_nodes)):
-                (group.add if belongs else group.discard)(job.id)
+            array.pending.discard(job.id)
+            array.running.discard(job.id)
+            if not finished:
+                (array.running if job.holds_nodes else array.pending).add(job.id)
 
     def drop_name(self, job: Job) -> None:
         name = job.owner.uid, job.spec.name
-        self.namesakes.get(name, {}).pop(job.id, None)
-        if not self.namesakes.get(name):
-            self.namesakes.pop(name, None)
+        self.namesakes[name].pop(job.id, None)
+        if not self.namesakes[name]:
+            del self.namesakes[name]
 
     def new_job_id(self) -> int:
         self.last_job_id += 1

@@ -34,6 +34,10 @@ def installed(program: str) -> Path:
     return Path(sys.argv[0]).resolve().with_name(program)
 
 
+def _quoted(path: Path) -> str:
+    return f'"{path}"' if len(str(path).split()) > 1 else str(path)
+
+
 def _write_command(path: Path) -> None:
     """Where it can, a script that starts Python with less than the installer's wrapper does; else a link to that."""
     packages, fresh = Path(launcher.__file__).parents[2], path.with_suffix(".new")
@@ -64,7 +68,7 @@ class Folder:
             for index in range(shape.gpus):
                 (devices / f"gpu{index}").touch()
                 (devices / f"gpu{index}").chmod(0o666)
-            gres.append(f'NodeName={name} Name=gpu File="{devices}/gpu[0-{shape.gpus - 1}]"')
+            gres.append(f"NodeName={name} Name=gpu File={_quoted(devices / f'gpu[0-{shape.gpus - 1}]')}")
         hardware = f"CPUs={shape.cpus} RealMemory={shape.memory}" + f" Gres=gpu:{shape.gpus}" * bool(shape.gpus)
         lines = [
             "ClusterName=virtual",
@@ -79,12 +83,12 @@ class Folder:
             "SlurmctldHost=localhost(127.0.0.1)",
             f"SlurmctldPort={port}" + "  # 0: no TCP port" * (not port),
             *["SlurmctldParameters=owner_only"] * private,
-            f'StateSaveLocation="{self.path}/state"',
-            f'SlurmdSpoolDir="{self.path}/spool/%n"',
-            f'SlurmctldPidFile="{self.path}/run/slurmctld.pid"',
-            f'SlurmdPidFile="{self.path}/run/slurmd-%n.pid"',
-            f'SlurmctldLogFile="{self.path}/log/slurmctld.log"',
-            f'SlurmdLogFile="{self.path}/log/slurmd-%n.log"',
+            f"StateSaveLocation={_quoted(self.path / 'state')}",
+            f"SlurmdSpoolDir={_quoted(self.path / 'spool/%n')}",
+            f"SlurmctldPidFile={_quoted(self.path / 'run/slurmctld.pid')}",
+            f"SlurmdPidFile={_quoted(self.path / 'run/slurmd-%n.pid')}",
+            f"SlurmctldLogFile={_quoted(self.path / 'log/slurmctld.log')}",
+            f"SlurmdLogFile={_quoted(self.path / 'log/slurmd-%n.log')}",
             "GresTypes=gpu",
             "ReturnToService=1",
             "MaxJobCount=1000000",

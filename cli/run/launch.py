@@ -23,7 +23,8 @@ from batchyard.sched.model.step import Step
 
 def launch(asked: Invocation, cluster: Cluster, loop: Loop, update: JobUpdate, console: Console) -> Exit:
     job, settings, values, operands = update.job, update.settings, asked.values, asked.operands
-    spec = records.step_spec(asked, job, console)
+    epilog = values.get("epilog", settings.srun_epilog)
+    spec = replace(records.step_spec(asked, job, console), ends_job=asked.own_job and not epilog)
     supervisors = Supervisors(loop, settings, update.hosts)
     ntasks = records.expected_tasks(spec, job)
     if asked.programs and ntasks > (most := settings.max_tasks_per_node * len(job.placement)):  # too many to list
@@ -49,7 +50,7 @@ def launch(asked: Invocation, cluster: Cluster, loop: Loop, update: JobUpdate, c
         exit = session.run(program.stdin.srun or "pty" in values)
     finally:
         streams.close()
-    _run_here(values.get("epilog", settings.srun_epilog), operands, update, step, console)
+    _run_here(epilog, operands, update, step, console)
     return exit
 
 

@@ -13,7 +13,7 @@ from batchyard.cli.console import Console, Failure
 from batchyard.cli.submit.parsers import Fields
 from batchyard.client.wire.loop import Loop
 from batchyard.client.wire.program import Program, Route
-from batchyard.client.wire.stream import STDERR, STDIN, STDOUT
+from batchyard.client.wire.stream import NARROW_PIPE, STDERR, STDIN, STDOUT, widen
 from batchyard.sched.model.filenames import expand, per_node
 from batchyard.sched.model.job import Job
 
@@ -37,17 +37,11 @@ def route(mode: bytes, ntasks: int) -> Route:
     return Route(path=mode) if per_node(mode) else Route(srun=True)
 
 
-def fill_closed_streams() -> None:
-    """Otherwise a socket would take the place of one, as after `<&-`."""
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= STDERR:
-        pass
-    os.close(fd)
-
-
 class LocalStreams:
     def __init__(self, loop: Loop, fields: Fields, terminal: int | None) -> None:
         self._loop, self._fields, self._terminal = loop, fields, terminal
         self._fds = [terminal, terminal, 2] if terminal else [0, 1, 2]
+        self._widened: set[int] = set()
         self._saved_modes: list[Any] | None = None
 
     def open(self, job: Job, step: int, program: Program) -> None:
@@ -106,6 +100,9 @@ class LocalStreams:
     def write(self, number: int, data: bytes) -> None:
         """Blocks while the reader is slow, which in turn holds the tasks back."""
         fd, rest = self._fds[STDOUT if number == STDOUT else STDERR], memoryview(data)
+        if len(data) > NARROW_PIPE and fd not in self._widened:
+            self._widened.add(fd)
+            widen(fd)
         while rest:
             try:
                 rest = rest[os.write(fd, rest) :]

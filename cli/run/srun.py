@@ -7,7 +7,6 @@ from batchyard.cli.console import Console, Failure, write_lines
 from batchyard.cli.options import Command, Values
 from batchyard.cli.run.inherit import step_fields
 from batchyard.cli.run.launch import launch
-from batchyard.cli.run.local import fill_closed_streams
 from batchyard.cli.run.multiprog import MultiProg
 from batchyard.cli.run.step import Invocation
 from batchyard.cli.submit.allocation import Allocation, cluster_for, show_forecast
@@ -38,7 +37,6 @@ _OUTAGE = 300  # seconds for which a step waits for its controller, so that a re
 
 
 def main(argv: list[str], console: Console) -> int:
-    fill_closed_streams()
     given, operands = COMMAND.scan(argv)
     COMMAND.answer_questions(given)
     if given.get("mpi") == "list":

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from batchyard.cli import caller
 from batchyard.cli import values as parse
 from batchyard.cli.console import Console, Failure
 from batchyard.cli.options import Values
@@ -67,7 +68,7 @@ def step_spec(asked: Invocation, job: Job, console: Console) -> StepSpec:
         time_limit=0 if own_job else fields.get("time_limit", 0),
         submit_line=submit_line(console, asked.argv),
         srun_host=os.uname().nodename.partition(".")[0],
-        srun_pid=os.getpid(),
+        srun_pid=caller.pid(),
         parent=int(inside) if inside.isdecimal() and len(inside) < 10 else None,
     )
 

@@ -109,6 +109,7 @@ class Allocation:
         return self._update
 
     def release(self, exit: Exit) -> None:
+        self._loop.turn(wait=False)  # word of its end may have come already
         if not self._over:
             try:
                 self._cluster.call(calls.Release(self.id, exit), Done)

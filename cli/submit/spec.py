@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from batchyard.cli import caller
 from batchyard.cli import values as parse
 from batchyard.cli.console import Console, Failure
 from batchyard.cli.options import Command, Values
@@ -140,7 +141,7 @@ def job_spec(kind: Kind, fields: Fields, console: Console, default_name: str, ar
         work_dir=working_folder(fields),
         submit_line=submit_line(console, argv),
         submit_host=os.uname().nodename.partition(".")[0],
-        submit_session=os.getsid(0),
+        submit_session=os.getsid(caller.pid()),
         **more,
     )
 

@@ -29,7 +29,7 @@ class Server:
         self._spare = self._fork()
 
     def run(self) -> None:
-        while 0 not in select.select([0, self._listener], [], [])[0]:
+        while 0 not in select.select([0, self._listener.fileno()], [], [])[0]:
             with self._listener.accept()[0] as caller:
                 self._reap()
                 uid = peer_credentials(caller)[1]

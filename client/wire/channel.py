@@ -3,21 +3,24 @@
 import os
 import socket
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from batchyard.client.wire.codec import MAX_MESSAGE, Malformed, encode
+from batchyard.client.wire.codec import MAX_MESSAGE, Malformed, encode_into
 from batchyard.client.wire.loop import Callback, Loop
 
 _LENGTH = struct.Struct("!I")
 _SO_PEERGROUPS = 59
+_FIRST_BUFFER = 8 << 10
 _CHUNK = 256 << 10
-_BACKLOG = 4 << 20
+_BACKLOG = 256 << 10
 
 
-def frame(message: object) -> bytes:
-    data = encode(message)
-    return _LENGTH.pack(len(data)) + data
+def frame(message: object) -> bytearray:
+    data = bytearray(_LENGTH.size)
+    encode_into(message, data, _LENGTH.size)
+    _LENGTH.pack_into(data, 0, len(data) - _LENGTH.size)
+    return data
 
 
 def peer_credentials(sock: socket.socket) -> tuple[int, int, int]:
@@ -75,23 +78,32 @@ def serve(loop: Loop, listener: socket.socket, accepted: Callable[[socket.socket
 
 
 class Frames:
-    """Cuts a stream into messages."""
+    """Cuts a stream into messages. It reads into one buffer, since fresh memory costs more than copying does."""
 
-    def __init__(self) -> None:
-        self._buffer = bytearray()
+    def __init__(self, decode: Callable[[memoryview], Any]) -> None:
+        self._decode, self._buffer, self._filled = decode, bytearray(_FIRST_BUFFER), 0
 
-    def feed(self, data: bytes) -> Iterator[bytes]:
-        buffer = self._buffer
-        buffer += data
-        while len(buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
-            if end > MAX_MESSAGE:
-                raise Malformed(f"a message of {end} bytes")
-            if len(buffer) < end:
-                return
-            message = bytes(memoryview(buffer)[_LENGTH.size : end])
-            del buffer[:end]
-            yield message
+    def receive(self, sock: socket.socket) -> list[Any]:
+        """The messages that one read completes. Raises EOFError at the end of the stream."""
+        messages, start = [], 0
+        with memoryview(self._buffer) as view:
+            if not (count := sock.recv_into(view[self._filled :])):
+                raise EOFError
+            filled, size = self._filled + count, 0
+            while filled - start >= _LENGTH.size:
+                size = _LENGTH.size + _LENGTH.unpack_from(view, start)[0]
+                if size > MAX_MESSAGE:
+                    raise Malformed(f"a message of {size} bytes")
+                if filled - start < size:
+                    break
+                messages.append(self._decode(view[start + _LENGTH.size : start + size]))
+                start += size
+            self._filled = filled - start
+            if start:
+                view[: self._filled] = view[start:filled]
+        if filled == len(self._buffer) and (size > filled or filled < _CHUNK):
+            self._buffer = self._buffer + bytes(min(3 * filled, max(size, _CHUNK)))
+        return messages
 
 
 class Channel:
@@ -101,14 +113,14 @@ class Channel:
         self,
         loop: Loop,
         sock: socket.socket,
-        decode: Callable[[bytes], Any],
+        decode: Callable[[memoryview], Any],
         on_message: Callable[[Any], object],
         on_close: Callback,
     ) -> None:
         self.loop, self.sock, self.open = loop, sock, True
         self.on_drain: Callback = list
-        self._decode, self._on_message, self._on_close = decode, on_message, on_close
-        self._frames, self._unsent = Frames(), bytearray()
+        self._on_message, self._on_close = on_message, on_close
+        self._frames, self._unsent = Frames(decode), bytearray()
         sock.setblocking(False)
         self.read(True)
 
@@ -158,15 +170,13 @@ class Channel:
 
     def _receive(self) -> None:
         try:
-            data = self.sock.recv(_CHUNK)
-            messages = [self._decode(message) for message in self._frames.feed(data)]
+            messages = self._frames.receive(self.sock)
         except BlockingIOError:
             return
-        except (OSError, Malformed):
-            data, messages = b"", []
+        except (OSError, EOFError, Malformed):
+            self.close()
+            self._on_close()
+            return
         for message in messages:
             if self.open:
                 self._on_message(message)
-        if not data and self.open:
-            self.close()
-            self._on_close()

@@ -23,7 +23,8 @@ def _decode_bits(_: type, data: bytes) -> Bits:
     return Bits.from_bytes(data, "little")
 
 
-encode = msgspec.msgpack.Encoder(enc_hook=_encode_bits).encode
+_encoder = msgspec.msgpack.Encoder(enc_hook=_encode_bits)
+encode, encode_into = _encoder.encode, _encoder.encode_into
 
 
 def decoder(kind: Any) -> Callable[[bytes | memoryview], Any]:

@@ -5,7 +5,7 @@ import pwd
 import socket
 from collections.abc import Iterator
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from batchyard.client.wire.channel import connect, peer_credentials
 from batchyard.conf.location import conf_in, personal_folder, socket_name
@@ -16,7 +16,7 @@ class Knock(Struct, array_like=True):
     """The call stays encoded, so that a door can pass it on, or refuse another protocol in plain words."""
 
     protocol: int
-    call: Raw
+    call: bytes
     blobs: tuple[bytes, ...] = ()
 
 

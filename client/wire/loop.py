@@ -28,6 +28,14 @@ class Loop:
         self._timers: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
         self._signals: dict[int, Callback] = {}
+        self._wakeup_pipe: tuple[int, ...] = ()
+
+    def close(self) -> None:
+        for number in self._signals:
+            signal.signal(number, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+        for fd in self._wakeup_pipe:
+            os.close(fd)
 
     def on_readable(self, fd: int, callback: Callback | None) -> None:
         self._watch(self._readers, fd, callback)
@@ -38,6 +46,7 @@ class Loop:
     def on_signal(self, number: int, callback: Callback) -> None:
         if not self._signals:
             wakeup, trigger = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            self._wakeup_pipe = wakeup, trigger
             signal.set_wakeup_fd(trigger, warn_on_full_buffer=False)
             self.on_readable(wakeup, lambda: [self._signals.get(n, list)() for n in os.read(wakeup, 256)])
         self._signals[number] = callback
@@ -54,7 +63,7 @@ class Loop:
                 callback()
             if until():
                 return
-            self._turn()
+            self.turn()
 
     def _watch(self, table: dict[int, Callback], fd: int, callback: Callback | None) -> None:
         if callback:
@@ -66,15 +75,15 @@ class Loop:
         else:
             self._poller.unregister(fd)
 
-    def _turn(self) -> None:
+    def turn(self, wait: bool = True) -> None:
         timers = self._timers
         while timers and not timers[0][2].callback:
             heapq.heappop(timers)
-        wait = min(max(0, timers[0][0] - time.monotonic()), 86400) * 1000 if timers else None
+        timeout = min(max(0, timers[0][0] - time.monotonic()), 86400) * 1000 if timers else None
         # Looked up before any runs: a callback may close a descriptor whose number another then takes.
         ready = [
             (table, fd, table[fd])
-            for fd, events in self._poller.poll(wait)
+            for fd, events in self._poller.poll(timeout if wait else 0)
             for table, other in ((self._readers, select.POLLOUT), (self._writers, select.POLLIN))
             if events & ~other and fd in table
         ]

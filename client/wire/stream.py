@@ -1,13 +1,23 @@
 """The messages between an srun and each supervisor of its step."""
 
+import contextlib
+import fcntl
+
 from batchyard.conf.records import Record
 from batchyard.sched.model.job import Exit
 
 STDIN, STDOUT, STDERR, PMI = range(4)
+NARROW_PIPE, WIDE_PIPE = 64 << 10, 1 << 20
 
 
 def srun_address(number: int) -> str:
     return f"\0batchyard/srun/{number}"
+
+
+def widen(pipe: int) -> None:
+    """For a pipe that has proved busy. A user's pipes share a small allowance, so the others stay as they are."""
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, WIDE_PIPE)
 
 
 class Packet(Record, frozen=True, tag=True, array_like=True):

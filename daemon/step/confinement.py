@@ -18,9 +18,8 @@ def _folder(method: str, spool: str, name: str) -> str:
 
 def confine(context: Context, key: StepKey, held: set[str]) -> str | None:
     """Returns the cgroup that each task must join, if that is the method."""
-    files = {path for device in context.devices for path in device.files}
-    denied = sorted(filter(os.path.exists, files - held))
-    if not context.confinement or not denied:
+    files = {path for device in context.devices for path in device.files} if context.confinement else set()
+    if not (denied := sorted(filter(os.path.exists, files - held))):
         return None
     if context.confinement == MASKS:
         masks.mask(denied)

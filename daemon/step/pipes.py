@@ -1,37 +1,42 @@
 """The supervisor's ends of a task's streams."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable
 
-from batchyard.client.wire.loop import Callback, Loop
+from batchyard.client.wire.loop import Callback, Loop, Timer
+from batchyard.client.wire.stream import NARROW_PIPE, WIDE_PIPE, widen
 
-_CHUNK = 1 << 20
+_CHUNK = 120 << 10  # below the size from which malloc maps fresh pages each time
 _LONGEST_LINE = 64 << 10
 
 
 class Reader:
-    """Passes on what a task writes. With `whole_lines`, no other task's output can land inside a line."""
+    """Passes on what a task writes. It waits `patience` seconds for a line's end, so that lines stay whole."""
 
     def __init__(
-        self, loop: Loop, fd: int, emit: Callable[[bytes], object], whole_lines: bool = False, label: bytes = b""
+        self, loop: Loop, fd: int, emit: Callable[[bytes], object], patience: float = 0, label: bytes = b""
     ) -> None:
-        self.fd, self._loop, self._emit, self._whole_lines, self._label = fd, loop, emit, whole_lines, label
+        self.fd, self._loop, self._emit, self._patience, self._label = fd, loop, emit, patience, label
+        self._timer: Timer | None = None
         self._partial, self._at_line_start = b"", True
         os.set_blocking(fd, False)
         self.read(True)
 
     def read(self, wanted: bool) -> None:
+        self._reading = wanted
         if self.fd >= 0:
             self._loop.on_readable(self.fd, self._pump if wanted else None)
 
     def drain(self) -> None:
         """All that is there now. A descendant that keeps writing cannot hold it up."""
         taken = 0
-        while self.fd >= 0 and taken <= _CHUNK and (more := self._pump()):
+        while self.fd >= 0 and taken <= WIDE_PIPE and (more := self._pump()):
             taken += more
-        self._pass_on(self._partial)
-        self._partial = b""
+        self._give_up_on_line()
+        if not self._at_line_start:  # or another task's label would follow on the same line
+            self._pass_on(b"\n")
 
     def close(self) -> None:
         if self.fd >= 0:
@@ -46,15 +51,33 @@ class Reader:
             return 0
         except OSError:  # how a terminal says that its other end has closed
             data = b""
-        text = self._partial + data
-        end = text.rfind(b"\n") + 1 if self._whole_lines and data else len(text)
-        if len(text) - end > _LONGEST_LINE:
-            end = len(text)
-        self._pass_on(text[:end])
-        self._partial = text[end:]
+        if len(data) == NARROW_PIPE:
+            widen(self.fd)
+        end = data.rfind(b"\n") + 1 if self._patience else len(data)
+        if end:
+            self._pass_on(b"".join((self._partial, memoryview(data)[:end])))
+            self._partial = b""
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
+        self._partial += data[end:]
+        if not data or len(self._partial) > _LONGEST_LINE:
+            self._give_up_on_line()
+        elif self._partial and not self._timer and self._patience < math.inf:
+            self._timer = self._loop.after(self._patience, self._line_is_late)
         if not data:
             self.close()
+            self.drain()
         return len(data)
+
+    def _line_is_late(self) -> None:
+        self._timer = None
+        if self._reading:  # otherwise its rest may be waiting in the pipe
+            self._give_up_on_line()
+
+    def _give_up_on_line(self) -> None:
+        self._pass_on(self._partial)
+        self._partial = b""
 
     def _pass_on(self, data: bytes) -> None:
         if data and self._label:

@@ -138,8 +138,13 @@ class Plan:
         task = Task(rank, list(program.argv_by_task[rank] if program.argv_by_task else program.argv), variables, cpus)
         if gpu_binding.verbose:
             task.remarks.append(f"gpu-bind: task {rank} on {self.context.node}: GPUs {_indexes(gpus) or 'none'}")
-        if parse_cpu_binding(program.cpu_bind).verbose:
-            mask = f"mask {sum(1 << cpu for cpu in cpus):#x} set" if cpus else "not bound"
+        verbose = parse_cpu_binding(program.cpu_bind).verbose
+        if cpus or program.cpu_bind:
+            variables["SLURM_CPU_BIND_VERBOSE"] = "verbose" if verbose else "quiet"
+            variables["SLURM_CPU_BIND_TYPE"] = "mask_cpu:" if cpus else "none"
+            variables["SLURM_CPU_BIND_LIST"] = f"{sum(1 << cpu for cpu in cpus):#x}" if cpus else ""
+        if verbose:
+            mask = f"mask {variables['SLURM_CPU_BIND_LIST']} set" if cpus else "not bound"
             task.remarks.append(
                 f"cpu-bind={'MASK' if cpus else 'NONE'} - {self.context.node}, task {rank:2} {local_id:2}: {mask}"
             )

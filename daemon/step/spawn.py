@@ -1,6 +1,7 @@
 """Starts one process as the job's user. All after the fork runs in the child, and ends in an exec or an exit."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import pwd
@@ -16,6 +17,8 @@ from batchyard.sched.model.environment import Variables, unpack
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.step import BATCH
 
+_HANDLED = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT)
+_LIMITS = {name[7:].lower(): number for name, number in vars(resource).items() if name.startswith("RLIMIT_")}
 _LOGIN_TIMEOUT = 20
 _LOGIN_MARK = b"\0environment\0"
 
@@ -46,13 +49,14 @@ def acting_as(user: Identity | None) -> Iterator[None]:
 
 def spawn(plan: Plan, task: Task, fds: list[int], cgroup: str | None, complaints: int, prologs: bool = True) -> int:
     """`fds` are the three streams, and any that keep their number. Why it could not start goes to `complaints`."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # until the child has dropped our handlers
+    limits = _limits(plan)  # here, because each page that the child touches has to be copied
+    signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)  # until the child has dropped our handlers
     try:
         if pid := os.fork():
             return pid
         try:
             _become(plan, task, fds, cgroup)
-            _execute(plan, task, prologs)
+            _execute(plan, task, prologs, limits)
         except BaseException as error:
             _give_up(error, complaints)
     finally:
@@ -69,7 +73,7 @@ def _give_up(error: BaseException, complaints: int) -> NoReturn:
 
 def _become(plan: Plan, task: Task, fds: list[int], cgroup: str | None) -> None:
     signal.set_wakeup_fd(-1)
-    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):
+    for number in (*_HANDLED, signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.setsid()
     for target, fd in enumerate(fds):
@@ -81,8 +85,8 @@ def _become(plan: Plan, task: Task, fds: list[int], cgroup: str | None) -> None:
     if task.cpus:
         try:
             os.sched_setaffinity(0, task.cpus)
-        except OSError as error:
-            raise OSError(error.errno, f"cannot bind to the CPUs {sorted(task.cpus)}") from None
+        except OSError:
+            os.write(2, f"slurmstepd: error: cannot bind to the CPUs {sorted(task.cpus)}; not binding\n".encode())
     if plan.user and _must_switch(plan.user):
         os.setgroups(plan.user.groups)
         os.setgid(plan.user.gid)
@@ -102,7 +106,7 @@ def _enter(plan: Plan) -> None:
         os.chdir("/tmp")
 
 
-def _execute(plan: Plan, task: Task, prologs: bool) -> NoReturn:
+def _execute(plan: Plan, task: Task, prologs: bool, limits: list[tuple[int, tuple[int, int]]]) -> NoReturn:
     program, variables = plan.program, task.environment
     variables["SLURM_TASK_PID"] = str(os.getpid())
     if program.login_environment:
@@ -113,12 +117,15 @@ def _execute(plan: Plan, task: Task, prologs: bool) -> NoReturn:
             os.write(2, f"{remark}\n".encode())
         for prolog in filter(None, (os.fsencode(plan.context.settings.task_prolog), program.task_prolog)):
             _run_task_prolog(prolog, variables)
-    _set_limits(plan)
+    for limit in limits:
+        resource.setrlimit(*limit)
     name = task.argv[0]
     folders = (os.fsencode(variables.get("PATH", "")) or program.search_path or os.fsencode(os.defpath)).split(b":")
     candidates = [name] if b"/" in name else [os.path.join(folder, name) for folder in (*folders, b".")]
     path = next((path for path in candidates if os.access(path, os.X_OK) and not os.path.isdir(path)), candidates[-1])
     try:
+        if not name:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
         os.execve(path, task.argv, variables)
     except OSError as error:
         what = f"execve(): {os.fsdecode(name)}"
@@ -128,15 +135,17 @@ def _execute(plan: Plan, task: Task, prologs: bool) -> NoReturn:
         raise OSError(error.errno, f"{what}: {error.strerror}") from None
 
 
-def _set_limits(plan: Plan) -> None:
-    settings = plan.context.settings
+def _limits(plan: Plan) -> list[tuple[int, tuple[int, int]]]:
+    """Those that must change."""
+    settings, changes = plan.context.settings, []
     wanted = plan.program.propagate or (("all",) if settings.propagate_limits_except else settings.propagate_limits)
     excepted = () if plan.program.propagate else settings.propagate_limits_except
     for name, soft in plan.program.limits.items():
-        if ("all" in wanted or name in wanted) and name not in excepted:
-            number = getattr(resource, f"RLIMIT_{name.upper()}")
-            hard = resource.getrlimit(number)[1]
-            resource.setrlimit(number, (soft if hard < 0 or 0 <= soft <= hard else hard, hard))
+        if ("all" in wanted or name in wanted) and name not in excepted and name in _LIMITS:
+            ours, hard = resource.getrlimit(_LIMITS[name])
+            if soft != ours:
+                changes.append((_LIMITS[name], (soft if hard < 0 or 0 <= soft <= hard else hard, hard)))
+    return changes
 
 
 def _run_task_prolog(prolog: bytes, variables: Variables) -> None:

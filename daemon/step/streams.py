@@ -1,7 +1,7 @@
 """Connects each task's streams to its files, to a terminal or to srun."""
 
 import contextlib
-import fcntl
+import math
 import os
 import socket
 import termios
@@ -18,7 +18,7 @@ from batchyard.daemon.step.pipes import Reader, Writer
 from batchyard.daemon.step.plan import Plan, Task
 
 _decode = decoder(stream.FromSrun)
-_PIPE_SIZE = 1 << 20
+_PROMPT_DELAY = 0.2
 
 
 def _reach(srun: Rendezvous, uid: int, remote: bool) -> socket.socket:
@@ -53,6 +53,7 @@ class Streams:
     def call_srun(self, srun: Rendezvous) -> None:
         self.tunnelled = srun.host_id != host_id()
         sock = _reach(srun, self._plan.job.owner.uid, self.tunnelled)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, stream.WIDE_PIPE)
         self.srun = Channel(self._loop, sock, _decode, self._receive, self._hung_up)
         self.srun.on_drain = lambda: self._read_tasks(True)
         self.srun.send(stream.Hello(srun.token, self._plan.node_id))
@@ -133,16 +134,13 @@ class Streams:
             termios.tcsetattr(theirs, termios.TCSANOW, modes)
         else:
             ours, theirs = os.pipe()
-            if plan.step.ntasks == 1:
-                with contextlib.suppress(OSError):
-                    fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
         emit: Callable[[bytes], None] = (
             (lambda data: self._send(rank, number, data)) if to_srun else (lambda data: _write(file, data))
         )
+        # A lone task's prompt or progress bar is shown without its newline.
+        patience = 0 if program.unbuffered else _PROMPT_DELAY if plan.step.ntasks == 1 else math.inf
         label = f"{rank:{len(str(plan.step.ntasks - 1))}}: ".encode() if program.label else b""
-        self._readers[rank].append(
-            Reader(self._loop, ours, emit, plan.step.ntasks > 1 and not program.unbuffered, label)
-        )
+        self._readers[rank].append(Reader(self._loop, ours, emit, patience, label))
         self._child_ends.append(theirs)
         return theirs
 

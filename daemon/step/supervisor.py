@@ -4,10 +4,12 @@ import contextlib
 import os
 import signal
 import socket
+import sys
 
 from batchyard.client.wire.channel import Channel, serve
 from batchyard.client.wire.codec import Malformed, decoder, encode
 from batchyard.client.wire.loop import Loop
+from batchyard.daemon.step.confinement import MASKS
 from batchyard.daemon.step.context import RESULT, Context, entry_name
 from batchyard.daemon.step.plan import Plan
 from batchyard.daemon.step.run import LAUNCH_FAILURE, Run, describe
@@ -27,12 +29,19 @@ class Supervisor:
         self._run: Run | None = None
         self._done = False
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Says whether this process is as it was before, and so can take another launch."""
         self._loop.on_signal(signal.SIGCHLD, lambda: self._run.reap() if self._run else None)
         for number in (signal.SIGTERM, signal.SIGINT):
             self._loop.on_signal(number, lambda: self._run.stop(State.CANCELLED, _HURRY) if self._run else None)
         serve(self._loop, self._listener, self._accept)
         self._loop.run(until=lambda: self._done)
+        self._listener.close()
+        if self._daemon:
+            self._daemon.close()
+        self._loop.close()
+        os.umask(0o022)
+        return self._context.confinement != MASKS and "zmq" not in sys.modules
 
     def _accept(self, sock: socket.socket) -> None:
         """The node daemon connects again after each of its restarts."""
@@ -40,6 +49,8 @@ class Supervisor:
         def closed() -> None:
             self._done |= self._run is None  # nothing was started, so it can be launched afresh
 
+        if self._daemon:
+            self._daemon.close()
         self._daemon = Channel(self._loop, sock, _decode_order, self._obey, closed)
 
     def _obey(self, order: AnyOrder) -> None:

@@ -35,6 +35,10 @@ class Need(Struct):
     per_task: int = 0
 
     @property
+    def kind(self) -> tuple[str, str]:
+        return self.name, self.type
+
+    @property
     def flexible(self) -> bool:
         """Whether the nodes may take unequal parts of it."""
         return bool(self.per_job and not (self.per_node or self.per_socket))
@@ -81,6 +85,10 @@ class Demand:
         self.required = listed if len(listed) <= self.max_nodes else frozenset()
         self.allowed = listed - self.required
         self.excluded = frozenset(request.exclude)
+        self.goal = (self.tasks, *(need.per_job for need in self.needs))
+        # Whether every node simply takes its least, so that there is nothing to divide.
+        self.rigid = self.tasks <= 1 and all(need.per_job <= 1 for need in self.needs)
+        self.price_lists: dict[int, object] = {}
 
     def _implied_tasks(self) -> int:
         gpus = sum(need.per_job for need in self.needs if need.name == GPU)
@@ -90,10 +98,10 @@ class Demand:
     def admits(self, node: str) -> bool:
         return node not in self.excluded and (not self.allowed or node in self.allowed)
 
-    def least_tasks(self, node: str, sockets: int) -> int:
+    def least_tasks(self, sockets: int) -> int:
         request = self.request
-        if self.layout or self.tasks:
-            return self.layout[node] or min(self.granule, self.tasks)
+        if self.tasks:
+            return min(self.granule, self.tasks)
         gpus = sum(need.per_node for need in self.needs if need.name == GPU)
         by_socket = request.ntasks_per_socket * (request.sockets_per_node or sockets)
         return request.ntasks_per_node or gpus * request.ntasks_per_gpu or by_socket or self.granule
@@ -114,7 +122,7 @@ def minimum(request: Request) -> Minimum:
     nodes = demand.min_nodes
     if demand.tasks and request.ntasks_per_node:
         nodes = max(nodes, -(-demand.tasks // request.ntasks_per_node))
-    tasks = demand.tasks or nodes * demand.least_tasks("", 1)
+    tasks = demand.tasks or nodes * demand.least_tasks(1)
     gres = tuple(
         Gres(need.name, need.type, max(need.per_job, (need.per_node or need.per_socket) * nodes, need.per_task * tasks))
         for need in demand.needs

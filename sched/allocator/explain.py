@@ -2,7 +2,7 @@
 
 from batchyard.sched.allocator.demand import Demand
 from batchyard.sched.allocator.fit import Misfit
-from batchyard.sched.allocator.room import FEATURES, NODES, TASKS
+from batchyard.sched.allocator.price import FEATURES, NODES, TASKS
 
 
 def _nodes(count: int) -> str:

@@ -7,7 +7,8 @@ from itertools import groupby, islice
 from batchyard.conf.records import Record
 from batchyard.sched.allocator.demand import Demand
 from batchyard.sched.allocator.machine import Pool
-from batchyard.sched.allocator.room import NODES, TASKS, Room, Shortage, gres_shortage
+from batchyard.sched.allocator.price import NODES, TASKS, Shortage, gres_shortage
+from batchyard.sched.allocator.room import Room
 from batchyard.sched.model.resources import Placement
 
 LOOKAHEAD = 32  # more nodes to look at for a tighter fit, once the demand could be met by spreading it
@@ -39,32 +40,30 @@ def fit(demand: Demand, pools: Iterable[Pool], on_full: Callable[[Pool], object]
                 shortages.append((pool, room.shortage))
                 on_full(pool)
             else:
-                yield room, (room.most_tasks(), *map(room.most_amount, range(len(demand.needs))))
+                yield room, room.capacity()
 
     chosen = (_choose_contiguous if demand.request.contiguous else _choose)(demand, candidates())
     result = chosen if isinstance(chosen, Misfit) else _divide(demand, chosen)
     return _blame(demand, result, shortages) if isinstance(result, Misfit) else result
 
 
-def _goal(demand: Demand) -> Capacity:
-    return (demand.tasks, *(need.per_job for need in demand.needs))
-
-
 def _short(demand: Demand, chosen: list[Candidate]) -> Misfit | None:
     totals = [sum(column) for column in zip(*(capacity for _, capacity in chosen), strict=True)]
     for need, have in zip(demand.needs, totals[1:], strict=True):
         if have < need.per_job:
-            return Misfit(gres_shortage(need, need.per_job, have), len(chosen))
+            return Misfit(gres_shortage(need.kind, need.per_job, have), len(chosen))
     return Misfit(Shortage(TASKS, demand.tasks, totals[0]), len(chosen)) if totals[0] < demand.tasks else None
 
 
 def _choose(demand: Demand, candidates: Iterator[Candidate]) -> list[Candidate] | Misfit:
     seen: list[Candidate] = []
-    missing = list(_goal(demand))
+    missing = list(demand.goal)
     for candidate in candidates:
         seen.append(candidate)
         missing = [left - more for left, more in zip(missing, candidate[1], strict=True)]
         if len(seen) >= demand.wanted and max(missing) <= 0:
+            if len(seen) == demand.wanted and not (demand.required or demand.request.node_counts):
+                return seen
             break
     if len(seen) > demand.wanted:
         seen += islice(candidates, LOOKAHEAD)
@@ -101,7 +100,7 @@ def _fewest(demand: Demand, seen: list[Candidate]) -> list[Candidate] | Misfit:
     required = [each for each in seen if each[0].pool.name in demand.required]
     if len(required) < len(demand.required):
         return Misfit(Shortage(NODES, len(demand.required), len(required)), len(required))
-    others, goal = [each for each in seen if each[0].pool.name not in demand.required], _goal(demand)
+    others, goal = [each for each in seen if each[0].pool.name not in demand.required], demand.goal
 
     def part_met(candidate: Candidate) -> tuple[float, float]:
         parts = [min(1, have / need) for have, need in zip(candidate[1], goal, strict=True) if need] or [1]
@@ -140,17 +139,19 @@ def deal(total: int, least: list[int], most: list[int], evenly: bool, granule: i
 def _divide(demand: Demand, chosen: list[Candidate]) -> Placement | Misfit:
     chosen = sorted(chosen, key=lambda each: each[0].pool.index)
     rooms, request = [room for room, _ in chosen], demand.request
+    if demand.rigid:
+        return tuple([room.take() for room in rooms])
     evenly = not demand.rules.pack or request.overcommit or request.spread or bool(request.cpus_per_gpu)
     least, most = [room.tasks for room in rooms], [capacity[0] for _, capacity in chosen]
     least[-1] -= max(0, sum(least) - demand.tasks) if demand.tasks else 0  # the last group may be a short one
     for room, tasks in zip(rooms, deal(demand.tasks, least, most, evenly, demand.granule), strict=True):
         room.tasks = tasks
     for index, need in enumerate(demand.needs):
-        least, most = [room.amount(index) for room in rooms], [room.most_amount(index) for room in rooms]
+        least, most = [room.price.amounts[index] for room in rooms], [room.most_amount(index) for room in rooms]
         if sum(most) < need.per_job:  # two needs compete for the CPUs or memory that go with a GPU
-            return Misfit(gres_shortage(need, need.per_job, sum(most)), len(rooms))
+            return Misfit(gres_shortage(need.kind, need.per_job, sum(most)), len(rooms))
         for room, amount in zip(rooms, deal(need.per_job, least, most, evenly=False), strict=True):
-            room.extra[index] = amount
+            room.extra = room.with_extra(index, amount)
     return tuple(room.take() for room in rooms)
 
 

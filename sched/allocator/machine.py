@@ -1,5 +1,7 @@
 """A kind of node, indexed for the allocator, and a pool of resources with its holders."""
 
+from functools import lru_cache
+
 from batchyard.conf.records import Counter, Hardware
 from batchyard.sched.model.resources import Bits, Holding, Resources, ones
 
@@ -11,6 +13,8 @@ class Machine:
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
         self.threads = max(1, hardware.cpus // (hardware.sockets * hardware.cores_per_socket))
+        self._first_threads = ((1 << hardware.cpus) - 1) // ((1 << self.threads) - 1)
+        self._device_holdings = lru_cache(maxsize=1024)(self._describe_devices)
         self.counters: dict[str, Counter] = {f"{each.name}:{each.type}": each for each in hardware.counters}
         self.device_bits: dict[Kind, int] = {}
         self.counter_keys: dict[Kind, list[str]] = {}
@@ -31,12 +35,14 @@ class Machine:
         self.implicit_gres = frozenset(names.difference(explicit, SHARED_GRES))  # what comes with a whole node
 
     def amount(self, kind: Kind, resources: Resources) -> int:
-        devices = (resources.devices & self.device_bits.get(kind, 0)).bit_count()
-        return devices + sum(resources.counters.get(key, 0) for key in self.counter_keys.get(kind, ()))
+        amount = (resources.devices & self.device_bits.get(kind, 0)).bit_count()
+        for key in self.counter_keys.get(kind, ()):
+            amount += resources.counters.get(key, 0)
+        return amount
 
     def whole_cores(self, cpus: int) -> int:
         """The first thread of each core that has all its threads in `cpus`."""
-        firsts = ((1 << self.hardware.cpus) - 1) // ((1 << self.threads) - 1)
+        firsts = self._first_threads
         for thread in range(self.threads):
             firsts &= cpus >> thread
         return firsts
@@ -51,13 +57,18 @@ class Machine:
         return Resources(resources.cpus, resources.memory, resources.devices, counters)
 
     def holdings(self, resources: Resources) -> tuple[Holding, ...]:
+        held = self._device_holdings(resources.devices & self.total.devices)
+        for key, count in resources.counters.items():
+            if count and (counter := self.counters.get(key)):
+                held += (Holding(counter.name, counter.type, count),)
+        return held
+
+    def _describe_devices(self, devices: int) -> tuple[Holding, ...]:
         indexes: dict[Kind, list[int]] = {}
-        for position in ones(resources.devices & self.total.devices):
+        for position in ones(devices):
             device = self.hardware.devices[position]
             indexes.setdefault((device.name, device.type), []).append(device.index)
-        devices = [Holding(*kind, len(held), tuple(held)) for kind, held in indexes.items()]
-        counted = [(self.counters[key], n) for key, n in resources.counters.items() if n and key in self.counters]
-        return (*devices, *(Holding(counter.name, counter.type, n) for counter, n in counted))
+        return tuple(Holding(*kind, len(held), tuple(held)) for kind, held in indexes.items())
 
 
 class Pool:
@@ -73,14 +84,12 @@ class Pool:
     def hold(self, holder: int, resources: Resources) -> None:
         self.release(holder)
         self.holders[holder] = self.machine.consumed(resources)
-        self.free -= self.holders[holder]
+        self.free = self.free.without([self.holders[holder]])
 
     def release(self, holder: int) -> None:
         # Counted afresh, because a resumed job may share CPUs with one that started while it was suspended.
         if self.holders.pop(holder, None) is not None:
-            self.free = self.total
-            for held in self.holders.values():
-                self.free -= held
+            self.free = self.total.without(self.holders.values())
 
     def emptied(self) -> "Pool":
         return Pool(self.name, self.index, self.machine, self.total)

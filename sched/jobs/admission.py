@@ -10,7 +10,7 @@ from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.allocator.explain import explain
 from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.machine import SHARED_GRES
-from batchyard.sched.allocator.room import CPUS, MEMORY, NODES, TASKS
+from batchyard.sched.allocator.price import CPUS, MEMORY, NODES, TASKS
 from batchyard.sched.jobs.shapes import empty_pools, shape_of
 from batchyard.sched.model.filenames import NULL
 from batchyard.sched.model.job import Identity, JobSpec, Kind

@@ -40,29 +40,35 @@ def _advance(world: World, job: Job, changed: bool) -> None:
     if given_up and given_up <= world.now:
         del world.abandoned[job.id]
         transitions.cancel(world, job, job.owner.uid)
-    if changed:
-        _announce(world, job)
-    if job.state is State.PENDING:
-        wake = waiting.review(world, job)
-    elif job.active:
+    wake = None
+    if job.active:
         wake = _run(world, job)
-    elif job.completing:
+    elif job.state is State.PENDING:
+        wake = waiting.review(world, job)
+    if job.completing:
         wake = _complete(world, job)
-    else:
+    if world.jobs[job.id] is not job:  # it was requeued, and its next run has a turn of its own
+        return
+    # Whatever it has just changed about itself, the phases above have already followed up.
+    if world.revisits.pop(job.id, False) or changed:
+        _announce(world, job)
+    if job.finished:
         wake = _retire(world, job)
-    times = [time for time in (wake, world.abandoned.get(job.id)) if time is not None]
-    world.timers.set(job.id, min(times, default=None))
+    elif given_up := world.abandoned.get(job.id):
+        wake = min(given_up, wake or given_up)
+    world.timers.set(job.id, wake)
 
 
 def _announce(world: World, job: Job) -> None:
-    dependencies.wake_dependents(world, job)
+    if world.dependents:
+        dependencies.wake_dependents(world, job)
     if job.array_id and job.spec.array_throttle and job.state is not State.PENDING:
         for sibling in world.arrays[job.array_id].pending:
             world.revisit(sibling)
     for ticket in world.attached.pop(job.id, ()) if job.finished else world.attached.get(job.id, ()):
         world.reply(ticket, job_update(world, job), last=job.finished)
-    for awaited in {job.id, job.array_id} & world.awaited.keys():
-        if answer := ended(world, world.jobs[awaited]):
+    for awaited in (job.id, job.array_id):
+        if awaited in world.awaited and (answer := ended(world, world.jobs[awaited])):
             for ticket in world.awaited.pop(awaited):
                 world.reply(ticket, answer)
 
@@ -70,7 +76,7 @@ def _announce(world: World, job: Job) -> None:
 def _run(world: World, job: Job) -> float | None:
     allocation = world.allocations[job.id]
     if job.starting and PROLOG not in allocation.steps:
-        job.starting, job.reason, job.failure = False, "None", ""
+        job.starting, job.reason, job.failure, allocation.retry = False, "None", "", bool(allocation.waiting)
         world.touch(job)
         if job.spec.kind is Kind.BATCH:
             running.launch_script(world, job)
@@ -86,7 +92,7 @@ def _run(world: World, job: Job) -> float | None:
 
 def _alert(world: World, job: Job) -> float | None:
     """Sends the warning signal and the time-limit mails that are due, and gives the time of the next."""
-    if not job.time_limit or job.starting:
+    if not job.time_limit or job.starting or not (job.spec.warning or job.spec.mail_types):
         return None
     warning = job.spec.warning
     due = {
@@ -154,8 +160,6 @@ def _retire(world: World, job: Job) -> float | None:
             world.revisit(job.array_id)
         else:
             del world.arrays[job.array_id]
-    if world.revisits.pop(job.id, False):
-        _announce(world, job)
     del world.jobs[job.id]
     world.tokens.pop(job.token, None)
     world.effects.append(Retire(job.id))

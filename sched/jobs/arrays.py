@@ -77,5 +77,5 @@ def _sibling(world: World, head: Job) -> Job:
 
 def _adopt(world: World, head: Job, job: Job) -> None:
     world.add(job)
-    world.touch(head)
+    world.save(head)
     world.touch(job)

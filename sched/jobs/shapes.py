@@ -9,6 +9,7 @@ from batchyard.conf.records import PartitionConf
 from batchyard.sched.allocator.demand import GPU, Demand
 from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.machine import Pool
+from batchyard.sched.allocator.price import Price
 from batchyard.sched.allocator.room import Room
 from batchyard.sched.model.resources import Request
 from batchyard.sched.queue import Shape
@@ -55,9 +56,11 @@ def _work_out(world: World, name: str, request: Request) -> Shape:
     demand = Demand(request, rules)
     if partition.max_nodes and demand.min_nodes <= partition.max_nodes:
         demand.max_nodes, demand.wanted = (min(n, partition.max_nodes) for n in (demand.max_nodes, demand.wanted))
-    nodes = preferred = 0
+    nodes, preferred, prices = 0, 0, list[Price]()
     for machine, bits in fleet.kinds.items():
-        if demand.layout or not Room(demand, Pool("", 0, machine)).shortage:
+        room = Room(demand, Pool("", 0, machine))
+        if demand.layout or not room.shortage:
+            prices.append(room.price)
             nodes |= bits
             if request.prefer and parse_constraint(request.prefer).matches(machine.hardware.features):
                 preferred |= bits
@@ -65,13 +68,18 @@ def _work_out(world: World, name: str, request: Request) -> Shape:
     nodes &= fleet.members[name] & ~fleet.bits(demand.excluded)
     if demand.allowed or len(demand.required) == demand.max_nodes:
         nodes &= fleet.bits(demand.allowed) | required
-    fits = not isinstance(fit(demand, empty_pools(world, nodes, required)), Misfit)
-    return Shape(demand, partition.priority_tier, nodes, preferred & nodes, required, fits)
+    shape = Shape(demand, name, partition.priority_tier, nodes, preferred & nodes, required)
+    shape.least_cpus = min((price.cpus for price in prices), default=1)
+    shape.least_gpus = min((price.gpus for price in prices), default=0)
+    shape.fits = fits_within(world, shape, nodes)
+    return shape
 
 
 def fits_within(world: World, shape: Shape, usable: int) -> bool:
     """Whether it could run on these nodes, were they idle."""
     nodes = shape.nodes & usable
+    if nodes == shape.nodes and shape.fits:
+        return True
     if nodes != shape.fits_within[0]:
         shape.fits_within = nodes, not isinstance(fit(shape.demand, empty_pools(world, nodes, shape.required)), Misfit)
     return shape.fits_within[1]

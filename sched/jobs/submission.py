@@ -73,10 +73,8 @@ def release(world: World, event: Called, call: Release) -> Done:
     job = _own_job(world, event, JobRef(call.job))
     if job.state is State.PENDING:
         transitions.cancel(world, job, event.caller.uid)
-    elif call.exit.status:
-        transitions.end(world, job, State.FAILED, "NonZeroExitCode", call.exit)
     else:
-        transitions.end(world, job, State.COMPLETED)
+        transitions.end_with(world, job, call.exit)
     return Done()
 
 

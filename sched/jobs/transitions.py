@@ -26,17 +26,17 @@ def start(world: World, job: Job, partition: str, placement: Placement) -> None:
     mail.began(world, job)
     if job.array_id:
         world.arrays[job.array_id].began = True
-    world.touch(job, f"started on {hostlist.compress(job.nodes)}")
+    world.touch(job, f"started on {placement[0].node if len(placement) == 1 else hostlist.compress(job.nodes)}")
 
 
 def occupy(world: World, job: Job) -> None:
     """Takes the job's resources from its nodes. A suspended job gives up its CPUs, and keeps the rest."""
     partition = world.fleet.partitions.get(job.partition)
-    user = job.owner.uid, "USER" in (job.spec.request.exclusive, partition and partition.exclusive)
+    guards = "USER" in (job.spec.request.exclusive, partition and partition.exclusive)
     for share in job.placement:
         if node := world.fleet.nodes.get(share.node):
             held = replace(share.resources, cpus=NO_BITS) if job.suspend_time else share.resources
-            world.fleet.hold(node, job.id, held, user)
+            world.fleet.hold(node, job.id, held, job.owner.uid, guards)
 
 
 def end(world: World, job: Job, state: State, reason: str = "None", exit: Exit | None = None) -> None:
@@ -51,6 +51,11 @@ def end(world: World, job: Job, state: State, reason: str = "None", exit: Exit |
     world.touch(job, f"{state}" + f" ({reason})" * (reason != "None"))
     if job.finished:
         conclude(world, job)
+
+
+def end_with(world: World, job: Job, exit: Exit) -> None:
+    """An allocation's command has ended."""
+    end(world, job, *((State.FAILED, "NonZeroExitCode") if exit.status else (State.COMPLETED, "None")), exit)
 
 
 def cancel(world: World, job: Job, by: int, reason: str = "None") -> None:

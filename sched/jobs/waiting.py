@@ -37,8 +37,8 @@ def review(world: World, job: Job) -> float | None:
     if reason:
         world.queue.remove(job.id)
     else:
-        lanes = ((name, spec.request, job.owner.uid) for name, obstacle in obstacles.items() if not obstacle)
-        world.queue.place((-job.priority, job.id), lanes, lambda key: shape_of(world, key[0], key[1]))
+        open_to_it = (name for name, obstacle in obstacles.items() if not obstacle)
+        world.queue.place((-job.priority, job.id), (shape_of(world, name, spec.request) for name in open_to_it))
     job.reason = reason or world.queue.blocked.get(job.id, "Priority")
     return min(
         (time for time in (last_start, dependency_time, job.not_before) if time and time > world.now), default=None

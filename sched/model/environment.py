@@ -115,8 +115,8 @@ def job_variables(job: Job, cluster: str) -> Variables:
 def allocation_variables(job: Job) -> Variables:
     """The shape of a job, for its batch script or salloc's command."""
     request, tasks = job.spec.request, [share.tasks for share in job.placement]
-    counted = request.ntasks or request.layout or request.ntasks_per_node or request.ntasks_per_socket
-    counted = counted or request.ntasks_per_gpu or (request.gres_per_task and request.gres_per_job)
+    counted = bool(request.ntasks or request.layout or request.ntasks_per_node or request.ntasks_per_socket)
+    counted |= bool(request.ntasks_per_gpu or (request.gres_per_task and request.gres_per_job))
     if not counted:  # as many as would fit, which is what mpirun wants to know
         tasks = [max(1, share.cpu_count // (request.cpus_per_task or 1)) for share in job.placement]
     total = sum(tasks) if counted else None

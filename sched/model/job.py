@@ -27,6 +27,10 @@ class State(StrEnum):
     DEADLINE = "DEADLINE"
 
 
+_ACTIVE = frozenset({State.RUNNING, State.SUSPENDED})
+_UNFINISHED = _ACTIVE | {State.PENDING}
+
+
 class Kind(StrEnum):
     BATCH = "batch"
     ATTACHED = "attached"  # lasts as long as its srun or salloc
@@ -159,15 +163,15 @@ class Job(Struct, omit_defaults=True, gc=False):
 
     @property
     def active(self) -> bool:
-        return self.state is State.RUNNING or self.state is State.SUSPENDED
+        return self.state in _ACTIVE
 
     @property
     def holds_nodes(self) -> bool:
-        return self.active or self.completing
+        return self.completing or self.state in _ACTIVE
 
     @property
     def finished(self) -> bool:
-        return not (self.state is State.PENDING or self.holds_nodes)
+        return not (self.completing or self.state in _UNFINISHED)
 
     @property
     def shown_state(self) -> str:

@@ -1,6 +1,6 @@
 """What is asked for, and what is held. Sizes are in MiB."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 from msgspec import Meta
@@ -78,12 +78,13 @@ class Resources(Record, frozen=True):
     devices: Bits = NO_BITS
     counters: dict[str, int] = {}
 
-    def __sub__(self, other: "Resources") -> "Resources":
-        counters = self.counters
-        if other.counters:
-            counters = {key: count - other.counters.get(key, 0) for key, count in counters.items()}
-        cpus, devices = Bits(self.cpus & ~other.cpus), Bits(self.devices & ~other.devices)
-        return Resources(cpus, self.memory - other.memory, devices, counters)
+    def without(self, parts: Iterable["Resources"]) -> "Resources":
+        cpus, memory, devices, counters = int(self.cpus), self.memory, int(self.devices), self.counters
+        for part in parts:
+            cpus, memory, devices = cpus & ~part.cpus, memory - part.memory, devices & ~part.devices
+            if part.counters:
+                counters = {key: count - part.counters.get(key, 0) for key, count in counters.items()}
+        return Resources(Bits(cpus), memory, Bits(devices), counters)
 
 
 class Holding(Record, frozen=True):

@@ -37,6 +37,7 @@ class StepSpec(Record, frozen=True):
     pack: bool = False
     time_limit: Count = 0
     no_kill: bool = False
+    ends_job: bool = False  # the job was made for it, so both end in one commit
     tres_bind: str = ""
     stdin: bytes = b""
     stdout: bytes = b""

@@ -49,6 +49,8 @@ def step_ended(world: World, node: str, result: Result) -> None:
     if step.id >= 0 and step.exit.status > job.derived_exit.status:
         job.derived_exit = step.exit
         world.save(job)
+    if step.spec.ends_job:
+        transitions.end_with(world, job, step.exit)
     running.tell_followers(world, step)
     allocation.retry = True
     world.revisit(job.id)

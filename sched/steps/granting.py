@@ -7,8 +7,8 @@ from batchyard.sched.allocator.demand import Demand
 from batchyard.sched.allocator.explain import explain
 from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.machine import Pool
+from batchyard.sched.allocator.price import CPUS, MEMORY, NODES, TASKS
 from batchyard.sched.allocator.ranks import assign_ranks
-from batchyard.sched.allocator.room import CPUS, MEMORY, NODES, TASKS
 from batchyard.sched.jobs.admission import check_names
 from batchyard.sched.jobs.arrays import find_one
 from batchyard.sched.model.calls import CreateStep

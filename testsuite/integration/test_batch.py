@@ -155,7 +155,10 @@ def test_the_warning_signal_goes_to_the_shell_or_to_the_steps(batch_only, receiv
 
 
 def test_a_job_requeues_itself():
-    body = 'echo "run ${SLURM_RESTART_COUNT:-0}"; [ "$SLURM_RESTART_COUNT" ] || { scontrol requeue $SLURM_JOB_ID; sleep 600; }'
+    body = """
+        echo "run ${SLURM_RESTART_COUNT:-0}"
+        [ "$SLURM_RESTART_COUNT" ] || { scontrol requeue $SLURM_JOB_ID; sleep 600; }
+    """
     assert re.findall(r"run \d", atf.run_batch("--open-mode=append", body)) == ["run 0", "run 1"]
 
 

@@ -103,5 +103,6 @@ def test_every_program_gives_slurm_s_version_and_its_help():
 
 
 def test_completion():
-    script = 'eval "$(batchyard completion bash)"; COMP_WORDS=(srun --gpus-per-t); COMP_CWORD=1; _batchyard_srun; echo $COMPREPLY'
+    script = 'eval "$(batchyard completion bash)"; '
+    script += "COMP_WORDS=(srun --gpus-per-t); COMP_CWORD=1; _batchyard_srun; echo $COMPREPLY"
     assert atf.run_command_output(script, fatal=True) == "--gpus-per-task=\n"

@@ -14,7 +14,8 @@ HOOKS = ("Prolog", "Epilog", "PrologSlurmctld", "EpilogSlurmctld")
 def setup():
     """Each hook leaves a line in the job's folder, and then does what a file there tells it to."""
     hook, mail = atf.module_tmp_path / "hook", atf.module_tmp_path / "mail"
-    body = 'cd "$SLURM_JOB_WORK_DIR"; echo $SLURM_SCRIPT_CONTEXT >> log; [ ! -e $SLURM_SCRIPT_CONTEXT ] || . ./$SLURM_SCRIPT_CONTEXT'
+    body = 'cd "$SLURM_JOB_WORK_DIR"; echo $SLURM_SCRIPT_CONTEXT >> log; '
+    body += "[ ! -e $SLURM_SCRIPT_CONTEXT ] || . ./$SLURM_SCRIPT_CONTEXT"
     atf.make_bash_script(hook, body)
     atf.make_bash_script(mail, 'echo "$*|$SLURM_JOB_MAIL_TYPE" >> "$SLURM_JOB_WORK_DIR/mail"')
     for name in HOOKS:

@@ -37,6 +37,17 @@ def test_streams_stay_apart_and_the_worst_exit_wins():
     assert result["exit_code"] == 5
 
 
+def test_an_unfinished_last_line_does_not_run_into_the_next_label():
+    assert sorted_output("srun -n2 -l printf abc") == ["0: abc", "1: abc"]
+
+
+def test_a_lone_task_s_prompt_shows_before_its_line_ends():
+    srun = terminal("srun sh -c 'printf name:; read name; echo hello $name'")
+    srun.expect("name:")
+    srun.sendline("you")
+    srun.expect("hello you")
+
+
 def test_a_missing_program_and_a_killed_one():
     result = atf.run_command("srun /no/such")
     assert result["exit_code"] == 2 and "execve(): /no/such: No such file or directory" in result["stderr"]

@@ -1,0 +1,97 @@
+"""The pure core alone, under a simulated clock."""
+
+import gc
+import heapq
+import random
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from batchyard.conf.files.load import load
+from batchyard.sched.core import Core
+from batchyard.sched.model import calls, events
+from batchyard.sched.model.node import NodeFacts
+from batchyard.sched.model.orders import Launch
+from batchyard.sched.model.step import Result
+from bench import workload
+
+
+def resident():
+    return psutil.Process().memory_info().rss / 2**20
+
+
+class Simulation:
+    def __init__(self, nodes):
+        with tempfile.TemporaryDirectory() as folder:
+            self.config = load(str(workload.write_conf(Path(folder), nodes, "SlurmdTimeout=0"))).config
+        self.now, self.starts, self.ends, self.rng = 1e9, 0, [], random.Random(2)
+        self.core = Core(self.config, frozenset({0}), events.Snapshot(), self.now)
+
+    def handle(self, event):
+        for effect in self.core.handle(event, self.now):
+            if type(effect) is events.Tell and type(effect.order) is Launch:
+                self.starts += 1
+                heapq.heappush(
+                    self.ends, (self.now + self.rng.uniform(5, 60), self.starts, effect.node, effect.order.step.key)
+                )
+
+    def submit(self, jobs, seed=1):
+        for number, (owner, spec) in enumerate(workload.queue(jobs, seed)):
+            self.handle(events.Called(number, owner, calls.Submit(b"%d.%d" % (seed, number), spec)))
+
+    def register(self):
+        for node in self.config.nodes:
+            self.handle(events.Registered(node.name, NodeFacts("boot", start_time=1)))
+
+    def run(self, starts):
+        """Until this many have started in all, or nothing is left to run."""
+        beat = self.now
+        while self.starts < starts and (self.ends or self.core.wake_time <= self.now):
+            if not self.ends or self.core.wake_time <= self.ends[0][0]:
+                self.now = max(self.now, self.core.wake_time)
+                self.handle(events.Tick())
+            else:
+                self.now, _, node, key = heapq.heappop(self.ends)
+                self.handle(events.StepEnded(node, Result(key)))
+            if self.now > beat + 30:
+                beat = self.now
+                for node in self.config.nodes:
+                    self.handle(events.Heartbeat(node.name))
+
+
+def measure(nodes, jobs):
+    gc.disable()  # as the controller does
+    before, began = resident(), time.process_time()
+    simulation = Simulation(nodes)
+    simulation.submit(jobs)
+    queued = time.process_time()
+    yield "time to queue them, s", queued - began
+    yield "memory with all pending, MiB", resident() - before
+    simulation.register()
+    simulation.run(min(jobs, 2 * nodes))
+    while simulation.core.wake_time <= simulation.now:
+        simulation.handle(events.Tick())
+    filled, first = time.process_time(), simulation.starts
+    yield "starts while the cluster fills, per s", first / (filled - queued)
+    simulation.run(first + jobs // 10)
+    yield (
+        "starts, each with an end, when it is full, per s",
+        (simulation.starts - first) / (time.process_time() - filled),
+    )
+    yield "memory at the end, MiB", resident() - before
+
+
+def growth(nodes, jobs, rounds=10):
+    """Runs all these jobs to their end, a part at a time."""
+    gc.disable()
+    simulation, sizes = Simulation(nodes), []
+    simulation.register()
+    for seed in range(rounds):
+        simulation.submit(jobs // rounds, seed)
+        simulation.run(float("inf"))
+        sizes.append(resident())
+    yield "jobs run", simulation.starts
+    yield "memory after a fifth of them, MiB", sizes[1]
+    yield "memory after all, MiB", sizes[-1]

@@ -1,0 +1,59 @@
+"""A seeded cluster and queue of any size."""
+
+import random
+from pathlib import Path
+
+from batchyard.conf.records import Gres
+from batchyard.sched.model.job import Identity, JobSpec
+from batchyard.sched.model.resources import Request
+
+USERS = [Identity(1000 + number, 1000, name=f"user{number}") for number in range(100)]
+ARRAY_SIZE = 1000
+
+
+def write_conf(folder: Path, nodes: int, *extra: str) -> Path:
+    (folder / "etc").mkdir(parents=True, exist_ok=True)
+    lines = [
+        "ClusterName=scale",
+        "SlurmctldHost=localhost",
+        "SlurmctldPort=0",
+        f"StateSaveLocation={folder}/state",
+        f"SlurmctldPidFile={folder}/slurmctld.pid",
+        f"SlurmctldLogFile={folder}/slurmctld.log",
+        "SelectTypeParameters=CR_Core_Memory",
+        "DefMemPerCPU=1000",
+        "GresTypes=gpu",
+        "MaxJobCount=2000000",
+        "MaxArraySize=1000001",
+        *extra,
+        f"NodeName=n[1-{nodes}] Sockets=2 CoresPerSocket=16 ThreadsPerCore=2 RealMemory=512000 Gres=gpu:8",
+        "PartitionName=main Nodes=ALL Default=YES",
+    ]
+    (folder / "etc/slurm.conf").write_text("\n".join(lines) + "\n")
+    return folder / "etc/slurm.conf"
+
+
+def _shape(rng: random.Random) -> Request:
+    """Mostly one or two GPUs, some whole nodes, and a few that span up to eight."""
+    gpus, nodes = rng.choices((1, 2, 4, 8), (60, 20, 12, 8))[0], rng.choices((1, 2, 4, 8), (970, 20, 7, 3))[0]
+    return Request(
+        nodes,
+        nodes,
+        cpus_per_gpu=rng.choice((2, 4, 8)),
+        mem_per_gpu=rng.choice((None, 8000, 16000, 32000, 64000)),
+        gres_per_node=(Gres("gpu", "", gpus),),
+    )
+
+
+def queue(jobs: int, seed: int = 1):
+    """Owners and specs that come to this many jobs: a tenth separate ones, and the rest in arrays."""
+    rng, separate = random.Random(seed), jobs // 10
+    arrays = set(rng.sample(range(separate), (jobs - separate) // ARRAY_SIZE))
+    for number in range(separate):
+        limit = rng.choice((3600, 14400, 86400))
+        yield rng.choice(USERS), JobSpec(name=f"job{number}", request=_shape(rng), time_limit=limit)
+        if number in arrays:
+            yield (
+                rng.choice(USERS),
+                JobSpec(name="sweep", request=_shape(rng), time_limit=limit, array=((1, ARRAY_SIZE, 1),)),
+            )
