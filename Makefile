@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := cli client conf daemon sched
 
+# Without bytecode, every command of an editable install would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test lint demo atf bench docs clean
 
 test: $(VENV)/.test

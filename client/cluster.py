@@ -3,7 +3,9 @@
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
 from typing import TypeVar
 
 from batchyard.client.wire.channel import Channel, Frames, frame
@@ -11,14 +13,15 @@ from batchyard.client.wire.codec import MAX_MESSAGE, PROTOCOL, Malformed, decode
 from batchyard.client.wire.door import Knock, Response, Unreachable, open_door
 from batchyard.client.wire.loop import Loop
 from batchyard.conf.location import find_conf, named_conf
-from batchyard.sched.model.calls import AnyCall, History, ListJobs, MeasureSteps
-from batchyard.sched.model.replies import Answer, AnyAnswer, Jobs, Refusal, Refused
+from batchyard.sched.model.calls import AnyCall, History, ListJobs, MeasureSteps, Ping
+from batchyard.sched.model.replies import Answer, AnyAnswer, Done, Jobs, Refusal, Refused
 
 A = TypeVar("A", bound=Answer)
 
 PATIENCE = 10.0  # seconds of looking for a controller that is not there
 SILENCE = 120.0  # seconds of waiting for one that is there but does not answer
 _RETRY = 0.1
+_IN_FLIGHT = 64
 
 _decode = decoder(Response)
 
@@ -45,6 +48,24 @@ class Cluster:
         answer = self._answers(call, blobs)[-1]
         assert isinstance(answer, expected)
         return answer
+
+    def call_many(self, calls: Iterable[AnyCall], blobs: tuple[bytes, ...] = ()) -> list[AnyAnswer]:
+        """The answers in order, refusals among them. Calls that are in flight together share their commits."""
+        self.call(Ping(), Done)
+        loop, remaining, answers, in_flight = Loop(), enumerate(calls), dict[int, AnyAnswer](), set[int]()
+
+        def answered(index: int, answer: AnyAnswer) -> None:
+            answers[index] = answer
+            in_flight.discard(index)
+
+        def send_more() -> None:
+            for index, call in islice(remaining, _IN_FLIGHT - len(in_flight)):
+                in_flight.add(index)
+                Subscription(self, loop, call, partial(answered, index), blobs)
+
+        loop.before_sleep.append(send_more)
+        loop.run(until=lambda: not in_flight)
+        return [answers[index] for index in range(len(answers))]
 
     def jobs(self, call: ListJobs | History | MeasureSteps) -> Jobs:
         whole = Jobs()

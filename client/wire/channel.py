@@ -11,6 +11,7 @@ from batchyard.client.wire.loop import Callback, Loop
 
 _LENGTH = struct.Struct("!I")
 _SO_PEERGROUPS = 59
+_ACCEPTS = 64  # in one turn of the loop
 _FIRST_BUFFER = 8 << 10
 _CHUNK = 256 << 10
 _BACKLOG = 256 << 10
@@ -64,14 +65,13 @@ def connect(address: str | bytes) -> socket.socket:
 def serve(loop: Loop, listener: socket.socket, accepted: Callable[[socket.socket], object]) -> None:
     def accept() -> None:
         try:
-            sock, _ = listener.accept()
+            for _ in range(_ACCEPTS):
+                accepted(listener.accept()[0])
         except BlockingIOError:
             return
         except OSError:  # out of descriptors: the caller stays queued until some are closed
             loop.on_readable(listener.fileno(), None)
             loop.after(0.1, lambda: loop.on_readable(listener.fileno(), accept))
-        else:
-            accepted(sock)
 
     listener.setblocking(False)
     loop.on_readable(listener.fileno(), accept)
@@ -153,6 +153,7 @@ class Channel:
             self.sock.close()
             self.open = False
             self._unsent.clear()
+            self._on_message, self._on_close, self.on_drain = id, list, list  # they refer back to this channel
 
     def _write(self, data: bytes | bytearray) -> int:
         try:
@@ -174,8 +175,9 @@ class Channel:
         except BlockingIOError:
             return
         except (OSError, EOFError, Malformed):
+            on_close = self._on_close
             self.close()
-            self._on_close()
+            on_close()
             return
         for message in messages:
             if self.open:

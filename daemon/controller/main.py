@@ -13,6 +13,8 @@ from batchyard.daemon.controller.shell import Controller
 from batchyard.daemon.controller.store.store import Store, StoreError
 from batchyard.daemon.process import Fatal, log
 
+GC_THRESHOLDS = 2000, 10, 10_000  # a full collection walks every job, so it must be rare
+
 
 def _become_slurm_user(settings: Settings) -> None:
     """An ordinary user may run a cluster of their own, so the default of root binds nobody."""
@@ -39,6 +41,7 @@ def _become_slurm_user(settings: Settings) -> None:
 
 
 def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
+    gc.set_threshold(*GC_THRESHOLDS)
     config = process.read_conf(flags.conf)
     settings = config.settings
     _become_slurm_user(settings)
@@ -52,7 +55,6 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
         controller = Controller(config, store)
     except StoreError as error:
         raise Fatal(str(error)) from None
-    gc.freeze()  # or each full collection would walk every stored job
     with process.pid_file(settings.controller_pid_file):
         log.info("slurmctld has started, for the cluster %s", settings.cluster_name)
         ready()

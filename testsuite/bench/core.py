@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from batchyard.conf.files.load import load
+from batchyard.daemon.controller.main import GC_THRESHOLDS
 from batchyard.sched.core import Core
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.node import NodeFacts
@@ -62,7 +63,7 @@ class Simulation:
 
 
 def measure(nodes, jobs):
-    gc.disable()  # as the controller does
+    gc.set_threshold(*GC_THRESHOLDS)
     before, began = resident(), time.process_time()
     simulation = Simulation(nodes)
     simulation.submit(jobs)
@@ -85,7 +86,7 @@ def measure(nodes, jobs):
 
 def growth(nodes, jobs, rounds=10):
     """Runs all these jobs to their end, a part at a time."""
-    gc.disable()
+    gc.set_threshold(*GC_THRESHOLDS)
     simulation, sizes = Simulation(nodes), []
     simulation.register()
     for seed in range(rounds):

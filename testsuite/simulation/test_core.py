@@ -75,6 +75,7 @@ class Cluster(RuleBasedStateMachine):
     def act(self, number, action):
         if job := self.pick(number):
             self.rig.call(calls.Act((JobRef(job.id),), action))
+            self.rig.wait(0.01)  # a suspension takes some time, by which the invariants know that there was one
 
     @precondition(lambda self: self.rig.world.tickets)
     @rule(number=picks, gone=st.booleans())

@@ -1,0 +1,32 @@
+import argparse
+import subprocess
+import sys
+
+from bench import commands, core, scale
+
+parser = argparse.ArgumentParser("make bench ARGS=", description="Runs the benchmarks that are named, or all.")
+parser.add_argument("names", nargs="*", metavar="NAME", help="commands, core, scale, history or growth")
+parser.add_argument(
+    "--slurm", metavar="ENV_FILE", help="also time the idle cluster that a shell sees after sourcing this"
+)
+parser.add_argument("--nodes", type=int, default=10_000)
+parser.add_argument("--jobs", type=int, default=1_000_000)
+options = parser.parse_args()
+
+BENCHMARKS = {
+    "commands": lambda: commands.measure(options.slurm),
+    "core": lambda: core.measure(options.nodes, options.jobs),
+    "scale": lambda: scale.measure(options.nodes, options.jobs),
+    "history": lambda: scale.history(options.jobs),
+    "growth": lambda: core.growth(options.nodes // 100, options.jobs),
+}
+if unknown := set(options.names) - BENCHMARKS.keys():
+    parser.error(f"there is no benchmark {min(unknown)}")
+if len(options.names) == 1:
+    print(f"\n{options.names[0]}")
+    for label, *values in BENCHMARKS[options.names[0]]():
+        print(f"  {label:60}" + "".join(f"{value:12,.1f}" for value in values), flush=True)
+else:  # each in a fresh process, so that one's memory does not count in the next
+    settings = [f"--{name}={value}" for name, value in vars(options).items() if name != "names" and value]
+    for name in options.names or BENCHMARKS:
+        subprocess.run([sys.executable, "-m", "bench", name, *settings], check=True)

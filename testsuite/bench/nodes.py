@@ -1,0 +1,98 @@
+"""Many simulated nodes in one process. They speak the real protocol, and their jobs only let time pass."""
+
+import heapq
+import os
+import random
+import resource
+import select
+import sys
+import time
+
+import zmq
+
+from batchyard.client.wire import curve
+from batchyard.client.wire.codec import decoder
+from batchyard.conf.files.load import load
+from batchyard.daemon import link
+from batchyard.sched.model.events import Heartbeat, Registered, StepEnded
+from batchyard.sched.model.node import NodeFacts
+from batchyard.sched.model.orders import Forget, Launch, Steer
+from batchyard.sched.model.step import Result
+
+decode_envelope, decode_body = decoder(link.Envelope), decoder(link.Downward)
+BEAT = 30
+
+
+class Node:
+    def __init__(self, name, socket, later, lifetime):
+        self.name, self.socket, self.later, self.lifetime = name, socket, later, lifetime
+        self.sequence, self.running, self.ended, self.in_step = link.Sequence(os.urandom(8)), set(), {}, False
+
+    def send(self, message):
+        self.socket.send(self.sequence.seal(message))
+
+    def register(self):
+        self.in_step = False
+        self.send(
+            Registered(self.name, NodeFacts("boot", start_time=1), tuple(self.running), tuple(self.ended.values()))
+        )
+
+    def beat(self):
+        self.send(Heartbeat(self.name))
+        self.later(BEAT, self, self.beat)
+
+    def end(self, key):
+        if key in self.running:
+            self.running.remove(key)
+            self.ended[key] = Result(key)
+            self.send(StepEnded(self.name, self.ended[key]))
+
+    def receive(self):
+        while self.socket.get(zmq.EVENTS) & zmq.POLLIN:
+            envelope = decode_envelope(self.socket.recv())
+            message = decode_body(envelope.body)
+            welcome = isinstance(message, link.Welcome)
+            in_order = self.sequence.follows(envelope, afresh=welcome)
+            self.in_step |= welcome
+            if isinstance(message, link.Resync) or (self.in_step and not in_order):
+                self.register()
+            elif self.in_step:
+                self.obey(message)
+
+    def obey(self, order):
+        if isinstance(order, Launch) and (key := order.step.key) not in self.running and key not in self.ended:
+            self.running.add(key)
+            self.later(random.uniform(0.1, 1.9) * self.lifetime, self, lambda: self.end(key))
+        elif isinstance(order, Steer) and order.stop:
+            self.end(order.key)
+        elif isinstance(order, Forget):
+            self.ended.pop(order.key, None)
+
+
+def main(conf, first, count, lifetime):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    config, context, poller, timers, by_fd = load(conf).config, zmq.Context(), select.epoll(), [], {}
+    context.max_sockets, keys = count + 10, link.read_keys(config)
+
+    def later(seconds, node, action):
+        heapq.heappush(timers, (time.monotonic() + seconds, random.random(), node, action))
+
+    for conf_node in config.nodes[first : first + count]:
+        socket = curve.client(context, keys.server, keys.client, keys.client_secret)
+        socket.routing_id, socket.reconnect_ivl = conf_node.name.encode(), 2000
+        socket.connect(link.endpoint(config, listening=False))
+        node = by_fd[socket.fileno()] = Node(conf_node.name, socket, later, lifetime)
+        poller.register(socket.fileno(), select.EPOLLIN)
+        later(0, node, node.register)
+        later(random.uniform(1, BEAT), node, node.beat)
+    while True:
+        for fd, _ in poller.poll(max(0, timers[0][0] - time.monotonic())):
+            by_fd[fd].receive()
+        while timers[0][0] <= time.monotonic():
+            *_, node, action = heapq.heappop(timers)
+            action()
+            node.receive()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], *map(int, sys.argv[2:]))

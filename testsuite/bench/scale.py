@@ -1,0 +1,131 @@
+"""The real controller and its store, with simulated nodes."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+from batchyard.client.cluster import Cluster, new_token
+from batchyard.client.wire.codec import encode
+from batchyard.client.wire.program import Program
+from batchyard.daemon.controller.store.store import Store
+from batchyard.sched.model import calls, environment
+from batchyard.sched.model.events import Retire, SaveJob
+from batchyard.sched.model.job import Job, JobRef, JobSpec, State
+from batchyard.sched.model.replies import Accepted, Done, Nodes
+from bench import workload
+
+BIN = Path(sys.executable).parent
+NODES_PER_PROCESS = 2500
+JOB_SECONDS = 300  # on average, so that 10,000 full nodes end about 100 jobs a second
+
+
+class Site(contextlib.ExitStack):
+    def __init__(self, nodes):
+        super().__init__()
+        self.folder, self.nodes = Path(self.enter_context(tempfile.TemporaryDirectory())), nodes
+        self.conf = str(workload.write_conf(self.folder, nodes))
+        self.cluster, self.environ = Cluster(self.conf, patience=120), os.environ | {"SLURM_CONF": self.conf}
+
+    def spawn(self, *argv):
+        process = subprocess.Popen(argv, env=self.environ, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        self.callback(process.wait)
+        self.callback(process.kill)
+        return process
+
+    def start_controller(self):
+        self.controller = self.spawn(BIN / "slurmctld", "-D", "-L", self.folder / "log")
+        self.cluster.call(calls.Ping(), Done)
+
+    def start_nodes(self):
+        for first in range(0, self.nodes, NODES_PER_PROCESS):
+            self.spawn(
+                sys.executable, "-m", "bench.nodes", self.conf, *map(str, (first, NODES_PER_PROCESS, JOB_SECONDS))
+            )
+        while not all(node.used_cpus for node in self.cluster.call(calls.ListNodes(), Nodes).nodes[::-50]):
+            assert self.controller.poll() is None, "the controller has died"
+            time.sleep(2)
+
+    def memory(self):
+        return psutil.Process(self.controller.pid).memory_info().rss / 2**20
+
+    def time(self, *argv):
+        began = time.perf_counter()
+        subprocess.run([BIN / argv[0], *argv[1:]], env=self.environ, stdout=subprocess.DEVNULL, check=True)
+        return (time.perf_counter() - began) * 1000
+
+
+def _answer_times(site, blobs, job):
+    """Of the calls that `squeue -j` and `sbatch` make, and of the whole commands."""
+    listing = calls.ListJobs(calls.JobFilter((JobRef(job),)))
+    probes = {
+        "squeue -j": (lambda: site.cluster.jobs(listing), ("squeue", "-j", str(job))),
+        "sbatch": (
+            lambda: site.cluster.call(calls.Submit(new_token(), JobSpec()), Accepted, blobs),
+            ("sbatch", "--wrap", "true"),
+        ),
+    }
+    for name, (call, command) in probes.items():
+        answers = []
+        for _ in range(200):
+            began = time.perf_counter()
+            call()
+            answers.append((time.perf_counter() - began) * 1000)
+            time.sleep(0.005)
+        yield f"{name}, answer", statistics.quantiles(answers, n=100)[98]
+        yield f"{name}, whole command", statistics.quantiles([site.time(*command) for _ in range(100)], n=100)[98]
+
+
+def measure(nodes, jobs):
+    blobs = encode(Program()), environment.pack(dict(os.environ)), b"#!/bin/sh\ntrue\n"
+    submissions = [calls.Submit(new_token(), spec) for _, spec in workload.queue(jobs)]
+    with Site(nodes) as site:
+        site.start_controller()
+        began = time.perf_counter()
+        answers = site.cluster.call_many(submissions, blobs)
+        assert all(isinstance(answer, Accepted) for answer in answers)
+        yield "durable submissions, per s", len(answers) / (time.perf_counter() - began)
+        yield "controller with all pending, MiB", site.memory()
+        began = time.perf_counter()
+        site.start_nodes()
+        yield "nodes registered and filled, s", time.perf_counter() - began
+        for name, value in _answer_times(site, blobs, answers[-1].job):
+            yield f"{name}, 99th percentile, ms", value
+        stop, listings = threading.Event(), []
+
+        def keep_listing():
+            while not stop.is_set():
+                listings.append(site.time("squeue"))
+
+        (lister := threading.Thread(target=keep_listing)).start()
+        for name, value in _answer_times(site, blobs, answers[-1].job):
+            yield f"{name}, while the queue is listed, ms", value
+        stop.set()
+        lister.join()
+        yield "listing the whole queue, s", statistics.median(listings) / 1000
+        yield "controller with the nodes full, MiB", site.memory()
+        site.controller.kill()
+        began = time.perf_counter()
+        site.start_controller()
+        yield "restart, until it answers, s", time.perf_counter() - began
+
+
+def history(finished):
+    with Site(1) as site:
+        (site.folder / "state").mkdir()
+        store = Store(str(site.folder / "state"))
+        spec, owner = JobSpec(name="old", partitions=("main",)), workload.USERS[0]
+        for first in range(1, finished + 1, 50_000):
+            ids = range(first, min(first + 50_000, finished + 1))
+            jobs = [Job(id_, spec, owner, id_, state=State.COMPLETED, start_time=id_, end_time=id_ + 1) for id_ in ids]
+            store.commit([*map(SaveJob, jobs), *map(Retire, ids)], {})
+        store.close()
+        site.start_controller()
+        yield "sacct -j, ms", statistics.median(site.time("sacct", "-j", str(finished // 2)) for _ in range(40))
