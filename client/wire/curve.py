@@ -8,6 +8,8 @@ from zmq.utils import z85
 from batchyard.client.wire.codec import MAX_MESSAGE
 from batchyard.client.wire.loop import Loop
 
+# As plain numbers, since arithmetic on pyzmq's flags costs more than a send.
+_EVENTS, _READABLE, _LAST, _MORE = map(int, (zmq.EVENTS, zmq.POLLIN, zmq.DONTWAIT, zmq.DONTWAIT | zmq.SNDMORE))
 _BATCH = 256  # messages to take before the loop's other work gets a turn
 
 
@@ -22,7 +24,9 @@ class Socket:
 
     def send(self, *frames: bytes) -> bool:
         try:
-            self.raw.send_multipart(frames, zmq.DONTWAIT)
+            for frame in frames[:-1]:
+                self.raw.send(frame, _MORE)
+            self.raw.send(frames[-1], _LAST)
         except zmq.ZMQError:
             return False
         finally:
@@ -42,9 +46,9 @@ class Socket:
     def _receive(self) -> None:
         self._due = False
         for _ in range(_BATCH):
-            if self.raw.closed or not int(self.raw.get(zmq.EVENTS)) & zmq.POLLIN:
+            if self.raw.closed or not int(self.raw.get(_EVENTS)) & _READABLE:
                 return
-            self._on_frames(self.raw.recv_multipart(zmq.DONTWAIT))
+            self._on_frames(self.raw.recv_multipart(_LAST))
         self._check()
 
 

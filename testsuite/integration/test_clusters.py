@@ -17,9 +17,8 @@ def processes_of(folder):
 
 
 def listening(folder):
-    return [
-        each.laddr for process in processes_of(folder) for each in process.net_connections() if each.status == "LISTEN"
-    ]
+    pids = {process.pid for process in processes_of(folder)}
+    return [each.laddr for each in psutil.net_connections() if each.pid in pids and each.status == "LISTEN"]
 
 
 @pytest.fixture
