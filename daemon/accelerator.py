@@ -1,6 +1,7 @@
 """Keeps one warm process for the commands on this host. Whichever daemon finds its name free starts it."""
 
 import os
+import socket
 import subprocess
 import sys
 
@@ -36,10 +37,11 @@ class Accelerator:
             return
         argv = [sys.executable, "-P", "-X", "utf8", "-m", "batchyard.cli.warm.server", self._config.path]
         environment = {name: value for name, value in os.environ.items() if name.startswith(("PYTHON", "LD_", "HOME"))}
-        with listener:
+        self._lifeline, theirs = socket.socketpair()  # the warm process ends when this one does
+        with listener, theirs:
             self._process = subprocess.Popen(
                 argv + _declined(self._config),
-                stdin=subprocess.PIPE,
+                stdin=theirs.fileno(),
                 stdout=listener.fileno(),
                 stderr=subprocess.DEVNULL,
                 env=environment,

@@ -59,12 +59,13 @@ class Core:
         for step in stored.steps:
             running.track(world, step)
         layout.populate(world)
+        settle(world)  # now, before the nodes come back and compete for the time
 
     @property
     def wake_time(self) -> float:
         """When the next Tick is due."""
         world = self.world
-        if world.revisits or scheduler.due(world):
+        if world.effects or world.touched or scheduler.due(world):
             return world.now
         return min(self._next_check, world.timers.first() or self._next_check)
 

@@ -2,6 +2,7 @@
 takes who the caller is from the kernel alone, and drops to that before it reads a byte."""
 
 import fcntl
+import gc
 import marshal
 import os
 import resource
@@ -10,6 +11,8 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from batchyard.cli import caller, launcher
 from batchyard.cli.entry import PROGRAMS, run
@@ -17,6 +20,9 @@ from batchyard.client.wire.channel import peer_credentials, peer_groups
 
 _SHARED = ("ns/mnt", "ns/user", "ns/pid", "ns/uts", "root")
 _LIMITS = sorted({number for name, number in vars(resource).items() if name.startswith("RLIMIT_")})
+_USED_SIGNALS = [
+    getattr(signal, f"SIG{name}") for name in ["HUP", "QUIT", "TERM", "USR1", "USR2", "ALRM", "TSTP", "TTIN", "WINCH"]
+]
 _LARGEST_REQUEST = 16 << 20
 _REQUEST_TIMEOUT = 10
 # These name the launcher's own descriptors, or run a program of the user's, which must descend from the launcher.
@@ -45,41 +51,74 @@ class Sources:
             return None
 
 
-def serve(parent: socket.socket, sources: Sources, declined: list[str]) -> None:
-    """Returning without a word makes the launcher run the command itself."""
-    os.setsid()
-    ours = _view("self")
-    with parent:
-        fds = socket.recv_fds(parent, 1, 1)[1]
-    if not fds:
-        return
-    sock = socket.socket(fileno=fds[0])
-    sock.set_inheritable(False)
-    try:
-        pid, uid, gid = peer_credentials(sock)
-        if _view(pid) != ours or sources.changed() or not _become(uid, gid, peer_groups(sock)):
+class Caller(NamedTuple):
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+
+    @classmethod
+    def at(cls, sock: socket.socket) -> "Caller":
+        return cls(*peer_credentials(sock)[1:], peer_groups(sock))
+
+    def become(self) -> bool:
+        if os.getuid() == 0:
+            os.setgroups(self.groups)
+            os.setgid(self.gid)
+            os.setuid(self.uid)
+        return (self.uid, self.gid, set(self.groups)) == (os.getuid(), os.getgid(), set(os.getgroups()))
+
+
+def serve(declined: list[str], connections: Iterator[socket.socket]) -> None:
+    """Closing a connection without a word makes its launcher run the command itself."""
+    null, ours = os.open(os.devnull, os.O_RDWR), _view("self")
+    os.dup(null)  # these two take the places of the warm process's own streams
+    null = os.dup(null)
+    kept = _open_fds()
+    gc.freeze()
+    _reset_signals()
+    for sock in connections:
+        try:
+            pid = peer_credentials(sock)[0]
+            if _view(pid) != ours or not Caller.at(sock).become() or not (argv := _take_over(sock, pid, declined)):
+                return
+            _end_with(sock)
+            sock.sendall(launcher.ACCEPTED + os.getpid().to_bytes(4))
+        except (OSError, ValueError, EOFError, TypeError):
             return
-        if not (argv := _take_over(sock, pid, declined)):
+        status = run(os.path.basename(argv[0]), argv[1:])
+        for fd in range(3):  # so that whoever reads them sees their end as soon as the launcher has gone
+            os.dup2(null, fd)
+        fcntl.fcntl(sock, fcntl.F_SETFL, 0)
+        sock.send(bytes([status & 255]))
+        if status or "zmq" in sys.modules:  # a failure may leave output in a buffer, and a tunnel leaves threads
             return
-        _end_with(sock)
-        sock.sendall(launcher.ACCEPTED + os.getpid().to_bytes(4))
-    except (OSError, ValueError, EOFError, TypeError):
-        return
-    status = run(os.path.basename(argv[0]), argv[1:])
-    os.closerange(0, 3)  # so that whoever reads them sees their end as soon as the launcher has gone
-    sock.send(bytes([status & 255]))
+        _clean_up(kept)
+
+
+def _reset_signals() -> None:
+    signal.set_wakeup_fd(-1)
+    for number in _USED_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _open_fds() -> set[int]:
+    return {int(fd) for fd in os.listdir("/proc/self/fd") if os.path.exists(f"/proc/self/fd/{fd}")}
+
+
+def _clean_up(kept: set[int]) -> None:
+    """Closes what the command left open, as its exit would have."""
+    _reset_signals()
+    for sock in [each for each in gc.get_objects() if isinstance(each, socket.socket)]:
+        sock.close()
+    gc.collect()
+    for fd in _open_fds() - kept:
+        os.close(fd)
+    os.chdir("/")
 
 
 def _view(process: int | str) -> list[tuple[int, int]]:
     return [(status.st_dev, status.st_ino) for status in (os.stat(f"/proc/{process}/{name}") for name in _SHARED)]
-
-
-def _become(uid: int, gid: int, groups: tuple[int, ...]) -> bool:
-    if os.getuid() == 0:
-        os.setgroups(groups)
-        os.setgid(gid)
-        os.setuid(uid)
-    return (uid, gid, set(groups)) == (os.getuid(), os.getgid(), set(os.getgroups()))
 
 
 def _take_over(sock: socket.socket, pid: int, declined: list[str]) -> list[str] | None:
@@ -119,6 +158,7 @@ def _take_over(sock: socket.socket, pid: int, declined: list[str]) -> list[str] 
     os.environb.update(environ)
     time.tzset()
     sys.argv, caller.launcher = argv, pid
+    sys.stdin = open(0, closefd=False, errors="surrogateescape")  # noqa: SIM115  with nothing of the last command's
     return argv
 
 

@@ -9,7 +9,8 @@ from batchyard.client.wire.codec import MAX_MESSAGE
 from batchyard.client.wire.loop import Loop
 
 # As plain numbers, since arithmetic on pyzmq's flags costs more than a send.
-_EVENTS, _READABLE, _LAST, _MORE = map(int, (zmq.EVENTS, zmq.POLLIN, zmq.DONTWAIT, zmq.DONTWAIT | zmq.SNDMORE))
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+_LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _BATCH = 256  # messages to take before the loop's other work gets a turn
 
 

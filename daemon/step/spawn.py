@@ -1,12 +1,12 @@
 """Starts one process as the job's user. All after the fork runs in the child, and ends in an exec or an exit."""
 
+import _signal as signal  # type: ignore[import-not-found]  # without the enums, whose pages a child would have to copy
 import contextlib
 import errno
 import fcntl
 import os
 import pwd
 import resource
-import signal
 import termios
 from collections.abc import Iterator
 from typing import NoReturn

@@ -49,7 +49,10 @@ class Site(contextlib.ExitStack):
             self.spawn(
                 sys.executable, "-m", "bench.nodes", self.conf, *map(str, (first, NODES_PER_PROCESS, JOB_SECONDS))
             )
-        while not all(node.used_cpus for node in self.cluster.call(calls.ListNodes(), Nodes).nodes[::-50]):
+        self.wait_for_nodes(lambda node: node.used_cpus)
+
+    def wait_for_nodes(self, ready):
+        while not all(map(ready, self.cluster.call(calls.ListNodes(), Nodes).nodes)):
             assert self.controller.poll() is None, "the controller has died"
             time.sleep(2)
 
@@ -115,6 +118,8 @@ def measure(nodes, jobs):
         began = time.perf_counter()
         site.start_controller()
         yield "restart, until it answers, s", time.perf_counter() - began
+        site.wait_for_nodes(lambda node: node.facts.start_time)
+        yield "restart, until every node is back, s", time.perf_counter() - began
 
 
 def history(finished):

@@ -73,6 +73,16 @@ def test_the_command_has_the_caller_s_surroundings(switch):
     assert output.split() == [str(Path.cwd() / "here"), "0077", "222", str(min(19, os.nice(0) + 5)), "+0300"]
 
 
+def test_one_command_leaves_nothing_to_the_next():
+    script = """
+        for i in $(seq 10); do
+            A=1 srun -o first true; echo 'version' | scontrol
+            srun sh -c 'echo ${A-unset}; cat' <<< text
+        done
+    """
+    assert atf.run_command_output(script, fatal=True) == "slurm 26.05.3\nunset\ntext\n" * 10
+
+
 def test_the_launcher_s_own_descriptors_work():
     atf.run_command("sbatch -W -o out <(echo '#!/bin/sh'; echo 'echo hello')", fatal=True)
     assert Path("out").read_text() == "hello\n"

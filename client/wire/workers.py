@@ -1,0 +1,106 @@
+"""Forked processes that each take one socket at a time.
+
+A new process costs more than a short piece of work does, so one is always forked ahead, and a worker that has finished
+waits a moment for more work of the same kind.
+"""
+
+import os
+import select
+import signal
+import socket
+import traceback
+from collections.abc import Callable, Hashable, Iterator
+
+_LINGER = 250  # milliseconds of quiet, after which the workers that have been used leave
+
+Work = Callable[[Iterator[socket.socket]], object]  # runs in a worker, which ends when it returns
+
+
+def receive_socket(carrier: socket.socket) -> socket.socket | None:
+    try:
+        fds = socket.recv_fds(carrier, 1, 1)[1]
+    except OSError:
+        return None
+    if not fds:
+        return None
+    os.set_inheritable(fds[0], False)
+    return socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fds[0])
+
+
+def _assignments(parent: socket.socket) -> Iterator[socket.socket]:
+    while sock := receive_socket(parent):
+        yield sock
+        try:
+            parent.send(b".")
+        except OSError:
+            return
+
+
+class Workers:
+    """`sources` are where the work comes from. Workers close them, so only this process keeps them open."""
+
+    def __init__(self, work: Work, *sources: socket.socket) -> None:
+        self.busy: dict[socket.socket, Hashable] = {}  # the kind of each one's work
+        self._work, self._sources, self._poller = work, sources, select.poll()
+        self._by_fd: dict[int, socket.socket] = {}
+        self._idle: dict[Hashable, list[socket.socket]] = {}
+        self._fresh: list[socket.socket] = []
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        for source in sources:
+            self._poller.register(source, select.POLLIN)
+
+    def wait(self) -> socket.socket:
+        """Tends the workers until one of the sources can be read."""
+        while True:
+            if not self._fresh:
+                self._fresh.append(self._fork())
+            ready = [fd for fd, _ in self._poller.poll(_LINGER if self._idle else None)]
+            while self._idle and not ready:
+                for worker in self._idle.popitem()[1]:
+                    worker.close()
+            for fd in self._by_fd.keys() & ready:
+                self._take_back(self._by_fd.pop(fd))
+            for source in self._sources:
+                if source.fileno() in ready:
+                    return source
+
+    def give(self, sock: socket.socket, kind: Hashable = None) -> None:
+        """If every waiting worker has been killed, nobody takes it, and the other end sees it close."""
+        while waiting := self._idle.get(kind) or self._fresh:
+            worker = waiting.pop()
+            try:
+                socket.send_fds(worker, [b"."], [sock.fileno()])
+            except OSError:
+                worker.close()
+                continue
+            self.busy[worker], self._by_fd[worker.fileno()] = kind, worker
+            self._poller.register(worker, select.POLLIN)
+            return
+
+    def _take_back(self, worker: socket.socket) -> None:
+        self._poller.unregister(worker)
+        kind = self.busy.pop(worker)
+        try:
+            alive = worker.recv(1)
+        except OSError:
+            alive = b""
+        if alive:
+            self._idle.setdefault(kind, []).append(worker)
+        else:
+            worker.close()
+
+    def _fork(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        if os.fork():
+            theirs.close()
+            return ours
+        try:
+            for sock in (ours, *self._sources, *self.busy, *(each for idle in self._idle.values() for each in idle)):
+                sock.close()
+            os.setsid()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self._work(_assignments(theirs))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
