@@ -65,6 +65,7 @@ class Uplink:
         address = link.endpoint(self._config, listening=False)
         raw = curve.client(self._context, keys.server, keys.client, keys.client_secret)
         raw.routing_id, raw.ipv6, raw.reconnect_ivl = self._node.encode(), "[" in address, 50
+        raw.reconnect_ivl_max = 400
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _REFUSALS
         curve.Socket(self._loop, raw.get_monitor_socket(events), self._connection_changed)
         raw.connect(address)

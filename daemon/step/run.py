@@ -50,7 +50,7 @@ class Run:
                 self._streams.call_srun(self._plan.program.srun)
             elif not steer.stop:
                 self._start()
-        except OSError as error:
+        except (OSError, ValueError) as error:
             self._fail(error)
         self._steer(steer)
 
@@ -101,7 +101,7 @@ class Run:
         if self._plan.context.settings.sample_interval:
             self._loop.after(_FIRST_SAMPLE, self._sample)
 
-    def _fail(self, error: OSError) -> None:
+    def _fail(self, error: Exception) -> None:
         self._started, self._failure = True, describe(error)
         self._streams.remark(self._failure)
         self._kill()
@@ -133,7 +133,7 @@ class Run:
         if isinstance(message, stream.Go) and not self._started:
             try:
                 self._start()
-            except OSError as error:
+            except (OSError, ValueError) as error:
                 self._fail(error)
         elif isinstance(message, stream.Deliver):
             family.signal_all(message.signal)

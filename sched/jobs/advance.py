@@ -10,6 +10,7 @@ from batchyard.sched.steps import granting, running
 from batchyard.sched.world import World
 
 _LIMIT_MAILS = (50, 80, 90)  # percent of the time limit
+_EARLIEST_WARNING = 10  # seconds after the start
 _AFTER_RESTART = 30  # seconds that finished jobs stay, so that the commands that wait on them can come back
 
 
@@ -102,7 +103,8 @@ def _alert(world: World, job: Job) -> float | None:
     }
     if warning:
         # A lead longer than the limit would strike before the job could set its handler, or start its steps.
-        due["signal"] = max(job.limit_time - warning.lead, job.start_time + min(10, job.time_limit / 2))
+        too_early = warning.lead >= job.time_limit
+        due["signal"] = job.start_time + _EARLIEST_WARNING if too_early else job.limit_time - warning.lead
     for alert, time in due.items():
         if time <= world.now and alert not in job.alerts:
             job.alerts += (alert,)

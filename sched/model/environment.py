@@ -93,6 +93,7 @@ def job_variables(job: Job, cluster: str) -> Variables:
         "JOB_NODELIST": nodes,
         "NODELIST": nodes,
         "JOB_NUM_NODES": len(job.placement),
+        "JOB_NODES": len(job.placement),
         "JOB_CPUS_PER_NODE": ranges.format_repeats(share.cpu_count for share in job.placement),
         "JOB_START_TIME": int(job.start_time),
         "JOB_END_TIME": int(job.limit_time or job.start_time + 365 * 86400),

@@ -28,6 +28,15 @@ def test_the_warning_signal_and_the_limit_come_on_the_second():
     assert rig.mails == [(job.id, "Reached 50% of time limit"), (job.id, "Failed")]
 
 
+def test_only_a_lead_as_long_as_the_limit_is_put_off():
+    rig = Rig()
+    start = rig.now
+    for lead in (58, 90):
+        job_of(rig, time_limit=60, warning=WarningSignal(10, lead, True))
+    rig.wait(30)
+    assert [time - start for time, _ in rig.signals] == [2, 10]
+
+
 def test_time_spent_suspended_does_not_count():
     rig = Rig()
     job = job_of(rig, time_limit=60)
