@@ -23,11 +23,16 @@ PROGRAMS = {
 }
 
 
-def run(program: str, argv: list[str]) -> int:
-    console = Console(program)
-    while (null := os.open(os.devnull, os.O_RDWR)) < 3:  # or a socket would take the place of a closed stream
+def fill_closed_streams() -> None:
+    """Or a socket would take the place of one, as after `<&-`."""
+    while (null := os.open(os.devnull, os.O_RDWR)) < 3:
         os.set_inheritable(null, True)
     os.close(null)
+
+
+def run(program: str, argv: list[str]) -> int:
+    console = Console(program)
+    fill_closed_streams()
     try:
         status: int = import_module(PROGRAMS[program]).main(argv, console)
         return status

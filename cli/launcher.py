@@ -12,10 +12,17 @@ import sys
 from batchyard.conf.location import find_conf, warm_address
 
 ACCEPTED = b"+"
-_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
+FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGTSTP")
 
 
 def main() -> int:
+    try:
+        return _launch()
+    except KeyboardInterrupt:
+        return 128 + int(_signal.SIGINT)
+
+
+def _launch() -> int:
     program = os.path.basename(sys.argv[0])
     if program not in ("batchyard", "salloc") and os.environ.get("BATCHYARD_ACCELERATE") != "0":
         conf = find_conf()
@@ -70,7 +77,7 @@ def _follow(sock: _socket.socket, pid: int) -> int:
         except ProcessLookupError:
             pass
 
-    for name in (*_FORWARDED, "SIGTSTP"):
+    for name in FORWARDED:
         if _signal.getsignal(getattr(_signal, name)) != _signal.SIG_IGN or name != "SIGHUP":
             _signal.signal(getattr(_signal, name), forward)
     try:

@@ -15,14 +15,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from batchyard.cli import caller, launcher
-from batchyard.cli.entry import PROGRAMS, run
+from batchyard.cli.entry import PROGRAMS, fill_closed_streams, run
 from batchyard.client.wire.channel import peer_credentials, peer_groups
 
 _SHARED = ("ns/mnt", "ns/user", "ns/pid", "ns/uts", "root")
 _LIMITS = sorted({number for name, number in vars(resource).items() if name.startswith("RLIMIT_")})
-_USED_SIGNALS = [
-    getattr(signal, f"SIG{name}") for name in ["HUP", "QUIT", "TERM", "USR1", "USR2", "ALRM", "TSTP", "TTIN", "WINCH"]
-]
+_USED_SIGNALS = [getattr(signal, name) for name in (*launcher.FORWARDED, "SIGTTIN", "SIGWINCH")]
 _LARGEST_REQUEST = 16 << 20
 _REQUEST_TIMEOUT = 10
 # These name the launcher's own descriptors, or run a program of the user's, which must descend from the launcher.
@@ -70,9 +68,8 @@ class Caller(NamedTuple):
 
 def serve(declined: list[str], connections: Iterator[socket.socket]) -> None:
     """Closing a connection without a word makes its launcher run the command itself."""
+    fill_closed_streams()
     null, ours = os.open(os.devnull, os.O_RDWR), _view("self")
-    os.dup(null)  # these two take the places of the warm process's own streams
-    null = os.dup(null)
     kept = _open_fds()
     gc.freeze()
     _reset_signals()
