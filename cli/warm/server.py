@@ -17,12 +17,13 @@ from batchyard.cli.warm import child
 from batchyard.client.wire.workers import Workers
 
 CHILDREN_PER_USER = 256  # further commands run in their own process
+_PATIENCE = 2500  # milliseconds; a child runs as its last caller, whom it should not outstay by much
 _ALSO = ("batchyard.cli.control.entities", "batchyard.cli.help")
 
 
 def _serve(declined: list[str]) -> None:
     daemon, listener, sources = socket.socket(fileno=0), socket.socket(fileno=1), child.Sources()
-    children = Workers(partial(child.serve, declined), daemon, listener)
+    children = Workers(partial(child.serve, declined), daemon, listener, patience=_PATIENCE)
     while children.wait() is listener:
         with contextlib.suppress(OSError), listener.accept()[0] as connection:
             if sources.changed():

@@ -1,7 +1,7 @@
 """Forked processes that each take one socket at a time.
 
 A new process costs more than a short piece of work does, so one is always forked ahead, and a worker that has finished
-waits a moment for more work of the same kind.
+waits a moment for more work of the same kind. The one that finished last waits longer.
 """
 
 import os
@@ -37,13 +37,17 @@ def _assignments(parent: socket.socket) -> Iterator[socket.socket]:
 
 
 class Workers:
-    """`sources` are where the work comes from. Workers close them, so only this process keeps them open."""
+    """`sources` are where the work comes from. Workers close them, so only this process keeps them open.
 
-    def __init__(self, work: Work, *sources: socket.socket) -> None:
+    The last worker to finish waits for `patience` milliseconds; None is for ever.
+    """
+
+    def __init__(self, work: Work, *sources: socket.socket, patience: int | None = None) -> None:
+        self._patience = patience
         self.busy: dict[socket.socket, Hashable] = {}  # the kind of each one's work
         self._work, self._sources, self._poller = work, sources, select.poll()
         self._by_fd: dict[int, socket.socket] = {}
-        self._idle: dict[Hashable, list[socket.socket]] = {}
+        self._idle: dict[socket.socket, Hashable] = {}  # the latest last
         self._fresh: list[socket.socket] = []
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         for source in sources:
@@ -54,10 +58,11 @@ class Workers:
         while True:
             if not self._fresh:
                 self._fresh.append(self._fork())
-            ready = [fd for fd, _ in self._poller.poll(_LINGER if self._idle else None)]
-            while self._idle and not ready:
-                for worker in self._idle.popitem()[1]:
-                    worker.close()
+            timeout = _LINGER if len(self._idle) > 1 else self._patience if self._idle else None
+            ready = [fd for fd, _ in self._poller.poll(timeout)]
+            for worker in () if ready else list(self._idle)[:-1] or list(self._idle):
+                del self._idle[worker]
+                worker.close()
             for fd in self._by_fd.keys() & ready:
                 self._take_back(self._by_fd.pop(fd))
             for source in self._sources:
@@ -66,8 +71,7 @@ class Workers:
 
     def give(self, sock: socket.socket, kind: Hashable = None) -> None:
         """If every waiting worker has been killed, nobody takes it, and the other end sees it close."""
-        while waiting := self._idle.get(kind) or self._fresh:
-            worker = waiting.pop()
+        while worker := self._take(kind):
             try:
                 socket.send_fds(worker, [b"."], [sock.fileno()])
             except OSError:
@@ -77,6 +81,13 @@ class Workers:
             self._poller.register(worker, select.POLLIN)
             return
 
+    def _take(self, kind: Hashable) -> socket.socket | None:
+        for worker in reversed(self._idle):
+            if self._idle[worker] == kind:
+                del self._idle[worker]
+                return worker
+        return self._fresh.pop() if self._fresh else None
+
     def _take_back(self, worker: socket.socket) -> None:
         self._poller.unregister(worker)
         kind = self.busy.pop(worker)
@@ -85,7 +96,7 @@ class Workers:
         except OSError:
             alive = b""
         if alive:
-            self._idle.setdefault(kind, []).append(worker)
+            self._idle[worker] = kind
         else:
             worker.close()
 
@@ -95,7 +106,7 @@ class Workers:
             theirs.close()
             return ours
         try:
-            for sock in (ours, *self._sources, *self.busy, *(each for idle in self._idle.values() for each in idle)):
+            for sock in (ours, *self._sources, *self.busy, *self._idle):
                 sock.close()
             os.setsid()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
