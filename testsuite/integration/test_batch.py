@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 from pathlib import Path
 
 import psutil
@@ -122,7 +123,10 @@ def test_umask_and_limits_are_the_submitter_s():
 
 def test_a_job_gets_only_its_three_streams_and_default_signals():
     output = atf.run_batch("", "grep SigIgn /proc/self/status; ls /proc/$$/fd")
-    assert output.split() == ["SigIgn:", "0" * 16, "0", "1", "2", "255"]
+    _, ignored, *descriptors = output.split()
+    # The C library keeps two signals to itself, and posix_spawn leaves those ignored.
+    assert not [number for number in signal.valid_signals() if int(ignored, 16) >> number - 1 & 1]
+    assert descriptors == ["0", "1", "2", "255"]
 
 
 def test_no_process_outlives_its_job():
