@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
+ROUNDS = 3
+
 
 class Driver:
     """`env` is a file for a shell to source. The cluster is idle, runs on this machine, and has GPUs."""
@@ -117,18 +119,18 @@ def deep_queue(driver):
 
 
 MEASUREMENTS = {
+    "python -c pass, ms": lambda driver: driver.milliseconds(sys.executable, "-c", "pass"),
+    "one squeue, ms": lambda driver: driver.milliseconds("squeue"),
+    "one sbatch, ms": lambda driver: driver.milliseconds("sbatch", "--hold", "--job-name=bench", "--wrap=true"),
+    "srun round trip, ms": lambda driver: driver.milliseconds("srun", "true"),
+    "submit to start, ms": submit_to_start,
+    "GPU hand-over between steps, ms": step_hand_over,
+    "GPU hand-over between jobs, ms": job_hand_over,
     "array of trivial jobs, per s": array,
     "single jobs from 2 submitters, per s": single_jobs,
     "GPU steps in one allocation, per s": gpu_steps,
     "stdout through srun, MB/s": stdout,
-    "submit to start, ms": submit_to_start,
-    "GPU hand-over between steps, ms": step_hand_over,
-    "GPU hand-over between jobs, ms": job_hand_over,
-    "srun round trip, ms": lambda driver: driver.milliseconds("srun", "true"),
     "squeue -r with 5,000 pending, ms": deep_queue,
-    "one sbatch, ms": lambda driver: driver.milliseconds("sbatch", "--hold", "--job-name=bench", "--wrap=true"),
-    "one squeue, ms": lambda driver: driver.milliseconds("squeue"),
-    "python -c pass, ms": lambda driver: driver.milliseconds(sys.executable, "-c", "pass"),
 }
 
 
@@ -141,10 +143,10 @@ def measure(other_env=None):
         try:
             drivers = [Driver(env, folder) for env in filter(None, (f"{folder}/cluster/env", other_env))]
             for name, measurement in MEASUREMENTS.items():
-                values = []
-                for driver in drivers:
-                    values.append(measurement(driver))
+                values = {driver: [] for driver in drivers}
+                for driver in drivers * ROUNDS:
+                    values[driver].append(measurement(driver))
                     driver.clear()
-                yield name, *values
+                yield name, *map(statistics.median, values.values())
         finally:
             subprocess.run([batchyard, "down", f"--dir={folder}/cluster"], check=True)

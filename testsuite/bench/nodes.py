@@ -24,8 +24,8 @@ BEAT = 30
 
 
 class Node:
-    def __init__(self, name, socket, later, lifetime):
-        self.name, self.socket, self.later, self.lifetime = name, socket, later, lifetime
+    def __init__(self, name, socket, later, lifetime, on_welcome):
+        self.name, self.socket, self.later, self.lifetime, self.on_welcome = name, socket, later, lifetime, on_welcome
         self.sequence, self.running, self.ended, self.in_step = link.Sequence(os.urandom(8)), set(), {}, False
 
     def send(self, message):
@@ -54,6 +54,8 @@ class Node:
             welcome = isinstance(message, link.Welcome)
             in_order = self.sequence.follows(envelope, afresh=welcome)
             self.in_step |= welcome
+            if welcome:
+                self.on_welcome(envelope.start)
             if isinstance(message, link.Resync) or (self.in_step and not in_order):
                 self.register()
             elif self.in_step:
@@ -77,11 +79,20 @@ def main(conf, first, count, lifetime):
     def later(seconds, node, action):
         heapq.heappush(timers, (time.monotonic() + seconds, random.random(), node, action))
 
+    controllers = set()
+
+    def welcomed(controller):
+        """A real node registers as soon as it has reconnected. These learn of a restart from the first of them."""
+        if controllers and controller not in controllers:
+            for node in by_fd.values():
+                later(0, node, node.register)
+        controllers.add(controller)
+
     for conf_node in config.nodes[first : first + count]:
         socket = curve.client(context, keys.server, keys.client, keys.client_secret)
         socket.routing_id, socket.reconnect_ivl = conf_node.name.encode(), 2000
         socket.connect(link.endpoint(config, listening=False))
-        node = by_fd[socket.fileno()] = Node(conf_node.name, socket, later, lifetime)
+        node = by_fd[socket.fileno()] = Node(conf_node.name, socket, later, lifetime, welcomed)
         poller.register(socket.fileno(), select.EPOLLIN)
         later(0, node, node.register)
         later(random.uniform(1, BEAT), node, node.beat)
