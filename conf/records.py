@@ -1,6 +1,10 @@
 """A cluster's configuration, as typed records. Sizes are in MiB and durations in seconds; None means no limit."""
 
+from decimal import Decimal
+
 from msgspec import Struct
+
+Amount = int | Decimal  # of a generic resource; exact, also where it is a fraction
 
 
 class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -26,6 +30,9 @@ class Device(Record, frozen=True):
     links: tuple[int, ...] = ()
     flags: tuple[str, ...] = ()  # in lower case
     uuid: str = ""
+    model: str = ""  # as the driver names it, in lower case and with _ for blanks
+    memory: int = 0  # 0 where it is not known
+    fault: str = ""  # why it is withdrawn, if it is
     shards: int = 0
     mps: int = 0
 
@@ -103,6 +110,7 @@ class Settings(Record, frozen=True):
     controller_parameters: tuple[str, ...] = ()  # SlurmctldParameters
     node_parameters: tuple[str, ...] = ()  # SlurmdParameters
     slurm_user: str = "root"
+    private_data: tuple[str, ...] = ()
     state_save_location: str = "/var/spool"
     spool_dir: str = "/var/spool/slurmd"  # %n and %h are expanded by the node, here and in its pid and log files
     controller_pid_file: str = "/var/run/slurmctld.pid"
@@ -166,7 +174,11 @@ class CgroupConf(Record, frozen=True):
     constrain_ram_space: bool = False
     constrain_swap_space: bool = False
     allowed_ram_space: float = 100
+    allowed_swap_space: float = 0
     max_ram_percent: float = 100
+    max_swap_percent: float = 100
+    min_ram_space: int = 30
+    memory_swappiness: int | None = None
 
 
 class TopologyUnit(Record, frozen=True):

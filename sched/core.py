@@ -6,6 +6,8 @@ Whoever runs it must put an event's writes on disk before carrying out any of th
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from batchyard.conf.records import Config
 from batchyard.sched import forecast, layout, nodes, queries, scheduler
 from batchyard.sched.invariants import check_invariants
@@ -92,8 +94,11 @@ class Core:
         world.touched.clear()
         return effects
 
-    def list_jobs(self, call: calls.ListJobs) -> Iterator[Jobs]:
-        return queries.list_jobs(self.world, call)
+    def list_jobs(self, caller: Identity, call: calls.ListJobs) -> Iterator[Jobs]:
+        return queries.list_jobs(self.world, caller, call)
+
+    def visible_history(self, caller: Identity, call: calls.History) -> calls.History:
+        return replace(call, uids=queries.visible_uids(self.world, caller, call.uids))
 
     def own_job(self, caller: Identity, ref: JobRef) -> Job:
         job = arrays.find_one(self.world, ref)

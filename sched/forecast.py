@@ -16,6 +16,7 @@ _YEAR = 365 * 86400  # stands for the end of a job that has no time limit
 def estimate(world: World, event: Called, call: Estimate) -> Forecast:
     if call.job:
         job = find_one(world, call.job)
+        world.require_visible(event.caller, job)
         if job.state is not State.PENDING:
             raise Refused("Job is no longer pending execution")
         job_id, spec, earliest = job.id, job.spec, job.not_before

@@ -5,18 +5,28 @@ from msgspec.structs import replace
 from batchyard.conf.files.partitions import update_partition
 from batchyard.conf.records import Config, PartitionConf
 from batchyard.sched import nodes
+from batchyard.sched.availability import set_status
 from batchyard.sched.fleet import Fleet
 from batchyard.sched.jobs import transitions
 from batchyard.sched.model.calls import DeletePartition, UpdateNodes, UpdatePartition
 from batchyard.sched.model.events import Called
 from batchyard.sched.model.job import Exit, State
 from batchyard.sched.model.node import CONTROLLER
-from batchyard.sched.model.replies import BAD_PARTITION, Done, Refused
+from batchyard.sched.model.replies import BAD_NODE, BAD_PARTITION, Done, Refused
 from batchyard.sched.model.step import Result
 from batchyard.sched.queue import Queue
 from batchyard.sched.steps import running
 from batchyard.sched.steps.ending import step_ended
 from batchyard.sched.world import World
+
+_STATES = {
+    "DOWN": {"down": True},
+    "DRAIN": {"drain": True},
+    "FAIL": {"fail": True},
+    "IDLE": {"down": False, "drain": False, "fail": False},
+    "RESUME": {"down": False, "drain": False, "fail": False},
+    "UNDRAIN": {"drain": False},
+}
 
 
 def reconfigure(world: World, config: Config) -> None:
@@ -49,7 +59,25 @@ def populate(world: World) -> None:
 
 
 def update_nodes(world: World, event: Called, call: UpdateNodes) -> Done:
-    nodes.update_nodes(world, event, call)
+    world.require_admin(event.caller)
+    for name in call.names:
+        if name not in world.fleet.nodes:
+            raise Refused(BAD_NODE, f"there is no node {name}")
+    if call.state is not None and call.state not in _STATES:
+        raise Refused("Invalid node state specified", f"use one of {', '.join(_STATES)}")
+    flags = _STATES.get(call.state or "", {})
+    if any(flags.values()) and not call.reason:
+        raise Refused("You must specify a reason when DOWNING or DRAINING a node. Request denied")
+    fields = {
+        name: value for name in ("comment", "extra", "features", "weight") if (value := getattr(call, name)) is not None
+    }
+    for name in call.names:
+        node = world.fleet.nodes[name]
+        set_status(world, node, replace(node.status, **flags, **fields), call.reason, event.caller.uid)
+        if call.state == "DOWN":
+            nodes.evacuate(world, node)
+        elif call.state:
+            node.silence = 0
     if call.features is not None or call.weight is not None:
         reconfigure(world, replace(world.config, partitions=tuple(world.fleet.partitions.values())))
     return Done()

@@ -1,16 +1,14 @@
-"""What the core does about nodes: their reports, their silence and an administrator's orders."""
+"""What the core does about nodes: their reports and their silence."""
 
 from msgspec.structs import replace
 
 from batchyard.sched.availability import set_status
 from batchyard.sched.fleet import Node
 from batchyard.sched.jobs import transitions
-from batchyard.sched.model.calls import UpdateNodes
-from batchyard.sched.model.events import Absent, AnyReport, Called, Heartbeat, Registered, Sampled, StepEnded, Tell
+from batchyard.sched.model.events import Absent, AnyReport, Heartbeat, Registered, Sampled, StepEnded, Tell
 from batchyard.sched.model.job import Exit, Kind, State
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.orders import Forget, Launch, Steer
-from batchyard.sched.model.replies import BAD_NODE, Refused
 from batchyard.sched.model.step import Result, StepKey
 from batchyard.sched.steps import running, sampling
 from batchyard.sched.steps.ending import expected_step, step_ended
@@ -18,14 +16,6 @@ from batchyard.sched.world import World
 
 NOT_RESPONDING = "Not responding"
 _SILENT_CHECKS = 3  # after this many, a node gets no new work
-_STATES = {
-    "DOWN": {"down": True},
-    "DRAIN": {"drain": True},
-    "FAIL": {"fail": True},
-    "IDLE": {"down": False, "drain": False, "fail": False},
-    "RESUME": {"down": False, "drain": False, "fail": False},
-    "UNDRAIN": {"drain": False},
-}
 
 
 def report(world: World, event: AnyReport) -> None:
@@ -120,25 +110,3 @@ def evacuate(world: World, node: Node) -> None:
     if not node.responding:
         for key in sorted(node.steps, key=_order):
             step_ended(world, node.name, _lost(key, f"{node.name} is down"))
-
-
-def update_nodes(world: World, event: Called, call: UpdateNodes) -> None:
-    world.require_admin(event.caller)
-    for name in call.names:
-        if name not in world.fleet.nodes:
-            raise Refused(BAD_NODE, f"there is no node {name}")
-    if call.state is not None and call.state not in _STATES:
-        raise Refused("Invalid node state specified", f"use one of {', '.join(_STATES)}")
-    flags = _STATES.get(call.state or "", {})
-    if any(flags.values()) and not call.reason:
-        raise Refused("You must specify a reason when DOWNING or DRAINING a node. Request denied")
-    fields = {
-        name: value for name in ("comment", "extra", "features", "weight") if (value := getattr(call, name)) is not None
-    }
-    for name in call.names:
-        node = world.fleet.nodes[name]
-        set_status(world, node, replace(node.status, **flags, **fields), call.reason, event.caller.uid)
-        if call.state == "DOWN":
-            evacuate(world, node)
-        elif call.state:
-            node.silence = 0

@@ -9,18 +9,26 @@ from batchyard.sched.fleet import Node
 from batchyard.sched.jobs import arrays
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListNodes, ReadConfig
 from batchyard.sched.model.events import Called
-from batchyard.sched.model.job import Job
+from batchyard.sched.model.job import Identity, Job
 from batchyard.sched.model.node import NodeInfo
-from batchyard.sched.model.replies import Configuration, Jobs, Nodes
+from batchyard.sched.model.replies import ACCESS_DENIED, Configuration, Jobs, Nodes, Refused
 from batchyard.sched.model.step import HOOKS
 from batchyard.sched.world import World
 
 JOBS_PER_PART = 500
+_NOBODY = -1
 
 
-def list_jobs(world: World, call: ListJobs) -> Iterator[Jobs]:
+def visible_uids(world: World, caller: Identity, wanted: tuple[int, ...]) -> tuple[int, ...]:
+    """Narrows a filter on users, in which none stands for all, to what the caller may see."""
+    if not world.hides("jobs", caller):
+        return wanted
+    return (caller.uid if not wanted or caller.uid in wanted else _NOBODY,)
+
+
+def list_jobs(world: World, caller: Identity, call: ListJobs) -> Iterator[Jobs]:
     """In parts, between which the world may move on."""
-    wanted = call.filter
+    wanted = replace(call.filter, uids=visible_uids(world, caller, call.filter.uids))
     named = {job.id: job for ref in wanted.jobs for job in arrays.find(world, ref)}
     remaining = iter(list(named.values() if wanted.jobs else world.jobs.values()))
     while part := list(islice(remaining, JOBS_PER_PART)):
@@ -51,11 +59,15 @@ def _meet(first: Iterable[str], second: Iterable[str]) -> bool:
     return not set(second).isdisjoint(first)
 
 
-def list_nodes(world: World, _: Called, call: ListNodes) -> Nodes:
-    partitions = list(world.fleet.partitions.values())
+def list_nodes(world: World, event: Called, call: ListNodes) -> Nodes:
+    hidden = world.hides("partitions", event.caller)
+    partitions = [] if hidden else list(world.fleet.partitions.values())
     if call.partitions_only:
         return Nodes([], [replace(partition, nodes=(), shown=()) for partition in partitions])
-    return Nodes([_node_info(world, node) for node in world.fleet.by_index], partitions)
+    if world.hides("nodes", event.caller):
+        raise Refused(ACCESS_DENIED, "PrivateData hides the nodes")
+    nodes = [_node_info(world, node) for node in world.fleet.by_index]
+    return Nodes([replace(node, partitions=()) for node in nodes] if hidden else nodes, partitions)
 
 
 def _node_info(world: World, node: Node) -> NodeInfo:

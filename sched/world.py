@@ -14,7 +14,7 @@ from batchyard.sched.fleet import Fleet
 from batchyard.sched.model.calls import CreateStep
 from batchyard.sched.model.events import Effect, Note, Reply, Snapshot
 from batchyard.sched.model.job import Identity, Job
-from batchyard.sched.model.replies import ACCESS_DENIED, AnyAnswer, Refused
+from batchyard.sched.model.replies import ACCESS_DENIED, BAD_JOB, AnyAnswer, Refused
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import Step
 from batchyard.sched.queue import Queue, Shape
@@ -153,4 +153,13 @@ class World:
 
     def require_owner(self, caller: Identity, job: Job) -> None:
         if caller.uid != job.owner.uid and not self.is_admin(caller):
-            raise Refused(ACCESS_DENIED, f"job {job.id} belongs to {job.owner.name}")
+            owner = "another user" if self.hides("jobs", caller) else job.owner.name
+            raise Refused(ACCESS_DENIED, f"job {job.id} belongs to {owner}")
+
+    def hides(self, data: str, caller: Identity) -> bool:
+        """By PrivateData."""
+        return data in self.settings.private_data and not self.is_admin(caller)
+
+    def require_visible(self, caller: Identity, job: Job) -> None:
+        if caller.uid != job.owner.uid and self.hides("jobs", caller):
+            raise Refused(BAD_JOB)

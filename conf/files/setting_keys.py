@@ -99,6 +99,9 @@ _ENFORCE = choice(
 )
 _GRES_TYPES = Kind(lambda text: tuple(map(gres_name, split(text))))
 _MPI = Kind(lambda text: text.lower().removeprefix("mpi/").replace("none", ""))
+_PRIVATE = choices(
+    "none", "accounts", "cloud", "events", "jobs", "nodes", "partitions", "reservations", "usage", "users"
+)._replace(show=",".join)
 _RLIMITS = choices("ALL", "NONE", "AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "RSS", "STACK")
 _SCRIPTS = Kind(lambda text: (text,) if text else ())
 _SELECT = choice("select/cons_tres", "select/linear")._replace(mend=respelling(cons_res="select/cons_tres"))
@@ -137,6 +140,7 @@ _SUPPORTED = [
     Key("MinJobAge", _DELAY, "300", "min_job_age"),
     Key("MpiDefault", _MPI, "", "mpi_default"),
     Key("OverTimeLimit", limit(" min"), "0", "over_time_limit"),
+    Key("PrivateData", _PRIVATE, "none", "private_data", note="jobs, nodes and partitions; there is no other data"),
     Key("Prolog", _SCRIPTS, "", "prolog", repeats=True),
     Key("PrologEpilogTimeout", SECONDS, "INFINITE", "prolog_timeout"),
     Key("PrologSlurmctld", _SCRIPTS, "", "controller_prolog", repeats=True),
@@ -231,7 +235,6 @@ _WITHOUT_EFFECT = [
         PrEpPlugins="prep/script",
         PriorityType="priority/multifactor",
         PriorityUsageResetPeriod="NONE",
-        PrivateData="none",
         ProctrackType="proctrack/cgroup",
         SchedulerType="sched/backfill",
         SlurmdUser="root",

@@ -62,9 +62,9 @@ class Controller:
         self._blobs: dict[bytes, bytes] = {}
         self._alarm: tuple[float, Timer | None] = 0, None
         self._own_calls: dict[type, Callable[[int, Identity, Any], None]] = {
-            calls.ListJobs: lambda ticket, _, call: self.listings.add(ticket, self.core.list_jobs(call)),
-            calls.History: lambda ticket, _, call: self.listings.add(
-                ticket, read_history(store, call), not store.exclusive
+            calls.ListJobs: lambda ticket, caller, call: self.listings.add(ticket, self.core.list_jobs(caller, call)),
+            calls.History: lambda ticket, caller, call: self.listings.add(
+                ticket, read_history(store, self.core.visible_history(caller, call)), not store.exclusive
             ),
             calls.ReadPayload: self._read_payload,
             calls.Reconfigure: self._reconfigure,

@@ -13,7 +13,8 @@ from batchyard.conf.records import Config
 from batchyard.daemon import link
 from batchyard.daemon.accelerator import Accelerator
 from batchyard.daemon.door import Door
-from batchyard.daemon.node.setup import make_context
+from batchyard.daemon.node.inventory import Inventory
+from batchyard.daemon.node.setup import find_node, make_context
 from batchyard.daemon.node.uplink import Uplink
 from batchyard.daemon.process import Fatal, log, read_conf
 from batchyard.daemon.spool import Spool
@@ -40,7 +41,8 @@ def _load() -> tuple[float, int]:
 class Agent:
     def __init__(self, config: Config, name: str) -> None:
         self.loop, self.config, self.name, self.running = Loop(), config, name, True
-        context = make_context(config, name)
+        self.inventory = Inventory(self.loop, find_node(config, name), lambda: self.uplink.register())
+        context = make_context(config, name, self.inventory.devices)
         self._started, self._incarnation = time.time(), _incarnation(context.spool)
         self.uplink = Uplink(self.loop, config, name, self._registration, self._receive, self._drop_callers)
         self.spool = Spool(self.loop, context, self.uplink.send, self.uplink.register)
@@ -61,7 +63,10 @@ class Agent:
         system = os.uname()
         described = f"{system.sysname} {system.release} {system.version}"
         facts = NodeFacts(
-            self._incarnation, host_id(), system.machine, described, psutil.boot_time(), self._started, *_load()
+            *(self._incarnation, host_id(), system.machine, described, psutil.boot_time(), self._started, *_load()),
+            cpus=self.inventory.cpus,
+            memory=self.inventory.memory,
+            devices=self.inventory.reported,
         )
         return self.spool.registration(facts)
 
@@ -95,7 +100,8 @@ class Agent:
     def _reload(self) -> None:
         try:
             config = read_conf(self.config.path)
-            self.spool.configure(make_context(config, self.name))
+            self.inventory.configure(find_node(config, self.name))
+            self.spool.configure(make_context(config, self.name, self.inventory.devices))
             self.accelerator.configure(config)
             self.config = config
         except (Fatal, OSError) as error:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 
-from batchyard.conf.records import Config, NodeConf
+from batchyard.conf.records import Config, Device, NodeConf
 from batchyard.daemon.node import hardware
 from batchyard.daemon.process import Fatal, log
 from batchyard.daemon.step import confinement
@@ -28,9 +28,9 @@ def node_path(pattern: str, node: NodeConf) -> str:
     return pattern.replace("%n", node.name).replace("%h", node.hostname)
 
 
-def make_context(config: Config, name: str) -> Context:
+def make_context(config: Config, name: str, devices: tuple[Device, ...]) -> Context:
     node = find_node(config, name)
-    spool, devices = node_path(config.settings.spool_dir, node), hardware.devices_of(node)
+    spool = node_path(config.settings.spool_dir, node)
     files = sorted({path for device in devices for path in device.files})
     for path in files:
         if not os.path.exists(path):

@@ -59,6 +59,7 @@ def attach(world: World, event: Called, call: Attach) -> None:
 
 def wait(world: World, event: Called, call: Wait) -> Ended | None:
     job = arrays.find_one(world, JobRef(call.job))
+    world.require_visible(event.caller, job)
     if not (answer := ended(world, job)):
         world.awaited.setdefault(job.id, set()).add(event.ticket)
         world.tickets[event.ticket] = job.id

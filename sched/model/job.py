@@ -25,6 +25,7 @@ class State(StrEnum):
     TIMEOUT = "TIMEOUT"
     NODE_FAIL = "NODE_FAIL"
     DEADLINE = "DEADLINE"
+    OUT_OF_MEMORY = "OUT_OF_MEMORY"
 
 
 _ACTIVE = frozenset({State.RUNNING, State.SUSPENDED})

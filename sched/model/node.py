@@ -1,6 +1,6 @@
 """Nodes, as they are stored and shown."""
 
-from batchyard.conf.records import NodeConf, Record, Settings
+from batchyard.conf.records import Device, NodeConf, Record, Settings
 from batchyard.sched.model.resources import Holding
 
 CONTROLLER = ""  # stands for the controller's host in the placement of PrologSlurmctld and EpilogSlurmctld
@@ -21,6 +21,10 @@ class NodeFacts(Record, frozen=True):
     start_time: float = 0
     load: float = 0
     free_memory: int = 0
+    cpus: int = 0  # these two are what the machine really has; 0 if it does not say
+    memory: int = 0
+    conf_digest: str = ""
+    devices: tuple[Device, ...] = ()  # the configured ones in their order, with what detection adds; empty without it
 
 
 class NodeStatus(Record, frozen=True):
@@ -36,6 +40,7 @@ class NodeStatus(Record, frozen=True):
     extra: str = ""
     features: tuple[str, ...] | None = None  # these two replace the conf's
     weight: int | None = None
+    devices: tuple[Device, ...] = ()  # as it last reported them
     incarnation: str = ""
 
 

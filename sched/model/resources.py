@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from batchyard.conf.records import Gres, Record
+from batchyard.conf.records import Amount, Gres, Record
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Size = Annotated[int, Meta(ge=0, le=2**48)]
@@ -70,6 +70,15 @@ class Request(Record, frozen=True, cache_hash=True):
 NO_BITS = Bits()
 
 
+class Part(Record, frozen=True):
+    """Part of one GPU, counted as a fraction (`gpu`), in shards (`shard`) or in MPS shares (`mps`)."""
+
+    device: int  # its position in the node's hardware
+    name: str
+    amount: Amount
+    whole: int = 1  # what all of that GPU comes to
+
+
 class Resources(Record, frozen=True):
     """Part of one node. A device's bit is its position in the node's hardware; a counter's key is "name:type"."""
 
@@ -77,6 +86,7 @@ class Resources(Record, frozen=True):
     memory: int = 0
     devices: Bits = NO_BITS
     counters: dict[str, int] = {}
+    parts: tuple[Part, ...] = ()  # of GPUs that are not among `devices`
 
     def without(self, parts: Iterable["Resources"]) -> "Resources":
         cpus, memory, devices, counters = int(self.cpus), self.memory, int(self.devices), self.counters

@@ -42,8 +42,9 @@ _MESSAGES = {
 
 def create_step(world: World, event: Called, call: CreateStep) -> None:
     job = find_one(world, JobRef(call.job))
+    world.require_owner(event.caller, job)
     if event.caller.uid != job.owner.uid:
-        raise Refused(ACCESS_DENIED, f"job {job.id} belongs to {job.owner.name}")
+        raise Refused(ACCESS_DENIED, f"only {job.owner.name} may start a step in job {job.id}")
     allocation = world.allocations.get(job.id)
     if allocation and (step := allocation.by_token.get(call.token)):
         _follow(world, event.ticket, step)

@@ -8,7 +8,7 @@ from batchyard.sched.model.filenames import sluid
 from batchyard.sched.model.job import TOP_PRIORITY
 
 PER_TASK = ("JobArrayID", "ArrayTaskID", "STDERR", "STDIN", "STDOUT")  # the tasks of a pending array share all others
-_EXPLAINED = ("PENDING", "FAILED", "TIMEOUT", "DEADLINE")
+_EXPLAINED = ("PENDING", "FAILED", "TIMEOUT", "DEADLINE", "OUT_OF_MEMORY")
 
 
 def _nodes_or_reason(view: JobView) -> str:

@@ -1,0 +1,1 @@
+"""Keeps a step within its devices, CPUs and memory."""
