@@ -28,6 +28,7 @@ class Cluster:
                 "SlurmctldLogFile": self.folder / "log/slurmctld.log",
                 "SlurmdLogFile": self.folder / "log/slurmd-%n.log",
                 "SelectTypeParameters": "CR_CPU",
+                "SlurmdParameters": "config_overrides",
                 "PartitionName": {"main": {"Nodes": "ALL", "Default": "YES"}},
             },
             "gres": {},
