@@ -1,6 +1,7 @@
 """A cluster folder: everything that one cluster on this machine reads and writes."""
 
 import os
+import re
 import shlex
 import sys
 from dataclasses import dataclass
@@ -38,6 +39,12 @@ def _quoted(path: Path) -> str:
     return f'"{path}"' if len(str(path).split()) > 1 else str(path)
 
 
+def _with_flag(lines: list[str], key: str, flag: str) -> list[str]:
+    """A key's last line wins, so the flag joins every line that sets the key."""
+    setting = re.compile(rf'^\s*{key}\s*=\s*"?(?=\w)', re.I)
+    return [f"{key}={flag}", *(setting.sub(rf"\g<0>{flag},", line) for line in lines)]
+
+
 def _write_command(path: Path) -> None:
     """Where it can, a script that starts Python with less than the installer's wrapper does; else a link to that."""
     packages, fresh = Path(launcher.__file__).parents[2], path.with_suffix(".new")
@@ -73,7 +80,7 @@ class Folder:
         lines = [
             "ClusterName=virtual",
             "SelectTypeParameters=CR_CPU",
-            *extra,
+            *_with_flag(extra, "SlurmdParameters", "config_overrides"),  # their size is not this machine's
             f"NodeName=node[1-{shape.nodes}] NodeHostname=localhost NodeAddr=127.0.0.1 {hardware}",
         ]
         self.write(lines, gres, port, constrain, private=os.getuid() != 0)
@@ -82,7 +89,6 @@ class Folder:
         common = [
             "SlurmctldHost=localhost(127.0.0.1)",
             f"SlurmctldPort={port}" + "  # 0: no TCP port" * (not port),
-            *["SlurmctldParameters=owner_only"] * private,
             f"StateSaveLocation={_quoted(self.path / 'state')}",
             f"SlurmdSpoolDir={_quoted(self.path / 'spool/%n')}",
             f"SlurmctldPidFile={_quoted(self.path / 'run/slurmctld.pid')}",
@@ -94,6 +100,8 @@ class Folder:
             "MaxJobCount=1000000",
             "MaxArraySize=1000001",
         ]
+        if private:
+            lines = _with_flag(lines, "SlurmctldParameters", "owner_only")
         self.conf.parent.mkdir(parents=True, exist_ok=True)
         files = {
             "gres.conf": gres,
@@ -106,7 +114,7 @@ class Folder:
     def write_env(self) -> str:
         """A line for a shell. Its PATH gains only our commands, so that they hide nothing but another Slurm."""
         (commands := self.path / "bin").mkdir(exist_ok=True)
-        for program in (*PROGRAMS, "slurmctld", "slurmd"):
+        for program in (*PROGRAMS, "slurmctld", "slurmd", "sackd"):
             _write_command(commands / program)
         line = f'export SLURM_CONF={shlex.quote(str(self.conf))} PATH={shlex.quote(str(commands))}:"$PATH"'
         (self.path / "env").write_bytes(os.fsencode(f"{line}\n"))

@@ -81,6 +81,12 @@ def test_a_port_is_on_loopback_and_gives_a_stranger_nothing(folder):
     atf.repeat_until(lambda: not processes_of(folder), fatal=True)
 
 
+def test_virtual_nodes_may_be_larger_than_the_machine_whatever_other_flags_are_given(folder):
+    atf.run_command("batchyard up --dir c --memory 900000000 --conf slurmdparameters=l3cache_as_socket", fatal=True)
+    shown = atf.run_command_output(". c/env; srun true && scontrol show config | grep SlurmdParameters", fatal=True)
+    assert "config_overrides,l3cache_as_socket" in shown
+
+
 def test_a_bad_line_starts_nothing(folder):
     assert "KillWait" in atf.run_command_error("batchyard up --dir c --conf KilWait=1", fatal=True, xfail=True)
     assert processes_of(folder) == []
