@@ -8,7 +8,7 @@ from collections import Counter
 import psutil
 from msgspec.structs import replace
 
-from batchyard.conf.records import Device, NodeConf
+from batchyard.conf.records import Config, Device, NodeConf
 
 _DRIVER_FILES = "/proc/driver/nvidia/gpus/*/information"
 
@@ -67,7 +67,7 @@ def detect_gpus() -> list[Device]:
     return [replace(gpu, index=index) for index, gpu in enumerate(found)]
 
 
-def devices_of(node: NodeConf) -> tuple[Device, ...]:
+def devices_of(node: NodeConf, config: Config | None = None) -> tuple[Device, ...]:
     """The configured devices. Under AutoDetect, each GPU without a file takes that of a card of its type."""
     devices = node.hardware.devices
     if node.autodetect == "off" or all(device.files for device in devices if device.name == "gpu"):

@@ -1,0 +1,63 @@
+"""The kinds of accelerator, and the variables by which each one's runtime learns what a task may use."""
+
+from collections.abc import Sequence
+
+from batchyard.conf.records import Device, Record
+
+
+class Kind(Record, frozen=True):
+    name: str  # of the generic resource
+    variable: str  # lists the devices that a process may use
+    flag: str = ""  # of gres.conf; it tells the kinds of one name apart
+    detectors: tuple[str, ...] = ()  # AutoDetect=full uses the first
+    takes_uuids: bool = False
+    numbering: tuple[tuple[str, str], ...] = ()  # variables that make the runtime count devices as we do
+
+
+NVIDIA = Kind(
+    "gpu", "CUDA_VISIBLE_DEVICES", "nvidia_gpu_env", ("nvml", "nvidia"), True, (("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),)
+)
+AMD = Kind("gpu", "ROCR_VISIBLE_DEVICES", "amd_gpu_env", ("rsmi",), True)
+INTEL = Kind(
+    *("gpu", "ZE_AFFINITY_MASK", "intel_gpu_env", ("oneapi",)),
+    numbering=(("ZE_ENABLE_PCI_ID_DEVICE_ORDER", "1"), ("ZE_FLAT_DEVICE_HIERARCHY", "COMPOSITE")),
+)
+OPENCL = Kind("gpu", "GPU_DEVICE_ORDINAL", "opencl_env")
+NEURON = Kind("neuron", "NEURON_RT_VISIBLE_CORES", detectors=("nrt",))
+TPU = Kind("tpu", "TPU_VISIBLE_CHIPS", detectors=("tpu",))
+
+KINDS = (NVIDIA, AMD, INTEL, OPENCL, NEURON, TPU)
+DEVICE_NAMES = tuple(dict.fromkeys(kind.name for kind in KINDS))  # these have indexes even without a File
+VARIABLES = (*(kind.variable for kind in KINDS), "HIP_VISIBLE_DEVICES", "TPU_CHIPS_PER_HOST_BOUNDS", "TPU_HOST_BOUNDS")
+TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}  # the only numbers of chips that one process can use
+
+
+def kinds_of(device: Device) -> list[Kind]:
+    """Those that its flags name, or else all that it may be."""
+    possible = [kind for kind in KINDS if kind.name == device.name]
+    return [kind for kind in possible if kind.flag in device.flags] or possible
+
+
+def variables(node: Sequence[Device], visible: Sequence[Device], denied: Sequence[Device]) -> dict[str, str]:
+    """Names `visible` to their runtimes, which skip the `denied` when they count."""
+    found: dict[str, str] = {}
+    for kind in KINDS:
+        if mine := [device for device in visible if kind in kinds_of(device) and "no_gpu_env" not in device.flags]:
+            found |= _variables(kind, mine, [device.index for device in denied if kind in kinds_of(device)])
+    if NVIDIA.variable in found and (amd := sum(AMD.flag in device.flags for device in visible)):
+        # HIP would take CUDA's variable for an index into what ROCR's leaves, unless it has one of its own.
+        found["HIP_VISIBLE_DEVICES"] = ",".join(map(str, range(amd)))
+    chips = sum(device.name == TPU.name for device in visible)
+    if TPU.variable in found and chips in TPU_BOUNDS and chips < sum(device.name == TPU.name for device in node):
+        found |= {"TPU_CHIPS_PER_HOST_BOUNDS": TPU_BOUNDS[chips], "TPU_HOST_BOUNDS": "1,1,1"}
+    return found
+
+
+def _variables(kind: Kind, devices: list[Device], skipped: list[int]) -> dict[str, str]:
+    devices.sort(key=lambda device: device.index)
+    if kind.takes_uuids and all(device.uuid and "env_uuid" in device.flags for device in devices):
+        names = [device.uuid for device in devices]
+    else:
+        names = [str(device.index - sum(index < device.index for index in skipped)) for device in devices]
+    likely = kind is NVIDIA or kind.flag in devices[0].flags  # a GPU of no stated make is most often NVIDIA's
+    return {kind.variable: ",".join(names), **dict(kind.numbering if likely else ())}
