@@ -14,7 +14,7 @@ from batchyard.client.wire.door import Knock, Response, Unreachable, open_door
 from batchyard.client.wire.loop import Loop
 from batchyard.conf.location import find_conf, named_conf
 from batchyard.sched.model.calls import AnyCall, History, ListJobs, MeasureSteps, Ping
-from batchyard.sched.model.replies import Answer, AnyAnswer, Done, Jobs, Refusal, Refused
+from batchyard.sched.model.replies import UNREACHABLE, Answer, AnyAnswer, Done, Jobs, Refusal, Refused
 
 A = TypeVar("A", bound=Answer)
 
@@ -35,6 +35,11 @@ def _knock(call: AnyCall, blobs: tuple[bytes, ...]) -> Knock:
     if len(knock.call) + sum(map(len, blobs)) > MAX_MESSAGE // 2:
         raise Refused("Message too large", f"the limit for one request is {MAX_MESSAGE >> 21} MiB")
     return knock
+
+
+def _is_cut_off(answer: AnyAnswer) -> bool:
+    """A door says so, and why, while it has no way to the controller."""
+    return isinstance(answer, Refusal) and answer.message == UNREACHABLE
 
 
 class Cluster:
@@ -76,12 +81,13 @@ class Cluster:
         return whole
 
     def _answers(self, call: AnyCall, blobs: tuple[bytes, ...]) -> list[AnyAnswer]:
-        request, give_up = frame(_knock(call, blobs)), time.monotonic() + self.patience
+        request, give_up = frame(_knock(call, blobs)), 0.0
         while True:
             try:
                 with open_door(self.conf) as sock:
                     return list(self._exchange(sock, request))
             except Unreachable:
+                give_up = give_up or time.monotonic() + self.patience  # a paused controller has used none of it up
                 if not self._patient or time.monotonic() >= give_up or not os.path.exists(self.conf):
                     raise
             time.sleep(_RETRY)
@@ -93,9 +99,13 @@ class Cluster:
             sock.sendall(request, socket.MSG_NOSIGNAL)
             while True:
                 for response in frames.receive(sock):
-                    if isinstance(response.answer, Refusal):
-                        raise Refused(response.answer.message, response.answer.detail)
-                    yield response.answer
+                    if isinstance(answer := response.answer, Refusal):
+                        raise (
+                            Unreachable(answer.detail)
+                            if _is_cut_off(answer)
+                            else Refused(answer.message, answer.detail)
+                        )
+                    yield answer
                     if response.last:
                         return
         except TimeoutError:
@@ -143,6 +153,10 @@ class Subscription:
         self._loop.after(2 * _RETRY, self._connect)
 
     def _receive(self, response: Response) -> None:
+        if self._channel and _is_cut_off(response.answer):
+            self._channel.close()
+            self._retry()
+            return
         if response.last:
             self.close()
         self._on_answer(response.answer)

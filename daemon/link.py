@@ -1,56 +1,74 @@
-"""The link between the controller and a node: its keys, its address and its messages.
+"""The link between the controller and a host: its keys, its address and its messages.
 
-Every message carries its sender's start id and a sequence number. On any gap the node registers again.
+Messages travel in sessions, and are numbered within each. A host opens a session with all that it is running, and
+quotes an invitation that is good only once. So a late or repeated message can never be taken for news, and any gap
+just ends the session.
 """
 
 import hashlib
 import ipaddress
 import os
 import socket
+from collections.abc import Callable
 from typing import NamedTuple
 
 import zmq
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 from zmq.utils import z85
 
-from batchyard.client.wire.codec import PROTOCOL, encode
+from batchyard.client.wire.codec import PROTOCOL, decoder, encode
 from batchyard.client.wire.door import Knock
 from batchyard.conf.location import socket_name
 from batchyard.conf.records import Config, Record
 from batchyard.daemon.process import Fatal
-from batchyard.sched.model.events import AnyReport
+from batchyard.sched.model.events import AnyReport, Registered
 from batchyard.sched.model.job import Identity
-from batchyard.sched.model.orders import AnyOrder
+from batchyard.sched.model.orders import AnyOrder, Launch, Steer
 
 KEY_FILE = "batchyard.key"
 
 
 class Envelope(Struct, array_like=True):
+    """The same in every protocol, so that each side can tell the other that they differ."""
+
     protocol: int
-    start: bytes
+    session: bytes
     sequence: int
     body: Raw
 
 
-class Sequence:
+decode_envelope: Callable[[bytes], Envelope] = decoder(Envelope)
+
+
+def seal(session: bytes, sequence: int, message: object) -> bytes:
+    return encode(Envelope(PROTOCOL, session, sequence, Raw(encode(message))))
+
+
+class Session:
     """One side's numbering of what it sends, and its check of what it receives."""
 
-    def __init__(self, start: bytes) -> None:
-        self._start, self._sent = start, 0
-        self._expected: tuple[bytes, int] | None = None
+    def __init__(self, name: bytes, received: int = 0) -> None:
+        self.name, self._sent, self._received = name, 0, received
 
     def seal(self, message: object) -> bytes:
         self._sent += 1
-        return encode(Envelope(PROTOCOL, self._start, self._sent, Raw(encode(message))))
+        return seal(self.name, self._sent, message)
 
-    def follows(self, envelope: Envelope, afresh: bool) -> bool:
-        in_order = afresh or self._expected == (envelope.start, envelope.sequence)
-        self._expected = (envelope.start, envelope.sequence + 1) if in_order else None
-        return in_order
+    def follows(self, envelope: Envelope) -> bool:
+        self._received += 1
+        return envelope.sequence == self._received
 
 
 class Message(Record, frozen=True, tag=True):
     pass
+
+
+class Join(Message, frozen=True):
+    """The first message of a session."""
+
+    invitation: bytes
+    registration: Registered
 
 
 class Forwarded(Message, frozen=True):
@@ -65,12 +83,36 @@ class CallerLeft(Message, frozen=True):
     number: int
 
 
+class Invite(Message, frozen=True):
+    """The session that this is addressed to is over, or unknown."""
+
+    invitation: bytes
+
+
 class Welcome(Message, frozen=True):
-    """Answers a registration. What follows it is in order."""
+    """Answers a registration."""
+
+    heartbeat: float  # seconds
+    objection: str = ""  # why the host is unfit, if it is
 
 
-class Resync(Message, frozen=True):
-    pass
+class Timed(Message, frozen=True):
+    """An order with a deadline, and the controller's time, so that the two clocks need not agree."""
+
+    order: Launch | Steer
+    now: float
+
+    def by_clock(self, now: float) -> Launch | Steer:
+        steer = self.order.steer if isinstance(self.order, Launch) else self.order
+        steer = replace(steer, deadline=steer.deadline + now - self.now)
+        return replace(self.order, steer=steer) if isinstance(self.order, Launch) else steer
+
+
+def timed(order: AnyOrder, now: float) -> AnyOrder | Timed:
+    match order:
+        case Launch(steer=Steer(deadline=deadline)) | Steer(deadline=deadline) if deadline:
+            return Timed(order, now)
+    return order
 
 
 class Beat(Message, frozen=True):
@@ -91,8 +133,8 @@ class Quit(Message, frozen=True):
     pass
 
 
-Upward = AnyReport | Forwarded | CallerLeft
-Downward = AnyOrder | Welcome | Resync | Beat | Relayed | Reload | Quit
+Upward = AnyReport | Join | Forwarded | CallerLeft
+Downward = AnyOrder | Timed | Invite | Welcome | Beat | Relayed | Reload | Quit
 
 
 class Keys(NamedTuple):

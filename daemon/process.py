@@ -1,4 +1,4 @@
-"""What both daemons do as processes: flags, detaching, logs, locks and pid files."""
+"""What all daemons do as processes: flags, detaching, logs, locks and pid files."""
 
 import argparse
 import contextlib
@@ -42,11 +42,13 @@ class Flags(argparse.ArgumentParser):
         self.exit(1, f"{self.prog}: error: {message}\n")
 
 
-def read_conf(path: str | None) -> Config:
+def read_conf(path: str | None, quietly: bool = False) -> Config:
     try:
         loaded = load(path or find_conf())
     except ConfError as error:
         raise Fatal(str(error)) from None
+    if quietly:
+        return loaded.config
     for problem in loaded.warnings:
         log.warning("%s", problem)
     if loaded.inert:

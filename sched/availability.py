@@ -1,14 +1,82 @@
-"""A node's administrative state."""
+"""A node's administrative state, and whether it is what the configuration says it is."""
+
+from zlib import crc32
 
 from msgspec.structs import replace
 
+from batchyard.conf.records import NodeConf, Settings
 from batchyard.sched.fleet import Node
 from batchyard.sched.model.events import Note, SaveNode
-from batchyard.sched.model.node import NodeStatus
+from batchyard.sched.model.node import NodeFacts, NodeStatus
 from batchyard.sched.world import World
+
+OTHER_CONF, LOW_MEMORY = "Configuration differs from the controller's", "Low RealMemory"
+_MEMORY_PERCENT = 90  # the kernel and the firmware keep some of what was installed
+
+
+def _aspects(settings: Settings, node: NodeConf | None) -> dict[str, object]:
+    """What a host must agree on with the controller. A login host is no node."""
+    aspects: dict[str, object] = {"ClusterName": settings.cluster_name}
+    if node:
+        aspects["CPUs"] = node.hardware.cpus, node.hardware.sockets, node.hardware.cores_per_socket
+        aspects["Gres"] = [(device.name, device.type) for device in node.hardware.devices]
+        aspects["TaskPlugin"] = sorted(settings.task_plugins)
+        aspects["Prolog"], aspects["Epilog"] = bool(settings.prolog), bool(settings.epilog)
+    return aspects
+
+
+def conf_digest(settings: Settings, node: NodeConf | None) -> str:
+    """A word for each aspect, so that a difference can be named."""
+    return " ".join(f"{crc32(ascii(value).encode()):x}" for value in _aspects(settings, node).values())
+
+
+def conf_difference(settings: Settings, node: NodeConf | None, facts: NodeFacts) -> str:
+    if not facts.conf_digest or facts.conf_digest == (digest := conf_digest(settings, node)):
+        return ""
+    ours, theirs = digest.split(), facts.conf_digest.split()
+    if len(ours) != len(theirs):
+        return f"{OTHER_CONF} in NodeName"
+    words = zip(_aspects(settings, node), ours, theirs, strict=True)
+    return f"{OTHER_CONF} in {', '.join(name for name, our, their in words if our != their)}"
+
+
+def _is_measured(settings: Settings, node: NodeConf) -> bool:
+    return "config_overrides" not in settings.node_parameters and node.hostname != "localhost"
+
+
+def shortfalls(settings: Settings, node: NodeConf, facts: NodeFacts) -> list[str]:
+    """All that the machine has less of than it should, however slightly."""
+    amounts = {"RealMemory": (facts.memory, node.hardware.memory), "CPUs": (facts.cpus, node.hardware.cpus)}
+    return [
+        f"Low {key} (reported:{real} < configured:{wanted})"
+        for key, (real, wanted) in amounts.items()
+        if 0 < real < wanted and _is_measured(settings, node)
+    ]
+
+
+def objection(settings: Settings, node: NodeConf, facts: NodeFacts) -> str:
+    """Why the node must get no jobs, if there is a reason."""
+    if difference := conf_difference(settings, node, facts):
+        return difference
+    percent = dict(flag.partition("=")[::2] for flag in settings.controller_parameters).get("node_reg_mem_percent", "")
+    least = node.hardware.memory * min(100, int(percent) if percent.isdecimal() else _MEMORY_PERCENT) / 100
+    return shortfalls(settings, node, facts)[0] if 0 < facts.memory < least and _is_measured(settings, node) else ""
+
+
+def admit(world: World, node: Node, facts: NodeFacts) -> None:
+    """Takes in what a node says about itself. A drain that was for an objection ends with the objection."""
+    node.facts, status = facts, replace(node.status, incarnation=facts.incarnation)
+    set_status(world, node, replace(status, drain=False) if is_drained_as_unfit(status) else status)
+    if not objection(world.settings, node.conf, facts):
+        world.effects += [
+            Note(f"warning: node {node.name}: {each}") for each in shortfalls(world.settings, node.conf, facts)
+        ]
 
 
 def set_status(world: World, node: Node, status: NodeStatus, reason: str | None = None, uid: int = 0) -> None:
+    """An unfit node stays drained, whoever resumes it."""
+    if not (status.down or status.drain or status.fail) and (unfit := objection(world.settings, node.conf, node.facts)):
+        status, reason, uid = replace(status, drain=True), None if unfit == status.reason else unfit, 0
     if not (status.down or status.drain or status.fail):
         status = replace(status, reason="", reason_uid=0, reason_time=0)
     elif reason is not None:
@@ -18,3 +86,7 @@ def set_status(world: World, node: Node, status: NodeStatus, reason: str | None 
         node.status = status
         world.effects.append(SaveNode(node.name, status))
     world.fleet.refresh(node)
+
+
+def is_drained_as_unfit(status: NodeStatus) -> bool:
+    return status.drain and status.reason.startswith((OTHER_CONF, LOW_MEMORY))

@@ -2,13 +2,13 @@
 
 from msgspec.structs import replace
 
-from batchyard.sched.availability import set_status
+from batchyard.sched.availability import admit, is_drained_as_unfit, set_status
 from batchyard.sched.fleet import Node
 from batchyard.sched.jobs import transitions
 from batchyard.sched.model.events import Absent, AnyReport, Heartbeat, Registered, Sampled, StepEnded, Tell
 from batchyard.sched.model.job import Exit, Kind, State
 from batchyard.sched.model.node import CONTROLLER
-from batchyard.sched.model.orders import Forget, Launch, Steer
+from batchyard.sched.model.orders import Forget, Launch, Sample, Steer
 from batchyard.sched.model.step import Result, StepKey
 from batchyard.sched.steps import running, sampling
 from batchyard.sched.steps.ending import expected_step, step_ended
@@ -22,7 +22,7 @@ def report(world: World, event: AnyReport) -> None:
     node = world.fleet.nodes.get(event.node)
     if not node and event.node != CONTROLLER:
         return
-    restarted = isinstance(event, Registered) and event.facts.start_time > (node.status.reason_time if node else 0)
+    restarted = isinstance(event, Registered) and node is not None and _has_restarted(node, event)
     match event:
         case Registered():
             _reconcile(world, node, event)
@@ -40,6 +40,12 @@ def report(world: World, event: AnyReport) -> None:
         world.fleet.refresh(node)
 
 
+def _has_restarted(node: Node, event: Registered) -> bool:
+    """Only a controller that has itself restarted must fall back on comparing the two hosts' clocks."""
+    started, known = event.facts.start_time, node.facts.start_time
+    return started != known if known else started > node.status.reason_time
+
+
 def _ended(world: World, node: Node | None, result: Result) -> None:
     name = node.name if node else CONTROLLER
     step_ended(world, name, result)
@@ -54,20 +60,22 @@ def _reconcile(world: World, node: Node | None, event: Registered) -> None:
         _ended(world, node, result)
     expected = node.steps if node else {s.key for each in world.allocations.values() for s in each.steps.values()}
     forgetful = node is not None and node.status.incarnation not in ("", event.facts.incarnation)
+    present = set(event.running)
     for key in sorted(expected, key=_order):
         if step := expected_step(world, event.node, key):
             job = world.jobs[key.job]
             steer = running.steer(world, job, step)
-            if key in event.running:
-                world.effects.append(Tell(event.node, steer))
-            elif forgetful:  # it may have run before the node forgot, so it must not be launched again
+            if forgetful:  # it may have run before the node forgot, so it must not be launched again
                 step_ended(world, event.node, _lost(key, f"{event.node} was rebooted"))
-            else:
-                world.effects.append(Tell(event.node, Launch(job, step, steer)))
+                continue
+            world.effects.append(Tell(event.node, steer if key in present else Launch(job, step, steer)))
+            if any((key.step, event.node) in each.unanswered for each in world.allocations[key.job].samplings.values()):
+                world.effects.append(Tell(event.node, Sample(key)))
+            world.revisit(key.job)  # its time limit may have been waiting for this node's word
     if node:
-        node.facts, node.strays = event.facts, set(event.running) - node.steps
+        node.strays = present - node.steps
         world.effects += [Tell(node.name, Steer(key, stop=State.NODE_FAIL)) for key in sorted(node.strays, key=_order)]
-        set_status(world, node, replace(node.status, incarnation=event.facts.incarnation))
+        admit(world, node, event.facts)
 
 
 def _order(key: StepKey) -> tuple[int, int]:
@@ -95,7 +103,8 @@ def check_silence(world: World, interval: float) -> None:
             world.fleet.refresh(node)
         if timeout and node.silence * interval > timeout and node.status.incarnation and not node.status.down:
             node.responding = False
-            set_status(world, node, replace(node.status, down=True), NOT_RESPONDING)
+            drain = node.status.drain and not is_drained_as_unfit(node.status)  # that is judged again on its return
+            set_status(world, node, replace(node.status, down=True, drain=drain), NOT_RESPONDING)
         if node.status.down and not node.responding:
             evacuate(world, node)
 

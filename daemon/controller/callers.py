@@ -54,6 +54,10 @@ class Callers:
             if node == CONTROLLER:
                 self._door.drop(number)
             self.leave(node, number, gone=False)
+        self._by_door.pop(node, None)
+
+    def host_of(self, ticket: int) -> str:
+        return self._origins[ticket][0]
 
     def congested(self, ticket: int) -> bool:
         node, number = self._origins[ticket]

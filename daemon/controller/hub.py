@@ -1,64 +1,96 @@
-"""The controller's end of the links to its nodes."""
+"""The controller's end of the sessions with its hosts. It knows no sockets."""
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
-import zmq
-
-from batchyard.client.wire import curve
 from batchyard.client.wire.codec import PROTOCOL, Malformed, decoder
-from batchyard.client.wire.loop import Loop
-from batchyard.conf.records import Config
 from batchyard.daemon import link
-from batchyard.daemon.process import Fatal, log
-from batchyard.sched.model.events import Heartbeat, Registered
+from batchyard.daemon.process import log
+from batchyard.sched.model.events import Heartbeat
 
-_decode_envelope, _decode_body = decoder(link.Envelope), decoder(link.Upward)
+_decode = decoder(link.Upward)
+
+
+def _invitation() -> bytes:
+    return os.urandom(8)
+
+
+@dataclass(slots=True)
+class _Peer:
+    invitation: bytes = field(default_factory=_invitation)
+    session: link.Session | None = None
+    silence: int = 0  # sweeps since its last message
+    complaint: str = ""
 
 
 class Hub:
-    def __init__(self, loop: Loop, config: Config, on_message: Callable[[str, link.Upward], object]) -> None:
-        self.peers: dict[str, link.Sequence] = {}
-        self._start, self._on_message = os.urandom(8), on_message
-        if not link.read_keys(config):
-            link.make_key(config)
-        keys = link.read_keys(config)
-        assert keys
-        self._context = zmq.Context()
-        raw = curve.server(self._context, loop, keys.server_secret, keys.client)
-        address = link.endpoint(config, listening=True)
-        raw.ipv6 = "[" in address
-        try:
-            raw.bind(address)
-        except zmq.ZMQError as error:
-            raise Fatal(f"cannot listen on {address}: {os.strerror(error.errno or 0)}") from None
-        self._socket = curve.Socket(loop, raw, self._receive)
+    """`on_message` gets each session's messages once and in order, and `on_end` is told when no more will come."""
 
-    def send(self, node: str, message: link.Downward) -> bool:
-        return node in self.peers and self._socket.send(node.encode(), self.peers[node].seal(message))
+    def __init__(
+        self,
+        transmit: Callable[[str, bytes], bool],
+        on_message: Callable[[str, link.Upward], object],
+        on_end: Callable[[str], object],
+    ) -> None:
+        self._transmit, self._on_message, self._on_end = transmit, on_message, on_end
+        self._peers: dict[str, _Peer] = {}
+
+    def send(self, host: str, message: link.Downward) -> bool:
+        peer = self._peers.get(host)
+        return bool(peer and peer.session and self._transmit(host, peer.session.seal(message)))
 
     def broadcast(self, message: link.Downward) -> None:
-        for node in self.peers:
-            self.send(node, message)
+        for host in self._peers:
+            self.send(host, message)
 
-    def close(self) -> None:
-        self._socket.close(linger=1000)
-        self._context.destroy(linger=0)
+    def expel(self, host: str) -> None:
+        """Ends the host's session, and invites it to another."""
+        peer = self._peers[host]
+        if session := peer.session:
+            peer.session = None
+            self._invite(host, session.name)
+            self._on_end(host)
 
-    def _receive(self, frames: list[bytes]) -> None:
-        node = frames[0].decode(errors="replace")
+    def expel_all(self) -> None:
+        for host in self._peers:
+            self.expel(host)
+
+    def sweep(self, patience: float) -> None:
+        """Forgets the hosts that have been silent for more than this many sweeps."""
+        for host, peer in list(self._peers.items()):
+            peer.silence += 1
+            if peer.silence > patience:
+                self.expel(host)
+                del self._peers[host]
+
+    def receive(self, host: str, data: bytes) -> None:
+        peer = self._peers.get(host) or self._peers.setdefault(host, _Peer())
+        peer.silence = 0
         try:
-            envelope: link.Envelope = _decode_envelope(frames[-1])
+            envelope = link.decode_envelope(data)
             if envelope.protocol != PROTOCOL:
+                self._invite(host, envelope.session)  # from which it learns our protocol
                 raise Malformed(f"it speaks protocol {envelope.protocol}, and this controller {PROTOCOL}")
-            message: link.Upward = _decode_body(envelope.body)
+            message: link.Upward = _decode(envelope.body)
         except Malformed as error:
-            log.error("ignoring a message from node %s: %s", node, error)
+            if peer.complaint != str(error):
+                peer.complaint = str(error)
+                log.error("cannot understand %s: %s", host, error)
             return
-        peer = self.peers.get(node) or self.peers.setdefault(node, link.Sequence(self._start))
-        if not peer.follows(envelope, afresh=isinstance(message, Registered)):
-            self.send(node, link.Resync())
+        if isinstance(message, link.Join) and message.invitation == peer.invitation:
+            if peer.session:
+                self._on_end(host)
+            peer.session, peer.invitation = link.Session(envelope.session, received=1), _invitation()
+        elif not peer.session or peer.session.name != envelope.session:
+            self._invite(host, envelope.session)
             return
-        if isinstance(message, Registered | Heartbeat):
-            self.send(node, link.Welcome() if isinstance(message, Registered) else link.Beat())
-        self._on_message(node, message)
+        elif not peer.session.follows(envelope):
+            self.expel(host)
+            return
+        if isinstance(message, Heartbeat):
+            self.send(host, link.Beat())
+        self._on_message(host, message)
+
+    def _invite(self, host: str, session: bytes) -> None:
+        self._transmit(host, link.seal(session, 0, link.Invite(self._peers[host].invitation)))

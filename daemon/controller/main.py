@@ -7,6 +7,7 @@ import pwd
 import time
 from collections.abc import Callable
 
+from batchyard.client.wire.loop import Loop
 from batchyard.conf.records import Settings
 from batchyard.daemon import process
 from batchyard.daemon.controller.shell import Controller
@@ -52,7 +53,7 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
         store = Store(settings.state_save_location)
         if flags.clear:
             store.clear(time.time())
-        controller = Controller(config, store)
+        controller = Controller(Loop(), config, store)
     except StoreError as error:
         raise Fatal(str(error)) from None
     with process.pid_file(settings.controller_pid_file):

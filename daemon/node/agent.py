@@ -1,26 +1,22 @@
-"""Joins a node's spool and door to the controller."""
+"""A host that is a node: joins its spool to the controller."""
 
 import os
-import signal
 import time
 
 import psutil
 
 from batchyard.client.wire.channel import host_id
-from batchyard.client.wire.door import Knock
 from batchyard.client.wire.loop import Loop
 from batchyard.conf.records import Config
 from batchyard.daemon import link
-from batchyard.daemon.accelerator import Accelerator
-from batchyard.daemon.door import Door
+from batchyard.daemon.node.host import Host
 from batchyard.daemon.node.inventory import Inventory
 from batchyard.daemon.node.setup import find_node, make_context
-from batchyard.daemon.node.uplink import Uplink
-from batchyard.daemon.process import Fatal, log, read_conf
+from batchyard.daemon.process import log
 from batchyard.daemon.spool import Spool
-from batchyard.sched.model.events import Absent, Heartbeat, Registered
-from batchyard.sched.model.job import Identity
-from batchyard.sched.model.node import NodeFacts, heartbeat_interval
+from batchyard.sched.availability import conf_digest, shortfalls
+from batchyard.sched.model.events import Heartbeat, Registered
+from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.orders import Order
 
 
@@ -38,26 +34,16 @@ def _load() -> tuple[float, int]:
     return os.getloadavg()[1], psutil.virtual_memory().available >> 20
 
 
-class Agent:
-    def __init__(self, config: Config, name: str) -> None:
-        self.loop, self.config, self.name, self.running = Loop(), config, name, True
-        self.inventory = Inventory(self.loop, find_node(config, name), lambda: self.uplink.register())
+class Agent(Host):
+    def __init__(self, loop: Loop, config: Config, name: str) -> None:
+        self._node = find_node(config, name)
+        self.inventory = Inventory(loop, self._node, lambda: self.uplink.register())
         context = make_context(config, name, self.inventory.devices)
         self._started, self._incarnation = time.time(), _incarnation(context.spool)
-        self.uplink = Uplink(self.loop, config, name, self._registration, self._receive, self._drop_callers)
-        self.spool = Spool(self.loop, context, self.uplink.send, self.uplink.register)
+        super().__init__(loop, config, name)
+        self.spool = Spool(loop, context, self.uplink.send, self.uplink.register)
         self.spool.warm_up()
-        self.accelerator = Accelerator(self.loop, config)
-        self.door = Door(self.loop, config.path, "/node", self._forward, lambda n: self.uplink.send(link.CallerLeft(n)))
-
-    def run(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            self.loop.on_signal(number, lambda: self._receive(link.Quit()))
-        self.loop.on_signal(signal.SIGHUP, self._reload)
-        self._beat()
-        self.loop.run(until=lambda: not self.running)
-        self.uplink.send(Absent(self.name))
-        self.uplink.close()
+        self._warn_of_shortfalls()
 
     def _registration(self) -> Registered:
         system = os.uname()
@@ -66,43 +52,34 @@ class Agent:
             *(self._incarnation, host_id(), system.machine, described, psutil.boot_time(), self._started, *_load()),
             cpus=self.inventory.cpus,
             memory=self.inventory.memory,
+            conf_digest=conf_digest(self.config.settings, self._node),
             devices=self.inventory.reported,
         )
         return self.spool.registration(facts)
 
-    def _beat(self) -> None:
-        if self.uplink.in_step:
-            self.uplink.send(Heartbeat(self.name, *_load()))
-        else:
-            self.uplink.register()
-        self.loop.after(heartbeat_interval(self.config.settings), self._beat)
-
-    def _forward(self, number: int, caller: Identity, knock: Knock) -> None:
-        if self.uplink.in_step:
-            self.uplink.send(link.Forwarded(number, caller, knock))
-        else:
-            self.door.drop(number)
-
-    def _drop_callers(self) -> None:
-        for number in list(self.door.callers):
-            self.door.drop(number)
+    def _heartbeat(self) -> Heartbeat:
+        return Heartbeat(self.name, *_load())
 
     def _receive(self, message: link.Downward) -> None:
-        if isinstance(message, Order):
-            self.spool.obey(message)
-        elif isinstance(message, link.Relayed):
-            self.door.answer(message.number, message.response, message.last)
-        elif isinstance(message, link.Reload):
-            self._reload()
-        elif isinstance(message, link.Quit):
-            self.running = False
+        match message:
+            case Order():
+                self.spool.obey(message)
+            case link.Timed():
+                self.spool.obey(message.by_clock(time.time()))
+            case link.Quit():
+                self.running = False
+            case _:
+                super()._receive(message)
 
-    def _reload(self) -> None:
-        try:
-            config = read_conf(self.config.path)
-            self.inventory.configure(find_node(config, self.name))
-            self.spool.configure(make_context(config, self.name, self.inventory.devices))
-            self.accelerator.configure(config)
-            self.config = config
-        except (Fatal, OSError) as error:
-            log.error("keeping the old configuration: %s", error)
+    def _configure(self, config: Config) -> None:
+        node = find_node(config, self.name)
+        self.inventory.configure(node)
+        self.spool.configure(make_context(config, self.name, self.inventory.devices))
+        super()._configure(config)
+        self._node = node
+        self._warn_of_shortfalls()
+
+    def _warn_of_shortfalls(self) -> None:
+        facts = NodeFacts(cpus=self.inventory.cpus, memory=self.inventory.memory)
+        for shortfall in shortfalls(self.config.settings, self._node, facts):
+            log.warning("%s", shortfall)

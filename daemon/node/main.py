@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 
+from batchyard.client.wire.loop import Loop
 from batchyard.daemon import process
 from batchyard.daemon.node import hardware
 from batchyard.daemon.node.agent import Agent
@@ -27,7 +28,7 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
     os.makedirs(spool, exist_ok=True)
     process.lock(os.path.join(spool, "slurmd.lock"))
     process.start_logging(flags, node_path(settings.node_log_file, node), settings.node_debug)
-    agent = Agent(config, node.name)
+    agent = Agent(Loop(), config, node.name)
     with process.pid_file(node_path(settings.node_pid_file, node)):
         log.info("slurmd has started, as the node %s", node.name)
         ready()

@@ -1,102 +1,114 @@
-"""A node's end of the link to the controller."""
+"""A host's end of its sessions with the controller, through which it also passes the calls at its door."""
 
 import os
 from collections.abc import Callable
 
-import zmq
-from zmq.utils.monitor import parse_monitor_message
-
-from batchyard.client.wire import curve
 from batchyard.client.wire.codec import PROTOCOL, Malformed, decoder
-from batchyard.client.wire.loop import Callback, Loop
+from batchyard.client.wire.door import Knock, Response
+from batchyard.client.wire.loop import Loop, Timer
 from batchyard.conf.records import Config
 from batchyard.daemon import link
+from batchyard.daemon.door import Door
+from batchyard.daemon.node.line import Line
 from batchyard.daemon.process import log
-from batchyard.sched.model.events import Registered
+from batchyard.sched.model.events import Heartbeat, Registered
+from batchyard.sched.model.job import Identity
+from batchyard.sched.model.node import heartbeat_interval
+from batchyard.sched.model.replies import UNREACHABLE, Refusal
 
-_REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-_decode_envelope, _decode_body = decoder(link.Envelope), decoder(link.Downward)
+_decode = decoder(link.Downward)
 
 
 class Uplink:
-    """`in_step` is true from the controller's welcome until the next gap or disconnection."""
+    """`on_message` gets each session's messages once and in order."""
 
     def __init__(
         self,
         loop: Loop,
         config: Config,
-        node: str,
+        name: str,
         registration: Callable[[], Registered],
+        heartbeat: Callable[[], Heartbeat],
         on_message: Callable[[link.Downward], object],
-        on_gap: Callback,
     ) -> None:
-        self.in_step = False
-        self._loop, self._config, self._node = loop, config, node
-        self._registration, self._on_message, self._on_gap = registration, on_message, on_gap
-        self._sequence = link.Sequence(os.urandom(8))
-        self._context = zmq.Context()
-        self._socket: curve.Socket | None = None
-        self._connected = self._complained = False
-        self._connect(0.01)
+        self.objection = ""  # the controller's, to the last registration
+        self._loop, self._registration, self._heartbeat, self._on_message = loop, registration, heartbeat, on_message
+        self._session, self._joined = link.Session(os.urandom(8)), False
+        self._problem, self._interval = "", heartbeat_interval(config.settings)
+        self._away = f"this host cannot reach the controller on {config.settings.controller_host}, or it is not running"
+        self._next_beat: Timer = loop.after(self._interval, self._beat)
+        self._door = Door(loop, config.path, "/node", self._forward, lambda number: self.send(link.CallerLeft(number)))
+        self._line = Line(loop, config, name, self._receive, self._start_over, self._complain)
 
     def send(self, message: link.Upward) -> None:
         """What is dropped here is in the next registration."""
-        if self._socket and self._connected:
-            self._socket.send(self._sequence.seal(message))
+        if self._joined:
+            self._line.send(self._session.seal(message))
 
     def register(self) -> None:
-        self.in_step = False
-        self._on_gap()
-        self.send(self._registration())
+        if self._joined:
+            self.send(self._registration())
 
     def close(self) -> None:
-        if self._socket:
-            self._socket.close(linger=200 if self._connected else 0)
-        self._context.destroy(linger=0)
+        self._line.close()
 
-    def _connect(self, pause: float) -> None:
-        if not (keys := link.read_keys(self._config)):
-            if pause > 1:
-                self._complain(
-                    f"waiting for the cluster key: copy the controller's to {link.key_paths(self._config)[0]}"
-                )
-            self._loop.after(pause, lambda: self._connect(min(2, pause * 1.2)))
-            return
-        address = link.endpoint(self._config, listening=False)
-        raw = curve.client(self._context, keys.server, keys.client, keys.client_secret)
-        raw.routing_id, raw.ipv6, raw.reconnect_ivl = self._node.encode(), "[" in address, 50
-        raw.reconnect_ivl_max = 400
-        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _REFUSALS
-        curve.Socket(self._loop, raw.get_monitor_socket(events), self._connection_changed)
-        raw.connect(address)
-        self._socket = curve.Socket(self._loop, raw, self._receive)
+    def _begin_session(self, joined: bool) -> None:
+        self._session, self._joined = link.Session(os.urandom(8)), joined
+        for number in list(self._door.callers):
+            self._door.drop(number)
 
-    def _connection_changed(self, frames: list[bytes]) -> None:
-        event = parse_monitor_message(frames)["event"]
-        self._connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
-        if event & _REFUSALS:
-            self._complain(f"the controller refused the handshake: is {link.KEY_FILE} the same on both hosts?")
-        self.register()
+    def _start_over(self) -> None:
+        """The controller answers a heartbeat in a session that it does not know with an invitation."""
+        self._begin_session(joined=False)
+        self._beat()
 
-    def _receive(self, frames: list[bytes]) -> None:
+    def _beat(self) -> None:
+        self._line.send(self._session.seal(self._heartbeat()))
+        self._next_beat.cancel()
+        self._next_beat = self._loop.after(self._interval, self._beat)
+
+    def _forward(self, number: int, caller: Identity, knock: Knock) -> None:
+        if self._joined:
+            self.send(link.Forwarded(number, caller, knock))
+        else:
+            self._door.answer(number, Response(Refusal(UNREACHABLE, self._problem or self._away)), True)
+
+    def _receive(self, data: bytes) -> None:
         try:
-            envelope: link.Envelope = _decode_envelope(frames[-1])
+            envelope = link.decode_envelope(data)
             if envelope.protocol != PROTOCOL:
-                raise Malformed(f"it speaks protocol {envelope.protocol}, and this node {PROTOCOL}")
-            message: link.Downward = _decode_body(envelope.body)
+                self._complain(
+                    f"the controller speaks protocol {envelope.protocol}, and this host {PROTOCOL}:"
+                    " install the same batchyard on both"
+                )
+                return
+            message: link.Downward = _decode(envelope.body)
         except Malformed as error:
             self._complain(f"cannot understand the controller: {error}")
             return
-        welcome = isinstance(message, link.Welcome)
-        in_order = self._sequence.follows(envelope, afresh=welcome)
-        if welcome:
-            self.in_step, self._complained = True, False
-        elif isinstance(message, link.Resync) or (self.in_step and not in_order):
-            self.register()
-        elif self.in_step or isinstance(message, link.Quit | link.Reload):
+        if envelope.session != self._session.name:
+            return
+        if isinstance(message, link.Invite):
+            self._begin_session(joined=True)
+            self.send(link.Join(message.invitation, self._registration()))
+        elif not self._session.follows(envelope):
+            self._start_over()
+        elif isinstance(message, link.Relayed):
+            self._door.answer(message.number, message.response, message.last)
+        elif isinstance(message, link.Welcome):
+            self._welcomed(message)
+        else:
             self._on_message(message)
 
-    def _complain(self, text: str) -> None:
-        if not self._complained:
-            self._complained = True
-            log.error("%s", text)
+    def _welcomed(self, welcome: link.Welcome) -> None:
+        if welcome.objection and welcome.objection != self.objection:
+            log.error("the controller will not use this host: %s", welcome.objection)
+        self._problem, self.objection = "", welcome.objection
+        if welcome.heartbeat != self._interval:
+            self._interval = welcome.heartbeat
+            self._beat()
+
+    def _complain(self, problem: str) -> None:
+        if problem != self._problem:
+            self._problem = problem
+            log.error("%s", problem)

@@ -2,16 +2,18 @@
 
 from batchyard.sched.jobs import dependencies, mail, transitions, waiting
 from batchyard.sched.model.calls import Scope
-from batchyard.sched.model.events import Retire
+from batchyard.sched.model.events import Retire, SaveStep
 from batchyard.sched.model.job import Exit, Job, Kind, State
 from batchyard.sched.model.replies import Ended, JobUpdate
-from batchyard.sched.model.step import EPILOG, PROLOG
+from batchyard.sched.model.step import BATCH, EPILOG, PROLOG
 from batchyard.sched.steps import granting, running
 from batchyard.sched.world import World
 
 _LIMIT_MAILS = (50, 80, 90)  # percent of the time limit
 _EARLIEST_WARNING = 10  # seconds after the start
 _AFTER_RESTART = 30  # seconds that finished jobs stay, so that the commands that wait on them can come back
+_RECHECK = 30  # seconds
+_MOMENTS = ("submit_time", "eligible_time", "start_time", "end_time", "suspend_time")
 
 
 def settle(world: World) -> None:
@@ -20,6 +22,23 @@ def settle(world: World) -> None:
         for job_id, changed in batch.items():
             if job := world.jobs.get(job_id):
                 _advance(world, job, changed)
+
+
+def shift_clock(world: World, seconds: float) -> None:
+    """The clock was set. What has happened moves with it, so durations stay; --begin and --deadline do not."""
+    world.now += seconds
+    world.boot_time += seconds
+    world.abandoned = {job: time + seconds for job, time in world.abandoned.items()}
+    for job in world.jobs.values():
+        for name in _MOMENTS + ("not_before",) * (job.not_before != job.spec.begin):
+            if time := getattr(job, name):
+                setattr(job, name, time + seconds)
+        world.save(job)
+        world.revisit(job.id)
+    for allocation in world.allocations.values():
+        for step in allocation.steps.values():
+            step.start_time += seconds
+            world.effects.append(SaveStep(step))
 
 
 def job_update(world: World, job: Job) -> JobUpdate:
@@ -87,8 +106,17 @@ def _run(world: World, job: Job) -> float | None:
         granting.retry_waiting(world, job)
     deadline = running.job_deadline(world, job)
     if 0 < deadline <= world.now:
+        if _may_have_ended_in_time(world, job):
+            return world.now + _RECHECK
         transitions.end(world, job, State.TIMEOUT, "TimeLimit")
     return min(filter(None, (deadline, _alert(world, job))), default=None)
+
+
+def _may_have_ended_in_time(world: World, job: Job) -> bool:
+    """Supervisors keep the limit too. So while the node that runs the job's script is away, its word can wait."""
+    steps = world.allocations[job.id].steps.values()
+    deciding = (name for step in steps if step.id == BATCH or step.spec.ends_job for name in step.unfinished)
+    return any(name in world.fleet.nodes and not world.fleet.nodes[name].responding for name in deciding)
 
 
 def _alert(world: World, job: Job) -> float | None:

@@ -19,23 +19,24 @@ from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.orders import Forget, Launch, Steer
 from batchyard.sched.model.step import Result
 
-decode_envelope, decode_body = decoder(link.Envelope), decoder(link.Downward)
+decode_body = decoder(link.Downward)
 BEAT = 30
 
 
 class Node:
-    def __init__(self, name, socket, later, lifetime, on_welcome):
-        self.name, self.socket, self.later, self.lifetime, self.on_welcome = name, socket, later, lifetime, on_welcome
-        self.sequence, self.running, self.ended, self.in_step = link.Sequence(os.urandom(8)), set(), {}, False
+    def __init__(self, name, socket, later, lifetime, on_unknown):
+        self.name, self.socket, self.later, self.lifetime, self.on_unknown = name, socket, later, lifetime, on_unknown
+        self.session, self.running, self.ended, self.joined = link.Session(os.urandom(8)), set(), {}, 0
 
     def send(self, message):
-        self.socket.send(self.sequence.seal(message))
+        self.socket.send(self.session.seal(message))
 
-    def register(self):
-        self.in_step = False
-        self.send(
-            Registered(self.name, NodeFacts("boot", start_time=1), tuple(self.running), tuple(self.ended.values()))
-        )
+    def ask_to_join(self):
+        self.session, self.joined = link.Session(os.urandom(8)), 0
+        self.send(Heartbeat(self.name))
+
+    def registration(self):
+        return Registered(self.name, NodeFacts("boot", start_time=1), tuple(self.running), tuple(self.ended.values()))
 
     def beat(self):
         self.send(Heartbeat(self.name))
@@ -49,17 +50,19 @@ class Node:
 
     def receive(self):
         while self.socket.get(zmq.EVENTS) & zmq.POLLIN:
-            envelope = decode_envelope(self.socket.recv())
+            envelope = link.decode_envelope(self.socket.recv())
+            if envelope.session != self.session.name:
+                continue
             message = decode_body(envelope.body)
-            welcome = isinstance(message, link.Welcome)
-            in_order = self.sequence.follows(envelope, afresh=welcome)
-            self.in_step |= welcome
-            if welcome:
-                self.on_welcome(envelope.start)
-            if isinstance(message, link.Resync) or (self.in_step and not in_order):
-                self.register()
-            elif self.in_step:
-                self.obey(message)
+            if isinstance(message, link.Invite):
+                if self.joined:
+                    self.on_unknown(self)
+                self.session, self.joined = link.Session(os.urandom(8)), time.monotonic()
+                self.send(link.Join(message.invitation, self.registration()))
+            elif not self.session.follows(envelope):
+                self.ask_to_join()
+            else:
+                self.obey(message.order if isinstance(message, link.Timed) else message)
 
     def obey(self, order):
         if isinstance(order, Launch) and (key := order.step.key) not in self.running and key not in self.ended:
@@ -69,6 +72,8 @@ class Node:
             self.end(order.key)
         elif isinstance(order, Forget):
             self.ended.pop(order.key, None)
+        elif isinstance(order, link.Reload):
+            self.send(self.registration())
 
 
 def main(conf, first, count, lifetime):
@@ -79,22 +84,23 @@ def main(conf, first, count, lifetime):
     def later(seconds, node, action):
         heapq.heappush(timers, (time.monotonic() + seconds, random.random(), node, action))
 
-    controllers = set()
-
-    def welcomed(controller):
-        """A real node registers as soon as it has reconnected. These learn of a restart from the first of them."""
-        if controllers and controller not in controllers:
+    def unknown(first):
+        """A real node asks to join as soon as it has reconnected. These learn of a restart from the first of them."""
+        nonlocal restarted
+        if first.joined > restarted:
+            restarted = time.monotonic()
             for node in by_fd.values():
-                later(0, node, node.register)
-        controllers.add(controller)
+                if node is not first:
+                    later(0, node, node.ask_to_join)
 
+    restarted = 0
     for conf_node in config.nodes[first : first + count]:
         socket = curve.client(context, keys.server, keys.client, keys.client_secret)
         socket.routing_id, socket.reconnect_ivl = conf_node.name.encode(), 2000
         socket.connect(link.endpoint(config, listening=False))
-        node = by_fd[socket.fileno()] = Node(conf_node.name, socket, later, lifetime, welcomed)
+        node = by_fd[socket.fileno()] = Node(conf_node.name, socket, later, lifetime, unknown)
         poller.register(socket.fileno(), select.EPOLLIN)
-        later(0, node, node.register)
+        later(0, node, node.ask_to_join)
         later(random.uniform(1, BEAT), node, node.beat)
     while True:
         for fd, _ in poller.poll(max(0, timers[0][0] - time.monotonic())):
