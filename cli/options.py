@@ -25,6 +25,7 @@ class Option:
     variables: tuple[str, ...] = ()  # in the environment; the first that is set counts
     no_effect: str = ""  # why: accepted with a warning
     refused: str = ""  # why
+    ours: bool = False  # Slurm lacks it, so it is spelt in full and makes no prefix of Slurm's ambiguous
 
     def read(self, text: str | None) -> Any:
         if not self.value:
@@ -135,7 +136,7 @@ class Command:
         return option, _next_word(rest, f"option '--{option.name}' requires an argument")
 
     def _by_prefix(self, prefix: str, word: str) -> Option:
-        matches = {option.name: option for name, option in self.by_name.items() if name.startswith(prefix)}
+        matches = {each.name: each for name, each in self.by_name.items() if name.startswith(prefix) and not each.ours}
         if len(matches) > 1:
             listed = " ".join(f"'--{name}'" for name in matches)
             raise UsageError(f"option '{word}' is ambiguous; possibilities: {listed}")
