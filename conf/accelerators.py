@@ -28,6 +28,7 @@ TPU = Kind("tpu", "TPU_VISIBLE_CHIPS", detectors=("tpu",))
 
 KINDS = (NVIDIA, AMD, INTEL, OPENCL, NEURON, TPU)
 DEVICE_NAMES = tuple(dict.fromkeys(kind.name for kind in KINDS))  # these have indexes even without a File
+DETECTED = {detector: kind for kind in KINDS for detector in kind.detectors}
 VARIABLES = (*(kind.variable for kind in KINDS), "HIP_VISIBLE_DEVICES", "TPU_CHIPS_PER_HOST_BOUNDS", "TPU_HOST_BOUNDS")
 TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}  # the only numbers of chips that one process can use
 

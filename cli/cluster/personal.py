@@ -1,6 +1,7 @@
 """The cluster that starts by itself when there is no configuration: this machine, for this user alone."""
 
 import subprocess
+from collections import Counter
 
 from batchyard.cli.cluster import daemons
 from batchyard.cli.cluster.folder import Folder, installed
@@ -19,7 +20,7 @@ def describe_machine(folder: Folder, port: int = 0, constrain: bool = False, ext
         f"{line} NodeAddr=127.0.0.1",
     ]
     folder.path.chmod(0o700)
-    folder.write(lines, ["AutoDetect=nvml"] * ("Gres" in facts), port, constrain, private=True)
+    folder.write(lines, ["AutoDetect=full"] * ("Gres" in facts), port, constrain, private=True)
 
 
 def start_personal(console: Console) -> None:
@@ -32,5 +33,7 @@ def start_personal(console: Console) -> None:
         if daemons.start(config):
             hardware = [node.hardware for node in config.nodes]
             cpus, memory = sum(each.cpus for each in hardware), sum(each.memory for each in hardware)
-            size = f"{cpus} CPUs, {memory >> 10} GiB, {sum(len(each.devices) for each in hardware)} GPUs"
+            devices = Counter(device.name for each in hardware for device in each.devices)
+            size = f"{cpus} CPUs, {memory >> 10} GiB, {devices.pop('gpu', 0)} GPUs"
+            size += "".join(f", {count} {name}" for name, count in devices.items())
             console.info(f"started your personal cluster ({size}) in {folder.path}; `batchyard down` stops it")

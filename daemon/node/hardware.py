@@ -1,98 +1,105 @@
-"""What this machine really has."""
+"""What this machine really has, in the terms of Slurm's conf files."""
 
-import glob
 import os
-import re
 from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
-import psutil
-from msgspec.structs import replace
+from batchyard.conf import ranges
+from batchyard.conf.accelerators import AMD, DETECTED, KINDS, NVIDIA
+from batchyard.conf.records import Config, Device, Hardware, NodeConf
+from batchyard.daemon.node.detection import census, limits, listed, matching, prober, system, visibility
+from batchyard.daemon.node.detection.card import Survey
+from batchyard.daemon.node.detection.census import Census
 
-from batchyard.conf.records import Config, Device, NodeConf
-
-_DRIVER_FILES = "/proc/driver/nvidia/gpus/*/information"
+_ALL_DETECTORS = [kind.detectors[0] for kind in KINDS if kind.detectors]
+_BUILT_IN_MEMORY = 2048  # MiB; an AMD GPU with no more is taken for a processor's own graphics
 
 
 def cpu_order() -> list[tuple[int, int, int]]:
     """The socket, core and number of each CPU that this process may use, in the order of Slurm's CPU ids."""
 
-    def read(cpu: int, name: str) -> int:
-        try:
-            with open(f"/sys/devices/system/cpu/cpu{cpu}/topology/{name}") as file:
-                return int(file.read())
-        except (OSError, ValueError):
-            return cpu if name == "core_id" else 0
+    def read(cpu: int, name: str, default: int) -> int:
+        text = system.text(system.path(f"/sys/devices/system/cpu/cpu{cpu}/topology/{name}"))
+        return int(text) if text.isdecimal() else default
 
-    return sorted((read(cpu, "physical_package_id"), read(cpu, "core_id"), cpu) for cpu in os.sched_getaffinity(0))
+    cpus = os.sched_getaffinity(0)
+    return sorted((read(cpu, "physical_package_id", 0), read(cpu, "core_id", cpu), cpu) for cpu in cpus)
 
 
-def _gpu(index: int, model: str, minor: int, uuid: str) -> Device:
-    kind = re.sub(r"[^a-z0-9.-]+", "_", model.lower()).strip("_")
-    return Device("gpu", kind, index, (f"/dev/nvidia{minor}",), flags=("nvidia_gpu_env",), uuid=uuid)
+def detectors(node: NodeConf) -> list[str]:
+    """Those of the node's AutoDetect that could find something that it offers."""
+    devices = node.hardware.devices
+    wanted = {"off": [], "full": _ALL_DETECTORS}.get(node.autodetect, [node.autodetect])
+    real = any(file.startswith(str(system.path("/dev/nvidia"))) for device in devices for file in device.files)
+    if not wanted and real and NVIDIA.variable in os.environ:  # only the driver knows which files that names
+        wanted = ["nvml"]
+    return [detector for detector in wanted if any(device.name == DETECTED[detector].name for device in devices)]
 
 
-def _gpus_from_nvml() -> list[Device]:
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        try:
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            return [
-                _gpu(
-                    index, pynvml.nvmlDeviceGetName(h), pynvml.nvmlDeviceGetMinorNumber(h), pynvml.nvmlDeviceGetUUID(h)
-                )
-                for index, h in enumerate(handles)
-            ]
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        return []
+def stand_ins(config: Config | None) -> Survey:
+    path = Path(config.path).with_name(listed.FILE) if config else None
+    return {"nvml": listed.read(path)} if path and path.exists() else {}
 
 
-def gpus_from_driver(pattern: str = _DRIVER_FILES) -> list[Device]:
-    """The folders are named by PCI address, which is also NVML's order."""
-    gpus: list[Device] = []
-    for path in sorted(glob.glob(pattern)):
-        with open(path, errors="replace") as file:
-            facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in file)}
-        if facts.get("Device Minor", "").isdecimal():
-            gpus.append(_gpu(len(gpus), facts.get("Model", ""), int(facts["Device Minor"]), facts.get("GPU UUID", "")))
-    return gpus
-
-
-def detect_gpus() -> list[Device]:
-    # A container sees all the host's cards in /proc, but has the files of only its own.
-    found = _gpus_from_nvml() or [gpu for gpu in gpus_from_driver() if os.path.exists(gpu.files[0])]
-    return [replace(gpu, index=index) for index, gpu in enumerate(found)]
+def match(node: NodeConf, cards: Census) -> tuple[tuple[Device, ...], Census]:
+    return matching.match(node.hardware.devices, cards, partial(_cores, node.hardware, cpu_order() if cards else []))
 
 
 def devices_of(node: NodeConf, config: Config | None = None) -> tuple[Device, ...]:
-    """The configured devices. Under AutoDetect, each GPU without a file takes that of a card of its type."""
-    devices = node.hardware.devices
-    if node.autodetect == "off" or all(device.files for device in devices if device.name == "gpu"):
-        return devices
-    spare = [gpu for gpu in detect_gpus() if not any(gpu.files[0] in device.files for device in devices)]
+    """The configured devices, as detection completes them now."""
+    return match(node, census.updated({}, stand_ins(config) or prober.survey(detectors(node))))[0]
 
-    def complete(device: Device) -> Device:
-        card = next((gpu for gpu in spare if device.type.lower() in gpu.type), None)
-        if device.name != "gpu" or device.files or not card:
-            return device
-        spare.remove(card)
-        return replace(card, type=device.type, flags=device.flags or card.flags)
 
-    return tuple(map(complete, devices))
+def _cores(hardware: Hardware, order: list[tuple[int, int, int]], cpus: Sequence[int]) -> tuple[int, ...]:
+    """None where all would be, since that says nothing."""
+    count, near = hardware.sockets * hardware.cores_per_socket, set(cpus)
+    real = {core: index for index, core in enumerate(dict.fromkeys(cpu[:2] for cpu in order))}
+    if len(real) == count:
+        cores = {real[cpu[:2]] for cpu in order if cpu[2] in near}
+    else:  # the conf has another shape, and its CPUs are laid over the real ones in order
+        width = max(1, hardware.cpus // count)
+        cores = {cpu // width for cpu in range(hardware.cpus) if order[cpu % len(order)][2] in near}
+    return tuple(sorted(cores)) if len(cores) < count else ()
+
+
+def gres_line(device: Device) -> str:
+    facts = {
+        "Name": device.name,
+        "Type": device.type or "(null)",
+        "Count": 1,
+        "Index": device.index,
+        "File": ",".join(device.files),
+        "Cores": ranges.format_ids(device.cores),
+        "Links": ",".join(map(str, device.links)),
+        "Flags": ",".join(device.flags),
+        "Model": device.model,
+        "Memory": device.memory or "",
+        "UUID": device.uuid,
+        "Withdrawn": device.fault and f'"{device.fault}"',
+    }
+    return " ".join(["Gres", *(f"{key}={value}" for key, value in facts.items() if value != "")])
 
 
 def node_line() -> str:
     """This machine as a line of slurm.conf."""
-    cpus = cpu_order()
-    sockets, cores = len({socket for socket, _, _ in cpus}), len({cpu[:2] for cpu in cpus})
-    if len(cpus) % cores or cores % sockets:  # uneven, as with efficiency cores or a partial cpuset
-        sockets, cores = 1, len(cpus)
-    gres = ",".join(f"gpu:{kind}:{count}" for kind, count in Counter(gpu.type for gpu in detect_gpus()).items())
+    order, cpus = cpu_order(), limits.cpus()
+    sockets, cores = len({socket for socket, _, _ in order}), len({cpu[:2] for cpu in order})
+    if cpus < len(order) or cpus % cores or cores % sockets:  # a quota, efficiency cores or a partial cpuset
+        sockets, cores = 1, cpus
+    offers = Counter(f"{device.name}:{device.model}".rstrip(":") for device in _worth_offering())
+    gres = ",".join(f"{offer}:{count}" for offer, count in offers.items())
     return (
-        f"NodeName={os.uname().nodename.partition('.')[0]} CPUs={len(cpus)} Boards=1 SocketsPerBoard={sockets}"
-        f" CoresPerSocket={cores // sockets} ThreadsPerCore={len(cpus) // cores}"
-        f" RealMemory={psutil.virtual_memory().total >> 20}" + f" Gres={gres}" * bool(gres)
+        f"NodeName={os.uname().nodename.partition('.')[0]} CPUs={cpus} Boards=1 SocketsPerBoard={sockets}"
+        f" CoresPerSocket={cores // sockets} ThreadsPerCore={cpus // cores}"
+        f" RealMemory={limits.memory()}" + f" Gres={gres}" * bool(gres)
     )
+
+
+def _worth_offering() -> list[Device]:
+    """A job that asks for a GPU should not get a processor's own graphics where there is a real card."""
+    found = [card.device for card in matching.cards_of(census.updated({}, prober.survey(_ALL_DETECTORS)))]
+    proper = [device for device in found if AMD.flag not in device.flags or not 0 < device.memory <= _BUILT_IN_MEMORY]
+    offered = proper if any(device.name == AMD.name for device in proper) else found
+    return [device for device in offered if not visibility.is_hidden(device)]

@@ -1,20 +1,103 @@
 """What a node really has, for as long as its daemon runs."""
 
-import psutil
+import os
+from pathlib import Path
+
+import msgspec
 
 from batchyard.client.wire.loop import Callback, Loop
-from batchyard.conf.records import Config, NodeConf
+from batchyard.conf.records import Config, Device, NodeConf, Settings
 from batchyard.daemon.node import hardware
+from batchyard.daemon.node.detection import census, limits, prober, visibility
+from batchyard.daemon.node.detection.card import Survey
+from batchyard.daemon.node.detection.census import Census
+from batchyard.daemon.node.setup import node_path
+from batchyard.daemon.process import log
+from batchyard.daemon.step.context import entry_key
+from batchyard.sched.model.node import heartbeat_interval
+
+_CENSUS = "cards.json"  # in the spool
 
 
 class Inventory:
     """`on_change` is called when `devices` has changed by itself."""
 
     def __init__(self, loop: Loop, node: NodeConf, on_change: Callback, config: Config | None = None) -> None:
-        self._loop, self._on_change = loop, on_change
+        self._loop, self._on_change, self._prober = loop, on_change, prober.Prober(loop)
+        self._spool = Path(node_path(config.settings.spool_dir, node)) if config else None
+        self._census, self._watching = self._recall(), False
+        self._survey = {} if hardware.stand_ins(config) else prober.survey(hardware.detectors(node))
+        self.devices: tuple[Device, ...] = ()
         self.configure(node, config)
 
+    @property
+    def reported(self) -> tuple[Device, ...]:
+        return () if self.devices == self._node.hardware.devices else self.devices
+
     def configure(self, node: NodeConf, config: Config | None = None) -> None:
-        self.cpus, self.memory = len(hardware.cpu_order()), psutil.virtual_memory().total >> 20
-        self.devices = hardware.devices_of(node)
-        self.reported = () if self.devices == node.hardware.devices else self.devices
+        """Goes by the last survey. A detector that is new to it answers through `on_change`."""
+        stand_ins = hardware.stand_ins(config)
+        self._node, self._interval = node, heartbeat_interval(config.settings if config else Settings())
+        self._detectors = [] if stand_ins else hardware.detectors(node)
+        self.cpus, self.memory = limits.cpus(), limits.memory()
+        unasked = not self._survey.keys() >= set(self._detectors)
+        self._survey = stand_ins or {name: self._survey.get(name, prober.UNASKED) for name in self._detectors}
+        self._settle(may_forget=True)
+        if self._detectors and not self._watching:
+            self._watching = True
+            self._loop.after(0 if unasked else self._interval, self._check)
+
+    def _check(self) -> None:
+        self._watching = bool(self._detectors)
+        if self._watching:
+            self._prober.ask(self._detectors, self._checked)
+        else:
+            self._prober.dismiss()
+
+    def _checked(self, survey: Survey) -> None:
+        self._loop.after(self._interval, self._check)
+        before = self.devices
+        if list(survey) == self._detectors and survey != self._survey:
+            self._survey = survey
+            self._settle(may_forget=False)
+        if any(device.fault and not visibility.is_hidden(device) for device in self.devices):
+            self._prober.dismiss()  # a card that is held open cannot be reset, and NVML sees no new one
+        if self.devices != before:
+            self._on_change()
+
+    def _settle(self, may_forget: bool) -> None:
+        devices, cards = hardware.match(self._node, census.updated(self._census, self._survey))
+        if may_forget and self._census and self._idle():
+            afresh = hardware.match(self._node, census.updated({}, self._survey))
+            if _faults(afresh[0]) < max(1, _faults(devices)):  # cards were replaced, or sliced anew
+                devices, cards = afresh
+        faults = [device.fault for device in self.devices] + [""] * len(devices)
+        for configured, device, fault in zip(self._node.hardware.devices, devices, faults, strict=False):
+            if device.fault != fault:
+                state = f"withdrawn: {device.fault}" if device.fault else "well again"
+                log.warning("%s %d is %s", device.name, configured.index, state)
+        self.devices = devices
+        if cards != self._census:
+            self._census = cards
+            self._remember()
+
+    def _idle(self) -> bool:
+        return not self._spool or not any(map(entry_key, os.listdir(self._spool)))
+
+    def _recall(self) -> Census:
+        try:
+            return msgspec.json.decode((self._spool / _CENSUS).read_bytes(), type=Census) if self._spool else {}
+        except (OSError, msgspec.DecodeError):
+            return {}
+
+    def _remember(self) -> None:
+        if self._spool:
+            try:
+                (fresh := self._spool / f"{_CENSUS}.new").write_bytes(msgspec.json.encode(self._census))
+                fresh.replace(self._spool / _CENSUS)
+            except OSError as error:
+                log.error("cannot note the order of the devices in %s: %s", self._spool, error.strerror)
+
+
+def _faults(devices: tuple[Device, ...]) -> int:
+    return sum(bool(device.fault) for device in devices)

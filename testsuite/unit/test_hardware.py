@@ -1,30 +1,230 @@
-"""Finding a machine's GPUs."""
+"""Finding a machine's accelerators and limits. NVML is a stand-in, behind the real binding."""
 
-from batchyard.conf.records import Device, Hardware, NodeConf
+import os
+
+import pytest
+from stand_in import GPU_IS_LOST, NO_PERMISSION, SWITCH, Machine
+
+import atf
+from batchyard.client.wire.loop import Loop, Timer
+from batchyard.conf import accelerators
+from batchyard.conf.records import Config, Device, Hardware, NodeConf
 from batchyard.daemon.node import hardware
-from batchyard.daemon.node.hardware import gpus_from_driver
+from batchyard.daemon.node.detection import census, limits, prober
+from batchyard.daemon.process import Fatal
+
+V100, A100 = "Tesla V100-SXM2-16GB", "NVIDIA A100-SXM4-40GB"
 
 
-def test_gpus_are_read_from_the_driver_s_files_in_bus_order(tmp_path):
-    for bus, model, minor in (("0000:81:00.0", "Tesla T4", 0), ("0000:01:00.0", "NVIDIA A100-SXM4-80GB", 3)):
-        (tmp_path / bus).mkdir()
-        (tmp_path / bus / "information").write_text(
-            f"Model: \t\t {model}\nGPU UUID: \t GPU-{minor}\nDevice Minor: \t {minor}\n"
-        )
-    gpus = gpus_from_driver(f"{tmp_path}/*/information")
-    assert [(gpu.index, gpu.type, gpu.files, gpu.uuid) for gpu in gpus] == [
-        (0, "nvidia_a100-sxm4-80gb", ("/dev/nvidia3",), "GPU-3"),
-        (1, "tesla_t4", ("/dev/nvidia0",), "GPU-0"),
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    for name in accelerators.VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    machine = Machine(tmp_path, monkeypatch)
+    for cpu in range(8):  # two sockets of two cores, with the second threads last
+        machine.write(f"sys/devices/system/cpu/cpu{cpu}/topology/physical_package_id", cpu // 2 % 2)
+        machine.write(f"sys/devices/system/cpu/cpu{cpu}/topology/core_id", cpu % 2)
+    return machine
+
+
+def node(*devices, autodetect="nvml"):
+    devices = tuple(Device("gpu", each, at) if isinstance(each, str) else each for at, each in enumerate(devices))
+    shape = Hardware(cpus=8, sockets=2, cores_per_socket=2, threads_per_core=2, devices=devices)
+    return NodeConf("n", "n", "n", hardware=shape, autodetect=autodetect)
+
+
+def files(machine, device):
+    return [file.removeprefix(f"{machine.root}/dev/") for file in device.files]
+
+
+def offered(devices):
+    """What a job that took all that is not withdrawn would be told."""
+    return accelerators.variables(devices, [each for each in devices if not each.fault], [])
+
+
+def test_nvml_describes_each_card(machine):
+    machine.nvidia(V100, "GPU-a", minor=2, cpus=0b00110011, links=[2, 2, 3])
+    machine.nvidia(V100, "GPU-b", minor=0, cpus=0b11001100, links=[1, 1])
+    machine.nvidia("Tesla T4", "GPU-c", minor=1, gib=15, cpus=0xFF, links=[1])
+    devices = hardware.devices_of(node("T4", "v100", ""))
+    assert [(d.type, d.index, d.model, d.memory, d.uuid, files(machine, d), d.cores, d.links) for d in devices] == [
+        ("T4", 2, "tesla_t4", 15360, "GPU-c", ["nvidia1"], (), (-1, 1, 0)),
+        ("v100", 0, "tesla_v100-sxm2-16gb", 16384, "GPU-a", ["nvidia2"], (0, 1), (1, -1, 2)),
+        ("", 1, "tesla_v100-sxm2-16gb", 16384, "GPU-b", ["nvidia0"], (2, 3), (0, 2, -1)),
+    ]
+    assert offered(devices[:1]) == {"CUDA_VISIBLE_DEVICES": "2", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    assert " Cores=0-1 Links=1,-1,2 Flags=nvidia_gpu_env " in hardware.gres_line(devices[1])
+
+
+def test_cards_on_a_switch_are_all_linked(machine):
+    for minor in range(2):
+        machine.nvidia(A100, f"GPU-{minor}", minor, links=[SWITCH] * 12)
+    assert [device.links for device in hardware.devices_of(node("", ""))] == [(-1, 12), (12, -1)]
+
+
+@pytest.mark.parametrize("autodetect", ["nvml", "nvidia"])
+def test_the_driver_s_files_serve_without_nvml(machine, autodetect):
+    machine.nvidia(V100, "GPU-a", minor=3)
+    machine.nvidia(V100, "GPU-of-another-container", minor=1)
+    machine.nvidia("Tesla T4", "GPU-????????-????", minor=0)
+    (machine.root / "dev/nvidia1").unlink()
+    machine.write("sys/bus/pci/devices/0000:01:00.0/local_cpulist", "2-3,6-7\n")
+    if autodetect == "nvml":
+        machine.tell(0, cards=None)
+    devices = hardware.devices_of(node("", "", "", autodetect=autodetect))
+    assert [(d.index, d.model, d.uuid, files(machine, d), d.cores, d.fault) for d in devices] == [
+        (0, "tesla_v100-sxm2-16gb", "GPU-a", ["nvidia3"], (2, 3), ""),
+        (1, "tesla_t4", "", ["nvidia0"], (), ""),
+        (2, "", "", [], (), "detection found no such gpu"),
     ]
 
 
-def test_a_configured_gpu_takes_a_detected_card_of_its_type(monkeypatch):
-    cards = [Device("gpu", "tesla_t4", 0, ("/dev/nvidia1",)), Device("gpu", "nvidia_a100", 1, ("/dev/nvidia0",))]
-    monkeypatch.setattr(hardware, "detect_gpus", lambda: cards)
-    wanted = Hardware(devices=(Device("gpu", "A100", 0), Device("gpu", "t4", 1)))
-    devices = hardware.devices_of(NodeConf("n", "n", "n", hardware=wanted, autodetect="nvml"))
-    assert [(each.type, each.index, each.files) for each in devices] == [
-        ("A100", 1, ("/dev/nvidia0",)),
-        ("t4", 0, ("/dev/nvidia1",)),
+def test_a_forbidden_card_is_not_counted_and_a_lost_one_leaves_only_uuids(machine):
+    first, second = machine.nvidia(V100, "GPU-a", 0), machine.nvidia(V100, "GPU-b", 1)
+    machine.tell(first, error=NO_PERMISSION)
+    machine.tell(second, minor=None)
+    devices = hardware.devices_of(node(""))
+    assert (files(machine, devices[0]), offered(devices)["CUDA_VISIBLE_DEVICES"]) == (["nvidia1"], "0")
+    machine.tell(first, error=GPU_IS_LOST)
+    assert offered(hardware.devices_of(node("")))["CUDA_VISIBLE_DEVICES"] == "GPU-b"
+
+
+def test_gres_conf_picks_cards_and_goes_before_detection(machine):
+    for minor, name in enumerate([A100, "NVIDIA A10", A100]):
+        machine.nvidia(name, f"GPU-{minor}", minor, cpus=0b11)
+    stated = Device("gpu", files=(f"{machine.root}/dev/nvidia2",), cores=(3,), flags=("opencl_env",))
+    absent = Device("gpu", files=("/dev/nvidia7",))
+    devices = hardware.devices_of(node("a10", stated, absent))
+    assert [(d.uuid, d.cores, d.fault) for d in devices] == [
+        ("GPU-1", (0, 1), ""),
+        ("GPU-2", (3,), ""),
+        ("", (), "detection found no such gpu at /dev/nvidia7"),
     ]
-    assert hardware.node_line().endswith(" Gres=gpu:tesla_t4:1,gpu:nvidia_a100:1")
+    assert offered(devices[1:]) == {"GPU_DEVICE_ORDINAL": "2"}
+
+
+def test_mig_slices_take_the_place_of_their_card(machine):
+    sliced = machine.nvidia(A100, "GPU-a", minor=1, gib=40)
+    machine.nvidia(A100, "GPU-b", minor=0, gib=40)
+    machine.slice_up(sliced, 1, A100, {"MIG-x": "3g.20gb", "MIG-y": "1g.5gb"})
+    devices = hardware.devices_of(node("a100", "1g.5gb", "nvidia_a100_3g.20gb"))
+    assert [(d.uuid, d.model, d.memory, files(machine, d)) for d in devices] == [
+        ("GPU-b", "nvidia_a100-sxm4-40gb", 40960, ["nvidia0"]),
+        ("MIG-y", "nvidia_a100-sxm4-40gb_1g.5gb", 5120, ["nvidia1", *(f"nvidia-caps/nvidia-cap2{n}" for n in "01")]),
+        ("MIG-x", "nvidia_a100-sxm4-40gb_3g.20gb", 20480, ["nvidia1", *(f"nvidia-caps/nvidia-cap1{n}" for n in "01")]),
+    ]
+    assert offered(devices)["CUDA_VISIBLE_DEVICES"] == "MIG-y,MIG-x,GPU-b"
+
+
+def test_only_what_the_daemon_s_own_variable_names_is_offered(machine, monkeypatch):
+    for minor, uuid in enumerate(["GPU-aa1", "GPU-aa2", "GPU-bb3"]):
+        machine.nvidia(V100, uuid, minor)
+    cards = census.updated({}, prober.survey(["nvml"]))
+    for value, expected in {
+        "2,1": "1,2",
+        "GPU-bb3, GPU-aa1": "GPU-aa1,GPU-bb3",
+        "GPU-b,0": "GPU-aa1,GPU-bb3",
+        "GPU-gone,GPU-b": "GPU-bb3",
+        "GPU-aa": None,
+        "1,7,0": "1",
+        "1,-1,0": "1",
+        "": None,
+        "NoDevFiles": None,
+    }.items():
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
+        assert offered(hardware.match(node("", "", ""), cards)[0]).get("CUDA_VISIBLE_DEVICES") == expected, value
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"), [("uuid1,uuid2", "uuid1,uuid2"), ("4,5,6,7", "4,5,6"), ("2", "2"), ("", None)]
+)
+def test_the_variable_counts_without_detection_too(machine, monkeypatch, value, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
+    assert offered(hardware.devices_of(node("", "", "", autodetect="off"))).get("CUDA_VISIBLE_DEVICES") == expected
+
+
+def test_an_index_keeps_its_card_when_an_earlier_one_vanishes(machine, monkeypatch):
+    cards = [machine.nvidia(V100, f"GPU-{minor}", minor) for minor in range(3)]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    _, known = hardware.match(node(""), census.updated({}, prober.survey(["nvml"])))
+    machine.plug(cards[1:])
+    devices, _ = hardware.match(node(""), census.updated(known, prober.survey(["nvml"])))
+    assert offered(devices)["CUDA_VISIBLE_DEVICES"] == "GPU-1"
+
+
+def test_a_driver_that_hangs_fails_only_its_own_cards(machine, monkeypatch):
+    machine.nvidia(V100, "GPU-a", 0)
+    machine.neuron(0)
+    known = census.updated({}, prober.survey(["nvml", "nrt"]))
+    machine.tell(0, hang="")
+    loop, answers, timers = Loop(), {}, []
+    monkeypatch.setattr(loop, "after", lambda _, callback: timers.append(callback) or Timer(callback))
+    prober.Prober(loop).ask(["nvml", "nrt"], answers.update)
+    atf.wait_for_file(machine.root / "nvml/0/hung", fatal=True)
+    loop.turn()
+    timers[0]()  # patience runs out
+    assert [card.device.fault for cards in census.updated(known, answers).values() for card in cards] == [
+        *("the driver does not answer", "", "")
+    ]
+
+
+def test_amd_s_cards_are_read_from_sysfs(machine):
+    machine.amd("AMD Instinct MI210", unique=0xBEEF, linked=[2])
+    machine.write(f"{machine.amd('', linked=[1])}/ras/umc_err_count", "ue: 2\nce: 9\n")
+    devices = hardware.devices_of(node("mi210", "gfx90a", autodetect="rsmi"))
+    assert [(d.model, d.memory, d.uuid, files(machine, d), d.links, d.fault) for d in devices] == [
+        ("amd_instinct_mi210_gfx90a", 65536, "GPU-000000000000beef", ["dri/renderD128"], (-1, 1), ""),
+        ("amd_gfx90a", 65536, "", ["dri/renderD129"], (1, -1), "2 uncorrectable memory errors"),
+    ]
+
+
+def test_the_node_line_lists_every_kind_but_a_processor_s_own_graphics(machine, monkeypatch):
+    machine.amd("", gib=1)
+    machine.intel("0000:00:02.0", 140)
+    assert hardware.node_line().endswith(" Gres=gpu:amd_gfx90a:1")
+    machine.intel("0000:29:00.0", 141)
+    machine.neuron(0, cores=8)
+    machine.tpu(0, vfio=True)
+    monkeypatch.setenv("NEURON_RT_VISIBLE_CORES", "1-7")
+    line = hardware.node_line()
+    assert " CPUs=8 Boards=1 SocketsPerBoard=2 CoresPerSocket=2 ThreadsPerCore=2 " in line
+    assert line.endswith(" Gres=gpu:intel_0bd5:1,neuron:inferentia2:3,tpu:v5e:1")
+
+
+def test_each_maker_counts_its_own_gpus(machine):
+    makers = ("amd_gpu_env", "nvidia_gpu_env", "nvidia_gpu_env")
+    devices = [Device("gpu", index=index, flags=(flag,)) for index, flag in enumerate(makers)]
+    assert [device.index for device in hardware.devices_of(node(*devices, autodetect="off"))] == [0, 0, 1]
+
+
+def test_fake_gpus_conf_stands_in_for_detection(machine):
+    config = Config(path=f"{machine.root}/slurm.conf")
+    machine.write("fake_gpus.conf", "(null)|8|0-1|-1,2|/dev/a|GPU-a|amd_gpu_env\nk80|8|(null)|2,-1|/dev/b\n")
+    devices = hardware.devices_of(node("k80", Device("gpu", files=("/dev/a",)), autodetect="off"), config)
+    assert [(d.files, d.uuid, d.cores, d.links, d.flags) for d in devices] == [
+        (("/dev/b",), "", (), (-1, 2), ()),
+        (("/dev/a",), "GPU-a", (0, 1), (2, -1), ("amd_gpu_env",)),
+    ]
+    machine.write("fake_gpus.conf", "k80|8")
+    with pytest.raises(Fatal, match=r"'k80\|8' is not TYPE"):
+        hardware.devices_of(node(""), config)
+
+
+V1_CPU, V1_MEMORY = "cpu,cpuacct/app/cpu.cfs", "memory/app/memory.limit_in_bytes"
+
+
+@pytest.mark.parametrize(
+    ("version", "settings", "cpus", "memory"),
+    [
+        ("v2", {"app/cpu.max": "max 100000", "app/memory.max": "max"}, 8, None),
+        ("v2", {"app/cpu.max": "600000 100000", "cpu.max": "250000 100000", "memory.max": 64 << 20}, 2, 64),
+        ("v2", {"app/cpu.max": "6400000 100000"}, 8, None),
+        ("v1", {f"{V1_CPU}_quota_us": -1, f"{V1_CPU}_period_us": 100000, V1_MEMORY: 2**63 - 4096}, 8, None),
+        ("v1", {f"{V1_CPU}_quota_us": 30000, f"{V1_CPU}_period_us": 100000, V1_MEMORY: 96 << 20}, 1, 96),
+    ],
+)
+def test_a_container_s_limits_count(machine, version, settings, cpus, memory):
+    unlimited = limits.memory()
+    machine.cgroups(version, "app", settings)
+    assert (limits.cpus(), limits.memory()) == (cpus, memory or unlimited)

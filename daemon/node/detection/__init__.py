@@ -1,1 +1,1 @@
-"""Finds the accelerators of this machine."""
+"""Finds out what this machine has: its accelerators, and the limits of its container."""

@@ -1,0 +1,125 @@
+"""NVIDIA's GPUs, through NVML or from the driver's files in /proc."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pynvml
+from msgspec.structs import replace
+
+from batchyard.conf.accelerators import NVIDIA
+from batchyard.daemon.node.detection import system
+from batchyard.daemon.node.detection.card import SWITCH, Card, device, ecc_fault
+
+_MASK_WORDS = 128  # of 64 CPUs each
+_LOST = {
+    pynvml.NVML_ERROR_GPU_IS_LOST: "it has fallen off the bus",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "it needs a reset",
+}
+_start = functools.cache(pynvml.nvmlInit)  # once, since it takes seconds where no persistence daemon runs
+_peers_by_uuid: dict[str, dict[str, int]] = {}
+
+
+def from_proc() -> list[Card]:
+    """The folders are named by PCI address, which is also NVML's order."""
+    cards: list[Card] = []
+    for folder in sorted(system.path("/proc/driver/nvidia/gpus").glob("*")):
+        facts = system.table(folder / "information", ":")
+        file, uuid = system.path(f"/dev/nvidia{facts.get('Device Minor', '?')}"), facts.get("GPU UUID", "?")
+        # A container sees all the host's cards here, but has the files of only its own.
+        if file.exists() and "Yes" not in (facts.get("GPU Excluded"), facts.get("Blacklisted")):
+            gpu = device(NVIDIA, len(cards), facts.get("Model", ""), files=(str(file),), uuid=uuid * ("?" not in uuid))
+            cards.append(Card(gpu, folder.name, system.near_cpus(system.path("/sys/bus/pci/devices") / folder.name)))
+    return cards
+
+
+def from_nvml() -> list[Card]:
+    try:
+        _start()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError:
+        return from_proc()
+    cards: list[Card] = []
+    index, countable = 0, True
+    for number in range(count):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(number)
+            gpu = _gpu(handle, index)
+            sliced = _ask(pynvml.nvmlDeviceGetMigMode, handle, default=[0])[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+            cards += list(_slices(handle, gpu)) if sliced else [gpu]
+            index, countable = index + 1, countable and not sliced and gpu.device.fault not in _LOST.values()
+        except pynvml.NVMLError as error:
+            # CUDA skips a card that it may not open. Whether it counts a broken one, nobody can say.
+            countable &= error.value == pynvml.NVML_ERROR_NO_PERMISSION
+    return cards if countable else [card.named_by_uuid() for card in cards]
+
+
+def _ask(query: Callable[..., Any], *arguments: object, default: Any = None) -> Any:
+    """For the many things that some cards or drivers cannot tell."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return default
+
+
+def _gpu(handle: object, index: int) -> Card:
+    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+    address = _address(_ask(pynvml.nvmlDeviceGetPciInfo, handle))
+    if (minor := _ask(pynvml.nvmlDeviceGetMinorNumber, handle)) is None:
+        files = next((card.device.files for card in from_proc() if card.address == address), ())
+    else:
+        files = (str(system.path(f"/dev/nvidia{minor}")),)
+    mask = _ask(pynvml.nvmlDeviceGetCpuAffinity, handle, _MASK_WORDS, default=())
+    cpus = tuple(64 * place + bit for place, word in enumerate(mask) if word for bit in range(64) if word >> bit & 1)
+    if uuid not in _peers_by_uuid:
+        _peers_by_uuid[uuid] = Counter(_link_ends(handle))
+    gpu = device(NVIDIA, index, name, files=files, uuid=uuid, memory=_memory(handle), fault=_fault(handle))
+    return Card(gpu, address, cpus, _peers_by_uuid[uuid])
+
+
+def _address(pci: Any) -> str:
+    return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" if pci else ""
+
+
+def _memory(handle: object) -> int:
+    info = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    return int(info.total) >> 20 if info else 0
+
+
+def _link_ends(handle: object) -> Iterator[str]:
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        if _ask(pynvml.nvmlDeviceGetNvLinkState, handle, link):
+            if _ask(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link) == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+                yield SWITCH
+            elif pci := _ask(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link):
+                yield _address(pci)
+
+
+def _fault(handle: object) -> str:
+    """The volatile count starts again when the card is reset."""
+    try:
+        errors = pynvml.nvmlDeviceGetTotalEccErrors(
+            handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+        )
+    except pynvml.NVMLError as error:
+        return _LOST.get(error.value, "")
+    return ecc_fault(errors)
+
+
+def _slices(handle: object, gpu: Card) -> Iterator[Card]:
+    minors = system.table(system.path("/proc/driver/nvidia-caps/mig-minors"))
+    minor = "".join(gpu.device.files).rpartition("nvidia")[2]
+    for number in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        if part := _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, number):
+            instance = f"gpu{minor}/gi{pynvml.nvmlDeviceGetGpuInstanceId(part)}"
+            rights = (f"{instance}/access", f"{instance}/ci{pynvml.nvmlDeviceGetComputeInstanceId(part)}/access")
+            files = [system.path(f"/dev/nvidia-caps/nvidia-cap{minors[each]}") for each in rights if each in minors]
+            described = device(
+                *(NVIDIA, gpu.device.index, pynvml.nvmlDeviceGetName(part).replace(" MIG ", " ")),
+                files=(*gpu.device.files, *map(str, files)),
+                uuid=pynvml.nvmlDeviceGetUUID(part),
+                memory=_memory(part),
+                fault=gpu.device.fault,
+            )
+            yield replace(gpu, device=described, peers={}, parent=gpu.device.uuid)

@@ -1,0 +1,88 @@
+"""Puts questions to a probe, and never waits for it."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from batchyard.client.wire.loop import Loop
+from batchyard.daemon.node.detection.card import Finding, Survey
+
+PATIENCE = 30.0  # seconds; a driver may take several to wake each card
+UNASKED = Finding(error="it has not been looked for yet")
+_PROBE = "batchyard.daemon.node.detection.probe"
+
+
+class Prober:
+    """The probe stays between questions, since starting one costs far more than asking it."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._process: subprocess.Popen[bytes] | None = None
+        self._link: socket.socket | None = None
+
+    def ask(self, detectors: Sequence[str], answer: Callable[[Survey], object]) -> None:
+        """One question at a time."""
+        order = sorted(detectors, key=lambda name: name.startswith("nv"))  # the likeliest to hang goes last
+        received = bytearray()
+
+        def finish(excuse: str = "the driver does not answer") -> None:
+            timer.cancel()
+            findings = dict(zip(order, _findings(received), strict=False))
+            if self._link:
+                self._loop.on_readable(self._link.fileno(), None)
+            if len(findings) < len(order):
+                self.dismiss()
+            answer({name: findings.get(name, Finding(error=excuse)) for name in detectors})
+
+        def read() -> None:
+            data = b""
+            with contextlib.suppress(OSError):
+                received.extend(data := link.recv(1 << 20))
+            if not data or len(_findings(received)) == len(order):
+                finish("detection has crashed")
+
+        timer = self._loop.after(PATIENCE, finish)
+        try:
+            link = self._link or self._start()
+            link.sendall(f"{' '.join(order)}\n".encode())
+        except OSError:
+            self.dismiss()  # and the timer answers
+            return
+        self._loop.on_readable(link.fileno(), read)
+
+    def dismiss(self) -> None:
+        """Makes the probe let go of the cards. The next question starts another."""
+        if self._link and self._process:
+            self._link.close()
+            self._link = None
+            self._process.kill()
+            self._loop.after(1, self._process.poll)
+
+    def _start(self) -> socket.socket:
+        if self._process and self._process.poll() is None:
+            raise OSError("the last probe is stuck in the kernel")
+        ours, theirs = socket.socketpair()
+        with theirs:
+            argv, nowhere = [sys.executable, "-P", "-m", _PROBE], subprocess.DEVNULL
+            self._process = subprocess.Popen(argv, stdin=theirs.fileno(), stdout=nowhere, stderr=nowhere, cwd="/")
+        self._link = ours
+        return ours
+
+
+def survey(detectors: Sequence[str]) -> Survey:
+    """For a caller that has nothing else to do meanwhile."""
+    loop, found = Loop(), Survey()
+    if detectors:
+        prober = Prober(loop)
+        prober.ask(detectors, found.update)
+        loop.run(until=lambda: found)
+        prober.dismiss()
+    return found
+
+
+def _findings(received: bytearray) -> list[Finding]:
+    return [msgspec.json.decode(line, type=Finding) for line in received.split(b"\n")[:-1]]

@@ -1,0 +1,122 @@
+"""A machine with accelerators, in a folder: the drivers' files, and an NVML library that the real binding loads."""
+
+import functools
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+SWITCH, NO_PERMISSION, GPU_IS_LOST = 0xFF, 4, 15
+
+
+@functools.cache
+def _library():
+    if not shutil.which("cc"):
+        pytest.skip("the stand-in NVML library needs a C compiler")
+    folder, source = tempfile.TemporaryDirectory(prefix="nvml-"), Path(__file__).with_name("nvml.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", f"{folder.name}/libnvidia-ml.so.1", source], check=True)
+    return folder
+
+
+class Machine:
+    """Processes that are started from now on take it for the one that they run on."""
+
+    def __init__(self, root, monkeypatch):
+        self.root, self._patch, self._count = Path(root), monkeypatch, 0
+        self.cards = []
+        monkeypatch.setenv("BATCHYARD_SYSROOT", str(root))
+
+    def write(self, name, content=""):
+        """In one step, since a daemon may be reading."""
+        (path := self.root / name.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
+        (fresh := self.root / "fresh").write_text(str(content))
+        fresh.replace(path)
+        return str(path)
+
+    def tell(self, handle, **facts):
+        """None takes a fact away."""
+        for fact, value in facts.items():
+            path = self.write(f"nvml/{handle}/{fact}", " ".join(map(str, value)) if isinstance(value, list) else value)
+            if value is None:
+                Path(path).unlink()
+
+    def plug(self, cards):
+        self.cards = cards
+        self.tell(0, cards=cards)
+
+    def nvidia(self, name, uuid, minor, gib=16, **facts):
+        """Gives the card's handle, which is also its PCI bus."""
+        self._patch.setenv("LD_LIBRARY_PATH", _library().name)
+        handle = self._next()
+        self.write(f"dev/nvidia{minor}")
+        self.write(
+            f"proc/driver/nvidia/gpus/0000:{handle:02x}:00.0/information",
+            f"Model: \t\t {name}\nGPU UUID: \t {uuid}\nDevice Minor: \t {minor}\n",
+        )
+        self.tell(handle, name=name, uuid=uuid, minor=minor, bus=handle, memory=gib << 30, errors=0, **facts)
+        self.plug([*self.cards, handle])
+        return handle
+
+    def slice_up(self, card, minor, name, profiles):
+        handles, minors = [self._next() for _ in profiles], ["config 1"]
+        for instance, (handle, (uuid, profile)) in enumerate(zip(handles, profiles.items(), strict=True), 1):
+            gib = int(profile.partition(".")[2].removesuffix("gb"))
+            self.tell(handle, name=f"{name} MIG {profile}", uuid=uuid, memory=gib << 30, instance=[instance, 0])
+            minors += [f"gpu{minor}/gi{instance}/access {instance}0", f"gpu{minor}/gi{instance}/ci0/access {instance}1"]
+        for line in minors:
+            self.write(f"dev/nvidia-caps/nvidia-cap{line.split()[1]}")
+        self.write("proc/driver/nvidia-caps/mig-minors", "\n".join(minors))
+        self.tell(card, slices=handles)
+
+    def amd(self, name, gib=64, unique=0, linked=()):
+        """Gives the card's folder in sysfs."""
+        nodes = "sys/class/kfd/kfd/topology/nodes"
+        self.write(f"{nodes}/0/properties", "cpu_cores_count 8\nsimd_count 0\ndrm_render_minor 0\n")
+        node = len(list((self.root / nodes).iterdir()))
+        facts = f"simd_count 440\ngfx_target_version 90010\ndrm_render_minor {127 + node}\nunique_id {unique}\n"
+        self.write(f"{nodes}/{node}/properties", facts)
+        for link, (kind, end) in enumerate([(2, 0), *((11, other) for other in linked)]):
+            self.write(f"{nodes}/{node}/io_links/{link}/properties", f"type {kind}\nnode_to {end}\n")
+        folder = f"sys/class/drm/renderD{127 + node}/device"
+        self.write(f"{folder}/product_name", name)
+        self.write(f"{folder}/mem_info_vram_total", gib << 30)
+        self.write(f"dev/dri/renderD{127 + node}")
+        return folder
+
+    def intel(self, address, minor):
+        self._pci(address, "0x8086", "0x0bd5", f"drm/renderD{minor}/dev")
+        self.write(f"dev/dri/renderD{minor}")
+
+    def neuron(self, number, cores=2):
+        folder = f"sys/devices/virtual/neuron_device/neuron{number}"
+        self.write(f"{folder}/core_count", cores)
+        self.write(f"{folder}/info/architecture/device_name", "Inferentia2\n")
+        self.write(f"dev/neuron{number}")
+
+    def tpu(self, number, vfio=False):
+        address = f"0000:00:{number + 4:02x}.0"
+        if vfio:
+            self._pci(address, "0x1ae0", "0x0063", "class")
+            (self.root / "sys/bus/pci/devices" / address / "iommu_group").symlink_to(f"../iommu_groups/{number}")
+        else:
+            self._pci(address, "0x1ae0", "0x005e", f"accel/accel{number}/dev")
+        self.write(f"dev/vfio/{number}" if vfio else f"dev/accel{number}")
+
+    def cgroups(self, version, own, files):
+        """Mounted as in a container with no cgroup namespace of its own: /pod is at the top."""
+        kinds = {"v1": {"cpu,cpuacct": "cgroup", "memory": "cgroup"}, "v2": {"": "cgroup2"}}[version]
+        self.write("proc/self/cgroup", "".join(f"0:{name}:/pod/{own}\n" for name in kinds))
+        mounts = (f"1 0 0:1 /pod /sys/fs/cgroup/{name} rw - {kind} cgroup rw,{name}\n" for name, kind in kinds.items())
+        self.write("proc/self/mountinfo", "".join(mounts))
+        for name, content in files.items():
+            self.write(f"sys/fs/cgroup/{name}", content)
+
+    def _pci(self, address, vendor, device, more):
+        for name, content in (("vendor", vendor), ("device", device), (more, "")):
+            self.write(f"sys/bus/pci/devices/{address}/{name}", f"{content}\n")
+
+    def _next(self):
+        self._count += 1
+        return self._count
