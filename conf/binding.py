@@ -1,5 +1,8 @@
 """The values of --cpu-bind, --gpu-bind and --tres-bind."""
 
+import re
+
+from batchyard.conf.gres import is_word
 from batchyard.conf.records import Record
 
 _CPU_KINDS = {
@@ -12,7 +15,7 @@ _CPU_KINDS = {
     "map_cpu": "map",
     "mask_cpu": "mask",
 }
-_GPU_KINDS = {
+_DEVICE_KINDS = {
     "none": "none",
     "closest": "closest",
     "per_task": "per_task",
@@ -22,6 +25,7 @@ _GPU_KINDS = {
     "mask": "mask",
     "mask_gpu": "mask",
 }
+_SHARE_KINDS = {"none": "none", "per_task": "per_task"}
 _WITH_VALUES = ("map", "mask", "per_task", "single")
 _MOST_REPEATS = 4096
 
@@ -33,18 +37,25 @@ class Binding(Record, frozen=True):
 
 
 def parse_cpu_binding(text: str) -> Binding:
-    return _parse(text, _CPU_KINDS)
-
-
-def parse_gpu_binding(tres_bind: str) -> Binding:
-    """Reads the GPUs' part of a --tres-bind, such as `gres/gpu:verbose,map:0,1`."""
-    binding = Binding()
-    for item in filter(None, tres_bind.split("+")):
-        name, _, text = item.partition(":")
-        if name != "gres/gpu":
-            raise ValueError(f"only gres/gpu can be bound, not '{name}'")
-        binding = _parse(text, _GPU_KINDS)
+    binding = _parse(text, _CPU_KINDS)
+    if binding.kind in _WITH_VALUES and not binding.values:
+        raise ValueError("the list is empty")
     return binding
+
+
+def parse_tres_binding(text: str) -> dict[str, Binding]:
+    """By the name of each resource, from such as `gres/gpu:verbose,map:0,1+gres/nic:closest`."""
+    bindings = {}
+    for item in filter(None, text.split("+")):
+        tres, _, rest = item.partition(":")
+        name = tres.removeprefix("gres/")
+        if name == tres or not is_word(name) or not rest:
+            raise ValueError(f"'{item}' is not gres/NAME:TYPE")
+        bindings[name] = _parse(rest, _SHARE_KINDS if name in ("shard", "mps") else _DEVICE_KINDS)
+    return bindings
+
+
+parse_gpu_binding = parse_tres_binding
 
 
 def _parse(text: str, kinds: dict[str, str]) -> Binding:
@@ -61,18 +72,25 @@ def _parse(text: str, kinds: dict[str, str]) -> Binding:
         raise ValueError(f"'{name}' is not one of {', '.join(kinds)}")
     if bool(values) != (kind in _WITH_VALUES):
         raise ValueError(f"{name} takes no list" if values else f"{name} needs a list, as in {name}:1")
-    numbers = tuple(number for value in values for number in _numbers(value, 16 if kind == "mask" else 10))
+    if kind in ("map", "mask") and values == [""]:  # Slurm takes this, and binds nothing
+        return Binding(kind, (), verbose)
+    # Only a CPU's number may be in hex.
+    numbers = tuple(
+        n for each in values for n in _numbers(each, kind == "mask" or (name, each[:2]) == ("map_cpu", "0x"))
+    )
     if kind != "map" and 0 in numbers:
         raise ValueError(f"{name} cannot be 0")
+    if kind in ("per_task", "single") and len(numbers) > 1:
+        raise ValueError(f"{name} takes one number")
+    if kind != "mask" and max(numbers, default=0) > 2**20:
+        raise ValueError(f"{max(numbers)} is out of range")
     return Binding(kind, numbers, verbose)
 
 
-def _numbers(value: str, base: int) -> list[int]:
-    number, _, repeats = value.partition("*")
-    try:
-        parsed, times = int(number, 16 if number.startswith("0x") else base), int(repeats or 1)
-    except ValueError:
-        raise ValueError(f"'{value}' is not a number") from None
-    if parsed < 0 or not 0 < times <= _MOST_REPEATS or (base == 10 and parsed > 2**20):
+def _numbers(value: str, in_hex: bool) -> list[int]:
+    digits = "(?:0x)?[0-9a-f]{1,2048}" if in_hex else "[0-9]{1,18}"
+    if not (match := re.fullmatch(rf"({digits})(?:\*([0-9]{{1,18}}))?", value)):
+        raise ValueError(f"'{value}' is not a number")
+    if not 0 < (times := int(match[2] or 1)) <= _MOST_REPEATS:
         raise ValueError(f"'{value}' is out of range")
-    return [parsed] * times
+    return [int(match[1], 16 if in_hex else 10)] * times

@@ -2,23 +2,28 @@
 
 import glob
 import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from batchyard.client.wire.codec import decoder
 from batchyard.client.wire.program import Program, Route
-from batchyard.conf.binding import parse_cpu_binding
+from batchyard.conf import accelerators
+from batchyard.conf.binding import parse_cpu_binding, parse_tres_binding
 from batchyard.conf.records import Device
 from batchyard.daemon.step import binding
 from batchyard.daemon.step.context import MARKER, SCRIPT, Context, entry_name
 from batchyard.sched.model import environment
-from batchyard.sched.model.environment import GPU_VARIABLES, Variables
+from batchyard.sched.model.environment import OF_DEVICES, Variables
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.orders import Launch
-from batchyard.sched.model.resources import Share, ones
+from batchyard.sched.model.resources import Part
 from batchyard.sched.model.step import BATCH, HOOKS, PROLOG
 
 _decode_program = decoder(Program)
+_MPS_PERCENTAGE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 _RUN_EACH = 'for program do "$program" || exit; done'
 
 
@@ -37,26 +42,26 @@ class Plan:
         self.folder = os.path.join(context.spool, entry_name(self.step.key))
         self.node_id = self.step.nodes.index(context.node)
         self.share = self.step.placement[self.node_id]
-        self.devices = self._devices(self.share)
+        self._held = binding.held(context, self.share)
+        self.devices = self._devices(self._held)
         self.user: Identity | None = None  # None runs as the daemon
         self.script = b""
         if self.step.id in HOOKS:
             self.program, self.tasks = Program(work_dir=b"/"), [self._hook()]
             return
         self.user, self.program = self.job.owner, _decode_program(launch.blobs[0])
-        shared = environment.unpack(launch.blobs[1])
-        for name in (*GPU_VARIABLES.values(), "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE"):
-            shared.pop(name, None)
+        inherited = environment.unpack(launch.blobs[1])
+        shared = {name: value for name, value in inherited.items() if not name.startswith(OF_DEVICES)}
+        if any(part.name == "mps" for share in self.job.placement for part in share.resources.parts):
+            shared.pop(_MPS_PERCENTAGE, None)  # in any other job it is the user's own
         shared |= self._node_variables()
         if self.step.id == BATCH:
             self.script, self.tasks = launch.blobs[2], [self._batch(shared)]
         else:
             shared |= environment.step_variables(self.step, self.program.keep_counts)
-            self.tasks = [self._task(shared, *pair) for pair in enumerate(self.step.ranks[self.node_id])]
-
-    @property
-    def gpus(self) -> list[Device]:
-        return [device for device in self.devices if device.name == "gpu"]
+            ranks = self.step.ranks[self.node_id]
+            seats = binding.seats(context, self.share, self.step.spec, self.program.cpu_bind, len(ranks))
+            self.tasks = [self._task(shared, local_id, rank, seats[local_id]) for local_id, rank in enumerate(ranks)]
 
     @property
     def routes(self) -> tuple[Route, Route, Route]:
@@ -69,11 +74,13 @@ class Plan:
     def work_dir(self) -> bytes:
         return self.program.work_dir or self.job.spec.work_dir
 
-    def _devices(self, share: Share) -> list[Device]:
-        known = self.context.devices
-        if share.resources.devices >> len(known):
-            raise OSError(f"{self.context.node} has fewer devices in its configuration than the controller has for it")
-        return [known[position] for position in ones(share.resources.devices)]
+    def _devices(self, parts: Iterable[Part]) -> list[Device]:
+        return [self.context.devices[position] for position in sorted({part.device for part in parts})]
+
+    def _ids(self, parts: Iterable[Part], name: str = "gpu") -> str:
+        """As the controller numbers the devices of this name, whatever their runtime calls them."""
+        positions = sorted({part.device for part in parts if self.context.devices[part.device].name == name})
+        return ",".join(str(binding.global_id(self.context, position)) for position in positions)
 
     def _common_variables(self) -> Variables:
         context = self.context
@@ -94,39 +101,45 @@ class Plan:
             "SLURM_TOPOLOGY_ADDR": context.node,
             "SLURM_TOPOLOGY_ADDR_PATTERN": "node",
         }
-        if gpus := self.gpus:
-            variables["SLURM_GPUS_ON_NODE"] = str(len(gpus))
-            variables["SLURM_JOB_GPUS" if self.step.id == BATCH else "SLURM_STEP_GPUS"] = _indexes(gpus)
+        if gpus := sum(device.name == "gpu" for device in self.devices):
+            variables["SLURM_GPUS_ON_NODE"] = str(gpus)
+            variables["SLURM_JOB_GPUS" if self.step.id == BATCH else "SLURM_STEP_GPUS"] = self._ids(self._held)
+        if shards := sum(part.amount for part in self._held if part.name == "shard"):
+            variables["SLURM_SHARDS_ON_NODE"] = str(shards)
         return variables
 
-    def _gpu_variables(self, visible: list[Device], renumbered: bool) -> Variables:
-        """Under confinement the driver sees only the step's cards, and counts them from 0."""
-        if not visible:
+    def _device_variables(self, parts: list[Part]) -> Variables:
+        if not parts:
             return {}
-        flags = visible[0].flags
-        names = [name for flag, name in GPU_VARIABLES.items() if flag in flags] or list(GPU_VARIABLES.values())
-        value = _indexes(visible)
-        if "env_uuid" in flags and all(gpu.uuid for gpu in visible):
-            value = ",".join(gpu.uuid for gpu in visible)
-        elif renumbered:
-            in_order = sorted(self.gpus, key=lambda gpu: gpu.index)
-            value = ",".join(map(str, sorted(map(in_order.index, visible))))
-        # Without CUDA_DEVICE_ORDER, CUDA counts the fastest card first, and so not as NVML and gres.conf do.
-        return {} if "no_gpu_env" in flags else dict.fromkeys(names, value) | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        known, visible = self.context.devices, self._devices(parts)
+        open_files = {path for device in self.devices for path in device.files}
+        confined = self.context.confinement and self.user
+        denied = [device for device in known if not open_files.issuperset(device.files)] if confined else []
+        variables = accelerators.variables(known, visible, denied)
+        for name in {device.name for device in visible}.difference(accelerators.DEVICE_NAMES):
+            variables[f"BATCHYARD_GRES_{re.sub('[^A-Z0-9]', '_', name.upper())}"] = self._ids(parts, name)
+        fractions: defaultdict[int, float] = defaultdict(float)
+        for part in sorted(parts, key=lambda part: known[part.device].index):
+            if known[part.device].name == "gpu":
+                fractions[part.device] += float(part.amount / part.whole)
+            if part.name == "mps":
+                variables[_MPS_PERCENTAGE] = str(max(1, 100 * part.amount // part.whole))
+        shares = [f"{fraction:.9f}".rstrip("0").rstrip(".") for fraction in fractions.values()]
+        if set(shares) - {"1"}:
+            variables["BATCHYARD_GPU_SHARE"] = ",".join(shares if len(set(shares)) > 1 else shares[:1])
+        return variables
 
     def _batch(self, shared: Variables) -> Task:
         variables = shared | environment.allocation_variables(self.job)
-        variables |= self._gpu_variables(self.gpus, bool(self.context.confinement))
+        variables |= self._device_variables(self._held)
         variables |= {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "ENVIRONMENT": "BATCH", "HOSTNAME": self.context.node}
         variables.setdefault("TMPDIR", "/tmp")
-        cpus = binding.task_cpus(self.context, "", self.share, self.step.spec.request, 0)
+        cpus = binding.seats(self.context, self.share, self.step.spec, "", 1)[0].cpus
         return Task(0, [os.fsencode(os.path.join(self.folder, SCRIPT)), *self.program.argv], variables, cpus)
 
-    def _task(self, shared: Variables, local_id: int, rank: int) -> Task:
-        program, spec = self.program, self.step.spec
-        gpu_binding = binding.gpu_binding(spec.tres_bind, spec.request)
-        gpus = binding.task_gpus(gpu_binding, self.gpus, local_id)
-        variables = shared | self._gpu_variables(gpus, bool(self.context.confinement))
+    def _task(self, shared: Variables, local_id: int, rank: int, seat: binding.Seat) -> Task:
+        program, cpus = self.program, seat.cpus
+        variables = shared | self._device_variables(seat.parts)
         variables |= {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(local_id)}
         if program.pmi:
             variables |= {
@@ -134,10 +147,8 @@ class Plan:
                 "PMI_SIZE": str(self.step.ntasks),
                 "PMI_JOBID": f"{self.job.id}.{self.step.id}",
             }
-        cpus = binding.task_cpus(self.context, program.cpu_bind, self.share, spec.request, local_id)
         task = Task(rank, list(program.argv_by_task[rank] if program.argv_by_task else program.argv), variables, cpus)
-        if gpu_binding.verbose:
-            task.remarks.append(f"gpu-bind: task {rank} on {self.context.node}: GPUs {_indexes(gpus) or 'none'}")
+        task.remarks += self._device_remarks(rank, seat.parts)
         verbose = parse_cpu_binding(program.cpu_bind).verbose
         if cpus or program.cpu_bind:
             variables["SLURM_CPU_BIND_VERBOSE"] = "verbose" if verbose else "quiet"
@@ -149,6 +160,18 @@ class Plan:
                 f"cpu-bind={'MASK' if cpus else 'NONE'} - {self.context.node}, task {rank:2} {local_id:2}: {mask}"
             )
         return task
+
+    def _device_remarks(self, rank: int, parts: list[Part]) -> Iterator[str]:
+        who = f"task {rank} on {self.context.node}"
+        for name, asked in parse_tres_binding(self.step.spec.tres_bind).items():
+            if asked.verbose:
+                mine = [part for part in parts if part.name == name]
+                kind = self.context.devices[mine[0].device].name if mine else name
+                yield f"{name}-bind: {who}: {'GPUs' if kind == 'gpu' else kind} {self._ids(mine, kind) or 'none'}"
+        chips = sum(part.name == accelerators.TPU.name for part in parts)
+        whole_host = sum(device.name == accelerators.TPU.name for device in self.context.devices)
+        if chips not in (0, whole_host, *accelerators.TPU_BOUNDS):
+            yield f"slurmstepd: warning: {who} has {chips} TPU chips, but one process can use only 1, 2, 4 or 8"
 
     def _hook(self) -> Task:
         settings, on_node, prolog = self.context.settings, self.context.node != CONTROLLER, self.step.id == PROLOG
@@ -162,10 +185,7 @@ class Plan:
         ]
         context = f"{self.step.spec.name}_{'slurmd' if on_node else 'slurmctld'}"
         variables = environment.hook_variables(self.job, settings.cluster_name, context) | self._common_variables()
-        if self.gpus:
-            variables |= self._gpu_variables(self.gpus, False) | {"SLURM_JOB_GPUS": _indexes(self.gpus)}
+        variables |= self._device_variables(self._held)
+        if gpus := self._ids(self._held):
+            variables["SLURM_JOB_GPUS"] = gpus
         return Task(0, [os.fsencode(word) for word in ("/bin/sh", "-c", _RUN_EACH, "sh", *programs)], variables)
-
-
-def _indexes(gpus: list[Device]) -> str:
-    return ",".join(map(str, sorted(gpu.index for gpu in gpus)))

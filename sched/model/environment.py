@@ -3,7 +3,7 @@
 import os
 import re
 
-from batchyard.conf import hostlist, ranges
+from batchyard.conf import accelerators, hostlist, ranges
 from batchyard.conf.gres import format_gres
 from batchyard.conf.records import Gres
 from batchyard.sched.model.job import Job
@@ -12,17 +12,16 @@ from batchyard.sched.model.step import Step
 
 Variables = dict[str, str]
 
-# The flag in gres.conf that asks for each of the variables that name a task's GPUs.
-GPU_VARIABLES = {
-    "nvidia_gpu_env": "CUDA_VISIBLE_DEVICES",
-    "amd_gpu_env": "ROCR_VISIBLE_DEVICES",
-    "intel_gpu_env": "ZE_AFFINITY_MASK",
-    "opencl_env": "GPU_DEVICE_ORDINAL",
-}
+# What says which devices a step or task has, by how the names begin. No launch inherits these.
+OF_DEVICES = (
+    *accelerators.VARIABLES,
+    *("SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_SHARDS_ON_NODE", "BATCHYARD_GPU_SHARE", "BATCHYARD_GRES_"),
+)
 _OF_A_JOB = re.compile(
     r"SLURM_(JOB|ARRAY_|STEP|N(ODE|NODES|TASKS|PROCS)|CPU|GPU|MEM_|T(ASK_PID|ASKS_|HREADS_|RES_|OPOLOGY_)|DIST|SRUN_"
     r"|(PROC|LOCAL)ID|GTIDS|LAUNCH_|OVERCOMMIT|OPEN_MODE|EXPORT_ENV|HINT|RESTART_COUNT|SUBMIT_|UMASK|PRIO_PROCESS)"
-    r"|SLURMD_NODENAME|SRUN_DEBUG|PMI_(FD|RANK|SIZE|JOBID)|ENVIRONMENT$|" + "|".join(GPU_VARIABLES.values())
+    r"|SLURMD_NODENAME|SRUN_DEBUG|PMI_(FD|RANK|SIZE|JOBID)|ENVIRONMENT$|CUDA_MPS_ACTIVE_THREAD_PERCENTAGE|"
+    + "|".join(OF_DEVICES)
 )
 
 
