@@ -4,9 +4,9 @@ import json
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
-from urllib.parse import quote
 
-from batchyard.daemon.controller.store.store import Store, decode_job, decode_step
+from batchyard.daemon.controller.store.reading import decode_job, decode_step, read_only
+from batchyard.daemon.controller.store.store import Store
 from batchyard.sched.model.calls import History
 from batchyard.sched.model.replies import Jobs
 from batchyard.sched.model.step import HOOKS
@@ -22,7 +22,7 @@ def read_history(store: Store, call: History) -> Iterator[Jobs]:
     if store.exclusive:
         yield from _pages(store.database, call)
         return
-    with closing(sqlite3.connect(f"file:{quote(store.path)}?mode=ro", uri=True, check_same_thread=False)) as database:
+    with closing(read_only(store.path)) as database:
         yield from _pages(database, call)
 
 

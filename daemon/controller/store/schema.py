@@ -2,7 +2,11 @@
 
 import sqlite3
 
+FILE = "batchyard.db"
+APPLICATION_ID = 0x62797264  # "byrd"
+
 # Entry N takes a store from version N to N + 1. Append to the list; never change an entry that was released.
+# testsuite/stores.py builds a store of each version, and needs an entry for every one here.
 MIGRATIONS = (
     """
     CREATE TABLE jobs (
@@ -21,11 +25,20 @@ MIGRATIONS = (
     CREATE TABLE blob_users (job INTEGER, digest BLOB, PRIMARY KEY (job, digest)) WITHOUT ROWID;
     CREATE INDEX blob_users_by_digest ON blob_users (digest);
     """,
+    f"""
+    PRAGMA application_id = {APPLICATION_ID};
+    CREATE TABLE skipped_ids (last INTEGER NOT NULL);
+    """,
 )
+VERSION = len(MIGRATIONS)
 NOT_ENDED = 1e18  # the end_time of a run that is not over
 
 
-def migrate(database: sqlite3.Connection) -> None:
-    version = database.execute("PRAGMA user_version").fetchone()[0]
-    for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
-        database.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
+def version_of(database: sqlite3.Connection) -> int:
+    return int(database.execute("PRAGMA user_version").fetchone()[0])
+
+
+def begin_migration(database: sqlite3.Connection, target: int = VERSION) -> None:
+    """Leaves its transaction open, so that the caller can first see whether the result is readable."""
+    scripts = "".join(MIGRATIONS[version_of(database) : target])
+    database.executescript(f"BEGIN; {scripts}; PRAGMA user_version = {target}")

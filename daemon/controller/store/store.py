@@ -3,64 +3,43 @@
 import os
 import sqlite3
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from functools import lru_cache
 
-import psutil
-
-from batchyard.client.wire.codec import Malformed, decoder, encode
-from batchyard.daemon.controller.store.schema import MIGRATIONS, NOT_ENDED, migrate
+from batchyard.client.wire.codec import encode
+from batchyard.daemon.controller.store import files, reading
+from batchyard.daemon.controller.store.reading import StoreError as StoreError
+from batchyard.daemon.controller.store.schema import FILE, NOT_ENDED, begin_migration
 from batchyard.sched.model.events import Keep, Note, Retire, SaveJob, SaveNode, SaveStep, Snapshot, Write
 from batchyard.sched.model.job import Job, State
 from batchyard.sched.model.node import NodeStatus
 from batchyard.sched.model.step import Step
 
-FILE = "batchyard.db"
-_NETWORK_FILESYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse", "9p")
-
-decode_job, decode_step, _decode_node = decoder(Job), decoder(Step), decoder(NodeStatus)
-
-
-class StoreError(Exception):
-    pass
-
-
-def _on_network(folder: str) -> bool:
-    folder = os.path.join(os.path.realpath(folder), "")
-    mounts = [each for each in psutil.disk_partitions(all=True) if folder.startswith(os.path.join(each.mountpoint, ""))]
-    return bool(mounts) and max(mounts, key=lambda each: len(each.mountpoint)).fstype.startswith(_NETWORK_FILESYSTEMS)
-
 
 class Store:
+    """Its user holds the folder's lock. Nothing is written until the file has been found sound."""
+
     def __init__(self, folder: str) -> None:
         self.path = os.path.join(folder, FILE)
-        self.exclusive = _on_network(folder)  # WAL's shared memory does not work there, so no second connection can
+        self.exclusive = files.on_network(folder)  # WAL's shared memory fails there, so no second connection works
         self.blob = lru_cache(maxsize=32)(self._read_blob)
-        os.close(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600))
-        try:
+        with reading.explained(self.path):
+            if not any(map(os.path.lexists, files.parts(self.path)[:2])):
+                _create(self.path)
+            self._checked = reading.examine(self.path)
             self.database = sqlite3.connect(self.path)
             self.database.execute(f"PRAGMA locking_mode = {'EXCLUSIVE' if self.exclusive else 'NORMAL'}")
-            if (version := self.database.execute("PRAGMA user_version").fetchone()[0]) > len(MIGRATIONS):
-                raise StoreError(f"{self.path} was written by a newer batchyard (format {version}): upgrade this one")
-            self.database.executescript(
-                "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON"
-            )
-            migrate(self.database)
-        except sqlite3.Error as error:
-            raise self._unreadable(error) from None
+            self.database.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
+            if not self._checked:
+                with self.database:
+                    begin_migration(self.database)
+                    self._checked = reading.verified_snapshot(self.database)
+            self.database.execute("PRAGMA journal_mode = WAL")
 
     def load(self) -> Snapshot:
-        execute = self.database.execute
-        try:
-            rows = execute("SELECT record, max(run) FROM live JOIN jobs ON id = job GROUP BY id ORDER BY id")
-            jobs = [decode_job(record) for record, _ in rows]
-            query = "SELECT record FROM steps WHERE job = ? AND run = ?"
-            steps = [
-                decode_step(row[0]) for job in jobs if job.holds_nodes for row in execute(query, (job.id, job.run))
-            ]
-            nodes = {name: _decode_node(record) for name, record in execute("SELECT name, record FROM nodes")}
-            return Snapshot(jobs, steps, nodes, execute("SELECT max(id) FROM jobs").fetchone()[0] or 0)
-        except (sqlite3.Error, Malformed) as error:
-            raise self._unreadable(error) from None
+        checked, self._checked = self._checked, None  # decoding is most of a restart, so it is not done twice
+        with reading.explained(self.path):
+            return checked or reading.snapshot(self.database)
 
     def clear(self, now: float) -> None:
         """Cancels every unfinished job and forgets the nodes' states. The history and the ids stay."""
@@ -79,6 +58,7 @@ class Store:
         jobs: dict[tuple[int, int], Job] = {}
         steps: dict[tuple[int, int, int], Step] = {}
         retired: list[int] = []
+        self._checked = None
         execute, many = self.database.execute, self.database.executemany
         try:
             with self.database:
@@ -124,8 +104,11 @@ class Store:
             raise KeyError(digest)
         return bytes(row[0])
 
-    def _unreadable(self, error: Exception) -> StoreError:
-        return StoreError(f"cannot read {self.path}: {error}. Restore a copy, or move it away to start with no jobs")
+
+def _create(path: str) -> None:
+    """Whole or not at all, so that an empty file is always a sign of damage."""
+    with files.replacing(path) as fresh, closing(sqlite3.connect(fresh)) as database, database:
+        begin_migration(database)
 
 
 _SAVE_JOB = """INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?)

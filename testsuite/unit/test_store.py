@@ -1,0 +1,168 @@
+"""The store's file: every version of it opens, and no damaged one is touched."""
+
+import os
+import shutil
+import sqlite3
+from contextlib import closing
+
+import msgspec
+import pytest
+import stores
+
+from batchyard.client.wire.codec import encode
+from batchyard.daemon.controller.store import copies, files
+from batchyard.daemon.controller.store.history import read_history
+from batchyard.daemon.controller.store.schema import VERSION
+from batchyard.daemon.controller.store.store import Store, StoreError
+from batchyard.sched.model.calls import History
+from batchyard.sched.model.events import Note
+
+PAGE = 4096
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix != ".lock"}
+
+
+def holds(now, then):
+    """Whether all that was written then is still there. Later versions may add fields."""
+    if isinstance(then, dict):
+        return all(name in now and holds(now[name], value) for name, value in then.items())
+    if isinstance(then, list):
+        return len(now) == len(then) and all(map(holds, now, then))
+    return now == then
+
+
+def plain(value):
+    return msgspec.msgpack.decode(encode(value))
+
+
+def tables(path):
+    with closing(sqlite3.connect(path)) as database:
+        return {(name, sql and "".join(sql.split())) for name, sql in database.execute(SCHEMA)}
+
+
+SCHEMA = "SELECT name, sql FROM sqlite_master"
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_every_version_opens_whole(tmp_path, version):
+    path = stores.build(version, tmp_path / "old")
+    jobs, steps = stores.records(1000, 1000, b"/tmp")
+    for _ in ("migrating", "migrated"):
+        with closing(Store(str(path.parent))) as store:
+            loaded, (history,) = store.load(), read_history(store, History(every_run=True))
+            assert holds(plain(history.jobs), jobs) and holds(plain(history.steps), steps)
+            assert holds(plain(loaded.jobs), jobs[4:]) and holds(plain(loaded.steps), steps[2:])
+            assert holds(plain(loaded.nodes), stores.NODES)
+            assert loaded.last_job_id + 1 == stores.NEXT_ID[version]
+            assert {digest: store.blob(digest) for digest in loaded.jobs[0].payload} == stores.BLOBS
+    Store(str(tmp_path)).close()
+    assert tables(path) == tables(tmp_path / "batchyard.db")
+
+
+def sql(script):
+    def damage(path):
+        with closing(sqlite3.connect(path)) as database:
+            database.executescript(script)
+
+    return damage
+
+
+def foreign(version):
+    return lambda path: (path.unlink(), sql(f"CREATE TABLE jobs (title); PRAGMA user_version = {version}")(path))
+
+
+def zero_page(number):
+    def damage(path):
+        with open(path, "r+b") as file:
+            file.seek(number * PAGE, os.SEEK_END if number < 0 else os.SEEK_SET)
+            file.write(bytes(PAGE))
+
+    return damage
+
+
+def crash(path):
+    """Leaves commits in the log, as a killed controller does."""
+    with closing(Store(str(path.parent))) as store:
+        store.commit([Note("in the log", 4, 0)], {})
+        left = contents(path.parent)
+    for name, data in left.items():
+        path.with_name(name).write_bytes(data)
+
+
+DAMAGE = {
+    "garbage": lambda path: path.write_bytes(b"not a database" * 1000),
+    "emptied": lambda path: path.write_bytes(b""),
+    "one byte": lambda path: os.truncate(path, 1),
+    "cut at a page": lambda path: os.truncate(path, 8 * PAGE),
+    "cut within the last page": lambda path: os.truncate(path, path.stat().st_size - 3000),
+    "first page zeroed": zero_page(0),
+    "a page of the jobs zeroed": zero_page(1),
+    "last page zeroed": zero_page(-1),
+    **{f"another program's, version {version}": foreign(version) for version in (0, 1, VERSION, 99)},
+    "a table dropped": sql("DROP TABLE events"),
+    "a job undecodable": sql("UPDATE jobs SET record = x'81a26964c1' WHERE id = 5"),
+    "a job not even bytes": sql("UPDATE jobs SET record = 'text' WHERE id = 5"),
+    "a step undecodable": sql("UPDATE steps SET record = x'80' WHERE job = 4"),
+    "a node undecodable": sql("UPDATE nodes SET record = x''"),
+    "a script altered": sql("UPDATE blobs SET data = zeroblob(length(data))"),
+    "a script lost": sql("DELETE FROM blobs"),
+    "deleted after a crash": lambda path: (crash(path), path.unlink()),
+    "emptied after a crash": lambda path: (crash(path), path.write_bytes(b"")),
+    "zeroed after a crash": lambda path: (crash(path), zero_page(1)(path)),
+    "garbage in the log": lambda path: (crash(path), path.with_name("batchyard.db-wal").write_bytes(b"x" * 9000)),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_store_is_refused_untouched(tmp_path, damage):
+    DAMAGE[damage](stores.build(VERSION, tmp_path))
+    before = contents(tmp_path)
+    with pytest.raises(StoreError, match=r"^\S*batchyard.db is damaged, .*: .*`batchyard restore FILE`.*$"):
+        Store(str(tmp_path))
+    assert contents(tmp_path) == before
+
+
+def test_an_old_store_that_is_damaged_is_not_migrated(tmp_path):
+    DAMAGE["a job undecodable"](path := stores.build(1, tmp_path))
+    before = path.read_bytes()
+    with pytest.raises(StoreError, match="is damaged"):
+        Store(str(tmp_path))
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("crashed", [False, True])
+def test_a_newer_store_is_refused_untouched(tmp_path, crashed):
+    with closing(sqlite3.connect(stores.build(VERSION, tmp_path / "state"))) as database:
+        database.execute(f"PRAGMA user_version = {VERSION + 1}")
+        shutil.copytree(tmp_path / "state", tmp_path / "crashed")
+    folder = tmp_path / ("crashed" if crashed else "state")
+    before = contents(folder)
+    with pytest.raises(StoreError, match="newer batchyard"):
+        Store(str(folder))
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_reaches_neither_a_backup_nor_a_restored_store(tmp_path, damage):
+    good, bad = (stores.build(VERSION, tmp_path / name) for name in ("good", "bad"))
+    DAMAGE[damage](bad)
+    before = contents(good.parent)
+    for copying in (copies.backup(str(bad.parent), str(good)), copies.restore(str(good.parent), str(bad))):
+        with pytest.raises((StoreError, FileNotFoundError)):
+            list(copying)
+    assert contents(good.parent) == before
+
+
+def test_a_store_on_a_network_file_system_is_copied_only_at_rest(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "on_network", lambda _: True)
+    crash(stores.build(VERSION, state := tmp_path / "state"))
+    with copies._lock(str(state)), pytest.raises(StoreError, match=r"network file system.*stop it first"):
+        list(copies.backup(str(state), str(tmp_path / "copy")))
+    list(copies.backup(str(state), str(tmp_path / "copy")))
+    with closing(sqlite3.connect(tmp_path / "copy")) as database:
+        assert database.execute("SELECT job FROM events WHERE text = 'in the log'").fetchall() == [(4,)]
+    with closing(Store(str(state))) as store:
+        assert store.exclusive and len(store.load().jobs) == 6
+        assert not (state / "batchyard.db-shm").exists()
