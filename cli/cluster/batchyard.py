@@ -1,28 +1,36 @@
 """The batchyard command: what Slurm has no command for."""
 
 import os
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import click
 import psutil
 
 from batchyard.cli.cluster import completion as shell_completion
-from batchyard.cli.cluster import daemons
-from batchyard.cli.cluster.folder import Folder, VirtualNodes
+from batchyard.cli.cluster import daemons, starter
+from batchyard.cli.cluster import units as systemd
+from batchyard.cli.cluster.folder import DAEMONS, Folder, VirtualNodes
 from batchyard.cli.cluster.personal import describe_machine
 from batchyard.cli.console import Console, Failure, printable, write_lines
 from batchyard.conf.files.load import load
 from batchyard.conf.files.problems import ConfError
-from batchyard.conf.location import find_conf, personal_folder
+from batchyard.conf.location import SYSTEM_CONF, conf_in, find_conf, named_conf, personal_folder
 
 _folder_option = click.option(
     "--dir", "path", metavar="DIR", help="The cluster's folder.  [default: your personal cluster's]"
+)
+_store_option = click.option(
+    "--dir", "path", metavar="DIR", help="The cluster's folder.  [default: the cluster that commands use]"
 )
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(None, "-V", "--version", package_name="batchyard", message="batchyard %(version)s")
 def batchyard() -> None:
-    """Starts, stops and checks clusters. Jobs go through Slurm's commands: sbatch, srun, squeue and the rest."""
+    """Sets clusters up, and looks after them. Jobs go through Slurm's commands: sbatch, srun, squeue and the rest."""
 
 
 @batchyard.command()
@@ -102,6 +110,63 @@ def check(conf: str | None) -> int:
 
 
 @batchyard.command()
+@click.option("--dir", "path", metavar="DIR", default=os.path.dirname(SYSTEM_CONF), show_default=True)
+@click.option("--name", default="cluster", show_default=True, help="The cluster's name.")
+@click.pass_obj
+def init(console: Console, path: str, name: str) -> None:
+    """Write the first conf files and the key of a cluster of several machines, with this one as its head.
+
+    No file is ever overwritten.
+    """
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,39}", name):
+        raise Failure("a cluster's name has up to 40 lower-case letters, digits, - and _")
+    write_lines(map(printable, starter.write_starter(Path(path).absolute(), name)))
+    if closed := starter.closed_folder():
+        console.warn(f"other users cannot enter {closed}, so they cannot run this installation: use one under /opt")
+
+
+@batchyard.command()
+@click.argument("names", metavar="DAEMON...", nargs=-1, required=True, type=click.Choice(DAEMONS))
+@click.option("--install", is_flag=True, help=f"Write them to {systemd.FOLDER}.")
+@click.option("--dir", "path", metavar="DIR", help="Write them to this folder.")
+def units(names: tuple[str, ...], install: bool, path: str | None) -> None:
+    """Print the systemd units of slurmctld, slurmd or sackd, for this installation and the conf that commands use."""
+    conf = os.path.abspath(named_conf() or SYSTEM_CONF)
+    if not (install or path):
+        write_lines(f"# {name}.service\n{systemd.unit(name, conf)}" for name in names)
+        return
+    written = [f"wrote {systemd.install(name, conf, Path(path or systemd.FOLDER))}" for name in names]
+    write_lines([*map(printable, written), f"next: systemctl daemon-reload; systemctl enable --now {' '.join(names)}"])
+
+
+@batchyard.command()
+@_store_option
+@click.argument("file")
+def backup(path: str | None, file: str) -> None:
+    """Copy the store of jobs and their history to FILE. Run it on the controller's host; the cluster may be busy."""
+    _copy_store("backup", path, file)
+
+
+@batchyard.command()
+@_store_option
+@click.argument("file")
+def restore(path: str | None, file: str) -> None:
+    """Put a backup in the store's place, while slurmctld is stopped.
+
+    The old store is kept. Unfinished jobs are held, since they may have run already, and job ids skip ahead.
+    """
+    _copy_store("restore", path, file)
+
+
+def _copy_store(verb: str, path: str | None, file: str) -> None:
+    state = daemons.read_conf(conf_in(path) if path else find_conf()).settings.state_save_location
+    program = [sys.executable, "-P", "-m", "batchyard.daemon.controller.store.copies"]
+    done = subprocess.run([*program, verb, state, file], stderr=subprocess.PIPE)
+    if done.returncode:
+        raise Failure(os.fsdecode(done.stderr).strip() or f"the {verb} was interrupted")
+
+
+@batchyard.command()
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 def completion(shell: str) -> None:
     """Print a script that completes the options of Slurm's commands."""
@@ -110,7 +175,7 @@ def completion(shell: str) -> None:
 
 def main(argv: list[str], console: Console) -> int:
     try:
-        return batchyard.main(argv or ["--help"], "batchyard", standalone_mode=False) or 0
+        return batchyard.main(argv or ["--help"], "batchyard", standalone_mode=False, obj=console) or 0
     except click.ClickException as error:
         raise Failure(error.format_message()) from None
     except click.Abort:

@@ -35,8 +35,12 @@ def locked(folder: Folder) -> Iterator[None]:
 
 
 def read(folder: Folder) -> Config:
+    return read_conf(str(folder.conf))
+
+
+def read_conf(path: str) -> Config:
     try:
-        return load(str(folder.conf)).config
+        return load(path).config
     except ConfError as error:
         raise Failure(*str(error).splitlines()) from None
 

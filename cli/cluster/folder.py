@@ -12,6 +12,7 @@ from batchyard.cli.console import Failure
 from batchyard.cli.entry import PROGRAMS
 from batchyard.conf.location import conf_in
 
+DAEMONS = ("slurmctld", "slurmd", "sackd")
 _UNSPEAKABLE = '"#%[],\\\n'  # these mean something in a conf file's paths
 _LEAN = """\
 #!{python} -IS
@@ -114,7 +115,7 @@ class Folder:
     def write_env(self) -> str:
         """A line for a shell. Its PATH gains only our commands, so that they hide nothing but another Slurm."""
         (commands := self.path / "bin").mkdir(exist_ok=True)
-        for program in (*PROGRAMS, "slurmctld", "slurmd", "sackd"):
+        for program in (*PROGRAMS, *DAEMONS):
             _write_command(commands / program)
         line = f'export SLURM_CONF={shlex.quote(str(self.conf))} PATH={shlex.quote(str(commands))}:"$PATH"'
         (self.path / "env").write_bytes(os.fsencode(f"{line}\n"))
