@@ -4,20 +4,46 @@ import contextlib
 import grp
 import os
 import pwd
+import resource
 import socket
 import time
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import Annotated
 
-from batchyard.client.wire.channel import Channel, listen, peer_credentials, peer_groups, serve
-from batchyard.client.wire.codec import decoder
+from msgspec import Meta
+
+from batchyard.client.wire.channel import listen, peer_credentials, peer_groups, serve
+from batchyard.client.wire.codec import PROTOCOL, Malformed, decoder, encode
 from batchyard.client.wire.door import Knock
-from batchyard.client.wire.loop import Loop
+from batchyard.client.wire.loop import Callback, Loop
 from batchyard.conf.location import socket_name
+from batchyard.daemon.intake import Caller, Intake
+from batchyard.sched.model.calls import Ping
 from batchyard.sched.model.job import Identity
 
+MAX_CONNECTIONS = 16_384  # of one user
 _NAME_LIFETIME = 600  # seconds for which a looked-up name is trusted
-_decode = decoder(Knock)
+_PING = Knock(PROTOCOL, encode(Ping()))
+
+
+class _ModestKnock(Knock, array_like=True):
+    blobs: Annotated[tuple[bytes, ...], Meta(max_length=8)] = ()
+
+
+class _Echo:
+    """Stands for the door itself among its callers. When its call has ended, all earlier ones have been dealt with."""
+
+    congested, flushed = False, True
+
+    def __init__(self, on_end: Callback) -> None:
+        self.close = on_end
+
+    def send(self, response: object) -> None:
+        pass
+
+
+_decode = decoder(_ModestKnock)
 
 
 def _groups(sock: socket.socket, uid: int, gid: int) -> tuple[int, ...]:
@@ -51,38 +77,54 @@ class Door:
         on_call: Callable[[int, Identity, Knock], object],
         on_hangup: Callable[[int], object],
     ) -> None:
-        self.callers: dict[int, Channel] = {}
+        self.callers: dict[int, Caller | _Echo] = {}
         self._loop, self._on_call, self._on_hangup, self._count = loop, on_call, on_hangup, 0
+        self._intakes: dict[int, Intake] = {}  # by uid
+        self._room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4  # the daemon keeps the rest
         name = f"\0{socket_name(conf)}"
         serve(loop, listen(f"{name}/door-{os.urandom(8).hex()}"), self._accept)
         with contextlib.suppress(OSError):
             serve(loop, listen(name + well_known), self._accept)
 
     def answer(self, number: int, response: object, last: bool) -> None:
-        if channel := self.callers.pop(number, None) if last else self.callers.get(number):
-            channel.send(response)
-            if last and channel.flushed:
-                channel.close()
+        if caller := self.callers.pop(number, None) if last else self.callers.get(number):
+            caller.send(response)
+            if last and caller.flushed:
+                caller.close()
 
     def drop(self, number: int) -> None:
         """The caller will find a door and try again."""
-        if channel := self.callers.pop(number, None):
-            channel.close()
+        if caller := self.callers.pop(number, None):
+            caller.close()
 
     def _accept(self, sock: socket.socket) -> None:
         _, uid, gid = peer_credentials(sock)
         identity = _identity(uid, gid, _groups(sock, uid, gid), time.monotonic() // _NAME_LIFETIME)
+        if uid not in self._intakes:
+            self._intakes[uid] = Intake(self._loop, self._knocked, partial(self._echo, identity))
+        intake = self._intakes[uid]
+        held, self._room, self._count = intake.connections, self._room - 1, self._count + 1
+        caller = Caller(self._loop, sock, self._count, identity, intake, self._closed)
+        if held < min(MAX_CONNECTIONS, self._room):  # nobody takes more than they leave to the others
+            intake.add(caller)
+        else:
+            caller.refuse("Too many connections", f"you have {held} open on this host, which is all that one user may")
+
+    def _knocked(self, caller: Caller, request: memoryview) -> None:
+        try:
+            knock = _decode(request)
+        except Malformed as error:
+            caller.refuse("Invalid argument", f"that is not a request: {error}")
+        else:
+            self.callers[caller.number] = caller
+            self._on_call(caller.number, caller.identity, knock)
+
+    def _echo(self, identity: Identity, on_end: Callback) -> None:
         self._count += 1
-        number, called = self._count, False
+        self.callers[self._count] = _Echo(on_end)
+        self._on_call(self._count, identity, _PING)
 
-        def knocked(knock: Knock) -> None:
-            nonlocal called
-            if not called:
-                called, self.callers[number] = True, channel
-                self._on_call(number, identity, knock)
-
-        def closed() -> None:
-            if self.callers.pop(number, None):
-                self._on_hangup(number)
-
-        channel = Channel(self._loop, sock, _decode, knocked, closed)
+    def _closed(self, number: int) -> None:
+        self._room += 1
+        if number in self.callers:  # told later, since an answer that is being sent may be what closed it
+            self._loop.after(0, lambda: self.callers.pop(number, None) and self._on_hangup(number))

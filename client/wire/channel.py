@@ -11,7 +11,7 @@ from batchyard.client.wire.loop import Callback, Loop
 
 _LENGTH = struct.Struct("!I")
 _SO_PEERGROUPS = 59
-_ACCEPTS = 64  # in one turn of the loop
+_ACCEPTS = 512  # in one turn of the loop
 _FIRST_BUFFER = 8 << 10
 _CHUNK = 256 << 10
 _BACKLOG = 256 << 10
@@ -22,6 +22,15 @@ def frame(message: object) -> bytearray:
     encode_into(message, data, _LENGTH.size)
     _LENGTH.pack_into(data, 0, len(data) - _LENGTH.size)
     return data
+
+
+def frame_size(start: bytes | bytearray | memoryview) -> int | None:
+    """Of the frame that begins so, if that can be told yet."""
+    return _LENGTH.size + _LENGTH.unpack_from(start)[0] if len(start) >= _LENGTH.size else None
+
+
+def unframe(data: bytes | bytearray) -> memoryview:
+    return memoryview(data)[_LENGTH.size :]
 
 
 def peer_credentials(sock: socket.socket) -> tuple[int, int, int]:
@@ -106,54 +115,43 @@ class Frames:
         return messages
 
 
-class Channel:
-    """A connection on a loop. It never blocks; a sender of much should wait while it is `congested`."""
+class Connection:
+    """The sending half of a socket on a loop. It never blocks; a sender of much should wait while it is `congested`."""
 
-    def __init__(
-        self,
-        loop: Loop,
-        sock: socket.socket,
-        decode: Callable[[memoryview], Any],
-        on_message: Callable[[Any], object],
-        on_close: Callback,
-    ) -> None:
+    def __init__(self, loop: Loop, sock: socket.socket) -> None:
         self.loop, self.sock, self.open = loop, sock, True
         self.on_drain: Callback = list
-        self._on_message, self._on_close = on_message, on_close
-        self._frames, self._unsent = Frames(decode), bytearray()
+        self.unsent = bytearray()
         sock.setblocking(False)
-        self.read(True)
 
     @property
     def congested(self) -> bool:
-        return len(self._unsent) > _BACKLOG
+        return len(self.unsent) > _BACKLOG
 
     @property
     def flushed(self) -> bool:
-        return not self._unsent
+        return not self.unsent
 
-    def read(self, wanted: bool) -> None:
+    def on_readable(self, callback: Callback | None) -> None:
         if self.open:
-            self.loop.on_readable(self.sock.fileno(), self._receive if wanted else None)
+            self.loop.on_readable(self.sock.fileno(), callback)
 
     def send(self, message: object) -> None:
         if not self.open:
             return
         data = frame(message)
-        sent = 0 if self._unsent else self._write(data)
+        sent = 0 if self.unsent else self._write(data)
         if sent < len(data):
-            self._unsent += memoryview(data)[sent:]
+            self.unsent += memoryview(data)[sent:]
             self.loop.on_writable(self.sock.fileno(), self._flush)
 
     def close(self) -> None:
-        """Ends the connection without calling on_close."""
         if self.open:
-            self.read(False)
+            self.on_readable(None)
             self.loop.on_writable(self.sock.fileno(), None)
             self.sock.close()
-            self.open = False
-            self._unsent.clear()
-            self._on_message, self._on_close, self.on_drain = id, list, list  # they refer back to this channel
+            self.open, self.on_drain = False, list
+            self.unsent.clear()
 
     def _write(self, data: bytes | bytearray) -> int:
         try:
@@ -164,10 +162,34 @@ class Channel:
             return len(data)
 
     def _flush(self) -> None:
-        del self._unsent[: self._write(self._unsent)]
-        if not self._unsent:
+        del self.unsent[: self._write(self.unsent)]
+        if not self.unsent:
             self.loop.on_writable(self.sock.fileno(), None)
             self.on_drain()
+
+
+class Channel(Connection):
+    """A connection that also receives messages."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        sock: socket.socket,
+        decode: Callable[[memoryview], Any],
+        on_message: Callable[[Any], object],
+        on_close: Callback,
+    ) -> None:
+        super().__init__(loop, sock)
+        self._on_message, self._on_close, self._frames = on_message, on_close, Frames(decode)
+        self.read(True)
+
+    def read(self, wanted: bool) -> None:
+        self.on_readable(self._receive if wanted else None)
+
+    def close(self) -> None:
+        """Ends the connection without calling on_close."""
+        super().close()
+        self._on_message, self._on_close = id, list  # they refer back to this channel
 
     def _receive(self) -> None:
         try:

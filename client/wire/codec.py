@@ -19,7 +19,9 @@ def _encode_bits(value: object) -> bytes:
     return value.to_bytes((value.bit_length() + 7) // 8, "little")
 
 
-def _decode_bits(_: type, data: bytes) -> Bits:
+def _decode_bits(_: type, data: object) -> Bits:
+    if not isinstance(data, bytes):
+        raise TypeError("Expected `bytes`")  # which msgspec reports as it does its own
     return Bits.from_bytes(data, "little")
 
 

@@ -1,0 +1,181 @@
+"""A door under one user's flood: the daemon stays small and within its descriptors, and serves the others."""
+
+import contextlib
+import os
+import re
+import resource
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+
+import atf
+from batchyard.client.cluster import Cluster, new_token
+from batchyard.client.wire.channel import Frames, connect, frame
+from batchyard.client.wire.codec import PROTOCOL, decoder, encode
+from batchyard.client.wire.door import Knock, Response
+from batchyard.client.wire.program import Program
+from batchyard.conf.location import socket_name
+from batchyard.sched.model import calls
+from batchyard.sched.model.job import JobRef, JobSpec
+from batchyard.sched.model.replies import Accepted, Done, Ended
+
+DESCRIPTORS = 6000  # for each daemon
+OTHER = 61103
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module", autouse=True)
+def setup():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limits[1] < DESCRIPTORS:
+        pytest.skip(f"needs {DESCRIPTORS} descriptors")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+    atf.require_config_parameter("MaxJobCount", 100_000)
+    atf.cluster.current.write()
+    atf.cluster.current.started = True
+    atf.run_command(f"ulimit -n {DESCRIPTORS}; batchyard up --dir {atf.cluster_path}", fatal=True)
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+class Door(contextlib.ExitStack):
+    def __init__(self, node):
+        super().__init__()
+        self.node, self.address = node, "\0" + socket_name(os.environ["SLURM_CONF"]) + "/node" * bool(node)
+
+    def open(self, data=b"", uid=None):
+        os.seteuid(uid or os.getuid())
+        try:
+            sock = self.enter_context(connect(self.address))
+        finally:
+            os.seteuid(os.getuid())
+        with contextlib.suppress(BlockingIOError, ConnectionError):  # as much as it will take
+            sock.send(data, socket.MSG_DONTWAIT)
+        sock.settimeout(60)
+        return sock
+
+    def ask(self, call, uid=None):
+        return answer(self.open(request(call), uid))
+
+    def status(self, field):
+        """In MiB."""
+        return (
+            int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{atf.daemon_pid(self.node)}/status").read_text())[1]) >> 10
+        )
+
+    @contextlib.contextmanager
+    def growing_at_most(self, mebibytes):
+        Path(f"/proc/{atf.daemon_pid(self.node)}/clear_refs").write_text("5")  # forgets the peak
+        before = self.status("VmRSS")
+        yield
+        assert self.status("VmHWM") - before < mebibytes
+
+
+@pytest.fixture(params=[None, "node1"], ids=["controller", "node"])
+def door(request):
+    with Door(request.param) as door:
+        yield door
+    descriptors = f"/proc/{atf.daemon_pid(door.node)}/fd"
+    atf.repeat_until(lambda: len(os.listdir(descriptors)) < 100, fatal=True)
+
+
+def request(call, blobs=()):
+    return frame(Knock(PROTOCOL, encode(call), blobs))
+
+
+def answer(sock):
+    frames = Frames(decoder(Response))
+    while not (responses := frames.receive(sock)):
+        pass
+    return responses[0].answer
+
+
+def held_job(script=b"#!/bin/sh\n"):
+    return Cluster().call(calls.Submit(new_token(), JobSpec(hold=True)), Accepted, (encode(Program()), b"", script)).job
+
+
+def test_thousands_of_one_user_s_commands_may_wait(door):
+    job = held_job()
+    waiting = [door.open(request(calls.Wait(job))) for _ in range(2000)]
+    door.ask(calls.Kill((JobRef(job),)))
+    assert all(isinstance(answer(sock), Ended) for sock in waiting)
+
+
+def test_many_large_requests_may_be_in_flight():
+    submissions = [calls.Submit(new_token(), JobSpec(hold=True)) for _ in range(64)]
+    with Door(None).growing_at_most(120):
+        answers = Cluster().call_many(submissions, (encode(Program()), b"A=" + b"x" * 2 * MIB, b"#!/bin/sh\n"))
+    assert len({each.job for each in answers}) == 64
+
+
+def test_too_many_connections_are_refused_in_words(door):
+    with door.growing_at_most(20):
+        idle = [door.open() for _ in range(DESCRIPTORS // 2)]
+        assert answer(idle[-1]).message == "Too many connections"
+    if os.getuid() == 0:
+        assert door.ask(calls.Ping(), OTHER) == Done()
+    if not door.node:
+        assert "Too many connections" in atf.run_command_error("squeue", fatal=True, xfail=True)
+    idle[0].sendall(request(calls.Ping()))
+    assert answer(idle[0]) == Done()
+
+
+def test_requests_that_never_end_take_little_memory(door):
+    nearly = memoryview(request(calls.Ping(), (bytes(30 * MIB),)))[:-1]
+    with door.growing_at_most(100):
+        rests = {door.open(): nearly for _ in range(20)}
+        for sock in rests:
+            sock.setblocking(False)
+        while sum(not rest for rest in rests.values()) < 2:
+            for sock, rest in rests.items():
+                with contextlib.suppress(BlockingIOError):
+                    rests[sock] = rest[sock.send(rest) :]
+        for length in range(500):
+            door.open(nearly[: length % 8])
+        assert door.ask(calls.Ping()) == Done()
+    assert sum(len(nearly) - len(rest) for rest in rests.values()) < 100 * MIB
+
+
+def test_a_request_may_come_a_byte_at_a_time(door):
+    sock = door.open()
+    for byte in request(calls.Ping()):
+        sock.send(bytes([byte]))
+        door.ask(calls.Ping())  # so the door has had its turn
+    assert answer(sock) == Done()
+
+
+def test_what_is_no_request_is_refused_in_words(door):
+    for data, why in [
+        (b"\xff" * 8, "32 MiB"),
+        (b"GET / HTTP/1.0\r\n\r\n", "32 MiB"),
+        (bytes(4), "not a request"),
+        (frame({"any": "thing"}), "not a request"),
+        (request(calls.Ping(), (b"",) * 1000), "not a request"),
+    ]:
+        assert why in answer(door.open(data)).detail
+
+
+@pytest.mark.parametrize("door", [None], indirect=True)  # the same code as a node's, and quicker
+def test_answers_that_are_never_read_take_bounded_memory(door):
+    reading = request(calls.ReadPayload(JobRef(held_job(b"#!/bin/sh\n" + b"#" * 4 * MIB))))
+    with door.growing_at_most(450):
+        for _ in range(150):
+            door.open(reading).recv(1)
+    assert len(door.ask(calls.ReadPayload(JobRef(held_job()))).script) == 10
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="needs root, to be a second user")
+@pytest.mark.skipif(int(Path("/proc/sys/net/core/somaxconn").read_text()) < 4096, reason="needs a long backlog")
+def test_a_flood_of_requests_is_overtaken_by_another_user_s(door):
+    submission = calls.Submit(b"", JobSpec(hold=True))
+    pid = atf.daemon_pid(door.node)
+    os.kill(pid, signal.SIGSTOP)  # so that all of the flood is there first
+    try:
+        flood = [door.open(request(submission)) for _ in range(2000)]
+        latecomer = door.open(request(submission), OTHER)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    place = answer(latecomer).job
+    assert sum(answer(sock).job < place for sock in flood) < 1000
