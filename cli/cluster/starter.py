@@ -32,8 +32,8 @@ PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 {node}
 """
 _GRES_CONF = """\
-# Each node finds the device files of the GPUs that its line in slurm.conf counts.
-AutoDetect=nvml
+# Each node finds the device files of the accelerators that its line in slurm.conf counts.
+AutoDetect=full
 """
 _NEXT = """
 Next, with batchyard installed in the same place on every machine:
