@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from batchyard.conf.records import Gres
-from batchyard.conf.sizes import parse_count
+from batchyard.conf.sizes import format_amount, parse_amount
+
+SHARED_GRES = frozenset({"mps", "shard"})  # Slurm's names for parts of a GPU
 
 _PREFIX = re.compile(r"gres[/:]", re.I | re.A)
 _WORD = re.compile(r"\w[\w.+-]*", re.A)
-_NUMERIC = re.compile(r"[-+]?[0-9][0-9.]*[kmgtp]?", re.I | re.A)
+_NUMERIC = re.compile(r"[-+]?\.?[0-9][0-9.]*[kmgtp]?", re.I | re.A)
 
 
 def parse_gres(text: str, name: str = "") -> tuple[Gres, ...]:
@@ -19,7 +22,18 @@ def parse_gres(text: str, name: str = "") -> tuple[Gres, ...]:
 
 
 def format_gres(items: Iterable[Gres], separator: str = ":") -> str:
-    return ",".join(f"gres/{item.name}{item.type and ':'}{item.type}{separator}{item.count}" for item in items)
+    return ",".join(
+        f"gres/{item.name}{item.type and ':'}{item.type}{separator}{format_amount(item.count)}" for item in items
+    )
+
+
+@lru_cache(maxsize=256)
+def model_names(model: str) -> frozenset[str]:
+    """The runs of whole words in a model: `v100` and `v100-sxm2` for `tesla_v100-sxm2-16gb`."""
+    words = list(re.finditer(r"[^\s_-]+", model))[:16]
+    runs = {model[first.start() : last.end()] for at, first in enumerate(words) for last in words[at:]}
+    profile = re.search(r"\d+g\.\d+gb", model)  # a MIG slice must not pass for its whole card
+    return frozenset(run for run in runs if not profile or profile[0] in run)
 
 
 def is_word(text: str) -> bool:
@@ -37,4 +51,4 @@ def _parse_item(item: str, name: str) -> Gres:
     # Between two colons, even a number such as 3090 is a type.
     if len(words) > 2 or not is_word(words[0]) or not _WORD.fullmatch(words[-1]):
         raise ValueError(f"{item!r} is not {'[TYPE:]COUNT' if name else 'NAME[:TYPE][:COUNT]'}")
-    return Gres(words[0], "".join(words[1:]), parse_count(count))
+    return Gres(words[0], "".join(words[1:]), parse_amount(count))

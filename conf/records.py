@@ -5,6 +5,7 @@ from decimal import Decimal
 from msgspec import Struct
 
 Amount = int | Decimal  # of a generic resource; exact, also where it is a fraction
+Labels = tuple[tuple[str, str], ...]
 
 
 class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -16,7 +17,7 @@ class Gres(Record, frozen=True):
 
     name: str
     type: str = ""
-    count: int = 1
+    count: Amount = 1
 
 
 class Device(Record, frozen=True):
@@ -42,12 +43,12 @@ class Counter(Record, frozen=True):
 
     name: str
     type: str = ""
-    count: int = 1
+    count: Amount = 1
     no_consume: bool = False
     flags: tuple[str, ...] = ()
 
 
-class Hardware(Record, frozen=True):
+class Hardware(Record, frozen=True, cache_hash=True):
     """What a node offers to jobs. Nodes that are alike share one."""
 
     cpus: int = 1
@@ -74,6 +75,7 @@ class NodeConf(Record, frozen=True):
     weight: int = 1
     state: str = "UNKNOWN"  # or CLOUD, DOWN, DRAIN, FAIL, FUTURE
     reason: str = ""
+    labels: Labels = ()
 
 
 class PartitionConf(Record, frozen=True):
@@ -96,6 +98,7 @@ class PartitionConf(Record, frozen=True):
     allow_groups: tuple[str, ...] = ()  # empty admits all
     allow_accounts: tuple[str, ...] = ()
     deny_accounts: tuple[str, ...] = ()
+    least_loaded: bool = False  # LLN
     shown: tuple[tuple[str, str], ...] = ()  # every key, spelt as `scontrol show partition` prints it
 
 
@@ -121,7 +124,7 @@ class Settings(Record, frozen=True):
     node_debug: str = "info"
     select_type: str = "select/cons_tres"
     select_parameters: tuple[str, ...] = ("cr_core_memory",)
-    gres_types: tuple[str, ...] = ()
+    licenses: tuple[Gres, ...] = ()
     task_plugins: tuple[str, ...] = ()  # without "task/"
     default_mem_per_cpu: int | None = None
     default_mem_per_node: int | None = None
@@ -199,3 +202,4 @@ class Config(Record, frozen=True):
     topology: tuple[TopologyUnit, ...] = ()
     shown: tuple[tuple[str, str], ...] = ()  # every key of slurm.conf, as `scontrol show config` prints it
     cgroup_shown: tuple[tuple[str, str], ...] = ()
+    gres_types: tuple[str, ...] = ()  # not among the settings, which go to every srun: there may be thousands

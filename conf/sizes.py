@@ -1,8 +1,12 @@
-"""Amounts of memory, in MiB, and counts with a binary suffix."""
+"""Amounts of memory, in MiB, counts with a binary suffix, and exact fractions."""
 
 import re
+from decimal import Decimal
 
 from batchyard.conf.integers import bounded, whole
+from batchyard.conf.records import Amount
+
+DECIMALS = 6
 
 _SUFFIXES = "KMGTP"
 _MEMORY = re.compile(r"([0-9]+)(?:([KMGT])B?)?", re.I | re.A)
@@ -33,8 +37,21 @@ def parse_count(text: str) -> int:
     raise ValueError(f"{text!r} is not a count: write a whole number, which may end in K, M, G, T or P")
 
 
-def format_count(n: int) -> str:
-    return _largest_unit(n, ("", *_SUFFIXES))
+def parse_amount(text: str) -> Amount:
+    """A count, or a decimal fraction."""
+    if not (match := re.fullmatch(r"([0-9]{0,12})\.([0-9]+)", text)):
+        return parse_count(text)
+    if len(decimals := match[2].rstrip("0")) > DECIMALS:
+        raise ValueError(f"{text!r} has more than {DECIMALS} decimals")
+    return Decimal(f"{match[1]}.{decimals}") if decimals else int(match[1] or 0)
+
+
+def format_amount(amount: Amount) -> str:
+    return str(amount) if isinstance(amount, int) else f"{amount.normalize():f}"
+
+
+def format_count(n: Amount) -> str:
+    return _largest_unit(n, ("", *_SUFFIXES)) if isinstance(n, int) else format_amount(n)
 
 
 def _scale(suffix: str) -> int:

@@ -14,7 +14,17 @@ from batchyard.sched.invariants import check_invariants
 from batchyard.sched.jobs import arrays, control, submission, update
 from batchyard.sched.jobs.advance import settle
 from batchyard.sched.model import calls
-from batchyard.sched.model.events import Called, Effect, Event, HungUp, Reconfigured, SaveJob, Snapshot, Tick
+from batchyard.sched.model.events import (
+    Called,
+    Effect,
+    Event,
+    HungUp,
+    Reconfigured,
+    Registered,
+    SaveJob,
+    Snapshot,
+    Tick,
+)
 from batchyard.sched.model.job import Identity, Job, JobRef, Kind
 from batchyard.sched.model.node import heartbeat_interval
 from batchyard.sched.model.replies import AnyAnswer, Done, Jobs, Refusal, Refused
@@ -42,6 +52,7 @@ _HANDLERS: dict[type, Callable[[World, Called, Any], AnyAnswer | None]] = {
     calls.UpdatePartition: layout.change_partition,
     calls.DeletePartition: layout.delete_partition,
     calls.ListNodes: queries.list_nodes,
+    calls.ListLicenses: queries.list_licenses,
     calls.ReadConfig: queries.read_config,
 }
 
@@ -67,13 +78,13 @@ class Core:
     def wake_time(self) -> float:
         """When the next Tick is due."""
         world = self.world
-        if world.effects or world.touched or scheduler.due(world):
+        if world.effects or world.touched or world.stale or scheduler.due(world):
             return world.now
         return min(self._next_check, world.timers.first() or self._next_check)
 
     def handle(self, event: Event, now: float) -> list[Effect]:
         world = self.world
-        world.now = now
+        world.now, in_service = now, world.fleet.in_service
         match event:
             case Called():
                 self._call(event)
@@ -85,8 +96,12 @@ class Core:
                 self._tick()
             case Reconfigured():
                 layout.reconfigure(world, event.config)
+            case Registered():
+                nodes.report(world, layout.note_devices(world, event))
             case _:
                 nodes.report(world, event)
+        for job_id in world.fallbacks if world.fallbacks and world.fleet.in_service != in_service else ():
+            world.revisit(job_id)
         settle(world)
         if scheduler.due(world):
             scheduler.schedule(world)
@@ -118,6 +133,8 @@ class Core:
 
     def _tick(self) -> None:
         world = self.world
+        if world.stale:
+            layout.rebuild(world)
         for job in world.timers.due(world.now, _TIMERS_PER_TICK):
             world.revisit(job)
         interval = heartbeat_interval(world.settings)

@@ -1,17 +1,23 @@
 """The nodes and partitions, and the sets of nodes that scheduling asks about, as bitmaps."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cached_property, reduce
+from operator import or_
 
 from msgspec.structs import replace
 
 from batchyard.conf import hostlist
-from batchyard.conf.records import Config, Hardware, NodeConf, PartitionConf
+from batchyard.conf.accelerators import DEVICE_NAMES
+from batchyard.conf.labels import ACCELERATOR, NODE, parse_selector
+from batchyard.conf.records import Config, Device, Hardware, NodeConf, PartitionConf
 from batchyard.sched.allocator.machine import Machine, Pool
 from batchyard.sched.model.node import NodeFacts, NodeStatus
 from batchyard.sched.model.resources import Resources, ones
 from batchyard.sched.model.step import StepKey
 
 _NO_FACTS = NodeFacts()
+_FOUND = ("model", "memory", "cores", "links", "fault")
 
 
 class Node:
@@ -26,13 +32,19 @@ class Node:
         self.strays: set[StepKey] = set()  # which it was found running after they had been given up
         self.users: dict[int, int] = {}  # the uid of each job
         self.guards: set[int] = set()  # the jobs that keep other users out
-        self.was_usable = False  # as the fleet's bitmap has it
+        self.was_usable = self.was_in_service = self.was_sharing = (
+            False  # these four are as the fleet's bitmaps have it
+        )
+        self.idle_cpus = 0
+
+    @property
+    def in_service(self) -> bool:
+        status = self.status
+        return not (status.down or status.drain or status.fail or self.conf.state == "FUTURE")
 
     @property
     def usable(self) -> bool:
-        status = self.status
-        out = status.down or status.drain or status.fail or self.conf.state == "FUTURE"
-        return self.responding and not self.strays and not out
+        return self.responding and not self.strays and self.in_service
 
 
 class _Levels:
@@ -56,28 +68,45 @@ def _configured_status(conf: NodeConf) -> NodeStatus:
     return NodeStatus(conf.state == "DOWN", conf.state == "DRAIN", conf.state == "FAIL", conf.reason)
 
 
+def _as_it_is(conf: NodeConf, status: NodeStatus) -> NodeConf:
+    """With what administrators have set, and what the node has found."""
+    hardware = conf.hardware
+    if status.features is not None:
+        hardware = replace(hardware, features=status.features)
+    if status.devices and [each.name for each in status.devices] == [each.name for each in hardware.devices]:
+        hardware = replace(hardware, devices=tuple(map(_completed, hardware.devices, status.devices)))
+    changes = {name: value for name in ("weight", "labels") if (value := getattr(status, name)) is not None}
+    return replace(conf, hardware=hardware, **changes)
+
+
+def _completed(device: Device, found: Device) -> Device:
+    """Not with its file or UUID, so that nodes that are alike stay so."""
+    return replace(device, **{name: getattr(device, name) or getattr(found, name) for name in _FOUND})
+
+
 class Fleet:
     def __init__(self, config: Config, statuses: dict[str, NodeStatus]) -> None:
         self.nodes: dict[str, Node] = {}
         self.kinds: dict[Machine, int] = {}
         weights: dict[int, int] = {}
         machines: dict[Hardware, Machine] = {}
+        types = {device.type.lower() for each in {conf.hardware for conf in config.nodes} for device in each.devices}
         for index, conf in enumerate(sorted(config.nodes, key=lambda conf: hostlist.sort_key(conf.name))):
             status = statuses.get(conf.name, NodeStatus())
             if conf.state in ("DOWN", "DRAIN", "FAIL") and not status.reason:
                 status = replace(_configured_status(conf), incarnation=status.incarnation)
-            if status.features is not None:
-                conf = replace(conf, hardware=replace(conf.hardware, features=status.features))
-            if status.weight is not None:
-                conf = replace(conf, weight=status.weight)
-            machine = machines.get(conf.hardware) or machines.setdefault(conf.hardware, Machine(conf.hardware))
-            node = self.nodes[conf.name] = Node(conf, status, Pool(conf.name, index, machine))
+            conf = _as_it_is(conf, status)
+            machine = machines.get(conf.hardware) or machines.setdefault(conf.hardware, Machine(conf.hardware, types))
+            node = self.nodes[conf.name] = Node(conf, status, Pool(conf.name, index, machine, machine.healthy))
             self.kinds[machine] = self.kinds.get(machine, 0) | node.bit
             weights[conf.weight] = weights.get(conf.weight, 0) | node.bit
         self.by_index = list(self.nodes.values())
         self._by_weight = [bits for _, bits in sorted(weights.items())]
         self.features = {feature for machine in self.kinds for feature in machine.hardware.features}
-        self.gres_names = {name for machine in self.kinds for name, _ in (*machine.device_bits, *machine.counter_keys)}
+        self.gres_names = {name for machine in self.kinds for name in machine.names}
+        self.device_names = {name for machine in self.kinds for name, _ in machine.device_bits}
+        self.in_service = self.sharing = 0  # the second have a device of which only a part is held
+        self._by_idle_cpus: dict[int, int] = defaultdict(int, {0: (1 << len(self.nodes)) - 1})
         self.usable = 0
         self._free_cpus, self._free_devices = _Levels(len(self.nodes)), _Levels(len(self.nodes))
         self.freed = 0  # have gained room since the last scheduling pass
@@ -85,6 +114,8 @@ class Fleet:
         self.members: dict[str, int] = {}
         for partition in config.partitions:
             self.set_partition(partition)
+        for node in self.by_index:
+            self.refresh(node)
 
     def set_partition(self, partition: PartitionConf) -> None:
         self.partitions[partition.name] = partition
@@ -93,15 +124,44 @@ class Fleet:
     def bits(self, names: Iterable[str]) -> int:
         return sum(self.nodes[name].bit for name in set(names) if name in self.nodes)
 
-    def in_order(self, bits: int, first: int = 0) -> Iterator[Node]:
+    def in_order(self, bits: int, first: int = 0, least_loaded: bool = False) -> Iterator[Node]:
         """Those in `first` before the others, and then by weight."""
-        for group in (first, *self._by_weight):
+        groups: Iterable[int] = self._by_weight
+        if least_loaded:
+            idlest = [nodes for _, nodes in sorted(self._by_idle_cpus.items(), reverse=True)]
+            groups = [group & nodes for group in groups for nodes in idlest]
+        for group in (first, *groups):
             for index in ones(bits & group):
                 yield self.by_index[index]
             bits &= ~group if group else -1
 
+    def selected(self, selector: str) -> int:
+        bits = (1 << len(self.nodes)) - 1
+        for term in parse_selector(selector):
+            if term.key == NODE:
+                matching = self.bits(name for name in self.nodes if name.lower() in term.values)
+            else:
+                matching = reduce(or_, (self._labelled.get((term.key, value), 0) for value in term.values))
+            bits &= ~matching if term.negated else matching
+        return bits
+
+    @cached_property
+    def _labelled(self) -> dict[tuple[str, str], int]:
+        labelled: dict[tuple[str, str], int] = defaultdict(int)
+        for node in self.by_index:
+            for key, value in node.conf.labels:
+                labelled[key, value.lower()] |= node.bit
+        stated = reduce(or_, (bits for (key, _), bits in labelled.items() if key == ACCELERATOR), 0)
+        for machine, bits in self.kinds.items():
+            for name, alias in machine.device_bits:
+                if name in DEVICE_NAMES:
+                    labelled[ACCELERATOR, alias or name] |= bits & ~stated
+        return labelled
+
     def hold(self, node: Node, job: int, resources: Resources, uid: int, guards: bool) -> None:
         if job in node.users:  # a suspension gives part of it back
+            self.freed |= node.bit
+        if resources.parts:  # what is left of a device is room for those who only join one
             self.freed |= node.bit
         node.pool.hold(job, resources)
         node.users[job] = uid
@@ -117,12 +177,23 @@ class Fleet:
         self.refresh(node)
 
     def refresh(self, node: Node) -> None:
+        free = node.pool.free
         if node.usable != node.was_usable:
             node.was_usable = node.usable
             self.usable ^= node.bit
             self.freed |= node.bit
-        self._free_cpus.set(node, node.pool.free.cpus.bit_count())
-        self._free_devices.set(node, node.pool.free.devices.bit_count())
+        if node.in_service != node.was_in_service:
+            node.was_in_service = node.in_service
+            self.in_service ^= node.bit
+        if (free.parts or node.was_sharing) and node.was_sharing != any(part.amount for part in free.parts):
+            node.was_sharing = not node.was_sharing
+            self.sharing ^= node.bit
+        if (idle := free.cpus.bit_count()) != node.idle_cpus:
+            self._by_idle_cpus[node.idle_cpus] ^= node.bit
+            self._by_idle_cpus[idle] ^= node.bit
+            node.idle_cpus = idle
+        self._free_cpus.set(node, idle)
+        self._free_devices.set(node, free.devices.bit_count())
 
     def roomy(self, cpus: int, devices: int) -> int:
         """All the usable nodes that have this much free, and some that have more than half of it."""

@@ -1,13 +1,16 @@
 """When a job could start, if the running jobs use all their time. Other pending jobs are not counted."""
 
-from batchyard.sched.allocator.fit import Misfit, fit
+from collections.abc import Iterator
+
+from batchyard.sched.allocator.machine import Pool
 from batchyard.sched.jobs.admission import admit
 from batchyard.sched.jobs.arrays import find_one
-from batchyard.sched.jobs.shapes import shape_of
+from batchyard.sched.jobs.shapes import place, shape_of
 from batchyard.sched.model.calls import Estimate
 from batchyard.sched.model.events import Called
 from batchyard.sched.model.job import JobSpec, State
 from batchyard.sched.model.replies import NOT_AVAILABLE, Forecast, Refused
+from batchyard.sched.queue import Attempt
 from batchyard.sched.world import World
 
 _YEAR = 365 * 86400  # stands for the end of a job that has no time limit
@@ -26,7 +29,7 @@ def estimate(world: World, event: Called, call: Estimate) -> Forecast:
     known = (name for name in spec.partitions if name in world.fleet.partitions)
     forecasts = [each for name in known if (each := _forecast(world, job_id, spec, name, max(earliest, world.now)))]
     if not forecasts:
-        raise Refused(NOT_AVAILABLE, "the nodes that it needs are down or drained")
+        raise Refused(NOT_AVAILABLE, "the nodes that it needs are down or drained, or lack its labels")
     return min(forecasts, key=lambda forecast: forecast.start_time)
 
 
@@ -38,7 +41,11 @@ def _forecast(world: World, job_id: int, spec: JobSpec, partition: str, time: fl
     jobs = [world.jobs[holder] for holder in holders]
     ends = sorted(((job.end_time or job.limit_time or job.start_time + _YEAR, job.id) for job in jobs), reverse=True)
     batch = max(1, len(ends) // 16)  # bounds the number of fits on a large cluster
-    while isinstance(placement := fit(shape.demand, pools.values()), Misfit):
+
+    def offered(attempt: Attempt) -> Iterator[Pool]:
+        return (pool for pool in pools.values() if attempt.nodes >> pool.index & 1)
+
+    while not (placement := place(shape, offered)):
         if not ends:
             return None
         for _ in range(min(batch, len(ends))):

@@ -1,7 +1,7 @@
 """What must be true between any two events. The property tests check it after each."""
 
-from collections import Counter
 from collections.abc import Iterable
+from functools import reduce
 
 from batchyard.sched.allocator.machine import Pool
 from batchyard.sched.model.job import Job, State
@@ -20,10 +20,16 @@ def check_invariants(world: World) -> None:
         jobs = [world.jobs[job] for job in world.allocations if node.name in world.jobs[job].nodes]
         assert node.pool.holders.keys() == node.users.keys() == {job.id for job in jobs}
         # A resumed job may share its CPUs with one that started while it was suspended.
-        _check_pool(node.pool, world.rules.count_memory, cpus_apart=not any(job.suspended_for for job in jobs))
+        _check_pool(
+            node.pool,
+            node.pool.machine.total,
+            world.rules.count_memory,
+            cpus_apart=not any(job.suspended_for for job in jobs),
+        )
         steps = (step for each in world.allocations.values() for step in each.steps.values())
         assert node.steps == {step.key for step in steps if node.name in step.unfinished}
         assert bool(world.fleet.usable & node.bit) == node.usable
+        assert bool(world.fleet.sharing & node.bit) == any(part.amount for part in node.pool.free.parts)
         cpus, devices = node.pool.free.cpus.bit_count(), node.pool.free.devices.bit_count()
         assert bool(world.fleet.roomy(cpus, devices) & node.bit) == node.usable
         assert not world.fleet.roomy(2 * cpus + 1, 0) & node.bit
@@ -31,6 +37,10 @@ def check_invariants(world: World) -> None:
         assert array.members == {job.id for job in world.jobs.values() if job.array_id == array_id}
         assert array_id in array.members and array.running == array.members & world.allocations.keys()
     assert all(world.jobs[job].state is State.PENDING and not world.jobs[job].held for job in world.queue.places)
+    for name, used in world.licenses.used.items():
+        assert used == sum(
+            each.count for job in world.allocations for each in world.jobs[job].licenses if each.name == name
+        )
     assert set(world.tickets.values()) <= world.jobs.keys()
 
 
@@ -52,12 +62,17 @@ def _check_job(world: World, job: Job) -> None:
     for pool in allocation.pools:
         holding = (step for step in allocation.steps.values() if step.holds and pool.name in step.nodes)
         assert pool.holders.keys() == {step.id for step in holding}
-        _check_pool(pool, world.rules.count_memory, cpus_apart=True)
+        _check_pool(pool, pool.total, world.rules.count_memory, cpus_apart=True)
 
 
 def _within(part: Resources, whole: Resources) -> bool:
     counted = all(count <= whole.counters.get(key, 0) for key, count in part.counters.items())
-    return counted and not part.cpus & ~whole.cpus and not part.devices & ~whole.devices
+    room = {(each.device, each.name): each.amount for each in whole.parts}
+    shared = all(
+        0 < each.amount <= (each.whole if whole.devices >> each.device & 1 else room.get((each.device, each.name), 0))
+        for each in part.parts
+    )
+    return counted and shared and not part.cpus & ~whole.cpus and not part.devices & ~whole.devices
 
 
 def _apart(sets: Iterable[int]) -> bool:
@@ -69,12 +84,13 @@ def _apart(sets: Iterable[int]) -> bool:
     return True
 
 
-def _check_pool(pool: Pool, count_memory: bool, cpus_apart: bool) -> None:
+def _check_pool(pool: Pool, whole: Resources, count_memory: bool, cpus_apart: bool) -> None:
     held = pool.holders.values()
-    assert all(_within(resources, pool.total) for resources in held)
-    assert _apart(resources.devices for resources in held), f"a device of {pool.name} is held twice"
+    together = reduce(Resources.plus, held, Resources())
+    names = {(part.device, part.name) for resources in held for part in resources.parts}
+    devices = [*(resources.devices for resources in held), *(1 << device for device, _ in names)]
+    assert _apart(devices), f"a device of {pool.name} is held twice"
     assert not cpus_apart or _apart(resources.cpus for resources in held), f"a CPU of {pool.name} is held twice"
+    assert all(_within(resources, whole) for resources in (*held, together)), f"more is held than {pool.name} has"
     assert not count_memory or sum(resources.memory for resources in held) <= pool.total.memory
-    counted = sum((Counter(resources.counters) for resources in held), Counter[str]())
-    assert all(count <= pool.total.counters[key] for key, count in counted.items())
     assert pool.free == pool.total.without(held)

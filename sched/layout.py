@@ -3,13 +3,14 @@
 from msgspec.structs import replace
 
 from batchyard.conf.files.partitions import update_partition
+from batchyard.conf.labels import parse_labels
 from batchyard.conf.records import Config, PartitionConf
 from batchyard.sched import nodes
 from batchyard.sched.availability import set_status
 from batchyard.sched.fleet import Fleet
 from batchyard.sched.jobs import transitions
 from batchyard.sched.model.calls import DeletePartition, UpdateNodes, UpdatePartition
-from batchyard.sched.model.events import Called
+from batchyard.sched.model.events import Called, Note, Registered
 from batchyard.sched.model.job import Exit, State
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.replies import BAD_NODE, BAD_PARTITION, Done, Refused
@@ -30,9 +31,32 @@ _STATES = {
 
 
 def reconfigure(world: World, config: Config) -> None:
+    world.configure(config)
+    _replace_fleet(world, config)
+
+
+def rebuild(world: World) -> None:
+    """For a change in what nodes have or are called."""
+    _replace_fleet(world, replace(world.config, partitions=tuple(world.fleet.partitions.values())))
+
+
+def note_devices(world: World, event: Registered) -> Registered:
+    """The fleet is rebuilt at the next tick, so once for all the nodes that start together."""
+    node = world.fleet.nodes.get(event.node)
+    if node and event.facts.devices != node.status.devices:
+        before = {(each.name, each.index): each.fault for each in node.status.devices}
+        for each in event.facts.devices:
+            if each.fault != before.get((each.name, each.index), ""):
+                news = f"is withdrawn: {each.fault}" if each.fault else "is back"
+                world.effects.append(Note(f"{each.name} {each.index} of {node.name} {news}"))
+        set_status(world, node, replace(node.status, devices=event.facts.devices))
+        world.stale = True
+    return replace(event, facts=replace(event.facts, devices=()))
+
+
+def _replace_fleet(world: World, config: Config) -> None:
     old = world.fleet.nodes
-    world.config, world.settings = config, config.settings
-    world.fleet = Fleet(config, {name: node.status for name, node in old.items()})
+    world.fleet, world.stale = Fleet(config, {name: node.status for name, node in old.items()}), False
     for name in old.keys() & world.fleet.nodes.keys():
         node = world.fleet.nodes[name]
         for field in ("facts", "responding", "silence", "last_busy", "strays"):
@@ -71,6 +95,11 @@ def update_nodes(world: World, event: Called, call: UpdateNodes) -> Done:
     fields = {
         name: value for name in ("comment", "extra", "features", "weight") if (value := getattr(call, name)) is not None
     }
+    if call.labels is not None:
+        try:
+            fields["labels"] = parse_labels(call.labels)
+        except ValueError as error:
+            raise Refused("Invalid argument", str(error)) from None
     for name in call.names:
         node = world.fleet.nodes[name]
         set_status(world, node, replace(node.status, **flags, **fields), call.reason, event.caller.uid)
@@ -78,8 +107,8 @@ def update_nodes(world: World, event: Called, call: UpdateNodes) -> Done:
             nodes.evacuate(world, node)
         elif call.state:
             node.silence = 0
-    if call.features is not None or call.weight is not None:
-        reconfigure(world, replace(world.config, partitions=tuple(world.fleet.partitions.values())))
+    if fields.keys() & {"features", "weight", "labels"}:
+        rebuild(world)
     return Done()
 
 

@@ -5,13 +5,14 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from batchyard.sched import licenses
 from batchyard.sched.fleet import Node
 from batchyard.sched.jobs import arrays
-from batchyard.sched.model.calls import JobFilter, ListJobs, ListNodes, ReadConfig
+from batchyard.sched.model.calls import JobFilter, ListJobs, ListLicenses, ListNodes, ReadConfig
 from batchyard.sched.model.events import Called
 from batchyard.sched.model.job import Identity, Job
 from batchyard.sched.model.node import NodeInfo
-from batchyard.sched.model.replies import ACCESS_DENIED, Configuration, Jobs, Nodes, Refused
+from batchyard.sched.model.replies import ACCESS_DENIED, Configuration, Jobs, Licenses, Nodes, Refused
 from batchyard.sched.model.step import HOOKS
 from batchyard.sched.world import World
 
@@ -52,6 +53,10 @@ def _matching(jobs: list[Job], wanted: JobFilter) -> list[Job]:
         ]
     if wanted.nodes:
         jobs = [job for job in jobs if _meet(wanted.nodes, job.nodes)]
+    if wanted.licenses:
+        jobs = [
+            job for job in jobs if _meet(wanted.licenses, (item.name for item in licenses.wanted(job.spec.request)))
+        ]
     return jobs
 
 
@@ -72,7 +77,7 @@ def list_nodes(world: World, event: Called, call: ListNodes) -> Nodes:
 
 def _node_info(world: World, node: Node) -> NodeInfo:
     pool, status = node.pool, node.status
-    used = pool.total.without([pool.free])
+    used = pool.machine.total.without([pool.machine.total.without(pool.holders.values())])
     seen = bool(node.facts.start_time)
     if node.conf.state == "FUTURE":
         base = "FUTURE"
@@ -93,7 +98,7 @@ def _node_info(world: World, node: Node) -> NodeInfo:
     }
     return NodeInfo(
         node.conf,
-        status,
+        replace(status, devices=()) if status.devices else status,
         node.facts,
         (base, *(flag for flag, on in flags.items() if on)),
         used.cpus.bit_count(),
@@ -102,6 +107,10 @@ def _node_info(world: World, node: Node) -> NodeInfo:
         tuple(name for name, members in world.fleet.members.items() if members & node.bit),
         node.last_busy or node.facts.start_time,
     )
+
+
+def list_licenses(world: World, _: Called, __: ListLicenses) -> Licenses:
+    return Licenses([(name, total, world.licenses.used.get(name, 0)) for name, total in world.licenses.totals.items()])
 
 
 def read_config(world: World, _: Called, __: ReadConfig) -> Configuration:

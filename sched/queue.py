@@ -7,21 +7,32 @@ same nodes, so one job that must wait for those nodes skips them all.
 import heapq
 import itertools
 from collections.abc import Iterable
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
 
+from batchyard.conf.records import PartitionConf
 from batchyard.sched.allocator.demand import Demand
 
 Rank = tuple[int, int]  # lowest first: minus the priority, and the job's id
 
 
+class Attempt(NamedTuple):
+    nodes: int
+    demand: Demand
+
+
 class Shape:
     """What is known about a request in a partition. It holds until the configuration changes."""
 
-    def __init__(self, demand: Demand, partition: str, tier: int, nodes: int, preferred: int, required: int) -> None:
-        self.demand, self.partition, self.tier = demand, partition, tier
-        self.nodes, self.preferred, self.required = nodes, preferred, required  # `nodes` could each take a part of it
+    def __init__(self, demand: Demand, partition: PartitionConf, attempts: list[Attempt], required: int) -> None:
+        self.demand, self.partition, self.tier = demand, partition.name, partition.priority_tier
+        self.attempts, self.required = attempts, required  # the best way to place it comes first
+        self.nodes = reduce(or_, (attempt.nodes for attempt in attempts), 0)  # that could each take a part of it
+        self.least_loaded = False
         self.least_cpus, self.least_gpus = 1, 0  # on any one node
-        self.fits = False  # on all of them, were they idle
-        self.fits_within = 0, False  # the same, for the last set of usable nodes
+        self.fits = False  # on all of them, were they idle and well
+        self.fits_within = -1, False  # the same, as they are, for the last set of usable nodes
 
 
 class Lane:
@@ -29,7 +40,7 @@ class Lane:
         self.shape, self.territory = shape, territory
         self.members: dict[int, Rank] = {}
         self.listed: Rank | None = None  # the rank under which it stands in its territory
-        self.full = 0  # nodes that had no room for any part of it, and have freed nothing since
+        self.full: dict[Demand, int] = {}  # nodes that had no room for any part of it, and have freed nothing since
         self.tried = 0, 0  # a job, and the nodes that were not enough for it and have freed nothing since
         self.seen_freed = 0  # how much of the queue's record of freed nodes these two take into account
         self._heap: list[Rank] = []
@@ -119,7 +130,7 @@ class Queue:
         for nodes in self._freed[max(start, 0) :] if start >= 0 and (lane.full or lane.tried[1]) else ():
             freed |= nodes
         if freed & lane.shape.nodes:
-            lane.full, lane.tried = lane.full & ~freed, (0, 0)
+            lane.full, lane.tried = {demand: bits & ~freed for demand, bits in lane.full.items()}, (0, 0)
 
     def _new_lane(self, shape: Shape) -> Lane:
         key = shape.tier, shape.nodes

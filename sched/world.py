@@ -11,6 +11,7 @@ from batchyard.conf.records import Config
 from batchyard.sched.allocator.demand import Rules
 from batchyard.sched.allocator.machine import Pool
 from batchyard.sched.fleet import Fleet
+from batchyard.sched.licenses import Licenses
 from batchyard.sched.model.calls import CreateStep
 from batchyard.sched.model.events import Effect, Note, Reply, Snapshot
 from batchyard.sched.model.job import Identity, Job
@@ -59,9 +60,12 @@ class Array:
 
 class World:
     def __init__(self, config: Config, admins: frozenset[int], stored: Snapshot, now: float) -> None:
-        self.config, self.settings, self.admins = config, config.settings, admins
+        self.admins, self.licenses = admins, Licenses()
+        self.configure(config)
         self.now = self.boot_time = now
         self.fleet = Fleet(config, stored.nodes)
+        self.stale = False  # a node has reported devices that the fleet does not know yet
+        self.fallbacks: set[int] = set()  # pending jobs whose selector depends on which nodes are in service
         self.queue, self.timers = Queue(), Timers()
         self.shapes: dict[tuple[str, Request], Shape] = {}
         self.last_job_id = max(stored.last_job_id, config.settings.first_job_id - 1)
@@ -79,16 +83,20 @@ class World:
         self.touched: dict[tuple[int, int], Job] = {}  # to save
         self.revisits: dict[int, bool] = {}  # to advance, and whether the job changed
 
-    @property
-    def rules(self) -> Rules:
-        flags = self.settings.select_parameters
-        linear = self.settings.select_type.endswith("linear")
-        return Rules(
+    def configure(self, config: Config) -> None:
+        self.config, self.settings = config, config.settings
+        flags, linear = self.settings.select_parameters, self.settings.select_type.endswith("linear")
+        self.licenses.totals = {item.name: item.count for item in self.settings.licenses}
+        self.rules = Rules(
             by_core=not any(flag.startswith("cr_cpu") for flag in flags),
             count_memory=any(flag.endswith("memory") for flag in flags),
             whole_cpus=linear,
             whole_node=linear,
             max_tasks_per_node=self.settings.max_tasks_per_node,
+            enforce_binding="enforce_binding_gres" in flags,
+            one_task_per_gpu="one_task_per_sharing_gres" in flags,
+            spanning_shards="multiple_sharing_gres_pj" in flags,
+            least_loaded_shards="ll_shared_gres" in flags,
         )
 
     def add(self, job: Job) -> None:
@@ -105,6 +113,8 @@ class World:
     def index(self, job: Job) -> None:
         """Files a job under its state. Other jobs' dependencies read these, so they must never lag."""
         finished = job.finished
+        self.licenses.note(job)
+        self.fallbacks.discard(job.id)
         if finished:
             self.drop_name(job)
         else:

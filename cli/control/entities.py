@@ -12,11 +12,12 @@ from batchyard.cli.query.format.block import paragraphs
 from batchyard.cli.query.selection import Selection, parse_refs
 from batchyard.cli.query.views import JobView, StepView
 from batchyard.conf import hostlist
+from batchyard.conf.sizes import format_amount
 from batchyard.conf.times import format_time
 from batchyard.conf.version import SLURM_VERSION
-from batchyard.sched.model.calls import JobFilter, ListJobs
+from batchyard.sched.model.calls import JobFilter, ListJobs, ListLicenses
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.replies import BAD_JOB, Refused
+from batchyard.sched.model.replies import BAD_JOB, Licenses, Refused
 from batchyard.sched.model.step import Step
 
 
@@ -91,6 +92,26 @@ def partitions(session: Session, words: list[str]) -> list[str]:
             raise _not_found(f"Partition {missing[0]}")
         names = words or [name for name in context.partitions if name not in context.hidden]
         return _answer(session, context, "partitions", [context.partitions[name] for name in names], blocks.partition)
+
+
+def licenses(session: Session, words: list[str]) -> list[str]:
+    with session.reported_as("slurm_load_licenses error"):
+        context = session.context()
+        found = [
+            each for each in context.cluster.call(ListLicenses(), Licenses).licenses if not words or each[0] in words
+        ]
+    counts = {name: {"Total": total, "Used": used, "Free": max(0, total - used)} for name, total, used in found}
+    if "json" in session.values:
+        from batchyard.cli.query.dump import document
+
+        dumped = [{"LicenseName": name, **each, "Reserved": 0, "Remote": False} for name, each in counts.items()]
+        return document.lines(context, session.argv, {"licenses": dumped})
+    if words and not found:
+        raise _not_found(f"License {words[0]}")
+    joint = " " if session.values.get("oneliner") else "\n    "
+    shown = {name: " ".join(f"{key}={format_amount(n)}" for key, n in each.items()) for name, each in counts.items()}
+    lines = [f"LicenseName={name}{joint}{text} Reserved=0 Remote=no" for name, text in shown.items()]
+    return lines or ["No licenses configured in Slurm."]
 
 
 def _text_only(session: Session, entity: str) -> None:

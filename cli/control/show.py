@@ -16,7 +16,6 @@ REFUSED = {
     "burstbuffer": shared.NO_BURST_BUFFERS,
     "dwstat": shared.NO_BURST_BUFFERS,
     "federation": shared.NO_FEDERATION,
-    "licenses": shared.NO_LICENSES,
     "reservations": shared.NO_RESERVATIONS,
     "slurmd": "use `scontrol show node`",
     "topoconf": "topology.yaml is not read; use `scontrol show topology`",
@@ -35,6 +34,7 @@ _ENTITIES = {
     "aliases": "aliases",
     "daemons": "daemons",
     "topology": "topology",
+    "licenses": "licenses",
 }
 
 

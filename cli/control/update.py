@@ -31,6 +31,7 @@ _NODE_KEYS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "Reason": ("reason", lambda value: text(value).strip('"')),
     "State": ("state", _node_state),
     "Weight": ("weight", at_least(0)),
+    "Labels": ("labels", text),
 }
 
 

@@ -9,11 +9,12 @@ from batchyard.cli.query.fields.node import NODE_FIELDS, partition_tres
 from batchyard.cli.query.fields.step import STEP_FIELDS
 from batchyard.cli.query.format.block import Block
 from batchyard.cli.query.format.field import NULL
-from batchyard.cli.query.format.units import format_holdings, gres_name
+from batchyard.cli.query.format.units import Tres, format_holdings, gres_name
 from batchyard.cli.query.views import JobView, StepView
 from batchyard.conf import hostlist
 from batchyard.conf.ranges import format_ids
 from batchyard.conf.records import PartitionConf, TopologyUnit
+from batchyard.conf.sizes import format_amount
 from batchyard.sched.model.node import NodeInfo
 from batchyard.sched.model.resources import Placement, Share, ones
 
@@ -49,6 +50,10 @@ _JOB_REST = Block(
     "MinCPUsNode=MinCpus ?MinMemoryCPU ?MinMemoryNode MinTmpDiskNode=MinTmpDisk",
     "Features=Feature DelayBoot|00:00:00",
     "?Prefer",
+    "?Select",
+    "?Fallback ?FallbackAfter",
+    "?Placement ?GpuMem ?GresFlags",
+    "?Devices",
     "OverSubscribe Exclusive Contiguous Licenses LicensesAlloc Network",
     "Command",
     "?SubmitLine",
@@ -68,6 +73,7 @@ _STEP = Block(
     "State=StepState Partition NodeList",
     "Nodes=NodeCount CPUs=NumCPUs Tasks=NumTasks Name Network",
     "TRES=tres-alloc",
+    "?Devices",
     "ResvPorts=ResvPort",
     "CPUFreqReq=CPUFreq|Default ?Dist",
     "SrunHost:Pid",
@@ -96,6 +102,8 @@ _NODE_REST = Block(
     "LastBusyTime",
     "CfgTRES",
     "AllocTRES",
+    "?Labels ?GpuMem ?Devices",
+    "?WithdrawnGres",
     "?Reason=StampedReason",
     "?Comment",
     "?Extra",
@@ -112,14 +120,17 @@ def _holdings(share: Share) -> str:
 
 
 def _placement(placement: Placement) -> list[str]:
-    totals: dict[str, int] = {}
+    totals: Tres = {}
     for item in (item for share in placement for item in share.gres):
         totals[gres_name(item)] = totals.get(gres_name(item), 0) + item.count
     lines = [
         f"  Nodes={hostlist.compress(share.node for share in shares)} {held}"
         for held, shares in groupby(placement, _holdings)
     ]
-    return lines and [f"JOB_GRES={','.join(f'{name}:{count}' for name, count in totals.items()) or NULL}", *lines]
+    return lines and [
+        f"JOB_GRES={','.join(f'{name}:{format_amount(count)}' for name, count in totals.items()) or NULL}",
+        *lines,
+    ]
 
 
 def job(view: JobView, context: Context) -> list[str]:

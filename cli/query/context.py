@@ -13,7 +13,8 @@ from batchyard.client.cluster import Cluster
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.calls import ListNodes, ReadConfig
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.replies import Configuration, Forecast, Nodes
+from batchyard.sched.model.node import NodeInfo
+from batchyard.sched.model.replies import ACCESS_DENIED, Configuration, Forecast, Nodes, Refused
 
 
 @cache
@@ -53,15 +54,30 @@ class Context:
         return self.configuration.settings.cluster_name
 
     @cached_property
+    def nodes(self) -> dict[str, NodeInfo]:
+        """None where PrivateData hides them."""
+        try:
+            return {node.conf.name: node for node in self.inventory.nodes}
+        except Refused as refused:
+            if refused.message != ACCESS_DENIED:
+                raise
+            return {}
+
+    @cached_property
     def partitions(self) -> dict[str, PartitionConf]:
         return {partition.name: partition for partition in self.inventory.partitions}
+
+    @cached_property
+    def rules(self) -> dict[str, PartitionConf]:
+        """The partitions without their nodes, which costs little."""
+        return {each.name: each for each in self.cluster.call(ListNodes(partitions_only=True), Nodes).partitions}
 
     @cached_property
     def hidden(self) -> set[str]:
         """The partitions that this user sees only by asking for them."""
         if os.getuid() == 0 or (self.values.get("all") and not self.values.get("hide")):
             return set()
-        partitions = self.cluster.call(ListNodes(partitions_only=True), Nodes).partitions
+        partitions = self.rules.values()
         closed = {partition.name for partition in partitions if partition.allow_groups}
         groups = set(map(group_name, (os.getgid(), *os.getgroups()))) if closed else set()
         return {

@@ -52,7 +52,9 @@ COMMAND = Command(
         Option("Format", "O", "FIELDS", "the fields, each NAME[:[.][WIDTH][SUFFIX]]", variables=("SQUEUE_FORMAT2",)),
         Option("format", "o", "FORMAT", "the fields, each %[.][WIDTH]LETTER", variables=("SQUEUE_FORMAT",)),
         Option("jobs", "j", "IDS", "only these jobs", parse_refs, bare="", adds=True),
-        Option("licenses", "L", "NAMES", refused=shared.NO_LICENSES, variables=("SQUEUE_LICENSES",)),
+        Option(
+            "licenses", "L", "NAMES", "only jobs that ask for these licences", words, variables=("SQUEUE_LICENSES",)
+        ),
         Option("me", help="only your jobs"),
         Option("name", "n", "NAMES", "only jobs with these names", words, variables=("SQUEUE_NAMES",)),
         Option("nodelist", "w", "NODES", "only jobs on these nodes", nodes, aliases=("nodes",)),
@@ -118,6 +120,7 @@ def _load(context: Context) -> tuple[Jobs, Selection]:
         accounts=values.get("account", ()),
         states=values.get("states") or (("PENDING",) if "start" in values else (*LIVE, "COMPLETING")),
         nodes=_node_names(context),
+        licenses=values.get("licenses", ()),
     )
     found = context.cluster.jobs(ListJobs(wanted, steps="steps" in values))
     if (

@@ -7,10 +7,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchyard.cli.query.context import Context, group_name, user_name
-from batchyard.cli.query.format.units import Tres, gres_name, placement_tres, tres
+from batchyard.cli.query.format.units import Tres, gres_name, license_tres, placement_tres, tres
 from batchyard.cli.values import words
 from batchyard.conf import hostlist, ranges
 from batchyard.conf.gres import format_gres
+from batchyard.conf.licenses import format_licenses
+from batchyard.sched import licenses
 from batchyard.sched.allocator.demand import Minimum, minimum
 from batchyard.sched.model.filenames import expand
 from batchyard.sched.model.job import Job, Kind, State
@@ -106,20 +108,24 @@ class JobView(Struct, gc=False):
 
     @property
     def allocated(self) -> Tres:
-        return placement_tres(self.job.placement)
+        return placement_tres(self.job.placement) | license_tres(self.job.licenses)
 
     @property
     def requested(self) -> Tres:
         """Memory that was left to the defaults is known only once it is allocated."""
         least = self.least
         memory = least.memory or sum(share.resources.memory for share in self.job.placement)
-        return tres(least.cpus, memory, least.nodes, least.gres)
+        return tres(least.cpus, memory, least.nodes, least.gres) | license_tres(licenses.wanted(self.request))
+
+    @property
+    def licenses(self) -> str:
+        return format_licenses(licenses.wanted(self.request), "|" if self.request.any_license else ",")
 
     @property
     def exclusive(self) -> str:
         if self.request.exclusive:
             return self.request.exclusive
-        partition = self.context.partitions.get(self.partition)
+        partition = self.context.rules.get(self.partition)
         return partition.exclusive if partition else "NO"
 
     @property
@@ -244,5 +250,5 @@ def per_resource(request: Request) -> dict[str, str]:
         "tres-per-job": format_gres(request.gres_per_job),
         "tres-per-node": format_gres(request.gres_per_node),
         "tres-per-socket": format_gres(request.gres_per_socket),
-        "tres-per-task": ",".join(filter(None, per_task)),
+        "tres-per-task": request.tres_per_task or ",".join(filter(None, per_task)),
     }

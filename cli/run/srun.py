@@ -31,7 +31,18 @@ COMMAND = Command(
 )
 _ONLY_FOR_JOBS = frozenset(
     {"partition", "account", "qos", "wckey", "begin", "deadline", "dependency", "hold", "nice", "priority", "signal"}
-    | {"mail-type", "mail-user", "comment", "extra", "time-min", "tmp", "mincpus", "prefer"}
+    | {
+        "mail-type",
+        "mail-user",
+        "comment",
+        "extra",
+        "time-min",
+        "tmp",
+        "mincpus",
+        "prefer",
+        "licenses",
+        "fallback-after",
+    }
 )
 _OUTAGE = 300  # seconds for which a step waits for its controller, so that a restart costs no job its steps
 
@@ -59,6 +70,8 @@ def main(argv: list[str], console: Console) -> int:
     update = _locate(values["jobid"])
     for name in filter(_ONLY_FOR_JOBS.__contains__, given):
         console.warn(f"--{name} has no effect on a step; this srun is inside job {update.job.id}")
+    if "licenses_per_task" in explicit:
+        console.warn("Ignoring --tres-per-task license specification: licences belong to the job")
     asked = replace(asked, fields=step_fields(inherited, explicit, update.job), own_job=False)
     return launch(asked, Cluster(patience=_OUTAGE), Loop(), update, console).status
 

@@ -54,6 +54,7 @@ def step_spec(asked: Invocation, job: Job, console: Console) -> StepSpec:
         request = replace(
             request, min_nodes=0, max_nodes=0, node_counts=(), nodelist=(), ntasks=tasks, contiguous=False
         )
+        request = replace(request, select=(), constraint="", placement="")
     elif fields.get("relative") and request.min_nodes > (left := len(job.placement) - fields["relative"]) > 0:
         console.warn(f"--relative leaves only {left} nodes")
         request = replace(request, min_nodes=left, max_nodes=left)

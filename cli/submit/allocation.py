@@ -47,11 +47,14 @@ def cluster_for(fields: Fields, console: Console) -> Cluster:
     return cluster
 
 
-def submit(cluster: Cluster, spec: JobSpec, failure: str, blobs: tuple[bytes, ...] = ()) -> int:
+def submit(cluster: Cluster, spec: JobSpec, console: Console, failure: str, blobs: tuple[bytes, ...] = ()) -> int:
     try:
-        return cluster.call(calls.Submit(new_token(), spec), Accepted, blobs).job
+        accepted = cluster.call(calls.Submit(new_token(), spec), Accepted, blobs)
     except Refused as refused:
         raise Failure(f"{failure}: {refused.message}", refused.detail) from None
+    if accepted.warning:
+        console.warn(accepted.warning)
+    return accepted.job
 
 
 def show_forecast(cluster: Cluster, call: calls.Estimate, console: Console) -> int:
@@ -76,9 +79,8 @@ class Allocation:
 
     def __init__(self, cluster: Cluster, loop: Loop, console: Console, spec: JobSpec) -> None:
         self._cluster, self._loop, self._console = cluster, loop, console
-        self.id = submit(
-            cluster, spec, "Unable to allocate resources" if console.program == "srun" else "Job submit/allocate failed"
-        )
+        failure = "Unable to allocate resources" if console.program == "srun" else "Job submit/allocate failed"
+        self.id = submit(cluster, spec, console, failure)
         self.on_revoke: Callable[[JobUpdate], object] = id
         self._update: JobUpdate | None = None
         self._failure: Failure | None = None

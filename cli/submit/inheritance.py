@@ -42,7 +42,7 @@ def option_variables(fields: Fields) -> Variables:
         "SLURM_EXPORT_ENV": fields.get("export"),
         "SLURM_OPEN_MODE": append is not None and ("a" if append else "t"),
         "SLURM_TRES_BIND": fields.get("tres_bind"),
-        "SLURM_GPU_BIND": fields.get("tres_bind", "").partition(":")[2],
+        "SLURM_GPU_BIND": "".join(re.findall(r"(?:^|\+)gres/gpu:([^+]*)", fields.get("tres_bind", ""))[-1:]),
     }
     return {name: value for name, value in variables.items() if value}
 

@@ -11,10 +11,12 @@ from batchyard.conf.binding import parse_cpu_binding, parse_gpu_binding
 from batchyard.conf.constraint import parse_constraint
 from batchyard.conf.dependency import parse_dependencies
 from batchyard.conf.gres import parse_gres
+from batchyard.conf.labels import parse_selector
+from batchyard.conf.licenses import parse_licenses
 from batchyard.conf.records import Gres
 from batchyard.conf.signals import parse_signal
 from batchyard.conf.sizes import parse_count, parse_memory
-from batchyard.conf.times import parse_duration, parse_time
+from batchyard.conf.times import parse_duration, parse_seconds, parse_time
 from batchyard.sched.model.job import TOP_PRIORITY, WarningSignal
 
 Fields = dict[str, Any]  # of JobSpec, Request, StepSpec and Program; an option may set several
@@ -37,6 +39,7 @@ _EXCLUSIVE: dict[str, Fields] = {
     "user": {"exclusive": "USER"},
     "mcs": {"exclusive": "USER"},
 }
+_OPPOSITE_FLAGS = (("enforce-binding", "disable-binding"), ("one-task-per-sharing", "multiple-tasks-per-sharing"))
 _LARGEST = 2**31 - 1
 
 count = values.at_least(0)
@@ -114,15 +117,46 @@ def gres(text: str) -> Fields:
 
 
 def tres_per_task(text: str) -> Fields:
-    fields: Fields = {}
+    fields: Fields = {"tres_per_task": values.text(text)}
     for item in values.words(text):
         if cpus := re.fullmatch("cpu[=:](.*)", item):
             fields["cpus_per_task"] = positive(cpus[1])
         elif item.startswith(("gres/", "gres:")):
             fields["gres_per_task"] = fields.get("gres_per_task", ()) + parse_gres(item)
+        elif item.startswith("license/"):
+            fields["licenses_per_task"] = fields.get("licenses_per_task", ()) + parse_licenses(item.partition("/")[2])
         else:
-            raise ValueError(f"'{item}' is neither cpu=COUNT nor gres/NAME[:TYPE]=COUNT")
+            raise ValueError(f"'{item}' is not cpu=COUNT, gres/NAME[:TYPE]=COUNT or license/NAME=COUNT")
     return fields
+
+
+def gres_flags(text: str) -> tuple[str, ...]:
+    flags = tuple(map(values.one_of("allow-task-sharing", *sum(_OPPOSITE_FLAGS, ())), values.words(text)))
+    for pair in filter(set(flags).issuperset, _OPPOSITE_FLAGS):
+        raise ValueError(f"{' and '.join(pair)} exclude each other")
+    return flags
+
+
+def licenses(text: str) -> Fields:
+    if "," in text and "|" in text:
+        raise ValueError("licences are joined by ',' (all of them) or by '|' (any one), not by both")
+    return {"licenses": parse_licenses(values.text(text).replace("|", ",")), "any_license": "|" in text}
+
+
+def selector(text: str) -> str:
+    parse_selector(text := values.text(text))
+    return text.strip()
+
+
+def fallback(text: str) -> tuple[str]:
+    return (selector(text),)
+
+
+def wait(text: str) -> int:
+    """Unlike a time limit, it is not rounded up to a minute."""
+    if not (seconds := _bounded(parse_seconds(text))):
+        raise ValueError("it must be at least a second")
+    return seconds
 
 
 def tres_bind(text: str) -> str:

@@ -46,7 +46,7 @@ def main(argv: list[str], console: Console) -> int:
     values, cluster = batch.values, allocation.cluster_for(batch.fields, console)
     if "test-only" in values:
         return allocation.show_forecast(cluster, calls.Estimate(batch.spec), console)
-    job = allocation.submit(cluster, batch.spec, "Batch job submission failed", _payload(batch))
+    job = allocation.submit(cluster, batch.spec, console, "Batch job submission failed", _payload(batch))
     if "parsable" in values or not values.get("quiet"):
         write_lines([str(job) if "parsable" in values else f"Submitted batch job {job}"])
     return _wait(cluster, job) if values.get("wait") else 0

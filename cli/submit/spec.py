@@ -13,6 +13,9 @@ from batchyard.cli.submit import parsers
 from batchyard.cli.submit.parsers import Fields
 from batchyard.cli.submit.pasted import lookalike
 from batchyard.cli.submit.table import JobOption
+from batchyard.conf.gres import SHARED_GRES
+from batchyard.conf.records import Gres
+from batchyard.sched.allocator.demand import GPU
 from batchyard.sched.model.job import JobSpec, Kind
 from batchyard.sched.model.replies import BAD_GRES
 from batchyard.sched.model.resources import Request
@@ -21,6 +24,7 @@ R = TypeVar("R", bound=Struct)
 
 NO_HETEROGENEOUS = "heterogeneous jobs are not supported"
 _MEMORY = ("mem_per_node", "mem_per_cpu", "mem_per_gpu")
+_PER_TASK = ("cpus_per_task", "gres_per_task", "licenses_per_task")
 _CPUS = ("cpus_per_task", "cpus_per_gpu")
 # Of each group a job may use one. What is said explicitly silences the rest of its group in the environment.
 _RIVALS = {
@@ -69,12 +73,33 @@ def request_of(fields: Fields, console: Console) -> Request:
         if names_gpus(fields, "gres_per_node") and any(item.count for item in gpus):
             raise Failure("--gpus-per-node and --gres=gpu are mutually exclusive.", level="fatal")
         fields |= {"gres_per_node": fields.get("gres_per_node", ()) + gpus, "by_gpus_per_node": True}
-    fields |= _hosts(fields)
+    fields |= _hosts(fields) | _selectors(fields) | _implied_gpu(fields) | _spelling(fields)
     tasks, nodes = fields.get("ntasks", 0), fields.get("min_nodes", 0)
     if 0 < tasks < nodes:
         console.warn(f"can't run {tasks} processes on {nodes} nodes, setting nnodes to {tasks}")
         fields |= {"min_nodes": tasks, "max_nodes": tasks, "node_counts": ()}
     return record(Request, fields)
+
+
+def _selectors(fields: Fields) -> Fields:
+    if "fallbacks" in fields and "selector" not in fields:
+        raise Failure("--fallback needs a --select to fall back from")
+    if "fallback_after" in fields and "fallbacks" not in fields:
+        raise Failure("--fallback-after needs a --fallback to move on to")
+    return {"select": (fields["selector"], *fields.get("fallbacks", ()))} if "selector" in fields else {}
+
+
+def _implied_gpu(fields: Fields) -> Fields:
+    if not fields.get("gpu_memory") or fields.get("ntasks_per_gpu"):
+        return {}
+    named = any(item.name in (GPU, *SHARED_GRES) and item.count for item in record(Request, fields).gres)
+    return {} if named else {"gres_per_node": (*fields.get("gres_per_node", ()), Gres(GPU))}
+
+
+def _spelling(fields: Fields) -> Fields:
+    """--tres-per-task is passed on as it was spelt, unless other options have changed what it says."""
+    said = parsers.tres_per_task(fields.get("tres_per_task", ""))
+    return {} if all(fields.get(name) == said.get(name) for name in _PER_TASK) else {"tres_per_task": ""}
 
 
 def _hosts(fields: Fields) -> Fields:
@@ -104,6 +129,8 @@ def _host_file() -> tuple[str, ...]:
 def _check_gpus(request: Request) -> None:
     counted = request.ntasks or request.gres_per_job or request.ntasks_per_node or request.ntasks_per_socket
     problem = ""
+    if any(item.count for item in request.gres_per_socket) and not request.sockets_per_node:
+        problem = ". --gpus-per-socket option requires --sockets-per-node specification."
     if any(item.count for item in request.gres_per_task) and not (
         counted or 0 < request.min_nodes == request.max_nodes
     ):
@@ -113,7 +140,7 @@ def _check_gpus(request: Request) -> None:
             sum(i.count for i in items if i.name == total.name)
             for items in (request.gres_per_node, request.gres_per_task)
         )
-        if total.count < request.min_nodes:
+        if total.count < request.min_nodes * min(1, total.count, per_node or 1, per_task or 1):
             problem = ", --gpus < -N"
         elif (per_node and total.count % per_node) or (per_task and total.count % per_task):
             problem = ", --gpus is not a multiple of --gpus-per-node or --gpus-per-task"

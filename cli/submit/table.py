@@ -8,6 +8,7 @@ from batchyard.cli import values as v
 from batchyard.cli.options import Option, help_options
 from batchyard.cli.submit import parsers as p
 from batchyard.conf.signals import parse_signal
+from batchyard.sched.allocator.demand import PLACEMENTS
 
 _PREFIXES = {"sbatch": ("SBATCH_",), "salloc": ("SALLOC_",), "srun": ("SLURM_", "SRUN_", "SLURMD_")}
 _EVERYONE_S = ("SLURM_HINT", "SLURM_CLUSTERS")
@@ -77,7 +78,7 @@ _SHAPE = (
     _flag("O,overcommit", "overcommit", "allow more tasks than CPUs", "*OVERCOMMIT"),
 )
 _GPUS = (
-    _option("G,gpus=n", "gres_per_job", p.gpus, "GPUs in all, as [type:]count", "*GPUS"),
+    _option("G,gpus=n", "gres_per_job", p.gpus, "GPUs in all, as [type:]count; 0.5 is half of one", "*GPUS"),
     _option("gpus-per-node=n", "gpus_per_node", p.gpus, "GPUs on each node", "*GPUS_PER_NODE"),
     _option("gpus-per-socket=n", "gres_per_socket", p.gpus, "GPUs for each socket"),
     _option("gpus-per-task=n", "gres_per_task", p.gpus, "GPUs for each task, which sees only its own", "*GPUS_PER_TASK"),
@@ -88,6 +89,8 @@ _GPUS = (
     _option("ntasks-per-gpu=n", "ntasks_per_gpu", p.positive, "tasks for each GPU", "SLURM_NTASKS_PER_GPU"),
     _option("gpu-bind=type", "tres_bind", p.gpu_bind, "none, closest, per_task:n, single:n, map_gpu:list or mask_gpu:list", "*GPU_BIND"),
     _option("tres-bind=spec", "tres_bind", p.tres_bind, "the same, as gres/gpu:type", "*TRES_BIND"),
+    _option("gres-flags=list", "gres_flags", p.gres_flags, "enforce-binding, disable-binding, one-task-per-sharing and others", "*GRES_FLAGS"),
+    _option("gpu-mem=MB", "gpu_memory", p.memory, "only GPUs with this much memory, the smallest first", ours=True),
     _option("gpu-freq=spec", "tres_freq", lambda text: f"gpu:{v.text(text)}", "", "*GPU_FREQ", no_effect="GPU clocks are left as they are"),
 )
 _NODES = (
@@ -97,6 +100,10 @@ _NODES = (
     _option("x,exclude=hosts", "exclude", v.nodes, "nodes to stay off"),
     _option("C,constraint=list", "constraint", p.constraint, "features that the nodes must have", "*CONSTRAINT"),
     _option("prefer=list", "prefer", p.constraint, "features to try for first"),
+    _option("select=selector", "selector", p.selector, "labels that the nodes must have, as in 'region=in(a,b) market=!spot'", ours=True),
+    _option("fallback=selector", "fallbacks", p.fallback, "the next selector to try; may be repeated", adds=True, ours=True),
+    _option("fallback-after=time", "fallback_after", p.wait, "also try the next one after waiting this long", ours=True),
+    _option("placement=type", "placement", v.one_of(*PLACEMENTS), "pack, spread, strict-pack or strict-spread", ours=True),
     _flag("contiguous", "contiguous", "take nodes that follow one another"),
     _flag("spread-job", "spread", "spread the tasks over as many nodes as possible", "*SPREAD_JOB"),
     _flag("use-min-nodes", "use_min_nodes", "prefer the fewest nodes of a range", "*USE_MIN_NODES"),
@@ -117,6 +124,7 @@ _JOB = (
     _option("mail-user=address", "mail_user", v.text, "who gets the mail"),
     _option("A,account=name", "account", v.text, "account to record the job under", "*ACCOUNT"),
     _option("q,qos=qos", "qos", v.text, "quality of service to record the job under", "*QOS"),
+    _option("L,licenses=list", "", p.licenses, "licences, as name[:count] joined by , (all) or | (any)"),
     _option("wckey=key", "wckey", v.text, "workload key to record the job under", "*WCKEY"),
     _option("comment=text", "comment", v.text, "any text"),
     _option("extra=text", "extra", v.text, "any further text"),
@@ -184,7 +192,7 @@ _INERT = (
     *_group("acctg-freq=spec$*ACCTG_FREQ", no_effect="use is sampled as JobAcctGatherFrequency says"),
     *_group("profile=type$*PROFILE", no_effect="only totals and peaks of use are kept"),
     *_group("cpu-freq=spec$SLURM_CPU_FREQ_REQ", no_effect="CPU clocks are left as they are"),
-    *_group("mem-bind=type$*MEM_BIND gres-flags=type$*GRES_FLAGS", no_effect="memory and GPUs are not matched to CPUs"),
+    *_group("mem-bind=type$*MEM_BIND", no_effect="memory is not matched to CPUs"),
     *_group("mem-update=spec oom-kill-step=0|1?$SLURM_OOMKILLSTEP", no_effect="memory is counted but not limited"),
     *_group("switches=count$*REQ_SWITCH consolidate-segments spread-segments", no_effect="placement ignores topology"),
     *_group("segment=size$*SEGMENT_SIZE$SRUN_SEGMENT_SIZE", no_effect="placement ignores topology"),
@@ -202,7 +210,7 @@ _REFUSED = (
     *_group("cluster-constraint=list", refused="there is no federation"),
     *_group("container=path$SBATCH_CONTAINER$SALLOC_CONTAINER$SRUN_CONTAINER", refused=_NO_CONTAINERS),
     *_group("container-id=id container-type=type", refused=_NO_CONTAINERS),
-    *_group("L,licenses=list resources=list", refused="there are no licences or cluster-wide resources"),
+    *_group("resources=list", refused="use --licenses"),
     *_group("reservation=name$*RESERVATION", refused="there are no reservations"),
     *_group("mcs-label=label", refused="there are no MCS labels"),
     *_group("resv-ports=count?$SLURM_RESV_PORTS", refused="ports are not reserved"),

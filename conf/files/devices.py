@@ -6,18 +6,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from batchyard.conf import hostlist
-from batchyard.conf.files.keys import ALWAYS, Key, Pair, Table, Values
+from batchyard.conf.accelerators import DEVICE_NAMES
+from batchyard.conf.files.keys import Key, Pair, Table, Values
 from batchyard.conf.files.problems import Report, did_you_mean
 from batchyard.conf.files.setting_keys import gres_name
 from batchyard.conf.files.values import HOSTS, MAX_16, NAME, Kind, choice, choices, ids, integer, split
 from batchyard.conf.gres import parse_gres
 from batchyard.conf.integers import bounded
-from batchyard.conf.records import Counter, Device, Record
-from batchyard.conf.sizes import format_count, parse_count
+from batchyard.conf.records import Amount, Counter, Device, Record
+from batchyard.conf.sizes import format_count, parse_count, parse_memory
 
 MAX_DEVICES = 1024  # of one name on one node
 _SHARES = {"shard": "shards", "mps": "mps"}  # the parts of a GPU, and the fields of Device that count them
 
+_DESCRIBED = ("type", "cores", "links", "memory")
+_EVERYWHERE = ("explicit", "one_sharing", "all_sharing")  # flags that one line sets for all nodes
 _DETECTORS = choice("off", "full", "nrt", "nvidia", "nvml", "oneapi", "rsmi")
 _LINKS = Kind(lambda text: tuple(-1 if item == "-1" else integer(item) for item in text.replace(" ", "").split(",")))
 _FLAGS = choices(
@@ -29,11 +32,12 @@ GRES = Table(
     "gres.conf",
     "",
     Key("AutoDetect", _DETECTORS, "off", "autodetect"),
-    Key("Cores", ids(MAX_16), field="cores", aliases=("CPUs",), inert=ALWAYS),
-    Key("Count", Kind(parse_count), field="count", note="shards and MPS are counted for the node, not for each GPU"),
+    Key("Cores", ids(MAX_16), field="cores", aliases=("CPUs",)),
+    Key("Count", Kind(parse_count), field="count"),
     Key("File", HOSTS, field="files"),
     Key("Flags", _FLAGS, field="flags"),
-    Key("Links", _LINKS, field="links", inert=ALWAYS),
+    Key("Links", _LINKS, field="links"),
+    Key("Memory", Kind(parse_memory), field="memory", note="ours: a GPU's memory, for --gpu-mem without AutoDetect"),
     Key("MultipleFiles", HOSTS, field="files"),
     Key("Name", Kind(lambda text: gres_name(NAME.parse(text))), field="name"),
     Key("NodeName", HOSTS, field="nodes"),
@@ -86,21 +90,22 @@ class GresConf:
                 raise ValueError("the line needs a Name, such as Name=gpu")
             return
         entry = _entry(values)
-        if entry.device.name in _SHARES:
-            self._report.inert(values["Name"].place, f"Count has no effect: {GRES['Count'].note}")
         for node in nodes:
             self._entries[node].append(entry)
+        if flags := tuple(flag for flag in entry.device.flags if flag in _EVERYWHERE):
+            self._entries[""].append(Entry(Device(entry.device.name, flags=flags), (), 0))
 
 
 def parse_offers(text: str) -> tuple[Counter, ...]:
     """A node's `Gres=name[:type][:no_consume]:count,...`."""
-    counts: dict[tuple[str, str, bool], int] = {}
+    counts: dict[tuple[str, str, bool], Amount] = {}
     for item in filter(str.strip, text.split(",")):
         words = item.strip().split(":")
         kept = [word for word in words if word.lower() != "no_consume"]
         for gres in parse_gres(":".join(kept)):
             identity = gres_name(gres.name), gres.type, kept != words
-            counts[identity] = bounded(counts.get(identity, 0) + gres.count)
+            counts[identity] = counts.get(identity, 0) + gres.count
+            bounded(int(counts[identity]))
     return tuple(Counter(name, type, count, free) for (name, type, free), count in counts.items() if count)
 
 
@@ -117,19 +122,25 @@ def equip(
     """A node's devices and counters. With `detected`, the node finds the GPUs that gres.conf leaves out."""
     devices: list[Device] = []
     counters: list[Counter] = []
-    for name in dict.fromkeys(offer.name for offer in offers):
-        wanted = [offer for offer in offers if offer.name == name]
-        described = [entry for entry in entries if entry.device.name == name]
+    by_name: dict[str, tuple[list[Counter], list[Entry]]] = defaultdict(lambda: ([], []))
+    for offer in offers:
+        by_name[offer.name][0].append(offer)
+    for entry in entries:
+        by_name[entry.device.name][1].append(entry)
+    for name, (wanted, described) in by_name.items():
         consumed = not any(offer.no_consume for offer in wanted)
-        if name == "gpu" and not consumed:
-            raise ValueError("a gpu cannot be no_consume")
-        if name == "gpu" or (consumed and name not in _SHARES and any(entry.files for entry in described)):
-            devices += _choose(wanted, described, detected and name == "gpu")
+        if name in DEVICE_NAMES and not consumed:
+            raise ValueError(f"a {name} cannot be no_consume")
+        indexed = name in DEVICE_NAMES or (consumed and any(entry.files for entry in described))
+        if (indexed or name in _SHARES) and any(offer.count % 1 for offer in wanted):
+            raise ValueError(f"a node has a whole number of {name}")
+        if indexed and name not in _SHARES:
+            devices += _choose(wanted, described, detected and name in DEVICE_NAMES)
         else:
             counters += [replace(offer, flags=_flags(described, offer.type)) for offer in wanted]
     for name in _SHARES:
         if total := sum(counter.count for counter in counters if counter.name == name):
-            devices = _share_out(devices, name, total, entries)
+            devices = _share_out(devices, name, int(total), entries)
     return tuple(devices), tuple(counters)
 
 
@@ -144,7 +155,7 @@ def _entry(values: Values) -> Entry:
     name, count = values.value("Name"), values.value("Count", len(files) or 1)
     if files and name not in _SHARES and count != len(files):
         raise ValueError(f"Count is {count}, but the files make {len(files)} device(s)")
-    common = {field: value for field, value in GRES.fields(values).items() if field in ("type", "cores", "links")}
+    common = {field: value for field, value in GRES.fields(values).items() if field in _DESCRIBED}
     return Entry(Device(name, flags=values.value("Flags", ()), **common), tuple(files), count)
 
 
@@ -177,10 +188,12 @@ def _choose(wanted: Sequence[Counter], entries: Sequence[Entry], detected: bool)
         fitting += [device for device in spare if offer.type and not device.type]
         if len(fitting) < offer.count and must_be_described:
             raise ValueError(f"Gres has {format_offers([offer])}, but gres.conf describes {len(fitting)} of them")
-        for device in fitting[: offer.count]:
+        for device in fitting[: int(offer.count)]:
             spare.remove(device)
             chosen.append(replace(device, type=offer.type or device.type))
-        chosen += [Device(offer.name, offer.type, flags=_flags(entries, offer.type))] * (offer.count - len(fitting))
+        chosen += [Device(offer.name, offer.type, flags=_flags(entries, offer.type))] * (
+            int(offer.count) - len(fitting)
+        )
     chosen.sort(key=lambda device: (not device.files, [hostlist.sort_key(file) for file in device.files[:1]]))
     return [replace(device, index=index) for index, device in enumerate(chosen)]
 

@@ -20,6 +20,7 @@ from batchyard.conf.records import CgroupConf, Config, Settings
 _POWER_ACTION = Table("slurm.conf", "PowerAction", Key("PowerAction"), Key("Location"), Key("Program"))
 _FRONT_END = Table("slurm.conf", "FrontendName", *retired("FrontendName"))
 
+_MOST_WARNINGS = 10
 RECORDS = (NODE, DOWN_NODES, NODE_SET, PARTITION, _POWER_ACTION, _FRONT_END)
 
 
@@ -73,6 +74,7 @@ def _build(path: str, report: Report) -> Config:
         topology=build_topology(reader.optional("topology.conf"), nodes, report),
         shown=show_settings(values),
         cgroup_shown=tuple(CGROUP.show(cgroup)),
+        gres_types=values.value("GresTypes", ()),
     )
 
 
@@ -100,8 +102,8 @@ def _cannot_open(key: str) -> str:
 def _declare_gres(values: Values, places: dict[str, Place], report: Report) -> None:
     """Adds to GresTypes what the nodes have and it leaves out."""
     declared = values.value("GresTypes", ())
-    missing = [name for name in places if name not in declared]
-    for name in missing:
+    missing = sorted(places.keys() - set(declared))
+    for name in missing[:_MOST_WARNINGS]:
         report.warn(places[name], f"{name} is not in GresTypes, and is added to it{did_you_mean(name, declared)}")
     if missing:
         values["GresTypes"] = Setting((*declared, *missing), ",".join((*declared, *missing)))

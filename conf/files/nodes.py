@@ -24,6 +24,7 @@ from batchyard.conf.files.values import (
     integer,
     number,
 )
+from batchyard.conf.labels import parse_labels
 from batchyard.conf.records import Counter, Hardware, NodeConf
 
 
@@ -58,6 +59,7 @@ NODE = Table(
     Key("CpuSpecList"),
     Key("Features", LIST, field="features", aliases=("Feature",)),
     Key("Gres", Kind(parse_offers), field="gres"),
+    Key("Labels", Kind(parse_labels), field="labels", note="ours: KEY=VALUE,... for --select"),
     Key("MemSpecLimit", MEBIBYTES, "0", "reserved_memory"),
     Key("NodeAddr", HOSTS, field="address"),
     Key("NodeHostname", HOSTS, field="hostname"),
@@ -128,13 +130,12 @@ class NodeBuilder:
         offers = values.value("Gres", ())
         for offer in offers:
             self.gres_places.setdefault(offer.name, values["Gres"].place)
-        gres, weight = format_offers(offers), values.value("Weight", 1)
+        gres, weight, labels = format_offers(offers), values.value("Weight", 1), values.value("Labels", ())
         state, reason = values.value("State", "UNKNOWN"), values.value("Reason", "")
         for name, hostname, address, port in zip(names, hostnames, addresses, ports, strict=True):
             hardware = self._hardware(name, bare, offers, place)
-            yield NodeConf(
-                name, hostname, address, port, hardware, gres, self._gres.detector(name), weight, state, reason
-            )
+            detector = self._gres.detector(name)
+            yield NodeConf(name, hostname, address, port, hardware, gres, detector, weight, state, reason, labels)
 
     def _column(self, values: Values, key: str, default: Sequence[Any]) -> Sequence[Any]:
         """A value for each node of a line. One value serves them all, as when they share a host."""

@@ -67,7 +67,7 @@ PARTITION = Table(
     Key("MaxNodes", NUMBER, field="max_nodes"),
     Key("MaxTime", duration("UNLIMITED"), field="max_time"),
     Key("MinNodes", number(), field="min_nodes"),
-    Key("LLN", _BOOLEAN, "NO"),
+    Key("LLN", _BOOLEAN, field="least_loaded"),
     Key("MaxCPUsPerNode", NUMBER, "UNLIMITED"),
     Key("MaxCPUsPerSocket", NUMBER, "UNLIMITED"),
     Key("Nodes", HOSTS._replace(show=lambda names: hostlist.compress(names) or NULL), field="nodes"),

@@ -29,6 +29,7 @@ from batchyard.conf.files.values import (
     respelling,
     split,
 )
+from batchyard.conf.licenses import parse_licenses
 
 _CONSUMABLES = ("CR_CPU", "CR_CPU_Memory", "CR_Core", "CR_Core_Memory", "CR_Socket", "CR_Socket_Memory", "CR_Memory")
 _SELECT_FLAGS = choices(
@@ -130,6 +131,7 @@ _SUPPORTED = [
     Key("JobRequeue", ONE_ZERO, "1", "job_requeue"),
     Key("KillOnBadExit", ONE_ZERO, "0", "kill_on_bad_exit"),
     Key("KillWait", _DELAY, "30", "kill_wait"),
+    Key("Licenses", Kind(parse_licenses), "", "licenses"),
     Key("MailDomain", field="mail_domain"),
     Key("MailProg", default="/bin/mail", field="mail_program"),
     Key("MaxArraySize", ceiling(high=4_000_001), "1001", "max_array_size"),
@@ -248,7 +250,7 @@ _WITHOUT_EFFECT = [
         BackupController BcastParameters CertgenParameters CertgenType CertmgrParameters CertmgrType
         CliFilterParameters CpuFreqDef DataParserParameters DebugFlags GpuFreqDef HealthCheckProgram HttpParserType
         JobAcctGatherParams JobAcctGatherType JobCompHost JobCompLoc JobCompParams JobCompPass JobCompPassScript
-        JobCompType JobCompUser LaunchParameters LicenseParameters Licenses MCSParameters MCSPlugin MetricsAuthUsers
+        JobCompType JobCompUser LaunchParameters LicenseParameters MCSParameters MCSPlugin MetricsAuthUsers
         MetricsParameters MetricsType MpiParams NodeFeaturesPlugins PluginDir PreemptParameters PreemptType
         PrEpParameters PriorityFlags PriorityParameters PrioritySiteFactorParameters PrioritySiteFactorPlugin
         PriorityWeightTRES PrologFlags RebootProgram ReconfigFlags ResumeFailProgram ResumeProgram ResvEpilog

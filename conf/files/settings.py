@@ -31,6 +31,7 @@ def complete(values: Values, path: str, report: Report) -> None:
 
 def build_settings(values: Values, folder: str) -> Settings:
     fields = SETTINGS.fields(values)
+    fields.pop("gres_types", None)
     host, address = values.value("SlurmctldHost")[0]
     minutes = values.value("OverTimeLimit", 0)
     fields |= {

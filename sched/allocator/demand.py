@@ -2,14 +2,24 @@
 
 from collections import Counter
 from functools import lru_cache
+from math import ceil
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from batchyard.conf.records import Gres, Record
+from batchyard.conf.constraint import parse_constraint
+from batchyard.conf.gres import SHARED_GRES
+from batchyard.conf.records import Amount, Gres, Record
 from batchyard.sched.model.resources import Request
 
 GPU = "gpu"
 ANY_NUMBER = 2**31 - 1
+PLACEMENTS: dict[str, dict[str, object]] = {
+    "pack": {"use_min_nodes": True},
+    "spread": {"spread": True},
+    "strict-pack": {"min_nodes": 1, "max_nodes": 1},
+    "strict-spread": {"ntasks_per_node": 1},
+}
 
 
 class Rules(Record, frozen=True):
@@ -22,6 +32,12 @@ class Rules(Record, frozen=True):
     whole_gres: frozenset[str] = frozenset()
     pack: bool = True  # fill nodes with tasks in turn, as jobs do; steps deal them out evenly
     max_tasks_per_node: int = 512
+    enforce_binding: bool = False  # these two are the defaults of --gres-flags
+    one_task_per_gpu: bool = False
+    spanning_shards: bool = False  # a node's shards or MPS may come from several GPUs
+    least_loaded_shards: bool = False
+    joining: bool = False  # these two narrow the choice of devices, for an attempt at the best ones
+    most_gpu_memory: int = 0
 
 
 class Need(Struct):
@@ -29,19 +45,29 @@ class Need(Struct):
 
     name: str
     type: str
-    per_job: int = 0
-    per_node: int = 0
-    per_socket: int = 0
-    per_task: int = 0
+    per_job: Amount = 0
+    per_node: Amount = 0
+    per_socket: Amount = 0
+    per_task: Amount = 0
 
     @property
     def kind(self) -> tuple[str, str]:
         return self.name, self.type
 
     @property
+    def piece(self) -> Amount:
+        """The smallest amount that it names, if that is less than one; or else 1."""
+        return min(filter(None, (1, self.per_job, self.per_node, self.per_socket, self.per_task)))
+
+    @property
+    def shared(self) -> bool:
+        """Whether it wants parts, where the resource is a device."""
+        return self.piece < 1 or self.name in SHARED_GRES
+
+    @property
     def flexible(self) -> bool:
         """Whether the nodes may take unequal parts of it."""
-        return bool(self.per_job and not (self.per_node or self.per_socket))
+        return bool(self.per_job and not (self.per_node or self.per_socket or self.shared))
 
 
 def _needs(request: Request) -> list[Need]:
@@ -67,7 +93,16 @@ class Demand:
     """`tasks` is 0 where each node simply gets its least number. `wanted` is how many nodes to aim for."""
 
     def __init__(self, request: Request, rules: Rules) -> None:
+        if request.placement:
+            request = replace(request, **PLACEMENTS[request.placement])
         self.request, self.rules = request, rules
+        flags = request.gres_flags
+        self.near_cpus = "disable-binding" not in flags
+        self.only_near_cpus = "enforce-binding" in flags or (rules.enforce_binding and self.near_cpus)
+        self.one_task_per_gpu = "one-task-per-sharing" in flags or (
+            rules.one_task_per_gpu and "multiple-tasks-per-sharing" not in flags
+        )
+        self.quotas = parse_constraint(request.constraint).quotas if "*" in request.constraint else ()
         self.needs = _needs(request)
         self.layout = Counter(request.layout)
         self.granule = request.ntasks_per_gpu or 1  # tasks go to nodes in groups of this size
@@ -75,25 +110,27 @@ class Demand:
         if request.ntasks_per_gpu and not any(need.name == GPU for need in self.needs):
             self.needs.append(Need(GPU, "", per_job=-(-max(self.tasks, 1) // self.granule)))
         listed = frozenset(request.layout or request.nodelist)
-        fixed = max((need.per_job // need.per_node for need in self.needs if need.per_node), default=0)
-        most = min([-(-self.tasks // self.granule) or ANY_NUMBER, *(need.per_job or ANY_NUMBER for need in self.needs)])
+        fixed = max((int(need.per_job // need.per_node) for need in self.needs if need.per_node), default=0)
+        pieces = (ceil(need.per_job / need.piece) for need in self.needs if need.per_job)
+        most = min([-(-self.tasks // self.granule) or ANY_NUMBER, *pieces])
+        least = max(request.min_nodes, fixed, len(listed), sum(count for _, count in self.quotas), 1)
         self.max_nodes = len(self.layout) or min(request.max_nodes or fixed or ANY_NUMBER, most)
-        self.min_nodes = len(self.layout) or min(max(request.min_nodes, fixed, len(listed), 1), self.max_nodes)
+        self.min_nodes = len(self.layout) or min(least, self.max_nodes)
         greedy = (request.max_nodes or request.spread) and not request.use_min_nodes
         self.wanted = self.max_nodes if greedy and self.max_nodes < ANY_NUMBER else self.min_nodes
         # A list longer than the job needs is a choice among its nodes.
         self.required = listed if len(listed) <= self.max_nodes else frozenset()
         self.allowed = listed - self.required
         self.excluded = frozenset(request.exclude)
-        self.goal = (self.tasks, *(need.per_job for need in self.needs))
+        self.goal: tuple[Amount, ...] = (self.tasks, *(need.per_job for need in self.needs))
         # Whether every node simply takes its least, so that there is nothing to divide.
-        self.rigid = self.tasks <= 1 and all(need.per_job <= 1 for need in self.needs)
+        self.rigid = self.tasks <= 1 and all(need.per_job <= need.piece for need in self.needs)
         self.price_lists: dict[int, object] = {}
 
     def _implied_tasks(self) -> int:
         gpus = sum(need.per_job for need in self.needs if need.name == GPU)
-        by_task = max((need.per_job // need.per_task for need in self.needs if need.per_task), default=0)
-        return by_task or gpus * self.request.ntasks_per_gpu
+        by_task = max((int(need.per_job // need.per_task) for need in self.needs if need.per_task), default=0)
+        return by_task or ceil(gpus * self.request.ntasks_per_gpu)
 
     def admits(self, node: str) -> bool:
         return node not in self.excluded and (not self.allowed or node in self.allowed)
@@ -104,7 +141,7 @@ class Demand:
             return min(self.granule, self.tasks)
         gpus = sum(need.per_node for need in self.needs if need.name == GPU)
         by_socket = request.ntasks_per_socket * (request.sockets_per_node or sockets)
-        return request.ntasks_per_node or gpus * request.ntasks_per_gpu or by_socket or self.granule
+        return request.ntasks_per_node or ceil(gpus * request.ntasks_per_gpu) or by_socket or self.granule
 
 
 class Minimum(Record, frozen=True):
@@ -119,7 +156,7 @@ class Minimum(Record, frozen=True):
 def minimum(request: Request) -> Minimum:
     """The least that a request can come to, on any cluster."""
     demand = Demand(request, Rules())
-    nodes = demand.min_nodes
+    nodes, request = demand.min_nodes, demand.request
     if demand.tasks and request.ntasks_per_node:
         nodes = max(nodes, -(-demand.tasks // request.ntasks_per_node))
     tasks = demand.tasks or nodes * demand.least_tasks(1)
@@ -129,6 +166,7 @@ def minimum(request: Request) -> Minimum:
     )
     gpus = sum(item.count for item in gres if item.name == GPU)
     by_task = (nodes if request.overcommit else tasks) * (request.cpus_per_task or 1)
-    cpus = max(by_task, gpus * request.cpus_per_gpu, nodes * request.min_cpus)
-    memory = nodes * (request.mem_per_node or 0) + cpus * (request.mem_per_cpu or 0) + gpus * (request.mem_per_gpu or 0)
+    cpus = max(by_task, ceil(gpus * request.cpus_per_gpu), nodes * request.min_cpus)
+    memory = nodes * (request.mem_per_node or 0) + cpus * (request.mem_per_cpu or 0)
+    memory += ceil(gpus * (request.mem_per_gpu or 0))
     return Minimum(nodes, tasks, cpus, memory, gres)

@@ -1,8 +1,10 @@
 """A misfit in plain words, with its numbers."""
 
+from batchyard.conf.gres import SHARED_GRES
+from batchyard.conf.sizes import format_amount, format_memory
 from batchyard.sched.allocator.demand import Demand
 from batchyard.sched.allocator.fit import Misfit
-from batchyard.sched.allocator.price import FEATURES, NODES, TASKS
+from batchyard.sched.allocator.price import FEATURES, NODES, QUOTA, TASKS
 
 
 def _nodes(count: int) -> str:
@@ -12,16 +14,22 @@ def _nodes(count: int) -> str:
 def explain(demand: Demand, misfit: Misfit, where: str) -> str:
     """`where` names what was offered, such as "partition main"."""
     short, request = misfit.shortage, demand.request
-    if short.what == FEATURES:
+    need, have, what = format_amount(short.need), format_amount(short.have), short.what
+    if short.gres and request.gpu_memory:
+        what += f" with {format_memory(request.gpu_memory)} of memory"
+    if what == FEATURES:
         return f"{misfit.node or f'every node of {where}'} lacks the features {request.constraint}"
-    if short.what == NODES:
+    if what == QUOTA:
+        return f"{request.constraint} needs {need} nodes of one kind, but {where} has {have} that it could use"
+    if what == NODES:
         causes = ", ".join(f"{count} short of {what}" for what, count in misfit.ruled_out.items())
-        needed = _nodes(short.need) + " in a row" * request.contiguous
-        return f"it needs {needed}, but {where} has {short.have} that it could use" + (f" ({causes})" if causes else "")
+        needed = _nodes(int(short.need)) + " in a row" * request.contiguous
+        return f"it needs {needed}, but {where} has {have} that it could use" + (f" ({causes})" if causes else "")
+    if short.what in SHARED_GRES and not demand.rules.spanning_shards:
+        what += " of one GPU"
     if misfit.node:
-        return f"it needs {short.need} {short.what} on {misfit.node}, but {where} has {short.have} there"
+        return f"it needs {need} {what} on {misfit.node}, but {where} has {have} there"
     if not misfit.nodes:
-        return f"it needs {short.need} {short.what} on one node, but no node of {where} has more than {short.have}"
-    each = f" of {request.cpus_per_task} CPUs" if short.what == TASKS and request.cpus_per_task > 1 else ""
-    offered = f"{where} has room for {short.have} on {_nodes(misfit.nodes)}"
-    return f"it needs {short.need} {short.what}{each}, but {offered}"
+        return f"it needs {need} {what} on one node, but no node of {where} has more than {have}"
+    each = f" of {request.cpus_per_task} CPUs" if what == TASKS and request.cpus_per_task > 1 else ""
+    return f"it needs {need} {what}{each}, but {where} has room for {have} on {_nodes(misfit.nodes)}"

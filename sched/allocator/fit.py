@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby, islice
 
-from batchyard.conf.records import Record
+from batchyard.conf.records import Amount, Record
+from batchyard.sched.allocator.counting import deal
 from batchyard.sched.allocator.demand import Demand
 from batchyard.sched.allocator.machine import Pool
-from batchyard.sched.allocator.price import NODES, TASKS, Shortage, gres_shortage
+from batchyard.sched.allocator.price import NODES, QUOTA, TASKS, Shortage, gres_shortage
 from batchyard.sched.allocator.room import Room
 from batchyard.sched.model.resources import Placement
 
@@ -23,7 +24,7 @@ class Misfit(Record, frozen=True):
     ruled_out: dict[str, int] = {}  # how many nodes each kind of shortage ruled out
 
 
-Capacity = tuple[int, ...]  # the most tasks, then the most of each need, that a node can take
+Capacity = tuple[Amount, ...]  # the most tasks, then the most of each need, that a node can take
 Candidate = tuple[Room, Capacity]
 
 
@@ -56,6 +57,8 @@ def _short(demand: Demand, chosen: list[Candidate]) -> Misfit | None:
 
 
 def _choose(demand: Demand, candidates: Iterator[Candidate]) -> list[Candidate] | Misfit:
+    if demand.quotas or demand.request.placement == "pack":
+        return _fewest(demand, list(candidates))
     seen: list[Candidate] = []
     missing = list(demand.goal)
     for candidate in candidates:
@@ -81,7 +84,8 @@ def _choose_contiguous(demand: Demand, candidates: Iterator[Candidate]) -> list[
         for size in _sizes(demand, len(run)):
             for window in (run[start : start + size] for start in range(len(run) - size + 1)):
                 if demand.required <= {room.pool.name for room, _ in window}:
-                    if not (misfit := _short(demand, window)):
+                    counted = _counted(demand, window)
+                    if not (misfit := counted if isinstance(counted, Misfit) else _short(demand, window)):
                         return window
                     chosen = misfit
     return chosen
@@ -96,14 +100,32 @@ def _sizes(demand: Demand, available: int) -> Iterator[int]:
     return iter(range(max(demand.min_nodes, min(demand.wanted, most)), most + 1))
 
 
+def _counted(demand: Demand, seen: list[Candidate]) -> set[str] | Misfit:
+    """Nodes for a constraint's counts. The scarcest feature chooses first, among the nodes that others want least."""
+    features = {room.pool.name: room.pool.machine.hardware.features for room, _ in seen} if demand.quotas else {}
+    offers = [([name for name in features if each.matches(features[name])], count) for each, count in demand.quotas]
+    wanted, chosen = Counter(name for names, _ in offers for name in names), set[str]()
+    for names, count in sorted(offers, key=lambda offer: len(offer[0]) - offer[1]):
+        left = sorted((n for n in names if n not in chosen), key=lambda n: (n not in demand.required, wanted[n]))
+        if len(left) < count:
+            return Misfit(Shortage(QUOTA, count, len(left)), len(seen) or 1)
+        chosen.update(left[:count])
+    return chosen
+
+
 def _fewest(demand: Demand, seen: list[Candidate]) -> list[Candidate] | Misfit:
-    required = [each for each in seen if each[0].pool.name in demand.required]
-    if len(required) < len(demand.required):
-        return Misfit(Shortage(NODES, len(demand.required), len(required)), len(required))
-    others, goal = [each for each in seen if each[0].pool.name not in demand.required], demand.goal
+    if isinstance(counted := _counted(demand, seen), Misfit):
+        return counted
+    names = demand.required | counted
+    required = [each for each in seen if each[0].pool.name in names]
+    if len(names) > (room := min(len(required), demand.max_nodes)):
+        return Misfit(Shortage(NODES, len(names), room), room)
+    others, goal = [each for each in seen if each[0].pool.name not in names], demand.goal
 
     def part_met(candidate: Candidate) -> tuple[float, float]:
-        parts = [min(1, have / need) for have, need in zip(candidate[1], goal, strict=True) if need] or [1]
+        parts = [min(1, float(have) / float(need)) for have, need in zip(candidate[1], goal, strict=True) if need] or [
+            1
+        ]
         return min(parts), sum(parts)
 
     misfit: Misfit | None = Misfit(Shortage(NODES, demand.min_nodes, len(seen)), len(seen))
@@ -115,7 +137,7 @@ def _fewest(demand: Demand, seen: list[Candidate]) -> list[Candidate] | Misfit:
         if max(missing) <= 0:
             break
     for size in _sizes(demand, len(seen)):
-        if size < min(enough, demand.max_nodes) and not demand.request.node_counts:
+        if size < len(required) or (size < min(enough, demand.max_nodes) and not demand.request.node_counts):
             continue
         for order in (others, largest_first):
             if not (misfit := _short(demand, chosen := (required + order)[:size])):
@@ -124,34 +146,29 @@ def _fewest(demand: Demand, seen: list[Candidate]) -> list[Candidate] | Misfit:
     return misfit
 
 
-def deal(total: int, least: list[int], most: list[int], evenly: bool, granule: int = 1) -> list[int]:
-    """Raises each number from its least towards its most, until they add up to the total or can rise no more."""
-    counts, left = list(least), total - sum(least)
-    while left > 0 and (open_ := [i for i, count in enumerate(counts) if count < most[i]]):
-        step = max(1, left // granule // len(open_)) * granule if evenly else left
-        for i in open_:
-            more = min(step, left, most[i] - counts[i])
-            counts[i] += more
-            left -= more
-    return counts
-
-
 def _divide(demand: Demand, chosen: list[Candidate]) -> Placement | Misfit:
     chosen = sorted(chosen, key=lambda each: each[0].pool.index)
     rooms, request = [room for room, _ in chosen], demand.request
     if demand.rigid:
         return tuple([room.take() for room in rooms])
     evenly = not demand.rules.pack or request.overcommit or request.spread or bool(request.cpus_per_gpu)
-    least, most = [room.tasks for room in rooms], [capacity[0] for _, capacity in chosen]
+    least, most = [room.tasks for room in rooms], [int(capacity[0]) for _, capacity in chosen]
     least[-1] -= max(0, sum(least) - demand.tasks) if demand.tasks else 0  # the last group may be a short one
     for room, tasks in zip(rooms, deal(demand.tasks, least, most, evenly, demand.granule), strict=True):
         room.tasks = tasks
     for index, need in enumerate(demand.needs):
-        least, most = [room.price.amounts[index] for room in rooms], [room.most_amount(index) for room in rooms]
-        if sum(most) < need.per_job:  # two needs compete for the CPUs or memory that go with a GPU
-            return Misfit(gres_shortage(need.kind, need.per_job, sum(most)), len(rooms))
-        for room, amount in zip(rooms, deal(need.per_job, least, most, evenly=False), strict=True):
+        if not need.flexible:
+            continue
+        total = int(need.per_job)
+        least, most = [int(room.price.amounts[index]) for room in rooms], [room.most_amount(index) for room in rooms]
+        if sum(most) < total:  # two needs compete for the CPUs or memory that go with a GPU
+            return Misfit(gres_shortage(need.kind, total, sum(most)), len(rooms))
+        if sum(least) > total and demand.only_near_cpus:
+            return Misfit(gres_shortage(need.kind, sum(least), total), len(rooms))
+        for room, amount, low, high in zip(rooms, deal(total, least, most, evenly=False), least, most, strict=True):
             room.extra = room.with_extra(index, amount)
+            if demand.only_near_cpus:  # as in Slurm, which chooses each node's sockets before it divides the GPUs
+                room.widest = min(high, total - sum(least) + low)
     return tuple(room.take() for room in rooms)
 
 
@@ -165,5 +182,5 @@ def _blame(demand: Demand, misfit: Misfit, shortages: list[tuple[Pool, Shortage]
             return Misfit(shortage, 0, pool.name, ruled_out)
     if misfit.nodes:
         return Misfit(misfit.shortage, misfit.nodes, "", ruled_out)
-    nearest = max((shortage for _, shortage in shortages), key=lambda each: each.have / (each.need or 1))
+    nearest = max((shortage for _, shortage in shortages), key=lambda each: float(each.have) / float(each.need or 1))
     return Misfit(nearest, 0, "", ruled_out)

@@ -1,44 +1,74 @@
 """A kind of node, indexed for the allocator, and a pool of resources with its holders."""
 
+from collections.abc import Collection
 from functools import lru_cache
 
-from batchyard.conf.records import Counter, Hardware
-from batchyard.sched.model.resources import Bits, Holding, Resources, ones
+from batchyard.conf.gres import SHARED_GRES, model_names
+from batchyard.conf.records import Amount, Counter, Device, Hardware
+from batchyard.sched.model.resources import Bits, Holding, Part, Resources, ones
 
 Kind = tuple[str, str]  # a generic resource's name and lower-case type; an empty type matches any
-SHARED_GRES = ("mps", "shard")  # parts of GPUs, which cannot be handed out yet
+
+
+def whole_of(device: Device, name: str) -> int:
+    """What all of a device comes to, when its parts are counted under this name."""
+    return {"shard": device.shards, "mps": device.mps}.get(name, 1)
 
 
 class Machine:
-    def __init__(self, hardware: Hardware) -> None:
+    """A device also answers to the words of its model, but for those that are some other device's very type."""
+
+    def __init__(self, hardware: Hardware, types: Collection[str] = ()) -> None:
         self.hardware = hardware
         self.threads = max(1, hardware.cpus // (hardware.sockets * hardware.cores_per_socket))
         self._first_threads = ((1 << hardware.cpus) - 1) // ((1 << self.threads) - 1)
         self._device_holdings = lru_cache(maxsize=1024)(self._describe_devices)
-        self.counters: dict[str, Counter] = {f"{each.name}:{each.type}": each for each in hardware.counters}
+        self.counters: dict[str, Counter] = {
+            f"{each.name}:{each.type}": each for each in hardware.counters if each.name not in SHARED_GRES
+        }
         self.device_bits: dict[Kind, int] = {}
         self.counter_keys: dict[Kind, list[str]] = {}
+        self.domains: dict[int, int] = {}  # the devices that are near each set of CPUs
         for position, device in enumerate(hardware.devices):
-            for kind in {(device.name, ""), (device.name, device.type.lower())}:
-                self.device_bits[kind] = self.device_bits.get(kind, 0) | 1 << position
+            aliases = {"", device.type.lower(), *(each for each in model_names(device.model) if each not in types)}
+            for name in (device.name, *(name for name in SHARED_GRES if whole_of(device, name))):
+                for alias in aliases:
+                    self.device_bits[name, alias] = self.device_bits.get((name, alias), 0) | 1 << position
+            if near := self._near(device):
+                self.domains[near] = self.domains.get(near, 0) | 1 << position
         for key, counter in self.counters.items():
             for kind in {(counter.name, ""), (counter.name, counter.type.lower())}:
                 self.counter_keys.setdefault(kind, []).append(key)
+        self.linked = any(count > 0 for device in hardware.devices for count in device.links)
         self.total = Resources(
             Bits((1 << hardware.cpus) - 1),
             hardware.memory - hardware.reserved_memory,
             Bits((1 << len(hardware.devices)) - 1),
             {key: counter.count for key, counter in self.counters.items()},
         )
-        explicit = {each.name for each in (*hardware.devices, *hardware.counters) if "explicit" in each.flags}  # type: ignore[attr-defined]
-        names = {name for name, _ in (*self.device_bits, *self.counter_keys)}
-        self.implicit_gres = frozenset(names.difference(explicit, SHARED_GRES))  # what comes with a whole node
+        withdrawn = sum(1 << position for position, device in enumerate(hardware.devices) if device.fault)
+        self.healthy = self.total.without([Resources(devices=Bits(withdrawn))])
+        self._flags = {(device.name, flag) for device in hardware.devices for flag in device.flags}
+        self._flags |= {(counter.name, flag) for counter in hardware.counters for flag in counter.flags}
+        self.names = frozenset(name for name, _ in (*self.device_bits, *self.counter_keys))
+        # What comes with a whole node.
+        self.implicit_gres = frozenset(n for n in self.names - SHARED_GRES if not self.flagged(n, "explicit"))
 
-    def amount(self, kind: Kind, resources: Resources) -> int:
-        amount = (resources.devices & self.device_bits.get(kind, 0)).bit_count()
-        for key in self.counter_keys.get(kind, ()):
-            amount += resources.counters.get(key, 0)
-        return amount
+    def flagged(self, name: str, flag: str) -> bool:
+        return (name, flag) in self._flags
+
+    def named(self, names: Collection[str], resources: Resources) -> Resources:
+        """Only the generic resources of these names."""
+        devices = sum(self.device_bits.get((name, ""), 0) for name in names if name not in SHARED_GRES)
+        keys = (key for name in names for key in self.counter_keys.get((name, ""), ()))
+        return Resources(
+            devices=Bits(resources.devices & devices),
+            counters={key: resources.counters[key] for key in keys if key in resources.counters},
+            parts=tuple(part for part in resources.parts if part.name in names),
+        )
+
+    def amount(self, name: str, resources: Resources) -> Amount:
+        return sum(held.count for held in self.holdings(self.named((name,), resources)))
 
     def whole_cores(self, cpus: int) -> int:
         """The first thread of each core that has all its threads in `cpus`."""
@@ -54,21 +84,34 @@ class Machine:
         counters = {
             k: n for k, n in resources.counters.items() if k in self.counters and not self.counters[k].no_consume
         }
-        return Resources(resources.cpus, resources.memory, resources.devices, counters)
+        return Resources(resources.cpus, resources.memory, resources.devices, counters, resources.parts)
 
     def holdings(self, resources: Resources) -> tuple[Holding, ...]:
-        held = self._device_holdings(resources.devices & self.total.devices)
-        for key, count in resources.counters.items():
-            if count and (counter := self.counters.get(key)):
-                held += (Holding(counter.name, counter.type, count),)
-        return held
+        held = self._device_holdings(resources.devices & self.total.devices, resources.parts)
+        counted = ((self.counters.get(key), count) for key, count in resources.counters.items() if count)
+        return held + tuple(Holding(each.name, each.type, count) for each, count in counted if each)
 
-    def _describe_devices(self, devices: int) -> tuple[Holding, ...]:
-        indexes: dict[Kind, list[int]] = {}
-        for position in ones(devices):
-            device = self.hardware.devices[position]
-            indexes.setdefault((device.name, device.type), []).append(device.index)
-        return tuple(Holding(*kind, len(held), tuple(held)) for kind, held in indexes.items())
+    def _near(self, device: Device) -> int:
+        """All the CPUs of the sockets of its cores."""
+        hardware = self.hardware
+        width = hardware.cpus // hardware.sockets
+        sockets = {core // hardware.cores_per_socket for core in device.cores}
+        return sum(((1 << width) - 1) << socket * width for socket in sockets if socket < hardware.sockets)
+
+    def _describe_devices(self, whole: int, parts: tuple[Part, ...]) -> tuple[Holding, ...]:
+        devices, amounts = self.hardware.devices, dict[Kind, dict[int, Amount]]()
+        for part in (*(Part(position, devices[position].name, 1) for position in ones(whole)), *parts):
+            if part.amount:
+                amounts.setdefault((part.name, devices[part.device].type), {})[part.device] = part.amount
+        holdings = []
+        for (name, type), held in amounts.items():
+            # As in Slurm, shards and MPS are listed for every GPU of the node, held or not.
+            listed = ones(self.device_bits.get((name, ""), 0)) if name in SHARED_GRES else sorted(held)
+            each = tuple((devices[at].index, held.get(at, 0), whole_of(devices[at], name)) for at in listed)
+            indexes = tuple(devices[position].index for position in sorted(held))
+            shared = name in SHARED_GRES or any(amount != 1 for amount in held.values())
+            holdings.append(Holding(name, type, sum(held.values()), indexes, each if shared else ()))
+        return tuple(holdings)
 
 
 class Pool:

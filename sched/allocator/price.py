@@ -1,33 +1,34 @@
 """What a part of a demand costs on one kind of node. None of it depends on what is free, so it is worked out once."""
 
+from math import ceil
 from typing import NamedTuple
 
 from batchyard.conf.constraint import parse_constraint
-from batchyard.conf.records import Record
+from batchyard.conf.records import Amount, Record
 from batchyard.sched.allocator.demand import GPU, Demand
 from batchyard.sched.allocator.machine import Kind, Pool
+from batchyard.sched.allocator.sources import source_of
 
 CPUS, MEMORY, TASKS, NODES, FEATURES = "CPUs", "MiB of memory", "tasks", "nodes", "features"
+NEAR_CPUS, QUOTA = "CPUs near its GPUs", "nodes with the features that it counts"
 
 
 class Shortage(Record, frozen=True):
-    what: str  # one of the five above, another property of a node, or a generic resource such as "gpu:a100"
-    need: int = 0
-    have: int = 0
+    what: str  # one of the above, another property of a node, or a generic resource such as "gpu:a100"
+    need: Amount = 0
+    have: Amount = 0
     gres: bool = False
 
 
-def gres_shortage(kind: Kind, need: int, have: int) -> Shortage:
+def gres_shortage(kind: Kind, need: Amount, have: Amount) -> Shortage:
     return Shortage(":".join(filter(None, kind)), need, have, gres=True)
 
 
 class Price(NamedTuple):
     cpus: int  # usable ones
-    gpus: int
+    gpus: Amount
     memory: int
-    amounts: tuple[int, ...]  # of each need
-    must_be_free: tuple[tuple[Kind, int], ...]
-    taken: tuple[tuple[Kind, int], ...]  # in order, each as far as there is any left
+    amounts: tuple[Amount, ...]  # of each need
 
 
 class PriceList:
@@ -43,8 +44,14 @@ class PriceList:
         self.most_tasks = min(filter(None, (request.ntasks_per_node, by_socket, rules.max_tasks_per_node)))
         self.least_tasks = demand.least_tasks(hardware.sockets)
         self.unsuitable = self._unsuitable()
-        whole = sorted(machine.implicit_gres if rules.whole_node else rules.whole_gres)
-        self._whole = tuple(((name, ""), machine.amount((name, ""), pool.total)) for name in whole)
+        self.sources = [source_of(need, demand, machine) for need in demand.needs]
+        names = self.whole_names = machine.implicit_gres if rules.whole_node else rules.whole_gres
+        self.whole = machine.named(names, pool.total) if names else None  # what it takes besides its needs
+        self.near = bool(machine.domains and demand.needs) and demand.near_cpus and not rules.whole_cpus
+        self.choosy = self.near or machine.linked
+        # Whether counting is enough to know that it fits, with no need to choose the very devices.
+        strict = self.near and (demand.only_near_cpus or any(need.per_socket for need in demand.needs))
+        self.countable = len(demand.needs) <= 1 and not (strict or self.whole)
         self._prices: dict[tuple[int, tuple[int, ...]], Price] = {}
 
     @staticmethod
@@ -79,30 +86,29 @@ class PriceList:
         demand, request = self._demand, self._demand.request
         sockets = request.sockets_per_node or self._machine.hardware.sockets
         for_tasks = -(-tasks // request.ntasks_per_gpu) if request.ntasks_per_gpu else 0
-        taken, must_be_free, by_name = [], list(self._whole), dict[str, int]()
+        amounts = []
         for need, more in zip(demand.needs, extra, strict=True):
             implied = need.per_socket * sockets, need.per_task * tasks, for_tasks * (need.name == GPU)
-            amount = max(1, more, need.per_node, *implied)
-            by_name[need.name] = by_name.get(need.name, 0) + amount
-            taken.append((need.kind, amount))
-            must_be_free.append((need.kind, amount if need.type else by_name[need.name]))
-        gpus = dict(self._whole)[GPU, ""] if GPU in demand.rules.whole_gres else by_name.get(GPU, 0)
+            alone = need.per_job if demand.max_nodes == 1 and need.flexible else 0
+            amounts.append(max(need.piece, more, alone, need.per_node, *implied))
+        gpus: Amount = sum(amount for need, amount in zip(demand.needs, amounts, strict=True) if need.name == GPU)
+        if GPU in demand.rules.whole_gres and self.whole:
+            gpus = self._machine.amount(GPU, self.whole)
         cpus = self._cpus(tasks, gpus)
-        amounts = tuple(amount for _, amount in taken)
-        return Price(cpus, gpus, self._memory(cpus, gpus), amounts, tuple(must_be_free), (*taken, *self._whole))
+        return Price(cpus, gpus, self.memory(cpus, gpus), tuple(amounts))
 
-    def _cpus(self, tasks: int, gpus: int) -> int:
+    def _cpus(self, tasks: int, gpus: Amount) -> int:
         request = self._demand.request
         by_task = (1 if request.overcommit else tasks) * (request.cpus_per_task or 1)
-        units = -(-max(by_task, gpus * request.cpus_per_gpu, request.min_cpus) // self.width)
+        units = -(-max(by_task, ceil(gpus * request.cpus_per_gpu), request.min_cpus) // self.width)
         if self.by_core and request.ntasks_per_core and not request.overcommit:
             units = max(units, -(-tasks // request.ntasks_per_core))
         if self._demand.rules.whole_cpus:
             units = max(units, self.units(self._total.cpus).bit_count())
         return units * self.width
 
-    def _memory(self, cpus: int, gpus: int) -> int:
+    def memory(self, cpus: int, gpus: Amount) -> int:
         request = self._demand.request
         if 0 in (request.mem_per_node, request.mem_per_cpu, request.mem_per_gpu):
             return self._total.memory
-        return request.mem_per_node or cpus * (request.mem_per_cpu or 0) + gpus * (request.mem_per_gpu or 0)
+        return request.mem_per_node or cpus * (request.mem_per_cpu or 0) + ceil(gpus * (request.mem_per_gpu or 0))

@@ -3,10 +3,18 @@
 from bisect import bisect_left
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
+from batchyard.conf.gres import SHARED_GRES
+from batchyard.conf.records import Amount
+from batchyard.sched.allocator.counting import lowest
 from batchyard.sched.allocator.demand import Demand
 from batchyard.sched.allocator.machine import Pool
-from batchyard.sched.allocator.price import CPUS, MEMORY, TASKS, Price, PriceList, Shortage, gres_shortage
+from batchyard.sched.allocator.nearness import Nearness
+from batchyard.sched.allocator.price import CPUS, MEMORY, NEAR_CPUS, TASKS, Price, PriceList, Shortage, gres_shortage
 from batchyard.sched.model.resources import Bits, Resources, Share
+
+_NOTHING = Resources()
 
 
 def _most(low: int, high: int, fits: Callable[[int], bool]) -> int:
@@ -16,17 +24,10 @@ def _most(low: int, high: int, fits: Callable[[int], bool]) -> int:
     return low + bisect_left(range(low + 1, high), True, key=lambda number: not fits(number))
 
 
-def _lowest(bits: int, count: int) -> int:
-    rest = bits
-    for _ in range(min(count, bits.bit_count())):
-        rest &= rest - 1
-    return bits ^ rest
-
-
 class Room:
     """Starts with the least that the node would have to take. `shortage` says why it cannot, if it cannot."""
 
-    __slots__ = ("_prices", "_units", "demand", "extra", "pool", "shortage", "tasks")
+    __slots__ = ("_prices", "_units", "demand", "extra", "pool", "shortage", "tasks", "widest")
 
     def __init__(self, demand: Demand, pool: Pool) -> None:
         self.demand, self.pool = demand, pool
@@ -34,13 +35,16 @@ class Room:
         self._units = prices.units(pool.free.cpus)
         self.tasks = demand.layout.get(pool.name) or prices.least_tasks
         self.extra = (0,) * len(demand.needs)
+        self.widest = 0  # under enforce-binding it has a core near this many GPUs, even if it takes fewer
         self.shortage = prices.unsuitable or self._lack(self.tasks, self.extra)
+        if self.shortage and self.shortage.what == NEAR_CPUS:
+            self._reach_further()
 
     @property
     def price(self) -> Price:
         return self._prices.price(self.tasks, self.extra)
 
-    def capacity(self) -> tuple[int, ...]:
+    def capacity(self) -> tuple[Amount, ...]:
         """The most tasks, then the most of each need, that the node could take."""
         demand, tasks = self.demand, self.tasks
         if demand.rigid:
@@ -49,42 +53,78 @@ class Room:
             size, total = demand.granule, demand.tasks
             groups = _most(1, -(-total // size), lambda n: not self._lack(min(n * size, total), self.extra))
             tasks = min(groups * size, total)
-        return tasks, *map(self.most_amount, range(len(demand.needs)))
+        by_tasks = self._prices.price(tasks, self.extra).amounts  # parts follow their tasks
+        return tasks, *(self.most_amount(at) if need.flexible else by_tasks[at] for at, need in enumerate(demand.needs))
 
     def most_amount(self, index: int) -> int:
-        need, least = self.demand.needs[index], self.price.amounts[index]
-        highest = need.per_job if need.flexible else least
+        """Of a flexible need."""
+        least, highest = int(self.price.amounts[index]), int(self.demand.needs[index].per_job)
         return _most(least, highest, lambda amount: not self._lack(self.tasks, self.with_extra(index, amount)))
 
     def with_extra(self, index: int, amount: int) -> tuple[int, ...]:
         return *self.extra[:index], amount, *self.extra[index + 1 :]
 
     def take(self) -> Share:
-        pool, machine, prices = self.pool, self.pool.machine, self._prices
-        price = self.price
-        cpus = pool.total.cpus if self.demand.rules.whole_cpus else _lowest(self._units, price.cpus // prices.width)
-        if prices.by_core and not self.demand.rules.whole_cpus:
-            cpus *= (1 << machine.threads) - 1
-        devices, counters = 0, dict[str, int]()
-        for kind, count in price.taken:
-            chosen = _lowest(pool.free.devices & machine.device_bits.get(kind, 0) & ~devices, count)
-            devices |= chosen
-            count -= chosen.bit_count()
-            for key in machine.counter_keys.get(kind, ()):
-                if part := min(count, pool.free.counters.get(key, 0) - counters.get(key, 0)):
-                    counters[key] = counters.get(key, 0) + part
-                    count -= part
-        resources = Resources(Bits(cpus), price.memory, Bits(devices), counters)
-        return Share(pool.name, self.tasks, resources, machine.holdings(resources))
+        resources = self._pick(self.price)
+        assert isinstance(resources, Resources)
+        return Share(self.pool.name, self.tasks, resources, self.pool.machine.holdings(resources))
+
+    def _reach_further(self) -> None:
+        """More of the job's GPUs bring more CPUs within reach."""
+        for index, need in enumerate(self.demand.needs):
+            most = min(int(need.per_job) - self.demand.min_nodes + 1, len(self.pool.machine.domains))
+            for amount in range(2, most + 1) if need.flexible else ():
+                if not self._lack(self.tasks, extra := self.with_extra(index, amount)):
+                    self.extra, self.shortage = extra, None
+                    return
 
     def _lack(self, tasks: int, extra: tuple[int, ...]) -> Shortage | None:
-        pool, prices = self.pool, self._prices
+        prices = self._prices
         price = prices.price(tasks, extra)
-        for kind, need in price.must_be_free:
-            if need > (have := pool.machine.amount(kind, pool.free)):
-                return gres_shortage(kind, need, have)
+        if prices.sources and price.amounts[0] > (
+            left := prices.sources[0].available(self.pool.free, price.amounts[0])
+        ):
+            return gres_shortage(self.demand.needs[0].kind, price.amounts[0], left)
+        picked = None if prices.countable else self._pick(price)
+        if isinstance(picked, Shortage):
+            return picked
         if price.cpus > (have := self._units.bit_count() * prices.width):
             return Shortage(CPUS, price.cpus, have)
-        if price.memory > (have := (pool.free if self.demand.rules.count_memory else pool.total).memory):
-            return Shortage(MEMORY, price.memory, have)
+        memory = picked.memory if picked else price.memory
+        if memory > (have := (self.pool.free if self.demand.rules.count_memory else self.pool.total).memory):
+            return Shortage(MEMORY, memory, have)
         return Shortage(TASKS, tasks, prices.most_tasks) if tasks > prices.most_tasks else None
+
+    def _pick(self, price: Price) -> Resources | Shortage:
+        pool, prices = self.pool, self._prices
+        units, taken = price.cpus // prices.width, _NOTHING
+        near = Nearness(self.demand, pool.machine, prices, self._units, units) if prices.choosy else None
+        for need, source, amount in zip(self.demand.needs, prices.sources, price.amounts, strict=True):
+            free = pool.free if taken is _NOTHING else pool.free.without([taken])
+            if amount > (have := source.available(free, amount)):
+                return gres_shortage(need.kind, amount, have)
+            more = near.take(need, source, amount, free) if near else source.take(free, amount)
+            if isinstance(more, Shortage):
+                return more
+            taken = more if taken is _NOTHING else taken.plus(more)
+        if prices.whole:
+            if shortage := self._not_free(prices.whole):
+                return shortage
+            explicit = {need.name for need in self.demand.needs} - prices.whole_names - SHARED_GRES
+            taken = prices.whole.plus(pool.machine.named(explicit, taken))
+        if self.demand.rules.whole_cpus:
+            return replace(taken, cpus=pool.total.cpus, memory=price.memory)
+        chosen = near.cpus(taken, pool.free.devices, self.widest) if near and prices.near else 0
+        chosen |= lowest(self._units & ~chosen, units - chosen.bit_count())
+        more_cpus = chosen.bit_count() * prices.width
+        memory = prices.memory(more_cpus, price.gpus) if more_cpus > price.cpus else price.memory
+        cpus = chosen * ((1 << pool.machine.threads) - 1) if prices.by_core else chosen
+        return Resources(Bits(cpus), memory, taken.devices, taken.counters, taken.parts)
+
+    def _not_free(self, whole: Resources) -> Shortage | None:
+        machine, names = self.pool.machine, self._prices.whole_names
+        free = machine.named(names, self.pool.free)
+        if free == whole:
+            return None
+        shortages = (gres_shortage((n, ""), machine.amount(n, whole), machine.amount(n, free)) for n in sorted(names))
+        return next((each for each in shortages if each.need > each.have), None)

@@ -3,30 +3,28 @@
 from msgspec.structs import replace
 
 from batchyard.conf import ranges
-from batchyard.conf.constraint import parse_constraint
 from batchyard.conf.records import PartitionConf
 from batchyard.conf.times import format_duration
 from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.allocator.explain import explain
 from batchyard.sched.allocator.fit import Misfit, fit
-from batchyard.sched.allocator.machine import SHARED_GRES
 from batchyard.sched.allocator.price import CPUS, MEMORY, NODES, TASKS
+from batchyard.sched.jobs.requests import check_request
 from batchyard.sched.jobs.shapes import empty_pools, shape_of
 from batchyard.sched.model.filenames import NULL
 from batchyard.sched.model.job import Identity, JobSpec, Kind
 from batchyard.sched.model.replies import (
     ACCESS_DENIED,
     BAD_GRES,
-    BAD_NODE,
+    BAD_LICENSE,
+    BAD_NODE_COUNT,
     BAD_PARTITION,
     NOT_AVAILABLE,
     TOO_MANY_CPUS,
     Refused,
 )
-from batchyard.sched.model.resources import Request
 from batchyard.sched.world import World
 
-BAD_NODE_COUNT = "Node count specification invalid"
 BAD_TIME_LIMIT = "Requested time limit is invalid (missing or exceeds some limit)"
 _LEAD_INS = {
     CPUS: "CPU count per node can not be satisfied: ",
@@ -36,7 +34,11 @@ _LEAD_INS = {
 
 def admit(world: World, spec: JobSpec, owner: Identity, held: bool) -> JobSpec:
     """A held job is not checked against the nodes, so that it can be updated first."""
-    check_names(world, spec.request)
+    check_request(world, spec.request)
+    if spec.tres_freq and any(item.name == "mps" and item.count for item in spec.request.gres):
+        raise Refused(BAD_GRES, "a job that shares a GPU through MPS cannot set its frequency")
+    if problem := world.licenses.problem(spec.request):
+        raise Refused(BAD_LICENSE, problem)
     if spec.array and spec.array[-1][1] >= world.settings.max_array_size:
         raise Refused(
             "Invalid job array specification", f"task ids must be below MaxArraySize={world.settings.max_array_size}"
@@ -60,29 +62,6 @@ def admit(world: World, spec: JobSpec, owner: Identity, held: bool) -> JobSpec:
         stdin=spec.stdin or NULL,
         stdout=spec.stdout or (b"slurm-%A_%a.out" if spec.array else b"slurm-%j.out"),
     )
-
-
-def check_names(world: World, request: Request) -> None:
-    fleet = world.fleet
-    for item in request.gres:
-        if item.name not in fleet.gres_names and item.name not in world.settings.gres_types and item.count:
-            known = ", ".join(sorted(fleet.gres_names)) or "none"
-            raise Refused(BAD_GRES, f"no node has a generic resource called {item.name} (this cluster has {known})")
-        if item.name in SHARED_GRES:
-            raise Refused(BAD_GRES, f"{item.name} is not supported: ask for whole GPUs")
-        if item.count < 0:
-            raise Refused(BAD_GRES)
-    for name in (*request.nodelist, *request.layout, *request.exclude):
-        if name not in fleet.nodes:
-            raise Refused(BAD_NODE, f"there is no node {name}")
-    for expression in filter(None, (request.constraint, request.prefer)):
-        try:
-            if unknown := parse_constraint(expression).names - fleet.features:
-                raise ValueError(f"no node has the feature {min(unknown)}")
-        except ValueError as error:
-            raise Refused("Invalid feature specification", str(error)) from None
-    if request.max_nodes and request.max_nodes < request.min_nodes:
-        raise Refused(BAD_NODE_COUNT, f"at least {request.min_nodes} and at most {request.max_nodes} nodes")
 
 
 def time_limit(spec: JobSpec, partition: PartitionConf) -> int | None:
@@ -142,14 +121,17 @@ def _refusal(world: World, partition: PartitionConf, spec: JobSpec, owner: Ident
             return Refused(BAD_TIME_LIMIT, f"{where} allows at most {format_duration(partition.max_time)}")
         if over_node_limit(spec, partition):
             return Refused(BAD_NODE_COUNT, f"{where} allows {partition.min_nodes} to {partition.max_nodes} nodes")
-    if held or (shape := shape_of(world, partition.name, spec.request)).fits:
+    # Labels may change at any time, so they are never a reason to refuse.
+    request = replace(spec.request, select=()) if spec.request.select else spec.request
+    if held or (shape := shape_of(world, partition.name, request)).fits:
         return None
     members = world.fleet.members[partition.name]
     if outside := shape.required & ~members:
         names = ",".join(node.name for node in world.fleet.in_order(outside))
         return Refused("Requested nodes not in this partition", f"{where} does not have {names}")
     misfit = fit(shape.demand, empty_pools(world, members, shape.required))
-    assert isinstance(misfit, Misfit)
+    if not isinstance(misfit, Misfit):
+        return Refused(NOT_AVAILABLE, f"no one choice in the brackets of {request.constraint} has enough of {where}")
     cpus = sum(node.conf.hardware.cpus for node in world.fleet.in_order(members))
     message = NOT_AVAILABLE
     if misfit.shortage.what in (NODES, TASKS) and minimum(spec.request).cpus > cpus:

@@ -1,7 +1,7 @@
 """New jobs, and the commands that stay with them."""
 
 from batchyard.conf import ranges
-from batchyard.sched.jobs import arrays, dependencies, transitions
+from batchyard.sched.jobs import arrays, dependencies, selectors, transitions
 from batchyard.sched.jobs.admission import admit
 from batchyard.sched.jobs.advance import ended, job_update
 from batchyard.sched.model.calls import Attach, Locate, Release, Submit, Wait
@@ -38,7 +38,7 @@ def submit(world: World, event: Called, call: Submit) -> Accepted:
     if any(item.kind == "aftercorr" for item in spec.dependencies.items):  # each task waits for a different job
         for task in ranges.members(spec.array):
             arrays.split(world, job, task)
-    return Accepted(job.id)
+    return Accepted(job.id, "" if held else selectors.warning(world, spec))
 
 
 def _require_room(world: World) -> None:

@@ -1,7 +1,9 @@
 """Decides whether a pending job may compete for nodes, and gives the reason if it may not."""
 
+from msgspec.structs import replace
+
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.jobs import admission, dependencies, mail, transitions
+from batchyard.sched.jobs import admission, dependencies, mail, selectors, transitions
 from batchyard.sched.jobs.dependencies import Verdict
 from batchyard.sched.jobs.shapes import shape_of
 from batchyard.sched.model.job import Job, State
@@ -34,15 +36,16 @@ def review(world: World, job: Job) -> float | None:
         reason = obstacles[spec.partitions[0]]
     if first := known.get(spec.partitions[0]):
         job.time_limit = admission.time_limit(spec, first)
+    fallback_time = None
     if reason:
         world.queue.remove(job.id)
     else:
-        open_to_it = (name for name, obstacle in obstacles.items() if not obstacle)
-        world.queue.place((-job.priority, job.id), (shape_of(world, name, spec.request) for name in open_to_it))
+        open_to_it = [name for name, obstacle in obstacles.items() if not obstacle]
+        request, fallback_time = selectors.in_force(world, job, open_to_it)
+        world.queue.place((-job.priority, job.id), (shape_of(world, name, request) for name in open_to_it))
     job.reason = reason or world.queue.blocked.get(job.id, "Priority")
-    return min(
-        (time for time in (last_start, dependency_time, job.not_before) if time and time > world.now), default=None
-    )
+    times = last_start, dependency_time, job.not_before, fallback_time
+    return min((time for time in times if time and time > world.now), default=None)
 
 
 def _own_obstacle(world: World, job: Job, verdict: Verdict) -> str:
@@ -66,4 +69,9 @@ def _obstacle(world: World, job: Job, partition: PartitionConf | None) -> str:
         return "PartitionTimeLimit"
     if admission.over_node_limit(job.spec, partition):
         return "PartitionNodeLimit"
-    return "" if shape_of(world, partition.name, job.spec.request).fits else "BadConstraints"
+    if world.licenses.problem(request := job.spec.request):
+        return "License request is no longer valid"
+    if shape_of(world, partition.name, request).fits:
+        return ""
+    unlabelled = request.select and shape_of(world, partition.name, replace(request, select=())).fits
+    return selectors.UNMATCHED if unlabelled else "BadConstraints"

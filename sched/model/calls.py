@@ -121,6 +121,7 @@ class UpdateNodes(Call, frozen=True):
     extra: str | None = None
     features: tuple[str, ...] | None = None
     weight: Count | None = None
+    labels: str | None = None  # as in slurm.conf
 
 
 class UpdatePartition(Call, frozen=True):
@@ -147,6 +148,7 @@ class JobFilter(Record, frozen=True):
     accounts: tuple[str, ...] = ()
     states: tuple[str, ...] = ()  # as in Job.shown_state
     nodes: tuple[str, ...] = ()
+    licenses: tuple[str, ...] = ()
 
 
 class ListJobs(Call, frozen=True):
@@ -185,6 +187,10 @@ class ListNodes(Call, frozen=True):
     partitions_only: bool = False  # and those without their nodes, which on a large cluster are many
 
 
+class ListLicenses(Call, frozen=True):
+    """-> Licenses."""
+
+
 class ReadConfig(Call, frozen=True):
     """-> Configuration."""
 
@@ -220,6 +226,7 @@ AnyCall = (
     | MeasureSteps
     | ReadPayload
     | ListNodes
+    | ListLicenses
     | ReadConfig
     | Reconfigure
     | Shutdown

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from batchyard.conf.dependency import Dependencies
 from batchyard.conf.ranges import Ranges
-from batchyard.conf.records import Record
+from batchyard.conf.records import Gres, Record
 from batchyard.sched.model.resources import Count, Placement, Request
 
 TOP_PRIORITY = 2**31 - 1
@@ -111,6 +111,7 @@ class JobSpec(Record, frozen=True):
     gres_text: str = ""  # --gres as it was spelt, which is how it is shown
     tres_bind: str = ""
     tres_freq: str = ""
+    fallback_after: Count = 0  # the wait on each selector's busy nodes before the next is tried too; 0 is for ever
     work_dir: bytes = b"/"
     stdin: bytes = b""  # these three are patterns, and only for batch jobs; no stderr means stdout's file
     stdout: bytes = b""
@@ -150,6 +151,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     partition: str = ""  # the one that it runs in
     time_limit: int | None = None  # in force; None is unlimited
     placement: Placement = ()
+    licenses: tuple[Gres, ...] = ()  # that it was given
     starting: bool = False  # running, but its prologs have not ended
     completing: bool = False  # over, but it still holds its nodes
     cleaned: bool = False  # its epilogs were started

@@ -1,6 +1,6 @@
 """Nodes, as they are stored and shown."""
 
-from batchyard.conf.records import Device, NodeConf, Record, Settings
+from batchyard.conf.records import Device, Labels, NodeConf, Record, Settings
 from batchyard.sched.model.resources import Holding
 
 CONTROLLER = ""  # stands for the controller's host in the placement of PrologSlurmctld and EpilogSlurmctld
@@ -38,8 +38,9 @@ class NodeStatus(Record, frozen=True):
     reason_time: float = 0
     comment: str = ""
     extra: str = ""
-    features: tuple[str, ...] | None = None  # these two replace the conf's
+    features: tuple[str, ...] | None = None  # these three replace the conf's
     weight: int | None = None
+    labels: Labels | None = None
     devices: tuple[Device, ...] = ()  # as it last reported them
     incarnation: str = ""
 

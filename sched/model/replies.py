@@ -1,6 +1,6 @@
 """What the controller answers."""
 
-from batchyard.conf.records import PartitionConf, Record, Settings
+from batchyard.conf.records import Amount, PartitionConf, Record, Settings
 from batchyard.sched.model.job import Exit, Job, JobRef
 from batchyard.sched.model.node import NodeInfo
 from batchyard.sched.model.step import Step
@@ -10,7 +10,9 @@ ACCESS_DENIED = "Access/permission denied"
 ALREADY_DONE = "Job/step already completing or completed"
 BAD_GRES = "Invalid generic resource (gres) specification"
 BAD_JOB = "Invalid job id specified"
+BAD_LICENSE = "Invalid license specification"
 BAD_NODE = "Invalid node name specified"
+BAD_NODE_COUNT = "Node count specification invalid"
 BAD_PARTITION = "Invalid partition name specified"
 BUSY = "Requested nodes are busy"
 JOB_FINISHED = "Job has already finished"
@@ -49,6 +51,7 @@ class Outcome(Answer, frozen=True):
 
 class Accepted(Answer, frozen=True):
     job: int
+    warning: str = ""
 
 
 class Forecast(Answer, frozen=True):
@@ -97,6 +100,10 @@ class Nodes(Answer, frozen=True):
     partitions: list[PartitionConf]
 
 
+class Licenses(Answer, frozen=True):
+    licenses: list[tuple[str, Amount, Amount]]  # the name, the total, and what is used
+
+
 class Configuration(Answer, frozen=True):
     path: str
     settings: Settings
@@ -120,5 +127,6 @@ AnyAnswer = (
     | Jobs
     | Payload
     | Nodes
+    | Licenses
     | Configuration
 )

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from batchyard.conf.records import Amount, Gres, Record
 
@@ -61,6 +62,14 @@ class Request(Record, frozen=True, cache_hash=True):
     contiguous: bool = False
     spread: bool = False
     use_min_nodes: bool = False
+    gpu_memory: Size = 0  # that each GPU must have
+    gres_flags: tuple[str, ...] = ()
+    tres_per_task: str = ""  # as it was spelt, which is how the job sees it
+    select: tuple[str, ...] = ()  # a selector of labels, and then its fallbacks
+    placement: str = ""  # or pack, spread, strict-pack, strict-spread
+    licenses: tuple[Gres, ...] = ()
+    licenses_per_task: tuple[Gres, ...] = ()
+    any_license: bool = False  # one of `licenses` is enough
 
     @property
     def gres(self) -> tuple[Gres, ...]:
@@ -70,7 +79,7 @@ class Request(Record, frozen=True, cache_hash=True):
 NO_BITS = Bits()
 
 
-class Part(Record, frozen=True):
+class Part(Record, frozen=True, order=True):
     """Part of one GPU, counted as a fraction (`gpu`), in shards (`shard`) or in MPS shares (`mps`)."""
 
     device: int  # its position in the node's hardware
@@ -85,16 +94,42 @@ class Resources(Record, frozen=True):
     cpus: Bits = NO_BITS
     memory: int = 0
     devices: Bits = NO_BITS
-    counters: dict[str, int] = {}
+    counters: dict[str, Amount] = {}
     parts: tuple[Part, ...] = ()  # of GPUs that are not among `devices`
 
-    def without(self, parts: Iterable["Resources"]) -> "Resources":
-        cpus, memory, devices, counters = int(self.cpus), self.memory, int(self.devices), self.counters
-        for part in parts:
-            cpus, memory, devices = cpus & ~part.cpus, memory - part.memory, devices & ~part.devices
-            if part.counters:
-                counters = {key: count - part.counters.get(key, 0) for key, count in counters.items()}
-        return Resources(Bits(cpus), memory, Bits(devices), counters)
+    def without(self, others: Iterable["Resources"]) -> "Resources":
+        """A device of which a part is taken is no longer whole, and its rest is a part."""
+        cpus, memory, devices = int(self.cpus), self.memory, int(self.devices)
+        counters, parts = self.counters, self.parts
+        for other in others:
+            cpus, memory, devices = cpus & ~other.cpus, memory - other.memory, devices & ~other.devices
+            if other.counters:
+                counters = counters | {key: counters[key] - n for key, n in other.counters.items() if key in counters}
+            for part in other.parts:
+                if devices >> part.device & 1:
+                    devices, parts = (
+                        devices ^ 1 << part.device,
+                        tuple(sorted((*parts, replace(part, amount=part.whole)))),
+                    )
+                parts = tuple(
+                    replace(rest, amount=rest.amount - part.amount) if rest.device == part.device else rest
+                    for rest in parts
+                )
+        return Resources(Bits(cpus), memory, Bits(devices), counters, parts)
+
+    def plus(self, other: "Resources") -> "Resources":
+        """With the other's generic resources too."""
+        counters = {
+            key: self.counters.get(key, 0) + other.counters.get(key, 0) for key in self.counters | other.counters
+        }
+        parts = {part.device: part for part in self.parts}
+        for part in other.parts:
+            parts[part.device] = (
+                replace(part, amount=part.amount + parts[part.device].amount) if part.device in parts else part
+            )
+        return Resources(
+            self.cpus, self.memory, Bits(self.devices | other.devices), counters, tuple(sorted(parts.values()))
+        )
 
 
 class Holding(Record, frozen=True):
@@ -102,8 +137,9 @@ class Holding(Record, frozen=True):
 
     name: str
     type: str = ""
-    count: int = 1
+    count: Amount = 1
     indexes: tuple[int, ...] = ()  # empty for a counter
+    parts: tuple[tuple[int, Amount, int], ...] = ()  # where devices are shared: the index, what is held, and of what
 
 
 class Share(Record, frozen=True):

@@ -40,7 +40,7 @@ def step_demand(job: Job, spec: StepSpec, pools: list[Pool], cluster_rules: Rule
         whole_cpus=not spec.exact or spec.external,
         whole_node=False,
         whole_gres=whole_gres,
-        pack=spec.pack,
+        pack=spec.pack or request.placement == "pack",
     )
     # These describe the nodes that a job may get, and say nothing about a step.
     return Demand(replace(request, tmp_disk=0, min_cpus=0, exclusive=""), rules)
@@ -48,9 +48,9 @@ def step_demand(job: Job, spec: StepSpec, pools: list[Pool], cluster_rules: Rule
 
 def _across_the_job(request: Request, nodes: int, pack: bool) -> Request:
     """Without -N a step spreads over all the job's nodes, or as many as it has tasks and GPUs for."""
-    if pack and request.ntasks:
+    if (pack or request.placement.endswith("pack")) and request.ntasks:
         return request
-    count = min(nodes, request.ntasks or nodes, *(item.count for item in request.gres_per_job if item.count))
+    count = min(nodes, request.ntasks or nodes, Demand(request, Rules()).max_nodes)
     return replace(request, min_nodes=max(1, count), max_nodes=max(1, count))
 
 

@@ -3,14 +3,15 @@
 from msgspec.structs import replace
 
 from batchyard.conf.ranges import format_ids
+from batchyard.conf.sizes import format_amount
 from batchyard.sched.allocator.demand import Demand
 from batchyard.sched.allocator.explain import explain
 from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.machine import Pool
 from batchyard.sched.allocator.price import CPUS, MEMORY, NODES, TASKS
 from batchyard.sched.allocator.ranks import assign_ranks
-from batchyard.sched.jobs.admission import check_names
 from batchyard.sched.jobs.arrays import find_one
+from batchyard.sched.jobs.requests import check_request
 from batchyard.sched.model.calls import CreateStep
 from batchyard.sched.model.events import Called, Keep
 from batchyard.sched.model.job import Job, JobRef, State
@@ -51,7 +52,7 @@ def create_step(world: World, event: Called, call: CreateStep) -> None:
         return
     if not allocation or not job.active:
         raise Refused(JOB_PENDING if job.state is State.PENDING else ALREADY_DONE)
-    check_names(world, call.spec.request)
+    check_request(world, call.spec.request)
     if not _try(world, job, event.ticket, call, event.payload):
         _check_possible(world, job, call.spec)
         allocation.waiting[event.ticket] = call, event.payload
@@ -120,6 +121,9 @@ def _hold(pools: list[Pool], step: Step) -> None:
 def _fit(world: World, job: Job, spec: StepSpec, idle: bool) -> tuple[Demand, Placement | Misfit]:
     nodes = world.fleet.nodes
     pools = [pool for pool in pools_of(world, job) if not nodes[pool.name].status.down]
+    if spec.request.select:  # the first selector that any of the job's nodes matches
+        selections = map(world.fleet.selected, spec.request.select)
+        pools = next(filter(None, ([pool for pool in pools if bits & nodes[pool.name].bit] for bits in selections)), [])
     demand = step_demand(job, spec, pools, world.rules)
     offered = sorted(pools[spec.relative :], key=lambda pool: pool.name not in demand.required)
     return demand, fit(demand, (pool.emptied() for pool in offered) if idle else offered)
@@ -167,7 +171,10 @@ def _holders(world: World, job: Job) -> tuple[tuple[int, str], ...]:
         if memory := sum(share.resources.memory for share in step.placement) * world.rules.count_memory:
             parts.append(f"{memory} MiB")
         for share in step.placement[:4]:
-            parts += [f"{each.name} {format_ids(each.indexes) or each.count} on {share.node}" for each in share.gres]
+            parts += [
+                f"{each.name} {format_ids(each.indexes) or format_amount(each.count)} on {share.node}"
+                for each in share.gres
+            ]
         return ", ".join(parts)
 
     steps = [step for step in world.allocations[job.id].steps.values() if step.holds]

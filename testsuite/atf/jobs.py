@@ -7,7 +7,7 @@ import pytest
 
 from atf.commands import make_bash_script, repeat_until, run_command, run_command_output
 
-DONE = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "DEADLINE"}
+DONE = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "DEADLINE", "OUT_OF_MEMORY"}
 
 
 def _record(command):
@@ -62,6 +62,20 @@ def wait_for_job_state(job_id, state, reason=None, fatal=False, **options):
 def wait_for_step(job_id, step_id, **options):
     listed = f"squeue -h -s -j {job_id} -o %i"
     return repeat_until(lambda: f"{job_id}.{step_id}" in run_command_output(listed, quiet=True).split(), **options)
+
+
+def start_job(arguments):
+    """The id of a job that now runs, and goes on until it is cancelled."""
+    job_id = submit_job_sbatch(f"{arguments} --wrap 'sleep 600'", fatal=True)
+    wait_for_job_state(job_id, "RUNNING", fatal=True)
+    return job_id
+
+
+def queue_job(arguments, reason):
+    """The id of a job that now waits for this reason."""
+    job_id = submit_job_sbatch(f"{arguments} --wrap 'sleep 600'", fatal=True)
+    assert (get_job(job_id)["JobState"], get_job(job_id)["Reason"]) == ("PENDING", reason)
+    return job_id
 
 
 def cancel_all_jobs():

@@ -86,7 +86,10 @@ def test_a_step_that_can_never_fit_is_refused_with_the_numbers():
     )
     for message, numbers in (
         ("More processors requested than permitted", "needs 3 tasks, but job \\d+ has room for 2"),
-        ("Invalid generic resource \\(gres\\) specification", "needs 2 gpu, but job \\d+ has room for 1"),
+        (
+            "Invalid generic resource \\(gres\\) specification",
+            "needs 2 gpu on one node, but no node of job \\d+ has more than 1",
+        ),
         ("Memory required by task is not available", "needs 200 MiB of memory .* more than 100"),
     ):
         assert re.search(f"Unable to create step for job \\d+: {message}\nsrun: error: it {numbers}", output)

@@ -1,8 +1,10 @@
 """The core, with a pretend store, pretend nodes and a clock that moves only when told."""
 
 import itertools
+from decimal import Decimal
 
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from batchyard.client.wire.codec import decoder, encode
 from batchyard.conf.records import Config, Counter, Device, Gres, Hardware, NodeConf, PartitionConf, Settings
@@ -20,12 +22,19 @@ USERS = [ROOT, Identity(1000, 1000, name="user")]
 
 
 def gpus(*types):
-    return tuple(Device("gpu", kind, index) for index, kind in enumerate(types))
+    memory = {"big": 80, "small": 16}
+    return tuple(Device("gpu", kind, index, shards=3, memory=memory[kind]) for index, kind in enumerate(types))
+
+
+def wired(devices):
+    """Two to a socket, and linked across the sockets."""
+    links = ((-1, 0, 2, 0), (0, -1, 0, 2), (2, 0, -1, 0), (0, 2, 0, -1))
+    return tuple(replace(each, cores=(each.index // 2 * 2,), links=links[each.index]) for each in devices)
 
 
 HARDWARE = {
     "a": Hardware(8, 1, 2, 2, 2, 8000, devices=gpus("big", "big", "small", "small")),
-    "b": Hardware(8, 1, 2, 2, 2, 8000, devices=gpus("big", "big", "small", "small")),
+    "b": Hardware(8, 1, 2, 2, 2, 8000, devices=wired(gpus("big", "big", "small", "small"))),
     "c": Hardware(4, 1, 4, 1, 1, 2000, devices=gpus("small"), counters=(Counter("disk", count=10),)),
 }
 NODES = list(HARDWARE)
@@ -36,6 +45,7 @@ def _sometimes(field, *values):
 
 
 _gpu_amounts = [(Gres("gpu", kind, count),) for kind in ("", "", "big") for count in (1, 2, 3)]
+_shares = [(Gres("gpu", "", Decimal(share)),) for share in ("0.3", "0.5", "0.7")]
 requests = st.tuples(
     st.sampled_from([{}, {}, {}, *({"min_nodes": low, "max_nodes": high} for low, high in ((1, 1), (2, 2), (1, 3)))]),
     _sometimes("ntasks", 1, 2, 5),
@@ -44,11 +54,21 @@ requests = st.tuples(
     st.one_of(
         st.just({"gres_per_job": (Gres("gpu", "", 5),)}),
         *(_sometimes(field, *_gpu_amounts) for field in ("gres_per_job", "gres_per_node", "gres_per_task")),
-        _sometimes("gres_per_node", (Gres("disk", "", 6),)),
+        *(_sometimes(field, *_shares) for field in ("gres_per_job", "gres_per_node", "gres_per_task")),
+        _sometimes(
+            "gres_per_node", (Gres("shard", "", 2),), (Gres("gpu", "big"), Gres("gpu", "small", Decimal("0.5")))
+        ),
+        _sometimes("gres_per_node", (Gres("disk", "", 6),), (Gres("disk", "", Decimal("2.7")),)),
         _sometimes("ntasks_per_gpu", 2),
     ),
     st.one_of(_sometimes("nodelist", ("b",)), _sometimes("exclude", ("a",)), _sometimes("ntasks_per_node", 2)),
     st.one_of(_sometimes("exclusive", "NODE", "USER"), _sometimes("overcommit", True), _sometimes("contiguous", True)),
+    st.one_of(
+        _sometimes("gres_flags", ("enforce-binding",)),
+        _sometimes("gpu_memory", 10, 20),
+        _sometimes("licenses", (Gres("cad", "", 2),)),
+        _sometimes("select", ("node=c", "node=!c")),
+    ),
 ).map(lambda parts: Request(**{name: value for part in parts for name, value in part.items()}))
 
 
@@ -57,7 +77,12 @@ class Rig:
         hook = ("/hook",) * hooks
         self.config = Config(
             settings=Settings(
-                select_parameters=(select,), prolog=hook, epilog=hook, controller_epilog=hook, **settings
+                select_parameters=(select,),
+                prolog=hook,
+                epilog=hook,
+                controller_epilog=hook,
+                licenses=(Gres("cad", "", 3),),
+                **settings,
             ),
             nodes=tuple(NodeConf(name, name, name, hardware=hardware) for name, hardware in HARDWARE.items()),
             partitions=(PartitionConf("main", tuple(NODES), default=True),),
@@ -85,9 +110,12 @@ class Rig:
     def reconfigure(self):
         self.handle(events.Reconfigured(self.config))
 
-    def register(self, node, incarnation="first"):
+    def register(self, node, incarnation="first", broken=None):
         keys = tuple(key for name, key in self.running if name == node)
-        self.handle(events.Registered(node, NodeFacts(incarnation, start_time=1), keys))
+        devices = HARDWARE[node].devices if broken is not None else ()
+        devices = tuple(replace(each, fault="gone" * (each.index == broken)) for each in devices)
+        self.handle(events.Registered(node, NodeFacts(incarnation, start_time=1, devices=devices), keys))
+        self.wait(0)
 
     def handle(self, event):
         for effect in self.core.handle(event, self.now):

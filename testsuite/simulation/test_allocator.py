@@ -1,17 +1,18 @@
 """The allocator gives what was asked for, and refuses only what cannot be given."""
 
 import itertools
+from decimal import Decimal
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulation.rig import HARDWARE, requests
 
-from batchyard.conf.records import Gres
+from batchyard.conf.records import Gres, Hardware
 from batchyard.sched.allocator.demand import Demand, Rules
 from batchyard.sched.allocator.explain import explain
 from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.machine import Machine, Pool
-from batchyard.sched.model.resources import Bits, Request, Resources
+from batchyard.sched.model.resources import Bits, Request, Resources, ones
 
 seeded = settings(max_examples=1000, derandomize=True, deadline=None)
 loads = st.lists(st.tuples(st.integers(0, 255), st.integers(0, 15), st.integers(0, 2000)), min_size=3, max_size=3)
@@ -50,6 +51,11 @@ def test_a_placement_is_free_and_meets_the_request(request, load, by_core, pack)
         assert held.memory >= max(share.cpu_count * (request.mem_per_cpu or 0), request.mem_per_node or 0)
         assert all(count(share, item) == item.count for item in request.gres_per_node)
         assert all(count(share, item) == item.count * share.tasks for item in request.gres_per_task)
+        assert not any(held.devices >> part.device & 1 or not free.devices >> part.device & 1 for part in held.parts)
+        used = [HARDWARE[share.node].devices[at] for at in (*ones(held.devices), *(p.device for p in held.parts))]
+        assert all(device.memory >= request.gpu_memory for device in used) or not request.gres
+        if request.gres_flags and share.node == "b" and used:
+            assert {cpu // 4 for cpu in ones(held.cpus)} >= {device.index // 2 for device in used}
         if by_core and HARDWARE[share.node].threads_per_core == 2:
             assert (held.cpus & 0x55) << 1 == held.cpus & 0xAA
 
@@ -71,3 +77,23 @@ def test_a_job_is_not_split_when_one_node_can_hold_it():
     pools = pools_under([(0, 0b0011, 0), (0, 0, 0), (0, 0, 0)])
     placement = fit(Demand(Request(gres_per_job=(Gres("gpu", "", 4),)), Rules()), pools)
     assert [share.node for share in placement] == ["b"]
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(1, 10), st.booleans()), max_size=30))
+def test_shares_are_exact_never_span_and_fill_shared_gpus_first(orders):
+    pool = Pool("a", 0, Machine(Hardware(64, devices=HARDWARE["a"].devices)))
+    tenths = {}  # by holder: the GPU, and how many
+    for holder, (size, one_leaves) in enumerate(orders):
+        if one_leaves and tenths:
+            pool.release(gone := min(tenths))
+            del tenths[gone]
+        used = [sum(n for at, n in tenths.values() if at == gpu) for gpu in range(4)]
+        request = Request(gres_per_job=(Gres("gpu", "", Decimal(size) / 10),))
+        placement = fit(Demand(request, Rules()), [pool])
+        assert isinstance(placement, Misfit) == (min(used) + size > 10)
+        if not isinstance(placement, Misfit):
+            ((gpu,),) = (held.indexes for held in placement[0].gres)
+            assert used[gpu] == max(each for each in used if each + size <= 10)
+            pool.hold(holder, placement[0].resources)
+            tenths[holder] = gpu, size

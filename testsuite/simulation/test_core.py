@@ -1,15 +1,20 @@
 """Drives the core with random events under a simulated clock, and checks its invariants after each."""
 
+from decimal import Decimal
+
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from msgspec.structs import replace
 from simulation.rig import NODES, USERS, Rig, requests
 
 from batchyard.conf.dependency import Dependencies, Dependency
+from batchyard.conf.records import Gres
 from batchyard.sched.model import calls
 from batchyard.sched.model.events import HungUp
 from batchyard.sched.model.job import Exit, JobRef, JobSpec, Kind, State
+from batchyard.sched.model.resources import Bits, Request
 from batchyard.sched.model.step import StepSpec
 
 picks = st.integers(0, 1000)
@@ -87,6 +92,10 @@ class Cluster(RuleBasedStateMachine):
     def set_node(self, node, state):
         self.rig.call(calls.UpdateNodes((node,), state, "test"))
 
+    @rule(node=st.sampled_from(NODES), broken=st.sampled_from([None, 0, 2]))
+    def gpu_breaks_or_mends(self, node, broken):
+        self.rig.register(node, broken=broken)
+
     @rule(seconds=st.sampled_from([1, 45, 400]))
     def time_passes(self, seconds):
         self.rig.wait(seconds)
@@ -106,6 +115,8 @@ class Cluster(RuleBasedStateMachine):
         if not hasattr(self, "rig"):
             return
         rig = self.rig
+        for node in NODES:
+            rig.register(node)
         for _ in range(200):
             if not (unfinished := tuple(JobRef(job.id) for job in rig.world.jobs.values() if not job.finished)):
                 break
@@ -139,4 +150,12 @@ def test_the_invariants_notice_a_gpu_held_twice():
     first, second = (rig.world.jobs[rig.submit(JobSpec(request=rig.gpus(1)))] for _ in range(2))
     rig.world.fleet.nodes[first.nodes[0]].pool.holders[second.id] = first.placement[0].resources
     with pytest.raises(AssertionError, match="held twice"):
+        rig.core.check_invariants()
+
+
+def test_the_invariants_notice_a_gpu_shared_beyond_its_whole():
+    rig, spec = Rig(), JobSpec(request=Request(gres_per_job=(Gres("gpu", "", Decimal("0.7")),)))
+    first, second = (rig.world.jobs[rig.submit(spec)] for _ in range(2))
+    rig.world.fleet.nodes[first.nodes[0]].pool.hold(second.id, replace(first.placement[0].resources, cpus=Bits()))
+    with pytest.raises(AssertionError, match="more is held"):
         rig.core.check_invariants()

@@ -30,7 +30,7 @@ def lines(context: Context, argv: list[str], body: Object, cluster: str | None =
             "cluster": context.name if cluster is None else cluster,
         },
     }
-    encoded = json.encode({**body, "meta": meta, "errors": [], "warnings": []})
+    encoded = json.Encoder(decimal_format="number").encode({**body, "meta": meta, "errors": [], "warnings": []})
     return [(encoded if os.environ.get("SLURM_JSON") == "compact" else json.format(encoded)).decode()]
 
 

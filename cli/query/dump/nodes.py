@@ -4,7 +4,7 @@ from batchyard.cli.query.context import Context
 from batchyard.cli.query.dump.document import Object, limit, minutes, number
 from batchyard.cli.query.dump.queue import plain_values
 from batchyard.cli.query.fields.group import Group, cpu_counts, node_counts
-from batchyard.cli.query.fields.node import NODE_FIELDS, partition_tres
+from batchyard.cli.query.fields.node import NODE_FIELDS, labels, partition_tres
 from batchyard.cli.query.format.units import Units
 from batchyard.conf import hostlist
 from batchyard.conf.records import PartitionConf
@@ -67,6 +67,8 @@ def _node(node: NodeInfo) -> Object:
         "features": hardware.features,
         "free_mem": number(NODE_FIELDS["FreeMem"].get(node)),
         "gres_drained": "N/A",
+        "gres_withdrawn": NODE_FIELDS["WithdrawnGres"].get(node),
+        "labels": dict(labels(node)),
         "partitions": node.partitions,
         "specialized_memory": hardware.reserved_memory,
         "state": node.state,

@@ -8,6 +8,7 @@ from batchyard.cli.query.format.field import R, Table
 from batchyard.cli.query.format.units import format_holdings
 from batchyard.cli.query.views import JobView, StepView
 from batchyard.sched.model.filenames import sluid
+from batchyard.sched.model.node import NodeInfo
 from batchyard.sched.model.resources import Share, ones
 from batchyard.sched.model.step import step_label
 
@@ -31,6 +32,7 @@ _JOB_PLAIN = {
     "group_name": "GroupName",
     "job_id": "JobID",
     "licenses": "Licenses",
+    "licenses_allocated": "LicensesAlloc",
     "mail_user": "MailUser",
     "memory_per_tres": "mem-per-tres",
     "name": "Name",
@@ -111,20 +113,34 @@ def plain_values(row: R, table: Table[R], names: dict[str, str]) -> Object:
     }
 
 
-def _share(index: int, share: Share) -> Object:
+def _sockets(share: Share, node: NodeInfo | None) -> list[Object]:
+    if not node:
+        return []
+    hardware = node.conf.hardware
+    width, cores = hardware.cores_per_socket, hardware.sockets * hardware.cores_per_socket
+    held = {cpu * cores // hardware.cpus for cpu in ones(share.resources.cpus)}
+
+    def core(socket: int, index: int) -> Object:
+        return {"index": index, "status": ["ALLOCATED" if socket * width + index in held else "UNALLOCATED"]}
+
+    return [{"index": at, "cores": [core(at, index) for index in range(width)]} for at in range(hardware.sockets)]
+
+
+def _share(index: int, share: Share, context: Context) -> Object:
     memory = share.resources.memory
     return {
         "index": index,
         "name": share.node,
         "cpus": {"count": share.cpu_count, "used": 0, "ids": list(ones(share.resources.cpus))},
         "memory": {"used": 0, "allocated": memory},
+        "sockets": _sockets(share, context.nodes.get(share.node)),
     }
 
 
 def _resources(view: JobView) -> Object:
     if not (placement := view.job.placement):
         return {}
-    allocation = [_share(*item) for item in enumerate(placement)]
+    allocation = [_share(*item, view.context) for item in enumerate(placement)]
     nodes = {"count": len(placement), "list": view.node_list, "allocation": allocation}
     return {"nodes": nodes, "cpus": view.cpu_count}
 
@@ -147,6 +163,8 @@ def _job(view: JobView) -> Object:
         "contiguous": request.contiguous,
         "derived_exit_code": exit_code(job.derived_exit),
         "exit_code": exit_code(job.exit),
+        "devices": JOB_FIELDS["Devices"].get(view),
+        "selectors": request.select,
         "flags": [],
         "gres_detail": [format_holdings(share.gres) for share in job.placement if share.gres],
         "hold": bool(job.held),

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from batchyard.cli.query.entries import Entry
 from batchyard.cli.query.fields.job import JOB_FIELDS
 from batchyard.cli.query.fields.usage import USAGE_FIELDS
 from batchyard.cli.query.format.field import Field, Table, absent, plain
-from batchyard.cli.query.format.units import Tres
+from batchyard.cli.query.format.units import Tres, placement_devices
 from batchyard.conf.times import format_duration, format_time
 from batchyard.sched.model.filenames import sluid
 from batchyard.sched.model.step import BATCH, step_label
@@ -89,6 +91,7 @@ _FIELDS = (
     _field("CPUTimeRAW", 10, lambda e: e.cpu_seconds),
     _blank("DBIndex", -10),
     _queued("DerivedExitCode", 15, "DerivedEC"),
+    replace(_field("Devices", 20, lambda e: placement_devices(e.record.placement)), ours=True),
     _field("Elapsed", 10, lambda e: e.elapsed, format_duration),
     _field("ElapsedRaw", 10, lambda e: e.elapsed),
     _moment("Eligible", lambda e: e.start if e.step else e.job.eligible_time),
@@ -111,7 +114,7 @@ _FIELDS = (
         aliases=("Name",),
     ),
     _field("Layout", 9, lambda e: e.step and e.step.distribution),
-    _blank("Licenses", 10),
+    _queued("Licenses", 10),
     _blank("McsLabel", 12),
     _field("NCPUS", 10, lambda e: e.shown.cpu_count),
     _field("NNodes", 8, lambda e: e.shown.node_count),
@@ -129,7 +132,7 @@ _FIELDS = (
     _queued("QOSREQ", 10, "QOS"),
     _queued("Reason", 22),
     _field("ReqCPUS", 8, lambda e: e.step.cpu_count if e.step else e.view.least.cpus),
-    _of_job("ReqMem", 10, lambda e: e.units.size(e.view.requested.get("mem", 0))),
+    _of_job("ReqMem", 10, lambda e: e.units.size(int(e.view.requested.get("mem", 0)))),
     _field("ReqNodes", 8, lambda e: e.step.node_count if e.step else e.view.least.nodes),
     _blank("ReqReservation", 20),
     _of_job("ReqTRES", 10, lambda e: _tres(e, e.view.requested)),
@@ -137,6 +140,7 @@ _FIELDS = (
     _blank("ReservationId", 8),
     _queued("Restarts", 8, "RestartCnt"),
     _blank("SegmentSize", 11),
+    replace(_queued("Select", 20), ours=True),
     _field("SLUID", 14, lambda e: sluid(e.job)),
     _field("Start", 19, _start),
     _field("State", 10, lambda e: e.state),

@@ -57,9 +57,8 @@ def _summary(field: Field[NodeInfo], group: Group) -> str:
 def _lifted(
     field: Field[NodeInfo] | Field[PartitionConf], text: Callable[[Group], str], order: Callable[[Group], object]
 ) -> Field[Group]:
-    return Field(
-        field.name, field.heading, text, field.letter, "", order=order, aliases=field.aliases, no_effect=field.no_effect
-    )
+    kept = {name: getattr(field, name) for name in ("aliases", "no_effect", "ours")}
+    return Field(field.name, field.heading, text, field.letter, "", order=order, **kept)
 
 
 def _of_nodes(field: Field[NodeInfo]) -> Field[Group]:

@@ -1,9 +1,11 @@
 """The fields of a job in the queue, for squeue and `scontrol show job`."""
 
 from batchyard.cli.query.format.field import Field, Table, absent, moment, span
+from batchyard.cli.query.format.units import placement_devices
 from batchyard.cli.query.states import JOB_CODES
 from batchyard.cli.query.views import JobView, per_resource
 from batchyard.conf import hostlist
+from batchyard.conf.licenses import format_licenses
 from batchyard.sched.model.filenames import sluid
 from batchyard.sched.model.job import TOP_PRIORITY
 
@@ -94,8 +96,8 @@ JOB_FIELDS: Table[JobView] = Table(
     Field("JobArrayID", "JOBID", lambda v: v.label, "i", show=str, order=lambda v: v.position),
     Field("JobID", "JOBID", lambda v: v.job.id, "A"),
     absent("LastSchedEval", "LAST_SCHED_EVAL", "N/A"),
-    absent("Licenses", "LICENSES", letter="W"),
-    absent("LicensesAlloc", "LICENSES_ALLOC"),
+    Field("Licenses", "LICENSES", lambda v: v.licenses, "W"),
+    Field("LicensesAlloc", "LICENSES_ALLOC", lambda v: format_licenses(v.job.licenses)),
     Field("MaxCPUs", "MAX_CPUS", lambda v: v.cpu_count),
     Field("MaxNodes", "MAX_NODES", lambda v: v.request.max_nodes or v.node_count),
     absent("MCSLabel", "MCSLABEL"),
@@ -171,6 +173,13 @@ JOB_FIELDS: Table[JobView] = Table(
     absent("Wait4Switch", "WAIT4SWITCH", "0:00"),
     Field("WCKey", "WCKEY", lambda v: v.job.spec.wckey, "w"),
     Field("WorkDir", "WORK_DIR", lambda v: v.job.spec.work_dir, "Z"),
+    Field("Devices", "DEVICES", lambda v: placement_devices(v.job.placement), ours=True),
+    Field("Fallback", "FALLBACK", lambda v: ";".join(f"'{each}'" for each in v.request.select[1:]), ours=True),
+    Field("GpuMem", "GPU_MEM", lambda v: _size(v, v.request.gpu_memory or None), ours=True),
+    Field("Placement", "PLACEMENT", lambda v: v.request.placement, ours=True),
+    Field("Select", "SELECT", lambda v: "".join(v.request.select[:1]), ours=True),
+    span("FallbackAfter", "", lambda v: v.job.spec.fallback_after or None),
+    Field("GresFlags", "", lambda v: ",".join(v.request.gres_flags)),
     Field("AllocNode:Sid", "", lambda v: f"{v.job.spec.submit_host}:{v.job.spec.submit_session}"),
     Field("AllocTRES", "", lambda v: v.context.units.tres(v.allocated)),
     Field("Array", "", lambda v: v.job.array_id or None),

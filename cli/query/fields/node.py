@@ -4,13 +4,17 @@ from collections.abc import Iterable
 
 from batchyard.cli.query.context import Context, user_name
 from batchyard.cli.query.format.field import Field, Table, absent, moment, span
-from batchyard.cli.query.format.units import Tres, Units, gres_name, tres
+from batchyard.cli.query.format.units import Tres, Units, format_devices, format_holdings, gres_name, tres
 from batchyard.cli.query.states import NODE_CODES, node_mark, node_state
-from batchyard.conf.ranges import format_ids
-from batchyard.conf.records import Gres, PartitionConf
+from batchyard.conf.accelerators import DEVICE_NAMES
+from batchyard.conf.gres import SHARED_GRES
+from batchyard.conf.labels import ACCELERATOR, format_labels
+from batchyard.conf.records import Gres, Labels, PartitionConf
 from batchyard.conf.times import format_time
 from batchyard.conf.version import SLURM_VERSION
+from batchyard.sched.allocator.machine import whole_of
 from batchyard.sched.model.node import NodeInfo
+from batchyard.sched.model.resources import Holding
 
 
 def configured_gres(node: NodeInfo) -> list[Gres]:
@@ -36,13 +40,33 @@ def used_tres(node: NodeInfo) -> Tres:
 
 def used_gres(node: NodeInfo) -> str:
     """`gpu:a100:1(IDX:0),nic:0`: every kind that the node has, in use or not."""
-    indexed = {gres_name(Gres(device.name, device.type)) for device in node.conf.hardware.devices}
-    words = []
-    for name in dict.fromkeys(map(gres_name, configured_gres(node))):
-        held = [item for item in node.used_gres if gres_name(item) == name]
-        indexes = format_ids(index for item in held for index in item.indexes) or "N/A"
-        words.append(f"{name}:{sum(item.count for item in held)}" + (f"(IDX:{indexes})" if name in indexed else ""))
+    devices, held, words = node.conf.hardware.devices, {gres_name(item): item for item in node.used_gres}, []
+    indexed = {device.name for device in devices}
+    for name, offered in {gres_name(item): item for item in configured_gres(node)}.items():
+        if offered.name in SHARED_GRES:
+            gpus = [(each.index, whole_of(each, offered.name)) for each in devices if whole_of(each, offered.name)]
+            used = {at: n for item in node.used_gres if item.name == offered.name for at, n, _ in item.parts if n}
+            parts = tuple((index, used.get(index, 0), whole) for index, whole in gpus)
+            held[name] = Holding(offered.name, offered.type, sum(used.values()), parts=parts)
+        words.append(
+            format_holdings([held[name]]) if name in held else f"{name}:0" + "(IDX:N/A)" * (offered.name in indexed)
+        )
     return ",".join(words)
+
+
+def labels(node: NodeInfo) -> Labels:
+    """With the accelerator that it has by itself. A selector also takes any whole words of that."""
+    devices = (device for device in node.conf.hardware.devices if device.name in DEVICE_NAMES)
+    kinds = "|".join(dict.fromkeys(device.type or device.model or device.name for device in devices))
+    return tuple((({ACCELERATOR: kinds} if kinds else {}) | dict(node.conf.labels)).items())
+
+
+def _withdrawn(node: NodeInfo) -> str:
+    return ";".join(f"{each.name}{each.index}({each.fault})" for each in node.conf.hardware.devices if each.fault)
+
+
+def _gpu_memory(node: NodeInfo) -> str:
+    return ",".join(dict.fromkeys(str(each.memory) for each in node.conf.hardware.devices if each.memory))
 
 
 def registered(node: NodeInfo) -> bool:
@@ -104,6 +128,10 @@ NODE_FIELDS: Table[NodeInfo] = Table(
     ),
     Field("Version", "VERSION", lambda n: SLURM_VERSION if registered(n) else None, "v", "N/A"),
     Field("Weight", "WEIGHT", lambda n: n.conf.weight, "w"),
+    Field("Devices", "DEVICES", lambda n: format_devices(n.used_gres), ours=True),
+    Field("GpuMem", "GPU_MEM", _gpu_memory, ours=True),
+    Field("Labels", "LABELS", lambda n: format_labels(labels(n)), ours=True),
+    Field("WithdrawnGres", "WITHDRAWN_GRES", _withdrawn, ours=True),
     Field("AllocTRES", "", lambda n: Units().tres(used_tres(n)), unset=""),
     Field("Arch", "", lambda n: n.facts.arch),
     Field("Boards", "", lambda n: n.conf.hardware.boards),

@@ -1,6 +1,7 @@
 """The fields of a running step, for `squeue -s` and `scontrol show step`."""
 
 from batchyard.cli.query.format.field import Field, Table, absent, moment, span
+from batchyard.cli.query.format.units import placement_devices
 from batchyard.cli.query.views import StepView, per_resource
 from batchyard.sched.model.step import BATCH
 
@@ -53,6 +54,7 @@ STEP_FIELDS: Table[StepView] = Table(
     _per("tres-per-task"),
     Field("UserID", "UID", lambda v: v.parent.job.owner.uid, "U"),
     Field("UserName", "USER", lambda v: v.parent.user, "u"),
+    Field("Devices", "DEVICES", lambda v: placement_devices(v.step.placement), ours=True),
     Field("Dist", "", lambda v: None if v.step.id == BATCH else v.distribution),
     Field("NodeCount", "", lambda v: v.node_count),
     Field("SrunHost:Pid", "", lambda v: f"{v.step.spec.srun_host or '(null)'}:{v.step.spec.srun_pid}"),

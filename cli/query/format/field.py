@@ -29,6 +29,7 @@ class Field(Struct, Generic[R], frozen=True):
     width: int = 0  # in a report; negative to align left
     aliases: tuple[str, ...] = ()
     no_effect: bool = False  # it has no meaning here, and is always unset
+    ours: bool = False  # Slurm lacks it, so it matches only when spelt in full
 
     def value(self, row: R) -> Any:
         value = self.get(row)
@@ -73,7 +74,8 @@ class Table(Generic[R]):
 
     def find(self, word: str) -> Field[R] | None:
         """By its name in any case, or else the first by alphabet that starts so."""
-        names = (name for name, field in self._by_name.items() if field.heading and name.startswith(word.lower()))
+        word, fields = word.lower(), self._by_name.items()
+        names = (n for n, field in fields if field.heading and (n == word if field.ours else n.startswith(word)))
         return self._by_name.get(min(names, default="")) if word else None
 
 

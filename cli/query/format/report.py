@@ -49,7 +49,9 @@ def _fit(text: str, width: int, cut_mark: str) -> str:
 
 def _columns(word: str, table: Table[R]) -> list[tuple[Field[R], int]]:
     name, _, width = word.partition("%")
-    fields = list(table) if name.lower() == "all" else list(filter(None, [table.find(name)]))
+    fields = (
+        [each for each in table if not each.ours] if name.lower() == "all" else list(filter(None, [table.find(name)]))
+    )
     if not fields or not re.fullmatch(r"(?:[-+]?[0-9]{1,5})?", width):
         raise Failure(f'Invalid field requested: "{word}"')
     return [(field, int(width or field.width)) for field in fields]

@@ -80,7 +80,7 @@ def test_job_options(line, field, value):
         ("--exclusive=topo", Request(exclusive="NODE")),
         (
             "-n1 --tres-per-task=cpu=4,gres/gpu=2",
-            Request(ntasks=1, cpus_per_task=4, gres_per_task=(Gres("gpu", "", 2),)),
+            Request(ntasks=1, cpus_per_task=4, gres_per_task=(Gres("gpu", "", 2),), tres_per_task="cpu=4,gres/gpu=2"),
         ),
     ],
 )
@@ -183,7 +183,7 @@ def test_routes_of_two_tasks(mode, route):
 @pytest.mark.parametrize(
     ("of_job", "of_step", "expected"),
     [
-        ("-n4 -c2", "", Request(ntasks=4, cpus_per_task=2)),
+        ("-n4 -c2", "", Request(ntasks=4, cpus_per_task=2, tres_per_task="cpu=2")),
         ("--ntasks-per-node=2", "-N1", Request(1, 1, ntasks_per_node=2)),
         ("--ntasks-per-node=2", "-n3", Request(ntasks=3)),
         ("-n4 --mem-per-cpu=1", "--mem=5", Request(ntasks=4, mem_per_node=5)),

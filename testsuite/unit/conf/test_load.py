@@ -235,5 +235,5 @@ def test_key_reference():
     status = {(key.record or key.file, key.name): key.status for key in reference if key.file != "topology.conf"}
     assert len(status) == sum(key.file != "topology.conf" for key in reference)
     assert status["NodeName", "Procs"] == status["cgroup.conf", "ConstrainDevices"] == "supported"
-    assert status["slurm.conf", "TreeWidth"] == status["gres.conf", "Links"] == "no effect"
+    assert status["slurm.conf", "TreeWidth"] == status["NodeName", "CpuBind"] == "no effect"
     assert status["slurm.conf", "PlugStackConfig"] == "refused"

@@ -9,6 +9,7 @@ from batchyard.conf import hostlist, ranges, sizes, times
 from batchyard.conf.constraint import parse_constraint
 from batchyard.conf.dependency import Dependencies, Dependency, parse_dependencies
 from batchyard.conf.gres import format_gres, parse_gres
+from batchyard.conf.labels import parse_labels, parse_selector
 from batchyard.conf.records import Gres
 from batchyard.conf.signals import parse_signal, signal_name
 
@@ -195,11 +196,20 @@ def test_signals():
         (ranges.parse_ranges, "5-1", "backwards"),
         (ranges.parse_ranges, "1-5:0", "step of 0"),
         (ranges.parse_ranges, "0-999999999:2,0-999999999:3", "overlap"),
-        (parse_gres, "gpu:1.5", "not a count"),
+        (parse_gres, "gpu:1.5k", "not a count"),
+        (parse_gres, "gpu:0.1234567", "6 decimals"),
         (parse_gres, "gpu:a:b:1", "NAME"),
         (parse_gres, "2", "NAME"),
-        (parse_constraint, "a*2", "not supported"),
-        (parse_constraint, "[a|b]", "not supported"),
+        (parse_constraint, "a*2&b", "square brackets"),
+        (parse_constraint, "[a*2|b*1]", "square brackets"),
+        (parse_constraint, "[a*2&b*1]&c*1", "square brackets"),
+        (parse_constraint, "[a|b]&[c|d]", "one pair"),
+        (parse_constraint, "a*0", "at least 1"),
+        (parse_selector, "region", "KEY=VALUE"),
+        (parse_selector, "region=in(a", "KEY=VALUE"),
+        (parse_labels, "node=a", "node's name"),
+        (parse_labels, "a=b c", "KEY=VALUE"),
+        (parse_constraint, "[a&b]", "give each a count"),
         (parse_constraint, "(a&", "not a constraint"),
         (parse_constraint, "(" * 2000 + "a" + ")" * 2000, "nests"),
         (parse_dependencies, "afterok:1,afterok:2?afterok:3", "not by both"),

@@ -234,7 +234,7 @@ def test_sstat_shows_the_first_step_unless_told_otherwise(busy):
         ("scontrol update jobid=1", "No changes specified"),
         ("scontrol update jobid=1 colour=red", "not supported: colour=red"),
         ("scontrol update jobid=1 timelimit=2h", "write 2:00:00"),
-        ("scontrol update jobid=1 licenses=a", "no licences"),
+        ("scontrol update jobid=1 burstbuffer=a", "burst buffers"),
         ("scontrol update nodename=n1 state=asleep", "Valid states are"),
         ("scontrol create reservation=a", "no reservations"),
     ],

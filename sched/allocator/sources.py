@@ -1,0 +1,98 @@
+"""Where a need is met from on one kind of node: a counter, whole devices, or parts of devices."""
+
+from typing import NamedTuple
+
+from batchyard.conf.gres import SHARED_GRES
+from batchyard.conf.records import Amount
+from batchyard.sched.allocator.counting import lowest
+from batchyard.sched.allocator.demand import GPU, Demand, Need
+from batchyard.sched.allocator.machine import Machine, whole_of
+from batchyard.sched.model.resources import Bits, Part, Resources, ones
+
+
+class Counters(NamedTuple):
+    keys: list[str]
+
+    def available(self, free: Resources, _: Amount) -> Amount:
+        return sum(free.counters.get(key, 0) for key in self.keys)
+
+    def take(self, free: Resources, amount: Amount) -> Resources:
+        taken = {}
+        for key in self.keys:
+            if part := min(amount, free.counters.get(key, 0)):
+                taken[key] = part
+                amount -= part
+        return Resources(counters=taken)
+
+
+class Devices(NamedTuple):
+    bits: int
+
+    def available(self, free: Resources, _: Amount) -> Amount:
+        return (free.devices & self.bits).bit_count()
+
+    def take(self, free: Resources, amount: Amount) -> Resources:
+        return Resources(devices=Bits(lowest(free.devices & self.bits, int(amount))))
+
+
+class Parts(NamedTuple):
+    """An amount comes in pieces, and a piece never spans two devices. A device's parts all have one name."""
+
+    name: str
+    wholes: dict[int, int]  # by position
+    piece: Amount  # 0: the amount is one piece
+    apart: bool  # each piece on a device of its own
+    one_device: bool  # a node gives these parts of only one device at a time
+    joining: bool  # only devices that are shared already
+    least_loaded: bool
+
+    def available(self, free: Resources, amount: Amount) -> Amount:
+        """Less than `amount` exactly if it does not fit."""
+        left, piece = self._left(free).values(), self.piece or amount
+        in_pieces = sum(self._pieces(each, piece) for each in left) * piece
+        return in_pieces or max(left, default=0)
+
+    def take(self, free: Resources, amount: Amount) -> Resources:
+        left, piece, parts = self._left(free), self.piece or amount, []
+
+        def order(position: int) -> tuple[bool, float]:
+            room = float(left[position] / self.wholes[position])
+            return (False, -room) if self.least_loaded else (bool(free.devices >> position & 1), room)
+
+        for position in sorted(left, key=order):
+            if taken := min(amount, self._pieces(left[position], piece) * piece):
+                parts.append(Part(position, self.name, taken, self.wholes[position]))
+                amount -= taken
+        return Resources(parts=tuple(sorted(parts)))
+
+    def _pieces(self, left: Amount, piece: Amount) -> int:
+        return int(left >= piece if self.apart else left // piece)
+
+    def _left(self, free: Resources) -> dict[int, Amount]:
+        shared = [part for part in free.parts if part.name == self.name]
+        left = {part.device: part.amount for part in shared if part.device in self.wholes}
+        if self.joining or (self.one_device and shared):
+            return left
+        return left | {position: whole for position, whole in self.wholes.items() if free.devices >> position & 1}
+
+
+Source = Counters | Devices | Parts
+
+
+def source_of(need: Need, demand: Demand, machine: Machine) -> Source:
+    if need.kind not in machine.device_bits:
+        return Counters(machine.counter_keys.get(need.kind, []))
+    devices, bits, rules = machine.hardware.devices, machine.device_bits[need.kind], demand.rules
+    if (least := demand.request.gpu_memory) and need.name in (GPU, *SHARED_GRES):
+        most = rules.most_gpu_memory or 2**63
+        bits = sum(1 << position for position in ones(bits) if least <= devices[position].memory <= most)
+    if not need.shared:
+        return Devices(bits)
+    wholes = {position: whole_of(devices[position], need.name) for position in ones(bits)}
+    if need.name not in SHARED_GRES:
+        return Parts(need.name, wholes, need.piece, False, False, rules.joining, False)
+    one_device = machine.flagged(need.name, "one_sharing")
+    one_device |= need.name == "mps" and not machine.flagged(need.name, "all_sharing")
+    piece = (need.per_task or 1) if rules.spanning_shards and not one_device else 0
+    apart = bool(piece and need.per_task) and demand.one_task_per_gpu
+    return Parts(need.name, wholes, piece, apart, one_device, rules.joining, rules.least_loaded_shards)
