@@ -11,7 +11,8 @@ import sys
 
 from batchyard.conf.location import find_conf, warm_address
 
-ACCEPTED = b"+"
+READY, ACCEPTED = b"?", b"+"
+_PATIENCE = 2  # seconds; a warm process that is silent for longer has been stopped
 FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGTSTP")
 
 
@@ -42,11 +43,16 @@ def _delegate(address: str, uid: int) -> int | None:
     """The command's exit status, or None if nothing has been done."""
     sock = _socket.socket(_socket.AF_UNIX)
     try:
+        sock.settimeout(_PATIENCE)
         sock.connect(address)
         if sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)[4:8] != uid.to_bytes(4, sys.byteorder):
             return None
         os.umask(umask := os.umask(0))
         request = marshal.dumps((__file__, list(map(os.fsencode, sys.argv)), dict(os.environb), umask))
+        # Streams that were sent to a stopped process would stay open, and their reader would wait for ever.
+        if sock.recv(1) != READY:
+            return None
+        sock.settimeout(None)
         folder = os.open(".", os.O_PATH)
         try:
             fds = b"".join([fd.to_bytes(4, sys.byteorder) for fd in (0, 1, 2, folder)])

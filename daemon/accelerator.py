@@ -22,7 +22,11 @@ class Accelerator:
 
     def configure(self, config: Config) -> None:
         changed, self._config = _declined(config) != _declined(self._config), config
-        if changed and self._process:
+        if changed:
+            self._end()
+
+    def _end(self) -> None:
+        if self._process:
             self._process.kill()
             self._process.wait()
             self._process = None
@@ -30,7 +34,9 @@ class Accelerator:
     def _check(self) -> None:
         self._loop.after(_RETRY, self._check)
         if self._process and self._process.poll() is None:
-            return
+            if os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
+                return
+            self._end()  # it was stopped, and every command would wait for it in vain
         try:
             listener = listen(warm_address(self._config.path, os.getuid()))
         except OSError:

@@ -6,20 +6,20 @@ The folder holds the socket on which the supervisor listens, so a restarted daem
 import contextlib
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
 
-import psutil
-
 from batchyard.client.wire.channel import Channel, connect, listen
 from batchyard.client.wire.codec import Malformed, decoder, encode
 from batchyard.client.wire.loop import Callback, Loop
 from batchyard.daemon.process import log
-from batchyard.daemon.step import confinement
-from batchyard.daemon.step.context import CONTROL, MARKER, RESULT, Context, entry_key, entry_name
+from batchyard.daemon.step import family
+from batchyard.daemon.step.containment.confinement import Confinement
+from batchyard.daemon.step.context import CONTROL, RESULT, Context, entry_key, entry_name, spool_failure
 from batchyard.sched.model.events import AnyReport, Registered, Sampled, StepEnded
 from batchyard.sched.model.job import Exit
 from batchyard.sched.model.node import NodeFacts
@@ -109,7 +109,7 @@ class Spool:
                 sock = connect(self._control(key))
                 self._hand_over(listener)
         except OSError as error:
-            self._finish(Result(key, Exit(1), lost=True, failure=f"cannot start it in {self._context.spool}: {error}"))
+            self._finish(spool_failure(self._context, key, error))
         else:
             self._attach(key, sock).send(order)
 
@@ -136,6 +136,9 @@ class Spool:
     def _supervisor_gone(self, key: StepKey) -> None:
         """A supervisor creates its result file before it runs anything, and fills it when all has ended."""
         self._running[key] = None
+        with contextlib.suppress(OSError):  # slurmstepd keeps the socket open until it has killed what was left
+            self._attach(key, connect(self._control(key)))
+            return
         try:
             with open(self._path(key, RESULT), "rb") as file:
                 self._finish(_decode_result(file.read()))
@@ -151,18 +154,13 @@ class Spool:
             self._sweep(key)
 
     def _sweep(self, key: StepKey) -> None:
-        """Kills what a lost supervisor left. Its resources are handed on only after that."""
-        found = False
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get(MARKER) == self._path(key):
-                    found = True
-                    for member in (*process.children(recursive=True), process):
-                        member.kill()
-        if found:
+        """Kills what is left if slurmstepd was lost as well. The step's resources are handed on only after that."""
+        confinement = Confinement(self._context, key)
+        left = confinement.members() | family.marked(self._path(key))
+        if [pid for pid in left if family.send(pid, signal.SIGKILL)]:
             self._loop.after(0.05, lambda: self._sweep(key))
             return
-        confinement.remove(self._context, key)
+        confinement.remove()
         self._finish(Result(key, Exit(1), lost=True, failure=f"its supervisor on {self._context.node} was lost"))
 
     def _finish(self, result: Result) -> None:

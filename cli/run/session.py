@@ -4,18 +4,18 @@ import signal
 import time
 from functools import partial
 
-from batchyard.cli.console import Console
+from batchyard.cli.console import Console, Failure
 from batchyard.cli.options import Values
 from batchyard.cli.run.grant import Grant
 from batchyard.cli.run.local import LocalStreams, window_size
 from batchyard.cli.run.pmi import PmiServer
 from batchyard.cli.run.supervisors import Supervisors
 from batchyard.client.wire import stream
-from batchyard.client.wire.loop import Loop
+from batchyard.client.wire.loop import Callback, Loop
 from batchyard.conf.ranges import format_ids
 from batchyard.conf.records import Settings
 from batchyard.sched.model.job import SUCCESS, Exit, State
-from batchyard.sched.model.step import Step
+from batchyard.sched.model.step import OUT_OF_MEMORY, Step, worst
 
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _ENDING = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -24,6 +24,12 @@ _LAST_WORDS = 2  # seconds to go on listening to a silent node, once the control
 
 def _tasks(ranks: tuple[int, ...] | set[int]) -> str:
     return f"task{'s' * (len(ranks) > 1)} {format_ids(ranks)}"
+
+
+def _cause(exit: Exit) -> str | None:
+    if exit == OUT_OF_MEMORY:
+        return "Out Of Memory"
+    return signal.strsignal(exit.signal) if exit.signal else f"Exited with exit code {exit.code}"
 
 
 class Session:
@@ -48,6 +54,8 @@ class Session:
         self._unconsumed: set[int] | None = None  # the nodes that still hold the last input; None while reading
         self._terminating = self._aborted = self._abandoned = self._output_failed = False
         self._last_interrupt = self._last_heard = 0.0
+        self._signalled: list[Callback] = []  # the handlers that are due
+        self._writing = False
 
     def run(self, reads_input: bool) -> Exit:
         self._reads_input, self._unconsumed = reads_input, set()
@@ -61,8 +69,8 @@ class Session:
         if self._running and step.failure:
             self._console.error(f"Task launch or run for {self._name} failed: {step.failure}")
         if self._running or self._output_failed:
-            return max(self._exit, step.exit, Exit(1), key=lambda exit: exit.status)
-        return self._exit
+            return worst(self._exit, step.exit, Exit(1))
+        return worst(self._exit, step.exit)  # it may fail though no task did: for memory, or for a full disk
 
     def _over(self) -> bool:
         subscription, supervisors = self._grant.subscription, self._supervisors
@@ -104,6 +112,8 @@ class Session:
 
     def _write(self, number: int, data: bytes) -> None:
         try:
+            self._writing = True
+            self._obey_signals()
             self._local.write(number, data)
         except OSError as error:
             if not isinstance(error, BrokenPipeError) and not self._output_failed:
@@ -113,6 +123,8 @@ class Session:
                 self._console.verbosity = -2  # as in `srun ... | head`
                 self._deliver(signal.SIGPIPE)
                 self._terminate()
+        finally:
+            self._writing = False
 
     def _consumed(self, node: int) -> None:
         if self._unconsumed:
@@ -140,16 +152,14 @@ class Session:
     def _tasks_ended(self, node: int, tasks: tuple[int, ...], exit: Exit) -> None:
         first = len(self._running) == len(self._node_of)
         self._running.difference_update(tasks)
-        self._exit = max(self._exit, exit, key=lambda each: each.status)
+        self._exit = worst(self._exit, exit)
         if not self._running:
             self._local.close()
         who = f"{self._step.placement[node].node}: {_tasks(tasks)}"
         if not exit.status:
             self._console.info(f"{who}: Completed", verbosity=1)
         elif self._console.verbosity > -2:
-            self._console.error(
-                f"{who}: {signal.strsignal(exit.signal) if exit.signal else f'Exited with exit code {exit.code}'}"
-            )
+            self._console.error(f"{who}: {_cause(exit)}")
         # An MPI program cannot go on without one of its ranks.
         fatal = self._values.get("kill-on-bad-exit", self._settings.kill_on_bad_exit) or self._pmi.active.keys() & tasks
         if exit.status and fatal and self._running and not self._terminating:
@@ -175,18 +185,34 @@ class Session:
         handlers = {number: partial(self._deliver, number) for number in _FORWARDED}
         handlers |= dict.fromkeys(_ENDING, partial(self._told_to_end)) | {signal.SIGINT: partial(self._interrupted)}
         for number, handler in handlers.items():
-            self._loop.on_signal(number, list if number in self._values.get("ignore-signals", ()) else handler)
+            self._loop.on_signal(number, self._obey_signals)
+            if number not in self._values.get("ignore-signals", ()):
+                signal.signal(number, partial(self._on_signal, handler))
         signal.signal(signal.SIGTSTP, signal.SIG_IGN)
         if "pty" in self._values:
             fd = self._values["pty"]
             self._loop.on_signal(signal.SIGWINCH, lambda: self._supervisors.broadcast(stream.Resize(*window_size(fd))))
 
+    def _on_signal(self, handler: Callback, number: int, _: object) -> None:
+        """A stalled reader keeps the loop from turning, so during a write a signal is obeyed at once."""
+        self._signalled.append(handler)
+        if self._writing and self._terminating and number not in _FORWARDED:
+            self._deliver(signal.SIGKILL)
+            raise Failure(status=128 + number)
+        if self._writing:
+            self._obey_signals()
+
+    def _obey_signals(self) -> None:
+        while self._signalled:
+            self._signalled.pop(0)()
+
     def _told_to_end(self) -> None:
-        if self._terminating:
+        again = self._terminating
+        self._terminate()  # before the message, which may have a stalled reader too
+        if again:
             self._deliver(signal.SIGKILL)
         elif not self._aborted:
             self._console.info("forcing job termination")
-        self._terminate()
 
     def _interrupted(self) -> None:
         now, previous = time.monotonic(), self._last_interrupt

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 
 from batchyard.client.wire import stream
-from batchyard.client.wire.channel import Channel, host_id, listen, serve
+from batchyard.client.wire.channel import Channel, host_id, listen, peer_credentials, serve
 from batchyard.client.wire.codec import decoder
 from batchyard.client.wire.loop import Loop
 from batchyard.client.wire.program import Rendezvous
@@ -64,6 +64,9 @@ class Supervisors:
         self, sock: socket.socket, on_message: Callable[[int, stream.ToSrun], object], on_close: Callable[[int], object]
     ) -> None:
         node: int | None = None
+        if peer_credentials(sock)[1] not in (0, os.getuid()):  # a supervisor is root's, or its user's own
+            sock.close()
+            return
 
         def receive(message: stream.ToSrun) -> None:
             nonlocal node

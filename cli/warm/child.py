@@ -75,6 +75,7 @@ def serve(declined: list[str], connections: Iterator[socket.socket]) -> None:
     _reset_signals()
     for sock in connections:
         try:
+            sock.send(launcher.READY)
             pid = peer_credentials(sock)[0]
             if _view(pid) != ours or not Caller.at(sock).become() or not (argv := _take_over(sock, pid, declined)):
                 return

@@ -24,7 +24,9 @@ _ALSO = ("batchyard.cli.control.entities", "batchyard.cli.help")
 def _serve(declined: list[str]) -> None:
     daemon, listener, sources = socket.socket(fileno=0), socket.socket(fileno=1), child.Sources()
     children = Workers(partial(child.serve, declined), daemon, listener, patience=_PATIENCE)
-    while children.wait() is listener:
+    while (source := children.turn()) is not daemon:
+        if not source:
+            continue
         with contextlib.suppress(OSError), listener.accept()[0] as connection:
             if sources.changed():
                 os.execv(sys.executable, sys.orig_argv)

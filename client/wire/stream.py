@@ -2,12 +2,17 @@
 
 import contextlib
 import fcntl
+import signal
+from typing import Annotated
+
+from msgspec import Meta
 
 from batchyard.conf.records import Record
 from batchyard.sched.model.job import Exit
 
 STDIN, STDOUT, STDERR, PMI = range(4)
 NARROW_PIPE, WIDE_PIPE = 64 << 10, 1 << 20
+_Length = Annotated[int, Meta(ge=0, lt=1 << 16)]
 
 
 def srun_address(number: int) -> str:
@@ -61,12 +66,12 @@ class Input(Packet, frozen=True):
 
 
 class Deliver(Packet, frozen=True):
-    signal: int
+    signal: Annotated[int, Meta(ge=0, lt=signal.NSIG)]
 
 
 class Resize(Packet, frozen=True):
-    rows: int
-    columns: int
+    rows: _Length
+    columns: _Length
 
 
 class Terminate(Packet, frozen=True):

@@ -13,6 +13,8 @@ from batchyard.client.wire.program import TunnelAddress
 
 _DATA, _CREDIT, _END = b"d", b"c", b"e"
 _CHUNK, _WINDOW = 256 << 10, 8  # at most this many chunks are on their way in each direction
+_LARGEST_FRAME = _CHUNK + 1024  # also of the handshake, which a peer without the key can send
+_PATIENCE = 30  # seconds for a supervisor to get through to its srun
 
 
 class _Pump:
@@ -75,7 +77,7 @@ def offer(local_address: str, address: str, ports: tuple[int, int] | None) -> Tu
     context, loop, pumps = zmq.Context(), Loop(), dict[bytes, _Pump]()
     (server_key, server_secret), (client_key, client_secret) = zmq.curve_keypair(), zmq.curve_keypair()
     raw = curve.server(context, loop, server_secret, client_key)
-    raw.ipv6 = ":" in address
+    raw.ipv6, raw.maxmsgsize = ":" in address, _LARGEST_FRAME
     where = f"tcp://[{address}]" if ":" in address else f"tcp://{address}"
     try:
         port = raw.bind_to_random_port(where, ports[0], ports[1] + 1, 1000) if ports else raw.bind_to_random_port(where)
@@ -94,14 +96,24 @@ def offer(local_address: str, address: str, ports: tuple[int, int] | None) -> Tu
 
 
 def reach(tunnel: TunnelAddress) -> socket.socket:
-    """A supervisor's end. The socket closes once srun has had everything, or the connection has broken."""
+    """A supervisor's end. The socket closes once srun has had everything, or if the connection fails."""
     context, loop = zmq.Context(), Loop()
+    try:
+        raw = curve.client(context, tunnel.server_key, tunnel.client_key, tunnel.client_secret)
+        raw.ipv6, raw.maxmsgsize = ":" in tunnel.address, _LARGEST_FRAME
+        monitor = raw.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        raw.connect(f"tcp://[{tunnel.address}]:{tunnel.port}" if raw.ipv6 else f"tcp://{tunnel.address}:{tunnel.port}")
+    except zmq.ZMQError as error:
+        raise OSError(f"cannot reach its srun at {tunnel.address}: {error}") from None
     ours, theirs = socket.socketpair()
-    raw = curve.client(context, tunnel.server_key, tunnel.client_key, tunnel.client_secret)
-    raw.ipv6 = ":" in tunnel.address
     pump = _Pump(loop, ours, lambda data: dealer.send(data))
-    curve.Socket(loop, raw.get_monitor_socket(zmq.EVENT_DISCONNECTED), lambda _: loop.after(1, pump.close))
-    raw.connect(f"tcp://[{tunnel.address}]:{tunnel.port}" if raw.ipv6 else f"tcp://{tunnel.address}:{tunnel.port}")
-    dealer = curve.Socket(loop, raw, lambda frames: pump.receive(frames[0]))
+    unanswered = loop.after(_PATIENCE, pump.close)
+
+    def receive(frames: list[bytes]) -> None:
+        unanswered.cancel()
+        pump.receive(frames[0])
+
+    curve.Socket(loop, monitor, lambda _: loop.after(1, pump.close))
+    dealer = curve.Socket(loop, raw, receive)
     threading.Thread(target=loop.run, args=(lambda: not pump.open,), daemon=True).start()
     return theirs

@@ -4,6 +4,7 @@ A new process costs more than a short piece of work does, so one is always forke
 waits a moment for more work of the same kind. The one that finished last waits longer.
 """
 
+import contextlib
 import os
 import select
 import signal
@@ -12,6 +13,7 @@ import traceback
 from collections.abc import Callable, Hashable, Iterator
 
 _LINGER = 250  # milliseconds of quiet, after which the workers that have been used leave
+_READY, _LEAVING = b"+", b"-"  # what a worker says when its work is done
 
 Work = Callable[[Iterator[socket.socket]], object]  # runs in a worker, which ends when it returns
 
@@ -31,7 +33,7 @@ def _assignments(parent: socket.socket) -> Iterator[socket.socket]:
     while sock := receive_socket(parent):
         yield sock
         try:
-            parent.send(b".")
+            parent.send(_READY)
         except OSError:
             return
 
@@ -45,6 +47,8 @@ class Workers:
     def __init__(self, work: Work, *sources: socket.socket, patience: int | None = None) -> None:
         self._patience = patience
         self.busy: dict[socket.socket, Hashable] = {}  # the kind of each one's work
+        self.pids: dict[socket.socket, int] = {}
+        self.on_done: Callable[[socket.socket, bool], object] = lambda worker, died: None
         self._work, self._sources, self._poller = work, sources, select.poll()
         self._by_fd: dict[int, socket.socket] = {}
         self._idle: dict[socket.socket, Hashable] = {}  # the latest last
@@ -53,33 +57,38 @@ class Workers:
         for source in sources:
             self._poller.register(source, select.POLLIN)
 
-    def wait(self) -> socket.socket:
-        """Tends the workers until one of the sources can be read."""
-        while True:
-            if not self._fresh:
-                self._fresh.append(self._fork())
-            timeout = _LINGER if len(self._idle) > 1 else self._patience if self._idle else None
-            ready = [fd for fd, _ in self._poller.poll(timeout)]
-            for worker in () if ready else list(self._idle)[:-1] or list(self._idle):
-                del self._idle[worker]
-                worker.close()
-            for fd in self._by_fd.keys() & ready:
-                self._take_back(self._by_fd.pop(fd))
-            for source in self._sources:
-                if source.fileno() in ready:
-                    return source
+    def turn(self, timeout: int | None = None) -> socket.socket | None:
+        """Tends the workers once, and gives a source that can be read, if there is one."""
+        if self._sources and not self._fresh:
+            self._fresh.append(self._fork())
+        quiet = _LINGER if len(self._idle) > 1 else self._patience if self._idle else None
+        ready = [fd for fd, _ in self._poller.poll(timeout or quiet)]
+        for worker in () if ready or timeout else list(self._idle)[:-1] or list(self._idle):
+            self._dismiss(worker)
+        for fd in self._by_fd.keys() & ready:
+            self._take_back(self._by_fd.pop(fd))
+        return next((source for source in self._sources if source.fileno() in ready), None)
 
-    def give(self, sock: socket.socket, kind: Hashable = None) -> None:
-        """If every waiting worker has been killed, nobody takes it, and the other end sees it close."""
+    def give(self, sock: socket.socket, kind: Hashable = None) -> socket.socket | None:
+        """Says which worker took it. If every waiting one has been killed, none does."""
         while worker := self._take(kind):
             try:
                 socket.send_fds(worker, [b"."], [sock.fileno()])
             except OSError:
-                worker.close()
+                self._dismiss(worker)
                 continue
             self.busy[worker], self._by_fd[worker.fileno()] = kind, worker
             self._poller.register(worker, select.POLLIN)
-            return
+            break
+        return worker
+
+    def wind_down(self) -> None:
+        """No more work will come."""
+        for source in self._sources:
+            self._poller.unregister(source)
+        self._sources, self._patience = (), 0
+        while self._fresh:
+            self._dismiss(self._fresh.pop())
 
     def _take(self, kind: Hashable) -> socket.socket | None:
         for worker in reversed(self._idle):
@@ -92,25 +101,34 @@ class Workers:
         self._poller.unregister(worker)
         kind = self.busy.pop(worker)
         try:
-            alive = worker.recv(1)
+            word = worker.recv(1)
         except OSError:
-            alive = b""
-        if alive:
+            word = b""
+        if word == _READY:
             self._idle[worker] = kind
         else:
-            worker.close()
+            self._dismiss(worker)
+        self.on_done(worker, not word)
+
+    def _dismiss(self, worker: socket.socket) -> None:
+        self._idle.pop(worker, None)
+        del self.pids[worker]
+        worker.close()
 
     def _fork(self) -> socket.socket:
         ours, theirs = socket.socketpair()
-        if os.fork():
+        if pid := os.fork():
             theirs.close()
+            self.pids[ours] = pid
             return ours
         try:
-            for sock in (ours, *self._sources, *self.busy, *self._idle):
+            for sock in (ours, *self._sources, *self.pids):
                 sock.close()
             os.setsid()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             self._work(_assignments(theirs))
+            with contextlib.suppress(OSError):
+                theirs.send(_LEAVING)
         except BaseException:
             traceback.print_exc()
         finally:

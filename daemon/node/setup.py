@@ -4,13 +4,18 @@ import contextlib
 import os
 import sys
 
+import psutil
+from msgspec.structs import replace
+
 from batchyard.conf.records import Config, Device, NodeConf
 from batchyard.daemon.node import hardware
 from batchyard.daemon.process import Fatal, log
-from batchyard.daemon.step import confinement
+from batchyard.daemon.step.containment import cgroups, limits, masks, probe
+from batchyard.daemon.step.containment.confinement import MASKS
 from batchyard.daemon.step.context import Context
 
 _COMMANDS = ("batchyard", "sacct", "salloc", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun", "sstat")
+_CONSTRAINED = {cgroups.CPUSET: "cores", cgroups.DEVICES: "devices", cgroups.MEMORY: "memory"}
 
 
 def find_node(config: Config, name: str | None) -> NodeConf:
@@ -31,33 +36,78 @@ def node_path(pattern: str, node: NodeConf) -> str:
 def make_context(config: Config, name: str, devices: tuple[Device, ...]) -> Context:
     node = find_node(config, name)
     spool = node_path(config.settings.spool_dir, node)
-    files = sorted({path for device in devices for path in device.files})
-    for path in files:
-        if not os.path.exists(path):
-            log.warning("the device file %s does not exist", path)
-    method = ""
-    if config.cgroup.constrain_devices and devices:
-        if bare := [device for device in devices if not device.files]:
-            raise Fatal(
-                f"ConstrainDevices=yes, but gres.conf gives no File for {bare[0].name} {bare[0].index} of {name}"
-            )
-        try:
-            method = confinement.choose(files, config.cgroup.plugin, spool)
-        except OSError as error:
-            raise Fatal(f"ConstrainDevices=yes, but devices cannot be put out of a job's reach here: {error}") from None
-        log.info("devices are constrained by %s", method)
-    return Context(
+    context = Context(
         config.path,
         config.settings,
         spool,
         name,
         devices,
-        method,
         cpu_numbers=tuple(number for _, _, number in hardware.cpu_order()),
         cpus_per_core=max(1, node.hardware.cpus // (node.hardware.sockets * node.hardware.cores_per_socket)),
         cpus_per_socket=max(1, node.hardware.cpus // node.hardware.sockets),
         commands=_link_commands(spool),
+        cgroup=config.cgroup,
+        memory=node.hardware.memory,
     )
+    return _constrain_memory(_constrain_cores(_constrain_devices(context)))
+
+
+def _constrain_devices(context: Context) -> Context:
+    files = sorted({path for device in context.devices for path in device.files})
+    for path in files:
+        if not os.path.exists(path):
+            log.warning("the device file %s does not exist", path)
+    if not (context.cgroup.constrain_devices and context.devices):
+        return context
+    if bare := [device for device in context.devices if not device.files]:
+        which = f"{bare[0].name} {bare[0].index} of {context.node}"
+        raise Fatal(f"ConstrainDevices=yes, but gres.conf gives no File for {which}")
+    by_cgroup = os.getuid() == 0 and all(map(masks.is_device, filter(os.path.exists, files)))
+    return _constrain(context, "ConstrainDevices", cgroups.DEVICES, [*_versions(context) * by_cgroup, MASKS])
+
+
+def _constrain_cores(context: Context) -> Context:
+    if not context.cgroup.constrain_cores:
+        return context
+    return _constrain(context, "ConstrainCores", cgroups.CPUSET, _versions(context))
+
+
+def _constrain_memory(context: Context) -> Context:
+    conf = context.cgroup
+    if not (conf.constrain_ram_space or conf.constrain_swap_space):
+        return context
+    key = "ConstrainRAMSpace" if conf.constrain_ram_space else "ConstrainSwapSpace"
+    if not limits.counts_memory(context.settings):
+        log.warning("%s=yes, but SelectTypeParameters allocates no memory: only the Max percentages limit a job", key)
+    try:
+        context = _constrain(context, key, cgroups.MEMORY, _versions(context))
+    except Fatal:
+        if not conf.constrain_swap_space or psutil.swap_memory().total:
+            raise
+        ram_only = replace(conf, constrain_ram_space=True, constrain_swap_space=False)
+        context = _constrain(replace(context, cgroup=ram_only), key, cgroups.MEMORY, _versions(context))
+        log.warning("ConstrainSwapSpace=yes, but the kernel does not count swap: swap added later will not be limited")
+    in_v1 = any(each.version == cgroups.V1 and cgroups.MEMORY in each.controllers for each in context.hierarchies)
+    if conf.memory_swappiness is not None and not (in_v1 and context.cgroup.constrain_swap_space):
+        log.warning("MemorySwappiness has no effect: it needs cgroup/v1 and ConstrainSwapSpace=yes")
+    return context
+
+
+def _versions(context: Context) -> list[str]:
+    return [version for version in (cgroups.V2, cgroups.V1) if context.cgroup.plugin in (version, "autodetect")]
+
+
+def _constrain(context: Context, key: str, controller: str, methods: list[str]) -> Context:
+    what = _CONSTRAINED[controller]
+    if not methods:
+        log.warning("%s=yes has no effect, because CgroupPlugin=disabled", key)
+        return context
+    try:
+        method, context = probe.with_controller(context, controller, methods)
+    except OSError as error:
+        raise Fatal(f"{key}=yes, but {what} cannot be constrained here: {error}") from None
+    log.info("%s will be constrained by %s", what, method)
+    return context
 
 
 def _link_commands(spool: str) -> str:

@@ -3,10 +3,15 @@
 import contextlib
 import os
 import resource
-from collections.abc import Iterator
+import signal
+import zlib
+from collections.abc import Container, Iterator
+
+from batchyard.daemon.step.context import MARKER
 
 _TICK_MS = 1000 / os.sysconf("SC_CLK_TCK")
 _PAGE = resource.getpagesize()
+_RLIMIT_LOCKS = 10  # Linux has not enforced it since 2.4, but it is still inherited
 
 
 def _read(pid: int | str, name: str) -> bytes:
@@ -22,14 +27,20 @@ def _status(pid: int | str) -> list[bytes]:
     return _read(pid, "stat").rpartition(b")")[2].split()
 
 
+def _processes() -> Iterator[tuple[int, list[bytes]]]:
+    """The newest first, so that one that keeps forking and exiting is seen while it lives."""
+    for name in filter(str.isdecimal, reversed(os.listdir("/proc"))):
+        if fields := _status(name):
+            yield int(name), fields
+
+
 class Family:
     """A snapshot."""
 
     def __init__(self) -> None:
         self._children: dict[int, list[int]] = {}
-        for name in filter(str.isdecimal, os.listdir("/proc")):
-            if fields := _status(name):
-                self._children.setdefault(int(fields[1]), []).append(int(name))
+        for pid, fields in _processes():
+            self._children.setdefault(int(fields[1]), []).append(pid)
 
     def beneath(self, pid: int) -> Iterator[int]:
         generation = [pid]
@@ -56,9 +67,12 @@ class Family:
         return values
 
 
-def send(pid: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
+def send(pid: int, number: int) -> bool:
+    try:
         os.kill(pid, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
 
 
 def signal_all(*numbers: int) -> None:
@@ -67,6 +81,41 @@ def signal_all(*numbers: int) -> None:
     for number in numbers:
         for pid in members:
             send(pid, number)
+
+
+def kill_children(spared: Container[int] = ()) -> bool:
+    """With their process groups, and says whether there were any. A subreaper repeats this until there are none."""
+    found, me, my_group = False, os.getpid(), os.getpgrp()
+    for pid, fields in _processes():
+        if int(fields[1]) == me and pid not in spared:
+            found, group = True, int(fields[2])
+            send(pid, signal.SIGKILL)
+            if group > 1 and group != my_group:
+                send(-group, signal.SIGKILL)
+    return found
+
+
+def _brand_of(folder: str) -> int:
+    path = os.fsencode(folder)
+    return zlib.crc32(os.path.dirname(path)) << 31 ^ zlib.crc32(path)
+
+
+def brand(folder: str) -> None:
+    """Marks all that this process starts as the step's, in a way that outlasts a cleared environment."""
+    with contextlib.suppress(ValueError):  # the site has set a hard limit
+        resource.setrlimit(_RLIMIT_LOCKS, (_brand_of(folder), resource.RLIM_INFINITY))
+
+
+def marked(folder: str) -> set[int]:
+    """The living processes that have the step's brand or its marker, and their descendants."""
+    brand, marker = b" %d " % _brand_of(folder), os.fsencode(f"{MARKER}={folder}")
+    pids = [
+        pid
+        for pid, fields in _processes()
+        if (fields[0] != b"Z" or int(fields[17]) > 1)  # a process whose first thread has ended shows as a zombie
+        and (brand in _read(pid, "limits") or marker in _read(pid, "environ").split(b"\0"))
+    ]
+    return set(pids).union(*map(Family().beneath, pids))
 
 
 def final_usage(usage: resource.struct_rusage) -> dict[str, int]:

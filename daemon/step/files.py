@@ -1,11 +1,19 @@
 """The files that tasks read and write, opened as the job's user."""
 
+import errno
 import os
 
+from batchyard.daemon.step.containment.confinement import MASKS
 from batchyard.daemon.step.plan import Plan
 from batchyard.daemon.step.spawn import acting_as
 from batchyard.sched.model.filenames import NULL, expand
 from batchyard.sched.model.step import BATCH
+
+
+def denied_devices(plan: Plan) -> list[str]:
+    """Under ConstrainDevices, the files of those that the step does not hold."""
+    files = {path for device in plan.context.devices for path in device.files} if plan.context.confinement else set()
+    return sorted(filter(os.path.exists, files.difference(*(device.files for device in plan.devices))))
 
 
 class Files:
@@ -27,6 +35,7 @@ class Files:
         try:
             with acting_as(plan.user):
                 fd = _open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)  # a FIFO must not hold the supervisor up
+            self._check_device(fd)
         except OSError as error:
             if not error.strerror:
                 raise
@@ -42,6 +51,14 @@ class Files:
     def close(self) -> None:
         for fd in (*self._outputs.values(), *self._inputs):
             os.close(fd)
+
+    def _check_device(self, fd: int) -> None:
+        """The supervisor is outside the step's cgroup, which does not filter a descriptor that is already open."""
+        if self._plan.user and self._plan.context.confinement not in ("", MASKS):
+            device = os.fstat(fd).st_rdev
+            if device and any(os.stat(path).st_rdev == device for path in denied_devices(self._plan)):
+                os.close(fd)
+                raise PermissionError(errno.EPERM, os.strerror(errno.EPERM))
 
 
 def _open(path: bytes, flags: int) -> int:

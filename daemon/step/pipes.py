@@ -3,6 +3,9 @@
 import contextlib
 import math
 import os
+import select
+import stat
+import time
 from collections.abc import Callable
 
 from batchyard.client.wire.loop import Callback, Loop, Timer
@@ -10,6 +13,23 @@ from batchyard.client.wire.stream import NARROW_PIPE, WIDE_PIPE, widen
 
 _CHUNK = 120 << 10  # below the size from which malloc maps fresh pages each time
 _LONGEST_LINE = 64 << 10
+_MOST_UNWRITTEN = 16 << 20  # only a task that never reads its PMI replies, or a false srun, gets this far
+
+
+def write_file(fd: int, data: bytes, patience: float) -> None:
+    """Raises OSError. The file may be a FIFO or a terminal, whose reader must not hold the supervisor up for long."""
+    with contextlib.ExitStack() as stack:
+        if not stat.S_ISREG(os.fstat(fd).st_mode):  # opened again, since tasks share the descriptor's flags
+            stack.callback(os.close, fd := os.open(f"/proc/self/fd/{fd}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY))
+        give_up, poller = time.monotonic() + patience, select.poll()
+        poller.register(fd, select.POLLOUT)
+        while data:
+            try:
+                data = data[os.write(fd, data) :]
+            except BlockingIOError:
+                if time.monotonic() >= give_up:
+                    raise OSError("its reader has stalled") from None
+                poller.poll(100)
 
 
 class Reader:
@@ -100,6 +120,8 @@ class Writer:
         return not self._unwritten
 
     def write(self, data: bytes) -> None:
+        if len(self._unwritten) > _MOST_UNWRITTEN:
+            self.close()
         if self.fd >= 0:
             self._unwritten += data
             self._closing |= not data

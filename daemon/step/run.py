@@ -24,7 +24,6 @@ _CAUSES = {
     State.REQUEUED: " DUE TO JOB REQUEUE",
 }
 _FIRST_SAMPLE = 1
-_CLOCK_CHECK = 60  # the deadline is by the wall clock, which may be set meanwhile
 
 
 def describe(error: Exception) -> str:
@@ -40,7 +39,7 @@ class Run:
         self._streams = Streams(loop, plan, self._from_srun, self._srun_gone)
         self.tasks = Tasks(loop, plan, self._streams, self._tasks_gone)
         self._started = self._suspended = self._stopping = self._timed_out = False
-        self._failure = ""
+        self._failure, self._launched = "", time.monotonic()
         self._limit: Timer | None = None
         self._result: Result | None = None  # once all that is left is for srun to take the last output
 
@@ -79,6 +78,8 @@ class Run:
         plan = self._plan
         if not self._started:
             self._started, self.tasks.exit = True, Exit(0, signal.SIGTERM)
+            if self._streams.srun:  # which may never answer, and has no output to wait for
+                self._streams.srun.close()
             self.reap()
         elif self.tasks.running:
             if cause and plan.node_id == 0:
@@ -121,11 +122,15 @@ class Run:
             self.stop(steer.stop, self._grace)
 
     def _keep_deadline(self, deadline: float) -> None:
+        """It is by the controller's clock. Ours may differ or be set, so only the time since the launch counts."""
         if self._limit:
             self._limit.cancel()
-        if deadline and (left := deadline - time.time()) > 0:
-            self._limit = self._loop.after(min(left, _CLOCK_CHECK), lambda: self._keep_deadline(deadline))
-        elif deadline and not self._stopping:
+        if deadline:
+            left = deadline - self._plan.step.start_time - (time.monotonic() - self._launched)
+            self._limit = self._loop.after(left, self._time_is_up)
+
+    def _time_is_up(self) -> None:
+        if not self._stopping:
             self._timed_out = True
             self.stop(State.TIMEOUT, self._grace)
 
@@ -143,8 +148,10 @@ class Run:
     def _srun_gone(self) -> None:
         if self._result:
             self._report()
-        else:
+        elif self._started:
             self.stop(None, self._grace)
+        else:
+            self._fail(OSError(f"its srun has gone, or cannot be reached from {self._plan.context.node}"))
 
     def _kill(self) -> None:
         family.signal_all(signal.SIGKILL)
@@ -158,6 +165,8 @@ class Run:
         complaint, tasks, step = self.tasks.close(), self.tasks, self._plan.step
         failure = self._failure or (complaint if step.id == BATCH else "")
         exit = (LAUNCH_FAILURE if step.id == BATCH else Exit(1)) if self._failure else tasks.exit
+        if self._streams.lost_output:
+            failure, exit = failure or self._streams.lost_output, exit if exit.status else Exit(1)
         self._result = Result(step.key, exit, self._timed_out, False, failure, tasks.usage())
         srun = self._streams.srun
         if not srun or not srun.open:

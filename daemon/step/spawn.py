@@ -11,7 +11,7 @@ import termios
 from collections.abc import Iterator
 from typing import NoReturn
 
-from batchyard.daemon.step import cgroups
+from batchyard.daemon.step.containment import cgroups
 from batchyard.daemon.step.plan import Plan, Task
 from batchyard.sched.model.environment import Variables, unpack
 from batchyard.sched.model.job import Identity
@@ -47,15 +47,18 @@ def acting_as(user: Identity | None) -> Iterator[None]:
         os.setgroups(groups)
 
 
-def spawn(plan: Plan, task: Task, fds: list[int], cgroup: str | None, complaints: int, prologs: bool = True) -> int:
-    """`fds` are the three streams, and any that keep their number. Why it could not start goes to `complaints`."""
+def spawn(plan: Plan, task: Task, fds: list[int], folders: list[str], complaints: int, prologs: bool = True) -> int:
+    """`fds` are the three streams, and any that keep their number. `folders` are the cgroups that it joins.
+
+    Why it could not start goes to `complaints`.
+    """
     limits = _limits(plan)  # here, because each page that the child touches has to be copied
     signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)  # until the child has dropped our handlers
     try:
         if pid := os.fork():
             return pid
         try:
-            _become(plan, task, fds, cgroup)
+            _become(plan, task, fds, folders)
             _execute(plan, task, prologs, limits)
         except BaseException as error:
             _give_up(error, complaints)
@@ -71,7 +74,7 @@ def _give_up(error: BaseException, complaints: int) -> NoReturn:
     os._exit(getattr(error, "errno", None) or 1)
 
 
-def _become(plan: Plan, task: Task, fds: list[int], cgroup: str | None) -> None:
+def _become(plan: Plan, task: Task, fds: list[int], folders: list[str]) -> None:
     signal.set_wakeup_fd(-1)
     for number in (*_HANDLED, signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -80,8 +83,8 @@ def _become(plan: Plan, task: Task, fds: list[int], cgroup: str | None) -> None:
         os.dup2(fd, target) if target < 3 else os.set_inheritable(fd, True)
     if plan.program.terminal and os.isatty(0):
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-    if cgroup:
-        cgroups.join(cgroup)
+    for folder in folders:
+        cgroups.join(folder)
     if task.cpus:
         try:
             os.sched_setaffinity(0, task.cpus)

@@ -14,11 +14,12 @@ from batchyard.client.wire.loop import Callback, Loop
 from batchyard.client.wire.program import Rendezvous
 from batchyard.client.wire.stream import PMI, STDERR, STDIN, STDOUT
 from batchyard.daemon.step.files import Files
-from batchyard.daemon.step.pipes import Reader, Writer
+from batchyard.daemon.step.pipes import Reader, Writer, write_file
 from batchyard.daemon.step.plan import Plan, Task
 
 _decode = decoder(stream.FromSrun)
 _PROMPT_DELAY = 0.2
+_READER_PATIENCE = 5  # seconds, for the reader of a FIFO that takes labelled output
 
 
 def _reach(srun: Rendezvous, uid: int, remote: bool) -> socket.socket:
@@ -45,10 +46,12 @@ class Streams:
         self._readers: dict[int, list[Reader]] = {}
         self._writers: dict[tuple[int, int], Writer] = {}  # by task and stream
         self._child_ends: list[int] = []
+        self._failed_files: set[int] = set()
         self._owes_credit = False
         self._stderr = -1  # of a batch script
         self.srun: Channel | None = None
         self.tunnelled = False
+        self.lost_output = ""  # why, if some that went through the supervisor could not be written
 
     def call_srun(self, srun: Rendezvous) -> None:
         self.tunnelled = srun.host_id != host_id()
@@ -98,7 +101,8 @@ class Streams:
         if self.srun:
             self.srun.send(stream.Remark(text))
         elif self._stderr >= 0:
-            _write(self._stderr, os.fsencode(f"slurmstepd: error: {text}\n"))
+            with contextlib.suppress(OSError):
+                write_file(self._stderr, os.fsencode(f"slurmstepd: error: {text}\n"), patience=0)
 
     def close(self) -> None:
         self.started()
@@ -116,8 +120,7 @@ class Streams:
             return self._files.open(route.path, rank, writing=False)
         theirs, ours = os.pipe()
         self._writers[rank, STDIN] = Writer(self._loop, ours, self._give_credit)
-        self._child_ends.append(theirs)
-        return theirs
+        return self._for_task(theirs)
 
     def _output(self, rank: int, number: int) -> int:
         plan, route = self._plan, self._plan.routes[number]
@@ -135,24 +138,37 @@ class Streams:
         else:
             ours, theirs = os.pipe()
         emit: Callable[[bytes], None] = (
-            (lambda data: self._send(rank, number, data)) if to_srun else (lambda data: _write(file, data))
+            (lambda data: self._send(rank, number, data)) if to_srun else (lambda data: self._write(file, data))
         )
         # A lone task's prompt or progress bar is shown without its newline.
         patience = 0 if program.unbuffered else _PROMPT_DELAY if plan.step.ntasks == 1 else math.inf
         label = f"{rank:{len(str(plan.step.ntasks - 1))}}: ".encode() if program.label else b""
         self._readers[rank].append(Reader(self._loop, ours, emit, patience, label))
-        self._child_ends.append(theirs)
-        return theirs
+        return self._for_task(theirs)
 
     def _terminal(self, size: tuple[int, int]) -> int:
         ours, theirs = os.openpty()
         termios.tcsetwinsize(ours, size)
-        if not os.getuid():
-            os.fchown(theirs, self._plan.job.owner.uid, -1)
         self._readers[0].append(Reader(self._loop, ours, lambda data: self._send(0, STDOUT, data)))
         self._writers[0, STDIN] = Writer(self._loop, os.dup(ours), self._give_credit)
-        self._child_ends.append(theirs)
-        return theirs
+        return self._for_task(theirs)
+
+    def _for_task(self, fd: int) -> int:
+        if (uid := self._plan.job.owner.uid) and not os.getuid():
+            os.fchown(fd, uid, -1)  # or it could not open /dev/stdout
+        self._child_ends.append(fd)
+        return fd
+
+    def _write(self, file: int, data: bytes) -> None:
+        """After a failure the rest is dropped, and the step fails at its end."""
+        if file in self._failed_files:
+            return
+        try:
+            write_file(file, data, _READER_PATIENCE)
+        except OSError as error:
+            self._failed_files.add(file)
+            self.lost_output = f"cannot write the output file: {error.strerror or error}"
+            self.remark(self.lost_output)
 
     def _send(self, rank: int, number: int, data: bytes) -> None:
         self.tell_srun(stream.Output(rank, number, data))
@@ -187,9 +203,3 @@ class Streams:
     def _hung_up(self) -> None:
         self._read_tasks(True)
         self._on_hangup()
-
-
-def _write(fd: int, data: bytes) -> None:
-    with contextlib.suppress(OSError):
-        while data:
-            data = data[os.write(fd, data) :]

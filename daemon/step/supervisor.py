@@ -9,14 +9,15 @@ import sys
 from batchyard.client.wire.channel import Channel, serve
 from batchyard.client.wire.codec import Malformed, decoder, encode
 from batchyard.client.wire.loop import Loop
-from batchyard.daemon.step.confinement import MASKS
-from batchyard.daemon.step.context import RESULT, Context, entry_name
+from batchyard.daemon.step import family
+from batchyard.daemon.step.containment.confinement import MASKS
+from batchyard.daemon.step.context import RESULT, SCRIPT, Context, entry_name, spool_failure
 from batchyard.daemon.step.plan import Plan
 from batchyard.daemon.step.run import LAUNCH_FAILURE, Run, describe
 from batchyard.sched.model.events import Sampled, StepEnded
-from batchyard.sched.model.job import State
+from batchyard.sched.model.job import Exit, State
 from batchyard.sched.model.orders import AnyOrder, Launch, Sample
-from batchyard.sched.model.step import Result
+from batchyard.sched.model.step import BATCH, Result
 
 _decode_order = decoder(AnyOrder)
 _HURRY = 2  # seconds between SIGTERM and SIGKILL when the supervisor itself is told to end
@@ -27,6 +28,7 @@ class Supervisor:
         self._context, self._listener, self._loop = context, listener, Loop()
         self._daemon: Channel | None = None
         self._run: Run | None = None
+        self._result_file = -1
         self._done = False
 
     def run(self) -> bool:
@@ -51,6 +53,7 @@ class Supervisor:
 
         if self._daemon:
             self._daemon.close()
+            closed()
         self._daemon = Channel(self._loop, sock, _decode_order, self._obey, closed)
 
     def _obey(self, order: AnyOrder) -> None:
@@ -63,21 +66,49 @@ class Supervisor:
             self._run.obey(order)
 
     def _launch(self, launch: Launch) -> None:
-        key = launch.step.key
-        path = os.path.join(self._context.spool, entry_name(key), RESULT)
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-
-        def finish(result: Result) -> None:
-            with contextlib.suppress(OSError):  # with a full disk, the message alone must do
-                os.write(fd, encode(result))
-            os.close(fd)
-            if self._daemon:
-                self._daemon.send(StepEnded(self._context.node, result))
-            self._done = True
-
+        family.brand(os.path.join(self._context.spool, entry_name(launch.step.key)))
         try:
-            self._run = Run(self._loop, Plan(self._context, launch), finish)
+            plan = Plan(self._context, launch)
+            run = Run(self._loop, plan, self._finish)
         except (OSError, ValueError, LookupError, Malformed) as error:
-            finish(Result(key, LAUNCH_FAILURE, failure=describe(error)))
+            self._finish(Result(launch.step.key, LAUNCH_FAILURE, failure=describe(error)))
+            return
+        if failure := self._prepare(plan, run):
+            run.tasks.close()
+            self._finish(failure)
         else:
-            self._run.begin(launch.steer)
+            self._run = run
+            run.begin(launch.steer)
+
+    def _prepare(self, plan: Plan, run: Run) -> Result | None:
+        """What fails here is the node's fault, and not the job's."""
+        try:
+            self._result_file = os.open(os.path.join(plan.folder, RESULT), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            os.write(self._result_file, b"\0")  # takes a block for the result now, in case the disk fills
+            if plan.step.id == BATCH:
+                _write_script(plan)
+        except OSError as error:
+            return spool_failure(self._context, plan.step.key, error)
+        try:
+            run.tasks.confine()
+        except OSError as error:
+            problem = f"a step cannot be confined: {describe(error)}"
+            return Result(plan.step.key, Exit(1), lost=True, failure=problem, node_fault=problem)
+        return None
+
+    def _finish(self, result: Result) -> None:
+        if self._result_file >= 0:
+            with contextlib.suppress(OSError):  # then the message alone must do
+                os.pwrite(self._result_file, encode(result), 0)
+            os.close(self._result_file)
+        if self._daemon:
+            self._daemon.send(StepEnded(self._context.node, result))
+        self._done = True
+
+
+def _write_script(plan: Plan) -> None:
+    os.chmod(plan.folder, 0o711)
+    with open(os.path.join(plan.folder, SCRIPT), "xb", opener=lambda path, flags: os.open(path, flags, 0o500)) as file:
+        if not os.getuid():
+            os.fchown(file.fileno(), plan.job.owner.uid, -1)
+        file.write(plan.script)

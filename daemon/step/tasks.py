@@ -8,13 +8,14 @@ from functools import reduce
 
 from batchyard.client.wire import stream
 from batchyard.client.wire.loop import Loop
-from batchyard.daemon.step import confinement, family
-from batchyard.daemon.step.context import SCRIPT
+from batchyard.daemon.step import family
+from batchyard.daemon.step.containment.confinement import Confinement
+from batchyard.daemon.step.files import denied_devices
 from batchyard.daemon.step.plan import Plan, Task
 from batchyard.daemon.step.spawn import spawn
 from batchyard.daemon.step.streams import Streams
 from batchyard.sched.model.job import SUCCESS, Exit
-from batchyard.sched.model.step import BATCH
+from batchyard.sched.model.step import OUT_OF_MEMORY, step_label, worst
 from batchyard.sched.model.usage import Usage, merged, task_usage
 
 _USER_EPILOG_TIME = 5
@@ -27,20 +28,21 @@ class Tasks:
         self._loop, self._plan, self._streams, self._on_end = loop, plan, streams, on_end
         self._epilogs: dict[int, tuple[Task, list[bytes]]] = {}  # each with those that follow it
         self._peaks: dict[int, dict[str, int]] = {}
-        self._cgroup: str | None = None
+        self._confinement = Confinement(plan.context, plan.step.key)
         self._complaints, self._complain = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._over = False
 
+    def confine(self) -> None:
+        plan = self._plan
+        if plan.user and (plan.context.hierarchies or plan.context.confinement):
+            job = next((share for share in plan.job.placement if share.node == plan.context.node), plan.share)
+            self._confinement.make(job.resources, plan.share.resources, denied_devices(plan))
+
     def start(self) -> None:
         plan = self._plan
-        if plan.step.id == BATCH:
-            self._write_script()
-        if plan.user:
-            held = {path for device in plan.devices for path in device.files}
-            self._cgroup = confinement.confine(plan.context, plan.step.key, held)
         os.umask(plan.program.umask & 0o777)
         for task in plan.tasks:
-            self.running[spawn(plan, task, self._streams.wire(task), self._cgroup, self._complain)] = task
+            self.running[spawn(plan, task, self._streams.wire(task), self._confinement.folders, self._complain)] = task
             self._streams.started()
 
     def reap(self) -> None:
@@ -50,8 +52,7 @@ class Tasks:
             while (waited := os.wait4(-1, os.WNOHANG))[0]:
                 pid, status, usage = waited
                 if task := self.running.pop(pid, None):
-                    code = os.waitstatus_to_exitcode(status)
-                    ended.setdefault(Exit(max(code, 0), max(-code, 0)), []).append(task.rank)
+                    ended.setdefault(self._exit_of(status), []).append(task.rank)
                     self._note(task.rank, family.final_usage(usage))
                     self._streams.task_ended(task.rank)
                     self._next_epilog(task, self._epilog_programs())
@@ -61,15 +62,16 @@ class Tasks:
         except ChildProcessError:
             childless = True
         for exit, ranks in ended.items():
-            self.exit = max(self.exit, exit, key=lambda each: each.status)
+            self.exit = worst(self.exit, exit)
             self._streams.tell_srun(stream.TasksEnded(tuple(ranks), exit))
         if self.running or self._epilogs or self._over:
             return
         if childless:
             self._over = True
+            self._out_of_memory()
             self._on_end()
         else:
-            family.signal_all(signal.SIGKILL)
+            family.kill_children()
             self._loop.after(_SWEEP_PAUSE, self.reap)
 
     def sample(self) -> None:
@@ -91,23 +93,26 @@ class Tasks:
             complaint = os.read(self._complaints, 4096)
         os.close(self._complaints)
         os.close(self._complain)
-        if self._cgroup:
-            confinement.remove(self._plan.context, self._plan.step.key)
+        self._confinement.remove()
         return complaint.decode(errors="backslashreplace").partition("\n")[0]
+
+    def _exit_of(self, status: int) -> Exit:
+        code = os.waitstatus_to_exitcode(status)
+        return OUT_OF_MEMORY if code and self._out_of_memory() else Exit(max(code, 0), max(-code, 0))
+
+    def _out_of_memory(self) -> bool:
+        """Whether the kernel has killed any process of the step for it, which is announced once."""
+        if self.exit != OUT_OF_MEMORY and (kills := self._confinement.oom_kills()):
+            self.exit, step = OUT_OF_MEMORY, self._plan.step
+            self._streams.remark(
+                f"Detected {kills} oom_kill event{'s' * (kills > 1)} in StepId={step.job}.{step_label(step.id)}."
+                " Some of the step tasks have been OOM Killed."
+            )
+        return self.exit == OUT_OF_MEMORY
 
     def _note(self, rank: int, values: dict[str, int]) -> None:
         peak = self._peaks.setdefault(rank, {})
         peak |= {name: max(value, peak.get(name, 0)) for name, value in values.items()}
-
-    def _write_script(self) -> None:
-        plan = self._plan
-        os.chmod(plan.folder, 0o711)
-        with open(
-            os.path.join(plan.folder, SCRIPT), "xb", opener=lambda path, flags: os.open(path, flags, 0o500)
-        ) as file:
-            if not os.getuid():
-                os.fchown(file.fileno(), plan.job.owner.uid, -1)
-            file.write(plan.script)
 
     def _epilog_programs(self) -> list[bytes]:
         plan = self._plan
@@ -122,7 +127,7 @@ class Tasks:
             return
         epilog = Task(task.rank, programs[:1], task.environment | {"SLURM_SCRIPT_CONTEXT": "epilog_task"})
         with contextlib.suppress(OSError):
-            pid = spawn(self._plan, epilog, self._streams.null(), self._cgroup, -1, prologs=False)
+            pid = spawn(self._plan, epilog, self._streams.null(), self._confinement.folders, -1, prologs=False)
             self._epilogs[pid] = task, programs[1:]
             if programs[0] == self._plan.program.task_epilog:
                 self._loop.after(_USER_EPILOG_TIME, lambda: self._cut_short(pid))

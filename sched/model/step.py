@@ -10,6 +10,11 @@ from batchyard.sched.model.usage import Usage
 BATCH, PROLOG, EPILOG = -1, -2, -3
 SPECIAL_STEPS = {BATCH: "batch", PROLOG: "prolog", EPILOG: "epilog"}
 HOOKS = (PROLOG, EPILOG)
+OUT_OF_MEMORY = Exit(0, 125)  # as in Slurm; a shell sees 253
+
+
+def worst(*exits: Exit) -> Exit:
+    return max(exits, key=lambda exit: (exit == OUT_OF_MEMORY, exit.status))
 
 
 def step_label(step: int) -> str:
@@ -84,8 +89,9 @@ class Result(Record, frozen=True):
     """How a step ended on one node."""
 
     key: StepKey
-    exit: Exit = SUCCESS
+    exit: Exit = SUCCESS  # OUT_OF_MEMORY if any of its processes was killed for that
     timed_out: bool = False
-    lost: bool = False  # its supervisor vanished
+    lost: bool = False  # its supervisor vanished, or the node could not start it
     failure: str = ""
     usage: Usage = {}
+    node_fault: str = ""  # why the node should take no more work

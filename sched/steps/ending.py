@@ -8,7 +8,7 @@ from batchyard.sched.jobs.waiting import PROLOG_HOLD
 from batchyard.sched.model.events import Note, SaveStep
 from batchyard.sched.model.job import Exit, Job, Kind, State
 from batchyard.sched.model.node import CONTROLLER
-from batchyard.sched.model.step import BATCH, HOOKS, PROLOG, Result, Step, StepKey
+from batchyard.sched.model.step import BATCH, HOOKS, OUT_OF_MEMORY, PROLOG, Result, Step, StepKey, worst
 from batchyard.sched.model.usage import merged
 from batchyard.sched.steps import running, sampling
 from batchyard.sched.world import World
@@ -25,10 +25,12 @@ def step_ended(world: World, node: str, result: Result) -> None:
         return
     job, allocation = world.jobs[step.job], world.allocations[step.job]
     step.unfinished = tuple(name for name in step.unfinished if name != node)
-    step.exit = max(step.exit, result.exit, key=lambda exit: exit.status)
+    step.exit = worst(step.exit, result.exit)
     step.usage, step.failure = merged(step.usage, result.usage), step.failure or result.failure
     if node in world.fleet.nodes:
         world.fleet.nodes[node].steps.discard(step.key)
+    if result.node_fault:
+        _drain(world, node, result.node_fault)
     world.effects.append(SaveStep(step))
     sampling.sampled(world, node, step.key, result.usage)
     if step.id in HOOKS:
@@ -37,23 +39,37 @@ def step_ended(world: World, node: str, result: Result) -> None:
         _tasks_ended(world, job, step, node, result)
     if step.unfinished:
         return
-    step.end_time = world.now
-    step.state = (
-        State.CANCELLED if step.stopping or step.exit.signal else State.FAILED if step.exit.code else State.COMPLETED
-    )
-    if step.stopping is State.NODE_FAIL or (step.stopping is State.TIMEOUT and job.state is not State.TIMEOUT):
-        step.state = step.stopping
+    step.end_time, step.state = world.now, _final_state(job, step)
     del allocation.steps[step.id]
     for pool in allocation.pools:
         pool.release(step.id)
-    if step.id >= 0 and step.exit.status > job.derived_exit.status:
+    if step.id >= 0 and worst(job.derived_exit, step.exit) != job.derived_exit:
         job.derived_exit = step.exit
         world.save(job)
-    if step.spec.ends_job:
+    if step.spec.ends_job and step.exit == OUT_OF_MEMORY:
+        _out_of_memory(world, job)
+    elif step.spec.ends_job:
         transitions.end_with(world, job, step.exit)
     running.tell_followers(world, step)
     allocation.retry = True
     world.revisit(job.id)
+
+
+def _final_state(job: Job, step: Step) -> State:
+    if step.stopping is State.NODE_FAIL or (step.stopping is State.TIMEOUT and job.state is not State.TIMEOUT):
+        return step.stopping
+    if step.exit == OUT_OF_MEMORY:
+        return State.OUT_OF_MEMORY
+    return State.CANCELLED if step.stopping or step.exit.signal else State.FAILED if step.exit.code else State.COMPLETED
+
+
+def _out_of_memory(world: World, job: Job) -> None:
+    transitions.end(world, job, State.OUT_OF_MEMORY, "OutOfMemory", OUT_OF_MEMORY)
+
+
+def _drain(world: World, name: str, reason: str) -> None:
+    if node := world.fleet.nodes.get(name):
+        availability.set_status(world, node, replace(node.status, drain=True), reason)
 
 
 def _tasks_ended(world: World, job: Job, step: Step, node: str, result: Result) -> None:
@@ -83,6 +99,8 @@ def _script_ended(world: World, job: Job, node: str, result: Result) -> None:
         transitions.end(world, job, State.FAILED, "JobLaunchFailure")
     elif not exit.signal and exit.code in settings.requeue_exit + settings.requeue_exit_hold:
         transitions.requeue(world, job, hold="user" if exit.code in settings.requeue_exit_hold else "")
+    elif exit.status == OUT_OF_MEMORY.status and OUT_OF_MEMORY in (exit, job.derived_exit):  # its own, or an srun's
+        _out_of_memory(world, job)
     elif exit.status:
         transitions.end(world, job, State.FAILED, "RaisedSignal" if exit.signal else "NonZeroExitCode")
     else:
@@ -96,9 +114,8 @@ def _hook_ended(world: World, job: Job, step: Step, node: str, result: Result) -
     cause = result.failure or ("it timed out" if result.timed_out else f"exit status {result.exit.status}")
     problem = f"{name} failed{f' on {node}' if node else ''}: {cause}"
     world.effects.append(Note(problem, job.id, world.now))
-    if node in world.fleet.nodes and not result.lost:
-        failed = world.fleet.nodes[node]
-        availability.set_status(world, failed, replace(failed.status, drain=True), f"{name} error")
+    if not result.lost:
+        _drain(world, node, f"{name} error")
     if step.id != PROLOG or not job.active:
         return
     job.failure = problem

@@ -1,4 +1,4 @@
-"""Cgroups that deny devices, made only beneath the one that this process is in."""
+"""Denies devices to a cgroup: by a BPF filter in v2, and by the devices controller in v1."""
 
 import contextlib
 import ctypes
@@ -8,48 +8,19 @@ import struct
 from collections.abc import Iterable
 
 from batchyard.daemon.step import linux
+from batchyard.daemon.step.containment import cgroups
 
-V1, V2 = "cgroup/v1", "cgroup/v2"
 _PROG_LOAD, _PROG_ATTACH, _TYPE_CGROUP_DEVICE, _ATTACH_CGROUP_DEVICE, _ALLOW_MULTI = 5, 8, 15, 6, 2
 _LOAD_WORD, _AND, _MOVE, _JUMP_UNLESS_EQUAL, _EXIT = 0x61, 0x57, 0xB7, 0x55, 0x95
 
 
-def own_cgroup(version: str) -> str:
-    with open("/proc/self/cgroup") as file:
-        groups = [line.rstrip("\n").split(":", 2) for line in file]
-    with open("/proc/self/mountinfo") as file:
-        mounts = [line.split() for line in file]
-    for _, controllers, path in groups:
-        if "devices" in controllers.split(",") if version == V1 else not controllers:
-            for mount in mounts:
-                kind, options = mount[-3], mount[-1].split(",")
-                right = kind == "cgroup" and "devices" in options if version == V1 else kind == "cgroup2"
-                folder = os.path.join(mount[4], os.path.relpath(path, mount[3]))
-                if right and os.path.exists(os.path.join(folder, "cgroup.procs")):
-                    return os.path.normpath(folder)
-    raise OSError("it is not mounted")
-
-
-def create(version: str, folder: str, denied: Iterable[str]) -> None:
-    devices = {(stat.S_ISBLK(s.st_mode), os.major(s.st_rdev), os.minor(s.st_rdev)) for s in map(os.stat, denied)}
-    os.makedirs(folder, exist_ok=True)
-    if version == V2:
+def deny(version: str, folder: str, paths: Iterable[str]) -> None:
+    devices = {(stat.S_ISBLK(s.st_mode), os.major(s.st_rdev), os.minor(s.st_rdev)) for s in map(os.stat, paths)}
+    if version == cgroups.V2:
         _attach_filter(folder, devices)
         return
     for block, major, minor in devices:
-        with open(os.path.join(folder, "devices.deny"), "w") as file:
-            file.write(f"{'b' if block else 'c'} {major}:{minor} rwm")
-
-
-def join(folder: str) -> None:
-    with open(os.path.join(folder, "cgroup.procs"), "w") as file:
-        file.write("0")
-
-
-def remove(folder: str) -> None:
-    for path, _, _ in os.walk(folder, topdown=False):
-        with contextlib.suppress(OSError):
-            os.rmdir(path)
+        cgroups.write(folder, "devices.deny", f"{'b' if block else 'c'} {major}:{minor} rwm")
 
 
 def _attach_filter(folder: str, devices: set[tuple[bool, int, int]]) -> None:
