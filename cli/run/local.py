@@ -109,6 +109,13 @@ class LocalStreams:
             except BlockingIOError:
                 select.select([], [fd], [])
 
+    def drop_stalled_output(self) -> None:
+        """From now on, which also ends the write that is waiting."""
+        outputs = {fd for fd in (2, *self._fds[STDOUT:]) if not os.isatty(fd)}
+        with open(os.devnull, "wb") as null:
+            for fd in outputs.difference(select.select([], outputs, [], 0)[1]):
+                os.dup2(null.fileno(), fd)
+
     def _make_raw(self) -> None:
         if self._terminal is not None:
             with contextlib.suppress(termios.error):  # it has hung up

@@ -4,7 +4,7 @@ import signal
 import time
 from functools import partial
 
-from batchyard.cli.console import Console, Failure
+from batchyard.cli.console import Console
 from batchyard.cli.options import Values
 from batchyard.cli.run.grant import Grant
 from batchyard.cli.run.local import LocalStreams, window_size
@@ -197,8 +197,7 @@ class Session:
         """A stalled reader keeps the loop from turning, so during a write a signal is obeyed at once."""
         self._signalled.append(handler)
         if self._writing and self._terminating and number not in _FORWARDED:
-            self._deliver(signal.SIGKILL)
-            raise Failure(status=128 + number)
+            self._local.drop_stalled_output()
         if self._writing:
             self._obey_signals()
 

@@ -39,7 +39,7 @@ class Run:
         self._streams = Streams(loop, plan, self._from_srun, self._srun_gone)
         self.tasks = Tasks(loop, plan, self._streams, self._tasks_gone)
         self._started = self._suspended = self._stopping = self._timed_out = False
-        self._failure, self._launched = "", time.monotonic()
+        self._failure = ""
         self._limit: Timer | None = None
         self._result: Result | None = None  # once all that is left is for srun to take the last output
 
@@ -122,12 +122,11 @@ class Run:
             self.stop(steer.stop, self._grace)
 
     def _keep_deadline(self, deadline: float) -> None:
-        """It is by the controller's clock. Ours may differ or be set, so only the time since the launch counts."""
+        """The wall clock is read only as the deadline arrives, so that setting it later changes nothing."""
         if self._limit:
             self._limit.cancel()
         if deadline:
-            left = deadline - self._plan.step.start_time - (time.monotonic() - self._launched)
-            self._limit = self._loop.after(left, self._time_is_up)
+            self._limit = self._loop.after(deadline - time.time(), self._time_is_up)
 
     def _time_is_up(self) -> None:
         if not self._stopping:

@@ -1,5 +1,6 @@
 """The accelerator changes speed only."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -104,6 +105,27 @@ def test_it_acts_as_the_caller_and_only_in_the_caller_s_namespaces():
         command, child = start_squeue("unshare -m")
         command.kill()
         assert child is None
+
+
+def test_a_command_whose_warm_child_is_killed_says_so():
+    command, child = start_squeue("2>&1")
+    child.kill()
+    assert b"was killed" in command.communicate(timeout=60)[0] and command.returncode == 128 + signal.SIGKILL
+
+
+def test_a_stopped_warm_process_only_delays_a_command_which_runs_once():
+    stopped = warm_processes()
+    for process in stopped:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.suspend()
+    try:
+        atf.submit_job_sbatch("-H -J once --wrap true", fatal=True)
+    finally:
+        for process in stopped:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+    assert atf.run_command_output("squeue -h -n once -o %j") == "once\n"
+    atf.cancel_all_jobs()
 
 
 def test_a_killed_warm_process_costs_only_speed():

@@ -66,9 +66,11 @@ def test_cgroups(cluster, version):
     except OSError as error:
         pytest.skip(f"cannot try {version} here: {error}")
     cluster(version)
-    before = set(parent.glob("batchyard-*"))
+    before = set(parent.glob("batchyard-*-job*"))
     check_steps(version)
-    assert set(parent.glob("batchyard-*")) <= before
+    error = atf.run_command_error(". c/env; srun --gpus=1 -i dev/gpu%t -n2 true", fatal=True, xfail=True)
+    assert "dev/gpu1: Operation not permitted" in error  # nor does its supervisor open one for it
+    assert set(parent.glob("batchyard-*-job*")) <= before
 
 
 def test_masks(cluster):
