@@ -126,7 +126,8 @@ def test_every_job_finishes_once_while_supervisors_are_killed_at_any_moment():
     for count in range(1, 60, 3):
         atf.repeat_until(lambda count=count: Path("ran").exists() and len(Path("ran").read_text().split()) >= count)
         with contextlib.suppress(psutil.Error, IndexError):
-            chance.choice([each for each in slurmd.children(recursive=True) if each.name() == "slurmstepd"]).kill()
+            slurmstepd = [each for each in slurmd.children() if each.name() == "slurmstepd"][-1]
+            chance.choice([slurmstepd, *slurmstepd.children()]).kill()
     atf.repeat_until(lambda: not atf.run_command_output("squeue -h", quiet=True), fatal=True)
     states = atf.run_command_output(f"sacct -nXP -j {array} -o State").split()
     assert states == ["COMPLETED"] * 60 and not Path("overlapped").exists()
