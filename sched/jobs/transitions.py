@@ -91,7 +91,7 @@ def fail_or_requeue(world: World, job: Job, state: State, reason: str) -> None:
     """For a fault that is not the job's own."""
     if job.active and job.spec.requeue:
         exhausted = job.run >= world.settings.max_batch_requeue
-        requeue(world, job, reason, hold="admin" if exhausted else "")
+        requeue(world, job, reason, hold="admin" if exhausted else job.held)
     else:
         end(world, job, state, reason, Exit(1))
 
