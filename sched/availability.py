@@ -82,6 +82,10 @@ def set_status(world: World, node: Node, status: NodeStatus, reason: str | None 
     elif reason is not None:
         status = replace(status, reason=reason, reason_uid=uid, reason_time=world.now)
         world.effects.append(Note(f"node {node.name} is out of service: {reason}"))
+    if node.status.down and not status.down:
+        for job in node.users:  # under --no-kill, steps may be waiting for it
+            world.allocations[job].retry = True
+            world.revisit(job)
     if status != node.status:
         node.status = status
         world.effects.append(SaveNode(node.name, status))

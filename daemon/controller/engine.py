@@ -58,7 +58,23 @@ class Engine:
         return self._blobs.get(digest) or self._store.blob(digest)
 
     def flush(self) -> None:
-        self._keep_time()
+        now = self.clock.now()
+        if not self._hold and 0 < self._alarm_time < now - _OVERSLEPT:
+            self._hold = now + _CATCH_UP  # the results that came during a pause go before the limits that passed
+        if self._hold <= now:
+            self._hold = 0
+            if self.core.wake_time <= now:
+                self.handle(Tick())
+        self._commit()
+        if not self._hold and (step := self.clock.follow()):  # not before: those orders went by the old time
+            log.warning("the clock was set %s by %.1f s", "forwards" if step > 0 else "back", abs(step))
+            shift_clock(self.core.world, step)
+            self._alarm_time = 0
+            self.handle(Tick())
+            self._commit()
+        self._set_alarm(max(self.core.wake_time, self._hold))
+
+    def _commit(self) -> None:
         while self._effects:
             effects, obsolete, self._effects, self._obsolete = self._effects, self._obsolete, [], {}
             self._store.commit([e for e in effects if not isinstance(e, Reply | Tell | Mail)], self._blobs)
@@ -68,20 +84,6 @@ class Engine:
                     self._carry_out(effect)
         self._blobs.clear()
         self._obsolete.clear()
-        self._set_alarm(max(self.core.wake_time, self._hold))
-
-    def _keep_time(self) -> None:
-        now = self.clock.now()
-        if not self._hold and 0 < self._alarm_time < now - _OVERSLEPT:
-            self._hold = now + _CATCH_UP  # the results that came during a pause go before the limits that passed
-        if now < self._hold:
-            return
-        self._hold = 0
-        if step := self.clock.follow():
-            log.warning("the clock was set %s by %.1f s", "forwards" if step > 0 else "back", abs(step))
-            shift_clock(self.core.world, step)
-        if step or self.core.wake_time <= now:
-            self.handle(Tick())
 
     def _set_alarm(self, wake_time: float) -> None:
         """It only wakes the loop, which then flushes."""

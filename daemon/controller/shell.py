@@ -37,6 +37,7 @@ from batchyard.sched.model.events import (
     Registered,
     Reply,
     Tell,
+    Tick,
 )
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import CONTROLLER, NodeFacts, heartbeat_interval
@@ -208,6 +209,7 @@ class Controller:
                 self._handle(Absent(node.name))
         self.config = config
         self._handle(Reconfigured(config))
+        self._handle(Tick())  # SlurmdTimeout may be shorter now
         self.hub.broadcast(link.Reload())
         if self.accelerator:
             self.accelerator.configure(config)

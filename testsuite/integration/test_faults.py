@@ -4,6 +4,7 @@ import os
 import signal
 import sqlite3
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +14,13 @@ import pytest
 import atf
 
 GATED = "until [ -e go ]; do sleep 0.05; done"
+SETTABLE_CLOCK = """
+import pathlib, sys, time
+offset, real = pathlib.Path(sys.argv.pop()), time.time
+time.time = lambda: real() + int(offset.read_text())
+from batchyard.daemon.controller.main import main
+sys.exit(main())
+"""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -21,13 +29,14 @@ def setup():
     atf.require_slurm_running()
 
 
-def test_submissions_survive_the_controller_s_death():
-    script = "--wrap 'echo $SLURM_JOB_ID >> ran'"
+@pytest.mark.parametrize("victim", [None, "node1"])
+def test_a_stream_of_jobs_survives_a_daemon_s_deaths(victim):
+    script = "-w node1 --wrap 'srun printenv SLURM_JOB_ID >> ran'"
     with ThreadPoolExecutor(3) as pool:
         submissions = [pool.submit(atf.submit_job_sbatch, script, fatal=True) for _ in range(18)]
         for index in (3, 10):
             submissions[index].result()
-            atf.kill_daemon()
+            atf.kill_daemon(victim)
             atf.start_daemons()
     jobs = sorted(each.result() for each in submissions)
     atf.repeat_until(lambda: not atf.run_command_output("squeue -h", quiet=True), fatal=True)
@@ -84,6 +93,26 @@ def test_a_paused_controller_delays_a_submission_and_takes_it_once():
     assert sbatch.wait(60) == 0
     assert len(atf.run_command_output("squeue -h -n paused").splitlines()) == 1
     atf.cancel_all_jobs()
+
+
+def test_a_step_of_the_controller_s_clock_times_nothing_out_and_stalls_nothing():
+    def step_clock(days):
+        Path("new").write_text(str(days * 86400))
+        Path("new").replace("offset")
+
+    step_clock(0)
+    atf.kill_daemon()
+    subprocess.run([sys.executable, "-Pc", SETTABLE_CLOCK, Path("offset").resolve()], check=True)
+    job = atf.submit_job_sbatch(f"-w node1 -t 10 -o out --wrap 'echo; {GATED}'", fatal=True)
+    atf.wait_for_text("out")
+    for count, days in enumerate((1, -1, 0), start=1):
+        step_clock(days)
+        assert atf.run_command_output("srun -t 1 sh -c 'sleep 0.1; echo ok'", fatal=True) == "ok\n"
+        atf.wait_for_text(atf.cluster_path / "log/slurmctld.log", "the clock was set", count)
+        assert atf.run_command_output("sinfo -h -N -o %T").split() == ["mixed", "idle"]
+    Path("go").touch()
+    atf.wait_for_job_state(job, "COMPLETED", fatal=True)
+    assert atf.get_job_parameter(job, "RunTime").startswith("00:0")
 
 
 def test_a_broken_conf_is_refused_and_the_old_one_stays():

@@ -1,58 +1,306 @@
-"""A node on another host, which here is a network namespace of its own."""
+"""A controller, two nodes and a login host: network namespaces, each with its own address, conf, key and spool."""
 
+import contextlib
 import os
+import re
 import shutil
+import signal
 import subprocess
+import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 import atf
 
 pytestmark = pytest.mark.skipif(os.getuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2")
-HEAD, FAR = (f"batchyard-{os.getpid()}-{name}" for name in ("head", "far"))
+
+CONF = """\
+# The copy on {name}
+ClusterName=hosts
+SlurmctldHost=head(192.0.2.1)
+SrunPortRange=60001-60010
+SlurmdParameters=config_overrides
+SelectTypeParameters=CR_CPU
+ReturnToService=1
+GresTypes=gpu
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/pid
+SlurmdPidFile={folder}/pid
+NodeName=node[1-2] CPUs=2 Gres=gpu:2
+PartitionName=main Nodes=ALL Default=YES
+"""
+ASK_THE_DOOR = """
+from batchyard.client.cluster import *
+try:
+    Cluster(patience=0).call(Ping(), Done)
+except Refused as refused:
+    exit(refused.detail)
+"""
+STRANGER = """
+import os, zmq
+from batchyard.conf.files.load import load
+from batchyard.daemon import link
+from batchyard.sched.model.events import Heartbeat
+config = load(os.environ["SLURM_CONF"]).config
+keys, context = link.read_keys(config), zmq.Context()
+for pair in (None, zmq.curve_keypair(), (keys.client, keys.client_secret)):
+    with context.socket(zmq.DEALER) as peer:
+        peer.linger, peer.routing_id = 0, b"stranger"
+        if pair:
+            peer.curve_serverkey, peer.curve_publickey, peer.curve_secretkey = keys.server, *pair
+        poller = zmq.Poller()
+        poller.register(peer, zmq.POLLIN)
+        poller.register(peer.get_monitor_socket(zmq.EVENT_DISCONNECTED), zmq.POLLIN)
+        peer.connect(link.endpoint(config, listening=False))
+        peer.send(link.seal(b"session", 1, Heartbeat("stranger")))
+        print("answered" if peer in dict(poller.poll()) else "dropped")
+"""
+
+
+class Host:
+    def __init__(self, name, daemon):
+        self.name, self.daemon, self.namespace = name, daemon, f"batchyard-{os.getpid()}-{name}"
+
+    @property
+    def folder(self):
+        return atf.cluster_path / self.name
+
+    @property
+    def log(self):
+        return atf.cluster_path / "log" / self.name
+
+    def line(self, command):
+        return f"nsenter --net=/run/netns/{self.namespace} env SLURM_CONF={self.folder}/slurm.conf {command}"
+
+    def run(self, command, **options):
+        return atf.run_command(self.line(command), **options)
+
+    def output(self, command):
+        return self.run(command, fatal=True, quiet=True)["stdout"]
+
+    def write_conf(self, old="", new=""):
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / "slurm.new").write_text(CONF.format(name=self.name, folder=self.folder).replace(old, new))
+        (self.folder / "slurm.new").replace(self.folder / "slurm.conf")
+
+    def start(self, wrapper=""):
+        self.run(f"{wrapper} {self.daemon} -L {self.log}", fatal=True)
+
+    def copy_key(self):
+        shutil.copy(HEAD.folder / "batchyard.key", self.folder)
+
+    def power_off(self):
+        def pids():
+            return atf.run_command_output(f"ip netns pids {self.namespace}", quiet=True).split()
+
+        while found := pids():
+            for number in (signal.SIGSTOP, signal.SIGKILL):  # so that none sees another die
+                for pid in found:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(int(pid), number)
+
+    def plug(self, plugged):
+        atf.run_command(
+            f"ip -n {HEAD.namespace} link set {self.name} {'master switch' if plugged else 'nomaster'}", fatal=True
+        )
+
+
+HEAD, LOGIN = Host("head", "slurmctld"), Host("login", "sackd")
+NODE1, NODE2 = (Host(name, f"slurmd -N {name}") for name in ("node1", "node2"))
+HOSTS = HEAD, NODE1, NODE2, LOGIN
+
+
+def wait_for_nodes(*states):
+    atf.repeat_until(lambda: HEAD.output("sinfo -hN -o %T").split(), list(states).__eq__, fatal=True)
+
+
+def wait_for_runs(job, *states):
+    atf.repeat_until(lambda: HEAD.output(f"sacct -nDXP -j {job} -o State").split(), list(states).__eq__, fatal=True)
+
+
+@contextlib.contextmanager
+def configured(hosts, old, new):
+    def change(*replacement):
+        for host in hosts:
+            host.write_conf(*replacement)
+        HEAD.output("scontrol reconfigure")
+
+    change(old, new)
+    try:
+        yield
+    finally:
+        change()
 
 
 @pytest.fixture(scope="module", autouse=True)
 def setup():
-    if subprocess.run(["ip", "netns", "add", HEAD], capture_output=True).returncode:
-        pytest.skip("this machine allows no network namespaces")
-    try:
-        atf.run_command(f"ip netns add {FAR} && ip -n {HEAD} link add wire type veth peer wire netns {FAR}", fatal=True)
-        for number, host in enumerate((HEAD, FAR), start=1):
-            ip = f"ip -n {host}"
+    with contextlib.ExitStack() as stack:
+        for number, host in enumerate(HOSTS, start=1):
+            if subprocess.run(["ip", "netns", "add", host.namespace], capture_output=True).returncode:
+                pytest.skip("this machine allows no network namespaces")
+            stack.callback(atf.run_command, f"ip netns del {host.namespace}")
+            stack.callback(host.power_off)
+            ip, hub, device = f"ip -n {host.namespace}", f"ip -n {HEAD.namespace}", "switch" if host is HEAD else "wire"
+            wire = f"{host.name} up master switch type veth peer wire netns {host.namespace}"
+            atf.run_command(f"{hub} link add {'switch type bridge' if host is HEAD else wire}", fatal=True)
             atf.run_command(
-                f"{ip} addr add 192.0.2.{number}/24 dev wire && {ip} link set wire up && {ip} link set lo up",
+                f"{ip} addr add 192.0.2.{number}/24 dev {device} && {ip} link set {device} up && {ip} link set lo up",
                 fatal=True,
             )
-        atf.require_config_parameter("SlurmctldHost", "head(192.0.2.1)")
-        atf.require_config_parameter("SlurmctldPort", 6817)
-        atf.require_config_parameter("SrunPortRange", "60001-60010")
-        atf.require_nodes(2, [("CPUs", 2)])
-        atf.cluster.current.write()
-        atf.cluster.current.started = True
-        # The far node starts first, before there is a controller or a key.
-        atf.run_command(
-            f"ip netns exec {FAR} slurmd -N node2 && ip netns exec {HEAD} batchyard up --dir {atf.cluster_path}",
-            fatal=True,
-        )
+            host.write_conf()
+        NODE2.start()  # before there is a controller or a key
+        HEAD.start()
+        for host in (NODE1, NODE2, LOGIN):
+            host.copy_key()
+        NODE1.start()
+        LOGIN.start()
+        wait_for_nodes("idle", "idle")
         yield
-    finally:
-        atf.run_command(
-            f"ip netns exec {HEAD} batchyard down --dir {atf.cluster_path}; ip netns del {HEAD}; ip netns del {FAR}"
-        )
 
 
-@pytest.mark.parametrize("host", [HEAD, FAR], ids=["head", "far"])
+@pytest.mark.parametrize("host", [LOGIN, NODE1], ids=["login", "node"])
 def test_streams_and_exits_cross_between_hosts(host):
     atf.run_command("seq 1000000 > in", fatal=True)
-    result = atf.run_command(f"ip netns exec {host} srun -N2 sh -c 'cat; exit $SLURM_NODEID' < in > out")
+    result = host.run("srun -N2 sh -c 'cat; exit $SLURM_NODEID' < in > out")
     assert result["exit_code"] == 1 and Path("out").stat().st_size == 2 * Path("in").stat().st_size
     atf.run_command("sort -n out | uniq | cmp - in", fatal=True)
 
 
-def test_a_job_on_the_far_host_uses_that_host_s_door():
-    atf.run_command(
-        f"ip netns exec {HEAD} sbatch -W -w node2 -o out --wrap 'srun squeue -h -o %N; sacct -nX'", fatal=True
-    )
+def test_a_job_uses_its_own_host_s_door():
+    LOGIN.output("sbatch -W -w node2 -o out --wrap 'srun squeue -h -o %N; sacct -nX'")
     assert Path("out").read_text().startswith("node2\n")
+
+
+def test_ranks_on_two_hosts_meet_through_pmi():
+    body = """
+        ask() { echo "$1" >&$PMI_FD; read -r reply <&$PMI_FD; }
+        ask "cmd=init pmi_version=1 pmi_subversion=1"
+        ask "cmd=put kvsname=x key=k$PMI_RANK value=$(ip netns identify)"
+        ask "cmd=barrier_in"
+        ask "cmd=get kvsname=x key=k$((1 - PMI_RANK))"; echo "${reply##*=}"
+        ask "cmd=finalize"
+    """
+    atf.make_bash_script("rank", body)
+    assert sorted(LOGIN.output("srun -l -N2 ./rank").splitlines()) == [f"0: {NODE2.namespace}", f"1: {NODE1.namespace}"]
+
+
+@pytest.mark.skipif(not shutil.which("mpicc.mpich"), reason="needs MPICH")
+def test_an_mpi_program_spans_two_hosts():
+    Path("sum.c").write_text(
+        """#include <mpi.h>
+        #include <stdio.h>
+        int main() {
+            int rank, sum;
+            MPI_Init(0, 0);
+            MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+            MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+            printf("%d\\n", sum);
+            return MPI_Finalize();
+        }"""
+    )
+    atf.run_command("mpicc.mpich -o sum sum.c", fatal=True)
+    atf.make_bash_script("rank", "exec ip netns exec $(ip netns identify) ./sum")  # for its own /sys/class/net
+    assert LOGIN.output("UCX_TLS=tcp,self UCX_LOG_LEVEL=error srun -N2 -n4 ./rank") == "6\n" * 4
+
+
+def test_reconfiguring_under_load_disturbs_no_job_and_a_broken_conf_is_refused():
+    with ThreadPoolExecutor(3) as pool:
+        steps = [pool.submit(LOGIN.output, f"srun -N2 echo {number}") for number in range(9)]
+        steps[0].result()
+        HEAD.write_conf("ReturnTo", "RetrunTo")
+        assert "ReturnToService" in LOGIN.run("scontrol reconfigure", fatal=True, xfail=True)["stderr"]
+        assert re.search(r"ReturnToService *= 1", LOGIN.output("scontrol show config"))
+        HEAD.write_conf()
+        steps[4].result()
+        NODE1.write_conf("ReturnTo", "RetrunTo")
+        NODE1.output("scontrol reconfigure")
+        atf.wait_for_text(NODE1.log, "keeping the old configuration")
+        NODE1.write_conf()
+    assert [step.result() for step in steps] == [f"{number}\n" * 2 for number in range(9)]
+
+
+def test_a_node_with_other_devices_gets_no_jobs_until_its_conf_is_put_right():
+    words = "Configuration differs from the controller's in Gres"
+    with configured([NODE2], "gpu:2", "gpu:1"):
+        wait_for_nodes("idle", "drained")
+        HEAD.output("scontrol update NodeName=node2 State=RESUME")
+        assert HEAD.output("sinfo -h -n node2 -o %T/%E") == f"drained/{words}\n"
+        assert words in NODE2.run("sbatch --wrap true", fatal=True, xfail=True)["stderr"]
+        atf.wait_for_text(NODE2.log, words)
+    wait_for_nodes("idle", "idle")
+    NODE2.output("srun -w node2 true")
+
+
+def wait_for_complaint(words):
+    atf.wait_for_text(LOGIN.log, words)
+    assert words in LOGIN.run(f"{sys.executable} -Pc '{ASK_THE_DOOR}'")["stderr"]
+
+
+def test_a_host_with_a_wrong_key_is_told_so_and_joins_once_it_has_the_right_one():
+    LOGIN.power_off()
+    (LOGIN.folder / "batchyard.key").write_text("wrong" * 10)
+    LOGIN.start()
+    wait_for_complaint("refuses this host's batchyard.key")
+    LOGIN.copy_key()
+    LOGIN.output("sinfo")
+
+
+def test_a_host_with_another_protocol_is_told_so():
+    LOGIN.power_off()
+    newer = (
+        "import batchyard.client.wire.codec as c; c.PROTOCOL = 999; import batchyard.daemon.node.sackd as s; s.main()"
+    )
+    LOGIN.output(f"{sys.executable} -Pc '{newer}' -L {LOGIN.log}")
+    wait_for_complaint("and this host 999")
+    atf.wait_for_text(HEAD.log, "it speaks protocol 999")
+    LOGIN.power_off()
+    LOGIN.start()
+
+
+def test_a_second_sackd_and_the_options_that_do_not_apply_are_refused():
+    assert "already serving" in LOGIN.run("sackd", fatal=True, xfail=True)["stderr"]
+    assert "no configless mode" in LOGIN.run("sackd --conf-server head", fatal=True, xfail=True)["stderr"]
+
+
+def test_the_controller_s_port_answers_only_the_holder_of_the_key():
+    assert LOGIN.output(f"{sys.executable} -Pc '{STRANGER}'").split() == ["dropped", "dropped", "answered"]
+
+
+def start_jobs_on_node1():
+    """One that may be requeued and one that may not. Gives their ids, and the processes of their first runs."""
+    body = 'echo $$ >> pids; [ "$SLURM_RESTART_COUNT" ] || exec sleep 600'
+    jobs = [LOGIN.output(f"sbatch --parsable {how} --wrap '{body}'").strip() for how in ("--requeue", "--no-requeue")]
+    assert HEAD.output("squeue -h -o %N").split() == ["node1"] * 2
+    return *jobs, [psutil.Process(int(pid)) for pid in atf.wait_for_text("pids", count=2).split()]
+
+
+def test_a_partitioned_node_s_jobs_move_on_and_their_old_copies_are_killed_when_it_returns():
+    requeued, failed, old_copies = start_jobs_on_node1()
+    with configured([HEAD], "GresTypes", "SlurmdTimeout=4\nGresTypes"):
+        NODE1.output("scontrol ping")
+        NODE1.plug(False)
+        wait_for_runs(requeued, "REQUEUED", "COMPLETED")
+        wait_for_runs(failed, "NODE_FAIL")
+        wait_for_nodes("down*", "idle")
+        assert all(process.is_running() for process in old_copies)
+        NODE1.plug(True)
+        wait_for_nodes("idle", "idle")
+        assert not any(process.is_running() for process in old_copies)
+    wait_for_runs(failed, "NODE_FAIL")
+
+
+def test_a_rebooted_node_s_jobs_are_requeued_or_fail_and_none_starts_twice():
+    requeued, failed, _ = start_jobs_on_node1()
+    NODE1.power_off()
+    for folder in (NODE1.folder / "spool").glob("job*"):  # nothing there was synced
+        shutil.rmtree(folder)
+    Path("boot_id").write_text(f"{uuid.uuid4()}\n")
+    NODE1.start("unshare -m sh -c 'mount --bind boot_id /proc/sys/kernel/random/boot_id && exec \"$@\"' sh")
+    wait_for_runs(requeued, "REQUEUED", "COMPLETED")
+    wait_for_runs(failed, "NODE_FAIL")
+    assert len(Path("pids").read_text().split()) == 3
