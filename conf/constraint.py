@@ -59,7 +59,7 @@ def parse_constraint(text: str) -> Constraint:
     if "*" in text:
         quotas = _quotas(inside or tree)
         return Constraint((_build(tree, Expression()) if inside else Expression(),), quotas, names)
-    return Constraint(tuple(_build(tree, choice) for choice in _choices(inside)), (), names)
+    return Constraint(tuple(_build(tree, choice) for choice in dict.fromkeys(_choices(inside))), (), names)
 
 
 @cache

@@ -101,7 +101,7 @@ class Machine:
     def _describe_devices(self, whole: int, parts: tuple[Part, ...]) -> tuple[Holding, ...]:
         devices, amounts = self.hardware.devices, dict[Kind, dict[int, Amount]]()
         for part in (*(Part(position, devices[position].name, 1) for position in ones(whole)), *parts):
-            if part.amount:
+            if part.amount and part.device < len(devices):  # it may have left the conf since
                 amounts.setdefault((part.name, devices[part.device].type), {})[part.device] = part.amount
         holdings = []
         for (name, type), held in amounts.items():

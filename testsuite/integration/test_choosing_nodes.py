@@ -136,3 +136,28 @@ def test_jobs_fill_the_lightest_nodes_in_turn_unless_the_partition_balances_load
     assert [where(atf.start_job("")) for _ in range(4)] == ["east", "east", "east", "spot"]
     atf.cancel_all_jobs()
     assert [where(atf.start_job("-p even")) for _ in range(6)] == ["east", "spot", "west"] * 2
+
+
+def test_tasks_that_waited_for_a_job_are_balanced_whichever_node_that_ran_on():
+    first = atf.start_job("-w east")
+    array = atf.submit_job_sbatch(f"-p even -a 1-6 -d afterany:{first} --wrap 'sleep 600'", fatal=True)
+    atf.run_command(f"scancel {first}", fatal=True)
+    listed = f"squeue -h -t R -j {array} -o %N"
+    atf.repeat_until(lambda: len(atf.run_command_output(listed).split()) == 6, fatal=True)
+    assert sorted(atf.run_command_output(listed).split()) == sorted(["east", "spot", "west"] * 2)
+
+
+def test_a_job_submitted_by_a_job_chooses_its_nodes_afresh():
+    inner = "sbatch -Q --wait -o inner --gres=gpu:b200 --wrap 'printenv SLURMD_NODENAME'; cat inner"
+    assert atf.run_batch("--select accelerator=a100 --gpus=0.5", inner) == "spot\n"
+
+
+def test_a_node_with_no_free_cpu_is_passed_over_but_takes_a_step_that_holds_nothing():
+    job = atf.start_job("-w east -c3 --gres=tpu")
+    atf.run_command(f"srun --jobid={job} sleep 600 &> /dev/null &")
+    atf.wait_for_step(job, 0, fatal=True)
+    assert atf.run_command_output("sinfo -h -n east -p main -O CPUsState,GresUsed").split() == [
+        "3/0/0/3",
+        "tpu:1(IDX:0)",
+    ]
+    assert (nodes_of(""), nodes_of(f"--jobid={job} --overlap -n1")) == ("spot", "east")
