@@ -32,10 +32,8 @@ class Node:
         self.strays: set[StepKey] = set()  # which it was found running after they had been given up
         self.users: dict[int, int] = {}  # the uid of each job
         self.guards: set[int] = set()  # the jobs that keep other users out
-        self.was_usable = self.was_in_service = self.was_sharing = (
-            False  # these four are as the fleet's bitmaps have it
-        )
-        self.idle_cpus = 0
+        self.filed = False, False, False  # usable, in service and sharing, as the fleet's bitmaps have it
+        self.idle_cpus = 0  # likewise
 
     @property
     def in_service(self) -> bool:
@@ -106,7 +104,7 @@ class Fleet:
         self.gres_names = {name for machine in self.kinds for name in machine.names}
         self.device_names = {name for machine in self.kinds for name, _ in machine.device_bits}
         self.in_service = self.sharing = 0  # the second have a device of which only a part is held
-        self._by_idle_cpus: dict[int, int] = defaultdict(int, {0: (1 << len(self.nodes)) - 1})
+        self._by_idle_cpus: dict[int, int] = defaultdict(int)  # kept only once it has been asked for
         self.usable = 0
         self._free_cpus, self._free_devices = _Levels(len(self.nodes)), _Levels(len(self.nodes))
         self.freed = 0  # have gained room since the last scheduling pass
@@ -128,6 +126,8 @@ class Fleet:
         """Those in `first` before the others, and then by weight."""
         groups: Iterable[int] = self._by_weight
         if least_loaded:
+            for node in () if self._by_idle_cpus else self.by_index:
+                self._by_idle_cpus[node.idle_cpus] |= node.bit
             idlest = [nodes for _, nodes in sorted(self._by_idle_cpus.items(), reverse=True)]
             groups = [group & nodes for group in groups for nodes in idlest]
         for group in (first, *groups):
@@ -177,21 +177,20 @@ class Fleet:
         self.refresh(node)
 
     def refresh(self, node: Node) -> None:
-        free = node.pool.free
-        if node.usable != node.was_usable:
-            node.was_usable = node.usable
-            self.usable ^= node.bit
-            self.freed |= node.bit
-        if node.in_service != node.was_in_service:
-            node.was_in_service = node.in_service
-            self.in_service ^= node.bit
-        if (free.parts or node.was_sharing) and node.was_sharing != any(part.amount for part in free.parts):
-            node.was_sharing = not node.was_sharing
-            self.sharing ^= node.bit
-        if (idle := free.cpus.bit_count()) != node.idle_cpus:
+        free, in_service = node.pool.free, node.in_service
+        usable, idle = in_service and node.responding and not node.strays, free.cpus.bit_count()
+        sharing = bool(free.parts) and any(part.amount for part in free.parts)
+        if (usable, in_service, sharing) != node.filed:
+            was_usable, was_in_service, was_sharing = node.filed
+            node.filed = usable, in_service, sharing
+            self.usable ^= node.bit * (usable != was_usable)
+            self.freed |= node.bit * (usable != was_usable)
+            self.in_service ^= node.bit * (in_service != was_in_service)
+            self.sharing ^= node.bit * (sharing != was_sharing)
+        if self._by_idle_cpus:
             self._by_idle_cpus[node.idle_cpus] ^= node.bit
             self._by_idle_cpus[idle] ^= node.bit
-            node.idle_cpus = idle
+        node.idle_cpus = idle
         self._free_cpus.set(node, idle)
         self._free_devices.set(node, free.devices.bit_count())
 

@@ -48,8 +48,8 @@ class Licenses:
 
     def offer(self, request: Request, awaited: Collection[str]) -> tuple[Gres, ...] | None:
         """What it would get now; None if it must wait."""
-        if not (items := wanted(request)):
+        if not (request.licenses or request.licenses_per_task):
             return ()
-        out = self.lacking(request).union(awaited)
+        items, out = wanted(request), self.lacking(request).union(awaited)
         free = tuple(item for item in items if item.name not in out)
         return (free[:1] or None) if request.any_license else free if free == items else None

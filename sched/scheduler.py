@@ -78,6 +78,8 @@ def _place(world: World, job: Job, lane: Lane, nodes: int) -> Placement | None:
     shape, fleet, uid = lane.shape, world.fleet, job.owner.uid
     world.queue.catch_up(lane)
     nodes &= fleet.roomy(shape.least_cpus, shape.least_gpus)
+    if len(shape.attempts) == 1:  # the usual case, in which most tries end here
+        nodes &= ~lane.full.get(shape.attempts[0].demand, 0)
     if not nodes or (lane.tried[0] == job.id and not nodes & ~lane.tried[1]) or shape.required & ~nodes:
         return None
     alone = shape.demand.request.exclusive == "USER"

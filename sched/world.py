@@ -113,8 +113,10 @@ class World:
     def index(self, job: Job) -> None:
         """Files a job under its state. Other jobs' dependencies read these, so they must never lag."""
         finished = job.finished
-        self.licenses.note(job)
-        self.fallbacks.discard(job.id)
+        if self.licenses.used or job.licenses:
+            self.licenses.note(job)
+        if self.fallbacks:
+            self.fallbacks.discard(job.id)
         if finished:
             self.drop_name(job)
         else:

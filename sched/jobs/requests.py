@@ -68,7 +68,8 @@ def _gres_problem(world: World, request: Request) -> str:
         return f"no node has a generic resource called {min(unknown)}{listed or did_you_mean(min(unknown), known)}"
     if len(rivals := sorted(names & {GPU, *SHARED_GRES})) > 1:
         return f"{' and '.join(rivals)} are ways to ask for the same GPUs: use one of them"
-    for need in Demand(request, Rules()).needs:
+    plain = TPU.name not in names and not any(item.count % 1 for item in request.gres)
+    for need in () if plain else Demand(request, Rules()).needs:
         amounts = [amount for amount in (need.per_job, need.per_node, need.per_socket, need.per_task) if amount]
         fractions = [amount for amount in amounts if amount % 1]
         if need.name in SHARED_GRES and fractions:
