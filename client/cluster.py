@@ -1,5 +1,6 @@
 """Calls to a cluster's controller, which ride out its restarts."""
 
+import contextlib
 import os
 import socket
 import time
@@ -96,7 +97,8 @@ class Cluster:
         frames = Frames(_decode)
         sock.settimeout(SILENCE if self.patience else PATIENCE)
         try:
-            sock.sendall(request, socket.MSG_NOSIGNAL)
+            with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # a door that refuses says why, and closes
+                sock.sendall(request, socket.MSG_NOSIGNAL)
             while True:
                 for response in frames.receive(sock):
                     if isinstance(answer := response.answer, Refusal):

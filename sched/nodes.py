@@ -65,7 +65,7 @@ def _reconcile(world: World, node: Node | None, event: Registered) -> None:
         if step := expected_step(world, event.node, key):
             job = world.jobs[key.job]
             steer = running.steer(world, job, step)
-            if forgetful:  # it may have run before the node forgot, so it must not be launched again
+            if forgetful and key not in present:  # it may have run before, so it must not be launched again
                 step_ended(world, event.node, _lost(key, f"{event.node} was rebooted"))
                 continue
             world.effects.append(Tell(event.node, steer if key in present else Launch(job, step, steer)))

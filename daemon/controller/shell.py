@@ -50,7 +50,15 @@ _SHUNNING = 60  # seconds for which a node's reports are ignored after one has f
 _LEAST_SWEEPS = 5
 _FIXED = "controller_address", "controller_port", "state_save_location"
 # While the store cannot be written, the first are answered, the second wait, and all others are refused.
-_READING = calls.Ping, calls.ListJobs, calls.History, calls.ListNodes, calls.ReadConfig, calls.ReadPayload
+_READING = (
+    calls.Ping,
+    calls.ListLicenses,
+    calls.ListJobs,
+    calls.History,
+    calls.ListNodes,
+    calls.ReadConfig,
+    calls.ReadPayload,
+)
 _WAITING = calls.Attach, calls.Wait, calls.Locate, calls.CreateStep, calls.MeasureSteps
 
 

@@ -12,7 +12,7 @@ from batchyard.daemon import link
 from batchyard.daemon.node.host import Host
 from batchyard.daemon.node.inventory import Inventory
 from batchyard.daemon.node.setup import find_node, make_context
-from batchyard.daemon.process import log
+from batchyard.daemon.process import Fatal, log
 from batchyard.daemon.spool import Spool
 from batchyard.sched.availability import conf_digest, shortfalls
 from batchyard.sched.model.events import Heartbeat, Registered
@@ -37,7 +37,7 @@ def _load() -> tuple[float, int]:
 class Agent(Host):
     def __init__(self, loop: Loop, config: Config, name: str) -> None:
         self._node = find_node(config, name)
-        self.inventory = Inventory(loop, self._node, lambda: self.uplink.register())
+        self.inventory = Inventory(loop, self._node, self._devices_changed, config)
         context = make_context(config, name, self.inventory.devices)
         self._started, self._incarnation = time.time(), _incarnation(context.spool)
         super().__init__(loop, config, name)
@@ -73,11 +73,18 @@ class Agent(Host):
 
     def _configure(self, config: Config) -> None:
         node = find_node(config, self.name)
-        self.inventory.configure(node)
+        self.inventory.configure(node, config)
         self.spool.configure(make_context(config, self.name, self.inventory.devices))
         super()._configure(config)
         self._node = node
         self._warn_of_shortfalls()
+
+    def _devices_changed(self) -> None:
+        try:
+            self.spool.configure(make_context(self.config, self.name, self.inventory.devices))
+        except (Fatal, OSError) as error:
+            log.error("%s", error)
+        self.uplink.register()
 
     def _warn_of_shortfalls(self) -> None:
         facts = NodeFacts(cpus=self.inventory.cpus, memory=self.inventory.memory)

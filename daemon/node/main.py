@@ -17,9 +17,8 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
     config = process.read_conf(flags.conf)
     node, settings = find_node(config, flags.name), config.settings
     if flags.gres:
-        for device in hardware.devices_of(node):
-            where = f"Index={device.index} File={','.join(device.files)}"
-            print(f"Gres Name={device.name} Type={device.type or '(null)'} Count=1 {where}")
+        for device in hardware.devices_of(node, config):
+            print(hardware.gres_line(device))
         for counter in node.hardware.counters:
             print(f"Gres Name={counter.name} Type={counter.type or '(null)'} Count={counter.count}")
         return

@@ -11,7 +11,6 @@ from pathlib import Path
 from types import SimpleNamespace as Stub
 from unittest import mock
 
-import psutil
 from msgspec import Raw
 from simulation.faults.stage import EPOCH, Crash, Life
 
@@ -22,6 +21,7 @@ from batchyard.daemon.controller import callers, clock, shell
 from batchyard.daemon.controller.store.store import Store, StoreError
 from batchyard.daemon.node import agent, host, uplink
 from batchyard.daemon.spool import Spool
+from batchyard.daemon.step import family
 from batchyard.daemon.step.context import RESULT, Context, entry_name
 from batchyard.sched.model.events import StepEnded
 from batchyard.sched.model.job import Exit
@@ -42,13 +42,13 @@ def pretending(site):
         (agent, "time"): Stub(time=lambda: EPOCH + stage.now + NODE_SKEW),
         (agent, "psutil"): Stub(boot_time=int, virtual_memory=lambda: Stub(available=0)),
         (agent, "host_id"): lambda: f"boot{site.current.boots}/",
-        (agent, "Inventory"): lambda *_: Stub(cpus=0, memory=0, devices=(), reported=(), configure=id),
+        (agent, "Inventory"): lambda *_: Stub(cpus=0, memory=0, devices=(), reported=(), configure=lambda *_: None),
         (agent, "make_context"): lambda config, name, _: Context("", config.settings, str(site.folder / name), name),
         (host, "read_conf"): lambda *_, **__: site.config,
         (shell, "Listings"): lambda *_: Stub(advance=list),
         (shell, "Port"): lambda life, _, on_data: life.machine.plug_in(on_data),
         (uplink, "Line"): lambda life, _, __, on_data, on_change, ___: life.machine.plug_in(on_data, on_change),
-        (psutil, "process_iter"): lambda *_: (),
+        (family, "marked"): lambda _: set(),
         **{(module, "Accelerator"): lambda *_: Stub(configure=id) for module in (shell, host)},
         **{(module, "Door"): Door for module in (callers, uplink)},
         **{(module, "Spool"): PretendSpool for module in (shell, agent)},
