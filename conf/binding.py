@@ -2,7 +2,7 @@
 
 import re
 
-from batchyard.conf.gres import is_word
+from batchyard.conf.gres import SHARED_GRES, is_word
 from batchyard.conf.records import Record
 
 _CPU_KINDS = {
@@ -51,7 +51,7 @@ def parse_tres_binding(text: str) -> dict[str, Binding]:
         name = tres.removeprefix("gres/")
         if name == tres or not is_word(name) or not rest:
             raise ValueError(f"'{item}' is not gres/NAME:TYPE")
-        bindings[name] = _parse(rest, _SHARE_KINDS if name in ("shard", "mps") else _DEVICE_KINDS)
+        bindings[name] = _parse(rest, _SHARE_KINDS if name in SHARED_GRES else _DEVICE_KINDS)
     return bindings
 
 

@@ -12,8 +12,10 @@ from batchyard.conf.location import personal_folder
 def describe_machine(folder: Folder, port: int = 0, constrain: bool = False, extra: tuple[str, ...] = ()) -> None:
     line = subprocess.run([installed("slurmd"), "-C"], capture_output=True, text=True, check=True).stdout.strip()
     facts = dict(pair.split("=", 1) for pair in line.split())
+    names = dict.fromkeys(["gpu", *(offer.partition(":")[0] for offer in facts.get("Gres", "gpu").split(","))])
     lines = [
         "ClusterName=personal",
+        *[f"GresTypes={','.join(names)}"] * (len(names) > 1),
         "SelectTypeParameters=CR_CPU_Memory",
         f"DefMemPerCPU={int(facts['RealMemory']) // int(facts['CPUs'])}",
         *extra,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from batchyard.client.wire.loop import Callback, Loop
+from batchyard.client.wire.loop import Callback, Loop, Timer
 from batchyard.conf.records import Config, Device, NodeConf, Settings
 from batchyard.daemon.node import hardware
 from batchyard.daemon.node.detection import census, limits, prober, visibility
@@ -25,41 +25,45 @@ class Inventory:
     def __init__(self, loop: Loop, node: NodeConf, on_change: Callback, config: Config | None = None) -> None:
         self._loop, self._on_change, self._prober = loop, on_change, prober.Prober(loop)
         self._spool = Path(node_path(config.settings.spool_dir, node)) if config else None
-        self._census, self._watching = self._recall(), False
+        self._census, self._reconfigured = self._recall(), False
         self._survey = {} if hardware.stand_ins(config) else prober.survey(hardware.detectors(node))
         self.devices: tuple[Device, ...] = ()
-        self.configure(node, config)
+        self._adopt(node, config)
+        self._next_check: Timer | None = loop.after(self._interval, self._check)  # None while one is under way
 
     @property
     def reported(self) -> tuple[Device, ...]:
         return () if self.devices == self._node.hardware.devices else self.devices
 
     def configure(self, node: NodeConf, config: Config | None = None) -> None:
-        """Goes by the last survey. A detector that is new to it answers through `on_change`."""
+        """Goes by the last survey, until a new one is in."""
+        self._adopt(node, config)
+        self._reconfigured = True
+        if self._next_check:
+            self._next_check.cancel()
+            self._check()
+
+    def _adopt(self, node: NodeConf, config: Config | None) -> None:
         stand_ins = hardware.stand_ins(config)
         self._node, self._interval = node, heartbeat_interval(config.settings if config else Settings())
         self._detectors = [] if stand_ins else hardware.detectors(node)
         self.cpus, self.memory = limits.cpus(), limits.memory()
-        unasked = not self._survey.keys() >= set(self._detectors)
         self._survey = stand_ins or {name: self._survey.get(name, prober.UNASKED) for name in self._detectors}
         self._settle(may_forget=True)
-        if self._detectors and not self._watching:
-            self._watching = True
-            self._loop.after(0 if unasked else self._interval, self._check)
 
     def _check(self) -> None:
-        self._watching = bool(self._detectors)
-        if self._watching:
-            self._prober.ask(self._detectors, self._checked)
+        if self._detectors:
+            self._next_check, may_forget, self._reconfigured = None, self._reconfigured, False
+            self._prober.ask(self._detectors, lambda survey: self._checked(survey, may_forget))
         else:
             self._prober.dismiss()
 
-    def _checked(self, survey: Survey) -> None:
-        self._loop.after(self._interval, self._check)
+    def _checked(self, survey: Survey, may_forget: bool) -> None:
+        self._next_check = self._loop.after(0 if self._reconfigured else self._interval, self._check)
         before = self.devices
         if list(survey) == self._detectors and survey != self._survey:
             self._survey = survey
-            self._settle(may_forget=False)
+            self._settle(may_forget)
         if any(device.fault and not visibility.is_hidden(device) for device in self.devices):
             self._prober.dismiss()  # a card that is held open cannot be reset, and NVML sees no new one
         if self.devices != before:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from batchyard.conf.binding import Binding, parse_cpu_binding, parse_tres_binding
+from batchyard.conf.gres import SHARED_GRES
 from batchyard.conf.records import Amount
 from batchyard.daemon.step.context import Context
 from batchyard.sched.model.resources import Part, Request, Share, ones
 from batchyard.sched.model.step import StepSpec
 
-_SHARED = ("shard", "mps")
 Cores = frozenset[int]  # by Slurm's indexes; none is near everything
 
 
@@ -71,9 +71,9 @@ def _hands(context: Context, share: Share, spec: StepSpec, cpus: list[list[int]]
     for name in dict.fromkeys(part.name for part in parts):
         alike, binding = [part for part in parts if part.name == name], asked.get(name, Binding())
         amounts = [] if binding.kind else [item.count for item in spec.request.gres_per_task if item.name == name]
-        if name in _SHARED and binding.values:
+        if name in SHARED_GRES and binding.values:
             dealt = _portions(alike, binding.values, len(cpus))
-        elif amounts and (name in _SHARED or any(amount % 1 for amount in amounts)):
+        elif amounts and (name in SHARED_GRES or any(amount % 1 for amount in amounts)):
             dealt = _portions(alike, amounts, len(cpus))
         else:
             if any(amounts):

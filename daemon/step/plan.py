@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from batchyard.client.wire.codec import decoder
 from batchyard.client.wire.program import Program, Route
@@ -74,6 +75,15 @@ class Plan:
     def work_dir(self) -> bytes:
         return self.program.work_dir or self.job.spec.work_dir
 
+    @cached_property
+    def _denied(self) -> list[Device]:
+        """What confinement hides from a runtime. The others' indexes already leave out a card that has gone."""
+        if not (self.context.confinement and self.user):
+            return []
+        reachable = {path for device in self.devices for path in device.files}
+        present = (each for each in self.context.devices if not each.fault or all(map(os.path.exists, each.files)))
+        return [device for device in present if not reachable.issuperset(device.files)]
+
     def _devices(self, parts: Iterable[Part]) -> list[Device]:
         return [self.context.devices[position] for position in sorted({part.device for part in parts})]
 
@@ -112,10 +122,7 @@ class Plan:
         if not parts:
             return {}
         known, visible = self.context.devices, self._devices(parts)
-        open_files = {path for device in self.devices for path in device.files}
-        confined = self.context.confinement and self.user
-        denied = [device for device in known if not open_files.issuperset(device.files)] if confined else []
-        variables = accelerators.variables(known, visible, denied)
+        variables = accelerators.variables(known, visible, self._denied)
         for name in {device.name for device in visible}.difference(accelerators.DEVICE_NAMES):
             variables[f"BATCHYARD_GRES_{re.sub('[^A-Z0-9]', '_', name.upper())}"] = self._ids(parts, name)
         fractions: defaultdict[int, float] = defaultdict(float)

@@ -5,7 +5,9 @@ import re
 
 from batchyard.conf import accelerators, hostlist, ranges
 from batchyard.conf.gres import format_gres
+from batchyard.conf.licenses import format_licenses
 from batchyard.conf.records import Gres
+from batchyard.conf.sizes import format_amount
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import Step
@@ -46,7 +48,7 @@ def _set(values: dict[str, object]) -> Variables:
 
 
 def _gpus(items: tuple[Gres, ...]) -> str:
-    return ",".join(f"{item.type}:{item.count}".lstrip(":") for item in items if item.name == "gpu")
+    return ",".join(f"{item.type}:{format_amount(item.count)}".lstrip(":") for item in items if item.name == "gpu")
 
 
 def request_variables(request: Request) -> Variables:
@@ -70,7 +72,7 @@ def request_variables(request: Request) -> Variables:
             "NTASKS_PER_GPU": request.ntasks_per_gpu or None,
             "THREADS_PER_CORE": request.threads_per_core or None,
             "OVERCOMMIT": int(request.overcommit) or None,
-            "TRES_PER_TASK": ",".join(per_task),
+            "TRES_PER_TASK": request.tres_per_task or ",".join(per_task),
         }
     )
 
@@ -88,6 +90,7 @@ def job_variables(job: Job, cluster: str) -> Variables:
         "JOB_GID": job.owner.gid,
         "JOB_ACCOUNT": spec.account,
         "JOB_QOS": spec.qos,
+        "JOB_LICENSES": format_licenses(job.licenses),
         "JOB_PARTITION": job.partition,
         "JOB_NODELIST": nodes,
         "NODELIST": nodes,

@@ -10,6 +10,7 @@ import msgspec
 
 from batchyard.client.wire.loop import Loop
 from batchyard.daemon.node.detection.card import Finding, Survey
+from batchyard.daemon.process import log
 
 PATIENCE = 30.0  # seconds; a driver may take several to wake each card
 UNASKED = Finding(error="it has not been looked for yet")
@@ -81,6 +82,9 @@ def survey(detectors: Sequence[str]) -> Survey:
         prober.ask(detectors, found.update)
         loop.run(until=lambda: found)
         prober.dismiss()
+    for detector, finding in found.items():
+        if finding.error:
+            log.warning("AutoDetect=%s: %s", detector, finding.error)
     return found
 
 
