@@ -117,6 +117,7 @@ def test_a_personal_cluster_in_a_container_takes_its_limits_and_its_cards(machin
     container.neuron(0)
     for minor in range(3):
         container.nvidia(V100, f"GPU-{minor}", minor)
+    container.tell(0, cards=None)  # NVML does not start, so the driver's files must do
     monkeypatch.delenv("SLURM_CONF")
     monkeypatch.setenv("XDG_STATE_HOME", str(Path.cwd()))
     show = f"{SHOW} NEURON_RT_VISIBLE_CORES"
