@@ -1,12 +1,14 @@
 """Sends long answers a part at a time, so that they hold up nothing else."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 from batchyard.client.wire.loop import Loop
 from batchyard.daemon.controller.callers import Callers
-from batchyard.sched.model.replies import Jobs, Refusal
+from batchyard.daemon.process import log
+from batchyard.sched.model.replies import Jobs, Refusal, Refused
 
 _CONGESTED_PAUSE = 0.01
 
@@ -37,20 +39,25 @@ class Listings:
                 self._reading[ticket] = parts, future
                 future.add_done_callback(lambda _: os.eventfd_write(self._wakeup, 1))
             else:
-                self._send(ticket, next(parts, None), parts, off_loop)
+                self._send(ticket, partial(next, parts, None), parts, off_loop)
 
     def _collect(self) -> None:
         os.eventfd_read(self._wakeup)
         for ticket, (parts, future) in list(self._reading.items()):
             if future.done():
                 del self._reading[ticket]
-                if error := future.exception():
-                    self._callers.reply(ticket, Refusal("Problem talking to the database", str(error)))
-                else:
-                    self._send(ticket, future.result(), parts, True)
+                self._send(ticket, future.result, parts, True)
 
-    def _send(self, ticket: int, part: Jobs | None, parts: Iterator[Jobs], off_loop: bool) -> None:
-        self._callers.reply(ticket, part or Jobs(), last=part is None)
-        if part is not None:
-            self.add(ticket, parts, off_loop)
-            self._loop.after(0, list)
+    def _send(self, ticket: int, take: Callable[[], Jobs | None], parts: Iterator[Jobs], off_loop: bool) -> None:
+        try:
+            part = take()
+        except Refused as refused:
+            self._callers.reply(ticket, Refusal(refused.message, refused.detail))
+        except Exception as error:  # a listing changes nothing, so only its caller need suffer
+            log.error("a listing has failed: %r", error)
+            self._callers.reply(ticket, Refusal("Problem talking to the database", str(error)))
+        else:
+            self._callers.reply(ticket, part or Jobs(), last=part is None)
+            if part is not None:
+                self.add(ticket, parts, off_loop)
+                self._loop.after(0, list)
