@@ -21,6 +21,7 @@ PROGRAMS = {
     "srun": "batchyard.cli.run.srun",
     "sstat": "batchyard.cli.query.sstat",
 }
+_LONGEST_LINE = 2000
 
 
 def fill_closed_streams() -> None:
@@ -47,6 +48,8 @@ def run(program: str, argv: list[str]) -> int:
     except BrokenPipeError:  # as in `squeue | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 128 + signal.SIGPIPE
+    except MemoryError:
+        return _report(Failure("out of memory"), console)
     except OSError as error:
         return _report(
             Failure(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error)), console
@@ -55,8 +58,11 @@ def run(program: str, argv: list[str]) -> int:
 
 def _report(failure: Failure, console: Console) -> int:
     for line in failure.lines:
+        if len(line) > _LONGEST_LINE:  # the quoted input is in the middle
+            line = f"{line[: _LONGEST_LINE // 2]}...{line[-_LONGEST_LINE // 2 :]}"
         console.say(line, failure.level)
     if isinstance(failure, UsageError):
         console.bare(f'Try "{console.program} --help" for more information')
     chosen = os.environ.get("SLURM_EXIT_ERROR", "") if console.program in ("salloc", "sbatch", "srun") else ""
-    return int(chosen) if chosen.isdecimal() and int(chosen) and failure.status == 1 else failure.status
+    status = int(chosen) % 256 if chosen.isdecimal() and len(chosen) < 10 else 0
+    return status if status and failure.status == 1 else failure.status

@@ -97,9 +97,7 @@ class Command:
                     continue
                 try:
                     if not option.value:
-                        values[option.name] = (
-                            int(text) if text.isdecimal() else int(text.lower() in ("", "yes", "true", "on"))
-                        )
+                        values[option.name] = _times_given(text)
                     elif text or option.bare is not None:
                         values[option.name] = option.read(text or None)
                 except Failure as failure:
@@ -159,6 +157,11 @@ class Command:
             else:
                 yield option, _next_word(rest, f"option requires an argument -- '{letter}'")
             return
+
+
+def _times_given(text: str) -> int:
+    """What the variable of a flag says."""
+    return int(text.lstrip("0")[:9] or 0) if text.isdecimal() else int(text.lower() in ("", "yes", "true", "on"))
 
 
 def _next_word(words: Iterator[str], problem: str) -> str:

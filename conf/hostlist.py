@@ -44,7 +44,7 @@ def sort_key(name: str) -> tuple[tuple[str | int, ...], str, int, str]:
 
 
 def _expand_pattern(pattern: str, room: int) -> list[str]:
-    parts = _BRACKETS.split(pattern)
+    parts = _BRACKETS.split(pattern, MAX_NAME_LENGTH + 1)  # each adds a character at least
     brackets = [[_span(item) for item in inside.split(",")] for inside in parts[1::2]]
     total, length = 1, sum(map(len, parts[::2]))
     for spans in brackets:

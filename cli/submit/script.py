@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from batchyard.cli.console import Console, Failure
 
 MAX_SCRIPT = 4 << 20
+MAX_DIRECTIVES = 128 << 10  # of all the lines together; the kernel allows one argument as much
 _WORD_PART = re.compile(r"""\s+|#.*|"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'|\\(.?)|(["'])|([^\s#"'\\]+)""", re.ASCII)
 
 
@@ -47,15 +48,19 @@ def read_script(path: str | None, console: Console) -> bytes:
 
 def directives(script: bytes, name: str, prefix: str, console: Console | None = None) -> Iterator[tuple[int, str]]:
     """Each word of the directives, with its line. With a console, warns of those that do not count."""
-    in_header = True
+    in_header, room = True, MAX_DIRECTIVES
     for number, line in enumerate(os.fsdecode(script).split("\n"), start=1):
-        if in_header and line.startswith(prefix):
+        if prefix not in line:
+            in_header = in_header and line.lstrip()[:1] in ("", "#")
+        elif in_header and line.lstrip().startswith(prefix) and (room := room - len(line)) < 0:
+            raise Failure(f"{name}: line {number}: the {prefix} lines pass the limit of {MAX_DIRECTIVES >> 10} KiB")
+        elif in_header and line.startswith(prefix):
             yield from ((number, word) for word in _words(line.removeprefix(prefix), f"{name}: line {number}"))
         elif console and re.match(rf"\s*{prefix}\s*-", line):
             why = "is indented" if in_header else "comes after the first command"
             console.warn(f"{name}: line {number}: this {prefix} line is ignored, because it {why}")
             console = console if in_header else None  # once is enough for a script that writes other scripts
-        elif line.strip() and not line.lstrip().startswith("#"):
+        elif not line.lstrip().startswith("#"):
             in_header = False
 
 

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from batchyard.conf.files.problems import Place, Report, did_you_mean
+from batchyard.conf.files.problems import Limit, Place, Report, did_you_mean
 from batchyard.conf.files.values import NULL, TEXT, Kind
 
 ALWAYS = ".*"
+_ITEMS = Limit(1 << 22, "names and other items in lists")
 
 
 class Pair(NamedTuple):
@@ -135,6 +136,8 @@ class Table:
             setting = _parse(key, text, pair.place, report)
             if key.repeats:
                 setting = setting._replace(value=values.value(key.name, ()) + setting.value)
+            if isinstance(setting.value, tuple):
+                report.count(pair.place, _ITEMS, len(setting.value))
             if values.pop(key.rival, None):
                 report.warn(pair.place, f"{key.name} replaces {key.rival}: only one of them can be set")
             values[key.name] = setting

@@ -8,12 +8,11 @@ from collections.abc import Iterator
 
 from batchyard.conf.files import syntax
 from batchyard.conf.files.keys import Pair
-from batchyard.conf.files.problems import Place, Report
+from batchyard.conf.files.problems import Limit, Place, Report
 from batchyard.conf.records import Settings
 
-MAX_BYTES = 64 << 20
 MAX_DEPTH = 32
-MAX_FILES = 20_000
+_BYTES, _LINES, _FILES = Limit(64 << 20, "bytes"), Limit(500_000, "lines"), Limit(20_000, "files")
 
 
 class Reader:
@@ -23,7 +22,6 @@ class Reader:
         self._folder = folder
         self._report = report
         self._cluster_name = Settings().cluster_name
-        self._files_read = 0
 
     def required(self, path: str) -> list[list[Pair]]:
         return list(self._lines(path, Place(path), ()))
@@ -34,9 +32,13 @@ class Reader:
 
     def _lines(self, path: str, origin: Place, parents: tuple[str, ...]) -> Iterator[list[Pair]]:
         real = os.path.realpath(path)
+        self._report.count(origin, _FILES, 1)
         try:
-            self._admit(real, parents)
-            text = _decode(_read(path), Place(path), self._report)
+            _check_nesting(real, parents)
+            data = _read(path)
+            self._report.count(origin, _BYTES, len(data))
+            self._report.count(origin, _LINES, max(data.count(b"\n"), data.count(b"\r")))
+            text = _decode(data, Place(path), self._report)
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             self._report.error(origin, f"cannot include {path}: {cause}" if parents else f"cannot read it: {cause}")
@@ -51,13 +53,6 @@ class Reader:
                     self._cluster_name = pair.value.lower()
             yield line
 
-    def _admit(self, real: str, parents: tuple[str, ...]) -> None:
-        self._files_read += 1
-        if real in parents:
-            raise ValueError("the includes form a cycle")
-        if len(parents) > MAX_DEPTH or self._files_read > MAX_FILES:
-            raise ValueError(f"includes nest at most {MAX_DEPTH} deep, and read at most {MAX_FILES} files")
-
     def _resolve(self, include: syntax.Include) -> list[str]:
         name = include.path.replace("%c", self._cluster_name)
         path = os.path.join(self._folder, name)
@@ -68,14 +63,18 @@ class Reader:
         return [os.path.join(self._folder, match) for match in matches]
 
 
+def _check_nesting(real: str, parents: tuple[str, ...]) -> None:
+    if real in parents:
+        raise ValueError("the includes form a cycle")
+    if len(parents) > MAX_DEPTH:
+        raise ValueError(f"includes nest at most {MAX_DEPTH} deep")
+
+
 def _read(path: str) -> bytes:
     if not stat.S_ISREG(os.stat(path).st_mode):  # a pipe or a terminal could block for ever
         raise ValueError("not a regular file")
     with open(path, "rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"larger than {MAX_BYTES >> 20} MiB")
-    return data
+        return file.read(_BYTES.most + 1)
 
 
 def _decode(data: bytes, place: Place, report: Report) -> str:

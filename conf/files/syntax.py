@@ -11,9 +11,11 @@ from lark import Lark, Token, Tree, UnexpectedInput
 from batchyard.conf.files.keys import Pair
 from batchyard.conf.files.problems import Place, Report
 
+MAX_LINE = 1 << 20  # characters, with its continuations
+
 _CODE = re.compile(r"(?:[^\\#]+|\\.?)*")
 _ESCAPE = re.compile(r"\\(.)")
-_LINE_END = re.compile(r"\r*\n|\r")
+_LINE_END = re.compile(r"\r{0,4}\n|\r")
 _ODD_BLANK = re.compile(r"[^\S\x00-\x7f]")
 _INVISIBLE = re.compile("[\u200b-\u200f\u2060\ufeff\x1a]")
 
@@ -53,6 +55,9 @@ def _parser() -> Lark:
 def _logical_lines(text: str, path: str, report: Report) -> Iterator[_Line]:
     joined, joints = "", list[int]()
     for number, physical in enumerate([*_LINE_END.split(text), ""], 1):
+        if len(joined) + len(physical) > MAX_LINE:
+            report.error(Place(path, number - len(joints)), f"a line has at most {MAX_LINE:,} characters")
+            return
         code = _code(physical, Place(path, number), report)
         if (len(code) - len(code.rstrip("\\"))) % 2:
             joined += _ESCAPE.sub(r"\1", code[:-1])

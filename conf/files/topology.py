@@ -1,17 +1,19 @@
 """topology.conf: switches, blocks and rings."""
 
 from collections.abc import Collection, Iterable
+from functools import cache
 from graphlib import CycleError, TopologicalSorter
 
 from msgspec.structs import replace
 
 from batchyard.conf import hostlist
 from batchyard.conf.files.keys import Key, Pair, Table
-from batchyard.conf.files.problems import Place, Report, did_you_mean
+from batchyard.conf.files.problems import Limit, Place, Report, did_you_mean
 from batchyard.conf.files.values import HOSTS, NAME, NUMBER, Kind, integer, split
 from batchyard.conf.records import TopologyUnit
 
 _FILE = "topology.conf"
+_MEMBERS = Limit(1 << 21, "nodes beneath switches")
 _NODES = Key("Nodes", HOSTS)
 
 UNITS = {
@@ -39,7 +41,7 @@ def build_topology(lines: Iterable[list[Pair]], nodes: Collection[str], report: 
             report.error(places[name], f"there is no switch {hostlist.compress(unknown)}{hint}")
             units[name] = replace(unit, children=())
     try:
-        _gather_nodes(units)
+        _gather_nodes(units, places, report)
     except CycleError as error:
         cycle = error.args[1]
         report.error(places[cycle[0]], f"the switches form a cycle: {', '.join(cycle)}")
@@ -64,10 +66,12 @@ def _read_unit(line: list[Pair], nodes: Collection[str], report: Report) -> Topo
     return TopologyUnit(kind, name, known, values.value("Switches", ())) if name else None
 
 
-def _gather_nodes(units: dict[str, TopologyUnit]) -> None:
+def _gather_nodes(units: dict[str, TopologyUnit], places: dict[str, Place], report: Report) -> None:
     """Gives each switch the nodes of all the switches beneath it. A ring keeps its order."""
+    order = cache(hostlist.sort_key)
     for name in TopologicalSorter({name: unit.children for name, unit in units.items()}).static_order():
         unit = units[name]
         if unit.kind != "ring":
             members = set(unit.nodes).union(*(units[child].nodes for child in unit.children))
-            units[name] = replace(unit, nodes=tuple(sorted(members, key=hostlist.sort_key)))
+            report.count(places[name], _MEMBERS, len(members))
+            units[name] = replace(unit, nodes=tuple(sorted(members, key=order)))

@@ -108,7 +108,6 @@ def test_a_backup_of_a_busy_store_is_whole_and_private(cluster):
         assert why in atf.run_command_error(f"batchyard backup {target}", fatal=True, xfail=True)
 
 
-@pytest.mark.skip(reason="the core does not yet keep holds and running steps across a restore")
 def test_a_restore_repeats_no_job_and_no_id(cluster):
     start("--cpus 4")
     old = atf.submit_job_sbatch("-W --wrap 'exit 4'")
