@@ -168,7 +168,7 @@ class Spool:
         self._relaunched.discard(result.key)
         self._ended[result.key] = result
         if result.failure:
-            log.error("step %s: %s", entry_name(result.key), result.failure)
+            log.error("step %s: %r", entry_name(result.key), result.failure)  # quoted, as it may name a user's file
         self._report(StepEnded(self._context.node, result))
 
     def _remove(self, key: StepKey) -> None:
