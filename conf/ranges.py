@@ -43,6 +43,16 @@ def format_ranges(ranges: Ranges) -> str:
     return ",".join(_format_run(*run) for run in _join(runs))
 
 
+def well_formed(ranges: Ranges) -> bool:
+    """For ranges that did not come from `parse_ranges`. Every other function here takes this for granted."""
+    reach = -1
+    for first, last, step in ranges:
+        if not reach < first <= last or step < 1 or (last - first) % step:
+            return False
+        reach = last
+    return True
+
+
 def members(ranges: Ranges) -> Iterator[int]:
     for first, last, step in ranges:
         yield from range(first, last + 1, step)

@@ -23,6 +23,7 @@ from batchyard.sched.model.calls import Ping
 from batchyard.sched.model.job import Identity
 
 MAX_CONNECTIONS = 16_384  # of one user
+MAX_PART = 8 << 20  # a call, a script or an environment; decoded, a call takes many times its size
 _NAME_LIFETIME = 600  # seconds for which a looked-up name is trusted
 _PING = Knock(PROTOCOL, encode(Ping()))
 
@@ -115,6 +116,9 @@ class Door:
             knock = _decode(request)
         except Malformed as error:
             caller.refuse("Invalid argument", f"that is not a request: {error}")
+            return
+        if len(request) > MAX_PART and max(map(len, (knock.call, *knock.blobs))) > MAX_PART:
+            caller.refuse("Message too large", f"the limit for each part of a request is {MAX_PART >> 20} MiB")
         else:
             self.callers[caller.number] = caller
             self._on_call(caller.number, caller.identity, knock)

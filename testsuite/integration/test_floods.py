@@ -19,7 +19,7 @@ from batchyard.client.wire.program import Program
 from batchyard.conf.location import socket_name
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import JobRef, JobSpec
-from batchyard.sched.model.replies import Accepted, Done, Ended
+from batchyard.sched.model.replies import Accepted, Done, Ended, Refused
 
 DESCRIPTORS = 6000  # for each daemon
 OTHER = 61103
@@ -155,6 +155,8 @@ def test_what_is_no_request_is_refused_in_words(door):
         (request(calls.Ping(), (b"",) * 1000), "not a request"),
     ]:
         assert why in answer(door.open(data)).detail
+    with pytest.raises(Refused, match="too large"):
+        held_job(bytes(9 * MIB))
 
 
 @pytest.mark.parametrize("door", [None], indirect=True)  # the same code as a node's, and quicker
