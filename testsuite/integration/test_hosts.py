@@ -124,17 +124,14 @@ def wait_for_runs(job, *states):
 
 
 @contextlib.contextmanager
-def configured(hosts, old, new):
-    def change(*replacement):
-        for host in hosts:
-            host.write_conf(*replacement)
-        HEAD.output("scontrol reconfigure")
-
-    change(old, new)
+def node_timeout(seconds):
+    HEAD.write_conf("GresTypes", f"SlurmdTimeout={seconds}\nGresTypes")
+    HEAD.output("scontrol reconfigure")
     try:
         yield
     finally:
-        change()
+        HEAD.write_conf()
+        HEAD.output("scontrol reconfigure")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -226,13 +223,15 @@ def test_reconfiguring_under_load_disturbs_no_job_and_a_broken_conf_is_refused()
 
 def test_a_node_with_other_devices_gets_no_jobs_until_its_conf_is_put_right():
     words = "Configuration differs from the controller's in Gres"
-    with configured([NODE2], "gpu:2", "gpu:1"):
+    NODE2.write_conf("gpu:2", "gpu:1")
+    with node_timeout(8):
         wait_for_nodes("idle", "drained")
         HEAD.output("scontrol update NodeName=node2 State=RESUME")
         assert HEAD.output("sinfo -h -n node2 -o %T/%E") == f"drained/{words}\n"
         assert words in NODE2.run("sbatch --wrap true", fatal=True, xfail=True)["stderr"]
         atf.wait_for_text(NODE2.log, words)
-    wait_for_nodes("idle", "idle")
+        NODE2.write_conf()  # which it finds at its next heartbeat
+        wait_for_nodes("idle", "idle")
     NODE2.output("srun -w node2 true")
 
 
@@ -281,8 +280,7 @@ def start_jobs_on_node1():
 
 def test_a_partitioned_node_s_jobs_move_on_and_their_old_copies_are_killed_when_it_returns():
     requeued, failed, old_copies = start_jobs_on_node1()
-    with configured([HEAD], "GresTypes", "SlurmdTimeout=4\nGresTypes"):
-        NODE1.output("scontrol ping")
+    with node_timeout(4):
         NODE1.plug(False)
         wait_for_runs(requeued, "REQUEUED", "COMPLETED")
         wait_for_runs(failed, "NODE_FAIL")

@@ -42,6 +42,14 @@ def test_a_real_shortage_drains_the_node_until_it_is_put_right(fix):
     wait_for_node("idle/none")
 
 
+def test_the_share_of_memory_that_must_be_there_can_be_set():
+    claim(REAL + 2)
+    atf.set_config_parameter("SlurmctldParameters", "node_reg_mem_percent=100")
+    wait_for_node(f"drained/Low RealMemory (reported:{REAL} < configured:{REAL + 2})")
+    atf.set_config_parameter("SlurmctldParameters", None)
+    wait_for_node("idle/none")
+
+
 def test_an_administrator_s_drain_outlasts_a_shortage():
     atf.run_command("scontrol update NodeName=node1 State=DRAIN Reason=fans", fatal=True)
     claim(3 * REAL)

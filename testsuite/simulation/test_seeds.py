@@ -12,7 +12,7 @@ from batchyard.sched.core import Core
 from batchyard.sched.fleet import Node
 from batchyard.sched.model import calls
 from batchyard.sched.model.events import Reply, Tick
-from batchyard.sched.model.job import Exit, JobSpec, State
+from batchyard.sched.model.job import Exit, JobSpec, Kind, State
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -98,6 +98,16 @@ def test_a_stepped_clock_leaves_durations_as_they_are(site, step):
     site.stage.run(40)
     assert (job(site, short).state, round(job(site, short).elapsed(0))) == (State.TIMEOUT, 20)
     assert (job(site, long).state, round(job(site, long).elapsed(0))) == (State.COMPLETED, 30)
+
+
+def test_the_allocation_of_a_command_whose_host_is_cut_off_is_cancelled(site):
+    job_id = submit(site, kind=Kind.ATTACHED)
+    Command(site.users, site.nodes["c"], calls.Attach(job_id), patient=True)
+    site.stage.run(500)
+    assert job(site, job_id).state is State.RUNNING
+    site.nodes["c"].cut_until = float("inf")
+    site.stage.run(350)
+    assert job(site, job_id).state is State.CANCELLED
 
 
 def test_a_report_that_raises_costs_only_its_node(site, monkeypatch):
