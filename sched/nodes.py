@@ -50,32 +50,44 @@ def _ended(world: World, node: Node | None, result: Result) -> None:
     name = node.name if node else CONTROLLER
     step_ended(world, name, result)
     world.effects.append(Tell(name, Forget(result.key)))
-    if node:
-        node.strays.discard(result.key)
+    if node and result.key in node.strays:
+        node.strays.remove(result.key)
+        for key in sorted((key for key in node.steps if key.job == result.key.job), key=_order):
+            _renew(world, name, key, present=False)
 
 
 def _reconcile(world: World, node: Node | None, event: Registered) -> None:
     """The one recovery mechanism: compares what a node has with what it should have, and settles the difference."""
+    present = set(event.running)
+    if node:
+        node.responding, node.strays = True, present - node.steps
+        world.effects += [Tell(node.name, Steer(key, stop=State.NODE_FAIL)) for key in sorted(node.strays, key=_order)]
     for result in event.ended:
         _ended(world, node, result)
     expected = node.steps if node else {s.key for each in world.allocations.values() for s in each.steps.values()}
     forgetful = node is not None and node.status.incarnation not in ("", event.facts.incarnation)
-    present = set(event.running)
     for key in sorted(expected, key=_order):
-        if step := expected_step(world, event.node, key):
-            job = world.jobs[key.job]
-            steer = running.steer(world, job, step)
-            if forgetful and key not in present:  # it may have run before, so it must not be launched again
-                step_ended(world, event.node, _lost(key, f"{event.node} was rebooted"))
-                continue
-            world.effects.append(Tell(event.node, steer if key in present else Launch(job, step, steer)))
-            if any((key.step, event.node) in each.unanswered for each in world.allocations[key.job].samplings.values()):
-                world.effects.append(Tell(event.node, Sample(key)))
-            world.revisit(key.job)  # its time limit may have been waiting for this node's word
+        if forgetful and key not in present:  # it may have run before, so it must not be launched again
+            step_ended(world, event.node, _lost(key, f"{event.node} was rebooted"))
+        else:
+            _renew(world, event.node, key, key in present)
     if node:
-        node.strays = present - node.steps
-        world.effects += [Tell(node.name, Steer(key, stop=State.NODE_FAIL)) for key in sorted(node.strays, key=_order)]
         admit(world, node, event.facts)
+
+
+def _renew(world: World, name: str, key: StepKey, present: bool) -> None:
+    """Says again what the node should be doing about this step."""
+    if not (step := expected_step(world, name, key)):
+        return
+    job = world.jobs[key.job]
+    steer = running.steer(world, job, step)
+    if present:
+        world.effects.append(Tell(name, steer))
+    elif running.may_launch(world, job.id, name):
+        world.effects.append(Tell(name, Launch(job, step, steer)))
+    if any((key.step, name) in each.unanswered for each in world.allocations[job.id].samplings.values()):
+        world.effects.append(Tell(name, Sample(key)))
+    world.revisit(job.id)  # its time limit may have been waiting for this node's word
 
 
 def _order(key: StepKey) -> tuple[int, int]:

@@ -28,7 +28,14 @@ def launch(world: World, job: Job, step: Step) -> None:
     step.unfinished = tuple(step.nodes)
     track(world, step)
     world.effects.append(SaveStep(step))
-    tell(world, step, Launch(job, step, steer(world, job, step)))
+    order = Launch(job, step, steer(world, job, step))
+    world.effects += [Tell(node, order) for node in step.unfinished if may_launch(world, job.id, node)]
+
+
+def may_launch(world: World, job: int, name: str) -> bool:
+    """Not while a step that was given up may still hold some of the job's resources there. It is launched later."""
+    node = world.fleet.nodes.get(name)
+    return not node or (node.responding and not any(key.job == job for key in node.strays))
 
 
 def launch_script(world: World, job: Job) -> None:
