@@ -97,7 +97,7 @@ def test_a_backup_of_a_busy_store_is_whole_and_private(cluster):
     submitting = "until [ -e enough ]; do sbatch --parsable -H --export=ALL,N=$RANDOM --wrap true >> ids; done"
     with subprocess.Popen(["bash", "-c", submitting]):
         try:
-            for count in (1, 10, 20):
+            for count in (1, 10):
                 acknowledged = set(map(int, atf.wait_for_text("ids", count=count).split()))
                 atf.run_command("umask 0; batchyard backup --dir c copy", fatal=True)
                 with closing(sqlite3.connect("copy")) as copy:

@@ -20,7 +20,8 @@ def refusal(command):
     capped = f"ulimit -v 500000 -t 10; export BATCHYARD_ACCELERATE=0; {command}"
     result = atf.run_command(capped)
     assert result["exit_code"] == 1
-    assert max(map(len, (said := result["stdout"] + result["stderr"]).splitlines())) < 2100
+    said = result["stdout"] + result["stderr"]
+    assert max(map(len, said.splitlines())) < 2100
     return said
 
 

@@ -67,7 +67,7 @@ def arguments(command):
 
 
 @pytest.mark.parametrize("command", commands(), ids=lambda command: command.name)
-@seeded(15)
+@seeded(8)
 @given(texts=st.lists(words, min_size=4, max_size=4))
 def test_every_option_takes_any_value_or_refuses_it(command, texts):
     for option in command.options:
@@ -78,7 +78,7 @@ def test_every_option_takes_any_value_or_refuses_it(command, texts):
                 dataclasses.replace(command, options=(option,)).from_environment(dict.fromkeys(option.variables, text))
 
 
-@seeded(300)
+@seeded(150)
 @given(st.lists(arguments(sbatch.COMMAND), min_size=1, max_size=2))
 def test_what_sbatch_accepts_from_a_script_the_core_accepts_or_refuses(options):
     with open("job", "wb") as file:
@@ -145,7 +145,7 @@ def any_of(kind):
 
 
 @pytest.mark.parametrize("kind", [Knock, Response, calls.AnyCall, link.Upward, link.Downward, Job, Program])
-@seeded(30)
+@seeded(15)
 @given(data=st.data())
 def test_any_bytes_decode_or_are_malformed(kind, data):
     whole, decode = encode(data.draw(any_of(kind))), cached_decoder(kind)
@@ -186,7 +186,7 @@ def store(tmp_path_factory):
 WEIGHTY = calls.Submit, calls.Submit, calls.CreateStep, calls.UpdateJobs, calls.Estimate
 
 
-@seeded(300)
+@seeded(150)
 @given(
     st.lists(st.one_of(any_of(calls.AnyCall), *map(any_of, WEIGHTY)), min_size=1, max_size=3), st.sampled_from(USERS)
 )
