@@ -132,13 +132,13 @@ def test_the_cgroup_finds_a_process_that_has_shed_every_mark():
 
 def test_a_node_refuses_to_start_without_the_controller_unless_cgroups_are_disabled():
     missing = {cgroups.V1: cgroups.V2, cgroups.V2: cgroups.V1}[hierarchy("memory")[0]]
-    atf.run_command("batchyard up --dir c && batchyard down --dir c", fatal=True)
-    try:
-        Path("c/etc/cgroup.conf").write_text(f"ConstrainRAMSpace=yes\nCgroupPlugin={missing}\n")
-        error = atf.run_command_error("batchyard up --dir c", fatal=True, xfail=True)
-        assert f"ConstrainRAMSpace=yes, but memory cannot be constrained here: {missing}: " in error
-        Path("c/etc/cgroup.conf").write_text("ConstrainRAMSpace=yes\nCgroupPlugin=disabled\n")
-        atf.run_command("batchyard up --dir c", fatal=True)
-        assert "ConstrainRAMSpace=yes has no effect" in Path("c/log/slurmd-node1.log").read_text()
-    finally:
-        atf.run_command("batchyard down --dir c")
+    Path("slurm.conf").write_text(
+        f"ClusterName=x\nSlurmctldHost=localhost\nSlurmctldPort=0\nSlurmdSpoolDir={Path.cwd()}/spool\nNodeName=a\n"
+        f"StateSaveLocation={Path.cwd()}/state\nSlurmdPidFile={Path.cwd()}/pid\n"
+    )
+    Path("cgroup.conf").write_text(f"ConstrainRAMSpace=yes\nCgroupPlugin={missing}\n")
+    error = atf.run_command_error("slurmd -D -N a -f slurm.conf", fatal=True, xfail=True)
+    assert f"ConstrainRAMSpace=yes, but memory cannot be constrained here: {missing}: " in error
+    atf.set_config_parameter("CgroupPlugin", "disabled", source="cgroup")
+    atf.wait_for_text(atf.cluster_path / "log/slurmd-node1.log", "ConstrainRAMSpace=yes has no effect")
+    atf.set_config_parameter("CgroupPlugin", None, source="cgroup")

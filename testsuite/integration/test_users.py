@@ -153,6 +153,20 @@ def test_only_an_administrator_administers(job):
         assert "permission denied" in atf.run_command_error(f"{ALICE} {command}", fatal=True, xfail=True), command
 
 
+def test_slurm_user_administers_and_root_s_node_still_runs_each_job_as_its_owner():
+    admin = f"setpriv --reuid=nobody --regid={pwd.getpwnam('nobody').pw_gid} --clear-groups"
+    atf.run_command("batchyard up --dir c && batchyard down --dir c && chown -R nobody c/{state,run,log}", fatal=True)
+    atf.run_command("sed -i /^SlurmUser=/d c/etc/slurm.conf; echo SlurmUser=nobody >> c/etc/slurm.conf", fatal=True)
+    try:
+        atf.run_command("find c -name batchyard.key -exec chown nobody {} + && batchyard up --dir c", fatal=True)
+        assert atf.run_command_output(f". c/env; {ALICE} srun id -u", fatal=True) == "61101\n"
+        drain = "scontrol update NodeName=node1 State=DRAIN Reason=mine"
+        assert "permission denied" in atf.run_command_error(f". c/env; {ALICE} {drain}")
+        atf.run_command(f". c/env; {admin} {drain}", fatal=True)
+    finally:
+        atf.run_command("batchyard down --dir c")
+
+
 def test_private_data(job):
     of_jobs = ["squeue -h", "squeue -hs", "squeue -h -u 61101", "sacct -na", f"sacct -na -j {job}", "sacct -a --json"]
     of_jobs += ["scontrol show job", f"scontrol show job {job}", "scontrol show step", "squeue --json"]
