@@ -12,13 +12,16 @@ from batchyard.sched.model.replies import Refused
 PROGRAMS = {
     "batchyard": "batchyard.cli.cluster.batchyard",
     "sacct": "batchyard.cli.query.sacct",
+    "sacctmgr": "batchyard.cli.accounts.sacctmgr",
     "salloc": "batchyard.cli.submit.salloc",
     "sbatch": "batchyard.cli.submit.sbatch",
     "scancel": "batchyard.cli.control.scancel",
     "scontrol": "batchyard.cli.control.scontrol",
     "sinfo": "batchyard.cli.query.sinfo",
+    "sprio": "batchyard.cli.shares.sprio",
     "squeue": "batchyard.cli.query.squeue",
     "srun": "batchyard.cli.run.srun",
+    "sshare": "batchyard.cli.shares.sshare",
     "sstat": "batchyard.cli.query.sstat",
 }
 _LONGEST_LINE = 2000

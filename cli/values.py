@@ -72,6 +72,8 @@ def _repeated_hosts(value: str) -> tuple[str, ...]:
         if hosts := hosts.strip(", \t"):
             names += hostlist.expand(hosts)
             names += names[-1:] * (int(times) - 1)
+        if len(names) > hostlist.MAX_NAMES:
+            raise ValueError(f"a host list holds at most {hostlist.MAX_NAMES} names")
     return tuple(names)
 
 

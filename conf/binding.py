@@ -55,9 +55,6 @@ def parse_tres_binding(text: str) -> dict[str, Binding]:
     return bindings
 
 
-parse_gpu_binding = parse_tres_binding
-
-
 def _parse(text: str, kinds: dict[str, str]) -> Binding:
     name, values, verbose = "", list[str](), False
     for word in filter(None, text.lower().split(",")):

@@ -5,6 +5,7 @@ from decimal import Decimal
 from msgspec import Struct
 
 Amount = int | Decimal  # of a generic resource; exact, also where it is a fraction
+Weights = tuple[tuple[str, float], ...]  # by TRES in lower case, such as "gres/gpu"; memory's is for a MiB
 Labels = tuple[tuple[str, str], ...]
 
 
@@ -98,6 +99,12 @@ class PartitionConf(Record, frozen=True):
     allow_groups: tuple[str, ...] = ()  # empty admits all
     allow_accounts: tuple[str, ...] = ()
     deny_accounts: tuple[str, ...] = ()
+    allow_qos: tuple[str, ...] = ()
+    deny_qos: tuple[str, ...] = ()
+    qos: str = ""
+    job_factor: int = 1  # PriorityJobFactor
+    billing_weights: Weights = ()
+    requires_reservation: bool = False
     least_loaded: bool = False  # LLN
     shown: tuple[tuple[str, str], ...] = ()  # every key, spelt as `scontrol show partition` prints it
 
@@ -132,6 +139,35 @@ class Settings(Record, frozen=True):
     default_cpus_per_gpu: int | None = None
     enforce_part_limits: str = "NO"  # or ALL, ANY
     dependency_parameters: tuple[str, ...] = ()
+    backfill: bool = True  # SchedulerType
+    backfill_tries: int = 500  # these two are from SchedulerParameters, and count for each territory
+    backfill_depth: int = 4
+    preempt_type: str = ""  # or partition_prio, qos
+    scheduler_parameters: tuple[str, ...] = ()
+    preempt_mode: tuple[str, ...] = ()
+    preempt_exempt_time: int | None = None
+    preempt_parameters: tuple[str, ...] = ()
+    topology_plugin: str = "topology/flat"
+    max_mem_per_cpu: int | None = None
+    max_mem_per_node: int | None = None
+    reservation_over_run: int | None = 0  # minutes
+    enforce: tuple[str, ...] = ()  # AccountingStorageEnforce, with all that it implies
+    tracked_tres: tuple[str, ...] = ()  # AccountingStorageTRES
+    priority_type: str = "priority/multifactor"
+    priority_flags: tuple[str, ...] = ()
+    priority_period: int | None = 300
+    priority_max_age: int | None = 604800
+    priority_favor_small: bool = False
+    decay_half_life: int | None = 604800
+    usage_reset_period: str = "NONE"
+    dampening_factor: int = 1
+    weight_age: int = 0
+    weight_association: int = 0
+    weight_fairshare: int = 0
+    weight_size: int = 0
+    weight_partition: int = 0
+    weight_qos: int = 0
+    weight_tres: Weights = ()
     first_job_id: int = 1
     max_array_size: int = 1001
     max_job_count: int = 10000

@@ -12,7 +12,7 @@ _UNITS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 60
 _SHORT_UNITS = {"secs": 1, "mins": 60, "hrs": 3600}
 _NAMED_HOURS = {"midnight": 0, "elevenses": 11, "noon": 12, "fika": 15, "teatime": 16}
 _NAMED_DAYS = {"today": 0, "tomorrow": 1}
-_LAST_STAMP = 253402128000  # the end of the year 9999, in any time zone
+LAST_STAMP = 253402128000  # the end of the year 9999, in any time zone
 
 # These are compiled on first use, since most commands need none of them.
 _DURATION = r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})"
@@ -68,7 +68,7 @@ def parse_time(text: str, now: float, past: bool = False) -> float:
     try:
         offset = re.fullmatch(_OFFSET, words)
         stamp = now + _offset(*offset.groups("")) if offset else _calendar_time(words, now, past)
-        if not -86400 <= stamp <= _LAST_STAMP:
+        if not -86400 <= stamp <= LAST_STAMP:
             raise ValueError("it is out of range")
     except (ValueError, OverflowError) as error:
         raise ValueError(f"{text!r} is not a time: {error}") from None
@@ -78,7 +78,7 @@ def parse_time(text: str, now: float, past: bool = False) -> float:
 def format_time(stamp: float) -> str:
     """Local time, in the style that SLURM_TIME_FORMAT names."""
     style = os.environ.get("SLURM_TIME_FORMAT", "")
-    moment = time.localtime(min(stamp, _LAST_STAMP))
+    moment = time.localtime(min(stamp, LAST_STAMP))
     if style == "relative":
         style = _relative_style(date(*moment[:3]), date.today())
     return time.strftime(style if "%" in style else "%Y-%m-%dT%H:%M:%S", moment)

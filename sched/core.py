@@ -4,12 +4,14 @@ Whoever runs it must put an event's writes on disk before carrying out any of th
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from math import inf
 from typing import Any
 
 from msgspec.structs import replace
 
 from batchyard.conf.records import Config
-from batchyard.sched import forecast, layout, nodes, queries, scheduler
+from batchyard.sched import layout, nodes, queries
 from batchyard.sched.invariants import check_invariants
 from batchyard.sched.jobs import arrays, control, submission, update
 from batchyard.sched.jobs.advance import settle
@@ -28,6 +30,13 @@ from batchyard.sched.model.events import (
 from batchyard.sched.model.job import Identity, Job, JobRef, Kind
 from batchyard.sched.model.node import heartbeat_interval
 from batchyard.sched.model.replies import AnyAnswer, Done, Jobs, Refusal, Refused
+from batchyard.sched.policy.accounts.directory import Directory
+from batchyard.sched.policy.base import Policy
+from batchyard.sched.policy.preemption import Preemption
+from batchyard.sched.policy.reservations.calendar import Calendar
+from batchyard.sched.policy.shares.priority import Priorities
+from batchyard.sched.policy.shares.usage import Ledger
+from batchyard.sched.scheduling import forecast, scheduler
 from batchyard.sched.steps import granting, running, sampling
 from batchyard.sched.world import Allocation, World
 
@@ -38,6 +47,7 @@ _HANDLERS: dict[type, Callable[[World, Called, Any], AnyAnswer | None]] = {
     calls.Ping: lambda *_: Done(),
     calls.Submit: submission.submit,
     calls.Estimate: forecast.estimate,
+    calls.ListPlans: forecast.list_plans,
     calls.Attach: submission.attach,
     calls.Wait: submission.wait,
     calls.Release: submission.release,
@@ -58,9 +68,19 @@ _HANDLERS: dict[type, Callable[[World, Called, Any], AnyAnswer | None]] = {
 
 
 class Core:
-    def __init__(self, config: Config, admins: frozenset[int], stored: Snapshot, now: float) -> None:
+    def __init__(
+        self, config: Config, admins: frozenset[int], stored: Snapshot, now: float, watch_nodes: bool = True
+    ) -> None:
+        """Simulated nodes need no watching, and so send no heartbeats."""
         world = self.world = World(config, admins, stored, now)
-        self._next_check = now + heartbeat_interval(config.settings)
+        self._next_check = now + heartbeat_interval(config.settings) if watch_nodes else inf
+        world.directory, world.calendar = Directory(world, stored), Calendar(world, stored)
+        world.ledger, world.priorities = Ledger(world, stored), Priorities(world, stored)
+        world.policies = [world.directory, world.calendar, world.ledger, world.priorities, Preemption(world, stored)]
+        world.notes = [policy.note for policy in world.policies if type(policy).note is not Policy.note]
+        self._handlers = {kind: partial(handler, world) for kind, handler in _HANDLERS.items()} | {
+            kind: handler for policy in world.policies for kind, handler in policy.handlers().items()
+        }
         for job in stored.jobs:
             world.add(job)
             if job.holds_nodes:
@@ -78,9 +98,10 @@ class Core:
     def wake_time(self) -> float:
         """When the next Tick is due."""
         world = self.world
-        if world.effects or world.touched or world.stale or scheduler.due(world):
+        if world.effects or world.touched or world.stale:
             return world.now
-        return min(self._next_check, world.timers.first() or self._next_check)
+        policies = [policy.wake_time for policy in world.policies]
+        return min(self._next_check, world.timers.first() or inf, scheduler.wake_time(world) or inf, *policies)
 
     def handle(self, event: Event, now: float) -> list[Effect]:
         world = self.world
@@ -103,8 +124,7 @@ class Core:
         for job_id in world.fallbacks if world.fallbacks and world.fleet.in_service != in_service else ():
             world.revisit(job_id)
         settle(world)
-        if scheduler.due(world):
-            scheduler.schedule(world)
+        scheduler.schedule(world)
         effects, world.effects = [*map(SaveJob, world.touched.values()), *world.effects], []
         world.touched.clear()
         return effects
@@ -125,7 +145,7 @@ class Core:
 
     def _call(self, event: Called) -> None:
         try:
-            answer = _HANDLERS[type(event.call)](self.world, event, event.call)
+            answer = self._handlers[type(event.call)](event, event.call)
         except Refused as refused:
             answer = Refusal(refused.message, refused.detail)
         if answer:
@@ -135,9 +155,12 @@ class Core:
         world = self.world
         if world.stale:
             layout.rebuild(world)
+        for policy in world.policies:
+            if policy.wake_time <= world.now:
+                policy.tick()
         for job in world.timers.due(world.now, _TIMERS_PER_TICK):
             world.revisit(job)
         interval = heartbeat_interval(world.settings)
-        if not world.now < self._next_check <= world.now + interval:
+        if self._next_check < inf and not world.now < self._next_check <= world.now + interval:
             self._next_check = world.now + interval
             nodes.check_silence(world, interval)

@@ -105,7 +105,7 @@ class Fleet:
         self.device_names = {name for machine in self.kinds for name, _ in machine.device_bits}
         self.in_service = self.sharing = 0  # the second have a device of which only a part is held
         self._by_idle_cpus: dict[int, int] = defaultdict(int)  # kept only once it has been asked for
-        self.usable = 0
+        self.usable, self.guarded = 0, False  # the second: some job has kept other users out
         self._free_cpus, self._free_devices = _Levels(len(self.nodes)), _Levels(len(self.nodes))
         self.freed = 0  # have gained room since the last scheduling pass
         self.partitions: dict[str, PartitionConf] = {}
@@ -167,6 +167,7 @@ class Fleet:
         node.users[job] = uid
         if guards:
             node.guards.add(job)
+            self.guarded = True
         self.refresh(node)
 
     def release(self, node: Node, job: int) -> None:

@@ -8,6 +8,7 @@ from batchyard.sched.model.job import Job, State
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.model.step import HOOKS
+from batchyard.sched.scheduling.timeline import LICENSES
 from batchyard.sched.world import World
 
 
@@ -37,11 +38,26 @@ def check_invariants(world: World) -> None:
         assert array.members == {job.id for job in world.jobs.values() if job.array_id == array_id}
         assert array_id in array.members and array.running == array.members & world.allocations.keys()
     assert all(world.jobs[job].state is State.PENDING and not world.jobs[job].held for job in world.queue.places)
-    for name, used in world.licenses.used.items():
-        assert used == sum(
-            each.count for job in world.allocations for each in world.jobs[job].licenses if each.name == name
-        )
+    assert world.licenses.holders.keys() == {job for job in world.allocations if world.jobs[job].licenses}
+    assert world.timeline.end_of.keys() == world.allocations.keys()
+    assert world.timeline.ends == sorted((end, job) for job, end in world.timeline.end_of.items())
+    for territory in world.queue.territories.values():
+        assert all(rank == lane.rank == min(lane.members.values()) for rank, _, lane in territory.turns)
+    _check_plans(world)
     assert set(world.tickets.values()) <= world.jobs.keys()
+
+
+def _check_plans(world: World) -> None:
+    """Each planned job could start at its time, beside the jobs that may run then and those planned before it."""
+    plans = [plan for plan in world.timeline.plans.values() if plan.start > world.now and plan.lane.rank == plan.rank]
+    for plan in (plan for plan in plans if not plan.lane.shape.choosy):
+        for name, share in plan.shares.items():
+            pool = world.licenses if name == LICENSES else world.fleet.nodes[name].pool
+            held = [each for job, each in pool.holders.items() if world.timeline.end_of[job] > plan.start]
+            earlier = (each for each in plans if each.rank < plan.rank and each.start <= plan.start < each.end)
+            free = pool.total.without(held + [each.shares[name] for each in earlier if name in each.shares])
+            enough = not world.rules.count_memory or share.memory <= free.memory
+            assert enough and _within(share, free), f"the planned start of job {plan.job} is delayed"
 
 
 def _check_job(world: World, job: Job) -> None:

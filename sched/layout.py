@@ -15,7 +15,6 @@ from batchyard.sched.model.job import Exit, State
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.replies import BAD_NODE, BAD_PARTITION, Done, Refused
 from batchyard.sched.model.step import Result
-from batchyard.sched.queue import Queue
 from batchyard.sched.steps import running
 from batchyard.sched.steps.ending import step_ended
 from batchyard.sched.world import World
@@ -71,6 +70,7 @@ def populate(world: World) -> None:
         job = world.jobs[job_id]
         allocation.pools = []
         transitions.occupy(world, job)
+        world.timeline.note(job.id, world.latest_end(job), [])
         for step in list(allocation.steps.values()):
             running.track(world, step)
         if missing := set(job.nodes) - world.fleet.nodes.keys():
@@ -79,7 +79,7 @@ def populate(world: World) -> None:
             for step in list(allocation.steps.values()):
                 for name in missing.intersection(step.unfinished) - {CONTROLLER}:
                     step_ended(world, name, Result(step.key, Exit(1), lost=True, failure=f"{name} was removed"))
-    _review_all(world)
+    world.review_all()
 
 
 def update_nodes(world: World, event: Called, call: UpdateNodes) -> Done:
@@ -126,7 +126,7 @@ def change_partition(world: World, event: Called, call: UpdatePartition) -> Done
     for other in list(fleet.partitions.values()) if partition.default else ():
         fleet.set_partition(update_partition(other, {"Default": "NO"}, list(fleet.nodes)))
     fleet.set_partition(partition)
-    _review_all(world)
+    world.review_all()
     return Done()
 
 
@@ -138,12 +138,5 @@ def delete_partition(world: World, event: Called, call: DeletePartition) -> Done
         if not job.finished and call.name in job.spec.partitions:
             raise Refused("Partition is in use", f"by job {job.id}")
     del world.fleet.partitions[call.name], world.fleet.members[call.name]
-    _review_all(world)
+    world.review_all()
     return Done()
-
-
-def _review_all(world: World) -> None:
-    world.shapes.clear()
-    world.queue = Queue()
-    for job_id in world.jobs:
-        world.revisit(job_id)

@@ -5,7 +5,6 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from batchyard.sched import licenses
 from batchyard.sched.fleet import Node
 from batchyard.sched.jobs import arrays
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListLicenses, ListNodes, ReadConfig
@@ -14,6 +13,7 @@ from batchyard.sched.model.job import Identity, Job
 from batchyard.sched.model.node import NodeInfo
 from batchyard.sched.model.replies import ACCESS_DENIED, Configuration, Jobs, Licenses, Nodes, Refused
 from batchyard.sched.model.step import HOOKS
+from batchyard.sched.policy import licenses
 from batchyard.sched.world import World
 
 JOBS_PER_PART = 500
@@ -34,8 +34,19 @@ def list_jobs(world: World, caller: Identity, call: ListJobs) -> Iterator[Jobs]:
     remaining = iter(list(named.values() if wanted.jobs else world.jobs.values()))
     while part := list(islice(remaining, JOBS_PER_PART)):
         jobs = _matching(part, wanted)
+        _give_reasons(world, jobs)
         running = (world.allocations[job.id] for job in jobs if call.steps and job.id in world.allocations)
         yield Jobs(jobs, [step for each in running for step in each.steps.values() if step.id not in HOOKS])
+
+
+def _give_reasons(world: World, jobs: list[Job]) -> None:
+    """A pass looks only at the first job of each lane."""
+    free = world.licenses.free
+    for job in jobs:
+        if job.id in world.queue.places:
+            job.reason, request = world.queue.reason(job.id), job.spec.request
+            if job.reason == "Priority" and free and licenses.offer(request, free) is None:
+                job.reason = "Licenses"
 
 
 def _matching(jobs: list[Job], wanted: JobFilter) -> list[Job]:
@@ -53,6 +64,8 @@ def _matching(jobs: list[Job], wanted: JobFilter) -> list[Job]:
         ]
     if wanted.nodes:
         jobs = [job for job in jobs if _meet(wanted.nodes, job.nodes)]
+    if wanted.reservations:
+        jobs = [job for job in jobs if _meet(wanted.reservations, (job.reservation or job.spec.reservation).split(","))]
     if wanted.licenses:
         jobs = [
             job for job in jobs if _meet(wanted.licenses, (item.name for item in licenses.wanted(job.spec.request)))
@@ -110,7 +123,8 @@ def _node_info(world: World, node: Node) -> NodeInfo:
 
 
 def list_licenses(world: World, _: Called, __: ListLicenses) -> Licenses:
-    return Licenses([(name, total, world.licenses.used.get(name, 0)) for name, total in world.licenses.totals.items()])
+    free = world.licenses.free
+    return Licenses([(name, total, total - free[name]) for name, total in world.licenses.total.counters.items()])
 
 
 def read_config(world: World, _: Called, __: ReadConfig) -> Configuration:

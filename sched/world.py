@@ -5,21 +5,32 @@ A handler changes a job's record and calls `touch`. What follows from the change
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from batchyard.conf.records import Config
 from batchyard.sched.allocator.demand import Rules
 from batchyard.sched.allocator.machine import Pool
 from batchyard.sched.fleet import Fleet
-from batchyard.sched.licenses import Licenses
 from batchyard.sched.model.calls import CreateStep
-from batchyard.sched.model.events import Effect, Note, Reply, Snapshot
-from batchyard.sched.model.job import Identity, Job
+from batchyard.sched.model.events import AnyEntry, Effect, Note, Reply, SaveEntry, Snapshot
+from batchyard.sched.model.job import Identity, Job, State
 from batchyard.sched.model.replies import ACCESS_DENIED, BAD_JOB, AnyAnswer, Refused
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import Request, Resources
 from batchyard.sched.model.step import Step
-from batchyard.sched.queue import Queue, Shape
+from batchyard.sched.policy.licenses import Licenses
+from batchyard.sched.scheduling.queue import Queue
+from batchyard.sched.scheduling.shape import Shape
+from batchyard.sched.scheduling.timeline import FOREVER, LICENSES, Timeline
 from batchyard.sched.timers import Timers
+
+if TYPE_CHECKING:
+    from batchyard.sched.policy.accounts.directory import Directory
+    from batchyard.sched.policy.base import Policy
+    from batchyard.sched.policy.reservations.calendar import Calendar
+    from batchyard.sched.policy.shares.priority import Priorities
+    from batchyard.sched.policy.shares.usage import Ledger
 
 
 @dataclass(slots=True)
@@ -40,6 +51,7 @@ class Allocation:
     waiting: dict[int, tuple[CreateStep, tuple[bytes, ...]]] = field(default_factory=dict)  # by ticket
     followers: dict[int, Step] = field(default_factory=dict)  # by ticket
     samplings: dict[int, Sampling] = field(default_factory=dict)  # by ticket
+    nodes: int = 0
     retry: bool = False  # the waiting steps may fit now
 
 
@@ -59,6 +71,14 @@ class Array:
 
 
 class World:
+    # The core makes these, which all know the world.
+    policies: "list[Policy]"
+    notes: "list[Callable[[Job], None]]"  # of the policies that have one
+    directory: "Directory"
+    calendar: "Calendar"
+    ledger: "Ledger"
+    priorities: "Priorities"
+
     def __init__(self, config: Config, admins: frozenset[int], stored: Snapshot, now: float) -> None:
         self.admins, self.licenses = admins, Licenses()
         self.configure(config)
@@ -66,7 +86,8 @@ class World:
         self.fleet = Fleet(config, stored.nodes)
         self.stale = False  # a node has reported devices that the fleet does not know yet
         self.fallbacks: set[int] = set()  # pending jobs whose selector depends on which nodes are in service
-        self.queue, self.timers = Queue(), Timers()
+        self.queue, self.timeline, self.timers = Queue(), Timeline(), Timers()
+        self.last_usable = 0  # the nodes, at the last pass
         self.shapes: dict[tuple[str, Request], Shape] = {}
         self.last_job_id = max(stored.last_job_id, config.settings.first_job_id - 1)
         self.jobs: dict[int, Job] = {}
@@ -86,7 +107,8 @@ class World:
     def configure(self, config: Config) -> None:
         self.config, self.settings = config, config.settings
         flags, linear = self.settings.select_parameters, self.settings.select_type.endswith("linear")
-        self.licenses.totals = {item.name: item.count for item in self.settings.licenses}
+        self.licenses.total = Resources(counters={item.name: item.count for item in self.settings.licenses})
+        self.grace = FOREVER if self.settings.over_time_limit is None else self.settings.over_time_limit
         self.rules = Rules(
             by_core=not any(flag.startswith("cr_cpu") for flag in flags),
             count_memory=any(flag.endswith("memory") for flag in flags),
@@ -113,8 +135,10 @@ class World:
     def index(self, job: Job) -> None:
         """Files a job under its state. Other jobs' dependencies read these, so they must never lag."""
         finished = job.finished
-        if self.licenses.used or job.licenses:
-            self.licenses.note(job)
+        if (self.licenses.holders or job.licenses) and self.licenses.note(job):
+            self.queue.unpark([LICENSES])
+        for note in self.notes:
+            note(job)
         if self.fallbacks:
             self.fallbacks.discard(job.id)
         if finished:
@@ -147,6 +171,29 @@ class World:
 
     def save(self, job: Job) -> None:
         self.touched[job.id, job.run] = job
+        if job.start_time and (end := self.latest_end(job)) != self.timeline.end_of.get(job.id, 0):
+            self.timeline.note(job.id, end, job.nodes + [LICENSES] * bool(job.licenses))
+
+    def latest_end(self, job: Job) -> float:
+        """When it is sure to give its nodes back; 0 if it holds none."""
+        if not job.active:
+            return job.end_time if job.completing else 0
+        limited = job.time_limit and job.state is not State.SUSPENDED
+        end = job.limit_time + self.grace if limited else job.start_time + FOREVER
+        return min(end, job.evict_time or end)
+
+    def store(self, entry: AnyEntry, gone: bool = False) -> None:
+        self.effects.append(SaveEntry(entry, gone))
+
+    def review_all(self) -> None:
+        """For a change that may matter to any job."""
+        self.shapes.clear()
+        self.queue = Queue()
+        self.timeline.plans.clear()
+        for policy in self.policies:
+            policy.configure()
+        for job_id in self.jobs:
+            self.revisit(job_id)
 
     def revisit(self, job: int) -> None:
         self.revisits.setdefault(job, False)

@@ -35,8 +35,11 @@ TABLES = {
     CREATE TABLE skipped_ids (last INTEGER NOT NULL);
     INSERT INTO skipped_ids VALUES (1000);
     """,
+    3: """
+    CREATE TABLE entries (kind TEXT, key TEXT, record BLOB NOT NULL, PRIMARY KEY (kind, key)) WITHOUT ROWID;
+    """,
 }
-NEXT_ID = {1: 10, 2: 1001}
+NEXT_ID = {1: 10, 2: 1001, 3: 1001}
 THEN = 1_700_000_000.0
 
 # fmt: off

@@ -167,6 +167,22 @@ def _copy_store(verb: str, path: str | None, file: str) -> None:
 
 
 @batchyard.command()
+@click.argument("trace")
+@click.argument("conf", required=False)
+@click.option("--accounts", is_flag=True, help="Take the accounts and QOS of the running cluster that commands use.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def simulate(trace: str, conf: str | None, accounts: bool, as_json: bool) -> None:
+    """Replay a workload under the nodes and policies of CONF, and report how it fared.
+
+    TRACE is in the Standard Workload Format, or is the output of `sacct -P`. CONF is by default the one that commands
+    use. Nothing is run, and no cluster is changed.
+    """
+    from batchyard.cli.simulate.command import simulate
+
+    simulate(trace, conf or find_conf(), accounts, as_json)
+
+
+@batchyard.command()
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 def completion(shell: str) -> None:
     """Print a script that completes the options of Slurm's commands."""

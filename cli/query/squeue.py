@@ -2,8 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
-from heapq import nlargest
 
 from msgspec.structs import replace
 
@@ -15,14 +13,14 @@ from batchyard.cli.query.fields.job import JOB_FIELDS, PER_TASK
 from batchyard.cli.query.fields.step import STEP_FIELDS
 from batchyard.cli.query.format.columns import Layout, parse_order
 from batchyard.cli.query.format.field import Field, Order, sort_rows
-from batchyard.cli.query.selection import Selection, exact_ref, parse_refs
+from batchyard.cli.query.selection import Selection, parse_refs
 from batchyard.cli.query.states import LIVE, job_states
 from batchyard.cli.query.views import JobView, StepView
 from batchyard.cli.values import nodes, users, words
 from batchyard.conf.times import parse_seconds
-from batchyard.sched.model.calls import Estimate, JobFilter, ListJobs
+from batchyard.sched.model.calls import JobFilter, ListJobs, ListPlans
 from batchyard.sched.model.job import Job, State
-from batchyard.sched.model.replies import BAD_JOB, Forecast, Jobs, Refused
+from batchyard.sched.model.replies import BAD_JOB, Forecasts, Jobs, Refused
 
 _FORMATS = {
     "only-job-state": "%.18i %.2t",
@@ -31,7 +29,6 @@ _FORMATS = {
 }
 _JOB_FORMAT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 _STEP_FORMAT = "%.15i %.8j %.9P %.8u %.9M %N"
-_MAX_FORECASTS = 500  # each costs the controller a search
 
 COMMAND = Command(
     "squeue",
@@ -187,10 +184,8 @@ def _list_jobs(context: Context, found: Jobs, selection: Selection, argv: list[s
 
 
 def _forecast(context: Context, jobs: list[Job]) -> None:
-    free = (job for job in jobs if job.state is State.PENDING and not job.held and not job.waiting_for.items)
-    for job in nlargest(_MAX_FORECASTS, free, key=lambda job: job.priority):
-        with suppress(Refused):  # it has just started, or cannot run as things stand
-            context.forecasts[job.id] = context.cluster.call(Estimate(job=exact_ref(job)), Forecast)
+    if any(job.state is State.PENDING for job in jobs):
+        context.forecasts = {each.job: each for each in context.cluster.call(ListPlans(), Forecasts).forecasts}
 
 
 def _order(context: Context) -> Order[JobView]:

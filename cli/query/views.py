@@ -12,12 +12,12 @@ from batchyard.cli.values import words
 from batchyard.conf import hostlist, ranges
 from batchyard.conf.gres import format_gres
 from batchyard.conf.licenses import format_licenses
-from batchyard.sched import licenses
 from batchyard.sched.allocator.demand import Minimum, minimum
 from batchyard.sched.model.filenames import expand
 from batchyard.sched.model.job import Job, Kind, State
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import BATCH, Step, step_label
+from batchyard.sched.policy import licenses
 
 _AFTER_ALL_TASKS = 2**32
 
@@ -108,7 +108,11 @@ class JobView(Struct, gc=False):
 
     @property
     def allocated(self) -> Tres:
-        return placement_tres(self.job.placement) | license_tres(self.job.licenses)
+        return placement_tres(self.job.placement) | self._billing | license_tres(self.job.licenses)
+
+    @property
+    def _billing(self) -> Tres:
+        return {} if self.job.billing is None else {"billing": int(self.job.billing)}
 
     @property
     def requested(self) -> Tres:

@@ -7,7 +7,7 @@ from typing import Any
 
 from batchyard.cli import values
 from batchyard.conf import ranges
-from batchyard.conf.binding import parse_cpu_binding, parse_gpu_binding
+from batchyard.conf.binding import parse_cpu_binding, parse_tres_binding
 from batchyard.conf.constraint import parse_constraint
 from batchyard.conf.dependency import parse_dependencies
 from batchyard.conf.gres import parse_gres
@@ -143,6 +143,11 @@ def licenses(text: str) -> Fields:
     return {"licenses": parse_licenses(values.text(text).replace("|", ",")), "any_license": "|" in text}
 
 
+def switches(text: str) -> Fields:
+    number, at, wait = text.partition("@")
+    return {"switches": count(number), "switch_wait": _bounded(parse_seconds(wait)) if at else None}
+
+
 def selector(text: str) -> str:
     parse_selector(text := values.text(text))
     return text.strip()
@@ -160,7 +165,7 @@ def wait(text: str) -> int:
 
 
 def tres_bind(text: str) -> str:
-    parse_gpu_binding(text)
+    parse_tres_binding(text)
     return text
 
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from batchyard.conf import hostlist
 from batchyard.conf.files.keys import Key, Pair, Setting, Table, Values
+from batchyard.conf.files.policy_keys import PREEMPT_MODE, WEIGHTS
 from batchyard.conf.files.problems import Report, did_you_mean
 from batchyard.conf.files.setting_keys import CPUS_PER_GPU
 from batchyard.conf.files.values import (
@@ -52,13 +53,13 @@ PARTITION = Table(
     Key("AllowGroups", _members("ALL"), field="allow_groups"),
     Key("AllowAccounts", _members("ALL"), field="allow_accounts"),
     Key("DenyAccounts", _members(NULL), field="deny_accounts"),
-    Key("AllowQos", default="ALL"),
-    Key("DenyQos"),
+    Key("AllowQos", _members("ALL"), field="allow_qos"),
+    Key("DenyQos", _members(NULL), field="deny_qos"),
     Key("AllocNodes", HOSTS, "ALL"),
     Key("Alternate"),
     Key("Default", _BOOLEAN, field="default"),
     Key("CpuBind"),
-    Key("QoS", default="N/A"),
+    Key("QoS", Kind(lambda text: "" if text == "N/A" else text.lower(), lambda name: name or "N/A"), field="qos"),
     Key("DefaultTime", duration("NONE"), field="default_time"),
     Key("DisableRootJobs", _BOOLEAN, "NO"),
     Key("Exclusive", _EXCLUSIVE, field="exclusive", refused="topo", note=f"with TOPO, {_NO_TOPOLOGY}"),
@@ -71,10 +72,10 @@ PARTITION = Table(
     Key("MaxCPUsPerNode", NUMBER, "UNLIMITED"),
     Key("MaxCPUsPerSocket", NUMBER, "UNLIMITED"),
     Key("Nodes", HOSTS._replace(show=lambda names: hostlist.compress(names) or NULL), field="nodes"),
-    Key("PriorityJobFactor", _PRIORITY, "1"),
+    Key("PriorityJobFactor", _PRIORITY, field="job_factor"),
     Key("PriorityTier", _PRIORITY, field="priority_tier"),
     Key("RootOnly", _BOOLEAN, field="root_only"),
-    Key("ReqResv", _BOOLEAN, "NO"),
+    Key("ReqResv", _BOOLEAN, field="requires_reservation"),
     Key(
         "OverSubscribe",
         Kind(_oversubscribe, str),
@@ -85,7 +86,7 @@ PARTITION = Table(
         note="jobs never share a CPU, so only NO and EXCLUSIVE count",
     ),
     Key("OverTimeLimit", limit(), ""),
-    Key("PreemptMode", _UPPER, "OFF"),
+    Key("PreemptMode", PREEMPT_MODE, "OFF"),
     Key("State", _STATE, field="state"),
     Key("SelectTypeParameters", _UPPER, "NONE"),
     Key("JobDefaults", field="default_cpus_per_gpu"),
@@ -93,7 +94,7 @@ PARTITION = Table(
     Key("DefMemPerNode", allowance("UNLIMITED"), field="default_mem_per_node", rival="DefMemPerCPU"),
     Key("MaxMemPerCPU", allowance(NULL), rival="MaxMemPerNode"),
     Key("MaxMemPerNode", allowance("UNLIMITED"), "0", rival="MaxMemPerCPU"),
-    Key("TRESBillingWeights"),
+    Key("TRESBillingWeights", WEIGHTS, field="billing_weights"),
     Key("Topology"),
     Key("PowerDownOnIdle", _BOOLEAN),
     Key("ResumeTimeout", NUMBER),

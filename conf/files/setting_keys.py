@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from batchyard.conf.files.keys import Key, Table, retired
+from batchyard.conf.files.policy_keys import POLICY_KEYS
 from batchyard.conf.files.values import (
     FLAGS,
     LEVEL,
@@ -20,7 +21,6 @@ from batchyard.conf.files.values import (
     ceiling,
     choice,
     choices,
-    duration,
     ids,
     integer,
     limit,
@@ -203,15 +203,9 @@ _WITHOUT_EFFECT = [
     Key("AccountingStorageType", _STORAGE, note="history is always kept, in the built-in store"),
     Key("AuthType", default="auth/munge", note="the kernel identifies users, and daemons share a cluster key"),
     Key("CredType", default="cred/munge", aliases=("CryptoType",)),
-    Key("MaxMemPerCPU", allowance(NULL)),
-    Key("MaxMemPerNode", allowance("UNLIMITED"), "0"),
     Key("NamespaceType", aliases=("JobContainerType",)),
-    Key("PreemptMode", Kind(str.upper, str), "OFF"),
-    Key("PriorityCalcPeriod", duration("00:00:00"), "5"),
-    *_defaulting(duration("00:00:00"), PreemptExemptTime=0, PriorityDecayHalfLife="7-0", PriorityMaxAge="7-0"),
-    *_defaulting(YES_NO, AllowSpecResourcesUsage=0, PriorityFavorSmall=0, TrackWCKey=0, UsePAM=0),
+    *_defaulting(YES_NO, AllowSpecResourcesUsage=0, TrackWCKey=0, UsePAM=0),
     *_defaulting(LEVEL, SlurmctldSyslogDebug="", SlurmdSyslogDebug=""),
-    *_defaulting(limit(" min"), ResvOverRun=0),
     *_defaulting(limit(" nodes/min"), ResumeRate=300, SuspendRate=60),
     *_defaulting(limit(" percent"), VSizeFactor=0),
     *_defaulting(limit(" usec"), EpilogMsgTime=2000),
@@ -219,15 +213,11 @@ _WITHOUT_EFFECT = [
     *_defaulting(SECONDS, HealthCheckInterval=0, HealthCheckTimeout=60, InactiveLimit=0, MessageTimeout=10),
     *_defaulting(SECONDS, ResumeTimeout=60, SchedulerTimeSlice=30, SlurmctldTimeout=120, SuspendTime="INFINITE"),
     *_defaulting(SECONDS, SuspendTimeout=30, TCPTimeout=2, UnkillableStepTimeout=60),
-    *_defaulting(NUMBER, AccountingStoragePort=6819, EioTimeout=60, FairShareDampeningFactor=1, GroupUpdateForce=1),
+    *_defaulting(NUMBER, AccountingStoragePort=6819, EioTimeout=60, GroupUpdateForce=1),
     *_defaulting(NUMBER, JobCompPort=0, MaxDBDMsgs=10000, MaxJobId=67043328, MaxNodeCount="", TreeWidth=16),
-    *_defaulting(NUMBER, PriorityWeightAge=0, PriorityWeightAssoc=0, PriorityWeightFairshare=0, PriorityWeightQOS=0),
-    *_defaulting(NUMBER, PriorityWeightJobSize=0, PriorityWeightPartition=0),
     *_defaulting(NUMBER, PropagatePrioProcess=0, SlurmSchedLogLevel=0),
     *_defaulting(
         Kind(str),
-        AccountingStorageEnforce="none",
-        AccountingStorageTRES="cpu,mem,energy,node,billing,fs/disk,vmem,pages",
         BcastExclude="/lib,/usr/lib,/lib64,/usr/lib64",
         CpuFreqGovernors="OnDemand,Performance,UserSpace",
         HashPlugin="hash/k12",
@@ -235,13 +225,9 @@ _WITHOUT_EFFECT = [
         InteractiveStepOptions="--interactive --preserve-env --pty $SHELL",
         LogTimeFormat="iso8601_ms",
         PrEpPlugins="prep/script",
-        PriorityType="priority/multifactor",
-        PriorityUsageResetPeriod="NONE",
         ProctrackType="proctrack/cgroup",
-        SchedulerType="sched/backfill",
         SlurmdUser="root",
         TmpFS="/tmp",
-        TopologyPlugin="topology/flat",
     ),
     *_unset("""
         AccountingStorageBackupHost AccountingStorageExternalHost AccountingStorageHost AccountingStorageParameters
@@ -251,10 +237,10 @@ _WITHOUT_EFFECT = [
         CliFilterParameters CpuFreqDef DataParserParameters DebugFlags GpuFreqDef HealthCheckProgram HttpParserType
         JobAcctGatherParams JobAcctGatherType JobCompHost JobCompLoc JobCompParams JobCompPass JobCompPassScript
         JobCompType JobCompUser LaunchParameters LicenseParameters MCSParameters MCSPlugin MetricsAuthUsers
-        MetricsParameters MetricsType MpiParams NodeFeaturesPlugins PluginDir PreemptParameters PreemptType
-        PrEpParameters PriorityFlags PriorityParameters PrioritySiteFactorParameters PrioritySiteFactorPlugin
-        PriorityWeightTRES PrologFlags RebootProgram ReconfigFlags ResumeFailProgram ResumeProgram ResvEpilog
-        ResvProlog SchedulerParameters ScronParameters SlurmctldAddr SlurmctldHttpAuthParameters
+        MetricsParameters MetricsType MpiParams NodeFeaturesPlugins PluginDir
+        PrEpParameters PriorityParameters PrioritySiteFactorParameters PrioritySiteFactorPlugin
+        PrologFlags RebootProgram ReconfigFlags ResumeFailProgram ResumeProgram ResvEpilog
+        ResvProlog ScronParameters SlurmctldAddr SlurmctldHttpAuthParameters
         SlurmctldPrimaryOffProg SlurmctldPrimaryOnProg SlurmdHttpAuthParameters SlurmSchedLogFile SuspendExcNodes
         SuspendExcParts SuspendExcStates SuspendProgram SwitchParameters SwitchType TaskPluginParam TLSParameters
         TLSType TopologyParam UnkillableStepProgram UrlParserType X11Parameters
@@ -271,5 +257,7 @@ _RETIRED = retired("""
 """)
 
 SETTINGS = Table(
-    "slurm.conf", "", *sorted([*_SUPPORTED, *_REFUSED, *_WITHOUT_EFFECT, *_RETIRED], key=lambda key: key.name.lower())
+    "slurm.conf",
+    "",
+    *sorted([*_SUPPORTED, *POLICY_KEYS, *_REFUSED, *_WITHOUT_EFFECT, *_RETIRED], key=lambda key: key.name.lower()),
 )

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from batchyard.conf.files.keys import Setting, Values
+from batchyard.conf.files.policy_keys import backfill_counts
 from batchyard.conf.files.problems import Place, Report
 from batchyard.conf.files.setting_keys import SETTINGS, Controller
 from batchyard.conf.records import Settings
@@ -41,6 +42,7 @@ def build_settings(values: Values, folder: str) -> Settings:
         "prolog_timeout": values.value("PrologTimeout") or None,
         "epilog_timeout": values.value("EpilogTimeout") or None,
     }
+    fields |= backfill_counts(values.value("SchedulerParameters", ()))
     return Settings(**fields | _anchored(fields, folder))
 
 

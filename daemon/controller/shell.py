@@ -191,7 +191,7 @@ class Controller:
 
     def _read_payload(self, ticket: int, caller: Identity, call: calls.ReadPayload) -> None:
         payload = self.engine.core.own_job(caller, call.job).payload
-        _, environment, script = [self.engine.blob(digest) for digest in payload[:3]] or (b"",) * 3
+        _, environment, script = [*map(self.engine.blob, payload[:3]), b"", b"", b""][:3]
         self.callers.reply(ticket, Payload(script, environment))
 
     def _reconfigure(self, ticket: int, caller: Identity, _: calls.Reconfigure) -> None:

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from batchyard.conf import ranges
 from batchyard.conf.records import PartitionConf
-from batchyard.conf.times import format_duration
+from batchyard.conf.times import LAST_STAMP, format_duration
 from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.allocator.explain import explain
 from batchyard.sched.allocator.fit import Misfit, fit
@@ -12,7 +12,7 @@ from batchyard.sched.allocator.price import CPUS, MEMORY, NODES, TASKS
 from batchyard.sched.jobs.requests import check_request
 from batchyard.sched.jobs.shapes import empty_pools, shape_of
 from batchyard.sched.model.filenames import NULL
-from batchyard.sched.model.job import Identity, JobSpec, Kind
+from batchyard.sched.model.job import Identity, Job, JobSpec, Kind
 from batchyard.sched.model.replies import (
     ACCESS_DENIED,
     BAD_GRES,
@@ -32,9 +32,9 @@ _LEAD_INS = {
 }
 
 
-def admit(world: World, spec: JobSpec, owner: Identity, held: bool) -> JobSpec:
+def admit(world: World, spec: JobSpec, owner: Identity, held: bool, job: Job | None = None) -> JobSpec:
     """A held job is not checked against the nodes, so that it can be updated first."""
-    check_request(world, spec.request)
+    check_request(world, spec)
     if spec.tres_freq and any(item.name == "mps" and item.count for item in spec.request.gres):
         raise Refused(BAD_GRES, "a job that shares a GPU through MPS cannot set its frequency")
     if problem := world.licenses.problem(spec.request):
@@ -43,16 +43,21 @@ def admit(world: World, spec: JobSpec, owner: Identity, held: bool) -> JobSpec:
         raise Refused(
             "Invalid job array specification", f"task ids must be below MaxArraySize={world.settings.max_array_size}"
         )
-    if spec.array and (spec.kind is not Kind.BATCH or not _well_formed(spec.array)):
+    if spec.array and (spec.kind is not Kind.BATCH or not ranges.well_formed(spec.array)):
         raise Refused("Invalid job array specification")
+    if not (0 <= spec.begin <= LAST_STAMP and 0 <= spec.deadline <= LAST_STAMP):  # which NaN fails too
+        raise Refused("Invalid argument", "the begin time or the deadline is out of range")
     if spec.deadline and spec.deadline < max(world.now, spec.begin) + (spec.time_min or spec.time_limit or 0):
         raise Refused(BAD_TIME_LIMIT, "the job could not end before its deadline")
+    partitions = _partitions(world, spec)
+    spec = replace(spec, partitions=tuple(partition.name for partition in partitions))
+    for policy in world.policies:
+        spec = policy.admit(spec, owner, job)
     partitions = _partitions(world, spec)
     refusals = [_refusal(world, partition, spec, owner, held) for partition in partitions]
     everywhere = world.settings.enforce_part_limits == "ALL"
     if (any if everywhere else all)(refusals):
         raise next(filter(None, refusals))
-    spec = replace(spec, partitions=tuple(partition.name for partition in partitions))
     if spec.kind is not Kind.BATCH:
         return replace(spec, requeue=False)
     return replace(
@@ -92,11 +97,6 @@ def denial(partition: PartitionConf, spec: JobSpec, owner: Identity) -> Refused 
         detail = f"partition {partition.name} does not take jobs of the account '{spec.account}'"
         return Refused("Invalid account or account/partition combination specified", detail)
     return None
-
-
-def _well_formed(array: ranges.Ranges) -> bool:
-    ends = [end for first, last, _ in array for end in (2 * first, 2 * last + 1)]
-    return ends[0] >= 0 and ends == sorted(ends) and all(step > 0 for _, _, step in array)
 
 
 def _partitions(world: World, spec: JobSpec) -> list[PartitionConf]:

@@ -35,6 +35,8 @@ def find(world: World, ref: JobRef) -> list[Job]:
     if ref.id not in world.arrays:
         job = world.jobs.get(ref.id)
         return [job] if job and not ref.tasks else []
+    if not ranges.well_formed(ref.tasks):
+        return []
     array = world.arrays[ref.id]
     if not ref.tasks:
         return [world.jobs[member] for member in sorted(array.members)]

@@ -2,6 +2,8 @@
 
 from decimal import Decimal
 
+from msgspec.msgpack import encode
+
 from batchyard.conf.accelerators import TPU, TPU_BOUNDS
 from batchyard.conf.constraint import parse_constraint
 from batchyard.conf.files.problems import did_you_mean
@@ -11,17 +13,24 @@ from batchyard.conf.labels import parse_selector
 from batchyard.conf.records import Amount
 from batchyard.conf.sizes import DECIMALS, format_amount
 from batchyard.sched.allocator.demand import GPU, PLACEMENTS, Demand, Rules
+from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.replies import BAD_GRES, BAD_NODE, BAD_NODE_COUNT, Refused
 from batchyard.sched.model.resources import Request
+from batchyard.sched.model.step import StepSpec
 from batchyard.sched.world import World
 
-MOST_SELECTORS = 32
+MOST_SELECTORS, MOST_GRES = 32, 64
+LARGEST_SPEC = 512 << 10  # bytes; it stays in memory, and is in every listing
 _MOST_NAMES = 12  # to list in a message
 
 
-def check_request(world: World, request: Request) -> None:
-    fleet = world.fleet
-    if not all(_is_amount(item.count) for item in (*request.gres, *request.licenses, *request.licenses_per_task)):
+def check_request(world: World, spec: JobSpec | StepSpec) -> None:
+    fleet, request = world.fleet, spec.request
+    if len(encode(spec)) > LARGEST_SPEC:
+        raise Refused("Message too large", f"the limit for the options of a job or step is {LARGEST_SPEC >> 10} KiB")
+    if len(items := (*request.gres, *request.licenses, *request.licenses_per_task)) > MOST_GRES:
+        raise Refused(BAD_GRES, f"a job or step names at most {MOST_GRES} generic resources and licences")
+    if not all(_is_amount(item.count) for item in items):
         raise Refused(BAD_GRES, f"an amount is from 0 to {LARGEST}, with at most {DECIMALS} decimals")
     for name in (*request.nodelist, *request.layout, *request.exclude):
         if name not in fleet.nodes:

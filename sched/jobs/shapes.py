@@ -12,7 +12,7 @@ from batchyard.sched.allocator.machine import Machine, Pool
 from batchyard.sched.allocator.price import Price
 from batchyard.sched.allocator.room import Room
 from batchyard.sched.model.resources import Placement, Request
-from batchyard.sched.queue import Attempt, Shape
+from batchyard.sched.scheduling.shape import Attempt, Shape
 from batchyard.sched.world import World
 
 _CACHED_SHAPES = 20_000
@@ -81,7 +81,8 @@ def _work_out(world: World, name: str, request: Request) -> Shape:
     selections = map(fleet.selected, request.select or ("",))
     attempts = [Attempt(nodes & chosen, each) for chosen in selections for nodes, each in ways if nodes & chosen]
     shape = Shape(demand, partition, attempts, required)
-    shape.least_loaded = least_loaded
+    shape.least_loaded, shape.choosy = least_loaded, request.exclusive == "USER"
+    shape.plain = not (request.licenses or request.licenses_per_task)
     shape.least_cpus = min((price.cpus for price in prices), default=1)
     shape.least_gpus = min((int(price.gpus) for price in prices if not any(n.shared for n in demand.needs)), default=0)
     shape.fits = place(shape, lambda attempt: empty_pools(world, attempt.nodes, required)) is not None

@@ -14,11 +14,11 @@ FREE_RETRIES = 3
 LONGEST_PAUSE = 120
 
 
-def start(world: World, job: Job, partition: str, placement: Placement) -> None:
+def start(world: World, job: Job, partition: str, placement: Placement, shortened: int | None = None) -> None:
     world.queue.remove(job.id)
     job.state, job.reason, job.starting, job.start_time = State.RUNNING, "None", True, world.now
     job.partition, job.placement = partition, placement
-    job.time_limit = time_limit(job.spec, world.fleet.partitions[partition])
+    job.time_limit = shortened or time_limit(job.spec, world.fleet.partitions[partition])
     if job.spec.deadline:
         job.time_limit = max(1, min(job.time_limit or 2**31, int(job.spec.deadline - world.now)))
     world.allocations[job.id] = Allocation()
@@ -33,8 +33,11 @@ def occupy(world: World, job: Job) -> None:
     """Takes the job's resources from its nodes. A suspended job gives up its CPUs, and keeps the rest."""
     partition = world.fleet.partitions.get(job.partition)
     guards = "USER" in (job.spec.request.exclusive, partition and partition.exclusive)
+    allocation = world.allocations[job.id]
+    allocation.nodes = 0
     for share in job.placement:
         if node := world.fleet.nodes.get(share.node):
+            allocation.nodes |= node.bit
             held = replace(share.resources, cpus=NO_BITS) if job.suspend_time else share.resources
             world.fleet.hold(node, job.id, held, job.owner.uid, guards)
 

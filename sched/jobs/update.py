@@ -72,7 +72,7 @@ def _update(world: World, job: Job, call: UpdateJobs, caller: Identity) -> None:
     if "dependencies" in fields:
         dependencies.check(world, spec.dependencies, job.id)
     if job.state is State.PENDING:
-        spec = admit(world, spec, job.owner, held=bool(job.held) or not (shape or "partitions" in fields))
+        spec = admit(world, spec, job.owner, held=bool(job.held) or not (shape or "partitions" in fields), job=job)
     world.drop_name(job)
     job.spec = spec
     if "dependencies" in fields:

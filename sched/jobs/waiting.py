@@ -7,6 +7,9 @@ from batchyard.sched.jobs import admission, dependencies, mail, selectors, trans
 from batchyard.sched.jobs.dependencies import Verdict
 from batchyard.sched.jobs.shapes import shape_of
 from batchyard.sched.model.job import Job, State
+from batchyard.sched.policy import preemption
+from batchyard.sched.scheduling.queue import LaneKey, Rank
+from batchyard.sched.scheduling.timeline import FOREVER
 from batchyard.sched.world import World
 
 PROLOG_HOLD = "launch_failed_requeued_held"
@@ -41,11 +44,25 @@ def review(world: World, job: Job) -> float | None:
         world.queue.remove(job.id)
     else:
         open_to_it = [name for name, obstacle in obstacles.items() if not obstacle]
-        request, fallback_time = selectors.in_force(world, job, open_to_it)
-        world.queue.place((-job.priority, job.id), (shape_of(world, name, request) for name in open_to_it))
-    job.reason = reason or world.queue.blocked.get(job.id, "Priority")
+        entries, fallback_time = lanes_of(world, job, open_to_it)
+        world.queue.place(job.id, entries)
+    job.reason = reason or world.queue.reason(job.id)
     times = last_start, dependency_time, job.not_before, fallback_time
     return min((time for time in times if time and time > world.now), default=None)
+
+
+def lanes_of(world: World, job: Job, partitions: list[str]) -> tuple[list[tuple[Rank, LaneKey]], float | None]:
+    """Where it stands in each partition, and the time at which that changes."""
+    spec, entries = job.spec, []
+    request, later = selectors.in_force(world, job, partitions)
+    for name in partitions:
+        partition = world.fleet.partitions[name]
+        shape, limit = shape_of(world, name, request), admission.time_limit(spec, partition)
+        duration = limit + world.grace if limit else FOREVER
+        owner = job.owner, spec.account, spec.qos, spec.reservation
+        key = LaneKey(shape, duration, min(spec.time_min or duration, duration), owner)
+        entries.append(((-preemption.precedence(world, job, shape), -world.priorities.of(job, partition), job.id), key))
+    return entries, later
 
 
 def _own_obstacle(world: World, job: Job, verdict: Verdict) -> str:
@@ -69,6 +86,9 @@ def _obstacle(world: World, job: Job, partition: PartitionConf | None) -> str:
         return "PartitionTimeLimit"
     if admission.over_node_limit(job.spec, partition):
         return "PartitionNodeLimit"
+    for policy in world.policies:
+        if hindrance := policy.hindrance(job, partition):
+            return hindrance
     if world.licenses.problem(request := job.spec.request):
         return "License request is no longer valid"
     if shape_of(world, partition.name, request).fits:

@@ -3,13 +3,11 @@
 from enum import StrEnum
 
 from batchyard.conf.records import Record
+from batchyard.sched.model import accounts, reservations, shares
 from batchyard.sched.model.job import Exit, JobRef, JobSpec
+from batchyard.sched.model.messages import Call
 from batchyard.sched.model.resources import Count
 from batchyard.sched.model.step import StepSpec
-
-
-class Call(Record, frozen=True, tag=True):
-    pass
 
 
 class Ping(Call, frozen=True):
@@ -28,6 +26,10 @@ class Estimate(Call, frozen=True):
 
     spec: JobSpec = JobSpec()
     job: JobRef | None = None
+
+
+class ListPlans(Call, frozen=True):
+    """-> Forecasts, for the first of the queued jobs."""
 
 
 class Attach(Call, frozen=True):
@@ -149,6 +151,7 @@ class JobFilter(Record, frozen=True):
     states: tuple[str, ...] = ()  # as in Job.shown_state
     nodes: tuple[str, ...] = ()
     licenses: tuple[str, ...] = ()
+    reservations: tuple[str, ...] = ()
 
 
 class ListJobs(Call, frozen=True):
@@ -209,6 +212,7 @@ AnyCall = (
     Ping
     | Submit
     | Estimate
+    | ListPlans
     | Attach
     | Wait
     | Release
@@ -230,4 +234,7 @@ AnyCall = (
     | ReadConfig
     | Reconfigure
     | Shutdown
+    | accounts.AnyCall
+    | reservations.AnyCall
+    | shares.AnyCall
 )

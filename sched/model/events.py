@@ -1,6 +1,7 @@
 """What goes into the core, and what comes out."""
 
 from batchyard.conf.records import Config, Record
+from batchyard.sched.model import accounts, reservations, shares
 from batchyard.sched.model.calls import AnyCall
 from batchyard.sched.model.job import Identity, Job
 from batchyard.sched.model.node import NodeFacts, NodeStatus
@@ -95,6 +96,14 @@ class SaveNode(Record, frozen=True):
     status: NodeStatus
 
 
+AnyEntry = accounts.AnyEntry | reservations.AnyEntry | shares.AnyEntry
+
+
+class SaveEntry(Record, frozen=True):
+    entry: AnyEntry
+    gone: bool = False
+
+
 class Keep(Record, frozen=True):
     """The job needs these payloads of the current call, until it retires."""
 
@@ -116,7 +125,7 @@ class Note(Record, frozen=True):
     time: float = 0
 
 
-Write = SaveJob | SaveStep | SaveNode | Keep | Retire | Note
+Write = SaveJob | SaveStep | SaveNode | SaveEntry | Keep | Retire | Note
 Effect = Reply | Tell | Mail | Write
 
 
@@ -127,3 +136,4 @@ class Snapshot(Record, frozen=True):
     steps: list[Step] = []  # of the jobs that hold nodes
     nodes: dict[str, NodeStatus] = {}
     last_job_id: int = 0
+    entries: list[AnyEntry] = []

@@ -25,6 +25,7 @@ class State(StrEnum):
     TIMEOUT = "TIMEOUT"
     NODE_FAIL = "NODE_FAIL"
     DEADLINE = "DEADLINE"
+    PREEMPTED = "PREEMPTED"
     OUT_OF_MEMORY = "OUT_OF_MEMORY"
 
 
@@ -90,6 +91,7 @@ class JobSpec(Record, frozen=True):
     begin: float = 0
     deadline: float = 0
     nice: int = 0
+    site_factor: int = 0
     priority: Count | None = None
     hold: bool = False
     dependencies: Dependencies = Dependencies()
@@ -102,12 +104,15 @@ class JobSpec(Record, frozen=True):
     mail_user: str = ""
     account: str = ""
     qos: str = ""
+    association: int = 0  # admission fills it in, if there is one
     wckey: str = ""
+    reservation: str = ""  # or several, with commas
     comment: str = ""
     admin_comment: str = ""
     extra: str = ""
     no_kill: bool = False
     oversubscribe: bool = False
+    switch_wait: Count | None = None  # how long it holds out for its switches
     gres_text: str = ""  # --gres as it was spelt, which is how it is shown
     tres_bind: str = ""
     tres_freq: str = ""
@@ -153,6 +158,12 @@ class Job(Struct, omit_defaults=True, gc=False):
     placement: Placement = ()
     licenses: tuple[Gres, ...] = ()  # that it was given
     starting: bool = False  # running, but its prologs have not ended
+    reservation: str = ""  # the one that it runs in
+    billing: float | None = None  # under TRESBillingWeights; None is its CPUs
+    worked_out_priority: int = 0  # under PriorityType=priority/multifactor, with some weight
+    suspended_by: int = 0  # the job that it made room for
+    preempt_time: float = 0  # when it was chosen to make room
+    evict_time: float = 0  # when its grace ends
     completing: bool = False  # over, but it still holds its nodes
     cleaned: bool = False  # its epilogs were started
     next_step: int = 0
@@ -186,10 +197,11 @@ class Job(Struct, omit_defaults=True, gc=False):
 
     @property
     def priority(self) -> int:
-        """First come, first served, unless nice or an administrator says otherwise."""
+        """First come, first served, unless weights, nice or an administrator say otherwise."""
         if self.held:
             return 0
-        return self.spec.priority or max(1, TOP_PRIORITY - (self.array_id or self.id) - self.spec.nice)
+        in_order = TOP_PRIORITY - (self.array_id or self.id) - self.spec.nice
+        return self.spec.priority or self.worked_out_priority or max(1, in_order)
 
     @property
     def limit_time(self) -> float:

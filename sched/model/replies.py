@@ -1,7 +1,9 @@
 """What the controller answers."""
 
-from batchyard.conf.records import Amount, PartitionConf, Record, Settings
+from batchyard.conf.records import Amount, PartitionConf, Settings
+from batchyard.sched.model import accounts, reservations, shares
 from batchyard.sched.model.job import Exit, Job, JobRef
+from batchyard.sched.model.messages import Answer as Answer
 from batchyard.sched.model.node import NodeInfo
 from batchyard.sched.model.step import Step
 
@@ -30,10 +32,6 @@ class Refused(Exception):
         self.message, self.detail = message, detail
 
 
-class Answer(Record, frozen=True, tag=True):
-    pass
-
-
 class Done(Answer, frozen=True):
     pass
 
@@ -60,6 +58,10 @@ class Forecast(Answer, frozen=True):
     cpus: int
     nodes: tuple[str, ...]
     partition: str
+
+
+class Forecasts(Answer, frozen=True):
+    forecasts: list[Forecast]
 
 
 class JobUpdate(Answer, frozen=True):
@@ -119,6 +121,7 @@ AnyAnswer = (
     | Outcome
     | Accepted
     | Forecast
+    | Forecasts
     | JobUpdate
     | Message
     | Ended
@@ -129,4 +132,7 @@ AnyAnswer = (
     | Nodes
     | Licenses
     | Configuration
+    | accounts.AnyAnswer
+    | reservations.AnyAnswer
+    | shares.AnyAnswer
 )

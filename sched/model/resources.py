@@ -6,6 +6,7 @@ from typing import Annotated
 from msgspec import Meta
 from msgspec.structs import replace
 
+from batchyard.conf.gres import SHARED_GRES
 from batchyard.conf.records import Amount, Gres, Record
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -61,6 +62,8 @@ class Request(Record, frozen=True, cache_hash=True):
     overcommit: bool = False
     contiguous: bool = False
     spread: bool = False
+    switches: Count = 0  # the most leaf switches
+    oversubscribe: bool = False
     use_min_nodes: bool = False
     gpu_memory: Size = 0  # that each GPU must have
     gres_flags: tuple[str, ...] = ()
@@ -117,6 +120,20 @@ class Resources(Record, frozen=True):
                 )
         return Resources(Bits(cpus), memory, Bits(devices), counters, parts)
 
+    def meet(self, other: "Resources") -> "Resources":
+        """What both have."""
+        parts = {part.device: part for part in self.parts if other.devices >> part.device & 1}
+        parts |= {part.device: part for part in other.parts if self.devices >> part.device & 1}
+        mine = {(part.device, part.name): part for part in self.parts}
+        parts |= {
+            part.device: min(part, mine[key]) for part in other.parts if (key := (part.device, part.name)) in mine
+        }
+        counters = self.counters
+        if counters is not other.counters:
+            counters = {key: min(count, other.counters.get(key, 0)) for key, count in counters.items()}
+        cpus, devices = Bits(self.cpus & other.cpus), Bits(self.devices & other.devices)
+        return Resources(cpus, min(self.memory, other.memory), devices, counters, tuple(sorted(parts.values())))
+
     def plus(self, other: "Resources") -> "Resources":
         """With the other's generic resources too."""
         counters = {
@@ -140,6 +157,13 @@ class Holding(Record, frozen=True):
     count: Amount = 1
     indexes: tuple[int, ...] = ()  # empty for a counter
     parts: tuple[tuple[int, Amount, int], ...] = ()  # where devices are shared: the index, what is held, and of what
+
+    @property
+    def gpus(self) -> float:
+        """How many whole GPUs it comes to."""
+        if self.parts:
+            return sum(float(held) / whole for _, held, whole in self.parts) * (self.name in ("gpu", *SHARED_GRES))
+        return float(self.count) * (self.name == "gpu")
 
 
 class Share(Record, frozen=True):

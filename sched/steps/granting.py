@@ -52,7 +52,7 @@ def create_step(world: World, event: Called, call: CreateStep) -> None:
         return
     if not allocation or not job.active:
         raise Refused(JOB_PENDING if job.state is State.PENDING else ALREADY_DONE)
-    check_request(world, call.spec.request)
+    check_request(world, call.spec)
     if not _try(world, job, event.ticket, call, event.payload):
         _check_possible(world, job, call.spec)
         allocation.waiting[event.ticket] = call, event.payload

@@ -7,7 +7,7 @@ import pytest
 
 from atf.commands import make_bash_script, repeat_until, run_command, run_command_output
 
-DONE = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "DEADLINE", "OUT_OF_MEMORY"}
+DONE = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "DEADLINE", "OUT_OF_MEMORY", "PREEMPTED"}
 
 
 def _record(command):

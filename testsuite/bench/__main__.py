@@ -2,10 +2,10 @@ import argparse
 import subprocess
 import sys
 
-from bench import commands, core, scale
+from bench import commands, core, policy, scale
 
 parser = argparse.ArgumentParser("make bench ARGS=", description="Runs the benchmarks that are named, or all.")
-parser.add_argument("names", nargs="*", metavar="NAME", help="commands, core, scale, history or growth")
+parser.add_argument("names", nargs="*", metavar="NAME", help="commands, core, scale, history, growth or policy")
 parser.add_argument(
     "--slurm", metavar="ENV_FILE", help="also time the idle cluster that a shell sees after sourcing this"
 )
@@ -19,6 +19,7 @@ BENCHMARKS = {
     "scale": lambda: scale.measure(options.nodes, options.jobs),
     "history": lambda: scale.history(options.jobs),
     "growth": lambda: core.growth(options.nodes // 100, options.jobs),
+    "policy": lambda: policy.measure(options.nodes // 10, options.jobs // 10),
 }
 if unknown := set(options.names) - BENCHMARKS.keys():
     parser.error(f"there is no benchmark {min(unknown)}")

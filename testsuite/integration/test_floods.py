@@ -19,7 +19,7 @@ from batchyard.client.wire.program import Program
 from batchyard.conf.location import socket_name
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import JobRef, JobSpec
-from batchyard.sched.model.replies import Accepted, Done, Ended, Refused
+from batchyard.sched.model.replies import Accepted, Done, Ended, Payload, Refused
 
 DESCRIPTORS = 6000  # for each daemon
 OTHER = 61103
@@ -157,6 +157,11 @@ def test_what_is_no_request_is_refused_in_words(door):
         assert why in answer(door.open(data)).detail
     with pytest.raises(Refused, match="too large"):
         held_job(bytes(9 * MIB))
+
+
+def test_a_job_that_came_with_part_of_a_payload_can_be_read():
+    job = Cluster().call(calls.Submit(new_token(), JobSpec(hold=True)), Accepted, (b"",)).job
+    assert Cluster().call(calls.ReadPayload(JobRef(job)), Payload) == Payload(b"", b"")
 
 
 @pytest.mark.parametrize("door", [None], indirect=True)  # the same code as a node's, and quicker

@@ -35,6 +35,8 @@ COMMANDS = {
     "scontrol show hostnames 'r[1-9999]n[1-9999]'": "at most 1048576 names",
     f"sbatch -w '{'n' * 200}[1-200000]' --wrap true": "Message too large",
     f"sbatch -C '{'(' * 1000}a{')' * 1000}' --wrap true": "nests at most",
+    f"sbatch --gres={'gpu,' * 10_000}gpu --wrap true": "at most 64",
+    "sbatch -w 'n[1-200000]' --wrap true": "512 KiB",
     f"sbatch --begin={'1' * 100_000} --wrap true": "is not a time",
 }
 

@@ -35,7 +35,7 @@ class Cluster(RuleBasedStateMachine):
         kind=st.sampled_from([Kind.BATCH, Kind.BATCH, Kind.ATTACHED]),
         tasks=st.sampled_from([0, 0, 0, 3]),
         throttle=st.integers(0, 2),
-        limit=st.sampled_from([None, 60]),
+        limit=st.sampled_from([None, 60, 60, 300]),
         after=st.sampled_from(["", "", "", "after", "afterok", "afternotok", "afterany", "aftercorr", "singleton"]),
         other=picks,
     )
@@ -130,8 +130,10 @@ class Cluster(RuleBasedStateMachine):
                 rig.end(*next(iter(rig.running)))
             rig.wait(130)
         stuck = [job for job in rig.world.jobs.values() if not job.finished]
-        # Only jobs that a requeue has made wait for each other may remain.
-        assert all(job.state is State.PENDING and job.reason == "Dependency" for job in stuck), stuck
+        # Only jobs that a requeue has made wait for each other, or that no label suits, may remain.
+        assert all(job.state is State.PENDING and job.reason in ("Dependency", "NoMatchingNodes") for job in stuck), (
+            stuck
+        )
         rig.call(calls.Kill(tuple(JobRef(job.id) for job in stuck)))
         rig.wait(400)
         world = rig.world

@@ -8,7 +8,7 @@ from functools import cache
 
 import msgspec
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 from msgspec import inspect
 from simulation.rig import USERS, Rig
@@ -24,7 +24,7 @@ from batchyard.daemon import link
 from batchyard.daemon.controller.store.history import read_history
 from batchyard.daemon.controller.store.store import Store
 from batchyard.sched.model import calls
-from batchyard.sched.model.job import Job, JobSpec, Kind
+from batchyard.sched.model.job import Job, JobRef, JobSpec, Kind
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.model.resources import Bits
 
@@ -37,7 +37,7 @@ def seeded(examples):
         database=None,
         deadline=None,
         max_examples=examples * int(os.environ.get("FUZZ", "1")),
-        phases=[Phase.generate],  # shrinking can take minutes
+        phases=[Phase.explicit, Phase.generate],  # shrinking can take minutes
         suppress_health_check=list(HealthCheck),
     )
 
@@ -190,6 +190,8 @@ WEIGHTY = calls.Submit, calls.Submit, calls.CreateStep, calls.UpdateJobs, calls.
 @given(
     st.lists(st.one_of(any_of(calls.AnyCall), *map(any_of, WEIGHTY)), min_size=1, max_size=3), st.sampled_from(USERS)
 )
+@example([calls.Submit(b"", JobSpec(deadline=float(text))) for text in ("inf", "nan")], USERS[1])
+@example([calls.Kill((JobRef(4, tasks),)) for tasks in (((7, 1, 0),), ((0, 2**62, 1), (2**63 - 1, 0, 1)))], USERS[1])
 def test_the_core_answers_any_call_that_decodes(store, odd_calls, caller):
     rig = Rig()
     for spec in (

@@ -6,6 +6,7 @@ from batchyard.cli.query.states import JOB_CODES
 from batchyard.cli.query.views import JobView, per_resource
 from batchyard.conf import hostlist
 from batchyard.conf.licenses import format_licenses
+from batchyard.conf.times import format_duration
 from batchyard.sched.model.filenames import sluid
 from batchyard.sched.model.job import TOP_PRIORITY
 
@@ -43,6 +44,10 @@ def _task_shape(view: JobView) -> str:
     return f"{request.ntasks_per_node}:0:{_starred(request.ntasks_per_socket, request.ntasks_per_core)}"
 
 
+def _switches(view: JobView) -> str:
+    return f"{view.request.switches}@{format_duration(view.job.spec.switch_wait or 0)}" * bool(view.request.switches)
+
+
 def _size(view: JobView, mib: int | None) -> str | None:
     return None if mib is None else view.context.units.size(mib)
 
@@ -59,7 +64,7 @@ JOB_FIELDS: Table[JobView] = Table(
     Field("AllocSID", "ALLOC_SID", lambda v: v.job.spec.submit_session),
     Field("ArrayJobID", "ARRAY_JOB_ID", lambda v: v.job.array_id or v.job.id, "F"),
     Field("ArrayTaskID", "ARRAY_TASK_ID", lambda v: v.task_list, "K", "N/A", order=lambda v: v.task),
-    absent("AssocID", "ASSOC_ID", "0"),
+    Field("AssocID", "ASSOC_ID", lambda v: v.job.spec.association),
     Field("BatchFlag", "BATCH_FLAG", lambda v: int(v.is_batch)),
     Field("BatchHost", "EXEC_HOST", lambda v: v.batch_host, "B", "n/a"),
     absent("BoardsPerNode", "BOARDS_PER_NODE", "0"),
@@ -124,7 +129,7 @@ JOB_FIELDS: Table[JobView] = Table(
     Field("OverSubscribe", "OVER_SUBSCRIBE", lambda v: "YES" if v.job.spec.oversubscribe else "NO", "h"),
     Field("Partition", "PARTITION", lambda v: v.partition, "P"),
     Field("PendingTime", "PENDING_TIME", lambda v: int((v.job.start_time or v.context.now) - v.job.submit_time)),
-    absent("PreemptTime", "PREEMPT_TIME", "N/A"),
+    moment("PreemptTime", "PREEMPT_TIME", lambda v: v.job.preempt_time),
     Field("Prefer", "PREFER", lambda v: v.request.prefer),
     Field("Priority", "PRIORITY", lambda v: v.job.priority / TOP_PRIORITY, "p", show="{:.14f}".format),
     Field("PriorityLong", "PRIORITY", lambda v: v.job.priority, "Q"),
@@ -134,9 +139,9 @@ JOB_FIELDS: Table[JobView] = Table(
     Field("ReasonList", "NODELIST(REASON)", _nodes_or_reason, "R", ""),
     absent("Reboot", "REBOOT", "0"),
     Field("ReqNodes", "REQ_NODES", lambda v: hostlist.compress(v.request.nodelist), "n", ""),
-    absent("ReqSwitch", "REQ_SWITCH", "0"),
+    Field("ReqSwitch", "REQ_SWITCH", lambda v: v.request.switches),
     Field("Requeue", "REQUEUE", lambda v: int(bool(v.job.spec.requeue))),
-    absent("Reservation", "RESERVATION", letter="v"),
+    Field("Reservation", "RESERVATION", lambda v: v.job.reservation or v.job.spec.reservation, "v"),
     absent("ResizeTime", "RESIZE_TIME", "N/A"),
     Field("RestartCnt", "RESTART_COUNT", lambda v: v.job.run),
     Field("SchedNodes", "SCHEDNODES", lambda v: v.planned_nodes, "Y"),
@@ -170,7 +175,7 @@ JOB_FIELDS: Table[JobView] = Table(
     _per("tres-per-task"),
     Field("UserID", "UID", lambda v: v.job.owner.uid, "U"),
     Field("UserName", "USER", lambda v: v.user, "u", aliases=("User",)),
-    absent("Wait4Switch", "WAIT4SWITCH", "0:00"),
+    span("Wait4Switch", "WAIT4SWITCH", lambda v: v.job.spec.switch_wait or 0),
     Field("WCKey", "WCKEY", lambda v: v.job.spec.wckey, "w"),
     Field("WorkDir", "WORK_DIR", lambda v: v.job.spec.work_dir, "Z"),
     Field("Devices", "DEVICES", lambda v: placement_devices(v.job.placement), ours=True),
@@ -179,6 +184,7 @@ JOB_FIELDS: Table[JobView] = Table(
     Field("Placement", "PLACEMENT", lambda v: v.request.placement, ours=True),
     Field("Select", "SELECT", lambda v: "".join(v.request.select[:1]), ours=True),
     span("FallbackAfter", "", lambda v: v.job.spec.fallback_after or None),
+    Field("Switches", "", _switches),
     Field("GresFlags", "", lambda v: ",".join(v.request.gres_flags)),
     Field("AllocNode:Sid", "", lambda v: f"{v.job.spec.submit_host}:{v.job.spec.submit_session}"),
     Field("AllocTRES", "", lambda v: v.context.units.tres(v.allocated)),

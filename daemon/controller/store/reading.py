@@ -10,7 +10,7 @@ from urllib.parse import quote
 from batchyard.client.wire.codec import Malformed, decoder
 from batchyard.daemon.controller.store import files
 from batchyard.daemon.controller.store.schema import APPLICATION_ID, VERSION, begin_migration, version_of
-from batchyard.sched.model.events import Snapshot
+from batchyard.sched.model.events import AnyEntry, Snapshot
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import NodeStatus
 from batchyard.sched.model.step import Step
@@ -21,6 +21,7 @@ _LAST_ID = "SELECT max(last) FROM (SELECT max(id) AS last FROM jobs UNION SELECT
 _ADVICE = "Restore a copy with `batchyard restore FILE`, or move {path}* away to start with no jobs"
 
 decode_job, decode_step, _decode_node = decoder(Job), decoder(Step), decoder(NodeStatus)
+_decode_entry = decoder(AnyEntry)
 
 
 class StoreError(Exception):
@@ -84,7 +85,8 @@ def snapshot(database: sqlite3.Connection) -> Snapshot:
     query = "SELECT CAST(record AS BLOB) FROM steps WHERE job = ? AND run = ?"
     steps = [decode_step(row[0]) for job in jobs if job.holds_nodes for row in execute(query, (job.id, job.run))]
     nodes = {name: _decode_node(record) for name, record in execute("SELECT name, CAST(record AS BLOB) FROM nodes")}
-    return Snapshot(jobs, steps, nodes, execute(_LAST_ID).fetchone()[0] or 0)
+    entries = [_decode_entry(record) for (record,) in execute("SELECT CAST(record AS BLOB) FROM entries")]
+    return Snapshot(jobs, steps, nodes, execute(_LAST_ID).fetchone()[0] or 0, entries)
 
 
 def verified_snapshot(database: sqlite3.Connection) -> Snapshot:

@@ -29,6 +29,9 @@ MIGRATIONS = (
     PRAGMA application_id = {APPLICATION_ID};
     CREATE TABLE skipped_ids (last INTEGER NOT NULL);
     """,
+    """
+    CREATE TABLE entries (kind TEXT, key TEXT, record BLOB NOT NULL, PRIMARY KEY (kind, key)) WITHOUT ROWID;
+    """,
 )
 VERSION = len(MIGRATIONS)
 NOT_ENDED = 1e18  # the end_time of a run that is not over

@@ -10,8 +10,9 @@ from batchyard.client.wire.codec import encode
 from batchyard.daemon.controller.store import files, reading
 from batchyard.daemon.controller.store.reading import StoreError as StoreError
 from batchyard.daemon.controller.store.schema import FILE, NOT_ENDED, begin_migration
-from batchyard.sched.model.events import Keep, Note, Retire, SaveJob, SaveNode, SaveStep, Snapshot, Write
+from batchyard.sched.model.events import Keep, Note, Retire, SaveEntry, SaveJob, SaveNode, SaveStep, Snapshot, Write
 from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.messages import Entry
 from batchyard.sched.model.node import NodeStatus
 from batchyard.sched.model.step import Step
 
@@ -75,6 +76,10 @@ class Store:
                             many("INSERT OR IGNORE INTO blob_users VALUES (?, ?)", [(job_id, d) for d in digests])
                         case SaveNode(name, status):
                             execute("REPLACE INTO nodes VALUES (?, ?)", (name, encode(status)))
+                        case SaveEntry(entry, False):
+                            execute("REPLACE INTO entries VALUES (?, ?, ?)", (*_key(entry), encode(entry)))
+                        case SaveEntry(entry, True):
+                            execute("DELETE FROM entries WHERE kind = ? AND key = ?", _key(entry))
                         case Retire(job_id):
                             retired.append(job_id)
                 if jobs:
@@ -114,6 +119,10 @@ def _create(path: str) -> None:
 _SAVE_JOB = """INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (id, run) DO UPDATE SET end_time = excluded.end_time, record = excluded.record"""
 _SAVE_STEP = "INSERT INTO steps VALUES (?, ?, ?, ?) ON CONFLICT (job, run, id) DO UPDATE SET record = excluded.record"
+
+
+def _key(entry: Entry) -> tuple[str, str]:
+    return type(entry).__name__, entry.key
 
 
 def _job_row(job: Job) -> tuple[object, ...]:

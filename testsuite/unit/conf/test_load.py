@@ -180,8 +180,8 @@ def test_encodings(site, encoding):
 
 
 def test_keys_without_effect_are_listed_once(site):
-    inert = site("TreeWidth=3\nNodeName=a CpuBind=core\nNodeName=b CpuBind=core", cgroup="ConstrainCores=yes").inert
-    assert [problem.message.split()[0] for problem in inert] == ["ConstrainCores", "TreeWidth", "CpuBind"]
+    inert = site("TreeWidth=3\nNodeName=a CpuBind=core\nNodeName=b CpuBind=core", cgroup="IgnoreSystemd=yes").inert
+    assert [problem.message.split()[0] for problem in inert] == ["IgnoreSystemd", "TreeWidth", "CpuBind"]
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ class Scripted:
             replies.Nodes: replies.Nodes(self.nodes, self.partitions),
             replies.Configuration: replies.Configuration("/c", Settings(cluster_name="yard"), (), (), 1, NOW),
             replies.Outcome: replies.Outcome(self.failures),
-            replies.Forecast: replies.Forecast(0, NOW + 60, 1, ("n1", "n2"), "main"),
+            replies.Forecasts: replies.Forecasts([replies.Forecast(2, NOW + 60, 1, ("n1", "n2"), "main")]),
             replies.Done: replies.Done(),
         }[expected]
 

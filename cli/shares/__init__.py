@@ -1,0 +1,1 @@
+"""sprio and sshare."""

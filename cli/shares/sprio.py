@@ -1,0 +1,11 @@
+"""sprio."""
+
+from batchyard.cli.console import Console, Failure
+from batchyard.cli.options import Command, help_options
+
+COMMAND = Command("sprio", "Usage: sprio [OPTIONS]", help_options())
+
+
+def main(argv: list[str], console: Console) -> int:
+    COMMAND.parse(argv, console)
+    raise Failure("sprio is not supported")

@@ -1,0 +1,1 @@
+"""`batchyard simulate`: replays a workload through the real core, under a simulated clock."""

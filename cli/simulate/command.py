@@ -1,0 +1,37 @@
+"""Reads the inputs, replays them under a progress bar, and prints the report."""
+
+import gc
+import sys
+
+import click
+from msgspec import json
+
+from batchyard.cli.console import Failure, write_lines
+from batchyard.cli.simulate import report
+from batchyard.cli.simulate.replay import Replay
+from batchyard.cli.simulate.trace import read_trace
+from batchyard.client.cluster import Cluster
+from batchyard.conf.files.load import load
+from batchyard.conf.files.problems import ConfError
+from batchyard.sched.model.accounts import Accounts, ListAccounts
+from batchyard.sched.model.events import Snapshot
+
+
+def simulate(trace: str, conf: str, live_accounts: bool, as_json: bool) -> None:
+    try:
+        config = load(conf).config
+    except ConfError as error:
+        raise Failure(*str(error).splitlines()) from None
+    stored = Snapshot()
+    if live_accounts:
+        accounts = Cluster().call(ListAccounts(), Accounts)
+        stored = Snapshot(entries=[*accounts.associations, *accounts.qos])
+    entries = read_trace(trace)
+    gc.freeze()  # or every collection would walk the whole trace
+    hidden = not sys.stderr.isatty()
+    with click.progressbar(
+        length=len(entries), label="Jobs", file=sys.stderr, hidden=hidden, update_min_steps=50
+    ) as bar:
+        outcome = Replay(config, stored, {}).run(entries, bar.update)
+    summary = report.summarise(outcome, config)
+    write_lines([json.format(json.encode(summary)).decode()] if as_json else report.lines(summary))

@@ -1,0 +1,20 @@
+"""The kinds of record that cross the wire or reach the store under their class's name."""
+
+from batchyard.conf.records import Record
+
+
+class Call(Record, frozen=True, tag=True):
+    """Its docstring names the replies; any call may get a Refusal."""
+
+
+class Answer(Record, frozen=True, tag=True):
+    pass
+
+
+class Entry(Record, frozen=True, tag=True):
+    """Something that a policy keeps in the store."""
+
+    @property
+    def key(self) -> str:
+        """Unique among those of its class."""
+        raise NotImplementedError

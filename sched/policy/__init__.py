@@ -1,0 +1,1 @@
+"""What administrators decide: who may use what, and who comes first."""

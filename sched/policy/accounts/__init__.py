@@ -1,0 +1,1 @@
+"""Accounts, users, associations and QOS."""

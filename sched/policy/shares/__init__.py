@@ -1,0 +1,1 @@
+"""Use, limits, fair share and priority."""

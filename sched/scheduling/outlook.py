@@ -1,0 +1,126 @@
+"""What one job could have over one stretch of time, given those that run and the plans of those before it."""
+
+from collections.abc import Iterable, Iterator
+from functools import reduce
+from math import inf
+from operator import or_
+from typing import NamedTuple
+
+from batchyard.conf.records import Amount, Gres
+from batchyard.sched.allocator.demand import Demand
+from batchyard.sched.allocator.fit import Misfit, fit
+from batchyard.sched.allocator.machine import Pool
+from batchyard.sched.allocator.room import Room
+from batchyard.sched.fleet import Node
+from batchyard.sched.model.job import Job
+from batchyard.sched.model.resources import Placement, Resources
+from batchyard.sched.policy import licenses, sharing
+from batchyard.sched.policy.reservations import reserving
+from batchyard.sched.policy.sharing import Holder
+from batchyard.sched.scheduling.shape import Shape
+from batchyard.sched.scheduling.timeline import FOREVER, LICENSES, Plan
+from batchyard.sched.world import World
+
+
+class Grant(NamedTuple):
+    placement: Placement
+    licenses: tuple[Gres, ...]
+
+
+class Outlook:
+    """`gone` are running jobs to count as ended."""
+
+    __slots__ = ("_gone", "_job", "_now", "_world", "access", "end", "plans", "shape", "start")
+
+    def __init__(
+        self,
+        world: World,
+        job: Job,
+        shape: Shape,
+        start: float,
+        end: float,
+        plans: Iterable[Plan] = (),
+        gone: frozenset[int] = frozenset(),
+    ) -> None:
+        self._world, self._job, self._gone, self.shape, self.start, self.end = world, job, gone, shape, start, end
+        self._now = start <= world.now and not gone
+        horizon = inf if self._now and end >= start + FOREVER else end  # with no limit, it is in every plan's way
+        self.plans = [plan for plan in plans if plan.start < horizon and start < plan.end]
+        self.access = reserving.access(world, job, shape, start, end)
+
+    @property
+    def encumbered(self) -> int:
+        return reduce(or_, (plan.nodes for plan in self.plans), ~self.access.nodes)
+
+    def grant(self, nodes: int) -> Grant | None:
+        shape, fleet = self.shape, self._world.fleet
+        nodes &= self.access.nodes & (fleet.roomy(shape.least_cpus, shape.least_gpus) if self._now else -1)
+        if nodes.bit_count() < shape.demand.min_nodes or shape.required & ~nodes:
+            return None
+        if (granted := self.licenses()) is None:
+            return None
+        self._world.timeline.catch_up(shape)
+        for suitable, demand in shape.attempts:
+            bits = nodes & suitable & (fleet.sharing if demand.rules.joining else -1)
+            bits &= ~shape.full.get(demand, 0) if self._now else -1
+            if bits and not isinstance(placement := self._fit(demand, bits), Misfit):
+                return Grant(placement, granted)
+        return None
+
+    def room(self, node: Node) -> Room | None:
+        """For some part of the job."""
+        pool = self.pool(node)
+        for suitable, demand in reversed(self.shape.attempts):
+            narrowed = demand.rules.joining or demand.rules.most_gpu_memory
+            if suitable & node.bit and not narrowed and not (room := Room(demand, pool)).shortage:
+                return room
+        return None
+
+    def pool(self, node: Node) -> Pool:
+        """With what stays free throughout. It is the node's own pool where that is all that is free now."""
+        plans = [plan for plan in self.plans if node.name in plan.shares] if self.plans else self.plans
+        withheld, choosy = self.access.withheld.get(node.name), bool(self.shape.choosy or node.guards)
+        if self._now and not (plans or withheld or choosy):
+            return node.pool
+        choosy = choosy or any(plan.lane.shape.choosy for plan in plans)
+        pool, moments = node.pool.emptied(), self._moments(node.name, node.pool.holders, plans)
+        if choosy:
+            frees = [sharing.free_for(self._world, self._job, self.shape, node, holders) for holders in moments]
+        else:
+            frees = [pool.total.without([holder.resources for holder in holders]) for holders in moments]
+        pool.free = reduce(Resources.meet, frees)
+        if withheld:
+            pool.free = pool.free.without([withheld])
+        return pool
+
+    def licenses(self) -> tuple[Gres, ...] | None:
+        """Those that it would get; None if it cannot have them."""
+        request, ledger = self.shape.demand.request, self._world.licenses
+        if not (request.licenses or request.licenses_per_task):
+            return ()
+        plans = [plan for plan in self.plans if LICENSES in plan.shares]
+        moments = self._moments(LICENSES, ledger.holders, plans)
+        free = reduce(Resources.meet, (ledger.total.without([each.resources for each in held]) for held in moments))
+        left: dict[str, Amount] = free.without([self.access.withheld.get(LICENSES, Resources())]).counters
+        return licenses.offer(request, left)
+
+    def _moments(self, name: str, running: dict[int, Resources], plans: list[Plan]) -> Iterator[list[Holder]]:
+        """Who holds what at the start, and whenever a plan starts later."""
+        world, end_of = self._world, self._world.timeline.end_of
+        for time in {self.start, *(plan.start for plan in plans if plan.start > self.start)}:
+            yield [
+                Holder(job, None, held)
+                for job, held in running.items()
+                if job not in self._gone and (time <= world.now or end_of[job] > time)
+            ] + [
+                Holder(plan.job, plan.lane.shape, plan.shares[name]) for plan in plans if plan.start <= time < plan.end
+            ]
+
+    def _fit(self, demand: Demand, bits: int) -> Placement | Misfit:
+        shape, fleet = self.shape, self._world.fleet
+
+        def mark_full(pool: Pool) -> None:
+            if (node := fleet.by_index[pool.index]).pool is pool:
+                shape.full[demand] = shape.full.get(demand, 0) | node.bit
+
+        return fit(demand, map(self.pool, fleet.in_order(bits, shape.required, shape.least_loaded)), mark_full)

@@ -1,0 +1,52 @@
+"""What both kinds of pass do with a lane's first job."""
+
+from msgspec.structs import replace
+
+from batchyard.conf import hostlist
+from batchyard.sched.jobs import arrays, transitions
+from batchyard.sched.jobs.advance import settle
+from batchyard.sched.jobs.shapes import fits_within
+from batchyard.sched.model.job import Job
+from batchyard.sched.model.step import PROLOG
+from batchyard.sched.scheduling.outlook import Grant
+from batchyard.sched.scheduling.queue import Lane, Rank, Wait
+from batchyard.sched.scheduling.timeline import LICENSES
+from batchyard.sched.steps import running
+from batchyard.sched.world import World
+
+STARTS_PER_PASS = 100  # then other requests get a turn
+NODES = "nodes"  # the cause of a wait for nodes to come back
+NODES_DOWN = "Nodes required for job are DOWN, DRAINED or reserved for jobs in higher priority partitions"
+
+
+def start(world: World, job: Job, rank: Rank, lane: Lane, grant: Grant, time_limit: int | None = None) -> None:
+    world.timeline.drop(job.id)
+    if job.pending_tasks:
+        job = arrays.split(world, job, job.pending_tasks[0][0])
+    granted = lane.shape.demand.request
+    for name in ("mem_per_node", "mem_per_cpu", "mem_per_gpu"):  # a default, which the job and its steps should see
+        if (size := getattr(granted, name)) and size != getattr(job.spec.request, name):
+            job.spec = replace(job.spec, request=replace(job.spec.request, **{name: size}))
+    job.licenses = grant.licenses
+    transitions.start(world, job, lane.shape.partition, grant.placement, time_limit)
+    if world.timeline.plans:
+        names = job.nodes + [LICENSES] * bool(job.licenses)
+        world.timeline.drop_behind(rank, names, world.now, world.timeline.end_of[job.id])
+    running.launch_hook(world, job, PROLOG)
+    if PROLOG in world.allocations[job.id].steps:
+        job.reason = "Prolog"
+    settle(world)  # an array's throttle, or another job's dependency, may change who is next
+
+
+def missing_nodes(world: World, lane: Lane) -> Wait | None:
+    """A job that waits for nodes to come back keeps nobody off the others."""
+    fleet, shape = world.fleet, lane.shape
+    if fits_within(world, shape, fleet.usable):
+        return None
+    if missing := shape.required & ~fleet.usable:
+        names = hostlist.compress(node.name for node in fleet.in_order(missing))
+        return Wait(f"ReqNodeNotAvail, UnavailableNodes:{names}", NODES)
+    usable = fleet.in_order(shape.nodes & fleet.usable)
+    if withdrawn := [node.name for node in usable if node.pool.total != node.pool.machine.total]:
+        return Wait(f"ReqNodeNotAvail, WithdrawnGres:{hostlist.compress(withdrawn)}", NODES)
+    return Wait(NODES_DOWN, NODES)

@@ -1,0 +1,141 @@
+"""Backfill under a simulated clock. The invariants check every plan after every event."""
+
+from decimal import Decimal
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from simulation.rig import Rig, requests
+
+from batchyard.conf.records import Gres
+from batchyard.sched.model import calls
+from batchyard.sched.model.job import JobRef, JobSpec, State
+from batchyard.sched.model.resources import Request
+
+HOUR = 3600
+
+
+def submit(rig, limit, least=0, **request):
+    return rig.world.jobs[rig.submit(JobSpec(request=Request(**request), time_limit=limit, time_min=least))]
+
+
+def on_c(rig, limit, least=0, **request):
+    """That node has 4 CPUs, 2000 MiB and one GPU."""
+    return submit(rig, limit, least, exclude=("a", "b"), **request)
+
+
+def planned(rig):
+    return {each.job: each.start_time for each in rig.call(calls.ListPlans())[0].forecasts}
+
+
+def gpu(amount):
+    return (Gres("gpu", "", Decimal(amount) if isinstance(amount, str) else amount),)
+
+
+@pytest.mark.parametrize(
+    ("part", "whole"),
+    [
+        ({"ntasks": 2}, {"ntasks": 4}),
+        ({"mem_per_node": 900}, {"mem_per_node": 1900}),
+        ({"gres_per_job": gpu("0.5")}, {"gres_per_job": gpu(1)}),
+        ({"gres_per_node": (Gres("disk", "", 5),)}, {"gres_per_node": (Gres("disk", "", 10),)}),
+        ({"licenses": (Gres("cad"),)}, {"licenses": (Gres("cad", "", 3),)}),
+    ],
+)
+def test_a_job_jumps_ahead_only_if_it_ends_in_time(part, whole):
+    rig = Rig("cr_cpu_memory", default_mem_per_cpu=10)
+    first, wide = on_c(rig, HOUR, **part), on_c(rig, HOUR, **whole)
+    long, short = on_c(rig, HOUR + 60, **part), on_c(rig, HOUR, **part)
+    assert [job.state for job in (wide, long, short)] == [State.PENDING, State.PENDING, State.RUNNING]
+    assert planned(rig) == {wide.id: rig.now + HOUR, long.id: rig.now + 2 * HOUR}
+    rig.finish(first.id)
+    rig.finish(short.id)
+    assert (wide.state, long.state) == (State.RUNNING, State.PENDING)
+
+
+def test_a_long_job_may_use_what_the_plan_leaves_of_a_node():
+    rig = Rig()
+    on_c(rig, HOUR, gres_per_job=gpu(1))
+    waiting, beside = on_c(rig, HOUR, gres_per_job=gpu(1), ntasks=2), on_c(rig, None, ntasks=2)
+    assert (waiting.state, beside.state, on_c(rig, None).state) == (State.PENDING, State.RUNNING, State.PENDING)
+
+
+def test_nothing_jumps_ahead_under_the_builtin_scheduler():
+    rig = Rig(backfill=False)
+    on_c(rig, HOUR)
+    assert [on_c(rig, 60, ntasks=tasks).reason for tasks in (4, 1)] == ["Resources", "Priority"]
+
+
+def test_a_job_that_accepts_less_time_gets_what_is_left():
+    rig = Rig()
+    on_c(rig, HOUR)
+    on_c(rig, HOUR, ntasks=4)
+    rig.wait(90)
+    flexible = on_c(rig, 5 * HOUR, least=600)
+    assert (flexible.state, flexible.time_limit) == (State.RUNNING, HOUR - 120)
+    assert on_c(rig, 5 * HOUR, least=HOUR).state is State.PENDING
+
+
+def test_a_plan_follows_a_change_of_time_limit():
+    rig = Rig()
+    first, wide, long = on_c(rig, HOUR), on_c(rig, HOUR, ntasks=4), on_c(rig, 2 * HOUR)
+    rig.call(calls.UpdateJobs((JobRef(first.id),), ("time_limit",), JobSpec(time_limit=3 * HOUR)))
+    assert planned(rig)[wide.id] == rig.now + 3 * HOUR
+    assert long.state is State.RUNNING
+
+
+@pytest.mark.parametrize("limit", [600, None])
+def test_a_whole_gpu_job_does_not_starve_behind_a_stream_of_shares(limit):
+    rig = Rig()
+    shares = [on_c(rig, limit, gres_per_job=gpu("0.5"))]
+    whole = on_c(rig, 600, gres_per_job=gpu(1))
+    while whole.state is State.PENDING:
+        rig.wait(200)
+        shares.append(on_c(rig, limit, gres_per_job=gpu("0.5")))
+        for job in shares:
+            if job.active and rig.now - job.start_time >= 400:
+                rig.finish(job.id)
+        assert len(shares) < 5
+
+
+def test_the_invariants_notice_a_delayed_plan():
+    rig = Rig()
+    on_c(rig, HOUR)
+    on_c(rig, HOUR, ntasks=4)
+    short = on_c(rig, 60)
+    rig.world.timeline.end_of[short.id] += HOUR
+    rig.world.timeline.ends = sorted((end, job) for job, end in rig.world.timeline.end_of.items())
+    with pytest.raises(AssertionError, match="is delayed"):
+        rig.core.check_invariants()
+
+
+arrivals = st.tuples(
+    requests, st.sampled_from([60, 120, 600, HOUR]), st.floats(0.05, 1), st.sampled_from([0, 0, 7, 100])
+)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(st.lists(arrivals, min_size=8, max_size=25), st.sampled_from(["cr_cpu", "cr_core_memory"]))
+def test_the_first_job_in_the_queue_starts_by_every_time_that_it_was_promised(workload, select):
+    rig, run_times, promises = Rig(select, default_mem_per_cpu=100, min_job_age=0), {}, {}
+
+    def step(until):
+        """To the next end of a job, if that comes first."""
+        if queued := planned(rig):
+            promises[min(queued)] = min(queued[min(queued)], promises.get(min(queued), float("inf")))
+        running = (job for job in rig.world.jobs.values() if job.active)
+        time, job = min(((job.start_time + run_times[job.id], job.id) for job in running), default=(until, 0))
+        rig.wait(max(0, min(time, until) - rig.now))
+        if time <= until:
+            rig.finish(job)
+
+    for request, limit, part, pause in workload:
+        if job := rig.submit(JobSpec(request=request, time_limit=limit)):
+            run_times[job] = (limit - 1) * part
+        until = rig.now + pause
+        while rig.now < until:
+            step(until)
+    while rig.world.allocations:
+        step(rig.now + HOUR)
+    assert not rig.world.queue.places
+    assert all(rig.world.jobs[job].start_time <= time + 0.01 for job, time in promises.items())
