@@ -106,6 +106,8 @@ class PartitionConf(Record, frozen=True):
     billing_weights: Weights = ()
     requires_reservation: bool = False
     least_loaded: bool = False  # LLN
+    preempt_mode: tuple[str, ...] | None = None  # None is the cluster's, and () is OFF
+    grace_time: int = 0
     shown: tuple[tuple[str, str], ...] = ()  # every key, spelt as `scontrol show partition` prints it
 
 

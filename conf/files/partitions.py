@@ -40,6 +40,7 @@ def _members(everyone: str) -> Kind:
 
 _BOOLEAN = boolean("YES", "NO")
 _EXCLUSIVE = choice("NO", "NODE", "USER", "TOPO", synonyms={"none": "NO"})
+_PREEMPT_MODE = PREEMPT_MODE._replace(show=lambda modes: ",".join(modes or ()).upper() or "OFF")
 _PRIORITY = number(0, MAX_16)
 _STATE = choice("UP", "DOWN", "DRAIN", "INACTIVE")
 _UPPER = Kind(str.upper, str)
@@ -63,7 +64,7 @@ PARTITION = Table(
     Key("DefaultTime", duration("NONE"), field="default_time"),
     Key("DisableRootJobs", _BOOLEAN, "NO"),
     Key("Exclusive", _EXCLUSIVE, field="exclusive", refused="topo", note=f"with TOPO, {_NO_TOPOLOGY}"),
-    Key("GraceTime", NUMBER, "0"),
+    Key("GraceTime", number(), field="grace_time"),
     Key("Hidden", _BOOLEAN, field="hidden"),
     Key("MaxNodes", NUMBER, field="max_nodes"),
     Key("MaxTime", duration("UNLIMITED"), field="max_time"),
@@ -86,7 +87,7 @@ PARTITION = Table(
         note="jobs never share a CPU, so only NO and EXCLUSIVE count",
     ),
     Key("OverTimeLimit", limit(), ""),
-    Key("PreemptMode", PREEMPT_MODE, "OFF"),
+    Key("PreemptMode", _PREEMPT_MODE, "OFF", "preempt_mode"),
     Key("State", _STATE, field="state"),
     Key("SelectTypeParameters", _UPPER, "NONE"),
     Key("JobDefaults", field="default_cpus_per_gpu"),
