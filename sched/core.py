@@ -32,7 +32,7 @@ from batchyard.sched.model.node import heartbeat_interval
 from batchyard.sched.model.replies import AnyAnswer, Done, Jobs, Refusal, Refused
 from batchyard.sched.policy.accounts.directory import Directory
 from batchyard.sched.policy.base import Policy
-from batchyard.sched.policy.preemption import Preemption
+from batchyard.sched.policy.preemption.rules import Preemption
 from batchyard.sched.policy.reservations.calendar import Calendar
 from batchyard.sched.policy.shares.priority import Priorities
 from batchyard.sched.policy.shares.usage import Ledger
@@ -76,7 +76,8 @@ class Core:
         self._next_check = now + heartbeat_interval(config.settings) if watch_nodes else inf
         world.directory, world.calendar = Directory(world, stored), Calendar(world, stored)
         world.ledger, world.priorities = Ledger(world, stored), Priorities(world, stored)
-        world.policies = [world.directory, world.calendar, world.ledger, world.priorities, Preemption(world, stored)]
+        world.preemption = Preemption(world, stored)
+        world.policies = [world.directory, world.calendar, world.ledger, world.priorities, world.preemption]
         world.notes = [policy.note for policy in world.policies if type(policy).note is not Policy.note]
         self._handlers = {kind: partial(handler, world) for kind, handler in _HANDLERS.items()} | {
             kind: handler for policy in world.policies for kind, handler in policy.handlers().items()

@@ -28,6 +28,7 @@ from batchyard.sched.timers import Timers
 if TYPE_CHECKING:
     from batchyard.sched.policy.accounts.directory import Directory
     from batchyard.sched.policy.base import Policy
+    from batchyard.sched.policy.preemption.rules import Preemption
     from batchyard.sched.policy.reservations.calendar import Calendar
     from batchyard.sched.policy.shares.priority import Priorities
     from batchyard.sched.policy.shares.usage import Ledger
@@ -78,6 +79,7 @@ class World:
     calendar: "Calendar"
     ledger: "Ledger"
     priorities: "Priorities"
+    preemption: "Preemption"
 
     def __init__(self, config: Config, admins: frozenset[int], stored: Snapshot, now: float) -> None:
         self.admins, self.licenses = admins, Licenses()

@@ -132,13 +132,18 @@ def _requeue(world: World, job: Job, holder: str) -> None:
     transitions.requeue(world, job, hold=holder or job.held)
 
 
-def _set_suspended(world: World, job: Job, caller: Identity, suspended: bool) -> None:
+def _suspend_or_resume(world: World, job: Job, caller: Identity, suspended: bool) -> None:
     world.require_admin(caller)
     if not job.active:
         raise Refused(JOB_PENDING if job.state is State.PENDING else ALREADY_DONE)
     if (job.state is State.SUSPENDED) == suspended:
         raise Refused("Job is current not running" if suspended else "Job is current not suspended")
+    set_suspended(world, job, suspended)
+
+
+def set_suspended(world: World, job: Job, suspended: bool) -> None:
     if not suspended:
+        job.suspended_by = 0
         job.suspended_for += world.now - job.suspend_time
     job.state, job.suspend_time = (State.SUSPENDED, world.now) if suspended else (State.RUNNING, 0)
     transitions.occupy(world, job)
@@ -166,7 +171,7 @@ _ACTIONS: dict[Action, Callable[[World, Job, Identity], None]] = {
     Action.RELEASE: release,
     Action.REQUEUE: lambda world, job, _: _requeue(world, job, ""),
     Action.REQUEUE_HOLD: lambda world, job, caller: _requeue(world, job, _holder(world, job, caller)),
-    Action.SUSPEND: lambda world, job, caller: _set_suspended(world, job, caller, True),
-    Action.RESUME: lambda world, job, caller: _set_suspended(world, job, caller, False),
+    Action.SUSPEND: lambda world, job, caller: _suspend_or_resume(world, job, caller, True),
+    Action.RESUME: lambda world, job, caller: _suspend_or_resume(world, job, caller, False),
     Action.TOP: _top,
 }

@@ -46,6 +46,10 @@ def end(world: World, job: Job, state: State, reason: str = "None", exit: Exit |
     """The first cause of an end stands, except that a job can still be cancelled on its way back to the queue."""
     if job.finished or (job.completing and (job.state, state) != (State.REQUEUED, State.CANCELLED)):
         return
+    if job.evict_mode and job.active and state in (State.COMPLETED, State.FAILED):  # its notice may be why
+        job.exit = exit or job.exit
+        evict(world, job)
+        return
     world.queue.remove(job.id)
     if job.state is State.SUSPENDED:
         job.suspended_for += world.now - job.suspend_time
@@ -90,6 +94,13 @@ def requeue(world: World, job: Job, reason: str = "None", hold: str = "") -> Non
         end(world, job, State.REQUEUED, reason)
 
 
+def evict(world: World, job: Job) -> None:
+    if job.evict_mode == "requeue":
+        requeue(world, job, "Preempted", job.held)
+    else:
+        end(world, job, State.PREEMPTED)
+
+
 def fail_or_requeue(world: World, job: Job, state: State, reason: str) -> None:
     """For a fault that is not the job's own."""
     if job.active and job.spec.requeue:
@@ -101,7 +112,7 @@ def fail_or_requeue(world: World, job: Job, state: State, reason: str) -> None:
 
 def next_run(world: World, job: Job) -> None:
     """The ended run stays in the history, and a fresh record takes its id."""
-    quick = job.quick_failures + 1 if job.elapsed(world.now) < QUICK_RUN else 0
+    quick = job.quick_failures + 1 if job.elapsed(world.now) < QUICK_RUN and not job.evict_mode else 0
     pause = min(LONGEST_PAUSE, 2 ** min(quick - FREE_RETRIES, 10)) if quick > FREE_RETRIES else 0
     kept = ("token", "payload", "held", "array_id", "task_id", "pending_tasks", "array_exit", "array_failed", "failure")
     fresh = Job(job.id, job.spec, job.owner, world.now, **{name: getattr(job, name) for name in kept})

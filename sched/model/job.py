@@ -164,6 +164,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     suspended_by: int = 0  # the job that it made room for
     preempt_time: float = 0  # when it was chosen to make room
     evict_time: float = 0  # when its grace ends
+    evict_mode: str = ""  # what happens then: cancel or requeue
     completing: bool = False  # over, but it still holds its nodes
     cleaned: bool = False  # its epilogs were started
     next_step: int = 0

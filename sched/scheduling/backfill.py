@@ -127,8 +127,11 @@ class _Pass:
             return False
         if self._unplanned:
             self._plan_those_before()
+        plans = self._plans
+        if len(world.queue.places[job.id]) > 1:  # its own plan in another partition is not in its way
+            plans = [plan for plan in plans if plan.job != job.id]
         for duration in self._durations(lane):
-            outlook = Outlook(world, job, lane.shape, world.now, world.now + duration, self._plans)
+            outlook = Outlook(world, job, lane.shape, world.now, world.now + duration, plans)
             if grant := self._grant(job, lane, outlook, nodes):
                 if limits.obstacle(world, job, lane.shape, grant, outlook.plans):
                     return False

@@ -1,10 +1,12 @@
 """What one job could have over one stretch of time, given those that run and the plans of those before it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
 from math import inf
 from operator import or_
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from batchyard.conf.records import Amount, Gres
 from batchyard.sched.allocator.demand import Demand
@@ -13,13 +15,15 @@ from batchyard.sched.allocator.machine import Pool
 from batchyard.sched.allocator.room import Room
 from batchyard.sched.fleet import Node
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.resources import Placement, Resources
+from batchyard.sched.model.resources import NO_BITS, Placement, Resources
 from batchyard.sched.policy import licenses, sharing
 from batchyard.sched.policy.reservations import reserving
 from batchyard.sched.policy.sharing import Holder
 from batchyard.sched.scheduling.shape import Shape
 from batchyard.sched.scheduling.timeline import FOREVER, LICENSES, Plan
 from batchyard.sched.world import World
+
+_NOBODY: Mapping[int, bool] = {}
 
 
 class Grant(NamedTuple):
@@ -28,7 +32,7 @@ class Grant(NamedTuple):
 
 
 class Outlook:
-    """`gone` are running jobs to count as ended."""
+    """`gone` are running jobs to count as ended, or where it says True, as suspended."""
 
     __slots__ = ("_gone", "_job", "_now", "_world", "access", "end", "plans", "shape", "start")
 
@@ -40,7 +44,7 @@ class Outlook:
         start: float,
         end: float,
         plans: Iterable[Plan] = (),
-        gone: frozenset[int] = frozenset(),
+        gone: Mapping[int, bool] = _NOBODY,
     ) -> None:
         self._world, self._job, self._gone, self.shape, self.start, self.end = world, job, gone, shape, start, end
         self._now = start <= world.now and not gone
@@ -79,7 +83,10 @@ class Outlook:
     def pool(self, node: Node) -> Pool:
         """With what stays free throughout. It is the node's own pool where that is all that is free now."""
         plans = [plan for plan in self.plans if node.name in plan.shares] if self.plans else self.plans
-        withheld, choosy = self.access.withheld.get(node.name), bool(self.shape.choosy or node.guards)
+        choosy, rules = bool(self.shape.choosy or node.guards), self._world.preemption
+        withheld = [self.access.withheld[node.name]] if node.name in self.access.withheld else []
+        if rules.sleepers:
+            withheld += rules.kept_from(self._job, self.shape, node.name, node.pool.holders)
         if self._now and not (plans or withheld or choosy):
             return node.pool
         choosy = choosy or any(plan.lane.shape.choosy for plan in plans)
@@ -90,7 +97,7 @@ class Outlook:
             frees = [pool.total.without([holder.resources for holder in holders]) for holders in moments]
         pool.free = reduce(Resources.meet, frees)
         if withheld:
-            pool.free = pool.free.without([withheld])
+            pool.free = pool.free.without(withheld)
         return pool
 
     def licenses(self) -> tuple[Gres, ...] | None:
@@ -109,9 +116,9 @@ class Outlook:
         world, end_of = self._world, self._world.timeline.end_of
         for time in {self.start, *(plan.start for plan in plans if plan.start > self.start)}:
             yield [
-                Holder(job, None, held)
+                Holder(job, None, replace(held, cpus=NO_BITS) if job in self._gone else held)
                 for job, held in running.items()
-                if job not in self._gone and (time <= world.now or end_of[job] > time)
+                if self._gone.get(job, True) and (time <= world.now or end_of[job] > time)
             ] + [
                 Holder(plan.job, plan.lane.shape, plan.shares[name]) for plan in plans if plan.start <= time < plan.end
             ]

@@ -32,7 +32,7 @@ def plan(world: World, job: Job, rank: Rank, lane: Lane, before: list[Plan], ear
         for enough in (any, sum):  # first as soon as it may fit, and then with all the rest
             if enough(tally.note(node, outlook.room(node)) for node in left) and not shape.required & ~tally.nodes:
                 if grant := outlook.grant(tally.nodes):
-                    return _plan(world, job, rank, lane, outlook, grant)
+                    return plan_of(world, job, rank, lane, outlook, grant)
                 for node in fleet.in_order(tally.nodes & outlook.encumbered):  # it may since have come to overlap
                     tally.note(node, outlook.room(node))
     return None
@@ -86,7 +86,7 @@ def _releases(world: World, job: Job, shape: Shape, before: list[Plan], earliest
             yield max(end, later), gained
 
 
-def _plan(world: World, job: Job, rank: Rank, lane: Lane, outlook: Outlook, grant: Grant) -> Plan:
+def plan_of(world: World, job: Job, rank: Rank, lane: Lane, outlook: Outlook, grant: Grant) -> Plan:
     nodes = world.fleet.nodes
     shares = {share.node: nodes[share.node].pool.machine.consumed(share.resources) for share in grant.placement}
     bits = world.fleet.bits(shares)

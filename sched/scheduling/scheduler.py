@@ -2,7 +2,8 @@
 
 import heapq
 
-from batchyard.sched.policy import preemption
+from batchyard.sched.jobs.advance import settle
+from batchyard.sched.policy.preemption import victims
 from batchyard.sched.policy.reservations import reserving
 from batchyard.sched.policy.shares import limits
 from batchyard.sched.scheduling import backfill
@@ -23,8 +24,9 @@ def schedule(world: World) -> None:
     queue, fleet, timeline = world.queue, world.fleet, world.timeline
     if world.stale:
         return
-    if fleet.freed:
-        preemption.resume(world)
+    if fleet.freed and world.preemption.sleepers:
+        world.preemption.resume()
+        settle(world)
     if not queue.places:
         return
     if queue.changed or fleet.freed:
@@ -34,6 +36,7 @@ def schedule(world: World) -> None:
         timeline.note_freed(fleet.freed)
         fleet.freed = 0
         _in_order(world)
+        settle(world)  # for any job that was preempted
         timeline.pass_due = bool(queue.blocked) and world.settings.backfill
     if not queue.changed and (time := backfill.wake_time(world)) and time <= world.now:
         backfill.run(world)
@@ -80,7 +83,7 @@ def _try(world: World, rank: Rank, lane: Lane, nodes: int) -> Wait | str:
         return wait
     outlook = Outlook(world, job, shape, world.now, world.now + lane.key.duration)
     grant = outlook.grant(nodes)
-    if not grant and world.settings.preempt_type and preemption.make_room(world, job, lane, nodes):
+    if not grant and world.settings.preempt_type and victims.make_room(world, lane, nodes):
         grant = outlook.grant(nodes)
     if grant:
         if wait := limits.obstacle(world, job, shape, grant):

@@ -21,9 +21,20 @@ picks = st.integers(0, 1000)
 
 
 class Cluster(RuleBasedStateMachine):
-    @initialize(select=st.sampled_from(["cr_cpu", "cr_core", "cr_cpu_memory", "cr_core_memory"]), hooks=st.booleans())
-    def start(self, select, hooks):
-        self.rig = Rig(select, hooks)
+    @initialize(
+        select=st.sampled_from(["cr_cpu", "cr_core", "cr_cpu_memory", "cr_core_memory"]),
+        hooks=st.booleans(),
+        mode=st.sampled_from(["", "", "cancel", "requeue", "suspend"]),
+        grace=st.sampled_from([0, 30]),
+        backfill=st.sampled_from([True, True, False]),
+    )
+    def start(self, select, hooks, mode, grace, backfill):
+        rig = self.rig = Rig(
+            select, hooks, backfill=backfill, preempt_type=mode and "partition_prio", preempt_mode=(mode,)
+        )
+        main = replace(rig.config.partitions[0], grace_time=grace)
+        rig.config = replace(rig.config, partitions=(main, replace(main, name="high", default=False, priority_tier=2)))
+        rig.reconfigure()
 
     def pick(self, number, active=False):
         jobs = [job for job in self.rig.world.jobs.values() if job.active or not active]
@@ -38,14 +49,16 @@ class Cluster(RuleBasedStateMachine):
         limit=st.sampled_from([None, 60, 60, 300]),
         after=st.sampled_from(["", "", "", "after", "afterok", "afternotok", "afterany", "aftercorr", "singleton"]),
         other=picks,
+        partitions=st.sampled_from([(), (), ("high",), ("high", "main")]),
     )
-    def submit(self, request, user, kind, tasks, throttle, limit, after, other):
+    def submit(self, request, user, kind, tasks, throttle, limit, after, other, partitions):
         target = self.pick(other)
         needs = (Dependency(after, 0 if after == "singleton" else target.id),) if after and target else ()
         spec = JobSpec(
             kind,
             request=request,
             time_limit=limit,
+            partitions=partitions,
             array=((0, tasks - 1, 1),) if tasks and kind is Kind.BATCH else (),
             array_throttle=throttle,
             dependencies=Dependencies(needs),

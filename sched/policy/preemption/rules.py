@@ -1,0 +1,126 @@
+"""Who may preempt whom, and how. A job's class is its partition or its QOS, as PreemptType says."""
+
+from math import inf
+
+from batchyard.sched.jobs import control, transitions
+from batchyard.sched.model.events import Snapshot
+from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.resources import Resources, Share
+from batchyard.sched.policy.base import Policy
+from batchyard.sched.scheduling.shape import Shape
+from batchyard.sched.world import World
+
+CANCEL, REQUEUE, SUSPEND = "cancel", "requeue", "suspend"
+_TIERS = 1 << 16
+
+
+def precedence(world: World, job: Job, shape: Shape) -> int:
+    """Higher comes first, whatever the priority: a QOS before those that it may preempt, and then by tier."""
+    levels = world.preemption.levels
+    return levels.get(job.spec.qos, 0) * _TIERS + shape.tier if levels else shape.tier
+
+
+class Preemption(Policy):
+    def __init__(self, world: World, stored: Snapshot) -> None:
+        super().__init__(world, stored)
+        self.levels: dict[str, int] = {}
+        self.running: dict[str, set[int]] = {}  # by class
+        self.leaving: dict[int, float] = {}  # when the grace of each ends
+        self.sleepers: set[int] = set()  # which it has suspended
+        self._by_qos, self._retry = False, inf
+
+    def configure(self) -> None:
+        world = self.world
+        self._by_qos, self.running = world.settings.preempt_type == "qos", {}
+        known = world.directory.qos if self._by_qos else {}
+        self.levels = dict.fromkeys(known, 0)
+        for _ in known:  # rounds enough for the longest chain, which also ends any loop
+            self.levels = {
+                name: max((self.levels.get(other, -1) + 1 for other in qos.preempt if other != name), default=0)
+                for name, qos in known.items()
+            }
+        for job in world.allocations:
+            self.note(world.jobs[job])
+
+    def note(self, job: Job) -> None:
+        if not (self.world.settings.preempt_type or job.preempt_time) or not job.start_time:
+            return
+        members = self.running.setdefault(self.class_of(job), set())
+        (members.add if job.active else members.discard)(job.id)
+        (self.sleepers.add if job.suspended_by and job.state is State.SUSPENDED else self.sleepers.discard)(job.id)
+        if job.evict_time and job.active:
+            self.leaving[job.id] = job.evict_time
+        else:
+            self.leaving.pop(job.id, None)
+        self.wake_time = min([self._retry, *self.leaving.values()])
+
+    def tick(self) -> None:
+        world = self.world
+        if self._retry <= world.now:
+            self._retry, world.queue.changed = inf, True
+        for job in [world.jobs[job] for job in self.leaving]:
+            if job.evict_time <= world.now:
+                transitions.evict(world, job)
+            self.note(job)
+        self.wake_time = min([self._retry, *self.leaving.values()])
+
+    def classes_below(self, job: Job, shape: Shape) -> dict[str, int]:
+        """Those that it may preempt, each with its standing."""
+        world, partitions = self.world, self.world.fleet.partitions
+        if not self._by_qos:
+            return {name: each.priority_tier for name, each in partitions.items() if each.priority_tier < shape.tier}
+        known = world.directory.qos
+        if not (qos := known.get(job.spec.qos)):
+            return {}
+        within = [qos.name] * ("within" in (*qos.preempt_mode, *world.settings.preempt_mode))
+        return {name: known[name].priority for name in (*qos.preempt, *within) if name in known}
+
+    def class_of(self, job: Job) -> str:
+        return job.spec.qos if self._by_qos else job.partition
+
+    def mode(self, victim: Job, job: Job) -> str:
+        """How the job may now preempt one of a class below it; empty if it may not."""
+        world, settings = self.world, self.world.settings
+        qos, partition = world.directory.qos.get(victim.spec.qos), world.fleet.partitions.get(victim.partition)
+        own = (qos.preempt_mode if qos else ()) if self._by_qos else partition.preempt_mode if partition else ()
+        inherits = own is None or (self._by_qos and not set(own) - {"within", "priority", "cluster"})
+        modes = settings.preempt_mode if own is None or inherits else own
+        by_priority = "priority" in (*(own or ()), *settings.preempt_mode)
+        if (by_priority or (self._by_qos and victim.spec.qos == job.spec.qos)) and victim.priority >= job.priority:
+            return ""
+        exempt = next((each for each in settings.preempt_parameters if each.startswith("min_exempt_priority=")), "")
+        if (limit := exempt.partition("=")[2]).isdecimal() and victim.priority >= int(limit[:20]):
+            return ""
+        mode = next((each for each in (SUSPEND, REQUEUE, CANCEL) if each in modes), "")
+        least = qos.preempt_exempt_time if qos and qos.preempt_exempt_time is not None else settings.preempt_exempt_time
+        if mode in (CANCEL, REQUEUE) and (ready := victim.start_time + (least or 0)) > world.now:
+            self._retry = min(self._retry, ready)
+            self.wake_time = min(self.wake_time, ready)
+            return ""
+        return CANCEL if mode == REQUEUE and not victim.spec.requeue else mode
+
+    def grace(self, victim: Job) -> int:
+        known = self.world.directory.qos if self._by_qos else self.world.fleet.partitions
+        return source.grace_time if (source := known.get(self.class_of(victim))) else 0
+
+    def kept_from(self, job: Job, shape: Shape, node: str, holders: dict[int, Resources]) -> list[Resources]:
+        """The CPUs of a job that was suspended stay its own, but for the jobs that may preempt it."""
+        asleep = [self.world.jobs[each] for each in holders if each in self.sleepers]
+        below = self.classes_below(job, shape) if asleep else {}
+        theirs = (share for each in asleep if self.class_of(each) not in below for share in each.placement)
+        return [Resources(share.resources.cpus) for share in theirs if share.node == node]
+
+    def resume(self) -> None:
+        """Each job that it suspended goes on once its CPUs are its own again, the longest asleep first."""
+        for job in sorted((self.world.jobs[each] for each in self.sleepers), key=lambda job: job.suspend_time):
+            if not any(self._displaces(job, share) for share in job.placement):
+                control.set_suspended(self.world, job, False)
+
+    def _displaces(self, job: Job, share: Share) -> bool:
+        """An older job of its own class only oversubscribes them, as it did before."""
+        world = self.world
+        holders = node.pool.holders if (node := world.fleet.nodes.get(share.node)) else {}
+        others = (world.jobs[other] for other, held in holders.items() if held.cpus & share.resources.cpus)
+        return any(
+            other.start_time >= job.suspend_time or self.class_of(other) != self.class_of(job) for other in others
+        )
