@@ -1,7 +1,7 @@
 """Sets of whole numbers, such as an array's task ids, held as runs so that their size costs nothing."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
@@ -73,6 +73,25 @@ def without(ranges: Ranges, n: int) -> Ranges:
     first, last, step = ranges[index]
     sides = (_run(low, high, step) for low, high in ((first, n - step), (n + step, last)) if low <= high)
     return (*ranges[:index], *sides, *ranges[index + 1 :])
+
+
+def divide(ranges: Ranges, chosen: Ranges) -> tuple[Ranges, Ranges]:
+    """The members that are among the chosen, and the others. Only chosen runs with a step are listed one by one."""
+    if count(tuple(run for run in chosen if run[2] > 1)) > MAX_INTERLEAVED:
+        raise ValueError(f"ranges with a step may name up to {MAX_INTERLEAVED} members")
+    spans = [span for run in chosen for span in ([run] if run[2] == 1 else [(n, n, 1) for n in members((run,))])]
+    inside, outside = list[Run](), list[Run]()
+    for first, last, step in ranges:
+        left = range(first, last + 1, step)
+        for low, high, _ in spans[
+            bisect_left(spans, first, key=lambda span: span[1]) : bisect_right(spans, last, key=lambda span: span[0])
+        ]:
+            start, stop = bisect_left(left, low), bisect_right(left, high)
+            for runs, part in ((outside, left[:start]), (inside, left[start:stop])):
+                runs += [_run(part[0], part[-1], step)] if part else []
+            left = left[stop:]
+        outside += [_run(left[0], left[-1], step)] if left else []
+    return _join(inside), _join(outside)
 
 
 def format_ids(ids: Iterable[int]) -> str:

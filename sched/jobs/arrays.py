@@ -7,6 +7,9 @@ from batchyard.sched.model.job import Job, JobRef
 from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.world import World
 
+BAD_ARRAY = "Invalid job array specification"
+MOST_SPLIT = 10_000
+
 
 def split(world: World, head: Job, task: int) -> Job:
     """Gives a pending task a record of its own. As in Slurm, the last one keeps the array's id."""
@@ -20,12 +23,11 @@ def split(world: World, head: Job, task: int) -> Job:
 
 def split_together(world: World, head: Job, tasks: ranges.Ranges) -> Job:
     """Moves some pending tasks to one record, so that they can be cancelled at once."""
-    moved = _common(head.pending_tasks, tasks)
-    if len(moved) == ranges.count(head.pending_tasks):
+    moved, rest = _divide(head.pending_tasks, tasks)
+    if not rest:
         return head
     job = _sibling(world, head)
-    job.pending_tasks = _runs(moved)
-    head.pending_tasks = _runs(sorted(set(ranges.members(head.pending_tasks)).difference(moved)))
+    job.pending_tasks, head.pending_tasks = moved, rest
     _adopt(world, head, job)
     return job
 
@@ -44,7 +46,7 @@ def find(world: World, ref: JobRef) -> list[Job]:
     few = ranges.count(ref.tasks) <= len(array.tasks)
     tasks = ranges.members(ref.tasks) if few else sorted(t for t in array.tasks if ranges.contains(ref.tasks, t))
     found = [world.jobs[array.tasks[task]] for task in tasks if task in array.tasks]
-    return found + [head] * bool(_common(head.pending_tasks, ref.tasks))
+    return found + [head] * bool(_divide(head.pending_tasks, ref.tasks)[0])
 
 
 def find_one(world: World, ref: JobRef) -> Job:
@@ -59,16 +61,30 @@ def single_out(world: World, job: Job, ref: JobRef) -> list[Job]:
     """The record itself, or new ones for those of its pending tasks that are named."""
     if not (ref.tasks and job.pending_tasks) or job.finished:
         return [job]
-    return [split(world, job, task) for task in _common(job.pending_tasks, ref.tasks)]
+    named = _divide(job.pending_tasks, ref.tasks)[0]
+    require_few(world, named)
+    return [split(world, job, task) for task in ranges.members(named)]
 
 
-def _common(first: ranges.Ranges, second: ranges.Ranges) -> list[int]:
-    smaller, larger = sorted((first, second), key=ranges.count)
-    return [task for task in ranges.members(smaller) if ranges.contains(larger, task)]
+def require_few(world: World, tasks: ranges.Ranges) -> None:
+    """Each of these is to get a record of its own, while other requests wait."""
+    if (count := ranges.count(tasks)) > MOST_SPLIT:
+        raise Refused(BAD_ARRAY, f"at most {MOST_SPLIT} waiting tasks can be treated singly at once, and not {count}")
+    require_room(world, count)
 
 
-def _runs(tasks: list[int]) -> ranges.Ranges:
-    return ranges.parse_ranges(ranges.format_ids(tasks))
+def require_room(world: World, count: int) -> None:
+    """Finished jobs do not count, so that a fast cluster is never refused for what it has already done."""
+    limit = world.settings.max_job_count
+    if len(world.jobs) + count > limit and sum(map(len, world.namesakes.values())) + count > limit:
+        raise Refused("Resource temporarily unavailable", f"the queue is full: MaxJobCount={limit}")
+
+
+def _divide(pending: ranges.Ranges, named: ranges.Ranges) -> tuple[ranges.Ranges, ranges.Ranges]:
+    try:
+        return ranges.divide(pending, named)
+    except ValueError as error:
+        raise Refused(BAD_ARRAY, str(error)) from None
 
 
 def _sibling(world: World, head: Job) -> Job:

@@ -21,11 +21,13 @@ def submit(world: World, event: Called, call: Submit) -> Accepted:
         raise Refused(ACCESS_DENIED, "DisableRootJobs is set")
     if call.spec.nice < 0 or call.spec.priority or call.spec.admin_comment:
         world.require_admin(caller)
-    if len(world.jobs) >= settings.max_job_count:
-        _require_room(world)
+    arrays.require_room(world, 1)
     held = call.spec.hold or call.spec.priority == 0
     spec = admit(world, call.spec, caller, held)
     dependencies.check(world, spec.dependencies)
+    singly = any(item.kind == "aftercorr" for item in spec.dependencies.items)  # each task waits for a different job
+    if singly:
+        arrays.require_few(world, spec.array)
     job = Job(world.new_job_id(), spec, caller, world.now, call.token, event.payload)
     job.held, job.waiting_for, job.not_before = "user" if held else "", spec.dependencies, spec.begin
     if spec.array:
@@ -35,17 +37,9 @@ def submit(world: World, event: Called, call: Submit) -> Accepted:
     world.add(job)
     world.effects.append(Keep(job.id, event.payload))
     world.touch(job, f"submitted by {caller.name}")
-    if any(item.kind == "aftercorr" for item in spec.dependencies.items):  # each task waits for a different job
-        for task in ranges.members(spec.array):
-            arrays.split(world, job, task)
+    for task in ranges.members(spec.array) if singly else ():
+        arrays.split(world, job, task)
     return Accepted(job.id, "" if held else selectors.warning(world, spec))
-
-
-def _require_room(world: World) -> None:
-    """Finished jobs do not count, so that a fast cluster is never refused for what it has already done."""
-    limit = world.settings.max_job_count
-    if sum(map(len, world.namesakes.values())) >= limit:
-        raise Refused("Resource temporarily unavailable", f"the queue is full: MaxJobCount={limit}")
 
 
 def attach(world: World, event: Called, call: Attach) -> None:

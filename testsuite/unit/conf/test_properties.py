@@ -103,3 +103,17 @@ def test_any_files_load_or_are_refused(tmp_path_factory, lines):
 def test_light_modules_do_not_import_lark(module):
     code = f"import sys, batchyard.conf.{module}; sys.exit('lark' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=30)
+
+
+_runs = st.lists(st.tuples(st.integers(0, 60), st.integers(0, 20), st.integers(1, 4)), min_size=1, max_size=4).map(
+    lambda runs: ranges.parse_ranges(",".join(f"{first}-{first + more}:{step}" for first, more, step in runs))
+)
+
+
+@settings(derandomize=True)
+@given(_runs, _runs)
+def test_dividing_ranges_agrees_with_sets(whole, chosen):
+    inside, outside = ranges.divide(whole, chosen)
+    everything, named = set(ranges.members(whole)), set(ranges.members(chosen))
+    assert list(ranges.members(inside)) == sorted(everything & named)
+    assert list(ranges.members(outside)) == sorted(everything - named)
