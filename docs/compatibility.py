@@ -20,7 +20,7 @@ INTRODUCTION = """\
 | refused | It is an error, because the job would run wrongly without it. |
 
 Federation, SPANK, Lua, burst buffers, heterogeneous jobs, PMIx and the C API are not supported. Of Slurm's programs
-there are only those below, `slurmctld` and `slurmd`."""
+there are only those below, `slurmctld`, `slurmd` and `sackd`."""
 
 
 def section(title, entries):
