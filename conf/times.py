@@ -75,6 +75,18 @@ def parse_time(text: str, now: float, past: bool = False) -> float:
     return max(stamp, 0.0)
 
 
+def calendar_period(name: str, now: float) -> tuple[float, float]:
+    """The start and end of this DAILY, WEEKLY (from Sunday), MONTHLY, QUARTERLY or YEARLY period."""
+    today = datetime.fromtimestamp(now).replace(hour=0, minute=0, second=0, microsecond=0)
+    if days := {"DAILY": 1, "WEEKLY": 7}.get(name):
+        start = today - timedelta(days=today.isoweekday() % days)
+        return start.timestamp(), (start + timedelta(days=days)).timestamp()
+    months = {"MONTHLY": 1, "QUARTERLY": 3, "YEARLY": 12}[name]
+    first = (today.year * 12 + today.month - 1) // months * months
+    start, end = (datetime(month // 12, month % 12 + 1, 1) for month in (first, first + months))
+    return start.timestamp(), end.timestamp()
+
+
 def format_time(stamp: float) -> str:
     """Local time, in the style that SLURM_TIME_FORMAT names."""
     style = os.environ.get("SLURM_TIME_FORMAT", "")

@@ -34,6 +34,7 @@ from batchyard.sched.policy.accounts.directory import Directory
 from batchyard.sched.policy.base import Policy
 from batchyard.sched.policy.preemption.rules import Preemption
 from batchyard.sched.policy.reservations.calendar import Calendar
+from batchyard.sched.policy.shares.enforcement import Enforcement
 from batchyard.sched.policy.shares.priority import Priorities
 from batchyard.sched.policy.shares.usage import Ledger
 from batchyard.sched.scheduling import forecast, scheduler
@@ -78,6 +79,8 @@ class Core:
         world.ledger, world.priorities = Ledger(world, stored), Priorities(world, stored)
         world.preemption = Preemption(world, stored)
         world.policies = [world.directory, world.calendar, world.ledger, world.priorities, world.preemption]
+        world.enforcement = Enforcement(world, stored)
+        world.policies.append(world.enforcement)
         world.notes = [policy.note for policy in world.policies if type(policy).note is not Policy.note]
         self._handlers = {kind: partial(handler, world) for kind, handler in _HANDLERS.items()} | {
             kind: handler for policy in world.policies for kind, handler in policy.handlers().items()

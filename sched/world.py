@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from batchyard.sched.policy.base import Policy
     from batchyard.sched.policy.preemption.rules import Preemption
     from batchyard.sched.policy.reservations.calendar import Calendar
+    from batchyard.sched.policy.shares.enforcement import Enforcement
     from batchyard.sched.policy.shares.priority import Priorities
     from batchyard.sched.policy.shares.usage import Ledger
 
@@ -79,6 +80,7 @@ class World:
     calendar: "Calendar"
     ledger: "Ledger"
     priorities: "Priorities"
+    enforcement: "Enforcement"
     preemption: "Preemption"
 
     def __init__(self, config: Config, admins: frozenset[int], stored: Snapshot, now: float) -> None:

@@ -13,7 +13,7 @@ _LIMIT_MAILS = (50, 80, 90)  # percent of the time limit
 _EARLIEST_WARNING = 10  # seconds after the start
 _AFTER_RESTART = 30  # seconds that finished jobs stay, so that the commands that wait on them can come back
 _RECHECK = 30  # seconds
-_MOMENTS = ("submit_time", "eligible_time", "start_time", "end_time", "suspend_time")
+_MOMENTS = ("submit_time", "eligible_time", "accrue_time", "start_time", "end_time", "suspend_time")
 
 
 def settle(world: World) -> None:
@@ -39,6 +39,8 @@ def shift_clock(world: World, seconds: float) -> None:
         for step in allocation.steps.values():
             step.start_time += seconds
             world.effects.append(SaveStep(step))
+    for policy in world.policies:
+        policy.shift(seconds)
 
 
 def job_update(world: World, job: Job) -> JobUpdate:

@@ -158,10 +158,12 @@ def _top(world: World, job: Job, caller: Identity) -> None:
         raise Refused("Job is no longer pending execution" if not job.held else "Job is held")
     queued = (world.jobs[other] for other in world.queue.places)
     mine = [o for o in queued if o.owner.uid == job.owner.uid and o.spec.partitions == job.spec.partitions]
-    ahead = sorted((other for other in mine if other.priority > job.priority), key=lambda other: -other.priority)
-    priorities = [other.priority for other in (*ahead, job)]
-    for other, priority in zip((job, *ahead), priorities, strict=True):
-        other.spec = replace(other.spec, priority=priority)
+    ahead = sorted((other for other in mine if other.standing > job.standing), key=lambda other: other.standing)
+    standings = [other.standing for other in (job, *ahead)]
+    for other, (level, turn) in zip((*ahead, job), standings, strict=True):
+        nice = other.spec.nice + other.standing[0] - level  # and not a fixed priority, so that it goes on ageing
+        change = {"priority": max(1, level)} if other.spec.priority else {"nice": nice}
+        other.spec, other.turn = replace(other.spec, **change), -turn
         world.touch(other)
 
 

@@ -149,6 +149,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     array_failed: bool = False
     not_before: float = 0  # --begin, or the pause before a requeued job starts again
     eligible_time: float = 0
+    accrue_time: float | None = None  # since when its age counts; None is its eligible time, and 0 is not now
     start_time: float = 0
     end_time: float = 0
     suspend_time: float = 0
@@ -160,7 +161,8 @@ class Job(Struct, omit_defaults=True, gc=False):
     starting: bool = False  # running, but its prologs have not ended
     reservation: str = ""  # the one that it runs in
     billing: float | None = None  # under TRESBillingWeights; None is its CPUs
-    worked_out_priority: int = 0  # under PriorityType=priority/multifactor, with some weight
+    worked_out_priority: int = 0  # under PriorityType=priority/multifactor; nice may make it negative
+    turn: int = 0  # among jobs of equal priority, where `scontrol top` has made that other than its id
     suspended_by: int = 0  # the job that it made room for
     preempt_time: float = 0  # when it was chosen to make room
     evict_time: float = 0  # when its grace ends
@@ -198,11 +200,14 @@ class Job(Struct, omit_defaults=True, gc=False):
 
     @property
     def priority(self) -> int:
-        """First come, first served, unless weights, nice or an administrator say otherwise."""
-        if self.held:
-            return 0
-        in_order = TOP_PRIORITY - (self.array_id or self.id) - self.spec.nice
-        return self.spec.priority or self.worked_out_priority or max(1, in_order)
+        return 0 if self.held else max(1, self.standing[0])
+
+    @property
+    def standing(self) -> tuple[int, int]:
+        """Higher comes first. So nice still orders the jobs that all show the least priority, and then their age."""
+        first = self.array_id or self.id
+        level = self.spec.priority or self.worked_out_priority or TOP_PRIORITY - first - self.spec.nice
+        return level, -(self.turn or first)
 
     @property
     def limit_time(self) -> float:

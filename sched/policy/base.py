@@ -40,5 +40,8 @@ class Policy:
     def note(self, job: Job) -> None:
         """A job is new or has changed. This comes several times for each, so it must cost little."""
 
+    def shift(self, seconds: float) -> None:
+        """The clock was set, and the jobs' times have moved with it."""
+
     def tick(self) -> None:
         pass

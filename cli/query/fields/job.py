@@ -14,6 +14,10 @@ PER_TASK = ("JobArrayID", "ArrayTaskID", "STDERR", "STDIN", "STDOUT")  # the tas
 _EXPLAINED = ("PENDING", "FAILED", "TIMEOUT", "DEADLINE", "OUT_OF_MEMORY")
 
 
+def _standing(view: JobView) -> tuple[int, int, int]:
+    return view.job.priority, *view.job.standing
+
+
 def _nodes_or_reason(view: JobView) -> str:
     return f"({view.job.reason})" if view.job.shown_state in _EXPLAINED else view.node_list
 
@@ -58,7 +62,9 @@ def _per(name: str) -> Field[JobView]:
 
 JOB_FIELDS: Table[JobView] = Table(
     Field("Account", "ACCOUNT", lambda v: v.job.spec.account, "a"),
-    moment("AccrueTime", "ACCRUE_TIME", lambda v: v.job.eligible_time),
+    moment(
+        "AccrueTime", "ACCRUE_TIME", lambda v: v.job.eligible_time if v.job.accrue_time is None else v.job.accrue_time
+    ),
     Field("admin_comment", "ADMIN_COMMENT", lambda v: v.job.spec.admin_comment),
     Field("AllocNodes", "ALLOC_NODES", lambda v: v.job.spec.submit_host),
     Field("AllocSID", "ALLOC_SID", lambda v: v.job.spec.submit_session),
@@ -131,8 +137,8 @@ JOB_FIELDS: Table[JobView] = Table(
     Field("PendingTime", "PENDING_TIME", lambda v: int((v.job.start_time or v.context.now) - v.job.submit_time)),
     moment("PreemptTime", "PREEMPT_TIME", lambda v: v.job.preempt_time),
     Field("Prefer", "PREFER", lambda v: v.request.prefer),
-    Field("Priority", "PRIORITY", lambda v: v.job.priority / TOP_PRIORITY, "p", show="{:.14f}".format),
-    Field("PriorityLong", "PRIORITY", lambda v: v.job.priority, "Q"),
+    Field("Priority", "PRIORITY", lambda v: v.job.priority / TOP_PRIORITY, "p", show="{:.14f}".format, order=_standing),
+    Field("PriorityLong", "PRIORITY", lambda v: v.job.priority, "Q", order=_standing),
     absent("Profile", "PROFILE", "NotSet"),
     Field("QOS", "QOS", lambda v: v.job.spec.qos, "q"),
     Field("Reason", "REASON", lambda v: v.job.reason, "r"),
