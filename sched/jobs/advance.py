@@ -12,6 +12,7 @@ from batchyard.sched.world import World
 _LIMIT_MAILS = (50, 80, 90)  # percent of the time limit
 _EARLIEST_WARNING = 10  # seconds after the start
 _AFTER_RESTART = 30  # seconds that finished jobs stay, so that the commands that wait on them can come back
+_RETRIES_END = 150  # likewise for a job from before the restart, whose submission may yet be repeated
 _RECHECK = 30  # seconds
 _MOMENTS = ("submit_time", "eligible_time", "accrue_time", "start_time", "end_time", "suspend_time")
 
@@ -177,7 +178,8 @@ def _complete(world: World, job: Job) -> float | None:
 def _retire(world: World, job: Job) -> float | None:
     """An array's own record goes last, because it holds the summary and the payload of all its tasks."""
     world.abandoned.pop(job.id, None)
-    leave = max(job.end_time + world.settings.min_job_age, world.boot_time + _AFTER_RESTART)
+    grace = _RETRIES_END if job.submit_time < world.boot_time else _AFTER_RESTART
+    leave = max(job.end_time + world.settings.min_job_age, world.boot_time + grace)
     never_started = job.pending_tasks and job.id != job.array_id
     if not never_started and (not world.settings.min_job_age or world.now < leave):
         return leave if world.settings.min_job_age else None

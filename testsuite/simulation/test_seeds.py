@@ -15,7 +15,7 @@ from batchyard.sched.model.events import Reply, Tick
 from batchyard.sched.model.job import Exit, JobSpec, Kind, State
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(40), 1072, 3769])
 def test_nothing_is_lost_or_done_twice_and_everything_ends(seed):
     play(seed)
 
