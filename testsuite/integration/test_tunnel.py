@@ -1,5 +1,6 @@
 """The tunnel that carries a step's streams between hosts, here over loopback."""
 
+import gc
 import os
 import select
 import socket
@@ -55,3 +56,4 @@ def test_a_supervisor_gives_up_on_an_srun_that_it_cannot_reach(offered, monkeypa
         with tunnel.reach(replace(offered[1], port=closed.getsockname()[1])) as supervisor:
             supervisor.settimeout(60)
             assert supervisor.recv(1) == b""
+    gc.collect()  # which must not wait on what an ended tunnel has left
