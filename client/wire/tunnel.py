@@ -97,7 +97,8 @@ def offer(local_address: str, address: str, ports: tuple[int, int] | None) -> Tu
 
 def reach(tunnel: TunnelAddress) -> socket.socket:
     """A supervisor's end. The socket closes once srun has had everything, or if the connection fails."""
-    context, loop = zmq.Context.instance(), Loop()  # one of its own would hang the thread that collected it
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()  # one of its own would hang when collected
+    loop = Loop()
     try:
         raw = curve.client(context, tunnel.server_key, tunnel.client_key, tunnel.client_secret)
         raw.ipv6, raw.maxmsgsize = ":" in tunnel.address, _LARGEST_FRAME
