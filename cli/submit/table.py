@@ -195,7 +195,10 @@ _INERT = (
     *_group("profile=type$*PROFILE", no_effect="only totals and peaks of use are kept"),
     *_group("cpu-freq=spec$SLURM_CPU_FREQ_REQ", no_effect="CPU clocks are left as they are"),
     *_group("mem-bind=type$*MEM_BIND", no_effect="memory is not matched to CPUs"),
-    *_group("mem-update=spec oom-kill-step=0|1?$SLURM_OOMKILLSTEP", no_effect="memory is counted but not limited"),
+    *_group(
+        "mem-update=spec oom-kill-step=0|1?$SLURM_OOMKILLSTEP",
+        no_effect="limits are fixed at a step's start, and the kernel kills one process",
+    ),
     *_group("consolidate-segments spread-segments", no_effect="there are no blocks or segments"),
     *_group("segment=size$*SEGMENT_SIZE$SRUN_SEGMENT_SIZE", no_effect="there are no blocks or segments"),
     *_group("network=type$*NETWORK stepmgr", no_effect="there is nothing here for it to choose"),

@@ -36,6 +36,7 @@ class Mailer:
             detail = f"Run time {detail}" + f", {job.state}, ExitCode {job.exit.code}" * job.finished
         who = f"Array Task Job_id={job.array_id}_{job.task_id} ({job.id})" if job.array_id else f"Job_id={job.id}"
         subject = " ".join(f"Slurm {who} Name={job.spec.name} {mail.event}, {detail}".split())
+        subject = "".join(character if character.isprintable() else "?" for character in subject)
         environment = {"PATH": os.defpath} | hook_variables(job, settings.cluster_name, "") | variables
         self._queue.append(([settings.mail_program, "-s", subject, recipient], environment))
         self._start_next()

@@ -40,6 +40,7 @@ from batchyard.sched.model.events import (
     Tick,
 )
 from batchyard.sched.model.job import Identity
+from batchyard.sched.model.messages import Query
 from batchyard.sched.model.node import CONTROLLER, NodeFacts, heartbeat_interval
 from batchyard.sched.model.orders import AnyOrder, Launch
 from batchyard.sched.model.replies import ACCESS_DENIED, Done, Payload, Refusal, Refused
@@ -49,16 +50,7 @@ _PAUSES = 1, 2, 4  # seconds before each new attempt, while faults follow each o
 _SHUNNING = 60  # seconds for which a node's reports are ignored after one has failed
 _LEAST_SWEEPS = 5
 _FIXED = "controller_address", "controller_port", "state_save_location"
-# While the store cannot be written, the first are answered, the second wait, and all others are refused.
-_READING = (
-    calls.Ping,
-    calls.ListLicenses,
-    calls.ListJobs,
-    calls.History,
-    calls.ListNodes,
-    calls.ReadConfig,
-    calls.ReadPayload,
-)
+# While the store cannot be written, queries are answered, these wait, and all others are refused.
 _WAITING = calls.Attach, calls.Wait, calls.Locate, calls.CreateStep, calls.MeasureSteps
 
 
@@ -177,7 +169,7 @@ class Controller:
             raise Refused("Invalid argument", str(error)) from None
         if isinstance(call, calls.Submit) and (difference := self._conf_differences.get(self.callers.host_of(ticket))):
             raise Refused(difference, "copy the controller's slurm.conf and gres.conf to this host")
-        if not isinstance(call, (*_READING, *_WAITING, calls.Shutdown)):
+        if not isinstance(call, (Query, *_WAITING, calls.Shutdown)):
             if self._unwritable:
                 raise Refused(self._unwritable.message, self._unwritable.detail)
             self._changes.append(ticket)
@@ -185,7 +177,7 @@ class Controller:
             own(ticket, caller, call)
         elif not self._halted:
             self.engine.handle(Called(ticket, caller, call, self.engine.keep(knock.blobs)))
-        elif isinstance(call, _READING):
+        elif isinstance(call, Query):
             for reply in self.engine.ask(Called(ticket, caller, call)):
                 self._carry_out(reply)
 

@@ -14,7 +14,7 @@ from batchyard.daemon.step.containment import cgroups, limits, masks, probe
 from batchyard.daemon.step.containment.confinement import MASKS
 from batchyard.daemon.step.context import Context
 
-_COMMANDS = ("batchyard", "sacct", "salloc", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun", "sstat")
+_COMMANDS = "batchyard sacct sacctmgr salloc sbatch scancel scontrol sinfo sprio squeue srun sshare sstat"
 _CONSTRAINED = {cgroups.CPUSET: "cores", cgroups.DEVICES: "devices", cgroups.MEMORY: "memory"}
 
 
@@ -59,7 +59,7 @@ def _constrain_devices(context: Context) -> Context:
             log.warning("the device file %s does not exist", path)
     if not (context.cgroup.constrain_devices and context.devices):
         return context
-    if bare := [device for device in context.devices if not device.files]:
+    if bare := [device for device in context.devices if not (device.files or device.fault)]:
         which = f"{bare[0].name} {bare[0].index} of {context.node}"
         raise Fatal(f"ConstrainDevices=yes, but gres.conf gives no File for {which}")
     by_cgroup = os.getuid() == 0 and all(map(masks.is_device, filter(os.path.exists, files)))
@@ -114,7 +114,7 @@ def _link_commands(spool: str) -> str:
     """A folder of only our commands, for jobs whose PATH comes from a login and so may lack them."""
     folder, installed = os.path.join(spool, "bin"), os.path.dirname(os.path.realpath(sys.argv[0]))
     os.makedirs(folder, exist_ok=True)
-    for command in _COMMANDS:
+    for command in _COMMANDS.split():
         link, target = os.path.join(folder, command), os.path.join(installed, command)
         if os.path.realpath(link) != target:
             with contextlib.suppress(FileNotFoundError):

@@ -14,7 +14,7 @@ _EARLIEST_WARNING = 10  # seconds after the start
 _AFTER_RESTART = 30  # seconds that finished jobs stay, so that the commands that wait on them can come back
 _RETRIES_END = 150  # likewise for a job from before the restart, whose submission may yet be repeated
 _RECHECK = 30  # seconds
-_MOMENTS = ("submit_time", "eligible_time", "accrue_time", "start_time", "end_time", "suspend_time")
+_MOMENTS = [f"{name}_time" for name in ("submit", "eligible", "accrue", "start", "end", "suspend", "preempt", "evict")]
 
 
 def settle(world: World) -> None:

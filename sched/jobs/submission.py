@@ -11,6 +11,7 @@ from batchyard.sched.model.replies import ACCESS_DENIED, Accepted, Done, Ended, 
 from batchyard.sched.world import World
 
 ATTACH_GRACE = 120  # seconds for an srun or salloc to find its job again
+FIRST_ATTACH_GRACE = 15  # it attaches at once, unless it was killed
 
 
 def submit(world: World, event: Called, call: Submit) -> Accepted:
@@ -33,7 +34,7 @@ def submit(world: World, event: Called, call: Submit) -> Accepted:
     if spec.array:
         job.array_id, job.pending_tasks = job.id, spec.array
     if spec.kind is Kind.ATTACHED:
-        world.abandoned[job.id] = world.now + ATTACH_GRACE
+        world.abandoned[job.id] = world.now + FIRST_ATTACH_GRACE
     world.add(job)
     world.effects.append(Keep(job.id, event.payload))
     world.touch(job, f"submitted by {caller.name}")

@@ -7,6 +7,7 @@ from batchyard.sched.jobs import mail
 from batchyard.sched.jobs.admission import time_limit
 from batchyard.sched.model.job import Exit, Job, State
 from batchyard.sched.model.resources import NO_BITS, Placement
+from batchyard.sched.model.step import OUT_OF_MEMORY
 from batchyard.sched.world import Allocation, World
 
 QUICK_RUN = 10  # seconds; a job that keeps being requeued sooner than this is failing in a loop
@@ -62,7 +63,10 @@ def end(world: World, job: Job, state: State, reason: str = "None", exit: Exit |
 
 def end_with(world: World, job: Job, exit: Exit) -> None:
     """An allocation's command has ended."""
-    end(world, job, *((State.FAILED, "NonZeroExitCode") if exit.status else (State.COMPLETED, "None")), exit)
+    if exit == OUT_OF_MEMORY:
+        end(world, job, State.OUT_OF_MEMORY, "OutOfMemory", exit)
+    else:
+        end(world, job, *((State.FAILED, "NonZeroExitCode") if exit.status else (State.COMPLETED, "None")), exit)
 
 
 def cancel(world: World, job: Job, by: int, reason: str = "None") -> None:

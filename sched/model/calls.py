@@ -5,12 +5,12 @@ from enum import StrEnum
 from batchyard.conf.records import Record
 from batchyard.sched.model import accounts, reservations, shares
 from batchyard.sched.model.job import Exit, JobRef, JobSpec
-from batchyard.sched.model.messages import Call
+from batchyard.sched.model.messages import Call, Query
 from batchyard.sched.model.resources import Count
 from batchyard.sched.model.step import StepSpec
 
 
-class Ping(Call, frozen=True):
+class Ping(Query, frozen=True):
     """-> Done."""
 
 
@@ -21,14 +21,14 @@ class Submit(Call, frozen=True):
     spec: JobSpec
 
 
-class Estimate(Call, frozen=True):
+class Estimate(Query, frozen=True):
     """-> Forecast, for a job that would be submitted or for one that is pending."""
 
     spec: JobSpec = JobSpec()
     job: JobRef | None = None
 
 
-class ListPlans(Call, frozen=True):
+class ListPlans(Query, frozen=True):
     """-> Forecasts, for the first of the queued jobs."""
 
 
@@ -154,14 +154,14 @@ class JobFilter(Record, frozen=True):
     reservations: tuple[str, ...] = ()
 
 
-class ListJobs(Call, frozen=True):
+class ListJobs(Query, frozen=True):
     """-> Jobs, in several parts: the jobs in memory, which the finished ones leave after MinJobAge."""
 
     filter: JobFilter = JobFilter()
     steps: bool = False  # also their running steps
 
 
-class History(Call, frozen=True):
+class History(Query, frozen=True):
     """-> Jobs, in several parts, by id: the stored runs that were unfinished at some time in the window."""
 
     jobs: tuple[int, ...] = ()  # ids of jobs or of whole arrays
@@ -178,23 +178,23 @@ class MeasureSteps(Call, frozen=True):
     job: JobRef
 
 
-class ReadPayload(Call, frozen=True):
+class ReadPayload(Query, frozen=True):
     """-> Payload. Only for the job's owner and administrators, and until the job leaves memory."""
 
     job: JobRef
 
 
-class ListNodes(Call, frozen=True):
+class ListNodes(Query, frozen=True):
     """-> Nodes."""
 
     partitions_only: bool = False  # and those without their nodes, which on a large cluster are many
 
 
-class ListLicenses(Call, frozen=True):
+class ListLicenses(Query, frozen=True):
     """-> Licenses."""
 
 
-class ReadConfig(Call, frozen=True):
+class ReadConfig(Query, frozen=True):
     """-> Configuration."""
 
 

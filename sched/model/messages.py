@@ -7,6 +7,10 @@ class Call(Record, frozen=True, tag=True):
     """Its docstring names the replies; any call may get a Refusal."""
 
 
+class Query(Call, frozen=True):
+    """A call that changes nothing, and is answered at once."""
+
+
 class Answer(Record, frozen=True, tag=True):
     pass
 

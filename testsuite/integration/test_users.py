@@ -212,7 +212,6 @@ def test_names_and_comments_are_only_text(monkeypatch):
     assert not Path("pwned").exists() and not Path("/pwned").exists()
 
 
-@pytest.mark.xfail(reason="mail subjects keep control characters, and --json keeps those from 0x7f up")
 @pytest.mark.parametrize("command", ["cat ../mails", "squeue -t all --json", "sacct -a --json"])
 def test_mail_and_json_hold_no_control_character(monkeypatch, command):
     atf.wait_for_text(atf.module_tmp_path / "mails", f"Job_id={submit_nasty(monkeypatch)} ")

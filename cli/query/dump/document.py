@@ -1,6 +1,7 @@
 """The envelope round every JSON answer, and the shapes that recur inside it."""
 
 import os
+import re
 from typing import Any
 
 from msgspec import json
@@ -15,6 +16,7 @@ from batchyard.sched.model.job import Exit
 
 Object = dict[str, Any]
 
+_UNESCAPED_CONTROLS = re.compile("[\x7f-\x9f]")  # JSON allows them, but terminals act on them
 _TRES_IDS = {"cpu": 1, "mem": 2, "node": 4, "billing": 5, "fs/disk": 6, "vmem": 7, "pages": 8}
 
 
@@ -31,7 +33,8 @@ def lines(context: Context, argv: list[str], body: Object, cluster: str | None =
         },
     }
     encoded = json.Encoder(decimal_format="number").encode({**body, "meta": meta, "errors": [], "warnings": []})
-    return [(encoded if os.environ.get("SLURM_JSON") == "compact" else json.format(encoded)).decode()]
+    document = (encoded if os.environ.get("SLURM_JSON") == "compact" else json.format(encoded)).decode()
+    return [_UNESCAPED_CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", document)]
 
 
 def number(value: float | None) -> Object:
