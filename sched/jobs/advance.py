@@ -31,7 +31,7 @@ def shift_clock(world: World, seconds: float) -> None:
     world.boot_time += seconds
     world.abandoned = {job: time + seconds for job, time in world.abandoned.items()}
     for job in world.jobs.values():
-        for name in _MOMENTS + ("not_before",) * (job.not_before != job.spec.begin):
+        for name in _MOMENTS + ["not_before"] * (job.not_before != job.spec.begin):
             if time := getattr(job, name):
                 setattr(job, name, time + seconds)
         world.save(job)

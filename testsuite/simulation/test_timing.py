@@ -159,3 +159,12 @@ def test_a_million_tasks_are_cancelled_by_the_range_and_never_split_at_once():
     assert "at most 10000 waiting tasks" in refusal.detail
     rig.call(calls.Kill((JobRef(array, half),)))
     assert rig.world.jobs[array].pending_tasks == ((1, 1, 1), (500_001, 1_000_000, 1))
+
+
+def test_an_allocation_whose_command_died_before_it_attached_is_cancelled_soon():
+    rig = Rig()
+    job = rig.submit(JobSpec(Kind.ATTACHED))
+    rig.wait(10)
+    assert rig.world.jobs[job].state is State.RUNNING
+    rig.wait(10)
+    assert rig.world.jobs[job].state is State.CANCELLED
