@@ -110,6 +110,7 @@ _NODE_REST = Block(
     "?Reason=StampedReason",
     "?Comment",
     "?Extra",
+    "?ReservationName=Reservation",
 )
 _PARTITION_BREAKS = (
     *("AllowGroups", "AllocNodes", "DefaultTime", "MaxNodes", "Nodes", "PriorityJobFactor", "OverTimeLimit", "State"),

@@ -198,7 +198,8 @@ def warning_signal(text: str) -> WarningSignal:
     if set(flags.upper()) - {"B", "R"}:
         raise ValueError(f"'{flags}:' is neither B: nor R:")
     name, at, lead = rest.partition("@")
-    return WarningSignal(parse_signal(name), _bounded(count(lead), 65535) if at else 60, "B" in flags.upper())
+    seconds = _bounded(count(lead), 65535) if at else 60
+    return WarningSignal(parse_signal(name), seconds, "B" in flags.upper(), "R" in flags.upper())
 
 
 def signals(text: str) -> tuple[int, ...]:

@@ -69,6 +69,7 @@ class WarningSignal(Record, frozen=True):
     signal: Count
     lead: Count = 60
     batch_only: bool = False
+    yields: bool = False  # R: it may borrow the nodes of a reservation that has a MaxStartDelay
 
 
 class JobRef(Record, frozen=True):

@@ -97,7 +97,8 @@ class Outlook:
             frees = [pool.total.without([holder.resources for holder in holders]) for holders in moments]
         pool.free = reduce(Resources.meet, frees)
         if withheld:
-            pool.free = pool.free.without(withheld)
+            parts = (part for part in pool.free.parts if not any(each.devices >> part.device & 1 for each in withheld))
+            pool.free = replace(pool.free.without(withheld), parts=tuple(parts))
         return pool
 
     def licenses(self) -> tuple[Gres, ...] | None:

@@ -18,6 +18,7 @@ class Shape:
         self.demand, self.partition, self.tier = demand, partition.name, partition.priority_tier
         self.attempts, self.required = attempts, required  # the best way to place it comes first
         self.nodes = reduce(or_, (attempt.nodes for attempt in attempts), 0)  # that could each take a part of it
+        self.reservation = ""  # the one that it would run in
         self.least_loaded = False
         self.choosy = False  # what a node offers it depends on who else is there: see policy/sharing.py
         self.plain = True  # it waits for nothing but room on its nodes

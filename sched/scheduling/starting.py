@@ -27,7 +27,7 @@ def start(world: World, job: Job, rank: Rank, lane: Lane, grant: Grant, time_lim
     for name in ("mem_per_node", "mem_per_cpu", "mem_per_gpu"):  # a default, which the job and its steps should see
         if (size := getattr(granted, name)) and size != getattr(job.spec.request, name):
             job.spec = replace(job.spec, request=replace(job.spec.request, **{name: size}))
-    job.licenses = grant.licenses
+    job.licenses, job.reservation = grant.licenses, lane.shape.reservation
     transitions.start(world, job, lane.shape.partition, grant.placement, time_limit)
     if world.timeline.plans:
         names = job.nodes + [LICENSES] * bool(job.licenses)
