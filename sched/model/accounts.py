@@ -1,11 +1,16 @@
 """Accounts, users, their associations and QOS: what sacctmgr keeps."""
 
-from batchyard.conf.records import Amount
+from enum import IntEnum, StrEnum
+
+from batchyard.conf.records import Amount, Record
 from batchyard.sched.model.messages import Answer, Call, Entry
 
 # By sacctmgr's name for the limit, and then by TRES, such as "gres/gpu"; a limit that is one number has it under "".
 # Memory is in MiB, and times are in minutes. What is absent has no limit, or in an association is inherited.
 Limits = dict[str, dict[str, Amount]]
+
+ROOT = "root"  # the account, and the user
+NORMAL = "normal"  # the QOS
 
 
 class Association(Entry, frozen=True):
@@ -20,6 +25,9 @@ class Association(Entry, frozen=True):
     shares: int | None = 1  # None is Fairshare=parent
     priority: int | None = None
     limits: Limits = {}
+    is_default: bool = False  # its account is the user's default on this cluster
+    qos: tuple[str, ...] = ()  # either the whole list, or changes to its parent's: "+name" and "-name"
+    default_qos: str = ""
 
     @property
     def key(self) -> str:
@@ -39,21 +47,114 @@ class Qos(Entry, frozen=True):
     preempt_mode: tuple[str, ...] = ()  # in lower case; empty leaves it to the cluster
     grace_time: int = 0  # these two are seconds
     preempt_exempt_time: int | None = None
+    description: str = ""
 
     @property
     def key(self) -> str:
         return self.name
 
 
+class Account(Entry, frozen=True):
+    name: str
+    description: str = ""
+    organization: str = ""
+    coordinators: tuple[str, ...] = ()  # they coordinate the accounts beneath it too
+    users_coordinate: bool = False  # Flags=UsersAreCoords
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+
+class Level(IntEnum):
+    """AdminLevel."""
+
+    NONE = 0
+    OPERATOR = 1
+    ADMINISTRATOR = 2
+
+
+class User(Entry, frozen=True):
+    name: str
+    level: Level = Level.NONE
+    wckeys: tuple[str, ...] = ()
+    default_wckey: str = ""
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+
+class Serials(Entry, frozen=True):
+    """An id is never given twice, since usage and jobs are filed under it."""
+
+    association: int = 0
+    qos: int = 0
+    tokens: tuple[bytes, ...] = ()  # of the latest changes, so that a retry adds nothing twice
+
+    @property
+    def key(self) -> str:
+        return ""
+
+
+class Term(Record, frozen=True):
+    """`KEY=VALUE`, under the key's full name."""
+
+    key: str
+    value: str
+    sign: str = ""  # "+" for +=, and "-" for -=
+
+
+class Verb(StrEnum):
+    ADD = "add"
+    LOAD = "load"  # adds, or else modifies
+    MODIFY = "modify"
+    DELETE = "delete"
+
+
+class Entity(StrEnum):
+    ACCOUNT = "account"
+    CLUSTER = "cluster"
+    COORDINATOR = "coordinator"
+    QOS = "qos"
+    USER = "user"
+
+
+class Edit(Record, frozen=True):
+    verb: Verb
+    entity: Entity
+    where: tuple[Term, ...] = ()  # in an addition: the names, and where they go
+    settings: tuple[Term, ...] = ()
+
+
+class EditAccounts(Call, frozen=True):
+    """-> Edited. All the edits are made, or none."""
+
+    edits: tuple[Edit, ...]
+    token: bytes = b""
+    rehearse: bool = False
+
+
+class Edited(Answer, frozen=True):
+    lines: list[str]  # empty if there was nothing to do
+    warnings: list[str] = []
+
+
 class ListAccounts(Call, frozen=True):
     """-> Accounts."""
+
+    everything: bool = False  # or else only the QOS, and this cluster's associations
 
 
 class Accounts(Answer, frozen=True):
     associations: list[Association]
     qos: list[Qos]
+    accounts: list[Account] = []
+    users: list[User] = []
+    tres: list[str] = []
+    level: Level = Level.NONE  # the caller's
 
 
-AnyCall = ListAccounts
-AnyAnswer = Accounts
-AnyEntry = Association | Qos
+AnyCall = ListAccounts | EditAccounts
+AnyAnswer = Accounts | Edited
+AnyEntry = Association | Qos | Account | User | Serials

@@ -1,0 +1,47 @@
+"""What a caller is shown of the registry."""
+
+from batchyard.sched.model.accounts import Accounts, Association, EditAccounts, ListAccounts
+from batchyard.sched.model.job import Identity
+from batchyard.sched.policy.accounts.registry import Registry
+from batchyard.sched.policy.accounts.tres import BUILT_IN, names_in
+from batchyard.sched.world import World
+
+
+def list_accounts(world: World, registry: Registry, caller: Identity, call: ListAccounts) -> Accounts:
+    hides_accounts, hides_users = world.hides("accounts", caller), world.hides("users", caller)
+    associations = list((registry.associations if call.everything else world.directory.associations).values())
+    accounts, users = list(registry.accounts.values()), list(registry.users.values())
+
+    def visible(each: Association) -> bool:
+        hidden = hides_users or (hides_accounts and bool(each.user or each.parent))
+        return not hidden or each.user == caller.name or not each.parent or registry.coordinates(caller.name, each)
+
+    if hides_accounts or hides_users:  # what they inherit must come with them, since their parents may not
+        associations = [registry.inherited(each) for each in associations if visible(each)]
+    qos = sorted(registry.qos.values(), key=lambda each: each.id)
+    if not call.everything:
+        return Accounts(associations, qos)
+    if hides_accounts:
+        coordinated = {each.account for each in registry.of_user("") if registry.coordinates(caller.name, each)}
+        accounts = [each for each in accounts if each.name in coordinated]
+    if hides_users:
+        users = [each for each in users if each.name == caller.name]
+    return Accounts(associations, qos, accounts, users, known_tres(world), world.directory.level(caller))
+
+
+def known_tres(world: World) -> list[str]:
+    """All that the cluster has, whether or not AccountingStorageTRES names it."""
+    names = {f"gres/{name}" for name in world.config.gres_types}
+    for hardware in {node.conf.hardware for node in world.fleet.by_index}:
+        kinds = [(each.name, each.type) for each in hardware.devices]
+        for name, kind in kinds + [(each.name, each.type) for each in hardware.counters]:
+            names |= {f"gres/{name}", f"gres/{name}:{kind}".rstrip(":")}
+    names |= {f"license/{each.name}" for each in world.settings.licenses}
+    return list(dict.fromkeys((*BUILT_IN, *world.settings.tracked_tres, *sorted(map(str.lower, names)))))
+
+
+def absent_tres(world: World, call: EditAccounts) -> list[str]:
+    """A limit may come before the hardware, but more likely the name is misspelt."""
+    limits = (term.value.lower() for edit in call.edits for term in edit.settings if "TRES" in term.key)
+    named = {name for text in limits for name in names_in(text)}
+    return [f"this cluster has no {name}" for name in sorted(named and named - set(known_tres(world)))]
