@@ -108,6 +108,16 @@ class PartitionConf(Record, frozen=True):
     least_loaded: bool = False  # LLN
     preempt_mode: tuple[str, ...] | None = None  # None is the cluster's, and () is OFF
     grace_time: int = 0
+    alloc_nodes: tuple[str, ...] = ()  # the hosts that may submit; empty admits all
+    alternate: str = ""
+    disable_root_jobs: bool = False
+    max_cpus_per_node: int | None = None  # these two are for all its jobs together
+    max_cpus_per_socket: int | None = None
+    max_mem_per_cpu: int | None = None  # with neither of these two, the cluster's count
+    max_mem_per_node: int | None = None
+    oversubscribe: str = "NO"  # or YES:jobs, FORCE:jobs
+    over_time_limit: float | None = None  # None is the cluster's, and inf is unlimited
+    consumable: str = ""  # its SelectTypeParameters, in lower case
     shown: tuple[tuple[str, str], ...] = ()  # every key, spelt as `scontrol show partition` prints it
 
 

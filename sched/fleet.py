@@ -3,15 +3,18 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property, reduce
+from math import inf
 from operator import or_
 
 from msgspec.structs import replace
 
 from batchyard.conf import hostlist
 from batchyard.conf.accelerators import DEVICE_NAMES
+from batchyard.conf.files.topology import switches
 from batchyard.conf.labels import ACCELERATOR, NODE, parse_selector
 from batchyard.conf.records import Config, Device, Hardware, NodeConf, PartitionConf
 from batchyard.sched.allocator.machine import Machine, Pool
+from batchyard.sched.allocator.switches import Tree
 from batchyard.sched.model.node import NodeFacts, NodeStatus
 from batchyard.sched.model.resources import Resources, ones
 from batchyard.sched.model.step import StepKey
@@ -100,6 +103,9 @@ class Fleet:
             weights[conf.weight] = weights.get(conf.weight, 0) | node.bit
         self.by_index = list(self.nodes.values())
         self._by_weight = [bits for _, bits in sorted(weights.items())]
+        units = switches(config)
+        self.tree = Tree(units, self.bits, self._by_weight) if any(unit.nodes for unit in units) else None
+        self._overrun = config.settings.over_time_limit
         self.features = {feature for machine in self.kinds for feature in machine.hardware.features}
         self.gres_names = {name for machine in self.kinds for name in machine.names}
         self.device_names = {name for machine in self.kinds for name, _ in machine.device_bits}
@@ -118,6 +124,13 @@ class Fleet:
     def set_partition(self, partition: PartitionConf) -> None:
         self.partitions[partition.name] = partition
         self.members[partition.name] = self.bits(partition.nodes)
+
+    def overrun(self, name: str) -> float:
+        """OverTimeLimit for the jobs of a partition; inf if they are never killed for their time."""
+        partition = self.partitions.get(name)
+        if partition and partition.over_time_limit is not None:
+            return partition.over_time_limit
+        return inf if self._overrun is None else self._overrun
 
     def bits(self, names: Iterable[str]) -> int:
         return sum(self.nodes[name].bit for name in set(names) if name in self.nodes)

@@ -30,8 +30,22 @@ _STATES = {
 
 
 def reconfigure(world: World, config: Config) -> None:
+    overruns = _overruns(world)
     world.configure(config)
     _replace_fleet(world, config)
+    _move_deadlines(world, overruns)
+
+
+def _overruns(world: World) -> dict[int, float]:
+    return {job: world.fleet.overrun(world.jobs[job].partition) for job in world.allocations}
+
+
+def _move_deadlines(world: World, before: dict[int, float]) -> None:
+    """Supervisors keep time limits themselves, so they must hear of a new OverTimeLimit."""
+    for job, overrun in _overruns(world).items():
+        if overrun != before[job]:
+            world.save(world.jobs[job])
+            running.steer_all(world, world.jobs[job])
 
 
 def rebuild(world: World) -> None:
@@ -117,15 +131,16 @@ def change_partition(world: World, event: Called, call: UpdatePartition) -> Done
     fleet = world.fleet
     if call.create == (call.name in fleet.partitions):
         raise Refused("Duplicate partition name" if call.create else BAD_PARTITION, f"partition {call.name}")
+    settings, overruns = world.settings, _overruns(world)
+    new = PartitionConf(call.name, preempt_mode=settings.preempt_mode, disable_root_jobs=settings.disable_root_jobs)
     try:
-        partition = update_partition(
-            fleet.partitions.get(call.name, PartitionConf(call.name)), call.values, list(fleet.nodes)
-        )
+        partition = update_partition(fleet.partitions.get(call.name, new), call.values, list(fleet.nodes))
     except ValueError as error:
         raise Refused("Invalid argument", str(error)) from None
     for other in list(fleet.partitions.values()) if partition.default else ():
         fleet.set_partition(update_partition(other, {"Default": "NO"}, list(fleet.nodes)))
     fleet.set_partition(partition)
+    _move_deadlines(world, overruns)
     world.review_all()
     return Done()
 

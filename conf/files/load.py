@@ -14,7 +14,7 @@ from batchyard.conf.files.problems import ConfError, Place, Problem, Report, did
 from batchyard.conf.files.reader import Reader
 from batchyard.conf.files.setting_keys import SETTINGS
 from batchyard.conf.files.settings import build_settings, complete, show_settings
-from batchyard.conf.files.topology import build_topology
+from batchyard.conf.files.topology import build_topology, check_tree
 from batchyard.conf.records import CgroupConf, Config, Settings
 
 _POWER_ACTION = Table("slurm.conf", "PowerAction", Key("PowerAction"), Key("Location"), Key("Program"))
@@ -65,7 +65,7 @@ def _build(path: str, report: Report) -> Config:
             report.warn(Place(path), f"there is no {table.record} line, so no job can run")
 
     cgroup = CGROUP.read_settings(reader.optional("cgroup.conf"), report)
-    return Config(
+    config = Config(
         path=os.path.realpath(path),
         settings=build_settings(values, os.path.abspath(folder)),
         nodes=tuple(nodes.values()),
@@ -76,6 +76,8 @@ def _build(path: str, report: Report) -> Config:
         cgroup_shown=tuple(CGROUP.show(cgroup)),
         gres_types=values.value("GresTypes", ()),
     )
+    check_tree(config, report)
+    return config
 
 
 def _by_table(lines: list[list[Pair]], report: Report) -> defaultdict[Table, list[list[Pair]]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from batchyard.conf.files.keys import Key, Pair, Setting, Table, Values
 from batchyard.conf.files.partitions import PARTITION, apply, require_nodes
-from batchyard.conf.files.problems import Place, Report
+from batchyard.conf.files.problems import Place, Report, did_you_mean
 from batchyard.conf.files.values import HOSTS, NAME
 from batchyard.conf.records import NodeConf, PartitionConf
 
@@ -79,6 +79,10 @@ def build_partitions(
             with report.catching(values["Nodes"].place if "Nodes" in values else place):
                 values["Nodes"] = Setting(sets.resolve(values.value("Nodes", ())), "")
                 partitions[name] = apply(PartitionConf(name), values)
+    for name, partition in partitions.items():
+        if partition.alternate and partition.alternate not in partitions:
+            hint = did_you_mean(partition.alternate, partitions)
+            report.warn(places[name], f"Alternate: there is no partition {partition.alternate}{hint}")
     chosen = [name for name, partition in partitions.items() if partition.default]
     for name in chosen[:-1]:
         report.warn(places[name], f"{name} is not the default partition: the later {chosen[-1]} is")

@@ -1,7 +1,8 @@
 """A partition's keys, for slurm.conf and `scontrol update` alike. Pure, since the scheduler imports it."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from math import inf
 
 from msgspec.structs import replace
 
@@ -21,7 +22,7 @@ from batchyard.conf.files.values import (
     boolean,
     choice,
     duration,
-    limit,
+    integer,
     number,
     split,
 )
@@ -34,16 +35,35 @@ def _oversubscribe(text: str) -> str:
     return f"{mode}:{number(1, MAX_16).parse(jobs) if colon else 4}" if mode in ("YES", "FORCE") else mode
 
 
-def _members(everyone: str) -> Kind:
-    return Kind(lambda text: () if text.upper() == everyone else split(text), lambda names: ",".join(names) or everyone)
+def _overrun(text: str) -> float | None:
+    if text.upper() == "NONE":
+        return None
+    return inf if NUMBER.parse(text) is None else 60 * integer(text, high=MAX_16)
 
 
+def _show_overrun(seconds: float | None) -> str:
+    return "NONE" if seconds is None else "UNLIMITED" if seconds == inf else str(int(seconds) // 60)
+
+
+def _members(everyone: str, fold: Callable[[str], str] = str) -> Kind:
+    return Kind(
+        lambda text: () if text.upper() == everyone.upper() else split(fold(text)),
+        lambda names: ",".join(names) or everyone,
+    )
+
+
+_ALLOC_NODES = Kind(
+    lambda text: () if text.upper() == "ALL" else HOSTS.parse(text), lambda names: hostlist.compress(names) or "ALL"
+)
+_CONSUMABLES = choice("NONE", "CR_Core", "CR_Core_Memory", "CR_Socket", "CR_Socket_Memory")
+_CONSUMABLE = Kind(
+    lambda text: _CONSUMABLES.parse(text).lower().replace("none", ""), lambda name: name.upper() or "NONE"
+)
 _BOOLEAN = boolean("YES", "NO")
 _EXCLUSIVE = choice("NO", "NODE", "USER", "TOPO", synonyms={"none": "NO"})
 _PREEMPT_MODE = PREEMPT_MODE._replace(show=lambda modes: ",".join(modes or ()).upper() or "OFF")
 _PRIORITY = number(0, MAX_16)
 _STATE = choice("UP", "DOWN", "DRAIN", "INACTIVE")
-_UPPER = Kind(str.upper, str)
 _NO_TOPOLOGY = "jobs would share the switches or blocks that they expect to have alone"
 
 # In the order in which scontrol shows them.
@@ -52,17 +72,17 @@ PARTITION = Table(
     "PartitionName",
     Key("PartitionName", NAME, field="name"),
     Key("AllowGroups", _members("ALL"), field="allow_groups"),
-    Key("AllowAccounts", _members("ALL"), field="allow_accounts"),
-    Key("DenyAccounts", _members(NULL), field="deny_accounts"),
+    Key("AllowAccounts", _members("ALL", str.lower), field="allow_accounts"),
+    Key("DenyAccounts", _members(NULL, str.lower), field="deny_accounts"),
     Key("AllowQos", _members("ALL"), field="allow_qos"),
     Key("DenyQos", _members(NULL), field="deny_qos"),
-    Key("AllocNodes", HOSTS, "ALL"),
-    Key("Alternate"),
+    Key("AllocNodes", _ALLOC_NODES, field="alloc_nodes"),
+    Key("Alternate", Kind(lambda text: text and NAME.parse(text), lambda name: name or NULL), field="alternate"),
     Key("Default", _BOOLEAN, field="default"),
     Key("CpuBind"),
     Key("QoS", Kind(lambda text: "" if text == "N/A" else text.lower(), lambda name: name or "N/A"), field="qos"),
     Key("DefaultTime", duration("NONE"), field="default_time"),
-    Key("DisableRootJobs", _BOOLEAN, "NO"),
+    Key("DisableRootJobs", _BOOLEAN, field="disable_root_jobs"),
     Key("Exclusive", _EXCLUSIVE, field="exclusive", refused="topo", note=f"with TOPO, {_NO_TOPOLOGY}"),
     Key("GraceTime", number(), field="grace_time"),
     Key("Hidden", _BOOLEAN, field="hidden"),
@@ -70,31 +90,23 @@ PARTITION = Table(
     Key("MaxTime", duration("UNLIMITED"), field="max_time"),
     Key("MinNodes", number(), field="min_nodes"),
     Key("LLN", _BOOLEAN, field="least_loaded"),
-    Key("MaxCPUsPerNode", NUMBER, "UNLIMITED"),
-    Key("MaxCPUsPerSocket", NUMBER, "UNLIMITED"),
+    Key("MaxCPUsPerNode", NUMBER, field="max_cpus_per_node"),
+    Key("MaxCPUsPerSocket", NUMBER, field="max_cpus_per_socket"),
     Key("Nodes", HOSTS._replace(show=lambda names: hostlist.compress(names) or NULL), field="nodes"),
     Key("PriorityJobFactor", _PRIORITY, field="job_factor"),
     Key("PriorityTier", _PRIORITY, field="priority_tier"),
     Key("RootOnly", _BOOLEAN, field="root_only"),
     Key("ReqResv", _BOOLEAN, field="requires_reservation"),
-    Key(
-        "OverSubscribe",
-        Kind(_oversubscribe, str),
-        "NO",
-        "exclusive",
-        aliases=("Shared",),
-        inert="(yes|force).*",
-        note="jobs never share a CPU, so only NO and EXCLUSIVE count",
-    ),
-    Key("OverTimeLimit", limit(), ""),
+    Key("OverSubscribe", Kind(_oversubscribe, str), field="oversubscribe", aliases=("Shared",)),
+    Key("OverTimeLimit", Kind(_overrun, _show_overrun), field="over_time_limit"),
     Key("PreemptMode", _PREEMPT_MODE, "OFF", "preempt_mode"),
     Key("State", _STATE, field="state"),
-    Key("SelectTypeParameters", _UPPER, "NONE"),
+    Key("SelectTypeParameters", _CONSUMABLE, field="consumable"),
     Key("JobDefaults", field="default_cpus_per_gpu"),
     Key("DefMemPerCPU", allowance(NULL), field="default_mem_per_cpu", rival="DefMemPerNode"),
     Key("DefMemPerNode", allowance("UNLIMITED"), field="default_mem_per_node", rival="DefMemPerCPU"),
-    Key("MaxMemPerCPU", allowance(NULL), rival="MaxMemPerNode"),
-    Key("MaxMemPerNode", allowance("UNLIMITED"), "0", rival="MaxMemPerCPU"),
+    Key("MaxMemPerCPU", allowance(NULL), field="max_mem_per_cpu", rival="MaxMemPerNode"),
+    Key("MaxMemPerNode", allowance("UNLIMITED"), field="max_mem_per_node", rival="MaxMemPerCPU"),
     Key("TRESBillingWeights", WEIGHTS, field="billing_weights"),
     Key("Topology"),
     Key("PowerDownOnIdle", _BOOLEAN),
@@ -110,7 +122,7 @@ PARTITION = Table(
 
 _JOB_DEFAULTS = ("DefCpuPerGPU", "DefMemPerGPU")
 _NOT_SHOWN = ("PartitionName", "ExclusiveTopo", "ExclusiveUser", "Priority", *_JOB_DEFAULTS)
-_SHOWN_WHEN_UNSET = {"Nodes": NULL, "JobDefaults": NULL, "OverTimeLimit": "NONE"}
+_SHOWN_WHEN_UNSET = {"Nodes": NULL, "JobDefaults": NULL}
 
 
 def update_partition(partition: PartitionConf, values: Mapping[str, str], all_nodes: Sequence[str]) -> PartitionConf:
@@ -133,7 +145,7 @@ def apply(partition: PartitionConf, values: Values) -> PartitionConf:
     """The partition with these settings, and with `shown` to match."""
     values = _modernised(values, partition)
     shown = dict(partition.shown) | {name: PARTITION[name].show(setting) for name, setting in values.items()}
-    fields = PARTITION.fields(Values({name: values[name] for name in values if name != "OverSubscribe"}))
+    fields = PARTITION.fields(values)
     for rival in filter(None, (PARTITION[name].rival for name in values)):
         shown.pop(rival, None)
         if field := PARTITION[rival].field:
@@ -200,7 +212,7 @@ def _shown(partition: PartitionConf, texts: dict[str, str]) -> tuple[tuple[str, 
     texts["JobDefaults"] = ",".join(f"{name}={amount}" for name, amount in amounts if amount) or NULL
     shown = {}
     for key in PARTITION.keys:
-        if key.field and key.kind.show and key.name != "OverSubscribe":
+        if key.field and key.kind.show:
             text = key.kind.show(getattr(partition, key.field))
         else:
             text = texts.get(key.name, NULL)

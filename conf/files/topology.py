@@ -10,15 +10,21 @@ from batchyard.conf import hostlist
 from batchyard.conf.files.keys import Key, Pair, Table
 from batchyard.conf.files.problems import Limit, Place, Report, did_you_mean
 from batchyard.conf.files.values import HOSTS, NAME, NUMBER, Kind, integer, split
-from batchyard.conf.records import TopologyUnit
+from batchyard.conf.records import Config, TopologyUnit
 
+TREE = "topology/tree"
 _FILE = "topology.conf"
 _MEMBERS = Limit(1 << 21, "nodes beneath switches")
 _NODES = Key("Nodes", HOSTS)
 
 UNITS = {
     "switch": Table(
-        _FILE, "SwitchName", Key("SwitchName", NAME), _NODES, Key("Switches", HOSTS), Key("LinkSpeed", NUMBER)
+        _FILE,
+        "SwitchName",
+        Key("SwitchName", NAME, field="name"),
+        Key("Nodes", HOSTS, field="nodes"),
+        Key("Switches", HOSTS, field="children"),
+        Key("LinkSpeed", NUMBER),
     ),
     "block": Table(_FILE, "BlockName", Key("BlockName", NAME), _NODES),
     "ring": Table(_FILE, "RingName", Key("RingName", NAME), _NODES),
@@ -46,6 +52,31 @@ def build_topology(lines: Iterable[list[Pair]], nodes: Collection[str], report: 
         cycle = error.args[1]
         report.error(places[cycle[0]], f"the switches form a cycle: {', '.join(cycle)}")
     return tuple(units.values())
+
+
+def switches(config: Config) -> list[TopologyUnit]:
+    """Those that steer placement."""
+    return [unit for unit in config.topology if unit.kind == "switch" and config.settings.topology_plugin == TREE]
+
+
+def switches_above(config: Config, node: str) -> tuple[str, ...]:
+    """From the top down to its leaf. Where a level has several, they are one host list."""
+    left, levels = {unit.name: unit for unit in switches(config) if node in unit.nodes}, []
+    while lowest := [name for name, unit in left.items() if left.keys().isdisjoint(unit.children)]:
+        levels.append(hostlist.compress(lowest))
+        left = {name: unit for name, unit in left.items() if name not in lowest}
+    return tuple(reversed(levels))
+
+
+def check_tree(config: Config, report: Report) -> None:
+    place, connected = Place(config.path), {node for unit in switches(config) for node in unit.nodes}
+    if config.settings.topology_plugin != TREE:
+        if any(unit.kind == "switch" for unit in config.topology):
+            report.inert(place, f"the switches of {_FILE} have no effect without TopologyPlugin={TREE}")
+    elif not connected:
+        report.warn(place, f"{_FILE} has no switch with nodes, so TopologyPlugin={TREE} changes nothing")
+    elif alone := [node.name for node in config.nodes if node.name not in connected]:
+        report.warn(place, f"{hostlist.compress(alone)}: under no switch of {_FILE}, so only for jobs of one node")
 
 
 def _read_unit(line: list[Pair], nodes: Collection[str], report: Report) -> TopologyUnit | None:

@@ -1,5 +1,7 @@
 """Arithmetic that several stages of the allocator share."""
 
+from collections.abc import Iterable
+
 
 def lowest(bits: int, count: int) -> int:
     """The first members of a bit set."""
@@ -7,6 +9,16 @@ def lowest(bits: int, count: int) -> int:
     for _ in range(min(count, bits.bit_count())):
         rest &= rest - 1
     return bits ^ rest
+
+
+def crowds(sets: Iterable[int]) -> list[int]:
+    """The members of at least one of these bit sets, then of at least two, and so on while there are any."""
+    levels: list[int] = []
+    for bits in sets:
+        for at, level in enumerate(levels):
+            levels[at], bits = level | bits, level & bits
+        levels += [bits] if bits else []
+    return levels
 
 
 def deal(total: int, least: list[int], most: list[int], evenly: bool, granule: int = 1) -> list[int]:

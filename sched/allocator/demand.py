@@ -38,6 +38,16 @@ class Rules(Record, frozen=True):
     least_loaded_shards: bool = False
     joining: bool = False  # these two narrow the choice of devices, for an attempt at the best ones
     most_gpu_memory: int = 0
+    by_socket: bool = False
+    most_cpus: int | None = None  # these two are for all the jobs of a partition together
+    most_socket_cpus: int | None = None
+    most_memory: int = 0  # on a node
+    most_memory_per_cpu: int = 0  # more memory takes more CPUs with it
+    crowding: int | None = None  # where CPUs are shared: how many jobs may be on them now
+
+    @property
+    def capped(self) -> bool:
+        return self.most_cpus is not None or self.most_socket_cpus is not None
 
 
 class Need(Struct):
@@ -126,6 +136,12 @@ class Demand:
         # Whether every node simply takes its least, so that there is nothing to divide.
         self.rigid = self.tasks <= 1 and all(need.per_job <= need.piece for need in self.needs)
         self.price_lists: dict[int, object] = {}
+        self.most_per_node = self.goal  # that any node could take of it; whoever knows the nodes may lower it
+
+    @property
+    def least_nodes(self) -> int:
+        shares = zip(self.goal, self.most_per_node, strict=True)
+        return max((ceil(need / most) for need, most in shares if most), default=1)
 
     def _implied_tasks(self) -> int:
         gpus = sum(need.per_job for need in self.needs if need.name == GPU)

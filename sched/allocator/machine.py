@@ -22,6 +22,8 @@ class Machine:
         self.hardware = hardware
         self.threads = max(1, hardware.cpus // (hardware.sockets * hardware.cores_per_socket))
         self._first_threads = ((1 << hardware.cpus) - 1) // ((1 << self.threads) - 1)
+        width = max(1, hardware.cpus // hardware.sockets)
+        self.sockets = [((1 << width) - 1) << first for first in range(0, hardware.cpus, width)]  # the CPUs of each
         self._device_holdings = lru_cache(maxsize=1024)(self._describe_devices)
         self.counters: dict[str, Counter] = {
             f"{each.name}:{each.type}": each for each in hardware.counters if each.name not in SHARED_GRES
@@ -117,12 +119,13 @@ class Machine:
 class Pool:
     """What can be handed out on one node: all of it to jobs, or a job's share to its steps."""
 
-    __slots__ = ("free", "holders", "index", "machine", "name", "total")
+    __slots__ = ("free", "holders", "index", "machine", "name", "tenants", "total")
 
     def __init__(self, name: str, index: int, machine: Machine, total: Resources | None = None) -> None:
         self.name, self.index, self.machine = name, index, machine
         self.total = self.free = machine.total if total is None else total
         self.holders: dict[int, Resources] = {}
+        self.tenants = self.holders  # those who are there now, also where this pool stands for another time
 
     def hold(self, holder: int, resources: Resources) -> None:
         self.release(holder)
@@ -135,7 +138,9 @@ class Pool:
             self.free = self.total.without(self.holders.values())
 
     def emptied(self) -> "Pool":
-        return Pool(self.name, self.index, self.machine, self.total)
+        pool = Pool(self.name, self.index, self.machine, self.total)
+        pool.tenants = self.tenants
+        return pool
 
     def copy(self) -> "Pool":
         pool = self.emptied()

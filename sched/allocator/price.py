@@ -51,7 +51,8 @@ class PriceList:
         self.choosy = self.near or machine.linked
         # Whether counting is enough to know that it fits, with no need to choose the very devices.
         strict = self.near and (demand.only_near_cpus or any(need.per_socket for need in demand.needs))
-        self.countable = len(demand.needs) <= 1 and not (strict or self.whole)
+        self.fussy = rules.by_socket or rules.capped or rules.crowding is not None  # not any free CPU will do
+        self.countable = len(demand.needs) <= 1 and not (strict or self.whole or rules.by_socket or rules.capped)
         self._prices: dict[tuple[int, tuple[int, ...]], Price] = {}
 
     @staticmethod
@@ -98,12 +99,16 @@ class PriceList:
         return Price(cpus, gpus, self.memory(cpus, gpus), tuple(amounts))
 
     def _cpus(self, tasks: int, gpus: Amount) -> int:
-        request = self._demand.request
+        request, rules = self._demand.request, self._demand.rules
         by_task = (1 if request.overcommit else tasks) * (request.cpus_per_task or 1)
-        units = -(-max(by_task, ceil(gpus * request.cpus_per_gpu), request.min_cpus) // self.width)
+        most = 0 if request.mem_per_cpu else rules.most_memory_per_cpu
+        by_memory = -(-self.memory(0, gpus) // most) if most else 0
+        units = -(-max(by_task, ceil(gpus * request.cpus_per_gpu), request.min_cpus, by_memory) // self.width)
         if self.by_core and request.ntasks_per_core and not request.overcommit:
             units = max(units, -(-tasks // request.ntasks_per_core))
-        if self._demand.rules.whole_cpus:
+        if rules.by_socket:
+            units += -units % max(1, self.units(self._machine.sockets[0]).bit_count())
+        if rules.whole_cpus:
             units = max(units, self.units(self._total.cpus).bit_count())
         return units * self.width
 

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from batchyard.conf.gres import SHARED_GRES
 from batchyard.conf.records import Amount
-from batchyard.sched.allocator.counting import lowest
+from batchyard.sched.allocator.counting import crowds, lowest
+from batchyard.sched.allocator.cpus import node_allowance, socket_allowance, sockets_of
 from batchyard.sched.allocator.demand import Demand
 from batchyard.sched.allocator.machine import Pool
 from batchyard.sched.allocator.nearness import Nearness
@@ -32,7 +33,7 @@ class Room:
     def __init__(self, demand: Demand, pool: Pool) -> None:
         self.demand, self.pool = demand, pool
         prices = self._prices = PriceList.of(demand, pool)
-        self._units = prices.units(pool.free.cpus)
+        self._units = self._permitted_units() if prices.fussy else prices.units(pool.free.cpus)
         self.tasks = demand.layout.get(pool.name) or prices.least_tasks
         self.extra = (0,) * len(demand.needs)
         self.widest = 0  # under enforce-binding it has a core near this many GPUs, even if it takes fewer
@@ -69,6 +70,31 @@ class Room:
         assert isinstance(resources, Resources)
         return Share(self.pool.name, self.tasks, resources, self.pool.machine.holdings(resources))
 
+    def _crowds(self) -> list[int]:
+        return crowds(held.cpus for held in self.pool.tenants.values())
+
+    def _permitted_units(self) -> int:
+        rules, prices, machine, free = self.demand.rules, self._prices, self.pool.machine, self.pool.free
+        cpus = int(free.cpus)
+        if rules.crowding is not None:
+            cpus &= ~sum(self._crowds()[rules.crowding : rules.crowding + 1])
+        units = prices.units(cpus)
+        if rules.most_socket_cpus is not None:
+            size = machine.threads if prices.by_core else 1
+            units = socket_allowance(rules.most_socket_cpus, machine, free, units, size)
+        if rules.by_socket:
+            units &= ~sockets_of(machine, prices.units(machine.total.cpus) & ~units)
+        return units
+
+    def _preferred(self, chosen: int, units: int) -> int:
+        """Adds to the chosen ones: those with the fewest jobs first, and whole sockets if that is the rule."""
+        rules, prices = self.demand.rules, self._prices
+        for crowd in (*(self._crowds() if rules.crowding is not None else ()), 0):
+            if rules.by_socket:
+                chosen = self._units & sockets_of(self.pool.machine, chosen)
+            chosen |= lowest(self._units & prices.units(~crowd) & ~chosen, units - chosen.bit_count())
+        return self._units & sockets_of(self.pool.machine, chosen) if rules.by_socket else chosen
+
     def _reach_further(self) -> None:
         """More of the job's GPUs bring more CPUs within reach."""
         for index, need in enumerate(self.demand.needs):
@@ -79,20 +105,22 @@ class Room:
                     return
 
     def _lack(self, tasks: int, extra: tuple[int, ...]) -> Shortage | None:
-        prices = self._prices
+        prices, pool = self._prices, self.pool
         price = prices.price(tasks, extra)
-        if prices.sources and price.amounts[0] > (
-            left := prices.sources[0].available(self.pool.free, price.amounts[0])
-        ):
+        if prices.sources and price.amounts[0] > (left := prices.sources[0].available(pool.free, price.amounts[0])):
             return gres_shortage(self.demand.needs[0].kind, price.amounts[0], left)
         picked = None if prices.countable else self._pick(price)
         if isinstance(picked, Shortage):
             return picked
         if price.cpus > (have := self._units.bit_count() * prices.width):
             return Shortage(CPUS, price.cpus, have)
-        memory = picked.memory if picked else price.memory
-        if memory > (have := (self.pool.free if self.demand.rules.count_memory else self.pool.total).memory):
+        rules, memory = self.demand.rules, picked.memory if picked else price.memory
+        if picked and (cpus := picked.cpus.bit_count()) > (have := node_allowance(rules, pool.machine, pool.free)):
+            return Shortage(CPUS, cpus, have)
+        if memory > (have := (pool.free if rules.count_memory else pool.total).memory):
             return Shortage(MEMORY, memory, have)
+        if 0 < rules.most_memory < memory:
+            return Shortage(MEMORY, memory, rules.most_memory)
         return Shortage(TASKS, tasks, prices.most_tasks) if tasks > prices.most_tasks else None
 
     def _pick(self, price: Price) -> Resources | Shortage:
@@ -115,6 +143,7 @@ class Room:
         if self.demand.rules.whole_cpus:
             return replace(taken, cpus=pool.total.cpus, memory=price.memory)
         chosen = near.cpus(taken, pool.free.devices, self.widest) if near and prices.near else 0
+        chosen = self._preferred(chosen, units) if prices.fussy else chosen
         chosen |= lowest(self._units & ~chosen, units - chosen.bit_count())
         more_cpus = chosen.bit_count() * prices.width
         memory = prices.memory(more_cpus, price.gpus) if more_cpus > price.cpus else price.memory

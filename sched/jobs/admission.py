@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from batchyard.conf import ranges
 from batchyard.conf.records import PartitionConf
-from batchyard.conf.times import LAST_STAMP, format_duration
+from batchyard.conf.times import LAST_STAMP
 from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.allocator.explain import explain
 from batchyard.sched.allocator.fit import Misfit, fit
@@ -14,18 +14,19 @@ from batchyard.sched.jobs.shapes import empty_pools, shape_of
 from batchyard.sched.model.filenames import NULL
 from batchyard.sched.model.job import Identity, Job, JobSpec, Kind
 from batchyard.sched.model.replies import (
-    ACCESS_DENIED,
     BAD_GRES,
     BAD_LICENSE,
     BAD_NODE_COUNT,
-    BAD_PARTITION,
     NOT_AVAILABLE,
     TOO_MANY_CPUS,
     Refused,
 )
+from batchyard.sched.model.resources import Request
+from batchyard.sched.policy import partitions, topology
+from batchyard.sched.scheduling.shape import Shape
 from batchyard.sched.world import World
 
-BAD_TIME_LIMIT = "Requested time limit is invalid (missing or exceeds some limit)"
+BAD_TIME_LIMIT = partitions.BAD_TIME_LIMIT
 _LEAD_INS = {
     CPUS: "CPU count per node can not be satisfied: ",
     MEMORY: "Memory specification can not be satisfied: ",
@@ -49,15 +50,19 @@ def admit(world: World, spec: JobSpec, owner: Identity, held: bool, job: Job | N
         raise Refused("Invalid argument", "the begin time or the deadline is out of range")
     if spec.deadline and spec.deadline < max(world.now, spec.begin) + (spec.time_min or spec.time_limit or 0):
         raise Refused(BAD_TIME_LIMIT, "the job could not end before its deadline")
-    partitions = _partitions(world, spec)
-    spec = replace(spec, partitions=tuple(partition.name for partition in partitions))
+    kept = job.spec.partitions if job else ()
+    spec = replace(spec, partitions=tuple(each.name for each in partitions.named(world, spec, kept)))
     for policy in world.policies:
         spec = policy.admit(spec, owner, job)
-    partitions = _partitions(world, spec)
-    refusals = [_refusal(world, partition, spec, owner, held) for partition in partitions]
+    if spec.request.switches:
+        spec = replace(spec, switch_wait=topology.wait(world, spec))
+    chosen = partitions.named(world, spec, kept)
+    refusals = [_refusal(world, each, spec, owner, held, each.name in kept) for each in chosen]
     everywhere = world.settings.enforce_part_limits == "ALL"
     if (any if everywhere else all)(refusals):
         raise next(filter(None, refusals))
+    if closed := {each.name for each in chosen if each.state in partitions.CLOSED}.difference(kept):
+        spec = replace(spec, partitions=tuple(name for name in spec.partitions if name not in closed))
     if spec.kind is not Kind.BATCH:
         return replace(spec, requeue=False)
     return replace(
@@ -73,68 +78,44 @@ def time_limit(spec: JobSpec, partition: PartitionConf) -> int | None:
     if spec.time_limit is None:
         return partition.default_time or partition.max_time
     too_long = partition.max_time and (not spec.time_limit or spec.time_limit > partition.max_time)
-    return partition.max_time if too_long and spec.time_min else spec.time_limit or None
+    return (
+        partition.max_time if too_long and 0 < spec.time_min <= (partition.max_time or 0) else spec.time_limit or None
+    )
 
 
-def over_time_limit(spec: JobSpec, partition: PartitionConf) -> bool:
-    least = spec.time_min or spec.time_limit
-    return bool(partition.max_time and least is not None and (not least or least > partition.max_time))
-
-
-def over_node_limit(spec: JobSpec, partition: PartitionConf) -> bool:
-    too_many = minimum(spec.request).nodes > (partition.max_nodes or 2**31)
-    return too_many or 0 < spec.request.max_nodes < partition.min_nodes
-
-
-def denial(partition: PartitionConf, spec: JobSpec, owner: Identity) -> Refused | None:
-    if partition.root_only and owner.uid:
-        return Refused(ACCESS_DENIED, f"partition {partition.name} is for root only")
-    if partition.allow_groups and owner.uid and not set(partition.allow_groups) & set(owner.group_names):
-        detail = f"partition {partition.name} is for the groups {','.join(partition.allow_groups)}"
-        return Refused("User's group not permitted to use this partition", detail)
-    allowed = partition.allow_accounts
-    if spec.account not in allowed if allowed else spec.account in partition.deny_accounts:
-        detail = f"partition {partition.name} does not take jobs of the account '{spec.account}'"
-        return Refused("Invalid account or account/partition combination specified", detail)
-    return None
-
-
-def _partitions(world: World, spec: JobSpec) -> list[PartitionConf]:
-    known = world.fleet.partitions
-    names = spec.partitions or [partition.name for partition in known.values() if partition.default][-1:]
-    if not names:
-        raise Refused("No partition specified or system default partition", "name one with --partition")
-    for name in names:
-        if name not in known:
-            raise Refused(BAD_PARTITION, f"invalid partition specified: {name} (there is {', '.join(known)})")
-    return sorted((known[name] for name in dict.fromkeys(names)), key=lambda partition: -partition.priority_tier)
-
-
-def _refusal(world: World, partition: PartitionConf, spec: JobSpec, owner: Identity, held: bool) -> Refused | None:
-    where = f"partition {partition.name}"
-    if partition.state in ("DRAIN", "INACTIVE"):
+def _refusal(
+    world: World, partition: PartitionConf, spec: JobSpec, owner: Identity, held: bool, queued: bool
+) -> Refused | None:
+    where, enforced = f"partition {partition.name}", world.settings.enforce_part_limits != "NO"
+    if partition.state in partitions.CLOSED and not queued:
         return Refused("Required partition not available (inactive or drain)", f"{where} is {partition.state}")
-    if denied := denial(partition, spec, owner):
-        return denied
-    if world.settings.enforce_part_limits != "NO":
-        if over_time_limit(spec, partition):
-            return Refused(BAD_TIME_LIMIT, f"{where} allows at most {format_duration(partition.max_time)}")
-        if over_node_limit(spec, partition):
-            return Refused(BAD_NODE_COUNT, f"{where} allows {partition.min_nodes} to {partition.max_nodes} nodes")
-    # Labels may change at any time, so they are never a reason to refuse.
-    request = replace(spec.request, select=()) if spec.request.select else spec.request
-    if held or (shape := shape_of(world, partition.name, request)).fits:
+    breach = partitions.denial(world, partition, spec, owner)
+    if breach := breach or (partitions.excess(world, partition, spec) if enforced else None):
+        return Refused(breach.message, breach.detail)
+    # Labels may change at any time, and the wait for switches ends, so neither is ever a reason to refuse.
+    request, waived = spec.request, partitions.waivers(world, spec)
+    request = replace(request, select=(), switches=0) if request.select or request.switches else request
+    if held or (shape := shape_of(world, partition.name, request, waived)).fits:
         return None
+    if breach := partitions.confinement(world, partition, request, waived):
+        return Refused(breach.message, breach.detail) if enforced else None
+    return _misfit(world, partition, shape, request)
+
+
+def _misfit(world: World, partition: PartitionConf, shape: Shape, request: Request) -> Refused:
+    where = f"partition {partition.name}"
     members = world.fleet.members[partition.name]
     if outside := shape.required & ~members:
         names = ",".join(node.name for node in world.fleet.in_order(outside))
         return Refused("Requested nodes not in this partition", f"{where} does not have {names}")
     misfit = fit(shape.demand, empty_pools(world, members, shape.required))
     if not isinstance(misfit, Misfit):
+        if world.fleet.tree and len(misfit) > 1 and "[" not in request.constraint:
+            return Refused("Requested topology configuration is not available", f"no switch has enough of {where}")
         return Refused(NOT_AVAILABLE, f"no one choice in the brackets of {request.constraint} has enough of {where}")
     cpus = sum(node.conf.hardware.cpus for node in world.fleet.in_order(members))
     message = NOT_AVAILABLE
-    if misfit.shortage.what in (NODES, TASKS) and minimum(spec.request).cpus > cpus:
+    if misfit.shortage.what in (NODES, TASKS) and minimum(request).cpus > cpus:
         message = TOO_MANY_CPUS
     elif misfit.shortage.what == NODES and shape.demand.min_nodes > members.bit_count():
         message = BAD_NODE_COUNT

@@ -5,12 +5,15 @@ from msgspec.structs import replace
 from batchyard.sched.jobs.shapes import fits_within, shape_of
 from batchyard.sched.model.job import Job, JobSpec
 from batchyard.sched.model.resources import Request
+from batchyard.sched.policy.partitions import waivers
 from batchyard.sched.world import World
 
 UNMATCHED = "NoMatchingNodes"
 
 
-def in_force(world: World, job: Job, partitions: list[str]) -> tuple[Request, float | None]:
+def in_force(
+    world: World, job: Job, partitions: list[str], waived: tuple[str, ...] = ()
+) -> tuple[Request, float | None]:
     """The request to queue it with, and the time at which one more selector joins."""
     request, wait = job.spec.request, job.spec.fallback_after
     if len(request.select) < 2:
@@ -18,7 +21,9 @@ def in_force(world: World, job: Job, partitions: list[str]) -> tuple[Request, fl
     world.fallbacks.add(job.id)
 
     def could_run(selector: str) -> bool:
-        shapes = (shape_of(world, name, replace(request, select=(selector,))) for name in partitions)
+        shapes = (
+            shape_of(world, name, replace(request, select=(selector,), switches=0), waived) for name in partitions
+        )
         return any(fits_within(world, shape, world.fleet.in_service) for shape in shapes)
 
     if not (possible := tuple(filter(could_run, request.select))):  # it takes whichever comes back first
@@ -32,7 +37,10 @@ def in_force(world: World, job: Job, partitions: list[str]) -> tuple[Request, fl
 
 def warning(world: World, spec: JobSpec) -> str:
     """For the submitter."""
-    if not spec.request.select or any(shape_of(world, name, spec.request).fits for name in spec.partitions):
+    if not spec.request.select:
+        return ""
+    request, waived = replace(spec.request, switches=0), waivers(world, spec)
+    if any(shape_of(world, name, request, waived).fits for name in spec.partitions):
         return ""
     selectors = " or ".join(f"'{selector}'" for selector in spec.request.select)
     return f"no nodes that match {selectors} could run this job; it waits until labels or nodes change"

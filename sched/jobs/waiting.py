@@ -7,7 +7,7 @@ from batchyard.sched.jobs import admission, dependencies, mail, selectors, trans
 from batchyard.sched.jobs.dependencies import Verdict
 from batchyard.sched.jobs.shapes import shape_of
 from batchyard.sched.model.job import Job, State
-from batchyard.sched.policy import preemption
+from batchyard.sched.policy import partitions, preemption, topology
 from batchyard.sched.scheduling.queue import LaneKey, Rank
 from batchyard.sched.scheduling.timeline import FOREVER
 from batchyard.sched.world import World
@@ -47,22 +47,26 @@ def review(world: World, job: Job) -> float | None:
         entries, fallback_time = lanes_of(world, job, open_to_it)
         world.queue.place(job.id, entries)
     job.reason = reason or world.queue.reason(job.id)
-    times = last_start, dependency_time, job.not_before, fallback_time
+    times = last_start, dependency_time, job.not_before, fallback_time, topology.in_force(world, job, spec.request)[1]
     return min((time for time in times if time and time > world.now), default=None)
 
 
-def lanes_of(world: World, job: Job, partitions: list[str]) -> tuple[list[tuple[Rank, LaneKey]], float | None]:
+def lanes_of(world: World, job: Job, names: list[str]) -> tuple[list[tuple[Rank, LaneKey]], float | None]:
     """Where it stands in each partition, and the time at which that changes."""
     spec, entries = job.spec, []
-    request, later = selectors.in_force(world, job, partitions)
-    for name in partitions:
+    waived = partitions.waivers(world, spec)
+    request, later = selectors.in_force(world, job, names, waived)
+    request, patience = topology.in_force(world, job, request)
+    for name in names:
         partition = world.fleet.partitions[name]
-        shape, limit = shape_of(world, name, request), admission.time_limit(spec, partition)
-        duration = limit + world.grace if limit else FOREVER
+        shape, limit = shape_of(world, name, request, waived), admission.time_limit(spec, partition)
+        if patience and not shape.fits:  # only a forecast gets here
+            shape = shape_of(world, name, replace(request, switches=0), waived)
+        duration = limit + min(world.fleet.overrun(name), FOREVER) if limit else FOREVER
         owner = job.owner, spec.account, spec.qos, spec.reservation
         key = LaneKey(shape, duration, min(spec.time_min or duration, duration), owner)
         entries.append(((-preemption.precedence(world, job, shape), -world.priorities.of(job, partition), job.id), key))
-    return entries, later
+    return entries, min(later, patience) if later and patience else later or patience
 
 
 def _own_obstacle(world: World, job: Job, verdict: Verdict) -> str:
@@ -78,20 +82,23 @@ def _own_obstacle(world: World, job: Job, verdict: Verdict) -> str:
 
 
 def _obstacle(world: World, job: Job, partition: PartitionConf | None) -> str:
-    if not partition or admission.denial(partition, job.spec, job.owner):
-        return "PartitionConfig"
+    if not partition or partitions.denial(world, partition, job.spec, job.owner):
+        return partitions.CONFIG
     if partition.state in ("DOWN", "INACTIVE"):
         return f"Partition{partition.state.capitalize()}"
-    if admission.over_time_limit(job.spec, partition):
-        return "PartitionTimeLimit"
-    if admission.over_node_limit(job.spec, partition):
-        return "PartitionNodeLimit"
+    if breach := partitions.excess(world, partition, job.spec):
+        return breach.reason
     for policy in world.policies:
         if hindrance := policy.hindrance(job, partition):
             return hindrance
     if world.licenses.problem(request := job.spec.request):
         return "License request is no longer valid"
-    if shape_of(world, partition.name, request).fits:
+    waived = partitions.waivers(world, job.spec)
+    if shape_of(world, partition.name, topology.in_force(world, job, request)[0], waived).fits:
         return ""
-    unlabelled = request.select and shape_of(world, partition.name, replace(request, select=())).fits
-    return selectors.UNMATCHED if unlabelled else "BadConstraints"
+    if shape_of(world, partition.name, request := replace(request, switches=0), waived).fits:
+        return "Resources"  # it holds out for switches that it cannot get, and keeps nobody else waiting
+    if shape_of(world, partition.name, request := replace(request, select=()), waived).fits:
+        return selectors.UNMATCHED
+    breach = partitions.confinement(world, partition, request, waived)
+    return breach.reason if breach else "BadConstraints"

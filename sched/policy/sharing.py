@@ -2,9 +2,14 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from batchyard.conf.records import PartitionConf
+from batchyard.sched.allocator.counting import crowds
+from batchyard.sched.allocator.cpus import allowances, within_allowances
 from batchyard.sched.fleet import Node
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.resources import Resources
+from batchyard.sched.model.resources import Bits, Request, Resources
 from batchyard.sched.scheduling.shape import Shape
 from batchyard.sched.world import World
 
@@ -15,10 +20,51 @@ class Holder(NamedTuple):
     resources: Resources
 
 
+def jobs_per_cpu(partition: PartitionConf | None, request: Request) -> int:
+    """How many of the partition's jobs may have each of this one's CPUs; 0 if it shares them with nobody."""
+    if not partition or partition.oversubscribe == "NO":
+        return 0
+    mode, _, jobs = partition.oversubscribe.partition(":")
+    return int(jobs) if mode == "FORCE" or (request.oversubscribe and request.exclusive != "NODE") else 0
+
+
 def free_for(world: World, job: Job, shape: Shape, node: Node, holders: list[Holder]) -> Resources:
     """Asked where the shape or that of a planned holder is `choosy`, or the node has `guards`."""
     for holder in holders:
         guards = holder.planned.demand.request.exclusive == "USER" if holder.planned else holder.job in node.guards
         if (guards or shape.demand.request.exclusive == "USER") and world.jobs[holder.job].owner.uid != job.owner.uid:
             return Resources()
-    return node.pool.total.without([holder.resources for holder in holders])
+    free, rules = node.pool.total.without([holder.resources for holder in holders]), shape.demand.rules
+    if shape.jobs_per_cpu:
+        free = replace(free, cpus=Bits(node.pool.total.cpus & ~_closed_cpus(world, shape, holders)))
+    if rules.capped:
+        used = 0
+        for holder in holders:
+            used |= holder.resources.cpus if _partition(world, holder) == shape.partition else 0
+        free = _capped(free, shape, node, used)
+    return free
+
+
+def _capped(free: Resources, shape: Shape, node: Node, used: int) -> Resources:
+    """A job that shares may take the partition's CPUs again, so there the cap is on which CPUs, and not how many."""
+    rules, machine = shape.demand.rules, node.pool.machine
+    if not shape.jobs_per_cpu:
+        return replace(free, counters=free.counters | allowances(rules, machine, used))
+    return replace(free, cpus=Bits(free.cpus & (used | within_allowances(rules, machine, used, free.cpus & ~used))))
+
+
+def _partition(world: World, holder: Holder) -> str:
+    return holder.planned.partition if holder.planned else world.jobs[holder.job].partition
+
+
+def _closed_cpus(world: World, shape: Shape, holders: list[Holder]) -> int:
+    """Each partition counts only its own jobs, except under select/linear. Tiers never mix."""
+    closed, counted = 0, []
+    for holder in holders:
+        partition = world.fleet.partitions.get(_partition(world, holder))
+        shares = jobs_per_cpu(partition, world.jobs[holder.job].spec.request)
+        if not (shares and partition and partition.priority_tier == shape.tier):
+            closed |= holder.resources.cpus
+        elif partition.name == shape.partition or world.rules.whole_node:
+            counted.append(holder.resources.cpus)
+    return closed | sum(crowds(counted)[shape.jobs_per_cpu - 1 : shape.jobs_per_cpu])

@@ -21,6 +21,7 @@ class Shape:
         self.reservation = ""  # the one that it would run in
         self.least_loaded = False
         self.choosy = False  # what a node offers it depends on who else is there: see policy/sharing.py
+        self.jobs_per_cpu = 0  # of its partition, where it shares its CPUs
         self.plain = True  # it waits for nothing but room on its nodes
         self.least_cpus, self.least_gpus = 1, 0  # that any one of its nodes must have free
         self.fits = False  # on all of them, were they idle and well

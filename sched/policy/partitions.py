@@ -1,0 +1,134 @@
+"""Who may use a partition, and for what. Each rule gives both a refusal at submission and a reason to wait."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from batchyard.conf.records import PartitionConf
+from batchyard.conf.times import format_duration
+from batchyard.sched.allocator.demand import minimum
+from batchyard.sched.jobs import shapes
+from batchyard.sched.jobs.defaults import memory_limits
+from batchyard.sched.jobs.shapes import shape_of
+from batchyard.sched.model.job import Identity, JobSpec
+from batchyard.sched.model.replies import ACCESS_DENIED, BAD_NODE_COUNT, BAD_PARTITION, TOO_MANY_CPUS, Refused
+from batchyard.sched.model.resources import Request
+from batchyard.sched.world import World
+
+BAD_TIME_LIMIT = "Requested time limit is invalid (missing or exceeds some limit)"
+CLOSED = ("DRAIN", "INACTIVE")  # to new jobs
+CONFIG, NODE_LIMIT, TIME_LIMIT = "PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit"
+_WAIVERS = (shapes.MAX_NODES, shapes.MIN_NODES, TIME_LIMIT)  # flags of a QOS
+
+
+class Breach(NamedTuple):
+    reason: str
+    message: str
+    detail: str
+
+
+def named(world: World, spec: JobSpec, kept: tuple[str, ...] = ()) -> list[PartitionConf]:
+    """The highest tier first. One that is closed gives way to its Alternate, unless the job is in it already."""
+    known = world.fleet.partitions
+    names = spec.partitions or [partition.name for partition in known.values() if partition.default][-1:]
+    if not names:
+        raise Refused("No partition specified or system default partition", "name one with --partition")
+    for name in names:
+        if name not in known:
+            raise Refused(BAD_PARTITION, f"invalid partition specified: {name} (there is {', '.join(known)})")
+    chosen = dict.fromkeys(name if name in kept else _stand_in(known, name) for name in names)
+    return sorted((known[name] for name in chosen), key=lambda partition: -partition.priority_tier)
+
+
+def _stand_in(known: dict[str, PartitionConf], name: str) -> str:
+    other = name
+    for _ in known:  # alternates may form a ring
+        if other not in known:
+            break
+        if known[other].state not in CLOSED:
+            return other
+        other = known[other].alternate
+    return name
+
+
+def waivers(world: World, spec: JobSpec) -> tuple[str, ...]:
+    qos = world.directory.qos.get(spec.qos)
+    return tuple(flag for flag in _WAIVERS if flag in qos.flags) if qos and qos.flags else ()
+
+
+def denial(world: World, partition: PartitionConf, spec: JobSpec, owner: Identity) -> Breach | None:
+    """These are refused whatever EnforcePartLimits says."""
+    where, privileged = f"partition {partition.name}", owner.uid in world.admins
+    if partition.disable_root_jobs and not owner.uid:
+        return Breach(CONFIG, "Invalid user id", f"DisableRootJobs is set for {where}")
+    if partition.root_only and not privileged:
+        return Breach(CONFIG, ACCESS_DENIED, f"{where} is for root only")
+    if partition.allow_groups and not privileged and set(partition.allow_groups).isdisjoint(owner.group_names):
+        detail = f"{where} is for the groups {','.join(partition.allow_groups)}"
+        return Breach(CONFIG, "User's group not permitted to use this partition", detail)
+    if partition.alloc_nodes and not any(_is_host(world, name, spec.submit_host) for name in partition.alloc_nodes):
+        return Breach(CONFIG, ACCESS_DENIED, f"this host is not among the AllocNodes of {where}")
+    return None
+
+
+def _is_host(world: World, name: str, host: str) -> bool:
+    node = world.fleet.nodes.get(name)
+    return host in (name.partition(".")[0], node and node.conf.hostname.partition(".")[0])
+
+
+def excess(world: World, partition: PartitionConf, spec: JobSpec) -> Breach | None:
+    """The limits that need no look at the nodes."""
+    if (partition.allow_accounts or partition.deny_accounts) and not _takes_account(world, partition, spec):
+        detail = f"partition {partition.name} does not take jobs of the account '{spec.account}'"
+        return Breach("AccountNotAllowed", "Invalid account or account/partition combination specified", detail)
+    least, most = spec.time_min or spec.time_limit, partition.max_time
+    if most and least is not None and not 0 < least <= most and TIME_LIMIT not in waivers(world, spec):
+        return Breach(TIME_LIMIT, BAD_TIME_LIMIT, f"partition {partition.name} allows at most {format_duration(most)}")
+    if 0 < spec.request.max_nodes < partition.min_nodes and shapes.MIN_NODES not in waivers(world, spec):
+        detail = f"partition {partition.name} allows no fewer than {partition.min_nodes} nodes"
+        return Breach(NODE_LIMIT, BAD_NODE_COUNT, detail)
+    too_wide = partition.max_nodes and minimum(spec.request).nodes > partition.max_nodes
+    return _too_wide(partition) if too_wide and shapes.MAX_NODES not in waivers(world, spec) else None
+
+
+def _too_wide(partition: PartitionConf) -> Breach:
+    return Breach(NODE_LIMIT, BAD_NODE_COUNT, f"partition {partition.name} allows at most {partition.max_nodes} nodes")
+
+
+def _takes_account(world: World, partition: PartitionConf, spec: JobSpec) -> bool:
+    listed = not set(partition.allow_accounts or partition.deny_accounts).isdisjoint(_accounts(world, spec))
+    return listed == bool(partition.allow_accounts)
+
+
+def _accounts(world: World, spec: JobSpec) -> Iterator[str]:
+    """The job's own, and those above it."""
+    yield spec.account.lower()
+    associations = world.directory.associations
+    own = (each for each in associations.values() if each.account == spec.account.lower())
+    association = associations.get(spec.association) or (next(own, None) if spec.account else None)
+    while association:
+        yield association.account
+        association = associations.get(association.parent)
+
+
+def confinement(world: World, partition: PartitionConf, request: Request, waived: tuple[str, ...]) -> Breach | None:
+    """For a request that does not fit: the limit of the partition without which it would, if there is one."""
+
+    def fits_without(*limits: str) -> bool:
+        return shape_of(world, partition.name, request, (*waived, *limits)).fits
+
+    where, fleet = f"partition {partition.name}", world.fleet
+    if partition.max_nodes and fits_without(shapes.MAX_NODES):
+        return _too_wide(partition)
+    if (most := memory_limits(world, partition).per_node) and fits_without(shapes.MAX_NODES, shapes.MAX_MEMORY):
+        detail = f"{where} allows at most {most} MiB on a node"
+        return Breach("MaxMemPerLimit", "Memory required by task is not available", detail)
+    members, least = fleet.members[partition.name], minimum(request)
+    cpus = sum(machine.hardware.cpus * (bits & members).bit_count() for machine, bits in fleet.kinds.items())
+    too_small = least.cpus > cpus or least.nodes > members.bit_count()
+    if too_small and not fleet.bits(request.nodelist) & ~members and fits_without(shapes.MEMBERS):
+        if least.nodes > members.bit_count():
+            return Breach(
+                CONFIG, BAD_NODE_COUNT, f"it needs {least.nodes} nodes, but {where} has {members.bit_count()}"
+            )
+        return Breach(CONFIG, TOO_MANY_CPUS, f"it needs {least.cpus} CPUs, but {where} has {cpus}")
+    return None

@@ -1,0 +1,24 @@
+"""How long a job holds out for its --switches. The choice of switches is in allocator/switches.py."""
+
+from msgspec.structs import replace
+
+from batchyard.conf.integers import is_digits, whole
+from batchyard.sched.model.job import Job, JobSpec
+from batchyard.sched.model.resources import Request
+from batchyard.sched.world import World
+
+_MAX_SWITCH_WAIT = 300
+
+
+def wait(world: World, spec: JobSpec) -> int:
+    text = dict(each.partition("=")[::2] for each in world.settings.scheduler_parameters).get("max_switch_wait", "")
+    most = min(whole(text), 2**31 - 1) if is_digits(text) else _MAX_SWITCH_WAIT
+    return most if spec.switch_wait is None else min(spec.switch_wait, most)
+
+
+def in_force(world: World, job: Job, request: Request) -> tuple[Request, float | None]:
+    """The request to queue it with, and the time at which it stops holding out."""
+    if not request.switches:
+        return request, None
+    until = (job.eligible_time or world.now) + wait(world, job.spec)
+    return (request, until) if world.fleet.tree and world.now < until else (replace(request, switches=0), None)
