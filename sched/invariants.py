@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from functools import reduce
 
 from batchyard.sched.allocator.machine import Pool
+from batchyard.sched.jobs.defaults import rules_of
 from batchyard.sched.model.job import Job, State
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.model.step import HOOKS
+from batchyard.sched.policy.sharing import jobs_per_cpu
 from batchyard.sched.scheduling.timeline import LICENSES
 from batchyard.sched.world import World
 
@@ -21,12 +23,16 @@ def check_invariants(world: World) -> None:
         jobs = [world.jobs[job] for job in world.allocations if node.name in world.jobs[job].nodes]
         assert node.pool.holders.keys() == node.users.keys() == {job.id for job in jobs}
         # A resumed job may share its CPUs with one that started while it was suspended.
-        _check_pool(
-            node.pool,
-            node.pool.machine.total,
-            world.rules.count_memory,
-            cpus_apart=not any(job.suspended_for for job in jobs),
-        )
+        homes = [world.fleet.partitions.get(job.partition) for job in jobs]
+        counted = all((rules_of(world, home) if home else world.rules).count_memory for home in homes)
+        _check_pool(node.pool, node.pool.machine.total, counted, cpus_apart=False)
+        alone, shared = [], 0
+        for job, home in zip(jobs, homes, strict=True):
+            if jobs_per_cpu(home, job.spec.request):
+                shared |= node.pool.holders[job.id].cpus
+            else:
+                alone.append(node.pool.holders[job.id].cpus)
+        assert any(job.suspended_for for job in jobs) or _apart([shared, *alone]), f"a CPU of {node.name} is held twice"
         steps = (step for each in world.allocations.values() for step in each.steps.values())
         assert node.steps == {step.key for step in steps if node.name in step.unfinished}
         assert bool(world.fleet.usable & node.bit) == node.usable
@@ -56,7 +62,7 @@ def _check_plans(world: World) -> None:
             held = [each for job, each in pool.holders.items() if world.timeline.end_of[job] > plan.start]
             earlier = (each for each in plans if each.rank < plan.rank and each.start <= plan.start < each.end)
             free = pool.total.without(held + [each.shares[name] for each in earlier if name in each.shares])
-            enough = not world.rules.count_memory or share.memory <= free.memory
+            enough = not plan.lane.shape.demand.rules.count_memory or share.memory <= free.memory
             assert enough and _within(share, free), f"the planned start of job {plan.job} is delayed"
 
 

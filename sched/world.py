@@ -112,7 +112,6 @@ class World:
         self.config, self.settings = config, config.settings
         flags, linear = self.settings.select_parameters, self.settings.select_type.endswith("linear")
         self.licenses.total = Resources(counters={item.name: item.count for item in self.settings.licenses})
-        self.grace = FOREVER if self.settings.over_time_limit is None else self.settings.over_time_limit
         self.rules = Rules(
             by_core=not any(flag.startswith("cr_cpu") for flag in flags),
             count_memory=any(flag.endswith("memory") for flag in flags),
@@ -178,12 +177,16 @@ class World:
         if job.start_time and (end := self.latest_end(job)) != self.timeline.end_of.get(job.id, 0):
             self.timeline.note(job.id, end, job.nodes + [LICENSES] * bool(job.licenses))
 
+    def overrun(self, partition: str) -> float:
+        """How long past its limit a job is taken to run."""
+        return min(self.fleet.overrun(partition), FOREVER)
+
     def latest_end(self, job: Job) -> float:
         """When it is sure to give its nodes back; 0 if it holds none."""
         if not job.active:
             return job.end_time if job.completing else 0
         limited = job.time_limit and job.state is not State.SUSPENDED
-        end = job.limit_time + self.grace if limited else job.start_time + FOREVER
+        end = job.limit_time + self.overrun(job.partition) if limited else job.start_time + FOREVER
         return min(end, job.evict_time or end)
 
     def store(self, entry: AnyEntry, gone: bool = False) -> None:

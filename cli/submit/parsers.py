@@ -238,11 +238,12 @@ def distribution(text: str) -> Fields:
     for level in others:
         values.one_of("*", "block", "cyclic", "fcyclic")(level)
     name = values.one_of("*", "block", "cyclic", "arbitrary", "plane")(name)
+    packing = [values.one_of("pack", "nopack")(flag) for flag in flags]
     return {
         "distribution": "block" if name == "*" else name,
         "distribution_text": text,
         "plane_size": positive(size or os.environ.get("SLURM_DIST_PLANESIZE", "")) if name == "plane" else 1,
-        "pack": [values.one_of("pack", "nopack")(flag) for flag in flags][-1:] == ["pack"],
+        "pack": packing[-1] == "pack" if packing else None,
     }
 
 

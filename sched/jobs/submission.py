@@ -7,7 +7,7 @@ from batchyard.sched.jobs.advance import ended, job_update
 from batchyard.sched.model.calls import Attach, Locate, Release, Submit, Wait
 from batchyard.sched.model.events import Called, Keep
 from batchyard.sched.model.job import Job, JobRef, Kind, State
-from batchyard.sched.model.replies import ACCESS_DENIED, Accepted, Done, Ended, JobUpdate, Refused
+from batchyard.sched.model.replies import Accepted, Done, Ended, JobUpdate
 from batchyard.sched.world import World
 
 ATTACH_GRACE = 120  # seconds for an srun or salloc to find its job again
@@ -15,11 +15,9 @@ FIRST_ATTACH_GRACE = 15  # it attaches at once, unless it was killed
 
 
 def submit(world: World, event: Called, call: Submit) -> Accepted:
-    caller, settings = event.caller, world.settings
+    caller = event.caller
     if (earlier := world.tokens.get(call.token)) and world.jobs[earlier].owner.uid == caller.uid:
         return Accepted(earlier)
-    if caller.uid == 0 and settings.disable_root_jobs:
-        raise Refused(ACCESS_DENIED, "DisableRootJobs is set")
     if call.spec.nice < 0 or call.spec.priority or call.spec.admin_comment:
         world.require_admin(caller)
     arrays.require_room(world, 1)

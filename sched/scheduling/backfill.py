@@ -145,7 +145,7 @@ class _Pass:
         if lane.key.least_duration < lane.key.duration:
             now = self._world.now
             times = (*(plan.start for plan in self._plans), *reserving.starts(self._world))
-            gaps = {(time - now - self._world.grace) // 60 * 60 for time in times}
+            gaps = {(time - now - self._world.overrun(lane.shape.partition)) // 60 * 60 for time in times}
             yield from sorted((gap for gap in gaps if lane.key.least_duration <= gap < lane.key.duration), reverse=True)
 
     def _grant(self, job: Job, lane: Lane, outlook: Outlook, nodes: int) -> Grant | None:

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from batchyard.conf.records import Amount, Gres
 from batchyard.sched.allocator.demand import Demand
-from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.machine import Pool
 from batchyard.sched.allocator.room import Room
 from batchyard.sched.fleet import Node
+from batchyard.sched.jobs.shapes import choose
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import NO_BITS, Placement, Resources
 from batchyard.sched.policy import licenses, sharing
@@ -67,7 +67,7 @@ class Outlook:
         for suitable, demand in shape.attempts:
             bits = nodes & suitable & (fleet.sharing if demand.rules.joining else -1)
             bits &= ~shape.full.get(demand, 0) if self._now else -1
-            if bits and not isinstance(placement := self._fit(demand, bits), Misfit):
+            if bits and (placement := self._fit(demand, bits)):
                 return Grant(placement, granted)
         return None
 
@@ -124,11 +124,20 @@ class Outlook:
                 Holder(plan.job, plan.lane.shape, plan.shares[name]) for plan in plans if plan.start <= time < plan.end
             ]
 
-    def _fit(self, demand: Demand, bits: int) -> Placement | Misfit:
-        shape, fleet = self.shape, self._world.fleet
+    def _fit(self, demand: Demand, bits: int) -> Placement | None:
+        world, shape, fleet = self._world, self.shape, self._world.fleet
+
+        def pools(nodes: int) -> Iterator[Pool]:
+            return map(self.pool, fleet.in_order(nodes, shape.required, shape.least_loaded))
 
         def mark_full(pool: Pool) -> None:
-            if (node := fleet.by_index[pool.index]).pool is pool:
+            if (node := fleet.by_index[pool.index]).pool is pool or self._is_as_for_all(node):
                 shape.full[demand] = shape.full.get(demand, 0) | node.bit
 
-        return fit(demand, map(self.pool, fleet.in_order(bits, shape.required, shape.least_loaded)), mark_full)
+        return choose(world, shape, demand, bits, pools, mark_full)
+
+    def _is_as_for_all(self, node: Node) -> bool:
+        """Whether every job of a choosy shape would be offered just the same there now."""
+        personal = node.guards or self.shape.demand.request.exclusive == "USER" or self._world.preemption.sleepers
+        planned = node.name in self.access.withheld or any(node.name in plan.shares for plan in self.plans)
+        return self._now and not (personal or planned)

@@ -23,8 +23,10 @@ def start(world: World, job: Job, rank: Rank, lane: Lane, grant: Grant, time_lim
     world.timeline.drop(job.id)
     if job.pending_tasks:
         job = arrays.split(world, job, job.pending_tasks[0][0])
-    granted = lane.shape.demand.request
-    for name in ("mem_per_node", "mem_per_cpu", "mem_per_gpu"):  # a default, which the job and its steps should see
+    granted, settled = lane.shape.demand.request, ["mem_per_node", "mem_per_cpu", "mem_per_gpu"]
+    if lane.shape.demand.rules.most_memory_per_cpu and granted.mem_per_cpu != job.spec.request.mem_per_cpu:
+        settled += ["cpus_per_task", "cpus_per_gpu"]
+    for name in settled:  # by a default or by MaxMemPerCPU, which the job and its steps should see
         if (size := getattr(granted, name)) and size != getattr(job.spec.request, name):
             job.spec = replace(job.spec, request=replace(job.spec.request, **{name: size}))
     job.licenses, job.reservation = grant.licenses, lane.shape.reservation

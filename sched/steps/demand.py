@@ -20,7 +20,7 @@ def step_demand(job: Job, spec: StepSpec, pools: list[Pool], cluster_rules: Rule
         request = replace(request, mem_per_node=None, mem_per_cpu=None, mem_per_gpu=None)
     offered = [pool for pool in pools[spec.relative :] if pool.name not in request.exclude]
     if not request.min_nodes and not request.layout:
-        request = _across_the_job(request, len(offered), spec.pack)
+        request = _across_the_job(request, len(offered), bool(spec.pack))
     if spec.inherit_gres and not spec.external and not request.gres and not request.ntasks_per_gpu:
         asked, everywhere = job.spec.request, Demand(request, cluster_rules).min_nodes == len(pools)
         request = replace(

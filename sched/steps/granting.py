@@ -11,6 +11,7 @@ from batchyard.sched.allocator.machine import Pool
 from batchyard.sched.allocator.price import CPUS, MEMORY, NODES, TASKS
 from batchyard.sched.allocator.ranks import assign_ranks
 from batchyard.sched.jobs.arrays import find_one
+from batchyard.sched.jobs.defaults import memory_limits, with_more_cpus
 from batchyard.sched.jobs.requests import check_request
 from batchyard.sched.model.calls import CreateStep
 from batchyard.sched.model.events import Called, Keep
@@ -118,13 +119,21 @@ def _hold(pools: list[Pool], step: Step) -> None:
                 pool.hold(step.id, shares[pool.name].resources)
 
 
+def _with_defaults(world: World, job: Job, spec: StepSpec) -> StepSpec:
+    if spec.pack is None and spec.distribution in ("", "block") and "cr_pack_nodes" in world.settings.select_parameters:
+        spec = replace(spec, pack=True)
+    if spec.request.mem_per_cpu and (partition := world.fleet.partitions.get(job.partition)):
+        spec = replace(spec, request=with_more_cpus(spec.request, memory_limits(world, partition).per_cpu))
+    return spec
+
+
 def _fit(world: World, job: Job, spec: StepSpec, idle: bool) -> tuple[Demand, Placement | Misfit]:
     nodes = world.fleet.nodes
     pools = [pool for pool in pools_of(world, job) if not nodes[pool.name].status.down]
     if spec.request.select:  # the first selector that any of the job's nodes matches
         selections = map(world.fleet.selected, spec.request.select)
         pools = next(filter(None, ([pool for pool in pools if bits & nodes[pool.name].bit] for bits in selections)), [])
-    demand = step_demand(job, spec, pools, world.rules)
+    demand = step_demand(job, _with_defaults(world, job, spec), pools, world.rules)
     offered = sorted(pools[spec.relative :], key=lambda pool: pool.name not in demand.required)
     return demand, fit(demand, (pool.emptied() for pool in offered) if idle else offered)
 

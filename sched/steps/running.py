@@ -1,5 +1,7 @@
 """Launching steps on nodes, and steering them while they run."""
 
+from math import inf
+
 from msgspec.structs import replace
 
 from batchyard.sched.model.calls import Scope
@@ -62,8 +64,8 @@ def launch_hook(world: World, job: Job, hook: int) -> None:
 
 def job_deadline(world: World, job: Job) -> float:
     """When the job is killed for its time; 0 if never."""
-    grace = world.settings.over_time_limit
-    return job.limit_time + grace if job.limit_time and grace is not None else 0
+    overrun = world.fleet.overrun(job.partition)
+    return job.limit_time + overrun if job.limit_time and overrun < inf else 0
 
 
 def steer(world: World, job: Job, step: Step) -> Steer:
