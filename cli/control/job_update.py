@@ -78,11 +78,13 @@ _KEYS: dict[str, Setter] = {
     "StdErr": _sets("stderr", os.fsencode),
     "StdIn": _sets("stdin", lambda value: os.fsencode(value) or NULL),
     "StdOut": _sets("stdout", os.fsencode),
+    "Switches": parsers.switches,
     "TasksPerNode": _sets("ntasks_per_node", parsers.count),
     "TimeLimit": _sets("time_limit", parsers.duration),
     "TimeMin": _sets("time_min", parsers.duration),
     "TresBind": _sets("tres_bind", parsers.tres_bind),
     "UserID": _sets("uids", users),
+    "wait-for-switch": _sets("switch_wait", parsers.count),
     "WCKey": _sets("wckey"),
     "WorkDir": _sets("work_dir", _folder),
     "Select": _sets("select", lambda value: (parsers.selector(value),) if value.strip() else ()),
@@ -97,7 +99,6 @@ REFUSED = {
     **dict.fromkeys(("CoreSpec", "ThreadSpec"), "no cores are set aside for the system"),
     **dict.fromkeys(("DelayBoot", "Reboot"), "nodes are not rebooted"),
     **dict.fromkeys(("ResetAccrueTime", "SiteFactor"), "priority depends on the order of submission and on Nice"),
-    **dict.fromkeys(("Switches", "wait-for-switch"), "jobs are not placed by switch"),
     "MCSLabel": "there are no MCS labels",
 }
 

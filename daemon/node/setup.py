@@ -7,6 +7,7 @@ import sys
 import psutil
 from msgspec.structs import replace
 
+from batchyard.conf.files.topology import switches_above
 from batchyard.conf.records import Config, Device, NodeConf
 from batchyard.daemon.node import hardware
 from batchyard.daemon.process import Fatal, log
@@ -48,6 +49,7 @@ def make_context(config: Config, name: str, devices: tuple[Device, ...]) -> Cont
         commands=_link_commands(spool),
         cgroup=config.cgroup,
         memory=node.hardware.memory,
+        switches=switches_above(config, name),
     )
     return _constrain_memory(_constrain_cores(_constrain_devices(context)))
 

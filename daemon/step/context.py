@@ -35,6 +35,7 @@ class Context(Record, frozen=True):
     hierarchies: tuple[Hierarchy, ...] = ()
     cgroup: CgroupConf = CgroupConf()
     memory: int = 0  # RealMemory
+    switches: tuple[str, ...] = ()  # above the node, from the top down
 
 
 def spool_failure(context: Context, key: StepKey, error: OSError) -> Result:

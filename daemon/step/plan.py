@@ -108,8 +108,8 @@ class Plan:
             "SLURM_NODEID": str(self.node_id),
             "SLURM_CPUS_ON_NODE": str(self.share.cpu_count),
             "SLURM_GTIDS": ",".join(map(str, self.step.ranks[self.node_id])),
-            "SLURM_TOPOLOGY_ADDR": context.node,
-            "SLURM_TOPOLOGY_ADDR_PATTERN": "node",
+            "SLURM_TOPOLOGY_ADDR": ".".join((*context.switches, context.node)),
+            "SLURM_TOPOLOGY_ADDR_PATTERN": "switch." * len(context.switches) + "node",
         }
         if gpus := sum(device.name == "gpu" for device in self.devices):
             variables["SLURM_GPUS_ON_NODE"] = str(gpus)

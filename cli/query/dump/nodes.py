@@ -85,6 +85,7 @@ def _partition(partition: PartitionConf, context: Context) -> Object:
     return {
         "name": partition.name,
         "accounts": {"allowed": ",".join(partition.allow_accounts), "deny": ",".join(partition.deny_accounts)},
+        "alternate": partition.alternate,
         "cluster": context.name,
         "cpus": {"task_binding": 0, "total": totals.get("cpu", 0)},
         "defaults": {
@@ -94,10 +95,17 @@ def _partition(partition: PartitionConf, context: Context) -> Object:
         },
         "flags": [name for name, is_set in flags.items() if is_set],
         "groups": {"allowed": ",".join(partition.allow_groups)},
-        "maximums": {"nodes": limit(partition.max_nodes), "time": minutes(partition.max_time)},
+        "maximums": {
+            "cpus_per_node": limit(partition.max_cpus_per_node),
+            "cpus_per_socket": limit(partition.max_cpus_per_socket),
+            "nodes": limit(partition.max_nodes),
+            "partition_memory_per_cpu": number(partition.max_mem_per_cpu),
+            "partition_memory_per_node": number(partition.max_mem_per_node),
+            "time": minutes(partition.max_time),
+        },
         "minimums": {"nodes": partition.min_nodes},
         "nodes": {
-            "allowed_allocation": "",
+            "allowed_allocation": hostlist.compress(partition.alloc_nodes),
             "configured": hostlist.compress(partition.nodes),
             "total": len(partition.nodes),
         },

@@ -48,6 +48,13 @@ def _task_shape(view: JobView) -> str:
     return f"{request.ntasks_per_node}:0:{_starred(request.ntasks_per_socket, request.ntasks_per_core)}"
 
 
+def _oversubscribe(view: JobView) -> str:
+    if view.request.oversubscribe:
+        return "YES"
+    partitions = map(view.context.rules.get, view.partition.split(","))
+    return "OK" if any(each and each.oversubscribe.startswith("FORCE") for each in partitions) else "NO"
+
+
 def _switches(view: JobView) -> str:
     return f"{view.request.switches}@{format_duration(view.job.spec.switch_wait or 0)}" * bool(view.request.switches)
 
@@ -132,7 +139,7 @@ JOB_FIELDS: Table[JobView] = Table(
     Field("NumTasks", "TASKS", lambda v: v.task_count),
     absent("Origin", "ORIGIN", "NA"),
     absent("OriginRaw", "ORIGIN_RAW", "NA"),
-    Field("OverSubscribe", "OVER_SUBSCRIBE", lambda v: "YES" if v.job.spec.oversubscribe else "NO", "h"),
+    Field("OverSubscribe", "OVER_SUBSCRIBE", _oversubscribe, "h"),
     Field("Partition", "PARTITION", lambda v: v.partition, "P"),
     Field("PendingTime", "PENDING_TIME", lambda v: int((v.job.start_time or v.context.now) - v.job.submit_time)),
     moment("PreemptTime", "PREEMPT_TIME", lambda v: v.job.preempt_time),

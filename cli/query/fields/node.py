@@ -6,6 +6,7 @@ from batchyard.cli.query.context import Context, user_name
 from batchyard.cli.query.format.field import Field, Table, absent, moment, span
 from batchyard.cli.query.format.units import Tres, Units, format_devices, format_holdings, gres_name, tres
 from batchyard.cli.query.states import NODE_CODES, node_mark, node_state
+from batchyard.conf import hostlist
 from batchyard.conf.accelerators import DEVICE_NAMES
 from batchyard.conf.gres import SHARED_GRES
 from batchyard.conf.labels import ACCELERATOR, format_labels
@@ -151,16 +152,16 @@ NODE_FIELDS: Table[NodeInfo] = Table(
 )
 
 PARTITION_FIELDS: Table[PartitionConf] = Table(
-    absent("AllocNodes", "ALLOCNODES", "all", "S"),
+    Field("AllocNodes", "ALLOCNODES", lambda p: hostlist.compress(p.alloc_nodes), "S", "all"),
     Field("Available", "AVAIL", lambda p: p.state.lower()[:5], "a"),
     span("DefaultTime", "DEFAULTTIME", lambda p: p.default_time, "L", "n/a"),
     Field("Groups", "GROUPS", lambda p: ",".join(p.allow_groups), "g", "all"),
-    absent("MaxCPUsPerNode", "MAX_CPUS_PER_NODE", "UNLIMITED", "B"),
-    absent("OverSubscribe", "OVERSUBSCRIBE", "NO", "h"),
+    Field("MaxCPUsPerNode", "MAX_CPUS_PER_NODE", lambda p: p.max_cpus_per_node, "B", "UNLIMITED"),
+    Field("OverSubscribe", "OVERSUBSCRIBE", lambda p: p.oversubscribe, "h"),
     Field("Partition", "PARTITION", lambda p: p.name + "*" * p.default, "P", "n/a", order=lambda p: p.name),
     Field("PartitionName", "PARTITION", lambda p: p.name, "R", "n/a"),
-    absent("PreemptMode", "PREEMPT_MODE", "OFF", "M"),
-    absent("PriorityJobFactor", "PRIO_JOB_FACTOR", "1", "I"),
+    Field("PreemptMode", "PREEMPT_MODE", lambda p: ",".join(p.preempt_mode or ()).upper(), "M", "OFF"),
+    Field("PriorityJobFactor", "PRIO_JOB_FACTOR", lambda p: p.job_factor, "I"),
     Field("PriorityTier", "PRIO_TIER", lambda p: p.priority_tier, "p", aliases=("Priority",)),
     Field("Root", "ROOT", lambda p: "yes" if p.root_only else "no", "r"),
     Field("Size", "JOB_SIZE", _job_size, "s", order=lambda p: p.max_nodes),
