@@ -1,14 +1,58 @@
 """What associations and QOS have used, and the priorities that follow."""
 
+from batchyard.conf.records import Record
 from batchyard.sched.model.messages import Answer, Call, Entry
+
+Tres = dict[str, float]  # by name in lower case, such as "gres/gpu"; memory is in MiB
+JOBS = ""  # stands among the TRES for the job itself, of which each has one
 
 
 class Consumption(Entry, frozen=True):
+    """All that the jobs of an association, a QOS or a user with no association had used by some time."""
+
     name: str
+    as_of: float = 0
+    seconds: Tres = {}
 
     @property
     def key(self) -> str:
         return self.name
+
+
+class Standing(Record, frozen=True):
+    """A line of sshare."""
+
+    id: int  # 0 for a user with no association
+    account: str
+    user: str
+    partition: str
+    parent: str
+    depth: int
+    shares: int | None  # None is Fairshare=parent
+    norm_shares: float
+    usage: float
+    norm_usage: float
+    effective_usage: float
+    factor: float
+    level: float
+    seconds: Tres
+    minutes_allowed: Tres
+    seconds_to_run: Tres
+
+
+class Factors(Record, frozen=True):
+    """A line of sprio. These are before their weights."""
+
+    job: int
+    partition: str
+    priority: int
+    age: float = 0
+    association: float = 0
+    fairshare: float = 0
+    size: float = 0
+    partition_factor: float = 0
+    qos: float = 0
+    tres: Tres = {}
 
 
 class ListShares(Call, frozen=True):
@@ -16,9 +60,20 @@ class ListShares(Call, frozen=True):
 
 
 class Shares(Answer, frozen=True):
-    pass
+    standings: list[Standing]  # each account before all that is beneath it
+    tres: list[str]  # all that the cluster has
 
 
-AnyCall = ListShares
-AnyAnswer = Shares
+class ListFactors(Call, frozen=True):
+    """-> FactorList, for those of these jobs whose priority is being worked out."""
+
+    jobs: tuple[int, ...]
+
+
+class FactorList(Answer, frozen=True):
+    factors: list[Factors]
+
+
+AnyCall = ListShares | ListFactors
+AnyAnswer = Shares | FactorList
 AnyEntry = Consumption

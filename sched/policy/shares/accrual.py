@@ -1,0 +1,52 @@
+"""Which pending jobs gain priority with age, and since when."""
+
+from collections import Counter
+from collections.abc import Hashable
+
+from batchyard.sched.model.job import Job, State
+from batchyard.sched.policy.shares.enforcement import task_count
+from batchyard.sched.world import World
+
+
+class Accrual:
+    def __init__(self, world: World) -> None:
+        self._world, self._always = world, "accrue_always" in world.settings.priority_flags
+        self._counts: Counter[Hashable] = Counter()
+        self.places: dict[int, tuple[frozenset[Hashable], int]] = {}  # of the jobs that count against a limit
+        setters = (*world.directory.qos.values(), *world.directory.associations.values())
+        self.limited = not self._always and any("Accrue" in name for each in setters for name in each.limits)
+        for job in world.jobs.values() if self.limited else ():
+            if job.accrue_time and job.state is State.PENDING:  # it keeps its place
+                self.since(job)
+
+    def since(self, job: Job) -> float:
+        """0 if it does not accrue. This takes a place under the limits, if there is one."""
+        if self._always:
+            return job.submit_time
+        if job.state is State.PENDING and job.eligible_time:
+            time = job.accrue_time
+            if self.places:
+                self.release(job)
+            if job.held or job.not_before > self._world.now or (self.limited and not self._take_place(job)):
+                time = 0
+            elif time == 0:
+                time = self._world.now
+            elif self.limited:
+                time = time or job.eligible_time
+            if time != job.accrue_time:
+                job.accrue_time = time
+                self._world.save(job)
+        return job.eligible_time if job.accrue_time is None else job.accrue_time
+
+    def release(self, job: Job) -> None:
+        keys, tasks = self.places.pop(job.id, None) or (frozenset(), 0)
+        self._counts.subtract(dict.fromkeys(keys, tasks))
+
+    def _take_place(self, job: Job) -> bool:
+        """An array's tasks are one record, so they accrue together, and then each counts."""
+        terms = self._world.enforcement.terms(job.spec, job.owner.uid, None)
+        if not job.accrue_time and any(self._counts[rule.holder] >= rule.amount for rule in terms.accruing):
+            return False
+        self.places[job.id] = terms.holders, task_count(job)
+        self._counts.update(dict.fromkeys(*self.places[job.id]))
+        return True

@@ -1,0 +1,41 @@
+"""TRES-seconds that grow while jobs run, and decay."""
+
+from collections import defaultdict
+
+from batchyard.sched.model.shares import Consumption, Tres
+
+
+class Meter:
+    """Between two settlements it is a straight line, so time passes at no cost for each job."""
+
+    __slots__ = ("as_of", "base", "half_life", "jobs", "name", "rates")
+
+    def __init__(self, stored: Consumption) -> None:
+        self.name, self.as_of, self.half_life, self.jobs = stored.name, stored.as_of, 0, 0
+        self.base: Tres = defaultdict(float, stored.seconds)
+        self.rates: Tres = defaultdict(float)
+
+    def change(self, rates: Tres, sign: int, time: float) -> None:
+        """A job runs from this time on, or no longer. What lies before `as_of` has been counted already."""
+        late, own, base = max(0.0, time - self.as_of), self.rates, self.base
+        for name, rate in rates.items():
+            own[name] += sign * rate
+            base[name] -= sign * rate * late
+        self.jobs += sign
+        if not self.jobs:
+            own.clear()  # of rounding errors
+
+    def read(self, name: str, now: float) -> float:
+        span = max(0.0, now - self.as_of)
+        kept: float = 0.5 ** (span / self.half_life) if self.half_life else 1
+        return max(0.0, self.base.get(name, 0) + self.rates.get(name, 0) * span) * kept
+
+    def read_all(self, now: float) -> Tres:
+        return {name: self.read(name, now) for name in self.base}
+
+    def set(self, seconds: Tres, now: float) -> None:
+        self.base, self.as_of = defaultdict(float, dict.fromkeys(self.rates, 0.0) | seconds), max(now, self.as_of)
+
+    def settle(self, now: float) -> Consumption:
+        self.set(self.read_all(now), now)
+        return Consumption(self.name, self.as_of, dict(self.base))
