@@ -1,10 +1,16 @@
 """What associations and QOS have used, and the priorities that follow."""
 
+from typing import Annotated
+
+from msgspec import Meta
+
 from batchyard.conf.records import Record
 from batchyard.sched.model.messages import Answer, Call, Entry
 
 Tres = dict[str, float]  # by name in lower case, such as "gres/gpu"; memory is in MiB
 JOBS = ""  # stands among the TRES for the job itself, of which each has one
+HIGHEST_PRIORITY = 2**32 - 1
+MOST_FACTORS = 1000  # jobs in one call, so that other requests get a turn
 
 
 class Consumption(Entry, frozen=True):
@@ -62,12 +68,13 @@ class ListShares(Call, frozen=True):
 class Shares(Answer, frozen=True):
     standings: list[Standing]  # each account before all that is beneath it
     tres: list[str]  # all that the cluster has
+    classic: bool  # and not Fair Tree
 
 
 class ListFactors(Call, frozen=True):
     """-> FactorList, for those of these jobs whose priority is being worked out."""
 
-    jobs: tuple[int, ...]
+    jobs: Annotated[tuple[int, ...], Meta(max_length=MOST_FACTORS)]
 
 
 class FactorList(Answer, frozen=True):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 from batchyard.sched.model.job import Job, State
+from batchyard.sched.policy.shares import holders
 from batchyard.sched.policy.shares.enforcement import task_count
 from batchyard.sched.world import World
 
@@ -13,7 +14,7 @@ class Accrual:
         self._world, self._always = world, "accrue_always" in world.settings.priority_flags
         self._counts: Counter[Hashable] = Counter()
         self.places: dict[int, tuple[frozenset[Hashable], int]] = {}  # of the jobs that count against a limit
-        setters = (*world.directory.qos.values(), *world.directory.associations.values())
+        setters = holders.everyone(world)
         self.limited = not self._always and any("Accrue" in name for each in setters for name in each.limits)
         for job in world.jobs.values() if self.limited else ():
             if job.accrue_time and job.state is State.PENDING:  # it keeps its place
@@ -39,7 +40,7 @@ class Accrual:
         return job.eligible_time if job.accrue_time is None else job.accrue_time
 
     def release(self, job: Job) -> None:
-        keys, tasks = self.places.pop(job.id, None) or (frozenset(), 0)
+        keys, tasks = self.places.pop(job.id, (frozenset(), 0))
         self._counts.subtract(dict.fromkeys(keys, tasks))
 
     def _take_place(self, job: Job) -> bool:

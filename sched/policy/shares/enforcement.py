@@ -112,7 +112,7 @@ class Enforcement(Policy):
         names = [job.partition] if job.partition else job.spec.partitions
         terms = [self.terms(job.spec, job.owner.uid, partitions.get(name)) for name in names]
         keys = terms[0].holders if len(terms) == 1 else frozenset().union(*(each.holders for each in terms))
-        old_keys, old = self.stakes.pop(job.id, None) or (frozenset(), Stake(0))
+        old_keys, old = self.stakes.pop(job.id, (frozenset(), Stake(0)))
         new = self._stake(job, terms[0], old) if keys else Stake(0)
         if new.submitted or new.nodes:
             self.stakes[job.id] = keys, new

@@ -16,6 +16,10 @@ def name_of(holder: Association | Qos) -> str:
     return f"association {holder.id}" if holder.parent else ROOT
 
 
+def everyone(world: World) -> list[Association | Qos]:
+    return [*world.directory.associations.values(), *world.directory.qos.values()]
+
+
 def payer(job: Job) -> str:
     """Its place in the tree of shares."""
     association = job.spec.association

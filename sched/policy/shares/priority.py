@@ -5,14 +5,13 @@ from math import inf
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.events import Called, Snapshot
 from batchyard.sched.model.job import Job, State
-from batchyard.sched.model.shares import FactorList, Factors, ListFactors, ListShares
+from batchyard.sched.model.shares import HIGHEST_PRIORITY, FactorList, Factors, ListFactors, ListShares
 from batchyard.sched.policy.base import Handlers, Policy
 from batchyard.sched.policy.shares import holders, report, tree
 from batchyard.sched.policy.shares.accrual import Accrual
 from batchyard.sched.policy.shares.factors import Scales
 from batchyard.sched.world import World
 
-HIGHEST = 2**32 - 1
 _TURNS = 2**40  # more than any job id
 _JOBS_PER_TICK = 2000
 
@@ -113,7 +112,7 @@ class Priorities(Policy):
             if self.wake_time == inf:
                 self.wake_time = self._as_of + holders.calc_period(world.settings)
         levels = {
-            each.name: min(HIGHEST, int(points + self._scales.of_shape(spec, each).points + 1e-6))
+            each.name: min(HIGHEST_PRIORITY, int(points + self._scales.of_shape(spec, each).points + 1e-6))
             for each in self._partitions(job)
         }
         best = max(levels.values(), default=1)

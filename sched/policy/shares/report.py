@@ -38,7 +38,7 @@ def shares(world: World, caller: Identity) -> Shares:
                 dict(to_run[branch.name]),
             )
         )
-    return Shares(standings, list(tres.totals(world)))
+    return Shares(standings, list(tres.totals(world)), tree.is_classic(world.settings.priority_flags))
 
 
 def _to_run(world: World) -> dict[str, Tres]:

@@ -10,7 +10,7 @@ class Stake(NamedTuple):
     """What one job adds."""
 
     submitted: int
-    tres: Tres = {}  # noqa: RUF012
+    tres: Tres = {}
     nodes: tuple[str, ...] = ()
     usage_factor: float = 1
     end: float = 0  # when it reaches its time limit, while it runs

@@ -119,7 +119,8 @@ class Ledger(Policy):
         key = holders.payer(job), job.spec.qos, job.partition
         if not (meters := self._lists.get(key)):
             associations = holders.lineage(world, job.spec.association)
-            names = [*map(holders.name_of, (*associations, *holders.qos_in_order(world, job.spec.qos, partition)))]
+            services = holders.qos_in_order(world, job.spec.qos, partition)
+            names = [*map(holders.name_of, associations), *map(holders.name_of, services)]
             names += [holders.ROOT] if job.spec.association else [key[0], holders.ROOT]
             meters = self._lists[key] = list(map(self.meter, dict.fromkeys(names)))
         for meter in meters:
@@ -145,7 +146,7 @@ class Ledger(Policy):
 
     def _follow_directory(self) -> None:
         directory = self.world.directory
-        known = {holders.ROOT, *map(holders.name_of, (*directory.associations.values(), *directory.qos.values()))}
+        known = {holders.ROOT, *map(holders.name_of, holders.everyone(self.world))}
         self._lasting = {holders.name_of(qos) for qos in directory.qos.values() if "NoDecay" in qos.flags}
         self._lists.clear()
         for name, meter in list(self.meters.items()):
