@@ -10,7 +10,7 @@ from batchyard.cli.query.format.units import Units
 from batchyard.conf import hostlist
 from batchyard.conf.records import Amount
 from batchyard.conf.times import format_duration
-from batchyard.sched.policy.accounts.attributes import ASSOCIATION_LIMITS, QOS_LIMITS
+from batchyard.sched.policy.accounts.attributes import ASSOCIATION_LIMITS, QOS_FLAGS, QOS_LIMITS
 
 RPC_VERSION = 11520  # Slurm 26.05's
 _LIMIT_HEADINGS = {"SubmitJobs": "Submit", "PerUser": "PU", "PerAccount": "PA", "PrioThreshold": "PrioThres"}
@@ -140,7 +140,7 @@ QOS = Table[Row](
         "qos",
         lambda it, _: None if it.preempt_exempt_time is None else format_duration(it.preempt_exempt_time),
     ),
-    _field("Flags", "Flags", 40, "qos", lambda it, _: ",".join(it.flags)),
+    _field("Flags", "Flags", 40, "qos", lambda it, _: ",".join(sorted(it.flags, key=QOS_FLAGS.index))),
     _field("UsageFactor", "UsageFactor", 11, "qos", lambda it, _: _decimal(it.usage_factor)),
     _field("UsageThreshold", "UsageThres", 10, "qos", lambda it, _: _decimal(it.usage_threshold)),
     _field("LimitFactor", "LimitFactor", 11, "qos", lambda it, _: _decimal(it.limit_factor)),

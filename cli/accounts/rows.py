@@ -124,7 +124,7 @@ def _with_associations(book: Book, where: Where, kind: type, names: list[str]) -
     for each in _chosen(book, book.registry.associations.values(), where):
         own.get(each.user if kind is User else each.account, []).append(each)
     if "WithAssociations" in book.switches:
-        return [(name, each) for name in names for each in [*map(book.shown, own[name])] or [None]]  # type: ignore[list-item]
+        return [(name, each and book.shown(each)) for name in names for each in own[name] or (None,)]
     return [(name, None) for name in names if own[name] or not selection.narrows_associations(where, kind)]
 
 

@@ -3,7 +3,7 @@
 from enum import IntEnum, StrEnum
 
 from batchyard.conf.records import Amount, Record
-from batchyard.sched.model.messages import Answer, Call, Entry
+from batchyard.sched.model.messages import Answer, Call, Entry, Query
 
 # By sacctmgr's name for the limit, and then by TRES, such as "gres/gpu"; a limit that is one number has it under "".
 # Memory is in MiB, and times are in minutes. What is absent has no limit, or in an association is inherited.
@@ -140,7 +140,7 @@ class Edited(Answer, frozen=True):
     warnings: list[str] = []
 
 
-class ListAccounts(Call, frozen=True):
+class ListAccounts(Query, frozen=True):
     """-> Accounts."""
 
     everything: bool = False  # or else only the QOS, and this cluster's associations

@@ -1,6 +1,7 @@
 """`sacctmgr add`, and `load`, which also changes what is there already."""
 
 from itertools import product
+from math import prod
 
 from msgspec.structs import replace
 
@@ -112,10 +113,7 @@ def _clusters(draft: Draft, edit: Edit) -> list[str]:
 
 
 def _combinations(*lists: list[str]) -> list[tuple[str, ...]]:
-    size = 1
-    for each in lists:
-        size *= len(each)
-    if size > _MOST:
+    if prod(map(len, lists)) > _MOST:
         raise Refused(INVALID, f"one command adds at most {_MOST} associations")
     return list(product(*lists))
 

@@ -27,8 +27,8 @@ QOS_LIMITS = (
     "MinTRES",
 )
 QOS_FLAGS = (
-    *("DenyOnLimit", "EnforceUsageThreshold", "NoDecay", "NoReserve", "OverPartQOS", "PartitionMaxNodes"),
-    *("PartitionMinNodes", "PartitionTimeLimit", "Relative", "RequiresReservation", "UsageFactorSafe"),
+    *("DenyOnLimit", "EnforceUsageThreshold", "NoReserve", "PartitionMaxNodes", "PartitionMinNodes", "OverPartQOS"),
+    *("PartitionTimeLimit", "RequiresReservation", "NoDecay", "Relative", "UsageFactorSafe"),
 )
 _ACTIONS = ("cancel", "requeue", "suspend")
 _LEVELS = {"None": Level.NONE, "Operator": Level.OPERATOR}

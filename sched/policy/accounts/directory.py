@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.accounts import (
-    NORMAL,
     ROOT,
     AnyEntry,
     Association,
@@ -17,15 +16,14 @@ from batchyard.sched.model.accounts import (
     Qos,
 )
 from batchyard.sched.model.events import Called, Note, Snapshot
-from batchyard.sched.model.job import Identity, Job, JobSpec, State
+from batchyard.sched.model.job import Identity, Job, JobSpec
 from batchyard.sched.model.replies import Refused
-from batchyard.sched.policy.accounts import editing, listing
-from batchyard.sched.policy.accounts.draft import BAD_QOS, Draft
+from batchyard.sched.policy.accounts import charging, editing, listing
+from batchyard.sched.policy.accounts.draft import Draft
 from batchyard.sched.policy.accounts.registry import Registry
 from batchyard.sched.policy.base import Handlers, Policy
 from batchyard.sched.world import World
 
-BAD_ACCOUNT = "Invalid account or account/partition combination specified"
 _TOKENS_KEPT = 64
 
 
@@ -45,11 +43,11 @@ class Directory(Policy):
         if self.cluster not in registry.clusters() and (first := registry.associations.get("1")):
             for each in registry.subtrees([first]):  # ClusterName has changed
                 registry.put(replace(each, cluster=self.cluster))
-        self._root = registry.found(self.cluster)
+        self.root = registry.found(self.cluster)
         for entry, gone in registry.commit():
             if self.in_use:
                 self.world.store(entry, gone)
-        own = sorted(registry.subtrees([self._root]), key=lambda each: each.id)
+        own = sorted(registry.subtrees([self.root]), key=lambda each: each.id)
         self.associations = {each.id: each for each in own}  # of this cluster; JobSpec.association is one, or 0
         self._inherited: dict[int, Association] = {}
 
@@ -77,88 +75,27 @@ class Directory(Policy):
             self._inherited[association.id] = self.registry.inherited(association)
         return self._inherited[association.id]
 
-    def admit(self, spec: JobSpec, owner: Identity, job: Job | None) -> JobSpec:
-        if job and _charged_to(spec) == _charged_to(job.spec):
-            return replace(spec, association=job.spec.association)
-        enforce = self.world.settings.enforce
-        association = self._find(owner, spec.account, spec.partitions)
-        if not association and "associations" in enforce:
-            wanted = f"with the account '{spec.account}'" if spec.account else "by default"
-            raise Refused(BAD_ACCOUNT, f"user {owner.name} has no association {wanted} in {','.join(spec.partitions)}")
-        if not association and self.in_use:  # or a made-up account would be a way round the user's limits
-            association = self._find(owner, "", spec.partitions)
-        return replace(
-            spec,
-            account=association.account if association and (self.in_use or enforce) else spec.account,
-            association=association.id if association else 0,
-            qos=self._choose_qos(spec, owner, association),
-            wckey=self._choose_wckey(spec.wckey, owner),
-        )
-
-    def hindrance(self, job: Job, partition: PartitionConf) -> str:
-        spec, enforce = job.spec, self.world.settings.enforce
-        association = self.associations.get(spec.association)
-        if spec.association and not association:
-            return "InvalidAccount"
-        if "associations" in enforce and not (association and self._find(job.owner, spec.account, [partition.name])):
-            return "InvalidAccount"
-        if spec.qos and self._qos_problem(spec.qos, association):
-            return "InvalidQOS"
-        return "" if _takes(partition, spec.qos, job.owner) else "QOSNotAllowed"
-
-    def _find(self, owner: Identity, account: str, partitions: Iterable[str]) -> Association | None:
-        """One for a partition comes before the one for any."""
-        if not owner.name or not (
-            account := account.lower() or self.registry.default_account(owner.name, self.cluster)
-        ):
+    def find(self, owner: Identity, account: str, partitions: Iterable[str]) -> Association | None:
+        """With no account, the user's default. One for a partition comes before the one for any."""
+        registry, user = self.registry, owner.name
+        if not user or not (account := account.lower() or registry.default_account(user, self.cluster)):
             return None
-        found = (self.registry.find(self.cluster, account, owner.name, name.lower()) for name in (*partitions, ""))
+        found = (registry.find(self.cluster, account, user, name.lower()) for name in (*partitions, ""))
         return next(filter(None, found), None)
 
-    def _default_qos(self, association: Association | None) -> str:
-        whole = self.inherited(association or self._root)
-        if whole.default_qos and (whole.default_qos in whole.qos or "qos" not in self.world.settings.enforce):
-            return whole.default_qos
-        return whole.qos[0] if len(whole.qos) == 1 else NORMAL
+    def may_reserve(self, job: Job) -> bool:
+        """Whether backfill keeps a place for it: by the flag NoReserve, and MinPrioThreshold."""
+        qos, association = self.qos.get(job.spec.qos), self.associations.get(job.spec.association)
+        if qos and "NoReserve" in qos.flags:
+            return False
+        limits = (each.limits for each in (qos, association and self.inherited(association)) if each)
+        return job.priority >= next((each["MinPrioThreshold"][""] for each in limits if "MinPrioThreshold" in each), 0)
 
-    def _qos_problem(self, name: str, association: Association | None) -> str:
-        enforced = "qos" in self.world.settings.enforce
-        if name not in self.qos:
-            return f"there is no QOS '{name}'" if self.in_use or enforced else ""
-        if enforced and association and name not in (allowed := self.inherited(association).qos):
-            return f"in the account {association.account}, {association.user} may use {','.join(allowed) or 'no QOS'}"
-        if "Relative" in self.qos[name].flags and any(p.qos == name for p in self.world.fleet.partitions.values()):
-            return f"the QOS {name} is relative to a partition"
-        return ""
+    def admit(self, spec: JobSpec, owner: Identity, job: Job | None) -> JobSpec:
+        return charging.admit(self, spec, owner, job)
 
-    def _choose_qos(self, spec: JobSpec, owner: Identity, association: Association | None) -> str:
-        """Of several, the one of highest priority that a partition takes."""
-        settings, names = self.world.settings, [spec.qos or self._default_qos(association)]
-        if spec.qos and (self.in_use or settings.enforce):
-            names = spec.qos.lower().split(",")
-        for name in names:
-            if problem := self._qos_problem(name, association):
-                raise Refused(BAD_QOS, problem)
-            if name in self.qos and "RequiresReservation" in self.qos[name].flags and not spec.reservation:
-                raise Refused(BAD_QOS, f"the QOS {name} is only for jobs in a reservation")
-        names.sort(key=lambda name: -self.qos[name].priority if name in self.qos else 0)
-        enough, partitions = all if settings.enforce_part_limits == "ALL" else any, self.world.fleet.partitions
-        for name in names:
-            if enough(_takes(partitions[each], name, owner) for each in spec.partitions):
-                return name
-        if settings.enforce_part_limits != "NO":
-            raise Refused(BAD_QOS, f"the QOS {names[0]} is not permitted in {','.join(spec.partitions)}")
-        return names[0]
-
-    def _choose_wckey(self, wckey: str, owner: Identity) -> str:
-        """A star marks one that was not asked for."""
-        user = self.registry.users.get(owner.name)
-        if not wckey and user and user.default_wckey:
-            return f"*{user.default_wckey}"
-        if "wckeys" in self.world.settings.enforce and not (user and wckey.lower().removeprefix("*") in user.wckeys):
-            keys = ",".join(user.wckeys if user else ()) or "none"
-            raise Refused("Invalid wckey specification", f"user {owner.name} has {keys}")
-        return wckey
+    def hindrance(self, job: Job, partition: PartitionConf) -> str:
+        return charging.hindrance(self, job, partition)
 
     def _edit(self, event: Called, call: EditAccounts) -> Edited:
         registry, world = self.registry, self.world
@@ -184,7 +121,7 @@ class Directory(Policy):
         changes = registry.commit()
         for entry, gone in changes if self.in_use else [(entry, False) for entry in registry.entries()]:
             world.store(entry, gone)
-        self.in_use = True
+        first_use, self.in_use = not self.in_use, True
         what = ", ".join(dict.fromkeys(f"{edit.verb} {edit.entity}" for edit in call.edits))
         world.effects.append(Note(f"sacctmgr {what}, by {caller.name}"))
         world.review_all()
@@ -192,26 +129,6 @@ class Directory(Policy):
             if target in self.associations or target in self.qos:
                 world.ledger.reset(target, value)
         for job in world.jobs.values():
-            if job.state is State.PENDING:
-                self._rebind(job)
-
-    def _rebind(self, job: Job) -> None:
-        """A waiting job takes up an association that was made after it."""
-        spec = job.spec
-        if association := self._find(job.owner, spec.account, spec.partitions):
-            spec = replace(spec, association=association.id, account=association.account)
-        if not spec.qos:
-            spec = replace(spec, qos=self._default_qos(association))
-        if spec != job.spec:
-            job.spec = spec
-            self.world.touch(job)
-
-
-def _charged_to(spec: JobSpec) -> tuple[object, ...]:
-    return spec.account, spec.qos, spec.wckey, spec.partitions, spec.reservation
-
-
-def _takes(partition: PartitionConf, qos: str, owner: Identity) -> bool:
-    if partition.allow_qos:
-        return not owner.uid or qos.lower() in map(str.lower, partition.allow_qos)
-    return not partition.deny_qos or qos.lower() not in map(str.lower, partition.deny_qos)
+            if not job.finished and (spec := charging.renewed(self, job, first_use)) != job.spec:
+                job.spec = spec
+                world.touch(job)

@@ -70,8 +70,10 @@ class Registry:
 
     @property
     def serials(self) -> Serials:
-        ids = ([0, *(each.id for each in table.values())] for table in (self.associations, self.qos))
-        return self._serials.get("") or Serials(max(next(ids)), max(next(ids)))
+        return self._serials.get("") or Serials(
+            max((each.id for each in self.associations.values()), default=0),
+            max((each.id for each in self.qos.values()), default=0),
+        )
 
     def new_id(self, kind: str) -> int:
         number: int = getattr(self.serials, kind) + 1
