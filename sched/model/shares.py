@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from batchyard.conf.records import Record
-from batchyard.sched.model.messages import Answer, Call, Entry
+from batchyard.sched.model.messages import Answer, Entry, Query
 
 Tres = dict[str, float]  # by name in lower case, such as "gres/gpu"; memory is in MiB
 JOBS = ""  # stands among the TRES for the job itself, of which each has one
@@ -61,7 +61,7 @@ class Factors(Record, frozen=True):
     tres: Tres = {}
 
 
-class ListShares(Call, frozen=True):
+class ListShares(Query, frozen=True):
     """-> Shares."""
 
 
@@ -71,7 +71,7 @@ class Shares(Answer, frozen=True):
     classic: bool  # and not Fair Tree
 
 
-class ListFactors(Call, frozen=True):
+class ListFactors(Query, frozen=True):
     """-> FactorList, for those of these jobs whose priority is being worked out."""
 
     jobs: Annotated[tuple[int, ...], Meta(max_length=MOST_FACTORS)]

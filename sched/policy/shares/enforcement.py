@@ -8,7 +8,6 @@ from math import inf
 from batchyard.conf import ranges
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.jobs import admission, transitions
-from batchyard.sched.jobs.shapes import shape_of
 from batchyard.sched.model.events import Note, Snapshot
 from batchyard.sched.model.job import Identity, Job, JobSpec, State
 from batchyard.sched.model.shares import JOBS
@@ -82,7 +81,7 @@ class Enforcement(Policy):
     def hindrance(self, job: Job, partition: PartitionConf) -> str:
         if not self.active or not (terms := self.terms(job.spec, job.owner.uid, partition)).running:
             return ""
-        claim = self.claim(terms, job.spec, shape_of(self.world, partition.name, job.spec.request))
+        claim = self.claim(terms, job.spec, tres.shape_in(self.world, job.spec, partition))
         return next((rule.reason for rule in terms.running if breaks_alone(self.world, rule, claim)), "")
 
     def note(self, job: Job) -> None:

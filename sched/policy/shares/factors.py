@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.jobs import admission
-from batchyard.sched.jobs.shapes import shape_of
 from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.shares import Tres
 from batchyard.sched.policy.shares import holders, tres
@@ -53,7 +52,7 @@ class Scales:
         return found
 
     def of_shape(self, spec: JobSpec, partition: PartitionConf) -> OfShape:
-        key = partition.name, spec.request, spec.time_limit
+        key = partition.name, spec.request, spec.time_limit, spec.qos
         if not (found := self._shapes.get(key)):
             if len(self._shapes) > _CACHED:
                 self._shapes.clear()
@@ -62,7 +61,7 @@ class Scales:
 
     def _measure(self, spec: JobSpec, partition: PartitionConf) -> OfShape:
         world, settings, name = self._world, self._settings, partition.name
-        wanted = tres.least(world, shape_of(world, name, spec.request))
+        wanted = tres.least(world, tres.shape_in(world, spec, partition))
         totals = self._totals.get(name) or self._totals.setdefault(name, tres.totals(world, partition))
         parts = {key: self._normal("tres", wanted.get(key, 0), totals.get(key, 0)) for key, _ in settings.weight_tres}
         place = self._normal("part", partition.job_factor, self._highest["part"])

@@ -5,9 +5,9 @@ from collections.abc import Collection, Hashable, Iterator
 from msgspec.structs import replace
 
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.jobs.shapes import shape_of
 from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.replies import Refused
+from batchyard.sched.policy.shares import tres
 from batchyard.sched.policy.shares.claims import SLACK, Claim, breaks_alone, used_up, weight
 from batchyard.sched.policy.shares.rules import TIMED, Measure, Terms
 from batchyard.sched.world import World
@@ -50,7 +50,7 @@ def _terms(world: World, spec: JobSpec, uid: int) -> Iterator[tuple[Terms, Parti
 
 
 def _claim(world: World, terms: Terms, spec: JobSpec, partition: PartitionConf) -> Claim:
-    return world.enforcement.claim(terms, spec, shape_of(world, partition.name, spec.request))
+    return world.enforcement.claim(terms, spec, tres.shape_in(world, spec, partition))
 
 
 def _longest(world: World, claim: Claim) -> float:

@@ -7,9 +7,11 @@ from math import ceil
 from batchyard.conf.gres import SHARED_GRES
 from batchyard.conf.records import Gres, PartitionConf
 from batchyard.sched.allocator.demand import minimum
+from batchyard.sched.jobs.shapes import shape_of
+from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.resources import Holding, Placement, Share
 from batchyard.sched.model.shares import JOBS, Tres
-from batchyard.sched.policy import licenses
+from batchyard.sched.policy import licenses, partitions
 from batchyard.sched.scheduling.shape import Shape
 from batchyard.sched.scheduling.timeline import LICENSES, Plan
 from batchyard.sched.world import World
@@ -46,6 +48,10 @@ def totals(world: World, partition: PartitionConf | None = None) -> Tres:
             tres[name] = tres.get(name, 0) + each[name] * (bits & nodes).bit_count()
     _count(tres, "license", world.settings.licenses)
     return _billed(world, partition, tres)
+
+
+def shape_in(world: World, spec: JobSpec, partition: PartitionConf) -> Shape:
+    return shape_of(world, partition.name, spec.request, partitions.waivers(world, spec))
 
 
 def least(world: World, shape: Shape) -> Tres:
