@@ -36,7 +36,7 @@ _JOB_SHAPE = Block(
     "AccrueTime|Unknown",
     "StartTime|Unknown EndTime|Unknown Deadline",
     "?PreemptTime",
-    "SuspendTime SecsPreSuspend LastSchedEval|Unknown",
+    "SuspendTime SecsPreSuspend LastSchedEval|Unknown Scheduler|Main",
     "Partition AllocNode:Sid",
     f"ReqNodeList=ReqNodes|{NULL} ExcNodeList=ExcNodes|{NULL}",
     "NodeList",

@@ -52,6 +52,14 @@ def _users(text: str) -> tuple[int, ...]:
     return () if text == "-1" else users(text)
 
 
+def _ids(text: str) -> tuple[int, ...]:
+    return tuple(map(parse_count, words(text)))
+
+
+def _flags(text: str) -> tuple[str, ...]:
+    return tuple(map(one_of("schedsubmit", "schedmain", "schedbackfill", "startreceived"), words(text)))
+
+
 def _list(
     name: str, short: str, value: str, help: str, parse: Callable[[str], object] = words, *aliases: str
 ) -> Option:
@@ -76,7 +84,7 @@ COMMAND = Command(
         Option("allocations", "X", help="leave out steps"),
         Option("allusers", "a", help="jobs of all users, and not only yours"),
         Option("array", help="give each pending array task a line"),
-        Option("associations", "x", "IDS", refused="there are no associations"),
+        _list("associations", "x", "IDS", "only jobs of these associations", _ids),
         Option("batch-script", "B", help="print the scripts of the jobs given by -j"),
         Option("brief", "b", help="show ids, states and exit codes"),
         Option("completion", "c", refused=_NO_LOG),
@@ -87,7 +95,7 @@ COMMAND = Command(
         Option("env-vars", help="print the environments of the jobs given by -j"),
         Option("expand-patterns", help="fill in %j and the like in file names"),
         Option("file", "f", "FILE", refused=_NO_LOG),
-        Option("flags", "F", "FLAGS", refused="the scheduler that started a job is not recorded"),
+        _list("flags", "F", "FLAGS", "only jobs that were started in any of these ways", _flags),
         _list("group", "g", "GROUPS", "only jobs of these groups", groups, "gid"),
         _list("jobs", "j", "IDS", "only these jobs or steps, however old", parse_refs),
         Option("long", "l", help="show what the steps used"),
@@ -120,7 +128,9 @@ COMMAND = Command(
 # By option: whether a job passes, given the option's value.
 _FILTERS: dict[str, Callable[..., object]] = {
     "accounts": lambda view, names: view.job.spec.account.lower() in map(str.lower, names),
+    "associations": lambda view, ids: view.job.spec.association in ids,
     "constraints": lambda view, features: all(feature in view.request.constraint for feature in features),
+    "flags": lambda view, flags: view.scheduler and {"startreceived", f"sched{view.scheduler.lower()}"} & set(flags),
     "group": lambda view, gids: view.job.owner.gid in gids,
     "name": lambda view, names: view.job.spec.name in names,
     "ncpus": lambda view, counts: view.allocated.get("cpu", 0) in counts,

@@ -66,6 +66,11 @@ class JobView(Struct, gc=False):
         return self.job.array_id or self.job.id, _AFTER_ALL_TASKS if self.task is None else self.task
 
     @property
+    def scheduler(self) -> str:
+        """The pass that started it."""
+        return "" if not self.job.placement else "Backfill" if self.job.backfilled else "Main"
+
+    @property
     def user(self) -> str:
         return self.job.owner.name or user_name(self.job.owner.uid)
 

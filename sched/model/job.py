@@ -159,6 +159,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     time_limit: int | None = None  # in force; None is unlimited
     placement: Placement = ()
     licenses: tuple[Gres, ...] = ()  # that it was given
+    backfilled: bool = False
     starting: bool = False  # running, but its prologs have not ended
     reservation: str = ""  # the one that it runs in
     billing: float | None = None  # under TRESBillingWeights; None is its CPUs

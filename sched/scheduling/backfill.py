@@ -135,7 +135,8 @@ class _Pass:
             if grant := self._grant(job, lane, outlook, nodes):
                 if limits.obstacle(world, job, lane.shape, grant, outlook.plans):
                     return False
-                start(world, job, rank, lane, grant, int(duration) if duration < lane.key.duration else None)
+                shortened = int(duration) if duration < lane.key.duration else None
+                start(world, job, rank, lane, grant, shortened).backfilled = True
                 return True
         return False
 

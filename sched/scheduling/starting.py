@@ -19,7 +19,8 @@ NODES = "nodes"  # the cause of a wait for nodes to come back
 NODES_DOWN = "Nodes required for job are DOWN, DRAINED or reserved for jobs in higher priority partitions"
 
 
-def start(world: World, job: Job, rank: Rank, lane: Lane, grant: Grant, time_limit: int | None = None) -> None:
+def start(world: World, job: Job, rank: Rank, lane: Lane, grant: Grant, time_limit: int | None = None) -> Job:
+    """Returns the job that started, which for an array is its first task."""
     world.timeline.drop(job.id)
     if job.pending_tasks:
         job = arrays.split(world, job, job.pending_tasks[0][0])
@@ -38,6 +39,7 @@ def start(world: World, job: Job, rank: Rank, lane: Lane, grant: Grant, time_lim
     if PROLOG in world.allocations[job.id].steps:
         job.reason = "Prolog"
     settle(world)  # an array's throttle, or another job's dependency, may change who is next
+    return job
 
 
 def missing_nodes(world: World, lane: Lane) -> Wait | None:

@@ -100,7 +100,7 @@ _FIELDS = (
     _field("ExitCode", 8, lambda e: e.exit),
     _queued("Extra", 14),
     _queued("FailedNode", 10),
-    _blank("Flags", 19),
+    _field("Flags", 19, lambda e: "" if e.step else e.view.scheduler and f"Sched{e.view.scheduler}"),
     _queued("GID", 6, "GroupID"),
     _queued("Group", 9, "GroupName"),
     _field("JobID", -12, lambda e: e.shown.label),

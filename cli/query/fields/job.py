@@ -198,6 +198,7 @@ JOB_FIELDS: Table[JobView] = Table(
     Field("Select", "SELECT", lambda v: "".join(v.request.select[:1]), ours=True),
     span("FallbackAfter", "", lambda v: v.job.spec.fallback_after or None),
     Field("Switches", "", _switches),
+    Field("Scheduler", "", lambda v: v.scheduler),
     Field("GresFlags", "", lambda v: ",".join(v.request.gres_flags)),
     Field("AllocNode:Sid", "", lambda v: f"{v.job.spec.submit_host}:{v.job.spec.submit_session}"),
     Field("AllocTRES", "", lambda v: v.context.units.tres(v.allocated)),
