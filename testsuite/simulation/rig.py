@@ -91,6 +91,7 @@ class Rig:
         self.running, self.launched, self.silent = {}, set(), set()  # by node and key
         self.replies, self.mails, self.signals = {}, [], []
         self._jobs, self._steps, self._nodes, self._last_id = {}, {}, {}, 0
+        self._entries = {}
         self.restart()
 
     @property
@@ -101,9 +102,9 @@ class Rig:
         jobs = [decoder(Job)(record) for _, (_, record) in sorted(self._jobs.items())]
         holding = {(job.id, job.run) for job in jobs if job.holds_nodes}
         steps = [decoder(Step)(record) for key, record in self._steps.items() if (key.job, key.run) in holding]
-        self.core = Core(
-            self.config, frozenset({0}), events.Snapshot(jobs, steps, dict(self._nodes), self._last_id), self.now
-        )
+        entries = list(map(decoder(events.AnyEntry), self._entries.values()))
+        stored = events.Snapshot(jobs, steps, dict(self._nodes), self._last_id, entries)
+        self.core = Core(self.config, frozenset({0}), stored, self.now)
         for node in (CONTROLLER, *NODES):
             self.register(node)
 
@@ -128,6 +129,10 @@ class Rig:
                     self._steps[step.key] = encode(step)
                 case events.SaveNode(name, status):
                     self._nodes[name] = status
+                case events.SaveEntry(entry, False):
+                    self._entries[type(entry), entry.key] = encode(entry)
+                case events.SaveEntry(entry, True):
+                    self._entries.pop((type(entry), entry.key), None)
                 case events.Reply(ticket, answer):
                     self.replies.setdefault(ticket, []).append(answer)
                 case events.Mail(job, what):
