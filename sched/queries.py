@@ -12,8 +12,11 @@ from batchyard.sched.model.events import Called
 from batchyard.sched.model.job import Identity, Job
 from batchyard.sched.model.node import NodeInfo
 from batchyard.sched.model.replies import ACCESS_DENIED, Configuration, Jobs, Licenses, Nodes, Refused
+from batchyard.sched.model.reservations import DELETED
 from batchyard.sched.model.step import HOOKS
 from batchyard.sched.policy import licenses
+from batchyard.sched.policy.reservations import reserving, rights
+from batchyard.sched.policy.reservations.booking import Booking
 from batchyard.sched.world import World
 
 JOBS_PER_PART = 500
@@ -47,11 +50,14 @@ def _give_reasons(world: World, jobs: list[Job]) -> None:
             job.reason, request = world.queue.reason(job.id), job.spec.request
             if job.reason == "Priority" and free and licenses.offer(request, free) is None:
                 job.reason = "Licenses"
+            if world.calendar.bookings and job.reason in ("Priority", "Resources"):
+                job.reason = reserving.reason(world, job) or job.reason
 
 
 def _matching(jobs: list[Job], wanted: JobFilter) -> list[Job]:
     if wanted.states:
-        jobs = [job for job in jobs if job.shown_state in wanted.states]
+        orphans = "RESV_DEL_HOLD" in wanted.states
+        jobs = [job for job in jobs if job.shown_state in wanted.states or (orphans and job.reason == DELETED)]
     if wanted.uids:
         jobs = [job for job in jobs if job.owner.uid in wanted.uids]
     if wanted.names:
@@ -84,12 +90,14 @@ def list_nodes(world: World, event: Called, call: ListNodes) -> Nodes:
         return Nodes([], [replace(partition, nodes=(), shown=()) for partition in partitions])
     if world.hides("nodes", event.caller):
         raise Refused(ACCESS_DENIED, "PrivateData hides the nodes")
-    nodes = [_node_info(world, node) for node in world.fleet.by_index]
+    active = [each for each in world.calendar.bookings.values() if each.active(world.now)]
+    named = [each for each in active if rights.may_see(world, each.record, event.caller)]
+    nodes = [_node_info(world, node, active, named) for node in world.fleet.by_index]
     return Nodes([replace(node, partitions=()) for node in nodes] if hidden else nodes, partitions)
 
 
-def _node_info(world: World, node: Node) -> NodeInfo:
-    pool, status = node.pool, node.status
+def _node_info(world: World, node: Node, active: list[Booking], named: list[Booking]) -> NodeInfo:
+    pool, status, bookings = node.pool, node.status, [each for each in active if each.nodes & node.bit]
     used = pool.machine.total.without([pool.machine.total.without(pool.holders.values())])
     seen = bool(node.facts.start_time)
     if node.conf.state == "FUTURE":
@@ -106,6 +114,8 @@ def _node_info(world: World, node: Node) -> NodeInfo:
         "COMPLETING": bool(node.strays) or any(world.jobs[job].completing for job in pool.holders),
         "DRAIN": status.drain,
         "FAIL": status.fail,
+        "MAINTENANCE": any("MAINT" in each.flags for each in bookings),
+        "RESERVED": bool(bookings),
         "POWERED_DOWN": asleep,
         "NOT_RESPONDING": not node.responding and (seen or node.silence > 0) and not asleep and base != "FUTURE",
     }
@@ -119,6 +129,7 @@ def _node_info(world: World, node: Node) -> NodeInfo:
         pool.machine.holdings(used),
         tuple(name for name, members in world.fleet.members.items() if members & node.bit),
         node.last_busy or node.facts.start_time,
+        next((each.name for each in reversed(bookings) if each in named), ""),
     )
 
 

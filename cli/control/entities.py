@@ -1,12 +1,14 @@
 """The lines of `scontrol show` for each entity. Every function takes the session and the words after the entity."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from batchyard.cli.console import Failure, printable, write_lines
 from batchyard.cli.control.session import Session
 from batchyard.cli.query import blocks
+from batchyard.cli.query import reservations as booked
 from batchyard.cli.query.context import Context
 from batchyard.cli.query.format.block import paragraphs
 from batchyard.cli.query.selection import Selection, parse_refs
@@ -25,12 +27,16 @@ def _answer(
     session: Session, context: Context, kind: str, rows: list[Any], describe: Callable[[Any, Context], list[str]]
 ) -> list[str]:
     if "json" in session.values:
-        from batchyard.cli.query.dump import document, nodes, queue
+        from batchyard.cli.query.dump import document, nodes, queue, reservations
 
-        dump = {"jobs": queue.jobs, "job steps": queue.steps, "nodes": nodes.nodes, "partitions": nodes.partitions}[
-            kind
-        ]
-        return document.lines(context, session.argv, dump(rows, context))  # type: ignore[operator]
+        dumps: dict[str, Callable[[Any, Context], document.Object]] = {
+            "jobs": queue.jobs,
+            "job steps": queue.steps,
+            "nodes": nodes.nodes,
+            "partitions": nodes.partitions,
+            "reservations": reservations.reservations,
+        }
+        return document.lines(context, session.argv, dumps[kind](rows, context))
     if not rows:
         return [f"No {kind} in the system"] * (session.console.verbosity >= 0)
     return paragraphs((describe(row, context) for row in rows), bool(session.values.get("oneliner")))
@@ -94,23 +100,36 @@ def partitions(session: Session, words: list[str]) -> list[str]:
         return _answer(session, context, "partitions", [context.partitions[name] for name in names], blocks.partition)
 
 
+def reservations(session: Session, words: list[str]) -> list[str]:
+    with session.reported_as("slurm_load_reservations error"):
+        context = session.context()
+        known = {info.record.name: info for info in booked.load(context)}
+        if missing := [name for name in words if name not in known]:
+            raise _not_found(f"Reservation {missing[0]}")
+        return _answer(session, context, "reservations", [known[name] for name in words or known], booked.block)
+
+
 def licenses(session: Session, words: list[str]) -> list[str]:
     with session.reported_as("slurm_load_licenses error"):
         context = session.context()
         found = [
             each for each in context.cluster.call(ListLicenses(), Licenses).licenses if not words or each[0] in words
         ]
-    counts = {name: {"Total": total, "Used": used, "Free": max(0, total - used)} for name, total, used in found}
+        reserved = sum((Counter(info.record.licenses) for info in booked.load(context) if info.active), Counter[str]())
+    counts = {
+        name: {"Total": total, "Used": used, "Free": max(0, total - used), "Reserved": reserved[name]}
+        for name, total, used in found
+    }
     if "json" in session.values:
         from batchyard.cli.query.dump import document
 
-        dumped = [{"LicenseName": name, **each, "Reserved": 0, "Remote": False} for name, each in counts.items()]
+        dumped = [{"LicenseName": name, **each, "Remote": False} for name, each in counts.items()]
         return document.lines(context, session.argv, {"licenses": dumped})
     if words and not found:
         raise _not_found(f"License {words[0]}")
     joint = " " if session.values.get("oneliner") else "\n    "
     shown = {name: " ".join(f"{key}={format_amount(n)}" for key, n in each.items()) for name, each in counts.items()}
-    lines = [f"LicenseName={name}{joint}{text} Reserved=0 Remote=no" for name, text in shown.items()]
+    lines = [f"LicenseName={name}{joint}{text} Remote=no" for name, text in shown.items()]
     return lines or ["No licenses configured in Slurm."]
 
 

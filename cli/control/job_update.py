@@ -74,6 +74,7 @@ _KEYS: dict[str, Setter] = {
     "ReqSockets": _sets("sockets_per_node", parsers.count),
     "ReqThreads": _sets("threads_per_core", parsers.count),
     "Requeue": _sets("requeue", boolean),
+    "ReservationName": _sets("reservation"),
     "StartTime": _sets("begin", parsers.moment),
     "StdErr": _sets("stderr", os.fsencode),
     "StdIn": _sets("stdin", lambda value: os.fsencode(value) or NULL),
@@ -87,6 +88,7 @@ _KEYS: dict[str, Setter] = {
     "wait-for-switch": _sets("switch_wait", parsers.count),
     "WCKey": _sets("wckey"),
     "WorkDir": _sets("work_dir", _folder),
+    "SiteFactor": _sets("site_factor", integer),
     "Select": _sets("select", lambda value: (parsers.selector(value),) if value.strip() else ()),
 }
 REFUSED = {
@@ -95,10 +97,9 @@ REFUSED = {
     "ClusterFeatures": shared.NO_FEDERATION,
     "NodeList": "a running job cannot be resized",
     "NumCPUs": "set NumTasks or CPUsPerTask",
-    "ReservationName": shared.NO_RESERVATIONS,
     **dict.fromkeys(("CoreSpec", "ThreadSpec"), "no cores are set aside for the system"),
     **dict.fromkeys(("DelayBoot", "Reboot"), "nodes are not rebooted"),
-    **dict.fromkeys(("ResetAccrueTime", "SiteFactor"), "priority depends on the order of submission and on Nice"),
+    "ResetAccrueTime": "a job's age counts from when it became eligible",
     "MCSLabel": "there are no MCS labels",
 }
 

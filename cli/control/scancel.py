@@ -16,7 +16,7 @@ from batchyard.sched.model.calls import JobFilter, Kill, ListJobs, Scope, Update
 from batchyard.sched.model.job import Job, JobRef, JobSpec
 from batchyard.sched.model.replies import ALREADY_DONE, BAD_JOB, JOB_FINISHED, Outcome, Refusal
 
-_FILTERS = ("account", "me", "name", "nodelist", "partition", "qos", "state", "user", "wckey")
+_FILTERS = ("account", "me", "name", "nodelist", "partition", "qos", "reservation", "state", "user", "wckey")
 _GONE = (ALREADY_DONE, BAD_JOB, JOB_FINISHED)
 
 
@@ -46,7 +46,7 @@ COMMAND = Command(
         Option("partition", "p", "NAME", "only jobs in this partition", words, variables=("SCANCEL_PARTITION",)),
         Option("qos", "q", "NAME", "only jobs of this quality of service", text, variables=("SCANCEL_QOS",)),
         Option("quiet", "Q", help="say nothing about jobs that have already ended"),
-        Option("reservation", "R", "NAME", refused=shared.NO_RESERVATIONS),
+        Option("reservation", "R", "NAME", "only jobs of this reservation", words),
         Option("sibling", "", "NAME", refused=shared.NO_FEDERATION),
         Option("signal", "s", "SIGNAL", "send this signal, and do not cancel", parse_signal),
         Option("state", "t", "STATE", "only PENDING, RUNNING or SUSPENDED jobs", _states, variables=("SCANCEL_STATE",)),
@@ -110,6 +110,7 @@ def _matching(context: Context, refs: tuple[JobRef, ...]) -> Iterator[JobRef]:
         accounts=values.get("account", ()),
         states=values.get("state", ("RUNNING", "SUSPENDED") if "signal" in values else (*LIVE, "COMPLETING")),
         nodes=values.get("nodelist", ()),
+        reservations=values.get("reservation", ()),
     )
     for job in selection.jobs(context.cluster.jobs(ListJobs(wanted)).jobs):
         if values.get("qos", job.spec.qos) == job.spec.qos and values.get("wckey", job.spec.wckey) == job.spec.wckey:

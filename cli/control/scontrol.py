@@ -58,14 +58,14 @@ def _leave(_: Session, __: list[str]) -> None:
 
 # Where an abbreviation fits several, the first counts.
 VERBS = {
-    "show": Verb(show, "<ENTITY> [<ID>]", "job, step, node, partition, config, topology, hostnames, hostlist, ...", 1),
+    "show": Verb(show, "<ENTITY> [<ID>]", "job, step, node, partition, reservation, config, hostnames, ...", 1),
     "update": Verb(
-        partial(_changing, "update"), "<KEY=VALUE>...", "change a JobId, StepId, NodeName or PartitionName", 1
+        partial(_changing, "update"), "<KEY=VALUE>...", "change a job, step, node, partition or reservation", 1
     ),
     "create": Verb(
-        partial(_changing, "create"), "<KEY=VALUE>...", "add a PartitionName, until the next reconfigure", 1
+        partial(_changing, "create"), "<KEY=VALUE>...", "add a reservation, or a partition until a reconfigure", 1
     ),
-    "delete": Verb(partial(_changing, "delete"), "PartitionName=<NAME>", "remove a partition that has no jobs", 1),
+    "delete": Verb(partial(_changing, "delete"), "<KEY=NAME>", "remove a partition or reservation without jobs", 1),
     "hold": _on_jobs(Action.HOLD, "keep pending jobs from starting"),
     "uhold": _on_jobs(Action.USER_HOLD, "hold jobs so that their owners may release them"),
     "release": _on_jobs(Action.RELEASE, "undo a hold"),

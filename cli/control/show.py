@@ -16,7 +16,6 @@ REFUSED = {
     "burstbuffer": shared.NO_BURST_BUFFERS,
     "dwstat": shared.NO_BURST_BUFFERS,
     "federation": shared.NO_FEDERATION,
-    "reservations": shared.NO_RESERVATIONS,
     "slurmd": "use `scontrol show node`",
     "topoconf": "topology.yaml is not read; use `scontrol show topology`",
 }
@@ -35,6 +34,8 @@ _ENTITIES = {
     "daemons": "daemons",
     "topology": "topology",
     "licenses": "licenses",
+    "reservations": "reservations",
+    "reservationname": "reservations",
 }
 
 

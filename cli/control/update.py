@@ -4,14 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from batchyard.cli.console import Failure
+from batchyard.cli.control import reservations
 from batchyard.cli.control.job_update import update_jobs, update_steps
 from batchyard.cli.control.session import Pairs, Rejected, Session, abbreviated, not_updatable, unsupported
-from batchyard.cli.query import shared
 from batchyard.cli.values import at_least, text, words
 from batchyard.conf import hostlist
 from batchyard.sched.model.calls import DeletePartition, UpdateNodes, UpdatePartition
 
 _NODE_STATES = ("DOWN", "DRAIN", "FAIL", "IDLE", "RESUME", "UNDRAIN")
+_REMOVABLE = ("PartitionName", "ReservationName")
 _FIXED_NODES = "nodes are those of slurm.conf; edit it and run `scontrol reconfigure`"
 
 
@@ -68,16 +69,16 @@ def _update_partition(session: Session, name: str, pairs: Pairs) -> None:
     session.order(_partition_call(name, pairs, create=False), "slurm_update error")
 
 
-# By the key that names the thing to change. A job's update may hold Partition=, so jobs come first.
+# By the key that names the thing to change. An update may hold the keys of those below its own, such as Partition=.
 _UPDATES: dict[str, Callable[[Session, str, Pairs], None]] = {
     "JobId": update_jobs,
     "StepId": update_steps,
-    "NodeName": _update_nodes,
     "JobName": lambda session, name, pairs: update_jobs(session, None, [*pairs, ("JobName", name)]),
     "Name": lambda session, name, pairs: update_jobs(session, None, [*pairs, ("JobName", name)]),
+    "ReservationName": reservations.update,
+    "NodeName": _update_nodes,
     "PartitionName": _update_partition,
 }
-_ENTITIES = (*_UPDATES, "ReservationName")
 
 
 def _subject(given: list[str], verb: str) -> tuple[str, str, Pairs]:
@@ -85,12 +86,10 @@ def _subject(given: list[str], verb: str) -> tuple[str, str, Pairs]:
     if len(given) > 1 and "=" not in given[0] + given[1]:
         given = [f"{given[0]}={given[1]}", *given[2:]]
     pairs = [(key, value) for key, _, value in (word.partition("=") for word in given)]
-    kinds = [abbreviated(key, _ENTITIES) if len(key) >= 3 else None for key, _ in pairs]
-    entity = next((name for name in _ENTITIES if name in kinds), None)
+    kinds = [abbreviated(key, _UPDATES) if len(key) >= 3 else None for key, _ in pairs]
+    entity = next((name for name in _UPDATES if name in kinds), None)
     if entity is None:
         raise Rejected(f"No valid entity in {verb} command", f"Input line must include one of {', '.join(_UPDATES)}")
-    if entity == "ReservationName" or "ReservationName" in kinds:
-        raise unsupported("ReservationName", shared.NO_RESERVATIONS)
     return entity, pairs.pop(kinds.index(entity))[1], pairs
 
 
@@ -99,21 +98,28 @@ def update(session: Session, given: list[str]) -> None:
     _UPDATES[entity](session, name, pairs)
 
 
-def _partition_subject(given: list[str], verb: str) -> tuple[str, Pairs]:
-    if "=" not in given[0] and len(given) > 1 and "=" in given[1] and abbreviated(given[0], ["PartitionName"]):
-        given = given[1:]
+def _removable_subject(given: list[str], verb: str) -> tuple[str, str, Pairs]:
+    """As in `create reservation Users=...`, a word may say what is meant, and a reservation then needs no name."""
+    if "=" not in given[0] and len(given) > 1 and "=" in given[1] and (kind := abbreviated(given[0], _REMOVABLE)):
+        named = any(len(key := word.partition("=")[0]) >= 3 and abbreviated(key, [kind]) for word in given[1:])
+        given = [f"{kind}="] * (not named and kind == "ReservationName") + given[1:]
     entity, name, pairs = _subject(given, verb)
-    if entity != "PartitionName":
+    if entity not in _REMOVABLE:
         raise unsupported(f"{verb} {entity}", _FIXED_NODES if entity == "NodeName" else "use sbatch or scancel")
-    return name, pairs
+    return entity, name, pairs
 
 
 def create(session: Session, given: list[str]) -> None:
-    session.order(_partition_call(*_partition_subject(given, "create"), create=True), "Error creating the partition")
+    entity, name, pairs = _removable_subject(given, "create")
+    if entity == "ReservationName":
+        return reservations.create(session, name, pairs)
+    session.order(_partition_call(name, pairs, create=True), "Error creating the partition")
 
 
 def delete(session: Session, given: list[str]) -> None:
-    name, pairs = _partition_subject(given, "delete")
+    entity, name, pairs = _removable_subject(given, "delete")
     if pairs:
         raise Rejected("too many arguments for keyword:delete")
+    if entity == "ReservationName":
+        return reservations.delete(session, name)
     session.order(DeletePartition(text(name)), f"delete_partition PartitionName={name}")

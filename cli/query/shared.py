@@ -13,7 +13,6 @@ from batchyard.cli.values import at_least, one_of, words
 from batchyard.sched.model.replies import Refused
 
 NO_FEDERATION = "there are no federations"
-NO_RESERVATIONS = "there are no reservations"
 NO_BURST_BUFFERS = "there are no burst buffers"
 DATA_PARSERS = ("v0.0.42", "v0.0.43", "v0.0.44", "v0.0.45")  # they agree on the fields that we give
 

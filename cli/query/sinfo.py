@@ -38,7 +38,7 @@ COMMAND = Command(
         Option("Node", "N", help="print a line for each node and partition"),
         Option("nodes", "n", "NODES", "only these nodes", nodes),
         Option("partition", "p", "NAMES", "only these partitions", words, variables=("SINFO_PARTITION",)),
-        Option("reservation", "T", refused=shared.NO_RESERVATIONS),
+        Option("reservation", "T", help="list the reservations instead"),
         Option("responding", "r", help="only nodes that respond"),
         Option("sort", "S", "FIELDS", "sort by these letters of --format; -LETTER descends", variables=("SINFO_SORT",)),
         Option("states", "t", "STATES", "only nodes in any of A,B or all of A+B; ~A is not A", node_states),
@@ -55,6 +55,9 @@ def main(argv: list[str], console: Console) -> int:
     shared.refuse_operands(operands)
 
     def listing() -> list[str]:
+        if "reservation" in values:
+            with shared.reported_as("slurm_load_reservations", console):
+                return _reservations(Context(values), argv)
         with shared.reported_as("slurm_load_partitions", console):
             context = Context(values)
             console.info(f"the controller sent {len(context.inventory.nodes)} nodes", 1)
@@ -78,6 +81,17 @@ def lines(context: Context, argv: list[str]) -> list[str]:
     layout = shared.chosen_layout(values, GROUP_FIELDS, (long if long and "long" in values else short).format(**widths))
     groups = sort_rows(_grouped(chosen, layout.fields, values), _order(values.get("sort", order), context))
     return shared.preamble(context, layout) + layout.lines(groups)
+
+
+def _reservations(context: Context, argv: list[str]) -> list[str]:
+    from batchyard.cli.query import reservations
+
+    if "json" in context.values:
+        from batchyard.cli.query.dump import document
+        from batchyard.cli.query.dump.reservations import reservations as dump
+
+        return document.lines(context, ["sinfo", *argv], dump(reservations.load(context), context))
+    return reservations.table(reservations.load(context), context)
 
 
 def _node_tests(values: Values) -> Iterator[Callable[[NodeInfo], bool]]:

@@ -68,7 +68,7 @@ COMMAND = Command(
         ),
         Option("priority", "P", help="list a pending job once for each partition", variables=("SQUEUE_PRIORITY",)),
         Option("qos", "q", "NAMES", "only jobs of these qualities of service", words, variables=("SQUEUE_QOS",)),
-        Option("reservation", "R", "NAMES", refused=shared.NO_RESERVATIONS),
+        Option("reservation", "R", "NAMES", "only jobs of these reservations", words),
         Option("running-over", "", "TIME", "only jobs that have run for longer", parse_seconds),
         Option("running-under", "", "TIME", "only jobs that have run for less", parse_seconds),
         Option("sibling", refused=shared.NO_FEDERATION, variables=("SQUEUE_SIBLING",)),
@@ -118,6 +118,7 @@ def _load(context: Context) -> tuple[Jobs, Selection]:
         states=values.get("states") or (("PENDING",) if "start" in values else (*LIVE, "COMPLETING")),
         nodes=_node_names(context),
         licenses=values.get("licenses", ()),
+        reservations=values.get("reservation", ()),
     )
     found = context.cluster.jobs(ListJobs(wanted, steps="steps" in values))
     if (

@@ -48,6 +48,8 @@ NODE_CODES = {
     "fail": "fail",
     "failing": "failg",
     "inval": "inval",
+    "maint": "maint",
+    "reserved": "resv",
 }
 _MARKS = {"POWERING_UP": "#", "POWERING_DOWN": "%", "POWERED_DOWN": "~", "POWER_DOWN": "!", "NOT_RESPONDING": "*"}
 _FLAGS = ("DRAIN", "CLOUD", "BLOCKED", "PLANNED", "RESERVED", "MAINTENANCE", "REBOOT_ISSUED", "REBOOT_REQUESTED")
@@ -81,10 +83,16 @@ def node_state(node: NodeInfo) -> str:
         return "draining" if is_busy(node) else "drained"
     if "FAIL" in node.state:
         return "failing" if is_busy(node) else "fail"
+    if "MAINTENANCE" in node.state and node.state[0] in ("IDLE", "UNKNOWN"):
+        return "maint"
+    if "RESERVED" in node.state and node.state[0] == "IDLE" and not is_busy(node):
+        return "reserved"
     return "completing" if "COMPLETING" in node.state and node.state[0] != "DOWN" else node.state[0].lower()
 
 
 def node_mark(node: NodeInfo) -> str:
+    if "MAINTENANCE" in node.state and node_state(node) != "maint":
+        return "$"
     return next((mark for flag, mark in _MARKS.items() if flag in node.state), "")
 
 

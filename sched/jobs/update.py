@@ -21,6 +21,7 @@ _WHILE_RUNNING = _AT_ANY_TIME | {
     "requeue",
     "wckey",
     "nice",
+    "site_factor",
     "priority",
     "array_throttle",
 }
@@ -93,6 +94,7 @@ def _check_privileges(job: Job, spec: JobSpec, fields: set[str]) -> None:
         ("time_limit", "raise a time limit", (spec.time_limit or 2**31) > (job.time_limit or 2**31)),
         ("priority", "raise a priority", (spec.priority or 0) > job.priority),
         ("nice", "set a negative nice value", spec.nice < 0),
+        ("site_factor", "set SiteFactor", True),
         ("admin_comment", "set AdminComment", True),
     ):
         if field in fields and gains:

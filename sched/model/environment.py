@@ -90,6 +90,7 @@ def job_variables(job: Job, cluster: str) -> Variables:
         "JOB_GID": job.owner.gid,
         "JOB_ACCOUNT": spec.account,
         "JOB_QOS": spec.qos,
+        "JOB_RESERVATION": job.reservation,
         "JOB_LICENSES": format_licenses(job.licenses),
         "JOB_PARTITION": job.partition,
         "JOB_NODELIST": nodes,

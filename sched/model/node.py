@@ -55,3 +55,4 @@ class NodeInfo(Record, frozen=True):
     used_gres: tuple[Holding, ...] = ()
     partitions: tuple[str, ...] = ()
     last_busy: float = 0
+    reservation: str = ""  # that it is in now

@@ -116,7 +116,7 @@ NODE_FIELDS: Table[NodeInfo] = Table(
     Field("NodeHost", "HOSTNAMES", lambda n: n.conf.hostname, "n"),
     Field("Port", "PORT", lambda n: n.conf.port),
     Field("Reason", "REASON", lambda n: n.status.reason, "E", "none"),
-    absent("Reservation", "RESERVATION", "", "i"),
+    Field("Reservation", "RESERVATION", lambda n: n.reservation, "i", ""),
     Field("Sockets", "SOCKETS", lambda n: n.conf.hardware.sockets, "X"),
     Field("StateCompact", "STATE", lambda n: NODE_CODES[node_state(n)] + node_mark(n), "t", "n/a", order=_state_rank),
     Field("StateComplete", "STATECOMPLETE", lambda n: "+".join(n.state).lower(), unset="n/a"),

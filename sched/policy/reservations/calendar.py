@@ -1,7 +1,204 @@
-"""The reservations, and the nodes that each has."""
+"""The reservations and their jobs, as time passes."""
 
-from batchyard.sched.policy.base import Policy
+from functools import partial
+from math import inf
+
+from msgspec.structs import replace
+
+from batchyard.conf.records import PartitionConf
+from batchyard.conf.repeats import next_time
+from batchyard.sched.model.events import Note, Snapshot
+from batchyard.sched.model.job import Identity, Job, JobSpec
+from batchyard.sched.model.reservations import Reservation
+from batchyard.sched.policy.base import Handlers, Policy
+from batchyard.sched.policy.reservations import choosing, ending, entry, requests, reserving
+from batchyard.sched.policy.reservations.booking import Booking
+from batchyard.sched.policy.reservations.bounds import Memo
+from batchyard.sched.world import World
+
+_PAUSE_PER_NODE = 1e-3  # seconds between searches for spare nodes, while jobs come and go
 
 
 class Calendar(Policy):
-    pass
+    def __init__(self, world: World, stored: Snapshot) -> None:
+        super().__init__(world, stored)
+        records = sorted((each for each in stored.entries if isinstance(each, Reservation)), key=lambda r: r.serial)
+        self.bookings = {record.name: Booking(record, world.fleet) for record in records}
+        self.memo = Memo()
+        self.borrowers: set[int] = set()  # running jobs that gave --signal=R:
+        self.recalled: set[int] = set()
+        self._members: dict[str, set[int]] = {}  # the unfinished jobs that name each, or run in it
+        self._names: dict[int, list[str]] = {}  # the same, by job
+        self._idle_since: dict[str, float] = {}
+        self._parents: dict[str, str] = {}  # of accounts
+        self._open: set[str] = set()
+        self._due, self._usable, self._searched, self._searching = inf, 0, 0.0, False
+
+    @property
+    def wake_time(self) -> float:  # type: ignore[override]
+        return self.world.now if self.bookings and self._usable != self.world.fleet.usable else self._due
+
+    def wake_by(self, time: float) -> None:
+        self._due = min(self._due, time)
+
+    def handlers(self) -> Handlers:
+        return {kind: partial(handler, self.world) for kind, handler in requests.HANDLERS.items()}
+
+    def admit(self, spec: JobSpec, owner: Identity, job: Job | None) -> JobSpec:
+        return entry.admit(self.world, spec, owner, job)
+
+    def hindrance(self, job: Job, partition: PartitionConf) -> str:
+        concerned = job.spec.reservation or partition.requires_reservation
+        return entry.hindrance(self.world, job, partition) if concerned else ""
+
+    def configure(self) -> None:
+        world = self.world
+        known = world.directory.associations
+        accounts = (each for each in known.values() if not each.user and each.parent in known)
+        self._parents, self.memo = {each.account: known[each.parent].account for each in accounts}, Memo()
+        for name, old in self.bookings.items():
+            record = old.record
+            nodes = choosing.everything(world, record) if "ALL_NODES" in old.flags else world.fleet.bits(record.nodes)
+            parts = tuple(share for share in record.parts if share.node in world.fleet.nodes)
+            self.bookings[name] = Booking(replace(record, nodes=choosing.names(world, nodes), parts=parts), world.fleet)
+            self.wake_by(world.now)
+
+    def default_partitions(self, spec: JobSpec) -> tuple[str, ...]:
+        """For a job that names none."""
+        found = filter(None, map(self.bookings.get, spec.reservation.split(",")))
+        return tuple(each.record.partition for each in found if each.record.partition in self.world.fleet.partitions)
+
+    def lineage(self, account: str) -> list[str]:
+        """It, and the accounts above it."""
+        names = [account]
+        while parent := self._parents.get(names[-1]):
+            names.append(parent)
+        return names
+
+    def jobs_of(self, name: str) -> list[Job]:
+        return [self.world.jobs[job] for job in sorted(self._members.get(name, ()))]
+
+    def cutoff(self, job: Job) -> float:
+        """When a job that runs in a reservation is ended with it."""
+        booking, over_run = self.bookings.get(job.reservation), self.world.settings.reservation_over_run
+        if not booking or not booking.binds(job) or over_run is None:
+            return inf
+        record = booking.record
+        return next((end for end in record.past_ends if end > job.start_time), record.end) + over_run * 60
+
+    def note(self, job: Job) -> None:
+        if self._searching:
+            self.wake_by(max(self.world.now, self._searched + len(self.world.fleet.nodes) * _PAUSE_PER_NODE))
+        if job.spec.warning and job.spec.warning.yields:
+            (self.borrowers.add if job.active and not job.evict_time else self.borrowers.discard)(job.id)
+        if not (job.spec.reservation or job.reservation or job.id in self._names):
+            return
+        text = job.reservation if job.holds_nodes else "" if job.finished else job.spec.reservation
+        old, new = self._names.pop(job.id, []), text.split(",") if text else []
+        for name in set(old).difference(new):
+            self._members[name].remove(job.id)
+            if not self._members[name]:
+                del self._members[name]
+                self._idle_since[name] = self.world.now
+                self.wake_by(self.world.now)
+        for name in new:
+            self._names[job.id] = new
+            self._members.setdefault(name, set()).add(job.id)
+            if name not in self.bookings or self.bookings[name].record.end <= self.world.now:  # as after a requeue
+                self.wake_by(self.world.now)
+
+    def put(self, record: Reservation) -> None:
+        old, new = self.bookings.get(record.name), Booking(record, self.world.fleet)
+        self.bookings[record.name] = new
+        self._idle_since.setdefault(record.name, self.world.now)
+        self.world.store(record)
+        self._changed(new, old)
+        if old and (old.record.end, old.flags) != (record.end, new.flags):
+            for job in self.jobs_of(record.name):
+                if job.active:
+                    self.world.save(job)  # its latest end has moved
+
+    def remove(self, booking: Booking) -> None:
+        del self.bookings[booking.name]
+        self._idle_since.pop(booking.name, None)
+        self.world.store(booking.record, gone=True)
+        self.world.effects.append(Note(f"reservation {booking.name} is gone"))
+        self._changed(booking)
+
+    def move_on(self, booking: Booking, after: float) -> None:
+        """To its next occurrence that starts later."""
+        record, now = booking.record, self.world.now
+        if (start := next_time(record.start, booking.repeat, max(record.start, after))) == inf:
+            return self.put(replace(record, flags=tuple(flag for flag in record.flags if flag != booking.repeat)))
+        over_run = (self.world.settings.reservation_over_run or 0) * 60
+        ends = tuple(end for end in (*record.past_ends, record.end) if end <= now < end + over_run)
+        self.put(replace(record, start=start, end=start + booking.length, past_ends=ends))
+
+    def shift(self, seconds: float) -> None:
+        """Reservations keep their times."""
+        self._idle_since = {name: time + seconds for name, time in self._idle_since.items()}
+        self.wake_by(self.world.now)
+
+    def tick(self) -> None:
+        world = self.world
+        self._due, self._usable, self._searched, self._searching = inf, world.fleet.usable, world.now, False
+        world.queue.unpark([reserving.CAUSE])
+        for job in (world.jobs[each] for each in sorted(self.recalled & self.borrowers)):
+            ending.recall(world, job)
+        self.recalled.clear()
+        for name in self._members.keys() - self.bookings.keys():
+            ending.turn_out(world, name, hold=True)
+        for booking in list(self.bookings.values()):
+            times = [*ending.cut_off(world, booking), *self._follow(booking)]
+            self.wake_by(min((time for time in times if time > world.now), default=inf))
+
+    def _follow(self, booking: Booking) -> tuple[float, ...]:
+        """Does what is due, and gives the times at which more may be."""
+        world, record, name = self.world, booking.record, booking.name
+        now, purge = world.now, inf
+        end = inf if booking.floating and record.timed else record.end
+        if "PURGE_COMP" in booking.flags and name not in self._members and not booking.floating:
+            purge = max(record.start, self._idle_since.get(name, world.boot_time)) + record.purge_after
+        if min(end, purge) > now:
+            if (name in self._open) != booking.active(now):
+                self._open ^= {name}
+                self._changed(booking)
+            self._mend(booking)
+        elif booking.repeat:
+            self.move_on(booking, now - booking.length if end <= now else now)
+        else:
+            ending.turn_out(world, name, hold="NO_HOLD_JOBS_AFTER_END" not in booking.flags)
+            if name not in self._members:
+                self.remove(booking)
+            elif name in self._open:  # its record stays for as long as jobs run in it
+                self._open.remove(name)
+                self._changed(booking)
+        return record.start, end, purge
+
+    def _mend(self, booking: Booking) -> None:
+        fleet = self.world.fleet
+        unwanted = booking.nodes & ~fleet.in_service if booking.mends else 0
+        if "REPLACE" in booking.flags and booking.active(self.world.now):
+            self._searching = True
+            unwanted |= sum(node.bit for node in fleet.in_order(booking.nodes) if self._in_use(booking, node.name))
+        if unwanted:
+            self._searching = True
+            if (record := choosing.mended(self.world, booking, unwanted)) is not booking.record:
+                self.put(record)
+
+    def _in_use(self, booking: Booking, node: str) -> bool:
+        part, holders = booking.parts.get(node), self.world.fleet.nodes[node].pool.holders
+        return any(not part or held.cpus & part.cpus for held in holders.values())
+
+    def _changed(self, booking: Booking, old: Booking | None = None) -> None:
+        """Only its own jobs are reviewed, unless it draws others in."""
+        world, self.memo = self.world, Memo()
+        for job in list(world.timeline.plans):
+            world.timeline.drop(job)
+        world.fleet.freed |= booking.nodes | (old.nodes if old else 0)
+        world.queue.changed = True
+        world.queue.unpark([reserving.CAUSE])
+        magnetic = "MAGNETIC" in booking.flags or (old and "MAGNETIC" in old.flags)
+        for job in (*self._members.get(booking.name, ()), *(world.queue.places if magnetic else ())):
+            world.revisit(job)
+        self.wake_by(world.now)

@@ -1,40 +1,122 @@
-"""What reservations mean for a job."""
+"""What reservations mean for a job.
+
+A job queues once for each reservation that it could run in, with a shape that has only that reservation's nodes. So the
+jobs inside and those outside stand in different territories, and neither waits behind the other.
+"""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from copy import copy
+from itertools import islice
 
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.resources import Resources
+from batchyard.sched.policy.reservations import rights
+from batchyard.sched.policy.reservations.booking import Booking
+from batchyard.sched.policy.reservations.bounds import OPEN, REMEMBERED, SHUT, Access, combined, fits, roams
+from batchyard.sched.policy.reservations.bounds import access as access
 from batchyard.sched.scheduling.queue import Lane, Wait
 from batchyard.sched.scheduling.shape import Shape
+from batchyard.sched.scheduling.timeline import LICENSES
 from batchyard.sched.world import World
 
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Access:
-    """Jobs that have the same access should get the same object: backfill then tries only one of them."""
-
-    nodes: int = -1
-    withheld: dict[str, Resources] = field(default_factory=dict)  # from what is free; by node, or LICENSES
-
-
-OPEN = Access()
+CAUSE = "reservations"
+WAITING = "Reservation"
+PRECEDENCE = 1 << 48  # of the jobs in a reservation
+_DAY = 86400
+_HORIZON = 8 * _DAY  # a job that reservations keep out for longer gets no plan yet
+_OCCURRENCES = 16  # that are planned around, of each reservation that repeats
 
 
-def access(world: World, job: Job, shape: Shape, start: float, end: float) -> Access:
-    return OPEN
+def named(world: World, job: Job, partition: str) -> list[Booking]:
+    found = filter(None, map(world.calendar.bookings.get, dict.fromkeys(job.spec.reservation.split(","))))
+    return [each for each in found if rights.may_run(world, each.record, job.spec, job.owner, partition)]
+
+
+def shapes(world: World, job: Job, shape: Shape) -> list[Shape]:
+    """Those that it queues with in one partition."""
+    if job.spec.reservation:
+        return [within(world, shape, each) for each in named(world, job, shape.partition)]
+    found = [shape]
+    for each in world.calendar.bookings.values():
+        draws = "MAGNETIC" in each.flags and each.open(world.now)
+        if draws and rights.may_run(world, each.record, job.spec, job.owner, shape.partition):
+            found += [inside] if (inside := within(world, shape, each)).fits else []
+    return found
+
+
+def within(world: World, shape: Shape, booking: Booking) -> Shape:
+    known = world.calendar.memo.shapes
+    if inside := known.get((shape, booking)):
+        return inside
+    if len(known) > REMEMBERED:
+        known.clear()
+    inside = known[shape, booking] = copy(shape)
+    inside.reservation, inside.full, inside.fits_within = booking.name, {}, (-1, False)
+    inside.attempts = [each._replace(nodes=nodes) for each in shape.attempts if (nodes := each.nodes & booking.nodes)]
+    if roams(booking):
+        inside.attempts += shape.attempts
+    else:
+        inside.nodes &= booking.nodes
+        inside.fits = shape.fits and fits(world, inside, combined(world, booking, [], {}), -1)
+    return inside
+
+
+def _shut_out(world: World, job: Job, lane: Lane, time: float) -> str:
+    """Why reservations alone would keep it from starting then, if they would."""
+    given = access(world, job, lane.shape, time, time + lane.key.least_duration)
+    if given is OPEN or given is SHUT:
+        return WAITING if given is SHUT else ""
+    known, usable = world.calendar.memo.fits, world.fleet.usable
+    if len(known) > REMEMBERED:
+        known.clear()
+    if (key := (lane.shape, given, usable)) not in known:
+        known[key] = fits(world, lane.shape, given, usable)
+    if known[key]:
+        return ""
+    if LICENSES in given.withheld and not fits(world, lane.shape, Access(-1, {LICENSES: given.withheld[LICENSES]}), -1):
+        return "Licenses"
+    return f"ReqNodeNotAvail, {'Reserved for maintenance' if given.maintenance else 'May be reserved for other job'}"
+
+
+def reason(world: World, job: Job) -> str:
+    """Of a queued job that is not parked: it has a plan, but for after a reservation."""
+    reasons = [_shut_out(world, job, lane, world.now) for lane in world.queue.places[job.id]]
+    return reasons[0] if all(reasons) else ""
 
 
 def obstacle(world: World, job: Job, lane: Lane) -> Wait | None:
     """Asked of a job that could not start now. A Wait takes it out of the way, with no plan, until it is unparked."""
-    return None
+    calendar, now = world.calendar, world.now
+    if not calendar.bookings:
+        return None
+    if not (why := _shut_out(world, job, lane, now)):
+        if (own := calendar.bookings.get(lane.shape.reservation)) and own.active(now) and job.spec.reservation:
+            there = (each for each in calendar.borrowers if world.allocations[each].nodes & own.nodes)
+            calendar.recalled.update(each for each in there if _has_borrowed(own, world.jobs[each]))
+            if calendar.recalled:
+                calendar.wake_by(now)
+        return None
+    soon = (time for time in boundaries(world, job) if time < now + _HORIZON)
+    if world.settings.backfill and why != WAITING and not all(_shut_out(world, job, lane, time) for time in soon):
+        return None
+    calendar.wake_by(now + _DAY)
+    return Wait(why, CAUSE)
+
+
+def _has_borrowed(booking: Booking, job: Job) -> bool:
+    return booking.lends_to(job) and job.reservation != booking.name
 
 
 def boundaries(world: World, job: Job) -> Iterable[float]:
     """The times to come, in order, at which its access may grow."""
-    return ()
+    times, now = set[float](), world.now
+    for each in world.calendar.bookings.values():
+        for start in islice(each.starts(now), 0 if each.floating and each.record.timed else _OCCURRENCES):
+            times |= {start + each.length, start if each.name in job.spec.reservation else now}
+    return sorted(time for time in times if time > now)
 
 
 def starts(world: World) -> Iterable[float]:
     """Of the reservations to come."""
-    return ()
+    for each in world.calendar.bookings.values():
+        times = [each.window(world.now)[0]] if each.floating else islice(each.starts(world.now), 2)
+        yield from (time for time in times if time > world.now)

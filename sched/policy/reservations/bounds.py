@@ -1,0 +1,110 @@
+"""The nodes, cores, devices and licences that reservations leave a job, over a stretch of time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from batchyard.conf.records import Amount
+from batchyard.sched.allocator.machine import Pool
+from batchyard.sched.jobs.shapes import choose
+from batchyard.sched.model.job import Job
+from batchyard.sched.model.resources import NO_BITS, Bits, Resources
+from batchyard.sched.policy import licenses
+from batchyard.sched.policy.reservations.booking import Booking
+from batchyard.sched.scheduling.shape import Shape
+from batchyard.sched.scheduling.timeline import LICENSES
+from batchyard.sched.world import World
+
+REMEMBERED = 20_000
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Access:
+    """Jobs that have the same access should get the same object: backfill then tries only one of them."""
+
+    nodes: int = -1
+    withheld: dict[str, Resources] = field(default_factory=dict)  # from what is free; by node, or LICENSES
+    maintenance: bool = False  # is among the reasons
+
+
+OPEN, SHUT = Access(), Access(0)
+
+
+class Memo:
+    """What holds until a reservation or the configuration changes."""
+
+    def __init__(self) -> None:
+        self.shapes: dict[tuple[Shape, Booking], Shape] = {}
+        self.accesses: dict[tuple[object, ...], Access] = {}
+        self.fits: dict[tuple[Shape, Access, int], bool] = {}
+
+
+def roams(booking: Booking) -> bool:
+    return booking.flexible or "ANY_NODES" in booking.flags
+
+
+def access(world: World, job: Job, shape: Shape, start: float, end: float) -> Access:
+    calendar = world.calendar
+    if not (calendar.bookings or shape.reservation):
+        return OPEN
+    own = calendar.bookings.get(shape.reservation)
+    if shape.reservation:
+        if not own or not (own.flexible or (begun := next(own.starts(start), end)) <= start):
+            return SHUT
+        if own.binds(job) and (over_run := world.settings.reservation_over_run) is not None:
+            end = min(end, begun + own.length + over_run * 60)
+    others = [b for b in calendar.bookings.values() if b is not own and b.meets(start, end) and not b.lends_to(job)]
+    if not (own or others):
+        return OPEN
+    kept = {} if shape.plain else _unused_licenses(world, [b for b in others if not own or not own.outranks(b)], start)
+    key, known = (own, *others, *kept.items()), calendar.memo.accesses
+    if len(known) > REMEMBERED:
+        known.clear()
+    return known.get(key) or known.setdefault(key, combined(world, own, others, kept))
+
+
+def _unused_licenses(world: World, bookings: list[Booking], time: float) -> dict[str, Amount]:
+    """What a reservation's own jobs hold is not free, and so need not be withheld."""
+    kept, holders = dict[str, Amount](), world.licenses.holders
+    for booking in (each for each in bookings if each.record.licenses):
+        inside = (job for job in holders if world.jobs[job].reservation == booking.name)
+        held = [holders[job] for job in inside if time <= world.now or world.timeline.end_of[job] > time]
+        for name, count in Resources(counters=dict(booking.record.licenses)).without(held).counters.items():
+            kept[name] = kept.get(name, 0) + max(0, count)
+    return kept
+
+
+def combined(world: World, own: Booking | None, others: list[Booking], kept: dict[str, Amount]) -> Access:
+    fleet, nodes = world.fleet, own.nodes if own and not roams(own) else -1
+    withheld = {LICENSES: Resources(counters=kept)} if kept else {}
+
+    def withhold(node: str, part: Resources) -> None:
+        old = withheld.get(node, Resources())
+        withheld[node] = Resources(Bits(old.cpus | part.cpus), devices=Bits(old.devices | part.devices))
+
+    for name, part in own.parts.items() if own and not roams(own) else ():  # only of the kinds that it reserves
+        machine = fleet.nodes[name].pool.machine
+        devices = machine.named({each.name for each in machine.holdings(part)}, machine.total).devices
+        cpus = machine.total.cpus if own and own.record.cores else NO_BITS
+        withhold(name, Resources(cpus, devices=devices).without([part]))
+    for other in others:
+        mine = own if own and own.outranks(other) else None
+        nodes &= -1 if other.parts else ~other.nodes | (mine.nodes if mine else 0)
+        for name, part in other.parts.items():
+            shared = [mine.parts.get(name, part)] if mine and mine.nodes & fleet.nodes[name].bit else []
+            withhold(name, part.without(shared))
+    return Access(nodes, withheld, any("MAINT" in each.flags for each in others))
+
+
+def fits(world: World, shape: Shape, given: Access, usable: int) -> bool:
+    """Whether it could run there if no other job did."""
+
+    def pools(nodes: int) -> Iterator[Pool]:
+        for node in world.fleet.in_order(nodes, shape.required):
+            pool = node.pool.emptied()
+            pool.free = pool.free.without([given.withheld.get(node.name, Resources())])
+            yield pool
+
+    left = world.licenses.total.without([given.withheld.get(LICENSES, Resources())]).counters
+    ways = ((demand, nodes & given.nodes & usable) for nodes, demand in reversed(shape.attempts))
+    placements = (choose(world, shape, demand, nodes, pools) for demand, nodes in ways if not demand.rules.joining)
+    return licenses.offer(shape.demand.request, left) is not None and any(placements)

@@ -1,0 +1,43 @@
+"""What becomes of jobs when a reservation ends, or wants back what it has lent."""
+
+from msgspec.structs import replace
+
+from batchyard.sched.jobs import transitions
+from batchyard.sched.model.calls import Scope
+from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.reservations import DELETED
+from batchyard.sched.policy.reservations.booking import Booking
+from batchyard.sched.steps import running
+from batchyard.sched.world import World
+
+
+def turn_out(world: World, name: str, hold: bool) -> None:
+    """A pending job that has no other reservation to wait for is held, so that its owner can decide."""
+    for job in world.calendar.jobs_of(name):
+        if job.state is State.PENDING:
+            others = ",".join(each for each in job.spec.reservation.split(",") if each != name)
+            job.spec = replace(job.spec, reservation=others)
+            if hold and not others:
+                job.held, job.reason = job.held or "user", DELETED
+            world.touch(job, f"its reservation {name} has ended")
+
+
+def cut_off(world: World, booking: Booking) -> list[float]:
+    """Ends the jobs whose time is up, and gives the times of the others."""
+    cutoffs = [(job, world.calendar.cutoff(job)) for job in world.calendar.jobs_of(booking.name) if job.active]
+    for job, time in cutoffs:
+        if time <= world.now:
+            transitions.end(world, job, State.TIMEOUT, "TimeLimit")
+    return [time for _, time in cutoffs if time > world.now]
+
+
+def recall(world: World, job: Job) -> None:
+    """It gets the notice that it asked for with --signal=R:, and is then preempted."""
+    warning = job.spec.warning
+    assert warning
+    job.preempt_time, job.evict_time = world.now, world.now + warning.lead
+    job.evict_mode = "requeue" if job.spec.requeue else "cancel"
+    if "signal" not in job.alerts:
+        job.alerts += ("signal",)
+        running.signal_job(world, job, warning.signal, Scope.BATCH if warning.batch_only else Scope.STEPS)
+    world.touch(job, "must give back the reserved nodes that it borrowed")

@@ -1,0 +1,43 @@
+"""Who may use a reservation. Each of its lists must admit the job."""
+
+from collections.abc import Iterable
+
+from batchyard.sched.model.job import Identity, JobSpec
+from batchyard.sched.model.reservations import Names, Reservation
+from batchyard.sched.world import World
+
+
+def _admits(listed: Names, names: Iterable[str]) -> bool:
+    if not listed:
+        return True
+    if listed[0].startswith("-"):
+        return not any(f"-{name}" in listed for name in names)
+    return any(name in listed for name in names)
+
+
+def _admits_person(record: Reservation, user: Identity) -> bool:
+    return _admits(record.users, (user.name,)) and _admits(record.groups, user.group_names)
+
+
+def may_run(world: World, record: Reservation, spec: JobSpec, owner: Identity, partition: str) -> bool:
+    return "TIME_FLOAT" not in record.flags and (
+        world.is_admin(owner)
+        or (
+            _admits_person(record, owner)
+            and _admits(record.accounts, world.calendar.lineage(spec.account))
+            and _admits(record.qos, (spec.qos,))
+            and _admits(record.partitions, (partition,))
+        )
+    )
+
+
+def may_use(world: World, record: Reservation, user: Identity) -> bool:
+    """With some job. Where no accounts are kept, a user may name any."""
+    known = world.directory.associations.values() if record.accounts else ()
+    accounts = (world.calendar.lineage(each.account) for each in known if each.user == user.name)
+    by_account = not any(each.user for each in known) or any(_admits(record.accounts, each) for each in accounts)
+    return world.is_admin(user) or (_admits_person(record, user) and by_account)
+
+
+def may_see(world: World, record: Reservation, user: Identity) -> bool:
+    return not world.hides("reservations", user) or may_use(world, record, user)

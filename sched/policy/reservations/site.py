@@ -1,0 +1,101 @@
+"""The room that there is for a reservation, found with the allocator that places jobs."""
+
+from collections.abc import Iterator
+from functools import reduce
+from operator import or_
+
+from msgspec.structs import replace
+
+from batchyard.conf.constraint import parse_constraint
+from batchyard.conf.records import Gres
+from batchyard.sched.allocator.demand import ANY_NUMBER, Demand, Rules
+from batchyard.sched.allocator.fit import Misfit, fit
+from batchyard.sched.allocator.machine import Pool
+from batchyard.sched.fleet import Node
+from batchyard.sched.model.replies import BAD_LICENSE, BUSY, Refused
+from batchyard.sched.model.resources import Bits, Placement, Request, Resources, Share
+from batchyard.sched.policy.reservations.booking import Booking
+from batchyard.sched.world import World
+
+OVERLAPS = "Requested reservation overlaps with another reservation"
+_RULES = Rules(by_core=True, pack=False, max_tasks_per_node=ANY_NUMBER)
+
+
+class Site:
+    """What the jobs and the other reservations leave of the cluster, for the times of one reservation."""
+
+    def __init__(self, world: World, booking: Booking, old: Booking | None) -> None:
+        self._world, self._booking = world, booking
+        others = (each for each in world.calendar.bookings.values() if each.name != booking.name)
+        self._others = [each for each in others if each.coincides(booking, world.now)]
+        self._rivals = [each for each in self._others if not (booking.overlaps or each.overlaps)]
+        self._start = max(world.now, booking.window(world.now)[0])
+        # Jobs that were let be on its nodes do not make every later update fail.
+        self._old = old if old and old.window(world.now)[0] <= self._start else None
+
+    def find(self, request: Request, partial: bool, keep: int, spare: int) -> Placement:
+        """Those in `keep` come first, and then those that respond and that no other reservation has."""
+        fleet, taken = self._world.fleet, reduce(or_, (each.nodes for each in self._others), 0)
+        spare &= ~keep
+        groups = keep, spare & ~taken & fleet.usable, spare & ~taken & ~fleet.usable, spare & taken
+
+        def pools() -> Iterator[Pool]:
+            for node in (node for group in groups for node in fleet.in_order(group)):
+                if held := self._reserved(node) + self._busy(node):
+                    if partial:
+                        yield Pool(node.name, node.pool.index, node.pool.machine, node.pool.total.without(held))
+                else:
+                    yield node.pool.emptied()
+
+        placement = fit(Demand(request, _RULES), pools())
+        if isinstance(placement, Misfit) or len(placement) < request.min_nodes:
+            return ()
+        return tuple(replace(each, resources=replace(each.resources, memory=0)) for each in placement)
+
+    def check(self, booking: Booking) -> None:
+        for node in self._world.fleet.in_order(booking.nodes):
+            part = booking.parts.get(node.name)
+            if _clash(part, self._reserved(node)):
+                raise Refused(OVERLAPS, f"{node.name} is reserved then; OVERLAP or MAINT would share it")
+            if _clash(part, self._busy(node)):
+                raise Refused(BUSY, f"a job may still run on {node.name} then; IGNORE_JOBS would let it")
+        for name, count in booking.record.licenses.items():
+            left = self._world.licenses.total.counters.get(name, 0)
+            left -= sum(each.record.licenses.get(name, 0) for each in self._rivals)
+            if count > left:
+                raise Refused(BAD_LICENSE, f"only {max(0, left)} of {name} can be reserved then")
+
+    def stand_in(self, node: Node, part: Share | None, spare: int) -> Share | None:
+        """A node that can take another's place, and is idle if the reservation has begun."""
+        constraint, fleet = parse_constraint(self._booking.record.features), self._world.fleet
+        tests = (*constraint.variants, *(each for each, _ in constraint.quotas))
+        met = [test for test in tests if test.matches(node.conf.hardware.features)]
+        spare &= sum(bits for kind, bits in fleet.kinds.items() if all(t.matches(kind.hardware.features) for t in met))
+        spare &= ~reduce(or_, (each.nodes for each in self._others if not each.parts), 0)
+        cores = part.cpu_count // node.pool.machine.threads if part else 0
+        gres = tuple(Gres(each.name, each.type, each.count) for each in part.gres) if part else ()
+        request = Request(1, 1, ntasks=cores, ntasks_per_core=1, gres_per_node=gres)
+        return next(iter(self.find(request, bool(part), 0, spare)), None)
+
+    def _reserved(self, node: Node) -> list[Resources]:
+        return [each.parts.get(node.name, node.pool.total) for each in self._rivals if each.nodes & node.bit]
+
+    def _busy(self, node: Node) -> list[Resources]:
+        world, booking, old = self._world, self._booking, self._old
+        had = old.parts.get(node.name, node.pool.machine.total) if old and old.nodes & node.bit else None
+        if "IGNORE_JOBS" in booking.flags:
+            return []
+        jobs = (world.jobs[job] for job in node.pool.holders if world.timeline.end_of[job] > self._start)
+        others = (job for job in jobs if job.reservation != booking.name and not booking.lends_to(job))
+        held = (share.resources for job in others for share in job.placement if share.node == node.name)
+        wholes = (_with_shared_devices(each).without([had] if had else []) for each in held)
+        return [each for each in wholes if each.cpus or each.devices]
+
+
+def _with_shared_devices(held: Resources) -> Resources:
+    shared = reduce(or_, (1 << part.device for part in held.parts), held.devices)
+    return Resources(held.cpus, devices=Bits(shared))
+
+
+def _clash(part: Resources | None, others: list[Resources]) -> bool:
+    return any(part is None or part.cpus & each.cpus or part.devices & each.devices for each in others)
