@@ -187,7 +187,7 @@ class World:
             return job.end_time if job.completing else 0
         limited = job.time_limit and job.state is not State.SUSPENDED
         end = job.limit_time + self.overrun(job.partition) if limited else job.start_time + FOREVER
-        return min(end, job.evict_time or end)
+        return min(end, job.evict_time or end, self.calendar.cutoff(job) if job.reservation else end)
 
     def store(self, entry: AnyEntry, gone: bool = False) -> None:
         self.effects.append(SaveEntry(entry, gone))

@@ -50,6 +50,8 @@ def admit(world: World, spec: JobSpec, owner: Identity, held: bool, job: Job | N
         raise Refused("Invalid argument", "the begin time or the deadline is out of range")
     if spec.deadline and spec.deadline < max(world.now, spec.begin) + (spec.time_min or spec.time_limit or 0):
         raise Refused(BAD_TIME_LIMIT, "the job could not end before its deadline")
+    if spec.reservation and not spec.partitions:
+        spec = replace(spec, partitions=world.calendar.default_partitions(spec))
     kept = job.spec.partitions if job else ()
     spec = replace(spec, partitions=tuple(each.name for each in partitions.named(world, spec, kept)))
     for policy in world.policies:

@@ -7,7 +7,9 @@ from batchyard.sched.jobs import admission, dependencies, mail, selectors, trans
 from batchyard.sched.jobs.dependencies import Verdict
 from batchyard.sched.jobs.shapes import shape_of
 from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.reservations import DELETED
 from batchyard.sched.policy import partitions, preemption, topology
+from batchyard.sched.policy.reservations import reserving
 from batchyard.sched.scheduling.queue import LaneKey, Rank
 from batchyard.sched.scheduling.timeline import FOREVER
 from batchyard.sched.world import World
@@ -63,15 +65,17 @@ def lanes_of(world: World, job: Job, names: list[str]) -> tuple[list[tuple[Rank,
         if patience and not shape.fits:  # only a forecast gets here
             shape = shape_of(world, name, replace(request, switches=0), waived)
         duration = limit + min(world.fleet.overrun(name), FOREVER) if limit else FOREVER
-        owner = job.owner, spec.account, spec.qos, spec.reservation
-        key = LaneKey(shape, duration, min(spec.time_min or duration, duration), owner)
-        entries.append(((-preemption.precedence(world, job, shape), -world.priorities.of(job, partition), job.id), key))
+        owner = job.owner, spec.account, spec.qos, spec.reservation, spec.warning
+        precedence, priority = preemption.precedence(world, job, shape), world.priorities.of(job, partition)
+        for each in reserving.shapes(world, job, shape):
+            rank = -precedence - reserving.PRECEDENCE * bool(each.reservation), -priority, job.id
+            entries.append((rank, LaneKey(each, duration, min(spec.time_min or duration, duration), owner)))
     return entries, min(later, patience) if later and patience else later or patience
 
 
 def _own_obstacle(world: World, job: Job, verdict: Verdict) -> str:
     if job.held:
-        return PROLOG_HOLD if job.reason == PROLOG_HOLD else f"JobHeld{job.held.capitalize()}"
+        return job.reason if job.reason in (PROLOG_HOLD, DELETED) else f"JobHeld{job.held.capitalize()}"
     if verdict is not Verdict.MET:
         return NEVER if verdict is Verdict.NEVER else "Dependency"
     if job.not_before > world.now:

@@ -221,7 +221,6 @@ def test_sstat_shows_the_first_step_unless_told_otherwise(busy):
         ("squeue -t nonsense", "Invalid job state"),
         ("squeue -j 5+1", "heterogeneous"),
         ("squeue -j 9", "slurm_load_jobs error: Invalid job id specified"),
-        ("sinfo -T", "no reservations"),
         ("sacct -o nonsense", 'Invalid field requested: "nonsense"'),
         ("sacct -S now -E now-1day", "is after end time"),
         ("sacct -nu root -o Account%256 | tail -1", "invalid option -- '1'"),
@@ -236,7 +235,7 @@ def test_sstat_shows_the_first_step_unless_told_otherwise(busy):
         ("scontrol update jobid=1 timelimit=2h", "write 2:00:00"),
         ("scontrol update jobid=1 burstbuffer=a", "burst buffers"),
         ("scontrol update nodename=n1 state=asleep", "Valid states are"),
-        ("scontrol create reservation=a", "no reservations"),
+        ("scontrol create reservation=a", "A start time must be given"),
     ],
 )
 def test_refusals(yard, command, message):
