@@ -141,7 +141,8 @@ class Core:
 
     def own_job(self, caller: Identity, ref: JobRef) -> Job:
         job = arrays.find_one(self.world, ref)
-        self.world.require_owner(caller, job)
+        if not self.world.is_admin(caller):
+            self.world.require_owner(caller, job)
         return job
 
     def check_invariants(self) -> None:

@@ -9,6 +9,7 @@ from batchyard.sched import nodes
 from batchyard.sched.availability import set_status
 from batchyard.sched.fleet import Fleet
 from batchyard.sched.jobs import transitions
+from batchyard.sched.model.accounts import Level
 from batchyard.sched.model.calls import DeletePartition, UpdateNodes, UpdatePartition
 from batchyard.sched.model.events import Called, Note, Registered
 from batchyard.sched.model.job import Exit, State
@@ -97,7 +98,7 @@ def populate(world: World) -> None:
 
 
 def update_nodes(world: World, event: Called, call: UpdateNodes) -> Done:
-    world.require_admin(event.caller)
+    world.require_admin(event.caller, Level.ADMINISTRATOR)
     for name in call.names:
         if name not in world.fleet.nodes:
             raise Refused(BAD_NODE, f"there is no node {name}")
@@ -127,7 +128,7 @@ def update_nodes(world: World, event: Called, call: UpdateNodes) -> Done:
 
 
 def change_partition(world: World, event: Called, call: UpdatePartition) -> Done:
-    world.require_admin(event.caller)
+    world.require_admin(event.caller, Level.ADMINISTRATOR)
     fleet = world.fleet
     if call.create == (call.name in fleet.partitions):
         raise Refused("Duplicate partition name" if call.create else BAD_PARTITION, f"partition {call.name}")
@@ -146,7 +147,7 @@ def change_partition(world: World, event: Called, call: UpdatePartition) -> Done
 
 
 def delete_partition(world: World, event: Called, call: DeletePartition) -> Done:
-    world.require_admin(event.caller)
+    world.require_admin(event.caller, Level.ADMINISTRATOR)
     if call.name not in world.fleet.partitions:
         raise Refused(BAD_PARTITION, f"there is no partition {call.name}")
     for job in world.jobs.values():

@@ -32,11 +32,13 @@ def visible_uids(world: World, caller: Identity, wanted: tuple[int, ...]) -> tup
 
 def list_jobs(world: World, caller: Identity, call: ListJobs) -> Iterator[Jobs]:
     """In parts, between which the world may move on."""
-    wanted = replace(call.filter, uids=visible_uids(world, caller, call.filter.uids))
+    wanted, private = call.filter, world.hides("jobs", caller)
     named = {job.id: job for ref in wanted.jobs for job in arrays.find(world, ref)}
     remaining = iter(list(named.values() if wanted.jobs else world.jobs.values()))
     while part := list(islice(remaining, JOBS_PER_PART)):
         jobs = _matching(part, wanted)
+        if private:
+            jobs = [job for job in jobs if job.owner.uid == caller.uid or world.manages(caller, job)]
         _give_reasons(world, jobs)
         running = (world.allocations[job.id] for job in jobs if call.steps and job.id in world.allocations)
         yield Jobs(jobs, [step for each in running for step in each.steps.values() if step.id not in HOOKS])

@@ -13,6 +13,7 @@ from batchyard.conf.records import Config
 from batchyard.sched.allocator.demand import Rules
 from batchyard.sched.allocator.machine import Pool
 from batchyard.sched.fleet import Fleet
+from batchyard.sched.model.accounts import Level
 from batchyard.sched.model.calls import CreateStep
 from batchyard.sched.model.events import AnyEntry, Effect, Note, Reply, SaveEntry, Snapshot
 from batchyard.sched.model.job import Identity, Job, State
@@ -210,15 +211,25 @@ class World:
         if last:
             self.tickets.pop(ticket, None)
 
-    def is_admin(self, caller: Identity) -> bool:
-        return caller.uid in self.admins
+    def is_admin(self, caller: Identity, level: Level = Level.OPERATOR) -> bool:
+        """Root and SlurmUser have the highest AdminLevel."""
+        return self.directory.level(caller) >= level
 
-    def require_admin(self, caller: Identity) -> None:
-        if not self.is_admin(caller):
-            raise Refused(ACCESS_DENIED, "only root and SlurmUser may do that")
+    def require_admin(self, caller: Identity, level: Level = Level.OPERATOR) -> None:
+        if not self.is_admin(caller, level):
+            raise Refused(ACCESS_DENIED, f"only root, SlurmUser and {level.name.lower()}s may do that")
+
+    def manages(self, caller: Identity, job: Job) -> bool:
+        """An operator, or a coordinator of its account."""
+        return self.is_admin(caller) or self.directory.coordinates(caller, job.spec.account)
+
+    def require_manager(self, caller: Identity, job: Job) -> None:
+        if caller.uid != job.owner.uid and not self.manages(caller, job):
+            self.require_owner(caller, job)
 
     def require_owner(self, caller: Identity, job: Job) -> None:
-        if caller.uid != job.owner.uid and not self.is_admin(caller):
+        """For acting as the job's user, which no AdminLevel allows."""
+        if caller.uid != job.owner.uid and caller.uid not in self.admins:
             owner = "another user" if self.hides("jobs", caller) else job.owner.name
             raise Refused(ACCESS_DENIED, f"job {job.id} belongs to {owner}")
 
@@ -227,5 +238,5 @@ class World:
         return data in self.settings.private_data and not self.is_admin(caller)
 
     def require_visible(self, caller: Identity, job: Job) -> None:
-        if caller.uid != job.owner.uid and self.hides("jobs", caller):
+        if caller.uid != job.owner.uid and self.hides("jobs", caller) and not self.manages(caller, job):
             raise Refused(BAD_JOB)

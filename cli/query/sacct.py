@@ -139,7 +139,7 @@ _FILTERS: dict[str, Callable[..., object]] = {
     "partition": lambda view, names: not set(names).isdisjoint(view.partition.split(",")),
     "qos": lambda view, names: view.job.spec.qos in names,
     "reason": lambda view, reasons: view.job.reason.lower() in map(str.lower, reasons),
-    "wckeys": lambda view, keys: view.job.spec.wckey in keys,
+    "wckeys": lambda view, keys: view.job.spec.wckey in keys or view.job.spec.wckey.removeprefix("*") in keys,
 }
 _PAYLOADS = {"batch-script": "Batch Script for", "env-vars": "Environment used for"}
 _WHOLE_JOBS = ("allocations", "json", *_PAYLOADS)  # with these, a step's id selects its job

@@ -142,7 +142,7 @@ _SUPPORTED = [
     Key("MinJobAge", _DELAY, "300", "min_job_age"),
     Key("MpiDefault", _MPI, "", "mpi_default"),
     Key("OverTimeLimit", limit(" min"), "0", "over_time_limit"),
-    Key("PrivateData", _PRIVATE, "none", "private_data", note="jobs, nodes and partitions; there is no other data"),
+    Key("PrivateData", _PRIVATE, "none", "private_data", note="there is no cloud or event data"),
     Key("Prolog", _SCRIPTS, "", "prolog", repeats=True),
     Key("PrologEpilogTimeout", SECONDS, "INFINITE", "prolog_timeout"),
     Key("PrologSlurmctld", _SCRIPTS, "", "controller_prolog", repeats=True),

@@ -26,6 +26,7 @@ from batchyard.daemon.spool import Spool
 from batchyard.daemon.step.context import Context
 from batchyard.sched import availability
 from batchyard.sched.model import calls
+from batchyard.sched.model.accounts import Level
 from batchyard.sched.model.events import (
     Absent,
     Called,
@@ -161,7 +162,10 @@ class Controller:
     def _dispatch(self, ticket: int, caller: Identity, knock: Knock) -> None:
         if knock.protocol != PROTOCOL:
             raise Refused("Incompatible versions of client and server code", "install the same batchyard on both")
-        if "owner_only" in self.config.settings.controller_parameters and not self.engine.core.world.is_admin(caller):
+        if (
+            "owner_only" in self.config.settings.controller_parameters
+            and caller.uid not in self.engine.core.world.admins
+        ):
             raise Refused(ACCESS_DENIED, "this is a personal cluster, which serves only its owner")
         try:
             call: calls.AnyCall = _decode_call(knock.call)
@@ -187,7 +191,7 @@ class Controller:
         self.callers.reply(ticket, Payload(script, environment))
 
     def _reconfigure(self, ticket: int, caller: Identity, _: calls.Reconfigure) -> None:
-        self.engine.core.world.require_admin(caller)
+        self.engine.core.world.require_admin(caller, Level.ADMINISTRATOR)
         self._reload()
         self.engine.defer(Reply(ticket, Done()))
 
@@ -216,7 +220,7 @@ class Controller:
         self._register_own_spool()
 
     def _shut_down(self, ticket: int, caller: Identity, call: calls.Shutdown) -> None:
-        self.engine.core.world.require_admin(caller)
+        self.engine.core.world.require_admin(caller, Level.ADMINISTRATOR)
         self.callers.reply(ticket, Done())
         if call.nodes_too:
             self._flush()

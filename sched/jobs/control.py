@@ -35,7 +35,7 @@ def for_each(world: World, caller: Identity, targets: Iterable[JobRef], act: Cal
         jobs, refusals = arrays.find(world, ref), list[Refused]()
         for job in jobs:
             try:
-                world.require_owner(caller, job)
+                world.require_manager(caller, job)
                 act(job, ref)
             except Refused as refused:
                 refusals.append(refused)
@@ -78,6 +78,7 @@ def kill(world: World, event: Called, call: Kill) -> Outcome:
 
 def notify(world: World, event: Called, call: Notify) -> Outcome:
     def act(job: Job, _: JobRef) -> None:
+        world.require_owner(event.caller, job)
         if not job.active:
             raise Refused(JOB_PENDING if job.state is State.PENDING else ALREADY_DONE)
         for ticket in world.attached.get(job.id, ()):
@@ -133,7 +134,8 @@ def _requeue(world: World, job: Job, holder: str) -> None:
 
 
 def _suspend_or_resume(world: World, job: Job, caller: Identity, suspended: bool) -> None:
-    world.require_admin(caller)
+    if not world.manages(caller, job):
+        world.require_admin(caller)
     if not job.active:
         raise Refused(JOB_PENDING if job.state is State.PENDING else ALREADY_DONE)
     if (job.state is State.SUSPENDED) == suspended:

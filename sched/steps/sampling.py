@@ -14,7 +14,7 @@ from batchyard.sched.world import Sampling, World
 
 def measure_steps(world: World, event: Called, call: MeasureSteps) -> Jobs | None:
     job, nodes = find_one(world, call.job), world.fleet.nodes
-    world.require_owner(event.caller, job)
+    world.require_manager(event.caller, job)
     if not (allocation := world.allocations.get(job.id)):
         return Jobs([job])
     steps = {
