@@ -100,6 +100,8 @@ class _Pass:
             if wait := wait or reserving.obstacle(world, job, lane):
                 world.queue.park(lane, wait)
                 return
+        if not world.directory.may_reserve(job):
+            return
         self._waiting[lane.territory] += 1
         self._unplanned.append((rank, lane))
         kept.add(job.id)
