@@ -1,6 +1,5 @@
 """Who may use a partition, and for what. Each rule gives both a refusal at submission and a reason to wait."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from batchyard.conf.records import PartitionConf
@@ -95,19 +94,9 @@ def _too_wide(partition: PartitionConf) -> Breach:
 
 
 def _takes_account(world: World, partition: PartitionConf, spec: JobSpec) -> bool:
-    listed = not set(partition.allow_accounts or partition.deny_accounts).isdisjoint(_accounts(world, spec))
+    accounts = world.directory.lineage(spec.account.lower())
+    listed = not set(partition.allow_accounts or partition.deny_accounts).isdisjoint(accounts)
     return listed == bool(partition.allow_accounts)
-
-
-def _accounts(world: World, spec: JobSpec) -> Iterator[str]:
-    """The job's own, and those above it."""
-    yield spec.account.lower()
-    associations = world.directory.associations
-    own = (each for each in associations.values() if each.account == spec.account.lower())
-    association = associations.get(spec.association) or (next(own, None) if spec.account else None)
-    while association:
-        yield association.account
-        association = associations.get(association.parent)
 
 
 def confinement(world: World, partition: PartitionConf, request: Request, waived: tuple[str, ...]) -> Breach | None:
