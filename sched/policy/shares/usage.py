@@ -33,11 +33,11 @@ class Ledger(Policy):
         self._lists: dict[tuple[str, str, str], list[Meter]] = {}
         self._lasting: set[str] = set()  # NoDecay
         self._config: Config | None = None
-        self._period, self._next_reset = 0, inf
+        self._period, self._last_reset, self._next_reset = 0, 0.0, inf
 
     def meter(self, name: str) -> Meter:
         if not (meter := self.meters.get(name)):
-            meter = self.meters[name] = Meter(Consumption(name))
+            meter = self.meters[name] = Meter(Consumption(name, 0 if name in self._lasting else self._last_reset))
             meter.half_life = self._half_life(name)
         return meter
 
@@ -96,6 +96,7 @@ class Ledger(Policy):
     def shift(self, seconds: float) -> None:
         for meter in self.meters.values():
             meter.as_of += seconds
+        self._last_reset = min(self._last_reset, self.world.now)
         self._store(self.meters.values())
         self.wake_time = self.world.now
 
@@ -166,6 +167,7 @@ class Ledger(Policy):
         return [self.meter(holders.name_of(line[0])) for line in lines if any(each.id == holder for each in line)]
 
     def _clear(self, time: float, meters: Iterable[Meter]) -> None:
+        self._last_reset = time
         for meter in meters:
             if meter.name not in self._lasting:
                 meter.set({}, time)
