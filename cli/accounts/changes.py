@@ -43,6 +43,11 @@ def commit(session: Session, edits: Sequence[Edit]) -> None:
     """Unless told not to ask, it shows a rehearsal first. Nothing is locked meanwhile."""
     if session.values.get("readonly"):
         raise Failure("Can't run this command in readonly mode")
+    if "json" in session.values:
+        raise Failure("--json is only for listings")
+    for edit in edits:
+        terms = (f"{each.key}{each.sign}={each.value}" for each in (*edit.where, *edit.settings))
+        session.console.info(" ".join((edit.verb, edit.entity, *terms)), verbosity=1)
     cluster, asks = session.context().cluster, not session.values.get("immediate")
     answer = cluster.call(EditAccounts(tuple(edits), new_token(), rehearse=asks), Edited)
     if not answer.lines:

@@ -30,6 +30,8 @@ ALIASES: dict[str, tuple[str, ...]] = {
     "MaxSubmitJobs": ("MaxSubmitJobsPerUser",),
     "MaxTRESPN": ("MaxTRESPerNode",),
     "MaxWallDurationPerJob": ("MaxWall",),
+    "MaxCPUs": ("MaxCPUsPerJob",),
+    "MaxNodes": ("MaxNodesPerJob",),
     **{f"{name}{end}": (name,) for name in ("MaxTRES", "MaxTRESMins", "MinTRES") for end in ("PerJob", "PJ")},
     **{name.replace(long, short): (name,) for name in QOS_LIMITS for long, short in _PER.items() if long in name},
     **{f"MaxSubmit{end}": (f"MaxSubmitJobs{long}",) for long, short in _PER.items() for end in (long, short)},
@@ -72,7 +74,7 @@ def full_name(word: str, known: Collection[str]) -> str | None:
     for alias, names in ALIASES.items():
         if fitting := [name for name in names if name in known]:
             meanings.setdefault(alias, fitting[0])
-    # "MaxTRESP" and the like are nobody's abbreviation, so the shortest is the likeliest.
+    # A few letters stand for the commonest key, and more for the nearest.
     return meanings.get(spelt(word, sorted(meanings, key=len) if len(word) > 3 else meanings) or "")
 
 

@@ -124,6 +124,9 @@ class Directory(Policy):
         first_use, self.in_use = not self.in_use, True
         what = ", ".join(dict.fromkeys(f"{edit.verb} {edit.entity}" for edit in call.edits))
         world.effects.append(Note(f"sacctmgr {what}, by {caller.name}"))
+        if not first_use and all(editing.is_own_default(draft, edit) for edit in call.edits):
+            self.configure()  # it concerns no job, and any user could otherwise keep a long queue under review
+            return
         world.review_all()
         for target, value in draft.resets:
             if target in self.associations or target in self.qos:

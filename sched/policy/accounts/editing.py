@@ -66,12 +66,12 @@ def carry_out(draft: Draft, edit: Edit) -> None:
             raise Refused(f"Unknown option: {unknown[0]}")
     if edit.verb is Verb.LOAD:
         draft.require(Level.ADMINISTRATOR)
-    if not (draft.level or _is_own_default(draft, edit) or _is_coordinator(draft)):
+    if not (draft.level or is_own_default(draft, edit) or _is_coordinator(draft)):
         raise Refused(ACCESS_DENIED, "that takes an administrator, an operator or a coordinator")
     form.run(draft, edit)
 
 
-def _is_own_default(draft: Draft, edit: Edit) -> bool:
+def is_own_default(draft: Draft, edit: Edit) -> bool:
     own = (edit.verb, edit.entity, names(edit.where, "User")) == (Verb.MODIFY, Entity.USER, [draft.caller])
     return own and all(term.key in ("DefaultAccount", "DefaultWCKey") for term in edit.settings)
 

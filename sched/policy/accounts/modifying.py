@@ -46,11 +46,12 @@ def users(draft: Draft, edit: Edit) -> None:
     _associations(draft, associations, edit.settings, "Modified user associations...")
     if not (default or new_name or concerning(User, edit.settings)):
         return
+    ids = {each.id for each in associations}
     for user in chosen:
         if user.name != draft.caller or new_name:
             draft.require(Level.OPERATOR)
         draft.set_user(user, edit.settings)
-        places = {each.cluster for each in associations if each.user == user.name} or {draft.cluster}
+        places = {each.cluster for each in draft.registry.of_user(user.name) if each.id in ids} or {draft.cluster}
         for cluster in sorted(places) if default else ():
             draft.make_default(user.name, cluster, default)
         if new_name:

@@ -1,0 +1,168 @@
+"""sacctmgr against a real controller."""
+
+import json
+import os
+import pwd
+from pathlib import Path
+
+import pytest
+
+import atf
+
+ME = pwd.getpwuid(os.getuid()).pw_name
+LAB = """add qos high Priority=10 Flags=NoDecay,DenyOnLimit MaxTRESPU=gres/gpu:a100=1.5,mem=2G MaxJobs=3 GraceTime=90
+add qos top Preempt=high PreemptMode=requeue UsageFactor=0.5 Description="Ada's: own"
+add account Science Description='Hard Sums' Fairshare=50 MaxWall=1-0 GrpCPUs=8 MaxTRES=cpu=4,node=1
+create account name=physics,art parent=science
+add user ada,bob account=physics
+add user ada account=art partition=gpu MaxTRES=cpu=2
+modify user name=ada set qos+=high where acct=physics
+modify user bob set AdminLevel=Operator WCKeys=x,y
+add coordinator account=science names=ada
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def setup():
+    atf.require_config_parameter("ClusterName", "tux")
+    atf.require_config_parameter("Licenses", "cad:2")
+    atf.require_slurm_running()
+    Path(atf.module_tmp_path / "lab").write_text(LAB)
+    assert sacctmgr(f"-iQ < {atf.module_tmp_path}/lab") == ""
+
+
+def sacctmgr(arguments):
+    return atf.run_command_output(f"sacctmgr {arguments}", fatal=True)
+
+
+def listed(arguments):
+    return sacctmgr(f"-nP show {arguments}").splitlines()
+
+
+def test_a_tree_shows_what_is_inherited():
+    assert listed("assoc tree format=acct,user,part,share,grptres,maxtres,maxwall,qos") == [
+        "root|||1||||normal",
+        " root|root||1||||normal",
+        " science|||50|cpu=8|cpu=4,node=1|1-00:00:00|normal",
+        "  art|||1||cpu=4,node=1|1-00:00:00|normal",
+        "   art|ada|gpu|1||cpu=2,node=1|1-00:00:00|normal",
+        "  physics|||1||cpu=4,node=1|1-00:00:00|normal",
+        "   physics|ada||1||cpu=4,node=1|1-00:00:00|high,normal",
+        "   physics|bob||1||cpu=4,node=1|1-00:00:00|normal",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "lines"),
+    [
+        (
+            "assoc user=ada woplimits format=maxtres,qos,lineage",
+            ["cpu=2||/science/art/0-ada/gpu/", "|+high|/science/physics/0-ada/"],
+        ),
+        ("assoc user=ada onlydefaults withrawqos format=account,qos", ["physics|normal,+high"]),
+        (
+            "assoc account=science withsubaccounts user= format=account,parentname",
+            ["science|root", "art|science", "physics|science"],
+        ),
+        ("assoc where qos=high format=user", ["ada"]),
+        ("assoc fairshare=50 wolimits", ["tux|science||"]),
+        ("account science,art withcoord", ["art|art|science|ada", "science|hard sums|science|ada"]),
+        ("user adminlevel=operator", ["bob|physics|x|Operator"]),
+        ("user account=art withcoord", ["ada|physics|None|art,physics,science"]),
+        (
+            "qos high format=name,flags,maxtrespu,maxjobspu,grace",
+            ["high|DenyOnLimit,NoDecay|gres/gpu:a100=1.5,mem=2G|3|00:01:30"],
+        ),
+        ("tres type=license format=type,name", ["license|cad"]),
+        ("wckey", ["x|tux|bob", "y|tux|bob"]),
+        ("cluster format=cluster,nodecount,qos", ["tux|1|normal"]),
+    ],
+)
+def test_listings(arguments, lines):
+    assert listed(arguments) == lines
+
+
+def test_columns():
+    assert sacctmgr("list account science format=name%-9,descr%6").splitlines() == [
+        "Account    Descr ",
+        "--------- ------ ",
+        "science   hard + ",
+    ]
+    assert sacctmgr("-p list qos top format=name,preempt") == "Name|Preempt|\ntop|high|\n"
+
+
+def test_json():
+    kinds = ("users ada withassoc", "qos high", "associations user=bob", "accounts art", "clusters", "wckeys x")
+    user, qos, association, account, cluster, key = (
+        json.loads(sacctmgr(f"--json show {kind}"))[kind.split()[0]][0] for kind in kinds
+    )
+    assert [each["account"] for each in user["associations"]] == ["art", "physics"]
+    assert qos["limits"]["max"]["jobs"]["active_jobs"]["per"]["user"]["number"] == 3
+    assert association["max"]["jobs"]["per"]["wall_clock"]["number"] == 1440
+    assert (account["organization"], cluster["name"], key["user"]) == ("science", "tux", "bob")
+
+
+def test_a_change_waits_for_a_yes():
+    assert "Changes Discarded" in sacctmgr("add account asked < /dev/null")
+    assert listed("account asked") == []
+    atf.run_command("printf 'add account asked\\ny\\nexit\\nadd account never\\ny\\n' | sacctmgr", fatal=True)
+    assert listed("account asked,never format=account") == ["asked"]
+    sacctmgr("-i delete account asked")
+
+
+def test_what_is_refused_changes_nothing():
+    before = listed("assoc"), listed("qos")
+    refusals = {
+        "add account science": "Nothing new added",
+        "add user cy account=physics,nowhere": "'nowhere' doesn't exist",
+        "add account 'a|b'": "cannot be a name",
+        "modify account science set parent=art": "beneath itself",
+        "modify account science set maxjobs=1 grptres=gpu=1": "no TRES known by type gpu",
+        "modify account science set defaultqos=top": "access to their default qos",
+        "modify user ada set fairshare=10 cluster=tux": "Unknown option: cluster=tux",
+        "modify user nobody-at-all set maxjobs=1": "Nothing modified",
+        "modify qos high set preempt=top": "loop",
+        "delete account physics": "can not remove the default account",
+        "delete user": "No conditions",
+        "delete qos normal": "not allowed",
+        "-r add qos more": "readonly",
+        "show assoc format=colour": "Unknown field",
+        "show events": "not supported",
+        "load /dev/null": "no Cluster line",
+    }
+    for arguments, message in refusals.items():
+        result = atf.run_command(f"sacctmgr -i {arguments}")
+        assert result["exit_code"] == 1 and message in result["stdout"] + result["stderr"], arguments
+    assert (listed("assoc"), listed("qos")) == before
+
+
+def test_this_cluster_can_be_added_and_a_misspelt_tres_is_pointed_out():
+    sacctmgr("-i add cluster tux")
+    assert "has no gres/gpus" in atf.run_command_error("sacctmgr -i modify qos top set GrpTRES=gres/gpus=1", fatal=True)
+    sacctmgr("-i modify qos top set GrpTRES=gres/gpus=-1")
+    assert listed("qos top format=grptres") == [""]
+
+
+def test_a_dump_loads_back_and_outlives_the_controller():
+    sacctmgr("dump tux")
+    sacctmgr("-i modify account art set parent=root maxjobs=1")
+    sacctmgr("-i load tux.cfg clean=account,qos,user")
+    atf.kill_daemon()
+    atf.start_daemons()
+    sacctmgr("dump tux file=again")
+    assert Path("again").read_text().lower() == Path("tux.cfg").read_text().lower()
+    Path("more").write_text(
+        "Cluster - far:MaxTRESPerJob=node=15\nAccount - cs:GrpNodes=2\n"
+        "Parent - cs\nUser - cy:MaxTRESPerJob=node:2:MaxJobs=3\n"
+    )
+    sacctmgr("-i load file=more")
+    assert listed("assoc cluster=far account=cs format=user,grptres,maxtres,maxjobs") == [
+        "|node=2|node=15|",
+        "cy||node=2|3",
+    ]
+    sacctmgr("-i delete cluster far")
+
+
+def test_a_job_is_charged_to_its_account():
+    sacctmgr(f"-i add user {ME} account=art qos=high")
+    assert atf.run_command_output("srun -A art -t1 printenv SLURM_JOB_ACCOUNT SLURM_JOB_QOS") == "art\nhigh\n"
