@@ -154,6 +154,7 @@ class Settings(Record, frozen=True):
     backfill: bool = True  # SchedulerType
     backfill_tries: int = 500  # these two are from SchedulerParameters, and count for each territory
     backfill_depth: int = 4
+    batch_delay: int = 0  # batch_sched_delay
     preempt_type: str = ""  # or partition_prio, qos
     scheduler_parameters: tuple[str, ...] = ()
     preempt_mode: tuple[str, ...] = ()

@@ -87,13 +87,19 @@ class Room:
         return units
 
     def _preferred(self, chosen: int, units: int) -> int:
-        """Adds to the chosen ones: those with the fewest jobs first, and whole sockets if that is the rule."""
-        rules, prices = self.demand.rules, self._prices
-        for crowd in (*(self._crowds() if rules.crowding is not None else ()), 0):
+        """Adds to the chosen ones, and makes whole sockets of them if that is the rule.
+
+        A job that shares takes the CPUs with the fewest jobs. Any other takes those that will be given back by its
+        planned start, so that the idle ones are left to other partitions meanwhile.
+        """
+        rules, levels = self.demand.rules, self._crowds()
+        if rules.by_socket:
+            chosen = self._units & sockets_of(self.pool.machine, chosen)
+        for cpus in (*(levels[:1] if rules.crowding is None else (~level for level in levels)), -1):
+            chosen |= lowest(self._units & self._prices.units(cpus) & ~chosen, units - chosen.bit_count())
             if rules.by_socket:
                 chosen = self._units & sockets_of(self.pool.machine, chosen)
-            chosen |= lowest(self._units & prices.units(~crowd) & ~chosen, units - chosen.bit_count())
-        return self._units & sockets_of(self.pool.machine, chosen) if rules.by_socket else chosen
+        return chosen
 
     def _reach_further(self) -> None:
         """More of the job's GPUs bring more CPUs within reach."""

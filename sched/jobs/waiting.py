@@ -6,7 +6,7 @@ from batchyard.conf.records import PartitionConf
 from batchyard.sched.jobs import admission, dependencies, mail, selectors, transitions
 from batchyard.sched.jobs.dependencies import Verdict
 from batchyard.sched.jobs.shapes import shape_of
-from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.job import Job, Kind, State
 from batchyard.sched.model.reservations import DELETED
 from batchyard.sched.policy import partitions, preemption, topology
 from batchyard.sched.policy.reservations import reserving
@@ -41,7 +41,8 @@ def review(world: World, job: Job) -> float | None:
         reason = obstacles[spec.partitions[0]]
     if first := known.get(spec.partitions[0]):
         job.time_limit = admission.time_limit(spec, first)
-    fallback_time = None
+    fallback_time, deferred = None, _deferred_until(world, job)
+    reason = reason or "SchedDefer" * (deferred > world.now)
     if reason:
         world.queue.remove(job.id)
     else:
@@ -49,7 +50,14 @@ def review(world: World, job: Job) -> float | None:
         entries, fallback_time = lanes_of(world, job, open_to_it)
         world.queue.place(job.id, entries)
     job.reason = reason or world.queue.reason(job.id)
-    times = last_start, dependency_time, job.not_before, fallback_time, topology.in_force(world, job, spec.request)[1]
+    times = (
+        last_start,
+        dependency_time,
+        job.not_before,
+        deferred,
+        fallback_time,
+        topology.in_force(world, job, spec.request)[1],
+    )
     return min((time for time in times if time and time > world.now), default=None)
 
 
@@ -71,6 +79,11 @@ def lanes_of(world: World, job: Job, names: list[str]) -> tuple[list[tuple[Rank,
             rank = -precedence - reserving.PRECEDENCE * bool(each.reservation), -priority, job.id
             entries.append((rank, LaneKey(each, duration, min(spec.time_min or duration, duration), owner)))
     return entries, min(later, patience) if later and patience else later or patience
+
+
+def _deferred_until(world: World, job: Job) -> float:
+    delay = world.settings.batch_delay
+    return job.submit_time + delay if delay and job.spec.kind is Kind.BATCH else 0
 
 
 def _own_obstacle(world: World, job: Job, verdict: Verdict) -> str:

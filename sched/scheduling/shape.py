@@ -28,3 +28,9 @@ class Shape:
         self.fits_within = -1, False  # the same, as they are, for the last set of usable nodes
         self.full: dict[Demand, int] = {}  # nodes that had no room for any part of it, and have freed nothing since
         self.seen_freed = 0  # how much of the timeline's record of freed nodes that takes into account
+
+    @property
+    def unfilled(self) -> int:
+        """Its nodes but for those that `full` rules out."""
+        widest = (attempt for attempt in self.attempts if not attempt.demand.rules.joining)
+        return reduce(or_, (nodes & ~self.full.get(demand, 0) for nodes, demand in widest), 0)
