@@ -85,6 +85,8 @@ class Directory(Policy):
 
     def may_reserve(self, job: Job) -> bool:
         """Whether backfill keeps a place for it: by the flag NoReserve, and MinPrioThreshold."""
+        if not self.in_use:
+            return True
         qos, association = self.qos.get(job.spec.qos), self.associations.get(job.spec.association)
         if qos and "NoReserve" in qos.flags:
             return False

@@ -1,0 +1,279 @@
+"""Accounts in the core: what a job is given, who may change what, and that the registry stays whole."""
+
+import shlex
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+from simulation.rig import ROOT, Rig
+
+from batchyard.cli.accounts.changes import read_edit
+from batchyard.cli.console import Failure
+from batchyard.client.wire.codec import decoder, encode
+from batchyard.sched.core import Core
+from batchyard.sched.model import calls, events
+from batchyard.sched.model.accounts import AnyEntry, EditAccounts, Edited, Entity, ListAccounts, Verb
+from batchyard.sched.model.job import Identity, JobRef, JobSpec, State
+from batchyard.sched.model.replies import ACCESS_DENIED, Done, Refusal
+from batchyard.sched.model.resources import Request
+from batchyard.sched.model.step import StepSpec
+from batchyard.sched.policy.accounts.registry import Registry
+
+ADA, BOB, EVE = (Identity(1000 + n, 1000, name=name) for n, name in enumerate(("ada", "bob", "eve")))
+LAB = (
+    "add qos high Priority=10",
+    "add account lab MaxJobs=5",
+    "add account team Parent=lab",
+    "add account other",
+    "add user ada Account=lab,other",
+    "add user bob Account=team",
+    "add user eve Account=other",
+)
+WHOLE = Request(min_nodes=3, max_nodes=3, exclusive="NODE")
+
+
+def edit(line):
+    verb, entity, *words = shlex.split(line)
+    return read_edit(Verb(verb), Entity(entity), words)
+
+
+def manage(rig, line, caller=ROOT, **options):
+    """The refusal's message, if there is one."""
+    (answer,) = rig.call(EditAccounts((edit(line),), **options), caller)
+    return answer.message if isinstance(answer, Refusal) else None
+
+
+def lab(*more, **conf):
+    rig = Rig(**conf)
+    for line in (*LAB, *more):
+        assert manage(rig, line) is None, line
+    return rig
+
+
+def charged(rig, caller, **fields):
+    (answer,) = rig.call(calls.Submit(rig.token(), JobSpec(hold=True, **fields)), caller)
+    if isinstance(answer, Refusal):
+        return answer.message
+    spec = rig.world.jobs[answer.job].spec
+    return spec.account, spec.qos
+
+
+def waiting(rig, caller, **fields):
+    rig.submit(JobSpec(request=WHOLE))
+    return rig.world.jobs[rig.submit(JobSpec(**fields), caller)]
+
+
+def test_any_name_goes_until_sacctmgr_is_used():
+    rig = Rig()
+    assert charged(rig, ROOT, account="Any", qos="Thing") == ("Any", "Thing")
+    assert charged(rig, ADA, association=2) == ("", "normal")
+    assert rig.world.jobs[2].spec.association == 0
+    manage(rig, "modify qos normal set MaxTRESPerUser=gres/gpu=4")
+    assert rig.world.jobs[1].spec.qos == "normal"
+    assert charged(rig, ADA, account="any", qos="thing") == ("any", "normal")
+
+
+def test_defaults_are_filled_in():
+    rig = lab("modify account team set QOS=high", "modify account other set QOS+=high DefaultQOS=high")
+    assert charged(rig, ADA) == charged(rig, ADA, account="team") == ("lab", "normal")
+    assert charged(rig, ADA, account="OTHER") == ("other", "high")
+    assert charged(rig, BOB) == ("team", "high")
+    assert charged(rig, ADA, qos="normal,high") == ("lab", "high")
+
+
+def test_enforcement():
+    rig = lab("add user ada Account=team Partition=else", enforce=("associations", "qos", "wckeys"))
+    assert charged(rig, ADA) == "Invalid wckey specification"
+    manage(rig, "modify user ada set WCKeys=x")
+    assert charged(rig, ADA) == ("lab", "normal")
+    assert charged(rig, ADA, wckey="y") == "Invalid wckey specification"
+    assert charged(rig, ADA, qos="high") == charged(rig, ADA, qos="none") == "Invalid qos specification"
+    assert charged(rig, ADA, account="team").startswith("Invalid account")
+    assert charged(rig, Identity(5, 5, name="Root")).startswith("Invalid account")
+
+
+@pytest.mark.parametrize(
+    ("loss", "reason", "cure"),
+    [
+        ("delete user bob", "InvalidAccount", "add user bob Account=team QOS+=high"),
+        ("modify user bob set QOS-=high", "InvalidQOS", "modify user bob set QOS="),
+        ("delete qos high", "InvalidQOS", "add qos high"),
+    ],
+)
+def test_a_job_waits_while_what_it_is_charged_to_is_gone(loss, reason, cure):
+    rig = lab("modify user bob set QOS+=high", enforce=("associations", "qos"))
+    job = waiting(rig, BOB, qos="high")
+    assert manage(rig, loss) is None
+    rig.finish(1)
+    assert (job.state, job.reason) == (State.PENDING, reason)
+    assert manage(rig, cure) is manage(rig, "modify user bob set QOS+=high") is None
+    assert job.state is State.RUNNING
+    assert manage(rig, "delete user bob").startswith("Job(s) active")
+
+
+@pytest.mark.parametrize("rule", [{"allow_qos": ("HIGH",)}, {"deny_qos": ("normal",)}])
+def test_a_partition_takes_only_some_qos(rule):
+    rig = lab()
+    rig.config = replace(rig.config, partitions=(replace(rig.config.partitions[0], **rule),))
+    rig.reconfigure()
+    refused, taken = (rig.world.jobs[rig.submit(JobSpec(qos=qos), ADA)] for qos in ("normal", "high"))
+    assert (refused.reason, taken.state) == ("QOSNotAllowed", State.RUNNING)
+    rig.config = replace(rig.config, settings=replace(rig.config.settings, enforce_part_limits="ANY"))
+    rig.reconfigure()
+    assert charged(rig, ADA) == "Invalid qos specification"
+
+
+@pytest.mark.parametrize(
+    ("line", "least"),
+    [
+        ("modify user ada set DefaultAccount=other", "user"),
+        ("add user new Account=team MaxJobs=5", "coordinator"),
+        ("add account sub Parent=team", "coordinator"),
+        ("modify account team set MaxJobs=2", "coordinator"),
+        ("add coordinator bob Account=team", "coordinator"),
+        ("delete account team", "coordinator"),
+        ("modify account lab set MaxJobs=2", "operator"),
+        ("modify user bob set MaxJobs=6", "operator"),
+        ("modify user bob set QOS+=high", "operator"),
+        ("modify user bob set RawUsage=0", "operator"),
+        ("modify account team set Parent=other", "operator"),
+        ("add user new Account=other", "operator"),
+        ("add user eve Account=team DefaultAccount=team", "operator"),
+        ("add user new Account=team AdminLevel=Operator", "operator"),
+        ("modify user bob set NewName=rob", "operator"),
+        ("delete user eve", "operator"),
+        ("modify user ada set AdminLevel=Admin", "administrator"),
+        ("modify qos normal set MaxJobs=1", "administrator"),
+        ("add cluster more", "administrator"),
+    ],
+)
+def test_who_may_change_what(line, least):
+    rig, allowed = lab(), False
+    for role, promotion in (
+        ("user", "modify user ada set AdminLevel=None"),
+        ("coordinator", "add coordinator ada Account=lab"),
+        ("operator", "modify user ada set AdminLevel=Operator"),
+        ("administrator", "modify user ada set AdminLevel=Admin"),
+    ):
+        manage(rig, promotion)
+        allowed |= role == least
+        assert manage(rig, line, ADA, rehearse=True) == (None if allowed else ACCESS_DENIED), role
+
+
+def test_coordinators_and_operators_manage_jobs_but_never_act_as_their_owners():
+    rig = lab(
+        "add coordinator ada Account=lab", "add user op Account=other AdminLevel=Operator", private_data=("jobs",)
+    )
+    operator, (inside, outside) = Identity(7, 7, name="op"), (rig.submit(caller=user) for user in (BOB, EVE))
+    assert [job.id for part in rig.core.list_jobs(ADA, calls.ListJobs()) for job in part.jobs] == [inside]
+    for caller in (ADA, operator):
+        assert rig.call(calls.CreateStep(rig.token(), inside, StepSpec()), caller)[0].message == ACCESS_DENIED
+    (outcome,) = rig.call(calls.Kill((JobRef(inside), JobRef(outside))), ADA)
+    assert [ref.id for ref, _ in outcome.failures] == [outside]
+    assert not rig.call(calls.Kill((JobRef(outside),)), operator)[0].failures
+    drain = calls.UpdateNodes(("a",), state="DRAIN", reason="test")
+    assert rig.call(drain, operator)[0].message == ACCESS_DENIED
+    manage(rig, "modify user op set AdminLevel=Admin")
+    assert rig.call(drain, operator) == [Done()]
+
+
+@pytest.mark.parametrize(
+    ("setting", "overtaken"), [("Priority=1", False), ("Flags=NoReserve", True), ("MinPrioThreshold=4000000000", True)]
+)
+def test_a_qos_can_forgo_its_place_in_the_plan(setting, overtaken):
+    rig = lab(f"modify qos high set {setting}")
+    rig.submit(JobSpec(time_limit=600))
+    rig.submit(JobSpec(request=WHOLE, time_limit=600, qos="high"))
+    late = rig.submit(JobSpec(time_limit=6000))
+    rig.wait(1)
+    assert rig.world.jobs[late].active == overtaken
+
+
+def test_private_data_hides_other_users_and_accounts():
+    rig = lab("add coordinator ada Account=team", private_data=("accounts", "users"))
+
+    def seen(caller):
+        (answer,) = rig.call(ListAccounts(everything=True), caller)
+        members = {(each.account, each.user): each.limits for each in answer.associations if each.user}
+        return [each.name for each in answer.accounts], [each.name for each in answer.users], members
+
+    assert seen(BOB) == ([], ["bob"], {("team", "bob"): {"MaxJobs": {"": 5}}})
+    accounts, users, members = seen(ADA)
+    assert (accounts, users, sorted(user for _, user in members)) == (["team"], ["ada"], ["ada", "ada", "bob"])
+
+
+def test_a_retry_adds_nothing_twice():
+    rig = lab()
+    for _ in range(2):
+        manage(rig, "modify qos high set GrpTRES=cpu+=2", token=b"once")
+    assert rig.world.directory.qos["high"].limits == {"GrpTRES": {"cpu": 2}}
+
+
+def test_the_accounts_follow_a_new_cluster_name():
+    rig = lab(enforce=("associations",))
+    rig.config = replace(rig.config, settings=replace(rig.config.settings, cluster_name="Renamed"))
+    rig.reconfigure()
+    assert charged(rig, BOB) == ("team", "normal")
+
+
+_NAMES = {
+    "account": ["lab", "team", "other", "new", "root", "lab,team"],
+    "user": ["ada", "bob", "new", "root", "ada,eve"],
+    "qos": ["high", "low", "normal"],
+    "cluster": ["cluster", "far"],
+    "coordinator": ["ada", "bob"],
+}
+_PLACES = ["Account=lab", "Account=team,other", "Account=new", "Cluster=far", "Partition=main", "Parent=team"]
+_SETTINGS = [
+    *("Parent=team", "Parent=other", "Parent=root", "DefaultAccount=other", "DefaultAccount=lab", "NewName=new"),
+    *("QOS=high", "QOS+=low", "QOS-=normal", "QOS=", "DefaultQOS=high", "Preempt=high", "Preempt+=low,normal"),
+    *("GrpTRES=gres/gpu+=0.5", "MaxJobs=-1", "MaxWall=x", "Fairshare=parent", "WCKeys=a,b", "RawUsage=0", "Flags=-"),
+]
+_commands = st.sampled_from(list(_NAMES)).flatmap(
+    lambda entity: st.tuples(
+        st.sampled_from(["add", "add", "modify", "modify", "delete"]),
+        st.just(entity),
+        st.sampled_from(_NAMES[entity]),
+        st.sampled_from(["", "", *_PLACES]),
+        st.sampled_from(["", "", "", *(f"set {each}" for each in _SETTINGS)]),
+    ).map(" ".join)
+)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=30, phases=[Phase.generate])
+@given(st.lists(st.tuples(_commands, st.sampled_from([ROOT, ROOT, ADA]), st.booleans()), min_size=40, max_size=40))
+def test_any_commands_leave_a_whole_registry_that_the_store_has_too(commands):
+    rig, stored = Rig(), {}
+    registry = rig.world.directory.registry
+    for line, caller, both in [*((line, ROOT, False) for line in (*LAB, "add coordinator ada acct=lab")), *commands]:
+        try:
+            call = EditAccounts((edit(line),) * (1 + both))
+        except Failure:
+            continue
+        for effect in rig.core.handle(events.Called(0, caller, call), rig.now):
+            match effect:
+                case events.SaveEntry(entry, gone) if isinstance(entry, AnyEntry):
+                    stored[type(entry), entry.key] = None if gone else encode(entry)
+                case events.Reply(_, answer):
+                    assert isinstance(answer, Edited | Refusal)
+        again = Registry(map(decoder(AnyEntry), filter(None, stored.values())))
+        assert {(type(e), e.key): e for e in again.entries()} == {(type(e), e.key): e for e in registry.entries()}, line
+        for each in registry.associations.values():
+            assert registry.find(each.cluster, each.account, each.user, each.partition) == each
+            assert list(registry.lineage(each))[-1] == registry.find(each.cluster, "root")
+            assert each.account in registry.accounts
+            assert {item.lstrip("+-") for item in (*each.qos, each.default_qos) if item} <= registry.qos.keys()
+            if each.user:
+                assert each.user in registry.users
+                assert each.is_default == (registry.default_account(each.user, each.cluster) == each.account)
+                assert registry.default_account(each.user, each.cluster)
+        assert all(registry.users.keys() >= set(each.coordinators) for each in registry.accounts.values())
+
+
+def test_associations_and_qos_alone_are_enough_for_a_simulation():
+    rig = lab()
+    (listed,) = rig.call(ListAccounts())
+    stored = events.Snapshot(entries=[*listed.associations, *listed.qos])
+    directory = Core(rig.config, frozenset(), stored, rig.now).world.directory
+    assert directory.admit(JobSpec(partitions=("main",)), ADA, None).account == "lab"
