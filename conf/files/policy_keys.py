@@ -37,8 +37,8 @@ _PRIORITY_FLAGS = choices(
 _PREEMPT_MODES = choices("OFF", "CANCEL", "GANG", "REQUEUE", "SUSPEND", "PRIORITY", "WITHIN", "ON")
 _PREEMPT_TYPE = choice("preempt/none", "preempt/partition_prio", "preempt/qos")
 _SCHEDULER = choice("sched/backfill", "sched/builtin")
-_COUNTED = {"bf_max_job_test": "backfill_tries", "bf_plan_depth": "backfill_depth"}
-_OTHER_PARAMETER = r"(?!(?:(?:bf_max_job_test|bf_plan_depth|max_switch_wait)=\d+,?)*$).*"
+_COUNTED = {"bf_max_job_test": "backfill_tries", "bf_plan_depth": "backfill_depth", "batch_sched_delay": "batch_delay"}
+_OTHER_PARAMETER = r"(?!(?:(?:batch_sched_delay|bf_max_job_test|bf_plan_depth|max_switch_wait)=\d+,?)*$).*"
 
 
 def _weights(text: str) -> Weights:
@@ -62,7 +62,8 @@ def _parameters(text: str) -> tuple[str, ...]:
 
 def backfill_counts(parameters: tuple[str, ...]) -> dict[str, int]:
     pairs = (each.partition("=") for each in parameters)
-    return {_COUNTED[name]: integer(value, 1, 1_000_000) for name, _, value in pairs if name in _COUNTED}
+    counted = ((name, value) for name, _, value in pairs if name in _COUNTED)
+    return {_COUNTED[name]: integer(value, int(name.startswith("bf_")), 1_000_000) for name, value in counted}
 
 
 WEIGHTS = Kind(_weights)
@@ -129,7 +130,7 @@ POLICY_KEYS = [
         Kind(_parameters),
         field="scheduler_parameters",
         inert=_OTHER_PARAMETER,
-        note="only bf_max_job_test, bf_plan_depth and max_switch_wait count",
+        note="only batch_sched_delay, bf_max_job_test, bf_plan_depth and max_switch_wait count",
     ),
     Key(
         "SchedulerType",

@@ -60,6 +60,9 @@ def _releases(world: World, job: Job, shape: Shape, before: list[Plan], earliest
     """The times at which room may grow, in order, each with the nodes where it may then be enough."""
     fleet, usable = world.fleet, shape.nodes & world.fleet.usable
     roomy = usable & fleet.roomy(shape.least_cpus, shape.least_gpus)
+    if shape.choosy:  # its idle CPUs say little about a node
+        world.timeline.catch_up(shape)
+        roomy &= shape.unfilled | fleet.freed
     others = [(each.end, each.nodes) for each in before] + [(time, -1) for time in reserving.boundaries(world, job)]
     others.sort(reverse=True)
     later, free = max(earliest, world.now + _SOON), dict[Node, tuple[int, int]]()
