@@ -64,7 +64,8 @@ class Priorities(Policy):
 
     def note(self, job: Job) -> None:
         if job.state is State.PENDING:
-            if self._ready:
+            queued = job.worked_out_priority and not job.held and (job.array_id or job.id) in self.world.queue.places
+            if self._ready and not queued:  # or `of` follows, or it is a task on its way to a start
                 self._work_out(job)
         elif self._changing and job.id in self._accrual.places:
             self._accrual.release(job)

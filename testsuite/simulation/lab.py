@@ -1,0 +1,54 @@
+"""The rig, with sacctmgr and some users."""
+
+from msgspec.structs import replace
+from simulation.rig import Rig
+
+from batchyard.cli.accounts.changes import read_edit
+from batchyard.conf.records import Gres
+from batchyard.sched.model import calls
+from batchyard.sched.model.accounts import EditAccounts, Edited, Entity, Verb
+from batchyard.sched.model.job import Identity, JobRef, JobSpec
+from batchyard.sched.model.replies import Accepted
+from batchyard.sched.model.resources import Request
+from batchyard.sched.model.shares import ListShares
+
+ANN, BOB, CAT, DAN = (Identity(2000 + n, 2000, name=name) for n, name in enumerate(("ann", "bob", "cat", "dan")))
+
+
+def gpu(count, name="gpu"):
+    return (Gres(name, "", count),)
+
+
+class Lab(Rig):
+    def __init__(self, *commands, partition=None, **settings):
+        super().__init__(**{"node_timeout": 0} | settings)
+        if partition:
+            self.config = replace(self.config, partitions=(replace(self.config.partitions[0], **partition),))
+        self.manage(*commands)
+        self.reconfigure()
+
+    def manage(self, *commands):
+        for verb, entity, *words in map(str.split, commands):
+            (answer,) = self.call(EditAccounts((read_edit(Verb(verb), Entity(entity), words),)))
+            assert isinstance(answer, Edited), answer
+
+    def job(self, owner=ANN, **fields):
+        """The job, or the reason why it was refused."""
+        shape = {name: fields.pop(name) for name in Request.__struct_fields__ if name in fields}
+        (answer,) = self.call(calls.Submit(self.token(), JobSpec(request=Request(**shape), **fields)), owner)
+        return self.world.jobs[answer.job] if isinstance(answer, Accepted) else answer.detail
+
+    def act(self, action, job):
+        assert not self.call(calls.Act((JobRef(job.id),), action))[0].failures
+
+    def reason(self, job):
+        (listing,) = self.core.list_jobs(ANN, calls.ListJobs(calls.JobFilter(jobs=(JobRef(job.id),))))
+        return next(each.reason for each in listing.jobs if each.id == job.id)
+
+    def shares(self):
+        return {each.user or f"[{each.account}]": each for each in self.call(ListShares())[0].standings}
+
+    def use(self, owner, seconds, **fields):
+        job = self.job(owner, **fields)
+        self.wait(seconds)
+        self.finish(job.id)
