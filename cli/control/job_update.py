@@ -88,6 +88,7 @@ _KEYS: dict[str, Setter] = {
     "wait-for-switch": _sets("switch_wait", parsers.count),
     "WCKey": _sets("wckey"),
     "WorkDir": _sets("work_dir", _folder),
+    "ResetAccrueTime": lambda _: {"reset_age": True},
     "SiteFactor": _sets("site_factor", integer),
     "Select": _sets("select", lambda value: (parsers.selector(value),) if value.strip() else ()),
 }
@@ -99,13 +100,12 @@ REFUSED = {
     "NumCPUs": "set NumTasks or CPUsPerTask",
     **dict.fromkeys(("CoreSpec", "ThreadSpec"), "no cores are set aside for the system"),
     **dict.fromkeys(("DelayBoot", "Reboot"), "nodes are not rebooted"),
-    "ResetAccrueTime": "a job's age counts from when it became eligible",
     "MCSLabel": "there are no MCS labels",
 }
 
 
 def parse_changes(pairs: Pairs) -> Changes:
-    """Besides fields, `end`, `extend_by` and `uids` may be set."""
+    """Besides fields, `end`, `extend_by`, `reset_age` and `uids` may be set."""
     changes: Changes = {}
     for key, value in pairs:
         name = abbreviated(key.rstrip("+-"), [*_KEYS, *REFUSED])
@@ -128,7 +128,11 @@ def _call(targets: tuple[JobRef, ...], changes: Changes) -> UpdateJobs:
     shape = {name: value for name, value in changes.items() if name in Request.__struct_fields__}
     others = {name: value for name, value in changes.items() if name in JobSpec.__struct_fields__}
     return UpdateJobs(
-        targets, (*shape, *others), JobSpec(request=Request(**shape), **others), changes.get("extend_by", 0)
+        targets,
+        (*shape, *others),
+        JobSpec(request=Request(**shape), **others),
+        changes.get("extend_by", 0),
+        "reset_age" in changes,
     )
 
 

@@ -100,7 +100,7 @@ REFUSED_VERBS = {
     ),
     **dict.fromkeys(("listjobs", "liststeps", "listpids", "pidinfo", "getent"), "use `squeue --steps --nodelist=NODE`"),
     "errnumstr": "errors have no numbers",
-    "fsdampeningfactor": "there is no fair-share priority",
+    "fsdampeningfactor": "set FairShareDampeningFactor, and reconfigure",
     "getaddrs": "use `sinfo --Node --format='%N %o'`",
     "takeover": "there is no backup controller",
     "token": "there is no JWT authentication",

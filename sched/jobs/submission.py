@@ -18,7 +18,7 @@ def submit(world: World, event: Called, call: Submit) -> Accepted:
     caller = event.caller
     if (earlier := world.tokens.get(call.token)) and world.jobs[earlier].owner.uid == caller.uid:
         return Accepted(earlier)
-    if call.spec.nice < 0 or call.spec.priority or call.spec.admin_comment:
+    if call.spec.nice < 0 or call.spec.priority or call.spec.site_factor or call.spec.admin_comment:
         world.require_admin(caller)
     arrays.require_room(world, 1)
     held = call.spec.hold or call.spec.priority == 0

@@ -78,6 +78,8 @@ def _update(world: World, job: Job, call: UpdateJobs, caller: Identity) -> None:
     job.spec = spec
     if "dependencies" in fields:
         job.waiting_for = spec.dependencies
+    if call.reset_age and job.state is State.PENDING:
+        job.accrue_time = 0  # it starts afresh, once the accrual limits let it
     if "begin" in fields:
         job.not_before = spec.begin
     if "priority" in fields:

@@ -104,6 +104,7 @@ class UpdateJobs(Call, frozen=True):
     fields: tuple[str, ...]
     spec: JobSpec
     extend_by: int = 0  # seconds to add to the time limit
+    reset_age: bool = False  # ResetAccrueTime
 
 
 class Notify(Call, frozen=True):
