@@ -48,9 +48,10 @@ def free_for(world: World, job: Job, shape: Shape, node: Node, holders: list[Hol
 def _capped(free: Resources, shape: Shape, node: Node, used: int) -> Resources:
     """A job that shares may take the partition's CPUs again, so there the cap is on which CPUs, and not how many."""
     rules, machine = shape.demand.rules, node.pool.machine
-    if not shape.jobs_per_cpu:
-        return replace(free, counters=free.counters | allowances(rules, machine, used))
-    return replace(free, cpus=Bits(free.cpus & (used | within_allowances(rules, machine, used, free.cpus & ~used))))
+    if shape.jobs_per_cpu and used:
+        cpus = free.cpus & used | within_allowances(rules, machine, used, free.cpus & ~used)
+        free, used = replace(free, cpus=Bits(cpus)), 0
+    return replace(free, counters=free.counters | allowances(rules, machine, used))
 
 
 def _partition(world: World, holder: Holder) -> str:

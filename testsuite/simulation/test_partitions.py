@@ -136,6 +136,11 @@ def test_a_cap_on_cpus_leaves_the_rest_to_other_partitions_and_keeps_them_near_t
     assert rig.call(calls.ListPlans())[0].forecasts[0].start_time == rig.now + HOUR
 
 
+def test_a_cap_keeps_no_job_that_shares_from_the_far_socket():
+    rig = cluster(partitions={"main": {"Nodes": "b", "MaxCPUsPerNode": "2", "OverSubscribe": "FORCE"}})
+    assert cpus(submit(rig, gres_per_node=(Gres("gpu", "small"),), gres_flags=("enforce-binding",))) == [4]
+
+
 def test_a_partition_may_hand_out_whole_sockets():
     rig = cluster("cr_core", partitions={"cores": {"Nodes": "a"}, "sockets": {"SelectTypeParameters": "CR_Socket"}})
     assert cpus(submit(rig)) == [0, 1]
