@@ -104,7 +104,8 @@ def check(conf: str | None) -> int:
         write_lines(printable(str(problem)) for problem in error.problems)
         return 1
     config = loaded.config
-    summary = f"{config.path} is usable: {len(config.nodes)} nodes, {len(config.partitions)} partitions"
+    counts = {"node": len(config.nodes), "partition": len(config.partitions)}
+    summary = f"{config.path} is usable: " + ", ".join(f"{n} {noun}{'s' * (n != 1)}" for noun, n in counts.items())
     write_lines(printable(str(line)) for line in (*loaded.warnings, *loaded.inert, summary))
     return 0
 

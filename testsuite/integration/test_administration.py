@@ -54,7 +54,7 @@ def test_init_gives_a_cluster_that_runs_a_job(cluster):
     assert "slurmd -C" in told and "systemctl enable --now" in told
     modes = {path.name: path.stat().st_mode & 0o777 for path in [Path("c/etc"), *Path("c/etc").iterdir()]}
     assert modes == {"etc": 0o755, "slurm.conf": 0o644, "gres.conf": 0o644, "batchyard.key": 0o600}
-    assert re.fullmatch(r"\S+ is usable: 1 nodes, 1 partitions\n", atf.run_command_output("batchyard check"))
+    assert re.fullmatch(r"\S+ is usable: 1 node, 1 partition\n", atf.run_command_output("batchyard check"))
     key, here = Path("c/etc/batchyard.key").read_text(), Path.cwd() / "c"
     with open("c/etc/slurm.conf", "a") as conf:  # keeps it off the machine's own folders and ports
         print(f"SlurmctldPort=0\nStateSaveLocation={here}/state\nSlurmdSpoolDir={here}/spool", file=conf)
