@@ -81,8 +81,18 @@ _UPDATES: dict[str, Callable[[Session, str, Pairs], None]] = {
 }
 
 
+def _without_noun(given: list[str]) -> list[str]:
+    """As in `create reservation Users=...`, a first word may say what is meant. A reservation then needs no name."""
+    if len(given) < 2 or "=" in given[0] or "=" not in given[1] or not (kind := abbreviated(given[0], _REMOVABLE)):
+        return given
+    rest = [kind + word[4:] if word.lower().startswith("name=") else word for word in given[1:]]
+    named = any(len(key := word.partition("=")[0]) >= 3 and abbreviated(key, [kind]) for word in rest)
+    return [f"{kind}="] * (not named and kind == "ReservationName") + rest
+
+
 def _subject(given: list[str], verb: str) -> tuple[str, str, Pairs]:
     """The entity, its name, and the other pairs. As in `update job 7 ...`, the first `=` may be a blank."""
+    given = _without_noun(given)
     if len(given) > 1 and "=" not in given[0] + given[1]:
         given = [f"{given[0]}={given[1]}", *given[2:]]
     pairs = [(key, value) for key, _, value in (word.partition("=") for word in given)]
@@ -99,10 +109,6 @@ def update(session: Session, given: list[str]) -> None:
 
 
 def _removable_subject(given: list[str], verb: str) -> tuple[str, str, Pairs]:
-    """As in `create reservation Users=...`, a word may say what is meant, and a reservation then needs no name."""
-    if "=" not in given[0] and len(given) > 1 and "=" in given[1] and (kind := abbreviated(given[0], _REMOVABLE)):
-        named = any(len(key := word.partition("=")[0]) >= 3 and abbreviated(key, [kind]) for word in given[1:])
-        given = [f"{kind}="] * (not named and kind == "ReservationName") + given[1:]
     entity, name, pairs = _subject(given, verb)
     if entity not in _REMOVABLE:
         raise unsupported(f"{verb} {entity}", _FIXED_NODES if entity == "NodeName" else "use sbatch or scancel")

@@ -23,7 +23,7 @@ def run(command):
 
 def test_a_reservation_from_its_creation_to_its_end():
     assert (
-        run(f"{CREATE} Reservation=lab Start=now Duration=60 Nodes=node2 Licenses=cad:2")
+        run(f"{CREATE} Name=lab Start=now Duration=60 Nodes=node2 Licenses=cad:2")
         == "Reservation created: lab\n"
     )
     assert run("sinfo -hN -o '%N %T %i'").split() == ["node1", "idle", "node2", "reserved", "lab"]

@@ -99,8 +99,9 @@ class Calendar(Policy):
             self._members[name].remove(job.id)
             if not self._members[name]:
                 del self._members[name]
-                self._idle_since[name] = self.world.now
-                self.wake_by(self.world.now)
+                if name in self.bookings:
+                    self._idle_since[name] = self.world.now
+                    self.wake_by(self.world.now)
         for name in new:
             self._names[job.id] = new
             self._members.setdefault(name, set()).add(job.id)
@@ -121,6 +122,7 @@ class Calendar(Policy):
     def remove(self, booking: Booking) -> None:
         del self.bookings[booking.name]
         self._idle_since.pop(booking.name, None)
+        self._open.discard(booking.name)
         self.world.store(booking.record, gone=True)
         self.world.effects.append(Note(f"reservation {booking.name} is gone"))
         self._changed(booking)

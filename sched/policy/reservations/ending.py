@@ -24,6 +24,8 @@ def turn_out(world: World, name: str, hold: bool) -> None:
 
 def cut_off(world: World, booking: Booking) -> list[float]:
     """Ends the jobs whose time is up, and gives the times of the others."""
+    if min((*booking.record.past_ends, booking.record.end)) > world.now:
+        return []
     cutoffs = [(job, world.calendar.cutoff(job)) for job in world.calendar.jobs_of(booking.name) if job.active]
     for job, time in cutoffs:
         if time <= world.now:

@@ -102,6 +102,12 @@ def obstacle(world: World, job: Job, lane: Lane) -> Wait | None:
     return Wait(why, CAUSE)
 
 
+def clutter(world: World, job: Job, lane: Lane) -> Wait | None:
+    """Asked in a long queue of a job that gets no plan, so that backfill can look past it."""
+    why = _shut_out(world, job, lane, world.now)
+    return Wait(why, CAUSE) if why else None
+
+
 def _has_borrowed(booking: Booking, job: Job) -> bool:
     return booking.lends_to(job) and job.reservation != booking.name
 
