@@ -105,12 +105,12 @@ def _tres(value: str, per_node: bool) -> Fields:
 
 
 _SIGNED: dict[str, Callable[[str, str], Fields]] = {
-    "Accounts": _list("accounts"),
+    "Accounts": _list("accounts", str.lower),
     "AllowedPartitions": _list("partitions"),
     "Flags": _flags,
     "Groups": _list("groups", lambda name: group_name(groups(name)[0])),
     "Nodes": _nodes,
-    "QOS": _list("qos"),
+    "QOS": _list("qos", str.lower),
     "Users": _list("users", lambda name: user_name(users(name)[0])),
 }
 _SIGNED["NodeList"] = _SIGNED["Nodes"]

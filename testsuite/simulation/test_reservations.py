@@ -218,6 +218,23 @@ def test_nodes_are_replaced(flag, after_job, after_drain):
     assert desk.records()["r"].nodes == (after_drain,)
 
 
+def test_a_node_that_comes_back_stands_in_after_a_while():
+    desk = Desk()
+    desk.reserve(node_count=1)
+    desk.ask(calls.UpdateNodes(tuple(NODES), "DOWN", "test"))
+    desk.ask(calls.UpdateNodes(("c",), "RESUME"))
+    assert desk.records()["r"].nodes == ("a",)
+    desk.wait(10)
+    assert desk.records()["r"].nodes == ("c",)
+
+
+def test_backfill_looks_past_a_crowd_that_maintenance_keeps_out():
+    desk = Desk(backfill_tries=6)
+    desk.reserve(after=HOUR, nodes=ALL, flags=("MAINT",))
+    assert not any(desk.job(limit=HOUR + 60 * more).active for more in range(1, 20))
+    assert desk.job(limit=HOUR).active
+
+
 def test_an_idle_reservation_is_purged():
     desk = Desk()
     desk.reserve(node_count=1, flags=("PURGE_COMP",), purge_after=60)

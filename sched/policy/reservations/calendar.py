@@ -14,9 +14,8 @@ from batchyard.sched.policy.base import Handlers, Policy
 from batchyard.sched.policy.reservations import choosing, ending, entry, requests, reserving
 from batchyard.sched.policy.reservations.booking import Booking
 from batchyard.sched.policy.reservations.bounds import Memo
+from batchyard.sched.policy.reservations.mending import Mender
 from batchyard.sched.world import World
-
-_PAUSE_PER_NODE = 1e-3  # seconds between searches for spare nodes, while jobs come and go
 
 
 class Calendar(Policy):
@@ -30,13 +29,12 @@ class Calendar(Policy):
         self._members: dict[str, set[int]] = {}  # the unfinished jobs that name each, or run in it
         self._names: dict[int, list[str]] = {}  # the same, by job
         self._idle_since: dict[str, float] = {}
-        self._parents: dict[str, str] = {}  # of accounts
         self._open: set[str] = set()
-        self._due, self._usable, self._searched, self._searching = inf, 0, 0.0, False
+        self._due, self._mender = inf, Mender(world)
 
     @property
     def wake_time(self) -> float:  # type: ignore[override]
-        return self.world.now if self.bookings and self._usable != self.world.fleet.usable else self._due
+        return self.world.now if self.bookings and self._mender.usable != self.world.fleet.usable else self._due
 
     def wake_by(self, time: float) -> None:
         self._due = min(self._due, time)
@@ -52,10 +50,7 @@ class Calendar(Policy):
         return entry.hindrance(self.world, job, partition) if concerned else ""
 
     def configure(self) -> None:
-        world = self.world
-        known = world.directory.associations
-        accounts = (each for each in known.values() if not each.user and each.parent in known)
-        self._parents, self.memo = {each.account: known[each.parent].account for each in accounts}, Memo()
+        world, self.memo = self.world, Memo()
         for name, old in self.bookings.items():
             record = old.record
             nodes = choosing.everything(world, record) if "ALL_NODES" in old.flags else world.fleet.bits(record.nodes)
@@ -67,13 +62,6 @@ class Calendar(Policy):
         """For a job that names none."""
         found = filter(None, map(self.bookings.get, spec.reservation.split(",")))
         return tuple(each.record.partition for each in found if each.record.partition in self.world.fleet.partitions)
-
-    def lineage(self, account: str) -> list[str]:
-        """It, and the accounts above it."""
-        names = [account]
-        while parent := self._parents.get(names[-1]):
-            names.append(parent)
-        return names
 
     def jobs_of(self, name: str) -> list[Job]:
         return [self.world.jobs[job] for job in sorted(self._members.get(name, ()))]
@@ -87,8 +75,8 @@ class Calendar(Policy):
         return next((end for end in record.past_ends if end > job.start_time), record.end) + over_run * 60
 
     def note(self, job: Job) -> None:
-        if self._searching:
-            self.wake_by(max(self.world.now, self._searched + len(self.world.fleet.nodes) * _PAUSE_PER_NODE))
+        if self._mender.next_search < self._due:
+            self._due = max(self.world.now, self._mender.next_search)
         if job.spec.warning and job.spec.warning.yields:
             (self.borrowers.add if job.active and not job.evict_time else self.borrowers.discard)(job.id)
         if not (job.spec.reservation or job.reservation or job.id in self._names):
@@ -109,6 +97,8 @@ class Calendar(Policy):
                 self.wake_by(self.world.now)
 
     def put(self, record: Reservation) -> None:
+        if not self.bookings:  # nobody has watched the nodes
+            self._mender = Mender(self.world)
         old, new = self.bookings.get(record.name), Booking(record, self.world.fleet)
         self.bookings[record.name] = new
         self._idle_since.setdefault(record.name, self.world.now)
@@ -143,7 +133,7 @@ class Calendar(Policy):
 
     def tick(self) -> None:
         world = self.world
-        self._due, self._usable, self._searched, self._searching = inf, world.fleet.usable, world.now, False
+        self._due = self._mender.look()
         world.queue.unpark([reserving.CAUSE])
         for job in (world.jobs[each] for each in sorted(self.recalled & self.borrowers)):
             ending.recall(world, job)
@@ -165,7 +155,8 @@ class Calendar(Policy):
             if (name in self._open) != booking.active(now):
                 self._open ^= {name}
                 self._changed(booking)
-            self._mend(booking)
+            if mended := self._mender.mended(booking):
+                self.put(mended)
         elif booking.repeat:
             self.move_on(booking, now - booking.length if end <= now else now)
         else:
@@ -177,26 +168,13 @@ class Calendar(Policy):
                 self._changed(booking)
         return record.start, end, purge
 
-    def _mend(self, booking: Booking) -> None:
-        fleet = self.world.fleet
-        unwanted = booking.nodes & ~fleet.in_service if booking.mends else 0
-        if "REPLACE" in booking.flags and booking.active(self.world.now):
-            self._searching = True
-            unwanted |= sum(node.bit for node in fleet.in_order(booking.nodes) if self._in_use(booking, node.name))
-        if unwanted:
-            self._searching = True
-            if (record := choosing.mended(self.world, booking, unwanted)) is not booking.record:
-                self.put(record)
-
-    def _in_use(self, booking: Booking, node: str) -> bool:
-        part, holders = booking.parts.get(node), self.world.fleet.nodes[node].pool.holders
-        return any(not part or held.cpus & part.cpus for held in holders.values())
-
     def _changed(self, booking: Booking, old: Booking | None = None) -> None:
         """Only its own jobs are reviewed, unless it draws others in."""
         world, self.memo = self.world, Memo()
-        for job in list(world.timeline.plans):
-            world.timeline.drop(job)
+        swapped = old and replace(old.record, nodes=booking.record.nodes) == booking.record
+        moved = old.nodes ^ booking.nodes if old and swapped else -1
+        for plan in [plan for plan in world.timeline.plans.values() if plan.nodes & moved]:
+            world.timeline.drop(plan.job)
         world.fleet.freed |= booking.nodes | (old.nodes if old else 0)
         world.queue.changed = True
         world.queue.unpark([reserving.CAUSE])

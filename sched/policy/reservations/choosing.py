@@ -106,21 +106,3 @@ def _named(world: World, nodes: int, words: tuple[str, ...]) -> int:
             raise Refused(BAD_NODE, f"there is no node {word.lstrip('+-')}")
         nodes = nodes & ~node.bit if word[0] == "-" else nodes | node.bit
     return nodes
-
-
-def mended(world: World, booking: Booking, unwanted: int) -> Reservation:
-    """With others in the place of as many of these nodes as there are spare ones."""
-    fleet, record = world.fleet, booking.record
-    site = Site(world, Booking(replace(record, flags=in_order(set(record.flags) - {"IGNORE_JOBS"})), fleet), None)
-    nodes, parts = booking.nodes, {share.node: share for share in record.parts}
-    spare, hopeless = fleet.members.get(record.partition, 0) & fleet.usable, set[object]()
-    for node in fleet.in_order(unwanted):
-        part = parts.get(node.name)
-        if (kind := (node.pool.machine, part and (part.cpu_count, part.gres))) in hopeless:
-            continue
-        if share := site.stand_in(node, part, spare & ~nodes & ~unwanted):
-            nodes ^= node.bit | fleet.nodes[share.node].bit
-            parts |= {share.node: share} if parts.pop(node.name, None) else {}
-        else:
-            hopeless.add(kind)
-    return record if nodes == booking.nodes else replace(record, nodes=names(world, nodes), parts=tuple(parts.values()))

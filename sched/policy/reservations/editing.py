@@ -89,7 +89,7 @@ def _check_lists(world: World, record: Reservation, changes: Changes) -> None:
     accounts = {each.account for each in directory.associations.values()} if enforced else ()
     for message, changed, listed, known in (
         ("Invalid account or account/partition combination specified", changes.accounts, record.accounts, accounts),
-        ("Invalid qos specification", changes.qos, record.qos, directory.qos),
+        ("Invalid qos specification", changes.qos, record.qos, directory.qos if directory.in_use else ()),
         (BAD_PARTITION, changes.partitions, record.partitions, world.fleet.partitions),
     ):
         if changed and known and (unknown := [name for name in listed if name.lstrip("-") not in known]):

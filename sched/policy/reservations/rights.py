@@ -21,11 +21,11 @@ def _admits_person(record: Reservation, user: Identity) -> bool:
 
 def may_run(world: World, record: Reservation, spec: JobSpec, owner: Identity, partition: str) -> bool:
     return "TIME_FLOAT" not in record.flags and (
-        world.is_admin(owner)
+        owner.uid in world.admins
         or (
             _admits_person(record, owner)
-            and _admits(record.accounts, world.calendar.lineage(spec.account))
-            and _admits(record.qos, (spec.qos,))
+            and (not record.accounts or _admits(record.accounts, world.directory.lineage(spec.account.lower())))
+            and _admits(record.qos, (spec.qos.lower(),))
             and _admits(record.partitions, (partition,))
         )
     )
@@ -34,8 +34,8 @@ def may_run(world: World, record: Reservation, spec: JobSpec, owner: Identity, p
 def may_use(world: World, record: Reservation, user: Identity) -> bool:
     """With some job. Where no accounts are kept, a user may name any."""
     known = world.directory.associations.values() if record.accounts else ()
-    accounts = (world.calendar.lineage(each.account) for each in known if each.user == user.name)
-    by_account = not any(each.user for each in known) or any(_admits(record.accounts, each) for each in accounts)
+    accounts = (world.directory.lineage(each.account) for each in known if each.user == user.name)
+    by_account = not (known and world.directory.in_use) or any(_admits(record.accounts, each) for each in accounts)
     return world.is_admin(user) or (_admits_person(record, user) and by_account)
 
 

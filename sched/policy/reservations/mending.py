@@ -1,0 +1,65 @@
+"""Replaces the nodes of a reservation that are out of service, or under REPLACE, in use."""
+
+from math import inf
+
+from msgspec.structs import replace
+
+from batchyard.sched.fleet import Node
+from batchyard.sched.model.reservations import Reservation
+from batchyard.sched.policy.reservations.booking import Booking
+from batchyard.sched.policy.reservations.choosing import names
+from batchyard.sched.policy.reservations.editing import in_order
+from batchyard.sched.policy.reservations.site import Site
+from batchyard.sched.world import World
+
+_PROBATION = 10  # seconds before a node that has come back may stand in for another
+_PAUSE_PER_NODE = 1e-3  # seconds between searches for spare nodes, while jobs come and go
+
+
+class Mender:
+    def __init__(self, world: World) -> None:
+        self._world, self.usable = world, world.fleet.usable  # when it last looked
+        self._returned, self._trusted_at = 0, inf
+        self.next_search = inf  # the earliest, if it has a reason to search when a job changes
+
+    def look(self) -> float:
+        """Before each round of `mended`. Gives the time at which it wants another."""
+        now, usable = self._world.now, self._world.fleet.usable
+        if self._trusted_at <= now:
+            self._returned, self._trusted_at = 0, inf
+        if returned := usable & ~self.usable:
+            self._returned, self._trusted_at = self._returned | returned, min(self._trusted_at, now + _PROBATION)
+        self.usable, self.next_search = usable, inf
+        return self._trusted_at
+
+    def mended(self, booking: Booking) -> Reservation | None:
+        world, fleet = self._world, self._world.fleet
+        unwanted = booking.nodes & ~fleet.in_service if booking.mends else 0
+        if replenishes := "REPLACE" in booking.flags and booking.active(world.now):
+            unwanted |= sum(node.bit for node in fleet.in_order(booking.nodes) if _in_use(booking, node))
+        if unwanted or replenishes:
+            self.next_search = world.now + len(fleet.nodes) * _PAUSE_PER_NODE
+        spare = fleet.members.get(booking.record.partition, 0) & fleet.usable & ~self._returned & ~booking.nodes
+        return _exchanged(world, booking, unwanted, spare) if unwanted and spare else None
+
+
+def _in_use(booking: Booking, node: Node) -> bool:
+    part = booking.parts.get(node.name)
+    return any(not part or held.cpus & part.cpus for held in node.pool.holders.values())
+
+
+def _exchanged(world: World, booking: Booking, unwanted: int, spare: int) -> Reservation | None:
+    """As many as there are spare ones for."""
+    fleet, record = world.fleet, booking.record
+    site = Site(world, Booking(replace(record, flags=in_order(set(record.flags) - {"IGNORE_JOBS"})), fleet), None)
+    nodes, parts, hopeless = booking.nodes, {share.node: share for share in record.parts}, set[object]()
+    for node in fleet.in_order(unwanted):
+        part = parts.get(node.name)
+        if (kind := (node.pool.machine, part and (part.cpu_count, part.gres))) in hopeless:
+            continue
+        if share := site.stand_in(node, part, spare & ~nodes):
+            nodes ^= node.bit | fleet.nodes[share.node].bit
+            parts |= {share.node: share} if parts.pop(node.name, None) else {}
+        else:
+            hopeless.add(kind)
+    return None if nodes == booking.nodes else replace(record, nodes=names(world, nodes), parts=tuple(parts.values()))
