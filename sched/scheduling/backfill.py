@@ -66,7 +66,8 @@ class _Pass:
     def run(self) -> None:
         world, timeline, depth = self._world, self._timeline, self._world.settings.backfill_depth
         starts, kept, roomy, last = 0, set[int](), self._roomy, timeline.passes - 1
-        turns = in_turn(world)
+        turns, further = in_turn(world), False
+        crowded = bool(world.calendar.bookings) and len(turns) >= world.settings.backfill_tries
         for rank, _, lane in turns:  # a lane's next job is put further down the list
             if lane.rank != rank:
                 continue
@@ -84,9 +85,12 @@ class _Pass:
             lane.tried_in = timeline.passes
             if self._waiting[lane.territory] < depth and lane.rank and rank[-1] not in kept:
                 self._wait(rank, lane, kept)
+            elif crowded and lane.rank and (wait := reserving.clutter(world, world.jobs[rank[-1]], lane)):
+                world.queue.park(lane, wait)
+                further = True
         for job in timeline.plans.keys() - kept:
             timeline.drop(job)
-        timeline.pass_due = bool(timeline.fresh & ~self._fresh)
+        timeline.pass_due = further or bool(timeline.fresh & ~self._fresh)
 
     def _open_nodes(self, shape: Shape) -> int:
         nodes = shape.nodes & self._world.fleet.roomy(shape.least_cpus, shape.least_gpus)
@@ -95,6 +99,8 @@ class _Pass:
     def _wait(self, rank: Rank, lane: Lane, kept: set[int]) -> None:
         world = self._world
         job = world.jobs[rank[-1]]
+        if lane.shape.reservation and not job.spec.reservation:  # MAGNETIC only offers it room; its plan is outside
+            return
         if job.id not in self._timeline.plans:
             wait = limits.obstacle(world, job, lane.shape) or missing_nodes(world, lane)
             if wait := wait or reserving.obstacle(world, job, lane):

@@ -67,6 +67,8 @@ class Outlook:
         for suitable, demand in shape.attempts:
             bits = nodes & suitable & (fleet.sharing if demand.rules.joining else -1)
             bits &= ~shape.full.get(demand, 0) if self._now else -1
+            if self._now and self.access.withheld:
+                bits &= ~shape.full.get((demand, self.access), 0)
             if bits and (placement := self._fit(demand, bits)):
                 return Grant(placement, granted)
         return None
@@ -132,12 +134,13 @@ class Outlook:
 
         def mark_full(pool: Pool) -> None:
             if (node := fleet.by_index[pool.index]).pool is pool or self._is_as_for_all(node):
-                shape.full[demand] = shape.full.get(demand, 0) | node.bit
+                key = (demand, self.access) if node.name in self.access.withheld else demand
+                shape.full[key] = shape.full.get(key, 0) | node.bit
 
         return choose(world, shape, demand, bits, pools, mark_full)
 
     def _is_as_for_all(self, node: Node) -> bool:
-        """Whether every job of a choosy shape would be offered just the same there now."""
+        """Whether every job of this shape and access would be offered just the same there now."""
         personal = node.guards or self.shape.demand.request.exclusive == "USER" or self._world.preemption.sleepers
-        planned = node.name in self.access.withheld or any(node.name in plan.shares for plan in self.plans)
+        planned = any(node.name in plan.shares for plan in self.plans)
         return self._now and not (personal or planned)

@@ -26,7 +26,7 @@ class Shape:
         self.least_cpus, self.least_gpus = 1, 0  # that any one of its nodes must have free
         self.fits = False  # on all of them, were they idle and well
         self.fits_within = -1, False  # the same, as they are, for the last set of usable nodes
-        self.full: dict[Demand, int] = {}  # nodes that had no room for any part of it, and have freed nothing since
+        self.full: dict[object, int] = {}  # nodes that had no room for any part of it, and have freed nothing since
         self.seen_freed = 0  # how much of the timeline's record of freed nodes that takes into account
 
     @property

@@ -77,7 +77,7 @@ class Timeline:
             freed = 0
             for nodes in self._freed[start:]:
                 freed |= nodes
-            shape.full = {demand: bits & ~freed for demand, bits in shape.full.items()}
+            shape.full = {key: left for key, bits in shape.full.items() if (left := bits & ~freed)}
 
 
 def _meets(plan: Plan, names: list[str]) -> bool:

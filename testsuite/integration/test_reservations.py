@@ -22,10 +22,7 @@ def run(command):
 
 
 def test_a_reservation_from_its_creation_to_its_end():
-    assert (
-        run(f"{CREATE} Name=lab Start=now Duration=60 Nodes=node2 Licenses=cad:2")
-        == "Reservation created: lab\n"
-    )
+    assert run(f"{CREATE} Name=lab Start=now Duration=60 Nodes=node2 Licenses=cad:2") == "Reservation created: lab\n"
     assert run("sinfo -hN -o '%N %T %i'").split() == ["node1", "idle", "node2", "reserved", "lab"]
     assert run("sinfo -Th").split()[:2] == ["lab", "ACTIVE"] and "Reserved=2" in run("scontrol show licenses")
     assert run("srun --reservation=lab printenv SLURM_JOB_RESERVATION SLURMD_NODENAME") == "lab\nnode2\n"

@@ -154,7 +154,7 @@ JOB_FIELDS: Table[JobView] = Table(
     Field("ReqNodes", "REQ_NODES", lambda v: hostlist.compress(v.request.nodelist), "n", ""),
     Field("ReqSwitch", "REQ_SWITCH", lambda v: v.request.switches),
     Field("Requeue", "REQUEUE", lambda v: int(bool(v.job.spec.requeue))),
-    Field("Reservation", "RESERVATION", lambda v: v.job.reservation or v.job.spec.reservation, "v"),
+    Field("Reservation", "RESERVATION", lambda v: v.job.spec.reservation or v.job.reservation, "v"),
     absent("ResizeTime", "RESIZE_TIME", "N/A"),
     Field("RestartCnt", "RESTART_COUNT", lambda v: v.job.run),
     Field("SchedNodes", "SCHEDNODES", lambda v: v.planned_nodes, "Y"),
