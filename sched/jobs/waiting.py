@@ -8,7 +8,8 @@ from batchyard.sched.jobs.dependencies import Verdict
 from batchyard.sched.jobs.shapes import shape_of
 from batchyard.sched.model.job import Job, Kind, State
 from batchyard.sched.model.reservations import DELETED
-from batchyard.sched.policy import partitions, preemption, topology
+from batchyard.sched.policy import partitions, topology
+from batchyard.sched.policy.preemption.rules import precedence_of
 from batchyard.sched.policy.reservations import reserving
 from batchyard.sched.scheduling.queue import LaneKey, Rank
 from batchyard.sched.scheduling.timeline import FOREVER
@@ -74,7 +75,7 @@ def lanes_of(world: World, job: Job, names: list[str]) -> tuple[list[tuple[Rank,
             shape = shape_of(world, name, replace(request, switches=0), waived)
         duration = limit + min(world.fleet.overrun(name), FOREVER) if limit else FOREVER
         owner = job.owner, spec.account, spec.qos, spec.reservation, spec.warning
-        precedence, priority = preemption.precedence(world, job, shape), world.priorities.of(job, partition)
+        precedence, priority = precedence_of(world, job, shape), world.priorities.of(job, partition)
         for each in reserving.shapes(world, job, shape):
             rank = -precedence - reserving.PRECEDENCE * bool(each.reservation), -priority, job.id
             entries.append((rank, LaneKey(each, duration, min(spec.time_min or duration, duration), owner)))

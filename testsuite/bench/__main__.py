@@ -2,7 +2,7 @@ import argparse
 import subprocess
 import sys
 
-from bench import commands, core, policy, scale
+from bench import commands, core, policy, scale, workload
 
 parser = argparse.ArgumentParser("make bench ARGS=", description="Runs the benchmarks that are named, or all.")
 parser.add_argument("names", nargs="*", metavar="NAME", help="commands, core, scale, history, growth or policy")
@@ -11,14 +11,16 @@ parser.add_argument(
 )
 parser.add_argument("--nodes", type=int, default=10_000)
 parser.add_argument("--jobs", type=int, default=1_000_000)
+parser.add_argument("--order", choices=("fair", "fifo"), default="fair", help="backfill and fair share, or neither")
 options = parser.parse_args()
+order = workload.FIFO if options.order == "fifo" else workload.FAIR_SHARE
 
 BENCHMARKS = {
     "commands": lambda: commands.measure(options.slurm),
-    "core": lambda: core.measure(options.nodes, options.jobs),
-    "scale": lambda: scale.measure(options.nodes, options.jobs),
+    "core": lambda: core.measure(options.nodes, options.jobs, order),
+    "scale": lambda: scale.measure(options.nodes, options.jobs, order),
     "history": lambda: scale.history(options.jobs),
-    "growth": lambda: core.growth(options.nodes // 100, options.jobs),
+    "growth": lambda: core.growth(options.nodes // 100, options.jobs, order),
     "policy": lambda: policy.measure(options.nodes // 10, options.jobs // 10),
 }
 if unknown := set(options.names) - BENCHMARKS.keys():

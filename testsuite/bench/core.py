@@ -24,9 +24,9 @@ def resident():
 
 
 class Simulation:
-    def __init__(self, nodes):
+    def __init__(self, nodes, policy):
         with tempfile.TemporaryDirectory() as folder:
-            self.config = load(str(workload.write_conf(Path(folder), nodes, "SlurmdTimeout=0"))).config
+            self.config = load(str(workload.write_conf(Path(folder), nodes, "SlurmdTimeout=0", *policy))).config
         self.now, self.starts, self.ends, self.rng = 1e9, 0, [], random.Random(2)
         self.core = Core(self.config, frozenset({0}), events.Snapshot(), self.now)
 
@@ -62,10 +62,10 @@ class Simulation:
                     self.handle(events.Heartbeat(node.name))
 
 
-def measure(nodes, jobs):
+def measure(nodes, jobs, policy):
     gc.set_threshold(*GC_THRESHOLDS)
     before, began = resident(), time.process_time()
-    simulation = Simulation(nodes)
+    simulation = Simulation(nodes, policy)
     simulation.submit(jobs)
     queued = time.process_time()
     yield "time to queue them, s", queued - began
@@ -84,10 +84,10 @@ def measure(nodes, jobs):
     yield "memory at the end, MiB", resident() - before
 
 
-def growth(nodes, jobs, rounds=10):
+def growth(nodes, jobs, policy, rounds=10):
     """Runs all these jobs to their end, a part at a time."""
     gc.set_threshold(*GC_THRESHOLDS)
-    simulation, sizes = Simulation(nodes), []
+    simulation, sizes = Simulation(nodes, policy), []
     simulation.register()
     for seed in range(rounds):
         simulation.submit(jobs // rounds, seed)

@@ -28,10 +28,10 @@ JOB_SECONDS = 300  # on average, so that 10,000 full nodes end about 100 jobs a 
 
 
 class Site(contextlib.ExitStack):
-    def __init__(self, nodes):
+    def __init__(self, nodes, policy=()):
         super().__init__()
         self.folder, self.nodes = Path(self.enter_context(tempfile.TemporaryDirectory())), nodes
-        self.conf = str(workload.write_conf(self.folder, nodes))
+        self.conf = str(workload.write_conf(self.folder, nodes, *policy))
         self.cluster, self.environ = Cluster(self.conf, patience=120), os.environ | {"SLURM_CONF": self.conf}
 
     def spawn(self, *argv):
@@ -86,10 +86,10 @@ def _answer_times(site, blobs, job):
         yield f"{name}, whole command", statistics.quantiles([site.time(*command) for _ in range(100)], n=100)[98]
 
 
-def measure(nodes, jobs):
+def measure(nodes, jobs, policy):
     blobs = encode(Program()), environment.pack(dict(os.environ)), b"#!/bin/sh\ntrue\n"
     submissions = [calls.Submit(new_token(), spec) for _, spec in workload.queue(jobs)]
-    with Site(nodes) as site:
+    with Site(nodes, policy) as site:
         site.start_controller()
         began = time.perf_counter()
         answers = site.cluster.call_many(submissions, blobs)

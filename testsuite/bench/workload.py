@@ -9,6 +9,8 @@ from batchyard.sched.model.resources import Request
 
 USERS = [Identity(1000 + number, 1000, name=f"user{number}") for number in range(100)]
 ARRAY_SIZE = 1000
+FAIR_SHARE = "PriorityWeightFairshare=10000", "PriorityWeightAge=1000"  # and backfill, which is the default
+FIFO = ("SchedulerType=sched/builtin",)
 
 
 def write_conf(folder: Path, nodes: int, *extra: str) -> Path:

@@ -14,7 +14,7 @@ CANCEL, REQUEUE, SUSPEND = "cancel", "requeue", "suspend"
 _TIERS = 1 << 16
 
 
-def precedence(world: World, job: Job, shape: Shape) -> int:
+def precedence_of(world: World, job: Job, shape: Shape) -> int:
     """Higher comes first, whatever the priority: a QOS before those that it may preempt, and then by tier."""
     levels = world.preemption.levels
     return levels.get(job.spec.qos, 0) * _TIERS + shape.tier if levels else shape.tier
