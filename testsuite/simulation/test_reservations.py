@@ -218,6 +218,15 @@ def test_nodes_are_replaced(flag, after_job, after_drain):
     assert desk.records()["r"].nodes == (after_drain,)
 
 
+def test_nodes_that_its_own_jobs_have_taken_replace_none():
+    desk = Desk()
+    desk.reserve(node_count=1, flags=("REPLACE",))
+    for _ in NODES:
+        desk.job(ANN, inside="r")
+        desk.wait(1)
+    assert desk.records()["r"].nodes == ("c",)
+
+
 def test_a_node_that_comes_back_stands_in_after_a_while():
     desk = Desk()
     desk.reserve(node_count=1)
@@ -289,6 +298,7 @@ _WHAT = [
     *({"licenses": {"cad": 2}, "flags": ("ANY_NODES",)}, {"node_count": 1, "flags": ("REPLACE",)}),
 ]
 _NAMES = st.sampled_from("pq")
+_JOBS = st.one_of(requests, st.sampled_from([Request(licenses=(Gres("cad", "", count),)) for count in (1, 2)]))
 _EVENTS = st.one_of(
     st.tuples(
         st.just("reserve"),
@@ -297,7 +307,7 @@ _EVENTS = st.one_of(
         st.sampled_from(_WHAT),
         st.sampled_from([(), (), ("HOURLY",), ("MAGNETIC",), ("FLEX",), ("NO_HOLD_JOBS_AFTER_END",)]),
     ),
-    *[st.tuples(st.just("submit"), st.sampled_from(["", "", "p", "q", "p,q"]), st.integers(1, 8), requests)] * 2,
+    *[st.tuples(st.just("submit"), st.sampled_from(["", "", "p", "q", "p,q"]), st.integers(1, 8), _JOBS)] * 2,
     st.tuples(st.just("wait"), st.sampled_from([300, 600, 900])),
     st.tuples(st.sampled_from(["finish", "restart", "drain", "delete"]), st.integers(0, 5)),
 )
@@ -318,7 +328,7 @@ def check_nobody_intrudes(desk):
     assert all(job.owner == ANN for job in jobs if job.reservation)
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=60, phases=[Phase.generate])
+@settings(derandomize=True, database=None, deadline=None, max_examples=100, phases=[Phase.generate])
 @given(st.booleans(), st.lists(_EVENTS, min_size=25, max_size=40))
 def test_no_job_ever_runs_on_what_is_reserved_for_others(backfill, events):
     desk = Desk(backfill=backfill)

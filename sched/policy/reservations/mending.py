@@ -40,6 +40,8 @@ class Mender:
         if unwanted or replenishes:
             self.next_search = world.now + len(fleet.nodes) * _PAUSE_PER_NODE
         spare = fleet.members.get(booking.record.partition, 0) & fleet.usable & ~self._returned & ~booking.nodes
+        if replenishes and unwanted:  # or it would trade one busy node for another for ever
+            spare = sum(node.bit for node in fleet.in_order(spare) if not node.pool.holders)
         return _exchanged(world, booking, unwanted, spare) if unwanted and spare else None
 
 

@@ -1,5 +1,6 @@
 """The room that there is for a reservation, found with the allocator that places jobs."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import reduce
 from operator import or_
@@ -7,7 +8,7 @@ from operator import or_
 from msgspec.structs import replace
 
 from batchyard.conf.constraint import parse_constraint
-from batchyard.conf.records import Gres
+from batchyard.conf.records import Amount, Gres
 from batchyard.sched.allocator.demand import ANY_NUMBER, Demand, Rules
 from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.machine import Pool
@@ -64,6 +65,9 @@ class Site:
             left -= sum(each.record.licenses.get(name, 0) for each in self._rivals)
             if count > left:
                 raise Refused(BAD_LICENSE, f"only {max(0, left)} of {name} can be reserved then")
+            had = self._old.record.licenses.get(name, 0) if self._old else 0
+            if count > max(had, left - self._in_use(name)) and "IGNORE_JOBS" not in booking.flags:
+                raise Refused(BAD_LICENSE, f"jobs may still hold too many of {name} then; IGNORE_JOBS would let them")
 
     def stand_in(self, node: Node, part: Share | None, spare: int) -> Share | None:
         """A node that can take another's place, and is idle if the reservation has begun."""
@@ -76,6 +80,16 @@ class Site:
         gres = tuple(Gres(each.name, each.type, each.count) for each in part.gres) if part else ()
         request = Request(1, 1, ntasks=cores, ntasks_per_core=1, gres_per_node=gres)
         return next(iter(self.find(request, bool(part), 0, spare)), None)
+
+    def _in_use(self, license: str) -> Amount:
+        """Beyond what the reservations of its holders have."""
+        world, held = self._world, defaultdict[str, Amount](int)
+        for job, each in world.licenses.holders.items():
+            if world.timeline.end_of[job] > self._start:
+                held[world.jobs[job].reservation] += each.counters.get(license, 0)
+        held.pop(self._booking.name, None)
+        reserved = {each.name: each.record.licenses.get(license, 0) for each in self._rivals}
+        return sum(max(0, count - reserved.get(name, 0)) for name, count in held.items())
 
     def _reserved(self, node: Node) -> list[Resources]:
         return [each.parts.get(node.name, node.pool.total) for each in self._rivals if each.nodes & node.bit]
