@@ -175,7 +175,11 @@ class World:
 
     def save(self, job: Job) -> None:
         self.touched[job.id, job.run] = job
-        if job.start_time and (end := self.latest_end(job)) != self.timeline.end_of.get(job.id, 0):
+        if job.start_time and not job.completing:  # most complete at once, and `advance` notes those that linger
+            self.note_end(job)
+
+    def note_end(self, job: Job) -> None:
+        if (end := self.latest_end(job)) != self.timeline.end_of.get(job.id, 0):
             self.timeline.note(job.id, end, job.nodes + [LICENSES] * bool(job.licenses))
 
     def overrun(self, partition: str) -> float:

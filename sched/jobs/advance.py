@@ -160,6 +160,7 @@ def _complete(world: World, job: Job) -> float | None:
         world.save(job)
         running.launch_hook(world, job, EPILOG)
     if allocation.steps:
+        world.note_end(job)
         return None
     del world.allocations[job.id]
     for name in job.nodes:
