@@ -15,7 +15,7 @@ from batchyard.client.wire.door import Knock, Response, Unreachable, open_door
 from batchyard.client.wire.loop import Loop
 from batchyard.conf.location import find_conf, named_conf
 from batchyard.sched.model.calls import AnyCall, History, ListJobs, MeasureSteps, Ping
-from batchyard.sched.model.replies import UNREACHABLE, Answer, AnyAnswer, Done, Jobs, Refusal, Refused
+from batchyard.sched.model.replies import UNREACHABLE, Answer, AnyAnswer, Done, Jobs, Nodes, Refusal, Refused
 
 A = TypeVar("A", bound=Answer)
 
@@ -51,7 +51,9 @@ class Cluster:
         self._patient = bool(patience and (conf or named_conf()))  # nobody else will start a personal cluster
 
     def call(self, call: AnyCall, expected: type[A], blobs: tuple[bytes, ...] = ()) -> A:
-        answer = self._answers(call, blobs)[-1]
+        *parts, answer = self._answers(call, blobs)
+        if lists := [part for part in parts if isinstance(part, Nodes)]:
+            answer = Nodes([node for part in lists for node in part.nodes], lists[0].partitions)
         assert isinstance(answer, expected)
         return answer
 
@@ -76,9 +78,9 @@ class Cluster:
     def jobs(self, call: ListJobs | History | MeasureSteps) -> Jobs:
         whole = Jobs()
         for part in self._answers(call, ()):
-            assert isinstance(part, Jobs)
-            whole.jobs.extend(part.jobs)
-            whole.steps.extend(part.steps)
+            if isinstance(part, Jobs):
+                whole.jobs.extend(part.jobs)
+                whole.steps.extend(part.steps)
         return whole
 
     def _answers(self, call: AnyCall, blobs: tuple[bytes, ...]) -> list[AnyAnswer]:

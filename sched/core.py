@@ -29,7 +29,7 @@ from batchyard.sched.model.events import (
 )
 from batchyard.sched.model.job import Identity, Job, JobRef, Kind
 from batchyard.sched.model.node import heartbeat_interval
-from batchyard.sched.model.replies import AnyAnswer, Done, Jobs, Refusal, Refused
+from batchyard.sched.model.replies import AnyAnswer, Done, Jobs, Nodes, Refusal, Refused
 from batchyard.sched.policy.accounts.directory import Directory
 from batchyard.sched.policy.base import Policy
 from batchyard.sched.policy.preemption.rules import Preemption
@@ -62,7 +62,6 @@ _HANDLERS: dict[type, Callable[[World, Called, Any], AnyAnswer | None]] = {
     calls.UpdateNodes: layout.update_nodes,
     calls.UpdatePartition: layout.change_partition,
     calls.DeletePartition: layout.delete_partition,
-    calls.ListNodes: queries.list_nodes,
     calls.ListLicenses: queries.list_licenses,
     calls.ReadConfig: queries.read_config,
 }
@@ -135,6 +134,9 @@ class Core:
 
     def list_jobs(self, caller: Identity, call: calls.ListJobs) -> Iterator[Jobs]:
         return queries.list_jobs(self.world, caller, call)
+
+    def list_nodes(self, caller: Identity, call: calls.ListNodes) -> Iterator[Nodes]:
+        return queries.list_nodes(self.world, caller, call)
 
     def visible_history(self, caller: Identity, call: calls.History) -> calls.History:
         return replace(call, uids=queries.visible_uids(self.world, caller, call.uids))

@@ -19,7 +19,7 @@ from batchyard.sched.policy.reservations import reserving, rights
 from batchyard.sched.policy.reservations.booking import Booking
 from batchyard.sched.world import World
 
-JOBS_PER_PART = 500
+JOBS_PER_PART, NODES_PER_PART = 500, 100
 _NOBODY = -1
 
 
@@ -85,17 +85,22 @@ def _meet(first: Iterable[str], second: Iterable[str]) -> bool:
     return not set(second).isdisjoint(first)
 
 
-def list_nodes(world: World, event: Called, call: ListNodes) -> Nodes:
-    hidden = world.hides("partitions", event.caller)
+def list_nodes(world: World, caller: Identity, call: ListNodes) -> Iterator[Nodes]:
+    """In parts, likewise. The first has the partitions."""
+    hidden = world.hides("partitions", caller)
     partitions = [] if hidden else list(world.fleet.partitions.values())
     if call.partitions_only:
-        return Nodes([], [replace(partition, nodes=(), shown=()) for partition in partitions])
-    if world.hides("nodes", event.caller):
+        yield Nodes([], [replace(partition, nodes=(), shown=()) for partition in partitions])
+        return
+    if world.hides("nodes", caller):
         raise Refused(ACCESS_DENIED, "PrivateData hides the nodes")
-    active = [each for each in world.calendar.bookings.values() if each.active(world.now)]
-    named = [each for each in active if rights.may_see(world, each.record, event.caller)]
-    nodes = [_node_info(world, node, active, named) for node in world.fleet.by_index]
-    return Nodes([replace(node, partitions=()) for node in nodes] if hidden else nodes, partitions)
+    names = iter(list(world.fleet.nodes))
+    yield Nodes([], partitions)
+    while part := list(islice(names, NODES_PER_PART)):
+        known, active = world.fleet.nodes, [each for each in world.calendar.bookings.values() if each.active(world.now)]
+        named = [each for each in active if rights.may_see(world, each.record, caller)]
+        nodes = [_node_info(world, known[name], active, named) for name in part if name in known]
+        yield Nodes([replace(node, partitions=()) for node in nodes] if hidden else nodes, [])
 
 
 def _node_info(world: World, node: Node, active: list[Booking], named: list[Booking]) -> NodeInfo:

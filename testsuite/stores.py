@@ -107,6 +107,34 @@ NODES = {
         }],
     },
 }
+LIMITS = {"MaxTRES": {"gres/gpu": 4}, "MaxJobs": {"": 10}}
+ENTRIES = {  # from version 3 on, by key
+    "7": {
+        "type": "Association", "id": 7, "cluster": "old", "account": "lab", "user": "someone", "partition": "main",
+        "parent": 6, "shares": 3, "priority": 2, "limits": LIMITS, "is_default": True, "qos": ["+high"],
+        "default_qos": "high",
+    },
+    "high": {
+        "type": "Qos", "id": 2, "name": "high", "priority": 9, "flags": ["DenyOnLimit"], "limits": LIMITS,
+        "limit_factor": 2.0, "usage_factor": 0.5, "usage_threshold": 0.1, "preempt": ["normal"],
+        "preempt_mode": ["requeue"], "grace_time": 60, "preempt_exempt_time": 30, "description": "first",
+    },
+    "lab": {
+        "type": "Account", "name": "lab", "description": "vision", "organization": "school",
+        "coordinators": ["someone"], "users_coordinate": True,
+    },
+    "someone": {"type": "User", "name": "someone", "level": 1, "wckeys": ["key"], "default_wckey": "key"},
+    "": {"type": "Serials", "association": 7, "qos": 2, "tokens": [b"token"]},
+    "qos high": {"type": "Consumption", "name": "qos high", "as_of": THEN, "seconds": {"billing": 60.0}},
+    "course": {
+        "type": "Reservation", "name": "course", "serial": 1, "start": THEN, "end": THEN + 60, "lead": 5.0,
+        "timed": True, "past_ends": [THEN - 60], "flags": ["FLEX"], "users": ["someone"], "groups": ["some"],
+        "accounts": ["lab"], "qos": ["high"], "partitions": ["main"], "partition": "main", "features": "a", "cores": 1,
+        "gres": {"gpu": 1}, "gres_per_node": {"gpu": 1}, "licenses": {"cad": 1}, "nodes": ["node2"],
+        "parts": [{"node": "node2", "resources": {"cpus": b"\x02"}}], "purge_after": 10, "max_start_delay": 20,
+        "comment": "weekly",
+    },
+}
 # fmt: on
 
 
@@ -163,6 +191,8 @@ def build(version, folder, uid=1000, gid=1000, work_dir=b"/tmp"):
         "blobs": list(BLOBS.items()),
         "blob_users": [(job, digest) for job in live if job != 8 for digest in BLOBS],
     }
+    if version >= 3:
+        rows["entries"] = [(entry["type"], key, encode(entry)) for key, entry in ENTRIES.items()]
     path = Path(folder, "batchyard.db")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch(0o600, exist_ok=False)

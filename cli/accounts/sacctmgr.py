@@ -1,13 +1,12 @@
 """sacctmgr: its commands and entities."""
 
-import shlex
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 from batchyard.cli.accounts import changes, flat, show
 from batchyard.cli.accounts.words import spelt
 from batchyard.cli.console import Console, Failure, write_lines
+from batchyard.cli.control.prompt import run_commands
 from batchyard.cli.control.session import Session, unsupported
 from batchyard.cli.options import Command, Option, help_options
 from batchyard.cli.query import shared
@@ -124,28 +123,7 @@ _BARE_COMMANDS: dict[str, Callable[[Session], None]] = {
 
 def main(argv: list[str], console: Console) -> int:
     values, words = shared.parse(COMMAND, argv, console)
-    session, status = Session(values, console, ["sacctmgr", *argv]), 0
-    try:
-        for command in [words] if words else _typed(console):
-            status = _run(session, command) or status
-    except EOFError:
-        pass
-    return status
-
-
-def _typed(console: Console) -> Iterator[list[str]]:
-    sys.stdin.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
-    if sys.stdin.isatty():
-        import readline  # noqa: F401  (gives input() editing and a history)
-    last = ""
-    while True:
-        line = input("sacctmgr: " if sys.stdin.isatty() else "").strip()
-        last = last if line == "!!" else line
-        try:
-            if last and not last.startswith("#"):
-                yield shlex.split(last)
-        except ValueError as error:
-            console.error(str(error))
+    return run_commands(Session(values, console, ["sacctmgr", *argv]), words, _run)
 
 
 def _run(session: Session, words: list[str]) -> int:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from batchyard.cli.console import Console, Failure, write_lines
 from batchyard.cli.control import actions
+from batchyard.cli.control.prompt import run_commands
 from batchyard.cli.control.session import Rejected, Session, abbreviated, unsupported
 from batchyard.cli.control.show import show
 from batchyard.cli.options import Command, Option, help_options
@@ -137,29 +138,7 @@ COMMAND = Command(
 
 def main(argv: list[str], console: Console) -> int:
     values, words = shared.parse(COMMAND, argv, console)
-    session, status = Session(values, console, ["scontrol", *argv]), 0
-    try:
-        for command in [words] if words else _typed(console):
-            status = _run(session, command) or status
-    except EOFError:
-        pass
-    return status
-
-
-def _typed(console: Console) -> Iterator[list[str]]:
-    import shlex
-
-    sys.stdin.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
-    if sys.stdin.isatty():
-        import readline  # noqa: F401  (gives input() editing and a history)
-    last = ""
-    while True:
-        line = input("scontrol: " if sys.stdin.isatty() else "")
-        last = last if line.strip() == "!!" else line
-        try:
-            yield from filter(None, [shlex.split(last)])
-        except ValueError as error:
-            console.error(str(error))
+    return run_commands(Session(values, console, ["scontrol", *argv]), words, _run)
 
 
 def _run(session: Session, words: list[str]) -> int:

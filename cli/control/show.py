@@ -11,7 +11,7 @@ from batchyard.cli.values import node_file, text
 from batchyard.conf import hostlist
 
 REFUSED = {
-    "assoc_mgr": "there are no associations",
+    "assoc_mgr": "use `sacctmgr show` for the limits, and `sshare -l` for the usage",
     "bbstat": shared.NO_BURST_BUFFERS,
     "burstbuffer": shared.NO_BURST_BUFFERS,
     "dwstat": shared.NO_BURST_BUFFERS,

@@ -8,21 +8,22 @@ from functools import partial
 from batchyard.client.wire.loop import Loop
 from batchyard.daemon.controller.callers import Callers
 from batchyard.daemon.process import log
-from batchyard.sched.model.replies import Jobs, Refusal, Refused
+from batchyard.sched.model.replies import Done, Jobs, Nodes, Refusal, Refused
 
+Part = Jobs | Nodes
 _CONGESTED_PAUSE = 0.01
 
 
 class Listings:
     def __init__(self, loop: Loop, callers: Callers) -> None:
         self._loop, self._callers = loop, callers
-        self._ready: dict[int, tuple[Iterator[Jobs], bool]] = {}
-        self._reading: dict[int, tuple[Iterator[Jobs], Future[Jobs | None]]] = {}
+        self._ready: dict[int, tuple[Iterator[Part], bool]] = {}
+        self._reading: dict[int, tuple[Iterator[Part], Future[Part | None]]] = {}
         self._reader = ThreadPoolExecutor(2)
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         loop.on_readable(self._wakeup, self._collect)
 
-    def add(self, ticket: int, parts: Iterator[Jobs], off_loop: bool = False) -> None:
+    def add(self, ticket: int, parts: Iterator[Part], off_loop: bool = False) -> None:
         self._ready[ticket] = parts, off_loop
 
     def advance(self) -> None:
@@ -48,7 +49,7 @@ class Listings:
                 del self._reading[ticket]
                 self._send(ticket, future.result, parts, True)
 
-    def _send(self, ticket: int, take: Callable[[], Jobs | None], parts: Iterator[Jobs], off_loop: bool) -> None:
+    def _send(self, ticket: int, take: Callable[[], Part | None], parts: Iterator[Part], off_loop: bool) -> None:
         try:
             part = take()
         except Refused as refused:
@@ -57,7 +58,7 @@ class Listings:
             log.error("a listing has failed: %r", error)
             self._callers.reply(ticket, Refusal("Problem talking to the database", str(error)))
         else:
-            self._callers.reply(ticket, part or Jobs(), last=part is None)
+            self._callers.reply(ticket, part or Done(), last=part is None)
             if part is not None:
                 self.add(ticket, parts, off_loop)
                 self._loop.after(0, list)

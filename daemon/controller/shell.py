@@ -76,6 +76,9 @@ class Controller:
             calls.ListJobs: lambda ticket, caller, call: self.listings.add(
                 ticket, self.engine.core.list_jobs(caller, call)
             ),
+            calls.ListNodes: lambda ticket, caller, call: self.listings.add(
+                ticket, self.engine.core.list_nodes(caller, call)
+            ),
             calls.History: lambda ticket, caller, call: self.listings.add(
                 ticket, read_history(store, self.engine.core.visible_history(caller, call)), not store.exclusive
             ),

@@ -186,7 +186,7 @@ class ReadPayload(Query, frozen=True):
 
 
 class ListNodes(Query, frozen=True):
-    """-> Nodes."""
+    """-> Nodes, in several parts."""
 
     partitions_only: bool = False  # and those without their nodes, which on a large cluster are many
 

@@ -1,7 +1,7 @@
 """Reservations. Times are seconds since the epoch, and durations are seconds."""
 
 from batchyard.conf.records import Record
-from batchyard.sched.model.messages import Answer, Call, Entry
+from batchyard.sched.model.messages import Answer, Call, Entry, Query
 from batchyard.sched.model.resources import Count, Placement
 
 DELETED = "ReservationDeleted"  # why a job is held whose reservation has ended
@@ -96,7 +96,7 @@ class DeleteReservation(Call, frozen=True):
     skip: bool = False  # only its current or next occurrence
 
 
-class ListReservations(Call, frozen=True):
+class ListReservations(Query, frozen=True):
     """-> Reservations."""
 
 

@@ -42,7 +42,7 @@ def setup():
     atf.require_slurm_running()
     yield
     atf.cancel_all_jobs()
-    assert our_cgroups() <= before
+    atf.repeat_until(our_cgroups, before.issuperset, fatal=True)  # a node that reads its conf again makes a trial one
 
 
 def submit(options, body):

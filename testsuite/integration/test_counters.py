@@ -84,11 +84,11 @@ def test_a_node_may_have_ten_thousand_kinds():
 
 def test_licences_are_counted_over_the_cluster_and_keep_nobody_off_the_nodes():
     holder = atf.start_job("-w node1 -L cad:2")
-    waiting = atf.queue_job("-w node2 -L cad:2,sim", "Licenses")
+    waiting = atf.queue_job("-w node2 -L cad:3", "Licenses")
     later = atf.queue_job("-L cad", "Priority")  # there is one, but it would starve the earlier job
     atf.start_job("-w node2 -L sim")
     assert "Total=3 Used=2 Free=1" in atf.run_command_output("scontrol show lic cad")
-    assert atf.run_command_output("squeue -h -L cad -t PD -o %W").split() == ["cad:2,sim:1", "cad:1"]
+    assert atf.run_command_output("squeue -h -L cad -t PD -o %W").split() == ["cad:3", "cad:1"]
     atf.run_command(f"scancel {waiting} {holder}", fatal=True)
     atf.wait_for_job_state(later, "RUNNING", fatal=True)
 

@@ -167,6 +167,8 @@ def ask(rig, call, caller=USERS[1], store=None):
         match call:
             case calls.ListJobs():
                 encode(list(rig.core.list_jobs(caller, call)))
+            case calls.ListNodes():
+                encode(list(rig.core.list_nodes(caller, call)))
             case calls.History():
                 encode(list(read_history(store, rig.core.visible_history(caller, call))))
             case calls.ReadPayload():

@@ -55,6 +55,8 @@ def test_every_version_opens_whole(tmp_path, version):
             assert holds(plain(history.jobs), jobs) and holds(plain(history.steps), steps)
             assert holds(plain(loaded.jobs), jobs[4:]) and holds(plain(loaded.steps), steps[2:])
             assert holds(plain(loaded.nodes), stores.NODES)
+            entries = {entry.key: plain(entry) for entry in loaded.entries}
+            assert holds(entries, stores.ENTRIES) if version >= 3 else not entries
             assert loaded.last_job_id + 1 == stores.NEXT_ID[version]
             assert {digest: store.blob(digest) for digest in loaded.jobs[0].payload} == stores.BLOBS
     Store(str(tmp_path)).close()
