@@ -20,7 +20,7 @@ BENCHMARKS = {
     "core": lambda: core.measure(options.nodes, options.jobs, order),
     "scale": lambda: scale.measure(options.nodes, options.jobs, order),
     "history": lambda: scale.history(options.jobs),
-    "growth": lambda: core.growth(options.nodes // 100, options.jobs, order),
+    "growth": lambda: core.growth(options.nodes // 10, options.jobs, order),
     "policy": lambda: policy.measure(options.nodes // 10, options.jobs // 10),
 }
 if unknown := set(options.names) - BENCHMARKS.keys():
