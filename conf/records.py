@@ -217,6 +217,9 @@ class Settings(Record, frozen=True):
     propagate_limits_except: tuple[str, ...] = ()
     sample_interval: int = 30  # JobAcctGatherFrequency's task interval
     node_port: int = 6818  # SlurmdPort: the default for NodeConf.port
+    metrics_type: str = ""
+    metrics_parameters: tuple[str, ...] = ()
+    metrics_users: tuple[str, ...] = ()
 
 
 class CgroupConf(Record, frozen=True):

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from batchyard.conf.records import Config
 from batchyard.sched import layout, nodes, queries
+from batchyard.sched.explaining.explainer import Explainer
 from batchyard.sched.invariants import check_invariants
 from batchyard.sched.jobs import arrays, control, submission, update
 from batchyard.sched.jobs.advance import settle
@@ -38,6 +39,7 @@ from batchyard.sched.policy.shares.enforcement import Enforcement
 from batchyard.sched.policy.shares.priority import Priorities
 from batchyard.sched.policy.shares.usage import Ledger
 from batchyard.sched.scheduling import forecast, scheduler
+from batchyard.sched.statistics import Counts
 from batchyard.sched.steps import granting, running, sampling
 from batchyard.sched.world import Allocation, World
 
@@ -79,7 +81,8 @@ class Core:
         world.preemption = Preemption(world, stored)
         world.policies = [world.directory, world.calendar, world.ledger, world.priorities, world.preemption]
         world.enforcement = Enforcement(world, stored)
-        world.policies.append(world.enforcement)
+        world.counts = Counts(world, stored)
+        world.policies += [world.enforcement, world.counts, Explainer(world, stored)]
         world.notes = [policy.note for policy in world.policies if type(policy).note is not Policy.note]
         self._handlers = {kind: partial(handler, world) for kind, handler in _HANDLERS.items()} | {
             kind: handler for policy in world.policies for kind, handler in policy.handlers().items()

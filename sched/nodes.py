@@ -5,7 +5,17 @@ from msgspec.structs import replace
 from batchyard.sched.availability import admit, is_drained_as_unfit, set_status
 from batchyard.sched.fleet import Node
 from batchyard.sched.jobs import transitions
-from batchyard.sched.model.events import Absent, AnyReport, Heartbeat, Registered, Sampled, StepEnded, Tell
+from batchyard.sched.model.events import (
+    Absent,
+    AnyReport,
+    Heartbeat,
+    Metered,
+    NodeChanged,
+    Registered,
+    Sampled,
+    StepEnded,
+    Tell,
+)
 from batchyard.sched.model.job import Exit, Kind, State
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.orders import Forget, Launch, Sample, Steer
@@ -32,7 +42,11 @@ def report(world: World, event: AnyReport) -> None:
             sampling.sampled(world, event.node, event.key, event.usage)
         case Heartbeat() if node:
             node.facts = replace(node.facts, load=event.load, free_memory=event.free_memory)
+        case Metered() if node:
+            node.facts = replace(node.facts, use=event.use)
     if node:
+        if isinstance(event, Registered | Metered | Absent) or not node.responding:
+            world.effects.append(NodeChanged(node.name))
         node.responding = not isinstance(event, Absent)
         if node.responding:
             node.silence = 0
@@ -110,8 +124,9 @@ def check_silence(world: World, interval: float) -> None:
     timeout = world.settings.node_timeout
     for node in world.fleet.by_index:
         node.silence += 1
-        if node.silence > _SILENT_CHECKS:
+        if node.silence > _SILENT_CHECKS and node.responding:
             node.responding = False
+            world.effects.append(NodeChanged(node.name))
             world.fleet.refresh(node)
         if timeout and node.silence * interval > timeout and node.status.incarnation and not node.status.down:
             node.responding = False

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from batchyard.sched.policy.shares.enforcement import Enforcement
     from batchyard.sched.policy.shares.priority import Priorities
     from batchyard.sched.policy.shares.usage import Ledger
+    from batchyard.sched.statistics import Counts
 
 
 @dataclass(slots=True)
@@ -83,6 +84,7 @@ class World:
     priorities: "Priorities"
     enforcement: "Enforcement"
     preemption: "Preemption"
+    counts: "Counts"
 
     def __init__(self, config: Config, admins: frozenset[int], stored: Snapshot, now: float) -> None:
         self.admins, self.licenses = admins, Licenses()

@@ -4,6 +4,8 @@ import os
 import re
 import subprocess
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
@@ -27,7 +29,19 @@ _store_option = click.option(
 )
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+# These modules each have a `command`. They are imported on demand, since rich alone takes longer than `up` may.
+_ELSEWHERE: dict[str, str] = {name: f"batchyard.cli.insight.{name}" for name in ("logs", "top", "usage", "wait", "why")}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted([*self.commands, *filter(lambda name: find_spec(_ELSEWHERE[name]), _ELSEWHERE)])
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return import_module(_ELSEWHERE[cmd_name]).command if cmd_name in _ELSEWHERE else self.commands.get(cmd_name)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(None, "-V", "--version", package_name="batchyard", message="batchyard %(version)s")
 def batchyard() -> None:
     """Sets clusters up, and looks after them. Jobs go through Slurm's commands: sbatch, srun, squeue and the rest."""

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from batchyard.conf.files.keys import Key, Table, retired
+from batchyard.conf.files.metrics_keys import METRICS_KEYS
 from batchyard.conf.files.policy_keys import POLICY_KEYS
 from batchyard.conf.files.values import (
     FLAGS,
@@ -236,10 +237,9 @@ _WITHOUT_EFFECT = [
         BackupController BcastParameters CertgenParameters CertgenType CertmgrParameters CertmgrType
         CliFilterParameters CpuFreqDef DataParserParameters DebugFlags GpuFreqDef HealthCheckProgram HttpParserType
         JobAcctGatherParams JobAcctGatherType JobCompHost JobCompLoc JobCompParams JobCompPass JobCompPassScript
-        JobCompType JobCompUser LaunchParameters LicenseParameters MCSParameters MCSPlugin MetricsAuthUsers
-        MetricsParameters MetricsType MpiParams NodeFeaturesPlugins PluginDir
-        PrEpParameters PriorityParameters PrioritySiteFactorParameters PrioritySiteFactorPlugin
-        PrologFlags RebootProgram ReconfigFlags ResumeFailProgram ResumeProgram ResvEpilog
+        JobCompType JobCompUser LaunchParameters LicenseParameters MCSParameters MCSPlugin MpiParams
+        NodeFeaturesPlugins PluginDir PrEpParameters PriorityParameters PrioritySiteFactorParameters
+        PrioritySiteFactorPlugin PrologFlags RebootProgram ReconfigFlags ResumeFailProgram ResumeProgram ResvEpilog
         ResvProlog ScronParameters SlurmctldAddr SlurmctldHttpAuthParameters
         SlurmctldPrimaryOffProg SlurmctldPrimaryOnProg SlurmdHttpAuthParameters SlurmSchedLogFile SuspendExcNodes
         SuspendExcParts SuspendExcStates SuspendProgram SwitchParameters SwitchType TaskPluginParam TLSParameters
@@ -259,5 +259,8 @@ _RETIRED = retired("""
 SETTINGS = Table(
     "slurm.conf",
     "",
-    *sorted([*_SUPPORTED, *POLICY_KEYS, *_REFUSED, *_WITHOUT_EFFECT, *_RETIRED], key=lambda key: key.name.lower()),
+    *sorted(
+        [*_SUPPORTED, *POLICY_KEYS, *METRICS_KEYS, *_REFUSED, *_WITHOUT_EFFECT, *_RETIRED],
+        key=lambda key: key.name.lower(),
+    ),
 )

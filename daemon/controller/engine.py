@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from batchyard.client.wire.loop import Loop, Timer
 from batchyard.conf.records import Config
@@ -11,7 +11,7 @@ from batchyard.daemon.controller.store.store import Store
 from batchyard.daemon.process import log
 from batchyard.sched.core import Core
 from batchyard.sched.jobs.advance import shift_clock
-from batchyard.sched.model.events import Effect, Event, Mail, Reply, Tell, Tick
+from batchyard.sched.model.events import Effect, Event, Reply, Tell, Tick, Write
 
 _OVERSLEPT, _CATCH_UP = 2, 1  # seconds
 _LONGEST_SLEEP = 10  # seconds; a step of the clock wakes nobody
@@ -20,8 +20,16 @@ _LONGEST_SLEEP = 10  # seconds; a step of the clock wakes nobody
 class Engine:
     """After any exception, memory may be ahead of the disk, and `load` must follow."""
 
-    def __init__(self, loop: Loop, config: Config, store: Store, carry_out: Callable[[Effect], object]) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        config: Config,
+        store: Store,
+        carry_out: Callable[[Effect], object],
+        committed: Callable[[Sequence[Effect]], object],
+    ) -> None:
         self.clock, self._loop, self._store, self._carry_out = Clock(), loop, store, carry_out
+        self._committed = committed
         self._stored_offset = self.clock.offset  # the clock that the stored times go by
         self._alarm: Timer | None = None
         self._alarm_time = self._hold = 0.0
@@ -77,11 +85,12 @@ class Engine:
     def _commit(self) -> None:
         while self._effects:
             effects, obsolete, self._effects, self._obsolete = self._effects, self._obsolete, [], {}
-            self._store.commit([e for e in effects if not isinstance(e, Reply | Tell | Mail)], self._blobs)
+            self._store.commit([e for e in effects if isinstance(e, Write)], self._blobs)
             self._stored_offset = self.clock.offset
             for index, effect in enumerate(effects):
                 if not (obsolete and isinstance(effect, Tell) and index < obsolete.get(effect.node, 0)):
                     self._carry_out(effect)
+            self._committed(effects)
         self._blobs.clear()
         self._obsolete.clear()
 

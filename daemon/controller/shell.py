@@ -2,7 +2,8 @@
 
 import os
 import signal
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,7 +15,9 @@ from batchyard.conf.records import Config, NodeConf
 from batchyard.daemon import link
 from batchyard.daemon.accelerator import Accelerator
 from batchyard.daemon.controller.callers import Callers
+from batchyard.daemon.controller.diagnostics import Diagnostics
 from batchyard.daemon.controller.engine import Engine
+from batchyard.daemon.controller.feed import Feed
 from batchyard.daemon.controller.hub import Hub
 from batchyard.daemon.controller.listings import Listings
 from batchyard.daemon.controller.mailer import Mailer
@@ -57,8 +60,8 @@ _WAITING = calls.Attach, calls.Wait, calls.Locate, calls.CreateStep, calls.Measu
 
 class Controller:
     def __init__(self, loop: Loop, config: Config, store: Store) -> None:
-        self.loop, self.config, self.running = loop, config, True
-        self.engine = Engine(loop, config, store, self._carry_out)
+        self.loop, self.config, self.store, self.running = loop, config, store, True
+        self.engine = Engine(loop, config, store, self._carry_out, self._committed)
         self.port = Port(loop, config, lambda host, data: self.hub.receive(host, data))
         self.hub: Hub = Hub(self.port.send, self._from_host, lambda host: self.callers.cut_off(host))
         self.callers: Callers = Callers(loop, config.path, self.hub, self._call, self._handle)
@@ -86,6 +89,9 @@ class Controller:
             calls.Reconfigure: self._reconfigure,
             calls.Shutdown: self._shut_down,
         }
+        self.services = [Feed(self), Diagnostics(self)]
+        for service in self.services:
+            self._own_calls.update(service.handlers())
         loop.before_sleep.append(self._flush)
         self._register_own_spool()
         self._sweep()
@@ -95,6 +101,8 @@ class Controller:
             self.loop.on_signal(number, lambda: setattr(self, "running", False))
         self.loop.on_signal(signal.SIGHUP, lambda: self._serve(0, self._reload))
         self.loop.run(until=lambda: not self.running)
+        for service in self.services:
+            service.close()
         self.port.close()
 
     def _handle(self, event: Event, host: str = CONTROLLER) -> None:
@@ -180,6 +188,7 @@ class Controller:
             if self._unwritable:
                 raise Refused(self._unwritable.message, self._unwritable.detail)
             self._changes.append(ticket)
+        began = time.monotonic()
         if own := self._own_calls.get(type(call)):
             own(ticket, caller, call)
         elif not self._halted:
@@ -187,6 +196,8 @@ class Controller:
         elif isinstance(call, Query):
             for reply in self.engine.ask(Called(ticket, caller, call)):
                 self._carry_out(reply)
+        for service in self.services:
+            service.served(caller, call, time.monotonic() - began)
 
     def _read_payload(self, ticket: int, caller: Identity, call: calls.ReadPayload) -> None:
         payload = self.engine.core.own_job(caller, call.job).payload
@@ -220,6 +231,8 @@ class Controller:
         self.hub.broadcast(link.Reload())
         if self.accelerator:
             self.accelerator.configure(config)
+        for service in self.services:
+            service.configure(config)
         self._register_own_spool()
 
     def _shut_down(self, ticket: int, caller: Identity, call: calls.Shutdown) -> None:
@@ -268,6 +281,10 @@ class Controller:
                 log.info(f"JobId={effect.job} %s" if effect.job else "%s", effect.text)
             case Mail():
                 self.mailer.send(effect, self.config.settings, self.engine.clock.now())
+
+    def _committed(self, effects: Sequence[Effect]) -> None:
+        for service in self.services:
+            service.committed(effects)
 
     def _tell(self, node: str, order: AnyOrder) -> None:
         if isinstance(order, Launch):

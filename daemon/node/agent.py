@@ -11,11 +11,12 @@ from batchyard.conf.records import Config
 from batchyard.daemon import link
 from batchyard.daemon.node.host import Host
 from batchyard.daemon.node.inventory import Inventory
+from batchyard.daemon.node.meter import Meter
 from batchyard.daemon.node.setup import find_node, make_context
 from batchyard.daemon.process import Fatal, log
 from batchyard.daemon.spool import Spool
 from batchyard.sched.availability import conf_digest, shortfalls
-from batchyard.sched.model.events import Heartbeat, Registered
+from batchyard.sched.model.events import Heartbeat, Metered, Registered
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.orders import Order
 
@@ -42,6 +43,7 @@ class Agent(Host):
         self._started, self._incarnation = time.time(), _incarnation(context.spool)
         super().__init__(loop, config, name)
         self.spool = Spool(loop, context, self.uplink.send, self.uplink.register)
+        self.meter = Meter(loop, self.inventory, self.spool, lambda use: self.uplink.send(Metered(name, use)))
         self.spool.warm_up()
         self._warn_of_shortfalls()
 
@@ -54,6 +56,7 @@ class Agent(Host):
             memory=self.inventory.memory,
             conf_digest=conf_digest(self.config.settings, self._node),
             devices=self.inventory.reported,
+            use=self.meter.use,
         )
         return self.spool.registration(facts)
 

@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 from batchyard.conf.records import Record
-from batchyard.sched.model import accounts, reservations, shares
+from batchyard.sched.model import accounts, explanations, feed, reservations, shares, statistics
 from batchyard.sched.model.job import Exit, JobRef, JobSpec
 from batchyard.sched.model.messages import Call, Query
 from batchyard.sched.model.resources import Count
@@ -236,6 +236,9 @@ AnyCall = (
     | Reconfigure
     | Shutdown
     | accounts.AnyCall
+    | explanations.AnyCall
+    | feed.AnyCall
     | reservations.AnyCall
     | shares.AnyCall
+    | statistics.AnyCall
 )

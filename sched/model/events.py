@@ -8,6 +8,7 @@ from batchyard.sched.model.node import NodeFacts, NodeStatus
 from batchyard.sched.model.orders import AnyOrder
 from batchyard.sched.model.replies import AnyAnswer
 from batchyard.sched.model.step import Result, Step, StepKey
+from batchyard.sched.model.telemetry import DeviceUse
 from batchyard.sched.model.usage import Usage
 
 
@@ -50,6 +51,10 @@ class Heartbeat(Report, frozen=True):
     free_memory: int = 0
 
 
+class Metered(Report, frozen=True):
+    use: tuple[DeviceUse, ...]
+
+
 class StepEnded(Report, frozen=True):
     result: Result
 
@@ -63,7 +68,7 @@ class Absent(Report, frozen=True):
     """The node daemon is leaving, or was found not to be connected."""
 
 
-AnyReport = Registered | Heartbeat | StepEnded | Sampled | Absent
+AnyReport = Registered | Heartbeat | Metered | StepEnded | Sampled | Absent
 Event = Called | HungUp | Tick | Reconfigured | AnyReport
 
 
@@ -125,8 +130,14 @@ class Note(Record, frozen=True):
     time: float = 0
 
 
+class NodeChanged(Record, frozen=True):
+    """In a way that is shown but not stored."""
+
+    name: str
+
+
 Write = SaveJob | SaveStep | SaveNode | SaveEntry | Keep | Retire | Note
-Effect = Reply | Tell | Mail | Write
+Effect = Reply | Tell | Mail | NodeChanged | Write
 
 
 class Snapshot(Record, frozen=True):

@@ -2,6 +2,7 @@
 
 from batchyard.conf.records import Device, Labels, NodeConf, Record, Settings
 from batchyard.sched.model.resources import Holding
+from batchyard.sched.model.telemetry import DeviceUse
 
 CONTROLLER = ""  # stands for the controller's host in the placement of PrologSlurmctld and EpilogSlurmctld
 
@@ -25,6 +26,7 @@ class NodeFacts(Record, frozen=True):
     memory: int = 0
     conf_digest: str = ""
     devices: tuple[Device, ...] = ()  # the configured ones in their order, with what detection adds; empty without it
+    use: tuple[DeviceUse, ...] = ()
 
 
 class NodeStatus(Record, frozen=True):

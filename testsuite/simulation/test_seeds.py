@@ -46,7 +46,7 @@ def test_the_seeds_notice_broken_logic(monkeypatch, owner, name, broken, finding
     for seed in range(200):
         try:
             play(seed)
-        except AssertionError as error:
+        except Exception as error:  # what is broken may fail in other ways too
             if any(words in str(error) for words in finding.split("|")):
                 return
             findings.append(error)

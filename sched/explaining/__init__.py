@@ -1,0 +1,1 @@
+"""Why a job or step waits, and what would start it."""
