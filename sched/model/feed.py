@@ -1,6 +1,22 @@
 """Following a cluster's changes."""
 
+from batchyard.conf.records import Record
 from batchyard.sched.model.messages import Answer, Query
+
+
+class ReadLog(Query, frozen=True):
+    """-> Log, of all the runs of one record, also after it has left memory. A task's id is its own, not its array's."""
+
+    job: int
+
+
+class LogLine(Record, frozen=True):
+    time: float
+    text: str
+
+
+class Log(Answer, frozen=True):
+    lines: list[LogLine]
 
 
 class Follow(Query, frozen=True):
@@ -11,5 +27,5 @@ class News(Answer, frozen=True):
     pass
 
 
-AnyCall = Follow
-AnyAnswer = News
+AnyCall = ReadLog | Follow
+AnyAnswer = Log | News

@@ -1,0 +1,28 @@
+"""Where the output of a job or of a step goes. The paths are as the job's own hosts see them."""
+
+import posixpath
+
+from batchyard.sched.model.filenames import NULL, batch_path, expand, per_node
+from batchyard.sched.model.job import Job
+from batchyard.sched.model.step import BATCH, Step
+
+
+def output_paths(job: Job, step: Step | None = None, stderr: bool = False) -> list[bytes]:
+    """The files that get its stdout or its stderr: several if each task or node has its own.
+
+    There are none if it is thrown away, or goes to an srun's own streams. For a step of a batch job those are usually
+    the job's files. A job that srun or salloc made has none but its steps'.
+    """
+    spec = job.spec if step is None or step.id == BATCH else step.spec
+    pattern = (stderr and spec.stderr) or spec.stdout
+    paths = [batch_path(job, pattern)] if step is None or step.id == BATCH else _step_paths(job, step, pattern)
+    return [path for path in dict.fromkeys(paths) if path not in (b"", NULL)]
+
+
+def _step_paths(job: Job, step: Step, pattern: bytes) -> list[bytes]:
+    one_task = pattern.isdigit() and len(pattern) < 10 and int(pattern) < step.ntasks
+    if one_task or pattern.lower() in (b"", b"-", b"all", b"none"):
+        return []
+    seats = [(name, at, rank) for at, name in enumerate(step.nodes) for rank in step.ranks[at]]
+    names = (expand(pattern, job, step.id, *seat) for seat in (seats if per_node(pattern) else [("", 0, 0)]))
+    return [posixpath.join(job.spec.work_dir, name) for name in names]
