@@ -25,6 +25,7 @@ from batchyard.sched.model.job import Exit
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.orders import AnyOrder, Forget, Launch
 from batchyard.sched.model.step import Result, StepKey
+from batchyard.sched.model.telemetry import Readings
 
 _decode_result, _decode_report = decoder(Result), decoder(Sampled | StepEnded)
 
@@ -46,8 +47,12 @@ class Spool:
                 self._running[key] = None
                 loop.after(0, partial(self._supervisor_gone, key))
 
+    @property
+    def running(self) -> tuple[StepKey, ...]:
+        return tuple(self._running)
+
     def registration(self, facts: NodeFacts) -> Registered:
-        return Registered(self._context.node, facts, tuple(self._running), tuple(self._ended.values()))
+        return Registered(self._context.node, facts, self.running, tuple(self._ended.values()))
 
     def configure(self, context: Context) -> None:
         """For later launches. The spool itself cannot move."""
@@ -57,7 +62,7 @@ class Spool:
             if warm:
                 self.warm_up()
 
-    def obey(self, order: AnyOrder) -> None:
+    def obey(self, order: AnyOrder | Readings) -> None:
         if isinstance(order, Launch):
             self._launch(order)
         elif isinstance(order, Forget):

@@ -1,6 +1,7 @@
 """What a node really has, for as long as its daemon runs."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -9,14 +10,17 @@ from batchyard.client.wire.loop import Callback, Loop, Timer
 from batchyard.conf.records import Config, Device, NodeConf, Settings
 from batchyard.daemon.node import hardware
 from batchyard.daemon.node.detection import census, limits, prober, visibility
-from batchyard.daemon.node.detection.card import Survey
+from batchyard.daemon.node.detection.card import METER, Survey
 from batchyard.daemon.node.detection.census import Census
 from batchyard.daemon.node.setup import node_path
 from batchyard.daemon.process import log
 from batchyard.daemon.step.context import entry_key
 from batchyard.sched.model.node import heartbeat_interval
+from batchyard.sched.model.telemetry import Reading
 
 _CENSUS = "cards.json"  # in the spool
+_READING_INTERVAL = 5  # seconds
+_READINGS_A_SECOND = 200  # in the whole cluster, since each may become a report
 
 
 class Inventory:
@@ -35,6 +39,24 @@ class Inventory:
     def reported(self) -> tuple[Device, ...]:
         return () if self.devices == self._node.hardware.devices else self.devices
 
+    @property
+    def reading_interval(self) -> float:
+        """Beside a card that waits for a reset, each question costs a new probe."""
+        return self._reading_interval if self._reading_interval and not self._ailing else self._interval
+
+    def read(self, answer: Callable[[dict[int, Reading]], object]) -> None:
+        """How busy the GPUs are now, by position."""
+
+        def answered(survey: Survey) -> None:
+            self._let_go()
+            found = survey[METER].readings
+            answer({position: found[each.uuid] for position, each in enumerate(self.devices) if each.uuid in found})
+
+        if self._reading_interval:
+            self._prober.ask([METER], answered)
+        else:
+            answer({})
+
     def configure(self, node: NodeConf, config: Config | None = None) -> None:
         """Goes by the last survey, until a new one is in."""
         self._adopt(node, config)
@@ -45,8 +67,12 @@ class Inventory:
 
     def _adopt(self, node: NodeConf, config: Config | None) -> None:
         stand_ins = hardware.stand_ins(config)
-        self._node, self._interval = node, heartbeat_interval(config.settings if config else Settings())
+        settings = config.settings if config else Settings()
+        self._node, self._interval = node, heartbeat_interval(settings)
         self._detectors = [] if stand_ins else hardware.detectors(node)
+        metered = "nvml" in self._detectors
+        pace = max(_READING_INTERVAL, len(config.nodes if config else ()) / _READINGS_A_SECOND)
+        self._reading_interval = min(pace, settings.sample_interval) if metered else 0
         self.cpus, self.memory = limits.cpus(), limits.memory()
         self._survey = stand_ins or {name: self._survey.get(name, prober.UNASKED) for name in self._detectors}
         self._settle(may_forget=True)
@@ -64,10 +90,17 @@ class Inventory:
         if list(survey) == self._detectors and survey != self._survey:
             self._survey = survey
             self._settle(may_forget)
-        if any(device.fault and not visibility.is_hidden(device) for device in self.devices):
-            self._prober.dismiss()  # a card that is held open cannot be reset, and NVML sees no new one
+        self._let_go()
         if self.devices != before:
             self._on_change()
+
+    @property
+    def _ailing(self) -> bool:
+        return any(device.fault and not visibility.is_hidden(device) for device in self.devices)
+
+    def _let_go(self) -> None:
+        if self._ailing or not self._detectors:
+            self._prober.dismiss()  # a card that is held open cannot be reset, and NVML sees no new one
 
     def _settle(self, may_forget: bool) -> None:
         devices, cards = hardware.match(self._node, census.updated(self._census, self._survey))

@@ -34,6 +34,13 @@ def _processes() -> Iterator[tuple[int, list[bytes]]]:
             yield int(name), fields
 
 
+def lineage(pid: int) -> Iterator[int]:
+    """A process and its ancestors."""
+    while fields := _status(pid):
+        yield pid
+        pid = int(fields[1])
+
+
 class Family:
     """A snapshot."""
 

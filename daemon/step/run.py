@@ -16,6 +16,7 @@ from batchyard.daemon.step.tasks import Tasks
 from batchyard.sched.model.job import Exit, State
 from batchyard.sched.model.orders import AnyOrder, Say, Signal, Steer
 from batchyard.sched.model.step import BATCH, HOOKS, Result
+from batchyard.sched.model.telemetry import Readings
 
 LAUNCH_FAILURE = Exit(0, 53)  # as in Slurm
 _CAUSES = {
@@ -54,7 +55,7 @@ class Run:
             self._fail(error)
         self._steer(steer)
 
-    def obey(self, order: AnyOrder) -> None:
+    def obey(self, order: AnyOrder | Readings) -> None:
         match order:
             case Steer():
                 self._steer(order)
@@ -65,6 +66,8 @@ class Run:
                     family.send(pid, order.signal)
             case Say():
                 self._streams.remark(order.text)
+            case Readings():
+                self.tasks.gauge.note(order, self.tasks.running)
 
     def reap(self) -> None:
         if self._started:

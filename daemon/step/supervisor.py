@@ -18,8 +18,9 @@ from batchyard.sched.model.events import Sampled, StepEnded
 from batchyard.sched.model.job import Exit, State
 from batchyard.sched.model.orders import AnyOrder, Launch, Sample
 from batchyard.sched.model.step import BATCH, Result
+from batchyard.sched.model.telemetry import Readings
 
-_decode_order = decoder(AnyOrder)
+_decode_order = decoder(AnyOrder | Readings)
 _HURRY = 2  # seconds between SIGTERM and SIGKILL when the supervisor itself is told to end
 
 
@@ -56,7 +57,7 @@ class Supervisor:
             closed()
         self._daemon = Channel(self._loop, sock, _decode_order, self._obey, closed)
 
-    def _obey(self, order: AnyOrder) -> None:
+    def _obey(self, order: AnyOrder | Readings) -> None:
         if isinstance(order, Launch):
             self._launch(order)
         elif self._run and isinstance(order, Sample) and self._daemon:

@@ -11,6 +11,7 @@ from batchyard.client.wire.loop import Loop
 from batchyard.daemon.step import family
 from batchyard.daemon.step.containment.confinement import Confinement
 from batchyard.daemon.step.files import denied_devices
+from batchyard.daemon.step.gauge import Gauge
 from batchyard.daemon.step.plan import Plan, Task
 from batchyard.daemon.step.spawn import spawn
 from batchyard.daemon.step.streams import Streams
@@ -25,6 +26,7 @@ _SWEEP_PAUSE = 0.02
 class Tasks:
     def __init__(self, loop: Loop, plan: Plan, streams: Streams, on_end: Callable[[], object]) -> None:
         self.exit, self.running = SUCCESS, dict[int, Task]()
+        self.gauge = Gauge(plan)
         self._loop, self._plan, self._streams, self._on_end = loop, plan, streams, on_end
         self._epilogs: dict[int, tuple[Task, list[bytes]]] = {}  # each with those that follow it
         self._peaks: dict[int, dict[str, int]] = {}
@@ -84,7 +86,7 @@ class Tasks:
         each = (
             task_usage(node, rank, peak | {"cpu": peak["user"] + peak["system"]}) for rank, peak in self._peaks.items()
         )
-        return reduce(merged, each, Usage())
+        return reduce(merged, each, self.gauge.usage())
 
     def close(self) -> str:
         """Gives the reason why a task could not be started, if there is one."""

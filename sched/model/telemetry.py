@@ -1,7 +1,35 @@
-"""How busy accelerators are."""
+"""How busy accelerators are. None is what a driver does not tell."""
 
 from batchyard.conf.records import Record
+from batchyard.sched.model.step import StepKey
+
+IDLE_BELOW = 5  # percent
 
 
-class DeviceUse(Record, frozen=True):
+class DeviceUse(Record, frozen=True, array_like=True, gc=False):
+    """What the controller knows of a GPU. It hears only of changes that matter."""
+
     device: int  # its position in the node's hardware
+    busy: int | None = None  # percent of the time
+    memory: int | None = None  # MiB
+    idle_since: float = 0  # by its node's clock; 0 unless it is idle
+
+
+class Load(Record, frozen=True):
+    """On a GPU, at one moment."""
+
+    busy: int | None = None
+    memory: int | None = None  # bytes
+
+
+class Reading(Record, frozen=True):
+    load: Load
+    processes: dict[int, Load] | None = None  # by pid
+
+
+class Readings(Record, frozen=True, tag=True):
+    """What a node daemon tells each of its supervisors."""
+
+    key: StepKey
+    gpus: dict[int, Reading]  # by position
+    for_job: bool  # one step of a job counts the time of the job's whole GPUs, so that none is counted twice

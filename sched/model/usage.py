@@ -18,6 +18,8 @@ class Measure(Record, frozen=True, array_like=True):
 
 
 # By quantity: "cpu", "user" and "system" in milliseconds; "rss", "vmem", "read" and "write" in bytes; "pages".
+# Where GPUs are measured: the peaks "gpuutil" in percent of one GPU and "gpumem" in bytes, and "gputime", in
+# milliseconds of one busy GPU. That has meaning only as the total of a job's steps.
 Usage = dict[str, Measure]
 
 

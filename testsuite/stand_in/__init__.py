@@ -42,6 +42,11 @@ class Machine:
             if value is None:
                 Path(path).unlink()
 
+    def leave_container(self):
+        """Only outside one are NVML's pids of any use."""
+        (link := self.root / "proc/self/ns/pid").parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to("pid:[4026531836]")
+
     def plug(self, cards):
         self.cards = cards
         self.tell(0, cards=cards)

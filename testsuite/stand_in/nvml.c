@@ -11,12 +11,15 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, DRIVER_NOT_LOADED = 9 };
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, DRIVER_NOT_LOADED = 9 };
 enum { SWITCH_BUS = 0xff, TO_GPU = 0, TO_SWITCH = 2, UNCORRECTED = 1, VOLATILE = 0 };
 
 typedef uintptr_t handle;
 typedef unsigned long long wide;
 typedef struct { char legacy_id[16]; unsigned domain, bus, device, device_id, subsystem_id; char id[32]; } pci_info;
+typedef struct { wide total, free, used; } memory_info;
+typedef struct { unsigned pid; wide memory; unsigned gpu_instance, compute_instance; } process_info;
+typedef struct { unsigned pid; wide time; unsigned busy, memory, encoder, decoder; } process_sample;
 
 static FILE *open_fact(handle h, const char *fact, const char *mode) {
     char path[4096];
@@ -74,9 +77,40 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, handle *h) { return member(0, 
 int nvmlDeviceGetName(handle h, char *out, unsigned size) { return text(h, "name", out, size); }
 int nvmlDeviceGetUUID(handle h, char *out, unsigned size) { return text(h, "uuid", out, size); }
 int nvmlDeviceGetMinorNumber(handle h, unsigned *out) { return number(h, "minor", 0, out); }
-int nvmlDeviceGetMemoryInfo(handle h, wide *total) { return item(h, "memory", 0, total); }
+int nvmlDeviceGetUtilizationRates(handle h, unsigned *out) { return number(h, "busy", 0, out); }
 int nvmlDeviceGetPciInfo_v3(handle h, pci_info *out) { return number(h, "bus", 0, &out->bus); }
 int nvmlDeviceGetCpuAffinity(handle h, unsigned words, wide *out) { return item(h, "cpus", 0, out); }
+
+int nvmlDeviceGetMemoryInfo(handle h, memory_info *out) {
+    item(h, "used", 0, &out->used);
+    return item(h, "memory", 0, &out->total);
+}
+
+/* "processes" has three numbers for each: its pid, how busy it is, and its memory. */
+static int processes(handle h, unsigned *count) {
+    unsigned room = *count, ignored;
+    int status;
+    for (*count = 0; !(status = number(h, "processes", 3 * *count, &ignored));) ++*count;
+    return status != NOT_FOUND ? status : *count > room ? TOO_SMALL : SUCCESS;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(handle h, unsigned *count, process_info *out) {
+    int status = processes(h, count);
+    for (unsigned n = 0; !status && n < *count; n++) {
+        number(h, "processes", 3 * n, &out[n].pid);
+        item(h, "processes", 3 * n + 2, &out[n].memory);
+    }
+    return status;
+}
+
+int nvmlDeviceGetProcessUtilization(handle h, process_sample *out, unsigned *count, wide since) {
+    int status = processes(h, count);
+    for (unsigned n = 0; !status && n < *count; n++) {
+        number(h, "processes", 3 * n, &out[n].pid);
+        number(h, "processes", 3 * n + 1, &out[n].busy);
+    }
+    return status || *count ? status : NOT_FOUND;
+}
 
 int nvmlDeviceGetTotalEccErrors(handle h, unsigned kind, unsigned since, wide *out) {
     return item(h, kind == UNCORRECTED && since == VOLATILE ? "errors" : "none", 0, out);

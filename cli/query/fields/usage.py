@@ -8,7 +8,15 @@ from batchyard.conf.times import format_duration
 from batchyard.sched.model.usage import Measure
 
 # By their names as trackable resources.
-USAGE_IN = {"cpu": "cpu", "fs/disk": "read", "mem": "rss", "pages": "pages", "vmem": "vmem"}
+USAGE_IN = {
+    "cpu": "cpu",
+    "fs/disk": "read",
+    "gres/gpumem": "gpumem",
+    "gres/gpuutil": "gpuutil",
+    "mem": "rss",
+    "pages": "pages",
+    "vmem": "vmem",
+}
 USAGE_OUT = {"fs/disk": "write"}
 
 # Each takes a measure and the number of tasks.
@@ -47,9 +55,9 @@ def _text(entry: Entry, quantity: str, statistic: str) -> str:
     value = amount(entry, quantity, statistic)
     if quantity == "cpu":
         return format_duration(value / 1000)
-    if quantity in ("rss", "vmem"):
+    if quantity in ("rss", "vmem", "gpumem"):
         return entry.units.size(value // 1024, "K")
-    return str(value) if quantity == "pages" else entry.units.size(value, "")
+    return str(value) if quantity in ("pages", "gpuutil") else entry.units.size(value, "")
 
 
 def _single(name: str, quantity: str, statistic: str, width: int) -> Field[Entry]:

@@ -7,8 +7,10 @@ from msgspec.structs import replace
 
 from batchyard.conf.accelerators import Kind
 from batchyard.conf.records import Device, Record
+from batchyard.sched.model.telemetry import Reading
 
 SWITCH = "switch"  # the peer of every link that ends at one
+METER = "meter"  # asked like a detector, it finds readings
 
 
 class Card(Record, frozen=True):
@@ -36,6 +38,7 @@ class Finding(Record, frozen=True):
 
     cards: tuple[Card, ...] = ()
     error: str = ""
+    readings: dict[str, Reading] = {}  # by UUID
 
 
 Survey = dict[str, Finding]  # by detector

@@ -1,6 +1,7 @@
 """NVIDIA's GPUs, through NVML or from the driver's files in /proc."""
 
 import functools
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,8 +12,11 @@ from msgspec.structs import replace
 from batchyard.conf.accelerators import NVIDIA
 from batchyard.daemon.node.detection import system
 from batchyard.daemon.node.detection.card import SWITCH, Card, device, ecc_fault
+from batchyard.sched.model.telemetry import Load, Reading
 
 _MASK_WORDS = 128  # of 64 CPUs each
+_HOST_PIDS = "pid:[4026531836]"  # the kernel's first namespace, whose pids are the ones that NVML gives
+_RECENT = 2  # seconds; NVML samples each process at least once in one
 _LOST = {
     pynvml.NVML_ERROR_GPU_IS_LOST: "it has fallen off the bus",
     pynvml.NVML_ERROR_RESET_REQUIRED: "it needs a reset",
@@ -46,13 +50,52 @@ def from_nvml() -> list[Card]:
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(number)
             gpu = _gpu(handle, index)
-            sliced = _ask(pynvml.nvmlDeviceGetMigMode, handle, default=[0])[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+            sliced = _is_sliced(handle)
             cards += list(_slices(handle, gpu)) if sliced else [gpu]
             index, countable = index + 1, countable and not sliced and gpu.device.fault not in _LOST.values()
         except pynvml.NVMLError as error:
             # CUDA skips a card that it may not open. Whether it counts a broken one, nobody can say.
             countable &= error.value == pynvml.NVML_ERROR_NO_PERMISSION
     return cards if countable else [card.named_by_uuid() for card in cards]
+
+
+def readings() -> dict[str, Reading]:
+    """By UUID. Of a MIG slice, NVML tells only the memory."""
+    _ask(_start)
+    found = {}
+    for number in range(_ask(pynvml.nvmlDeviceGetCount, default=0)):
+        if card := _ask(pynvml.nvmlDeviceGetHandleByIndex, number):
+            for handle in _parts(card) if _is_sliced(card) else [card]:
+                rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+                memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+                if (rates or memory) and (uuid := _ask(pynvml.nvmlDeviceGetUUID, handle)):
+                    load = Load(rates and rates.gpu, memory and memory.used)
+                    found[uuid] = Reading(load, _ask(_processes, handle) if rates else None)
+    return found
+
+
+def _processes(handle: object) -> dict[int, Load] | None:
+    namespace = system.path("/proc/self/ns/pid")
+    if not namespace.is_symlink() or namespace.readlink().name != _HOST_PIDS:
+        return None
+    try:
+        samples = pynvml.nvmlDeviceGetProcessUtilization(handle, int((time.time() - _RECENT) * 1e6))
+    except pynvml.NVMLError as error:
+        if error.value not in (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_NOT_FOUND):  # both mean that none was busy
+            raise
+        samples = []
+    busy = {sample.pid: sample.smUtil for sample in sorted(samples, key=lambda sample: sample.timeStamp)}
+    running = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+    return {each.pid: Load(busy.get(each.pid, 0), each.usedGpuMemory) for each in running}
+
+
+def _is_sliced(handle: object) -> bool:
+    return bool(_ask(pynvml.nvmlDeviceGetMigMode, handle, default=[0])[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
+
+
+def _parts(handle: object) -> list[object]:
+    places = range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle, default=0))
+    return [part for place in places if (part := _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, place))]
 
 
 def _ask(query: Callable[..., Any], *arguments: object, default: Any = None) -> Any:
@@ -110,16 +153,15 @@ def _fault(handle: object) -> str:
 def _slices(handle: object, gpu: Card) -> Iterator[Card]:
     minors = system.table(system.path("/proc/driver/nvidia-caps/mig-minors"))
     minor = "".join(gpu.device.files).rpartition("nvidia")[2]
-    for number in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-        if part := _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, number):
-            instance = f"gpu{minor}/gi{pynvml.nvmlDeviceGetGpuInstanceId(part)}"
-            rights = (f"{instance}/access", f"{instance}/ci{pynvml.nvmlDeviceGetComputeInstanceId(part)}/access")
-            files = [system.path(f"/dev/nvidia-caps/nvidia-cap{minors[each]}") for each in rights if each in minors]
-            described = device(
-                *(NVIDIA, gpu.device.index, pynvml.nvmlDeviceGetName(part).replace(" MIG ", " ")),
-                files=(*gpu.device.files, *map(str, files)),
-                uuid=pynvml.nvmlDeviceGetUUID(part),
-                memory=_memory(part),
-                fault=gpu.device.fault,
-            )
-            yield replace(gpu, device=described, peers={}, parent=gpu.device.uuid)
+    for part in _parts(handle):
+        instance = f"gpu{minor}/gi{pynvml.nvmlDeviceGetGpuInstanceId(part)}"
+        rights = (f"{instance}/access", f"{instance}/ci{pynvml.nvmlDeviceGetComputeInstanceId(part)}/access")
+        files = [system.path(f"/dev/nvidia-caps/nvidia-cap{minors[each]}") for each in rights if each in minors]
+        described = device(
+            *(NVIDIA, gpu.device.index, pynvml.nvmlDeviceGetName(part).replace(" MIG ", " ")),
+            files=(*gpu.device.files, *map(str, files)),
+            uuid=pynvml.nvmlDeviceGetUUID(part),
+            memory=_memory(part),
+            fault=gpu.device.fault,
+        )
+        yield replace(gpu, device=described, peers={}, parent=gpu.device.uuid)

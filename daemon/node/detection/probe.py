@@ -10,7 +10,7 @@ from collections.abc import Callable
 import msgspec
 
 from batchyard.daemon.node.detection import nvidia, sysfs
-from batchyard.daemon.node.detection.card import Card, Finding
+from batchyard.daemon.node.detection.card import METER, Card, Finding
 
 _DETECTORS: dict[str, Callable[[], list[Card]]] = {
     "nvml": nvidia.from_nvml,
@@ -22,11 +22,15 @@ _DETECTORS: dict[str, Callable[[], list[Card]]] = {
 }
 
 
+def _find(detector: str) -> Finding:
+    return Finding(readings=nvidia.readings()) if detector == METER else Finding(tuple(_DETECTORS[detector]()))
+
+
 def main() -> None:
     for line in sys.stdin:
         for detector in line.split():
             try:
-                finding = Finding(tuple(_DETECTORS[detector]()))
+                finding = _find(detector)
             except (OSError, ValueError) as error:
                 finding = Finding(error=f"detection failed: {error}")
             os.write(sys.stdin.fileno(), msgspec.json.encode(finding) + b"\n")

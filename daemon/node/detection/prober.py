@@ -4,6 +4,7 @@ import contextlib
 import socket
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -14,6 +15,7 @@ from batchyard.daemon.process import log
 
 PATIENCE = 30.0  # seconds; a driver may take several to wake each card
 UNASKED = Finding(error="it has not been looked for yet")
+_RETRY = 0.5
 _PROBE = "batchyard.daemon.node.detection.probe"
 
 
@@ -24,39 +26,58 @@ class Prober:
         self._loop = loop
         self._process: subprocess.Popen[bytes] | None = None
         self._link: socket.socket | None = None
+        self._questions: deque[tuple[Sequence[str], Callable[[Survey], object]]] = deque()  # the first is under way
 
     def ask(self, detectors: Sequence[str], answer: Callable[[Survey], object]) -> None:
-        """One question at a time."""
+        self._questions.append((detectors, answer))
+        if len(self._questions) == 1:
+            self._put(detectors, answer)
+
+    def dismiss(self) -> None:
+        """Makes the probe let go of the cards, unless it has more to answer. The next question starts another."""
+        if not self._questions:
+            self._kill()
+
+    def _put(self, detectors: Sequence[str], answer: Callable[[Survey], object]) -> None:
         order = sorted(detectors, key=lambda name: name.startswith("nv"))  # the likeliest to hang goes last
         received = bytearray()
 
         def finish(excuse: str = "the driver does not answer") -> None:
             timer.cancel()
+            retry.cancel()
             findings = dict(zip(order, _findings(received), strict=False))
             if self._link:
                 self._loop.on_readable(self._link.fileno(), None)
             if len(findings) < len(order):
-                self.dismiss()
+                self._kill()
+            self._questions.popleft()
+            if self._questions:
+                self._put(*self._questions[0])
             answer({name: findings.get(name, Finding(error=excuse)) for name in detectors})
 
-        def read() -> None:
+        timer = retry = self._loop.after(PATIENCE, finish)
+
+        def read(link: socket.socket) -> None:
             data = b""
             with contextlib.suppress(OSError):
                 received.extend(data := link.recv(1 << 20))
             if not data or len(_findings(received)) == len(order):
                 finish("detection has crashed")
 
-        timer = self._loop.after(PATIENCE, finish)
-        try:
-            link = self._link or self._start()
-            link.sendall(f"{' '.join(order)}\n".encode())
-        except OSError:
-            self.dismiss()  # and the timer answers
-            return
-        self._loop.on_readable(link.fileno(), read)
+        def send() -> None:
+            nonlocal retry
+            try:
+                link = self._link or self._start()
+                link.sendall(f"{' '.join(order)}\n".encode())
+            except OSError:  # the last probe may still be dying
+                self._kill()
+                retry = self._loop.after(_RETRY, send)
+            else:
+                self._loop.on_readable(link.fileno(), lambda: read(link))
 
-    def dismiss(self) -> None:
-        """Makes the probe let go of the cards. The next question starts another."""
+        send()
+
+    def _kill(self) -> None:
         if self._link and self._process:
             self._link.close()
             self._link = None
