@@ -94,8 +94,8 @@ def list_nodes(world: World, caller: Identity, call: ListNodes) -> Iterator[Node
         return
     if world.hides("nodes", caller):
         raise Refused(ACCESS_DENIED, "PrivateData hides the nodes")
-    names = iter(list(world.fleet.nodes))
-    yield Nodes([], partitions)
+    names = iter(call.names or list(world.fleet.nodes))
+    yield Nodes([], [] if call.names else partitions)
     while part := list(islice(names, NODES_PER_PART)):
         known, active = world.fleet.nodes, [each for each in world.calendar.bookings.values() if each.active(world.now)]
         named = [each for each in active if rights.may_see(world, each.record, caller)]

@@ -189,6 +189,7 @@ class ListNodes(Query, frozen=True):
     """-> Nodes, in several parts."""
 
     partitions_only: bool = False  # and those without their nodes, which on a large cluster are many
+    names: tuple[str, ...] = ()  # only these nodes, and no partitions
 
 
 class ListLicenses(Query, frozen=True):
