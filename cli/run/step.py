@@ -67,6 +67,7 @@ def step_spec(asked: Invocation, job: Job, console: Console) -> StepSpec:
         exact=exact,
         distribution="arbitrary" if request.layout else fields.get("distribution", "block"),
         time_limit=0 if own_job else fields.get("time_limit", 0),
+        work_dir=working_folder(fields),
         submit_line=submit_line(console, asked.argv),
         srun_host=os.uname().nodename.partition(".")[0],
         srun_pid=caller.pid(),

@@ -47,6 +47,7 @@ class StepSpec(Record, frozen=True):
     stdin: bytes = b""
     stdout: bytes = b""
     stderr: bytes = b""
+    work_dir: bytes = b""  # where those three are, unless they are absolute
     submit_line: bytes = b""
     srun_host: str = ""
     srun_pid: int = 0
