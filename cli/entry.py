@@ -17,6 +17,7 @@ PROGRAMS = {
     "sbatch": "batchyard.cli.submit.sbatch",
     "scancel": "batchyard.cli.control.scancel",
     "scontrol": "batchyard.cli.control.scontrol",
+    "sdiag": "batchyard.cli.query.sdiag",
     "sinfo": "batchyard.cli.query.sinfo",
     "sprio": "batchyard.cli.shares.sprio",
     "squeue": "batchyard.cli.query.squeue",

@@ -15,7 +15,7 @@ from batchyard.daemon.step.containment import cgroups, limits, masks, probe
 from batchyard.daemon.step.containment.confinement import MASKS
 from batchyard.daemon.step.context import Context
 
-_COMMANDS = "batchyard sacct sacctmgr salloc sbatch scancel scontrol sinfo sprio squeue srun sshare sstat"
+_COMMANDS = "batchyard sacct sacctmgr salloc sbatch scancel scontrol sdiag sinfo sprio squeue srun sshare sstat"
 _CONSTRAINED = {cgroups.CPUSET: "cores", cgroups.DEVICES: "devices", cgroups.MEMORY: "memory"}
 
 

@@ -1,0 +1,1 @@
+"""The OpenMetrics endpoints. Nothing here is imported until they are switched on."""
