@@ -216,6 +216,7 @@ class Settings(Record, frozen=True):
     propagate_limits: tuple[str, ...] = ("all",)  # PropagateResourceLimits
     propagate_limits_except: tuple[str, ...] = ()
     sample_interval: int = 30  # JobAcctGatherFrequency's task interval
+    gather_parameters: tuple[str, ...] = ()  # JobAcctGatherParams
     node_port: int = 6818  # SlurmdPort: the default for NodeConf.port
     metrics_type: str = ""
     metrics_parameters: tuple[str, ...] = ()

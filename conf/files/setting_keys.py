@@ -128,6 +128,7 @@ _SUPPORTED = [
     Key("FirstJobId", number(1, 0x3FFFFFF), "1", "first_job_id"),
     Key("GresTypes", _GRES_TYPES, "", "gres_types"),
     Key("JobAcctGatherFrequency", Kind(_task_interval), "30", "sample_interval", note="only the task interval"),
+    Key("JobAcctGatherParams", FLAGS, "", "gather_parameters", note="only DisableGPUAcct"),
     Key("JobFileAppend", ONE_ZERO, "0", "job_file_append"),
     Key("JobRequeue", ONE_ZERO, "1", "job_requeue"),
     Key("KillOnBadExit", ONE_ZERO, "0", "kill_on_bad_exit"),
@@ -236,7 +237,7 @@ _WITHOUT_EFFECT = [
         AcctGatherInterconnectType AcctGatherProfileType AuthAltParameters AuthAltTypes AuthInfo BackupAddr
         BackupController BcastParameters CertgenParameters CertgenType CertmgrParameters CertmgrType
         CliFilterParameters CpuFreqDef DataParserParameters DebugFlags GpuFreqDef HealthCheckProgram HttpParserType
-        JobAcctGatherParams JobAcctGatherType JobCompHost JobCompLoc JobCompParams JobCompPass JobCompPassScript
+        JobAcctGatherType JobCompHost JobCompLoc JobCompParams JobCompPass JobCompPassScript
         JobCompType JobCompUser LaunchParameters LicenseParameters MCSParameters MCSPlugin MpiParams
         NodeFeaturesPlugins PluginDir PrEpParameters PriorityParameters PrioritySiteFactorParameters
         PrioritySiteFactorPlugin PrologFlags RebootProgram ReconfigFlags ResumeFailProgram ResumeProgram ResvEpilog
