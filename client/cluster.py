@@ -83,6 +83,12 @@ class Cluster:
                 whole.steps.extend(part.steps)
         return whole
 
+    def pages(self, call: History) -> Iterator[Jobs]:
+        """For a history that is too long to hold. It fails if the controller goes away part of the way through."""
+        self.call(Ping(), Done)
+        with open_door(self.conf) as sock:
+            yield from (part for part in self._exchange(sock, frame(_knock(call, ()))) if isinstance(part, Jobs))
+
     def _answers(self, call: AnyCall, blobs: tuple[bytes, ...]) -> list[AnyAnswer]:
         request, give_up = frame(_knock(call, blobs)), 0.0
         while True:
