@@ -38,8 +38,15 @@ TABLES = {
     3: """
     CREATE TABLE entries (kind TEXT, key TEXT, record BLOB NOT NULL, PRIMARY KEY (kind, key)) WITHOUT ROWID;
     """,
+    4: """
+    ALTER TABLE jobs ADD COLUMN state TEXT;
+    CREATE TABLE changes (
+        number INTEGER PRIMARY KEY, job INTEGER NOT NULL, run INTEGER NOT NULL, head INTEGER NOT NULL,
+        state TEXT NOT NULL, time REAL NOT NULL
+    );
+    """,
 }
-NEXT_ID = {1: 10, 2: 1001, 3: 1001}
+NEXT_ID = {1: 10, 2: 1001, 3: 1001, 4: 1001}
 THEN = 1_700_000_000.0
 
 # fmt: off
@@ -193,6 +200,10 @@ def build(version, folder, uid=1000, gid=1000, work_dir=b"/tmp"):
     }
     if version >= 3:
         rows["entries"] = [(entry["type"], key, encode(entry)) for key, entry in ENTRIES.items()]
+    if version >= 4:
+        states = ["COMPLETING" if job.get("completing") else job.get("state", "PENDING") for job in jobs]
+        rows["jobs"] = [(*row, state) for row, state in zip(rows["jobs"], states, strict=True)]
+        rows["changes"] = [(n, *row[:2], row[2] or row[0], row[-1], THEN) for n, row in enumerate(rows["jobs"], 1)]
     path = Path(folder, "batchyard.db")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch(0o600, exist_ok=False)

@@ -7,7 +7,7 @@ from msgspec import Raw
 
 from batchyard.client.wire.codec import encode
 from batchyard.client.wire.door import Knock, Response
-from batchyard.client.wire.loop import Loop
+from batchyard.client.wire.loop import Callback, Loop
 from batchyard.daemon import link
 from batchyard.daemon.controller.hub import Hub
 from batchyard.daemon.door import Door
@@ -30,6 +30,7 @@ class Callers:
         self._tickets = itertools.count(1)
         self._origins: dict[int, tuple[str, int]] = {}  # the door's node, and the number that it gave the call
         self._by_door: dict[str, dict[int, int]] = {}
+        self._farewells: dict[int, Callback] = {}
         self._door = Door(
             loop, conf, "", lambda *call: self.arrive(CONTROLLER, *call), lambda n: self.leave(CONTROLLER, n)
         )
@@ -46,7 +47,12 @@ class Callers:
     def leave(self, node: str, number: int, gone: bool = True) -> None:
         if ticket := self._by_door.get(node, {}).pop(number, None):
             del self._origins[ticket]
+            self._farewells.pop(ticket, list)()
             self._on_hangup(HungUp(ticket, gone))
+
+    def on_leave(self, ticket: int, farewell: Callback) -> None:
+        """For a call that ends before its last answer."""
+        self._farewells[ticket] = farewell
 
     def cut_off(self, node: str) -> None:
         """The callers at this door will call again."""
@@ -69,6 +75,7 @@ class Callers:
         node, number = self._origins[ticket]
         if last:
             del self._origins[ticket], self._by_door[node][number]
+            self._farewells.pop(ticket, None)
         if node == CONTROLLER:
             self._door.answer(number, Response(answer, last), last)
         else:

@@ -8,22 +8,21 @@ from functools import partial
 from batchyard.client.wire.loop import Loop
 from batchyard.daemon.controller.callers import Callers
 from batchyard.daemon.process import log
-from batchyard.sched.model.replies import Done, Jobs, Nodes, Refusal, Refused
+from batchyard.sched.model.replies import AnyAnswer, Done, Refusal, Refused
 
-Part = Jobs | Nodes
 _CONGESTED_PAUSE = 0.01
 
 
 class Listings:
     def __init__(self, loop: Loop, callers: Callers) -> None:
         self._loop, self._callers = loop, callers
-        self._ready: dict[int, tuple[Iterator[Part], bool]] = {}
-        self._reading: dict[int, tuple[Iterator[Part], Future[Part | None]]] = {}
+        self._ready: dict[int, tuple[Iterator[AnyAnswer], bool]] = {}
+        self._reading: dict[int, tuple[Iterator[AnyAnswer], Future[AnyAnswer | None]]] = {}
         self._reader = ThreadPoolExecutor(2)
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         loop.on_readable(self._wakeup, self._collect)
 
-    def add(self, ticket: int, parts: Iterator[Part], off_loop: bool = False) -> None:
+    def add(self, ticket: int, parts: Iterator[AnyAnswer], off_loop: bool = False) -> None:
         self._ready[ticket] = parts, off_loop
 
     def advance(self) -> None:
@@ -49,7 +48,9 @@ class Listings:
                 del self._reading[ticket]
                 self._send(ticket, future.result, parts, True)
 
-    def _send(self, ticket: int, take: Callable[[], Part | None], parts: Iterator[Part], off_loop: bool) -> None:
+    def _send(
+        self, ticket: int, take: Callable[[], AnyAnswer | None], parts: Iterator[AnyAnswer], off_loop: bool
+    ) -> None:
         try:
             part = take()
         except Refused as refused:

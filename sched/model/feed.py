@@ -1,13 +1,27 @@
-"""Following a cluster's changes."""
+"""Following a cluster's changes. `client/following.py` makes these calls.
+
+A call stays open until there is something to tell, and its answer names the point from which the next call goes on.
+So news is pushed at once, but never faster than it is read.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta
 
 from batchyard.conf.records import Record
+from batchyard.sched.model.job import Job
 from batchyard.sched.model.messages import Answer, Query
+
+MOST_NAMED = 256  # jobs in one call
+
+Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Named = Annotated[tuple[Number, ...], Meta(max_length=MOST_NAMED)]
 
 
 class ReadLog(Query, frozen=True):
     """-> Log, of all the runs of one record, also after it has left memory. A task's id is its own, not its array's."""
 
-    job: int
+    job: Number
 
 
 class LogLine(Record, frozen=True):
@@ -20,12 +34,37 @@ class Log(Answer, frozen=True):
 
 
 class Follow(Query, frozen=True):
-    """-> News, for as long as the call stays open."""
+    """-> News, then Jobs and Nodes in parts, then Done: what has changed since the News that gave the mark."""
+
+    mark: bytes = b""
+    again: Named = ()  # pending jobs to send in any case, since their reasons change without a word
 
 
 class News(Answer, frozen=True):
-    pass
+    mark: bytes  # good for one call
+    whole: bool  # all unfinished jobs, nodes and partitions follow, so forget the earlier ones
 
 
-AnyCall = ReadLog | Follow
-AnyAnswer = Log | News
+class ReadChanges(Query, frozen=True):
+    """-> Changes, once there are any past `after`; at once, and with none, if that is None."""
+
+    after: Number | None = None
+    jobs: Named = ()  # only these jobs and arrays
+
+
+class Change(Record, frozen=True):
+    """A run has come to a state. The tasks of an array become PENDING together, on the array's own record."""
+
+    number: int
+    time: float
+    state: str  # as in Job.shown_state
+    job: Job  # as that run is now
+
+
+class Changes(Answer, frozen=True):
+    changes: list[Change]  # none, if those that were read are not for this caller
+    last: int  # the `after` of the next call
+
+
+AnyCall = ReadLog | Follow | ReadChanges
+AnyAnswer = Log | News | Changes

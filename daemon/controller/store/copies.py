@@ -55,6 +55,8 @@ def restore(folder: str, source: str) -> Iterator[str]:
             stored = store.load()
             last = max(stored.last_job_id, _last_id(path)) + SKIPPED_IDS
             store.database.execute("INSERT INTO skipped_ids VALUES (?)", (last,))
+            # Past any change of the old store, so that a reader's cursor still comes before all that is new.
+            store.database.execute("INSERT INTO changes VALUES (?, 0, 0, 0, '', 0)", (time.time_ns() // 1000,))
             store.commit(_precautions(stored, time.time()), {})
         _give_to_owner(folder, fresh)
         if present := list(filter(os.path.lexists, files.parts(path))):

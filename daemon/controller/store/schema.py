@@ -32,6 +32,13 @@ MIGRATIONS = (
     """
     CREATE TABLE entries (kind TEXT, key TEXT, record BLOB NOT NULL, PRIMARY KEY (kind, key)) WITHOUT ROWID;
     """,
+    """
+    ALTER TABLE jobs ADD COLUMN state TEXT;
+    CREATE TABLE changes (
+        number INTEGER PRIMARY KEY, job INTEGER NOT NULL, run INTEGER NOT NULL, head INTEGER NOT NULL,
+        state TEXT NOT NULL, time REAL NOT NULL
+    );
+    """,
 )
 VERSION = len(MIGRATIONS)
 NOT_ENDED = 1e18  # the end_time of a run that is not over

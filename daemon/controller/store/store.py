@@ -36,6 +36,7 @@ class Store:
                     begin_migration(self.database)
                     self._checked = reading.verified_snapshot(self.database)
             self.database.execute("PRAGMA journal_mode = WAL")
+            self.database.executescript(_NOTE_CHANGES)
 
     def load(self) -> Snapshot:
         checked, self._checked = self._checked, None  # decoding is most of a restart, so it is not done twice
@@ -116,8 +117,22 @@ def _create(path: str) -> None:
         begin_migration(database)
 
 
-_SAVE_JOB = """INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?)
-    ON CONFLICT (id, run) DO UPDATE SET end_time = excluded.end_time, record = excluded.record"""
+# A job may be submitted and started in one commit. An array's tasks were all submitted with its own record.
+_NOW = "(julianday('now') - julianday('1970-01-01')) * 86400"
+_NOTE_CHANGES = f"""
+    PRAGMA temp_store = MEMORY;
+    CREATE TEMP TRIGGER added AFTER INSERT ON jobs BEGIN
+        INSERT INTO changes SELECT NULL, new.id, new.run, iif(new.array_id, new.array_id, new.id), 'PENDING', {_NOW}
+        WHERE new.run OR new.array_id IN (0, new.id);
+        INSERT INTO changes SELECT NULL, new.id, new.run, iif(new.array_id, new.array_id, new.id), new.state, {_NOW}
+        WHERE new.state != 'PENDING';
+    END;
+    CREATE TEMP TRIGGER changed AFTER UPDATE OF state ON jobs WHEN new.state IS NOT old.state BEGIN
+        INSERT INTO changes SELECT NULL, new.id, new.run, iif(new.array_id, new.array_id, new.id), new.state, {_NOW};
+    END"""
+_SAVE_JOB = """INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?)
+    ON CONFLICT (id, run)
+    DO UPDATE SET end_time = excluded.end_time, record = excluded.record, state = excluded.state"""
 _SAVE_STEP = "INSERT INTO steps VALUES (?, ?, ?, ?) ON CONFLICT (job, run, id) DO UPDATE SET record = excluded.record"
 
 
@@ -126,4 +141,5 @@ def _key(entry: Entry) -> tuple[str, str]:
 
 
 def _job_row(job: Job) -> tuple[object, ...]:
-    return job.id, job.run, job.array_id, job.owner.uid, job.submit_time, job.end_time or NOT_ENDED, encode(job)
+    end = job.end_time or NOT_ENDED
+    return job.id, job.run, job.array_id, job.owner.uid, job.submit_time, end, encode(job), job.shown_state
