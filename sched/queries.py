@@ -39,12 +39,12 @@ def list_jobs(world: World, caller: Identity, call: ListJobs) -> Iterator[Jobs]:
         jobs = _matching(part, wanted)
         if private:
             jobs = [job for job in jobs if job.owner.uid == caller.uid or world.manages(caller, job)]
-        _give_reasons(world, jobs)
+        give_reasons(world, jobs)
         running = (world.allocations[job.id] for job in jobs if call.steps and job.id in world.allocations)
         yield Jobs(jobs, [step for each in running for step in each.steps.values() if step.id not in HOOKS])
 
 
-def _give_reasons(world: World, jobs: list[Job]) -> None:
+def give_reasons(world: World, jobs: list[Job]) -> None:
     """A pass looks only at the first job of each lane."""
     free = world.licenses.free
     for job in jobs:

@@ -37,12 +37,12 @@ def review(world: World, job: Job) -> float | None:
     if not reason and not job.eligible_time:
         job.eligible_time = world.now
         world.save(job)
-    obstacles = {name: _obstacle(world, job, known.get(name)) for name in spec.partitions}
+    obstacles = {name: obstacle_in(world, job, known.get(name)) for name in spec.partitions}
     if not reason and all(obstacles.values()):
         reason = obstacles[spec.partitions[0]]
     if first := known.get(spec.partitions[0]):
         job.time_limit = admission.time_limit(spec, first)
-    fallback_time, deferred = None, _deferred_until(world, job)
+    fallback_time, deferred = None, deferred_until(world, job)
     reason = reason or "SchedDefer" * (deferred > world.now)
     if reason:
         world.queue.remove(job.id)
@@ -82,7 +82,7 @@ def lanes_of(world: World, job: Job, names: list[str]) -> tuple[list[tuple[Rank,
     return entries, min(later, patience) if later and patience else later or patience
 
 
-def _deferred_until(world: World, job: Job) -> float:
+def deferred_until(world: World, job: Job) -> float:
     delay = world.settings.batch_delay
     return job.submit_time + delay if delay and job.spec.kind is Kind.BATCH else 0
 
@@ -99,7 +99,7 @@ def _own_obstacle(world: World, job: Job, verdict: Verdict) -> str:
     return ""
 
 
-def _obstacle(world: World, job: Job, partition: PartitionConf | None) -> str:
+def obstacle_in(world: World, job: Job, partition: PartitionConf | None) -> str:
     if not partition or partitions.denial(world, partition, job.spec, job.owner):
         return partitions.CONFIG
     if partition.state in ("DOWN", "INACTIVE"):
