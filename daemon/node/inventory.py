@@ -70,7 +70,7 @@ class Inventory:
         settings = config.settings if config else Settings()
         self._node, self._interval = node, heartbeat_interval(settings)
         self._detectors = [] if stand_ins else hardware.detectors(node)
-        metered = "nvml" in self._detectors
+        metered = "nvml" in self._detectors and "disablegpuacct" not in settings.gather_parameters
         pace = max(_READING_INTERVAL, len(config.nodes if config else ()) / _READINGS_A_SECOND)
         self._reading_interval = min(pace, settings.sample_interval) if metered else 0
         self.cpus, self.memory = limits.cpus(), limits.memory()

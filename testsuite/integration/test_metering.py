@@ -84,6 +84,8 @@ def test_each_task_is_charged_with_its_own_processes_and_the_job_with_each_gpu_o
     step = json.loads(atf.run_command_output(f"sacct --json -j {job}"))["jobs"][0]["steps"][1]
     assert {"type": "gres", "name": "gpuutil", "id": 0, "count": 65} in step["tres"]["requested"]["average"]
     assert counters(job) == [-1]
+    (row,) = json.loads(atf.run_command_output(f"batchyard usage --json {job}", fatal=True))
+    assert row["gpu_efficiency"] > 0 and row["gpu_measured"] == 1
 
 
 def test_jobs_that_share_a_gpu_are_told_apart(machine):
@@ -116,3 +118,8 @@ def test_only_real_changes_are_reported(machine):
     finish(job)
     machine.tell(1, busy=None)
     wait_for_use((None, 100), (0, 0))
+
+
+def test_it_can_be_turned_off(machine):
+    atf.set_config_parameter("JobAcctGatherParams", "DisableGPUAcct")
+    wait_for_use()
