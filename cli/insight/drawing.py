@@ -56,10 +56,10 @@ def bars(width: int) -> Column:
     return Column(width=max(3, width), no_wrap=True)
 
 
-def grid(*columns: Column) -> Table:
+def grid(*columns: Column, gap: int = 1) -> Table:
     """Columns with a ratio share what width the others leave."""
     expand = any(column.ratio for column in columns)
-    return Table(*columns, box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="bold", expand=expand)
+    return Table(*columns, box=None, pad_edge=False, padding=(0, gap, 0, 0), header_style="bold", expand=expand)
 
 
 def text(value: str, style: str = "") -> Text:
