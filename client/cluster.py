@@ -58,6 +58,9 @@ class Cluster:
         return answer
 
     def call_many(self, calls: Iterable[AnyCall], blobs: tuple[bytes, ...] = ()) -> list[AnyAnswer]:
+        return self.call_each((call, blobs) for call in calls)
+
+    def call_each(self, calls: Iterable[tuple[AnyCall, tuple[bytes, ...]]]) -> list[AnyAnswer]:
         """The answers in order, refusals among them. Calls that are in flight together share their commits."""
         self.call(Ping(), Done)
         loop, remaining, answers, in_flight = Loop(), enumerate(calls), dict[int, AnyAnswer](), set[int]()
@@ -67,7 +70,7 @@ class Cluster:
             in_flight.discard(index)
 
         def send_more() -> None:
-            for index, call in islice(remaining, _IN_FLIGHT - len(in_flight)):
+            for index, (call, blobs) in islice(remaining, _IN_FLIGHT - len(in_flight)):
                 in_flight.add(index)
                 Subscription(self, loop, call, partial(answered, index), blobs)
 

@@ -1,7 +1,7 @@
 """Follows a cluster on a loop, without polling, and through the controller's restarts."""
 
-import time
-from collections.abc import Iterable
+from collections.abc import Collection
+from contextlib import closing
 
 from batchyard.client.cluster import Cluster, Subscription
 from batchyard.client.wire.loop import Callback, Loop
@@ -80,21 +80,18 @@ def newest_change(cluster: Cluster) -> int:
     return cluster.call(ReadChanges(), Changes).last
 
 
-def next_changes(cluster: Cluster, after: int, jobs: Iterable[int] = (), deadline: float | None = None) -> Changes:
-    """Waits for the next page. If there are too many jobs to name, it has those of all jobs.
+def read_changes(after: int, jobs: Collection[int]) -> ReadChanges:
+    """If the jobs are too many to name, it asks for those of all jobs."""
+    return ReadChanges(after, tuple(jobs) if len(jobs) <= MOST_NAMED else ())
 
-    Raises TimeoutError at the deadline, which goes by `time.monotonic`.
-    """
-    loop, answers, named = Loop(), list[AnyAnswer | None](), tuple(jobs)
-    call = Subscription(cluster, loop, ReadChanges(after, named * (len(named) <= MOST_NAMED)), answers.append)
-    if deadline is not None:
-        loop.after(deadline - time.monotonic(), lambda: answers.append(None))
-    try:
+
+def next_changes(cluster: Cluster, after: int, patience: float | None) -> Changes | None:
+    """Waits for the next page, but for no more than so many seconds."""
+    loop, answers = Loop(), list[AnyAnswer | None]()
+    if patience is not None:
+        loop.after(patience, lambda: answers.append(None))
+    with closing(Subscription(cluster, loop, ReadChanges(after), answers.append)):
         loop.run(until=lambda: answers)
-    finally:
-        call.close()
     if isinstance(answer := answers[0], Refusal):
         raise Refused(answer.message, answer.detail)
-    if not isinstance(answer, Changes):
-        raise TimeoutError
-    return answer
+    return answer if isinstance(answer, Changes) else None

@@ -78,19 +78,14 @@ class Intake:
         self._partial: deque[tuple[Caller, int]] = deque()  # with their sizes, until there is room for them
         self._whole: deque[tuple[Caller, int, bytearray | None]] = deque()  # None while the kernel has the bytes
         self._slow_readers: dict[Caller, None] = {}
+        self._silent: Caller | None = None  # the latest, until its request begins to arrive
         self._reserved, self._spent, self._pausing = 0, 0.0, False
 
     def add(self, caller: Caller) -> None:
-        if (start := caller.receive(len(_scratch), socket.MSG_PEEK)) is None:
-            caller.on_readable(partial(self.add, caller))
-            return
-        caller.on_readable(None)
-        if size := _size(caller, start, ended=not start):
-            if len(start) >= size:
-                self._whole.append((caller, size, None))
-            else:
-                self._partial.append((caller, size))
-            self._advance()
+        if self._silent:  # it will have spoken by now, and a program's calls should keep their order
+            self._look_at(self._silent)
+        self._silent = caller
+        self._look_at(caller)
 
     def limit_unread(self, caller: Caller) -> None:
         """Hangs up on those that have been slow for longest. They will call again."""
@@ -101,6 +96,20 @@ class Intake:
                 return
             count, unread = count - 1, unread - len(oldest.unsent)
             oldest.close()
+
+    def _look_at(self, caller: Caller) -> None:
+        if (start := caller.receive(len(_scratch), socket.MSG_PEEK)) is None:
+            caller.on_readable(partial(self._look_at, caller))
+            return
+        if caller is self._silent:
+            self._silent = None
+        caller.on_readable(None)
+        if size := _size(caller, start, ended=not start):
+            if len(start) >= size:
+                self._whole.append((caller, size, None))
+            else:
+                self._partial.append((caller, size))
+            self._advance()
 
     def _advance(self) -> None:
         while self._whole and self._spent < 1:

@@ -25,4 +25,4 @@ def _step_paths(job: Job, step: Step, pattern: bytes) -> list[bytes]:
         return []
     seats = [(name, at, rank) for at, name in enumerate(step.nodes) for rank in step.ranks[at]]
     names = (expand(pattern, job, step.id, *seat) for seat in (seats if per_node(pattern) else [("", 0, 0)]))
-    return [posixpath.join(job.spec.work_dir, name) for name in names]
+    return [posixpath.join(step.spec.work_dir or job.spec.work_dir, name) for name in names]

@@ -8,10 +8,11 @@ from batchyard.cli.options import Command, Values
 from batchyard.cli.submit import allocation, inheritance
 from batchyard.cli.submit.header import read_header
 from batchyard.cli.submit.parsers import Fields
-from batchyard.cli.submit.script import read_script
+from batchyard.cli.submit.script import checked_script, read_script
 from batchyard.cli.submit.spec import check_operands, command_line, fields_of, job_spec, record, unrivalled
 from batchyard.cli.submit.table import options_of
 from batchyard.client.cluster import Cluster, Subscription
+from batchyard.client.wire import bulk
 from batchyard.client.wire.codec import encode
 from batchyard.client.wire.loop import Loop
 from batchyard.client.wire.program import Program
@@ -42,18 +43,22 @@ class Batch:
 
 
 def main(argv: list[str], console: Console) -> int:
+    if argv == [bulk.FLAG]:
+        from batchyard.cli.submit.bulk import main
+
+        return main(console)
     batch = read_batch(argv, console)
     values, cluster = batch.values, allocation.cluster_for(batch.fields, console)
     if "test-only" in values:
         return allocation.show_forecast(cluster, calls.Estimate(batch.spec), console)
-    job = allocation.submit(cluster, batch.spec, console, "Batch job submission failed", _payload(batch))
+    job = allocation.submit(cluster, batch.spec, console, "Batch job submission failed", payload(batch, {}))
     if "parsable" in values or not values.get("quiet"):
         write_lines([str(job) if "parsable" in values else f"Submitted batch job {job}"])
     return _wait(cluster, job) if values.get("wait") else 0
 
 
-def read_batch(argv: list[str], console: Console) -> Batch:
-    """The command line beats the environment, which beats the script."""
+def read_batch(argv: list[str], console: Console, text: bytes | None = None) -> Batch:
+    """The command line beats the environment, which beats the script. Given its text, the operand only names it."""
     given, operands = COMMAND.scan(argv)
     COMMAND.answer_questions(given)
     check_operands(operands)
@@ -64,26 +69,28 @@ def read_batch(argv: list[str], console: Console) -> Batch:
             raise Failure("Script arguments not permitted with --wrap option")
         name, script, scripted = "wrap", os.fsencode(f"#!/bin/sh\n{given['wrap']}\n"), Values()
     else:
-        name, script = operands[0] if operands else "sbatch", read_script(operands[0] if operands else None, console)
+        path = operands[0] if operands else None
+        name = "sbatch" if path is None else path
+        script = read_script(path, console) if text is None else checked_script(text, None, console)
         scripted = read_header(COMMAND, script, name, console, bool((ambient | given).get("ignore-pbs")))
     values = scripted | ambient | given
     COMMAND.check_support(values, console)
     from_script, from_line = fields_of(COMMAND, scripted), fields_of(COMMAND, given)
     fields = from_script | unrivalled(fields_of(COMMAND, ambient), from_script | from_line) | from_line
     fields |= {stream: NULL for stream in ("stdin", "stdout", "stderr") if fields.get(stream, b"").lower() == b"none"}
-    command = command_line([os.path.abspath(name), *operands[1:]]) if operands else b""
+    command = command_line([os.path.abspath(name), *operands[1:]]) if operands and text is None else b""
     spec = job_spec(Kind.BATCH, fields, console, name, argv, command=command)
     return Batch(values, fields, spec, script, operands[1:])
 
 
-def _payload(batch: Batch) -> tuple[bytes, ...]:
+def payload(batch: Batch, added: environment.Variables) -> tuple[bytes, ...]:
     values, fields = batch.values, batch.fields
     environ, export = environment.outside_any_job(dict(os.environ)), fields.get("export", "ALL")
     variables, everything = inheritance.exported(environ, "NIL" if "export-file" in values else export)
     if "export-file" in values:
         with open(values["export-file"], "rb") as file:
             variables |= environment.unpack(inheritance.checked_size(file.read(inheritance.MAX_ENVIRONMENT + 1)))
-    variables |= inheritance.submission_variables(environ, fields)
+    variables |= inheritance.submission_variables(environ, fields) | added
     login = "get-user-env" in values or not (everything or export.upper() == "NIL" or "export-file" in values)
     settings = inheritance.process_settings()
     if (umask := environ.get("SLURM_UMASK", "")) and set(umask) <= set("01234567"):

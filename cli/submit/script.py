@@ -25,6 +25,10 @@ def read_script(path: str | None, console: Console) -> bytes:
             script = file.read(MAX_SCRIPT + 1)
     except OSError as error:
         raise Failure(f"Unable to open file {path or 'on standard input'}: {error.strerror}") from None
+    return checked_script(script, path, console)
+
+
+def checked_script(script: bytes, path: str | None, console: Console) -> bytes:
     if len(script) > MAX_SCRIPT:
         raise Failure(f"The batch script is larger than the limit of {MAX_SCRIPT >> 20} MiB")
     saved, script = script, as_utf8(script)

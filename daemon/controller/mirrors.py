@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from batchyard.client.wire.loop import Timer
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListNodes
 from batchyard.sched.model.events import Effect, NodeChanged, SaveJob, SaveNode
-from batchyard.sched.model.feed import Follow, News
+from batchyard.sched.model.feed import UNFINISHED, Follow, News
 from batchyard.sched.model.job import Identity, Job, JobRef, State
 from batchyard.sched.model.replies import AnyAnswer, Jobs
 from batchyard.sched.queries import JOBS_PER_PART
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 # A follower that is forgotten is sent everything at its next call.
 _PATIENCE, _MOST_AWAY = 30, 128  # seconds between its calls, and how many may be between calls
-_UNFINISHED = ListJobs(JobFilter(states=("PENDING", "RUNNING", "SUSPENDED", "COMPLETING")))
 
 
 @dataclass(slots=True)
@@ -99,12 +98,12 @@ class Mirrors:
     def _everything(self, caller: Identity) -> Iterator[AnyAnswer]:
         core = self._controller.engine.core
         yield from core.list_nodes(caller, ListNodes(partitions_only=core.world.hides("nodes", caller)))
-        yield from core.list_jobs(caller, _UNFINISHED)
+        yield from core.list_jobs(caller, ListJobs(JobFilter(states=UNFINISHED)))
 
     def _changed(self, caller: Identity, call: Follow, unsent: _Unsent) -> Iterator[AnyAnswer]:
         core = self._controller.engine.core
         if unsent.nodes and not core.world.hides("nodes", caller):
-            yield from core.list_nodes(caller, ListNodes())
+            yield from core.list_nodes(caller, ListNodes(names=tuple(unsent.nodes)))
         known = core.world.jobs
         jobs = list((unsent.jobs | {job: known[job] for job in call.again if job in known}).values())
         for start in range(0, len(jobs), JOBS_PER_PART):

@@ -10,12 +10,13 @@ import pytest
 import stores
 
 from batchyard.client.wire.codec import encode
-from batchyard.daemon.controller.store import copies, files
+from batchyard.daemon.controller.store import copies, files, journal
 from batchyard.daemon.controller.store.history import read_history
 from batchyard.daemon.controller.store.schema import VERSION
 from batchyard.daemon.controller.store.store import Store, StoreError
 from batchyard.sched.model.calls import History
-from batchyard.sched.model.events import Note
+from batchyard.sched.model.events import Note, SaveJob
+from batchyard.sched.model.job import State
 
 PAGE = 4096
 
@@ -61,6 +62,33 @@ def test_every_version_opens_whole(tmp_path, version):
             assert {digest: store.blob(digest) for digest in loaded.jobs[0].payload} == stores.BLOBS
     Store(str(tmp_path)).close()
     assert tables(path) == tables(tmp_path / "batchyard.db")
+
+
+def cancel_job_5(folder):
+    """Gives the numbers and states of that job's changes, if they are new."""
+    with closing(Store(str(folder))) as store:
+        job, before = store.load().jobs[1], journal.newest_change(store.database)
+        job.state = State.CANCELLED
+        for _ in range(2):
+            store.commit([SaveJob(job)], {})
+        return [(each.number, each.state) for each in journal.changes(store.database, before, (5,)).changes]
+
+
+@pytest.mark.parametrize("version", [3, VERSION])
+def test_a_new_state_is_one_change(tmp_path, version):
+    stores.build(version, tmp_path)
+    assert cancel_job_5(tmp_path) == [(1 if version == 3 else 11, "CANCELLED")]
+
+
+def test_a_cursor_from_before_a_restore_misses_no_later_change(tmp_path):
+    copy, state = stores.build(VERSION, tmp_path / "copy"), stores.build(VERSION, tmp_path / "state").parent
+    ((cursor, _),) = cancel_job_5(state)
+    list(copies.restore(str(state), str(copy)))
+    cancel_job_5(state)
+    with closing(Store(str(state))) as store:
+        assert [(each.job.id, each.state) for each in journal.changes(store.database, cursor, ()).changes] == [
+            (5, "CANCELLED")
+        ]
 
 
 def sql(script):

@@ -1,0 +1,117 @@
+"""batchyard logs: shows and follows a job's output."""
+
+import os
+
+import click
+
+from batchyard.cli.console import Console, Failure, printable
+from batchyard.cli.insight.output import output_paths
+from batchyard.cli.insight.tail import Tail
+from batchyard.cli.insight.wait import ending, named_jobs
+from batchyard.client.cluster import Cluster
+from batchyard.client.watch import Key, Watch, is_over, label
+from batchyard.client.wire.loop import Loop
+from batchyard.sched.model.calls import History
+from batchyard.sched.model.job import Job, JobRef, Kind, State
+from batchyard.sched.model.step import BATCH, step_label
+
+_PAUSE = 0.2  # seconds between looks at the files: no kernel tells of what another host writes
+
+
+@click.command("logs")
+@click.argument("job", metavar="JOB[.STEP]")
+@click.option("-f", "--follow", is_flag=True, help="Wait for the job to start, and go on until it has finished.")
+@click.option("-e", "--stderr", is_flag=True, help="Show its standard error, where that has a file of its own.")
+@click.option("-n", "--lines", type=click.IntRange(0, 2**31), metavar="N", help="Begin with each file's last N lines.")
+@click.pass_obj
+def command(console: Console, job: str, follow: bool, stderr: bool, lines: int | None) -> int:
+    """Show the output of a job, a task or a step. For an array, each line begins with its task."""
+    ref, *others = named_jobs(job)
+    if others:
+        raise Failure("logs takes one job or array")
+    logs = _Logs(console, ref, stderr, lines)
+    return logs.follow() if follow else logs.show()
+
+
+class _Logs:
+    def __init__(self, console: Console, ref: JobRef, stderr: bool, lines: int | None) -> None:
+        self._console, self._ref, self._stderr, self._lines = console, ref, stderr, lines
+        self._cluster, self._loop = Cluster(), Loop()
+        self._watch = Watch(self._cluster, self._loop, [ref], self._look)
+        self._tails: dict[bytes, Tail] = {}  # tasks and runs may share a file
+        self._runs: dict[Key, tuple[int, list[Tail]]] = {}  # the latest run that has started, and its files
+        self._running: dict[Key, None] = {}
+        self._unreadable: set[Tail] = set()
+
+    def show(self) -> int:
+        started = {key: job for key, job in self._watch.jobs.items() if job.start_time}
+        for key, job in started.items():
+            self._open(key, job, following=False)
+            self._copy(key, job, last=True)
+        if not started and self._watch.unfinished:
+            raise Failure(f"job {self._ref.id} has not started yet; --follow waits for it")
+        return self._status()
+
+    def follow(self) -> int:
+        def tick() -> None:
+            self._look(list(self._running))
+            self._loop.after(_PAUSE, tick)
+
+        if self._watch.states[State.PENDING] == len(self._watch.jobs):
+            self._console.info(f"waiting for job {self._ref.id} to start")
+        self._look(list(self._watch.jobs))
+        self._lines = None  # all of a later file is new
+        tick()
+        self._loop.run(until=lambda: not self._watch.unfinished or (self._runs and not self._tails))
+        return self._status()
+
+    def _look(self, keys: list[Key]) -> None:
+        for key in dict.fromkeys(keys):
+            job = self._watch.jobs[key]
+            if job.holds_nodes:
+                self._running[key] = None
+            else:
+                self._running.pop(key, None)
+            if job.start_time and (key not in self._runs or self._runs[key][0] != job.run):
+                self._open(key, job, following=True)
+            self._copy(key, job, last=is_over(job))
+            if is_over(job) and job.state is not State.COMPLETED:
+                self._console.info(ending(key, job))
+
+    def _open(self, key: Key, job: Job, following: bool) -> None:
+        wanted = self._ref.step
+        if job.spec.kind is Kind.BATCH and wanted in (None, BATCH):
+            paths, truncates = output_paths(job, stderr=self._stderr), following and not job.spec.append
+        else:
+            steps = self._cluster.jobs(History((job.id,))).steps
+            if not (steps := [step for step in steps if step.job == job.id and wanted in (None, step.id)]):
+                return  # it may yet start
+            paths, truncates = [path for step in steps for path in output_paths(job, step, self._stderr)], False
+        shared = b"%" not in ((self._stderr and job.spec.stderr) or job.spec.stdout) and wanted in (None, BATCH)
+        for path in paths:
+            if path not in self._tails:
+                mark = os.fsencode(printable(os.path.basename(path)) if len(paths) > 1 else label(key))
+                alone = len(paths) == 1 and (len(self._watch.jobs) == 1 or shared)
+                self._tails[path] = Tail(path, b"" if alone else mark, self._lines, self._console)
+            self._tails[path].begin(job, truncates)
+        self._runs[key] = job.run, [self._tails[path] for path in paths]
+
+    def _copy(self, key: Key, job: Job, last: bool) -> None:
+        for tail in self._runs[key][1] if key in self._runs else ():
+            if tail not in self._unreadable and (error := tail.copy(last)):
+                missing = isinstance(error, FileNotFoundError)
+                if last or not missing:
+                    self._unreadable.add(tail)
+                    where = f"; the job wrote it on {job.nodes[0]}" if missing and job.nodes else ""
+                    self._console.error(job.failure or f"{os.fsdecode(tail.path)}: {error.strerror}{where}")
+
+    def _status(self) -> int:
+        job, step = self._ref.id, self._ref.step
+        if self._tails:
+            return int(bool(self._unreadable))
+        if not any(each.start_time for each in self._watch.jobs.values()):
+            raise Failure(f"job {job} never started")
+        if step is not None and not self._runs:
+            raise Failure(f"job {job} has no step {step_label(step)}")
+        name = f"job {job}" if step is None else f"step {job}.{step_label(step)}"
+        raise Failure(f"{name} has no output file: its output is thrown away, or goes wherever its srun's does")

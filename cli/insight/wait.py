@@ -1,0 +1,79 @@
+"""batchyard wait: waits for jobs, and shows how far they are."""
+
+import contextlib
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import click
+
+from batchyard.cli.console import Failure, printable, write_lines
+from batchyard.cli.query.selection import parse_refs
+from batchyard.client.cluster import Cluster
+from batchyard.client.watch import Key, Watch, is_over, label
+from batchyard.client.wire.loop import Loop
+from batchyard.sched.model.job import Job, JobRef, State
+
+
+def named_jobs(text: str) -> tuple[JobRef, ...]:
+    try:
+        refs = parse_refs(text)
+    except ValueError as error:
+        raise Failure(str(error)) from None
+    if not refs:
+        raise Failure("no job is named")
+    return refs
+
+
+def ending(key: Key, job: Job) -> str:
+    signal, code = job.exit.signal if job.state is State.FAILED else 0, job.exit.code
+    detail = job.failure or (f"signal {signal}" if signal else f"exit code {code}" if code else "")
+    return printable(f"{label(key)} ({job.spec.name}) {job.state}" + f": {detail}" * bool(detail))
+
+
+def _summary(states: Counter[str]) -> str:
+    return ", ".join(f"{count} {state.lower()}" for state, count in sorted(states.items()) if count)
+
+
+@click.command("wait")
+@click.argument("jobs", metavar="JOB...", nargs=-1, required=True)
+def command(jobs: tuple[str, ...]) -> int:
+    """Wait until jobs, arrays or tasks have finished, and fail unless all of them have completed.
+
+    Interrupting it leaves the jobs as they are.
+    """
+    refs, loop, changed = named_jobs(" ".join(jobs)), Loop(), list[Key]()
+    if any(ref.step is not None for ref in refs):
+        raise Failure("wait takes jobs, and not steps")
+    watch = Watch(Cluster(), loop, refs, changed.extend)
+    changed += watch.jobs
+    with _bar(watch) if sys.stdout and sys.stdout.isatty() else contextlib.nullcontext(_list) as show:
+        while changed:
+            show({key: job for key in changed if is_over(job := watch.jobs[key])})
+            changed.clear()
+            loop.run(until=lambda: changed or not watch.unfinished)
+    write_lines([_summary(watch.states)])
+    return int(watch.states[State.COMPLETED] < len(watch.jobs))
+
+
+def _list(ended: dict[Key, Job]) -> None:
+    write_lines(ending(key, job) for key, job in ended.items())
+
+
+@contextlib.contextmanager
+def _bar(watch: Watch) -> Iterator[Callable[[dict[Key, Job]], None]]:
+    """Above it are the jobs that did not complete."""
+    from rich import progress
+    from rich.table import Column
+
+    counts = progress.TextColumn("{task.description}", table_column=Column(no_wrap=True))
+    columns = progress.BarColumn(24), progress.MofNCompleteColumn(), progress.TimeElapsedColumn(), counts
+    with progress.Progress(*columns, transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task("", total=len(watch.jobs))
+
+        def show(ended: dict[Key, Job]) -> None:
+            bar.update(task, completed=len(watch.jobs) - len(watch.unfinished), description=_summary(watch.states))
+            if lines := [ending(key, job) for key, job in ended.items() if job.state is not State.COMPLETED]:
+                bar.console.out("\n".join(lines), style="red", highlight=False)
+
+        yield show
