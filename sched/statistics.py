@@ -1,7 +1,82 @@
-"""Counts what the core does."""
+"""Counts what the core does. No decision reads these figures, and they are not stored."""
 
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from batchyard.conf import ranges
+from batchyard.sched.model.events import Snapshot
+from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.statistics import Passes, Period
 from batchyard.sched.policy.base import Policy
+
+if TYPE_CHECKING:
+    from batchyard.sched.world import World
+
+_DAY = 86400
+_OUR_FAULTS = "NodeDown", "JobLaunchFailure"
+
+
+def tasks_of(job: Job) -> int:
+    """How many jobs a record stands for."""
+    return ranges.count(job.pending_tasks) if job.pending_tasks else 1
 
 
 class Counts(Policy):
-    pass
+    def __init__(self, world: "World", stored: Snapshot) -> None:
+        super().__init__(world, stored)
+        self.stopwatch: Callable[[], int] = int  # nanoseconds; whoever runs the core may lend it a real one
+        self.ever_backfilled = 0
+        self.reset(world.now)
+
+    def reset(self, now: float) -> None:
+        self._period, self._midnight = Period(now), (now // _DAY + 1) * _DAY
+
+    def period(self, now: float) -> Period:
+        """A new one begins at midnight UTC."""
+        if now >= self._midnight:
+            self.reset(now // _DAY * _DAY)
+        return self._period
+
+    def shift(self, seconds: float) -> None:
+        self._period.since += seconds
+        self._midnight = (self._period.since // _DAY + 1) * _DAY
+
+    def submitted(self, job: Job) -> None:
+        self.period(self.world.now).submitted += tasks_of(job)
+
+    def ended(self, job: Job) -> None:
+        """As in Slurm, a job that fails by its own fault has completed."""
+        period = self.period(self.world.now)
+        if job.reason in _OUR_FAULTS:
+            period.failed += 1
+        elif job.state is State.CANCELLED:
+            period.cancelled += tasks_of(job)
+        elif job.start_time and job.state is not State.REQUEUED:
+            period.completed += 1
+
+    def passed_in_order(self, began: int, queued: int, depth: int, starts: int, cut_short: bool) -> None:
+        period = self.period(self.world.now)
+        period.started += starts
+        self._note(period.in_order, began, queued, depth, cut_short)
+
+    def backfilled(self, began: int, queued: int, depth: int, tried: int, starts: int, cut_short: bool) -> None:
+        period = self.period(self.world.now)
+        period.started += starts
+        period.backfilled += starts
+        self.ever_backfilled += starts
+        passes = period.backfill
+        passes.tried, passes.plans = tried, len(self.world.timeline.plans)
+        passes.tried_sum += tried
+        passes.plans_sum += passes.plans
+        self._note(passes, began, queued, depth, cut_short)
+
+    def _note(self, passes: Passes, began: int, queued: int, depth: int, cut_short: bool) -> None:
+        time = (self.stopwatch() - began) // 1000
+        passes.when, passes.time, passes.depth, passes.queued = self.world.now, time, depth, queued
+        if time > passes.time_max:
+            passes.time_max = time
+        passes.count += 1
+        passes.cut_short += cut_short
+        passes.time_sum += time
+        passes.depth_sum += depth
+        passes.queued_sum += queued

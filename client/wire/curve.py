@@ -11,6 +11,8 @@ from batchyard.client.wire.loop import Loop
 # As plain numbers, since arithmetic on pyzmq's flags costs more than a send.
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 _LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+BACKLOG = 4096
+KEEPALIVE_IDLE, KEEPALIVE_INTERVAL = 60, 10  # seconds
 _BATCH = 256  # messages to take before the loop's other work gets a turn
 
 
@@ -21,7 +23,7 @@ class Socket:
         self.raw, self._loop, self._on_frames, self._due = raw, loop, on_frames, False
         self._fd = raw.fileno()
         loop.on_readable(self._fd, self._receive)
-        self._check()
+        self.check()
 
     def send(self, *frames: bytes) -> bool:
         try:
@@ -31,15 +33,15 @@ class Socket:
         except zmq.ZMQError:
             return False
         finally:
-            self._check()
+            self.check()
         return True
 
     def close(self, linger: int = 0) -> None:
         self._loop.on_readable(self._fd, None)
         self.raw.close(linger)
 
-    def _check(self) -> None:
-        # The descriptor signals only edges, and any call on the socket may swallow one.
+    def check(self) -> None:
+        """Follow any call on `raw` with this: the descriptor signals only edges, and a call may swallow one."""
         if not self._due:
             self._due = True
             self._loop.after(0, self._receive)
@@ -50,13 +52,13 @@ class Socket:
             if self.raw.closed or not int(self.raw.get(_EVENTS)) & _READABLE:
                 return
             self._on_frames(self.raw.recv_multipart(_LAST))
-        self._check()
+        self.check()
 
 
 def _socket(context: "zmq.Context[zmq.Socket[bytes]]", kind: int) -> "zmq.Socket[bytes]":
     raw = context.socket(kind)
     raw.linger, raw.maxmsgsize, raw.sndhwm = 0, MAX_MESSAGE, 0
-    raw.tcp_keepalive, raw.tcp_keepalive_idle, raw.tcp_keepalive_intvl = 1, 60, 10
+    raw.tcp_keepalive, raw.tcp_keepalive_idle, raw.tcp_keepalive_intvl = 1, KEEPALIVE_IDLE, KEEPALIVE_INTERVAL
     return raw
 
 
@@ -76,7 +78,7 @@ def server(
     raw = _socket(context, zmq.ROUTER)
     raw.curve_server, raw.curve_secretkey, raw.zap_domain = True, secret, b"batchyard"
     raw.router_mandatory = raw.router_handover = True
-    raw.backlog = 4096
+    raw.backlog = BACKLOG
     return raw
 
 

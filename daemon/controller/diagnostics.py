@@ -1,7 +1,97 @@
-"""The controller's figures about itself."""
+"""The controller's figures about itself: it answers sdiag, and switches the metrics endpoints on and off."""
 
-from batchyard.daemon.controller.service import Service
+import os
+import time
+from collections import defaultdict
+from copy import deepcopy
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from batchyard.conf.records import Config
+from batchyard.daemon.controller.call_names import Name, name_of
+from batchyard.daemon.controller.chores import Chore, Work, in_parts
+from batchyard.daemon.controller.service import Handlers, Service
+from batchyard.sched.model.job import Identity, State
+from batchyard.sched.model.replies import Done, Refusal
+from batchyard.sched.model.statistics import ReadStatistics, ResetStatistics, Served, Statistics
+from batchyard.sched.statistics import tasks_of
+
+if TYPE_CHECKING:
+    from batchyard.daemon.controller.shell import Controller
+
+_FAILED = Refusal("Unexpected error in slurmctld", "its log says more")
+
+
+class _Calls:
+    __slots__ = ("count", "seconds")
+
+    def __init__(self) -> None:
+        self.count, self.seconds = 0, 0.0
+
+
+def _served(calls: dict[Name, _Calls]) -> list[Served]:
+    return [Served(*name, each.count, round(each.seconds * 1e6)) for name, each in calls.items()]
+
+
+def _time_the_clock() -> int:
+    began = time.perf_counter_ns()
+    for _ in range(1000):
+        time.time()
+    return (time.perf_counter_ns() - began) // 1000
 
 
 class Diagnostics(Service):
-    pass
+    def __init__(self, controller: "Controller") -> None:
+        super().__init__(controller)
+        self._by_kind: dict[Name, _Calls] = defaultdict(_Calls)
+        self._by_user: dict[Name, _Calls] = defaultdict(_Calls)
+        self._clock_time, self._chore = _time_the_clock(), Chore(controller.loop, self._gather)
+        self._serving = False
+        self.configure(controller.config)
+
+    def handlers(self) -> Handlers:
+        return {ReadStatistics: self._read, ResetStatistics: self._reset}
+
+    def configure(self, config: Config) -> None:
+        settings = config.settings
+        wanted = bool(settings.metrics_type) and "disable_http" not in settings.communication_parameters
+        if wanted and not self._serving:
+            from batchyard.daemon.controller.metrics.endpoints import Endpoints
+
+            self.controller.port.share(Endpoints(self.controller, self._gather).answer)
+        elif self._serving and not wanted:
+            self.controller.port.share(None)
+        self._serving = wanted
+
+    def served(self, caller: Identity, call: object, seconds: float) -> None:
+        for each in self._by_kind[name_of(call)], self._by_user[caller.uid, caller.name]:
+            each.count += 1
+            each.seconds += seconds
+
+    def _read(self, ticket: int, caller: Identity, _: ReadStatistics) -> None:
+        def reply(figures: Statistics | None) -> None:
+            if figures and private:
+                figures = replace(figures, by_user=[each for each in figures.by_user if each.id == caller.uid])
+            self.controller.callers.reply(ticket, figures or _FAILED)
+
+        private = any(self.controller.engine.core.world.hides(data, caller) for data in ("jobs", "usage", "users"))
+        self._chore.ask(reply)
+
+    def _reset(self, ticket: int, caller: Identity, _: ResetStatistics) -> None:
+        engine = self.controller.engine
+        engine.core.world.require_admin(caller)
+        engine.core.world.counts.reset(engine.clock.now())
+        self._by_kind.clear()
+        self._by_user.clear()
+        self.controller.callers.reply(ticket, Done())
+
+    def _gather(self) -> Work[Statistics]:
+        engine, pending, running = self.controller.engine, 0, 0
+        for jobs in in_parts(engine.core.world.jobs.values()):
+            pending += sum(tasks_of(job) for job in jobs if job.state is State.PENDING)
+            running += sum(job.state is State.RUNNING for job in jobs)
+            yield
+        now, counts, threads = engine.clock.now(), engine.core.world.counts, len(os.listdir("/proc/self/task"))
+        period, calls = deepcopy(counts.period(now)), (_served(self._by_kind), _served(self._by_user))
+        return Statistics(now, period, counts.ever_backfilled, pending, running, threads, self._clock_time, *calls)

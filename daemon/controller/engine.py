@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import time
 from collections.abc import Callable, Sequence
 
 from batchyard.client.wire.loop import Loop, Timer
@@ -42,6 +43,7 @@ class Engine:
         self._effects, self._blobs, self._obsolete = [], {}, {}
         self.clock.offset = self._stored_offset
         self.core = Core(config, frozenset({0, os.getuid()}), self._store.load(), self.clock.now())
+        self.core.world.counts.stopwatch = time.perf_counter_ns
 
     def handle(self, event: Event) -> None:
         self._effects += self.core.handle(event, self.clock.now())

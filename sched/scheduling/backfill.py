@@ -39,9 +39,10 @@ def in_turn(world: World) -> list[Turn]:
 
 
 def run(world: World) -> None:
-    timeline = world.timeline
+    timeline, began, queued = world.timeline, world.counts.stopwatch(), len(world.queue.places)
     drop_outdated(world)
-    _Pass(world).run()
+    (this := _Pass(world)).run()
+    world.counts.backfilled(began, queued, this.seen, this.tried, this.starts, this.starts == STARTS_PER_PASS)
     timeline.passes, timeline.last_pass = timeline.passes + 1, world.now
 
 
@@ -55,6 +56,7 @@ def drop_outdated(world: World) -> None:
 
 class _Pass:
     def __init__(self, world: World) -> None:
+        self.seen = self.tried = self.starts = 0
         self._world, self._timeline = world, world.timeline
         self._fresh, world.timeline.fresh, world.timeline.pass_due = world.timeline.fresh, 0, False
         self._plans: list[Plan] = []  # of the jobs so far
@@ -65,7 +67,7 @@ class _Pass:
 
     def run(self) -> None:
         world, timeline, depth = self._world, self._timeline, self._world.settings.backfill_depth
-        starts, kept, roomy, last = 0, set[int](), self._roomy, timeline.passes - 1
+        kept, roomy, last = set[int](), self._roomy, timeline.passes - 1
         turns, further = in_turn(world), False
         crowded = bool(world.calendar.bookings) and len(turns) >= world.settings.backfill_tries
         for rank, _, lane in turns:  # a lane's next job is put further down the list
@@ -75,8 +77,10 @@ class _Pass:
                 nodes = roomy[lane.shape] = self._open_nodes(lane.shape)
             hopeful = nodes and (lane.tried_in != last or nodes & self._fresh or not lane.shape.plain)
             if hopeful and self._try(rank, lane, nodes):
-                if (starts := starts + 1) == STARTS_PER_PASS:
+                self.starts += 1
+                if self.starts == STARTS_PER_PASS:
                     timeline.fresh, timeline.pass_due = timeline.fresh | self._fresh, True
+                    self.seen = bisect_left(turns, (rank, lane.serial)) + 1
                     return
                 roomy.clear()
                 if lane.rank:
@@ -88,6 +92,7 @@ class _Pass:
             elif crowded and lane.rank and (wait := reserving.clutter(world, world.jobs[rank[-1]], lane)):
                 world.queue.park(lane, wait)
                 further = True
+        self.seen = len(turns)
         for job in timeline.plans.keys() - kept:
             timeline.drop(job)
         timeline.pass_due = further or bool(timeline.fresh & ~self._fresh)
@@ -130,6 +135,7 @@ class _Pass:
 
     def _try(self, rank: Rank, lane: Lane, nodes: int) -> bool:
         world, job = self._world, self._world.jobs[rank[-1]]
+        self.tried += 1
         if wait := limits.obstacle(world, job, lane.shape):
             world.queue.park(lane, wait)
             return False

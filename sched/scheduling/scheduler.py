@@ -44,6 +44,7 @@ def schedule(world: World) -> None:
 
 def _in_order(world: World) -> None:
     queue, fleet = world.queue, world.fleet
+    began, queued, depth = world.counts.stopwatch(), len(queue.places), 0
     reserved, starts, blocked = 0, 0, dict[int, str]()
     turns = [(each.turns[0], each) for each in queue.territories.values() if each.turns]
     heapq.heapify(turns)
@@ -54,6 +55,7 @@ def _in_order(world: World) -> None:
             continue
         if turn is territory.turns[0]:  # else a start has changed who is first
             rank, _, lane = turn
+            depth += 1
             # Only backfill knows which licences are planned for the jobs that wait.
             defers = blocked and world.settings.backfill and not lane.shape.plain
             if not (outcome := _try(world, rank, lane, 0 if defers else usable & ~reserved)):
@@ -74,6 +76,7 @@ def _in_order(world: World) -> None:
     # A start may have let a job into a territory that this pass had left.
     waiting = (each for each in queue.territories.values() if each.turns and each.nodes & fleet.usable & ~reserved)
     queue.changed = bool(starts) and any(each.turns[0][0][-1] not in blocked for each in waiting)
+    world.counts.passed_in_order(began, queued, depth, starts, starts == STARTS_PER_PASS)
 
 
 def _try(world: World, rank: Rank, lane: Lane, nodes: int) -> Wait | str:

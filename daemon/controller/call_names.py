@@ -1,0 +1,59 @@
+"""Slurm's number and name for each of our calls that is like one of its messages, as sdiag lists them."""
+
+from typing import get_args
+
+from batchyard.sched.model import calls, reservations, shares, statistics
+from batchyard.sched.model.job import Kind
+
+Name = tuple[int, str]
+
+_FIRST_OWN = 60000  # far from Slurm's numbers
+_ALLOCATE = 4001, "RESOURCE_ALLOCATION"
+_UPDATE_JOB, _SUSPEND, _REQUEUE = (3001, "UPDATE_JOB"), (5014, "SUSPEND"), (5023, "JOB_REQUEUE")
+_REQUESTS: dict[object, Name] = {
+    calls.Reconfigure: (1003, "RECONFIGURE"),
+    calls.Ping: (1008, "PING"),
+    calls.ListLicenses: (1021, "LICENSE_INFO"),
+    calls.ReadConfig: (2001, "BUILD_INFO"),
+    calls.ListJobs: (2003, "JOB_INFO"),
+    calls.ListNodes: (2007, "NODE_INFO"),
+    shares.ListShares: (2022, "SHARE_INFO"),
+    reservations.ListReservations: (2024, "RESERVATION_INFO"),
+    statistics.ReadStatistics: (2035, "STATS_INFO"),
+    statistics.ResetStatistics: (2035, "STATS_INFO"),
+    calls.ReadPayload: (2051, "BATCH_SCRIPT"),
+    calls.UpdateJobs: _UPDATE_JOB,
+    calls.UpdateNodes: (3002, "UPDATE_NODE"),
+    calls.DeletePartition: (3004, "DELETE_PARTITION"),
+    calls.UpdatePartition: (3005, "UPDATE_PARTITION"),
+    reservations.CreateReservation: (3006, "CREATE_RESERVATION"),
+    reservations.DeleteReservation: (3008, "DELETE_RESERVATION"),
+    reservations.UpdateReservation: (3009, "UPDATE_RESERVATION"),
+    calls.Estimate: (4012, "JOB_WILL_RUN"),
+    calls.Notify: (4022, "JOB_NOTIFY"),
+    calls.Locate: (4027, "HET_JOB_ALLOC_INFO"),
+    calls.CreateStep: (5001, "JOB_STEP_CREATE"),
+    calls.Release: (5017, "COMPLETE_JOB_ALLOCATION"),
+    calls.Kill: (5032, "KILL_JOB"),
+    Kind.ATTACHED: _ALLOCATE,
+    Kind.DETACHED: _ALLOCATE,
+    Kind.BATCH: (4003, "SUBMIT_BATCH_JOB"),
+    calls.Action.HOLD: _UPDATE_JOB,
+    calls.Action.USER_HOLD: _UPDATE_JOB,
+    calls.Action.RELEASE: _UPDATE_JOB,
+    calls.Action.SUSPEND: _SUSPEND,
+    calls.Action.RESUME: _SUSPEND,
+    calls.Action.REQUEUE: _REQUEUE,
+    calls.Action.REQUEUE_HOLD: _REQUEUE,
+    calls.Action.TOP: (5038, "TOP_JOB"),
+}
+_NAMES = {
+    kind: (number, f"BATCHYARD{''.join('_' * c.isupper() + c.upper() for c in kind.__name__)}")
+    for number, kind in enumerate(get_args(calls.AnyCall), _FIRST_OWN)
+} | {kind: (number, f"REQUEST_{name}") for kind, (number, name) in _REQUESTS.items()}
+
+
+def name_of(call: object) -> Name:
+    if isinstance(call, calls.Submit):
+        return _NAMES[call.spec.kind]
+    return _NAMES[call.action if isinstance(call, calls.Act) else type(call)]
