@@ -1,6 +1,7 @@
 """`scontrol update` of jobs and steps."""
 
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,9 @@ from batchyard.cli.query import shared
 from batchyard.cli.query.selection import Selection, exact_ref
 from batchyard.cli.query.states import LIVE
 from batchyard.cli.submit import parsers
-from batchyard.cli.values import boolean, integer, nodes, text, users, words
+from batchyard.cli.values import boolean, integer, nodes, one_of, text, users, words
 from batchyard.conf.dependency import parse_dependencies
+from batchyard.conf.gres import parse_gres
 from batchyard.sched.model.calls import JobFilter, UpdateJobs
 from batchyard.sched.model.filenames import NULL
 from batchyard.sched.model.job import Job, JobRef, JobSpec
@@ -22,6 +24,7 @@ Changes = dict[str, Any]  # by field of JobSpec or Request
 Setter = Callable[[str], Changes]
 
 _NO_MEMORY = dict.fromkeys(("mem_per_node", "mem_per_cpu", "mem_per_gpu"))
+_EXCLUSIVE = {"no": "", "node": "NODE", "user": "USER"}
 
 
 def _sets(field: str, parse: Callable[[str], Any] = text, also: Changes | None = None) -> Setter:
@@ -32,6 +35,12 @@ def _folder(value: str) -> bytes:
     if not value:
         raise ValueError("it is empty")
     return os.fsencode(os.path.abspath(value))
+
+
+def _for_each_gpu(value: str) -> str:
+    if not (match := re.fullmatch("(?:gres[/:])?gpu[:=](.+)", value)):
+        raise ValueError("write gres/gpu:AMOUNT")
+    return match[1]
 
 
 # Where an abbreviation fits several keys, the first counts.
@@ -91,6 +100,14 @@ _KEYS: dict[str, Setter] = {
     "ResetAccrueTime": lambda _: {"reset_age": True},
     "SiteFactor": _sets("site_factor", integer),
     "Select": _sets("select", lambda value: (parsers.selector(value),) if value.strip() else ()),
+    # These are as `scontrol show job` spells them.
+    "CpusPerTres": _sets("cpus_per_gpu", lambda value: parsers.positive(_for_each_gpu(value)), {"cpus_per_task": 0}),
+    "Exclusive": _sets("exclusive", lambda value: _EXCLUSIVE[one_of(*_EXCLUSIVE)(value)]),
+    "GpuMem": _sets("gpu_memory", parsers.memory),
+    "MemPerTres": _sets("mem_per_gpu", lambda value: parsers.memory(_for_each_gpu(value)), _NO_MEMORY),
+    "TresPerJob": _sets("gres_per_job", parse_gres),
+    "TresPerSocket": _sets("gres_per_socket", parse_gres),
+    "TresPerTask": lambda value: {"gres_per_task": (), "licenses_per_task": ()} | parsers.tres_per_task(value),
 }
 REFUSED = {
     "BurstBuffer": shared.NO_BURST_BUFFERS,

@@ -1,7 +1,125 @@
 """Answers the calls that ask why."""
 
-from batchyard.sched.policy.base import Policy
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from batchyard.conf import ranges
+from batchyard.sched import queries
+from batchyard.sched.allocator.explain import counted
+from batchyard.sched.explaining import reasons, running, steps
+from batchyard.sched.explaining.case import Case
+from batchyard.sched.explaining.remedy import Search
+from batchyard.sched.explaining.rivals import rehearsal
+from batchyard.sched.explaining.words import NEVER, START, id_of
+from batchyard.sched.jobs import arrays, waiting
+from batchyard.sched.model.events import Called
+from batchyard.sched.model.explanations import Explain, Explanation, Line
+from batchyard.sched.model.job import Identity, Job, JobRef, State
+from batchyard.sched.model.replies import BAD_JOB, Refused
+from batchyard.sched.model.step import HOOKS, step_label
+from batchyard.sched.policy.base import Handlers, Policy
+from batchyard.sched.policy.shares import limits
+from batchyard.sched.scheduling.starting import missing_nodes
+from batchyard.sched.world import World
+
+_PARTITIONS = 3  # of one job, that are explained
 
 
 class Explainer(Policy):
-    pass
+    def handlers(self) -> Handlers:
+        return {Explain: self._explain}
+
+    def _explain(self, event: Called, call: Explain) -> Explanation:
+        world, ref = self.world, call.job
+        job = replace(_subject(world, ref))
+        world.require_visible(event.caller, job)
+        queries.give_reasons(world, [job])
+        if job.finished:
+            return Explanation(job)
+        if job.state is State.PENDING:
+            with rehearsal(world):
+                told = _pending(world, event.caller, job, ref)
+        else:
+            case = Case(world, event.caller, job, job.reason, job.partition)
+            told = _started(case) if ref.step is None else _step(case, ref.step)
+        whole = ref.id in world.arrays and not ref.tasks and ref.step is None
+        return replace(told, lines=(*_array(world, job), *told.lines)) if whole else told
+
+
+def _subject(world: World, ref: JobRef) -> Job:
+    if (array := world.arrays.get(ref.id)) and not ref.tasks and ref.step is None:
+        return world.jobs[min(array.pending or array.running or [ref.id])]
+    found = arrays.find(world, ref) if ref.tasks else [arrays.find_one(world, ref)]
+    if not found:
+        raise Refused(BAD_JOB)
+    return min(found, key=lambda job: (job.state is not State.PENDING, job.finished))
+
+
+def _array(world: World, job: Job) -> Iterator[Line]:
+    array, head = world.arrays[job.array_id], world.jobs[job.array_id]
+    pending = len(array.pending) + max(0, ranges.count(head.pending_tasks) - 1) * (head.id in array.pending)
+    ended = ranges.count(job.spec.array) - pending - len(array.running)
+    failed = ", not all of them well" * head.array_failed
+    yield Line("array", f"{pending} waiting, {len(array.running)} running, {ended} ended{failed}")
+
+
+def _title(job: Job) -> str:
+    return f"Job {id_of(job)} ({job.spec.name})"
+
+
+def _pending(world: World, caller: Identity, job: Job, ref: JobRef) -> Explanation:
+    """What keeps it out of every queue comes first, and then how it stands in each partition."""
+    known = world.fleet.partitions
+    obstacles = {name: waiting.obstacle_in(world, job, known.get(name)) for name in job.spec.partitions}
+    names, queued = sorted(obstacles, key=lambda name: bool(obstacles[name])), job.id in world.queue.places
+    own: list[Line] = []
+    if not queued and job.reason not in obstacles.values():
+        own = reasons.lines_for(Case(world, caller, job, job.reason, names[0]))
+    cases = [Case(world, caller, job, obstacles[name], name) for name in names[:_PARTITIONS]]
+    each = [reasons.lines_for(_with_reason(case)) if case.reason or queued else [] for case in cases]
+    lines = [line for told in (own, *each) for line in told]
+    never = NEVER in own or all(NEVER in told for told in each)
+    starts = [line for line in (own if own else lines) if line.label == START and line != NEVER]
+    starts = [NEVER] if never else sorted(starts, key=lambda line: (not line.time, line.time))[:1]
+    lines = [*dict.fromkeys(line for line in lines if line.label != START), *starts]
+    headline = f"{_title(job)} {'can never start' if never else 'is waiting'}: {job.reason}"
+    return Explanation(job, headline, tuple(lines), Search(world, caller, job, ref).remedy(never))
+
+
+def _with_reason(case: Case) -> Case:
+    """A pass looks no further than the first job that must wait, so "Priority" may hide a weightier reason."""
+    if not case.reason:
+        world, lane = case.world, case.places[0].lane
+        found = lane.wait or limits.breach(world, case.job, lane.shape) or missing_nodes(world, lane)
+        shown = case.job.reason if len(case.job.spec.partitions) == 1 else "Priority"
+        case.reason = found.reason if found else "Licenses" if case.outlook.licenses() is None else shown
+    return case
+
+
+def _started(case: Case) -> Explanation:
+    world, job = case.world, case.job
+    lines = list(running.job_lines(case))
+    if job.active and job.reason != "None":
+        return Explanation(job, f"{_title(job)} is starting: {job.reason}", (*reasons.lines_for(case), *lines))
+    headline = f"{_title(job)} is {job.shown_state.lower()}"
+    if not (queue := world.allocations[job.id].waiting):
+        return Explanation(job, headline, tuple(lines))
+    spec = next(iter(queue.values()))[0].spec
+    lines += [Line("steps", f"{counted(len(queue), 'step')} waiting, first {spec.name}")]
+    return Explanation(job, headline, (*lines, *steps.waiting_lines(world, job, spec)), steps.remedy(world, job, spec))
+
+
+def _step(case: Case, number: int) -> Explanation:
+    """A step gets its number when it starts. Until then, those that wait count on from the last, in their order."""
+    world, job = case.world, case.job
+    allocation, title = world.allocations[job.id], f"Step {id_of(job)}.{step_label(number)}"
+    if number not in HOOKS and (step := allocation.steps.get(number)):
+        return Explanation(job, f"{title} ({step.spec.name}) is running", tuple(running.step_lines(case, step)))
+    if number < job.next_step:
+        return Explanation(job)
+    if number - job.next_step >= len(allocation.waiting):
+        raise Refused(BAD_JOB, f"job {id_of(job)} has no step {number}, started or waiting")
+    spec = list(allocation.waiting.values())[number - job.next_step][0].spec
+    lines = tuple(steps.waiting_lines(world, job, spec))
+    return Explanation(job, f"{title} ({spec.name}) is waiting", lines, steps.remedy(world, job, spec))

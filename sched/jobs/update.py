@@ -1,5 +1,8 @@
 """`scontrol update` of jobs and steps."""
 
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
 from msgspec.structs import replace
 
 from batchyard.sched.jobs import arrays, control, dependencies
@@ -9,6 +12,7 @@ from batchyard.sched.model.events import Called, SaveStep
 from batchyard.sched.model.job import Identity, Job, JobRef, JobSpec, State
 from batchyard.sched.model.replies import ACCESS_DENIED, JOB_FINISHED, Outcome, Refused
 from batchyard.sched.model.resources import Request
+from batchyard.sched.model.step import StepSpec
 from batchyard.sched.steps import running
 from batchyard.sched.world import World
 
@@ -26,7 +30,21 @@ _WHILE_RUNNING = _AT_ANY_TIME | {
     "array_throttle",
 }
 _NEVER = frozenset({"kind", "request", "array", "hold", "command", "submit_line", "submit_host", "submit_session"})
-_FIELDS = frozenset(JobSpec.__struct_fields__ + Request.__struct_fields__) - _NEVER
+_OF_REQUEST = frozenset(Request.__struct_fields__)
+_FIELDS = _OF_REQUEST.union(JobSpec.__struct_fields__) - _NEVER
+
+S = TypeVar("S", JobSpec, StepSpec)
+
+
+def field_of(spec: JobSpec | StepSpec, name: str) -> Any:
+    """Of its request, or else its own."""
+    return getattr(spec.request if name in _OF_REQUEST else spec, name)
+
+
+def with_fields(spec: S, values: Mapping[str, Any]) -> S:
+    shape = {name: value for name, value in values.items() if name in _OF_REQUEST}
+    others = {name: value for name, value in values.items() if name not in shape}
+    return replace(spec, request=replace(spec.request, **shape), **others)
 
 
 def update_jobs(world: World, event: Called, call: UpdateJobs) -> Outcome:
@@ -63,9 +81,8 @@ def _update(world: World, job: Job, call: UpdateJobs, caller: Identity) -> None:
     fields = set(call.fields) | ({"time_limit"} if call.extend_by else set())
     if job.state is not State.PENDING and not fields <= (_WHILE_RUNNING if job.active else _AT_ANY_TIME):
         raise Refused("Job is no longer pending execution" if job.active else JOB_FINISHED)
-    shape = {name: getattr(call.spec.request, name) for name in fields if name in Request.__struct_fields__}
-    others = {name: getattr(call.spec, name) for name in fields - shape.keys()}
-    spec = replace(job.spec, request=replace(job.spec.request, **shape), **others)
+    shape = fields & _OF_REQUEST
+    spec = with_fields(job.spec, {name: field_of(call.spec, name) for name in fields})
     if call.extend_by:
         spec = replace(spec, time_limit=_extended(job.time_limit, call.extend_by))
     if not world.is_admin(caller):

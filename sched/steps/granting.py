@@ -58,14 +58,14 @@ def create_step(world: World, event: Called, call: CreateStep) -> None:
         _check_possible(world, job, call.spec)
         allocation.waiting[event.ticket] = call, event.payload
         world.tickets[event.ticket] = job.id
-        world.reply(event.ticket, StepWaiting(_holders(world, job)), last=False)
+        world.reply(event.ticket, StepWaiting(holders_in(world, job)), last=False)
     world.effects.append(Keep(job.id, event.payload))
 
 
 def retry_waiting(world: World, job: Job) -> None:
     allocation = world.allocations[job.id]
     allocation.retry = False
-    holders = _holders(world, job) if allocation.waiting else ()
+    holders = holders_in(world, job) if allocation.waiting else ()
     blocked: set[tuple[object, ...]] = set()  # a sweep of a thousand like steps costs one failed fit
     for ticket, (call, payload) in list(allocation.waiting.items()):
         spec = call.spec
@@ -127,7 +127,7 @@ def _with_defaults(world: World, job: Job, spec: StepSpec) -> StepSpec:
     return spec
 
 
-def _fit(world: World, job: Job, spec: StepSpec, idle: bool) -> tuple[Demand, Placement | Misfit]:
+def fit_step(world: World, job: Job, spec: StepSpec, idle: bool) -> tuple[Demand, Placement | Misfit]:
     nodes = world.fleet.nodes
     pools = [pool for pool in pools_of(world, job) if not nodes[pool.name].status.down]
     if spec.request.select:  # the first selector that any of the job's nodes matches
@@ -144,7 +144,7 @@ def _try(world: World, job: Job, ticket: int, call: CreateStep, payload: tuple[b
         return False
     if job.next_step >= world.settings.max_step_count:
         raise Refused("Step limit reached for this job", f"MaxStepCount={world.settings.max_step_count}")
-    demand, placement = _fit(world, job, spec, idle=shared)
+    demand, placement = fit_step(world, job, spec, idle=shared)
     if isinstance(placement, Misfit):
         return False
     spec = replace(spec, request=demand.request)
@@ -168,13 +168,13 @@ def _follow(world: World, ticket: int, step: Step) -> None:
 def _check_possible(world: World, job: Job, spec: StepSpec) -> None:
     if outside := set(spec.request.nodelist + spec.request.layout).difference(job.nodes):
         raise Refused(NOT_AVAILABLE, f"{min(outside)} is not among the nodes of job {job.id}")
-    demand, misfit = _fit(world, job, spec, idle=True)
+    demand, misfit = fit_step(world, job, spec, idle=True)
     if isinstance(misfit, Misfit):
         message = BAD_GRES if misfit.shortage.gres else _MESSAGES.get(misfit.shortage.what, NOT_AVAILABLE)
         raise Refused(message, explain(demand, misfit, f"job {job.id}"))
 
 
-def _holders(world: World, job: Job) -> tuple[tuple[int, str], ...]:
+def holders_in(world: World, job: Job) -> tuple[tuple[int, str], ...]:
     def held(step: Step) -> str:
         parts = [f"{sum(share.cpu_count for share in step.placement)} CPUs"]
         if memory := sum(share.resources.memory for share in step.placement) * world.rules.count_memory:

@@ -77,6 +77,7 @@ class Rule(NamedTuple):
     reason: str
     meter: str
     holder: Hashable  # whose jobs count together
+    name: str  # as sacctmgr spells it
 
 
 class Terms:
@@ -94,57 +95,55 @@ class Terms:
         settled: set[tuple[str, str]] = set()
         for qos in both:
             relative = partition if partition and partition.qos == qos.name else None
-            for name, rule in _of_qos(world, qos, {"user": uid, "account": spec.account}, relative):
+            for rule in _of_qos(world, qos, {"user": uid, "account": spec.account}, relative):
                 counted.add(rule.holder)
-                if (name, rule.tres) not in settled and (qos is own or rule.measure is not Measure.ACCRUING):
-                    settled |= {(name, rule.tres), (_LIMITS[name].overrides, rule.tres)}
+                if (rule.name, rule.tres) not in settled and (qos is own or rule.measure is not Measure.ACCRUING):
+                    settled |= {(rule.name, rule.tres), (_LIMITS[rule.name].overrides, rule.tres)}
                     rules.append(rule)
         line = list(holders.lineage(world, spec.association)) if "limits" in world.settings.enforce else []
-        for name, rule in _of_associations(line, own.limit_factor if own else None):
+        for rule in _of_associations(line, own.limit_factor if own else None):
             counted.add(rule.holder)
-            if (name, rule.tres) not in settled:
+            if (rule.name, rule.tres) not in settled:
                 rules.append(rule)
-                if name.startswith("Max"):  # the nearest counts, whereas every group above has its say
-                    settled.add((name, rule.tres))
+                if rule.name.startswith("Max"):  # the nearest counts, whereas every group above has its say
+                    settled.add((rule.name, rule.tres))
         self.holders = frozenset(counted)
         self.submitting = [rule for rule in rules if rule.measure is Measure.SUBMITTED]
         self.accruing = [rule for rule in rules if rule.measure is Measure.ACCRUING]
         self.running = [rule for rule in rules if rule.measure not in (Measure.SUBMITTED, Measure.ACCRUING)]
 
 
-def _of_qos(
-    world: World, qos: Qos, scopes: dict[str, int | str], partition: PartitionConf | None
-) -> Iterator[tuple[str, Rule]]:
+def _of_qos(world: World, qos: Qos, scopes: dict[str, int | str], partition: PartitionConf | None) -> Iterator[Rule]:
     totals = None
     if "Relative" in qos.flags:
         totals = tres.totals(world, partition)
-    for name, rule in _rules(qos):
+    for rule in _rules(qos):
         if totals and rule.tres != JOBS and rule.measure not in TIMED:
             rule = rule._replace(amount=rule.amount / 100 * totals.get(rule.tres, 0))
-        if not (per := _LIMITS[name].per):
-            yield name, rule
+        if not (per := _LIMITS[rule.name].per):
+            yield rule
         elif scopes[per] != "":
-            yield name, rule._replace(holder=(rule.meter, scopes[per]))
+            yield rule._replace(holder=(rule.meter, scopes[per]))
 
 
-def _of_associations(line: list[Association], factor: float | None) -> Iterator[tuple[str, Rule]]:
+def _of_associations(line: list[Association], factor: float | None) -> Iterator[Rule]:
     for association in line:
-        for name, rule in _rules(association):
+        for rule in _rules(association):
             if factor and rule.tres != JOBS:
                 rule = rule._replace(amount=rule.amount * factor)
-            if name.startswith("Max"):
-                yield name, rule._replace(holder=holders.name_of(line[0]))
+            if rule.name.startswith("Max"):
+                yield rule._replace(holder=holders.name_of(line[0]))
             elif association.parent or rule.measure is not Measure.TIME_USED:
-                yield name, rule
+                yield rule
 
 
-def _rules(setter: Association | Qos) -> Iterator[tuple[str, Rule]]:
+def _rules(setter: Association | Qos) -> Iterator[Rule]:
     meter, who = holders.name_of(setter), "QOS" if isinstance(setter, Qos) else "Assoc"
     for name, limit in _LIMITS.items() if setter.limits else ():
         for key, amount in setter.limits.get(name, {}).items():
             seconds = 60 if limit.measure in TIMED else 1
             reason = _reason(limit.reason, who, key.lower().partition("/")[0])
-            yield name, Rule(limit.measure, key.lower(), float(amount) * seconds, reason, meter, meter)
+            yield Rule(limit.measure, key.lower(), float(amount) * seconds, reason, meter, meter, name)
 
 
 def _reason(pattern: str, who: str, kind: str) -> str:

@@ -1,0 +1,81 @@
+"""`batchyard why`: a job or step in a few plain lines."""
+
+import shlex
+import shutil
+import sys
+import textwrap
+import time
+from collections.abc import Iterable, Iterator
+
+import click
+
+from batchyard.cli.console import Failure, printable, write_lines
+from batchyard.cli.insight import why_ended
+from batchyard.cli.query.selection import parse_refs
+from batchyard.client.cluster import Cluster
+from batchyard.conf.times import format_elapsed, format_time
+from batchyard.sched.model.explanations import Explain, Explanation, Line, Remedy
+from batchyard.sched.model.job import JobRef
+from batchyard.sched.model.replies import BAD_JOB, Refused
+
+_MARGIN = 13
+_PASTE = "paste"
+_UNWRAPPED = (_PASTE, why_ended.STDERR)
+
+
+@click.command("why")
+@click.argument("job", metavar="JOB[.STEP]")
+def command(job: str) -> None:
+    """Say why a job or step waits and what would start it, or why it ended.
+
+    JOB may be a whole array, or tasks of one, as in 7_3.
+    """
+    try:
+        refs = parse_refs(job)
+    except ValueError as error:
+        raise Failure(str(error)) from None
+    if len(refs) != 1:
+        raise Failure("name one job, as in 7, 7_3 or 7.0")
+    told = _ask(Cluster(), refs[0])
+    write_lines(_shown(told.headline, [*told.lines, *(_advice(told.remedy) if told.remedy else ())]))
+
+
+def _ask(cluster: Cluster, ref: JobRef) -> Explanation:
+    try:
+        told = cluster.call(Explain(ref), Explanation)
+    except Refused as refused:
+        if refused.message != BAD_JOB or refused.detail:
+            raise
+        return why_ended.explain(cluster, ref)  # it may have left memory
+    if not told.headline:
+        return why_ended.explain(cluster, ref)
+    earlier = why_ended.history(cluster, told.job) if told.job.run and ref.step is None else ()
+    return Explanation(told.job, told.headline, (*earlier, *told.lines), told.remedy)
+
+
+def _advice(remedy: Remedy) -> Iterator[Line]:
+    ways = (("with", shlex.join(remedy.options)), ("without", " or ".join(remedy.dropped)))
+    how = ", ".join(f"{word} {options}" for word, options in ways if options)
+    lead = "" if remedy.commands else "run it again "
+    yield Line("start now" if remedy.starts else "queue it", lead + how or "by this command")
+    if remedy.commands:
+        yield Line(_PASTE, " && ".join(map(shlex.join, remedy.commands)))
+
+
+def _when(stamp: float) -> str:
+    ahead = stamp - time.time()
+    distance = f"in {format_elapsed(ahead)}" if ahead > 0 else f"{format_elapsed(-ahead)} ago"
+    return f"{format_time(stamp)} ({distance if abs(ahead) >= 1 else 'now'})"
+
+
+def _shown(headline: str, lines: Iterable[Line]) -> Iterator[str]:
+    """Only a terminal gets styles and wrapped lines."""
+    terminal, last = bool(sys.stdout and sys.stdout.isatty()), ""
+    width = max(40, shutil.get_terminal_size().columns) - _MARGIN
+    yield click.style(printable(headline), bold=True) if terminal else printable(headline)
+    for line in lines:
+        text = printable(f"{line.text} {_when(line.time)}".lstrip() if line.time else line.text)
+        wraps = terminal and line.label not in _UNWRAPPED
+        for part in textwrap.wrap(text, width, break_on_hyphens=False, break_long_words=False) if wraps else [text]:
+            label, last = f"  {line.label * (line.label != last)}".ljust(_MARGIN), line.label
+            yield ((click.style(label, dim=True) if terminal else label) + part).rstrip()

@@ -1,0 +1,171 @@
+"""The other queued jobs, and what the scheduler's two passes would leave to one that stands among them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from heapq import nsmallest
+from itertools import takewhile
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from batchyard.sched.jobs.waiting import lanes_of
+from batchyard.sched.model.job import Job, State
+from batchyard.sched.policy.shares import limits
+from batchyard.sched.scheduling import backfill, planning
+from batchyard.sched.scheduling.outlook import Outlook
+from batchyard.sched.scheduling.queue import Lane, Rank, Territory
+from batchyard.sched.scheduling.shape import Shape
+from batchyard.sched.scheduling.timeline import Plan
+from batchyard.sched.world import World
+
+TIME_TO_PASTE = 60  # seconds for which a gap before a planned start must stay long enough
+_PLAN_WORK = 20_000  # plans that are made, times the cluster's nodes
+_LEAST_PLANS, _MOST_PLANS = 4, 200
+_TRIAL_WORK = 20_000  # nodes that are offered, over all trials
+_OFFERED = 64  # nodes in one trial, beyond those that it needs
+
+
+class Place(NamedTuple):
+    rank: Rank
+    lane: Lane
+
+
+@contextmanager
+def rehearsal(world: World) -> Iterator[None]:
+    """Ranking and planning keep notes in the world. Those made in here are thrown away."""
+    timeline = world.timeline
+    kept = world.touched, world.fallbacks, timeline.plans, timeline.fresh
+    world.touched, world.fallbacks, timeline.plans = {}, set(), dict(timeline.plans)
+    try:
+        backfill.drop_outdated(world)
+        yield
+    finally:
+        world.touched, world.fallbacks, timeline.plans, timeline.fresh = kept
+
+
+def places_of(world: World, job: Job, partitions: list[str]) -> list[Place]:
+    """Where it would stand, were it queued."""
+    # Ranking a pending job takes a place for it under the limits on accrual.
+    ghost = replace(job, state=State.RUNNING, eligible_time=job.eligible_time or world.now)
+    return [
+        Place(rank, Lane(key, 0, Territory(key.shape.nodes))) for rank, key in lanes_of(world, ghost, partitions)[0]
+    ]
+
+
+class Budget:
+    """What one explanation may cost, so that no size of cluster or queue lets it stall the controller."""
+
+    def __init__(self, world: World) -> None:
+        self.plans = max(_LEAST_PLANS, min(_MOST_PLANS, _PLAN_WORK // max(1, len(world.fleet.nodes))))
+        self.nodes = _TRIAL_WORK
+
+    @property
+    def spent(self) -> bool:
+        return self.nodes < 0
+
+
+def ahead_of(world: World, place: Place, most: int) -> tuple[int, list[Place]]:
+    """How many jobs come before it for its nodes, and the first of those."""
+    rank, nodes = place.rank, place.lane.shape.nodes
+    near = (each for each in world.queue.territories.values() if each.nodes & nodes)
+    turns = [turn for each in near for turn in takewhile(lambda turn: turn[0] < rank, each.turns)]
+    ranks = {job: (other, lane) for *_, lane in turns for job, other in lane.members.items() if other < rank}
+    ranks.pop(rank[-1], None)
+    return len(ranks), [Place(*each) for each in nsmallest(most, ranks.values(), key=lambda each: each[0])]
+
+
+def forecast(world: World, job: Job, place: Place, earliest: float) -> tuple[Plan | None, bool]:
+    """Its start if every job uses all its time, and whether that leaves out some of those before it."""
+    count, first = ahead_of(world, place, Budget(world).plans)
+    before: list[Plan] = []
+    for rank, lane in first:
+        if plan := world.timeline.plans.get(rank[-1]) or planning.plan(world, world.jobs[rank[-1]], rank, lane, before):
+            before.append(plan)
+    rough = count > len(first) or any(world.jobs[rank[-1]].pending_tasks for rank, _ in first)
+    return planning.plan(world, job, *place, before, earliest), rough
+
+
+class Rivals:
+    """`without` is a job that leaves its place, because it is changed."""
+
+    def __init__(self, world: World, budget: Budget, without: int = 0) -> None:
+        self._world, self._budget, self._plans = world, budget, list[Plan]()
+        self._left = min((lane.members[without] for lane in world.queue.places.get(without, ())), default=None)
+        turns = [Place(rank, lane) for rank, _, lane in backfill.in_turn(world)]
+        for lane in (lane for rank, lane in list(turns) if rank[-1] == without):
+            turns += [Place(rank, lane) for rank in lane.first(2)[1:]]
+        self._turns = sorted((each for each in turns if each.rank[-1] != without), key=lambda each: each.rank)
+        self._seen, self._waiting = 0, Counter[Territory]()
+        self._planned: set[int] = set()
+
+    def let_start(self, job: Job, place: Place) -> bool:
+        """Where in doubt, it says no."""
+        world, (rank, lane) = self._world, place
+        if world.enforcement.active and limits.breach(world, job, lane.shape):
+            return False
+        before = [each.lane for each in takewhile(lambda each: each.rank < rank, self._turns)]
+        if not before or lane.shape.plain or not world.settings.backfill:
+            open_nodes = -1
+            for territory in {each.territory for each in before}:
+                open_nodes &= ~territory.nodes
+            if (verdict := self._try(job, lane, open_nodes, [])) is not None:
+                return verdict
+        if not (before and world.settings.backfill):
+            return False
+        if sum(each.shape.nodes == lane.shape.nodes for each in before) >= world.settings.backfill_tries:
+            return False
+        if self._try(job, lane, -1, []) is None or not self._plan_up_to(rank):  # plans cost more than a try
+            return False
+        return bool(self._try(job, lane, -1, [plan for plan in self._plans if plan.rank < rank]))
+
+    def _try(self, job: Job, lane: Lane, nodes: int, plans: list[Plan]) -> bool | None:
+        """None if there is no room, and False if a limit forbids it."""
+        world, shape = self._world, lane.shape
+        outlook = Outlook(world, job, shape, world.now, world.now + lane.key.duration + TIME_TO_PASTE, plans)
+        if not (grant := outlook.grant(self._offer(shape, nodes & outlook.access.nodes))):
+            return None
+        return not (world.enforcement.active and limits.breach(world, job, shape, grant, outlook.plans))
+
+    def _offer(self, shape: Shape, nodes: int) -> int:
+        """Of many nodes that might have room, only the emptiest."""
+        nodes &= shape.nodes & self._world.fleet.roomy(shape.least_cpus, shape.least_gpus)
+        most = _OFFERED + 2 * max(shape.demand.min_nodes, shape.demand.tasks)
+        if nodes.bit_count() > most:
+            nodes &= shape.required | next(each for each in self._emptiest if (each & nodes).bit_count() >= most)
+        self._budget.nodes -= nodes.bit_count()
+        return nodes
+
+    @cached_property
+    def _emptiest(self) -> list[int]:
+        """Ever larger sets of nodes."""
+        nodes = sorted(self._world.fleet.by_index, key=lambda node: (-node.pool.free.memory, -node.idle_cpus))
+        sets = [0]
+        for first in range(0, len(nodes), _OFFERED):
+            sets.append(sets[-1] | sum(node.bit for node in nodes[first : first + _OFFERED]))
+        return sets
+
+    def _plan_up_to(self, limit: Rank) -> bool:
+        """As backfill does. It fails if that costs too much, or if one of these jobs would start first."""
+        world, timeline = self._world, self._world.timeline
+        while self._seen < len(self._turns) and self._turns[self._seen].rank < limit:
+            rank, lane = self._turns[self._seen]
+            job = world.jobs[rank[-1]]
+            overtakes = self._left and self._left < rank
+            if self._budget.spent or (overtakes and self._try(job, lane, -1, self._plans) is not None):
+                return False
+            drawn_in = lane.shape.reservation and not job.spec.reservation
+            deep = self._waiting[lane.territory] >= world.settings.backfill_depth
+            if not (drawn_in or deep or job.id in self._planned) and world.directory.may_reserve(job):
+                if not (plan := timeline.plans.get(job.id)):
+                    if not self._budget.plans:
+                        return False
+                    self._budget.plans -= 1
+                    if plan := planning.plan(world, job, rank, lane, self._plans):
+                        timeline.drop_behind(rank, list(plan.shares), plan.start, plan.end)
+                self._plans += filter(None, [plan])
+                self._waiting[lane.territory] += 1
+                self._planned.add(job.id)
+            self._seen += 1
+        return True

@@ -1,0 +1,98 @@
+"""A change as the options of a command, and as the keys of `scontrol update`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from batchyard.conf.gres import format_gres
+from batchyard.conf.licenses import format_licenses
+from batchyard.conf.sizes import format_memory
+from batchyard.conf.times import format_elapsed
+from batchyard.sched.allocator.demand import GPU
+from batchyard.sched.explaining.knobs import Changes
+from batchyard.sched.model.resources import Request
+
+
+class _Spelling(NamedTuple):
+    option: str
+    key: str = ""  # with whatever comes before the value
+    text: Callable[[Any], str] | None = str  # None if the option is only ever left out
+
+
+def _gres(items: Any) -> str:
+    return format_gres(items).replace("gres/", "")
+
+
+_FIELDS = {
+    "partitions": _Spelling("--partition", "Partition=", ",".join),
+    "account": _Spelling("--account", "Account="),
+    "qos": _Spelling("--qos", "QOS="),
+    "min_nodes": _Spelling("--nodes", "NumNodes="),
+    "ntasks": _Spelling("--ntasks", "NumTasks="),
+    "ntasks_per_node": _Spelling("--ntasks-per-node", "TasksPerNode="),
+    "cpus_per_task": _Spelling("--cpus-per-task", "CPUsPerTask="),
+    "cpus_per_gpu": _Spelling("--cpus-per-gpu", "CpusPerTres=gres/gpu:"),
+    "min_cpus": _Spelling("--mincpus", "MinCPUsNode="),
+    "gres_per_job": _Spelling("--gpus", "TresPerJob=", _gres),
+    "gres_per_node": _Spelling("--gres", "Gres=", _gres),
+    "gres_per_socket": _Spelling("--gpus-per-socket", "TresPerSocket=", _gres),
+    "gres_per_task": _Spelling("--tres-per-task", "TresPerTask=", format_gres),
+    "gpu_memory": _Spelling("--gpu-mem", "GpuMem=", format_memory),
+    "mem_per_node": _Spelling("--mem", "MinMemoryNode=", format_memory),
+    "mem_per_cpu": _Spelling("--mem-per-cpu", "MinMemoryCPU=", format_memory),
+    "mem_per_gpu": _Spelling("--mem-per-gpu", "MemPerTres=gres/gpu:", format_memory),
+    "tmp_disk": _Spelling("--tmp", "MinTmpDiskNode=", format_memory),
+    "licenses": _Spelling("--licenses", "Licenses=", format_licenses),
+    "time_limit": _Spelling("--time", "TimeLimit=", format_elapsed),
+    "array_throttle": _Spelling("", "ArrayTaskThrottle="),
+    "begin": _Spelling("--begin", "StartTime=now", None),
+    "dependencies": _Spelling("--dependency", "Dependency=", None),
+    "reservation": _Spelling("--reservation", "ReservationName=", None),
+    "constraint": _Spelling("--constraint", "Features=", None),
+    "nodelist": _Spelling("--nodelist", "ReqNodeList=", None),
+    "exclude": _Spelling("--exclude", "ExcNodeList=", None),
+    "select": _Spelling("--select", "Select=", None),
+    "contiguous": _Spelling("--contiguous", "Contiguous=no", None),
+    "exclusive": _Spelling("--exclusive", "Exclusive=NO", None),
+    "switches": _Spelling("--switches", "Switches=0", None),
+    "exact": _Spelling("--exact", text=lambda _: ""),  # these two are a step's
+    "overlap": _Spelling("--overlap", text=lambda _: ""),
+}
+_FOR_GPUS = {"--gres": "--gpus-per-node", "--tres-per-task": "--gpus-per-task"}
+
+
+class Spelt(NamedTuple):
+    options: tuple[str, ...]
+    dropped: tuple[str, ...]
+    settings: tuple[str, ...]
+
+
+def spell(changes: Changes, request: Request) -> Spelt:
+    """`request` has the changes already."""
+    options, dropped, settings = [], [], []
+    for name, (option, key, text) in _FIELDS.items():
+        if name not in changes:
+            continue
+        value = text(changes[name]) if text else ""
+        if name == "min_nodes" and request.max_nodes > request.min_nodes:
+            value += f"-{request.max_nodes}"
+        if name == "licenses" and request.any_license:
+            value = value.replace(",", "|")
+        settings.append(key + value + _rest_per_task(request) * (name == "gres_per_task"))
+        if name.startswith("gres_") and all(item.name == GPU for item in changes[name]):
+            as_said = (
+                request.tres_per_task
+                if name == "gres_per_task"
+                else option == "--gres" and not request.by_gpus_per_node
+            )
+            if not as_said:
+                option = _FOR_GPUS.get(option, option)
+                value = ",".join(item.removeprefix("gpu:") for item in _gres(changes[name]).split(","))
+        if not text:
+            dropped.append(option)
+        elif option:
+            options.append(f"{option}={value}" if value else option)
+    return Spelt(tuple(options), tuple(dropped), tuple(settings))
+
+
+def _rest_per_task(request: Request) -> str:
+    return "".join(f",license/{format_licenses([item])}" for item in request.licenses_per_task)

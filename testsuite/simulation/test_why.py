@@ -1,0 +1,553 @@
+"""What `batchyard why` is told about waiting jobs and steps. Nodes a and b have 8 CPUs and 4 GPUs; c has 4 and 1."""
+
+import ast
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+from simulation.lab import ANN, BOB, CAT, Lab, gpu
+from simulation.rig import NODES, ROOT, requests
+
+from batchyard.cli.console import Console
+from batchyard.cli.control import job_update
+from batchyard.cli.submit import sbatch
+from batchyard.cli.submit.spec import fields_of, request_of
+from batchyard.cli.values import job_ref
+from batchyard.client.wire.codec import encode
+from batchyard.conf.dependency import parse_dependencies
+from batchyard.conf.records import Gres, PartitionConf, TopologyUnit
+from batchyard.sched import core
+from batchyard.sched.explaining import reasons
+from batchyard.sched.explaining.words import NEVER
+from batchyard.sched.jobs import arrays
+from batchyard.sched.jobs.update import field_of
+from batchyard.sched.model import calls, events
+from batchyard.sched.model.calls import Action
+from batchyard.sched.model.explanations import Explain
+from batchyard.sched.model.job import Exit, JobRef, JobSpec, Kind, State
+from batchyard.sched.model.replies import BAD_JOB, Refusal, StepUpdate
+from batchyard.sched.model.reservations import Changes, CreateReservation, UpdateReservation
+from batchyard.sched.model.resources import Request
+from batchyard.sched.model.step import StepSpec
+from batchyard.sched.policy.shares import rules
+from batchyard.sched.scheduling.starting import NODES_DOWN
+
+HOUR = 3600
+PEOPLE = ("add account lab", "add account team parent=lab", "add user ann,bob account=team", "add user cat account=lab")
+LIMITS = ("associations", "limits", "qos")
+
+
+class Desk(Lab):
+    def state(self):
+        world, timeline = self.world, self.world.timeline
+        lanes = {job: [(lane.members[job], lane.wait) for lane in each] for job, each in world.queue.places.items()}
+        notes = dict(timeline.plans), timeline.fresh, set(world.fallbacks), world.last_job_id, self.core.wake_time
+        return encode(list(world.jobs.values())), lanes, notes
+
+    def why(self, job, caller=ANN):
+        self.wait(0)
+        before, ref = self.state(), job_ref(str(getattr(job, "id", job)))
+        (effect,) = self.core.handle(events.Called(0, caller, Explain(ref)), self.now)
+        assert self.state() == before
+        return effect.answer
+
+    def text(self, job, caller=ANN):
+        told = self.why(job, caller)
+        return "\n".join([told.headline, *(f"{line.label}: {line.text}" for line in told.lines)])
+
+    def follow(self, remedy, caller=ANN):
+        """Runs its commands as scontrol reads them, and gives the job that they name."""
+        for _, verb, target, *words in remedy.commands:
+            ref = job_ref(target.removeprefix("JobId="))
+            changes = job_update.parse_changes([tuple(word.split("=", 1)) for word in words])
+            changes |= {"begin": self.now} if "begin" in changes else {}  # "now" was read from the real clock
+            call = calls.Act((ref,), Action.RELEASE) if verb == "release" else job_update._call((ref,), changes)
+            assert not self.call(call, caller)[0].failures
+            fields = fields_of(sbatch.COMMAND, sbatch.COMMAND.scan(remedy.options)[0])
+            said = JobSpec(request=request_of(fields, Console("sbatch")))
+            for name in changes.keys() & Request.__struct_fields__:  # the options say the same
+                assert field_of(said, name) == changes[name] or not changes[name] or name.endswith("per_task")
+        self.wait(0)
+        found = arrays.find(self.world, ref)
+        return max(found, key=lambda job: (job.start_time, job.id))
+
+    def layout(self, **fields):
+        self.config = replace(self.config, partitions=(replace(self.config.partitions[0], **fields),))
+        self.reconfigure()
+
+    def set(self, **settings):
+        self.config = replace(self.config, settings=replace(self.config.settings, **settings))
+        self.reconfigure()
+
+    def nodes(self, names, state):
+        self.call(calls.UpdateNodes(tuple(names), state, "fan"))
+
+    def reserve(self, after=0, **fields):
+        fields = {"start": self.now + after, "duration": HOUR, "users": ("ann",), "nodes": tuple(NODES)} | fields
+        assert not isinstance(self.call(CreateReservation("r", Changes(**fields)))[0], Refusal)
+        self.wait(0)
+
+    def fill(self, owner=BOB, **fields):
+        """All the GPUs but one of a's."""
+        asked = (("a", 3, HOUR), ("b", 4, 2 * HOUR), ("c", 1, 2 * HOUR))
+        return [self.job(owner, nodelist=(n,), gres_per_job=gpu(g), time_limit=t, **fields) for n, g, t in asked]
+
+    def after(self, change, **fields):
+        """A job that was admitted before the change."""
+        job = self.job(hold=True, **fields)
+        change()
+        self.act(Action.RELEASE, job)
+        return job
+
+
+def accounted(*commands, **settings):
+    return Desk(*PEOPLE, *commands, **{"enforce": LIMITS} | settings)
+
+
+def on(text):
+    return parse_dependencies(text)
+
+
+def last(*steps):
+    return steps[-1]
+
+
+def held_by_admin(rig):
+    rig.fill()
+    rig.act(Action.HOLD, job := rig.job(gres_per_job=gpu(2)))
+    return job
+
+
+def failed_prolog(rig):
+    rig.set(prolog=("/hook",))
+    job = rig.job()
+    rig.finish(job.id, Exit(3))
+    return job
+
+
+def outlived_reservation(rig):
+    rig.reserve(nodes=("c",))
+    job = rig.job(reservation="r", begin=rig.now + HOUR + 1)
+    rig.wait(HOUR + 2)
+    return job
+
+
+def shut_out(rig):
+    rig.reserve(nodes=("c",))
+    change = UpdateReservation("r", Changes(users=("bob",)))
+    return rig.after(lambda: rig.call(change), reservation="r")
+
+
+def with_switches(rig):
+    units = [TopologyUnit("switch", f"s{n}", (n,), ()) for n in NODES]
+    rig.config = replace(rig.config, topology=(*units, TopologyUnit("switch", "top", tuple(NODES), ("sa", "sb", "sc"))))
+    rig.set(topology_plugin="topology/tree")
+    return rig.job(min_nodes=2, max_nodes=2, switches=1)
+
+
+def below_threshold(rig):
+    rig.manage(*PEOPLE, "modify qos normal set Flags=EnforceUsageThreshold UsageThreshold=0.9")
+    rig.set(enforce=LIMITS)
+    rig.use(ANN, HOUR)
+    rig.wait(HOUR)
+    return rig.job()
+
+
+def charged(rig, change, **fields):
+    rig.manage(*PEOPLE, "add qos high", "add user ann account=lab", "modify user ann set qos+=high")
+    rig.set(enforce=LIMITS)
+    return rig.after(change, **fields)
+
+
+def lost_association(rig):
+    job = rig.job(hold=True)
+    rig.manage("add account lab", "add user bob account=lab")
+    rig.set(enforce=LIMITS)
+    rig.act(Action.RELEASE, job)
+    return job
+
+
+TWO = {"gres_per_job": gpu(2), "time_limit": HOUR}
+MAINTENANCE = {"flags": ("MAINT",), "users": ("root",)}
+
+# The reason, how a job comes by it, some of what is said, and the end of the remedy's last command.
+CASES = [
+    ("JobHeldUser", lambda rig: rig.job(hold=True), "it is held", "release 1"),
+    ("JobHeldAdmin", held_by_admin, "only one can release it", None),
+    ("launch_failed_requeued_held", failed_prolog, "Prolog failed on a: exit status 3", "release 1"),
+    ("ReservationDeleted", outlived_reservation, "when its reservation ended", "release 1"),
+    (
+        "Dependency",
+        lambda rig: last(rig.job(time_limit=60), rig.job(dependencies=on("afterok:1"))),
+        "job 1 to succeed; that is running",
+        "Dependency=",
+    ),
+    (
+        "Dependency",
+        lambda rig: last(rig.job(), rig.job(dependencies=on("singleton"))),
+        "job 1 of ann comes first",
+        "Dependency=",
+    ),
+    (
+        "DependencyNeverSatisfied",
+        lambda rig: last(rig.use(ANN, 1), rig.job(dependencies=on("afternotok:1"))),
+        "job 1 to fail; that ended as COMPLETED",
+        "Dependency=",
+    ),
+    ("BeginTime", lambda rig: rig.job(begin=rig.now + 60), "not to begin before", "StartTime=now"),
+    ("SchedDefer", lambda rig: last(rig.set(batch_delay=9), rig.job()), "batch_sched_delay", None),
+    (
+        "JobArrayTaskLimit",
+        lambda rig: rig.job(array=((1, 5, 1),), array_throttle=2, time_limit=60),
+        "at most 2 tasks at a time\nheld by: job 1_1",
+        "JobId=1 ArrayTaskThrottle=3",
+    ),
+    ("PartitionDown", lambda rig: rig.after(lambda: rig.layout(state="DOWN")), "main is DOWN", None),
+    ("PartitionInactive", lambda rig: rig.after(lambda: rig.layout(state="INACTIVE")), "main is INACTIVE", None),
+    ("PartitionConfig", lambda rig: rig.after(lambda: rig.layout(root_only=True)), "for root only", None),
+    ("PartitionConfig", lambda rig: rig.after(lambda: rig.layout(name="new")), "no longer exists", "Partition=new"),
+    (
+        "PartitionNodeLimit",
+        lambda rig: rig.after(lambda: rig.layout(max_nodes=2), min_nodes=3, max_nodes=3),
+        "at most 2 nodes",
+        "NumNodes=2",
+    ),
+    (
+        "PartitionTimeLimit",
+        lambda rig: rig.after(lambda: rig.layout(max_time=420), time_limit=HOUR),
+        "at most 00:07:00",
+        "TimeLimit=7:00",
+    ),
+    (
+        "MaxMemPerLimit",
+        lambda rig: rig.after(lambda: rig.layout(max_mem_per_node=1000), mem_per_node=3000),
+        "at most 1000 MiB on a node",
+        "MinMemoryNode=1000M",
+    ),
+    (
+        "AccountNotAllowed",
+        lambda rig: charged(rig, lambda: rig.layout(deny_accounts=("team",)), account="team"),
+        "the account 'team'",
+        "Account=lab",
+    ),
+    ("InvalidAccount", lost_association, "ann has no association", None),
+    (
+        "InvalidQOS",
+        lambda rig: charged(rig, lambda: rig.manage("modify user ann set qos=normal"), qos="high"),
+        "may no longer use the QOS high",
+        "QOS=normal",
+    ),
+    (
+        "QOSNotAllowed",
+        lambda rig: charged(rig, lambda: rig.layout(deny_qos=("normal",))),
+        "does not take jobs of the QOS normal",
+        "QOS=high",
+    ),
+    ("QOSUsageThreshold", below_threshold, "UsageThreshold of 0.9", None),
+    (
+        "License request is no longer valid",
+        lambda rig: rig.after(lambda: rig.set(licenses=gpu(2, "cad")), licenses=gpu(3, "cad")),
+        "it needs 3 of cad, but there are 2",
+        "Licenses=cad:2",
+    ),
+    (
+        "BadConstraints",
+        lambda rig: rig.after(lambda: None, gres_per_node=gpu(6)),
+        "has more than 4\nnodes: 3 in partition main: 3 without enough gpu",
+        "Gres=gpu:4",
+    ),
+    ("NoMatchingNodes", lambda rig: rig.job(select=("zone=x",)), "3 without its labels", "Select="),
+    (
+        "Reservation",
+        lambda rig: last(rig.reserve(HOUR), rig.job(reservation="r", time_limit=60)),
+        "its reservation r begins at",
+        "ReservationName=",
+    ),
+    ("Reservation", lambda rig: rig.after(lambda: rig.layout(requires_reservation=True)), "name a reservation", None),
+    ("ReservationInvalid", shut_out, "r does not admit it", "ReservationName="),
+    (
+        "ReqNodeNotAvail, Reserved for maintenance",
+        lambda rig: last(rig.reserve(HOUR, **MAINTENANCE), rig.job(time_limit=2 * HOUR)),
+        "would not end before the reservation r takes a,b,c",
+        "TimeLimit=45:00",
+    ),
+    (
+        "ReqNodeNotAvail, May be reserved for other job",
+        lambda rig: last(rig.reserve(nodes=("a", "b")), rig.job(**TWO)),
+        "r has a,b until\nnodes: 3 in partition main: 2 reserved, 1 suitable",
+        "TresPerJob=gpu:1",
+    ),
+    (
+        "ReqNodeNotAvail, UnavailableNodes:b",
+        lambda rig: last(rig.nodes("b", "DRAIN"), rig.job(nodelist=("b",), ntasks=1)),
+        "b is drained (fan)\nnodes: 3 in partition main: 2 not in its list, 1 down or drained",
+        "ReqNodeList=",
+    ),
+    (
+        "ReqNodeNotAvail, WithdrawnGres:a",
+        lambda rig: last(rig.register("a", broken=1), rig.job(gres_per_job=gpu(9))),
+        "gpu 1 of a is withdrawn: gone",
+        "TresPerJob=gpu:8",
+    ),
+    (NODES_DOWN, lambda rig: last(rig.nodes("ab", "DOWN"), rig.job(ntasks=6)), "a,b are down (fan)", "NumTasks=4"),
+    (
+        "Licenses",
+        lambda rig: last(rig.job(BOB, licenses=gpu(2, "cad")), rig.job(licenses=gpu(2, "cad"))),
+        "but 1 of 3 are free\nheld by: job 1 of bob: cad:2, with no time limit",
+        "Licenses=cad:1",
+    ),
+    (
+        "Resources",
+        lambda rig: last(rig.fill(), rig.job(gres_per_node=gpu(2))),
+        "no node of partition main has more than 1 free\nheld by: job 1 of bob: 3 gpu on a, until",
+        "Gres=gpu:1",
+    ),
+    (
+        "Resources",
+        lambda rig: last(rig.reserve(nodes=("c",)), rig.job(reservation="r", ntasks=5)),
+        "more than the reservation r has",
+        "NumTasks=4",
+    ),
+    ("Resources", with_switches, "holds out until", "NumNodes=1"),
+    (
+        "Priority",
+        lambda rig: last(rig.fill(), rig.job(CAT, gres_per_node=gpu(4)), rig.job(gres_per_job=gpu(1))),
+        "kept for jobs that come before it\nbehind: job 4 of cat",
+        "TimeLimit=45:00",
+    ),
+    ("Prolog", lambda rig: last(rig.set(prolog=("/hook",)), rig.job()), "prologs have not ended", None),
+]
+
+
+@pytest.mark.parametrize(("reason", "make", "said", "cure"), CASES, ids=[case[0][:40] for case in CASES])
+def test_each_reason_is_explained_and_its_remedy_starts_the_job(reason, make, said, cure):
+    rig = Desk()
+    job = make(rig)
+    told = rig.why(job)
+    assert rig.reason(job) == reason and told.headline.endswith(reason)
+    assert said in rig.text(job)
+    assert ("can never start" in told.headline) == (NEVER in told.lines)
+    assert bool(told.remedy) == bool(cure)
+    if cure:
+        assert " ".join(told.remedy.commands[-1]).endswith(cure)
+        assert rig.follow(told.remedy).start_time == rig.now
+
+
+def reasons_in_source():
+    """The strings that become a job's reason: in a Wait or Breach, or from a function that is asked for one."""
+    givers, found = re.compile(r"hindrance|obstacle|^_try$|_shut_out|give_reasons|^review$"), set()
+    folder = Path(core.__file__).parent
+
+    def texts(node, module):
+        match node:
+            case ast.Constant(str(text)):
+                yield text
+            case ast.Name(name) if isinstance(text := getattr(module, name, None), str):
+                yield text
+            case ast.Attribute(ast.Name(owner), name) if isinstance(
+                text := getattr(getattr(module, owner, None), name, None), str
+            ):
+                yield text
+            case ast.JoinedStr([ast.Constant(text), *_]):
+                yield text
+            case ast.IfExp() | ast.BoolOp() | ast.BinOp() | ast.Tuple():
+                parts = [each for each in ast.iter_child_nodes(node) if each is not getattr(node, "test", None)]
+                yield from (text for each in parts for text in texts(each, module))
+
+    for path in set(folder.rglob("*.py")) - set(folder.glob("explaining/*")):
+        module = importlib.import_module(".".join(("batchyard.sched", *path.relative_to(folder).with_suffix("").parts)))
+        for node in ast.walk(ast.parse(path.read_text())):
+            match node:
+                case ast.Call(ast.Name("Wait" | "Breach") | ast.Attribute(attr="wait"), [first, *_]):
+                    found.update(texts(first, module))
+                case ast.Assign([ast.Attribute(attr="reason") | ast.Name("reason")], value) if "job" in module.__name__:
+                    found.update(texts(value, module))
+                case ast.Assign([ast.Attribute(ast.Name("job"), "reason")], value):
+                    found.update(texts(value, module))
+                case ast.FunctionDef(name) if givers.search(name):
+                    returned = (each.value for each in ast.walk(node) if isinstance(each, ast.Return))
+                    found.update(text for each in returned for text in texts(each, module))
+    return found - {"", "None"}
+
+
+def test_no_reason_lacks_a_row_and_no_row_lacks_a_case():
+    found = reasons_in_source()
+    assert len(found) > 25
+    assert {text for text in found if not any(key.startswith(text) for key in reasons.REASONS)} == set()
+    assert {reasons.row_of(case[0]) for case in CASES} == set(reasons.REASONS)
+
+
+def limit_cases():
+    """Each limit that can make a job wait, on each kind of resource, set on a QOS and on an account."""
+    for name, limit in rules._LIMITS.items():
+        if limit.measure not in (rules.Measure.SUBMITTED, rules.Measure.ACCRUING):
+            setters = ["qos normal"] * (name != "MaxJobs") + ["account team"] * (not limit.per and name != "MinTRES")
+            kinds = ("cpu", "mem", "node", "billing", "gres/gpu", "license/cad") if "TRES" in name else ("",)
+            yield pytest.param(name, limit.measure, setters, kinds, id=name)
+
+
+@pytest.mark.parametrize(("name", "measure", "setters", "kinds"), list(limit_cases()))
+def test_each_limit_is_named_with_its_numbers(name, measure, setters, kinds):
+    asked = {"ntasks": 2, "gres_per_job": gpu(2), "mem_per_node": 2, "licenses": gpu(1, "cad"), "time_limit": 600}
+    for setter, kind in ((setter, kind) for setter in setters for kind in kinds):
+        each = 2 if kind in ("cpu", "mem", "billing", "gres/gpu") else 1
+        Measure = rules.Measure
+        amount = {Measure.HELD: each, Measure.LEAST_SIZE: 9, Measure.TIME_TO_RUN: 10 * each}.get(measure, each - 1)
+        amount = 5 if measure in (Measure.TIME, Measure.TIME_USED) else amount
+        rig = accounted(f"modify {setter} set {name}={kind}{'=' * bool(kind)}{amount}")
+        rig.job(nodelist=("b",), **asked)
+        rig.wait(400 if measure is Measure.TIME_USED else 0)
+        job = rig.job(nodelist=("a",), **asked)
+        told, text = rig.why(job), rig.text(job)
+        assert job.state is State.PENDING and not reasons.row_of(rig.reason(job))
+        assert told.lines[0].text.lower().startswith(setter) and f"({name})" in told.lines[0].text
+        assert ("held by: job 1 of ann" in text) == (measure in (Measure.HELD, Measure.TIME_TO_RUN))
+        assert ("never" in text) == (measure not in (Measure.HELD, Measure.TIME_TO_RUN, Measure.TIME_USED))
+        assert not told.remedy or rig.follow(told.remedy).state is State.RUNNING
+
+
+def test_a_limit_shows_its_use_and_when_it_lets_the_job_in():
+    rig = accounted("modify qos normal set MaxTRESPerUser=gres/gpu=4")
+    rig.job(gres_per_job=gpu(1), time_limit=600), rig.job(gres_per_job=gpu(2), time_limit=HOUR)
+    told = rig.why(rig.job(gres_per_job=gpu(3)))
+    assert told.lines[0].text == (
+        "QOS normal allows 4 gpu at a time for each user (MaxTRESPerUser); in use: 3 gpu; it asks for 3 gpu"
+    )
+    assert (told.lines[-1].time, told.remedy.options) == (rig.now + HOUR, ("--gpus=1",))
+
+
+def test_the_likely_start_comes_true():
+    rig = Desk()
+    rig.fill()
+    rig.job(CAT, gres_per_node=gpu(4), time_limit=1800)
+    job = rig.job(gres_per_node=gpu(3), time_limit=600)
+    foretold = rig.why(job).lines[-1]
+    assert (foretold.text, foretold.time) == ("if jobs use all their time, on a at", rig.now + HOUR + 1800)
+    for running, seconds in ((1, HOUR), (4, 1800)):
+        rig.wait(seconds)
+        rig.finish(running)
+    assert job.start_time == foretold.time
+
+
+def test_a_job_that_names_no_memory_is_told_that_it_wants_it_all():
+    rig = Desk(select="cr_cpu_memory")
+    rig.fill(mem_per_node=1500)
+    told = rig.why(job := rig.job())
+    assert "it names no memory" in rig.text(job) and "1500M of memory on a" in rig.text(job)
+    assert told.remedy.options == ("--mem=6500M",)
+
+
+def test_several_things_give_way_where_one_is_not_enough():
+    rig = Desk(select="cr_cpu_memory")
+    rig.fill(mem_per_node=1500)
+    remedy = rig.why(rig.job(gres_per_node=gpu(4), cpus_per_task=8, mem_per_node=100, time_limit=600)).remedy
+    assert remedy.options == ("--cpus-per-task=7", "--gres=gpu:1")
+
+
+def test_a_hidden_obstacle_is_told_too_and_a_busy_cluster_still_lets_it_queue():
+    rig = Desk()
+    rig.job(BOB, min_nodes=3, exclusive="NODE")
+    job = rig.job(hold=True, gres_per_node=gpu(6))
+    told = rig.why(job)
+    assert "can never start" in told.headline and "it is held\nbecause: it needs 6 gpu" in rig.text(job)
+    assert not told.remedy.starts and rig.reason(rig.follow(told.remedy)) == "Resources"
+
+
+def test_a_shorter_time_is_never_given_to_the_running_tasks_of_an_array():
+    rig = Desk()
+    rig.fill()
+    array = rig.job(array=((1, 9, 1),), cpus_per_task=7, time_limit=2 * HOUR)
+    rig.reserve(HOUR, nodes=("c",), flags=("IGNORE_JOBS",), users=("bob",))
+    assert "array: 7 waiting, 2 running, 0 ended" in rig.text(array)
+    remedy = rig.why(array).remedy
+    assert remedy.commands == (("scontrol", "update", "JobId=4_3", "CPUsPerTask=3", "TimeLimit=45:00"),)
+    assert rig.follow(remedy).state is State.RUNNING
+    assert rig.why(f"{array.id}_1").headline.endswith("is running")
+
+
+def test_an_srun_is_to_be_run_again():
+    rig = Desk()
+    rig.fill()
+    remedy = rig.why(rig.job(kind=Kind.ATTACHED, submit_line=b"srun -G2 x", **TWO)).remedy
+    assert (remedy.options, remedy.commands) == (("--gpus=1",), ())
+
+
+def test_private_data_stays_private():
+    hidden = ("jobs", "nodes", "usage", "accounts", "reservations", "partitions")
+    rig = accounted("modify account lab set GrpTRES=cpu=5", private_data=hidden)
+    others = rig.fill(CAT, name="secret")
+    rig.job(BOB, gres_per_node=gpu(4))
+    crowded, limited = rig.job(**TWO), rig.job(ntasks=3)
+    assert rig.why(others[0]) == Refusal(BAD_JOB) == rig.why(99)
+    for job in (crowded, limited, rig.job(dependencies=on("afterok:1"))):
+        assert not re.search(r"cat|bob|secret|lab|running|nodes:|job [2-4]|5 CPUs", rig.text(job))
+    assert rig.text(crowded).count("other users' jobs") == rig.text(limited).count("other users' jobs") == 1
+    assert "job 1 of cat" in rig.text(crowded, ROOT) and "account lab allows 5 CPUs" in rig.text(limited, ROOT)
+
+
+def test_a_waiting_step_is_told_which_steps_are_in_its_way():
+    rig = Desk()
+    job = rig.job(ntasks=4, gres_per_node=gpu(4), time_limit=HOUR)
+
+    def step(gpus, exact=True):
+        spec = StepSpec("work", Request(ntasks=1, gres_per_job=gpu(gpus)), exact)
+        return rig.call(calls.CreateStep(rig.token(), job.id, spec), ANN)
+
+    step(3), step(2), step(1, exact=False)
+    assert "is running\non: a, with 3 gpu, 1 CPU" in rig.text("1.0")
+    assert "has more than 1 free\nheld by: step 1.0 (work): 1 CPUs, gpu 0-1 on a" in rig.text("1.1")
+    assert [rig.why(ref).remedy.options for ref in ("1", "1.1", "1.2")] == [("--gpus=1",), ("--gpus=1",), ("--exact",)]
+    assert "2 steps waiting" in rig.text(job) and "no step 3" in rig.why("1.3").detail
+    assert isinstance(step(1)[0], StepUpdate)
+
+
+def test_a_job_that_has_started_says_where_and_until_when():
+    rig = Desk(hooks=True)
+    job = rig.job(gres_per_job=(Gres("gpu", "", 2),), time_limit=HOUR)
+    rig.end(*next(iter(rig.running)))
+    assert "on: a, with 2 gpu, 1 CPU" in rig.text(job) and rig.why(job).lines[-1].time == rig.now + HOUR
+    rig.act(Action.SUSPEND, job)
+    assert "scontrol resume" in rig.text(job)
+    rig.call(calls.Kill((JobRef(job.id),)))
+    assert "its processes have yet to end on a" in rig.text(job)
+    rig.finish(job.id)
+    assert rig.why(job).job.finished and not rig.why(job).lines
+
+
+jobs = st.tuples(
+    requests,
+    st.sampled_from([ANN, ANN, BOB]),
+    st.sampled_from([600, HOUR, HOUR, 5 * HOUR, None]),
+    st.sampled_from(
+        [{}] * 6 + [{"hold": True}, {"array": ((1, 4, 1),)}, {"partitions": ("main", "side")}, {"nice": 9}]
+    ),
+)
+sites = st.fixed_dictionaries(
+    {"select": st.sampled_from(["cr_cpu", "cr_core_memory"]), "backfill": st.sampled_from([True, True, False])},
+    optional={"backfill_depth": st.just(1), "weight_size": st.just(1000), "weight_age": st.just(1000)},
+)
+policies = st.sampled_from(["", "", "MaxTRESPerUser=gres/gpu=4", "GrpTRES=cpu=14", "MaxTRESRunMinsPerUser=cpu=900"])
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=60, phases=[Phase.generate])
+@given(sites, policies, st.booleans(), st.lists(jobs, min_size=8, max_size=14), st.randoms(use_true_random=True))
+def test_the_remedy_really_starts_the_job(site, limit, maintenance, queue, random):
+    rig = accounted(*[f"modify qos normal set {limit}"] * bool(limit), **site)
+    rig.config = replace(rig.config, partitions=(*rig.config.partitions, PartitionConf("side", ("b", "c"))))
+    rig.reconfigure()
+    if maintenance:
+        rig.reserve(2 * HOUR, nodes=("b",), **MAINTENANCE)
+    for request, owner, seconds, more in queue:
+        rig.submit(JobSpec(request=request, time_limit=seconds, **more), owner)
+        rig.wait(10)
+    waiting = [job for job in rig.world.jobs.values() if job.state is State.PENDING]
+    for job in random.sample(waiting, min(4, len(waiting))):
+        told = rig.why(job, job.owner)
+        assert told.lines
+        if told.remedy and told.remedy.starts:
+            rig.wait(random.choice([0, 20]) * (not rig.world.settings.weight_age))
+            assert rig.follow(told.remedy, job.owner).start_time == rig.now, told
