@@ -1,7 +1,9 @@
 """What the views that are drawn with rich share."""
 
+import codecs
 import io
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -13,6 +15,12 @@ from batchyard.cli.console import printable
 
 UNKNOWN = "?"
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60))
+_PLAIN = {"■": "#", "▪": "+", "·": ".", "…": "~"}
+
+
+def _plainly(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    return _PLAIN.get(error.object[error.start], "?"), error.start + 1
 
 
 class Terminal(Console):
@@ -20,7 +28,8 @@ class Terminal(Console):
 
     def __init__(self) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="replace")
+            codecs.register_error("plainly", _plainly)
+            sys.stdout.reconfigure(errors="plainly")
         super().__init__(markup=False, emoji=False, highlight=False)
 
     def on_broken_pipe(self) -> None:
@@ -36,9 +45,8 @@ class Bar:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         if self.fraction is not None:
-            full, empty = "#." if options.ascii_only else "■·"
             count = min(options.max_width, round(self.fraction * options.max_width))
-            yield Text.assemble((full * count, self.style), (empty * (options.max_width - count), "dim"))
+            yield Text.assemble(("■" * count, self.style), ("·" * (options.max_width - count), "dim"))
 
     def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
         return Measurement(1, options.max_width)
@@ -64,6 +72,10 @@ def grid(*columns: Column, gap: int = 1) -> Table:
 
 def text(value: str, style: str = "") -> Text:
     return Text(printable(value), style, no_wrap=True, overflow="ellipsis")
+
+
+def spaced(parts: Iterable[Text], gap: int = 2) -> Text:
+    return text(" " * gap).join(parts)
 
 
 def percent(fraction: float | None) -> str:

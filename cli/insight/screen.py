@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from batchyard.cli.insight import sections
-from batchyard.cli.insight.drawing import amount, figures, grid, plural, text, words
+from batchyard.cli.insight.drawing import amount, plural, spaced, text
 from batchyard.cli.insight.scene import Scene, gpu_count, names
 from batchyard.cli.insight.sections import ALERT, Section
 from batchyard.cli.query.views import JobView
@@ -47,21 +47,22 @@ class Screen:
             self.offset = max(0, min(self.offset, len(section.rows) - shown))
             rows = section.rows[self.offset : self.offset + shown]
             self.waiting += [row.job.id for row in rows if isinstance(row, JobView) and not row.job.holds_nodes]
-            lines += ["", section.table(self.offset, shown, width) if rows else text(f"no {section.noun}", "dim")]
+            lines += ["", section.table(self.offset, shown, width) if rows else text("nothing to show", "dim")]
             if cut:
                 span = f"{self.offset + 1:,}-{self.offset + shown:,} of {len(section.rows):,}"
                 lines.append(text(f"{section.noun} {span}", "dim"))
             if section.key and rows:
-                lines.append(_cropped(section.key))
+                lines.append(section.key)
             used += _overhead(section) + len(rows) + cut
         if height:
-            lines += [*[""] * (height - 1 - used), self._keys()]
+            lines += [*[""] * (height - 1 - used), self._keys(scene)]
         return Group(*lines)
 
-    def _keys(self) -> Text:
+    def _keys(self, scene: Scene) -> Text:
         styles = {view: "reverse" if view == self.view else "dim" for view in VIEWS} | {"quit": "dim"}
         keys = [Text.assemble((name[0], "bold"), " ", (name, style)) for name, style in styles.items()]
-        return _cropped(Text("  ").join([*keys, text("arrows scroll" * (self.view != OVERVIEW), "dim")]))
+        clock = text(time.strftime("%H:%M:%S", time.localtime(scene.context.now)))
+        return spaced([clock, *keys, text("arrows scroll" * (self.view != OVERVIEW), "dim")])
 
 
 def _heading(scene: Scene, warning: str) -> Iterator[RenderableType]:
@@ -74,16 +75,13 @@ def _heading(scene: Scene, warning: str) -> Iterator[RenderableType]:
         parts.append(held("CPUs", scene.held_cpus, scene.cpus))
     waiting = sum(user.waiting for user in scene.users)
     parts.append(text(f"{len(scene.running):,} running, {waiting:,} waiting"))
-    top = grid(words(ratio=1), figures())
-    top.show_header = False
-    top.add_row(Text("  ").join(parts), text(time.strftime("%H:%M:%S", time.localtime(scene.context.now)), "dim"))
-    yield top
+    yield spaced(parts)
 
     alerts = [text(f"! {warning}", "bold white on red")] if warning else []
     alerts += [text(f"! {plural(len(scene.idle), 'GPU')} held but idle", ALERT)] if scene.idle else []
     states = ", ".join(f"{n:,} {state}" for state, n in Counter(node.state for node in scene.nodes).most_common())
     tally = f"{plural(len(scene.nodes), 'node')}: {states}" if states else "no nodes to show"
-    yield _cropped(Text("  ").join([*alerts, text(tally)]))
+    yield spaced([*alerts, text(tally)])
     if off := scene.powered_down:
         gpus = sum(device.name == "gpu" for info in off for device in info.conf.hardware.devices)
         counts = plural(len(off), "node") + f" with {plural(gpus, 'GPU')}" * bool(gpus)
@@ -127,8 +125,3 @@ def _divide(tables: list[Section], room: int) -> list[tuple[Section, int]]:
 def _overhead(section: Section) -> int:
     """A blank line, the header, and any key."""
     return 2 + bool(section.key and section.rows)
-
-
-def _cropped(line: Text) -> Text:
-    line.no_wrap, line.overflow = True, "ellipsis"
-    return line

@@ -10,7 +10,7 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from batchyard.cli.insight.drawing import UNKNOWN, Bar, amount, bars, brief, figures, grid, percent, text, words
+from batchyard.cli.insight.drawing import UNKNOWN, Bar, amount, bars, brief, figures, grid, percent, spaced, text, words
 from batchyard.cli.insight.scene import Gpu, Node, Scene, User, by_urgency, gpu_count, names
 from batchyard.cli.query.states import JOB_CODES
 from batchyard.cli.query.views import JobView
@@ -99,7 +99,7 @@ def _gpu_cells(user_width: int, row: tuple[Node, Gpu, int], first: bool) -> Cell
         parts += _holder(view, user_width) if view else [text("(private)")]
     elif not trouble:
         parts.append(text("free" if node.state != "powering up" else node.state, "dim"))
-    cells["holder"] = _line([*parts, *([text(trouble, "red")] if trouble else [])])
+    cells["holder"] = spaced([*parts, text(trouble, "red")] if trouble else parts, 1)
     return cells
 
 
@@ -115,7 +115,7 @@ def nodes(scene: Scene, shown: list[Node], width: int) -> Section:
         **({} if with_gpus and width < _WIDE else {"memory": figures("MEMORY")}),
         "jobs": words("JOBS", ratio=1),
     }
-    key = Text("  ").join(Text.assemble(mark, (f" {name}", "dim")) for name, mark in _MARKS.items())
+    key = spaced(Text.assemble(mark, (f" {name}", "dim")) for name, mark in _MARKS.items())
     return Section("node rows", columns, list(by_urgency(shown)), _node_cells, key if with_gpus else None)
 
 
@@ -137,7 +137,7 @@ def _node_cells(group: list[Node], _: bool) -> Cells:
         "cpus": f"{info.used_cpus}/{hardware.cpus}",
         "cpu bar": Bar(info.used_cpus / hardware.cpus, "cyan"),
         "memory": f"{_gib(info.used_memory)}/{_gib(hardware.memory)}G",
-        "jobs": _line(parts),
+        "jobs": spaced(parts, 1),
     }
 
 
@@ -212,10 +212,6 @@ def users(scene: Scene, width: int) -> Section:
         yield "bar", bars(min(20, width - 68))
 
     return Section("users", dict(columns()), scene.users, cells)
-
-
-def _line(parts: list[Text]) -> Text:
-    return text(" ").join(parts)
 
 
 def _gib(mib: int) -> str:

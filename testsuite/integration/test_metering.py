@@ -77,10 +77,12 @@ def test_each_task_is_charged_with_its_own_processes_and_the_job_with_each_gpu_o
     machine.tell(2, busy=40, used=11 * GIB, processes=[pids[1], 40, 10 * GIB])
     wait_for_use((90, 31 << 10), (40, 11 << 10))
     wait_for_figures(job, "gpumem=40G", "gpuutil=130")
+    machine.tell(1, processes=[])
+    atf.kill_daemon("node1")  # and the peaks stay
+    atf.start_daemons()
     finish(job)
-    assert gpu_figures(f"sacct -nP -j {job}.0 -o TRESUsageInMax,TRESUsageInMinTask") == [
-        *("gpumem=30G", "gpuutil=90", "gpumem=1", "gpuutil=1")
-    ]
+    shown = gpu_figures(f"sacct -nP -j {job}.0 -o TRESUsageInMax,TRESUsageInMinTask")
+    assert shown == ["gpumem=30G", "gpuutil=90", "gpumem=1", "gpuutil=1"]
     step = json.loads(atf.run_command_output(f"sacct --json -j {job}"))["jobs"][0]["steps"][1]
     assert {"type": "gres", "name": "gpuutil", "id": 0, "count": 65} in step["tres"]["requested"]["average"]
     assert counters(job) == [-1]
@@ -118,6 +120,17 @@ def test_only_real_changes_are_reported(machine):
     finish(job)
     machine.tell(1, busy=None)
     wait_for_use((None, 100), (0, 0))
+
+
+def test_top_marks_a_gpu_that_is_held_but_idle(machine):
+    machine.tell(1, busy=80, used=20 * GIB)
+    wait_for_use((80, 20 << 10), (0, 0))
+    job, _ = start("--gpus=2")
+    assert "idle" not in atf.run_command_output("batchyard top", fatal=True)
+    shown = atf.run_command_output("batchyard top --idle-after 0", fatal=True)
+    assert "! 1 GPU held but idle" in shown
+    assert re.search(rf"node1 +0 +80% \S+ +20/40G \S+ +all \S+ {job} wrap *\n +1 +0% .* all ! idle \d+s ", shown)
+    finish(job)
 
 
 def test_it_can_be_turned_off(machine):

@@ -11,7 +11,9 @@ from batchyard.conf import accelerators
 from batchyard.conf.records import Config, Device, Hardware, NodeConf
 from batchyard.daemon.node import hardware
 from batchyard.daemon.node.detection import census, limits, prober
+from batchyard.daemon.node.detection.card import METER
 from batchyard.daemon.process import Fatal
+from batchyard.sched.model.telemetry import Load, Reading
 
 V100, A100 = "Tesla V100-SXM2-16GB", "NVIDIA A100-SXM4-40GB"
 
@@ -55,6 +57,21 @@ def test_nvml_describes_each_card(machine):
     ]
     assert offered(devices[:1]) == {"CUDA_VISIBLE_DEVICES": "2", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     assert " Cores=0-1 Links=1,-1,2 Flags=nvidia_gpu_env " in hardware.gres_line(devices[1])
+
+
+def test_readings_wait_their_turn_and_hold_only_what_nvml_tells(machine):
+    machine.nvidia(V100, "GPU-a", minor=0, busy=30, used=5, processes=[1, 30, 5])  # in a container
+    machine.slice_up(machine.nvidia(A100, "GPU-b", minor=1), 1, A100, {"MIG-x": "3g.20gb"})
+    machine.tell(machine.nvidia(V100, "GPU-c", minor=2), error=GPU_IS_LOST)
+    loop, answers = Loop(), []
+    asker = prober.Prober(loop)
+    for question in ("nvml", METER):
+        asker.ask([question], answers.append)
+    asker.dismiss()
+    loop.run(until=lambda: len(answers) == 2)
+    asker.dismiss()
+    assert answers[0]["nvml"].cards
+    assert answers[1][METER].readings == {"GPU-a": Reading(Load(30, 5)), "MIG-x": Reading(Load(None, 0))}
 
 
 def test_cards_on_a_switch_are_all_linked(machine):
