@@ -22,7 +22,7 @@ from batchyard.cli.insight.drawing import UNKNOWN, Bar, Terminal, bars, brief, f
 from batchyard.cli.insight.tally import Resource, Run, Tally, run_within
 from batchyard.cli.query.context import Context
 from batchyard.cli.query.entries import Window
-from batchyard.cli.query.selection import Selection
+from batchyard.cli.query.selection import Selection, parse_refs
 from batchyard.cli.query.views import JobView
 from batchyard.conf.times import format_time, parse_time
 from batchyard.sched.model.calls import History
@@ -64,7 +64,7 @@ def _past(value: str) -> float:
 
 
 @click.command("usage", short_help="Report GPU-hours, waits and efficiency.")
-@click.argument("jobs", metavar="[JOB]...", nargs=-1, type=values.job_refs)
+@click.argument("jobs", metavar="[JOB]...", nargs=-1, type=parse_refs)
 @click.option("--by", type=click.Choice(list(_LABELS)), help="A row for each.  [default: user, or with JOB, job]")
 @click.option("-S", "--since", type=_past, metavar="TIME", help="As in sacct: now-7days, 2026-01-31, today.")
 @click.option("-E", "--until", type=_past, metavar="TIME", help="The end of the period.  [default: now]")
