@@ -3,6 +3,7 @@
 import os
 
 import click
+from msgspec.structs import replace
 
 from batchyard.cli.console import Console, Failure, printable
 from batchyard.cli.insight.output import output_paths
@@ -44,7 +45,7 @@ class _Logs:
         self._unreadable: set[Tail] = set()
 
     def show(self) -> int:
-        started = {key: job for key, job in self._watch.jobs.items() if job.start_time}
+        started = {key: job for key, job in self._watch.jobs.items() if job.start_time or job.run}
         for key, job in started.items():
             self._open(key, job, following=False)
             self._copy(key, job, last=True)
@@ -79,20 +80,20 @@ class _Logs:
                 self._console.info(ending(key, job))
 
     def _open(self, key: Key, job: Job, following: bool) -> None:
-        wanted = self._ref.step
+        wanted, alone = self._ref.step, len(self._watch.jobs) == 1
         if job.spec.kind is Kind.BATCH and wanted in (None, BATCH):
             paths, truncates = output_paths(job, stderr=self._stderr), following and not job.spec.append
+            sibling = replace(job, id=job.id + 1, task_id=(job.task_id or 0) + 1)
+            alone |= paths == output_paths(sibling, stderr=self._stderr)  # the lines could be any task's
         else:
             steps = self._cluster.jobs(History((job.id,))).steps
             if not (steps := [step for step in steps if step.job == job.id and wanted in (None, step.id)]):
                 return  # it may yet start
             paths, truncates = [path for step in steps for path in output_paths(job, step, self._stderr)], False
-        shared = b"%" not in ((self._stderr and job.spec.stderr) or job.spec.stdout) and wanted in (None, BATCH)
+        paths = list(dict.fromkeys(paths))
         for path in paths:
-            if path not in self._tails:
-                mark = os.fsencode(printable(os.path.basename(path)) if len(paths) > 1 else label(key))
-                alone = len(paths) == 1 and (len(self._watch.jobs) == 1 or shared)
-                self._tails[path] = Tail(path, b"" if alone else mark, self._lines, self._console)
+            mark = printable(os.path.basename(path)) if len(paths) > 1 else "" if alone else label(key)
+            self._tails.setdefault(path, Tail(path, os.fsencode(mark), self._lines, self._console))
             self._tails[path].begin(job, truncates)
         self._runs[key] = job.run, [self._tails[path] for path in paths]
 

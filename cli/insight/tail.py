@@ -13,7 +13,7 @@ from batchyard.sched.model.job import Job
 
 _CHUNK = 256 << 10
 _REMEMBERED = 256  # bytes before the place that was reached, by which a file that was written anew is known
-_TICK = 0.01  # seconds by which a file's time may lag behind the clock
+_TICK, _LAUNCH = 0.01, 1  # seconds by which a file's time may lag behind the clock, and within which a run opens it
 
 
 class Tail:
@@ -22,16 +22,15 @@ class Tail:
     def __init__(self, path: bytes, label: bytes, lines: int | None, console: Console) -> None:
         self.path, self._label, self._lines, self._console = path, label, lines, console
         self._offset, self._latest, self._unended = 0, b"", b""
-        self._rewound = self._stale_before = 0.0
+        self._rewound, self._run_start, self._outdated = time.time(), 0.0, False
         self._foreign = False
 
     def begin(self, job: Job, truncates: bool) -> None:
         """A run has started, which opens the file some time later."""
-        self._foreign |= job.owner.uid != os.getuid() and sys.stdout.isatty()
+        self._foreign |= job.owner.uid != os.getuid() and os.isatty(1)
         if truncates:
-            self._stale_before = job.start_time - _TICK
-            if self._offset and self._rewound < job.start_time:
-                self._rewind()
+            self._run_start = job.start_time
+            self._outdated = bool(self._offset) and self._rewound < job.start_time
 
     def copy(self, last: bool) -> OSError | None:
         """Gives what keeps it from the file. That is opened each time, which is what makes NFS look for news."""
@@ -44,8 +43,12 @@ class Tail:
             os.close(fd)
             return OSError(errno.EINVAL, "Not a regular file")
         lines, self._lines = self._lines, None
+        slack = _TICK if time.time() > self._run_start + _LAUNCH else 0
+        opened = last or status.st_mtime >= self._run_start - slack  # by this run, so it holds no earlier one's output
         with open(fd, "rb") as file:
-            if last or status.st_mtime >= self._stale_before:
+            if opened and self._outdated:
+                self._rewind()
+            if opened or self._offset:
                 self._copy(file, status.st_size, lines)
         if last:
             self._end_line()
@@ -65,7 +68,7 @@ class Tail:
     def _rewind(self) -> None:
         self._end_line()
         self._console.say(f"{os.fsdecode(self.path)} starts anew")
-        self._offset, self._latest, self._rewound = 0, b"", time.time()
+        self._offset, self._latest, self._rewound, self._outdated = 0, b"", time.time(), False
 
     def _end_line(self) -> None:
         if self._unended:
@@ -80,8 +83,9 @@ class Tail:
         if self._foreign:  # another user's output must not drive this terminal
             text = re.sub(r"[^\n\t]+", lambda part: printable(part[0]), data.decode(errors="replace"))
             data = text.encode()
-        sys.stdout.buffer.write(data)
-        sys.stdout.buffer.flush()
+        if sys.stdout:
+            sys.stdout.buffer.write(data)
+            sys.stdout.buffer.flush()
 
 
 def _start_of_last(file: BinaryIO, size: int, lines: int) -> int:

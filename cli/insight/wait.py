@@ -1,7 +1,7 @@
 """batchyard wait: waits for jobs, and shows how far they are."""
 
 import contextlib
-import sys
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 
@@ -47,7 +47,7 @@ def command(jobs: tuple[str, ...]) -> int:
         raise Failure("wait takes jobs, and not steps")
     watch = Watch(Cluster(), loop, refs, changed.extend)
     changed += watch.jobs
-    with _bar(watch) if sys.stdout and sys.stdout.isatty() else contextlib.nullcontext(_list) as show:
+    with _bar(watch) if os.isatty(1) else contextlib.nullcontext(_list) as show:
         while changed:
             show({key: job for key in changed if is_over(job := watch.jobs[key])})
             changed.clear()

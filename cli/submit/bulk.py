@@ -3,6 +3,9 @@
 import contextlib
 import os
 import sys
+from typing import Annotated
+
+from msgspec import Meta
 
 from batchyard.cli.console import Console, Failure, printable
 from batchyard.cli.submit import allocation, sbatch
@@ -14,7 +17,7 @@ from batchyard.client.wire.codec import Malformed, decoder, encode
 from batchyard.sched.model.calls import Submit
 from batchyard.sched.model.replies import Accepted, Refusal
 
-_NO_JOB = "help", "test-only", "usage", "version", "wrap"
+_NO_JOB = "help", "usage", "version", "wrap"
 _HEADER = 64 << 10  # how far into a program to look for #SBATCH lines
 
 
@@ -29,7 +32,7 @@ class _Collector(Console):
 
 def main(console: Console) -> int:
     try:
-        orders: list[Order] = decoder(list[Order])(sys.stdin.buffer.read())
+        orders: list[Order] = decoder(Annotated[list[Order], Meta(min_length=1)])(sys.stdin.buffer.read())
     except Malformed:
         raise Failure("that option is only for batchyard's Python API") from None
     sys.stdout.buffer.write(encode(_submit(orders, console)))
@@ -66,20 +69,17 @@ def _read(order: Order, console: Console) -> sbatch.Batch:
     given, stray = sbatch.COMMAND.scan(options)
     if stray:
         raise Failure(f"{stray[0]!r} is not one of sbatch's options")
-    _refuse_queries(given)
+    for name in given.keys() & _NO_JOB:
+        raise Failure(f"--{name} cannot be used from Python")
     operands = map(os.fsdecode, (order.name, *order.arguments))
     batch = sbatch.read_batch([*options, "--", *operands], console, order.text)
-    _refuse_queries({name: value for name, value in batch.values.items() if name == "test-only"})
+    if "test-only" in batch.values:
+        raise Failure("--test-only cannot be used from Python")
     if batch.values.get("wait"):
         console.warn("--wait has no effect: use Cluster.wait")
     if order.text:
         _warn_of_hidden_directives(order, console)
     return batch
-
-
-def _refuse_queries(values: dict[str, object]) -> None:
-    for name in filter(values.__contains__, _NO_JOB):
-        raise Failure(f"--{name} cannot be used from Python")
 
 
 def _warn_of_hidden_directives(order: Order, console: Console) -> None:

@@ -16,8 +16,11 @@ import atf
 from batchyard.client import Batch, Cluster, Error, State
 from batchyard.client.cluster import Cluster as Connection
 from batchyard.client.following import Mirror
+from batchyard.client.wire import door
+from batchyard.client.wire.channel import Frames, frame
+from batchyard.client.wire.codec import PROTOCOL, decoder, encode
 from batchyard.client.wire.loop import Loop
-from batchyard.sched.model.feed import Log, ReadLog
+from batchyard.sched.model.feed import Log, ReadChanges, ReadLog
 from batchyard.sched.model.replies import Refused
 
 MANUAL = Path(__file__).parents[2] / "docs/python.md"
@@ -121,6 +124,22 @@ def test_many_jobs_keep_their_order_and_fill_several_pages():
     assert not cluster.query() and [job.id for job in cluster.query(user=str(os.getuid()), since=began)] == ids
 
 
+def test_a_reader_at_a_node_s_door_is_sent_no_more_than_it_asks_for(monkeypatch):
+    monkeypatch.setattr(door, "_addresses", lambda name: [f"{name}/node"])
+    cluster = Cluster()
+    start = cluster.cursor()
+    with door.open_door(str(cluster.conf)) as stalled:
+        stalled.sendall(frame(door.Knock(PROTOCOL, encode(ReadChanges(int(start))))))
+        stalled.settimeout(60)
+        cluster.wait(cluster.submit(Batch("true", array=range(20))))
+        frames, answers = Frames(decoder(door.Response)), []
+        while not (answers and answers[-1].last):
+            answers += frames.receive(stalled)
+    page, _ = (response.answer for response in answers)
+    assert {change.state for change in page.changes} == {"PENDING", "RUNNING"}
+    assert sum(event.job.finished for event in cluster.events(str(page.last), timeout=0)) == 20
+
+
 def test_a_batch_means_what_sbatch_would():
     cluster = Cluster()
     atf.make_bash_script("job.sh", '#SBATCH -J own --gpus=2\necho "$SLURM_JOB_NAME $CUDA_VISIBLE_DEVICES $A $1"')
@@ -219,6 +238,11 @@ def test_logs_labels_an_array_and_finds_stderr_and_steps():
     os.mkfifo(f"slurm-{array}_0.out")
     missing = atf.run_command(f"batchyard logs -n1 {array}", fatal=True, xfail=True)
     assert missing["stdout"] == f"{array}_1: 3\n" and "Not a regular file" in missing["stderr"]
+
+
+def test_logs_shows_a_file_that_tasks_share_once_and_unlabelled():
+    Cluster().wait(array := Cluster().submit(Batch("echo line", array="0-2%1", output="%A.out")))
+    assert atf.run_command_output(f"batchyard logs -f {array}", fatal=True) == "line\n"
 
 
 def test_wait_shows_a_bar_or_lines_and_fails_if_a_job_did():
