@@ -80,7 +80,7 @@ def serve(loop: Loop, listener: socket.socket, accepted: Callable[[socket.socket
             return
         except OSError:  # out of descriptors: the caller stays queued until some are closed
             loop.on_readable(listener.fileno(), None)
-            loop.after(0.1, lambda: loop.on_readable(listener.fileno(), accept))
+            loop.after(0.1, lambda: loop.on_readable(listener.fileno(), accept) if listener.fileno() >= 0 else None)
 
     listener.setblocking(False)
     loop.on_readable(listener.fileno(), accept)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from batchyard.conf.files.cgroup import CGROUP
 from batchyard.conf.files.devices import GresConf
 from batchyard.conf.files.keys import Key, Pair, Setting, Table, Values, retired
+from batchyard.conf.files.metrics_keys import check_metrics
 from batchyard.conf.files.nodes import DOWN_NODES, NODE, NodeBuilder, mark_down
 from batchyard.conf.files.partition_lines import NODE_SET, NodeSets, build_partitions
 from batchyard.conf.files.partitions import PARTITION
@@ -76,6 +77,7 @@ def _build(path: str, report: Report) -> Config:
         cgroup_shown=tuple(CGROUP.show(cgroup)),
         gres_types=values.value("GresTypes", ()),
     )
+    check_metrics(config.settings, values, report)
     check_tree(config, report)
     return config
 

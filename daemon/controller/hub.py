@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from batchyard.client.wire.codec import PROTOCOL, Malformed, decoder
 from batchyard.daemon import link
 from batchyard.daemon.process import log
-from batchyard.sched.model.events import Heartbeat
+from batchyard.sched.model.events import Heartbeat, Registered
 
 _decode = decoder(link.Upward)
 
@@ -22,6 +22,7 @@ class _Peer:
     session: link.Session | None = None
     silence: int = 0  # sweeps since its last message
     complaint: str = ""
+    outdated: bool = False  # it has yet to show that it has read the conf again
 
 
 class Hub:
@@ -43,6 +44,12 @@ class Hub:
     def broadcast(self, message: link.Downward) -> None:
         for host in self._peers:
             self.send(host, message)
+
+    def reload(self) -> None:
+        """A host whose session ends before it has obeyed is told again in the next."""
+        for peer in self._peers.values():
+            peer.outdated = True
+        self.broadcast(link.Reload())
 
     def expel(self, host: str) -> None:
         """Ends the host's session, and invites it to another."""
@@ -90,7 +97,11 @@ class Hub:
             return
         if isinstance(message, Heartbeat):
             self.send(host, link.Beat())
+        elif isinstance(message, Registered):
+            peer.outdated = False
         self._on_message(host, message)
+        if peer.outdated and isinstance(message, link.Join):
+            self.send(host, link.Reload())
 
     def _invite(self, host: str, session: bytes) -> None:
         self._transmit(host, link.seal(session, 0, link.Invite(self._peers[host].invitation)))

@@ -96,6 +96,10 @@ class Controller:
         self._register_own_spool()
         self._sweep()
 
+    @property
+    def halted(self) -> bool:
+        return self._halted
+
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             self.loop.on_signal(number, lambda: setattr(self, "running", False))
@@ -228,7 +232,7 @@ class Controller:
         self.config = config
         self._handle(Reconfigured(config))
         self._handle(Tick())  # SlurmdTimeout may be shorter now
-        self.hub.broadcast(link.Reload())
+        self.hub.reload()
         if self.accelerator:
             self.accelerator.configure(config)
         for service in self.services:

@@ -34,6 +34,7 @@ def submit(world: World, event: Called, call: Submit) -> Accepted:
     if spec.kind is Kind.ATTACHED:
         world.abandoned[job.id] = world.now + FIRST_ATTACH_GRACE
     world.add(job)
+    world.counts.submitted(job)
     world.effects.append(Keep(job.id, event.payload))
     world.touch(job, f"submitted by {caller.name}")
     for task in ranges.members(spec.array) if singly else ():

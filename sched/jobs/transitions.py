@@ -56,6 +56,7 @@ def end(world: World, job: Job, state: State, reason: str = "None", exit: Exit |
         job.suspended_for += world.now - job.suspend_time
     job.completing, job.starting = job.holds_nodes, False
     job.state, job.reason, job.end_time, job.exit = state, reason, world.now, exit or job.exit
+    world.counts.ended(job)
     world.touch(job, f"{state}" + f" ({reason})" * (reason != "None"))
     if job.finished:
         conclude(world, job)

@@ -23,7 +23,7 @@ from batchyard.conf.ranges import parse_ranges
 from batchyard.daemon import link
 from batchyard.daemon.controller.store.history import read_history
 from batchyard.daemon.controller.store.store import Store
-from batchyard.sched.model import calls, feed
+from batchyard.sched.model import calls, feed, statistics
 from batchyard.sched.model.job import Job, JobRef, JobSpec, Kind
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.model.resources import Bits
@@ -173,6 +173,8 @@ def ask(rig, call, caller=USERS[1], store=None):
                 encode(list(read_history(store, rig.core.visible_history(caller, call))))
             case calls.ReadPayload():
                 rig.core.own_job(caller, call.job)
+            case statistics.ReadStatistics() | statistics.ResetStatistics():
+                pass
             case calls.Reconfigure() | calls.Shutdown() | feed.Follow() | feed.ReadChanges() | feed.ReadLog():
                 pass
             case _:
