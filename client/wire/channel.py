@@ -71,10 +71,10 @@ def connect(address: str | bytes) -> socket.socket:
     return sock
 
 
-def serve(loop: Loop, listener: socket.socket, accepted: Callable[[socket.socket], object]) -> None:
+def serve(loop: Loop, listener: socket.socket, accepted: Callable[[socket.socket], object], most: int = _ACCEPTS) -> None:
     def accept() -> None:
         try:
-            for _ in range(_ACCEPTS):
+            for _ in range(most):
                 accepted(listener.accept()[0])
         except BlockingIOError:
             return
