@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import ceil
+from textwrap import dedent
 from typing import Any
 
 from batchyard.client import installation
@@ -58,6 +59,8 @@ def _order(batch: Batch) -> Order:
     text: bytes | None
     match command := batch.command:
         case str():
+            if re.match(r"\s+#!", command):  # as in triple quotes
+                command = dedent(command).lstrip()
             name, text = "wrap", os.fsencode(command if command.startswith("#!") else f"#!/bin/sh\n{command}\n")
         case os.PathLike():
             name, text = command, None

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
+from textwrap import indent
 
 import pexpect
 import psutil
@@ -20,6 +21,7 @@ from batchyard.client.wire import door
 from batchyard.client.wire.channel import Frames, frame
 from batchyard.client.wire.codec import PROTOCOL, decoder, encode
 from batchyard.client.wire.loop import Loop
+from batchyard.sched.model import job as core
 from batchyard.sched.model.feed import Log, ReadChanges, ReadLog
 from batchyard.sched.model.replies import Refused
 
@@ -76,6 +78,10 @@ def test_a_mirror_keeps_up_with_jobs_nodes_partitions_and_a_restart():
 
 def test_the_manual_s_examples_run():
     exec(compile("".join(EXAMPLES), MANUAL.name, "exec"), {})
+
+
+def test_every_state_of_the_core_is_public():
+    assert set(State) == {*core.State, "COMPLETING"}
 
 
 def test_the_wire_and_the_plugin_do_not_import_the_api():
@@ -147,7 +153,7 @@ def test_a_batch_means_what_sbatch_would():
         ids = cluster.submit_many(
             [
                 Batch(Path("job.sh"), env={"A": "a"}, args=["$b"]),
-                Batch(Path("job.sh").read_text(), name="given"),
+                Batch("\n" + indent(Path("job.sh").read_text(), "    "), name="given"),
                 Batch(["./job.sh", "x  y"]),
                 Batch("echo $BATCHYARD_GPU_SHARE", gpus=2 / 3),
             ]
