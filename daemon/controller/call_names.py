@@ -54,6 +54,5 @@ _NAMES = {
 
 
 def name_of(call: object) -> Name:
-    if isinstance(call, calls.Submit):
-        return _NAMES[call.spec.kind]
-    return _NAMES[call.action if isinstance(call, calls.Act) else type(call)]
+    variant = call.spec.kind if isinstance(call, calls.Submit) else call.action if isinstance(call, calls.Act) else None
+    return _NAMES.get(variant) or _NAMES[type(call)]

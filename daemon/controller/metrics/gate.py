@@ -8,6 +8,7 @@ from batchyard.daemon.controller.metrics import http
 from batchyard.daemon.controller.metrics.relay import Relay
 
 MOST_VISITS = 64  # one more ends the oldest, so those who stall keep nobody out
+_ACCEPTS = 8  # in one turn of the loop; few, since anyone may connect
 _LONGEST_VISIT = 60  # seconds
 _ZEROMQ = b"\xff"  # its greeting starts so, and is sent unasked
 
@@ -17,7 +18,7 @@ class Gate:
         self.loop, self.server, self.relay = loop, server, Relay(loop, link_address)
         self.visits: dict[_Visit, None] = {}  # the oldest first
         self._listener = listener.dup()
-        channel.serve(loop, self._listener, self._admit)
+        channel.serve(loop, self._listener, self._admit, _ACCEPTS)
 
     def close(self) -> None:
         self.loop.on_readable(self._listener.fileno(), None)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 from batchyard.daemon.controller.chores import Work, in_parts
-from batchyard.daemon.controller.metrics.page import MIB, Gauge
+from batchyard.daemon.controller.metrics.gauges import MIB, Gauge
 from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.model.job import Job, State
 from batchyard.sched.statistics import tasks_of

@@ -6,7 +6,7 @@ from operator import add, attrgetter
 from typing import NamedTuple
 
 from batchyard.conf.gres import SHARED_GRES
-from batchyard.daemon.controller.metrics.page import MIB, Gauge
+from batchyard.daemon.controller.metrics.gauges import MIB, Gauge
 from batchyard.sched.core import Core
 from batchyard.sched.model.calls import ListNodes
 from batchyard.sched.model.job import Identity

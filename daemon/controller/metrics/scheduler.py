@@ -2,7 +2,7 @@
 
 from operator import attrgetter
 
-from batchyard.daemon.controller.metrics.page import Gauge
+from batchyard.daemon.controller.metrics.gauges import Gauge
 from batchyard.sched.model.statistics import Statistics
 
 # The name, the attribute, and the help.

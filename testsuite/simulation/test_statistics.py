@@ -1,0 +1,139 @@
+"""What the core counts, and the gauges that are made from its state."""
+
+import itertools
+from decimal import Decimal
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
+from simulation.lab import ANN, BOB, Lab, gpu
+from simulation.rig import NODES, Rig, requests
+
+from batchyard.client.wire.loop import Loop
+from batchyard.conf.ranges import parse_ranges
+from batchyard.daemon.controller import chores
+from batchyard.daemon.controller.metrics import nodes, pages
+from batchyard.daemon.controller.metrics.gauges import Section
+from batchyard.sched.model import calls, events
+from batchyard.sched.model.job import Exit, Identity, JobRef, JobSpec, Kind
+from batchyard.sched.model.telemetry import DeviceUse
+
+
+def period(rig):
+    return rig.world.counts.period(rig.now)
+
+
+def read(page, rig):
+    """By name, or by name and label."""
+    work = page(rig.core)
+    with pytest.raises(StopIteration) as end:
+        while True:
+            next(work)
+    samples = (each for family in text_string_to_metric_families(end.value.value.decode()) for each in family.samples)
+    return {(each.name, *each.labels.values()) if each.labels else each.name: each.value for each in samples}
+
+
+def test_each_end_is_counted_by_whose_fault_it_was():
+    lab = Lab()
+    good, bad, lost, cancelled = (lab.job(nodelist=(node,), requeue=False) for node in "aabc")
+    array = lab.job(array=parse_ranges("1-7"), hold=True)
+    lab.finish(good.id)
+    lab.finish(bad.id, Exit(1))
+    lab.call(calls.UpdateNodes(("b",), "DOWN", "broken"))
+    lab.call(calls.Kill((JobRef(cancelled.id), JobRef(array.id, parse_ranges("1-3")))))
+    assert lost.state == "NODE_FAIL"
+    counts = period(lab)
+    assert (counts.submitted, counts.started, counts.completed, counts.cancelled, counts.failed) == (11, 4, 2, 4, 1)
+
+
+def test_passes_are_timed_and_backfill_s_total_outlives_midnight():
+    lab = Lab()
+    lab.world.counts.stopwatch = itertools.count(step=7000).__next__
+    lab.job(nodelist=("c",), time_limit=600)
+    lab.job(nodelist=("c",), exclusive="NODE")
+    assert lab.job(nodelist=("c",), time_limit=60).backfilled
+    today = period(lab)
+    assert (today.started, today.backfilled, today.backfill.plans_sum > 0) == (2, 1, True)
+    for passes in today.in_order, today.backfill:
+        assert (passes.time, passes.time_max, passes.time_mean, passes.time_sum) == (7, 7, 7, 7 * passes.count)
+    tomorrow = lab.world.counts.period(lab.now + 86400)
+    assert (tomorrow.since % 86400, tomorrow.started, tomorrow.backfill.count) == (0, 0, 0)
+    assert lab.world.counts.ever_backfilled == 1
+
+
+def test_jobs_are_counted_by_task_owner_and_partition():
+    lab, odd = Lab("add account physics", "add user ann account=physics"), Identity(3000, 3000, name='a"b\\c\nd')
+    for _ in range(2):
+        lab.job(ANN, nodelist=("c",), gres_per_job=gpu(Decimal("0.25")))
+    lab.job(BOB, nodelist=("c",), gres_per_job=gpu(1), array=parse_ranges("1-5"))
+    lab.job(odd, min_nodes=2, max_nodes=3, gres_per_node=gpu(1), hold=True)
+    jobs, owners, partitions = (read(page, lab) for page in (pages.of_jobs, pages.of_owners, pages.of_partitions))
+    names = "", "_running", "_pending", "_hold", "_gpus_alloc", "_nodes_alloc"
+    assert [jobs[f"slurm_jobs{name}"] for name in names] == [8, 2, 6, 1, 0.5, 1]
+    assert jobs["batchyard_jobs_gpus_pending"] == 5
+    assert owners["slurm_account_jobs_running", "physics"] == owners["slurm_user_jobs", "ann"] == 2
+    assert (owners["slurm_user_jobs_pending", "bob"], owners["slurm_user_jobs_hold", odd.name]) == (5, 1)
+    sizes = "max_job_nodes", "min_job_nodes", "max_job_nodes_nohold", "min_job_nodes_nohold"
+    assert [partitions[f"slurm_partition_jobs_{name}", "main"] for name in sizes] == [3, 2, 1, 1]
+
+
+def test_nodes_show_their_states_and_how_their_gpus_are_used():
+    lab = Lab()
+    lab.register("b", broken=1)
+    (share,) = lab.job(nodelist=("a",), gres_per_job=gpu(2)).placement
+    first, second = (index for held in share.gres for index in held.indexes)
+    spare = min({0, 1, 2, 3} - {first, second})
+    lab.handle(events.Metered("a", (DeviceUse(first, 80, 3), DeviceUse(second, 0, 1, 5), DeviceUse(spare, 0, 0, 5))))
+    lab.call(calls.UpdateNodes(("a", "c"), "DRAIN", "soon"))
+    seen = read(pages.of_nodes, lab)
+    assert [seen[f"slurm_nodes{name}"] for name in ("", "_mixed", "_drain", "_draining", "_drained")] == [3, 1, 2, 1, 1]
+    own = "gpus_metered", "gpus_busy", "gpus_alloc_idle", "gpu_memory_used_bytes"
+    assert [seen[f"batchyard_node_{name}", "a"] for name in own] == [3, 0.8, 1, 4 << 20]
+    assert [seen["batchyard_node_gpus_withdrawn", node] for node in NODES] == [0, 1, 0]
+    assert seen["slurm_node_memory_bytes", "c"] == 2000 << 20
+
+
+@pytest.mark.parametrize(
+    "flag", ["CLOUD", "DYNAMIC_NORM", "POWER_DOWN", "POWER_UP", "POWERED_DOWN", "POWERING_UP", "POWERING_DOWN"]
+)
+def test_power_states_are_counted(flag):
+    node, group = replace(next(nodes.each_node(Rig().core)), state=("IDLE", flag)), nodes.Nodes()
+    group.add(node, nodes.amounts(node))
+    word = "dyn_normal" if flag == "DYNAMIC_NORM" else flag.lower()
+    assert f"\nslurm_nodes_{word} 1\n".encode() in b"".join(Section(nodes.STATE_GAUGES).add(group).texts())
+
+
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@given(st.lists(requests, min_size=1, max_size=6))
+def test_jobs_and_nodes_agree_on_what_is_held(asked):
+    rig = Rig("cr_cpu_memory")
+    accepted = [job for each in asked if (job := rig.submit(JobSpec(kind=Kind.DETACHED, request=each)))]
+    jobs, by_node = read(pages.of_jobs, rig), read(pages.of_nodes, rig)
+    assert period(rig).submitted == jobs["slurm_jobs"] == len(accepted)
+    assert period(rig).started == jobs["slurm_jobs_running"]
+    for ours, theirs in (("cpus_alloc",) * 2, ("gpus_alloc",) * 2, ("memory_alloc", "memory_alloc_bytes")):
+        total = sum(by_node[f"slurm_node_{theirs}", node] for node in NODES)
+        assert jobs[f"slurm_jobs_{ours}"] == pytest.approx(total, abs=1e-5)
+
+
+def test_a_chore_gives_way_is_shared_and_survives_a_failure(monkeypatch):
+    monkeypatch.setattr(chores.time, "monotonic", itertools.count(step=0.0015).__next__)
+    loop, runs, results, turns = Loop(), itertools.count(1), [], itertools.count()
+
+    def work():
+        run = next(runs)
+        yield from [None] * 10
+        if run == 1:
+            chore.ask(results.append)
+            chore.ask(results.append)
+            raise ValueError
+        return run
+
+    chore = chores.Chore(loop, work)
+    chore.ask(results.append)
+    loop.before_sleep.append(turns.__next__)
+    loop.run(until=lambda: len(results) == 3)
+    assert results == [None, 2, 2]
+    assert next(turns) > 10
