@@ -14,8 +14,8 @@ from batchyard.cli.insight import why_ended
 from batchyard.cli.query.selection import parse_refs
 from batchyard.client.cluster import Cluster
 from batchyard.conf.times import format_elapsed, format_time
-from batchyard.sched.model.explanations import Explain, Explanation, Line, Remedy
-from batchyard.sched.model.job import JobRef
+from batchyard.sched.model.explanations import Explain, Explanation, Line
+from batchyard.sched.model.job import JobRef, State
 from batchyard.sched.model.replies import BAD_JOB, Refused
 
 _MARGIN = 13
@@ -37,7 +37,7 @@ def command(job: str) -> None:
     if len(refs) != 1:
         raise Failure("name one job, as in 7, 7_3 or 7.0")
     told = _ask(Cluster(), refs[0])
-    write_lines(_shown(told.headline, [*told.lines, *(_advice(told.remedy) if told.remedy else ())]))
+    write_lines(_shown(told.headline, [*told.lines, *_advice(told)]))
 
 
 def _ask(cluster: Cluster, ref: JobRef) -> Explanation:
@@ -53,7 +53,11 @@ def _ask(cluster: Cluster, ref: JobRef) -> Explanation:
     return Explanation(told.job, told.headline, (*earlier, *told.lines), told.remedy)
 
 
-def _advice(remedy: Remedy) -> Iterator[Line]:
+def _advice(told: Explanation) -> Iterator[Line]:
+    if not (remedy := told.remedy):
+        if told.job.state is State.PENDING:
+            yield Line("start now", "no change to its request was found that would do that")
+        return
     ways = (("with", shlex.join(remedy.options)), ("without", " or ".join(remedy.dropped)))
     how = ", ".join(f"{word} {options}" for word, options in ways if options)
     lead = "" if remedy.commands else "run it again "

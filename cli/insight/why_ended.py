@@ -39,13 +39,18 @@ def explain(cluster: Cluster, ref: JobRef) -> Explanation:
     if ref.step is not None:
         return _step(job, steps, ref.step)
     failed = [step for step in steps if step.id != BATCH and step.state is not State.COMPLETED]
+    others = (step for step in failed if not step.spec.ends_job)
+    main = None if job.spec.kind is Kind.BATCH else next(iter(failed + steps[-1:]), None)
     lines = (
         *_array(jobs),
         Line(BECAUSE, job.failure or _ENDINGS.get(job.state, _exited)(job, job)),
-        *few(Line("steps", f"{id_of(job)}.{each.id} ({each.spec.name}) {_outcome(job, each)}") for each in failed),
+        *few(
+            Line("steps", f"{id_of(job)}.{each.id} ({each.spec.name}) {each.state}: {_cause(job, each)}")
+            for each in others
+        ),
         *_ran(job, job.elapsed(job.end_time)),
         *history(cluster, job),
-        *_stderr(job, next((step for step in failed + steps[-1:] if job.spec.kind is not Kind.BATCH), None), failed),
+        *_stderr(job, main),
     )
     return Explanation(job, f"Job {id_of(job)} ({job.spec.name}) has ended: {job.state}", lines)
 
@@ -53,7 +58,7 @@ def explain(cluster: Cluster, ref: JobRef) -> Explanation:
 def _step(job: Job, steps: list[Step], number: int) -> Explanation:
     if not (step := next((step for step in steps if step.id == number), None)):
         raise Refused(BAD_JOB, f"job {id_of(job)} has no step {step_label(number)}")
-    lines = Line(BECAUSE, _cause(job, step)), *_ran(step, step.end_time - step.start_time), *_stderr(job, step, [])
+    lines = Line(BECAUSE, _cause(job, step)), *_ran(step, step.end_time - step.start_time), *_stderr(job, step)
     return Explanation(job, f"Step {id_of(job)}.{step_label(number)} ({step.spec.name}) has ended: {step.state}", lines)
 
 
@@ -76,10 +81,6 @@ def _array(jobs: list[Job]) -> Iterator[Line]:
 def _ran(record: Job | Step, seconds: float) -> Iterator[Line]:
     if record.start_time:
         yield Line("ran", f"for {format_elapsed(seconds)} on {hosts(record.nodes)}, until", record.end_time)
-
-
-def _outcome(job: Job, step: Step) -> str:
-    return f"{step.state}: {_cause(job, step)}"
 
 
 def _cause(job: Job, step: Step) -> str:
@@ -136,13 +137,15 @@ _ENDINGS: dict[State, Callable[[Job, Job | Step], str]] = {
 }
 
 
-def _stderr(job: Job, step: Step | None, failed: list[Step]) -> Iterator[Line]:
+def _stderr(job: Job, step: Step | None) -> Iterator[Line]:
     """A step that names no file writes to its srun, and so in a batch job most likely to the job's file."""
     if not job.start_time:
         return
-    own = [path for each in ([step] if step else failed[:1]) for path in output_paths(job, each, stderr=True)]
-    if not (paths := own or output_paths(job, stderr=True)):
-        yield Line(STDERR, "was thrown away" if job.spec.kind is Kind.BATCH else "went to no file")
+    if not (paths := output_paths(job, step, stderr=True) or output_paths(job, stderr=True)):
+        yield Line(
+            STDERR,
+            "was thrown away" if job.spec.kind is Kind.BATCH else "went to its srun or salloc, and not to a file",
+        )
         return
     path = next((path for path in paths if os.path.isfile(path) and os.path.getsize(path)), paths[0])
     try:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import inf
 
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.explaining import rivals
@@ -59,10 +60,8 @@ class Case:
     @cached_property
     def forecast(self) -> tuple[Plan | None, bool]:
         earliest = max(self.earliest, self.job.not_before)
-        found = (rivals.forecast(self.world, self.job, place, earliest) for place in self.places[:2])
-        return min(
-            (each for each in found if each[0]), key=lambda each: each[0].start if each[0] else 0, default=(None, False)
-        )
+        found = [rivals.forecast(self.world, self.job, place, earliest) for place in self.places[:2]]
+        return min(found, key=lambda each: each[0].start if each[0] else inf, default=(None, False))
 
     def hides(self, data: str) -> bool:
         return self.world.hides(data, self.caller)

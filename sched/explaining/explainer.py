@@ -73,18 +73,26 @@ def _pending(world: World, caller: Identity, job: Job, ref: JobRef) -> Explanati
     known = world.fleet.partitions
     obstacles = {name: waiting.obstacle_in(world, job, known.get(name)) for name in job.spec.partitions}
     names, queued = sorted(obstacles, key=lambda name: bool(obstacles[name])), job.id in world.queue.places
-    own: list[Line] = []
-    if not queued and job.reason not in obstacles.values():
-        own = reasons.lines_for(Case(world, caller, job, job.reason, names[0]))
+    # A hold hides a dependency, and that hides a begin time.
+    later = ["Dependency"] * bool(job.waiting_for.items) + ["BeginTime"] * (job.not_before > world.now)
+    own = [] if queued or job.reason in obstacles.values() else dict.fromkeys([job.reason, *later])
+    everywhere = [reasons.lines_for(Case(world, caller, job, reason, names[0])) for reason in own]
     cases = [Case(world, caller, job, obstacles[name], name) for name in names[:_PARTITIONS]]
-    each = [reasons.lines_for(_with_reason(case)) if case.reason or queued else [] for case in cases]
-    lines = [line for told in (own, *each) for line in told]
-    never = NEVER in own or all(NEVER in told for told in each)
-    starts = [line for line in (own if own else lines) if line.label == START and line != NEVER]
-    starts = [NEVER] if never else sorted(starts, key=lambda line: (not line.time, line.time))[:1]
-    lines = [*dict.fromkeys(line for line in lines if line.label != START), *starts]
+    each = [reasons.lines_for(_with_reason(case)) for case in cases if case.reason or queued]
+    starts = [*map(_start, everywhere), *([min(map(_start, each), key=_lateness)] if len(each) == len(cases) else [])]
+    start = max(starts, key=_lateness)
+    never = start == NEVER
+    lines = [*dict.fromkeys(line for told in everywhere + each for line in told if line.label != START), start]
     headline = f"{_title(job)} {'can never start' if never else 'is waiting'}: {job.reason}"
     return Explanation(job, headline, tuple(lines), Search(world, caller, job, ref).remedy(never))
+
+
+def _start(told: list[Line]) -> Line:
+    return next((line for line in told if line.label == START), Line(START, "unknown"))
+
+
+def _lateness(start: Line) -> tuple[bool, bool, float]:
+    return start == NEVER, not start.time, start.time
 
 
 def _with_reason(case: Case) -> Case:

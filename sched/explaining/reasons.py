@@ -62,7 +62,7 @@ def _dependency(case: Case, item: Dependency) -> Line:
     name = f"every task of array {item.job}" if whole else f"job {item.job}" + f"_{task}" * (task is not None)
     if whole and item.kind == "afternotok":
         name = f"a task of array {item.job}"
-    text = f"it waits for {name} to {_WANTS[item.kind]}" + f", and {format_elapsed(item.delay)} more" * bool(item.delay)
+    text = f"it needs {name} to {_WANTS[item.kind]}" + f", and {format_elapsed(item.delay)} more" * bool(item.delay)
     found = arrays.find(world, JobRef(item.job, () if task is None else ((task, task, 1),))) if not whole else []
     if not (other := found[0] if found else world.jobs.get(item.job)):
         return _because(f"{text}, but that has ended")
@@ -208,16 +208,13 @@ def _resources(case: Case) -> Iterator[Line]:
     world, job = case.world, case.job
     if case.queued:
         yield from room.shortage(case)
-    elif job.spec.reservation and not case.shape.fits and not job.spec.request.switches:
-        yield _because(f"it needs more than the reservation {job.spec.reservation} has")
-        yield from room.census(case)
-        yield NEVER
-        return
     elif until := topology.in_force(world, job, job.spec.request)[1]:
-        case.earliest = until
-        yield Line(
-            BECAUSE, f"it cannot fit under {job.spec.request.switches} leaf switches, but holds out until", until
-        )
+        case.earliest, switches = until, job.spec.request.switches
+        yield Line(BECAUSE, f"it cannot have --switches={switches}, but holds out for that until", until)
+    else:
+        yield _because(f"it needs more than the reservation {job.spec.reservation} has")
+        yield from (*room.census(case), NEVER)
+        return
     yield from room.start(case)
 
 
@@ -230,7 +227,7 @@ REASONS: dict[str, tuple[Part, ...]] = {
     "JobHeldAdmin": (_admin_hold, _RELEASE),
     waiting.PROLOG_HOLD: (_failure, _RELEASE),
     DELETED: (_because("it was held when its reservation ended, and would now run outside it"), _RELEASE),
-    "Dependency": (_dependencies,),
+    "Dependency": (_dependencies, Line(START, "after that")),
     waiting.NEVER: (_dependencies, NEVER),
     "BeginTime": (_begin, room.start),
     "SchedDefer": (_deferral, room.start),

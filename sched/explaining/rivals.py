@@ -22,7 +22,8 @@ from batchyard.sched.world import World
 
 TIME_TO_PASTE = 60  # seconds for which a gap before a planned start must stay long enough
 _PLAN_WORK = 20_000  # plans that are made, times the cluster's nodes
-_LEAST_PLANS, _MOST_PLANS = 4, 200
+_LEAST_PLANS, _MOST_PLANS = 4, 40
+_WIDEST = 1000  # nodes of a job that is planned here
 _TRIAL_WORK = 20_000  # nodes that are offered, over all trials
 _OFFERED = 64  # nodes in one trial, beyond those that it needs
 
@@ -77,14 +78,25 @@ def ahead_of(world: World, place: Place, most: int) -> tuple[int, list[Place]]:
 
 
 def forecast(world: World, job: Job, place: Place, earliest: float) -> tuple[Plan | None, bool]:
-    """Its start if every job uses all its time, and whether that leaves out some of those before it."""
+    """Its start if every job uses all its time, and whether some of the jobs were too much to plan."""
     count, first = ahead_of(world, place, Budget(world).plans)
     before: list[Plan] = []
-    for rank, lane in first:
-        if plan := world.timeline.plans.get(rank[-1]) or planning.plan(world, world.jobs[rank[-1]], rank, lane, before):
-            before.append(plan)
-    rough = count > len(first) or any(world.jobs[rank[-1]].pending_tasks for rank, _ in first)
-    return planning.plan(world, job, *place, before, earliest), rough
+    for other in first:
+        before += filter(None, [_plan(world, world.jobs[other.rank[-1]], other, before)])
+    rough = count > len(before) or any(world.jobs[rank[-1]].pending_tasks for rank, _ in first)
+    plan = _plan(world, job, place, before, earliest)
+    return plan, rough if plan else _is_wide(world, place)
+
+
+def _plan(world: World, job: Job, place: Place, before: list[Plan], earliest: float = 0) -> Plan | None:
+    """The one that backfill keeps, if it keeps one."""
+    if (kept := world.timeline.plans.get(job.id)) and kept.lane is place.lane and kept.start >= earliest:
+        return kept
+    return None if _is_wide(world, place) else planning.plan(world, job, *place, before, earliest)
+
+
+def _is_wide(world: World, place: Place) -> bool:
+    return world.enforcement.least(place.lane.shape)["node"] > _WIDEST
 
 
 class Rivals:
@@ -159,7 +171,7 @@ class Rivals:
             deep = self._waiting[lane.territory] >= world.settings.backfill_depth
             if not (drawn_in or deep or job.id in self._planned) and world.directory.may_reserve(job):
                 if not (plan := timeline.plans.get(job.id)):
-                    if not self._budget.plans:
+                    if not self._budget.plans or _is_wide(world, Place(rank, lane)):
                         return False
                     self._budget.plans -= 1
                     if plan := planning.plan(world, job, rank, lane, self._plans):

@@ -94,7 +94,7 @@ def shortage(case: Case) -> Iterator[Line]:
             short.setdefault(_GUARDED if guarded else f"short of free {_noun(lack)}", []).append((node, pool, lack))
         else:
             roomy.append(pool)
-    ruled_out.update({condition: len(nodes) for condition, nodes in short.items()} | {"with room": len(roomy)})
+    ruled_out.update({condition: len(nodes) for condition, nodes in short.items()})
     # Of the nodes that fall short, the allocator need see again only those that it would speak of.
     telling = [pool for nodes in short.values() for node, pool, _ in nodes if node.name in demand.required]
     telling += [max(nodes, key=lambda each: each[2].have)[1] for nodes in short.values()]
@@ -112,6 +112,7 @@ def shortage(case: Case) -> Iterator[Line]:
         yield Line(BECAUSE, "there is room for it, but that is kept for jobs that come before it")
     else:
         yield Line(BECAUSE, "the nodes with room do not lie together as it asks, or have only just come free")
+    ruled_out["with room for only a part" if isinstance(found, Misfit) else "with room"] = len(roomy)
     yield from ahead(case)
     yield from _census(case, ruled_out)
 
@@ -189,7 +190,9 @@ def licence_shortage(case: Case) -> Iterator[Line]:
 
 def start(case: Case) -> Iterator[Line]:
     plan, rough = case.forecast
-    if not plan:
+    if not plan and rough:
+        yield Line(START, "not worked out for so large a job: see `squeue --start`")
+    elif not plan:
         yield Line(START, "unknown, since the nodes that it needs are not to be had")
     elif case.is_far(plan.start):
         yield Line(START, "unknown, since jobs in its way have no time limit")

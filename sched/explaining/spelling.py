@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from batchyard.conf.gres import format_gres
 from batchyard.conf.licenses import format_licenses
+from batchyard.conf.records import Gres
 from batchyard.conf.sizes import format_memory
 from batchyard.conf.times import format_elapsed
 from batchyard.sched.allocator.demand import GPU
@@ -18,8 +19,14 @@ class _Spelling(NamedTuple):
     text: Callable[[Any], str] | None = str  # None if the option is only ever left out
 
 
-def _gres(items: Any) -> str:
+def _gres(items: tuple[Gres, ...]) -> str:
     return format_gres(items).replace("gres/", "")
+
+
+def _per_task(request: Request) -> str:
+    cpus = [f"cpu={request.cpus_per_task}"] * bool(request.tres_per_task and request.cpus_per_task)
+    licenses = (f"license/{format_licenses([item])}" for item in request.licenses_per_task)
+    return ",".join((*cpus, format_gres(request.gres_per_task), *licenses))
 
 
 _FIELDS = {
@@ -35,13 +42,13 @@ _FIELDS = {
     "gres_per_job": _Spelling("--gpus", "TresPerJob=", _gres),
     "gres_per_node": _Spelling("--gres", "Gres=", _gres),
     "gres_per_socket": _Spelling("--gpus-per-socket", "TresPerSocket=", _gres),
-    "gres_per_task": _Spelling("--tres-per-task", "TresPerTask=", format_gres),
+    "gres_per_task": _Spelling("--tres-per-task", "TresPerTask="),
     "gpu_memory": _Spelling("--gpu-mem", "GpuMem=", format_memory),
     "mem_per_node": _Spelling("--mem", "MinMemoryNode=", format_memory),
     "mem_per_cpu": _Spelling("--mem-per-cpu", "MinMemoryCPU=", format_memory),
     "mem_per_gpu": _Spelling("--mem-per-gpu", "MemPerTres=gres/gpu:", format_memory),
     "tmp_disk": _Spelling("--tmp", "MinTmpDiskNode=", format_memory),
-    "licenses": _Spelling("--licenses", "Licenses=", format_licenses),
+    "licenses": _Spelling("--licenses", "Licenses="),
     "time_limit": _Spelling("--time", "TimeLimit=", format_elapsed),
     "array_throttle": _Spelling("", "ArrayTaskThrottle="),
     "begin": _Spelling("--begin", "StartTime=now", None),
@@ -57,7 +64,12 @@ _FIELDS = {
     "exact": _Spelling("--exact", text=lambda _: ""),  # these two are a step's
     "overlap": _Spelling("--overlap", text=lambda _: ""),
 }
-_FOR_GPUS = {"--gres": "--gpus-per-node", "--tres-per-task": "--gpus-per-task"}
+# These stand for several fields, and must repeat those that stay.
+_WHOLE: dict[str, Callable[[Request], str]] = {
+    "min_nodes": lambda asked: str(asked.min_nodes) + f"-{asked.max_nodes}" * (asked.max_nodes > asked.min_nodes),
+    "licenses": lambda asked: format_licenses(asked.licenses, "|" if asked.any_license else ","),
+    "gres_per_task": _per_task,
+}
 
 
 class Spelt(NamedTuple):
@@ -69,24 +81,12 @@ class Spelt(NamedTuple):
 def spell(changes: Changes, request: Request) -> Spelt:
     """`request` has the changes already."""
     options, dropped, settings = [], [], []
-    for name, (option, key, text) in _FIELDS.items():
-        if name not in changes:
-            continue
-        value = text(changes[name]) if text else ""
-        if name == "min_nodes" and request.max_nodes > request.min_nodes:
-            value += f"-{request.max_nodes}"
-        if name == "licenses" and request.any_license:
-            value = value.replace(",", "|")
-        settings.append(key + value + _rest_per_task(request) * (name == "gres_per_task"))
-        if name.startswith("gres_") and all(item.name == GPU for item in changes[name]):
-            as_said = (
-                request.tres_per_task
-                if name == "gres_per_task"
-                else option == "--gres" and not request.by_gpus_per_node
-            )
-            if not as_said:
-                option = _FOR_GPUS.get(option, option)
-                value = ",".join(item.removeprefix("gpu:") for item in _gres(changes[name]).split(","))
+    for name in filter(changes.__contains__, _FIELDS):
+        option, key, text = _FIELDS[name]
+        value = _WHOLE[name](request) if name in _WHOLE else text(changes[name]) if text else ""
+        settings.append(key + value)
+        if for_gpus := _gpu_option(name, request):
+            option, value = for_gpus, ",".join(each.removeprefix("gpu:") for each in _gres(changes[name]).split(","))
         if not text:
             dropped.append(option)
         elif option:
@@ -94,5 +94,12 @@ def spell(changes: Changes, request: Request) -> Spelt:
     return Spelt(tuple(options), tuple(dropped), tuple(settings))
 
 
-def _rest_per_task(request: Request) -> str:
-    return "".join(f",license/{format_licenses([item])}" for item in request.licenses_per_task)
+def _gpu_option(name: str, request: Request) -> str:
+    """The one that names only GPUs, if that is how they were asked for."""
+    option = {
+        "gres_per_job": "--gpus",
+        "gres_per_node": "--gpus-per-node" * request.by_gpus_per_node,
+        "gres_per_socket": "--gpus-per-socket",
+        "gres_per_task": "--gpus-per-task" * (not request.tres_per_task),
+    }.get(name)
+    return option if option and all(item.name == GPU for item in getattr(request, name)) else ""

@@ -70,7 +70,7 @@ class Desk(Lab):
             fields = fields_of(sbatch.COMMAND, sbatch.COMMAND.scan(remedy.options)[0])
             said = JobSpec(request=request_of(fields, Console("sbatch")))
             for name in changes.keys() & Request.__struct_fields__:  # the options say the same
-                assert field_of(said, name) == changes[name] or not changes[name] or name.endswith("per_task")
+                assert field_of(said, name) == changes[name] or not changes[name] or name == "tres_per_task"
         self.wait(0)
         found = arrays.find(self.world, ref)
         return max(found, key=lambda job: (job.start_time, job.id))
@@ -312,7 +312,7 @@ CASES = [
         "more than the reservation r has",
         "NumTasks=4",
     ),
-    ("Resources", with_switches, "holds out until", "NumNodes=1"),
+    ("Resources", with_switches, "holds out for that until", "NumNodes=1"),
     (
         "Priority",
         lambda rig: last(rig.fill(), rig.job(CAT, gres_per_node=gpu(4)), rig.job(gres_per_job=gpu(1))),
@@ -455,6 +455,33 @@ def test_a_hidden_obstacle_is_told_too_and_a_busy_cluster_still_lets_it_queue():
     told = rig.why(job)
     assert "can never start" in told.headline and "it is held\nbecause: it needs 6 gpu" in rig.text(job)
     assert not told.remedy.starts and rig.reason(rig.follow(told.remedy)) == "Resources"
+
+
+def test_a_hold_hides_neither_a_dependency_nor_a_begin_time():
+    rig = Desk()
+    rig.job()
+    job = rig.job(hold=True, dependencies=on("afterok:1"), begin=rig.now + 60)
+    assert re.search("it is held.*job 1 to succeed.*not to begin.*when it is released", rig.text(job), re.S)
+    assert rig.follow(rig.why(job).remedy).state is State.RUNNING
+
+
+@pytest.mark.parametrize(
+    ("asked", "setting"),
+    [
+        ({"cpus_per_gpu": 8, "gres_per_node": gpu(1)}, "CpusPerTres=gres/gpu:7"),
+        ({"mem_per_gpu": 7000, "gres_per_node": gpu(1)}, "MemPerTres=gres/gpu:6500M"),
+        ({"gres_per_task": gpu(2), "ntasks": 1}, "TresPerTask=gres/gpu:1"),
+        ({"gres_per_socket": gpu(2), "sockets_per_node": 1}, "TresPerSocket=gpu:1"),
+        ({"gres_per_node": (Gres("gpu", "big"),)}, "Gres=gpu:1"),
+        ({"gres_per_node": gpu(1), "gpu_memory": 20}, "GpuMem=16M"),
+        ({"exclusive": "NODE"}, "Exclusive=NO"),
+    ],
+)
+def test_each_way_to_ask_has_a_key_of_scontrol(asked, setting):
+    rig = Desk(select="cr_cpu_memory", default_mem_per_cpu=10)
+    rig.fill(mem_per_node=1500)
+    remedy = rig.why(rig.job(**asked)).remedy
+    assert remedy.commands[0][3:] == (setting,) and rig.follow(remedy).state is State.RUNNING
 
 
 def test_a_shorter_time_is_never_given_to_the_running_tasks_of_an_array():
