@@ -43,7 +43,7 @@ def explain(cluster: Cluster, ref: JobRef) -> Explanation:
     main = None if job.spec.kind is Kind.BATCH else next(iter(failed + steps[-1:]), None)
     lines = (
         *_array(jobs),
-        Line(BECAUSE, job.failure or _ENDINGS.get(job.state, _exited)(job, job)),
+        Line(BECAUSE, ending(job)),
         *few(
             Line("steps", f"{id_of(job)}.{each.id} ({each.spec.name}) {each.state}: {_cause(job, each)}")
             for each in others
@@ -81,6 +81,12 @@ def _array(jobs: list[Job]) -> Iterator[Line]:
 def _ran(record: Job | Step, seconds: float) -> Iterator[Line]:
     if record.start_time:
         yield Line("ran", f"for {format_elapsed(seconds)} on {hosts(record.nodes)}, until", record.end_time)
+
+
+def ending(job: Job) -> str:
+    if job.failure and job.reason == "JobLaunchFailure":
+        return f"it could not be launched: {job.failure}"
+    return _ENDINGS.get(job.state, _exited)(job, job)
 
 
 def _cause(job: Job, step: Step) -> str:

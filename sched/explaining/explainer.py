@@ -12,7 +12,8 @@ from batchyard.sched.explaining.case import Case
 from batchyard.sched.explaining.remedy import Search
 from batchyard.sched.explaining.rivals import rehearsal
 from batchyard.sched.explaining.words import NEVER, START, id_of
-from batchyard.sched.jobs import arrays, waiting
+from batchyard.sched.jobs import arrays, dependencies, waiting
+from batchyard.sched.jobs.dependencies import Verdict
 from batchyard.sched.model.events import Called
 from batchyard.sched.model.explanations import Explain, Explanation, Line
 from batchyard.sched.model.job import Identity, Job, JobRef, State
@@ -24,6 +25,7 @@ from batchyard.sched.scheduling.starting import missing_nodes
 from batchyard.sched.world import World
 
 _PARTITIONS = 3  # of one job, that are explained
+_UNKNOWN = Line(START, "unknown")
 
 
 class Explainer(Policy):
@@ -73,22 +75,29 @@ def _pending(world: World, caller: Identity, job: Job, ref: JobRef) -> Explanati
     known = world.fleet.partitions
     obstacles = {name: waiting.obstacle_in(world, job, known.get(name)) for name in job.spec.partitions}
     names, queued = sorted(obstacles, key=lambda name: bool(obstacles[name])), job.id in world.queue.places
-    # A hold hides a dependency, and that hides a begin time.
-    later = ["Dependency"] * bool(job.waiting_for.items) + ["BeginTime"] * (job.not_before > world.now)
-    own = [] if queued or job.reason in obstacles.values() else dict.fromkeys([job.reason, *later])
+    own = [] if queued or job.reason in obstacles.values() else _own_reasons(world, job)
     everywhere = [reasons.lines_for(Case(world, caller, job, reason, names[0])) for reason in own]
     cases = [Case(world, caller, job, obstacles[name], name) for name in names[:_PARTITIONS]]
     each = [reasons.lines_for(_with_reason(case)) for case in cases if case.reason or queued]
-    starts = [*map(_start, everywhere), *([min(map(_start, each), key=_lateness)] if len(each) == len(cases) else [])]
-    start = max(starts, key=_lateness)
+    starts = [_start(told) for told in everywhere]
+    if len(each) == len(cases):  # or else some partition is open to it
+        starts.append(min([*map(_start, each), *[_UNKNOWN] * (len(names) > len(cases))], key=_lateness))
+    start = max(starts, key=_lateness, default=_UNKNOWN)
     never = start == NEVER
     lines = [*dict.fromkeys(line for told in everywhere + each for line in told if line.label != START), start]
     headline = f"{_title(job)} {'can never start' if never else 'is waiting'}: {job.reason}"
     return Explanation(job, headline, tuple(lines), Search(world, caller, job, ref).remedy(never))
 
 
+def _own_reasons(world: World, job: Job) -> list[str]:
+    """A hold hides a dependency, and that hides a begin time."""
+    verdict = dependencies.review(world, job)[0]
+    dependency = {Verdict.MET: "", Verdict.UNMET: "Dependency", Verdict.NEVER: waiting.NEVER}[verdict]
+    return list(filter(None, dict.fromkeys((job.reason, dependency, "BeginTime" * (job.not_before > world.now)))))
+
+
 def _start(told: list[Line]) -> Line:
-    return next((line for line in told if line.label == START), Line(START, "unknown"))
+    return next((line for line in told if line.label == START), _UNKNOWN)
 
 
 def _lateness(start: Line) -> tuple[bool, bool, float]:

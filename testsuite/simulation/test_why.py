@@ -14,6 +14,7 @@ from simulation.rig import NODES, ROOT, requests
 
 from batchyard.cli.console import Console
 from batchyard.cli.control import job_update
+from batchyard.cli.insight import why_ended
 from batchyard.cli.submit import sbatch
 from batchyard.cli.submit.spec import fields_of, request_of
 from batchyard.cli.values import job_ref
@@ -32,7 +33,7 @@ from batchyard.sched.model.job import Exit, JobRef, JobSpec, Kind, State
 from batchyard.sched.model.replies import BAD_JOB, Refusal, StepUpdate
 from batchyard.sched.model.reservations import Changes, CreateReservation, UpdateReservation
 from batchyard.sched.model.resources import Request
-from batchyard.sched.model.step import StepSpec
+from batchyard.sched.model.step import OUT_OF_MEMORY, StepSpec
 from batchyard.sched.policy.shares import rules
 from batchyard.sched.scheduling.starting import NODES_DOWN
 
@@ -543,6 +544,24 @@ def test_a_job_that_has_started_says_where_and_until_when():
     assert "its processes have yet to end on a" in rig.text(job)
     rig.finish(job.id)
     assert rig.why(job).job.finished and not rig.why(job).lines
+
+
+@pytest.mark.parametrize(
+    ("asked", "befall", "said"),
+    [
+        ({"time_limit": 60}, lambda rig: rig.wait(61), "its time limit of 1:00"),
+        ({"mem_per_node": 2048}, lambda rig: rig.finish(1, OUT_OF_MEMORY), "out of memory: it had 2G on a node"),
+        ({"requeue": False}, lambda rig: rig.nodes("a", "DOWN"), "a failed"),
+        ({"hold": True, "deadline": 1_000_060}, lambda rig: rig.wait(61), "before its deadline"),
+        ({}, lambda rig: rig.finish(1, Exit(0, 11)), "killed by signal 11 (SIGSEGV)"),
+        ({}, lambda rig: rig.finish(1, Exit(137)), "a command was killed by signal 9"),
+    ],
+)
+def test_each_ending_is_put_in_words(asked, befall, said):
+    rig = Desk()
+    job = rig.job(**asked)
+    befall(rig)
+    assert said in why_ended.ending(job)
 
 
 jobs = st.tuples(
