@@ -71,7 +71,9 @@ def connect(address: str | bytes) -> socket.socket:
     return sock
 
 
-def serve(loop: Loop, listener: socket.socket, accepted: Callable[[socket.socket], object], most: int = _ACCEPTS) -> None:
+def serve(
+    loop: Loop, listener: socket.socket, accepted: Callable[[socket.socket], object], most: int = _ACCEPTS
+) -> None:
     def accept() -> None:
         try:
             for _ in range(most):
