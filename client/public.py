@@ -49,6 +49,7 @@ class Batch:
 
 class State(StrEnum):
     PENDING = "PENDING"
+    CONFIGURING = "CONFIGURING"  # it has its nodes, and they are powering up
     RUNNING = "RUNNING"
     SUSPENDED = "SUSPENDED"
     COMPLETING = "COMPLETING"
@@ -63,7 +64,7 @@ class State(StrEnum):
     OUT_OF_MEMORY = "OUT_OF_MEMORY"
 
 
-_UNFINISHED = frozenset({State.PENDING, State.RUNNING, State.SUSPENDED, State.COMPLETING, State.REQUEUED})
+_UNFINISHED = frozenset(map(State, ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "COMPLETING", "REQUEUED")))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

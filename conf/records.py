@@ -1,12 +1,14 @@
 """A cluster's configuration, as typed records. Sizes are in MiB and durations in seconds; None means no limit."""
 
 from decimal import Decimal
+from math import inf
 
 from msgspec import Struct
 
 Amount = int | Decimal  # of a generic resource; exact, also where it is a fraction
 Weights = tuple[tuple[str, float], ...]  # by TRES in lower case, such as "gres/gpu"; memory's is for a MiB
 Labels = tuple[tuple[str, str], ...]
+ANY_FEATURE = ""
 
 
 class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -77,6 +79,61 @@ class NodeConf(Record, frozen=True):
     state: str = "UNKNOWN"  # or CLOUD, DOWN, DRAIN, FAIL, FUTURE
     reason: str = ""
     labels: Labels = ()
+    suspend_time: float | None = None  # None leaves it to its partitions, and inf is never
+    changeable: tuple[str, ...] = ()  # the features that are active only if the job that woke it named them
+    type: str = ""  # the NodeType that it belongs to
+
+    def active_features(self, chosen: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name for name in self.hardware.features if name in chosen or name not in self.changeable)
+
+    def path(self, pattern: str) -> str:
+        """Of its spool, pid file or log. A type's nodes may share a host, so theirs always differ."""
+        pattern += "-%n" * bool(pattern and self.type and "%n" not in pattern)
+        return pattern.replace("%n", self.name).replace("%h", self.hostname)
+
+
+class Recipe(Record, frozen=True):
+    """How the nodes of a type are launched and terminated."""
+
+    provider: str
+    options: str = ""
+    init_commands: str = ""
+    setup_commands: str = ""
+    image: str = ""
+    run_options: str = ""
+    program: str = ""
+    outer_conf: str = ""
+    outer_commands: str = ""
+    lifetime: int | None = None  # MaxTime
+
+
+class NodeType(Record, frozen=True):
+    name: str
+    recipe: Recipe
+    max_nodes: int
+    min_nodes: int = 0
+    idle_time: float = 300
+    launch_timeout: float = 600
+    price: float = 0
+
+
+def name_stem(kind: str) -> str:
+    """A type's nodes are this and a number: a100-1, and not a1001."""
+    return kind + "-" * kind[-1].isdigit()
+
+
+class PowerAction(Record, frozen=True):
+    name: str
+    words: tuple[str, ...]
+    on_node: bool = False
+
+
+class NodeSet(Record, frozen=True):
+    """Some nodes of the conf, and the dynamic ones that have any of these features."""
+
+    name: str
+    nodes: tuple[str, ...] = ()
+    joins: tuple[str, ...] = ()  # ANY_FEATURE takes them all
 
 
 class PartitionConf(Record, frozen=True):
@@ -118,6 +175,11 @@ class PartitionConf(Record, frozen=True):
     oversubscribe: str = "NO"  # or YES:jobs, FORCE:jobs
     over_time_limit: float | None = None  # None is the cluster's, and inf is unlimited
     consumable: str = ""  # its SelectTypeParameters, in lower case
+    joins: tuple[str, ...] = ()  # as in NodeSet
+    power_down_on_idle: bool = False
+    suspend_time: float | None = None  # for these three, None is the cluster's and inf is never
+    suspend_timeout: float | None = None
+    resume_timeout: float | None = None
     shown: tuple[tuple[str, str], ...] = ()  # every key, spelt as `scontrol show partition` prints it
 
 
@@ -218,6 +280,21 @@ class Settings(Record, frozen=True):
     sample_interval: int = 30  # JobAcctGatherFrequency's task interval
     gather_parameters: tuple[str, ...] = ()  # JobAcctGatherParams
     node_port: int = 6818  # SlurmdPort: the default for NodeConf.port
+    max_node_count: int = 0
+    max_elastic_nodes: int | None = None
+    feature_plugins: tuple[str, ...] = ()
+    reconfig_flags: tuple[str, ...] = ()
+    resume_program: str = ""  # these three are paths, or the names of power actions
+    resume_fail_program: str = ""
+    suspend_program: str = ""
+    resume_rate: int = 300  # nodes a minute; 0 is no limit
+    suspend_rate: int = 60
+    resume_timeout: float = 60
+    suspend_timeout: float = 30
+    suspend_time: float = inf
+    suspend_exc_nodes: tuple[tuple[tuple[str, ...], int | None], ...] = ()  # and how many of them; None is all
+    suspend_exc_parts: tuple[str, ...] = ()
+    suspend_exc_states: tuple[str, ...] = ()
     metrics_type: str = ""
     metrics_parameters: tuple[str, ...] = ()
     metrics_users: tuple[str, ...] = ()
@@ -256,3 +333,6 @@ class Config(Record, frozen=True):
     shown: tuple[tuple[str, str], ...] = ()  # every key of slurm.conf, as `scontrol show config` prints it
     cgroup_shown: tuple[tuple[str, str], ...] = ()
     gres_types: tuple[str, ...] = ()  # not among the settings, which go to every srun: there may be thousands
+    node_types: tuple[NodeType, ...] = ()
+    node_sets: tuple[NodeSet, ...] = ()  # with one for each type
+    power_actions: tuple[PowerAction, ...] = ()

@@ -24,7 +24,7 @@ from batchyard.conf.records import Config, Record
 from batchyard.daemon.process import Fatal
 from batchyard.sched.model.events import AnyReport, Registered
 from batchyard.sched.model.job import Identity
-from batchyard.sched.model.orders import AnyOrder, Launch, Steer
+from batchyard.sched.model.orders import AnyOrder, Launch, PowerDown, Steer
 
 KEY_FILE = "batchyard.key"
 
@@ -108,7 +108,7 @@ class Timed(Message, frozen=True):
         return replace(self.order, steer=steer) if isinstance(self.order, Launch) else steer
 
 
-def timed(order: AnyOrder, now: float) -> AnyOrder | Timed:
+def timed(order: AnyOrder | PowerDown, now: float) -> AnyOrder | PowerDown | Timed:
     match order:
         case Launch(steer=Steer(deadline=deadline)) | Steer(deadline=deadline) if deadline:
             return Timed(order, now)
@@ -134,7 +134,7 @@ class Quit(Message, frozen=True):
 
 
 Upward = AnyReport | Join | Forwarded | CallerLeft
-Downward = AnyOrder | Timed | Invite | Welcome | Beat | Relayed | Reload | Quit
+Downward = AnyOrder | PowerDown | Timed | Invite | Welcome | Beat | Relayed | Reload | Quit
 
 
 class Keys(NamedTuple):

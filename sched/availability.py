@@ -1,13 +1,15 @@
 """A node's administrative state, and whether it is what the configuration says it is."""
 
+from math import inf
 from zlib import crc32
 
 from msgspec.structs import replace
 
+from batchyard.conf.flags import number_in
 from batchyard.conf.records import NodeConf, Settings
 from batchyard.sched.fleet import Node
 from batchyard.sched.model.events import Note, SaveNode
-from batchyard.sched.model.node import NodeFacts, NodeStatus
+from batchyard.sched.model.node import NodeFacts, NodeStatus, Power
 from batchyard.sched.world import World
 
 OTHER_CONF, LOW_MEMORY = "Configuration differs from the controller's", "Low RealMemory"
@@ -31,6 +33,11 @@ def conf_digest(settings: Settings, node: NodeConf | None) -> str:
 
 
 def conf_difference(settings: Settings, node: NodeConf | None, facts: NodeFacts) -> str:
+    if node and facts.definition:  # a dynamic node may have more than it was created with
+        offered, wanted = facts.definition.hardware, node.hardware
+        if wanted.devices and [each.name for each in wanted.devices] != [each.name for each in offered.devices]:
+            return f"{OTHER_CONF} in Gres"
+        node = facts.definition if offered.cpus >= wanted.cpus else node
     if not facts.conf_digest or facts.conf_digest == (digest := conf_digest(settings, node)):
         return ""
     ours, theirs = digest.split(), facts.conf_digest.split()
@@ -58,8 +65,8 @@ def objection(settings: Settings, node: NodeConf, facts: NodeFacts) -> str:
     """Why the node must get no jobs, if there is a reason."""
     if difference := conf_difference(settings, node, facts):
         return difference
-    percent = dict(flag.partition("=")[::2] for flag in settings.controller_parameters).get("node_reg_mem_percent", "")
-    least = node.hardware.memory * min(100, int(percent) if percent.isdecimal() else _MEMORY_PERCENT) / 100
+    percent = number_in(settings.controller_parameters, "node_reg_mem_percent", _MEMORY_PERCENT)
+    least = node.hardware.memory * min(100, percent) / 100
     return shortfalls(settings, node, facts)[0] if 0 < facts.memory < least and _is_measured(settings, node) else ""
 
 
@@ -77,8 +84,8 @@ def set_status(world: World, node: Node, status: NodeStatus, reason: str | None 
     """An unfit node stays drained, whoever resumes it."""
     if not (status.down or status.drain or status.fail) and (unfit := objection(world.settings, node.conf, node.facts)):
         status, reason, uid = replace(status, drain=True), None if unfit == status.reason else unfit, 0
-    if not (status.down or status.drain or status.fail):
-        status = replace(status, reason="", reason_uid=0, reason_time=0)
+    if not (status.down or status.drain or status.fail or status.wish or status.power is Power.STOPPING):
+        status = replace(status, reason="", reason_uid=0, reason_time=0, resume_time=0)
     elif reason is not None:
         status = replace(status, reason=reason, reason_uid=uid, reason_time=world.now)
         world.effects.append(Note(f"node {node.name} is out of service: {reason}"))
@@ -87,9 +94,20 @@ def set_status(world: World, node: Node, status: NodeStatus, reason: str | None 
             world.allocations[job].retry = True
             world.revisit(job)
     if status != node.status:
-        node.status = status
+        world.fleet.restate(node, status)
         world.effects.append(SaveNode(node.name, status))
+        if status.resume_time:
+            world.next_resume = min(world.next_resume, status.resume_time)
     world.fleet.refresh(node)
+
+
+def resume_due(world: World) -> None:
+    """For ResumeAfter."""
+    for node in world.fleet.by_index:
+        if 0 < node.status.resume_time <= world.now:
+            node.silence = 0
+            set_status(world, node, replace(node.status, down=False, drain=False, fail=False, resume_time=0))
+    world.next_resume = min(filter(None, (node.status.resume_time for node in world.fleet.by_index)), default=inf)
 
 
 def is_drained_as_unfit(status: NodeStatus) -> bool:

@@ -11,13 +11,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from batchyard.conf.records import Config
-from batchyard.sched import layout, nodes, queries
+from batchyard.sched import availability, layout, nodes, queries
+from batchyard.sched.elastic import dynamic, exclusions, power, updates
+from batchyard.sched.elastic.saving import PowerSaving
+from batchyard.sched.elastic.scaler import Scaler
 from batchyard.sched.explaining.explainer import Explainer
 from batchyard.sched.invariants import check_invariants
 from batchyard.sched.jobs import arrays, control, submission, update
 from batchyard.sched.jobs.advance import settle
-from batchyard.sched.model import calls
+from batchyard.sched.model import calls, elastic
 from batchyard.sched.model.events import (
+    AnyReport,
     Called,
     Effect,
     Event,
@@ -61,7 +65,10 @@ _HANDLERS: dict[type, Callable[[World, Called, Any], AnyAnswer | None]] = {
     calls.Act: control.act,
     calls.Notify: control.notify,
     calls.UpdateJobs: update.update_jobs,
-    calls.UpdateNodes: layout.update_nodes,
+    calls.UpdateNodes: updates.update_nodes,
+    elastic.CreateNodes: dynamic.create,
+    elastic.DeleteNodes: dynamic.delete,
+    elastic.UpdateExclusions: exclusions.update,
     calls.UpdatePartition: layout.change_partition,
     calls.DeletePartition: layout.delete_partition,
     calls.ListLicenses: queries.list_licenses,
@@ -82,7 +89,9 @@ class Core:
         world.policies = [world.directory, world.calendar, world.ledger, world.priorities, world.preemption]
         world.enforcement = Enforcement(world, stored)
         world.counts = Counts(world, stored)
-        world.policies += [world.enforcement, world.counts, Explainer(world, stored)]
+        world.saving, world.scaler = PowerSaving(world, stored), Scaler(world, stored)
+        world.policies += [world.enforcement, world.counts, Explainer(world, stored), world.saving, world.scaler]
+        self._arrivals: list[AnyReport] = []  # from the nodes that the fleet does not know yet
         world.notes = [policy.note for policy in world.policies if type(policy).note is not Policy.note]
         self._handlers = {kind: partial(handler, world) for kind, handler in _HANDLERS.items()} | {
             kind: handler for policy in world.policies for kind, handler in policy.handlers().items()
@@ -98,16 +107,18 @@ class Core:
         for step in stored.steps:
             running.track(world, step)
         layout.populate(world)
+        world.saving.watch()
         settle(world)  # now, before the nodes come back and compete for the time
 
     @property
     def wake_time(self) -> float:
         """When the next Tick is due."""
         world = self.world
-        if world.effects or world.touched or world.stale:
+        if world.effects or world.touched or world.stale or self._arrivals:
             return world.now
         policies = [policy.wake_time for policy in world.policies]
-        return min(self._next_check, world.timers.first() or inf, scheduler.wake_time(world) or inf, *policies)
+        timers = self._next_check, world.next_resume, world.timers.first() or inf
+        return min(*timers, scheduler.wake_time(world) or inf, *policies)
 
     def handle(self, event: Event, now: float) -> list[Effect]:
         world = self.world
@@ -123,14 +134,16 @@ class Core:
                 self._tick()
             case Reconfigured():
                 layout.reconfigure(world, event.config)
-            case Registered():
-                nodes.report(world, layout.note_devices(world, event))
+            case elastic.Provided():
+                world.scaler.provided(event)
             case _:
-                nodes.report(world, event)
+                self._report(event)
         for job_id in world.fallbacks if world.fallbacks and world.fleet.in_service != in_service else ():
             world.revisit(job_id)
         settle(world)
         scheduler.schedule(world)
+        world.saving.watch()
+        world.scaler.watch()
         effects, world.effects = [*map(SaveJob, world.touched.values()), *world.effects], []
         world.touched.clear()
         return effects
@@ -161,10 +174,27 @@ class Core:
         if answer:
             self.world.reply(event.ticket, answer)
 
+    def _report(self, event: AnyReport) -> None:
+        world, node = self.world, self.world.fleet.nodes.get(event.node)
+        if not isinstance(event, Registered):
+            nodes.report(world, event)
+        elif node:
+            power.take_in(world, node, event.facts)
+            nodes.report(world, layout.note_devices(world, event))
+        elif not event.facts.definition:
+            nodes.report(world, event)
+        elif dynamic.enrol(world, replace(event.facts.definition, name=event.node, type="")):
+            self._arrivals.append(event)
+
     def _tick(self) -> None:
         world = self.world
         if world.stale:
             layout.rebuild(world)
+        arrivals, self._arrivals = self._arrivals, []
+        for event in arrivals:
+            self._report(event)
+        if world.next_resume <= world.now:
+            availability.resume_due(world)
         for policy in world.policies:
             if policy.wake_time <= world.now:
                 policy.tick()

@@ -6,46 +6,21 @@ from functools import cached_property, reduce
 from math import inf
 from operator import or_
 
-from msgspec.structs import replace
-
-from batchyard.conf import hostlist
 from batchyard.conf.accelerators import DEVICE_NAMES
+from batchyard.conf.constraint import parse_constraint
+from batchyard.conf.files.keys import Setting, Values
+from batchyard.conf.files.partitions import apply
 from batchyard.conf.files.topology import switches
+from batchyard.conf.flags import number_in
 from batchyard.conf.labels import ACCELERATOR, NODE, parse_selector
-from batchyard.conf.records import Config, Device, Hardware, NodeConf, PartitionConf
+from batchyard.conf.records import ANY_FEATURE, Config, Hardware, PartitionConf
+from batchyard.sched.allocator.counting import lowest
 from batchyard.sched.allocator.machine import Machine, Pool
 from batchyard.sched.allocator.switches import Tree
-from batchyard.sched.model.node import NodeFacts, NodeStatus
+from batchyard.sched.model.node import NodeStatus, Power
 from batchyard.sched.model.resources import Resources, ones
-from batchyard.sched.model.step import StepKey
-
-_NO_FACTS = NodeFacts()
-_FOUND = ("model", "memory", "cores", "links", "fault")
-
-
-class Node:
-    def __init__(self, conf: NodeConf, status: NodeStatus, pool: Pool) -> None:
-        self.conf, self.status, self.pool = conf, status, pool
-        self.name, self.bit = conf.name, 1 << pool.index
-        self.facts = _NO_FACTS
-        self.responding = False
-        self.silence = 0  # checks since its last report
-        self.last_busy = 0.0
-        self.steps: set[StepKey] = set()  # whose end it has yet to report
-        self.strays: set[StepKey] = set()  # which it was found running after they had been given up
-        self.users: dict[int, int] = {}  # the uid of each job
-        self.guards: set[int] = set()  # the jobs that keep other users out
-        self.filed = False, False, False  # usable, in service and sharing, as the fleet's bitmaps have it
-        self.idle_cpus = 0  # likewise
-
-    @property
-    def in_service(self) -> bool:
-        status = self.status
-        return not (status.down or status.drain or status.fail or self.conf.state == "FUTURE")
-
-    @property
-    def usable(self) -> bool:
-        return self.responding and not self.strays and self.in_service
+from batchyard.sched.node import Node as Node
+from batchyard.sched.node import definitions
 
 
 class _Levels:
@@ -65,40 +40,21 @@ class _Levels:
         return self._bitmaps[min(count.bit_length(), 64)]
 
 
-def _configured_status(conf: NodeConf) -> NodeStatus:
-    return NodeStatus(conf.state == "DOWN", conf.state == "DRAIN", conf.state == "FAIL", conf.reason)
-
-
-def _as_it_is(conf: NodeConf, status: NodeStatus) -> NodeConf:
-    """With what administrators have set, and what the node has found."""
-    hardware = conf.hardware
-    if status.features is not None:
-        hardware = replace(hardware, features=status.features)
-    if status.devices and [each.name for each in status.devices] == [each.name for each in hardware.devices]:
-        hardware = replace(hardware, devices=tuple(map(_completed, hardware.devices, status.devices)))
-    changes = {name: value for name in ("weight", "labels") if (value := getattr(status, name)) is not None}
-    return replace(conf, hardware=hardware, **changes)
-
-
-def _completed(device: Device, found: Device) -> Device:
-    """Not with its file or UUID, so that nodes that are alike stay so."""
-    return replace(device, **{name: getattr(device, name) or getattr(found, name) for name in _FOUND})
-
-
 class Fleet:
     def __init__(self, config: Config, statuses: dict[str, NodeStatus]) -> None:
         self.nodes: dict[str, Node] = {}
         self.kinds: dict[Machine, int] = {}
         weights: dict[int, int] = {}
         machines: dict[Hardware, Machine] = {}
-        types = {device.type.lower() for each in {conf.hardware for conf in config.nodes} for device in each.devices}
-        for index, conf in enumerate(sorted(config.nodes, key=lambda conf: hostlist.sort_key(conf.name))):
-            status = statuses.get(conf.name, NodeStatus())
-            if conf.state in ("DOWN", "DRAIN", "FAIL") and not status.reason:
-                status = replace(_configured_status(conf), incarnation=status.incarnation)
-            conf = _as_it_is(conf, status)
+        listed, wakes = list(definitions(config, statuses)), bool(config.settings.resume_program)
+        types = {device.type.lower() for each in {conf.hardware for conf, _, _ in listed} for device in each.devices}
+        self.of_type: dict[str, int] = {kind.name: 0 for kind in config.node_types}
+        for index, (defined, conf, status) in enumerate(listed):
             machine = machines.get(conf.hardware) or machines.setdefault(conf.hardware, Machine(conf.hardware, types))
-            node = self.nodes[conf.name] = Node(conf, status, Pool(conf.name, index, machine, machine.healthy))
+            pool = Pool(conf.name, index, machine, machine.healthy)
+            node = self.nodes[conf.name] = Node(defined, conf, status, pool, wakes)
+            if conf.type:
+                self.of_type[conf.type] = self.of_type.get(conf.type, 0) | node.bit
             self.kinds[machine] = self.kinds.get(machine, 0) | node.bit
             weights[conf.weight] = weights.get(conf.weight, 0) | node.bit
         self.by_index = list(self.nodes.values())
@@ -114,16 +70,56 @@ class Fleet:
         self.usable, self.guarded = 0, False  # the second: some job has kept other users out
         self._free_cpus, self._free_devices = _Levels(len(self.nodes)), _Levels(len(self.nodes))
         self.freed = 0  # have gained room since the last scheduling pass
+        self.elastic = sum(self.of_type.values())
+        self.unpowered = self.asleep = 0  # the first are not on; the second are off, and nothing has asked for them
+        self.changes = 0  # how often a node's status or fitness has changed
+        self._particular: dict[Node, None] = {}  # with a lease, or with features that are not active
+        self._most_powered = number_in(config.settings.controller_parameters, "max_powered_nodes", 0)
+        self.fussy = False  # `suited` may leave some out
+        self._sets = {each.name: each for each in config.node_sets}
+        self._dynamic = [node for node in self.by_index if node.dynamic]
         self.partitions: dict[str, PartitionConf] = {}
         self.members: dict[str, int] = {}
         for partition in config.partitions:
             self.set_partition(partition)
         for node in self.by_index:
-            self.refresh(node)
+            self.restate(node, node.status)
 
     def set_partition(self, partition: PartitionConf) -> None:
+        members = self.members[partition.name] = self.bits(partition.nodes) | self._joining(partition.joins)
+        if self._dynamic or members.bit_count() != len(partition.nodes):
+            names = tuple(self.by_index[index].name for index in ones(members))
+            partition = apply(partition, Values(Nodes=Setting(names, "")))
         self.partitions[partition.name] = partition
-        self.members[partition.name] = self.bits(partition.nodes)
+
+    def _joining(self, features: tuple[str, ...]) -> int:
+        return sum(n.bit for n in self._dynamic if not {ANY_FEATURE, *n.conf.hardware.features}.isdisjoint(features))
+
+    def named(self, words: Iterable[str]) -> int:
+        """By names of nodes, node sets and types, or ALL."""
+        bits = 0
+        for word in words:
+            if node := self.nodes.get(word):
+                bits |= node.bit
+            elif each := self._sets.get(word):
+                bits |= self.bits(each.nodes) | self._joining(each.joins) | self.of_type.get(word, 0)
+            elif word.upper() == "ALL":
+                bits |= (1 << len(self.nodes)) - 1
+        return bits
+
+    @property
+    def may_wake(self) -> int:
+        """How many more nodes may be powered up."""
+        powered = len(self.nodes) - (self.asleep | (self.elastic & self.unpowered)).bit_count()
+        return max(0, self._most_powered - powered) if self._most_powered else len(self.nodes)
+
+    def suited(self, nodes: int, constraint: str, end: float) -> int:
+        """Without those that would be gone by the end, or lack an active feature, or may not be powered up."""
+        for node in self._particular:
+            fixed = constraint and node.conf.changeable and not node.bit & self.asleep
+            inactive = fixed and not parse_constraint(constraint).matches(node.conf.active_features(node.status.active))
+            nodes &= ~node.bit if inactive or 0 < node.status.lease < end else -1
+        return nodes & ~self.asleep | lowest(nodes & self.asleep, self.may_wake) if self._most_powered else nodes
 
     def overrun(self, name: str) -> float:
         """OverTimeLimit for the jobs of a partition; inf if they are never killed for their time."""
@@ -136,8 +132,10 @@ class Fleet:
         return sum(self.nodes[name].bit for name in set(names) if name in self.nodes)
 
     def in_order(self, bits: int, first: int = 0, least_loaded: bool = False) -> Iterator[Node]:
-        """Those in `first` before the others, and then by weight."""
+        """Those in `first` before the others; then those that are up, are coming up and are off, each by weight."""
         groups: Iterable[int] = self._by_weight
+        if bits & self.unpowered:
+            groups = [group & tier for tier in (~self.unpowered, ~self.asleep, -1) for group in self._by_weight]
         if least_loaded:
             for node in () if self._by_idle_cpus else self.by_index:
                 self._by_idle_cpus[node.idle_cpus] |= node.bit
@@ -190,13 +188,25 @@ class Fleet:
         self.freed |= node.bit
         self.refresh(node)
 
+    def restate(self, node: Node, status: NodeStatus) -> None:
+        node.take(status)
+        self.changes += 1
+        self.unpowered = self.unpowered & ~node.bit | node.bit * (node.power is not Power.ON)
+        self._particular.pop(node, None)
+        if status.lease or node.conf.changeable:
+            self._particular[node] = None
+        self.fussy = bool(self._particular or self._most_powered)
+        self.refresh(node)
+
     def refresh(self, node: Node) -> None:
-        free, in_service = node.pool.free, node.in_service
-        usable, idle = in_service and node.responding and not node.strays, free.cpus.bit_count()
+        free, in_service, usable = node.pool.free, node.in_service, node.usable
+        idle, asleep = free.cpus.bit_count(), node.power is Power.OFF and not (node.users or node.status.wish)
         sharing = bool(free.parts) and any(part.amount for part in free.parts)
-        if (usable, in_service, sharing) != node.filed:
-            was_usable, was_in_service, was_sharing = node.filed
-            node.filed = usable, in_service, sharing
+        if (usable, in_service, sharing, asleep) != node.filed:
+            was_usable, was_in_service, was_sharing, was_asleep = node.filed
+            node.filed = usable, in_service, sharing, asleep
+            self.changes += 1
+            self.asleep ^= node.bit * (asleep != was_asleep)
             self.usable ^= node.bit * (usable != was_usable)
             self.freed |= node.bit * (usable != was_usable)
             self.in_service ^= node.bit * (in_service != was_in_service)

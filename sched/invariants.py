@@ -6,7 +6,7 @@ from functools import reduce
 from batchyard.sched.allocator.machine import Pool
 from batchyard.sched.jobs.defaults import rules_of
 from batchyard.sched.model.job import Job, State
-from batchyard.sched.model.node import CONTROLLER
+from batchyard.sched.model.node import CONTROLLER, Power
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.model.step import HOOKS
 from batchyard.sched.policy.sharing import jobs_per_cpu
@@ -36,6 +36,8 @@ def check_invariants(world: World) -> None:
         steps = (step for each in world.allocations.values() for step in each.steps.values())
         assert node.steps == {step.key for step in steps if node.name in step.unfinished}
         assert bool(world.fleet.usable & node.bit) == node.usable
+        assert bool(world.fleet.unpowered & node.bit) == (node.power is not Power.ON)
+        assert node.power is Power.ON or all(job.configuring or job.completing for job in jobs), "a job's node is off"
         assert bool(world.fleet.sharing & node.bit) == any(part.amount for part in node.pool.free.parts)
         cpus, devices = node.pool.free.cpus.bit_count(), node.pool.free.devices.bit_count()
         assert bool(world.fleet.roomy(cpus, devices) & node.bit) == node.usable

@@ -3,36 +3,27 @@
 from msgspec.structs import replace
 
 from batchyard.conf.files.partitions import update_partition
-from batchyard.conf.labels import parse_labels
 from batchyard.conf.records import Config, PartitionConf
-from batchyard.sched import nodes
 from batchyard.sched.availability import set_status
-from batchyard.sched.fleet import Fleet
+from batchyard.sched.elastic import exclusions
+from batchyard.sched.fleet import Fleet, Node
 from batchyard.sched.jobs import transitions
 from batchyard.sched.model.accounts import Level
-from batchyard.sched.model.calls import DeletePartition, UpdateNodes, UpdatePartition
+from batchyard.sched.model.calls import DeletePartition, UpdatePartition
 from batchyard.sched.model.events import Called, Note, Registered
 from batchyard.sched.model.job import Exit, State
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.replies import BAD_NODE, BAD_PARTITION, Done, Refused
+from batchyard.sched.model.resources import ones
 from batchyard.sched.model.step import Result
 from batchyard.sched.steps import running
 from batchyard.sched.steps.ending import step_ended
 from batchyard.sched.world import World
 
-_STATES = {
-    "DOWN": {"down": True},
-    "DRAIN": {"drain": True},
-    "FAIL": {"fail": True},
-    "IDLE": {"down": False, "drain": False, "fail": False},
-    "RESUME": {"down": False, "drain": False, "fail": False},
-    "UNDRAIN": {"drain": False},
-}
-
 
 def reconfigure(world: World, config: Config) -> None:
     overruns = _overruns(world)
-    world.configure(config)
+    world.configure(config := exclusions.kept(world.config, config))
     _replace_fleet(world, config)
     _move_deadlines(world, overruns)
 
@@ -70,10 +61,11 @@ def note_devices(world: World, event: Registered) -> Registered:
 
 def _replace_fleet(world: World, config: Config) -> None:
     old = world.fleet.nodes
-    world.fleet, world.stale = Fleet(config, {name: node.status for name, node in old.items()}), False
+    statuses = {name: node.status for name, node in old.items()} | world.newcomers
+    world.fleet, world.stale, world.newcomers = Fleet(config, statuses), False, {}
     for name in old.keys() & world.fleet.nodes.keys():
         node = world.fleet.nodes[name]
-        for field in ("facts", "responding", "silence", "last_busy", "strays"):
+        for field in ("facts", "responding", "resting", "silence", "last_busy", "strays"):
             setattr(node, field, getattr(old[name], field))
         world.fleet.refresh(node)
     populate(world)
@@ -97,34 +89,13 @@ def populate(world: World) -> None:
     world.review_all()
 
 
-def update_nodes(world: World, event: Called, call: UpdateNodes) -> Done:
-    world.require_admin(event.caller, Level.ADMINISTRATOR)
-    for name in call.names:
-        if name not in world.fleet.nodes:
-            raise Refused(BAD_NODE, f"there is no node {name}")
-    if call.state is not None and call.state not in _STATES:
-        raise Refused("Invalid node state specified", f"use one of {', '.join(_STATES)}")
-    flags = _STATES.get(call.state or "", {})
-    if any(flags.values()) and not call.reason:
-        raise Refused("You must specify a reason when DOWNING or DRAINING a node. Request denied")
-    fields = {
-        name: value for name in ("comment", "extra", "features", "weight") if (value := getattr(call, name)) is not None
-    }
-    if call.labels is not None:
-        try:
-            fields["labels"] = parse_labels(call.labels)
-        except ValueError as error:
-            raise Refused("Invalid argument", str(error)) from None
-    for name in call.names:
-        node = world.fleet.nodes[name]
-        set_status(world, node, replace(node.status, **flags, **fields), call.reason, event.caller.uid)
-        if call.state == "DOWN":
-            nodes.evacuate(world, node)
-        elif call.state:
-            node.silence = 0
-    if fields.keys() & {"features", "weight", "labels"}:
-        rebuild(world)
-    return Done()
+def named_nodes(world: World, words: tuple[str, ...]) -> list[Node]:
+    """In the order of the words, which may name node sets or be ALL."""
+    fleet, sets = world.fleet, {each.name for each in world.config.node_sets}
+    for word in words:
+        if word not in fleet.nodes and word not in sets and word.upper() != "ALL":
+            raise Refused(BAD_NODE, f"there is no node {word}")
+    return list(dict.fromkeys(fleet.by_index[index] for word in words for index in ones(fleet.named([word]))))
 
 
 def change_partition(world: World, event: Called, call: UpdatePartition) -> Done:

@@ -17,7 +17,7 @@ from batchyard.sched.model.events import (
     Tell,
 )
 from batchyard.sched.model.job import Exit, Kind, State
-from batchyard.sched.model.node import CONTROLLER
+from batchyard.sched.model.node import CONTROLLER, Power
 from batchyard.sched.model.orders import Forget, Launch, Sample, Steer
 from batchyard.sched.model.step import Result, StepKey
 from batchyard.sched.steps import running, sampling
@@ -128,7 +128,8 @@ def check_silence(world: World, interval: float) -> None:
             node.responding = False
             world.effects.append(NodeChanged(node.name))
             world.fleet.refresh(node)
-        if timeout and node.silence * interval > timeout and node.status.incarnation and not node.status.down:
+        expected = node.status.incarnation and node.power is Power.ON and not (node.status.down or node.future)
+        if timeout and node.silence * interval > timeout and expected:
             node.responding = False
             drain = node.status.drain and not is_drained_as_unfit(node.status)  # that is judged again on its return
             set_status(world, node, replace(node.status, down=True, drain=drain), NOT_RESPONDING)
@@ -136,12 +137,12 @@ def check_silence(world: World, interval: float) -> None:
             evacuate(world, node)
 
 
-def evacuate(world: World, node: Node) -> None:
+def evacuate(world: World, node: Node, delay: float = 0) -> None:
     """Ends the work on a node that is down. Where the node cannot be asked, its steps are given up."""
     for job in [world.jobs[job_id] for job_id in node.users]:
         essential = len(job.placement) == 1 or (job.spec.kind is Kind.BATCH and job.nodes[0] == node.name)
-        if job.active and (essential or not job.spec.no_kill):
-            job.failed_node = node.name
+        if job.active and (essential or job.configuring or not job.spec.no_kill):
+            job.failed_node, job.not_before = node.name, world.now + delay if delay else job.not_before
             transitions.fail_or_requeue(world, job, State.NODE_FAIL, "NodeDown")
     if not node.responding:
         for key in sorted(node.steps, key=_order):

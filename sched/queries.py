@@ -10,7 +10,7 @@ from batchyard.sched.jobs import arrays
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListLicenses, ListNodes, ReadConfig
 from batchyard.sched.model.events import Called
 from batchyard.sched.model.job import Identity, Job
-from batchyard.sched.model.node import NodeInfo
+from batchyard.sched.model.node import NodeInfo, Power, Wish
 from batchyard.sched.model.replies import ACCESS_DENIED, Configuration, Jobs, Licenses, Nodes, Refused
 from batchyard.sched.model.reservations import DELETED
 from batchyard.sched.model.step import HOOKS
@@ -99,44 +99,59 @@ def list_nodes(world: World, caller: Identity, call: ListNodes) -> Iterator[Node
     while part := list(islice(names, NODES_PER_PART)):
         known, active = world.fleet.nodes, [each for each in world.calendar.bookings.values() if each.active(world.now)]
         named = [each for each in active if rights.may_see(world, each.record, caller)]
-        nodes = [_node_info(world, known[name], active, named) for name in part if name in known]
+        nodes = [_node_info(world, known[name], named) for name in part if name in known]
         yield Nodes([replace(node, partitions=()) for node in nodes] if hidden else nodes, [])
 
 
-def _node_info(world: World, node: Node, active: list[Booking], named: list[Booking]) -> NodeInfo:
-    pool, status, bookings = node.pool, node.status, [each for each in active if each.nodes & node.bit]
-    used = pool.machine.total.without([pool.machine.total.without(pool.holders.values())])
-    seen = bool(node.facts.start_time)
-    if node.conf.state == "FUTURE":
+def node_state(world: World, node: Node) -> tuple[str, ...]:
+    """Its base state, and then its flags."""
+    status, power = node.status, node.power
+    bookings = [each for each in world.calendar.bookings.values() if each.nodes & node.bit and each.active(world.now)]
+    seen, ending = bool(node.facts.start_time), [world.jobs[job].completing for job in node.users]
+    if node.future:
         base = "FUTURE"
     elif status.down:
         base = "DOWN"
-    elif pool.holders:
-        base = "MIXED" if pool.free.cpus else "ALLOCATED"
+    elif not all(ending):
+        base = "MIXED" if node.pool.free.cpus else "ALLOCATED"
     else:
-        base = "IDLE" if seen or node.conf.state == "CLOUD" else "UNKNOWN"
-    asleep = node.conf.state == "CLOUD" and not seen
+        base = "IDLE" if seen or status.power or power is Power.OFF else "UNKNOWN"
     flags = {
         "CLOUD": node.conf.state == "CLOUD",
-        "COMPLETING": bool(node.strays) or any(world.jobs[job].completing for job in pool.holders),
-        "DRAIN": status.drain,
+        "COMPLETING": bool(node.strays) or any(ending),
+        "DRAIN": status.drain or status.wish is Wish.ASAP,
+        "DYNAMIC_NORM": node.dynamic,
         "FAIL": status.fail,
         "MAINTENANCE": any("MAINT" in each.flags for each in bookings),
         "RESERVED": bool(bookings),
-        "POWERED_DOWN": asleep,
-        "NOT_RESPONDING": not node.responding and (seen or node.silence > 0) and not asleep and base != "FUTURE",
+        "POWER_DOWN": status.wish in (Wish.DOWN, Wish.ASAP, Wish.FORCE),
+        "POWER_UP": status.wish is Wish.UP,
+        "POWERED_DOWN": power is Power.OFF,
+        "POWERING_UP": power is Power.STARTING,
+        "POWERING_DOWN": power is Power.STOPPING,
+        "NOT_RESPONDING": not (node.responding or node.future) and (seen or node.silence > 0) and power is Power.ON,
     }
+    return base, *(flag for flag, on in flags.items() if on)
+
+
+def _node_info(world: World, node: Node, named: list[Booking]) -> NodeInfo:
+    pool, status, conf, facts = node.pool, node.status, node.conf, node.facts
+    used = pool.machine.total.without([pool.machine.total.without(pool.holders.values())])
+    if status.hostname or status.address:
+        conf = replace(conf, hostname=status.hostname or conf.hostname, address=status.address or conf.address)
+    if status.devices or status.definition:  # a recipe's commands may hold secrets
+        status = replace(status, devices=(), definition=None, recipe=None)
     return NodeInfo(
-        node.conf,
-        replace(status, devices=()) if status.devices else status,
-        node.facts,
-        (base, *(flag for flag, on in flags.items() if on)),
+        conf,
+        status,
+        replace(facts, definition=None) if facts.definition else facts,
+        node_state(world, node),
         used.cpus.bit_count(),
         used.memory,
         pool.machine.holdings(used),
         tuple(name for name, members in world.fleet.members.items() if members & node.bit),
-        node.last_busy or node.facts.start_time,
-        next((each.name for each in reversed(bookings) if each in named), ""),
+        node.last_busy or facts.start_time,
+        next((each.name for each in reversed(named) if each.nodes & node.bit), ""),
     )
 
 

@@ -7,6 +7,7 @@ A handler changes a job's record and calls `touch`. What follows from the change
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import inf
 from typing import TYPE_CHECKING
 
 from batchyard.conf.records import Config
@@ -17,6 +18,7 @@ from batchyard.sched.model.accounts import Level
 from batchyard.sched.model.calls import CreateStep
 from batchyard.sched.model.events import AnyEntry, Effect, Note, Reply, SaveEntry, Snapshot
 from batchyard.sched.model.job import Identity, Job, State
+from batchyard.sched.model.node import NodeStatus
 from batchyard.sched.model.replies import ACCESS_DENIED, BAD_JOB, AnyAnswer, Refused
 from batchyard.sched.model.resources import Request, Resources
 from batchyard.sched.model.step import Step
@@ -27,6 +29,8 @@ from batchyard.sched.scheduling.timeline import FOREVER, LICENSES, Timeline
 from batchyard.sched.timers import Timers
 
 if TYPE_CHECKING:
+    from batchyard.sched.elastic.saving import PowerSaving
+    from batchyard.sched.elastic.scaler import Scaler
     from batchyard.sched.policy.accounts.directory import Directory
     from batchyard.sched.policy.base import Policy
     from batchyard.sched.policy.preemption.rules import Preemption
@@ -85,13 +89,17 @@ class World:
     enforcement: "Enforcement"
     preemption: "Preemption"
     counts: "Counts"
+    saving: "PowerSaving"
+    scaler: "Scaler"
 
     def __init__(self, config: Config, admins: frozenset[int], stored: Snapshot, now: float) -> None:
         self.admins, self.licenses = admins, Licenses()
         self.configure(config)
         self.now = self.boot_time = now
         self.fleet = Fleet(config, stored.nodes)
-        self.stale = False  # a node has reported devices that the fleet does not know yet
+        self.stale = False  # there are nodes or devices that the fleet does not know yet
+        self.newcomers: dict[str, NodeStatus] = {}  # those nodes
+        self.next_resume = min(filter(None, (each.resume_time for each in stored.nodes.values())), default=inf)
         self.fallbacks: set[int] = set()  # pending jobs whose selector depends on which nodes are in service
         self.queue, self.timeline, self.timers = Queue(), Timeline(), Timers()
         self.last_usable = 0  # the nodes, at the last pass

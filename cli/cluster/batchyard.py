@@ -31,6 +31,7 @@ _store_option = click.option(
 
 # These modules each have a `command`. They are imported on demand, since rich alone takes longer than `up` may.
 _ELSEWHERE: dict[str, str] = {name: f"batchyard.cli.insight.{name}" for name in ("logs", "top", "usage", "wait", "why")}
+_ELSEWHERE["scale"] = "batchyard.cli.cluster.scale"
 
 
 class _Commands(click.Group):

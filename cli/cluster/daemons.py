@@ -13,15 +13,17 @@ import psutil
 from batchyard.cli.cluster.folder import Folder, installed
 from batchyard.cli.console import Failure
 from batchyard.client.cluster import Cluster
+from batchyard.conf import hostlist
 from batchyard.conf.files.load import load
 from batchyard.conf.files.problems import ConfError
 from batchyard.conf.records import Config
 from batchyard.sched.model import calls
+from batchyard.sched.model.elastic import WindDown
 from batchyard.sched.model.job import JobRef
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.replies import Done, Nodes, Outcome, Refused
 
-_PATIENCE = 30
+_PATIENCE, _TERMINATING = 30, 120
 _SUPERVISORS, _ACCELERATOR = "batchyard.daemon.step.slurmstepd", "batchyard.cli.warm.server"
 
 
@@ -47,7 +49,7 @@ def read_conf(path: str) -> Config:
 
 def running(config: Config) -> dict[str, psutil.Process]:
     """By node. A pid file counts only if its process was started on this conf."""
-    pid_files = {node.name: config.settings.node_pid_file.replace("%n", node.name) for node in config.nodes}
+    pid_files = {node.name: node.path(config.settings.node_pid_file) for node in config.nodes}
     found = {}
     for name, path in {CONTROLLER: config.settings.controller_pid_file, **pid_files}.items():
         with contextlib.suppress(OSError, ValueError, psutil.Error), open(path) as file:
@@ -60,8 +62,7 @@ def running(config: Config) -> dict[str, psutil.Process]:
 
 def start(config: Config) -> bool:
     """Starts whichever daemons are not running, and says whether there were any."""
-    nodes = [node.name for node in config.nodes if node.state not in ("CLOUD", "FUTURE")]
-    alive = running(config)
+    nodes, alive = _fixed_nodes(config), running(config)
     missing = [name for name in (CONTROLLER, *nodes) if name not in alive]
     starting = [
         subprocess.Popen(
@@ -95,7 +96,7 @@ def start(config: Config) -> bool:
 def stop(config: Config) -> None:
     """Cancels the running jobs. The pending ones stay in the store, for the next start."""
     cluster, daemons = Cluster(config.path, patience=0), running(config)
-    holding = calls.ListJobs(calls.JobFilter(states=("RUNNING", "SUSPENDED", "COMPLETING")))
+    holding = calls.ListJobs(calls.JobFilter(states=("CONFIGURING", "RUNNING", "SUSPENDED", "COMPLETING")))
     with contextlib.suppress(Refused):
         for partition in cluster.call(calls.ListNodes(), Nodes).partitions:
             cluster.call(calls.UpdatePartition(partition.name, {"State": "INACTIVE"}), Done)
@@ -107,14 +108,35 @@ def stop(config: Config) -> None:
         cluster.call(calls.Kill(tuple(tasks)), Outcome)
     _end(_supervisors(config))
     with contextlib.suppress(Refused):
-        if len(daemons) > len(config.nodes):  # so that the ends are in the history
+        if daemons.keys() >= {CONTROLLER, *_fixed_nodes(config)}:  # so that the ends are in the history
             _until(lambda: not cluster.jobs(holding).jobs, patience=5)
-    _end(list(daemons.values()))
+    left = _wind_down(cluster)
+    _end(list(running(config).values()))
     _end(_supervisors(config) + _helpers(_ACCELERATOR, {config.path}))
+    if left:
+        raise Failure(f"{hostlist.compress(left)} could not be terminated; the next start tries again")
+
+
+def _wind_down(cluster: Cluster) -> list[str]:
+    """Has the nodes of every type terminated, and gives those that are left."""
+
+    def left() -> list[str]:
+        known = cluster.call(calls.ListNodes(), Nodes).nodes
+        return [node.conf.name for node in known if node.conf.type and "POWERED_DOWN" not in node.state]
+
+    try:
+        cluster.call(WindDown(), Done)
+        return [] if _until(lambda: not left(), patience=_TERMINATING, pause=0.1) else left()
+    except Refused:
+        return []
+
+
+def _fixed_nodes(config: Config) -> list[str]:
+    return [node.name for node in config.nodes if node.state not in ("CLOUD", "FUTURE")]
 
 
 def _supervisors(config: Config) -> list[psutil.Process]:
-    spools = {config.settings.spool_dir.replace("%n", node.name) for node in config.nodes}
+    spools = {node.path(config.settings.spool_dir) for node in config.nodes}
     spools.add(os.path.join(config.settings.state_save_location, "hooks"))
     return _helpers(_SUPERVISORS, spools)
 
@@ -142,10 +164,10 @@ def _end(processes: list[psutil.Process]) -> None:
     raise Failure(f"these processes will not end: {' '.join(str(process.pid) for process in filter(alive, processes))}")
 
 
-def _until(condition: Callable[[], bool], patience: float = _PATIENCE) -> bool:
+def _until(condition: Callable[[], bool], patience: float = _PATIENCE, pause: float = 0.01) -> bool:
     give_up = time.monotonic() + patience
     while not condition():
         if time.monotonic() > give_up:
             return False
-        time.sleep(0.01)
+        time.sleep(pause)
     return True

@@ -14,6 +14,7 @@ from batchyard.conf.location import conf_in
 
 DAEMONS = ("slurmctld", "slurmd", "sackd")
 _UNSPEAKABLE = '"#%[],\\\n'  # these mean something in a conf file's paths
+_NAMES_HOST = re.compile(r"\s*SlurmctldHost\s*=", re.I)  # a second one would be taken for a backup
 _LEAN = """\
 #!{python} -IS
 import sys
@@ -88,7 +89,7 @@ class Folder:
 
     def write(self, lines: list[str], gres: list[str], port: int, constrain: bool, private: bool) -> None:
         common = [
-            "SlurmctldHost=localhost(127.0.0.1)",
+            *["SlurmctldHost=localhost(127.0.0.1)"] * (not any(_NAMES_HOST.match(line) for line in lines)),
             f"SlurmctldPort={port}" + "  # 0: no TCP port" * (not port),
             f"StateSaveLocation={_quoted(self.path / 'state')}",
             f"SlurmdSpoolDir={_quoted(self.path / 'spool/%n')}",

@@ -28,9 +28,9 @@ class Verb(NamedTuple):
 
 
 def _changing(name: str, session: Session, words: list[str]) -> None:
-    from batchyard.cli.control import update
+    from batchyard.cli.control import nodes, update
 
-    getattr(update, name)(session, words)
+    getattr(nodes if name == "power" else update, name)(session, words)
 
 
 def _on_jobs(action: Action, help: str) -> Verb:
@@ -64,9 +64,12 @@ VERBS = {
         partial(_changing, "update"), "<KEY=VALUE>...", "change a job, step, node, partition or reservation", 1
     ),
     "create": Verb(
-        partial(_changing, "create"), "<KEY=VALUE>...", "add a reservation, or a partition until a reconfigure", 1
+        partial(_changing, "create"),
+        "<KEY=VALUE>...",
+        "add nodes, a reservation, or a partition until a reconfigure",
+        1,
     ),
-    "delete": Verb(partial(_changing, "delete"), "<KEY=NAME>", "remove a partition or reservation without jobs", 1),
+    "delete": Verb(partial(_changing, "delete"), "<KEY=NAME>", "remove dynamic nodes, a partition or a reservation", 1),
     "hold": _on_jobs(Action.HOLD, "keep pending jobs from starting"),
     "uhold": _on_jobs(Action.USER_HOLD, "hold jobs so that their owners may release them"),
     "release": _on_jobs(Action.RELEASE, "undo a hold"),
@@ -80,6 +83,7 @@ VERBS = {
     "write": Verb(actions.write, "batch_script <JOB> [<FILE>]", "save a job's script; - is stdout", 1, 3),
     "completing": Verb(actions.completing, "", "list the jobs that are ending", most=0),
     "ping": Verb(actions.ping, "", "say whether the controller answers", most=0),
+    "power": Verb(partial(_changing, "power"), "up|down [asap|force] <NODES>", "power nodes up or down", 2, 5),
     "reconfigure": Verb(actions.reconfigure, "", "have the daemons read the conf files again", most=0),
     "shutdown": Verb(actions.shutdown, "[slurmctld]", "stop all daemons, or only the controller", most=1),
     "version": Verb(actions.version, "", "show the version of Slurm whose interface this is", most=0),
@@ -95,7 +99,7 @@ VERBS = {
     "cluster": Verb(_cluster, "<NAME>", "check that this is the cluster meant", 1, 1),
 }
 REFUSED_VERBS = {
-    **dict.fromkeys(("reboot", "cancel_reboot", "power"), "nodes are not rebooted or powered by command"),
+    **dict.fromkeys(("reboot", "cancel_reboot"), "use `scontrol power down` and `scontrol power up`"),
     **dict.fromkeys(
         ("setdebug", "setdebugflags", "schedloglevel"), "set SlurmctldDebug or SlurmdDebug, and reconfigure"
     ),

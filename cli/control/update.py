@@ -1,62 +1,14 @@
-"""`scontrol update`, `create` and `delete`: finds what they speak of, and changes nodes and partitions."""
+"""`scontrol update`, `create` and `delete`: finds what they speak of, and changes partitions."""
 
 from collections.abc import Callable
-from typing import Any
 
-from batchyard.cli.console import Failure
-from batchyard.cli.control import reservations
+from batchyard.cli.control import nodes, reservations
 from batchyard.cli.control.job_update import update_jobs, update_steps
-from batchyard.cli.control.session import Pairs, Rejected, Session, abbreviated, not_updatable, unsupported
-from batchyard.cli.values import at_least, text, words
-from batchyard.conf import hostlist
-from batchyard.sched.model.calls import DeletePartition, UpdateNodes, UpdatePartition
+from batchyard.cli.control.session import Pairs, Rejected, Session, abbreviated, unsupported
+from batchyard.cli.values import text
+from batchyard.sched.model.calls import DeletePartition, UpdatePartition
 
-_NODE_STATES = ("DOWN", "DRAIN", "FAIL", "IDLE", "RESUME", "UNDRAIN")
-_REMOVABLE = ("PartitionName", "ReservationName")
-_FIXED_NODES = "nodes are those of slurm.conf; edit it and run `scontrol reconfigure`"
-
-
-def _node_state(value: str) -> str:
-    if not (state := abbreviated(value, _NODE_STATES)):
-        raise ValueError(f"Valid states are: {' '.join(_NODE_STATES)}")
-    return state
-
-
-# The field of UpdateNodes, and its parser.
-_NODE_KEYS: dict[str, tuple[str, Callable[[str], Any]]] = {
-    "ActiveFeatures": ("features", words),
-    "AvailableFeatures": ("features", words),
-    "Comment": ("comment", text),
-    "Extra": ("extra", text),
-    "Features": ("features", words),
-    "Reason": ("reason", lambda value: text(value).strip('"')),
-    "State": ("state", _node_state),
-    "Weight": ("weight", at_least(0)),
-    "Labels": ("labels", text),
-}
-
-
-def _update_nodes(session: Session, names: str, pairs: Pairs) -> None:
-    changes = {}
-    for key, value in pairs:
-        if not (name := abbreviated(key, _NODE_KEYS)):
-            raise not_updatable(key, value)
-        field, parse = _NODE_KEYS[name]
-        try:
-            changes[field] = parse(value)
-        except ValueError as error:
-            raise Rejected(f"Invalid input: {key}={value}", "Request aborted", str(error)) from None
-    if not changes:
-        raise Rejected("No changes specified")
-    try:
-        listed = hostlist.expand(text(names))
-    except ValueError as error:
-        raise Failure(f"Invalid NodeName value: {error}") from None
-    if not listed:
-        raise Failure("NodeName needs a value")
-    if names.upper() == "ALL":
-        listed = [node.conf.name for node in session.context().inventory.nodes]
-    session.order(UpdateNodes(tuple(listed), **changes), "slurm_update error")
+_REMOVABLE = ("PartitionName", "ReservationName", "NodeName")
 
 
 def _partition_call(name: str, pairs: Pairs, create: bool) -> UpdatePartition:
@@ -76,7 +28,7 @@ _UPDATES: dict[str, Callable[[Session, str, Pairs], None]] = {
     "JobName": lambda session, name, pairs: update_jobs(session, None, [*pairs, ("JobName", name)]),
     "Name": lambda session, name, pairs: update_jobs(session, None, [*pairs, ("JobName", name)]),
     "ReservationName": reservations.update,
-    "NodeName": _update_nodes,
+    "NodeName": nodes.update,
     "PartitionName": _update_partition,
 }
 
@@ -104,6 +56,8 @@ def _subject(given: list[str], verb: str) -> tuple[str, str, Pairs]:
 
 
 def update(session: Session, given: list[str]) -> None:
+    if nodes.names_exclusions(given):
+        return nodes.update_exclusions(session, given)
     entity, name, pairs = _subject(given, "update")
     _UPDATES[entity](session, name, pairs)
 
@@ -111,7 +65,7 @@ def update(session: Session, given: list[str]) -> None:
 def _removable_subject(given: list[str], verb: str) -> tuple[str, str, Pairs]:
     entity, name, pairs = _subject(given, verb)
     if entity not in _REMOVABLE:
-        raise unsupported(f"{verb} {entity}", _FIXED_NODES if entity == "NodeName" else "use sbatch or scancel")
+        raise unsupported(f"{verb} {entity}", "use sbatch or scancel")
     return entity, name, pairs
 
 
@@ -119,6 +73,8 @@ def create(session: Session, given: list[str]) -> None:
     entity, name, pairs = _removable_subject(given, "create")
     if entity == "ReservationName":
         return reservations.create(session, name, pairs)
+    if entity == "NodeName":
+        return nodes.create(session, name, pairs)
     session.order(_partition_call(name, pairs, create=True), "Error creating the partition")
 
 
@@ -128,4 +84,6 @@ def delete(session: Session, given: list[str]) -> None:
         raise Rejected("too many arguments for keyword:delete")
     if entity == "ReservationName":
         return reservations.delete(session, name)
+    if entity == "NodeName":
+        return nodes.delete(session, name)
     session.order(DeletePartition(text(name)), f"delete_partition PartitionName={name}")

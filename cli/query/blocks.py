@@ -102,7 +102,7 @@ _NODE_REST = Block(
     "State=StateFlags ThreadsPerCore=Threads TmpDisk=Disk Weight Owner MCS_label",
     "?Partitions",
     "BootTime SlurmdStartTime",
-    "LastBusyTime",
+    "LastBusyTime ResumeAfterTime",
     "CfgTRES",
     "AllocTRES",
     "?Labels ?GpuMem ?Devices",
@@ -110,6 +110,8 @@ _NODE_REST = Block(
     "?Reason=StampedReason",
     "?Comment",
     "?Extra",
+    "?InstanceId ?InstanceType",
+    "?NodeType ?LeaseEnd",
     "?ReservationName=Reservation",
 )
 _PARTITION_BREAKS = (

@@ -32,7 +32,7 @@ JOB_CODES = {
     "STAGE_OUT": "SO",
     "STOPPED": "ST",
 }
-LIVE = ("PENDING", "RUNNING", "SUSPENDED")
+LIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED")
 
 # In the order that sinfo sorts them.
 NODE_CODES = {
@@ -53,10 +53,11 @@ NODE_CODES = {
 }
 _MARKS = {"POWERING_UP": "#", "POWERING_DOWN": "%", "POWERED_DOWN": "~", "POWER_DOWN": "!", "NOT_RESPONDING": "*"}
 _FLAGS = ("DRAIN", "CLOUD", "BLOCKED", "PLANNED", "RESERVED", "MAINTENANCE", "REBOOT_ISSUED", "REBOOT_REQUESTED")
+_POWER_FLAGS = ("DYNAMIC_FUTURE", "DYNAMIC_NORM", "POWER_UP")
 _FLAG_ALIASES = {"NO_RESPOND": "NOT_RESPONDING", "RESV": "RESERVED", "MAINT": "MAINTENANCE", "PLND": "PLANNED"}
 _NODE_STATES = (
     {code.upper(): name.upper() for name, code in NODE_CODES.items()}
-    | {name.upper(): name.upper() for name in (*NODE_CODES, *_MARKS, *_FLAGS)}
+    | {name.upper(): name.upper() for name in (*NODE_CODES, *_MARKS, *_FLAGS, *_POWER_FLAGS)}
     | _FLAG_ALIASES
 )
 

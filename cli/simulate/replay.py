@@ -58,7 +58,9 @@ class Outcome:
 class Replay:
     def __init__(self, config: Config, stored: events.Snapshot, users: dict[str, Identity]) -> None:
         hooks = dict.fromkeys(("prolog", "epilog", "controller_prolog", "controller_epilog"), ())
-        settings = replace(config.settings, min_job_age=1, max_job_count=2**31, **hooks)
+        always_on = dict.fromkeys(("resume_program", "suspend_program"), "")
+        settings = replace(config.settings, min_job_age=1, max_job_count=2**31, **hooks, **always_on)
+        config = replace(config, nodes=tuple(replace(node, type="") for node in config.nodes), node_types=())
         self.now, self.outcome, self._users = float(_EPOCH), Outcome(), users
         self.core = Core(replace(config, settings=settings), frozenset({0}), stored, self.now, watch_nodes=False)
         self._runs: dict[StepKey, _Run] = {}

@@ -70,6 +70,11 @@ class GresConf:
     def detector(self, node: str) -> str:
         return self._detectors.get(node) or self._detectors.get("", "off")
 
+    def leaves_gpus_open(self, node: str) -> bool:
+        """It neither lists the node's GPUs, nor forbids detecting them."""
+        stated = self._detectors.get(node) or self._detectors.get("")
+        return stated != "off" and not any(entry.device.name == "gpu" for entry in self.entries(node))
+
     def warn_of_unused(self, nodes: Iterable[str], names: Iterable[str]) -> None:
         """Slurm skips lines for other nodes and resources in silence, which hides slips."""
         known_nodes, known_names = set(nodes), set(names)

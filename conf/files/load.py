@@ -4,25 +4,31 @@ import os
 from collections import defaultdict
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from batchyard.conf import hostlist
+from batchyard.conf.files import syntax
 from batchyard.conf.files.cgroup import CGROUP
 from batchyard.conf.files.devices import GresConf
-from batchyard.conf.files.keys import Key, Pair, Setting, Table, Values, retired
+from batchyard.conf.files.keys import Pair, Setting, Table, Values, retired
 from batchyard.conf.files.metrics_keys import check_metrics
-from batchyard.conf.files.nodes import DOWN_NODES, NODE, NodeBuilder, mark_down
+from batchyard.conf.files.node_types import NODE_TYPE, build_types
+from batchyard.conf.files.nodes import DOWN_NODES, NODE, NodeBuilder, define_nodes, mark_down
 from batchyard.conf.files.partition_lines import NODE_SET, NodeSets, build_partitions
 from batchyard.conf.files.partitions import PARTITION
+from batchyard.conf.files.power import POWER_ACTION, build_actions, mark_changeable
 from batchyard.conf.files.problems import ConfError, Place, Problem, Report, did_you_mean
 from batchyard.conf.files.reader import Reader
 from batchyard.conf.files.setting_keys import SETTINGS
 from batchyard.conf.files.settings import build_settings, complete, show_settings
 from batchyard.conf.files.topology import build_topology, check_tree
-from batchyard.conf.records import CgroupConf, Config, Settings
+from batchyard.conf.records import CgroupConf, Config, NodeConf, Settings
 
-_POWER_ACTION = Table("slurm.conf", "PowerAction", Key("PowerAction"), Key("Location"), Key("Program"))
 _FRONT_END = Table("slurm.conf", "FrontendName", *retired("FrontendName"))
 
 _MOST_WARNINGS = 10
-RECORDS = (NODE, DOWN_NODES, NODE_SET, PARTITION, _POWER_ACTION, _FRONT_END)
+_PROCESSORS = {"CPUs", "Boards", "Sockets", "CoresPerSocket", "ThreadsPerCore"}
+RECORDS = (NODE, NODE_TYPE, DOWN_NODES, NODE_SET, PARTITION, POWER_ACTION, _FRONT_END)
 
 
 class Loaded(NamedTuple):
@@ -40,6 +46,27 @@ def load(path: str) -> Loaded:
     return Loaded(config, report.of("warning"), report.of("inert"))
 
 
+def load_node(config: Config, name: str, found: str, stated: str) -> NodeConf:
+    """A dynamic node: the node line that was found for its machine, under what is stated. Raises ValueError."""
+    report = Report()
+    gres = GresConf(Reader(os.path.dirname(config.path), report).optional("gres.conf"), report)
+    lines = (
+        [p for line in syntax.parse(text, "", report) if isinstance(line, list) for p in line]
+        for text in (found, stated)
+    )
+    machine, own = lines
+    named = {NODE[pair.key].name for pair in own if pair.key in NODE}
+    if errors := [error.message for error in report.of("error")] + [
+        f"{key} cannot be set" for key in named & {"NodeName", "Port"}
+    ]:
+        raise ValueError(errors[0])
+    detects = "Gres" not in named and gres.leaves_gpus_open(name)
+    replaced = {"NodeName", *named, *(_PROCESSORS if named & _PROCESSORS else ()), *["Gres"] * (not detects)}
+    pairs = [Pair("NodeName", name), *(pair for pair in machine if NODE[pair.key].name not in replaced), *own]
+    node = define_nodes(pairs, config.settings.node_port, gres)[0]
+    return replace(node, autodetect="full") if detects and node.gres and node.autodetect == "off" else node
+
+
 def _build(path: str, report: Report) -> Config:
     folder = os.path.dirname(path)
     reader = Reader(folder, report)
@@ -49,8 +76,7 @@ def _build(path: str, report: Report) -> Config:
 
     values = SETTINGS.read_settings(lines[SETTINGS], report)
     complete(values, path, report)
-    for line in lines[_POWER_ACTION]:
-        _POWER_ACTION.read_line(line, report)
+    actions = build_actions(lines[POWER_ACTION], values, report)
     for line in lines[_FRONT_END]:
         _FRONT_END.read(line[:1], report)
 
@@ -58,24 +84,36 @@ def _build(path: str, report: Report) -> Config:
     builder = NodeBuilder(gres, values.value("SlurmdPort", Settings().node_port), report)
     nodes = builder.build(lines[NODE])
     mark_down(nodes, lines[DOWN_NODES], report)
+    types = build_types(lines[NODE_TYPE], nodes, builder, os.path.abspath(folder), report)
+    nodes = {name: nodes[name] for name in sorted(nodes, key=hostlist.sort_key)}
+    if any(plugin.endswith("helpers") for plugin in values.value("NodeFeaturesPlugins", ())):
+        mark_changeable(nodes, reader.optional("helpers.conf"), report)
     gres.warn_of_unused(nodes, builder.gres_places)
     _declare_gres(values, builder.gres_places, report)
-    values.setdefault("MaxNodeCount", Setting(len(nodes), str(len(nodes))))
+    most = max(len(nodes), values.value("MaxNodeCount", 0))
+    values["MaxNodeCount"] = Setting(most, str(most))
     for table in (NODE, PARTITION):
-        if not lines[table]:
+        if not (lines[table] or (table is NODE and most)):
             report.warn(Place(path), f"there is no {table.record} line, so no job can run")
 
+    sets = NodeSets(nodes, [kind.name for kind in types], lines[NODE_SET], report)
+    with report.catching(values["SuspendExcNodes"].place if "SuspendExcNodes" in values else Place(path)):
+        for words, _ in values.value("SuspendExcNodes", ()) if most == len(nodes) else ():  # or they may come later
+            sets.resolve(words)
     cgroup = CGROUP.read_settings(reader.optional("cgroup.conf"), report)
     config = Config(
         path=os.path.realpath(path),
-        settings=build_settings(values, os.path.abspath(folder)),
+        settings=build_settings(values, os.path.abspath(folder), [action.name for action in actions]),
         nodes=tuple(nodes.values()),
-        partitions=build_partitions(lines[PARTITION], NodeSets(nodes, lines[NODE_SET], report), values, report),
+        partitions=build_partitions(lines[PARTITION], sets, values, report),
         cgroup=CgroupConf(**CGROUP.fields(cgroup)),
         topology=build_topology(reader.optional("topology.conf"), nodes, report),
         shown=show_settings(values),
         cgroup_shown=tuple(CGROUP.show(cgroup)),
         gres_types=values.value("GresTypes", ()),
+        node_types=types,
+        node_sets=tuple(sets.sets.values()),
+        power_actions=actions,
     )
     check_metrics(config.settings, values, report)
     check_tree(config, report)

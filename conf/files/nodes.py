@@ -9,6 +9,7 @@ from batchyard.conf import hostlist
 from batchyard.conf.files.devices import Entry, GresConf, equip, format_offers, parse_offers
 from batchyard.conf.files.keys import Key, Pair, Table, Values
 from batchyard.conf.files.partitions import require_nodes
+from batchyard.conf.files.power import patience
 from batchyard.conf.files.problems import Place, Report
 from batchyard.conf.files.values import (
     HOSTS,
@@ -17,7 +18,6 @@ from batchyard.conf.files.values import (
     MEBIBYTES,
     NAME,
     NUMBER,
-    SECONDS,
     Kind,
     ceiling,
     choice,
@@ -41,6 +41,7 @@ def _ports(text: str) -> tuple[int, ...]:
     return tuple(integer(port, high=65535) for port in hostlist.expand(text if "[" in text else f"[{text}]"))
 
 
+MOST_NODES = 65536
 _COUNT = number(1, MAX_16)
 _STATES = ("DOWN", "DRAIN", "FAIL", "FUTURE")
 _SYNONYMS = {"failing": "FAIL", "drained": "DRAIN", "draining": "DRAIN"}
@@ -70,7 +71,7 @@ NODE = Table(
     Key("RestrictedCoresPerGPU", NUMBER),
     Key("Sockets", _COUNT, field="sockets", aliases=("SocketsPerBoard",)),
     Key("State", _STATE, "UNKNOWN", "state"),
-    Key("SuspendTime", SECONDS),
+    Key("SuspendTime", patience(), field="suspend_time"),
     Key("ThreadsPerCore", _COUNT, "1", "threads_per_core"),
     Key("TmpDisk", MEBIBYTES, "0", "tmp_disk"),
     Key("Topology"),
@@ -98,7 +99,6 @@ class NodeBuilder:
         self.gres_places: dict[str, Place] = {}  # where each generic resource first appears
 
     def build(self, lines: Iterable[list[Pair]]) -> dict[str, NodeConf]:
-        """The nodes by name, in the natural order of names."""
         nodes: dict[str, NodeConf] = {}
         places: dict[str, Place] = {}
         defaults = Values()
@@ -111,7 +111,7 @@ class NodeBuilder:
                 defaults = values
                 continue
             repeated = []
-            for node in self._nodes(heading.value, values, heading.place):
+            for node in self.nodes(heading.value, values, heading.place):
                 if nodes.setdefault(node.name, node) is not node:
                     repeated.append(node.name)
                 places.setdefault(node.name, heading.place)
@@ -120,9 +120,9 @@ class NodeBuilder:
                 self._report.error(
                     heading.place, f"{hostlist.compress(repeated)} is already defined at {path}:{number}"
                 )
-        return {name: nodes[name] for name in sorted(nodes, key=hostlist.sort_key)}
+        return nodes
 
-    def _nodes(self, names: Sequence[str], values: Values, place: Place) -> Iterator[NodeConf]:
+    def nodes(self, names: Sequence[str], values: Values, place: Place) -> Iterator[NodeConf]:
         hostnames = self._column(values, "NodeHostname", names)
         addresses = self._column(values, "NodeAddr", hostnames)
         ports = self._column(values, "Port", [self._port] * len(names))
@@ -132,10 +132,11 @@ class NodeBuilder:
             self.gres_places.setdefault(offer.name, values["Gres"].place)
         gres, weight, labels = format_offers(offers), values.value("Weight", 1), values.value("Labels", ())
         state, reason = values.value("State", "UNKNOWN"), values.value("Reason", "")
+        idle = values.value("SuspendTime")
         for name, hostname, address, port in zip(names, hostnames, addresses, ports, strict=True):
             hardware = self._hardware(name, bare, offers, place)
             detector = self._gres.detector(name)
-            yield NodeConf(name, hostname, address, port, hardware, gres, detector, weight, state, reason, labels)
+            yield NodeConf(name, hostname, address, port, hardware, gres, detector, weight, state, reason, labels, idle)
 
     def _column(self, values: Values, key: str, default: Sequence[Any]) -> Sequence[Any]:
         """A value for each node of a line. One value serves them all, as when they share a host."""
@@ -157,6 +158,17 @@ class NodeBuilder:
         except ValueError as error:
             self._report.error(place, f"{node}: {error}")
         return self._equipped.setdefault(identity, self._distinct.setdefault(hardware, hardware))
+
+
+def define_nodes(pairs: Iterable[Pair], port: int, gres: GresConf | None = None) -> list[NodeConf]:
+    """From one NodeName line that is in no file. Raises ValueError."""
+    report = Report()
+    nodes = NodeBuilder(gres or GresConf((), report), port, report).build([list(pairs)])
+    if errors := report.of("error"):
+        raise ValueError("; ".join(error.message for error in errors))
+    if not nodes:
+        raise ValueError("it names no node")
+    return list(nodes.values())
 
 
 def mark_down(nodes: dict[str, NodeConf], lines: Iterable[list[Pair]], report: Report) -> None:

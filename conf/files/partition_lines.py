@@ -1,13 +1,13 @@
 """The PartitionName and NodeSet lines of slurm.conf."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from batchyard.conf.files.keys import Key, Pair, Setting, Table, Values
 from batchyard.conf.files.partitions import PARTITION, apply, require_nodes
 from batchyard.conf.files.problems import Place, Report, did_you_mean
 from batchyard.conf.files.values import HOSTS, NAME
-from batchyard.conf.records import NodeConf, PartitionConf
+from batchyard.conf.records import ANY_FEATURE, NodeConf, NodeSet, PartitionConf
 
 NODE_SET = Table(
     "slurm.conf",
@@ -21,42 +21,47 @@ _BY_FEATURE = re.compile(r"feature\{(.+)\}", re.I)
 
 
 class NodeSets:
-    """Resolves what a list of nodes may hold: names, node sets, ALL and `feature{name}`."""
+    """Resolves what a list of nodes may hold: names, node sets, node types, ALL and `feature{name}`."""
 
-    def __init__(self, nodes: Mapping[str, NodeConf], lines: Iterable[list[Pair]], report: Report) -> None:
+    def __init__(
+        self, nodes: Mapping[str, NodeConf], types: Iterable[str], lines: Iterable[list[Pair]], report: Report
+    ) -> None:
         self._nodes = nodes
-        self._sets: dict[str, tuple[str, ...]] = {}
+        self.sets = {kind: NodeSet(kind, tuple(n for n in nodes if nodes[n].type == kind)) for kind in types}
         for line in lines:
             values = NODE_SET.read_line(line, report)
             if name := values.value("NodeSet"):
                 with report.catching(line[0].place):
                     self._define(name, values)
 
-    def resolve(self, words: Iterable[str]) -> tuple[str, ...]:
-        """The nodes, each once and in the cluster's order."""
+    def resolve(self, words: Sequence[str], name: str = "") -> NodeSet:
+        """Its nodes are in the cluster's order."""
         members: set[str] = set()
-        unknown = []
+        unknown, joins = [], list[str]()
         for word in words:
             if word in self._nodes:
                 members.add(word)
-            elif word in self._sets:
-                members.update(self._sets[word])
+            elif word in self.sets:
+                members.update(self.sets[word].nodes)
+                joins += self.sets[word].joins
             elif word.upper() == "ALL":
                 members.update(self._nodes)
+                joins.append(ANY_FEATURE)
             elif match := _BY_FEATURE.fullmatch(word):
-                members.update(name for name, node in self._nodes.items() if match[1] in node.hardware.features)
+                members.update(node.name for node in self._nodes.values() if match[1] in node.hardware.features)
+                joins.append(match[1])
             else:
                 unknown.append(word)
         if unknown:
-            require_nodes(unknown, {*self._nodes, *self._sets})
-        return tuple(name for name in self._nodes if name in members)
+            require_nodes(unknown, {*self._nodes, *self.sets})
+        return NodeSet(name, tuple(node for node in self._nodes if node in members), tuple(dict.fromkeys(joins)))
 
     def _define(self, name: str, values: Values) -> None:
-        if name in self._sets or name in self._nodes:
-            raise ValueError(f"{name} is already the name of a node or node set")
-        self._sets[name] = ()  # so that an error here is not reported again for each partition
+        if name in self.sets or name in self._nodes:
+            raise ValueError(f"{name} is already the name of a node, node set or node type")
+        self.sets[name] = NodeSet(name)  # so that an error here is not reported again for each partition
         features = [f"feature{{{feature}}}"] if (feature := values.value("Feature")) else []
-        self._sets[name] = self.resolve([*values.value("Nodes", ()), *features])
+        self.sets[name] = self.resolve([*values.value("Nodes", ()), *features], name)
 
 
 def build_partitions(
@@ -77,8 +82,9 @@ def build_partitions(
         else:
             places[name] = place
             with report.catching(values["Nodes"].place if "Nodes" in values else place):
-                values["Nodes"] = Setting(sets.resolve(values.value("Nodes", ())), "")
-                partitions[name] = apply(PartitionConf(name), values)
+                members = sets.resolve(values.value("Nodes", ()))
+                values["Nodes"] = Setting(members.nodes, "")
+                partitions[name] = apply(PartitionConf(name, joins=members.joins), values)
     for name, partition in partitions.items():
         if partition.alternate and partition.alternate not in partitions:
             hint = did_you_mean(partition.alternate, partitions)

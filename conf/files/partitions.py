@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from batchyard.conf import hostlist
 from batchyard.conf.files.keys import Key, Pair, Setting, Table, Values
 from batchyard.conf.files.policy_keys import PREEMPT_MODE, WEIGHTS
+from batchyard.conf.files.power import patience
 from batchyard.conf.files.problems import Report, did_you_mean
 from batchyard.conf.files.setting_keys import CPUS_PER_GPU
 from batchyard.conf.files.values import (
@@ -26,7 +27,7 @@ from batchyard.conf.files.values import (
     number,
     split,
 )
-from batchyard.conf.records import PartitionConf
+from batchyard.conf.records import ANY_FEATURE, PartitionConf
 
 
 def _oversubscribe(text: str) -> str:
@@ -109,10 +110,10 @@ PARTITION = Table(
     Key("MaxMemPerNode", allowance("UNLIMITED"), field="max_mem_per_node", rival="MaxMemPerCPU"),
     Key("TRESBillingWeights", WEIGHTS, field="billing_weights"),
     Key("Topology"),
-    Key("PowerDownOnIdle", _BOOLEAN),
-    Key("ResumeTimeout", NUMBER),
-    Key("SuspendTime", NUMBER),
-    Key("SuspendTimeout", NUMBER),
+    Key("PowerDownOnIdle", boolean("YES", NULL), field="power_down_on_idle"),
+    Key("ResumeTimeout", patience(), field="resume_timeout"),
+    Key("SuspendTime", patience(), field="suspend_time"),
+    Key("SuspendTimeout", patience(), field="suspend_timeout"),
     Key("DefCpuPerGPU", CPUS_PER_GPU, field="default_cpus_per_gpu"),
     Key("DefMemPerGPU", allowance(NULL), field="default_mem_per_gpu"),
     Key("ExclusiveTopo", _BOOLEAN, refused="yes|true|up|1", note=_NO_TOPOLOGY),
@@ -136,6 +137,7 @@ def update_partition(partition: PartitionConf, values: Mapping[str, str], all_no
     members = set(partition.nodes)
     for key, text in changes.items():
         members = _change_nodes(members, key[len("nodes") :], text, all_nodes)
+        partition = replace(partition, joins=(ANY_FEATURE,) * (text.upper() == "ALL" and key[-1] != "-"))
     if changes:
         settings["Nodes"] = Setting(tuple(name for name in all_nodes if name in members), "")
     return apply(partition, settings)

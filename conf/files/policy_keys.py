@@ -38,7 +38,8 @@ _PREEMPT_MODES = choices("OFF", "CANCEL", "GANG", "REQUEUE", "SUSPEND", "PRIORIT
 _PREEMPT_TYPE = choice("preempt/none", "preempt/partition_prio", "preempt/qos")
 _SCHEDULER = choice("sched/backfill", "sched/builtin")
 _COUNTED = {"bf_max_job_test": "backfill_tries", "bf_plan_depth": "backfill_depth", "batch_sched_delay": "batch_delay"}
-_OTHER_PARAMETER = r"(?!(?:(?:batch_sched_delay|bf_max_job_test|bf_plan_depth|max_switch_wait)=\d+,?)*$).*"
+_HEEDED = (*_COUNTED, "max_switch_wait", "requeue_delay", "requeue_on_resume_failure")
+_OTHER_PARAMETER = rf"(?!(?:(?:{'|'.join(_HEEDED)})(?:=\d+)?,?)*$).*"
 
 
 def _weights(text: str) -> Weights:
@@ -130,7 +131,7 @@ POLICY_KEYS = [
         Kind(_parameters),
         field="scheduler_parameters",
         inert=_OTHER_PARAMETER,
-        note="only batch_sched_delay, bf_max_job_test, bf_plan_depth and max_switch_wait count",
+        note=f"only {', '.join(sorted(_HEEDED))} count",
     ),
     Key(
         "SchedulerType",

@@ -6,12 +6,13 @@ from batchyard.conf.files.cgroup import CGROUP
 from batchyard.conf.files.devices import GRES
 from batchyard.conf.files.keys import ALWAYS, Key
 from batchyard.conf.files.load import RECORDS
+from batchyard.conf.files.power import HELPERS
 from batchyard.conf.files.setting_keys import SETTINGS
 from batchyard.conf.files.topology import TOPOLOGY, UNITS
 
 Status = Literal["supported", "no effect", "refused"]
 
-TABLES = (SETTINGS, *RECORDS, GRES, CGROUP, *UNITS.values(), TOPOLOGY)
+TABLES = (SETTINGS, *RECORDS, GRES, CGROUP, HELPERS, *UNITS.values(), TOPOLOGY)
 
 
 class KeyInfo(NamedTuple):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from batchyard.conf.files.keys import Key, Table, retired
 from batchyard.conf.files.metrics_keys import METRICS_KEYS
 from batchyard.conf.files.policy_keys import POLICY_KEYS
+from batchyard.conf.files.power import POWER_KEYS
 from batchyard.conf.files.values import (
     FLAGS,
     LEVEL,
@@ -144,7 +145,7 @@ _SUPPORTED = [
     Key("MinJobAge", _DELAY, "300", "min_job_age"),
     Key("MpiDefault", _MPI, "", "mpi_default"),
     Key("OverTimeLimit", limit(" min"), "0", "over_time_limit"),
-    Key("PrivateData", _PRIVATE, "none", "private_data", note="there is no cloud or event data"),
+    Key("PrivateData", _PRIVATE, "none", "private_data", note="cloud and events hide nothing"),
     Key("Prolog", _SCRIPTS, "", "prolog", repeats=True),
     Key("PrologEpilogTimeout", SECONDS, "INFINITE", "prolog_timeout"),
     Key("PrologSlurmctld", _SCRIPTS, "", "controller_prolog", repeats=True),
@@ -208,15 +209,13 @@ _WITHOUT_EFFECT = [
     Key("NamespaceType", aliases=("JobContainerType",)),
     *_defaulting(YES_NO, AllowSpecResourcesUsage=0, TrackWCKey=0, UsePAM=0),
     *_defaulting(LEVEL, SlurmctldSyslogDebug="", SlurmdSyslogDebug=""),
-    *_defaulting(limit(" nodes/min"), ResumeRate=300, SuspendRate=60),
     *_defaulting(limit(" percent"), VSizeFactor=0),
     *_defaulting(limit(" usec"), EpilogMsgTime=2000),
     *_defaulting(SECONDS, AcctGatherNodeFreq=0, BatchStartTimeout=10, CompleteWait=0, GroupUpdateTime=600),
     *_defaulting(SECONDS, HealthCheckInterval=0, HealthCheckTimeout=60, InactiveLimit=0, MessageTimeout=10),
-    *_defaulting(SECONDS, ResumeTimeout=60, SchedulerTimeSlice=30, SlurmctldTimeout=120, SuspendTime="INFINITE"),
-    *_defaulting(SECONDS, SuspendTimeout=30, TCPTimeout=2, UnkillableStepTimeout=60),
+    *_defaulting(SECONDS, SchedulerTimeSlice=30, SlurmctldTimeout=120, TCPTimeout=2, UnkillableStepTimeout=60),
     *_defaulting(NUMBER, AccountingStoragePort=6819, EioTimeout=60, GroupUpdateForce=1),
-    *_defaulting(NUMBER, JobCompPort=0, MaxDBDMsgs=10000, MaxJobId=67043328, MaxNodeCount="", TreeWidth=16),
+    *_defaulting(NUMBER, JobCompPort=0, MaxDBDMsgs=10000, MaxJobId=67043328, TreeWidth=16),
     *_defaulting(NUMBER, PropagatePrioProcess=0, SlurmSchedLogLevel=0),
     *_defaulting(
         Kind(str),
@@ -239,11 +238,11 @@ _WITHOUT_EFFECT = [
         CliFilterParameters CpuFreqDef DataParserParameters DebugFlags GpuFreqDef HealthCheckProgram HttpParserType
         JobAcctGatherType JobCompHost JobCompLoc JobCompParams JobCompPass JobCompPassScript
         JobCompType JobCompUser LaunchParameters LicenseParameters MCSParameters MCSPlugin MpiParams
-        NodeFeaturesPlugins PluginDir PrEpParameters PriorityParameters PrioritySiteFactorParameters
-        PrioritySiteFactorPlugin PrologFlags RebootProgram ReconfigFlags ResumeFailProgram ResumeProgram ResvEpilog
+        PluginDir PrEpParameters PriorityParameters PrioritySiteFactorParameters
+        PrioritySiteFactorPlugin PrologFlags RebootProgram ResvEpilog
         ResvProlog ScronParameters SlurmctldAddr SlurmctldHttpAuthParameters
-        SlurmctldPrimaryOffProg SlurmctldPrimaryOnProg SlurmdHttpAuthParameters SlurmSchedLogFile SuspendExcNodes
-        SuspendExcParts SuspendExcStates SuspendProgram SwitchParameters SwitchType TaskPluginParam TLSParameters
+        SlurmctldPrimaryOffProg SlurmctldPrimaryOnProg SlurmdHttpAuthParameters SlurmSchedLogFile
+        SwitchParameters SwitchType TaskPluginParam TLSParameters
         TLSType TopologyParam UnkillableStepProgram UrlParserType X11Parameters
     """),
 ]
@@ -261,7 +260,7 @@ SETTINGS = Table(
     "slurm.conf",
     "",
     *sorted(
-        [*_SUPPORTED, *POLICY_KEYS, *METRICS_KEYS, *_REFUSED, *_WITHOUT_EFFECT, *_RETIRED],
+        [*_SUPPORTED, *POLICY_KEYS, *POWER_KEYS, *METRICS_KEYS, *_REFUSED, *_WITHOUT_EFFECT, *_RETIRED],
         key=lambda key: key.name.lower(),
     ),
 )

@@ -1,6 +1,7 @@
 """From the global keys of slurm.conf to `Settings`."""
 
 import os
+from collections.abc import Collection
 from typing import Any
 
 from batchyard.conf.files.keys import Setting, Values
@@ -12,6 +13,7 @@ from batchyard.conf.records import Settings
 # Daemons change folder, so these start from that of slurm.conf.
 _PATHS = ("state_save_location", "spool_dir", "controller_pid_file", "node_pid_file")
 _LOGS = ("controller_log_file", "node_log_file")
+_PROGRAMS = ("resume_program", "resume_fail_program", "suspend_program")  # unless they name a PowerAction
 _SCRIPTS = ("prolog", "epilog", "controller_prolog", "controller_epilog")
 
 _OLD_KEYS = ("BackupAddr", "BackupController", "ControlAddr")  # shown as SlurmctldHost
@@ -30,7 +32,7 @@ def complete(values: Values, path: str, report: Report) -> None:
         values.setdefault("SelectTypeParameters", Setting((), ""))
 
 
-def build_settings(values: Values, folder: str) -> Settings:
+def build_settings(values: Values, folder: str, actions: Collection[str] = ()) -> Settings:
     fields = SETTINGS.fields(values)
     fields.pop("gres_types", None)
     host, address = values.value("SlurmctldHost")[0]
@@ -43,7 +45,7 @@ def build_settings(values: Values, folder: str) -> Settings:
         "epilog_timeout": values.value("EpilogTimeout") or None,
     }
     fields |= backfill_counts(values.value("SchedulerParameters", ()))
-    return Settings(**fields | _anchored(fields, folder))
+    return Settings(**fields | _anchored(fields, folder, actions))
 
 
 def show_settings(values: Values) -> tuple[tuple[str, str], ...]:
@@ -62,6 +64,7 @@ def _controllers(values: Values, path: str, report: Report) -> tuple[Controller,
     return Controller(first.host, first.address or values.value("ControlAddr", "")), *backups
 
 
-def _anchored(fields: dict[str, Any], folder: str) -> dict[str, Any]:
-    files = {name: os.path.join(folder, fields[name]) for name in (*_PATHS, *_LOGS) if fields.get(name)}
+def _anchored(fields: dict[str, Any], folder: str, actions: Collection[str]) -> dict[str, Any]:
+    programs = (name for name in _PROGRAMS if fields.get(name) not in actions)
+    files = {name: os.path.join(folder, fields[name]) for name in (*_PATHS, *_LOGS, *programs) if fields.get(name)}
     return files | {name: tuple(os.path.join(folder, path) for path in fields.get(name, ())) for name in _SCRIPTS}

@@ -29,6 +29,9 @@ class Service:
     def served(self, caller: Identity, call: object, seconds: float) -> None:
         """A call has been dealt with, for now."""
 
+    def carry_out(self, effect: Effect) -> None:
+        """One that the shell does not know."""
+
     def committed(self, effects: Sequence[Effect]) -> None:
         """The writes among these are on disk."""
 

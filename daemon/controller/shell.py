@@ -16,6 +16,7 @@ from batchyard.daemon import link
 from batchyard.daemon.accelerator import Accelerator
 from batchyard.daemon.controller.callers import Callers
 from batchyard.daemon.controller.diagnostics import Diagnostics
+from batchyard.daemon.controller.elastic.service import Elastic
 from batchyard.daemon.controller.engine import Engine
 from batchyard.daemon.controller.feed import Feed
 from batchyard.daemon.controller.hub import Hub
@@ -28,8 +29,10 @@ from batchyard.daemon.process import Fatal, log, read_conf
 from batchyard.daemon.spool import Spool
 from batchyard.daemon.step.context import Context
 from batchyard.sched import availability
+from batchyard.sched.elastic import dynamic
 from batchyard.sched.model import calls
 from batchyard.sched.model.accounts import Level
+from batchyard.sched.model.elastic import Errand, RunProgram
 from batchyard.sched.model.events import (
     Absent,
     Called,
@@ -46,7 +49,7 @@ from batchyard.sched.model.events import (
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.messages import Query
 from batchyard.sched.model.node import CONTROLLER, NodeFacts, heartbeat_interval
-from batchyard.sched.model.orders import AnyOrder, Launch
+from batchyard.sched.model.orders import AnyOrder, Launch, PowerDown
 from batchyard.sched.model.replies import ACCESS_DENIED, Done, Payload, Refusal, Refused
 
 _decode_call = decoder(calls.AnyCall)
@@ -64,7 +67,7 @@ class Controller:
         self.engine = Engine(loop, config, store, self._carry_out, self._committed)
         self.port = Port(loop, config, lambda host, data: self.hub.receive(host, data))
         self.hub: Hub = Hub(self.port.send, self._from_host, lambda host: self.callers.cut_off(host))
-        self.callers: Callers = Callers(loop, config.path, self.hub, self._call, self._handle)
+        self.callers: Callers = Callers(loop, config.path, self.hub, self._call, self.handle)
         self.listings, self.mailer = Listings(loop, self.callers), Mailer(loop)
         self.spool: Spool | None = None
         # One that belongs to SlurmUser could serve nobody else.
@@ -89,7 +92,7 @@ class Controller:
             calls.Reconfigure: self._reconfigure,
             calls.Shutdown: self._shut_down,
         }
-        self.services = [Feed(self), Diagnostics(self)]
+        self.services = [Feed(self), Diagnostics(self), Elastic(self)]
         for service in self.services:
             self._own_calls.update(service.handlers())
         loop.before_sleep.append(self._flush)
@@ -109,7 +112,7 @@ class Controller:
             service.close()
         self.port.close()
 
-    def _handle(self, event: Event, host: str = CONTROLLER) -> None:
+    def handle(self, event: Event, host: str = CONTROLLER) -> None:
         if self._halted or host in self._shunned:
             return
         try:
@@ -136,7 +139,7 @@ class Controller:
             case Registered():
                 self._register(host, message)
             case _:
-                self._handle(message, host)
+                self.handle(message, host)
 
     def _was_written_off(self, host: str) -> bool:
         """Its steps may have been given up since its last word, so only a new session can tell where it stands."""
@@ -145,14 +148,16 @@ class Controller:
 
     def _register(self, host: str, message: Registered) -> None:
         settings, node, facts = self.config.settings, self.engine.core.world.fleet.nodes.get(host), message.facts
-        conf = node.conf if node else None
+        conf, world = node.conf if node else facts.definition, self.engine.core.world
         objection = self._conf_differences[host] = availability.conf_difference(settings, conf, facts)
         if objection:
             log.error("%s: %s", host, objection)
+        elif conf and not node and host not in world.newcomers:
+            objection = dynamic.objection(world, [conf])
         elif conf:
             objection = availability.objection(settings, conf, facts)
         self.hub.send(host, link.Welcome(heartbeat_interval(settings), objection))
-        self._handle(message, host)
+        self.handle(message, host)
 
     def _sweep(self) -> None:
         """The commands at the door of a host that has gone can no longer hang up by themselves."""
@@ -225,13 +230,13 @@ class Controller:
 
     def configure(self, config: Config) -> None:
         """A node whose hardware is to change gets no work until it has said that it agrees."""
-        old = {node.name: _claim(node) for node in self.config.nodes}
+        old = {node.name: _claim(node) for node in self.config.nodes if not node.type}
         for node in config.nodes:
             if old.get(node.name, _claim(node)) != _claim(node):
-                self._handle(Absent(node.name))
+                self.handle(Absent(node.name))
         self.config = config
-        self._handle(Reconfigured(config))
-        self._handle(Tick())  # SlurmdTimeout may be shorter now
+        self.handle(Reconfigured(config))
+        self.handle(Tick())  # SlurmdTimeout may be shorter now
         self.hub.reload()
         if self.accelerator:
             self.accelerator.configure(config)
@@ -254,8 +259,8 @@ class Controller:
         if self.spool:
             self.spool.configure(context)
         else:
-            self.spool = Spool(self.loop, context, self._handle, self._register_own_spool)
-        self._handle(self.spool.registration(NodeFacts()))
+            self.spool = Spool(self.loop, context, self.handle, self._register_own_spool)
+        self.handle(self.spool.registration(NodeFacts()))
 
     def _flush(self) -> None:
         try:
@@ -285,15 +290,18 @@ class Controller:
                 log.info(f"JobId={effect.job} %s" if effect.job else "%s", effect.text)
             case Mail():
                 self.mailer.send(effect, self.config.settings, self.engine.clock.now())
+            case Errand() | RunProgram():
+                for service in self.services:
+                    service.carry_out(effect)
 
     def _committed(self, effects: Sequence[Effect]) -> None:
         for service in self.services:
             service.committed(effects)
 
-    def _tell(self, node: str, order: AnyOrder) -> None:
+    def _tell(self, node: str, order: AnyOrder | PowerDown) -> None:
         if isinstance(order, Launch):
             order = replace(order, blobs=tuple(map(self.engine.blob, order.step.payload)))
-        if node == CONTROLLER:
+        if node == CONTROLLER and not isinstance(order, PowerDown):
             assert self.spool
             self.spool.obey(order)
         elif not self.hub.send(node, link.timed(order, self.engine.clock.now())):

@@ -8,7 +8,8 @@ import psutil
 from batchyard.client.wire.channel import host_id
 from batchyard.client.wire.loop import Loop
 from batchyard.conf.records import Config
-from batchyard.daemon import link
+from batchyard.daemon import link, programs
+from batchyard.daemon.node.definition import Stated, own_node, pinned
 from batchyard.daemon.node.host import Host
 from batchyard.daemon.node.inventory import Inventory
 from batchyard.daemon.node.meter import Meter
@@ -18,7 +19,9 @@ from batchyard.daemon.spool import Spool
 from batchyard.sched.availability import conf_digest, shortfalls
 from batchyard.sched.model.events import Heartbeat, Metered, Registered
 from batchyard.sched.model.node import NodeFacts
-from batchyard.sched.model.orders import Order
+from batchyard.sched.model.orders import Order, PowerDown
+
+_NOTHING = Stated()
 
 
 def _incarnation(spool: str) -> str:
@@ -36,8 +39,9 @@ def _load() -> tuple[float, int]:
 
 
 class Agent(Host):
-    def __init__(self, loop: Loop, config: Config, name: str) -> None:
-        self._node = find_node(config, name)
+    def __init__(self, loop: Loop, config: Config, name: str, stated: Stated = _NOTHING) -> None:
+        self._node, self._stated = own_node(config, name, stated), stated
+        config = self._with_own_node(config)
         self.inventory = Inventory(loop, self._node, self._devices_changed, config)
         context = make_context(config, name, self.inventory.devices)
         self._started, self._incarnation = time.time(), _incarnation(context.spool)
@@ -48,15 +52,22 @@ class Agent(Host):
         self._warn_of_shortfalls()
 
     def _registration(self) -> Registered:
-        system = os.uname()
+        system, stated = os.uname(), self._stated
+        booted = self._started if stated.rebooted else psutil.boot_time()
         described = f"{system.sysname} {system.release} {system.version}"
         facts = NodeFacts(
-            *(self._incarnation, host_id(), system.machine, described, psutil.boot_time(), self._started, *_load()),
+            *(self._incarnation, host_id(), system.machine, described, booted, self._started, *_load()),
             cpus=self.inventory.cpus,
             memory=self.inventory.memory,
             conf_digest=conf_digest(self.config.settings, self._node),
             devices=self.inventory.reported,
             use=self.meter.use,
+            hostname=system.nodename.partition(".")[0],
+            instance_id=stated.instance_id,
+            instance_type=stated.instance_type,
+            extra=stated.extra,
+            time_left=None if stated.time_left is None else stated.time_left - (time.time() - self._started),
+            definition=stated.definition,
         )
         return self.spool.registration(facts)
 
@@ -65,6 +76,8 @@ class Agent(Host):
 
     def _receive(self, message: link.Downward) -> None:
         match message:
+            case PowerDown():
+                programs.start(message.words, {"SLURM_NODE_NAME": self.name}, message.timeout)
             case Order():
                 self.spool.obey(message)
             case link.Timed():
@@ -74,8 +87,11 @@ class Agent(Host):
             case _:
                 super()._receive(message)
 
+    def _with_own_node(self, config: Config) -> Config:
+        return pinned(config, self._node) if self._node.type or self._stated.definition else config
+
     def _configure(self, config: Config) -> None:
-        node = find_node(config, self.name)
+        node = find_node(config := self._with_own_node(config), self.name)
         self.inventory.configure(node, config)
         self.spool.configure(make_context(config, self.name, self.inventory.devices))
         super()._configure(config)

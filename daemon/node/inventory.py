@@ -12,7 +12,6 @@ from batchyard.daemon.node import hardware
 from batchyard.daemon.node.detection import census, limits, prober, visibility
 from batchyard.daemon.node.detection.card import METER, Survey
 from batchyard.daemon.node.detection.census import Census
-from batchyard.daemon.node.setup import node_path
 from batchyard.daemon.process import log
 from batchyard.daemon.step.context import entry_key
 from batchyard.sched.model.node import heartbeat_interval
@@ -28,7 +27,7 @@ class Inventory:
 
     def __init__(self, loop: Loop, node: NodeConf, on_change: Callback, config: Config | None = None) -> None:
         self._loop, self._on_change, self._prober = loop, on_change, prober.Prober(loop)
-        self._spool = Path(node_path(config.settings.spool_dir, node)) if config else None
+        self._spool = Path(node.path(config.settings.spool_dir)) if config else None
         self._census, self._reconfigured = self._recall(), False
         self._survey = {} if hardware.stand_ins(config) else prober.survey(hardware.detectors(node))
         self.devices: tuple[Device, ...] = ()

@@ -1,21 +1,24 @@
 """The slurmd program."""
 
 import argparse
+import contextlib
 import os
 import sys
 from collections.abc import Callable
 
+import psutil
+
 from batchyard.client.wire.loop import Loop
 from batchyard.daemon import process
-from batchyard.daemon.node import hardware
+from batchyard.daemon.node import definition, hardware
 from batchyard.daemon.node.agent import Agent
-from batchyard.daemon.node.setup import find_node, node_path
 from batchyard.daemon.process import log
 
 
 def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
     config = process.read_conf(flags.conf)
-    node, settings = find_node(config, flags.name), config.settings
+    stated = definition.stated(flags, config)
+    node, settings = definition.own_node(config, flags.name, stated), config.settings
     if flags.gres:
         for device in hardware.devices_of(node, config):
             print(hardware.gres_line(device))
@@ -23,16 +26,26 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
             print(f"Gres Name={counter.name} Type={counter.type or '(null)'} Count={counter.count}")
         return
     os.umask(0o022)  # jobs must be able to reach their scripts
-    spool = node_path(settings.spool_dir, node)
+    spool = node.path(settings.spool_dir)
     os.makedirs(spool, exist_ok=True)
+    if stated.rebooted:
+        _end_predecessor(node.path(settings.node_pid_file), os.path.join(spool, "slurmd.lock"))
     process.lock(os.path.join(spool, "slurmd.lock"))
-    process.start_logging(flags, node_path(settings.node_log_file, node), settings.node_debug)
-    agent = Agent(Loop(), config, node.name)
-    with process.pid_file(node_path(settings.node_pid_file, node)):
+    process.start_logging(flags, node.path(settings.node_log_file), settings.node_debug)
+    agent = Agent(Loop(), config, node.name, stated)
+    with process.pid_file(node.path(settings.node_pid_file)):
         log.info("slurmd has started, as the node %s", node.name)
         ready()
         agent.run()
     log.info("slurmd has stopped")
+
+
+def _end_predecessor(pid_file: str, lock: str) -> None:
+    """As a reboot would have."""
+    with contextlib.suppress(OSError, ValueError, psutil.Error), open(pid_file) as file:
+        old = psutil.Process(int(file.read()))
+        if os.path.realpath(lock) in [each.path for each in old.open_files()]:
+            old.terminate()
 
 
 def main() -> int:
@@ -41,6 +54,14 @@ def main() -> int:
     parser.add_argument("-C", dest="hardware", action="store_true", help="print this machine's node line, and exit")
     parser.add_argument("-G", dest="gres", action="store_true", help="print the node's generic resources, and exit")
     parser.add_argument("-c", action="store_true", help="no effect: no lock outlives its daemon")
+    parser.add_argument("-Z", dest="dynamic", action="store_true", help="join as a dynamic node, as -C describes it")
+    parser.add_argument("--conf", dest="node_conf", metavar="PAIRS", help="with -Z: more keys of its NodeName line")
+    parser.add_argument("-b", dest="rebooted", action="store_true", help="report a boot, and replace the node's daemon")
+    parser.add_argument("-F", dest="future", nargs="?", const="", help=argparse.SUPPRESS)
+    parser.add_argument("--extra", default="", metavar="TEXT", help="the node's Extra")
+    parser.add_argument("--instance-id", default="", metavar="ID", help="its InstanceId")
+    parser.add_argument("--instance-type", default="", metavar="TYPE", help="its InstanceType")
+    parser.add_argument("--time-left", metavar="TIME", help="take no job that could run for longer than this from now")
     flags = parser.parse_args()
     if flags.hardware:
         print(hardware.node_line())

@@ -23,20 +23,16 @@ def find_node(config: Config, name: str | None) -> NodeConf:
     host = os.uname().nodename
     for candidate in [name] if name else (host.partition(".")[0], host, "localhost"):
         for node in config.nodes:
-            if candidate in (node.name, node.name if name else node.hostname):
+            if candidate in (node.name, node.name if name or node.type else node.hostname):
                 return node
     raise Fatal(
         f"{config.path} has no node {name}" if name else f"{config.path} has no node on {host}: name one with -N"
     )
 
 
-def node_path(pattern: str, node: NodeConf) -> str:
-    return pattern.replace("%n", node.name).replace("%h", node.hostname)
-
-
 def make_context(config: Config, name: str, devices: tuple[Device, ...]) -> Context:
     node = find_node(config, name)
-    spool = node_path(config.settings.spool_dir, node)
+    spool = node.path(config.settings.spool_dir)
     context = Context(
         config.path,
         config.settings,

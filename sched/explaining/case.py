@@ -6,12 +6,12 @@ from math import inf
 
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.explaining import rivals
-from batchyard.sched.explaining.rivals import Place
 from batchyard.sched.explaining.words import HELD_BY, id_of
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.job import Identity, Job, State
 from batchyard.sched.policy.shares import tres
 from batchyard.sched.scheduling.outlook import Outlook
+from batchyard.sched.scheduling.rehearsal import Place, places_of
 from batchyard.sched.scheduling.shape import Shape
 from batchyard.sched.scheduling.timeline import FOREVER, Plan
 from batchyard.sched.world import World
@@ -45,7 +45,7 @@ class Case:
         world, job, name = self.world, self.job, self.partition_name
         lanes = (lane for lane in world.queue.places.get(job.id, ()) if lane.shape.partition == name)
         queued = [Place(lane.members[job.id], lane) for lane in lanes]
-        return queued or rivals.places_of(world, job, [name] * (name in world.fleet.partitions))
+        return queued or places_of(world, job, [name] * (name in world.fleet.partitions))
 
     @cached_property
     def shape(self) -> Shape:

@@ -7,10 +7,9 @@ from msgspec.structs import replace
 from batchyard.conf import ranges
 from batchyard.sched import queries
 from batchyard.sched.allocator.explain import counted
-from batchyard.sched.explaining import reasons, running, steps
+from batchyard.sched.explaining import launches, reasons, running, steps
 from batchyard.sched.explaining.case import Case
 from batchyard.sched.explaining.remedy import Search
-from batchyard.sched.explaining.rivals import rehearsal
 from batchyard.sched.explaining.words import NEVER, START, id_of
 from batchyard.sched.jobs import arrays, dependencies, waiting
 from batchyard.sched.jobs.dependencies import Verdict
@@ -21,6 +20,7 @@ from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.model.step import HOOKS, step_label
 from batchyard.sched.policy.base import Handlers, Policy
 from batchyard.sched.policy.shares import limits
+from batchyard.sched.scheduling.rehearsal import rehearsal
 from batchyard.sched.scheduling.starting import missing_nodes
 from batchyard.sched.world import World
 
@@ -117,6 +117,8 @@ def _with_reason(case: Case) -> Case:
 def _started(case: Case) -> Explanation:
     world, job = case.world, case.job
     lines = list(running.job_lines(case))
+    if job.configuring:
+        return Explanation(job, f"{_title(job)} is configuring", tuple(launches.powering_up(case)))
     if job.active and job.reason != "None":
         return Explanation(job, f"{_title(job)} is starting: {job.reason}", (*reasons.lines_for(case), *lines))
     headline = f"{_title(job)} is {job.shown_state.lower()}"

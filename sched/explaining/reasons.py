@@ -6,12 +6,15 @@ from itertools import islice
 from batchyard.conf.dependency import Dependency
 from batchyard.conf.times import format_elapsed
 from batchyard.sched.allocator.explain import counted
-from batchyard.sched.explaining import limited, room
+from batchyard.sched.explaining import launches, limited, room
 from batchyard.sched.explaining.case import Case
 from batchyard.sched.explaining.words import BECAUSE, NEVER, START, few, hosts
 from batchyard.sched.jobs import arrays, selectors, waiting
+from batchyard.sched.jobs.transitions import FREE_RETRIES
+from batchyard.sched.model import elastic
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.job import JobRef
+from batchyard.sched.model.node import Power
 from batchyard.sched.model.reservations import DELETED
 from batchyard.sched.policy import partitions, topology
 from batchyard.sched.policy.reservations import reserving, rights
@@ -27,6 +30,7 @@ _WANTS = {
     "afternotok": "fail",
     "aftercorr": "succeed",
 }
+_UNPOWERED = {Power.OFF: "powered down", Power.STOPPING: "powering down", Power.STARTING: "powering up"}
 _SEARCHED = 256  # nodes that are out of service
 
 
@@ -82,6 +86,8 @@ def _begin(case: Case) -> Iterator[Line]:
     job = case.job
     if job.not_before == job.spec.begin:
         yield Line(BECAUSE, "it is not to begin before", job.not_before)
+    elif job.quick_failures <= FREE_RETRIES:
+        yield Line(BECAUSE, "its node was powered down by force, so it rests until", job.not_before)
     else:
         yield Line(
             BECAUSE, f"its last {job.quick_failures} runs were all very short, so it rests until", job.not_before
@@ -185,7 +191,7 @@ def _out_of_service(case: Case) -> Iterator[Line]:
     for node in islice(fleet.in_order(shape.required & ~fleet.usable or shape.nodes & ~fleet.usable), _SEARCHED):
         status = node.status
         state = "down" if status.down else "not responding" if node.in_service else "drained"
-        state = "not yet set up" if node.conf.state == "FUTURE" else state
+        state = _UNPOWERED.get(node.power, state) if node.in_service else "not yet set up" if node.future else state
         causes.setdefault(state + f" ({status.reason})" * bool(status.reason), []).append(node.name)
     yield from few(
         _because(f"{hosts(names)} {'are' if names[1:] else 'is'} {cause}") for cause, names in causes.items()
@@ -207,7 +213,7 @@ def _resources(case: Case) -> Iterator[Line]:
     """A job outside the queue shows this reason too, for two causes that have none of their own."""
     world, job = case.world, case.job
     if case.queued:
-        yield from room.shortage(case)
+        yield from (*room.shortage(case), *launches.progress(case))
     elif until := topology.in_force(world, job, job.spec.request)[1]:
         case.earliest, switches = until, job.spec.request.switches
         yield Line(BECAUSE, f"it cannot have --switches={switches}, but holds out for that until", until)
@@ -219,6 +225,7 @@ def _resources(case: Case) -> Iterator[Line]:
 
 
 _RELEASE = Line(START, "when it is released")
+_AFTER_POWERING_DOWN = Line(START, "when nodes have been powered down")
 _RETURN = Line(START, "when these are back in service")
 
 # The limits of associations and QOS are all in limited.py.
@@ -252,10 +259,14 @@ REASONS: dict[str, tuple[Part, ...]] = {
     "ReqNodeNotAvail, May be reserved for other job": (_others_reservations, room.census, room.start),
     "ReqNodeNotAvail, UnavailableNodes:": (_out_of_service, room.census, _RETURN),
     "ReqNodeNotAvail, WithdrawnGres:": (_withdrawn, _out_of_service, room.census, _RETURN),
-    NODES_DOWN: (_out_of_service, room.census, _RETURN),
+    NODES_DOWN: (_out_of_service, room.census, launches.progress, _RETURN),
+    elastic.STARTING_NODES: (launches.awaited,),
+    elastic.OUTLASTS_NODES: (launches.short_lived,),
+    elastic.MOST_POWERED: (_because("max_powered_nodes lets too few more nodes be powered up"), _AFTER_POWERING_DOWN),
+    elastic.INACTIVE_FEATURES: (_because("its nodes are up with other features active"), _AFTER_POWERING_DOWN),
     "Licenses": (room.licence_shortage, room.start),
     "Resources": (_resources,),
-    "Priority": (room.shortage, room.start),
+    "Priority": (room.shortage, launches.progress, room.start),
     # These are of a job that has its nodes already.
     "Prolog": (_because("it has its nodes, but their prologs have not ended"),),
 }

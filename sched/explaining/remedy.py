@@ -10,7 +10,7 @@ from batchyard.conf import ranges
 from batchyard.conf.dependency import Dependencies
 from batchyard.sched.explaining import knobs
 from batchyard.sched.explaining.knobs import Changes, Knob
-from batchyard.sched.explaining.rivals import Budget, Rivals, places_of
+from batchyard.sched.explaining.rivals import Budget, Rivals
 from batchyard.sched.explaining.spelling import spell
 from batchyard.sched.jobs import admission, waiting
 from batchyard.sched.jobs.update import with_fields
@@ -21,6 +21,7 @@ from batchyard.sched.model.resources import Request
 from batchyard.sched.model.shares import JOBS
 from batchyard.sched.policy.shares import tres
 from batchyard.sched.policy.shares.rules import Measure
+from batchyard.sched.scheduling.rehearsal import places_of
 from batchyard.sched.world import World
 
 _MOVES = 6  # other partitions, QOS or accounts that are tried

@@ -1,21 +1,16 @@
 """The other queued jobs, and what the scheduler's two passes would leave to one that stands among them."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from heapq import nsmallest
 from itertools import takewhile
-from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from batchyard.sched.jobs.waiting import lanes_of
-from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.job import Job
 from batchyard.sched.policy.shares import limits
 from batchyard.sched.scheduling import backfill, planning
 from batchyard.sched.scheduling.outlook import Outlook
 from batchyard.sched.scheduling.queue import Lane, Rank, Territory
+from batchyard.sched.scheduling.rehearsal import Place
 from batchyard.sched.scheduling.shape import Shape
 from batchyard.sched.scheduling.timeline import Plan
 from batchyard.sched.world import World
@@ -26,33 +21,6 @@ _LEAST_PLANS, _MOST_PLANS = 4, 40
 _WIDEST = 1000  # nodes of a job that is planned here
 _TRIAL_WORK = 20_000  # nodes that are offered, over all trials
 _OFFERED = 64  # nodes in one trial, beyond those that it needs
-
-
-class Place(NamedTuple):
-    rank: Rank
-    lane: Lane
-
-
-@contextmanager
-def rehearsal(world: World) -> Iterator[None]:
-    """Ranking and planning keep notes in the world. Those made in here are thrown away."""
-    timeline = world.timeline
-    kept = world.touched, world.fallbacks, timeline.plans, timeline.fresh
-    world.touched, world.fallbacks, timeline.plans = {}, set(), dict(timeline.plans)
-    try:
-        backfill.drop_outdated(world)
-        yield
-    finally:
-        world.touched, world.fallbacks, timeline.plans, timeline.fresh = kept
-
-
-def places_of(world: World, job: Job, partitions: list[str]) -> list[Place]:
-    """Where it would stand, were it queued."""
-    # Ranking a pending job takes a place for it under the limits on accrual.
-    ghost = replace(job, state=State.RUNNING, eligible_time=job.eligible_time or world.now)
-    return [
-        Place(rank, Lane(key, 0, Territory(key.shape.nodes))) for rank, key in lanes_of(world, ghost, partitions)[0]
-    ]
 
 
 class Budget:

@@ -1,5 +1,8 @@
 """Takes each changed job as far as it can go now, and tells those who wait on it."""
 
+from msgspec.structs import replace
+
+from batchyard.sched.availability import set_status
 from batchyard.sched.jobs import dependencies, mail, transitions, waiting
 from batchyard.sched.model.calls import Scope
 from batchyard.sched.model.events import Retire, SaveStep
@@ -15,6 +18,7 @@ _AFTER_RESTART = 30  # seconds that finished jobs stay, so that the commands tha
 _RETRIES_END = 150  # likewise for a job from before the restart, whose submission may yet be repeated
 _RECHECK = 30  # seconds
 _MOMENTS = [f"{name}_time" for name in ("submit", "eligible", "accrue", "start", "end", "suspend", "preempt", "evict")]
+_NODE_MOMENTS = "power_time", "lease", "resume_time"
 
 
 def settle(world: World) -> None:
@@ -40,6 +44,10 @@ def shift_clock(world: World, seconds: float) -> None:
         for step in allocation.steps.values():
             step.start_time += seconds
             world.effects.append(SaveStep(step))
+    for node in world.fleet.by_index:
+        node.last_busy = node.last_busy and node.last_busy + seconds
+        moved = {name: time + seconds for name in _NODE_MOMENTS if (time := getattr(node.status, name))}
+        set_status(world, node, replace(node.status, **moved))
     for policy in world.policies:
         policy.shift(seconds)
 
@@ -98,6 +106,12 @@ def _announce(world: World, job: Job) -> None:
 
 def _run(world: World, job: Job) -> float | None:
     allocation = world.allocations[job.id]
+    if job.configuring:
+        if allocation.nodes & world.fleet.unpowered or job.state is State.SUSPENDED:
+            return None
+        job.configuring, job.start_time, job.suspended_for = False, world.now, 0  # the wait is not of its time limit
+        world.touch(job, "its nodes are up")
+        running.launch_prolog(world, job)
     if job.starting and PROLOG not in allocation.steps:
         job.starting, job.reason, job.failure, allocation.retry = False, "None", "", bool(allocation.waiting)
         world.touch(job)

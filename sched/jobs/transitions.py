@@ -54,7 +54,8 @@ def end(world: World, job: Job, state: State, reason: str = "None", exit: Exit |
     world.queue.remove(job.id)
     if job.state is State.SUSPENDED:
         job.suspended_for += world.now - job.suspend_time
-    job.completing, job.starting = job.holds_nodes, False
+    job.cleaned |= job.configuring  # no prolog has run, so no epilog must
+    job.completing, job.starting, job.configuring = job.holds_nodes, False, False
     job.state, job.reason, job.end_time, job.exit = state, reason, world.now, exit or job.exit
     world.counts.ended(job)
     world.touch(job, f"{state}" + f" ({reason})" * (reason != "None"))
@@ -122,6 +123,8 @@ def next_run(world: World, job: Job) -> None:
     kept = ("token", "payload", "held", "array_id", "task_id", "pending_tasks", "array_exit", "array_failed", "failure")
     fresh = Job(job.id, job.spec, job.owner, world.now, **{name: getattr(job, name) for name in kept})
     fresh.run, fresh.quick_failures, fresh.not_before = job.run + 1, quick, world.now + pause if pause else 0
+    if job.failed_node and job.not_before > world.now:
+        fresh.not_before = max(fresh.not_before, job.not_before)
     fresh.reason = job.reason
     world.save(job)
     world.add(fresh)

@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 from batchyard.conf.records import Record
-from batchyard.sched.model import accounts, explanations, feed, reservations, shares, statistics
+from batchyard.sched.model import accounts, elastic, explanations, feed, reservations, shares, statistics
 from batchyard.sched.model.job import Exit, JobRef, JobSpec
 from batchyard.sched.model.messages import Call, Query
 from batchyard.sched.model.resources import Count
@@ -115,16 +115,22 @@ class Notify(Call, frozen=True):
 
 
 class UpdateNodes(Call, frozen=True):
-    """-> Done. None leaves a field as it is."""
+    """-> Done. A name may be ALL, or that of a node set. None leaves a field as it is."""
 
     names: tuple[str, ...]
-    state: str | None = None  # DOWN, DRAIN, FAIL, IDLE, RESUME or UNDRAIN
+    state: str | None = None  # as scontrol has it, in capitals
     reason: str | None = None
     comment: str | None = None
     extra: str | None = None
     features: tuple[str, ...] | None = None
     weight: Count | None = None
     labels: str | None = None  # as in slurm.conf
+    address: tuple[str, ...] | None = None  # these four have a value for each node, or one for all
+    hostname: tuple[str, ...] | None = None
+    instance_id: tuple[str, ...] | None = None
+    instance_type: tuple[str, ...] | None = None
+    resume_after: int | None = None
+    action: str = ""  # a PowerAction
 
 
 class UpdatePartition(Call, frozen=True):
@@ -237,6 +243,7 @@ AnyCall = (
     | Reconfigure
     | Shutdown
     | accounts.AnyCall
+    | elastic.AnyCall
     | explanations.AnyCall
     | feed.AnyCall
     | reservations.AnyCall

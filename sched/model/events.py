@@ -1,11 +1,11 @@
 """What goes into the core, and what comes out."""
 
 from batchyard.conf.records import Config, Record
-from batchyard.sched.model import accounts, reservations, shares
+from batchyard.sched.model import accounts, elastic, reservations, shares
 from batchyard.sched.model.calls import AnyCall
 from batchyard.sched.model.job import Identity, Job
 from batchyard.sched.model.node import NodeFacts, NodeStatus
-from batchyard.sched.model.orders import AnyOrder
+from batchyard.sched.model.orders import AnyOrder, PowerDown
 from batchyard.sched.model.replies import AnyAnswer
 from batchyard.sched.model.step import Result, Step, StepKey
 from batchyard.sched.model.telemetry import DeviceUse
@@ -69,7 +69,7 @@ class Absent(Report, frozen=True):
 
 
 AnyReport = Registered | Heartbeat | Metered | StepEnded | Sampled | Absent
-Event = Called | HungUp | Tick | Reconfigured | AnyReport
+Event = Called | HungUp | Tick | Reconfigured | AnyReport | elastic.Provided
 
 
 class Reply(Record, frozen=True):
@@ -80,7 +80,7 @@ class Reply(Record, frozen=True):
 
 class Tell(Record, frozen=True):
     node: str
-    order: AnyOrder
+    order: AnyOrder | PowerDown
 
 
 class Mail(Record, frozen=True):
@@ -101,7 +101,7 @@ class SaveNode(Record, frozen=True):
     status: NodeStatus
 
 
-AnyEntry = accounts.AnyEntry | reservations.AnyEntry | shares.AnyEntry
+AnyEntry = accounts.AnyEntry | elastic.AnyEntry | reservations.AnyEntry | shares.AnyEntry
 
 
 class SaveEntry(Record, frozen=True):
@@ -137,7 +137,7 @@ class NodeChanged(Record, frozen=True):
 
 
 Write = SaveJob | SaveStep | SaveNode | SaveEntry | Keep | Retire | Note
-Effect = Reply | Tell | Mail | NodeChanged | Write
+Effect = Reply | Tell | Mail | NodeChanged | elastic.RunProgram | elastic.Errand | Write
 
 
 class Snapshot(Record, frozen=True):

@@ -13,7 +13,7 @@ from batchyard.sched.model.job import Job
 from batchyard.sched.model.messages import Answer, Query
 
 MOST_NAMED = 256  # jobs in one call
-UNFINISHED = "PENDING", "RUNNING", "SUSPENDED", "COMPLETING"
+UNFINISHED = "PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "COMPLETING"
 
 Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Named = Annotated[tuple[Number, ...], Meta(max_length=MOST_NAMED)]

@@ -161,6 +161,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     licenses: tuple[Gres, ...] = ()  # that it was given
     backfilled: bool = False
     starting: bool = False  # running, but its prologs have not ended
+    configuring: bool = False  # and they have not begun, since some of its nodes are still powering up
     reservation: str = ""  # the one that it runs in
     billing: float | None = None  # under TRESBillingWeights; None is its CPUs
     worked_out_priority: int = 0  # under PriorityType=priority/multifactor; nice may make it negative
@@ -194,7 +195,7 @@ class Job(Struct, omit_defaults=True, gc=False):
 
     @property
     def shown_state(self) -> str:
-        return "COMPLETING" if self.completing else self.state.value
+        return "COMPLETING" if self.completing else "CONFIGURING" if self.configuring else self.state.value
 
     @property
     def nodes(self) -> list[str]:

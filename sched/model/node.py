@@ -1,6 +1,8 @@
 """Nodes, as they are stored and shown."""
 
-from batchyard.conf.records import Device, Labels, NodeConf, Record, Settings
+from enum import StrEnum
+
+from batchyard.conf.records import Device, Labels, NodeConf, Recipe, Record, Settings
 from batchyard.sched.model.resources import Holding
 from batchyard.sched.model.telemetry import DeviceUse
 
@@ -9,6 +11,23 @@ CONTROLLER = ""  # stands for the controller's host in the placement of PrologSl
 
 def heartbeat_interval(settings: Settings) -> float:
     return min(30, settings.node_timeout / 4) or 30
+
+
+class Power(StrEnum):
+    ON = "on"
+    OFF = "off"
+    STARTING = "starting"
+    STOPPING = "stopping"
+
+
+class Wish(StrEnum):
+    """What is to become of a node's power."""
+
+    NONE = ""
+    UP = "up"
+    DOWN = "down"  # once it is idle
+    ASAP = "asap"  # likewise, and it takes no more jobs
+    FORCE = "force"  # likewise, and its jobs were ended
 
 
 class NodeFacts(Record, frozen=True):
@@ -27,6 +46,12 @@ class NodeFacts(Record, frozen=True):
     conf_digest: str = ""
     devices: tuple[Device, ...] = ()  # the configured ones in their order, with what detection adds; empty without it
     use: tuple[DeviceUse, ...] = ()
+    hostname: str = ""
+    instance_id: str = ""
+    instance_type: str = ""
+    extra: str = ""
+    time_left: float | None = None  # until its machine is taken away
+    definition: NodeConf | None = None  # under `slurmd -Z`
 
 
 class NodeStatus(Record, frozen=True):
@@ -45,6 +70,21 @@ class NodeStatus(Record, frozen=True):
     labels: Labels | None = None
     devices: tuple[Device, ...] = ()  # as it last reported them
     incarnation: str = ""
+    definition: NodeConf | None = None  # of a dynamic node, or of a type's node as it was launched
+    recipe: Recipe | None = None  # that it was launched by
+    power: Power | None = None  # None is on, or for a cloud node off
+    power_time: float = 0  # of its last change
+    wish: Wish = Wish.NONE
+    action: str = ""  # the PowerAction for that wish
+    last_start: float = 0  # of its daemon, when it was last powered down
+    lease: float = 0  # when its machine is taken away; 0 if never
+    active: tuple[str, ...] = ()  # among its changeable features
+    future: bool | None = None  # None is as the conf has it
+    resume_time: float = 0  # ResumeAfter
+    hostname: str = ""  # these two replace the conf's
+    address: str = ""
+    instance_id: str = ""
+    instance_type: str = ""
 
 
 class NodeInfo(Record, frozen=True):

@@ -48,4 +48,11 @@ class Forget(Order, frozen=True):
     key: StepKey
 
 
+class PowerDown(Record, frozen=True, tag=True):
+    """Run a PowerAction's program. It is for the daemon, and not for a step."""
+
+    words: tuple[str, ...]
+    timeout: float
+
+
 AnyOrder = Launch | Steer | Signal | Say | Sample | Forget

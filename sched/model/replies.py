@@ -1,7 +1,7 @@
 """What the controller answers."""
 
 from batchyard.conf.records import Amount, PartitionConf, Settings
-from batchyard.sched.model import accounts, explanations, feed, reservations, shares, statistics
+from batchyard.sched.model import accounts, elastic, explanations, feed, reservations, shares, statistics
 from batchyard.sched.model.job import Exit, Job, JobRef
 from batchyard.sched.model.messages import Answer as Answer
 from batchyard.sched.model.node import NodeInfo
@@ -133,6 +133,7 @@ AnyAnswer = (
     | Licenses
     | Configuration
     | accounts.AnyAnswer
+    | elastic.AnyAnswer
     | explanations.AnyAnswer
     | feed.AnyAnswer
     | reservations.AnyAnswer

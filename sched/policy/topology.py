@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from batchyard.conf.integers import is_digits, whole
+from batchyard.conf.flags import number_in
 from batchyard.sched.model.job import Job, JobSpec
 from batchyard.sched.model.resources import Request
 from batchyard.sched.world import World
@@ -11,8 +11,7 @@ _MAX_SWITCH_WAIT = 300
 
 
 def wait(world: World, spec: JobSpec) -> int:
-    text = dict(each.partition("=")[::2] for each in world.settings.scheduler_parameters).get("max_switch_wait", "")
-    most = min(whole(text), 2**31 - 1) if is_digits(text) else _MAX_SWITCH_WAIT
+    most = number_in(world.settings.scheduler_parameters, "max_switch_wait", _MAX_SWITCH_WAIT)
     return most if spec.switch_wait is None else min(spec.switch_wait, most)
 
 

@@ -2,13 +2,13 @@
 
 from batchyard.sched.jobs.admission import admit
 from batchyard.sched.jobs.arrays import find_one
-from batchyard.sched.jobs.waiting import lanes_of
 from batchyard.sched.model.calls import Estimate, ListPlans
 from batchyard.sched.model.events import Called
 from batchyard.sched.model.job import Job, State
 from batchyard.sched.model.replies import NOT_AVAILABLE, Forecast, Forecasts, Refused
 from batchyard.sched.scheduling import backfill, planning
-from batchyard.sched.scheduling.queue import Lane, Territory
+from batchyard.sched.scheduling.outlook import Outlook
+from batchyard.sched.scheduling.rehearsal import places_of, rehearsal
 from batchyard.sched.scheduling.timeline import LICENSES, Plan
 from batchyard.sched.world import World
 
@@ -44,9 +44,16 @@ def _forecast(plan: Plan) -> Forecast:
 
 def _afresh(world: World, job: Job, plans: list[Plan]) -> Plan | None:
     found = []
-    for rank, key in lanes_of(world, job, [name for name in job.spec.partitions if name in world.fleet.partitions])[0]:
-        before = [each for each in plans if each.rank < rank]
-        found.append(planning.plan(world, job, rank, Lane(key, 0, Territory(0)), before, job.not_before))
+    with rehearsal(world):
+        places = places_of(world, job, [name for name in job.spec.partitions if name in world.fleet.partitions])
+    for rank, lane in places:
+        key, before = lane.key, [each for each in plans if each.rank < rank]
+        found.append(planning.plan(world, job, rank, lane, before, job.not_before))
+        if launchable := world.fleet.elastic & world.fleet.in_service & world.scaler.lasting(key.duration):
+            start = max(world.now + 1, job.not_before)  # how long a launch takes is not known
+            outlook = Outlook(world, job, key.shape, start, start + key.duration, before)
+            grant = outlook.grant(launchable | world.fleet.usable)
+            found.append(grant and planning.plan_of(world, job, rank, lane, outlook, grant))
     return min(filter(None, found), key=lambda plan: plan.start, default=None)
 
 

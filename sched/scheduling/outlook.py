@@ -59,6 +59,8 @@ class Outlook:
     def grant(self, nodes: int) -> Grant | None:
         shape, fleet = self.shape, self._world.fleet
         nodes &= self.access.nodes & (fleet.roomy(shape.least_cpus, shape.least_gpus) if self._now else -1)
+        if fleet.fussy:
+            nodes = fleet.suited(nodes & shape.nodes, shape.demand.request.constraint, self.end)
         if nodes.bit_count() < shape.demand.min_nodes or shape.required & ~nodes:
             return None
         if (granted := self.licenses()) is None:

@@ -46,6 +46,11 @@ class Lane:
         if self.rank and rank < self.rank:
             self.tried_in = -1
 
+    @property
+    def best(self) -> Rank:
+        """Of its first job, also while it is parked."""
+        return self._heap[0]
+
     def first(self, count: int) -> list[Rank]:
         return heapq.nsmallest(count, self.members.values())
 
@@ -73,10 +78,11 @@ class Territory:
 class Queue:
     def __init__(self) -> None:
         self.changed = False  # in a way that the last pass in order has not seen
+        self.edits = 0  # how often a job has come or gone, or a lane was unparked
         self.places: dict[int, list[Lane]] = {}
         self.territories: dict[int, Territory] = {}
         self.blocked: dict[int, str] = {}  # the reasons that the last pass gave; every other job waits its turn
-        self._lanes: dict[LaneKey, Lane] = {}
+        self.lanes: dict[LaneKey, Lane] = {}
         self._parked: dict[Hashable, set[Lane]] = {}
         self._serials = itertools.count()
 
@@ -84,15 +90,15 @@ class Queue:
         if [(lane.members[job], lane.key) for lane in self.places.get(job, ())] == entries:
             return
         self.remove(job)
-        self.changed = True
-        lanes = self.places[job] = [self._lanes.get(key) or self._new_lane(key) for _, key in entries]
+        self.changed, self.edits = True, self.edits + 1
+        lanes = self.places[job] = [self.lanes.get(key) or self._new_lane(key) for _, key in entries]
         for lane, (rank, _) in zip(lanes, entries, strict=True):
             lane.add(rank)
             lane.refile()
 
     def remove(self, job: int) -> None:
         for lane in self.places.pop(job, ()):
-            self.changed = True
+            self.changed, self.edits = True, self.edits + 1
             del lane.members[job]
             lane.refile()
             if not lane.members:
@@ -112,16 +118,17 @@ class Queue:
         for cause in list(self._parked) if causes is None else causes:
             for lane in self._parked.pop(cause, ()):
                 lane.wait, lane.tried_in, self.changed = None, -1, True
+                self.edits += 1
                 lane.refile()
 
     def _new_lane(self, key: LaneKey) -> Lane:
         nodes = key.shape.nodes
         territory = self.territories.get(nodes) or self.territories.setdefault(nodes, Territory(nodes))
         territory.size += 1
-        return self._lanes.setdefault(key, Lane(key, next(self._serials), territory))
+        return self.lanes.setdefault(key, Lane(key, next(self._serials), territory))
 
     def _drop(self, lane: Lane) -> None:
-        del self._lanes[lane.key]
+        del self.lanes[lane.key]
         if lane.wait:
             self._parked[lane.wait.cause].remove(lane)
             if not self._parked[lane.wait.cause]:

@@ -3,11 +3,12 @@
 from msgspec.structs import replace
 
 from batchyard.conf import hostlist
+from batchyard.sched.elastic import power
 from batchyard.sched.jobs import arrays, transitions
 from batchyard.sched.jobs.advance import settle
 from batchyard.sched.jobs.shapes import fits_within
+from batchyard.sched.model.elastic import INACTIVE_FEATURES, MOST_POWERED, OUTLASTS_NODES, STARTING_NODES
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.step import PROLOG
 from batchyard.sched.scheduling.outlook import Grant
 from batchyard.sched.scheduling.queue import Lane, Rank, Wait
 from batchyard.sched.scheduling.timeline import LICENSES
@@ -35,9 +36,10 @@ def start(world: World, job: Job, rank: Rank, lane: Lane, grant: Grant, time_lim
     if world.timeline.plans:
         names = job.nodes + [LICENSES] * bool(job.licenses)
         world.timeline.drop_behind(rank, names, world.now, world.timeline.end_of[job.id])
-    running.launch_hook(world, job, PROLOG)
-    if PROLOG in world.allocations[job.id].steps:
-        job.reason = "Prolog"
+    if world.settings.resume_program or world.settings.suspend_program:
+        power.claim(world, job)
+    if not job.configuring:
+        running.launch_prolog(world, job)
     settle(world)  # an array's throttle, or another job's dependency, may change who is next
     return job
 
@@ -45,8 +47,19 @@ def start(world: World, job: Job, rank: Rank, lane: Lane, grant: Grant, time_lim
 def missing_nodes(world: World, lane: Lane) -> Wait | None:
     """A job that waits for nodes to come back keeps nobody off the others."""
     fleet, shape = world.fleet, lane.shape
-    if fits_within(world, shape, fleet.usable):
+    duration = lane.key.least_duration
+    suited = fleet.suited(shape.nodes & fleet.usable, shape.demand.request.constraint, world.now + duration)
+    if fits_within(world, shape, suited):
         return None
+    if launchable := shape.nodes & fleet.elastic & fleet.in_service:
+        if fits_within(world, shape, suited | launchable & world.scaler.lasting(duration)):
+            return Wait(STARTING_NODES, NODES)
+        if fits_within(world, shape, suited | launchable):
+            return Wait(OUTLASTS_NODES, NODES)
+    if fits_within(world, shape, fleet.usable):
+        unsuited = shape.nodes & fleet.usable & ~suited
+        leased = any(node.status.lease for node in fleet.in_order(unsuited))
+        return Wait(MOST_POWERED if unsuited & fleet.asleep else OUTLASTS_NODES if leased else INACTIVE_FEATURES, NODES)
     if missing := shape.required & ~fleet.usable:
         names = hostlist.compress(node.name for node in fleet.in_order(missing))
         return Wait(f"ReqNodeNotAvail, UnavailableNodes:{names}", NODES)

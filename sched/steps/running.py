@@ -45,6 +45,12 @@ def launch_script(world: World, job: Job) -> None:
     launch(world, job, Step(job.id, job.run, BATCH, StepSpec("batch"), placement, world.now, b"", job.payload, ((0,),)))
 
 
+def launch_prolog(world: World, job: Job) -> None:
+    launch_hook(world, job, PROLOG)
+    if PROLOG in world.allocations[job.id].steps:
+        job.reason = "Prolog"
+
+
 def launch_hook(world: World, job: Job, hook: int) -> None:
     """Prologs and epilogs are steps too, so that one mechanism launches, limits and recovers them all."""
     settings, nodes = world.settings, world.fleet.nodes

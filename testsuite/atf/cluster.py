@@ -9,7 +9,7 @@ import psutil
 
 from atf.commands import repeat_until, run_command, run_command_output
 
-RECORDS = ("name", "nodename", "partitionname")
+RECORDS = ("name", "nodename", "nodetype", "partitionname")
 
 
 class Cluster:

@@ -2,10 +2,12 @@ import argparse
 import subprocess
 import sys
 
-from bench import commands, core, policy, scale, workload
+from bench import commands, core, elastic, policy, scale, workload
 
 parser = argparse.ArgumentParser("make bench ARGS=", description="Runs the benchmarks that are named, or all.")
-parser.add_argument("names", nargs="*", metavar="NAME", help="commands, core, scale, history, growth or policy")
+parser.add_argument(
+    "names", nargs="*", metavar="NAME", help="commands, core, scale, history, growth, policy or elastic"
+)
 parser.add_argument(
     "--slurm", metavar="ENV_FILE", help="also time the idle cluster that a shell sees after sourcing this"
 )
@@ -22,6 +24,7 @@ BENCHMARKS = {
     "history": lambda: scale.history(options.jobs),
     "growth": lambda: core.growth(options.nodes // 10, options.jobs, order),
     "policy": lambda: policy.measure(options.nodes // 10, options.jobs // 10),
+    "elastic": lambda: elastic.measure(options.jobs // 10),
 }
 if unknown := set(options.names) - BENCHMARKS.keys():
     parser.error(f"there is no benchmark {min(unknown)}")

@@ -81,7 +81,7 @@ def test_the_manual_s_examples_run():
 
 
 def test_every_state_of_the_core_is_public():
-    assert set(State) == {*core.State, "COMPLETING"}
+    assert set(State) == {*core.State, "COMPLETING", "CONFIGURING"}
 
 
 def test_the_wire_and_the_plugin_do_not_import_the_api():

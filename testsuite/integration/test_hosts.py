@@ -305,3 +305,26 @@ def test_a_rebooted_node_s_jobs_are_requeued_or_fail_and_none_starts_twice():
     wait_for_runs(requeued, "REQUEUED", "COMPLETED")
     wait_for_runs(failed, "NODE_FAIL")
     assert len(Path("pids").read_text().split()) == 3
+
+
+@pytest.mark.skipif(not os.path.exists("/usr/sbin/sshd"), reason="needs OpenSSH's server")
+def test_the_ssh_example_launches_a_node_and_terminates_it():
+    here = Path.cwd()
+    here.chmod(0o700)
+    Path("/run/sshd").mkdir(exist_ok=True)
+    atf.run_command("ssh-keygen -q -t ed25519 -N '' -f key", fatal=True)
+    options = f"-o AuthorizedKeysFile={here}/key.pub -o StrictModes=no -o UsePAM=no -o 'SetEnv XDG_RUNTIME_DIR={here}'"
+    LOGIN.run(f"/usr/sbin/sshd -f /dev/null -h {here}/key -o PidFile={here}/pid {options}", fatal=True)
+    login = f"ssh -F /dev/null -i {here}/key -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null"
+    atf.make_bash_script("provider", f'SSH="{login}" exec {Path(__file__).parents[2]}/docs/ssh-provider.sh "$1"')
+    kind = f"NodeType=spare CPUs=7 MaxNodes=1 IdleTime=1 Provider=command Program={here}/provider"
+    HEAD.write_conf("Part", f'{kind} ProviderOptions=192.0.2.4 SetupCommands="touch {here}/set-up"\nPart')
+    try:
+        HEAD.output("scontrol reconfigure")
+        assert "192.0.2.4/" in HEAD.output("srun -c7 ip -brief address") and Path("set-up").exists()
+        atf.repeat_until(lambda: HEAD.output("sinfo -hn spare1 -o %T"), "idle~\n".__eq__, fatal=True)
+        assert not list(here.glob(".batchyard-*.pid")) and not (HEAD.folder / "pid-spare1").exists()
+    finally:
+        os.kill(int(Path("pid").read_text()), signal.SIGTERM)
+        HEAD.write_conf()
+        HEAD.output("scontrol reconfigure")

@@ -87,6 +87,9 @@ class Rig:
             nodes=tuple(NodeConf(name, name, name, hardware=hardware) for name, hardware in HARDWARE.items()),
             partitions=(PartitionConf("main", tuple(NODES), default=True),),
         )
+        self.start()
+
+    def start(self):
         self.now, self._numbers = 1_000_000.0, itertools.count(1)
         self.running, self.launched, self.silent = {}, set(), set()  # by node and key
         self.replies, self.mails, self.signals = {}, [], []
@@ -98,13 +101,16 @@ class Rig:
     def world(self):
         return self.core.world
 
-    def restart(self):
+    def load(self):
         jobs = [decoder(Job)(record) for _, (_, record) in sorted(self._jobs.items())]
         holding = {(job.id, job.run) for job in jobs if job.holds_nodes}
         steps = [decoder(Step)(record) for key, record in self._steps.items() if (key.job, key.run) in holding]
         entries = list(map(decoder(events.AnyEntry), self._entries.values()))
         stored = events.Snapshot(jobs, steps, dict(self._nodes), self._last_id, entries)
         self.core = Core(self.config, frozenset({0}), stored, self.now)
+
+    def restart(self):
+        self.load()
         for node in (CONTROLLER, *NODES):
             self.register(node)
 
@@ -143,7 +149,12 @@ class Rig:
                     assert (node, step.key) not in self.launched, "launched twice"
                     self.launched.add((node, step.key))
                     self.running[node, step.key] = step
+                case _:
+                    self.observe(effect)
         self.core.check_invariants()
+
+    def observe(self, effect):
+        pass
 
     def token(self):
         return b"%d" % next(self._numbers)

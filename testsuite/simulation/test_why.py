@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from simulation.lab import ANN, BOB, CAT, Lab, gpu
 from simulation.rig import NODES, ROOT, requests
+from simulation.sky import Sky
 
 from batchyard.cli.console import Console
 from batchyard.cli.control import job_update
@@ -43,7 +44,7 @@ LIMITS = ("associations", "limits", "qos")
 
 
 class Desk(Lab):
-    def state(self):
+    def snapshot(self):
         world, timeline = self.world, self.world.timeline
         lanes = {job: [(lane.members[job], lane.wait) for lane in each] for job, each in world.queue.places.items()}
         notes = dict(timeline.plans), timeline.fresh, set(world.fallbacks), world.last_job_id, self.core.wake_time
@@ -51,9 +52,9 @@ class Desk(Lab):
 
     def why(self, job, caller=ANN):
         self.wait(0)
-        before, ref = self.state(), job_ref(str(getattr(job, "id", job)))
+        before, ref = self.snapshot(), job_ref(str(getattr(job, "id", job)))
         (effect,) = self.core.handle(events.Called(0, caller, Explain(ref)), self.now)
-        assert self.state() == before
+        assert self.snapshot() == before
         return effect.answer
 
     def text(self, job, caller=ANN):
@@ -338,6 +339,64 @@ def test_each_reason_is_explained_and_its_remedy_starts_the_job(reason, make, sa
         assert rig.follow(told.remedy).start_time == rig.now
 
 
+class SkyDesk(Sky, Desk):
+    pass
+
+
+_TYPE = "NodeType=big CPUs=8 MaxNodes=1 Provider=command Program=provide"
+_CLOUD = (
+    "ResumeProgram=/up\nNodeFeaturesPlugins=node_features/helpers\nNodeName=c[1-2] CPUs=2 State=CLOUD Features=x,y\n"
+)
+ELASTIC_CASES = [
+    ("WaitingForNodes", _TYPE, [{}], "coming: big1, launched", None),
+    ("TimeLimitOutlastsNodes", f"{_TYPE} MaxTime=60", [{}], "big takes jobs of up to 00:59:00", None),
+    (
+        "MaxPoweredUpNodes",
+        _CLOUD + "SlurmctldParameters=max_powered_nodes=1",
+        [{"min_nodes": 2}],
+        "too few",
+        "NumNodes=1",
+    ),
+    (
+        "FeaturesNotActive",
+        _CLOUD,
+        [{"constraint": "x", "min_nodes": 2}, {"constraint": "y"}],
+        "other features",
+        "Features=",
+    ),
+]
+
+
+@pytest.mark.parametrize(("reason", "conf", "jobs", "said", "cure"), ELASTIC_CASES, ids=[c[0] for c in ELASTIC_CASES])
+def test_each_wait_for_elastic_nodes_is_explained(reason, conf, jobs, said, cure):
+    rig = SkyDesk(f"{conf}\n", helpers="Feature=x,y\n")
+    job = last(*(rig.job(**fields) for fields in jobs))
+    rig.wait(2)
+    told = rig.why(job)
+    assert told.headline.endswith(reason) and said in rig.text(job) and bool(told.remedy) == bool(cure)
+    if cure:
+        assert told.remedy.commands[-1][-1] == cure and rig.follow(told.remedy).configuring
+        assert "is configuring\nbecause: it waits for c1 to power up" in rig.text(job)
+
+
+def test_a_failed_launch_and_a_cap_are_named():
+    rig = SkyDesk(f"{_TYPE}\n")
+    rig.broken.add("big")
+    first, second = rig.job(ntasks=8), rig.job(ntasks=8)
+    rig.wait(2)
+    assert "no big, whose launch failed (no capacity)" in rig.text(first)
+    rig.broken.clear()
+    rig.wait(10)
+    rig.grown()
+    assert "coming: no more, by MaxNodes" in rig.text(second)
+
+
+def test_a_test_only_job_leaves_no_trace():
+    rig = accounted("modify qos normal set MaxJobsAccruePerUser=1", weight_age=100, priority_flags=("incr_only",))
+    effects = rig.core.handle(events.Called(0, ANN, calls.Estimate(JobSpec())), rig.now)
+    assert [type(each) for each in effects] == [events.Reply]
+
+
 def reasons_in_source():
     """The strings that become a job's reason: in a Wait or Breach, or from a function that is asked for one."""
     givers, found = re.compile(r"hindrance|obstacle|^_try$|_shut_out|give_reasons|^review$"), set()
@@ -379,7 +438,7 @@ def test_no_reason_lacks_a_row_and_no_row_lacks_a_case():
     found = reasons_in_source()
     assert len(found) > 25
     assert {text for text in found if not any(key.startswith(text) for key in reasons.REASONS)} == set()
-    assert {reasons.row_of(case[0]) for case in CASES} == set(reasons.REASONS)
+    assert {reasons.row_of(case[0]) for case in CASES + ELASTIC_CASES} == set(reasons.REASONS)
 
 
 def limit_cases():

@@ -4,7 +4,7 @@ from batchyard.cli.query.context import Context
 from batchyard.cli.query.dump.document import Object, limit, minutes, number
 from batchyard.cli.query.dump.queue import plain_values
 from batchyard.cli.query.fields.group import Group, cpu_counts, node_counts
-from batchyard.cli.query.fields.node import NODE_FIELDS, labels, partition_tres
+from batchyard.cli.query.fields.node import NODE_FIELDS, active_features, labels, partition_tres
 from batchyard.cli.query.format.units import Units
 from batchyard.conf import hostlist
 from batchyard.conf.records import PartitionConf
@@ -24,6 +24,8 @@ _NODE_PLAIN = {
     "gres": "Gres",
     "gres_used": "GresUsed",
     "hostname": "NodeHost",
+    "instance_id": "InstanceId",
+    "instance_type": "InstanceType",
     "name": "NodeName",
     "operating_system": "OS",
     "port": "Port",
@@ -43,6 +45,7 @@ _NODE_TIMES = {
     "boot_time": "BootTime",
     "last_busy": "LastBusyTime",
     "reason_changed_at": "TimeStamp",
+    "resume_after": "ResumeAfterTime",
     "slurmd_start_time": "SlurmdStartTime",
 }
 _EXTREMES = {
@@ -61,7 +64,7 @@ def _node(node: NodeInfo) -> Object:
     return {
         **plain_values(node, NODE_FIELDS, _NODE_PLAIN),
         **{key: number(NODE_FIELDS[name].get(node) or 0) for key, name in _NODE_TIMES.items()},
-        "active_features": hardware.features,
+        "active_features": active_features(node),
         "alloc_idle_cpus": hardware.cpus - node.used_cpus,
         "cpu_load": round(node.facts.load * 100),
         "features": hardware.features,
@@ -146,7 +149,7 @@ def _group(group: Group, partition: Object) -> Object:
             "free": {key: number(value) for key, value in _extremes(group, "FreeMem").items()},
             "allocated": first["alloc_memory"],
         },
-        "features": {"total": features, "active": features},
+        "features": {"total": features, "active": ",".join(first["active_features"])},
         "gres": {"total": first["gres"], "used": first["gres_used"]},
         "comment": first["comment"],
         "extra": first["extra"],

@@ -183,7 +183,7 @@ def _job(view: JobView) -> Object:
 
 
 def _state(view: JobView) -> list[str]:
-    return [view.job.state.value, *["COMPLETING"] * view.job.completing]
+    return [view.job.state.value, *["COMPLETING"] * view.job.completing, *["CONFIGURING"] * view.job.configuring]
 
 
 def jobs(views: list[JobView], context: Context) -> Object:

@@ -78,6 +78,10 @@ def _features(node: NodeInfo) -> str:
     return ",".join(node.conf.hardware.features)
 
 
+def active_features(node: NodeInfo) -> tuple[str, ...]:
+    return node.conf.active_features(node.status.active)
+
+
 def _state_rank(node: NodeInfo) -> tuple[int, str]:
     return list(NODE_CODES).index(node_state(node)), node_mark(node)
 
@@ -107,7 +111,7 @@ NODE_FIELDS: Table[NodeInfo] = Table(
     Field("Disk", "TMP_DISK", lambda n: n.conf.hardware.tmp_disk, "d"),
     Field("Extra", "EXTRA", lambda n: n.status.extra),
     Field("Features", "AVAIL_FEATURES", _features, "f"),
-    Field("features_act", "ACTIVE_FEATURES", _features, "b"),
+    Field("features_act", "ACTIVE_FEATURES", lambda n: ",".join(active_features(n)), "b"),
     Field("FreeMem", "FREE_MEM", lambda n: n.facts.free_memory if registered(n) else None, "e", "N/A"),
     Field("Gres", "GRES", lambda n: n.conf.gres, "G"),
     Field("GresUsed", "GRES_USED", used_gres),
@@ -139,13 +143,18 @@ NODE_FIELDS: Table[NodeInfo] = Table(
     moment("BootTime", "", lambda n: n.facts.boot_time, unset="None"),
     Field("CfgTRES", "", lambda n: Units().tres(_configured_tres([n]))),
     Field("CPUAlloc", "", lambda n: n.used_cpus),
+    Field("InstanceId", "", lambda n: n.status.instance_id),
+    Field("InstanceType", "", lambda n: n.status.instance_type),
     moment("LastBusyTime", "", lambda n: n.last_busy, unset="Unknown"),
     absent("MCS_label", "", "N/A"),
     Field("MemSpecLimit", "", lambda n: n.conf.hardware.reserved_memory or None),
     Field("NodeName", "", lambda n: n.conf.name),
+    Field("NodeType", "NODE_TYPE", lambda n: n.conf.type, ours=True),
+    Field("LeaseEnd", "LEASE_END", lambda n: format_time(n.status.lease) if n.status.lease else "", ours=True),
     Field("OS", "", lambda n: n.facts.os),
     absent("Owner", "", "N/A"),
     Field("Partitions", "", lambda n: ",".join(n.partitions)),
+    moment("ResumeAfterTime", "", lambda n: n.status.resume_time, unset="None"),
     moment("SlurmdStartTime", "", lambda n: n.facts.start_time, unset="None"),
     Field("StampedReason", "", _stamped_reason),
     Field("StateFlags", "", lambda n: "+".join(n.state)),

@@ -27,7 +27,9 @@ def site(tmp_path):
 def test_defaults(site):
     config, warnings, inert = site()
     assert warnings == inert == []
-    assert config.settings == Settings(cluster_name="lab", controller_host="head", controller_address="head")
+    assert config.settings == Settings(
+        cluster_name="lab", controller_host="head", controller_address="head", max_node_count=len(config.nodes)
+    )
     wanted = {"SlurmctldHost[0]": "head", "SlurmctldPort": "6817", "MinJobAge": "300 sec", "Licenses": "(null)"}
     assert wanted.items() <= dict(config.shown).items()
 
@@ -237,3 +239,29 @@ def test_key_reference():
     assert status["NodeName", "Procs"] == status["cgroup.conf", "ConstrainDevices"] == "supported"
     assert status["slurm.conf", "TreeWidth"] == status["NodeName", "CpuBind"] == "no effect"
     assert status["slurm.conf", "PlugStackConfig"] == "refused"
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("NodeType=t MaxNodes=1", "needs Provider"),
+        ("NodeType=t Provider=local", "needs MaxNodes"),
+        ("NodeType=t Provider=command MaxNodes=1", "needs Program for Provider=command"),
+        ("NodeType=t Provider=slurm MaxNodes=1", "needs MaxTime"),
+        ("NodeType=t Provider=local MaxNodes=1 Image=x", "Image needs Provider=command"),
+        ("NodeType=t Provider=local MaxNodes=1 MinNodes=2", "above MaxNodes"),
+        ("NodeType=t Provider=locl MaxNodes=1", "did you mean local"),
+        ("NodeType=t Provider=local MaxNodes=1 Price=$3", "not a number"),
+        ("NodeName=t2\nNodeType=t Provider=local MaxNodes=2", "t2, a node of this type, is already defined"),
+        ("NodeType=t;x Provider=local MaxNodes=1", "cannot name nodes"),
+        ("NodeName=n\nNodeType=t Provider=local MaxNodes=65536", "at most 65536 nodes"),
+        ("NodeName=n1\nSuspendExcNodes=n2", "there is no node n2"),
+        ("PowerAction=a Location=slurmd Program=/x\nResumeProgram=a", "cannot have Location=slurmd"),
+    ],
+)
+def test_a_bad_elastic_line_gets_one_error(tmp_path, line, words):
+    (tmp_path / "slurm.conf").write_text(f"{line}\n")
+    with pytest.raises(ConfError) as caught:
+        load(str(tmp_path / "slurm.conf"))
+    (error,) = str(caught.value).splitlines()
+    assert f"slurm.conf:{len(line.splitlines())}: " in error and words in error

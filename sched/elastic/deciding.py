@@ -1,0 +1,97 @@
+"""What to launch: first for MinNodes, then for the standing request, and then for the queue. It changes nothing."""
+
+from typing import NamedTuple
+
+from batchyard.sched.allocator.counting import lowest
+from batchyard.sched.elastic import wants
+from batchyard.sched.elastic.packing import MOST_WORK, Bin, Offer, Packing
+from batchyard.sched.elastic.wants import Want
+from batchyard.sched.model.elastic import Bundle, Unmet
+from batchyard.sched.model.node import Power
+from batchyard.sched.model.resources import ones
+from batchyard.sched.world import World
+
+_LEAST_AT_ONCE = 5
+RETURN_TIME = 10  # seconds after the controller's start in which a silent node is taken to be coming back
+
+
+class Decision(NamedTuple):
+    launches: list[tuple[int, str]]  # nodes, and why
+    needed: int  # the nodes that must not go, even if they are idle
+    unmet: list[Unmet]
+    work: float
+
+
+def allowance(running: int, starting: int) -> int:
+    """How many more nodes of a type may be launched now."""
+    return max(0, max(_LEAST_AT_ONCE, running) - starting)
+
+
+def room(world: World) -> int:
+    """Under MaxElasticNodes."""
+    fleet, most = world.fleet, world.settings.max_elastic_nodes
+    return len(fleet.nodes) if most is None else most - (fleet.elastic & ~fleet.asleep).bit_count()
+
+
+def decide(world: World, standing: tuple[Bundle, ...]) -> Decision:
+    fleet, kinds = world.fleet, world.config.node_types
+    dormant = fleet.elastic & fleet.asleep & fleet.in_service
+    offers = [
+        Offer(kind, machine, nodes)
+        for kind in kinds
+        for machine, bits in fleet.kinds.items()
+        if (nodes := bits & dormant & fleet.of_type[kind.name])
+    ]
+    packing, live = Packing(world, offers, dormant, room(world)), alive(world)
+    for kind in kinds:
+        missing = kind.min_nodes - (live & fleet.of_type[kind.name]).bit_count()
+        nodes = lowest(packing.dormant & fleet.of_type[kind.name], min(missing, packing.room))
+        packing.launch(nodes, f"for MinNodes={kind.min_nodes}")
+    present = _present(world, live)
+    # The standing request is a floor under the cluster's size, so what runs does not count against it.
+    packing.pack(wants.of_request(world, standing), _bins(world, present | dormant ^ packing.dormant, busy=0))
+    busy = sum(node.bit for node in fleet.by_index if node.users)
+    packing.pack(wants.of_queue(world), _bins(world, present | dormant ^ packing.dormant, busy))
+    unmet = [Unmet(want.describe(count), _why_unmet(world, want, packing)) for want, count in packing.unmet]
+    if packing.work >= MOST_WORK:
+        unmet.append(Unmet("the rest of the queue", "it is looked at once the jobs before it have started"))
+    return Decision(packing.launches, packing.used, unmet, packing.work)
+
+
+def alive(world: World) -> int:
+    """The types' nodes that are up or coming up, and will take jobs."""
+    fleet = world.fleet
+    awake = (fleet.by_index[index] for index in ones(fleet.elastic & ~fleet.asleep))
+    return sum(n.bit for n in awake if n.power in (Power.ON, Power.STARTING) and not n.withheld)
+
+
+def _present(world: World, live: int) -> int:
+    fleet = world.fleet
+    returning = fleet.in_service & ~fleet.unpowered if world.now < world.boot_time + RETURN_TIME else 0
+    return fleet.usable | live & fleet.unpowered | returning
+
+
+def _bins(world: World, nodes: int, busy: int) -> list[Bin]:
+    """Busy nodes come first, and idle accelerators last, so that those stay for the jobs that need them."""
+    fleet = world.fleet
+    pools = (fleet.by_index[index].pool for index in ones(nodes & busy))
+    bins = [Bin(1 << pool.index, pool.free) for pool in pools if pool.free.cpus]
+    machines = sorted(fleet.kinds, key=lambda machine: (len(machine.hardware.devices), machine.hardware.cpus))
+    return bins + [Bin(idle, each.healthy) for each in machines if (idle := fleet.kinds[each] & nodes & ~busy)]
+
+
+def _why_unmet(world: World, want: Want, packing: Packing) -> str:
+    fleet, nodes = world.fleet, want.shape.nodes & world.fleet.elastic
+
+    def types(bits: int) -> str:
+        return ", ".join(name for name, members in fleet.of_type.items() if members & bits)
+
+    if not nodes or not want.shape.fits:
+        return f"no node type of partition {want.shape.partition} fits it"
+    if not nodes & want.allowed:
+        return f"its time limit is beyond the MaxTime of {types(nodes)}, or those nodes are reserved"
+    if resting := sum(fleet.by_index[index].resting << index for index in ones(nodes & want.allowed & fleet.asleep)):
+        return f"launches of {types(resting)} have failed, and are put off"
+    if nodes & want.allowed & packing.dormant and packing.room < (nodes & packing.dormant).bit_count():
+        return f"MaxElasticNodes={world.settings.max_elastic_nodes} allows no more"
+    return f"MaxNodes allows no more of {types(nodes & want.allowed)}"

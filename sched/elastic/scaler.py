@@ -1,0 +1,199 @@
+"""The autoscaler: when to decide, and what to do about each decision."""
+
+import re
+from math import inf
+
+from msgspec.structs import replace
+
+from batchyard.sched.allocator.counting import lowest
+from batchyard.sched.elastic import deciding, power
+from batchyard.sched.elastic.deciding import RETURN_TIME, Decision
+from batchyard.sched.elastic.launching import LAST_MINUTE, Launcher, Setback
+from batchyard.sched.fleet import Node
+from batchyard.sched.jobs.requests import check_request
+from batchyard.sched.jobs.selectors import UNMATCHED
+from batchyard.sched.model.accounts import Level
+from batchyard.sched.model.elastic import (
+    Bundle,
+    Provided,
+    RequestCapacity,
+    Scaling,
+    ShowScaling,
+    StandingRequest,
+    TypeInfo,
+    Unmet,
+    WindDown,
+)
+from batchyard.sched.model.events import Called, Snapshot
+from batchyard.sched.model.job import JobSpec
+from batchyard.sched.model.node import Power, Wish
+from batchyard.sched.model.replies import ACCESS_DENIED, Done, Refused
+from batchyard.sched.model.resources import ones
+from batchyard.sched.policy import partitions
+from batchyard.sched.policy.base import Handlers, Policy
+from batchyard.sched.world import World
+
+_QUIET, _LONGEST_WAIT = 0.3, 1  # seconds; jobs that are submitted together should be packed together
+_REST = 5e-4  # seconds after a decision for each unit of its work, so that deciding takes a tenth of the time at most
+_MOST_BUNDLES, _MOST_UNMET = 100, 20
+
+
+class Scaler(Policy):
+    def __init__(self, world: World, stored: Snapshot) -> None:
+        super().__init__(world, stored)
+        self._launcher, self._winding_down = Launcher(world), False
+        self._standing = next((each for each in stored.entries if isinstance(each, StandingRequest)), StandingRequest())
+        self._seen = 0, 0, 0
+        self._due = self._rested = 0.0
+        self._stirred = inf  # when the first change since the last decision came
+
+    def handlers(self) -> Handlers:
+        return {RequestCapacity: self._request, ShowScaling: self._show, WindDown: self._wind_down}
+
+    def configure(self) -> None:
+        self._launcher.configure()
+        self._due = self.wake_time = self.world.now if self.world.fleet.of_type else inf
+
+    def shift(self, seconds: float) -> None:
+        self._launcher.shift(seconds)
+        self._rested, self._stirred = 0, inf
+        self.configure()
+
+    def setback(self, kind: str) -> Setback:
+        return self._launcher.setbacks.get(kind, Setback())
+
+    def lasting(self, duration: float) -> int:
+        """The nodes of the types that live long enough for such a job."""
+        kinds, granted = self._launcher.types, self._launcher.lifetimes
+        longest = {
+            name: min((kind.recipe.lifetime or inf) - LAST_MINUTE, granted.get(name, inf))
+            for name, kind in kinds.items()
+        }
+        return sum(self.world.fleet.of_type[name] for name in kinds if duration <= longest[name])
+
+    def watch(self) -> None:
+        """After each event."""
+        world = self.world
+        if world.fleet.of_type and self._seen != (changes := self._changes()):
+            self._seen, self._stirred = changes, min(self._stirred, world.now)
+            calm = min(world.now + _QUIET, self._stirred + _LONGEST_WAIT)
+            self.wake_time = min(self._due, max(calm, self._rested))
+
+    def provided(self, event: Provided) -> None:
+        self._launcher.provided(event)
+        self._due = self.wake_time = min(self._due, self._launcher.tend())
+
+    def tick(self) -> None:
+        world, fleet, launcher = self.world, self.world.fleet, self._launcher
+        launcher.tend()
+        idle = [node for node in launcher.awake() if node.power is Power.ON and not node.users]
+        may_launch = fleet.elastic & fleet.asleep & fleet.in_service and deciding.room(world) > 0
+        if not self._winding_down and (may_launch or any(self._idle_until(node) <= world.now for node in idle)):
+            decision = deciding.decide(world, self._standing.bundles)
+            self._launch(decision)
+            self._release([node for node in idle if not node.bit & decision.needed])
+            self._rested = world.now + decision.work * _REST
+        times = [*map(self._idle_until, idle), world.boot_time + RETURN_TIME, launcher.tend()]
+        self._due = self.wake_time = min(time for time in (*times, inf) if time > world.now)
+        self._seen, self._stirred = self._changes(), inf
+
+    def _changes(self) -> tuple[int, int, int]:
+        return self.world.queue.edits, self.world.timeline.changes, self.world.fleet.changes
+
+    def _idle_until(self, node: Node) -> float:
+        since = max(node.last_busy, node.status.power_time, self.world.boot_time)
+        return since + self._launcher.types[node.conf.type].idle_time
+
+    def _count(self, kind: str, power: Power) -> int:
+        return sum(node.conf.type == kind and node.power is power for node in self._launcher.awake())
+
+    def _launch(self, decision: Decision) -> None:
+        fleet = self.world.fleet
+        for kind, members in fleet.of_type.items():
+            wanted = [(nodes & members, why) for nodes, why in decision.launches if nodes & members]
+            left = deciding.allowance(self._count(kind, Power.ON), self._count(kind, Power.STARTING)) if wanted else 0
+            for nodes, why in wanted:
+                chosen = [fleet.by_index[index] for index in ones(lowest(nodes, left))]
+                self._launcher.launch(chosen, why)
+                left -= len(chosen)
+
+    def _release(self, idle: list[Node]) -> None:
+        """Those that have been idle longest go first."""
+        world, live = self.world, deciding.alive(self.world)
+        due = sorted((node for node in idle if self._idle_until(node) <= world.now), key=self._idle_until)
+        for name, kind in self._launcher.types.items():
+            spare = max(0, (live & world.fleet.of_type[name]).bit_count() - kind.min_nodes)
+            own = [node for node in due if node.conf.type == name]
+            going = [node for node in own if not node.bit & live] + [node for node in own if node.bit & live][:spare]
+            self._launcher.terminate(sorted(going, key=lambda node: node.bit), f"idle for {kind.idle_time:.0f} s")
+
+    def _request(self, event: Called, call: RequestCapacity) -> Done:
+        world = self.world
+        world.require_admin(event.caller)
+        if call.bundles and not world.config.node_types:
+            raise Refused("Invalid argument", "slurm.conf has no NodeType line, so nothing could be launched")
+        bundles = self._standing.bundles * call.add + tuple(self._checked(each) for each in call.bundles if each.count)
+        if len(bundles) > _MOST_BUNDLES:
+            raise Refused("Invalid argument", f"the standing request has at most {_MOST_BUNDLES} parts")
+        self._standing = StandingRequest(bundles)
+        world.store(self._standing, gone=not bundles)
+        self.configure()
+        return Done()
+
+    def _checked(self, bundle: Bundle) -> Bundle:
+        # Without a size it would take all of a node's memory, as a job does.
+        request = replace(bundle.request, min_nodes=1, max_nodes=1, mem_per_node=bundle.request.mem_per_node or 1)
+        spec = JobSpec(request=request, partitions=(bundle.partition,) if bundle.partition else ())
+        check_request(self.world, spec)
+        return Bundle(request, bundle.count, partitions.named(self.world, spec, spec.partitions)[0].name)
+
+    def _wind_down(self, event: Called, _: WindDown) -> Done:
+        self.world.require_admin(event.caller, Level.ADMINISTRATOR)
+        self._winding_down = True
+        for node in self._launcher.awake():
+            if node.power is not Power.STOPPING:
+                power.wish(self.world, node, Wish.FORCE)
+        self.configure()
+        return Done()
+
+    def _show(self, event: Called, _: ShowScaling) -> Scaling:
+        world = self.world
+        if world.hides("nodes", event.caller):
+            raise Refused(ACCESS_DENIED, "PrivateData hides the nodes")
+        decision = deciding.decide(world, self._standing.bundles)
+        unmatched = (job for job in world.jobs.values() if job.reason == UNMATCHED)
+        unmet = [
+            *decision.unmet,
+            *(Unmet(f"job {job.id}", "no node type has the labels that it selects") for job in unmatched),
+        ]
+        if len(unmet) > _MOST_UNMET:
+            unmet[_MOST_UNMET:] = [Unmet(f"{len(unmet) - _MOST_UNMET} more", "not shown")]
+        hidden = world.hides("jobs", event.caller)
+
+        def told(text: str) -> str:
+            return re.sub(r"job \d+", "a job", text) if hidden else text
+
+        return Scaling(
+            [
+                self._describe(name, sum(nodes for nodes, _ in decision.launches), decision.needed)
+                for name in self._launcher.types
+            ],
+            world.settings.max_elastic_nodes,
+            self._standing.bundles,
+            [replace(each, what=told(each.what)) for each in unmet],
+            [(time, told(text)) for time, text in self._launcher.log],
+        )
+
+    def _describe(self, name: str, launches: int, needed: int) -> TypeInfo:
+        kind, members = self._launcher.types[name], self.world.fleet.of_type[name]
+        setback = self.setback(name)
+        busy = sum(node.bit for node in self._launcher.awake() if node.users)
+        return TypeInfo(
+            *(name, kind.recipe.provider, kind.min_nodes, kind.max_nodes),
+            running=self._count(name, Power.ON),
+            starting=self._count(name, Power.STARTING),
+            leaving=self._count(name, Power.STOPPING),
+            wanted=max(kind.min_nodes, (members & (busy | needed | launches)).bit_count()),
+            retry_time=setback.until if setback.until > self.world.now else 0,
+            failure=setback.cause,
+        )

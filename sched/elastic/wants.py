@@ -1,0 +1,119 @@
+"""Demand: the pending jobs that could run but for nodes, and the standing request."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from itertools import islice
+from math import inf
+
+from batchyard.sched.jobs.shapes import shape_of
+from batchyard.sched.model.elastic import Bundle
+from batchyard.sched.model.job import Job
+from batchyard.sched.policy import licenses
+from batchyard.sched.policy.reservations import reserving
+from batchyard.sched.policy.shares import limits
+from batchyard.sched.policy.shares.claims import SLACK
+from batchyard.sched.policy.shares.enforcement import task_count
+from batchyard.sched.policy.shares.rules import Measure
+from batchyard.sched.scheduling.queue import Lane
+from batchyard.sched.scheduling.shape import Shape
+from batchyard.sched.scheduling.starting import NODES
+from batchyard.sched.world import World
+
+# The queue beyond these waits for a later decision.
+_MOST_LANES, _MOST_JOBS = 10_000, 200_000
+
+
+@dataclass(slots=True)
+class Want:
+    shape: Shape
+    count: int
+    allowed: int = -1  # the nodes that would last long enough, and that no reservation keeps from it
+    job: int = 0  # the first; 0 for the standing request
+    blocks: bool = False  # while it waits, the scheduler keeps later jobs off its nodes
+
+    def describe(self, count: int) -> str:
+        if not self.job:
+            return f"{count} of the standing request"
+        return f"job {self.job}" + f" and {count - 1} like it" * (count > 1)
+
+
+def of_request(world: World, bundles: Iterable[Bundle]) -> list[Want]:
+    known = (each for each in bundles if each.partition in world.fleet.partitions)
+    return [Want(shape_of(world, each.partition, each.request), each.count) for each in known]
+
+
+def of_queue(world: World) -> list[Want]:
+    """In order of priority. Jobs that are held or wait for others are in no lane."""
+    wants: dict[tuple[Shape, int], Want] = {}
+    headroom, left = _Headroom(world), _MOST_JOBS
+    crowded = sum(node.bit for node in world.fleet.by_index if node.users)
+    for lane in heapq.nsmallest(_MOST_LANES, world.queue.lanes.values(), key=lambda lane: lane.best):
+        job, shape = world.jobs[lane.best[-1]], lane.shape
+        if (lane.wait and lane.wait.cause != NODES) or limits.obstacle(world, job, shape):
+            continue
+        if count := headroom.take(job, shape, _tasks(world, lane, left)):
+            allowed = _allowed(world, job, lane, crowded)
+            want = wants.get((shape, allowed)) or wants.setdefault((shape, allowed), Want(shape, 0, allowed, job.id))
+            want.count, want.blocks = want.count + count, want.blocks or not lane.wait
+        if (left := left - len(lane.members)) <= 0:
+            break
+    return list(wants.values())
+
+
+def _tasks(world: World, lane: Lane, most: int) -> int:
+    """A job that is in several lanes counts in the first that a launch could help."""
+    count, places, elastic = 0, world.queue.places, world.fleet.elastic
+    for job in (world.jobs[each] for each in islice(lane.members, most)):
+        lanes = places[job.id]
+        if len(lanes) > 1 and lane is not next((each for each in lanes if each.shape.nodes & elastic), lanes[0]):
+            continue
+        if job.pending_tasks and job.spec.array_throttle:
+            count += min(task_count(job), job.spec.array_throttle - len(world.arrays[job.array_id].running))
+        else:
+            count += task_count(job)
+    return count
+
+
+def _allowed(world: World, job: Job, lane: Lane, crowded: int) -> int:
+    fleet, shape, end = world.fleet, lane.shape, world.now + lane.key.least_duration
+    access = reserving.access(world, job, shape, world.now, end)
+    nodes = access.nodes & ~fleet.bits(access.withheld) if access.withheld else access.nodes
+    nodes &= ~fleet.unpowered | ~fleet.elastic | world.scaler.lasting(lane.key.least_duration)
+    if shape.choosy or fleet.guarded:  # what is free on a busy node then says little
+        nodes &= ~crowded
+    return fleet.suited(nodes & shape.nodes, shape.demand.request.constraint, end)
+
+
+class _Headroom:
+    """How many more jobs the limits and the licences let start."""
+
+    def __init__(self, world: World) -> None:
+        self._world, self._licenses = world, world.licenses.free
+        self._promised: dict[Hashable, float] = defaultdict(float)
+
+    def take(self, job: Job, shape: Shape, count: int) -> int:
+        budgets = self._budgets(job, shape)
+        most = min(((left - self._promised[key] + SLACK) // each for key, left, each in budgets), default=inf)
+        count = int(max(0, min(count, most)))
+        for key, each in {key: each for key, _, each in budgets}.items():
+            self._promised[key] += count * each
+        return count
+
+    def _budgets(self, job: Job, shape: Shape) -> list[tuple[Hashable, float, float]]:
+        """Each with what is left of it, and what one job takes."""
+        world, request = self._world, shape.demand.request
+        budgets: list[tuple[Hashable, float, float]] = []
+        if not shape.plain:
+            offered = licenses.offer(request, self._licenses) or licenses.wanted(request)
+            budgets += [(it.name, float(self._licenses.get(it.name, 0)), float(it.count)) for it in offered if it.count]
+        if world.enforcement.active:
+            terms = world.enforcement.terms(job.spec, job.owner.uid, world.fleet.partitions[shape.partition])
+            claim = world.enforcement.least(shape)
+            for rule in terms.running:
+                if rule.measure is Measure.HELD and (each := claim.get(rule.tres)):
+                    tally = world.enforcement.tallies[rule.holder]
+                    held = len(tally.nodes) if rule.tres == "node" else tally.held.get(rule.tres, 0)
+                    budgets.append(((rule.holder, rule.tres), rule.amount - held, each))
+        return budgets

@@ -1,0 +1,125 @@
+"""The calls, effects and events of nodes that come and go."""
+
+from enum import StrEnum
+
+from batchyard.conf.records import NodeConf, Recipe, Record
+from batchyard.sched.model.messages import Answer, Call, Entry, Query
+from batchyard.sched.model.resources import Count, Request
+
+STARTING_NODES = "WaitingForNodes"  # the reason of a job that needs nodes which have yet to be launched
+OUTLASTS_NODES = "TimeLimitOutlastsNodes"
+MOST_POWERED = "MaxPoweredUpNodes"
+INACTIVE_FEATURES = "FeaturesNotActive"
+
+
+class CreateNodes(Call, frozen=True):
+    """-> Done. The pairs of a NodeName line."""
+
+    line: tuple[tuple[str, str], ...]
+
+
+class DeleteNodes(Call, frozen=True):
+    """-> Done."""
+
+    names: tuple[str, ...]
+
+
+class UpdateExclusions(Call, frozen=True):
+    """-> Done. SuspendExcNodes and its like, each perhaps with + or - after it, and their text."""
+
+    values: dict[str, str]
+
+
+class Bundle(Record, frozen=True):
+    """So many times a request, each on one node."""
+
+    request: Request
+    count: Count = 1
+    partition: str = ""
+
+
+class RequestCapacity(Call, frozen=True):
+    """-> Done. It replaces the standing request, or adds to it."""
+
+    bundles: tuple[Bundle, ...] = ()
+    add: bool = False
+
+
+class StandingRequest(Entry, frozen=True):
+    bundles: tuple[Bundle, ...] = ()
+
+    @property
+    def key(self) -> str:
+        return ""
+
+
+class WindDown(Call, frozen=True):
+    """-> Done. Terminates the nodes of every type, and launches none until the controller restarts."""
+
+
+class ShowScaling(Query, frozen=True):
+    """-> Scaling."""
+
+
+class TypeInfo(Record, frozen=True):
+    name: str
+    provider: str
+    min_nodes: int
+    max_nodes: int
+    running: int
+    starting: int
+    leaving: int
+    wanted: int  # in all, with those that it has
+    retry_time: float = 0  # while it backs off
+    failure: str = ""
+
+
+class Unmet(Record, frozen=True):
+    what: str
+    why: str
+
+
+class Scaling(Answer, frozen=True):
+    types: list[TypeInfo]
+    most_nodes: int | None
+    standing: tuple[Bundle, ...]
+    unmet: list[Unmet]
+    decisions: list[tuple[float, str]]
+
+
+class RunProgram(Record, frozen=True):
+    """An effect: ResumeProgram or one of its like, on the controller's host."""
+
+    words: tuple[str, ...]
+    timeout: float
+    resume_file: bytes = b""
+
+
+class Verb(StrEnum):
+    LAUNCH = "launch"
+    LIST = "list"
+    TERMINATE = "terminate"
+
+
+class Errand(Record, frozen=True):
+    """An effect: something for a provider to do. It is answered with Provided."""
+
+    verb: Verb
+    type: str
+    recipe: Recipe
+    timeout: float
+    node: NodeConf | None = None  # but for a listing
+    time: float = 0
+
+
+class Provided(Record, frozen=True):
+    """An event."""
+
+    errand: Errand
+    words: tuple[str, ...] = ()  # the id of what was launched, or the names that were listed
+    failure: str = ""
+
+
+AnyCall = CreateNodes | DeleteNodes | UpdateExclusions | RequestCapacity | WindDown | ShowScaling
+AnyAnswer = Scaling
+AnyEntry = StandingRequest

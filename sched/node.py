@@ -1,0 +1,87 @@
+"""One node as the core holds it: what the conf, its stored status and its daemon together make of it."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from batchyard.conf import hostlist
+from batchyard.conf.records import Config, Device, NodeConf
+from batchyard.sched.allocator.machine import Pool
+from batchyard.sched.model.node import NodeFacts, NodeStatus, Power, Wish
+from batchyard.sched.model.step import StepKey
+
+_NO_FACTS = NodeFacts()
+_FOUND = ("model", "memory", "cores", "links", "fault")
+
+
+class Node:
+    def __init__(self, defined: NodeConf, conf: NodeConf, status: NodeStatus, pool: Pool, wakes: bool) -> None:
+        self.defined, self.conf, self.pool = defined, conf, pool
+        self.name, self.bit = conf.name, 1 << pool.index
+        self.wakes = wakes and not conf.type  # it takes jobs while it is off, and is then powered up
+        self.facts = _NO_FACTS
+        self.responding = False
+        self.resting = False  # its type is backing off
+        self.silence = 0  # checks since its last report
+        self.last_busy = 0.0
+        self.steps: set[StepKey] = set()  # whose end it has yet to report
+        self.strays: set[StepKey] = set()  # which it was found running after they had been given up
+        self.users: dict[int, int] = {}  # the uid of each job
+        self.guards: set[int] = set()  # the jobs that keep other users out
+        self.filed = False, False, False, False  # usable, in service, sharing and asleep, as the fleet has it
+        self.idle_cpus = 0  # likewise
+        self.take(status)
+
+    def take(self, status: NodeStatus) -> None:
+        """With what follows from it, which every start and end of a job asks for."""
+        self.status = status
+        self.power = status.power or (Power.OFF if self.conf.state == "CLOUD" else Power.ON)
+        self.future = self.conf.state == "FUTURE" if status.future is None else status.future
+        self.leaving = status.wish in (Wish.ASAP, Wish.FORCE)
+        self.withheld = status.down or status.drain or status.fail or self.future or self.leaving
+
+    @property
+    def dynamic(self) -> bool:
+        return self.status.definition is not None and not self.conf.type
+
+    @property
+    def in_service(self) -> bool:
+        return not (self.withheld or (self.resting and self.power is not Power.ON))
+
+    @property
+    def usable(self) -> bool:
+        if self.power is Power.ON:
+            return self.responding and not (self.strays or self.withheld)
+        return self.wakes and self.power is not Power.STOPPING and not self.withheld
+
+
+def definitions(config: Config, statuses: dict[str, NodeStatus]) -> Iterator[tuple[NodeConf, NodeConf, NodeStatus]]:
+    """Each node as it was defined and as it is, in order. A launched node stays as it was until it is terminated."""
+    defined = {conf.name: conf for conf in config.nodes}
+    for name, status in statuses.items():
+        if status.definition and (status.definition.type or name not in defined):
+            defined[name] = status.definition
+    for name in sorted(defined, key=hostlist.sort_key):
+        conf, status = defined[name], statuses.get(name, NodeStatus())
+        if status.definition and status.definition is not conf:  # it was dynamic, and the conf has it now
+            status = replace(status, definition=None)
+        if conf.state in ("DOWN", "DRAIN", "FAIL") and not status.reason:
+            flags = {state.lower(): conf.state == state for state in ("DOWN", "DRAIN", "FAIL")}
+            status = replace(status, reason=conf.reason, **flags)
+        yield conf, _as_it_is(conf, status), status
+
+
+def _as_it_is(conf: NodeConf, status: NodeStatus) -> NodeConf:
+    """With what administrators have set, and what the node has found."""
+    hardware = conf.hardware
+    if status.features is not None:
+        hardware = replace(hardware, features=status.features)
+    if status.devices and [each.name for each in status.devices] == [each.name for each in hardware.devices]:
+        hardware = replace(hardware, devices=tuple(map(_completed, hardware.devices, status.devices)))
+    changes = {name: value for name in ("weight", "labels") if (value := getattr(status, name)) is not None}
+    return replace(conf, hardware=hardware, **changes)
+
+
+def _completed(device: Device, found: Device) -> Device:
+    """Not with its file or UUID, so that nodes that are alike stay so."""
+    return replace(device, **{name: getattr(device, name) or getattr(found, name) for name in _FOUND})

@@ -1,0 +1,40 @@
+"""Asking where a job would stand, without a trace of having asked."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from batchyard.sched.jobs.waiting import lanes_of
+from batchyard.sched.model.job import Job, State
+from batchyard.sched.scheduling import backfill
+from batchyard.sched.scheduling.queue import Lane, Rank, Territory
+from batchyard.sched.world import World
+
+
+class Place(NamedTuple):
+    rank: Rank
+    lane: Lane
+
+
+@contextmanager
+def rehearsal(world: World) -> Iterator[None]:
+    """Ranking and planning keep notes in the world. Those made in here are thrown away."""
+    timeline = world.timeline
+    kept = world.touched, world.fallbacks, timeline.plans, timeline.fresh
+    world.touched, world.fallbacks, timeline.plans = {}, set(), dict(timeline.plans)
+    try:
+        backfill.drop_outdated(world)
+        yield
+    finally:
+        world.touched, world.fallbacks, timeline.plans, timeline.fresh = kept
+
+
+def places_of(world: World, job: Job, partitions: list[str]) -> list[Place]:
+    """Where it would stand, were it queued."""
+    # Ranking a pending job takes a place for it under the limits on accrual.
+    ghost = replace(job, state=State.RUNNING, eligible_time=job.eligible_time or world.now)
+    return [
+        Place(rank, Lane(key, 0, Territory(key.shape.nodes))) for rank, key in lanes_of(world, ghost, partitions)[0]
+    ]

@@ -1,0 +1,73 @@
+"""The autoscaler: one decision in the pure core, and a launch by the local provider."""
+
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from batchyard.conf.files.load import load
+from batchyard.conf.records import Gres
+from batchyard.sched.core import Core
+from batchyard.sched.elastic.deciding import decide
+from batchyard.sched.model import calls, events
+from batchyard.sched.model.job import Identity, JobSpec
+from batchyard.sched.model.resources import Request
+
+TYPES = [(cpus, gpus) for cpus in (8, 16, 32, 64, 128) for gpus in (0, 1, 4, 8)]
+
+
+def _config():
+    lines = ["ClusterName=bench", "SlurmctldHost=localhost", "GresTypes=gpu", "MaxJobCount=2000000"]
+    lines += ["NodeType=DEFAULT Provider=local MaxNodes=500", "PartitionName=main Nodes=ALL Default=YES"]
+    lines += [f"NodeType=c{c}g{g}n CPUs={c} RealMemory={c * 4000} Gres=gpu:{g} Price={c + 9 * g}" for c, g in TYPES]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "slurm.conf").write_text("\n".join(lines))
+        return load(f"{folder}/slurm.conf").config
+
+
+def _request(rng, sizes):
+    gpus, nodes = rng.choice((0, 0, 1, 1, 2, 4, 8)), rng.choice((1,) * 18 + (2, 4))
+    return Request(
+        *(nodes, nodes),
+        cpus_per_task=rng.choice((1, 2, 4, 8, 16)),
+        mem_per_node=1000 + 100 * rng.randrange(sizes),
+        gres_per_node=(Gres("gpu", "", gpus),) * bool(gpus),
+    )
+
+
+def _decision(jobs, sizes):
+    rng, now = random.Random(1), 1e9
+    core = Core(_config(), frozenset({0}), events.Snapshot(), now, watch_nodes=False)
+    for number in range(jobs):
+        spec = JobSpec(request=_request(rng, sizes), time_limit=3600 * rng.randint(1, 4))
+        owner = Identity(1000 + rng.randrange(10), 1000)
+        core.handle(events.Called(number, owner, calls.Submit(b"%d" % number, spec)), now)
+    began = time.process_time()
+    decision = decide(core.world, ())
+    return 1000 * (time.process_time() - began), sum(nodes.bit_count() for nodes, _ in decision.launches)
+
+
+def _launch(folder):
+    def run(*words):
+        line = f'PATH={Path(sys.executable).parent}:$PATH; [ -e env ] && . ./env; "$@"'
+        subprocess.run(["sh", "-c", line, "sh", *words], cwd=folder, check=True, capture_output=True)
+
+    run("batchyard", "up", "--dir=.", "--cpus=1", "--conf=NodeType=eight CPUs=32 Gres=gpu:8 MaxNodes=1 Provider=local")
+    began = time.monotonic()
+    run("srun", "--gpus=8", "true")
+    took = time.monotonic() - began
+    run("batchyard", "down", "--dir=.")
+    return 1000 * took
+
+
+def measure(jobs):
+    for sizes in (1, 100):
+        yield f"deciding for {jobs} jobs of {75 * sizes} shapes: ms, and nodes", *_decision(jobs, sizes)
+    times = []
+    for _ in range(5):
+        with tempfile.TemporaryDirectory() as folder:
+            times.append(_launch(folder))
+    yield "srun of a job that fits no node, with local, ms", statistics.median(times)
