@@ -7,7 +7,7 @@ import msgspec
 
 from batchyard.sched.model.resources import Bits
 
-PROTOCOL = 1
+PROTOCOL = 2
 MAX_MESSAGE = 64 << 20
 
 Malformed = msgspec.DecodeError
