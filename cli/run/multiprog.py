@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from batchyard.cli.console import Failure
-from batchyard.cli.submit.script import as_utf8
+from batchyard.cli.submit.directives.script import as_utf8
 from batchyard.conf import ranges
 
 _MAX_FILE = 1 << 20

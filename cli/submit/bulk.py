@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from batchyard.cli.console import Console, Failure, printable
 from batchyard.cli.submit import allocation, sbatch
-from batchyard.cli.submit.script import directives
+from batchyard.cli.submit.directives.script import directives
 from batchyard.cli.values import text
 from batchyard.client.cluster import new_token
 from batchyard.client.wire.bulk import Order, Receipt

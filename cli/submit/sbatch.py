@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from batchyard.cli.console import Console, Failure, write_lines
 from batchyard.cli.options import Command, Values
 from batchyard.cli.submit import allocation, inheritance
-from batchyard.cli.submit.header import read_header
+from batchyard.cli.submit.directives.header import read_header
+from batchyard.cli.submit.directives.script import checked_script, read_script
 from batchyard.cli.submit.parsers import Fields
-from batchyard.cli.submit.script import checked_script, read_script
 from batchyard.cli.submit.spec import check_operands, command_line, fields_of, job_spec, record, unrivalled
 from batchyard.cli.submit.table import options_of
 from batchyard.client.cluster import Cluster, Subscription

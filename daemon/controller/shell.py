@@ -14,15 +14,15 @@ from batchyard.client.wire.loop import Loop
 from batchyard.conf.records import Config, NodeConf
 from batchyard.daemon import link
 from batchyard.daemon.accelerator import Accelerator
-from batchyard.daemon.controller.callers import Callers
-from batchyard.daemon.controller.diagnostics import Diagnostics
+from batchyard.daemon.controller.calls.callers import Callers
+from batchyard.daemon.controller.calls.listings import Listings
+from batchyard.daemon.controller.diagnostics.service import Diagnostics
 from batchyard.daemon.controller.elastic.service import Elastic
 from batchyard.daemon.controller.engine import Engine
-from batchyard.daemon.controller.feed import Feed
-from batchyard.daemon.controller.hub import Hub
-from batchyard.daemon.controller.listings import Listings
+from batchyard.daemon.controller.feed.service import Feed
+from batchyard.daemon.controller.hosts.hub import Hub
+from batchyard.daemon.controller.hosts.port import Port
 from batchyard.daemon.controller.mailer import Mailer
-from batchyard.daemon.controller.port import Port
 from batchyard.daemon.controller.store.history import read_history
 from batchyard.daemon.controller.store.store import Store, StoreError
 from batchyard.daemon.process import Fatal, log, read_conf

@@ -11,7 +11,7 @@ from batchyard.client.wire import stream
 from batchyard.client.wire.loop import Loop, Timer
 from batchyard.daemon.step import family
 from batchyard.daemon.step.plan import Plan
-from batchyard.daemon.step.streams import Streams
+from batchyard.daemon.step.stdio.streams import Streams
 from batchyard.daemon.step.tasks import Tasks
 from batchyard.sched.model.job import Exit, State
 from batchyard.sched.model.orders import AnyOrder, Say, Signal, Steer

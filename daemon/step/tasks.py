@@ -10,11 +10,11 @@ from batchyard.client.wire import stream
 from batchyard.client.wire.loop import Loop
 from batchyard.daemon.step import family
 from batchyard.daemon.step.containment.confinement import Confinement
-from batchyard.daemon.step.files import denied_devices
 from batchyard.daemon.step.gauge import Gauge
 from batchyard.daemon.step.plan import Plan, Task
 from batchyard.daemon.step.spawn import spawn
-from batchyard.daemon.step.streams import Streams
+from batchyard.daemon.step.stdio.files import denied_devices
+from batchyard.daemon.step.stdio.streams import Streams
 from batchyard.sched.model.job import SUCCESS, Exit
 from batchyard.sched.model.step import OUT_OF_MEMORY, step_label, worst
 from batchyard.sched.model.usage import Usage, merged, task_usage

@@ -13,7 +13,7 @@ from simulation.rig import NODES, Rig, requests
 
 from batchyard.client.wire.loop import Loop
 from batchyard.conf.ranges import parse_ranges
-from batchyard.daemon.controller import chores
+from batchyard.daemon.controller.diagnostics import chores
 from batchyard.daemon.controller.metrics import nodes, pages
 from batchyard.daemon.controller.metrics.gauges import Section
 from batchyard.sched.model import calls, events

@@ -6,7 +6,7 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from batchyard.conf.files.metrics_keys import metrics_refusal
-from batchyard.daemon.controller.chores import Chore, Work
+from batchyard.daemon.controller.diagnostics.chores import Chore, Work
 from batchyard.daemon.controller.metrics import pages
 from batchyard.daemon.controller.metrics.http import Request, Respond, Response, saying
 from batchyard.sched.model.statistics import Statistics

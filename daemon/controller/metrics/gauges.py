@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from batchyard.daemon.controller.chores import Work
+from batchyard.daemon.controller.diagnostics.chores import Work
 
 T = TypeVar("T")
 

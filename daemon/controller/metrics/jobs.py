@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
-from batchyard.daemon.controller.chores import Work, in_parts
+from batchyard.daemon.controller.diagnostics.chores import Work, in_parts
 from batchyard.daemon.controller.metrics.gauges import MIB, Gauge
 from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.model.job import Job, State

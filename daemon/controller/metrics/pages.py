@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from batchyard.daemon.controller.chores import Work
+from batchyard.daemon.controller.diagnostics.chores import Work
 from batchyard.daemon.controller.metrics import jobs, nodes, scheduler
 from batchyard.daemon.controller.metrics.gauges import Gauge, Section, render
 from batchyard.sched.core import Core

@@ -17,7 +17,8 @@ from simulation.faults.stage import EPOCH, Crash, Life
 from batchyard.client.wire.channel import Channel
 from batchyard.client.wire.codec import decoder, encode
 from batchyard.client.wire.door import Response
-from batchyard.daemon.controller import callers, clock, shell
+from batchyard.daemon.controller import clock, shell
+from batchyard.daemon.controller.calls import callers
 from batchyard.daemon.controller.store.store import Store, StoreError
 from batchyard.daemon.node import agent, host, uplink
 from batchyard.daemon.spool import Spool

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from batchyard.conf.records import Config
-from batchyard.daemon.controller.call_names import Name, name_of
-from batchyard.daemon.controller.chores import Chore, Work, in_parts
+from batchyard.daemon.controller.diagnostics.call_names import Name, name_of
+from batchyard.daemon.controller.diagnostics.chores import Chore, Work, in_parts
 from batchyard.daemon.controller.service import Handlers, Service
 from batchyard.sched.model.job import Identity, State
 from batchyard.sched.model.replies import Done, Refusal

@@ -9,7 +9,7 @@ from batchyard.client.wire.codec import encode
 from batchyard.client.wire.door import Knock, Response
 from batchyard.client.wire.loop import Callback, Loop
 from batchyard.daemon import link
-from batchyard.daemon.controller.hub import Hub
+from batchyard.daemon.controller.hosts.hub import Hub
 from batchyard.daemon.door import Door
 from batchyard.sched.model.events import HungUp
 from batchyard.sched.model.job import Identity

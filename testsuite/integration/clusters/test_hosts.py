@@ -316,7 +316,7 @@ def test_the_ssh_example_launches_a_node_and_terminates_it():
     options = f"-o AuthorizedKeysFile={here}/key.pub -o StrictModes=no -o UsePAM=no -o 'SetEnv XDG_RUNTIME_DIR={here}'"
     LOGIN.run(f"/usr/sbin/sshd -f /dev/null -h {here}/key -o PidFile={here}/pid {options}", fatal=True)
     login = f"ssh -F /dev/null -i {here}/key -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null"
-    atf.make_bash_script("provider", f'SSH="{login}" exec {Path(__file__).parents[2]}/docs/ssh-provider.sh "$1"')
+    atf.make_bash_script("provider", f'SSH="{login}" exec {Path(__file__).parents[3]}/docs/ssh-provider.sh "$1"')
     kind = f"NodeType=spare CPUs=7 MaxNodes=1 IdleTime=1 Provider=command Program={here}/provider"
     HEAD.write_conf("Part", f'{kind} ProviderOptions=192.0.2.4 SetupCommands="touch {here}/set-up"\nPart')
     try:

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from batchyard.client.wire.loop import Loop
-from batchyard.daemon.controller.callers import Callers
+from batchyard.daemon.controller.calls.callers import Callers
 from batchyard.daemon.process import log
 from batchyard.sched.model.replies import AnyAnswer, Done, Refusal, Refused
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from batchyard.conf.records import Config
-from batchyard.daemon.controller.mirrors import Mirrors, visible
+from batchyard.daemon.controller.feed.mirrors import Mirrors, visible
 from batchyard.daemon.controller.service import Handlers, Service
 from batchyard.daemon.controller.store import journal
 from batchyard.sched.model.events import Effect, SaveJob

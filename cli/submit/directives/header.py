@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from batchyard.cli.console import Console, Failure
 from batchyard.cli.options import Command, Values
-from batchyard.cli.submit import bsub, pbs
+from batchyard.cli.submit.directives import bsub, pbs
+from batchyard.cli.submit.directives.script import directives
 from batchyard.cli.submit.pasted import lookalike
-from batchyard.cli.submit.script import directives
 from batchyard.cli.submit.spec import NO_HETEROGENEOUS
 
 _FOREIGN = {"#PBS": pbs.translate, "#BSUB": bsub.translate}

@@ -13,9 +13,9 @@ from batchyard.client.wire.codec import decoder
 from batchyard.client.wire.loop import Callback, Loop
 from batchyard.client.wire.program import Rendezvous
 from batchyard.client.wire.stream import PMI, STDERR, STDIN, STDOUT
-from batchyard.daemon.step.files import Files
-from batchyard.daemon.step.pipes import Reader, Writer, write_file
 from batchyard.daemon.step.plan import Plan, Task
+from batchyard.daemon.step.stdio.files import Files
+from batchyard.daemon.step.stdio.pipes import Reader, Writer, write_file
 
 _decode = decoder(stream.FromSrun)
 _PROMPT_DELAY = 0.2

@@ -17,7 +17,7 @@ import atf
 from batchyard.daemon.controller.store.schema import VERSION
 from batchyard.daemon.step.containment import cgroups
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture

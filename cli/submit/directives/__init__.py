@@ -1,0 +1,1 @@
+"""A batch script, and the options that it gives itself."""

@@ -1,0 +1,1 @@
+"""The commands' calls, from the door to the last answer."""

@@ -1,0 +1,1 @@
+"""The controller's side of its links with the other hosts."""

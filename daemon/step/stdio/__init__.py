@@ -1,0 +1,1 @@
+"""The tasks' standard input, output and error."""
