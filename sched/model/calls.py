@@ -131,6 +131,7 @@ class UpdateNodes(Call, frozen=True):
     instance_type: tuple[str, ...] | None = None
     resume_after: int | None = None
     action: str = ""  # a PowerAction
+    active_features: tuple[str, ...] | None = None
 
 
 class UpdatePartition(Call, frozen=True):
