@@ -1,12 +1,15 @@
 """Runs MailProg."""
 
 import os
-import subprocess
+from concurrent.futures import Future
+from functools import partial
 
 from batchyard.client.wire.loop import Loop
 from batchyard.conf.records import Settings
 from batchyard.conf.times import format_duration
+from batchyard.daemon import programs
 from batchyard.daemon.process import log
+from batchyard.daemon.threads import Threads
 from batchyard.sched.model.environment import hook_variables
 from batchyard.sched.model.events import Mail
 
@@ -16,8 +19,7 @@ _TIMEOUT = 60
 
 class Mailer:
     def __init__(self, loop: Loop) -> None:
-        self._loop, self._running = loop, 0
-        self._queue: list[tuple[list[str], dict[str, str]]] = []
+        self._threads = Threads(loop, _AT_ONCE)
 
     def send(self, mail: Mail, settings: Settings, now: float) -> None:
         job = mail.job
@@ -38,26 +40,10 @@ class Mailer:
         subject = " ".join(f"Slurm {who} Name={job.spec.name} {mail.event}, {detail}".split())
         subject = "".join(character if character.isprintable() else "?" for character in subject)
         environment = {"PATH": os.defpath} | hook_variables(job, settings.cluster_name, "") | variables
-        self._queue.append(([settings.mail_program, "-s", subject, recipient], environment))
-        self._start_next()
+        words = settings.mail_program, "-s", subject, recipient
+        self._threads.run(partial(programs.run, words, environment, _TIMEOUT), partial(_sent, job.id))
 
-    def _start_next(self) -> None:
-        while self._queue and self._running < _AT_ONCE:
-            argv, environment = self._queue.pop(0)
-            null = subprocess.DEVNULL
-            try:
-                process = subprocess.Popen(argv, env=environment, stdin=null, stdout=null, stderr=null)
-            except (OSError, ValueError) as error:
-                log.error("cannot run MailProg: %s", error)
-            else:
-                self._running += 1
-                self._reap(process, _TIMEOUT)
 
-    def _reap(self, process: "subprocess.Popen[bytes]", patience: float) -> None:
-        if process.poll() is not None:
-            self._running -= 1
-            self._loop.after(0, self._start_next)
-            return
-        if patience <= 0:
-            process.kill()
-        self._loop.after(0.1, lambda: self._reap(process, patience - 0.1))
+def _sent(job: int, outcome: Future[str]) -> None:
+    if error := outcome.exception():
+        log.error("JobId=%d: MailProg: %s", job, error)

@@ -10,8 +10,9 @@ from batchyard.sched.model.job import Identity
 if TYPE_CHECKING:
     from batchyard.daemon.controller.shell import Controller
 
-# Each takes the ticket, the caller and the call. It replies, now or later, or raises Refused.
-Handlers = Mapping[type, Callable[[int, Identity, Any], None]]
+# It takes the ticket, the caller and the call. It replies, now or later, or raises Refused.
+Handler = Callable[[int, Identity, Any], None]
+Handlers = Mapping[type, Handler]
 
 
 class Service:

@@ -1,13 +1,13 @@
 """Sends long answers a part at a time, so that they hold up nothing else."""
 
-import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 
 from batchyard.client.wire.loop import Loop
 from batchyard.daemon.controller.calls.callers import Callers
 from batchyard.daemon.process import log
+from batchyard.daemon.threads import Threads
 from batchyard.sched.model.replies import AnyAnswer, Done, Refusal, Refused
 
 _CONGESTED_PAUSE = 0.01
@@ -17,10 +17,7 @@ class Listings:
     def __init__(self, loop: Loop, callers: Callers) -> None:
         self._loop, self._callers = loop, callers
         self._ready: dict[int, tuple[Iterator[AnyAnswer], bool]] = {}
-        self._reading: dict[int, tuple[Iterator[AnyAnswer], Future[AnyAnswer | None]]] = {}
-        self._reader = ThreadPoolExecutor(2)
-        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        loop.on_readable(self._wakeup, self._collect)
+        self._readers = Threads(loop, 2)
 
     def add(self, ticket: int, parts: Iterator[AnyAnswer], off_loop: bool = False) -> None:
         self._ready[ticket] = parts, off_loop
@@ -35,18 +32,12 @@ class Listings:
                 self.add(ticket, parts, off_loop)
                 self._loop.after(_CONGESTED_PAUSE, list)
             elif off_loop:
-                future = self._reader.submit(next, parts, None)
-                self._reading[ticket] = parts, future
-                future.add_done_callback(lambda _: os.eventfd_write(self._wakeup, 1))
+                self._readers.run(partial(next, parts, None), partial(self._was_read, ticket, parts))
             else:
                 self._send(ticket, partial(next, parts, None), parts, off_loop)
 
-    def _collect(self) -> None:
-        os.eventfd_read(self._wakeup)
-        for ticket, (parts, future) in list(self._reading.items()):
-            if future.done():
-                del self._reading[ticket]
-                self._send(ticket, future.result, parts, True)
+    def _was_read(self, ticket: int, parts: Iterator[AnyAnswer], part: Future[AnyAnswer | None]) -> None:
+        self._send(ticket, part.result, parts, True)
 
     def _send(
         self, ticket: int, take: Callable[[], AnyAnswer | None], parts: Iterator[AnyAnswer], off_loop: bool

@@ -1,0 +1,78 @@
+"""Checks each call, and gives it to the service or the core that answers it."""
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from batchyard.client.wire.codec import PROTOCOL, Malformed, decoder
+from batchyard.client.wire.door import Knock
+from batchyard.daemon.controller.service import Handler
+from batchyard.daemon.process import log
+from batchyard.sched.model import calls
+from batchyard.sched.model.events import Called
+from batchyard.sched.model.job import Identity
+from batchyard.sched.model.messages import Query
+from batchyard.sched.model.replies import ACCESS_DENIED, Refusal, Refused
+
+if TYPE_CHECKING:
+    from batchyard.daemon.controller.shell import Controller
+
+_decode = decoder(calls.AnyCall)
+# While the store cannot be written, queries are answered, these wait, and all others are refused.
+_WAITING = calls.Attach, calls.Wait, calls.Locate, calls.CreateStep, calls.MeasureSteps
+_NOT_CHANGES = Query, *_WAITING, calls.Shutdown
+
+
+class Desk:
+    def __init__(self, controller: "Controller") -> None:
+        self.handlers: dict[type, Handler] = {}  # of the services; all other calls go to the core
+        self.changes: list[int] = []  # the tickets in this batch that a failed commit refuses
+        self._controller = controller
+
+    def receive(self, ticket: int, caller: Identity, knock: Knock) -> None:
+        if self._controller.unwritable or not self._controller.halted:  # or else it is made again after the halt
+            self.serve(ticket, lambda: self._dispatch(ticket, caller, self._read(ticket, caller, knock), knock.blobs))
+
+    def serve(self, ticket: int, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Refused as refused:
+            self._controller.callers.reply(ticket, Refusal(refused.message, refused.detail))
+        except Exception as error:
+            log.exception("a request has failed")
+            self._controller.callers.reply(ticket, Refusal("Unexpected error in slurmctld", repr(error)))
+            self._controller.halt(pause=False)
+
+    def _read(self, ticket: int, caller: Identity, knock: Knock) -> calls.AnyCall:
+        controller = self._controller
+        if knock.protocol != PROTOCOL:
+            raise Refused("Incompatible versions of client and server code", "install the same batchyard on both")
+        personal = "owner_only" in controller.config.settings.controller_parameters
+        if personal and caller.uid not in controller.engine.core.world.admins:
+            raise Refused(ACCESS_DENIED, "this is a personal cluster, which serves only its owner")
+        try:
+            call: calls.AnyCall = _decode(knock.call)
+        except Malformed as error:
+            raise Refused("Invalid argument", str(error)) from None
+        host = controller.callers.host_of(ticket)
+        if isinstance(call, calls.Submit) and (difference := controller.roster.conf_differences.get(host)):
+            raise Refused(difference, "copy the controller's slurm.conf and gres.conf to this host")
+        return call
+
+    def _dispatch(self, ticket: int, caller: Identity, call: calls.AnyCall, blobs: tuple[bytes, ...]) -> None:
+        controller, engine = self._controller, self._controller.engine
+        if not isinstance(call, _NOT_CHANGES):
+            if refusal := controller.unwritable:
+                raise Refused(refusal.message, refusal.detail)
+            self.changes.append(ticket)
+        began = time.monotonic()
+        if handler := self.handlers.get(type(call)):
+            handler(ticket, caller, call)
+        elif not controller.halted:
+            engine.handle(Called(ticket, caller, call, engine.keep(blobs)))
+        elif isinstance(call, Query):
+            for reply in engine.ask(Called(ticket, caller, call)):
+                controller.callers.reply(reply.ticket, reply.answer, reply.last)
+        seconds = time.monotonic() - began
+        for service in controller.services:
+            service.served(caller, call, seconds)

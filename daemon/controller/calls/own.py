@@ -1,0 +1,52 @@
+"""The calls that the core cannot answer by itself: they take many turns, or need the store or the process."""
+
+from batchyard.daemon import link
+from batchyard.daemon.controller.service import Handlers, Service
+from batchyard.daemon.controller.store.history import read_history
+from batchyard.sched.model import calls
+from batchyard.sched.model.accounts import Level
+from batchyard.sched.model.events import Reply
+from batchyard.sched.model.job import Identity
+from batchyard.sched.model.replies import Done, Payload
+
+
+class OwnCalls(Service):
+    def handlers(self) -> Handlers:
+        return {
+            calls.ListJobs: self._list_jobs,
+            calls.ListNodes: self._list_nodes,
+            calls.History: self._read_history,
+            calls.ReadPayload: self._read_payload,
+            calls.Reconfigure: self._reconfigure,
+            calls.Shutdown: self._shut_down,
+        }
+
+    def _list_jobs(self, ticket: int, caller: Identity, call: calls.ListJobs) -> None:
+        self.controller.listings.add(ticket, self.controller.engine.core.list_jobs(caller, call))
+
+    def _list_nodes(self, ticket: int, caller: Identity, call: calls.ListNodes) -> None:
+        self.controller.listings.add(ticket, self.controller.engine.core.list_nodes(caller, call))
+
+    def _read_history(self, ticket: int, caller: Identity, call: calls.History) -> None:
+        store, visible = self.controller.store, self.controller.engine.core.visible_history(caller, call)
+        self.controller.listings.add(ticket, read_history(store, visible), off_loop=not store.exclusive)
+
+    def _read_payload(self, ticket: int, caller: Identity, call: calls.ReadPayload) -> None:
+        engine = self.controller.engine
+        payload = engine.core.own_job(caller, call.job).payload
+        _, environment, script = [*map(engine.blob, payload[:3]), b"", b"", b""][:3]
+        self.controller.callers.reply(ticket, Payload(script, environment))
+
+    def _reconfigure(self, ticket: int, caller: Identity, _: calls.Reconfigure) -> None:
+        self.controller.engine.core.world.require_admin(caller, Level.ADMINISTRATOR)
+        self.controller.reload()
+        self.controller.engine.defer(Reply(ticket, Done()))
+
+    def _shut_down(self, ticket: int, caller: Identity, call: calls.Shutdown) -> None:
+        controller = self.controller
+        controller.engine.core.world.require_admin(caller, Level.ADMINISTRATOR)
+        controller.callers.reply(ticket, Done())
+        if call.nodes_too:
+            controller.flush()
+            controller.hub.broadcast(link.Quit())
+        controller.running = False
