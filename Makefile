@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+# Some tests only wait, so one worker more than there are cores keeps those busy.
+WORKERS ?= $(shell expr $$(nproc) + 1)
 BIN := $(VENV)/bin
 PACKAGES := cli client conf daemon sched
 
@@ -8,8 +10,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test lint demo atf bench docs clean
 
+# In the order of testpaths, which leaves the short files for the end.
 test: $(VENV)/.test
-	$(BIN)/pytest -n auto --dist loadfile $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.lint build/view
 	$(BIN)/ruff check .

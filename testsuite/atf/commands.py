@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 TIMEOUT = 60
+_LONGEST_PAUSE = 0.25
 
 
 def run_command(command, fatal=False, xfail=False, timeout=TIMEOUT, input=None, env_vars=None, quiet=False):
@@ -54,13 +55,14 @@ def make_bash_script(path, body):
 
 
 def repeat_until(probe, condition=bool, timeout=TIMEOUT, poll_interval=0.05, fatal=False):
-    give_up = time.monotonic() + timeout
+    """Most probes start a command, so they come less often the longer the wait has been."""
+    began = time.monotonic()
     while not condition(seen := probe()):
-        if time.monotonic() > give_up:
+        if (waited := time.monotonic() - began) > timeout:
             if fatal:
                 pytest.fail(f"the condition did not hold within {timeout} s; last seen: {seen!r}")
             return False
-        time.sleep(poll_interval)
+        time.sleep(max(poll_interval, min(waited / 8, _LONGEST_PAUSE)))
     return True
 
 

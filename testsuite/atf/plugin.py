@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from atf import cluster
+from atf import cluster, jobs
 
 _AMBIENT = re.compile(r"SLURM|BATCHYARD_(CONF|STEP)|CUDA_|S(ACCT|ALLOC|BATCH|CANCEL|CONTROL|INFO|QUEUE|RUN)_")
 
@@ -45,3 +45,10 @@ def _test_folder(_module_cluster, monkeypatch):
     folder = Path(tempfile.mkdtemp(dir=cluster.current.root / "tmp"))
     folder.chmod(0o777)
     monkeypatch.chdir(folder)
+
+
+@pytest.fixture
+def empty_queue():
+    """Cancels the jobs that a test leaves."""
+    yield
+    jobs.cancel_all_jobs()

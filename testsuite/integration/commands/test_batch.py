@@ -149,11 +149,13 @@ def test_the_time_limit_ends_a_job_that_ignores_sigterm():
 
 @pytest.mark.parametrize(("batch_only", "receiver"), [(True, "shell"), (False, "task")])
 def test_the_warning_signal_goes_to_the_shell_or_to_the_steps(batch_only, receiver):
-    atf.make_bash_script("task", "trap 'echo task; exit' USR1; while :; do sleep 0.1; done 2>/dev/null")
+    atf.make_bash_script("task", "trap 'echo task; exit' USR1; echo; while :; do sleep 0.1; done 2>/dev/null")
     atf.make_bash_script("job", "trap 'echo shell; exit' USR1; srun ./task & wait")
     job = atf.submit_job_sbatch("--hold -t 5 -o out job", fatal=True)
-    update(job, time_limit=60, warning=WarningSignal(10, 55, batch_only))
+    update(job, warning=WarningSignal(10, 59, batch_only))
     atf.run_command(f"scontrol release {job}", fatal=True)
+    atf.wait_for_text("out")  # both traps are set
+    update(job, time_limit=60)
     atf.wait_for_job_state(job, "COMPLETED", fatal=True)
     assert re.findall("(?m)^(shell|task)$", Path("out").read_text()) == [receiver]
 

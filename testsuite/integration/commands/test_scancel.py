@@ -4,17 +4,13 @@ import pytest
 
 import atf
 
+pytestmark = pytest.mark.usefixtures("empty_queue")
+
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
     atf.require_nodes(1, [("CPUs", 2)])
     atf.require_slurm_running()
-
-
-@pytest.fixture(autouse=True)
-def empty_queue():
-    yield
-    atf.cancel_all_jobs()
 
 
 def queued():

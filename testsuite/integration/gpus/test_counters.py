@@ -4,6 +4,7 @@ import pytest
 
 import atf
 
+pytestmark = pytest.mark.usefixtures("empty_queue")
 MANY = [f"kind{number}" for number in range(10_000)]
 
 
@@ -21,12 +22,6 @@ def setup():
     )
     atf.require_config_parameter("Name", {"rare": {"Flags": "explicit"}}, "gres")
     atf.require_slurm_running()
-
-
-@pytest.fixture(autouse=True)
-def empty_queue():
-    yield
-    atf.cancel_all_jobs()
 
 
 def node_of(options):

@@ -4,6 +4,7 @@ import pytest
 
 import atf
 
+pytestmark = pytest.mark.usefixtures("empty_queue")
 LINKS = ("-1,0,2,0", "0,-1,0,2", "2,0,-1,0", "0,2,0,-1")
 
 
@@ -23,12 +24,6 @@ def setup():
         "NodeName", {key: {"Name": "gpu", "File": file} for key, file in lines.items()}, "gres"
     )
     atf.require_slurm_running()
-
-
-@pytest.fixture(autouse=True)
-def empty_queue():
-    yield
-    atf.cancel_all_jobs()
 
 
 def held(options):

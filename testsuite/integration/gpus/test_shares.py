@@ -7,6 +7,8 @@ import pytest
 
 import atf
 
+pytestmark = pytest.mark.usefixtures("empty_queue")
+
 
 @pytest.fixture(scope="module", autouse=True)
 def setup():
@@ -32,12 +34,6 @@ def setup():
     }
     atf.require_config_parameter("NodeName", {name: {"Name": "gpu", **each} for name, each in files.items()}, "gres")
     atf.require_slurm_running()
-
-
-@pytest.fixture(autouse=True)
-def empty_queue():
-    yield
-    atf.cancel_all_jobs()
 
 
 def devices(job):

@@ -4,6 +4,7 @@ import pytest
 
 import atf
 
+pytestmark = pytest.mark.usefixtures("empty_queue")
 NODES = {
     "west": {"Gres": "gpu:A100:1", "Labels": "region=us-west4", "Features": "rack1,ib"},
     "spot": {"Gres": "gpu:b200:1", "Labels": "market=spot", "Features": "rack2,ib"},
@@ -22,12 +23,6 @@ def setup():
         "PartitionName", {"main": {"Nodes": "ALL", "Default": "YES"}, "even": {"Nodes": "ALL", "LLN": "YES"}}
     )
     atf.require_slurm_running()
-
-
-@pytest.fixture(autouse=True)
-def empty_queue():
-    yield
-    atf.cancel_all_jobs()
 
 
 def nodes_of(options):

@@ -6,6 +6,8 @@ import pytest
 
 import atf
 
+pytestmark = pytest.mark.usefixtures("empty_queue")
+
 
 @pytest.fixture(scope="module", autouse=True)
 def setup():
@@ -23,12 +25,6 @@ def setup():
     }
     atf.require_config_parameter("PartitionName", {name: {"Nodes": "ALL", **each} for name, each in partitions.items()})
     atf.require_slurm_running()
-
-
-@pytest.fixture(autouse=True)
-def empty_queue():
-    yield
-    atf.cancel_all_jobs()
 
 
 def output(command):

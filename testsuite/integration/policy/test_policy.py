@@ -8,6 +8,8 @@ import pytest
 
 import atf
 
+pytestmark = pytest.mark.usefixtures("empty_queue")
+
 
 @pytest.fixture(scope="module", autouse=True)
 def setup():
@@ -22,12 +24,6 @@ def setup():
     }
     atf.require_config_parameter("PartitionName", {name: {"Nodes": "ALL", **each} for name, each in partitions.items()})
     atf.require_slurm_running()
-
-
-@pytest.fixture(autouse=True)
-def empty_queue():
-    yield
-    atf.cancel_all_jobs()
 
 
 def test_a_short_job_jumps_ahead_and_the_plan_is_shown():
