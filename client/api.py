@@ -35,7 +35,7 @@ class Cluster:
     """The cluster of this slurm.conf or cluster folder, or else the one that commands use.
 
     It holds nothing open, so threads and forked processes may share it. Every method may raise Error.
-    A job's id is like "7", or "7_3" for a task; that of an array stands for all its tasks.
+    A job's id is like "7", or "7_3" for a task; that of an array stands for all its tasks. A Job stands for its id.
     """
 
     def __init__(self, conf: StrPath | None = None) -> None:
@@ -59,7 +59,7 @@ class Cluster:
         """Far faster than one at a time. If the controller refuses some, the Error has the others' ids."""
         return self._submit(batches)
 
-    def wait(self, *ids: str | int, timeout: float | None = None) -> list[Job]:
+    def wait(self, *ids: str | int | Job, timeout: float | None = None) -> list[Job]:
         """Gives the jobs once all have finished, well or not. Raises TimeoutError after `timeout` seconds."""
         loop, late = Loop(), list[bool]()
         if timeout is not None:
@@ -70,7 +70,7 @@ class Cluster:
             raise TimeoutError(f"{len(watch.unfinished)} of {len(watch.jobs)} jobs are unfinished after {timeout} s")
         return [_public(key, job) for key, job in watch.jobs.items()]
 
-    def cancel(self, *ids: str | int) -> None:
+    def cancel(self, *ids: str | int | Job) -> None:
         """Does not wait for them to end. One that has finished already is left as it is."""
         with _as_error():
             failures = self._connection.call(calls.Kill(_refs(ids)), Outcome).failures
@@ -79,14 +79,14 @@ class Cluster:
                     raise Refused(refusal.message, refusal.detail)
             look_up(self._connection, [ref for ref, refusal in failures if refusal.message == BAD_JOB])
 
-    def jobs(self, *ids: str | int) -> list[Job]:
+    def jobs(self, *ids: str | int | Job) -> list[Job]:
         """These jobs as they are now, however long ago they have finished."""
         with _as_error():
             return self._with_reasons(look_up(self._connection, _refs(ids)))
 
-    def query(self, *, user: str | None = None, since: datetime | None = None) -> list[Job]:
+    def query(self, *, user: str | int | None = None, since: datetime | None = None) -> list[Job]:
         """The unfinished jobs, by id; with `since`, also those that have finished since then."""
-        uids = () if user is None else (_uid(user),)
+        uids = () if user is None else (_uid(str(user)),)
         with _as_error():
             if since is None:
                 call = calls.ListJobs(calls.JobFilter(uids=uids, states=UNFINISHED))
@@ -99,15 +99,15 @@ class Cluster:
         with _as_error():
             return str(newest_change(self._connection))
 
-    def events(self, after: str | None = None, *, timeout: float | None = None) -> Iterator[Event]:
+    def events(self, after: str | None = None, *, idle_timeout: float | None = None) -> Iterator[Event]:
         """Every change of a job's state after that cursor, or from now on, in order and once.
 
-        It ends when there has been no event for `timeout` seconds, and else never.
+        It ends when there has been no event for `idle_timeout` seconds, and else never.
         """
         newest = self.cursor()
         if not (match := _CURSOR.fullmatch(newest if after is None else after)) or int(match[1]) > int(newest):
             raise Error(f"{after!r} is not a cursor of this cluster")
-        return self._events(int(match[1]), int(match[2] or 0), int(newest), timeout)
+        return self._events(int(match[1]), int(match[2] or 0), int(newest), idle_timeout)
 
     def _events(self, after: int, seen: int, backlog: int, timeout: float | None) -> Iterator[Event]:
         quiet_since = time.monotonic()
@@ -146,10 +146,12 @@ def _as_error() -> Iterator[None]:
         raise Error(": ".join(filter(None, (refused.message, refused.detail)))) from None
 
 
-def _refs(ids: Iterable[str | int]) -> tuple[core.JobRef, ...]:
+def _refs(ids: Iterable[str | int | Job]) -> tuple[core.JobRef, ...]:
     refs = []
     for each in ids:
-        if not (match := _ID.fullmatch(str(each))):
+        if isinstance(each, Iterable) and not isinstance(each, str | bytes):
+            raise TypeError(f"each id is an argument of its own: put * before the {type(each).__name__}")
+        if not (match := _ID.fullmatch(each.id if isinstance(each, Job) else str(each))):
             raise Error(f"{each!r:.80} is not a job's id, such as '7' or '7_3'")
         refs.append(core.JobRef(int(match[1]), ranges.parse_ranges(match[2]) if match[2] else ()))
     return tuple(refs)
@@ -196,9 +198,9 @@ def _public(key: Key, job: core.Job, state: str = "") -> Job:
         restarts=job.run,
         partition=job.partition if started else ",".join(job.spec.partitions),
         nodes=tuple(job.nodes) if started else (),
-        submitted=datetime.fromtimestamp(job.submit_time, UTC),
-        started=datetime.fromtimestamp(job.start_time, UTC) if started else None,
-        ended=datetime.fromtimestamp(job.end_time, UTC) if ended else None,
+        submit_time=datetime.fromtimestamp(job.submit_time, UTC),
+        start_time=datetime.fromtimestamp(job.start_time, UTC) if started else None,
+        end_time=datetime.fromtimestamp(job.end_time, UTC) if ended else None,
         stdout=path(job.spec.stdout),
         stderr=path(job.spec.stderr or job.spec.stdout),
     )

@@ -1,7 +1,7 @@
 """The records of the Python API. They are public, and may only gain fields and states."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime, timedelta
 from enum import StrEnum
@@ -37,8 +37,8 @@ class Batch:
     cpus_per_task: int | None = None
     gpus: float | str | None = None  # a count, a share, or "type:count"
     mem: int | str | None = None  # on each node: MiB, or a size such as "8G"
-    time: timedelta | None = None
-    array: Iterable[int] | str | None = None
+    time: timedelta | str | None = None
+    array: Collection[int] | str | None = None
     dependency: str | None = None
     chdir: StrPath | None = None
     output: StrPath | None = None
@@ -81,9 +81,9 @@ class Job:
     restarts: int = 0
     partition: str
     nodes: tuple[str, ...] = ()
-    submitted: datetime
-    started: datetime | None = None
-    ended: datetime | None = None
+    submit_time: datetime
+    start_time: datetime | None = None
+    end_time: datetime | None = None
     stdout: Path | None = None  # these two are known once a batch job has started
     stderr: Path | None = None
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # These would steer the commands, as when the tests themselves run in a job.
 _AMBIENT = r"SLURMD?_|BATCHYARD_(CONF|STEP)|S(ACCT|ALLOC|BATCH|CANCEL|CONTROL|INFO|PRIO|QUEUE|RUN|SHARE)_"
 # It also reads the end of its input when pytest is killed.
-_GUARD = 'read -r _; exec "$0" down --dir "$1"'
+_GUARD = 'read -r quiet; [ "$quiet" ] && exec 2>/dev/null; exec "$0" down --dir "$1"'
 
 
 class ClusterFactory:
@@ -49,6 +49,8 @@ class ClusterFactory:
         options += [f"--conf={line}" for line in (conf.splitlines() if isinstance(conf, str) else conf)]
         done = subprocess.run([batchyard, "up", *options], stdin=subprocess.DEVNULL, capture_output=True, text=True)
         if done.returncode:
+            assert guard.stdin
+            guard.stdin.write(b"quiet")  # it would only complain of the same again
             pytest.fail(f"the cluster did not start: {done.stderr.strip()}", pytrace=False)
         cluster = Cluster(folder)
         patch.setenv("SLURM_CONF", str(cluster.conf))

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import timedelta
 from math import ceil
 from textwrap import dedent
 from typing import Any
@@ -24,6 +25,12 @@ def _gpus(gpus: float | str) -> str:
     return str(gpus) if isinstance(gpus, str) or gpus < 1e-4 else re.sub(r"(?<=\.\d{6})\d+", "", str(gpus))
 
 
+def _time(time: timedelta | str) -> str:
+    if not isinstance(time, timedelta | str):  # Slurm would read a number as minutes, and Python's users as seconds
+        raise TypeError(f"time is a timedelta, or text such as '1:30:00', and not {time!r}")
+    return time if isinstance(time, str) else f"0:{ceil(time.total_seconds())}"
+
+
 _SAME = "partition", "account", "nodes", "ntasks", "cpus_per_task", "mem", "dependency"
 # By field, sbatch's option and how to spell its value.
 _OPTIONS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -31,7 +38,7 @@ _OPTIONS: dict[str, tuple[str, Callable[[Any], str]]] = {
     **{name: (name, os.fspath) for name in ("chdir", "output", "error")},
     "name": ("job-name", str),
     "gpus": ("gpus", _gpus),
-    "time": ("time", lambda time: f"0:{ceil(time.total_seconds())}"),
+    "time": ("time", _time),
     "array": ("array", lambda tasks: tasks if isinstance(tasks, str) else format_ids(tasks)),
 }
 
@@ -55,6 +62,8 @@ def submit(conf: str | None, batches: Iterable[Batch]) -> Receipt:
 
 
 def _order(batch: Batch) -> Order:
+    if not isinstance(batch, Batch):
+        raise TypeError(f"what is submitted is a Batch, and not a {type(batch).__name__}")
     name: StrPath
     text: bytes | None
     match command := batch.command:
