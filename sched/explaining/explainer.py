@@ -10,7 +10,7 @@ from batchyard.sched.allocator.explain import counted
 from batchyard.sched.explaining import launches, reasons, running, steps
 from batchyard.sched.explaining.case import Case
 from batchyard.sched.explaining.remedy import Search
-from batchyard.sched.explaining.words import NEVER, START, id_of
+from batchyard.sched.explaining.words import BEHIND, NEVER, START, id_of
 from batchyard.sched.jobs import arrays, dependencies, waiting
 from batchyard.sched.jobs.dependencies import Verdict
 from batchyard.sched.model.events import Called
@@ -84,8 +84,14 @@ def _pending(world: World, caller: Identity, job: Job, ref: JobRef) -> Explanati
         starts.append(min([*map(_start, each), *[_UNKNOWN] * (len(names) > len(cases))], key=_lateness))
     start = max(starts, key=_lateness, default=_UNKNOWN)
     never = start == NEVER
-    lines = [*dict.fromkeys(line for told in everywhere + each for line in told if line.label != START), start]
-    headline = f"{_title(job)} {'can never start' if never else 'is waiting'}: {job.reason}"
+    lines = [*dict.fromkeys(line for told in everywhere + each for line in told if line.label != START)]
+    named = ranges.divide(job.pending_tasks, ref.tasks)[0] or job.pending_tasks
+    if named and named[0][0] > job.pending_tasks[0][0]:  # all of the above is about the first task that waits
+        lines.append(Line(BEHIND, "the earlier tasks of its array"))
+        start = Line(START, "some time after", start.time) if start.time else start
+    lines.append(start)
+    title = _title(replace(job, pending_tasks=named))
+    headline = f"{title} {'can never start' if never else 'is waiting'}: {job.reason}"
     return Explanation(job, headline, tuple(lines), Search(world, caller, job, ref).remedy(never))
 
 

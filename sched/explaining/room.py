@@ -99,8 +99,7 @@ def shortage(case: Case) -> Iterator[Line]:
     telling = [pool for nodes in short.values() for node, pool, _ in nodes if node.name in demand.required]
     telling += [max(nodes, key=lambda each: each[2].have)[1] for nodes in short.values()]
     if isinstance(found := fit(demand, roomy + telling), Misfit):
-        text = explain(demand, replace(found, ruled_out={}), case.where, busy=True)
-        yield Line(BECAUSE, "what it needs is not free" if case.hides("nodes") else text)
+        yield Line(BECAUSE, _shortfall(case, found, len(short)))
         scarce = found.shortage
         if scarce.what == price.NODES and short:
             scarce = max(short.values(), key=len)[0][2]
@@ -115,6 +114,18 @@ def shortage(case: Case) -> Iterator[Line]:
     ruled_out["with room for only a part" if isinstance(found, Misfit) else "with room"] = len(roomy)
     yield from ahead(case)
     yield from _census(case, ruled_out)
+
+
+def _shortfall(case: Case, found: Misfit, kinds: int) -> str:
+    """Where no node has room, the allocator speaks only of the nearest one, and of the least part that a node takes."""
+    if case.hides("nodes"):
+        return "what it needs is not free"
+    if not (found.nodes or found.node or found.shortage.what == price.NODES):
+        if kinds > 1:
+            return f"no node of {case.where} has all that it needs free at once"
+        if not found.shortage.have:
+            return f"{case.where} has no {_noun(found.shortage)} free that it could use"
+    return explain(case.shape.demand, replace(found, ruled_out={}), case.where, busy=True)
 
 
 def _greed(case: Case, scarce: Shortage) -> Iterator[Line]:

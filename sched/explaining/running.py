@@ -57,5 +57,5 @@ def _until(case: Case, end: float) -> Line:
     if job.reservation and end == case.world.calendar.cutoff(job):
         return Line("until", "its reservation ends, at", end)
     if case.is_far(end) and end != job.limit_time:
-        return Line("until", "it ends: no time limit binds the job")
+        return Line("until", "it ends, as the job has no time limit")
     return Line("until", "the job's time limit, at", end)

@@ -556,6 +556,29 @@ def test_a_shorter_time_is_never_given_to_the_running_tasks_of_an_array():
     assert rig.why(f"{array.id}_1").headline.endswith("is running")
 
 
+def test_a_later_task_is_not_promised_the_first_one_s_start():
+    rig = Desk()
+    rig.fill()
+    array = rig.job(array=((1, 9, 1),), **TWO)
+    first, later = rig.text(f"{array.id}_1"), rig.text(f"{array.id}_7")
+    assert first.startswith("Job 4_[1] ") and "earlier tasks" not in first and "start: if jobs use" in first
+    assert later.startswith("Job 4_[7] ") and later.endswith("earlier tasks of its array\nstart: some time after")
+
+
+@pytest.mark.parametrize(
+    ("rest_of_a", "said"),
+    [
+        ({"gres_per_job": gpu(1)}, "partition main has no gpu free that it could use"),
+        ({"ntasks": 7}, "no node of partition main has all that it needs free at once"),
+    ],
+)
+def test_where_no_node_has_room_no_false_number_is_given(rest_of_a, said):
+    rig = Desk()
+    rig.fill()
+    rig.job(BOB, nodelist=("a",), **rest_of_a)
+    assert f"because: {said}\n" in rig.text(rig.job(**TWO))
+
+
 def test_an_srun_is_to_be_run_again():
     rig = Desk()
     rig.fill()
