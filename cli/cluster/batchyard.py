@@ -45,33 +45,43 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(None, "-V", "--version", package_name="batchyard", message="batchyard %(version)s")
 def batchyard() -> None:
-    """Sets clusters up, and looks after them. Jobs go through Slurm's commands: sbatch, srun, squeue and the rest."""
+    """Watch jobs and set clusters up. Jobs go through Slurm's commands: sbatch, srun, squeue and the rest."""
 
 
-@batchyard.command()
+@batchyard.command(short_help="Start a personal or virtual cluster.")
 @_folder_option
-@click.option("--nodes", type=click.IntRange(1, 256), help="Virtual nodes, named node1 and so on.  [default: 1]")
-@click.option("--cpus", type=click.IntRange(1, 4096), help="CPUs of each node.  [default: this machine's]")
-@click.option("--gpus", type=click.IntRange(0, 256), help="Stand-in GPUs of each node.  [default: 0]")
+@click.option("--nodes", type=click.IntRange(1, 256), metavar="N", help="Virtual nodes: node1 and so on.  [default: 1]")
+@click.option("--cpus", type=click.IntRange(1, 4096), metavar="N", help="CPUs of each node.  [default: this machine's]")
+@click.option("--gpus", type=click.IntRange(0, 256), metavar="N", help="Stand-in GPUs of each node.  [default: 0]")
 @click.option(
     "--memory", type=click.IntRange(1, 2**31), metavar="MB", help="Memory of each node.  [default: this machine's]"
 )
 @click.option("--constrain-devices", is_flag=True, help="Put the GPUs that a step does not hold out of its reach.")
-@click.option("--port", type=click.IntRange(1, 65535), help="Link the daemons over this loopback TCP port.")
+@click.option(
+    "--port", type=click.IntRange(1, 65535), metavar="N", help="Link the daemons over this loopback TCP port."
+)
 @click.option("--conf", "extra", metavar="LINE", multiple=True, help="One more line of slurm.conf; repeatable.")
+@click.pass_obj
 def up(
-    path: str | None, constrain_devices: bool, port: int | None, extra: tuple[str, ...], **shape: int | None
+    console: Console,
+    /,
+    path: str | None,
+    constrain_devices: bool,
+    port: int | None,
+    extra: tuple[str, ...],
+    **shape: int | None,
 ) -> None:
     """Start a cluster on this machine, and print the line that points a shell at it.
 
     With no options it is your personal cluster, on this machine's real hardware. A folder that already holds a
-    cluster starts again as it was, unless options describe it anew.
+    cluster starts again as it was, unless options describe it anew; then none of its earlier options are kept.
     """
     folder = Folder(path or personal_folder())
     virtual = any(value is not None for value in shape.values())
     with daemons.locked(folder):
         if virtual or constrain_devices or port or extra or not folder.conf.exists():
             _require_stopped(folder)
+            earlier = folder.described()
             if virtual or path:
                 cpus, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total >> 20
                 nodes = VirtualNodes(
@@ -80,6 +90,10 @@ def up(
                 folder.write_virtual(nodes, port or 0, constrain_devices, list(extra))
             else:
                 describe_machine(folder, port or 0, constrain_devices, extra)
+            for kept in folder.keep_replaced(earlier):
+                console.warn(f"these options describe the cluster anew; what it had is in {kept}")
+            if virtual and not path:
+                console.warn(f"your personal cluster has virtual nodes until you delete {folder.conf}")
         line = folder.write_env()
         daemons.start(daemons.read(folder))
     write_lines([line])
@@ -98,7 +112,8 @@ def _require_stopped(folder: Folder) -> None:
 
 @batchyard.command()
 @_folder_option
-def down(path: str | None) -> None:
+@click.pass_obj
+def down(console: Console, path: str | None) -> None:
     """Stop a cluster. Running jobs are cancelled; pending ones wait for its next start."""
     folder = Folder(path or personal_folder())
     if folder.conf.exists():
@@ -106,9 +121,12 @@ def down(path: str | None) -> None:
             daemons.stop(daemons.read(folder))
     elif path:
         raise Failure(f"{folder.path} holds no cluster")
+    used = Path(find_conf()).resolve().parent.parent
+    if not path and used != folder.path and (used / "env").exists():
+        console.info(f"this stops only your personal cluster; for the one that commands use, add --dir {used}")
 
 
-@batchyard.command()
+@batchyard.command(short_help="Report every problem of a configuration.")
 @click.argument("conf", required=False)
 def check(conf: str | None) -> int:
     """Report every problem of a configuration, and the keys that have no effect here."""
@@ -125,7 +143,7 @@ def check(conf: str | None) -> int:
     return 0
 
 
-@batchyard.command()
+@batchyard.command(short_help="Write the first conf files of a cluster of several machines.")
 @click.option("--dir", "path", metavar="DIR", default=os.path.dirname(SYSTEM_CONF), show_default=True)
 @click.option("--name", default="cluster", show_default=True, help="The cluster's name.")
 @click.pass_obj
@@ -141,7 +159,7 @@ def init(console: Console, path: str, name: str) -> None:
         console.warn(f"other users cannot enter {closed}, so they cannot run this installation: use one under /opt")
 
 
-@batchyard.command()
+@batchyard.command(short_help="Print or install the daemons' systemd units.")
 @click.argument("names", metavar="DAEMON...", nargs=-1, required=True, type=click.Choice(DAEMONS))
 @click.option("--install", is_flag=True, help=f"Write them to {systemd.FOLDER}.")
 @click.option("--dir", "path", metavar="DIR", help="Write them to this folder.")
@@ -182,7 +200,7 @@ def _copy_store(verb: str, path: str | None, file: str) -> None:
         raise Failure(os.fsdecode(done.stderr).strip() or f"the {verb} was interrupted")
 
 
-@batchyard.command()
+@batchyard.command(short_help="Try policies on a recorded workload.")
 @click.argument("trace")
 @click.argument("conf", required=False)
 @click.option("--accounts", is_flag=True, help="Take the accounts and QOS of the running cluster that commands use.")
@@ -201,14 +219,20 @@ def simulate(trace: str, conf: str | None, accounts: bool, as_json: bool) -> Non
 @batchyard.command()
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 def completion(shell: str) -> None:
-    """Print a script that completes the options of Slurm's commands."""
-    write_lines(shell_completion.script(shell))
+    """Print a script that completes commands and their options."""
+    context = click.get_current_context()
+    write_lines(shell_completion.script(shell, batchyard.list_commands(context)))
 
 
 def main(argv: list[str], console: Console) -> int:
+    """Not click's own main, which would make a closed pipe look like a job that failed."""
     try:
-        return batchyard.main(argv or ["--help"], "batchyard", standalone_mode=False, obj=console) or 0
+        with batchyard.make_context("batchyard", argv or ["--help"], obj=console) as context:
+            return batchyard.invoke(context) or 0
+    except click.exceptions.Exit as done:
+        return done.exit_code
     except click.ClickException as error:
         raise Failure(error.format_message()) from None
-    except click.Abort:
-        return 130
+    except KeyboardInterrupt:
+        console.bare("")  # ends the line of ^C
+        raise

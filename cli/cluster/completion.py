@@ -14,15 +14,23 @@ _batchyard_{name}() {{
     return 0
 }}
 complete -o default -F _batchyard_{name} {name}"""
+_OWN_BASH = """\
+_batchyard() {{
+    ((COMP_CWORD == 1)) && COMPREPLY=($(compgen -W "{words}" -- "${{COMP_WORDS[1]}}"))
+    return 0
+}}
+complete -o default -F _batchyard batchyard"""
+_OWN_FISH = "complete -c batchyard -f -n __fish_use_subcommand -a '{words}'"
 
 
 def commands() -> list[Command]:
     return [import_module(module).COMMAND for name, module in PROGRAMS.items() if name != "batchyard"]
 
 
-def script(shell: str) -> Iterator[str]:
+def script(shell: str, subcommands: list[str]) -> Iterator[str]:
     if shell == "zsh":
         yield "autoload -U +X bashcompinit && bashcompinit"
+    yield (_OWN_FISH if shell == "fish" else _OWN_BASH).format(words=" ".join(subcommands))
     for command in commands():
         options = [option for option in command.options if not option.refused]
         if shell != "fish":

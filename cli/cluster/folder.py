@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -112,6 +113,16 @@ class Folder:
         }
         for name, content in files.items():
             self.conf.with_name(name).write_bytes(os.fsencode("".join(f"{line}\n" for line in content)))
+
+    def described(self) -> dict[Path, bytes]:
+        return {path: path.read_bytes() for path in sorted(self.conf.parent.glob("*.conf"))}
+
+    def keep_replaced(self, earlier: dict[Path, bytes]) -> Iterator[Path]:
+        """They may have been edited by hand."""
+        for path, content in earlier.items():
+            if content and path.read_bytes() != content:
+                (kept := path.with_suffix(".conf.old")).write_bytes(content)
+                yield kept
 
     def write_env(self) -> str:
         """A line for a shell. Its PATH gains only our commands, so that they hide nothing but another Slurm."""

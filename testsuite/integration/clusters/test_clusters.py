@@ -92,6 +92,21 @@ def test_a_bad_line_starts_nothing(folder):
     assert processes_of(folder) == []
 
 
+def test_options_that_replace_a_conf_keep_the_old_one(home):
+    atf.run_command("batchyard up --conf KilWait=1", fatal=True, xfail=True)
+    said = atf.run_command_error("batchyard up --gpus 1 --conf KilWait=2", fatal=True, xfail=True)
+    (kept,) = home.rglob("slurm.conf.old")
+    assert "KilWait=1" in kept.read_text() and str(kept) in said and "has virtual nodes until you delete" in said
+    kept.with_suffix("").unlink()
+
+
+def test_down_says_that_it_leaves_the_cluster_that_commands_use(home, folder):
+    (folder / "etc").mkdir(parents=True)
+    (folder / "env").touch()
+    assert f"--dir {folder}" in atf.run_command_error("SLURM_CONF=c/etc/slurm.conf batchyard down", fatal=True)
+    assert not atf.run_command_error("batchyard down", fatal=True)
+
+
 def test_check_reports_every_problem_at_once():
     Path("slurm.conf").write_text("ClusterName=x\nSlurmctldHost=h\nKilWait=1\nNodeName=n CPUs=many\nTreeWidth=5\n")
     lines = atf.run_command_output("batchyard check slurm.conf", fatal=True, xfail=True)
@@ -108,6 +123,8 @@ def test_every_program_gives_slurm_s_version_and_its_help():
 
 
 def test_completion():
+    own = 'eval "$(batchyard completion bash)"; COMP_WORDS=(batchyard w) COMP_CWORD=1; _batchyard; echo ${COMPREPLY[*]}'
+    assert atf.run_command_output(own, fatal=True) == "wait why\n"
     script = 'eval "$(batchyard completion bash)"; '
     script += "COMP_WORDS=(srun --gpus-per-t); COMP_CWORD=1; _batchyard_srun; echo $COMPREPLY"
     assert atf.run_command_output(script, fatal=True) == "--gpus-per-task=\n"
