@@ -68,6 +68,10 @@ class Watch:
         self._ids = {number for number, _ in self.unfinished}
         self._ask(after)
 
+    @property
+    def connected(self) -> bool:
+        return self._call.connected
+
     def close(self) -> None:
         self._call.close()
 

@@ -2,11 +2,12 @@
 
 import codecs
 import io
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from rich.console import Console, ConsoleOptions, RenderResult
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.measure import Measurement
 from rich.table import Column, Table
 from rich.text import Text
@@ -31,6 +32,12 @@ class Terminal(Console):
             codecs.register_error("plainly", _plainly)
             sys.stdout.reconfigure(errors="plainly")
         super().__init__(markup=False, emoji=False, highlight=False)
+
+    def show(self, *parts: RenderableType, width: int | None = None) -> None:
+        """Without the blanks that fill out a table's lines."""
+        with self.capture() as captured:
+            self.print(*parts, width=width)
+        print(re.sub(r"(?m)(?<! ) +$", "", captured.get()), end="", file=self.file, flush=True)
 
     def on_broken_pipe(self) -> None:
         raise BrokenPipeError

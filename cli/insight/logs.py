@@ -1,6 +1,7 @@
 """batchyard logs: shows and follows a job's output."""
 
 import os
+import select
 
 import click
 from msgspec.structs import replace
@@ -8,7 +9,8 @@ from msgspec.structs import replace
 from batchyard.cli.console import Console, Failure, printable
 from batchyard.cli.insight.output import output_paths
 from batchyard.cli.insight.tail import Tail
-from batchyard.cli.insight.wait import ending, named_jobs
+from batchyard.cli.insight.wait import ending, named_jobs, tell_of_absence
+from batchyard.cli.values import format_job_ref
 from batchyard.client.cluster import Cluster
 from batchyard.client.watch import Key, Watch, is_over, label
 from batchyard.client.wire.loop import Loop
@@ -23,7 +25,7 @@ _PAUSE = 0.2  # seconds between looks at the files: no kernel tells of what anot
 @click.argument("job", metavar="JOB[.STEP]")
 @click.option("-f", "--follow", is_flag=True, help="Wait for the job to start, and go on until it has finished.")
 @click.option("-e", "--stderr", is_flag=True, help="Show its standard error, where that has a file of its own.")
-@click.option("-n", "--lines", type=click.IntRange(0, 2**31), metavar="N", help="Begin with each file's last N lines.")
+@click.option("-n", "--lines", type=click.IntRange(0), metavar="N", help="Begin with each file's last N lines.")
 @click.pass_obj
 def command(console: Console, job: str, follow: bool, stderr: bool, lines: int | None) -> int:
     """Show the output of a job, a task or a step. For an array, each line begins with its task."""
@@ -37,7 +39,7 @@ def command(console: Console, job: str, follow: bool, stderr: bool, lines: int |
 class _Logs:
     def __init__(self, console: Console, ref: JobRef, stderr: bool, lines: int | None) -> None:
         self._console, self._ref, self._stderr, self._lines = console, ref, stderr, lines
-        self._cluster, self._loop = Cluster(), Loop()
+        self._cluster, self._loop, self._id = Cluster(), Loop(), format_job_ref(JobRef(ref.id, ref.tasks))
         self._watch = Watch(self._cluster, self._loop, [ref], self._look)
         self._tails: dict[bytes, Tail] = {}  # tasks and runs may share a file
         self._runs: dict[Key, tuple[int, list[Tail]]] = {}  # the latest run that has started, and its files
@@ -50,19 +52,25 @@ class _Logs:
             self._open(key, job, following=False)
             self._copy(key, job, last=True)
         if not started and self._watch.unfinished:
-            raise Failure(f"job {self._ref.id} has not started yet; --follow waits for it")
+            raise Failure(f"job {self._id} has not started yet; --follow waits for it")
         return self._status()
 
     def follow(self) -> int:
+        reader = select.poll()
+        reader.register(1, select.POLLERR)
+
         def tick() -> None:
+            if reader.poll(0):  # it has gone, as `grep -m1` does, and the job may not write again for long
+                raise BrokenPipeError
             self._look(list(self._running))
             self._loop.after(_PAUSE, tick)
 
         if self._watch.states[State.PENDING] == len(self._watch.jobs):
-            self._console.info(f"waiting for job {self._ref.id} to start")
+            self._console.info(f"waiting for job {self._id} to start")
         self._look(list(self._watch.jobs))
         self._lines = None  # all of a later file is new
         tick()
+        tell_of_absence(self._watch, self._loop)
         self._loop.run(until=lambda: not self._watch.unfinished or (self._runs and not self._tails))
         return self._status()
 
@@ -107,7 +115,7 @@ class _Logs:
                     self._console.error(job.failure or f"{os.fsdecode(tail.path)}: {error.strerror}{where}")
 
     def _status(self) -> int:
-        job, step = self._ref.id, self._ref.step
+        job, step = self._id, self._ref.step
         if self._tails:
             return int(bool(self._unreadable))
         if not any(each.start_time for each in self._watch.jobs.values()):

@@ -129,6 +129,8 @@ def _node_cells(group: list[Node], _: bool) -> Cells:
         parts += _holder(node.jobs[0])
     elif owners := Counter(view.user for view in node.jobs).most_common(_NAMED_USERS):
         parts.append(text(", ".join(f"{user} ({count})" for user, count in owners)))
+    elif info.used_cpus:
+        parts.append(text("(private)"))
     return {
         "node": text(names(each.info for each in group), "bold"),
         "state": text(node.state, "" if node.in_service else "red"),

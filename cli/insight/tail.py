@@ -23,11 +23,11 @@ class Tail:
         self.path, self._label, self._lines, self._console = path, label, lines, console
         self._offset, self._latest, self._unended = 0, b"", b""
         self._rewound, self._run_start, self._outdated = time.time(), 0.0, False
-        self._foreign = False
+        self._terminal, self._foreign = os.isatty(1), False
 
     def begin(self, job: Job, truncates: bool) -> None:
         """A run has started, which opens the file some time later."""
-        self._foreign |= job.owner.uid != os.getuid() and os.isatty(1)
+        self._foreign |= job.owner.uid != os.getuid() and self._terminal
         if truncates:
             self._run_start = job.start_time
             self._outdated = bool(self._offset) and self._rewound < job.start_time
@@ -56,7 +56,7 @@ class Tail:
 
     def _copy(self, file: BinaryIO, size: int, lines: int | None) -> None:
         if lines is not None:
-            self._offset = _start_of_last(file, size, lines)
+            self._offset = _start_of_last(file, size, min(lines, size))
         file.seek(self._offset - len(self._latest))
         if file.read(len(self._latest)) != self._latest or size < self._offset:
             self._rewind()
@@ -79,6 +79,8 @@ class Tail:
             *lines, self._unended = (self._unended + data).split(b"\n")
             if len(self._unended) > _CHUNK:
                 lines, self._unended = [*lines, self._unended], b""
+            if self._terminal:  # where a progress bar's earlier states would write over the label
+                lines = [last_state(line) for line in lines]
             data = b"".join(b"%s: %s\n" % (self._label, line) for line in lines)
         if self._foreign:  # another user's output must not drive this terminal
             text = re.sub(r"[^\n\t]+", lambda part: printable(part[0]), data.decode(errors="replace"))
@@ -86,6 +88,11 @@ class Tail:
         if sys.stdout:
             sys.stdout.buffer.write(data)
             sys.stdout.buffer.flush()
+
+
+def last_state(line: bytes) -> bytes:
+    """Of a progress bar, which draws itself again after each carriage return."""
+    return line.rstrip(b"\r").rpartition(b"\r")[2]
 
 
 def _start_of_last(file: BinaryIO, size: int, lines: int) -> int:

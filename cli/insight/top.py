@@ -33,7 +33,7 @@ _REST = 10  # times as long as a scene took to work out, before the next
 @click.option("--view", type=click.Choice(VIEWS), default=OVERVIEW, show_default=True, help="What to show first.")
 @click.option(
     "--idle-after",
-    type=click.IntRange(0, 2**31),
+    type=click.IntRange(0),
     default=60,
     show_default=True,
     metavar="SECONDS",
@@ -47,7 +47,7 @@ def command(view: str, idle_after: int, once: bool) -> None:
     """
     top = Top(Screen(view), idle_after)
     if once or not (sys.stdout and sys.stdout.isatty()) or top.terminal.is_dumb_terminal:
-        top.terminal.print(top.screen.draw(top.scene(), top.terminal.width))
+        top.terminal.show(top.screen.draw(top.scene(), top.terminal.width))
     else:
         top.watch()
 

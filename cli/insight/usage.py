@@ -9,7 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import click
@@ -20,9 +20,10 @@ from batchyard.cli import values
 from batchyard.cli.console import Failure, printable
 from batchyard.cli.insight.drawing import UNKNOWN, Bar, Terminal, bars, brief, figures, grid, percent, text, words
 from batchyard.cli.insight.tally import Resource, Run, Tally, run_within
+from batchyard.cli.insight.wait import named_jobs
 from batchyard.cli.query.context import Context
 from batchyard.cli.query.entries import Window
-from batchyard.cli.query.selection import Selection, parse_refs
+from batchyard.cli.query.selection import Selection
 from batchyard.cli.query.views import JobView
 from batchyard.conf.times import format_time, parse_time
 from batchyard.sched.model.calls import History
@@ -46,8 +47,8 @@ _FIGURES: dict[str, Callable[[Tally], float | None]] = {
     "jobs": lambda tally: tally.jobs,
     "gpu_hours": lambda tally: tally.gpu.held / 3600,
     "cpu_hours": lambda tally: tally.cpu.held / 3600,
-    "mean_wait": lambda tally: tally.mean_wait,
-    "longest_wait": lambda tally: tally.longest_wait,
+    "mean_wait_seconds": lambda tally: tally.mean_wait,
+    "longest_wait_seconds": lambda tally: tally.longest_wait,
     "cpu_efficiency": lambda tally: tally.cpu.efficiency,
     "memory_efficiency": lambda tally: tally.memory.efficiency,
     "gpu_efficiency": lambda tally: tally.gpu.efficiency,
@@ -64,7 +65,7 @@ def _past(value: str) -> float:
 
 
 @click.command("usage", short_help="Report GPU-hours, waits and efficiency.")
-@click.argument("jobs", metavar="[JOB]...", nargs=-1, type=parse_refs)
+@click.argument("jobs", metavar="[JOB]...", nargs=-1)
 @click.option("--by", type=click.Choice(list(_LABELS)), help="A row for each.  [default: user, or with JOB, job]")
 @click.option("-S", "--since", type=_past, metavar="TIME", help="As in sacct: now-7days, 2026-01-31, today.")
 @click.option("-E", "--until", type=_past, metavar="TIME", help="The end of the period.  [default: now]")
@@ -76,7 +77,7 @@ def _past(value: str) -> float:
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(
-    jobs: tuple[tuple[JobRef, ...], ...],
+    jobs: tuple[str, ...],
     by: str | None,
     since: float | None,
     until: float | None,
@@ -90,7 +91,7 @@ def command(
 
     It covers the last 30 days, or all of each JOB that is named.
     """
-    refs, context = [ref for each in jobs for ref in each], Context({})
+    refs, context = [ref for each in jobs for ref in named_jobs(each)], Context({})
     if as_csv and as_json:
         raise Failure("choose one of --csv and --json")
     if any(ref.step is not None for ref in refs):
@@ -116,16 +117,21 @@ def _runs(
     context: Context, window: Window, refs: list[JobRef], uids: tuple[int, ...], accounts: tuple[str, ...]
 ) -> Iterator[Run]:
     call = History(tuple({ref.id for ref in refs}), uids, window.since, window.until, every_run=True)
-    selection, wanted, unseen = Selection(refs), {name.lower() for name in accounts}, set(call.jobs)
+    selection, wanted = Selection(refs), {name.lower() for name in accounts}
+    unseen = defaultdict[int, list[JobRef]](list)
+    for ref in refs:
+        unseen[ref.id].append(ref)
     for page in context.cluster.pages(call):
         for job, steps in selection.with_steps(page):
-            unseen -= {job.id, job.array_id}
+            for number in unseen.keys() & {job.id, job.array_id}:
+                unseen[number] = [ref for ref in unseen[number] if not Selection([ref]).jobs([job])]
             if (not wanted or job.spec.account.lower() in wanted) and (
                 run := run_within(window, context.now, job, steps)
             ):
                 yield run
-    if unseen:
-        raise Failure(f"found no job {min(unseen)}" + " of those users in that period" * bool(uids or window.since))
+    for ref in chain.from_iterable(unseen.values()):
+        narrowed = " of those users in that period" * bool(uids or window.since)
+        raise Failure(f"there is no job {values.format_job_ref(ref)}{narrowed}")
 
 
 def _rows(context: Context, runs: Iterable[Run], by: str, total: Tally) -> Iterator[Row]:
@@ -176,7 +182,7 @@ def _print_table(rows: list[Row], by: str, total: Tally, window: Window) -> None
     terminal = Terminal()
     period = f" from {format_time(window.since)}" * bool(window.since) + f" until {format_time(window.until)}"
     if not rows:
-        terminal.print(f"No job ran{period}.", soft_wrap=True)
+        terminal.print(f"No job ran{period}." if window.since else "No such job has started.", soft_wrap=True)
         return
     held = ["gpu", "cpu"] if total.gpu.held else ["cpu"]
     used = {"CPU": "cpu", "MEM": "memory"} | ({"GPU": "gpu"} if total.gpu.held else {})
@@ -207,7 +213,7 @@ def _print_table(rows: list[Row], by: str, total: Tally, window: Window) -> None
     if len(rows) > 1 or others:
         add(("total", "", "") if by == "job" else ("total", f"{total.jobs:,}"), total, None, "bold")
     key = "CPU, MEM and GPU" if total.gpu.held else "CPU and MEM"
-    terminal.print(f"Jobs{period}\n", table, width=width)
+    terminal.show(f"Jobs{period}\n", table, width=width)
     terminal.print(f"\nWAIT is the mean. {key} are what was used of what was held:", style="dim")
     terminal.print(f"{UNKNOWN} not measured, ~ measured for under half of the time, - none held.", style="dim")
 

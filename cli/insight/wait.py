@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 
@@ -13,6 +14,8 @@ from batchyard.client.cluster import Cluster
 from batchyard.client.watch import Key, Watch, is_over, label
 from batchyard.client.wire.loop import Loop
 from batchyard.sched.model.job import Job, JobRef, State
+
+_BRIEF = 2  # seconds of the controller's absence that pass in silence
 
 
 def named_jobs(text: str) -> tuple[JobRef, ...]:
@@ -31,11 +34,19 @@ def ending(key: Key, job: Job) -> str:
     return printable(f"{label(key)} ({job.spec.name}) {job.state}" + f": {detail}" * bool(detail))
 
 
+def tell_of_absence(watch: Watch, loop: Loop, seconds: int = 0) -> None:
+    """Or a cluster that was stopped would look like a job that takes long. It asks the controller nothing."""
+    seconds = 0 if watch.connected else seconds + 1
+    if seconds == _BRIEF:
+        print("batchyard: the controller is away; waiting for it", file=sys.stderr)  # which goes above a bar
+    loop.after(1, lambda: tell_of_absence(watch, loop, seconds))
+
+
 def _summary(states: Counter[str]) -> str:
     return ", ".join(f"{count} {state.lower()}" for state, count in sorted(states.items()) if count)
 
 
-@click.command("wait")
+@click.command("wait", short_help="Wait for jobs, and fail unless all of them complete.")
 @click.argument("jobs", metavar="JOB...", nargs=-1, required=True)
 def command(jobs: tuple[str, ...]) -> int:
     """Wait until jobs, arrays or tasks have finished, and fail unless all of them have completed.
@@ -47,6 +58,7 @@ def command(jobs: tuple[str, ...]) -> int:
         raise Failure("wait takes jobs, and not steps")
     watch = Watch(Cluster(), loop, refs, changed.extend)
     changed += watch.jobs
+    tell_of_absence(watch, loop)
     with _bar(watch) if os.isatty(1) else contextlib.nullcontext(_list) as show:
         while changed:
             show({key: job for key in changed if is_over(job := watch.jobs[key])})
@@ -66,9 +78,11 @@ def _bar(watch: Watch) -> Iterator[Callable[[dict[Key, Job]], None]]:
     from rich import progress
     from rich.table import Column
 
+    from batchyard.cli.insight.drawing import Terminal
+
     counts = progress.TextColumn("{task.description}", table_column=Column(no_wrap=True))
     columns = progress.BarColumn(24), progress.MofNCompleteColumn(), progress.TimeElapsedColumn(), counts
-    with progress.Progress(*columns, transient=True, refresh_per_second=4) as bar:
+    with progress.Progress(*columns, console=Terminal(), transient=True, refresh_per_second=4) as bar:
         task = bar.add_task("", total=len(watch.jobs))
 
         def show(ended: dict[Key, Job]) -> None:

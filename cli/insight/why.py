@@ -1,5 +1,6 @@
 """`batchyard why`: a job or step in a few plain lines."""
 
+import os
 import shlex
 import shutil
 import sys
@@ -11,7 +12,7 @@ import click
 
 from batchyard.cli.console import Failure, printable, write_lines
 from batchyard.cli.insight import why_ended
-from batchyard.cli.query.selection import parse_refs
+from batchyard.cli.insight.wait import named_jobs
 from batchyard.client.cluster import Cluster
 from batchyard.conf.times import format_elapsed, format_time
 from batchyard.sched.model.explanations import Explain, Explanation, Line
@@ -20,23 +21,23 @@ from batchyard.sched.model.replies import BAD_JOB, Refused
 
 _MARGIN = 13
 _PASTE = "paste"
+_GLUE = "\0"  # a blank at which no line is broken
 _UNWRAPPED = (_PASTE, why_ended.STDERR)
 
 
-@click.command("why")
+@click.command("why", short_help="Say why a job waits and what would start it, or why it ended.")
 @click.argument("job", metavar="JOB[.STEP]")
 def command(job: str) -> None:
     """Say why a job or step waits and what would start it, or why it ended.
 
     JOB may be a whole array, or tasks of one, as in 7_3.
     """
-    try:
-        refs = parse_refs(job)
-    except ValueError as error:
-        raise Failure(str(error)) from None
-    if len(refs) != 1:
+    ref, *others = named_jobs(job)
+    if others:
         raise Failure("name one job, as in 7, 7_3 or 7.0")
-    told = _ask(Cluster(), refs[0])
+    if os.isatty(1):
+        os.environ.setdefault("SLURM_TIME_FORMAT", "relative")  # so that most lines fit in 80 columns
+    told = _ask(Cluster(), ref)
     write_lines(_shown(told.headline, [*told.lines, *_advice(told)]))
 
 
@@ -56,7 +57,7 @@ def _ask(cluster: Cluster, ref: JobRef) -> Explanation:
 def _advice(told: Explanation) -> Iterator[Line]:
     if not (remedy := told.remedy):
         if told.job.state is State.PENDING:
-            yield Line("start now", "no change to its request was found that would do that")
+            yield Line("start now", "no change was found that would start it now")
         return
     ways = (("with", shlex.join(remedy.options)), ("without", " or ".join(remedy.dropped)))
     how = ", ".join(f"{word} {options}" for word, options in ways if options)
@@ -78,8 +79,9 @@ def _shown(headline: str, lines: Iterable[Line]) -> Iterator[str]:
     width = max(40, shutil.get_terminal_size().columns) - _MARGIN
     yield click.style(printable(headline), bold=True) if terminal else printable(headline)
     for line in lines:
-        text = printable(f"{line.text} {_when(line.time)}".lstrip() if line.time else line.text)
+        when = printable(_when(line.time)).replace(" ", _GLUE) if line.time else ""
+        text = f"{printable(line.text)} {when}".lstrip() if when else printable(line.text)
         wraps = terminal and line.label not in _UNWRAPPED
         for part in textwrap.wrap(text, width, break_on_hyphens=False, break_long_words=False) if wraps else [text]:
             label, last = f"  {line.label * (line.label != last)}".ljust(_MARGIN), line.label
-            yield ((click.style(label, dim=True) if terminal else label) + part).rstrip()
+            yield ((click.style(label, dim=True) if terminal else label) + part.replace(_GLUE, " ")).rstrip()

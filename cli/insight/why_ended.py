@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from batchyard.cli.insight.output import output_paths
+from batchyard.cli.insight.tail import last_state
 from batchyard.cli.query.context import user_name
 from batchyard.cli.query.selection import Selection
 from batchyard.cli.values import format_job_ref
@@ -170,6 +171,6 @@ def _tail(path: bytes) -> list[str]:
     with open(path, "rb") as file:
         file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
         data = _COLOUR.sub(b"", file.read(_TAIL_BYTES)).rstrip()
-    lines = (line.rstrip(b"\r").rpartition(b"\r")[2] for line in data.split(b"\n")[-_TAIL_LINES:] if data)
+    lines = (last_state(line) for line in data.split(b"\n")[-_TAIL_LINES:] if data)
     texts = (line.decode(errors="replace").expandtabs() for line in lines)
     return [text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]}..." for text in texts]

@@ -108,10 +108,10 @@ def test_events_resume_after_any_one_and_across_a_restart():
     }
     ran = ["PENDING", "RUNNING", "COMPLETED"]
     assert states == {0: ran, 1: ran, 5: ["PENDING", "CANCELLED"]}
-    assert all(event.job.ended is None and event.job.exit_code is None for event in seen if not event.job.finished)
+    assert all(event.job.end_time is None and event.job.exit_code is None for event in seen if not event.job.finished)
     cursors = [start, *(event.cursor for event in seen)]
     for place, cursor in enumerate(cursors):
-        assert [event.cursor for event in cluster.events(cursor, timeout=0)] == cursors[place + 1 :]
+        assert [event.cursor for event in cluster.events(cursor, idle_timeout=0)] == cursors[place + 1 :]
 
 
 def test_many_jobs_keep_their_order_and_fill_several_pages():
@@ -123,11 +123,11 @@ def test_many_jobs_keep_their_order_and_fill_several_pages():
     ]
     with pytest.raises(TimeoutError, match="300 of 300"):
         cluster.wait(*ids, timeout=0.01)
-    cluster.cancel(*ids)
+    cluster.cancel(*cluster.query())
     cluster.cancel(ids[0])
     assert {(job.state, job.exit_code) for job in cluster.wait(*ids)} == {(State.CANCELLED, None)}
-    assert [event.job.id for event in cluster.events(start, timeout=0)] == ids + ids
-    assert not cluster.query() and [job.id for job in cluster.query(user=str(os.getuid()), since=began)] == ids
+    assert [event.job.id for event in cluster.events(start, idle_timeout=0)] == ids + ids
+    assert not cluster.query() and [job.id for job in cluster.query(user=os.getuid(), since=began)] == ids
 
 
 def test_a_reader_at_a_node_s_door_is_sent_no_more_than_it_asks_for(monkeypatch):
@@ -143,7 +143,7 @@ def test_a_reader_at_a_node_s_door_is_sent_no_more_than_it_asks_for(monkeypatch)
             answers += frames.receive(stalled)
     page, _ = (response.answer for response in answers)
     assert {change.state for change in page.changes} == {"PENDING", "RUNNING"}
-    assert sum(event.job.finished for event in cluster.events(str(page.last), timeout=0)) == 20
+    assert sum(event.job.finished for event in cluster.events(str(page.last), idle_timeout=0)) == 20
 
 
 def test_a_batch_means_what_sbatch_would():
@@ -155,11 +155,11 @@ def test_a_batch_means_what_sbatch_would():
                 Batch(Path("job.sh"), env={"A": "a"}, args=["$b"]),
                 Batch("\n" + indent(Path("job.sh").read_text(), "    "), name="given"),
                 Batch(["./job.sh", "x  y"]),
-                Batch("echo $BATCHYARD_GPU_SHARE", gpus=2 / 3),
+                Batch("echo $BATCHYARD_GPU_SHARE; squeue -hj $SLURM_JOB_ID -o %l", gpus=2 / 3, time="1:30:00"),
             ]
         )
     outputs = [job.stdout.read_text() for job in cluster.wait(*ids)]
-    assert outputs == ["own 0,1 a $b\n", "given 0,1  \n", "job.sh   x  y\n", "0.666666\n"]
+    assert outputs == ["own 0,1 a $b\n", "given 0,1  \n", "job.sh   x  y\n", "0.666666\n1:30:00\n"]
 
 
 @pytest.mark.parametrize(
@@ -184,6 +184,19 @@ def test_what_cannot_be_done_is_an_error(attempt, words):
     assert cluster.cursor() == before
 
 
+@pytest.mark.parametrize(
+    ("attempt", "words"),
+    [
+        (lambda c: c.submit("true"), "is a Batch, and not a str"),
+        (lambda c: c.submit(Batch("true", time=5)), "time is a timedelta"),
+        (lambda c: c.wait(["1", "2"]), r"put \* before the list"),
+    ],
+)
+def test_a_wrong_type_is_named(attempt, words):
+    with pytest.raises(TypeError, match=words):
+        attempt(Cluster())
+
+
 @pytest.mark.skipif(os.getuid() != 0, reason="needs root")
 def test_private_data_hides_other_users_jobs():
     atf.set_config_parameter("PrivateData", "jobs,nodes")
@@ -194,7 +207,7 @@ def test_private_data_hides_other_users_jobs():
         updates = []
         mirror = Mirror(Connection(), loop, lambda: updates.append(dict(mirror.jobs)), interval=0)
         loop.run(until=lambda: updates)
-        assert not list(cluster.events(start, timeout=0))
+        assert not list(cluster.events(start, idle_timeout=0))
         for attempt in (lambda: cluster.wait(hidden), lambda: Connection().call(ReadLog(int(hidden)), Log)):
             with pytest.raises((Error, Refused), match="Invalid job id"):
                 attempt()
@@ -251,6 +264,16 @@ def test_logs_shows_a_file_that_tasks_share_once_and_unlabelled():
     assert atf.run_command_output(f"batchyard logs -f {array}", fatal=True) == "line\n"
 
 
+def test_logs_names_the_task_and_keeps_its_label_before_a_progress_bar():
+    array = Cluster().submit(Batch(rf"printf '1%%\r99%%\n'; {UNTIL_TOLD}", array="0-1%1"))
+    early = atf.run_command_error(f"batchyard logs {array}_1", fatal=True, xfail=True)
+    assert f"job {array}_1 has not started" in early
+    piped = atf.run_command_output(f"batchyard logs -f {array} | head -c1; echo ${{PIPESTATUS[0]}}", fatal=True)
+    assert piped == f"{array[0]}141\n"  # though the job writes no more
+    Path("go").touch()
+    assert follow(f"logs -f -n{2**70} {array}").read().split() == [f"{array}_0:", "99%", f"{array}_1:", "99%"]
+
+
 def test_wait_shows_a_bar_or_lines_and_fails_if_a_job_did():
     array = Cluster().submit(
         Batch(f"[ $SLURM_ARRAY_TASK_ID = 1 ] && exit 2; {UNTIL_TOLD}", array=range(3), name="[b]\a")
@@ -258,7 +281,10 @@ def test_wait_shows_a_bar_or_lines_and_fails_if_a_job_did():
     bar = follow(f"wait {array}")
     bar.expect_exact(f"{array}_1 ([b]\\x07) FAILED: exit code 2")
     bar.expect_exact("1/3")
+    atf.kill_daemon()
+    bar.expect_exact("the controller is away")
     Path("go").touch()
+    atf.start_daemons()
     assert "2 completed, 1 failed" in bar.read() and bar.wait() == 1
     piped = atf.run_command_output(f"batchyard wait {array}_0 '{array}_[0,2]'", fatal=True)
     assert piped == f"{array}_0 ([b]\\x07) COMPLETED\n{array}_2 ([b]\\x07) COMPLETED\n2 completed\n"
@@ -280,10 +306,12 @@ def test_the_fixture_gives_a_cluster_and_stops_it_even_if_pytest_is_killed():
         "def test_killed(slurm_cluster):\n    slurm_cluster().submit(Batch('sleep 600'))\n    os.kill(os.getpid(), 9)"
     )
     restored = f"def test_restored():\n    assert os.environ['SLURM_CONF'] == {os.environ['SLURM_CONF']!r}"
-    Path("test_tool.py").write_text("\n".join(["import os", FIXTURE_EXAMPLE, restored, killed]))
-    line = f"exec {sys.executable} -m pytest -v -p no:hypothesispytest --basetemp=base test_tool.py"
+    refused = "def test_refused(slurm_cluster):\n    slurm_cluster(nodes=0)"
+    Path("test_tool.py").write_text("\n".join(["import os", FIXTURE_EXAMPLE, refused, restored, killed]))
+    line = f"exec {sys.executable} -m pytest -sv -p no:hypothesispytest --basetemp=base test_tool.py"
     done = atf.run_command(line)
     assert done["exit_code"] == -signal.SIGKILL and done["stdout"].count("PASSED") == 2
+    assert done["stdout"].count("FAILED") == 1 and not done["stderr"]
 
     def left():
         return [

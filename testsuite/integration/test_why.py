@@ -50,6 +50,7 @@ def test_a_terminal_gets_wrapped_lines_but_a_whole_command():
     shown = pexpect.run(f"batchyard why {job}", dimensions=(24, 50), env=os.environ | {"COLUMNS": "50"}).decode()
     *lines, paste = re.sub(r"\x1b\[\d+m", "", shown).splitlines()
     assert "\x1b[1m" in shown and "can never start" in lines[0] and max(map(len, lines[1:])) <= 50
+    assert "before" in shown and not re.search(r"\d{4}-\d\d-\d\d|\(in\r", shown)
     atf.run_command(paste.removeprefix("  paste"), fatal=True)
     atf.wait_for_job_state(job, "RUNNING", fatal=True)
 

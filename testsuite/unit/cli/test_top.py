@@ -140,3 +140,9 @@ def test_a_screen_is_filled_exactly(view, size):
         shown = lines(jobs, nodes, view, *size)
         assert len(shown) == size[1] and max(map(cell_len, shown)) <= size[0]
         assert "overview" in shown[-1]
+
+
+def test_a_node_whose_jobs_are_private_says_so():
+    assert any(
+        line.startswith("n1") and line.endswith("(private)") for line in squeezed([], [node("n1", whole(0))], "nodes")
+    )

@@ -68,7 +68,8 @@ def test_shares_count_as_their_fraction(history, usage):
     history.job(1, "u1", 0, 2, HALF, wait=60, account="vision")
     history.job(2, "u2", 0, 2, TWO, wait=10, account="vision")
     history.job(3, "u1", 0, 4, SHARD, wait=180, account="speech")
-    assert figures(usage("--json"), "user", "jobs", "gpu_hours", "cpu_hours", "mean_wait", "longest_wait") == [
+    waits = "mean_wait_seconds", "longest_wait_seconds"
+    assert figures(usage("--json"), "user", "jobs", "gpu_hours", "cpu_hours", *waits) == [
         ("u2", 1, 4, 8, 10, 10),
         ("u1", 2, 2, 24, 120, 180),
     ]
@@ -81,7 +82,9 @@ def test_only_the_part_within_the_period_counts(history, usage):
     history.step(0, 10, cpu=10 * HOUR * 1000)
     history.job(2, "u1", 30, 40, TWO)
     period = "-S", format_time(THEN + 8 * HOUR), "-E", format_time(THEN + 20 * HOUR)
-    assert figures(usage("--json", *period), "jobs", "gpu_hours", "cpu_efficiency", "mean_wait") == [(1, 4, 0.25, None)]
+    assert figures(usage("--json", *period), "jobs", "gpu_hours", "cpu_efficiency", "mean_wait_seconds") == [
+        (1, 4, 0.25, None)
+    ]
 
 
 def test_the_runs_of_a_requeued_job_are_one_job(history, usage):
@@ -124,7 +127,7 @@ def test_a_name_stays_text(history, usage):
     history.job(1, "u1", 0, 1, name="=[b]\x1b,")
     assert next(csv.DictReader(usage("--csv", "1").splitlines()))["name"] == "'=[b]\\x1b,"
     assert figures(usage("--json", "1"), "name") == [("=[b]\x1b,",)]
-    assert "=[b]\\x1b," in usage("1")
+    assert "=[b]\\x1b," in usage("1") and " \n" not in usage("1")
 
 
 def test_an_empty_period_is_no_error(history, usage):
@@ -136,7 +139,10 @@ def test_an_empty_period_is_no_error(history, usage):
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
-        ("7", "found no job 7"),
+        ("7", "there is no job 7"),
+        ("1_3 1_9", "there is no job 1_9"),
+        ("x", "error: Invalid job id x"),
+        (",", "no job is named"),
         ("7.0", "whole jobs"),
         ("--csv --json", "choose one"),
         ("-S soon", "'soon' is not a time"),
@@ -144,5 +150,7 @@ def test_an_empty_period_is_no_error(history, usage):
     ],
 )
 def test_bad_input_gets_one_line(history, usage, arguments, complaint):
+    history.job(1, "u1", 0, 1)
+    history.pages[0].jobs[0].array_id, history.pages[0].jobs[0].task_id = 1, 3
     (line,) = usage(*arguments.split(), status=1).splitlines()
     assert complaint in line
