@@ -8,6 +8,7 @@ from contextlib import closing
 import msgspec
 import pytest
 import stores
+from msgspec.structs import replace
 
 from batchyard.client.wire.codec import encode
 from batchyard.daemon.controller.store import copies, files, journal
@@ -78,6 +79,26 @@ def cancel_job_5(folder):
 def test_a_new_state_is_one_change(tmp_path, version):
     stores.build(version, tmp_path)
     assert cancel_job_5(tmp_path) == [(1 if version == 3 else 11, "CANCELLED")]
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_a_job_that_is_saved_in_its_old_state_is_no_change(tmp_path, version):
+    stores.build(version, tmp_path)
+    with closing(Store(str(tmp_path))) as store:
+        before = journal.newest_change(store.database)
+        store.commit(map(SaveJob, store.load().jobs), {})
+        assert journal.newest_change(store.database) == before
+
+
+def test_changes_are_noted_without_iif_which_sqlite_lacks_before_3_32(tmp_path):
+    stores.build(VERSION, tmp_path)
+    with closing(Store(str(tmp_path))) as store:
+        store.database.create_function("iif", -1, lambda *_: 1 / 0)
+        old, before = store.load().jobs[1], journal.newest_change(store.database)
+        new = replace(old, id=100, array_id=old.id, state=State.RUNNING)
+        store.commit([SaveJob(new), SaveJob(replace(old, state=State.CANCELLED))], {})
+        changes = journal.changes(store.database, before, (old.id,)).changes
+    assert [(each.job.id, each.state) for each in changes] == [(100, "RUNNING"), (old.id, "CANCELLED")]
 
 
 def test_a_cursor_from_before_a_restore_misses_no_later_change(tmp_path):

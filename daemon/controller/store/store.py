@@ -35,6 +35,7 @@ class Store:
                 with self.database:
                     begin_migration(self.database)
                     self._checked = reading.verified_snapshot(self.database)
+                    self.database.executemany(_NOTE_STATE, [(j.shown_state, j.id, j.run) for j in self._checked.jobs])
             self.database.execute("PRAGMA journal_mode = WAL")
             self.database.executescript(_NOTE_CHANGES)
 
@@ -117,19 +118,22 @@ def _create(path: str) -> None:
         begin_migration(database)
 
 
-# A job may be submitted and started in one commit. An array's tasks were all submitted with its own record.
 _NOW = "(julianday('now') - julianday('1970-01-01')) * 86400"
+_HEAD = "coalesce(nullif(new.array_id, 0), new.id)"
+# A job may be submitted and started in one commit. An array's tasks were all submitted with its own record.
 _NOTE_CHANGES = f"""
     PRAGMA temp_store = MEMORY;
     CREATE TEMP TRIGGER added AFTER INSERT ON jobs BEGIN
-        INSERT INTO changes SELECT NULL, new.id, new.run, iif(new.array_id, new.array_id, new.id), 'PENDING', {_NOW}
+        INSERT INTO changes SELECT NULL, new.id, new.run, {_HEAD}, 'PENDING', {_NOW}
         WHERE new.run OR new.array_id IN (0, new.id);
-        INSERT INTO changes SELECT NULL, new.id, new.run, iif(new.array_id, new.array_id, new.id), new.state, {_NOW}
+        INSERT INTO changes SELECT NULL, new.id, new.run, {_HEAD}, new.state, {_NOW}
         WHERE new.state != 'PENDING';
     END;
     CREATE TEMP TRIGGER changed AFTER UPDATE OF state ON jobs WHEN new.state IS NOT old.state BEGIN
-        INSERT INTO changes SELECT NULL, new.id, new.run, iif(new.array_id, new.array_id, new.id), new.state, {_NOW};
+        INSERT INTO changes SELECT NULL, new.id, new.run, {_HEAD}, new.state, {_NOW};
     END"""
+# An old store has none, and so the next save of each job would pass for a change.
+_NOTE_STATE = "UPDATE jobs SET state = ? WHERE id = ? AND run = ?"
 _SAVE_JOB = """INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (id, run)
     DO UPDATE SET end_time = excluded.end_time, record = excluded.record, state = excluded.state"""
