@@ -30,7 +30,7 @@ KINDS = (NVIDIA, AMD, INTEL, OPENCL, NEURON, TPU)
 DEVICE_NAMES = tuple(dict.fromkeys(kind.name for kind in KINDS))  # these have indexes even without a File
 DETECTED = {detector: kind for kind in KINDS for detector in kind.detectors}
 VARIABLES = (*(kind.variable for kind in KINDS), "HIP_VISIBLE_DEVICES", "TPU_CHIPS_PER_HOST_BOUNDS", "TPU_HOST_BOUNDS")
-TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}  # the only numbers of chips that one process can use
+TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}  # the only numbers of chips for one process
 
 
 def kinds_of(device: Device) -> list[Kind]:
@@ -48,10 +48,20 @@ def variables(node: Sequence[Device], visible: Sequence[Device], denied: Sequenc
     if NVIDIA.variable in found and (amd := sum(AMD.flag in device.flags for device in visible)):
         # HIP would take CUDA's variable for an index into what ROCR's leaves, unless it has one of its own.
         found["HIP_VISIBLE_DEVICES"] = ",".join(map(str, range(amd)))
-    chips = sum(device.name == TPU.name for device in visible)
-    if TPU.variable in found and chips in TPU_BOUNDS and chips < sum(device.name == TPU.name for device in node):
+    if TPU.variable in found and (chips := _chips(visible)) in TPU_BOUNDS and chips < _chips(node):
         found |= {"TPU_CHIPS_PER_HOST_BOUNDS": TPU_BOUNDS[chips], "TPU_HOST_BOUNDS": "1,1,1"}
     return found
+
+
+def misfit(node: Sequence[Device], visible: Sequence[Device]) -> str:
+    """Why one process cannot use these together, if it cannot."""
+    chips = _chips(visible)
+    usable = not chips or chips in (*TPU_BOUNDS, _chips(node))
+    return "" if usable else f"{chips} TPU chips, but one process can use only 1, 2, 4 or 8"
+
+
+def _chips(devices: Sequence[Device]) -> int:
+    return sum(device.name == TPU.name for device in devices)
 
 
 def _variables(kind: Kind, devices: list[Device], skipped: list[int]) -> dict[str, str]:

@@ -1,7 +1,8 @@
 """Works out what a step uses of its GPUs, from the readings that the node daemon passes on."""
 
+import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
 from functools import reduce
 
 from batchyard.daemon.step import family
@@ -21,8 +22,12 @@ class Gauge:
         self._since, self._gpu_time = time.monotonic(), 0.0
 
     def note(self, readings: Readings, running: Mapping[int, Task]) -> None:
-        self._note_peaks(readings, running)
-        self._count_time(readings, running)
+        held = self._gpus(self._plan.share.resources)
+        pids = {pid for at in held for pid in readings.gpus.get(at, _UNREAD).processes or ()}
+        tasks = {pid: task for pid in pids if (task := _task_of(pid, running))}
+        for task in running.values():
+            self._note_peaks(readings, held, task.rank, {pid for pid, its in tasks.items() if its is task})
+        self._count_time(readings, held, tasks)
 
     def usage(self) -> Usage:
         node = self._plan.context.node
@@ -32,22 +37,18 @@ class Gauge:
             each.append(task_usage(node, self._plan.tasks[0].rank, {"gputime": milliseconds}))
         return reduce(merged, each, Usage())
 
-    def _note_peaks(self, readings: Readings, running: Mapping[int, Task]) -> None:
-        held = self._gpus(self._plan.share.resources)
-        for pid, task in running.items():
-            loads = [self._of_task(readings.gpus.get(at, _UNREAD), pid, whole) for at, whole in held.items()]
-            peak = self._peaks.setdefault(task.rank, {})
-            for name, value in (("gpuutil", (total := _total(loads)).busy), ("gpumem", total.memory)):
-                if value is not None:
-                    peak[name] = max(value, peak.get(name, 0))
+    def _note_peaks(self, readings: Readings, held: dict[int, bool], rank: int, pids: Container[int]) -> None:
+        total = _total([self._of_task(readings.gpus.get(at, _UNREAD), pids, whole) for at, whole in held.items()])
+        peak = self._peaks.setdefault(rank, {})
+        for name, value in (("gpuutil", total.busy), ("gpumem", total.memory)):
+            if value is not None:
+                peak[name] = max(value, peak.get(name, 0))
 
-    def _count_time(self, readings: Readings, running: Mapping[int, Task]) -> None:
+    def _count_time(self, readings: Readings, held: dict[int, bool], pids: Container[int]) -> None:
         """A GPU that is all the job's counts whoever keeps it busy, since a container's processes may not be ours."""
-        plan, held = self._plan, self._gpus(self._plan.share.resources)
-        job = next((share for share in plan.job.placement if share.node == plan.context.node), plan.share)
         counted = [
-            readings.gpus.get(at, _UNREAD).load if whole else _of_family(readings.gpus.get(at, _UNREAD), running)
-            for at, whole in self._gpus(job.resources).items()
+            readings.gpus.get(at, _UNREAD).load if whole else _of_processes(readings.gpus.get(at, _UNREAD), pids)
+            for at, whole in self._gpus(self._plan.job_share.resources).items()
             if (readings.for_job if whole else at in held)
         ]
         if (busy := _total(counted).busy) is not None:
@@ -65,20 +66,28 @@ class Gauge:
         held |= {part.device: part.amount == part.whole for part in resources.parts}
         return {at: held[at] for at, each in enumerate(self._plan.context.devices) if at in held and each.name == "gpu"}
 
-    def _of_task(self, reading: Reading, pid: int, whole: bool) -> Load:
+    def _of_task(self, reading: Reading, pids: Container[int], whole: bool) -> Load:
         """Where the driver does not tell processes apart, the tasks get equal parts of a GPU that is all theirs."""
         if reading.processes is not None or not whole:
-            return _of_family(reading, [pid])
+            return _of_processes(reading, pids)
         load, tasks = reading.load, len(self._plan.tasks)
         return Load(load.busy and round(load.busy / tasks), load.memory and load.memory // tasks)
 
 
-def _of_family(reading: Reading, roots: Iterable[int]) -> Load:
+def _task_of(pid: int, running: Mapping[int, Task]) -> Task | None:
+    """A process that has left its task, as a server does, is the supervisor's child. It counts for the first task."""
+    for ancestor in family.lineage(pid):
+        if ancestor in running:
+            return running[ancestor]
+        if ancestor == os.getpid():
+            return next(iter(running.values()), None)
+    return None
+
+
+def _of_processes(reading: Reading, pids: Container[int]) -> Load:
     if reading.processes is None:
         return Load()
-    wanted = set(roots)
-    theirs = [load for pid, load in reading.processes.items() if not wanted.isdisjoint(family.lineage(pid))]
-    return _total(theirs or [Load(0, 0)])
+    return _total([load for pid, load in reading.processes.items() if pid in pids] or [Load(0, 0)])
 
 
 def _total(loads: list[Load]) -> Load:

@@ -20,7 +20,7 @@ from batchyard.sched.model.environment import OF_DEVICES, Variables
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.orders import Launch
-from batchyard.sched.model.resources import Part
+from batchyard.sched.model.resources import Part, Share
 from batchyard.sched.model.step import BATCH, HOOKS, PROLOG
 
 _decode_program = decoder(Program)
@@ -70,6 +70,11 @@ class Plan:
             return self.program.stdin, self.program.stdout, self.program.stderr
         spec = self.job.spec
         return Route(path=spec.stdin), Route(path=spec.stdout), Route(path=spec.stderr or spec.stdout)
+
+    @property
+    def job_share(self) -> Share:
+        """What the whole job holds on this node."""
+        return next((share for share in self.job.placement if share.node == self.context.node), self.share)
 
     @property
     def work_dir(self) -> bytes:
@@ -175,10 +180,8 @@ class Plan:
                 mine = [part for part in parts if part.name == name]
                 kind = self.context.devices[mine[0].device].name if mine else name
                 yield f"{name}-bind: {who}: {'GPUs' if kind == 'gpu' else kind} {self._ids(mine, kind) or 'none'}"
-        chips = sum(part.name == accelerators.TPU.name for part in parts)
-        whole_host = sum(device.name == accelerators.TPU.name for device in self.context.devices)
-        if chips not in (0, whole_host, *accelerators.TPU_BOUNDS):
-            yield f"slurmstepd: warning: {who} has {chips} TPU chips, but one process can use only 1, 2, 4 or 8"
+        if misfit := accelerators.misfit(self.context.devices, self._devices(parts)):
+            yield f"slurmstepd: warning: {who} has {misfit}"
 
     def _hook(self) -> Task:
         settings, on_node, prolog = self.context.settings, self.context.node != CONTROLLER, self.step.id == PROLOG

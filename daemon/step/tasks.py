@@ -37,8 +37,7 @@ class Tasks:
     def confine(self) -> None:
         plan = self._plan
         if plan.user and (plan.context.hierarchies or plan.context.confinement):
-            job = next((share for share in plan.job.placement if share.node == plan.context.node), plan.share)
-            self._confinement.make(job.resources, plan.share.resources, denied_devices(plan))
+            self._confinement.make(plan.job_share.resources, plan.share.resources, denied_devices(plan))
 
     def start(self) -> None:
         plan = self._plan

@@ -1,0 +1,44 @@
+"""What a supervisor makes of the readings of a GPU that its job shares. This process stands for the supervisor."""
+
+import os
+import subprocess
+from decimal import Decimal
+from types import SimpleNamespace as Stub
+
+import pytest
+
+from batchyard.conf.records import Device
+from batchyard.daemon.step import gauge
+from batchyard.daemon.step.plan import Task
+from batchyard.sched.model.resources import Part, Resources
+from batchyard.sched.model.step import StepKey
+from batchyard.sched.model.telemetry import Load, Reading, Readings
+
+
+@pytest.fixture
+def child():
+    children = []
+    yield lambda: children.append(subprocess.Popen(["sleep", "600"])) or children[-1].pid
+    for each in children:
+        each.kill()
+        each.wait()
+
+
+def figures(monkeypatch, pids, processes):
+    """After 10 s with this reading."""
+    share = Stub(node="n", resources=Resources(parts=(Part(device=0, name="gpu", amount=Decimal("0.5"), whole=1),)))
+    running = {pid: Task(rank, [], {}) for rank, pid in enumerate(pids)}
+    plan = Stub(share=share, job_share=share, tasks=list(running.values()))
+    plan.context = Stub(node="n", devices=[Device("gpu", "", 0)])
+    monkeypatch.setattr(gauge, "time", Stub(monotonic=lambda: 0))
+    meter = gauge.Gauge(plan)
+    monkeypatch.setattr(gauge, "time", Stub(monotonic=lambda: 10))
+    meter.note(Readings(StepKey(1, 0, 0), {0: Reading(Load(100, 100), processes)}, for_job=True), running)
+    return {name: measure.total for name, measure in meter.usage().items()}
+
+
+@pytest.mark.parametrize("tasks", [1, 2])
+def test_a_process_that_has_left_its_task_still_counts_for_the_step(monkeypatch, child, tasks):
+    pids, orphan, stranger = [child() for _ in range(tasks)], child(), os.getppid()
+    processes = {pids[-1]: Load(10, 1), orphan: Load(60, 20), stranger: Load(30, 79)}
+    assert figures(monkeypatch, pids, processes) == {"gputime": 7000, "gpuutil": 70, "gpumem": 21}
