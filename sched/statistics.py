@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from batchyard.conf import ranges
 from batchyard.sched.model.events import Snapshot
 from batchyard.sched.model.job import Job, State
 from batchyard.sched.model.statistics import Passes, Period
@@ -14,11 +13,6 @@ if TYPE_CHECKING:
 
 _DAY = 86400
 _OUR_FAULTS = "NodeDown", "JobLaunchFailure"
-
-
-def tasks_of(job: Job) -> int:
-    """How many jobs a record stands for."""
-    return ranges.count(job.pending_tasks) if job.pending_tasks else 1
 
 
 class Counts(Policy):
@@ -42,7 +36,7 @@ class Counts(Policy):
         self._midnight = (self._period.since // _DAY + 1) * _DAY
 
     def submitted(self, job: Job) -> None:
-        self.period(self.world.now).submitted += tasks_of(job)
+        self.period(self.world.now).submitted += job.task_count
 
     def ended(self, job: Job) -> None:
         """As in Slurm, a job that fails by its own fault has completed."""
@@ -50,7 +44,7 @@ class Counts(Policy):
         if job.reason in _OUR_FAULTS:
             period.failed += 1
         elif job.state is State.CANCELLED:
-            period.cancelled += tasks_of(job)
+            period.cancelled += job.task_count
         elif job.start_time and job.state is not State.REQUEUED:
             period.completed += 1
 

@@ -251,6 +251,9 @@ class World:
         """By PrivateData."""
         return data in self.settings.private_data and not self.is_admin(caller)
 
+    def shows(self, caller: Identity, job: Job) -> bool:
+        return caller.uid == job.owner.uid or not self.hides("jobs", caller) or self.manages(caller, job)
+
     def require_visible(self, caller: Identity, job: Job) -> None:
-        if caller.uid != job.owner.uid and self.hides("jobs", caller) and not self.manages(caller, job):
+        if not self.shows(caller, job):
             raise Refused(BAD_JOB)

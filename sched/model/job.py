@@ -5,7 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from batchyard.conf.dependency import Dependencies
-from batchyard.conf.ranges import Ranges
+from batchyard.conf.ranges import Ranges, count
 from batchyard.conf.records import Gres, Record
 from batchyard.sched.model.resources import Count, Placement, Request
 
@@ -196,6 +196,11 @@ class Job(Struct, omit_defaults=True, gc=False):
     @property
     def shown_state(self) -> str:
         return "COMPLETING" if self.completing else "CONFIGURING" if self.configuring else self.state.value
+
+    @property
+    def task_count(self) -> int:
+        """How many jobs this record stands for."""
+        return count(self.pending_tasks) if self.pending_tasks else 1
 
     @property
     def nodes(self) -> list[str]:

@@ -15,7 +15,6 @@ from batchyard.daemon.controller.service import Handlers, Service
 from batchyard.sched.model.job import Identity, State
 from batchyard.sched.model.replies import Done, Refusal
 from batchyard.sched.model.statistics import ReadStatistics, ResetStatistics, Served, Statistics
-from batchyard.sched.statistics import tasks_of
 
 if TYPE_CHECKING:
     from batchyard.daemon.controller.shell import Controller
@@ -89,7 +88,7 @@ class Diagnostics(Service):
     def _gather(self) -> Work[Statistics]:
         engine, pending, running = self.controller.engine, 0, 0
         for jobs in in_parts(engine.core.world.jobs.values()):
-            pending += sum(tasks_of(job) for job in jobs if job.state is State.PENDING)
+            pending += sum(job.task_count for job in jobs if job.state is State.PENDING)
             running += sum(job.state is State.RUNNING for job in jobs)
             yield
         now, counts, threads = engine.clock.now(), engine.core.world.counts, len(os.listdir("/proc/self/task"))

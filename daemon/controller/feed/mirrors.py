@@ -11,9 +11,9 @@ from batchyard.client.wire.loop import Timer
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListNodes
 from batchyard.sched.model.events import Effect, NodeChanged, SaveJob, SaveNode
 from batchyard.sched.model.feed import UNFINISHED, Follow, News
-from batchyard.sched.model.job import Identity, Job, JobRef, State
+from batchyard.sched.model.job import Identity, Job, State
 from batchyard.sched.model.replies import AnyAnswer, Jobs
-from batchyard.sched.queries import JOBS_PER_PART
+from batchyard.sched.queries import JOBS_PER_PART, give_reasons
 from batchyard.sched.world import World
 
 if TYPE_CHECKING:
@@ -30,22 +30,16 @@ class _Unsent:
     nodes: set[str] = field(default_factory=set)
 
 
-def visible(world: World, caller: Identity, job: Job) -> bool:
-    return job.owner.uid == caller.uid or not world.hides("jobs", caller) or world.manages(caller, job)
-
-
-def _layout(world: World) -> object:
+def _layout(world: World, caller: Identity) -> object:
     """Differs after a change that may show in any node or job. Records that are the same compare at once."""
     reserved = [(each.name, each.nodes) for each in world.calendar.bookings.values() if each.active(world.now)]
-    return weakref.ref(world.fleet), len(world.fleet.nodes), list(world.fleet.partitions.values()), reserved
+    fleet = world.fleet
+    return weakref.ref(fleet), len(fleet.nodes), list(fleet.partitions.values()), reserved, _rights(world, caller)
 
 
-def _own_ref(job: Job) -> JobRef:
-    """The id of an array's own record would stand for all its tasks."""
-    if job.id != job.array_id:
-        return JobRef(job.id)
-    task = job.pending_tasks[0][0] if job.task_id is None else job.task_id
-    return JobRef(job.id, ((task, task, 1),))
+def _rights(world: World, caller: Identity) -> object:
+    hidden, directory = [data for data in world.settings.private_data if world.hides(data, caller)], world.directory
+    return hidden and (hidden, [name for name in directory.registry.accounts if directory.coordinates(caller, name)])
 
 
 class Mirrors:
@@ -56,7 +50,7 @@ class Mirrors:
 
     def follow(self, ticket: int, caller: Identity, call: Follow) -> None:
         unsent = self._take(call.mark)
-        if self._is_due(unsent):
+        if self._is_due(caller, unsent):
             self._controller.listings.add(ticket, self._news(caller, call, unsent))
         else:
             self._waiting[ticket] = caller, call, unsent
@@ -72,12 +66,12 @@ class Mirrors:
             unsent.jobs |= jobs
             unsent.nodes |= nodes
         for ticket, (caller, call, unsent) in list(self._waiting.items()):
-            if self._is_due(unsent):
+            if self._is_due(caller, unsent):
                 del self._waiting[ticket]
                 self._controller.listings.add(ticket, self._news(caller, call, unsent))
 
-    def _is_due(self, unsent: _Unsent) -> bool:
-        return bool(unsent.jobs or unsent.nodes or unsent.layout != _layout(self._controller.engine.core.world))
+    def _is_due(self, caller: Identity, unsent: _Unsent) -> bool:
+        return bool(unsent.jobs or unsent.nodes or unsent.layout != _layout(self._controller.engine.core.world, caller))
 
     def _take(self, mark: bytes) -> _Unsent:
         if mark not in self._away:
@@ -88,7 +82,7 @@ class Mirrors:
 
     def _news(self, caller: Identity, call: Follow, unsent: _Unsent) -> Iterator[AnyAnswer]:
         """What changes from now on is noted under a new mark. The parts are made later, while the disk agrees."""
-        mark, layout = os.urandom(12), _layout(self._controller.engine.core.world)
+        mark, layout = os.urandom(12), _layout(self._controller.engine.core.world, caller)
         if len(self._away) >= _MOST_AWAY:
             self._take(next(iter(self._away)))
         self._away[mark] = _Unsent(layout), self._controller.loop.after(_PATIENCE, lambda: self._take(mark))
@@ -107,7 +101,6 @@ class Mirrors:
         known = core.world.jobs
         jobs = list((unsent.jobs | {job: known[job] for job in call.again if job in known}).values())
         for start in range(0, len(jobs), JOBS_PER_PART):
-            part = [job for job in jobs[start : start + JOBS_PER_PART] if visible(core.world, caller, job)]
-            if pending := tuple(_own_ref(job) for job in part if job.state is State.PENDING):
-                list(core.list_jobs(caller, ListJobs(JobFilter(pending))))  # which gives them their reasons
+            part = [job for job in jobs[start : start + JOBS_PER_PART] if core.world.shows(caller, job)]
+            give_reasons(core.world, [job for job in part if job.state is State.PENDING])
             yield Jobs(part)

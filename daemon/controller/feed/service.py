@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from batchyard.conf.records import Config
-from batchyard.daemon.controller.feed.mirrors import Mirrors, visible
+from batchyard.daemon.controller.feed.mirrors import Mirrors
 from batchyard.daemon.controller.service import Handlers, Service
 from batchyard.daemon.controller.store import journal
 from batchyard.sched.model.events import Effect, SaveJob
@@ -47,7 +47,7 @@ class Feed(Service):
 
     def _read_log(self, ticket: int, caller: Identity, call: ReadLog) -> None:
         job = journal.latest_run(self._database, call.job)
-        if not job or not visible(self.controller.engine.core.world, caller, job):
+        if not job or not self.controller.engine.core.world.shows(caller, job):
             raise Refused(BAD_JOB)
         self.controller.callers.reply(ticket, Log(journal.log_lines(self._database, job)))
 
@@ -74,4 +74,4 @@ class Feed(Service):
 
     def _changes(self, caller: Identity, after: int, jobs: tuple[int, ...]) -> Iterator[Changes]:
         page, world = journal.changes(self._database, after, jobs), self.controller.engine.core.world
-        yield Changes([change for change in page.changes if visible(world, caller, change.job)], page.last)
+        yield Changes([change for change in page.changes if world.shows(caller, change.job)], page.last)

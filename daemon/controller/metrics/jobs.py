@@ -8,7 +8,6 @@ from batchyard.daemon.controller.diagnostics.chores import Work, in_parts
 from batchyard.daemon.controller.metrics.gauges import MIB, Gauge
 from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.model.job import Job, State
-from batchyard.sched.statistics import tasks_of
 from batchyard.sched.world import World
 
 K = TypeVar("K", bound=Hashable)
@@ -39,7 +38,7 @@ class Jobs:
         self.sizes: set[tuple[int, int, bool]] = set()  # of the pending: least and most nodes, and whether held
 
     def add(self, job: Job) -> None:
-        count = tasks_of(job)
+        count = job.task_count
         self.states[job.shown_state] += count
         if job.state is State.PENDING:
             least = minimum(job.spec.request)

@@ -5,7 +5,6 @@ from collections.abc import Hashable
 
 from batchyard.sched.model.job import Job, State
 from batchyard.sched.policy.shares import holders
-from batchyard.sched.policy.shares.enforcement import task_count
 from batchyard.sched.world import World
 
 
@@ -48,6 +47,6 @@ class Accrual:
         terms = self._world.enforcement.terms(job.spec, job.owner.uid, None)
         if not job.accrue_time and any(self._counts[rule.holder] >= rule.amount for rule in terms.accruing):
             return False
-        self.places[job.id] = terms.holders, task_count(job)
+        self.places[job.id] = terms.holders, job.task_count
         self._counts.update(dict.fromkeys(*self.places[job.id]))
         return True

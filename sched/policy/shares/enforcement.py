@@ -26,7 +26,7 @@ _SUBMITTED = frozenset({State.PENDING, State.RUNNING, State.SUSPENDED, State.REQ
 
 
 def task_count(job: Job) -> int:
-    return ranges.count(job.pending_tasks) if job.pending_tasks else 1
+    return job.task_count
 
 
 class Enforcement(Policy):
@@ -72,7 +72,7 @@ class Enforcement(Policy):
     def admit(self, spec: JobSpec, owner: Identity, job: Job | None) -> JobSpec:
         if self.active:
             spec = intake.fitted(self.world, spec, owner.uid)
-            tasks = task_count(job) if job else ranges.count(spec.array) or 1
+            tasks = job.task_count if job else ranges.count(spec.array) or 1
             intake.check(
                 self.world, spec, owner.uid, tasks, self.stakes[job.id][0] if job and job.id in self.stakes else ()
             )
@@ -132,7 +132,7 @@ class Enforcement(Policy):
                 self._watch(job)
 
     def _stake(self, job: Job, terms: Terms, old: Stake) -> Stake:
-        submitted = task_count(job) * (job.state in _SUBMITTED)
+        submitted = job.task_count * (job.state in _SUBMITTED)
         if not job.holds_nodes:
             return Stake(submitted)
         world = self.world

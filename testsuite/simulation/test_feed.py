@@ -1,0 +1,48 @@
+"""What a mirror is sent, from the core's effects."""
+
+from types import SimpleNamespace as Stub
+
+from simulation.lab import ANN, BOB, Lab
+
+from batchyard.client.wire.loop import Loop
+from batchyard.daemon.controller.feed.mirrors import Mirrors
+from batchyard.sched.model.events import SaveJob
+from batchyard.sched.model.feed import Follow
+from batchyard.sched.model.replies import Jobs
+
+
+class Follower:
+    def __init__(self, lab, user):
+        self.user, self.mark, self.sent = user, b"", []
+        listings, callers = Stub(add=lambda _, parts: self.sent.extend(parts)), Stub(on_leave=lambda *_: None)
+        self.mirrors = Mirrors(Stub(engine=lab, loop=Loop(), listings=listings, callers=callers))
+
+    def read(self):
+        """Whether it was sent everything, and the jobs."""
+        self.mirrors.follow(1, self.user, Follow(self.mark))
+        (news, *parts), self.sent = self.sent, []
+        self.mark = news.mark
+        return news.whole, [job for part in parts if isinstance(part, Jobs) for job in part.jobs]
+
+
+def test_a_follower_whose_rights_change_is_sent_everything_again():
+    lab = Lab("add account lab", "add user ann,bob Account=lab", private_data=("jobs",))
+    own, other, follower = lab.job(ANN), lab.job(BOB), Follower(lab, ANN)
+    assert follower.read() == (True, [own])
+    for command, seen in (
+        ("modify user ann set AdminLevel=Operator", [own, other]),
+        ("modify user ann set AdminLevel=None", [own]),
+        ("add coordinator Account=lab Names=ann", [own, other]),
+    ):
+        lab.manage(command)
+        assert follower.read() == (True, seen)
+
+
+def test_changed_jobs_come_with_their_reasons_and_only_to_those_who_may_see_them():
+    lab = Lab(private_data=("jobs",))
+    follower = Follower(lab, ANN)
+    follower.read()
+    jobs = [lab.job(owner, nodelist=("c",), ntasks=4) for owner in (BOB, ANN, ANN)]
+    follower.mirrors.committed(list(map(SaveJob, jobs)))
+    whole, sent = follower.read()
+    assert not whole and [(job.id, job.reason) for job in sent] == [(2, "Resources"), (3, "Priority")]
