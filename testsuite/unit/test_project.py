@@ -1,11 +1,15 @@
 """The project's own files agree with the code."""
 
+import re
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_compatibility_page_is_current():
@@ -19,3 +23,26 @@ def test_every_package_is_installed():
         path.parent for folder in settings["package-dir"].values() for path in (ROOT / folder).rglob("__init__.py")
     )
     assert sorted(settings["packages"]) == sorted(".".join(("batchyard", *p.relative_to(ROOT).parts)) for p in found)
+
+
+def prose(page):
+    return re.sub(r"(?ms)^ *```.*?^ *```", "", page.read_text())
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    titles = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_paths_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / (name or page.name)
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{name}#{anchor}"
+    for path in re.findall(r"`((?:cli|client|conf|daemon|docs|sched|testsuite)/[\w/]*(?:/|\.\w+))`", prose(page)):
+        assert (ROOT / path).exists(), path
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in PAGES[0].read_text()] == []

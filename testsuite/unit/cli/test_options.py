@@ -14,11 +14,12 @@ from batchyard.cli.run.pmi import PmiServer, process_mapping
 from batchyard.cli.submit import inheritance, salloc, sbatch
 from batchyard.cli.submit.spec import fields_of, job_spec, request_of
 from batchyard.client.wire.codec import decoder, encode
-from batchyard.client.wire.program import Route
+from batchyard.client.wire.program import Program, Route
 from batchyard.conf.records import Gres
 from batchyard.sched.model import environment
 from batchyard.sched.model.job import Identity, Job, JobSpec, Kind, WarningSignal
 from batchyard.sched.model.resources import Request, Share
+from batchyard.sched.model.step import StepSpec
 
 QUIET = Console("test", -1)
 
@@ -106,6 +107,14 @@ def test_shapes(line, expected):
 )
 def test_refusals(line, message):
     assert message in refusal(batch, line)
+
+
+def test_every_row_of_the_table_names_a_field_that_is_read():
+    """A record takes the fields that it has, so a misspelt one would be dropped without a word."""
+    of_records = {name for kind in (JobSpec, Request, StepSpec, Program) for name in kind.__struct_fields__}
+    of_commands = "clusters export fallbacks gpus_per_node immediate kill_on_bad_exit mpi selector wait"
+    named = {getattr(option, "field", "") for each in (sbatch, salloc, srun) for option in each.COMMAND.options}
+    assert named - of_records == {"", *of_commands.split()}
 
 
 def test_options_end_at_the_command():
