@@ -39,7 +39,8 @@ def _layout(world: World, caller: Identity) -> object:
 
 def _rights(world: World, caller: Identity) -> object:
     hidden, directory = [data for data in world.settings.private_data if world.hides(data, caller)], world.directory
-    return hidden and (hidden, [name for name in directory.registry.accounts if directory.coordinates(caller, name)])
+    accounts = directory.registry.accounts if "jobs" in hidden else ()
+    return hidden, [name for name in accounts if directory.coordinates(caller, name)]
 
 
 class Mirrors:
