@@ -88,9 +88,11 @@ def _why_unmet(world: World, want: Want, packing: Packing) -> str:
 
     if not nodes or not want.shape.fits:
         return f"no node type of partition {want.shape.partition} fits it"
+    if want.shape.required & ~packing.dormant & want.allowed:
+        return "it names nodes that are busy or out of service"
     if not nodes & want.allowed:
         return f"its time limit is beyond the MaxTime of {types(nodes)}, or those nodes are reserved"
-    if resting := sum(fleet.by_index[index].resting << index for index in ones(nodes & want.allowed & fleet.asleep)):
+    if resting := nodes & want.allowed & world.scaler.resting:
         return f"launches of {types(resting)} have failed, and are put off"
     if nodes & want.allowed & packing.dormant and packing.room < (nodes & packing.dormant).bit_count():
         return f"MaxElasticNodes={world.settings.max_elastic_nodes} allows no more"

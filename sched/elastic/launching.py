@@ -28,6 +28,8 @@ _LONGEST_ERRAND = 600  # seconds
 _FIRST_PAUSE, _LONGEST_PAUSE = 10, 600
 _WATCHFUL, _CALM = 5, 60  # seconds between listings, with and without nodes in doubt
 _REMEMBERED = 20
+_DISTRUST = 3600  # seconds for which a type is taken to give no more time than its last node had
+_FAILED = "its launch failed: "
 
 
 @dataclass(slots=True)
@@ -39,18 +41,29 @@ class Setback:
     cause: str = ""
 
 
+def _flaw(node: Node) -> str:
+    """What makes a node that has just registered of no use."""
+    status = node.status
+    if is_drained_as_unfit(status):
+        return status.reason
+    if status.lease and status.lease <= status.power_time + LAST_MINUTE:
+        return "it came with next to no time left"
+    return next((f"{each.name} {each.index}: {each.fault}" for each in status.devices if each.fault), "")
+
+
 class Launcher:
     def __init__(self, world: World) -> None:
         self._world = world
         self.types: dict[str, NodeType] = {}
         self.setbacks: dict[str, Setback] = {}
-        self.lifetimes: dict[str, float] = {}  # what each type's last node really had left when it registered
+        self._grants: dict[str, tuple[float, float]] = {}  # by type, what its last node really had left, and when
         self.log: deque[tuple[float, str]] = deque(maxlen=_REMEMBERED)
         self._configured: dict[str, NodeConf] = {}
         self._settled: dict[str, float] = {}  # by node, when its last errand ended; inf while one is under way
         self._retries: dict[str, float] = {}
         self._listed: dict[tuple[str, Recipe], float] = {}  # likewise
-        self._unproven: set[str] = set()  # launched, and not yet seen to be fit
+        # Launched, and not yet seen to be fit.
+        self._unproven = {node.name for node in self.awake() if node.power is Power.STARTING}
 
     def configure(self) -> None:
         world, before = self._world, self.types
@@ -58,11 +71,16 @@ class Launcher:
         self._configured = {conf.name: conf for conf in world.config.nodes if conf.type}
         for name in [name for name, kind in before.items() if self.types.get(name) != kind]:
             self.setbacks.pop(name, None)
-            self.lifetimes.pop(name, None)
+            self._grants.pop(name, None)
 
     def awake(self) -> list[Node]:
         fleet = self._world.fleet
         return [fleet.by_index[index] for index in ones(fleet.elastic & ~fleet.asleep)]
+
+    def lifetime(self, kind: NodeType) -> float:
+        """The longest job that a new node could take."""
+        granted, time = self._grants.get(kind.name, (inf, 0))
+        return min((kind.recipe.lifetime or inf) - LAST_MINUTE, granted if self._world.now < time + _DISTRUST else inf)
 
     def launch(self, chosen: list[Node], why: str) -> None:
         for node in chosen:
@@ -75,7 +93,8 @@ class Launcher:
     def terminate(self, chosen: list[Node], why: str) -> None:
         for node in chosen:
             recipe = node.status.recipe or self.types[node.conf.type].recipe
-            switch(self._world, node, Power.STOPPING, definition=node.defined, recipe=recipe, wish=Wish.NONE)
+            reason = why if why.startswith(_FAILED) else None
+            switch(self._world, node, Power.STOPPING, reason, definition=node.defined, recipe=recipe, wish=Wish.NONE)
             self._unproven.discard(node.name)
         self._say("terminating", chosen, why)
 
@@ -115,11 +134,11 @@ class Launcher:
     def _check(self, node: Node, kind: NodeType | None) -> None:
         status, now = node.status, self._world.now
         if node.power is Power.ON and node.name in self._unproven:
-            if is_drained_as_unfit(status):
-                return self._fail(node, status.reason)
+            if not node.users and (flaw := _flaw(node)):
+                return self._fail(node, flaw)
             self._unproven.remove(node.name)
             self.setbacks.pop(node.conf.type, None)
-            self.lifetimes[node.conf.type] = status.lease - status.power_time if status.lease else inf
+            self._grants[node.conf.type] = status.lease - status.power_time if status.lease else inf, now
         if not kind or (node.defined, status.recipe) != (self._configured.get(node.name), kind.recipe):
             self._retire(node, "its type has changed")
         elif node.power is Power.STARTING and now >= status.power_time + kind.launch_timeout:
@@ -143,7 +162,7 @@ class Launcher:
             setback.until = now + min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(setback.count, 10))
             setback.count += 1
         setback.cause = cause
-        self.terminate([node], f"its launch failed: {cause}")
+        self.terminate([node], _FAILED + cause)
 
     def _list(self) -> list[float]:
         now, pauses = self._world.now, {(kind.name, kind.recipe): _CALM for kind in self.types.values()}
@@ -172,22 +191,28 @@ class Launcher:
             self._listed[errand.type, errand.recipe] = world.now
             if not event.failure:
                 self._compare(errand, set(event.words))
-            elif not any(text.endswith(event.failure) for _, text in self.log):
-                self._record(f"cannot list the nodes of {errand.type}: {event.failure}")
+            else:
+                self._complain(f"cannot list the nodes of {errand.type}: {event.failure}")
             return
         name, node = errand.node.name, world.fleet.nodes.get(errand.node.name)
         self._settled[name] = world.now
         if errand.verb is Verb.TERMINATE and event.failure:
             self._retries[name] = world.now + _FIRST_PAUSE
-            self._record(f"cannot terminate {name}, and will try again: {event.failure}")
+            self._complain(f"cannot terminate {name}, and will try again: {event.failure}")
+            if node and node.status.reason.startswith(_FAILED) and (kind := self.types.get(errand.type)):
+                set_status(world, node, replace(node.status, recipe=kind.recipe))  # which may have been mended
         elif node and errand.verb is Verb.TERMINATE and node.power is Power.STOPPING:
-            node.responding, node.strays = False, set()
-            switch(world, node, Power.OFF, definition=None, recipe=None, down=False, drain=False, fail=False)
-            world.stale |= node.defined != self._configured.get(name)
+            self.forget(node)
         elif node and errand.verb is Verb.LAUNCH and event.failure and node.power is Power.STARTING:
             self._fail(node, event.failure)
         elif node and errand.verb is Verb.LAUNCH and event.words and not node.status.instance_id:
             set_status(world, node, replace(node.status, instance_id=event.words[-1]))
+
+    def forget(self, node: Node) -> None:
+        """Its machine is gone."""
+        node.responding, node.strays = False, set()
+        switch(self._world, node, Power.OFF, definition=None, recipe=None, down=False, drain=False, fail=False)
+        self._world.stale |= node.defined != self._configured.get(node.name)
 
     def _compare(self, listing: Errand, listed: set[str]) -> None:
         """Only for the nodes whose last errand had ended before the listing began."""
@@ -201,13 +226,10 @@ class Launcher:
             if own and node.name not in listed and self._settled.get(node.name, blind) < listing.time:
                 self._lose(node)
         for name in sorted(listed):
-            stray, ours = (
-                world.fleet.nodes.get(name),
-                re.fullmatch(rf"{re.escape(name_stem(listing.type))}[0-9]+", name),
-            )
+            ours = re.fullmatch(rf"{re.escape(name_stem(listing.type))}[0-9]+", name)
             if not ours or self._settled.get(name, 0) >= listing.time:
                 continue
-            if not stray:
+            if not (stray := world.fleet.nodes.get(name)):
                 self._send(Verb.TERMINATE, listing.type, listing.recipe, NodeConf(name, name, name, type=listing.type))
             elif stray.power is Power.OFF and stray.conf.type == listing.type:
                 self.terminate([stray], "its provider has it, though it was not launched")
@@ -223,6 +245,11 @@ class Launcher:
         if chosen:
             self._record(f"{verb} {hostlist.compress(node.name for node in chosen)}: {why}")
 
+    def _complain(self, text: str) -> None:
+        """Once, though it is tried again and again."""
+        if all(text != said for _, said in self.log):
+            self._record(text)
+
     def _record(self, text: str) -> None:
         self.log.append((self._world.now, text))
         self._world.effects.append(Note(text))
@@ -230,6 +257,7 @@ class Launcher:
     def shift(self, seconds: float) -> None:
         self._settled = {name: time + seconds for name, time in self._settled.items()}
         self._listed = {key: time + seconds for key, time in self._listed.items()}
+        self._grants = {name: (granted, time + seconds) for name, (granted, time) in self._grants.items()}
         self._retries.clear()
         for setback in self.setbacks.values():
             setback.until += seconds

@@ -4,8 +4,10 @@ Nodes that are alike and equally full form one bin, so the allocator fills one o
 one node is packed on one, so that it is not spread over scraps.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from copy import copy
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -20,7 +22,7 @@ from batchyard.sched.elastic.scoring import Load, Score, Size, size_of
 from batchyard.sched.elastic.wants import Want
 from batchyard.sched.jobs.shapes import choose
 from batchyard.sched.model.resources import Placement, Resources, ones
-from batchyard.sched.scheduling.shape import Attempt
+from batchyard.sched.scheduling.shape import Attempt, Shape
 from batchyard.sched.world import World
 
 MOST_WORK = 8000  # tries of the allocator; what is left then waits for a later decision
@@ -45,7 +47,7 @@ class Offer(NamedTuple):
 class _Item:
     def __init__(self, want: Want) -> None:
         shape, least = want.shape, minimum(want.shape.demand.request)
-        self.want, self.left = want, want.count
+        self.want, self.left, self.required = want, want.count, shape.required
         self.order = least.nodes, sum(float(each.count) for each in least.gres), least.cpus, least.memory
         self.work = least.cpus + _CPUS_PER_DEVICE * self.order[1]
         plain = [each for each in shape.attempts if each.demand.rules == shape.demand.rules]
@@ -64,6 +66,10 @@ def _modest(demand: Demand) -> Demand:
 def _alone(demand: Demand) -> Demand:
     request = demand.request
     return demand if demand.max_nodes == 1 else Demand(replace(request, max_nodes=1, placement=""), demand.rules)
+
+
+def _is_roomy(free: Resources, shape: Shape) -> bool:
+    return free.cpus.bit_count() >= shape.least_cpus and free.devices.bit_count() >= shape.least_gpus
 
 
 class Packing:
@@ -113,10 +119,10 @@ class Packing:
                 break
             bins, self.work = [], self.work + _GLANCE * len(self._bins)
             for nodes, free in self._bins:
-                roomy = free.cpus.bit_count() >= shape.least_cpus and free.devices.bit_count() >= shape.least_gpus
+                roomy = _is_roomy(free, shape)
                 while roomy and item.left and (eligible := nodes & allowed & within) and self.work < MOST_WORK:
                     pool = self._pool(next(ones(eligible)), free)
-                    if not (taken := self._stack(demand, pool, item.left)):
+                    if not (taken := self._stack(demand, [pool], item.left)):
                         break
                     chosen = lowest(eligible, item.left // taken)
                     item.left, nodes, filled = item.left - taken * chosen.bit_count(), nodes & ~chosen, filled | chosen
@@ -126,12 +132,18 @@ class Packing:
         self.used |= filled
         return filled
 
-    def _stack(self, demand: Demand, pool: Pool, most: int) -> int:
+    def _stack(self, demand: Demand, pools: list[Pool], most: int) -> int:
         for taken in range(most):
-            if isinstance(placement := fit(demand, [pool]), Misfit):
+            if isinstance(placement := fit(demand, pools), Misfit):
                 return taken
-            pool.free, self.work = pool.free.without([pool.machine.consumed(placement[0].resources)]), self.work + 1
+            self._consume(placement, pools)
         return most
+
+    def _consume(self, placement: Placement, pools: list[Pool]) -> None:
+        named, self.work = {pool.name: pool for pool in pools}, self.work + len(placement)
+        for share in placement:
+            pool = named[share.node]
+            pool.free = pool.free.without([pool.machine.consumed(share.resources)])
 
     def _open(self, items: list[_Item]) -> bool:
         """Launches what suits the first of these best, and fills it with them all."""
@@ -174,40 +186,43 @@ class Packing:
         return item.sizes[machine, demand]
 
     def _span(self, item: _Item) -> None:
-        """Places its jobs over several nodes, one job at a time; those that fit nowhere are unmet."""
+        """Places its jobs over several nodes; those that fit nowhere are unmet."""
         while item.left and self.work < MOST_WORK:
-            if not (placement := self._spanning(item)):
+            if not (found := self._spanning(item)):
                 self.unmet.append((item.want, item.left))
-                held = item.want.shape.nodes & ~self._world.fleet.unpowered if item.want.blocks else 0
-                self._bins = [Bin(nodes & ~held, free) for nodes, free in self._bins if nodes & ~held]
                 return
-            item.left -= 1
-            self._take(placement, f"for {item.want.describe(1)}")
+            self._take(item, *found)
 
-    def _spanning(self, item: _Item) -> Placement | None:
+    def _spanning(self, item: _Item) -> tuple[Attempt, Placement] | None:
         ways = [way for way in item.ways if way.demand.max_nodes > 1]
         for way in ways:
             if placement := self._choose(item, way, 0):
-                return placement
+                return way, placement
         for way in ways if self.room > 0 else ():
             fresh = [nodes for offer in self._offers if (nodes := offer.nodes & self.dormant & way.nodes)]
             if options := [placement for nodes in fresh if (placement := self._choose(item, way, nodes))]:
-                return min(options, key=lambda placement: self._score(placement, way.demand))
+                return way, min(options, key=lambda placement: self._score(placement, way.demand))
             if len(fresh) > 1 and (placement := self._choose(item, way, sum(fresh))):
-                return placement
+                return way, placement
         return None
 
+    def _is_indifferent(self, item: _Item) -> bool:
+        """To which of the nodes of a bin it gets."""
+        return not (self._world.fleet.tree or item.required or item.want.shape.demand.request.contiguous)
+
     def _choose(self, item: _Item, way: Attempt, fresh: int) -> Placement | None:
-        required = item.want.shape.required
+        shape, required = item.want.shape, item.required
+        most = way.demand.max_nodes if self._is_indifferent(item) else None  # of one bin
 
         def pools(bits: int) -> Iterator[Pool]:
             for part in (bits & required, bits & ~required):
                 for nodes, free in self._bins:
-                    yield from (self._pool(index, free) for index in ones(nodes & part))
+                    if _is_roomy(free, shape):
+                        yield from (self._pool(index, free) for index in islice(ones(nodes & part), most))
                 yield from (self._pool(node.pool.index) for node in self._world.fleet.in_order(fresh & part))
 
         present = sum(each.nodes for each in self._bins)
-        placement = choose(self._world, item.want.shape, way.demand, way.nodes & (present | fresh), pools)
+        placement = choose(self._world, shape, way.demand, way.nodes & (present | fresh), pools)
         launched = self._world.fleet.bits(share.node for share in placement or ()) & fresh
         return placement if launched.bit_count() <= max(0, self.room) else None
 
@@ -220,15 +235,26 @@ class Packing:
             if nodes[share.node].bit & offer.nodes & self.dormant
         )
 
-    def _take(self, placement: Placement, why: str) -> None:
-        fleet, taken = self._world.fleet, []
-        bits = fleet.bits(share.node for share in placement)
-        for share in placement:
-            node = fleet.nodes[share.node]
-            free = next((each.free for each in self._bins if each.nodes & node.bit), node.pool.total)
-            taken.append(Bin(node.bit, free.without([node.pool.machine.consumed(share.resources)])))
+    def _take(self, item: _Item, way: Attempt, placement: Placement) -> None:
+        """Fills these nodes with its jobs, and as many more sets of such nodes as it needs."""
+        fleet, indifferent = self._world.fleet, self._is_indifferent(item)
+        sources = [*self._bins, *(Bin(offer.nodes & self.dormant, offer.machine.healthy) for offer in self._offers)]
+        pools, groups = [], []
+        for node in sorted((fleet.nodes[share.node] for share in placement), key=lambda n: not n.bit & item.required):
+            nodes, free = next(each for each in sources if each.nodes & node.bit)
+            pools.append(self._pool(node.pool.index, free))
+            groups.append(nodes & way.nodes if indifferent else node.bit)
+        self._consume(placement, pools)
+        taken = 1 + self._stack(way.demand, pools, item.left - 1)
+        copies = min(item.left // taken, *(nodes.bit_count() // each for nodes, each in Counter(groups).items()))
+        if fresh := sum(bool(nodes & self.dormant) for nodes in groups):
+            copies = min(copies, self.room // fresh)
+        bits, filled = 0, []
+        for pool, nodes in zip(pools, groups, strict=True):
+            filled.append(Bin(lowest(nodes & ~bits, copies), pool.free))
+            bits |= filled[-1].nodes
         self.work += _GLANCE * len(self._bins) * len(placement)
         rest = (Bin(nodes & ~bits, free) for nodes, free in self._bins)
-        self._bins = [each for each in (*taken, *rest) if each.nodes and each.free.cpus]
-        self.used |= bits
-        self.launch(bits & self.dormant, why)
+        self._bins = [each for each in (*filled, *rest) if each.nodes and each.free.cpus]
+        item.left, self.used = item.left - taken * copies, self.used | bits
+        self.launch(bits & self.dormant, f"for {item.want.describe(taken * copies)}")

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from batchyard.sched.allocator.counting import lowest
 from batchyard.sched.elastic import deciding, power
 from batchyard.sched.elastic.deciding import RETURN_TIME, Decision
-from batchyard.sched.elastic.launching import LAST_MINUTE, Launcher, Setback
+from batchyard.sched.elastic.launching import Launcher, Setback
 from batchyard.sched.fleet import Node
 from batchyard.sched.jobs.requests import check_request
 from batchyard.sched.jobs.selectors import UNMATCHED
@@ -45,6 +45,7 @@ class Scaler(Policy):
         self._standing = next((each for each in stored.entries if isinstance(each, StandingRequest)), StandingRequest())
         self._seen = 0, 0, 0
         self._due = self._rested = 0.0
+        self._unwanted: dict[str, float] = {}  # since when each starting node has had no work waiting for it
         self._stirred = inf  # when the first change since the last decision came
 
     def handlers(self) -> Handlers:
@@ -56,7 +57,7 @@ class Scaler(Policy):
 
     def shift(self, seconds: float) -> None:
         self._launcher.shift(seconds)
-        self._rested, self._stirred = 0, inf
+        self._rested, self._stirred, self._unwanted = 0, inf, {}
         self.configure()
 
     def setback(self, kind: str) -> Setback:
@@ -64,12 +65,17 @@ class Scaler(Policy):
 
     def lasting(self, duration: float) -> int:
         """The nodes of the types that live long enough for such a job."""
-        kinds, granted = self._launcher.types, self._launcher.lifetimes
-        longest = {
-            name: min((kind.recipe.lifetime or inf) - LAST_MINUTE, granted.get(name, inf))
-            for name, kind in kinds.items()
-        }
-        return sum(self.world.fleet.of_type[name] for name in kinds if duration <= longest[name])
+        kinds, members = self._launcher.types.values(), self.world.fleet.of_type
+        return sum(members[kind.name] for kind in kinds if duration <= self._launcher.lifetime(kind))
+
+    @property
+    def resting(self) -> int:
+        """The nodes of the types that back off."""
+        members, now = self.world.fleet.of_type, self.world.now
+        return sum(members.get(name, 0) for name, setback in self._launcher.setbacks.items() if setback.until > now)
+
+    def forget(self, node: Node) -> None:
+        self._launcher.forget(node)
 
     def watch(self) -> None:
         """After each event."""
@@ -81,16 +87,20 @@ class Scaler(Policy):
 
     def provided(self, event: Provided) -> None:
         self._launcher.provided(event)
-        self._due = self.wake_time = min(self._due, self._launcher.tend())
+        self._due = min(self._due, self._launcher.tend())
+        self.wake_time = min(self.wake_time, self._due)
 
     def tick(self) -> None:
         world, fleet, launcher = self.world, self.world.fleet, self._launcher
         launcher.tend()
-        idle = [node for node in launcher.awake() if node.power is Power.ON and not node.users]
+        idle = [node for node in launcher.awake() if node.power is not Power.STOPPING and not node.users]
+        starting = [node for node in idle if node.power is Power.STARTING]
         may_launch = fleet.elastic & fleet.asleep & fleet.in_service and deciding.room(world) > 0
-        if not self._winding_down and (may_launch or any(self._idle_until(node) <= world.now for node in idle)):
+        if not self._winding_down and (may_launch or starting or any(self._idle_until(n) <= world.now for n in idle)):
             decision = deciding.decide(world, self._standing.bundles)
             self._launch(decision)
+            unwanted = (node.name for node in starting if not node.bit & decision.needed)
+            self._unwanted = {name: self._unwanted.get(name, world.now) for name in unwanted}
             self._release([node for node in idle if not node.bit & decision.needed])
             self._rested = world.now + decision.work * _REST
         times = [*map(self._idle_until, idle), world.boot_time + RETURN_TIME, launcher.tend()]
@@ -102,6 +112,8 @@ class Scaler(Policy):
 
     def _idle_until(self, node: Node) -> float:
         since = max(node.last_busy, node.status.power_time, self.world.boot_time)
+        if node.power is Power.STARTING:
+            since = max(since, self._unwanted.get(node.name, inf))
         return since + self._launcher.types[node.conf.type].idle_time
 
     def _count(self, kind: str, power: Power) -> int:

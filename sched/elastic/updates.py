@@ -8,7 +8,7 @@ from batchyard.conf.flags import number_in
 from batchyard.conf.labels import parse_labels
 from batchyard.sched import layout, nodes
 from batchyard.sched.availability import set_status
-from batchyard.sched.elastic import power
+from batchyard.sched.elastic import deciding, power
 from batchyard.sched.fleet import Node
 from batchyard.sched.model.accounts import Level
 from batchyard.sched.model.calls import UpdateNodes
@@ -86,8 +86,11 @@ def _check_wish(world: World, chosen: list[Node], wish: Wish, action: str) -> No
     program = action or (world.settings.resume_program if up else world.settings.suspend_program)
     if not (program or all(node.conf.type for node in chosen)):
         raise Refused("Power saving is disabled", f"slurm.conf has no {'Resume' if up else 'Suspend'}Program")
-    if up and sum(bool(node.bit & world.fleet.asleep) for node in chosen) > world.fleet.may_wake:
+    woken = sum(node.bit for node in chosen) & world.fleet.asleep if up else 0
+    if woken.bit_count() > world.fleet.may_wake:
         raise Refused(MOST_POWERED, "SlurmctldParameters=max_powered_nodes allows no more")
+    if (woken & world.fleet.elastic).bit_count() > max(0, deciding.room(world)):
+        raise Refused(MOST_POWERED, "MaxElasticNodes allows no more")
 
 
 def _follow_up(world: World, node: Node, state: str) -> None:
@@ -101,6 +104,6 @@ def _follow_up(world: World, node: Node, state: str) -> None:
         future = state == "FUTURE"
         stated = None if future == (node.defined.state == "FUTURE") else future
         set_status(world, node, replace(node.status, future=stated, wish=Wish.NONE, action=""))
-    if state == "RESUME" and node.power is Power.STOPPING and not node.conf.type:
-        power.switch(world, node, Power.OFF)
+    if state == "RESUME" and node.power is Power.STOPPING:
+        world.scaler.forget(node) if node.conf.type else power.switch(world, node, Power.OFF)
     world.fleet.refresh(node)

@@ -2,14 +2,17 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import islice
 from math import inf
 
-from batchyard.sched.jobs.shapes import shape_of
+from batchyard.sched.jobs.shapes import fits_within, shape_of
 from batchyard.sched.model.elastic import Bundle
 from batchyard.sched.model.job import Job
+from batchyard.sched.model.node import Power
+from batchyard.sched.model.resources import ones
 from batchyard.sched.policy import licenses
 from batchyard.sched.policy.reservations import reserving
 from batchyard.sched.policy.shares import limits
@@ -31,7 +34,6 @@ class Want:
     count: int
     allowed: int = -1  # the nodes that would last long enough, and that no reservation keeps from it
     job: int = 0  # the first; 0 for the standing request
-    blocks: bool = False  # while it waits, the scheduler keeps later jobs off its nodes
 
     def describe(self, count: int) -> str:
         if not self.job:
@@ -46,28 +48,50 @@ def of_request(world: World, bundles: Iterable[Bundle]) -> list[Want]:
 
 def of_queue(world: World) -> list[Want]:
     """In order of priority. Jobs that are held or wait for others are in no lane."""
-    wants: dict[tuple[Shape, int], Want] = {}
+    fleet, wants = world.fleet, dict[tuple[Shape, int], Want]()
     headroom, left = _Headroom(world), _MOST_JOBS
-    crowded = sum(node.bit for node in world.fleet.by_index if node.users)
+    crowded = sum(node.bit for node in fleet.by_index if node.users)
+    coming, held = _coming(world), 0
+    hopeful = cache(partial(_is_hopeful, world, coming))
     for lane in heapq.nsmallest(_MOST_LANES, world.queue.lanes.values(), key=lambda lane: lane.best):
         job, shape = world.jobs[lane.best[-1]], lane.shape
-        if (lane.wait and lane.wait.cause != NODES) or limits.obstacle(world, job, shape):
+        if not _lacks_nodes(lane) or limits.obstacle(world, job, shape):
             continue
-        if count := headroom.take(job, shape, _tasks(world, lane, left)):
-            allowed = _allowed(world, job, lane, crowded)
+        if count := headroom.take(job, shape, _tasks(world, lane, left, hopeful)):
+            allowed = _allowed(world, job, lane, crowded) & ~held
             want = wants.get((shape, allowed)) or wants.setdefault((shape, allowed), Want(shape, 0, allowed, job.id))
-            want.count, want.blocks = want.count + count, want.blocks or not lane.wait
+            want.count += count
+            if not lane.wait and (shape.required & ~fleet.elastic or not allowed & coming):
+                # No launch helps it, and later jobs stay behind it. Launched nodes still count, or they would churn.
+                held |= shape.nodes & ~fleet.elastic
         if (left := left - len(lane.members)) <= 0:
             break
     return list(wants.values())
 
 
-def _tasks(world: World, lane: Lane, most: int) -> int:
+def _coming(world: World) -> int:
+    """The nodes that are starting, or could be launched."""
+    fleet = world.fleet
+    waking = (fleet.by_index[index] for index in ones(fleet.elastic & fleet.unpowered & ~fleet.asleep))
+    return fleet.elastic & fleet.asleep & fleet.in_service | sum(n.bit for n in waking if n.power is Power.STARTING)
+
+
+def _lacks_nodes(lane: Lane) -> bool:
+    """Also if a reservation has those that are up."""
+    return not lane.wait or lane.wait.cause == NODES or lane.wait.reason.startswith("ReqNodeNotAvail")
+
+
+def _is_hopeful(world: World, coming: int, lane: Lane) -> bool:
+    nodes = lane.shape.nodes & coming & world.scaler.lasting(lane.key.least_duration)
+    return bool(nodes) and _lacks_nodes(lane) and fits_within(world, lane.shape, nodes | world.fleet.usable)
+
+
+def _tasks(world: World, lane: Lane, most: int, hopeful: Callable[[Lane], bool]) -> int:
     """A job that is in several lanes counts in the first that a launch could help."""
-    count, places, elastic = 0, world.queue.places, world.fleet.elastic
+    count, places = 0, world.queue.places
     for job in (world.jobs[each] for each in islice(lane.members, most)):
         lanes = places[job.id]
-        if len(lanes) > 1 and lane is not next((each for each in lanes if each.shape.nodes & elastic), lanes[0]):
+        if len(lanes) > 1 and lane is not next(filter(hopeful, lanes), lanes[0]):
             continue
         if job.pending_tasks and job.spec.array_throttle:
             count += min(task_count(job), job.spec.array_throttle - len(world.arrays[job.array_id].running))

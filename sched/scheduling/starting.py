@@ -51,7 +51,7 @@ def missing_nodes(world: World, lane: Lane) -> Wait | None:
     suited = fleet.suited(shape.nodes & fleet.usable, shape.demand.request.constraint, world.now + duration)
     if fits_within(world, shape, suited):
         return None
-    if launchable := shape.nodes & fleet.elastic & fleet.in_service:
+    if launchable := shape.nodes & fleet.elastic & (fleet.in_service | world.scaler.resting):
         if fits_within(world, shape, suited | launchable & world.scaler.lasting(duration)):
             return Wait(STARTING_NODES, NODES)
         if fits_within(world, shape, suited | launchable):

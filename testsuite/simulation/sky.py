@@ -12,7 +12,8 @@ from batchyard.sched.model import calls, elastic, events
 from batchyard.sched.model.elastic import Verb
 from batchyard.sched.model.node import CONTROLLER, NodeFacts, Power
 from batchyard.sched.model.orders import PowerDown
-from batchyard.sched.model.replies import Done
+from batchyard.sched.model.replies import Done, Refusal
+from batchyard.sched.model.reservations import Changes, CreateReservation
 from batchyard.sched.model.resources import Request
 from batchyard.sched.queries import node_state
 
@@ -89,7 +90,9 @@ class Sky(Lab):
     def provide(self):
         errand = self.errands.pop(0)
         name, result = errand.node and errand.node.name, elastic.Provided(errand)
-        if errand.verb is Verb.LIST:
+        if errand.recipe.program == "/missing":
+            result = replace(result, failure="cannot run it")
+        elif errand.verb is Verb.LIST:
             result = replace(result, words=tuple(self.machines))
         elif errand.verb is Verb.LAUNCH and errand.type not in self.broken:
             assert name not in self.machines, "launched twice"
@@ -132,6 +135,10 @@ class Sky(Lab):
     def update(self, *names, **fields):
         (answer,) = self.call(calls.UpdateNodes(names, **fields))
         return getattr(answer, "detail", "")
+
+    def reserve(self, *names, after=0, **fields):
+        changes = Changes(start=self.now + after, nodes=names, **{"duration": 3600, "users": ("root",)} | fields)
+        assert not isinstance(self.call(CreateReservation(self.token().decode(), changes))[0], Refusal)
 
     def state(self, name):
         return "+".join(node_state(self.world, self.world.fleet.nodes[name]))

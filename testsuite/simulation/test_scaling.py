@@ -10,6 +10,7 @@ from simulation.lab import ANN, gpu
 from simulation.sky import TYPES, Sky
 
 from batchyard.conf.dependency import parse_dependencies
+from batchyard.conf.records import Device
 from batchyard.sched.elastic.deciding import allowance
 from batchyard.sched.model import calls, elastic, events
 from batchyard.sched.model.elastic import OUTLASTS_NODES, STARTING_NODES, Verb
@@ -459,3 +460,123 @@ def test_whatever_happens_every_job_runs_and_no_machine_is_left(moves):
             sky.finish(job)
         sky.wait(25)
     pytest.fail(f"left: {sky.machines}, {sky.status()}")
+
+
+def test_a_providers_answer_does_not_put_a_decision_off():
+    sky = Sky()
+    while not sky.errands:
+        sky.now = sky.core.wake_time
+        sky.handle(events.Tick())
+    sky.job(**CPU)
+    sky.wait(1)
+    assert sky.census() == {"small": 1}
+
+
+def test_a_node_that_is_no_longer_wanted_does_not_wait_to_start():
+    sky = Sky()
+    first = sky.job(**CPU)
+    sky.wait(200)
+    sky.call(calls.Kill((JobRef(first.id),)))
+    sky.wait(50)
+    second = sky.job(**CPU)
+    sky.wait(200)
+    sky.call(calls.Kill((JobRef(second.id),)))
+    sky.wait(59)
+    assert sky.machines == {"small1"}
+    sky.wait(3)
+    assert not sky.machines and launches(sky) == ["small1"]
+
+
+def test_a_job_of_two_partitions_moves_to_the_second():
+    sky = Sky(typed(small="MaxNodes=1") + "PartitionName=a Nodes=small,large\nPartitionName=b Nodes=medium\n")
+    sky.broken.add("large")
+    jobs = [sky.job(partitions=("a", "b"), cpus_per_task=2) for _ in range(2)]
+    sky.grown()
+    assert sky.grown() == {"small": 1, "medium": 1} and all(job.state is State.RUNNING for job in jobs)
+
+
+def test_a_job_behind_one_that_waits_for_a_fixed_node_gets_its_own():
+    sky = Sky(TYPES + "NodeName=head CPUs=4\n")
+    sky.job(cpus_per_task=2, time_limit=3600)
+    sky.job(cpus_per_task=4, nodelist=("head",))
+    job = sky.job(cpus_per_task=2)
+    assert sky.grown() == {"small": 1} and job.state is State.RUNNING
+    assert "it names nodes" in sky.status().unmet[0].why
+
+
+def test_a_node_whose_job_waits_behind_another_is_not_launched_over_and_over():
+    sky = Sky(typed(large="MaxNodes=2 Features=l"))
+    wide = {"constraint": "l", "cpus_per_task": 64}
+    sky.job(time_limit=3600, **wide)
+    sky.grown()
+    sky.job(min_nodes=2, **wide)
+    sky.job(**wide)
+    for _ in range(5):
+        sky.boot()
+        sky.wait(61)
+    assert launches(sky) == ["large1", "large2"]
+
+
+def test_a_job_that_a_reservation_keeps_off_the_fixed_nodes_gets_its_own():
+    sky = Sky(TYPES + "NodeName=head CPUs=4\n")
+    sky.reserve("head", duration=30 * 86400)
+    job = sky.job(**CPU)
+    assert sky.grown() == {"small": 1} and job.state is State.RUNNING
+
+
+def test_a_mended_type_frees_the_nodes_that_its_broken_program_could_not_terminate():
+    sky = Sky(typed(large="MaxNodes=2 Program=/missing"))
+    job = sky.job(cpus_per_task=64)
+    sky.wait(100)
+    assert [each.leaving for each in sky.status().types if each.name == "large"] == [2]
+    assert sum("cannot terminate large1" in text for _, text in sky.status().decisions) == 1
+    assert sky.reason(sky.job(cpus_per_task=63)) == STARTING_NODES
+    sky.restart()
+    sky.change(typed(large="MaxNodes=2"))
+    sky.wait(11)
+    assert sky.grown() == {"large": 2} and sky.world.jobs[job.id].state is State.RUNNING
+
+
+def test_an_administrator_gives_up_a_node_that_cannot_be_terminated():
+    sky = Sky()
+    sky.update("large1", state="POWER_UP")
+    sky.grown()
+    sky.stuck.add("large1")
+    sky.wait(70)
+    sky.lose("large1")
+    sky.change(TYPES.replace("NodeType=large", "# "))
+    sky.update("large1", state="RESUME")
+    sky.wait(1)
+    assert "large1" not in sky.world.fleet.nodes
+
+
+@pytest.mark.parametrize(
+    ("facts", "cause"), [({"time_left": 80}, "time"), ({"devices": (Device("gpu", fault="hidden"),)}, "gpu 0")]
+)
+def test_a_node_that_comes_up_useless_is_a_failed_launch(facts, cause):
+    sky = Sky(typed(one="MinNodes=1"))
+    for _ in range(50):
+        sky.boot(**facts)
+    assert len(launches(sky)) == 4 and cause in next(each.failure for each in sky.status().types if each.failure)
+
+
+def test_one_short_lived_node_does_not_bar_its_type_for_ever():
+    sky = Sky(typed(large="MaxTime=60"))
+    job = sky.job(cpus_per_task=64, time_limit=50 * 60)
+    sky.wait(2)
+    sky.boot(time_left=600)
+    sky.wait(3700)
+    assert sky.grown() == {"large": 1} and job.state is State.RUNNING
+
+
+def test_the_cap_holds_for_an_administrator_too():
+    sky = Sky(TYPES + "MaxElasticNodes=1\n")
+    assert "MaxElasticNodes" in sky.update("small1", "small2", state="POWER_UP")
+    assert sky.grown() == {}
+
+
+def test_one_decision_covers_many_wide_jobs():
+    sky = Sky(typed(large="MaxNodes=400 Features=l"))
+    sky.job(min_nodes=2, constraint="l", array=((1, 12_000, 1),))
+    status = sky.status()
+    assert [each.wanted for each in status.types if each.name == "large"] == [376] and not status.unmet
