@@ -66,7 +66,7 @@ class _Logs:
             self._loop.after(_PAUSE, tick)
 
         if self._watch.states[State.PENDING] == len(self._watch.jobs):
-            self._console.info(f"waiting for job {self._id} to start")
+            self._console.info(f"waiting for job {self._id} to start; `batchyard why {self._id}` says what for")
         self._look(list(self._watch.jobs))
         self._lines = None  # all of a later file is new
         tick()
@@ -123,4 +123,6 @@ class _Logs:
         if step is not None and not self._runs:
             raise Failure(f"job {job} has no step {step_label(step)}")
         name = f"job {job}" if step is None else f"step {job}.{step_label(step)}"
-        raise Failure(f"{name} has no output file: its output is thrown away, or goes wherever its srun's does")
+        in_batch = step not in (None, BATCH) and any(each.spec.kind is Kind.BATCH for each in self._watch.jobs.values())
+        hint = f"; try `batchyard logs {job}`" * in_batch
+        raise Failure(f"{name} has no output file: its output is thrown away, or goes wherever its srun's does{hint}")

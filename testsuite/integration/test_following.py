@@ -234,7 +234,7 @@ def test_logs_follows_a_job_from_the_queue_through_truncation_and_requeueing():
     assert "has not started yet" in atf.run_command_error(f"batchyard logs {job}", fatal=True, xfail=True)
     logs = follow(f"logs -f {job}")
     for line, then in [
-        ("waiting for job", f"scontrol release {job}"),
+        (f"`batchyard why {job}` says what for", f"scontrol release {job}"),
         ("run 0", f"scontrol requeue {job}"),
         ("run 1", "touch go"),
         ("a longer line", "touch end"),
@@ -249,10 +249,12 @@ def test_logs_follows_a_job_from_the_queue_through_truncation_and_requeueing():
 def test_logs_labels_an_array_and_finds_stderr_and_steps():
     cluster = Cluster()
     body = "seq 3; printf e$SLURM_ARRAY_TASK_ID >&2; mkdir -p sub; cd sub; srun -n2 -o %j-%t printenv SLURM_PROCID"
+    body += "; srun -n1 true"
     array = cluster.submit(Batch(body, array="0-1%1", error="%a.err", ntasks=2))
     assert atf.run_command_output(f"batchyard logs -fe {array}", fatal=True) == f"{array}_0: e0\n{array}_1: e1\n"
     assert atf.run_command_output(f"batchyard logs -n2 {array}_1", fatal=True) == "2\n3\n"
     assert atf.run_command_output(f"batchyard logs {array}_1.0", fatal=True) == f"{array}-0: 0\n{array}-1: 1\n"
+    assert f"try `batchyard logs {array}_1`" in atf.run_command_error(f"batchyard logs {array}_1.1", xfail=True)
     os.remove(f"slurm-{array}_0.out")
     os.mkfifo(f"slurm-{array}_0.out")
     missing = atf.run_command(f"batchyard logs -n1 {array}", fatal=True, xfail=True)
