@@ -1,32 +1,24 @@
-"""The link between the controller and a host: its keys, its address and its messages.
+"""The link between the controller and a host: its address and its messages.
 
 Messages travel in sessions, and are numbered within each. A host opens a session with all that it is running, and
 quotes an invitation that is good only once. So a late or repeated message can never be taken for news, and any gap
 just ends the session.
 """
 
-import hashlib
 import ipaddress
-import os
 import socket
 from collections.abc import Callable
-from typing import NamedTuple
 
-import zmq
 from msgspec import Raw, Struct
 from msgspec.structs import replace
-from zmq.utils import z85
 
 from batchyard.client.wire.codec import PROTOCOL, decoder, encode
 from batchyard.client.wire.door import Knock
 from batchyard.conf.location import socket_name
 from batchyard.conf.records import Config, Record
-from batchyard.daemon.process import Fatal
 from batchyard.sched.model.events import AnyReport, Registered
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.orders import AnyOrder, Launch, PowerDown, Steer
-
-KEY_FILE = "batchyard.key"
 
 
 class Envelope(Struct, array_like=True):
@@ -135,42 +127,6 @@ class Quit(Message, frozen=True):
 
 Upward = AnyReport | Join | Forwarded | CallerLeft
 Downward = AnyOrder | PowerDown | Timed | Invite | Welcome | Beat | Relayed | Reload | Quit
-
-
-class Keys(NamedTuple):
-    server: bytes
-    server_secret: bytes
-    client: bytes
-    client_secret: bytes
-
-
-def key_paths(config: Config) -> list[str]:
-    folders = os.path.dirname(config.path), config.settings.state_save_location
-    return [os.path.join(folder, KEY_FILE) for folder in folders]
-
-
-def read_keys(config: Config) -> Keys | None:
-    for path in filter(os.path.exists, key_paths(config)):
-        with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_mode & 0o077:
-                raise Fatal(f"{path} lets its holder act as any user, so only its owner may read it: chmod 600 it")
-            key = file.read(4096).strip()
-        if len(key) < 32:
-            raise Fatal(f"{path} is too short to be the cluster key")
-        secrets = [
-            z85.encode(hashlib.blake2b(key, digest_size=32, person=role).digest()) for role in (b"server", b"client")
-        ]
-        return Keys(*(part for secret in secrets for part in (zmq.curve_public(secret), secret)))
-    return None
-
-
-def make_key(config: Config) -> None:
-    """Beside slurm.conf if the controller may write there, and else in its state folder."""
-    path = next(path for path in key_paths(config) if os.access(os.path.dirname(path), os.W_OK))
-    with open(f"{path}.new", "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        print(os.urandom(32).hex(), file=file, flush=True)
-        os.fsync(file.fileno())
-    os.rename(f"{path}.new", path)
 
 
 def endpoint(config: Config, listening: bool) -> str:

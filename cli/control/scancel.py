@@ -13,6 +13,7 @@ from batchyard.cli.query.states import LIVE, job_states
 from batchyard.cli.values import format_job_ref, nodes, text, users, words
 from batchyard.conf.signals import parse_signal
 from batchyard.sched.model.calls import JobFilter, Kill, ListJobs, Scope, UpdateJobs
+from batchyard.sched.model.feed import UNFINISHED
 from batchyard.sched.model.job import Job, JobRef, JobSpec
 from batchyard.sched.model.replies import ALREADY_DONE, BAD_JOB, JOB_FINISHED, Outcome, Refusal
 
@@ -108,7 +109,7 @@ def _matching(context: Context, refs: tuple[JobRef, ...]) -> Iterator[JobRef]:
         names=(values["name"],) if "name" in values else (),
         partitions=values.get("partition", ()),
         accounts=values.get("account", ()),
-        states=values.get("state", ("RUNNING", "SUSPENDED") if "signal" in values else (*LIVE, "COMPLETING")),
+        states=values.get("state", ("RUNNING", "SUSPENDED") if "signal" in values else UNFINISHED),
         nodes=values.get("nodelist", ()),
         reservations=values.get("reservation", ()),
     )

@@ -14,11 +14,12 @@ from batchyard.cli.query.fields.step import STEP_FIELDS
 from batchyard.cli.query.format.columns import Layout, parse_order
 from batchyard.cli.query.format.field import Field, Order, sort_rows
 from batchyard.cli.query.selection import Selection, parse_refs
-from batchyard.cli.query.states import LIVE, job_states
+from batchyard.cli.query.states import job_states
 from batchyard.cli.query.views import JobView, StepView
 from batchyard.cli.values import nodes, users, words
 from batchyard.conf.times import parse_seconds
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListPlans
+from batchyard.sched.model.feed import UNFINISHED
 from batchyard.sched.model.job import Job, State
 from batchyard.sched.model.replies import BAD_JOB, Forecasts, Jobs, Refused
 
@@ -115,7 +116,7 @@ def _load(context: Context) -> tuple[Jobs, Selection]:
         names=values.get("name", ()),
         partitions=values.get("partition", ()),
         accounts=values.get("account", ()),
-        states=values.get("states") or (("PENDING",) if "start" in values else (*LIVE, "COMPLETING")),
+        states=values.get("states") or (("PENDING",) if "start" in values else UNFINISHED),
         nodes=_node_names(context),
         licenses=values.get("licenses", ()),
         reservations=values.get("reservation", ()),

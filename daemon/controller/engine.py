@@ -10,8 +10,8 @@ from batchyard.conf.records import Config
 from batchyard.daemon.controller.clock import Clock
 from batchyard.daemon.controller.store.store import Store
 from batchyard.daemon.process import log
+from batchyard.sched.clock import shift_clock
 from batchyard.sched.core import Core
-from batchyard.sched.jobs.advance import shift_clock
 from batchyard.sched.model.events import Effect, Event, Reply, Tell, Tick, Write
 
 _OVERSLEPT, _CATCH_UP = 2, 1  # seconds

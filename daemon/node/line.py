@@ -9,6 +9,7 @@ from batchyard.client.wire import curve
 from batchyard.client.wire.loop import Callback, Loop, Timer
 from batchyard.conf.records import Config
 from batchyard.daemon import link
+from batchyard.daemon.key import key_paths, read_keys
 from batchyard.daemon.process import Fatal
 
 _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -31,7 +32,7 @@ class Line:
     ) -> None:
         self._loop, self._config, self._name = loop, config, name
         self._on_data, self._on_change, self._on_problem = on_data, on_change, on_problem
-        self._context, self._keys = zmq.Context(), link.read_keys(config)
+        self._context, self._keys = zmq.Context(), read_keys(config)
         self._sockets: tuple[curve.Socket, ...] = ()  # for messages, and for the events of that one
         self._connected, self._refusals = False, 0
         self._next_look: Timer | None = None
@@ -48,9 +49,9 @@ class Line:
 
     def _look_for_key(self, pause: float) -> None:
         """Until there is a connection, since the key may yet be copied here, or put right."""
-        problem = f"this host has no cluster key: copy the controller's to {link.key_paths(self._config)[0]}"
+        problem = f"this host has no cluster key: copy the controller's to {key_paths(self._config)[0]}"
         try:
-            keys = link.read_keys(self._config)
+            keys = read_keys(self._config)
         except (Fatal, OSError) as error:
             keys, problem = None, str(error)
         if keys and keys != self._keys:

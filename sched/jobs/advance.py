@@ -1,11 +1,8 @@
 """Takes each changed job as far as it can go now, and tells those who wait on it."""
 
-from msgspec.structs import replace
-
-from batchyard.sched.availability import set_status
 from batchyard.sched.jobs import dependencies, mail, transitions, waiting
 from batchyard.sched.model.calls import Scope
-from batchyard.sched.model.events import Retire, SaveStep
+from batchyard.sched.model.events import Retire
 from batchyard.sched.model.job import Exit, Job, Kind, State
 from batchyard.sched.model.replies import Ended, JobUpdate
 from batchyard.sched.model.step import BATCH, EPILOG, PROLOG
@@ -17,8 +14,6 @@ _EARLIEST_WARNING = 10  # seconds after the start
 _AFTER_RESTART = 30  # seconds that finished jobs stay, so that the commands that wait on them can come back
 _RETRIES_END = 150  # likewise for a job from before the restart, whose submission may yet be repeated
 _RECHECK = 30  # seconds
-_MOMENTS = [f"{name}_time" for name in ("submit", "eligible", "accrue", "start", "end", "suspend", "preempt", "evict")]
-_NODE_MOMENTS = "power_time", "lease", "resume_time"
 
 
 def settle(world: World) -> None:
@@ -27,29 +22,6 @@ def settle(world: World) -> None:
         for job_id, changed in batch.items():
             if job := world.jobs.get(job_id):
                 _advance(world, job, changed)
-
-
-def shift_clock(world: World, seconds: float) -> None:
-    """The clock was set. What has happened moves with it, so durations stay; --begin and --deadline do not."""
-    world.now += seconds
-    world.boot_time += seconds
-    world.abandoned = {job: time + seconds for job, time in world.abandoned.items()}
-    for job in world.jobs.values():
-        for name in _MOMENTS + ["not_before"] * (job.not_before != job.spec.begin):
-            if time := getattr(job, name):
-                setattr(job, name, time + seconds)
-        world.save(job)
-        world.revisit(job.id)
-    for allocation in world.allocations.values():
-        for step in allocation.steps.values():
-            step.start_time += seconds
-            world.effects.append(SaveStep(step))
-    for node in world.fleet.by_index:
-        node.last_busy = node.last_busy and node.last_busy + seconds
-        moved = {name: time + seconds for name in _NODE_MOMENTS if (time := getattr(node.status, name))}
-        set_status(world, node, replace(node.status, **moved))
-    for policy in world.policies:
-        policy.shift(seconds)
 
 
 def job_update(world: World, job: Job) -> JobUpdate:

@@ -14,6 +14,7 @@ from batchyard.client.wire import curve
 from batchyard.client.wire.codec import decoder
 from batchyard.conf.files.load import load
 from batchyard.daemon import link
+from batchyard.daemon.key import read_keys
 from batchyard.sched.model.events import Heartbeat, Registered, StepEnded
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.orders import Forget, Launch, Steer
@@ -79,7 +80,7 @@ class Node:
 def main(conf, first, count, lifetime):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     config, context, poller, timers, by_fd = load(conf).config, zmq.Context(), select.epoll(), [], {}
-    context.max_sockets, keys = count + 10, link.read_keys(config)
+    context.max_sockets, keys = count + 10, read_keys(config)
 
     def later(seconds, node, action):
         heapq.heappush(timers, (time.monotonic() + seconds, random.random(), node, action))

@@ -10,7 +10,7 @@ from pytest import approx
 from simulation.lab import ANN, BOB, CAT, DAN, Lab, gpu
 
 from batchyard.conf.times import calendar_period
-from batchyard.sched.jobs.advance import shift_clock
+from batchyard.sched.clock import shift_clock
 from batchyard.sched.model.calls import Action
 from batchyard.sched.model.job import State
 from batchyard.sched.model.shares import ListFactors, ListShares

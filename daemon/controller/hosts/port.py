@@ -11,6 +11,7 @@ from batchyard.client.wire import curve
 from batchyard.client.wire.loop import Loop
 from batchyard.conf.records import Config
 from batchyard.daemon import link
+from batchyard.daemon.key import make_key, read_keys
 from batchyard.daemon.process import Fatal
 
 if TYPE_CHECKING:
@@ -31,9 +32,9 @@ class Port:
     """The TCP listener is ours and only lent to ZeroMQ, so that it can change hands without ever being closed."""
 
     def __init__(self, loop: Loop, config: Config, on_data: Callable[[str, bytes], object]) -> None:
-        if not link.read_keys(config):
-            link.make_key(config)
-        keys = link.read_keys(config)
+        if not read_keys(config):
+            make_key(config)
+        keys = read_keys(config)
         assert keys
         self._loop, self._context = loop, zmq.Context()
         self._gate: Gate | None = None

@@ -45,9 +45,10 @@ STRANGER = """
 import os, zmq
 from batchyard.conf.files.load import load
 from batchyard.daemon import link
+from batchyard.daemon.key import read_keys
 from batchyard.sched.model.events import Heartbeat
 config = load(os.environ["SLURM_CONF"]).config
-keys, context = link.read_keys(config), zmq.Context()
+keys, context = read_keys(config), zmq.Context()
 for pair in (None, zmq.curve_keypair(), (keys.client, keys.client_secret)):
     with context.socket(zmq.DEALER) as peer:
         peer.linger, peer.routing_id = 0, b"stranger"
