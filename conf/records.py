@@ -66,6 +66,10 @@ class Hardware(Record, frozen=True, cache_hash=True):
     devices: tuple[Device, ...] = ()
     counters: tuple[Counter, ...] = ()
 
+    @property
+    def layout(self) -> tuple[int, int, int]:
+        return self.sockets, self.cores_per_socket, self.threads_per_core
+
 
 class NodeConf(Record, frozen=True):
     name: str

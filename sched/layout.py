@@ -105,8 +105,12 @@ def change_partition(world: World, event: Called, call: UpdatePartition) -> Done
         raise Refused("Duplicate partition name" if call.create else BAD_PARTITION, f"partition {call.name}")
     settings, overruns = world.settings, _overruns(world)
     new = PartitionConf(call.name, preempt_mode=settings.preempt_mode, disable_root_jobs=settings.disable_root_jobs)
+    sets = (
+        replace(each, nodes=tuple(node.name for node in named_nodes(world, (each.name,))))
+        for each in world.config.node_sets
+    )
     try:
-        partition = update_partition(fleet.partitions.get(call.name, new), call.values, list(fleet.nodes))
+        partition = update_partition(fleet.partitions.get(call.name, new), call.values, list(fleet.nodes), sets)
     except ValueError as error:
         raise Refused("Invalid argument", str(error)) from None
     for other in list(fleet.partitions.values()) if partition.default else ():

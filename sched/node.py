@@ -79,7 +79,7 @@ def _as_it_is(conf: NodeConf, status: NodeStatus) -> NodeConf:
     if status.devices and [each.name for each in status.devices] == [each.name for each in hardware.devices]:
         hardware = replace(hardware, devices=tuple(map(_completed, hardware.devices, status.devices)))
     changes = {name: value for name in ("weight", "labels") if (value := getattr(status, name)) is not None}
-    return replace(conf, hardware=hardware, **changes)
+    return replace(conf, hardware=hardware, changeable=conf.changeable + status.inactive, **changes)
 
 
 def _completed(device: Device, found: Device) -> Device:

@@ -120,6 +120,7 @@ def node_state(world: World, node: Node) -> tuple[str, ...]:
         "CLOUD": node.conf.state == "CLOUD",
         "COMPLETING": bool(node.strays) or any(ending),
         "DRAIN": status.drain or status.wish is Wish.ASAP,
+        "DYNAMIC_FUTURE": status.claimed,
         "DYNAMIC_NORM": node.dynamic,
         "FAIL": status.fail,
         "MAINTENANCE": any("MAINT" in each.flags for each in bookings),

@@ -64,6 +64,21 @@ def start(config: Config) -> bool:
     """Starts whichever daemons are not running, and says whether there were any."""
     nodes, alive = _fixed_nodes(config), running(config)
     missing = [name for name in (CONTROLLER, *nodes) if name not in alive]
+    _launch(config, missing)
+    cluster = Cluster(config.path)
+
+    def registered() -> bool:
+        known = cluster.call(calls.ListNodes(), Nodes).nodes
+        return all(n.facts.start_time and "NOT_RESPONDING" not in n.state for n in known if n.conf.name in nodes)
+
+    if not _until(registered):
+        raise Failure(
+            f"the nodes did not register within {_PATIENCE} s; see {os.path.dirname(config.settings.node_log_file)}"
+        )
+    return bool(missing)
+
+
+def _launch(config: Config, missing: list[str]) -> None:
     starting = [
         subprocess.Popen(
             [installed("slurmd"), "-N", name, "-f", config.path]
@@ -80,21 +95,12 @@ def start(config: Config) -> bool:
     if failed := [text for text, status in complaints if status]:
         _end([process for name, process in running(config).items() if name in missing])
         raise Failure(os.fsdecode(failed[0]).strip().rpartition("\n")[2] or "a daemon did not start; see its log")
-    cluster = Cluster(config.path)
-
-    def registered() -> bool:
-        known = cluster.call(calls.ListNodes(), Nodes).nodes
-        return all(n.facts.start_time and "NOT_RESPONDING" not in n.state for n in known if n.conf.name in nodes)
-
-    if not _until(registered):
-        raise Failure(
-            f"the nodes did not register within {_PATIENCE} s; see {os.path.dirname(config.settings.node_log_file)}"
-        )
-    return bool(missing)
 
 
 def stop(config: Config) -> None:
     """Cancels the running jobs. The pending ones stay in the store, for the next start."""
+    if config.node_types and os.path.exists(config.settings.controller_pid_file) and CONTROLLER not in running(config):
+        _launch(config, [CONTROLLER])  # it has crashed, and only it knows which machines there are
     cluster, daemons = Cluster(config.path, patience=0), running(config)
     holding = calls.ListJobs(calls.JobFilter(states=("CONFIGURING", "RUNNING", "SUSPENDED", "COMPLETING")))
     with contextlib.suppress(Refused):

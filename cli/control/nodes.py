@@ -27,7 +27,7 @@ def _each(value: str) -> tuple[str, ...]:
 
 # The field of UpdateNodes, and its parser.
 _KEYS: dict[str, tuple[str, Callable[[str], Any]]] = {
-    "ActiveFeatures": ("features", words),
+    "ActiveFeatures": ("active_features", words),
     "AvailableFeatures": ("features", words),
     "Comment": ("comment", text),
     "Extra": ("extra", text),

@@ -27,7 +27,7 @@ from batchyard.conf.files.values import (
     number,
     split,
 )
-from batchyard.conf.records import ANY_FEATURE, PartitionConf
+from batchyard.conf.records import ANY_FEATURE, NodeSet, PartitionConf
 
 
 def _oversubscribe(text: str) -> str:
@@ -126,7 +126,9 @@ _NOT_SHOWN = ("PartitionName", "ExclusiveTopo", "ExclusiveUser", "Priority", *_J
 _SHOWN_WHEN_UNSET = {"Nodes": NULL, "JobDefaults": NULL}
 
 
-def update_partition(partition: PartitionConf, values: Mapping[str, str], all_nodes: Sequence[str]) -> PartitionConf:
+def update_partition(
+    partition: PartitionConf, values: Mapping[str, str], all_nodes: Sequence[str], sets: Iterable[NodeSet] = ()
+) -> PartitionConf:
     """Applies the `Key=Value` pairs of `scontrol update` or `create`. `Nodes+` and `Nodes-` stand for += and -=."""
     changes = {key: text for key, text in values.items() if re.fullmatch(r"nodes[+-]?", key, re.I)}
     report = Report()
@@ -134,12 +136,15 @@ def update_partition(partition: PartitionConf, values: Mapping[str, str], all_no
     if errors := report.of("error"):
         raise ValueError("; ".join(error.message for error in errors))
     settings.pop("PartitionName", None)
-    members = set(partition.nodes)
-    for key, text in changes.items():
-        members = _change_nodes(members, key[len("nodes") :], text, all_nodes)
-        partition = replace(partition, joins=(ANY_FEATURE,) * (text.upper() == "ALL" and key[-1] != "-"))
     if changes:
-        settings["Nodes"] = Setting(tuple(name for name in all_nodes if name in members), "")
+        members = NodeSet("", partition.nodes, partition.joins)
+        known = {each.name: each for each in sets} | {name: NodeSet(name, (name,)) for name in all_nodes}
+        known.setdefault("ALL", NodeSet("ALL", tuple(all_nodes), (ANY_FEATURE,)))
+        for key, text in changes.items():
+            members = _change_nodes(members, key[len("nodes") :], text, known)
+        chosen = set(members.nodes)
+        settings["Nodes"] = Setting(tuple(name for name in all_nodes if name in chosen), "")
+        partition = replace(partition, joins=members.joins)
     return apply(partition, settings)
 
 
@@ -163,18 +168,20 @@ def require_nodes(names: Iterable[str], known: Collection[str]) -> list[str]:
     return names
 
 
-def _change_nodes(members: set[str], operator: str, text: str, all_nodes: Sequence[str]) -> set[str]:
-    known = set(all_nodes)
+def _change_nodes(members: NodeSet, operator: str, text: str, known: Mapping[str, NodeSet]) -> NodeSet:
+    """Once some are taken out, no dynamic node joins by itself, or it would be back at once."""
     names = hostlist.expand(text)
     signed = [name[0] in "+-" for name in names]
     if any(signed) and (operator or not all(signed)):
         raise ValueError("in Nodes, either every name or none starts with + or -")
-    result = set(members) if operator or any(signed) else set()
+    nodes, joins = (set(members.nodes), members.joins) if operator or any(signed) else (set(), ())
     for sign in "+-":
         chosen = [name.lstrip("+-") for name in names if (name[0] if any(signed) else operator or "+") == sign]
-        nodes = known if [name.upper() for name in chosen] == ["ALL"] else set(require_nodes(chosen, known))
-        result = result | nodes if sign == "+" else result - nodes
-    return result
+        words = ["ALL"] if [name.upper() for name in chosen] == ["ALL"] else require_nodes(chosen, known)
+        for each in map(known.__getitem__, words):
+            (nodes.update if sign == "+" else nodes.difference_update)(each.nodes)
+            joins = joins + each.joins if sign == "+" else ()
+    return NodeSet("", tuple(nodes), joins)
 
 
 def _modernised(given: Values, partition: PartitionConf) -> Values:

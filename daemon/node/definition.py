@@ -24,8 +24,6 @@ class Stated(NamedTuple):
 
 
 def stated(flags: argparse.Namespace, config: Config) -> Stated:
-    if flags.future is not None:
-        raise Fatal("-F is not supported: name the FUTURE node with -N and resume it, or use -Z")
     name = flags.name or os.uname().nodename.partition(".")[0]
     dynamic = flags.dynamic and all(node.name != name for node in config.nodes)
     if flags.node_conf and not dynamic:

@@ -12,12 +12,18 @@ from batchyard.client.wire.loop import Loop
 from batchyard.daemon import process
 from batchyard.daemon.node import definition, hardware
 from batchyard.daemon.node.agent import Agent
-from batchyard.daemon.process import log
+from batchyard.daemon.process import Fatal, log
 
 
 def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
     config = process.read_conf(flags.conf)
     stated = definition.stated(flags, config)
+    if flags.future is not None:
+        if flags.name or flags.dynamic or flags.gres:
+            raise Fatal("-F does not go with -N, -Z or -G")
+        from batchyard.daemon.node import future  # its imports are not worth every node's memory
+
+        flags.name = future.claim(config, flags.future)
     node, settings = definition.own_node(config, flags.name, stated), config.settings
     if flags.gres:
         for device in hardware.devices_of(node, config):
@@ -57,7 +63,7 @@ def main() -> int:
     parser.add_argument("-Z", dest="dynamic", action="store_true", help="join as a dynamic node, as -C describes it")
     parser.add_argument("--conf", dest="node_conf", metavar="PAIRS", help="with -Z: more keys of its NodeName line")
     parser.add_argument("-b", dest="rebooted", action="store_true", help="report a boot, and replace the node's daemon")
-    parser.add_argument("-F", dest="future", nargs="?", const="", help=argparse.SUPPRESS)
+    parser.add_argument("-F", dest="future", nargs="?", const="", metavar="FEATURE", help="be a matching FUTURE node")
     parser.add_argument("--extra", default="", metavar="TEXT", help="the node's Extra")
     parser.add_argument("--instance-id", default="", metavar="ID", help="its InstanceId")
     parser.add_argument("--instance-type", default="", metavar="TYPE", help="its InstanceType")

@@ -1,4 +1,4 @@
-"""Nodes that are in no conf file. Each is defined by its stored status."""
+"""Nodes that are in no conf file, which their stored status defines; and FUTURE nodes that a machine claims."""
 
 from msgspec.structs import replace
 
@@ -6,8 +6,9 @@ from batchyard.conf.files.keys import Pair
 from batchyard.conf.files.nodes import MOST_NODES, define_nodes
 from batchyard.conf.records import NodeConf
 from batchyard.sched import layout
+from batchyard.sched.availability import set_status
 from batchyard.sched.model.accounts import Level
-from batchyard.sched.model.elastic import CreateNodes, DeleteNodes
+from batchyard.sched.model.elastic import Claimed, ClaimFutureNode, CreateNodes, DeleteNodes
 from batchyard.sched.model.events import Called, Note, SaveNode
 from batchyard.sched.model.node import NodeStatus
 from batchyard.sched.model.replies import BAD_NODE, Done, Refused
@@ -52,6 +53,30 @@ def enrol(world: World, definition: NodeConf) -> bool:
 def _add(world: World, definition: NodeConf) -> None:
     world.newcomers[definition.name] = status = NodeStatus(definition=definition)
     world.effects += [SaveNode(definition.name, status), Note(f"node {definition.name} is created")]
+
+
+def claim(world: World, event: Called, call: ClaimFutureNode) -> Claimed:
+    """A host whose daemon was restarted gets its own node back."""
+    world.require_admin(event.caller, Level.ADMINISTRATOR)
+    alike = [
+        node
+        for node in world.fleet.by_index
+        if node.conf.hardware.layout == call.layout and call.feature in ("", *node.conf.hardware.features)
+    ]
+    for node in alike:
+        status = node.status
+        if status.claimed and status.hostname == call.hostname and status.incarnation and not node.responding:
+            return Claimed(node.name)
+    if not (future := [node for node in alike if node.future]):
+        wanted = "Sockets={} CoresPerSocket={} ThreadsPerCore={}".format(*call.layout)
+        raise Refused(BAD_NODE, f"no FUTURE node has {wanted}" + f" Feature={call.feature}" * bool(call.feature))
+    node, host = future[0], call.hostname
+    node.responding, node.silence = False, 0
+    set_status(
+        world, node, replace(node.status, future=False, claimed=True, hostname=host, address=host, incarnation="")
+    )
+    world.effects.append(Note(f"node {node.name} is claimed by {host}"))
+    return Claimed(node.name)
 
 
 def delete(world: World, event: Called, call: DeleteNodes) -> Done:

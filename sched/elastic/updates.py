@@ -42,14 +42,15 @@ def update_nodes(world: World, event: Called, call: UpdateNodes) -> Done:
     if state == "FUTURE" and (busy := [node.name for node in chosen if node.users or node.conf.type]):
         raise Refused(_BAD_STATE, f"{busy[0]} has jobs, or is of a NodeType")
     fields, columns = _fields(world, call), _columns(call, len(chosen))
+    activity = [_activity(node, call) for node in chosen]
     for index, node in enumerate(chosen):
         if state in _WISHES:
             delay = number_in(world.settings.scheduler_parameters, "requeue_delay", _REQUEUE_DELAY)
             power.wish(world, node, _WISHES[state], call.action, delay)
-        own = {name: values[index] for name, values in columns.items()}
+        own = {name: values[index] for name, values in columns.items()} | activity[index]
         set_status(world, node, replace(node.status, **flags, **fields, **own), call.reason, event.caller.uid)
         _follow_up(world, node, state)
-    if fields.keys() & {"features", "weight", "labels"}:
+    if fields.keys() & {"weight", "labels"} or any(activity):
         layout.rebuild(world)
     world.saving.configure()
     return Done()
@@ -66,6 +67,16 @@ def _fields(world: World, call: UpdateNodes) -> dict[str, Any]:
         except ValueError as error:
             raise Refused("Invalid argument", str(error)) from None
     return fields
+
+
+def _activity(node: Node, call: UpdateNodes) -> dict[str, Any]:
+    """New features are all active, unless the call says which are."""
+    if call.active_features is None:
+        return {} if call.features is None else {"inactive": ()}
+    available = node.conf.hardware.features if call.features is None else call.features
+    if unknown := [name for name in call.active_features if name not in available]:
+        raise Refused("Active features not subset of available features", f"{node.name} has no feature {unknown[0]}")
+    return {"active": call.active_features, "inactive": tuple(n for n in available if n not in call.active_features)}
 
 
 def _columns(call: UpdateNodes, count: int) -> dict[str, tuple[str, ...]]:
@@ -104,6 +115,8 @@ def _follow_up(world: World, node: Node, state: str) -> None:
         future = state == "FUTURE"
         stated = None if future == (node.defined.state == "FUTURE") else future
         set_status(world, node, replace(node.status, future=stated, wish=Wish.NONE, action=""))
+    if state == "FUTURE" and node.status.claimed:
+        set_status(world, node, replace(node.status, claimed=False, hostname="", address=""))
     if state == "RESUME" and node.power is Power.STOPPING:
         world.scaler.forget(node) if node.conf.type else power.switch(world, node, Power.OFF)
     world.fleet.refresh(node)

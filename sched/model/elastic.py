@@ -24,6 +24,18 @@ class DeleteNodes(Call, frozen=True):
     names: tuple[str, ...]
 
 
+class ClaimFutureNode(Call, frozen=True):
+    """-> Claimed. For `slurmd -F`."""
+
+    hostname: str
+    layout: tuple[int, int, int]  # sockets, cores of each, and threads of each
+    feature: str = ""
+
+
+class Claimed(Answer, frozen=True):
+    node: str
+
+
 class UpdateExclusions(Call, frozen=True):
     """-> Done. SuspendExcNodes and its like, each perhaps with + or - after it, and their text."""
 
@@ -120,6 +132,6 @@ class Provided(Record, frozen=True):
     failure: str = ""
 
 
-AnyCall = CreateNodes | DeleteNodes | UpdateExclusions | RequestCapacity | WindDown | ShowScaling
-AnyAnswer = Scaling
+AnyCall = CreateNodes | DeleteNodes | ClaimFutureNode | UpdateExclusions | RequestCapacity | WindDown | ShowScaling
+AnyAnswer = Scaling | Claimed
 AnyEntry = StandingRequest

@@ -13,10 +13,12 @@ from batchyard.daemon import programs
 from batchyard.daemon.controller.elastic.provider import Provider
 from batchyard.daemon.programs import ProgramError
 
+# A job that was given no GPUs has no variable that says so, and its node would take any.
 _SCRIPT = """\
 #!/bin/sh
 {preparation}left=$({squeue} --noheader --jobs="$SLURM_JOB_ID" --format=%L) || exit
 job=$SLURM_JOB_ID
+[ -n "$SLURM_JOB_GPUS$SLURM_GPUS_ON_NODE$CUDA_VISIBLE_DEVICES" ] || export CUDA_VISIBLE_DEVICES= ROCR_VISIBLE_DEVICES=
 for name in $(env | sed -n 's/^\\(SLURM[A-Za-z0-9_]*\\)=.*/\\1/p') BATCHYARD_CONF; do unset "$name"; done
 exec {slurmd} -D --instance-id="$job" --time-left="$left"
 """
