@@ -9,7 +9,7 @@ from batchyard.client.wire import curve
 from batchyard.client.wire.loop import Callback, Loop, Timer
 from batchyard.conf.records import Config
 from batchyard.daemon import link
-from batchyard.daemon.key import key_paths, read_keys
+from batchyard.daemon.key import KEY_FILE, key_paths, read_keys
 from batchyard.daemon.process import Fatal
 
 _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -89,7 +89,7 @@ class Line:
         self._connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
         self._refusals = 0 if self._connected else self._refusals + bool(event & _REFUSALS)
         if event & _REFUSALS and self._refusals > _BAD_LUCK:
-            self._on_problem(f"the controller refuses this host's {link.KEY_FILE}: copy the controller's own here")
+            self._on_problem(f"the controller refuses this host's {KEY_FILE}: copy the controller's own here")
         if self._connected != was_connected:
             if self._next_look:
                 self._next_look.cancel()
