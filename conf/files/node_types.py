@@ -100,6 +100,8 @@ def _type(name: str, values: Values, own: Values, folder: str) -> NodeType:
         raise ValueError(f"{stated[0]} needs Provider={' or '.join(_ONLY_FOR[stated[0]])}")
     if values.value("MinNodes", 0) > values.value("MaxNodes"):
         raise ValueError("MinNodes is above MaxNodes")
+    if values.value("LaunchTimeout") == 0:
+        raise ValueError("LaunchTimeout is at least 1 second, or INFINITE")
     if (values.value("MaxTime") or inf) < 120:
         raise ValueError("MaxTime is at least 2 minutes, since a node takes no job in its last")
     fields = NODE_TYPE.fields(Values({key: each for key, each in values.items() if key not in foreign}))

@@ -19,6 +19,7 @@ class Decision(NamedTuple):
     launches: list[tuple[int, str]]  # nodes, and why
     needed: int  # the nodes that must not go, even if they are idle
     unmet: list[Unmet]
+    cramped: bool  # some of that is for MaxElasticNodes
     work: float
 
 
@@ -55,7 +56,8 @@ def decide(world: World, standing: tuple[Bundle, ...]) -> Decision:
     unmet = [Unmet(want.describe(count), _why_unmet(world, want, packing)) for want, count in packing.unmet]
     if packing.work >= MOST_WORK:
         unmet.append(Unmet("the rest of the queue", "it is looked at once the jobs before it have started"))
-    return Decision(packing.launches, packing.used, unmet, packing.work)
+    cramped = any(_is_cramped(want, packing) for want, _ in packing.unmet)
+    return Decision(packing.launches, packing.used, unmet, cramped, packing.work)
 
 
 def alive(world: World) -> int:
@@ -80,6 +82,15 @@ def _bins(world: World, nodes: int, busy: int) -> list[Bin]:
     return bins + [Bin(idle, each.healthy) for each in machines if (idle := fleet.kinds[each] & nodes & ~busy)]
 
 
+def _is_cramped(want: Want, packing: Packing) -> bool:
+    dormant = want.shape.nodes & want.allowed & packing.dormant
+    return want.shape.fits and bool(dormant) and packing.room < dormant.bit_count() and not _names_busy(want, packing)
+
+
+def _names_busy(want: Want, packing: Packing) -> bool:
+    return bool(want.shape.required & want.allowed & ~packing.dormant)
+
+
 def _why_unmet(world: World, want: Want, packing: Packing) -> str:
     fleet, nodes = world.fleet, want.shape.nodes & world.fleet.elastic
 
@@ -88,12 +99,12 @@ def _why_unmet(world: World, want: Want, packing: Packing) -> str:
 
     if not nodes or not want.shape.fits:
         return f"no node type of partition {want.shape.partition} fits it"
-    if want.shape.required & ~packing.dormant & want.allowed:
+    if _names_busy(want, packing):
         return "it names nodes that are busy or out of service"
     if not nodes & want.allowed:
         return f"its time limit is beyond the MaxTime of {types(nodes)}, or those nodes are reserved"
     if resting := nodes & want.allowed & world.scaler.resting:
         return f"launches of {types(resting)} have failed, and are put off"
-    if nodes & want.allowed & packing.dormant and packing.room < (nodes & packing.dormant).bit_count():
+    if _is_cramped(want, packing):
         return f"MaxElasticNodes={world.settings.max_elastic_nodes} allows no more"
     return f"MaxNodes allows no more of {types(nodes & want.allowed)}"

@@ -26,7 +26,7 @@ from batchyard.sched.world import World
 LAST_MINUTE = 60  # of a node's life, in which no job could run
 _LONGEST_ERRAND = 600  # seconds
 _FIRST_PAUSE, _LONGEST_PAUSE = 10, 600
-_WATCHFUL, _CALM = 5, 60  # seconds between listings, with and without nodes in doubt
+_WATCHFUL, _CALM = 5.0, 60.0  # seconds between listings, with and without nodes in doubt
 _REMEMBERED = 20
 _DISTRUST = 3600  # seconds for which a type is taken to give no more time than its last node had
 _FAILED = "its launch failed: "
@@ -169,7 +169,8 @@ class Launcher:
         for node in self.awake():
             if node.status.recipe and node.power is not Power.STOPPING:
                 key, sure = (node.conf.type, node.status.recipe), node.power is Power.ON and node.responding
-                pauses[key] = pauses.get(key, _CALM) if sure else _WATCHFUL
+                waited = now - node.status.power_time if node.power is Power.STARTING else 0  # an outer queue is slow
+                pauses[key] = min(pauses.get(key, _CALM), inf if sure else _WATCHFUL * (1 + max(0, waited) // _CALM))
         for key, pause in pauses.items():
             if self._listed.get(key, -inf) + pause <= now:
                 self._listed[key] = inf

@@ -94,14 +94,14 @@ class Scaler(Policy):
         world, fleet, launcher = self.world, self.world.fleet, self._launcher
         launcher.tend()
         idle = [node for node in launcher.awake() if node.power is not Power.STOPPING and not node.users]
-        starting = [node for node in idle if node.power is Power.STARTING]
         may_launch = fleet.elastic & fleet.asleep & fleet.in_service and deciding.room(world) > 0
-        if not self._winding_down and (may_launch or starting or any(self._idle_until(n) <= world.now for n in idle)):
+        if not self._winding_down and (may_launch or idle):
             decision = deciding.decide(world, self._standing.bundles)
             self._launch(decision)
-            unwanted = (node.name for node in starting if not node.bit & decision.needed)
+            spare = [node for node in idle if not node.bit & decision.needed]
+            unwanted = (node.name for node in spare if node.power is Power.STARTING)
             self._unwanted = {name: self._unwanted.get(name, world.now) for name in unwanted}
-            self._release([node for node in idle if not node.bit & decision.needed])
+            self._release(spare, decision.cramped)
             self._rested = world.now + decision.work * _REST
         times = [*map(self._idle_until, idle), world.boot_time + RETURN_TIME, launcher.tend()]
         self._due = self.wake_time = min(time for time in (*times, inf) if time > world.now)
@@ -129,15 +129,19 @@ class Scaler(Policy):
                 self._launcher.launch(chosen, why)
                 left -= len(chosen)
 
-    def _release(self, idle: list[Node]) -> None:
-        """Those that have been idle longest go first."""
-        world, live = self.world, deciding.alive(self.world)
-        due = sorted((node for node in idle if self._idle_until(node) <= world.now), key=self._idle_until)
-        for name, kind in self._launcher.types.items():
-            spare = max(0, (live & world.fleet.of_type[name]).bit_count() - kind.min_nodes)
-            own = [node for node in due if node.conf.type == name]
-            going = [node for node in own if not node.bit & live] + [node for node in own if node.bit & live][:spare]
-            self._launcher.terminate(sorted(going, key=lambda node: node.bit), f"idle for {kind.idle_time:.0f} s")
+    def _release(self, idle: list[Node], cramped: bool) -> None:
+        """Those that have been idle longest go first. Under MaxElasticNodes, one at a time makes way for others."""
+        launcher, live = self._launcher, deciding.alive(self.world)
+        idle, early = sorted(idle, key=self._idle_until), list[Node]()
+        for name, kind in launcher.types.items():
+            spare = max(0, (live & self.world.fleet.of_type[name]).bit_count() - kind.min_nodes)
+            own = [node for node in idle if node.conf.type == name]
+            free = [node for node in own if not node.bit & live] + [node for node in own if node.bit & live][:spare]
+            going = [node for node in free if self._idle_until(node) <= self.world.now]
+            launcher.terminate(sorted(going, key=lambda node: node.bit), f"idle for {kind.idle_time:.0f} s")
+            early += free
+        if cramped and early and all(node.power is not Power.STOPPING for node in launcher.awake()):
+            launcher.terminate([min(early, key=self._idle_until)], "idle, and MaxElasticNodes keeps others out")
 
     def _request(self, event: Called, call: RequestCapacity) -> Done:
         world = self.world

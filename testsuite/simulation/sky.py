@@ -49,6 +49,7 @@ class Sky(Lab):
     def __init__(self, text=TYPES, *commands, helpers=""):
         self.config, self.errands, self.sent, self.programs = read(text, helpers), [], [], []
         self.machines, self.broken, self.stuck = set(), set(), set()  # by name, by type, and by name
+        self.listings = Counter()
         self.daemons = {node.name: 1 for node in self.config.nodes if node.state not in ("CLOUD", "FUTURE")}
         self.start()
         self.manage(*commands)
@@ -83,6 +84,7 @@ class Sky(Lab):
         match effect:
             case elastic.Errand():
                 self.errands.append(effect)
+                self.listings[effect.type] += effect.verb is Verb.LIST
                 self.sent += [effect] * (effect.verb is not Verb.LIST)
             case elastic.RunProgram() | events.Tell(_, PowerDown()):
                 self.programs.append(getattr(effect, "order", effect))

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulation.lab import ANN, gpu
-from simulation.sky import TYPES, Sky
+from simulation.sky import TYPES, Sky, read
 
 from batchyard.conf.dependency import parse_dependencies
+from batchyard.conf.files.problems import ConfError
 from batchyard.conf.records import Device
 from batchyard.sched.elastic.deciding import allowance
 from batchyard.sched.model import calls, elastic, events
@@ -580,3 +581,23 @@ def test_one_decision_covers_many_wide_jobs():
     sky.job(min_nodes=2, constraint="l", array=((1, 12_000, 1),))
     status = sky.status()
     assert [each.wanted for each in status.types if each.name == "large"] == [376] and not status.unmet
+
+
+def test_idle_nodes_make_way_under_the_cap():
+    sky = Sky(typed(DEFAULT="IdleTime=INFINITE", medium="MinNodes=1") + "MaxElasticNodes=3\n")
+    sky.update("small1", "small2", state="POWER_UP")
+    assert sky.grown() == {"small": 2, "medium": 1}
+    job = sky.job(**GPU)
+    assert sky.grown() == {"small": 1, "medium": 1, "one": 1} and job.state is State.RUNNING
+
+
+def test_a_provider_is_asked_less_often_while_a_launch_takes_long():
+    sky = Sky(typed(small="LaunchTimeout=INFINITE"))
+    sky.job(**CPU)
+    sky.wait(3600)
+    assert 60 < sky.listings["small"] < 100
+
+
+def test_a_timeout_with_which_no_launch_could_succeed_is_refused():
+    with pytest.raises(ConfError, match="LaunchTimeout is at least"):
+        read(typed(small="LaunchTimeout=0"))

@@ -1,8 +1,10 @@
 """Nodes that are slurmd processes on the controller's own machine."""
 
 import contextlib
+import os
 import shlex
 import time
+from collections.abc import Sequence
 
 import psutil
 
@@ -23,11 +25,22 @@ class Local(Provider):
         return [node.name for node in self.config.nodes if node.type == self.type and self._daemon(node)]
 
     def terminate(self, node: NodeConf) -> None:
+        """With its supervisors, which would keep the jobs of a dead slurmd running."""
         give_up = time.monotonic() + _GRACE
-        while daemon := self._daemon(node):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                daemon.terminate() if time.monotonic() < give_up else daemon.kill()
+        while left := [daemon] if (daemon := self._daemon(node)) else self._supervisors(node):
+            for process in left:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.terminate() if time.monotonic() < give_up else process.kill()
             time.sleep(0.05)
+
+    def _supervisors(self, node: NodeConf) -> Sequence[psutil.Process]:
+        words = ["batchyard.daemon.step.slurmstepd", node.path(self.config.settings.spool_dir)]
+        found = []
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error):
+                if (process := psutil.Process(pid)).cmdline()[-2:] == words and process.uids().real == os.getuid():
+                    found.append(process)
+        return found
 
     def _daemon(self, node: NodeConf) -> psutil.Process | None:
         """A pid file counts only if its process is this very node."""
