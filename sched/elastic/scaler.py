@@ -83,12 +83,12 @@ class Scaler(Policy):
         if world.fleet.of_type and self._seen != (changes := self._changes()):
             self._seen, self._stirred = changes, min(self._stirred, world.now)
             calm = min(world.now + _QUIET, self._stirred + _LONGEST_WAIT)
-            self.wake_time = min(self._due, max(calm, self._rested))
+            self.wake_time = max(min(self._due, calm), self._rested)
 
     def provided(self, event: Provided) -> None:
         self._launcher.provided(event)
         self._due = min(self._due, self._launcher.tend())
-        self.wake_time = min(self.wake_time, self._due)
+        self.wake_time = max(min(self.wake_time, self._due), self._rested)
 
     def tick(self) -> None:
         world, fleet, launcher = self.world, self.world.fleet, self._launcher
@@ -104,7 +104,8 @@ class Scaler(Policy):
             self._release(spare, decision.cramped)
             self._rested = world.now + decision.work * _REST
         times = [*map(self._idle_until, idle), world.boot_time + RETURN_TIME, launcher.tend()]
-        self._due = self.wake_time = min(time for time in (*times, inf) if time > world.now)
+        self._due = min(time for time in (*times, inf) if time > world.now)
+        self.wake_time = max(self._due, self._rested)
         self._seen, self._stirred = self._changes(), inf
 
     def _changes(self) -> tuple[int, int, int]:

@@ -12,7 +12,8 @@ from simulation.sky import TYPES, Sky, read
 from batchyard.conf.dependency import parse_dependencies
 from batchyard.conf.files.problems import ConfError
 from batchyard.conf.records import Device
-from batchyard.sched.elastic.deciding import allowance
+from batchyard.sched.elastic import deciding
+from batchyard.sched.elastic.deciding import Decision, allowance
 from batchyard.sched.model import calls, elastic, events
 from batchyard.sched.model.elastic import OUTLASTS_NODES, STARTING_NODES, Verb
 from batchyard.sched.model.job import JobRef, JobSpec, State
@@ -601,3 +602,14 @@ def test_a_provider_is_asked_less_often_while_a_launch_takes_long():
 def test_a_timeout_with_which_no_launch_could_succeed_is_refused():
     with pytest.raises(ConfError, match="LaunchTimeout is at least"):
         read(typed(small="LaunchTimeout=0"))
+
+
+def test_a_hard_decision_is_followed_by_a_rest_even_if_a_deadline_comes(monkeypatch):
+    sky, times = Sky(), []
+    for name in ("small1", "small2", "small3"):
+        sky.update(name, state="POWER_UP")
+        sky.wait(1)
+        sky.boot()
+    monkeypatch.setattr(deciding, "decide", lambda *_: times.append(sky.now) or Decision([], 0, [], False, 8000))
+    sky.wait(100)
+    assert not sky.machines and min(later - first for first, later in pairwise(times)) >= 4
