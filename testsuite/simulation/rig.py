@@ -125,6 +125,10 @@ class Rig:
         self.wait(0)
 
     def handle(self, event):
+        self._carry_out(event)
+        self.core.check_invariants()
+
+    def _carry_out(self, event):
         for effect in self.core.handle(event, self.now):
             match effect:
                 case events.SaveJob(job) if job.run >= self._jobs.get(job.id, (0,))[0]:
@@ -151,7 +155,6 @@ class Rig:
                     self.running[node, step.key] = step
                 case _:
                     self.observe(effect)
-        self.core.check_invariants()
 
     def observe(self, effect):
         pass
@@ -190,5 +193,6 @@ class Rig:
             self.now = max(self.now, self.core.wake_time)
             self.handle(events.Tick())
             for node in set(NODES) - self.silent:
-                self.handle(events.Heartbeat(node))
+                self._carry_out(events.Heartbeat(node))
+            self.core.check_invariants()  # once for them all, since they are most of a test's events
         self.now = until
