@@ -14,11 +14,11 @@ unexport PYTHONDONTWRITEBYTECODE
 test: $(VENV)/.test
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
-lint: $(VENV)/.lint build/view
+lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p batchyard
-	PYTHONPATH=build/view $(BIN)/lint-imports
+	$(BIN)/lint-imports
 
 demo: $(VENV)/.test
 	PATH="$(abspath $(BIN)):$$PATH" sh docs/demo.sh
@@ -38,12 +38,13 @@ docs: $(VENV)/.test
 clean:
 	rm -rf $(VENV) build *.egg-info
 
-$(VENV)/.%: pyproject.toml
+# Links take the place of setuptools' import hook, which the checkers cannot follow and which slows every command.
+$(VENV)/.%: pyproject.toml | $(VENV)/view
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e '.[$*]'
+	echo "$(abspath $(VENV)/view)" | tee $(VENV)/lib/*/site-packages/__editable__.batchyard-*.pth >/dev/null
 	touch $@
 
-# The checkers want the import package as real folders.
-build/view:
+$(VENV)/view:
 	mkdir -p $@/batchyard
-	for package in $(PACKAGES); do ln -s ../../../$$package $@/batchyard/; done
+	for package in $(PACKAGES); do ln -sr $$package $@/batchyard/; done
