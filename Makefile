@@ -17,7 +17,7 @@ test: $(VENV)/.test
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p batchyard
+	MYPYPATH=$(VENV)/view $(BIN)/mypy -p batchyard
 	$(BIN)/lint-imports
 
 demo: $(VENV)/.test
