@@ -6,11 +6,12 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from batchyard.client.wire.loop import Callback, Loop
+from batchyard.client.wire.loop import Loop
 
 T = TypeVar("T")
+Then = Callable[[Future[T]], object]  # called on the loop, with what the work returned or raised
 
 
 class Threads:
@@ -18,13 +19,11 @@ class Threads:
 
     def __init__(self, loop: Loop, most: int) -> None:
         self._loop, self._free = loop, most
-        self._waiting: deque[tuple[Callable[[], Any], Future[Any], Callback]] = deque()
-        self._ended: deque[Callback] = deque()
+        self._waiting: deque[tuple[Callable[[], Any], Then[Any]]] = deque()
+        self._ended: deque[tuple[Then[Any], Future[Any]]] = deque()
 
-    def run(self, work: Callable[[], T], then: Callable[[Future[T]], object]) -> None:
-        """`then` is called on the loop, with what the work returned or raised."""
-        outcome = Future[T]()
-        self._waiting.append((work, outcome, partial(then, outcome)))
+    def run(self, work: Callable[[], T], then: Then[T]) -> None:
+        self._waiting.append((work, then))
         self._start()
 
     @cached_property
@@ -36,27 +35,29 @@ class Threads:
     def _start(self) -> None:
         while self._waiting and self._free:
             self._free -= 1
-            work, outcome, then = self._waiting.popleft()
-            outcome.add_done_callback(partial(self._end, then, self._wakeup))
+            (work, then), wakeup = self._waiting.popleft(), self._wakeup
             try:
-                threading.Thread(target=_work, args=(work, outcome), daemon=True).start()
+                threading.Thread(target=self._work, args=(work, then, wakeup), daemon=True).start()
             except RuntimeError as error:  # the system allows no more
-                outcome.set_exception(error)
+                self._work(partial(_fail, error), then, wakeup)
 
-    def _end(self, then: Callback, wakeup: int, _: Future[Any]) -> None:
-        self._ended.append(then)
+    def _work(self, work: Callable[[], T], then: Then[T], wakeup: int) -> None:
+        outcome = Future[T]()
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+        self._ended.append((then, outcome))
         os.eventfd_write(wakeup, 1)
 
     def _collect(self) -> None:
         os.eventfd_read(self._wakeup)
         while self._ended:
             self._free += 1
-            self._ended.popleft()()
+            then, outcome = self._ended.popleft()
+            then(outcome)
         self._start()
 
 
-def _work(work: Callable[[], T], outcome: Future[T]) -> None:
-    try:
-        outcome.set_result(work())
-    except Exception as error:
-        outcome.set_exception(error)
+def _fail(error: Exception) -> NoReturn:
+    raise error

@@ -1,7 +1,10 @@
 """Work that a daemon does away from its loop."""
 
+import gc
 import threading
+import weakref
 
+import atf
 from batchyard.client.wire.loop import Loop
 from batchyard.daemon.threads import Threads
 
@@ -13,7 +16,7 @@ def outcomes(most, works):
         threads.run(work, lambda outcome: ended.append((outcome, threading.current_thread())))
     loop.run(until=lambda: len(ended) == len(works))
     assert {thread for _, thread in ended} == {threading.current_thread()}
-    return [outcome for outcome, _ in ended]
+    return [ended.pop(0)[0] for _ in works]
 
 
 def test_work_takes_turns_and_a_failure_frees_its_place():
@@ -32,3 +35,12 @@ def test_a_thread_that_cannot_be_started_fails_only_its_work(monkeypatch):
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
     assert [type(each.exception()) for each in outcomes(1, [list, list])] == [RuntimeError] * 2
+
+
+def test_a_result_is_freed_without_the_collector_which_the_controller_seldom_runs():
+    gc.disable()
+    try:
+        result = weakref.ref(outcomes(1, [set])[0].result())
+        atf.repeat_until(lambda: result() is None, timeout=10, fatal=True)
+    finally:
+        gc.enable()
