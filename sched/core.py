@@ -67,6 +67,7 @@ _HANDLERS: dict[type, Callable[[World, Called, Any], AnyAnswer | None]] = {
     calls.UpdateJobs: update.update_jobs,
     calls.UpdateNodes: updates.update_nodes,
     elastic.CreateNodes: dynamic.create,
+    elastic.ClaimFutureNode: dynamic.claim,
     elastic.DeleteNodes: dynamic.delete,
     elastic.UpdateExclusions: exclusions.update,
     calls.UpdatePartition: layout.change_partition,

@@ -50,18 +50,21 @@ def setup():
             **{"OuterConf": outer() / "etc/slurm.conf", "OuterCommands": Path(sys.executable).parent},
         },
     }
+    types["bare"] = types["a100"] | {"Features": "bare", "ProviderOptions": "--gres=none", "MaxNodes": 1}
+    machine = dict(pair.split("=") for pair in atf.run_command_output("slurmd -C", fatal=True).split()[1:6])
     settings = {
         "NodeType": types,
         "GresTypes": "gpu",
-        "MaxNodeCount": 14,
+        "MaxNodeCount": 16,
         "ResumeProgram": script("resume", RESUME),
         "SuspendProgram": script("suspend", '#!/bin/sh\necho "$1" >"$(dirname "$0")/suspended"\n'),
         "NodeName": {
             "node1": {"NodeHostname": "localhost"},
             "cloud": {"State": "CLOUD", "Features": "cloud", "Weight": 9},
+            "later": {"State": "FUTURE", "Features": "later", **machine},
         },
         "PartitionName": {
-            "main": {"Nodes": "node1,eight,broken,four,own,a100", "Default": "YES"},
+            "main": {"Nodes": "node1,eight,broken,four,own,a100,bare", "Default": "YES"},
             "all": {"Nodes": "ALL"},
         },
     }
@@ -93,6 +96,18 @@ def test_a_job_moves_when_its_type_cannot_be_launched():
     assert "broken, for" in output("batchyard scale") and "sh exited with 1: no quota" in output("batchyard scale")
 
 
+def test_a_local_node_takes_its_processes_with_it():
+    job = atf.submit_job_sbatch("-w four2 --no-requeue --wrap 'echo pid $$; exec sleep 60' -o lost", fatal=True)
+    atf.wait_for_text("lost", "pid")
+    task = psutil.Process(int(Path("lost").read_text().split()[1]))
+    psutil.Process(atf.daemon_pid("four2")).terminate()
+    atf.repeat_until(lambda: output("sinfo -p all -hn four2 -o %T"), lambda state: "*" in state, fatal=True)
+    output("scontrol power down force four2")
+    wait_for_state("four2", "idle~")
+    assert atf.get_job_parameter(job, "JobState") == "NODE_FAIL"
+    atf.repeat_until(lambda: task.is_running() and task.status() != psutil.STATUS_ZOMBIE, False.__eq__, fatal=True)
+
+
 def test_a_program_is_told_all_and_a_crash_does_not_repeat_its_launch():
     job = atf.submit_job_sbatch("-C own --wrap 'printenv SLURMD_NODENAME' -o out", fatal=True)
     atf.wait_for_file(atf.module_tmp_path / "launches", fatal=True)
@@ -117,6 +132,23 @@ def test_a_node_is_a_job_on_the_outer_cluster_and_keeps_to_what_it_was_given():
     wait_for_state("a100-1", "idle~")
     assert on_outer("sacct -nXP -j 2 -o AllocCPUS,Timelimit,State").startswith("2|00:30:00|CANCELLED")
     output(f"scancel {endless}")
+
+
+def test_a_node_whose_outer_job_has_no_gpus_hands_out_none():
+    job = atf.submit_job_sbatch("-C bare -t5 --gpus=1 --wrap true", fatal=True)
+    atf.wait_for_text(atf.cluster_path / "log/slurmctld.log", "bare1: its launch failed: gpu 0")
+    assert atf.get_job_parameter(job, "JobState") == "PENDING"
+    output(f"scancel {job}")
+
+
+def test_a_machine_becomes_a_future_node():
+    output("slurmd -Flater")
+    daemon = psutil.Process(atf.daemon_pid("later"))
+    try:
+        assert output("srun -p all -C later printenv SLURMD_NODENAME") == "later\n"
+        assert "+DYNAMIC_FUTURE" in output("scontrol show node later")
+    finally:
+        daemon.terminate()
 
 
 def test_a_dynamic_node_joins_as_it_says_it_is():
@@ -150,6 +182,8 @@ def test_the_sites_programs_power_a_cloud_node_up_and_down():
         ("scontrol power up asap cloud", "usage"),
         ("scontrol update SuspendExcStates=sleepy", "'sleepy' is not known"),
         ("slurmd -Z -N x --conf Port=1", "Port cannot be set"),
+        ("slurmd -Fnone", "no FUTURE node has Sockets="),
+        ("scontrol update NodeName=node1 ActiveFeatures=x", "not subset of available"),
         ("batchyard scale request --gpus x:y", "--gpus"),
     ],
 )
@@ -164,6 +198,7 @@ def test_the_standing_request_holds_nodes_until_the_cluster_is_stopped():
         return next(each for each in json.loads(output("batchyard scale --json"))["types"] if each["name"] == "eight")
 
     atf.repeat_until(eight, lambda kind: (kind["running"], kind["wanted"]) == (2, 2), fatal=True)
+    atf.kill_daemon()  # so `down` must start a controller to terminate them
     output(f"batchyard down --dir {atf.cluster_path}")
     assert "terminating eight2" in (atf.cluster_path / "log/slurmctld.log").read_text()
     assert not list(atf.cluster_path.glob("run/*"))

@@ -236,3 +236,45 @@ def test_a_node_resumes_by_itself():
     assert sky.state("head") == "IDLE+DRAIN"
     sky.wait(2)
     assert sky.state("head") == "IDLE"
+
+
+def test_active_features_are_some_of_the_available_ones():
+    sky = Sky("NodeName=head Features=a,b\n")
+    assert "no feature c" in sky.update("head", active_features=("c",))
+    sky.update("head", active_features=("a",))
+    sky.restart()
+    job = sky.job(constraint="b")
+    assert sky.reason(job) == elastic.INACTIVE_FEATURES
+    sky.update("head", features=("b", "c"), active_features=("c",))
+    node = sky.world.fleet.nodes["head"]
+    assert (node.conf.hardware.features, node.conf.active_features(node.status.active)) == (("b", "c"), ("c",))
+    sky.update("head", active_features=("b",))
+    assert job.state is State.RUNNING
+
+
+def test_a_machine_claims_a_future_node_that_is_like_it():
+    sky = Sky("NodeName=f[1-2] CPUs=2 State=FUTURE\nNodeName=g CPUs=2 State=FUTURE Features=x\n")
+
+    def claim(host, sockets=2, feature=""):
+        (answer,) = sky.call(elastic.ClaimFutureNode(host, (sockets, 1, 1), feature))
+        return getattr(answer, "node", None) or answer.detail
+
+    assert (claim("a", feature="x"), claim("b")) == ("g", "f1") and "Sockets=3" in claim("c", 3)
+    sky.boot("f1")
+    assert sky.state("f1") == "IDLE+DYNAMIC_FUTURE"
+    sky.load()
+    assert (claim("b"), claim("c")) == ("f1", "f2") and "no FUTURE node" in claim("d")
+    sky.update("f1", state="FUTURE")
+    assert (sky.state("f1"), sky.world.fleet.nodes["f1"].status.hostname) == ("FUTURE", "")
+
+
+def test_a_partition_is_given_node_sets_and_types():
+    sky = Sky("MaxNodeCount=9\nNodeName=head\nNodeSet=fast Feature=f\nNodeType=t Provider=local MaxNodes=2\n")
+
+    def members(**values):
+        assert sky.call(calls.UpdatePartition("main", values)) == [Done()]
+        return sky.world.fleet.partitions["main"].nodes
+
+    assert members(Nodes="fast,t") == ("t1", "t2") and members(**{"Nodes+": "head"}) == ("head", "t1", "t2")
+    sky.boot("z", definition=NodeConf("z", "z", "z", hardware=Hardware(features=("f",))))
+    assert members(Nodes="-t") == ("head", "z") and members(Nodes="-fast") == ("head",)

@@ -1,5 +1,7 @@
 """The real daemons under simulated faults: some seeds, some chosen faults, and proof that the seeds can fail."""
 
+from typing import get_args
+
 import pytest
 from simulation.faults.seeds import Site, play
 from simulation.faults.users import Command
@@ -129,3 +131,8 @@ def test_a_tick_that_raises_costs_no_job(site, monkeypatch):
         site.stage.run(100)
     site.finish()
     assert site.exceptions and (job(site, job_id).state, job(site, job_id).run) == (State.COMPLETED, 0)
+
+
+def test_every_call_is_answered_by_the_core_or_by_a_service(site):
+    controller = site.head.daemon
+    assert {*controller.engine.core._handlers, *controller._desk.handlers} == set(get_args(calls.AnyCall))
