@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Iterable
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # the last ones reorder a line
 
 
 class Failure(Exception):
@@ -19,7 +19,11 @@ def printable(text: str | bytes) -> str:
     """Users' text with its control characters spelt out, so that it cannot drive a terminal or forge a line."""
     if isinstance(text, bytes):
         text = text.decode(errors="surrogateescape")
-    return text if text.isprintable() else _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return text if text.isprintable() else _CONTROL.sub(lambda match: _spelt(ord(match[0])), text)
+
+
+def _spelt(code: int) -> str:
+    return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"
 
 
 def write_lines(lines: Iterable[str]) -> None:

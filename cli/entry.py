@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from importlib import import_module
 
 from batchyard.cli.console import Console, Failure
@@ -47,17 +48,24 @@ def run(program: str, argv: list[str]) -> int:
         return _report(Failure(refused.message, refused.detail), console)
     except Failure as failure:
         return _report(failure, console)
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `squeue | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        _drop_output()
         return 128 + signal.SIGPIPE
     except MemoryError:
         return _report(Failure("out of memory"), console)
     except OSError as error:
+        _drop_output()
         return _report(
             Failure(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error)), console
         )
+
+
+def _drop_output() -> None:
+    """What could not be written is still in a buffer, and would fail once more at the exit."""
+    try:
+        sys.stdout.flush()
+    except (OSError, AttributeError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def _report(failure: Failure, console: Console) -> int:

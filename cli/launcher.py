@@ -20,7 +20,14 @@ def main() -> int:
     try:
         return _launch()
     except KeyboardInterrupt:
-        return 128 + int(_signal.SIGINT)
+        return _die_of(_signal.SIGINT)
+
+
+def _die_of(number: int) -> int:
+    """A shell leaves a loop on Ctrl-C only if the command died of it."""
+    _signal.signal(number, _signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+    return 128 + number
 
 
 def _launch() -> int:
@@ -74,11 +81,12 @@ def _follow(sock: _socket.socket, pid: int) -> int:
     received = []
 
     def forward(number: int, _: object) -> None:
-        received.append(number)
         try:
             if number == _signal.SIGTSTP:
                 os.kill(pid, _signal.SIGSTOP)
                 os.kill(os.getpid(), _signal.SIGSTOP)
+            else:
+                received.append(number)
             os.kill(pid, _signal.SIGCONT if number == _signal.SIGTSTP else number)
         except ProcessLookupError:
             pass
@@ -90,6 +98,9 @@ def _follow(sock: _socket.socket, pid: int) -> int:
         status = sock.recv(1)
     except OSError:
         status = b""
-    if not status and not received:
-        os.write(2, f"{os.path.basename(sys.argv[0])}: error: the process that ran this command was killed\n".encode())
-    os._exit(status[0] if status else 128 + (received or [_signal.SIGKILL])[-1])  # skips the interpreter's clean-up
+    if status:
+        os._exit(status[0])  # skips the interpreter's clean-up
+    if received:
+        return _die_of(received[-1])
+    os.write(2, f"{os.path.basename(sys.argv[0])}: error: the process that ran this command was killed\n".encode())
+    return 128 + int(_signal.SIGKILL)

@@ -57,9 +57,6 @@ class Cluster:
         assert isinstance(answer, expected)
         return answer
 
-    def call_many(self, calls: Iterable[AnyCall], blobs: tuple[bytes, ...] = ()) -> list[AnyAnswer]:
-        return self.call_each((call, blobs) for call in calls)
-
     def call_each(self, calls: Iterable[tuple[AnyCall, tuple[bytes, ...]]]) -> list[AnyAnswer]:
         """The answers in order, refusals among them. Calls that are in flight together share their commits."""
         self.call(Ping(), Done)

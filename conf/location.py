@@ -1,6 +1,7 @@
-"""Where a cluster's configuration is, and the name that its sockets take from that."""
+"""Where a cluster's configuration and commands are, and the name that its sockets take from the first."""
 
 import os
+import sys
 from _blake2 import blake2b  # hashlib would load OpenSSL into every command
 
 SYSTEM_CONF = "/etc/batchyard/slurm.conf"
@@ -26,6 +27,11 @@ def named_conf() -> str | None:
 
 def find_conf() -> str:
     return named_conf() or conf_in(personal_folder())
+
+
+def installed(program: str) -> str:
+    """Another program of the installation that this one belongs to."""
+    return os.path.join(os.path.dirname(os.path.realpath(sys.argv[0])), program)
 
 
 def socket_name(conf: str) -> str:

@@ -4,12 +4,12 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from math import inf
 
+from batchyard.conf.location import installed
 from batchyard.daemon.process import log
 
 _LONGEST_OUTPUT, _LONGEST_COMPLAINT = 1 << 22, 300
@@ -17,10 +17,6 @@ _LONGEST_OUTPUT, _LONGEST_COMPLAINT = 1 << 22, 300
 
 class ProgramError(Exception):
     pass
-
-
-def installed(program: str) -> str:
-    return os.path.join(os.path.dirname(os.path.realpath(sys.argv[0])), program)
 
 
 def run(words: Sequence[str], environment: Mapping[str, str], timeout: float, text: str = "") -> str:

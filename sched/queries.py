@@ -38,7 +38,7 @@ def list_jobs(world: World, caller: Identity, call: ListJobs) -> Iterator[Jobs]:
     while part := list(islice(remaining, JOBS_PER_PART)):
         jobs = _matching(part, wanted)
         if private:
-            jobs = [job for job in jobs if job.owner.uid == caller.uid or world.manages(caller, job)]
+            jobs = [job for job in jobs if world.shows(caller, job)]
         give_reasons(world, jobs)
         running = (world.allocations[job.id] for job in jobs if call.steps and job.id in world.allocations)
         yield Jobs(jobs, [step for each in running for step in each.steps.values() if step.id not in HOOKS])

@@ -10,12 +10,13 @@ from itertools import pairwise
 
 import psutil
 
-from batchyard.cli.cluster.folder import Folder, installed
+from batchyard.cli.cluster.folder import Folder
 from batchyard.cli.console import Failure
 from batchyard.client.cluster import Cluster
 from batchyard.conf import hostlist
 from batchyard.conf.files.load import load
 from batchyard.conf.files.problems import ConfError
+from batchyard.conf.location import installed
 from batchyard.conf.records import Config
 from batchyard.sched.model import calls
 from batchyard.sched.model.elastic import WindDown

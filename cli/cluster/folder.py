@@ -11,7 +11,7 @@ from pathlib import Path
 from batchyard.cli import launcher
 from batchyard.cli.console import Failure
 from batchyard.cli.entry import PROGRAMS
-from batchyard.conf.location import conf_in
+from batchyard.conf.location import conf_in, installed
 
 DAEMONS = ("slurmctld", "slurmd", "sackd")
 _UNSPEAKABLE = '"#%[],\\\n'  # these mean something in a conf file's paths
@@ -34,10 +34,6 @@ class VirtualNodes:
     memory: int
 
 
-def installed(program: str) -> Path:
-    return Path(sys.argv[0]).resolve().with_name(program)
-
-
 def _quoted(path: Path) -> str:
     return f'"{path}"' if len(str(path).split()) > 1 else str(path)
 
@@ -54,7 +50,7 @@ def _write_command(path: Path) -> None:
     fresh.unlink(missing_ok=True)
     plain = len(sys.executable.split()) == 1 and len(os.fsencode(sys.executable)) < 120
     if path.name in PROGRAMS and plain and (packages / "batchyard").is_dir():
-        script = _LEAN.format(python=sys.executable, packages=str(packages), program=str(installed(path.name)))
+        script = _LEAN.format(python=sys.executable, packages=str(packages), program=installed(path.name))
         fresh.write_bytes(os.fsencode(script))
         fresh.chmod(0o755)
     else:

@@ -4,9 +4,9 @@ import subprocess
 from collections import Counter
 
 from batchyard.cli.cluster import daemons
-from batchyard.cli.cluster.folder import Folder, installed
+from batchyard.cli.cluster.folder import Folder
 from batchyard.cli.console import Console
-from batchyard.conf.location import personal_folder
+from batchyard.conf.location import installed, personal_folder
 
 
 def describe_machine(folder: Folder, port: int = 0, constrain: bool = False, extra: tuple[str, ...] = ()) -> None:

@@ -39,7 +39,7 @@ def _parsed(parse: Callable[[str], Any]) -> Callable[[click.Context, click.Param
     return callback
 
 
-@click.group("scale", invoke_without_command=True)
+@click.group("scale", invoke_without_command=True, short_help="Show the elastic nodes, or ask for room in advance.")
 @click.option("--json", "as_json", is_flag=True, help="Print it as JSON.")
 @click.pass_context
 def command(context: click.Context, as_json: bool) -> None:

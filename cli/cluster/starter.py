@@ -8,9 +8,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from batchyard.cli.cluster.folder import installed
 from batchyard.cli.console import Failure
-from batchyard.conf.location import SYSTEM_CONF
+from batchyard.conf.location import SYSTEM_CONF, installed
 
 _MOST_PER_CPU = 2000  # MiB; the other machines may have less than this one
 
@@ -67,14 +66,14 @@ def write_starter(folder: Path, name: str) -> Iterator[str]:
     for file, (text, mode) in files.items():
         yield f"{'wrote' if _write_new(folder / file, text, mode) else 'kept'} {folder / file}"
     place = "" if str(conf) == SYSTEM_CONF else f"SLURM_CONF={shlex.quote(str(conf))} "
-    commands = {command: place + shlex.quote(str(installed(command))) for command in ("batchyard", "sinfo")}
-    paths = {"bin": installed("slurmd").parent, "folder": folder, "parent": folder.parent}
+    commands = {command: place + shlex.quote(installed(command)) for command in ("batchyard", "sinfo")}
+    paths = {"bin": Path(installed("slurmd")).parent, "folder": folder, "parent": folder.parent}
     yield from _NEXT.format(**commands, **{key: shlex.quote(str(path)) for key, path in paths.items()}).splitlines()
 
 
 def closed_folder() -> Path | None:
     """One that keeps other users from this installation, as root's home does."""
-    needed = installed("sbatch"), Path(sys.executable).resolve(), Path(__file__).resolve()
+    needed = Path(installed("sbatch")), Path(sys.executable).resolve(), Path(__file__).resolve()
     return next((each for path in needed for each in path.parents if not each.stat().st_mode & stat.S_IXOTH), None)
 
 

@@ -3,14 +3,14 @@
 import re
 from pathlib import Path
 
-from batchyard.cli.cluster.folder import installed
 from batchyard.cli.console import Failure
+from batchyard.conf.location import installed
 
 FOLDER = "/etc/systemd/system"
 
 
 def unit(daemon: str, conf: str) -> str:
-    command = " ".join(map(_word, (str(installed(daemon)), "-D", "-f", conf)))
+    command = " ".join(map(_word, (installed(daemon), "-D", "-f", conf)))
     return Path(__file__).with_name(f"{daemon}.service").read_text().format(command=command)
 
 

@@ -83,7 +83,10 @@ def serve(declined: list[str], connections: Iterator[socket.socket]) -> None:
             sock.sendall(launcher.ACCEPTED + os.getpid().to_bytes(4))
         except (OSError, ValueError, EOFError, TypeError):
             return
-        status = run(os.path.basename(argv[0]), argv[1:])
+        try:
+            status = run(os.path.basename(argv[0]), argv[1:])
+        except KeyboardInterrupt:  # without a status, the launcher dies of the signal that it passed on
+            return
         for fd in range(3):  # so that whoever reads them sees their end as soon as the launcher has gone
             os.dup2(null, fd)
         fcntl.fcntl(sock, fcntl.F_SETFL, 0)

@@ -52,7 +52,14 @@ POWER_KEYS = [
     *EXCLUSION_KEYS,
     Key("MaxElasticNodes", ceiling(), "", "max_elastic_nodes", note="ours: of all NodeType lines together"),
     Key("MaxNodeCount", ceiling(), "", "max_node_count"),
-    Key("NodeFeaturesPlugins", FLAGS, "", "feature_plugins", note="only node_features/helpers, for cloud nodes"),
+    Key(
+        "NodeFeaturesPlugins",
+        FLAGS,
+        "",
+        "feature_plugins",
+        inert="(?!.*helpers).+",
+        note="only node_features/helpers, for cloud nodes",
+    ),
     Key(
         "ReconfigFlags",
         FLAGS,

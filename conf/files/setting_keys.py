@@ -143,7 +143,7 @@ _SUPPORTED = [
     Key("MaxStepCount", ceiling(1), "40000", "max_step_count"),
     Key("MaxTasksPerNode", ceiling(1, MAX_16), "512", "max_tasks_per_node"),
     Key("MinJobAge", _DELAY, "300", "min_job_age"),
-    Key("MpiDefault", _MPI, "", "mpi_default"),
+    Key("MpiDefault", _MPI, "", "mpi_default", inert="(?!(mpi/)?(none|pmi2)$).+", note="srun serves PMI-1 and PMI-2"),
     Key("OverTimeLimit", limit(" min"), "0", "over_time_limit"),
     Key("PrivateData", _PRIVATE, "none", "private_data", note="cloud and events hide nothing"),
     Key("Prolog", _SCRIPTS, "", "prolog", repeats=True),

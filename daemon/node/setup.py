@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import sys
 
 import psutil
 from msgspec.structs import replace
 
 from batchyard.conf.files.topology import switches_above
+from batchyard.conf.location import installed
 from batchyard.conf.records import Config, Device, NodeConf
 from batchyard.daemon.node import hardware
 from batchyard.daemon.process import Fatal, log
@@ -110,10 +110,10 @@ def _constrain(context: Context, key: str, controller: str, methods: list[str]) 
 
 def _link_commands(spool: str) -> str:
     """A folder of only our commands, for jobs whose PATH comes from a login and so may lack them."""
-    folder, installed = os.path.join(spool, "bin"), os.path.dirname(os.path.realpath(sys.argv[0]))
+    folder = os.path.join(spool, "bin")
     os.makedirs(folder, exist_ok=True)
     for command in _COMMANDS.split():
-        link, target = os.path.join(folder, command), os.path.join(installed, command)
+        link, target = os.path.join(folder, command), installed(command)
         if os.path.realpath(link) != target:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(link)

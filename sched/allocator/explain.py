@@ -31,6 +31,7 @@ def explain(demand: Demand, misfit: Misfit, where: str, busy: bool = False) -> s
     if misfit.node:
         return f"it needs {need} {what} on {misfit.node}, but {where} has {have}{free} there"
     if not misfit.nodes:
-        return f"it needs {need} {what} on one node, but no node of {where} has more than {have}{free}"
+        most = f"more than {have}" if short.have else "any"
+        return f"it needs {need} {what} on one node, but no node of {where} has {most}{free}"
     each = f" of {request.cpus_per_task} CPUs" if what == TASKS and request.cpus_per_task > 1 else ""
     return f"it needs {need} {what}{each}, but {where} has room for {have} on {counted(misfit.nodes, 'node')}{now}"

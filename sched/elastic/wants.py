@@ -17,7 +17,6 @@ from batchyard.sched.policy import licenses
 from batchyard.sched.policy.reservations import reserving
 from batchyard.sched.policy.shares import limits
 from batchyard.sched.policy.shares.claims import SLACK
-from batchyard.sched.policy.shares.enforcement import task_count
 from batchyard.sched.policy.shares.rules import Measure
 from batchyard.sched.scheduling.queue import Lane
 from batchyard.sched.scheduling.shape import Shape
@@ -94,9 +93,9 @@ def _tasks(world: World, lane: Lane, most: int, hopeful: Callable[[Lane], bool])
         if len(lanes) > 1 and lane is not next(filter(hopeful, lanes), lanes[0]):
             continue
         if job.pending_tasks and job.spec.array_throttle:
-            count += min(task_count(job), job.spec.array_throttle - len(world.arrays[job.array_id].running))
+            count += min(job.task_count, job.spec.array_throttle - len(world.arrays[job.array_id].running))
         else:
-            count += task_count(job)
+            count += job.task_count
     return count
 
 

@@ -92,7 +92,7 @@ def measure(nodes, jobs, policy):
     with Site(nodes, policy) as site:
         site.start_controller()
         began = time.perf_counter()
-        answers = site.cluster.call_many(submissions, blobs)
+        answers = site.cluster.call_each((call, blobs) for call in submissions)
         assert all(isinstance(answer, Accepted) for answer in answers)
         yield "durable submissions, per s", len(answers) / (time.perf_counter() - began)
         yield "controller with all pending, MiB", site.memory()

@@ -4,8 +4,8 @@ import os
 import re
 from abc import ABC, abstractmethod
 
+from batchyard.conf.location import installed
 from batchyard.conf.records import Config, NodeConf
-from batchyard.daemon.programs import installed
 from batchyard.sched.model.elastic import Errand
 
 _OF_A_CLUSTER = re.compile(r"SLURM|BATCHYARD_(CONF|STEP)$|S(ACCT|ALLOC|BATCH|CANCEL|CONTROL|INFO|QUEUE|RUN)_")

@@ -1,10 +1,11 @@
 """Carries out the core's errands and programs, each in a thread, once the reason for it is on disk."""
 
 import os
-import queue
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from batchyard.daemon import programs
 from batchyard.daemon.controller.elastic.provider import Provider
 from batchyard.daemon.controller.service import Service
 from batchyard.daemon.process import log
+from batchyard.daemon.threads import Threads
 from batchyard.sched.model.elastic import Errand, Provided, RunProgram, Verb
 from batchyard.sched.model.events import Effect
 
@@ -26,8 +28,7 @@ _AT_ONCE = 64
 class Elastic(Service):
     def __init__(self, controller: "Controller") -> None:
         super().__init__(controller)
-        self._results: queue.SimpleQueue[Provided] = queue.SimpleQueue()
-        self._slots, self._wakeup = threading.Semaphore(_AT_ONCE), -1
+        self._threads = Threads(controller.loop, _AT_ONCE)
         # A core that was made again after a fault does not know what is under way, so a node's errands take turns.
         self._turns: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
@@ -36,39 +37,30 @@ class Elastic(Service):
         if isinstance(effect, RunProgram):
             _start(effect, config)
         elif isinstance(effect, Errand):
-            if self._wakeup < 0:
-                self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-                self.controller.loop.on_readable(self._wakeup, self._collect)
             turn = self._turns[effect.node.name if effect.node else f"{effect.type} "]
-            threading.Thread(target=self._work, args=(config, effect, turn), daemon=True).start()
+            self._threads.run(partial(_perform, config, effect, turn), partial(self._ended, effect))
 
-    def _work(self, config: Config, errand: Errand, turn: threading.Lock) -> None:
-        with turn, self._slots:
-            try:
-                result = Provided(errand, tuple(_perform(config, errand)))
-            except programs.ProgramError as error:
-                result = Provided(errand, failure=str(error))
-            except Exception as error:  # the core must hear of every errand's end
-                log.exception("a provider has failed")
-                result = Provided(errand, failure=repr(error))
-        self._results.put(result)
-        os.eventfd_write(self._wakeup, 1)
-
-    def _collect(self) -> None:
-        os.eventfd_read(self._wakeup)
-        while not self._results.empty():
-            self.controller.handle(self._results.get())
+    def _ended(self, errand: Errand, outcome: Future[Sequence[str]]) -> None:
+        try:
+            result = Provided(errand, tuple(outcome.result()))
+        except programs.ProgramError as error:
+            result = Provided(errand, failure=str(error))
+        except Exception as error:  # the core must hear of every errand's end
+            log.exception("a provider has failed")
+            result = Provided(errand, failure=repr(error))
+        self.controller.handle(result)
 
 
-def _perform(config: Config, errand: Errand) -> Sequence[str]:
+def _perform(config: Config, errand: Errand, turn: threading.Lock) -> Sequence[str]:
     name = _PROVIDERS[errand.recipe.provider]
     provider: Provider = getattr(import_module(f"{__package__}.{name.lower()}"), name)(config, errand)
-    if not errand.node:
-        return provider.list()
-    if errand.verb is Verb.LAUNCH:
-        return [found] if (found := provider.launch(errand.node)) else []
-    provider.terminate(errand.node)
-    return []
+    with turn:
+        if not errand.node:
+            return provider.list()
+        if errand.verb is Verb.LAUNCH:
+            return [found] if (found := provider.launch(errand.node)) else []
+        provider.terminate(errand.node)
+        return []
 
 
 def _start(effect: RunProgram, config: Config) -> None:

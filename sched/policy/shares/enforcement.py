@@ -25,10 +25,6 @@ CLOCK = "limits"  # the cause of a wait that only time can end
 _SUBMITTED = frozenset({State.PENDING, State.RUNNING, State.SUSPENDED, State.REQUEUED})
 
 
-def task_count(job: Job) -> int:
-    return job.task_count
-
-
 class Enforcement(Policy):
     def __init__(self, world: World, stored: Snapshot) -> None:
         super().__init__(world, stored)

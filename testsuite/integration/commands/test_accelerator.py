@@ -55,8 +55,20 @@ def ended(process):
 def test_a_command_ends_with_its_launcher(number):
     command, child = start_squeue()
     command.send_signal(number)
-    assert command.wait(60) in (-number, 128 + number)
+    assert command.wait(60) == -number
     atf.repeat_until(lambda: ended(child), fatal=True)
+
+
+def test_ctrl_c_ends_a_command_in_its_own_process_by_the_signal():
+    command, _ = start_squeue("env BATCHYARD_ACCELERATE=0")
+    command.send_signal(signal.SIGINT)
+    assert command.wait(60) == -signal.SIGINT
+
+
+@pytest.mark.parametrize("command", ["sinfo", "BATCHYARD_ACCELERATE=0 sinfo", "batchyard scale", "batchyard top"])
+def test_output_that_cannot_be_written_is_one_error(command):
+    result = atf.run_command(f"{command} >/dev/full", xfail=True, fatal=True)
+    assert result["exit_code"] == 1 and result["stderr"].count("\n") == 1 and "No space left" in result["stderr"]
 
 
 def test_it_can_be_turned_off():

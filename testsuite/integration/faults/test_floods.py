@@ -105,8 +105,9 @@ def test_thousands_of_one_user_s_commands_may_wait(door):
 
 def test_many_large_requests_may_be_in_flight():
     submissions = [calls.Submit(new_token(), JobSpec(hold=True)) for _ in range(64)]
+    blobs = encode(Program()), b"A=" + b"x" * 2 * MIB, b"#!/bin/sh\n"
     with Door(None).growing_at_most(120):
-        answers = Cluster().call_many(submissions, (encode(Program()), b"A=" + b"x" * 2 * MIB, b"#!/bin/sh\n"))
+        answers = Cluster().call_each((call, blobs) for call in submissions)
     assert len({each.job for each in answers}) == 64
 
 

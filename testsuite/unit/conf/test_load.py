@@ -187,6 +187,15 @@ def test_keys_without_effect_are_listed_once(site):
 
 
 @pytest.mark.parametrize(
+    ("key", "heeded", "inert"),
+    [("MpiDefault", "pmi2", "pmix_v4"), ("NodeFeaturesPlugins", "node_features/helpers", "node_features/knl_generic")],
+)
+def test_so_are_plugins_that_we_do_not_have(site, key, heeded, inert):
+    assert site(f"{key}={heeded}").inert == []
+    assert f"{key}={inert} has no effect" in site(f"{key}={inert}").inert[0].message
+
+
+@pytest.mark.parametrize(
     ("text", "others", "message"),
     [
         ("KilWait=3", {}, "slurm.conf:5: unknown key KilWait; did you mean KillWait?"),
