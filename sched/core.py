@@ -37,9 +37,9 @@ from batchyard.sched.model.node import heartbeat_interval
 from batchyard.sched.model.replies import AnyAnswer, Done, Jobs, Nodes, Refusal, Refused
 from batchyard.sched.policy.accounts.directory import Directory
 from batchyard.sched.policy.base import Policy
+from batchyard.sched.policy.limiting.enforcement import Enforcement
 from batchyard.sched.policy.preemption.rules import Preemption
 from batchyard.sched.policy.reservations.calendar import Calendar
-from batchyard.sched.policy.shares.enforcement import Enforcement
 from batchyard.sched.policy.shares.priority import Priorities
 from batchyard.sched.policy.shares.usage import Ledger
 from batchyard.sched.scheduling import forecast, scheduler

@@ -9,7 +9,7 @@ from operator import or_
 from batchyard.conf.accelerators import DEVICE_NAMES
 from batchyard.conf.constraint import parse_constraint
 from batchyard.conf.files.keys import Setting, Values
-from batchyard.conf.files.partitions import apply
+from batchyard.conf.files.lines.partitions import apply
 from batchyard.conf.files.topology import switches
 from batchyard.conf.flags import number_in
 from batchyard.conf.labels import ACCELERATOR, NODE, parse_selector

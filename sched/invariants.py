@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import reduce
 
 from batchyard.sched.allocator.machine import Pool
-from batchyard.sched.jobs.defaults import rules_of
+from batchyard.sched.jobs.admitting.defaults import rules_of
 from batchyard.sched.model.job import Job, State
 from batchyard.sched.model.node import CONTROLLER, Power
 from batchyard.sched.model.resources import Resources

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from batchyard.conf.files.partitions import update_partition
+from batchyard.conf.files.lines.partitions import update_partition
 from batchyard.conf.records import Config, PartitionConf
 from batchyard.sched.availability import set_status
 from batchyard.sched.elastic import exclusions

@@ -33,9 +33,9 @@ if TYPE_CHECKING:
     from batchyard.sched.elastic.scaler import Scaler
     from batchyard.sched.policy.accounts.directory import Directory
     from batchyard.sched.policy.base import Policy
+    from batchyard.sched.policy.limiting.enforcement import Enforcement
     from batchyard.sched.policy.preemption.rules import Preemption
     from batchyard.sched.policy.reservations.calendar import Calendar
-    from batchyard.sched.policy.shares.enforcement import Enforcement
     from batchyard.sched.policy.shares.priority import Priorities
     from batchyard.sched.policy.shares.usage import Ledger
     from batchyard.sched.statistics import Counts

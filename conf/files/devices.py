@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from batchyard.conf import hostlist
 from batchyard.conf.accelerators import DEVICE_NAMES
+from batchyard.conf.files.global_keys.setting_keys import gres_name
 from batchyard.conf.files.keys import Key, Pair, Table, Values
 from batchyard.conf.files.problems import Report, did_you_mean
-from batchyard.conf.files.setting_keys import gres_name
 from batchyard.conf.files.values import HOSTS, MAX_16, NAME, Kind, choice, choices, ids, integer, split
 from batchyard.conf.gres import parse_gres
 from batchyard.conf.integers import bounded

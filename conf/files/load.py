@@ -10,17 +10,17 @@ from batchyard.conf import hostlist
 from batchyard.conf.files import syntax
 from batchyard.conf.files.cgroup import CGROUP
 from batchyard.conf.files.devices import GresConf
+from batchyard.conf.files.global_keys.metrics_keys import check_metrics
+from batchyard.conf.files.global_keys.setting_keys import SETTINGS
+from batchyard.conf.files.global_keys.settings import build_settings, complete, show_settings
 from batchyard.conf.files.keys import Pair, Setting, Table, Values, retired
-from batchyard.conf.files.metrics_keys import check_metrics
-from batchyard.conf.files.node_types import NODE_TYPE, build_types
-from batchyard.conf.files.nodes import DOWN_NODES, NODE, NodeBuilder, define_nodes, mark_down
-from batchyard.conf.files.partition_lines import NODE_SET, NodeSets, build_partitions
-from batchyard.conf.files.partitions import PARTITION
+from batchyard.conf.files.lines.node_types import NODE_TYPE, build_types
+from batchyard.conf.files.lines.nodes import DOWN_NODES, NODE, NodeBuilder, define_nodes, mark_down
+from batchyard.conf.files.lines.partition_lines import NODE_SET, NodeSets, build_partitions
+from batchyard.conf.files.lines.partitions import PARTITION
 from batchyard.conf.files.power import POWER_ACTION, build_actions, mark_changeable
 from batchyard.conf.files.problems import ConfError, Place, Problem, Report, did_you_mean
 from batchyard.conf.files.reader import Reader
-from batchyard.conf.files.setting_keys import SETTINGS
-from batchyard.conf.files.settings import build_settings, complete, show_settings
 from batchyard.conf.files.topology import build_topology, check_tree
 from batchyard.conf.records import CgroupConf, Config, NodeConf, Settings
 

@@ -4,10 +4,10 @@ from typing import Literal, NamedTuple
 
 from batchyard.conf.files.cgroup import CGROUP
 from batchyard.conf.files.devices import GRES
+from batchyard.conf.files.global_keys.setting_keys import SETTINGS
 from batchyard.conf.files.keys import ALWAYS, Key
 from batchyard.conf.files.load import RECORDS
 from batchyard.conf.files.power import HELPERS
-from batchyard.conf.files.setting_keys import SETTINGS
 from batchyard.conf.files.topology import TOPOLOGY, UNITS
 
 Status = Literal["supported", "no effect", "refused"]

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from batchyard.conf.files.keys import Pair
-from batchyard.conf.files.nodes import MOST_NODES, define_nodes
+from batchyard.conf.files.lines.nodes import MOST_NODES, define_nodes
 from batchyard.conf.records import NodeConf
 from batchyard.sched import layout
 from batchyard.sched.availability import set_status

@@ -20,7 +20,7 @@ from batchyard.sched.allocator.machine import Machine, Pool
 from batchyard.sched.elastic import scoring
 from batchyard.sched.elastic.scoring import Load, Score, Size, size_of
 from batchyard.sched.elastic.wants import Want
-from batchyard.sched.jobs.shapes import choose
+from batchyard.sched.jobs.admitting.shapes import choose
 from batchyard.sched.model.resources import Placement, Resources, ones
 from batchyard.sched.scheduling.shape import Attempt, Shape
 from batchyard.sched.world import World

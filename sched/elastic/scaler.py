@@ -10,8 +10,8 @@ from batchyard.sched.elastic import deciding, power
 from batchyard.sched.elastic.deciding import RETURN_TIME, Decision
 from batchyard.sched.elastic.launching import Launcher, Setback
 from batchyard.sched.fleet import Node
-from batchyard.sched.jobs.requests import check_request
-from batchyard.sched.jobs.selectors import UNMATCHED
+from batchyard.sched.jobs.admitting.requests import check_request
+from batchyard.sched.jobs.admitting.selectors import UNMATCHED
 from batchyard.sched.model.accounts import Level
 from batchyard.sched.model.elastic import (
     Bundle,

@@ -8,16 +8,16 @@ from functools import cache, partial
 from itertools import islice
 from math import inf
 
-from batchyard.sched.jobs.shapes import fits_within, shape_of
+from batchyard.sched.jobs.admitting.shapes import fits_within, shape_of
 from batchyard.sched.model.elastic import Bundle
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import Power
 from batchyard.sched.model.resources import ones
 from batchyard.sched.policy import licenses
+from batchyard.sched.policy.limiting import limits
+from batchyard.sched.policy.limiting.claims import SLACK
+from batchyard.sched.policy.limiting.rules import Measure
 from batchyard.sched.policy.reservations import reserving
-from batchyard.sched.policy.shares import limits
-from batchyard.sched.policy.shares.claims import SLACK
-from batchyard.sched.policy.shares.rules import Measure
 from batchyard.sched.scheduling.queue import Lane
 from batchyard.sched.scheduling.shape import Shape
 from batchyard.sched.scheduling.starting import NODES

@@ -19,7 +19,7 @@ from batchyard.sched.model.job import Identity, Job, JobRef, State
 from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.model.step import HOOKS, step_label
 from batchyard.sched.policy.base import Handlers, Policy
-from batchyard.sched.policy.shares import limits
+from batchyard.sched.policy.limiting import limits
 from batchyard.sched.scheduling.rehearsal import rehearsal
 from batchyard.sched.scheduling.starting import missing_nodes
 from batchyard.sched.world import World

@@ -12,9 +12,10 @@ from batchyard.sched.explaining.words import BECAUSE, NEVER, START, few
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.shares import JOBS
-from batchyard.sched.policy.shares import holders, limits
-from batchyard.sched.policy.shares.claims import SLACK, Claim, breaks_alone, breaks_with, weight
-from batchyard.sched.policy.shares.rules import TIMED, Measure, Rule, Terms
+from batchyard.sched.policy.limiting import limits
+from batchyard.sched.policy.limiting.claims import SLACK, Claim, breaks_alone, breaks_with, weight
+from batchyard.sched.policy.limiting.rules import TIMED, Measure, Rule, Terms
+from batchyard.sched.policy.shares import holders
 from batchyard.sched.scheduling.timeline import FOREVER
 
 _NOUNS = {JOBS: "job", "cpu": "CPU", "node": "node"}

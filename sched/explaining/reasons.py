@@ -9,7 +9,8 @@ from batchyard.sched.allocator.explain import counted
 from batchyard.sched.explaining import launches, limited, room
 from batchyard.sched.explaining.case import Case
 from batchyard.sched.explaining.words import BECAUSE, NEVER, START, few, hosts
-from batchyard.sched.jobs import arrays, selectors, waiting
+from batchyard.sched.jobs import arrays, waiting
+from batchyard.sched.jobs.admitting import selectors
 from batchyard.sched.jobs.transitions import FREE_RETRIES
 from batchyard.sched.model import elastic
 from batchyard.sched.model.explanations import Line
@@ -17,8 +18,8 @@ from batchyard.sched.model.job import JobRef
 from batchyard.sched.model.node import Power
 from batchyard.sched.model.reservations import DELETED
 from batchyard.sched.policy import partitions, topology
+from batchyard.sched.policy.limiting import limits
 from batchyard.sched.policy.reservations import reserving, rights
-from batchyard.sched.policy.shares import limits
 from batchyard.sched.scheduling.starting import NODES_DOWN
 
 Part = Line | Callable[[Case], Iterator[Line]]

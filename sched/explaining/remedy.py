@@ -12,15 +12,16 @@ from batchyard.sched.explaining import knobs
 from batchyard.sched.explaining.knobs import Changes, Knob
 from batchyard.sched.explaining.rivals import Budget, Rivals
 from batchyard.sched.explaining.spelling import spell
-from batchyard.sched.jobs import admission, waiting
+from batchyard.sched.jobs import waiting
+from batchyard.sched.jobs.admitting import admission
 from batchyard.sched.jobs.update import with_fields
 from batchyard.sched.model.explanations import Remedy
 from batchyard.sched.model.job import Identity, Job, JobRef, Kind
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.shares import JOBS
+from batchyard.sched.policy.limiting.rules import Measure
 from batchyard.sched.policy.shares import tres
-from batchyard.sched.policy.shares.rules import Measure
 from batchyard.sched.scheduling.rehearsal import places_of
 from batchyard.sched.world import World
 

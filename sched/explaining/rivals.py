@@ -6,7 +6,7 @@ from heapq import nsmallest
 from itertools import takewhile
 
 from batchyard.sched.model.job import Job
-from batchyard.sched.policy.shares import limits
+from batchyard.sched.policy.limiting import limits
 from batchyard.sched.scheduling import backfill, planning
 from batchyard.sched.scheduling.outlook import Outlook
 from batchyard.sched.scheduling.queue import Lane, Rank, Territory

@@ -23,7 +23,7 @@ from batchyard.sched.explaining import rivals
 from batchyard.sched.explaining.case import Case
 from batchyard.sched.explaining.words import BECAUSE, BEHIND, NODES, START, few, hosts
 from batchyard.sched.fleet import Node
-from batchyard.sched.jobs.shapes import empty_pools
+from batchyard.sched.jobs.admitting.shapes import empty_pools
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Share

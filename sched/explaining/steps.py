@@ -8,7 +8,7 @@ from batchyard.sched.explaining import knobs
 from batchyard.sched.explaining.knobs import Changes
 from batchyard.sched.explaining.spelling import spell
 from batchyard.sched.explaining.words import BECAUSE, HELD_BY, START, few, id_of
-from batchyard.sched.jobs.requests import check_request
+from batchyard.sched.jobs.admitting.requests import check_request
 from batchyard.sched.jobs.update import with_fields
 from batchyard.sched.model.explanations import Line, Remedy
 from batchyard.sched.model.job import Job, State

@@ -1,8 +1,9 @@
 """New jobs, and the commands that stay with them."""
 
 from batchyard.conf import ranges
-from batchyard.sched.jobs import arrays, dependencies, selectors, transitions
-from batchyard.sched.jobs.admission import admit
+from batchyard.sched.jobs import arrays, dependencies, transitions
+from batchyard.sched.jobs.admitting import selectors
+from batchyard.sched.jobs.admitting.admission import admit
 from batchyard.sched.jobs.advance import ended, job_update
 from batchyard.sched.model.calls import Attach, Locate, Release, Submit, Wait
 from batchyard.sched.model.events import Called, Keep

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from batchyard.conf import hostlist
 from batchyard.sched.jobs import mail
-from batchyard.sched.jobs.admission import time_limit
+from batchyard.sched.jobs.admitting.admission import time_limit
 from batchyard.sched.model.job import Exit, Job, State
 from batchyard.sched.model.resources import NO_BITS, Placement
 from batchyard.sched.model.step import OUT_OF_MEMORY

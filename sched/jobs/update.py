@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from batchyard.sched.jobs import arrays, control, dependencies
-from batchyard.sched.jobs.admission import BAD_TIME_LIMIT, admit
+from batchyard.sched.jobs.admitting.admission import BAD_TIME_LIMIT, admit
 from batchyard.sched.model.calls import UpdateJobs
 from batchyard.sched.model.events import Called, SaveStep
 from batchyard.sched.model.job import Identity, Job, JobRef, JobSpec, State

@@ -3,9 +3,10 @@
 from msgspec.structs import replace
 
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.jobs import admission, dependencies, mail, selectors, transitions
+from batchyard.sched.jobs import dependencies, mail, transitions
+from batchyard.sched.jobs.admitting import admission, selectors
+from batchyard.sched.jobs.admitting.shapes import shape_of
 from batchyard.sched.jobs.dependencies import Verdict
-from batchyard.sched.jobs.shapes import shape_of
 from batchyard.sched.model.job import Job, Kind, State
 from batchyard.sched.model.reservations import DELETED
 from batchyard.sched.policy import partitions, topology

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from batchyard.conf.records import PartitionConf
 from batchyard.conf.times import format_duration
 from batchyard.sched.allocator.demand import minimum
-from batchyard.sched.jobs import shapes
-from batchyard.sched.jobs.defaults import memory_limits
-from batchyard.sched.jobs.shapes import shape_of
+from batchyard.sched.jobs.admitting import shapes
+from batchyard.sched.jobs.admitting.defaults import memory_limits
+from batchyard.sched.jobs.admitting.shapes import shape_of
 from batchyard.sched.model.job import Identity, JobSpec
 from batchyard.sched.model.replies import ACCESS_DENIED, BAD_NODE_COUNT, BAD_PARTITION, TOO_MANY_CPUS, Refused
 from batchyard.sched.model.resources import Request

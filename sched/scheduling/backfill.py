@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from batchyard.sched.model.job import Job
+from batchyard.sched.policy.limiting import limits
 from batchyard.sched.policy.reservations import reserving
-from batchyard.sched.policy.shares import limits
 from batchyard.sched.scheduling import planning
 from batchyard.sched.scheduling.outlook import Grant, Outlook
 from batchyard.sched.scheduling.queue import Lane, Rank, Territory, Turn

@@ -1,6 +1,6 @@
 """When a job would start, if every job uses all its time: backfill's plans, continued further down the queue."""
 
-from batchyard.sched.jobs.admission import admit
+from batchyard.sched.jobs.admitting.admission import admit
 from batchyard.sched.jobs.arrays import find_one
 from batchyard.sched.model.calls import Estimate, ListPlans
 from batchyard.sched.model.events import Called

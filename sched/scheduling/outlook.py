@@ -13,7 +13,7 @@ from batchyard.sched.allocator.demand import Demand
 from batchyard.sched.allocator.machine import Pool
 from batchyard.sched.allocator.room import Room
 from batchyard.sched.fleet import Node
-from batchyard.sched.jobs.shapes import choose
+from batchyard.sched.jobs.admitting.shapes import choose
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import NO_BITS, Placement, Resources
 from batchyard.sched.policy import licenses, sharing

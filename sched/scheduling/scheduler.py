@@ -3,9 +3,9 @@
 import heapq
 
 from batchyard.sched.jobs.advance import settle
+from batchyard.sched.policy.limiting import limits
 from batchyard.sched.policy.preemption import victims
 from batchyard.sched.policy.reservations import reserving
-from batchyard.sched.policy.shares import limits
 from batchyard.sched.scheduling import backfill
 from batchyard.sched.scheduling.outlook import Outlook
 from batchyard.sched.scheduling.queue import Lane, Rank, Wait

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 from batchyard.conf import hostlist
 from batchyard.sched.elastic import power
 from batchyard.sched.jobs import arrays, transitions
+from batchyard.sched.jobs.admitting.shapes import fits_within
 from batchyard.sched.jobs.advance import settle
-from batchyard.sched.jobs.shapes import fits_within
 from batchyard.sched.model.elastic import INACTIVE_FEATURES, MOST_POWERED, OUTLASTS_NODES, STARTING_NODES
 from batchyard.sched.model.job import Job
 from batchyard.sched.scheduling.outlook import Grant

@@ -10,9 +10,9 @@ from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.machine import Pool
 from batchyard.sched.allocator.price import CPUS, MEMORY, NODES, TASKS
 from batchyard.sched.allocator.ranks import assign_ranks
+from batchyard.sched.jobs.admitting.defaults import memory_limits, with_more_cpus
+from batchyard.sched.jobs.admitting.requests import check_request
 from batchyard.sched.jobs.arrays import find_one
-from batchyard.sched.jobs.defaults import memory_limits, with_more_cpus
-from batchyard.sched.jobs.requests import check_request
 from batchyard.sched.model.calls import CreateStep
 from batchyard.sched.model.events import Called, Keep
 from batchyard.sched.model.job import Job, JobRef, State

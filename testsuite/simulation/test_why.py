@@ -35,7 +35,7 @@ from batchyard.sched.model.replies import BAD_JOB, Refusal, StepUpdate
 from batchyard.sched.model.reservations import Changes, CreateReservation, UpdateReservation
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import OUT_OF_MEMORY, StepSpec
-from batchyard.sched.policy.shares import rules
+from batchyard.sched.policy.limiting import rules
 from batchyard.sched.scheduling.starting import NODES_DOWN
 
 HOUR = 3600

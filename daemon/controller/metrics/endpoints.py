@@ -5,7 +5,7 @@ from functools import partial
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
-from batchyard.conf.files.metrics_keys import metrics_refusal
+from batchyard.conf.files.global_keys.metrics_keys import metrics_refusal
 from batchyard.daemon.controller.diagnostics.chores import Chore, Work
 from batchyard.daemon.controller.metrics import pages
 from batchyard.daemon.controller.metrics.http import Request, Respond, Response, saying

@@ -10,8 +10,8 @@ from batchyard.sched.fleet import Node
 from batchyard.sched.jobs import control, transitions
 from batchyard.sched.model.calls import Scope
 from batchyard.sched.model.job import Job, State
+from batchyard.sched.policy.limiting import limits
 from batchyard.sched.policy.preemption.rules import SUSPEND
-from batchyard.sched.policy.shares import limits
 from batchyard.sched.scheduling import planning
 from batchyard.sched.scheduling.outlook import Grant, Outlook
 from batchyard.sched.scheduling.queue import Lane, Rank

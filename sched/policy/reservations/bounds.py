@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from batchyard.conf.records import Amount
 from batchyard.sched.allocator.machine import Pool
-from batchyard.sched.jobs.shapes import choose
+from batchyard.sched.jobs.admitting.shapes import choose
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import NO_BITS, Bits, Resources
 from batchyard.sched.policy import licenses

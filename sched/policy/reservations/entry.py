@@ -1,7 +1,7 @@
 """The reservations that a job names: whether it may, and why it waits for them."""
 
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.jobs.shapes import shape_of
+from batchyard.sched.jobs.admitting.shapes import shape_of
 from batchyard.sched.model.job import Identity, Job, JobSpec
 from batchyard.sched.model.replies import ACCESS_DENIED, Refused
 from batchyard.sched.policy import partitions

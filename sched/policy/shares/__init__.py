@@ -1,1 +1,1 @@
-"""Use, limits, fair share and priority."""
+"""Use, fair share and priority."""

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.jobs import admission
+from batchyard.sched.jobs.admitting import admission
 from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.shares import Tres
 from batchyard.sched.policy.shares import holders, tres

@@ -7,7 +7,7 @@ from math import ceil
 from batchyard.conf.gres import SHARED_GRES
 from batchyard.conf.records import Gres, PartitionConf
 from batchyard.sched.allocator.demand import minimum
-from batchyard.sched.jobs.shapes import shape_of
+from batchyard.sched.jobs.admitting.shapes import shape_of
 from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.resources import Holding, Placement, Share
 from batchyard.sched.model.shares import JOBS, Tres

@@ -2,10 +2,10 @@
 
 import pytest
 
+from batchyard.conf.files.global_keys.setting_keys import SETTINGS
 from batchyard.conf.files.load import load
 from batchyard.conf.files.problems import ConfError
 from batchyard.conf.files.reference import key_reference
-from batchyard.conf.files.setting_keys import SETTINGS
 from batchyard.conf.records import Counter, Device, Settings
 
 BASE = "ClusterName=Lab\nSlurmctldHost=head\nNodeName=zz\nPartitionName=all Nodes=ALL\n"

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from batchyard.conf import hostlist, ranges, sizes, times
 from batchyard.conf.constraint import parse_constraint
 from batchyard.conf.dependency import parse_dependencies
+from batchyard.conf.files.lines.partitions import PARTITION, update_partition
 from batchyard.conf.files.load import load
-from batchyard.conf.files.partitions import PARTITION, update_partition
 from batchyard.conf.files.problems import ConfError
 from batchyard.conf.files.reference import TABLES
 from batchyard.conf.gres import format_gres, parse_gres
@@ -99,7 +99,7 @@ def test_any_files_load_or_are_refused(tmp_path_factory, lines):
         assert msgspec.msgpack.decode(msgspec.msgpack.encode(config), type=Config) == config
 
 
-@pytest.mark.parametrize("module", ["constraint", "files.partitions"])
+@pytest.mark.parametrize("module", ["constraint", "files.lines.partitions"])
 def test_light_modules_do_not_import_lark(module):
     code = f"import sys, batchyard.conf.{module}; sys.exit('lark' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=30)

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.replies import Refused
+from batchyard.sched.policy.limiting.claims import SLACK, Claim, breaks_alone, used_up, weight
+from batchyard.sched.policy.limiting.rules import TIMED, Measure, Terms
 from batchyard.sched.policy.shares import tres
-from batchyard.sched.policy.shares.claims import SLACK, Claim, breaks_alone, used_up, weight
-from batchyard.sched.policy.shares.rules import TIMED, Measure, Terms
 from batchyard.sched.world import World
 
 VIOLATION = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from batchyard.conf.files.keys import Key, Pair, Setting, Table, Values
-from batchyard.conf.files.nodes import MOST_NODES, NODE, NodeBuilder
+from batchyard.conf.files.lines.nodes import MOST_NODES, NODE, NodeBuilder
 from batchyard.conf.files.power import patience
 from batchyard.conf.files.problems import Place, Report
 from batchyard.conf.files.values import PATH, Kind, choice, duration, number

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from batchyard.conf import hostlist
 from batchyard.conf.files.devices import Entry, GresConf, equip, format_offers, parse_offers
 from batchyard.conf.files.keys import Key, Pair, Table, Values
-from batchyard.conf.files.partitions import require_nodes
+from batchyard.conf.files.lines.partitions import require_nodes
 from batchyard.conf.files.power import patience
 from batchyard.conf.files.problems import Place, Report
 from batchyard.conf.files.values import (

@@ -3,9 +3,9 @@
 import re
 from typing import NamedTuple
 
+from batchyard.conf.files.global_keys.metrics_keys import METRICS_KEYS
+from batchyard.conf.files.global_keys.policy_keys import POLICY_KEYS
 from batchyard.conf.files.keys import Key, Table, retired
-from batchyard.conf.files.metrics_keys import METRICS_KEYS
-from batchyard.conf.files.policy_keys import POLICY_KEYS
 from batchyard.conf.files.power import POWER_KEYS
 from batchyard.conf.files.values import (
     FLAGS,

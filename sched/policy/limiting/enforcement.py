@@ -7,15 +7,17 @@ from math import inf
 
 from batchyard.conf import ranges
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.jobs import admission, transitions
+from batchyard.sched.jobs import transitions
+from batchyard.sched.jobs.admitting import admission
 from batchyard.sched.model.events import Note, Snapshot
 from batchyard.sched.model.job import Identity, Job, JobSpec, State
 from batchyard.sched.model.shares import JOBS
 from batchyard.sched.policy.base import Policy
-from batchyard.sched.policy.shares import holders, intake, tres
-from batchyard.sched.policy.shares.claims import Claim, breaks_alone
-from batchyard.sched.policy.shares.rules import Measure, Rule, Terms
-from batchyard.sched.policy.shares.tally import Stake, Tally
+from batchyard.sched.policy.limiting import intake
+from batchyard.sched.policy.limiting.claims import Claim, breaks_alone
+from batchyard.sched.policy.limiting.rules import Measure, Rule, Terms
+from batchyard.sched.policy.limiting.tally import Stake, Tally
+from batchyard.sched.policy.shares import holders, tres
 from batchyard.sched.scheduling.queue import Wait
 from batchyard.sched.scheduling.shape import Shape
 from batchyard.sched.scheduling.timeline import FOREVER

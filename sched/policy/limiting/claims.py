@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from batchyard.sched.model.shares import JOBS, Tres
-from batchyard.sched.policy.shares.rules import Measure, Rule, Terms
-from batchyard.sched.policy.shares.tally import Tally
+from batchyard.sched.policy.limiting.rules import Measure, Rule, Terms
+from batchyard.sched.policy.limiting.tally import Tally
 from batchyard.sched.world import World
 
 SLACK = 1e-6  # for the rounding of fractions

@@ -9,8 +9,8 @@ from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.allocator.explain import explain
 from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.price import CPUS, MEMORY, NODES, TASKS
-from batchyard.sched.jobs.requests import check_request
-from batchyard.sched.jobs.shapes import empty_pools, shape_of
+from batchyard.sched.jobs.admitting.requests import check_request
+from batchyard.sched.jobs.admitting.shapes import empty_pools, shape_of
 from batchyard.sched.model.filenames import NULL
 from batchyard.sched.model.job import Identity, Job, JobSpec, Kind
 from batchyard.sched.model.replies import (

@@ -12,7 +12,7 @@ from batchyard.sched.allocator.machine import Machine, Pool
 from batchyard.sched.allocator.price import Price
 from batchyard.sched.allocator.room import Room
 from batchyard.sched.allocator.switches import Pools, Search
-from batchyard.sched.jobs.defaults import rules_of, with_defaults
+from batchyard.sched.jobs.admitting.defaults import rules_of, with_defaults
 from batchyard.sched.model.resources import Placement, Request
 from batchyard.sched.policy.sharing import jobs_per_cpu
 from batchyard.sched.scheduling.shape import Attempt, Shape

@@ -4,10 +4,10 @@ import os
 from collections.abc import Collection
 from typing import Any
 
+from batchyard.conf.files.global_keys.policy_keys import backfill_counts
+from batchyard.conf.files.global_keys.setting_keys import SETTINGS, Controller
 from batchyard.conf.files.keys import Setting, Values
-from batchyard.conf.files.policy_keys import backfill_counts
 from batchyard.conf.files.problems import Place, Report
-from batchyard.conf.files.setting_keys import SETTINGS, Controller
 from batchyard.conf.records import Settings
 
 # Daemons change folder, so these start from that of slurm.conf.

@@ -4,10 +4,10 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from batchyard.sched.model.job import Job
+from batchyard.sched.policy.limiting.claims import Claim, breaks_alone, breaks_with
+from batchyard.sched.policy.limiting.enforcement import CLOCK
+from batchyard.sched.policy.limiting.rules import Measure, Terms
 from batchyard.sched.policy.shares import tres
-from batchyard.sched.policy.shares.claims import Claim, breaks_alone, breaks_with
-from batchyard.sched.policy.shares.enforcement import CLOCK
-from batchyard.sched.policy.shares.rules import Measure, Terms
 from batchyard.sched.scheduling.outlook import Grant
 from batchyard.sched.scheduling.queue import Wait
 from batchyard.sched.scheduling.shape import Shape

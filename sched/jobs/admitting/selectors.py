@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from batchyard.sched.jobs.shapes import fits_within, shape_of
+from batchyard.sched.jobs.admitting.shapes import fits_within, shape_of
 from batchyard.sched.model.job import Job, JobSpec
 from batchyard.sched.model.resources import Request
 from batchyard.sched.policy.partitions import waivers

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from batchyard.conf.files.keys import Key, Pair, Setting, Table, Values
-from batchyard.conf.files.partitions import PARTITION, apply, require_nodes
+from batchyard.conf.files.lines.partitions import PARTITION, apply, require_nodes
 from batchyard.conf.files.problems import Place, Report, did_you_mean
 from batchyard.conf.files.values import HOSTS, NAME
 from batchyard.conf.records import ANY_FEATURE, NodeConf, NodeSet, PartitionConf

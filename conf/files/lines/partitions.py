@@ -7,11 +7,11 @@ from math import inf
 from msgspec.structs import replace
 
 from batchyard.conf import hostlist
+from batchyard.conf.files.global_keys.policy_keys import PREEMPT_MODE, WEIGHTS
+from batchyard.conf.files.global_keys.setting_keys import CPUS_PER_GPU
 from batchyard.conf.files.keys import Key, Pair, Setting, Table, Values
-from batchyard.conf.files.policy_keys import PREEMPT_MODE, WEIGHTS
 from batchyard.conf.files.power import patience
 from batchyard.conf.files.problems import Report, did_you_mean
-from batchyard.conf.files.setting_keys import CPUS_PER_GPU
 from batchyard.conf.files.values import (
     HOSTS,
     MAX_16,

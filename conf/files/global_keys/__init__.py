@@ -1,0 +1,1 @@
+"""The keys of slurm.conf that stand on lines of their own."""

@@ -1,0 +1,1 @@
+"""The lines of slurm.conf that each describe nodes or a partition."""

@@ -1,0 +1,1 @@
+"""The limits of associations and QOS."""
