@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -31,7 +32,10 @@ def warm_processes(conf=None):
 
 def start_squeue(prefix=""):
     """A command that keeps running, and the warm process's child that runs it, if one does."""
-    command = subprocess.Popen(f"exec {prefix} squeue -i 600", shell=True, stdout=subprocess.PIPE)
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+    command = subprocess.Popen(
+        f"exec {prefix} squeue -i 600", shell=True, stdout=subprocess.PIPE, preexec_fn=heed_ctrl_c
+    )
     command.stdout.readline()
     pipe = os.readlink(f"/proc/self/fd/{command.stdout.fileno()}")
 
