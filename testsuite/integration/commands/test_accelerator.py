@@ -30,6 +30,12 @@ def warm_processes(conf=None):
     return [each for each in psutil.process_iter(["cmdline"]) if (each.info["cmdline"] or [])[-2:] == wanted]
 
 
+def send(number, processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):  # an idle child may leave at any time
+            process.send_signal(number)
+
+
 def start_squeue(prefix=""):
     """A command that keeps running, and the warm process's child that runs it, if one does."""
     heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
@@ -131,22 +137,17 @@ def test_a_command_whose_warm_child_is_killed_says_so():
 
 def test_a_stopped_warm_process_only_delays_a_command_which_runs_once():
     stopped = warm_processes()
-    for process in stopped:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.suspend()
+    send(signal.SIGSTOP, stopped)
     try:
         atf.submit_job_sbatch("-H -J once --wrap true", fatal=True)
     finally:
-        for process in stopped:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.resume()
+        send(signal.SIGCONT, stopped)
     assert atf.run_command_output("squeue -h -n once -o %j") == "once\n"
     atf.cancel_all_jobs()
 
 
 def test_a_killed_warm_process_costs_only_speed():
-    for process in warm_processes():
-        process.kill()
+    send(signal.SIGKILL, warm_processes())
     assert atf.run_command_output("srun echo ok", fatal=True) == "ok\n"
 
 
