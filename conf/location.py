@@ -7,12 +7,16 @@ from _blake2 import blake2b  # hashlib would load OpenSSL into every command
 SYSTEM_CONF = "/etc/batchyard/slurm.conf"
 
 
+def short_hostname() -> str:
+    return os.uname().nodename.partition(".")[0]
+
+
 def personal_folder() -> str:
     """The folder of the cluster that starts by itself. A home may be shared between hosts, so each has its own."""
     state = os.environ.get("XDG_STATE_HOME", "")
     if not os.path.isabs(state):
         state = os.path.expanduser("~/.local/state")
-    return os.path.join(state, "batchyard", os.uname().nodename.partition(".")[0])
+    return os.path.join(state, "batchyard", short_hostname())
 
 
 def conf_in(folder: str) -> str:

@@ -108,6 +108,18 @@ class Fleet:
         return bits
 
     @property
+    def dormant(self) -> int:
+        """The types' nodes that could be launched."""
+        return self.elastic & self.asleep & self.in_service
+
+    def awake(self) -> list[Node]:
+        """The types' nodes that are launched, or asked for."""
+        return [self.by_index[index] for index in ones(self.elastic & ~self.asleep)]
+
+    def busy(self) -> int:
+        return sum(node.bit for node in self.by_index if node.users)
+
+    @property
     def may_wake(self) -> int:
         """How many more nodes may be powered up."""
         powered = len(self.nodes) - (self.asleep | (self.elastic & self.unpowered)).bit_count()

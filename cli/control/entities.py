@@ -14,6 +14,7 @@ from batchyard.cli.query.format.block import paragraphs
 from batchyard.cli.query.selection import Selection, parse_refs
 from batchyard.cli.query.views import JobView, StepView
 from batchyard.conf import hostlist
+from batchyard.conf.location import short_hostname
 from batchyard.conf.sizes import format_amount
 from batchyard.conf.times import format_time
 from batchyard.conf.version import SLURM_VERSION
@@ -163,7 +164,7 @@ def config(session: Session, words: list[str]) -> list[str]:
 
 
 def _local_hosts() -> set[str]:
-    return {"localhost", os.uname().nodename, os.uname().nodename.partition(".")[0]}
+    return {"localhost", os.uname().nodename, short_hostname()}
 
 
 def _nodes_on(context: Context, hosts: set[str]) -> list[str]:

@@ -17,6 +17,7 @@ from batchyard.cli.query.selection import Selection, parse_refs
 from batchyard.cli.query.states import job_states
 from batchyard.cli.query.views import JobView, StepView
 from batchyard.cli.values import nodes, users, words
+from batchyard.conf.location import short_hostname
 from batchyard.conf.times import parse_seconds
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListPlans
 from batchyard.sched.model.feed import UNFINISHED
@@ -136,7 +137,7 @@ def _load(context: Context) -> tuple[Jobs, Selection]:
 def _node_names(context: Context) -> tuple[str, ...]:
     names: list[str] = []
     for word in context.values.get("nodelist", ()):
-        hosts = (word, os.uname().nodename.partition(".")[0]) if word == "localhost" else (word,)
+        hosts = (word, short_hostname()) if word == "localhost" else (word,)
         known = [node.conf for node in context.inventory.nodes]
         matches = [node for node in known if node.name == word] or [node for node in known if node.hostname in hosts]
         if not matches:

@@ -15,6 +15,7 @@ from batchyard.cli.submit import inheritance
 from batchyard.cli.submit.parsers import Fields
 from batchyard.cli.submit.spec import record, request_of, submit_line, working_folder
 from batchyard.client.wire.program import Program, Rendezvous, Route
+from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Settings
 from batchyard.sched.model import environment
 from batchyard.sched.model.job import Job
@@ -69,7 +70,7 @@ def step_spec(asked: Invocation, job: Job, console: Console) -> StepSpec:
         time_limit=0 if own_job else fields.get("time_limit", 0),
         work_dir=working_folder(fields),
         submit_line=submit_line(console, asked.argv),
-        srun_host=os.uname().nodename.partition(".")[0],
+        srun_host=short_hostname(),
         srun_pid=caller.pid(),
         parent=int(inside) if inside.isdecimal() and len(inside) < 10 else None,
     )

@@ -14,6 +14,7 @@ from batchyard.cli.submit.parsers import Fields
 from batchyard.cli.submit.pasted import lookalike
 from batchyard.cli.submit.table import JobOption
 from batchyard.conf.gres import SHARED_GRES
+from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Gres
 from batchyard.sched.allocator.demand import GPU
 from batchyard.sched.model.job import JobSpec, Kind
@@ -167,7 +168,7 @@ def job_spec(kind: Kind, fields: Fields, console: Console, default_name: str, ar
         request=request,
         work_dir=working_folder(fields),
         submit_line=submit_line(console, argv),
-        submit_host=os.uname().nodename.partition(".")[0],
+        submit_host=short_hostname(),
         submit_session=os.getsid(caller.pid()),
         **more,
     )

@@ -7,6 +7,7 @@ import psutil
 
 from batchyard.client.wire.channel import host_id
 from batchyard.client.wire.loop import Loop
+from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Config
 from batchyard.daemon import link, programs
 from batchyard.daemon.node.definition import Stated, own_node, pinned
@@ -62,7 +63,7 @@ class Agent(Host):
             conf_digest=conf_digest(self.config.settings, self._node),
             devices=self.inventory.reported,
             use=self.meter.use,
-            hostname=system.nodename.partition(".")[0],
+            hostname=short_hostname(),
             instance_id=stated.instance_id,
             instance_type=stated.instance_type,
             extra=stated.extra,

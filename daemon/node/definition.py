@@ -1,12 +1,12 @@
 """What a node is, and what it says of itself, by the flags that its daemon was started with."""
 
 import argparse
-import os
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from batchyard.conf.files.load import load_node
+from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Config, NodeConf
 from batchyard.conf.times import parse_seconds
 from batchyard.daemon.node import hardware
@@ -24,7 +24,7 @@ class Stated(NamedTuple):
 
 
 def stated(flags: argparse.Namespace, config: Config) -> Stated:
-    name = flags.name or os.uname().nodename.partition(".")[0]
+    name = flags.name or short_hostname()
     dynamic = flags.dynamic and all(node.name != name for node in config.nodes)
     if flags.node_conf and not dynamic:
         log.warning("--conf has no effect without -Z, or on a node that slurm.conf defines")

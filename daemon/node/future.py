@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from batchyard.client.cluster import Cluster
 from batchyard.client.wire.loop import Loop
 from batchyard.conf.files.load import load_node
+from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Config
 from batchyard.daemon.node import hardware
 from batchyard.daemon.node.uplink import Uplink
@@ -20,7 +21,7 @@ from batchyard.sched.model.replies import Refused
 
 def claim(config: Config, feature: str) -> str:
     """In a process of its own, which takes its door and its connection with it."""
-    host = os.uname().nodename.partition(".")[0]
+    host = short_hostname()
     call = ClaimFutureNode(host, load_node(config, host, hardware.node_line(), "").hardware.layout, feature)
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(_ask, config, call).result()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from batchyard.conf import ranges
 from batchyard.conf.accelerators import AMD, DETECTED, KINDS, NVIDIA
+from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Config, Device, Hardware, NodeConf
 from batchyard.daemon.node.detection import census, limits, listed, matching, prober, system, visibility
 from batchyard.daemon.node.detection.card import Survey
@@ -91,7 +92,7 @@ def node_line() -> str:
     offers = Counter(f"{device.name}:{device.model}".rstrip(":") for device in _worth_offering())
     gres = ",".join(f"{offer}:{count}" for offer, count in offers.items())
     return (
-        f"NodeName={os.uname().nodename.partition('.')[0]} CPUs={cpus} Boards=1 SocketsPerBoard={sockets}"
+        f"NodeName={short_hostname()} CPUs={cpus} Boards=1 SocketsPerBoard={sockets}"
         f" CoresPerSocket={cores // sockets} ThreadsPerCore={cpus // cores}"
         f" RealMemory={limits.memory()}" + f" Gres={gres}" * bool(gres)
     )

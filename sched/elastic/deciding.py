@@ -36,7 +36,7 @@ def room(world: World) -> int:
 
 def decide(world: World, standing: tuple[Bundle, ...]) -> Decision:
     fleet, kinds = world.fleet, world.config.node_types
-    dormant = fleet.elastic & fleet.asleep & fleet.in_service
+    dormant = fleet.dormant
     offers = [
         Offer(kind, machine, nodes)
         for kind in kinds
@@ -51,8 +51,7 @@ def decide(world: World, standing: tuple[Bundle, ...]) -> Decision:
     present = _present(world, live)
     # The standing request is a floor under the cluster's size, so what runs does not count against it.
     packing.pack(wants.of_request(world, standing), _bins(world, present | dormant ^ packing.dormant, busy=0))
-    busy = sum(node.bit for node in fleet.by_index if node.users)
-    packing.pack(wants.of_queue(world), _bins(world, present | dormant ^ packing.dormant, busy))
+    packing.pack(wants.of_queue(world), _bins(world, present | dormant ^ packing.dormant, fleet.busy()))
     unmet = [Unmet(want.describe(count), _why_unmet(world, want, packing)) for want, count in packing.unmet]
     if packing.work >= MOST_WORK:
         unmet.append(Unmet("the rest of the queue", "it is looked at once the jobs before it have started"))
@@ -62,9 +61,7 @@ def decide(world: World, standing: tuple[Bundle, ...]) -> Decision:
 
 def alive(world: World) -> int:
     """The types' nodes that are up or coming up, and will take jobs."""
-    fleet = world.fleet
-    awake = (fleet.by_index[index] for index in ones(fleet.elastic & ~fleet.asleep))
-    return sum(n.bit for n in awake if n.power in (Power.ON, Power.STARTING) and not n.withheld)
+    return sum(n.bit for n in world.fleet.awake() if n.power in (Power.ON, Power.STARTING) and not n.withheld)
 
 
 def _present(world: World, live: int) -> int:

@@ -63,7 +63,7 @@ class Launcher:
         self._retries: dict[str, float] = {}
         self._listed: dict[tuple[str, Recipe], float] = {}  # likewise
         # Launched, and not yet seen to be fit.
-        self._unproven = {node.name for node in self.awake() if node.power is Power.STARTING}
+        self._unproven = {node.name for node in world.fleet.awake() if node.power is Power.STARTING}
 
     def configure(self) -> None:
         world, before = self._world, self.types
@@ -72,10 +72,6 @@ class Launcher:
         for name in [name for name, kind in before.items() if self.types.get(name) != kind]:
             self.setbacks.pop(name, None)
             self._grants.pop(name, None)
-
-    def awake(self) -> list[Node]:
-        fleet = self._world.fleet
-        return [fleet.by_index[index] for index in ones(fleet.elastic & ~fleet.asleep)]
 
     def lifetime(self, kind: NodeType) -> float:
         """The longest job that a new node could take."""
@@ -101,7 +97,7 @@ class Launcher:
     def tend(self) -> float:
         """Does what is due for each node and type, and says when more will be."""
         world = self._world
-        times = [self._tend(node) for node in self.awake()]
+        times = [self._tend(node) for node in world.fleet.awake()]
         for name, members in world.fleet.of_type.items():
             until = self.setbacks.get(name, Setback()).until
             times.append(until)
@@ -166,7 +162,7 @@ class Launcher:
 
     def _list(self) -> list[float]:
         now, pauses = self._world.now, {(kind.name, kind.recipe): _CALM for kind in self.types.values()}
-        for node in self.awake():
+        for node in self._world.fleet.awake():
             if node.status.recipe and node.power is not Power.STOPPING:
                 key, sure = (node.conf.type, node.status.recipe), node.power is Power.ON and node.responding
                 waited = now - node.status.power_time if node.power is Power.STARTING else 0  # an outer queue is slow
@@ -218,7 +214,7 @@ class Launcher:
     def _compare(self, listing: Errand, listed: set[str]) -> None:
         """Only for the nodes whose last errand had ended before the listing began."""
         world = self._world
-        for node in self.awake():
+        for node in world.fleet.awake():
             # After a restart, the launch from before it may still be under way.
             blind = (
                 node.status.power_time + self._timeout(Verb.LAUNCH, listing.type) if node.power is Power.STARTING else 0

@@ -93,8 +93,8 @@ class Scaler(Policy):
     def tick(self) -> None:
         world, fleet, launcher = self.world, self.world.fleet, self._launcher
         launcher.tend()
-        idle = [node for node in launcher.awake() if node.power is not Power.STOPPING and not node.users]
-        may_launch = fleet.elastic & fleet.asleep & fleet.in_service and deciding.room(world) > 0
+        idle = [node for node in fleet.awake() if node.power is not Power.STOPPING and not node.users]
+        may_launch = fleet.dormant and deciding.room(world) > 0
         if not self._winding_down and (may_launch or idle):
             decision = deciding.decide(world, self._standing.bundles)
             self._launch(decision)
@@ -118,7 +118,7 @@ class Scaler(Policy):
         return since + self._launcher.types[node.conf.type].idle_time
 
     def _count(self, kind: str, power: Power) -> int:
-        return sum(node.conf.type == kind and node.power is power for node in self._launcher.awake())
+        return sum(node.conf.type == kind and node.power is power for node in self.world.fleet.awake())
 
     def _launch(self, decision: Decision) -> None:
         fleet = self.world.fleet
@@ -141,7 +141,7 @@ class Scaler(Policy):
             going = [node for node in free if self._idle_until(node) <= self.world.now]
             launcher.terminate(sorted(going, key=lambda node: node.bit), f"idle for {kind.idle_time:.0f} s")
             early += free
-        if cramped and early and all(node.power is not Power.STOPPING for node in launcher.awake()):
+        if cramped and early and all(node.power is not Power.STOPPING for node in self.world.fleet.awake()):
             launcher.terminate([min(early, key=self._idle_until)], "idle, and MaxElasticNodes keeps others out")
 
     def _request(self, event: Called, call: RequestCapacity) -> Done:
@@ -167,7 +167,7 @@ class Scaler(Policy):
     def _wind_down(self, event: Called, _: WindDown) -> Done:
         self.world.require_admin(event.caller, Level.ADMINISTRATOR)
         self._winding_down = True
-        for node in self._launcher.awake():
+        for node in self.world.fleet.awake():
             if node.power is not Power.STOPPING:
                 power.wish(self.world, node, Wish.FORCE)
         self.configure()
@@ -186,31 +186,28 @@ class Scaler(Policy):
         if len(unmet) > _MOST_UNMET:
             unmet[_MOST_UNMET:] = [Unmet(f"{len(unmet) - _MOST_UNMET} more", "not shown")]
         hidden = world.hides("jobs", event.caller)
+        wanted = world.fleet.busy() | decision.needed | sum(nodes for nodes, _ in decision.launches)
 
         def told(text: str) -> str:
             return re.sub(r"job \d+", "a job", text) if hidden else text
 
         return Scaling(
-            [
-                self._describe(name, sum(nodes for nodes, _ in decision.launches), decision.needed)
-                for name in self._launcher.types
-            ],
+            [self._describe(name, wanted) for name in self._launcher.types],
             world.settings.max_elastic_nodes,
             self._standing.bundles,
             [replace(each, what=told(each.what)) for each in unmet],
             [(time, told(text)) for time, text in self._launcher.log],
         )
 
-    def _describe(self, name: str, launches: int, needed: int) -> TypeInfo:
+    def _describe(self, name: str, wanted: int) -> TypeInfo:
         kind, members = self._launcher.types[name], self.world.fleet.of_type[name]
         setback = self.setback(name)
-        busy = sum(node.bit for node in self._launcher.awake() if node.users)
         return TypeInfo(
             *(name, kind.recipe.provider, kind.min_nodes, kind.max_nodes),
             running=self._count(name, Power.ON),
             starting=self._count(name, Power.STARTING),
             leaving=self._count(name, Power.STOPPING),
-            wanted=max(kind.min_nodes, (members & (busy | needed | launches)).bit_count()),
+            wanted=max(kind.min_nodes, (members & wanted).bit_count()),
             retry_time=setback.until if setback.until > self.world.now else 0,
             failure=setback.cause,
         )

@@ -12,7 +12,6 @@ from batchyard.sched.jobs.admitting.shapes import fits_within, shape_of
 from batchyard.sched.model.elastic import Bundle
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import Power
-from batchyard.sched.model.resources import ones
 from batchyard.sched.policy import licenses
 from batchyard.sched.policy.limiting import limits
 from batchyard.sched.policy.limiting.claims import SLACK
@@ -49,7 +48,7 @@ def of_queue(world: World) -> list[Want]:
     """In order of priority. Jobs that are held or wait for others are in no lane."""
     fleet, wants = world.fleet, dict[tuple[Shape, int], Want]()
     headroom, left = _Headroom(world), _MOST_JOBS
-    crowded = sum(node.bit for node in fleet.by_index if node.users)
+    crowded = fleet.busy()
     coming, held = _coming(world), 0
     hopeful = cache(partial(_is_hopeful, world, coming))
     for lane in heapq.nsmallest(_MOST_LANES, world.queue.lanes.values(), key=lambda lane: lane.best):
@@ -70,9 +69,7 @@ def of_queue(world: World) -> list[Want]:
 
 def _coming(world: World) -> int:
     """The nodes that are starting, or could be launched."""
-    fleet = world.fleet
-    waking = (fleet.by_index[index] for index in ones(fleet.elastic & fleet.unpowered & ~fleet.asleep))
-    return fleet.elastic & fleet.asleep & fleet.in_service | sum(n.bit for n in waking if n.power is Power.STARTING)
+    return world.fleet.dormant | sum(node.bit for node in world.fleet.awake() if node.power is Power.STARTING)
 
 
 def _lacks_nodes(lane: Lane) -> bool:
