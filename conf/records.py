@@ -184,6 +184,7 @@ class PartitionConf(Record, frozen=True):
     suspend_time: float | None = None  # for these three, None is the cluster's and inf is never
     suspend_timeout: float | None = None
     resume_timeout: float | None = None
+    min_gpu_share: Decimal | None = None  # None is the cluster's
     shown: tuple[tuple[str, str], ...] = ()  # every key, spelt as `scontrol show partition` prints it
 
 
@@ -302,6 +303,9 @@ class Settings(Record, frozen=True):
     metrics_type: str = ""
     metrics_parameters: tuple[str, ...] = ()
     metrics_users: tuple[str, ...] = ()
+    launch_parameters: tuple[str, ...] = ()
+    interactive_step_options: str = "--interactive --preserve-env --pty $SHELL"
+    min_gpu_share: Decimal = Decimal(0)  # the smallest part of a GPU that a job may ask for; 1 allows only whole GPUs
 
 
 class CgroupConf(Record, frozen=True):

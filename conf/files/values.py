@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from batchyard.conf import hostlist, ranges, sizes, times
@@ -137,6 +138,12 @@ def _percent(text: str) -> float:
     return float(text)
 
 
+def _gpu_share(text: str) -> Decimal:
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{0,9})?|\.[0-9]{1,9}", text) or Decimal(text) > 1:
+        raise ValueError(f"{text!r} is not a number from 0 to 1, such as 0.25")
+    return Decimal(text)
+
+
 def _level(text: str) -> str:
     return _LEVELS[min(whole(text), len(_LEVELS) - 1)] if is_digits(text) else str(choice(*_LEVELS).parse(text))
 
@@ -163,6 +170,7 @@ NUMBER = limit()
 SECONDS = limit(" sec", "INFINITE")
 MEBIBYTES = number(high=LARGEST)._replace(mend=_mebibytes)
 PERCENT = Kind(_percent, "{:.1f}%".format, lambda text: text[:-1] if text.endswith("%") else None)
+GPU_SHARE = Kind(_gpu_share, lambda share: NULL if share is None else f"{share.normalize():f}")
 LEVEL = Kind(_level, str)
 YES_NO = boolean("Yes", "No")
 ONE_ZERO = boolean("1", "0")

@@ -9,6 +9,7 @@ from batchyard.conf.files.keys import Key, Table, retired
 from batchyard.conf.files.power import POWER_KEYS
 from batchyard.conf.files.values import (
     FLAGS,
+    GPU_SHARE,
     LEVEL,
     MAX_16,
     NAME,
@@ -32,6 +33,7 @@ from batchyard.conf.files.values import (
     split,
 )
 from batchyard.conf.licenses import parse_licenses
+from batchyard.conf.records import Settings
 
 _CONSUMABLES = ("CR_CPU", "CR_CPU_Memory", "CR_Core", "CR_Core_Memory", "CR_Socket", "CR_Socket_Memory", "CR_Memory")
 _SELECT_FLAGS = choices(
@@ -128,12 +130,14 @@ _SUPPORTED = [
     Key("EpilogTimeout", SECONDS, "", "epilog_timeout"),
     Key("FirstJobId", number(1, 0x3FFFFFF), "1", "first_job_id"),
     Key("GresTypes", _GRES_TYPES, "", "gres_types"),
+    Key("InteractiveStepOptions", default=Settings().interactive_step_options, field="interactive_step_options"),
     Key("JobAcctGatherFrequency", Kind(_task_interval), "30", "sample_interval", note="only the task interval"),
-    Key("JobAcctGatherParams", FLAGS, "", "gather_parameters", note="only DisableGPUAcct"),
+    Key("JobAcctGatherParams", FLAGS, "", "gather_parameters", note="only DisableGPUAcct and OverMemoryKill"),
     Key("JobFileAppend", ONE_ZERO, "0", "job_file_append"),
     Key("JobRequeue", ONE_ZERO, "1", "job_requeue"),
     Key("KillOnBadExit", ONE_ZERO, "0", "kill_on_bad_exit"),
     Key("KillWait", _DELAY, "30", "kill_wait"),
+    Key("LaunchParameters", FLAGS, "", "launch_parameters", note="only use_interactive_step"),
     Key("Licenses", Kind(parse_licenses), "", "licenses"),
     Key("MailDomain", field="mail_domain"),
     Key("MailProg", default="/bin/mail", field="mail_program"),
@@ -142,6 +146,7 @@ _SUPPORTED = [
     Key("MaxJobCount", ceiling(1), "10000", "max_job_count"),
     Key("MaxStepCount", ceiling(1), "40000", "max_step_count"),
     Key("MaxTasksPerNode", ceiling(1, MAX_16), "512", "max_tasks_per_node"),
+    Key("MinGpuShare", GPU_SHARE, "0", "min_gpu_share", note="ours: the smallest part of a GPU that a job may ask for"),
     Key("MinJobAge", _DELAY, "300", "min_job_age"),
     Key("MpiDefault", _MPI, "", "mpi_default", inert="(?!(mpi/)?(none|pmi2)$).+", note="srun serves PMI-1 and PMI-2"),
     Key("OverTimeLimit", limit(" min"), "0", "over_time_limit"),
@@ -223,7 +228,6 @@ _WITHOUT_EFFECT = [
         CpuFreqGovernors="OnDemand,Performance,UserSpace",
         HashPlugin="hash/k12",
         HealthCheckNodeState="ANY",
-        InteractiveStepOptions="--interactive --preserve-env --pty $SHELL",
         LogTimeFormat="iso8601_ms",
         PrEpPlugins="prep/script",
         ProctrackType="proctrack/cgroup",
@@ -237,7 +241,7 @@ _WITHOUT_EFFECT = [
         BackupController BcastParameters CertgenParameters CertgenType CertmgrParameters CertmgrType
         CliFilterParameters CpuFreqDef DataParserParameters DebugFlags GpuFreqDef HealthCheckProgram HttpParserType
         JobAcctGatherType JobCompHost JobCompLoc JobCompParams JobCompPass JobCompPassScript
-        JobCompType JobCompUser LaunchParameters LicenseParameters MCSParameters MCSPlugin MpiParams
+        JobCompType JobCompUser LicenseParameters MCSParameters MCSPlugin MpiParams
         PluginDir PrEpParameters PriorityParameters PrioritySiteFactorParameters
         PrioritySiteFactorPlugin PrologFlags RebootProgram ResvEpilog
         ResvProlog ScronParameters SlurmctldAddr SlurmctldHttpAuthParameters

@@ -13,6 +13,7 @@ from batchyard.conf.files.keys import Key, Pair, Setting, Table, Values
 from batchyard.conf.files.power import patience
 from batchyard.conf.files.problems import Report, did_you_mean
 from batchyard.conf.files.values import (
+    GPU_SHARE,
     HOSTS,
     MAX_16,
     NAME,
@@ -114,6 +115,7 @@ PARTITION = Table(
     Key("ResumeTimeout", patience(), field="resume_timeout"),
     Key("SuspendTime", patience(), field="suspend_time"),
     Key("SuspendTimeout", patience(), field="suspend_timeout"),
+    Key("MinGpuShare", GPU_SHARE, field="min_gpu_share", note="ours: it replaces the cluster's"),
     Key("DefCpuPerGPU", CPUS_PER_GPU, field="default_cpus_per_gpu"),
     Key("DefMemPerGPU", allowance(NULL), field="default_mem_per_gpu"),
     Key("ExclusiveTopo", _BOOLEAN, refused="yes|true|up|1", note=_NO_TOPOLOGY),

@@ -1,5 +1,7 @@
 """Loading conf files: values, leniency and errors."""
 
+from decimal import Decimal
+
 import pytest
 
 from batchyard.conf.files.global_keys.setting_keys import SETTINGS
@@ -274,3 +276,12 @@ def test_a_bad_elastic_line_gets_one_error(tmp_path, line, words):
         load(str(tmp_path / "slurm.conf"))
     (error,) = str(caught.value).splitlines()
     assert f"slurm.conf:{len(line.splitlines())}: " in error and words in error
+
+
+def test_the_smallest_gpu_share(site):
+    config = site("MinGpuShare=.25\nPartitionName=whole MinGpuShare=1").config
+    assert (config.settings.min_gpu_share, dict(config.shown)["MinGpuShare"]) == (Decimal("0.25"), "0.25")
+    assert [partition.min_gpu_share for partition in config.partitions] == [None, 1]
+    assert [dict(partition.shown).get("MinGpuShare") for partition in config.partitions] == [None, "1"]
+    with pytest.raises(ConfError, match="from 0 to 1"):
+        site("MinGpuShare=1.5")
