@@ -2,7 +2,7 @@
 
 import contextlib
 import fcntl
-import signal
+from signal import NSIG
 from typing import Annotated
 
 from msgspec import Meta
@@ -66,7 +66,7 @@ class Input(Packet, frozen=True):
 
 
 class Deliver(Packet, frozen=True):
-    signal: Annotated[int, Meta(ge=0, lt=signal.NSIG)]
+    signal: Annotated[int, Meta(ge=0, lt=NSIG)]
 
 
 class Resize(Packet, frozen=True):
