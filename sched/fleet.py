@@ -72,6 +72,7 @@ class Fleet:
         self.freed = 0  # have gained room since the last scheduling pass
         self.elastic = sum(self.of_type.values())
         self.unpowered = self.asleep = 0  # the first are not on; the second are off, and nothing has asked for them
+        self.used_outside = 0  # have a GPU that is in use outside the cluster
         self.changes = 0  # how often a node's status or fitness has changed
         self._particular: dict[Node, None] = {}  # with a lease, or with features that are not active
         self._most_powered = number_in(config.settings.controller_parameters, "max_powered_nodes", 0)
@@ -204,6 +205,7 @@ class Fleet:
         node.take(status)
         self.changes += 1
         self.unpowered = self.unpowered & ~node.bit | node.bit * (node.power is not Power.ON)
+        self.used_outside = self.used_outside | node.bit if node.used_outside else self.used_outside & ~node.bit
         self._particular.pop(node, None)
         if status.lease or node.conf.changeable:
             self._particular[node] = None

@@ -37,6 +37,7 @@ class Node:
         self.status = status
         self.power = status.power or (Power.OFF if self.conf.state == "CLOUD" else Power.ON)
         self.future = self.conf.state == "FUTURE" if status.future is None else status.future
+        self.used_outside = sum(1 << position for position in status.outside_use)  # these devices are taken last
         self.leaving = status.wish in (Wish.ASAP, Wish.FORCE)
         self.withheld = status.down or status.drain or status.fail or self.future or self.leaving
 

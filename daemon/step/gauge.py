@@ -29,6 +29,19 @@ class Gauge:
             self._note_peaks(readings, held, task.rank, {pid for pid, its in tasks.items() if its is task})
         self._count_time(readings, held, tasks)
 
+    def shared_memory(self, readings: Readings) -> dict[int, int]:
+        """The MiB that the step's processes hold on each GPU of which its job has only a share, by position.
+
+        It counts every such GPU of the job, since nothing but a variable keeps a step to its own.
+        """
+        held = {}
+        for position, whole in self._gpus(self._plan.job_share.resources).items():
+            reading = readings.gpus.get(position, _UNREAD)
+            if not whole and reading.processes is not None:
+                own = [load for pid, load in reading.processes.items() if os.getpid() in family.lineage(pid)]
+                held[position] = sum(load.memory or 0 for load in own) >> 20
+        return held
+
     def usage(self) -> Usage:
         node = self._plan.context.node
         each = [task_usage(node, rank, peak) for rank, peak in self._peaks.items()]

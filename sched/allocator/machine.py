@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from functools import lru_cache
 
+from msgspec.structs import replace
+
 from batchyard.conf.gres import SHARED_GRES, model_names
 from batchyard.conf.records import Amount, Counter, Device, Hardware
 from batchyard.sched.model.resources import Bits, Holding, Part, Resources, ones
@@ -136,6 +138,13 @@ class Pool:
         # Counted afresh, because a resumed job may share CPUs with one that started while it was suspended.
         if self.holders.pop(holder, None) is not None:
             self.free = self.total.without(self.holders.values())
+
+    def without_devices(self, devices: int) -> "Pool":
+        """A copy in which no part of these devices is free."""
+        pool = self.copy()
+        parts = tuple(part for part in self.free.parts if not devices >> part.device & 1)
+        pool.free = replace(self.free, devices=Bits(self.free.devices & ~devices), parts=parts)
+        return pool
 
     def emptied(self) -> "Pool":
         pool = Pool(self.name, self.index, self.machine, self.total)

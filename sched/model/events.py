@@ -4,7 +4,7 @@ from batchyard.conf.records import Config, Record
 from batchyard.sched.model import accounts, elastic, reservations, shares
 from batchyard.sched.model.calls import AnyCall
 from batchyard.sched.model.job import Identity, Job
-from batchyard.sched.model.node import NodeFacts, NodeStatus
+from batchyard.sched.model.node import NodeFacts, NodeStatus, StoreId
 from batchyard.sched.model.orders import AnyOrder, PowerDown
 from batchyard.sched.model.replies import AnyAnswer
 from batchyard.sched.model.step import Result, Step, StepKey
@@ -55,6 +55,13 @@ class Metered(Report, frozen=True):
     use: tuple[DeviceUse, ...]
 
 
+class GpuMemory(Report, frozen=True):
+    """What the processes of a step hold on the GPUs of which its job has a share."""
+
+    key: StepKey
+    held: dict[int, int]  # MiB, by position
+
+
 class StepEnded(Report, frozen=True):
     result: Result
 
@@ -68,7 +75,13 @@ class Absent(Report, frozen=True):
     """The node daemon is leaving, or was found not to be connected."""
 
 
-AnyReport = Registered | Heartbeat | Metered | StepEnded | Sampled | Absent
+class GpusLocked(Report, frozen=True):
+    """The GPUs of a node that other personal clusters on its machine have handed out. The controller finds these."""
+
+    holders: dict[int, str]  # by position
+
+
+AnyReport = Registered | Heartbeat | Metered | GpuMemory | GpusLocked | StepEnded | Sampled | Absent
 Event = Called | HungUp | Tick | Reconfigured | AnyReport | elastic.Provided
 
 
@@ -101,7 +114,7 @@ class SaveNode(Record, frozen=True):
     status: NodeStatus
 
 
-AnyEntry = accounts.AnyEntry | elastic.AnyEntry | reservations.AnyEntry | shares.AnyEntry
+AnyEntry = accounts.AnyEntry | elastic.AnyEntry | reservations.AnyEntry | shares.AnyEntry | StoreId
 
 
 class SaveEntry(Record, frozen=True):

@@ -2,7 +2,8 @@
 
 from enum import StrEnum
 
-from batchyard.conf.records import Device, Labels, NodeConf, Recipe, Record, Settings
+from batchyard.conf.records import Device, Hardware, Labels, NodeConf, Recipe, Record, Settings
+from batchyard.sched.model.messages import Entry
 from batchyard.sched.model.resources import Holding
 from batchyard.sched.model.telemetry import DeviceUse
 
@@ -30,6 +31,46 @@ class Wish(StrEnum):
     FORCE = "force"  # likewise, and its jobs were ended
 
 
+class StoreId(Entry, frozen=True):
+    """Made at random with the store. Nodes remember it, so a controller can tell whether their jobs are its own."""
+
+    value: str
+
+    @property
+    def key(self) -> str:
+        return ""
+
+
+class DeviceId(Record, frozen=True, array_like=True, gc=False):
+    """Which physical device is at a position. What is not known is empty."""
+
+    name: str
+    uuid: str = ""
+    file: str = ""
+
+    @classmethod
+    def of(cls, device: Device) -> "DeviceId":
+        return cls(device.name, device.uuid, ",".join(device.files))
+
+    def differs_from(self, other: "DeviceId") -> bool:
+        """A UUID decides where both have one, since a card's device file may change when its driver is loaded."""
+        if self.uuid and other.uuid:
+            return self.uuid != other.uuid
+        return self.name != other.name or bool(self.file and other.file and self.file != other.file)
+
+
+class Numbering(Record, frozen=True):
+    """What the CPU ids and device positions in a job's allocation mean on its node."""
+
+    cpus: tuple[int, ...] = ()  # the CPUs, sockets and cores per socket
+    devices: tuple[DeviceId, ...] = ()  # by position
+
+    @classmethod
+    def of(cls, hardware: Hardware) -> "Numbering":
+        cpus = (hardware.cpus, hardware.sockets, hardware.cores_per_socket)
+        return cls(cpus, tuple(map(DeviceId.of, hardware.devices)))
+
+
 class NodeFacts(Record, frozen=True):
     """What a node daemon says about itself."""
 
@@ -52,6 +93,10 @@ class NodeFacts(Record, frozen=True):
     extra: str = ""
     time_left: float | None = None  # until its machine is taken away
     definition: NodeConf | None = None  # under `slurmd -Z`
+    numbering: Numbering | None = None
+    enforced: tuple[str, ...] | None = None  # such as ConstrainDevices; None if it does not say
+    store_id: str = ""  # of the store that its jobs came from
+    foreign_jobs: tuple[int, ...] = ()  # the controller's finding: jobs in its spool that came from another store
 
 
 class NodeStatus(Record, frozen=True):
@@ -69,6 +114,8 @@ class NodeStatus(Record, frozen=True):
     weight: int | None = None
     labels: Labels | None = None
     devices: tuple[Device, ...] = ()  # as it last reported them
+    numbering: Numbering | None = None  # by which its jobs were placed
+    outside_use: dict[int, str] = {}  # by position: who uses a GPU from outside the cluster
     incarnation: str = ""
     definition: NodeConf | None = None  # of a dynamic node, or of a type's node as it was launched
     recipe: Recipe | None = None  # that it was launched by

@@ -13,6 +13,8 @@ class DeviceUse(Record, frozen=True, array_like=True, gc=False):
     busy: int | None = None  # percent of the time
     memory: int | None = None  # MiB
     idle_since: float = 0  # by its node's clock; 0 unless it is idle
+    outside: str = ""  # names the compute processes on it that belong to no job
+    unattributed: str = ""  # names those that may or may not, since slurmd runs in a container
 
 
 class Load(Record, frozen=True):
@@ -24,7 +26,8 @@ class Load(Record, frozen=True):
 
 class Reading(Record, frozen=True):
     load: Load
-    processes: dict[int, Load] | None = None  # by pid
+    processes: dict[int, Load] | None = None  # by pid; None where their load cannot be told apart
+    compute: dict[int, int | None] = {}  # the bytes that each compute process holds, by its pid on the host
 
 
 class Readings(Record, frozen=True, tag=True):
