@@ -55,6 +55,7 @@ class Locate(Call, frozen=True):
     """-> JobUpdate, for the allocation that a step is to run in."""
 
     job: JobRef
+    host_id: str = ""  # asks also for the job's first node on this host
 
 
 class CreateStep(Call, frozen=True):

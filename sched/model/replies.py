@@ -1,6 +1,6 @@
 """What the controller answers."""
 
-from batchyard.conf.records import Amount, PartitionConf, Settings
+from batchyard.conf.records import Amount, Device, PartitionConf, Settings
 from batchyard.sched.model import accounts, elastic, explanations, feed, reservations, shares, statistics
 from batchyard.sched.model.job import Exit, Job, JobRef
 from batchyard.sched.model.messages import Answer as Answer
@@ -68,6 +68,8 @@ class JobUpdate(Answer, frozen=True):
     job: Job
     settings: Settings
     hosts: tuple[str, ...] = ()  # the host ids of its nodes
+    local_node: str = ""  # for a Locate that names a host: the job's first node there, if it has one
+    local_devices: tuple[Device, ...] = ()  # all that node's devices
 
 
 class Message(Answer, frozen=True):
