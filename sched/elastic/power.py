@@ -38,6 +38,7 @@ def take_in(world: World, node: Node, facts: NodeFacts) -> None:
     is_new = facts.start_time != (node.facts.start_time or node.status.last_start)
     if node.power is Power.STARTING or (node.power is Power.OFF and is_new):
         wish = Wish.NONE if node.status.wish is Wish.UP else node.status.wish
+        stated["incarnation"] = facts.incarnation  # its boot was asked for, so it is no unexpected reboot
         switch(world, node, Power.ON, wish=wish, lease=_lease(world, node, facts), **stated)
     elif node.power is Power.ON and is_new:
         lease = node.status.lease if node.conf.type else _lease(world, node, facts)
