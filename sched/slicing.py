@@ -13,62 +13,81 @@ Where a slice ends must never decide a result. Without a clock no slice ends, so
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from itertools import islice
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+from batchyard.sched.model.messages import Call
 
 T = TypeVar("T")
 Work = Generator[None, None, T]
+Cause = Call | str  # what some work is for, as sdiag names it after a pause
 
 SLICE_SECONDS = 0.01
 _BATCH_SIZE = 100
 
 
 class TimeSlice:
-    def __init__(self, clock: Callable[[], float] | None = None) -> None:
+    """Whoever runs the core may lend it a clock, and be told what the time is being spent on."""
+
+    def __init__(self, clock: Callable[[], float] | None = None, work_on: Callable[[Cause], object] = id) -> None:
         self.clock = clock  # in seconds
+        self.work_on = work_on
         self._end = 0.0
 
-    def begin(self) -> None:
+    def begin(self, seconds: float = SLICE_SECONDS) -> None:
         if self.clock:
-            self._end = self.clock() + SLICE_SECONDS
+            self._end = self.clock() + seconds
+
+    def charge(self, seconds: float) -> None:
+        """For what a step will cost after the slice, such as storing a large record."""
+        self._end -= seconds
 
     @property
     def spent(self) -> bool:
         return self.clock is not None and self.clock() >= self._end
 
 
+class _Task(NamedTuple):
+    cause: Cause
+    work: Work[None]
+
+
 class Backlog:
-    """The work that has begun and not ended. The users take turns, and so do the pieces of one user's work."""
+    """The work that has begun and not ended. The users take turns, and so do the tasks of one user."""
 
     def __init__(self) -> None:
-        self._by_user: dict[Hashable, deque[Work[None]]] = {}  # the user whose turn is next comes first
+        self._by_user: dict[Hashable, deque[_Task]] = {}  # the user whose turn is next comes first
 
     def __bool__(self) -> bool:
         return bool(self._by_user)
 
-    def add(self, user: Hashable, work: Work[None]) -> None:
-        self._by_user.setdefault(user, deque()).append(work)
+    def add(self, user: Hashable, cause: Cause, work: Work[None]) -> None:
+        self._by_user.setdefault(user, deque()).append(_Task(cause, work))
 
-    def advance(self, time_slice: TimeSlice) -> None:
+    def advance(self, time_slice: TimeSlice, seconds: float = SLICE_SECONDS) -> None:
         """Begins a slice, and takes at least one step in it."""
-        time_slice.begin()
+        time_slice.begin(seconds)
+        cause = None
         while self._by_user:
-            self._step(next(iter(self._by_user)))
+            user, tasks = next(iter(self._by_user.items()))
+            if tasks[0].cause is not cause:
+                cause = tasks[0].cause
+                time_slice.work_on(cause)
+            self._step(user, tasks)
             if time_slice.spent:
                 return
 
-    def _step(self, user: Hashable) -> None:
-        queue = self._by_user[user]
-        work = queue.popleft()
+    def _step(self, user: Hashable, tasks: deque[_Task]) -> None:
+        task = tasks.popleft()
         try:
-            next(work)
+            next(task.work)
         except StopIteration:
             pass
         else:
-            queue.append(work)
+            tasks.append(task)
         finally:
             del self._by_user[user]
-            if queue:
-                self._by_user[user] = queue
+            if tasks:
+                self._by_user[user] = tasks
 
 
 def finish(work: Work[T]) -> T:
