@@ -50,6 +50,19 @@ def make_context(config: Config, name: str, devices: tuple[Device, ...]) -> Cont
     return _constrain_memory(_constrain_cores(_constrain_devices(context)))
 
 
+def enforced(context: Context) -> tuple[str, ...]:
+    """The keys of cgroup.conf whose constraints hold for this node's jobs."""
+    conf = context.cgroup
+    controllers = {controller for hierarchy in context.hierarchies for controller in hierarchy.controllers}
+    holds = {
+        "ConstrainCores": cgroups.CPUSET in controllers,
+        "ConstrainDevices": bool(context.confinement) or (conf.constrain_devices and not context.devices),
+        "ConstrainRAMSpace": conf.constrain_ram_space and cgroups.MEMORY in controllers,
+        "ConstrainSwapSpace": conf.constrain_swap_space and cgroups.MEMORY in controllers,
+    }
+    return tuple(key for key, held in holds.items() if held)
+
+
 def _constrain_devices(context: Context) -> Context:
     files = sorted({path for device in context.devices for path in device.files})
     for path in files:
@@ -82,8 +95,7 @@ def _constrain_memory(context: Context) -> Context:
     except Fatal:
         if not conf.constrain_swap_space or psutil.swap_memory().total:
             raise
-        ram_only = replace(conf, constrain_ram_space=True, constrain_swap_space=False)
-        context = _constrain(replace(context, cgroup=ram_only), key, cgroups.MEMORY, _versions(context))
+        context = _constrain(replace(context, counts_swap=False), key, cgroups.MEMORY, _versions(context))
         log.warning("ConstrainSwapSpace=yes, but the kernel does not count swap: swap added later will not be limited")
     in_v1 = any(each.version == cgroups.V1 and cgroups.MEMORY in each.controllers for each in context.hierarchies)
     if conf.memory_swappiness is not None and not (in_v1 and context.cgroup.constrain_swap_space):

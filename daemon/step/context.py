@@ -36,6 +36,7 @@ class Context(Record, frozen=True):
     cgroup: CgroupConf = CgroupConf()
     memory: int = 0  # RealMemory
     switches: tuple[str, ...] = ()  # above the node, from the top down
+    counts_swap: bool = True  # False where the kernel has no swap accounting, and the machine no swap
 
 
 def spool_failure(context: Context, key: StepKey, error: OSError) -> Result:

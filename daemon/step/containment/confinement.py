@@ -94,5 +94,7 @@ class Confinement:
         if MEMORY in hierarchy.controllers:
             allocated = held.memory if limits.counts_memory(context.settings) else 0
             files |= limits.memory_files(hierarchy.version, context.cgroup, allocated, context.memory)
+            if not context.counts_swap:
+                files.pop(limits.SWAP_FILE[hierarchy.version], None)
         for name, value in files.items():
             cgroups.write(folder, name, value)
