@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from batchyard.client.wire.channel import listen, peer_credentials, peer_groups, serve
 from batchyard.client.wire.codec import PROTOCOL, Malformed, decoder, encode
@@ -19,10 +19,11 @@ from batchyard.client.wire.door import Knock
 from batchyard.client.wire.loop import Callback, Loop
 from batchyard.conf.location import socket_name
 from batchyard.daemon.intake import Caller, Intake
-from batchyard.sched.model.calls import Ping
+from batchyard.sched.model.calls import WAITING_CALLS, Ping
 from batchyard.sched.model.job import Identity
 
-MAX_CONNECTIONS = 16_384  # of one user
+MAX_CONNECTIONS = 16_384  # of one user that wait, and as many that do not
+_RESERVE = 32  # descriptors that waiting calls never take, so that squeue and scancel always get in
 MAX_PART = 8 << 20  # a call, a script or an environment; decoded, a call takes many times its size
 _NAME_LIFETIME = 600  # seconds for which a looked-up name is trusted
 _PING = Knock(PROTOCOL, encode(Ping()))
@@ -44,7 +45,21 @@ class _Echo:
         pass
 
 
-_decode = decoder(_ModestKnock)
+class _Tagged(Struct):
+    """Any call, of which only the kind is read."""
+
+    type: str
+
+
+_decode, _decode_tag = decoder(_ModestKnock), decoder(_Tagged)
+_WAITING_TAGS = {kind.__struct_config__.tag for kind in WAITING_CALLS}
+
+
+def _may_wait(knock: Knock) -> bool:
+    try:
+        return _decode_tag(knock.call).type in _WAITING_TAGS
+    except Malformed:  # the controller refuses it, and says why
+        return False
 
 
 def _groups(sock: socket.socket, uid: int, gid: int) -> tuple[int, ...]:
@@ -104,7 +119,7 @@ class Door:
         if uid not in self._intakes:
             self._intakes[uid] = Intake(self._loop, self._knocked, partial(self._echo, identity))
         intake = self._intakes[uid]
-        held, self._room, self._count = intake.connections, self._room - 1, self._count + 1
+        held, self._room, self._count = intake.busy, self._room - 1, self._count + 1
         caller = Caller(self._loop, sock, self._count, identity, intake, self._closed)
         if held < min(MAX_CONNECTIONS, self._room):  # nobody takes more than they leave to the others
             intake.add(caller)
@@ -119,9 +134,18 @@ class Door:
             return
         if len(request) > MAX_PART and max(map(len, (knock.call, *knock.blobs))) > MAX_PART:
             caller.refuse("Message too large", f"the limit for each part of a request is {MAX_PART >> 20} MiB")
-        else:
+        elif not _may_wait(knock) or self._let_wait(caller):
             self.callers[caller.number] = caller
             self._on_call(caller.number, caller.identity, knock)
+
+    def _let_wait(self, caller: Caller) -> bool:
+        """Waiting calls have a limit of their own, so that they never keep out the calls that would end them."""
+        waiting = caller.others_waiting
+        if waiting >= min(MAX_CONNECTIONS, self._room - _RESERVE):
+            caller.refuse("Too many connections", f"you have {waiting} waiting on this host, which is all that one may")
+            return False
+        caller.begin_waiting()
+        return True
 
     def _echo(self, identity: Identity, on_end: Callback) -> None:
         self._count += 1

@@ -37,7 +37,19 @@ class Caller(Connection):
     ) -> None:
         super().__init__(loop, sock)
         self.number, self.identity, self._intake, self._on_close = number, identity, intake, on_close
-        intake.connections += 1
+        self._waits = False
+        intake.busy += 1
+
+    @property
+    def others_waiting(self) -> int:
+        """How many of its user's calls wait."""
+        return self._intake.waiting
+
+    def begin_waiting(self) -> None:
+        """Its call may stay open for as long as a job runs."""
+        self._waits = True
+        self._intake.busy -= 1
+        self._intake.waiting += 1
 
     def receive(self, most: int, flags: int = 0) -> memoryview | None:
         """Good until the next call. None if nothing has come, and empty if nothing more will."""
@@ -60,7 +72,10 @@ class Caller(Connection):
     def close(self) -> None:
         if self.open:
             super().close()
-            self._intake.connections -= 1
+            if self._waits:
+                self._intake.waiting -= 1
+            else:
+                self._intake.busy -= 1
             self._on_close(self.number)
 
 
@@ -73,7 +88,8 @@ class Intake:
     def __init__(
         self, loop: Loop, deliver: Callable[[Caller, memoryview], None], echo: Callable[[Callback], None]
     ) -> None:
-        self.connections = 0
+        self.waiting = 0  # connections whose call may stay open for long
+        self.busy = 0  # all its other connections
         self._loop, self._deliver, self._echo = loop, deliver, echo
         self._partial: deque[tuple[Caller, int]] = deque()  # with their sizes, until there is room for them
         self._whole: deque[tuple[Caller, int, bytearray | None]] = deque()  # None while the kernel has the bytes

@@ -218,6 +218,9 @@ class Shutdown(Call, frozen=True):
     nodes_too: bool = True
 
 
+# These may stay open for as long as a job runs, or a node is away.
+WAITING_CALLS = Attach, Wait, CreateStep, MeasureSteps, feed.Follow, feed.ReadChanges
+
 AnyCall = (
     Ping
     | Submit

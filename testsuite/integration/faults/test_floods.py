@@ -19,7 +19,7 @@ from batchyard.client.wire.program import Program
 from batchyard.conf.location import socket_name
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import JobRef, JobSpec
-from batchyard.sched.model.replies import Accepted, Done, Ended, Payload, Refused
+from batchyard.sched.model.replies import Accepted, Done, Ended, Outcome, Payload, Refused
 
 DESCRIPTORS = 6000  # for each daemon
 OTHER = 61103
@@ -101,6 +101,17 @@ def test_thousands_of_one_user_s_commands_may_wait(door):
     waiting = [door.open(request(calls.Wait(job))) for _ in range(2000)]
     door.ask(calls.Kill((JobRef(job),)))
     assert all(isinstance(answer(sock), Ended) for sock in waiting)
+
+
+def test_waiting_commands_never_keep_their_user_from_ending_the_wait(door):
+    job = held_job()
+    waiting = []
+    for _ in range(DESCRIPTORS // 2 // 100):  # a few at a time, so that only those that wait count
+        waiting += [door.open(request(calls.Wait(job))) for _ in range(100)]
+        door.ask(calls.Ping())
+    assert "waiting on this host" in answer(door.open(request(calls.Wait(job)))).detail
+    assert door.ask(calls.Kill((JobRef(job),))) == Outcome()
+    assert isinstance(answer(waiting[0]), Ended)
 
 
 def test_many_large_requests_may_be_in_flight():
