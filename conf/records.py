@@ -344,3 +344,4 @@ class Config(Record, frozen=True):
     node_types: tuple[NodeType, ...] = ()
     node_sets: tuple[NodeSet, ...] = ()  # with one for each type
     power_actions: tuple[PowerAction, ...] = ()
+    accepted_losses: tuple[str, ...] = ()  # AcceptLoss

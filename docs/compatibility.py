@@ -6,21 +6,27 @@ from itertools import groupby
 from batchyard.cli.cluster.completion import commands
 from batchyard.cli.control import job_update, scontrol, show
 from batchyard.cli.query.reference import field_reference
-from batchyard.conf.files.reference import key_reference
+from batchyard.conf.files.reference import file_reference, key_reference
 
 INTRODUCTION = """\
 # Compatibility with Slurm 26.05
 
-`make docs` makes this page from the tables that the commands themselves use. Each entry is one of three kinds:
+`make docs` makes this page from the tables that the commands themselves use. Each option and field is one of three
+kinds:
 
 | kind | what happens |
 |---|---|
 | supported | It works as Slurm's manual says, but for the [differences](differences.md). |
-| no effect | An option or key is accepted with a warning. A field prints what Slurm prints when it is not set. |
+| no effect | An option is accepted with a warning. A field prints what Slurm prints when it is not set. |
 | refused | It is an error, because the job would run wrongly without it. |
 
 Federation, SPANK, Lua, burst buffers, heterogeneous jobs, PMIx and the C API are not supported. Of Slurm's programs
 there are only those below, `slurmctld`, `slurmd` and `sackd`."""
+
+
+KEYS = """\
+Each key, value and file is in one of the [three classes](configuration.md#what-works) that `batchyard check` prints.
+`Key=*` stands for the values that are not listed, and `#` for a number."""
 
 
 def section(title, entries):
@@ -43,6 +49,10 @@ def option_entry(option):
     return f"--{option.name}", status, option.refused or option.no_effect
 
 
+def conf_entry(name, support):
+    return name, "supported" if support.label == "works" else support.label, support.why
+
+
 def page():
     yield from (INTRODUCTION, "", "## Options")
     for command in commands():
@@ -53,10 +63,11 @@ def page():
     yield from ("", "## Fields")
     for command, fields in groupby(field_reference(), key=lambda field: field[0]):
         yield from section(command, [(name, status, "") for _, name, status in fields])
-    yield from ("", "## Keys")
+    yield from ("", "## Keys", "", KEYS)
     for (file, record), keys in groupby(key_reference(), key=lambda key: key[:2]):
         title = f"{file}: {record}" if record else file
-        yield from section(title, [(key.name, key.status, key.note) for key in keys])
+        yield from section(title, [conf_entry(key.name, key.support) for key in keys])
+    yield from section("Other files", [conf_entry(name, support) for name, support in file_reference()])
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ GRES = Table(
     Key("MultipleFiles", HOSTS, field="files"),
     Key("Name", Kind(lambda text: gres_name(NAME.parse(text))), field="name"),
     Key("NodeName", HOSTS, field="nodes"),
-    Key("Type", field="type"),
+    Key("Type", Kind(str.strip), field="type"),
 )
 
 

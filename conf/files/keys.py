@@ -5,10 +5,25 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from batchyard.conf.files.problems import Limit, Place, Report, did_you_mean
-from batchyard.conf.files.values import NULL, TEXT, Kind
+from batchyard.conf.files.support import (
+    OFF,
+    RETIRED,
+    UNKNOWN,
+    WORKS,
+    Label,
+    Support,
+    ValueSupport,
+    each,
+    find_value,
+    harmless,
+    loss,
+)
+from batchyard.conf.files.values import FLAGS, NULL, TEXT, Kind, split
 
-ALWAYS = ".*"
+_REPLACED = harmless("a later setting replaces it")
+_KEY_AFTER_BLANK = re.compile(r"\s(\w+)\s*=")
 _ITEMS = Limit(1 << 22, "names and other items in lists")
+_UNKNOWN_VALUES = Limit(1000, "unknown values")
 
 
 class Pair(NamedTuple):
@@ -22,14 +37,42 @@ class Key(NamedTuple):
     name: str
     kind: Kind = TEXT
     default: str = ""  # as a file would spell it
-    field: str = ""  # the record field that holds it; without one, the key has no effect
+    field: str = ""  # the record field that holds it
     aliases: tuple[str, ...] = ()
     repeats: bool = False  # its values are tuples, and add up
     rival: str = ""  # a key that this one replaces
-    inert: str = ""  # a pattern for the values that have no effect in spite of the field
-    refused: str = ""  # a pattern for the values that we cannot ignore
     retired: bool = False
-    note: str = ""
+    note: str = ""  # on a key that works
+    support: Support | None = None  # the class of the values that `values` lacks; None: they work, if it has a field
+    values: ValueSupport = {}
+    is_list: bool = False  # each item of its list has a class of its own
+
+    @property
+    def own_support(self) -> Support:
+        if self.support:
+            return self.support
+        return WORKS._replace(why=self.note) if self.field else UNKNOWN
+
+    def classes(self, text: str) -> Iterator[tuple[str, Support]]:
+        """Each value in the text with its class. The value is empty where the class is that of the whole key."""
+        items = split(text.removeprefix("=")) if self.is_list else (text,)
+        if not any(items):
+            yield "", WORKS if self.field else OFF
+        elif self.values or self.is_list:
+            yield from map(self._class_of, items)
+        elif self.own_support.label is Label.LOSS and self._is_default(text):
+            yield "", OFF
+        else:
+            yield "", self.own_support
+
+    def _is_default(self, text: str) -> bool:
+        return bool(self.default) and self.kind.parse(text) == self.kind.parse(self.default)
+
+    def _class_of(self, item: str) -> tuple[str, Support]:
+        if spelling := find_value(self.values, item):
+            return spelling.removesuffix("=#"), self.values[spelling]
+        name, _, _ = item.partition("=")  # an argument may be a secret
+        return "" if self.retired else name, self.own_support
 
     def show(self, setting: "Setting | None" = None) -> str:
         """The value, or else the default, as scontrol prints it."""
@@ -52,8 +95,15 @@ class Values(dict[str, Setting]):
         return self[name].value if name in self else default
 
 
-def retired(names: str) -> list[Key]:
-    return [Key(name, retired=True) for name in names.split()]
+def retired(names: str, support: Support = RETIRED) -> list[Key]:
+    """Keys that Slurm no longer has. With a loss, it is that of a site that still turns them on."""
+    off = each("no false 0 none", RETIRED) if support.label is Label.LOSS else {}
+    return [Key(name, retired=True, support=support, values=off) for name in names.split()]
+
+
+def parameters(name: str, values: ValueSupport, field: str = "", kind: Kind = FLAGS) -> Key:
+    """A list in which Slurm takes any word, so that a misspelt one would go unnoticed."""
+    return Key(name, kind, field=field, support=UNKNOWN, values=values, is_list=True)
 
 
 class Table:
@@ -128,19 +178,35 @@ class Table:
         key, text = self._key(pair), pair.value
         if key.retired:
             report.warn(pair.place, f"{key.name} was retired from Slurm, and is ignored")
+            _classify(key, text or "", pair.place, report)
         elif text is None and key.name != self.record:
             report.warn(pair.place, f"{key.name} has no value, and is ignored")
         elif text is None or (pair.detached and "=" in text and text.partition("=")[0] in self):
             raise ValueError(f"{key.name} has no value")
         else:
+            self._check_quotes(key, text, pair.place, report)
             setting = _parse(key, text, pair.place, report)
             if key.repeats:
                 setting = setting._replace(value=values.value(key.name, ()) + setting.value)
+            elif earlier := values.get(key.name):
+                report.forget(earlier.place, key.name)
+                if earlier.place != pair.place:
+                    report.classify(earlier.place, key.name, _REPLACED)
+            _classify(key, setting.text, pair.place, report)
             if isinstance(setting.value, tuple):
                 report.count(pair.place, _ITEMS, len(setting.value))
             if values.pop(key.rival, None):
                 report.warn(pair.place, f"{key.name} replaces {key.rival}: only one of them can be set")
             values[key.name] = setting
+
+    def _check_quotes(self, key: Key, text: str, place: Place, report: Report) -> None:
+        """Quotes round several settings would make them one value, and drop all but the first."""
+        if key.kind is TEXT:  # a reason or a command may hold anything
+            return
+        if inner := next((name for name in _KEY_AFTER_BLANK.findall(text) if name in self), None):
+            raise ValueError(f"the quotes after {key.name}= also take in {inner}=; put quotes round one value only")
+        if len(text) > 1 and text[0] == text[-1] == "'":
+            report.warn(place, f"{key.name}: single quotes are part of the value; write double quotes or none")
 
     def _key(self, pair: Pair) -> Key:
         if not pair.key:
@@ -160,10 +226,12 @@ def _parse(key: Key, text: str, place: Place, report: Report) -> Setting:
         value = key.kind.parse(text)
     except ValueError as error:
         raise ValueError(f"{key.name}: {error}") from None
-    if key.refused and re.fullmatch(key.refused, text, re.I):
-        raise ValueError(f"{key.name}={text} is not supported: {key.note}")
-    if not key.field or key.inert == ALWAYS:
-        report.inert(place, f"{key.name} has no effect{key.note and ': '}{key.note}")
-    elif key.inert and re.fullmatch(key.inert, text, re.I):
-        report.inert(place, f"{key.name}={text} has no effect: {key.note}")
     return Setting(value, text, place)
+
+
+def _classify(key: Key, text: str, place: Place, report: Report) -> None:
+    for value, support in key.classes(text):
+        if support is UNKNOWN:
+            report.count(place, _UNKNOWN_VALUES, 1)
+            support = loss(UNKNOWN.why + did_you_mean(value, key.values))
+        report.classify(place, key.name, support, value)

@@ -9,22 +9,27 @@ from msgspec.structs import replace
 from batchyard.conf import hostlist
 from batchyard.conf.files import syntax
 from batchyard.conf.files.cgroup import CGROUP
+from batchyard.conf.files.combinations import classify_combinations
 from batchyard.conf.files.devices import GresConf
 from batchyard.conf.files.global_keys.metrics_keys import check_metrics
 from batchyard.conf.files.global_keys.setting_keys import SETTINGS
-from batchyard.conf.files.global_keys.settings import build_settings, complete, show_settings
+from batchyard.conf.files.global_keys.settings import build_settings, classify_backups, complete, show_settings
 from batchyard.conf.files.keys import Pair, Setting, Table, Values, retired
 from batchyard.conf.files.lines.node_types import NODE_TYPE, build_types
 from batchyard.conf.files.lines.nodes import DOWN_NODES, NODE, NodeBuilder, define_nodes, mark_down
 from batchyard.conf.files.lines.partition_lines import NODE_SET, NodeSets, build_partitions
 from batchyard.conf.files.lines.partitions import PARTITION
+from batchyard.conf.files.other_files import classify_other_files
 from batchyard.conf.files.power import POWER_ACTION, build_actions, mark_changeable
-from batchyard.conf.files.problems import ConfError, Place, Problem, Report, did_you_mean
+from batchyard.conf.files.problems import ConfError, Finding, Place, Problem, Report, did_you_mean
 from batchyard.conf.files.reader import Reader
+from batchyard.conf.files.support import Label, harmless, loss
 from batchyard.conf.files.topology import build_topology, check_tree
 from batchyard.conf.records import CgroupConf, Config, NodeConf, Settings
 
-_FRONT_END = Table("slurm.conf", "FrontendName", *retired("FrontendName"))
+_FRONT_END = Table(
+    "slurm.conf", "FrontendName", *retired("FrontendName", loss("batch scripts run on the job's first node"))
+)
 
 _MOST_WARNINGS = 10
 _PROCESSORS = {"CPUs", "Boards", "Sockets", "CoresPerSocket", "ThreadsPerCore"}
@@ -34,16 +39,61 @@ RECORDS = (NODE, NODE_TYPE, DOWN_NODES, NODE_SET, PARTITION, POWER_ACTION, _FRON
 class Loaded(NamedTuple):
     config: Config
     warnings: list[Problem]
-    inert: list[Problem]  # keys that are set, but have no effect here
+    findings: list[Finding]  # the class of every setting and file
+
+    @property
+    def inert(self) -> list[Finding]:
+        return [found for found in self.findings if found.support.label is not Label.WORKS]
 
 
 def load(path: str) -> Loaded:
-    """Reads nothing but the conf files. Raises ConfError with all that is wrong in them."""
+    """Reads nothing but the conf files. Raises ConfError with all that is wrong in them.
+
+    A loss is no error here, so that commands can still reach and stop a cluster whose files have gained one.
+    """
     report = Report()
     config = _build(path, report)
+    findings = _accept_losses(report.findings(), config, report)
     if report.of("error"):
-        raise ConfError(report.of("error", "warning"))
-    return Loaded(config, report.of("warning"), report.of("inert"))
+        raise ConfError(report.of("error", "warning"), findings)
+    return Loaded(config, report.of("warning"), findings)
+
+
+def load_strictly(path: str) -> Loaded:
+    """For the daemons: a loss is an error, or once accepted a warning."""
+    loaded = load(path)
+    first: dict[str, Finding] = {}
+    for found in loaded.findings:
+        if found.support.label in (Label.LOSS, Label.ACCEPTED):
+            first.setdefault(found.name, found)
+    problems = list(map(_as_problem, first.values()))
+    if any(problem.severity == "error" for problem in problems):
+        raise ConfError([*loaded.warnings, *problems], loaded.findings)
+    return loaded._replace(warnings=[*loaded.warnings, *problems])
+
+
+def _as_problem(found: Finding) -> Problem:
+    path, line = found.place
+    message = f"{found.name} is not supported: {found.support.why}"
+    if found.support.label is Label.ACCEPTED:
+        return Problem(path, line, "warning", message)
+    return Problem(path, line, "error", f"{message} (remove it, or add AcceptLoss={found.name} to slurm.conf)")
+
+
+def _accept_losses(findings: list[Finding], config: Config, report: Report) -> list[Finding]:
+    """A key or file in AcceptLoss stands for all its values."""
+    accepted = {name.lower() for name in config.accepted_losses}
+    unused = set(accepted)
+    relabelled = []
+    for found in findings:
+        names = accepted.intersection((found.name.lower(), found.key.lower()))
+        if names and found.support.label is Label.LOSS:
+            unused -= names
+            found = found._replace(support=found.support._replace(label=Label.ACCEPTED))
+        relabelled.append(found)
+    if needless := [name for name in config.accepted_losses if name.lower() in unused]:
+        report.warn(Place(config.path), f"AcceptLoss names what is no loss here: {','.join(needless)}")
+    return relabelled
 
 
 def load_node(config: Config, name: str, found: str, stated: str) -> NodeConf:
@@ -76,6 +126,7 @@ def _build(path: str, report: Report) -> Config:
 
     values = SETTINGS.read_settings(lines[SETTINGS], report)
     complete(values, path, report)
+    classify_backups(lines[SETTINGS], report)
     actions = build_actions(lines[POWER_ACTION], values, report)
     for line in lines[_FRONT_END]:
         _FRONT_END.read(line[:1], report)
@@ -88,6 +139,8 @@ def _build(path: str, report: Report) -> Config:
     nodes = {name: nodes[name] for name in sorted(nodes, key=hostlist.sort_key)}
     if any(plugin.endswith("helpers") for plugin in values.value("NodeFeaturesPlugins", ())):
         mark_changeable(nodes, reader.optional("helpers.conf"), report)
+    elif os.path.lexists(helpers := os.path.join(folder, "helpers.conf")):
+        report.classify(Place(helpers), "helpers.conf", harmless("Slurm reads it only for NodeFeaturesPlugins"))
     gres.warn_of_unused(nodes, builder.gres_places)
     _declare_gres(values, builder.gres_places, report)
     most = max(len(nodes), values.value("MaxNodeCount", 0))
@@ -101,22 +154,26 @@ def _build(path: str, report: Report) -> Config:
         for words, _ in values.value("SuspendExcNodes", ()) if most == len(nodes) else ():  # or they may come later
             sets.resolve(words)
     cgroup = CGROUP.read_settings(reader.optional("cgroup.conf"), report)
+    settings = build_settings(values, os.path.abspath(folder), [action.name for action in actions])
     config = Config(
         path=os.path.realpath(path),
-        settings=build_settings(values, os.path.abspath(folder), [action.name for action in actions]),
+        settings=settings,
         nodes=tuple(nodes.values()),
         partitions=build_partitions(lines[PARTITION], sets, values, report),
         cgroup=CgroupConf(**CGROUP.fields(cgroup)),
-        topology=build_topology(reader.optional("topology.conf"), nodes, report),
+        topology=build_topology(reader.optional("topology.conf"), nodes, settings.topology_plugin, report),
         shown=show_settings(values),
         cgroup_shown=tuple(CGROUP.show(cgroup)),
         gres_types=values.value("GresTypes", ()),
         node_types=types,
         node_sets=tuple(sets.sets.values()),
         power_actions=actions,
+        accepted_losses=values.value("AcceptLoss", ()),
     )
-    check_metrics(config.settings, values, report)
+    check_metrics(settings, values, report)
     check_tree(config, report)
+    classify_combinations(config, values, report)
+    classify_other_files(folder, settings, report)
     return config
 
 

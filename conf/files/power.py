@@ -7,9 +7,11 @@ from math import inf
 from msgspec.structs import replace
 
 from batchyard.conf import hostlist
-from batchyard.conf.files.keys import Key, Pair, Table, Values
+from batchyard.conf.files.global_keys.parameters import NO_REBOOTS, NODE_FEATURES, RECONFIG
+from batchyard.conf.files.keys import Key, Pair, Table, Values, parameters
 from batchyard.conf.files.problems import Report
-from batchyard.conf.files.values import FLAGS, HOSTS, LIST, NAME, SECONDS, Kind, ceiling, choice, choices, split
+from batchyard.conf.files.support import harmless, loss
+from batchyard.conf.files.values import HOSTS, LIST, NAME, SECONDS, Kind, ceiling, choice, choices, split
 from batchyard.conf.records import NodeConf, PowerAction
 
 _EXCLUSION = re.compile(r"((?:[^:\[]|\[[^\]]*\])+)(?::(\d{1,9})(?:,|$)|$)")
@@ -52,22 +54,8 @@ POWER_KEYS = [
     *EXCLUSION_KEYS,
     Key("MaxElasticNodes", ceiling(), "", "max_elastic_nodes", note="ours: of all NodeType lines together"),
     Key("MaxNodeCount", ceiling(), "", "max_node_count"),
-    Key(
-        "NodeFeaturesPlugins",
-        FLAGS,
-        "",
-        "feature_plugins",
-        inert="(?!.*helpers).+",
-        note="only node_features/helpers, for cloud nodes",
-    ),
-    Key(
-        "ReconfigFlags",
-        FLAGS,
-        "",
-        "reconfig_flags",
-        inert="(?!keeppowersavesettings$).+",
-        note="only KeepPowerSaveSettings counts",
-    ),
+    parameters("NodeFeaturesPlugins", NODE_FEATURES, "feature_plugins"),
+    parameters("ReconfigFlags", RECONFIG, "reconfig_flags"),
     Key("ResumeFailProgram", field="resume_fail_program"),
     Key("ResumeProgram", field="resume_program"),
     Key("ResumeRate", ceiling(unit=" nodes/min"), "300", "resume_rate"),
@@ -86,14 +74,15 @@ POWER_ACTION = Table(
     Key("Program", field="words"),
 )
 
-_NO_REBOOTS = "nodes are not rebooted to change their features"
 HELPERS = Table(
     "helpers.conf",
     "",
-    Key("Feature", Kind(split), field="changeable", note="only for cloud nodes; on others they are always active"),
+    Key("Feature", Kind(split), field="changeable"),
     Key("NodeName", HOSTS, field="nodes"),
-    *(Key(name, note=_NO_REBOOTS) for name in ("AllowUserBoot", "BootTime", "ExecTime", "Flags", "Helper")),
-    Key("MutuallyExclusive"),
+    Key("Helper", support=harmless("ResumeProgram is told a cloud node's features; for other nodes it is a loss")),
+    *(Key(name, support=harmless(NO_REBOOTS)) for name in ("BootTime", "ExecTime", "Flags")),
+    Key("AllowUserBoot", support=loss("any user may choose a node's features")),
+    Key("MutuallyExclusive", support=loss("a job may ask for features that exclude each other")),
 )
 
 
@@ -114,7 +103,17 @@ def build_actions(lines: Iterable[list[Pair]], settings: Values, report: Report)
 
 def mark_changeable(nodes: dict[str, NodeConf], lines: Iterable[list[Pair]], report: Report) -> None:
     """A feature that helpers.conf names for any node is changeable on all."""
-    changeable = {name for line in lines for name in HELPERS.read_line(line, report).value("Feature", ())}
+    changeable: set[str] = set()
+    fixed = [node for node in nodes.values() if node.state != "CLOUD"]
+    on_fixed_nodes = {feature for node in fixed for feature in node.hardware.features}
+    has_cloud_nodes = len(fixed) < len(nodes)
+    for line in lines:
+        values = HELPERS.read_line(line, report)
+        features = values.value("Feature", ())
+        changeable.update(features)
+        if "Helper" in values and (on_fixed_nodes.intersection(features) or not has_cloud_nodes):
+            never_run = loss("it never runs, so a job may get a node on which its feature is not active")
+            report.classify(values["Helper"].place, "Helper", never_run)
     for name, node in nodes.items():
         if node.state == "CLOUD" and not node.type and (own := changeable.intersection(node.hardware.features)):
             nodes[name] = replace(node, changeable=tuple(sorted(own)))

@@ -1,4 +1,4 @@
-"""Conf files on disk: their encodings and their includes. This is the only module here that does I/O."""
+"""Conf files on disk: their encodings and their includes. No other module here opens a file."""
 
 import codecs
 import glob
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from batchyard.conf.files import syntax
 from batchyard.conf.files.keys import Pair
 from batchyard.conf.files.problems import Limit, Place, Report
+from batchyard.conf.files.support import WORKS
 from batchyard.conf.records import Settings
 
 MAX_DEPTH = 32
@@ -45,6 +46,7 @@ class Reader:
             return
         for line in syntax.parse(text, path, self._report):
             if isinstance(line, syntax.Include):
+                self._report.classify(line.place, "Include", WORKS)
                 for included in self._resolve(line):
                     yield from self._lines(included, line.place, (*parents, real))
                 continue
@@ -61,6 +63,19 @@ class Reader:
         matches = sorted(glob.glob(name, root_dir=self._folder))
         self._report.warn(include.place, f"Slurm takes no glob in Include; this one matches {len(matches)} file(s)")
         return [os.path.join(self._folder, match) for match in matches]
+
+
+def plain_lines(path: str) -> list[tuple[Place, str]]:
+    """The lines of a file with another syntax than `Key=Value`, without comments. Raises ValueError."""
+    try:
+        text = _decode(_read(path), Place(path), Report())
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+    lines = text.splitlines()
+    if len(lines) > _LINES.most:
+        raise ValueError(f"it has more than {_LINES.most:,} lines")
+    uncommented = (line.partition("#")[0].strip() for line in lines)
+    return [(Place(path, number), line) for number, line in enumerate(uncommented, 1) if line]
 
 
 def _check_nesting(real: str, parents: tuple[str, ...]) -> None:

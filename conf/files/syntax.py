@@ -13,6 +13,7 @@ from batchyard.conf.files.problems import Place, Report
 
 MAX_LINE = 1 << 20  # characters, with its continuations
 
+_QUOTES = ('"', "'", "\u201c", "\u2018")
 _CODE = re.compile(r"(?:[^\\#]+|\\.?)*")
 _ESCAPE = re.compile(r"\\(.)")
 _LINE_END = re.compile(r"\r{0,4}\n|\r")
@@ -38,6 +39,9 @@ class _Line(NamedTuple):
 
 def parse(text: str, path: str, report: Report) -> Iterator[Include | list[Pair]]:
     for line in _logical_lines(text, path, report):
+        if line.text.lstrip().startswith(_QUOTES):
+            report.error(line.place, "the line starts with a quote; put quotes only round a value")
+            continue
         try:
             tree = _parser().parse(line.text)
         except UnexpectedInput:

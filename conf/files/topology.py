@@ -9,13 +9,16 @@ from msgspec.structs import replace
 from batchyard.conf import hostlist
 from batchyard.conf.files.keys import Key, Pair, Table
 from batchyard.conf.files.problems import Limit, Place, Report, did_you_mean
+from batchyard.conf.files.support import harmless
 from batchyard.conf.files.values import HOSTS, NAME, NUMBER, Kind, integer, split
 from batchyard.conf.records import Config, TopologyUnit
 
 TREE = "topology/tree"
 _FILE = "topology.conf"
 _MEMBERS = Limit(1 << 21, "nodes beneath switches")
-_NODES = Key("Nodes", HOSTS)
+_ONLY_LISTED = harmless("blocks and rings are only listed; the loss is the TopologyPlugin that would use them")
+_NO_TREE = harmless(f"switches steer nothing without TopologyPlugin={TREE}")
+_NODES = Key("Nodes", HOSTS, support=_ONLY_LISTED)
 
 UNITS = {
     "switch": Table(
@@ -24,19 +27,26 @@ UNITS = {
         Key("SwitchName", NAME, field="name"),
         Key("Nodes", HOSTS, field="nodes"),
         Key("Switches", HOSTS, field="children"),
-        Key("LinkSpeed", NUMBER),
+        Key("LinkSpeed", NUMBER, support=harmless("Slurm does not use it either")),
     ),
-    "block": Table(_FILE, "BlockName", Key("BlockName", NAME), _NODES),
-    "ring": Table(_FILE, "RingName", Key("RingName", NAME), _NODES),
+    "block": Table(_FILE, "BlockName", Key("BlockName", NAME, support=_ONLY_LISTED), _NODES),
+    "ring": Table(_FILE, "RingName", Key("RingName", NAME, support=_ONLY_LISTED), _NODES),
 }
-TOPOLOGY = Table(_FILE, "", Key("BlockSizes", Kind(lambda text: tuple(map(integer, split(text))))))
+TOPOLOGY = Table(
+    _FILE, "", Key("BlockSizes", Kind(lambda text: tuple(map(integer, split(text)))), support=_ONLY_LISTED)
+)
 
 
-def build_topology(lines: Iterable[list[Pair]], nodes: Collection[str], report: Report) -> tuple[TopologyUnit, ...]:
+def build_topology(
+    lines: Iterable[list[Pair]], nodes: Collection[str], plugin: str, report: Report
+) -> tuple[TopologyUnit, ...]:
     units: dict[str, TopologyUnit] = {}
     places: dict[str, Place] = {}
     for line in lines:
         unit, place = _read_unit(line, nodes, report), line[0].place
+        if unit and unit.kind == "switch" and plugin != TREE:
+            for pair in (pair for pair in line if pair.key in UNITS["switch"]):
+                report.classify(pair.place, UNITS["switch"][pair.key].name, _NO_TREE)
         if unit and unit.name in units:
             report.error(place, f"{unit.name} is already defined")
         elif unit:
@@ -71,9 +81,8 @@ def switches_above(config: Config, node: str) -> tuple[str, ...]:
 def check_tree(config: Config, report: Report) -> None:
     place, connected = Place(config.path), {node for unit in switches(config) for node in unit.nodes}
     if config.settings.topology_plugin != TREE:
-        if any(unit.kind == "switch" for unit in config.topology):
-            report.inert(place, f"the switches of {_FILE} have no effect without TopologyPlugin={TREE}")
-    elif not connected:
+        return
+    if not connected:
         report.warn(place, f"{_FILE} has no switch with nodes, so TopologyPlugin={TREE} changes nothing")
     elif alone := [node.name for node in config.nodes if node.name not in connected]:
         report.warn(place, f"{hostlist.compress(alone)}: under no switch of {_FILE}, so only for jobs of one node")

@@ -31,6 +31,17 @@ def split(text: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, map(str.strip, text.split(",")))))
 
 
+def is_off(text: str) -> bool:
+    """Whether a value says no, or names no plugin."""
+    word = text.lower().rpartition("/")[2]
+    return not text or word == "none" or _TRUTH.get(text.lower()) is False
+
+
+def flags(text: str) -> tuple[str, ...]:
+    """Slurm finds a flag anywhere in its list, so it also takes the slip `Key==flag`."""
+    return split(text.lower().removeprefix("="))
+
+
 def integer(text: str, low: int = 0, high: int = MAX_32) -> int:
     match = _NUMBER.fullmatch(text)
     if not match:
@@ -164,7 +175,7 @@ TEXT = Kind(str)
 NAME = Kind(_name)
 PATH = Kind(_path)
 LIST = Kind(split)
-FLAGS = Kind(lambda text: split(text.lower()))
+FLAGS = Kind(flags)
 HOSTS = Kind(lambda text: tuple(hostlist.expand(text)))
 NUMBER = limit()
 SECONDS = limit(" sec", "INFINITE")

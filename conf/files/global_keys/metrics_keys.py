@@ -2,13 +2,16 @@
 
 from batchyard.conf.files.keys import Key, Values
 from batchyard.conf.files.problems import Report
+from batchyard.conf.files.support import harmless
 from batchyard.conf.files.values import NULL, Kind, choice, choices, split
 from batchyard.conf.records import Settings
 
 _TYPE = choice("metrics/openmetrics", synonyms={"none": "", "metrics/none": ""})._replace(show=lambda n: n or NULL)
 
+_CLOSED = harmless("it closes the endpoints to all, since there is no JWT")
+
 METRICS_KEYS = [
-    Key("MetricsAuthUsers", Kind(split), "", "metrics_users", note="it closes the endpoints: there is no JWT"),
+    Key("MetricsAuthUsers", Kind(split), "", "metrics_users", support=_CLOSED),
     Key("MetricsParameters", choices("ignore_private_data")._replace(show=",".join), "", "metrics_parameters"),
     Key("MetricsType", _TYPE, "", "metrics_type"),
 ]

@@ -2,7 +2,9 @@
 
 import re
 
-from batchyard.conf.files.keys import Key
+from batchyard.conf.files.global_keys.parameters import ONLY_A_TREE, PREEMPT, SCHEDULER
+from batchyard.conf.files.keys import Key, parameters
+from batchyard.conf.files.support import each, harmless, loss
 from batchyard.conf.files.values import (
     FLAGS,
     NULL,
@@ -38,8 +40,6 @@ _PREEMPT_MODES = choices("OFF", "CANCEL", "GANG", "REQUEUE", "SUSPEND", "PRIORIT
 _PREEMPT_TYPE = choice("preempt/none", "preempt/partition_prio", "preempt/qos")
 _SCHEDULER = choice("sched/backfill", "sched/builtin")
 _COUNTED = {"bf_max_job_test": "backfill_tries", "bf_plan_depth": "backfill_depth", "batch_sched_delay": "batch_delay"}
-_HEEDED = (*_COUNTED, "max_switch_wait", "requeue_delay", "requeue_on_resume_failure")
-_OTHER_PARAMETER = rf"(?!(?:(?:{'|'.join(_HEEDED)})(?:=\d+)?,?)*$).*"
 
 
 def _weights(text: str) -> Weights:
@@ -72,6 +72,10 @@ PREEMPT_MODE = Kind(
     lambda text: tuple(mode for mode in _PREEMPT_MODES.parse(text) if mode != "off"),
     lambda modes: ",".join(modes).upper() or "OFF",
 )
+PREEMPT_MODE_CLASSES = {
+    "GANG": harmless("SUSPEND works without it; it is a loss only where OverSubscribe lets jobs share a CPU"),
+    "ON": loss("it preempts no job; write CANCEL, REQUEUE or SUSPEND"),
+}
 _TIME = duration("00:00:00")
 
 POLICY_KEYS = [
@@ -80,8 +84,8 @@ POLICY_KEYS = [
         Kind(_enforce, lambda flags: ",".join(flags) or "none"),
         "none",
         "enforce",
-        inert=".*(nojobs|nosteps).*",
-        note="history is always kept",
+        values=each("nojobs nosteps", harmless("history is kept all the same")),
+        is_list=True,
     ),
     Key(
         "AccountingStorageTRES",
@@ -96,8 +100,8 @@ POLICY_KEYS = [
     Key("MaxMemPerCPU", allowance(NULL), "", "max_mem_per_cpu", rival="MaxMemPerNode"),
     Key("MaxMemPerNode", allowance("UNLIMITED"), "0", "max_mem_per_node", rival="MaxMemPerCPU"),
     Key("PreemptExemptTime", _TIME, "0", "preempt_exempt_time"),
-    Key("PreemptMode", PREEMPT_MODE, "OFF", "preempt_mode"),
-    Key("PreemptParameters", FLAGS, "", "preempt_parameters"),
+    Key("PreemptMode", PREEMPT_MODE, "OFF", "preempt_mode", values=PREEMPT_MODE_CLASSES, is_list=True),
+    parameters("PreemptParameters", PREEMPT, "preempt_parameters"),
     Key(
         "PreemptType",
         Kind(
@@ -126,13 +130,7 @@ POLICY_KEYS = [
     Key("PriorityWeightQOS", number(), "0", "weight_qos"),
     Key("PriorityWeightTRES", WEIGHTS, "", "weight_tres"),
     Key("ResvOverRun", limit(" min"), "0", "reservation_over_run"),
-    Key(
-        "SchedulerParameters",
-        Kind(_parameters),
-        field="scheduler_parameters",
-        inert=_OTHER_PARAMETER,
-        note=f"only {', '.join(sorted(_HEEDED))} count",
-    ),
+    parameters("SchedulerParameters", SCHEDULER, "scheduler_parameters", Kind(_parameters)),
     Key(
         "SchedulerType",
         Kind(
@@ -155,7 +153,9 @@ POLICY_KEYS = [
         ),
         "topology/flat",
         "topology_plugin",
-        inert=".*(block|ring|torus).*",
-        note="only a tree steers placement",
+        values=each(
+            "topology/block topology/ring topology/torus3d topology/3d_torus",
+            loss(f"{ONLY_A_TREE}, so a job may get any nodes"),
+        ),
     ),
 ]

@@ -3,18 +3,20 @@
 import re
 from typing import NamedTuple
 
+from batchyard.conf.files.global_keys import parameters as classes
+from batchyard.conf.files.global_keys.ignored_keys import IGNORED_KEYS, NO_PORT
 from batchyard.conf.files.global_keys.metrics_keys import METRICS_KEYS
 from batchyard.conf.files.global_keys.policy_keys import POLICY_KEYS
-from batchyard.conf.files.keys import Key, Table, retired
+from batchyard.conf.files.keys import Key, Table, parameters
 from batchyard.conf.files.power import POWER_KEYS
+from batchyard.conf.files.support import WORKS, each, harmless, loss
 from batchyard.conf.files.values import (
-    FLAGS,
     GPU_SHARE,
     LEVEL,
+    LIST,
     MAX_16,
     NAME,
     NULL,
-    NUMBER,
     ONE_ZERO,
     PATH,
     SECONDS,
@@ -84,16 +86,6 @@ def _task_interval(text: str) -> int:
     return intervals["task"]
 
 
-def _unset(names: str) -> list[Key]:
-    """Keys without an effect or a default, whose values go unchecked."""
-    return [Key(name) for name in names.split()]
-
-
-def _defaulting(kind: Kind, **defaults: object) -> list[Key]:
-    """Keys of one kind, without an effect."""
-    return [Key(name, kind, str(default)) for name, default in defaults.items()]
-
-
 _CLUSTER = Kind(lambda text: NAME.parse(text).lower(), str)
 _DELAY = ceiling(unit=" sec")
 _ENFORCE = choice(
@@ -103,7 +95,7 @@ _ENFORCE = choice(
     synonyms=dict.fromkeys(("yes", "true", "up", "1"), "ANY") | dict.fromkeys(("false", "down", "0"), "NO"),
 )
 _GRES_TYPES = Kind(lambda text: tuple(map(gres_name, split(text))))
-_MPI = Kind(lambda text: text.lower().removeprefix("mpi/").replace("none", ""))
+_MPI = Kind(lambda text: text.lower().removeprefix("mpi/"))
 _PRIVATE = choices(
     "none", "accounts", "cloud", "events", "jobs", "nodes", "partitions", "reservations", "usage", "users"
 )._replace(show=",".join)
@@ -111,18 +103,25 @@ _RLIMITS = choices("ALL", "NONE", "AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK
 _SCRIPTS = Kind(lambda text: (text,) if text else ())
 _SELECT = choice("select/cons_tres", "select/linear")._replace(mend=respelling(cons_res="select/cons_tres"))
 _SRUN_PORTS = Kind(lambda text: port_range(text) if any(port_range(text)) else None)
-_STORAGE = Kind(str, mend=respelling(filetxt="accounting_storage/slurmdbd", mysql="accounting_storage/slurmdbd"))
 CPUS_PER_GPU = Kind(lambda text: integer(text, high=MAX_16) or None, lambda value: str(value or NULL))
 
+_NO_PMIX = loss("srun serves only PMI-1 and PMI-2, so a program that needs this one starts as separate ranks or fails")
+_NOT_PRIVATE = {"cloud": harmless("cloud nodes are always shown"), "events": harmless("sacctmgr lists no events")}
+_IN_ORDER = each(
+    "CR_CORE_DEFAULT_DIST_BLOCK CR_NO_DIST_TOPO_BLOCK", harmless("cores and nodes are always taken in order")
+)
+_OTHER_SAMPLES = each("energy filesystem network", harmless("only the use of tasks is sampled"))
+
 _SUPPORTED = [
+    Key("AcceptLoss", LIST, field="accepted_losses", repeats=True, note="ours: the losses that the site accepts"),
     Key("ClusterName", _CLUSTER, "cluster", "cluster_name"),
-    Key("CommunicationParameters", FLAGS, "", "communication_parameters"),
+    parameters("CommunicationParameters", classes.COMMUNICATION, "communication_parameters"),
     Key("ControlAddr", NAME, "", "controller_address", note="the old way to give SlurmctldHost's address"),
     Key("DefCpuPerGPU", CPUS_PER_GPU, "", "default_cpus_per_gpu"),
     Key("DefMemPerCPU", allowance(NULL), "", "default_mem_per_cpu", rival="DefMemPerNode"),
     Key("DefMemPerGPU", allowance(NULL), "", "default_mem_per_gpu"),
     Key("DefMemPerNode", allowance("UNLIMITED"), "0", "default_mem_per_node", rival="DefMemPerCPU"),
-    Key("DependencyParameters", FLAGS, "", "dependency_parameters"),
+    parameters("DependencyParameters", classes.DEPENDENCY, "dependency_parameters"),
     Key("DisableRootJobs", YES_NO, "no", "disable_root_jobs"),
     Key("EnforcePartLimits", _ENFORCE, "NO", "enforce_part_limits"),
     Key("Epilog", _SCRIPTS, "", "epilog", repeats=True),
@@ -131,13 +130,13 @@ _SUPPORTED = [
     Key("FirstJobId", number(1, 0x3FFFFFF), "1", "first_job_id"),
     Key("GresTypes", _GRES_TYPES, "", "gres_types"),
     Key("InteractiveStepOptions", default=Settings().interactive_step_options, field="interactive_step_options"),
-    Key("JobAcctGatherFrequency", Kind(_task_interval), "30", "sample_interval", note="only the task interval"),
-    Key("JobAcctGatherParams", FLAGS, "", "gather_parameters", note="only DisableGPUAcct and OverMemoryKill"),
+    Key("JobAcctGatherFrequency", Kind(_task_interval), "30", "sample_interval", values=_OTHER_SAMPLES, is_list=True),
+    parameters("JobAcctGatherParams", classes.JOB_ACCT_GATHER, "gather_parameters"),
     Key("JobFileAppend", ONE_ZERO, "0", "job_file_append"),
     Key("JobRequeue", ONE_ZERO, "1", "job_requeue"),
     Key("KillOnBadExit", ONE_ZERO, "0", "kill_on_bad_exit"),
     Key("KillWait", _DELAY, "30", "kill_wait"),
-    Key("LaunchParameters", FLAGS, "", "launch_parameters", note="only use_interactive_step"),
+    parameters("LaunchParameters", classes.LAUNCH, "launch_parameters"),
     Key("Licenses", Kind(parse_licenses), "", "licenses"),
     Key("MailDomain", field="mail_domain"),
     Key("MailProg", default="/bin/mail", field="mail_program"),
@@ -148,9 +147,9 @@ _SUPPORTED = [
     Key("MaxTasksPerNode", ceiling(1, MAX_16), "512", "max_tasks_per_node"),
     Key("MinGpuShare", GPU_SHARE, "0", "min_gpu_share", note="ours: the smallest part of a GPU that a job may ask for"),
     Key("MinJobAge", _DELAY, "300", "min_job_age"),
-    Key("MpiDefault", _MPI, "", "mpi_default", inert="(?!(mpi/)?(none|pmi2)$).+", note="srun serves PMI-1 and PMI-2"),
+    Key("MpiDefault", _MPI, "", "mpi_default", support=_NO_PMIX, values=each("none pmi2", WORKS)),
     Key("OverTimeLimit", limit(" min"), "0", "over_time_limit"),
-    Key("PrivateData", _PRIVATE, "none", "private_data", note="cloud and events hide nothing"),
+    Key("PrivateData", _PRIVATE, "none", "private_data", values=_NOT_PRIVATE, is_list=True),
     Key("Prolog", _SCRIPTS, "", "prolog", repeats=True),
     Key("PrologEpilogTimeout", SECONDS, "INFINITE", "prolog_timeout"),
     Key("PrologSlurmctld", _SCRIPTS, "", "controller_prolog", repeats=True),
@@ -161,7 +160,14 @@ _SUPPORTED = [
     Key("RequeueExitHold", ids(255), "", "requeue_exit_hold"),
     Key("ReturnToService", number(0, 2), "0", "return_to_service"),
     Key("SelectType", _SELECT, "select/cons_tres", "select_type"),
-    Key("SelectTypeParameters", Kind(_select_parameters, _SELECT_FLAGS.show), "CR_Core_Memory", "select_parameters"),
+    Key(
+        "SelectTypeParameters",
+        Kind(_select_parameters, _SELECT_FLAGS.show),
+        "CR_Core_Memory",
+        "select_parameters",
+        values=_IN_ORDER,
+        is_list=True,
+    ),
     Key("SlurmctldDebug", LEVEL, "info", "controller_debug"),
     Key(
         "SlurmctldHost",
@@ -169,10 +175,9 @@ _SUPPORTED = [
         field="controller_host",
         aliases=("ControlMachine",),
         repeats=True,
-        note="only the first: there are no backup controllers",
     ),
     Key("SlurmctldLogFile", field="controller_log_file"),
-    Key("SlurmctldParameters", FLAGS, "", "controller_parameters"),
+    parameters("SlurmctldParameters", classes.SLURMCTLD, "controller_parameters"),
     Key("SlurmctldPidFile", PATH, "/var/run/slurmctld.pid", "controller_pid_file"),
     Key(
         "SlurmctldPort",
@@ -183,9 +188,9 @@ _SUPPORTED = [
     ),
     Key("SlurmdDebug", LEVEL, "info", "node_debug"),
     Key("SlurmdLogFile", field="node_log_file"),
-    Key("SlurmdParameters", FLAGS, "", "node_parameters"),
+    parameters("SlurmdParameters", classes.SLURMD, "node_parameters"),
     Key("SlurmdPidFile", PATH, "/var/run/slurmd.pid", "node_pid_file"),
-    Key("SlurmdPort", number(0, 65535), "6818", "node_port"),
+    Key("SlurmdPort", number(0, 65535), "6818", "node_port", support=NO_PORT),
     Key("SlurmdSpoolDir", PATH, "/var/spool/slurmd", "spool_dir"),
     Key("SlurmdTimeout", _DELAY, "300", "node_timeout"),
     Key("SlurmUser", NAME, "root", "slurm_user"),
@@ -194,77 +199,23 @@ _SUPPORTED = [
     Key("SrunProlog", field="srun_prolog"),
     Key("StateSaveLocation", PATH, "/var/spool", "state_save_location"),
     Key("TaskEpilog", field="task_epilog"),
-    Key("TaskPlugin", Kind(_task_plugins), "", "task_plugins"),
+    Key(
+        "TaskPlugin",
+        Kind(_task_plugins),
+        "",
+        "task_plugins",
+        values={"task/cgroup": harmless("cgroup.conf holds without it")},
+        is_list=True,
+    ),
     Key("TaskProlog", field="task_prolog"),
     Key("WaitTime", _DELAY, "0", "wait_time"),
 ]
-
-_REFUSED = [
-    Key("BurstBufferType", refused="(?!.*none$).+", note="jobs would start without their data staged"),
-    Key("CliFilterPlugins", refused=".*lua.*", note="jobs would skip the site's Lua filter"),
-    Key("FederationParameters", refused=".+", note="there are no federations"),
-    Key("JobSubmitPlugins", refused=".*lua.*", note="jobs would skip the site's Lua rules"),
-    Key("PlugStackConfig", refused=".+", note="jobs would run without their SPANK plugins"),
-]
-
-_WITHOUT_EFFECT = [
-    Key("AccountingStorageType", _STORAGE, note="history is always kept, in the built-in store"),
-    Key("AuthType", default="auth/munge", note="the kernel identifies users, and daemons share a cluster key"),
-    Key("CredType", default="cred/munge", aliases=("CryptoType",)),
-    Key("NamespaceType", aliases=("JobContainerType",)),
-    *_defaulting(YES_NO, AllowSpecResourcesUsage=0, TrackWCKey=0, UsePAM=0),
-    *_defaulting(LEVEL, SlurmctldSyslogDebug="", SlurmdSyslogDebug=""),
-    *_defaulting(limit(" percent"), VSizeFactor=0),
-    *_defaulting(limit(" usec"), EpilogMsgTime=2000),
-    *_defaulting(SECONDS, AcctGatherNodeFreq=0, BatchStartTimeout=10, CompleteWait=0, GroupUpdateTime=600),
-    *_defaulting(SECONDS, HealthCheckInterval=0, HealthCheckTimeout=60, InactiveLimit=0, MessageTimeout=10),
-    *_defaulting(SECONDS, SchedulerTimeSlice=30, SlurmctldTimeout=120, TCPTimeout=2, UnkillableStepTimeout=60),
-    *_defaulting(NUMBER, AccountingStoragePort=6819, EioTimeout=60, GroupUpdateForce=1),
-    *_defaulting(NUMBER, JobCompPort=0, MaxDBDMsgs=10000, MaxJobId=67043328, TreeWidth=16),
-    *_defaulting(NUMBER, PropagatePrioProcess=0, SlurmSchedLogLevel=0),
-    *_defaulting(
-        Kind(str),
-        BcastExclude="/lib,/usr/lib,/lib64,/usr/lib64",
-        CpuFreqGovernors="OnDemand,Performance,UserSpace",
-        HashPlugin="hash/k12",
-        HealthCheckNodeState="ANY",
-        LogTimeFormat="iso8601_ms",
-        PrEpPlugins="prep/script",
-        ProctrackType="proctrack/cgroup",
-        SlurmdUser="root",
-        TmpFS="/tmp",
-    ),
-    *_unset("""
-        AccountingStorageBackupHost AccountingStorageExternalHost AccountingStorageHost AccountingStorageParameters
-        AccountingStoragePass AccountingStoreFlags AcctGatherEnergyType AcctGatherFilesystemType
-        AcctGatherInterconnectType AcctGatherProfileType AuthAltParameters AuthAltTypes AuthInfo BackupAddr
-        BackupController BcastParameters CertgenParameters CertgenType CertmgrParameters CertmgrType
-        CliFilterParameters CpuFreqDef DataParserParameters DebugFlags GpuFreqDef HealthCheckProgram HttpParserType
-        JobAcctGatherType JobCompHost JobCompLoc JobCompParams JobCompPass JobCompPassScript
-        JobCompType JobCompUser LicenseParameters MCSParameters MCSPlugin MpiParams
-        PluginDir PrEpParameters PriorityParameters PrioritySiteFactorParameters
-        PrioritySiteFactorPlugin PrologFlags RebootProgram ResvEpilog
-        ResvProlog ScronParameters SlurmctldAddr SlurmctldHttpAuthParameters
-        SlurmctldPrimaryOffProg SlurmctldPrimaryOnProg SlurmdHttpAuthParameters SlurmSchedLogFile
-        SwitchParameters SwitchType TaskPluginParam TLSParameters
-        TLSType TopologyParam UnkillableStepProgram UrlParserType X11Parameters
-    """),
-]
-
-_RETIRED = retired("""
-    AccountingStorageLoc AccountingStorageUser AccountingStoreJobComment AcctGatherInfinibandType CacheGroups
-    CheckpointType ChosLoc CoreSpecPlugin DefaultStorageHost DefaultStorageLoc DefaultStoragePass DefaultStoragePort
-    DefaultStorageType DefaultStorageUser DynAllocPort ExtSensorsFreq ExtSensorsType FastSchedule GetEnvTimeout
-    JobCheckpointDir JobCredentialPrivateKey JobCredentialPublicCertificate KeepAliveTime LaunchType Layouts
-    MemLimitEnforce MsgAggregationParams PowerParameters PowerPlugin RoutePlugin SallocDefaultCommand
-    SbcastParameters SchedulerAuth SchedulerPort SchedulerRootFilter SlurmctldPlugstack SlurmdPlugstack
-""")
 
 SETTINGS = Table(
     "slurm.conf",
     "",
     *sorted(
-        [*_SUPPORTED, *POLICY_KEYS, *POWER_KEYS, *METRICS_KEYS, *_REFUSED, *_WITHOUT_EFFECT, *_RETIRED],
+        [*_SUPPORTED, *POLICY_KEYS, *POWER_KEYS, *METRICS_KEYS, *IGNORED_KEYS],
         key=lambda key: key.name.lower(),
     ),
 )

@@ -1,13 +1,16 @@
 """From the global keys of slurm.conf to `Settings`."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from itertools import chain
 from typing import Any
 
+from batchyard.conf.files.global_keys.ignored_keys import NO_BACKUP
 from batchyard.conf.files.global_keys.policy_keys import backfill_counts
 from batchyard.conf.files.global_keys.setting_keys import SETTINGS, Controller
-from batchyard.conf.files.keys import Setting, Values
+from batchyard.conf.files.keys import Pair, Setting, Values
 from batchyard.conf.files.problems import Place, Report
+from batchyard.conf.files.values import split
 from batchyard.conf.records import Settings
 
 # Daemons change folder, so these start from that of slurm.conf.
@@ -16,6 +19,7 @@ _LOGS = ("controller_log_file", "node_log_file")
 _PROGRAMS = ("resume_program", "resume_fail_program", "suspend_program")  # unless they name a PowerAction
 _SCRIPTS = ("prolog", "epilog", "controller_prolog", "controller_epilog")
 
+_IN_CONFIG = ("accepted_losses", "gres_types")  # fields of Config, since no command needs them
 _OLD_KEYS = ("BackupAddr", "BackupController", "ControlAddr")  # shown as SlurmctldHost
 _SECRETS = ("AccountingStoragePass", "JobCompPass")  # any user may ask for the configuration
 
@@ -32,9 +36,20 @@ def complete(values: Values, path: str, report: Report) -> None:
         values.setdefault("SelectTypeParameters", Setting((), ""))
 
 
+def classify_backups(lines: Iterable[list[Pair]], report: Report) -> None:
+    """Every SlurmctldHost after the first is a backup."""
+    hosts = 0
+    for pair in chain.from_iterable(lines):
+        if pair.key in SETTINGS and SETTINGS[pair.key].name == "SlurmctldHost":
+            hosts += len(split(pair.value or ""))
+            if hosts > 1:
+                report.classify(pair.place, "SlurmctldHost", NO_BACKUP)
+
+
 def build_settings(values: Values, folder: str, actions: Collection[str] = ()) -> Settings:
     fields = SETTINGS.fields(values)
-    fields.pop("gres_types", None)
+    for name in _IN_CONFIG:
+        fields.pop(name, None)
     host, address = values.value("SlurmctldHost")[0]
     minutes = values.value("OverTimeLimit", 0)
     fields |= {
@@ -57,8 +72,6 @@ def _controllers(values: Values, path: str, report: Report) -> tuple[Controller,
     if "SlurmctldHost" not in values:
         report.warn(Place(path), "there is no SlurmctldHost, so it is 'localhost'")
     first, *backups = values.value("SlurmctldHost", [Controller("localhost")])
-    if backups:
-        report.inert(values["SlurmctldHost"].place, "a second SlurmctldHost has no effect: there are no backups")
     if values.value("BackupController"):
         backups.append(Controller(values.value("BackupController"), values.value("BackupAddr", "")))
     return Controller(first.host, first.address or values.value("ControlAddr", "")), *backups

@@ -7,10 +7,13 @@ from msgspec.structs import replace
 
 from batchyard.conf import hostlist
 from batchyard.conf.files.devices import Entry, GresConf, equip, format_offers, parse_offers
-from batchyard.conf.files.keys import Key, Pair, Table, Values
+from batchyard.conf.files.global_keys import parameters as classes
+from batchyard.conf.files.global_keys.ignored_keys import NO_DEFAULT_BINDING, NO_PORT
+from batchyard.conf.files.keys import Key, Pair, Table, Values, parameters
 from batchyard.conf.files.lines.partitions import require_nodes
 from batchyard.conf.files.power import patience
 from batchyard.conf.files.problems import Place, Report
+from batchyard.conf.files.support import harmless, loss
 from batchyard.conf.files.values import (
     HOSTS,
     LIST,
@@ -46,35 +49,36 @@ _COUNT = number(1, MAX_16)
 _STATES = ("DOWN", "DRAIN", "FAIL", "FUTURE")
 _SYNONYMS = {"failing": "FAIL", "drained": "DRAIN", "draining": "DRAIN"}
 _STATE = choice("UNKNOWN", "CLOUD", *_STATES, synonyms=_SYNONYMS | dict.fromkeys(("idle", "busy"), "UNKNOWN"))
+_NO_SPECIALIZED = loss("jobs also get the CPUs that this keeps for the system")
 
 NODE = Table(
     "slurm.conf",
     "NodeName",
     Key("NodeName", Kind(_names), field="name"),
-    Key("BcastAddr", HOSTS),
+    Key("BcastAddr", HOSTS, support=harmless("files are not broadcast")),
     Key("Boards", _COUNT, "1", "boards"),
     Key("CoresPerSocket", _COUNT, "1", "cores_per_socket"),
-    Key("CoreSpecCount", NUMBER),
-    Key("CpuBind"),
+    Key("CoreSpecCount", NUMBER, "0", support=_NO_SPECIALIZED),
+    Key("CpuBind", support=NO_DEFAULT_BINDING),
     Key("CPUs", _COUNT, field="cpus", aliases=("Procs",)),
-    Key("CpuSpecList"),
+    Key("CpuSpecList", support=_NO_SPECIALIZED),
     Key("Features", LIST, field="features", aliases=("Feature",)),
     Key("Gres", Kind(parse_offers), field="gres"),
     Key("Labels", Kind(parse_labels), field="labels", note="ours: KEY=VALUE,... for --select"),
     Key("MemSpecLimit", MEBIBYTES, "0", "reserved_memory"),
     Key("NodeAddr", HOSTS, field="address"),
     Key("NodeHostname", HOSTS, field="hostname"),
-    Key("Parameters"),
-    Key("Port", Kind(_ports), field="port"),
+    parameters("Parameters", classes.NODE),
+    Key("Port", Kind(_ports), field="port", support=NO_PORT),
     Key("RealMemory", MEBIBYTES, "1", "memory"),
     Key("Reason", field="reason"),
-    Key("RestrictedCoresPerGPU", NUMBER),
+    Key("RestrictedCoresPerGPU", NUMBER, "0", support=loss("jobs without GPUs can take all the cores")),
     Key("Sockets", _COUNT, field="sockets", aliases=("SocketsPerBoard",)),
     Key("State", _STATE, "UNKNOWN", "state"),
     Key("SuspendTime", patience(), field="suspend_time"),
     Key("ThreadsPerCore", _COUNT, "1", "threads_per_core"),
     Key("TmpDisk", MEBIBYTES, "0", "tmp_disk"),
-    Key("Topology"),
+    Key("Topology", support=loss("only topology.conf says where a node is")),
     Key("Weight", ceiling(), "1", "weight"),
 )
 
@@ -164,8 +168,8 @@ def define_nodes(pairs: Iterable[Pair], port: int, gres: GresConf | None = None)
     """From one NodeName line that is in no file. Raises ValueError."""
     report = Report()
     nodes = NodeBuilder(gres or GresConf((), report), port, report).build([list(pairs)])
-    if errors := report.of("error"):
-        raise ValueError("; ".join(error.message for error in errors))
+    if refusals := report.refusals():
+        raise ValueError("; ".join(refusals))
     if not nodes:
         raise ValueError("it names no node")
     return list(nodes.values())

@@ -7,11 +7,13 @@ from math import inf
 from msgspec.structs import replace
 
 from batchyard.conf import hostlist
-from batchyard.conf.files.global_keys.policy_keys import PREEMPT_MODE, WEIGHTS
+from batchyard.conf.files.global_keys.ignored_keys import NO_DEFAULT_BINDING
+from batchyard.conf.files.global_keys.policy_keys import PREEMPT_MODE, PREEMPT_MODE_CLASSES, WEIGHTS
 from batchyard.conf.files.global_keys.setting_keys import CPUS_PER_GPU
 from batchyard.conf.files.keys import Key, Pair, Setting, Table, Values
 from batchyard.conf.files.power import patience
 from batchyard.conf.files.problems import Report, did_you_mean
+from batchyard.conf.files.support import loss
 from batchyard.conf.files.values import (
     GPU_SHARE,
     HOSTS,
@@ -66,7 +68,7 @@ _EXCLUSIVE = choice("NO", "NODE", "USER", "TOPO", synonyms={"none": "NO"})
 _PREEMPT_MODE = PREEMPT_MODE._replace(show=lambda modes: ",".join(modes or ()).upper() or "OFF")
 _PRIORITY = number(0, MAX_16)
 _STATE = choice("UP", "DOWN", "DRAIN", "INACTIVE")
-_NO_TOPOLOGY = "jobs would share the switches or blocks that they expect to have alone"
+_NO_TOPOLOGY = loss("jobs share the switches or blocks that they expect to have alone")
 
 # In the order in which scontrol shows them.
 PARTITION = Table(
@@ -81,11 +83,11 @@ PARTITION = Table(
     Key("AllocNodes", _ALLOC_NODES, field="alloc_nodes"),
     Key("Alternate", Kind(lambda text: text and NAME.parse(text), lambda name: name or NULL), field="alternate"),
     Key("Default", _BOOLEAN, field="default"),
-    Key("CpuBind"),
+    Key("CpuBind", support=NO_DEFAULT_BINDING),
     Key("QoS", Kind(lambda text: "" if text == "N/A" else text.lower(), lambda name: name or "N/A"), field="qos"),
     Key("DefaultTime", duration("NONE"), field="default_time"),
     Key("DisableRootJobs", _BOOLEAN, field="disable_root_jobs"),
-    Key("Exclusive", _EXCLUSIVE, field="exclusive", refused="topo", note=f"with TOPO, {_NO_TOPOLOGY}"),
+    Key("Exclusive", _EXCLUSIVE, field="exclusive", values={"TOPO": _NO_TOPOLOGY}),
     Key("GraceTime", number(), field="grace_time"),
     Key("Hidden", _BOOLEAN, field="hidden"),
     Key("MaxNodes", NUMBER, field="max_nodes"),
@@ -101,7 +103,7 @@ PARTITION = Table(
     Key("ReqResv", _BOOLEAN, field="requires_reservation"),
     Key("OverSubscribe", Kind(_oversubscribe, str), field="oversubscribe", aliases=("Shared",)),
     Key("OverTimeLimit", Kind(_overrun, _show_overrun), field="over_time_limit"),
-    Key("PreemptMode", _PREEMPT_MODE, "OFF", "preempt_mode"),
+    Key("PreemptMode", _PREEMPT_MODE, "OFF", "preempt_mode", values=PREEMPT_MODE_CLASSES, is_list=True),
     Key("State", _STATE, field="state"),
     Key("SelectTypeParameters", _CONSUMABLE, field="consumable"),
     Key("JobDefaults", field="default_cpus_per_gpu"),
@@ -110,7 +112,7 @@ PARTITION = Table(
     Key("MaxMemPerCPU", allowance(NULL), field="max_mem_per_cpu", rival="MaxMemPerNode"),
     Key("MaxMemPerNode", allowance("UNLIMITED"), field="max_mem_per_node", rival="MaxMemPerCPU"),
     Key("TRESBillingWeights", WEIGHTS, field="billing_weights"),
-    Key("Topology"),
+    Key("Topology", support=loss("its jobs are placed by the cluster's one topology")),
     Key("PowerDownOnIdle", boolean("YES", NULL), field="power_down_on_idle"),
     Key("ResumeTimeout", patience(), field="resume_timeout"),
     Key("SuspendTime", patience(), field="suspend_time"),
@@ -118,7 +120,7 @@ PARTITION = Table(
     Key("MinGpuShare", GPU_SHARE, field="min_gpu_share", note="ours: it replaces the cluster's"),
     Key("DefCpuPerGPU", CPUS_PER_GPU, field="default_cpus_per_gpu"),
     Key("DefMemPerGPU", allowance(NULL), field="default_mem_per_gpu"),
-    Key("ExclusiveTopo", _BOOLEAN, refused="yes|true|up|1", note=_NO_TOPOLOGY),
+    Key("ExclusiveTopo", _BOOLEAN, "no", support=_NO_TOPOLOGY),
     Key("ExclusiveUser", _BOOLEAN, field="exclusive", note="the old way to write Exclusive=USER"),
     Key("Priority", _PRIORITY, field="priority_tier", note="the old way to set PriorityTier and PriorityJobFactor"),
 )
@@ -135,8 +137,8 @@ def update_partition(
     changes = {key: text for key, text in values.items() if re.fullmatch(r"nodes[+-]?", key, re.I)}
     report = Report()
     settings = PARTITION.read((Pair(key, text) for key, text in values.items() if key not in changes), report)
-    if errors := report.of("error"):
-        raise ValueError("; ".join(error.message for error in errors))
+    if refusals := report.refusals():
+        raise ValueError("; ".join(refusals))
     settings.pop("PartitionName", None)
     if changes:
         members = NodeSet("", partition.nodes, partition.joins)
@@ -200,6 +202,8 @@ def _modernised(given: Values, partition: PartitionConf) -> Values:
         implied["Exclusive"] = "USER" if user.value else "NO"
     if values.value("OverSubscribe") == "EXCLUSIVE":
         implied["Exclusive"] = "NODE"
+    if values.value("Exclusive") == "TOPO":  # its loss is accepted, and whole nodes are the nearest to it
+        values["Exclusive"] = Setting("NODE", "NODE")
     for name, text in implied.items():
         values.setdefault(name, Setting(PARTITION[name].kind.parse(text), text))
     if values.value("Exclusive") == "NODE" or values.value("OverSubscribe") == "EXCLUSIVE":

@@ -7,28 +7,12 @@ import pytest
 from batchyard.conf.files.global_keys.setting_keys import SETTINGS
 from batchyard.conf.files.load import load
 from batchyard.conf.files.problems import ConfError
-from batchyard.conf.files.reference import key_reference
 from batchyard.conf.records import Counter, Device, Settings
-
-BASE = "ClusterName=Lab\nSlurmctldHost=head\nNodeName=zz\nPartitionName=all Nodes=ALL\n"
-
-
-@pytest.fixture
-def site(tmp_path):
-    """Loads four good lines followed by the text, with other files beside it."""
-
-    def write_and_load(text="", **others):
-        (tmp_path / "slurm.conf").write_bytes(text if isinstance(text, bytes) else (BASE + text).encode())
-        for name, content in others.items():
-            (tmp_path / f"{name}.conf").write_text(content)
-        return load(str(tmp_path / "slurm.conf"))
-
-    return write_and_load
 
 
 def test_defaults(site):
-    config, warnings, inert = site()
-    assert warnings == inert == []
+    config, warnings, _ = site()
+    assert warnings == []
     assert config.settings == Settings(
         cluster_name="lab", controller_host="head", controller_address="head", max_node_count=len(config.nodes)
     )
@@ -71,6 +55,15 @@ def test_settings(site, tmp_path):
 def test_syntax(site):
     node = site('nodename = a \\  \n  Features=x,\\\ny Reason="bug \\#1" Weight=3#4\r\n').config.nodes[0]
     assert (node.hardware.features, node.reason, node.weight) == (("x", "y"), "bug #1", 3)
+
+
+def test_a_reason_may_look_like_a_setting(site):
+    assert site('NodeName=a Reason="low RealMemory=5"').config.nodes[0].reason == "low RealMemory=5"
+
+
+def test_single_quotes_get_a_warning(site):
+    (warning,) = site("GresTypes=gpu\nNodeName=a Gres=gpu:1", gres="Name=gpu File='/g0'").warnings
+    assert "File: single quotes are part of the value" in warning.message
 
 
 def test_nodes_that_share_a_host(site):
@@ -178,23 +171,11 @@ def test_plain_meanings_load_with_a_warning(site, text, same_as, warning):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "latin-1"])
 def test_encodings(site, encoding):
-    config, warnings, _ = site((BASE + "NodeName=a Reason=café").encode(encoding))
+    config, warnings, _ = site(
+        "ClusterName=a\nSlurmctldHost=h\nPartitionName=p\nNodeName=a Reason=café".encode(encoding)
+    )
     assert config.nodes[0].reason == "café"
     assert len(warnings) == 1
-
-
-def test_keys_without_effect_are_listed_once(site):
-    inert = site("TreeWidth=3\nNodeName=a CpuBind=core\nNodeName=b CpuBind=core", cgroup="IgnoreSystemd=yes").inert
-    assert [problem.message.split()[0] for problem in inert] == ["IgnoreSystemd", "TreeWidth", "CpuBind"]
-
-
-@pytest.mark.parametrize(
-    ("key", "heeded", "inert"),
-    [("MpiDefault", "pmi2", "pmix_v4"), ("NodeFeaturesPlugins", "node_features/helpers", "node_features/knl_generic")],
-)
-def test_so_are_plugins_that_we_do_not_have(site, key, heeded, inert):
-    assert site(f"{key}={heeded}").inert == []
-    assert f"{key}={inert} has no effect" in site(f"{key}={inert}").inert[0].message
 
 
 @pytest.mark.parametrize(
@@ -214,7 +195,10 @@ def test_so_are_plugins_that_we_do_not_have(site, key, heeded, inert):
         ("NodeName=a Gres=gpu:1T", {}, "at most 1024"),
         ("NodeName=a Gres=gpu:2", {"gres": "Name=gpu File=/g0"}, "gres.conf describes 1"),
         ("", {"gres": "Name=gpu Count=3 File=/g[0-1]"}, "gres.conf:1: Count is 3"),
-        ("JobSubmitPlugins=lua", {}, "not supported"),
+        ("", {"gres": '"Name=gpu File=/g0"'}, "gres.conf:1: the line starts with a quote"),
+        ("", {"gres": 'NodeName="zz Name=gpu File=/g0"'}, "the quotes after NodeName= also take in Name="),
+        ("", {"gres": 'Name=gpu Type="a100 File=/g0"'}, "the quotes after Type= also take in File="),
+        ('NodeName=a Features="x RealMemory=9"', {}, "also take in RealMemory="),
         ("Include more.conf", {"more": "Include slurm.conf"}, "cycle"),
         ("Include absent.conf", {}, "slurm.conf:5: cannot include"),
         ("", {"topology": "SwitchName=s Switches=s"}, "cycle"),
@@ -241,15 +225,6 @@ def test_all_problems_come_at_once(site):
 def test_a_missing_file(tmp_path):
     with pytest.raises(ConfError, match="No such file"):
         load(str(tmp_path / "slurm.conf"))
-
-
-def test_key_reference():
-    reference = key_reference()
-    status = {(key.record or key.file, key.name): key.status for key in reference if key.file != "topology.conf"}
-    assert len(status) == sum(key.file != "topology.conf" for key in reference)
-    assert status["NodeName", "Procs"] == status["cgroup.conf", "ConstrainDevices"] == "supported"
-    assert status["slurm.conf", "TreeWidth"] == status["NodeName", "CpuBind"] == "no effect"
-    assert status["slurm.conf", "PlugStackConfig"] == "refused"
 
 
 @pytest.mark.parametrize(

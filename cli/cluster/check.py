@@ -1,0 +1,84 @@
+"""batchyard check: a label for each line of the conf files, and a verdict."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import click
+
+from batchyard.cli.console import printable, write_lines
+from batchyard.conf.files.load import load
+from batchyard.conf.files.problems import ConfError, Finding, Place, Problem
+from batchyard.conf.files.support import Label, Support
+from batchyard.conf.location import find_conf
+
+# What needs attention comes last, beside the verdict.
+_ORDER = (Label.WORKS, Label.HARMLESS, Label.ACCEPTED, "warning", Label.LOSS, "error")
+_NEEDS_NOTHING = (Label.WORKS, Label.HARMLESS)
+
+
+class _Line(NamedTuple):
+    label: str
+    place: Place
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.label}: {self.text}"
+
+
+@click.command("check", short_help="Say what each line of a configuration does here.")
+@click.argument("conf", required=False)
+@click.option("-q", "--quiet", is_flag=True, help="Leave out what works and what is harmless.")
+def command(conf: str | None, quiet: bool) -> int:
+    """Label each line of a configuration, and say whether the daemons would start on it.
+
+    A setting works, is harmless to ignore, or is a loss. A loss counts as an error until it is removed, or listed in
+    AcceptLoss in slurm.conf. CONF is a slurm.conf or its folder.
+    """
+    path = conf or find_conf()
+    if os.path.isdir(path):
+        path = os.path.join(path, "slurm.conf")
+    try:
+        config, problems, findings = load(path)
+    except ConfError as error:
+        config, problems, findings = None, error.problems, error.findings
+
+    lines = sorted(_lines(problems, findings), key=lambda line: _ORDER.index(line.label))
+    report = [str(line) for line in lines if not (quiet and line.label in _NEEDS_NOTHING)]
+    losses = _names(findings, Label.LOSS)
+    if config and not losses:
+        counts = [_count(len(config.nodes), "node"), _count(len(config.partitions), "partition")]
+        if accepted := _names(findings, Label.ACCEPTED):
+            counts.append(_count(len(accepted), "accepted loss"))
+        write_lines(map(printable, [*report, f"{config.path} is usable: {', '.join(counts)}"]))
+        return 0
+
+    counts = []
+    if errors := [problem for problem in problems if problem.severity == "error"]:
+        counts.append(_count(len(errors), "error"))
+    if losses:
+        counts.append(_count(len(losses), "loss"))
+        report.append(f"Remove each loss, or accept it in slurm.conf: AcceptLoss={','.join(losses)}")
+    write_lines(map(printable, [*report, f"{path} cannot be used: {', '.join(counts)}"]))
+    return 1
+
+
+def _lines(problems: Sequence[Problem], findings: Sequence[Finding]) -> Iterator[_Line]:
+    """The settings of one line that have the same class and reason are listed together."""
+    for problem in problems:
+        yield _Line(problem.severity, Place(problem.path, problem.line), problem.message)
+    alike: dict[tuple[Place, Support], list[str]] = {}
+    for finding in findings:
+        alike.setdefault((finding.place, finding.support), []).append(finding.name)
+    for (place, support), names in alike.items():
+        text = " ".join(names)
+        yield _Line(support.label, place, f"{text}: {support.why}" if support.why else text)
+
+
+def _names(findings: Sequence[Finding], label: Label) -> list[str]:
+    return list(dict.fromkeys(finding.name for finding in findings if finding.support.label is label))
+
+
+def _count(number: int, noun: str) -> str:
+    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{number} {noun if number == 1 else plural}"

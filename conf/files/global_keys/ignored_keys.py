@@ -1,0 +1,245 @@
+"""The global keys of slurm.conf that nothing reads, each with the reason that this is harmless, or with the loss.
+
+A key that only tunes another is harmless: the loss is reported once, for the key that turns the feature on.
+"""
+
+from batchyard.conf.files.global_keys.parameters import NO_CLOCKS, ONLY_A_TREE
+from batchyard.conf.files.keys import Key, retired
+from batchyard.conf.files.support import OFF, UNKNOWN, Support, ValueSupport, each, harmless, loss
+from batchyard.conf.files.values import LEVEL, NUMBER, SECONDS, YES_NO, Kind, limit, number, respelling
+
+NO_BACKUP = loss("no backup controller takes over when the first fails")
+NO_PORT = harmless("nodes call the controller, and open no port")
+NO_DEFAULT_BINDING = loss("tasks are bound only as --cpu-bind and TaskPlugin say")
+NO_SPANK = loss("jobs run without their SPANK plugins")
+
+_BUILT_IN_STORE = harmless("history and accounts are in the built-in store; `sacctmgr load` brings accounts over")
+_OWN_AUTHENTICATION = harmless("the kernel identifies users, and daemons share a cluster key")
+_OWN_ENCRYPTION = harmless("what daemons and srun send between hosts is always encrypted, with CURVE")
+_NO_TOKENS = harmless("no token is accepted, so nobody gets in by one")
+_NO_PLUGINS = harmless("nothing is loaded as a plugin")
+_OWN_TIMEOUTS = harmless("requests and launches are repeated until they are answered")
+_NO_PROFILES = harmless("energy, network and file system use and profiles are not recorded, which changes no job")
+_LOGGING = harmless("each daemon has one log, in one format")
+_NO_BROADCAST = harmless("files are not broadcast, and a job that asks for it is refused")
+_FRESH_GROUPS = harmless("a user's groups come with each request")
+_ONE_CONTROLLER = harmless("all hosts call the first SlurmctldHost")
+_STORAGE = Kind(str, mend=respelling(filetxt="accounting_storage/slurmdbd", mysql="accounting_storage/slurmdbd"))
+
+
+def _tunes(key: str) -> Support:
+    return harmless(f"it only tunes {key}")
+
+
+def _unchecked(names: str, support: Support) -> list[Key]:
+    """Keys without a default, whose values go unchecked."""
+    return [Key(name, support=support) for name in names.split()]
+
+
+def _plugin(name: str, support: Support) -> Key:
+    return Key(name, support=support, values={"none": OFF})
+
+
+def _list(name: str, values: ValueSupport, others: Support = UNKNOWN) -> Key:
+    return Key(name, support=others, values=values, is_list=True)
+
+
+_HARMLESS = [
+    Key("AccountingStoragePort", NUMBER, "6819", support=_BUILT_IN_STORE),
+    Key("AccountingStorageType", _STORAGE, support=_BUILT_IN_STORE),
+    Key("MaxDBDMsgs", NUMBER, "10000", support=_BUILT_IN_STORE),
+    *_unchecked(
+        "AccountingStorageBackupHost AccountingStorageHost AccountingStorageParameters AccountingStoragePass",
+        _BUILT_IN_STORE,
+    ),
+    Key("AuthType", default="auth/munge", support=_OWN_AUTHENTICATION),
+    Key("CredType", default="cred/munge", aliases=("CryptoType",), support=_OWN_AUTHENTICATION),
+    Key("HashPlugin", default="hash/k12", support=_OWN_AUTHENTICATION),
+    Key("AuthInfo", support=_OWN_AUTHENTICATION),
+    *_unchecked("AuthAltParameters AuthAltTypes SlurmctldHttpAuthParameters SlurmdHttpAuthParameters", _NO_TOKENS),
+    *_unchecked("CertgenParameters CertgenType CertmgrParameters CertmgrType TLSParameters TLSType", _OWN_ENCRYPTION),
+    *_unchecked("HttpParserType PluginDir UrlParserType", _NO_PLUGINS),
+    Key("BatchStartTimeout", SECONDS, "10", support=_OWN_TIMEOUTS),
+    Key("MessageTimeout", SECONDS, "10", support=_OWN_TIMEOUTS),
+    Key("TCPTimeout", SECONDS, "2", support=_OWN_TIMEOUTS),
+    Key("AcctGatherNodeFreq", SECONDS, "0", support=_NO_PROFILES),
+    *_unchecked(
+        "AcctGatherEnergyType AcctGatherFilesystemType AcctGatherInterconnectType AcctGatherProfileType", _NO_PROFILES
+    ),
+    Key("LogTimeFormat", default="iso8601_ms", support=_LOGGING),
+    Key("SlurmctldSyslogDebug", LEVEL, support=_LOGGING),
+    Key("SlurmdSyslogDebug", LEVEL, support=_LOGGING),
+    Key("SlurmSchedLogFile", support=_LOGGING),
+    Key("SlurmSchedLogLevel", NUMBER, "0", support=_LOGGING),
+    Key("BcastExclude", default="/lib,/usr/lib,/lib64,/usr/lib64", support=_NO_BROADCAST),
+    Key("BcastParameters", support=_NO_BROADCAST),
+    Key("GroupUpdateForce", NUMBER, "1", support=_FRESH_GROUPS),
+    Key("GroupUpdateTime", SECONDS, "600", support=_FRESH_GROUPS),
+    Key("BackupAddr", support=_ONE_CONTROLLER),
+    Key("SlurmctldAddr", support=_ONE_CONTROLLER),
+    Key("SlurmctldTimeout", SECONDS, "120", support=_ONE_CONTROLLER),
+    Key("AllowSpecResourcesUsage", YES_NO, "0", support=_tunes("CoreSpecCount")),
+    Key("CliFilterParameters", support=_tunes("CliFilterPlugins")),
+    Key("HealthCheckInterval", SECONDS, "0", support=_tunes("HealthCheckProgram")),
+    Key("HealthCheckNodeState", default="ANY", support=_tunes("HealthCheckProgram")),
+    Key("HealthCheckTimeout", SECONDS, "60", support=_tunes("HealthCheckProgram")),
+    Key("JobCompPort", NUMBER, "0", support=_tunes("JobCompType")),
+    *_unchecked(
+        "JobCompHost JobCompLoc JobCompParams JobCompPass JobCompPassScript JobCompUser", _tunes("JobCompType")
+    ),
+    Key("MCSParameters", support=_tunes("MCSPlugin")),
+    Key("PrEpParameters", support=_tunes("PrEpPlugins")),
+    Key("PrioritySiteFactorParameters", support=_tunes("PrioritySiteFactorPlugin")),
+    Key("SchedulerTimeSlice", SECONDS, "30", support=_tunes("PreemptMode=GANG")),
+    Key("SwitchParameters", support=_tunes("SwitchType")),
+    Key("X11Parameters", support=_tunes("PrologFlags=X11")),
+    Key("CompleteWait", SECONDS, "0", support=harmless("it only changes which nodes are free when a job is placed")),
+    Key("CpuFreqGovernors", default="OnDemand,Performance,UserSpace", support=harmless(NO_CLOCKS)),
+    Key("DataParserParameters", support=harmless("--json has one format")),
+    Key("EioTimeout", NUMBER, "60", support=harmless("a step's streams close when its last process has gone")),
+    Key("EpilogMsgTime", limit(" usec"), "2000", support=harmless("the controller takes reports in batches")),
+    Key(
+        "InactiveLimit",
+        SECONDS,
+        "0",
+        support=harmless("the job of a dead srun or salloc is cancelled at once, but that of a stopped one stays"),
+    ),
+    Key("JobAcctGatherType", support=harmless("the use of every task is always sampled")),
+    Key("LicenseParameters", support=harmless("there are no remote licences")),
+    Key("MaxJobId", NUMBER, "67043328", support=harmless("job ids go on rising, and are never used twice")),
+    Key("PriorityParameters", support=harmless("neither PriorityType has parameters")),
+    Key("ProctrackType", default="proctrack/cgroup", support=harmless("no process can leave its step")),
+    Key("SlurmdUser", default="root", support=harmless("slurmd runs as the user who starts it")),
+    Key("TmpFS", default="/tmp", support=harmless("a node's TmpDisk is taken as the conf gives it")),
+    Key("TrackWCKey", YES_NO, "0", support=harmless("a job's WCKey is always recorded")),
+    Key("TreeWidth", NUMBER, "16", support=harmless("the controller talks to every node itself")),
+    Key(
+        "UnkillableStepTimeout",
+        SECONDS,
+        "60",
+        support=harmless("a job keeps its resources until its last process has gone"),
+    ),
+]
+
+_LOSSES = [
+    Key("AccountingStorageExternalHost", support=loss("no slurmdbd gets this cluster's records")),
+    Key("BackupController", support=NO_BACKUP),
+    _plugin("BurstBufferType", loss("jobs start without their data staged")),
+    Key("CpuFreqDef", support=loss(NO_CLOCKS)),
+    Key("FederationParameters", support=loss("there are no federations")),
+    Key("GpuFreqDef", support=loss("GPU clocks are left as they are")),
+    Key("HealthCheckProgram", support=loss("it never runs, so a sick node goes on taking jobs")),
+    _plugin("JobCompType", loss("no record of a finished job is sent there; sacct has them")),
+    _plugin("MCSPlugin", loss("jobs with different labels share nodes, and their users see each other's jobs")),
+    _plugin("NamespaceType", loss("jobs share /tmp and /dev/shm, and what they leave there stays"))._replace(
+        aliases=("JobContainerType",)
+    ),
+    Key("PlugStackConfig", support=NO_SPANK),
+    _plugin("PrioritySiteFactorPlugin", loss("priorities lack the site's factor")),
+    Key("PropagatePrioProcess", number(0, 2), "0", support=loss("tasks have the nice value of slurmd")),
+    Key("RebootProgram", support=loss("it never runs, and a request for a reboot is refused")),
+    *_unchecked("ResvEpilog ResvProlog", loss("it does not run when a reservation begins or ends")),
+    *_unchecked(
+        "SlurmctldPrimaryOffProg SlurmctldPrimaryOnProg", loss("it does not run when the controller starts or stops")
+    ),
+    _plugin("SwitchType", loss("jobs get no network or IMEX channel of their own")),
+    Key("UnkillableStepProgram", support=loss("it does not run when a process cannot be killed")),
+    Key("UsePAM", YES_NO, "0", support=loss("PAM neither admits jobs nor sets their resource limits")),
+    Key("VSizeFactor", limit(" percent"), "0", support=loss("virtual memory is not limited")),
+]
+
+_BY_VALUE = [
+    _list(
+        "AccountingStoreFlags",
+        {
+            **each("job_comment job_extra", harmless("it is always kept")),
+            **each("job_env job_script", loss("it is kept only until MinJobAge after the job's end")),
+            "no_stdio": harmless("the paths of a job's streams are kept all the same"),
+        },
+    ),
+    _list(
+        "CliFilterPlugins",
+        {
+            "cli_filter/none": OFF,
+            "cli_filter/lua": loss("jobs skip the site's Lua filter"),
+            "cli_filter/syslog": loss("submissions are not written to syslog"),
+            "cli_filter/user_defaults": loss("jobs do not get the options in ~/.slurm/defaults"),
+        },
+        others=loss("jobs skip this filter"),
+    ),
+    _list(
+        "DebugFlags",
+        {"AuditRPCs": loss("requests are not logged with their senders")},
+        others=harmless("SlurmctldDebug and SlurmdDebug alone choose what is logged"),
+    ),
+    _list(
+        "JobSubmitPlugins",
+        {
+            "job_submit/lua": loss("jobs skip the site's Lua rules"),
+            "job_submit/all_partitions": loss("a job that names no partition goes only to the default one"),
+            "job_submit/require_timelimit": loss("a job without a time limit is accepted"),
+        },
+        others=loss("jobs skip this plugin's rules"),
+    ),
+    _list(
+        "MpiParams",
+        {
+            "ports": loss("no ports are reserved for steps"),
+            "disable_slurm_hydra_bootstrap": harmless("Hydra's variables are never set"),
+        },
+    ),
+    _list("PrEpPlugins", {"prep/script": harmless("prologs and epilogs always run")})._replace(default="prep/script"),
+    _list(
+        "PrologFlags",
+        {
+            **each("Alloc DeferBatch NoHold", harmless("the Prolog always ends on all nodes before a job starts")),
+            "Contain": loss("there is no extern step, so pam_slurm_adopt can neither admit nor confine a login"),
+            "ForceRequeueOnFail": loss("a job with --no-requeue fails when its Prolog does"),
+            "RunInJob": loss("the Prolog and Epilog run outside the job's limits"),
+            "Serial": loss("the prologs and epilogs of different jobs run at the same time"),
+            "X11": loss("X11 is not forwarded, and --x11 is refused"),
+        },
+    ),
+    _list(
+        "ScronParameters",
+        {"enable": loss("there is no scrontab, so its jobs never run"), "explicit_scancel": _tunes("scrontab")},
+    ),
+    _list(
+        "TaskPluginParam",
+        {
+            **each("Autobind Cores None Sockets Threads", NO_DEFAULT_BINDING),
+            "OOMKillStep": loss("a step goes on when the kernel kills one of its processes"),
+            "SlurmdOffSpec": _tunes("CoreSpecCount and CpuSpecList"),
+            "SlurmdSpecOverride": loss("the limits of slurmd's own cgroup are not taken from what the node offers"),
+            "Verbose": harmless("it only prints the binding"),
+        },
+    ),
+    _list(
+        "TopologyParam",
+        {
+            **each("RoutePart RouteTree", harmless("the controller talks to every node itself")),
+            **each("BlockAsNodeRank SwitchAsNodeRank", loss("tasks are ranked by the names of their nodes")),
+            "Dragonfly": loss(ONLY_A_TREE),
+            "TopoMaxSizeUnroll": _tunes("TopologyPlugin=topology/block"),
+            "TopoOptional": loss("a job never spans nodes that have no switch in common"),
+        },
+    ),
+]
+
+_RETIRED = [
+    *retired("""
+        AccountingStorageLoc AccountingStorageUser AccountingStoreJobComment AcctGatherInfinibandType CacheGroups
+        DefaultStorageHost DefaultStorageLoc DefaultStoragePass DefaultStoragePort DefaultStorageType
+        DefaultStorageUser DynAllocPort ExtSensorsFreq ExtSensorsType FastSchedule GetEnvTimeout JobCheckpointDir
+        JobCredentialPrivateKey JobCredentialPublicCertificate KeepAliveTime LaunchType Layouts MsgAggregationParams
+        PowerParameters RoutePlugin SbcastParameters SchedulerAuth SchedulerPort SchedulerRootFilter
+    """),
+    *retired(
+        "CheckpointType ChosLoc CoreSpecPlugin PowerPlugin SlurmctldPlugstack SlurmdPlugstack",
+        loss("jobs run without it"),
+    ),
+    *retired("MemLimitEnforce", loss("jobs may pass their memory; write JobAcctGatherParams=OverMemoryKill")),
+    *retired("SallocDefaultCommand", loss("salloc starts a shell; write LaunchParameters=use_interactive_step")),
+]
+
+IGNORED_KEYS = [*_HARMLESS, *_LOSSES, *_BY_VALUE, *_RETIRED]
