@@ -101,11 +101,14 @@ _ASSOCIATION = (
     *_limits(ASSOCIATION_LIMITS, "association"),
 )
 _COORDINATORS = Field("Coordinators", "Coord Accounts", _coordination, unset="", width=20)
+# It comes after Coordinators in a table, so that `Co` stands for that.
+_COMMENT = _field("Comment", "Comment", 20, "association", lambda it, _: it.comment)
 
-ASSOCIATIONS = Table[Row](*_ASSOCIATION)
+ASSOCIATIONS = Table[Row](*_ASSOCIATION, _COMMENT)
 ACCOUNTS = Table[Row](
     *_ASSOCIATION,
     _COORDINATORS,
+    _COMMENT,
     _field("Description", "Descr", 20, "account", lambda it, _: it.description),
     _field("Organization", "Org", 20, "account", lambda it, _: it.organization),
 )
@@ -115,6 +118,7 @@ USERS = Table[Row](
     _field("DefaultWCKey", "Def WCKey", 10, "user", lambda it, _: it.default_wckey),
     *_ASSOCIATION,
     _COORDINATORS,
+    _COMMENT,
 )
 CLUSTERS = Table[Row](
     *_ASSOCIATION,

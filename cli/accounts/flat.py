@@ -20,8 +20,9 @@ _LARGEST_FILE = 16 << 20
 _FILE_NAMES = {"MaxTRES": "MaxTRESPerJob", "MaxTRESMins": "MaxTRESMinsPerJob", "MaxWall": "MaxWallDurationPerJob"}
 _TITLES = ("QOS", "Cluster", "Parent", "Account", "User")
 _CLEANED = {"user": Entity.USER, "account": Entity.ACCOUNT, "qos": Entity.QOS}
-# A colon ends a part unless it is quoted, or goes on to the type or the amount of a TRES.
-_PART = re.compile(r"""(?:'[^']*'|"[^"]*"|[^:'"]|:(?=[0-9]+(?:[,:]|$)))+""")
+# A colon ends a part unless it is quoted, or goes on to the type or the amount of a TRES. Slurm's dumps do not escape
+# a quote inside a text, so a quote closes only at the end of a part.
+_PART = re.compile(r"""(?:(['"]).*?\1(?=\s*(?::|#|$))|[^:'"\s]|\s++(?!#)|:(?=[0-9]+(?:[,:\s]|$)))*""")
 _TYPED = re.compile(r"([=,]gres/[\w.+-]+):", re.I)
 
 
@@ -82,7 +83,7 @@ def _qos(qos: Qos) -> dict[str, object]:
 
 def _association(it: Association) -> dict[str, object]:
     own = {"DefaultQOS": it.default_qos, "Fairshare": "parent" if it.shares is None else it.shares}
-    return own | _limits(it.limits) | {"Priority": it.priority, "QOS": ",".join(it.qos)}
+    return own | _limits(it.limits) | {"Priority": it.priority, "QOS": ",".join(it.qos), "Comment": it.comment}
 
 
 def _lines(book: Book, root: Association) -> Iterator[str]:
@@ -133,6 +134,8 @@ def load(session: Session, words: Sequence[str]) -> None:
             raise Failure(f"{path}:{number}: {failure.lines[0]}") from None
     if not loader.parent:
         raise Failure(f"{path} has no Cluster line")
+    for warning in loader.warnings:
+        session.console.warn(warning)
     cleaning = []
     if "Clean" in given:
         kinds = set(filter(None, given["Clean"].lower().split(",")))
@@ -143,21 +146,38 @@ def load(session: Session, words: Sequence[str]) -> None:
     commit(session, [*cleaning, *loader.first, *loader.edits, *loader.last])
 
 
+def _parts(text: str) -> list[str]:
+    """The name and the settings of a line, without its comment."""
+    text = _TYPED.sub("\\1\0", text)
+    parts = []
+    position = 0
+    while match := _PART.match(text, position):
+        if part := match[0].strip():
+            parts.append(part.replace("\0", ":"))
+        position = match.end()
+        if not text.startswith(":", position):
+            break
+        position += 1
+    if text[position:].lstrip()[:1] not in ("", "#"):
+        raise Failure("a quote is not closed")
+    return parts
+
+
 class _Loader:
     """A line may name a QOS or an account that comes later, so some edits go first and some last."""
 
     def __init__(self, cluster: str) -> None:
         self.cluster, self.parent = cluster, ""
         self.first, self.edits, self.last = list[Edit](), list[Edit](), list[Edit]()
+        self.warnings: list[str] = []
 
     def read(self, line: str) -> None:
         if not line or line.startswith("#"):
             return
         word, dash, rest = line.partition(" - ")
-        rest = _TYPED.sub("\\1\0", rest)
-        parts = [part.strip().replace("\0", ":") for part in _PART.findall(rest)]
+        parts = _parts(rest)
         title = next((title for title in _TITLES if title.lower() == word.strip().lower()), None)
-        if not (title and dash and parts) or _PART.sub("", rest).strip(":"):
+        if not (title and dash and parts):
             raise Failure(f"write TITLE - 'NAME':KEY=VALUE..., where TITLE is one of {', '.join(_TITLES)}")
         name, settings = unquoted(parts[0]), parts[1:]
         if bare := [part for part in settings if "=" not in part or title == "Parent"]:
@@ -169,6 +189,9 @@ class _Loader:
             self.first.append(replace(edit, verb=Verb.ADD, settings=()))
         elif title == "Cluster":
             self.cluster, self.parent = self.cluster or name, ROOT
+            if classification := [part for part in settings if part.lower().startswith("classification=")]:
+                self.warnings.append(f"{classification[0]} has no effect: it only labels a cluster in reports")
+                settings.remove(classification[0])
             self.edits.append(read_edit(Verb.LOAD, Entity.CLUSTER, [f"Name={self.cluster}", *settings]))
         elif title == "Parent":
             self.parent = name or ROOT

@@ -9,7 +9,7 @@ from batchyard.cli.accounts.rows import Book, Row
 from batchyard.cli.query.dump.document import Object, number
 from batchyard.conf import hostlist
 from batchyard.conf.records import Amount
-from batchyard.sched.model.accounts import Association, Limits
+from batchyard.sched.model.accounts import PARENT_SHARES, Association, Limits
 
 _UNLIMITED = {"set": False, "infinite": True, "number": 0}
 # Where each limit goes.
@@ -96,6 +96,7 @@ def _association(book: Book, it: Association) -> Object:
     return {
         **_short(it),
         **_limits(book, it.limits, _ASSOCIATION_PATHS),
+        "comment": it.comment,
         "default": {"qos": it.default_qos},
         "flags": [],
         "is_default": it.is_default,
@@ -103,7 +104,7 @@ def _association(book: Book, it: Association) -> Object:
         "parent_account": book.parent_name(it),
         "priority": _optional(it.priority),
         "qos": it.qos,
-        "shares_raw": 2**31 - 1 if it.shares is None else it.shares,
+        "shares_raw": PARENT_SHARES if it.shares is None else it.shares,
     }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from batchyard.cli.accounts import fields, objects, rows
-from batchyard.cli.accounts.rows import Book, Row
+from batchyard.cli.accounts.rows import Book, Row, Where
 from batchyard.cli.accounts.words import clauses, full_name, spelt, term
 from batchyard.cli.console import Failure, printable, write_lines
 from batchyard.cli.control.session import Session
@@ -18,7 +18,7 @@ from batchyard.sched.policy.accounts.selection import keys
 
 
 class Listing(NamedTuple):
-    rows: Callable[[Book, rows.Where], list[Row]]
+    rows: Callable[[Book, Where], list[Row]]
     table: Table[Row]
     subject: str  # the key of a bare name
     conditions: Collection[str]

@@ -11,6 +11,7 @@ Limits = dict[str, dict[str, Amount]]
 
 ROOT = "root"  # the account, and the user
 NORMAL = "normal"  # the QOS
+PARENT_SHARES = 2**31 - 1  # the number by which Slurm's dumps and JSON say Fairshare=parent
 
 
 class Association(Entry, frozen=True):
@@ -28,6 +29,7 @@ class Association(Entry, frozen=True):
     is_default: bool = False  # its account is the user's default on this cluster
     qos: tuple[str, ...] = ()  # either the whole list, or changes to its parent's: "+name" and "-name"
     default_qos: str = ""
+    comment: str = ""
 
     @property
     def key(self) -> str:

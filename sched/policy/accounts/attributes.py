@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from batchyard.conf.times import parse_seconds
-from batchyard.sched.model.accounts import Account, Association, Level, Qos, Term, User
+from batchyard.sched.model.accounts import PARENT_SHARES, Account, Association, Level, Qos, Term, User
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.policy.accounts import tres
 from batchyard.sched.policy.accounts.registry import amended
@@ -63,10 +63,20 @@ def _minutes(text: str) -> int:
     return -(-parse_seconds(text) // 60)
 
 
-def _description(text: str) -> str:
+def _free_text(text: str) -> str:
     if len(text) > 1024 or not text.isprintable() or ("'" in text and '"' in text):
         raise ValueError("write at most 1024 printable characters, with one kind of quote")
-    return text.lower()
+    return text
+
+
+def _description(text: str) -> str:
+    return _free_text(text).lower()
+
+
+def _shares(text: str) -> int | None:
+    if text.lower() == "parent" or count(text) == PARENT_SHARES:
+        return None
+    return count(text)
 
 
 def _spelt(word: str, names: Iterable[str]) -> str:
@@ -142,11 +152,12 @@ def _account_flags(_: Account, term: Term) -> dict[str, Any]:
 
 SETTERS: dict[type, dict[str, Setter]] = {
     Association: {
-        "Fairshare": _field("shares", lambda text: None if text.lower() == "parent" else count(text), 1),
+        "Fairshare": _field("shares", _shares, 1),
         "Priority": _field("priority", count),
         "QOS": _qos_level,
         "DefaultQOS": _field("default_qos", _lower_name, ""),
         **dict.fromkeys(ASSOCIATION_LIMITS, _limit),
+        "Comment": _field("comment", _free_text, ""),
     },
     Qos: {
         "Description": _field("description", _description, ""),

@@ -67,7 +67,7 @@ def choose(registry: Registry, records: Iterable[E], kind: type[E], where: Seque
 
 
 def _alternatives(term: Term) -> list[Term]:
-    whole = "TRES" in term.key or term.key in ("Description", "PreemptMode")
+    whole = "TRES" in term.key or term.key in ("Comment", "Description", "PreemptMode")
     return [term] if whole else [Term(term.key, item, term.sign) for item in items(term.value) or [""]]
 
 

@@ -163,6 +163,51 @@ def test_a_dump_loads_back_and_outlives_the_controller():
     sacctmgr("-i delete cluster far")
 
 
+COUNTS = "GrpJobs=1:GrpJobsAccrue=2:GrpSubmitJobs=3:GrpWall=40:MaxWallDurationPerJob=50:MinPrioThresh=6:Priority=7"
+AMOUNTS = "GrpTRES GrpTRESMins GrpTRESRunMins MaxTRESMinsPerJob MaxTRESPerJob MaxTRESPerNode"
+OF_ALL = ":".join([COUNTS, *(f"{key}=cpu=8,gres/gpu:a100=2" for key in AMOUNTS.split())])
+OF_ASSOCIATIONS = f"{OF_ALL}:MaxJobs=1:MaxJobsAccrue=2:MaxSubmitJobs=3:DefaultQOS='wide':QOS='normal,wide'"
+OF_OWNERS = ":".join(
+    f"{key}Per{owner}={'cpu=4' if 'TRES' in key else 4}"
+    for key in ("MaxJobs", "MaxJobsAccrue", "MaxSubmitJobs", "MaxTRES", "MaxTRESRunMins")
+    for owner in ("Account", "User")
+)
+SLURM_DUMP = f"""\
+# To edit this file start with a cluster line
+QOS - 'wide':Description='Wide jobs':Flags='DenyOnLimit,NoDecay':GraceTime=60:LimitFactor=2.000000:{OF_ALL}:{OF_OWNERS}\
+:MinTRESPerJob=cpu=1:Preempt='normal':PreemptMode='cluster':PreemptExemptTime=00:10:00:UsageFactor=1.000000\
+:UsageThreshold=0.500000
+Cluster - 'old':Classification='Capability':Fairshare=1:{OF_ASSOCIATIONS}
+Parent - 'root'  # the top
+Account - 'speech':Description='Bo's lab: #2':Organization='lc':Comment='Grant 7, until May':Fairshare=2147483647\
+:{OF_ASSOCIATIONS}
+Parent - 'speech'
+User - 'bo':Partition='gpu':DefaultAccount='speech':DefaultWCKey='k':AdminLevel='Operator':Coordinator='speech'\
+:WCKeys='k,l':Comment='Visitor':Fairshare=3:{OF_ASSOCIATIONS}  # left in 2025
+"""
+
+
+def test_every_field_of_slurm_s_own_dump_loads():
+    Path("old.cfg").write_text(SLURM_DUMP)
+    assert "Classification='Capability' has no effect" in atf.run_command_error("sacctmgr -i load old.cfg", fatal=True)
+    wanted = ["|parent|Grant 7, until May|00:50:00", "bo|3|Visitor|00:50:00"]
+    query = "assoc cluster=old account=speech format=user,share,comment,maxwall"
+    assert listed(query) == wanted
+    assert listed("account speech format=description") == ["bo's lab: #2"]
+    assert listed("assoc comment='Grant 7, until May' format=account") == ["speech"]
+
+    sacctmgr("dump old file=ours.cfg")
+    sacctmgr("-i load ours.cfg clean")
+    assert listed(query) == wanted
+    for what in ("cluster old", "qos wide"):
+        sacctmgr(f"-i delete {what}")
+
+
+def test_an_open_quote_in_a_dump_names_its_line():
+    Path("bad.cfg").write_text("Cluster - 'x'\nAccount - 'a':Description='no end\n")
+    assert "bad.cfg:2: a quote is not closed" in atf.run_command_error("sacctmgr -i load bad.cfg", xfail=True)
+
+
 def test_a_job_is_charged_to_its_account():
     sacctmgr(f"-i add user {ME} account=art qos=high")
     assert atf.run_command_output("srun -A art -t1 printenv SLURM_JOB_ACCOUNT SLURM_JOB_QOS") == "art\nhigh\n"
