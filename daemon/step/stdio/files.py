@@ -34,7 +34,8 @@ class Files:
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if append else os.O_TRUNC) if writing else os.O_RDONLY
         try:
             with acting_as(plan.user):
-                fd = _open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)  # a FIFO must not hold the supervisor up
+                # A FIFO must not hold the supervisor up.
+                fd = _open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, plan.work_dir)
             self._check_device(fd)
         except OSError as error:
             if not error.strerror:
@@ -61,11 +62,14 @@ class Files:
                 raise PermissionError(errno.EPERM, os.strerror(errno.EPERM))
 
 
-def _open(path: bytes, flags: int) -> int:
+def _open(path: bytes, flags: int, work_dir: bytes) -> int:
+    """Makes an output's missing directories, but never the working directory: the job expects its files there."""
     try:
         return os.open(path, flags, 0o666)
     except FileNotFoundError:
         if not flags & os.O_CREAT:
             raise
+    if path.startswith(os.path.join(work_dir, b"")) and not os.path.isdir(work_dir):
+        raise FileNotFoundError(errno.ENOENT, f"the working directory {os.fsdecode(work_dir)} does not exist")
     os.makedirs(os.path.dirname(path), exist_ok=True)
     return os.open(path, flags, 0o666)

@@ -51,6 +51,14 @@ def test_directives_arguments_and_a_script_from_stdin():
     assert Path("out").read_text() == "env|2|2|node1|\n"
 
 
+@pytest.mark.parametrize("output", ["", "-o logs/out", "-o $PWD/gone/logs/out"])
+def test_a_missing_working_directory_is_not_made_for_the_output(output):
+    job = atf.submit_job_sbatch(f"-D gone {output} --wrap true", fatal=True)
+    atf.wait_for_job_state(job, "FAILED", fatal=True)
+    assert f"working directory {Path.cwd()}/gone does not exist" in atf.run_command_output(f"scontrol show job {job}")
+    assert not Path("gone").exists()
+
+
 def test_output_patterns_make_their_folders():
     job = atf.submit_job_sbatch("-W -J n -o 'a/%x/%5j.%N.%%' -e b/%u.err --wrap 'echo out; echo err >&2'", fatal=True)
     assert Path(f"a/n/{job:05}.node1.%").read_text() == "out\n"
