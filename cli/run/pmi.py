@@ -5,22 +5,56 @@ Each supervisor only relays its tasks' bytes, so the one key-value store and the
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import groupby
 
 Pairs = dict[str, object]
 
+_MAX_VALUE = 1024
+_MAX_MAPPING = _MAX_VALUE - 64  # MPICH's buffer for a whole reply is no larger than the one for a value
 
-def process_mapping(ranks: tuple[tuple[int, ...], ...]) -> str:
-    """Blocks of (first node, nodes, tasks on each), in the order of the ranks."""
+
+@dataclass
+class _Block:
+    """Consecutive ranks, of which each of some consecutive nodes has the same number."""
+
+    first_node: int
+    nodes: int
+    tasks_per_node: int
+
+
+def process_mapping(ranks: tuple[tuple[int, ...], ...]) -> str | None:
+    """Which node each rank is on, or None if that is too long to say: MPICH then compares the ranks' host names."""
     node_of = {rank: node for node, on_node in enumerate(ranks) for rank in on_node}
-    blocks: list[list[int]] = []
-    for node, group in groupby(node_of[rank] for rank in sorted(node_of)):
-        size = len(list(group))
-        if blocks and blocks[-1][0] + blocks[-1][1] == node and blocks[-1][2] == size:
-            blocks[-1][1] += 1
+    nodes = [node_of[rank] for rank in sorted(node_of)]
+    mapping = _vector(nodes)
+    if len(mapping) > _MAX_MAPPING:  # a reader repeats a vector that covers too few ranks
+        mapping = _vector(nodes[: _period(nodes)])
+    return mapping if len(mapping) <= _MAX_MAPPING else None
+
+
+def _vector(nodes: list[int]) -> str:
+    blocks: list[_Block] = []
+    for node, group in groupby(nodes):
+        tasks = len(list(group))
+        last = blocks[-1] if blocks else None
+        if last and last.first_node + last.nodes == node and last.tasks_per_node == tasks:
+            last.nodes += 1
         else:
-            blocks.append([node, 1, size])
-    return f"(vector,{','.join(f'({first},{nodes},{size})' for first, nodes, size in blocks)})"
+            blocks.append(_Block(node, 1, tasks))
+    listed = ",".join(f"({block.first_node},{block.nodes},{block.tasks_per_node})" for block in blocks)
+    return f"(vector,{listed})"
+
+
+def _period(items: list[int]) -> int:
+    """The length of the shortest prefix whose repeats give the list, by the Knuth-Morris-Pratt failure function."""
+    borders = [0]
+    for item in items[1:]:
+        border = borders[-1]
+        while border and items[border] != item:
+            border = borders[border - 1]
+        borders.append(border + 1 if items[border] == item else 0)
+    return len(items) - borders[-1]
 
 
 class PmiServer:
@@ -35,7 +69,9 @@ class PmiServer:
         self._name, self._send, self._abort = name, send, abort
         self._node_of = {rank: node for node, on_node in enumerate(ranks) for rank in on_node}
         self._size = len(self._node_of)
-        self._store = {"PMI_process_mapping": process_mapping(ranks), "universeSize": str(self._size)}
+        self._store = {"universeSize": str(self._size)}
+        if mapping := process_mapping(ranks):
+            self._store["PMI_process_mapping"] = mapping
         self._node_store: dict[tuple[int, str], str] = {}
         self._node_waiters: list[tuple[int, dict[str, str]]] = []
         self._at_barrier: list[tuple[int, dict[str, str]]] = []
@@ -74,7 +110,7 @@ class PmiServer:
         command, key, node = request.get("cmd", ""), request.get("key", ""), self._node_of[rank]
         waits = request.get("wait", "").upper() == "TRUE"
         facts: dict[str, tuple[str, Pairs]] = {
-            "get_maxes": ("maxes", {"kvsname_max": 256, "keylen_max": 64, "vallen_max": 1024}),
+            "get_maxes": ("maxes", {"kvsname_max": 256, "keylen_max": 64, "vallen_max": _MAX_VALUE}),
             "get_appnum": ("appnum", {"appnum": -1}),
             "get_my_kvsname": ("my_kvsname", {"kvsname": self._name}),
             "get_universe_size": ("universe_size", {"size": self._size}),
