@@ -5,11 +5,13 @@ import os
 import socket
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from batchyard.client.wire import stream
 from batchyard.client.wire.channel import Channel, host_id, listen, peer_credentials, serve
 from batchyard.client.wire.codec import decoder
 from batchyard.client.wire.loop import Loop
-from batchyard.client.wire.program import Rendezvous
+from batchyard.client.wire.program import Rendezvous, TunnelAddress
 from batchyard.conf.records import Settings
 
 _decode = decoder(stream.ToSrun)
@@ -23,6 +25,23 @@ def _listen() -> tuple[socket.socket, int]:
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
+
+
+def _is_loopback(address: str) -> bool:
+    return address.startswith("127.") or address in ("::1", "localhost")
+
+
+def _offer_tunnel(number: int, settings: Settings) -> TunnelAddress:
+    from batchyard.client.wire import tunnel  # brings in ZeroMQ, which no step on one host needs
+
+    local_address = stream.srun_address(number)
+    address = _own_address(settings)
+    if _is_loopback(settings.controller_address) or not _is_loopback(address):
+        return tunnel.offer(local_address, address, settings.srun_port_range)
+    # This is the controller's host, and /etc/hosts gives its name a loopback address, as Debian's does with 127.0.1.1.
+    # The nodes know the name by another address, so srun listens on all, like the controller, and gives them the name.
+    offered = tunnel.offer(local_address, "::" if ":" in address else "0.0.0.0", settings.srun_port_range)
+    return replace(offered, address=settings.controller_address)
 
 
 def _own_address(settings: Settings) -> str:
@@ -44,9 +63,7 @@ class Supervisors:
         self._loop, (self._listener, number) = loop, _listen()
         here, tunnel_address = host_id(), None
         if settings.controller_port and set(hosts) != {here}:
-            from batchyard.client.wire import tunnel  # brings in ZeroMQ, which no step on one host needs
-
-            tunnel_address = tunnel.offer(stream.srun_address(number), _own_address(settings), settings.srun_port_range)
+            tunnel_address = _offer_tunnel(number, settings)
         self.rendezvous = Rendezvous(here, number, os.urandom(16), tunnel_address)
 
     def start(self, on_message: Callable[[int, stream.ToSrun], object], on_close: Callable[[int], object]) -> None:

@@ -14,7 +14,7 @@ class Route(Record, frozen=True):
 class TunnelAddress(Record, frozen=True):
     """How another host reaches an srun, with keys that were made for this step alone."""
 
-    address: str
+    address: str  # or the controller's name, which each node resolves for itself
     port: int
     server_key: bytes
     client_key: bytes

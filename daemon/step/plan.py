@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import socket
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -60,6 +61,7 @@ class Plan:
             self.script, self.tasks = launch.blobs[2], [self._batch(shared)]
         else:
             shared |= environment.step_variables(self.step, self.program.keep_counts)
+            shared |= self._srun_variables()
             ranks = self.step.ranks[self.node_id]
             seats = binding.seats(context, self.share, self.step.spec, self.program.cpu_bind, len(ranks))
             self.tasks = [self._task(shared, local_id, rank, seats[local_id]) for local_id, rank in enumerate(ranks)]
@@ -105,6 +107,17 @@ class Plan:
             MARKER: self.folder,
             "SLURMD_NODENAME": context.node,
         }
+
+    def _srun_variables(self) -> Variables:
+        """srun may know its own host only by the controller's name, and these variables hold an address."""
+        tunnel = self.program.srun.tunnel if self.program.srun else None
+        if not tunnel:
+            return {}
+        try:
+            address = socket.gethostbyname(tunnel.address)
+        except OSError:  # it is an IPv6 address, or the tunnel will fail and say why
+            return {}
+        return dict.fromkeys(("SLURM_LAUNCH_NODE_IPADDR", "SLURM_SRUN_COMM_HOST"), address)
 
     def _node_variables(self) -> Variables:
         context = self.context

@@ -169,6 +169,28 @@ def test_streams_and_exits_cross_between_hosts(host):
     atf.run_command("sort -n out | uniq | cmp - in", fatal=True)
 
 
+def knowing_head_as(address):
+    """A wrapper that runs a command with an /etc/hosts of its own."""
+    Path(address).write_text(f"127.0.0.1 localhost\n{address} head\n")
+    return f"unshare -m sh -c 'mount --bind {address} /etc/hosts && exec \"$@\"' sh"
+
+
+def test_srun_works_on_a_head_whose_own_name_is_a_loopback_address_there():
+    """A second cluster on two of the hosts, whose conf gives the controller's name and no address."""
+    on_head, on_node = knowing_head_as("127.0.1.1"), knowing_head_as("192.0.2.1")
+    head, node = Host("named-head", "slurmctld"), Host("named-node", "slurmd -N node1")
+    head.namespace, node.namespace = HEAD.namespace, NODE1.namespace
+    for host in (head, node):
+        host.write_conf("head(192.0.2.1)", "head\nSlurmctldPort=6900")
+    head.start(on_head)
+    try:
+        shutil.copy(head.folder / "batchyard.key", node.folder)
+        node.start(on_node)
+        assert head.output(f"{on_head} srun -w node1 printenv SLURM_LAUNCH_NODE_IPADDR") == "192.0.2.1\n"
+    finally:
+        head.output(f"{on_head} scontrol shutdown")
+
+
 def test_a_job_uses_its_own_host_s_door():
     LOGIN.output("sbatch -W -w node2 -o out --wrap 'srun squeue -h -o %N; sacct -nX'")
     assert Path("out").read_text().startswith("node2\n")
@@ -184,7 +206,10 @@ def test_ranks_on_two_hosts_meet_through_pmi():
         ask "cmd=finalize"
     """
     atf.make_bash_script("rank", body)
-    assert sorted(LOGIN.output("srun -l -N2 ./rank").splitlines()) == [f"0: {NODE2.namespace}", f"1: {NODE1.namespace}"]
+    assert sorted(LOGIN.output("srun --mpi=pmi2 -l -N2 ./rank").splitlines()) == [
+        f"0: {NODE2.namespace}",
+        f"1: {NODE1.namespace}",
+    ]
 
 
 @pytest.mark.skipif(not shutil.which("mpicc.mpich"), reason="needs MPICH")
@@ -206,7 +231,7 @@ def test_an_mpi_program_spans_two_hosts():
     )
     atf.run_command("mpicc.mpich -o sum sum.c", fatal=True)
     atf.make_bash_script("rank", "exec ip netns exec $(ip netns identify) ./sum")  # for its own /sys/class/net
-    assert LOGIN.run("UCX_TLS=tcp,self srun -N2 -n4 ./rank")["stdout"].startswith("6\n")
+    assert LOGIN.run("UCX_TLS=tcp,self srun --mpi=pmi2 -N2 -n4 ./rank")["stdout"].startswith("6\n")
 
 
 def test_reconfiguring_under_load_disturbs_no_job_and_a_broken_conf_is_refused():
