@@ -9,7 +9,7 @@ from batchyard.cli import caller
 from batchyard.cli import values as parse
 from batchyard.cli.console import Console, Failure
 from batchyard.cli.options import Values
-from batchyard.cli.run import local
+from batchyard.cli.run import local, mpi
 from batchyard.cli.run.multiprog import MultiProg
 from batchyard.cli.submit import inheritance
 from batchyard.cli.submit.parsers import Fields
@@ -84,19 +84,24 @@ def expected_tasks(spec: StepSpec, job: Job) -> int:
 def program_of(asked: Invocation, ntasks: int, settings: Settings, rendezvous: Rendezvous) -> Program:
     fields, values = asked.fields, asked.values
     stdin, stdout, stderr = (Route() if "pty" in values else local.route(mode, ntasks) for mode in local.modes(fields))
+    argv = tuple(map(os.fsencode, asked.operands))
+    argv_by_task = asked.programs.commands(ntasks) if asked.programs else ()
+    work_dir = working_folder(fields)
+    commands = {words[0] for words in argv_by_task or [argv]}
+    mpi_type = "none" if fields.get("external") else fields.get("mpi", settings.mpi_default)
     return record(
         Program,
         {"append": settings.job_file_append} | fields | inheritance.process_settings(),
-        argv=tuple(map(os.fsencode, asked.operands)),
-        argv_by_task=asked.programs.commands(ntasks) if asked.programs else (),
+        argv=argv,
+        argv_by_task=argv_by_task,
         search_path=os.environb.get(b"PATH", b""),
-        work_dir=working_folder(fields),
+        work_dir=work_dir,
         srun=rendezvous,
         stdin=stdin,
         stdout=stdout,
         stderr=stderr,
         terminal=local.window_size(values["pty"]) if "pty" in values else None,
-        pmi=fields.get("mpi") != "none" and not fields.get("external"),
+        pmi=mpi.serves_pmi(mpi_type, commands, work_dir),
         **{
             name: os.path.abspath(path) if b"/" in (path := fields.get(name, b"")) else path
             for name in ("task_prolog", "task_epilog")
@@ -107,7 +112,7 @@ def program_of(asked: Invocation, ntasks: int, settings: Settings, rendezvous: R
 def step_environment(asked: Invocation, spec: StepSpec, job: Job, program: Program, console: Console) -> bytes:
     assert program.srun
     fields = asked.fields
-    environ = {name: value for name, value in os.environ.items() if not name.startswith("PMI_")}
+    environ = {name: value for name, value in os.environ.items() if name not in environment.OF_PMI}
     variables, everything = inheritance.exported(environ, fields.get("export", "ALL"))
     if everything:  # unlike sbatch, srun lets the caller's values beat those that follow ALL
         variables |= environ

@@ -176,7 +176,7 @@ _SRUN = (
     _option("pty=fd", "", p.count, "run task 0 in a terminal", commands="r", bare="0"),
     _flag("multi-prog", "", "the operand is a file of programs, by task", commands="r"),
     _flag("debugger-test", "", "list each task's program, and launch nothing", commands="r"),
-    _option("mpi=type", "mpi", p.mpi, "pmi2 (the default), none or list", "*MPI_TYPE", "r"),
+    _option("mpi=type", "mpi", p.mpi, "pmi2, none or list; by default pmi2 only for a command linked to MPICH", "*MPI_TYPE", "r"),
     _option("cpu-bind=type", "cpu_bind", p.cpu_bind, "[verbose,]none, threads, cores, sockets, map_cpu:list or mask_cpu:list", "*CPU_BIND", "r", aliases=("cpu_bind",)),
     _option("K,kill-on-bad-exit=0|1", "kill_on_bad_exit", p.switch, "end the step when any task fails", "*KILL_BAD_EXIT", "r", bare="1"),
     _option("W,wait=secs", "wait", p.count, "end the step this long after its first task ends", "*WAIT", "r"),

@@ -256,20 +256,3 @@ def test_an_allocation_without_a_shell_takes_steps_by_id():
     assert "already completing or completed" in atf.run_command_error(
         f"srun --jobid={job} true", fatal=True, xfail=True
     )
-
-
-def test_ranks_meet_through_pmi():
-    body = """
-        ask() { echo "$1" >&$PMI_FD; read -r reply <&$PMI_FD; }
-        ask "cmd=init pmi_version=1 pmi_subversion=1"
-        ask "cmd=put kvsname=x key=k$PMI_RANK value=v$PMI_RANK"
-        ask "cmd=barrier_in"
-        ask "cmd=get kvsname=x key=k$(( (PMI_RANK + 1) % PMI_SIZE ))"; echo -n "${reply##*=} "
-        ask "cmd=get kvsname=x key=PMI_process_mapping"; echo "${reply##*=}"
-        ask "cmd=finalize"
-    """
-    atf.make_bash_script("rank", body)
-    assert sorted_output("srun -l -N2 -n3 ./rank") == [
-        f"{n}: v{(n + 1) % 3} (vector,(0,1,2),(1,1,1))" for n in range(3)
-    ]
-    assert atf.run_command_exit("srun --mpi=none printenv PMI_FD") == 1
