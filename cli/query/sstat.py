@@ -14,7 +14,7 @@ from batchyard.cli.values import format_job_ref
 from batchyard.sched.model.calls import MeasureSteps
 from batchyard.sched.model.job import JobRef
 from batchyard.sched.model.replies import BAD_JOB, Refused
-from batchyard.sched.model.step import BATCH
+from batchyard.sched.model.step import BATCH, INTERACTIVE
 
 _NAMES = [field.name for field in USAGE_FIELDS]
 _DISK, _LISTS = _NAMES.index("MaxDiskRead"), _NAMES.index("AveCPUFreq")
@@ -61,7 +61,7 @@ def _measured(ref: JobRef, context: Context, console: Console) -> list[Entry]:
     for job, steps in Selection([ref]).with_steps(found):
         view = JobView.of(job, context)
         if ref.step is None and "allsteps" not in context.values:
-            steps = [step for step in steps if step.id != BATCH][:1]
+            steps = [step for step in steps if step.id not in (BATCH, INTERACTIVE)][:1]
         entries += [Entry(view, StepView(step, view), [step]) for step in steps]
     if not entries:
         console.error(f"No steps running for job {format_job_ref(ref)}")

@@ -8,7 +8,7 @@ from batchyard.client.cluster import Cluster, Subscription, new_token
 from batchyard.client.wire.loop import Loop
 from batchyard.sched.model.calls import CreateStep
 from batchyard.sched.model.replies import BUSY, AnyAnswer, Refusal, StepUpdate, StepWaiting
-from batchyard.sched.model.step import Step, StepSpec
+from batchyard.sched.model.step import Step, StepSpec, step_label
 
 _EXPLAIN_AFTER = 5  # seconds
 
@@ -35,7 +35,7 @@ class Grant:
             self.subscription.close()
             raise self._failure
         if self._holders is not None:
-            self._console.info(f"Step created for StepId={self._job}.{self.step.id}")
+            self._console.info(f"Step created for StepId={self._job}.{step_label(self.step.id)}")
         return self.step
 
     def _give_up(self, failure: Failure) -> None:

@@ -18,7 +18,7 @@ from batchyard.conf import ranges
 from batchyard.sched.model import environment
 from batchyard.sched.model.job import Exit
 from batchyard.sched.model.replies import JobUpdate
-from batchyard.sched.model.step import Step
+from batchyard.sched.model.step import Step, step_label
 
 
 def launch(asked: Invocation, cluster: Cluster, loop: Loop, update: JobUpdate, console: Console) -> Exit:
@@ -44,7 +44,7 @@ def launch(asked: Invocation, cluster: Cluster, loop: Loop, update: JobUpdate, c
         _run_here(values.get("prolog", settings.srun_prolog), operands, update, step, console)
         for share, ranks in zip(step.placement, step.ranks, strict=True):
             tasks = f"{len(ranks)} tasks: {ranges.format_ids(ranks)}"
-            console.info(f"launching StepId={job.id}.{step.id} on host {share.node}, {tasks}", verbosity=1)
+            console.info(f"launching StepId={job.id}.{step_label(step.id)} on host {share.node}, {tasks}", verbosity=1)
         streams.open(job, step.id, program)
         session = Session(loop, StepConsole(console, streams), values, settings, grant, supervisors, streams)
         exit = session.run(program.stdin.srun or "pty" in values)

@@ -15,7 +15,7 @@ from batchyard.client.wire.loop import Callback, Loop
 from batchyard.conf.ranges import format_ids
 from batchyard.conf.records import Settings
 from batchyard.sched.model.job import SUCCESS, Exit, State
-from batchyard.sched.model.step import OUT_OF_MEMORY, Step, worst
+from batchyard.sched.model.step import OUT_OF_MEMORY, Step, step_label, worst
 
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _ENDING = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -46,7 +46,7 @@ class Session:
         assert grant.step
         self._loop, self._console, self._values, self._settings = loop, console, values, settings
         self._grant, self._supervisors, self._local, self._step = grant, supervisors, local, grant.step
-        self._name = f"StepId={self._step.job}.{self._step.id}"
+        self._name = f"StepId={self._step.job}.{step_label(self._step.id)}"
         self._node_of = {rank: node for node, ranks in enumerate(self._step.ranks) for rank in ranks}
         self._running, self._exit = set(self._node_of), SUCCESS
         self._pmi = PmiServer(self._name.partition("=")[2], self._step.ranks, self._send_pmi, self._abort)

@@ -77,6 +77,8 @@ def step_spec(asked: Invocation, job: Job, console: Console) -> StepSpec:
 
 
 def expected_tasks(spec: StepSpec, job: Job) -> int:
+    if spec.interactive:
+        return 1
     request = spec.request
     return request.ntasks or (request.min_nodes or len(job.placement)) * (request.ntasks_per_node or 1)
 
@@ -88,7 +90,8 @@ def program_of(asked: Invocation, ntasks: int, settings: Settings, rendezvous: R
     argv_by_task = asked.programs.commands(ntasks) if asked.programs else ()
     work_dir = working_folder(fields)
     commands = {words[0] for words in argv_by_task or [argv]}
-    mpi_type = "none" if fields.get("external") else fields.get("mpi", settings.mpi_default)
+    starts_no_ranks = fields.get("external") or fields.get("interactive")
+    mpi_type = "none" if starts_no_ranks else fields.get("mpi", settings.mpi_default)
     return record(
         Program,
         {"append": settings.job_file_append} | fields | inheritance.process_settings(),

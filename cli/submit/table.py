@@ -170,6 +170,7 @@ _SRUN = (
     _flag("exact", "exact", "take only the CPUs asked for, so that other steps can run", "*EXACT", "r"),
     _flag("overlap", "overlap", "share resources with other steps", "*OVERLAP", "r"),
     _flag("external-launcher", "external", "see the whole allocation, and hold none of it", commands="r"),
+    _flag("interactive", "interactive", "for InteractiveStepOptions: one task on the job's first node, which holds nothing", commands="r"),
     _option("r,relative=n", "relative", p.count, "start from this node of the job", commands="r"),
     _flag("l,label", "label", "put the task's number before each line", "*LABELIO", "r"),
     _flag("u,unbuffered", "unbuffered", "pass output on at once", "*UNBUFFEREDIO", "r"),

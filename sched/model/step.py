@@ -7,8 +7,8 @@ from batchyard.sched.model.job import SUCCESS, Exit, State
 from batchyard.sched.model.resources import Count, Placement, Request
 from batchyard.sched.model.usage import Usage
 
-BATCH, PROLOG, EPILOG = -1, -2, -3
-SPECIAL_STEPS = {BATCH: "batch", PROLOG: "prolog", EPILOG: "epilog"}
+BATCH, PROLOG, EPILOG, INTERACTIVE = -1, -2, -3, -4
+SPECIAL_STEPS = {BATCH: "batch", PROLOG: "prolog", EPILOG: "epilog", INTERACTIVE: "interactive"}
 HOOKS = (PROLOG, EPILOG)
 OUT_OF_MEMORY = Exit(0, 125)  # as in Slurm; a shell sees 253
 
@@ -52,6 +52,7 @@ class StepSpec(Record, frozen=True):
     srun_host: str = ""
     srun_pid: int = 0
     parent: int | None = None  # the step that this srun runs in
+    interactive: bool = False  # is to salloc's shell what the batch step is to a script
 
 
 class Step(Struct, omit_defaults=True, gc=False):

@@ -28,8 +28,8 @@ from batchyard.sched.model.replies import (
     StepUpdate,
     StepWaiting,
 )
-from batchyard.sched.model.resources import Placement
-from batchyard.sched.model.step import Step, StepSpec
+from batchyard.sched.model.resources import Placement, Request
+from batchyard.sched.model.step import INTERACTIVE, Step, StepSpec, step_label
 from batchyard.sched.steps import running
 from batchyard.sched.steps.demand import step_demand
 from batchyard.sched.world import World
@@ -55,7 +55,8 @@ def create_step(world: World, event: Called, call: CreateStep) -> None:
         raise Refused(JOB_PENDING if job.state is State.PENDING else ALREADY_DONE)
     check_request(world, call.spec)
     if not _try(world, job, event.ticket, call, event.payload):
-        _check_possible(world, job, call.spec)
+        if not call.spec.interactive:
+            _check_possible(world, job, call.spec)
         allocation.waiting[event.ticket] = call, event.payload
         world.tickets[event.ticket] = job.id
         world.reply(event.ticket, StepWaiting(holders_in(world, job)), last=False)
@@ -72,7 +73,7 @@ def retry_waiting(world: World, job: Job) -> None:
         shape = spec.request, spec.exact, spec.overlap, spec.external, spec.inherit_gres, spec.relative, spec.pack
         world.reply(ticket, StepWaiting(holders, retried=True), last=False)
         try:
-            if shape in blocked or not _try(world, job, ticket, call, payload):
+            if (shape in blocked and not spec.interactive) or not _try(world, job, ticket, call, payload):
                 blocked.add(shape)
                 continue
         except Refused as refused:
@@ -142,6 +143,9 @@ def _try(world: World, job: Job, ticket: int, call: CreateStep, payload: tuple[b
     spec, shared = call.spec, call.spec.overlap or call.spec.external
     if job.starting or job.state is State.SUSPENDED:
         return False
+    if spec.interactive:
+        _start_interactive(world, job, ticket, call, payload)
+        return True
     if job.next_step >= world.settings.max_step_count:
         raise Refused("Step limit reached for this job", f"MaxStepCount={world.settings.max_step_count}")
     demand, placement = fit_step(world, job, spec, idle=shared)
@@ -156,6 +160,17 @@ def _try(world: World, job: Job, ticket: int, call: CreateStep, payload: tuple[b
     running.launch(world, job, step)
     _follow(world, ticket, step)
     return True
+
+
+def _start_interactive(world: World, job: Job, ticket: int, call: CreateStep, payload: tuple[bytes, ...]) -> None:
+    """Like the batch step, it has one task, sees all that the job has on its first node, and holds none of it."""
+    if any(step.id == INTERACTIVE for step in world.allocations[job.id].by_token.values()):
+        raise Refused("Duplicate job step id", f"job {job.id} has had its interactive step")
+    spec = replace(call.spec, name=step_label(INTERACTIVE), request=Request(), tres_bind="")
+    placement = (replace(job.placement[0], tasks=1),)
+    step = Step(job.id, job.run, INTERACTIVE, spec, placement, world.now, call.token, payload, ranks=((0,),))
+    running.launch(world, job, step)
+    _follow(world, ticket, step)
 
 
 def _follow(world: World, ticket: int, step: Step) -> None:

@@ -11,7 +11,7 @@ from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.orders import AnyOrder, Launch, Signal, Steer
 from batchyard.sched.model.replies import StepUpdate
 from batchyard.sched.model.resources import Share
-from batchyard.sched.model.step import BATCH, HOOKS, PROLOG, Step, StepSpec, step_label
+from batchyard.sched.model.step import BATCH, HOOKS, INTERACTIVE, PROLOG, Step, StepSpec, step_label
 from batchyard.sched.world import World
 
 
@@ -98,7 +98,8 @@ def stop(world: World, job: Job, step: Step, cause: State) -> None:
 
 def signal_job(world: World, job: Job, number: int, scope: Scope) -> None:
     for step in world.allocations[job.id].steps.values():
-        if (step.id == BATCH and scope is not Scope.STEPS) or (step.id >= 0 and scope is not Scope.BATCH):
+        is_shell = step.id in (BATCH, INTERACTIVE)
+        if (is_shell and scope is not Scope.STEPS) or (step.id >= 0 and scope is not Scope.BATCH):
             tell(world, step, Signal(step.key, number, children=scope is not Scope.BATCH))
 
 
