@@ -77,8 +77,9 @@ def main(argv: list[str], console: Console) -> int:
 
 
 def _leave_enclosing_job() -> None:
-    for name in os.environ.keys() - environment.outside_any_job(dict(os.environ)).keys():
-        del os.environ[name]
+    outside = environment.outside_any_job(dict(os.environ))
+    os.environ.clear()
+    os.environ.update(outside)
 
 
 def _checked(values: Values, operands: list[str], console: Console) -> Values:

@@ -9,6 +9,7 @@ from batchyard.conf.binding import Binding, parse_cpu_binding, parse_tres_bindin
 from batchyard.conf.gres import SHARED_GRES
 from batchyard.conf.records import Amount
 from batchyard.daemon.step.context import Context
+from batchyard.sched.model.device_variables import global_id, held_parts
 from batchyard.sched.model.resources import Part, Request, Share, ones
 from batchyard.sched.model.step import StepSpec
 
@@ -21,16 +22,10 @@ class Seat(NamedTuple):
 
 
 def held(context: Context, share: Share) -> list[Part]:
-    """A whole device is a part too here: 1 of 1."""
-    whole, parts = list(ones(share.resources.devices)), share.resources.parts
-    if max([*whole, *(part.device for part in parts)], default=-1) >= len(context.devices):
+    positions = [*ones(share.resources.devices), *(part.device for part in share.resources.parts)]
+    if max(positions, default=-1) >= len(context.devices):
         raise OSError(f"{context.node} has fewer devices in its configuration than the controller has for it")
-    everything = [*(Part(position, context.devices[position].name, 1) for position in whole), *parts]
-    return sorted(everything, key=lambda part: part.device)
-
-
-def global_id(context: Context, position: int) -> int:
-    return sum(device.name == context.devices[position].name for device in context.devices[:position])
+    return held_parts(context.devices, share.resources)
 
 
 def seats(context: Context, share: Share, spec: StepSpec, cpu_bind: str, tasks: int) -> list[Seat]:
@@ -98,7 +93,7 @@ def _places(context: Context, parts: list[Part], binding: Binding, tasks: list[C
         case "single", (sharers,):
             return _deal(devices, tasks, 1, sharers)
         case "map" | "mask", (_, *_):
-            listed, ids = _listed(binding, len(tasks)), [global_id(context, part.device) for part in parts]
+            listed, ids = _listed(binding, len(tasks)), [global_id(context.devices, part.device) for part in parts]
             if not context.confinement and all(set(mine) <= set(ids) for mine in listed):
                 return [list(map(ids.index, mine)) for mine in listed]
             # Counted within the step, so that no list reaches another's device.

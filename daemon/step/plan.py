@@ -2,10 +2,8 @@
 
 import glob
 import os
-import re
 import socket
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -16,16 +14,16 @@ from batchyard.conf.binding import parse_cpu_binding, parse_tres_binding
 from batchyard.conf.records import Device
 from batchyard.daemon.step import binding
 from batchyard.daemon.step.context import MARKER, SCRIPT, Context, entry_name
-from batchyard.sched.model import environment
-from batchyard.sched.model.environment import OF_DEVICES, Variables
+from batchyard.sched.model import environment, memory_fraction
+from batchyard.sched.model.device_variables import device_variables, devices_of, global_ids, gpu_fractions
+from batchyard.sched.model.environment import Variables
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.orders import Launch
 from batchyard.sched.model.resources import Part, Share
-from batchyard.sched.model.step import BATCH, HOOKS, PROLOG
+from batchyard.sched.model.step import BATCH, HOOKS, INTERACTIVE, PROLOG
 
 _decode_program = decoder(Program)
-_MPS_PERCENTAGE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 _RUN_EACH = 'for program do "$program" || exit; done'
 
 
@@ -45,17 +43,15 @@ class Plan:
         self.node_id = self.step.nodes.index(context.node)
         self.share = self.step.placement[self.node_id]
         self._held = binding.held(context, self.share)
-        self.devices = self._devices(self._held)
+        self.devices = devices_of(context.devices, self._held)
         self.user: Identity | None = None  # None runs as the daemon
         self.script = b""
+        self._handed_out: dict[int, float] = {}  # the sum of the tasks' shares of each GPU, by position
         if self.step.id in HOOKS:
             self.program, self.tasks = Program(work_dir=b"/"), [self._hook()]
             return
         self.user, self.program = self.job.owner, _decode_program(launch.blobs[0])
-        inherited = environment.unpack(launch.blobs[1])
-        shared = {name: value for name, value in inherited.items() if not name.startswith(OF_DEVICES)}
-        if any(part.name == "mps" for share in self.job.placement for part in share.resources.parts):
-            shared.pop(_MPS_PERCENTAGE, None)  # in any other job it is the user's own
+        shared = environment.without_devices(environment.unpack(launch.blobs[1]), self.job)
         shared |= self._node_variables()
         if self.step.id == BATCH:
             self.script, self.tasks = launch.blobs[2], [self._batch(shared)]
@@ -64,6 +60,7 @@ class Plan:
             shared |= self._srun_variables()
             ranks = self.step.ranks[self.node_id]
             seats = binding.seats(context, self.share, self.step.spec, self.program.cpu_bind, len(ranks))
+            self._handed_out = gpu_fractions(context.devices, (part for seat in seats for part in seat.parts))
             self.tasks = [self._task(shared, local_id, rank, seats[local_id]) for local_id, rank in enumerate(ranks)]
 
     @property
@@ -90,14 +87,6 @@ class Plan:
         reachable = {path for device in self.devices for path in device.files}
         present = (each for each in self.context.devices if not each.fault or all(map(os.path.exists, each.files)))
         return [device for device in present if not reachable.issuperset(device.files)]
-
-    def _devices(self, parts: Iterable[Part]) -> list[Device]:
-        return [self.context.devices[position] for position in sorted({part.device for part in parts})]
-
-    def _ids(self, parts: Iterable[Part], name: str = "gpu") -> str:
-        """As the controller numbers the devices of this name, whatever their runtime calls them."""
-        positions = sorted({part.device for part in parts if self.context.devices[part.device].name == name})
-        return ",".join(str(binding.global_id(self.context, position)) for position in positions)
 
     def _common_variables(self) -> Variables:
         context = self.context
@@ -131,32 +120,29 @@ class Plan:
         }
         if gpus := sum(device.name == "gpu" for device in self.devices):
             variables["SLURM_GPUS_ON_NODE"] = str(gpus)
-            variables["SLURM_JOB_GPUS" if self.step.id == BATCH else "SLURM_STEP_GPUS"] = self._ids(self._held)
+            name = "SLURM_JOB_GPUS" if self.step.id in (BATCH, INTERACTIVE) else "SLURM_STEP_GPUS"
+            variables[name] = global_ids(context.devices, self._held)
         if shards := sum(part.amount for part in self._held if part.name == "shard"):
             variables["SLURM_SHARDS_ON_NODE"] = str(shards)
         return variables
 
-    def _device_variables(self, parts: list[Part]) -> Variables:
-        if not parts:
-            return {}
-        known, visible = self.context.devices, self._devices(parts)
-        variables = accelerators.variables(known, visible, self._denied)
-        for name in {device.name for device in visible}.difference(accelerators.DEVICE_NAMES):
-            variables[f"BATCHYARD_GRES_{re.sub('[^A-Z0-9]', '_', name.upper())}"] = self._ids(parts, name)
-        fractions: defaultdict[int, float] = defaultdict(float)
-        for part in sorted(parts, key=lambda part: known[part.device].index):
-            if known[part.device].name == "gpu":
-                fractions[part.device] += float(part.amount / part.whole)
-            if part.name == "mps":
-                variables[_MPS_PERCENTAGE] = str(max(1, 100 * part.amount // part.whole))
-        shares = [f"{fraction:.9f}".rstrip("0").rstrip(".") for fraction in fractions.values()]
-        if set(shares) - {"1"}:
-            variables["BATCHYARD_GPU_SHARE"] = ",".join(shares if len(set(shares)) > 1 else shares[:1])
-        return variables
+    def _with_devices(self, variables: Variables, parts: list[Part]) -> Variables:
+        node = self.context.devices
+        fraction = memory_fraction.allocator_fraction(node, self._memory_shares(parts))
+        return memory_fraction.apply(variables | device_variables(node, parts, self._denied), fraction)
+
+    def _memory_shares(self, parts: list[Part]) -> dict[int, float]:
+        """A task's part of each GPU's memory, by position. Tasks that all see one share of a GPU divide it."""
+        held = gpu_fractions(self.context.devices, self._held)
+        shares = gpu_fractions(self.context.devices, parts)
+        for position in shares:
+            handed_out = self._handed_out.get(position, 0)
+            if held[position] < 1 and held[position] < handed_out:
+                shares[position] *= held[position] / handed_out
+        return shares
 
     def _batch(self, shared: Variables) -> Task:
-        variables = shared | environment.allocation_variables(self.job)
-        variables |= self._device_variables(self._held)
+        variables = self._with_devices(shared | environment.allocation_variables(self.job), self._held)
         variables |= {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "ENVIRONMENT": "BATCH", "HOSTNAME": self.context.node}
         variables.setdefault("TMPDIR", "/tmp")
         cpus = binding.seats(self.context, self.share, self.step.spec, "", 1)[0].cpus
@@ -164,7 +150,7 @@ class Plan:
 
     def _task(self, shared: Variables, local_id: int, rank: int, seat: binding.Seat) -> Task:
         program, cpus = self.program, seat.cpus
-        variables = shared | self._device_variables(seat.parts)
+        variables = self._with_devices(shared, seat.parts)
         variables |= {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(local_id)}
         if program.pmi:
             variables |= {
@@ -192,8 +178,9 @@ class Plan:
             if asked.verbose:
                 mine = [part for part in parts if part.name == name]
                 kind = self.context.devices[mine[0].device].name if mine else name
-                yield f"{name}-bind: {who}: {'GPUs' if kind == 'gpu' else kind} {self._ids(mine, kind) or 'none'}"
-        if misfit := accelerators.misfit(self.context.devices, self._devices(parts)):
+                ids = global_ids(self.context.devices, mine, kind)
+                yield f"{name}-bind: {who}: {'GPUs' if kind == 'gpu' else kind} {ids or 'none'}"
+        if misfit := accelerators.misfit(self.context.devices, devices_of(self.context.devices, parts)):
             yield f"slurmstepd: warning: {who} has {misfit}"
 
     def _hook(self) -> Task:
@@ -208,7 +195,8 @@ class Plan:
         ]
         context = f"{self.step.spec.name}_{'slurmd' if on_node else 'slurmctld'}"
         variables = environment.hook_variables(self.job, settings.cluster_name, context) | self._common_variables()
-        variables |= self._device_variables(self._held)
-        if gpus := self._ids(self._held):
+        if self._held:  # a hook is the administrator's, so a job without devices hides none from it
+            variables |= device_variables(self.context.devices, self._held)
+        if gpus := global_ids(self.context.devices, self._held):
             variables["SLURM_JOB_GPUS"] = gpus
         return Task(0, [os.fsencode(word) for word in ("/bin/sh", "-c", _RUN_EACH, "sh", *programs)], variables)

@@ -8,9 +8,10 @@ from batchyard.conf.gres import format_gres
 from batchyard.conf.licenses import format_licenses
 from batchyard.conf.records import Gres
 from batchyard.conf.sizes import format_amount
+from batchyard.sched.model import memory_fraction
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Request
-from batchyard.sched.model.step import Step
+from batchyard.sched.model.step import INTERACTIVE, Step
 
 Variables = dict[str, str]
 
@@ -19,7 +20,9 @@ OF_DEVICES = (
     *accelerators.VARIABLES,
     *("SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_SHARDS_ON_NODE", "BATCHYARD_GPU_SHARE", "BATCHYARD_GRES_"),
 )
+MPS_PERCENTAGE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 OF_PMI = ("PMI_FD", "PMI_RANK", "PMI_SIZE", "PMI_JOBID")
+_INTERACTIVE_STEP_ID = 4294967290  # as in Slurm
 _OF_A_JOB = re.compile(
     r"SLURM_(JOB|ARRAY_|STEP|N(ODE|NODES|TASKS|PROCS)|CPU|GPU|MEM_|T(ASK_PID|ASKS_|HREADS_|RES_|OPOLOGY_)|DIST|SRUN_"
     r"|(PROC|LOCAL)ID|GTIDS|LAUNCH_|OVERCOMMIT|OPEN_MODE|EXPORT_ENV|HINT|RESTART_COUNT|SUBMIT_|UMASK|PRIO_PROCESS)"
@@ -31,7 +34,15 @@ def outside_any_job(environ: Variables) -> Variables:
     """Without what an enclosing job put there, so that a job submitted from it starts afresh."""
     if "SLURM_JOB_ID" not in environ:
         return environ
-    return {name: value for name, value in environ.items() if not _OF_A_JOB.match(name)}
+    return {name: value for name, value in memory_fraction.undo(environ).items() if not _OF_A_JOB.match(name)}
+
+
+def without_devices(environ: Variables, job: Job) -> Variables:
+    """Without what says which devices some other process has."""
+    kept = {name: value for name, value in memory_fraction.undo(environ).items() if not name.startswith(OF_DEVICES)}
+    if any(part.name == "mps" for share in job.placement for part in share.resources.parts):
+        kept.pop(MPS_PERCENTAGE, None)  # in any other job it is the user's own
+    return kept
 
 
 def pack(environ: Variables) -> bytes:
@@ -131,11 +142,12 @@ def allocation_variables(job: Job) -> Variables:
 
 def step_variables(step: Step, keep_counts: bool) -> Variables:
     per_node = ranges.format_repeats(share.tasks for share in step.placement)
+    number = _INTERACTIVE_STEP_ID if step.id == INTERACTIVE else step.id
     counts = {"NNODES": len(step.placement), "NTASKS": step.ntasks, "NPROCS": step.ntasks, "TASKS_PER_NODE": per_node}
     return _set(
         {
-            "STEP_ID": step.id,
-            "STEPID": step.id,
+            "STEP_ID": number,
+            "STEPID": number,
             "STEP_NODELIST": hostlist.compress(step.nodes),
             "STEP_NUM_NODES": len(step.placement),
             "STEP_NUM_TASKS": step.ntasks,

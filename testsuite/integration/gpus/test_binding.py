@@ -51,6 +51,33 @@ def test_gpus_are_bound(options, expected):
     assert by_task(f"--gpus=4 {options}") == expected
 
 
+CAPS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "PYTORCH_ALLOC_CONF")
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--gpus=1", ["unset unset"]),
+        ("--gpus=0.25", ["0.25 per_process_memory_fraction:0.25"]),
+        ("-n2 --gpus=0.5", ["0.25 per_process_memory_fraction:0.25"] * 2),
+        ("-n2 --gpus-per-task=0.5", ["0.5 per_process_memory_fraction:0.5"] * 2),
+    ],
+)
+def test_a_share_caps_jax_and_pytorch(options, expected):
+    assert by_task(options, *CAPS) == expected
+
+
+def test_a_share_s_caps_join_the_user_s_options_and_stay_out_of_other_steps_and_jobs():
+    show = f"printenv {' '.join(CAPS)}"
+    body = f"{show}; srun --gpus=0.1 {show}; srun --gres=none {show}; sbatch -QW --gpus=1 -o inner --wrap '{show}'"
+    own = "--export=ALL,XLA_PYTHON_CLIENT_MEM_FRACTION=0.9,PYTORCH_ALLOC_CONF=backend:native"
+    assert atf.run_batch(f"--gpus=0.5 {own}", f"{body}; cat inner").split() == [
+        *("0.5", "backend:native,per_process_memory_fraction:0.5"),
+        *("0.1", "backend:native,per_process_memory_fraction:0.1"),
+        *("0.9", "backend:native") * 2,
+    ]
+
+
 def test_a_map_holds_global_ids_and_never_reaches_another_job_s_gpu():
     atf.submit_job_sbatch("--gpus=1 -o out --wrap 'printenv SLURM_JOB_GPUS; sleep 600'", fatal=True)
     taken = atf.wait_for_text("out").strip()

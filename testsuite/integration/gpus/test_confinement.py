@@ -51,7 +51,7 @@ def check_steps(method):
     """
     atf.make_bash_script("job", body)
     atf.run_command(". c/env; sbatch -W -n4 --gpus=3 -o out job && srun ./probe >> out", fatal=True)
-    expected = ["0 1 2 sees 0,1,2", "1 sees 0", "1 2 sees 0", "1 2 sees 1", "sees none", "sees none"]
+    expected = ["0 1 2 sees 0,1,2", "1 sees 0", "1 2 sees 0", "1 2 sees 1", "sees ", "sees "]
     assert Path("out").read_text().splitlines() == expected
 
 

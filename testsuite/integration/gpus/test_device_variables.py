@@ -1,4 +1,4 @@
-"""A node with every kind of accelerator. A task gets the variables of what it was given, and no others."""
+"""A node with every kind of accelerator. A task gets the variables of what it was given, and sees no others."""
 
 import re
 
@@ -10,6 +10,14 @@ import atf
 OURS = re.compile("CUDA_|ROCR_|HIP_|ZE_|GPU_DEVICE|NEURON_|TPU_")
 STALE = "CUDA_VISIBLE_DEVICES=9 HIP_VISIBLE_DEVICES=9 NEURON_RT_VISIBLE_CORES=9 TPU_HOST_BOUNDS=2,2,1"
 CUDA = "CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES"
+NONE = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "",
+    "ROCR_VISIBLE_DEVICES": "",
+    "ZE_AFFINITY_MASK": "9999",
+    "NEURON_RT_VISIBLE_CORES": "9999",
+    "TPU_VISIBLE_CHIPS": "9999",
+}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -31,7 +39,11 @@ def setup():
 
 
 def variables(output):
-    return " ".join(sorted(filter(OURS.match, output.splitlines())))
+    return dict(line.split("=", 1) for line in output.splitlines() if OURS.match(line))
+
+
+def only(assignments):
+    return NONE | dict(word.split("=") for word in assignments.split())
 
 
 @pytest.mark.parametrize(
@@ -39,7 +51,7 @@ def variables(output):
     [
         ("none", ""),
         ("gpu:t4:2", f"{CUDA}=0,1"),
-        ("gpu:mi210:1", "ROCR_VISIBLE_DEVICES=0"),
+        ("gpu:mi210:1", "HIP_VISIBLE_DEVICES=0 ROCR_VISIBLE_DEVICES=0"),
         ("gpu:t4:1,gpu:mi210:2", f"{CUDA}=0 HIP_VISIBLE_DEVICES=0,1 ROCR_VISIBLE_DEVICES=0,1"),
         ("gpu:intel:1", "ZE_AFFINITY_MASK=0 ZE_ENABLE_PCI_ID_DEVICE_ORDER=1 ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE"),
         ("neuron:2", "NEURON_RT_VISIBLE_CORES=0,1"),
@@ -49,7 +61,7 @@ def variables(output):
     ],
 )
 def test_a_job_sees_only_what_it_was_given(gres, expected):
-    assert variables(atf.run_command_output(f"srun --gres={gres} env", env_vars=STALE, fatal=True)) == expected
+    assert variables(atf.run_command_output(f"srun --gres={gres} env", env_vars=STALE, fatal=True)) == only(expected)
 
 
 def test_a_number_of_tpu_chips_that_cannot_work_is_pointed_out():
@@ -59,7 +71,7 @@ def test_a_number_of_tpu_chips_that_cannot_work_is_pointed_out():
 def test_steps_and_tasks_divide_a_job_s_cores():
     show = "sh -c 'echo ${NEURON_RT_VISIBLE_CORES-unset}'"
     body = f"{show}; srun -n1 --gres=none {show}; srun -n2 --tres-per-task=gres/neuron=2 {show} | sort"
-    assert atf.run_batch("-n2 --gres=neuron:4", body).split() == ["0,1,2,3", "unset", "0,1", "2,3"]
+    assert atf.run_batch("-n2 --gres=neuron:4", body).split() == ["0,1,2,3", "9999", "0,1", "2,3"]
 
 
 def test_jobs_that_run_together_have_different_ones():
@@ -74,7 +86,9 @@ def test_flags_choose_the_variables():
     lines = {"gpu Type=t4 Count=2": {"Flags": "env_uuid"}, "gpu Type=mi210 Count=2": {"Flags": "no_gpu_env"}}
     atf.set_config_parameter("Name", lines, source="gres")
     asked = "srun --gres=gpu:t4:1,gpu:mi210:1 env"
-    assert variables(atf.run_command_output(asked, fatal=True)) == f"{CUDA}=GPU-0"
+    seen = variables(atf.run_command_output(asked, fatal=True))
+    assert seen["CUDA_VISIBLE_DEVICES"] == "GPU-0"
+    assert "ROCR_VISIBLE_DEVICES" not in seen
 
 
 def test_under_confinement_a_runtime_counts_only_what_it_can_open():
@@ -87,7 +101,7 @@ def test_under_confinement_a_runtime_counts_only_what_it_can_open():
     holder = atf.submit_job_sbatch("--gres=gpu:t4:1,neuron:3 --wrap 'sleep 600'", fatal=True)
     atf.wait_for_job_state(holder, "RUNNING", fatal=True)
     output = atf.run_command_output("srun --gres=gpu:t4:1,neuron:1 env", fatal=True)
-    assert variables(output) == f"{CUDA}=0 NEURON_RT_VISIBLE_CORES=1"  # the second core of the second device
+    assert variables(output) == only(f"{CUDA}=0 NEURON_RT_VISIBLE_CORES=1")  # the second core of the second device
     assert "SLURM_STEP_GPUS=1\n" in output
     atf.cancel_all_jobs()
 

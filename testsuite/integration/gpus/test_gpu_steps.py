@@ -25,7 +25,7 @@ def lines(output):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ("", ["0 node1 unset"]),
+        ("", ["0 node1"]),
         ("--gpus=7 -n2", ["0 node1 0,1,2,3", "1 node2 0,1,2"]),
         ("-n2 --gpus-per-task=2", ["0 node1 0,1", "1 node1 2,3"]),
         ("-n2 --gpus-per-task=1 --gpu-bind=none", ["0 node1 0,1", "1 node1 0,1"]),
@@ -46,13 +46,13 @@ def test_each_task_sees_its_gpus(options, expected):
     ("job", "step", "expected"),
     [
         ("-N2 --gpus-per-node=2", "", ["0 node1 0,1", "1 node2 0,1"]),
-        ("-N2 --gpus-per-node=2", "-N1 --gpus-per-node=0", ["0 node1 unset"]),
+        ("-N2 --gpus-per-node=2", "-N1 --gpus-per-node=0", ["0 node1"]),
         ("-N2 --gpus-per-node=2", "-n1 --gpus=1", ["0 node1 0"]),
         ("--gres=gpu:3", "", ["0 node1 0,1,2"]),
-        ("--gres=gpu:3", "--gres=none", ["0 node1 unset"]),
+        ("--gres=gpu:3", "--gres=none", ["0 node1"]),
         ("-n2 --gpus-per-task=1", "", ["0 node1 0", "1 node1 1"]),
         ("--gpus=6", "-n1", ["0 node1 0,1,2,3"]),
-        ("--exclusive", "", ["0 node1 unset"]),
+        ("--exclusive", "", ["0 node1"]),
         ("--exclusive", "--gpus=4", ["0 node1 0,1,2,3"]),
     ],
 )
@@ -139,4 +139,4 @@ def test_a_job_from_a_job_starts_afresh():
     inner = "sbatch --wait -Q --mem=20 -o inner --wrap 'srun env'"
     atf.run_batch("-n2 -c2 --gpus-per-task=1 --mem-per-cpu=5", f"srun -n1 --cpu-bind=none {inner}")
     variables = atf.wait_for_text("inner", "SLURM_NTASKS=1\n")
-    assert not re.search("CUDA_VISIBLE|_GPUS|PER_TASK|MEM_PER_CPU|CPU_BIND", variables)
+    assert not re.search("CUDA_VISIBLE_DEVICES=.|_GPUS|PER_TASK|MEM_PER_CPU|CPU_BIND", variables)
