@@ -15,10 +15,14 @@ from batchyard.cli.submit.allocation import Allocation, cluster_for
 from batchyard.cli.submit.parsers import Fields
 from batchyard.cli.submit.spec import check_operands, command_line, fields_of, job_spec, unrivalled
 from batchyard.cli.submit.table import options_of
+from batchyard.client.cluster import Cluster
+from batchyard.client.wire.channel import host_id
 from batchyard.client.wire.loop import Loop
-from batchyard.sched.model import environment
-from batchyard.sched.model.job import Exit, Kind, State
-from batchyard.sched.model.replies import JobUpdate
+from batchyard.conf.location import installed
+from batchyard.sched.model import calls, environment, memory_fraction
+from batchyard.sched.model.device_variables import device_variables, global_ids, gpu_fractions, held_parts
+from batchyard.sched.model.job import Exit, JobRef, Kind, State
+from batchyard.sched.model.replies import JobUpdate, Refused
 
 COMMAND = Command(
     "salloc",
@@ -46,16 +50,47 @@ def main(argv: list[str], console: Console) -> int:
         os.write(1, b"\a")
     if kind is Kind.DETACHED:
         return 0
-    command = operands or [os.environ.get("SHELL") or pwd.getpwuid(os.getuid()).pw_shell]
     exit = Exit(1)
     try:
+        environ = _with_local_devices(_environment(fields, update, cluster.conf), cluster, update)
+        command = operands or [_shell()]
+        if not operands and "use_interactive_step" in update.settings.launch_parameters:
+            environ["SHELL"] = _shell()
+            command = ["/bin/sh", "-c", f'exec "$0" {update.settings.interactive_step_options}', installed("srun")]
         with _terminal_restored():
-            child = _start(command, _environment(fields, update, cluster.conf), spec.work_dir)
+            child = _start(command, environ, spec.work_dir)
             exit = _supervise(child, allocation, loop, values, console)
     finally:
         console.info(f"Relinquishing job allocation {allocation.id}")
         allocation.release(exit)
     return int(exit.signal not in _ORDINARY_ENDS) if exit.signal else exit.code
+
+
+def _shell() -> str:
+    try:
+        return os.environ.get("SHELL") or pwd.getpwuid(os.getuid()).pw_shell or "/bin/sh"
+    except KeyError:  # as in a container, the uid has no passwd entry
+        return "/bin/sh"
+
+
+def _with_local_devices(environ: environment.Variables, cluster: Cluster, update: JobUpdate) -> environment.Variables:
+    """On one of the job's nodes, the command sees the job's devices there and no others."""
+    here = host_id()
+    if here not in update.hosts:
+        return environ
+    try:
+        located = cluster.call(calls.Locate(JobRef(update.job.id), here), JobUpdate)
+    except Refused as refused:
+        raise Failure(f"Unable to confirm allocation for job {update.job.id}: {refused.message}") from None
+    node = located.local_devices
+    if not node:
+        return environ
+    share = next(share for share in located.job.placement if share.node == located.local_node)
+    parts = held_parts(node, share.resources)
+    environ = environment.without_devices(environ, update.job) | device_variables(node, parts)
+    if gpus := global_ids(node, parts):
+        environ["SLURM_JOB_GPUS"] = gpus
+    return memory_fraction.apply(environ, memory_fraction.allocator_fraction(node, gpu_fractions(node, parts)))
 
 
 def _environment(fields: Fields, update: JobUpdate, conf: str) -> environment.Variables:
