@@ -29,10 +29,22 @@ Each key, value and file is in one of the [three classes](configuration.md#what-
 `Key=*` stands for the values that are not listed, and `#` for a number."""
 
 
-def section(title, entries):
+def spelt(names):
+    return " ".join(f"`{name}`" for name in names)
+
+
+def spelt_by_key(names):
+    """Neighbouring values of one key are one list."""
+    lists = []
+    for (key, equals), group in groupby(names, key=lambda name: name.partition("=")[:2]):
+        lists.append(key + equals + ", ".join(name.partition("=")[2] for name in group))
+    return spelt(lists)
+
+
+def section(title, entries, spell=spelt):
     """Entries are a name, a status and a reason."""
     yield from ("", f"### {title}", "")
-    supported = " ".join(f"`{name}`" for name, status, _ in entries if status == "supported")
+    supported = spell(name for name, status, _ in entries if status == "supported")
     if supported:
         yield textwrap.fill(f"Supported: {supported}", 120, break_on_hyphens=False)
     others = sorted((status, why, name) for name, status, why in entries if status != "supported")
@@ -40,7 +52,7 @@ def section(title, entries):
         yield from ([""] if supported else [])
         yield from ("| entry | kind | why |", "|---|---|---|")
     for (status, why), group in groupby(others, key=lambda entry: entry[:2]):
-        names = " ".join(f"`{name}`" for *_, name in group)
+        names = spell(name for *_, name in group)
         yield f"| {names} | {status} | {why} |"
 
 
@@ -66,8 +78,9 @@ def page():
     yield from ("", "## Keys", "", KEYS)
     for (file, record), keys in groupby(key_reference(), key=lambda key: key[:2]):
         title = f"{file}: {record}" if record else file
-        yield from section(title, [conf_entry(key.name, key.support) for key in keys])
-    yield from section("Other files", [conf_entry(name, support) for name, support in file_reference()])
+        yield from section(title, [conf_entry(key.name, key.support) for key in keys], spelt_by_key)
+    files = [conf_entry(name, support) for name, support in file_reference()]
+    yield from section("Other files", files, spelt_by_key)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,10 @@ _EXCLUDABLE = choices(
     *("CLOUD", "DOWN", "DRAIN", "DYNAMIC_FUTURE", "DYNAMIC_NORM", "FAIL", "INVALID_REG", "MAINTENANCE"),
     *("NOT_RESPONDING", "PLANNED", "RESERVED"),
 )
+_MISSING_STATES = {
+    "INVALID_REG": loss("such a node is only drained here, so it is powered down unless DRAIN is listed"),
+    "PLANNED": loss("a node on which backfill has planned a job is powered down"),
+}
 
 
 def _patience(text: str) -> float:
@@ -48,7 +52,7 @@ PROGRAM_KEYS = ("ResumeProgram", "ResumeFailProgram", "SuspendProgram")
 EXCLUSION_KEYS = (
     Key("SuspendExcNodes", Kind(parse_exclusions), "", "suspend_exc_nodes"),
     Key("SuspendExcParts", LIST, "", "suspend_exc_parts"),
-    Key("SuspendExcStates", _EXCLUDABLE, "", "suspend_exc_states"),
+    Key("SuspendExcStates", _EXCLUDABLE, "", "suspend_exc_states", values=_MISSING_STATES, is_list=True),
 )
 POWER_KEYS = [
     *EXCLUSION_KEYS,

@@ -38,7 +38,7 @@ JOB_ACCT_GATHER = {
 LAUNCH = {
     "use_interactive_step": WORKS,
     **each("batch_step_set_cpu_freq interactive_step_set_cpu_freq", harmless(NO_CLOCKS)),
-    **each("slurmstepd_memlock slurmstepd_memlock_all", harmless("slurmstepd is outside its job's memory limit")),
+    **each("slurmstepd_memlock slurmstepd_memlock_all", harmless("it only keeps slurmstepd from being paged out")),
     "lustre_no_flush": harmless("no cache is flushed"),
     "mpir_use_nodeaddr": harmless("srun has no table for parallel debuggers"),
     "test_exec": harmless("a missing program is reported by the node instead"),

@@ -95,6 +95,8 @@ POLICY_KEYS = [
         ),
         "cpu",
         "tracked_tres",
+        values=each("fs/lustre ic/ofed ic/sysfs", harmless("its use is not sampled, which changes no job")),
+        is_list=True,
     ),
     Key("FairShareDampeningFactor", number(1, 65535), "1", "dampening_factor"),
     Key("MaxMemPerCPU", allowance(NULL), "", "max_mem_per_cpu", rival="MaxMemPerNode"),

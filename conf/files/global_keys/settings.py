@@ -16,6 +16,7 @@ from batchyard.conf.records import Settings
 # Daemons change folder, so these start from that of slurm.conf.
 _PATHS = ("state_save_location", "spool_dir", "controller_pid_file", "node_pid_file")
 _LOGS = ("controller_log_file", "node_log_file")
+_TASK_SCRIPTS = ("task_prolog", "task_epilog")
 _PROGRAMS = ("resume_program", "resume_fail_program", "suspend_program")  # unless they name a PowerAction
 _SCRIPTS = ("prolog", "epilog", "controller_prolog", "controller_epilog")
 
@@ -79,5 +80,6 @@ def _controllers(values: Values, path: str, report: Report) -> tuple[Controller,
 
 def _anchored(fields: dict[str, Any], folder: str, actions: Collection[str]) -> dict[str, Any]:
     programs = (name for name in _PROGRAMS if fields.get(name) not in actions)
-    files = {name: os.path.join(folder, fields[name]) for name in (*_PATHS, *_LOGS, *programs) if fields.get(name)}
+    single = (*_PATHS, *_LOGS, *_TASK_SCRIPTS, *programs)
+    files = {name: os.path.join(folder, fields[name]) for name in single if fields.get(name)}
     return files | {name: tuple(os.path.join(folder, path) for path in fields.get(name, ())) for name in _SCRIPTS}

@@ -66,7 +66,7 @@ NODE = Table(
     Key("Gres", Kind(parse_offers), field="gres"),
     Key("Labels", Kind(parse_labels), field="labels", note="ours: KEY=VALUE,... for --select"),
     Key("MemSpecLimit", MEBIBYTES, "0", "reserved_memory"),
-    Key("NodeAddr", HOSTS, field="address"),
+    Key("NodeAddr", HOSTS, field="address", support=harmless("nodes call the controller, so it is only shown")),
     Key("NodeHostname", HOSTS, field="hostname"),
     parameters("Parameters", classes.NODE),
     Key("Port", Kind(_ports), field="port", support=NO_PORT),

@@ -38,6 +38,7 @@ def test_settings(site, tmp_path):
         RequeueExit=1-3,9
         Prolog=/a
         Prolog=b/*
+        TaskProlog=c
         PrologEpilogTimeout=9
         EpilogTimeout=4
         JobAcctGatherFrequency=energy=1,task=5
@@ -49,6 +50,7 @@ def test_settings(site, tmp_path):
     assert (settings.over_time_limit, settings.max_array_size, settings.max_job_count) == (120, 16, 2048)
     assert (settings.requeue_exit, settings.sample_interval) == ((1, 2, 3, 9), 5)
     assert (settings.prolog, settings.prolog_timeout, settings.epilog_timeout) == (("/a", f"{tmp_path}/b/*"), 9, 4)
+    assert settings.task_prolog == f"{tmp_path}/c"
     assert "secret" not in str(config)
 
 
