@@ -4,11 +4,13 @@ A handler changes a job's record and calls `touch`. What follows from the change
 `jobs.advance`, from the record alone; so a restart is no more than advancing every stored job.
 """
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
 from typing import TYPE_CHECKING
+
+from msgspec.msgpack import encode
 
 from batchyard.conf.records import Config
 from batchyard.sched.allocator.demand import Rules
@@ -26,6 +28,7 @@ from batchyard.sched.policy.licenses import Licenses
 from batchyard.sched.scheduling.queue import Queue
 from batchyard.sched.scheduling.shape import Shape
 from batchyard.sched.scheduling.timeline import FOREVER, LICENSES, Timeline
+from batchyard.sched.slicing import Backlog, TimeSlice
 from batchyard.sched.timers import Timers
 
 if TYPE_CHECKING:
@@ -39,6 +42,8 @@ if TYPE_CHECKING:
     from batchyard.sched.policy.shares.priority import Priorities
     from batchyard.sched.policy.shares.usage import Ledger
     from batchyard.sched.statistics import Counts
+
+_STORE_SECONDS_PER_BYTE = 1e-8
 
 
 @dataclass(slots=True)
@@ -117,7 +122,9 @@ class World:
         self.tickets: dict[int, int] = {}  # the job of each call that stays open
         self.effects: list[Effect] = []
         self.touched: dict[tuple[int, int], Job] = {}  # to save
-        self.revisits: dict[int, bool] = {}  # to advance, and whether the job changed
+        self.revisits: OrderedDict[int, bool] = OrderedDict()  # to advance, and whether the job changed
+        self.time_slice = TimeSlice()
+        self.backlog = Backlog()  # long requests, and the autoscaler's decision
 
     def configure(self, config: Config) -> None:
         self.config, self.settings = config, config.settings
@@ -184,6 +191,8 @@ class World:
             self.effects.append(Note(note, job.id, self.now))
 
     def save(self, job: Job) -> None:
+        if self.time_slice.clock and (job.id, job.run) not in self.touched:
+            self.time_slice.charge(_STORE_SECONDS_PER_BYTE * _stored_size(job))
         self.touched[job.id, job.run] = job
         if job.start_time and not job.completing:  # most complete at once, and `advance` notes those that linger
             self.note_end(job)
@@ -257,3 +266,8 @@ class World:
     def require_visible(self, caller: Identity, job: Job) -> None:
         if not self.shows(caller, job):
             raise Refused(BAD_JOB)
+
+
+def _stored_size(job: Job) -> int:
+    """An estimate, in bytes."""
+    return len(encode(job.spec)) + 100 * len(job.placement) + 12 * len(job.pending_tasks)

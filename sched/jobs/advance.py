@@ -17,11 +17,23 @@ _RECHECK = 30  # seconds
 
 
 def settle(world: World) -> None:
+    """Advances at least one job, and then goes on until none is left or the time slice is spent."""
     while world.revisits:
-        batch, world.revisits = world.revisits, {}
-        for job_id, changed in batch.items():
-            if job := world.jobs.get(job_id):
-                _advance(world, job, changed)
+        job_id, changed = world.revisits.popitem(last=False)
+        if job := world.jobs.get(job_id):
+            _advance(world, job, changed)
+        if world.time_slice.spent:
+            return
+
+
+def is_settled(world: World) -> bool:
+    """Whether the queue shows the jobs as they are, so that a scheduling pass may run."""
+    return not world.revisits
+
+
+def has_work(world: World) -> bool:
+    """Whether `settle` has anything left to do."""
+    return bool(world.revisits)
 
 
 def job_update(world: World, job: Job) -> JobUpdate:

@@ -1,5 +1,7 @@
 """New jobs, and the commands that stay with them."""
 
+from msgspec.structs import replace
+
 from batchyard.conf import ranges
 from batchyard.sched.jobs import arrays, dependencies, transitions
 from batchyard.sched.jobs.admitting import selectors
@@ -62,7 +64,15 @@ def wait(world: World, event: Called, call: Wait) -> Ended | None:
 
 
 def locate(world: World, event: Called, call: Locate) -> JobUpdate:
-    return job_update(world, _own_job(world, event, call.job))
+    job = _own_job(world, event, call.job)
+    update = job_update(world, job)
+    if not call.host_id:
+        return update
+    for name in job.nodes:
+        node = world.fleet.nodes.get(name)
+        if node and node.facts.host_id == call.host_id:
+            return replace(update, local_node=name, local_devices=node.status.devices or node.conf.hardware.devices)
+    return update
 
 
 def release(world: World, event: Called, call: Release) -> Done:

@@ -75,7 +75,9 @@ def lanes_of(world: World, job: Job, names: list[str]) -> tuple[list[tuple[Rank,
         if patience and not shape.fits:  # only a forecast gets here
             shape = shape_of(world, name, replace(request, switches=0), waived)
         duration = limit + min(world.fleet.overrun(name), FOREVER) if limit else FOREVER
-        owner = job.owner, spec.account, spec.qos, spec.reservation, spec.warning
+        owner: tuple[object, ...] = job.owner, spec.account, spec.qos, spec.reservation, spec.warning
+        if job.nomination:  # it waits for its victims, so the jobs that are like it must not wait behind it
+            owner += (job.id,)
         precedence, priority = precedence_of(world, job, shape), world.priorities.of(job, partition)
         for each in reserving.shapes(world, job, shape):
             rank = -precedence - reserving.PRECEDENCE * bool(each.reservation), -priority, job.id

@@ -129,6 +129,15 @@ class JobSpec(Record, frozen=True):
     submit_session: int = 0
 
 
+class Nomination(Record, frozen=True):
+    """What is kept for a pending job while the jobs that it has preempted leave."""
+
+    partition: str
+    reservation: str
+    placement: Placement
+    licenses: tuple[Gres, ...] = ()
+
+
 class Job(Struct, omit_defaults=True, gc=False):
     """One run of a job. While `pending_tasks` is set, it stands for those tasks of an array."""
 
@@ -170,6 +179,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     preempt_time: float = 0  # when it was chosen to make room
     evict_time: float = 0  # when its grace ends
     evict_mode: str = ""  # what happens then: cancel or requeue
+    nomination: Nomination | None = None
     completing: bool = False  # over, but it still holds its nodes
     cleaned: bool = False  # its epilogs were started
     next_step: int = 0

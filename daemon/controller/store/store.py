@@ -44,9 +44,15 @@ class Store:
         with reading.explained(self.path):
             return checked or reading.snapshot(self.database)
 
-    def clear(self, now: float) -> None:
-        """Cancels every unfinished job and forgets the nodes' states. The history and the ids stay."""
+    def peek(self) -> Snapshot:
+        """What `load` will give, which the caller must not change."""
+        self._checked = self.load()
+        return self._checked
+
+    def clear(self, now: float) -> list[int]:
+        """Cancels every unfinished job, and returns their ids. Node states go; the history and the ids stay."""
         stored, writes = self.load(), list[Write]()
+        cancelled = [job.id for job in stored.jobs if not job.finished]
         for step in filter(lambda step: step.unfinished, stored.steps):
             step.state, step.end_time, step.unfinished = State.CANCELLED, now, ()
             writes.append(SaveStep(step))
@@ -55,6 +61,7 @@ class Store:
                 job.state, job.end_time, job.completing = State.CANCELLED, now, False
             writes += [SaveJob(job), Retire(job.id)]
         self.commit([*writes, *(SaveNode(name, NodeStatus()) for name in stored.nodes)], {})
+        return cancelled
 
     def commit(self, writes: Iterable[Write], blobs: Mapping[bytes, bytes]) -> None:
         """All of them, durably, or none."""
