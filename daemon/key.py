@@ -1,12 +1,12 @@
 """The cluster key, and the pairs of CURVE keys that are derived from it."""
 
-import hashlib
 import os
 from typing import NamedTuple
 
 import zmq
 from zmq.utils import z85
 
+from batchyard.conf.digest import digest
 from batchyard.conf.records import Config
 from batchyard.daemon.process import Fatal
 
@@ -33,9 +33,7 @@ def read_keys(config: Config) -> Keys | None:
             key = file.read(4096).strip()
         if len(key) < 32:
             raise Fatal(f"{path} is too short to be the cluster key")
-        secrets = [
-            z85.encode(hashlib.blake2b(key, digest_size=32, person=role).digest()) for role in (b"server", b"client")
-        ]
+        secrets = [z85.encode(digest(key, 32, role)) for role in (b"server", b"client")]
         return Keys(*(part for secret in secrets for part in (zmq.curve_public(secret), secret)))
     return None
 

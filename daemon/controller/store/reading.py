@@ -1,6 +1,5 @@
 """Reads a store, and finds out whether it is sound without changing a byte of it."""
 
-import hashlib
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from contextlib import closing, contextmanager
 from urllib.parse import quote
 
 from batchyard.client.wire.codec import Malformed, decoder
+from batchyard.conf.digest import digest
 from batchyard.daemon.controller.store import files
 from batchyard.daemon.controller.store.schema import APPLICATION_ID, VERSION, begin_migration, version_of
 from batchyard.sched.model.events import AnyEntry, Snapshot
@@ -42,6 +42,10 @@ def explained(path: str, advice: str = _ADVICE) -> Iterator[None]:
             raise StoreError(f"cannot use {path}: {error}") from None
         why = " ".join(str(error).removeprefix("*** in database main ***").split())
         raise StoreError(f"{path} is damaged, and was left as it is: {why}. {advice.format(path=path)}") from None
+
+
+def blob_digest(data: bytes) -> bytes:
+    return digest(data, 20)
 
 
 def read_only(path: str, options: str = "") -> sqlite3.Connection:
@@ -91,7 +95,7 @@ def snapshot(database: sqlite3.Connection) -> Snapshot:
 
 def verified_snapshot(database: sqlite3.Connection) -> Snapshot:
     stored, blobs = snapshot(database), database.execute("SELECT digest, CAST(data AS BLOB) FROM blobs")
-    intact = {name for name, data in blobs if name == hashlib.blake2b(data or b"", digest_size=20).digest()}
+    intact = {name for name, data in blobs if name == blob_digest(data or b"")}
     if broken := [job.id for job in stored.jobs if not (job.finished or intact.issuperset(job.payload))]:
         raise _Damage(f"the script or environment of job {broken[0]} is not as it was submitted")
     return stored
