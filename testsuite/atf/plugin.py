@@ -5,13 +5,19 @@ import re
 import shutil
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 
 from atf import cluster, jobs
 
-_AMBIENT = re.compile(r"SLURM|BATCHYARD_(CONF|STEP)|CUDA_|S(ACCT|ALLOC|BATCH|CANCEL|CONTROL|INFO|QUEUE|RUN)_")
+_AMBIENT = re.compile(
+    r"SLURM|BATCHYARD_(CONF|STEP)|S(ACCT|ALLOC|BATCH|CANCEL|CONTROL|INFO|PRIO|QUEUE|RUN)_"
+    r"|CUDA_|ROCR_|HIP_|ZE_|GPU_DEVICE_|NEURON_|TPU_"
+    r"|(COLUMNS|LINES|COLORTERM|NO_COLOR|FORCE_COLOR|TTY_COMPATIBLE|LANGUAGE)$"
+)
+_FIXED = {"LC_ALL": "C.UTF-8", "TZ": "UTC", "TERM": "xterm"}  # so that no test depends on who runs it
 
 
 def pytest_addoption(parser):
@@ -28,6 +34,9 @@ def _module_cluster(request):
     with pytest.MonkeyPatch.context() as patch:
         for name in filter(_AMBIENT.match, list(os.environ)):
             patch.delenv(name)
+        for name, value in _FIXED.items():
+            patch.setenv(name, value)
+        time.tzset()
         patch.setenv("SLURM_CONF", str(root / "cluster/etc/slurm.conf"))
         patch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # ahead of any real Slurm
         patch.chdir(root / "tmp")
