@@ -2,25 +2,26 @@
 
 import argparse
 import contextlib
-import fcntl
 import logging
 import os
 import resource
+import signal
 import sys
-import time
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
-from batchyard.conf.files.load import load
+from batchyard.client.wire.loop import Loop
+from batchyard.conf.files.load import load_strictly
 from batchyard.conf.files.problems import ConfError
 from batchyard.conf.location import find_conf
-from batchyard.conf.records import Config
+from batchyard.conf.records import Config, Settings
 from batchyard.conf.version import SLURM_VERSION
 
 log = logging.getLogger("batchyard")
 
 _LEVELS = {"quiet": logging.CRITICAL, "fatal": logging.CRITICAL, "error": logging.ERROR, "info": logging.INFO}
 _LOCK_WAIT = 2  # seconds; a daemon that was just killed may not have let go yet
+_held_locks: list[object] = []
 
 
 class Fatal(Exception):
@@ -44,15 +45,13 @@ class Flags(argparse.ArgumentParser):
 
 def read_conf(path: str | None, quietly: bool = False) -> Config:
     try:
-        loaded = load(path or find_conf())
+        loaded = load_strictly(path or find_conf())
     except ConfError as error:
         raise Fatal(str(error)) from None
     if quietly:
         return loaded.config
     for problem in loaded.warnings:
         log.warning("%s", problem)
-    if loaded.inert:
-        log.warning("%d settings have no effect here; `batchyard check` lists them", len(loaded.inert))
     return loaded.config
 
 
@@ -60,8 +59,7 @@ def start_logging(flags: argparse.Namespace, path: str, level: str) -> None:
     path = flags.log_file or path
     handlers: list[logging.Handler] = [logging.StreamHandler()] if flags.foreground else []
     if path:
-        os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
-        handlers.append(logging.FileHandler(path, errors="backslashreplace"))
+        handlers.append(_LogFile(os.path.abspath(path)))
     elif not flags.foreground:
         from logging.handlers import SysLogHandler
 
@@ -70,7 +68,7 @@ def start_logging(flags: argparse.Namespace, path: str, level: str) -> None:
     logging.basicConfig(
         format="[%(asctime)s.%(msecs)03d] %(levelname)s: %(message)s",
         datefmt="%Y-%m-%dT%H:%M:%S",
-        level=logging.DEBUG if flags.verbose else _LEVELS.get(level, logging.DEBUG),
+        level=_level(flags, level),
         handlers=handlers,
         force=True,
     )
@@ -78,17 +76,57 @@ def start_logging(flags: argparse.Namespace, path: str, level: str) -> None:
         os.chdir(os.path.dirname(os.path.abspath(path)) if flags.chdir and path else "/")
 
 
+def reopen_log_on_sigusr2(loop: Loop, flags: argparse.Namespace, conf: str, level: Callable[[Settings], str]) -> None:
+    """For logrotate. As in Slurm, the daemon also reads its log level from the conf again."""
+
+    def reopen() -> None:
+        for handler in log.root.handlers:
+            if isinstance(handler, _LogFile):
+                handler.reopen()
+        try:
+            log.root.setLevel(_level(flags, level(read_conf(conf, quietly=True).settings)))
+        except Fatal as error:
+            log.error("keeping the old log level: %s", error)
+
+    loop.on_signal(signal.SIGUSR2, reopen)
+
+
+def _level(flags: argparse.Namespace, name: str) -> int:
+    return logging.DEBUG if flags.verbose else _LEVELS.get(name, logging.DEBUG)
+
+
+class _LogFile(logging.StreamHandler[TextIO]):
+    def __init__(self, path: str) -> None:
+        self._path = path
+        super().__init__(self._open())
+
+    def reopen(self) -> None:
+        try:
+            fresh = self._open()
+        except OSError as error:
+            log.error("cannot open %s again, so the log stays in this file: %s", self._path, error.strerror)
+            return
+        with self.lock or contextlib.nullcontext():
+            old, self.stream = self.stream, fresh
+        with contextlib.suppress(OSError):  # the disk may be full
+            old.close()
+        log.info("the log file has been reopened")
+
+    def _open(self) -> TextIO:
+        """A log names every user's jobs, so a new one is private."""
+        os.makedirs(os.path.dirname(self._path), exist_ok=True)
+        fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        return open(fd, "a", errors="backslashreplace")
+
+
 def lock(path: str) -> None:
     """Held until the process ends."""
-    fd, give_up = os.open(path, os.O_RDWR | os.O_CREAT, 0o600), time.monotonic() + _LOCK_WAIT
-    while True:
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return
-        except BlockingIOError:
-            if time.monotonic() > give_up:
-                raise Fatal(f"another daemon is already using {os.path.dirname(path)}") from None
-            time.sleep(0.02)
+    from batchyard.client import locking  # filelock is slow to import, and `slurmd -C` and sackd need none
+
+    try:
+        _held_locks.append(locking.acquire(path, _LOCK_WAIT))
+    except locking.Busy:
+        raise Fatal(f"another daemon is already using {os.path.dirname(path)}") from None
 
 
 @contextlib.contextmanager
@@ -111,6 +149,8 @@ def run(program: str, flags: argparse.Namespace, serve: Callable[[Callable[[], N
     logging.basicConfig(format=f"{program}: %(levelname)s: %(message)s", level=logging.WARNING)
     for level in (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR):
         logging.addLevelName(level, logging.getLevelName(level).lower())
+    os.umask(0o022)  # jobs must be able to reach their scripts, through folders that any daemon may have made
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # until there is a log to reopen
     ready = (lambda: None) if flags.foreground else _detach()
     try:
         if flags.nice is not None:

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import signal
 import zlib
 from collections.abc import Callable
 
@@ -28,7 +27,8 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
             raise Fatal(f"{option}: {reason}")
     config = process.read_conf(flags.conf)
     process.start_logging(flags, "", "info")
-    signal.signal(signal.SIGUSR2, lambda *_: None)
+    loop = Loop()
+    process.reopen_log_on_sigusr2(loop, flags, config.path, lambda _: "info")
     # The controller tells hosts apart by name. No node's can have a blank in it.
     name = f"login host {os.uname().nodename} ({zlib.crc32(f'{host_id()} {config.path}'.encode()):x})"
     try:
@@ -36,7 +36,7 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
     except OSError:
         raise Fatal(f"another sackd is already serving {config.path} on this host") from None
     with only_one:
-        host = Host(Loop(), config, name)
+        host = Host(loop, config, name)
         log.info("sackd has started, for the cluster %s", config.settings.cluster_name)
         ready()
         host.run()

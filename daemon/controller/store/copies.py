@@ -1,8 +1,8 @@
-"""Backs a store up, and restores one. `batchyard` runs this as a program: VERB STATE_FOLDER FILE."""
+"""Backs a store up, and restores one. `batchyard` runs this as a program: VERB STATE_FOLDER FILE SLURM_USER."""
 
 import contextlib
-import fcntl
 import os
+import pwd
 import sqlite3
 import sys
 import tempfile
@@ -12,6 +12,7 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
+from batchyard.client import locking
 from batchyard.daemon.controller.store import files, reading
 from batchyard.daemon.controller.store.reading import StoreError
 from batchyard.daemon.controller.store.schema import FILE
@@ -22,14 +23,14 @@ SKIPPED_IDS = 1_000_000  # more than will have been handed out since a backup
 _STOP_IT = "slurmctld is running: stop it first; jobs run on without it"
 
 
-def backup(folder: str, target: str) -> Iterator[str]:
+def backup(folder: str, target: str, slurm_user: str = "root") -> Iterator[str]:
     path = os.path.join(folder, FILE)
     os.stat(path)
     if os.path.realpath(target) in files.parts(os.path.realpath(path)):
         raise StoreError(f"{target} is the store itself")
     if os.path.exists(target) and not os.path.isfile(target):
         raise StoreError(f"{target} is not a regular file")
-    with _lock(folder) as stopped, reading.explained(path):
+    with _lock(folder, slurm_user) as stopped, reading.explained(path):
         if not stopped and files.on_network(folder):
             raise StoreError(f"on a network file system nothing else can read the store while {_STOP_IT}")
         source = reading.at_rest(path) if stopped else reading.read_only(path)
@@ -39,12 +40,16 @@ def backup(folder: str, target: str) -> Iterator[str]:
     yield f"copied {path} to {target}"
 
 
-def restore(folder: str, source: str) -> Iterator[str]:
+def restore(folder: str, source: str, slurm_user: str = "root") -> Iterator[str]:
     path = os.path.join(folder, FILE)
     if not os.path.isfile(source):
         raise StoreError(f"there is no file {source}")
-    os.makedirs(folder, exist_ok=True)
-    with _lock(folder) as stopped, files.replacing(path) as fresh:
+    if not os.path.isdir(folder):
+        owner = _owner(slurm_user)  # before anything is made, in case there is no such user
+        os.makedirs(folder)
+        if owner:
+            os.chown(folder, owner.pw_uid, owner.pw_gid)
+    with _lock(folder, slurm_user) as stopped, files.replacing(path) as fresh:
         if not stopped:
             raise StoreError(f"the store cannot be replaced while {_STOP_IT}")
         with reading.explained(source, "Choose another copy"):
@@ -58,7 +63,7 @@ def restore(folder: str, source: str) -> Iterator[str]:
             # Past any change of the old store, so that a reader's cursor still comes before all that is new.
             store.database.execute("INSERT INTO changes VALUES (?, 0, 0, 0, '', 0)", (time.time_ns() // 1000,))
             store.commit(_precautions(stored, time.time()), {})
-        _give_to_owner(folder, fresh)
+        _give_to_controller(folder, slurm_user, fresh)
         if present := list(filter(os.path.lexists, files.parts(path))):
             aside = tempfile.mkdtemp(prefix="replaced-", dir=folder)
             for part in present:
@@ -98,29 +103,46 @@ def _copy(source: sqlite3.Connection, fresh: str, name: str) -> None:
         raise StoreError(f"cannot copy the store to {name}: {error}") from None
 
 
-def _give_to_owner(folder: str, path: str) -> None:
-    """The controller may run as SlurmUser."""
-    if os.getuid() == 0:
-        owner = os.stat(folder)
-        os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
+def _owner(slurm_user: str) -> pwd.struct_passwd | None:
+    """The user to whom root must give the controller's files, if that is another than root."""
+    if os.getuid() != 0:
+        return None
+    try:
+        user = pwd.getpwuid(int(slurm_user)) if slurm_user.isdecimal() else pwd.getpwnam(slurm_user)
+    except KeyError:
+        raise StoreError(f"SlurmUser={slurm_user} is not a user of this machine") from None
+    return user if user.pw_uid != 0 else None
+
+
+def _give_to_controller(folder: str, slurm_user: str, path: str) -> None:
+    """Without a SlurmUser, the controller runs as whoever owns the state folder."""
+    if owner := _owner(slurm_user):
+        os.chown(path, owner.pw_uid, owner.pw_gid, follow_symlinks=False)
+    elif os.getuid() == 0:
+        status = os.stat(folder)
+        os.chown(path, status.st_uid, status.st_gid, follow_symlinks=False)
 
 
 @contextlib.contextmanager
-def _lock(folder: str) -> Iterator[bool]:
+def _lock(folder: str, slurm_user: str = "root") -> Iterator[bool]:
     """Holds the controller's lock if it is free, and says whether it was."""
     path = os.path.join(folder, "slurmctld.lock")
-    with open(path, "a", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, 0o600)) as lock:
-        _give_to_owner(folder, path)
-        free = False
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            free = True
-        yield free
-
-
-def main(verb: str, folder: str, file: str) -> None:
     try:
-        for line in {"backup": backup, "restore": restore}[verb](folder, file):
+        lock = locking.acquire(path, timeout=0)
+    except locking.Busy:
+        yield False
+        return
+    try:
+        _give_to_controller(folder, slurm_user, path)
+        yield True
+    finally:
+        lock.release()
+
+
+def main(verb: str, folder: str, file: str, slurm_user: str) -> None:
+    os.umask(0o022)  # the folders above a new state folder may come to hold the spool too
+    try:
+        for line in {"backup": backup, "restore": restore}[verb](folder, file, slurm_user):
             sys.stdout.buffer.write(os.fsencode(f"{line}\n"))
     except StoreError as error:
         sys.exit(str(error))
