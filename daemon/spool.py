@@ -1,6 +1,10 @@
 """A node's launches: a folder for each, which stays until the controller has committed its result.
 
 The folder holds the socket on which the supervisor listens, so a restarted daemon finds its supervisors again.
+
+A launch may fail for the node's own reasons before anything of the step has run. Its folder is then removed and the
+node registers again, upon which the controller repeats the launch. Only when that keeps failing is the step reported
+lost, with a fault that drains the node. So a passing fault costs no job, and a lasting one does not eat the queue.
 """
 
 import contextlib
@@ -13,30 +17,45 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from batchyard.client.wire.channel import Channel, connect, listen
 from batchyard.client.wire.codec import Malformed, decoder, encode
 from batchyard.client.wire.loop import Callback, Loop
+from batchyard.daemon import scope
 from batchyard.daemon.process import log
 from batchyard.daemon.step import family
 from batchyard.daemon.step.containment.confinement import Confinement
-from batchyard.daemon.step.context import CONTROL, RESULT, Context, entry_key, entry_name, spool_failure
-from batchyard.sched.model.events import AnyReport, Registered, Sampled, StepEnded
+from batchyard.daemon.step.context import (
+    CONTROL,
+    HOOK_OUTPUT,
+    RESULT,
+    Context,
+    entry_key,
+    entry_name,
+    not_started,
+    spool_failure,
+)
+from batchyard.daemon.step.run import describe
+from batchyard.sched.model.events import AnyReport, GpuMemory, Registered, Sampled, StepEnded
 from batchyard.sched.model.job import Exit
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.orders import AnyOrder, Forget, Launch
-from batchyard.sched.model.step import Result, StepKey
+from batchyard.sched.model.step import HOOKS, Result, StepKey, step_label
 from batchyard.sched.model.telemetry import Readings
 
-_decode_result, _decode_report = decoder(Result), decoder(Sampled | StepEnded)
+_decode_result, _decode_report = decoder(Result), decoder(Sampled | GpuMemory | StepEnded)
+_RETRY_PAUSES = 0, 1, 2  # seconds before each repetition of a launch that failed
 
 
 class Spool:
     def __init__(self, loop: Loop, context: Context, report: Callable[[AnyReport], object], register: Callback) -> None:
         self._loop, self._context, self._report, self._register = loop, context, report, register
-        self._running: dict[StepKey, Channel | None] = {}  # None while the tasks of a lost supervisor are killed
+        self._running: dict[StepKey, Channel | None] = {}  # None: being swept, or waiting to be launched again
         self._ended: dict[StepKey, Result] = {}
-        self._relaunched: set[StepKey] = set()
+        self._failed_launches: dict[StepKey, int] = {}
         self._spawner: socket.socket | None = None
+        self._spawner_log: object = None  # the stream that was its stderr
         self._retired_spawners: list[subprocess.Popen[bytes]] = []
         os.makedirs(context.spool, exist_ok=True)
         self._folder = os.open(context.spool, os.O_PATH)
@@ -60,7 +79,8 @@ class Spool:
             self._context, warm = context, self._spawner is not None
             self._close_spawner()
             if warm:
-                self.warm_up()
+                with contextlib.suppress(OSError):  # the next launch tries again, and reports it
+                    self.warm_up()
 
     def obey(self, order: AnyOrder | Readings) -> None:
         if isinstance(order, Launch):
@@ -73,24 +93,31 @@ class Spool:
 
     def warm_up(self) -> socket.socket:
         """Starts the process that forks supervisors. It is a fresh interpreter, so it holds no key and no thread."""
-        if not self._spawner:
-            self._spawner, theirs = socket.socketpair()
-            argv = [sys.executable, "-P", "-m", "batchyard.daemon.step.slurmstepd", self._context.spool]
-            log_streams = [getattr(handler, "stream", None) for handler in log.root.handlers]
-            errors = next(filter(None, reversed(log_streams)), subprocess.DEVNULL)
-            with theirs:
-                process = subprocess.Popen(
-                    argv,
-                    stdin=theirs.fileno(),
-                    stdout=subprocess.DEVNULL,
-                    stderr=errors,
-                    cwd="/",
-                    start_new_session=True,
-                )
-            self._retired_spawners = [each for each in self._retired_spawners if each.poll() is None] + [process]
-            data = encode(self._context)
-            self._spawner.sendall(len(data).to_bytes(4, "big") + data)
-        return self._spawner
+        streams = [getattr(handler, "stream", None) for handler in log.root.handlers]
+        log_stream = next(filter(None, reversed(streams)), subprocess.DEVNULL)
+        if log_stream is not self._spawner_log:  # the log has been rotated
+            self._close_spawner()
+        if self._spawner:
+            return self._spawner
+        scope.restore(self._context)
+        ours, theirs = socket.socketpair()
+        with contextlib.ExitStack() as on_failure, theirs:
+            on_failure.callback(ours.close)
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "batchyard.daemon.step.slurmstepd", self._context.spool],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=log_stream,
+                env=os.environ | {"BATCHYARD_CONF": self._context.conf},  # by which `batchyard down` knows it
+                cwd="/",
+                start_new_session=True,
+            )
+            on_failure.pop_all()
+        self._retired_spawners = [each for each in self._retired_spawners if each.poll() is None] + [process]
+        self._spawner, self._spawner_log = ours, log_stream
+        data = encode(self._context)
+        ours.sendall(len(data).to_bytes(4, "big") + data)
+        return ours
 
     def _close_spawner(self) -> None:
         if self._spawner:
@@ -109,12 +136,17 @@ class Spool:
             return
         try:
             os.mkdir(self._path(key), 0o700)
-            with listen(self._control(key)) as listener:
+            listener = listen(self._control(key))
+        except OSError as error:
+            self._launch_failed(spool_failure(key, error))
+            return
+        try:
+            with listener:
                 os.chmod(self._control(key), 0o600)
                 sock = connect(self._control(key))
                 self._hand_over(listener)
         except OSError as error:
-            self._finish(spool_failure(self._context, key, error))
+            self._launch_failed(not_started(key, f"slurmstepd cannot be started: {describe(error)}"))
         else:
             self._attach(key, sock).send(order)
 
@@ -126,10 +158,10 @@ class Spool:
             socket.send_fds(self.warm_up(), [b"."], [listener.fileno()])
 
     def _attach(self, key: StepKey, sock: socket.socket) -> Channel:
-        def receive(report: Sampled | StepEnded) -> None:
+        def receive(report: Sampled | GpuMemory | StepEnded) -> None:
             if isinstance(report, StepEnded):
                 channel.close()
-                self._finish(report.result)
+                self._supervisor_reported(report.result)
             else:
                 self._report(report)
 
@@ -146,17 +178,36 @@ class Spool:
             return
         try:
             with open(self._path(key, RESULT), "rb") as file:
-                self._finish(_decode_result(file.read()))
+                result = _decode_result(file.read())
         except FileNotFoundError:
-            if key in self._relaunched:
-                self._sweep(key)
-                return
-            self._relaunched.add(key)
-            del self._running[key]
-            self._remove(key)
-            self._register()
+            self._launch_failed(not_started(key, "slurmstepd ended before it had started the step; see slurmd's log"))
         except (OSError, Malformed):
             self._sweep(key)
+        else:
+            self._supervisor_reported(result)
+
+    def _supervisor_reported(self, result: Result) -> None:
+        """A supervisor calls its own step lost only if nothing of it has run."""
+        if result.lost:
+            self._launch_failed(result)
+        else:
+            self._finish(result)
+
+    def _launch_failed(self, result: Result) -> None:
+        key = result.key
+        earlier = self._failed_launches.get(key, 0)
+        if earlier == len(_RETRY_PAUSES):
+            self._finish(replace(result, node_fault=result.failure))
+            return
+        log.warning("step %s will be launched again: %r", entry_name(key), result.failure)
+        self._failed_launches[key] = earlier + 1
+        self._running[key] = None
+        self._loop.after(_RETRY_PAUSES[earlier], partial(self._ask_for_launch, key))
+
+    def _ask_for_launch(self, key: StepKey) -> None:
+        del self._running[key]
+        self._remove(key)
+        self._register()
 
     def _sweep(self, key: StepKey) -> None:
         """Kills what is left if slurmstepd was lost as well. The step's resources are handed on only after that."""
@@ -170,11 +221,19 @@ class Spool:
 
     def _finish(self, result: Result) -> None:
         self._running.pop(result.key, None)
-        self._relaunched.discard(result.key)
+        self._failed_launches.pop(result.key, None)
         self._ended[result.key] = result
         if result.failure:
             log.error("step %s: %r", entry_name(result.key), result.failure)  # quoted, as it may name a user's file
+        if result.key.step in HOOKS:
+            self._log_hook_output(result.key)
         self._report(StepEnded(self._context.node, result))
+
+    def _log_hook_output(self, key: StepKey) -> None:
+        """It stays out of the job's record, since the job's owner may not be meant to read it."""
+        with contextlib.suppress(OSError), open(self._path(key, HOOK_OUTPUT), errors="backslashreplace") as file:
+            for line in file.read().splitlines():
+                log.error("JobId=%d: its failed %s wrote: %r", key.job, step_label(key.step), line)
 
     def _remove(self, key: StepKey) -> None:
         shutil.rmtree(self._path(key), ignore_errors=True)

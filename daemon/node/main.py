@@ -2,17 +2,22 @@
 
 import argparse
 import contextlib
+import errno
 import os
 import sys
 from collections.abc import Callable
 
 import psutil
 
+from batchyard.client import systemd
+from batchyard.client.wire.channel import listen
 from batchyard.client.wire.loop import Loop
-from batchyard.daemon import process
+from batchyard.daemon import process, scope
 from batchyard.daemon.node import definition, hardware
 from batchyard.daemon.node.agent import Agent
 from batchyard.daemon.process import Fatal, log
+
+_NO_SOCKETS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 
 
 def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
@@ -31,19 +36,42 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
         for counter in node.hardware.counters:
             print(f"Gres Name={counter.name} Type={counter.type or '(null)'} Count={counter.count}")
         return
-    os.umask(0o022)  # jobs must be able to reach their scripts
     spool = node.path(settings.spool_dir)
     os.makedirs(spool, exist_ok=True)
     if stated.rebooted:
         _end_predecessor(node.path(settings.node_pid_file), os.path.join(spool, "slurmd.lock"))
     process.lock(os.path.join(spool, "slurmd.lock"))
+    _require_sockets(spool)
     process.start_logging(flags, node.path(settings.node_log_file), settings.node_debug)
-    agent = Agent(Loop(), config, node.name, stated)
+    loop = Loop()
+    process.reopen_log_on_sigusr2(loop, flags, config.path, lambda settings: settings.node_debug)
+    agent = Agent(loop, config, node.name, stated)
+    if scope.available() and systemd.logind_setting("RemoveIPC") == "yes":
+        log.error(
+            "RemoveIPC=yes in logind.conf deletes a job's files in /dev/shm when its owner logs out: set it to no"
+        )
     with process.pid_file(node.path(settings.node_pid_file)):
         log.info("slurmd has started, as the node %s", node.name)
         ready()
         agent.run()
     log.info("slurmd has stopped")
+
+
+def _require_sockets(spool: str) -> None:
+    """Each launch has a socket in the spool. Some shared file systems, and so some homes, cannot hold one."""
+    folder = os.open(spool, os.O_PATH)
+    trial = f"/proc/self/fd/{folder}/socket-trial"
+    try:
+        listen(trial).close()
+    except OSError as error:
+        if error.errno in _NO_SOCKETS:
+            problem = "its file system cannot hold Unix sockets, which a cluster needs: use a folder on a local disk"
+            raise Fatal(f"{spool}: {problem}") from None
+        # Any other fault, such as a full disk, must not keep the node from reporting the results that it holds.
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(trial)
+        os.close(folder)
 
 
 def _end_predecessor(pid_file: str, lock: str) -> None:

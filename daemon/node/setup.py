@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from batchyard.conf.files.topology import switches_above
 from batchyard.conf.location import installed
 from batchyard.conf.records import Config, Device, NodeConf
+from batchyard.daemon import scope
 from batchyard.daemon.node import hardware
 from batchyard.daemon.process import Fatal, log
 from batchyard.daemon.step.containment import cgroups, limits, masks, probe
@@ -46,8 +47,32 @@ def make_context(config: Config, name: str, devices: tuple[Device, ...]) -> Cont
         cgroup=config.cgroup,
         memory=node.hardware.memory,
         switches=switches_above(config, name),
+        virtual_nodes=_virtual_nodes(config, node),
     )
-    return _constrain_memory(_constrain_cores(_constrain_devices(context)))
+    return constrained(context)
+
+
+def _virtual_nodes(config: Config, node: NodeConf) -> tuple[str, ...]:
+    """On a virtual cluster, which has nodes as `batchyard up` writes them, the names of all nodes on this machine."""
+    local = [each for each in config.nodes if each.hostname == "localhost"]
+    if node.hostname != "localhost" or not any(each.address == "127.0.0.1" for each in local):
+        return ()
+    return tuple(each.name for each in local)
+
+
+def constrained(context: Context) -> Context:
+    """With the jobs' scope, and a method for each constraint that its cgroup.conf asks for. Raises Fatal."""
+    return _constrain_memory(_constrain_cores(_constrain_devices(_in_scope(context))))
+
+
+def _in_scope(context: Context) -> Context:
+    if not scope.available():
+        return context
+    try:
+        return replace(context, scope=scope.hold(context.spool))
+    except OSError as error:
+        log.error("jobs get no systemd scope, so slurmd may be unable to restart while they run: %s", error)
+        return context
 
 
 def enforced(context: Context) -> tuple[str, ...]:
@@ -65,9 +90,6 @@ def enforced(context: Context) -> tuple[str, ...]:
 
 def _constrain_devices(context: Context) -> Context:
     files = sorted({path for device in context.devices for path in device.files})
-    for path in files:
-        if not os.path.exists(path):
-            log.warning("the device file %s does not exist", path)
     if not (context.cgroup.constrain_devices and context.devices):
         return context
     if bare := [device for device in context.devices if not (device.files or device.fault)]:

@@ -1,6 +1,5 @@
 """What every supervisor of a node knows, and the layout of its folder in the spool."""
 
-import errno
 import re
 
 from batchyard.conf.records import CgroupConf, Device, Record, Settings
@@ -9,8 +8,8 @@ from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.step import Result, StepKey
 
 CONTROL, RESULT, SCRIPT = "control", "result", "slurm_script"
+HOOK_OUTPUT = "output"  # the end of what a prolog or epilog wrote, if it failed
 MARKER = "BATCHYARD_STEP"  # in each task's environment: its folder, by which it is found if its supervisor is lost
-_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
 
 
 class Hierarchy(Record, frozen=True):
@@ -37,13 +36,18 @@ class Context(Record, frozen=True):
     memory: int = 0  # RealMemory
     switches: tuple[str, ...] = ()  # above the node, from the top down
     counts_swap: bool = True  # False where the kernel has no swap accounting, and the machine no swap
+    scope: str = ""  # the cgroup of the systemd scope that holds the node's jobs, if there is one
+    virtual_nodes: tuple[str, ...] = ()  # if this node is one: the names that must lead to this machine in jobs
+    host_aliases: str = ""  # the file for HOSTALIASES, where that is how they do
 
 
-def spool_failure(context: Context, key: StepKey, error: OSError) -> Result:
-    """The job is not to blame, so it may run elsewhere. The next one would meet a bad disk too."""
-    fault = f"SlurmdSpoolDir cannot be written: {error.strerror}" if error.errno in _DISK_FAULTS else ""
-    failure = f"cannot start it in {context.spool}: {error.strerror or error}"
-    return Result(key, Exit(1), lost=True, failure=failure, node_fault=fault)
+def not_started(key: StepKey, cause: str) -> Result:
+    """The node is to blame, and nothing of the step has run. So it can be launched again, here or elsewhere."""
+    return Result(key, Exit(1), lost=True, failure=cause)
+
+
+def spool_failure(key: StepKey, error: OSError) -> Result:
+    return not_started(key, f"SlurmdSpoolDir cannot be written: {error.strerror or error}")
 
 
 def entry_name(key: StepKey) -> str:

@@ -1,6 +1,7 @@
 """The course of a step on one node: its start, its time limit, suspension, and its end."""
 
 import contextlib
+import errno
 import os
 import signal
 import socket
@@ -10,12 +11,13 @@ from collections.abc import Callable
 from batchyard.client.wire import stream
 from batchyard.client.wire.loop import Loop, Timer
 from batchyard.daemon.step import family
+from batchyard.daemon.step.context import not_started
 from batchyard.daemon.step.plan import Plan
 from batchyard.daemon.step.stdio.streams import Streams
 from batchyard.daemon.step.tasks import Tasks
 from batchyard.sched.model.job import Exit, State
 from batchyard.sched.model.orders import AnyOrder, Say, Signal, Steer
-from batchyard.sched.model.step import BATCH, HOOKS, Result
+from batchyard.sched.model.step import BATCH, HOOKS, OUT_OF_MEMORY, Result, step_label
 from batchyard.sched.model.telemetry import Readings
 
 LAUNCH_FAILURE = Exit(0, 53)  # as in Slurm
@@ -26,6 +28,8 @@ _CAUSES = {
     State.PREEMPTED: " DUE TO PREEMPTION",
 }
 _FIRST_SAMPLE = 1
+_MEMORY_CHECK_INTERVAL = 30  # seconds, where JobAcctGatherFrequency turns sampling off
+_NODE_IS_EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.ENFILE)
 
 
 def describe(error: Exception) -> str:
@@ -42,6 +46,8 @@ class Run:
         self.tasks = Tasks(loop, plan, self._streams, self._tasks_gone)
         self._started = self._suspended = self._stopping = self._timed_out = False
         self._failure = ""
+        self._node_to_blame = False  # for that failure, before anything had run
+        self._memory_verdict = ""  # why it was killed for its memory
         self._limit: Timer | None = None
         self._result: Result | None = None  # once all that is left is for srun to take the last output
 
@@ -94,6 +100,15 @@ class Run:
                 )
             family.signal_all(signal.SIGCONT, signal.SIGTERM)
 
+    def kill_for_memory(self, why: str) -> None:
+        """Ends the step as OUT_OF_MEMORY, on all its nodes, and tells the user why."""
+        self.tasks.sample()
+        self.tasks.exit = OUT_OF_MEMORY
+        self._stopping = True
+        self._memory_verdict = why
+        self._streams.remark(why)
+        self._kill()
+
     @property
     def _grace(self) -> float:
         return 1 if self._plan.step.id in HOOKS else self._plan.context.settings.kill_wait
@@ -105,9 +120,13 @@ class Run:
             family.signal_all(signal.SIGSTOP)
         if self._plan.context.settings.sample_interval:
             self._loop.after(_FIRST_SAMPLE, self._sample)
+        if "overmemorykill" in self._plan.context.settings.gather_parameters and self._plan.user:
+            self._loop.after(_FIRST_SAMPLE, self._check_memory)
 
     def _fail(self, error: Exception) -> None:
         self._started, self._failure = True, describe(error)
+        if self._plan.step.id == BATCH and getattr(error, "errno", None) in _NODE_IS_EXHAUSTED:
+            self._node_to_blame = True  # a script is one task, so nothing has run if that could not be forked
         self._streams.remark(self._failure)
         self._kill()
         self.reap()
@@ -115,6 +134,21 @@ class Run:
     def _sample(self) -> None:
         self.tasks.sample()
         self._loop.after(self._plan.context.settings.sample_interval, self._sample)
+
+    def _check_memory(self) -> None:
+        """OverMemoryKill. A step with no memory of its own has its job's limit, as in a cgroup."""
+        plan = self._plan
+        limit = (plan.share.resources.memory or plan.job_share.resources.memory) << 20
+        if not limit or not self.tasks.running:
+            return
+        used = family.memory_if_above(limit)
+        if used is None:
+            self._loop.after(plan.context.settings.sample_interval or _MEMORY_CHECK_INTERVAL, self._check_memory)
+            return
+        self._streams.remark(
+            f"StepId={plan.job.id}.{step_label(plan.step.id)} exceeded memory limit ({used} > {limit}), being killed"
+        )
+        self.kill_for_memory("Exceeded job memory limit")
 
     def _steer(self, steer: Steer) -> None:
         if steer.suspended != self._suspended and not self._stopping:
@@ -170,7 +204,11 @@ class Run:
         exit = (LAUNCH_FAILURE if step.id == BATCH else Exit(1)) if self._failure else tasks.exit
         if self._streams.lost_output:
             failure, exit = failure or self._streams.lost_output, exit if exit.status else Exit(1)
+        if step.id != BATCH:  # a failure makes the controller stop the step on its other nodes
+            failure = failure or self._memory_verdict
         self._result = Result(step.key, exit, self._timed_out, False, failure, tasks.usage())
+        if self._node_to_blame:
+            self._result = not_started(step.key, f"a batch script cannot be started: {failure}")
         srun = self._streams.srun
         if not srun or not srun.open:
             self._report()

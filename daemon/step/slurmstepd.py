@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from batchyard.client.wire.codec import decoder
 from batchyard.client.wire.workers import Workers, receive_socket
 from batchyard.daemon.step import family, linux
+from batchyard.daemon.step.containment import cgroups
 from batchyard.daemon.step.context import Context
 from batchyard.daemon.step.supervisor import Supervisor
 
@@ -77,6 +78,8 @@ def main() -> None:
     os.dup2(1, 0)
     length = int.from_bytes(daemon.recv(4, socket.MSG_WAITALL))
     context: Context = decoder(Context)(daemon.recv(length, socket.MSG_WAITALL))
+    if context.scope:
+        cgroups.enter_scope(context.scope, os.getpid())
     linux.set_name(b"slurmstepd")
     # Whatever the daemon's starter ignored, jobs must not.
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}:

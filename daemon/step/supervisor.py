@@ -11,11 +11,12 @@ from batchyard.client.wire.codec import Malformed, decoder, encode
 from batchyard.client.wire.loop import Loop
 from batchyard.daemon.step import family
 from batchyard.daemon.step.containment.confinement import MASKS
-from batchyard.daemon.step.context import RESULT, SCRIPT, Context, entry_name, spool_failure
+from batchyard.daemon.step.context import RESULT, SCRIPT, Context, entry_name, not_started, spool_failure
 from batchyard.daemon.step.plan import Plan
 from batchyard.daemon.step.run import LAUNCH_FAILURE, Run, describe
-from batchyard.sched.model.events import Sampled, StepEnded
-from batchyard.sched.model.job import Exit, State
+from batchyard.daemon.step.spawn import acting_as
+from batchyard.sched.model.events import GpuMemory, Sampled, StepEnded
+from batchyard.sched.model.job import State
 from batchyard.sched.model.orders import AnyOrder, Launch, Sample
 from batchyard.sched.model.step import BATCH, Result
 from batchyard.sched.model.telemetry import Readings
@@ -63,6 +64,10 @@ class Supervisor:
         elif self._run and isinstance(order, Sample) and self._daemon:
             self._run.tasks.sample()
             self._daemon.send(Sampled(self._context.node, order.key, self._run.tasks.usage()))
+        elif self._run and isinstance(order, Readings):
+            self._run.obey(order)
+            if self._daemon and (held := self._run.tasks.gauge.shared_memory(order)):
+                self._daemon.send(GpuMemory(self._context.node, order.key, held))
         elif self._run:
             self._run.obey(order)
 
@@ -89,12 +94,14 @@ class Supervisor:
             if plan.step.id == BATCH:
                 _write_script(plan)
         except OSError as error:
-            return spool_failure(self._context, plan.step.key, error)
+            return spool_failure(plan.step.key, error)
+        if plan.step.id == BATCH and not _owner_can_run_script(plan):
+            problem = f"users cannot run scripts in SlurmdSpoolDir: {self._context.spool} is closed to them, or noexec"
+            return not_started(plan.step.key, problem)
         try:
             run.tasks.confine()
         except OSError as error:
-            problem = f"a step cannot be confined: {describe(error)}"
-            return Result(plan.step.key, Exit(1), lost=True, failure=problem, node_fault=problem)
+            return not_started(plan.step.key, f"a step cannot be confined: {describe(error)}")
         return None
 
     def _finish(self, result: Result) -> None:
@@ -113,3 +120,9 @@ def _write_script(plan: Plan) -> None:
         if not os.getuid():
             os.fchown(file.fileno(), plan.job.owner.uid, -1)
         file.write(plan.script)
+
+
+def _owner_can_run_script(plan: Plan) -> bool:
+    """Or the job would fail with a complaint about its interpreter."""
+    with acting_as(plan.user if os.getuid() == 0 else None):
+        return os.access(os.path.join(plan.folder, SCRIPT), os.R_OK | os.X_OK, effective_ids=True)

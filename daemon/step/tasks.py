@@ -10,17 +10,38 @@ from batchyard.client.wire import stream
 from batchyard.client.wire.loop import Loop
 from batchyard.daemon.step import family
 from batchyard.daemon.step.containment.confinement import Confinement
+from batchyard.daemon.step.context import HOOK_OUTPUT
 from batchyard.daemon.step.gauge import Gauge
 from batchyard.daemon.step.plan import Plan, Task
 from batchyard.daemon.step.spawn import spawn
 from batchyard.daemon.step.stdio.files import denied_devices
+from batchyard.daemon.step.stdio.pipes import Reader
 from batchyard.daemon.step.stdio.streams import Streams
 from batchyard.sched.model.job import SUCCESS, Exit
-from batchyard.sched.model.step import OUT_OF_MEMORY, step_label, worst
+from batchyard.sched.model.step import HOOKS, OUT_OF_MEMORY, step_label, worst
 from batchyard.sched.model.usage import Usage, merged, task_usage
 
 _USER_EPILOG_TIME = 5
 _SWEEP_PAUSE = 0.02
+_HOOK_OUTPUT_KEPT = 4096  # bytes
+
+
+class _HookOutput:
+    """The end of what a prolog or epilog writes to its two streams."""
+
+    def __init__(self, loop: Loop) -> None:
+        ours, self.fd = os.pipe()
+        self._reader = Reader(loop, ours, self._keep)
+        self._tail = b""
+
+    def _keep(self, data: bytes) -> None:
+        self._tail = (self._tail + data)[-_HOOK_OUTPUT_KEPT:]
+
+    def close(self) -> bytes:
+        os.close(self.fd)
+        self._reader.drain()
+        self._reader.close()
+        return self._tail
 
 
 class Tasks:
@@ -33,6 +54,7 @@ class Tasks:
         self._confinement = Confinement(plan.context, plan.step.key)
         self._complaints, self._complain = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._over = False
+        self._hook_output: _HookOutput | None = None
 
     def confine(self) -> None:
         plan = self._plan
@@ -43,7 +65,11 @@ class Tasks:
         plan = self._plan
         os.umask(plan.program.umask & 0o777)
         for task in plan.tasks:
-            self.running[spawn(plan, task, self._streams.wire(task), self._confinement.folders, self._complain)] = task
+            fds = self._streams.wire(task)
+            if plan.step.id in HOOKS:
+                self._hook_output = _HookOutput(self._loop)
+                fds = [fds[0], self._hook_output.fd, self._hook_output.fd]
+            self.running[spawn(plan, task, fds, self._confinement.folders, self._complain)] = task
             self._streams.started()
 
     def reap(self) -> None:
@@ -95,6 +121,9 @@ class Tasks:
         os.close(self._complaints)
         os.close(self._complain)
         self._confinement.remove()
+        if self._hook_output and (output := self._hook_output.close()) and self.exit.status:
+            with contextlib.suppress(OSError), open(os.path.join(self._plan.folder, HOOK_OUTPUT), "wb") as file:
+                file.write(output)
         return complaint.decode(errors="backslashreplace").partition("\n")[0]
 
     def _exit_of(self, status: int) -> Exit:

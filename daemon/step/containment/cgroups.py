@@ -1,12 +1,14 @@
-"""The cgroup file system, in both its versions. Ours are made only beneath the one that slurmd was started in."""
+"""The cgroup file system, in both its versions. Ours are made only beneath the jobs' scope, or slurmd's own."""
 
 import contextlib
 import errno
 import os
+from typing import NamedTuple
 
 V1, V2 = "cgroup/v1", "cgroup/v2"
 CPUSET, DEVICES, MEMORY = "cpuset", "devices", "memory"
 DAEMONS = "batchyard-daemons"  # in v2, where the processes of a cgroup go when it hands its controllers down
+_FILE_SYSTEMS = {"cgroup": V1, "cgroup2": V2}
 _MOVES = 20  # rounds; a process may fork while it is being moved
 
 
@@ -26,19 +28,52 @@ def write(folder: str, name: str, value: object) -> None:
         os.close(fd)
 
 
-def own_cgroup(version: str, controller: str) -> str:
-    groups = [line.split(":", 2) for line in read("/proc/self", "cgroup").splitlines()]
+class _Mount(NamedTuple):
+    version: str
+    options: list[str]  # in v1, its controllers are among them
+    root: str  # the cgroup that is mounted
+    point: str
+
+    def folder(self, cgroup: str) -> str | None:
+        """Where the cgroup with this path is, if this hierarchy has it."""
+        folder = os.path.normpath(os.path.join(self.point, os.path.relpath(cgroup, self.root)))
+        return folder if os.path.exists(os.path.join(folder, "cgroup.procs")) else None
+
+
+def _mounts() -> list[_Mount]:
     with open("/proc/self/mountinfo", errors="surrogateescape") as file:
-        mounts = [line.split() for line in file]
-    for _, controllers, path in groups:
+        lines = [line.split() for line in file]
+    return [
+        _Mount(_FILE_SYSTEMS[kind], options.split(","), root, point)
+        for _, _, _, root, point, *_, kind, _, options in lines
+        if kind in _FILE_SYSTEMS
+    ]
+
+
+def own_cgroup(version: str, controller: str, scope: str = "") -> str:
+    """The one beneath which jobs get theirs: the scope, in a hierarchy that has it, and else this process's."""
+    paths = [scope] if scope else []
+    for line in read("/proc/self", "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
         if controller in controllers.split(",") if version == V1 else not controllers:
-            for mount in mounts:
-                kind, options = mount[-3], mount[-1].split(",")
-                right = kind == "cgroup" and controller in options if version == V1 else kind == "cgroup2"
-                folder = os.path.join(mount[4], os.path.relpath(path, mount[3]))
-                if right and os.path.exists(os.path.join(folder, "cgroup.procs")):
-                    return os.path.normpath(folder).removesuffix(f"/{DAEMONS}")
+            paths.append(path)
+    mounts = [each for each in _mounts() if each.version == version and (version == V2 or controller in each.options)]
+    for path in paths:
+        for mount in mounts:
+            if folder := mount.folder(path):
+                return folder.removesuffix(f"/{DAEMONS}")
     raise OSError("it is not mounted")
+
+
+def enter_scope(scope: str, pid: int) -> None:
+    """Moves a process into a systemd scope, in each hierarchy that has it."""
+    folders = [folder for mount in _mounts() if (folder := mount.folder(scope))]
+    if not folders:
+        raise FileNotFoundError(errno.ENOENT, "the scope has gone", scope)
+    for folder in folders:
+        leaf = os.path.join(folder, DAEMONS)
+        os.makedirs(leaf, exist_ok=True)
+        write(leaf, "cgroup.procs", pid)
 
 
 def hand_down(folder: str, controller: str) -> None:

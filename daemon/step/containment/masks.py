@@ -1,6 +1,8 @@
 """Hides device files in a mount namespace. Without root this prevents accidents, but is no security boundary."""
 
+import contextlib
 import os
+import sys
 from collections.abc import Iterable
 
 from batchyard.daemon.step import linux
@@ -8,6 +10,25 @@ from batchyard.daemon.step import linux
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _NODEV, _REMOUNT, _BIND, _RECURSIVE, _SLAVE = 4, 32, 4096, 16384, 1 << 19
 _KEPT_FLAGS = os.ST_RDONLY | os.ST_NOSUID | os.ST_NOEXEC  # a user namespace may not clear these
+_SYSCTLS = "/proc/sys"
+# The settings that keep an ordinary user from a usable user namespace: each one's value then, and what lifts it.
+_RESTRICTIONS = {
+    "kernel.apparmor_restrict_unprivileged_userns": ("1", "give {python} an AppArmor profile with `userns,`"),
+    "kernel.unprivileged_userns_clone": ("0", "set it to 1"),
+    "user.max_user_namespaces": ("0", "raise it"),
+}
+
+
+def user_namespace_restriction() -> str:
+    """Why this user may not be able to make one. The kernel's own error does not name the setting."""
+    if os.getuid() == 0:
+        return ""
+    for name, (restrictive, remedy) in _RESTRICTIONS.items():
+        with contextlib.suppress(OSError), open(os.path.join(_SYSCTLS, *name.split("."))) as file:
+            if file.read().strip() == restrictive:
+                remedy = remedy.format(python=os.path.realpath(sys.executable))
+                return f"{name}={restrictive} restricts user namespaces, and root can {remedy}"
+    return ""
 
 
 def is_device(path: str) -> bool:

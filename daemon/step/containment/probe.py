@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from batchyard.client.wire.codec import decoder, encode
-from batchyard.daemon.step.containment import cgroups
+from batchyard.daemon.step.containment import cgroups, masks
 from batchyard.daemon.step.containment.cgroups import DEVICES, V2
 from batchyard.daemon.step.containment.confinement import MASKS, Confinement
 from batchyard.daemon.step.context import Context, Hierarchy
@@ -30,6 +30,8 @@ def with_controller(context: Context, controller: str, methods: Iterable[str]) -
             return method, _using(context, controller, method)
         except OSError as error:
             reasons.append(f"{method}: {describe(error)}")
+            if method == MASKS and (restriction := masks.user_namespace_restriction()):
+                reasons.append(restriction)
     raise OSError("; ".join(reasons))
 
 
@@ -38,7 +40,7 @@ def _using(context: Context, controller: str, method: str) -> Context:
         context = replace(context, confinement=method)
     if method == MASKS:
         return context
-    folder = cgroups.own_cgroup(method, controller)
+    folder = cgroups.own_cgroup(method, controller, context.scope)
     if method == V2 and controller != DEVICES:
         cgroups.hand_down(folder, controller)
     shared = (name for each in context.hierarchies if each.folder == folder for name in each.controllers)
