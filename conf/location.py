@@ -11,12 +11,30 @@ def short_hostname() -> str:
     return os.uname().nodename.partition(".")[0]
 
 
-def personal_folder() -> str:
-    """The folder of the cluster that starts by itself. A home may be shared between hosts, so each has its own."""
+def _personal_root() -> str:
     state = os.environ.get("XDG_STATE_HOME", "")
     if not os.path.isabs(state):
         state = os.path.expanduser("~/.local/state")
-    return os.path.join(state, "batchyard", short_hostname())
+    return os.path.join(state, "batchyard")
+
+
+def boot_link() -> str:
+    """The link to the personal cluster's folder that stands for this host until it reboots, whatever it is called.
+
+    Containers share their host's boot id, so the network namespace is part of the name.
+    """
+    with open("/proc/sys/kernel/random/boot_id", "rb", buffering=0) as file:
+        boot = file.read().decode().strip()
+    return os.path.join(_personal_root(), f".boot-{boot}-{os.stat('/proc/self/ns/net').st_ino}")
+
+
+def personal_folder() -> str:
+    """The folder of the cluster that starts by itself. A home may be shared between hosts, so each has its own."""
+    try:
+        name = os.readlink(boot_link())
+    except OSError:
+        name = short_hostname()
+    return os.path.join(_personal_root(), name)
 
 
 def conf_in(folder: str) -> str:

@@ -1,5 +1,6 @@
 """The batchyard command: what Slurm has no command for."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -11,14 +12,13 @@ from pathlib import Path
 import click
 import psutil
 
+from batchyard.cli.cluster import autostart, daemons, shutdown, starter
 from batchyard.cli.cluster import completion as shell_completion
-from batchyard.cli.cluster import daemons, starter
 from batchyard.cli.cluster import units as systemd
 from batchyard.cli.cluster.folder import DAEMONS, Folder, VirtualNodes
 from batchyard.cli.cluster.personal import describe_machine
+from batchyard.cli.cluster.processes import ClusterProcesses
 from batchyard.cli.console import Console, Failure, printable, write_lines
-from batchyard.conf.files.load import load
-from batchyard.conf.files.problems import ConfError
 from batchyard.conf.location import SYSTEM_CONF, conf_in, find_conf, named_conf, personal_folder
 
 _folder_option = click.option(
@@ -31,6 +31,7 @@ _store_option = click.option(
 
 # These modules each have a `command`. They are imported on demand, since rich alone takes longer than `up` may.
 _ELSEWHERE: dict[str, str] = {name: f"batchyard.cli.insight.{name}" for name in ("logs", "top", "usage", "wait", "why")}
+_ELSEWHERE["check"] = "batchyard.cli.cluster.check"
 _ELSEWHERE["scale"] = "batchyard.cli.cluster.scale"
 
 
@@ -78,6 +79,8 @@ def up(
     """
     folder = Folder(path or personal_folder())
     virtual = any(value is not None for value in shape.values())
+    if os.getuid() == 0:
+        os.umask(0o022)  # root's cluster serves every user, whose commands read its conf
     with daemons.locked(folder):
         if virtual or constrain_devices or port or extra or not folder.conf.exists():
             _require_stopped(folder)
@@ -95,16 +98,15 @@ def up(
             if virtual and not path:
                 console.warn(f"your personal cluster has virtual nodes until you delete {folder.conf}")
         line = folder.write_env()
-        daemons.start(daemons.read(folder))
+        if folder.path == Path(personal_folder()).resolve():
+            autostart.start(daemons.read(folder), console)
+        else:
+            daemons.start(daemons.read(folder))
     write_lines([line])
 
 
 def _require_stopped(folder: Folder) -> None:
-    try:
-        busy = folder.conf.exists() and daemons.running(daemons.read(folder))
-    except Failure:  # a broken conf, which is about to be replaced
-        return
-    if busy:
+    if ClusterProcesses(folder).daemons():
         raise Failure(
             f"a cluster is running in {folder.path}: stop it first, with `batchyard down --dir {folder.path}`"
         )
@@ -116,31 +118,12 @@ def _require_stopped(folder: Folder) -> None:
 def down(console: Console, path: str | None) -> None:
     """Stop a cluster. Running jobs are cancelled; pending ones wait for its next start."""
     folder = Folder(path or personal_folder())
-    if folder.conf.exists():
-        with daemons.locked(folder):
-            daemons.stop(daemons.read(folder))
-    elif path:
+    if not shutdown.stop(folder) and path:
         raise Failure(f"{folder.path} holds no cluster")
-    used = Path(find_conf()).resolve().parent.parent
-    if not path and used != folder.path and (used / "env").exists():
-        console.info(f"this stops only your personal cluster; for the one that commands use, add --dir {used}")
-
-
-@batchyard.command(short_help="Report every problem of a configuration.")
-@click.argument("conf", required=False)
-def check(conf: str | None) -> int:
-    """Report every problem of a configuration, and the keys that have no effect here."""
-    path = conf or find_conf()
-    try:
-        loaded = load(os.path.join(path, "slurm.conf") if os.path.isdir(path) else path)
-    except ConfError as error:
-        write_lines(printable(str(problem)) for problem in error.problems)
-        return 1
-    config = loaded.config
-    counts = {"node": len(config.nodes), "partition": len(config.partitions)}
-    summary = f"{config.path} is usable: " + ", ".join(f"{n} {noun}{'s' * (n != 1)}" for noun, n in counts.items())
-    write_lines(printable(str(line)) for line in (*loaded.warnings, *loaded.inert, summary))
-    return 0
+    with contextlib.suppress(FileNotFoundError):  # a relative SLURM_CONF, in a working folder that has been deleted
+        used = Path(find_conf()).resolve().parent.parent
+        if not path and used != folder.path and (used / "env").exists():
+            console.info(f"this stops only your personal cluster; for the one that commands use, add --dir {used}")
 
 
 @batchyard.command(short_help="Write the first conf files of a cluster of several machines.")
@@ -193,9 +176,10 @@ def restore(path: str | None, file: str) -> None:
 
 
 def _copy_store(verb: str, path: str | None, file: str) -> None:
-    state = daemons.read_conf(conf_in(path) if path else find_conf()).settings.state_save_location
+    settings = daemons.read_conf(conf_in(path) if path else find_conf()).settings
     program = [sys.executable, "-P", "-m", "batchyard.daemon.controller.store.copies"]
-    done = subprocess.run([*program, verb, state, file], stderr=subprocess.PIPE)
+    arguments = [verb, settings.state_save_location, file, settings.slurm_user]
+    done = subprocess.run([*program, *arguments], stderr=subprocess.PIPE)
     if done.returncode:
         raise Failure(os.fsdecode(done.stderr).strip() or f"the {verb} was interrupted")
 

@@ -60,7 +60,10 @@ def _write_command(path: Path) -> None:
 
 class Folder:
     def __init__(self, path: str) -> None:
-        self.path = Path(path).resolve()
+        try:
+            self.path = Path(path).resolve()
+        except FileNotFoundError:
+            raise Failure(f"the working folder has been deleted, so give {path} as an absolute path") from None
         self.conf = Path(conf_in(str(self.path)))
         if odd := set(str(self.path)).intersection(_UNSPEAKABLE):
             raise Failure(f"a cluster's folder cannot have {min(odd)!r} in its path: {self.path}")

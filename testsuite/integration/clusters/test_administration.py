@@ -15,7 +15,6 @@ import stores
 
 import atf
 from batchyard.daemon.controller.store.schema import VERSION
-from batchyard.daemon.step.containment import cgroups
 
 ROOT = Path(__file__).parents[3]
 
@@ -53,8 +52,14 @@ def test_init_gives_a_cluster_that_runs_a_job(cluster):
     told = atf.run_command_output("umask 077; batchyard init --dir c/etc --name lab", fatal=True)
     assert "slurmd -C" in told and "systemctl enable --now" in told
     modes = {path.name: path.stat().st_mode & 0o777 for path in [Path("c/etc"), *Path("c/etc").iterdir()]}
-    assert modes == {"etc": 0o755, "slurm.conf": 0o644, "gres.conf": 0o644, "batchyard.key": 0o600}
-    assert re.fullmatch(r"\S+ is usable: 1 node, 1 partition\n", atf.run_command_output("batchyard check"))
+    assert modes == {
+        "etc": 0o755,
+        "slurm.conf": 0o644,
+        "gres.conf": 0o644,
+        "cgroup.conf": 0o644,
+        "batchyard.key": 0o600,
+    }
+    assert re.fullmatch(r"\S+ is usable: 1 node, 1 partition\n", atf.run_command_output("batchyard check -q"))
     key, here = Path("c/etc/batchyard.key").read_text(), Path.cwd() / "c"
     with open("c/etc/slurm.conf", "a") as conf:  # keeps it off the machine's own folders and ports
         print(f"SlurmctldPort=0\nStateSaveLocation={here}/state\nSlurmdSpoolDir={here}/spool", file=conf)
@@ -79,7 +84,7 @@ def test_init_overwrites_nothing():
 def test_units_name_this_installation():
     printed = atf.run_command_output("SLURM_CONF='/my lab/100%.conf' batchyard units slurmd", fatal=True).splitlines()
     command = f'ExecStart={Path(sys.executable).parent.resolve()}/slurmd -D -f "/my lab/100%%.conf"'
-    assert {command, "Delegate=yes", f"DelegateSubgroup={cgroups.DAEMONS}", "KillMode=process"} <= set(printed)
+    assert {command, "Delegate=yes", "KillMode=process"} <= set(printed)
     Path("sackd.service").write_text("another program's")
     assert "not batchyard's" in atf.run_command_error("batchyard units --dir . sackd", fatal=True, xfail=True)
 
@@ -89,7 +94,7 @@ def test_systemd_accepts_the_units():
     atf.run_command("batchyard units --dir . slurmctld slurmd sackd", fatal=True)
     assert len(list(Path().glob("*.service"))) == 3
     complaints = atf.run_command_error("systemd-analyze verify ./*.service", fatal=True).splitlines()
-    assert [line for line in complaints if str(Path.cwd()) in line and "DelegateSubgroup" not in line] == []
+    assert [line for line in complaints if str(Path.cwd()) in line] == []
 
 
 def test_a_backup_of_a_busy_store_is_whole_and_private(cluster):

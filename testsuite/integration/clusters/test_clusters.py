@@ -82,9 +82,9 @@ def test_a_port_is_on_loopback_and_gives_a_stranger_nothing(folder):
 
 
 def test_virtual_nodes_may_be_larger_than_the_machine_whatever_other_flags_are_given(folder):
-    atf.run_command("batchyard up --dir c --memory 900000000 --conf slurmdparameters=l3cache_as_socket", fatal=True)
+    atf.run_command("batchyard up --dir c --memory 900000000 --conf slurmdparameters=allow_ecores", fatal=True)
     shown = atf.run_command_output(". c/env; srun true && scontrol show config | grep SlurmdParameters", fatal=True)
-    assert "config_overrides,l3cache_as_socket" in shown
+    assert "config_overrides,allow_ecores" in shown
 
 
 def test_a_bad_line_starts_nothing(folder):

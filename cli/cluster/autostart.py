@@ -1,0 +1,107 @@
+"""What starting the personal cluster adds to starting any other. Nobody administers it, so it must explain itself."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from batchyard.cli.cluster import daemons, logout, processes
+from batchyard.cli.cluster.folder import Folder
+from batchyard.cli.cluster.processes import ClusterProcesses
+from batchyard.cli.console import Console, Failure
+from batchyard.client.cluster import Cluster
+from batchyard.conf.location import boot_link, personal_folder
+from batchyard.conf.records import Config
+from batchyard.sched.model import calls
+from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.node import CONTROLLER
+from batchyard.sched.model.replies import Outcome
+
+# Where Slurm's packages, its own build and its configless mode keep the conf.
+_SLURM_CONFS = (
+    "/etc/slurm/slurm.conf",
+    "/etc/slurm-llnl/slurm.conf",
+    "/usr/local/etc/slurm.conf",
+    "/run/slurm/conf/slurm.conf",
+)
+_SETTLE_TIMEOUT = 5  # seconds for the node to report what became of the interrupted jobs
+_MAX_REPORTED = 10  # jobs
+
+
+def slurm_conf() -> str | None:
+    """The conf of a Slurm cluster that this host belongs to, if there is one."""
+    return next(filter(os.path.exists, _SLURM_CONFS), None)
+
+
+def refuse_beside_slurm() -> None:
+    """On a cluster's login host, a job that is meant for the cluster must not run on the spot, outside all limits."""
+    if conf := slurm_conf():
+        raise Failure(
+            f"this host has {conf}, so no personal cluster starts by itself:"
+            f" set SLURM_CONF={conf} to use that cluster, or run `batchyard up` to start your own"
+        )
+
+
+def start(config: Config, console: Console) -> bool:
+    """Starts whichever daemons are not running, and says whether there were any. Call it under the folder's lock."""
+    absent = daemons.missing(config)
+    if not absent:
+        return daemons.start(config)
+    folder = Folder(personal_folder())
+    _link_to_this_boot()
+    placement = logout.placement()
+    interrupted: list[Job] = []
+    if absent != [CONTROLLER] and _may_have_lost_jobs(folder, config):
+        interrupted = _hold_running_jobs(config, absent, placement.wrapper)
+    daemons.start(config, placement.wrapper)
+    if placement.warning:
+        console.warn(placement.warning)
+    if interrupted:
+        _report(interrupted, Cluster(config.path), console)
+    return True
+
+
+def _link_to_this_boot() -> None:
+    """So that commands go on finding this folder if the host's name changes."""
+    link, name = Path(boot_link()), os.path.basename(personal_folder())
+    if link.is_symlink():
+        return
+    with contextlib.suppress(OSError):  # on a file system without links, the name alone must do
+        for earlier in link.parent.glob(".boot-*"):
+            if os.readlink(earlier) == name:
+                earlier.unlink()
+        link.symlink_to(name)
+
+
+def _may_have_lost_jobs(folder: Folder, config: Config) -> bool:
+    """While a job is running there is a supervisor."""
+    has_run_before = os.path.isdir(config.settings.state_save_location)
+    return has_run_before and not ClusterProcesses(folder, daemons.spools(config)).supervisors()
+
+
+def _hold_running_jobs(config: Config, absent: list[str], wrapper: Sequence[str]) -> list[Job]:
+    """Before the node reports them lost. They are then requeued, and a new run would overwrite their output."""
+    if CONTROLLER in absent:
+        daemons.launch(config, [CONTROLLER], wrapper)
+    cluster = Cluster(config.path)
+    jobs = cluster.jobs(calls.ListJobs(calls.JobFilter(states=("RUNNING", "SUSPENDED")))).jobs
+    if jobs:
+        cluster.call(calls.Act(tuple(map(daemons.reference, jobs)), calls.Action.USER_HOLD), Outcome)
+    return jobs
+
+
+def _report(interrupted: list[Job], cluster: Cluster, console: Console) -> None:
+    listing = calls.ListJobs(calls.JobFilter(jobs=tuple(map(daemons.reference, interrupted))))
+    processes.wait_until(lambda: not any(job.holds_nodes for job in cluster.jobs(listing).jobs), _SETTLE_TIMEOUT)
+    jobs = [job for job in cluster.jobs(listing).jobs if job.state is not State.COMPLETED]
+    for job in jobs[:_MAX_REPORTED]:
+        name = str(job.id) if job.task_id is None else f"{job.array_id}_{job.task_id}"
+        if job.state is State.PENDING:
+            fate = f"it is held with its output intact, and `scontrol release {name}` runs it again from the start"
+        else:
+            fate = f"it is {job.shown_state}"
+        console.warn(
+            f"job {name} was running when your personal cluster was killed, as by a logout or a reboot; {fate}"
+        )
+    if len(jobs) > _MAX_REPORTED:
+        console.warn(f"so were {len(jobs) - _MAX_REPORTED} more jobs; see `squeue` and `sacct`")
