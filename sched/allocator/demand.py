@@ -44,6 +44,7 @@ class Rules(Record, frozen=True):
     most_memory: int = 0  # on a node
     most_memory_per_cpu: int = 0  # more memory takes more CPUs with it
     crowding: int | None = None  # where CPUs are shared: how many jobs may be on them now
+    min_gpu_share: Amount = 0  # the smallest part of a GPU that is handed out
 
     @property
     def capped(self) -> bool:
@@ -68,6 +69,11 @@ class Need(Struct):
     def piece(self) -> Amount:
         """The smallest amount that it names, if that is less than one; or else 1."""
         return min(filter(None, (1, self.per_job, self.per_node, self.per_socket, self.per_task)))
+
+    @property
+    def named_share(self) -> Amount:
+        """The part of a GPU that it asks for: a fraction, or so many shards or MPS shares."""
+        return max(1, self.per_node, self.per_socket, self.per_task) if self.name in SHARED_GRES else self.piece
 
     @property
     def shared(self) -> bool:

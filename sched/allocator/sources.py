@@ -1,5 +1,6 @@
 """Where a need is met from on one kind of node: a counter, whole devices, or parts of devices."""
 
+from math import ceil
 from typing import NamedTuple
 
 from batchyard.conf.gres import SHARED_GRES
@@ -89,10 +90,15 @@ def source_of(need: Need, demand: Demand, machine: Machine) -> Source:
     if not need.shared:
         return Devices(bits)
     wholes = {position: whole_of(devices[position], need.name) for position in ones(bits)}
+    if rules.min_gpu_share and need.name in (GPU, *SHARED_GRES):
+        wholes = {at: whole for at, whole in wholes.items() if need.named_share >= rules.min_gpu_share * whole}
     if need.name not in SHARED_GRES:
         return Parts(need.name, wholes, need.piece, False, False, rules.joining, False)
     one_device = machine.flagged(need.name, "one_sharing")
     one_device |= need.name == "mps" and not machine.flagged(need.name, "all_sharing")
     piece = (need.per_task or 1) if rules.spanning_shards and not one_device else 0
+    if piece and rules.min_gpu_share and wholes:  # what spans several GPUs must be large enough on each
+        sizes = range(ceil(rules.min_gpu_share * max(wholes.values())), max(wholes.values()) + 1)
+        piece = next((size for size in sizes if size % piece == 0 and need.named_share % size == 0), 0)
     apart = bool(piece and need.per_task) and demand.one_task_per_gpu
     return Parts(need.name, wholes, piece, apart, one_device, rules.joining, rules.least_loaded_shards)

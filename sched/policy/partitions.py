@@ -1,16 +1,20 @@
 """Who may use a partition, and for what. Each rule gives both a refusal at submission and a reason to wait."""
 
+from math import ceil
 from typing import NamedTuple
 
+from batchyard.conf.gres import SHARED_GRES
 from batchyard.conf.records import PartitionConf
+from batchyard.conf.sizes import format_amount
 from batchyard.conf.times import format_duration
-from batchyard.sched.allocator.demand import minimum
+from batchyard.sched.allocator.demand import GPU, Demand, Need, Rules, minimum
+from batchyard.sched.allocator.machine import whole_of
 from batchyard.sched.jobs.admitting import shapes
-from batchyard.sched.jobs.admitting.defaults import memory_limits
+from batchyard.sched.jobs.admitting.defaults import memory_limits, min_gpu_share
 from batchyard.sched.jobs.admitting.shapes import shape_of
 from batchyard.sched.model.job import Identity, JobSpec
-from batchyard.sched.model.replies import ACCESS_DENIED, BAD_NODE_COUNT, BAD_PARTITION, TOO_MANY_CPUS, Refused
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.replies import ACCESS_DENIED, BAD_GRES, BAD_NODE_COUNT, BAD_PARTITION, TOO_MANY_CPUS, Refused
+from batchyard.sched.model.resources import Request, ones
 from batchyard.sched.world import World
 
 BAD_TIME_LIMIT = "Requested time limit is invalid (missing or exceeds some limit)"
@@ -66,7 +70,31 @@ def denial(world: World, partition: PartitionConf, spec: JobSpec, owner: Identit
         return Breach(CONFIG, "User's group not permitted to use this partition", detail)
     if partition.alloc_nodes and not any(_is_host(world, name, spec.submit_host) for name in partition.alloc_nodes):
         return Breach(CONFIG, ACCESS_DENIED, f"this host is not among the AllocNodes of {where}")
+    if spec.request.gres and (problem := _small_share(world, partition, spec.request)):
+        return Breach(CONFIG, BAD_GRES, f"{where} {problem}")
     return None
+
+
+def _small_share(world: World, partition: PartitionConf, request: Request) -> str:
+    """How the request breaks MinGpuShare. The allocator keeps shards off the GPUs of which they are too little."""
+    least = min_gpu_share(world, partition)
+    for need in Demand(request, Rules()).needs if least else ():
+        if not need.shared or need.name not in (GPU, *SHARED_GRES):
+            continue
+        if least >= 1:
+            return "hands out only whole GPUs (MinGpuShare=1)"
+        whole = 1 if need.name == GPU else _coarsest_division(world, partition, need)
+        if need.named_share < least * whole:
+            problem = f"hands out no less than {format_amount(least)} of a GPU (MinGpuShare)"
+            return problem if need.name == GPU else f"{problem}, which is {need.name}:{ceil(least * whole)}"
+    return ""
+
+
+def _coarsest_division(world: World, partition: PartitionConf, need: Need) -> int:
+    """The fewest shards or MPS shares that any suitable GPU of the partition is divided into; 0 if there is none."""
+    machines = (machine for machine, bits in world.fleet.kinds.items() if bits & world.fleet.members[partition.name])
+    devices = (each.hardware.devices[at] for each in machines for at in ones(each.device_bits.get(need.kind, 0)))
+    return min((whole_of(device, need.name) for device in devices), default=0)
 
 
 def _is_host(world: World, name: str, host: str) -> bool:

@@ -102,7 +102,7 @@ def test_precedence(commands, expected):
 
 
 @pytest.mark.parametrize(("share", "expected"), [(gpu(Decimal("0.3")), 3), (gpu(1, "shard"), 3), (gpu(2, "shard"), 1)])
-def test_a_share_of_a_gpu_counts_as_its_fraction(share, expected):
+def test_the_shares_that_fit_on_one_gpu_count_as_one(share, expected):
     assert running(Lab(NORMAL + "MaxTRESPerUser=gres/gpu=1"), gres_per_node=share) == expected
 
 

@@ -1,5 +1,6 @@
 """What a partition and the cluster add to a request: defaults, and the rules by which it is placed."""
 
+from decimal import Decimal
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -18,6 +19,10 @@ class MemoryLimits(NamedTuple):
 def memory_limits(world: World, partition: PartitionConf) -> MemoryLimits:
     source = partition if partition.max_mem_per_cpu or partition.max_mem_per_node else world.settings
     return MemoryLimits(source.max_mem_per_cpu or 0, source.max_mem_per_node or 0)
+
+
+def min_gpu_share(world: World, partition: PartitionConf) -> Decimal:
+    return world.settings.min_gpu_share if partition.min_gpu_share is None else partition.min_gpu_share
 
 
 def with_more_cpus(request: Request, most: int) -> Request:
@@ -41,6 +46,7 @@ def rules_of(world: World, partition: PartitionConf) -> Rules:
         most_socket_cpus=partition.max_cpus_per_socket,
         most_memory=limits.per_node,
         most_memory_per_cpu=limits.per_cpu,
+        min_gpu_share=min_gpu_share(world, partition),
     )
 
 

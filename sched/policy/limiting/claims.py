@@ -1,11 +1,15 @@
 """Whether what a job would take breaks a rule."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from batchyard.sched.model.shares import JOBS, Tres
+from batchyard.sched.policy.limiting import gpus
+from batchyard.sched.policy.limiting.gpus import Gpu, SharedGpus
 from batchyard.sched.policy.limiting.rules import Measure, Rule, Terms
 from batchyard.sched.policy.limiting.tally import Tally
+from batchyard.sched.scheduling.shape import Shape
 from batchyard.sched.world import World
 
 SLACK = 1e-6  # for the rounding of fractions
@@ -14,9 +18,11 @@ _HALF_MINUTE = 30  # so that a moment's decay does not let in job after job, eac
 
 class Claim(NamedTuple):
     terms: Terms
-    tres: Tres
+    tres: Tres  # a GPU that it shares counts as a whole one
     seconds: float
     nodes: dict[str, Tres] | None = None  # once it is placed; their shares only if some rule asks
+    shared: SharedGpus = {}  # likewise
+    shape: Shape | None = None  # until it is placed
 
 
 def breaks_alone(world: World, rule: Rule, claim: Claim) -> bool:
@@ -54,12 +60,35 @@ def breaks_with(world: World, rule: Rule, claim: Claim, tally: Tally, others: Se
     elif rule.measure is not Measure.TIME_USED:
         return False
     elif "safe" in world.settings.enforce:
-        taken = world.ledger.meter(rule.meter).read(name, world.now) + tally.to_run(name, world.now)
+        taken = world.ledger.meter(rule.meter).used(name, world.now) + tally.to_run(name, world.now)
     else:
         return used_up(world, rule)
-    wanted = sum(each.tres.get(name, 0) * weight(world, rule, each.terms, each.seconds) for each in claims)
-    return taken + wanted > rule.amount + SLACK
+    return taken + _wanted(world, rule, claims, tally) > rule.amount + SLACK
+
+
+def _wanted(world: World, rule: Rule, claims: Sequence[Claim], tally: Tally) -> float:
+    """What the claims add to the tally. A shared GPU adds only what the holder does not have of it already."""
+    name, wanted = rule.tres, 0.0
+    by_gpu: dict[Gpu, float] = {}
+    for claim in claims:
+        each, shared = weight(world, rule, claim.terms, claim.seconds), _shared_by(world, claim, name, tally)
+        wanted += (claim.tres.get(name, 0) - len(shared)) * each
+        for gpu in shared:
+            by_gpu[gpu] = max(each, by_gpu.get(gpu, 0))
+    for gpu, each in by_gpu.items():
+        if rule.measure is not Measure.HELD:
+            wanted += max(0, each - tally.gpu_to_run(name, gpu, world.now))
+        elif gpu not in tally.shared.get(name, ()):
+            wanted += 1
+    return wanted
+
+
+def _shared_by(world: World, claim: Claim, name: str, tally: Tally) -> list[Gpu]:
+    """The GPUs that the job shares. Before it is placed, at best those of the holder's that have room for it."""
+    if not claim.shape or name not in tally.shared:
+        return list(claim.shared.get(name, ()))
+    return list(islice(gpus.joinable(world, claim.shape, name, tally.shared[name]), int(claim.tres[name])))
 
 
 def used_up(world: World, rule: Rule) -> bool:
-    return world.ledger.meter(rule.meter).read(rule.tres, world.now) > rule.amount - _HALF_MINUTE
+    return world.ledger.meter(rule.meter).used(rule.tres, world.now) > rule.amount - _HALF_MINUTE

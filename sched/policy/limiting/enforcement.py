@@ -2,19 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
-from functools import lru_cache, partial
+from functools import lru_cache
 from math import inf
 
 from batchyard.conf import ranges
-from batchyard.conf.records import PartitionConf
+from batchyard.conf.records import Gres, PartitionConf
 from batchyard.sched.jobs import transitions
 from batchyard.sched.jobs.admitting import admission
 from batchyard.sched.model.events import Note, Snapshot
 from batchyard.sched.model.job import Identity, Job, JobSpec, State
-from batchyard.sched.model.shares import JOBS
+from batchyard.sched.model.resources import Placement
+from batchyard.sched.model.shares import JOBS, Tres
 from batchyard.sched.policy.base import Policy
-from batchyard.sched.policy.limiting import intake
-from batchyard.sched.policy.limiting.claims import Claim, breaks_alone
+from batchyard.sched.policy.limiting import gpus, intake
+from batchyard.sched.policy.limiting.claims import Claim, breaks_alone, breaks_with
 from batchyard.sched.policy.limiting.rules import Measure, Rule, Terms
 from batchyard.sched.policy.limiting.tally import Stake, Tally
 from batchyard.sched.policy.shares import holders, tres
@@ -31,12 +32,13 @@ class Enforcement(Policy):
     def __init__(self, world: World, stored: Snapshot) -> None:
         super().__init__(world, stored)
         self.active = False  # some limit is set
-        self.least = lru_cache(maxsize=20_000)(partial(tres.least, world))
+        self.least = lru_cache(maxsize=20_000)(self._least)
         self.tallies: dict[Hashable, Tally] = defaultdict(Tally)
         self.stakes: dict[int, tuple[frozenset[Hashable], Stake]] = {}
         self._terms: dict[tuple[object, ...], Terms] = {}
         self._quotas: dict[int, list[Rule]] = {}  # that may end each running job
         self._timed: set[Hashable] = set()  # causes of waits, for the next tick
+        self._sharing: dict[str, set[Tally]] = {}  # by node, the waiting holders that share a GPU there
 
     def terms(self, spec: JobSpec, uid: int, partition: PartitionConf | None) -> Terms:
         key = uid, spec.association, spec.account, spec.qos, partition and partition.name
@@ -44,9 +46,49 @@ class Enforcement(Policy):
 
     def claim(self, terms: Terms, spec: JobSpec, shape: Shape) -> Claim:
         seconds = admission.time_limit(spec, self.world.fleet.partitions[shape.partition])
-        return Claim(terms, self.least(shape), seconds or FOREVER)
+        return Claim(terms, self.least(shape), seconds or FOREVER, shape=shape)
+
+    def placed(self, claim: Claim, partition: str, placement: Placement, licenses: tuple[Gres, ...] = ()) -> Claim:
+        """The claim, with the very resources that the job would get."""
+        world, conf = self.world, self.world.fleet.partitions[partition]
+
+        def counted(shares: Placement, granted: tuple[Gres, ...] = ()) -> Tres:
+            return gpus.rounded_up(tres.held(world, conf, shares, granted), gpus.shared_gpus(world, shares))
+
+        by_node = any(rule.measure is Measure.NODE_SIZE for rule in claim.terms.running)
+        nodes = {share.node: counted((share,)) if by_node else {} for share in placement}
+        shared = gpus.shared_gpus(world, placement)
+        return Claim(claim.terms, counted(placement, licenses), claim.seconds, nodes, shared)
+
+    def own_gpus(self, job: Job, shape: Shape, placement: Placement) -> dict[str, int]:
+        """Where a placement touches more GPUs than a limit allows: by node, the GPUs to try instead.
+
+        They are those that the limit's holder shares already, and the whole ones of the placement.
+        """
+        if not self.active or not any(share.resources.parts for share in placement):
+            return {}
+        world = self.world
+        terms = self.terms(job.spec, job.owner.uid, world.fleet.partitions[shape.partition])
+        claim = self.placed(self.claim(terms, job.spec, shape), shape.partition, placement)
+        rules = [rule for rule in terms.running if rule.tres in claim.shared]
+        broken = [rule for rule in rules if breaks_with(world, rule, claim, self.tallies[rule.holder])]
+        choices = [set(self.tallies[rule.holder].shared.get(rule.tres, ())) for rule in broken]
+        if not choices or not (allowed := set.intersection(*choices)):
+            return {}
+        devices = {share.node: int(share.resources.devices) for share in placement if share.resources.devices}
+        for gpu in allowed:
+            devices[gpu.node] = devices.get(gpu.node, 0) | 1 << gpu.position
+        return devices
+
+    def _least(self, shape: Shape) -> Tres:
+        return gpus.least_rounded_up(self.world, shape, tres.least(self.world, shape))
 
     def wait(self, reason: str, cause: Hashable, timed: bool = True) -> Wait:
+        if isinstance(cause, Tally) and cause.shared:
+            # Anyone's job may end and leave room on the holder's GPUs, and so may a plan or a reservation.
+            timed = True
+            for gpu in cause.shared[gpus.ANY_TYPE]:
+                self._sharing.setdefault(gpu.node, set()).add(cause)
         if timed:
             self._timed.add(cause)
             self.wake_time = min(self.wake_time, self.world.now + holders.calc_period(self.world.settings))
@@ -55,7 +97,7 @@ class Enforcement(Policy):
     def configure(self) -> None:
         world, directory = self.world, self.world.directory
         self.least.cache_clear()
-        for kept in (self.tallies, self.stakes, self._terms, self._quotas, self._timed):
+        for kept in (self.tallies, self.stakes, self._terms, self._quotas, self._timed, self._sharing):
             kept.clear()
         self.active = any(qos.limits or qos.usage_threshold for qos in directory.qos.values()) or (
             "limits" in world.settings.enforce and any(each.limits for each in directory.associations.values())
@@ -85,6 +127,9 @@ class Enforcement(Policy):
     def note(self, job: Job) -> None:
         if self.active:
             self._count(job)
+            if self._sharing and job.state is not State.RUNNING:
+                for share in job.placement:
+                    self.world.queue.unpark(self._sharing.pop(share.node, ()))
             if job.array_id and job.state is not State.RUNNING and (head := self.world.jobs.get(job.array_id)):
                 self._count(head)  # which it may have just been split from
 
@@ -134,12 +179,16 @@ class Enforcement(Policy):
         if not job.holds_nodes:
             return Stake(submitted)
         world = self.world
-        held = old.tres or tres.held(world, world.fleet.partitions.get(job.partition), job.placement, job.licenses)
+        held, shared = old.tres, old.shared
+        if not held:
+            shared = gpus.shared_gpus(world, job.placement)
+            held = tres.held(world, world.fleet.partitions.get(job.partition), job.placement, job.licenses)
+            held = gpus.rounded_up(held, shared)
         held["billing"] = held["billing"] if job.billing is None else job.billing
         end = job.limit_time or job.start_time + FOREVER
         paused = end - job.suspend_time if job.state is State.SUSPENDED else 0
         nodes = old.nodes or tuple(job.nodes)
-        return Stake(submitted, held, nodes, terms.usage_factor, end * (job.state is State.RUNNING), paused)
+        return Stake(submitted, held, nodes, terms.usage_factor, end * (job.state is State.RUNNING), paused, shared)
 
     def _watch(self, job: Job) -> None:
         left = min(self._time_left(job, rule) for rule in self._quotas[job.id])
@@ -152,7 +201,7 @@ class Enforcement(Policy):
             left = rule.amount / (stake.tres[rule.tres] * stake.usage_factor) - job.elapsed(now)
             return left if now + left < stake.end else inf
         meter = self.world.ledger.meter(rule.meter)
-        return (rule.amount - meter.read(rule.tres, now)) / (meter.rates.get(rule.tres) or 1e-9)
+        return (rule.amount - meter.used(rule.tres, now)) / (meter.rate_of_use(rule.tres) or 1e-9)
 
 
 def _ends_jobs(rule: Rule) -> bool:

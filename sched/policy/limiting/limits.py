@@ -4,6 +4,8 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from batchyard.sched.model.job import Job
+from batchyard.sched.model.resources import Share
+from batchyard.sched.policy.limiting import gpus
 from batchyard.sched.policy.limiting.claims import Claim, breaks_alone, breaks_with
 from batchyard.sched.policy.limiting.enforcement import CLOCK
 from batchyard.sched.policy.limiting.rules import Measure, Terms
@@ -54,16 +56,13 @@ def breach(
 
 def claim_of(world: World, job: Job, terms: Terms, shape: Shape, grant: Grant | None) -> Claim:
     least = world.enforcement.claim(terms, job.spec, shape)
-    if not grant:
-        return least
-    partition = world.fleet.partitions[shape.partition]
-    each = any(rule.measure is Measure.NODE_SIZE for rule in terms.running)
-    nodes = {share.node: tres.held(world, partition, (share,)) if each else {} for share in grant.placement}
-    return Claim(terms, tres.held(world, partition, *grant), least.seconds, nodes)
+    return world.enforcement.placed(least, shape.partition, *grant) if grant else least
 
 
 def _planned(world: World, plan: Plan) -> Claim:
     job = world.jobs[plan.job]
     terms = world.enforcement.terms(job.spec, job.owner.uid, world.fleet.partitions[plan.lane.shape.partition])
-    nodes: dict[str, dict[str, float]] = {name: {} for name in plan.shares if name != LICENSES}
-    return Claim(terms, tres.planned(world, plan), plan.end - plan.start, nodes)
+    placement = [Share(name, resources=resources) for name, resources in plan.shares.items() if name != LICENSES]
+    shared = gpus.shared_gpus(world, placement)
+    counted = gpus.rounded_up(tres.planned(world, plan), shared)
+    return Claim(terms, counted, plan.end - plan.start, {share.node: {} for share in placement}, shared)

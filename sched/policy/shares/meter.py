@@ -1,6 +1,7 @@
 """TRES-seconds that grow while jobs run, and decay."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 
 from batchyard.sched.model.shares import Consumption, Tres
 
@@ -8,12 +9,13 @@ from batchyard.sched.model.shares import Consumption, Tres
 class Meter:
     """Between two settlements it is a straight line, so time passes at no cost for each job."""
 
-    __slots__ = ("as_of", "base", "half_life", "jobs", "name", "rates")
+    __slots__ = ("as_of", "base", "half_life", "jobs", "name", "rates", "tenants")
 
     def __init__(self, stored: Consumption) -> None:
         self.name, self.as_of, self.half_life, self.jobs = stored.name, stored.as_of, 0, 0
         self.base: Tres = defaultdict(float, stored.seconds)
         self.rates: Tres = defaultdict(float)
+        self.tenants: dict[tuple[str, Hashable], list[float]] = {}  # by TRES and shared GPU, its jobs' UsageFactors
 
     def change(self, rates: Tres, sign: int, time: float) -> None:
         """A job runs from this time on, or no longer. What lies before `as_of` has been counted already."""
@@ -24,6 +26,30 @@ class Meter:
         self.jobs += sign
         if not self.jobs:
             own.clear()  # of rounding errors
+
+    def change_tenant(self, name: str, gpu: Hashable, fraction: float, factor: float, sign: int, time: float) -> None:
+        """A job shares a GPU from this time on, or no longer. Changes must come in the order of their times.
+
+        Limits count all of that GPU, once. So the meter also counts the rest of it, which its jobs do not hold.
+        """
+        factors = self.tenants.setdefault((name, gpu), [])
+        before = max(factors, default=0)
+        if sign > 0:
+            factors.append(factor)
+        else:
+            factors.remove(factor)
+        rate = max(factors, default=0) - before - sign * fraction * factor
+        self.rates[_rest_of(name)] += rate
+        self.base[_rest_of(name)] -= rate * max(0.0, time - self.as_of)
+        if not factors:
+            del self.tenants[name, gpu]
+
+    def used(self, name: str, now: float) -> float:
+        """What counts against a limit."""
+        return self.read(name, now) + self.read(_rest_of(name), now)
+
+    def rate_of_use(self, name: str) -> float:
+        return self.rates.get(name, 0) + self.rates.get(_rest_of(name), 0)
 
     def read(self, name: str, now: float) -> float:
         span = max(0.0, now - self.as_of)
@@ -39,3 +65,7 @@ class Meter:
     def settle(self, now: float) -> Consumption:
         self.set(self.read_all(now), now)
         return Consumption(self.name, self.as_of, dict(self.base))
+
+
+def _rest_of(name: str) -> str:
+    return f"rest of {name}"

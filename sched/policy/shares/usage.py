@@ -4,8 +4,9 @@ A stored meter is complete up to its own time, and what came later is in the job
 nothing twice, and meters need storing only before a record leaves memory or stops telling when its job ran.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import inf
+from operator import itemgetter
 from typing import NamedTuple
 
 from batchyard.conf.records import Config
@@ -14,6 +15,7 @@ from batchyard.sched.model.events import Snapshot
 from batchyard.sched.model.job import Job, State
 from batchyard.sched.model.shares import Consumption, Tres
 from batchyard.sched.policy.base import Policy
+from batchyard.sched.policy.limiting.gpus import SharedGpus, shared_gpus
 from batchyard.sched.policy.shares import holders, tres
 from batchyard.sched.policy.shares.meter import Meter
 from batchyard.sched.world import World
@@ -22,6 +24,16 @@ from batchyard.sched.world import World
 class Charge(NamedTuple):
     meters: list[Meter]
     rates: Tres  # with its UsageFactor
+    usage_factor: float
+    shared: SharedGpus
+
+    def apply(self, sign: int, time: float) -> None:
+        """The job runs from this time on, or no longer."""
+        for meter in self.meters:
+            for name, fractions in self.shared.items():
+                for gpu, fraction in fractions.items():
+                    meter.change_tenant(name, gpu, fraction, self.usage_factor, sign, time)
+            meter.change(self.rates, sign, time)
 
 
 class Ledger(Policy):
@@ -127,23 +139,25 @@ class Ledger(Policy):
         for meter in meters:
             if not meter.jobs and time - meter.as_of > self._period:  # or its idle time would decay this job too
                 meter.settle(time)
-            meter.change(rates, 1, time)
-        charge = self.running[job.id] = Charge(meters, rates)
+        charge = Charge(meters, rates, qos.usage_factor if qos else 1, shared_gpus(world, job.placement))
+        charge.apply(1, time)
+        self.running[job.id] = charge
         self.wake_time = min(self.wake_time, world.now + self._period)
         return charge
 
     def _stop(self, job: Job, time: float) -> None:
         charge = self._ended[job.id] = self.running.pop(job.id)
-        for meter in charge.meters:
-            meter.change(charge.rates, -1, time)
+        charge.apply(-1, time)
         self.wake_time = min(self.wake_time, time + (self.world.settings.min_job_age or inf) / 2)
 
     def _recover(self) -> None:
-        ran = (job for job in self.world.jobs.values() if job.start_time and not job.suspend_time)
-        for job in sorted(ran, key=lambda job: job.start_time):
-            self._begin(job, job.start_time)
-            if not job.active:
-                self._stop(job, job.end_time)
+        """Replays the starts and ends in the order of their times, since jobs that shared a GPU overlapped."""
+        ran = [job for job in self.world.jobs.values() if job.start_time and not job.suspend_time]
+        changes: list[tuple[float, Callable[[Job, float], object], Job]] = []
+        changes += [(job.start_time, self._begin, job) for job in ran]
+        changes += [(max(job.start_time, job.end_time), self._stop, job) for job in ran if not job.active]
+        for time, change, job in sorted(changes, key=itemgetter(0)):
+            change(job, time)
 
     def _follow_directory(self) -> None:
         directory = self.world.directory
