@@ -6,6 +6,7 @@ from batchyard.conf.files.values import MEBIBYTES, NUMBER, PERCENT, boolean, cho
 
 _BOOLEAN = boolean("yes", "no")
 _OWN_CGROUP = harmless("slurmd finds its cgroups, and turns on the controllers that it needs")
+_OWN_SCOPE = harmless("slurmd asks systemd for a scope, and uses its own cgroup if it gets none")
 
 CGROUP = Table(
     "cgroup.conf",
@@ -24,14 +25,14 @@ CGROUP = Table(
     Key("ConstrainSwapSpace", _BOOLEAN, "no", "constrain_swap_space"),
     Key("EnableControllers", _BOOLEAN, "no", support=_OWN_CGROUP),
     Key("EnableExtraControllers", support=loss("the cgroups of jobs lack these controllers")),
-    Key("IgnoreSystemd", _BOOLEAN, "no", support=_OWN_CGROUP),
-    Key("IgnoreSystemdOnFailure", _BOOLEAN, "no", support=_OWN_CGROUP),
+    Key("IgnoreSystemd", _BOOLEAN, "no", support=_OWN_SCOPE),
+    Key("IgnoreSystemdOnFailure", _BOOLEAN, "no", support=_OWN_SCOPE),
     Key("MaxRAMPercent", PERCENT, "100", "max_ram_percent"),
     Key("MaxSwapPercent", PERCENT, "100", "max_swap_percent"),
     Key("MemorySwappiness", number(high=100), "", "memory_swappiness"),
     Key("MinRAMSpace", MEBIBYTES._replace(show="{}MB".format), "30", "min_ram_space"),
     Key("SignalChildrenProcesses", _BOOLEAN, "no", support=harmless("a signal to a step reaches all its processes")),
-    Key("SystemdTimeout", NUMBER._replace(show="{} ms".format), "1000", support=_OWN_CGROUP),
+    Key("SystemdTimeout", NUMBER._replace(show="{} ms".format), "1000", support=_OWN_SCOPE),
     *retired("AllowedDevicesFile AllowedKmemSpace CgroupAutomount CgroupReleaseAgentDir MaxKmemPercent MinKmemSpace"),
     *retired("ConstrainKmemSpace", loss("kernel memory has no limit of its own")),
     *retired("TaskAffinity", loss("tasks are not bound; write TaskPlugin=task/affinity in slurm.conf")),

@@ -18,10 +18,10 @@ def classify_combinations(config: Config, values: Values, report: Report) -> Non
         report.classify(values["PreemptMode"].place, "PreemptMode", together, "GANG")
 
     if "overmemorykill" in settings.gather_parameters:
-        by_rss = loss("OverMemoryKill counts the whole RSS of each process, so it may end jobs that Slurm would spare")
+        counts_more = loss("OverMemoryKill counts the PSS of each process, so it may end jobs that Slurm would spare")
         for name in MEMORY_MEASURES:
             if name.lower() in settings.gather_parameters:
-                report.classify(values["JobAcctGatherParams"].place, "JobAcctGatherParams", by_rss, name)
+                report.classify(values["JobAcctGatherParams"].place, "JobAcctGatherParams", counts_more, name)
 
     if settings.metrics_type and not is_off(values.value("TLSType", "")):
         report.classify(values["TLSType"].place, "TLSType", loss("the metrics are served in plain HTTP"))

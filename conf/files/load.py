@@ -41,10 +41,6 @@ class Loaded(NamedTuple):
     warnings: list[Problem]
     findings: list[Finding]  # the class of every setting and file
 
-    @property
-    def inert(self) -> list[Finding]:
-        return [found for found in self.findings if found.support.label is not Label.WORKS]
-
 
 def load(path: str) -> Loaded:
     """Reads nothing but the conf files. Raises ConfError with all that is wrong in them.

@@ -29,10 +29,11 @@ DEPENDENCY = {
     "max_depend_depth": harmless("dependencies are searched for a cycle to any depth"),
 }
 
-MEMORY_MEASURES = ("no_file_cache", "NoShared", "UsePss")
+MEMORY_MEASURES = ("no_file_cache", "NoShared")  # they count less than OverMemoryKill does
 JOB_ACCT_GATHER = {
     **each("DisableGPUAcct OverMemoryKill", WORKS),
     **dict.fromkeys(MEMORY_MEASURES, harmless("memory is reported as RSS; it is a loss only with OverMemoryKill")),
+    "UsePss": harmless("OverMemoryKill always counts PSS, and memory is reported as RSS"),
 }
 
 LAUNCH = {

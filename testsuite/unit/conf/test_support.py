@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from batchyard.conf.files.global_keys import parameters
 from batchyard.conf.files.keys import Pair
 from batchyard.conf.files.lines.nodes import define_nodes
 from batchyard.conf.files.load import load_strictly
@@ -12,6 +13,7 @@ from batchyard.conf.files.problems import ConfError
 from batchyard.conf.files.reference import TABLES, file_reference, key_reference
 from batchyard.conf.files.support import UNKNOWN, Label
 
+ROOT = Path(__file__).resolve().parents[3]
 # Those of Slurm's section 5 that have no table of keys.
 OTHER_PAGES = """acct_gather.conf burst_buffer.conf ext_sensors.conf job_container.conf mpi.conf namespace.yaml oci.conf
     resources.yaml slurmdbd.conf topology.yaml plugstack.conf"""
@@ -66,6 +68,21 @@ def test_so_has_all_that_slurm_s_manual_names():
     assert set(OTHER_PAGES.split()) <= {name.partition("=")[0] for name, _ in file_reference()}
 
 
+def test_a_parameter_works_exactly_if_the_code_reads_it():
+    source = "".join(
+        path.read_text()
+        for folder in ("cli", "client", "daemon", "sched", "conf/files/global_keys")
+        for path in (ROOT / folder).rglob("*.py")
+        if path.name != "parameters.py"
+    )
+    read = set(re.findall(r'"(\w+)=?"', source))
+    tables = (parameters.COMMUNICATION, parameters.DEPENDENCY, parameters.JOB_ACCT_GATHER, parameters.LAUNCH)
+    tables += (parameters.PREEMPT, parameters.RECONFIG, parameters.SCHEDULER, parameters.SLURMCTLD, parameters.SLURMD)
+    classes = {name.lower().removesuffix("=#"): support.label for table in tables for name, support in table.items()}
+    assert [name for name, label in classes.items() if label is Label.WORKS and name not in read] == []
+    assert [name for name, label in classes.items() if label is Label.LOSS and name in read] == []
+
+
 @pytest.mark.parametrize(
     ("text", "others", "names"),
     [
@@ -91,7 +108,7 @@ def test_so_has_all_that_slurm_s_manual_names():
         ("", {"plugstack": "optional /lib/pyxis.so a=1"}, ["plugstack.conf=pyxis.so"]),
         ("", {"slurmdbd": "StoragePass=x\nPrivateData=jobs"}, ["slurmdbd.conf=PrivateData"]),
         ("PreemptMode=GANG\nPartitionName=p OverSubscribe=FORCE:2", {}, ["PreemptMode=GANG"]),
-        ("JobAcctGatherParams=UsePSS,OverMemoryKill", {}, ["JobAcctGatherParams=UsePss"]),
+        ("JobAcctGatherParams=noshared,OverMemoryKill", {}, ["JobAcctGatherParams=NoShared"]),
         ("TLSType=tls/s2n\nMetricsType=metrics/openmetrics", {}, ["TLSType"]),
         ("NodeFeaturesPlugins=helpers\nNodeName=a Features=mig", {"helpers": "Feature=mig Helper=/h"}, ["Helper"]),
         ("NamespaceType=tmpfs", {"job_container": "BasePath=/x"}, ["NamespaceType=tmpfs"] * 2),
@@ -121,7 +138,7 @@ def test_a_loss_is_an_error_until_it_is_accepted(site, text, others, names):
         ("PrologFlags=Contain\nPrologFlags=Alloc", {}),
         ("SchedulerParameters==bf_continue,bf_interval=1,sched_interval=-1", {}),
         ("PreemptMode=SUSPEND,GANG\nPartitionName=p OverSubscribe=FORCE:1", {}),
-        ("JobAcctGatherParams=UsePSS\nTLSType=tls/s2n\nInactiveLimit=90", {}),
+        ("JobAcctGatherParams=NoShared\nTLSType=tls/s2n\nInactiveLimit=90", {}),
         ("", {"job_container": "BasePath=/x", "mpi": "PMIxTimeout=9", "helpers": "AllowUserBoot=root"}),
         ("", {"oci": "# nothing yet\n", "plugstack": "include plugstack.d/*.conf"}),
         ("PrivateData=jobs,usage", {"slurmdbd": "PrivateData=events,jobs\nDisableCoordDBD=no"}),
