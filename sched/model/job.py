@@ -151,12 +151,15 @@ class Job(Struct, omit_defaults=True, gc=False):
     state: State = State.PENDING
     reason: str = "None"
     held: str = ""  # or "user", "admin"
-    waiting_for: Dependencies = Dependencies()  # those not yet satisfied
+    waiting_for: Dependencies = Dependencies()  # those not yet met, and maybe some that were: see dependency_lists.py
+    paired: tuple[int, ...] = ()  # the jobs whose aftercorr dependency is met for its tasks
     array_id: int = 0
     task_id: int | None = None
     pending_tasks: Ranges = ()
-    array_exit: Exit = SUCCESS  # these two sum up an array's finished tasks, on the record with the array's own id
+    array_exit: Exit = SUCCESS  # these four sum up an array's tasks, on the record with the array's own id
     array_failed: bool = False
+    array_retired_exit: Exit | None = None  # the worst of the failed tasks that have left memory
+    array_start_time: float = 0  # when a task last started, or ended without a start
     not_before: float = 0  # --begin, or the pause before a requeued job starts again
     eligible_time: float = 0
     accrue_time: float | None = None  # since when its age counts; None is its eligible time, and 0 is not now
