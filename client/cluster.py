@@ -7,15 +7,17 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
-from typing import TypeVar
+from typing import TypeVar, cast
+
+from msgspec.structs import replace
 
 from batchyard.client.wire.channel import Channel, Frames, frame
 from batchyard.client.wire.codec import MAX_MESSAGE, PROTOCOL, Malformed, decoder, encode
 from batchyard.client.wire.door import Knock, Response, Unreachable, open_door
 from batchyard.client.wire.loop import Loop
 from batchyard.conf.location import find_conf, named_conf
-from batchyard.sched.model.calls import AnyCall, History, ListJobs, MeasureSteps, Ping
-from batchyard.sched.model.replies import UNREACHABLE, Answer, AnyAnswer, Done, Jobs, Nodes, Refusal, Refused
+from batchyard.sched.model.calls import Act, AnyCall, History, Kill, ListJobs, MeasureSteps, Notify, Ping, UpdateJobs
+from batchyard.sched.model.replies import UNREACHABLE, Answer, AnyAnswer, Done, Jobs, Nodes, Outcome, Refusal, Refused
 
 A = TypeVar("A", bound=Answer)
 
@@ -23,6 +25,8 @@ PATIENCE = 10.0  # seconds of looking for a controller that is not there
 SILENCE = 120.0  # seconds of waiting for one that is there but does not answer
 _RETRY = 0.1
 _IN_FLIGHT = 64
+_TARGETS_PER_CALL = 20_000
+_OnJobs = Kill | Act | UpdateJobs | Notify
 
 _decode = decoder(Response)
 
@@ -51,11 +55,22 @@ class Cluster:
         self._patient = bool(patience and (conf or named_conf()))  # nobody else will start a personal cluster
 
     def call(self, call: AnyCall, expected: type[A], blobs: tuple[bytes, ...] = ()) -> A:
+        if isinstance(call, _OnJobs) and len(call.targets) > _TARGETS_PER_CALL:
+            return cast(A, self._call_in_batches(call))
         *parts, answer = self._answers(call, blobs)
         if lists := [part for part in parts if isinstance(part, Nodes)]:
             answer = Nodes([node for part in lists for node in part.nodes], lists[0].partitions)
         assert isinstance(answer, expected)
         return answer
+
+    def _call_in_batches(self, call: _OnJobs) -> Outcome:
+        """The size of a request is limited. Cancelling begins with the last jobs, as it does within one request."""
+        starts = range(0, len(call.targets), _TARGETS_PER_CALL)
+        outcomes = {
+            start: self.call(replace(call, targets=call.targets[start : start + _TARGETS_PER_CALL]), Outcome)
+            for start in (reversed(starts) if isinstance(call, Kill) else starts)
+        }
+        return Outcome(tuple(failure for start in starts for failure in outcomes[start].failures))
 
     def call_each(self, calls: Iterable[tuple[AnyCall, tuple[bytes, ...]]]) -> list[AnyAnswer]:
         """The answers in order, refusals among them. Calls that are in flight together share their commits."""

@@ -80,8 +80,13 @@ def divide(ranges: Ranges, chosen: Ranges) -> tuple[Ranges, Ranges]:
     if count(tuple(run for run in chosen if run[2] > 1)) > MAX_INTERLEAVED:
         raise ValueError(f"ranges with a step may name up to {MAX_INTERLEAVED} members")
     spans = [span for run in chosen for span in ([run] if run[2] == 1 else [(n, n, 1) for n in members((run,))])]
+    if not spans:
+        return (), ranges
+    # Only the runs that the chosen ones reach are looked at.
+    lowest = bisect_left(ranges, spans[0][0], key=lambda run: run[1])
+    beyond = bisect_right(ranges, spans[-1][1], key=lambda run: run[0])
     inside, outside = list[Run](), list[Run]()
-    for first, last, step in ranges:
+    for first, last, step in ranges[lowest:beyond]:
         left = range(first, last + 1, step)
         for low, high, _ in spans[
             bisect_left(spans, first, key=lambda span: span[1]) : bisect_right(spans, last, key=lambda span: span[0])
@@ -91,7 +96,27 @@ def divide(ranges: Ranges, chosen: Ranges) -> tuple[Ranges, Ranges]:
                 runs += [_run(part[0], part[-1], step)] if part else []
             left = left[stop:]
         outside += [_run(left[0], left[-1], step)] if left else []
-    return _join(inside), _join(outside)
+    lowest, before = max(0, lowest - 1), ranges[max(0, lowest - 1) : lowest]
+    joined = _join((*before, *outside, *ranges[beyond : beyond + 1]))
+    return _join(inside), (*ranges[:lowest], *joined, *ranges[beyond + 1 :])
+
+
+def pieces(ranges: Ranges, highest: int, size: int) -> Iterator[Ranges]:
+    """The members up to the highest, at most `size` runs at a time. Each member of a run with a step counts as one."""
+    piece: list[Run] = []
+    room = size
+    for first, last, step in ranges:
+        left = range(first, min(last, highest) + 1, step)
+        while left:
+            part = left if step == 1 else left[:room]
+            piece.append(_run(part[0], part[-1], step))
+            room -= 1 if step == 1 else len(part)
+            left = left[len(part) :]
+            if not room:
+                yield tuple(piece)
+                piece, room = [], size
+    if piece:
+        yield tuple(piece)
 
 
 def format_ids(ids: Iterable[int]) -> str:

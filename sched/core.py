@@ -1,9 +1,12 @@
 """The state machine: events in, effects out.
 
 Whoever runs it must put an event's writes on disk before carrying out any of that event's other effects.
+
+Long work is done in slices (see slicing.py). An event gives one slice each to the backlog of long requests, to
+advancing the changed jobs, and to scheduling. Only Ticks continue what is left, so other events stay cheap meanwhile.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from math import inf
 from typing import Any
@@ -18,7 +21,7 @@ from batchyard.sched.elastic.scaler import Scaler
 from batchyard.sched.explaining.explainer import Explainer
 from batchyard.sched.invariants import check_invariants
 from batchyard.sched.jobs import arrays, control, submission, update
-from batchyard.sched.jobs.advance import settle
+from batchyard.sched.jobs.advance import has_work, is_settled, settle
 from batchyard.sched.model import calls, elastic
 from batchyard.sched.model.events import (
     AnyReport,
@@ -43,14 +46,16 @@ from batchyard.sched.policy.reservations.calendar import Calendar
 from batchyard.sched.policy.shares.priority import Priorities
 from batchyard.sched.policy.shares.usage import Ledger
 from batchyard.sched.scheduling import forecast, scheduler
+from batchyard.sched.slicing import Work
 from batchyard.sched.statistics import Counts
 from batchyard.sched.steps import granting, running, sampling
 from batchyard.sched.world import Allocation, World
 
 _TIMERS_PER_TICK = 1000
+_SHORT_SLICE = 0.0005  # seconds
 
-# A handler returns its answer, or None if it has replied itself or will later.
-_HANDLERS: dict[type, Callable[[World, Called, Any], AnyAnswer | None]] = {
+# A handler returns its answer, or the work that leads to it, or None if it has replied itself or will later.
+_HANDLERS: dict[type, Callable[[World, Called, Any], AnyAnswer | Work[AnyAnswer] | None]] = {
     calls.Ping: lambda *_: Done(),
     calls.Submit: submission.submit,
     calls.Estimate: forecast.estimate,
@@ -93,6 +98,7 @@ class Core:
         world.saving, world.scaler = PowerSaving(world, stored), Scaler(world, stored)
         world.policies += [world.enforcement, world.counts, Explainer(world, stored), world.saving, world.scaler]
         self._arrivals: list[AnyReport] = []  # from the nodes that the fleet does not know yet
+        self._unanswered: set[int] = set()  # the tickets of the calls in the backlog
         world.notes = [policy.note for policy in world.policies if type(policy).note is not Policy.note]
         self._handlers = {kind: partial(handler, world) for kind, handler in _HANDLERS.items()} | {
             kind: handler for policy in world.policies for kind, handler in policy.handlers().items()
@@ -109,13 +115,14 @@ class Core:
             running.track(world, step)
         layout.populate(world)
         world.saving.watch()
-        settle(world)  # now, before the nodes come back and compete for the time
+        while has_work(world):  # now, before the nodes come back and compete for the time
+            settle(world)
 
     @property
     def wake_time(self) -> float:
         """When the next Tick is due."""
         world = self.world
-        if world.effects or world.touched or world.stale or self._arrivals:
+        if world.effects or world.touched or has_work(world) or world.backlog or world.stale or self._arrivals:
             return world.now
         policies = [policy.wake_time for policy in world.policies]
         timers = self._next_check, world.next_resume, world.timers.first() or inf
@@ -124,13 +131,12 @@ class Core:
     def handle(self, event: Event, now: float) -> list[Effect]:
         world = self.world
         world.now, in_service = now, world.fleet.in_service
+        had_work = has_work(world)
         match event:
             case Called():
                 self._call(event)
             case HungUp():
-                if job := world.jobs.get(world.tickets.pop(event.ticket, 0)):
-                    submission.hang_up(world, event.ticket, job, event.gone)
-                    granting.hang_up(world, event.ticket, job, event.gone)
+                self._hang_up(event)
             case Tick():
                 self._tick()
             case Reconfigured():
@@ -141,13 +147,19 @@ class Core:
                 self._report(event)
         for job_id in world.fallbacks if world.fallbacks and world.fleet.in_service != in_service else ():
             world.revisit(job_id)
-        settle(world)
-        scheduler.schedule(world)
+        if isinstance(event, Tick) or not had_work:
+            self._settle_and_schedule()
         world.saving.watch()
         world.scaler.watch()
         effects, world.effects = [*map(SaveJob, world.touched.values()), *world.effects], []
         world.touched.clear()
         return effects
+
+    def answer(self, event: Called, now: float) -> Work[AnyAnswer | None]:
+        """For a query to a core that takes no events, because what they change could not be stored."""
+        self.world.now = now
+        answer = self._handlers[type(event.call)](event, event.call)
+        return (yield from answer) if isinstance(answer, Generator) else answer
 
     def list_jobs(self, caller: Identity, call: calls.ListJobs) -> Iterator[Jobs]:
         return queries.list_jobs(self.world, caller, call)
@@ -167,13 +179,54 @@ class Core:
     def check_invariants(self) -> None:
         check_invariants(self.world)
 
+    def _settle_and_schedule(self) -> None:
+        """The queue is up to date only once every changed job has been advanced, so no job starts before that."""
+        world, time_slice = self.world, self.world.time_slice
+        if has_work(world):
+            time_slice.begin()
+            settle(world)
+        if is_settled(world):
+            time_slice.work_on("scheduling")
+            time_slice.begin()
+            scheduler.schedule(world)
+
     def _call(self, event: Called) -> None:
+        world = self.world
         try:
             answer = self._handlers[type(event.call)](event, event.call)
         except Refused as refused:
             answer = Refusal(refused.message, refused.detail)
-        if answer:
-            self.world.reply(event.ticket, answer)
+        if isinstance(answer, Generator):
+            is_alone = not world.backlog
+            self._unanswered.add(event.ticket)
+            world.backlog.add(event.caller.uid, event.call, self._work_on_call(event.ticket, answer))
+            if is_alone:
+                world.backlog.advance(world.time_slice)
+        elif answer:
+            world.reply(event.ticket, answer)
+
+    def _work_on_call(self, ticket: int, work: Work[AnyAnswer]) -> Work[None]:
+        """It stops where it is if its caller hangs up."""
+        while ticket in self._unanswered:
+            try:
+                next(work)
+            except StopIteration as end:
+                self._conclude(ticket, end.value)
+            except Refused as refused:
+                self._conclude(ticket, Refusal(refused.message, refused.detail))
+            else:
+                yield
+
+    def _conclude(self, ticket: int, answer: AnyAnswer) -> None:
+        self._unanswered.remove(ticket)
+        self.world.reply(ticket, answer)
+
+    def _hang_up(self, event: HungUp) -> None:
+        world = self.world
+        self._unanswered.discard(event.ticket)
+        if job := world.jobs.get(world.tickets.pop(event.ticket, 0)):
+            submission.hang_up(world, event.ticket, job, event.gone)
+            granting.hang_up(world, event.ticket, job, event.gone)
 
     def _report(self, event: AnyReport) -> None:
         world, node = self.world, self.world.fleet.nodes.get(event.node)
@@ -188,7 +241,7 @@ class Core:
             self._arrivals.append(event)
 
     def _tick(self) -> None:
-        world = self.world
+        world, was_settled = self.world, is_settled(self.world)
         if world.stale:
             layout.rebuild(world)
         arrivals, self._arrivals = self._arrivals, []
@@ -205,3 +258,8 @@ class Core:
         if self._next_check < inf and not world.now < self._next_check <= world.now + interval:
             self._next_check = world.now + interval
             nodes.check_silence(world, interval)
+        if was_settled:
+            world.backlog.advance(world.time_slice)
+        else:  # long requests must not change jobs faster than those are advanced, or nothing would start
+            world.backlog.advance(world.time_slice, _SHORT_SLICE)
+        world.time_slice.work_on("advancing jobs")

@@ -1,6 +1,7 @@
 """Answers that change nothing."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from batchyard.sched.fleet import Node
 from batchyard.sched.jobs import arrays
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListLicenses, ListNodes, ReadConfig
 from batchyard.sched.model.events import Called
-from batchyard.sched.model.job import Identity, Job
+from batchyard.sched.model.job import Identity, Job, JobRef
 from batchyard.sched.model.node import NodeInfo, Power, Wish
 from batchyard.sched.model.replies import ACCESS_DENIED, Configuration, Jobs, Licenses, Nodes, Refused
 from batchyard.sched.model.reservations import DELETED
@@ -17,6 +18,8 @@ from batchyard.sched.model.step import HOOKS
 from batchyard.sched.policy import licenses
 from batchyard.sched.policy.reservations import reserving, rights
 from batchyard.sched.policy.reservations.booking import Booking
+from batchyard.sched.slicing import batches
+from batchyard.sched.targets import pieces
 from batchyard.sched.world import World
 
 JOBS_PER_PART, NODES_PER_PART = 500, 100
@@ -31,23 +34,41 @@ def visible_uids(world: World, caller: Identity, wanted: tuple[int, ...]) -> tup
 
 
 def list_jobs(world: World, caller: Identity, call: ListJobs) -> Iterator[Jobs]:
-    """In parts, between which the world may move on."""
-    wanted, private = call.filter, world.hides("jobs", caller)
-    named = {job.id: job for ref in wanted.jobs for job in arrays.find(world, ref)}
-    remaining = iter(list(named.values() if wanted.jobs else world.jobs.values()))
-    while part := list(islice(remaining, JOBS_PER_PART)):
-        jobs = _matching(part, wanted)
-        if private:
-            jobs = [job for job in jobs if world.shows(caller, job)]
-        give_reasons(world, jobs)
+    """In parts, between which the world may move on. A part may be empty."""
+    tests, private = _tests(call.filter), world.hides("jobs", caller)
+    if private:
+        tests.append(partial(world.shows, caller))
+    for jobs in _named(world, call.filter.jobs) if call.filter.jobs else batches(world.jobs.values(), JOBS_PER_PART):
+        for test in tests:
+            jobs = list(filter(test, jobs))
         running = (world.allocations[job.id] for job in jobs if call.steps and job.id in world.allocations)
-        yield Jobs(jobs, [step for each in running for step in each.steps.values() if step.id not in HOOKS])
+        steps = [step for each in running for step in each.steps.values() if step.id not in HOOKS]
+        yield Jobs(with_reasons(world, jobs), steps)
 
 
-def give_reasons(world: World, jobs: list[Job]) -> None:
-    """A pass looks only at the first job of each lane."""
+def _named(world: World, refs: tuple[JobRef, ...]) -> Iterator[list[Job]]:
+    """Each job once."""
+    seen: set[int] = set()
+    for ref in refs:
+        for piece in pieces(world, ref):
+            found = arrays.find(world, piece)
+            for start in range(0, len(found) or 1, JOBS_PER_PART):
+                jobs = [job for job in found[start : start + JOBS_PER_PART] if job.id not in seen]
+                seen.update(job.id for job in jobs)
+                yield jobs
+
+
+def with_reasons(world: World, jobs: list[Job]) -> list[Job]:
+    """The queued ones are copied, since a query changes no record."""
+    shown = [replace(job) if job.id in world.queue.places else job for job in jobs]
+    give_reasons(world, shown)
+    return shown
+
+
+def give_reasons(world: World, copies: list[Job]) -> None:
+    """A pass looks only at the first job of each lane, so the reasons of the others are worked out when asked for."""
     free = world.licenses.free
-    for job in jobs:
+    for job in copies:
         if job.id in world.queue.places:
             job.reason, request = world.queue.reason(job.id), job.spec.request
             if job.reason == "Priority" and free and licenses.offer(request, free) is None:
@@ -56,33 +77,29 @@ def give_reasons(world: World, jobs: list[Job]) -> None:
                 job.reason = reserving.reason(world, job) or job.reason
 
 
-def _matching(jobs: list[Job], wanted: JobFilter) -> list[Job]:
-    if wanted.states:
-        orphans = "RESV_DEL_HOLD" in wanted.states
-        jobs = [job for job in jobs if job.shown_state in wanted.states or (orphans and job.reason == DELETED)]
-    if wanted.uids:
-        jobs = [job for job in jobs if job.owner.uid in wanted.uids]
-    if wanted.names:
-        jobs = [job for job in jobs if job.spec.name in wanted.names]
-    if wanted.accounts:
-        jobs = [job for job in jobs if job.spec.account in wanted.accounts]
-    if wanted.partitions:
-        jobs = [
-            job for job in jobs if _meet(wanted.partitions, [job.partition] if job.partition else job.spec.partitions)
-        ]
-    if wanted.nodes:
-        jobs = [job for job in jobs if _meet(wanted.nodes, job.nodes)]
-    if wanted.reservations:
-        jobs = [job for job in jobs if _meet(wanted.reservations, (job.reservation or job.spec.reservation).split(","))]
-    if wanted.licenses:
-        jobs = [
-            job for job in jobs if _meet(wanted.licenses, (item.name for item in licenses.wanted(job.spec.request)))
-        ]
-    return jobs
+def _states(job: Job) -> tuple[str, ...]:
+    return (job.shown_state, "RESV_DEL_HOLD") if job.reason == DELETED else (job.shown_state,)
 
 
-def _meet(first: Iterable[str], second: Iterable[str]) -> bool:
-    return not set(second).isdisjoint(first)
+# For each field of a JobFilter, the job's values. One of them must be among the field's.
+_VALUES: dict[str, Callable[[Job], Iterable[object]]] = {
+    "uids": lambda job: (job.owner.uid,),
+    "states": _states,
+    "names": lambda job: (job.spec.name,),
+    "accounts": lambda job: (job.spec.account,),
+    "partitions": lambda job: (job.partition,) if job.partition else job.spec.partitions,
+    "nodes": lambda job: job.nodes,
+    "reservations": lambda job: (job.reservation or job.spec.reservation).split(","),
+    "licenses": lambda job: (item.name for item in licenses.wanted(job.spec.request)),
+}
+
+
+def _tests(wanted: JobFilter) -> list[Callable[[Job], bool]]:
+    return [_test(set(given), values) for field, values in _VALUES.items() if (given := getattr(wanted, field))]
+
+
+def _test(accepted: set[object], values: Callable[[Job], Iterable[object]]) -> Callable[[Job], bool]:
+    return lambda job: not accepted.isdisjoint(values(job))
 
 
 def list_nodes(world: World, caller: Identity, call: ListNodes) -> Iterator[Nodes]:

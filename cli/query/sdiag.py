@@ -11,7 +11,7 @@ from batchyard.cli.query.context import Context
 from batchyard.cli.query.dump import document
 from batchyard.cli.query.dump.statistics import statistics
 from batchyard.sched.model.replies import Done
-from batchyard.sched.model.statistics import ReadStatistics, ResetStatistics, Served, Statistics
+from batchyard.sched.model.statistics import RECENT_SECONDS, Pause, ReadStatistics, ResetStatistics, Served, Statistics
 
 COMMAND = Command(
     "sdiag",
@@ -123,6 +123,15 @@ def _lines(figures: Statistics, order: Callable[[Served], int]) -> Iterator[str]
     for each in sorted(figures.by_user, key=order):
         yield f"\t{printable(each.name or str(each.id)):16}({each.id:8}) {_times(each)}"
     yield from ("", "Pending RPC statistics", "\tNo pending RPCs")
+    yield from ("", f"Pauses of the controller in the last {RECENT_SECONDS // 60} minutes (microseconds)")
+    yield f"\tLongest:  {_pause(figures.longest_pause)}"
+    yield f"\tMost CPU: {_pause(figures.costliest_pause)}"
+
+
+def _pause(pause: Pause) -> str:
+    if not pause.time:
+        return "N/A"
+    return f"elapsed:{pause.elapsed:<7} cpu:{pause.cpu:<7} at {time.ctime(pause.time)}, cause: {pause.cause}"
 
 
 def _times(calls: Served) -> str:

@@ -1,5 +1,6 @@
 """Encrypted ZeroMQ sockets on a loop."""
 
+import time
 from collections.abc import Callable
 
 import zmq
@@ -13,7 +14,7 @@ _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 _LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 BACKLOG = 4096
 KEEPALIVE_IDLE, KEEPALIVE_INTERVAL = 60, 10  # seconds
-_BATCH = 256  # messages to take before the loop's other work gets a turn
+_BATCH, _BATCH_SECONDS = 256, 0.01  # of taking messages, before the loop's other work gets a turn
 
 
 class Socket:
@@ -48,10 +49,13 @@ class Socket:
 
     def _receive(self) -> None:
         self._due = False
+        until = time.monotonic() + _BATCH_SECONDS
         for _ in range(_BATCH):
             if self.raw.closed or not int(self.raw.get(_EVENTS)) & _READABLE:
                 return
             self._on_frames(self.raw.recv_multipart(_LAST))
+            if time.monotonic() > until:
+                break
         self.check()
 
 

@@ -22,6 +22,8 @@ class Timer:
 class Loop:
     def __init__(self) -> None:
         self.before_sleep: list[Callback] = []
+        self.on_sleep: Callback = list  # these two come right before and after the wait, for measuring
+        self.on_wake: Callback = list
         self._poller = select.poll()  # unlike epoll, it takes regular files
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
@@ -80,10 +82,13 @@ class Loop:
         while timers and not timers[0][2].callback:
             heapq.heappop(timers)
         timeout = min(max(0, timers[0][0] - time.monotonic()), 86400) * 1000 if timers else None
+        self.on_sleep()
+        polled = self._poller.poll(timeout if wait else 0)
+        self.on_wake()
         # Looked up before any runs: a callback may close a descriptor whose number another then takes.
         ready = [
             (table, fd, table[fd])
-            for fd, events in self._poller.poll(timeout if wait else 0)
+            for fd, events in polled
             for table, other in ((self._readers, select.POLLOUT), (self._writers, select.POLLIN))
             if events & ~other and fd in table
         ]

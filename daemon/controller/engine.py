@@ -1,21 +1,26 @@
 """Feeds events to the core, commits each batch of their writes, and only then lets their other effects out."""
 
-import hashlib
 import os
 import time
 from collections.abc import Callable, Sequence
 
 from batchyard.client.wire.loop import Loop, Timer
 from batchyard.conf.records import Config
+from batchyard.daemon.controller.calls.outbox import Outbox
 from batchyard.daemon.controller.clock import Clock
+from batchyard.daemon.controller.diagnostics.pauses import CONNECTIONS, PauseMeter
+from batchyard.daemon.controller.store.reading import blob_digest
 from batchyard.daemon.controller.store.store import Store
 from batchyard.daemon.process import log
 from batchyard.sched.clock import shift_clock
 from batchyard.sched.core import Core
-from batchyard.sched.model.events import Effect, Event, Reply, Tell, Tick, Write
+from batchyard.sched.model.elastic import Provided
+from batchyard.sched.model.events import Called, Effect, Event, HungUp, Reconfigured, Reply, Tell, Tick, Write
+from batchyard.sched.slicing import TimeSlice
 
 _OVERSLEPT, _CATCH_UP = 2, 1  # seconds
 _LONGEST_SLEEP = 10  # seconds; a step of the clock wakes nobody
+_CAUSES = {Tick: "timers", HungUp: CONNECTIONS, Reconfigured: "reconfiguring", Provided: "the autoscaler"}
 
 
 class Engine:
@@ -31,26 +36,30 @@ class Engine:
     ) -> None:
         self.clock, self._loop, self._store, self._carry_out = Clock(), loop, store, carry_out
         self._committed = committed
+        self.before_commit: list[Callable[[], object]] = []  # if one raises, nothing of the batch is saved or done
         self._stored_offset = self.clock.offset  # the clock that the stored times go by
         self._alarm: Timer | None = None
         self._alarm_time = self._hold = 0.0
         self._effects: list[Effect] = []
         self._blobs: dict[bytes, bytes] = {}
         self._obsolete: dict[str, int] = {}  # by node, the length of the batch when it opened a new session
+        self.pauses = PauseMeter()
+        loop.on_wake = self.pauses.begin_turn
+        loop.on_sleep = lambda: self.pauses.end_turn(self.clock.now())
+        self._sending = TimeSlice(self.clock.now)
         self.load(config)
 
     def load(self, config: Config) -> None:
         self._effects, self._blobs, self._obsolete = [], {}, {}
+        self._outbox = Outbox(self._carry_out)
         self.clock.offset = self._stored_offset
         self.core = Core(config, frozenset({0, os.getuid()}), self._store.load(), self.clock.now())
         self.core.world.counts.stopwatch = time.perf_counter_ns
+        self.core.world.time_slice = TimeSlice(self.clock.now, self.pauses.work_on)
 
     def handle(self, event: Event) -> None:
+        self.pauses.work_on(event.call if isinstance(event, Called) else _CAUSES.get(type(event), "reports from nodes"))
         self._effects += self.core.handle(event, self.clock.now())
-
-    def ask(self, event: Event) -> list[Reply]:
-        """For a call that changes nothing, to a core that will be loaded again before anything is committed."""
-        return [effect for effect in self.core.handle(event, self.clock.now()) if isinstance(effect, Reply)]
 
     def defer(self, reply: Reply) -> None:
         self._effects.append(reply)
@@ -58,9 +67,10 @@ class Engine:
     def drop_orders(self, node: str) -> None:
         """Those so far. They were meant for a daemon that may be gone, and a registration renews all that counts."""
         self._obsolete[node] = len(self._effects)
+        self._outbox.drop_orders(node)
 
     def keep(self, blobs: tuple[bytes, ...]) -> tuple[bytes, ...]:
-        digests = tuple(hashlib.blake2b(blob, digest_size=20).digest() for blob in blobs)
+        digests = tuple(map(blob_digest, blobs))
         self._blobs.update(zip(digests, blobs, strict=True))
         return digests
 
@@ -82,19 +92,38 @@ class Engine:
             self._alarm_time = 0
             self.handle(Tick())
             self._commit()
-        self._set_alarm(max(self.core.wake_time, self._hold))
+        self._set_alarm(now if self._outbox else max(self.core.wake_time, self._hold))
+
+    def send_all(self) -> None:
+        """Before the controller stops."""
+        self._outbox.send(TimeSlice())
 
     def _commit(self) -> None:
-        while self._effects:
-            effects, obsolete, self._effects, self._obsolete = self._effects, self._obsolete, [], {}
-            self._store.commit([e for e in effects if isinstance(e, Write)], self._blobs)
-            self._stored_offset = self.clock.offset
-            for index, effect in enumerate(effects):
-                if not (obsolete and isinstance(effect, Tell) and index < obsolete.get(effect.node, 0)):
-                    self._carry_out(effect)
-            self._committed(effects)
+        """It sends only while memory and disk agree, since a reply or an order refers to the live records."""
+        while self._effects or self._outbox:
+            if self._effects:
+                self._commit_batch()
+            self.pauses.work_on("sending replies and orders")
+            self._sending.begin()
+            self._outbox.send(self._sending)
+            if not self._effects:  # an order that cannot be sent is an event
+                break
         self._blobs.clear()
         self._obsolete.clear()
+
+    def _commit_batch(self) -> None:
+        self.pauses.work_on("saving state")
+        for check in self.before_commit:
+            check()
+        effects, obsolete, self._effects, self._obsolete = self._effects, self._obsolete, [], {}
+        self._store.commit([e for e in effects if isinstance(e, Write)], self._blobs)
+        self._stored_offset = self.clock.offset
+        for index, effect in enumerate(effects):
+            if not isinstance(effect, Reply | Tell):
+                self._carry_out(effect)
+            elif not (obsolete and isinstance(effect, Tell) and index < obsolete.get(effect.node, 0)):
+                self._outbox.add(effect)
+        self._committed(effects)
 
     def _set_alarm(self, wake_time: float) -> None:
         """It only wakes the loop, which then flushes."""

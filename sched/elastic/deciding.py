@@ -1,4 +1,8 @@
-"""What to launch: first for MinNodes, then for the standing request, and then for the queue. It changes nothing."""
+"""What to launch: first for MinNodes, then for the standing request, and then for the queue. It changes nothing.
+
+A decision is made in slices. It notes what is free before it counts the jobs that wait, so a job that starts meanwhile
+is never counted both as running and as waiting. Its steps hold only while the nodes and the queue are not made afresh.
+"""
 
 from typing import NamedTuple
 
@@ -9,6 +13,7 @@ from batchyard.sched.elastic.wants import Want
 from batchyard.sched.model.elastic import Bundle, Unmet
 from batchyard.sched.model.node import Power
 from batchyard.sched.model.resources import ones
+from batchyard.sched.slicing import Work
 from batchyard.sched.world import World
 
 _LEAST_AT_ONCE = 5
@@ -34,7 +39,7 @@ def room(world: World) -> int:
     return len(fleet.nodes) if most is None else most - (fleet.elastic & ~fleet.asleep).bit_count()
 
 
-def decide(world: World, standing: tuple[Bundle, ...]) -> Decision:
+def decide(world: World, standing: tuple[Bundle, ...]) -> Work[Decision]:
     fleet, kinds = world.fleet, world.config.node_types
     dormant = fleet.dormant
     offers = [
@@ -50,9 +55,14 @@ def decide(world: World, standing: tuple[Bundle, ...]) -> Decision:
         packing.launch(nodes, f"for MinNodes={kind.min_nodes}")
     present = _present(world, live)
     # The standing request is a floor under the cluster's size, so what runs does not count against it.
-    packing.pack(wants.of_request(world, standing), _bins(world, present | dormant ^ packing.dormant, busy=0))
-    packing.pack(wants.of_queue(world), _bins(world, present | dormant ^ packing.dormant, fleet.busy()))
-    unmet = [Unmet(want.describe(count), _why_unmet(world, want, packing)) for want, count in packing.unmet]
+    bins = _bins(world, present | dormant ^ packing.dormant, busy=0)
+    yield from packing.pack((yield from wants.of_request(world, standing)), bins)
+    bins = _bins(world, present | dormant ^ packing.dormant, fleet.busy())
+    yield from packing.pack((yield from wants.of_queue(world)), bins)
+    unmet = []
+    for want, count in packing.unmet:
+        unmet.append(Unmet(want.describe(count), _why_unmet(world, want, packing)))
+        yield
     if packing.work >= MOST_WORK:
         unmet.append(Unmet("the rest of the queue", "it is looked at once the jobs before it have started"))
     cramped = any(_is_cramped(want, packing) for want, _ in packing.unmet)

@@ -23,6 +23,7 @@ from batchyard.sched.elastic.wants import Want
 from batchyard.sched.jobs.admitting.shapes import choose
 from batchyard.sched.model.resources import Placement, Resources, ones
 from batchyard.sched.scheduling.shape import Attempt, Shape
+from batchyard.sched.slicing import Work
 from batchyard.sched.world import World
 
 MOST_WORK = 8000  # tries of the allocator; what is left then waits for a later decision
@@ -87,7 +88,7 @@ class Packing:
         self.dormant, self.room = self.dormant & ~nodes, self.room - nodes.bit_count()
         self.launches += [(nodes, why)] if nodes else []
 
-    def pack(self, wants: list[Want], bins: list[Bin]) -> None:
+    def pack(self, wants: list[Want], bins: list[Bin]) -> Work[None]:
         self._bins = bins
         for start in range(0, len(wants), _BATCH):
             if self.work >= MOST_WORK:
@@ -96,13 +97,12 @@ class Packing:
             narrow = [item for item in batch if item.singles]
             self.work += len(batch)
             for item in batch:
-                self._fill(item, -1) if item.singles else self._span(item)
+                yield from self._fill(item, -1) if item.singles else self._span(item)
             for index, item in enumerate(narrow):
-                while (
-                    item.left and self.work < MOST_WORK and self._open([each for each in narrow[index:] if each.left])
-                ):
-                    pass
-                self._span(item)
+                while item.left and self.work < MOST_WORK:
+                    if not (yield from self._open([each for each in narrow[index:] if each.left])):
+                        break
+                yield from self._span(item)
 
     def _pool(self, index: int, free: Resources | None = None) -> Pool:
         self.work += 1
@@ -111,7 +111,7 @@ class Packing:
         pool.free = free or pool.total
         return pool
 
-    def _fill(self, item: _Item, within: int) -> int:
+    def _fill(self, item: _Item, within: int) -> Work[int]:
         """Puts its jobs each on one node of the bins, and gives those nodes. Fuller bins stay in front."""
         shape, filled = item.want.shape, 0
         for allowed, demand in item.singles:
@@ -122,18 +122,20 @@ class Packing:
                 roomy = _is_roomy(free, shape)
                 while roomy and item.left and (eligible := nodes & allowed & within) and self.work < MOST_WORK:
                     pool = self._pool(next(ones(eligible)), free)
-                    if not (taken := self._stack(demand, [pool], item.left)):
+                    if not (taken := (yield from self._stack(demand, [pool], item.left))):
                         break
                     chosen = lowest(eligible, item.left // taken)
                     item.left, nodes, filled = item.left - taken * chosen.bit_count(), nodes & ~chosen, filled | chosen
                     bins += [Bin(chosen, pool.free)] if pool.free.cpus else []
                 bins += [Bin(nodes, free)] if nodes else []
             self._bins = bins
+            yield
         self.used |= filled
         return filled
 
-    def _stack(self, demand: Demand, pools: list[Pool], most: int) -> int:
+    def _stack(self, demand: Demand, pools: list[Pool], most: int) -> Work[int]:
         for taken in range(most):
+            yield
             if isinstance(placement := fit(demand, pools), Misfit):
                 return taken
             self._consume(placement, pools)
@@ -145,17 +147,22 @@ class Packing:
             pool = named[share.node]
             pool.free = pool.free.without([pool.machine.consumed(share.resources)])
 
-    def _open(self, items: list[_Item]) -> bool:
+    def _open(self, items: list[_Item]) -> Work[bool]:
         """Launches what suits the first of these best, and fills it with them all."""
         for way in items[0].singles if self.room > 0 else ():
             offered = [(offer, nodes) for offer in self._offers if (nodes := offer.nodes & self.dormant & way.nodes)]
-            if options := [option for offer, nodes in offered if (option := self._weigh(items, way, offer, nodes))]:
+            options = []
+            for offer, nodes in offered:
+                if option := self._weigh(items, way, offer, nodes):
+                    options.append(option)
+                yield
+            if options:
                 _, nodes, copies, offer = min(options, key=lambda option: option[0])
                 fresh, before = lowest(nodes, min(copies, self.room)), items[0].left
                 self._bins.append(Bin(fresh, offer.machine.healthy))
                 filled = 0
                 for item in items:
-                    filled |= self._fill(item, fresh)
+                    filled |= yield from self._fill(item, fresh)
                 self._bins = [each for each in self._bins if not each.nodes & fresh & ~filled]
                 self.launch(filled, f"for {items[0].want.describe(before - items[0].left)}")
                 return before > items[0].left
@@ -185,23 +192,31 @@ class Packing:
             item.sizes[machine, demand] = size
         return item.sizes[machine, demand]
 
-    def _span(self, item: _Item) -> None:
+    def _span(self, item: _Item) -> Work[None]:
         """Places its jobs over several nodes; those that fit nowhere are unmet."""
         while item.left and self.work < MOST_WORK:
-            if not (found := self._spanning(item)):
+            if not (found := (yield from self._spanning(item))):
                 self.unmet.append((item.want, item.left))
                 return
-            self._take(item, *found)
+            yield from self._take(item, *found)
 
-    def _spanning(self, item: _Item) -> tuple[Attempt, Placement] | None:
+    def _spanning(self, item: _Item) -> Work[tuple[Attempt, Placement] | None]:
         ways = [way for way in item.ways if way.demand.max_nodes > 1]
         for way in ways:
+            yield
             if placement := self._choose(item, way, 0):
                 return way, placement
         for way in ways if self.room > 0 else ():
             fresh = [nodes for offer in self._offers if (nodes := offer.nodes & self.dormant & way.nodes)]
-            if options := [placement for nodes in fresh if (placement := self._choose(item, way, nodes))]:
-                return way, min(options, key=lambda placement: self._score(placement, way.demand))
+            options = []
+            for nodes in fresh:
+                yield
+                if placement := self._choose(item, way, nodes):
+                    options.append((self._score(placement, way.demand), placement))
+            if options:
+                _, best = min(options, key=lambda option: option[0])
+                return way, best
+            yield
             if len(fresh) > 1 and (placement := self._choose(item, way, sum(fresh))):
                 return way, placement
         return None
@@ -235,7 +250,7 @@ class Packing:
             if nodes[share.node].bit & offer.nodes & self.dormant
         )
 
-    def _take(self, item: _Item, way: Attempt, placement: Placement) -> None:
+    def _take(self, item: _Item, way: Attempt, placement: Placement) -> Work[None]:
         """Fills these nodes with its jobs, and as many more sets of such nodes as it needs."""
         fleet, indifferent = self._world.fleet, self._is_indifferent(item)
         sources = [*self._bins, *(Bin(offer.nodes & self.dormant, offer.machine.healthy) for offer in self._offers)]
@@ -244,8 +259,9 @@ class Packing:
             nodes, free = next(each for each in sources if each.nodes & node.bit)
             pools.append(self._pool(node.pool.index, free))
             groups.append(nodes & way.nodes if indifferent else node.bit)
+            yield
         self._consume(placement, pools)
-        taken = 1 + self._stack(way.demand, pools, item.left - 1)
+        taken = 1 + (yield from self._stack(way.demand, pools, item.left - 1))
         copies = min(item.left // taken, *(nodes.bit_count() // each for nodes, each in Counter(groups).items()))
         if fresh := sum(bool(nodes & self.dormant) for nodes in groups):
             copies = min(copies, self.room // fresh)

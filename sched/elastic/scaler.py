@@ -31,6 +31,8 @@ from batchyard.sched.model.replies import ACCESS_DENIED, Done, Refused
 from batchyard.sched.model.resources import ones
 from batchyard.sched.policy import partitions
 from batchyard.sched.policy.base import Handlers, Policy
+from batchyard.sched.restarting import on_one_layout
+from batchyard.sched.slicing import Work, batches
 from batchyard.sched.world import World
 
 _QUIET, _LONGEST_WAIT = 0.3, 1  # seconds; jobs that are submitted together should be packed together
@@ -44,6 +46,7 @@ class Scaler(Policy):
         self._launcher, self._winding_down = Launcher(world), False
         self._standing = next((each for each in stored.entries if isinstance(each, StandingRequest)), StandingRequest())
         self._seen = 0, 0, 0
+        self._is_deciding = False
         self._due = self._rested = 0.0
         self._unwanted: dict[str, float] = {}  # since when each starting node has had no work waiting for it
         self._stirred = inf  # when the first change since the last decision came
@@ -91,22 +94,41 @@ class Scaler(Policy):
         self.wake_time = max(min(self.wake_time, self._due), self._rested)
 
     def tick(self) -> None:
-        world, fleet, launcher = self.world, self.world.fleet, self._launcher
+        self.wake_time = inf
+        if not self._is_deciding:
+            self._is_deciding, self._due = True, inf
+            self.world.backlog.add(None, "the autoscaler", self._scale())
+
+    def _scale(self) -> Work[None]:
+        """Whatever changes during the decision leads to another after it."""
+        world, launcher = self.world, self._launcher
         launcher.tend()
-        idle = [node for node in fleet.awake() if node.power is not Power.STOPPING and not node.users]
-        may_launch = fleet.dormant and deciding.room(world) > 0
-        if not self._winding_down and (may_launch or idle):
-            decision = deciding.decide(world, self._standing.bundles)
+        seen, idle_before = self._changes(), set(self._idle())
+        may_launch = world.fleet.dormant and deciding.room(world) > 0
+        decision = None
+        if not self._winding_down and (may_launch or idle_before):
+            decision = yield from self._decide()
+        is_current = seen == self._changes() and self._due == inf
+        idle = self._idle()
+        if decision and not self._winding_down:
             self._launch(decision)
-            spare = [node for node in idle if not node.bit & decision.needed]
+            spare = [node for node in idle if node in idle_before and not node.bit & decision.needed]
             unwanted = (node.name for node in spare if node.power is Power.STARTING)
             self._unwanted = {name: self._unwanted.get(name, world.now) for name in unwanted}
             self._release(spare, decision.cramped)
             self._rested = world.now + decision.work * _REST
         times = [*map(self._idle_until, idle), world.boot_time + RETURN_TIME, launcher.tend()]
+        if not is_current:
+            times.append(world.now + _QUIET)
         self._due = min(time for time in (*times, inf) if time > world.now)
-        self.wake_time = max(self._due, self._rested)
+        self._is_deciding, self.wake_time = False, max(self._due, self._rested)
         self._seen, self._stirred = self._changes(), inf
+
+    def _decide(self) -> Work[Decision]:
+        return on_one_layout(self.world, lambda: deciding.decide(self.world, self._standing.bundles))
+
+    def _idle(self) -> list[Node]:
+        return [node for node in self.world.fleet.awake() if node.power is not Power.STOPPING and not node.users]
 
     def _changes(self) -> tuple[int, int, int]:
         return self.world.queue.edits, self.world.timeline.changes, self.world.fleet.changes
@@ -121,10 +143,13 @@ class Scaler(Policy):
         return sum(node.conf.type == kind and node.power is power for node in self.world.fleet.awake())
 
     def _launch(self, decision: Decision) -> None:
+        """An administrator may have launched or drained some of the nodes while it was being made."""
         fleet = self.world.fleet
         for kind, members in fleet.of_type.items():
-            wanted = [(nodes & members, why) for nodes, why in decision.launches if nodes & members]
+            dormant = members & fleet.dormant
+            wanted = [(nodes & dormant, why) for nodes, why in decision.launches if nodes & dormant]
             left = deciding.allowance(self._count(kind, Power.ON), self._count(kind, Power.STARTING)) if wanted else 0
+            left = min(left, max(0, deciding.room(self.world)))
             for nodes, why in wanted:
                 chosen = [fleet.by_index[index] for index in ones(lowest(nodes, left))]
                 self._launcher.launch(chosen, why)
@@ -173,18 +198,21 @@ class Scaler(Policy):
         self.configure()
         return Done()
 
-    def _show(self, event: Called, _: ShowScaling) -> Scaling:
+    def _show(self, event: Called, _: ShowScaling) -> Work[Scaling]:
         world = self.world
         if world.hides("nodes", event.caller):
             raise Refused(ACCESS_DENIED, "PrivateData hides the nodes")
-        decision = deciding.decide(world, self._standing.bundles)
-        unmatched = (job for job in world.jobs.values() if job.reason == UNMATCHED)
+        unmatched: list[int] = []
+        for jobs in batches(world.jobs.values()):
+            unmatched += [job.id for job in jobs if job.reason == UNMATCHED]
+            yield
+        decision = yield from self._decide()
         unmet = [
             *decision.unmet,
-            *(Unmet(f"job {job.id}", "no node type has the labels that it selects") for job in unmatched),
+            *(Unmet(f"job {job}", "no node type has the labels that it selects") for job in unmatched[:_MOST_UNMET]),
         ]
-        if len(unmet) > _MOST_UNMET:
-            unmet[_MOST_UNMET:] = [Unmet(f"{len(unmet) - _MOST_UNMET} more", "not shown")]
+        if (count := len(decision.unmet) + len(unmatched)) > _MOST_UNMET:
+            unmet[_MOST_UNMET:] = [Unmet(f"{count - _MOST_UNMET} more", "not shown")]
         hidden = world.hides("jobs", event.caller)
         wanted = world.fleet.busy() | decision.needed | sum(nodes for nodes, _ in decision.launches)
 

@@ -17,9 +17,10 @@ from batchyard.sched.policy.limiting import limits
 from batchyard.sched.policy.limiting.claims import SLACK
 from batchyard.sched.policy.limiting.rules import Measure
 from batchyard.sched.policy.reservations import reserving
-from batchyard.sched.scheduling.queue import Lane
+from batchyard.sched.scheduling.queue import Lane, Rank
 from batchyard.sched.scheduling.shape import Shape
 from batchyard.sched.scheduling.starting import NODES
+from batchyard.sched.slicing import Work, batches
 from batchyard.sched.world import World
 
 # The queue beyond these waits for a later decision.
@@ -39,23 +40,33 @@ class Want:
         return f"job {self.job}" + f" and {count - 1} like it" * (count > 1)
 
 
-def of_request(world: World, bundles: Iterable[Bundle]) -> list[Want]:
-    known = (each for each in bundles if each.partition in world.fleet.partitions)
-    return [Want(shape_of(world, each.partition, each.request), each.count) for each in known]
+def of_request(world: World, bundles: Iterable[Bundle]) -> Work[list[Want]]:
+    wants = []
+    for bundle in bundles:
+        if bundle.partition in world.fleet.partitions:
+            wants.append(Want(shape_of(world, bundle.partition, bundle.request), bundle.count))
+        yield
+    return wants
 
 
-def of_queue(world: World) -> list[Want]:
+def of_queue(world: World) -> Work[list[Want]]:
     """In order of priority. Jobs that are held or wait for others are in no lane."""
     fleet, wants = world.fleet, dict[tuple[Shape, int], Want]()
     headroom, left = _Headroom(world), _MOST_JOBS
     crowded = fleet.busy()
     coming, held = _coming(world), 0
     hopeful = cache(partial(_is_hopeful, world, coming))
-    for lane in heapq.nsmallest(_MOST_LANES, world.queue.lanes.values(), key=lambda lane: lane.best):
-        job, shape = world.jobs[lane.best[-1]], lane.shape
-        if not _lacks_nodes(lane) or limits.obstacle(world, job, shape):
+    lanes = yield from _by_priority(world)
+    for _ in range(min(len(lanes), _MOST_LANES)):
+        _rank, _serial, lane = heapq.heappop(lanes)
+        yield
+        if not (lane.members and _lacks_nodes(lane)) or limits.obstacle(world, world.jobs[lane.best[-1]], lane.shape):
             continue
-        if count := headroom.take(job, shape, _tasks(world, lane, left, hopeful)):
+        tasks = yield from _tasks(world, lane, left, hopeful)
+        if not lane.members:  # they have all started or ended meanwhile
+            continue
+        job, shape = world.jobs[lane.best[-1]], lane.shape
+        if count := headroom.take(job, shape, tasks):
             allowed = _allowed(world, job, lane, crowded) & ~held
             want = wants.get((shape, allowed)) or wants.setdefault((shape, allowed), Want(shape, 0, allowed, job.id))
             want.count += count
@@ -65,6 +76,17 @@ def of_queue(world: World) -> list[Want]:
         if (left := left - len(lane.members)) <= 0:
             break
     return list(wants.values())
+
+
+def _by_priority(world: World) -> Work[list[tuple[Rank, int, Lane]]]:
+    """All the lanes, as a heap."""
+    heap: list[tuple[Rank, int, Lane]] = []
+    for lanes in batches(world.queue.lanes.values()):
+        for lane in lanes:
+            if lane.members:
+                heapq.heappush(heap, (lane.best, lane.serial, lane))
+        yield
+    return heap
 
 
 def _coming(world: World) -> int:
@@ -82,17 +104,19 @@ def _is_hopeful(world: World, coming: int, lane: Lane) -> bool:
     return bool(nodes) and _lacks_nodes(lane) and fits_within(world, lane.shape, nodes | world.fleet.usable)
 
 
-def _tasks(world: World, lane: Lane, most: int, hopeful: Callable[[Lane], bool]) -> int:
+def _tasks(world: World, lane: Lane, most: int, hopeful: Callable[[Lane], bool]) -> Work[int]:
     """A job that is in several lanes counts in the first that a launch could help."""
-    count, places = 0, world.queue.places
-    for job in (world.jobs[each] for each in islice(lane.members, most)):
-        lanes = places[job.id]
-        if len(lanes) > 1 and lane is not next(filter(hopeful, lanes), lanes[0]):
-            continue
-        if job.pending_tasks and job.spec.array_throttle:
-            count += min(job.task_count, job.spec.array_throttle - len(world.arrays[job.array_id].running))
-        else:
-            count += job.task_count
+    count = 0
+    for members in batches(islice(lane.members, most)):
+        for job in [world.jobs[each] for each in members if each in lane.members]:
+            lanes = world.queue.places[job.id]
+            if len(lanes) > 1 and lane is not next(filter(hopeful, lanes), lanes[0]):
+                continue
+            if job.pending_tasks and job.spec.array_throttle:
+                count += min(job.task_count, job.spec.array_throttle - len(world.arrays[job.array_id].running))
+            else:
+                count += job.task_count
+        yield
     return count
 
 

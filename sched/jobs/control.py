@@ -1,11 +1,13 @@
 """What scancel and scontrol do to jobs."""
 
+import heapq
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from batchyard.sched.jobs import arrays, transitions
+from batchyard.sched.jobs.advance import settle
 from batchyard.sched.model.calls import Act, Action, Kill, Notify
 from batchyard.sched.model.events import Called, Tell
 from batchyard.sched.model.job import Identity, Job, JobRef, Kind, State
@@ -18,31 +20,17 @@ from batchyard.sched.model.replies import (
     JOB_PENDING,
     Message,
     Outcome,
-    Refusal,
     Refused,
 )
 from batchyard.sched.model.step import BATCH, HOOKS, Step
+from batchyard.sched.slicing import Work, batches
 from batchyard.sched.steps import running
+from batchyard.sched.targets import Visit
 from batchyard.sched.world import World
 
 _DISABLED = "Requested operation is presently disabled"
-
-
-def for_each(world: World, caller: Identity, targets: Iterable[JobRef], act: Callable[[Job, JobRef], None]) -> Outcome:
-    """A target fails only if none of its jobs could be acted on: some tasks of an array may have finished."""
-    failures = []
-    for ref in targets:
-        jobs, refusals = arrays.find(world, ref), list[Refused]()
-        for job in jobs:
-            try:
-                world.require_manager(caller, job)
-                act(job, ref)
-            except Refused as refused:
-                refusals.append(refused)
-        if len(refusals) == len(jobs):
-            first = refusals[0] if refusals else Refused(BAD_JOB)
-            failures.append((ref, Refusal(first.message, first.detail)))
-    return Outcome(tuple(failures))
+_PASSED_PER_STEP = 20
+MAX_NOTIFY_LENGTH = 8192  # characters; a copy goes to each job
 
 
 def running_step(world: World, job: Job, step_id: int) -> Step:
@@ -52,7 +40,7 @@ def running_step(world: World, job: Job, step_id: int) -> Step:
     return step
 
 
-def kill(world: World, event: Called, call: Kill) -> Outcome:
+def kill(world: World, event: Called, call: Kill) -> Work[Outcome]:
     if call.signal is not None and call.signal >= signal.NSIG:
         raise Refused("Invalid signal number")
 
@@ -73,10 +61,13 @@ def kill(world: World, event: Called, call: Kill) -> Outcome:
         else:
             raise Refused(JOB_PENDING)
 
-    return for_each(world, event.caller, call.targets, act)
+    return Visit(world, event.caller, act).pending_first(call.targets)
 
 
-def notify(world: World, event: Called, call: Notify) -> Outcome:
+def notify(world: World, event: Called, call: Notify) -> Work[Outcome]:
+    if len(call.text) > MAX_NOTIFY_LENGTH:
+        raise Refused("Message too large", f"the limit for a message to jobs is {MAX_NOTIFY_LENGTH} characters")
+
     def act(job: Job, _: JobRef) -> None:
         world.require_owner(event.caller, job)
         if not job.active:
@@ -86,17 +77,22 @@ def notify(world: World, event: Called, call: Notify) -> Outcome:
         if step := world.allocations[job.id].steps.get(BATCH):
             world.effects.append(Tell(step.nodes[0], Say(step.key, call.text)))
 
-    return for_each(world, event.caller, call.targets, act)
+    return Visit(world, event.caller, act).each_record(call.targets)
 
 
-def act(world: World, event: Called, call: Act) -> Outcome:
-    def apply(record: Job, ref: JobRef) -> None:
-        if ref.step is not None:
-            raise Refused(BAD_JOB, f"{call.action} takes a job, and not a step")
-        for job in arrays.single_out(world, record, ref):
-            _ACTIONS[call.action](world, job, event.caller)
+def act(world: World, event: Called, call: Act) -> Work[Outcome]:
+    def apply(job: Job, ref: JobRef) -> None:
+        _require_job(ref, call.action)
+        _ACTIONS[call.action](world, job, event.caller)
 
-    return for_each(world, event.caller, call.targets, apply)
+    if call.action is Action.TOP:
+        return _top(world, event.caller, call.targets)
+    return Visit(world, event.caller, apply).each_task(call.targets)
+
+
+def _require_job(ref: JobRef, action: Action) -> None:
+    if ref.step is not None:
+        raise Refused(BAD_JOB, f"{action} takes a job, and not a step")
 
 
 def _holder(world: World, job: Job, caller: Identity) -> str:
@@ -154,13 +150,55 @@ def set_suspended(world: World, job: Job, suspended: bool) -> None:
     world.touch(job, "suspended" if suspended else "resumed")
 
 
-def _top(world: World, job: Job, caller: Identity) -> None:
-    """The job trades places with its owner's first, so that nobody else's job moves back."""
-    if job.state is not State.PENDING or job.held:
-        raise Refused("Job is no longer pending execution" if not job.held else "Job is held")
-    queued = (world.jobs[other] for other in world.queue.places)
-    mine = [o for o in queued if o.owner.uid == job.owner.uid and o.spec.partitions == job.spec.partitions]
-    ahead = sorted((other for other in mine if other.standing > job.standing), key=lambda other: other.standing)
+def _top(world: World, caller: Identity, targets: tuple[JobRef, ...]) -> Work[Outcome]:
+    """The first job that is named ends up first."""
+    chosen: list[int] = []
+
+    def choose(job: Job, ref: JobRef) -> None:
+        _require_job(ref, Action.TOP)
+        if job.state is not State.PENDING or job.held:
+            raise Refused("Job is held" if job.held else "Job is no longer pending execution")
+        chosen.append(job.id)
+
+    outcome = yield from Visit(world, caller, choose).each_task(targets)
+    for job_id in reversed(chosen):
+        yield from _move_to_top(world, job_id)
+    return outcome
+
+
+def _move_to_top(world: World, job_id: int) -> Work[None]:
+    """The job passes its peers a few at a time, and they trade places, so that nobody else's job ever moves back."""
+    ahead: list[tuple[tuple[int, int], int]] = []  # a heap of standings and ids, the nearest first
+    for others in batches(world.queue.places):
+        for other in _peers_ahead(world, job_id, others):
+            heapq.heappush(ahead, (other.standing, other.id))
+        yield
+    while ahead:
+        nearest = [heapq.heappop(ahead)[1] for _ in range(min(len(ahead), _PASSED_PER_STEP))]
+        while job_id in world.revisits:  # its standing follows its nice value only once it has been advanced
+            settle(world)
+            yield
+        if passed := sorted(_peers_ahead(world, job_id, nearest), key=lambda other: other.standing):
+            _trade_places(world, world.jobs[job_id], passed)
+        yield
+
+
+def _peers_ahead(world: World, job_id: int, others: list[int]) -> list[Job]:
+    """Those that are queued before the job, and have its user, partitions, account and QOS."""
+    job = world.jobs.get(job_id)
+    if not job or job.state is not State.PENDING:
+        return []
+    peers, standing = _peer_group(job), job.standing
+    queued = (world.jobs[other] for other in others if other in world.queue.places)
+    return [other for other in queued if _peer_group(other) == peers and other.standing > standing]
+
+
+def _peer_group(job: Job) -> tuple[object, ...]:
+    return job.owner.uid, job.spec.partitions, job.spec.account, job.spec.qos
+
+
+def _trade_places(world: World, job: Job, ahead: list[Job]) -> None:
+    """The job takes the standing of the last of these, and each of them takes that of the one before it."""
     standings = [other.standing for other in (job, *ahead)]
     for other, (level, turn) in zip((*ahead, job), standings, strict=True):
         nice = other.spec.nice + other.standing[0] - level  # and not a fixed priority, so that it goes on ageing
@@ -177,5 +215,4 @@ _ACTIONS: dict[Action, Callable[[World, Job, Identity], None]] = {
     Action.REQUEUE_HOLD: lambda world, job, caller: _requeue(world, job, _holder(world, job, caller)),
     Action.SUSPEND: lambda world, job, caller: _suspend_or_resume(world, job, caller, True),
     Action.RESUME: lambda world, job, caller: _suspend_or_resume(world, job, caller, False),
-    Action.TOP: _top,
 }

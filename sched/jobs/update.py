@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from batchyard.sched.jobs import arrays, control, dependencies
+from batchyard.sched.jobs import control, dependencies
 from batchyard.sched.jobs.admitting.admission import BAD_TIME_LIMIT, admit
 from batchyard.sched.model.calls import UpdateJobs
 from batchyard.sched.model.events import Called, SaveStep
@@ -13,7 +13,9 @@ from batchyard.sched.model.job import Identity, Job, JobRef, JobSpec, State
 from batchyard.sched.model.replies import ACCESS_DENIED, JOB_FINISHED, Outcome, Refused
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import StepSpec
+from batchyard.sched.slicing import Work
 from batchyard.sched.steps import running
+from batchyard.sched.targets import Visit
 from batchyard.sched.world import World
 
 _AT_ANY_TIME = frozenset({"comment", "admin_comment", "extra"})
@@ -47,18 +49,19 @@ def with_fields(spec: S, values: Mapping[str, Any]) -> S:
     return replace(spec, request=replace(spec.request, **shape), **others)
 
 
-def update_jobs(world: World, event: Called, call: UpdateJobs) -> Outcome:
+def update_jobs(world: World, event: Called, call: UpdateJobs) -> Work[Outcome]:
     if unknown := set(call.fields) - _FIELDS:
         raise Refused(f"Update of this parameter is not supported: {min(unknown)}")
 
-    def apply(record: Job, ref: JobRef) -> None:
-        if ref.step is not None:
-            _update_step(world, record, ref.step, call)
-            return
-        for job in arrays.single_out(world, record, ref):
-            _update(world, job, call, event.caller)
+    call = replace(call, fields=tuple(set(call.fields)))  # they are read again for each job
 
-    return control.for_each(world, event.caller, call.targets, apply)
+    def apply(job: Job, ref: JobRef) -> None:
+        if ref.step is None:
+            _update(world, job, call, event.caller)
+        else:
+            _update_step(world, job, ref.step, call)
+
+    return Visit(world, event.caller, apply).each_task(call.targets)
 
 
 def _update_step(world: World, job: Job, step_id: int, call: UpdateJobs) -> None:

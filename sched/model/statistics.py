@@ -5,6 +5,8 @@ from msgspec import Struct, field
 from batchyard.conf.records import Record
 from batchyard.sched.model.messages import Answer, Query
 
+RECENT_SECONDS = 600
+
 
 def _mean(total: str) -> property:
     return property(lambda passes: getattr(passes, total) // (passes.count or 1))
@@ -63,6 +65,15 @@ class Served(Record, frozen=True):
         return self.time // self.count
 
 
+class Pause(Record, frozen=True):
+    """One turn of the controller's loop, in which it answered nothing new."""
+
+    time: float = 0  # when it ended
+    elapsed: int = 0
+    cpu: int = 0  # the rest was spent waiting for the disk or for a processor
+    cause: str = ""  # what took most of it
+
+
 class ReadStatistics(Query, frozen=True):
     """-> Statistics."""
 
@@ -81,6 +92,8 @@ class Statistics(Answer, frozen=True):
     clock_time: int  # for reading the clock 1000 times
     by_kind: list[Served]
     by_user: list[Served]
+    longest_pause: Pause = Pause()  # of the last RECENT_SECONDS
+    costliest_pause: Pause = Pause()  # likewise, by CPU time
 
 
 AnyCall = ReadStatistics | ResetStatistics

@@ -8,11 +8,12 @@ from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.events import Called, Snapshot
 from batchyard.sched.model.job import Identity, Job, JobSpec
 from batchyard.sched.model.replies import AnyAnswer
+from batchyard.sched.slicing import Work
 
 if TYPE_CHECKING:
     from batchyard.sched.world import World
 
-Handlers = Mapping[type, Callable[[Called, Any], AnyAnswer | None]]
+Handlers = Mapping[type, Callable[[Called, Any], AnyAnswer | Work[AnyAnswer] | None]]
 
 
 class Policy:

@@ -1,4 +1,12 @@
-"""When a job would start, if every job uses all its time: backfill's plans, continued further down the queue."""
+"""When a job would start, if every job uses all its time: backfill's plans, continued further down the queue.
+
+A forecast plans one job in each step, in order, and changes nothing. Jobs may start or end between the steps, and their
+plans are then dropped. If the queue is made afresh, as after a change to the conf, the forecast starts over.
+"""
+
+import heapq
+from collections import defaultdict
+from functools import partial
 
 from batchyard.sched.jobs.admitting.admission import admit
 from batchyard.sched.jobs.arrays import find_one
@@ -6,33 +14,41 @@ from batchyard.sched.model.calls import Estimate, ListPlans
 from batchyard.sched.model.events import Called
 from batchyard.sched.model.job import Job, State
 from batchyard.sched.model.replies import NOT_AVAILABLE, Forecast, Forecasts, Refused
+from batchyard.sched.restarting import on_one_layout
 from batchyard.sched.scheduling import backfill, planning
 from batchyard.sched.scheduling.outlook import Outlook
-from batchyard.sched.scheduling.rehearsal import places_of, rehearsal
+from batchyard.sched.scheduling.rehearsal import Place, places_of, rehearsal
 from batchyard.sched.scheduling.timeline import LICENSES, Plan
+from batchyard.sched.slicing import Work
 from batchyard.sched.world import World
 
 _WORK = 100_000  # jobs that are planned, times nodes
 
 
-def estimate(world: World, event: Called, call: Estimate) -> Forecast:
-    if call.job:
-        job = find_one(world, call.job)
-        world.require_visible(event.caller, job)
-        if job.state is not State.PENDING:
-            raise Refused("Job is no longer pending execution")
-    else:
-        spec = admit(world, call.spec, event.caller, held=False)
-        job = Job(world.last_job_id + 1, spec, event.caller, world.now, not_before=spec.begin, eligible_time=world.now)
-    plans = _plans(world)
+def estimate(world: World, event: Called, call: Estimate) -> Work[Forecast]:
+    _subject(world, event, call)  # so that a refusal comes at once
+    plans = yield from on_one_layout(world, partial(_plans, world))
+    job = _subject(world, event, call)
     if not (plan := next((each for each in plans if each.job == job.id), None) or _afresh(world, job, plans)):
         raise Refused(NOT_AVAILABLE, "the nodes that it needs are down, drained or reserved, or lack its labels")
     return _forecast(plan)
 
 
-def list_plans(world: World, event: Called, _: ListPlans) -> Forecasts:
+def _subject(world: World, event: Called, call: Estimate) -> Job:
+    if not call.job:
+        spec = admit(world, call.spec, event.caller, held=False)
+        return Job(world.last_job_id + 1, spec, event.caller, world.now, not_before=spec.begin, eligible_time=world.now)
+    job = find_one(world, call.job)
+    world.require_visible(event.caller, job)
+    if job.state is not State.PENDING:
+        raise Refused("Job is no longer pending execution")
+    return job
+
+
+def list_plans(world: World, event: Called, _: ListPlans) -> Work[Forecasts]:
+    plans = yield from on_one_layout(world, partial(_plans, world))
     hidden = world.hides("jobs", event.caller)
-    mine = (plan for plan in _plans(world) if not hidden or world.jobs[plan.job].owner.uid == event.caller.uid)
+    mine = (plan for plan in plans if not hidden or world.jobs[plan.job].owner.uid == event.caller.uid)
     return Forecasts(list(map(_forecast, mine)))
 
 
@@ -57,14 +73,53 @@ def _afresh(world: World, job: Job, plans: list[Plan]) -> Plan | None:
     return min(filter(None, found), key=lambda plan: plan.start, default=None)
 
 
-def _plans(world: World) -> list[Plan]:
-    backfill.drop_outdated(world)
+def _plans(world: World) -> Work[list[Plan]]:
+    """Those of jobs that are still queued when it returns."""
+    planner = _Planner(world)
+    for place in (yield from _first_places(world)):
+        planner.add(place)
+        yield
+    return planner.plans()
+
+
+def _first_places(world: World) -> Work[list[Place]]:
     most = max(1, min(world.settings.backfill_tries, _WORK // max(1, len(world.fleet.nodes))))
-    turns = [(rank, lane) for _, _, lane in backfill.in_turn(world)[:most] for rank in lane.first(most)]
-    plans: dict[int, Plan] = {}
-    for rank, lane in sorted(turns, key=lambda turn: turn[0])[:most]:
-        if rank[-1] not in plans:
-            kept = world.timeline.plans.get(rank[-1])
-            if plan := kept or planning.plan(world, world.jobs[rank[-1]], rank, lane, list(plans.values())):
-                plans[plan.job] = plan
-    return list(plans.values())
+    places: list[Place] = []
+    for _, _, lane in backfill.in_turn(world)[:most]:
+        places += [Place(rank, lane) for rank in lane.first(most)]
+        if len(places) > 2 * most:
+            places = heapq.nsmallest(most, places, key=lambda place: place.rank)
+        yield
+    return heapq.nsmallest(most, places, key=lambda place: place.rank)
+
+
+class _Planner:
+    """Each plan only takes room away. So a job starts no sooner than an earlier one that is like it and no longer."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._plans: dict[int, Plan] = {}
+        self._searched: dict[object, list[Plan]] = defaultdict(list)  # by shape and owner
+        with rehearsal(world):  # which leaves out the outdated ones
+            self._of_backfill = world.timeline.plans
+
+    def plans(self) -> list[Plan]:
+        queued = self._world.queue.places
+        return [plan for plan in self._plans.values() if plan.job in queued]
+
+    def add(self, place: Place) -> None:
+        job_id = place.rank[-1]
+        if job_id in self._plans or job_id not in self._world.queue.places:
+            return
+        if plan := self._of_backfill.get(job_id) or self._search(self._world.jobs[job_id], place):
+            self._plans[job_id] = plan
+
+    def _search(self, job: Job, place: Place) -> Plan | None:
+        key = place.lane.key
+        alike = self._searched[key.shape, key.owner]
+        earliest = max((each.start for each in alike if each.lane.key.duration <= key.duration), default=0)
+        before = [each for each in self.plans() if each.end > earliest]
+        plan = planning.plan(self._world, job, place.rank, place.lane, before, earliest)
+        if plan:
+            alike.append(plan)
+        return plan

@@ -15,20 +15,22 @@ from batchyard.sched.elastic.deciding import decide
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.job import Identity, JobSpec
 from batchyard.sched.model.resources import Request
+from batchyard.sched.slicing import finish
 
 TYPES = [(cpus, gpus) for cpus in (8, 16, 32, 64, 128) for gpus in (0, 1, 4, 8)]
+TYPE_LINES = [f"NodeType=c{c}g{g}n CPUs={c} RealMemory={c * 4000} Gres=gpu:{g} Price={c + 9 * g}" for c, g in TYPES]
 
 
 def _config():
     lines = ["ClusterName=bench", "SlurmctldHost=localhost", "GresTypes=gpu", "MaxJobCount=2000000"]
     lines += ["NodeType=DEFAULT Provider=local MaxNodes=500", "PartitionName=main Nodes=ALL Default=YES"]
-    lines += [f"NodeType=c{c}g{g}n CPUs={c} RealMemory={c * 4000} Gres=gpu:{g} Price={c + 9 * g}" for c, g in TYPES]
+    lines += TYPE_LINES
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "slurm.conf").write_text("\n".join(lines))
         return load(f"{folder}/slurm.conf").config
 
 
-def _request(rng, sizes):
+def request(rng, sizes):
     gpus, nodes = rng.choice((0, 0, 1, 1, 2, 4, 8)), rng.choice((1,) * 18 + (2, 4))
     return Request(
         *(nodes, nodes),
@@ -42,11 +44,11 @@ def _decision(jobs, sizes):
     rng, now = random.Random(1), 1e9
     core = Core(_config(), frozenset({0}), events.Snapshot(), now, watch_nodes=False)
     for number in range(jobs):
-        spec = JobSpec(request=_request(rng, sizes), time_limit=3600 * rng.randint(1, 4))
+        spec = JobSpec(request=request(rng, sizes), time_limit=3600 * rng.randint(1, 4))
         owner = Identity(1000 + rng.randrange(10), 1000)
         core.handle(events.Called(number, owner, calls.Submit(b"%d" % number, spec)), now)
     began = time.process_time()
-    decision = decide(core.world, ())
+    decision = finish(decide(core.world, ()))
     return 1000 * (time.process_time() - began), sum(nodes.bit_count() for nodes, _ in decision.launches)
 
 

@@ -35,7 +35,7 @@ def write_conf(folder: Path, nodes: int, *extra: str) -> Path:
     return folder / "etc/slurm.conf"
 
 
-def _shape(rng: random.Random) -> Request:
+def shape(rng: random.Random) -> Request:
     """Mostly one or two GPUs, some whole nodes, and a few that span up to eight."""
     gpus, nodes = rng.choices((1, 2, 4, 8), (60, 20, 12, 8))[0], rng.choices((1, 2, 4, 8), (970, 20, 7, 3))[0]
     return Request(
@@ -53,9 +53,9 @@ def queue(jobs: int, seed: int = 1):
     arrays = set(rng.sample(range(separate), (jobs - separate) // ARRAY_SIZE))
     for number in range(separate):
         limit = rng.choice((3600, 14400, 86400))
-        yield rng.choice(USERS), JobSpec(name=f"job{number}", request=_shape(rng), time_limit=limit)
+        yield rng.choice(USERS), JobSpec(name=f"job{number}", request=shape(rng), time_limit=limit)
         if number in arrays:
             yield (
                 rng.choice(USERS),
-                JobSpec(name="sweep", request=_shape(rng), time_limit=limit, array=((1, ARRAY_SIZE, 1),)),
+                JobSpec(name="sweep", request=shape(rng), time_limit=limit, array=((1, ARRAY_SIZE, 1),)),
             )

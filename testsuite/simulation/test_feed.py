@@ -14,7 +14,7 @@ from batchyard.sched.model.replies import Jobs
 class Follower:
     def __init__(self, lab, user):
         self.user, self.mark, self.sent = user, b"", []
-        listings, callers = Stub(add=lambda _, parts: self.sent.extend(parts)), Stub(on_leave=lambda *_: None)
+        listings, callers = Stub(add=lambda _, __, parts: self.sent.extend(parts)), Stub(on_leave=lambda *_: None)
         self.mirrors = Mirrors(Stub(engine=lab, loop=Loop(), listings=listings, callers=callers))
 
     def read(self):

@@ -610,6 +610,12 @@ def test_a_hard_decision_is_followed_by_a_rest_even_if_a_deadline_comes(monkeypa
         sky.update(name, state="POWER_UP")
         sky.wait(1)
         sky.boot()
-    monkeypatch.setattr(deciding, "decide", lambda *_: times.append(sky.now) or Decision([], 0, [], False, 8000))
+
+    def hard_decision(*_):
+        times.append(sky.now)
+        yield
+        return Decision([], 0, [], False, 8000)
+
+    monkeypatch.setattr(deciding, "decide", hard_decision)
     sky.wait(100)
     assert not sky.machines and min(later - first for first, later in pairwise(times)) >= 4

@@ -2,6 +2,7 @@
 
 import itertools
 from decimal import Decimal
+from types import SimpleNamespace as Stub
 
 import pytest
 from hypothesis import given, settings
@@ -13,11 +14,13 @@ from simulation.rig import NODES, Rig, requests
 
 from batchyard.client.wire.loop import Loop
 from batchyard.conf.ranges import parse_ranges
-from batchyard.daemon.controller.diagnostics import chores
+from batchyard.daemon.controller.calls.listings import Listings
+from batchyard.daemon.controller.diagnostics import chores, pauses
 from batchyard.daemon.controller.metrics import nodes, pages
 from batchyard.daemon.controller.metrics.gauges import Section
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.job import Exit, Identity, JobRef, JobSpec, Kind
+from batchyard.sched.model.statistics import RECENT_SECONDS, Pause
 from batchyard.sched.model.telemetry import DeviceUse
 
 
@@ -118,8 +121,7 @@ def test_jobs_and_nodes_agree_on_what_is_held(asked):
         assert jobs[f"slurm_jobs_{ours}"] == pytest.approx(total, abs=1e-5)
 
 
-def test_a_chore_gives_way_is_shared_and_survives_a_failure(monkeypatch):
-    monkeypatch.setattr(chores.time, "monotonic", itertools.count(step=0.0015).__next__)
+def test_a_chore_gives_way_is_shared_and_survives_a_failure():
     loop, runs, results, turns = Loop(), itertools.count(1), [], itertools.count()
 
     def work():
@@ -131,9 +133,27 @@ def test_a_chore_gives_way_is_shared_and_survives_a_failure(monkeypatch):
             raise ValueError
         return run
 
-    chore = chores.Chore(loop, work)
+    listings = Listings(loop, callers=None)
+    listings.time_slice.clock = itertools.count(step=0.0015).__next__
+    loop.before_sleep.append(listings.advance)
+    chore = chores.Chore(listings, "test", work)
     chore.ask(results.append)
     loop.before_sleep.append(turns.__next__)
     loop.run(until=lambda: len(results) == 3)
     assert results == [None, 2, 2]
     assert next(turns) > 10
+
+
+def test_a_pause_is_put_down_to_what_took_most_of_it_and_is_forgotten_in_time(monkeypatch):
+    clock = Stub(now=1.0)
+    monkeypatch.setattr(pauses, "time", Stub(perf_counter=lambda: clock.now, thread_time=lambda: clock.now / 2))
+    meter = pauses.PauseMeter()
+    for when, work in (100, [("scheduling", 1), (calls.ListJobs(), 3), ("scheduling", 1)]), (200, [("timers", 2)]):
+        meter.begin_turn()
+        for cause, seconds in work:
+            meter.work_on(cause)
+            clock.now += seconds
+        meter.end_turn(when)
+    assert meter.by_elapsed.at(300) == Pause(100, 5_000_000, 2_500_000, "REQUEST_JOB_INFO")
+    assert meter.by_cpu.at(101 + RECENT_SECONDS) == Pause(200, 2_000_000, 1_000_000, "timers")
+    assert meter.by_elapsed.at(201 + RECENT_SECONDS) == Pause()

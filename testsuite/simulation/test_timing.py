@@ -156,7 +156,7 @@ def test_a_million_tasks_are_cancelled_by_the_range_and_never_split_at_once():
     rig = Rig(max_array_size=2_000_000)
     array, half = rig.submit(JobSpec(array=((1, 1_000_000, 1),), hold=True)), ((2, 500_000, 1),)
     ((_, refusal),) = rig.call(calls.Act((JobRef(array, half),), calls.Action.RELEASE))[0].failures
-    assert "at most 10000 waiting tasks" in refusal.detail
+    assert "MaxJobCount" in refusal.detail
     rig.call(calls.Kill((JobRef(array, half),)))
     assert rig.world.jobs[array].pending_tasks == ((1, 1, 1), (500_001, 1_000_000, 1))
 

@@ -29,6 +29,7 @@ class Callers:
         self._hub, self._on_call, self._on_hangup = hub, on_call, on_hangup
         self._tickets = itertools.count(1)
         self._origins: dict[int, tuple[str, int]] = {}  # the door's node, and the number that it gave the call
+        self._uids: dict[int, int] = {}
         self._by_door: dict[str, dict[int, int]] = {}
         self._farewells: dict[int, Callback] = {}
         self._door = Door(
@@ -41,12 +42,13 @@ class Callers:
     def arrive(self, node: str, number: int, caller: Identity, knock: Knock) -> None:
         ticket = next(self._tickets)
         self._origins[ticket] = node, number
+        self._uids[ticket] = caller.uid
         self._by_door.setdefault(node, {})[number] = ticket
         self._on_call(ticket, caller, knock)
 
     def leave(self, node: str, number: int, gone: bool = True) -> None:
         if ticket := self._by_door.get(node, {}).pop(number, None):
-            del self._origins[ticket]
+            del self._origins[ticket], self._uids[ticket]
             self._farewells.pop(ticket, list)()
             self._on_hangup(HungUp(ticket, gone))
 
@@ -65,6 +67,9 @@ class Callers:
     def host_of(self, ticket: int) -> str:
         return self._origins[ticket][0]
 
+    def uid_of(self, ticket: int) -> int:
+        return self._uids[ticket]
+
     def congested(self, ticket: int) -> bool:
         node, number = self._origins[ticket]
         return node == CONTROLLER and self._door.callers[number].congested
@@ -74,7 +79,7 @@ class Callers:
             return
         node, number = self._origins[ticket]
         if last:
-            del self._origins[ticket], self._by_door[node][number]
+            del self._origins[ticket], self._uids[ticket], self._by_door[node][number]
             self._farewells.pop(ticket, None)
         if node == CONTROLLER:
             self._door.answer(number, Response(answer, last), last)

@@ -22,14 +22,16 @@ class OwnCalls(Service):
         }
 
     def _list_jobs(self, ticket: int, caller: Identity, call: calls.ListJobs) -> None:
-        self.controller.listings.add(ticket, self.controller.engine.core.list_jobs(caller, call))
+        self.controller.listings.add(ticket, call, self.controller.engine.core.list_jobs(caller, call))
 
     def _list_nodes(self, ticket: int, caller: Identity, call: calls.ListNodes) -> None:
-        self.controller.listings.add(ticket, self.controller.engine.core.list_nodes(caller, call))
+        self.controller.listings.add(ticket, call, self.controller.engine.core.list_nodes(caller, call))
 
     def _read_history(self, ticket: int, caller: Identity, call: calls.History) -> None:
         store, visible = self.controller.store, self.controller.engine.core.visible_history(caller, call)
-        self.controller.listings.add(ticket, read_history(store, visible), off_loop=not store.exclusive)
+        listings = self.controller.listings
+        add = listings.add if store.exclusive else listings.add_from_thread
+        add(ticket, call, read_history(store, visible))
 
     def _read_payload(self, ticket: int, caller: Identity, call: calls.ReadPayload) -> None:
         engine = self.controller.engine
@@ -48,5 +50,6 @@ class OwnCalls(Service):
         controller.callers.reply(ticket, Done())
         if call.nodes_too:
             controller.flush()
+            controller.engine.send_all()
             controller.hub.broadcast(link.Quit())
         controller.running = False

@@ -10,11 +10,12 @@ from msgspec.structs import replace
 
 from batchyard.conf.records import Config
 from batchyard.daemon.controller.diagnostics.call_names import Name, name_of
-from batchyard.daemon.controller.diagnostics.chores import Chore, Work, in_parts
+from batchyard.daemon.controller.diagnostics.chores import Chore
 from batchyard.daemon.controller.service import Handlers, Service
 from batchyard.sched.model.job import Identity, State
 from batchyard.sched.model.replies import Done, Refusal
 from batchyard.sched.model.statistics import ReadStatistics, ResetStatistics, Served, Statistics
+from batchyard.sched.slicing import Work, batches
 
 if TYPE_CHECKING:
     from batchyard.daemon.controller.shell import Controller
@@ -45,7 +46,9 @@ class Diagnostics(Service):
         super().__init__(controller)
         self._by_kind: dict[Name, _Calls] = defaultdict(_Calls)
         self._by_user: dict[Name, _Calls] = defaultdict(_Calls)
-        self._clock_time, self._chore = _time_the_clock(), Chore(controller.loop, self._gather)
+        self._clock_time = _time_the_clock()
+        self._chore = Chore(controller.listings, "REQUEST_STATS_INFO", self._gather)
+        controller.listings.time_slice.work_on = controller.engine.pauses.work_on
         self._serving = False
         self.configure(controller.config)
 
@@ -83,14 +86,26 @@ class Diagnostics(Service):
         engine.core.world.counts.reset(engine.clock.now())
         self._by_kind.clear()
         self._by_user.clear()
+        engine.pauses.reset()
         self.controller.callers.reply(ticket, Done())
 
     def _gather(self) -> Work[Statistics]:
         engine, pending, running = self.controller.engine, 0, 0
-        for jobs in in_parts(engine.core.world.jobs.values()):
+        for jobs in batches(engine.core.world.jobs.values()):
             pending += sum(job.task_count for job in jobs if job.state is State.PENDING)
             running += sum(job.state is State.RUNNING for job in jobs)
             yield
-        now, counts, threads = engine.clock.now(), engine.core.world.counts, len(os.listdir("/proc/self/task"))
-        period, calls = deepcopy(counts.period(now)), (_served(self._by_kind), _served(self._by_user))
-        return Statistics(now, period, counts.ever_backfilled, pending, running, threads, self._clock_time, *calls)
+        now, counts = engine.clock.now(), engine.core.world.counts
+        return Statistics(
+            now=now,
+            period=deepcopy(counts.period(now)),
+            ever_backfilled=counts.ever_backfilled,
+            pending=pending,
+            running=running,
+            threads=len(os.listdir("/proc/self/task")),
+            clock_time=self._clock_time,
+            by_kind=_served(self._by_kind),
+            by_user=_served(self._by_user),
+            longest_pause=engine.pauses.by_elapsed.at(now),
+            costliest_pause=engine.pauses.by_cpu.at(now),
+        )

@@ -13,7 +13,7 @@ from batchyard.sched.model.events import Effect, NodeChanged, SaveJob, SaveNode
 from batchyard.sched.model.feed import UNFINISHED, Follow, News
 from batchyard.sched.model.job import Identity, Job, State
 from batchyard.sched.model.replies import AnyAnswer, Jobs
-from batchyard.sched.queries import JOBS_PER_PART, give_reasons
+from batchyard.sched.queries import JOBS_PER_PART, with_reasons
 from batchyard.sched.world import World
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Mirrors:
     def follow(self, ticket: int, caller: Identity, call: Follow) -> None:
         unsent = self._take(call.mark)
         if self._is_due(caller, unsent):
-            self._controller.listings.add(ticket, self._news(caller, call, unsent))
+            self._controller.listings.add(ticket, call, self._news(caller, call, unsent))
         else:
             self._waiting[ticket] = caller, call, unsent
             self._controller.callers.on_leave(ticket, lambda: self._waiting.pop(ticket, None))
@@ -69,7 +69,7 @@ class Mirrors:
         for ticket, (caller, call, unsent) in list(self._waiting.items()):
             if self._is_due(caller, unsent):
                 del self._waiting[ticket]
-                self._controller.listings.add(ticket, self._news(caller, call, unsent))
+                self._controller.listings.add(ticket, call, self._news(caller, call, unsent))
 
     def _is_due(self, caller: Identity, unsent: _Unsent) -> bool:
         return bool(unsent.jobs or unsent.nodes or unsent.layout != _layout(self._controller.engine.core.world, caller))
@@ -103,5 +103,5 @@ class Mirrors:
         jobs = list((unsent.jobs | {job: known[job] for job in call.again if job in known}).values())
         for start in range(0, len(jobs), JOBS_PER_PART):
             part = [job for job in jobs[start : start + JOBS_PER_PART] if core.world.shows(caller, job)]
-            give_reasons(core.world, [job for job in part if job.state is State.PENDING])
-            yield Jobs(part)
+            pending = [job for job in part if job.state is State.PENDING]
+            yield Jobs([job for job in part if job.state is not State.PENDING] + with_reasons(core.world, pending))

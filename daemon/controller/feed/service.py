@@ -42,7 +42,7 @@ class Feed(Service):
             for ticket in {ticket for job in (_ANY_JOB, *saved) for ticket in self._by_job.get(job, ())}:
                 caller, call = self._readers[ticket]
                 self._forget(ticket)
-                self.controller.listings.add(ticket, self._changes(caller, self._newest, call.jobs))
+                self.controller.listings.add(ticket, call, self._changes(caller, self._newest, call.jobs))
             self._newest = newest
 
     def _read_log(self, ticket: int, caller: Identity, call: ReadLog) -> None:
@@ -58,7 +58,7 @@ class Feed(Service):
         elif call.after > newest:
             raise Refused("Invalid cursor", "it is ahead of this cluster's history")
         elif call.after < newest:
-            self.controller.listings.add(ticket, self._changes(caller, call.after, call.jobs))
+            self.controller.listings.add(ticket, call, self._changes(caller, call.after, call.jobs))
         else:
             self._readers[ticket], self._newest = (caller, call), newest
             for job in call.jobs or (_ANY_JOB,):

@@ -6,10 +6,11 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from batchyard.conf.files.global_keys.metrics_keys import metrics_refusal
-from batchyard.daemon.controller.diagnostics.chores import Chore, Work
+from batchyard.daemon.controller.diagnostics.chores import Chore
 from batchyard.daemon.controller.metrics import pages
 from batchyard.daemon.controller.metrics.http import Request, Respond, Response, saying
 from batchyard.sched.model.statistics import Statistics
+from batchyard.sched.slicing import Work
 
 if TYPE_CHECKING:
     from batchyard.daemon.controller.shell import Controller
@@ -28,7 +29,9 @@ class Endpoints:
             "scheduler": lambda: pages.of_scheduler(gather),
         }
         self._controller = controller
-        self._pages = {f"/metrics/{name}": Chore(controller.loop, maker) for name, maker in makers.items()}
+        self._pages = {
+            f"/metrics/{name}": Chore(controller.listings, "metrics", maker) for name, maker in makers.items()
+        }
 
     def answer(self, request: Request, respond: Respond) -> None:
         path = request.path.rstrip("/")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from batchyard.daemon.controller.diagnostics.chores import Work
+from batchyard.sched.slicing import Work
 
 T = TypeVar("T")
 

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
-from batchyard.daemon.controller.diagnostics.chores import Work, in_parts
 from batchyard.daemon.controller.metrics.gauges import MIB, Gauge
 from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.model.job import Job, State
+from batchyard.sched.slicing import Work, batches
 from batchyard.sched.world import World
 
 K = TypeVar("K", bound=Hashable)
@@ -60,7 +60,7 @@ class Jobs:
 def count_jobs(world: World, groups_of: Callable[[Job], Iterable[K]]) -> Work[dict[K, Jobs]]:
     """A group that no job is in reads as empty."""
     groups: dict[K, Jobs] = defaultdict(Jobs)
-    for jobs in in_parts(world.jobs.values()):
+    for jobs in batches(world.jobs.values()):
         for job in jobs:
             for key in groups_of(job):
                 groups[key].add(job)

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from batchyard.daemon.controller.diagnostics.chores import Work
 from batchyard.daemon.controller.metrics import jobs, nodes, scheduler
 from batchyard.daemon.controller.metrics.gauges import Gauge, Section, render
 from batchyard.sched.core import Core
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.statistics import Statistics
+from batchyard.sched.slicing import Work
 
 _PARTITIONS: Gauge[int] = Gauge("slurm_partitions", "Partitions", int)
 

@@ -99,6 +99,14 @@ def test_sdiag_and_the_endpoints_count_real_jobs(get):
     assert statistics()["jobs_canceled"] == 4
 
 
+def test_sdiag_names_the_longest_pause_and_its_cause():
+    atf.run_command("sdiag -r", fatal=True)
+    atf.run_command("scontrol show config", fatal=True, quiet=True)
+    text = atf.run_command_output("sdiag", fatal=True)
+    for label in "Longest", "Most CPU":
+        assert re.search(rf"\t{label}: +elapsed:[1-9]\d* +cpu:[1-9]\d* +at .+, cause: \w", text)
+
+
 def test_sdiag_sorts_and_resets_its_calls():
     atf.run_command("sdiag -r && scontrol show licenses && scontrol show licenses && srun true", fatal=True)
     assert rpcs()["REQUEST_LICENSE_INFO"][:2] == (1021, 2)

@@ -47,7 +47,6 @@ def pretending(site):
         (agent, "Meter"): lambda *_: Stub(use=()),
         (agent, "make_context"): lambda config, name, _: Context("", config.settings, str(site.folder / name), name),
         (host, "read_conf"): lambda *_, **__: site.config,
-        (shell, "Listings"): lambda *_: Stub(advance=list),
         (shell, "Port"): lambda life, _, on_data: life.machine.plug_in(on_data),
         (uplink, "Line"): lambda life, _, __, on_data, on_change, ___: life.machine.plug_in(on_data, on_change),
         (family, "marked"): lambda _: set(),

@@ -1,0 +1,29 @@
+"""Sliced work that reads the nodes and the queue, and must start over if those are made afresh."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from batchyard.sched.jobs.advance import is_settled, settle
+from batchyard.sched.slicing import Work
+from batchyard.sched.world import World
+
+T = TypeVar("T")
+
+
+def on_one_layout(world: World, begin: Callable[[], Work[T]]) -> Work[T]:
+    """Every step of the work sees the same Fleet and the same Queue, so its bitmaps, shapes and lanes stay valid.
+
+    The work must change nothing. It begins only once the queue is complete.
+    """
+    while True:
+        while not is_settled(world):
+            settle(world)
+            yield
+        fleet, queue, work = world.fleet, world.queue, begin()
+        while world.fleet is fleet and world.queue is queue:
+            try:
+                next(work)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            yield

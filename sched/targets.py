@@ -1,0 +1,157 @@
+"""Visits the jobs that a request names, however many they are, one step for each.
+
+Events come between the steps, so each record is looked up when its turn comes. The record of an array's pending tasks
+is visited in the step that lists the array's other records: a task that starts later is split from a record that has
+already been acted on, so no task is missed.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from batchyard.conf import ranges
+from batchyard.sched.jobs import arrays
+from batchyard.sched.model.job import Identity, Job, JobRef, State
+from batchyard.sched.model.replies import BAD_JOB, Outcome, Refusal, Refused
+from batchyard.sched.slicing import Work
+from batchyard.sched.world import World
+
+_RUNS_PER_STEP = 2000
+_UNKNOWN_JOB = Refusal(BAD_JOB)
+
+JobAction = Callable[[Job, JobRef], None]  # it gets the part of the target that names the job, and may raise Refused
+
+
+@dataclass(slots=True)
+class _Target:
+    """A target fails only if none of its jobs could be acted on, since some tasks of an array may have finished."""
+
+    ref: JobRef
+    succeeded: bool = False
+    refusal: Refusal | None = None  # the first
+
+    def refuse(self, refused: Refused) -> None:
+        self.refusal = self.refusal or Refusal(refused.message, refused.detail)
+
+
+def pieces(world: World, ref: JobRef) -> Iterator[JobRef]:
+    """One or more references that together name the same tasks, and that are each quick to look up."""
+    if not (ref.tasks and ref.id in world.arrays and ranges.well_formed(ref.tasks)):
+        yield ref
+        return
+    _, last_task, _ = world.jobs[ref.id].spec.array[-1]
+    first_task, _, _ = ref.tasks[0]
+    for tasks in ranges.pieces(ref.tasks, max(first_task, last_task), _RUNS_PER_STEP):
+        yield replace(ref, tasks=tasks)
+
+
+class Visit:
+    """One request's visit to its targets."""
+
+    def __init__(self, world: World, caller: Identity, action: JobAction) -> None:
+        self._world, self._caller, self._action = world, caller, action
+        self._failures: list[tuple[JobRef, Refusal]] = []
+
+    def each_record(self, refs: Sequence[JobRef]) -> Work[Outcome]:
+        """In the order given. An array's pending tasks stay in one record."""
+        for ref in refs:
+            target = _Target(ref)
+            for job, piece in self._records(ref):
+                if job:
+                    self._act(target, job, piece)
+                yield
+            self._conclude(target)
+        return Outcome(tuple(self._failures))
+
+    def each_task(self, refs: Sequence[JobRef]) -> Work[Outcome]:
+        """In the order given. Each pending task that is named gets a record of its own."""
+        for ref in refs:
+            target = _Target(ref)
+            for job, piece in self._records(ref):
+                if job and job.pending_tasks and piece.tasks and piece.step is None and not job.finished:
+                    yield from self._split_and_act(target, job, piece)
+                elif job:
+                    self._act(target, job, piece)
+                yield
+            self._conclude(target)
+        return Outcome(tuple(self._failures))
+
+    def pending_first(self, refs: Sequence[JobRef]) -> Work[Outcome]:
+        """For cancelling, in an order that lets none of the targets start because another has ended.
+
+        Jobs that wait for others go first, from the last named, since a job depends on earlier ones. The other pending
+        jobs follow, and then those that run, whose nodes they would take.
+        """
+        targets = []
+        for ref in reversed(refs):
+            targets.append(target := _Target(ref))
+            for job, piece in self._records(ref):
+                if job and job.state is State.PENDING and job.waiting_for.items:
+                    self._act(target, job, piece)
+                yield
+        targets.reverse()
+        running: list[tuple[_Target, int, JobRef]] = []
+        for target in targets:
+            for job, piece in self._records(target.ref):
+                if job and job.state is State.PENDING:
+                    self._act(target, job, piece)
+                elif job:
+                    running.append((target, job.id, piece))
+                yield
+        for target, job_id, piece in running:
+            if job := self._world.jobs.get(job_id):
+                self._act(target, job, piece)
+            yield
+        for target in targets:
+            self._conclude(target)
+            yield
+        return Outcome(tuple(self._failures))
+
+    def _records(self, ref: JobRef) -> Iterator[tuple[Job | None, JobRef]]:
+        """None stands for a look-up that found nothing, and still took its time."""
+        for piece in pieces(self._world, ref):
+            found = arrays.find(self._world, piece)
+            if not found:
+                yield None, piece
+            elif piece.tasks and found[-1].pending_tasks:
+                found.insert(0, found.pop())
+            for job in found:
+                yield self._world.jobs.get(job.id), piece
+
+    def _split_and_act(self, target: _Target, head: Job, piece: JobRef) -> Work[None]:
+        world = self._world
+        named, _ = ranges.divide(head.pending_tasks, piece.tasks)
+        try:
+            world.require_manager(self._caller, head)
+            arrays.require_room(world, ranges.count(named))
+        except Refused as refused:
+            target.refuse(refused)
+            return
+        for task in ranges.members(named):
+            if job := self._task(head.id, task):
+                self._act(target, job, piece)
+            yield
+
+    def _task(self, array_id: int, task: int) -> Job | None:
+        """The task's own record. It may have started, or been cancelled, since the request named it."""
+        world = self._world
+        head = world.jobs.get(array_id)
+        if not head:
+            return None
+        if not head.finished and ranges.contains(head.pending_tasks, task):
+            return arrays.split(world, head, task)
+        return world.jobs.get(world.arrays[array_id].tasks.get(task, 0))
+
+    def _act(self, target: _Target, job: Job, piece: JobRef) -> None:
+        try:
+            self._world.require_manager(self._caller, job)
+            self._action(job, piece)
+        except Refused as refused:
+            target.refuse(refused)
+        else:
+            target.succeeded = True
+
+    def _conclude(self, target: _Target) -> None:
+        if not target.succeeded:
+            self._failures.append((target.ref, target.refusal or _UNKNOWN_JOB))
