@@ -1,23 +1,21 @@
 """A daemon's door: takes calls from commands on this host, and learns from the kernel who makes them."""
 
 import contextlib
-import grp
 import os
-import pwd
 import resource
 import socket
-import time
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from batchyard.client.wire.channel import listen, peer_credentials, peer_groups, serve
+from batchyard.client.wire.channel import listen, serve
 from batchyard.client.wire.codec import PROTOCOL, Malformed, decoder, encode
 from batchyard.client.wire.door import Knock
 from batchyard.client.wire.loop import Callback, Loop
 from batchyard.conf.location import socket_name
+from batchyard.daemon.identities import Identities, Peer
 from batchyard.daemon.intake import Caller, Intake
 from batchyard.sched.model.calls import WAITING_CALLS, Ping
 from batchyard.sched.model.job import Identity
@@ -25,7 +23,6 @@ from batchyard.sched.model.job import Identity
 MAX_CONNECTIONS = 16_384  # of one user that wait, and as many that do not
 _RESERVE = 32  # descriptors that waiting calls never take, so that squeue and scancel always get in
 MAX_PART = 8 << 20  # a call, a script or an environment; decoded, a call takes many times its size
-_NAME_LIFETIME = 600  # seconds for which a looked-up name is trusted
 _PING = Knock(PROTOCOL, encode(Ping()))
 
 
@@ -62,26 +59,6 @@ def _may_wait(knock: Knock) -> bool:
         return False
 
 
-def _groups(sock: socket.socket, uid: int, gid: int) -> tuple[int, ...]:
-    try:
-        return peer_groups(sock)
-    except OSError:
-        return tuple(os.getgrouplist(_name(pwd.getpwuid, uid), gid))
-
-
-def _name(look_up: Callable[[int], tuple[object, ...]], number: int) -> str:
-    try:
-        return str(look_up(number)[0])
-    except KeyError:
-        return str(number)
-
-
-@lru_cache(maxsize=1024)
-def _identity(uid: int, gid: int, groups: tuple[int, ...], _period: float) -> Identity:
-    names = tuple(_name(grp.getgrgid, group) for group in dict.fromkeys((gid, *groups)))
-    return Identity(uid, gid, groups, _name(pwd.getpwuid, uid), names)
-
-
 class Door:
     """Each connection has a number. `on_call` gets its one call, and `on_hangup` its end if the caller leaves first."""
 
@@ -96,6 +73,8 @@ class Door:
         self.callers: dict[int, Caller | _Echo] = {}
         self._loop, self._on_call, self._on_hangup, self._count = loop, on_call, on_hangup, 0
         self._intakes: dict[int, Intake] = {}  # by uid
+        self._identities = Identities(loop)
+        self._latest: dict[int, Identity] = {}  # of each uid
         self._room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4  # the daemon keeps the rest
         name = f"\0{socket_name(conf)}"
         serve(loop, listen(f"{name}/door-{os.urandom(8).hex()}"), self._accept)
@@ -114,17 +93,21 @@ class Door:
             caller.close()
 
     def _accept(self, sock: socket.socket) -> None:
-        _, uid, gid = peer_credentials(sock)
-        identity = _identity(uid, gid, _groups(sock, uid, gid), time.monotonic() // _NAME_LIFETIME)
-        if uid not in self._intakes:
-            self._intakes[uid] = Intake(self._loop, self._knocked, partial(self._echo, identity))
-        intake = self._intakes[uid]
+        peer = Peer.of(sock)
+        if peer.uid not in self._intakes:
+            self._intakes[peer.uid] = Intake(self._loop, self._knocked, partial(self._echo, peer.uid))
+        intake = self._intakes[peer.uid]
         held, self._room, self._count = intake.busy, self._room - 1, self._count + 1
-        caller = Caller(self._loop, sock, self._count, identity, intake, self._closed)
+        caller = Caller(self._loop, sock, self._count, Identity(peer.uid, peer.gid), intake, self._closed)
         if held < min(MAX_CONNECTIONS, self._room):  # nobody takes more than they leave to the others
-            intake.add(caller)
+            self._identities.identify(peer, partial(self._identified, caller))
         else:
             caller.refuse("Too many connections", f"you have {held} open on this host, which is all that one user may")
+
+    def _identified(self, caller: Caller, identity: Identity) -> None:
+        """Its request is not read until now."""
+        caller.identity = self._latest[identity.uid] = identity
+        self._intakes[identity.uid].add(caller)
 
     def _knocked(self, caller: Caller, request: memoryview) -> None:
         try:
@@ -147,10 +130,10 @@ class Door:
         caller.begin_waiting()
         return True
 
-    def _echo(self, identity: Identity, on_end: Callback) -> None:
+    def _echo(self, uid: int, on_end: Callback) -> None:
         self._count += 1
         self.callers[self._count] = _Echo(on_end)
-        self._on_call(self._count, identity, _PING)
+        self._on_call(self._count, self._latest[uid], _PING)
 
     def _closed(self, number: int) -> None:
         self._room += 1
