@@ -1,8 +1,7 @@
 """Visits the jobs that a request names, however many they are, one step for each.
 
-Events come between the steps, so each record is looked up when its turn comes. The record of an array's pending tasks
-is visited in the step that lists the array's other records: a task that starts later is split from a record that has
-already been acted on, so no task is missed.
+Events come between the steps, so each record is looked up when its turn comes. Tasks may have left a record by then, to
+start or to wait by themselves. Their new records are then visited too, so no task is missed, and none is met twice.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -111,13 +110,25 @@ class Visit:
     def _records(self, ref: JobRef) -> Iterator[tuple[Job | None, JobRef]]:
         """None stands for a look-up that found nothing, and still took its time."""
         for piece in pieces(self._world, ref):
-            found = arrays.find(self._world, piece)
-            if not found:
+            if not (found := arrays.find(self._world, piece)):
                 yield None, piece
-            elif piece.tasks and found[-1].pending_tasks:
-                found.insert(0, found.pop())
-            for job in found:
-                yield self._world.jobs.get(job.id), piece
+            yield from self._in_turn(found, piece)
+
+    def _in_turn(self, found: list[Job], piece: JobRef) -> Iterator[tuple[Job | None, JobRef]]:
+        world = self._world
+        listed_tasks = {job.id: job.pending_tasks for job in found if job.pending_tasks}
+        for job_id, tasks in listed_tasks.items():
+            job = world.jobs.get(job_id)
+            if job and job.pending_tasks == tasks:
+                yield job, piece
+                continue
+            named = ranges.divide(tasks, piece.tasks)[0] if piece.tasks else tasks
+            parts = pieces(world, JobRef(found[0].array_id, named))
+            heirs = {heir.id: heir for part in parts for heir in arrays.find(world, part)}
+            yield from self._in_turn(list(heirs.values()), piece)
+        for job in found:
+            if job.id not in listed_tasks:
+                yield world.jobs.get(job.id), piece
 
     def _split_and_act(self, target: _Target, head: Job, piece: JobRef) -> Work[None]:
         world = self._world
@@ -129,19 +140,15 @@ class Visit:
             target.refuse(refused)
             return
         for task in ranges.members(named):
-            if job := self._task(head.id, task):
+            if job := self._task(head.array_id, task):
                 self._act(target, job, piece)
             yield
 
     def _task(self, array_id: int, task: int) -> Job | None:
         """The task's own record. It may have started, or been cancelled, since the request named it."""
-        world = self._world
-        head = world.jobs.get(array_id)
-        if not head:
-            return None
-        if not head.finished and ranges.contains(head.pending_tasks, task):
-            return arrays.split(world, head, task)
-        return world.jobs.get(world.arrays[array_id].tasks.get(task, 0))
+        for job in arrays.find(self._world, JobRef(array_id, ((task, task, 1),))):
+            return arrays.split(self._world, job, task) if job.pending_tasks and not job.finished else job
+        return None
 
     def _act(self, target: _Target, job: Job, piece: JobRef) -> None:
         try:
