@@ -30,6 +30,9 @@ class Policy:
     def configure(self) -> None:
         """At the start, and whenever the conf, the nodes or the partitions have changed. Every job is then reviewed."""
 
+    def review(self, job: Job) -> None:
+        """For each job after `configure`, a slice at a time. No job starts until the last has been reviewed."""
+
     def admit(self, spec: JobSpec, owner: Identity, job: Job | None) -> JobSpec:
         """At submission, or at the update of a pending `job`. It fills in defaults, or raises Refused."""
         return spec
