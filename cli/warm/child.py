@@ -1,6 +1,7 @@
 """A child of the warm process: becomes the caller, and runs the ordinary command. Since that is what su does, it
 takes who the caller is from the kernel alone, and drops to that before it reads a byte."""
 
+import contextlib
 import fcntl
 import gc
 import marshal
@@ -16,6 +17,7 @@ from typing import NamedTuple
 
 from batchyard.cli import caller, launcher
 from batchyard.cli.entry import PROGRAMS, fill_closed_streams, run
+from batchyard.client.wire import job_namespace
 from batchyard.client.wire.channel import peer_credentials, peer_groups
 
 _SHARED = ("ns/mnt", "ns/user", "ns/pid", "ns/uts", "root")
@@ -66,10 +68,11 @@ class Caller(NamedTuple):
         return (self.uid, self.gid, set(self.groups)) == (os.getuid(), os.getgid(), set(os.getgroups()))
 
 
-def serve(declined: list[str], connections: Iterator[socket.socket]) -> None:
+def serve(conf: str, declined: list[str], connections: Iterator[socket.socket]) -> None:
     """Closing a connection without a word makes its launcher run the command itself."""
     fill_closed_streams()
-    null, ours = os.open(os.devnull, os.O_RDWR), _view("self")
+    null = os.open(os.devnull, os.O_RDWR)
+    views = _accepted_views(conf)
     kept = _open_fds()
     gc.freeze()
     _reset_signals()
@@ -77,7 +80,7 @@ def serve(declined: list[str], connections: Iterator[socket.socket]) -> None:
         try:
             sock.send(launcher.READY)
             pid = peer_credentials(sock)[0]
-            if _view(pid) != ours or not Caller.at(sock).become() or not (argv := _take_over(sock, pid, declined)):
+            if _view(pid) not in views or not Caller.at(sock).become() or not (argv := _take_over(sock, pid, declined)):
                 return
             _end_with(sock)
             sock.sendall(launcher.ACCEPTED + os.getpid().to_bytes(4))
@@ -120,6 +123,15 @@ def _clean_up(kept: set[int]) -> None:
 
 def _view(process: int | str) -> list[tuple[int, int]]:
     return [(status.st_dev, status.st_ino) for status in (os.stat(f"/proc/{process}/{name}") for name in _SHARED)]
+
+
+def _accepted_views(conf: str) -> list[list[tuple[int, int]]]:
+    """Our own, and that of a virtual cluster's jobs, which differs from it only in /etc/hosts."""
+    views = [_view("self")]
+    if member := job_namespace.find_member(conf):
+        with contextlib.suppress(OSError):
+            views.append(_view(member))
+    return views
 
 
 def _take_over(sock: socket.socket, pid: int, declined: list[str]) -> list[str] | None:

@@ -21,9 +21,9 @@ _PATIENCE = 2500  # milliseconds; a child runs as its last caller, whom it shoul
 _ALSO = ("batchyard.cli.control.entities", "batchyard.cli.help")
 
 
-def _serve(declined: list[str]) -> None:
+def _serve(conf: str, declined: list[str]) -> None:
     daemon, listener, sources = socket.socket(fileno=0), socket.socket(fileno=1), child.Sources()
-    children = Workers(partial(child.serve, declined), daemon, listener, patience=_PATIENCE)
+    children = Workers(partial(child.serve, conf, declined), daemon, listener, patience=_PATIENCE)
     while (source := children.turn()) is not daemon:
         if not source:
             continue
@@ -47,7 +47,7 @@ def main() -> None:
         import_module(module)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     gc.freeze()
-    _serve(sys.argv[2:])
+    _serve(sys.argv[1], sys.argv[2:])
 
 
 if __name__ == "__main__":

@@ -118,6 +118,8 @@ class Plan:
             "SLURM_TOPOLOGY_ADDR": ".".join((*context.switches, context.node)),
             "SLURM_TOPOLOGY_ADDR_PATTERN": "switch." * len(context.switches) + "node",
         }
+        if context.host_aliases:
+            variables["HOSTALIASES"] = context.host_aliases
         if gpus := sum(device.name == "gpu" for device in self.devices):
             variables["SLURM_GPUS_ON_NODE"] = str(gpus)
             name = "SLURM_JOB_GPUS" if self.step.id in (BATCH, INTERACTIVE) else "SLURM_STEP_GPUS"
