@@ -51,7 +51,7 @@ class Key(NamedTuple):
     def own_support(self) -> Support:
         if self.support:
             return self.support
-        return WORKS._replace(why=self.note) if self.field else UNKNOWN
+        return Support(Label.WORKS, self.note) if self.field else UNKNOWN
 
     def classes(self, text: str) -> Iterator[tuple[str, Support]]:
         """Each value in the text with its class. The value is empty where the class is that of the whole key."""
