@@ -2,7 +2,8 @@
 
 import os
 import sys
-from _blake2 import blake2b  # hashlib would load OpenSSL into every command
+
+from batchyard.conf.digest import digest
 
 SYSTEM_CONF = "/etc/batchyard/slurm.conf"
 
@@ -58,7 +59,7 @@ def installed(program: str) -> str:
 
 def socket_name(conf: str) -> str:
     """The start of the abstract socket names of the cluster that this conf file describes."""
-    return "batchyard/" + blake2b(os.fsencode(os.path.realpath(conf)), digest_size=12).hexdigest()
+    return "batchyard/" + digest(os.fsencode(os.path.realpath(conf)), 12).hex()
 
 
 def warm_address(conf: str, uid: int) -> str:

@@ -36,6 +36,8 @@ def placement() -> Placement:
         if outlives_session:
             return Placement()
         problem = "your personal cluster and its jobs will be killed when this session or service ends"
+        if lingers or uid == 0:
+            return Placement(warning=f"{problem}, because `systemd-run --scope` does not work for you here")
         return Placement(warning=f"{problem}; to keep them, run `loginctl enable-linger` and start the cluster again")
     if lingers or uid == 0:
         return Placement(scope)

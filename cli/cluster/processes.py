@@ -89,11 +89,13 @@ class ClusterProcesses:
 
     def supervisors(self) -> list[psutil.Process]:
         """With the slurmstepd that forked them."""
-        return [
-            process
-            for process, spool in _running_module(_SUPERVISOR_MODULE)
-            if spool in self._spools or self._is_own(spool) or _environment(process).get("BATCHYARD_CONF") in self.confs
-        ]
+        found = []
+        for process, spool in _running_module(_SUPERVISOR_MODULE):
+            conf = _environment(process).get("BATCHYARD_CONF")
+            # The conf's word is the last resort, since that of a copied folder names the original's spool.
+            if conf in self.confs or self._is_own(spool) or (conf is None and spool in self._spools):
+                found.append(process)
+        return found
 
     def accelerators(self) -> list[psutil.Process]:
         return [process for process, conf in _running_module(_ACCELERATOR_MODULE) if conf in self.confs]

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from batchyard.client.wire.codec import decoder
 from batchyard.client.wire.workers import Workers, receive_socket
-from batchyard.daemon.step import family, linux
+from batchyard.daemon.step import family, linux, names
 from batchyard.daemon.step.containment import cgroups
 from batchyard.daemon.step.context import Context
 from batchyard.daemon.step.supervisor import Supervisor
@@ -84,6 +84,7 @@ def main() -> None:
     # Whatever the daemon's starter ignored, jobs must not.
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}:
         signal.signal(number, signal.SIG_DFL)
+    context = names.make_resolvable(context)
     linux.adopt_orphans()
     gc.freeze()  # so that supervisors share these pages
     Spawner(context, daemon).run()

@@ -7,8 +7,7 @@ from collections.abc import Iterable
 
 from batchyard.daemon.step import linux
 
-_NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
-_NODEV, _REMOUNT, _BIND, _RECURSIVE, _SLAVE = 4, 32, 4096, 16384, 1 << 19
+_NODEV, _REMOUNT, _BIND = 4, 32, 4096
 _KEPT_FLAGS = os.ST_RDONLY | os.ST_NOSUID | os.ST_NOEXEC  # a user namespace may not clear these
 _SYSCTLS = "/proc/sys"
 # The settings that keep an ordinary user from a usable user namespace: each one's value then, and what lifts it.
@@ -37,14 +36,8 @@ def is_device(path: str) -> bool:
 
 def mask(denied: Iterable[str]) -> None:
     """For this process and all that it starts."""
-    uid, gid = os.getuid(), os.getgid()
-    linux.unshare(_NEW_MOUNTS | (_NEW_USERS if uid else 0))
-    if uid:
-        for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
-            with open(f"/proc/self/{name}", "w") as file:
-                file.write(text)
-    linux.mount(None, "/", _RECURSIVE | _SLAVE)
+    linux.unshare_mounts()
     for path in denied:
         # A device cannot be opened through a nodev mount, even by root. A stand-in file is made a device first.
-        linux.mount(path if is_device(path) else os.devnull, path, _BIND)
+        linux.bind_mount(path if is_device(path) else os.devnull, path)
         linux.mount(None, path, _REMOUNT | _BIND | _NODEV | os.statvfs(path).f_flag & _KEPT_FLAGS)
