@@ -48,6 +48,15 @@ def test_a_failed_prolog_drains_the_node_and_holds_the_job():
     assert "Prolog failed on node1" in atf.get_job_parameter(job, "SystemComment")
 
 
+@pytest.mark.parametrize(("hook", "log"), [("epilog_slurmd", "slurmd-node1"), ("epilog_slurmctld", "slurmctld")])
+def test_the_end_of_a_failed_hook_s_output_is_in_the_log(hook, log):
+    Path("prolog_slurmd").write_text("echo all is well")
+    Path(hook).write_text(r"seq 100000; printf 'no \033[2Jdisk' >&2; exit 1")
+    job = atf.submit_job_sbatch("-W --wrap true", fatal=True)
+    logged = atf.wait_for_text(atf.cluster_path / f"log/{log}.log", rf"JobId={job}: its failed epilog wrote: 'no \x1b")
+    assert "wrote: '100000'" in logged and "wrote: '5'" not in logged and "all is well" not in logged
+
+
 def test_a_failed_controller_prolog_requeues_a_batch_job_and_cancels_an_srun():
     Path("prolog_slurmctld").write_text("rm prolog_slurmctld; exit 1")
     job = atf.submit_job_sbatch("-W --wrap true", fatal=True)

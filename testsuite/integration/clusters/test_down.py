@@ -1,0 +1,91 @@
+"""`batchyard down` stops everything or says what is left, whatever has happened round the cluster."""
+
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+import atf
+
+
+def alive(processes):
+    def lives(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if lives(process)]
+
+
+def daemon(name):
+    return psutil.Process(int(Path(f"c/run/{name}.pid").read_text()))
+
+
+@pytest.fixture
+def cluster():
+    """Every process of a cluster in the folder c, which has a job running and a spool elsewhere."""
+    atf.run_command(f"batchyard up --dir c --cpus 1 --conf SlurmdSpoolDir={Path.cwd()}/spool", fatal=True)
+    atf.run_command(". c/env; sbatch -o out --wrap 'echo $$; exec sleep 600'", fatal=True)
+    task = psutil.Process(int(atf.wait_for_text("out")))
+    daemons = [daemon("slurmctld"), daemon("slurmd-node1")]
+    everything = [*daemons, *(child for each in daemons for child in each.children(recursive=True))]
+    assert task in everything
+    yield everything
+    for process in alive(everything):
+        process.kill()
+
+
+def test_with_a_broken_conf_no_lock_and_pid_files_that_name_a_stranger(cluster):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
+        Path("c/run/slurmctld.pid").write_text(f"{stranger.pid}\n")
+        Path("c/run/slurmd-node1.pid").unlink()
+        assert not atf.run_command_error("batchyard up --dir c", fatal=True)  # which finds both running
+        Path("c/etc/slurm.conf").write_bytes(b"\xff\0NodeName=")
+        Path("c/lock").unlink()
+        Path("c/lock").mkdir()
+        assert "stop it first" not in atf.run_command_error("batchyard up --dir c --cpus 2", fatal=True, xfail=True)
+        daemon_free = "mkdir gone; cd gone; rmdir ../gone"
+        assert "absolute" in atf.run_command_error(f"{daemon_free}; batchyard down --dir ../c", fatal=True, xfail=True)
+        atf.run_command(f"{daemon_free}; batchyard down --dir {Path.cwd()}/c", fatal=True)
+        assert alive(cluster) == [] and stranger.poll() is None
+
+
+def test_after_the_folder_was_deleted_and_with_a_stopped_daemon(cluster):
+    daemon("slurmctld").suspend()
+    shutil.rmtree("c")
+    atf.run_command("batchyard down --dir c", fatal=True)
+    assert alive(cluster) == [] and not Path("c").exists()
+    assert "holds no cluster" in atf.run_command_error("batchyard down --dir c", fatal=True, xfail=True)
+
+
+def test_after_the_folder_was_renamed_but_not_for_a_copy_of_it(cluster):
+    atf.run_command("mkdir copy; cp -r c/etc c/run copy; batchyard down --dir copy", fatal=True)
+    assert atf.run_command_output(". c/env; squeue -h -o %T") == "RUNNING\n"
+    Path("c").rename("moved")
+    atf.run_command("batchyard down --dir moved", fatal=True)
+    assert alive(cluster) == []
+
+
+def test_a_job_whose_daemons_and_supervisors_were_all_killed(cluster):
+    task = psutil.Process(int(Path("out").read_text()))
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in alive(set(cluster) - {task}):
+            process.send_signal(number)
+    atf.repeat_until(lambda: alive(cluster) == [task], fatal=True)
+    atf.run_command("batchyard down --dir c", fatal=True)
+    assert alive(cluster) == []
+
+
+def test_a_job_of_the_cluster_and_another_user_are_refused(cluster):
+    said = atf.run_command_error(". c/env; srun --jobid=1 --overlap batchyard down --dir c", fatal=True, xfail=True)
+    assert "runs in a job of the cluster" in said
+    stranger = "setpriv --reuid=61101 --regid=61101 --clear-groups batchyard"
+    if os.getuid() == 0 and not atf.run_command_exit(f"{stranger} -V"):
+        assert "another user's" in atf.run_command_error(f"{stranger} down --dir c", fatal=True, xfail=True)
+    assert atf.run_command_output(". c/env; squeue -h -o %T; sinfo -h -o %a") == "RUNNING\nup\n"
+    atf.run_command("batchyard down --dir c", fatal=True)
