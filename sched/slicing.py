@@ -63,6 +63,16 @@ class Backlog:
     def add(self, user: Hashable, cause: Cause, work: Work[None]) -> None:
         self._by_user.setdefault(user, deque()).append(_Task(cause, work))
 
+    def has_work_for(self, user: Hashable) -> bool:
+        return user in self._by_user
+
+    def start(self, user: Hashable, cause: Cause, work: Work[None], time_slice: TimeSlice) -> None:
+        """Does the work now, as far as the current slice allows, and adds the rest."""
+        for _ in work:
+            if time_slice.spent:
+                self.add(user, cause, work)
+                return
+
     def advance(self, time_slice: TimeSlice, seconds: float = SLICE_SECONDS) -> None:
         """Begins a slice, and takes at least one step in it."""
         time_slice.begin(seconds)
