@@ -86,6 +86,7 @@ class Welcome(Message, frozen=True):
 
     heartbeat: float  # seconds
     objection: str = ""  # why the host is unfit, if it is
+    store_id: str = ""  # that the node's jobs come from, from now on
 
 
 class Timed(Message, frozen=True):
@@ -118,14 +119,21 @@ class Relayed(Message, frozen=True):
 
 
 class Reload(Message, frozen=True):
-    pass
+    number: int = 0
+
+
+class Reloaded(Message, frozen=True):
+    """Answers a Reload, after the registration that goes by the new conf."""
+
+    number: int
+    refusal: str = ""  # why the host keeps its old conf, if it does
 
 
 class Quit(Message, frozen=True):
     pass
 
 
-Upward = AnyReport | Join | Forwarded | CallerLeft
+Upward = AnyReport | Join | Forwarded | CallerLeft | Reloaded
 Downward = AnyOrder | PowerDown | Timed | Invite | Welcome | Beat | Relayed | Reload | Quit
 
 

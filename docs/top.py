@@ -65,7 +65,7 @@ def start_cluster(folder):
 
     machine = Machine(folder / "machine", MonkeyPatch())
     for minor, (busy, gib) in enumerate(USE):
-        machine.nvidia("NVIDIA H100", f"GPU-{minor}", minor, gib=80, busy=busy, used=gib << 30)
+        machine.nvidia("NVIDIA H100 80GB HBM3", f"GPU-{minor}", minor, busy=busy, used=gib << 30)
     run(f"batchyard up --dir {folder} --nodes 3 --cpus 32 --gpus 4 --conf ClusterName=lab")
     run(f"batchyard down --dir {folder}")
     cards = (f"NodeName=node{n + 1} Name=gpu File={machine.root}/dev/nvidia[{4 * n}-{4 * n + 3}]\n" for n in range(3))

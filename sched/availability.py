@@ -6,13 +6,15 @@ from zlib import crc32
 from msgspec.structs import replace
 
 from batchyard.conf.flags import number_in
-from batchyard.conf.records import NodeConf, Settings
+from batchyard.conf.ranges import format_ids
+from batchyard.conf.records import Config, NodeConf, Settings
 from batchyard.sched.fleet import Node
 from batchyard.sched.model.events import Note, SaveNode
 from batchyard.sched.model.node import NodeFacts, NodeStatus, Power
 from batchyard.sched.world import World
 
 OTHER_CONF, LOW_MEMORY = "Configuration differs from the controller's", "Low RealMemory"
+UNCONSTRAINED, FOREIGN_JOBS = "Does not enforce", "Has jobs that StateSaveLocation does not hold"
 _MEMORY_PERCENT = 90  # the kernel and the firmware keep some of what was installed
 
 
@@ -61,10 +63,31 @@ def shortfalls(settings: Settings, node: NodeConf, facts: NodeFacts) -> list[str
     ]
 
 
-def objection(settings: Settings, node: NodeConf, facts: NodeFacts) -> str:
+def constraints(config: Config) -> list[str]:
+    """Those that the conf asks every node to enforce."""
+    cgroup = config.cgroup
+    by_cgroup = {
+        "ConstrainCores": cgroup.constrain_cores,
+        "ConstrainDevices": cgroup.constrain_devices,
+        "ConstrainRAMSpace": cgroup.constrain_ram_space,
+        "ConstrainSwapSpace": cgroup.constrain_swap_space,
+    }
+    asked = [key for key, is_on in by_cgroup.items() if is_on and cgroup.plugin != "disabled"]
+    return [*asked, "OverMemoryKill"] if "overmemorykill" in config.settings.gather_parameters else asked
+
+
+def objection(config: Config, node: NodeConf, facts: NodeFacts) -> str:
     """Why the node must get no jobs, if there is a reason."""
+    settings = config.settings
+    if facts.foreign_jobs:
+        return (
+            f"{FOREIGN_JOBS} ({format_ids(facts.foreign_jobs)}), and they are left alone:"
+            " put the right state back and restart slurmctld, or start it with -c to kill them"
+        )
     if difference := conf_difference(settings, node, facts):
         return difference
+    if facts.enforced is not None and (lacking := [key for key in constraints(config) if key not in facts.enforced]):
+        return f"{UNCONSTRAINED} {', '.join(lacking)}"
     percent = number_in(settings.controller_parameters, "node_reg_mem_percent", _MEMORY_PERCENT)
     least = node.hardware.memory * min(100, percent) / 100
     return shortfalls(settings, node, facts)[0] if 0 < facts.memory < least and _is_measured(settings, node) else ""
@@ -74,7 +97,7 @@ def admit(world: World, node: Node, facts: NodeFacts) -> None:
     """Takes in what a node says about itself. A drain that was for an objection ends with the objection."""
     node.facts, status = facts, replace(node.status, incarnation=facts.incarnation)
     set_status(world, node, replace(status, drain=False) if is_drained_as_unfit(status) else status)
-    if not objection(world.settings, node.conf, facts):
+    if not objection(world.config, node.conf, facts):
         world.effects += [
             Note(f"warning: node {node.name}: {each}") for each in shortfalls(world.settings, node.conf, facts)
         ]
@@ -82,7 +105,7 @@ def admit(world: World, node: Node, facts: NodeFacts) -> None:
 
 def set_status(world: World, node: Node, status: NodeStatus, reason: str | None = None, uid: int = 0) -> None:
     """An unfit node stays drained, whoever resumes it."""
-    if not (status.down or status.drain or status.fail) and (unfit := objection(world.settings, node.conf, node.facts)):
+    if not (status.down or status.drain or status.fail) and (unfit := objection(world.config, node.conf, node.facts)):
         status, reason, uid = replace(status, drain=True), None if unfit == status.reason else unfit, 0
     if not (status.down or status.drain or status.fail or status.wish or status.power is Power.STOPPING):
         status = replace(status, reason="", reason_uid=0, reason_time=0, resume_time=0)
@@ -111,4 +134,4 @@ def resume_due(world: World) -> None:
 
 
 def is_drained_as_unfit(status: NodeStatus) -> bool:
-    return status.drain and status.reason.startswith((OTHER_CONF, LOW_MEMORY))
+    return status.drain and status.reason.startswith((OTHER_CONF, LOW_MEMORY, UNCONSTRAINED, FOREIGN_JOBS))

@@ -11,17 +11,19 @@ from batchyard.sched.jobs import transitions
 from batchyard.sched.model.accounts import Level
 from batchyard.sched.model.calls import DeletePartition, UpdatePartition
 from batchyard.sched.model.events import Called, Note, Registered
-from batchyard.sched.model.job import Exit, State
-from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.replies import BAD_NODE, BAD_PARTITION, Done, Refused
 from batchyard.sched.model.resources import ones
-from batchyard.sched.model.step import Result
 from batchyard.sched.steps import running
-from batchyard.sched.steps.ending import step_ended
 from batchyard.sched.world import World
+
+_KEPT_FROM_OLD_NODE = (
+    *("facts", "responding", "resting", "silence", "last_busy"),
+    *("strays", "displaced", "locked_gpus", "gpu_memory"),
+)
 
 
 def reconfigure(world: World, config: Config) -> None:
+    """The conf must have passed `conflicts.with_running_jobs`."""
     overruns = _overruns(world)
     world.configure(config := exclusions.kept(world.config, config))
     _replace_fleet(world, config)
@@ -65,14 +67,14 @@ def _replace_fleet(world: World, config: Config) -> None:
     world.fleet, world.stale, world.newcomers = Fleet(config, statuses), False, {}
     for name in old.keys() & world.fleet.nodes.keys():
         node = world.fleet.nodes[name]
-        for field in ("facts", "responding", "resting", "silence", "last_busy", "strays"):
+        for field in _KEPT_FROM_OLD_NODE:
             setattr(node, field, getattr(old[name], field))
         world.fleet.refresh(node)
     populate(world)
 
 
 def populate(world: World) -> None:
-    """Puts the jobs onto a fresh fleet. Those on a node that no longer exists fail."""
+    """Puts the jobs onto a fresh fleet."""
     for job_id, allocation in world.allocations.items():
         job = world.jobs[job_id]
         allocation.pools = []
@@ -80,12 +82,6 @@ def populate(world: World) -> None:
         world.timeline.note(job.id, world.latest_end(job), [])
         for step in list(allocation.steps.values()):
             running.track(world, step)
-        if missing := set(job.nodes) - world.fleet.nodes.keys():
-            job.failed_node = min(missing)
-            transitions.fail_or_requeue(world, job, State.NODE_FAIL, "NodeDown")
-            for step in list(allocation.steps.values()):
-                for name in missing.intersection(step.unfinished) - {CONTROLLER}:
-                    step_ended(world, name, Result(step.key, Exit(1), lost=True, failure=f"{name} was removed"))
     world.review_all()
 
 

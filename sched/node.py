@@ -1,16 +1,20 @@
 """One node as the core holds it: what the conf, its stored status and its daemon together make of it."""
 
+from collections import Counter
 from collections.abc import Iterator
+from functools import reduce
+from operator import or_
 
 from msgspec.structs import replace
 
 from batchyard.conf import hostlist
 from batchyard.conf.records import Config, Device, NodeConf
 from batchyard.sched.allocator.machine import Pool
-from batchyard.sched.model.node import NodeFacts, NodeStatus, Power, Wish
+from batchyard.sched.model.node import NodeFacts, NodeStatus, Power, Wish, is_personal
 from batchyard.sched.model.step import StepKey
 
 _NO_FACTS = NodeFacts()
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _FOUND = ("model", "memory", "cores", "links", "fault")
 
 
@@ -26,6 +30,9 @@ class Node:
         self.last_busy = 0.0
         self.steps: set[StepKey] = set()  # whose end it has yet to report
         self.strays: set[StepKey] = set()  # which it was found running after they had been given up
+        self.displaced: set[int] = set()  # the jobs that are being ended because its devices have changed
+        self.locked_gpus: dict[int, str] = {}  # by position: the other personal cluster that holds it
+        self.gpu_memory: dict[StepKey, dict[int, int]] = {}  # as in GpuMemory
         self.users: dict[int, int] = {}  # the uid of each job
         self.guards: set[int] = set()  # the jobs that keep other users out
         self.filed = False, False, False, False  # usable, in service, sharing and asleep, as the fleet has it
@@ -46,13 +53,21 @@ class Node:
         return self.status.definition is not None and not self.conf.type
 
     @property
+    def on_controller_host(self) -> bool:
+        return self.conf.address in _LOOPBACK
+
+    @property
+    def held_devices(self) -> int:
+        return reduce(or_, (held.touched_devices for held in self.pool.holders.values()), 0)
+
+    @property
     def in_service(self) -> bool:
         return not (self.withheld or (self.resting and self.power is not Power.ON))
 
     @property
     def usable(self) -> bool:
         if self.power is Power.ON:
-            return self.responding and not (self.strays or self.withheld)
+            return self.responding and not (self.strays or self.displaced or self.withheld)
         return self.wakes and self.power is not Power.STOPPING and not self.withheld
 
 
@@ -69,20 +84,40 @@ def definitions(config: Config, statuses: dict[str, NodeStatus]) -> Iterator[tup
         if conf.state in ("DOWN", "DRAIN", "FAIL") and not status.reason:
             flags = {state.lower(): conf.state == state for state in ("DOWN", "DRAIN", "FAIL")}
             status = replace(status, reason=conf.reason, **flags)
-        yield conf, _as_it_is(conf, status), status
+        yield conf, _as_it_is(conf, status, is_personal(config.settings)), status
 
 
-def _as_it_is(conf: NodeConf, status: NodeStatus) -> NodeConf:
+def _as_it_is(conf: NodeConf, status: NodeStatus, personal: bool) -> NodeConf:
     """With what administrators have set, and what the node has found."""
     hardware = conf.hardware
     if status.features is not None:
         hardware = replace(hardware, features=status.features)
     if status.devices and [each.name for each in status.devices] == [each.name for each in hardware.devices]:
-        hardware = replace(hardware, devices=tuple(map(_completed, hardware.devices, status.devices)))
+        hardware = replace(hardware, devices=_completed(hardware.devices, status.devices))
+    if status.outside_use and personal:
+        hardware = replace(hardware, devices=_without_those_in_use(hardware.devices, status.outside_use))
     changes = {name: value for name in ("weight", "labels") if (value := getattr(status, name)) is not None}
     return replace(conf, hardware=hardware, changeable=conf.changeable + status.inactive, **changes)
 
 
-def _completed(device: Device, found: Device) -> Device:
-    """Not with its file or UUID, so that nodes that are alike stay so."""
-    return replace(device, **{name: getattr(device, name) or getattr(found, name) for name in _FOUND})
+def _completed(configured: tuple[Device, ...], reported: tuple[Device, ...]) -> tuple[Device, ...]:
+    """Not with files or UUIDs, so that nodes that are alike stay so.
+
+    A device takes the index that its maker's tools show, unless two of its name share one, as MIG slices do.
+    """
+    counts = Counter((found.name, found.index) for found in reported)
+    ambiguous = {name for (name, _), count in counts.items() if count > 1}
+    completed = []
+    for device, found in zip(configured, reported, strict=True):
+        facts = {name: getattr(device, name) or getattr(found, name) for name in _FOUND}
+        completed.append(replace(device, index=device.index if device.name in ambiguous else found.index, **facts))
+    return tuple(completed)
+
+
+def _without_those_in_use(devices: tuple[Device, ...], users: dict[int, str]) -> tuple[Device, ...]:
+    return tuple(
+        replace(device, fault=f"in use outside the cluster, by {users[position]}")
+        if position in users and not device.fault
+        else device
+        for position, device in enumerate(devices)
+    )

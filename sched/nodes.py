@@ -2,29 +2,34 @@
 
 from msgspec.structs import replace
 
+from batchyard.sched import conflicts, gpu_use
 from batchyard.sched.availability import admit, is_drained_as_unfit, set_status
 from batchyard.sched.fleet import Node
 from batchyard.sched.jobs import transitions
+from batchyard.sched.jobs.advance import settle
 from batchyard.sched.model.events import (
     Absent,
     AnyReport,
+    GpuMemory,
+    GpusLocked,
     Heartbeat,
     Metered,
     NodeChanged,
+    Note,
     Registered,
     Sampled,
     StepEnded,
     Tell,
 )
 from batchyard.sched.model.job import Exit, Kind, State
-from batchyard.sched.model.node import CONTROLLER, Power
+from batchyard.sched.model.node import CONTROLLER, NodeFacts, Power
 from batchyard.sched.model.orders import Forget, Launch, Sample, Steer
 from batchyard.sched.model.step import Result, StepKey
 from batchyard.sched.steps import running, sampling
 from batchyard.sched.steps.ending import expected_step, step_ended
 from batchyard.sched.world import World
 
-NOT_RESPONDING = "Not responding"
+NOT_RESPONDING, REBOOTED = "Not responding", "Node unexpectedly rebooted"
 _SILENT_CHECKS = 3  # after this many, a node gets no new work
 
 
@@ -32,8 +37,14 @@ def report(world: World, event: AnyReport) -> None:
     node = world.fleet.nodes.get(event.node)
     if not node and event.node != CONTROLLER:
         return
+    if node and isinstance(event, GpusLocked):  # not the node's own word, so no sign of life
+        node.locked_gpus = event.holders
+        gpu_use.note_outside_use(world, node)
+        return
     restarted = isinstance(event, Registered) and node is not None and _has_restarted(node, event)
     match event:
+        case Registered() if node and event.facts.foreign_jobs:
+            admit(world, node, event.facts)  # which drains it
         case Registered():
             _reconcile(world, node, event)
         case StepEnded():
@@ -44,7 +55,13 @@ def report(world: World, event: AnyReport) -> None:
             node.facts = replace(node.facts, load=event.load, free_memory=event.free_memory)
         case Metered() if node:
             node.facts = replace(node.facts, use=event.use)
+            gpu_use.note_outside_use(world, node)
+        case GpuMemory() if node:
+            gpu_use.check_share(world, node, event)
     if node:
+        if node.displaced:
+            settle(world)  # the last of them may just have gone
+            conflicts.adopt_device_ids(world, node)
         if isinstance(event, Registered | Metered | Absent) or not node.responding:
             world.effects.append(NodeChanged(node.name))
         node.responding = not isinstance(event, Absent)
@@ -75,18 +92,40 @@ def _reconcile(world: World, node: Node | None, event: Registered) -> None:
     present = set(event.running)
     if node:
         node.responding, node.strays = True, present - node.steps
+        for job in sorted({key.job for key in node.strays}):
+            world.effects.append(Note(f"JobId={job} is killed on {node.name}, where it is no longer meant to run"))
         world.effects += [Tell(node.name, Steer(key, stop=State.NODE_FAIL)) for key in sorted(node.strays, key=_order)]
     for result in event.ended:
         _ended(world, node, result)
     expected = node.steps if node else {s.key for each in world.allocations.values() for s in each.steps.values()}
     forgetful = node is not None and node.status.incarnation not in ("", event.facts.incarnation)
+    rebooted = node is not None and _has_rebooted(node, event.facts)
     for key in sorted(expected, key=_order):
         if forgetful and key not in present:  # it may have run before, so it must not be launched again
-            step_ended(world, event.node, _lost(key, f"{event.node} was rebooted"))
+            cause = "was rebooted" if rebooted else "has a new spool"
+            step_ended(world, event.node, _lost(key, f"{event.node} {cause}"))
         else:
             _renew(world, event.node, key, key in present)
     if node:
         admit(world, node, event.facts)
+        conflicts.adopt_device_ids(world, node)
+        gpu_use.note_outside_use(world, node)
+        if rebooted:
+            _take_down_after_reboot(world, node)
+
+
+def _has_rebooted(node: Node, facts: NodeFacts) -> bool:
+    last_boot, boot = node.status.incarnation.partition("/")[2], facts.incarnation.partition("/")[2]
+    return last_boot not in ("", boot)
+
+
+def _take_down_after_reboot(world: World, node: Node) -> None:
+    """A machine that has crashed may do so again. A one-machine cluster is exempt, or a laptop's would never return."""
+    if world.settings.return_to_service == 2 or node.on_controller_host:
+        return
+    has_other_reason = node.status.reason not in ("", NOT_RESPONDING) and not is_drained_as_unfit(node.status)
+    set_status(world, node, replace(node.status, down=True), None if has_other_reason else REBOOTED)
+    evacuate(world, node)
 
 
 def _renew(world: World, name: str, key: StepKey, present: bool) -> None:
@@ -143,6 +182,8 @@ def evacuate(world: World, node: Node, delay: float = 0) -> None:
         essential = len(job.placement) == 1 or (job.spec.kind is Kind.BATCH and job.nodes[0] == node.name)
         if job.active and (essential or job.configuring or not job.spec.no_kill):
             job.failed_node, job.not_before = node.name, world.now + delay if delay else job.not_before
+            cause = node.status.reason or "it is being powered down"
+            world.effects.append(Note(f"is ended, since {node.name} is down: {cause}", job.id, world.now))
             transitions.fail_or_requeue(world, job, State.NODE_FAIL, "NodeDown")
     if not node.responding:
         for key in sorted(node.steps, key=_order):

@@ -29,6 +29,7 @@ class Gpu(Struct, gc=False):
     use: DeviceUse
     held: float  # how much of it, also by jobs that PrivateData hides
     holders: list[tuple[JobView, float]]
+    outside: str = ""  # who uses it from outside the cluster
     idle_for: float | None = None  # if it is held, and has been idle for long enough to say so
 
 
@@ -91,8 +92,11 @@ class Scene:
     def _node(self, info: NodeInfo, tenants: list[tuple[JobView, tuple[Holding, ...]]]) -> Node:
         configured, held = info.conf.hardware.devices, _fractions(info.used_gres)
         uses = {} if "NOT_RESPONDING" in info.state else {use.device: use for use in info.facts.use}
+        outside = info.status.outside_use
         gpus = {
-            each.index: Gpu(each.index, each, uses.get(at, _UNMEASURED), held.get(each.index, 0), [])
+            each.index: Gpu(
+                each.index, each, uses.get(at, _UNMEASURED), held.get(each.index, 0), [], outside.get(at, "")
+            )
             for at, each in enumerate(configured)
             if each.name == "gpu"
         }
@@ -141,7 +145,8 @@ def by_urgency(nodes: list[Node]) -> Iterator[list[Node]]:
     groups = defaultdict[object, list[Node]](list)
     for node in nodes:
         info = node.info
-        own = info.used_cpus or info.used_gres or any(gpu.device.fault or gpu.use.busy for gpu in node.gpus)
+        notable = (gpu.device.fault or gpu.outside or gpu.use.busy for gpu in node.gpus)
+        own = info.used_cpus or info.used_gres or any(notable)
         groups[info.conf.name if own else (node.state, info.status.reason, info.conf.hardware)].append(node)
     yield from sorted(groups.values(), key=lambda group: (-group[0].idle, group[0].in_service, len(group) == 1))
 

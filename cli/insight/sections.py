@@ -91,7 +91,7 @@ def _gpu_cells(user_width: int, row: tuple[Node, Gpu, int], first: bool) -> Cell
             "memory": f"{size}/{_gib(total)}G" if total else size,
             "memory bar": Bar(used / total if total and used is not None else None, "blue"),
         }
-    trouble = f"withdrawn: {gpu.device.fault}" if gpu.device.fault else _trouble(node)
+    trouble = _gpu_trouble(gpu) or _trouble(node)
     parts = [text(f"! idle {brief(gpu.idle_for)}", ALERT)] if gpu.idle_for is not None else []
     if holders := _holders(gpu):
         view, fraction = holders[place]
@@ -101,6 +101,12 @@ def _gpu_cells(user_width: int, row: tuple[Node, Gpu, int], first: bool) -> Cell
         parts.append(text("free" if node.state != "powering up" else node.state, "dim"))
     cells["holder"] = spaced([*parts, text(trouble, "red")] if trouble else parts, 1)
     return cells
+
+
+def _gpu_trouble(gpu: Gpu) -> str:
+    if gpu.outside:
+        return f"{gpu.outside}, outside the cluster"
+    return f"withdrawn: {gpu.device.fault}" if gpu.device.fault else ""
 
 
 def nodes(scene: Scene, shown: list[Node], width: int) -> Section:

@@ -131,7 +131,7 @@ def _timed_out(job: Job, record: Job | Step) -> str:
 
 def _out_of_memory(_: Job, record: Job | Step) -> str:
     most = max((share.resources.memory for share in record.placement), default=0)
-    return "it ran out of memory" + f": it had {format_memory(most)} on a node" * bool(most)
+    return record.failure or "it ran out of memory" + f": it had {format_memory(most)} on a node" * bool(most)
 
 
 _ENDINGS: dict[State, Callable[[Job, Job | Step], str]] = {

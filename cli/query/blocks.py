@@ -107,6 +107,8 @@ _NODE_REST = Block(
     "AllocTRES",
     "?Labels ?GpuMem ?Devices",
     "?WithdrawnGres",
+    "?GresUsedOutside",
+    "?Enforces",
     "?Reason=StampedReason",
     "?Comment",
     "?Extra",

@@ -31,9 +31,10 @@ def _become_slurm_user(settings: Settings) -> None:
     if not os.path.isdir(settings.state_save_location):
         os.makedirs(settings.state_save_location)
         os.chown(settings.state_save_location, user.pw_uid, user.pw_gid)
-    for path in filter(None, (settings.controller_pid_file, settings.controller_log_file)):
+    modes = {settings.controller_pid_file: 0o644, settings.controller_log_file: 0o600}
+    for path in filter(None, modes):
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644)
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, modes[path])
         os.fchown(fd, user.pw_uid, user.pw_gid)
         os.close(fd)
     os.initgroups(user.pw_name, user.pw_gid)
@@ -49,11 +50,13 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
     os.makedirs(settings.state_save_location, exist_ok=True)
     process.lock(os.path.join(settings.state_save_location, "slurmctld.lock"))
     process.start_logging(flags, settings.controller_log_file, settings.controller_debug)
+    loop = Loop()
+    process.reopen_log_on_sigusr2(loop, flags, config.path, lambda settings: settings.controller_debug)
     try:
         store = Store(settings.state_save_location)
-        if flags.clear:
-            store.clear(time.time())
-        controller = Controller(Loop(), config, store)
+        for job in store.clear(time.time()) if flags.clear else ():
+            log.warning("JobId=%d is cancelled, since slurmctld was started with -c", job)
+        controller = Controller(loop, config, store, cleared=flags.clear)
     except StoreError as error:
         raise Fatal(str(error)) from None
     with process.pid_file(settings.controller_pid_file):
@@ -66,7 +69,7 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
 
 def main() -> int:
     parser = process.Flags("slurmctld", "The controller of a batchyard cluster.")
-    parser.add_argument("-c", dest="clear", action="store_true", help="cancel all stored jobs and forget node states")
+    parser.add_argument("-c", dest="clear", action="store_true", help="kill every job, and forget node states")
     parser.add_argument("-i", action="store_true", help="no effect: a damaged store is never passed over")
     parser.add_argument("-r", action="store_true", help="recover jobs and node states, which is the default")
     flags = parser.parse_args()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from batchyard.client.wire.door import Knock
 from batchyard.client.wire.loop import Loop
 from batchyard.conf.records import Config, NodeConf
 from batchyard.daemon import link
@@ -18,8 +19,10 @@ from batchyard.daemon.controller.diagnostics.service import Diagnostics
 from batchyard.daemon.controller.elastic.service import Elastic
 from batchyard.daemon.controller.engine import Engine
 from batchyard.daemon.controller.feed.service import Feed
+from batchyard.daemon.controller.gpu_locks import GpuLocks, GpuTaken
 from batchyard.daemon.controller.hosts.hub import Hub
 from batchyard.daemon.controller.hosts.port import Port
+from batchyard.daemon.controller.hosts.reconfiguration import Reconfiguration
 from batchyard.daemon.controller.hosts.roster import Roster
 from batchyard.daemon.controller.mailer import Mailer
 from batchyard.daemon.controller.service import Service
@@ -27,34 +30,52 @@ from batchyard.daemon.controller.store.store import Store, StoreError
 from batchyard.daemon.process import Fatal, log, read_conf
 from batchyard.daemon.spool import Spool
 from batchyard.daemon.step.context import Context
+from batchyard.sched import conflicts
 from batchyard.sched.model.elastic import Errand, RunProgram
 from batchyard.sched.model.events import Absent, Effect, Event, Mail, Note, Reconfigured, Reply, Tell, Tick
-from batchyard.sched.model.node import CONTROLLER, NodeFacts
+from batchyard.sched.model.job import Identity
+from batchyard.sched.model.node import CONTROLLER, NodeFacts, StoreId
 from batchyard.sched.model.orders import AnyOrder, Launch, PowerDown
 from batchyard.sched.model.replies import Refusal, Refused
 
 _PAUSES = 1, 2, 4  # seconds before each new attempt, while faults follow each other
 _SHUNNING = 60  # seconds for which a node's reports are ignored after one has failed
+_TAKES_FROM_JOBS = "the configuration would take resources from running jobs"
 _FIXED = "controller_address", "controller_port", "state_save_location"
 
 
 class Controller:
-    def __init__(self, loop: Loop, config: Config, store: Store) -> None:
+    def __init__(self, loop: Loop, config: Config, store: Store, cleared: bool = False) -> None:
         self.loop, self.config, self.store, self.running = loop, config, store, True
+        stored = store.peek()
+        if conflict := conflicts.with_jobs(config, stored.nodes, stored.jobs):
+            raise Fatal(
+                f"{_TAKES_FROM_JOBS}: {conflict}. Undo that until they end, or start with -c to cancel all jobs"
+            )
+        store_id = next((entry.value for entry in stored.entries if isinstance(entry, StoreId)), "")
         self.engine = Engine(loop, config, store, self._carry_out, self._committed)
+        self._gpu_locks = GpuLocks(self)
+        self.engine.before_commit.append(self._gpu_locks.follow_core)
         self.halted = False  # the core takes no events until it has been loaded again
         self.unwritable: Refusal | None = None  # if that is why; the core then shows what is on disk
         self._faults, self._resumed = 0, 0.0
         self._shunned: set[str] = set()
-        self.roster, self._desk = Roster(self), Desk(self)
+        self.roster, self._desk = Roster(self, store_id, cleared), Desk(self)
+        self.reconfiguration = Reconfiguration(self)
         self.port = Port(loop, config, lambda host, data: self.hub.receive(host, data))
-        self.hub: Hub = Hub(self.port.send, self.roster.receive, lambda host: self.callers.cut_off(host))
-        self.callers: Callers = Callers(loop, config.path, self.hub, self._desk.receive, self.handle)
+        self.hub: Hub = Hub(self.port.send, self.roster.receive, self._session_ended)
+        self.callers: Callers = Callers(loop, config.path, self.hub, self._receive_call, self.handle)
         self.listings, self.mailer = Listings(loop, self.callers), Mailer(loop)
         self.spool: Spool | None = None
         # One that belongs to SlurmUser could serve nobody else.
         self.accelerator = Accelerator(loop, config) if config.settings.slurm_user == "root" else None
-        self.services: list[Service] = [OwnCalls(self), Feed(self), Diagnostics(self), Elastic(self)]
+        self.services: list[Service] = [
+            OwnCalls(self),
+            Feed(self),
+            Diagnostics(self),
+            Elastic(self),
+            self.reconfiguration,
+        ]
         for service in self.services:
             self._desk.handlers.update(service.handlers())
         loop.before_sleep.append(self.flush)
@@ -64,11 +85,21 @@ class Controller:
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             self.loop.on_signal(number, lambda: setattr(self, "running", False))
-        self.loop.on_signal(signal.SIGHUP, lambda: self._desk.serve(0, self.reload))
+        self.loop.on_signal(signal.SIGHUP, lambda: self._desk.serve(0, self._reload_unasked))
         self.loop.run(until=lambda: not self.running)
+        self.engine.send_all()
         for service in self.services:
             service.close()
         self.port.close()
+
+    def _session_ended(self, host: str) -> None:
+        self.callers.cut_off(host)
+        self.reconfiguration.host_left(host)
+
+    def _receive_call(self, ticket: int, caller: Identity, knock: Knock) -> None:
+        if not self.halted:
+            self._gpu_locks.look()
+        self._desk.receive(ticket, caller, knock)
 
     def ignores(self, host: str) -> bool:
         return self.halted or host in self._shunned
@@ -77,6 +108,7 @@ class Controller:
         if self.ignores(host):
             return
         try:
+            self._gpu_locks.look()
             self.engine.handle(event)
         except Exception:  # a fault of ours must cost a moment, or one node, and not the cluster
             log.exception("%s has failed", f"a report from {host}" if host else "an event")
@@ -85,17 +117,25 @@ class Controller:
                 self.loop.after(_SHUNNING, lambda: self._shunned.discard(host))
             self.halt(pause=not host)
 
-    def reload(self) -> None:
+    def _reload_unasked(self) -> None:
+        """Nobody waits for the hosts' answers, which are only logged."""
+        self.reload()
+
+    def reload(self) -> set[str]:
+        """Gives the hosts that were told to do likewise."""
         try:
             config = read_conf(self.config.path)
         except Fatal as error:
             log.error("keeping the old configuration: %s", error)
             raise Refused("Invalid configuration; the old one stays in force", str(error).splitlines()[0]) from None
+        if conflict := conflicts.with_running_jobs(self.engine.core.world, config):
+            log.error("keeping the old configuration, since %s: %s", _TAKES_FROM_JOBS, conflict)
+            raise Refused("Requested nodes are busy; the old configuration stays in force", conflict)
         if any(getattr(config.settings, name) != getattr(self.config.settings, name) for name in _FIXED):
             log.warning("a new address, port or state folder takes effect only when the daemons restart")
-        self.configure(config)
+        return self.configure(config)
 
-    def configure(self, config: Config) -> None:
+    def configure(self, config: Config) -> set[str]:
         """A node whose hardware is to change gets no work until it has said that it agrees."""
         old = {node.name: _claim(node) for node in self.config.nodes if not node.type}
         for node in config.nodes:
@@ -104,12 +144,13 @@ class Controller:
         self.config = config
         self.handle(Reconfigured(config))
         self.handle(Tick())  # SlurmdTimeout may be shorter now
-        self.hub.reload()
+        hosts = self.hub.reload()
         if self.accelerator:
             self.accelerator.configure(config)
         for service in self.services:
             service.configure(config)
         self._register_own_spool()
+        return hosts
 
     def _register_own_spool(self) -> None:
         """PrologSlurmctld and EpilogSlurmctld run under supervisors too, as if on a node."""
@@ -124,7 +165,11 @@ class Controller:
     def flush(self) -> None:
         try:
             if not self.halted:
+                self._gpu_locks.look()
                 self.engine.flush()
+        except GpuTaken:
+            log.info("another personal cluster has just taken a GPU, so the last decisions are made again")
+            self.halt(pause=False)
         except StoreError as error:
             log.error("%s", error)
             refusal = Refusal("Unable to save the controller's state", str(error))
@@ -158,6 +203,8 @@ class Controller:
             service.committed(effects)
 
     def _tell(self, node: str, order: AnyOrder | PowerDown) -> None:
+        if node in self.roster.foreign:  # the same ids mean other jobs there
+            return
         if isinstance(order, Launch):
             order = replace(order, blobs=tuple(map(self.engine.blob, order.step.payload)))
         if node == CONTROLLER and not isinstance(order, PowerDown):

@@ -2,8 +2,10 @@
 
 import os
 import time
+from pathlib import Path
 
 import psutil
+from msgspec.structs import replace
 
 from batchyard.client.wire.channel import host_id
 from batchyard.client.wire.loop import Loop
@@ -14,25 +16,25 @@ from batchyard.daemon.node.definition import Stated, own_node, pinned
 from batchyard.daemon.node.host import Host
 from batchyard.daemon.node.inventory import Inventory
 from batchyard.daemon.node.meter import Meter
-from batchyard.daemon.node.setup import find_node, make_context
+from batchyard.daemon.node.orphans import end_orphan_tasks
+from batchyard.daemon.node.setup import enforced, find_node, make_context
 from batchyard.daemon.process import Fatal, log
 from batchyard.daemon.spool import Spool
-from batchyard.sched.availability import conf_digest, shortfalls
+from batchyard.sched.availability import conf_digest, constraints, shortfalls
 from batchyard.sched.model.events import Heartbeat, Metered, Registered
-from batchyard.sched.model.node import NodeFacts
+from batchyard.sched.model.node import DeviceId, NodeFacts
 from batchyard.sched.model.orders import Order, PowerDown
 
 _NOTHING = Stated()
+_SPOOL_ID, _STORE_ID = "id", "store-id"  # files in the spool
 
 
-def _incarnation(spool: str) -> str:
-    """Launches are remembered for as long as this stays the same."""
-    path = os.path.join(spool, "id")
-    if not os.path.exists(path):
-        with open(path, "w") as file:
-            file.write(os.urandom(8).hex())
-    with open(path) as file:
-        return f"{file.read()}/{host_id().partition('/')[0]}"
+def _spool_id(spool: str) -> str:
+    """Launches are remembered for as long as this and the boot's id stay the same."""
+    path = Path(spool, _SPOOL_ID)
+    if not path.exists():
+        path.write_text(os.urandom(8).hex())
+    return path.read_text()
 
 
 def _load() -> tuple[float, int]:
@@ -44,11 +46,15 @@ class Agent(Host):
         self._node, self._stated = own_node(config, name, stated), stated
         config = self._with_own_node(config)
         self.inventory = Inventory(loop, self._node, self._devices_changed, config)
-        context = make_context(config, name, self.inventory.devices)
-        self._started, self._incarnation = time.time(), _incarnation(context.spool)
+        context = self._context = make_context(config, name, self.inventory.devices)
+        end_orphan_tasks(context, spool_is_new=not Path(context.spool, _SPOOL_ID).exists())
+        self._started = time.time()
+        self._incarnation = f"{_spool_id(context.spool)}/{host_id().partition('/')[0]}"
+        self._store_id_file = Path(context.spool, _STORE_ID)
+        self._store_id = self._store_id_file.read_text(errors="replace") if self._store_id_file.exists() else ""
         super().__init__(loop, config, name)
         self.spool = Spool(loop, context, self.uplink.send, self.uplink.register)
-        self.meter = Meter(loop, self.inventory, self.spool, lambda use: self.uplink.send(Metered(name, use)))
+        self.meter = Meter(loop, self.inventory, self.spool, context, lambda use: self.uplink.send(Metered(name, use)))
         self.spool.warm_up()
         self._warn_of_shortfalls()
 
@@ -69,8 +75,15 @@ class Agent(Host):
             extra=stated.extra,
             time_left=None if stated.time_left is None else stated.time_left - (time.time() - self._started),
             definition=stated.definition,
+            device_ids=tuple(DeviceId(each.name, each.uuid, each.files) for each in self._context.devices),
+            enforced=self._enforced(),
+            store_id=self._store_id,
         )
         return self.spool.registration(facts)
+
+    def _enforced(self) -> tuple[str, ...]:
+        by_sampling = ["OverMemoryKill"] if "OverMemoryKill" in constraints(self.config) else []
+        return (*enforced(self._context), *by_sampling)
 
     def _heartbeat(self) -> Heartbeat:
         return Heartbeat(self.name, *_load())
@@ -83,25 +96,46 @@ class Agent(Host):
                 self.spool.obey(message)
             case link.Timed():
                 self.spool.obey(message.by_clock(time.time()))
+            case link.Welcome():
+                self._note_store(message.store_id)
             case link.Quit():
                 self.running = False
             case _:
                 super()._receive(message)
 
+    def _note_store(self, store_id: str) -> None:
+        if store_id and store_id != self._store_id:
+            self._store_id = store_id
+            try:
+                self._store_id_file.write_text(store_id)
+            except OSError as error:
+                log.error("cannot write %s: %s", self._store_id_file, error.strerror)
+
     def _with_own_node(self, config: Config) -> Config:
         return pinned(config, self._node) if self._node.type or self._stated.definition else config
 
     def _configure(self, config: Config) -> None:
+        if config.settings.spool_dir != self.config.settings.spool_dir:
+            log.warning("a new SlurmdSpoolDir takes effect when slurmd restarts, which kills the jobs of the old one")
+            config = replace(config, settings=replace(config.settings, spool_dir=self.config.settings.spool_dir))
         node = find_node(config := self._with_own_node(config), self.name)
         self.inventory.configure(node, config)
-        self.spool.configure(make_context(config, self.name, self.inventory.devices))
+        try:
+            self._renew_context(config)
+        except (Fatal, OSError):
+            self.inventory.configure(self._node, self.config)
+            raise
         super()._configure(config)
         self._node = node
         self._warn_of_shortfalls()
 
+    def _renew_context(self, config: Config) -> None:
+        self._context = make_context(config, self.name, self.inventory.devices)
+        self.spool.configure(self._context)
+
     def _devices_changed(self) -> None:
         try:
-            self.spool.configure(make_context(self.config, self.name, self.inventory.devices))
+            self._renew_context(self.config)
         except (Fatal, OSError) as error:
             log.error("%s", error)
         self.uplink.register()

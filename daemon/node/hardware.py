@@ -6,16 +6,20 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from batchyard.conf import ranges
-from batchyard.conf.accelerators import AMD, DETECTED, KINDS, NVIDIA
+from batchyard.conf.accelerators import DETECTED, KINDS
 from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Config, Device, Hardware, NodeConf
 from batchyard.daemon.node.detection import census, limits, listed, matching, prober, system, visibility
 from batchyard.daemon.node.detection.card import Survey
 from batchyard.daemon.node.detection.census import Census
+from batchyard.daemon.node.detection.matching import Match
+from batchyard.daemon.process import log
 
 _ALL_DETECTORS = [kind.detectors[0] for kind in KINDS if kind.detectors]
-_BUILT_IN_MEMORY = 2048  # MiB; an AMD GPU with no more is taken for a processor's own graphics
+_DEVICE_FILES = {"nvml": "/dev/nvidia", "rsmi": "/dev/dri/renderD", "oneapi": "/dev/dri/renderD"}  # how they begin
 
 
 def cpu_order() -> list[tuple[int, int, int]]:
@@ -30,12 +34,18 @@ def cpu_order() -> list[tuple[int, int, int]]:
 
 
 def detectors(node: NodeConf) -> list[str]:
-    """Those of the node's AutoDetect that could find something that it offers."""
+    """Those that could find something that the node offers.
+
+    A maker's device file in gres.conf calls for its detector even without AutoDetect. Only the driver knows by what
+    number or UUID a job must be told of the card behind that file.
+    """
     devices = node.hardware.devices
-    wanted = {"off": [], "full": _ALL_DETECTORS}.get(node.autodetect, [node.autodetect])
-    real = any(file.startswith(str(system.path("/dev/nvidia"))) for device in devices for file in device.files)
-    if not wanted and real and NVIDIA.variable in os.environ:  # only the driver knows which files that names
-        wanted = ["nvml"]
+    if node.autodetect == "off":
+        files = [file for device in devices for file in device.files]
+        starts = {detector: str(system.path(start)) for detector, start in _DEVICE_FILES.items()}
+        wanted = [detector for detector, start in starts.items() if any(file.startswith(start) for file in files)]
+    else:
+        wanted = _ALL_DETECTORS if node.autodetect == "full" else [node.autodetect]
     return [detector for detector in wanted if any(device.name == DETECTED[detector].name for device in devices)]
 
 
@@ -44,13 +54,42 @@ def stand_ins(config: Config | None) -> Survey:
     return {"nvml": listed.read(path)} if path and path.exists() else {}
 
 
-def match(node: NodeConf, cards: Census) -> tuple[tuple[Device, ...], Census]:
-    return matching.match(node.hardware.devices, cards, partial(_cores, node.hardware, cpu_order() if cards else []))
+def match(node: NodeConf, cards: Census, config: Config | None = None) -> Match:
+    cores = partial(_cores, node.hardware, cpu_order() if cards else [])
+    if stand_ins(config):  # whose files need not exist
+        return matching.match(node.hardware.devices, cards, cores, autodetect=True)
+    found = matching.match(node.hardware.devices, cards, cores, autodetect=node.autodetect != "off")
+    return Match(tuple(map(_withdrawn_if_missing, found.devices)), found.census)
+
+
+def _withdrawn_if_missing(device: Device) -> Device:
+    missing = [file for file in device.files if not os.path.exists(file)]
+    if missing and not device.fault:
+        return replace(device, fault=f"its device file {missing[0]} does not exist")
+    return device
 
 
 def devices_of(node: NodeConf, config: Config | None = None) -> tuple[Device, ...]:
     """The configured devices, as detection completes them now."""
-    return match(node, census.updated({}, stand_ins(config) or prober.survey(detectors(node))))[0]
+    survey = stand_ins(config) or prober.survey(detectors(node))
+    return match(node, census.updated({}, survey), config).devices
+
+
+def with_stand_in_files(node: NodeConf, config: Config) -> NodeConf:
+    """Gives the made-up devices of a Provider=local node an empty file each, which ConstrainDevices can then hide."""
+    local = any(kind.name == node.type and kind.recipe.provider == "local" for kind in config.node_types)
+    if not (local and config.cgroup.constrain_devices and node.autodetect == "off"):
+        return node
+    folder = Path(node.path(config.settings.spool_dir), "dev")
+    folder.mkdir(parents=True, exist_ok=True)
+    devices = list(node.hardware.devices)
+    for position, device in enumerate(devices):
+        if not device.files:
+            file = folder / f"{device.name}{device.index}"
+            file.touch()
+            file.chmod(0o666)
+            devices[position] = replace(device, files=(str(file),))
+    return replace(node, hardware=replace(node.hardware, devices=tuple(devices)))
 
 
 def _cores(hardware: Hardware, order: list[tuple[int, int, int]], cpus: Sequence[int]) -> tuple[int, ...]:
@@ -99,8 +138,13 @@ def node_line() -> str:
 
 
 def _worth_offering() -> list[Device]:
-    """A job that asks for a GPU should not get a processor's own graphics where there is a real card."""
-    found = [card.device for card in matching.cards_of(census.updated({}, prober.survey(_ALL_DETECTORS)))]
-    proper = [device for device in found if AMD.flag not in device.flags or not 0 < device.memory <= _BUILT_IN_MEMORY]
-    offered = proper if any(device.name == AMD.name for device in proper) else found
-    return [device for device in offered if not visibility.is_hidden(device)]
+    """Warns of whatever makes the list doubtful or short."""
+    survey = prober.survey(_ALL_DETECTORS)
+    if survey["nvml"].error:  # the kernel's list still says which cards there are
+        survey["nvml"] = prober.survey(["nvidia"])["nvidia"]
+    cards = matching.cards_of(census.updated({}, survey))
+    if any(card.device.name == "gpu" and not card.built_in for card in cards):
+        cards = [card for card in cards if not card.built_in]  # a job that asks for a GPU means a real card
+    for fault, count in Counter(card.device.fault for card in cards if card.device.fault).items():
+        log.warning("%d of this machine's %d accelerators cannot be used: %s", count, len(cards), fault)
+    return [card.device for card in cards if not visibility.is_hidden(card.device)]

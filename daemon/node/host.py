@@ -35,7 +35,9 @@ class Host:
         return Heartbeat(self.name)
 
     def _receive(self, message: link.Downward) -> None:
-        if isinstance(message, link.Reload) or (isinstance(message, link.Beat) and self._may_have_been_put_right()):
+        if isinstance(message, link.Reload):
+            self.uplink.send(link.Reloaded(message.number, self._reload() or ""))
+        elif isinstance(message, link.Beat) and self._may_have_been_put_right():
             self._reload()
 
     def _may_have_been_put_right(self) -> bool:
@@ -43,12 +45,16 @@ class Host:
             return bool(self.uplink.objection) and read_conf(self.config.path, quietly=True) != self.config
         return False
 
-    def _reload(self) -> None:
+    def _reload(self) -> str | None:
+        """Says why the old conf stays, if it does."""
+        refusal = None
         try:
             self._configure(read_conf(self.config.path))
         except (Fatal, OSError) as error:
             log.error("keeping the old configuration: %s", error)
+            refusal = str(error).partition("\n")[0]
         self.uplink.register()
+        return refusal
 
     def _configure(self, config: Config) -> None:
         self.accelerator.configure(config)

@@ -97,6 +97,7 @@ class Uplink:
             self._door.answer(message.number, message.response, message.last)
         elif isinstance(message, link.Welcome):
             self._welcomed(message)
+            self._on_message(message)
         else:
             self._on_message(message)
 

@@ -37,9 +37,9 @@ class Gauge:
         held = {}
         for position, whole in self._gpus(self._plan.job_share.resources).items():
             reading = readings.gpus.get(position, _UNREAD)
-            if not whole and reading.processes is not None:
-                own = [load for pid, load in reading.processes.items() if os.getpid() in family.lineage(pid)]
-                held[position] = sum(load.memory or 0 for load in own) >> 20
+            if reading.same_pids and not whole:
+                own = [size or 0 for pid, size in reading.compute.items() if os.getpid() in family.lineage(pid)]
+                held[position] = sum(own) >> 20
         return held
 
     def usage(self) -> Usage:

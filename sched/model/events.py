@@ -6,6 +6,7 @@ from batchyard.sched.model.calls import AnyCall
 from batchyard.sched.model.job import Identity, Job
 from batchyard.sched.model.node import NodeFacts, NodeStatus, StoreId
 from batchyard.sched.model.orders import AnyOrder, PowerDown
+from batchyard.sched.model.outcomes import Recall, Recalled
 from batchyard.sched.model.replies import AnyAnswer
 from batchyard.sched.model.step import Result, Step, StepKey
 from batchyard.sched.model.telemetry import DeviceUse
@@ -82,7 +83,7 @@ class GpusLocked(Report, frozen=True):
 
 
 AnyReport = Registered | Heartbeat | Metered | GpuMemory | GpusLocked | StepEnded | Sampled | Absent
-Event = Called | HungUp | Tick | Reconfigured | AnyReport | elastic.Provided
+Event = Called | HungUp | Tick | Reconfigured | AnyReport | elastic.Provided | Recalled
 
 
 class Reply(Record, frozen=True):
@@ -150,7 +151,7 @@ class NodeChanged(Record, frozen=True):
 
 
 Write = SaveJob | SaveStep | SaveNode | SaveEntry | Keep | Retire | Note
-Effect = Reply | Tell | Mail | NodeChanged | elastic.RunProgram | elastic.Errand | Write
+Effect = Reply | Tell | Mail | NodeChanged | elastic.RunProgram | elastic.Errand | Recall | Write
 
 
 class Snapshot(Record, frozen=True):

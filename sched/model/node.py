@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from batchyard.conf.records import Device, Hardware, Labels, NodeConf, Recipe, Record, Settings
+from batchyard.conf.records import Device, Labels, NodeConf, Recipe, Record, Settings
 from batchyard.sched.model.messages import Entry
 from batchyard.sched.model.resources import Holding
 from batchyard.sched.model.telemetry import DeviceUse
@@ -12,6 +12,11 @@ CONTROLLER = ""  # stands for the controller's host in the placement of PrologSl
 
 def heartbeat_interval(settings: Settings) -> float:
     return min(30, settings.node_timeout / 4) or 30
+
+
+def is_personal(settings: Settings) -> bool:
+    """The cluster serves one user, and so must share its machine with whatever else runs there."""
+    return "owner_only" in settings.controller_parameters
 
 
 class Power(StrEnum):
@@ -46,35 +51,19 @@ class DeviceId(Record, frozen=True, array_like=True, gc=False):
 
     name: str
     uuid: str = ""
-    file: str = ""
-
-    @classmethod
-    def of(cls, device: Device) -> "DeviceId":
-        return cls(device.name, device.uuid, ",".join(device.files))
+    files: tuple[str, ...] = ()
 
     def differs_from(self, other: "DeviceId") -> bool:
         """A UUID decides where both have one, since a card's device file may change when its driver is loaded."""
         if self.uuid and other.uuid:
             return self.uuid != other.uuid
-        return self.name != other.name or bool(self.file and other.file and self.file != other.file)
-
-
-class Numbering(Record, frozen=True):
-    """What the CPU ids and device positions in a job's allocation mean on its node."""
-
-    cpus: tuple[int, ...] = ()  # the CPUs, sockets and cores per socket
-    devices: tuple[DeviceId, ...] = ()  # by position
-
-    @classmethod
-    def of(cls, hardware: Hardware) -> "Numbering":
-        cpus = (hardware.cpus, hardware.sockets, hardware.cores_per_socket)
-        return cls(cpus, tuple(map(DeviceId.of, hardware.devices)))
+        return self.name != other.name or bool(self.files and other.files and self.files != other.files)
 
 
 class NodeFacts(Record, frozen=True):
     """What a node daemon says about itself."""
 
-    incarnation: str = ""  # changes when the node forgets its launches: at a reboot, or with a new spool
+    incarnation: str = ""  # SPOOL/BOOT, two ids; when either changes, the node has forgotten its launches
     host_id: str = ""  # equal for processes that share Unix sockets
     arch: str = ""
     os: str = ""
@@ -93,7 +82,7 @@ class NodeFacts(Record, frozen=True):
     extra: str = ""
     time_left: float | None = None  # until its machine is taken away
     definition: NodeConf | None = None  # under `slurmd -Z`
-    numbering: Numbering | None = None
+    device_ids: tuple[DeviceId, ...] = ()  # by position
     enforced: tuple[str, ...] | None = None  # such as ConstrainDevices; None if it does not say
     store_id: str = ""  # of the store that its jobs came from
     foreign_jobs: tuple[int, ...] = ()  # the controller's finding: jobs in its spool that came from another store
@@ -114,7 +103,7 @@ class NodeStatus(Record, frozen=True):
     weight: int | None = None
     labels: Labels | None = None
     devices: tuple[Device, ...] = ()  # as it last reported them
-    numbering: Numbering | None = None  # by which its jobs were placed
+    device_ids: tuple[DeviceId, ...] = ()  # that its jobs were placed on
     outside_use: dict[int, str] = {}  # by position: who uses a GPU from outside the cluster
     incarnation: str = ""
     definition: NodeConf | None = None  # of a dynamic node, or of a type's node as it was launched

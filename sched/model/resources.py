@@ -100,6 +100,11 @@ class Resources(Record, frozen=True):
     counters: dict[str, Amount] = {}
     parts: tuple[Part, ...] = ()  # of GPUs that are not among `devices`
 
+    @property
+    def touched_devices(self) -> int:
+        """Those that it has all or a part of."""
+        return self.devices | sum({1 << part.device for part in self.parts})
+
     def without(self, others: Iterable["Resources"]) -> "Resources":
         """A device of which a part is taken is no longer whole, and its rest is a part."""
         cpus, memory, devices = int(self.cpus), self.memory, int(self.devices)

@@ -28,6 +28,7 @@ class Reading(Record, frozen=True):
     load: Load
     processes: dict[int, Load] | None = None  # by pid; None where their load cannot be told apart
     compute: dict[int, int | None] = {}  # the bytes that each compute process holds, by its pid on the host
+    same_pids: bool = False  # the host's pids are also ours, which they are not in a container
 
 
 class Readings(Record, frozen=True, tag=True):

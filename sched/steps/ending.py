@@ -8,7 +8,7 @@ from batchyard.sched.jobs.waiting import PROLOG_HOLD
 from batchyard.sched.model.events import Note, SaveStep
 from batchyard.sched.model.job import Exit, Job, Kind, State
 from batchyard.sched.model.node import CONTROLLER
-from batchyard.sched.model.step import BATCH, HOOKS, OUT_OF_MEMORY, PROLOG, Result, Step, StepKey, worst
+from batchyard.sched.model.step import BATCH, HOOKS, OUT_OF_MEMORY, PROLOG, Result, Step, StepKey, step_label, worst
 from batchyard.sched.model.usage import merged
 from batchyard.sched.steps import running, sampling
 from batchyard.sched.world import World
@@ -73,6 +73,8 @@ def _drain(world: World, name: str, reason: str) -> None:
 
 
 def _tasks_ended(world: World, job: Job, step: Step, node: str, result: Result) -> None:
+    if result.lost and job.active:
+        world.effects.append(Note(f"step {step_label(step.id)} was lost: {result.failure}", job.id, world.now))
     if result.timed_out:
         own = step.spec.time_limit and step.start_time + step.spec.time_limit
         if job.limit_time and not 0 < own < running.job_deadline(world, job):
@@ -88,13 +90,15 @@ def _tasks_ended(world: World, job: Job, step: Step, node: str, result: Result) 
 
 def _script_ended(world: World, job: Job, node: str, result: Result) -> None:
     exit, settings = result.exit, world.settings
-    job.exit, job.failure = exit, result.failure
+    job.exit = exit
+    if job.state is not State.OUT_OF_MEMORY:  # which the controller may have found, and explained
+        job.failure = result.failure
     world.save(job)
     if not job.active:
         return
     if result.lost:
         job.failed_node = node
-        transitions.fail_or_requeue(world, job, State.NODE_FAIL, "NodeDown")
+        _run_again(world, job, node, result, State.NODE_FAIL, "NodeDown")
     elif result.failure:
         transitions.end(world, job, State.FAILED, "JobLaunchFailure")
     elif not exit.signal and exit.code in settings.requeue_exit + settings.requeue_exit_hold:
@@ -105,6 +109,17 @@ def _script_ended(world: World, job: Job, node: str, result: Result) -> None:
         transitions.end(world, job, State.FAILED, "RaisedSignal" if exit.signal else "NonZeroExitCode")
     else:
         transitions.end(world, job, State.COMPLETED)
+
+
+def _run_again(world: World, job: Job, node: str, result: Result, state: State, reason: str) -> None:
+    """A script that a broken node never began may wait again, whatever --no-requeue and MaxBatchRequeue say.
+
+    That cannot go on for ever, since each such node is drained.
+    """
+    if result.lost and result.node_fault and node != CONTROLLER:
+        transitions.requeue(world, job, reason, job.held)
+    else:
+        transitions.fail_or_requeue(world, job, state, reason)
 
 
 def _hook_ended(world: World, job: Job, step: Step, node: str, result: Result) -> None:
@@ -124,6 +139,6 @@ def _hook_ended(world: World, job: Job, step: Step, node: str, result: Result) -
             world, job, State.CANCELLED if node == CONTROLLER else State.FAILED, "JobLaunchFailure", Exit(1)
         )
     elif node == CONTROLLER or result.lost or not job.spec.requeue:
-        transitions.fail_or_requeue(world, job, State.FAILED, "JobLaunchFailure")
+        _run_again(world, job, node, result, State.FAILED, "JobLaunchFailure")
     else:
         transitions.requeue(world, job, PROLOG_HOLD, hold="user")

@@ -8,7 +8,19 @@ from pathlib import Path
 
 import pytest
 
-SWITCH, NO_PERMISSION, GPU_IS_LOST = 0xFF, 4, 15
+SWITCH = 0xFF
+NO_PERMISSION, LIBRARY_NOT_FOUND, GPU_IS_LOST, VERSION_MISMATCH = 4, 12, 15, 18
+REPORTED_MEMORY = {  # MiB, as real cards report it
+    "Tesla T4": 15360,
+    "Tesla V100-SXM2-16GB": 16160,
+    "NVIDIA A10": 23028,
+    "NVIDIA L40S": 46068,
+    "NVIDIA A100-SXM4-40GB": 40960,
+    "NVIDIA GeForce RTX 4090": 24564,
+    "NVIDIA H100 80GB HBM3": 81559,
+    "NVIDIA H200": 143771,
+}
+_SLICE_MEMORY = {"1g.5gb": 4864, "3g.20gb": 19968}
 
 
 @functools.cache
@@ -51,7 +63,7 @@ class Machine:
         self.cards = cards
         self.tell(0, cards=cards)
 
-    def nvidia(self, name, uuid, minor, gib=16, **facts):
+    def nvidia(self, name, uuid, minor, **facts):
         """Gives the card's handle, which is also its PCI bus."""
         self._patch.setenv("LD_LIBRARY_PATH", _library().name)
         handle = self._next()
@@ -60,28 +72,30 @@ class Machine:
             f"proc/driver/nvidia/gpus/0000:{handle:02x}:00.0/information",
             f"Model: \t\t {name}\nGPU UUID: \t {uuid}\nDevice Minor: \t {minor}\n",
         )
-        self.tell(handle, name=name, uuid=uuid, minor=minor, bus=handle, memory=gib << 30, errors=0, **facts)
+        memory = REPORTED_MEMORY[name] << 20
+        self.tell(handle, name=name, uuid=uuid, minor=minor, bus=handle, memory=memory, errors=0, **facts)
         self.plug([*self.cards, handle])
         return handle
 
     def slice_up(self, card, minor, name, profiles):
         handles, minors = [self._next() for _ in profiles], ["config 1"]
         for instance, (handle, (uuid, profile)) in enumerate(zip(handles, profiles.items(), strict=True), 1):
-            gib = int(profile.partition(".")[2].removesuffix("gb"))
-            self.tell(handle, name=f"{name} MIG {profile}", uuid=uuid, memory=gib << 30, instance=[instance, 0])
+            memory = _SLICE_MEMORY[profile] << 20
+            self.tell(handle, name=f"{name} MIG {profile}", uuid=uuid, memory=memory, instance=[instance, 0])
             minors += [f"gpu{minor}/gi{instance}/access {instance}0", f"gpu{minor}/gi{instance}/ci0/access {instance}1"]
         for line in minors:
             self.write(f"dev/nvidia-caps/nvidia-cap{line.split()[1]}")
         self.write("proc/driver/nvidia-caps/mig-minors", "\n".join(minors))
         self.tell(card, slices=handles)
 
-    def amd(self, name, gib=64, unique=0, linked=()):
+    def amd(self, name, gib=64, unique=0, linked=(), target=90010):
         """Gives the card's folder in sysfs."""
         nodes = "sys/class/kfd/kfd/topology/nodes"
         self.write(f"{nodes}/0/properties", "cpu_cores_count 8\nsimd_count 0\ndrm_render_minor 0\n")
         node = len(list((self.root / nodes).iterdir()))
-        facts = f"simd_count 440\ngfx_target_version 90010\ndrm_render_minor {127 + node}\nunique_id {unique}\n"
+        facts = f"simd_count 440\ngfx_target_version {target}\ndrm_render_minor {127 + node}\nunique_id {unique}\n"
         self.write(f"{nodes}/{node}/properties", facts)
+        self.write(f"{nodes}/{node}/gpu_id", 1000 + node)
         for link, (kind, end) in enumerate([(2, 0), *((11, other) for other in linked)]):
             self.write(f"{nodes}/{node}/io_links/{link}/properties", f"type {kind}\nnode_to {end}\n")
         folder = f"sys/class/drm/renderD{127 + node}/device"
@@ -108,6 +122,13 @@ class Machine:
         else:
             self._pci(address, "0x1ae0", "0x005e", f"accel/accel{number}/dev")
         self.write(f"dev/vfio/{number}" if vfio else f"dev/accel{number}")
+
+    def tpu7x(self, number):
+        for function in range(2):
+            address, group = f"0000:00:{number + 4:02x}.{function}", 2 * number + function
+            self._pci(address, "0x1ae0", "0x0076", "class")
+            (self.root / "sys/bus/pci/devices" / address / "iommu_group").symlink_to(f"../iommu_groups/{group}")
+            self.write(f"dev/vfio/{group}")
 
     def cgroups(self, version, own, files):
         """Mounted as in a container with no cgroup namespace of its own: /pod is at the top."""

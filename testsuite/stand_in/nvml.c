@@ -2,6 +2,7 @@
  *
  *   $BATCHYARD_SYSROOT/nvml/0/cards    the handles of the cards, in order
  *   $BATCHYARD_SYSROOT/nvml/0/hang     while it is there, counting blocks, after leaving "hung" beside it
+ *   $BATCHYARD_SYSROOT/nvml/0/init     the code with which nvmlInit fails
  *   $BATCHYARD_SYSROOT/nvml/H/FACT     a fact of the handle H; one that has no file is not supported
  *   $BATCHYARD_SYSROOT/nvml/H/error    the code with which every query of H fails
  */
@@ -61,6 +62,8 @@ static int member(handle h, const char *fact, unsigned place, handle *out) {
 
 int nvmlInitWithFlags(unsigned flags) {
     char cards[1024];
+    unsigned status;
+    if (!number(0, "init", 0, &status)) return status;
     return text(0, "cards", cards, sizeof cards) ? DRIVER_NOT_LOADED : SUCCESS;
 }
 
@@ -86,25 +89,39 @@ int nvmlDeviceGetMemoryInfo(handle h, memory_info *out) {
     return item(h, "memory", 0, &out->total);
 }
 
-/* "processes" has three numbers for each: its pid, how busy it is, and its memory. */
-static int processes(handle h, unsigned *count) {
+/* "processes" and "graphics" have three numbers for each: its pid, how busy it is, and its memory. */
+static int processes(handle h, const char *fact, unsigned *count) {
     unsigned room = *count, ignored;
     int status;
-    for (*count = 0; !(status = number(h, "processes", 3 * *count, &ignored));) ++*count;
+    for (*count = 0; !(status = number(h, fact, 3 * *count, &ignored));) ++*count;
     return status != NOT_FOUND ? status : *count > room ? TOO_SMALL : SUCCESS;
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(handle h, unsigned *count, process_info *out) {
-    int status = processes(h, count);
+static int running(handle h, const char *fact, unsigned *count, process_info *out) {
+    int status = processes(h, fact, count);
     for (unsigned n = 0; !status && n < *count; n++) {
-        number(h, "processes", 3 * n, &out[n].pid);
-        item(h, "processes", 3 * n + 2, &out[n].memory);
+        number(h, fact, 3 * n, &out[n].pid);
+        item(h, fact, 3 * n + 2, &out[n].memory);
     }
     return status;
 }
 
+int nvmlDeviceGetComputeRunningProcesses_v3(handle h, unsigned *count, process_info *out) {
+    return running(h, "processes", count, out);
+}
+
+int nvmlDeviceGetGraphicsRunningProcesses_v3(handle h, unsigned *count, process_info *out) {
+    return running(h, "graphics", count, out);
+}
+
+/* "remap" says whether a row waits to be remapped, and whether remapping has failed. */
+int nvmlDeviceGetRemappedRows(handle h, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+    number(h, "remap", 0, pending);
+    return number(h, "remap", 1, failed);
+}
+
 int nvmlDeviceGetProcessUtilization(handle h, process_sample *out, unsigned *count, wide since) {
-    int status = processes(h, count);
+    int status = processes(h, "processes", count);
     for (unsigned n = 0; !status && n < *count; n++) {
         number(h, "processes", 3 * n, &out[n].pid);
         number(h, "processes", 3 * n + 1, &out[n].busy);

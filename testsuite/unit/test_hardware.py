@@ -3,14 +3,14 @@
 import os
 
 import pytest
-from stand_in import GPU_IS_LOST, NO_PERMISSION, SWITCH, Machine
+from stand_in import GPU_IS_LOST, LIBRARY_NOT_FOUND, NO_PERMISSION, REPORTED_MEMORY, SWITCH, VERSION_MISMATCH, Machine
 
 import atf
 from batchyard.client.wire.loop import Loop, Timer
 from batchyard.conf import accelerators
 from batchyard.conf.records import Config, Device, Hardware, NodeConf
 from batchyard.daemon.node import hardware
-from batchyard.daemon.node.detection import census, limits, prober
+from batchyard.daemon.node.detection import census, limits, prober, sysfs
 from batchyard.daemon.node.detection.card import METER
 from batchyard.daemon.process import Fatal
 from batchyard.sched.model.telemetry import Load, Reading
@@ -48,10 +48,10 @@ def offered(devices):
 def test_nvml_describes_each_card(machine):
     machine.nvidia(V100, "GPU-a", minor=2, cpus=0b00110011, links=[2, 2, 3])
     machine.nvidia(V100, "GPU-b", minor=0, cpus=0b11001100, links=[1, 1])
-    machine.nvidia("Tesla T4", "GPU-c", minor=1, gib=15, cpus=0xFF, links=[1])
+    machine.nvidia("Tesla T4", "GPU-c", minor=1, cpus=0xFF, links=[1])
     devices = hardware.devices_of(node("T4", "v100", ""))
     assert [(d.type, d.index, d.model, d.memory, d.uuid, files(machine, d), d.cores, d.links) for d in devices] == [
-        ("T4", 2, "tesla_t4", 15360, "GPU-c", ["nvidia1"], (), (-1, 1, 0)),
+        ("T4", 2, "tesla_t4", 16384, "GPU-c", ["nvidia1"], (), (-1, 1, 0)),
         ("v100", 0, "tesla_v100-sxm2-16gb", 16384, "GPU-a", ["nvidia2"], (0, 1), (1, -1, 2)),
         ("", 1, "tesla_v100-sxm2-16gb", 16384, "GPU-b", ["nvidia0"], (2, 3), (0, 2, -1)),
     ]
@@ -71,7 +71,11 @@ def test_readings_wait_their_turn_and_hold_only_what_nvml_tells(machine):
     loop.run(until=lambda: len(answers) == 2)
     asker.dismiss()
     assert answers[0]["nvml"].cards
-    assert answers[1][METER].readings == {"GPU-a": Reading(Load(30, 5)), "MIG-x": Reading(Load(None, 0))}
+    readings = answers[1][METER].readings
+    assert readings == {
+        "GPU-a": Reading(Load(30, 5), compute={1: 5}),
+        "MIG-x": Reading(Load(None, 0)),
+    }
 
 
 def test_cards_on_a_switch_are_all_linked(machine):
@@ -88,7 +92,7 @@ def test_the_driver_s_files_serve_without_nvml(machine, autodetect):
     (machine.root / "dev/nvidia1").unlink()
     machine.write("sys/bus/pci/devices/0000:01:00.0/local_cpulist", "2-3,6-7\n")
     if autodetect == "nvml":
-        machine.tell(0, cards=None)
+        machine.tell(0, init=LIBRARY_NOT_FOUND)
     devices = hardware.devices_of(node("", "", "", autodetect=autodetect))
     assert [(d.index, d.model, d.uuid, files(machine, d), d.cores, d.fault) for d in devices] == [
         (0, "tesla_v100-sxm2-16gb", "GPU-a", ["nvidia3"], (2, 3), ""),
@@ -122,8 +126,8 @@ def test_gres_conf_picks_cards_and_goes_before_detection(machine):
 
 
 def test_mig_slices_take_the_place_of_their_card(machine):
-    sliced = machine.nvidia(A100, "GPU-a", minor=1, gib=40)
-    machine.nvidia(A100, "GPU-b", minor=0, gib=40)
+    sliced = machine.nvidia(A100, "GPU-a", minor=1)
+    machine.nvidia(A100, "GPU-b", minor=0)
     machine.slice_up(sliced, 1, A100, {"MIG-x": "3g.20gb", "MIG-y": "1g.5gb"})
     devices = hardware.devices_of(node("a100", "1g.5gb", "nvidia_a100_3g.20gb"))
     assert [(d.uuid, d.model, d.memory, files(machine, d)) for d in devices] == [
@@ -207,6 +211,87 @@ def test_the_node_line_lists_every_kind_but_a_processor_s_own_graphics(machine, 
     line = hardware.node_line()
     assert " CPUs=8 Boards=1 SocketsPerBoard=2 CoresPerSocket=2 ThreadsPerCore=2 " in line
     assert line.endswith(" Gres=gpu:intel_0bd5:1,neuron:inferentia2:3,tpu:v5e:1")
+
+
+def test_a_processor_s_graphics_are_left_out_whatever_memory_they_are_given(machine):
+    machine.amd("", gib=8, target=110003)
+    assert hardware.node_line().endswith(" Gres=gpu:amd_gfx1103:1")
+    machine.nvidia("Tesla T4", "GPU-a", 0)
+    assert hardware.node_line().endswith(" Gres=gpu:tesla_t4:1")
+    assert hardware.devices_of(node("", autodetect="full"))[0].uuid == "GPU-a"
+
+
+def test_a_card_whose_file_cannot_be_opened_is_not_offered(machine, monkeypatch):
+    machine.amd("AMD Instinct MI210")
+    machine.intel("0000:29:00.0", 141)
+    monkeypatch.setattr(os, "access", lambda *_: False)  # root may open anything
+    assert sysfs.amd() == sysfs.intel() == []
+
+
+def test_the_kernel_tells_who_computes_on_amd_s_cards(machine):
+    machine.amd("AMD Instinct MI210", unique=0xA)
+    machine.amd("AMD Instinct MI210", unique=0xB)
+    machine.write("sys/class/kfd/kfd/proc/77/vram_1001", 0)
+    machine.write("sys/class/kfd/kfd/proc/77/vram_1002", 4096)
+    assert [reading.compute for reading in sysfs.amd_readings().values()] == [{}, {77: 4096}]
+
+
+def test_a_tpu_with_two_pci_functions_is_one_chip(machine):
+    for number in range(2):
+        machine.tpu7x(number)
+    assert [files(machine, card.device) for card in sysfs.tpu()] == [["vfio/0", "vfio/1"], ["vfio/2", "vfio/3"]]
+
+
+def test_a_card_has_the_memory_that_it_is_sold_with(machine):
+    for minor, name in enumerate(REPORTED_MEMORY):
+        machine.nvidia(name, f"GPU-{minor}", minor)
+    devices = hardware.devices_of(node(*[""] * len(REPORTED_MEMORY)))
+    assert [device.memory / 1024 for device in devices] == [16, 16, 24, 48, 40, 24, 80, 141]
+
+
+def test_a_card_whose_name_is_junk_is_still_found(machine):
+    card = machine.nvidia(V100, "GPU-a", 0)
+    (machine.root / f"nvml/{card}/name").write_bytes(b"\xf8\x95\xa0")
+    assert [(each.uuid, each.fault) for each in hardware.devices_of(node(""))] == [("GPU-a", "")]
+
+
+def test_faulty_memory_rows_withdraw_a_card(machine):
+    for minor, remap in enumerate(([0, 0], [1, 0], [0, 1])):
+        machine.nvidia(A100, f"GPU-{minor}", minor, remap=remap)
+    faults = [device.fault for device in hardware.devices_of(node("", "", ""))]
+    assert not faults[0] and "needs a reset" in faults[1] and "must be replaced" in faults[2]
+
+
+def test_a_probe_that_is_running_notices_an_upgraded_driver(machine):
+    machine.nvidia(V100, "GPU-a", 0)
+    loop, faults = Loop(), []
+    asker = prober.Prober(loop)
+    for count, status in enumerate((None, None, VERSION_MISMATCH), 1):
+        machine.tell(0, init=status)
+        asker.ask(["nvml"], lambda survey: faults.append(survey["nvml"].cards[0].device.fault))
+        loop.run(until=lambda count=count: len(faults) == count)
+    asker.dismiss()
+    assert faults[:2] == ["", ""] and "differ in version" in faults[2]
+    assert "differ in version" in hardware.devices_of(node(""))[0].fault
+
+
+def test_a_device_file_names_its_card_without_autodetect(machine):
+    for uuid, minor in (("GPU-a", 0), ("GPU-b", 2), ("GPU-c", 1)):
+        machine.nvidia(V100, uuid, minor)
+    listed = [Device("gpu", "fast", at, (f"{machine.root}/dev/nvidia{at + 1}",)) for at in range(3)]
+    devices = hardware.devices_of(node(*listed, autodetect="off"))
+    assert [(each.index, each.uuid) for each in devices[:2]] == [(2, "GPU-c"), (1, "GPU-b")]
+    assert devices[2].fault == f"its device file {machine.root}/dev/nvidia3 does not exist"
+
+
+def test_a_card_keeps_its_position_in_another_slot(machine):
+    cards = [machine.nvidia(V100, f"GPU-{minor}", minor) for minor in range(2)]
+    known = hardware.match(node("", ""), census.updated({}, prober.survey(["nvml"]))).census
+    machine.tell(cards[0], bus=cards[1])
+    machine.tell(cards[1], bus=cards[0])
+    machine.plug(cards[::-1])
+    devices = hardware.match(node("", ""), census.updated(known, prober.survey(["nvml"]))).devices
+    assert [(each.uuid, each.index) for each in devices] == [("GPU-0", 1), ("GPU-1", 0)]
 
 
 def test_each_maker_counts_its_own_gpus(machine):

@@ -66,6 +66,17 @@ def _withdrawn(node: NodeInfo) -> str:
     return ";".join(f"{each.name}{each.index}({each.fault})" for each in node.conf.hardware.devices if each.fault)
 
 
+def _used_outside(node: NodeInfo) -> str:
+    users = node.status.outside_use
+    devices = enumerate(node.conf.hardware.devices)
+    return ";".join(f"{each.name}{each.index}({users[position]})" for position, each in devices if position in users)
+
+
+def _enforced(node: NodeInfo) -> str:
+    """Empty until the node has said."""
+    return "" if node.facts.enforced is None else ",".join(node.facts.enforced) or "none"
+
+
 def _gpu_memory(node: NodeInfo) -> str:
     return ",".join(dict.fromkeys(str(each.memory) for each in node.conf.hardware.devices if each.memory))
 
@@ -136,6 +147,8 @@ NODE_FIELDS: Table[NodeInfo] = Table(
     Field("Devices", "DEVICES", lambda n: format_devices(n.used_gres), ours=True),
     Field("GpuMem", "GPU_MEM", _gpu_memory, ours=True),
     Field("Labels", "LABELS", lambda n: format_labels(labels(n)), ours=True),
+    Field("Enforces", "ENFORCES", _enforced, ours=True),
+    Field("GresUsedOutside", "GRES_USED_OUTSIDE", _used_outside, ours=True),
     Field("WithdrawnGres", "WITHDRAWN_GRES", _withdrawn, ours=True),
     Field("AllocTRES", "", lambda n: Units().tres(used_tres(n)), unset=""),
     Field("Arch", "", lambda n: n.facts.arch),

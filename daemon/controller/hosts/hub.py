@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from batchyard.client.wire.codec import PROTOCOL, Malformed, decoder
 from batchyard.daemon import link
 from batchyard.daemon.process import log
-from batchyard.sched.model.events import Heartbeat, Registered
+from batchyard.sched.model.events import Heartbeat
 
 _decode = decoder(link.Upward)
 
@@ -36,6 +36,7 @@ class Hub:
     ) -> None:
         self._transmit, self._on_message, self._on_end = transmit, on_message, on_end
         self._peers: dict[str, _Peer] = {}
+        self.reloads = 0
 
     def send(self, host: str, message: link.Downward) -> bool:
         peer = self._peers.get(host)
@@ -45,11 +46,12 @@ class Hub:
         for host in self._peers:
             self.send(host, message)
 
-    def reload(self) -> None:
-        """A host whose session ends before it has obeyed is told again in the next."""
+    def reload(self) -> set[str]:
+        """Gives the hosts that were told. One whose session ends before it has obeyed is told again in the next."""
+        self.reloads += 1
         for peer in self._peers.values():
             peer.outdated = True
-        self.broadcast(link.Reload())
+        return {host for host in self._peers if self.send(host, link.Reload(self.reloads))}
 
     def expel(self, host: str) -> None:
         """Ends the host's session, and invites it to another."""
@@ -97,11 +99,11 @@ class Hub:
             return
         if isinstance(message, Heartbeat):
             self.send(host, link.Beat())
-        elif isinstance(message, Registered):
+        elif isinstance(message, link.Reloaded) and message.number == self.reloads:
             peer.outdated = False
         self._on_message(host, message)
         if peer.outdated and isinstance(message, link.Join):
-            self.send(host, link.Reload())
+            self.send(host, link.Reload(self.reloads))
 
     def _invite(self, host: str, session: bytes) -> None:
         self._transmit(host, link.seal(session, 0, link.Invite(self._peers[host].invitation)))

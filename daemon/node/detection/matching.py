@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,17 +14,32 @@ from batchyard.daemon.node.detection import visibility
 from batchyard.daemon.node.detection.card import SWITCH, Card
 from batchyard.daemon.node.detection.census import Census
 
+_NVIDIA_FILE = re.compile(r".*/dev/nvidia(\d{1,4})", re.A)
+
 Cores = Callable[[Sequence[int]], tuple[int, ...]]  # from the kernel's CPU numbers to Slurm's core indexes
+
+
+class Match(NamedTuple):
+    devices: tuple[Device, ...]
+    census: Census  # with each card's position
+
+    @property
+    def faults(self) -> int:
+        return sum(bool(device.fault) for device in self.devices)
 
 
 def cards_of(census: Census) -> list[Card]:
     return [card for detector, cards in census.items() for card in visibility.of_cards(DETECTED[detector], cards)]
 
 
-def match(configured: Sequence[Device], census: Census, cores: Cores) -> tuple[tuple[Device, ...], Census]:
-    """The devices, and the census with each card's position."""
-    chosen = _choose(configured, cards_of(census))
-    sought = {DETECTED[detector] for detector in census}
+def match(configured: Sequence[Device], census: Census, cores: Cores, autodetect: bool) -> Match:
+    """Without `autodetect`, gres.conf is believed, and a card only says which one is behind a File."""
+    if autodetect:
+        chosen = _choose(configured, cards_of(census))
+        sought = {DETECTED[detector] for detector in census}
+    else:
+        chosen = _choose_by_file(configured, cards_of(census))
+        sought = set()
     devices = dict(enumerate(_numbered(configured)))
     unsought: list[int] = []
     for position, device in enumerate(configured):
@@ -40,10 +56,16 @@ def match(configured: Sequence[Device], census: Census, cores: Cores) -> tuple[t
         devices.update(zip(mine, visibility.of_devices(kind, [devices[each] for each in mine]), strict=True))
         unsought = [position for position in unsought if position not in mine]
     positions = {card.key: position for position, card in chosen.items()}
-    return tuple(devices.values()), {
+    placed = {
         detector: [replace(card, position=positions.get(card.key)) for card in cards]
         for detector, cards in census.items()
     }
+    return Match(tuple(devices.values()), placed)
+
+
+def _choose_by_file(configured: Sequence[Device], cards: list[Card]) -> Mapping[int, Card]:
+    untyped = [replace(device, type="") for device in configured]
+    return {position: card for position, card in _choose(untyped, cards).items() if configured[position].files}
 
 
 def _choose(configured: Sequence[Device], cards: list[Card]) -> Mapping[int, Card]:
@@ -72,7 +94,7 @@ def _misfit(device: Device, card: Card) -> tuple[bool, ...]:
     """So that `a10` takes an A10 before an A100, and `a100` a whole card before a slice."""
     wanted, model = device.type.lower(), card.device.model
     in_words = set(re.split("[_-]", wanted)) <= {"", *re.split("[_-]", model)}
-    return visibility.is_hidden(card.device), wanted != model, not in_words, bool(wanted and card.parent)
+    return visibility.is_hidden(card.device), card.built_in, wanted != model, not in_words, bool(wanted and card.parent)
 
 
 def _completed(device: Device, card: Card, cores: tuple[int, ...], links: tuple[int, ...]) -> Device:
@@ -82,7 +104,8 @@ def _completed(device: Device, card: Card, cores: tuple[int, ...], links: tuple[
     flags = [flag for flag in found.flags if not (stated and flag.endswith("_env"))]
     return replace(
         device,
-        **{field: getattr(found, field) for field in ("index", "files", "uuid", "model", "memory", "fault")},
+        **{field: getattr(found, field) for field in ("index", "files", "uuid", "model", "fault")},
+        memory=found.memory or device.memory,
         cores=device.cores or cores,
         links=device.links or links,
         flags=tuple(dict.fromkeys((*device.flags, *flags))),
@@ -103,6 +126,9 @@ def _numbered(configured: Sequence[Device]) -> list[Device]:
     for device in configured:
         makes = frozenset(kind.variable for kind in kinds_of(device) if kind.detectors)
         foreign = (n for (name, other), n in earlier.items() if name == device.name and other and not other & makes)
-        numbered.append(replace(device, index=device.index - sum(foreign)) if makes else device)
+        if minor := _NVIDIA_FILE.fullmatch(",".join(device.files)):  # the best guess where no driver tells
+            numbered.append(replace(device, index=int(minor[1])))
+        else:
+            numbered.append(replace(device, index=device.index - sum(foreign)) if makes else device)
         earlier[device.name, makes] += 1
     return numbered

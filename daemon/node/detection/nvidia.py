@@ -1,6 +1,8 @@
 """NVIDIA's GPUs, through NVML or from the driver's files in /proc."""
 
 import functools
+import subprocess
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,12 +17,13 @@ from batchyard.daemon.node.detection.card import SWITCH, Card, device, ecc_fault
 from batchyard.sched.model.telemetry import Load, Reading
 
 _MASK_WORDS = 128  # of 64 CPUs each
-_HOST_PIDS = "pid:[4026531836]"  # the kernel's first namespace, whose pids are the ones that NVML gives
+_MOST_FOR_DISPLAY = 1 << 30  # bytes; a process that both draws and computes, and holds no more, is part of a desktop
 _RECENT = 2  # seconds; NVML samples each process at least once in one
 _LOST = {
     pynvml.NVML_ERROR_GPU_IS_LOST: "it has fallen off the bus",
     pynvml.NVML_ERROR_RESET_REQUIRED: "it needs a reset",
 }
+_START_AFRESH = "import ctypes; print(ctypes.CDLL('libnvidia-ml.so.1').nvmlInitWithFlags(0))"
 _start = functools.cache(pynvml.nvmlInit)  # once, since it takes seconds where no persistence daemon runs
 _peers_by_uuid: dict[str, dict[str, int]] = {}
 
@@ -40,10 +43,12 @@ def from_proc() -> list[Card]:
 
 def from_nvml() -> list[Card]:
     try:
-        _start()
+        _check_driver()
         count = pynvml.nvmlDeviceGetCount()
-    except pynvml.NVMLError:
-        return from_proc()
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:  # a container may have CUDA's library and not NVML's
+            return from_proc()
+        return [card.but(fault=_driver_fault(error.value)) for card in from_proc()]
     cards: list[Card] = []
     index, countable = 0, True
     for number in range(count):
@@ -59,6 +64,22 @@ def from_nvml() -> list[Card]:
     return cards if countable else [card.named_by_uuid() for card in cards]
 
 
+def _check_driver() -> None:
+    """Raises what a new job would meet. After an upgrade, the library that we loaded earlier still works."""
+    if not _start.cache_info().currsize:
+        _start()
+        return
+    printed = subprocess.run([sys.executable, "-IS", "-c", _START_AFRESH], capture_output=True).stdout.strip()
+    if status := int(printed) if printed else pynvml.NVML_ERROR_UNKNOWN:
+        raise pynvml.NVMLError(status)
+
+
+def _driver_fault(status: int) -> str:
+    if status == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+        return "the driver and its libraries differ in version, as after an upgrade without a reboot"
+    return f"the driver does not start (NVML error {status})"
+
+
 def readings() -> dict[str, Reading]:
     """By UUID. Of a MIG slice, NVML tells only the memory."""
     _ask(_start)
@@ -70,14 +91,23 @@ def readings() -> dict[str, Reading]:
                 memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
                 if (rates or memory) and (uuid := _ask(pynvml.nvmlDeviceGetUUID, handle)):
                     load = Load(rates and rates.gpu, memory and memory.used)
-                    found[uuid] = Reading(load, _ask(_processes, handle) if rates else None)
+                    same_pids = system.has_host_pids()
+                    processes = _ask(_processes, handle) if rates and same_pids else None
+                    found[uuid] = Reading(load, processes, _compute_memory(handle), same_pids)
     return found
 
 
-def _processes(handle: object) -> dict[int, Load] | None:
-    namespace = system.path("/proc/self/ns/pid")
-    if not namespace.is_symlink() or namespace.readlink().name != _HOST_PIDS:
-        return None
+def _compute_memory(handle: object) -> dict[int, int | None]:
+    """By pid. A compositor or a remote desktop opens a small compute context too, and is left out."""
+    drawing = {each.pid for each in _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle, default=())}
+    return {
+        each.pid: each.usedGpuMemory
+        for each in _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle, default=())
+        if each.pid not in drawing or (each.usedGpuMemory or 0) > _MOST_FOR_DISPLAY
+    }
+
+
+def _processes(handle: object) -> dict[int, Load]:
     try:
         samples = pynvml.nvmlDeviceGetProcessUtilization(handle, int((time.time() - _RECENT) * 1e6))
     except pynvml.NVMLError as error:
@@ -107,9 +137,11 @@ def _ask(query: Callable[..., Any], *arguments: object, default: Any = None) -> 
 
 
 def _gpu(handle: object, index: int) -> Card:
-    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+    uuid = pynvml.nvmlDeviceGetUUID(handle)
     address = _address(_ask(pynvml.nvmlDeviceGetPciInfo, handle))
-    if (minor := _ask(pynvml.nvmlDeviceGetMinorNumber, handle)) is None:
+    if system.path("/dev/dxg").exists():  # under WSL, all cards are behind that one file
+        files: tuple[str, ...] = ()
+    elif (minor := _ask(pynvml.nvmlDeviceGetMinorNumber, handle)) is None:
         files = next((card.device.files for card in from_proc() if card.address == address), ())
     else:
         files = (str(system.path(f"/dev/nvidia{minor}")),)
@@ -117,8 +149,17 @@ def _gpu(handle: object, index: int) -> Card:
     cpus = tuple(64 * place + bit for place, word in enumerate(mask) if word for bit in range(64) if word >> bit & 1)
     if uuid not in _peers_by_uuid:
         _peers_by_uuid[uuid] = Counter(_link_ends(handle))
-    gpu = device(NVIDIA, index, name, files=files, uuid=uuid, memory=_memory(handle), fault=_fault(handle))
-    return Card(gpu, address, cpus, _peers_by_uuid[uuid])
+    memory_errors = _memory_errors(handle)
+    fault = _fault(handle) or ecc_fault(memory_errors)
+    gpu = device(NVIDIA, index, _name(handle), files=files, uuid=uuid, memory=_memory(handle), fault=fault)
+    return Card(gpu, address, cpus, _peers_by_uuid[uuid], has_memory_errors=memory_errors > 0)
+
+
+def _name(handle: object) -> str:
+    try:
+        return str(pynvml.nvmlDeviceGetName(handle))
+    except UnicodeDecodeError:  # WSL's 555 driver answers with junk
+        return ""
 
 
 def _address(pci: Any) -> str:
@@ -139,15 +180,25 @@ def _link_ends(handle: object) -> Iterator[str]:
                 yield _address(pci)
 
 
+def _memory_errors(handle: object) -> int:
+    kind, since = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+    return int(_ask(pynvml.nvmlDeviceGetTotalEccErrors, handle, kind, since, default=0))
+
+
 def _fault(handle: object) -> str:
-    """The volatile count starts again when the card is reset."""
     try:
-        errors = pynvml.nvmlDeviceGetTotalEccErrors(
-            handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
-        )
+        _, _, pending, failed = pynvml.nvmlDeviceGetRemappedRows(handle)
+    except pynvml.NVMLError:  # only cards since the A100 remap rows
+        pending = failed = False
+    if failed:
+        return "it has run out of spare memory rows, and must be replaced"
+    if pending:
+        return "it needs a reset, to remap a faulty memory row"
+    try:
+        pynvml.nvmlDeviceGetMemoryInfo(handle)
     except pynvml.NVMLError as error:
         return _LOST.get(error.value, "")
-    return ecc_fault(errors)
+    return ""
 
 
 def _slices(handle: object, gpu: Card) -> Iterator[Card]:

@@ -23,7 +23,9 @@ _DETECTORS: dict[str, Callable[[], list[Card]]] = {
 
 
 def _find(detector: str) -> Finding:
-    return Finding(readings=nvidia.readings()) if detector == METER else Finding(tuple(_DETECTORS[detector]()))
+    if detector == METER:
+        return Finding(readings=nvidia.readings() | sysfs.amd_readings())
+    return Finding(tuple(_DETECTORS[detector]()))
 
 
 def main() -> None:

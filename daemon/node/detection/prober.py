@@ -10,10 +10,12 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from batchyard.client.wire.loop import Loop
-from batchyard.daemon.node.detection.card import Finding, Survey
+from batchyard.daemon.node.detection.card import METER, Finding, Survey
 from batchyard.daemon.process import log
 
-PATIENCE = 30.0  # seconds; a driver may take several to wake each card
+_TIMEOUT = 30  # seconds
+_FIRST_TIMEOUT = 120  # for a new probe: without persistence mode, the driver takes several seconds to wake each card
+_SLOW = 5  # seconds, after which whoever waits is told why
 UNASKED = Finding(error="it has not been looked for yet")
 _RETRY = 0.5
 _PROBE = "batchyard.daemon.node.detection.probe"
@@ -55,7 +57,7 @@ class Prober:
                 self._put(*self._questions[0])
             answer({name: findings.get(name, Finding(error=excuse)) for name in detectors})
 
-        timer = retry = self._loop.after(PATIENCE, finish)
+        timer = retry = self._loop.after(_TIMEOUT if self._link else _FIRST_TIMEOUT, finish)
 
         def read(link: socket.socket) -> None:
             data = b""
@@ -101,10 +103,11 @@ def survey(detectors: Sequence[str]) -> Survey:
     if detectors:
         prober = Prober(loop)
         prober.ask(detectors, found.update)
+        loop.after(_SLOW, lambda: log.warning("waiting for the GPU driver, which is slow without persistence mode"))
         loop.run(until=lambda: found)
         prober.dismiss()
     for detector, finding in found.items():
-        if finding.error:
+        if finding.error and detector != METER:
             log.warning("AutoDetect=%s: %s", detector, finding.error)
     return found
 

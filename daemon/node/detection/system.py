@@ -5,10 +5,22 @@ from pathlib import Path
 
 from batchyard.conf import hostlist, ranges
 
+_HOST_PIDS = "pid:[4026531836]"  # the kernel's first namespace
+
 
 def path(name: str) -> Path:
     """BATCHYARD_SYSROOT names a folder that stands in for / as the home of proc, sys and dev."""
     return Path(os.environ.get("BATCHYARD_SYSROOT") or "/", name.lstrip("/"))
+
+
+def has_host_pids() -> bool:
+    """Drivers name a process by its pid on the host, which means nothing in a container."""
+    namespace = path("/proc/self/ns/pid")
+    return namespace.is_symlink() and namespace.readlink().name == _HOST_PIDS
+
+
+def can_open(file: Path) -> bool:
+    return os.access(file, os.R_OK | os.W_OK)
 
 
 def listing(folder: Path, pattern: str) -> list[Path]:

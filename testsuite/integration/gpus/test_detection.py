@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from stand_in import Machine
+from stand_in import LIBRARY_NOT_FOUND, Machine
 
 import atf
 
@@ -17,7 +17,7 @@ def machine():
     with pytest.MonkeyPatch.context() as patch:
         machine = Machine(atf.module_tmp_path / "machine", patch)
         for name, uuid, minor in ((V100, "GPU-a", 2), (V100, "GPU-b", 0), ("Tesla T4", "GPU-c", 1)):
-            machine.nvidia(name, uuid, minor, gib=16 if name == V100 else 15)
+            machine.nvidia(name, uuid, minor)
         atf.require_config_parameter("GresTypes", "gpu")
         atf.require_config_parameter("AutoDetect", "nvml", source="gres")
         atf.require_nodes(1, [("CPUs", 4), ("Gres", "gpu:3")])
@@ -49,19 +49,22 @@ def restart():
 
 
 def test_a_card_answers_to_a_word_of_its_model_and_to_its_memory(machine):
-    assert [srun(each) for each in ("--gpus=t4:1", "--gpus=v100:2", "--gpus=1 --gpu-mem=16G")] == ["2", "0,1", "0"]
+    assert [srun(each) for each in ("--gpus=t4:1", "--gpus=v100:2", "--gpus=3 --gpu-mem=16G")] == ["2", "0,1", "0,1,2"]
     assert "Gres=gpu:tesla_v100-sxm2-16gb:2,gpu:tesla_t4:1\n" in atf.run_command_output("slurmd -C")
     assert f"Index=0 File={machine.root}/dev/nvidia2" in atf.run_command_output("slurmd -G -N node1")
 
 
-def test_a_card_with_uncorrectable_errors_is_withdrawn_alone_until_it_is_well(machine):
+def test_a_card_with_uncorrectable_errors_is_withdrawn_alone_until_a_reconfigure_finds_it_well(machine):
     atf.set_config_parameter("SlurmdTimeout", 6)  # for a quicker heartbeat
     machine.tell(1, errors=3)
     wait_until_withdrawn("3 uncorrectable memory errors")
     assert srun("--gpus=2") == "1,2"
     waiting = atf.submit_job_sbatch(f"--gpus=3 -o out --wrap '{SHOW}'", fatal=True)
     assert atf.get_job_parameter(waiting, "JobState") == "PENDING"
-    machine.tell(1, errors=0)
+    machine.tell(1, errors=0)  # as without persistence mode, once nothing has the card open
+    restart()
+    wait_until_withdrawn("3 uncorrectable memory errors")
+    atf.run_command("scontrol reconfigure", fatal=True)
     assert atf.wait_for_text("out") == "0,1,2\n"
     atf.set_config_parameter("SlurmdTimeout", None)
 
@@ -117,7 +120,7 @@ def test_a_personal_cluster_in_a_container_takes_its_limits_and_its_cards(machin
     container.neuron(0)
     for minor in range(3):
         container.nvidia(V100, f"GPU-{minor}", minor)
-    container.tell(0, cards=None)  # NVML does not start, so the driver's files must do
+    container.tell(0, init=LIBRARY_NOT_FOUND)  # so the driver's files must do
     monkeypatch.delenv("SLURM_CONF")
     monkeypatch.setenv("XDG_STATE_HOME", str(Path.cwd()))
     show = f"{SHOW} NEURON_RT_VISIBLE_CORES"

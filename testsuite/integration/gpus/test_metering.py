@@ -22,7 +22,7 @@ def cluster():
         machine = Machine(atf.module_tmp_path / "machine", patch)
         machine.leave_container()
         for minor in range(2):
-            machine.nvidia("NVIDIA A100-SXM4-40GB", f"GPU-{minor}", minor, gib=40)
+            machine.nvidia("NVIDIA A100-SXM4-40GB", f"GPU-{minor}", minor)
         atf.require_config_parameter("GresTypes", "gpu")
         atf.require_config_parameter("JobAcctGatherFrequency", 1)
         atf.require_config_parameter("AutoDetect", "nvml", source="gres")
@@ -127,9 +127,9 @@ def test_top_marks_a_gpu_that_is_held_but_idle(machine):
     wait_for_use((80, 20 << 10), (0, 0))
     job, _ = start("--gpus=2")
     assert "idle" not in atf.run_command_output("batchyard top", fatal=True)
-    shown = atf.run_command_output("batchyard top --idle-after 0", fatal=True)
+    shown = atf.run_command_output("COLUMNS=99 batchyard top --idle-after 0", fatal=True)
     assert "! 1 GPU held but idle" in shown
-    assert re.search(rf"node1 +0 +80% \S+ +20/40G \S+ +all \S+ {job} wrap *\n +1 +0% .* all ! idle \d+s ", shown)
+    assert re.search(rf"node1 +0 +80% \S+ +20/40G \S+ +all \S+ +{job} wrap *\n +1 +0% .* all ! idle \d+s ", shown)
     finish(job)
 
 

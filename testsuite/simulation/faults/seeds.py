@@ -15,6 +15,7 @@ from simulation.faults.users import Users
 from simulation.faults.witness import Witness
 
 from batchyard.conf.records import Config, Device, Hardware, NodeConf, PartitionConf, Settings
+from batchyard.daemon.node import agent
 from batchyard.daemon.process import log
 
 NODES = "a", "b", "c"
@@ -37,7 +38,7 @@ class Site(contextlib.ExitStack):
             state_save_location=str(self.folder),
             select_parameters=("cr_cpu",),
             node_timeout=0 if self.gentle else 40,
-            return_to_service=1,
+            return_to_service=2,  # also after a reboot
             max_batch_requeue=1000,
             prolog=hook,
             epilog=hook,
@@ -50,6 +51,7 @@ class Site(contextlib.ExitStack):
         self.witness, self.users, self.head = Witness(self), Users(self), Head(self)
         self.nodes = {name: Node(self, name) for name in NODES}
         self.enter_context(pretending(self))
+        self.enter_context(mock.patch.object(agent, "end_orphan_tasks"))  # it would search the real processes
         self.enter_context(mock.patch.multiple(log, exception=self._caught, isEnabledFor=lambda _: False))
         for machine in (self.head, *self.nodes.values()):
             self.callback(machine.close)

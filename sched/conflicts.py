@@ -1,0 +1,109 @@
+"""Keeps what running jobs hold theirs when the conf or the hardware changes.
+
+A job holds CPUs by id and devices by position, so a change can make those mean something else, or nothing. There are
+two guards. The controller refuses a conf that would take anything from a job, both at a reconfigure and at its start.
+And when a node registers with other devices in a job's positions, that job is ended, and the node gets no other until
+it has gone.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from functools import cache
+
+from msgspec.structs import replace
+
+from batchyard.conf.records import Config, Device
+from batchyard.sched.allocator.machine import Machine, whole_of
+from batchyard.sched.availability import set_status
+from batchyard.sched.jobs import transitions
+from batchyard.sched.model.events import Note
+from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.node import DeviceId, NodeStatus
+from batchyard.sched.model.resources import Holding, Share, ones
+from batchyard.sched.node import Node, definitions
+from batchyard.sched.world import World
+
+_NAMED = 10  # jobs, and nodes, in one message
+
+
+def with_running_jobs(world: World, config: Config) -> str | None:
+    statuses = {name: node.status for name, node in world.fleet.nodes.items()}
+    return with_jobs(config, statuses, (world.jobs[job] for job in world.allocations))
+
+
+def with_jobs(config: Config, statuses: dict[str, NodeStatus], jobs: Iterable[Job]) -> str | None:
+    """What this conf would take from which jobs, in words."""
+    holders: dict[str, dict[int, Share]] = defaultdict(dict)
+    for job in jobs:
+        for share in job.placement if job.holds_nodes else ():
+            holders[share.node][job.id] = share
+    nodes = {conf.name: conf for conf, _, _ in definitions(config, statuses)}
+    machine_of = cache(Machine)
+    problems = []
+    for name, shares in holders.items():
+        if name not in nodes:
+            problems.append(f"{name} is removed, but runs {_jobs(shares)}")
+            continue
+        machine, known = machine_of(nodes[name].hardware), statuses.get(name, NodeStatus()).device_ids
+        for what, losers in _losses(machine, known, shares).items():
+            problems.append(f"{name} loses {what}, held by {_jobs(losers)}")
+    more = [f"and {len(problems) - _NAMED} more"] if len(problems) > _NAMED else []
+    return "; ".join(problems[:_NAMED] + more) or None
+
+
+def _losses(machine: Machine, known: tuple[DeviceId, ...], shares: Mapping[int, Share]) -> dict[str, list[int]]:
+    """The jobs that lose something, by what it is."""
+    losses = defaultdict(list)
+    for job, share in shares.items():
+        if share.resources.cpus & ~machine.total.cpus:
+            losses["CPUs"].append(job)
+        if not _keeps_gres(machine, known, share):
+            losses["generic resources"].append(job)
+    left = machine.total.without(machine.consumed(share.resources) for share in shares.values())
+    if any(count < 0 for count in left.counters.values()):
+        losses["generic resources"] = [job for job, share in shares.items() if share.gres]
+    if too_large := [job for job, share in shares.items() if share.resources.memory > machine.total.memory]:
+        losses["memory"] = too_large
+    return losses
+
+
+def _keeps_gres(machine: Machine, known: tuple[DeviceId, ...], share: Share) -> bool:
+    devices, resources = machine.hardware.devices, share.resources
+    for position in ones(resources.touched_devices):
+        if position >= len(devices) or (position < len(known) and _names_another(devices[position], known[position])):
+            return False
+    if any(part.whole != whole_of(devices[part.device], part.name) for part in resources.parts):
+        return False
+    return _amounts(machine.holdings(resources)) == _amounts(share.gres)
+
+
+def _names_another(configured: Device, known: DeviceId) -> bool:
+    return bool(known.files) and not set(configured.files) <= set(known.files)
+
+
+def _amounts(holdings: Iterable[Holding]) -> Counter[tuple[str, str, object]]:
+    return Counter((each.name, each.type.lower(), each.count) for each in holdings)
+
+
+def _jobs(ids: Iterable[int]) -> str:
+    ordered = sorted(ids)
+    named = ",".join(map(str, ordered[:_NAMED]))
+    if len(ordered) > _NAMED:
+        return f"jobs {named} and {len(ordered) - _NAMED} more"
+    return f"job {named}" if len(ordered) == 1 else f"jobs {named}"
+
+
+def adopt_device_ids(world: World, node: Node) -> None:
+    """Takes on the node's word for which device is where, once no job holds a position that has changed."""
+    old, new = node.status.device_ids, node.facts.device_ids
+    moved = 0
+    for position, device in enumerate(old):
+        if position >= len(new) or device.differs_from(new[position]):
+            moved |= 1 << position
+    node.displaced = {job for job, held in node.pool.holders.items() if held.touched_devices & moved}
+    for job in (world.jobs[job_id] for job_id in sorted(node.displaced)):
+        if job.active:
+            world.effects.append(Note(f"is ended, since {node.name} has other devices than it had", job.id, world.now))
+            job.failed_node = node.name
+            transitions.fail_or_requeue(world, job, State.NODE_FAIL, "NodeDown")
+    set_status(world, node, node.status if node.displaced else replace(node.status, device_ids=new))

@@ -1,0 +1,156 @@
+"""Running jobs keep what they hold when the conf, the spool or the state directory changes under them."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+import atf
+
+HOLD = "--wrap 'echo $$ >> pids$SLURM_JOB_ID; exec sleep 600'"
+
+
+class Lab:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def edit(self, file, old, new):
+        path = self.folder / "etc" / file
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+
+    def kill(self, daemon):
+        process = psutil.Process(int((self.folder / f"run/{daemon}.pid").read_text()))
+        process.send_signal(signal.SIGKILL)
+        atf.repeat_until(lambda: not is_alive(process.pid), fatal=True)
+
+    def start(self):
+        atf.run_command(f"batchyard up --dir {self.folder}", fatal=True)
+
+    def log(self, daemon):
+        return (self.folder / f"log/{daemon}.log").read_text()
+
+
+def is_alive(pid):
+    try:
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.fixture
+def lab(monkeypatch):
+    folder = Path.cwd() / "lab"
+    atf.run_command(f"batchyard up --dir {folder} --nodes 2 --cpus 4 --gpus 4", fatal=True)
+    monkeypatch.setenv("SLURM_CONF", str(folder / "etc/slurm.conf"))
+    yield Lab(folder)
+    atf.run_command(f"batchyard down --dir {folder}", fatal=True)
+    assert not any("Traceback" in log.read_text() for log in folder.glob("log/*"))
+
+
+def start(options):
+    job = atf.submit_job_sbatch(f"{options} {HOLD}", fatal=True)
+    return job, int(atf.wait_for_text(f"pids{job}"))
+
+
+def second_run(job):
+    return int(atf.wait_for_text(f"pids{job}", count=2).split()[1])
+
+
+def test_a_conf_that_takes_from_a_running_job_is_refused_with_its_id(lab):
+    job, pid = start("-w node2 -c4 --gpus=2")
+    for file, old, new, loss in [
+        ("slurm.conf", "node[1-2]", "node1", "node2 is removed, but runs job 1"),
+        ("slurm.conf", "CPUs=4", "CPUs=2", "node2 loses CPUs, held by job 1"),
+        ("slurm.conf", "gpu:4", "gpu:1", "node2 loses generic resources, held by job 1"),
+        ("gres.conf", "node2/gpu[0-3]", "node2/gpu[1-4]", "node2 loses generic resources, held by job 1"),
+    ]:
+        lab.edit(file, old, new)
+        assert loss in atf.run_command_error("scontrol reconfigure", xfail=True, fatal=True)
+        lab.edit(file, new, old)
+    lab.edit("slurm.conf", "gpu:4", "gpu:2")
+    lab.edit("slurm.conf", "CPUs=4", "CPUs=6")
+    atf.run_command("scontrol reconfigure", fatal=True)
+
+    lab.kill("slurmctld")
+    lab.edit("slurm.conf", "node[1-2]", "node1")
+    assert "node2 is removed, but runs job 1" in atf.run_command_error("slurmctld", xfail=True, fatal=True)
+    lab.edit("slurm.conf", "NodeName=node1", "NodeName=node[1-2]")
+    lab.start()
+    assert is_alive(pid) and atf.get_job_parameter(job, "JobState") == "RUNNING"
+
+
+def test_a_job_is_ended_before_its_card_is_given_away_under_another_number(lab):
+    job, pid = start("-w node1 --gpus=1")
+    lab.kill("slurmd-node1")
+    lab.edit("gres.conf", "node1/gpu[0-3]", "node1/gpu[1-4]")
+    lab.start()
+    second_run(job)
+    assert not is_alive(pid)
+    assert f"JobId={job} is ended, since node1 has other devices than it had" in lab.log("slurmctld")
+    assert "gpu4 does not exist" in atf.run_command_output("scontrol show node node1")
+
+
+@pytest.mark.parametrize("loss", ["moved", "deleted"])
+def test_a_job_does_not_run_twice_when_its_spool_is_lost(lab, loss):
+    job, pid = start("-w node1")
+    if loss == "moved":
+        lab.edit("slurm.conf", "spool/%n", "spool/new-%n")
+        atf.run_command("scontrol reconfigure", fatal=True)
+        assert is_alive(pid)
+    lab.kill("slurmd-node1")
+    if loss == "deleted":
+        shutil.rmtree(lab.folder / "spool/node1")
+    lab.start()
+    second_run(job)
+    assert not is_alive(pid)
+    assert f"JobId={job} step batch was lost: node1 has a new spool" in lab.log("slurmctld")
+
+
+def wait_for_drain(text):
+    atf.repeat_until(lambda: text in atf.run_command_output("scontrol show node node1", quiet=True), fatal=True)
+
+
+def test_an_empty_state_directory_costs_no_job_and_no_result(lab):
+    (running, pid), (ending, ending_pid) = start("-w node1"), start("-w node1")
+    lab.kill("slurmctld")
+    (lab.folder / "state").rename("unmounted")
+    lab.start()
+    wait_for_drain(f"Has jobs that StateSaveLocation does not hold ({running}-{ending})")
+    os.kill(ending_pid, signal.SIGKILL)
+    atf.run_command("srun true; srun true", fatal=True)  # whose ids are those of the real jobs
+    atf.run_command("scontrol update nodename=node1 state=resume; scontrol reconfigure")
+    wait_for_drain("DRAIN")
+
+    lab.kill("slurmctld")
+    shutil.rmtree(lab.folder / "state")
+    Path("unmounted").rename(lab.folder / "state")
+    lab.start()
+    atf.wait_for_job_state(ending, "FAILED", fatal=True)
+    assert is_alive(pid) and atf.get_job_parameter(running, "JobState") == "RUNNING"
+    assert "DRAIN" not in atf.run_command_output("scontrol show nodes")
+
+
+def test_a_cold_start_kills_the_jobs_of_another_store_and_names_them(lab):
+    job, pid = start("-w node1")
+    lab.kill("slurmctld")
+    shutil.rmtree(lab.folder / "state")
+    atf.run_command("slurmctld -c", fatal=True)
+    atf.run_command("srun -w node1 true", fatal=True)
+    assert not is_alive(pid)
+    assert f"JobId={job} is killed on node1" in lab.log("slurmctld")
+
+
+def test_reconfigure_names_the_nodes_that_refuse_and_they_are_drained(lab):
+    lab.edit("gres.conf", f"NodeName=node1 Name=gpu File={lab.folder}/dev/node1/gpu[0-3]", "")
+    assert "Enforces=none" in atf.run_command_output("scontrol reconfigure && scontrol show node node1", fatal=True)
+    lab.edit("cgroup.conf", "ConstrainDevices=no", "ConstrainDevices=yes")
+    error = atf.run_command_error("scontrol reconfigure", xfail=True, fatal=True)
+    assert "refused it: ConstrainDevices=yes, but gres.conf gives no File for gpu 0 of node1" in error
+    wait_for_drain("Does not enforce ConstrainDevices")
+    lab.edit("cgroup.conf", "ConstrainDevices=yes", "ConstrainDevices=no")
+    assert "DRAIN" not in atf.run_command_output("scontrol reconfigure && scontrol show node node1", fatal=True)
