@@ -52,7 +52,9 @@ class Room:
             return tasks, *self.price.amounts
         if demand.tasks and not demand.layout:
             size, total = demand.granule, demand.tasks
-            groups = _most(1, -(-total // size), lambda n: not self._lack(min(n * size, total), self.extra))
+            by_cpus = self._units.bit_count() * self._prices.width // (demand.request.cpus_per_task or 1)
+            bound = total if demand.request.overcommit else min(total, by_cpus)  # which shortens the search
+            groups = _most(1, -(-bound // size), lambda n: not self._lack(min(n * size, total), self.extra))
             tasks = min(groups * size, total)
         by_tasks = self._prices.price(tasks, self.extra).amounts  # parts follow their tasks
         return tasks, *(self.most_amount(at) if need.flexible else by_tasks[at] for at, need in enumerate(demand.needs))
