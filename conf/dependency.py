@@ -5,7 +5,7 @@ import re
 from batchyard.conf.integers import bounded, is_digits, whole
 from batchyard.conf.records import Record
 
-_KINDS = ("after", "afterany", "afterok", "afternotok", "aftercorr")
+KINDS = ("after", "afterany", "afterok", "afternotok", "aftercorr")
 _TARGET = re.compile(r"([0-9]+)(?:_(?:([0-9]+)|\*))?(?:\+([0-9]+))?")
 
 
@@ -16,7 +16,10 @@ class Dependency(Record, frozen=True):
     delay: int = 0  # seconds
 
 
-class Dependencies(Record, frozen=True):
+SINGLETON = Dependency("singleton")
+
+
+class Dependencies(Record, frozen=True, cache_hash=True):
     items: tuple[Dependency, ...] = ()
     any: bool = False  # one satisfied item is enough
 
@@ -32,12 +35,12 @@ def parse_dependencies(text: str) -> Dependencies:
 
 def _parse_clause(clause: str) -> list[Dependency]:
     if clause.lower() == "singleton":
-        return [Dependency("singleton")]
+        return [SINGLETON]
     kind, *targets = (f"afterany:{clause}" if is_digits(clause[:1]) else clause.lower()).split(":")
     if kind == "afterburstbuffer":
         raise ValueError("afterburstbuffer is not supported: there are no burst buffers")
-    if kind not in _KINDS:
-        raise ValueError(f"{clause!r} is not singleton or KIND:JOB, where KIND is one of {', '.join(_KINDS)}")
+    if kind not in KINDS:
+        raise ValueError(f"{clause!r} is not singleton or KIND:JOB, where KIND is one of {', '.join(KINDS)}")
     if not any(targets):
         raise ValueError(f"{kind} needs a job id")
     return [_parse_target(kind, target) for target in targets]

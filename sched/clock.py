@@ -7,6 +7,7 @@ from batchyard.sched.model.events import SaveStep
 from batchyard.sched.world import World
 
 _MOMENTS = [f"{name}_time" for name in ("submit", "eligible", "accrue", "start", "end", "suspend", "preempt", "evict")]
+_MOMENTS += ["array_start_time"]
 _NODE_MOMENTS = "power_time", "lease", "resume_time"
 
 
@@ -20,7 +21,7 @@ def shift_clock(world: World, seconds: float) -> None:
             if time := getattr(job, name):
                 setattr(job, name, time + seconds)
         world.save(job)
-        world.revisit(job.id)
+    world.revisit_all(world.jobs)
     for allocation in world.allocations.values():
         for step in allocation.steps.values():
             step.start_time += seconds

@@ -18,6 +18,9 @@ class Timers:
         if len(self._heap) > 2 * len(self._times) + 1000:
             self._heap = sorted((time, job) for job, time in self._times.items())
 
+    def get(self, job: int) -> float | None:
+        return self._times.get(job)
+
     def first(self) -> float | None:
         while self._heap and self._times.get(self._heap[0][1]) != self._heap[0][0]:
             heapq.heappop(self._heap)

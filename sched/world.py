@@ -4,8 +4,8 @@ A handler changes a job's record and calls `touch`. What follows from the change
 `jobs.advance`, from the record alone; so a restart is no more than advancing every stored job.
 """
 
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from math import inf
 from typing import TYPE_CHECKING
@@ -19,21 +19,23 @@ from batchyard.sched.fleet import Fleet
 from batchyard.sched.model.accounts import Level
 from batchyard.sched.model.calls import CreateStep
 from batchyard.sched.model.events import AnyEntry, Effect, Note, Reply, SaveEntry, Snapshot
-from batchyard.sched.model.job import Identity, Job, State
+from batchyard.sched.model.job import Exit, Identity, Job, JobSpec, State
 from batchyard.sched.model.node import NodeStatus
 from batchyard.sched.model.replies import ACCESS_DENIED, BAD_JOB, AnyAnswer, Refused
 from batchyard.sched.model.resources import Request, Resources
 from batchyard.sched.model.step import Step
 from batchyard.sched.policy.licenses import Licenses
-from batchyard.sched.scheduling.queue import Queue
+from batchyard.sched.scheduling.queue import LaneKey, Queue
 from batchyard.sched.scheduling.shape import Shape
 from batchyard.sched.scheduling.timeline import FOREVER, LICENSES, Timeline
 from batchyard.sched.slicing import Backlog, TimeSlice
 from batchyard.sched.timers import Timers
+from batchyard.sched.work_queue import WorkQueue
 
 if TYPE_CHECKING:
     from batchyard.sched.elastic.saving import PowerSaving
     from batchyard.sched.elastic.scaler import Scaler
+    from batchyard.sched.jobs.dependency_lists import DependencyTracker
     from batchyard.sched.policy.accounts.directory import Directory
     from batchyard.sched.policy.base import Policy
     from batchyard.sched.policy.limiting.enforcement import Enforcement
@@ -74,8 +76,11 @@ class Array:
 
     tasks: dict[int, int] = field(default_factory=dict)  # by task id
     members: set[int] = field(default_factory=set)
+    bundles: set[int] = field(default_factory=set)  # those that have `pending_tasks`
     pending: set[int] = field(default_factory=set)
     running: set[int] = field(default_factory=set)  # or completing
+    failures: Counter[Exit] = field(default_factory=Counter)  # how many finished records failed with each
+    throttles: dict[LaneKey, int] = field(default_factory=dict)  # of the lanes that its tasks are or were in
     began: bool = False
 
     @property
@@ -93,6 +98,7 @@ class World:
     priorities: "Priorities"
     enforcement: "Enforcement"
     preemption: "Preemption"
+    dependencies: "DependencyTracker"
     counts: "Counts"
     saving: "PowerSaving"
     scaler: "Scaler"
@@ -123,6 +129,10 @@ class World:
         self.effects: list[Effect] = []
         self.touched: dict[tuple[int, int], Job] = {}  # to save
         self.revisits: OrderedDict[int, bool] = OrderedDict()  # to advance, and whether the job changed
+        self.unreviewed: deque[int] = deque()  # to advance after those, for a change that may matter to many jobs
+        self.dependency_work = WorkQueue()
+        self.dependency_work_since: float | None = None  # since when some has been left over
+        self._stored_spec: JobSpec | None = None  # the last of an array's that `save` has charged for
         self.time_slice = TimeSlice()
         self.backlog = Backlog()  # long requests, and the autoscaler's decision
 
@@ -149,8 +159,13 @@ class World:
         if job.array_id:
             array = self.arrays[job.array_id]
             array.members.add(job.id)
-            if job.task_id is not None:
+            if job.task_id is None:
+                array.bundles.add(job.id)
+            else:
+                array.bundles.discard(job.id)
                 array.tasks[job.task_id] = job.id
+            if job.failed:
+                array.failures[job.exit] += 1
         self.index(job)
 
     def index(self, job: Job) -> None:
@@ -225,6 +240,12 @@ class World:
             policy.configure()
         for job_id in self.jobs:
             self.revisit(job_id)
+
+    def revisit_all(self, jobs: Iterable[int]) -> None:
+        """For many jobs. Others go first meanwhile, and none starts until the last has been advanced."""
+        self.unreviewed.extend(jobs)
+        if len(self.unreviewed) > 2 * len(self.jobs):
+            self.unreviewed = deque(self.jobs)
 
     def revisit(self, job: int) -> None:
         self.revisits.setdefault(job, False)

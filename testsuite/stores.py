@@ -45,8 +45,17 @@ TABLES = {
         state TEXT NOT NULL, time REAL NOT NULL
     );
     """,
+    5: """
+    ALTER TABLE jobs ADD COLUMN spec BLOB;
+    ALTER TABLE jobs ADD COLUMN waiting_for BLOB;
+    CREATE TABLE shared_fields (digest BLOB PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE retired_tasks (
+        array_id INTEGER, failed INTEGER, first INTEGER, job INTEGER, last INTEGER NOT NULL,
+        PRIMARY KEY (array_id, failed, first, job)
+    ) WITHOUT ROWID;
+    """,
 }
-NEXT_ID = {1: 10, 2: 1001, 3: 1001, 4: 1001}
+NEXT_ID = {1: 10, 2: 1001, 3: 1001, 4: 1001, 5: 1001}
 THEN = 1_700_000_000.0
 
 # fmt: off
@@ -204,6 +213,13 @@ def build(version, folder, uid=1000, gid=1000, work_dir=b"/tmp"):
         states = ["COMPLETING" if job.get("completing") else job.get("state", "PENDING") for job in jobs]
         rows["jobs"] = [(*row, state) for row, state in zip(rows["jobs"], states, strict=True)]
         rows["changes"] = [(n, *row[:2], row[2] or row[0], row[-1], THEN) for n, row in enumerate(rows["jobs"], 1)]
+    if version >= 5:  # the array's records share their spec
+        spec = encode(jobs[7]["spec"])
+        rows["shared_fields"] = [(digest := hashlib.blake2b(spec, digest_size=20).digest(), spec)]
+        rows["jobs"] = [
+            (*row[:6], encode(job | {"spec": {}}), row[7], digest, None) if "array_id" in job else (*row, None, None)
+            for row, job in zip(rows["jobs"], jobs, strict=True)
+        ]
     path = Path(folder, "batchyard.db")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch(0o600, exist_ok=False)

@@ -14,26 +14,53 @@ _EARLIEST_WARNING = 10  # seconds after the start
 _AFTER_RESTART = 30  # seconds that finished jobs stay, so that the commands that wait on them can come back
 _RETRIES_END = 150  # likewise for a job from before the restart, whose submission may yet be repeated
 _RECHECK = 30  # seconds
+_LONGEST_RELEASE = 5  # seconds
 
 
 def settle(world: World) -> None:
-    """Advances at least one job, and then goes on until none is left or the time slice is spent."""
-    while world.revisits:
-        job_id, changed = world.revisits.popitem(last=False)
-        if job := world.jobs.get(job_id):
-            _advance(world, job, changed)
+    """Takes at least one step, and then goes on until nothing is left or the time slice is spent.
+
+    Changed jobs come first, so that dependencies are always judged from records that have been advanced.
+    """
+    while has_work(world):
+        if not world.revisits and world.unreviewed:
+            _review(world, world.unreviewed.popleft())
+        elif not world.revisits:
+            world.dependency_work.step()
+        if world.revisits:
+            job_id, changed = world.revisits.popitem(last=False)
+            if job := world.jobs.get(job_id):
+                _advance(world, job, changed)
         if world.time_slice.spent:
-            return
+            break
+    if not world.dependency_work:
+        world.dependency_work_since = None
+    elif world.dependency_work_since is None:
+        world.dependency_work_since = world.now
 
 
 def is_settled(world: World) -> bool:
-    """Whether the queue shows the jobs as they are, so that a scheduling pass may run."""
-    return not world.revisits
+    """Whether the queue shows the jobs as they are, so that a scheduling pass may run.
+
+    A pass also waits for the jobs that are being released, so that they start in order of priority. That wait is
+    bounded, or one user could keep all jobs from starting by requeueing a job on which very many depend.
+    """
+    if world.revisits or world.unreviewed:
+        return False
+    since = world.dependency_work_since
+    return not world.dependency_work or (since is not None and world.now > since + _LONGEST_RELEASE)
 
 
 def has_work(world: World) -> bool:
     """Whether `settle` has anything left to do."""
-    return bool(world.revisits)
+    return bool(world.revisits or world.unreviewed or world.dependency_work)
+
+
+def _review(world: World, job_id: int) -> None:
+    if job := world.jobs.get(job_id):
+        for policy in world.policies:
+            policy.review(job)
+        world.revisit(job_id)
 
 
 def job_update(world: World, job: Job) -> JobUpdate:

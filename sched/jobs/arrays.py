@@ -1,4 +1,8 @@
-"""Job arrays, and finding the jobs that a user names. An array is one record until its tasks are split off."""
+"""Job arrays, and finding the jobs that a user names.
+
+An array is one record, its head, until its tasks are split off. A record that stands for several pending tasks is a
+bundle. Other bundles than the head come from cancelling a range, or from aftercorr (see aftercorr.py).
+"""
 
 from copy import copy
 
@@ -12,7 +16,7 @@ MOST_SPLIT = 10_000
 
 
 def split(world: World, head: Job, task: int) -> Job:
-    """Gives a pending task a record of its own. As in Slurm, the last one keeps the array's id."""
+    """Gives a pending task a record of its own. As in Slurm, the last one keeps the bundle's id."""
     rest = ranges.without(head.pending_tasks, task)
     job = _sibling(world, head) if rest else head
     head.pending_tasks = rest
@@ -22,7 +26,7 @@ def split(world: World, head: Job, task: int) -> Job:
 
 
 def split_together(world: World, head: Job, tasks: ranges.Ranges) -> Job:
-    """Moves some pending tasks to one record, so that they can be cancelled at once."""
+    """Moves some pending tasks to one record, so that they can be dealt with at once."""
     moved, rest = _divide(head.pending_tasks, tasks)
     if not rest:
         return head
@@ -33,7 +37,7 @@ def split_together(world: World, head: Job, tasks: ranges.Ranges) -> Job:
 
 
 def find(world: World, ref: JobRef) -> list[Job]:
-    """The records that hold the named jobs. That of an array's pending tasks may hold others too."""
+    """The records that hold the named jobs. Bundles come last, and may hold other tasks too."""
     if ref.id not in world.arrays:
         job = world.jobs.get(ref.id)
         return [job] if job and not ref.tasks else []
@@ -42,11 +46,21 @@ def find(world: World, ref: JobRef) -> list[Job]:
     array = world.arrays[ref.id]
     if not ref.tasks:
         return [world.jobs[member] for member in sorted(array.members)]
-    head = world.jobs[ref.id]
     few = ranges.count(ref.tasks) <= len(array.tasks)
     tasks = ranges.members(ref.tasks) if few else sorted(t for t in array.tasks if ranges.contains(ref.tasks, t))
     found = [world.jobs[array.tasks[task]] for task in tasks if task in array.tasks]
-    return found + [head] * bool(_divide(head.pending_tasks, ref.tasks)[0])
+    bundles = (world.jobs[bundle] for bundle in sorted(array.bundles))
+    return found + [bundle for bundle in bundles if _divide(bundle.pending_tasks, ref.tasks)[0]]
+
+
+def record_of(world: World, array_id: int, task: int) -> Job | None:
+    """The task's own record, or the bundle that has it."""
+    if not (array := world.arrays.get(array_id)):
+        return None
+    if task in array.tasks:
+        return world.jobs[array.tasks[task]]
+    bundles = (world.jobs[bundle] for bundle in array.bundles)
+    return next((bundle for bundle in bundles if ranges.contains(bundle.pending_tasks, task)), None)
 
 
 def find_one(world: World, ref: JobRef) -> Job:

@@ -207,6 +207,10 @@ class Job(Struct, omit_defaults=True, gc=False):
         return not (self.completing or self.state in _UNFINISHED)
 
     @property
+    def failed(self) -> bool:
+        return self.state is not State.COMPLETED and self.finished
+
+    @property
     def shown_state(self) -> str:
         return "COMPLETING" if self.completing else "CONFIGURING" if self.configuring else self.state.value
 

@@ -2,7 +2,7 @@
 
 from batchyard.conf.ranges import Ranges
 from batchyard.conf.records import Record
-from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.job import Job
 
 
 class Progress(Record, frozen=True):
@@ -15,8 +15,7 @@ class Progress(Record, frozen=True):
 
 def progress_of(job: Job) -> Progress:
     """Of one record, even where that also heads an array."""
-    finished = job.finished
-    return Progress(job.start_time or job.end_time, finished, finished and job.state is not State.COMPLETED)
+    return Progress(job.start_time or job.end_time, job.finished, job.failed)
 
 
 def array_began(head: Job) -> float:

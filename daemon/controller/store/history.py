@@ -5,7 +5,8 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
 
-from batchyard.daemon.controller.store.reading import decode_job, decode_step, read_only
+from batchyard.daemon.controller.store.job_records import JOB_COLUMNS, JobReader
+from batchyard.daemon.controller.store.reading import decode_step, read_only
 from batchyard.daemon.controller.store.store import Store
 from batchyard.sched.model.calls import History
 from batchyard.sched.model.replies import Jobs
@@ -15,6 +16,7 @@ _PAGE = 200
 _NAMED = """rowid IN (
     SELECT rowid FROM jobs WHERE id IN (SELECT value FROM json_each(:jobs))
     UNION SELECT rowid FROM jobs WHERE array_id AND array_id IN (SELECT value FROM json_each(:jobs)))"""
+_ONE_RUN = f"SELECT {JOB_COLUMNS} FROM jobs WHERE id = ? AND run = ?"
 _LAST_RUN = "NOT EXISTS (SELECT 1 FROM jobs later WHERE later.id = jobs.id AND later.run > jobs.run)"
 
 
@@ -38,13 +40,14 @@ def _pages(database: sqlite3.Connection, call: History) -> Iterator[Jobs]:
     values = {"jobs": json.dumps(call.jobs), "uids": json.dumps(call.uids), "since": call.since, "until": call.until}
     # Sorted here: told to order by id, SQLite would walk the whole table and not the index that narrows it.
     keys = sorted(database.execute(f"SELECT id, run FROM jobs WHERE {where}", values))
-    for start in range(0, len(keys), _PAGE):
-        part = Jobs()
-        for key in keys[start : start + _PAGE]:
-            part.jobs.append(
-                decode_job(database.execute("SELECT record FROM jobs WHERE id = ? AND run = ?", key).fetchall()[0][0])
-            )
-            if call.steps:
-                rows = database.execute("SELECT id, record FROM steps WHERE job = ? AND run = ? ORDER BY id", key)
-                part.steps.extend(decode_step(record) for step, record in rows if step not in HOOKS)
+    part, reader = Jobs(), JobReader(database)
+    for key in keys:
+        part.jobs.append(reader.read(*database.execute(_ONE_RUN, key).fetchall()[0]))
+        if call.steps:
+            rows = database.execute("SELECT id, record FROM steps WHERE job = ? AND run = ? ORDER BY id", key)
+            part.steps.extend(decode_step(record) for step, record in rows if step not in HOOKS)
+        if len(part.jobs) == _PAGE or reader.is_page_full:
+            yield part
+            part, reader = Jobs(), JobReader(database)
+    if part.jobs:
         yield part

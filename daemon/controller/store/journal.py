@@ -2,22 +2,23 @@
 
 import json
 import sqlite3
+from contextlib import closing
 
-from batchyard.daemon.controller.store.reading import decode_job
+from batchyard.daemon.controller.store.job_records import JOB_COLUMNS, JobReader
 from batchyard.sched.model.feed import Change, Changes, LogLine
 from batchyard.sched.model.job import Job
 
 _MOST_LINES = 1000  # a job may have been requeued without end
 _PAGE, _SCANNED = 500, 20_000  # changes that one read gives, and that it looks through
-_CHANGES = """SELECT number, time, changes.state, record
+_CHANGES = f"""SELECT number, time, changes.state, {JOB_COLUMNS}
     FROM changes CROSS JOIN jobs ON id = job AND jobs.run = changes.run
     WHERE number > :after AND number <= :last AND (:all OR head IN (SELECT value FROM json_each(:jobs)))
     ORDER BY number LIMIT :page"""
 
 
 def latest_run(database: sqlite3.Connection, job: int) -> Job | None:
-    rows = database.execute("SELECT record FROM jobs WHERE id = ? ORDER BY run DESC LIMIT 1", (job,)).fetchall()
-    return decode_job(rows[0][0]) if rows else None
+    rows = database.execute(f"SELECT {JOB_COLUMNS} FROM jobs WHERE id = ? ORDER BY run DESC LIMIT 1", (job,)).fetchall()
+    return JobReader(database).read(*rows[0]) if rows else None
 
 
 def log_lines(database: sqlite3.Connection, job: Job) -> list[LogLine]:
@@ -36,8 +37,11 @@ def changes(database: sqlite3.Connection, after: int, jobs: tuple[int, ...]) -> 
     """The next page, of all jobs or of these jobs and arrays."""
     scanned = "SELECT max(number) FROM (SELECT number FROM changes WHERE number > ? ORDER BY number LIMIT ?)"
     last = database.execute(scanned, (after, _SCANNED)).fetchall()[0][0] or after
-    rows = database.execute(
-        _CHANGES, {"after": after, "last": last, "all": not jobs, "jobs": json.dumps(jobs), "page": _PAGE}
-    )
-    found = [Change(number, time, state, decode_job(record)) for number, time, state, record in rows]
-    return Changes(found, found[-1].number if len(found) == _PAGE else last)
+    values = {"after": after, "last": last, "all": not jobs, "jobs": json.dumps(jobs), "page": _PAGE}
+    reader, found = JobReader(database), list[Change]()
+    with closing(database.execute(_CHANGES, values)) as rows:
+        for number, time, state, *columns in rows:
+            found.append(Change(number, time, state, reader.read(*columns)))
+            if len(found) == _PAGE or reader.is_page_full:
+                return Changes(found, number)
+    return Changes(found, last)

@@ -9,9 +9,9 @@ from urllib.parse import quote
 from batchyard.client.wire.codec import Malformed, decoder
 from batchyard.conf.digest import digest
 from batchyard.daemon.controller.store import files
+from batchyard.daemon.controller.store.job_records import JOB_COLUMNS, JobReader
 from batchyard.daemon.controller.store.schema import APPLICATION_ID, VERSION, begin_migration, version_of
 from batchyard.sched.model.events import AnyEntry, Snapshot
-from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import NodeStatus
 from batchyard.sched.model.step import Step
 
@@ -20,7 +20,7 @@ _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, 
 _LAST_ID = "SELECT max(last) FROM (SELECT max(id) AS last FROM jobs UNION SELECT last FROM skipped_ids)"
 _ADVICE = "Restore a copy with `batchyard restore FILE`, or move {path}* away to start with no jobs"
 
-decode_job, decode_step, _decode_node = decoder(Job), decoder(Step), decoder(NodeStatus)
+decode_step, _decode_node = decoder(Step), decoder(NodeStatus)
 _decode_entry = decoder(AnyEntry)
 
 
@@ -84,8 +84,9 @@ def examine(path: str) -> Snapshot | None:
 
 def snapshot(database: sqlite3.Connection) -> Snapshot:
     execute = database.execute
-    rows = execute("SELECT CAST(record AS BLOB), max(run) FROM live JOIN jobs ON id = job GROUP BY id ORDER BY id")
-    jobs = [decode_job(record) for record, _ in rows]
+    rows = execute(f"SELECT max(run), {JOB_COLUMNS} FROM live JOIN jobs ON id = job GROUP BY id ORDER BY id")
+    reader = JobReader(database)
+    jobs = [reader.read(*columns) for _, *columns in rows]
     query = "SELECT CAST(record AS BLOB) FROM steps WHERE job = ? AND run = ?"
     steps = [decode_step(row[0]) for job in jobs if job.holds_nodes for row in execute(query, (job.id, job.run))]
     nodes = {name: _decode_node(record) for name, record in execute("SELECT name, CAST(record AS BLOB) FROM nodes")}

@@ -39,6 +39,15 @@ MIGRATIONS = (
         state TEXT NOT NULL, time REAL NOT NULL
     );
     """,
+    """
+    ALTER TABLE jobs ADD COLUMN spec BLOB;
+    ALTER TABLE jobs ADD COLUMN waiting_for BLOB;
+    CREATE TABLE shared_fields (digest BLOB PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE retired_tasks (
+        array_id INTEGER, failed INTEGER, first INTEGER, job INTEGER, last INTEGER NOT NULL,
+        PRIMARY KEY (array_id, failed, first, job)
+    ) WITHOUT ROWID;
+    """,
 )
 VERSION = len(MIGRATIONS)
 NOT_ENDED = 1e18  # the end_time of a run that is not over

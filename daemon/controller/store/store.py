@@ -7,13 +7,15 @@ from contextlib import closing
 from functools import lru_cache
 
 from batchyard.client.wire.codec import encode
-from batchyard.daemon.controller.store import files, reading
+from batchyard.daemon.controller.store import files, outcomes, reading
+from batchyard.daemon.controller.store.job_records import JobWriter
 from batchyard.daemon.controller.store.reading import StoreError as StoreError
-from batchyard.daemon.controller.store.schema import FILE, NOT_ENDED, begin_migration
+from batchyard.daemon.controller.store.schema import FILE, begin_migration, version_of
 from batchyard.sched.model.events import Keep, Note, Retire, SaveEntry, SaveJob, SaveNode, SaveStep, Snapshot, Write
 from batchyard.sched.model.job import Job, State
 from batchyard.sched.model.messages import Entry
 from batchyard.sched.model.node import NodeStatus
+from batchyard.sched.model.outcomes import Recall, Recalled
 from batchyard.sched.model.step import Step
 
 
@@ -31,11 +33,9 @@ class Store:
             self.database = sqlite3.connect(self.path)
             self.database.execute(f"PRAGMA locking_mode = {'EXCLUSIVE' if self.exclusive else 'NORMAL'}")
             self.database.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
+            self._jobs = JobWriter(self.database)
             if not self._checked:
-                with self.database:
-                    begin_migration(self.database)
-                    self._checked = reading.verified_snapshot(self.database)
-                    self.database.executemany(_NOTE_STATE, [(j.shown_state, j.id, j.run) for j in self._checked.jobs])
+                self._checked = self._migrate()
             self.database.execute("PRAGMA journal_mode = WAL")
             self.database.executescript(_NOTE_CHANGES)
 
@@ -48,6 +48,10 @@ class Store:
         """What `load` will give, which the caller must not change."""
         self._checked = self.load()
         return self._checked
+
+    def recall(self, question: Recall) -> Recalled:
+        with reading.explained(self.path):
+            return outcomes.recall(self.database, question)
 
     def clear(self, now: float) -> list[int]:
         """Cancels every unfinished job, and returns their ids. Node states go; the history and the ids stay."""
@@ -92,7 +96,7 @@ class Store:
                         case Retire(job_id):
                             retired.append(job_id)
                 if jobs:
-                    many(_SAVE_JOB, [_job_row(job) for job in jobs.values()])
+                    self._jobs.save(jobs.values())
                     many("INSERT OR IGNORE INTO live VALUES (?)", [key[:1] for key in jobs])
                 if steps:
                     many(_SAVE_STEP, [(*key, encode(step)) for key, step in steps.items()])
@@ -104,8 +108,20 @@ class Store:
     def close(self) -> None:
         self.database.close()
 
+    def _migrate(self) -> Snapshot:
+        """All of it, or none if the result cannot be read."""
+        database, version = self.database, version_of(self.database)
+        with database:
+            begin_migration(database)
+            stored = reading.verified_snapshot(database)
+            database.executemany(_NOTE_STATE, [(job.shown_state, job.id, job.run) for job in stored.jobs])
+            if version < outcomes.SINCE_VERSION:
+                self._jobs.save(outcomes.index_history(database, stored.jobs))
+        return stored
+
     def _retire(self, job: int) -> None:
         execute = self.database.execute
+        outcomes.note_retired(self.database, job)
         execute("DELETE FROM live WHERE job = ?", (job,))
         digests = execute("SELECT digest FROM blob_users WHERE job = ?", (job,)).fetchall()
         execute("DELETE FROM blob_users WHERE job = ?", (job,))
@@ -141,16 +157,8 @@ _NOTE_CHANGES = f"""
     END"""
 # An old store has none, and so the next save of each job would pass for a change.
 _NOTE_STATE = "UPDATE jobs SET state = ? WHERE id = ? AND run = ?"
-_SAVE_JOB = """INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?)
-    ON CONFLICT (id, run)
-    DO UPDATE SET end_time = excluded.end_time, record = excluded.record, state = excluded.state"""
 _SAVE_STEP = "INSERT INTO steps VALUES (?, ?, ?, ?) ON CONFLICT (job, run, id) DO UPDATE SET record = excluded.record"
 
 
 def _key(entry: Entry) -> tuple[str, str]:
     return type(entry).__name__, entry.key
-
-
-def _job_row(job: Job) -> tuple[object, ...]:
-    end = job.end_time or NOT_ENDED
-    return job.id, job.run, job.array_id, job.owner.uid, job.submit_time, end, encode(job), job.shown_state

@@ -1,0 +1,48 @@
+"""The limit on how many tasks of an array run at once, as in `--array=1-100%4`.
+
+A throttled array's pending records stay in the queue, in lanes of their own. Those lanes are parked while the array is
+at its limit, so a task's start or end costs the same however many records wait.
+"""
+
+from batchyard.sched.model.job import Job
+from batchyard.sched.scheduling.queue import Wait
+from batchyard.sched.world import World
+
+REASON = "JobArrayTaskLimit"
+
+
+def lane_owner(job: Job) -> tuple[int, ...]:
+    """What sets the job's lanes apart from those of the jobs that are otherwise like it."""
+    return (job.array_id, job.spec.array_throttle) if job.array_id and job.spec.array_throttle else ()
+
+
+def obstacle(world: World, job: Job) -> Wait | None:
+    if job.array_id and 0 < job.spec.array_throttle <= len(world.arrays[job.array_id].running):
+        return _wait(job.array_id)
+    return None
+
+
+def note_queued(world: World, job: Job) -> None:
+    wait = obstacle(world, job)
+    for lane in world.queue.places[job.id]:
+        world.arrays[job.array_id].throttles[lane.key] = job.spec.array_throttle
+        if wait and not lane.wait:
+            world.queue.park(lane, wait)
+
+
+def note_running(world: World, array_id: int) -> None:
+    """The number of the array's tasks that hold nodes may have changed."""
+    array, queue, wait = world.arrays[array_id], world.queue, _wait(array_id)
+    array.throttles = {key: limit for key, limit in array.throttles.items() if key in queue.lanes}
+    is_full = {queue.lanes[key]: limit <= len(array.running) for key, limit in array.throttles.items()}
+    if any(lane.wait == wait and not full for lane, full in is_full.items()):
+        queue.unpark([wait.cause])
+    for lane, full in is_full.items():
+        if full and not lane.wait:
+            queue.park(lane, wait)
+        first = lane.best[-1]
+        world.jobs[first].reason = queue.reason(first)
+
+
+def _wait(array_id: int) -> Wait:
+    return Wait(REASON, (REASON, array_id))
