@@ -94,14 +94,15 @@ def _jobs(ids: Iterable[int]) -> str:
 
 
 def adopt_device_ids(world: World, node: Node) -> None:
-    """Takes on the node's word for which device is where, once no job holds a position that has changed."""
+    """Takes on the node's word for which device is where, once no job runs on a position that has changed."""
     old, new = node.status.device_ids, node.facts.device_ids
     moved = 0
     for position, device in enumerate(old):
         if position >= len(new) or device.differs_from(new[position]):
             moved |= 1 << position
-    node.displaced = {job for job, held in node.pool.holders.items() if held.touched_devices & moved}
-    for job in (world.jobs[job_id] for job_id in sorted(node.displaced)):
+    holders = {job for job, held in node.pool.holders.items() if held.touched_devices & moved}
+    node.displaced = holders & {key.job for key in node.steps}
+    for job in (world.jobs[job_id] for job_id in sorted(holders)):
         if job.active:
             world.effects.append(Note(f"is ended, since {node.name} has other devices than it had", job.id, world.now))
             job.failed_node = node.name

@@ -6,7 +6,6 @@ from batchyard.sched import conflicts, gpu_use
 from batchyard.sched.availability import admit, is_drained_as_unfit, set_status
 from batchyard.sched.fleet import Node
 from batchyard.sched.jobs import transitions
-from batchyard.sched.jobs.advance import settle
 from batchyard.sched.model.events import (
     Absent,
     AnyReport,
@@ -60,7 +59,6 @@ def report(world: World, event: AnyReport) -> None:
             gpu_use.check_share(world, node, event)
     if node:
         if node.displaced:
-            settle(world)  # the last of them may just have gone
             conflicts.adopt_device_ids(world, node)
         if isinstance(event, Registered | Metered | Absent) or not node.responding:
             world.effects.append(NodeChanged(node.name))
