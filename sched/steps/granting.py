@@ -30,9 +30,10 @@ from batchyard.sched.model.replies import (
 )
 from batchyard.sched.model.resources import Placement, Request
 from batchyard.sched.model.step import INTERACTIVE, Step, StepSpec, step_label
+from batchyard.sched.slicing import Work
 from batchyard.sched.steps import running
 from batchyard.sched.steps.demand import step_demand
-from batchyard.sched.world import World
+from batchyard.sched.world import Allocation, World
 
 _MESSAGES = {
     CPUS: TOO_MANY_CPUS,
@@ -64,11 +65,30 @@ def create_step(world: World, event: Called, call: CreateStep) -> None:
 
 
 def retry_waiting(world: World, job: Job) -> None:
-    allocation = world.allocations[job.id]
-    allocation.retry = False
-    holders = holders_in(world, job) if allocation.waiting else ()
+    """In slices. If a round is under way, another follows it, because `retry` stays set."""
+    allocation, name = world.allocations[job.id], ("steps", job.id)
+    if not allocation.waiting:
+        allocation.retry = False
+    elif not world.backlog.has_work_for(name):
+        world.backlog.start(name, "waiting steps", _rounds(world, job.id), world.time_slice)
+
+
+def _rounds(world: World, job_id: int) -> Work[None]:
+    while (allocation := world.allocations.get(job_id)) and allocation.retry:
+        allocation.retry = False
+        yield from _round(world, world.jobs[job_id], allocation)
+
+
+def _round(world: World, job: Job, allocation: Allocation) -> Work[None]:
+    holders = holders_in(world, job)
     blocked: set[tuple[object, ...]] = set()  # a sweep of a thousand like steps costs one failed fit
-    for ticket, (call, payload) in list(allocation.waiting.items()):
+    for ticket in list(allocation.waiting):
+        yield
+        if not job.active:
+            return
+        if ticket not in allocation.waiting:  # its srun has gone
+            continue
+        call, payload = allocation.waiting[ticket]
         spec = call.spec
         shape = spec.request, spec.exact, spec.overlap, spec.external, spec.inherit_gres, spec.relative, spec.pack
         world.reply(ticket, StepWaiting(holders, retried=True), last=False)
@@ -107,6 +127,11 @@ def pools_of(world: World, job: Job) -> list[Pool]:
         if not any(share.resources.memory for share in job.placement):  # it named none, so the node's is its limit
             for pool in allocation.pools:
                 pool.total = pool.free = replace(pool.total, memory=pool.machine.total.memory)
+        firsts: dict[tuple[object, ...], Pool] = {}
+        for pool in allocation.pools:  # pools that share their total also share a PriceList
+            first = firsts.setdefault((pool.machine, pool.total.cpus, pool.total.devices), pool)
+            if first.total == pool.total:
+                pool.total = pool.free = first.total
         for step in allocation.steps.values():
             _hold(allocation.pools, step)
     return allocation.pools

@@ -89,11 +89,20 @@ def steer_all(world: World, job: Job) -> None:
 
 
 def stop(world: World, job: Job, step: Step, cause: State) -> None:
-    if not step.stopping:
+    stop_all(world, job, [step], cause)
+
+
+def stop_all(world: World, job: Job, steps: list[Step], cause: State) -> None:
+    """It goes through the job's followers only once, since there may be thousands of each."""
+    stopped = [step for step in steps if not step.stopping]
+    for step in stopped:
         step.stopping = cause
         world.effects.append(SaveStep(step))
         tell(world, step, steer(world, job, step))
-        tell_followers(world, step)
+    ids = {step.id for step in stopped}
+    for ticket, step in world.allocations[job.id].followers.items() if ids else ():
+        if step.id in ids:
+            world.reply(ticket, StepUpdate(step), last=False)
 
 
 def signal_job(world: World, job: Job, number: int, scope: Scope) -> None:
