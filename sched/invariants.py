@@ -32,7 +32,8 @@ def check_invariants(world: World) -> None:
                 shared |= node.pool.holders[job.id].cpus
             else:
                 alone.append(node.pool.holders[job.id].cpus)
-        assert any(job.suspended_for for job in jobs) or _apart([shared, *alone]), f"a CPU of {node.name} is held twice"
+        resumed = any(job.suspended_for or job.preempt_time for job in jobs)
+        assert resumed or _apart([shared, *alone]), f"a CPU of {node.name} is held twice"
         steps = (step for each in world.allocations.values() for step in each.steps.values())
         assert node.steps == {step.key for step in steps if node.name in step.unfinished}
         assert bool(world.fleet.usable & node.bit) == node.usable

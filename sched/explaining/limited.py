@@ -112,7 +112,7 @@ def _taken(case: Case, rule: Rule) -> float:
     if rule.measure is Measure.TIME_TO_RUN:
         return tally.to_run(rule.tres, world.now)
     promised = tally.to_run(rule.tres, world.now) * ("safe" in world.settings.enforce)
-    return world.ledger.meter(rule.meter).read(rule.tres, world.now) + promised
+    return world.ledger.meter(rule.meter).used(rule.tres, world.now) + promised
 
 
 def _amount(rule: Rule, amount: float) -> str:

@@ -105,7 +105,8 @@ def _throttle(case: Case) -> Iterator[Line]:
     yield _because(f"its array runs at most {counted(most, 'task')} at a time")
     tasks = sorted(world.arrays[case.job.array_id].running, key=lambda task: (world.timeline.end_of[task], task))
     yield from few(case.holder(world.jobs[task], "a place") for task in tasks)
-    case.earliest = world.timeline.end_of[tasks[len(tasks) - most]]
+    if 0 < most <= len(tasks):
+        case.earliest = world.timeline.end_of[tasks[-most]]
 
 
 def _partition_rule(case: Case) -> Iterator[Line]:
@@ -203,18 +204,14 @@ def _withdrawn(case: Case) -> Iterator[Line]:
     if case.hides("nodes"):
         yield _because("devices that it needs are out of service")
         return
-    nodes = (node for node in case.world.fleet.in_order(case.shape.nodes) if node.pool.total != node.pool.machine.total)
-    faulty = ((node, each) for node in nodes for each in node.conf.hardware.devices if each.fault)
-    yield from few(
-        _because(f"{each.name} {each.index} of {node.name} is withdrawn: {each.fault}") for node, each in faulty
-    )
+    yield from room.withdrawn(case)
 
 
 def _resources(case: Case) -> Iterator[Line]:
     """A job outside the queue shows this reason too, for two causes that have none of their own."""
     world, job = case.world, case.job
     if case.queued:
-        yield from (*room.shortage(case), *launches.progress(case))
+        yield from _room(case)
     elif until := topology.in_force(world, job, job.spec.request)[1]:
         case.earliest, switches = until, job.spec.request.switches
         yield Line(BECAUSE, f"it cannot have --switches={switches}, but holds out for that until", until)
@@ -223,6 +220,13 @@ def _resources(case: Case) -> Iterator[Line]:
         yield from (*room.census(case), NEVER)
         return
     yield from room.start(case)
+
+
+def _room(case: Case) -> Iterator[Line]:
+    if case.job.nomination:
+        yield from room.victims(case)
+    else:
+        yield from (*room.shortage(case), *launches.progress(case))
 
 
 _RELEASE = Line(START, "when it is released")
@@ -267,7 +271,7 @@ REASONS: dict[str, tuple[Part, ...]] = {
     elastic.INACTIVE_FEATURES: (_because("its nodes are up with other features active"), _AFTER_POWERING_DOWN),
     "Licenses": (room.licence_shortage, room.start),
     "Resources": (_resources,),
-    "Priority": (room.shortage, launches.progress, room.start),
+    "Priority": (_room, room.start),
     # These are of a job that has its nodes already.
     "Prolog": (_because("it has its nodes, but their prologs have not ended"),),
 }

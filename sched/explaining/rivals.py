@@ -1,6 +1,6 @@
 """The other queued jobs, and what the scheduler's two passes would leave to one that stands among them."""
 
-from collections import Counter
+from copy import copy
 from functools import cached_property
 from heapq import nsmallest
 from itertools import takewhile
@@ -9,7 +9,8 @@ from batchyard.sched.model.job import Job
 from batchyard.sched.policy.limiting import limits
 from batchyard.sched.scheduling import backfill, planning
 from batchyard.sched.scheduling.outlook import Outlook
-from batchyard.sched.scheduling.queue import Lane, Rank, Territory
+from batchyard.sched.scheduling.planner import Planner
+from batchyard.sched.scheduling.queue import Lane, Rank
 from batchyard.sched.scheduling.rehearsal import Place
 from batchyard.sched.scheduling.shape import Shape
 from batchyard.sched.scheduling.timeline import Plan
@@ -58,7 +59,8 @@ def forecast(world: World, job: Job, place: Place, earliest: float) -> tuple[Pla
 
 def _plan(world: World, job: Job, place: Place, before: list[Plan], earliest: float = 0) -> Plan | None:
     """The one that backfill keeps, if it keeps one."""
-    if (kept := world.timeline.plans.get(job.id)) and kept.lane is place.lane and kept.start >= earliest:
+    kept = world.timeline.nominated.get(job.id) or world.timeline.plans.get(job.id)
+    if kept and kept.lane is place.lane and kept.start >= earliest:
         return kept
     return None if _is_wide(world, place) else planning.plan(world, job, *place, before, earliest)
 
@@ -71,14 +73,16 @@ class Rivals:
     """`without` is a job that leaves its place, because it is changed."""
 
     def __init__(self, world: World, budget: Budget, without: int = 0) -> None:
-        self._world, self._budget, self._plans = world, budget, list[Plan]()
+        self._world, self._budget = world, budget
+        timeline = copy(world.timeline)
+        timeline.plans, timeline.unplanned = dict(timeline.plans), set(timeline.unplanned)
+        self._planner = Planner(world, timeline)
         self._left = min((lane.members[without] for lane in world.queue.places.get(without, ())), default=None)
         turns = [Place(rank, lane) for rank, _, lane in backfill.in_turn(world)]
         for lane in (lane for rank, lane in list(turns) if rank[-1] == without):
             turns += [Place(rank, lane) for rank in lane.first(2)[1:]]
         self._turns = sorted((each for each in turns if each.rank[-1] != without), key=lambda each: each.rank)
-        self._seen, self._waiting = 0, Counter[Territory]()
-        self._planned: set[int] = set()
+        self._seen = 0
 
     def let_start(self, job: Job, place: Place) -> bool:
         """Where in doubt, it says no."""
@@ -96,9 +100,10 @@ class Rivals:
             return False
         if sum(each.shape.nodes == lane.shape.nodes for each in before) >= world.settings.backfill_tries:
             return False
-        if self._try(job, lane, -1, []) is None or not self._plan_up_to(rank):  # plans cost more than a try
+        nodes = ~backfill.barred_nodes(backfill.untried(world), rank)
+        if self._try(job, lane, nodes, []) is None or not self._plan_up_to(rank):  # plans cost more than a try
             return False
-        return bool(self._try(job, lane, -1, [plan for plan in self._plans if plan.rank < rank]))
+        return bool(self._try(job, lane, nodes, [plan for plan in self._planner.plans if plan.rank < rank]))
 
     def _try(self, job: Job, lane: Lane, nodes: int, plans: list[Plan]) -> bool | None:
         """None if there is no room, and False if a limit forbids it."""
@@ -128,24 +133,20 @@ class Rivals:
 
     def _plan_up_to(self, limit: Rank) -> bool:
         """As backfill does. It fails if that costs too much, or if one of these jobs would start first."""
-        world, timeline = self._world, self._world.timeline
+        world, planner = self._world, self._planner
         while self._seen < len(self._turns) and self._turns[self._seen].rank < limit:
             rank, lane = self._turns[self._seen]
             job = world.jobs[rank[-1]]
             overtakes = self._left and self._left < rank
-            if self._budget.spent or (overtakes and self._try(job, lane, -1, self._plans) is not None):
+            if self._budget.spent or (overtakes and self._try(job, lane, -1, planner.plans) is not None):
                 return False
-            drawn_in = lane.shape.reservation and not job.spec.reservation
-            deep = self._waiting[lane.territory] >= world.settings.backfill_depth
-            if not (drawn_in or deep or job.id in self._planned) and world.directory.may_reserve(job):
-                if not (plan := timeline.plans.get(job.id)):
+            if planner.is_among_first(lane) or (planner.is_overdue(job) and job.id not in world.timeline.unplanned):
+                if job.id not in world.timeline.plans:
                     if not self._budget.plans or _is_wide(world, Place(rank, lane)):
                         return False
                     self._budget.plans -= 1
-                    if plan := planning.plan(world, job, rank, lane, self._plans):
-                        timeline.drop_behind(rank, list(plan.shares), plan.start, plan.end)
-                self._plans += filter(None, [plan])
-                self._waiting[lane.territory] += 1
-                self._planned.add(job.id)
+                planner.add(rank, lane)
+            if planner.behind:
+                planner.plan_next()
             self._seen += 1
         return True

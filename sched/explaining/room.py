@@ -112,8 +112,45 @@ def shortage(case: Case) -> Iterator[Line]:
     else:
         yield Line(BECAUSE, "the nodes with room do not lie together as it asks, or have only just come free")
     ruled_out["with room for only a part" if isinstance(found, Misfit) else "with room"] = len(roomy)
+    yield from few(_kept_for_preemptors(case))
+    if not case.hides("nodes"):
+        yield from withdrawn(case, {need.name for need in demand.needs})
     yield from ahead(case)
     yield from _census(case, ruled_out)
+
+
+def withdrawn(case: Case, names: set[str] | None = None) -> Iterator[Line]:
+    """The devices of its nodes that are out of service: all of them, or those that serve these generic resources."""
+    fleet = case.world.fleet
+    if names and not names.isdisjoint(SHARED_GRES):
+        names = names | {GPU}
+    lacking = sum(bits for machine, bits in fleet.kinds.items() if machine.healthy != machine.total)
+    nodes = fleet.in_order(case.shape.nodes & lacking)
+    faulty = ((node, each) for node in nodes for each in node.conf.hardware.devices if each.fault)
+    yield from few(
+        Line(BECAUSE, f"{each.name} {each.index} of {node.name} is withdrawn: {each.fault}")
+        for node, each in faulty
+        if names is None or each.name in names
+    )
+
+
+def _kept_for_preemptors(case: Case) -> Iterator[Line]:
+    world = case.world
+    for plan in world.timeline.nominated.values():
+        if nodes := plan.nodes & case.shape.nodes:
+            where = "some nodes" if case.hides("nodes") else hosts(node.name for node in world.fleet.in_order(nodes))
+            yield Line(BECAUSE, f"room on {where} is kept for {case.name(world.jobs[plan.job])}, which preempts")
+
+
+def victims(case: Case) -> Iterator[Line]:
+    """For a job with a nomination."""
+    world, nomination = case.world, case.job.nomination
+    assert nomination
+    nodes = [world.fleet.nodes[share.node] for share in nomination.placement if share.node in world.fleet.nodes]
+    yield Line(BECAUSE, "its resources are kept for it, and it starts when the jobs that have them have left")
+    holders = {job: None for node in nodes[:_SEARCHED] for job in node.pool.holders}
+    leaving = (job for job in map(world.jobs.__getitem__, holders) if job.evict_time or job.completing)
+    yield from few(case.holder(job, "leaving") for job in leaving)
 
 
 def _shortfall(case: Case, found: Misfit, kinds: int) -> str:

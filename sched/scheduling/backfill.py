@@ -1,24 +1,28 @@
-"""Starts later jobs where that delays the planned start of none before them.
+"""The backfill pass: start later jobs where that delays the planned start of none before them.
 
-Only the first few waiting jobs of each territory get a plan, and only once a later job could start. A job that the last
-pass found no room for is tried again only if a node that has gained room since could take a part of it.
+The pass goes down the queue, one lane at a time. A job that cannot start is given to the Planner, and each later job is
+tried beside the plans so far. A job that the last pass found no room for is tried again only if a node that has gained
+room since could take a part of it.
+
+A plan that is kept stays safe, but may be later or elsewhere than a new one would be. So plans are made afresh after
+some changes among the running jobs, and once more when the changes have stopped.
 """
 
 from bisect import bisect_left, insort
-from collections import Counter
 from collections.abc import Iterator
+from math import inf
 
 from batchyard.sched.model.job import Job
 from batchyard.sched.policy.limiting import limits
 from batchyard.sched.policy.reservations import reserving
-from batchyard.sched.scheduling import planning
 from batchyard.sched.scheduling.outlook import Grant, Outlook
-from batchyard.sched.scheduling.queue import Lane, Rank, Territory, Turn
+from batchyard.sched.scheduling.planner import MIN_PLAN_AGE, Planner
+from batchyard.sched.scheduling.queue import Lane, Rank, Turn
 from batchyard.sched.scheduling.shape import Shape
-from batchyard.sched.scheduling.starting import STARTS_PER_PASS, missing_nodes, start
-from batchyard.sched.scheduling.timeline import Plan
+from batchyard.sched.scheduling.starting import missing_nodes, must_pause, start
 from batchyard.sched.world import World
 
+RENEWAL_INTERVAL = 30  # seconds
 _PAUSE_PER_NODE = 1e-4  # seconds between passes, so that on a large cluster one serves many events
 _NODES_PER_CHANGE = 8  # a plan is made afresh after one change among the running jobs for each so many nodes
 _FEW_NODES = 16  # that have gained room; with more, looking at them first saves nothing
@@ -26,8 +30,10 @@ _FEW_NODES = 16  # that have gained room; with more, looking at them first saves
 
 def wake_time(world: World) -> float | None:
     timeline, nodes = world.timeline, len(world.fleet.nodes)
-    if not timeline.pass_due:
+    if not world.settings.backfill:
         return None
+    if not timeline.pass_due:
+        return timeline.renewal if timeline.renewal < inf else None
     return min(timeline.last_pass, world.now) + nodes * _PAUSE_PER_NODE if nodes > _FEW_NODES else world.now
 
 
@@ -38,62 +44,97 @@ def in_turn(world: World) -> list[Turn]:
     return sorted(turns) if len(territories) > 1 else turns
 
 
+def untried(world: World) -> list[tuple[Rank, int]]:
+    """For each territory that `in_turn` cuts short: its first job that is left out, and its nodes.
+
+    That job can get no plan, so no later job may start on those nodes.
+    """
+    most = world.settings.backfill_tries
+    return [(each.turns[most][0], each.nodes) for each in world.queue.territories.values() if len(each.turns) > most]
+
+
 def run(world: World) -> None:
     timeline, began, queued = world.timeline, world.counts.stopwatch(), len(world.queue.places)
-    drop_outdated(world)
-    (this := _Pass(world)).run()
-    world.counts.backfilled(began, queued, this.seen, this.tried, this.starts, this.starts == STARTS_PER_PASS)
+    renews = timeline.renewal <= world.now and not timeline.pass_due
+    if renews:
+        timeline.drop_all()
+    is_old = abs(world.now - timeline.unplanned_time) >= RENEWAL_INTERVAL
+    if renews or (is_old and _is_worn(world, timeline.unplanned_at)):
+        timeline.forget_unplanned(world.now)
+    drop_outdated(world, keep_late=timeline.paused)
+    inherits = bool(timeline.plans or timeline.unplanned)
+    this = _Pass(world)
+    this.run()
+    if not this.paused:
+        timeline.renewal = world.now + RENEWAL_INTERVAL if inherits and not timeline.renewing else inf
+    timeline.paused = this.paused
+    timeline.renewing = this.paused and (renews or timeline.renewing) and not this.starts
+    world.counts.backfilled(began, queued, this.seen, this.tried, this.starts, this.paused)
     timeline.passes, timeline.last_pass = timeline.passes + 1, world.now
 
 
-def drop_outdated(world: World) -> None:
+def drop_outdated(world: World, keep_late: bool = False) -> None:
+    """A pass that has paused keeps its plans although their time has come, or it might never get further."""
     timeline, fleet = world.timeline, world.fleet
     for plan in list(timeline.plans.values()):
-        worn = (timeline.changes - plan.made_at) * _NODES_PER_CHANGE > len(fleet.nodes)
-        if worn or plan.lane.rank != plan.rank or plan.start < world.now or plan.nodes & ~fleet.usable:
+        moved = plan.lane.rank != plan.rank
+        late = plan.start < world.now and not keep_late
+        if moved or late or _is_worn(world, plan.made_at) or plan.nodes & ~fleet.usable:
             timeline.drop(plan.job)
+
+
+def _is_worn(world: World, made_at: int) -> bool:
+    return (world.timeline.changes - made_at) * _NODES_PER_CHANGE > len(world.fleet.nodes)
 
 
 class _Pass:
     def __init__(self, world: World) -> None:
         self.seen = self.tried = self.starts = 0
+        self.paused = False  # it has stopped early, to give other requests a turn
         self._world, self._timeline = world, world.timeline
         self._fresh, world.timeline.fresh, world.timeline.pass_due = world.timeline.fresh, 0, False
-        self._plans: list[Plan] = []  # of the jobs so far
-        self._unplanned: list[tuple[Rank, Lane]] = []
-        self._waiting: Counter[Territory] = Counter()
+        self._planner = Planner(world, world.timeline)
         self._roomy: dict[Shape, int] = {}
         self._failed: set[tuple[object, ...]] = set()
 
     def run(self) -> None:
-        world, timeline, depth = self._world, self._timeline, self._world.settings.backfill_depth
-        kept, roomy, last = set[int](), self._roomy, timeline.passes - 1
+        world, timeline, planner = self._world, self._timeline, self._planner
+        roomy, last_pass = self._roomy, timeline.passes - 1
         turns, further = in_turn(world), False
         crowded = bool(world.calendar.bookings) and len(turns) >= world.settings.backfill_tries
+        barriers = untried(world) if len(world.queue.territories) > 1 else []
+        jobs, overdue_since = world.jobs, world.now - MIN_PLAN_AGE
         for rank, _, lane in turns:  # a lane's next job is put further down the list
             if lane.rank != rank:
                 continue
             if (nodes := roomy.get(lane.shape)) is None:
                 nodes = roomy[lane.shape] = self._open_nodes(lane.shape)
-            hopeful = nodes and (lane.tried_in != last or nodes & self._fresh or not lane.shape.plain)
+            barred = barred_nodes(barriers, rank) & nodes if barriers else 0
+            nodes ^= barred
+            hopeful = nodes and (lane.tried_in != last_pass or nodes & self._fresh or not lane.shape.plain)
             if hopeful and self._try(rank, lane, nodes):
                 self.starts += 1
-                if self.starts == STARTS_PER_PASS:
-                    timeline.fresh, timeline.pass_due = timeline.fresh | self._fresh, True
-                    self.seen = bisect_left(turns, (rank, lane.serial)) + 1
-                    return
+                self.paused = must_pause(world, self.starts)
                 roomy.clear()
                 if lane.rank:
                     insort(turns, (lane.rank, lane.serial, lane), lo=bisect_left(turns, (rank, lane.serial)) + 1)
-                continue
-            lane.tried_in = timeline.passes
-            if self._waiting[lane.territory] < depth and lane.rank and rank[-1] not in kept:
-                self._wait(rank, lane, kept)
-            elif crowded and lane.rank and (wait := reserving.clutter(world, world.jobs[rank[-1]], lane)):
-                world.queue.park(lane, wait)
-                further = True
+            elif not self.paused:
+                lane.tried_in = -1 if barred else timeline.passes
+                if not lane.rank:
+                    continue
+                if planner.is_among_first(lane):
+                    self._wait(rank, lane)
+                elif crowded and (wait := reserving.clutter(world, jobs[rank[-1]], lane)):
+                    world.queue.park(lane, wait)
+                    further = True
+                elif jobs[rank[-1]].eligible_time <= overdue_since and rank[-1] not in timeline.unplanned:
+                    self._wait(rank, lane)
+            if self.paused:
+                timeline.fresh, timeline.pass_due = timeline.fresh | self._fresh, True
+                self.seen = bisect_left(turns, (rank, lane.serial)) + 1
+                return
         self.seen = len(turns)
-        for job in timeline.plans.keys() - kept:
+        for job in timeline.plans.keys() - planner.entitled:
             timeline.drop(job)
         timeline.pass_due = further or bool(timeline.fresh & ~self._fresh)
 
@@ -101,37 +142,21 @@ class _Pass:
         nodes = shape.nodes & self._world.fleet.roomy(shape.least_cpus, shape.least_gpus)
         return nodes if nodes.bit_count() >= shape.demand.min_nodes else 0
 
-    def _wait(self, rank: Rank, lane: Lane, kept: set[int]) -> None:
+    def _wait(self, rank: Rank, lane: Lane) -> None:
+        """A job that waits for more than room is parked, and any other may get a plan."""
         world = self._world
         job = world.jobs[rank[-1]]
-        if lane.shape.reservation and not job.spec.reservation:  # MAGNETIC only offers it room; its plan is outside
-            return
         if job.id not in self._timeline.plans:
             wait = limits.obstacle(world, job, lane.shape) or missing_nodes(world, lane)
             if wait := wait or reserving.obstacle(world, job, lane):
                 world.queue.park(lane, wait)
                 return
-        if not world.directory.may_reserve(job):
-            return
-        self._waiting[lane.territory] += 1
-        self._unplanned.append((rank, lane))
-        kept.add(job.id)
+        self._planner.add(rank, lane)
 
     def _plan_those_before(self) -> None:
-        world, timeline = self._world, self._timeline
-        for rank, lane in self._unplanned:
-            plan = timeline.plans.get(rank[-1])
-            if (
-                not plan
-                and lane.rank == rank
-                and (plan := planning.plan(world, world.jobs[rank[-1]], rank, lane, self._plans))
-            ):
-                timeline.drop_behind(rank, list(plan.shares), plan.start, plan.end)
-                timeline.plans[plan.job] = plan
-            if plan:
-                self._plans.append(plan)
-        self._unplanned.clear()
-        self._fresh |= timeline.fresh
+        while self._planner.behind and not self.paused:
+            self.paused = self._planner.plan_next() and self._world.time_slice.spent
+        self._fresh |= self._timeline.fresh
 
     def _try(self, rank: Rank, lane: Lane, nodes: int) -> bool:
         world, job = self._world, self._world.jobs[rank[-1]]
@@ -139,9 +164,11 @@ class _Pass:
         if wait := limits.obstacle(world, job, lane.shape):
             world.queue.park(lane, wait)
             return False
-        if self._unplanned:
+        if self._planner.behind:
             self._plan_those_before()
-        plans = self._plans
+            if self.paused:
+                return False
+        plans = self._planner.plans
         if len(world.queue.places[job.id]) > 1:  # its own plan in another partition is not in its way
             plans = [plan for plan in plans if plan.job != job.id]
         for duration in self._durations(lane):
@@ -159,7 +186,7 @@ class _Pass:
         yield lane.key.duration
         if lane.key.least_duration < lane.key.duration:
             now = self._world.now
-            times = (*(plan.start for plan in self._plans), *reserving.starts(self._world))
+            times = (*(plan.start for plan in self._planner.plans), *reserving.starts(self._world))
             gaps = {(time - now - self._world.overrun(lane.shape.partition)) // 60 * 60 for time in times}
             yield from sorted((gap for gap in gaps if lane.key.least_duration <= gap < lane.key.duration), reverse=True)
 
@@ -174,3 +201,12 @@ class _Pass:
             return grant
         self._failed.add(alike)
         return None
+
+
+def barred_nodes(barriers: list[tuple[Rank, int]], rank: Rank) -> int:
+    """Those that `untried` keeps from a job of this rank."""
+    nodes = 0
+    for first, theirs in barriers:
+        if first < rank:
+            nodes |= theirs
+    return nodes

@@ -1,6 +1,11 @@
-"""What one job could have over one stretch of time, given those that run and the plans of those before it."""
+"""What one job could have over one stretch of time.
+
+That is what stays free throughout beside the running jobs, the reservations, the plans that it is given, and what is
+kept for preemptors. Every start, plan and choice of victims asks here, so all go by the same rules.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from functools import reduce
 from math import inf
 from operator import or_
@@ -34,7 +39,7 @@ class Grant(NamedTuple):
 class Outlook:
     """`gone` are running jobs to count as ended, or where it says True, as suspended."""
 
-    __slots__ = ("_gone", "_job", "_now", "_world", "access", "end", "plans", "shape", "start")
+    __slots__ = ("_gone", "_gpus", "_job", "_now", "_world", "access", "end", "plans", "shape", "start")
 
     def __init__(
         self,
@@ -47,9 +52,12 @@ class Outlook:
         gone: Mapping[int, bool] = _NOBODY,
     ) -> None:
         self._world, self._job, self._gone, self.shape, self.start, self.end = world, job, gone, shape, start, end
+        self._gpus: Mapping[str, int] | None = None  # if set, the only devices of each node that are offered
         self._now = start <= world.now and not gone
         horizon = inf if self._now and end >= start + FOREVER else end  # with no limit, it is in every plan's way
-        self.plans = [plan for plan in plans if plan.start < horizon and start < plan.end]
+        self.plans = [plan for plan in plans if plan.start < horizon and start < plan.end and not plan.nominated]
+        if nominated := world.timeline.nominated:
+            self.plans += [plan for plan in nominated.values() if plan.job != job.id and self._holds(plan, start)]
         self.access = reserving.access(world, job, shape, start, end)
 
     @property
@@ -66,13 +74,37 @@ class Outlook:
         if (granted := self.licenses()) is None:
             return None
         self._world.timeline.catch_up(shape)
+        placement = None
+        if nodes & fleet.used_outside:
+            placement = self._place(nodes, avoid_used=True)
+        placement = placement or self._place(nodes, avoid_used=False)
+        if not placement:
+            return None
+        return self._on_own_gpus(nodes, placement) or Grant(placement, granted)
+
+    def _on_own_gpus(self, nodes: int, placement: Placement) -> Grant | None:
+        """Where a share of one more GPU would break a limit, the job joins those that already count against it."""
+        world = self._world
+        if not world.enforcement.active or self._gpus is not None or self.start > world.now:
+            return None
+        if not (own := world.enforcement.own_gpus(self._job, self.shape, placement)):
+            return None
+        narrowed = copy(self)
+        narrowed._gpus = own
+        return narrowed.grant(nodes & world.fleet.bits(own))
+
+    def _place(self, nodes: int, avoid_used: bool) -> Placement | None:
+        """`avoid_used` leaves out the GPUs that are in use outside the cluster."""
+        shape, fleet = self.shape, self._world.fleet
         for suitable, demand in shape.attempts:
             bits = nodes & suitable & (fleet.sharing if demand.rules.joining else -1)
-            bits &= ~shape.full.get(demand, 0) if self._now else -1
-            if self._now and self.access.withheld:
-                bits &= ~shape.full.get((demand, self.access), 0)
-            if bits and (placement := self._fit(demand, bits)):
-                return Grant(placement, granted)
+            if self._now:
+                full = shape.full.get(demand, 0)
+                if self.access.withheld:
+                    full |= shape.full.get((demand, self.access), 0)
+                bits &= ~full | fleet.freed
+            if bits and (placement := self._fit(demand, bits, avoid_used)):
+                return placement
         return None
 
     def room(self, node: Node) -> Room | None:
@@ -119,27 +151,52 @@ class Outlook:
     def _moments(self, name: str, running: dict[int, Resources], plans: list[Plan]) -> Iterator[list[Holder]]:
         """Who holds what at the start, and whenever a plan starts later."""
         world, end_of = self._world, self._world.timeline.end_of
-        for time in {self.start, *(plan.start for plan in plans if plan.start > self.start)}:
-            yield [
+        for time in {self.start, *(plan.start for plan in plans if plan.start > self.start and not plan.nominated)}:
+            holders = [
                 Holder(job, None, replace(held, cpus=NO_BITS) if job in self._gone else held)
                 for job, held in running.items()
                 if self._gone.get(job, True) and (time <= world.now or end_of[job] > time)
-            ] + [
-                Holder(plan.job, plan.lane.shape, plan.shares[name]) for plan in plans if plan.start <= time < plan.end
             ]
+            nominees: list[Holder] = []
+            for plan in plans:
+                if self._holds(plan, time):
+                    (nominees if plan.nominated else holders).append(
+                        Holder(plan.job, plan.lane.shape, plan.shares[name])
+                    )
+            yield holders
+            if nominees:  # they may take their victims' place at any moment
+                yield [each for each in holders if each.planned or not self._is_leaving(each.job)] + nominees
 
-    def _fit(self, demand: Demand, bits: int) -> Placement | None:
+    def _holds(self, plan: Plan, time: float) -> bool:
+        if plan.nominated:
+            return time < plan.end or time <= self._world.now
+        return plan.start <= time < plan.end
+
+    def _is_leaving(self, job: int) -> bool:
+        return job in self._world.preemption.leaving or self._world.timeline.end_of[job] <= self._world.now
+
+    def _fit(self, demand: Demand, bits: int, avoid_used: bool) -> Placement | None:
         world, shape, fleet = self._world, self.shape, self._world.fleet
+        narrowed = avoid_used or self._gpus is not None
 
         def pools(nodes: int) -> Iterator[Pool]:
-            return map(self.pool, fleet.in_order(nodes, shape.required, shape.least_loaded))
+            in_order = fleet.in_order(nodes, shape.required, shape.least_loaded)
+            if narrowed:
+                return (self.pool(node).without_devices(self._barred_devices(node, avoid_used)) for node in in_order)
+            return map(self.pool, in_order)
 
         def mark_full(pool: Pool) -> None:
+            if narrowed:
+                return
             if (node := fleet.by_index[pool.index]).pool is pool or self._is_as_for_all(node):
                 key = (demand, self.access) if node.name in self.access.withheld else demand
                 shape.full[key] = shape.full.get(key, 0) | node.bit
 
         return choose(world, shape, demand, bits, pools, mark_full)
+
+    def _barred_devices(self, node: Node, avoid_used: bool) -> int:
+        devices = node.used_outside if avoid_used else 0
+        return devices if self._gpus is None else devices | ~self._gpus.get(node.name, 0)
 
     def _is_as_for_all(self, node: Node) -> bool:
         """Whether every job of this shape and access would be offered just the same there now."""

@@ -21,10 +21,12 @@ from batchyard.sched.world import World
 _SOON = 0.001  # seconds; when a job that is past its end is taken to free its nodes
 
 
-def plan(world: World, job: Job, rank: Rank, lane: Lane, before: list[Plan], earliest: float = 0) -> Plan | None:
-    """Room grows only where something ends, so only those nodes are looked at again."""
+def plan(
+    world: World, job: Job, rank: Rank, lane: Lane, before: list[Plan], earliest: float = 0, until: float = inf
+) -> Plan | None:
+    """The earliest that starts before `until`. Room grows only where something ends, so only there it looks again."""
     shape, fleet, tally = lane.shape, world.fleet, _Tally(lane.shape.demand)
-    for time, nodes in _releases(world, job, shape, before, max(earliest, world.now)):
+    for time, nodes in _releases(world, job, shape, before, max(earliest, world.now), until):
         outlook = Outlook(world, job, shape, time, time + lane.key.duration, before)
         if not shape.plain and outlook.licenses() is None:
             continue
@@ -56,21 +58,30 @@ class _Tally:
         return len(self._capacities) >= self._least and max(self._missing) <= 0
 
 
-def _releases(world: World, job: Job, shape: Shape, before: list[Plan], earliest: float) -> Iterator[tuple[float, int]]:
+def _releases(
+    world: World, job: Job, shape: Shape, before: list[Plan], earliest: float, until: float
+) -> Iterator[tuple[float, int]]:
     """The times at which room may grow, in order, each with the nodes where it may then be enough."""
     fleet, usable = world.fleet, shape.nodes & world.fleet.usable
     roomy = usable & fleet.roomy(shape.least_cpus, shape.least_gpus)
     if shape.choosy:  # its idle CPUs say little about a node
         world.timeline.catch_up(shape)
         roomy &= shape.unfilled | fleet.freed
-    others = [(each.end, each.nodes) for each in before] + [(time, -1) for time in reserving.boundaries(world, job)]
+    others = [(each.end, each.nodes) for each in (*before, *world.timeline.nominated.values())]
+    others += [(time, -1) for time in reserving.boundaries(world, job)]
     others.sort(reverse=True)
     later, free = max(earliest, world.now + _SOON), dict[Node, tuple[int, int]]()
+    if earliest >= until:
+        return
     yield earliest, roomy
     for end, other in chain(world.timeline.ends, [(inf, 0)]):
         while others and others[-1][0] <= end:
             time, nodes = others.pop()
+            if max(time, later) >= until:
+                return
             yield max(time, later), roomy & (nodes if shape.plain else -1)
+        if max(end, later) >= until:
+            return
         gained = 0
         for share in world.jobs[other].placement if other else ():
             if (node := fleet.nodes.get(share.node)) and node.bit & usable:
@@ -90,9 +101,13 @@ def _releases(world: World, job: Job, shape: Shape, before: list[Plan], earliest
 
 
 def plan_of(world: World, job: Job, rank: Rank, lane: Lane, outlook: Outlook, grant: Grant) -> Plan:
+    return plan_over(world, job, rank, lane, outlook.start, outlook.end, grant)
+
+
+def plan_over(world: World, job: Job, rank: Rank, lane: Lane, start: float, end: float, grant: Grant) -> Plan:
     nodes = world.fleet.nodes
     shares = {share.node: nodes[share.node].pool.machine.consumed(share.resources) for share in grant.placement}
     bits = world.fleet.bits(shares)
     if grant.licenses:
         shares[LICENSES] = Resources(counters={item.name: item.count for item in grant.licenses})
-    return Plan(job.id, rank, lane, outlook.start, outlook.end, bits, shares, world.timeline.changes)
+    return Plan(job.id, rank, lane, start, end, bits, shares, world.timeline.changes)

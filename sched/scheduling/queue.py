@@ -13,6 +13,7 @@ from typing import NamedTuple
 from batchyard.sched.scheduling.shape import Shape
 
 Rank = tuple[int, int, int]  # lowest first: minus the tier, minus the priority, and the job's id
+NEXT_PASS = "next pass"  # the cause of a wait that only lets this pass look beyond the lane
 
 
 class Wait(NamedTuple):
@@ -79,6 +80,7 @@ class Queue:
     def __init__(self) -> None:
         self.changed = False  # in a way that the last pass in order has not seen
         self.edits = 0  # how often a job has come or gone, or a lane was unparked
+        self.arrivals = 0  # how often a job has come, or a lane was unparked
         self.places: dict[int, list[Lane]] = {}
         self.territories: dict[int, Territory] = {}
         self.blocked: dict[int, str] = {}  # the reasons that the last pass gave; every other job waits its turn
@@ -91,6 +93,7 @@ class Queue:
             return
         self.remove(job)
         self.changed, self.edits = True, self.edits + 1
+        self.arrivals += 1
         lanes = self.places[job] = [self.lanes.get(key) or self._new_lane(key) for _, key in entries]
         for lane, (rank, _) in zip(lanes, entries, strict=True):
             lane.add(rank)
@@ -119,6 +122,7 @@ class Queue:
             for lane in self._parked.pop(cause, ()):
                 lane.wait, lane.tried_in, self.changed = None, -1, True
                 self.edits += 1
+                self.arrivals += 1
                 lane.refile()
 
     def _new_lane(self, key: LaneKey) -> Lane:

@@ -6,23 +6,30 @@ from batchyard.conf import hostlist
 from batchyard.sched.elastic import power
 from batchyard.sched.jobs import arrays, transitions
 from batchyard.sched.jobs.admitting.shapes import fits_within
-from batchyard.sched.jobs.advance import settle
+from batchyard.sched.jobs.advance import is_settled, settle
 from batchyard.sched.model.elastic import INACTIVE_FEATURES, MOST_POWERED, OUTLASTS_NODES, STARTING_NODES
 from batchyard.sched.model.job import Job
 from batchyard.sched.scheduling.outlook import Grant
 from batchyard.sched.scheduling.queue import Lane, Rank, Wait
-from batchyard.sched.scheduling.timeline import LICENSES
+from batchyard.sched.scheduling.timeline import FIRST, LICENSES
 from batchyard.sched.steps import running
 from batchyard.sched.world import World
 
-STARTS_PER_PASS = 100  # then other requests get a turn
+STARTS_PER_PASS = 100
 NODES = "nodes"  # the cause of a wait for nodes to come back
 NODES_DOWN = "Nodes required for job are DOWN, DRAINED or reserved for jobs in higher priority partitions"
+
+
+def must_pause(world: World, starts: int) -> bool:
+    """Whether a pass that has made some progress should give other requests a turn."""
+    return starts >= STARTS_PER_PASS or world.time_slice.spent or not is_settled(world)
 
 
 def start(world: World, job: Job, rank: Rank, lane: Lane, grant: Grant, time_limit: int | None = None) -> Job:
     """Returns the job that started, which for an array is its first task."""
     world.timeline.drop(job.id)
+    if job.nomination:
+        rank = FIRST
     if job.pending_tasks:
         job = arrays.split(world, job, job.pending_tasks[0][0])
     granted, settled = lane.shape.demand.request, ["mem_per_node", "mem_per_cpu", "mem_per_gpu"]

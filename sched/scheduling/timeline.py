@@ -2,13 +2,16 @@
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass
+from math import inf
 
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.scheduling.queue import Lane, Rank
+from batchyard.sched.scheduling.recovery import Recovery
 from batchyard.sched.scheduling.shape import Shape
 
 FOREVER = 365 * 86400  # how long a job without a time limit is taken to run
 LICENSES = ""  # stands for the whole cluster among the names of nodes
+FIRST: Rank = (-(1 << 62), 0, 0)  # comes before every job
 _FREED_KEPT = 64  # a shape that has not looked for longer starts afresh
 
 
@@ -24,6 +27,7 @@ class Plan:
     nodes: int
     shares: dict[str, Resources]
     made_at: int  # in changes
+    nominated: bool = False  # it is a preemptor's: then it holds from now on, and against every job
 
 
 class Timeline:
@@ -31,9 +35,17 @@ class Timeline:
         self.ends: list[tuple[float, int]] = []  # in order, each with its job
         self.end_of: dict[int, float] = {}
         self.plans: dict[int, Plan] = {}
+        self.nominated: dict[int, Plan] = {}
+        self.unplanned: set[int] = set()  # the jobs that were found to need no plan
+        self.unplanned_at = 0  # in changes; when that set was last emptied
+        self.unplanned_time = 0.0
+        self.renewal = inf  # when all plans are made afresh, unless a pass comes first
+        self.paused = False  # the last backfill pass has stopped early, and the next continues it
+        self.renewing = False  # that pass makes all plans afresh
         self.changes = 0  # how often the running jobs have changed
         self.fresh = 0  # nodes that have gained room since the last backfill pass
         self.passes, self.last_pass, self.pass_due = 0, 0.0, False
+        self.recovery = Recovery()
         self._freed: list[int] = []  # sets of nodes, the latest last
         self._forgotten = 0
 
@@ -45,6 +57,10 @@ class Timeline:
             self.end_of[job] = end
             insort(self.ends, (end, job))
         self.changes += 1
+        if old and end and self.plans:  # nothing is freed yet, but there may be more room beside the plans
+            self.pass_due = True
+            for plan in self.plans.values():
+                self.fresh |= plan.nodes
         for plan in list(self.plans.values()) if old else ():
             # It may now be in the plan's way, or no longer the job that the plan waits for.
             if (end > plan.start or old == plan.start) and _meets(plan, names):
@@ -55,11 +71,31 @@ class Timeline:
         if plan := self.plans.pop(job, None):
             self.fresh |= plan.nodes
 
+    def drop_all(self) -> None:
+        for job in list(self.plans):
+            self.drop(job)
+
     def drop_behind(self, rank: Rank, names: list[str], start: float, end: float) -> None:
         """The plans of later jobs that a job of this rank may have cut across."""
         for plan in list(self.plans.values()):
             if plan.rank > rank and plan.start < end and start < plan.end and _meets(plan, names):
                 self.drop(plan.job)
+
+    def nominate(self, plan: Plan) -> int:
+        """Returns the nodes of any other resources that the job had been nominated for."""
+        old = self.nominated.get(plan.job)
+        plan.nominated = True
+        self.nominated[plan.job] = plan
+        if old and (old.shares, old.end) == (plan.shares, plan.end):
+            return 0
+        self.drop(plan.job)
+        self.drop_behind(FIRST, list(plan.shares), 0, plan.end)
+        return old.nodes if old and old.shares != plan.shares else 0
+
+    def forget_unplanned(self, now: float) -> None:
+        self.unplanned.clear()
+        self.unplanned_at = self.changes
+        self.unplanned_time = now
 
     def note_freed(self, nodes: int) -> None:
         self.fresh |= nodes

@@ -73,6 +73,8 @@ requests = st.tuples(
 
 
 class Rig:
+    watch_nodes = True
+
     def __init__(self, select="cr_cpu", hooks=False, **settings):
         hook = ("/hook",) * hooks
         self.config = Config(
@@ -107,7 +109,7 @@ class Rig:
         steps = [decoder(Step)(record) for key, record in self._steps.items() if (key.job, key.run) in holding]
         entries = list(map(decoder(events.AnyEntry), self._entries.values()))
         stored = events.Snapshot(jobs, steps, dict(self._nodes), self._last_id, entries)
-        self.core = Core(self.config, frozenset({0}), stored, self.now)
+        self.core = Core(self.config, frozenset({0}), stored, self.now, self.watch_nodes)
 
     def restart(self):
         self.load()
@@ -129,7 +131,8 @@ class Rig:
         self.core.check_invariants()
 
     def _carry_out(self, event):
-        for effect in self.core.handle(event, self.now):
+        effects = self.core.handle(event, self.now)
+        for effect in effects:
             match effect:
                 case events.SaveJob(job) if job.run >= self._jobs.get(job.id, (0,))[0]:
                     self._jobs[job.id], self._last_id = (job.run, encode(job)), max(self._last_id, job.id)
@@ -155,6 +158,7 @@ class Rig:
                     self.running[node, step.key] = step
                 case _:
                     self.observe(effect)
+        return effects
 
     def observe(self, effect):
         pass

@@ -5,9 +5,10 @@ from math import inf
 from batchyard.sched.jobs import control, transitions
 from batchyard.sched.model.events import Snapshot
 from batchyard.sched.model.job import Job, State
-from batchyard.sched.model.resources import Resources, Share
+from batchyard.sched.model.resources import Placement, Resources, Share
 from batchyard.sched.policy.base import Policy
 from batchyard.sched.scheduling.shape import Shape
+from batchyard.sched.scheduling.timeline import FIRST
 from batchyard.sched.world import World
 
 CANCEL, REQUEUE, SUSPEND = "cancel", "requeue", "suspend"
@@ -27,6 +28,8 @@ class Preemption(Policy):
         self.running: dict[str, set[int]] = {}  # by class
         self.leaving: dict[int, float] = {}  # when the grace of each ends
         self.sleepers: set[int] = set()  # which it has suspended
+        self.nominees: set[int] = set()  # the jobs that have a nomination
+        self.unconfirmed: set[int] = set()  # those of them that may no longer fit where they are nominated
         self._by_qos, self._retry = False, inf
 
     def configure(self) -> None:
@@ -39,20 +42,41 @@ class Preemption(Policy):
                 name: max((self.levels.get(other, -1) + 1 for other in qos.preempt if other != name), default=0)
                 for name, qos in known.items()
             }
+        world.timeline.nominated.clear()  # the next pass restores them from the records
         for job in world.allocations:
             self.note(world.jobs[job])
 
     def note(self, job: Job) -> None:
+        if job.nomination or job.id in self.nominees:
+            self._note_nominee(job)
         if not (self.world.settings.preempt_type or job.preempt_time) or not job.start_time:
             return
         members = self.running.setdefault(self.class_of(job), set())
-        (members.add if job.active else members.discard)(job.id)
+        if job.active:
+            members.add(job.id)
+        elif job.id in members:
+            members.remove(job.id)
+            self.world.queue.changed = True  # a preemptor need no longer preempt it, and may now count on its place
         (self.sleepers.add if job.suspended_by and job.state is State.SUSPENDED else self.sleepers.discard)(job.id)
         if job.evict_time and job.active:
             self.leaving[job.id] = job.evict_time
         else:
             self.leaving.pop(job.id, None)
         self.wake_time = min([self._retry, *self.leaving.values()])
+
+    def _note_nominee(self, job: Job) -> None:
+        world = self.world
+        if job.nomination and job.state is State.PENDING:
+            self.nominees.add(job.id)
+            return
+        job.nomination = None
+        self.nominees.discard(job.id)
+        self.unconfirmed.discard(job.id)
+        if plan := world.timeline.nominated.pop(job.id, None):
+            world.fleet.freed |= plan.nodes
+            world.timeline.drop_behind(FIRST, list(plan.shares), 0, inf)
+            if not job.active:  # the limits have counted it as running
+                world.queue.unpark()
 
     def tick(self) -> None:
         world = self.world
@@ -67,6 +91,8 @@ class Preemption(Policy):
     def classes_below(self, job: Job, shape: Shape) -> dict[str, int]:
         """Those that it may preempt, each with its standing."""
         world, partitions = self.world, self.world.fleet.partitions
+        if not world.settings.preempt_type:
+            return {}
         if not self._by_qos:
             return {name: each.priority_tier for name, each in partitions.items() if each.priority_tier < shape.tier}
         known = world.directory.qos
@@ -112,15 +138,36 @@ class Preemption(Policy):
 
     def resume(self) -> None:
         """Each job that it suspended goes on once its CPUs are its own again, the longest asleep first."""
-        for job in sorted((self.world.jobs[each] for each in self.sleepers), key=lambda job: job.suspend_time):
-            if not any(self._displaces(job, share) for share in job.placement):
+        for job in sorted((self.world.jobs[each] for each in self.sleepers), key=_time_asleep):
+            if not any(self._is_taken(job, share) for share in job.placement):
                 control.set_suspended(self.world, job, False)
 
-    def _displaces(self, job: Job, share: Share) -> bool:
-        """An older job of its own class only oversubscribes them, as it did before."""
-        world = self.world
+    def _is_taken(self, job: Job, share: Share) -> bool:
+        """Whether another job has, or is to have, some of the CPUs of a suspended job's share."""
+        world, cpus = self.world, share.resources.cpus
+        for nominee in map(world.jobs.__getitem__, self.nominees):
+            if nominee.nomination and _cpus_on(share.node, nominee.nomination.placement) & cpus:
+                return True
         holders = node.pool.holders if (node := world.fleet.nodes.get(share.node)) else {}
-        others = (world.jobs[other] for other, held in holders.items() if held.cpus & share.resources.cpus)
-        return any(
-            other.start_time >= job.suspend_time or self.class_of(other) != self.class_of(job) for other in others
-        )
+        for other in (world.jobs[each] for each in holders if each != job.id):
+            came_since = other.start_time >= job.suspend_time
+            if other.id in self.sleepers:  # a preemptor that was suspended in its turn goes on first
+                if (
+                    came_since
+                    and _time_asleep(other) > _time_asleep(job)
+                    and _cpus_on(share.node, other.placement) & cpus
+                ):
+                    return True
+            # An older job of its own class only oversubscribes them, as it did before.
+            elif holders[other.id].cpus & cpus and (came_since or self.class_of(other) != self.class_of(job)):
+                return True
+        return False
+
+
+def _time_asleep(job: Job) -> tuple[float, int]:
+    """The longest asleep comes first."""
+    return job.suspend_time, job.id
+
+
+def _cpus_on(node: str, placement: Placement) -> int:
+    return next((share.resources.cpus for share in placement if share.node == node), 0)

@@ -1,166 +1,262 @@
-"""Chooses the least that must give way for a job to fit, and makes it give way."""
+"""Chooses the least that must give way for a job to fit. It changes nothing.
 
-import signal
-from bisect import bisect_right
+Every question about room goes to an Outlook in which the victims are gone, so the rules that choose the victims are the
+rules that place the job, and the choice comes with that placement. Jobs that are already leaving count as gone too, or
+every pass would preempt more.
+
+A job that fits on one node gets the cheapest set of victims among the nodes that are compared. Any other job takes the
+cheapest nodes until it fits, and then spares each victim on them that it can do without.
+"""
+
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import combinations, islice
 from math import inf
+from typing import NamedTuple
 
 from batchyard.sched.fleet import Node
-from batchyard.sched.jobs import control, transitions
-from batchyard.sched.model.calls import Scope
 from batchyard.sched.model.job import Job, State
 from batchyard.sched.policy.limiting import limits
 from batchyard.sched.policy.preemption.rules import SUSPEND
-from batchyard.sched.scheduling import planning
 from batchyard.sched.scheduling.outlook import Grant, Outlook
-from batchyard.sched.scheduling.queue import Lane, Rank
-from batchyard.sched.scheduling.timeline import Plan
-from batchyard.sched.steps import running
+from batchyard.sched.scheduling.queue import Lane
 from batchyard.sched.world import World
 
-_AT_ONCE = 100  # waiting jobs whose victims' graces run together
 _SPARE_NODES = 64  # that are compared, beyond those that it needs
 _ALL_SUBSETS = 6  # with up to so many candidates on a node, every set of them is tried
 
 Victims = dict[int, str]  # each with its mode
+Cost = tuple[float, ...]
 
 
-def make_room(world: World, lane: Lane, nodes: int) -> bool:
-    """For the lane's first job, and for those behind it for as long as that helps. Says whether it may fit at once."""
-    plans: list[Plan] = []
-    for rank, each in _in_turn(lane):
-        search = _Search(world, world.jobs[rank[-1]], each, nodes, plans)
-        if (victims := search.least()) is None or not (grant := search.grant(victims)):
-            return False
-        if limits.obstacle(world, search.job, each.shape, grant, plans):
-            return False
-        for victim, mode in victims.items():
-            if mode != SUSPEND:
-                _give_notice(world, world.jobs[victim], mode, search.job)
-        sleepers = {victim: mode for victim, mode in victims.items() if mode == SUSPEND}
-        if sleepers and not plans and search.outlook(sleepers, leaving=False).grant(nodes):
-            for job in (world.jobs[each] for each in sleepers):
-                job.suspended_by, job.preempt_time = search.job.id, world.now
-                control.set_suspended(world, job, True)
+class Choice(NamedTuple):
+    victims: Victims
+    grant: Grant  # what the job gets when they have given way
+    at_once: bool  # no job has to leave first
+
+
+class _Offer(NamedTuple):
+    """A node on which preemption makes room for at least a part of the job."""
+
+    node: Node
+    candidates: Victims
+
+
+class _Loss(NamedTuple):
+    """What preempting one job costs."""
+
+    standing: int
+    gpus: float
+    cpus: int
+    seconds: float
+
+
+def choose(world: World, job: Job, lane: Lane, nodes: int) -> Choice | None:
+    """For a job that does not fit on these nodes as things are."""
+    if not nodes or not world.preemption.classes_below(job, lane.shape) or _fits_elsewhere(world, job, lane):
+        return None
+    return _Search(world, job, lane, nodes, may_evict=True).choice()
+
+
+def confirm(world: World, job: Job, lane: Lane, nodes: int) -> Choice | None:
+    """For a job that has given notice to its victims, and may now only suspend others."""
+    search = _Search(world, job, lane, nodes, may_evict=False)
+    return search.choice_at_once({}) or search.choice()
+
+
+def _fits_elsewhere(world: World, job: Job, lane: Lane) -> bool:
+    for other in world.queue.places[job.id]:
+        if other is lane or other.wait or limits.obstacle(world, job, other.shape):
+            continue
+        nodes = other.shape.nodes if world.settings.backfill else other.shape.nodes & ~lane.shape.nodes
+        if Outlook(world, job, other.shape, world.now, world.now + other.key.duration).grant(nodes):
             return True
-        plans.append(planning.plan_of(world, search.job, rank, each, search.outlook(victims), grant))
     return False
 
 
-def _in_turn(lane: Lane) -> Iterator[tuple[Rank, Lane]]:
-    yield lane.first(1)[0], lane  # most often that is all, so the rest is not sorted before it is wanted
-    lanes = [each for _, _, each in lane.territory.turns[:_AT_ONCE]]
-    turns = sorted(((rank, each) for each in lanes for rank in each.first(_AT_ONCE)), key=lambda turn: turn[0])
-    yield from turns[1:_AT_ONCE]
-
-
-def _give_notice(world: World, victim: Job, mode: str, job: Job) -> None:
-    grace, warning = world.preemption.grace(victim), victim.spec.warning
-    victim.preempt_time, victim.evict_time, victim.evict_mode = world.now, world.now + grace, mode
-    world.touch(victim, f"is preempted by job {job.id}")
-    if warning and "send_user_signal" in world.settings.preempt_parameters and "signal" not in victim.alerts:
-        victim.alerts += ("signal",)
-        running.signal_job(world, victim, warning.signal, Scope.BATCH if warning.batch_only else Scope.STEPS)
-    elif grace and victim.state is State.RUNNING:
-        for number in (signal.SIGCONT, signal.SIGTERM):
-            running.signal_job(world, victim, number, Scope.STEPS)
-    if not grace:
-        transitions.evict(world, victim)
-
-
 class _Search:
-    def __init__(self, world: World, job: Job, lane: Lane, nodes: int, plans: list[Plan]) -> None:
-        self.job, self._world, self._lane, self._nodes, self._plans = job, world, lane, nodes, plans
-        self._leaving: list[int] = []
+    def __init__(self, world: World, job: Job, lane: Lane, nodes: int, may_evict: bool) -> None:
+        self._world, self._job, self._lane = world, job, lane
+        self._may_evict = may_evict
         self._below = world.preemption.classes_below(job, lane.shape)
+        self._losses: dict[int, _Loss] = {}
+        ends = world.timeline.ends
+        overdue = (other for _, other in islice(ends, bisect_right(ends, (world.now, inf))))
+        self._leaving = dict.fromkeys((*world.preemption.leaving, *overdue), False)
+        self._nodes = nodes & self._outlook({}).access.nodes
 
-    def outlook(self, victims: Victims, leaving: bool = True) -> Outlook:
-        """Jobs that are on their way out count as gone, or every pass would evict more."""
-        world, lane = self._world, self._lane
-        gone = dict.fromkeys(self._leaving if leaving else (), False) | {
-            job: mode == SUSPEND for job, mode in victims.items()
-        }
-        return Outlook(world, self.job, lane.shape, world.now, world.now + lane.key.duration, self._plans, gone)
-
-    def grant(self, victims: Victims, nodes: int = -1) -> Grant | None:
-        return self.outlook(victims).grant(self._nodes & nodes)
-
-    def least(self) -> Victims | None:
-        world, shape = self._world, self._lane.shape
-        if not self._below or not self._nodes or self._fits_elsewhere():
+    def choice(self) -> Choice | None:
+        victims = self._least()
+        if victims is None:
             return None
-        ended = islice(world.timeline.ends, bisect_right(world.timeline.ends, (world.now, inf)))
-        self._leaving = [*world.preemption.leaving, *(job for _, job in ended)]
-        if self.grant({}):
-            return {}
-        first: Victims = {}
-        if self.outlook({}).licenses() is None:
-            if "reclaim_licenses" not in world.settings.preempt_parameters or shape.demand.request.any_license:
-                return None
-            first = self._candidates(world.licenses.holders)
-        offers = list(islice(self._offers(first), _SPARE_NODES + 2 * max(shape.demand.min_nodes, shape.demand.tasks)))
-        alone = [victims for _, victims, _ in offers if victims is not None]
-        if alone and shape.demand.min_nodes == 1:
-            return self._pruned(min(alone, key=self._cost))
-        chosen = dict(first)
-        for *_, everyone in sorted(offers, key=lambda offer: self._cost(offer[1] or offer[2])):
-            if self.grant(chosen):
-                break
-            chosen |= everyone
-        return self._pruned(chosen) if self.grant(chosen) else None
+        if all(mode == SUSPEND for mode in victims.values()) and (choice := self.choice_at_once(victims)):
+            return choice
+        grant = self._grant(victims)
+        return Choice(victims, grant, at_once=False) if grant else None
 
-    def _fits_elsewhere(self) -> bool:
-        world, job = self._world, self.job
-        for lane in world.queue.places[job.id]:
-            if lane is not self._lane and not lane.wait and not limits.obstacle(world, job, lane.shape):
-                nodes = lane.shape.nodes & (-1 if world.settings.backfill else ~self._lane.shape.nodes)
-                if Outlook(world, job, lane.shape, world.now, world.now + lane.key.duration).grant(nodes):
-                    return True
-        return False
+    def choice_at_once(self, suspended: Victims) -> Choice | None:
+        world, lane = self._world, self._lane
+        gone = dict.fromkeys(suspended, True)
+        outlook = Outlook(world, self._job, lane.shape, world.now, world.now + lane.key.duration, gone=gone)
+        grant = outlook.grant(self._with_room(gone))
+        return Choice(suspended, grant, at_once=True) if grant else None
+
+    def _least(self) -> Victims | None:
+        world, demand = self._world, self._lane.shape.demand
+        if self._leaving and self._grant({}):
+            return {}
+        licensees: Victims = {}
+        if self._outlook({}).licenses() is None:
+            if "reclaim_licenses" not in world.settings.preempt_parameters or demand.request.any_license:
+                return None
+            licensees = {job: mode for job, mode in self._candidates(world.licenses.holders).items() if mode != SUSPEND}
+        offers = self._offers()
+        compared = list(islice(offers, _SPARE_NODES + 2 * max(demand.min_nodes, demand.tasks)))
+        if demand.min_nodes == 1 and (victims := self._cheapest_on_one_node(compared, licensees)) is not None:
+            return self._pruned(victims, -1)
+        compared.sort(key=lambda offer: self._cost(offer.candidates))
+        if not self._grant(_united(licensees, compared)):
+            further = list(offers)
+            compared += further
+            if not further or not self._grant(_united(licensees, compared)):
+                return None
+        counts = range(len(compared))
+        needed = bisect_left(counts, True, key=lambda count: bool(self._grant(_united(licensees, compared[:count]))))
+        return self._pruned_in_place(_united(licensees, compared[:needed]))
 
     def _candidates(self, holders: Iterable[int]) -> Victims:
-        rules, jobs = self._world.preemption, map(self._world.jobs.__getitem__, holders)
-        below = (each for each in jobs if each.active and not each.evict_time and rules.class_of(each) in self._below)
-        modes = ((each, rules.mode(each, self.job)) for each in below)
-        return {each.id: mode for each, mode in modes if mode and (mode != SUSPEND or each.state is State.RUNNING)}
+        """Those of these jobs that it may preempt now."""
+        rules, found = self._world.preemption, Victims()
+        for other in map(self._world.jobs.__getitem__, holders):
+            if not other.active or other.evict_time or rules.class_of(other) not in self._below:
+                continue
+            mode = rules.mode(other, self._job)
+            possible = other.state is State.RUNNING if mode == SUSPEND else mode and self._may_evict
+            if possible and (mode == SUSPEND or self._can_wait_for(other)):
+                found[other.id] = mode
+        return found
 
-    def _offers(self, first: Victims) -> Iterator[tuple[Node, Victims | None, Victims]]:
-        """Each node where preemption makes room: the least that lets the whole job run there, and all that may go."""
-        world, nodes = self._world, 0
-        for name in sorted(self._below, key=self._below.__getitem__):
-            for job in world.preemption.running.get(name, ()):
-                fresh = world.allocations[job].nodes & self._nodes & ~nodes
-                nodes |= fresh
-                for node in world.fleet.in_order(fresh) if fresh else ():
-                    everyone = self._candidates(node.pool.holders)
-                    if everyone and self.outlook(everyone).room(node):
-                        yield node, self._least_on(node, everyone, first), everyone
+    def _can_wait_for(self, victim: Job) -> bool:
+        spec = self._job.spec
+        last_start = spec.deadline - (spec.time_min or spec.time_limit or 0)
+        return not spec.deadline or self._world.now + self._time_to_leave([victim.id]) < last_start
 
-    def _least_on(self, node: Node, everyone: Victims, first: Victims) -> Victims | None:
-        if not self.grant(first | everyone, node.bit):
-            return None
-        if len(everyone) > _ALL_SUBSETS:
-            return self._pruned(first | everyone, node.bit)
-        subsets = (dict(each) for size in range(len(everyone) + 1) for each in combinations(everyone.items(), size))
-        return next(first | each for each in sorted(subsets, key=self._cost) if self.grant(first | each, node.bit))
+    def _time_to_leave(self, evicted: list[int]) -> float:
+        world = self._world
+        if not evicted:
+            return 0
+        graces: list[float] = [world.preemption.grace(world.jobs[victim]) for victim in evicted]
+        graces += [time - world.now for time in world.preemption.leaving.values()]
+        return max(graces) + world.settings.kill_wait
 
-    def _pruned(self, victims: Victims, nodes: int = -1) -> Victims:
-        """Spares each that it can do without, the dearest first."""
-        for job in sorted(victims, key=lambda job: self._cost({job: ""}), reverse=True):
-            if self.grant(rest := {other: mode for other, mode in victims.items() if other != job}, nodes):
+    def _offers(self) -> Iterator[_Offer]:
+        """The nodes that it names come first, and then those of the lowest classes."""
+        world, left = self._world, self._nodes
+        classes = sorted(self._below, key=self._below.__getitem__)
+        jobs = (job for name in classes for job in world.preemption.running.get(name, ()))
+        groups = (world.allocations[job].nodes for job in jobs)
+        group: int | None = self._lane.shape.required
+        while left and group is not None:
+            for node in world.fleet.in_order(group & left) if group & left else ():
+                candidates = self._candidates(node.pool.holders)
+                if candidates and self._outlook(candidates).room(node):
+                    yield _Offer(node, candidates)
+            left &= ~group
+            group = next(groups, None)
+
+    def _cheapest_on_one_node(self, offers: list[_Offer], licensees: Victims) -> Victims | None:
+        best: Victims | None = None
+        for node, candidates in offers:
+            if len(candidates) > _ALL_SUBSETS:
+                if not self._grant(licensees | candidates, node.bit):
+                    continue
+                sets = [self._pruned(licensees | candidates, node.bit)]
+            else:
+                sizes = range(len(candidates) + 1)
+                sets = [licensees | dict(each) for size in sizes for each in combinations(candidates.items(), size)]
+            bound = (inf,) if best is None else self._cost(best)
+            cheaper = sorted((each for each in sets if self._cost(each) < bound), key=self._cost)
+            if cheaper and self._grant(licensees | candidates, node.bit):
+                best = next((each for each in cheaper if self._grant(each, node.bit)), best)
+        return best
+
+    def _pruned(self, victims: Victims, nodes: int) -> Victims:
+        """Spares each victim that it can do without on these nodes, the dearest first."""
+        for job in self._dearest_first(victims):
+            rest = {other: mode for other, mode in victims.items() if other != job}
+            if self._grant(rest, nodes):
                 victims = rest
         return victims
 
-    def _cost(self, victims: Victims) -> tuple[float, ...]:
+    def _pruned_in_place(self, victims: Victims) -> Victims | None:
+        """As `_pruned`, on the nodes that the job would now get. Mostly a look at a victim's own nodes decides."""
+        world, shape = self._world, self._lane.shape
+        if not (grant := self._grant(victims)):
+            return None
+        nodes = world.fleet.bits(share.node for share in grant.placement)
+        every_node_counts = len(grant.placement) == shape.demand.min_nodes
+        room_is_enough = every_node_counts and shape.demand.rigid and shape.plain
+        gone, kept = self._gone(victims), dict(victims)
+        outlook = self._outlook(victims, gone)
+        for job in self._dearest_first(victims):
+            suspended = gone.pop(job)
+            shared = world.allocations[job].nodes & nodes
+            if every_node_counts and not all(map(outlook.room, world.fleet.in_order(shared))):
+                gone[job] = suspended
+            elif room_is_enough or (shape.plain and not shared) or outlook.grant(nodes):
+                del kept[job]
+            else:
+                gone[job] = suspended
+        return kept if self._grant(kept) else victims
+
+    def _gone(self, victims: Victims) -> dict[int, bool]:
+        return self._leaving | {job: mode == SUSPEND for job, mode in victims.items()}
+
+    def _outlook(self, victims: Victims, gone: dict[int, bool] | None = None) -> Outlook:
+        """It reaches to the job's end after the longest wait for these victims, so that no reservation is met then."""
+        world, lane = self._world, self._lane
+        wait = self._time_to_leave([job for job, mode in victims.items() if mode != SUSPEND])
+        end = world.now + wait + lane.key.duration
+        return Outlook(world, self._job, lane.shape, world.now, end, gone=gone or self._gone(victims))
+
+    def _grant(self, victims: Victims, nodes: int = -1) -> Grant | None:
+        gone = self._gone(victims)
+        return self._outlook(victims, gone).grant(nodes & self._with_room(gone))
+
+    def _with_room(self, gone: Iterable[int]) -> int:
+        """The nodes that are worth a look."""
+        world, shape = self._world, self._lane.shape
+        nodes = world.fleet.roomy(shape.least_cpus, shape.least_gpus)
+        for job in gone:
+            nodes |= world.allocations[job].nodes
+        return nodes & self._nodes
+
+    def _dearest_first(self, victims: Victims) -> list[int]:
+        return sorted(victims, key=lambda job: self._cost([job]), reverse=True)
+
+    def _cost(self, victims: Iterable[int]) -> Cost:
         """The lowest standing, then the fewest GPUs, CPUs and jobs, and then the least work that is lost."""
-        world, jobs = self._world, [self._world.jobs[job] for job in victims]
-        shares = [share for job in jobs for share in job.placement]
-        standing = max((self._below[world.preemption.class_of(job)] for job in jobs), default=-1)
-        size = sum(each.gpus for share in shares for each in share.gres), sum(s.cpu_count for s in shares), len(jobs)
-        lost = sum(job.elapsed(world.now) for job in jobs)
-        return (
-            (standing, lost, *size)
-            if "youngest_first" in world.settings.preempt_parameters
-            else (standing, *size, lost)
-        )
+        standing, gpus, cpus, count, seconds = -1, 0.0, 0, 0, 0.0
+        for job in victims:
+            loss = self._losses.get(job) or self._losses.setdefault(job, self._loss(self._world.jobs[job]))
+            standing = max(standing, loss.standing)
+            gpus += loss.gpus
+            cpus += loss.cpus
+            count += 1
+            seconds += loss.seconds
+        if "youngest_first" in self._world.settings.preempt_parameters:
+            return standing, seconds, gpus, cpus, count
+        return standing, gpus, cpus, count, seconds
+
+    def _loss(self, job: Job) -> _Loss:
+        standing = self._below[self._world.preemption.class_of(job)]
+        gpus = sum(each.gpus for share in job.placement for each in share.gres)
+        cpus = sum(share.cpu_count for share in job.placement)
+        return _Loss(standing, gpus, cpus, job.elapsed(self._world.now))
+
+
+def _united(licensees: Victims, offers: list[_Offer]) -> Victims:
+    victims = dict(licensees)
+    for offer in offers:
+        victims |= offer.candidates
+    return victims

@@ -1,0 +1,168 @@
+"""Preempts a job's victims, and keeps what they give up for that job until it starts.
+
+Victims that are cancelled or requeued take time to leave. Meanwhile the preemptor has a nomination: the very resources
+that it will get. The nomination is in the job's record, so it outlives a restart. Every Outlook counts it as taken, so
+no other job starts or resumes in its way, whatever that job's priority, and limits count the nominee as running.
+
+Victims that are suspended stop at once. They run on until the others have left, and are suspended in the event in which
+the preemptor starts.
+
+A nomination is withdrawn only if the job leaves the queue, or could no longer start on the nominated nodes.
+"""
+
+import signal
+
+from batchyard.sched.jobs import arrays, control, transitions
+from batchyard.sched.jobs.advance import is_settled, settle
+from batchyard.sched.model.calls import Scope
+from batchyard.sched.model.job import Job, Nomination, State
+from batchyard.sched.policy.limiting import limits
+from batchyard.sched.policy.preemption import victims
+from batchyard.sched.policy.preemption.rules import SUSPEND
+from batchyard.sched.policy.preemption.victims import Choice
+from batchyard.sched.scheduling import planning
+from batchyard.sched.scheduling.outlook import Grant
+from batchyard.sched.scheduling.queue import NEXT_PASS, Lane, Rank, Wait
+from batchyard.sched.scheduling.starting import start
+from batchyard.sched.scheduling.timeline import LICENSES, Plan
+from batchyard.sched.steps import running
+from batchyard.sched.world import World
+
+AWAITS_VICTIMS = Wait("Resources", NEXT_PASS)  # in which it may also start elsewhere
+_MAX_NOMINEES = 100  # every try at a start looks at them all
+
+
+def may_nominate(world: World, job: Job) -> bool:
+    nominees = world.preemption.nominees
+    if len(nominees) >= _MAX_NOMINEES:
+        return False
+    if not (job.array_id and job.spec.array_throttle):
+        return True
+    siblings = sum(1 for other in nominees if world.jobs[other].array_id == job.array_id)
+    return len(world.arrays[job.array_id].running) + siblings < job.spec.array_throttle
+
+
+def nominate(world: World, job: Job, lane: Lane, choice: Choice) -> None:
+    """Gives notice to the victims that must leave."""
+    rank = lane.members[job.id]
+    if job.pending_tasks:  # the next task may then choose its own victims
+        job = arrays.split(world, job, job.pending_tasks[0][0])
+    for victim, mode in choice.victims.items():
+        if mode != SUSPEND:
+            _give_notice(world, world.jobs[victim], mode, job)
+    job.nomination = Nomination(lane.shape.partition, lane.shape.reservation, *choice.grant)
+    world.touch(job)
+    _keep(world, job, rank, lane)
+    settle(world)
+
+
+def start_preemptor(world: World, job: Job, rank: Rank, lane: Lane, choice: Choice) -> None:
+    """For a choice that holds at once, and so has only victims to suspend."""
+    for victim in map(world.jobs.__getitem__, choice.victims):
+        victim.suspended_by = job.id
+        victim.preempt_time = world.now
+        control.set_suspended(world, victim, True)
+    start(world, job, rank, lane, choice.grant)
+
+
+def follow_up(world: World) -> bool:
+    """Starts each nominee whose victims have left. Says whether it has come to them all."""
+    nominated, unconfirmed = world.timeline.nominated, world.preemption.unconfirmed
+    for job_id in sorted(world.preemption.nominees):
+        _restore(world, world.jobs[job_id])
+        if not is_settled(world):
+            return False
+    for job_id in sorted(nominated):
+        plan = nominated.get(job_id)
+        if plan and (job_id in unconfirmed or plan.nodes & world.fleet.freed or LICENSES in plan.shares):
+            _review(world, world.jobs[job_id], plan)
+            if not is_settled(world) or (world.time_slice.spent and job_id not in nominated):
+                return False
+    return True
+
+
+def _restore(world: World, job: Job) -> None:
+    """Brings the timeline into line with the job's record, as after a restart or an update."""
+    lane = _nominated_lane(world, job)
+    plan = world.timeline.nominated.get(job.id)
+    if not lane or not (plan or _exists(world, job)):
+        _withdraw(world, job)
+    elif not plan or plan.lane is not lane:
+        _keep(world, job, lane.members[job.id], lane)
+        world.preemption.unconfirmed.add(job.id)
+
+
+def _nominated_lane(world: World, job: Job) -> Lane | None:
+    if not job.nomination:
+        return None
+    wanted = job.nomination.partition, job.nomination.reservation
+    lanes = world.queue.places.get(job.id, ())
+    return next((lane for lane in lanes if (lane.shape.partition, lane.shape.reservation) == wanted), None)
+
+
+def _exists(world: World, job: Job) -> bool:
+    """Whether the conf still has the nominated nodes and devices."""
+    assert job.nomination
+    for share in job.nomination.placement:
+        if not (node := world.fleet.nodes.get(share.node)):
+            return False
+        if any(part.device >= len(node.conf.hardware.devices) for part in share.resources.parts):
+            return False
+    return True
+
+
+def _review(world: World, job: Job, plan: Plan) -> None:
+    if plan.nodes & ~world.fleet.usable and not world.timeline.recovery.over:
+        world.preemption.unconfirmed.add(job.id)
+        return
+    world.preemption.unconfirmed.discard(job.id)
+    lane = plan.lane
+    if job.id not in lane.members:  # the start of a sibling has filled its array's throttle
+        _withdraw(world, job)
+        return
+    choice = victims.confirm(world, job, lane, plan.nodes & world.fleet.usable)
+    others = list(world.timeline.nominated.values())
+    if not choice or limits.breach(world, job, lane.shape, choice.grant, others):
+        _withdraw(world, job)
+    elif choice.at_once:
+        start_preemptor(world, job, lane.members[job.id], lane, choice)
+        world.counts.period(world.now).started += 1
+    else:
+        nomination = Nomination(lane.shape.partition, lane.shape.reservation, *choice.grant)
+        if nomination != job.nomination:
+            job.nomination = nomination
+            world.save(job)
+        _keep(world, job, plan.rank, lane)
+
+
+def _keep(world: World, job: Job, rank: Rank, lane: Lane) -> None:
+    """Puts the job's nomination on the timeline. It is planned to start when the last job in its way has left."""
+    assert job.nomination
+    grant = Grant(job.nomination.placement, job.nomination.licenses)
+    holders = [other for share in grant.placement for other in world.fleet.nodes[share.node].pool.holders]
+    if grant.licenses:
+        holders += world.licenses.holders
+    ends = (world.timeline.end_of[other] for other in holders if other in world.preemption.leaving)
+    ready = max(ends, default=world.now)
+    plan = planning.plan_over(world, job, rank, lane, ready, ready + lane.key.duration, grant)
+    world.fleet.freed |= world.timeline.nominate(plan)
+
+
+def _withdraw(world: World, job: Job) -> None:
+    job.nomination = None
+    world.touch(job)
+    settle(world)
+
+
+def _give_notice(world: World, victim: Job, mode: str, job: Job) -> None:
+    grace, warning = world.preemption.grace(victim), victim.spec.warning
+    victim.preempt_time, victim.evict_time, victim.evict_mode = world.now, world.now + grace, mode
+    world.touch(victim, f"is preempted by job {job.id}")
+    if warning and "send_user_signal" in world.settings.preempt_parameters and "signal" not in victim.alerts:
+        victim.alerts += ("signal",)
+        running.signal_job(world, victim, warning.signal, Scope.BATCH if warning.batch_only else Scope.STEPS)
+    elif grace and victim.state is State.RUNNING:
+        for number in (signal.SIGCONT, signal.SIGTERM):
+            running.signal_job(world, victim, number, Scope.STEPS)
+    if not grace:
+        transitions.evict(world, victim)

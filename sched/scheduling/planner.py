@@ -1,0 +1,96 @@
+"""Decides which waiting jobs get a plan, as a backfill pass goes down the queue.
+
+In each territory the first `bf_plan_depth` jobs get one. So does any later job that has been eligible for MIN_PLAN_AGE,
+unless `bf_plan_depth` jobs before it are planned to start no later than it could. A job without a plan therefore moves
+up the queue by the time at which it could have started, and so later jobs cannot pass it without bound.
+
+Plans cost far more than a try at a start. So they are made only when a later job might start, and kept on the timeline
+until something cuts across them. The finding that a job needs no plan is kept too.
+"""
+
+from bisect import insort
+from collections import Counter, defaultdict
+from math import inf
+
+from batchyard.sched.model.job import Job
+from batchyard.sched.scheduling import planning
+from batchyard.sched.scheduling.queue import Lane, Rank, Territory
+from batchyard.sched.scheduling.shape import Shape
+from batchyard.sched.scheduling.timeline import Plan, Timeline
+from batchyard.sched.world import World
+
+MIN_PLAN_AGE = 900  # seconds
+
+
+class Planner:
+    """It keeps what it finds on the given timeline."""
+
+    def __init__(self, world: World, timeline: Timeline) -> None:
+        self.plans: list[Plan] = []  # of the jobs that `plan_next` has come to
+        self.entitled: set[int] = set()  # the jobs that have a plan, or may yet get one
+        self._world, self._timeline = world, timeline
+        self._depth = world.settings.backfill_depth
+        self._first: Counter[Territory] = Counter()  # how many jobs of each are entitled for their place alone
+        self._waiting: list[tuple[Rank, Lane, bool]] = []  # each says whether it is among those first
+        self._done = 0  # how many of them `plan_next` has come to
+        self._starts: dict[Territory, list[float]] = defaultdict(list)  # of the plans, in order
+        self._too_long: dict[Shape, float] = {}  # the shortest duration for which no plan was found
+
+    def is_among_first(self, lane: Lane) -> bool:
+        return self._first[lane.territory] < self._depth
+
+    def is_overdue(self, job: Job) -> bool:
+        return job.eligible_time + MIN_PLAN_AGE <= self._world.now
+
+    def add(self, rank: Rank, lane: Lane) -> None:
+        """For each job, in order, that is among the first or overdue and cannot start now."""
+        world = self._world
+        job = world.jobs[rank[-1]]
+        drawn_in = lane.shape.reservation and not job.spec.reservation  # by MAGNETIC, so its plan is outside
+        if drawn_in or job.nomination or job.id in self.entitled or not world.directory.may_reserve(job):
+            return
+        first = self.is_among_first(lane)
+        if first:
+            self._first[lane.territory] += 1
+            self._timeline.unplanned.discard(job.id)
+        self._waiting.append((rank, lane, first))
+        self.entitled.add(job.id)
+
+    @property
+    def behind(self) -> bool:
+        return self._done < len(self._waiting)
+
+    def plan_next(self) -> bool:
+        """Comes to the next job that was added. Says whether it has found out something that the timeline keeps."""
+        rank, lane, first = self._waiting[self._done]
+        self._done += 1
+        timeline, job_id = self._timeline, rank[-1]
+        plan = timeline.plans.get(job_id)
+        waits = job_id in lane.members and not lane.wait
+        searches = not plan and waits and job_id not in timeline.unplanned
+        if searches:
+            plan = self._search(rank, lane, first)
+        if plan:
+            self.plans.append(plan)
+            insort(self._starts[lane.territory], plan.start)
+        return searches and (plan is not None or job_id in timeline.unplanned)
+
+    def _horizon(self, territory: Territory) -> float:
+        starts = self._starts[territory]
+        return starts[self._depth - 1] if len(starts) >= self._depth else inf
+
+    def _search(self, rank: Rank, lane: Lane, first: bool) -> Plan | None:
+        world, timeline = self._world, self._timeline
+        job, shape = world.jobs[rank[-1]], lane.shape
+        same_for_all_users = not (shape.choosy or world.fleet.guarded or world.calendar.bookings)
+        plan = None
+        if not same_for_all_users or lane.key.duration < self._too_long.get(shape, inf):
+            horizon = inf if first else self._horizon(lane.territory)
+            plan = planning.plan(world, job, rank, lane, self.plans, until=horizon)
+        if plan:
+            timeline.drop_behind(rank, list(plan.shares), plan.start, plan.end)
+            timeline.plans[job.id] = plan
+        elif not first:
+            self._too_long[shape] = min(lane.key.duration, self._too_long.get(shape, inf))
+            timeline.unplanned.add(job.id)
+        return plan
