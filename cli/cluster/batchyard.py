@@ -16,7 +16,7 @@ from batchyard.cli.cluster import autostart, daemons, shutdown, starter
 from batchyard.cli.cluster import completion as shell_completion
 from batchyard.cli.cluster import units as systemd
 from batchyard.cli.cluster.folder import DAEMONS, Folder, VirtualNodes
-from batchyard.cli.cluster.personal import describe_machine
+from batchyard.cli.cluster.personal import announce, describe_machine, prepare_personal
 from batchyard.cli.cluster.processes import ClusterProcesses
 from batchyard.cli.console import Console, Failure, printable, write_lines
 from batchyard.conf.location import SYSTEM_CONF, conf_in, find_conf, named_conf, personal_folder
@@ -78,6 +78,7 @@ def up(
     cluster starts again as it was, unless options describe it anew; then none of its earlier options are kept.
     """
     folder = Folder(path or personal_folder())
+    personal = folder.path == Path(personal_folder()).resolve()
     virtual = any(value is not None for value in shape.values())
     if os.getuid() == 0:
         os.umask(0o022)  # root's cluster serves every user, whose commands read its conf
@@ -97,11 +98,13 @@ def up(
                 console.warn(f"these options describe the cluster anew; what it had is in {kept}")
             if virtual and not path:
                 console.warn(f"your personal cluster has virtual nodes until you delete {folder.conf}")
-        line = folder.write_env()
-        if folder.path == Path(personal_folder()).resolve():
-            autostart.start(daemons.read(folder), console)
-        else:
-            daemons.start(daemons.read(folder))
+        elif personal:
+            prepare_personal(folder, console)
+        line, config = folder.write_env(), daemons.read(folder)
+        if not personal:
+            daemons.start(config)
+        elif autostart.start(config, console):
+            announce(folder, config, console)
     write_lines([line])
 
 

@@ -70,6 +70,20 @@ def test_init_gives_a_cluster_that_runs_a_job(cluster):
     assert Path("c/etc/batchyard.key").read_text() == key
 
 
+def test_init_turns_on_what_it_can_and_says_what_it_cannot():
+    hidden = "mount -t tmpfs none /sys/fs/cgroup && batchyard init --dir etc"
+    line = "batchyard init --dir etc" if os.getuid() else f"unshare --mount sh -c '{hidden}'"
+    told = atf.run_command(line)
+    if "unshare" in told["stderr"]:
+        pytest.skip("needs a mount namespace")
+    assert re.search(r"(?m)^ConstrainRAMSpace is off: \w", told["stdout"]) and "OverMemoryKill is on" in told["stdout"]
+    written = dict(re.findall(r"(?m)^(Constrain\w+)=(yes|no)", Path("etc/cgroup.conf").read_text()))
+    said = dict(re.findall(r"(?m)^(Constrain\w+) is (on|off)", told["stdout"]))
+    assert len(said) == 4 and written == {key: "yes" if state == "on" else "no" for key, state in said.items()}
+    assert "\nJobAcctGatherParams=OverMemoryKill\n" in Path("etc/slurm.conf").read_text()
+    atf.run_command("batchyard check etc", fatal=True)
+
+
 def test_init_overwrites_nothing():
     Path("batchyard.key").write_text("mine")
     assert f"kept {Path.cwd()}/batchyard.key" in atf.run_command_output("batchyard init --dir .", fatal=True)
