@@ -5,6 +5,7 @@ from decimal import Decimal
 
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from simulation import history
 
 from batchyard.client.wire.codec import decoder, encode
 from batchyard.conf.records import Config, Counter, Device, Gres, Hardware, NodeConf, PartitionConf, Settings
@@ -13,6 +14,7 @@ from batchyard.sched.model import calls, events
 from batchyard.sched.model.job import SUCCESS, Identity, Job, JobSpec
 from batchyard.sched.model.node import CONTROLLER, NodeFacts
 from batchyard.sched.model.orders import Launch, Signal
+from batchyard.sched.model.outcomes import Recall
 from batchyard.sched.model.replies import Accepted
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import Result, Step, StepSpec
@@ -96,7 +98,7 @@ class Rig:
         self.running, self.launched, self.silent = {}, set(), set()  # by node and key
         self.replies, self.mails, self.signals = {}, [], []
         self._jobs, self._steps, self._nodes, self._last_id = {}, {}, {}, 0
-        self._entries = {}
+        self._entries, self._retired = {}, {}
         self.restart()
 
     @property
@@ -137,7 +139,7 @@ class Rig:
                 case events.SaveJob(job) if job.run >= self._jobs.get(job.id, (0,))[0]:
                     self._jobs[job.id], self._last_id = (job.run, encode(job)), max(self._last_id, job.id)
                 case events.Retire(job):
-                    del self._jobs[job]
+                    self._retired[job] = decoder(Job)(self._jobs.pop(job)[1])
                 case events.SaveStep(step):
                     self._steps[step.key] = encode(step)
                 case events.SaveNode(name, status):
@@ -158,6 +160,9 @@ class Rig:
                     self.running[node, step.key] = step
                 case _:
                     self.observe(effect)
+        for question in [effect for effect in effects if isinstance(effect, Recall)]:
+            records = self._retired | {job: decoder(Job)(record) for job, (_, record) in self._jobs.items()}
+            effects = effects + self._carry_out(history.recall(question, records, self._jobs))
         return effects
 
     def observe(self, effect):
