@@ -11,16 +11,22 @@ import contextlib
 import os
 import subprocess
 import zlib
+from typing import NamedTuple
 
 from batchyard.client import systemd
 from batchyard.daemon.step.containment import cgroups
 from batchyard.daemon.step.context import Context
 
-_ATTEMPTS = 3  # a scope that exists may lose its last job just before it is joined
 # A unit stops before those that it comes after. At a shutdown, jobs must outlast slurmd but not their file systems.
 _ORDER = ("--property=Before=slurmd.service", "--property=After=network.target remote-fs.target")
 
-_holders: dict[str, subprocess.Popen[bytes]] = {}  # the idle process of each unit
+
+class _Scope(NamedTuple):
+    cgroup: str
+    holder: subprocess.Popen[bytes]  # the idle process
+
+
+_scopes: dict[str, _Scope] = {}  # by spool
 
 
 def available() -> bool:
@@ -29,26 +35,18 @@ def available() -> bool:
 
 def hold(spool: str) -> str:
     """Makes or joins the scope of the node with this spool, and gives the path of its cgroup. Raises OSError."""
-    unit = _unit(spool)
-    failure = OSError(f"systemd does not say where {unit} is")
-    for _ in range(_ATTEMPTS):
+    if not _is_held(spool):
+        unit = f"batchyard-jobs-{zlib.crc32(os.fsencode(spool)):08x}.scope"  # several nodes may share a host
         try:
-            if unit not in _holders or _holders[unit].poll() is not None:
-                _holders[unit] = _start_holder(unit, exists=bool(_cgroup_of(unit)))
-            if path := _cgroup_of(unit):
-                cgroups.enter_scope(path, _holders[unit].pid)
-                return path
-        except OSError as error:
-            failure = error
-        if holder := _holders.pop(unit, None):
-            holder.communicate()
-    raise failure
+            _scopes[spool] = _enter(unit)
+        except OSError:  # the scope may have lost its last job just before it was joined
+            _scopes[spool] = _enter(unit)
+    return _scopes[spool].cgroup
 
 
 def restore(context: Context) -> None:
     """Makes the scope again if somebody has stopped it. Raises OSError."""
-    holder = _holders.get(_unit(context.spool))
-    if not context.scope or (holder and holder.poll() is None):
+    if not context.scope or _is_held(context.spool):
         return
     hold(context.spool)
     for hierarchy in context.hierarchies:
@@ -57,8 +55,22 @@ def restore(context: Context) -> None:
                 cgroups.hand_down(hierarchy.folder, controller)
 
 
-def _unit(spool: str) -> str:
-    return f"batchyard-jobs-{zlib.crc32(os.fsencode(spool)):08x}.scope"  # several nodes may share a host
+def _is_held(spool: str) -> bool:
+    return spool in _scopes and _scopes[spool].holder.poll() is None
+
+
+def _enter(unit: str) -> _Scope:
+    existing = _cgroup_of(unit)
+    holder = _start_holder(unit, exists=bool(existing))
+    try:
+        cgroup = existing or _cgroup_of(unit)
+        if not cgroup:
+            raise OSError(f"systemd does not say where {unit} is")
+        cgroups.enter_scope(cgroup, holder.pid)
+    except OSError:
+        holder.communicate()
+        raise
+    return _Scope(cgroup, holder)
 
 
 def _cgroup_of(unit: str) -> str:

@@ -51,9 +51,13 @@ def start(config: Config, console: Console) -> bool:
     _link_to_this_boot()
     placement = logout.placement()
     interrupted: list[Job] = []
-    if absent != [CONTROLLER] and _may_have_lost_jobs(folder, config):
-        interrupted = _hold_running_jobs(config, absent, placement.wrapper)
-    daemons.start(config, placement.wrapper)
+    try:
+        if absent != [CONTROLLER] and _may_have_lost_jobs(folder, config):
+            interrupted = _hold_running_jobs(config, absent, placement.wrapper)
+        daemons.start(config, placement.wrapper)
+    except Failure:  # a controller without its node would take the next command's job, and never run it
+        processes.end([process for name, process in daemons.running(config).items() if name in absent])
+        raise
     if placement.warning:
         console.warn(placement.warning)
     if interrupted:

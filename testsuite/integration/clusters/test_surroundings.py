@@ -95,8 +95,9 @@ def test_sigusr2_reopens_the_logs_and_reads_their_level_again(folder):
     ("fault", "cause"), [(NO_FLOCK, "no locks"), (NO_SOCKETS, "Unix sockets")], ids=["flock", "sockets"]
 )
 def test_a_home_that_cannot_hold_a_cluster_gets_one_line(home, fault, cause):
-    (line,) = atf.run_command_error("srun true", env_vars=patched(fault), fatal=True, xfail=True).splitlines()
-    assert cause in line and str(home) in line and "XDG_STATE_HOME" in line
+    for _ in range(2):
+        (line,) = atf.run_command_error("srun true", env_vars=patched(fault), fatal=True, xfail=True).splitlines()
+        assert cause in line and str(home) in line and "XDG_STATE_HOME" in line
     assert not [
         each for each in psutil.process_iter(["cmdline"]) if f"-f {home}" in " ".join(each.info["cmdline"] or ())
     ]
