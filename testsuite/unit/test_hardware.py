@@ -165,6 +165,12 @@ def test_the_variable_counts_without_detection_too(machine, monkeypatch, value, 
     assert offered(hardware.devices_of(node("", "", "", autodetect="off"))).get("CUDA_VISIBLE_DEVICES") == expected
 
 
+def test_the_variable_takes_no_gpu_from_a_virtual_cluster(machine, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # as in any job without a GPU
+    stand_in = Device("gpu", files=(machine.write("gpu0"),))
+    assert hardware.devices_of(node(stand_in, autodetect="off")) == (stand_in,)
+
+
 def test_an_index_keeps_its_card_when_an_earlier_one_vanishes(machine, monkeypatch):
     cards = [machine.nvidia(V100, f"GPU-{minor}", minor) for minor in range(3)]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")

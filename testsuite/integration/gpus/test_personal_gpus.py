@@ -8,6 +8,7 @@ import pytest
 from stand_in import VERSION_MISMATCH, Machine
 
 import atf
+from batchyard.cli.cluster import autostart
 from batchyard.client.cluster import Cluster
 from batchyard.sched.model.calls import ListNodes
 from batchyard.sched.model.replies import Nodes
@@ -41,7 +42,7 @@ class Owner:
 
 @pytest.fixture
 def owners(monkeypatch):
-    if os.path.exists("/etc/batchyard/slurm.conf"):
+    if os.path.exists("/etc/batchyard/slurm.conf") or autostart.slurm_conf():
         pytest.skip("this machine has a system-wide cluster")
     monkeypatch.delenv("SLURM_CONF")
     both = Owner("first"), Owner("second")

@@ -1,0 +1,82 @@
+"""What the core makes of a node that has rebooted, cannot launch, or has other devices than it had."""
+
+import pytest
+from msgspec.structs import replace
+from simulation.rig import Rig
+
+from batchyard.sched.model import events
+from batchyard.sched.model.job import Exit, JobSpec, State
+from batchyard.sched.model.node import DeviceId, NodeFacts
+from batchyard.sched.model.resources import Request
+from batchyard.sched.model.step import Result
+from batchyard.sched.model.telemetry import DeviceUse
+
+
+def on(node, request=None, **fields):
+    return JobSpec(request=replace(request or Request(), nodelist=(node,)), **fields)
+
+
+def register(rig, node, incarnation="first", **facts):
+    keys = tuple(key for name, key in rig.running if name == node)
+    rig.handle(events.Registered(node, NodeFacts(incarnation, start_time=1, **facts), keys))
+    rig.wait(0)
+
+
+@pytest.mark.parametrize(("policy", "down"), [(0, True), (1, True), (2, False)])
+@pytest.mark.parametrize("was_silent", [False, True])
+def test_a_rebooted_node_follows_return_to_service(policy, down, was_silent):
+    rig = Rig(return_to_service=policy)
+    register(rig, "a", "spool/boot")
+    if was_silent:
+        rig.silent.add("a")
+        rig.wait(400)
+    register(rig, "a", "spool/next boot")
+    status = rig.world.fleet.nodes["a"].status
+    assert (status.down, status.reason) == (down, "Node unexpectedly rebooted" if down else "")
+
+
+def test_a_new_spool_is_no_reboot_and_a_one_machine_cluster_returns_after_one():
+    rig = Rig()
+    rig.config = replace(rig.config, nodes=(replace(rig.config.nodes[0], address="127.0.0.1"), *rig.config.nodes[1:]))
+    rig.reconfigure()
+    for node, second in (("a", "spool/next boot"), ("b", "new spool/boot")):
+        register(rig, node, "spool/boot")
+        register(rig, node, second)
+        assert rig.world.fleet.nodes[node].usable
+
+
+def test_a_job_that_a_broken_node_never_began_runs_elsewhere_even_under_no_requeue():
+    rig = Rig(max_batch_requeue=0)
+    job = rig.submit(JobSpec(requeue=False))
+    node, key = next(iter(rig.running))
+    del rig.running[node, key]
+    rig.handle(events.StepEnded(node, Result(key, Exit(1), lost=True, failure="no python", node_fault="no python")))
+    rig.wait(1)
+    again = rig.world.jobs[job]
+    assert again.state is State.RUNNING and again.nodes != [node]
+    assert rig.world.fleet.nodes[node].status.reason == "no python"
+
+
+def test_a_node_gets_no_job_until_those_whose_devices_have_moved_are_gone():
+    def cards(*uuids):
+        return tuple(DeviceId("gpu", uuid) for uuid in uuids)
+
+    rig = Rig()
+    register(rig, "a", device_ids=cards("w", "x", "y", "z"))
+    kept, moved = (rig.submit(on("a", rig.gpus(1), requeue=False)) for _ in range(2))
+    register(rig, "a", device_ids=cards("w", "y", "x", "z"))
+    waiting = rig.submit(on("a", rig.gpus(1)))
+    rig.load()
+    register(rig, "a", device_ids=cards("w", "y", "x", "z"))
+    assert [rig.world.jobs[job].state for job in (kept, moved, waiting)] == ["RUNNING", "NODE_FAIL", "PENDING"]
+    rig.finish(moved)
+    assert rig.world.jobs[waiting].state is State.RUNNING
+
+
+def test_in_a_container_a_process_is_outside_use_only_if_it_was_there_without_a_job():
+    rig = Rig()
+    rig.submit(on("a", rig.gpus(1)))
+    rig.handle(events.Metered("a", tuple(DeviceUse(at, unattributed=f"process {at}") for at in (0, 1))))
+    assert rig.world.fleet.nodes["a"].status.outside_use == {1: "process 1"}
+    job = rig.submit(on("a", rig.gpus(1)))
+    assert rig.world.jobs[job].placement[0].gres[0].indexes == (2,)
