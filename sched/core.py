@@ -22,6 +22,7 @@ from batchyard.sched.explaining.explainer import Explainer
 from batchyard.sched.invariants import check_invariants
 from batchyard.sched.jobs import arrays, control, submission, update
 from batchyard.sched.jobs.advance import has_work, is_settled, settle
+from batchyard.sched.jobs.dependency_lists import DependencyTracker
 from batchyard.sched.model import calls, elastic
 from batchyard.sched.model.events import (
     AnyReport,
@@ -37,6 +38,7 @@ from batchyard.sched.model.events import (
 )
 from batchyard.sched.model.job import Identity, Job, JobRef, Kind
 from batchyard.sched.model.node import heartbeat_interval
+from batchyard.sched.model.outcomes import Recalled
 from batchyard.sched.model.replies import AnyAnswer, Done, Jobs, Nodes, Refusal, Refused
 from batchyard.sched.policy.accounts.directory import Directory
 from batchyard.sched.policy.base import Policy
@@ -97,6 +99,8 @@ class Core:
         world.counts = Counts(world, stored)
         world.saving, world.scaler = PowerSaving(world, stored), Scaler(world, stored)
         world.policies += [world.enforcement, world.counts, Explainer(world, stored), world.saving, world.scaler]
+        world.dependencies = DependencyTracker(world, stored)
+        world.policies.append(world.dependencies)
         self._arrivals: list[AnyReport] = []  # from the nodes that the fleet does not know yet
         self._unanswered: set[int] = set()  # the tickets of the calls in the backlog
         world.notes = [policy.note for policy in world.policies if type(policy).note is not Policy.note]
@@ -141,12 +145,14 @@ class Core:
                 self._tick()
             case Reconfigured():
                 layout.reconfigure(world, event.config)
+            case Recalled():
+                world.dependencies.recalled(event)
             case elastic.Provided():
                 world.scaler.provided(event)
             case _:
                 self._report(event)
-        for job_id in world.fallbacks if world.fallbacks and world.fleet.in_service != in_service else ():
-            world.revisit(job_id)
+        if world.fallbacks and world.fleet.in_service != in_service:
+            world.revisit_all(world.fallbacks)
         if isinstance(event, Tick) or not had_work:
             self._settle_and_schedule()
         world.saving.watch()

@@ -59,8 +59,8 @@ def _named(world: World, refs: tuple[JobRef, ...]) -> Iterator[list[Job]]:
 
 
 def with_reasons(world: World, jobs: list[Job]) -> list[Job]:
-    """The queued ones are copied, since a query changes no record."""
-    shown = [replace(job) if job.id in world.queue.places else job for job in jobs]
+    """The pending ones are copied, since a query changes no record."""
+    shown = [replace(job) if job.id in world.queue.places or job.waiting_for.items else job for job in jobs]
     give_reasons(world, shown)
     return shown
 
@@ -69,6 +69,8 @@ def give_reasons(world: World, copies: list[Job]) -> None:
     """A pass looks only at the first job of each lane, so the reasons of the others are worked out when asked for."""
     free = world.licenses.free
     for job in copies:
+        if job.waiting_for.items:
+            job.waiting_for = world.dependencies.outstanding(job)
         if job.id in world.queue.places:
             job.reason, request = world.queue.reason(job.id), job.spec.request
             if job.reason == "Priority" and free and licenses.offer(request, free) is None:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from batchyard.client.wire.loop import Loop, Timer
@@ -16,6 +17,7 @@ from batchyard.sched.clock import shift_clock
 from batchyard.sched.core import Core
 from batchyard.sched.model.elastic import Provided
 from batchyard.sched.model.events import Called, Effect, Event, HungUp, Reconfigured, Reply, Tell, Tick, Write
+from batchyard.sched.model.outcomes import Recall
 from batchyard.sched.slicing import TimeSlice
 
 _OVERSLEPT, _CATCH_UP = 2, 1  # seconds
@@ -52,6 +54,7 @@ class Engine:
     def load(self, config: Config) -> None:
         self._effects, self._blobs, self._obsolete = [], {}, {}
         self._outbox = Outbox(self._carry_out)
+        self._recalls: deque[Recall] = deque()  # whose writes before them are committed
         self.clock.offset = self._stored_offset
         self.core = Core(config, frozenset({0, os.getuid()}), self._store.load(), self.clock.now())
         self.core.world.counts.stopwatch = time.perf_counter_ns
@@ -78,6 +81,10 @@ class Engine:
         return self._blobs.get(digest) or self._store.blob(digest)
 
     def flush(self) -> None:
+        self._sending.begin()
+        while self._recalls and not self._sending.spent:
+            self.pauses.work_on("recalling ended jobs")
+            self._effects += self.core.handle(self._store.recall(self._recalls.popleft()), self.clock.now())
         now = self.clock.now()
         if not self._hold and 0 < self._alarm_time < now - _OVERSLEPT:
             self._hold = now + _CATCH_UP  # the results that came during a pause go before the limits that passed
@@ -92,7 +99,7 @@ class Engine:
             self._alarm_time = 0
             self.handle(Tick())
             self._commit()
-        self._set_alarm(now if self._outbox else max(self.core.wake_time, self._hold))
+        self._set_alarm(now if self._outbox or self._recalls else max(self.core.wake_time, self._hold))
 
     def send_all(self) -> None:
         """Before the controller stops."""
@@ -119,7 +126,9 @@ class Engine:
         self._store.commit([e for e in effects if isinstance(e, Write)], self._blobs)
         self._stored_offset = self.clock.offset
         for index, effect in enumerate(effects):
-            if not isinstance(effect, Reply | Tell):
+            if isinstance(effect, Recall):
+                self._recalls.append(effect)
+            elif not isinstance(effect, Reply | Tell):
                 self._carry_out(effect)
             elif not (obsolete and isinstance(effect, Tell) and index < obsolete.get(effect.node, 0)):
                 self._outbox.add(effect)

@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from batchyard.sched.jobs import arrays, transitions
-from batchyard.sched.jobs.advance import settle
+from batchyard.sched.jobs import advance, arrays, transitions
 from batchyard.sched.model.calls import Act, Action, Kill, Notify
 from batchyard.sched.model.events import Called, Tell
 from batchyard.sched.model.job import Identity, Job, JobRef, Kind, State
@@ -176,7 +175,7 @@ def _move_to_top(world: World, job_id: int) -> Work[None]:
     while ahead:
         nearest = [heapq.heappop(ahead)[1] for _ in range(min(len(ahead), _PASSED_PER_STEP))]
         while job_id in world.revisits:  # its standing follows its nice value only once it has been advanced
-            settle(world)
+            advance.settle(world)
             yield
         if passed := sorted(_peers_ahead(world, job_id, nearest), key=lambda other: other.standing):
             _trade_places(world, world.jobs[job_id], passed)

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from batchyard.sched.jobs import control, dependencies
+from batchyard.sched.jobs import control, dependency_rules
 from batchyard.sched.jobs.admitting.admission import BAD_TIME_LIMIT, admit
 from batchyard.sched.model.calls import UpdateJobs
 from batchyard.sched.model.events import Called, SaveStep
@@ -91,13 +91,13 @@ def _update(world: World, job: Job, call: UpdateJobs, caller: Identity) -> None:
     if not world.is_admin(caller):
         _check_privileges(job, spec, fields)
     if "dependencies" in fields:
-        dependencies.check(world, spec.dependencies, job.id)
+        dependency_rules.check(world, spec, job)
     if job.state is State.PENDING:
         spec = admit(world, spec, job.owner, held=bool(job.held) or not (shape or "partitions" in fields), job=job)
     world.drop_name(job)
     job.spec = spec
     if "dependencies" in fields:
-        job.waiting_for = spec.dependencies
+        world.dependencies.restart(job)
     if call.reset_age and job.state is State.PENDING:
         job.accrue_time = 0  # it starts afresh, once the accrual limits let it
     if "begin" in fields:

@@ -62,6 +62,7 @@ def _afresh(world: World, job: Job, plans: list[Plan]) -> Plan | None:
     found = []
     with rehearsal(world):
         places = places_of(world, job, [name for name in job.spec.partitions if name in world.fleet.partitions])
+    plans = [plan for plan in plans if plan.job not in world.timeline.nominated]  # every Outlook counts those
     for rank, lane in places:
         key, before = lane.key, [each for each in plans if each.rank < rank]
         found.append(planning.plan(world, job, rank, lane, before, job.not_before))
@@ -74,12 +75,12 @@ def _afresh(world: World, job: Job, plans: list[Plan]) -> Plan | None:
 
 
 def _plans(world: World) -> Work[list[Plan]]:
-    """Those of jobs that are still queued when it returns."""
+    """Those of jobs that are still queued when it returns, the preemptors first."""
     planner = _Planner(world)
     for place in (yield from _first_places(world)):
         planner.add(place)
         yield
-    return planner.plans()
+    return [*world.timeline.nominated.values(), *planner.plans()]
 
 
 def _first_places(world: World) -> Work[list[Place]]:
@@ -109,7 +110,7 @@ class _Planner:
 
     def add(self, place: Place) -> None:
         job_id = place.rank[-1]
-        if job_id in self._plans or job_id not in self._world.queue.places:
+        if job_id in self._plans or job_id in self._world.timeline.nominated or job_id not in self._world.queue.places:
             return
         if plan := self._of_backfill.get(job_id) or self._search(self._world.jobs[job_id], place):
             self._plans[job_id] = plan

@@ -5,7 +5,6 @@ from batchyard.daemon.controller.service import Handlers, Service
 from batchyard.daemon.controller.store.history import read_history
 from batchyard.sched.model import calls
 from batchyard.sched.model.accounts import Level
-from batchyard.sched.model.events import Reply
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.replies import Done, Payload
 
@@ -17,7 +16,6 @@ class OwnCalls(Service):
             calls.ListNodes: self._list_nodes,
             calls.History: self._read_history,
             calls.ReadPayload: self._read_payload,
-            calls.Reconfigure: self._reconfigure,
             calls.Shutdown: self._shut_down,
         }
 
@@ -38,11 +36,6 @@ class OwnCalls(Service):
         payload = engine.core.own_job(caller, call.job).payload
         _, environment, script = [*map(engine.blob, payload[:3]), b"", b"", b""][:3]
         self.controller.callers.reply(ticket, Payload(script, environment))
-
-    def _reconfigure(self, ticket: int, caller: Identity, _: calls.Reconfigure) -> None:
-        self.controller.engine.core.world.require_admin(caller, Level.ADMINISTRATOR)
-        self.controller.reload()
-        self.controller.engine.defer(Reply(ticket, Done()))
 
     def _shut_down(self, ticket: int, caller: Identity, call: calls.Shutdown) -> None:
         controller = self.controller
