@@ -17,6 +17,7 @@ from batchyard.sched.model.replies import NOT_AVAILABLE, Forecast, Forecasts, Re
 from batchyard.sched.restarting import on_one_layout
 from batchyard.sched.scheduling import backfill, planning
 from batchyard.sched.scheduling.outlook import Outlook
+from batchyard.sched.scheduling.queue import Rank
 from batchyard.sched.scheduling.rehearsal import Place, places_of, rehearsal
 from batchyard.sched.scheduling.timeline import LICENSES, Plan
 from batchyard.sched.slicing import Work
@@ -27,11 +28,16 @@ _WORK = 100_000  # jobs that are planned, times nodes
 
 def estimate(world: World, event: Called, call: Estimate) -> Work[Forecast]:
     _subject(world, event, call)  # so that a refusal comes at once
-    plans = yield from on_one_layout(world, partial(_plans, world))
-    job = _subject(world, event, call)
-    if not (plan := next((each for each in plans if each.job == job.id), None) or _afresh(world, job, plans)):
+    plan = yield from on_one_layout(world, partial(_plan_of_subject, world, event, call))
+    if not plan:
         raise Refused(NOT_AVAILABLE, "the nodes that it needs are down, drained or reserved, or lack its labels")
     return _forecast(plan)
+
+
+def _plan_of_subject(world: World, event: Called, call: Estimate) -> Work[Plan | None]:
+    plans = yield from _plans(world)
+    job = _subject(world, event, call)
+    return next((each for each in plans if each.job == job.id), None) or (yield from _afresh(world, job, plans))
 
 
 def _subject(world: World, event: Called, call: Estimate) -> Job:
@@ -58,17 +64,24 @@ def _forecast(plan: Plan) -> Forecast:
     return Forecast(plan.job, plan.start, cpus, tuple(shares), plan.lane.shape.partition)
 
 
-def _afresh(world: World, job: Job, plans: list[Plan]) -> Plan | None:
+def _afresh(world: World, job: Job, plans: list[Plan]) -> Work[Plan | None]:
+    """For a job that is not among the first, or not in the queue."""
+
+    def ahead_of(rank: Rank) -> list[Plan]:
+        """But for the preemptors, whose plans every Outlook counts."""
+        queued, nominated = world.queue.places, world.timeline.nominated
+        return [each for each in plans if each.rank < rank and each.job in queued and each.job not in nominated]
+
     found = []
     with rehearsal(world):
         places = places_of(world, job, [name for name in job.spec.partitions if name in world.fleet.partitions])
-    plans = [plan for plan in plans if plan.job not in world.timeline.nominated]  # every Outlook counts those
     for rank, lane in places:
-        key, before = lane.key, [each for each in plans if each.rank < rank]
-        found.append(planning.plan(world, job, rank, lane, before, job.not_before))
-        if launchable := world.fleet.elastic & world.fleet.in_service & world.scaler.lasting(key.duration):
+        yield
+        found.append(planning.plan(world, job, rank, lane, ahead_of(rank), job.not_before))
+        if launchable := world.fleet.elastic & world.fleet.in_service & world.scaler.lasting(lane.key.duration):
+            yield
             start = max(world.now + 1, job.not_before)  # how long a launch takes is not known
-            outlook = Outlook(world, job, key.shape, start, start + key.duration, before)
+            outlook = Outlook(world, job, lane.shape, start, start + lane.key.duration, ahead_of(rank))
             grant = outlook.grant(launchable | world.fleet.usable)
             found.append(grant and planning.plan_of(world, job, rank, lane, outlook, grant))
     return min(filter(None, found), key=lambda plan: plan.start, default=None)

@@ -192,3 +192,10 @@ def test_the_autoscaler_launches_the_same_nodes_in_slices():
         list(ticks(sky))
         launched.append({node.name for node in sky.world.fleet.awake()})
     assert launched[0] == launched[1] != set()
+
+
+def test_what_cannot_be_sliced_is_refused_by_its_limit():
+    lab = Lab()
+    assert "at most 2 selectors" in lab.job(ntasks=8000, select=("node=a", "node=b", "node=c"), hold=True)
+    (refusal,) = lab.call(calls.Notify(refs([lab.job()]), "x" * 9000))
+    assert "8192 characters" in refusal.detail

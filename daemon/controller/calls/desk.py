@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from batchyard.daemon.controller.shell import Controller
 
 MAX_CALL = 2 << 20  # bytes, without a job's script and environment; decoding cannot be interrupted
+MAX_PAYLOAD = 13 << 20  # its script, environment and arguments, which are stored in one commit
 
 _decode = decoder(calls.AnyCall)
 # While the store cannot be written, queries are answered, these wait, and all others are refused.
@@ -86,6 +87,9 @@ class Desk:
             raise Refused(ACCESS_DENIED, "this is a personal cluster, which serves only its owner")
         if len(knock.call) > MAX_CALL and not controller.engine.core.world.is_admin(caller):
             raise Refused("Message too large", f"the limit for a request's options and ids is {MAX_CALL >> 20} MiB")
+        if sum(map(len, knock.blobs)) > MAX_PAYLOAD:
+            limit = f"{MAX_PAYLOAD >> 20} MiB"
+            raise Refused("Message too large", f"the limit for a script, its environment and its arguments is {limit}")
         try:
             call: calls.AnyCall = _decode(knock.call)
         except Malformed as error:

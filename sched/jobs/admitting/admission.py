@@ -9,6 +9,7 @@ from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.allocator.explain import explain
 from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.price import CPUS, MEMORY, NODES, TASKS
+from batchyard.sched.jobs.admitting import selectors
 from batchyard.sched.jobs.admitting.requests import check_request
 from batchyard.sched.jobs.admitting.shapes import empty_pools, shape_of
 from batchyard.sched.model.filenames import NULL
@@ -36,6 +37,7 @@ _LEAD_INS = {
 def admit(world: World, spec: JobSpec, owner: Identity, held: bool, job: Job | None = None) -> JobSpec:
     """A held job is not checked against the nodes, so that it can be updated first."""
     check_request(world, spec)
+    selectors.check_size(world, spec.request)
     if spec.tres_freq and any(item.name == "mps" and item.count for item in spec.request.gres):
         raise Refused(BAD_GRES, "a job that shares a GPU through MPS cannot set its frequency")
     if problem := world.licenses.problem(spec.request):

@@ -1,14 +1,34 @@
 """Which of a job's selectors are in force: the first that could be met, and with time the later ones too."""
 
+from math import ceil
+
 from msgspec.structs import replace
 
+from batchyard.conf.gres import SHARED_GRES
+from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.jobs.admitting.shapes import fits_within, shape_of
 from batchyard.sched.model.job import Job, JobSpec
+from batchyard.sched.model.replies import Refused
 from batchyard.sched.model.resources import Request
 from batchyard.sched.policy.partitions import waivers
 from batchyard.sched.world import World
 
 UNMATCHED = "NoMatchingNodes"
+MAX_SELECTED_NODES = 2000  # a job's selectors times its nodes: whether it fits is tried for each selector, in one step
+
+
+def check_size(world: World, request: Request) -> None:
+    """One selector and one fallback are always allowed."""
+    if len(request.select) <= 2:
+        return
+    least, kinds = minimum(request), [machine.hardware for machine in world.fleet.kinds]
+    max_cpus = max((each.cpus for each in kinds), default=1)
+    max_devices = max((len(each.devices) for each in kinds), default=0) or 1
+    devices = sum(item.count for item in least.gres if item.name in world.fleet.device_names - SHARED_GRES)
+    nodes = max(least.nodes, ceil(least.cpus / max_cpus), ceil(devices / max_devices))
+    if len(request.select) * nodes > MAX_SELECTED_NODES:
+        most = max(2, MAX_SELECTED_NODES // nodes)
+        raise Refused("Invalid argument", f"a job that needs {nodes} nodes has at most {most} selectors")
 
 
 def in_force(

@@ -6,14 +6,17 @@ from batchyard.sched.model.job import Identity
 from batchyard.sched.model.shares import Shares, Standing, Tres
 from batchyard.sched.policy.shares import tree, tres
 from batchyard.sched.scheduling.timeline import FOREVER
+from batchyard.sched.slicing import Work
 from batchyard.sched.world import World
 
 
-def shares(world: World, caller: Identity) -> Shares:
-    root, to_run, standings = tree.grow(world), _to_run(world), []
+def shares(world: World, caller: Identity) -> Work[Shares]:
+    to_run = yield from _to_run(world)
+    root, standings = tree.grow(world), []
     hidden, branches = world.hides("usage", caller), list(root.walk())
     own = {branch.association.account for branch, _ in branches if branch.association.user == caller.name}
     for branch, depth in branches:
+        yield
         each, meter = branch.association, world.ledger.meters.get(branch.name)
         if hidden and not (each.user == caller.name if each.user else each.account in own):
             continue
@@ -41,9 +44,12 @@ def shares(world: World, caller: Identity) -> Shares:
     return Shares(standings, list(tres.totals(world)), tree.is_classic(world.settings.priority_flags))
 
 
-def _to_run(world: World) -> dict[str, Tres]:
+def _to_run(world: World) -> Work[dict[str, Tres]]:
     totals: dict[str, Tres] = defaultdict(lambda: defaultdict(float))
-    for job_id, charge in world.ledger.running.items():
+    for job_id in list(world.ledger.running):
+        yield
+        if not (charge := world.ledger.running.get(job_id)):
+            continue
         job = world.jobs[job_id]
         left = max(0, (job.limit_time or job.start_time + FOREVER) - world.now)
         for meter in charge.meters:

@@ -171,6 +171,27 @@ def test_what_is_no_request_is_refused_in_words(door):
         held_job(bytes(9 * MIB))
 
 
+def test_a_payload_is_limited_as_a_whole():
+    with pytest.raises(Refused) as raised:
+        Cluster().call(calls.Submit(new_token(), JobSpec(hold=True)), Accepted, (bytes(5 * MIB),) * 3)
+    assert "13 MiB" in raised.value.detail
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="needs root, to be a second user")
+def test_an_ordinary_user_s_request_is_limited():
+    with Door(None) as door:
+        sock = door.open(uid=OTHER)
+        sock.sendall(request(calls.History(tuple(range(10**6)))))
+        assert "2 MiB" in answer(sock).detail
+
+
+def test_a_command_may_name_more_jobs_than_fit_in_one_request():
+    job = held_job()
+    targets = JobRef(job), *map(JobRef, range(10**6, 10**6 + 30_000))
+    failures = Cluster().call(calls.Kill(targets), Outcome).failures
+    assert tuple(ref for ref, _ in failures) == targets[1:]
+
+
 def test_a_job_that_came_with_part_of_a_payload_can_be_read():
     job = Cluster().call(calls.Submit(new_token(), JobSpec(hold=True)), Accepted, (b"",)).job
     assert Cluster().call(calls.ReadPayload(JobRef(job)), Payload) == Payload(b"", b"")
