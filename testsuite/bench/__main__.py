@@ -2,11 +2,11 @@ import argparse
 import subprocess
 import sys
 
-from bench import commands, core, elastic, policy, scale, workload
+from bench import commands, core, elastic, policy, scale, stalls, workload
 
 parser = argparse.ArgumentParser("make bench ARGS=", description="Runs the benchmarks that are named, or all.")
 parser.add_argument(
-    "names", nargs="*", metavar="NAME", help="commands, core, scale, history, growth, policy or elastic"
+    "names", nargs="*", metavar="NAME", help="commands, core, scale, history, growth, policy, elastic or stalls"
 )
 parser.add_argument(
     "--slurm", metavar="ENV_FILE", help="also time the idle cluster that a shell sees after sourcing this"
@@ -14,6 +14,7 @@ parser.add_argument(
 parser.add_argument("--nodes", type=int, default=10_000)
 parser.add_argument("--jobs", type=int, default=1_000_000)
 parser.add_argument("--order", choices=("fair", "fifo"), default="fair", help="backfill and fair share, or neither")
+parser.add_argument("--only", default="", metavar="TEXT", help="of stalls, only the requests whose names contain this")
 options = parser.parse_args()
 order = workload.FIFO if options.order == "fifo" else workload.FAIR_SHARE
 
@@ -25,6 +26,7 @@ BENCHMARKS = {
     "growth": lambda: core.growth(options.nodes // 10, options.jobs, order),
     "policy": lambda: policy.measure(options.nodes // 10, options.jobs // 10),
     "elastic": lambda: elastic.measure(options.jobs // 10),
+    "stalls": lambda: stalls.measure(options.nodes // 10, options.jobs // 10, options.only),
 }
 if unknown := set(options.names) - BENCHMARKS.keys():
     parser.error(f"there is no benchmark {min(unknown)}")

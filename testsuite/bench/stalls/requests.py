@@ -1,0 +1,344 @@
+"""The requests, each as large as the limits allow. They run in this order, on one cluster."""
+
+import os
+import signal
+import time
+import urllib.request
+from contextlib import ExitStack
+
+from batchyard.client.cluster import new_token
+from batchyard.conf.dependency import Dependencies, Dependency
+from batchyard.conf.records import Gres
+from batchyard.daemon.controller.calls.desk import MAX_CALL
+from batchyard.sched.jobs.admitting.requests import LARGEST_SPEC, MOST_SELECTORS
+from batchyard.sched.jobs.admitting.selectors import MAX_SELECTED_NODES
+from batchyard.sched.jobs.control import MAX_NOTIFY_LENGTH
+from batchyard.sched.model import accounts, calls, elastic, feed, reservations, shares
+from batchyard.sched.model.calls import Act, Action, JobFilter, Kill, ListJobs, UpdateJobs
+from batchyard.sched.model.explanations import Explain
+from batchyard.sched.model.job import SUCCESS, JobRef, JobSpec, Kind, State
+from batchyard.sched.model.replies import Jobs, JobUpdate, Outcome, StepUpdate
+from batchyard.sched.model.resources import Request
+from batchyard.sched.model.step import StepSpec
+from bench.stalls.sites import SMALL_PAYLOAD, answers
+
+ON_A_BUSY_SITE, ON_AN_ELASTIC_SITE = {}, {}
+LONGEST_TEXT = "x" * (LARGEST_SPEC - 2000)
+WHOLE_GPUS = (Gres("gpu", "", 8),)
+
+
+def case(name, table=ON_A_BUSY_SITE):
+    return lambda function: table.setdefault(name, function)
+
+
+def refs(ids):
+    return tuple(map(JobRef, ids))
+
+
+def largest_payload():
+    """New each time, since the store keeps equal ones only once."""
+    environment = b"A=" + os.urandom((4 << 20) - 2).hex().encode() + b"\0"
+    return SMALL_PAYLOAD[0], environment, b"#!/bin/sh\n#" + os.urandom((2 << 20) - 8).hex().encode()
+
+
+def widest(site, **fields):
+    return JobSpec(request=Request(site.nodes, site.nodes, gres_per_node=WHOLE_GPUS), time_limit=3600, **fields)
+
+
+def at_once(site, requests):
+    """Sends them all, and then reads the answers."""
+    with ExitStack() as stack:
+        for sock in [stack.enter_context(site.send(*request)) for request in requests]:
+            for _ in answers(sock):
+                pass
+
+
+def running_jobs(site):
+    with site.send(ListJobs(JobFilter(uids=(site.user.uid,), states=("RUNNING",)))) as sock:
+        return [job.id for part in answers(sock) if isinstance(part, Jobs) for job in part.jobs]
+
+
+@case("no request, while jobs end and start")
+def _(site):
+    time.sleep(3)
+
+
+@case("squeue")
+def _(site):
+    site.ask(ListJobs(steps=True))
+
+
+@case("squeue, with the longest lists of ids and of users")
+def _(site):
+    site.ask(ListJobs(JobFilter(jobs=refs(range(MAX_CALL // 10)))))
+    site.ask(ListJobs(JobFilter(uids=tuple(range(MAX_CALL // 6)))))
+
+
+@case("sinfo, 50 at once")
+def _(site):
+    at_once(site, [(calls.ListNodes(),)] * 50)
+
+
+@case("sacct, of all jobs and with the longest list of ids")
+def _(site):
+    site.ask(calls.History())
+    site.ask(calls.History(tuple(range(site.job_count - 1000, site.job_count + MAX_CALL // 6))))
+
+
+@case("top, and the stream of events")
+def _(site):
+    site.ask(feed.Follow())
+    site.ask(feed.ReadChanges(0))
+    site.ask(feed.ReadChanges(0, tuple(site.jobs[-feed.MOST_NAMED :])))
+    site.ask(feed.ReadLog(site.jobs[0]))
+
+
+@case("sprio and sshare")
+def _(site):
+    site.ask(shares.ListFactors(tuple(site.jobs[-shares.MOST_FACTORS :])))
+    site.ask(shares.ListShares())
+
+
+@case("the metrics")
+def _(site):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for page in ("jobs", "jobs-users-accts", "nodes", "partitions", "scheduler"):
+        direct.open(f"http://127.0.0.1:{site.port}/metrics/{page}").read()
+
+
+@case("the other queries")
+def _(site):
+    for call in calls.Ping(), calls.ListLicenses(), calls.ReadConfig(), reservations.ListReservations():
+        site.ask(call)
+    site.ask(accounts.ListAccounts(everything=True))
+
+
+@case("the requests that are only for administrators")
+def _(site):
+    names = site.node_names * (MAX_CALL // 7 // site.nodes)
+    changes = reservations.Changes()
+    privileged = [
+        calls.UpdateNodes(names, comment="x"),
+        calls.UpdatePartition("none", {}),
+        calls.DeletePartition("none"),
+        accounts.EditAccounts((accounts.Edit(accounts.Verb.ADD, accounts.Entity.ACCOUNT),) * (MAX_CALL // 30)),
+        elastic.CreateNodes(()),
+        elastic.DeleteNodes(names),
+        elastic.ClaimFutureNode("host", (1, 1, 1)),
+        elastic.UpdateExclusions({}),
+        elastic.RequestCapacity(),
+        elastic.WindDown(),
+        reservations.CreateReservation("", changes),
+        reservations.UpdateReservation("none", changes),
+        reservations.DeleteReservation("none"),
+        calls.Reconfigure(),
+        calls.Shutdown(),
+    ]
+    for call in privileged:
+        site.sent.add(type(call))
+        if site.user.uid != os.getuid():  # the cluster's owner would be obeyed
+            site.ask(call, refused=True)
+
+
+@case("squeue --start")
+def _(site):
+    site.ask(calls.ListPlans())
+
+
+@case("sbatch --test-only, of a small job and of one on all nodes")
+def _(site):
+    site.ask(calls.Estimate(JobSpec()))
+    site.ask(calls.Estimate(widest(site)))
+
+
+@case("why, of the last job and of one on all nodes")
+def _(site):
+    site.ask(Explain(JobRef(site.jobs[-1])))
+    wide = JobRef(site.submit(widest(site)))
+    site.ask(Explain(wide))
+    site.ask(Kill((wide,)))
+
+
+@case("sbatch, with the largest script and environment")
+def _(site):
+    job = site.submit(JobSpec(hold=True), largest_payload())
+    site.ask(calls.ReadPayload(JobRef(job)))
+
+
+@case("sbatch, 2,000 at once, each of another shape")
+def _(site):
+    specs = (JobSpec(request=Request(mem_per_node=1000 + size, gres_per_node=WHOLE_GPUS)) for size in range(2000))
+    at_once(site, [(calls.Submit(new_token(), spec), SMALL_PAYLOAD) for spec in specs])
+
+
+@case("sbatch, with the most selectors and tasks")
+def _(site):
+    selectors = tuple(f"node=!n{number}" for number in range(MOST_SELECTORS))
+    site.submit(JobSpec(request=Request(MAX_SELECTED_NODES // MOST_SELECTORS, select=selectors)))
+    site.submit(JobSpec(request=Request(ntasks=site.nodes * 32)))
+    site.submit(JobSpec(request=Request(ntasks=site.nodes * 32, layout=site.node_names * 32)))
+
+
+@case("sbatch, of an array with the most dependencies")
+def _(site):
+    parents = site.jobs[-(LARGEST_SPEC // 25) :]
+    dependencies = Dependencies(tuple(Dependency("afterany", job) for job in parents))
+    array = site.submit(JobSpec(array=((1, site.job_count, 1),), dependencies=dependencies))
+    site.ask(Act((JobRef(array, ((1, 100, 1),)),), Action.HOLD))
+    site.ask(Explain(JobRef(array)))
+    site.ask(Kill(refs(parents[-100:])))
+    site.ask(Kill((JobRef(array),)))
+
+
+@case("sbatch, of two arrays that aftercorr pairs")
+def _(site):
+    tasks = ((1, min(site.job_count, 10_000), 1),)
+    first = site.submit(JobSpec(array=tasks, hold=True))
+    second = site.submit(JobSpec(array=tasks, dependencies=Dependencies((Dependency("aftercorr", first),))))
+    site.ask(Kill(refs([first])))
+    site.ask(Kill(refs([second])))
+
+
+@case("hold and cancel ranges of an array's tasks")
+def _(site):
+    count = site.job_count
+    array = site.submit(JobSpec(array=((1, count, 1),)))
+    site.ask(Kill((JobRef(array, ((1, count - 1, 2),)),)))
+    site.ask(Act((JobRef(array, ((1, count // 20, 1),)),), Action.HOLD))
+    site.ask(ListJobs(JobFilter((JobRef(array, ((1, 2**40, 1),)), JobRef(array, ((0, 2**40, 2),))))))
+    site.ask(Explain(JobRef(array, ((2, count, 2),))))
+    site.ask(Kill((JobRef(array),)))
+
+
+@case("scontrol top, of the last job")
+def _(site):
+    site.ask(Act(refs([site.submit(JobSpec(request=Request(gres_per_node=WHOLE_GPUS), nice=10**6))]), Action.TOP))
+
+
+@case("hold and release all jobs")
+def _(site):
+    site.ask(Act(refs(site.jobs), Action.HOLD))
+    site.ask(Act(refs(site.jobs), Action.RELEASE))
+
+
+@case("update all jobs")
+def _(site):
+    site.ask(UpdateJobs(refs(site.jobs), ("time_limit",), JobSpec(time_limit=3000)))
+
+
+@case("update 300 jobs with the longest comment, and list them")
+def _(site):
+    targets = refs(site.jobs[-400:-100])
+    site.ask(UpdateJobs(targets, ("comment",), JobSpec(comment=LONGEST_TEXT)))
+    site.ask(ListJobs(JobFilter(jobs=targets)))
+    site.ask(calls.History(tuple(ref.id for ref in targets)))
+    site.ask(Kill(targets))
+    site.ask(feed.ReadChanges(site.ask(feed.ReadChanges()).last - len(targets)))
+
+
+@case("signal, notify and measure the running jobs")
+def _(site):
+    running = refs(running_jobs(site))
+    site.ask(Kill(running, signal.SIGUSR1))
+    site.ask(calls.Notify(running, "x" * MAX_NOTIFY_LENGTH))
+    site.send(calls.MeasureSteps(running[0])).close()  # the simulated nodes take no samples
+
+
+def keep_open(site, stack, requests):
+    """A hundred at a time, since a user may have fewer requests on their way than waiting."""
+    for number, request in enumerate(requests):
+        stack.enter_context(site.send(*request))
+        if number % 100 == 99:
+            site.ask(calls.Ping())
+
+
+@case("thousands of commands wait for a job, which ends")
+def _(site):
+    job = site.submit(JobSpec(hold=True))
+    cursor = site.ask(feed.ReadChanges()).last
+    with ExitStack() as stack:
+        keep_open(site, stack, [(calls.Wait(job),), (feed.ReadChanges(cursor, (job,)),)] * (site.job_count // 40))
+        site.ask(Kill(refs([job])))
+        site.wait_until_idle()
+
+
+@case("thousands of commands wait for a job, and all hang up")
+def _(site):
+    job = site.submit(JobSpec(hold=True))
+    with ExitStack() as stack:
+        keep_open(site, stack, [(calls.Wait(job),)] * (site.job_count // 20))
+
+
+@case("requeue the running jobs")
+def _(site):
+    site.ask(Act(refs(running_jobs(site)), Action.REQUEUE))
+
+
+@case("scancel all jobs")
+def _(site):
+    last = site.submit(JobSpec(hold=True))
+    site.ask(Kill(refs(range(1, last + 1))))
+
+
+def _empty_the_cluster(site):
+    site.cluster.call(Kill(refs(range(1, site.submit(JobSpec(hold=True)) + 1))), Outcome)
+
+
+@case("a job on all nodes, a step on all, and 200 that wait")
+def _(site):
+    _empty_the_cluster(site)
+    job = site.submit(widest(site, kind=Kind.ATTACHED), ())
+    with ExitStack() as stack:
+        updates = answers(stack.enter_context(site.send(calls.Attach(job))))
+        next(each for each in updates if isinstance(each, JobUpdate) and each.job.state is State.RUNNING)
+        site.ask(calls.Locate(JobRef(job)))
+        step = StepSpec(request=Request(site.nodes, site.nodes, gres_per_node=WHOLE_GPUS))
+        updates = answers(stack.enter_context(site.send(calls.CreateStep(new_token(), job, step), SMALL_PAYLOAD)))
+        next(each for each in updates if isinstance(each, StepUpdate))
+        small = StepSpec(request=Request(1, 1, ntasks=1, gres_per_node=(Gres("gpu"),)), exact=True)
+        keep_open(site, stack, [(calls.CreateStep(new_token(), job, small), SMALL_PAYLOAD) for _ in range(200)])
+        site.ask(Explain(JobRef(job)))
+        site.ask(Kill((JobRef(job, step=0),)))
+        site.wait_until_idle()
+        site.ask(ListJobs(JobFilter((JobRef(job),)), steps=True))
+        site.ask(calls.Release(job, SUCCESS))
+
+
+@case("a job runs thousands of steps at once, and is cancelled")
+def _(site):
+    _empty_the_cluster(site)
+    job = site.submit(JobSpec(kind=Kind.DETACHED), ())
+    steps = (calls.CreateStep(new_token(), job, StepSpec(overlap=True)) for _ in range(site.job_count // 40))
+    site.wait_until_idle()
+    with ExitStack() as stack:
+        keep_open(site, stack, ((step, SMALL_PAYLOAD) for step in steps))
+        site.ask(Kill(refs([job])))
+        site.wait_until_idle()
+
+
+@case("an array starts, with the largest script and environment")
+def _(site):
+    _empty_the_cluster(site)
+    site.submit(JobSpec(array=((1, 40, 1),)), largest_payload())
+
+
+@case("an array fills the cluster")
+def _(site):
+    site.submit(JobSpec(array=((1, site.job_count, 1),), request=Request(gres_per_node=(Gres("gpu"),))))
+
+
+@case("the autoscaler decides, for jobs of 7,500 shapes", ON_AN_ELASTIC_SITE)
+def _(site):
+    site.submit(JobSpec())
+    time.sleep(6)  # longer than it rests
+
+
+@case("batchyard scale", ON_AN_ELASTIC_SITE)
+def _(site):
+    site.ask(elastic.ShowScaling())
+
+
+@case("why and sbatch --test-only, of jobs that need a launch", ON_AN_ELASTIC_SITE)
+def _(site):
+    site.ask(Explain(JobRef(site.jobs[-1])))
+    site.ask(calls.Estimate(JobSpec(request=Request(site.nodes // 2))))

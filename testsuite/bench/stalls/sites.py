@@ -1,0 +1,170 @@
+"""Real controllers with a full queue, which one ordinary user then sends requests to."""
+
+import contextlib
+import os
+import random
+import resource
+import socket
+import time
+
+import psutil
+
+from batchyard.client.cluster import new_token
+from batchyard.client.wire.channel import Frames, frame
+from batchyard.client.wire.codec import PROTOCOL, decoder, encode
+from batchyard.client.wire.door import Knock, Response, open_door
+from batchyard.client.wire.program import Program
+from batchyard.conf.files.load import load
+from batchyard.daemon.controller.store.reading import blob_digest
+from batchyard.daemon.controller.store.store import Store
+from batchyard.sched.core import Core
+from batchyard.sched.model import calls, events
+from batchyard.sched.model.job import Identity, JobSpec
+from batchyard.sched.model.replies import Accepted, Outcome, Refusal
+from batchyard.sched.model.statistics import ReadStatistics, ResetStatistics, Statistics
+from bench import elastic, workload
+from bench.scale import Site
+
+SMALL_PAYLOAD = encode(Program()), b"", b"#!/bin/sh\n"
+_PROVIDER = """#!/bin/sh
+cd "${0%/*}/launched"
+[ "$1" = list ] && exec ls
+: > "$BATCHYARD_NODE_NAME"
+"""
+_decode = decoder(Response)
+
+
+class _Site(Site):
+    """Run by root, the requests come from a user with no privileges. Otherwise they come from the cluster's owner."""
+
+    def __init__(self, nodes, jobs, settings):
+        super().__init__(nodes, settings)
+        self.job_count, self.sent = jobs, set()
+        self.user = Identity(os.getuid() or 61000, 1000, name="asker")
+        self.folder.chmod(0o755)
+
+    def __enter__(self):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        try:
+            self._start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def _start(self):
+        raise NotImplementedError
+
+    def _fill_store(self, submissions):
+        """Through the core alone, which is quicker, and lets the jobs have many owners. Gives the asker's ids."""
+        config, now = load(self.conf).config, time.time()
+        core = Core(config, frozenset({0}), events.Snapshot(), now, watch_nodes=False)
+        blobs = {blob_digest(blob): blob for blob in SMALL_PAYLOAD}
+        writes, own = [], []
+        for number, (owner, spec) in enumerate(submissions):
+            for effect in core.handle(events.Called(number, owner, calls.Submit(b"", spec), tuple(blobs)), now):
+                if isinstance(effect, events.Write):
+                    writes.append(effect)
+                elif isinstance(effect, events.Reply) and owner is self.user:
+                    own.append(effect.answer.job)
+        (self.folder / "state").mkdir()
+        with contextlib.closing(Store(str(self.folder / "state"))) as store:
+            store.commit(writes, blobs)
+        return own
+
+    def pauses_of(self, case):
+        """The longest and the costliest, from the first request until the controller has nothing left to do."""
+        self.wait_until_idle()
+        self.cluster.call(ResetStatistics(), object)
+        case(self)
+        self.wait_until_idle()
+        self.sent |= {ResetStatistics, ReadStatistics}
+        figures = self.cluster.call(ReadStatistics(), Statistics)
+        return figures.longest_pause, figures.costliest_pause
+
+    def wait_until_idle(self):
+        controller, idle_looks = psutil.Process(self.controller.pid), 0
+        while idle_looks < 5:
+            assert self.controller.poll() is None, "the controller has died"
+            time.sleep(0.02)
+            idle_looks = idle_looks + 1 if controller.status() == psutil.STATUS_SLEEPING else 0
+
+    def send(self, call, blobs=()):
+        """Gives the connection, from which `answers` reads."""
+        self.sent.add(type(call))
+        os.seteuid(self.user.uid)
+        try:
+            sock = open_door(self.conf)
+        finally:
+            os.seteuid(os.getuid())
+        sock.settimeout(600)
+        sock.sendall(frame(Knock(PROTOCOL, encode(call), blobs)))
+        return sock
+
+    def ask(self, call, blobs=(), refused=False):
+        """The last answer. A case that is refused by mistake would measure nothing, so that is an error."""
+        with self.send(call, blobs) as sock:
+            for answer in answers(sock):
+                last = answer
+        failed = isinstance(last, Refusal) or (isinstance(last, Outcome) and len(last.failures) == len(call.targets))
+        assert refused or not failed, f"{type(call).__name__} got {last!r:.300}"
+        return last
+
+    def submit(self, spec, blobs=SMALL_PAYLOAD):
+        accepted = self.ask(calls.Submit(new_token(), spec), blobs)
+        assert isinstance(accepted, Accepted)
+        return accepted.job
+
+
+def answers(sock):
+    frames = Frames(_decode)
+    while True:
+        for response in frames.receive(sock):
+            yield response.answer
+            if response.last:
+                return
+
+
+class BusySite(_Site):
+    """Every node is full. Every job is a record of its own, and nine in ten are the asker's."""
+
+    def __init__(self, nodes, jobs):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        settings = *workload.FAIR_SHARE, f"SlurmctldPort={self.port}", "MetricsType=metrics/openmetrics"
+        super().__init__(nodes, jobs, settings)
+        self.node_names = tuple(f"n{number}" for number in range(1, nodes + 1))
+
+    def _start(self):
+        self.jobs = self._fill_store(self._queue())
+        self.start_controller()
+        self.start_nodes()
+
+    def _queue(self):
+        rng = random.Random(1)
+        for number in range(self.job_count):
+            owner = self.user if number % 10 else rng.choice(workload.USERS)
+            limit = rng.choice((3600, 14400, 86400))
+            yield owner, JobSpec(name=f"job{number}", request=workload.shape(rng), time_limit=limit)
+
+
+class ElasticSite(_Site):
+    """No node is up, and launches never end, so every decision of the autoscaler has the whole queue before it."""
+
+    def __init__(self, nodes, jobs):
+        super().__init__(nodes, jobs, ())
+        provider = self.folder / "provider"
+        provider.write_text(_PROVIDER)
+        provider.chmod(0o755)
+        (self.folder / "launched").mkdir()
+        defaults = f"Provider=command Program={provider} MaxNodes={nodes // len(elastic.TYPES)}"
+        with open(self.conf) as file:
+            lines = [line for line in file.read().splitlines() if not line.startswith("NodeName=")]
+        with open(self.conf, "w") as file:
+            file.write("\n".join([f"NodeType=DEFAULT {defaults}", *elastic.TYPE_LINES, *lines]))
+
+    def _start(self):
+        rng = random.Random(1)
+        specs = (JobSpec(request=elastic.request(rng, 100), time_limit=3600) for _ in range(self.job_count))
+        self.jobs = self._fill_store((self.user, spec) for spec in specs)
+        self.start_controller()
