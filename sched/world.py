@@ -121,7 +121,7 @@ class World:
         self.arrays: dict[int, Array] = defaultdict(Array)
         self.allocations: dict[int, Allocation] = {}
         self.namesakes: dict[tuple[int, str], dict[int, None]] = defaultdict(dict)  # unfinished jobs, by user and name
-        self.dependents: dict[int | tuple[int, str], dict[int | None, set[int]]] = {}  # by job or name, then task
+        self.unfinished = 0  # how many those are
         self.attached: dict[int, set[int]] = {}  # tickets, by job
         self.awaited: dict[int, set[int]] = {}
         self.abandoned: dict[int, float] = {}  # when an attached job that has no command is given up
@@ -132,7 +132,7 @@ class World:
         self.unreviewed: deque[int] = deque()  # to advance after those, for a change that may matter to many jobs
         self.dependency_work = WorkQueue()
         self.dependency_work_since: float | None = None  # since when some has been left over
-        self._stored_spec: JobSpec | None = None  # the last of an array's that `save` has charged for
+        self._stored_spec: JobSpec | None = None  # the last that `save` has charged for
         self.time_slice = TimeSlice()
         self.backlog = Backlog()  # long requests, and the autoscaler's decision
 
@@ -179,8 +179,9 @@ class World:
             self.fallbacks.discard(job.id)
         if finished:
             self.drop_name(job)
-        else:
-            self.namesakes[job.owner.uid, job.spec.name][job.id] = None
+        elif job.id not in (namesakes := self.namesakes[job.owner.uid, job.spec.name]):
+            namesakes[job.id] = None
+            self.unfinished += 1
         if job.array_id:
             array = self.arrays[job.array_id]
             array.pending.discard(job.id)
@@ -189,10 +190,14 @@ class World:
                 (array.running if job.holds_nodes else array.pending).add(job.id)
 
     def drop_name(self, job: Job) -> None:
+        """The job has finished, or is about to be updated."""
         name = job.owner.uid, job.spec.name
-        self.namesakes[name].pop(job.id, None)
-        if not self.namesakes[name]:
-            del self.namesakes[name]
+        if job.id in self.namesakes.get(name, ()):
+            del self.namesakes[name][job.id]
+            self.unfinished -= 1
+            if not self.namesakes[name]:
+                del self.namesakes[name]
+            self.dependencies.drop_name(job)
 
     def new_job_id(self) -> int:
         self.last_job_id += 1
@@ -207,10 +212,18 @@ class World:
 
     def save(self, job: Job) -> None:
         if self.time_slice.clock and (job.id, job.run) not in self.touched:
-            self.time_slice.charge(_STORE_SECONDS_PER_BYTE * _stored_size(job))
+            self.time_slice.charge(_STORE_SECONDS_PER_BYTE * self._stored_size(job))
         self.touched[job.id, job.run] = job
         if job.start_time and not job.completing:  # most complete at once, and `advance` notes those that linger
             self.note_end(job)
+
+    def _stored_size(self, job: Job) -> int:
+        """An estimate, in bytes. The tasks of an array store the spec that they share only once."""
+        size = 100 * len(job.placement) + 12 * len(job.pending_tasks)
+        if job.array_id and job.spec is self._stored_spec:
+            return size
+        self._stored_spec = job.spec
+        return size + len(encode(job.spec))
 
     def note_end(self, job: Job) -> None:
         if (end := self.latest_end(job)) != self.timeline.end_of.get(job.id, 0):
@@ -238,8 +251,7 @@ class World:
         self.timeline.plans.clear()
         for policy in self.policies:
             policy.configure()
-        for job_id in self.jobs:
-            self.revisit(job_id)
+        self.unreviewed = deque(self.jobs)
 
     def revisit_all(self, jobs: Iterable[int]) -> None:
         """For many jobs. Others go first meanwhile, and none starts until the last has been advanced."""
@@ -287,8 +299,3 @@ class World:
     def require_visible(self, caller: Identity, job: Job) -> None:
         if not self.shows(caller, job):
             raise Refused(BAD_JOB)
-
-
-def _stored_size(job: Job) -> int:
-    """An estimate, in bytes."""
-    return len(encode(job.spec)) + 100 * len(job.placement) + 12 * len(job.pending_tasks)

@@ -11,8 +11,8 @@ from batchyard.sched.explaining import launches, reasons, running, steps
 from batchyard.sched.explaining.case import Case
 from batchyard.sched.explaining.remedy import Search
 from batchyard.sched.explaining.words import BEHIND, NEVER, START, id_of
-from batchyard.sched.jobs import arrays, dependencies, waiting
-from batchyard.sched.jobs.dependencies import Verdict
+from batchyard.sched.jobs import arrays, throttle, waiting
+from batchyard.sched.jobs.dependency_rules import Verdict
 from batchyard.sched.model.events import Called
 from batchyard.sched.model.explanations import Explain, Explanation, Line
 from batchyard.sched.model.job import Identity, Job, JobRef, State
@@ -60,7 +60,7 @@ def _subject(world: World, ref: JobRef) -> Job:
 
 def _array(world: World, job: Job) -> Iterator[Line]:
     array, head = world.arrays[job.array_id], world.jobs[job.array_id]
-    pending = len(array.pending) + max(0, ranges.count(head.pending_tasks) - 1) * (head.id in array.pending)
+    pending = len(array.pending) + sum(world.jobs[bundle].task_count - 1 for bundle in array.bundles & array.pending)
     ended = ranges.count(job.spec.array) - pending - len(array.running)
     failed = ", not all of them well" * head.array_failed
     yield Line("array", f"{pending} waiting, {len(array.running)} running, {ended} ended{failed}")
@@ -97,8 +97,8 @@ def _pending(world: World, caller: Identity, job: Job, ref: JobRef) -> Explanati
 
 def _own_reasons(world: World, job: Job) -> list[str]:
     """A hold hides a dependency, and that hides a begin time."""
-    verdict = dependencies.review(world, job)[0]
-    dependency = {Verdict.MET: "", Verdict.UNMET: "Dependency", Verdict.NEVER: waiting.NEVER}[verdict]
+    verdict = world.dependencies.verdict(job)
+    dependency = {Verdict.MET: "", Verdict.NEVER: waiting.NEVER}.get(verdict, "Dependency")
     return list(filter(None, dict.fromkeys((job.reason, dependency, "BeginTime" * (job.not_before > world.now)))))
 
 
@@ -114,7 +114,8 @@ def _with_reason(case: Case) -> Case:
     """A pass looks no further than the first job that must wait, so "Priority" may hide a weightier reason."""
     if not case.reason:
         world, lane = case.world, case.places[0].lane
-        found = lane.wait or limits.breach(world, case.job, lane.shape) or missing_nodes(world, lane)
+        wait = lane.wait or throttle.obstacle(world, case.job)
+        found = wait or limits.breach(world, case.job, lane.shape) or missing_nodes(world, lane)
         shown = case.job.reason if len(case.job.spec.partitions) == 1 else "Priority"
         case.reason = found.reason if found else "Licenses" if case.outlook.licenses() is None else shown
     return case

@@ -1,6 +1,6 @@
 """Takes each changed job as far as it can go now, and tells those who wait on it."""
 
-from batchyard.sched.jobs import dependencies, mail, transitions, waiting
+from batchyard.sched.jobs import mail, throttle, transitions, waiting
 from batchyard.sched.model.calls import Scope
 from batchyard.sched.model.events import Retire
 from batchyard.sched.model.job import Exit, Job, Kind, State
@@ -102,11 +102,9 @@ def _advance(world: World, job: Job, changed: bool) -> None:
 
 
 def _announce(world: World, job: Job) -> None:
-    if world.dependents:
-        dependencies.wake_dependents(world, job)
-    if job.array_id and job.spec.array_throttle and job.state is not State.PENDING:
-        for sibling in world.arrays[job.array_id].pending:
-            world.revisit(sibling)
+    world.dependencies.job_changed(job)
+    if job.array_id and world.arrays[job.array_id].throttles:
+        throttle.note_running(world, job.array_id)
     for ticket in world.attached.pop(job.id, ()) if job.finished else world.attached.get(job.id, ()):
         world.reply(ticket, job_update(world, job), last=job.finished)
     for awaited in (job.id, job.array_id):
@@ -177,9 +175,7 @@ def _complete(world: World, job: Job) -> float | None:
     allocation = world.allocations[job.id]
     granting.refuse_waiting(world, job)
     cause = State.CANCELLED if job.state in (State.COMPLETED, State.FAILED) else job.state
-    for step in allocation.steps.values():
-        if step.id != EPILOG:
-            running.stop(world, job, step, cause)
+    running.stop_all(world, job, [step for step in allocation.steps.values() if step.id != EPILOG], cause)
     if not allocation.steps and not job.cleaned:
         job.cleaned = True
         world.save(job)
@@ -214,8 +210,11 @@ def _retire(world: World, job: Job) -> float | None:
         if job.id == job.array_id and len(array.members) > 1:
             return None
         array.members.remove(job.id)
+        array.bundles.discard(job.id)
         if job.task_id is not None:
             del array.tasks[job.task_id]
+        if job.failed and array.members:
+            transitions.retire_failure(world, job)
         if array.members:
             world.revisit(job.array_id)
         else:

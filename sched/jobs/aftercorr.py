@@ -145,7 +145,7 @@ class Pairings:
             if not (parent := self.parents.get(parent_id)):
                 continue
             whole = self._verdict_on(rules.progress_in_memory(self._world, parent_id, None))
-            changed = parent_id == job.array_id and parent.set(_tasks_of(job), self._verdict_on(progress_of(job)))
+            changed = parent_id == job.array_id and parent.set(job.tasks, self._verdict_on(progress_of(job)))
             if whole is not parent.whole or (changed and job.task_id is None):
                 parent.whole = whole
                 self._work.put(parent, self._divide_all(parent))
@@ -175,7 +175,7 @@ class Pairings:
             if not (parent := self.parents.get(parent_id)):
                 parent = self.parents[parent_id] = _Parent()
                 self._look_up(parent_id, parent)
-            parent.add(job.id, _tasks_of(job))
+            parent.add(job.id, job.tasks)
             if parent.is_known and job.pending_tasks:
                 self._work.put((parent, "record", job.id), self._divide(parent, job.id))
 
@@ -197,7 +197,7 @@ class Pairings:
         world = self._world
         for job_ids in batches(members):
             for job in filter(None, map(world.jobs.get, job_ids)):
-                parent.set(_tasks_of(job), self._verdict_on(progress_of(job)))
+                parent.set(job.tasks, self._verdict_on(progress_of(job)))
             yield
         if (head := world.jobs.get(parent_id)) and head.array_retired_exit is None:
             parent.is_known = True
@@ -247,10 +247,6 @@ class Pairings:
         else:
             world.revisit(job_id)
         yield
-
-
-def _tasks_of(job: Job) -> Ranges:
-    return job.pending_tasks if job.task_id is None else ((job.task_id, job.task_id, 1),)
 
 
 def _sort_out(parent: _Parent, tasks: Ranges, usual: Verdict) -> dict[Verdict, Ranges]:

@@ -12,27 +12,26 @@ from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.world import World
 
 BAD_ARRAY = "Invalid job array specification"
-MOST_SPLIT = 10_000
 
 
-def split(world: World, head: Job, task: int) -> Job:
+def split(world: World, bundle: Job, task: int) -> Job:
     """Gives a pending task a record of its own. As in Slurm, the last one keeps the bundle's id."""
-    rest = ranges.without(head.pending_tasks, task)
-    job = _sibling(world, head) if rest else head
-    head.pending_tasks = rest
+    rest = ranges.without(bundle.pending_tasks, task)
+    job = _sibling(world, bundle) if rest else bundle
+    bundle.pending_tasks = rest
     job.pending_tasks, job.task_id = (), task
-    _adopt(world, head, job)
+    _adopt(world, bundle, job)
     return job
 
 
-def split_together(world: World, head: Job, tasks: ranges.Ranges) -> Job:
+def split_together(world: World, bundle: Job, tasks: ranges.Ranges) -> Job:
     """Moves some pending tasks to one record, so that they can be dealt with at once."""
-    moved, rest = _divide(head.pending_tasks, tasks)
+    moved, rest = _divide(bundle.pending_tasks, tasks)
     if not rest:
-        return head
-    job = _sibling(world, head)
-    job.pending_tasks, head.pending_tasks = moved, rest
-    _adopt(world, head, job)
+        return bundle
+    job = _sibling(world, bundle)
+    job.pending_tasks, bundle.pending_tasks = moved, rest
+    _adopt(world, bundle, job)
     return job
 
 
@@ -71,26 +70,10 @@ def find_one(world: World, ref: JobRef) -> Job:
     return found[0]
 
 
-def single_out(world: World, job: Job, ref: JobRef) -> list[Job]:
-    """The record itself, or new ones for those of its pending tasks that are named."""
-    if not (ref.tasks and job.pending_tasks) or job.finished:
-        return [job]
-    named = _divide(job.pending_tasks, ref.tasks)[0]
-    require_few(world, named)
-    return [split(world, job, task) for task in ranges.members(named)]
-
-
-def require_few(world: World, tasks: ranges.Ranges) -> None:
-    """Each of these is to get a record of its own, while other requests wait."""
-    if (count := ranges.count(tasks)) > MOST_SPLIT:
-        raise Refused(BAD_ARRAY, f"at most {MOST_SPLIT} waiting tasks can be treated singly at once, and not {count}")
-    require_room(world, count)
-
-
 def require_room(world: World, count: int) -> None:
     """Finished jobs do not count, so that a fast cluster is never refused for what it has already done."""
     limit = world.settings.max_job_count
-    if len(world.jobs) + count > limit and sum(map(len, world.namesakes.values())) + count > limit:
+    if world.unfinished + count > limit:
         raise Refused("Resource temporarily unavailable", f"the queue is full: MaxJobCount={limit}")
 
 
@@ -101,13 +84,15 @@ def _divide(pending: ranges.Ranges, named: ranges.Ranges) -> tuple[ranges.Ranges
         raise Refused(BAD_ARRAY, str(error)) from None
 
 
-def _sibling(world: World, head: Job) -> Job:
-    job = copy(head)
-    job.id, job.token = world.new_job_id(), b""
+def _sibling(world: World, bundle: Job) -> Job:
+    job = copy(bundle)
+    job.id, job.token, job.array_start_time = world.new_job_id(), b"", 0
     return job
 
 
-def _adopt(world: World, head: Job, job: Job) -> None:
+def _adopt(world: World, bundle: Job, job: Job) -> None:
     world.add(job)
-    world.save(head)
+    world.dependencies.split(bundle, job)
+    world.enforcement.note(bundle)
+    world.save(bundle)
     world.touch(job)

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from batchyard.conf import ranges
 from batchyard.conf.dependency import SINGLETON, Dependencies, Dependency
 from batchyard.sched.jobs import dependency_rules as rules
 from batchyard.sched.jobs.aftercorr import Pairings
@@ -35,6 +36,7 @@ from batchyard.sched.world import World
 
 _NONE = Dependencies()
 _SHORT_LIST = 16  # items, which are read at once
+_FEW_TASKS = 100  # of a bundle, which are looked up one by one
 _TIMERS_PER_TICK = 1000
 
 
@@ -117,6 +119,12 @@ class DependencyTracker(Policy):
             verdicts.append(shared.verdict)
         return rules.combine(verdicts, job.waiting_for.any)
 
+    def item_verdict(self, job: Job, item: Dependency) -> Verdict:
+        """On one of a pending job's dependencies."""
+        if not (shared := self._lists.get(job.id)):
+            return Verdict.UNDECIDED
+        return shared.unmet.get(item, Verdict.MET) if shared.judges(item) else self._pairings.verdict(job, item.job)
+
     def outstanding(self, job: Job) -> Dependencies:
         """The job's dependencies that are not met, for display."""
         shared = self._lists.get(job.id)
@@ -176,7 +184,7 @@ class DependencyTracker(Policy):
             self._singletons.note(job)
 
     def drop_name(self, job: Job) -> None:
-        """The job may be about to get another name."""
+        """The job has finished, or may be about to get another name."""
         self._singletons.remove(job)
 
     def job_changed(self, job: Job) -> None:
@@ -282,8 +290,9 @@ class DependencyTracker(Policy):
 
     def _task_changed(self, job: Job) -> None:
         self._refresh(job.array_id, None)
-        if job.task_id is not None:
-            self._refresh(job.array_id, job.task_id)
+        if job.task_count <= _FEW_TASKS:
+            for task in ranges.members(job.tasks):
+                self._refresh(job.array_id, task)
         elif job.finished or job.run:  # a range of tasks was cancelled, or is back in the queue
             if not job.finished:
                 self._joinable = {}

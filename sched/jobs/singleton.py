@@ -76,9 +76,7 @@ class Singletons(Generic[Waiter]):
                 del queue.waiters[submission]
 
     def note(self, job: Job) -> None:
-        if job.finished:
-            self.remove(job)
-        elif queue := self.queues.get(name := Name.of(job)):
+        if not job.finished and (queue := self.queues.get(name := Name.of(job))):
             queue.add(job)
             self._look_soon(name, queue)
 

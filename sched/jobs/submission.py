@@ -2,8 +2,7 @@
 
 from msgspec.structs import replace
 
-from batchyard.conf import ranges
-from batchyard.sched.jobs import arrays, dependencies, transitions
+from batchyard.sched.jobs import arrays, dependency_rules, transitions
 from batchyard.sched.jobs.admitting import selectors
 from batchyard.sched.jobs.admitting.admission import admit
 from batchyard.sched.jobs.advance import ended, job_update
@@ -26,12 +25,10 @@ def submit(world: World, event: Called, call: Submit) -> Accepted:
     arrays.require_room(world, 1)
     held = call.spec.hold or call.spec.priority == 0
     spec = admit(world, call.spec, caller, held)
-    dependencies.check(world, spec.dependencies)
-    singly = any(item.kind == "aftercorr" for item in spec.dependencies.items)  # each task waits for a different job
-    if singly:
-        arrays.require_few(world, spec.array)
+    dependency_rules.check(world, spec)
+    waiting_for = dependency_rules.at_first(world, spec.dependencies)
     job = Job(world.new_job_id(), spec, caller, world.now, call.token, event.payload)
-    job.held, job.waiting_for, job.not_before = "user" if held else "", spec.dependencies, spec.begin
+    job.held, job.waiting_for, job.not_before = "user" if held else "", waiting_for, spec.begin
     if spec.array:
         job.array_id, job.pending_tasks = job.id, spec.array
     if spec.kind is Kind.ATTACHED:
@@ -40,8 +37,6 @@ def submit(world: World, event: Called, call: Submit) -> Accepted:
     world.counts.submitted(job)
     world.effects.append(Keep(job.id, event.payload))
     world.touch(job, f"submitted by {caller.name}")
-    for task in ranges.members(spec.array) if singly else ():
-        arrays.split(world, job, task)
     return Accepted(job.id, "" if held else selectors.warning(world, spec))
 
 

@@ -4,8 +4,11 @@ A throttled array's pending records stay in the queue, in lanes of their own. Th
 at its limit, so a task's start or end costs the same however many records wait.
 """
 
+from collections.abc import Sequence
+
 from batchyard.sched.model.job import Job
 from batchyard.sched.scheduling.queue import Wait
+from batchyard.sched.scheduling.timeline import Plan
 from batchyard.sched.world import World
 
 REASON = "JobArrayTaskLimit"
@@ -16,10 +19,13 @@ def lane_owner(job: Job) -> tuple[int, ...]:
     return (job.array_id, job.spec.array_throttle) if job.array_id and job.spec.array_throttle else ()
 
 
-def obstacle(world: World, job: Job) -> Wait | None:
-    if job.array_id and 0 < job.spec.array_throttle <= len(world.arrays[job.array_id].running):
-        return _wait(job.array_id)
-    return None
+def obstacle(world: World, job: Job, planned: Sequence[Plan] = ()) -> Wait | None:
+    """A task that waits for the jobs that it has preempted has taken its place already."""
+    if not (job.array_id and job.spec.array_throttle):
+        return None
+    array = world.arrays[job.array_id]
+    nominated = sum(plan.nominated and plan.job != job.id and plan.job in array.pending for plan in planned)
+    return _wait(job.array_id) if len(array.running) + nominated >= job.spec.array_throttle else None
 
 
 def note_queued(world: World, job: Job) -> None:

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from batchyard.conf import hostlist
 from batchyard.sched.jobs import mail
 from batchyard.sched.jobs.admitting.admission import time_limit
-from batchyard.sched.model.job import Exit, Job, State
+from batchyard.sched.model.job import SUCCESS, Exit, Job, State
 from batchyard.sched.model.resources import NO_BITS, Placement
 from batchyard.sched.model.step import OUT_OF_MEMORY
 from batchyard.sched.world import Allocation, World
@@ -13,6 +13,12 @@ from batchyard.sched.world import Allocation, World
 QUICK_RUN = 10  # seconds; a job that keeps being requeued sooner than this is failing in a loop
 FREE_RETRIES = 3
 LONGEST_PAUSE = 120
+_KEPT_ON_REQUEUE = (
+    *("token", "payload", "held", "failure"),
+    *("waiting_for", "paired"),  # of a job that was cancelled before it could start
+    *("array_id", "task_id", "pending_tasks"),
+    *("array_exit", "array_failed", "array_retired_exit", "array_start_time"),
+)
 
 
 def start(world: World, job: Job, partition: str, placement: Placement, shortened: int | None = None) -> None:
@@ -27,6 +33,7 @@ def start(world: World, job: Job, partition: str, placement: Placement, shortene
     mail.began(world, job)
     if job.array_id:
         world.arrays[job.array_id].began = True
+        _note_array_start(world, job)
     world.touch(job, f"started on {placement[0].node if len(placement) == 1 else hostlist.compress(job.nodes)}")
 
 
@@ -78,19 +85,48 @@ def cancel(world: World, job: Job, by: int, reason: str = "None") -> None:
 
 
 def conclude(world: World, job: Job) -> None:
-    """Happens once, when a job has finished and holds nothing."""
-    if job.array_id:
-        head = world.jobs[job.array_id]
-        head.array_exit = max(head.array_exit, job.exit, key=lambda exit: exit.status)
-        head.array_failed |= job.state is not State.COMPLETED
-        world.save(head)
+    """Happens once for each run, when the job has finished and holds nothing."""
+    if job.array_id and not job.start_time:
+        _note_array_start(world, job)
+    if job.array_id and job.failed:
+        _count_failure(world, job, 1)
     mail.finished(world, job)
+
+
+def retire_failure(world: World, job: Job) -> None:
+    """A failed task leaves memory, so its failure can no longer be undone by a requeue."""
+    head = world.jobs[job.array_id]
+    head.array_retired_exit = max(head.array_retired_exit or job.exit, job.exit, key=_severity)
+    _count_failure(world, job, -1)
+
+
+def _count_failure(world: World, job: Job, change: int) -> None:
+    """An array has failed as long as the latest run of any task has."""
+    head, failures = world.jobs[job.array_id], world.arrays[job.array_id].failures
+    failures[job.exit] += change
+    if not failures[job.exit]:
+        del failures[job.exit]
+    exits = [*failures] if head.array_retired_exit is None else [*failures, head.array_retired_exit]
+    head.array_exit, head.array_failed = max(exits, key=_severity, default=SUCCESS), bool(exits)
+    world.save(head)
+
+
+def _severity(exit: Exit) -> tuple[int, Exit]:
+    return exit.status, exit
+
+
+def _note_array_start(world: World, job: Job) -> None:
+    head = world.jobs[job.array_id]
+    head.array_start_time = world.now
+    world.save(head)
 
 
 def requeue(world: World, job: Job, reason: str = "None", hold: str = "") -> None:
     job.held = hold
     mail.send(world, job, "REQUEUE", "Requeued")
     if job.finished:
+        if job.array_id and job.failed:
+            _count_failure(world, job, -1)
         job.reason = reason
         next_run(world, job)
     elif job.completing:
@@ -120,8 +156,7 @@ def next_run(world: World, job: Job) -> None:
     """The ended run stays in the history, and a fresh record takes its id."""
     quick = job.quick_failures + 1 if job.elapsed(world.now) < QUICK_RUN and not job.evict_mode else 0
     pause = min(LONGEST_PAUSE, 2 ** min(quick - FREE_RETRIES, 10)) if quick > FREE_RETRIES else 0
-    kept = ("token", "payload", "held", "array_id", "task_id", "pending_tasks", "array_exit", "array_failed", "failure")
-    fresh = Job(job.id, job.spec, job.owner, world.now, **{name: getattr(job, name) for name in kept})
+    fresh = Job(job.id, job.spec, job.owner, world.now, **{name: getattr(job, name) for name in _KEPT_ON_REQUEUE})
     fresh.run, fresh.quick_failures, fresh.not_before = job.run + 1, quick, world.now + pause if pause else 0
     if job.failed_node and job.not_before > world.now:
         fresh.not_before = max(fresh.not_before, job.not_before)

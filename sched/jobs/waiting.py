@@ -3,10 +3,10 @@
 from msgspec.structs import replace
 
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.jobs import dependencies, mail, transitions
+from batchyard.sched.jobs import mail, throttle, transitions
 from batchyard.sched.jobs.admitting import admission, selectors
 from batchyard.sched.jobs.admitting.shapes import shape_of
-from batchyard.sched.jobs.dependencies import Verdict
+from batchyard.sched.jobs.dependency_rules import Verdict
 from batchyard.sched.model.job import Job, Kind, State
 from batchyard.sched.model.reservations import DELETED
 from batchyard.sched.policy import partitions, topology
@@ -27,12 +27,10 @@ def review(world: World, job: Job) -> float | None:
     if last_start and world.now >= last_start:
         transitions.end(world, job, State.DEADLINE, "DeadLine")
         return None
-    verdict, dependency_time = dependencies.review(world, job)
-    if verdict is Verdict.NEVER and job.reason != NEVER and not job.held:
-        mail.send(world, job, "INVALID_DEPEND", "Invalid dependency")
-        by_default = "kill_invalid_depend" in world.settings.dependency_parameters
-        if by_default if spec.kill_on_invalid_dependency is None else spec.kill_on_invalid_dependency:
-            transitions.cancel(world, job, 0, NEVER)
+    verdict = world.dependencies.review_pending(job)
+    if verdict is Verdict.NEVER and not job.held:
+        _give_up(world, job)
+        if job.finished:
             return None
     reason = _own_obstacle(world, job, verdict)
     if not reason and not job.eligible_time:
@@ -51,16 +49,27 @@ def review(world: World, job: Job) -> float | None:
         open_to_it = [name for name, obstacle in obstacles.items() if not obstacle]
         entries, fallback_time = lanes_of(world, job, open_to_it)
         world.queue.place(job.id, entries)
+        if job.array_id and spec.array_throttle:
+            throttle.note_queued(world, job)
     job.reason = reason or world.queue.reason(job.id)
     times = (
         last_start,
-        dependency_time,
         job.not_before,
         deferred,
         fallback_time,
         topology.in_force(world, job, spec.request)[1],
     )
     return min((time for time in times if time and time > world.now), default=None)
+
+
+def _give_up(world: World, job: Job) -> None:
+    """Its dependency can never be met. It stays, in case a parent is requeued, unless it is to be killed."""
+    if job.reason != NEVER:
+        mail.send(world, job, "INVALID_DEPEND", "Invalid dependency")
+        world.save(job)  # with its new reason, so that a restart sends no second mail
+    kill = job.spec.kill_on_invalid_dependency
+    if kill or (kill is None and "kill_invalid_depend" in world.settings.dependency_parameters):
+        transitions.cancel(world, job, 0, NEVER)
 
 
 def lanes_of(world: World, job: Job, names: list[str]) -> tuple[list[tuple[Rank, LaneKey]], float | None]:
@@ -76,6 +85,7 @@ def lanes_of(world: World, job: Job, names: list[str]) -> tuple[list[tuple[Rank,
             shape = shape_of(world, name, replace(request, switches=0), waived)
         duration = limit + min(world.fleet.overrun(name), FOREVER) if limit else FOREVER
         owner: tuple[object, ...] = job.owner, spec.account, spec.qos, spec.reservation, spec.warning
+        owner += throttle.lane_owner(job)
         if job.nomination:  # it waits for its victims, so the jobs that are like it must not wait behind it
             owner += (job.id,)
         precedence, priority = precedence_of(world, job, shape), world.priorities.of(job, partition)
@@ -93,12 +103,12 @@ def deferred_until(world: World, job: Job) -> float:
 def _own_obstacle(world: World, job: Job, verdict: Verdict) -> str:
     if job.held:
         return job.reason if job.reason in (PROLOG_HOLD, DELETED) else f"JobHeld{job.held.capitalize()}"
+    if verdict is Verdict.UNDECIDED and job.reason == NEVER:
+        return NEVER
     if verdict is not Verdict.MET:
         return NEVER if verdict is Verdict.NEVER else "Dependency"
     if job.not_before > world.now:
         return "BeginTime"
-    if job.array_id and 0 < job.spec.array_throttle <= len(world.arrays[job.array_id].running):
-        return "JobArrayTaskLimit"
     return ""
 
 

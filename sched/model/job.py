@@ -215,6 +215,11 @@ class Job(Struct, omit_defaults=True, gc=False):
         return "COMPLETING" if self.completing else "CONFIGURING" if self.configuring else self.state.value
 
     @property
+    def tasks(self) -> Ranges:
+        """The task ids that this record stands for."""
+        return self.pending_tasks if self.task_id is None else ((self.task_id, self.task_id, 1),)
+
+    @property
     def task_count(self) -> int:
         """How many jobs this record stands for."""
         return count(self.pending_tasks) if self.pending_tasks else 1

@@ -13,12 +13,8 @@ def recall(question, records, live):
         return Recalled(question, progress_of(job))
     members = [each for each in records.values() if each.array_id == job.id and each.id not in live]
     if question.task is not None and ranges.contains(job.spec.array, question.task):
-        (record,) = (each for each in members if ranges.contains(tasks_of(each), question.task))
+        (record,) = (each for each in members if ranges.contains(each.tasks, question.task))
         return Recalled(question, progress_of(record))
-    failures = tuple(tasks_of(each) for each in members if each.failed)
+    failures = tuple(each.tasks for each in members if each.failed)
     whole = Progress(max((progress_of(each).began for each in members), default=0), True, bool(failures))
     return Recalled(question, whole, job.spec.array, failures) if question.failures_after else Recalled(question, whole)
-
-
-def tasks_of(job):
-    return job.pending_tasks or ((job.task_id, job.task_id, 1),)

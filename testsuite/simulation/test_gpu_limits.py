@@ -64,6 +64,13 @@ def test_one_jobs_shares_count_as_the_gpus_that_they_need(limit, fields):
     assert "GRES" in lab(f"{NORMAL}{limit} Flags=DenyOnLimit").job(**fields)
 
 
+def test_a_share_at_the_limit_joins_its_owners_gpu_and_not_a_fuller_one():
+    rig = lab(NORMAL + "MaxTRESPerUser=gres/gpu=1")
+    rig.job(BOB, gres_per_node=share("0.7"), nodelist=("a",))
+    first, second = rig.job(gres_per_node=share("0.4"), nodelist=("a",)), rig.job(gres_per_node=share("0.25"))
+    assert second.state is State.RUNNING and gpus_of(second) == gpus_of(first)
+
+
 def test_a_share_at_the_limit_starts_when_another_user_leaves_its_owners_gpu():
     rig = lab(NORMAL + "MaxTRESPerUser=gres/gpu=1")
     first, other, second = (rig.job(owner, gres_per_node=share("0.5")) for owner in (ANN, CAT, ANN))

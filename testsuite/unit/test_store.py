@@ -11,13 +11,16 @@ import stores
 from msgspec.structs import replace
 
 from batchyard.client.wire.codec import encode
+from batchyard.conf import ranges
+from batchyard.conf.dependency import Dependencies, Dependency
 from batchyard.daemon.controller.store import copies, files, journal
 from batchyard.daemon.controller.store.history import read_history
 from batchyard.daemon.controller.store.schema import VERSION
 from batchyard.daemon.controller.store.store import Store, StoreError
 from batchyard.sched.model.calls import History
-from batchyard.sched.model.events import Note, SaveJob
-from batchyard.sched.model.job import State
+from batchyard.sched.model.events import Note, Retire, SaveJob
+from batchyard.sched.model.job import Exit, State
+from batchyard.sched.model.outcomes import FIRST_PAGE, Progress, Recall
 
 PAGE = 4096
 
@@ -112,6 +115,62 @@ def test_a_cursor_from_before_a_restore_misses_no_later_change(tmp_path):
         ]
 
 
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_jobs_that_have_left_memory_are_recalled_by_their_latest_run(tmp_path, version):
+    stores.build(version, tmp_path)
+    with closing(Store(str(tmp_path))) as store:
+        store.commit([Retire(8)], {})
+        answers = [store.recall(Recall(*subject)).progress for subject in ((1,), (3,), (7, 0), (1, 5), (99,))]
+    succeeded, failed = Progress(stores.THEN + 1, True, False), Progress(stores.THEN + 1, True, True)
+    assert answers == [succeeded, failed, failed, succeeded, None]
+
+
+def test_the_migration_finds_the_failures_that_have_left_memory(tmp_path):
+    sql("DELETE FROM live WHERE job = 8")(stores.build(4, tmp_path))
+    for _ in ("migrating", "migrated"):
+        with closing(Store(str(tmp_path))) as store:
+            assert [job.array_retired_exit for job in store.load().jobs if job.id == 7] == [Exit(1)]
+            assert store.recall(Recall(7, failures_after=FIRST_PAGE)).failures == (((0, 0, 1),),)
+
+
+def test_an_arrays_failed_tasks_are_recalled_in_pages(tmp_path):
+    stores.build(VERSION, tmp_path)
+    with closing(Store(str(tmp_path))) as store:
+        model = store.load().jobs[4]
+        model = replace(model, array_id=100, spec=replace(model.spec, array=((0, 4999, 1),)))
+        jobs = [replace(model, id=100 + task, task_id=task) for task in range(3000)]
+        jobs[0].state = State.COMPLETED
+        for first in (3000, 3001):  # two cancelled ranges that interleave
+            tasks = ((first, first + 1998, 2),)
+            jobs.append(replace(model, id=100 + first, task_id=None, pending_tasks=tasks, start_time=0, end_time=first))
+        store.commit([*map(SaveJob, jobs), *(Retire(job.id) for job in jobs)], {})
+        failed, pages = [], [FIRST_PAGE]
+        for page in pages:
+            answer = store.recall(Recall(100, failures_after=page))
+            failed += [task for tasks in answer.failures for task in ranges.members(tasks)]
+            pages += [answer.next_page] if answer.next_page else []
+        assert len(pages) > 1 and sorted(failed) == list(range(1, 5000))
+        assert [store.recall(Recall(100, task)).progress.began for task in (4000, 4001)] == [3000, 3001]
+
+
+def test_an_arrays_long_list_of_dependencies_is_stored_and_loaded_once(tmp_path):
+    path = stores.build(VERSION, tmp_path)
+    needs = Dependencies(tuple(Dependency("afterok", job) for job in range(1, 2001)))
+    with closing(Store(str(tmp_path))) as store:
+        model = store.load().jobs[3]
+        tasks = [
+            replace(model, id=100 + task, task_id=task, spec=replace(model.spec, dependencies=needs), waiting_for=needs)
+            for task in range(200)
+        ]
+        store.commit(map(SaveJob, tasks), {})
+        loaded = store.load().jobs[-200:]
+        pages = list(read_history(store, History(jobs=(7,))))
+    assert path.stat().st_size < 10 * len(encode(needs))
+    assert loaded == tasks and len({(id(job.spec), id(job.waiting_for)) for job in loaded}) == 1
+    assert [job for page in pages for job in page.jobs][-200:] == tasks
+    assert max(len(encode(page)) for page in pages) < 2 << 20
+
+
 def sql(script):
     def damage(path):
         with closing(sqlite3.connect(path)) as database:
@@ -155,6 +214,7 @@ DAMAGE = {
     "a table dropped": sql("DROP TABLE events"),
     "a job undecodable": sql("UPDATE jobs SET record = x'81a26964c1' WHERE id = 5"),
     "a job not even bytes": sql("UPDATE jobs SET record = 'text' WHERE id = 5"),
+    "an array's options lost": sql("DELETE FROM shared_fields"),
     "a step undecodable": sql("UPDATE steps SET record = x'80' WHERE job = 4"),
     "a node undecodable": sql("UPDATE nodes SET record = x''"),
     "a script altered": sql("UPDATE blobs SET data = zeroblob(length(data))"),

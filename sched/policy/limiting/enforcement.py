@@ -95,19 +95,29 @@ class Enforcement(Policy):
         return Wait(reason, cause)
 
     def configure(self) -> None:
+        """The tallies stay until `review` has counted each job again, so the limits on submission never lapse."""
         world, directory = self.world, self.world.directory
         self.least.cache_clear()
-        for kept in (self.tallies, self.stakes, self._terms, self._quotas, self._timed, self._sharing):
+        for kept in (self._terms, self._quotas, self._timed, self._sharing):
             kept.clear()
         self.active = any(qos.limits or qos.usage_threshold for qos in directory.qos.values()) or (
             "limits" in world.settings.enforce and any(each.limits for each in directory.associations.values())
         )
-        for job in world.jobs.values() if self.active else ():
-            untimed = job.state is State.PENDING and job.spec.time_limit is None
-            if untimed and (spec := intake.fitted(world, job.spec, job.owner.uid)) is not job.spec:
-                job.spec = spec
-                world.save(job)
-            self._count(job)
+        if not self.active:
+            self.tallies.clear()
+            self.stakes.clear()
+
+    def review(self, job: Job) -> None:
+        if not self.active:
+            return
+        untimed = job.state is State.PENDING and job.spec.time_limit is None
+        if untimed and (spec := intake.fitted(self.world, job.spec, job.owner.uid)) is not job.spec:
+            job.spec = spec
+            self.world.save(job)
+        keys, stake = self.stakes.pop(job.id, (frozenset(), Stake(0)))
+        for key in keys:
+            self.tallies[key].add(stake, -1)
+        self._count(job)
 
     def admit(self, spec: JobSpec, owner: Identity, job: Job | None) -> JobSpec:
         if self.active:
@@ -130,8 +140,6 @@ class Enforcement(Policy):
             if self._sharing and job.state is not State.RUNNING:
                 for share in job.placement:
                     self.world.queue.unpark(self._sharing.pop(share.node, ()))
-            if job.array_id and job.state is not State.RUNNING and (head := self.world.jobs.get(job.array_id)):
-                self._count(head)  # which it may have just been split from
 
     def shift(self, seconds: float) -> None:
         for job in list(self.stakes):

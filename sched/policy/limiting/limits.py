@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from batchyard.sched.jobs import throttle
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Share
 from batchyard.sched.policy.limiting import gpus
@@ -28,7 +29,9 @@ class Breach(NamedTuple):
 def obstacle(
     world: World, job: Job, shape: Shape, grant: Grant | None = None, planned: Sequence[Plan] = ()
 ) -> Wait | None:
-    """The wait for the limit that it would break."""
+    """The wait for the limit that it would break, which may be its array's throttle."""
+    if job.spec.array_throttle and (wait := throttle.obstacle(world, job, planned)):
+        return wait
     found = world.enforcement.active and breach(world, job, shape, grant, planned)
     return world.enforcement.wait(*found) if found else None
 

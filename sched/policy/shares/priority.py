@@ -40,9 +40,10 @@ class Priorities(Policy):
         self._rising = "incr_only" in settings.priority_flags
         self._running_too = "calculate_running" in settings.priority_flags
         self._as_of, self._sweep, self.wake_time = -inf, [], inf
-        for job in world.jobs.values():  # those that are not queued will not be asked about
-            if job.state is State.PENDING:
-                self._work_out(job)
+
+    def review(self, job: Job) -> None:
+        if job.state is State.PENDING:  # one that is not queued will not be asked about
+            self._work_out(job)
 
     def of(self, job: Job, partition: PartitionConf) -> int:
         """A number that orders jobs as their priorities and then their turns do."""
