@@ -136,6 +136,7 @@ class Nomination(Record, frozen=True):
     reservation: str
     placement: Placement
     licenses: tuple[Gres, ...] = ()
+    has_victims: bool = True  # or else it only counts on jobs that were leaving anyway
 
 
 class Job(Struct, omit_defaults=True, gc=False):
