@@ -51,6 +51,10 @@ class Directory(Policy):
         self.associations = {each.id: each for each in own}  # of this cluster; JobSpec.association is one, or 0
         self._inherited: dict[int, Association] = {}
 
+    def review(self, job: Job) -> None:
+        if self.in_use:
+            self._renew(job, first_use=False)
+
     def handlers(self) -> Handlers:
         return {
             EditAccounts: self._edit,
@@ -133,7 +137,11 @@ class Directory(Policy):
         for target, value in draft.resets:
             if target in self.associations or target in self.qos:
                 world.ledger.reset(target, value)
-        for job in world.jobs.values():
-            if not job.finished and (spec := charging.renewed(self, job, first_use)) != job.spec:
-                job.spec = spec
-                world.touch(job)
+        if first_use:  # in this very commit, since no later review could tell that the job came before it
+            for job in world.jobs.values():
+                self._renew(job, first_use=True)
+
+    def _renew(self, job: Job, first_use: bool) -> None:
+        if not job.finished and (spec := charging.renewed(self, job, first_use)) != job.spec:
+            job.spec = spec
+            self.world.touch(job)

@@ -9,15 +9,18 @@ from batchyard.sched.world import World
 
 
 class Accrual:
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, before: "Accrual | None" = None) -> None:
         self._world, self._always = world, "accrue_always" in world.settings.priority_flags
         self._counts: Counter[Hashable] = Counter()
         self.places: dict[int, tuple[frozenset[Hashable], int]] = {}  # of the jobs that count against a limit
         setters = holders.everyone(world)
         self.limited = not self._always and any("Accrue" in name for each in setters for name in each.limits)
-        for job in world.jobs.values() if self.limited else ():
-            if job.accrue_time and job.state is State.PENDING:  # it keeps its place
-                self.since(job)
+        if self.limited and before and before.limited:  # each job's place is counted again when it is reviewed
+            self._counts, self.places = before._counts, before.places
+        elif self.limited:
+            for job in world.jobs.values():
+                if job.accrue_time and job.state is State.PENDING:  # it keeps its place
+                    self.since(job)
 
     def since(self, job: Job) -> float:
         """0 if it does not accrue. This takes a place under the limits, if there is one."""

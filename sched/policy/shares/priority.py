@@ -19,6 +19,8 @@ _JOBS_PER_TICK = 2000
 class Priorities(Policy):
     """Age and fair share are those of the last calculation, also for a job that came since, so that all compare."""
 
+    _accrual: Accrual
+
     def __init__(self, world: World, stored: Snapshot) -> None:
         super().__init__(world, stored)
         self._ready = self._basic = self._weighted = self._changing = self._rising = self._running_too = False
@@ -30,8 +32,9 @@ class Priorities(Policy):
 
     def configure(self) -> None:
         world, settings = self.world, self.world.settings
+        self._accrual = Accrual(world, self._accrual if self._ready else None)
         self._ready, self._basic = True, settings.priority_type == "priority/basic"
-        self._scales, self._accrual = Scales(world), Accrual(world)
+        self._scales = Scales(world)
         fixed = settings.weight_association, settings.weight_size, settings.weight_partition, settings.weight_qos
         self._changing = not self._basic and any(
             (settings.weight_age, settings.weight_fairshare, self._accrual.limited)
