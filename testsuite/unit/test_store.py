@@ -15,10 +15,11 @@ from batchyard.conf import ranges
 from batchyard.conf.dependency import Dependencies, Dependency
 from batchyard.daemon.controller.store import copies, files, journal
 from batchyard.daemon.controller.store.history import read_history
+from batchyard.daemon.controller.store.reading import blob_digest
 from batchyard.daemon.controller.store.schema import VERSION
 from batchyard.daemon.controller.store.store import Store, StoreError
 from batchyard.sched.model.calls import History
-from batchyard.sched.model.events import Note, Retire, SaveJob
+from batchyard.sched.model.events import Keep, Note, Retire, SaveJob
 from batchyard.sched.model.job import Exit, State
 from batchyard.sched.model.outcomes import FIRST_PAGE, Progress, Recall
 
@@ -277,3 +278,20 @@ def test_a_store_on_a_network_file_system_is_copied_only_at_rest(tmp_path, monke
     with closing(Store(str(state))) as store:
         assert store.exclusive and len(store.load().jobs) == 6
         assert not (state / "batchyard.db-shm").exists()
+
+
+def test_large_payloads_are_erased_a_few_at_a_time_and_also_after_a_crash(tmp_path):
+    def left():
+        return store.database.execute("SELECT count(*) FROM blobs").fetchone()[0]
+
+    store = Store(str(tmp_path))
+    blobs = {blob_digest(data): data for data in (bytes([number]) * (3 << 20) for number in range(3))}
+    store.commit([Keep(job, (digest,)) for job, digest in enumerate(blobs, 1)], blobs)
+    store.commit([Retire(job) for job in (1, 2, 3)], {})
+    assert left() == 2
+    store.close()
+    store = Store(str(tmp_path))
+    while store.untidy:
+        store.tidy()
+    assert left() == 0
+    store.close()

@@ -2,8 +2,9 @@
 
 import os
 import sqlite3
+from collections import deque
 from collections.abc import Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import lru_cache
 
 from batchyard.client.wire.codec import encode
@@ -17,6 +18,8 @@ from batchyard.sched.model.messages import Entry
 from batchyard.sched.model.node import NodeStatus
 from batchyard.sched.model.outcomes import Recall, Recalled
 from batchyard.sched.model.step import Step
+
+_MAX_BLOB_BYTES = 2 << 20  # a commit that writes or erases more of them leaves the rest of its work to `tidy`
 
 
 class Store:
@@ -38,6 +41,8 @@ class Store:
                 self._checked = self._migrate()
             self.database.execute("PRAGMA journal_mode = WAL")
             self.database.executescript(_NOTE_CHANGES)
+            self._released = deque(digest for (digest,) in self.database.execute(_UNUSED_BLOBS))  # to erase if unused
+        self._checkpoint_due = False
 
     def load(self) -> Snapshot:
         checked, self._checked = self._checked, None  # decoding is most of a restart, so it is not done twice
@@ -75,6 +80,9 @@ class Store:
         self._checked = None
         execute, many = self.database.execute, self.database.executemany
         try:
+            if sum(map(len, blobs.values())) > _MAX_BLOB_BYTES:
+                execute("PRAGMA wal_autocheckpoint = 0")
+                self._checkpoint_due = True
             with self.database:
                 for write in writes:
                     match write:
@@ -102,8 +110,24 @@ class Store:
                     many(_SAVE_STEP, [(*key, encode(step)) for key, step in steps.items()])
                 for job_id in retired:
                     self._retire(job_id)
+                erased = self._erase_released()
         except sqlite3.Error as error:
             raise StoreError(f"cannot write to {self.path}: {error}") from None
+        for _ in range(erased):
+            self._released.popleft()
+
+    @property
+    def untidy(self) -> bool:
+        return self._checkpoint_due or bool(self._released)
+
+    def tidy(self) -> None:
+        """Does a part of what commits have put off, so that large scripts and environments make no commit long."""
+        if not self._checkpoint_due:
+            self.commit((), {})
+            return
+        self._checkpoint_due = False
+        with suppress(sqlite3.Error):  # as SQLite ignores a failure of its own checkpoints
+            self.database.executescript("PRAGMA wal_autocheckpoint = 1000; PRAGMA wal_checkpoint(PASSIVE)")
 
     def close(self) -> None:
         self.database.close()
@@ -125,8 +149,18 @@ class Store:
         execute("DELETE FROM live WHERE job = ?", (job,))
         digests = execute("SELECT digest FROM blob_users WHERE job = ?", (job,)).fetchall()
         execute("DELETE FROM blob_users WHERE job = ?", (job,))
-        unused = "DELETE FROM blobs WHERE digest = ?1 AND NOT EXISTS (SELECT 1 FROM blob_users WHERE digest = ?1)"
-        self.database.executemany(unused, digests)
+        self._released.extend(digest for (digest,) in digests)
+
+    def _erase_released(self) -> int:
+        """Says how many of the released blobs it has dealt with."""
+        execute, size = self.database.execute, 0
+        for count, digest in enumerate(self._released):
+            if size > _MAX_BLOB_BYTES:
+                return count
+            for (length,) in execute(_SIZE_IF_UNUSED, (digest,)).fetchall():
+                execute("DELETE FROM blobs WHERE digest = ?", (digest,))
+                size += length
+        return len(self._released)
 
     def _read_blob(self, digest: bytes) -> bytes:
         row = self.database.execute("SELECT data FROM blobs WHERE digest = ?", (digest,)).fetchone()
@@ -141,6 +175,9 @@ def _create(path: str) -> None:
         begin_migration(database)
 
 
+_UNUSED_BLOBS = "SELECT digest FROM blobs WHERE digest NOT IN (SELECT digest FROM blob_users)"
+_SIZE_IF_UNUSED = """SELECT length(data) FROM blobs
+    WHERE digest = ?1 AND NOT EXISTS (SELECT 1 FROM blob_users WHERE digest = ?1)"""
 _NOW = "(julianday('now') - julianday('1970-01-01')) * 86400"
 _HEAD = "coalesce(nullif(new.array_id, 0), new.id)"
 # A job may be submitted and started in one commit. An array's tasks were all submitted with its own record.
