@@ -6,24 +6,18 @@ from collections.abc import Hashable
 from batchyard.sched.slicing import Work
 
 
-class WorkQueue:
-    """The subjects take turns, so that short work does not wait for long work."""
-
-    def __init__(self) -> None:
-        self._work: OrderedDict[Hashable, Work[None]] = OrderedDict()
-
-    def __bool__(self) -> bool:
-        return bool(self._work)
+class WorkQueue(OrderedDict[Hashable, Work[None]]):
+    """By subject. The subjects take turns, so that short work does not wait for long work."""
 
     def put(self, subject: Hashable, work: Work[None]) -> None:
         """It replaces what is left of the subject's earlier work, so repeated changes never pile up."""
-        self._work[subject] = work
+        self[subject] = work
 
     def step(self) -> None:
-        subject, work = next(iter(self._work.items()))
-        self._work.move_to_end(subject)
+        subject, work = next(iter(self.items()))
+        self.move_to_end(subject)
         try:
             next(work)
         except StopIteration:
-            if self._work[subject] is work:
-                del self._work[subject]
+            if self[subject] is work:
+                del self[subject]

@@ -178,7 +178,7 @@ class DependencyTracker(Policy):
             self._run(self._unwatch_all(shared), shared)
 
     def note(self, job: Job) -> None:
-        if job.state is not State.PENDING and job.id in self._lists:
+        if job.id in self._lists and job.state is not State.PENDING:
             self._leave(job)
         if self._singletons.queues:
             self._singletons.note(job)

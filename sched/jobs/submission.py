@@ -25,8 +25,10 @@ def submit(world: World, event: Called, call: Submit) -> Accepted:
     arrays.require_room(world, 1)
     held = call.spec.hold or call.spec.priority == 0
     spec = admit(world, call.spec, caller, held)
-    dependency_rules.check(world, spec)
-    waiting_for = dependency_rules.at_first(world, spec.dependencies)
+    waiting_for = spec.dependencies
+    if waiting_for.items:
+        dependency_rules.check(world, spec)
+        waiting_for = dependency_rules.at_first(world, waiting_for)
     job = Job(world.new_job_id(), spec, caller, world.now, call.token, event.payload)
     job.held, job.waiting_for, job.not_before = "user" if held else "", waiting_for, spec.begin
     if spec.array:

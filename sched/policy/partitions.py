@@ -1,5 +1,6 @@
 """Who may use a partition, and for what. Each rule gives both a refusal at submission and a reason to wait."""
 
+from decimal import Decimal
 from math import ceil
 from typing import NamedTuple
 
@@ -70,15 +71,15 @@ def denial(world: World, partition: PartitionConf, spec: JobSpec, owner: Identit
         return Breach(CONFIG, "User's group not permitted to use this partition", detail)
     if partition.alloc_nodes and not any(_is_host(world, name, spec.submit_host) for name in partition.alloc_nodes):
         return Breach(CONFIG, ACCESS_DENIED, f"this host is not among the AllocNodes of {where}")
-    if spec.request.gres and (problem := _small_share(world, partition, spec.request)):
+    least = min_gpu_share(world, partition)
+    if least and (problem := _small_share(world, partition, spec.request, least)):
         return Breach(CONFIG, BAD_GRES, f"{where} {problem}")
     return None
 
 
-def _small_share(world: World, partition: PartitionConf, request: Request) -> str:
+def _small_share(world: World, partition: PartitionConf, request: Request, least: Decimal) -> str:
     """How the request breaks MinGpuShare. The allocator keeps shards off the GPUs of which they are too little."""
-    least = min_gpu_share(world, partition)
-    for need in Demand(request, Rules()).needs if least else ():
+    for need in Demand(request, Rules()).needs:
         if not need.shared or need.name not in (GPU, *SHARED_GRES):
             continue
         if least >= 1:
