@@ -21,6 +21,7 @@ _MAX_ARRIVING = 2 * MAX_REQUEST  # bytes of requests that are partly here
 _PATIENCE = 60  # seconds for one of those to arrive
 _MAX_UNREAD, _MAX_SLOW_READERS = 256 << 20, 1024  # bytes of answers, and their connections
 _TURN_CALLS, _TURN_SECONDS = 128, 0.02  # a turn is over after either, or after MAX_REQUEST bytes
+_TURN_HANGUPS = 32
 
 _scratch = memoryview(bytearray(256 << 10))
 
@@ -93,6 +94,7 @@ class Intake:
         self._loop, self._deliver, self._echo = loop, deliver, echo
         self._partial: deque[tuple[Caller, int]] = deque()  # with their sizes, until there is room for them
         self._whole: deque[tuple[Caller, int, bytearray | None]] = deque()  # None while the kernel has the bytes
+        self._ended: deque[Caller] = deque()  # to close
         self._slow_readers: dict[Caller, None] = {}
         self._silent: Caller | None = None  # the latest, until its request begins to arrive
         self._reserved, self._spent, self._pausing = 0, 0.0, False
@@ -140,6 +142,19 @@ class Intake:
         self._spent, self._pausing = 0, False
         self._advance()
 
+    def _end(self, caller: Caller) -> None:
+        """Thousands may hang up together, as when their job script is killed, so they are closed in turns."""
+        caller.on_readable(None)
+        self._ended.append(caller)
+        if len(self._ended) == 1:
+            self._loop.after(0, self._close_ended)
+
+    def _close_ended(self) -> None:
+        for _ in range(min(_TURN_HANGUPS, len(self._ended))):
+            self._ended.popleft().close()
+        if self._ended:
+            self._loop.after(0, self._close_ended)
+
     def _gather(self, caller: Caller, reserved: int) -> None:
         data = bytearray()
 
@@ -170,7 +185,7 @@ class Intake:
         if data is not None:
             self._reserved -= size
         self._deliver(caller, unframe(data or bytes(caller.receive(size) or b"")))
-        caller.on_readable(caller.close)  # it has made its one call, so whatever comes now is its end
+        caller.on_readable(partial(self._end, caller))  # it has made its one call, so whatever comes now is its end
         self._spent += max(1 / _TURN_CALLS, size / MAX_REQUEST, (time.perf_counter() - began) / _TURN_SECONDS)
 
 

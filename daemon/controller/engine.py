@@ -10,6 +10,7 @@ from batchyard.conf.records import Config
 from batchyard.daemon.controller.calls.outbox import Outbox
 from batchyard.daemon.controller.clock import Clock
 from batchyard.daemon.controller.diagnostics.pauses import CONNECTIONS, PauseMeter
+from batchyard.daemon.controller.garbage import YoungCollector
 from batchyard.daemon.controller.store.reading import blob_digest
 from batchyard.daemon.controller.store.store import Store
 from batchyard.daemon.process import log
@@ -22,6 +23,7 @@ from batchyard.sched.slicing import TimeSlice
 
 _OVERSLEPT, _CATCH_UP = 2, 1  # seconds
 _LONGEST_SLEEP = 10  # seconds; a step of the clock wakes nobody
+_LARGE_PAYLOAD = 4 << 20  # bytes
 _CAUSES = {Tick: "timers", HungUp: CONNECTIONS, Reconfigured: "reconfiguring", Provided: "the autoscaler"}
 
 
@@ -47,7 +49,8 @@ class Engine:
         self._obsolete: dict[str, int] = {}  # by node, the length of the batch when it opened a new session
         self.pauses = PauseMeter()
         loop.on_wake = self.pauses.begin_turn
-        loop.on_sleep = lambda: self.pauses.end_turn(self.clock.now())
+        loop.on_sleep = self._end_turn
+        self._collector = YoungCollector()
         self._sending = TimeSlice(self.clock.now)
         self.load(config)
 
@@ -81,6 +84,9 @@ class Engine:
         return self._blobs.get(digest) or self._store.blob(digest)
 
     def flush(self) -> None:
+        if self._store.untidy:
+            self.pauses.work_on("saving state")
+            self._store.tidy()
         self._sending.begin()
         while self._recalls and not self._sending.spent:
             self.pauses.work_on("recalling ended jobs")
@@ -93,23 +99,31 @@ class Engine:
             if self.core.wake_time <= now:
                 self.handle(Tick())
         self._commit()
-        if not self._hold and (step := self.clock.follow()):  # not before: those orders went by the old time
+        if not (self._hold or self._outbox) and (step := self.clock.follow()):  # the orders so far go by the old time
             log.warning("the clock was set %s by %.1f s", "forwards" if step > 0 else "back", abs(step))
             shift_clock(self.core.world, step)
             self._alarm_time = 0
             self.handle(Tick())
             self._commit()
-        self._set_alarm(now if self._outbox or self._recalls else max(self.core.wake_time, self._hold))
+        has_work = self._outbox or self._recalls or self._store.untidy
+        self._set_alarm(now if has_work else max(self.core.wake_time, self._hold))
 
     def send_all(self) -> None:
         """Before the controller stops."""
         self._outbox.send(TimeSlice())
+
+    def _end_turn(self) -> None:
+        self.pauses.work_on("collecting garbage")
+        self._collector.collect_if_due()
+        self.pauses.end_turn(self.clock.now())
 
     def _commit(self) -> None:
         """It sends only while memory and disk agree, since a reply or an order refers to the live records."""
         while self._effects or self._outbox:
             if self._effects:
                 self._commit_batch()
+            if sum(map(len, self._blobs.values())) > _LARGE_PAYLOAD:  # to send it too would make this turn too long
+                break
             self.pauses.work_on("sending replies and orders")
             self._sending.begin()
             self._outbox.send(self._sending)

@@ -41,20 +41,16 @@ class Listings:
 
     def add_from_thread(self, ticket: int, call: Call, parts: Iterator[AnyAnswer]) -> None:
         """For parts that block while they are read. The next is read once the last has been sent."""
+        self._readers.run(partial(next, parts, None), partial(self._was_read, ticket, call, parts))
 
-        def read_next() -> None:
-            self._readers.run(partial(next, parts, None), was_read)
-
-        def was_read(part: Future[AnyAnswer | None]) -> None:
-            self.add(ticket, call, send_and_go_on(part))
-
-        def send_and_go_on(outcome: Future[AnyAnswer | None]) -> Parts:
-            if part := outcome.result():
+    def _was_read(self, ticket: int, call: Call, parts: Iterator[AnyAnswer], read: Future[AnyAnswer | None]) -> None:
+        def send_and_go_on() -> Parts:
+            if part := read.result():
                 yield part
-                read_next()
+                self.add_from_thread(ticket, call, parts)
                 raise _ContinuedLater
 
-        read_next()
+        self.add(ticket, call, send_and_go_on())
 
     def add_work(self, user: int | None, cause: Cause, work: Work[None]) -> None:
         """For other work that only reads. It must catch its own faults."""
