@@ -34,7 +34,7 @@ decode_envelope: Callable[[bytes], Envelope] = decoder(Envelope)
 
 
 def seal(session: bytes, sequence: int, message: object) -> bytes:
-    return encode(Envelope(PROTOCOL, session, sequence, Raw(encode(message))))
+    return encode((PROTOCOL, session, sequence, message))  # an Envelope, without copying its body twice
 
 
 class Session:

@@ -14,7 +14,7 @@ from batchyard.daemon.controller.shell import Controller
 from batchyard.daemon.controller.store.store import Store, StoreError
 from batchyard.daemon.process import Fatal, log
 
-GC_THRESHOLDS = 2000, 10, 10_000  # a full collection walks every job, so it must be rare
+GC_THRESHOLDS = 2000, 10, 1_000_000  # a full collection walks every job, so it must be rare
 
 
 def _become_slurm_user(settings: Settings) -> None:
