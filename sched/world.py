@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from batchyard.sched.statistics import Counts
 
 _STORE_SECONDS_PER_BYTE = 1e-8
+_SPECS_KEPT = 3  # of an array: as it waits, as it starts, and as it is being updated
 
 
 @dataclass(slots=True)
@@ -81,11 +82,21 @@ class Array:
     running: set[int] = field(default_factory=set)  # or completing
     failures: Counter[Exit] = field(default_factory=Counter)  # how many finished records failed with each
     throttles: dict[LaneKey, int] = field(default_factory=dict)  # of the lanes that its tasks are or were in
+    specs: tuple[JobSpec, ...] = ()  # the last few that its records were saved with
     began: bool = False
 
     @property
     def finished(self) -> bool:
         return not (self.pending or self.running)
+
+    def share_spec(self, job: Job) -> bool:
+        """Gives the task the spec of its siblings if that is equal, so that it is kept and encoded only once."""
+        for spec in self.specs:
+            if spec is job.spec or spec == job.spec:
+                job.spec = spec
+                return True
+        self.specs = (job.spec, *self.specs[: _SPECS_KEPT - 1])
+        return False
 
 
 class World:
@@ -132,7 +143,6 @@ class World:
         self.unreviewed: deque[int] = deque()  # to advance after those, for a change that may matter to many jobs
         self.dependency_work = WorkQueue()
         self.dependency_work_since: float | None = None  # since when some has been left over
-        self._stored_spec: JobSpec | None = None  # the last that `save` has charged for
         self.time_slice = TimeSlice()
         self.backlog = Backlog()  # long requests, and the autoscaler's decision
 
@@ -211,19 +221,19 @@ class World:
             self.effects.append(Note(note, job.id, self.now))
 
     def save(self, job: Job) -> None:
-        if self.time_slice.clock and (job.id, job.run) not in self.touched:
-            self.time_slice.charge(_STORE_SECONDS_PER_BYTE * self._stored_size(job))
+        is_spec_stored = bool(job.array_id) and self.arrays[job.array_id].share_spec(job)
+        if self.time_slice.clock:
+            self._charge_for_storing(job, is_spec_stored)
         self.touched[job.id, job.run] = job
         if job.start_time and not job.completing:  # most complete at once, and `advance` notes those that linger
             self.note_end(job)
 
-    def _stored_size(self, job: Job) -> int:
-        """An estimate, in bytes. The tasks of an array store the spec that they share only once."""
-        size = 100 * len(job.placement) + 12 * len(job.pending_tasks)
-        if job.array_id and job.spec is self._stored_spec:
-            return size
-        self._stored_spec = job.spec
-        return size + len(encode(job.spec))
+    def _charge_for_storing(self, job: Job, is_spec_stored: bool) -> None:
+        is_new = (job.id, job.run) not in self.touched
+        size = 100 * len(job.placement) + 12 * len(job.pending_tasks) if is_new else 0
+        if not is_spec_stored and (is_new or job.array_id):
+            size += len(encode(job.spec))
+        self.time_slice.charge(_STORE_SECONDS_PER_BYTE * size)
 
     def note_end(self, job: Job) -> None:
         if (end := self.latest_end(job)) != self.timeline.end_of.get(job.id, 0):

@@ -13,9 +13,11 @@ Invariants.
 """
 
 import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
+from operator import itemgetter
 from typing import NamedTuple
 
 from batchyard.conf import ranges
@@ -26,7 +28,7 @@ from batchyard.sched.jobs import dependency_rules as rules
 from batchyard.sched.jobs.dependency_rules import Verdict
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.outcomes import FIRST_PAGE, Progress, Recall, Recalled, progress_of
-from batchyard.sched.slicing import Work, batches
+from batchyard.sched.slicing import Work
 from batchyard.sched.world import World
 
 _AFTERCORR = Dependency("aftercorr")
@@ -34,7 +36,7 @@ _NO_COUNTERPART = b"\0"
 _CODES = {Verdict.MET: b"m", Verdict.UNMET: b"u", Verdict.NEVER: b"n"}
 _VERDICTS = {code[0]: verdict for verdict, code in _CODES.items()}
 _STRETCH = re.compile(b"m+|u+|n+")
-_RUNS_PER_STEP = 2000
+_STRETCHES_PER_STEP = 1000
 
 
 class _Block(NamedTuple):
@@ -62,20 +64,21 @@ class _Parent:
 
     def set(self, tasks: Ranges, verdict: Verdict) -> bool:
         """Says whether that changed anything."""
-        changed = False
+        code, codes, changed = _CODES[verdict], self.codes, False
+        if tasks and tasks[-1][1] >= len(codes):
+            codes += bytes(tasks[-1][1] + 1 - len(codes))
         for first, last, step in tasks:
-            if last >= len(self.codes):
-                self.codes += bytes(last + 1 - len(self.codes))
-            codes = _CODES[verdict] * ((last - first) // step + 1)
-            changed = changed or self.codes[first : last + 1 : step] != codes
-            self.codes[first : last + 1 : step] = codes
+            new = code * ((last - first) // step + 1)
+            changed = changed or codes[first : last + 1 : step] != new
+            codes[first : last + 1 : step] = new
         return changed
 
-    def stretches(self, run: Run) -> Iterator[tuple[Run, Verdict]]:
-        """Spans of task ids that cover the run, cut wherever the verdict changes."""
+    def stretches(self, run: Run, start: int) -> Iterator[tuple[Run, Verdict]]:
+        """Spans of task ids that cover the run from `start` on, cut wherever the verdict changes."""
         first, last, step = run
         tasks = range(first, last + 1, step)
-        codes = self.codes[first : last + 1 : step].ljust(len(tasks), _NO_COUNTERPART)
+        tasks = tasks[bisect_left(tasks, start) :]
+        codes = self.codes[tasks.start : tasks.stop : step].ljust(len(tasks), _NO_COUNTERPART)
         for match in _STRETCH.finditer(codes.replace(_NO_COUNTERPART, _CODES[self.whole])):
             yield (tasks[match.start()], tasks[match.end() - 1], 1), _VERDICTS[match[0][0]]
 
@@ -174,32 +177,28 @@ class Pairings:
         for parent_id in parent_ids:
             if not (parent := self.parents.get(parent_id)):
                 parent = self.parents[parent_id] = _Parent()
-                self._look_up(parent_id, parent)
+                self._work.put((parent, "look up"), self._look_up(parent_id, parent))
             parent.add(job.id, job.tasks)
             if parent.is_known and job.pending_tasks:
                 self._work.put((parent, "record", job.id), self._divide(parent, job.id))
 
-    def _look_up(self, parent_id: int, parent: _Parent) -> None:
-        """A task is taken to have succeeded, until its record or the store's list of failures says otherwise."""
-        world = self._world
-        if not (head := world.jobs.get(parent_id)):
-            self._ask(parent, Recall(parent_id, failures_after=FIRST_PAGE))
-            return
-        parent.whole = self._verdict_on(rules.progress_in_memory(world, parent_id, None))
-        if array := world.arrays.get(parent_id):
-            parent.set(head.spec.array, Verdict.MET)
-            self._work.put((parent, "read"), self._read_records(parent_id, parent, list(array.members)))
-        else:
-            parent.is_known = True
+    def _look_up(self, parent_id: int, parent: _Parent) -> Work[None]:
+        """A task is taken to have succeeded, until its record or the store's list of failures says otherwise.
 
-    def _read_records(self, parent_id: int, parent: _Parent, members: list[int]) -> Work[None]:
-        """The records that are split off or change meanwhile come through `job_changed`."""
+        The records that are split off or change meanwhile come through `job_changed`.
+        """
         world = self._world
-        for job_ids in batches(members):
-            for job in filter(None, map(world.jobs.get, job_ids)):
-                parent.set(job.tasks, self._verdict_on(progress_of(job)))
-            yield
-        if (head := world.jobs.get(parent_id)) and head.array_retired_exit is None:
+        parent.codes.clear()
+        if head := world.jobs.get(parent_id):
+            parent.whole = self._verdict_on(rules.progress_in_memory(world, parent_id, None))
+        if head and (array := world.arrays.get(parent_id)):
+            parent.set(head.spec.array, Verdict.MET)
+            for job_id in list(array.members):
+                yield
+                if job := world.jobs.get(job_id):
+                    parent.set(job.tasks, self._verdict_on(progress_of(job)))
+        head = world.jobs.get(parent_id)
+        if head and (head.id != head.array_id or head.array_retired_exit is None):
             parent.is_known = True
             yield from self._divide_all(parent)
         else:
@@ -231,28 +230,28 @@ class Pairings:
 
     def _divide(self, parent: _Parent, job_id: int) -> Work[None]:
         """Moves the tasks that differ from the record's verdict to other records, some runs in each step."""
-        world = self._world
-        while job_id in parent.dependents and world.jobs[job_id].pending_tasks:
+        world, next_task = self._world, 0
+        while job_id in parent.dependents:
             bundle, verdict = world.jobs[job_id], parent.bundles.get(job_id, Verdict.UNMET)
-            if verdict is Verdict.MET or not (differing := _sort_out(parent, bundle.pending_tasks, verdict)):
-                if parent.bundles.get(job_id) is not verdict:
+            stretches = [] if verdict is Verdict.MET else _next_stretches(parent, bundle.pending_tasks, next_task)
+            if not stretches:
+                if parent.bundles.get(job_id) is not verdict or not bundle.pending_tasks:
                     parent.bundles[job_id] = verdict
                     world.revisit(job_id)
                 break
-            for other, tasks in differing.items():
-                piece = arrays.split_together(world, bundle, tasks)
-                parent.bundles[piece.id] = other
-                world.revisit(piece.id)
+            for other in _CODES:
+                if other is not verdict and (spans := tuple(span for span, each in stretches if each is other)):
+                    piece = arrays.split_together(world, bundle, spans)
+                    parent.bundles[piece.id] = other
+                    world.revisit(piece.id)
+            (_, last_task, _), _ = stretches[-1]
+            next_task = last_task + 1
             yield
-        else:
-            world.revisit(job_id)
         yield
 
 
-def _sort_out(parent: _Parent, tasks: Ranges, usual: Verdict) -> dict[Verdict, Ranges]:
-    """Spans that cover the first of these tasks that have another verdict than the usual one, by that verdict."""
-    stretches = (stretch for run in tasks for stretch in parent.stretches(run))
-    differing: dict[Verdict, list[Run]] = {}
-    for run, verdict in islice(((run, verdict) for run, verdict in stretches if verdict is not usual), _RUNS_PER_STEP):
-        differing.setdefault(verdict, []).append(run)
-    return {verdict: tuple(runs) for verdict, runs in differing.items()}
+def _next_stretches(parent: _Parent, tasks: Ranges, next_task: int) -> list[tuple[Run, Verdict]]:
+    """A step's worth of them, from this task on."""
+    runs = tasks[bisect_left(tasks, next_task, key=itemgetter(1)) :][:_STRETCHES_PER_STEP]
+    stretches = (stretch for run in runs for stretch in parent.stretches(run, next_task))
+    return list(islice(stretches, _STRETCHES_PER_STEP))

@@ -4,7 +4,10 @@ An array is one record, its head, until its tasks are split off. A record that s
 bundle. Other bundles than the head come from cancelling a range, or from aftercorr (see aftercorr.py).
 """
 
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from copy import copy
+from operator import itemgetter
 
 from batchyard.conf import ranges
 from batchyard.sched.model.job import Job, JobRef
@@ -46,10 +49,10 @@ def find(world: World, ref: JobRef) -> list[Job]:
     if not ref.tasks:
         return [world.jobs[member] for member in sorted(array.members)]
     few = ranges.count(ref.tasks) <= len(array.tasks)
-    tasks = ranges.members(ref.tasks) if few else sorted(t for t in array.tasks if ranges.contains(ref.tasks, t))
+    tasks = ranges.members(ref.tasks) if few else _among(sorted(array.tasks), ref.tasks)
     found = [world.jobs[array.tasks[task]] for task in tasks if task in array.tasks]
     bundles = (world.jobs[bundle] for bundle in sorted(array.bundles))
-    return found + [bundle for bundle in bundles if _divide(bundle.pending_tasks, ref.tasks)[0]]
+    return found + [bundle for bundle in bundles if _has_any(bundle.pending_tasks, ref.tasks)]
 
 
 def record_of(world: World, array_id: int, task: int) -> Job | None:
@@ -75,6 +78,24 @@ def require_room(world: World, count: int) -> None:
     limit = world.settings.max_job_count
     if world.unfinished + count > limit:
         raise Refused("Resource temporarily unavailable", f"the queue is full: MaxJobCount={limit}")
+
+
+def _among(tasks: list[int], named: ranges.Ranges) -> Iterator[int]:
+    """Those of the sorted tasks that are named."""
+    for first, last, step in named:
+        within = tasks[bisect_left(tasks, first) : bisect_right(tasks, last)]
+        yield from (task for task in within if (task - first) % step == 0)
+
+
+def _has_any(pending: ranges.Ranges, named: ranges.Ranges) -> bool:
+    for run in named:
+        first, _, step = run
+        reached = bisect_left(pending, first, key=itemgetter(1))
+        # Consecutive tasks that miss the first run that they reach end before the next.
+        inside, _ = _divide(pending[reached : reached + 1] if step == 1 else pending, (run,))
+        if inside:
+            return True
+    return False
 
 
 def _divide(pending: ranges.Ranges, named: ranges.Ranges) -> tuple[ranges.Ranges, ranges.Ranges]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from batchyard.sched.model.job import Job
-from batchyard.sched.slicing import Work
+from batchyard.sched.slicing import Work, batches
 from batchyard.sched.world import World
 
 Waiter = TypeVar("Waiter")
@@ -27,11 +27,12 @@ class Name(NamedTuple):
 class _NameQueue(Generic[Waiter]):
     """The unfinished jobs of one name. A submission is known by its job id, or by its array's."""
 
-    def __init__(self, jobs: list[Job]) -> None:
-        self.submissions = {job.id: job.array_id or job.id for job in jobs}  # by job
-        self.holding = {job.id for job in jobs if job.start_time}  # the jobs that hold nodes
+    def __init__(self) -> None:
+        self.is_filled = False  # with the jobs that were there before it
+        self.submissions: dict[int, int] = {}  # by job
+        self.holding: set[int] = set()  # the jobs that hold nodes
         self.waiters: dict[int, list[Waiter]] = {}  # by submission
-        self._heap = self._sorted()  # with some jobs that have left
+        self._heap: list[tuple[int, int]] = []  # of submissions and jobs, with some that have left
 
     def add(self, job: Job) -> None:
         if job.id not in self.submissions:
@@ -48,13 +49,10 @@ class _NameQueue(Generic[Waiter]):
         while self._heap and self._heap[0][1] not in self.submissions:
             heapq.heappop(self._heap)
         if len(self._heap) > 2 * len(self.submissions) + 8:
-            self._heap = self._sorted()
+            self._heap = sorted(zip(self.submissions.values(), self.submissions, strict=True))
 
     def next_in_turn(self) -> int | None:
-        return self._heap[0][0] if self._heap and not self.holding else None
-
-    def _sorted(self) -> list[tuple[int, int]]:
-        return sorted(zip(self.submissions.values(), self.submissions, strict=True))
+        return self._heap[0][0] if self.is_filled and self._heap and not self.holding else None
 
 
 class Singletons(Generic[Waiter]):
@@ -64,8 +62,8 @@ class Singletons(Generic[Waiter]):
 
     def add(self, name: Name, submission: int, waiter: Waiter) -> None:
         if not (queue := self.queues.get(name)):
-            world = self._world
-            queue = self.queues[name] = _NameQueue([world.jobs[job_id] for job_id in world.namesakes.get(name, ())])
+            queue = self.queues[name] = _NameQueue()
+            self._world.dependency_work.put(queue, self._fill(name, queue))
         queue.waiters.setdefault(submission, []).append(waiter)
         self._look_soon(name, queue)
 
@@ -85,9 +83,19 @@ class Singletons(Generic[Waiter]):
             queue.remove(job.id)
             self._look_soon(name, queue)
 
+    def _fill(self, name: Name, queue: _NameQueue[Waiter]) -> Work[None]:
+        world = self._world
+        for job_ids in batches(world.namesakes.get(name, ())):
+            for job_id in job_ids:
+                if job_id in world.namesakes.get(name, ()):
+                    queue.add(world.jobs[job_id])
+            yield
+        queue.is_filled = True
+        self._look_soon(name, queue)
+
     def _look_soon(self, name: Name, queue: _NameQueue[Waiter]) -> None:
         """Not now, since a job that is being updated or requeued leaves its name only for a moment."""
-        if not queue.submissions or queue.next_in_turn() in queue.waiters:
+        if (queue.is_filled and not queue.submissions) or queue.next_in_turn() in queue.waiters:
             self._world.dependency_work.put(name, self._look(name, queue))
 
     def _look(self, name: Name, queue: _NameQueue[Waiter]) -> Work[None]:

@@ -240,6 +240,18 @@ def test_aftercorr_on_a_large_array_keeps_ranges_together():
     assert [job.task_count for job in yard.listed(child)] == [201_000, 299_000]
 
 
+def test_aftercorr_divides_many_runs_of_tasks():
+    yard = Yard()
+    parent = yard.add(array="0-4999", hold=True)
+    yard.cancel(f"{parent}_1-4999:2")
+    yard.cancel(f"{parent}_2-4999:4")
+    child = yard.add(f"aftercorr:{parent}", array=",".join(str(task) for task in range(5000) if task % 5))
+    waiting = [task for task in range(5000) if task % 5 and not task % 4]
+    for _ in ("submitted", "restarted"):
+        assert yard.tasks(child)["Dependency"] == ranges.format_ids(waiting) and len(yard.listed(child)) < 10
+        yard.restart()
+
+
 def test_singleton_goes_in_order_and_wakes_on_a_rename():
     yard = Yard()
     first, second, third = (yard.add("singleton", name="only") for _ in range(3))
@@ -286,6 +298,13 @@ def test_a_throttle_lets_the_next_task_go_whatever_frees_the_place(split):
         assert "," not in (running := yard.tasks(array)["RUNNING"]) and f"{array}_{running}" != name
     assert not yard.update(array, array_throttle=2)
     assert len(yard.world.allocations) == 2
+
+
+def test_tasks_that_start_or_are_updated_alike_share_their_spec():
+    yard = Yard(select="cr_cpu_memory", default_mem_per_cpu=100)
+    array = yard.add(array="0-29")
+    assert not yard.update(f"{array}_20-28", comment="later")
+    assert len(yard.world.jobs) == 30 and len({id(job.spec) for job in yard.world.jobs.values()}) == 3
 
 
 def lines_run(action):
