@@ -18,8 +18,6 @@ from itertools import count
 from math import inf
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from batchyard.conf import ranges
 from batchyard.conf.dependency import SINGLETON, Dependencies, Dependency
 from batchyard.sched.jobs import dependency_rules as rules
@@ -50,7 +48,9 @@ class _Key(NamedTuple):
 
 
 class DependencyList:
-    __slots__ = ("counts", "delayed", "jobs", "key", "paired", "serial", "stored", "unmet", "verdict", "view")
+    """What some jobs wait for, and the verdict on each item that is not met yet."""
+
+    __slots__ = ("_views", "counts", "delayed", "jobs", "key", "paired", "serial", "stored", "unmet", "verdict")
 
     def __init__(self, key: _Key, serial: int) -> None:
         items = key.dependencies.items
@@ -61,7 +61,7 @@ class DependencyList:
         self.counts = Counter({Verdict.UNDECIDED: sum(map(self.judges, self.unmet))})
         self.verdict = Verdict.UNDECIDED if self.counts.total() else None  # None if it has only aftercorr
         self.stored = key.dependencies  # what its jobs' records are to hold
-        self.view: Dependencies | None = key.dependencies  # `unmet` as a value; None until that is asked for again
+        self._views: dict[tuple[int, ...], Dependencies] | None = None  # since an item was last met
         self.delayed: dict[Dependency, _Parent] | None = None  # the `after` items that time alone will meet
 
     def judges(self, item: Dependency) -> bool:
@@ -72,15 +72,19 @@ class DependencyList:
         self.counts[verdict] += 1
         if verdict is Verdict.MET:
             del self.unmet[item]
-            self.view = None
+            self._views = None
         else:
             self.unmet[item] = verdict
         self.verdict = rules.combine(+self.counts, self.key.dependencies.any)
 
-    def outstanding(self) -> Dependencies:
-        if self.view is None:
-            self.view = Dependencies(tuple(self.unmet), self.key.dependencies.any)
-        return self.view
+    def outstanding(self, paired: tuple[int, ...] = ()) -> Dependencies:
+        """The unmet items, for a job whose aftercorr on these parents is met. All such jobs get the same value."""
+        if self._views is None:
+            self._views = {}
+        if paired not in self._views:
+            items = (item for item in self.unmet if item.kind != "aftercorr" or item.job not in paired)
+            self._views[paired] = Dependencies(tuple(items), self.key.dependencies.any)
+        return self._views[paired]
 
 
 class _Parent:
@@ -128,11 +132,7 @@ class DependencyTracker(Policy):
     def outstanding(self, job: Job) -> Dependencies:
         """The job's dependencies that are not met, for display."""
         shared = self._lists.get(job.id)
-        left = shared.outstanding() if shared else job.waiting_for
-        if not job.paired:
-            return left
-        items = (item for item in left.items if item.kind != "aftercorr" or item.job not in job.paired)
-        return replace(left, items=tuple(items))
+        return shared.outstanding(job.paired) if shared else job.waiting_for
 
     def review_pending(self, job: Job) -> Verdict:
         """Brings a pending job's record into line with its list, which it joins first if it is new."""
@@ -231,7 +231,7 @@ class DependencyTracker(Policy):
 
     def _leave(self, job: Job) -> None:
         """Its record keeps what is unmet, for when it is requeued or has another name."""
-        job.waiting_for = _NONE if self.verdict(job) is Verdict.MET else self._lists[job.id].outstanding()
+        job.waiting_for = _NONE if self.verdict(job) is Verdict.MET else self.outstanding(job)
         self.world.save(job)
         self.forget(job)
 
