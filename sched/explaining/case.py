@@ -1,6 +1,6 @@
 """One reason why a job waits, with all that explaining it may draw on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
 
@@ -14,7 +14,10 @@ from batchyard.sched.scheduling.outlook import Outlook
 from batchyard.sched.scheduling.rehearsal import Place, places_of
 from batchyard.sched.scheduling.shape import Shape
 from batchyard.sched.scheduling.timeline import FOREVER, Plan
+from batchyard.sched.slicing import Work, finish
 from batchyard.sched.world import World
+
+_PLACES = 2  # of one job in one partition, that are forecast
 
 
 @dataclass
@@ -25,6 +28,7 @@ class Case:
     reason: str
     partition_name: str
     earliest: float = 0  # when the reason ends, where an explanation has found that out
+    _ahead: list[rivals.Ahead] = field(default_factory=list)
 
     @property
     def partition(self) -> PartitionConf:
@@ -57,10 +61,17 @@ class Case:
         now, duration = self.world.now, self.places[0].lane.key.duration if self.places else FOREVER
         return Outlook(self.world, self.job, self.shape, now, now + duration)
 
+    def look_ahead(self) -> Work[list[rivals.Ahead]]:
+        """For its first places. It is the long part of a forecast, so whoever can yield does it beforehand."""
+        for place in self.places[len(self._ahead) : _PLACES]:
+            self._ahead.append((yield from rivals.ahead_of(self.world, place)))
+        return self._ahead
+
     @cached_property
     def forecast(self) -> tuple[Plan | None, bool]:
         earliest = max(self.earliest, self.job.not_before)
-        found = [rivals.forecast(self.world, self.job, place, earliest) for place in self.places[:2]]
+        places = zip(self.places, finish(self.look_ahead()), strict=False)
+        found = [rivals.forecast(self.world, self.job, place, ahead, earliest) for place, ahead in places]
         return min(found, key=lambda each: each[0].start if each[0] else inf, default=(None, False))
 
     def hides(self, data: str) -> bool:

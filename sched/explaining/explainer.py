@@ -1,6 +1,7 @@
 """Answers the calls that ask why."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -20,8 +21,10 @@ from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.model.step import HOOKS, step_label
 from batchyard.sched.policy.base import Handlers, Policy
 from batchyard.sched.policy.limiting import limits
-from batchyard.sched.scheduling.rehearsal import rehearsal
+from batchyard.sched.restarting import on_one_layout
+from batchyard.sched.scheduling.rehearsal import rehearse
 from batchyard.sched.scheduling.starting import missing_nodes
+from batchyard.sched.slicing import Work, finish
 from batchyard.sched.world import World
 
 _PARTITIONS = 3  # of one job, that are explained
@@ -32,21 +35,41 @@ class Explainer(Policy):
     def handlers(self) -> Handlers:
         return {Explain: self._explain}
 
-    def _explain(self, event: Called, call: Explain) -> Explanation:
-        world, ref = self.world, call.job
-        job = replace(_subject(world, ref))
-        world.require_visible(event.caller, job)
-        queries.give_reasons(world, [job])
-        if job.finished:
-            return Explanation(job)
-        if job.state is State.PENDING:
-            with rehearsal(world):
-                told = _pending(world, event.caller, job, ref)
-        else:
-            case = Case(world, event.caller, job, job.reason, job.partition)
-            told = _started(case) if ref.step is None else _step(case, ref.step)
-        whole = ref.id in world.arrays and not ref.tasks and ref.step is None
-        return replace(told, lines=(*_array(world, job), *told.lines)) if whole else told
+    def _explain(self, event: Called, call: Explain) -> Work[Explanation]:
+        return on_one_layout(self.world, partial(_explain, self.world, event.caller, call.job))
+
+
+def _explain(world: World, caller: Identity, ref: JobRef) -> Work[Explanation]:
+    """It starts over if the job is changed between two steps."""
+    while True:
+        record = _subject(world, ref)
+        world.require_visible(caller, record)
+        before = _standing(world, record)
+        work = rehearse(world, _explain_record(world, caller, replace(record), ref))
+        while world.jobs.get(record.id) is record and _standing(world, record) == before:
+            try:
+                next(work)
+            except StopIteration as end:
+                told: Explanation = end.value
+                return told
+            yield
+
+
+def _standing(world: World, job: Job) -> tuple[object, ...]:
+    return job.state, job.spec, job.held, job.nomination, world.queue.places.get(job.id)
+
+
+def _explain_record(world: World, caller: Identity, job: Job, ref: JobRef) -> Work[Explanation]:
+    queries.give_reasons(world, [job])
+    if job.finished:
+        return Explanation(job)
+    if job.state is State.PENDING:
+        told = yield from _pending(world, caller, job, ref)
+    else:
+        case = Case(world, caller, job, job.reason, job.partition)
+        told = _started(case) if ref.step is None else _step(case, ref.step)
+    whole = ref.id in world.arrays and not ref.tasks and ref.step is None
+    return replace(told, lines=(*_array(world, job), *told.lines)) if whole else told
 
 
 def _subject(world: World, ref: JobRef) -> Job:
@@ -70,15 +93,15 @@ def _title(job: Job) -> str:
     return f"Job {id_of(job)} ({job.spec.name})"
 
 
-def _pending(world: World, caller: Identity, job: Job, ref: JobRef) -> Explanation:
+def _pending(world: World, caller: Identity, job: Job, ref: JobRef) -> Work[Explanation]:
     """What keeps it out of every queue comes first, and then how it stands in each partition."""
     known = world.fleet.partitions
     obstacles = {name: waiting.obstacle_in(world, job, known.get(name)) for name in job.spec.partitions}
     names, queued = sorted(obstacles, key=lambda name: bool(obstacles[name])), job.id in world.queue.places
     own = [] if queued or job.reason in obstacles.values() else _own_reasons(world, job)
-    everywhere = [reasons.lines_for(Case(world, caller, job, reason, names[0])) for reason in own]
+    everywhere = yield from _lines_of(Case(world, caller, job, reason, names[0]) for reason in own)
     cases = [Case(world, caller, job, obstacles[name], name) for name in names[:_PARTITIONS]]
-    each = [reasons.lines_for(_with_reason(case)) for case in cases if case.reason or queued]
+    each = yield from _lines_of(_with_reason(case) for case in cases if case.reason or queued)
     starts = [_start(told) for told in everywhere]
     if len(each) == len(cases):  # or else some partition is open to it
         starts.append(min([*map(_start, each), *[_UNKNOWN] * (len(names) > len(cases))], key=_lateness))
@@ -92,7 +115,16 @@ def _pending(world: World, caller: Identity, job: Job, ref: JobRef) -> Explanati
     lines.append(start)
     title = _title(replace(job, pending_tasks=named))
     headline = f"{title} {'can never start' if never else 'is waiting'}: {job.reason}"
-    return Explanation(job, headline, tuple(lines), Search(world, caller, job, ref).remedy(never))
+    remedy = yield from Search(world, caller, job, ref).remedy(never)
+    return Explanation(job, headline, tuple(lines), remedy)
+
+
+def _lines_of(cases: Iterable[Case]) -> Work[list[list[Line]]]:
+    found = []
+    for case in cases:
+        found.append((yield from reasons.lines_for(case)))
+        yield
+    return found
 
 
 def _own_reasons(world: World, job: Job) -> list[str]:
@@ -127,7 +159,7 @@ def _started(case: Case) -> Explanation:
     if job.configuring:
         return Explanation(job, f"{_title(job)} is configuring", tuple(launches.powering_up(case)))
     if job.active and job.reason != "None":
-        return Explanation(job, f"{_title(job)} is starting: {job.reason}", (*reasons.lines_for(case), *lines))
+        return Explanation(job, f"{_title(job)} is starting: {job.reason}", (*finish(reasons.lines_for(case)), *lines))
     headline = f"{_title(job)} is {job.shown_state.lower()}"
     if not (queue := world.allocations[job.id].waiting):
         return Explanation(job, headline, tuple(lines))

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from batchyard.conf.records import Amount, Gres
 from batchyard.sched.allocator.demand import Demand, Rules
 from batchyard.sched.model.resources import Request
+from batchyard.sched.slicing import Work
 
 Changes = dict[str, Any]  # by field of a spec or of its request
 
@@ -94,7 +95,7 @@ def coherent(request: Request) -> bool:
     return demand.min_nodes >= request.min_nodes and not any(total % part for total, part in parts)
 
 
-def least(knobs: Iterable[Knob], works: Callable[[Changes], bool]) -> tuple[float, Changes] | None:
+def least(knobs: Iterable[Knob], works: Callable[[Changes], Work[bool]]) -> Work[tuple[float, Changes] | None]:
     """One knob if one will do. Or else all are turned as far as they go, and then back as far as they can be."""
     knobs = [knob for knob in knobs if knob.levels]
 
@@ -107,35 +108,45 @@ def least(knobs: Iterable[Knob], works: Callable[[Changes], bool]) -> tuple[floa
     def cost(setting: dict[int, int]) -> float:
         return sum(knobs[at].cost(knobs[at].levels[level]) for at, level in setting.items())
 
-    def eased(setting: dict[int, int], at: int, high: int) -> dict[int, int] | None:
-        level = _first(lambda level: works(changes_at(setting | {at: level})), high)
+    def eased(setting: dict[int, int], at: int, high: int) -> Work[dict[int, int] | None]:
+        level = yield from _first(lambda level: works(changes_at(setting | {at: level})), high)
         return None if level is None else setting | {at: level}
 
-    if works({}):
+    if (yield from works({})):
         return 0, {}
-    singles = filter(None, (eased({}, at, len(knob.levels) - 1) for at, knob in enumerate(knobs)))
+    singles = []
+    for at, knob in enumerate(knobs):
+        if single := (yield from eased({}, at, len(knob.levels) - 1)):
+            singles.append(single)
     if not (setting := min(singles, key=cost, default={})):
         setting, last = {at: len(knob.levels) - 1 for at, knob in enumerate(knobs)}, dict[int, int]()
-        if not works(changes_at(setting)):
+        if not (yield from works(changes_at(setting))):
             return None
         while setting != last:
             last = setting
             for at in last:
                 rest = {other: level for other, level in setting.items() if other != at}
-                setting = rest if works(changes_at(rest)) else setting
+                if (yield from works(changes_at(rest))):
+                    setting = rest
             for at in list(setting):
-                setting = eased(setting, at, setting[at]) or setting
+                setting = (yield from eased(setting, at, setting[at])) or setting
     return cost(setting), changes_at(setting)
 
 
-def _first(works: Callable[[int], bool], high: int) -> int | None:
+def _first(works: Callable[[int], Work[bool]], high: int) -> Work[int | None]:
     """The lowest level that works, if all those above it do. Whatever it gives has been tried."""
     if high < _ALL_TRIED:
-        return next(filter(works, range(high + 1)), None)
-    if not works(high):
+        for level in range(high + 1):
+            if (yield from works(level)):
+                return level
+        return None
+    if not (yield from works(high)):
         return None
     low = -1
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (low, middle) if works(middle) else (middle, high)
+        if (yield from works(middle)):
+            high = middle
+        else:
+            low = middle
     return high

@@ -9,18 +9,18 @@ from batchyard.sched.allocator.explain import counted
 from batchyard.sched.explaining import launches, limited, room
 from batchyard.sched.explaining.case import Case
 from batchyard.sched.explaining.words import BECAUSE, NEVER, START, few, hosts
-from batchyard.sched.jobs import arrays, waiting
+from batchyard.sched.jobs import arrays, dependency_rules, waiting
 from batchyard.sched.jobs.admitting import selectors
 from batchyard.sched.jobs.transitions import FREE_RETRIES
 from batchyard.sched.model import elastic
 from batchyard.sched.model.explanations import Line
-from batchyard.sched.model.job import JobRef
 from batchyard.sched.model.node import Power
 from batchyard.sched.model.reservations import DELETED
 from batchyard.sched.policy import partitions, topology
 from batchyard.sched.policy.limiting import limits
 from batchyard.sched.policy.reservations import reserving, rights
 from batchyard.sched.scheduling.starting import NODES_DOWN
+from batchyard.sched.slicing import Work
 
 Part = Line | Callable[[Case], Iterator[Line]]
 
@@ -63,14 +63,19 @@ def _dependency(case: Case, item: Dependency) -> Line:
         first = next((other for other in others if other.id != job.id), job)
         return _because(f"it runs only when no other job of its name does, and {case.name(first)} comes first")
     task = job.task_id if item.kind == "aftercorr" else item.task
+    if item.kind == "aftercorr" and job.pending_tasks:  # all the tasks of one record have the same verdict
+        task = job.pending_tasks[0][0]
+    task = dependency_rules.named_task(world, Dependency(item.kind, item.job, task))
     whole = task is None and item.job in world.arrays
     name = f"every task of array {item.job}" if whole else f"job {item.job}" + f"_{task}" * (task is not None)
     if whole and item.kind == "afternotok":
         name = f"a task of array {item.job}"
     text = f"it needs {name} to {_WANTS[item.kind]}" + f", and {format_elapsed(item.delay)} more" * bool(item.delay)
-    found = arrays.find(world, JobRef(item.job, () if task is None else ((task, task, 1),))) if not whole else []
-    if not (other := found[0] if found else world.jobs.get(item.job)):
-        return _because(f"{text}, but that has ended")
+    other = world.jobs.get(item.job) if task is None else arrays.record_of(world, item.job, task)
+    if not other:
+        if world.dependencies.item_verdict(job, item) is not dependency_rules.Verdict.NEVER:
+            return _because(text)
+        return _because(f"{text}, but that {'succeeded' if item.kind == 'afternotok' else 'did not'}")
     if not case.sees(other):
         return _because(text)
     if whole:
@@ -282,7 +287,12 @@ def row_of(reason: str) -> str | None:
     return next((key for key in (reason, reason.partition(":")[0] + ":") if key in REASONS), None)
 
 
-def lines_for(case: Case) -> list[Line]:
+def lines_for(case: Case) -> Work[list[Line]]:
     key = row_of(case.reason)
     parts = REASONS[key] if key else (limited.limit,) if limited.concerns(case) else (_because(case.reason),)
+    if case.queued or room.start in parts or not key:
+        yield from case.look_ahead()
+    if case.reason in ("Resources", "Priority") and case.queued:
+        _ = case.forecast  # in a step of its own
+        yield
     return [line for part in parts for line in ([part] if isinstance(part, Line) else part(case))]

@@ -23,6 +23,7 @@ from batchyard.sched.model.shares import JOBS
 from batchyard.sched.policy.limiting.rules import Measure
 from batchyard.sched.policy.shares import tres
 from batchyard.sched.scheduling.rehearsal import places_of
+from batchyard.sched.slicing import Work
 from batchyard.sched.world import World
 
 _MOVES = 6  # other partitions, QOS or accounts that are tried
@@ -36,24 +37,25 @@ class Search:
         self._budget, self._rivals = Budget(world), dict[int, Rivals]()
         self._coherent = knobs.coherent(job.spec.request)
 
-    def remedy(self, never: bool) -> Remedy | None:
+    def remedy(self, never: bool) -> Work[Remedy | None]:
         """For a job that could never start, it is something to let it queue."""
         world, job = self._world, self._job
         if job.held == "admin" and not world.is_admin(self._caller):
             return None
         for starts in (True, False)[: 1 + never]:
             self._budget.nodes = Budget(world).nodes
-            if (changes := self._least(starts)) is not None and (changes or job.held):
+            changes = yield from self._least(starts)
+            if changes is not None and (changes or job.held):
                 return self._spelt(changes, starts)
         return None
 
-    def _least(self, starts: bool) -> Changes | None:
+    def _least(self, starts: bool) -> Work[Changes | None]:
         found: list[tuple[float, Changes]] = []
         for move in ({}, *islice(self._moves(), _MOVES)):
             if found and found[0][0] <= _MOVE:
                 break
             base = self._unblocking() | move
-            if best := knobs.least(self._knobs(base), partial(self._works, base, starts)):
+            if best := (yield from knobs.least(self._knobs(base), partial(self._works, base, starts))):
                 found.append((best[0] + _MOVE * bool(move), base | best[1]))
         return min(found, key=lambda each: each[0])[1] if found else None
 
@@ -93,13 +95,12 @@ class Search:
         if spec.reservation:
             yield knobs.switch({"reservation": ""})
 
-    def _works(self, base: Changes, starts: bool, more: Changes) -> bool:
+    def _works(self, base: Changes, starts: bool, more: Changes) -> Work[bool]:
         world, changes = self._world, base | more
-        if (
-            self._budget.spent
-            or not (copy := self._changed(changes))
-            or waiting.deferred_until(world, copy) > world.now
-        ):
+        if self._budget.spent:
+            return False
+        yield
+        if not (copy := self._changed(changes)) or waiting.deferred_until(world, copy) > world.now:
             return False
         known = world.fleet.partitions
         names = [name for name in copy.spec.partitions if not waiting.obstacle_in(world, copy, known.get(name))]
@@ -108,7 +109,11 @@ class Search:
         leaves = 0 if self._splits(changes) else self._job.id
         if leaves not in self._rivals:
             self._rivals[leaves] = Rivals(world, self._budget, leaves)
-        return any(self._rivals[leaves].let_start(copy, place) for place in places_of(world, copy, names))
+        for place in places_of(world, copy, names):
+            yield
+            if (yield from self._rivals[leaves].let_start(copy, place)):
+                return True
+        return False
 
     def _changed(self, changes: Changes) -> Job | None:
         world, job = self._world, self._job

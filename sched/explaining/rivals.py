@@ -4,7 +4,9 @@ from copy import copy
 from functools import cached_property
 from heapq import nsmallest
 from itertools import takewhile
+from typing import NamedTuple
 
+from batchyard.sched.jobs import throttle
 from batchyard.sched.model.job import Job
 from batchyard.sched.policy.limiting import limits
 from batchyard.sched.scheduling import backfill, planning
@@ -14,6 +16,7 @@ from batchyard.sched.scheduling.queue import Lane, Rank
 from batchyard.sched.scheduling.rehearsal import Place
 from batchyard.sched.scheduling.shape import Shape
 from batchyard.sched.scheduling.timeline import Plan
+from batchyard.sched.slicing import Work, batches
 from batchyard.sched.world import World
 
 TIME_TO_PASTE = 60  # seconds for which a gap before a planned start must stay long enough
@@ -36,25 +39,47 @@ class Budget:
         return self.nodes < 0
 
 
-def ahead_of(world: World, place: Place, most: int) -> tuple[int, list[Place]]:
-    """How many jobs come before it for its nodes, and the first of those."""
-    rank, nodes = place.rank, place.lane.shape.nodes
+class Ahead(NamedTuple):
+    """The jobs that come before one for its nodes."""
+
+    jobs: int
+    first: list[Place]
+    plans: list[Plan]  # of those first jobs
+
+
+def ahead_of(world: World, place: Place) -> Work[Ahead]:
+    rank, nodes, most = place.rank, place.lane.shape.nodes, Budget(world).plans
     near = (each for each in world.queue.territories.values() if each.nodes & nodes)
-    turns = [turn for each in near for turn in takewhile(lambda turn: turn[0] < rank, each.turns)]
-    ranks = {job: (other, lane) for *_, lane in turns for job, other in lane.members.items() if other < rank}
-    ranks.pop(rank[-1], None)
-    return len(ranks), [Place(*each) for each in nsmallest(most, ranks.values(), key=lambda each: each[0])]
+    lanes = [lane for each in near for _, _, lane in takewhile(lambda turn: turn[0] < rank, each.turns)]
+    jobs, first = set[int](), dict[int, Place]()
+    for batch in batches(lanes):
+        for lane in batch:
+            ranks = [other for other in lane.members.values() if other < rank and other[-1] != rank[-1]]
+            jobs.update(other[-1] for other in ranks)
+            for other in nsmallest(most, ranks):
+                if other[-1] not in first or other < first[other[-1]].rank:
+                    first[other[-1]] = Place(other, lane)
+        first = dict(nsmallest(most, first.items(), key=lambda item: item[1].rank))
+        yield
+    plans: list[Plan] = []
+    for job, earlier in first.items():
+        if job in earlier.lane.members:
+            plans += filter(None, [_plan(world, world.jobs[job], earlier, _current(world, plans))])
+            yield
+    return Ahead(len(jobs), list(first.values()), plans)
 
 
-def forecast(world: World, job: Job, place: Place, earliest: float) -> tuple[Plan | None, bool]:
+def forecast(world: World, job: Job, place: Place, ahead: Ahead, earliest: float) -> tuple[Plan | None, bool]:
     """Its start if every job uses all its time, and whether some of the jobs were too much to plan."""
-    count, first = ahead_of(world, place, Budget(world).plans)
-    before: list[Plan] = []
-    for other in first:
-        before += filter(None, [_plan(world, world.jobs[other.rank[-1]], other, before)])
-    rough = count > len(before) or any(world.jobs[rank[-1]].pending_tasks for rank, _ in first)
+    before = _current(world, ahead.plans)
+    rough = ahead.jobs > len(before) or any(world.jobs[plan.job].pending_tasks for plan in before)
     plan = _plan(world, job, place, before, earliest)
     return plan, rough if plan else _is_wide(world, place)
+
+
+def _current(world: World, plans: list[Plan]) -> list[Plan]:
+    """Without those of the jobs that have left the queue since."""
+    return [plan for plan in plans if plan.job in world.queue.places]
 
 
 def _plan(world: World, job: Job, place: Place, before: list[Plan], earliest: float = 0) -> Plan | None:
@@ -84,10 +109,10 @@ class Rivals:
         self._turns = sorted((each for each in turns if each.rank[-1] != without), key=lambda each: each.rank)
         self._seen = 0
 
-    def let_start(self, job: Job, place: Place) -> bool:
+    def let_start(self, job: Job, place: Place) -> Work[bool]:
         """Where in doubt, it says no."""
         world, (rank, lane) = self._world, place
-        if world.enforcement.active and limits.breach(world, job, lane.shape):
+        if throttle.obstacle(world, job) or (world.enforcement.active and limits.breach(world, job, lane.shape)):
             return False
         before = [each.lane for each in takewhile(lambda each: each.rank < rank, self._turns)]
         if not before or lane.shape.plain or not world.settings.backfill:
@@ -101,12 +126,15 @@ class Rivals:
         if sum(each.shape.nodes == lane.shape.nodes for each in before) >= world.settings.backfill_tries:
             return False
         nodes = ~backfill.barred_nodes(backfill.untried(world), rank)
-        if self._try(job, lane, nodes, []) is None or not self._plan_up_to(rank):  # plans cost more than a try
+        if self._try(job, lane, nodes, []) is None:  # plans cost more than a try
+            return False
+        if not (yield from self._plan_up_to(rank)):
             return False
         return bool(self._try(job, lane, nodes, [plan for plan in self._planner.plans if plan.rank < rank]))
 
     def _try(self, job: Job, lane: Lane, nodes: int, plans: list[Plan]) -> bool | None:
         """None if there is no room, and False if a limit forbids it."""
+        plans = _current(self._world, plans)
         world, shape = self._world, lane.shape
         outlook = Outlook(world, job, shape, world.now, world.now + lane.key.duration + TIME_TO_PASTE, plans)
         if not (grant := outlook.grant(self._offer(shape, nodes & outlook.access.nodes))):
@@ -131,11 +159,14 @@ class Rivals:
             sets.append(sets[-1] | sum(node.bit for node in nodes[first : first + _OFFERED]))
         return sets
 
-    def _plan_up_to(self, limit: Rank) -> bool:
+    def _plan_up_to(self, limit: Rank) -> Work[bool]:
         """As backfill does. It fails if that costs too much, or if one of these jobs would start first."""
         world, planner = self._world, self._planner
         while self._seen < len(self._turns) and self._turns[self._seen].rank < limit:
             rank, lane = self._turns[self._seen]
+            if rank[-1] not in lane.members:
+                self._seen += 1
+                continue
             job = world.jobs[rank[-1]]
             overtakes = self._left and self._left < rank
             if self._budget.spent or (overtakes and self._try(job, lane, -1, planner.plans) is not None):
@@ -147,6 +178,9 @@ class Rivals:
                     self._budget.plans -= 1
                 planner.add(rank, lane)
             if planner.behind:
+                planner.plans = _current(world, planner.plans)
                 planner.plan_next()
             self._seen += 1
+            if overtakes or job.id in planner.entitled:
+                yield
         return True

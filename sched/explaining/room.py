@@ -19,7 +19,6 @@ from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.machine import Pool
 from batchyard.sched.allocator.price import Shortage
 from batchyard.sched.allocator.room import Room
-from batchyard.sched.explaining import rivals
 from batchyard.sched.explaining.case import Case
 from batchyard.sched.explaining.words import BECAUSE, BEHIND, NODES, START, few, hosts
 from batchyard.sched.fleet import Node
@@ -29,6 +28,7 @@ from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Share
 from batchyard.sched.policy import licenses
 from batchyard.sched.scheduling.timeline import LICENSES
+from batchyard.sched.slicing import finish
 
 _SEARCHED = 64  # nodes whose jobs are looked at
 _NOUNS = {price.MEMORY: "memory", price.TASKS: "room for tasks"}
@@ -207,9 +207,8 @@ def _held(scarce: Shortage, shares: list[Share], anything: bool) -> str:
 
 
 def ahead(case: Case) -> Iterator[Line]:
-    count, first = rivals.ahead_of(case.world, case.places[0], 1)
-    if count:
-        job = case.world.jobs[first[0].rank[-1]]
+    count, first, _ = finish(case.look_ahead())[0]
+    if job := next(filter(None, (case.world.jobs.get(place.rank[-1]) for place in first)), None):
         priority = f" (priority {job.priority} against {case.job.priority})" * _outranks(case, job)
         yield Line(BEHIND, case.name(job) + priority + f", and {count - 1} more" * (count > 1))
 

@@ -14,6 +14,7 @@ from batchyard.sched.model.explanations import Line, Remedy
 from batchyard.sched.model.job import Job, State
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.model.step import StepSpec
+from batchyard.sched.slicing import Work, finish
 from batchyard.sched.steps import granting
 from batchyard.sched.world import World
 
@@ -42,8 +43,9 @@ def waiting_lines(world: World, job: Job, spec: StepSpec) -> Iterator[Line]:
 def remedy(world: World, job: Job, spec: StepSpec) -> Remedy | None:
     trials, coherent = _WORK // len(job.placement), knobs.coherent(spec.request)
 
-    def works(changes: Changes) -> bool:
+    def works(changes: Changes) -> Work[bool]:
         nonlocal trials
+        yield
         trials, changed = trials - 1, with_fields(spec, changes)
         try:
             check_request(world, changed)
@@ -57,5 +59,5 @@ def remedy(world: World, job: Job, spec: StepSpec) -> Remedy | None:
         return None
     ways = [*knobs.of_request(spec.request, spec.request, 0), *[knobs.switch({"exact": True}, 0.1)] * (not spec.exact)]
     # Sharing with the other steps is the last resort, since those may need what they hold.
-    found = knobs.least(ways, works) or knobs.least([knobs.switch({"overlap": True})], works)
+    found = finish(knobs.least(ways, works)) or finish(knobs.least([knobs.switch({"overlap": True})], works))
     return Remedy(*spell(found[1], with_fields(spec, found[1]).request)[:2]) if found and found[1] else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -10,7 +10,10 @@ from batchyard.sched.jobs.waiting import lanes_of
 from batchyard.sched.model.job import Job, State
 from batchyard.sched.scheduling import backfill
 from batchyard.sched.scheduling.queue import Lane, Rank, Territory
+from batchyard.sched.slicing import Work
 from batchyard.sched.world import World
+
+T = TypeVar("T")
 
 
 class Place(NamedTuple):
@@ -29,6 +32,18 @@ def rehearsal(world: World) -> Iterator[None]:
         yield
     finally:
         world.touched, world.fallbacks, timeline.plans, timeline.fresh = kept
+
+
+def rehearse(world: World, work: Work[T]) -> Work[T]:
+    """Takes each step of the work in a rehearsal."""
+    while True:
+        with rehearsal(world):
+            try:
+                next(work)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+        yield
 
 
 def places_of(world: World, job: Job, partitions: list[str]) -> list[Place]:
