@@ -19,7 +19,7 @@ from batchyard.sched.scheduling.outlook import Grant, Outlook
 from batchyard.sched.scheduling.planner import MIN_PLAN_AGE, Planner
 from batchyard.sched.scheduling.queue import Lane, Rank, Turn
 from batchyard.sched.scheduling.shape import Shape
-from batchyard.sched.scheduling.starting import missing_nodes, must_pause, start
+from batchyard.sched.scheduling.starting import limit_reached, missing_nodes, must_pause, start
 from batchyard.sched.world import World
 
 RENEWAL_INTERVAL = 30  # seconds
@@ -95,48 +95,53 @@ class _Pass:
         self._fresh, world.timeline.fresh, world.timeline.pass_due = world.timeline.fresh, 0, False
         self._planner = Planner(world, world.timeline)
         self._roomy: dict[Shape, int] = {}
+        self._retry: list[Lane] = []  # that may have room, but were kept from it by a limit or a barrier
         self._failed: set[tuple[object, ...]] = set()
 
     def run(self) -> None:
+        """Its loop runs for hundreds of lanes at each end of a job, so the common path there makes no call."""
         world, timeline, planner = self._world, self._timeline, self._planner
-        roomy, last_pass = self._roomy, timeline.passes - 1
+        roomy, deep, jobs = self._roomy, planner.deep, world.jobs
+        this_pass, last_pass = timeline.passes, timeline.passes - 1
         turns, further = in_turn(world), False
         crowded = bool(world.calendar.bookings) and len(turns) >= world.settings.backfill_tries
         barriers = untried(world) if len(world.queue.territories) > 1 else []
-        jobs, overdue_since = world.jobs, world.now - MIN_PLAN_AGE
+        overdue_since = world.now - MIN_PLAN_AGE
         for rank, _, lane in turns:  # a lane's next job is put further down the list
             if lane.rank != rank:
                 continue
             if (nodes := roomy.get(lane.shape)) is None:
                 nodes = roomy[lane.shape] = self._open_nodes(lane.shape)
-            barred = barred_nodes(barriers, rank) & nodes if barriers else 0
-            nodes ^= barred
-            hopeful = nodes and (lane.tried_in != last_pass or nodes & self._fresh or not lane.shape.plain)
-            if hopeful and self._try(rank, lane, nodes):
-                self.starts += 1
-                self.paused = must_pause(world, self.starts)
-                roomy.clear()
-                if lane.rank:
-                    insort(turns, (lane.rank, lane.serial, lane), lo=bisect_left(turns, (rank, lane.serial)) + 1)
-            elif not self.paused:
-                lane.tried_in = -1 if barred else timeline.passes
-                if not lane.rank:
+            if barriers and (barred := nodes & barred_nodes(barriers, rank)):
+                nodes ^= barred
+                self._retry.append(lane)
+            if nodes and (lane.tried_in != last_pass or nodes & self._fresh or not lane.shape.plain):
+                started = self._try(rank, lane, nodes)
+                if self.paused:
+                    timeline.fresh, timeline.pass_due = timeline.fresh | self._fresh, True
+                    self.seen = bisect_left(turns, (rank, lane.serial)) + 1
+                    break
+                if started:
+                    roomy.clear()
+                    if lane.rank:
+                        insort(turns, (lane.rank, lane.serial, lane), lo=bisect_left(turns, (rank, lane.serial)) + 1)
+                if started or not lane.rank:
                     continue
-                if planner.is_among_first(lane):
-                    self._wait(rank, lane)
-                elif crowded and (wait := reserving.clutter(world, jobs[rank[-1]], lane)):
-                    world.queue.park(lane, wait)
-                    further = True
-                elif jobs[rank[-1]].eligible_time <= overdue_since and rank[-1] not in timeline.unplanned:
-                    self._wait(rank, lane)
-            if self.paused:
-                timeline.fresh, timeline.pass_due = timeline.fresh | self._fresh, True
-                self.seen = bisect_left(turns, (rank, lane.serial)) + 1
-                return
-        self.seen = len(turns)
-        for job in timeline.plans.keys() - planner.entitled:
-            timeline.drop(job)
-        timeline.pass_due = further or bool(timeline.fresh & ~self._fresh)
+            lane.tried_in = this_pass
+            if lane.territory not in deep:
+                self._wait(rank, lane)
+            elif crowded and (wait := reserving.clutter(world, jobs[rank[-1]], lane)):
+                world.queue.park(lane, wait)
+                further = True
+            elif jobs[rank[-1]].eligible_time <= overdue_since and rank[-1] not in timeline.unplanned:
+                self._wait(rank, lane)
+        for lane in self._retry:
+            lane.tried_in = -1
+        if not self.paused:
+            self.seen = len(turns)
+            for job in timeline.plans.keys() - planner.entitled:
+                timeline.drop(job)
+            timeline.pass_due = further or bool(timeline.fresh & ~self._fresh)
 
     def _open_nodes(self, shape: Shape) -> int:
         nodes = shape.nodes & self._world.fleet.roomy(shape.least_cpus, shape.least_gpus)
@@ -147,7 +152,7 @@ class _Pass:
         world = self._world
         job = world.jobs[rank[-1]]
         if job.id not in self._timeline.plans:
-            wait = limits.obstacle(world, job, lane.shape) or missing_nodes(world, lane)
+            wait = limit_reached(world, job, lane) or missing_nodes(world, lane)
             if wait := wait or reserving.obstacle(world, job, lane):
                 world.queue.park(lane, wait)
                 return
@@ -161,7 +166,7 @@ class _Pass:
     def _try(self, rank: Rank, lane: Lane, nodes: int) -> bool:
         world, job = self._world, self._world.jobs[rank[-1]]
         self.tried += 1
-        if wait := limits.obstacle(world, job, lane.shape):
+        if wait := limit_reached(world, job, lane):
             world.queue.park(lane, wait)
             return False
         if self._planner.behind:
@@ -175,9 +180,12 @@ class _Pass:
             outlook = Outlook(world, job, lane.shape, world.now, world.now + duration, plans)
             if grant := self._grant(job, lane, outlook, nodes):
                 if limits.obstacle(world, job, lane.shape, grant, outlook.plans):
+                    self._retry.append(lane)
                     return False
                 shortened = int(duration) if duration < lane.key.duration else None
                 start(world, job, rank, lane, grant, shortened).backfilled = True
+                self.starts += 1
+                self.paused = must_pause(world, self.starts)
                 return True
         return False
 

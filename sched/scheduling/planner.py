@@ -28,6 +28,8 @@ class Planner:
     def __init__(self, world: World, timeline: Timeline) -> None:
         self.plans: list[Plan] = []  # of the jobs that `plan_next` has come to
         self.entitled: set[int] = set()  # the jobs that have a plan, or may yet get one
+        self.deep: set[Territory] = set()  # those whose first jobs have all been added
+        self.behind = False  # `plan_next` has yet to come to some job
         self._world, self._timeline = world, timeline
         self._depth = world.settings.backfill_depth
         self._first: Counter[Territory] = Counter()  # how many jobs of each are entitled for their place alone
@@ -37,7 +39,7 @@ class Planner:
         self._too_long: dict[Shape, float] = {}  # the shortest duration for which no plan was found
 
     def is_among_first(self, lane: Lane) -> bool:
-        return self._first[lane.territory] < self._depth
+        return lane.territory not in self.deep
 
     def is_overdue(self, job: Job) -> bool:
         return job.eligible_time + MIN_PLAN_AGE <= self._world.now
@@ -52,18 +54,18 @@ class Planner:
         first = self.is_among_first(lane)
         if first:
             self._first[lane.territory] += 1
+            if self._first[lane.territory] == self._depth:
+                self.deep.add(lane.territory)
             self._timeline.unplanned.discard(job.id)
         self._waiting.append((rank, lane, first))
         self.entitled.add(job.id)
-
-    @property
-    def behind(self) -> bool:
-        return self._done < len(self._waiting)
+        self.behind = True
 
     def plan_next(self) -> bool:
         """Comes to the next job that was added. Says whether it has found out something that the timeline keeps."""
         rank, lane, first = self._waiting[self._done]
         self._done += 1
+        self.behind = self._done < len(self._waiting)
         timeline, job_id = self._timeline, rank[-1]
         plan = timeline.plans.get(job_id)
         waits = job_id in lane.members and not lane.wait

@@ -9,6 +9,7 @@ from batchyard.sched.jobs.admitting.shapes import fits_within
 from batchyard.sched.jobs.advance import is_settled, settle
 from batchyard.sched.model.elastic import INACTIVE_FEATURES, MOST_POWERED, OUTLASTS_NODES, STARTING_NODES
 from batchyard.sched.model.job import Job
+from batchyard.sched.policy.limiting import limits
 from batchyard.sched.scheduling.outlook import Grant
 from batchyard.sched.scheduling.queue import Lane, Rank, Wait
 from batchyard.sched.scheduling.timeline import FIRST, LICENSES
@@ -49,6 +50,12 @@ def start(world: World, job: Job, rank: Rank, lane: Lane, grant: Grant, time_lim
         running.launch_prolog(world, job)
     settle(world)  # an array's throttle, or another job's dependency, may change who is next
     return job
+
+
+def limit_reached(world: World, job: Job, lane: Lane) -> Wait | None:
+    """A limit or throttle that the job would break wherever it is placed. Nominees count as running."""
+    nominated = world.timeline.nominated
+    return limits.obstacle(world, job, lane.shape, None, list(nominated.values()) if nominated else ())
 
 
 def missing_nodes(world: World, lane: Lane) -> Wait | None:

@@ -2,15 +2,20 @@
 
 import itertools
 import signal
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from simulation.lab import BOB, CAT
 from simulation.rig import NODES, Rig
+from simulation.sky import Sky
 
 from batchyard.conf.records import Gres, PartitionConf
-from batchyard.sched.model.job import Exit, JobSpec, State
+from batchyard.sched.model import calls
+from batchyard.sched.model.explanations import Explain
+from batchyard.sched.model.job import Exit, JobRef, JobSpec, State
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import BATCH, StepKey
 
@@ -145,3 +150,109 @@ def test_licences_are_reclaimed_only_if_the_conf_says_so(parameters, state):
     holder, bystander = submit(rig, "low", licenses=licenses), submit(rig, "low")
     submit(rig, "high", licenses=licenses)
     assert states(holder, bystander) == f"{state} running"
+
+
+def tiers(*partitions, text="", commands=()):
+    """Two nodes of 8 CPUs. Each partition is its name and its keys."""
+    lines = [f"PartitionName={each} Nodes=n[1-2]" for each in partitions]
+    conf = f"PreemptType=preempt/partition_prio\nPreemptMode=REQUEUE\n{text}\nNodeName=n[1-2] CPUs=8\n"
+    return Sky(conf + "\n".join(lines), *commands)
+
+
+def on_n1(sky, partition, cpus, limit=600, **fields):
+    return sky.job(
+        partitions=(partition,), nodelist=("n1",), max_nodes=1, cpus_per_task=cpus, time_limit=limit, **fields
+    )
+
+
+def latest(sky, *jobs):
+    return states(*(sky.world.jobs[job.id] for job in jobs))
+
+
+@pytest.mark.parametrize("sharing", ["NO", "FORCE:1", "FORCE:2"])
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_job_that_suspends_one_victim_and_requeues_others_preempts_each_once(sharing, restart):
+    sky = tiers(
+        f"nap PreemptMode=SUSPEND OverSubscribe={sharing}", "low", f"high PriorityTier=2 OverSubscribe={sharing}"
+    )
+    sleeper, first, second = on_n1(sky, "nap", 3, 6000), on_n1(sky, "low", 3, 60), on_n1(sky, "low", 2, 60)
+    urgent = on_n1(sky, "high", 8)
+    sky.finish(first.id)
+    if restart:
+        sky.restart()
+    sky.wait(1)
+    assert latest(sky, sleeper, first, urgent) == "running pending pending"
+    sky.finish(second.id)
+    sky.wait(1)
+    assert latest(sky, sleeper, first, second, urgent) == "suspended pending pending running"
+    sky.finish(urgent.id)
+    sky.wait(1)
+    assert latest(sky, sleeper, first, second) == "running running running"
+    assert [sky.world.jobs[job.id].run for job in (first, second)] == [1, 1]
+
+
+@pytest.mark.parametrize("sharing", ["FORCE:1", "YES:2"])
+def test_a_suspension_lasts_where_cpus_may_be_shared(sharing):
+    sky = tiers(f"nap PreemptMode=SUSPEND OverSubscribe={sharing}", f"high PriorityTier=2 OverSubscribe={sharing}")
+    sleeper = on_n1(sky, "nap", 8, oversubscribe=True)
+    urgent = on_n1(sky, "high", 2, oversubscribe=True)
+    sky.wait(5)
+    assert (states(sleeper, urgent), sleeper.suspended_for) == ("suspended running", 0)
+
+
+def test_what_victims_give_up_is_kept_also_from_a_job_that_comes_first():
+    sky = tiers("low GraceTime=60", "high PriorityTier=2 PreemptMode=OFF", "top PriorityTier=3")
+    first, second = on_n1(sky, "low", 4), on_n1(sky, "low", 4)
+    urgent = on_n1(sky, "high", 8)
+    sky.finish(first.id)
+    later = on_n1(sky, "top", 2, 10)
+    sky.wait(1)
+    assert states(urgent, later) == "pending pending"
+    assert "its resources are kept for it" in sky.call(Explain(JobRef(urgent.id)))[0].lines[0].text
+    assert any(f"kept for job {urgent.id}" in line.text for line in sky.call(Explain(JobRef(later.id)))[0].lines)
+    sky.finish(second.id)
+    assert states(urgent, later) == "running pending"
+
+
+@pytest.mark.parametrize("call", [calls.Kill, partial(calls.Act, action=calls.Action.HOLD)])
+def test_it_is_kept_no_longer_than_the_preemptor_is_queued(call):
+    sky = tiers("low GraceTime=60", "high PriorityTier=2")
+    first, _, urgent = on_n1(sky, "low", 4), on_n1(sky, "low", 4), on_n1(sky, "high", 8)
+    sky.finish(first.id)
+    assert latest(sky, first) == "pending"
+    sky.call(call((JobRef(urgent.id),)))
+    assert latest(sky, first) == "running"
+
+
+@pytest.mark.parametrize("throttled", [False, True])
+def test_a_preemptor_keeps_its_place_under_a_limit(throttled):
+    commands = ["modify qos normal set MaxJobsPerUser=1"] * (not throttled)
+    sky = tiers("low GraceTime=60", "high PriorityTier=2", commands=commands)
+    victims = [sky.job(owner, partitions=("low",), cpus_per_task=8) for owner in (BOB, CAT)]
+    sky.job(partitions=("high",), cpus_per_task=8, array=((0, 1, 1),), array_throttle=int(throttled))
+    assert sum(bool(job.evict_time) for job in victims) == 1
+    sky.finish(next(job.id for job in victims if not job.evict_time))
+    sky.wait(1)
+    assert [job.task_id for job in sky.world.jobs.values() if job.array_id and job.active] == [0]
+
+
+def test_nothing_is_preempted_for_a_job_that_could_not_start_after_the_grace():
+    sky = tiers("low GraceTime=300", "high PriorityTier=2")
+    victim = on_n1(sky, "low", 8, 650)
+    sky.reserve("n1", after=700)
+    on_n1(sky, "high", 8, 600)
+    on_n1(sky, "high", 8, 60, deadline=sky.now + 200)
+    assert not victim.evict_time
+
+
+def test_a_suspended_preemptor_goes_on_before_its_own_victim():
+    sky = tiers("low PreemptMode=SUSPEND", "mid PriorityTier=2 PreemptMode=SUSPEND", "top PriorityTier=3")
+    jobs = []
+    for partition, cpus in (("top", 4), ("low", 4), ("mid", 4)):
+        jobs.append(on_n1(sky, partition, cpus))
+        sky.wait(1)
+    sky.finish(jobs[0].id)
+    wide = on_n1(sky, "top", 5)
+    sky.wait(1)
+    sky.finish(wide.id)
+    assert states(*jobs[1:]) == "suspended running"

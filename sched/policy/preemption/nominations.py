@@ -8,9 +8,14 @@ Victims that are suspended stop at once. They run on until the others have left,
 the preemptor starts.
 
 A nomination is withdrawn only if the job leaves the queue, or could no longer start on the nominated nodes.
+
+One victim may make room for several jobs. Those that need no victims of their own are nominated too, so that the jobs
+behind them can preempt at the same time. Their nominations end when the room is free, and they start in their turn.
 """
 
 import signal
+
+from msgspec.structs import replace
 
 from batchyard.sched.jobs import arrays, control, transitions
 from batchyard.sched.jobs.advance import is_settled, settle
@@ -22,24 +27,21 @@ from batchyard.sched.policy.preemption.rules import SUSPEND
 from batchyard.sched.policy.preemption.victims import Choice
 from batchyard.sched.scheduling import planning
 from batchyard.sched.scheduling.outlook import Grant
-from batchyard.sched.scheduling.queue import NEXT_PASS, Lane, Rank, Wait
+from batchyard.sched.scheduling.queue import Lane, Rank
 from batchyard.sched.scheduling.starting import start
 from batchyard.sched.scheduling.timeline import LICENSES, Plan
 from batchyard.sched.steps import running
 from batchyard.sched.world import World
 
-AWAITS_VICTIMS = Wait("Resources", NEXT_PASS)  # in which it may also start elsewhere
 _MAX_NOMINEES = 100  # every try at a start looks at them all
 
 
-def may_nominate(world: World, job: Job) -> bool:
-    nominees = world.preemption.nominees
-    if len(nominees) >= _MAX_NOMINEES:
+def may_nominate(world: World, choice: Choice) -> bool:
+    """A nomination without victims changes nothing else, so one that has not held must not be made again at once."""
+    rules = world.preemption
+    if len(rules.nominees) >= _MAX_NOMINEES:
         return False
-    if not (job.array_id and job.spec.array_throttle):
-        return True
-    siblings = sum(1 for other in nominees if world.jobs[other].array_id == job.array_id)
-    return len(world.arrays[job.array_id].running) + siblings < job.spec.array_throttle
+    return choice.evicts or (bool(rules.nominees) and rules.refuted_at != world.timeline.changes)
 
 
 def nominate(world: World, job: Job, lane: Lane, choice: Choice) -> None:
@@ -50,7 +52,7 @@ def nominate(world: World, job: Job, lane: Lane, choice: Choice) -> None:
     for victim, mode in choice.victims.items():
         if mode != SUSPEND:
             _give_notice(world, world.jobs[victim], mode, job)
-    job.nomination = Nomination(lane.shape.partition, lane.shape.reservation, *choice.grant)
+    job.nomination = Nomination(lane.shape.partition, lane.shape.reservation, *choice.grant, choice.evicts)
     world.touch(job)
     _keep(world, job, rank, lane)
     settle(world)
@@ -112,23 +114,27 @@ def _exists(world: World, job: Job) -> bool:
 
 
 def _review(world: World, job: Job, plan: Plan) -> None:
+    assert job.nomination
     if plan.nodes & ~world.fleet.usable and not world.timeline.recovery.over:
         world.preemption.unconfirmed.add(job.id)
         return
     world.preemption.unconfirmed.discard(job.id)
     lane = plan.lane
-    if job.id not in lane.members:  # the start of a sibling has filled its array's throttle
-        _withdraw(world, job)
+    if job.id not in lane.members:  # the start of another nominee has changed its place
+        world.preemption.unconfirmed.add(job.id)
         return
     choice = victims.confirm(world, job, lane, plan.nodes & world.fleet.usable)
     others = list(world.timeline.nominated.values())
-    if not choice or limits.breach(world, job, lane.shape, choice.grant, others):
+    if not choice or limits.obstacle(world, job, lane.shape, choice.grant, others):
+        world.preemption.refuted_at = world.timeline.changes
         _withdraw(world, job)
+    elif choice.at_once and not (choice.victims or job.nomination.has_victims):
+        _withdraw(world, job)  # nothing was given up for it, so it starts in its turn
     elif choice.at_once:
         start_preemptor(world, job, lane.members[job.id], lane, choice)
         world.counts.period(world.now).started += 1
     else:
-        nomination = Nomination(lane.shape.partition, lane.shape.reservation, *choice.grant)
+        nomination = replace(job.nomination, placement=choice.grant.placement, licenses=choice.grant.licenses)
         if nomination != job.nomination:
             job.nomination = nomination
             world.save(job)

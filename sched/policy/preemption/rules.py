@@ -30,6 +30,8 @@ class Preemption(Policy):
         self.sleepers: set[int] = set()  # which it has suspended
         self.nominees: set[int] = set()  # the jobs that have a nomination
         self.unconfirmed: set[int] = set()  # those of them that may no longer fit where they are nominated
+        self.refuted_at = -1  # in the timeline's changes; when a nomination last proved not to hold
+        self._suspended: set[int] = set()  # by anyone
         self._by_qos, self._retry = False, inf
 
     def configure(self) -> None:
@@ -49,6 +51,8 @@ class Preemption(Policy):
     def note(self, job: Job) -> None:
         if job.nomination or job.id in self.nominees:
             self._note_nominee(job)
+        if job.suspend_time or job.id in self._suspended:
+            self._note_suspension(job)
         if not (self.world.settings.preempt_type or job.preempt_time) or not job.start_time:
             return
         members = self.running.setdefault(self.class_of(job), set())
@@ -57,6 +61,8 @@ class Preemption(Policy):
         elif job.id in members:
             members.remove(job.id)
             self.world.queue.changed = True  # a preemptor need no longer preempt it, and may now count on its place
+            nominated = self.world.timeline.nominated.values()
+            self.unconfirmed.update(plan.job for plan in nominated if not plan.shares.keys().isdisjoint(job.nodes))
         (self.sleepers.add if job.suspended_by and job.state is State.SUSPENDED else self.sleepers.discard)(job.id)
         if job.evict_time and job.active:
             self.leaving[job.id] = job.evict_time
@@ -75,8 +81,16 @@ class Preemption(Policy):
         if plan := world.timeline.nominated.pop(job.id, None):
             world.fleet.freed |= plan.nodes
             world.timeline.drop_behind(FIRST, list(plan.shares), 0, inf)
-            if not job.active:  # the limits have counted it as running
+            if not job.active and (world.enforcement.active or job.spec.array_throttle):  # it has counted as running
                 world.queue.unpark()
+
+    def _note_suspension(self, job: Job) -> None:
+        """Plans take no account of a suspended job's CPUs, so it may cut across them when it goes on."""
+        if job.state is State.SUSPENDED:
+            self._suspended.add(job.id)
+        elif job.id in self._suspended:
+            self._suspended.remove(job.id)
+            self.world.timeline.drop_behind(FIRST, job.nodes, 0, inf)
 
     def tick(self) -> None:
         world = self.world

@@ -34,6 +34,10 @@ class Choice(NamedTuple):
     grant: Grant  # what the job gets when they have given way
     at_once: bool  # no job has to leave first
 
+    @property
+    def evicts(self) -> bool:
+        return any(mode != SUSPEND for mode in self.victims.values())
+
 
 class _Offer(NamedTuple):
     """A node on which preemption makes room for at least a part of the job."""

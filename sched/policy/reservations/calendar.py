@@ -134,6 +134,7 @@ class Calendar(Policy):
     def tick(self) -> None:
         world = self.world
         self._due = self._mender.look()
+        world.queue.changed = True
         world.queue.unpark([reserving.CAUSE])
         for job in (world.jobs[each] for each in sorted(self.recalled & self.borrowers)):
             ending.recall(world, job)
@@ -179,6 +180,5 @@ class Calendar(Policy):
         world.queue.changed = True
         world.queue.unpark([reserving.CAUSE])
         magnetic = "MAGNETIC" in booking.flags or (old and "MAGNETIC" in old.flags)
-        for job in (*self._members.get(booking.name, ()), *(world.queue.places if magnetic else ())):
-            world.revisit(job)
+        world.revisit_all((*self._members.get(booking.name, ()), *(world.queue.places if magnetic else ())))
         self.wake_by(world.now)

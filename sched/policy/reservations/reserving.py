@@ -7,6 +7,7 @@ jobs inside and those outside stand in different territories, and neither waits 
 from collections.abc import Iterable
 from copy import copy
 from itertools import islice
+from math import inf
 
 from batchyard.sched.model.job import Job
 from batchyard.sched.policy.reservations import rights
@@ -22,6 +23,7 @@ CAUSE = "reservations"
 WAITING = "Reservation"
 PRECEDENCE = 1 << 48  # of the jobs in a reservation
 _DAY = 86400
+_INSTANT = 0.001  # seconds
 _HORIZON = 8 * _DAY  # a job that reservations keep out for longer gets no plan yet
 _OCCURRENCES = 16  # that are planned around, of each reservation that repeats
 
@@ -94,6 +96,9 @@ def obstacle(world: World, job: Job, lane: Lane) -> Wait | None:
             calendar.recalled.update(each for each in there if _has_borrowed(own, world.jobs[each]))
             if calendar.recalled:
                 calendar.wake_by(now)
+        if not world.settings.backfill:  # once it could not end before a reservation, it must stop holding nodes
+            last_starts = (start - lane.key.least_duration for start in starts(world))
+            calendar.wake_by(min((time for time in last_starts if time >= now), default=inf) + _INSTANT)
         return None
     soon = (time for time in boundaries(world, job) if time < now + _HORIZON)
     if world.settings.backfill and why != WAITING and not all(_shut_out(world, job, lane, time) for time in soon):
