@@ -1,0 +1,227 @@
+"""What must hold after each event, and once the input has stopped."""
+
+from collections import Counter
+from math import inf
+
+from msgspec.structs import replace
+from simulation.reference.history import tasks_of
+from simulation.reference.order import Order
+from simulation.reference.rules import Rules, licenses_of
+from simulation.rig import ROOT
+
+from batchyard.client.wire.codec import encode
+from batchyard.sched.model import calls, elastic, events, reservations, shares
+from batchyard.sched.model.explanations import Explain, Explanation
+from batchyard.sched.model.job import JobRef, State
+from batchyard.sched.model.replies import Refusal
+
+_QUERIES = calls.ListPlans, calls.ListLicenses, shares.ListShares, elastic.ShowScaling, reservations.ListReservations
+# What squeue may say of a job, by what really keeps it waiting.
+_REASONS = {
+    "held": ("JobHeld", "ReservationDeleted"),
+    "dependency": ("Dependency",),
+    "begin": ("BeginTime",),
+    "throttle": ("JobArrayTaskLimit",),
+}
+
+
+class Checks:
+    """A reload and the queries cost far more than an event. Unless `thorough`, they follow only some events."""
+
+    def __init__(self, random, thorough):
+        self.cluster = None
+        self.counts = Counter()
+        self._random, self._thorough = random, thorough
+        self._started = set()  # ids and runs
+        self._preempted = set()
+        self._owed = {}  # the victim of each preemptor that has yet to start
+        self._nominations = {}  # as they were before this event
+        self._changed = True  # since the core last came to rest
+
+    def excuse_preemptions(self):
+        """Before input that may rightly undo one that is under way."""
+        self._owed.clear()
+
+    def after_event(self, event):
+        cluster = self.cluster
+        if not cluster:
+            return
+        self.counts["events"] += 1
+        by_timer = isinstance(event, events.Tick | elastic.Provided)
+        self._changed |= not by_timer or any(type(effect) is not elastic.Errand for effect in cluster.effects)
+        saved = [effect.job for effect in cluster.effects if type(effect) is events.SaveJob]
+        started = [job for job in saved if job.start_time and (job.id, job.run) not in self._started]
+        for job in saved:
+            if job.preempt_time and (job.id, job.run, job.preempt_time) not in self._preempted:
+                self._preempted.add((job.id, job.run, job.preempt_time))
+                self._note_victim(job, started)
+        for job in started:
+            self._started.add((job.id, job.run))
+            self._owed.pop(job.id, None)
+            self.counts["backfilled" if job.backfilled else "started in order"] += 1
+            if job.state is State.RUNNING:
+                self._check_start(job, started)
+        self._nominations = {job.id: job.nomination for job in cluster.world.jobs.values()}
+
+    def _note_victim(self, victim, started):
+        self.counts[f"preempted: {victim.evict_mode or 'suspend'}"] += 1
+        if victim.evict_time == 0:
+            mine = {share.node: share.resources.cpus for share in victim.placement}
+            taken = any(mine.get(share.node, 0) & share.resources.cpus for job in started for share in job.placement)
+            assert taken, f"job {victim.id} was suspended for no job that then started on its CPUs"
+            return
+        notes = (each for each in self.cluster.effects if type(each) is events.Note and each.job == victim.id)
+        preemptor = next(int(each.text.split()[-1]) for each in notes if each.text.startswith("is preempted by"))
+        self._owed[preemptor] = victim.id
+
+    def _check_start(self, job, started):
+        cluster = self.cluster
+        assert not job.held and job.not_before <= cluster.now, f"job {job.id} has started too early"
+        assert cluster.history.possibly_free(job), f"job {job.id} has started before its dependencies were met"
+        rules = Rules(cluster, as_pending=job)
+        siblings = [each for each in rules.holders if job.array_id and each.array_id == job.array_id]
+        siblings = [each for each in siblings if each.spec == job.spec or each not in started]  # which came first?
+        assert not 0 < job.spec.array_throttle <= len(siblings), f"job {job.id} has started beyond its throttle"
+        place = next((each for each in rules.places(job) if each.partition.name == job.partition), None)
+        assert place, f"job {job.id} has started in a partition or reservation that is not open to it"
+        assert not rules.limit(place), f"job {job.id} has started beyond a limit"
+        order = Order(rules, cluster.world.timeline)
+        nomination = self._nominations.get(job.id)
+        after_nominee = job.backfilled and any(self._nominations.get(each.id) for each in started)
+        if after_nominee or (nomination and nomination.has_victims):
+            order.queue = []  # a nominee goes first, and the plans on its nodes are dropped
+        order.check_start(place)
+
+    def when_settled(self):
+        cluster = self.cluster
+        if not cluster or not cluster.world.timeline.recovery.over:
+            return
+        if not (self._changed or self._sometimes(0.15)):  # then only time has passed
+            return
+        timeline, rules = cluster.world.timeline, Rules(cluster)
+        self._check_preemptions(rules)
+        if rules.pending:
+            order = Order(rules, timeline)
+            assert not (lost := order.could_start()), lost
+            if order.plans and timeline.renewal == inf and self._sometimes(0.2):
+                order.check_fresh_plans()
+        if self._changed:
+            if self._sometimes(0.05):
+                cluster.core.check_invariants()
+            if self._sometimes(0.025):
+                self._check_reload(rules)
+            if self._sometimes(0.012):
+                self._check_queries()
+        self._changed = False
+
+    def _sometimes(self, probability):
+        return self._random.random() < probability or self._thorough
+
+    def _check_preemptions(self, rules):
+        for preemptor, victim in self._owed.items():
+            job = rules.jobs.get(preemptor)
+            assert job and job.nomination, f"job {victim} was preempted for job {preemptor}, which has not started"
+        for nomination in rules.nominations:
+            others = [each.job for name in nomination.tenants for each in rules.tenants[name]]
+            others += [each for each in rules.holders if nomination.licenses and licenses_of(each)]
+            assert any(map(rules.is_leaving, others)), f"job {nomination.job.id} waits for no victim"
+        for job in rules.holders:
+            if job.suspended_by and job.state is State.SUSPENDED:
+                assert rules.is_displaced(job), f"job {job.id} could be resumed"
+
+    def _check_reload(self, rules):
+        """A restart works the priorities out afresh, and makes new plans. Nothing else may differ."""
+        cluster, twin = self.cluster, self.cluster.twin()
+        self.counts["reloads"] += 1
+        ours, theirs = cluster.world.jobs, twin.world.jobs
+        assert ours.keys() <= theirs.keys(), "a reload loses a job"
+        if _ranking(rules.pending) != _ranking([theirs[job.id] for job in rules.pending]):
+            return
+        old_plans = cluster.world.timeline.renewal < inf
+        if old_plans and any(job.backfilled and job.start_time >= cluster.now for job in theirs.values()):
+            return
+        started = [
+            job
+            for job in rules.pending
+            if theirs[job.id].start_time or job.pending_tasks != theirs[job.id].pending_tasks
+        ]
+        if any(
+            rules.limit(each, largest=True) and not rules.limit(each) for job in started for each in rules.places(job)
+        ):
+            return  # the nodes that register first may be those on which it keeps within a limit
+        for job in theirs.values():
+            assert job.id in ours and _decided(job) == _decided(ours[job.id]), f"a reload changes job {job.id}"
+
+    def _check_queries(self):
+        cluster = self.cluster
+        before = self._state()
+        jobs = list(cluster.world.jobs.values())
+        if not self._thorough:
+            waiting = [job for job in jobs if job.state is State.PENDING]
+            jobs = self._random.sample(waiting, min(1, len(waiting))) + self._random.sample(jobs, min(1, len(jobs)))
+        for job in jobs:
+            number = self._random.choice(tasks_of(job)).number
+            ref = JobRef(job.id) if number is None else JobRef(job.array_id, ((number, number, 1),))
+            answer = self._ask(Explain(ref), job.owner)
+            left_memory = job.finished and job.pending_tasks
+            assert isinstance(answer, Explanation) or left_memory, f"why fails for job {job.id}: {answer}"
+            if job.state is State.PENDING:
+                self._ask(self._random.choice((calls.Estimate(job=ref), calls.Estimate(job.spec))), job.owner)
+        for query in (*(kind() for kind in _QUERIES), shares.ListFactors(tuple(cluster.world.jobs))):
+            assert not isinstance(answer := self._ask(query), Refusal), answer
+        list(cluster.core.list_jobs(ROOT, calls.ListJobs(steps=True)))
+        list(cluster.core.list_nodes(ROOT, calls.ListNodes()))
+        after = self._state()
+        assert after == before, f"a query has changed {[key for key in before if before[key] != after.get(key)]}"
+
+    def _ask(self, query, caller=ROOT):
+        cluster = self.cluster
+        self.counts["queries"] += 1
+        effects = cluster.core.handle(events.Called(0, caller, query), cluster.now)
+        while not effects:
+            effects = cluster.core.handle(events.Tick(), cluster.now)
+        assert [type(effect) for effect in effects] == [events.Reply], f"{type(query).__name__} has effects: {effects}"
+        return effects[0].answer
+
+    def _state(self):
+        world = self.cluster.world
+        state = {f"job {job.id}": encode(replace(job, reason="")) for job in world.jobs.values()}
+        state["plans"] = dict(world.timeline.plans), dict(world.timeline.nominated), set(world.timeline.unplanned)
+        state["queue"] = {lane: (dict(lane.members), lane.wait) for lane in world.queue.lanes.values()}
+        return state | {"wake time": self.cluster.core.wake_time, "last id": world.last_job_id}
+
+    def at_the_end(self):
+        """Nothing runs, and nothing is due. Each job that is left must say truly why it cannot start."""
+        cluster, rules = self.cluster, Rules(self.cluster)
+        if self._sometimes(0.2):
+            self._check_queries()
+        for job in (job for part in cluster.core.list_jobs(ROOT, calls.ListJobs()) for job in part.jobs):
+            if not job.finished:
+                assert job.state is State.PENDING, f"job {job.id} is {job.shown_state} for ever"
+                reasons = self._true_reasons(rules, job)
+                assert job.reason.startswith(reasons), f"job {job.id} waits for ever for {job.reason}, not {reasons}"
+                self.counts[f"left: {job.reason.split()[0]}"] += 1
+
+    def _true_reasons(self, rules, job):
+        obstacle = rules.own_obstacle(job)
+        reasons = _REASONS.get(obstacle, ())
+        if obstacle and not (obstacle == "dependency" and rules.history.possibly_free(job)):
+            return reasons
+        places = rules.places(job)
+        could_be_launched = {name for name, node in rules.nodes.items() if node.type and self.cluster.may_launch(name)}
+        if len(places) < len(job.spec.partitions):
+            reasons += ("Partition", "BadConstraints", "License request", "QOS", "Assoc")
+        for place in places:
+            if rules.limit(place, largest=True):
+                reasons += ("QOS", "Assoc")
+            if not rules.fits_when_idle(place, (rules.usable | could_be_launched).intersection(place.nodes)):
+                reasons += ("Nodes required for job are DOWN", "ReqNodeNotAvail, UnavailableNodes")
+        return reasons
+
+
+def _ranking(jobs):
+    return [job.id for job in sorted(jobs, key=lambda job: job.standing)]
+
+
+def _decided(job):
+    return job.state, job.run, job.held, job.pending_tasks, job.evict_time, bool(job.nomination)

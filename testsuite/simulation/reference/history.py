@@ -1,0 +1,99 @@
+"""What has really happened to every job and task, however long ago, and what that means for dependencies.
+
+A dependency that is met stays met. Where the manual leaves room, or the order of things within one event decides, an
+item is possibly met before it is surely met. A job may start only in the first case, and must be woken in the second.
+"""
+
+from copy import copy
+from typing import NamedTuple
+
+from batchyard.conf import ranges
+from batchyard.sched.model.job import State
+
+
+class Task(NamedTuple):
+    job: int  # the array's id, for a task of one
+    number: int | None
+
+
+def tasks_of(job):
+    numbers = ranges.members(job.pending_tasks) if job.pending_tasks else [job.task_id]
+    return [Task(job.array_id or job.id, number) for number in numbers]
+
+
+class Wish:
+    """The dependencies of one task."""
+
+    def __init__(self, dependencies):
+        self.items, self.any = dependencies.items, dependencies.any
+        self.surely, self.possibly = set(), set()
+
+    def is_granted_by(self, met):
+        return bool(met) if self.any else len(met) == len(self.items)
+
+
+class History:
+    def __init__(self):
+        self.records = {}  # the latest of each task
+        self.wishes = {}
+        self.changes = 0
+
+    def note(self, job):
+        record = copy(job)
+        self.changes += 1
+        for task in tasks_of(job):
+            old = self.records.get(task)
+            if not old or record.run >= old.run:
+                self.records[task] = record
+            if not old and job.spec.dependencies.items:
+                self.wishes[task] = Wish(job.spec.dependencies)
+            elif old and task in self.wishes and record.run and old.start_time:  # it has been released once
+                del self.wishes[task]
+
+    def depend(self, job, dependencies):
+        """For an update."""
+        self.wishes[Task(job, None)] = Wish(dependencies)
+
+    def review(self, now, settled):
+        """After each event."""
+        for task, wish in list(self.wishes.items()):
+            for item in wish.items:
+                if item not in wish.surely:
+                    surely, possibly = self._judge(task, item, now)
+                    if surely and settled:
+                        wish.surely.add(item)
+                    if possibly:
+                        wish.possibly.add(item)
+            if wish.is_granted_by(wish.surely):
+                del self.wishes[task]
+
+    def surely_free(self, job):
+        """Whether some task of this record waits for no other job."""
+        return any(task not in self.wishes for task in tasks_of(job))
+
+    def possibly_free(self, job):
+        wishes = map(self.wishes.get, tasks_of(job))
+        return any(not wish or wish.is_granted_by(wish.possibly) for wish in wishes)
+
+    def _judge(self, task, item, now):
+        """Whether the item is surely met now, and whether it possibly is."""
+        if item.kind == "singleton":
+            mine = self.records[task]
+            others = [(key, each) for key, each in self.records.items() if key != task and not each.finished]
+            others = [
+                (key, each) for key, each in others if (each.owner, each.spec.name) == (mine.owner, mine.spec.name)
+            ]
+            earlier = any(key.job < task.job for key, _ in others)
+            return not others or not (
+                earlier or task.number is not None or any(e.holds_nodes for _, e in others)
+            ), not earlier
+        number = task.number if item.kind == "aftercorr" else item.task
+        named = self.records.get(Task(item.job, number))
+        parents = [named] if named else [each for key, each in self.records.items() if key.job == item.job]
+        finished = all(each.finished for each in parents)
+        succeeded = finished and all(each.state is State.COMPLETED for each in parents)
+        if item.kind == "after":
+            times = [each.start_time or each.end_time for each in parents]
+            return all(times) and max(times) + item.delay <= now, any(times) or any(each.run for each in parents)
+        met = {"afterany": finished, "afternotok": finished and not succeeded}.get(item.kind, succeeded)
+        return met, met

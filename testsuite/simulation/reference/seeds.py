@@ -1,0 +1,81 @@
+"""Drives the core with one seed's input, and compares it with the reference.
+
+In testsuite/, `python -m simulation.reference.seeds FIRST COUNT` runs many seeds. `--thorough` reloads and asks every
+query about every job after each event, and `--trace` prints what happens.
+"""
+
+import argparse
+import gc
+import sys
+import time
+import traceback
+from collections import Counter
+from random import Random
+
+from simulation.reference.checks import Checks
+from simulation.reference.cluster import Cluster
+from simulation.reference.site import random_site
+from simulation.reference.workload import Workload
+
+from batchyard.daemon.controller.main import GC_THRESHOLDS
+
+_IDLE_SECONDS = 800  # after which no begin time, delay or backoff of the workload is still to come
+_MAX_ROUNDS = 500
+
+
+def play(seed, thorough=False, trace=False):
+    """Gives the count of each thing that happened."""
+    random = Random(seed)
+    site, checks = random_site(random), Checks(Random(seed), thorough)
+    cluster = Cluster(site.config(), random, checks, trace)
+    try:
+        workload = Workload(cluster, site, random)
+        checks.cluster = cluster
+        for _ in range(random.randint(16, 40)):
+            workload.give_input()
+            cluster.settle()
+        workload.stop()
+        cluster.settle()
+        _run_out(cluster)
+        checks.at_the_end()
+    except Exception as error:
+        error.add_note(f"seed {seed}, at {cluster.clock}")
+        if trace:
+            cluster.print_state()
+        raise
+    return checks.counts
+
+
+def _run_out(cluster):
+    for _ in range(_MAX_ROUNDS):
+        before = cluster.history.changes
+        cluster.wait(_IDLE_SECONDS)
+        if cluster.history.changes == before and not (cluster.agenda or cluster.reservations()):
+            return
+    raise AssertionError("the jobs never end")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first", type=int)
+    parser.add_argument("count", type=int, nargs="?", default=1)
+    parser.add_argument("--thorough", action="store_true")
+    parser.add_argument("--trace", action="store_true")
+    options = parser.parse_args()
+    gc.set_threshold(*GC_THRESHOLDS)
+    total, failed = Counter(), []
+    for seed in range(options.first, options.first + options.count):
+        try:
+            total += play(seed, options.thorough, options.trace)
+        except Exception:
+            failed.append(seed)
+            print(traceback.format_exc(limit=None if options.count == 1 else -1), flush=True)
+    print(*(f"{number:8} {what}" for what, number in sorted(total.items())), sep="\n")
+    print(
+        f"{options.count - len(failed)} of {options.count} seeds passed, in {time.process_time():.0f} s of CPU", *failed
+    )
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,236 @@
+"""Random input: what users, administrators and faults do to a cluster."""
+
+from copy import deepcopy
+from decimal import Decimal
+
+from simulation.lab import ANN, BOB, CAT
+from simulation.reference import site as sites
+from simulation.reference.history import Task
+
+from batchyard.conf.dependency import Dependencies, Dependency
+from batchyard.conf.records import Gres
+from batchyard.sched import conflicts
+from batchyard.sched.jobs.update import with_fields
+from batchyard.sched.model import calls, reservations
+from batchyard.sched.model.calls import Action
+from batchyard.sched.model.explanations import Explain
+from batchyard.sched.model.job import JobRef, JobSpec, State
+from batchyard.sched.model.resources import Request
+
+_KINDS = "after", "afterany", "afterok", "afterok", "afternotok", "aftercorr", "aftercorr", "singleton"
+_LIMITS = None, 60, 300, 300, 600, 1800, 3600
+
+
+class Workload:
+    def __init__(self, cluster, site, random):
+        self.cluster, self.site, self.random = cluster, site, random
+        self.uses_accounts = bool(site.settings["AccountingStorageEnforce"]) or self.chance(0.3)
+        self.uses_accounts |= site.settings["PreemptType"] == "preempt/qos"
+        self.rarity = random.choice((0.3, 0.6, 1, 2))  # scales the chance of each unusual option
+        weights = {self.submit: 40, self.wait: 9, self.cancel: 2, self.act: 6, self.update: 3, self.set_node: 2}
+        weights |= {
+            self.reserve: 1.5,
+            self.set_limit: 1.5,
+            self.reconfigure: 2,
+            self.restart: 1,
+            self.interrupt_query: 1,
+        }
+        self._inputs = list(weights)
+        self._weights = [weight * random.choice((0.5, 1, 1, 2)) for weight in weights.values()]
+        if self.uses_accounts:
+            cluster.manage(*sites.account_commands(random))
+
+    def give_input(self):
+        chosen = self.random.choices(self._inputs, self._weights)[0]
+        if chosen not in (self.submit, self.wait, self.restart):
+            self.cluster.watcher.excuse_preemptions()
+        chosen()
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def rarely(self, probability):
+        return self.chance(probability * self.rarity)
+
+    def submit(self):
+        random, partitions = self.random, list(self.site.partitions)
+        fields = {"name": random.choice("xyz"), "time_limit": random.choice(_LIMITS)}
+        fields["partitions"] = tuple(random.sample(partitions, min(len(partitions), 1 + self.rarely(0.15))))
+        fields["request"] = self._request(fields["partitions"][0])
+        if self.uses_accounts:
+            fields["qos"] = random.choice(sites.QOS)
+        if self.rarely(0.17):
+            fields["array"] = ((0, random.randint(1, 4), 1),)
+            fields["array_throttle"] = random.choice((0, 1, 2))
+        if self.rarely(0.25):
+            fields["dependencies"] = self._dependencies()
+            fields["kill_on_invalid_dependency"] = self.chance(0.2)
+        if self.rarely(0.05):
+            fields["hold"] = True
+        if self.rarely(0.05):
+            fields["begin"] = self.cluster.now + random.choice((10, 500))
+        if self.rarely(0.08):
+            fields["requeue"] = False
+        if self.rarely(0.08):
+            fields["nice"] = random.choice((5, 2000))
+        if self.rarely(0.08) and fields["time_limit"]:
+            fields["time_min"] = 60
+        if self.cluster.reservations() and self.chance(0.3):
+            fields["reservation"] = random.choice(list(self.cluster.reservations()))
+        self.cluster.call(calls.Submit(self.cluster.token(), JobSpec(**fields)), random.choice((ANN, BOB, CAT)))
+
+    def _request(self, partition):
+        """Mostly one that some nodes of the partition could take, and often for many of them."""
+        random, members = self.random, self.cluster.world.fleet.partitions[partition].nodes
+        nodes = [self.cluster.world.fleet.nodes[name].conf for name in members]
+        model = random.choice(nodes).hardware
+        cpus = max(1, model.cpus * random.choice((1, 2, 3, 4, 4, 6, 8, 8)) // 8)
+        gpus = random.choice((1, 1, len(model.devices), Decimal("0.5"))) if model.devices and self.chance(0.4) else 0
+        names = [node.name for node in nodes if node.hardware.cpus >= cpus and len(node.hardware.devices) >= gpus]
+        count = random.choice((1, random.randint(1, len(names)), random.randint(-(-len(names) // 2), len(names))))
+        fields = {"cpus_per_task": cpus}
+        if self.rarely(0.1):
+            fields["licenses"] = (Gres("cad", "", random.randint(1, 3)),)
+        if model.features and count == 1 and self.rarely(0.3):
+            fields["constraint"] = "fast"
+        if self.rarely(0.2):
+            fields["oversubscribe"] = True
+        if self.chance(0.12):
+            return Request(ntasks=count + 1, mem_per_cpu=random.choice((100, 900)), **fields)
+        if gpus:
+            fields["gres_per_node"] = (Gres("gpu", "", gpus),)
+        if self.rarely(0.08):
+            fields["exclusive"] = random.choice(("NODE", "USER"))
+        if self.rarely(0.15):
+            fields[random.choice(("nodelist", "exclude"))] = (random.choice(names),)
+        memory = random.choice((100, 100, 1500, 3500))
+        return Request(count, count, ntasks_per_node=1, mem_per_node=memory, **fields)
+
+    def _dependencies(self, before=None):
+        """On any job, also one that has left memory."""
+        random, items = self.random, []
+        known = [task for task in self.cluster.history.records if not before or task.job < before]
+        for _ in range(random.choice((1, 1, 1, 2, 3)) if known else 0):
+            kind, task = random.choice(_KINDS), random.choice(known[-12:])
+            if kind == "singleton":
+                items.append(Dependency(kind))
+            else:
+                number = task.number if kind != "aftercorr" and self.chance(0.5) else None
+                delay = 60 if kind == "after" and task.number is None and self.chance(0.3) else 0
+                items.append(Dependency(kind, task.job, number, delay))
+        return Dependencies(tuple(dict.fromkeys(items)), len(items) > 1 and self.chance(0.3))
+
+    def _target(self, *states):
+        """A job, a task, some tasks or an array; mostly one that is in one of these states."""
+        records = self.cluster.history.records
+        known = [task for task, job in records.items() if job.state in states and job.id in self.cluster.world.jobs]
+        task = self.random.choice(known if known and self.chance(0.9) else [*records] or [Task(1, None)])
+        if task.number is None or self.chance(0.3):
+            return (JobRef(task.job),)
+        return (JobRef(task.job, ((task.number, task.number + self.random.choice((0, 0, 1)), 1),)),)
+
+    def wait(self):
+        self.cluster.wait(self.random.choice((1, 10, 35, 35, 100, 400, 1000)))
+
+    def cancel(self):
+        self.cluster.call(calls.Kill(self._target(State.PENDING, State.RUNNING, State.SUSPENDED)))
+
+    def act(self):
+        action = self.random.choice((*Action, Action.RELEASE, Action.REQUEUE))
+        states = {
+            Action.REQUEUE: (State.RUNNING, State.FAILED, State.COMPLETED, State.CANCELLED, State.TIMEOUT),
+            Action.REQUEUE_HOLD: (State.RUNNING, State.FAILED),
+            Action.SUSPEND: (State.RUNNING,),
+            Action.RESUME: (State.SUSPENDED,),
+        }
+        self.cluster.call(calls.Act(self._target(*states.get(action, (State.PENDING,))), action))
+        self.cluster.wait(0.01)  # a suspension takes some time, by which the invariants know that there was one
+
+    def update(self):
+        random, cluster = self.random, self.cluster
+        targets = self._target(State.PENDING, State.PENDING, State.RUNNING)
+        changes = random.choice(
+            (
+                {"time_limit": random.choice(_LIMITS[1:])},
+                {"nice": random.choice((0, 50, -50))},
+                {"partitions": (random.choice(list(self.site.partitions)),)},
+                {"cpus_per_task": random.choice((1, 4))},
+                {"array_throttle": random.choice((0, 1, 3))},
+                {"begin": cluster.now + random.choice((0, 100))},
+                {"dependencies": self._dependencies(before=targets[0].id)},
+            )
+        )
+        job = cluster.history.records.get(Task(targets[0].id, None))
+        if "dependencies" in changes:
+            if not job or job.state is not State.PENDING or job.run:
+                return
+            cluster.history.depend(job.id, changes["dependencies"])
+        cluster.call(calls.UpdateJobs(targets, tuple(changes), with_fields(JobSpec(), changes)))
+
+    def set_node(self):
+        random, cluster = self.random, self.cluster
+        out = [name for name in self.site.nodes if not cluster.is_usable(name)]
+        if out and self.chance(0.6):
+            cluster.call(calls.UpdateNodes((random.choice(out),), "RESUME"))
+        else:
+            names = (random.choice(list(self.site.nodes)),)
+            cluster.call(calls.UpdateNodes(names, random.choice(("DOWN", "DRAIN")), "test"))
+
+    def reserve(self):
+        random, cluster = self.random, self.cluster
+        existing = list(cluster.reservations())
+        duration = random.choice((120, 600, 2000))
+        if existing and self.chance(0.2):
+            cluster.call(reservations.DeleteReservation(random.choice(existing)))
+        elif existing and self.chance(0.25):
+            cluster.call(
+                reservations.UpdateReservation(random.choice(existing), reservations.Changes(duration=duration))
+            )
+        else:
+            names = random.sample(list(self.site.nodes), random.randint(1, len(self.site.nodes) * 2 // 3))
+            where = {"nodes": tuple(names)} if self.chance(0.6) else {"node_count": len(names)}
+            changes = reservations.Changes(
+                start=cluster.now + random.choice((0, 100, 700)),
+                duration=duration,
+                users=tuple(sites.USERS),
+                flags=("IGNORE_JOBS",) if self.chance(0.7) else (),
+                **where,
+            )
+            cluster.call(reservations.CreateReservation(f"r{cluster.token().decode()}", changes))
+
+    def set_limit(self):
+        if self.uses_accounts:
+            self.cluster.manage(sites.limit_command(self.random))
+
+    def reconfigure(self):
+        cluster, site = self.cluster, deepcopy(self.site)
+        site.edit(self.random, any(job.holds_nodes and self._shares_cpus(job) for job in cluster.world.jobs.values()))
+        config = site.config()
+        if conflicts.with_running_jobs(cluster.world, config):
+            return
+        self.site = site
+        cluster.change(config)
+
+    def _shares_cpus(self, job):
+        partition = self.site.partitions.get(job.partition)
+        return partition and partition["OverSubscribe"] not in ("NO", "FORCE:1")
+
+    def interrupt_query(self):
+        """Where the core works in slices, other input comes before the answer."""
+        cluster = self.cluster
+        query = self.random.choice((Explain(self._target(State.PENDING)[0]), calls.ListPlans()))
+        answers = cluster.call(query)
+        self.random.choice((self.cancel, self.act, self.update, self.submit))()
+        cluster.settle()
+        assert len(answers) == 1, f"{query} is not answered"
+
+    def restart(self):
+        self.cluster.restart()
+
+    def stop(self):
+        """The last input. A job that an administrator has suspended would hold its memory for ever."""
+        self.cluster.watcher.excuse_preemptions()
+        for job in list(self.cluster.world.jobs.values()):
+            if job.state is State.SUSPENDED and not job.suspended_by:
+                tasks = () if job.task_id is None else ((job.task_id, job.task_id, 1),)
+                self.cluster.call(calls.Act((JobRef(job.array_id or job.id, tasks),), Action.RESUME))

@@ -1,0 +1,41 @@
+"""The core against the reference scheduler: some seeds, and proof that the seeds can fail."""
+
+import pytest
+from simulation.reference.seeds import play
+
+from batchyard.sched.policy.preemption import nominations
+from batchyard.sched.scheduling.planner import Planner
+from batchyard.sched.scheduling.queue import Queue
+from batchyard.sched.scheduling.timeline import Timeline
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_core_does_what_the_reference_would(seed):
+    play(seed)
+
+
+def _nothing(*_):
+    return None
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken", "finding"),
+    [
+        (Queue, "unpark", _nothing, "could start|could be backfilled"),
+        (Timeline, "note_freed", _nothing, "could start|could be backfilled"),
+        (Planner, "add", _nothing, "with no plan"),
+        (nominations, "follow_up", lambda _: True, "has not started|waits for no victim"),
+    ],
+    ids=["a parked lane never wakes", "freed room goes unseen", "no plans", "nominees are forgotten"],
+)
+def test_the_seeds_notice_broken_logic(monkeypatch, owner, name, broken, finding):
+    monkeypatch.setattr(owner, name, broken)
+    findings = []
+    for seed in range(100):
+        try:
+            play(seed)
+        except AssertionError as error:  # what is broken may show in other ways too
+            if any(words in str(error) for words in finding.split("|")):
+                return
+            findings.append(error)
+    pytest.fail(f"only {findings}")
