@@ -117,11 +117,16 @@ def booted(folder):
         (folder / user).mkdir()
         os.chown(folder / user, uid, uid)
     (folder / "passwd").write_text("".join(f"{u}:x:{i}:{i}::{folder / u}:/bin/sh\n" for u, i in USERS.items()))
-    unshare = "unshare --pid --fork --kill-child --mount --mount-proc --net --ipc --uts --cgroup"
-    line = f'echo $$ >{cgroup}/cgroup.procs && exec {unshare} sh -c "$0" boot {folder}'
+    # Only PID 1 may be in the cgroup, or systemd could not hand its controllers down.
+    unshare = ["unshare", "--pid", "--fork", "--kill-child", "--mount", "--mount-proc", "--net", "--ipc", "--uts"]
+    line = f'echo 0 >{cgroup}/cgroup.procs && exec unshare --cgroup sh -c "$0" boot {folder}'
     with open(folder / "boot", "w") as log:
         starter = subprocess.Popen(
-            ["sh", "-c", line, _BOOT], stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            [*unshare, "sh", "-c", line, _BOOT],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
         )
     try:
         yield _await_boot(folder, starter, cgroup)
