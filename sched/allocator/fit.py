@@ -2,7 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
+from operator import add, sub
+
+from msgspec.structs import replace
 
 from batchyard.conf.records import Amount, Record
 from batchyard.sched.allocator.counting import deal
@@ -33,15 +36,20 @@ def fit(demand: Demand, pools: Iterable[Pool], on_full: Callable[[Pool], object]
     shortages: list[tuple[Pool, Shortage]] = []
 
     def candidates() -> Iterator[Candidate]:
+        last: Candidate | None = None
         for pool in pools:
             if not demand.admits(pool.name):
+                continue
+            if last and (twin := last[0].twin_on(pool)):  # a wide job meets long rows of idle nodes
+                yield twin, last[1]
                 continue
             room = Room(demand, pool)
             if room.shortage:
                 shortages.append((pool, room.shortage))
                 on_full(pool)
             else:
-                yield room, room.capacity()
+                last = room, room.capacity()
+                yield last
 
     chosen = (_choose_contiguous if demand.request.contiguous else _choose)(demand, candidates())
     result = chosen if isinstance(chosen, Misfit) else _divide(demand, chosen)
@@ -77,18 +85,53 @@ def _choose(demand: Demand, candidates: Iterator[Candidate]) -> list[Candidate] 
 
 
 def _choose_contiguous(demand: Demand, candidates: Iterator[Candidate]) -> list[Candidate] | Misfit:
-    chosen: list[Candidate] | Misfit = Misfit(Shortage(NODES, demand.min_nodes))
+    misfit = Misfit(Shortage(NODES, demand.min_nodes))
     in_order = enumerate(sorted(candidates, key=lambda each: each[0].pool.index))
     for _, numbered in groupby(in_order, key=lambda pair: pair[1][0].pool.index - pair[0]):
         run = [candidate for _, candidate in numbered]
-        for size in _sizes(demand, len(run)):
-            for window in (run[start : start + size] for start in range(len(run) - size + 1)):
-                if demand.required <= {room.pool.name for room, _ in window}:
-                    counted = _counted(demand, window)
-                    if not (misfit := counted if isinstance(counted, Misfit) else _short(demand, window)):
-                        return window
-                    chosen = misfit
-    return chosen
+        sizes = list(_sizes(demand, len(run)))
+        lengths = _shortest_windows(demand, run) if sizes else []
+        shortest = min(lengths, default=len(run) + 1)
+        for size in (size for size in sizes if size >= shortest):
+            for start, length in enumerate(lengths):
+                if length <= size <= len(run) - start and not _window_misfit(demand, run[start : start + size]):
+                    return run[start : start + size]
+        if sizes and (window := _last_window(demand, run, sizes[-1])):
+            misfit = _window_misfit(demand, window) or misfit
+    return misfit
+
+
+def _shortest_windows(demand: Demand, run: list[Candidate]) -> list[int]:
+    """From each start, the fewest nodes that have enough in all. It ends with the last start from which any have."""
+    goal = *demand.goal, len(demand.required), *(count for _, count in demand.quotas)
+    offers = []
+    for room, capacity in run:
+        features = room.pool.machine.hardware.features
+        counted = (int(each.matches(features)) for each, _ in demand.quotas)
+        offers.append((*capacity, int(room.pool.name in demand.required), *counted))
+    missing, end = list(goal), 0
+    lengths: list[int] = []
+    for start, first in enumerate(offers):
+        while end == start or max(missing) > 0:
+            if end == len(offers):
+                return lengths
+            missing, end = list(map(sub, missing, offers[end])), end + 1
+        lengths.append(end - start)
+        missing = list(map(add, missing, first))
+    return lengths
+
+
+def _last_window(demand: Demand, run: list[Candidate], size: int) -> list[Candidate]:
+    """The last of this size that has all the nodes that the demand names; empty if none has."""
+    named = [at for at, (room, _) in enumerate(run) if room.pool.name in demand.required]
+    start = min([len(run) - size, *named])
+    has_all = len(named) == len(demand.required) and all(at < start + size for at in named)
+    return run[start : start + size] if has_all else []
+
+
+def _window_misfit(demand: Demand, window: list[Candidate]) -> Misfit | None:
+    counted = _counted(demand, window)
+    return counted if isinstance(counted, Misfit) else _short(demand, window)
 
 
 def _sizes(demand: Demand, available: int) -> Iterator[int]:
@@ -136,8 +179,10 @@ def _fewest(demand: Demand, seen: list[Candidate]) -> list[Candidate] | Misfit:
         enough, missing = enough + 1, [left - more for left, more in zip(missing, capacity, strict=True)]
         if max(missing) <= 0:
             break
-    for size in _sizes(demand, len(seen)):
-        if size < len(required) or (size < min(enough, demand.max_nodes) and not demand.request.node_counts):
+    sizes = list(_sizes(demand, len(seen)))
+    least = max(len(required), min(enough, max(sizes, default=0)))
+    for size in sizes:
+        if size < least:
             continue
         for order in (others, largest_first):
             if not (misfit := _short(demand, chosen := (required + order)[:size])):
@@ -150,7 +195,7 @@ def _divide(demand: Demand, chosen: list[Candidate]) -> Placement | Misfit:
     chosen = sorted(chosen, key=lambda each: each[0].pool.index)
     rooms, request = [room for room, _ in chosen], demand.request
     if demand.rigid:
-        return tuple([room.take() for room in rooms])
+        return _take(rooms)
     evenly = not demand.rules.pack or request.overcommit or request.spread or bool(request.cpus_per_gpu)
     least, most = [room.tasks for room in rooms], [int(capacity[0]) for _, capacity in chosen]
     least[-1] -= max(0, sum(least) - demand.tasks) if demand.tasks else 0  # the last group may be a short one
@@ -160,7 +205,7 @@ def _divide(demand: Demand, chosen: list[Candidate]) -> Placement | Misfit:
         if not need.flexible:
             continue
         total = int(need.per_job)
-        least, most = [int(room.price.amounts[index]) for room in rooms], [room.most_amount(index) for room in rooms]
+        least, most = [int(room.price.amounts[index]) for room in rooms], _most_amounts(rooms, index)
         if sum(most) < total:  # two needs compete for the CPUs or memory that go with a GPU
             return Misfit(gres_shortage(need.kind, total, sum(most)), len(rooms))
         if sum(least) > total and demand.only_near_cpus:
@@ -169,7 +214,21 @@ def _divide(demand: Demand, chosen: list[Candidate]) -> Placement | Misfit:
             room.extra = room.with_extra(index, amount)
             if demand.only_near_cpus:  # as in Slurm, which chooses each node's sockets before it divides the GPUs
                 room.widest = min(high, total - sum(least) + low)
-    return tuple(room.take() for room in rooms)
+    return _take(rooms)
+
+
+def _most_amounts(rooms: list[Room], index: int) -> list[int]:
+    amounts = [rooms[0].most_amount(index)]
+    for before, room in pairwise(rooms):
+        amounts.append(amounts[-1] if room.takes_the_same(before) else room.most_amount(index))
+    return amounts
+
+
+def _take(rooms: list[Room]) -> Placement:
+    shares = [rooms[0].take()]
+    for before, room in pairwise(rooms):
+        shares.append(replace(shares[-1], node=room.pool.name) if room.takes_the_same(before) else room.take())
+    return tuple(shares)
 
 
 def _blame(demand: Demand, misfit: Misfit, shortages: list[tuple[Pool, Shortage]]) -> Misfit:

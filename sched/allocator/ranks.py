@@ -11,6 +11,12 @@ def assign_ranks(spec: StepSpec, placement: Placement) -> tuple[tuple[int, ...],
         ranks[node].append(rank)
     at_a_time = {"cyclic": 1, "plane": spec.plane_size or 1}.get(spec.distribution, total)
     rank = len(spec.request.layout)
+    while rank < total and at_a_time == 1:  # whole rounds at once, until another node has all its tasks
+        unfilled = [share for share in placement if len(ranks[share.node]) < share.tasks]
+        end = rank + len(unfilled) * min(share.tasks - len(ranks[share.node]) for share in unfilled)
+        for offset, share in enumerate(unfilled):
+            ranks[share.node] += range(rank + offset, end, len(unfilled))
+        rank = end
     while rank < total:
         for share in placement:
             count = min(at_a_time, share.tasks - len(ranks[share.node]))

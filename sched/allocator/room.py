@@ -41,6 +41,25 @@ class Room:
         if self.shortage and self.shortage.what == NEAR_CPUS:
             self._reach_further()
 
+    def twin_on(self, pool: Pool) -> "Room | None":
+        """This room on another node, if that offers the demand just the same."""
+        if not self._is_like(pool):
+            return None
+        twin = Room.__new__(Room)
+        twin.demand, twin.pool, twin.shortage = self.demand, pool, self.shortage
+        twin._prices, twin._units = self._prices, self._units
+        twin.tasks, twin.extra, twin.widest = self.tasks, self.extra, self.widest
+        return twin
+
+    def takes_the_same(self, other: "Room") -> bool:
+        same_part = (self.tasks, self.extra, self.widest) == (other.tasks, other.extra, other.widest)
+        return same_part and self._is_like(other.pool)
+
+    def _is_like(self, pool: Pool) -> bool:
+        """A layout depends on the node's name, and a fussy demand on its tenants."""
+        same_offer = pool.total is self.pool.total and pool.free == self.pool.free
+        return same_offer and not (self.demand.layout or self._prices.fussy)
+
     @property
     def price(self) -> Price:
         return self._prices.price(self.tasks, self.extra)
