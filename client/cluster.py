@@ -25,7 +25,7 @@ PATIENCE = 10.0  # seconds of looking for a controller that is not there
 SILENCE = 120.0  # seconds of waiting for one that is there but does not answer
 _RETRY = 0.1
 _IN_FLIGHT = 64
-_TARGETS_PER_CALL = 20_000
+_TARGETS_PER_CALL = 10_000
 _OnJobs = Kill | Act | UpdateJobs | Notify
 
 _decode = decoder(Response)
@@ -45,6 +45,18 @@ def _knock(call: AnyCall, blobs: tuple[bytes, ...]) -> Knock:
 def _is_cut_off(answer: AnyAnswer) -> bool:
     """A door says so, and why, while it has no way to the controller."""
     return isinstance(answer, Refusal) and answer.message == UNREACHABLE
+
+
+def _in_batches(call: ListJobs | History | MeasureSteps) -> list[ListJobs | History]:
+    """The same query for a part of the named jobs at a time, since the size of a request is limited."""
+    size = _TARGETS_PER_CALL
+    if isinstance(call, History):
+        return [replace(call, jobs=call.jobs[at : at + size]) for at in range(0, len(call.jobs), size)]
+    if isinstance(call, ListJobs):
+        named = call.filter.jobs
+        filters = (replace(call.filter, jobs=named[at : at + size]) for at in range(0, len(named), size))
+        return [replace(call, filter=each) for each in filters]
+    return []
 
 
 class Cluster:
@@ -91,6 +103,11 @@ class Cluster:
         return [answers[index] for index in range(len(answers))]
 
     def jobs(self, call: ListJobs | History | MeasureSteps) -> Jobs:
+        if len(batches := _in_batches(call)) > 1:
+            parts = [self.jobs(batch) for batch in batches]  # an array and its task may be named in different ones
+            jobs = {(job.id, job.run): job for part in parts for job in part.jobs}
+            steps = {step.key: step for part in parts for step in part.steps}
+            return Jobs([jobs[key] for key in sorted(jobs)], list(steps.values()))
         whole = Jobs()
         for part in self._answers(call, ()):
             if isinstance(part, Jobs):

@@ -11,6 +11,7 @@ Run = tuple[int, int, int]  # first, last, step; `last` is a member, and a run o
 Ranges = tuple[Run, ...]  # sorted, and each run ends before the next begins
 
 MAX_INTERLEAVED = 100_000  # stepped runs that overlap must be listed to be merged
+MAX_SPANS = 2000  # to choose by at once, where that must be quick
 _LONGEST_SPELT_OUT = 10
 _ITEM = re.compile(r"([0-9]+)(?:-([0-9]+)(?::([0-9]+))?)?")
 
@@ -80,29 +81,35 @@ def divide(ranges: Ranges, chosen: Ranges) -> tuple[Ranges, Ranges]:
     if count(tuple(run for run in chosen if run[2] > 1)) > MAX_INTERLEAVED:
         raise ValueError(f"ranges with a step may name up to {MAX_INTERLEAVED} members")
     spans = [span for run in chosen for span in ([run] if run[2] == 1 else [(n, n, 1) for n in members((run,))])]
-    if not spans:
-        return (), ranges
-    # Only the runs that the chosen ones reach are looked at.
-    lowest = bisect_left(ranges, spans[0][0], key=lambda run: run[1])
-    beyond = bisect_right(ranges, spans[-1][1], key=lambda run: run[0])
+    rest, done = list(ranges), 0  # the runs before `done` have been sorted out
     inside, outside = list[Run](), list[Run]()
-    for first, last, step in ranges[lowest:beyond]:
-        left = range(first, last + 1, step)
-        for low, high, _ in spans[
-            bisect_left(spans, first, key=lambda span: span[1]) : bisect_right(spans, last, key=lambda span: span[0])
-        ]:
-            start, stop = bisect_left(left, low), bisect_right(left, high)
-            for runs, part in ((outside, left[:start]), (inside, left[start:stop])):
-                runs += [_run(part[0], part[-1], step)] if part else []
-            left = left[stop:]
-        outside += [_run(left[0], left[-1], step)] if left else []
-    lowest, before = max(0, lowest - 1), ranges[max(0, lowest - 1) : lowest]
-    joined = _join((*before, *outside, *ranges[beyond : beyond + 1]))
-    return _join(inside), (*ranges[:lowest], *joined, *ranges[beyond + 1 :])
+    for low, high, _ in spans:
+        start = bisect_left(rest, low, done, key=lambda run: run[1])
+        stop = bisect_right(rest, high, start, key=lambda run: run[0])
+        _extend(outside, rest[done:start])
+        done = stop
+        if start == stop:
+            continue
+        first, last = rest[start], rest[stop - 1]  # only these two can be cut
+        _extend(outside, _clipped(first, 0, low - 1))
+        _extend(inside, _clipped(first, low, high))
+        if stop - start > 1:
+            _extend(inside, rest[start + 1 : stop - 1])
+            _extend(inside, _clipped(last, low, high))
+        if beyond := _clipped(last, high + 1, last[1]):
+            done = stop - 1
+            rest[done] = beyond[0]
+    _extend(outside, rest[done:])
+    return tuple(inside), tuple(outside)
+
+
+def count_spans(ranges: Ranges) -> int:
+    """What it costs to choose by these ranges: one for each run, or for each member of a run with a step."""
+    return sum(1 if step == 1 else (last - first) // step + 1 for first, last, step in ranges)
 
 
 def pieces(ranges: Ranges, highest: int, size: int) -> Iterator[Ranges]:
-    """The members up to the highest, at most `size` runs at a time. Each member of a run with a step counts as one."""
+    """The members up to the highest, at most `size` spans at a time (see `count_spans`)."""
     piece: list[Run] = []
     room = size
     for first, last, step in ranges:
@@ -170,6 +177,21 @@ def _join(runs: Iterable[Run]) -> Ranges:
             first = joined.pop()[0]
         joined.append((first, last, step))
     return tuple(joined)
+
+
+def _extend(runs: list[Run], more: list[Run]) -> None:
+    """Fuses the two runs at the seam, if they touch."""
+    if more:
+        runs[-1:] = _join([*runs[-1:], more[0]])
+        runs += more[1:]
+
+
+def _clipped(run: Run, low: int, high: int) -> list[Run]:
+    """Its members from `low` to `high`, as one run or none."""
+    first, last, step = run
+    first = max(first, low + (first - low) % step)
+    last = min(last, high - (high - last) % step)
+    return [_run(first, last, step)] if first <= last else []
 
 
 def _find(ranges: Ranges, n: int) -> int | None:

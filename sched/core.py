@@ -54,7 +54,8 @@ from batchyard.sched.steps import granting, running, sampling
 from batchyard.sched.world import Allocation, World
 
 _TIMERS_PER_TICK = 1000
-_SHORT_SLICE = 0.0005  # seconds
+_BACKLOG_SLICE = 0.005  # seconds; the jobs that it changes are then advanced, stored and logged, which takes far longer
+_SHORT_SLICE = 0.0005
 
 # A handler returns its answer, or the work that leads to it, or None if it has replied itself or will later.
 _HANDLERS: dict[type, Callable[[World, Called, Any], AnyAnswer | Work[AnyAnswer] | None]] = {
@@ -207,7 +208,7 @@ class Core:
             self._unanswered.add(event.ticket)
             world.backlog.add(event.caller.uid, event.call, self._work_on_call(event.ticket, answer))
             if is_alone:
-                world.backlog.advance(world.time_slice)
+                world.backlog.advance(world.time_slice, _BACKLOG_SLICE)
         elif answer:
             world.reply(event.ticket, answer)
 
@@ -265,7 +266,7 @@ class Core:
             self._next_check = world.now + interval
             nodes.check_silence(world, interval)
         if was_settled:
-            world.backlog.advance(world.time_slice)
+            world.backlog.advance(world.time_slice, _BACKLOG_SLICE)
         else:  # long requests must not change jobs faster than those are advanced, or nothing would start
             world.backlog.advance(world.time_slice, _SHORT_SLICE)
         world.time_slice.work_on("advancing jobs")

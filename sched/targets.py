@@ -16,7 +16,6 @@ from batchyard.sched.model.replies import BAD_JOB, Outcome, Refusal, Refused
 from batchyard.sched.slicing import Work
 from batchyard.sched.world import World
 
-_RUNS_PER_STEP = 2000
 _UNKNOWN_JOB = Refusal(BAD_JOB)
 
 JobAction = Callable[[Job, JobRef], None]  # it gets the part of the target that names the job, and may raise Refused
@@ -41,7 +40,7 @@ def pieces(world: World, ref: JobRef) -> Iterator[JobRef]:
         return
     _, last_task, _ = world.jobs[ref.id].spec.array[-1]
     first_task, _, _ = ref.tasks[0]
-    for tasks in ranges.pieces(ref.tasks, max(first_task, last_task), _RUNS_PER_STEP):
+    for tasks in ranges.pieces(ref.tasks, max(first_task, last_task), ranges.MAX_SPANS):
         yield replace(ref, tasks=tasks)
 
 

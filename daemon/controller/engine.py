@@ -23,7 +23,7 @@ from batchyard.sched.slicing import TimeSlice
 
 _OVERSLEPT, _CATCH_UP = 2, 1  # seconds
 _LONGEST_SLEEP = 10  # seconds; a step of the clock wakes nobody
-_LARGE_PAYLOAD = 4 << 20  # bytes
+_LARGE_PAYLOAD = 2 << 20  # bytes
 _CAUSES = {Tick: "timers", HungUp: CONNECTIONS, Reconfigured: "reconfiguring", Provided: "the autoscaler"}
 
 

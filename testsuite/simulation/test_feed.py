@@ -2,13 +2,14 @@
 
 from types import SimpleNamespace as Stub
 
+import pytest
 from simulation.lab import ANN, BOB, Lab
 
 from batchyard.client.wire.loop import Loop
-from batchyard.daemon.controller.feed.mirrors import Mirrors
+from batchyard.daemon.controller.feed.mirrors import MAX_FOLLOWERS, Mirrors
 from batchyard.sched.model.events import SaveJob
 from batchyard.sched.model.feed import Follow
-from batchyard.sched.model.replies import Jobs
+from batchyard.sched.model.replies import Jobs, Refused
 
 
 class Follower:
@@ -46,3 +47,15 @@ def test_changed_jobs_come_with_their_reasons_and_only_to_those_who_may_see_them
     follower.mirrors.committed(list(map(SaveJob, jobs)))
     whole, sent = follower.read()
     assert not whole and [(job.id, job.reason) for job in sent] == [(2, "Resources"), (3, "Priority")]
+
+
+def test_one_user_s_waiting_followers_are_limited():
+    follower = Follower(Lab(), ANN)
+    for ticket in range(2, MAX_FOLLOWERS + 2):
+        follower.mark = b""
+        follower.read()
+        follower.mirrors.follow(ticket, ANN, Follow(follower.mark))
+    with pytest.raises(Refused, match="Too many"):
+        follower.read()
+    follower.mirrors.follow(1, BOB, Follow())
+    assert follower.sent

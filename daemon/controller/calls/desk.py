@@ -22,8 +22,8 @@ from batchyard.sched.slicing import SLICE_SECONDS, Backlog, TimeSlice, Work
 if TYPE_CHECKING:
     from batchyard.daemon.controller.shell import Controller
 
-MAX_CALL = 2 << 20  # bytes, without a job's script and environment; decoding cannot be interrupted
-MAX_PAYLOAD = 13 << 20  # its script, environment and arguments, which are stored in one commit
+MAX_CALL = 1 << 20  # bytes, without a job's script and environment; decoding cannot be interrupted
+MAX_PAYLOAD = 6 << 20  # its script, environment and arguments, which are stored in one commit
 
 _decode = decoder(calls.AnyCall)
 # While the store cannot be written, queries are answered, these wait, and all others are refused.

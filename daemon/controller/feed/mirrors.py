@@ -12,7 +12,7 @@ from batchyard.sched.model.calls import JobFilter, ListJobs, ListNodes
 from batchyard.sched.model.events import Effect, NodeChanged, SaveJob, SaveNode
 from batchyard.sched.model.feed import UNFINISHED, Follow, News
 from batchyard.sched.model.job import Identity, Job, State
-from batchyard.sched.model.replies import AnyAnswer, Jobs
+from batchyard.sched.model.replies import AnyAnswer, Jobs, Refused
 from batchyard.sched.queries import JOBS_PER_PART, with_reasons
 from batchyard.sched.world import World
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # A follower that is forgotten is sent everything at its next call.
 _PATIENCE, _MOST_AWAY = 30, 128  # seconds between its calls, and how many may be between calls
+MAX_FOLLOWERS = 64  # of one user that wait; each commit is noted for every one
 
 
 @dataclass(slots=True)
@@ -50,6 +51,8 @@ class Mirrors:
         self._waiting: dict[int, tuple[Identity, Follow, _Unsent]] = {}  # by ticket
 
     def follow(self, ticket: int, caller: Identity, call: Follow) -> None:
+        if sum(other.uid == caller.uid for other, _, _ in self._waiting.values()) >= MAX_FOLLOWERS:
+            raise Refused("Too many connections", f"one user may follow the cluster {MAX_FOLLOWERS} times at once")
         unsent = self._take(call.mark)
         if self._is_due(caller, unsent):
             self._controller.listings.add(ticket, call, self._news(caller, call, unsent))

@@ -5,11 +5,12 @@ import signal
 import time
 import urllib.request
 from contextlib import ExitStack
+from decimal import Decimal
 
 from batchyard.client.cluster import new_token
 from batchyard.conf.dependency import Dependencies, Dependency
 from batchyard.conf.records import Gres
-from batchyard.daemon.controller.calls.desk import MAX_CALL
+from batchyard.daemon.controller.calls.desk import MAX_CALL, MAX_PAYLOAD
 from batchyard.sched.jobs.admitting.requests import LARGEST_SPEC, MOST_SELECTORS
 from batchyard.sched.jobs.admitting.selectors import MAX_SELECTED_NODES
 from batchyard.sched.jobs.control import MAX_NOTIFY_LENGTH
@@ -37,7 +38,7 @@ def refs(ids):
 
 def largest_payload():
     """New each time, since the store keeps equal ones only once."""
-    environment = b"A=" + os.urandom((4 << 20) - 2).hex().encode() + b"\0"
+    environment = b"A=" + os.urandom((MAX_PAYLOAD - (4 << 20)) // 2 - 200).hex().encode() + b"\0"
     return SMALL_PAYLOAD[0], environment, b"#!/bin/sh\n#" + os.urandom((2 << 20) - 8).hex().encode()
 
 
@@ -121,7 +122,7 @@ def _(site):
         calls.UpdateNodes(names, comment="x"),
         calls.UpdatePartition("none", {}),
         calls.DeletePartition("none"),
-        accounts.EditAccounts((accounts.Edit(accounts.Verb.ADD, accounts.Entity.ACCOUNT),) * (MAX_CALL // 30)),
+        accounts.EditAccounts((accounts.Edit(accounts.Verb.ADD, accounts.Entity.ACCOUNT),) * (MAX_CALL // 40)),
         elastic.CreateNodes(()),
         elastic.DeleteNodes(names),
         elastic.ClaimFutureNode("host", (1, 1, 1)),
@@ -206,7 +207,7 @@ def _(site):
     site.ask(Kill((JobRef(array, ((1, count - 1, 2),)),)))
     site.ask(Act((JobRef(array, ((1, count // 20, 1),)),), Action.HOLD))
     site.ask(ListJobs(JobFilter((JobRef(array, ((1, 2**40, 1),)), JobRef(array, ((0, 2**40, 2),))))))
-    site.ask(Explain(JobRef(array, ((2, count, 2),))))
+    site.ask(Explain(JobRef(array, ((2, 4000, 2),))))
     site.ask(Kill((JobRef(array),)))
 
 
@@ -281,7 +282,9 @@ def _(site):
 
 
 def _empty_the_cluster(site):
-    site.cluster.call(Kill(refs(range(1, site.submit(JobSpec(hold=True)) + 1))), Outcome)
+    """As its administrator."""
+    unfinished = site.cluster.jobs(ListJobs(JobFilter(states=feed.UNFINISHED))).jobs
+    site.cluster.call(Kill(refs(job.id for job in unfinished)), Outcome)
 
 
 @case("a job on all nodes, a step on all, and 200 that wait")
@@ -302,6 +305,21 @@ def _(site):
         site.wait_until_idle()
         site.ask(ListJobs(JobFilter((JobRef(job),)), steps=True))
         site.ask(calls.Release(job, SUCCESS))
+
+
+@case("jobs start on all nodes, with the hardest shapes")
+def _(site):
+    cpus, gpus = site.nodes * 64, site.nodes * 8
+    for request in (
+        Request(ntasks=cpus // 2, contiguous=True),
+        Request(1, site.nodes, node_counts=tuple(range(1, site.nodes + 1)), ntasks=cpus, use_min_nodes=True),
+        Request(gres_per_job=(Gres("gpu", "", gpus),)),
+        Request(ntasks=2 * gpus, gres_per_task=(Gres("gpu", "", Decimal("0.5")),)),
+    ):
+        _empty_the_cluster(site)
+        site.wait_until_idle()
+        site.submit(JobSpec(request=request))
+        site.wait_until_idle()
 
 
 @case("a job runs thousands of steps at once, and is cancelled")

@@ -173,8 +173,8 @@ def test_what_is_no_request_is_refused_in_words(door):
 
 def test_a_payload_is_limited_as_a_whole():
     with pytest.raises(Refused) as raised:
-        Cluster().call(calls.Submit(new_token(), JobSpec(hold=True)), Accepted, (bytes(5 * MIB),) * 3)
-    assert "13 MiB" in raised.value.detail
+        Cluster().call(calls.Submit(new_token(), JobSpec(hold=True)), Accepted, (bytes(3 * MIB),) * 3)
+    assert "6 MiB" in raised.value.detail
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="needs root, to be a second user")
@@ -182,14 +182,16 @@ def test_an_ordinary_user_s_request_is_limited():
     with Door(None) as door:
         sock = door.open(uid=OTHER)
         sock.sendall(request(calls.History(tuple(range(10**6)))))
-        assert "2 MiB" in answer(sock).detail
+        assert "1 MiB" in answer(sock).detail
 
 
 def test_a_command_may_name_more_jobs_than_fit_in_one_request():
     job = held_job()
-    targets = JobRef(job), *map(JobRef, range(10**6, 10**6 + 30_000))
+    targets = JobRef(job), *map(JobRef, range(10**6, 10**6 + 12_000))
     failures = Cluster().call(calls.Kill(targets), Outcome).failures
     assert tuple(ref for ref, _ in failures) == targets[1:]
+    for call in calls.ListJobs(calls.JobFilter(targets * 2)), calls.History(tuple(ref.id for ref in targets)):
+        assert [each.id for each in Cluster().jobs(call).jobs] == [job]
 
 
 def test_a_job_that_came_with_part_of_a_payload_can_be_read():
