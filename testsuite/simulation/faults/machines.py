@@ -44,7 +44,7 @@ def pretending(site):
         (agent, "psutil"): Stub(boot_time=int, virtual_memory=lambda: Stub(available=0)),
         (agent, "host_id"): lambda: f"boot{site.current.boots}/",
         (agent, "Inventory"): lambda *_: Stub(cpus=0, memory=0, devices=(), reported=(), configure=lambda *_: None),
-        (agent, "Meter"): lambda *_: Stub(use=()),
+        (agent, "Meter"): lambda *_: Stub(use=(), processes=()),
         (agent, "make_context"): lambda config, name, _: Context("", config.settings, str(site.folder / name), name),
         (host, "read_conf"): lambda *_, **__: site.config,
         (shell, "Port"): lambda life, _, on_data: life.machine.plug_in(on_data),
