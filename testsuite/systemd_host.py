@@ -47,7 +47,7 @@ done
 mkdir /etc/systemd/system /etc/systemd/logind.conf.d
 printf '[Login]\nRemoveIPC=yes\nKillUserProcesses=no\nUserStopDelaySec=0\n' >/etc/systemd/logind.conf
 printf 'auth sufficient pam_rootok.so\naccount required pam_permit.so\nsession required pam_systemd.so\n' |
-    tee /etc/pam.d/runuser-l >/etc/pam.d/systemd-user
+    tee /etc/pam.d/systemd-user | sed '$s/$/ class=user/' >/etc/pam.d/runuser-l  # as sshd's, though it has no terminal
 cat "$folder/passwd" >>/etc/passwd
 rm -f /etc/machine-id /etc/hostname
 tr -d - </proc/sys/kernel/random/uuid >/etc/machine-id

@@ -94,7 +94,8 @@ def kill_at_logout(host, wanted):
 def start_personal_job(host, user):
     """Gives what the command said."""
     Path("job").write_text(f"#!/bin/sh\necho started $SLURM_RESTART_COUNT; {GATED}; echo finished\n")
-    return host.login(user, "sbatch -o out job; until [ -s out ]; do sleep 0.05; done")["stderr"]
+    line = "echo $XDG_SESSION_ID >session; sbatch -o out job; until [ -s out ]; do sleep 0.05; done"
+    return host.login(user, line)["stderr"]
 
 
 @pytest.mark.parametrize(("user", "kill", "linger"), [("alice", "no", False), ("bob", "yes", True)])
@@ -103,9 +104,8 @@ def test_the_personal_cluster_outlives_a_logout(host, user, kill, linger):
     if linger:
         host.control(f"loginctl enable-linger {user}")
     assert "killed" not in start_personal_job(host, user)
-    settled = ("Sessions", "") if kill == "yes" else ("State", "closing")
-    asked = f"loginctl show-user --value -p {settled[0]} {user}"
-    atf.repeat_until(lambda: host.control(asked, quiet=True)["stdout"].strip() == settled[1], fatal=True)
+    session = f"session-{Path('session').read_text().strip()}.scope"
+    atf.repeat_until(lambda: show(host, session, "SubState") == ("dead" if kill == "yes" else "abandoned"), fatal=True)
     assert host.login(user, "squeue -h -o %T")["stdout"] == "RUNNING\n"
     Path("gate").touch()
     assert atf.wait_for_text("out", count=2) == "started\nfinished\n"
