@@ -37,14 +37,14 @@ from batchyard.daemon.step.context import (
     spool_failure,
 )
 from batchyard.daemon.step.run import describe
-from batchyard.sched.model.events import AnyReport, GpuMemory, Registered, Sampled, StepEnded
+from batchyard.sched.model.events import AnyReport, Registered, Sampled, StepEnded
 from batchyard.sched.model.job import Exit
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.orders import AnyOrder, Forget, Launch
 from batchyard.sched.model.step import HOOKS, Result, StepKey, step_label
 from batchyard.sched.model.telemetry import Readings
 
-_decode_result, _decode_report = decoder(Result), decoder(Sampled | GpuMemory | StepEnded)
+_decode_result, _decode_report = decoder(Result), decoder(Sampled | StepEnded)
 _RETRY_PAUSES = 0, 1, 2  # seconds before each repetition of a launch that failed
 
 
@@ -158,7 +158,7 @@ class Spool:
             socket.send_fds(self.warm_up(), [b"."], [listener.fileno()])
 
     def _attach(self, key: StepKey, sock: socket.socket) -> Channel:
-        def receive(report: Sampled | GpuMemory | StepEnded) -> None:
+        def receive(report: Sampled | StepEnded) -> None:
             if isinstance(report, StepEnded):
                 channel.close()
                 self._supervisor_reported(report.result)

@@ -125,7 +125,7 @@ def kill_children(spared: Container[int] = ()) -> bool:
     return found
 
 
-def _brand_of(folder: str) -> int:
+def brand_of(folder: str) -> int:
     path = os.fsencode(folder)
     return zlib.crc32(os.path.dirname(path)) << 31 ^ zlib.crc32(path)
 
@@ -133,12 +133,12 @@ def _brand_of(folder: str) -> int:
 def brand(folder: str) -> None:
     """Marks all that this process starts as the step's, in a way that outlasts a cleared environment."""
     with contextlib.suppress(ValueError):  # the site has set a hard limit
-        resource.setrlimit(_RLIMIT_LOCKS, (_brand_of(folder), resource.RLIM_INFINITY))
+        resource.setrlimit(_RLIMIT_LOCKS, (brand_of(folder), resource.RLIM_INFINITY))
 
 
 def marked(folder: str) -> set[int]:
     """The living processes that have the step's brand or its marker, and their descendants."""
-    brand, marker = b" %d " % _brand_of(folder), os.fsencode(f"{MARKER}={folder}")
+    brand, marker = b" %d " % brand_of(folder), os.fsencode(f"{MARKER}={folder}")
     pids = [
         pid
         for pid, fields in _processes()

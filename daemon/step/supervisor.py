@@ -15,7 +15,7 @@ from batchyard.daemon.step.context import RESULT, SCRIPT, Context, entry_name, n
 from batchyard.daemon.step.plan import Plan
 from batchyard.daemon.step.run import LAUNCH_FAILURE, Run, describe
 from batchyard.daemon.step.spawn import acting_as
-from batchyard.sched.model.events import GpuMemory, Sampled, StepEnded
+from batchyard.sched.model.events import Sampled, StepEnded
 from batchyard.sched.model.job import State
 from batchyard.sched.model.orders import AnyOrder, Launch, Sample
 from batchyard.sched.model.step import BATCH, Result
@@ -64,10 +64,6 @@ class Supervisor:
         elif self._run and isinstance(order, Sample) and self._daemon:
             self._run.tasks.sample()
             self._daemon.send(Sampled(self._context.node, order.key, self._run.tasks.usage()))
-        elif self._run and isinstance(order, Readings):
-            self._run.obey(order)
-            if self._daemon and (held := self._run.tasks.gauge.shared_memory(order)):
-                self._daemon.send(GpuMemory(self._context.node, order.key, held))
         elif self._run:
             self._run.obey(order)
 
