@@ -11,21 +11,30 @@ some changes among the running jobs, and once more when the changes have stopped
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from math import inf
+from typing import NamedTuple
 
 from batchyard.sched.model.job import Job
 from batchyard.sched.policy.limiting import limits
 from batchyard.sched.policy.reservations import reserving
-from batchyard.sched.scheduling.outlook import Grant, Outlook
+from batchyard.sched.scheduling.outlook import Grant, Outlook, is_same_for_all_users
 from batchyard.sched.scheduling.planner import MIN_PLAN_AGE, Planner
 from batchyard.sched.scheduling.queue import Lane, Rank, Turn
 from batchyard.sched.scheduling.shape import Shape
 from batchyard.sched.scheduling.starting import limit_reached, missing_nodes, must_pause, start
+from batchyard.sched.scheduling.timeline import Plan
 from batchyard.sched.world import World
 
-RENEWAL_INTERVAL = 30  # seconds
+_RENEWAL_DELAY = 30  # seconds
+_UNPLANNED_TIME = 300  # seconds for which a job that was found to need no plan is not looked at again
 _PAUSE_PER_NODE = 1e-4  # seconds between passes, so that on a large cluster one serves many events
 _NODES_PER_CHANGE = 8  # a plan is made afresh after one change among the running jobs for each so many nodes
 _FEW_NODES = 16  # that have gained room; with more, looking at them first saves nothing
+
+
+class _Gap(NamedTuple):
+    grant: Grant
+    duration: float
+    plans: list[Plan]  # that it overlaps in time
 
 
 def wake_time(world: World) -> float | None:
@@ -58,15 +67,17 @@ def run(world: World) -> None:
     renews = timeline.renewal <= world.now and not timeline.pass_due
     if renews:
         timeline.drop_all()
-    is_old = abs(world.now - timeline.unplanned_time) >= RENEWAL_INTERVAL
-    if renews or (is_old and _is_worn(world, timeline.unplanned_at)):
-        timeline.forget_unplanned(world.now)
+    if abs(world.now - timeline.unplanned_time) >= _UNPLANNED_TIME:
+        timeline.unplanned, timeline.unplanned_time = set(), world.now
     drop_outdated(world, keep_late=timeline.paused)
-    inherits = bool(timeline.plans or timeline.unplanned)
+    inherits = bool(timeline.plans)
     this = _Pass(world)
     this.run()
+    if this.starts and world.enforcement.active:  # a job that holds nodes may now have reached a limit
+        world.queue.changed = True
     if not this.paused:
-        timeline.renewal = world.now + RENEWAL_INTERVAL if inherits and not timeline.renewing else inf
+        is_stale = this.starts or (inherits and not timeline.renewing)
+        timeline.renewal = world.now + _RENEWAL_DELAY if is_stale else inf
     timeline.paused = this.paused
     timeline.renewing = this.paused and (renews or timeline.renewing) and not this.starts
     world.counts.backfilled(began, queued, this.seen, this.tried, this.starts, this.paused)
@@ -78,13 +89,10 @@ def drop_outdated(world: World, keep_late: bool = False) -> None:
     timeline, fleet = world.timeline, world.fleet
     for plan in list(timeline.plans.values()):
         moved = plan.lane.rank != plan.rank
+        worn = (timeline.changes - plan.made_at) * _NODES_PER_CHANGE > len(fleet.nodes)
         late = plan.start < world.now and not keep_late
-        if moved or late or _is_worn(world, plan.made_at) or plan.nodes & ~fleet.usable:
+        if moved or late or worn or plan.nodes & ~fleet.usable:
             timeline.drop(plan.job)
-
-
-def _is_worn(world: World, made_at: int) -> bool:
-    return (world.timeline.changes - made_at) * _NODES_PER_CHANGE > len(world.fleet.nodes)
 
 
 class _Pass:
@@ -94,54 +102,61 @@ class _Pass:
         self._world, self._timeline = world, world.timeline
         self._fresh, world.timeline.fresh, world.timeline.pass_due = world.timeline.fresh, 0, False
         self._planner = Planner(world, world.timeline)
-        self._roomy: dict[Shape, int] = {}
+        self._turns = in_turn(world)
+        self._checked_for_age = 0  # how many of the turns
         self._retry: list[Lane] = []  # that may have room, but were kept from it by a limit or a barrier
         self._failed: set[tuple[object, ...]] = set()
+        self._too_long: dict[Shape, float] = {}  # the shortest duration for which no user's job has room
 
     def run(self) -> None:
         """Its loop runs for hundreds of lanes at each end of a job, so the common path there makes no call."""
         world, timeline, planner = self._world, self._timeline, self._planner
-        roomy, deep, jobs = self._roomy, planner.deep, world.jobs
+        turns, deep, plans, too_long = self._turns, planner.deep, timeline.plans, self._too_long
         this_pass, last_pass = timeline.passes, timeline.passes - 1
-        turns, further = in_turn(world), False
+        first_fresh = self._fresh
+        roomy: dict[Shape, int] = {}
         crowded = bool(world.calendar.bookings) and len(turns) >= world.settings.backfill_tries
+        further = False  # parking has made way for lanes that are not among the turns
         barriers = untried(world) if len(world.queue.territories) > 1 else []
-        overdue_since = world.now - MIN_PLAN_AGE
         for rank, _, lane in turns:  # a lane's next job is put further down the list
             if lane.rank != rank:
                 continue
-            if (nodes := roomy.get(lane.shape)) is None:
-                nodes = roomy[lane.shape] = self._open_nodes(lane.shape)
+            shape = lane.shape
+            if (nodes := roomy.get(shape)) is None:
+                nodes = roomy[shape] = self._open_nodes(shape)
             if barriers and (barred := nodes & barred_nodes(barriers, rank)):
                 nodes ^= barred
                 self._retry.append(lane)
-            if nodes and (lane.tried_in != last_pass or nodes & self._fresh or not lane.shape.plain):
+            hopeful = nodes and (lane.tried_in != last_pass or nodes & self._fresh or not shape.plain)
+            if hopeful and (lane.key.least_duration < too_long.get(shape, inf) or rank[-1] in planner.entitled):
                 started = self._try(rank, lane, nodes)
                 if self.paused:
                     timeline.fresh, timeline.pass_due = timeline.fresh | self._fresh, True
-                    self.seen = bisect_left(turns, (rank, lane.serial)) + 1
+                    self.seen = self._position(rank, lane) + 1
                     break
                 if started:
                     roomy.clear()
                     if lane.rank:
-                        insort(turns, (lane.rank, lane.serial, lane), lo=bisect_left(turns, (rank, lane.serial)) + 1)
+                        insort(turns, (lane.rank, lane.serial, lane), lo=self._position(rank, lane) + 1)
                 if started or not lane.rank:
                     continue
             lane.tried_in = this_pass
-            if lane.territory not in deep:
+            if lane.territory not in deep or rank[-1] in plans:
                 self._wait(rank, lane)
-            elif crowded and (wait := reserving.clutter(world, jobs[rank[-1]], lane)):
+            elif crowded and (wait := reserving.clutter(world, world.jobs[rank[-1]], lane)):
                 world.queue.park(lane, wait)
                 further = True
-            elif jobs[rank[-1]].eligible_time <= overdue_since and rank[-1] not in timeline.unplanned:
-                self._wait(rank, lane)
         for lane in self._retry:
             lane.tried_in = -1
         if not self.paused:
             self.seen = len(turns)
-            for job in timeline.plans.keys() - planner.entitled:
+            for job in plans.keys() - planner.entitled:
                 timeline.drop(job)
-            timeline.pass_due = further or bool(timeline.fresh & ~self._fresh)
+            # A plan that has moved may have left room for a lane that this pass had left behind.
+            timeline.pass_due = further or bool(timeline.fresh & (-1 if planner.rewound else ~first_fresh))
+
+    def _position(self, rank: Rank, lane: Lane) -> int:
+        return bisect_left(self._turns, (rank, lane.serial))
 
     def _open_nodes(self, shape: Shape) -> int:
         nodes = shape.nodes & self._world.fleet.roomy(shape.least_cpus, shape.least_gpus)
@@ -158,36 +173,60 @@ class _Pass:
                 return
         self._planner.add(rank, lane)
 
+    def _add_overdue_before(self, rank: Rank, lane: Lane) -> None:
+        """They may be many, so that is done only for a job that would otherwise start."""
+        jobs, unplanned = self._world.jobs, self._timeline.unplanned
+        since = self._world.now - MIN_PLAN_AGE
+        first, self._checked_for_age = self._checked_for_age, self._position(rank, lane)
+        for other, _, each in self._turns[first : self._checked_for_age]:
+            job = other[-1]
+            if each.rank == other and job not in unplanned and jobs[job].eligible_time <= since:
+                self._wait(other, each)
+
     def _plan_those_before(self) -> None:
         while self._planner.behind and not self.paused:
             self.paused = self._planner.plan_next() and self._world.time_slice.spent
         self._fresh |= self._timeline.fresh
 
     def _try(self, rank: Rank, lane: Lane, nodes: int) -> bool:
+        """Says whether the lane's first job has started."""
         world, job = self._world, self._world.jobs[rank[-1]]
         self.tried += 1
         if wait := limit_reached(world, job, lane):
             world.queue.park(lane, wait)
             return False
+        gap = self._find_gap(job, lane, nodes)
+        if gap:
+            self._add_overdue_before(rank, lane)
+            if self._planner.behind:
+                gap = self._find_gap(job, lane, nodes)
+        if not gap:
+            return False
+        if limits.obstacle(world, job, lane.shape, gap.grant, gap.plans):
+            self._retry.append(lane)
+            return False
+        shortened = int(gap.duration) if gap.duration < lane.key.duration else None
+        start(world, job, rank, lane, gap.grant, shortened).backfilled = True
+        self.starts += 1
+        self.paused = must_pause(world, self.starts)
+        return True
+
+    def _find_gap(self, job: Job, lane: Lane, nodes: int) -> _Gap | None:
+        world, shape = self._world, lane.shape
         if self._planner.behind:
             self._plan_those_before()
             if self.paused:
-                return False
+                return None
         plans = self._planner.plans
-        if len(world.queue.places[job.id]) > 1:  # its own plan in another partition is not in its way
+        if job.id in self._planner.entitled:  # its own plan in another partition is not in its way
             plans = [plan for plan in plans if plan.job != job.id]
         for duration in self._durations(lane):
-            outlook = Outlook(world, job, lane.shape, world.now, world.now + duration, plans)
+            outlook = Outlook(world, job, shape, world.now, world.now + duration, plans)
             if grant := self._grant(job, lane, outlook, nodes):
-                if limits.obstacle(world, job, lane.shape, grant, outlook.plans):
-                    self._retry.append(lane)
-                    return False
-                shortened = int(duration) if duration < lane.key.duration else None
-                start(world, job, rank, lane, grant, shortened).backfilled = True
-                self.starts += 1
-                self.paused = must_pause(world, self.starts)
-                return True
-        return False
+                return _Gap(grant, duration, outlook.plans)
+        if is_same_for_all_users(world, shape):
+            self._too_long[shape] = min(duration, self._too_long.get(shape, inf))
+        return None
 
     def _durations(self, lane: Lane) -> Iterator[float]:
         """With --time-min, also the whole minutes until each plan or reservation starts."""
@@ -200,7 +239,8 @@ class _Pass:
 
     def _grant(self, job: Job, lane: Lane, outlook: Outlook, nodes: int) -> Grant | None:
         shape, fleet = lane.shape, self._world.fleet
-        alike = shape, outlook.access, job.owner.uid if fleet.guarded or shape.choosy else 0, *outlook.plans
+        personal = fleet.guarded or shape.choosy or self._world.preemption.sleepers or self._timeline.nominated
+        alike = shape, outlook.access, lane.key.owner if personal else (), *outlook.plans
         if alike in self._failed:
             return None
         fresh = nodes & self._fresh

@@ -36,6 +36,12 @@ class Grant(NamedTuple):
     licenses: tuple[Gres, ...]
 
 
+def is_same_for_all_users(world: World, shape: Shape) -> bool:
+    """Whether what a job of this shape could have depends only on its times."""
+    preempting = world.preemption.sleepers or world.timeline.nominated
+    return not (shape.choosy or world.fleet.guarded or world.calendar.bookings or preempting)
+
+
 class Outlook:
     """`gone` are running jobs to count as ended, or where it says True, as suspended."""
 

@@ -11,15 +11,23 @@ until something cuts across them. The finding that a job needs no plan is kept t
 from bisect import insort
 from collections import Counter, defaultdict
 from math import inf
+from typing import NamedTuple
 
 from batchyard.sched.model.job import Job
 from batchyard.sched.scheduling import planning
+from batchyard.sched.scheduling.outlook import is_same_for_all_users
 from batchyard.sched.scheduling.queue import Lane, Rank, Territory
 from batchyard.sched.scheduling.shape import Shape
 from batchyard.sched.scheduling.timeline import Plan, Timeline
 from batchyard.sched.world import World
 
 MIN_PLAN_AGE = 900  # seconds
+
+
+class _Entry(NamedTuple):
+    rank: Rank
+    lane: Lane
+    first: bool  # it is entitled for its place alone
 
 
 class Planner:
@@ -30,10 +38,11 @@ class Planner:
         self.entitled: set[int] = set()  # the jobs that have a plan, or may yet get one
         self.deep: set[Territory] = set()  # those whose first jobs have all been added
         self.behind = False  # `plan_next` has yet to come to some job
+        self.rewound = False  # a job came late, so `plan_next` has started over
         self._world, self._timeline = world, timeline
         self._depth = world.settings.backfill_depth
         self._first: Counter[Territory] = Counter()  # how many jobs of each are entitled for their place alone
-        self._waiting: list[tuple[Rank, Lane, bool]] = []  # each says whether it is among those first
+        self._waiting: list[_Entry] = []  # in order
         self._done = 0  # how many of them `plan_next` has come to
         self._starts: dict[Territory, list[float]] = defaultdict(list)  # of the plans, in order
         self._too_long: dict[Shape, float] = {}  # the shortest duration for which no plan was found
@@ -45,7 +54,7 @@ class Planner:
         return job.eligible_time + MIN_PLAN_AGE <= self._world.now
 
     def add(self, rank: Rank, lane: Lane) -> None:
-        """For each job, in order, that is among the first or overdue and cannot start now."""
+        """For a job that cannot start now. The first must come in order, but one that is overdue may come late."""
         world = self._world
         job = world.jobs[rank[-1]]
         drawn_in = lane.shape.reservation and not job.spec.reservation  # by MAGNETIC, so its plan is outside
@@ -57,9 +66,17 @@ class Planner:
             if self._first[lane.territory] == self._depth:
                 self.deep.add(lane.territory)
             self._timeline.unplanned.discard(job.id)
-        self._waiting.append((rank, lane, first))
+        if self._done and rank < self._waiting[self._done - 1].rank:  # the plans behind it may have to move
+            self._rewind()
+        insort(self._waiting, _Entry(rank, lane, first), key=lambda entry: entry.rank)
         self.entitled.add(job.id)
         self.behind = True
+
+    def _rewind(self) -> None:
+        self.plans, self._done = [], 0
+        self.rewound = True
+        self._starts.clear()
+        self._too_long.clear()
 
     def plan_next(self) -> bool:
         """Comes to the next job that was added. Says whether it has found out something that the timeline keeps."""
@@ -84,9 +101,8 @@ class Planner:
     def _search(self, rank: Rank, lane: Lane, first: bool) -> Plan | None:
         world, timeline = self._world, self._timeline
         job, shape = world.jobs[rank[-1]], lane.shape
-        same_for_all_users = not (shape.choosy or world.fleet.guarded or world.calendar.bookings)
         plan = None
-        if not same_for_all_users or lane.key.duration < self._too_long.get(shape, inf):
+        if not is_same_for_all_users(world, shape) or lane.key.duration < self._too_long.get(shape, inf):
             horizon = inf if first else self._horizon(lane.territory)
             plan = planning.plan(world, job, rank, lane, self.plans, until=horizon)
         if plan:

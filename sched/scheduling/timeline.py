@@ -2,7 +2,9 @@
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass
+from functools import reduce
 from math import inf
+from operator import or_
 
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.scheduling.queue import Lane, Rank
@@ -37,8 +39,7 @@ class Timeline:
         self.plans: dict[int, Plan] = {}
         self.nominated: dict[int, Plan] = {}
         self.unplanned: set[int] = set()  # the jobs that were found to need no plan
-        self.unplanned_at = 0  # in changes; when that set was last emptied
-        self.unplanned_time = 0.0
+        self.unplanned_time = 0.0  # when that set was last emptied
         self.renewal = inf  # when all plans are made afresh, unless a pass comes first
         self.paused = False  # the last backfill pass has stopped early, and the next continues it
         self.renewing = False  # that pass makes all plans afresh
@@ -71,6 +72,10 @@ class Timeline:
         if plan := self.plans.pop(job, None):
             self.fresh |= plan.nodes
 
+    @property
+    def nominated_nodes(self) -> int:
+        return reduce(or_, (plan.nodes for plan in self.nominated.values()), 0)
+
     def drop_all(self) -> None:
         for job in list(self.plans):
             self.drop(job)
@@ -91,11 +96,6 @@ class Timeline:
         self.drop(plan.job)
         self.drop_behind(FIRST, list(plan.shares), 0, plan.end)
         return old.nodes if old and old.shares != plan.shares else 0
-
-    def forget_unplanned(self, now: float) -> None:
-        self.unplanned.clear()
-        self.unplanned_at = self.changes
-        self.unplanned_time = now
 
     def note_freed(self, nodes: int) -> None:
         self.fresh |= nodes

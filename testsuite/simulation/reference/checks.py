@@ -79,6 +79,9 @@ class Checks:
         assert not job.held and job.not_before <= cluster.now, f"job {job.id} has started too early"
         assert cluster.history.possibly_free(job), f"job {job.id} has started before its dependencies were met"
         rules = Rules(cluster, as_pending=job)
+        rules.nominations = [
+            each for each in rules.nominations if each.job.nomination == self._nominations.get(each.job.id)
+        ]
         siblings = [each for each in rules.holders if job.array_id and each.array_id == job.array_id]
         siblings = [each for each in siblings if each.spec == job.spec or each not in started]  # which came first?
         assert not 0 < job.spec.array_throttle <= len(siblings), f"job {job.id} has started beyond its throttle"

@@ -7,7 +7,7 @@ that is owed a plan must have one, and a fresh plan must be for the earliest tim
 from collections import Counter
 from math import inf
 
-from simulation.reference.rules import Promise, licenses_of, tenant
+from simulation.reference.rules import YEAR, Promise, licenses_of, tenant
 
 from batchyard.sched.scheduling.timeline import LICENSES
 
@@ -166,7 +166,11 @@ class Order:
                 assert self.may_wait_for_room(place), f"job {place.job.id} has a plan, but does not wait for room"
                 if plan.start > self.rules.now:
                     earliest = self.rules.earliest(place, plans)
-                    assert plan.start <= earliest + 0.01, f"job {place.job.id} could be planned earlier"
+                    # A job with no time limit takes nothing now that is planned for any time.
+                    barred = place.duration >= YEAR and self.rules.fits(
+                        place, self.rules.now + 0.001, YEAR, plans=plans
+                    )
+                    assert barred or plan.start <= earliest + 0.01, f"job {place.job.id} could be planned earlier"
                 plans.append(plan)
         assert len(plans) == len(self.plans), "a job that is not in the queue has a plan"
 
