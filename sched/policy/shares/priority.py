@@ -2,6 +2,8 @@
 
 from math import inf
 
+from msgspec.structs import replace
+
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.events import Called, Snapshot
 from batchyard.sched.model.job import Job, State
@@ -123,7 +125,7 @@ class Priorities(Policy):
         best = max(levels.values(), default=1)
         if not self._rising or not job.worked_out_priority or best > job.worked_out_priority:
             job.worked_out_priority = best or 1
-            if self._rising:
+            if self._rising and world.jobs.get(job.id) is job:
                 world.save(job)
         return {} if len(levels) < 2 or spec.priority else {name: best - level for name, level in levels.items()}
 
@@ -144,6 +146,7 @@ class Priorities(Policy):
     def _factors(self, job: Job, partition: PartitionConf) -> Factors:
         if job.spec.priority or not self._weighted:
             return Factors(job.id, partition.name, job.priority)
+        job = replace(job, state=State.RUNNING)  # a pending job might begin to accrue, and a query changes nothing
         behind = self._work_out(job).get(partition.name, 0)
         owner, shape = self._scales.of_owner(job.spec), self._scales.of_shape(job.spec, partition)
         age, share = (self._age(job), self.fair_share(job)) if self._changing else (0, 0)
