@@ -45,6 +45,8 @@ def find(world: World, ref: JobRef) -> list[Job]:
         return [job] if job and not ref.tasks else []
     if not ranges.well_formed(ref.tasks):
         return []
+    if ranges.count_spans(ref.tasks) > ranges.MAX_SPANS:
+        raise Refused(BAD_ARRAY, f"this request may name at most {ranges.MAX_SPANS} separate tasks or ranges")
     array = world.arrays[ref.id]
     if not ref.tasks:
         return [world.jobs[member] for member in sorted(array.members)]

@@ -12,6 +12,7 @@ from batchyard.conf.dependency import parse_dependencies
 from batchyard.conf.ranges import parse_ranges
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.calls import Action
+from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.job import SUCCESS, Exit, JobRef, JobSpec, State
 
 FAILURE = Exit(1)
@@ -298,6 +299,13 @@ def test_a_throttle_lets_the_next_task_go_whatever_frees_the_place(split):
         assert "," not in (running := yard.tasks(array)["RUNNING"]) and f"{array}_{running}" != name
     assert not yard.update(array, array_throttle=2)
     assert len(yard.world.allocations) == 2
+
+
+def test_a_request_that_is_not_sliced_names_only_so_many_separate_tasks():
+    yard = Yard()
+    array = yard.add(array="0-99999", hold=True)
+    (refusal,) = yard.call(Explain(yard.ref(f"{array}_0-99999:2")))
+    assert refusal.detail == f"this request may name at most {ranges.MAX_SPANS} separate tasks or ranges"
 
 
 def test_tasks_that_start_or_are_updated_alike_share_their_spec():

@@ -1,9 +1,10 @@
 """TRES-seconds that grow while jobs run, and decay."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Mapping
 
 from batchyard.sched.model.shares import Consumption, Tres
+from batchyard.sched.policy.limiting.gpus import Gpu
 
 
 class Meter:
@@ -15,7 +16,7 @@ class Meter:
         self.name, self.as_of, self.half_life, self.jobs = stored.name, stored.as_of, 0, 0
         self.base: Tres = defaultdict(float, stored.seconds)
         self.rates: Tres = defaultdict(float)
-        self.tenants: dict[tuple[str, Hashable], list[float]] = {}  # by TRES and shared GPU, its jobs' UsageFactors
+        self.tenants: dict[str, dict[Gpu, list[float]]] = {}  # by TRES and shared GPU, its jobs' UsageFactors
 
     def change(self, rates: Tres, sign: int, time: float) -> None:
         """A job runs from this time on, or no longer. What lies before `as_of` has been counted already."""
@@ -27,22 +28,24 @@ class Meter:
         if not self.jobs:
             own.clear()  # of rounding errors
 
-    def change_tenant(self, name: str, gpu: Hashable, fraction: float, factor: float, sign: int, time: float) -> None:
-        """A job shares a GPU from this time on, or no longer. Changes must come in the order of their times.
+    def change_tenant(self, name: str, fractions: Mapping[Gpu, float], factor: float, sign: int, time: float) -> None:
+        """A job shares these GPUs from this time on, or no longer. Changes must come in the order of their times.
 
-        Limits count all of that GPU, once. So the meter also counts the rest of it, which its jobs do not hold.
+        Limits count all of such a GPU, once. So the meter also counts the rest of it, which its jobs do not hold.
         """
-        factors = self.tenants.setdefault((name, gpu), [])
-        before = max(factors, default=0)
-        if sign > 0:
-            factors.append(factor)
-        else:
-            factors.remove(factor)
-        rate = max(factors, default=0) - before - sign * fraction * factor
+        tenants = self.tenants.setdefault(name, {})
+        rate = -sign * factor * sum(fractions.values())
+        for gpu in fractions:
+            others = tenants.pop(gpu, [])
+            if sign < 0:
+                others.remove(factor)
+            rate += sign * (max(0, factor - max(others)) if others else factor)
+            if sign > 0:
+                others.append(factor)
+            if others:
+                tenants[gpu] = others
         self.rates[_rest_of(name)] += rate
         self.base[_rest_of(name)] -= rate * max(0.0, time - self.as_of)
-        if not factors:
-            del self.tenants[name, gpu]
 
     def used(self, name: str, now: float) -> float:
         """What counts against a limit."""

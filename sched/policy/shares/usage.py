@@ -31,8 +31,7 @@ class Charge(NamedTuple):
         """The job runs from this time on, or no longer."""
         for meter in self.meters:
             for name, fractions in self.shared.items():
-                for gpu, fraction in fractions.items():
-                    meter.change_tenant(name, gpu, fraction, self.usage_factor, sign, time)
+                meter.change_tenant(name, fractions, self.usage_factor, sign, time)
             meter.change(self.rates, sign, time)
 
 
