@@ -47,7 +47,7 @@ class PowerSaving(Policy):
         super().__init__(world, stored)
         self._nodes: list[Node] = []
         self._spacing = _SPACING
-        self._last_pass, self._due, self._seen = world.now, inf, (0, 0)
+        self._last_pass, self._due, self._seen = world.now, inf, (0, 0, 0)
         self._resumes, self._suspends = _Rate(), _Rate()
 
     def watch(self) -> None:
@@ -71,6 +71,8 @@ class PowerSaving(Policy):
         world, settings, now = self.world, self.world.settings, self.world.now
         self._last_pass, self._due = now, inf
         failed, wanted, unwanted, idle = list[Node](), list[Node](), list[Node](), list[Node]()
+        kept = world.timeline.nominated_nodes  # for preemptors
+        suspends_idle = settings.suspend_program and settings.resume_program
         for node in self._nodes:
             status, power = node.status, node.power
             if power is Power.STOPPING:
@@ -82,7 +84,7 @@ class PowerSaving(Policy):
                 failed += [node] * self._has_come(status.power_time + self._limit(node, "resume_timeout"))
             elif power is Power.OFF:
                 wanted += [node] * bool(node.users or status.wish is Wish.UP)
-            elif not (node.users or node.future) and settings.suspend_program and settings.resume_program:
+            elif not (node.users or node.future or node.bit & kept) and suspends_idle:
                 since = max(node.last_busy, status.power_time, world.boot_time)
                 idle += [node] * self._has_come(since + self._limit(node, "suspend_time"))
         spared = exclusions.spared(world, idle) if idle else 0
@@ -95,8 +97,8 @@ class PowerSaving(Policy):
             self._has_come(now + (1 if wanted or unwanted else interval))
         self._seen = self._changes()
 
-    def _changes(self) -> tuple[int, int]:
-        return self.world.timeline.changes, self.world.fleet.changes
+    def _changes(self) -> tuple[int, int, int]:
+        return self.world.timeline.changes, self.world.fleet.changes, self.world.timeline.nominated_nodes
 
     def _has_come(self, time: float) -> bool:
         if time > self.world.now:

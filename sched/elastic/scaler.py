@@ -128,7 +128,10 @@ class Scaler(Policy):
         return on_one_layout(self.world, lambda: deciding.decide(self.world, self._standing.bundles))
 
     def _idle(self) -> list[Node]:
-        return [node for node in self.world.fleet.awake() if node.power is not Power.STOPPING and not node.users]
+        """A node that is kept for a preemptor is not idle."""
+        kept = self.world.timeline.nominated_nodes
+        up = (node for node in self.world.fleet.awake() if node.power is not Power.STOPPING)
+        return [node for node in up if not (node.users or node.bit & kept)]
 
     def _changes(self) -> tuple[int, int, int]:
         return self.world.queue.edits, self.world.timeline.changes, self.world.fleet.changes

@@ -52,9 +52,9 @@ def of_request(world: World, bundles: Iterable[Bundle]) -> Work[list[Want]]:
 def of_queue(world: World) -> Work[list[Want]]:
     """In order of priority. Jobs that are held or wait for others are in no lane."""
     fleet, wants = world.fleet, dict[tuple[Shape, int], Want]()
-    headroom, left = _Headroom(world), _MOST_JOBS
     crowded = fleet.busy()
     coming, held = _coming(world), 0
+    headroom, left = _Headroom(world, fleet.usable | coming), _MOST_JOBS
     hopeful = cache(partial(_is_hopeful, world, coming))
     lanes = yield from _by_priority(world)
     for _ in range(min(len(lanes), _MOST_LANES)):
@@ -133,14 +133,17 @@ def _allowed(world: World, job: Job, lane: Lane, crowded: int) -> int:
 class _Headroom:
     """How many more jobs the limits and the licences let start."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, reachable: int) -> None:
         self._world, self._licenses = world, world.licenses.free
+        self._reachable = reachable  # the nodes that are up, or could be
         self._promised: dict[Hashable, float] = defaultdict(float)
 
     def take(self, job: Job, shape: Shape, count: int) -> int:
         budgets = self._budgets(job, shape)
         most = min(((left - self._promised[key] + SLACK) // each for key, left, each in budgets), default=inf)
         count = int(max(0, min(count, most)))
+        if budgets and not fits_within(self._world, shape, self._reachable):  # it will not start, so it uses up nothing
+            return count
         for key, each in {key: each for key, _, each in budgets}.items():
             self._promised[key] += count * each
         return count

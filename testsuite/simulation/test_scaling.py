@@ -11,7 +11,7 @@ from simulation.sky import TYPES, Sky, read
 
 from batchyard.conf.dependency import parse_dependencies
 from batchyard.conf.files.problems import ConfError
-from batchyard.conf.records import Device
+from batchyard.conf.records import Device, Gres
 from batchyard.sched.elastic import deciding
 from batchyard.sched.elastic.deciding import Decision, allowance
 from batchyard.sched.model import calls, elastic, events
@@ -619,3 +619,12 @@ def test_a_hard_decision_is_followed_by_a_rest_even_if_a_deadline_comes(monkeypa
     monkeypatch.setattr(deciding, "decide", hard_decision)
     sky.wait(100)
     assert not sky.machines and min(later - first for first, later in pairwise(times)) >= 4
+
+
+def test_a_job_that_can_get_no_nodes_takes_no_licence_from_those_that_can():
+    sky = Sky(f"Licenses=cad:1\n{TYPES}")
+    sky.update("large", state="DRAIN", reason="test")
+    for cpus in 64, 1:
+        sky.submit(JobSpec(request=Request(cpus_per_task=cpus, licenses=(Gres("cad"),))))
+    sky.wait(2)
+    assert sky.machines == {"small1"}
