@@ -73,8 +73,6 @@ def run(world: World) -> None:
     inherits = bool(timeline.plans)
     this = _Pass(world)
     this.run()
-    if this.starts and world.enforcement.active:  # a job that holds nodes may now have reached a limit
-        world.queue.changed = True
     if not this.paused:
         is_stale = this.starts or (inherits and not timeline.renewing)
         timeline.renewal = world.now + _RENEWAL_DELAY if is_stale else inf
@@ -205,6 +203,10 @@ class _Pass:
         if limits.obstacle(world, job, lane.shape, gap.grant, gap.plans):
             self._retry.append(lane)
             return False
+        # An array stays in the queue, yet the start of its task may change what other lanes wait for.
+        tied = job.spec.array_throttle or len(world.queue.places[job.id]) > 1
+        if tied or world.enforcement.active or world.settings.preempt_type:
+            world.queue.changed = True
         shortened = int(gap.duration) if gap.duration < lane.key.duration else None
         start(world, job, rank, lane, gap.grant, shortened).backfilled = True
         self.starts += 1

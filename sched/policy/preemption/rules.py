@@ -85,12 +85,13 @@ class Preemption(Policy):
                 world.queue.unpark()
 
     def _note_suspension(self, job: Job) -> None:
-        """Plans take no account of a suspended job's CPUs, so it may cut across them when it goes on."""
+        """Plans take no account of a suspended job's CPUs, and those may be kept for it until it goes on or ends."""
         if job.state is State.SUSPENDED:
             self._suspended.add(job.id)
         elif job.id in self._suspended:
             self._suspended.remove(job.id)
             self.world.timeline.drop_behind(FIRST, job.nodes, 0, inf)
+            self.world.fleet.freed |= self.world.fleet.bits(job.nodes)
 
     def tick(self) -> None:
         world = self.world

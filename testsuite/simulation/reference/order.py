@@ -178,6 +178,7 @@ class Order:
 def _lane(place):
     """Jobs that are alike in all of this stand behind one another."""
     job, spec = place.job, place.job.spec
-    apart = job.id if job.nomination else (job.array_id if spec.array_throttle else 0)
+    throttle = (job.array_id, spec.array_throttle) if job.array_id and spec.array_throttle else ()
+    apart = job.id if job.nomination else throttle
     times = place.duration, min(spec.time_min or inf, place.duration)
     return place.partition.name, job.owner, spec.account, spec.qos, spec.reservation, spec.request, times, apart
