@@ -9,6 +9,7 @@ from batchyard.sched.model.step import Result, StepKey
 
 CONTROL, RESULT, SCRIPT = "control", "result", "slurm_script"
 HOOK_OUTPUT = "output"  # the end of what a prolog or epilog wrote, if it failed
+SUPERVISOR_PID = "supervisor"  # under OverMemoryKill, a link whose target is that number
 MARKER = "BATCHYARD_STEP"  # in each task's environment: its folder, by which it is found if its supervisor is lost
 
 

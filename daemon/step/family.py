@@ -74,27 +74,17 @@ class Family:
         return values
 
 
-def memory_if_above(limit: int) -> int | None:
-    """The bytes that the processes beneath this one hold, if that is more than the limit.
-
-    A page that several of them share counts once, or a program that forks workers would seem many times its size.
-    Working that out is slow, so the sum of their resident sizes, which is never less, is tried first.
-    """
-    members = Family().beneath(os.getpid())
-    resident = {pid: int(fields[21]) * _PAGE for pid in members if (fields := _status(pid))}
-    if sum(resident.values()) <= limit:
-        return None
-    used = sum(map(_proportional_size, resident))
-    return used if used > limit else None
+def resident_size(pid: int) -> int:
+    fields = _status(pid)
+    return int(fields[21]) * _PAGE if fields else 0
 
 
-def _proportional_size(pid: int) -> int:
+def proportional_size(pid: int) -> int:
     """PSS; or else RSS, for a process that does not let this one read its mappings."""
     for line in _read(pid, "smaps_rollup").splitlines():
         if line.startswith(b"Pss:"):
             return int(line.split()[1]) << 10
-    fields = _status(pid)
-    return int(fields[21]) * _PAGE if fields else 0
+    return resident_size(pid)
 
 
 def send(pid: int, number: int) -> bool:

@@ -12,12 +12,13 @@ from batchyard.client.wire import stream
 from batchyard.client.wire.loop import Loop, Timer
 from batchyard.daemon.step import family
 from batchyard.daemon.step.context import not_started
+from batchyard.daemon.step.memory import MemoryWatch
 from batchyard.daemon.step.plan import Plan
 from batchyard.daemon.step.stdio.streams import Streams
 from batchyard.daemon.step.tasks import Tasks
 from batchyard.sched.model.job import Exit, State
 from batchyard.sched.model.orders import AnyOrder, Say, Signal, Steer
-from batchyard.sched.model.step import BATCH, HOOKS, OUT_OF_MEMORY, Result, step_label
+from batchyard.sched.model.step import BATCH, HOOKS, OUT_OF_MEMORY, Result
 from batchyard.sched.model.telemetry import Readings
 
 LAUNCH_FAILURE = Exit(0, 53)  # as in Slurm
@@ -47,6 +48,7 @@ class Run:
         self._started = self._suspended = self._stopping = self._timed_out = False
         self._failure = ""
         self._node_to_blame = False  # for that failure, before anything had run
+        self._memory: MemoryWatch | None = None  # under OverMemoryKill
         self._memory_verdict = ""  # why it was killed for its memory
         self._limit: Timer | None = None
         self._result: Result | None = None  # once all that is left is for srun to take the last output
@@ -100,7 +102,7 @@ class Run:
                 )
             family.signal_all(signal.SIGCONT, signal.SIGTERM)
 
-    def kill_for_memory(self, why: str) -> None:
+    def _kill_for_memory(self, why: str) -> None:
         """Ends the step as OUT_OF_MEMORY, on all its nodes, and tells the user why."""
         self.tasks.sample()
         self.tasks.exit = OUT_OF_MEMORY
@@ -121,6 +123,7 @@ class Run:
         if self._plan.context.settings.sample_interval:
             self._loop.after(_FIRST_SAMPLE, self._sample)
         if "overmemorykill" in self._plan.context.settings.gather_parameters and self._plan.user:
+            self._memory = MemoryWatch(self._plan)
             self._loop.after(_FIRST_SAMPLE, self._check_memory)
 
     def _fail(self, error: Exception) -> None:
@@ -136,19 +139,16 @@ class Run:
         self._loop.after(self._plan.context.settings.sample_interval, self._sample)
 
     def _check_memory(self) -> None:
-        """OverMemoryKill. A step with no memory of its own has its job's limit, as in a cgroup."""
-        plan = self._plan
-        limit = (plan.share.resources.memory or plan.job_share.resources.memory) << 20
-        if not limit or not self.tasks.running:
+        if not (self._memory and self.tasks.running):
             return
-        used = family.memory_if_above(limit)
-        if used is None:
-            self._loop.after(plan.context.settings.sample_interval or _MEMORY_CHECK_INTERVAL, self._check_memory)
-            return
-        self._streams.remark(
-            f"StepId={plan.job.id}.{step_label(plan.step.id)} exceeded memory limit ({used} > {limit}), being killed"
-        )
-        self.kill_for_memory("Exceeded job memory limit")
+        if excess := self._memory.excess():
+            self._streams.remark(
+                f"{excess.subject} exceeded memory limit ({excess.used} > {excess.limit}), being killed"
+            )
+            self._kill_for_memory("Exceeded job memory limit")
+        else:
+            interval = self._plan.context.settings.sample_interval or _MEMORY_CHECK_INTERVAL
+            self._loop.after(interval, self._check_memory)
 
     def _steer(self, steer: Steer) -> None:
         if steer.suspended != self._suspended and not self._stopping:
@@ -199,6 +199,8 @@ class Run:
 
     def _tasks_gone(self) -> None:
         self._streams.close()
+        if self._memory:
+            self._memory.close()
         complaint, tasks, step = self.tasks.close(), self.tasks, self._plan.step
         failure = self._failure or (complaint if step.id == BATCH else "")
         exit = (LAUNCH_FAILURE if step.id == BATCH else Exit(1)) if self._failure else tasks.exit

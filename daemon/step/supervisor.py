@@ -91,9 +91,12 @@ class Supervisor:
                 _write_script(plan)
         except OSError as error:
             return spool_failure(plan.step.key, error)
-        if plan.step.id == BATCH and not _owner_can_run_script(plan):
+        if plan.step.id == BATCH and not _owner_can_run(plan, os.path.join(plan.folder, SCRIPT)):
             problem = f"users cannot run scripts in SlurmdSpoolDir: {self._context.spool} is closed to them, or noexec"
             return not_started(plan.step.key, problem)
+        task_prolog = self._context.settings.task_prolog
+        if plan.user and task_prolog and not _owner_can_run(plan, task_prolog):
+            return not_started(plan.step.key, f"TaskProlog={task_prolog} is missing, or users cannot run it")
         try:
             run.tasks.confine()
         except OSError as error:
@@ -118,7 +121,7 @@ def _write_script(plan: Plan) -> None:
         file.write(plan.script)
 
 
-def _owner_can_run_script(plan: Plan) -> bool:
-    """Or the job would fail with a complaint about its interpreter."""
+def _owner_can_run(plan: Plan, program: str) -> bool:
+    """Asked before the fork, since a task that finds out for itself fails as if the job were at fault."""
     with acting_as(plan.user if os.getuid() == 0 else None):
-        return os.access(os.path.join(plan.folder, SCRIPT), os.R_OK | os.X_OK, effective_ids=True)
+        return os.path.isfile(program) and os.access(program, os.X_OK, effective_ids=True)

@@ -70,6 +70,15 @@ def test_a_broken_installation_drains_the_node_and_spares_the_queue(faults):
     resume_and_finish(*jobs)
 
 
+def test_a_task_prolog_that_the_node_lacks_is_the_node_s_fault():
+    atf.set_config_parameter("TaskProlog", Path.cwd() / "prolog")
+    job = atf.submit_job_sbatch("--wrap true", fatal=True)
+    drained_for("TaskProlog")
+    atf.make_bash_script("prolog", "true")
+    resume_and_finish(job)
+    atf.set_config_parameter("TaskProlog", None)
+
+
 def test_a_spool_that_users_cannot_enter_is_blamed_and_not_the_job():
     user = "setpriv --reuid=61101 --regid=61101 --clear-groups"
     if os.getuid() != 0 or atf.run_command_exit(f"{user} sbatch -V"):

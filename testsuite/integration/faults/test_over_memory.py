@@ -44,6 +44,12 @@ def test_a_script_is_ended_for_what_its_orphans_hold_and_not_for_pages_that_they
     atf.wait_for_job_state(modest, "COMPLETED", fatal=True)
 
 
+def test_a_job_s_steps_count_together():
+    atf.make_bash_script("job", f"srun --overlap {HOG} & {HOG}")
+    job = int(atf.run_command_output("sbatch --parsable -W --mem=180 -o out job"))
+    assert outcome(job)[0] == "OUT_OF_MEMORY|0:125" and f"JobId={job} exceeded memory limit" in Path("out").read_text()
+
+
 def test_a_step_is_ended_on_all_its_nodes():
     atf.make_bash_script("task", f"[ $SLURM_PROCID = 1 ] && echo $SLURM_JOB_ID && exec {HOG}; exec sleep 600")
     result = atf.run_command("srun -N2 --mem=50 ./task")
