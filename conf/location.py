@@ -6,6 +6,13 @@ import sys
 from batchyard.conf.digest import digest
 
 SYSTEM_CONF = "/etc/batchyard/slurm.conf"
+# Where Slurm's packages, its own build and its configless mode keep the conf.
+_SLURM_CONFS = (
+    "/etc/slurm/slurm.conf",
+    "/etc/slurm-llnl/slurm.conf",
+    "/usr/local/etc/slurm.conf",
+    "/run/slurm/conf/slurm.conf",
+)
 
 
 def short_hostname() -> str:
@@ -46,6 +53,11 @@ def named_conf() -> str | None:
     """Jobs get BATCHYARD_CONF too, so that it survives tools that remove every SLURM_* variable."""
     named = os.environ.get("SLURM_CONF") or os.environ.get("BATCHYARD_CONF")
     return named or (SYSTEM_CONF if os.path.exists(SYSTEM_CONF) else None)
+
+
+def slurm_conf() -> str | None:
+    """The conf of a Slurm cluster that this host belongs to, if there is one."""
+    return next(filter(os.path.exists, _SLURM_CONFS), None)
 
 
 def find_conf() -> str:

@@ -10,32 +10,21 @@ from batchyard.cli.cluster.folder import Folder
 from batchyard.cli.cluster.processes import ClusterProcesses
 from batchyard.cli.console import Console, Failure
 from batchyard.client.cluster import Cluster
-from batchyard.conf.location import boot_link, personal_folder
+from batchyard.conf.location import boot_link, personal_folder, slurm_conf
 from batchyard.conf.records import Config
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import Job, State
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.replies import Outcome
 
-# Where Slurm's packages, its own build and its configless mode keep the conf.
-_SLURM_CONFS = (
-    "/etc/slurm/slurm.conf",
-    "/etc/slurm-llnl/slurm.conf",
-    "/usr/local/etc/slurm.conf",
-    "/run/slurm/conf/slurm.conf",
-)
 _SETTLE_TIMEOUT = 5  # seconds for the node to report what became of the interrupted jobs
 _MAX_REPORTED = 10  # jobs
 
 
-def slurm_conf() -> str | None:
-    """The conf of a Slurm cluster that this host belongs to, if there is one."""
-    return next(filter(os.path.exists, _SLURM_CONFS), None)
-
-
 def refuse_beside_slurm() -> None:
     """On a cluster's login host, a job that is meant for the cluster must not run on the spot, outside all limits."""
-    if conf := slurm_conf():
+    conf = slurm_conf()
+    if conf and not ClusterProcesses(Folder(personal_folder())).daemons():  # one that is half running was asked for
         raise Failure(
             f"this host has {conf}, so no personal cluster starts by itself:"
             f" set SLURM_CONF={conf} to use that cluster, or run `batchyard up` to start your own"

@@ -97,8 +97,13 @@ def missing(config: Config) -> list[str]:
 
 def start(config: Config, wrapper: Sequence[str] = ()) -> bool:
     """Starts whichever daemons are not running, and says whether there were any."""
-    nodes, absent = fixed_nodes(config), missing(config)
+    absent = missing(config)
     launch(config, absent, wrapper)
+    await_registration(config, fixed_nodes(config))
+    return bool(absent)
+
+
+def await_registration(config: Config, nodes: list[str]) -> None:
     cluster = Cluster(config.path)
 
     def registered() -> bool:
@@ -108,7 +113,6 @@ def start(config: Config, wrapper: Sequence[str] = ()) -> bool:
     if not processes.wait_until(registered):
         logs = os.path.dirname(config.settings.node_log_file)
         raise Failure(f"the nodes did not register within {processes.PATIENCE} s; see {logs}")
-    return bool(absent)
 
 
 def launch(config: Config, names: list[str], wrapper: Sequence[str] = ()) -> None:

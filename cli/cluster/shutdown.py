@@ -1,11 +1,12 @@
 """`batchyard down`: stops every process of a cluster, or says what is left.
 
-A controller that answers cancels the running jobs and has its elastic nodes terminated. The processes are then ended
-by signals, which need no conf, pid file, store or controller. A stage that fails does not keep the later ones from
-running; its complaint is raised at the end.
+The controller cancels the running jobs and has its elastic nodes terminated. For that, daemons that have crashed are
+started once more, if they can be. The processes are then ended by signals, which need no conf, pid file, store or
+controller. A stage that fails does not keep the later ones from running; its complaint is raised at the end.
 """
 
 import contextlib
+import glob
 import os
 import re
 from collections.abc import Iterator
@@ -55,7 +56,7 @@ class _Shutdown:
             raise Failure("this command runs in a job of the cluster, and would be ended before it had finished")
         existed = bool(self._folder.conf.exists() or supervisors or found.daemons())
         cluster = self._controller()
-        if cluster and _cancel_jobs(cluster):
+        if cluster and self._cancel_jobs(cluster):
             self._end(found.supervisors())
             self._await_results(cluster)
         self._terminate_elastic_nodes(cluster)
@@ -96,11 +97,52 @@ class _Shutdown:
         for daemon in found:
             if daemon.program == "slurmctld":
                 return Cluster(daemon.conf or str(self._folder.conf), patience=0)
-        if self._config and self._has_crashed_with_node_types():  # only the controller knows which machines there are
-            with self._noting_failure():
-                daemons.launch(self._config, [CONTROLLER])
-                return Cluster(self._config.path, patience=0)
-        return None
+        busy = self._nodes_with_launches()
+        if not (self._config and self._is_mine() and (busy or self._has_crashed_with_node_types())):
+            return None
+        if busy:  # or the nodes would be given pending jobs before the partitions are closed
+            fixed = daemons.fixed_nodes(self._config)
+            self._end([daemon.process for daemon in found if daemon.node in fixed])
+        try:
+            daemons.launch(self._config, [CONTROLLER])
+        except Failure:
+            return None
+        return Cluster(self._config.path, patience=0)
+
+    def _is_mine(self) -> bool:
+        """Root must not start daemons on a conf that another user can write."""
+        with contextlib.suppress(OSError):
+            return self._folder.conf.stat().st_uid == os.getuid()
+        return False
+
+    def _nodes_with_launches(self) -> list[str]:
+        """Those that `up` would start, and that have steps whose ends the controller has not recorded."""
+        if not (self._config and (self._folder.path / "env").exists()):
+            return []
+        fixed, spool = daemons.fixed_nodes(self._config), self._config.settings.spool_dir
+        nodes = (node for node in self._config.nodes if node.name in fixed)
+        return [node.name for node in nodes if glob.glob("job*", root_dir=node.path(spool))]
+
+    def _cancel_jobs(self, cluster: Cluster) -> bool:
+        """Also closes the partitions, until the next start. Says whether the controller did both."""
+        try:
+            for partition in cluster.call(calls.ListNodes(), Nodes).partitions:
+                cluster.call(calls.UpdatePartition(partition.name, {"State": "INACTIVE"}), Done)
+            jobs = cluster.jobs(_HOLDING_NODES).jobs
+            self._revive_nodes()  # first, so that a job that has ended meanwhile keeps its result
+            cluster.call(calls.Kill(tuple(map(daemons.reference, jobs))), Outcome)
+        except Refused:
+            return False
+        return True
+
+    def _revive_nodes(self) -> None:
+        if not (self._config and self._is_mine()):
+            return
+        absent = daemons.missing(self._config)
+        if nodes := [name for name in self._nodes_with_launches() if name in absent]:
+            with contextlib.suppress(Failure):
+                daemons.launch(self._config, nodes)
+                daemons.await_registration(self._config, nodes)
 
     def _has_node_types(self) -> bool:
         if self._config:
@@ -117,7 +159,7 @@ class _Shutdown:
 
     def _await_results(self, cluster: Cluster) -> None:
         """So that the ends of the jobs are in the history. A node without a daemon would never report."""
-        if self._config and daemons.missing(self._config):
+        if self._config and set(daemons.missing(self._config)).intersection(self._nodes_with_launches()):
             return
         with contextlib.suppress(Refused):
             processes.wait_until(lambda: not cluster.jobs(_HOLDING_NODES).jobs, _RESULTS_TIMEOUT)
@@ -139,17 +181,6 @@ class _Shutdown:
         except Refused as refused:
             if self._has_node_types():
                 self._complaints.append(f"elastic nodes may be left ({refused.message}); {again}")
-
-
-def _cancel_jobs(cluster: Cluster) -> bool:
-    """Also closes the partitions, until the next start. Says whether the controller did both."""
-    try:
-        for partition in cluster.call(calls.ListNodes(), Nodes).partitions:
-            cluster.call(calls.UpdatePartition(partition.name, {"State": "INACTIVE"}), Done)
-        cluster.call(calls.Kill(tuple(map(daemons.reference, cluster.jobs(_HOLDING_NODES).jobs))), Outcome)
-    except Refused:
-        return False
-    return True
 
 
 def _elastic_nodes(cluster: Cluster) -> list[str]:

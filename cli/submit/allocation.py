@@ -7,7 +7,7 @@ from collections.abc import Callable
 from batchyard.cli.console import Console, Failure
 from batchyard.cli.submit.parsers import Fields
 from batchyard.client.cluster import Cluster, Subscription, new_token
-from batchyard.client.wire.door import Unreachable
+from batchyard.client.wire.door import Unreachable, has_node_door
 from batchyard.client.wire.loop import Loop
 from batchyard.conf import hostlist
 from batchyard.conf.location import named_conf
@@ -30,15 +30,22 @@ from batchyard.sched.model.replies import (
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
+def _personal_cluster_is_whole() -> bool:
+    """A controller without its node would take a job, and never run it."""
+    cluster = Cluster(patience=0)
+    try:
+        cluster.call(calls.Ping(), Done)
+    except Unreachable:
+        return False
+    return has_node_door(cluster.conf)
+
+
 def cluster_for(fields: Fields, console: Console) -> Cluster:
     """With no configuration, this starts the user's personal cluster if it is not running."""
-    if named_conf() is None:
-        try:
-            Cluster(patience=0).call(calls.Ping(), Done)
-        except Unreachable:
-            from batchyard.cli.cluster.personal import start_personal
+    if named_conf() is None and not _personal_cluster_is_whole():
+        from batchyard.cli.cluster.personal import start_personal
 
-            start_personal(console)
+        start_personal(console)
     cluster = Cluster()
     if (names := fields.get("clusters")) and "all" not in names:
         here = cluster.call(calls.ReadConfig(), Configuration).settings.cluster_name

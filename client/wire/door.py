@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from batchyard.client.wire.channel import connect, peer_credentials
-from batchyard.conf.location import conf_in, personal_folder, socket_name
+from batchyard.conf.location import conf_in, personal_folder, slurm_conf, socket_name
 from batchyard.sched.model.replies import UNREACHABLE, AnyAnswer, Refused
 
 
@@ -49,6 +49,15 @@ def _trusted(uid: int, conf: str) -> bool:
         return False
 
 
+def has_node_door(conf: str) -> bool:
+    """Whether some slurmd of this cluster is running on this host. It makes no call."""
+    try:
+        connect(f"\0{socket_name(conf)}/node").close()
+    except OSError:
+        return False
+    return True
+
+
 def open_door(conf: str) -> socket.socket:
     for address in _addresses(socket_name(conf)):
         try:
@@ -59,5 +68,9 @@ def open_door(conf: str) -> socket.socket:
             return sock
         sock.close()
     if conf == conf_in(personal_folder()):
+        if other := slurm_conf():
+            raise Unreachable(
+                f"set SLURM_CONF={other} to use this host's cluster, or run `batchyard up` to start your own"
+            )
         raise Unreachable("your personal cluster is not running: sbatch, srun, salloc or `batchyard up` starts it")
     raise Unreachable(f"no daemon of {conf} is running on this host" if os.path.exists(conf) else f"{conf} is missing")

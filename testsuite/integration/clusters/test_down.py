@@ -77,8 +77,20 @@ def test_a_job_whose_daemons_and_supervisors_were_all_killed(cluster):
         for process in alive(set(cluster) - {task}):
             process.send_signal(number)
     atf.repeat_until(lambda: alive(cluster) == [task], fatal=True)
+    Path("c/etc/slurm.conf").write_text("NodeName=")  # so that no slurmd can be started to find it
     atf.run_command("batchyard down --dir c", fatal=True)
     assert alive(cluster) == []
+
+
+def test_after_the_controller_has_crashed_the_job_is_recorded_as_cancelled(cluster):
+    atf.run_command(". c/env; sbatch -o second --wrap 'echo ran'", fatal=True)
+    daemon("slurmctld").kill()
+    atf.run_command("batchyard down --dir c", fatal=True)
+    assert alive(cluster) == [] and list(Path("spool").glob("job*")) == [] and not Path("second").exists()
+    atf.run_command("batchyard up --dir c --cpus 1", fatal=True)
+    assert atf.wait_for_text("second") == "ran\n"
+    assert atf.run_command_output(". c/env; sacct -nXP -j 1 -o State").startswith("CANCELLED")
+    atf.run_command("batchyard down --dir c", fatal=True)
 
 
 def test_a_job_of_the_cluster_and_another_user_are_refused(cluster):

@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 import atf
-from batchyard.cli.cluster import autostart
+from batchyard.client.wire.door import has_node_door
+from batchyard.conf.location import find_conf, slurm_conf
 
 OTHER = "setpriv --reuid=61101 --regid=61101"
 NO_FLOCK = """
@@ -42,7 +43,7 @@ grp.getgrgid = getgrgid
 
 @pytest.fixture
 def home(monkeypatch):
-    if os.path.exists("/etc/batchyard/slurm.conf") or autostart.slurm_conf():
+    if os.path.exists("/etc/batchyard/slurm.conf") or slurm_conf():
         pytest.skip("this machine has a system-wide cluster")
     monkeypatch.delenv("SLURM_CONF")
     monkeypatch.setenv("XDG_STATE_HOME", str(Path.cwd() / "state"))
@@ -124,11 +125,19 @@ def test_a_killed_personal_cluster_holds_the_job_that_it_was_running(home):
     atf.wait_for_job_state(1, "COMPLETED", fatal=True)
 
 
+def test_the_next_job_starts_a_personal_cluster_s_dead_node_again(home):
+    atf.run_command("batchyard up", fatal=True)
+    node = psutil.Process(int(next(home.glob("[!.]*/run/slurmd-*.pid")).read_text()))
+    node.kill()
+    atf.repeat_until(lambda: not has_node_door(find_conf()), fatal=True)
+    assert atf.run_command_output("srun echo ran", fatal=True) == "ran\n"
+
+
 def test_no_personal_cluster_starts_by_itself_on_a_host_of_slurm_s(home):
     script = "mount -t tmpfs none /run; mkdir -p /run/slurm/conf; touch /run/slurm/conf/slurm.conf; "
-    script += f"srun true || [ ! -e {home} ]; batchyard up >/dev/null; srun echo ran"
+    script += f"squeue || srun true || [ ! -e {home} ]; batchyard up >/dev/null; srun echo ran"
     result = atf.run_command(unshared("--mount", script), fatal=True)
-    assert "set SLURM_CONF=/run/slurm/conf/slurm.conf" in result["stderr"] and result["stdout"] == "ran\n"
+    assert result["stderr"].count("set SLURM_CONF=/run/slurm/conf/slurm.conf") == 2 and result["stdout"] == "ran\n"
 
 
 def test_a_strict_umask_keeps_no_user_out(other_users, folder):
