@@ -118,4 +118,5 @@ def _adopt(world: World, bundle: Job, job: Job) -> None:
     world.dependencies.split(bundle, job)
     world.enforcement.note(bundle)
     world.save(bundle)
-    world.touch(job)
+    world.save(job)
+    world.revisits[job.id] = True  # as `touch` does, but `add` has indexed it already

@@ -125,6 +125,9 @@ def fits_within(world: World, shape: Shape, usable: int) -> bool:
     def pools(bits: int) -> Iterator[Pool]:
         return (node.pool.emptied() for node in world.fleet.in_order(bits, shape.required))
 
-    if (nodes := shape.nodes & usable) != shape.fits_within[0]:
+    nodes, (tried, fitted) = shape.nodes & usable, shape.fits_within
+    if fitted and not tried & ~nodes:  # more nodes cannot hurt, and they come one by one when a cluster starts
+        return True
+    if nodes != tried:
         shape.fits_within = nodes, _could_run(world, shape, nodes, pools)
     return shape.fits_within[1]
