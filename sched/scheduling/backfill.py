@@ -103,6 +103,7 @@ class _Pass:
         self._turns = in_turn(world)
         self._checked_for_age = 0  # how many of the turns
         self._retry: list[Lane] = []  # that may have room, but were kept from it by a limit or a barrier
+        self._roomy_by_size: dict[tuple[int, int], int] = {}  # by CPUs and GPUs, since the last start
         self._failed: set[tuple[object, ...]] = set()
         self._too_long: dict[Shape, float] = {}  # the shortest duration for which no user's job has room
 
@@ -134,6 +135,7 @@ class _Pass:
                     break
                 if started:
                     roomy.clear()
+                    self._roomy_by_size.clear()
                     if lane.rank:
                         insort(turns, (lane.rank, lane.serial, lane), lo=self._position(rank, lane) + 1)
                 if started or not lane.rank:
@@ -157,7 +159,10 @@ class _Pass:
         return bisect_left(self._turns, (rank, lane.serial))
 
     def _open_nodes(self, shape: Shape) -> int:
-        nodes = shape.nodes & self._world.fleet.roomy(shape.least_cpus, shape.least_gpus)
+        size = shape.least_cpus, shape.least_gpus
+        if (roomy := self._roomy_by_size.get(size)) is None:
+            roomy = self._roomy_by_size[size] = self._world.fleet.roomy(*size)
+        nodes = shape.nodes & roomy
         return nodes if nodes.bit_count() >= shape.demand.min_nodes else 0
 
     def _wait(self, rank: Rank, lane: Lane) -> None:
@@ -177,8 +182,7 @@ class _Pass:
         since = self._world.now - MIN_PLAN_AGE
         first, self._checked_for_age = self._checked_for_age, self._position(rank, lane)
         for other, _, each in self._turns[first : self._checked_for_age]:
-            job = other[-1]
-            if each.rank == other and job not in unplanned and jobs[job].eligible_time <= since:
+            if each.rank == other and jobs[other[-1]].eligible_time <= since and other[-1] not in unplanned:
                 self._wait(other, each)
 
     def _plan_those_before(self) -> None:

@@ -63,7 +63,7 @@ class Outlook:
         horizon = inf if self._now and end >= start + FOREVER else end  # with no limit, it is in every plan's way
         self.plans = [plan for plan in plans if plan.start < horizon and start < plan.end and not plan.nominated]
         if nominated := world.timeline.nominated:
-            self.plans += [plan for plan in nominated.values() if plan.job != job.id and self._holds(plan, start)]
+            self.plans += [plan for plan in nominated.values() if plan.job != job.id and self._is_kept(plan, start)]
         self.access = reserving.access(world, job, shape, start, end)
 
     @property
@@ -86,12 +86,13 @@ class Outlook:
         placement = placement or self._place(nodes, avoid_used=False)
         if not placement:
             return None
-        return self._on_own_gpus(nodes, placement) or Grant(placement, granted)
+        narrowed = self._on_own_gpus(nodes, placement) if self._world.enforcement.active else None
+        return narrowed or Grant(placement, granted)
 
     def _on_own_gpus(self, nodes: int, placement: Placement) -> Grant | None:
         """Where a share of one more GPU would break a limit, the job joins those that already count against it."""
         world = self._world
-        if not world.enforcement.active or self._gpus is not None or self.start > world.now:
+        if self._gpus is not None or self.start > world.now:
             return None
         if not (own := world.enforcement.own_gpus(self._job, self.shape, placement)):
             return None
@@ -157,26 +158,26 @@ class Outlook:
     def _moments(self, name: str, running: dict[int, Resources], plans: list[Plan]) -> Iterator[list[Holder]]:
         """Who holds what at the start, and whenever a plan starts later."""
         world, end_of = self._world, self._world.timeline.end_of
-        for time in {self.start, *(plan.start for plan in plans if plan.start > self.start and not plan.nominated)}:
+        nominations = [plan for plan in plans if plan.nominated] if world.timeline.nominated else None
+        if nominations:
+            plans = [plan for plan in plans if not plan.nominated]
+        for time in {self.start, *[plan.start for plan in plans if plan.start > self.start]}:
             holders = [
                 Holder(job, None, replace(held, cpus=NO_BITS) if job in self._gone else held)
                 for job, held in running.items()
                 if self._gone.get(job, True) and (time <= world.now or end_of[job] > time)
             ]
-            nominees: list[Holder] = []
             for plan in plans:
-                if self._holds(plan, time):
-                    (nominees if plan.nominated else holders).append(
-                        Holder(plan.job, plan.lane.shape, plan.shares[name])
-                    )
+                if plan.start <= time < plan.end:
+                    holders.append(Holder(plan.job, plan.lane.shape, plan.shares[name]))
             yield holders
-            if nominees:  # they may take their victims' place at any moment
-                yield [each for each in holders if each.planned or not self._is_leaving(each.job)] + nominees
+            if nominations and (due := [plan for plan in nominations if self._is_kept(plan, time)]):
+                # Nominees may take their victims' place at any moment.
+                staying = [each for each in holders if each.planned or not self._is_leaving(each.job)]
+                yield staying + [Holder(plan.job, plan.lane.shape, plan.shares[name]) for plan in due]
 
-    def _holds(self, plan: Plan, time: float) -> bool:
-        if plan.nominated:
-            return time < plan.end or time <= self._world.now
-        return plan.start <= time < plan.end
+    def _is_kept(self, nomination: Plan, time: float) -> bool:
+        return time < nomination.end or time <= self._world.now
 
     def _is_leaving(self, job: int) -> bool:
         return job in self._world.preemption.leaving or self._world.timeline.end_of[job] <= self._world.now

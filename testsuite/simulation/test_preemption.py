@@ -256,3 +256,11 @@ def test_a_suspended_preemptor_goes_on_before_its_own_victim():
     sky.wait(1)
     sky.finish(wide.id)
     assert states(*jobs[1:]) == "suspended running"
+
+
+def test_within_one_qos_later_jobs_leave_a_suspended_job_its_cpus():
+    sky = Sky("PriorityType=priority/basic\nPreemptType=preempt/qos\nPreemptMode=SUSPEND,WITHIN\nNodeName=n1 CPUs=8")
+    victim = sky.job(cpus_per_task=8, nice=10)
+    urgent, later = sky.job(cpus_per_task=2), sky.job(cpus_per_task=2, nice=20)
+    sky.wait(1)
+    assert states(victim, urgent, later) == "suspended running pending"

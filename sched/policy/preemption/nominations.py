@@ -4,8 +4,7 @@ Victims that are cancelled or requeued take time to leave. Meanwhile the preempt
 that it will get. The nomination is in the job's record, so it outlives a restart. Every Outlook counts it as taken, so
 no other job starts or resumes in its way, whatever that job's priority, and limits count the nominee as running.
 
-Victims that are suspended stop at once. They run on until the others have left, and are suspended in the event in which
-the preemptor starts.
+Victims that are to be suspended run on until the others have left, and stop in the event in which the preemptor starts.
 
 A nomination is withdrawn only if the job leaves the queue, or could no longer start on the nominated nodes.
 

@@ -25,7 +25,7 @@ class Preemption(Policy):
     def __init__(self, world: World, stored: Snapshot) -> None:
         super().__init__(world, stored)
         self.levels: dict[str, int] = {}
-        self.running: dict[str, set[int]] = {}  # by class
+        self.running: dict[str, dict[int, int]] = {}  # by class, the priority of each job
         self.leaving: dict[int, float] = {}  # when the grace of each ends
         self.sleepers: set[int] = set()  # which it has suspended
         self.nominees: set[int] = set()  # the jobs that have a nomination
@@ -55,11 +55,13 @@ class Preemption(Policy):
             self._note_suspension(job)
         if not (self.world.settings.preempt_type or job.preempt_time) or not job.start_time:
             return
-        members = self.running.setdefault(self.class_of(job), set())
+        members = self.running.setdefault(self.class_of(job), {})
         if job.active:
-            members.add(job.id)
+            if job.priority < members.get(job.id, 0):  # it may have become a victim
+                self.world.queue.changed = True
+            members[job.id] = job.priority
         elif job.id in members:
-            members.remove(job.id)
+            del members[job.id]
             self.world.queue.changed = True  # a preemptor need no longer preempt it, and may now count on its place
             nominated = self.world.timeline.nominated.values()
             self.unconfirmed.update(plan.job for plan in nominated if not plan.shares.keys().isdisjoint(job.nodes))
@@ -127,7 +129,7 @@ class Preemption(Policy):
         inherits = own is None or (self._by_qos and not set(own) - {"within", "priority", "cluster"})
         modes = settings.preempt_mode if own is None or inherits else own
         by_priority = "priority" in (*(own or ()), *settings.preempt_mode)
-        if (by_priority or (self._by_qos and victim.spec.qos == job.spec.qos)) and victim.priority >= job.priority:
+        if (by_priority and victim.priority >= job.priority) or self._outranks_within(victim, job):
             return ""
         exempt = next((each for each in settings.preempt_parameters if each.startswith("min_exempt_priority=")), "")
         if (limit := exempt.partition("=")[2]).isdecimal() and victim.priority >= int(limit[:20]):
@@ -148,8 +150,13 @@ class Preemption(Policy):
         """The CPUs of a job that was suspended stay its own, but for the jobs that may preempt it."""
         asleep = [self.world.jobs[each] for each in holders if each in self.sleepers]
         below = self.classes_below(job, shape) if asleep else {}
-        theirs = (share for each in asleep if self.class_of(each) not in below for share in each.placement)
+        safe = (each for each in asleep if self.class_of(each) not in below or self._outranks_within(each, job))
+        theirs = (share for each in safe for share in each.placement)
         return [Resources(share.resources.cpus) for share in theirs if share.node == node]
+
+    def _outranks_within(self, victim: Job, job: Job) -> bool:
+        """Under WITHIN, only a higher priority preempts a job of the same QOS."""
+        return self._by_qos and victim.spec.qos == job.spec.qos and victim.priority >= job.priority
 
     def resume(self) -> None:
         """Each job that it suspended goes on once its CPUs are its own again, the longest asleep first."""

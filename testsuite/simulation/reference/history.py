@@ -78,15 +78,11 @@ class History:
     def _judge(self, task, item, now):
         """Whether the item is surely met now, and whether it possibly is."""
         if item.kind == "singleton":
-            mine = self.records[task]
-            others = [(key, each) for key, each in self.records.items() if key != task and not each.finished]
-            others = [
-                (key, each) for key, each in others if (each.owner, each.spec.name) == (mine.owner, mine.spec.name)
-            ]
-            earlier = any(key.job < task.job for key, _ in others)
-            return not others or not (
-                earlier or task.number is not None or any(e.holds_nodes for _, e in others)
-            ), not earlier
+            name = self.records[task].owner, self.records[task].spec.name
+            unfinished = [each for each in self.records.values() if not each.finished]
+            namesakes = [each for each in unfinished if (each.owner, each.spec.name) == name]
+            earlier = any((each.array_id or each.id) < task.job for each in namesakes)
+            return not earlier and not any(each.holds_nodes for each in namesakes), not earlier
         number = task.number if item.kind == "aftercorr" else item.task
         named = self.records.get(Task(item.job, number))
         parents = [named] if named else [each for key, each in self.records.items() if key.job == item.job]

@@ -332,7 +332,9 @@ class Rules:
 
     def outranks(self, place, other):
         if self.settings.preempt_type == "qos":
-            return place.job.spec.qos in self.qos and other.spec.qos in self.qos[place.job.spec.qos].preempt
+            qos = self.qos[place.job.spec.qos]
+            within = "within" in self.settings.preempt_mode and other.priority < place.job.priority
+            return within if other.spec.qos == qos.name else other.spec.qos in qos.preempt
         partition = self.partitions.get(other.partition)
         return bool(
             self.settings.preempt_type and partition and partition.priority_tier < place.partition.priority_tier
@@ -346,6 +348,8 @@ class Rules:
             modes = self.qos[victim.spec.qos].preempt_mode or self.settings.preempt_mode
         else:
             modes = self.partitions[victim.partition].preempt_mode
+        if "priority" in self.settings.preempt_mode and victim.priority >= place.job.priority:
+            return ""
         if "suspend" in modes:
             return "suspend" if victim.state is State.RUNNING else ""
         if victim.start_time + (self.settings.preempt_exempt_time or 0) > self.now:

@@ -44,6 +44,7 @@ class Site:
     nodes: dict = field(default_factory=dict)  # the keys of each
     partitions: dict = field(default_factory=dict)
     node_types: dict = field(default_factory=dict)
+    condition: str = ""  # for the cluster's PreemptMode
     serial: int = 0
 
     def config(self):
@@ -51,6 +52,8 @@ class Site:
         settings |= {"PriorityMaxAge": 60, "ReturnToService": 2} | self.settings
         if not settings["PreemptType"]:
             del settings["PreemptMode"]
+        elif self.condition == "PRIORITY" or (self.condition and settings["PreemptType"] == "preempt/qos"):
+            settings["PreemptMode"] += f",{self.condition}"
         lines = [_line({key: value}) for key, value in settings.items()]
         alike = {}
         for name, keys in self.nodes.items():
@@ -123,6 +126,7 @@ def random_site(random):
         site.add_node_type(random, "cloud")
     for name in ("p1", "p2", "p3")[: random.choice((1, 2, 2, 3, 3, 3))]:
         site.add_partition(random, name)
+    site.condition = random.choice(("", "", "", "", "", "PRIORITY", "WITHIN"))
     return site
 
 
