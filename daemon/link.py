@@ -86,7 +86,7 @@ class Welcome(Message, frozen=True):
 
     heartbeat: float  # seconds
     objection: str = ""  # why the host is unfit, if it is
-    store_id: str = ""  # that the node's jobs come from, from now on
+    store_id: str = ""  # of the controller's store, which the node records with its next launch
 
 
 class Timed(Message, frozen=True):

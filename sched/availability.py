@@ -66,14 +66,15 @@ def shortfalls(settings: Settings, node: NodeConf, facts: NodeFacts) -> list[str
 def constraints(config: Config) -> list[str]:
     """Those that the conf asks every node to enforce."""
     cgroup = config.cgroup
-    by_cgroup = {
-        "ConstrainCores": cgroup.constrain_cores,
+    has_cgroups = cgroup.plugin != "disabled"  # devices can be hidden without them
+    asked = {
+        "ConstrainCores": cgroup.constrain_cores and has_cgroups,
         "ConstrainDevices": cgroup.constrain_devices,
-        "ConstrainRAMSpace": cgroup.constrain_ram_space,
-        "ConstrainSwapSpace": cgroup.constrain_swap_space,
+        "ConstrainRAMSpace": cgroup.constrain_ram_space and has_cgroups,
+        "ConstrainSwapSpace": cgroup.constrain_swap_space and has_cgroups,
+        "OverMemoryKill": "overmemorykill" in config.settings.gather_parameters,
     }
-    asked = [key for key, is_on in by_cgroup.items() if is_on and cgroup.plugin != "disabled"]
-    return [*asked, "OverMemoryKill"] if "overmemorykill" in config.settings.gather_parameters else asked
+    return [key for key, is_on in asked.items() if is_on]
 
 
 def objection(config: Config, node: NodeConf, facts: NodeFacts) -> str:
@@ -81,7 +82,7 @@ def objection(config: Config, node: NodeConf, facts: NodeFacts) -> str:
     settings = config.settings
     if facts.foreign_jobs:
         return (
-            f"{FOREIGN_JOBS} ({format_ids(facts.foreign_jobs)}), and they are left alone:"
+            f"{FOREIGN_JOBS} ({format_ids(facts.foreign_jobs)}):"
             " put the right state back and restart slurmctld, or start it with -c to kill them"
         )
     if difference := conf_difference(settings, node, facts):

@@ -1,11 +1,15 @@
-"""What the core does about how GPUs are really used: by processes outside the cluster, and by jobs with a share.
+"""What the core does about how GPUs are really used, going by the compute processes that a node finds on them.
 
-A GPU that is in use outside the cluster is noted in its node's status. The scheduler then takes it last. A personal
-cluster does not own its machine, so there the GPU is withdrawn instead, and jobs wait for it.
+A process is in order if it belongs to a job that holds its GPU. Any other is outside use, which is noted in the node's
+status. The scheduler then takes that GPU last. A personal cluster does not own its machine, so there the GPU is
+withdrawn instead, and jobs wait for it.
 
 A share of a GPU is not enforced by the card. So a job that holds more memory than its share is ended, but only while
 another job has a share of the same card.
 """
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -13,58 +17,80 @@ from batchyard.conf.sizes import format_memory
 from batchyard.sched.availability import set_status
 from batchyard.sched.fleet import Node
 from batchyard.sched.jobs import transitions
-from batchyard.sched.model.events import GpuMemory, Note, Tell
-from batchyard.sched.model.job import State
+from batchyard.sched.model.events import Note, Tell
+from batchyard.sched.model.job import Job, State
 from batchyard.sched.model.node import is_personal
 from batchyard.sched.model.orders import Say
 from batchyard.sched.model.resources import Part
 from batchyard.sched.model.step import OUT_OF_MEMORY
+from batchyard.sched.model.telemetry import GpuProcess
 from batchyard.sched.world import World
 
 _CONTEXT_MEMORY = 1024  # MiB beyond its share, for the CUDA context, which a framework's own limit does not count
 
 
+def note_processes(world: World, node: Node, processes: Sequence[GpuProcess]) -> None:
+    outside: dict[int, list[str]] = defaultdict(list)  # by position
+    memory: dict[int, Counter[int]] = defaultdict(Counter)  # by job, and then by position
+    for process in processes:
+        job = _job_of(node, process)
+        if job is not None and node.pool.holders[job].touched_devices >> process.device & 1:
+            memory[job][process.device] += process.memory
+        elif not _may_be_a_job_s(node, process):
+            outside[process.device].append(_name(process, job))
+    node.outside_processes = {position: _first_of(names) for position, names in outside.items()}
+    note_outside_use(world, node)
+    for job, held in memory.items():
+        for part in node.pool.holders[job].parts:
+            _check_share(world, node, world.jobs[job], part, held[part.device])
+
+
+def _job_of(node: Node, process: GpuProcess) -> int | None:
+    """A process can claim any job, so the claim counts only for its own user's."""
+    return process.job if process.job in node.users and node.users[process.job] == process.uid else None
+
+
+def _may_be_a_job_s(node: Node, process: GpuProcess) -> bool:
+    """In a container nothing tells whose a process is. It is outside use if it was there while no job had the GPU."""
+    is_held = bool(node.held_devices >> process.device & 1)
+    return process.in_container and is_held and process.device not in node.outside_processes
+
+
+def _name(process: GpuProcess, job: int | None) -> str:
+    if not process.name:
+        return f"process {process.pid}" + (" of the host" if process.in_container else "")
+    owner = f"uid {process.uid}" if job is None else f"job {job}, which does not hold it"
+    return f"process {process.pid} ({process.name}) of {owner}"
+
+
+def _first_of(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+
+
 def note_outside_use(world: World, node: Node) -> None:
-    before, users = node.status.outside_use, {}
-    for use in node.facts.use:
-        # A process that may be a job's counts only if it was there while no job had the card.
-        suspect = use.device in before or not node.held_devices >> use.device & 1
-        if use.outside or (use.unattributed and suspect):
-            users[use.device] = use.outside or use.unattributed
-    users |= node.locked_gpus
+    before, users = node.status.outside_use, node.outside_processes | node.locked_gpus
     if users == before:
         return
     for position, device in enumerate(node.conf.hardware.devices):
-        if users.get(position) != before.get(position):
+        if (position in users) != (position in before):
             news = f"is in use by {users[position]}" if position in users else "is no longer in use"
             world.effects.append(Note(f"outside the cluster, {device.name} {device.index} of {node.name} {news}"))
     set_status(world, node, replace(node.status, outside_use=users))
     world.stale |= is_personal(world.settings)
 
 
-def check_share(world: World, node: Node, report: GpuMemory) -> None:
-    if report.key not in node.steps:
-        return
-    node.gpu_memory = {key: held for key, held in node.gpu_memory.items() if key in node.steps}
-    node.gpu_memory[report.key] = report.held
-    job = world.jobs[report.key.job]
-    for part in node.pool.holders[job.id].parts:
-        if job.active and (excess := _excess(node, job.id, part)):
-            job.failure = excess
-            world.effects += [Note(excess, job.id, world.now), Tell(node.name, Say(report.key, excess))]
-            transitions.end(world, job, State.OUT_OF_MEMORY, "OutOfMemory", OUT_OF_MEMORY)
-
-
-def _excess(node: Node, job: int, part: Part) -> str | None:
-    """In words, for the job's user."""
+def _check_share(world: World, node: Node, job: Job, part: Part, used: int) -> None:
     device = node.conf.hardware.devices[part.device]
     allowed = int(device.memory * part.amount / part.whole)
-    used = sum(held.get(part.device, 0) for key, held in node.gpu_memory.items() if key.job == job)
-    others = (resources for holder, resources in node.pool.holders.items() if holder != job)
-    has_other_tenants = any(each.device == part.device for resources in others for each in resources.parts)
-    if not (device.memory and has_other_tenants and used > allowed + _CONTEXT_MEMORY):
-        return None
-    return (
-        f"job {job} held {format_memory(used)} of GPU {device.index} on {node.name}, which it shares with another job,"
-        f" but its share is {format_memory(allowed)}: ask for a larger one"
+    others = (held for holder, held in node.pool.holders.items() if holder != job.id)
+    has_other_tenants = any(held.touched_devices >> part.device & 1 for held in others)
+    if not (job.active and device.memory and has_other_tenants and used > allowed + _CONTEXT_MEMORY):
+        return
+    job.failure = (
+        f"job {job.id} held {format_memory(used)} of GPU {device.index} on {node.name}, which it shares with another"
+        f" job, but its share is {format_memory(allowed)}: ask for a larger one"
     )
+    world.effects.append(Note(job.failure, job.id, world.now))
+    if steps := [key for key in node.steps if key.job == job.id]:
+        world.effects.append(Tell(node.name, Say(min(steps, key=lambda key: key.step), job.failure)))
+    transitions.end(world, job, State.OUT_OF_MEMORY, "OutOfMemory", OUT_OF_MEMORY)

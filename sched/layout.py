@@ -18,7 +18,7 @@ from batchyard.sched.world import World
 
 _KEPT_FROM_OLD_NODE = (
     *("facts", "responding", "resting", "silence", "last_busy"),
-    *("strays", "displaced", "locked_gpus", "gpu_memory"),
+    *("strays", "displaced", "locked_gpus", "outside_processes"),
 )
 
 

@@ -32,7 +32,7 @@ class Node:
         self.strays: set[StepKey] = set()  # which it was found running after they had been given up
         self.displaced: set[int] = set()  # the jobs that are being ended because its devices have changed
         self.locked_gpus: dict[int, str] = {}  # by position: the other personal cluster that holds it
-        self.gpu_memory: dict[StepKey, dict[int, int]] = {}  # as in GpuMemory
+        self.outside_processes: dict[int, str] = {}  # by position: those on it that belong to no job that holds it
         self.users: dict[int, int] = {}  # the uid of each job
         self.guards: set[int] = set()  # the jobs that keep other users out
         self.filed = False, False, False, False  # usable, in service, sharing and asleep, as the fleet has it

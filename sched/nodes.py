@@ -9,7 +9,6 @@ from batchyard.sched.jobs import transitions
 from batchyard.sched.model.events import (
     Absent,
     AnyReport,
-    GpuMemory,
     GpusLocked,
     Heartbeat,
     Metered,
@@ -53,14 +52,14 @@ def report(world: World, event: AnyReport) -> None:
         case Heartbeat() if node:
             node.facts = replace(node.facts, load=event.load, free_memory=event.free_memory)
         case Metered() if node:
-            node.facts = replace(node.facts, use=event.use)
-            gpu_use.note_outside_use(world, node)
-        case GpuMemory() if node:
-            gpu_use.check_share(world, node, event)
+            if event.use != node.facts.use:
+                node.facts = replace(node.facts, use=event.use)
+                world.effects.append(NodeChanged(node.name))
+            gpu_use.note_processes(world, node, event.gpu_processes)
     if node:
         if node.displaced:
             conflicts.adopt_device_ids(world, node)
-        if isinstance(event, Registered | Metered | Absent) or not node.responding:
+        if isinstance(event, Registered | Absent) or not node.responding:
             world.effects.append(NodeChanged(node.name))
         node.responding = not isinstance(event, Absent)
         if node.responding:
@@ -107,7 +106,7 @@ def _reconcile(world: World, node: Node | None, event: Registered) -> None:
     if node:
         admit(world, node, event.facts)
         conflicts.adopt_device_ids(world, node)
-        gpu_use.note_outside_use(world, node)
+        gpu_use.note_processes(world, node, event.gpu_processes)
         if rebooted:
             _take_down_after_reboot(world, node)
 

@@ -1,8 +1,8 @@
 """The cluster that starts by itself when there is no configuration: this machine, for this user alone.
 
-Its accelerators are detected again at every start, and its conf gains those that are new. So a first detection that
-failed, or that CUDA_VISIBLE_DEVICES narrowed, does not stick. The conf never loses one: a card that has gone stays, and
-is withdrawn with the reason. A conf whose `Gres` was edited by hand is left alone.
+Its accelerators are detected again at every start, and its conf follows whenever any is new. So a first detection that
+failed, or that CUDA_VISIBLE_DEVICES narrowed, does not stick. If some have merely gone, the conf stays, and those are
+withdrawn with the reason. A conf whose `Gres` was edited by hand is left alone.
 """
 
 import os
@@ -44,6 +44,15 @@ def _offers(gres: str) -> Counter[str]:
     return Counter({kind: int(count) for kind, _, count in pairs})
 
 
+def _merged(before: Counter[str], found: Counter[str]) -> Counter[str]:
+    """For each name, such as gpu: what was found, unless that is only a part of what there was before."""
+    merged = Counter[str]()
+    for name in dict.fromkeys(kind.partition(":")[0] for kind in (*before, *found)):
+        old, new = (Counter({k: n for k, n in each.items() if k.partition(":")[0] == name}) for each in (before, found))
+        merged.update(old if new <= old else new)
+    return merged
+
+
 def _gres_types(offers: Counter[str]) -> str:
     return ",".join(dict.fromkeys(["gpu", *(kind.partition(":")[0] for kind in offers)]))
 
@@ -81,10 +90,14 @@ def _add_new_accelerators(folder: Folder, console: Console) -> None:
     if not node or not gres_conf.exists() or gres_conf.read_bytes().strip() not in (b"", _AUTODETECT.encode()):
         return
     listed = node["gres"] or ""
-    if listed != (record.read_text() if record.exists() else ""):
+    if record.exists():
+        was_edited = listed != record.read_text()
+    else:  # both files were written together
+        was_edited = bool(listed) and abs(folder.conf.stat().st_mtime - gres_conf.stat().st_mtime) > 1
+    if was_edited:
         return
     before = _offers(listed)
-    offers = before | _offers(_facts(_detect()).get("Gres", ""))
+    offers = _merged(before, _offers(_facts(_detect()).get("Gres", "")))
     if offers == before:
         return
     gres = ",".join(f"{kind}:{count}" for kind, count in offers.items())
@@ -96,7 +109,7 @@ def _add_new_accelerators(folder: Folder, console: Console) -> None:
     fresh.write_bytes(os.fsencode(conf[: node.start()] + line + conf[node.end() :]))
     fresh.replace(folder.conf)
     record.write_text(gres)
-    console.info(f"found more accelerators than last time, so your personal cluster now has {gres}")
+    console.info(f"found other accelerators than last time, so your personal cluster now has {gres}")
 
 
 def announce(folder: Folder, config: Config, console: Console) -> None:

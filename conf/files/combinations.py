@@ -1,9 +1,11 @@
 """Settings that are harmless alone, and a loss in combination with others."""
 
+import os
+
 from batchyard.conf import hostlist
 from batchyard.conf.files.global_keys.parameters import MEMORY_MEASURES
 from batchyard.conf.files.keys import Values
-from batchyard.conf.files.problems import Report
+from batchyard.conf.files.problems import Place, Report
 from batchyard.conf.files.support import loss
 from batchyard.conf.files.values import is_off
 from batchyard.conf.records import Config, PartitionConf
@@ -22,6 +24,12 @@ def classify_combinations(config: Config, values: Values, report: Report) -> Non
         for name in MEMORY_MEASURES:
             if name.lower() in settings.gather_parameters:
                 report.classify(values["JobAcctGatherParams"].place, "JobAcctGatherParams", counts_more, name)
+
+    cgroup = config.cgroup
+    needs_cgroups = cgroup.constrain_cores or cgroup.constrain_ram_space or cgroup.constrain_swap_space
+    if cgroup.plugin == "disabled" and needs_cgroups:
+        place = Place(os.path.join(os.path.dirname(config.path), "cgroup.conf"))
+        report.classify(place, "CgroupPlugin", loss("neither cores nor memory are constrained"), "disabled")
 
     if settings.metrics_type and not is_off(values.value("TLSType", "")):
         report.classify(values["TLSType"].place, "TLSType", loss("the metrics are served in plain HTTP"))

@@ -27,6 +27,7 @@ from batchyard.daemon.controller.hosts.roster import Roster
 from batchyard.daemon.controller.mailer import Mailer
 from batchyard.daemon.controller.service import Service
 from batchyard.daemon.controller.store.store import Store, StoreError
+from batchyard.daemon.controller.store_guard import StoreGuard
 from batchyard.daemon.process import Fatal, log, read_conf
 from batchyard.daemon.spool import Spool
 from batchyard.daemon.step.context import Context
@@ -34,7 +35,7 @@ from batchyard.sched import conflicts
 from batchyard.sched.model.elastic import Errand, RunProgram
 from batchyard.sched.model.events import Absent, Effect, Event, Mail, Note, Reconfigured, Reply, Tell, Tick
 from batchyard.sched.model.job import Identity
-from batchyard.sched.model.node import CONTROLLER, NodeFacts, StoreId
+from batchyard.sched.model.node import CONTROLLER, NodeFacts
 from batchyard.sched.model.orders import AnyOrder, Launch, PowerDown
 from batchyard.sched.model.replies import Refusal, Refused
 
@@ -52,7 +53,7 @@ class Controller:
             raise Fatal(
                 f"{_TAKES_FROM_JOBS}: {conflict}. Undo that until they end, or start with -c to cancel all jobs"
             )
-        store_id = next((entry.value for entry in stored.entries if isinstance(entry, StoreId)), "")
+        self.store_guard = StoreGuard(self, stored, cleared, self._receive_call)
         self.engine = Engine(loop, config, store, self._carry_out, self._committed)
         self._gpu_locks = GpuLocks(self)
         self.engine.before_commit.append(self._gpu_locks.follow_core)
@@ -60,11 +61,11 @@ class Controller:
         self.unwritable: Refusal | None = None  # if that is why; the core then shows what is on disk
         self._faults, self._resumed = 0, 0.0
         self._shunned: set[str] = set()
-        self.roster, self._desk = Roster(self, store_id, cleared), Desk(self)
+        self.roster, self._desk = Roster(self), Desk(self)
         self.reconfiguration = Reconfiguration(self)
         self.port = Port(loop, config, lambda host, data: self.hub.receive(host, data))
         self.hub: Hub = Hub(self.port.send, self.roster.receive, self._session_ended)
-        self.callers: Callers = Callers(loop, config.path, self.hub, self._receive_call, self.handle)
+        self.callers: Callers = Callers(loop, config.path, self.hub, self.store_guard.receive, self.handle)
         self.listings, self.mailer = Listings(loop, self.callers), Mailer(loop)
         self.spool: Spool | None = None
         # One that belongs to SlurmUser could serve nobody else.
@@ -203,7 +204,7 @@ class Controller:
             service.committed(effects)
 
     def _tell(self, node: str, order: AnyOrder | PowerDown) -> None:
-        if node in self.roster.foreign:  # the same ids mean other jobs there
+        if node in self.store_guard.foreign_nodes:  # the same ids mean other jobs there
             return
         if isinstance(order, Launch):
             order = replace(order, blobs=tuple(map(self.engine.blob, order.step.payload)))

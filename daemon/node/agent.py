@@ -21,9 +21,9 @@ from batchyard.daemon.node.setup import enforced, find_node, make_context
 from batchyard.daemon.process import Fatal, log
 from batchyard.daemon.spool import Spool
 from batchyard.sched.availability import conf_digest, constraints, shortfalls
-from batchyard.sched.model.events import Heartbeat, Metered, Registered
+from batchyard.sched.model.events import Heartbeat, Registered
 from batchyard.sched.model.node import DeviceId, NodeFacts
-from batchyard.sched.model.orders import Order, PowerDown
+from batchyard.sched.model.orders import AnyOrder, Launch, Order, PowerDown
 
 _NOTHING = Stated()
 _SPOOL_ID, _STORE_ID = "id", "store-id"  # files in the spool
@@ -52,9 +52,10 @@ class Agent(Host):
         self._incarnation = f"{_spool_id(context.spool)}/{host_id().partition('/')[0]}"
         self._store_id_file = Path(context.spool, _STORE_ID)
         self._store_id = self._store_id_file.read_text(errors="replace") if self._store_id_file.exists() else ""
+        self._controller_store_id = ""
         super().__init__(loop, config, name)
         self.spool = Spool(loop, context, self.uplink.send, self.uplink.register)
-        self.meter = Meter(loop, self.inventory, self.spool, context, lambda use: self.uplink.send(Metered(name, use)))
+        self.meter = Meter(loop, self.inventory, self.spool, context, self.uplink.send)
         self.spool.warm_up()
         self._warn_of_shortfalls()
 
@@ -79,7 +80,7 @@ class Agent(Host):
             enforced=self._enforced(),
             store_id=self._store_id,
         )
-        return self.spool.registration(facts)
+        return replace(self.spool.registration(facts), gpu_processes=self.meter.processes)
 
     def _enforced(self) -> tuple[str, ...]:
         by_sampling = ["OverMemoryKill"] if "OverMemoryKill" in constraints(self.config) else []
@@ -93,23 +94,24 @@ class Agent(Host):
             case PowerDown():
                 programs.start(message.words, {"SLURM_NODE_NAME": self.name}, message.timeout)
             case Order():
-                self.spool.obey(message)
+                self._obey(message)
             case link.Timed():
-                self.spool.obey(message.by_clock(time.time()))
+                self._obey(message.by_clock(time.time()))
             case link.Welcome():
-                self._note_store(message.store_id)
+                self._controller_store_id = message.store_id
             case link.Quit():
                 self.running = False
             case _:
                 super()._receive(message)
 
-    def _note_store(self, store_id: str) -> None:
-        if store_id and store_id != self._store_id:
-            self._store_id = store_id
+    def _obey(self, order: AnyOrder) -> None:
+        if isinstance(order, Launch) and self._controller_store_id not in ("", self._store_id):
+            self._store_id = self._controller_store_id
             try:
-                self._store_id_file.write_text(store_id)
+                self._store_id_file.write_text(self._store_id)
             except OSError as error:
                 log.error("cannot write %s: %s", self._store_id_file, error.strerror)
+        self.spool.obey(order)
 
     def _with_own_node(self, config: Config) -> Config:
         return pinned(config, self._node) if self._node.type or self._stated.definition else config

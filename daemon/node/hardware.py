@@ -140,8 +140,11 @@ def node_line() -> str:
 def _worth_offering() -> list[Device]:
     """Warns of whatever makes the list doubtful or short."""
     survey = prober.survey(_ALL_DETECTORS)
-    if survey["nvml"].error:  # the kernel's list still says which cards there are
+    nvml_failed = bool(survey["nvml"].error)
+    if nvml_failed:  # the kernel's list may still say which cards there are
         survey["nvml"] = prober.survey(["nvidia"])["nvidia"]
+    if nvml_failed and not survey["nvml"].cards:
+        log.warning("NVIDIA's GPUs are left out for that; a personal cluster looks again after `batchyard down`")
     cards = matching.cards_of(census.updated({}, survey))
     if any(card.device.name == "gpu" and not card.built_in for card in cards):
         cards = [card for card in cards if not card.built_in]  # a job that asks for a GPU means a real card

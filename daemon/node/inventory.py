@@ -42,7 +42,6 @@ class Inventory:
         self._loop, self._on_change, self._prober = loop, on_change, prober.Prober(loop)
         self._spool = Path(node.path(config.settings.spool_dir))
         self._census: Census = self._recall(_CENSUS, Census) or {}
-        self._memory_errors = self._recall(_MEMORY_ERRORS, MemoryErrors) or MemoryErrors()
         self._reconfigured = False
         self.devices: tuple[Device, ...] = ()
         detectors = [] if hardware.stand_ins(config) else hardware.detectors(node)
@@ -115,8 +114,6 @@ class Inventory:
         before = self.devices
         if list(survey) == self._detectors:  # or else the conf has changed meanwhile
             self._survey = survey
-        if reconfigured:
-            self._note_memory_errors(MemoryErrors())
         self._settle(may_rearrange=reconfigured)
         self._let_go()
         if self.devices != before:
@@ -131,9 +128,7 @@ class Inventory:
             self._prober.dismiss()  # a card that is held open cannot be reset, and NVML sees no new one
 
     def _settle(self, may_rearrange: bool) -> None:
-        boot = host_id().partition("/")[0]
-        self._note_memory_errors(self._memory_errors.with_those_of(self._survey, boot))
-        match = self._match(self._memory_errors.applied_to(self._survey), may_rearrange)
+        match = self._match(self._with_memory_errors(self._survey), may_rearrange)
         faults = {position: device.fault for position, device in enumerate(self.devices)}
         for position, device in enumerate(match.devices):
             if device.fault != faults.get(position, ""):
@@ -160,10 +155,12 @@ class Inventory:
     def _idle(self) -> bool:
         return not any(map(entry_key, os.listdir(self._spool)))
 
-    def _note_memory_errors(self, errors: MemoryErrors) -> None:
-        if errors != self._memory_errors:
-            self._memory_errors = errors
+    def _with_memory_errors(self, survey: Survey) -> Survey:
+        recorded = self._recall(_MEMORY_ERRORS, MemoryErrors) or MemoryErrors()
+        errors = recorded.with_those_of(survey, boot=host_id().partition("/")[0])
+        if errors != recorded:
             self._remember(_MEMORY_ERRORS, errors)
+        return errors.applied_to(survey, self._spool / _MEMORY_ERRORS)
 
     def _recall(self, name: str, kind: type[_Kept]) -> _Kept | None:
         try:

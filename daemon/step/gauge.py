@@ -29,19 +29,6 @@ class Gauge:
             self._note_peaks(readings, held, task.rank, {pid for pid, its in tasks.items() if its is task})
         self._count_time(readings, held, tasks)
 
-    def shared_memory(self, readings: Readings) -> dict[int, int]:
-        """The MiB that the step's processes hold on each GPU of which its job has only a share, by position.
-
-        It counts every such GPU of the job, since nothing but a variable keeps a step to its own.
-        """
-        held = {}
-        for position, whole in self._gpus(self._plan.job_share.resources).items():
-            reading = readings.gpus.get(position, _UNREAD)
-            if reading.same_pids and not whole:
-                own = [size or 0 for pid, size in reading.compute.items() if os.getpid() in family.lineage(pid)]
-                held[position] = sum(own) >> 20
-        return held
-
     def usage(self) -> Usage:
         node = self._plan.context.node
         each = [task_usage(node, rank, peak) for rank, peak in self._peaks.items()]

@@ -9,7 +9,7 @@ from batchyard.sched.model.orders import AnyOrder, PowerDown
 from batchyard.sched.model.outcomes import Recall, Recalled
 from batchyard.sched.model.replies import AnyAnswer
 from batchyard.sched.model.step import Result, Step, StepKey
-from batchyard.sched.model.telemetry import DeviceUse
+from batchyard.sched.model.telemetry import DeviceUse, GpuProcess
 from batchyard.sched.model.usage import Usage
 
 
@@ -45,6 +45,7 @@ class Registered(Report, frozen=True):
     facts: NodeFacts
     running: tuple[StepKey, ...] = ()
     ended: tuple[Result, ...] = ()
+    gpu_processes: tuple[GpuProcess, ...] = ()
 
 
 class Heartbeat(Report, frozen=True):
@@ -54,13 +55,7 @@ class Heartbeat(Report, frozen=True):
 
 class Metered(Report, frozen=True):
     use: tuple[DeviceUse, ...]
-
-
-class GpuMemory(Report, frozen=True):
-    """What the processes of a step hold on the GPUs of which its job has a share."""
-
-    key: StepKey
-    held: dict[int, int]  # MiB, by position
+    gpu_processes: tuple[GpuProcess, ...] = ()
 
 
 class StepEnded(Report, frozen=True):
@@ -82,7 +77,7 @@ class GpusLocked(Report, frozen=True):
     holders: dict[int, str]  # by position
 
 
-AnyReport = Registered | Heartbeat | Metered | GpuMemory | GpusLocked | StepEnded | Sampled | Absent
+AnyReport = Registered | Heartbeat | Metered | GpusLocked | StepEnded | Sampled | Absent
 Event = Called | HungUp | Tick | Reconfigured | AnyReport | elastic.Provided | Recalled
 
 

@@ -84,7 +84,7 @@ class NodeFacts(Record, frozen=True):
     definition: NodeConf | None = None  # under `slurmd -Z`
     device_ids: tuple[DeviceId, ...] = ()  # by position
     enforced: tuple[str, ...] | None = None  # such as ConstrainDevices; None if it does not say
-    store_id: str = ""  # of the store that its jobs came from
+    store_id: str = ""  # of the store that gave it its last job
     foreign_jobs: tuple[int, ...] = ()  # the controller's finding: jobs in its spool that came from another store
 
 

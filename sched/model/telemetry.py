@@ -13,8 +13,18 @@ class DeviceUse(Record, frozen=True, array_like=True, gc=False):
     busy: int | None = None  # percent of the time
     memory: int | None = None  # MiB
     idle_since: float = 0  # by its node's clock; 0 unless it is idle
-    outside: str = ""  # names the compute processes on it that belong to no job
-    unattributed: str = ""  # names those that may or may not, since slurmd runs in a container
+
+
+class GpuProcess(Record, frozen=True, array_like=True, gc=False):
+    """A compute process on a GPU."""
+
+    device: int  # the GPU's position
+    pid: int
+    memory: int = 0  # MiB
+    name: str = ""  # these three are known only if slurmd can see the process
+    uid: int | None = None
+    job: int | None = None  # that it appears to belong to
+    in_container: bool = False  # slurmd is, so the pid is the host's
 
 
 class Load(Record, frozen=True):

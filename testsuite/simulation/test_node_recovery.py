@@ -9,7 +9,7 @@ from batchyard.sched.model.job import Exit, JobSpec, State
 from batchyard.sched.model.node import DeviceId, NodeFacts
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import Result
-from batchyard.sched.model.telemetry import DeviceUse
+from batchyard.sched.model.telemetry import GpuProcess
 
 
 def on(node, request=None, **fields):
@@ -76,7 +76,7 @@ def test_a_node_gets_no_job_until_those_whose_devices_have_moved_are_gone():
 def test_in_a_container_a_process_is_outside_use_only_if_it_was_there_without_a_job():
     rig = Rig()
     rig.submit(on("a", rig.gpus(1)))
-    rig.handle(events.Metered("a", tuple(DeviceUse(at, unattributed=f"process {at}") for at in (0, 1))))
-    assert rig.world.fleet.nodes["a"].status.outside_use == {1: "process 1"}
+    rig.handle(events.Metered("a", (), tuple(GpuProcess(at, 70 + at, in_container=True) for at in (0, 1))))
+    assert rig.world.fleet.nodes["a"].status.outside_use == {1: "process 71 of the host"}
     job = rig.submit(on("a", rig.gpus(1)))
     assert rig.world.jobs[job].placement[0].gres[0].indexes == (2,)

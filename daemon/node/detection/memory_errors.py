@@ -1,8 +1,10 @@
 """Keeps a GPU withdrawn after uncorrectable memory errors, even once its driver has forgotten them.
 
 Without persistence mode, NVIDIA's driver clears its count when the card's last client leaves. That looks just like a
-reset. So the fault is kept in the spool, until the machine reboots or an administrator reconfigures.
+reset. So the fault is kept in the spool, until the machine reboots or an administrator deletes that file.
 """
+
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -21,8 +23,10 @@ class MemoryErrors(Record, frozen=True):
         faults = remembered | seen
         return MemoryErrors(boot, faults) if faults else MemoryErrors()
 
-    def applied_to(self, survey: Survey) -> Survey:
+    def applied_to(self, survey: Survey, file: Path) -> Survey:
         def marked(card: Card) -> Card:
-            return card.but(fault=card.device.fault or self.faults.get(card.device.uuid, ""))
+            if fault := self.faults.get(card.device.uuid):
+                return card.but(fault=f"{fault}; after a reset, delete {file}")
+            return card
 
         return {name: replace(finding, cards=tuple(map(marked, finding.cards))) for name, finding in survey.items()}

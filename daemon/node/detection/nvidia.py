@@ -48,7 +48,9 @@ def from_nvml() -> list[Card]:
     except pynvml.NVMLError as error:
         if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:  # a container may have CUDA's library and not NVML's
             return from_proc()
-        return [card.but(fault=_driver_fault(error.value)) for card in from_proc()]
+        if cards_in_proc := from_proc():
+            return [card.but(fault=_driver_fault(error.value)) for card in cards_in_proc]
+        raise OSError(_driver_fault(error.value)) from None
     cards: list[Card] = []
     index, countable = 0, True
     for number in range(count):
@@ -100,9 +102,11 @@ def readings() -> dict[str, Reading]:
 def _compute_memory(handle: object) -> dict[int, int | None]:
     """By pid. A compositor or a remote desktop opens a small compute context too, and is left out."""
     drawing = {each.pid for each in _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle, default=())}
+    direct = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle, default=())
+    through_mps = _ask(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle, default=())
     return {
         each.pid: each.usedGpuMemory
-        for each in _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle, default=())
+        for each in (*direct, *through_mps)
         if each.pid not in drawing or (each.usedGpuMemory or 0) > _MOST_FOR_DISPLAY
     }
 
@@ -132,7 +136,7 @@ def _ask(query: Callable[..., Any], *arguments: object, default: Any = None) -> 
     """For the many things that some cards or drivers cannot tell."""
     try:
         return query(*arguments)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):  # the second: the driver is too old for the query
         return default
 
 

@@ -3,12 +3,18 @@
 import os
 import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 
 import atf
+from batchyard.client.cluster import Cluster
+from batchyard.client.wire.door import Unreachable
+from batchyard.sched.model import calls
+from batchyard.sched.model.job import JobSpec
+from batchyard.sched.model.replies import Accepted
 
 HOLD = "--wrap 'echo $$ >> pids$SLURM_JOB_ID; exec sleep 600'"
 
@@ -115,16 +121,47 @@ def wait_for_drain(text):
     atf.repeat_until(lambda: text in atf.run_command_output("scontrol show node node1", quiet=True), fatal=True)
 
 
+def assert_nothing_is_submitted():
+    """A new job would get a running one's id, and overwrite its output."""
+    with pytest.raises(Unreachable) as refusal:
+        Cluster(patience=0).call(calls.Submit(b"token", JobSpec()), Accepted)
+    assert "StateSaveLocation does not hold" in refusal.value.detail
+
+
+def test_an_allocation_without_a_step_outlives_an_empty_state_directory(lab):
+    atf.run_command("srun -N2 true", fatal=True)
+    with subprocess.Popen(["salloc", "sh", "-c", "echo > begun; until [ -e go ]; do sleep 0.1; done"]) as salloc:
+        atf.wait_for_text("begun")
+        lab.kill("slurmctld")
+        (lab.folder / "state").rename("unmounted")
+        lab.start()
+        assert_nothing_is_submitted()
+        lab.kill("slurmctld")
+        shutil.rmtree(lab.folder / "state")
+        Path("unmounted").rename(lab.folder / "state")
+        lab.start()
+        Path("go").touch()
+    assert salloc.returncode == 0 and atf.get_job_parameter(2, "JobState") == "COMPLETED"
+
+
+def test_a_state_directory_that_was_emptied_with_no_job_running_is_taken_as_it_is(lab):
+    atf.run_command(f"srun -N2 true; batchyard down --dir {lab.folder}", fatal=True)
+    shutil.rmtree(lab.folder / "state")
+    lab.start()
+    assert atf.run_command_output("srun printenv SLURM_JOB_ID", fatal=True) == "1\n"
+
+
 def test_an_empty_state_directory_costs_no_job_and_no_result(lab):
-    (running, pid), (ending, ending_pid) = start("-w node1"), start("-w node1")
+    atf.make_bash_script("job.sh", "srun sh -c 'echo $$ > step; exec sleep 600'")
+    running = atf.submit_job_sbatch("-w node1 job.sh", fatal=True)
+    pid = int(atf.wait_for_text("step"))
+    ending, ending_pid = start("-w node1")
     lab.kill("slurmctld")
     (lab.folder / "state").rename("unmounted")
     lab.start()
     wait_for_drain(f"Has jobs that StateSaveLocation does not hold ({running}-{ending})")
     os.kill(ending_pid, signal.SIGKILL)
-    atf.run_command("srun true; srun true", fatal=True)  # whose ids are those of the real jobs
-    atf.run_command("scontrol update nodename=node1 state=resume; scontrol reconfigure")
-    wait_for_drain("DRAIN")
+    assert_nothing_is_submitted()
 
     lab.kill("slurmctld")
     shutil.rmtree(lab.folder / "state")

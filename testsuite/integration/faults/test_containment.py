@@ -139,6 +139,10 @@ def test_a_node_refuses_to_start_without_the_controller_unless_cgroups_are_disab
     Path("cgroup.conf").write_text(f"ConstrainRAMSpace=yes\nCgroupPlugin={missing}\n")
     error = atf.run_command_error("slurmd -D -N a -f slurm.conf", fatal=True, xfail=True)
     assert f"ConstrainRAMSpace=yes, but memory cannot be constrained here: {missing}: " in error
+    Path("cgroup.conf").write_text("ConstrainRAMSpace=yes\nCgroupPlugin=disabled\n")
+    assert "loss: CgroupPlugin=disabled" in atf.run_command_output("batchyard check slurm.conf", fatal=True, xfail=True)
+    atf.require_config_parameter("AcceptLoss", "CgroupPlugin")
     atf.set_config_parameter("CgroupPlugin", "disabled", source="cgroup")
     atf.wait_for_text(atf.cluster_path / "log/slurmd-node1.log", "ConstrainRAMSpace=yes has no effect")
+    atf.require_config_parameter("AcceptLoss", None)
     atf.set_config_parameter("CgroupPlugin", None, source="cgroup")

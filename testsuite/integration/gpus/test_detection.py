@@ -55,7 +55,7 @@ def test_a_card_answers_to_a_word_of_its_model_and_to_its_memory(machine):
     assert f"Index=0 File={machine.root}/dev/nvidia2" in atf.run_command_output("slurmd -G -N node1")
 
 
-def test_a_card_with_uncorrectable_errors_is_withdrawn_alone_until_a_reconfigure_finds_it_well(machine):
+def test_a_card_with_uncorrectable_errors_is_withdrawn_alone_until_an_administrator_clears_it(machine):
     atf.set_config_parameter("SlurmdTimeout", 6)  # for a quicker heartbeat
     machine.tell(1, errors=3)
     wait_until_withdrawn("3 uncorrectable memory errors")
@@ -64,8 +64,8 @@ def test_a_card_with_uncorrectable_errors_is_withdrawn_alone_until_a_reconfigure
     assert atf.get_job_parameter(waiting, "JobState") == "PENDING"
     machine.tell(1, errors=0)  # as without persistence mode, once nothing has the card open
     restart()
-    wait_until_withdrawn("3 uncorrectable memory errors")
-    atf.run_command("scontrol reconfigure", fatal=True)
+    look_again("after a reset, delete")
+    (atf.cluster.current.folder / "spool/node1/memory-errors.json").unlink()
     assert atf.wait_for_text("out") == "0,1,2\n"
     atf.set_config_parameter("SlurmdTimeout", None)
 

@@ -1,6 +1,7 @@
 """What a shared cluster does about processes outside it, and about jobs that overrun their share of a GPU."""
 
 import os
+import subprocess
 
 import pytest
 from stand_in import Machine
@@ -44,6 +45,20 @@ def test_a_card_that_is_in_use_outside_is_taken_last(machine):
     assert atf.run_command_output("srun --gpus=1 printenv SLURM_STEP_GPUS", fatal=True) == "1\n"
     assert atf.run_command_output("srun --gpus=0.5 printenv SLURM_STEP_GPUS", fatal=True) == "1\n"
     assert atf.run_command_output("srun --gpus=2 printenv SLURM_STEP_GPUS", fatal=True) == "0,1\n"
+
+
+def test_a_job_s_process_on_a_card_that_it_does_not_hold_is_outside_use(machine):
+    job = atf.submit_job_sbatch("-o out --wrap 'echo $$; exec env -i sleep 600'", fatal=True)
+    machine.tell(1, processes=[int(atf.wait_for_text("out")), 90, GIB])
+    wait_for_node(lambda shown: f"of job {job}, which does not hold it" in shown)
+
+
+def test_salloc_s_command_must_keep_to_its_share_too(machine):
+    atf.submit_job_sbatch(f"--gpus=0.25 -o modest {HOLD}", fatal=True)
+    with subprocess.Popen(["salloc", "-K", "--gpus=0.25", "sh", "-c", "echo $SLURM_JOB_ID $$ > ids; exec sleep 600"]):
+        job, pid = map(int, atf.wait_for_text("ids").split())
+        machine.tell(1, processes=[pid, 50, 30 * GIB])
+        atf.wait_for_job_state(job, "OUT_OF_MEMORY", fatal=True)
 
 
 def test_a_job_over_its_share_is_ended_once_the_card_has_another_tenant(machine):

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from stand_in import VERSION_MISMATCH, Machine
+from stand_in import DRIVER_NOT_LOADED, VERSION_MISMATCH, Machine
 
 import atf
 from batchyard.cli.cluster import autostart
@@ -49,7 +49,7 @@ def owners(monkeypatch):
     yield both
     for owner in both:
         owner.run("batchyard down")
-    assert not any("Traceback" in log.read_text() for log in Path().glob("*/batchyard/*/log/*"))
+    assert not any("Traceback" in log.read_text() for log in Path().glob("*/batchyard/[!.]*/log/*"))
 
 
 @pytest.fixture
@@ -94,13 +94,13 @@ def test_a_job_s_own_process_is_not_outside_use(machine, owner):
     owner.start("JobAcctGatherFrequency=1")
     owner.run(f"sbatch {SMALL} --gpus=1 -o out --wrap 'echo $$; exec sleep 600'")
     machine.tell(card, processes=[int(atf.wait_for_text("out")), 90, 9 * GIB], busy=90)
-    cluster = Cluster(str(next(owner.state.glob("batchyard/*/etc/slurm.conf"))))
+    cluster = Cluster(str(next(owner.state.glob("batchyard/[!.]*/etc/slurm.conf"))))
 
     def use():
         return cluster.call(ListNodes(), Nodes).nodes[0].facts.use
 
     atf.repeat_until(use, lambda seen: seen and seen[0].busy == 90, fatal=True)
-    assert use()[0].outside == ""
+    assert "GresUsedOutside" not in owner.output("scontrol show node")
 
 
 def test_two_clusters_never_hand_out_the_same_card(machine, owners):
@@ -136,14 +136,20 @@ def test_a_narrowed_first_start_is_reported_and_its_cards_stay_first(machine, ow
     assert "2 of this machine's 4" in first["stderr"] and "sees only the GPUs that it asks for" in first["stderr"]
     owner.run("batchyard down")
     second = owner.run(f"srun --gpus=2 {SHOW}")
-    assert second["stdout"] == "2,3\n" and "found more accelerators" in second["stderr"]
+    assert second["stdout"] == "2,3\n" and "found other accelerators" in second["stderr"]
     assert owner.output(f"srun --gpus=4 {SHOW}") == "0,1,2,3\n"
 
 
 def test_cards_that_were_not_found_at_first_are_found_later_and_not_forgotten(machine, owner):
-    assert " 0 GPUs" in owner.run("srun true")["stderr"]
-    owner.run("batchyard down")
+    machine.amd("", gib=8, target=100306)  # a processor's own graphics
     install(machine, 2)
+    machine.tell(0, init=DRIVER_NOT_LOADED)
+    (machine.root / "proc/driver").rename("unloaded")
+    assert "the driver does not start" in owner.run("srun true")["stderr"]
+    owner.run("batchyard down")
+    machine.tell(0, init=None)
+    Path("unloaded").rename(machine.root / "proc/driver")
+    assert "amd" not in owner.run("srun true")["stderr"]
     assert owner.output(f"srun --gpus=2 {SHOW}") == "0,1\n"
     owner.run("batchyard down")
     machine.tell(0, init=VERSION_MISMATCH)
@@ -155,6 +161,6 @@ def test_cards_that_were_not_found_at_first_are_found_later_and_not_forgotten(ma
 def test_a_gres_that_was_edited_by_hand_stays(machine, owner):
     install(machine, 2)
     owner.run("srun true; batchyard down")
-    (conf,) = owner.state.glob("batchyard/*/etc/slurm.conf")
+    (conf,) = owner.state.glob("batchyard/[!.]*/etc/slurm.conf")
     conf.write_text(conf.read_text().replace("4090:2", "4090:1"))
     assert " 1 GPUs" in owner.run("srun true")["stderr"]
