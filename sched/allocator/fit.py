@@ -71,7 +71,7 @@ def _choose(demand: Demand, candidates: Iterator[Candidate]) -> list[Candidate] 
     missing = list(demand.goal)
     for candidate in candidates:
         seen.append(candidate)
-        missing = [left - more for left, more in zip(missing, candidate[1], strict=True)]
+        missing = list(map(sub, missing, candidate[1]))
         if len(seen) >= demand.wanted and max(missing) <= 0:
             if len(seen) == demand.wanted and not (demand.required or demand.request.node_counts):
                 return seen
@@ -192,6 +192,8 @@ def _fewest(demand: Demand, seen: list[Candidate]) -> list[Candidate] | Misfit:
 
 
 def _divide(demand: Demand, chosen: list[Candidate]) -> Placement | Misfit:
+    if demand.rigid and len(chosen) == 1:  # most jobs
+        return (chosen[0][0].take(),)
     chosen = sorted(chosen, key=lambda each: each[0].pool.index)
     rooms, request = [room for room, _ in chosen], demand.request
     if demand.rigid:
