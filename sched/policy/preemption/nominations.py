@@ -127,8 +127,10 @@ def _review(world: World, job: Job, plan: Plan) -> None:
     if not choice or limits.obstacle(world, job, lane.shape, choice.grant, others):
         world.preemption.refuted_at = world.timeline.changes
         _withdraw(world, job)
-    elif choice.at_once and not (choice.victims or job.nomination.has_victims):
-        _withdraw(world, job)  # nothing was given up for it, so it starts in its turn
+    elif choice.at_once and not job.nomination.has_victims:  # nothing was given up for it, so it starts in its turn
+        if choice.victims:  # the pass may choose others, and must then not nominate it again
+            world.preemption.refuted_at = world.timeline.changes
+        _withdraw(world, job)
     elif choice.at_once:
         start_preemptor(world, job, lane.members[job.id], lane, choice)
         world.counts.period(world.now).started += 1
