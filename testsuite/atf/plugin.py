@@ -24,6 +24,12 @@ def pytest_addoption(parser):
     parser.addoption("--constrain-devices", action="store_true", help="run the clusters with ConstrainDevices=yes")
 
 
+def pytest_configure():
+    """Before the modules are imported, since some work out times as they are."""
+    os.environ.update(_FIXED)
+    time.tzset()
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _module_cluster(request):
     # Not beneath pytest's own folder, which other users could not enter.
@@ -34,9 +40,6 @@ def _module_cluster(request):
     with pytest.MonkeyPatch.context() as patch:
         for name in filter(_AMBIENT.match, list(os.environ)):
             patch.delenv(name)
-        for name, value in _FIXED.items():
-            patch.setenv(name, value)
-        time.tzset()
         patch.setenv("SLURM_CONF", str(root / "cluster/etc/slurm.conf"))
         patch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # ahead of any real Slurm
         patch.chdir(root / "tmp")

@@ -49,7 +49,7 @@ def match(configured: Sequence[Device], census: Census, cores: Cores, autodetect
         elif sought.intersection(kinds_of(device)):
             where = f" at {device.files[0]}" if device.files else ""
             devices[position] = replace(device, fault=f"detection found no such {device.name}{where}")
-        elif not _is_stand_in(device):
+        else:
             unsought.append(position)
     for kind in dict.fromkeys(kind for kind in DETECTED.values() if kind.variable in os.environ):
         mine = [position for position in unsought if kind in kinds_of(devices[position])]
@@ -61,11 +61,6 @@ def match(configured: Sequence[Device], census: Census, cores: Cores, autodetect
         for detector, cards in census.items()
     }
     return Match(tuple(devices.values()), placed)
-
-
-def _is_stand_in(device: Device) -> bool:
-    """A virtual cluster's GPU is a plain file, of which a variable such as CUDA_VISIBLE_DEVICES says nothing."""
-    return bool(device.files) and all(map(os.path.isfile, device.files))
 
 
 def _choose_by_file(configured: Sequence[Device], cards: list[Card]) -> Mapping[int, Card]:

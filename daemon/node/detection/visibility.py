@@ -41,6 +41,8 @@ def of_cards(kind: Kind, cards: Sequence[Card]) -> list[Card]:
 def of_devices(kind: Kind, devices: Sequence[Device]) -> list[Device]:
     """With nothing detected, the entries are some of the devices' indexes, or else stand for the devices in order."""
     entries, fault = list(dict.fromkeys(_entries(kind))), _HIDDEN + kind.variable
+    if not entries and all(map(_is_stand_in, devices)):  # a job without GPUs may still run a virtual cluster
+        return list(devices)
     if set(entries) <= {device.index for device in devices}:
         return [device if device.index in entries else replace(device, fault=fault) for device in devices]
     named = [
@@ -50,6 +52,10 @@ def of_devices(kind: Kind, devices: Sequence[Device]) -> list[Device]:
         for device, entry in zip(devices, entries, strict=False)
     ]
     return named + [replace(device, fault=fault) for device in devices[len(named) :]]
+
+
+def _is_stand_in(device: Device) -> bool:
+    return bool(device.files) and all(map(os.path.isfile, device.files))
 
 
 def _entries(kind: Kind) -> list[int | str]:

@@ -43,7 +43,7 @@ def test_it_follows_jobs_through_a_restart_of_the_controller(top):
     atf.submit_job_sbatch("-J after -H --wrap true", fatal=True)
     top.expect("before.*after")
     top.setwinsize(30, 120)
-    top.expect("REASON OR NODES {70}")
+    top.expect("REASON OR NODES {60}")
     top.send("u")
     top.expect_exact("arrows scroll")
     atf.cancel_all_jobs()

@@ -32,7 +32,7 @@ def test_the_pasted_line_starts_the_job():
     job = atf.queue_job("-J 'a\x1b[2J\u202eb' -t10 --gpus=2", "Resources")
     end = atf.run_command_output(f"squeue -h -j {first} -o %e", env_vars="SLURM_TIME_FORMAT=%s").strip()
     told = why(job)
-    assert re.sub(r" \(in [\d:]+\)| of \w+(?=:)", "", told).splitlines() == [
+    assert re.sub(r" \(in [\d:]+\)| of \S+(?=:)", "", told).splitlines() == [
         f"Job {job} (a\\x1b[2J\\u202eb) is waiting: Resources",
         "  because    it needs 2 gpu, but partition main has room for 1 on 1 node now",
         f"  held by    job {first}: 3 gpu on node1, until {end}",
