@@ -50,10 +50,6 @@ class History:
             elif old and task in self.wishes and record.run and old.start_time:  # it has been released once
                 del self.wishes[task]
 
-    def depend(self, job, dependencies):
-        """For an update."""
-        self.wishes[Task(job, None)] = Wish(dependencies)
-
     def review(self, now, settled):
         """After each event."""
         for task, wish in list(self.wishes.items()):

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 from simulation.lab import ANN, BOB, CAT
 from simulation.reference import site as sites
-from simulation.reference.history import Task
+from simulation.reference.history import Task, Wish
 
 from batchyard.conf.dependency import Dependencies, Dependency
 from batchyard.conf.records import Gres
@@ -13,8 +13,10 @@ from batchyard.sched import conflicts
 from batchyard.sched.jobs.update import with_fields
 from batchyard.sched.model import calls, reservations
 from batchyard.sched.model.calls import Action
+from batchyard.sched.model.events import Tick
 from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.job import JobRef, JobSpec, State
+from batchyard.sched.model.replies import Outcome
 from batchyard.sched.model.resources import Request
 
 _KINDS = "after", "afterany", "afterok", "afterok", "afternotok", "aftercorr", "aftercorr", "singleton"
@@ -160,12 +162,17 @@ class Workload:
                 {"dependencies": self._dependencies(before=targets[0].id)},
             )
         )
-        job = cluster.history.records.get(Task(targets[0].id, None))
+        task, wishes = Task(targets[0].id, None), cluster.history.wishes
+        job, before = cluster.history.records.get(task), wishes.get(task)
         if "dependencies" in changes:
             if not job or job.state is not State.PENDING or job.run:
                 return
-            cluster.history.depend(job.id, changes["dependencies"])
-        cluster.call(calls.UpdateJobs(targets, tuple(changes), with_fields(JobSpec(), changes)))
+            wishes[task] = Wish(changes["dependencies"])
+        answers = cluster.call(calls.UpdateJobs(targets, tuple(changes), with_fields(JobSpec(), changes)))
+        while not answers:
+            cluster.handle(Tick())
+        if "dependencies" in changes and answers != [Outcome()]:  # it was refused
+            wishes[task] = before or Wish(Dependencies())
 
     def set_node(self):
         random, cluster = self.random, self.cluster
