@@ -95,6 +95,8 @@ class Priorities(Policy):
                     lane.add((old[0], new, job.id))
                     lane.refile()
                     queue.changed = True
+            if world.time_slice.spent:
+                break
         if not self._sweep:
             busy = any(map(self._is_ranked, reversed(world.jobs.values())))
             self.wake_time = self._as_of + holders.calc_period(world.settings) if busy else inf
