@@ -258,6 +258,7 @@ class Core:
             availability.resume_due(world)
         for policy in world.policies:
             if policy.wake_time <= world.now:
+                world.time_slice.begin()
                 policy.tick()
         for job in world.timers.due(world.now, _TIMERS_PER_TICK):
             world.revisit(job)

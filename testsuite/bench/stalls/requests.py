@@ -287,6 +287,14 @@ def _empty_the_cluster(site):
     site.cluster.call(Kill(refs(job.id for job in unfinished)), Outcome)
 
 
+def _run(site, spec, blobs=SMALL_PAYLOAD):
+    """Submits it, and waits until it or one of its tasks has started."""
+    job = site.submit(spec, blobs)
+    while not site.cluster.jobs(ListJobs(JobFilter(refs([job]), states=("RUNNING",)))).jobs:
+        time.sleep(0.1)
+    return job
+
+
 @case("a job on all nodes, a step on all, and 200 that wait")
 def _(site):
     _empty_the_cluster(site)
@@ -317,17 +325,14 @@ def _(site):
         Request(ntasks=2 * gpus, gres_per_task=(Gres("gpu", "", Decimal("0.5")),)),
     ):
         _empty_the_cluster(site)
-        site.wait_until_idle()
-        site.submit(JobSpec(request=request))
-        site.wait_until_idle()
+        _run(site, JobSpec(request=request))
 
 
 @case("a job runs thousands of steps at once, and is cancelled")
 def _(site):
     _empty_the_cluster(site)
-    job = site.submit(JobSpec(kind=Kind.DETACHED), ())
+    job = _run(site, JobSpec(kind=Kind.DETACHED))
     steps = (calls.CreateStep(new_token(), job, StepSpec(overlap=True)) for _ in range(site.job_count // 40))
-    site.wait_until_idle()
     with ExitStack() as stack:
         keep_open(site, stack, ((step, SMALL_PAYLOAD) for step in steps))
         site.ask(Kill(refs([job])))
@@ -337,12 +342,12 @@ def _(site):
 @case("an array starts, with the largest script and environment")
 def _(site):
     _empty_the_cluster(site)
-    site.submit(JobSpec(array=((1, 40, 1),)), largest_payload())
+    _run(site, JobSpec(array=((1, 40, 1),)), largest_payload())
 
 
 @case("an array fills the cluster")
 def _(site):
-    site.submit(JobSpec(array=((1, site.job_count, 1),), request=Request(gres_per_node=(Gres("gpu"),))))
+    _run(site, JobSpec(array=((1, site.job_count, 1),), request=Request(gres_per_node=(Gres("gpu"),))))
 
 
 @case("the autoscaler decides, for jobs of 7,500 shapes", ON_AN_ELASTIC_SITE)
