@@ -249,7 +249,7 @@ class _Pass:
         alike = shape, outlook.access, lane.key.owner if personal else (), *outlook.plans
         if alike in self._failed:
             return None
-        fresh = nodes & self._fresh
+        fresh = nodes & self._fresh & ~outlook.filled()
         hopeful = lane.tried_in != self._timeline.passes - 1 or not shape.plain or fresh.bit_count() > _FEW_NODES
         if (hopeful or any(map(outlook.room, fleet.in_order(fresh)))) and (grant := outlook.grant(nodes)):
             return grant

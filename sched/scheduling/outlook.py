@@ -70,9 +70,30 @@ class Outlook:
     def encumbered(self) -> int:
         return reduce(or_, (plan.nodes for plan in self.plans), ~self.access.nodes)
 
+    def filled(self) -> int:
+        """The nodes of which one plan alone leaves too little. That is far cheaper to find than their pools."""
+        nodes, size = 0, (self.shape.least_cpus, self.shape.least_gpus)
+        for plan in self.plans:
+            if size not in plan.filled:
+                plan.filled[size] = self._filled_by(plan)
+            nodes |= plan.filled[size]
+        return nodes
+
+    def _filled_by(self, plan: Plan) -> int:
+        nodes, shape = 0, self.shape
+        for name, share in plan.shares.items():
+            if node := self._world.fleet.nodes.get(name):
+                total = node.pool.total
+                cpus, devices = total.cpus & ~share.cpus, total.devices & ~share.devices
+                if cpus.bit_count() < shape.least_cpus or devices.bit_count() < shape.least_gpus:
+                    nodes |= node.bit
+        return nodes
+
     def grant(self, nodes: int) -> Grant | None:
         shape, fleet = self.shape, self._world.fleet
         nodes &= self.access.nodes & (fleet.roomy(shape.least_cpus, shape.least_gpus) if self._now else -1)
+        if self.plans:
+            nodes &= ~self.filled()
         if fleet.fussy:
             nodes = fleet.suited(nodes & shape.nodes, shape.demand.request.constraint, self.end)
         if nodes.bit_count() < shape.demand.min_nodes or shape.required & ~nodes:

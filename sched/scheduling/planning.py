@@ -30,7 +30,7 @@ def plan(
         outlook = Outlook(world, job, shape, time, time + lane.key.duration, before)
         if not shape.plain and outlook.licenses() is None:
             continue
-        left = fleet.in_order(nodes & outlook.access.nodes, shape.required)
+        left = fleet.in_order(nodes & outlook.access.nodes & ~outlook.filled(), shape.required)
         for enough in (any, sum):  # first as soon as it may fit, and then with all the rest
             if enough(tally.note(node, outlook.room(node)) for node in left) and not shape.required & ~tally.nodes:
                 if grant := outlook.grant(tally.nodes):

@@ -1,7 +1,7 @@
 """The cluster's future: when the running jobs end at the latest, and what is planned for the first that wait."""
 
 from bisect import bisect_left, insort
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from math import inf
 from operator import or_
@@ -30,6 +30,7 @@ class Plan:
     shares: dict[str, Resources]
     made_at: int  # in changes
     nominated: bool = False  # it is a preemptor's: then it holds from now on, and against every job
+    filled: dict[tuple[int, int], int] = field(default_factory=dict)  # nodes where it leaves less, by CPUs and GPUs
 
 
 class Timeline:

@@ -140,6 +140,9 @@ class Checks:
         assert ours.keys() <= theirs.keys(), "a reload loses a job"
         if _ranking(rules.pending) != _ranking([theirs[job.id] for job in rules.pending]):
             return
+        by_priority = not {"priority", "within"}.isdisjoint(rules.settings.preempt_mode)
+        if by_priority and any(job.priority != theirs[job.id].priority for job in ours.values()):
+            return
         old_plans = cluster.world.timeline.renewal < inf
         if old_plans and any(job.backfilled and job.start_time >= cluster.now for job in theirs.values()):
             return
