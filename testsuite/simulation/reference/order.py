@@ -137,7 +137,9 @@ class Order:
                     )
             if plan:
                 starts.setdefault(territory, []).append(plan.start)
-        plans = [self.plans[each.job.id] for each in before if self._plan_of(each)]
+        # A task has a higher id than the record that it has just left, so its siblings only seem to come before it.
+        others = (each for each in before if not job.array_id or each.job.array_id != job.array_id)
+        plans = [self.plans[each.job.id] for each in others if self._plan_of(each)]
         elsewhere = set(rules.nodes) - set(job.nodes)
         fits = rules.fits(
             place, rules.now, job.time_limit or place.duration, elsewhere, plans if job.backfilled else ()
