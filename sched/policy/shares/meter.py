@@ -16,7 +16,7 @@ class Meter:
         self.name, self.as_of, self.half_life, self.jobs = stored.name, stored.as_of, 0, 0
         self.base: Tres = defaultdict(float, stored.seconds)
         self.rates: Tres = defaultdict(float)
-        self.tenants: dict[str, dict[Gpu, list[float]]] = {}  # by TRES and shared GPU, its jobs' UsageFactors
+        self.tenants: dict[str, dict[Gpu, tuple[float, ...]]] = {}  # by TRES and shared GPU, its jobs' UsageFactors
 
     def change(self, rates: Tres, sign: int, time: float) -> None:
         """A job runs from this time on, or no longer. What lies before `as_of` has been counted already."""
@@ -35,13 +35,15 @@ class Meter:
         """
         tenants = self.tenants.setdefault(name, {})
         rate = -sign * factor * sum(fractions.values())
+        own = (factor,)  # one object for all the GPUs that it has to itself, of which there may be thousands
         for gpu in fractions:
-            others = tenants.pop(gpu, [])
+            others = tenants.pop(gpu, ())
             if sign < 0:
-                others.remove(factor)
+                place = others.index(factor)
+                others = others[:place] + others[place + 1 :]
             rate += sign * (max(0, factor - max(others)) if others else factor)
             if sign > 0:
-                others.append(factor)
+                others += own
             if others:
                 tenants[gpu] = others
         self.rates[_rest_of(name)] += rate
