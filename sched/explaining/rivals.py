@@ -52,15 +52,15 @@ def ahead_of(world: World, place: Place) -> Work[Ahead]:
     near = (each for each in world.queue.territories.values() if each.nodes & nodes)
     lanes = [lane for each in near for _, _, lane in takewhile(lambda turn: turn[0] < rank, each.turns)]
     jobs, first = set[int](), dict[int, Place]()
-    for batch in batches(lanes):
-        for lane in batch:
-            ranks = [other for other in lane.members.values() if other < rank and other[-1] != rank[-1]]
+    for lane in lanes:
+        for members in batches(lane.members.values(), 1000):
+            ranks = [other for other in members if other < rank and other[-1] != rank[-1]]
             jobs.update(other[-1] for other in ranks)
             for other in nsmallest(most, ranks):
                 if other[-1] not in first or other < first[other[-1]].rank:
                     first[other[-1]] = Place(other, lane)
-        first = dict(nsmallest(most, first.items(), key=lambda item: item[1].rank))
-        yield
+            first = dict(nsmallest(most, first.items(), key=lambda item: item[1].rank))
+            yield
     plans: list[Plan] = []
     for job, earlier in first.items():
         if job in earlier.lane.members:
