@@ -13,6 +13,7 @@ from batchyard.client.wire.codec import encode
 from batchyard.sched.model import calls, elastic, events, reservations, shares
 from batchyard.sched.model.explanations import Explain, Explanation
 from batchyard.sched.model.job import JobRef, State
+from batchyard.sched.model.outcomes import Recall
 from batchyard.sched.model.replies import Refusal
 
 _QUERIES = calls.ListPlans, calls.ListLicenses, shares.ListShares, elastic.ShowScaling, reservations.ListReservations
@@ -93,6 +94,8 @@ class Checks:
         after_nominee = job.backfilled and any(self._nominations.get(each.id) for each in started)
         if after_nominee or (nomination and nomination.has_victims):
             order.queue = []  # a nominee goes first, and the plans on its nodes are dropped
+        if any(type(effect) is Recall for effect in cluster.effects):
+            order.queue = []  # the rig answers at once, so a later event may have dropped the plans
         order.check_start(place)
 
     def when_settled(self):
