@@ -45,17 +45,22 @@ def run(words: Sequence[str], environment: Mapping[str, str], timeout: float, te
     raise ProgramError(f"{name} exited with {status}" + f": {complaint}" * bool(complaint))
 
 
-def start(words: Sequence[str], variables: Mapping[str, str], timeout: float, fd: int = -1) -> None:
-    """Nobody waits for it, so a failure is only logged. `fd` is closed when it has ended."""
+def start(
+    words: Sequence[str], variables: Mapping[str, str], timeout: float, files: Mapping[str, bytes] | None = None
+) -> None:
+    """Nobody waits for it, so a failure is only logged. Each of `files` is a variable that names a temporary file."""
 
     def watch() -> None:
         try:
-            run(words, {**os.environ, **variables}, timeout)
-        except ProgramError as error:
+            with contextlib.ExitStack() as stack:
+                paths = {}
+                for variable, content in (files or {}).items():
+                    file = stack.enter_context(tempfile.NamedTemporaryFile(buffering=0))
+                    file.write(content)
+                    paths[variable] = file.name
+                run(words, {**os.environ, **variables, **paths}, timeout)
+        except (ProgramError, OSError) as error:
             log.error("%s", error)
-        finally:
-            if fd >= 0:
-                os.close(fd)
 
     threading.Thread(target=watch, daemon=True).start()
 

@@ -8,7 +8,7 @@ from batchyard.cli.console import Failure
 from batchyard.cli.submit.parsers import LIMITS, Fields
 from batchyard.sched.model.environment import Variables
 
-MAX_ENVIRONMENT = 8 << 20
+MAX_ENVIRONMENT = 6 << 20
 # So that the launchers of MPI libraries start their helpers in a step that holds none of the job's resources.
 _MPI_LAUNCHERS = (
     "HYDRA_LAUNCHER_EXTRA_ARGS",

@@ -1,6 +1,5 @@
 """Carries out the core's errands and programs, each in a thread, once the reason for it is on disk."""
 
-import os
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
@@ -64,8 +63,5 @@ def _perform(config: Config, errand: Errand, turn: threading.Lock) -> Sequence[s
 
 
 def _start(effect: RunProgram, config: Config) -> None:
-    variables, fd = programs.with_commands(config.path), -1
-    if effect.resume_file:
-        os.write(fd := os.memfd_create("resume"), effect.resume_file)
-        variables["SLURM_RESUME_FILE"] = f"/proc/{os.getpid()}/fd/{fd}"
-    programs.start(effect.words, variables, effect.timeout, fd)
+    files = {"SLURM_RESUME_FILE": effect.resume_file} if effect.resume_file else {}
+    programs.start(effect.words, programs.with_commands(config.path), effect.timeout, files)

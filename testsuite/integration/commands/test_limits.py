@@ -28,7 +28,7 @@ def refusal(command):
 COMMANDS = {
     "sbatch /dev/zero": "limit of 4 MiB",
     "yes | sbatch": "limit of 4 MiB",
-    "sbatch --export-file=/dev/zero --wrap true": "8 MiB",
+    "sbatch --export-file=/dev/zero --wrap true": "6 MiB",
     "sbatch --array=0-999999999999 --wrap true": "MaxArraySize=1001",
     "sbatch --array=0-999999999:2,1-999999999:2 --wrap true": "100000 members",
     "sbatch -w 'n[1-999999999]' --wrap true": "at most 1048576 names",
