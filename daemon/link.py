@@ -56,14 +56,14 @@ class Message(Record, frozen=True, tag=True):
     pass
 
 
-class Join(Message, frozen=True):
+class Join(Message, frozen=True, tag="Join"):
     """The first message of a session."""
 
     invitation: bytes
     registration: Registered
 
 
-class Forwarded(Message, frozen=True):
+class Forwarded(Message, frozen=True, tag="Forwarded"):
     """A call from the node's door."""
 
     number: int
@@ -71,17 +71,17 @@ class Forwarded(Message, frozen=True):
     knock: Knock
 
 
-class CallerLeft(Message, frozen=True):
+class CallerLeft(Message, frozen=True, tag="CallerLeft"):
     number: int
 
 
-class Invite(Message, frozen=True):
+class Invite(Message, frozen=True, tag="Invite"):
     """The session that this is addressed to is over, or unknown."""
 
     invitation: bytes
 
 
-class Welcome(Message, frozen=True):
+class Welcome(Message, frozen=True, tag="Welcome"):
     """Answers a registration."""
 
     heartbeat: float  # seconds
@@ -89,7 +89,7 @@ class Welcome(Message, frozen=True):
     store_id: str = ""  # of the controller's store, which the node records with its next launch
 
 
-class Timed(Message, frozen=True):
+class Timed(Message, frozen=True, tag="Timed"):
     """An order with a deadline, and the controller's time, so that the two clocks need not agree."""
 
     order: Launch | Steer
@@ -108,28 +108,28 @@ def timed(order: AnyOrder | PowerDown, now: float) -> AnyOrder | PowerDown | Tim
     return order
 
 
-class Beat(Message, frozen=True):
+class Beat(Message, frozen=True, tag="Beat"):
     """Answers a heartbeat, so that the node notices if the last orders were lost."""
 
 
-class Relayed(Message, frozen=True):
+class Relayed(Message, frozen=True, tag="Relayed"):
     number: int
     response: Raw
     last: bool
 
 
-class Reload(Message, frozen=True):
+class Reload(Message, frozen=True, tag="Reload"):
     number: int = 0
 
 
-class Reloaded(Message, frozen=True):
+class Reloaded(Message, frozen=True, tag="Reloaded"):
     """Answers a Reload, after the registration that goes by the new conf."""
 
     number: int
     refusal: str = ""  # why the host keeps its old conf, if it does
 
 
-class Quit(Message, frozen=True):
+class Quit(Message, frozen=True, tag="Quit"):
     pass
 
 

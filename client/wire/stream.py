@@ -29,52 +29,52 @@ class Packet(Record, frozen=True, tag=True, array_like=True):
     pass
 
 
-class Hello(Packet, frozen=True):
+class Hello(Packet, frozen=True, tag="Hello"):
     token: bytes
     node_id: int
 
 
-class Output(Packet, frozen=True):
+class Output(Packet, frozen=True, tag="Output"):
     task: int
     stream: int
     data: bytes
 
 
-class Consumed(Packet, frozen=True):
+class Consumed(Packet, frozen=True, tag="Consumed"):
     """The last standard input has reached the tasks, so more may come."""
 
 
-class TasksEnded(Packet, frozen=True):
+class TasksEnded(Packet, frozen=True, tag="TasksEnded"):
     tasks: tuple[int, ...]
     exit: Exit
 
 
-class Remark(Packet, frozen=True):
+class Remark(Packet, frozen=True, tag="Remark"):
     """A line from the supervisor itself."""
 
     text: str
 
 
-class Go(Packet, frozen=True):
+class Go(Packet, frozen=True, tag="Go"):
     """Start the tasks."""
 
 
-class Input(Packet, frozen=True):
+class Input(Packet, frozen=True, tag="Input"):
     data: bytes  # empty at the end
     stream: int = STDIN
     task: int | None = None  # None: all that read it
 
 
-class Deliver(Packet, frozen=True):
+class Deliver(Packet, frozen=True, tag="Deliver"):
     signal: Annotated[int, Meta(ge=0, lt=NSIG)]
 
 
-class Resize(Packet, frozen=True):
+class Resize(Packet, frozen=True, tag="Resize"):
     rows: _Length
     columns: _Length
 
 
-class Terminate(Packet, frozen=True):
+class Terminate(Packet, frozen=True, tag="Terminate"):
     """SIGTERM, and SIGKILL after KillWait."""
 
 

@@ -14,7 +14,7 @@ NORMAL = "normal"  # the QOS
 PARENT_SHARES = 2**31 - 1  # the number by which Slurm's dumps and JSON say Fairshare=parent
 
 
-class Association(Entry, frozen=True):
+class Association(Entry, frozen=True, tag="Association"):
     """Of a user with an account, or with no user, of the account itself."""
 
     id: int
@@ -36,7 +36,7 @@ class Association(Entry, frozen=True):
         return str(self.id)
 
 
-class Qos(Entry, frozen=True):
+class Qos(Entry, frozen=True, tag="Qos"):
     id: int
     name: str
     priority: int = 0
@@ -56,7 +56,7 @@ class Qos(Entry, frozen=True):
         return self.name
 
 
-class Account(Entry, frozen=True):
+class Account(Entry, frozen=True, tag="Account"):
     name: str
     description: str = ""
     organization: str = ""
@@ -76,7 +76,7 @@ class Level(IntEnum):
     ADMINISTRATOR = 2
 
 
-class User(Entry, frozen=True):
+class User(Entry, frozen=True, tag="User"):
     name: str
     level: Level = Level.NONE
     wckeys: tuple[str, ...] = ()
@@ -87,7 +87,7 @@ class User(Entry, frozen=True):
         return self.name
 
 
-class Serials(Entry, frozen=True):
+class Serials(Entry, frozen=True, tag="Serials"):
     """An id is never given twice, since usage and jobs are filed under it."""
 
     association: int = 0
@@ -129,7 +129,7 @@ class Edit(Record, frozen=True):
     settings: tuple[Term, ...] = ()
 
 
-class EditAccounts(Call, frozen=True):
+class EditAccounts(Call, frozen=True, tag="EditAccounts"):
     """-> Edited. All the edits are made, or none."""
 
     edits: tuple[Edit, ...]
@@ -137,18 +137,18 @@ class EditAccounts(Call, frozen=True):
     rehearse: bool = False
 
 
-class Edited(Answer, frozen=True):
+class Edited(Answer, frozen=True, tag="Edited"):
     lines: list[str]  # empty if there was nothing to do
     warnings: list[str] = []
 
 
-class ListAccounts(Query, frozen=True):
+class ListAccounts(Query, frozen=True, tag="ListAccounts"):
     """-> Accounts."""
 
     everything: bool = False  # or else only the QOS, and this cluster's associations
 
 
-class Accounts(Answer, frozen=True):
+class Accounts(Answer, frozen=True, tag="Accounts"):
     associations: list[Association]
     qos: list[Qos]
     accounts: list[Account] = []

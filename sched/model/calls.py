@@ -10,55 +10,55 @@ from batchyard.sched.model.resources import Count
 from batchyard.sched.model.step import StepSpec
 
 
-class Ping(Query, frozen=True):
+class Ping(Query, frozen=True, tag="Ping"):
     """-> Done."""
 
 
-class Submit(Call, frozen=True):
+class Submit(Call, frozen=True, tag="Submit"):
     """-> Accepted. A repeated token gives the same job."""
 
     token: bytes
     spec: JobSpec
 
 
-class Estimate(Query, frozen=True):
+class Estimate(Query, frozen=True, tag="Estimate"):
     """-> Forecast, for a job that would be submitted or for one that is pending."""
 
     spec: JobSpec = JobSpec()
     job: JobRef | None = None
 
 
-class ListPlans(Query, frozen=True):
+class ListPlans(Query, frozen=True, tag="ListPlans"):
     """-> Forecasts, for the first of the queued jobs."""
 
 
-class Attach(Call, frozen=True):
+class Attach(Call, frozen=True, tag="Attach"):
     """-> JobUpdate at each change, and Message. An attached job ends when its command hangs up."""
 
     job: int
 
 
-class Wait(Call, frozen=True):
+class Wait(Call, frozen=True, tag="Wait"):
     """-> Ended, once the job or every task of the array has finished."""
 
     job: int
 
 
-class Release(Call, frozen=True):
+class Release(Call, frozen=True, tag="Release"):
     """-> Done. The end of an allocation's command."""
 
     job: int
     exit: Exit
 
 
-class Locate(Call, frozen=True):
+class Locate(Call, frozen=True, tag="Locate"):
     """-> JobUpdate, for the allocation that a step is to run in."""
 
     job: JobRef
     host_id: str = ""  # asks also for the job's first node on this host
 
 
-class CreateStep(Call, frozen=True):
+class CreateStep(Call, frozen=True, tag="CreateStep"):
     """-> StepWaiting while it must, then StepUpdate at its start, when it is stopped and at its end."""
 
     token: bytes
@@ -72,7 +72,7 @@ class Scope(StrEnum):
     FULL = "full"  # the steps, the batch shell and its children
 
 
-class Kill(Call, frozen=True):
+class Kill(Call, frozen=True, tag="Kill"):
     """-> Outcome. Cancels the jobs or steps, or only sends them the signal."""
 
     targets: tuple[JobRef, ...]
@@ -91,14 +91,14 @@ class Action(StrEnum):
     TOP = "top"
 
 
-class Act(Call, frozen=True):
+class Act(Call, frozen=True, tag="Act"):
     """-> Outcome."""
 
     targets: tuple[JobRef, ...]
     action: Action
 
 
-class UpdateJobs(Call, frozen=True):
+class UpdateJobs(Call, frozen=True, tag="UpdateJobs"):
     """-> Outcome. Copies the named fields from `spec`, or from its request; of a step, only time_limit."""
 
     targets: tuple[JobRef, ...]
@@ -108,14 +108,14 @@ class UpdateJobs(Call, frozen=True):
     reset_age: bool = False  # ResetAccrueTime
 
 
-class Notify(Call, frozen=True):
+class Notify(Call, frozen=True, tag="Notify"):
     """-> Outcome. Shows a text on the job's srun or salloc, or in its batch output."""
 
     targets: tuple[JobRef, ...]
     text: str
 
 
-class UpdateNodes(Call, frozen=True):
+class UpdateNodes(Call, frozen=True, tag="UpdateNodes"):
     """-> Done. A name may be ALL, or that of a node set. None leaves a field as it is."""
 
     names: tuple[str, ...]
@@ -135,7 +135,7 @@ class UpdateNodes(Call, frozen=True):
     active_features: tuple[str, ...] | None = None
 
 
-class UpdatePartition(Call, frozen=True):
+class UpdatePartition(Call, frozen=True, tag="UpdatePartition"):
     """-> Done. The values are slurm.conf's keys and text; they last until the conf is next read."""
 
     name: str
@@ -143,7 +143,7 @@ class UpdatePartition(Call, frozen=True):
     create: bool = False
 
 
-class DeletePartition(Call, frozen=True):
+class DeletePartition(Call, frozen=True, tag="DeletePartition"):
     """-> Done."""
 
     name: str
@@ -163,14 +163,14 @@ class JobFilter(Record, frozen=True):
     reservations: tuple[str, ...] = ()
 
 
-class ListJobs(Query, frozen=True):
+class ListJobs(Query, frozen=True, tag="ListJobs"):
     """-> Jobs, in several parts: the jobs in memory, which the finished ones leave after MinJobAge."""
 
     filter: JobFilter = JobFilter()
     steps: bool = False  # also their running steps
 
 
-class History(Query, frozen=True):
+class History(Query, frozen=True, tag="History"):
     """-> Jobs, in several parts, by id: the stored runs that were unfinished at some time in the window."""
 
     jobs: tuple[int, ...] = ()  # ids of jobs or of whole arrays
@@ -181,38 +181,38 @@ class History(Query, frozen=True):
     steps: bool = True
 
 
-class MeasureSteps(Call, frozen=True):
+class MeasureSteps(Call, frozen=True, tag="MeasureSteps"):
     """-> Jobs: the job, and its running steps with what they have used so far."""
 
     job: JobRef
 
 
-class ReadPayload(Query, frozen=True):
+class ReadPayload(Query, frozen=True, tag="ReadPayload"):
     """-> Payload. Only for the job's owner and administrators, and until the job leaves memory."""
 
     job: JobRef
 
 
-class ListNodes(Query, frozen=True):
+class ListNodes(Query, frozen=True, tag="ListNodes"):
     """-> Nodes, in several parts."""
 
     partitions_only: bool = False  # and those without their nodes, which on a large cluster are many
     names: tuple[str, ...] = ()  # only these nodes, and no partitions
 
 
-class ListLicenses(Query, frozen=True):
+class ListLicenses(Query, frozen=True, tag="ListLicenses"):
     """-> Licenses."""
 
 
-class ReadConfig(Query, frozen=True):
+class ReadConfig(Query, frozen=True, tag="ReadConfig"):
     """-> Configuration."""
 
 
-class Reconfigure(Call, frozen=True):
+class Reconfigure(Call, frozen=True, tag="Reconfigure"):
     """-> Done."""
 
 
-class Shutdown(Call, frozen=True):
+class Shutdown(Call, frozen=True, tag="Shutdown"):
     """-> Done."""
 
     nodes_too: bool = True

@@ -12,19 +12,19 @@ MOST_POWERED = "MaxPoweredUpNodes"
 INACTIVE_FEATURES = "FeaturesNotActive"
 
 
-class CreateNodes(Call, frozen=True):
+class CreateNodes(Call, frozen=True, tag="CreateNodes"):
     """-> Done. The pairs of a NodeName line."""
 
     line: tuple[tuple[str, str], ...]
 
 
-class DeleteNodes(Call, frozen=True):
+class DeleteNodes(Call, frozen=True, tag="DeleteNodes"):
     """-> Done."""
 
     names: tuple[str, ...]
 
 
-class ClaimFutureNode(Call, frozen=True):
+class ClaimFutureNode(Call, frozen=True, tag="ClaimFutureNode"):
     """-> Claimed. For `slurmd -F`."""
 
     hostname: str
@@ -32,11 +32,11 @@ class ClaimFutureNode(Call, frozen=True):
     feature: str = ""
 
 
-class Claimed(Answer, frozen=True):
+class Claimed(Answer, frozen=True, tag="Claimed"):
     node: str
 
 
-class UpdateExclusions(Call, frozen=True):
+class UpdateExclusions(Call, frozen=True, tag="UpdateExclusions"):
     """-> Done. SuspendExcNodes and its like, each perhaps with + or - after it, and their text."""
 
     values: dict[str, str]
@@ -50,14 +50,14 @@ class Bundle(Record, frozen=True):
     partition: str = ""
 
 
-class RequestCapacity(Call, frozen=True):
+class RequestCapacity(Call, frozen=True, tag="RequestCapacity"):
     """-> Done. It replaces the standing request, or adds to it."""
 
     bundles: tuple[Bundle, ...] = ()
     add: bool = False
 
 
-class StandingRequest(Entry, frozen=True):
+class StandingRequest(Entry, frozen=True, tag="StandingRequest"):
     bundles: tuple[Bundle, ...] = ()
 
     @property
@@ -65,11 +65,11 @@ class StandingRequest(Entry, frozen=True):
         return ""
 
 
-class WindDown(Call, frozen=True):
+class WindDown(Call, frozen=True, tag="WindDown"):
     """-> Done. Terminates the nodes of every type, and launches none until the controller restarts."""
 
 
-class ShowScaling(Query, frozen=True):
+class ShowScaling(Query, frozen=True, tag="ShowScaling"):
     """-> Scaling."""
 
 
@@ -91,7 +91,7 @@ class Unmet(Record, frozen=True):
     why: str
 
 
-class Scaling(Answer, frozen=True):
+class Scaling(Answer, frozen=True, tag="Scaling"):
     types: list[TypeInfo]
     most_nodes: int | None
     standing: tuple[Bundle, ...]

@@ -39,7 +39,7 @@ class Report(Record, frozen=True, tag=True):
     node: str
 
 
-class Registered(Report, frozen=True):
+class Registered(Report, frozen=True, tag="Registered"):
     """All that a node has in its spool. The core settles any difference from what it expects."""
 
     facts: NodeFacts
@@ -48,30 +48,30 @@ class Registered(Report, frozen=True):
     gpu_processes: tuple[GpuProcess, ...] = ()
 
 
-class Heartbeat(Report, frozen=True):
+class Heartbeat(Report, frozen=True, tag="Heartbeat"):
     load: float = 0
     free_memory: int = 0
 
 
-class Metered(Report, frozen=True):
+class Metered(Report, frozen=True, tag="Metered"):
     use: tuple[DeviceUse, ...]
     gpu_processes: tuple[GpuProcess, ...] = ()
 
 
-class StepEnded(Report, frozen=True):
+class StepEnded(Report, frozen=True, tag="StepEnded"):
     result: Result
 
 
-class Sampled(Report, frozen=True):
+class Sampled(Report, frozen=True, tag="Sampled"):
     key: StepKey
     usage: Usage
 
 
-class Absent(Report, frozen=True):
+class Absent(Report, frozen=True, tag="Absent"):
     """The node daemon is leaving, or was found not to be connected."""
 
 
-class GpusLocked(Report, frozen=True):
+class GpusLocked(Report, frozen=True, tag="GpusLocked"):
     """The GPUs of a node that other personal clusters on its machine have handed out. The controller finds these."""
 
     holders: dict[int, str]  # by position

@@ -5,7 +5,7 @@ from batchyard.sched.model.job import Job, JobRef
 from batchyard.sched.model.messages import Answer, Query
 
 
-class Explain(Query, frozen=True):
+class Explain(Query, frozen=True, tag="Explain"):
     """-> Explanation. Of several tasks it takes one that waits, if any does."""
 
     job: JobRef
@@ -26,7 +26,7 @@ class Remedy(Record, frozen=True):
     starts: bool = True  # or else it could never start, and this only lets it queue
 
 
-class Explanation(Answer, frozen=True):
+class Explanation(Answer, frozen=True, tag="Explanation"):
     """There are no lines for a job or step that has finished: the store knows more about those."""
 
     job: Job

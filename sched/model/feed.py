@@ -19,7 +19,7 @@ Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Named = Annotated[tuple[Number, ...], Meta(max_length=MOST_NAMED)]
 
 
-class ReadLog(Query, frozen=True):
+class ReadLog(Query, frozen=True, tag="ReadLog"):
     """-> Log, of all the runs of one record, also after it has left memory. A task's id is its own, not its array's."""
 
     job: Number
@@ -30,23 +30,23 @@ class LogLine(Record, frozen=True):
     text: str
 
 
-class Log(Answer, frozen=True):
+class Log(Answer, frozen=True, tag="Log"):
     lines: list[LogLine]
 
 
-class Follow(Query, frozen=True):
+class Follow(Query, frozen=True, tag="Follow"):
     """-> News, then Jobs and Nodes in parts, then Done: what has changed since the News that gave the mark."""
 
     mark: bytes = b""
     again: Named = ()  # pending jobs to send in any case, since their reasons change without a word
 
 
-class News(Answer, frozen=True):
+class News(Answer, frozen=True, tag="News"):
     mark: bytes  # good for one call
     whole: bool  # all unfinished jobs, nodes and partitions follow, so forget the earlier ones
 
 
-class ReadChanges(Query, frozen=True):
+class ReadChanges(Query, frozen=True, tag="ReadChanges"):
     """-> Changes, once there are any past `after`; at once, and with none, if that is None."""
 
     after: Number | None = None
@@ -62,7 +62,7 @@ class Change(Record, frozen=True):
     job: Job  # as that run is now
 
 
-class Changes(Answer, frozen=True):
+class Changes(Answer, frozen=True, tag="Changes"):
     changes: list[Change]  # none, if those that were read are not for this caller
     last: int  # the `after` of the next call
 

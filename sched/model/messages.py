@@ -1,4 +1,8 @@
-"""The kinds of record that cross the wire or reach the store under their class's name."""
+"""The base classes of the tagged records that cross the wire or reach the store.
+
+Each subclass states its tag, so that renaming a class changes no format. A field that is renamed keeps its encoded name
+with `field(name=...)`. testsuite/unit/formats/ holds both to what was released.
+"""
 
 from batchyard.conf.records import Record
 
@@ -7,7 +11,7 @@ class Call(Record, frozen=True, tag=True):
     """Its docstring names the replies; any call may get a Refusal."""
 
 
-class Query(Call, frozen=True):
+class Query(Call, frozen=True, tag="Query"):
     """A call that changes nothing, and is answered at once."""
 
 

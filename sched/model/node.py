@@ -36,7 +36,7 @@ class Wish(StrEnum):
     FORCE = "force"  # likewise, and its jobs were ended
 
 
-class StoreId(Entry, frozen=True):
+class StoreId(Entry, frozen=True, tag="StoreId"):
     """Made at random with the store. Nodes remember it, so a controller can tell whether their jobs are its own."""
 
     value: str

@@ -9,7 +9,7 @@ class Order(Record, frozen=True, tag=True):
     pass
 
 
-class Steer(Order, frozen=True):
+class Steer(Order, frozen=True, tag="Steer"):
     """The state that a running step should be in."""
 
     key: StepKey
@@ -18,31 +18,31 @@ class Steer(Order, frozen=True):
     stop: State | None = None  # end it: SIGTERM, and SIGKILL after KillWait
 
 
-class Launch(Order, frozen=True):
+class Launch(Order, frozen=True, tag="Launch"):
     job: Job
     step: Step
     steer: Steer
     blobs: tuple[bytes, ...] = ()  # the step's payload, which the shell fills in
 
 
-class Signal(Order, frozen=True):
+class Signal(Order, frozen=True, tag="Signal"):
     key: StepKey
     signal: int
     children: bool = True
 
 
-class Say(Order, frozen=True):
+class Say(Order, frozen=True, tag="Say"):
     key: StepKey
     text: str
 
 
-class Sample(Order, frozen=True):
+class Sample(Order, frozen=True, tag="Sample"):
     """Report what the step has used so far."""
 
     key: StepKey
 
 
-class Forget(Order, frozen=True):
+class Forget(Order, frozen=True, tag="Forget"):
     """The result is on the controller's disk."""
 
     key: StepKey

@@ -32,27 +32,27 @@ class Refused(Exception):
         self.message, self.detail = message, detail
 
 
-class Done(Answer, frozen=True):
+class Done(Answer, frozen=True, tag="Done"):
     pass
 
 
-class Refusal(Answer, frozen=True):
+class Refusal(Answer, frozen=True, tag="Refusal"):
     message: str
     detail: str = ""
 
 
-class Outcome(Answer, frozen=True):
+class Outcome(Answer, frozen=True, tag="Outcome"):
     """The targets that a request could not act on."""
 
     failures: tuple[tuple[JobRef, Refusal], ...] = ()
 
 
-class Accepted(Answer, frozen=True):
+class Accepted(Answer, frozen=True, tag="Accepted"):
     job: int
     warning: str = ""
 
 
-class Forecast(Answer, frozen=True):
+class Forecast(Answer, frozen=True, tag="Forecast"):
     job: int
     start_time: float
     cpus: int
@@ -60,11 +60,11 @@ class Forecast(Answer, frozen=True):
     partition: str
 
 
-class Forecasts(Answer, frozen=True):
+class Forecasts(Answer, frozen=True, tag="Forecasts"):
     forecasts: list[Forecast]
 
 
-class JobUpdate(Answer, frozen=True):
+class JobUpdate(Answer, frozen=True, tag="JobUpdate"):
     job: Job
     settings: Settings
     hosts: tuple[str, ...] = ()  # the host ids of its nodes
@@ -72,43 +72,43 @@ class JobUpdate(Answer, frozen=True):
     local_devices: tuple[Device, ...] = ()  # all that node's devices
 
 
-class Message(Answer, frozen=True):
+class Message(Answer, frozen=True, tag="Message"):
     text: str
 
 
-class Ended(Answer, frozen=True):
+class Ended(Answer, frozen=True, tag="Ended"):
     exit: Exit
 
 
-class StepWaiting(Answer, frozen=True):
+class StepWaiting(Answer, frozen=True, tag="StepWaiting"):
     holders: tuple[tuple[int, str], ...]  # the id of each step in its way, and what that step holds
     retried: bool = False  # a step has just ended, and it was not enough
 
 
-class StepUpdate(Answer, frozen=True):
+class StepUpdate(Answer, frozen=True, tag="StepUpdate"):
     step: Step
 
 
-class Jobs(Answer, frozen=True):
+class Jobs(Answer, frozen=True, tag="Jobs"):
     jobs: list[Job] = []
     steps: list[Step] = []  # of these jobs
 
 
-class Payload(Answer, frozen=True):
+class Payload(Answer, frozen=True, tag="Payload"):
     script: bytes
     environment: bytes  # NAME=value, each ended by a NUL
 
 
-class Nodes(Answer, frozen=True):
+class Nodes(Answer, frozen=True, tag="Nodes"):
     nodes: list[NodeInfo]
     partitions: list[PartitionConf]
 
 
-class Licenses(Answer, frozen=True):
+class Licenses(Answer, frozen=True, tag="Licenses"):
     licenses: list[tuple[str, Amount, Amount]]  # the name, the total, and what is used
 
 
-class Configuration(Answer, frozen=True):
+class Configuration(Answer, frozen=True, tag="Configuration"):
     path: str
     settings: Settings
     shown: tuple[tuple[str, str], ...]

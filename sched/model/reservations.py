@@ -18,7 +18,7 @@ Names = tuple[str, ...]
 Counts = dict[str, Count]  # of licences by name, or of devices by name[:type]
 
 
-class Reservation(Entry, frozen=True):
+class Reservation(Entry, frozen=True, tag="Reservation"):
     name: str
     serial: int = 0
     start: float = 0  # these two are of the current or next occurrence
@@ -75,28 +75,28 @@ class Changes(Record, frozen=True):
     comment: str | None = None
 
 
-class CreateReservation(Call, frozen=True):
+class CreateReservation(Call, frozen=True, tag="CreateReservation"):
     """-> Reservations, with the new one. Without a name it is given one."""
 
     name: str
     changes: Changes
 
 
-class UpdateReservation(Call, frozen=True):
+class UpdateReservation(Call, frozen=True, tag="UpdateReservation"):
     """-> Done."""
 
     name: str
     changes: Changes
 
 
-class DeleteReservation(Call, frozen=True):
+class DeleteReservation(Call, frozen=True, tag="DeleteReservation"):
     """-> Done."""
 
     name: str
     skip: bool = False  # only its current or next occurrence
 
 
-class ListReservations(Query, frozen=True):
+class ListReservations(Query, frozen=True, tag="ListReservations"):
     """-> Reservations."""
 
 
@@ -107,7 +107,7 @@ class ReservationInfo(Record, frozen=True):
     cpus: int
 
 
-class Reservations(Answer, frozen=True):
+class Reservations(Answer, frozen=True, tag="Reservations"):
     reservations: list[ReservationInfo]
 
 

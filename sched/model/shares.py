@@ -13,7 +13,7 @@ HIGHEST_PRIORITY = 2**32 - 1
 MOST_FACTORS = 1000  # jobs in one call, so that other requests get a turn
 
 
-class Consumption(Entry, frozen=True):
+class Consumption(Entry, frozen=True, tag="Consumption"):
     """All that the jobs of an association, a QOS or a user with no association had used by some time."""
 
     name: str
@@ -61,23 +61,23 @@ class Factors(Record, frozen=True):
     tres: Tres = {}
 
 
-class ListShares(Query, frozen=True):
+class ListShares(Query, frozen=True, tag="ListShares"):
     """-> Shares."""
 
 
-class Shares(Answer, frozen=True):
+class Shares(Answer, frozen=True, tag="Shares"):
     standings: list[Standing]  # each account before all that is beneath it
     tres: list[str]  # all that the cluster has
     classic: bool  # and not Fair Tree
 
 
-class ListFactors(Query, frozen=True):
+class ListFactors(Query, frozen=True, tag="ListFactors"):
     """-> FactorList, for those of these jobs whose priority is being worked out."""
 
     jobs: Annotated[tuple[int, ...], Meta(max_length=MOST_FACTORS)]
 
 
-class FactorList(Answer, frozen=True):
+class FactorList(Answer, frozen=True, tag="FactorList"):
     factors: list[Factors]
 
 

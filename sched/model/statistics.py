@@ -74,15 +74,15 @@ class Pause(Record, frozen=True):
     cause: str = ""  # what took most of it
 
 
-class ReadStatistics(Query, frozen=True):
+class ReadStatistics(Query, frozen=True, tag="ReadStatistics"):
     """-> Statistics."""
 
 
-class ResetStatistics(Query, frozen=True):
+class ResetStatistics(Query, frozen=True, tag="ResetStatistics"):
     """-> Done. It changes nothing that is stored."""
 
 
-class Statistics(Answer, frozen=True):
+class Statistics(Answer, frozen=True, tag="Statistics"):
     now: float
     period: Period
     ever_backfilled: int

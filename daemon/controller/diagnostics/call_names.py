@@ -48,7 +48,7 @@ _REQUESTS: dict[object, Name] = {
     calls.Action.TOP: (5038, "TOP_JOB"),
 }
 _NAMES = {
-    kind: (number, f"BATCHYARD{''.join('_' * c.isupper() + c.upper() for c in kind.__name__)}")
+    kind: (number, f"BATCHYARD{''.join('_' * c.isupper() + c.upper() for c in kind.__struct_config__.tag)}")
     for number, kind in enumerate(get_args(calls.AnyCall), _FIRST_OWN)
 } | {kind: (number, f"REQUEST_{name}") for kind, (number, name) in _REQUESTS.items()}
 

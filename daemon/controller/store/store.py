@@ -198,4 +198,4 @@ _SAVE_STEP = "INSERT INTO steps VALUES (?, ?, ?, ?) ON CONFLICT (job, run, id) D
 
 
 def _key(entry: Entry) -> tuple[str, str]:
-    return type(entry).__name__, entry.key
+    return str(entry.__struct_config__.tag), entry.key
