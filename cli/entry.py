@@ -13,7 +13,7 @@ from batchyard.sched.model.replies import Refused
 PROGRAMS = {
     "batchyard": "batchyard.cli.cluster.batchyard",
     "sacct": "batchyard.cli.query.sacct",
-    "sacctmgr": "batchyard.cli.accounts.sacctmgr",
+    "sacctmgr": "batchyard.cli.sacctmgr.sacctmgr",
     "salloc": "batchyard.cli.submit.salloc",
     "sbatch": "batchyard.cli.submit.sbatch",
     "scancel": "batchyard.cli.control.scancel",
@@ -22,7 +22,7 @@ PROGRAMS = {
     "sinfo": "batchyard.cli.query.sinfo",
     "sprio": "batchyard.cli.shares.sprio",
     "squeue": "batchyard.cli.query.squeue",
-    "srun": "batchyard.cli.run.srun",
+    "srun": "batchyard.cli.srun.srun",
     "sshare": "batchyard.cli.shares.sshare",
     "sstat": "batchyard.cli.query.sstat",
 }

@@ -15,8 +15,8 @@ from batchyard.client import submitting
 from batchyard.client.cluster import Cluster as Connection
 from batchyard.client.following import newest_change, next_changes
 from batchyard.client.public import Batch, Error, Event, Job, State, StrPath
+from batchyard.client.transport.loop import Loop
 from batchyard.client.watch import Key, Watch, keys_of, label, look_up
-from batchyard.client.wire.loop import Loop
 from batchyard.conf import ranges
 from batchyard.conf.location import conf_in, named_conf
 from batchyard.sched.model import calls
@@ -132,7 +132,7 @@ class Cluster:
 
     def _with_reasons(self, stored: dict[Key, core.Job]) -> list[Job]:
         """Why a job waits is worked out when it is asked, and is not in the store."""
-        waiting = {core.JobRef(number) for (number, _), job in stored.items() if job.state is core.State.PENDING}
+        waiting = {core.JobRef(number) for (number, _), job in stored.items() if job.state is core.JobState.PENDING}
         call = calls.ListJobs(calls.JobFilter(tuple(waiting), states=("PENDING",)))
         fresh = _by_key(self._connection.jobs(call).jobs) if waiting else {}
         return [_public(key, fresh.get(key, job)) for key, job in stored.items()]

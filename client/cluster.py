@@ -11,10 +11,10 @@ from typing import TypeVar, cast
 
 from msgspec.structs import replace
 
-from batchyard.client.wire.channel import Channel, Frames, frame
-from batchyard.client.wire.codec import MAX_MESSAGE, PROTOCOL, Malformed, decoder, encode
-from batchyard.client.wire.door import Knock, Response, Unreachable, open_door
-from batchyard.client.wire.loop import Loop
+from batchyard.client.transport.channel import Channel, Frames, frame
+from batchyard.client.transport.codec import MAX_MESSAGE, PROTOCOL, Malformed, decoder, encode
+from batchyard.client.transport.door import Knock, Response, Unreachable, open_door
+from batchyard.client.transport.loop import Loop
 from batchyard.conf.location import find_conf, named_conf
 from batchyard.sched.model.calls import Act, AnyCall, History, Kill, ListJobs, MeasureSteps, Notify, Ping, UpdateJobs
 from batchyard.sched.model.replies import UNREACHABLE, Answer, AnyAnswer, Done, Jobs, Nodes, Outcome, Refusal, Refused

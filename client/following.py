@@ -4,7 +4,7 @@ from collections.abc import Collection
 from contextlib import closing
 
 from batchyard.client.cluster import Cluster, Subscription
-from batchyard.client.wire.loop import Callback, Loop
+from batchyard.client.transport.loop import Callback, Loop
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.feed import MOST_NAMED, Changes, Follow, News, ReadChanges
 from batchyard.sched.model.job import Job

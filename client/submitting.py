@@ -13,8 +13,8 @@ from typing import Any
 
 from batchyard.client import installation
 from batchyard.client.public import Batch, Error, StrPath
-from batchyard.client.wire.bulk import FLAG, Order, Receipt
-from batchyard.client.wire.codec import decoder, encode
+from batchyard.client.transport.bulk import FLAG, Order, Receipt
+from batchyard.client.transport.codec import decoder, encode
 from batchyard.conf.ranges import format_ids
 
 _decode = decoder(Receipt)

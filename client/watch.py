@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from batchyard.client.cluster import Cluster, Subscription
 from batchyard.client.following import newest_change, read_changes
-from batchyard.client.wire.loop import Loop
+from batchyard.client.transport.loop import Loop
 from batchyard.conf import ranges
 from batchyard.sched.model.calls import History
 from batchyard.sched.model.feed import Changes
-from batchyard.sched.model.job import Job, JobRef, State
+from batchyard.sched.model.job import Job, JobRef, JobState
 from batchyard.sched.model.replies import BAD_JOB, AnyAnswer, Refusal, Refused
 
 Key = tuple[int, int | None]  # a job's id and None, or an array's id and a task
@@ -25,7 +25,7 @@ def keys_of(job: Job) -> Iterator[Key]:
 
 
 def is_over(job: Job) -> bool:
-    return job.finished and job.state is not State.REQUEUED
+    return job.finished and job.state is not JobState.REQUEUED
 
 
 def look_up(cluster: Cluster, refs: Sequence[JobRef]) -> dict[Key, Job]:

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from batchyard.conf.flags import number_in
 from batchyard.conf.ranges import format_ids
 from batchyard.conf.records import Config, NodeConf, Settings
-from batchyard.sched.fleet import Node
 from batchyard.sched.model.events import Note, SaveNode
 from batchyard.sched.model.node import NodeFacts, NodeStatus, Power
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.node_table import Node
 
 OTHER_CONF, LOW_MEMORY = "Configuration differs from the controller's", "Low RealMemory"
 UNCONSTRAINED, FOREIGN_JOBS = "Does not enforce", "Has jobs that StateSaveLocation does not hold"
@@ -94,7 +94,7 @@ def objection(config: Config, node: NodeConf, facts: NodeFacts) -> str:
     return shortfalls(settings, node, facts)[0] if 0 < facts.memory < least and _is_measured(settings, node) else ""
 
 
-def admit(world: World, node: Node, facts: NodeFacts) -> None:
+def admit(world: ClusterState, node: Node, facts: NodeFacts) -> None:
     """Takes in what a node says about itself. A drain that was for an objection ends with the objection."""
     node.facts, status = facts, replace(node.status, incarnation=facts.incarnation)
     set_status(world, node, replace(status, drain=False) if is_drained_as_unfit(status) else status)
@@ -104,7 +104,7 @@ def admit(world: World, node: Node, facts: NodeFacts) -> None:
         ]
 
 
-def set_status(world: World, node: Node, status: NodeStatus, reason: str | None = None, uid: int = 0) -> None:
+def set_status(world: ClusterState, node: Node, status: NodeStatus, reason: str | None = None, uid: int = 0) -> None:
     """An unfit node stays drained, whoever resumes it."""
     if not (status.down or status.drain or status.fail) and (unfit := objection(world.config, node.conf, node.facts)):
         status, reason, uid = replace(status, drain=True), None if unfit == status.reason else unfit, 0
@@ -125,7 +125,7 @@ def set_status(world: World, node: Node, status: NodeStatus, reason: str | None 
     world.fleet.refresh(node)
 
 
-def resume_due(world: World) -> None:
+def resume_due(world: ClusterState) -> None:
     """For ResumeAfter."""
     for node in world.fleet.by_index:
         if 0 < node.status.resume_time <= world.now:

@@ -4,14 +4,14 @@ from msgspec.structs import replace
 
 from batchyard.sched.availability import set_status
 from batchyard.sched.model.events import SaveStep
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
 
 _MOMENTS = [f"{name}_time" for name in ("submit", "eligible", "accrue", "start", "end", "suspend", "preempt", "evict")]
 _MOMENTS += ["array_start_time"]
 _NODE_MOMENTS = "power_time", "lease", "resume_time"
 
 
-def shift_clock(world: World, seconds: float) -> None:
+def shift_clock(world: ClusterState, seconds: float) -> None:
     """What has happened moves with the clock, so durations stay; --begin and --deadline do not."""
     world.now += seconds
     world.boot_time += seconds

@@ -15,18 +15,18 @@ from msgspec.structs import replace
 from batchyard.conf.records import Config, Device
 from batchyard.sched.allocator.machine import Machine, whole_of
 from batchyard.sched.availability import set_status
-from batchyard.sched.jobs import transitions
+from batchyard.sched.lifecycle import transitions
 from batchyard.sched.model.events import Note
-from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import DeviceId, NodeStatus
 from batchyard.sched.model.resources import Holding, Share, ones
-from batchyard.sched.node import Node, definitions
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.node import Node, definitions
 
 _NAMED = 10  # jobs, and nodes, in one message
 
 
-def with_running_jobs(world: World, config: Config) -> str | None:
+def with_running_jobs(world: ClusterState, config: Config) -> str | None:
     statuses = {name: node.status for name, node in world.fleet.nodes.items()}
     return with_jobs(config, statuses, (world.jobs[job] for job in world.allocations))
 
@@ -93,7 +93,7 @@ def _jobs(ids: Iterable[int]) -> str:
     return f"job {named}" if len(ordered) == 1 else f"jobs {named}"
 
 
-def adopt_device_ids(world: World, node: Node) -> None:
+def adopt_device_ids(world: ClusterState, node: Node) -> None:
     """Takes on the node's word for which device is where, once no job runs on a position that has changed."""
     old, new = node.status.device_ids, node.facts.device_ids
     moved = 0
@@ -106,5 +106,5 @@ def adopt_device_ids(world: World, node: Node) -> None:
         if job.active:
             world.effects.append(Note(f"is ended, since {node.name} has other devices than it had", job.id, world.now))
             job.failed_node = node.name
-            transitions.fail_or_requeue(world, job, State.NODE_FAIL, "NodeDown")
+            transitions.fail_or_requeue(world, job, JobState.NODE_FAIL, "NodeDown")
     set_status(world, node, node.status if node.displaced else replace(node.status, device_ids=new))

@@ -14,15 +14,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from batchyard.conf.records import Config
-from batchyard.sched import availability, layout, nodes, queries
-from batchyard.sched.elastic import dynamic, exclusions, power, updates
-from batchyard.sched.elastic.saving import PowerSaving
-from batchyard.sched.elastic.scaler import Scaler
-from batchyard.sched.explaining.explainer import Explainer
+from batchyard.sched import availability, layout, nodes
+from batchyard.sched.autoscale import dynamic, exclusions, power, updates
+from batchyard.sched.autoscale.saving import PowerSaving
+from batchyard.sched.autoscale.scaler import Scaler
+from batchyard.sched.explain.explainer import Explainer
+from batchyard.sched.handlers import queries
 from batchyard.sched.invariants import check_invariants
-from batchyard.sched.jobs import arrays, control, submission, update
-from batchyard.sched.jobs.advance import has_work, is_settled, settle
-from batchyard.sched.jobs.dependency_lists import DependencyTracker
+from batchyard.sched.lifecycle import arrays, control, submission, update
+from batchyard.sched.lifecycle.advance import has_work, is_settled, settle
+from batchyard.sched.lifecycle.dependency_lists import DependencyTracker
+from batchyard.sched.lifecycle.steps import granting, running, sampling
 from batchyard.sched.model import calls, elastic
 from batchyard.sched.model.events import (
     AnyReport,
@@ -42,23 +44,22 @@ from batchyard.sched.model.outcomes import Recalled
 from batchyard.sched.model.replies import AnyAnswer, Done, Jobs, Nodes, Refusal, Refused
 from batchyard.sched.policy.accounts.directory import Directory
 from batchyard.sched.policy.base import Policy
-from batchyard.sched.policy.limiting.enforcement import Enforcement
+from batchyard.sched.policy.fairshare.priority import Priorities
+from batchyard.sched.policy.fairshare.usage import Ledger
+from batchyard.sched.policy.limits.enforcement import Enforcement
 from batchyard.sched.policy.preemption.rules import Preemption
 from batchyard.sched.policy.reservations.calendar import Calendar
-from batchyard.sched.policy.shares.priority import Priorities
-from batchyard.sched.policy.shares.usage import Ledger
-from batchyard.sched.scheduling import forecast, scheduler
-from batchyard.sched.slicing import Work
+from batchyard.sched.scheduler import forecast, main_pass
+from batchyard.sched.state.cluster import Allocation, ClusterState
+from batchyard.sched.state.slicing import Work
 from batchyard.sched.statistics import Counts
-from batchyard.sched.steps import granting, running, sampling
-from batchyard.sched.world import Allocation, World
 
 _TIMERS_PER_TICK = 1000
 _BACKLOG_SLICE = 0.005  # seconds; the jobs that it changes are then advanced, stored and logged, which takes far longer
 _SHORT_SLICE = 0.0005
 
 # A handler returns its answer, or the work that leads to it, or None if it has replied itself or will later.
-_HANDLERS: dict[type, Callable[[World, Called, Any], AnyAnswer | Work[AnyAnswer] | None]] = {
+_HANDLERS: dict[type, Callable[[ClusterState, Called, Any], AnyAnswer | Work[AnyAnswer] | None]] = {
     calls.Ping: lambda *_: Done(),
     calls.Submit: submission.submit,
     calls.Estimate: forecast.estimate,
@@ -90,7 +91,7 @@ class Core:
         self, config: Config, admins: frozenset[int], stored: Snapshot, now: float, watch_nodes: bool = True
     ) -> None:
         """Simulated nodes need no watching, and so send no heartbeats."""
-        world = self.world = World(config, admins, stored, now)
+        world = self.world = ClusterState(config, admins, stored, now)
         self._next_check = now + heartbeat_interval(config.settings) if watch_nodes else inf
         world.directory, world.calendar = Directory(world, stored), Calendar(world, stored)
         world.ledger, world.priorities = Ledger(world, stored), Priorities(world, stored)
@@ -131,7 +132,7 @@ class Core:
             return world.now
         policies = [policy.wake_time for policy in world.policies]
         timers = self._next_check, world.next_resume, world.timers.first() or inf
-        return min(*timers, scheduler.wake_time(world) or inf, *policies)
+        return min(*timers, main_pass.wake_time(world) or inf, *policies)
 
     def handle(self, event: Event, now: float) -> list[Effect]:
         world = self.world
@@ -195,7 +196,7 @@ class Core:
         if is_settled(world):
             time_slice.work_on("scheduling")
             time_slice.begin()
-            scheduler.schedule(world)
+            main_pass.schedule(world)
 
     def _call(self, event: Called) -> None:
         world = self.world

@@ -15,21 +15,21 @@ from msgspec.structs import replace
 
 from batchyard.conf.sizes import format_memory
 from batchyard.sched.availability import set_status
-from batchyard.sched.fleet import Node
-from batchyard.sched.jobs import transitions
+from batchyard.sched.lifecycle import transitions
 from batchyard.sched.model.events import Note, Tell
-from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import is_personal
 from batchyard.sched.model.orders import Say
 from batchyard.sched.model.resources import Part
 from batchyard.sched.model.step import OUT_OF_MEMORY
 from batchyard.sched.model.telemetry import GpuProcess
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.node_table import Node
 
 _CONTEXT_MEMORY = 1024  # MiB beyond its share, for the CUDA context, which a framework's own limit does not count
 
 
-def note_processes(world: World, node: Node, processes: Sequence[GpuProcess]) -> None:
+def note_processes(world: ClusterState, node: Node, processes: Sequence[GpuProcess]) -> None:
     outside: dict[int, list[str]] = defaultdict(list)  # by position
     memory: dict[int, Counter[int]] = defaultdict(Counter)  # by job, and then by position
     for process in processes:
@@ -67,7 +67,7 @@ def _first_of(names: list[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
 
 
-def note_outside_use(world: World, node: Node) -> None:
+def note_outside_use(world: ClusterState, node: Node) -> None:
     before, users = node.status.outside_use, node.outside_processes | node.locked_gpus
     if users == before:
         return
@@ -79,7 +79,7 @@ def note_outside_use(world: World, node: Node) -> None:
     world.stale |= is_personal(world.settings)
 
 
-def _check_share(world: World, node: Node, job: Job, part: Part, used: int) -> None:
+def _check_share(world: ClusterState, node: Node, job: Job, part: Part, used: int) -> None:
     device = node.conf.hardware.devices[part.device]
     allowed = int(device.memory * part.amount / part.whole)
     others = (held for holder, held in node.pool.holders.items() if holder != job.id)
@@ -93,4 +93,4 @@ def _check_share(world: World, node: Node, job: Job, part: Part, used: int) -> N
     world.effects.append(Note(job.failure, job.id, world.now))
     if steps := [key for key in node.steps if key.job == job.id]:
         world.effects.append(Tell(node.name, Say(min(steps, key=lambda key: key.step), job.failure)))
-    transitions.end(world, job, State.OUT_OF_MEMORY, "OutOfMemory", OUT_OF_MEMORY)
+    transitions.end(world, job, JobState.OUT_OF_MEMORY, "OutOfMemory", OUT_OF_MEMORY)

@@ -4,17 +4,17 @@ from collections.abc import Iterable
 from functools import reduce
 
 from batchyard.sched.allocator.machine import Pool
-from batchyard.sched.jobs.admitting.defaults import rules_of
-from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import CONTROLLER, Power
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.model.step import HOOKS
+from batchyard.sched.policy.admission.defaults import rules_of
 from batchyard.sched.policy.sharing import jobs_per_cpu
-from batchyard.sched.scheduling.timeline import LICENSES
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.timeline import LICENSES
 
 
-def check_invariants(world: World) -> None:
+def check_invariants(world: ClusterState) -> None:
     assert not world.revisits and not world.touched and not world.effects
     assert world.allocations.keys() == {job.id for job in world.jobs.values() if job.holds_nodes}
     for job in world.jobs.values():
@@ -46,7 +46,7 @@ def check_invariants(world: World) -> None:
     for array_id, array in world.arrays.items():
         assert array.members == {job.id for job in world.jobs.values() if job.array_id == array_id}
         assert array_id in array.members and array.running == array.members & world.allocations.keys()
-    assert all(world.jobs[job].state is State.PENDING and not world.jobs[job].held for job in world.queue.places)
+    assert all(world.jobs[job].state is JobState.PENDING and not world.jobs[job].held for job in world.queue.places)
     assert world.licenses.holders.keys() == {job for job in world.allocations if world.jobs[job].licenses}
     assert world.timeline.end_of.keys() == world.allocations.keys()
     assert world.timeline.ends == sorted((end, job) for job, end in world.timeline.end_of.items())
@@ -56,7 +56,7 @@ def check_invariants(world: World) -> None:
     assert set(world.tickets.values()) <= world.jobs.keys()
 
 
-def _check_plans(world: World) -> None:
+def _check_plans(world: ClusterState) -> None:
     """Each planned job could start at its time, beside the jobs that may run then and those planned before it."""
     plans = [plan for plan in world.timeline.plans.values() if plan.start > world.now and plan.lane.rank == plan.rank]
     for plan in (plan for plan in plans if not plan.lane.shape.choosy):
@@ -69,10 +69,10 @@ def _check_plans(world: World) -> None:
             assert enough and _within(share, free), f"the planned start of job {plan.job} is delayed"
 
 
-def _check_job(world: World, job: Job) -> None:
+def _check_job(world: ClusterState, job: Job) -> None:
     assert job.id <= world.last_job_id
-    assert job.state is not State.REQUEUED or job.completing
-    assert job.state is not State.PENDING or (not job.placement and job.reason != "None")
+    assert job.state is not JobState.REQUEUED or job.completing
+    assert job.state is not JobState.PENDING or (not job.placement and job.reason != "None")
     if not (allocation := world.allocations.get(job.id)):
         return
     shares = {share.node: share.resources for share in job.placement}

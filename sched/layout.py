@@ -4,17 +4,17 @@ from msgspec.structs import replace
 
 from batchyard.conf.files.lines.partitions import update_partition
 from batchyard.conf.records import Config, PartitionConf
+from batchyard.sched.autoscale import exclusions
 from batchyard.sched.availability import set_status
-from batchyard.sched.elastic import exclusions
-from batchyard.sched.fleet import Fleet, Node
-from batchyard.sched.jobs import transitions
+from batchyard.sched.lifecycle import transitions
+from batchyard.sched.lifecycle.steps import running
 from batchyard.sched.model.accounts import Level
 from batchyard.sched.model.calls import DeletePartition, UpdatePartition
 from batchyard.sched.model.events import Called, Note, Registered
 from batchyard.sched.model.replies import BAD_NODE, BAD_PARTITION, Done, Refused
 from batchyard.sched.model.resources import ones
-from batchyard.sched.steps import running
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.node_table import Node, NodeTable
 
 _KEPT_FROM_OLD_NODE = (
     *("facts", "responding", "resting", "silence", "last_busy"),
@@ -22,7 +22,7 @@ _KEPT_FROM_OLD_NODE = (
 )
 
 
-def reconfigure(world: World, config: Config) -> None:
+def reconfigure(world: ClusterState, config: Config) -> None:
     """The conf must have passed `conflicts.with_running_jobs`."""
     overruns = _overruns(world)
     world.configure(config := exclusions.kept(world.config, config))
@@ -30,11 +30,11 @@ def reconfigure(world: World, config: Config) -> None:
     _move_deadlines(world, overruns)
 
 
-def _overruns(world: World) -> dict[int, float]:
+def _overruns(world: ClusterState) -> dict[int, float]:
     return {job: world.fleet.overrun(world.jobs[job].partition) for job in world.allocations}
 
 
-def _move_deadlines(world: World, before: dict[int, float]) -> None:
+def _move_deadlines(world: ClusterState, before: dict[int, float]) -> None:
     """Supervisors keep time limits themselves, so they must hear of a new OverTimeLimit."""
     for job, overrun in _overruns(world).items():
         if overrun != before[job]:
@@ -42,12 +42,12 @@ def _move_deadlines(world: World, before: dict[int, float]) -> None:
             running.steer_all(world, world.jobs[job])
 
 
-def rebuild(world: World) -> None:
+def rebuild(world: ClusterState) -> None:
     """For a change in what nodes have or are called."""
     _replace_fleet(world, replace(world.config, partitions=tuple(world.fleet.partitions.values())))
 
 
-def note_devices(world: World, event: Registered) -> Registered:
+def note_devices(world: ClusterState, event: Registered) -> Registered:
     """The fleet is rebuilt at the next tick, so once for all the nodes that start together."""
     node = world.fleet.nodes.get(event.node)
     if node and event.facts.devices != node.status.devices:
@@ -61,10 +61,10 @@ def note_devices(world: World, event: Registered) -> Registered:
     return replace(event, facts=replace(event.facts, devices=()))
 
 
-def _replace_fleet(world: World, config: Config) -> None:
+def _replace_fleet(world: ClusterState, config: Config) -> None:
     old = world.fleet.nodes
     statuses = {name: node.status for name, node in old.items()} | world.newcomers
-    world.fleet, world.stale, world.newcomers = Fleet(config, statuses), False, {}
+    world.fleet, world.stale, world.newcomers = NodeTable(config, statuses), False, {}
     for name in old.keys() & world.fleet.nodes.keys():
         node = world.fleet.nodes[name]
         for field in _KEPT_FROM_OLD_NODE:
@@ -73,7 +73,7 @@ def _replace_fleet(world: World, config: Config) -> None:
     populate(world)
 
 
-def populate(world: World) -> None:
+def populate(world: ClusterState) -> None:
     """Puts the jobs onto a fresh fleet."""
     for job_id, allocation in world.allocations.items():
         job = world.jobs[job_id]
@@ -85,7 +85,7 @@ def populate(world: World) -> None:
     world.review_all()
 
 
-def named_nodes(world: World, words: tuple[str, ...]) -> list[Node]:
+def named_nodes(world: ClusterState, words: tuple[str, ...]) -> list[Node]:
     """In the order of the words, which may name node sets or be ALL."""
     fleet, sets = world.fleet, {each.name for each in world.config.node_sets}
     for word in words:
@@ -94,7 +94,7 @@ def named_nodes(world: World, words: tuple[str, ...]) -> list[Node]:
     return list(dict.fromkeys(fleet.by_index[index] for word in words for index in ones(fleet.named([word]))))
 
 
-def change_partition(world: World, event: Called, call: UpdatePartition) -> Done:
+def change_partition(world: ClusterState, event: Called, call: UpdatePartition) -> Done:
     world.require_admin(event.caller, Level.ADMINISTRATOR)
     fleet = world.fleet
     if call.create == (call.name in fleet.partitions):
@@ -117,7 +117,7 @@ def change_partition(world: World, event: Called, call: UpdatePartition) -> Done
     return Done()
 
 
-def delete_partition(world: World, event: Called, call: DeletePartition) -> Done:
+def delete_partition(world: ClusterState, event: Called, call: DeletePartition) -> Done:
     world.require_admin(event.caller, Level.ADMINISTRATOR)
     if call.name not in world.fleet.partitions:
         raise Refused(BAD_PARTITION, f"there is no partition {call.name}")

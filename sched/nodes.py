@@ -4,8 +4,9 @@ from msgspec.structs import replace
 
 from batchyard.sched import conflicts, gpu_use
 from batchyard.sched.availability import admit, is_drained_as_unfit, set_status
-from batchyard.sched.fleet import Node
-from batchyard.sched.jobs import transitions
+from batchyard.sched.lifecycle import transitions
+from batchyard.sched.lifecycle.steps import running, sampling
+from batchyard.sched.lifecycle.steps.ending import expected_step, step_ended
 from batchyard.sched.model.events import (
     Absent,
     AnyReport,
@@ -19,19 +20,18 @@ from batchyard.sched.model.events import (
     StepEnded,
     Tell,
 )
-from batchyard.sched.model.job import Exit, Kind, State
+from batchyard.sched.model.job import Exit, JobState, Kind
 from batchyard.sched.model.node import CONTROLLER, NodeFacts, Power
 from batchyard.sched.model.orders import Forget, Launch, Sample, Steer
 from batchyard.sched.model.step import Result, StepKey
-from batchyard.sched.steps import running, sampling
-from batchyard.sched.steps.ending import expected_step, step_ended
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.node_table import Node
 
 NOT_RESPONDING, REBOOTED = "Not responding", "Node unexpectedly rebooted"
 _SILENT_CHECKS = 3  # after this many, a node gets no new work
 
 
-def report(world: World, event: AnyReport) -> None:
+def report(world: ClusterState, event: AnyReport) -> None:
     node = world.fleet.nodes.get(event.node)
     if not node and event.node != CONTROLLER:
         return
@@ -74,7 +74,7 @@ def _has_restarted(node: Node, event: Registered) -> bool:
     return started != known if known else started > node.status.reason_time
 
 
-def _ended(world: World, node: Node | None, result: Result) -> None:
+def _ended(world: ClusterState, node: Node | None, result: Result) -> None:
     name = node.name if node else CONTROLLER
     step_ended(world, name, result)
     world.effects.append(Tell(name, Forget(result.key)))
@@ -84,14 +84,16 @@ def _ended(world: World, node: Node | None, result: Result) -> None:
             _renew(world, name, key, present=False)
 
 
-def _reconcile(world: World, node: Node | None, event: Registered) -> None:
+def _reconcile(world: ClusterState, node: Node | None, event: Registered) -> None:
     """The one recovery mechanism: compares what a node has with what it should have, and settles the difference."""
     present = set(event.running)
     if node:
         node.responding, node.strays = True, present - node.steps
         for job in sorted({key.job for key in node.strays}):
             world.effects.append(Note(f"JobId={job} is killed on {node.name}, where it is no longer meant to run"))
-        world.effects += [Tell(node.name, Steer(key, stop=State.NODE_FAIL)) for key in sorted(node.strays, key=_order)]
+        world.effects += [
+            Tell(node.name, Steer(key, stop=JobState.NODE_FAIL)) for key in sorted(node.strays, key=_order)
+        ]
     for result in event.ended:
         _ended(world, node, result)
     expected = node.steps if node else {s.key for each in world.allocations.values() for s in each.steps.values()}
@@ -116,7 +118,7 @@ def _has_rebooted(node: Node, facts: NodeFacts) -> bool:
     return last_boot not in ("", boot)
 
 
-def _take_down_after_reboot(world: World, node: Node) -> None:
+def _take_down_after_reboot(world: ClusterState, node: Node) -> None:
     """A machine that has crashed may do so again. A one-machine cluster is exempt, or a laptop's would never return."""
     if world.settings.return_to_service == 2 or node.on_controller_host:
         return
@@ -125,7 +127,7 @@ def _take_down_after_reboot(world: World, node: Node) -> None:
     evacuate(world, node)
 
 
-def _renew(world: World, name: str, key: StepKey, present: bool) -> None:
+def _renew(world: ClusterState, name: str, key: StepKey, present: bool) -> None:
     """Says again what the node should be doing about this step."""
     if not (step := expected_step(world, name, key)):
         return
@@ -148,14 +150,14 @@ def _lost(key: StepKey, why: str) -> Result:
     return Result(key, Exit(1), lost=True, failure=why)
 
 
-def _return_to_service(world: World, node: Node, restarted: bool) -> None:
+def _return_to_service(world: ClusterState, node: Node, restarted: bool) -> None:
     policy = world.settings.return_to_service
     silenced = node.status.reason == NOT_RESPONDING
     if node.status.down and policy and (silenced or (policy == 2 and restarted and node.conf.state != "DOWN")):
         set_status(world, node, replace(node.status, down=False))
 
 
-def check_silence(world: World, interval: float) -> None:
+def check_silence(world: ClusterState, interval: float) -> None:
     """Counts checks and not seconds, so that a paused controller or a stepped clock condemns no node."""
     timeout = world.settings.node_timeout
     for node in world.fleet.by_index:
@@ -173,7 +175,7 @@ def check_silence(world: World, interval: float) -> None:
             evacuate(world, node)
 
 
-def evacuate(world: World, node: Node, delay: float = 0) -> None:
+def evacuate(world: ClusterState, node: Node, delay: float = 0) -> None:
     """Ends the work on a node that is down. Where the node cannot be asked, its steps are given up."""
     for job in [world.jobs[job_id] for job_id in node.users]:
         essential = len(job.placement) == 1 or (job.spec.kind is Kind.BATCH and job.nodes[0] == node.name)
@@ -181,7 +183,7 @@ def evacuate(world: World, node: Node, delay: float = 0) -> None:
             job.failed_node, job.not_before = node.name, world.now + delay if delay else job.not_before
             cause = node.status.reason or "it is being powered down"
             world.effects.append(Note(f"is ended, since {node.name} is down: {cause}", job.id, world.now))
-            transitions.fail_or_requeue(world, job, State.NODE_FAIL, "NodeDown")
+            transitions.fail_or_requeue(world, job, JobState.NODE_FAIL, "NodeDown")
     if not node.responding:
         for key in sorted(node.steps, key=_order):
             step_ended(world, node.name, _lost(key, f"{node.name} is down"))

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from batchyard.sched.jobs.advance import is_settled, settle
-from batchyard.sched.slicing import Work
-from batchyard.sched.world import World
+from batchyard.sched.lifecycle.advance import is_settled, settle
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.slicing import Work
 
 T = TypeVar("T")
 
 
-def on_one_layout(world: World, begin: Callable[[], Work[T]]) -> Work[T]:
+def on_one_layout(world: ClusterState, begin: Callable[[], Work[T]]) -> Work[T]:
     """Every step of the work sees the same Fleet and the same Queue, so its bitmaps, shapes and lanes stay valid.
 
     The work must change nothing. It begins only once the queue is complete.

@@ -4,19 +4,19 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from batchyard.sched.model.events import Snapshot
-from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.statistics import Passes, Period
 from batchyard.sched.policy.base import Policy
 
 if TYPE_CHECKING:
-    from batchyard.sched.world import World
+    from batchyard.sched.state.cluster import ClusterState
 
 _DAY = 86400
 _OUR_FAULTS = "NodeDown", "JobLaunchFailure"
 
 
 class Counts(Policy):
-    def __init__(self, world: "World", stored: Snapshot) -> None:
+    def __init__(self, world: "ClusterState", stored: Snapshot) -> None:
         super().__init__(world, stored)
         self.stopwatch: Callable[[], int] = int  # nanoseconds; whoever runs the core may lend it a real one
         self.ever_backfilled = 0
@@ -43,9 +43,9 @@ class Counts(Policy):
         period = self.period(self.world.now)
         if job.reason in _OUR_FAULTS:
             period.failed += 1
-        elif job.state is State.CANCELLED:
+        elif job.state is JobState.CANCELLED:
             period.cancelled += job.task_count
-        elif job.start_time and job.state is not State.REQUEUED:
+        elif job.start_time and job.state is not JobState.REQUEUED:
             period.completed += 1
 
     def passed_in_order(self, began: int, queued: int, depth: int, starts: int, cut_short: bool) -> None:

@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 import atf
-from batchyard.daemon.step.containment import cgroups
+from batchyard.daemon.slurmstepd.containment import cgroups
 
 USERS = {"alice": 61301, "bob": 61302, "carol": 61303}
 _SYSTEMD = "/lib/systemd/systemd"

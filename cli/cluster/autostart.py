@@ -13,7 +13,7 @@ from batchyard.client.cluster import Cluster
 from batchyard.conf.location import boot_link, personal_folder, slurm_conf
 from batchyard.conf.records import Config
 from batchyard.sched.model import calls
-from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.replies import Outcome
 
@@ -86,10 +86,10 @@ def _hold_running_jobs(config: Config, absent: list[str], wrapper: Sequence[str]
 def _report(interrupted: list[Job], cluster: Cluster, console: Console) -> None:
     listing = calls.ListJobs(calls.JobFilter(jobs=tuple(map(daemons.reference, interrupted))))
     processes.wait_until(lambda: not any(job.holds_nodes for job in cluster.jobs(listing).jobs), _SETTLE_TIMEOUT)
-    jobs = [job for job in cluster.jobs(listing).jobs if job.state is not State.COMPLETED]
+    jobs = [job for job in cluster.jobs(listing).jobs if job.state is not JobState.COMPLETED]
     for job in jobs[:_MAX_REPORTED]:
         name = str(job.id) if job.task_id is None else f"{job.array_id}_{job.task_id}"
-        if job.state is State.PENDING:
+        if job.state is JobState.PENDING:
             fate = f"it is held with its output intact, and `scontrol release {name}` runs it again from the start"
         else:
             fate = f"it is {job.shown_state}"

@@ -17,8 +17,8 @@ from batchyard.cli.cluster.folder import DAEMONS, Folder
 from batchyard.cli.console import Failure
 
 PATIENCE = 30  # seconds
-_SUPERVISOR_MODULE = "batchyard.daemon.step.slurmstepd"
-_ACCELERATOR_MODULE = "batchyard.cli.warm.server"
+_SUPERVISOR_MODULE = "batchyard.daemon.slurmstepd.slurmstepd"
+_ACCELERATOR_MODULE = "batchyard.cli.forkserver.server"
 
 
 @dataclass(frozen=True)

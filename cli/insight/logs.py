@@ -12,10 +12,10 @@ from batchyard.cli.insight.tail import Tail
 from batchyard.cli.insight.wait import ending, named_jobs, tell_of_absence
 from batchyard.cli.values import format_job_ref
 from batchyard.client.cluster import Cluster
+from batchyard.client.transport.loop import Loop
 from batchyard.client.watch import Key, Watch, is_over, label
-from batchyard.client.wire.loop import Loop
 from batchyard.sched.model.calls import History
-from batchyard.sched.model.job import Job, JobRef, Kind, State
+from batchyard.sched.model.job import Job, JobRef, JobState, Kind
 from batchyard.sched.model.step import BATCH, step_label
 
 _PAUSE = 0.2  # seconds between looks at the files: no kernel tells of what another host writes
@@ -65,7 +65,7 @@ class _Logs:
             self._look(list(self._running))
             self._loop.after(_PAUSE, tick)
 
-        if self._watch.states[State.PENDING] == len(self._watch.jobs):
+        if self._watch.states[JobState.PENDING] == len(self._watch.jobs):
             self._console.info(f"waiting for job {self._id} to start; `batchyard why {self._id}` says what for")
         self._look(list(self._watch.jobs))
         self._lines = None  # all of a later file is new
@@ -84,7 +84,7 @@ class _Logs:
             if job.start_time and (key not in self._runs or self._runs[key][0] != job.run):
                 self._open(key, job, following=True)
             self._copy(key, job, last=is_over(job))
-            if is_over(job) and job.state is not State.COMPLETED:
+            if is_over(job) and job.state is not JobState.COMPLETED:
                 self._console.info(ending(key, job))
 
     def _open(self, key: Key, job: Job, following: bool) -> None:

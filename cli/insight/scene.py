@@ -11,7 +11,7 @@ from batchyard.cli.query.views import JobView
 from batchyard.conf import hostlist, ranges
 from batchyard.conf.gres import SHARED_GRES
 from batchyard.conf.records import Device
-from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import NodeInfo
 from batchyard.sched.model.resources import Holding
 from batchyard.sched.model.telemetry import DeviceUse
@@ -121,7 +121,7 @@ class Scene:
         for view in self.running:
             user = users[view.user]
             user.running += 1
-            user.cpus += view.cpu_count * (view.job.state is not State.SUSPENDED)
+            user.cpus += view.cpu_count * (view.job.state is not JobState.SUSPENDED)
             user.gpus += gpu_count(view)
         for view in self.waiting:
             user, tasks = users[view.user], ranges.count(view.job.pending_tasks) or 1

@@ -19,8 +19,8 @@ from batchyard.cli.insight.screen import OVERVIEW, VIEWS, Screen
 from batchyard.cli.query.context import Context
 from batchyard.client.cluster import PATIENCE
 from batchyard.client.following import Mirror
-from batchyard.client.wire.door import Unreachable
-from batchyard.client.wire.loop import Loop, Timer
+from batchyard.client.transport.door import Unreachable
+from batchyard.client.transport.loop import Loop, Timer
 
 _KEY = re.compile(r"\x1b[\[O][0-9;]*[A-Z~]|.", re.S)
 _VIEW_KEYS = {view[0]: view for view in VIEWS}

@@ -11,9 +11,9 @@ import click
 from batchyard.cli.console import Failure, printable, write_lines
 from batchyard.cli.query.selection import parse_refs
 from batchyard.client.cluster import Cluster
+from batchyard.client.transport.loop import Loop
 from batchyard.client.watch import Key, Watch, is_over, label
-from batchyard.client.wire.loop import Loop
-from batchyard.sched.model.job import Job, JobRef, State
+from batchyard.sched.model.job import Job, JobRef, JobState
 
 _BRIEF = 2  # seconds of the controller's absence that pass in silence
 
@@ -29,7 +29,7 @@ def named_jobs(text: str) -> tuple[JobRef, ...]:
 
 
 def ending(key: Key, job: Job) -> str:
-    signal, code = job.exit.signal if job.state is State.FAILED else 0, job.exit.code
+    signal, code = job.exit.signal if job.state is JobState.FAILED else 0, job.exit.code
     detail = job.failure or (f"signal {signal}" if signal else f"exit code {code}" if code else "")
     return printable(f"{label(key)} ({job.spec.name}) {job.state}" + f": {detail}" * bool(detail))
 
@@ -65,7 +65,7 @@ def command(jobs: tuple[str, ...]) -> int:
             changed.clear()
             loop.run(until=lambda: changed or not watch.unfinished)
     write_lines([_summary(watch.states)])
-    return int(watch.states[State.COMPLETED] < len(watch.jobs))
+    return int(watch.states[JobState.COMPLETED] < len(watch.jobs))
 
 
 def _list(ended: dict[Key, Job]) -> None:
@@ -87,7 +87,7 @@ def _bar(watch: Watch) -> Iterator[Callable[[dict[Key, Job]], None]]:
 
         def show(ended: dict[Key, Job]) -> None:
             bar.update(task, completed=len(watch.jobs) - len(watch.unfinished), description=_summary(watch.states))
-            if lines := [ending(key, job) for key, job in ended.items() if job.state is not State.COMPLETED]:
+            if lines := [ending(key, job) for key, job in ended.items() if job.state is not JobState.COMPLETED]:
                 bar.console.out("\n".join(lines), style="red", highlight=False)
 
         yield show

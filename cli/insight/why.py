@@ -16,7 +16,7 @@ from batchyard.cli.insight.wait import named_jobs
 from batchyard.client.cluster import Cluster
 from batchyard.conf.times import format_elapsed, format_time
 from batchyard.sched.model.explanations import Explain, Explanation, Line
-from batchyard.sched.model.job import JobRef, State
+from batchyard.sched.model.job import JobRef, JobState
 from batchyard.sched.model.replies import BAD_JOB, Refused
 
 _MARGIN = 13
@@ -56,7 +56,7 @@ def _ask(cluster: Cluster, ref: JobRef) -> Explanation:
 
 def _advice(told: Explanation) -> Iterator[Line]:
     if not (remedy := told.remedy):
-        if told.job.state is State.PENDING:
+        if told.job.state is JobState.PENDING:
             yield Line("start now", "no change was found that would start it now")
         return
     ways = (("with", shlex.join(remedy.options)), ("without", " or ".join(remedy.dropped)))

@@ -16,11 +16,11 @@ from batchyard.client.cluster import Cluster
 from batchyard.conf import ranges
 from batchyard.conf.sizes import format_memory
 from batchyard.conf.times import format_elapsed, format_time
-from batchyard.sched.explaining.words import BECAUSE, few, hosts, id_of
+from batchyard.sched.explain.words import BECAUSE, few, hosts, id_of
 from batchyard.sched.model.calls import History
 from batchyard.sched.model.explanations import Explanation, Line
 from batchyard.sched.model.feed import Log, ReadLog
-from batchyard.sched.model.job import Exit, Job, JobRef, Kind, State
+from batchyard.sched.model.job import Exit, Job, JobRef, JobState, Kind
 from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.model.step import BATCH, Step, step_label
 
@@ -35,11 +35,13 @@ def explain(cluster: Cluster, ref: JobRef) -> Explanation:
     stored = cluster.jobs(History((ref.id,), steps=False)).jobs
     if not (jobs := Selection([JobRef(ref.id, ref.tasks)]).jobs(stored)):
         raise Refused(BAD_JOB, f"there is no job {format_job_ref(JobRef(ref.id, ref.tasks))} that you can see")
-    job = min(jobs, key=lambda job: (job.state is State.COMPLETED, job.state is State.CANCELLED, job.task_id or 0))
+    job = min(
+        jobs, key=lambda job: (job.state is JobState.COMPLETED, job.state is JobState.CANCELLED, job.task_id or 0)
+    )
     steps = [step for step in cluster.jobs(History((job.id,))).steps if step.job == job.id] if job.start_time else []
     if ref.step is not None:
         return _step(job, steps, ref.step)
-    failed = [step for step in steps if step.id != BATCH and step.state is not State.COMPLETED]
+    failed = [step for step in steps if step.id != BATCH and step.state is not JobState.COMPLETED]
     others = (step for step in failed if not step.spec.ends_job)
     main = None if job.spec.kind is Kind.BATCH else next(iter(failed + steps[-1:]), None)
     lines = (
@@ -134,13 +136,13 @@ def _out_of_memory(_: Job, record: Job | Step) -> str:
     return record.failure or "it ran out of memory" + f": it had {format_memory(most)} on a node" * bool(most)
 
 
-_ENDINGS: dict[State, Callable[[Job, Job | Step], str]] = {
-    State.CANCELLED: _cancelled,
-    State.TIMEOUT: _timed_out,
-    State.OUT_OF_MEMORY: _out_of_memory,
-    State.NODE_FAIL: lambda job, _: f"{job.failed_node or 'one of its nodes'} failed, or lost track of it",
-    State.DEADLINE: lambda job, _: f"it could no longer end before its deadline, {format_time(job.spec.deadline)}",
-    State.PREEMPTED: lambda *_: "it had to give way to a job that may preempt it",
+_ENDINGS: dict[JobState, Callable[[Job, Job | Step], str]] = {
+    JobState.CANCELLED: _cancelled,
+    JobState.TIMEOUT: _timed_out,
+    JobState.OUT_OF_MEMORY: _out_of_memory,
+    JobState.NODE_FAIL: lambda job, _: f"{job.failed_node or 'one of its nodes'} failed, or lost track of it",
+    JobState.DEADLINE: lambda job, _: f"it could no longer end before its deadline, {format_time(job.spec.deadline)}",
+    JobState.PREEMPTED: lambda *_: "it had to give way to a job that may preempt it",
 }
 
 

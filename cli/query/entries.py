@@ -7,7 +7,7 @@ from msgspec import Struct
 from batchyard.cli.query.format.units import Tres, Units
 from batchyard.cli.query.views import JobView, StepView
 from batchyard.conf.records import Record
-from batchyard.sched.model.job import Exit, Job, State
+from batchyard.sched.model.job import Exit, Job, JobState
 from batchyard.sched.model.step import Step
 from batchyard.sched.model.usage import Usage
 
@@ -22,12 +22,12 @@ class Window(Record, frozen=True):
 
     def saw(self, job: Job, state: str) -> bool:
         """Whether the job was in this state at some time within it."""
-        if state == State.PENDING:
+        if state == JobState.PENDING:
             return self.meets(job.eligible_time, job.start_time or job.end_time)
-        if state == State.RUNNING:
+        if state == JobState.RUNNING:
             return self.meets(job.start_time, job.end_time)
-        if state == State.SUSPENDED:
-            return job.state is State.SUSPENDED and self.meets(job.suspend_time, 0)
+        if state == JobState.SUSPENDED:
+            return job.state is JobState.SUSPENDED and self.meets(job.suspend_time, 0)
         return job.state == state and self.meets(job.end_time, job.end_time)
 
 
@@ -71,7 +71,7 @@ class Entry(Struct, gc=False):
     def state(self) -> str:
         if self.step:
             return self.step.state
-        named = self.job.state is State.CANCELLED and self.job.cancelled_by is not None
+        named = self.job.state is JobState.CANCELLED and self.job.cancelled_by is not None
         return f"CANCELLED by {self.job.cancelled_by}" if named else self.job.state.value
 
     @property
@@ -102,7 +102,7 @@ class Entry(Struct, gc=False):
     @property
     def suspended(self) -> int:
         job = self.job
-        pause = self.view.context.now - job.suspend_time if job.state is State.SUSPENDED else 0
+        pause = self.view.context.now - job.suspend_time if job.state is JobState.SUSPENDED else 0
         return 0 if self.step else int(job.suspended_for + pause)
 
     def total(self, quantity: str) -> int:

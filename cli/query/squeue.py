@@ -21,7 +21,7 @@ from batchyard.conf.location import short_hostname
 from batchyard.conf.times import parse_seconds
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListPlans
 from batchyard.sched.model.feed import UNFINISHED
-from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.replies import BAD_JOB, Forecasts, Jobs, Refused
 
 _FORMATS = {
@@ -187,7 +187,7 @@ def _list_jobs(context: Context, found: Jobs, selection: Selection, argv: list[s
 
 
 def _forecast(context: Context, jobs: list[Job]) -> None:
-    if any(job.state is State.PENDING for job in jobs):
+    if any(job.state is JobState.PENDING for job in jobs):
         context.forecasts = {each.job: each for each in context.cluster.call(ListPlans(), Forecasts).forecasts}
 
 

@@ -14,7 +14,7 @@ from batchyard.conf.gres import format_gres
 from batchyard.conf.licenses import format_licenses
 from batchyard.sched.allocator.demand import Minimum, minimum
 from batchyard.sched.model.filenames import expand
-from batchyard.sched.model.job import Job, Kind, State
+from batchyard.sched.model.job import Job, JobState, Kind
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import BATCH, Step, step_label
 from batchyard.sched.policy import licenses
@@ -160,7 +160,7 @@ class JobView(Struct, gc=False):
         job = self.job
         if forecast := self.context.forecasts.get(job.id):
             return forecast.start_time
-        deferred = job.state is State.PENDING and job.not_before > self.context.now
+        deferred = job.state is JobState.PENDING and job.not_before > self.context.now
         return job.not_before if deferred else job.start_time
 
     @property
@@ -185,7 +185,7 @@ class JobView(Struct, gc=False):
 
     @property
     def seconds_before_suspend(self) -> int:
-        return self.elapsed if self.job.state is State.SUSPENDED else 0
+        return self.elapsed if self.job.state is JobState.SUSPENDED else 0
 
     def expanded_path(self, pattern: bytes, step: int = BATCH) -> bytes:
         return self._absolute(expand(pattern, replace(self.job, task_id=self.task), step, self.batch_host))
@@ -218,8 +218,8 @@ class StepView(Struct, gc=False):
 
     @property
     def state(self) -> str:
-        paused = self.step.state is State.RUNNING and self.parent.job.state is State.SUSPENDED
-        return (State.SUSPENDED if paused else self.step.state).value
+        paused = self.step.state is JobState.RUNNING and self.parent.job.state is JobState.SUSPENDED
+        return (JobState.SUSPENDED if paused else self.step.state).value
 
     @property
     def node_list(self) -> str:

@@ -13,7 +13,7 @@ from batchyard.cli.simulate.trace import Entry
 from batchyard.conf.records import Config
 from batchyard.sched.core import Core
 from batchyard.sched.model import calls, events
-from batchyard.sched.model.job import Identity, Job, State
+from batchyard.sched.model.job import Identity, Job, JobState
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.orders import Launch, Steer
 from batchyard.sched.model.replies import Accepted, Refusal
@@ -33,7 +33,7 @@ class Fate:
     end: float = 0
     cpu_seconds: float = 0
     gpu_seconds: float = 0
-    state: State = State.PENDING
+    state: JobState = JobState.PENDING
 
 
 @dataclass(slots=True)
@@ -125,7 +125,7 @@ class Replay:
                     self._launch(effect.node, order.job, order.step.key)
                 elif type(order) is Steer and order.key in self._runs:
                     self._steer(order)
-            elif type(effect) is events.SaveJob and effect.job.finished and effect.job.state is not State.REQUEUED:
+            elif type(effect) is events.SaveJob and effect.job.finished and effect.job.state is not JobState.REQUEUED:
                 fate = self.outcome.fates[effect.job.id]
                 self._progress(not fate.end)
                 fate.end, fate.state = effect.job.end_time, effect.job.state

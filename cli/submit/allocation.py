@@ -7,13 +7,13 @@ from collections.abc import Callable
 from batchyard.cli.console import Console, Failure
 from batchyard.cli.submit.parsers import Fields
 from batchyard.client.cluster import Cluster, Subscription, new_token
-from batchyard.client.wire.door import Unreachable, has_node_door
-from batchyard.client.wire.loop import Loop
+from batchyard.client.transport.door import Unreachable, has_node_door
+from batchyard.client.transport.loop import Loop
 from batchyard.conf import hostlist
 from batchyard.conf.location import named_conf
 from batchyard.conf.times import format_time
 from batchyard.sched.model import calls
-from batchyard.sched.model.job import Exit, JobSpec, State
+from batchyard.sched.model.job import Exit, JobSpec, JobState
 from batchyard.sched.model.replies import (
     BUSY,
     Accepted,
@@ -130,7 +130,7 @@ class Allocation:
         return self._update is not None and self._update.job.active and not self._update.job.starting
 
     def _give_up(self, failure: Failure, pending_only: bool = False) -> None:
-        if not pending_only or (self._update and self._update.job.state is State.PENDING):
+        if not pending_only or (self._update and self._update.job.state is JobState.PENDING):
             self._failure = failure
 
     def _receive(self, answer: AnyAnswer) -> None:
@@ -140,7 +140,7 @@ class Allocation:
             self._over, self._failure = True, Failure(f"Job allocation {self.id} is gone: {answer.message}")
         elif isinstance(answer, JobUpdate):
             self._update, job = answer, answer.job
-            self._queued |= job.state is State.PENDING
-            if not (job.active or job.state is State.PENDING or self._over):
+            self._queued |= job.state is JobState.PENDING
+            if not (job.active or job.state is JobState.PENDING or self._over):
                 self._over, self._failure = True, Failure(f"Job allocation {self.id} has been revoked", job.failure)
                 self.on_revoke(answer)

@@ -12,8 +12,8 @@ from batchyard.cli.submit import allocation, sbatch
 from batchyard.cli.submit.directives.script import directives
 from batchyard.cli.values import text
 from batchyard.client.cluster import new_token
-from batchyard.client.wire.bulk import Order, Receipt
-from batchyard.client.wire.codec import Malformed, decoder, encode
+from batchyard.client.transport.bulk import Order, Receipt
+from batchyard.client.transport.codec import Malformed, decoder, encode
 from batchyard.sched.model.calls import Submit
 from batchyard.sched.model.replies import Accepted, Refusal
 

@@ -16,12 +16,12 @@ from batchyard.cli.submit.parsers import Fields
 from batchyard.cli.submit.spec import check_operands, command_line, fields_of, job_spec, unrivalled
 from batchyard.cli.submit.table import options_of
 from batchyard.client.cluster import Cluster
-from batchyard.client.wire.channel import host_id
-from batchyard.client.wire.loop import Loop
+from batchyard.client.transport.channel import host_id
+from batchyard.client.transport.loop import Loop
 from batchyard.conf.location import installed
 from batchyard.sched.model import calls, environment, memory_fraction
 from batchyard.sched.model.device_variables import device_variables, global_ids, gpu_fractions, held_parts
-from batchyard.sched.model.job import Exit, JobRef, Kind, State
+from batchyard.sched.model.job import Exit, JobRef, JobState, Kind
 from batchyard.sched.model.replies import JobUpdate, Refused
 
 COMMAND = Command(
@@ -145,7 +145,7 @@ def _supervise(
         child.send_signal(signal.SIGHUP)
 
     def revoked(update: JobUpdate) -> None:
-        timed_out = update.job.state is State.TIMEOUT
+        timed_out = update.job.state is JobState.TIMEOUT
         console.info(
             f"Job {allocation.id} has exceeded its time limit and its allocation has been revoked."
             if timed_out

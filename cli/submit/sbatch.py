@@ -12,10 +12,10 @@ from batchyard.cli.submit.parsers import Fields
 from batchyard.cli.submit.spec import check_operands, command_line, fields_of, job_spec, record, unrivalled
 from batchyard.cli.submit.table import options_of
 from batchyard.client.cluster import Cluster, Subscription
-from batchyard.client.wire import bulk
-from batchyard.client.wire.codec import encode
-from batchyard.client.wire.loop import Loop
-from batchyard.client.wire.program import Program
+from batchyard.client.transport import bulk
+from batchyard.client.transport.codec import encode
+from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.program import Program
 from batchyard.sched.model import calls, environment
 from batchyard.sched.model.filenames import NULL
 from batchyard.sched.model.job import JobSpec, Kind

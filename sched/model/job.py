@@ -12,7 +12,7 @@ from batchyard.sched.model.resources import Count, Placement, Request
 TOP_PRIORITY = 2**31 - 1
 
 
-class State(StrEnum):
+class JobState(StrEnum):
     """Of a job or a step."""
 
     PENDING = "PENDING"
@@ -29,8 +29,8 @@ class State(StrEnum):
     OUT_OF_MEMORY = "OUT_OF_MEMORY"
 
 
-_ACTIVE = frozenset({State.RUNNING, State.SUSPENDED})
-_UNFINISHED = _ACTIVE | {State.PENDING}
+_ACTIVE = frozenset({JobState.RUNNING, JobState.SUSPENDED})
+_UNFINISHED = _ACTIVE | {JobState.PENDING}
 
 
 class Kind(StrEnum):
@@ -149,7 +149,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     token: bytes = b""  # of the request that made it
     payload: tuple[bytes, ...] = ()  # digests of its program, environment and script
     run: int = 0  # how often it was requeued
-    state: State = State.PENDING
+    state: JobState = JobState.PENDING
     reason: str = "None"
     held: str = ""  # or "user", "admin"
     waiting_for: Dependencies = Dependencies()  # those not yet met, and maybe some that were: see dependency_lists.py
@@ -209,7 +209,7 @@ class Job(Struct, omit_defaults=True, gc=False):
 
     @property
     def failed(self) -> bool:
-        return self.state is not State.COMPLETED and self.finished
+        return self.state is not JobState.COMPLETED and self.finished
 
     @property
     def shown_state(self) -> str:
@@ -248,5 +248,5 @@ class Job(Struct, omit_defaults=True, gc=False):
     def elapsed(self, now: float) -> float:
         if not self.start_time:
             return 0
-        until = self.end_time or (self.suspend_time if self.state is State.SUSPENDED else now)
+        until = self.end_time or (self.suspend_time if self.state is JobState.SUSPENDED else now)
         return max(0, until - self.start_time - self.suspended_for)

@@ -1,7 +1,7 @@
 """What the controller tells a node to do. Launch and Steer may be repeated safely."""
 
 from batchyard.conf.records import Record
-from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.step import Step, StepKey
 
 
@@ -15,7 +15,7 @@ class Steer(Order, frozen=True, tag="Steer"):
     key: StepKey
     deadline: float = 0
     suspended: bool = False
-    stop: State | None = None  # end it: SIGTERM, and SIGKILL after KillWait
+    stop: JobState | None = None  # end it: SIGTERM, and SIGKILL after KillWait
 
 
 class Launch(Order, frozen=True, tag="Launch"):

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from batchyard.conf.records import Record
-from batchyard.sched.model.job import SUCCESS, Exit, State
+from batchyard.sched.model.job import SUCCESS, Exit, JobState
 from batchyard.sched.model.resources import Count, Placement, Request
 from batchyard.sched.model.usage import Usage
 
@@ -66,9 +66,9 @@ class Step(Struct, omit_defaults=True, gc=False):
     payload: tuple[bytes, ...] = ()
     ranks: tuple[tuple[int, ...], ...] = ()  # the tasks on each node
     holds: bool = False  # whether other steps are kept from its resources
-    state: State = State.RUNNING
+    state: JobState = JobState.RUNNING
     unfinished: tuple[str, ...] = ()  # the nodes that have not reported its end
-    stopping: State | None = None  # the state that it is being ended with
+    stopping: JobState | None = None  # the state that it is being ended with
     end_time: float = 0
     exit: Exit = SUCCESS
     failure: str = ""

@@ -8,20 +8,20 @@ from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.events import Called, Snapshot
 from batchyard.sched.model.job import Identity, Job, JobSpec
 from batchyard.sched.model.replies import AnyAnswer
-from batchyard.sched.slicing import Work
+from batchyard.sched.state.slicing import Work
 
 if TYPE_CHECKING:
-    from batchyard.sched.world import World
+    from batchyard.sched.state.cluster import ClusterState
 
 Handlers = Mapping[type, Callable[[Called, Any], AnyAnswer | Work[AnyAnswer] | None]]
 
 
 class Policy:
-    """It is made before any job is added, and stores what it must with `World.store`."""
+    """It is made before any job is added, and stores what it must with `ClusterState.store`."""
 
     wake_time = inf  # when `tick` is next due
 
-    def __init__(self, world: "World", stored: Snapshot) -> None:
+    def __init__(self, world: "ClusterState", stored: Snapshot) -> None:
         self.world = world
 
     def handlers(self) -> Handlers:
@@ -38,7 +38,7 @@ class Policy:
         return spec
 
     def hindrance(self, job: Job, partition: PartitionConf) -> str:
-        """Why a pending job may not queue in this partition. `World.revisit` has it asked again."""
+        """Why a pending job may not queue in this partition. `ClusterState.revisit` has it asked again."""
         return ""
 
     def note(self, job: Job) -> None:

@@ -10,13 +10,13 @@ from batchyard.conf.sizes import format_amount
 from batchyard.conf.times import format_duration
 from batchyard.sched.allocator.demand import GPU, Demand, Need, Rules, minimum
 from batchyard.sched.allocator.machine import whole_of
-from batchyard.sched.jobs.admitting import shapes
-from batchyard.sched.jobs.admitting.defaults import memory_limits, min_gpu_share
-from batchyard.sched.jobs.admitting.shapes import shape_of
 from batchyard.sched.model.job import Identity, JobSpec
 from batchyard.sched.model.replies import ACCESS_DENIED, BAD_GRES, BAD_NODE_COUNT, BAD_PARTITION, TOO_MANY_CPUS, Refused
 from batchyard.sched.model.resources import Request, ones
-from batchyard.sched.world import World
+from batchyard.sched.policy.admission import shapes
+from batchyard.sched.policy.admission.defaults import memory_limits, min_gpu_share
+from batchyard.sched.policy.admission.shapes import shape_of
+from batchyard.sched.state.cluster import ClusterState
 
 BAD_TIME_LIMIT = "Requested time limit is invalid (missing or exceeds some limit)"
 CLOSED = ("DRAIN", "INACTIVE")  # to new jobs
@@ -30,7 +30,7 @@ class Breach(NamedTuple):
     detail: str
 
 
-def named(world: World, spec: JobSpec, kept: tuple[str, ...] = ()) -> list[PartitionConf]:
+def named(world: ClusterState, spec: JobSpec, kept: tuple[str, ...] = ()) -> list[PartitionConf]:
     """The highest tier first. One that is closed gives way to its Alternate, unless the job is in it already."""
     known = world.fleet.partitions
     names = spec.partitions or [partition.name for partition in known.values() if partition.default][-1:]
@@ -54,12 +54,12 @@ def _stand_in(known: dict[str, PartitionConf], name: str) -> str:
     return name
 
 
-def waivers(world: World, spec: JobSpec) -> tuple[str, ...]:
+def waivers(world: ClusterState, spec: JobSpec) -> tuple[str, ...]:
     qos = world.directory.qos.get(spec.qos)
     return tuple(flag for flag in _WAIVERS if flag in qos.flags) if qos and qos.flags else ()
 
 
-def denial(world: World, partition: PartitionConf, spec: JobSpec, owner: Identity) -> Breach | None:
+def denial(world: ClusterState, partition: PartitionConf, spec: JobSpec, owner: Identity) -> Breach | None:
     """These are refused whatever EnforcePartLimits says."""
     where, privileged = f"partition {partition.name}", owner.uid in world.admins
     if partition.disable_root_jobs and not owner.uid:
@@ -77,7 +77,7 @@ def denial(world: World, partition: PartitionConf, spec: JobSpec, owner: Identit
     return None
 
 
-def _small_share(world: World, partition: PartitionConf, request: Request, least: Decimal) -> str:
+def _small_share(world: ClusterState, partition: PartitionConf, request: Request, least: Decimal) -> str:
     """How the request breaks MinGpuShare. The allocator keeps shards off the GPUs of which they are too little."""
     for need in Demand(request, Rules()).needs:
         if not need.shared or need.name not in (GPU, *SHARED_GRES):
@@ -91,19 +91,19 @@ def _small_share(world: World, partition: PartitionConf, request: Request, least
     return ""
 
 
-def _coarsest_division(world: World, partition: PartitionConf, need: Need) -> int:
+def _coarsest_division(world: ClusterState, partition: PartitionConf, need: Need) -> int:
     """The fewest shards or MPS shares that any suitable GPU of the partition is divided into; 0 if there is none."""
     machines = (machine for machine, bits in world.fleet.kinds.items() if bits & world.fleet.members[partition.name])
     devices = (each.hardware.devices[at] for each in machines for at in ones(each.device_bits.get(need.kind, 0)))
     return min((whole_of(device, need.name) for device in devices), default=0)
 
 
-def _is_host(world: World, name: str, host: str) -> bool:
+def _is_host(world: ClusterState, name: str, host: str) -> bool:
     node = world.fleet.nodes.get(name)
     return host in (name.partition(".")[0], node and node.conf.hostname.partition(".")[0])
 
 
-def excess(world: World, partition: PartitionConf, spec: JobSpec) -> Breach | None:
+def excess(world: ClusterState, partition: PartitionConf, spec: JobSpec) -> Breach | None:
     """The limits that need no look at the nodes."""
     if (partition.allow_accounts or partition.deny_accounts) and not _takes_account(world, partition, spec):
         detail = f"partition {partition.name} does not take jobs of the account '{spec.account}'"
@@ -122,13 +122,15 @@ def _too_wide(partition: PartitionConf) -> Breach:
     return Breach(NODE_LIMIT, BAD_NODE_COUNT, f"partition {partition.name} allows at most {partition.max_nodes} nodes")
 
 
-def _takes_account(world: World, partition: PartitionConf, spec: JobSpec) -> bool:
+def _takes_account(world: ClusterState, partition: PartitionConf, spec: JobSpec) -> bool:
     accounts = world.directory.lineage(spec.account.lower())
     listed = not set(partition.allow_accounts or partition.deny_accounts).isdisjoint(accounts)
     return listed == bool(partition.allow_accounts)
 
 
-def confinement(world: World, partition: PartitionConf, request: Request, waived: tuple[str, ...]) -> Breach | None:
+def confinement(
+    world: ClusterState, partition: PartitionConf, request: Request, waived: tuple[str, ...]
+) -> Breach | None:
     """For a request that does not fit: the limit of the partition without which it would, if there is one."""
 
     def fits_without(*limits: str) -> bool:

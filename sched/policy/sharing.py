@@ -7,11 +7,11 @@ from msgspec.structs import replace
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.allocator.counting import crowds
 from batchyard.sched.allocator.cpus import allowances, within_allowances
-from batchyard.sched.fleet import Node
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Bits, Request, Resources
-from batchyard.sched.scheduling.shape import Shape
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.node_table import Node
+from batchyard.sched.state.shape import Shape
 
 
 class Holder(NamedTuple):
@@ -28,7 +28,7 @@ def jobs_per_cpu(partition: PartitionConf | None, request: Request) -> int:
     return int(jobs) if mode == "FORCE" or (request.oversubscribe and request.exclusive != "NODE") else 0
 
 
-def free_for(world: World, job: Job, shape: Shape, node: Node, holders: list[Holder]) -> Resources:
+def free_for(world: ClusterState, job: Job, shape: Shape, node: Node, holders: list[Holder]) -> Resources:
     """Asked where the shape or that of a planned holder is `choosy`, or the node has `guards`."""
     for holder in holders:
         guards = holder.planned.demand.request.exclusive == "USER" if holder.planned else holder.job in node.guards
@@ -54,11 +54,11 @@ def _capped(free: Resources, shape: Shape, node: Node, used: int) -> Resources:
     return replace(free, counters=free.counters | allowances(rules, machine, used))
 
 
-def _partition(world: World, holder: Holder) -> str:
+def _partition(world: ClusterState, holder: Holder) -> str:
     return holder.planned.partition if holder.planned else world.jobs[holder.job].partition
 
 
-def _closed_cpus(world: World, shape: Shape, holders: list[Holder]) -> int:
+def _closed_cpus(world: ClusterState, shape: Shape, holders: list[Holder]) -> int:
     """Each partition counts only its own jobs, except under select/linear. Tiers never mix."""
     closed, counted = 0, []
     for holder in holders:

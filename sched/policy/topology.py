@@ -5,17 +5,17 @@ from msgspec.structs import replace
 from batchyard.conf.flags import number_in
 from batchyard.sched.model.job import Job, JobSpec
 from batchyard.sched.model.resources import Request
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
 
 _MAX_SWITCH_WAIT = 300
 
 
-def wait(world: World, spec: JobSpec) -> int:
+def wait(world: ClusterState, spec: JobSpec) -> int:
     most = number_in(world.settings.scheduler_parameters, "max_switch_wait", _MAX_SWITCH_WAIT)
     return most if spec.switch_wait is None else min(spec.switch_wait, most)
 
 
-def in_force(world: World, job: Job, request: Request) -> tuple[Request, float | None]:
+def in_force(world: ClusterState, job: Job, request: Request) -> tuple[Request, float | None]:
     """The request to queue it with, and the time at which it stops holding out."""
     if not request.switches:
         return request, None

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from batchyard.conf.files.load import load
-from batchyard.daemon.controller.main import GC_THRESHOLDS
+from batchyard.daemon.slurmctld.main import GC_THRESHOLDS
 from batchyard.sched.core import Core
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.node import NodeFacts

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from batchyard.conf.files.load import load
 from batchyard.conf.records import Gres
+from batchyard.sched.autoscale.deciding import decide
 from batchyard.sched.core import Core
-from batchyard.sched.elastic.deciding import decide
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.job import Identity, JobSpec
 from batchyard.sched.model.resources import Request
-from batchyard.sched.slicing import finish
+from batchyard.sched.state.slicing import finish
 
 TYPES = [(cpus, gpus) for cpus in (8, 16, 32, 64, 128) for gpus in (0, 1, 4, 8)]
 TYPE_LINES = [f"NodeType=c{c}g{g}n CPUs={c} RealMemory={c * 4000} Gres=gpu:{g} Price={c + 9 * g}" for c, g in TYPES]

@@ -10,11 +10,11 @@ import time
 
 import zmq
 
-from batchyard.client.wire import curve
-from batchyard.client.wire.codec import decoder
+from batchyard.client.transport import curve
+from batchyard.client.transport.codec import decoder
 from batchyard.conf.files.load import load
-from batchyard.daemon import link
-from batchyard.daemon.key import read_keys
+from batchyard.daemon.common import link
+from batchyard.daemon.common.key import read_keys
 from batchyard.sched.model.events import Heartbeat, Registered, StepEnded
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.orders import Forget, Launch, Steer

@@ -13,12 +13,12 @@ from pathlib import Path
 import psutil
 
 from batchyard.client.cluster import Cluster, new_token
-from batchyard.client.wire.codec import encode
-from batchyard.client.wire.program import Program
-from batchyard.daemon.controller.store.store import Store
+from batchyard.client.transport.codec import encode
+from batchyard.client.transport.program import Program
+from batchyard.daemon.slurmctld.store.store import Store
 from batchyard.sched.model import calls, environment
 from batchyard.sched.model.events import Retire, SaveJob
-from batchyard.sched.model.job import Job, JobRef, JobSpec, State
+from batchyard.sched.model.job import Job, JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import Accepted, Done, Nodes
 from bench import workload
 
@@ -129,7 +129,9 @@ def history(finished):
         spec, owner = JobSpec(name="old", partitions=("main",)), workload.USERS[0]
         for first in range(1, finished + 1, 50_000):
             ids = range(first, min(first + 50_000, finished + 1))
-            jobs = [Job(id_, spec, owner, id_, state=State.COMPLETED, start_time=id_, end_time=id_ + 1) for id_ in ids]
+            jobs = [
+                Job(id_, spec, owner, id_, state=JobState.COMPLETED, start_time=id_, end_time=id_ + 1) for id_ in ids
+            ]
             store.commit([*map(SaveJob, jobs), *map(Retire, ids)], {})
         store.close()
         site.start_controller()

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 from simulation.rig import Rig
 
-from batchyard.cli.accounts.changes import read_edit
+from batchyard.cli.sacctmgr.changes import read_edit
 from batchyard.conf.records import Gres
 from batchyard.sched.model import calls
 from batchyard.sched.model.accounts import EditAccounts, Edited, Entity, Verb

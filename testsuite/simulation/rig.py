@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from simulation import history
 
-from batchyard.client.wire.codec import decoder, encode
+from batchyard.client.transport.codec import decoder, encode
 from batchyard.conf.records import Config, Counter, Device, Gres, Hardware, NodeConf, PartitionConf, Settings
 from batchyard.sched.core import Core
 from batchyard.sched.model import calls, events

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from simulation.lab import Lab
 
 from batchyard.conf.files.load import load
+from batchyard.sched.handlers.queries import node_state
 from batchyard.sched.model import calls, elastic, events
 from batchyard.sched.model.elastic import Verb
 from batchyard.sched.model.node import CONTROLLER, NodeFacts, Power
@@ -15,7 +16,6 @@ from batchyard.sched.model.orders import PowerDown
 from batchyard.sched.model.replies import Done, Refusal
 from batchyard.sched.model.reservations import Changes, CreateReservation
 from batchyard.sched.model.resources import Request
-from batchyard.sched.queries import node_state
 
 BASE = """\
 ClusterName=sky

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from simulation.rig import ROOT, Rig
 
-from batchyard.cli.accounts.changes import read_edit
 from batchyard.cli.console import Failure
-from batchyard.client.wire.codec import decoder, encode
+from batchyard.cli.sacctmgr.changes import read_edit
+from batchyard.client.transport.codec import decoder, encode
 from batchyard.sched.core import Core
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.accounts import AnyEntry, EditAccounts, Edited, Entity, ListAccounts, Verb
-from batchyard.sched.model.job import Identity, JobRef, JobSpec, State
+from batchyard.sched.model.job import Identity, JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import ACCESS_DENIED, Done, Refusal
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import StepSpec
@@ -106,9 +106,9 @@ def test_a_job_waits_while_what_it_is_charged_to_is_gone(loss, reason, cure):
     job = waiting(rig, BOB, qos="high")
     assert manage(rig, loss) is None
     rig.finish(1)
-    assert (job.state, job.reason) == (State.PENDING, reason)
+    assert (job.state, job.reason) == (JobState.PENDING, reason)
     assert manage(rig, cure) is manage(rig, "modify user bob set QOS+=high") is None
-    assert job.state is State.RUNNING
+    assert job.state is JobState.RUNNING
     assert manage(rig, "delete user bob").startswith("Job(s) active")
 
 
@@ -118,7 +118,7 @@ def test_a_partition_takes_only_some_qos(rule):
     rig.config = replace(rig.config, partitions=(replace(rig.config.partitions[0], **rule),))
     rig.reconfigure()
     refused, taken = (rig.world.jobs[rig.submit(JobSpec(qos=qos), ADA)] for qos in ("normal", "high"))
-    assert (refused.reason, taken.state) == ("QOSNotAllowed", State.RUNNING)
+    assert (refused.reason, taken.state) == ("QOSNotAllowed", JobState.RUNNING)
     rig.config = replace(rig.config, settings=replace(rig.config.settings, enforce_part_limits="ANY"))
     rig.reconfigure()
     assert charged(rig, ADA) == "Invalid qos specification"

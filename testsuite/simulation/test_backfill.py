@@ -10,7 +10,7 @@ from simulation.sky import Sky
 
 from batchyard.conf.records import Gres
 from batchyard.sched.model import calls
-from batchyard.sched.model.job import JobRef, JobSpec, State
+from batchyard.sched.model.job import JobRef, JobSpec, JobState
 from batchyard.sched.model.resources import Request
 
 HOUR = 3600
@@ -47,18 +47,22 @@ def test_a_job_jumps_ahead_only_if_it_ends_in_time(part, whole):
     rig = Rig("cr_cpu_memory", default_mem_per_cpu=10)
     first, wide = on_c(rig, HOUR, **part), on_c(rig, HOUR, **whole)
     long, short = on_c(rig, HOUR + 60, **part), on_c(rig, HOUR, **part)
-    assert [job.state for job in (wide, long, short)] == [State.PENDING, State.PENDING, State.RUNNING]
+    assert [job.state for job in (wide, long, short)] == [JobState.PENDING, JobState.PENDING, JobState.RUNNING]
     assert planned(rig) == {wide.id: rig.now + HOUR, long.id: rig.now + 2 * HOUR}
     rig.finish(first.id)
     rig.finish(short.id)
-    assert (wide.state, long.state) == (State.RUNNING, State.PENDING)
+    assert (wide.state, long.state) == (JobState.RUNNING, JobState.PENDING)
 
 
 def test_a_long_job_may_use_what_the_plan_leaves_of_a_node():
     rig = Rig()
     on_c(rig, HOUR, gres_per_job=gpu(1))
     waiting, beside = on_c(rig, HOUR, gres_per_job=gpu(1), ntasks=2), on_c(rig, None, ntasks=2)
-    assert (waiting.state, beside.state, on_c(rig, None).state) == (State.PENDING, State.RUNNING, State.PENDING)
+    assert (waiting.state, beside.state, on_c(rig, None).state) == (
+        JobState.PENDING,
+        JobState.RUNNING,
+        JobState.PENDING,
+    )
 
 
 def test_nothing_jumps_ahead_under_the_builtin_scheduler():
@@ -73,8 +77,8 @@ def test_a_job_that_accepts_less_time_gets_what_is_left():
     on_c(rig, HOUR, ntasks=4)
     rig.wait(90)
     flexible = on_c(rig, 5 * HOUR, least=600)
-    assert (flexible.state, flexible.time_limit) == (State.RUNNING, HOUR - 120)
-    assert on_c(rig, 5 * HOUR, least=HOUR).state is State.PENDING
+    assert (flexible.state, flexible.time_limit) == (JobState.RUNNING, HOUR - 120)
+    assert on_c(rig, 5 * HOUR, least=HOUR).state is JobState.PENDING
 
 
 def test_a_plan_follows_a_change_of_time_limit():
@@ -82,7 +86,7 @@ def test_a_plan_follows_a_change_of_time_limit():
     first, wide, long = on_c(rig, HOUR), on_c(rig, HOUR, ntasks=4), on_c(rig, 2 * HOUR)
     rig.call(calls.UpdateJobs((JobRef(first.id),), ("time_limit",), JobSpec(time_limit=3 * HOUR)))
     assert planned(rig)[wide.id] == rig.now + 3 * HOUR
-    assert long.state is State.RUNNING
+    assert long.state is JobState.RUNNING
 
 
 @pytest.mark.parametrize("limit", [600, None])
@@ -90,7 +94,7 @@ def test_a_whole_gpu_job_does_not_starve_behind_a_stream_of_shares(limit):
     rig = Rig()
     shares = [on_c(rig, limit, gres_per_job=gpu("0.5"))]
     whole = on_c(rig, 600, gres_per_job=gpu(1))
-    while whole.state is State.PENDING:
+    while whole.state is JobState.PENDING:
         rig.wait(200)
         shares.append(on_c(rig, limit, gres_per_job=gpu("0.5")))
         for job in shares:

@@ -13,7 +13,7 @@ from batchyard.conf.dependency import Dependencies, Dependency
 from batchyard.conf.records import Gres
 from batchyard.sched.model import calls
 from batchyard.sched.model.events import HungUp
-from batchyard.sched.model.job import Exit, JobRef, JobSpec, Kind, State
+from batchyard.sched.model.job import Exit, JobRef, JobSpec, JobState, Kind
 from batchyard.sched.model.resources import Bits, Request
 from batchyard.sched.model.step import StepSpec
 
@@ -144,9 +144,9 @@ class Cluster(RuleBasedStateMachine):
             rig.wait(130)
         stuck = [job for job in rig.world.jobs.values() if not job.finished]
         # Only jobs that a requeue has made wait for each other, or that no label suits, may remain.
-        assert all(job.state is State.PENDING and job.reason in ("Dependency", "NoMatchingNodes") for job in stuck), (
-            stuck
-        )
+        assert all(
+            job.state is JobState.PENDING and job.reason in ("Dependency", "NoMatchingNodes") for job in stuck
+        ), stuck
         rig.call(calls.Kill(tuple(JobRef(job.id) for job in stuck)))
         rig.wait(400)
         world = rig.world

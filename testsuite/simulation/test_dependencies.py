@@ -13,7 +13,7 @@ from batchyard.conf.ranges import parse_ranges
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.calls import Action
 from batchyard.sched.model.explanations import Explain
-from batchyard.sched.model.job import SUCCESS, Exit, JobRef, JobSpec, State
+from batchyard.sched.model.job import SUCCESS, Exit, JobRef, JobSpec, JobState
 
 FAILURE = Exit(1)
 NEVER = "DependencyNeverSatisfied"
@@ -40,14 +40,14 @@ class Yard(Lab):
 
     def status(self, name):
         (job,) = self.listed(name)
-        return job.reason if job.state is State.PENDING else job.state
+        return job.reason if job.state is JobState.PENDING else job.state
 
     def tasks(self, array):
         """The array's task ids, by their state or reason."""
         found = {}
         for job in self.listed(array):
             tasks = ranges.members(job.tasks)
-            found.setdefault(job.reason if job.state is State.PENDING else job.state, []).extend(tasks)
+            found.setdefault(job.reason if job.state is JobState.PENDING else job.state, []).extend(tasks)
         return {status: ranges.format_ids(tasks) for status, tasks in found.items()}
 
     def left(self, name):

@@ -13,7 +13,7 @@ from simulation.test_dependencies import FAILURE, NEVER, Yard
 from batchyard.conf import ranges
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.calls import Action
-from batchyard.sched.model.job import SUCCESS, State
+from batchyard.sched.model.job import SUCCESS, JobState
 
 KINDS = "after", "afterany", "afterok", "afternotok", "aftercorr", "aftercorr", "singleton"
 ARRAYS = "", "", "0-3", "1-5:2", "2-6"
@@ -62,7 +62,7 @@ class Watched(Yard):
         named = task if item.kind == "aftercorr" and task is not None else item.task
         parents = [tasks[named]] if named in tasks else tasks.values()
         if item.kind == "after":
-            return all(each.state is not State.PENDING for each in parents) or None
+            return all(each.state is not JobState.PENDING for each in parents) or None
         if not all(each.finished for each in parents):
             return None
         return item.kind == "afterany" or any(each.failed for each in parents) == (item.kind == "afternotok")
@@ -71,10 +71,10 @@ class Watched(Yard):
         self.wait(0)
         met = self.met()
         self.may |= met
-        self.must |= {each for each in met if self.latest[each[0]][each[1]].state is State.PENDING}
+        self.must |= {each for each in met if self.latest[each[0]][each[1]].state is JobState.PENDING}
         for job_id, task, job in self.records():
             needs = job.spec.dependencies
-            if not needs.items or (job.state is not State.PENDING and not job.start_time):
+            if not needs.items or (job.state is not JobState.PENDING and not job.start_time):
                 continue
             enough = any if needs.any else all
             if not job.waiting_for.items:

@@ -5,8 +5,8 @@ from types import SimpleNamespace as Stub
 import pytest
 from simulation.lab import ANN, BOB, Lab
 
-from batchyard.client.wire.loop import Loop
-from batchyard.daemon.controller.feed.mirrors import MAX_FOLLOWERS, Mirrors
+from batchyard.client.transport.loop import Loop
+from batchyard.daemon.slurmctld.feed.mirrors import MAX_FOLLOWERS, Mirrors
 from batchyard.sched.model.events import SaveJob
 from batchyard.sched.model.feed import Follow
 from batchyard.sched.model.replies import Jobs, Refused

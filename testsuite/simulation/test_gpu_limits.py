@@ -8,7 +8,7 @@ from simulation.lab import ANN, BOB, CAT, Lab
 
 from batchyard.conf.records import Gres
 from batchyard.sched.model import calls
-from batchyard.sched.model.job import JobRef, JobSpec, State
+from batchyard.sched.model.job import JobRef, JobSpec, JobState
 from batchyard.sched.model.resources import Request
 
 PEOPLE = ("add account team", "add user ann,bob account=team", "add account other", "add user cat account=other")
@@ -41,13 +41,13 @@ def gpus_of(job):
 def test_a_share_counts_as_the_gpu_that_it_touches(limit, wanted):
     rig = lab(limit)
     first, elsewhere, beside = (rig.job(gres_per_node=wanted, nodelist=(node,), time_limit=600) for node in "aba")
-    assert (first.state, elsewhere.state, beside.state) == (State.RUNNING, State.PENDING, State.RUNNING)
+    assert (first.state, elsewhere.state, beside.state) == (JobState.RUNNING, JobState.PENDING, JobState.RUNNING)
     assert gpus_of(first) == gpus_of(beside) and "GRES" in rig.reason(elsewhere)
     rig.restart()
     rig.finish(first.id)
-    assert rig.world.jobs[elsewhere.id].state is State.PENDING
+    assert rig.world.jobs[elsewhere.id].state is JobState.PENDING
     rig.finish(beside.id)
-    assert rig.world.jobs[elsewhere.id].state is State.RUNNING
+    assert rig.world.jobs[elsewhere.id].state is JobState.RUNNING
 
 
 @pytest.mark.parametrize(
@@ -68,14 +68,14 @@ def test_a_share_at_the_limit_joins_its_owners_gpu_and_not_a_fuller_one():
     rig = lab(NORMAL + "MaxTRESPerUser=gres/gpu=1")
     rig.job(BOB, gres_per_node=share("0.7"), nodelist=("a",))
     first, second = rig.job(gres_per_node=share("0.4"), nodelist=("a",)), rig.job(gres_per_node=share("0.25"))
-    assert second.state is State.RUNNING and gpus_of(second) == gpus_of(first)
+    assert second.state is JobState.RUNNING and gpus_of(second) == gpus_of(first)
 
 
 def test_a_share_at_the_limit_starts_when_another_user_leaves_its_owners_gpu():
     rig = lab(NORMAL + "MaxTRESPerUser=gres/gpu=1")
     first, other, second = (rig.job(owner, gres_per_node=share("0.5")) for owner in (ANN, CAT, ANN))
     assert gpus_of(first) == gpus_of(other) and rig.reason(second) == "QOSMaxGRESPerUser"
-    assert rig.job(BOB, gres_per_node=share("0.5")).state is State.RUNNING
+    assert rig.job(BOB, gres_per_node=share("0.5")).state is JobState.RUNNING
     rig.finish(other.id)
     assert gpus_of(second) == gpus_of(first)
 
@@ -87,10 +87,10 @@ def test_a_budget_of_gpu_minutes_pays_for_a_shared_gpu_whole_and_once():
     rig.finish(first.id)
     rig.restart()
     rig.wait(340)
-    assert rig.world.jobs[second.id].state is State.RUNNING
+    assert rig.world.jobs[second.id].state is JobState.RUNNING
     assert rig.shares()["[team]"].seconds["gres/gpu"] == pytest.approx(0.1 * (200 + 540))
     rig.wait(70)
-    assert rig.world.jobs[second.id].state is State.TIMEOUT
+    assert rig.world.jobs[second.id].state is JobState.TIMEOUT
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_a_budget_of_gpu_minutes_pays_for_a_shared_gpu_whole_and_once():
 def test_the_smallest_share(least, wanted, refusal):
     rig = Lab(min_gpu_share=Decimal(least))
     answer = rig.job(gres_per_node=wanted)
-    assert answer == refusal if refusal else answer.state is State.RUNNING
+    assert answer == refusal if refusal else answer.state is JobState.RUNNING
     held = rig.job(hold=True)
     update = calls.UpdateJobs((JobRef(held.id),), ("gres_per_node",), JobSpec(request=Request(gres_per_node=wanted)))
     assert [each.detail for _, each in rig.call(update, ANN)[0].failures] == ([refusal] if refusal else [])
@@ -124,7 +124,7 @@ def test_a_partitions_smallest_share_replaces_the_clusters_and_binds_waiting_job
     rig.config = replace(rig.config, partitions=(replace(rig.config.partitions[0], min_gpu_share=None),))
     rig.reconfigure()
     rig.wait(20)
-    assert (job.state, job.reason) == (State.PENDING, "PartitionConfig")
+    assert (job.state, job.reason) == (JobState.PENDING, "PartitionConfig")
 
 
 def test_shards_keep_off_the_gpus_of_which_they_are_too_small_a_share():

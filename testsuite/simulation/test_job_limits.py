@@ -12,7 +12,7 @@ from batchyard.conf import ranges
 from batchyard.conf.records import Gres
 from batchyard.sched.model import calls
 from batchyard.sched.model.calls import Action
-from batchyard.sched.model.job import JobRef, JobSpec, State
+from batchyard.sched.model.job import JobRef, JobSpec, JobState
 
 PEOPLE = ("add account lab", "add account team parent=lab", "add user ann,bob account=team", "add user cat account=lab")
 LIMITS = ("associations", "limits")
@@ -46,12 +46,12 @@ def test_a_second_job_waits_for_the_first(command, reason, spared):
     rig = lab(command)
     asked = {"ntasks": 2, "gres_per_job": gpu(1), "mem_per_node": 100, "licenses": (Gres("cad"),), "time_limit": 600}
     first, second = rig.job(**asked), rig.job(**asked)
-    assert (first.state, rig.reason(second)) == (State.RUNNING, reason)
-    assert rig.job(spared or CAT, **asked).state is (State.RUNNING if spared else State.PENDING)
+    assert (first.state, rig.reason(second)) == (JobState.RUNNING, reason)
+    assert rig.job(spared or CAT, **asked).state is (JobState.RUNNING if spared else JobState.PENDING)
     rig.restart()
     assert rig.reason(second) == reason
     rig.finish(first.id)
-    assert rig.world.jobs[second.id].state is State.RUNNING
+    assert rig.world.jobs[second.id].state is JobState.RUNNING
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_a_job_that_is_too_much_by_itself_waits_or_is_denied(command, reason):
     rig.manage(NORMAL + "Flags=DenyOnLimit")
     assert rig.job(ntasks=10, time_limit=600) == reason
     rig.manage(command.rpartition("=")[0] + "=-1")
-    assert job.state is State.RUNNING
+    assert job.state is JobState.RUNNING
 
 
 def test_only_a_qos_binds_without_enforcement():
@@ -83,7 +83,7 @@ def test_only_a_qos_binds_without_enforcement():
 
 
 def running(rig, **fields):
-    return sum(rig.job(**fields).state is State.RUNNING for _ in range(6))
+    return sum(rig.job(**fields).state is JobState.RUNNING for _ in range(6))
 
 
 @pytest.mark.parametrize(
@@ -140,10 +140,10 @@ def test_jobs_end_when_the_minutes_are_used_up(command, reason):
     rig.wait(299)
     assert all(job.active for job in jobs)
     rig.wait(2)
-    assert all(job.state is State.TIMEOUT for job in jobs)
+    assert all(job.state is JobState.TIMEOUT for job in jobs)
     assert rig.reason(later := rig.job()) == reason
     rig.manage(command.partition("Grp")[0] + "RawUsage=0")
-    assert later.state is State.RUNNING
+    assert later.state is JobState.RUNNING
 
 
 def test_under_safe_a_job_starts_only_if_it_can_finish():
@@ -154,16 +154,16 @@ def test_under_safe_a_job_starts_only_if_it_can_finish():
     rig.finish(first.id)
     rig.manage(TEAM + "GrpTRESMins=cpu=2")
     rig.wait(500)
-    assert second.state is State.RUNNING
+    assert second.state is JobState.RUNNING
 
 
 def test_minutes_to_run_come_free_as_they_pass():
     rig = lab(TEAM + "GrpTRESRunMins=cpu=100")
     _, second = rig.job(time_limit=3600), rig.job(time_limit=3600)
     rig.wait(19 * 60)
-    assert second.state is State.PENDING
+    assert second.state is JobState.PENDING
     rig.wait(6 * 60)
-    assert second.state is State.RUNNING
+    assert second.state is JobState.RUNNING
 
 
 def test_backfill_leaves_a_planned_job_its_allowance():
@@ -173,7 +173,7 @@ def test_backfill_leaves_a_planned_job_its_allowance():
     planned = rig.job(ntasks=4, nodelist=("a",), time_limit=600)
     wide = rig.job(DAN, min_nodes=3, time_limit=60)
     long, short = rig.job(time_limit=6000), rig.job(time_limit=60)
-    assert [job.state for job in (planned, wide, long, short)] == [State.PENDING] * 3 + [State.RUNNING]
+    assert [job.state for job in (planned, wide, long, short)] == [JobState.PENDING] * 3 + [JobState.RUNNING]
 
 
 def _check(rig):
@@ -192,7 +192,7 @@ def _check(rig):
         assert sum(ranges.count(job.pending_tasks) or 1 for job in live if not job.finished) <= 8
     assert sum(map(cpus, team)) <= 9 and len({name for job in team for name in job.nodes}) <= 2
     assert all(share.cpu_count <= 6 for job in jobs for share in job.placement)
-    assert sum(cpus(job) * (job.limit_time - rig.now) for job in jobs if job.state is State.RUNNING) <= 400 * 60 + 1
+    assert sum(cpus(job) * (job.limit_time - rig.now) for job in jobs if job.state is JobState.RUNNING) <= 400 * 60 + 1
 
 
 _submit = st.tuples(

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from simulation.rig import Rig
 
 from batchyard.sched.model import events
-from batchyard.sched.model.job import Exit, JobSpec, State
+from batchyard.sched.model.job import Exit, JobSpec, JobState
 from batchyard.sched.model.node import DeviceId, NodeFacts
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import Result
@@ -53,7 +53,7 @@ def test_a_job_that_a_broken_node_never_began_runs_elsewhere_even_under_no_reque
     rig.handle(events.StepEnded(node, Result(key, Exit(1), lost=True, failure="no python", node_fault="no python")))
     rig.wait(1)
     again = rig.world.jobs[job]
-    assert again.state is State.RUNNING and again.nodes != [node]
+    assert again.state is JobState.RUNNING and again.nodes != [node]
     assert rig.world.fleet.nodes[node].status.reason == "no python"
 
 
@@ -70,7 +70,7 @@ def test_a_node_gets_no_job_until_those_whose_devices_have_moved_are_gone():
     register(rig, "a", device_ids=cards("w", "y", "x", "z"))
     assert [rig.world.jobs[job].state for job in (kept, moved, waiting)] == ["RUNNING", "NODE_FAIL", "PENDING"]
     rig.finish(moved)
-    assert rig.world.jobs[waiting].state is State.RUNNING
+    assert rig.world.jobs[waiting].state is JobState.RUNNING
 
 
 def test_in_a_container_a_process_is_outside_use_only_if_it_was_there_without_a_job():

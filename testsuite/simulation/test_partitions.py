@@ -12,7 +12,7 @@ from simulation.rig import NODES, ROOT, USERS, Rig, requests
 from batchyard.conf.files.lines.partitions import update_partition
 from batchyard.conf.records import Gres, Hardware, NodeConf, PartitionConf, TopologyUnit
 from batchyard.sched.model import calls
-from batchyard.sched.model.job import JobRef, JobSpec, Kind, State
+from batchyard.sched.model.job import JobRef, JobSpec, JobState, Kind
 from batchyard.sched.model.replies import Accepted
 from batchyard.sched.model.resources import Request, ones
 
@@ -80,7 +80,7 @@ def test_a_job_over_a_limit_waits_until_it_is_lifted(tight, loose, job, reason):
     waiting = submit(rig, **job)
     assert waiting.reason == reason
     change(rig, "small", **loose)
-    assert waiting.state is State.RUNNING
+    assert waiting.state is JobState.RUNNING
 
 
 @pytest.mark.parametrize("enforce", ["ANY", "ALL"])
@@ -177,7 +177,7 @@ def test_a_partition_lets_its_jobs_run_over():
     rig.wait(HOUR)
     assert [job.elapsed(rig.now) for job in jobs] == [60, 180, HOUR]
     change(rig, "open", OverTimeLimit="1")
-    assert jobs[2].state is State.TIMEOUT
+    assert jobs[2].state is JobState.TIMEOUT
 
 
 def test_batch_jobs_may_be_deferred():

@@ -8,7 +8,7 @@ from simulation.sky import Sky
 
 from batchyard.conf.records import Device, Hardware, NodeConf
 from batchyard.sched.model import calls, elastic
-from batchyard.sched.model.job import JobRef, JobSpec, State
+from batchyard.sched.model.job import JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import Done
 
 CLOUD = """\
@@ -103,7 +103,7 @@ def test_the_ways_to_power_down():
         "MIXED+CLOUD+DRAIN+POWER_DOWN",
         "IDLE+CLOUD+COMPLETING+POWER_DOWN",
     ]
-    assert sky.job(nodelist=("c2",)).state is State.PENDING
+    assert sky.job(nodelist=("c2",)).state is JobState.PENDING
     for job in jobs:
         sky.finish(job.id)
     sky.wait(3)
@@ -163,7 +163,9 @@ def test_the_rate_and_the_most_powered_nodes_hold():
     sky = Sky(CLOUD + "ResumeRate=2\nSlurmctldParameters=max_powered_nodes=3\n")
     wide, *jobs = [sky.job(min_nodes=4), *(sky.job(cpus_per_task=2) for _ in range(4))]
     sky.wait(29)
-    assert sky.ran() == ["/up c[1-2]"] and sky.reason(wide) == elastic.MOST_POWERED and jobs[3].state is State.PENDING
+    assert (
+        sky.ran() == ["/up c[1-2]"] and sky.reason(wide) == elastic.MOST_POWERED and jobs[3].state is JobState.PENDING
+    )
     sky.wait(5)
     assert sky.ran() == ["/up c3"] and "max_powered_nodes" in sky.update("c4", state="POWER_UP")
 
@@ -209,7 +211,7 @@ def test_dynamic_nodes_join_their_partitions_and_are_kept():
     }
     job = sky.job(partitions=("fast",))
     sky.boot("d1")
-    assert (sky.state("d1"), job.state) == ("FUTURE+DYNAMIC_NORM", State.PENDING)
+    assert (sky.state("d1"), job.state) == ("FUTURE+DYNAMIC_NORM", JobState.PENDING)
     sky.update("d1", state="RESUME")
     assert job.nodes == ["d1"]
     for name, caller, words in [("d1", None, "job 1"), ("head", None, "slurm.conf"), ("z", ANN, "only root")]:
@@ -249,7 +251,7 @@ def test_active_features_are_some_of_the_available_ones():
     node = sky.world.fleet.nodes["head"]
     assert (node.conf.hardware.features, node.conf.active_features(node.status.active)) == (("b", "c"), ("c",))
     sky.update("head", active_features=("b",))
-    assert job.state is State.RUNNING
+    assert job.state is JobState.RUNNING
 
 
 def test_a_machine_claims_a_future_node_that_is_like_it():

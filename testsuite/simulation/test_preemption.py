@@ -15,7 +15,7 @@ from simulation.sky import Sky
 from batchyard.conf.records import Gres, PartitionConf
 from batchyard.sched.model import calls
 from batchyard.sched.model.explanations import Explain
-from batchyard.sched.model.job import Exit, JobRef, JobSpec, State
+from batchyard.sched.model.job import Exit, JobRef, JobSpec, JobState
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import BATCH, StepKey
 
@@ -53,7 +53,7 @@ def test_it_evicts_the_fewest_cpus_that_make_room(sizes, wanted):
         subsets = (each for size in range(len(there) + 1) for each in itertools.combinations(there, size))
         least.append(min(sum(each) for each in subsets if 8 - sum(there) + sum(each) >= wanted))
     urgent = submit(rig, "high", wanted)
-    victims = [job for job in jobs if job.state is State.PREEMPTED]
+    victims = [job for job in jobs if job.state is JobState.PREEMPTED]
     assert sum(job.placement[0].cpu_count for job in victims) == min(least)
     for job in victims:
         rig.finish(job.id)
@@ -88,8 +88,8 @@ def test_a_requeued_job_runs_again_however_often_and_one_that_may_not_be_requeue
         urgent = submit(rig, "high", 8)
         for job in (patient, once.id, urgent.id):
             rig.finish(job)
-        assert (rig.world.jobs[patient].state, rig.world.jobs[patient].run) == (State.RUNNING, run)
-    assert once.state is State.PREEMPTED
+        assert (rig.world.jobs[patient].state, rig.world.jobs[patient].run) == (JobState.RUNNING, run)
+    assert once.state is JobState.PREEMPTED
 
 
 def test_graces_run_together_and_outlive_a_restart():
@@ -126,7 +126,7 @@ def test_a_job_is_exempt_for_a_time():
     rig.wait(299)
     assert victim.active
     rig.wait(2)
-    assert victim.state is State.PREEMPTED
+    assert victim.state is JobState.PREEMPTED
 
 
 def test_a_suspended_job_keeps_its_gpus_and_has_its_cpus_back():

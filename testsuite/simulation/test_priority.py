@@ -12,7 +12,7 @@ from simulation.lab import ANN, BOB, CAT, DAN, Lab, gpu
 from batchyard.conf.times import calendar_period
 from batchyard.sched.clock import shift_clock
 from batchyard.sched.model.calls import Action
-from batchyard.sched.model.job import State
+from batchyard.sched.model.job import JobState
 from batchyard.sched.model.shares import ListFactors, ListShares
 
 TREE = ("add account x fairshare=3", "add account y", "add user ann,bob account=x", "add user cat,dan account=y")
@@ -46,7 +46,7 @@ def starting_order(rig, jobs):
 def test_every_second_counts_once(events):
     rig, expected = Lab(*TREE, decay_half_life=0, min_job_age=60), 0
     for number, (what, seconds) in enumerate(events):
-        wanted = State.SUSPENDED if what == "resume" else State.RUNNING
+        wanted = JobState.SUSPENDED if what == "resume" else JobState.RUNNING
         job = next((job for job in rig.world.jobs.values() if job.state is wanted), None)
         if what == "start":
             rig.job(ANN if number % 2 else BOB)
@@ -228,9 +228,9 @@ def test_a_heavy_user_waits_below_the_threshold():
     rig = used()
     rig.manage("modify qos normal set UsageThreshold=0.3 Flags=EnforceUsageThreshold")
     job = rig.job(CAT)
-    assert (rig.reason(job), rig.job(ANN, ntasks=8).state) == ("QOSUsageThreshold", State.RUNNING)
+    assert (rig.reason(job), rig.job(ANN, ntasks=8).state) == ("QOSUsageThreshold", JobState.RUNNING)
     rig.wait(700)
-    assert job.state is State.RUNNING
+    assert job.state is JobState.RUNNING
 
 
 def test_private_data_hides_others():

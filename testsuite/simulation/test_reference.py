@@ -4,9 +4,9 @@ import pytest
 from simulation.reference.seeds import play
 
 from batchyard.sched.policy.preemption import nominations
-from batchyard.sched.scheduling.planner import Planner
-from batchyard.sched.scheduling.queue import Queue
-from batchyard.sched.scheduling.timeline import Timeline
+from batchyard.sched.scheduler.planner import Planner
+from batchyard.sched.state.queue import Queue
+from batchyard.sched.state.timeline import Timeline
 
 
 @pytest.mark.parametrize("seed", range(20))

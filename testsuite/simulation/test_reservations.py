@@ -13,7 +13,7 @@ from simulation.rig import NODES, ROOT, Rig, requests
 from batchyard.conf.records import Gres, PartitionConf
 from batchyard.conf.repeats import next_time
 from batchyard.sched.model import calls
-from batchyard.sched.model.job import Identity, JobRef, JobSpec, State, WarningSignal
+from batchyard.sched.model.job import Identity, JobRef, JobSpec, JobState, WarningSignal
 from batchyard.sched.model.replies import Refusal
 from batchyard.sched.model.reservations import (
     Changes,
@@ -75,20 +75,20 @@ def test_only_jobs_that_end_in_time_start_before_maintenance(backfill):
     desk = Desk(backfill=backfill)
     desk.reserve(after=HOUR, nodes=ALL, flags=("MAINT",))
     long, short = desk.job(limit=HOUR + 60), desk.job(limit=HOUR)
-    assert (desk.why(long), short.state) == ("ReqNodeNotAvail, Reserved for maintenance", State.RUNNING)
+    assert (desk.why(long), short.state) == ("ReqNodeNotAvail, Reserved for maintenance", JobState.RUNNING)
     if backfill:
         assert desk.call(calls.ListPlans())[0].forecasts[0].start_time == desk.now + 2 * HOUR
     desk.wait(2 * HOUR - 1)
-    assert long.state is State.PENDING
+    assert long.state is JobState.PENDING
     desk.wait(1)
-    assert long.state is State.RUNNING and not desk.records()
+    assert long.state is JobState.RUNNING and not desk.records()
 
 
 def test_a_wide_job_keeps_its_turn_across_a_reservation():
     desk = Desk()
     desk.reserve(nodes=("a",))
     wide = desk.job(min_nodes=3, exclusive="NODE")
-    assert (desk.job(limit=2 * HOUR).state, desk.job(limit=HOUR).state) == (State.PENDING, State.RUNNING)
+    assert (desk.job(limit=2 * HOUR).state, desk.job(limit=HOUR).state) == (JobState.PENDING, JobState.RUNNING)
     assert desk.why(wide) == "ReqNodeNotAvail, May be reserved for other job"
 
 
@@ -114,12 +114,12 @@ def test_jobs_wait_for_it_and_end_with_it(flags, over_run, lasts):
     desk.wait(600 + lasts - 1)
     desk.restart()
     first, second = map(desk.world.jobs.get, ids)
-    assert (first.state, first.reservation) == (State.RUNNING, "r")
+    assert (first.state, first.reservation) == (JobState.RUNNING, "r")
     desk.wait(1)
     desk.reap()
-    assert first.state is State.TIMEOUT and bool(desk.records()) == ("HOURLY" in flags)
+    assert first.state is JobState.TIMEOUT and bool(desk.records()) == ("HOURLY" in flags)
     assert (second.state, desk.why(second)) == (
-        (State.RUNNING, "None") if flags else (State.PENDING, "ReservationDeleted")
+        (JobState.RUNNING, "None") if flags else (JobState.PENDING, "ReservationDeleted")
     )
 
 
@@ -267,7 +267,7 @@ def test_borrowed_nodes_are_given_back_after_the_notice():
     assert [signal.signal for _, signal in desk.signals] == [10]
     desk.wait(60)
     desk.reap()
-    assert owner.start_time == desk.now and quick.state is State.REQUEUED
+    assert owner.start_time == desk.now and quick.state is JobState.REQUEUED
 
 
 def test_a_partition_gives_its_nodes_and_may_require_a_reservation():

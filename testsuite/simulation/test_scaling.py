@@ -12,11 +12,11 @@ from simulation.sky import TYPES, Sky, read
 from batchyard.conf.dependency import parse_dependencies
 from batchyard.conf.files.problems import ConfError
 from batchyard.conf.records import Device, Gres
-from batchyard.sched.elastic import deciding
-from batchyard.sched.elastic.deciding import Decision, allowance
+from batchyard.sched.autoscale import deciding
+from batchyard.sched.autoscale.deciding import Decision, allowance
 from batchyard.sched.model import calls, elastic, events
 from batchyard.sched.model.elastic import OUTLASTS_NODES, STARTING_NODES, Verb
-from batchyard.sched.model.job import JobRef, JobSpec, State
+from batchyard.sched.model.job import JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import Forecast, Refusal
 from batchyard.sched.model.resources import Request
 
@@ -50,7 +50,7 @@ def test_pending_jobs_get_the_types_that_waste_least(demand, expected):
     jobs = [sky.job(**fields) for count, fields in demand for _ in range(count)]
     assert {sky.reason(job) for job in jobs} == {STARTING_NODES}
     assert sky.grown() == expected
-    assert all(job.state is State.RUNNING for job in jobs)
+    assert all(job.state is JobState.RUNNING for job in jobs)
 
 
 @pytest.mark.parametrize(("demand", "expected"), CASES)
@@ -87,7 +87,7 @@ def test_placements_are_respected_and_what_no_type_can_meet_blocks_nothing(order
     assert sky.census() == {"eight": 4}
     assert [each.what for each in sky.status().unmet] == ["job 1"]
     sky.grown()
-    assert all(job.state is State.RUNNING for job in jobs)
+    assert all(job.state is JobState.RUNNING for job in jobs)
 
 
 def test_a_strict_pack_takes_one_node_and_a_loose_spread_needs_no_more():
@@ -182,7 +182,7 @@ def test_a_changed_type_is_drained_and_replaced():
     sky.change(typed(small="MinNodes=2 IdleTime=5 Price=1"))
     assert sky.grown() == {"small": 2} and len(launches(sky)) == 2
     sky.change(typed(small="MinNodes=2 CPUs=4"))
-    assert sky.grown() == {"small": 3} and "DRAIN" in sky.state("small1") and job.state is State.RUNNING
+    assert sky.grown() == {"small": 3} and "DRAIN" in sky.state("small1") and job.state is JobState.RUNNING
     sky.restart()
     assert sky.world.fleet.nodes["small1"].conf.hardware.cpus == 2
     sky.finish(job.id)
@@ -198,7 +198,7 @@ def test_a_type_that_is_taken_out_keeps_its_jobs_and_then_goes():
     sky.grown()
     sky.change(TYPES.replace("NodeType=eight", "# "))
     sky.restart()
-    assert sky.grown() == {"eight": 1} and job.state is State.RUNNING
+    assert sky.grown() == {"eight": 1} and job.state is JobState.RUNNING
     sky.finish(job.id)
     assert sky.grown() == {} and "eight1" not in sky.world.fleet.nodes
 
@@ -227,7 +227,7 @@ def test_a_wide_job_keeps_its_first_nodes_while_the_rest_start():
     sky.wait(2)
     sky.boot()
     sky.wait(100)
-    assert sky.grown() == {"large": 8} and job.state is State.RUNNING and len(launches(sky)) == 8
+    assert sky.grown() == {"large": 8} and job.state is JobState.RUNNING and len(launches(sky)) == 8
 
 
 def test_the_caps_hold_and_the_rest_is_reported():
@@ -281,7 +281,7 @@ def test_a_failed_launch_backs_off_and_the_job_moves():
     sky = Sky()
     sky.broken.add("one")
     job = sky.job(**GPU)
-    assert sky.grown() == {"eight": 1} and job.state is State.RUNNING
+    assert sky.grown() == {"eight": 1} and job.state is JobState.RUNNING
     assert [each.failure for each in sky.status().types if each.retry_time] == ["no capacity"]
 
 
@@ -295,7 +295,7 @@ def test_the_pauses_grow_and_end_with_a_success():
     assert "have failed" in sky.status().unmet[0].why
     sky.broken.clear()
     sky.wait(200)
-    assert sky.grown() == {"large": 1} and job.state is State.RUNNING
+    assert sky.grown() == {"large": 1} and job.state is JobState.RUNNING
     assert not any(each.failure for each in sky.status().types)
 
 
@@ -329,7 +329,7 @@ def test_a_crash_neither_leaks_a_launch_nor_repeats_it(made):
     sky.wait(90)
     assert launches(sky) == ["large1"]
     sky.boot() if made else sky.wait(30)
-    assert sky.grown() == {"large": 1} and sky.world.jobs[job.id].state is State.RUNNING
+    assert sky.grown() == {"large": 1} and sky.world.jobs[job.id].state is JobState.RUNNING
     assert [each.verb for each in sky.sent] == [Verb.LAUNCH] + [Verb.TERMINATE, Verb.LAUNCH] * (not made)
 
 
@@ -352,7 +352,7 @@ def test_the_job_of_a_lost_machine_runs_again_on_another():
     sky.handle(events.Absent("large1"))
     sky.wait(10)
     assert sky.grown() == {"large": 1}
-    assert (sky.world.jobs[job.id].run, sky.world.jobs[job.id].state) == (1, State.RUNNING)
+    assert (sky.world.jobs[job.id].run, sky.world.jobs[job.id].state) == (1, JobState.RUNNING)
 
 
 def test_a_restart_launches_nothing_for_nodes_that_are_coming_back():
@@ -368,7 +368,7 @@ def test_a_restart_launches_nothing_for_nodes_that_are_coming_back():
 def test_a_node_takes_no_job_that_would_outlast_it():
     sky = Sky(typed(large="MaxTime=60"))
     endless, first = sky.job(cpus_per_task=64), sky.job(cpus_per_task=40, time_limit=50 * 60)
-    assert sky.grown() == {"large": 1} and first.state is State.RUNNING
+    assert sky.grown() == {"large": 1} and first.state is JobState.RUNNING
     assert sky.reason(endless) == OUTLASTS_NODES and "MaxTime" in sky.status().unmet[0].why
     sky.wait(20 * 60)
     short, long = (sky.job(cpus_per_task=cpus, time_limit=minutes * 60) for cpus, minutes in ((20, 30), (40, 50)))
@@ -383,7 +383,7 @@ def test_a_type_whose_nodes_come_with_less_time_is_not_launched_in_vain():
     sky.boot(time_left=600)
     sky.wait(2000)
     assert launches(sky) == ["large1"] and not sky.machines and "MaxTime" in sky.status().unmet[0].why
-    assert job.state is State.PENDING
+    assert job.state is JobState.PENDING
 
 
 def test_an_administrator_switches_nodes_and_winds_the_cluster_down():
@@ -396,7 +396,7 @@ def test_an_administrator_switches_nodes_and_winds_the_cluster_down():
     assert isinstance(sky.call(elastic.WindDown(), ANN)[0], Refusal)
     sky.call(elastic.WindDown())
     sky.finish(job.id)
-    assert sky.grown() == {} and sky.world.jobs[job.id].state is State.PENDING
+    assert sky.grown() == {} and sky.world.jobs[job.id].state is JobState.PENDING
 
 
 def test_a_forecast_counts_on_a_launch():
@@ -494,7 +494,7 @@ def test_a_job_of_two_partitions_moves_to_the_second():
     sky.broken.add("large")
     jobs = [sky.job(partitions=("a", "b"), cpus_per_task=2) for _ in range(2)]
     sky.grown()
-    assert sky.grown() == {"small": 1, "medium": 1} and all(job.state is State.RUNNING for job in jobs)
+    assert sky.grown() == {"small": 1, "medium": 1} and all(job.state is JobState.RUNNING for job in jobs)
 
 
 def test_a_job_behind_one_that_waits_for_a_fixed_node_gets_its_own():
@@ -502,7 +502,7 @@ def test_a_job_behind_one_that_waits_for_a_fixed_node_gets_its_own():
     sky.job(cpus_per_task=2, time_limit=3600)
     sky.job(cpus_per_task=4, nodelist=("head",))
     job = sky.job(cpus_per_task=2)
-    assert sky.grown() == {"small": 1} and job.state is State.RUNNING
+    assert sky.grown() == {"small": 1} and job.state is JobState.RUNNING
     assert "it names nodes" in sky.status().unmet[0].why
 
 
@@ -523,7 +523,7 @@ def test_a_job_that_a_reservation_keeps_off_the_fixed_nodes_gets_its_own():
     sky = Sky(TYPES + "NodeName=head CPUs=4\n")
     sky.reserve("head", duration=30 * 86400)
     job = sky.job(**CPU)
-    assert sky.grown() == {"small": 1} and job.state is State.RUNNING
+    assert sky.grown() == {"small": 1} and job.state is JobState.RUNNING
 
 
 def test_a_mended_type_frees_the_nodes_that_its_broken_program_could_not_terminate():
@@ -536,7 +536,7 @@ def test_a_mended_type_frees_the_nodes_that_its_broken_program_could_not_termina
     sky.restart()
     sky.change(typed(large="MaxNodes=2"))
     sky.wait(11)
-    assert sky.grown() == {"large": 2} and sky.world.jobs[job.id].state is State.RUNNING
+    assert sky.grown() == {"large": 2} and sky.world.jobs[job.id].state is JobState.RUNNING
 
 
 def test_an_administrator_gives_up_a_node_that_cannot_be_terminated():
@@ -568,7 +568,7 @@ def test_one_short_lived_node_does_not_bar_its_type_for_ever():
     sky.wait(2)
     sky.boot(time_left=600)
     sky.wait(3700)
-    assert sky.grown() == {"large": 1} and job.state is State.RUNNING
+    assert sky.grown() == {"large": 1} and job.state is JobState.RUNNING
 
 
 def test_the_cap_holds_for_an_administrator_too():
@@ -589,7 +589,7 @@ def test_idle_nodes_make_way_under_the_cap():
     sky.update("small1", "small2", state="POWER_UP")
     assert sky.grown() == {"small": 2, "medium": 1}
     job = sky.job(**GPU)
-    assert sky.grown() == {"small": 1, "medium": 1, "one": 1} and job.state is State.RUNNING
+    assert sky.grown() == {"small": 1, "medium": 1, "one": 1} and job.state is JobState.RUNNING
 
 
 def test_a_provider_is_asked_less_often_while_a_launch_takes_long():

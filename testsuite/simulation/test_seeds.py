@@ -6,15 +6,15 @@ import pytest
 from simulation.faults.seeds import Site, play
 from simulation.faults.users import Command
 
-from batchyard.daemon import link
-from batchyard.daemon.controller.engine import Engine
-from batchyard.daemon.spool import Spool
+from batchyard.daemon.common import link
+from batchyard.daemon.slurmctld.engine import Engine
+from batchyard.daemon.slurmd.spool import Spool
 from batchyard.sched import nodes
 from batchyard.sched.core import Core
-from batchyard.sched.fleet import Node
 from batchyard.sched.model import calls
 from batchyard.sched.model.events import Reply, Tick
-from batchyard.sched.model.job import Exit, JobSpec, Kind, State
+from batchyard.sched.model.job import Exit, JobSpec, JobState, Kind
+from batchyard.sched.state.node_table import Node
 
 
 @pytest.mark.parametrize("seed", [*range(40), 1072, 3769])
@@ -90,7 +90,7 @@ def test_a_job_that_ended_in_time_is_not_timed_out_by_a_controller_that_was_away
     site.stage.run(100)
     site.head.start()
     site.stage.run(10)
-    assert job(site, job_id).state is State.COMPLETED
+    assert job(site, job_id).state is JobState.COMPLETED
 
 
 @pytest.mark.parametrize("step", [-86400, 86400])
@@ -98,18 +98,18 @@ def test_a_stepped_clock_leaves_durations_as_they_are(site, step):
     short, long = submit(site, time_limit=20), submit(site, time_limit=60)
     site.clock_error = step
     site.stage.run(40)
-    assert (job(site, short).state, round(job(site, short).elapsed(0))) == (State.TIMEOUT, 20)
-    assert (job(site, long).state, round(job(site, long).elapsed(0))) == (State.COMPLETED, 30)
+    assert (job(site, short).state, round(job(site, short).elapsed(0))) == (JobState.TIMEOUT, 20)
+    assert (job(site, long).state, round(job(site, long).elapsed(0))) == (JobState.COMPLETED, 30)
 
 
 def test_the_allocation_of_a_command_whose_host_is_cut_off_is_cancelled(site):
     job_id = submit(site, kind=Kind.ATTACHED)
     Command(site.users, site.nodes["c"], calls.Attach(job_id), patient=True)
     site.stage.run(500)
-    assert job(site, job_id).state is State.RUNNING
+    assert job(site, job_id).state is JobState.RUNNING
     site.nodes["c"].cut_until = float("inf")
     site.stage.run(350)
-    assert job(site, job_id).state is State.CANCELLED
+    assert job(site, job_id).state is JobState.CANCELLED
 
 
 def test_a_report_that_raises_costs_only_its_node(site, monkeypatch):
@@ -118,7 +118,7 @@ def test_a_report_that_raises_costs_only_its_node(site, monkeypatch):
     site.stage.run(40)
     job_id = submit(site)
     site.stage.run(40)
-    assert (job(site, job_id).state, job(site, job_id).nodes) == (State.COMPLETED, ["b"])
+    assert (job(site, job_id).state, job(site, job_id).nodes) == (JobState.COMPLETED, ["b"])
     assert {type(error) for error in site.exceptions} == {ZeroDivisionError}
     monkeypatch.setattr(nodes, "report", report)
     site.finish()
@@ -130,7 +130,7 @@ def test_a_tick_that_raises_costs_no_job(site, monkeypatch):
         patch.setattr(Core, "handle", lambda core, event, now: 1 / 0 if event == Tick() else handle(core, event, now))
         site.stage.run(100)
     site.finish()
-    assert site.exceptions and (job(site, job_id).state, job(site, job_id).run) == (State.COMPLETED, 0)
+    assert site.exceptions and (job(site, job_id).state, job(site, job_id).run) == (JobState.COMPLETED, 0)
 
 
 def test_every_call_is_answered_by_the_core_or_by_a_service(site):

@@ -8,15 +8,15 @@ from hypothesis import strategies as st
 from simulation.lab import ANN, BOB, Lab
 from simulation.sky import Sky
 
-from batchyard.client.wire.codec import encode
+from batchyard.client.transport.codec import encode
 from batchyard.conf import ranges
 from batchyard.conf.dependency import parse_dependencies
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.calls import Act, Action, Kill
-from batchyard.sched.model.job import JobRef, JobSpec, State
+from batchyard.sched.model.job import JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import Outcome
 from batchyard.sched.model.resources import Request
-from batchyard.sched.slicing import SLICE_SECONDS, Backlog, TimeSlice
+from batchyard.sched.state.slicing import SLICE_SECONDS, Backlog, TimeSlice
 
 _tickets = itertools.count(10**6)
 
@@ -57,7 +57,7 @@ def refs(jobs):
 
 
 def order(lab):
-    pending = (job for job in lab.world.jobs.values() if job.state is State.PENDING)
+    pending = (job for job in lab.world.jobs.values() if job.state is JobState.PENDING)
     return [job.id for job in sorted(pending, key=lambda job: job.standing, reverse=True)]
 
 
@@ -112,7 +112,7 @@ def test_cancelling_starts_none_of_the_jobs_that_it_names():
     for _ in range(10):
         jobs.append(lab.job(dependencies=parse_dependencies(f"afterany:{jobs[-1].id}")))
     assert in_slices(lab, Kill(refs(jobs))) == Outcome()
-    assert {job.state for job in jobs} == {State.CANCELLED}
+    assert {job.state for job in jobs} == {JobState.CANCELLED}
     assert [job for job in jobs if job.start_time] == jobs[:2]
 
 

@@ -12,12 +12,12 @@ from prometheus_client.openmetrics.parser import text_string_to_metric_families
 from simulation.lab import ANN, BOB, Lab, gpu
 from simulation.rig import NODES, Rig, requests
 
-from batchyard.client.wire.loop import Loop
+from batchyard.client.transport.loop import Loop
 from batchyard.conf.ranges import parse_ranges
-from batchyard.daemon.controller.calls.listings import Listings
-from batchyard.daemon.controller.diagnostics import chores, pauses
-from batchyard.daemon.controller.metrics import nodes, pages
-from batchyard.daemon.controller.metrics.gauges import Section
+from batchyard.daemon.slurmctld.calls.listings import Listings
+from batchyard.daemon.slurmctld.diagnostics import chores, pauses
+from batchyard.daemon.slurmctld.metrics import nodes, pages
+from batchyard.daemon.slurmctld.metrics.gauges import Section
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.job import Exit, Identity, JobRef, JobSpec, Kind
 from batchyard.sched.model.statistics import RECENT_SECONDS, Pause

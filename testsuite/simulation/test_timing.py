@@ -4,7 +4,7 @@ from simulation.rig import USERS, Rig
 
 from batchyard.conf.dependency import Dependencies, Dependency
 from batchyard.sched.model import calls
-from batchyard.sched.model.job import Exit, JobRef, JobSpec, Kind, State, WarningSignal
+from batchyard.sched.model.job import Exit, JobRef, JobSpec, JobState, Kind, WarningSignal
 from batchyard.sched.model.replies import Accepted, StepUpdate, StepWaiting
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import StepSpec
@@ -21,9 +21,9 @@ def test_the_warning_signal_and_the_limit_come_on_the_second():
     job = job_of(rig, time_limit=120, warning=WarningSignal(10, 90, True), mail_types=("TIME_LIMIT_50", "FAIL"))
     rig.wait(119.5)
     assert [(time - job.start_time, signal.signal) for time, signal in rig.signals] == [(30, 10)]
-    assert job.state is State.RUNNING
+    assert job.state is JobState.RUNNING
     rig.wait(0.5)
-    assert job.state is State.TIMEOUT
+    assert job.state is JobState.TIMEOUT
     rig.finish(job.id, Exit(0, 15))
     assert rig.mails == [(job.id, "Reached 50% of time limit"), (job.id, "Failed")]
 
@@ -44,9 +44,9 @@ def test_time_spent_suspended_does_not_count():
     rig.wait(1000)
     rig.call(calls.Act((JobRef(job.id),), calls.Action.RESUME))
     rig.wait(59)
-    assert job.state is State.RUNNING
+    assert job.state is JobState.RUNNING
     rig.wait(1)
-    assert job.state is State.TIMEOUT
+    assert job.state is JobState.TIMEOUT
 
 
 def test_begin_deadline_and_a_delayed_dependency():
@@ -58,7 +58,7 @@ def test_begin_deadline_and_a_delayed_dependency():
     assert (late.reason, follower.reason) == ("BeginTime", "Dependency")
     rig.wait(600)
     assert (late.start_time - start, follower.start_time - start) == (500, 560)
-    assert (doomed.state, doomed.end_time - start) == (State.DEADLINE, 140)
+    assert (doomed.state, doomed.end_time - start) == (JobState.DEADLINE, 140)
 
 
 def test_a_requeued_job_starts_at_once_until_it_loops():
@@ -104,7 +104,7 @@ def test_a_repeated_request_makes_nothing_twice_even_after_a_restart():
     rig.end(*list(rig.running)[-1])
     rig.restart()
     assert rig.call(submit) == [Accepted(1)]
-    assert [(reply.step.id, reply.step.state) for reply in rig.call(step)] == [(0, State.COMPLETED)]
+    assert [(reply.step.id, reply.step.state) for reply in rig.call(step)] == [(0, JobState.COMPLETED)]
 
 
 def test_a_waiting_step_takes_its_id_when_it_starts():
@@ -123,7 +123,7 @@ def test_a_wide_job_is_not_starved_by_later_ones():
     first, wide, small = job_of(rig), job_of(rig, request=EVERYTHING), job_of(rig)
     assert (wide.reason, small.reason) == ("Resources", "Priority")
     rig.finish(first.id)
-    assert (wide.state, small.reason) == (State.RUNNING, "Resources")
+    assert (wide.state, small.reason) == (JobState.RUNNING, "Resources")
 
 
 def test_an_allocation_whose_command_never_comes_back_is_cancelled():
@@ -133,9 +133,9 @@ def test_an_allocation_whose_command_never_comes_back_is_cancelled():
     rig.wait(1000)
     rig.restart()
     rig.wait(100)
-    assert rig.world.jobs[job].state is State.RUNNING
+    assert rig.world.jobs[job].state is JobState.RUNNING
     rig.wait(100)
-    assert rig.world.jobs[job].state is State.CANCELLED
+    assert rig.world.jobs[job].state is JobState.CANCELLED
 
 
 def test_exclusive_user_keeps_other_users_off_the_node():
@@ -165,6 +165,6 @@ def test_an_allocation_whose_command_died_before_it_attached_is_cancelled_soon()
     rig = Rig()
     job = rig.submit(JobSpec(Kind.ATTACHED))
     rig.wait(10)
-    assert rig.world.jobs[job].state is State.RUNNING
+    assert rig.world.jobs[job].state is JobState.RUNNING
     rig.wait(10)
-    assert rig.world.jobs[job].state is State.CANCELLED
+    assert rig.world.jobs[job].state is JobState.CANCELLED

@@ -19,24 +19,24 @@ from batchyard.cli.insight import why_ended
 from batchyard.cli.submit import sbatch
 from batchyard.cli.submit.spec import fields_of, request_of
 from batchyard.cli.values import job_ref
-from batchyard.client.wire.codec import encode
+from batchyard.client.transport.codec import encode
 from batchyard.conf.dependency import parse_dependencies
 from batchyard.conf.records import Gres, PartitionConf, TopologyUnit
 from batchyard.sched import core
-from batchyard.sched.explaining import reasons
-from batchyard.sched.explaining.words import NEVER
-from batchyard.sched.jobs import arrays
-from batchyard.sched.jobs.update import field_of
+from batchyard.sched.explain import reasons
+from batchyard.sched.explain.words import NEVER
+from batchyard.sched.lifecycle import arrays
+from batchyard.sched.lifecycle.update import field_of
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.calls import Action
 from batchyard.sched.model.explanations import Explain
-from batchyard.sched.model.job import Exit, JobRef, JobSpec, Kind, State
+from batchyard.sched.model.job import Exit, JobRef, JobSpec, JobState, Kind
 from batchyard.sched.model.replies import BAD_JOB, Refusal, StepUpdate
 from batchyard.sched.model.reservations import Changes, CreateReservation, UpdateReservation
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import OUT_OF_MEMORY, StepSpec
-from batchyard.sched.policy.limiting import rules
-from batchyard.sched.scheduling.starting import NODES_DOWN
+from batchyard.sched.policy.limits import rules
+from batchyard.sched.scheduler.starting import NODES_DOWN
 
 HOUR = 3600
 PEOPLE = ("add account lab", "add account team parent=lab", "add user ann,bob account=team", "add user cat account=lab")
@@ -463,11 +463,11 @@ def test_each_limit_is_named_with_its_numbers(name, measure, setters, kinds):
         rig.wait(400 if measure is Measure.TIME_USED else 0)
         job = rig.job(nodelist=("a",), **asked)
         told, text = rig.why(job), rig.text(job)
-        assert job.state is State.PENDING and not reasons.row_of(rig.reason(job))
+        assert job.state is JobState.PENDING and not reasons.row_of(rig.reason(job))
         assert told.lines[0].text.lower().startswith(setter) and f"({name})" in told.lines[0].text
         assert ("held by: job 1 of ann" in text) == (measure in (Measure.HELD, Measure.TIME_TO_RUN))
         assert ("never" in text) == (measure not in (Measure.HELD, Measure.TIME_TO_RUN, Measure.TIME_USED))
-        assert not told.remedy or rig.follow(told.remedy).state is State.RUNNING
+        assert not told.remedy or rig.follow(told.remedy).state is JobState.RUNNING
 
 
 def test_a_limit_shows_its_use_and_when_it_lets_the_job_in():
@@ -522,7 +522,7 @@ def test_a_hold_hides_neither_a_dependency_nor_a_begin_time():
     rig.job()
     job = rig.job(hold=True, dependencies=on("afterok:1"), begin=rig.now + 60)
     assert re.search("it is held.*job 1 to succeed.*not to begin.*when it is released", rig.text(job), re.S)
-    assert rig.follow(rig.why(job).remedy).state is State.RUNNING
+    assert rig.follow(rig.why(job).remedy).state is JobState.RUNNING
 
 
 @pytest.mark.parametrize(
@@ -541,7 +541,7 @@ def test_each_way_to_ask_has_a_key_of_scontrol(asked, setting):
     rig = Desk(select="cr_cpu_memory", default_mem_per_cpu=10)
     rig.fill(mem_per_node=1500)
     remedy = rig.why(rig.job(**asked)).remedy
-    assert remedy.commands[0][3:] == (setting,) and rig.follow(remedy).state is State.RUNNING
+    assert remedy.commands[0][3:] == (setting,) and rig.follow(remedy).state is JobState.RUNNING
 
 
 def test_a_shorter_time_is_never_given_to_the_running_tasks_of_an_array():
@@ -552,7 +552,7 @@ def test_a_shorter_time_is_never_given_to_the_running_tasks_of_an_array():
     assert "array: 7 waiting, 2 running, 0 ended" in rig.text(array)
     remedy = rig.why(array).remedy
     assert remedy.commands == (("scontrol", "update", "JobId=4_3", "CPUsPerTask=3", "TimeLimit=45:00"),)
-    assert rig.follow(remedy).state is State.RUNNING
+    assert rig.follow(remedy).state is JobState.RUNNING
     assert rig.why(f"{array.id}_1").headline.endswith("is running")
 
 
@@ -672,7 +672,7 @@ def test_the_remedy_really_starts_the_job(site, limit, maintenance, queue, rando
     for request, owner, seconds, more in queue:
         rig.submit(JobSpec(request=request, time_limit=seconds, **more), owner)
         rig.wait(10)
-    waiting = [job for job in rig.world.jobs.values() if job.state is State.PENDING]
+    waiting = [job for job in rig.world.jobs.values() if job.state is JobState.PENDING]
     for job in random.sample(waiting, min(4, len(waiting))):
         told = rig.why(job, job.owner)
         assert told.lines

@@ -13,12 +13,12 @@ import msgspec
 import pytest
 from msgspec import inspect
 
-from batchyard.client.wire import stream
-from batchyard.client.wire.door import Knock, Response
-from batchyard.client.wire.program import Program
-from batchyard.daemon import link
-from batchyard.daemon.spool import Result
-from batchyard.daemon.step.context import Context
+from batchyard.client.transport import stream
+from batchyard.client.transport.door import Knock, Response
+from batchyard.client.transport.program import Program
+from batchyard.daemon.common import link
+from batchyard.daemon.slurmd.spool import Result
+from batchyard.daemon.slurmstepd.context import Context
 from batchyard.sched.model.calls import AnyCall
 from batchyard.sched.model.events import AnyEntry, Sampled, StepEnded
 from batchyard.sched.model.job import Job

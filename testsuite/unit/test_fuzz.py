@@ -16,13 +16,13 @@ from simulation.rig import USERS, Rig
 from batchyard.cli.cluster.completion import commands
 from batchyard.cli.console import Console, Failure
 from batchyard.cli.submit import sbatch
-from batchyard.client.wire.codec import Malformed, decoder, encode
-from batchyard.client.wire.door import Knock, Response
-from batchyard.client.wire.program import Program
+from batchyard.client.transport.codec import Malformed, decoder, encode
+from batchyard.client.transport.door import Knock, Response
+from batchyard.client.transport.program import Program
 from batchyard.conf.ranges import parse_ranges
-from batchyard.daemon import link
-from batchyard.daemon.controller.store.history import read_history
-from batchyard.daemon.controller.store.store import Store
+from batchyard.daemon.common import link
+from batchyard.daemon.slurmctld.store.history import read_history
+from batchyard.daemon.slurmctld.store.store import Store
 from batchyard.sched.model import calls, feed, statistics
 from batchyard.sched.model.job import Job, JobRef, JobSpec, Kind
 from batchyard.sched.model.replies import Refused

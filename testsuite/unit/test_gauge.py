@@ -8,8 +8,8 @@ from types import SimpleNamespace as Stub
 import pytest
 
 from batchyard.conf.records import Device
-from batchyard.daemon.step import gauge
-from batchyard.daemon.step.plan import Task
+from batchyard.daemon.slurmstepd import gauge
+from batchyard.daemon.slurmstepd.plan import Task
 from batchyard.sched.model.resources import Part, Resources
 from batchyard.sched.model.step import StepKey
 from batchyard.sched.model.telemetry import Load, Reading, Readings

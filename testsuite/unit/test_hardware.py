@@ -6,13 +6,13 @@ import pytest
 from stand_in import GPU_IS_LOST, LIBRARY_NOT_FOUND, NO_PERMISSION, REPORTED_MEMORY, SWITCH, VERSION_MISMATCH, Machine
 
 import atf
-from batchyard.client.wire.loop import Loop, Timer
+from batchyard.client.transport.loop import Loop, Timer
 from batchyard.conf import accelerators
 from batchyard.conf.records import Config, Device, Hardware, NodeConf
-from batchyard.daemon.node import hardware
-from batchyard.daemon.node.detection import census, limits, prober, sysfs
-from batchyard.daemon.node.detection.card import METER
-from batchyard.daemon.process import Fatal
+from batchyard.daemon.common.process import Fatal
+from batchyard.daemon.slurmd import hardware
+from batchyard.daemon.slurmd.detection import census, limits, prober, sysfs
+from batchyard.daemon.slurmd.detection.card import METER
 from batchyard.sched.model.telemetry import Load, Reading
 
 V100, A100 = "Tesla V100-SXM2-16GB", "NVIDIA A100-SXM4-40GB"

@@ -5,9 +5,9 @@ import pwd
 
 import pytest
 
-from batchyard.client.wire.loop import Loop
-from batchyard.daemon import identities
-from batchyard.daemon.identities import Identities, Peer
+from batchyard.client.transport.loop import Loop
+from batchyard.daemon.common import identities
+from batchyard.daemon.common.identities import Identities, Peer
 
 ALICE = Peer(1000, 100, (100, 200))
 

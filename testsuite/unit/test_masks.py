@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from batchyard.daemon.step.containment import masks, probe
-from batchyard.daemon.step.containment.cgroups import DEVICES
-from batchyard.daemon.step.containment.confinement import MASKS
-from batchyard.daemon.step.context import Context
+from batchyard.daemon.slurmstepd.containment import masks, probe
+from batchyard.daemon.slurmstepd.containment.cgroups import DEVICES
+from batchyard.daemon.slurmstepd.containment.confinement import MASKS
+from batchyard.daemon.slurmstepd.context import Context
 
 
 def refuse(_):

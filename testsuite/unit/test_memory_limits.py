@@ -3,8 +3,8 @@
 import pytest
 
 from batchyard.conf.records import CgroupConf
-from batchyard.daemon.step.containment.cgroups import V1, V2
-from batchyard.daemon.step.containment.limits import memory_files
+from batchyard.daemon.slurmstepd.containment.cgroups import V1, V2
+from batchyard.daemon.slurmstepd.containment.limits import memory_files
 
 BOTH = {"constrain_ram_space": True, "constrain_swap_space": True}
 

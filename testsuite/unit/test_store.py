@@ -10,17 +10,17 @@ import pytest
 import stores
 from msgspec.structs import replace
 
-from batchyard.client.wire.codec import encode
+from batchyard.client.transport.codec import encode
 from batchyard.conf import ranges
 from batchyard.conf.dependency import Dependencies, Dependency
-from batchyard.daemon.controller.store import copies, files, journal
-from batchyard.daemon.controller.store.history import read_history
-from batchyard.daemon.controller.store.reading import blob_digest
-from batchyard.daemon.controller.store.schema import VERSION
-from batchyard.daemon.controller.store.store import Store, StoreError
+from batchyard.daemon.slurmctld.store import copies, files, journal
+from batchyard.daemon.slurmctld.store.history import read_history
+from batchyard.daemon.slurmctld.store.reading import blob_digest
+from batchyard.daemon.slurmctld.store.schema import VERSION
+from batchyard.daemon.slurmctld.store.store import Store, StoreError
 from batchyard.sched.model.calls import History
 from batchyard.sched.model.events import Keep, Note, Retire, SaveJob
-from batchyard.sched.model.job import Exit, State
+from batchyard.sched.model.job import Exit, JobState
 from batchyard.sched.model.outcomes import FIRST_PAGE, Progress, Recall
 
 PAGE = 4096
@@ -73,7 +73,7 @@ def cancel_job_5(folder):
     """Gives the numbers and states of that job's changes, if they are new."""
     with closing(Store(str(folder))) as store:
         job, before = store.load().jobs[1], journal.newest_change(store.database)
-        job.state = State.CANCELLED
+        job.state = JobState.CANCELLED
         for _ in range(2):
             store.commit([SaveJob(job)], {})
         return [(each.number, each.state) for each in journal.changes(store.database, before, (5,)).changes]
@@ -99,8 +99,8 @@ def test_changes_are_noted_without_iif_which_sqlite_lacks_before_3_32(tmp_path):
     with closing(Store(str(tmp_path))) as store:
         store.database.create_function("iif", -1, lambda *_: 1 / 0)
         old, before = store.load().jobs[1], journal.newest_change(store.database)
-        new = replace(old, id=100, array_id=old.id, state=State.RUNNING)
-        store.commit([SaveJob(new), SaveJob(replace(old, state=State.CANCELLED))], {})
+        new = replace(old, id=100, array_id=old.id, state=JobState.RUNNING)
+        store.commit([SaveJob(new), SaveJob(replace(old, state=JobState.CANCELLED))], {})
         changes = journal.changes(store.database, before, (old.id,)).changes
     assert [(each.job.id, each.state) for each in changes] == [(100, "RUNNING"), (old.id, "CANCELLED")]
 
@@ -140,7 +140,7 @@ def test_an_arrays_failed_tasks_are_recalled_in_pages(tmp_path):
         model = store.load().jobs[4]
         model = replace(model, array_id=100, spec=replace(model.spec, array=((0, 4999, 1),)))
         jobs = [replace(model, id=100 + task, task_id=task) for task in range(3000)]
-        jobs[0].state = State.COMPLETED
+        jobs[0].state = JobState.COMPLETED
         for first in (3000, 3001):  # two cancelled ranges that interleave
             tasks = ((first, first + 1998, 2),)
             jobs.append(replace(model, id=100 + first, task_id=None, pending_tasks=tasks, start_time=0, end_time=first))

@@ -5,8 +5,8 @@ import threading
 import weakref
 
 import atf
-from batchyard.client.wire.loop import Loop
-from batchyard.daemon.threads import Threads
+from batchyard.client.transport.loop import Loop
+from batchyard.daemon.common.threads import Threads
 
 
 def outcomes(most, works):

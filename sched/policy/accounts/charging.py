@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.accounts import NORMAL, Association
-from batchyard.sched.model.job import Identity, Job, JobSpec, State
+from batchyard.sched.model.job import Identity, Job, JobSpec, JobState
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.policy.accounts.draft import BAD_QOS
 
@@ -51,7 +51,7 @@ def hindrance(directory: "Directory", job: Job, partition: PartitionConf) -> str
 def renewed(directory: "Directory", job: Job, first_use: bool) -> JobSpec:
     """After a change. A waiting job takes up an association that was made after it."""
     spec = job.spec
-    if job.state is State.PENDING and (found := directory.find(job.owner, spec.account, spec.partitions)):
+    if job.state is JobState.PENDING and (found := directory.find(job.owner, spec.account, spec.partitions)):
         spec = replace(spec, association=found.id, account=found.account)
     if first_use and spec.qos not in directory.qos:
         spec = replace(spec, qos=_default_qos(directory, directory.associations.get(spec.association)))

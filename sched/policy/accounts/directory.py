@@ -22,15 +22,15 @@ from batchyard.sched.policy.accounts import charging, editing, listing
 from batchyard.sched.policy.accounts.draft import Draft
 from batchyard.sched.policy.accounts.registry import Registry
 from batchyard.sched.policy.base import Handlers, Policy
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
 
 _TOKENS_KEPT = 64
 
 
 class Directory(Policy):
-    """After every change it calls `World.review_all`, and so every policy's `configure`."""
+    """After every change it calls `ClusterState.review_all`, and so every policy's `configure`."""
 
-    def __init__(self, world: World, stored: Snapshot) -> None:
+    def __init__(self, world: ClusterState, stored: Snapshot) -> None:
         super().__init__(world, stored)
         entries = [entry for entry in stored.entries if isinstance(entry, AnyEntry)]
         self.registry = Registry(entries)

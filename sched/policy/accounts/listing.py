@@ -4,10 +4,10 @@ from batchyard.sched.model.accounts import Accounts, Association, EditAccounts, 
 from batchyard.sched.model.job import Identity
 from batchyard.sched.policy.accounts.registry import Registry
 from batchyard.sched.policy.accounts.tres import BUILT_IN, names_in
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
 
 
-def list_accounts(world: World, registry: Registry, caller: Identity, call: ListAccounts) -> Accounts:
+def list_accounts(world: ClusterState, registry: Registry, caller: Identity, call: ListAccounts) -> Accounts:
     hides_accounts, hides_users = world.hides("accounts", caller), world.hides("users", caller)
     associations = list((registry.associations if call.everything else world.directory.associations).values())
     accounts, users = list(registry.accounts.values()), list(registry.users.values())
@@ -29,7 +29,7 @@ def list_accounts(world: World, registry: Registry, caller: Identity, call: List
     return Accounts(associations, qos, accounts, users, known_tres(world), world.directory.level(caller))
 
 
-def known_tres(world: World) -> list[str]:
+def known_tres(world: ClusterState) -> list[str]:
     """All that the cluster has, whether or not AccountingStorageTRES names it."""
     names = {f"gres/{name}" for name in world.config.gres_types}
     for hardware in {node.conf.hardware for node in world.fleet.by_index}:
@@ -40,7 +40,7 @@ def known_tres(world: World) -> list[str]:
     return list(dict.fromkeys((*BUILT_IN, *world.settings.tracked_tres, *sorted(map(str.lower, names)))))
 
 
-def absent_tres(world: World, call: EditAccounts) -> list[str]:
+def absent_tres(world: ClusterState, call: EditAccounts) -> list[str]:
     """A limit may come before the hardware, but more likely the name is misspelt."""
     limits = (term.value.lower() for edit in call.edits for term in edit.settings if "TRES" in term.key)
     named = {name for text in limits for name in names_in(text)}

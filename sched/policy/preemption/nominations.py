@@ -16,26 +16,26 @@ import signal
 
 from msgspec.structs import replace
 
-from batchyard.sched.jobs import arrays, control, transitions
-from batchyard.sched.jobs.advance import is_settled, settle
+from batchyard.sched.lifecycle import arrays, control, transitions
+from batchyard.sched.lifecycle.advance import is_settled, settle
+from batchyard.sched.lifecycle.steps import running
 from batchyard.sched.model.calls import Scope
-from batchyard.sched.model.job import Job, Nomination, State
-from batchyard.sched.policy.limiting import limits
+from batchyard.sched.model.job import Job, JobState, Nomination
+from batchyard.sched.policy.limits import limits
 from batchyard.sched.policy.preemption import victims
 from batchyard.sched.policy.preemption.rules import SUSPEND
 from batchyard.sched.policy.preemption.victims import Choice
-from batchyard.sched.scheduling import planning
-from batchyard.sched.scheduling.outlook import Grant
-from batchyard.sched.scheduling.queue import Lane, Rank
-from batchyard.sched.scheduling.starting import start
-from batchyard.sched.scheduling.timeline import LICENSES, Plan
-from batchyard.sched.steps import running
-from batchyard.sched.world import World
+from batchyard.sched.scheduler import planning
+from batchyard.sched.scheduler.outlook import Grant
+from batchyard.sched.scheduler.starting import start
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.queue import Lane, Rank
+from batchyard.sched.state.timeline import LICENSES, Plan
 
 _MAX_NOMINEES = 100  # every try at a start looks at them all
 
 
-def may_nominate(world: World, choice: Choice) -> bool:
+def may_nominate(world: ClusterState, choice: Choice) -> bool:
     """A nomination without victims changes nothing else, so one that has not held must not be made again at once."""
     rules = world.preemption
     if len(rules.nominees) >= _MAX_NOMINEES:
@@ -43,7 +43,7 @@ def may_nominate(world: World, choice: Choice) -> bool:
     return choice.evicts or (bool(rules.nominees) and rules.refuted_at != world.timeline.changes)
 
 
-def nominate(world: World, job: Job, lane: Lane, choice: Choice) -> None:
+def nominate(world: ClusterState, job: Job, lane: Lane, choice: Choice) -> None:
     """Gives notice to the victims that must leave."""
     rank = lane.members[job.id]
     if job.pending_tasks:  # the next task may then choose its own victims
@@ -57,7 +57,7 @@ def nominate(world: World, job: Job, lane: Lane, choice: Choice) -> None:
     settle(world)
 
 
-def start_preemptor(world: World, job: Job, rank: Rank, lane: Lane, choice: Choice) -> None:
+def start_preemptor(world: ClusterState, job: Job, rank: Rank, lane: Lane, choice: Choice) -> None:
     """For a choice that holds at once, and so has only victims to suspend."""
     for victim in map(world.jobs.__getitem__, choice.victims):
         victim.suspended_by = job.id
@@ -66,7 +66,7 @@ def start_preemptor(world: World, job: Job, rank: Rank, lane: Lane, choice: Choi
     start(world, job, rank, lane, choice.grant)
 
 
-def follow_up(world: World) -> bool:
+def follow_up(world: ClusterState) -> bool:
     """Starts each nominee whose victims have left. Says whether it has come to them all."""
     nominated, unconfirmed = world.timeline.nominated, world.preemption.unconfirmed
     for job_id in sorted(world.preemption.nominees):
@@ -82,7 +82,7 @@ def follow_up(world: World) -> bool:
     return True
 
 
-def _restore(world: World, job: Job) -> None:
+def _restore(world: ClusterState, job: Job) -> None:
     """Brings the timeline into line with the job's record, as after a restart or an update."""
     lane = _nominated_lane(world, job)
     plan = world.timeline.nominated.get(job.id)
@@ -93,7 +93,7 @@ def _restore(world: World, job: Job) -> None:
         world.preemption.unconfirmed.add(job.id)
 
 
-def _nominated_lane(world: World, job: Job) -> Lane | None:
+def _nominated_lane(world: ClusterState, job: Job) -> Lane | None:
     if not job.nomination:
         return None
     wanted = job.nomination.partition, job.nomination.reservation
@@ -101,7 +101,7 @@ def _nominated_lane(world: World, job: Job) -> Lane | None:
     return next((lane for lane in lanes if (lane.shape.partition, lane.shape.reservation) == wanted), None)
 
 
-def _exists(world: World, job: Job) -> bool:
+def _exists(world: ClusterState, job: Job) -> bool:
     """Whether the conf still has the nominated nodes and devices."""
     assert job.nomination
     for share in job.nomination.placement:
@@ -112,7 +112,7 @@ def _exists(world: World, job: Job) -> bool:
     return True
 
 
-def _review(world: World, job: Job, plan: Plan) -> None:
+def _review(world: ClusterState, job: Job, plan: Plan) -> None:
     assert job.nomination
     if plan.nodes & ~world.fleet.usable and not world.timeline.recovery.over:
         world.preemption.unconfirmed.add(job.id)
@@ -142,7 +142,7 @@ def _review(world: World, job: Job, plan: Plan) -> None:
         _keep(world, job, plan.rank, lane)
 
 
-def _keep(world: World, job: Job, rank: Rank, lane: Lane) -> None:
+def _keep(world: ClusterState, job: Job, rank: Rank, lane: Lane) -> None:
     """Puts the job's nomination on the timeline. It is planned to start when the last job in its way has left."""
     assert job.nomination
     grant = Grant(job.nomination.placement, job.nomination.licenses)
@@ -155,20 +155,20 @@ def _keep(world: World, job: Job, rank: Rank, lane: Lane) -> None:
     world.fleet.freed |= world.timeline.nominate(plan)
 
 
-def _withdraw(world: World, job: Job) -> None:
+def _withdraw(world: ClusterState, job: Job) -> None:
     job.nomination = None
     world.touch(job)
     settle(world)
 
 
-def _give_notice(world: World, victim: Job, mode: str, job: Job) -> None:
+def _give_notice(world: ClusterState, victim: Job, mode: str, job: Job) -> None:
     grace, warning = world.preemption.grace(victim), victim.spec.warning
     victim.preempt_time, victim.evict_time, victim.evict_mode = world.now, world.now + grace, mode
     world.touch(victim, f"is preempted by job {job.id}")
     if warning and "send_user_signal" in world.settings.preempt_parameters and "signal" not in victim.alerts:
         victim.alerts += ("signal",)
         running.signal_job(world, victim, warning.signal, Scope.BATCH if warning.batch_only else Scope.STEPS)
-    elif grace and victim.state is State.RUNNING:
+    elif grace and victim.state is JobState.RUNNING:
         for number in (signal.SIGCONT, signal.SIGTERM):
             running.signal_job(world, victim, number, Scope.STEPS)
     if not grace:

@@ -2,27 +2,27 @@
 
 from math import inf
 
-from batchyard.sched.jobs import control, transitions
+from batchyard.sched.lifecycle import control, transitions
 from batchyard.sched.model.events import Snapshot
-from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.resources import Placement, Resources, Share
 from batchyard.sched.policy.base import Policy
-from batchyard.sched.scheduling.shape import Shape
-from batchyard.sched.scheduling.timeline import FIRST
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.shape import Shape
+from batchyard.sched.state.timeline import FIRST
 
 CANCEL, REQUEUE, SUSPEND = "cancel", "requeue", "suspend"
 _TIERS = 1 << 16
 
 
-def precedence_of(world: World, job: Job, shape: Shape) -> int:
+def precedence_of(world: ClusterState, job: Job, shape: Shape) -> int:
     """Higher comes first, whatever the priority: a QOS before those that it may preempt, and then by tier."""
     levels = world.preemption.levels
     return levels.get(job.spec.qos, 0) * _TIERS + shape.tier if levels else shape.tier
 
 
 class Preemption(Policy):
-    def __init__(self, world: World, stored: Snapshot) -> None:
+    def __init__(self, world: ClusterState, stored: Snapshot) -> None:
         super().__init__(world, stored)
         self.levels: dict[str, int] = {}
         self.running: dict[str, dict[int, int]] = {}  # by class, the priority of each job
@@ -65,7 +65,7 @@ class Preemption(Policy):
             self.world.queue.changed = True  # a preemptor need no longer preempt it, and may now count on its place
             nominated = self.world.timeline.nominated.values()
             self.unconfirmed.update(plan.job for plan in nominated if not plan.shares.keys().isdisjoint(job.nodes))
-        (self.sleepers.add if job.suspended_by and job.state is State.SUSPENDED else self.sleepers.discard)(job.id)
+        (self.sleepers.add if job.suspended_by and job.state is JobState.SUSPENDED else self.sleepers.discard)(job.id)
         if job.evict_time and job.active:
             self.leaving[job.id] = job.evict_time
         else:
@@ -74,7 +74,7 @@ class Preemption(Policy):
 
     def _note_nominee(self, job: Job) -> None:
         world = self.world
-        if job.nomination and job.state is State.PENDING:
+        if job.nomination and job.state is JobState.PENDING:
             self.nominees.add(job.id)
             return
         job.nomination = None
@@ -88,7 +88,7 @@ class Preemption(Policy):
 
     def _note_suspension(self, job: Job) -> None:
         """Plans take no account of a suspended job's CPUs, and those may be kept for it until it goes on or ends."""
-        if job.state is State.SUSPENDED:
+        if job.state is JobState.SUSPENDED:
             self._suspended.add(job.id)
         elif job.id in self._suspended:
             self._suspended.remove(job.id)

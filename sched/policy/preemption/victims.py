@@ -14,13 +14,13 @@ from itertools import combinations, islice
 from math import inf
 from typing import NamedTuple
 
-from batchyard.sched.fleet import Node
-from batchyard.sched.model.job import Job, State
-from batchyard.sched.policy.limiting import limits
+from batchyard.sched.model.job import Job, JobState
+from batchyard.sched.policy.limits import limits
 from batchyard.sched.policy.preemption.rules import SUSPEND
-from batchyard.sched.scheduling.outlook import Grant, Outlook
-from batchyard.sched.scheduling.queue import Lane
-from batchyard.sched.world import World
+from batchyard.sched.scheduler.outlook import Grant, Outlook
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.node_table import Node
+from batchyard.sched.state.queue import Lane
 
 _SPARE_NODES = 64  # that are compared, beyond those that it needs
 _ALL_SUBSETS = 6  # with up to so many candidates on a node, every set of them is tried
@@ -55,20 +55,20 @@ class _Loss(NamedTuple):
     seconds: float
 
 
-def choose(world: World, job: Job, lane: Lane, nodes: int) -> Choice | None:
+def choose(world: ClusterState, job: Job, lane: Lane, nodes: int) -> Choice | None:
     """For a job that does not fit on these nodes as things are."""
     if not nodes or not world.preemption.classes_below(job, lane.shape) or _fits_elsewhere(world, job, lane):
         return None
     return _Search(world, job, lane, nodes, may_evict=True).choice()
 
 
-def confirm(world: World, job: Job, lane: Lane, nodes: int) -> Choice | None:
+def confirm(world: ClusterState, job: Job, lane: Lane, nodes: int) -> Choice | None:
     """For a job that has given notice to its victims, and may now only suspend others."""
     search = _Search(world, job, lane, nodes, may_evict=False)
     return search.choice_at_once({}) or search.choice()
 
 
-def _fits_elsewhere(world: World, job: Job, lane: Lane) -> bool:
+def _fits_elsewhere(world: ClusterState, job: Job, lane: Lane) -> bool:
     for other in world.queue.places[job.id]:
         if other is lane or other.wait or limits.obstacle(world, job, other.shape):
             continue
@@ -79,7 +79,7 @@ def _fits_elsewhere(world: World, job: Job, lane: Lane) -> bool:
 
 
 class _Search:
-    def __init__(self, world: World, job: Job, lane: Lane, nodes: int, may_evict: bool) -> None:
+    def __init__(self, world: ClusterState, job: Job, lane: Lane, nodes: int, may_evict: bool) -> None:
         self._world, self._job, self._lane = world, job, lane
         self._may_evict = may_evict
         self._below = world.preemption.classes_below(job, lane.shape)
@@ -135,7 +135,7 @@ class _Search:
             if not other.active or other.evict_time or rules.class_of(other) not in self._below:
                 continue
             mode = rules.mode(other, self._job)
-            possible = other.state is State.RUNNING if mode == SUSPEND else mode and self._may_evict
+            possible = other.state is JobState.RUNNING if mode == SUSPEND else mode and self._may_evict
             if possible and (mode == SUSPEND or self._can_wait_for(other)):
                 found[other.id] = mode
         return found

@@ -7,10 +7,10 @@ from math import inf
 from msgspec.structs import replace
 
 from batchyard.conf.repeats import REPEATS, next_time
-from batchyard.sched.fleet import Fleet
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.reservations import Reservation, ReservationInfo
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.node_table import NodeTable
 
 _CYCLE = 15 * 86400  # two that repeat and have not met by then never do
 
@@ -18,7 +18,7 @@ _CYCLE = 15 * 86400  # two that repeat and have not met by then never do
 class Booking:
     """It never changes: a new record gets a new booking."""
 
-    def __init__(self, record: Reservation, fleet: Fleet) -> None:
+    def __init__(self, record: Reservation, fleet: NodeTable) -> None:
         self.record, self.name, self.flags = record, record.name, frozenset(record.flags)
         self.nodes = fleet.bits(record.nodes)
         self.parts = {share.node: share.resources for share in record.parts}
@@ -79,7 +79,7 @@ class Booking:
         """Whether the job must end with it. One that was only drawn in by MAGNETIC need not."""
         return bool(job.spec.reservation) and not self.flexible
 
-    def info(self, world: World) -> ReservationInfo:
+    def info(self, world: ClusterState) -> ReservationInfo:
         cores = cpus = 0
         for node in world.fleet.in_order(self.nodes):
             machine = node.pool.machine

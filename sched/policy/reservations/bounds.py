@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 from batchyard.conf.records import Amount
 from batchyard.sched.allocator.machine import Pool
-from batchyard.sched.jobs.admitting.shapes import choose
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import NO_BITS, Bits, Resources
 from batchyard.sched.policy import licenses
+from batchyard.sched.policy.admission.shapes import choose
 from batchyard.sched.policy.reservations.booking import Booking
-from batchyard.sched.scheduling.shape import Shape
-from batchyard.sched.scheduling.timeline import LICENSES
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.shape import Shape
+from batchyard.sched.state.timeline import LICENSES
 
 REMEMBERED = 20_000
 
@@ -42,7 +42,7 @@ def roams(booking: Booking) -> bool:
     return booking.flexible or "ANY_NODES" in booking.flags
 
 
-def access(world: World, job: Job, shape: Shape, start: float, end: float) -> Access:
+def access(world: ClusterState, job: Job, shape: Shape, start: float, end: float) -> Access:
     calendar = world.calendar
     if not (calendar.bookings or shape.reservation):
         return OPEN
@@ -62,7 +62,7 @@ def access(world: World, job: Job, shape: Shape, start: float, end: float) -> Ac
     return known.get(key) or known.setdefault(key, combined(world, own, others, kept))
 
 
-def _unused_licenses(world: World, bookings: list[Booking], time: float) -> dict[str, Amount]:
+def _unused_licenses(world: ClusterState, bookings: list[Booking], time: float) -> dict[str, Amount]:
     """What a reservation's own jobs hold is not free, and so need not be withheld."""
     kept, holders = dict[str, Amount](), world.licenses.holders
     for booking in (each for each in bookings if each.record.licenses):
@@ -73,7 +73,7 @@ def _unused_licenses(world: World, bookings: list[Booking], time: float) -> dict
     return kept
 
 
-def combined(world: World, own: Booking | None, others: list[Booking], kept: dict[str, Amount]) -> Access:
+def combined(world: ClusterState, own: Booking | None, others: list[Booking], kept: dict[str, Amount]) -> Access:
     fleet, nodes = world.fleet, own.nodes if own and not roams(own) else -1
     withheld = {LICENSES: Resources(counters=kept)} if kept else {}
 
@@ -95,7 +95,7 @@ def combined(world: World, own: Booking | None, others: list[Booking], kept: dic
     return Access(nodes, withheld, any("MAINT" in each.flags for each in others))
 
 
-def fits(world: World, shape: Shape, given: Access, usable: int) -> bool:
+def fits(world: ClusterState, shape: Shape, given: Access, usable: int) -> bool:
     """Whether it could run there if no other job did."""
 
     def pools(nodes: int) -> Iterator[Pool]:

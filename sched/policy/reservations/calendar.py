@@ -15,11 +15,11 @@ from batchyard.sched.policy.reservations import choosing, ending, entry, request
 from batchyard.sched.policy.reservations.booking import Booking
 from batchyard.sched.policy.reservations.bounds import Memo
 from batchyard.sched.policy.reservations.mending import Mender
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
 
 
 class Calendar(Policy):
-    def __init__(self, world: World, stored: Snapshot) -> None:
+    def __init__(self, world: ClusterState, stored: Snapshot) -> None:
         super().__init__(world, stored)
         records = sorted((each for each in stored.entries if isinstance(each, Reservation)), key=lambda r: r.serial)
         self.bookings = {record.name: Booking(record, world.fleet) for record in records}

@@ -11,7 +11,7 @@ from batchyard.sched.model.resources import Request
 from batchyard.sched.policy.reservations.booking import Booking
 from batchyard.sched.policy.reservations.editing import INVALID, in_order
 from batchyard.sched.policy.reservations.site import Site
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
 
 _OF_NODES = ("nodes", "node_count", "cores", "cores_per_node", "gres", "gres_per_node", "features", "partition")
 
@@ -20,23 +20,23 @@ def _gres(counts: Counts) -> tuple[Gres, ...]:
     return tuple(Gres(*kind.partition(":")[::2], count) for kind, count in counts.items())
 
 
-def _having(world: World, features: str) -> int:
+def _having(world: ClusterState, features: str) -> int:
     constraint = parse_constraint(features)
     return sum(bits for machine, bits in world.fleet.kinds.items() if constraint.matches(machine.hardware.features))
 
 
-def everything(world: World, record: Reservation) -> int:
+def everything(world: ClusterState, record: Reservation) -> int:
     """What Nodes=ALL stands for."""
     fleet = world.fleet
     nodes = fleet.members.get(record.partition, 0) if record.partition else (1 << len(fleet.nodes)) - 1
     return nodes & _having(world, record.features)
 
 
-def names(world: World, nodes: int) -> tuple[str, ...]:
+def names(world: ClusterState, nodes: int) -> tuple[str, ...]:
     return tuple(sorted((node.name for node in world.fleet.in_order(nodes)), key=hostlist.sort_key))
 
 
-def placed(world: World, record: Reservation, old: Booking | None, changes: Changes) -> Reservation:
+def placed(world: ClusterState, record: Reservation, old: Booking | None, changes: Changes) -> Reservation:
     """With the nodes that the changes ask for. It keeps as many as it can of those that it has."""
     site = Site(world, Booking(record, world.fleet), old)
     if any(getattr(changes, name) is not None for name in _OF_NODES):
@@ -52,7 +52,7 @@ def placed(world: World, record: Reservation, old: Booking | None, changes: Chan
     return record
 
 
-def _chosen(world: World, site: Site, record: Reservation, changes: Changes) -> Reservation:
+def _chosen(world: ClusterState, site: Site, record: Reservation, changes: Changes) -> Reservation:
     fleet, flags = world.fleet, set(record.flags)
     partial = bool(record.cores or record.gres or record.gres_per_node or changes.cores_per_node)
     keep, count = fleet.bits(record.nodes), changes.node_count or 0
@@ -99,7 +99,7 @@ def _chosen(world: World, site: Site, record: Reservation, changes: Changes) -> 
     raise Refused(BUSY, f"too little of {where} is suitable, in service, and free of jobs and reservations then")
 
 
-def _named(world: World, nodes: int, words: tuple[str, ...]) -> int:
+def _named(world: ClusterState, nodes: int, words: tuple[str, ...]) -> int:
     nodes = nodes if any(word.startswith(("+", "-")) for word in words) else 0
     for word in words:
         if not (node := world.fleet.nodes.get(word.lstrip("+-"))):

@@ -10,7 +10,7 @@ from batchyard.conf.repeats import REPEATS
 from batchyard.conf.times import LAST_STAMP
 from batchyard.sched.model.replies import BAD_GRES, BAD_LICENSE, BAD_PARTITION, Refused
 from batchyard.sched.model.reservations import FLAGS, LISTS, Changes, Names, Reservation
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
 
 INVALID = "Requested reservation is invalid"
 BAD_TIME = "Invalid time specified"
@@ -27,7 +27,7 @@ _AT_MOST_ONE = (
 )
 
 
-def edited(world: World, old: Reservation, changes: Changes) -> Reservation:
+def edited(world: ClusterState, old: Reservation, changes: Changes) -> Reservation:
     """All but its nodes. A new reservation has no end yet."""
     plain = {name: value for name in (*_PLAIN, "comment") if (value := getattr(changes, name)) is not None}
     lists = {name: _listed(getattr(old, name), new) for name in LISTS if (new := getattr(changes, name)) is not None}
@@ -78,7 +78,7 @@ def _listed(old: Names, words: Names) -> Names:
     return tuple(names)
 
 
-def _check_lists(world: World, record: Reservation, changes: Changes) -> None:
+def _check_lists(world: ClusterState, record: Reservation, changes: Changes) -> None:
     if not any(getattr(record, name) for name in LISTS):
         raise Refused(INVALID, "it needs Users, Groups, Accounts, QOS or AllowedPartitions")
     if record.users and record.groups:
@@ -96,7 +96,7 @@ def _check_lists(world: World, record: Reservation, changes: Changes) -> None:
             raise Refused(message, f"there is no {unknown[0].lstrip('-')}")
 
 
-def _check_resources(world: World, record: Reservation, changes: Changes) -> None:
+def _check_resources(world: ClusterState, record: Reservation, changes: Changes) -> None:
     fleet = world.fleet
     if changes.partition is not None and changes.partition not in fleet.partitions:
         raise Refused(BAD_PARTITION, f"there is no partition '{changes.partition}'")
@@ -115,7 +115,7 @@ def _check_resources(world: World, record: Reservation, changes: Changes) -> Non
         raise Refused("Invalid feature specification", f"no node has {min(unknown)}")
 
 
-def _timed(world: World, record: Reservation, changes: Changes) -> Reservation:
+def _timed(world: ClusterState, record: Reservation, changes: Changes) -> Reservation:
     now, new, floating = world.now, not record.end, "TIME_FLOAT" in record.flags
     if not all(0 <= time <= LAST_STAMP for time in (changes.start or 0, changes.end or 0)):  # which NaN fails too
         raise Refused(BAD_TIME, "it is out of range")

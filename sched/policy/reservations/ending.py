@@ -2,19 +2,19 @@
 
 from msgspec.structs import replace
 
-from batchyard.sched.jobs import transitions
+from batchyard.sched.lifecycle import transitions
+from batchyard.sched.lifecycle.steps import running
 from batchyard.sched.model.calls import Scope
-from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.reservations import DELETED
 from batchyard.sched.policy.reservations.booking import Booking
-from batchyard.sched.steps import running
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
 
 
-def turn_out(world: World, name: str, hold: bool) -> None:
+def turn_out(world: ClusterState, name: str, hold: bool) -> None:
     """A pending job that has no other reservation to wait for is held, so that its owner can decide."""
     for job in world.calendar.jobs_of(name):
-        if job.state is State.PENDING:
+        if job.state is JobState.PENDING:
             others = ",".join(each for each in job.spec.reservation.split(",") if each != name)
             job.spec = replace(job.spec, reservation=others)
             if hold and not others:
@@ -22,18 +22,18 @@ def turn_out(world: World, name: str, hold: bool) -> None:
             world.touch(job, f"its reservation {name} has ended")
 
 
-def cut_off(world: World, booking: Booking) -> list[float]:
+def cut_off(world: ClusterState, booking: Booking) -> list[float]:
     """Ends the jobs whose time is up, and gives the times of the others."""
     if min((*booking.record.past_ends, booking.record.end)) > world.now:
         return []
     cutoffs = [(job, world.calendar.cutoff(job)) for job in world.calendar.jobs_of(booking.name) if job.active]
     for job, time in cutoffs:
         if time <= world.now:
-            transitions.end(world, job, State.TIMEOUT, "TimeLimit")
+            transitions.end(world, job, JobState.TIMEOUT, "TimeLimit")
     return [time for _, time in cutoffs if time > world.now]
 
 
-def recall(world: World, job: Job) -> None:
+def recall(world: ClusterState, job: Job) -> None:
     """It gets the notice that it asked for with --signal=R:, and is then preempted."""
     warning = job.spec.warning
     assert warning

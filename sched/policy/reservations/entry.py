@@ -1,15 +1,15 @@
 """The reservations that a job names: whether it may, and why it waits for them."""
 
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.jobs.admitting.shapes import shape_of
 from batchyard.sched.model.job import Identity, Job, JobSpec
 from batchyard.sched.model.replies import ACCESS_DENIED, Refused
 from batchyard.sched.policy import partitions
+from batchyard.sched.policy.admission.shapes import shape_of
 from batchyard.sched.policy.reservations import requests, reserving, rights
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
 
 
-def admit(world: World, spec: JobSpec, owner: Identity, job: Job | None) -> JobSpec:
+def admit(world: ClusterState, spec: JobSpec, owner: Identity, job: Job | None) -> JobSpec:
     if not spec.reservation:
         if not job and all(world.fleet.partitions[name].requires_reservation for name in spec.partitions):
             raise Refused(ACCESS_DENIED, f"partition {spec.partitions[0]} takes only jobs that name a reservation")
@@ -24,7 +24,7 @@ def admit(world: World, spec: JobSpec, owner: Identity, job: Job | None) -> JobS
     return spec
 
 
-def hindrance(world: World, job: Job, partition: PartitionConf) -> str:
+def hindrance(world: ClusterState, job: Job, partition: PartitionConf) -> str:
     if not job.spec.reservation:
         return reserving.WAITING
     if not (named := reserving.named(world, job, partition.name)):

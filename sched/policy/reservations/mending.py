@@ -4,20 +4,20 @@ from math import inf
 
 from msgspec.structs import replace
 
-from batchyard.sched.fleet import Node
 from batchyard.sched.model.reservations import Reservation
 from batchyard.sched.policy.reservations.booking import Booking
 from batchyard.sched.policy.reservations.choosing import names
 from batchyard.sched.policy.reservations.editing import in_order
 from batchyard.sched.policy.reservations.site import Site
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.node_table import Node
 
 _PROBATION = 10  # seconds before a node that has come back may stand in for another
 _PAUSE_PER_NODE = 1e-3  # seconds between searches for spare nodes, while jobs come and go
 
 
 class Mender:
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: ClusterState) -> None:
         self._world, self.usable = world, world.fleet.usable  # when it last looked
         self._returned, self._trusted_at = 0, inf
         self.next_search = inf  # the earliest, if it has a reason to search when a job changes
@@ -50,7 +50,7 @@ def _in_use(booking: Booking, node: Node) -> bool:
     return any(not part or held.cpus & part.cpus for held in node.pool.holders.values())
 
 
-def _exchanged(world: World, booking: Booking, unwanted: int, spare: int) -> Reservation | None:
+def _exchanged(world: ClusterState, booking: Booking, unwanted: int, spare: int) -> Reservation | None:
     """As many as there are spare ones for."""
     fleet, record = world.fleet, booking.record
     site = Site(world, Booking(replace(record, flags=in_order(set(record.flags) - {"IGNORE_JOBS"})), fleet), None)

@@ -14,10 +14,10 @@ from batchyard.sched.policy.reservations import rights
 from batchyard.sched.policy.reservations.booking import Booking
 from batchyard.sched.policy.reservations.bounds import OPEN, REMEMBERED, SHUT, Access, combined, fits, roams
 from batchyard.sched.policy.reservations.bounds import access as access
-from batchyard.sched.scheduling.queue import Lane, Wait
-from batchyard.sched.scheduling.shape import Shape
-from batchyard.sched.scheduling.timeline import LICENSES
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.queue import Lane, Wait
+from batchyard.sched.state.shape import Shape
+from batchyard.sched.state.timeline import LICENSES
 
 CAUSE = "reservations"
 WAITING = "Reservation"
@@ -28,12 +28,12 @@ _HORIZON = 8 * _DAY  # a job that reservations keep out for longer gets no plan 
 _OCCURRENCES = 16  # that are planned around, of each reservation that repeats
 
 
-def named(world: World, job: Job, partition: str) -> list[Booking]:
+def named(world: ClusterState, job: Job, partition: str) -> list[Booking]:
     found = filter(None, map(world.calendar.bookings.get, dict.fromkeys(job.spec.reservation.split(","))))
     return [each for each in found if rights.may_run(world, each.record, job.spec, job.owner, partition)]
 
 
-def shapes(world: World, job: Job, shape: Shape) -> list[Shape]:
+def shapes(world: ClusterState, job: Job, shape: Shape) -> list[Shape]:
     """Those that it queues with in one partition."""
     if job.spec.reservation:
         return [within(world, shape, each) for each in named(world, job, shape.partition)]
@@ -45,7 +45,7 @@ def shapes(world: World, job: Job, shape: Shape) -> list[Shape]:
     return found
 
 
-def within(world: World, shape: Shape, booking: Booking) -> Shape:
+def within(world: ClusterState, shape: Shape, booking: Booking) -> Shape:
     known = world.calendar.memo.shapes
     if inside := known.get((shape, booking)):
         return inside
@@ -62,7 +62,7 @@ def within(world: World, shape: Shape, booking: Booking) -> Shape:
     return inside
 
 
-def _shut_out(world: World, job: Job, lane: Lane, time: float) -> str:
+def _shut_out(world: ClusterState, job: Job, lane: Lane, time: float) -> str:
     """Why reservations alone would keep it from starting then, if they would."""
     given = access(world, job, lane.shape, time, time + lane.key.least_duration)
     if given is OPEN or given is SHUT:
@@ -79,13 +79,13 @@ def _shut_out(world: World, job: Job, lane: Lane, time: float) -> str:
     return f"ReqNodeNotAvail, {'Reserved for maintenance' if given.maintenance else 'May be reserved for other job'}"
 
 
-def reason(world: World, job: Job) -> str:
+def reason(world: ClusterState, job: Job) -> str:
     """Of a queued job that is not parked: it has a plan, but for after a reservation."""
     reasons = [_shut_out(world, job, lane, world.now) for lane in world.queue.places[job.id]]
     return reasons[0] if all(reasons) else ""
 
 
-def obstacle(world: World, job: Job, lane: Lane) -> Wait | None:
+def obstacle(world: ClusterState, job: Job, lane: Lane) -> Wait | None:
     """Asked of a job that could not start now. A Wait takes it out of the way, with no plan, until it is unparked."""
     calendar, now = world.calendar, world.now
     if not calendar.bookings:
@@ -107,7 +107,7 @@ def obstacle(world: World, job: Job, lane: Lane) -> Wait | None:
     return Wait(why, CAUSE)
 
 
-def clutter(world: World, job: Job, lane: Lane) -> Wait | None:
+def clutter(world: ClusterState, job: Job, lane: Lane) -> Wait | None:
     """Asked in a long queue of a job that gets no plan, so that backfill can look past it."""
     why = _shut_out(world, job, lane, world.now)
     return Wait(why, CAUSE) if why else None
@@ -117,7 +117,7 @@ def _has_borrowed(booking: Booking, job: Job) -> bool:
     return booking.lends_to(job) and job.reservation != booking.name
 
 
-def boundaries(world: World, job: Job) -> Iterable[float]:
+def boundaries(world: ClusterState, job: Job) -> Iterable[float]:
     """The times to come, in order, at which its access may grow."""
     times, now = set[float](), world.now
     for each in world.calendar.bookings.values():
@@ -126,7 +126,7 @@ def boundaries(world: World, job: Job) -> Iterable[float]:
     return sorted(time for time in times if time > now)
 
 
-def starts(world: World) -> Iterable[float]:
+def starts(world: ClusterState) -> Iterable[float]:
     """Of the reservations to come."""
     for each in world.calendar.bookings.values():
         times = [each.window(world.now)[0]] if each.floating else islice(each.starts(world.now), 2)

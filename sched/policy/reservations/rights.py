@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from batchyard.sched.model.job import Identity, JobSpec
 from batchyard.sched.model.reservations import Names, Reservation
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
 
 
 def _admits(listed: Names, names: Iterable[str]) -> bool:
@@ -19,7 +19,7 @@ def _admits_person(record: Reservation, user: Identity) -> bool:
     return _admits(record.users, (user.name,)) and _admits(record.groups, user.group_names)
 
 
-def may_run(world: World, record: Reservation, spec: JobSpec, owner: Identity, partition: str) -> bool:
+def may_run(world: ClusterState, record: Reservation, spec: JobSpec, owner: Identity, partition: str) -> bool:
     return "TIME_FLOAT" not in record.flags and (
         owner.uid in world.admins
         or (
@@ -31,7 +31,7 @@ def may_run(world: World, record: Reservation, spec: JobSpec, owner: Identity, p
     )
 
 
-def may_use(world: World, record: Reservation, user: Identity) -> bool:
+def may_use(world: ClusterState, record: Reservation, user: Identity) -> bool:
     """With some job. Where no accounts are kept, a user may name any."""
     known = world.directory.associations.values() if record.accounts else ()
     accounts = (world.directory.lineage(each.account) for each in known if each.user == user.name)
@@ -39,5 +39,5 @@ def may_use(world: World, record: Reservation, user: Identity) -> bool:
     return world.is_admin(user) or (_admits_person(record, user) and by_account)
 
 
-def may_see(world: World, record: Reservation, user: Identity) -> bool:
+def may_see(world: ClusterState, record: Reservation, user: Identity) -> bool:
     return not world.hides("reservations", user) or may_use(world, record, user)

@@ -12,11 +12,11 @@ from batchyard.conf.records import Amount, Gres
 from batchyard.sched.allocator.demand import ANY_NUMBER, Demand, Rules
 from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.machine import Pool
-from batchyard.sched.fleet import Node
 from batchyard.sched.model.replies import BAD_LICENSE, BUSY, Refused
 from batchyard.sched.model.resources import Bits, Placement, Request, Resources, Share
 from batchyard.sched.policy.reservations.booking import Booking
-from batchyard.sched.world import World
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.node_table import Node
 
 OVERLAPS = "Requested reservation overlaps with another reservation"
 _RULES = Rules(by_core=True, pack=False, max_tasks_per_node=ANY_NUMBER)
@@ -25,7 +25,7 @@ _RULES = Rules(by_core=True, pack=False, max_tasks_per_node=ANY_NUMBER)
 class Site:
     """What the jobs and the other reservations leave of the cluster, for the times of one reservation."""
 
-    def __init__(self, world: World, booking: Booking, old: Booking | None) -> None:
+    def __init__(self, world: ClusterState, booking: Booking, old: Booking | None) -> None:
         self._world, self._booking = world, booking
         others = (each for each in world.calendar.bookings.values() if each.name != booking.name)
         self._others = [each for each in others if each.coincides(booking, world.now)]

@@ -10,17 +10,17 @@ from decimal import Decimal
 from batchyard.client.cluster import new_token
 from batchyard.conf.dependency import Dependencies, Dependency
 from batchyard.conf.records import Gres
-from batchyard.daemon.controller.calls.desk import MAX_CALL, MAX_PAYLOAD
-from batchyard.sched.jobs.admitting.requests import LARGEST_SPEC, MOST_SELECTORS
-from batchyard.sched.jobs.admitting.selectors import MAX_SELECTED_NODES
-from batchyard.sched.jobs.control import MAX_NOTIFY_LENGTH
+from batchyard.daemon.slurmctld.calls.desk import MAX_CALL, MAX_PAYLOAD
+from batchyard.sched.lifecycle.control import MAX_NOTIFY_LENGTH
 from batchyard.sched.model import accounts, calls, elastic, feed, reservations, shares
 from batchyard.sched.model.calls import Act, Action, JobFilter, Kill, ListJobs, UpdateJobs
 from batchyard.sched.model.explanations import Explain
-from batchyard.sched.model.job import SUCCESS, JobRef, JobSpec, Kind, State
+from batchyard.sched.model.job import SUCCESS, JobRef, JobSpec, JobState, Kind
 from batchyard.sched.model.replies import Jobs, JobUpdate, Outcome, StepUpdate
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import StepSpec
+from batchyard.sched.policy.admission.requests import LARGEST_SPEC, MOST_SELECTORS
+from batchyard.sched.policy.admission.selectors import MAX_SELECTED_NODES
 from bench.stalls.sites import SMALL_PAYLOAD, answers
 
 ON_A_BUSY_SITE, ON_AN_ELASTIC_SITE = {}, {}
@@ -301,7 +301,7 @@ def _(site):
     job = site.submit(widest(site, kind=Kind.ATTACHED), ())
     with ExitStack() as stack:
         updates = answers(stack.enter_context(site.send(calls.Attach(job))))
-        next(each for each in updates if isinstance(each, JobUpdate) and each.job.state is State.RUNNING)
+        next(each for each in updates if isinstance(each, JobUpdate) and each.job.state is JobState.RUNNING)
         site.ask(calls.Locate(JobRef(job)))
         step = StepSpec(request=Request(site.nodes, site.nodes, gres_per_node=WHOLE_GPUS))
         updates = answers(stack.enter_context(site.send(calls.CreateStep(new_token(), job, step), SMALL_PAYLOAD)))

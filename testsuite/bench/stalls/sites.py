@@ -10,13 +10,13 @@ import time
 import psutil
 
 from batchyard.client.cluster import new_token
-from batchyard.client.wire.channel import Frames, frame
-from batchyard.client.wire.codec import PROTOCOL, decoder, encode
-from batchyard.client.wire.door import Knock, Response, open_door
-from batchyard.client.wire.program import Program
+from batchyard.client.transport.channel import Frames, frame
+from batchyard.client.transport.codec import PROTOCOL, decoder, encode
+from batchyard.client.transport.door import Knock, Response, open_door
+from batchyard.client.transport.program import Program
 from batchyard.conf.files.load import load
-from batchyard.daemon.controller.store.reading import blob_digest
-from batchyard.daemon.controller.store.store import Store
+from batchyard.daemon.slurmctld.store.reading import blob_digest
+from batchyard.daemon.slurmctld.store.store import Store
 from batchyard.sched.core import Core
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.job import Identity, JobSpec

@@ -14,7 +14,7 @@ import pytest
 import stores
 
 import atf
-from batchyard.daemon.controller.store.schema import VERSION
+from batchyard.daemon.slurmctld.store.schema import VERSION
 
 ROOT = Path(__file__).parents[3]
 
@@ -189,10 +189,10 @@ def install(site, edits=()):
 
 
 NEXT_RELEASE = [
-    ("daemon/controller/store/schema.py", r"(?=\nVERSION =)", '\nMIGRATIONS += ("CREATE TABLE new (a);",)'),
+    ("daemon/slurmctld/store/schema.py", r"(?=\nVERSION =)", '\nMIGRATIONS += ("CREATE TABLE new (a);",)'),
     ("sched/model/step.py", r"(?s)class Result\(.*", r"\g<0>\n    novelty: int = 0\n"),
     ("sched/model/job.py", r"(?s)class Job\(.*?(?=\n\n    @property)", r"\g<0>\n    novelty: int = 0"),
-    ("client/wire/codec.py", "PROTOCOL = ", "PROTOCOL = 1 + "),
+    ("client/transport/codec.py", "PROTOCOL = ", "PROTOCOL = 1 + "),
 ]
 
 

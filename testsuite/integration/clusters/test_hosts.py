@@ -45,7 +45,7 @@ STRANGER = """
 import os, zmq
 from batchyard.conf.files.load import load
 from batchyard.daemon import link
-from batchyard.daemon.key import read_keys
+from batchyard.daemon.common.key import read_keys
 from batchyard.sched.model.events import Heartbeat
 config = load(os.environ["SLURM_CONF"]).config
 keys, context = read_keys(config), zmq.Context()
@@ -280,9 +280,7 @@ def test_a_host_with_a_wrong_key_is_told_so_and_joins_once_it_has_the_right_one(
 
 def test_a_host_with_another_protocol_is_told_so():
     LOGIN.power_off()
-    newer = (
-        "import batchyard.client.wire.codec as c; c.PROTOCOL = 999; import batchyard.daemon.node.sackd as s; s.main()"
-    )
+    newer = "import batchyard.client.transport.codec as c; c.PROTOCOL = 999; import batchyard.daemon.slurmd.sackd as s; s.main()"
     LOGIN.output(f"{sys.executable} -Pc '{newer}' -L {LOGIN.log}")
     wait_for_complaint("and this host 999")
     atf.wait_for_text(HEAD.log, "it speaks protocol 999")

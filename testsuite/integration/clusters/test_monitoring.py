@@ -14,8 +14,8 @@ from prometheus_client import parser
 from prometheus_client.openmetrics import parser as strict_parser
 
 import atf
-from batchyard.daemon.controller.metrics.gate import MOST_VISITS
-from batchyard.daemon.controller.metrics.http import LONGEST_HEAD
+from batchyard.daemon.slurmctld.metrics.gate import MOST_VISITS
+from batchyard.daemon.slurmctld.metrics.http import LONGEST_HEAD
 
 PAGES = [f"/metrics/{name}" for name in ("jobs", "jobs-users-accts", "nodes", "partitions", "scheduler")]
 OTHER = "setpriv --reuid=61101 --regid=61101 --clear-groups"

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import atf
-from batchyard.client.wire.door import has_node_door
+from batchyard.client.transport.door import has_node_door
 from batchyard.conf.location import find_conf, slurm_conf
 
 OTHER = "setpriv --reuid=61101 --regid=61101"

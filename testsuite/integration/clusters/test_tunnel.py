@@ -9,8 +9,8 @@ import pytest
 import zmq
 from msgspec.structs import replace
 
-from batchyard.client.wire import tunnel
-from batchyard.client.wire.channel import listen
+from batchyard.client.transport import tunnel
+from batchyard.client.transport.channel import listen
 
 
 @pytest.fixture

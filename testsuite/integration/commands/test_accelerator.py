@@ -26,7 +26,7 @@ def setup():
 
 
 def warm_processes(conf=None):
-    wanted = ["batchyard.cli.warm.server", conf or os.environ["SLURM_CONF"]]
+    wanted = ["batchyard.cli.forkserver.server", conf or os.environ["SLURM_CONF"]]
     return [each for each in psutil.process_iter(["cmdline"]) if (each.info["cmdline"] or [])[-2:] == wanted]
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import atf
 from batchyard.client.cluster import Cluster
-from batchyard.client.wire.door import Unreachable
+from batchyard.client.transport.door import Unreachable
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.replies import Accepted

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import atf
-from batchyard.daemon.step.containment import cgroups
+from batchyard.daemon.slurmstepd.containment import cgroups
 
 pytestmark = pytest.mark.skipif(os.getuid() != 0, reason="needs root")
 EAT = "dd if=/dev/zero of=/dev/null count=1 status=none bs="

@@ -18,7 +18,7 @@ SETTABLE_CLOCK = """
 import pathlib, sys, time
 offset, real = pathlib.Path(sys.argv.pop()), time.time
 time.time = lambda: real() + int(offset.read_text())
-from batchyard.daemon.controller.main import main
+from batchyard.daemon.slurmctld.main import main
 sys.exit(main())
 """
 

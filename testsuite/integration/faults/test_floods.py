@@ -12,10 +12,10 @@ import pytest
 
 import atf
 from batchyard.client.cluster import Cluster, new_token
-from batchyard.client.wire.channel import Frames, connect, frame
-from batchyard.client.wire.codec import PROTOCOL, decoder, encode
-from batchyard.client.wire.door import Knock, Response
-from batchyard.client.wire.program import Program
+from batchyard.client.transport.channel import Frames, connect, frame
+from batchyard.client.transport.codec import PROTOCOL, decoder, encode
+from batchyard.client.transport.door import Knock, Response
+from batchyard.client.transport.program import Program
 from batchyard.conf.location import socket_name
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import JobRef, JobSpec

@@ -19,7 +19,7 @@ def fork(real=os.fork):
         raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
     return real()
 os.fork = fork
-if present("installation") and "batchyard.daemon.step.slurmstepd" in sys.orig_argv:
+if present("installation") and "batchyard.daemon.slurmstepd.slurmstepd" in sys.orig_argv:
     os._exit(1)
 """
 

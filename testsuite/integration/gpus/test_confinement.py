@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import atf
-from batchyard.daemon.step.containment import cgroups
+from batchyard.daemon.slurmstepd.containment import cgroups
 
 as_root = pytest.mark.skipif(os.getuid() != 0, reason="needs root")
 PROBE = (

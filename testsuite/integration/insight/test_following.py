@@ -17,10 +17,10 @@ import atf
 from batchyard.client import Batch, Cluster, Error, State
 from batchyard.client.cluster import Cluster as Connection
 from batchyard.client.following import Mirror
-from batchyard.client.wire import door
-from batchyard.client.wire.channel import Frames, frame
-from batchyard.client.wire.codec import PROTOCOL, decoder, encode
-from batchyard.client.wire.loop import Loop
+from batchyard.client.transport import door
+from batchyard.client.transport.channel import Frames, frame
+from batchyard.client.transport.codec import PROTOCOL, decoder, encode
+from batchyard.client.transport.loop import Loop
 from batchyard.sched.model import job as core
 from batchyard.sched.model.feed import Log, ReadChanges, ReadLog
 from batchyard.sched.model.replies import Refused
@@ -81,7 +81,7 @@ def test_the_manual_s_examples_run():
 
 
 def test_every_state_of_the_core_is_public():
-    assert set(State) == {*core.State, "COMPLETING", "CONFIGURING"}
+    assert set(State) == {*core.JobState, "COMPLETING", "CONFIGURING"}
 
 
 def test_the_wire_and_the_plugin_do_not_import_the_api():

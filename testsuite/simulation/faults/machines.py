@@ -14,16 +14,16 @@ from unittest import mock
 from msgspec import Raw
 from simulation.faults.stage import EPOCH, Crash, Life
 
-from batchyard.client.wire.channel import Channel
-from batchyard.client.wire.codec import decoder, encode
-from batchyard.client.wire.door import Response
-from batchyard.daemon.controller import clock, shell
-from batchyard.daemon.controller.calls import callers
-from batchyard.daemon.controller.store.store import Store, StoreError
-from batchyard.daemon.node import agent, host, uplink
-from batchyard.daemon.spool import Spool
-from batchyard.daemon.step import family
-from batchyard.daemon.step.context import RESULT, Context, entry_name
+from batchyard.client.transport.channel import Channel
+from batchyard.client.transport.codec import decoder, encode
+from batchyard.client.transport.door import Response
+from batchyard.daemon.slurmctld import clock, shell
+from batchyard.daemon.slurmctld.calls import callers
+from batchyard.daemon.slurmctld.store.store import Store, StoreError
+from batchyard.daemon.slurmd import agent, host, uplink
+from batchyard.daemon.slurmd.spool import Spool
+from batchyard.daemon.slurmstepd import family
+from batchyard.daemon.slurmstepd.context import RESULT, Context, entry_name
 from batchyard.sched.model.events import StepEnded
 from batchyard.sched.model.job import Exit
 from batchyard.sched.model.node import CONTROLLER

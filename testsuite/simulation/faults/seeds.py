@@ -15,8 +15,8 @@ from simulation.faults.users import Users
 from simulation.faults.witness import Witness
 
 from batchyard.conf.records import Config, Device, Hardware, NodeConf, PartitionConf, Settings
-from batchyard.daemon.node import agent
-from batchyard.daemon.process import log
+from batchyard.daemon.common.process import log
+from batchyard.daemon.slurmd import agent
 
 NODES = "a", "b", "c"
 HARDWARE = Hardware(2, 1, 1, 2, devices=(Device("gpu", "", 0), Device("gpu", "", 1)))

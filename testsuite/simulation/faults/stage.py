@@ -5,7 +5,7 @@ import itertools
 import random
 from collections import Counter
 
-from batchyard.client.wire.loop import Loop, Timer
+from batchyard.client.transport.loop import Loop, Timer
 
 EPOCH = 1_800_000_000
 

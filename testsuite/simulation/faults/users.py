@@ -2,8 +2,8 @@
 
 import itertools
 
-from batchyard.client.wire.codec import PROTOCOL, encode
-from batchyard.client.wire.door import Knock
+from batchyard.client.transport.codec import PROTOCOL, encode
+from batchyard.client.transport.door import Knock
 from batchyard.conf.dependency import Dependencies, Dependency
 from batchyard.conf.records import Gres
 from batchyard.sched.model import calls

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from batchyard.daemon.controller.store.history import read_history
+from batchyard.daemon.slurmctld.store.history import read_history
 from batchyard.sched.model.calls import History
 from batchyard.sched.model.events import SaveJob
-from batchyard.sched.model.job import Kind, State
+from batchyard.sched.model.job import JobState, Kind
 from batchyard.sched.model.step import BATCH, StepKey
 
 
@@ -44,7 +44,7 @@ class Witness:
         now = self.site.stage.now
         for job in (write.job for write in writes if isinstance(write, SaveJob) and write.job.start_time):
             ran_for = now - self._starts.setdefault((job.id, job.run), now)
-            if job.state is State.TIMEOUT and self._clock_is_known:
+            if job.state is JobState.TIMEOUT and self._clock_is_known:
                 assert ran_for > job.time_limit - 1, f"job {job.id} was timed out after {ran_for:.0f} s"
 
     def unfinished(self):
@@ -71,7 +71,7 @@ class Witness:
         assert set(made.values()) <= {1}, "a submission made two jobs"
         for job in runs:
             self.site.stage.counts[job.state.value] += 1
-            if job.spec.kind is Kind.BATCH and job.state in (State.COMPLETED, State.FAILED) and not job.failure:
+            if job.spec.kind is Kind.BATCH and job.state in (JobState.COMPLETED, JobState.FAILED) and not job.failure:
                 assert job.exit == self._exits.get(StepKey(job.id, job.run, BATCH)), f"job {job.id} has a wrong exit"
             elif job.spec.kind is Kind.BATCH:
                 assert not self.site.gentle, f"job {job.id} is {job.state}, though only daemons and messages failed"

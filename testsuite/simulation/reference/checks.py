@@ -9,10 +9,10 @@ from simulation.reference.order import Order
 from simulation.reference.rules import Rules, licenses_of
 from simulation.rig import ROOT
 
-from batchyard.client.wire.codec import encode
+from batchyard.client.transport.codec import encode
 from batchyard.sched.model import calls, elastic, events, reservations, shares
 from batchyard.sched.model.explanations import Explain, Explanation
-from batchyard.sched.model.job import JobRef, State
+from batchyard.sched.model.job import JobRef, JobState
 from batchyard.sched.model.outcomes import Recall
 from batchyard.sched.model.replies import Refusal
 
@@ -60,7 +60,7 @@ class Checks:
             self._started.add((job.id, job.run))
             self._owed.pop(job.id, None)
             self.counts["backfilled" if job.backfilled else "started in order"] += 1
-            if job.state is State.RUNNING:
+            if job.state is JobState.RUNNING:
                 self._check_start(job, started)
         self._nominations = {job.id: job.nomination for job in cluster.world.jobs.values()}
 
@@ -132,7 +132,7 @@ class Checks:
             others += [each for each in rules.holders if nomination.licenses and licenses_of(each)]
             assert any(map(rules.is_leaving, others)), f"job {nomination.job.id} waits for no victim"
         for job in rules.holders:
-            if job.suspended_by and job.state is State.SUSPENDED:
+            if job.suspended_by and job.state is JobState.SUSPENDED:
                 assert rules.is_displaced(job), f"job {job.id} could be resumed"
 
     def _check_reload(self, rules):
@@ -166,7 +166,7 @@ class Checks:
         before = self._state()
         jobs = list(cluster.world.jobs.values())
         if not self._thorough:
-            waiting = [job for job in jobs if job.state is State.PENDING]
+            waiting = [job for job in jobs if job.state is JobState.PENDING]
             jobs = self._random.sample(waiting, min(1, len(waiting))) + self._random.sample(jobs, min(1, len(jobs)))
         for job in jobs:
             number = self._random.choice(tasks_of(job)).number
@@ -174,7 +174,7 @@ class Checks:
             answer = self._ask(Explain(ref), job.owner)
             left_memory = job.finished and job.pending_tasks
             assert isinstance(answer, Explanation) or left_memory, f"why fails for job {job.id}: {answer}"
-            if job.state is State.PENDING:
+            if job.state is JobState.PENDING:
                 self._ask(self._random.choice((calls.Estimate(job=ref), calls.Estimate(job.spec))), job.owner)
         for query in (*(kind() for kind in _QUERIES), shares.ListFactors(tuple(cluster.world.jobs))):
             assert not isinstance(answer := self._ask(query), Refusal), answer
@@ -206,7 +206,7 @@ class Checks:
             self._check_queries()
         for job in (job for part in cluster.core.list_jobs(ROOT, calls.ListJobs()) for job in part.jobs):
             if not job.finished:
-                assert job.state is State.PENDING, f"job {job.id} is {job.shown_state} for ever"
+                assert job.state is JobState.PENDING, f"job {job.id} is {job.shown_state} for ever"
                 reasons = self._true_reasons(rules, job)
                 assert job.reason.startswith(reasons), f"job {job.id} waits for ever for {job.reason}, not {reasons}"
                 self.counts[f"left: {job.reason.split()[0]}"] += 1

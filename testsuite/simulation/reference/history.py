@@ -8,7 +8,7 @@ from copy import copy
 from typing import NamedTuple
 
 from batchyard.conf import ranges
-from batchyard.sched.model.job import State
+from batchyard.sched.model.job import JobState
 
 
 class Task(NamedTuple):
@@ -83,7 +83,7 @@ class History:
         named = self.records.get(Task(item.job, number))
         parents = [named] if named else [each for key, each in self.records.items() if key.job == item.job]
         finished = all(each.finished for each in parents)
-        succeeded = finished and all(each.state is State.COMPLETED for each in parents)
+        succeeded = finished and all(each.state is JobState.COMPLETED for each in parents)
         if item.kind == "after":
             times = [each.start_time or each.end_time for each in parents]
             return all(times) and max(times) + item.delay <= now, any(times) or any(each.run for each in parents)

@@ -9,7 +9,7 @@ from math import inf
 
 from simulation.reference.rules import YEAR, Promise, licenses_of, tenant
 
-from batchyard.sched.scheduling.timeline import LICENSES
+from batchyard.sched.state.timeline import LICENSES
 
 PLAN_AGE = 900
 

@@ -8,7 +8,7 @@ that the workload makes: so much on each of N nodes, or so many tasks anywhere. 
 from dataclasses import dataclass, field, replace
 from math import ceil, floor, inf
 
-from batchyard.sched.model.job import Job, State
+from batchyard.sched.model.job import Job, JobState
 
 YEAR = 365 * 86400  # that a job without a time limit counts as lasting
 EVICTING = "cancel", "requeue"
@@ -71,7 +71,7 @@ class Rules:
         self.reservations = cluster.reservations()
         self.nodes = {name: node.conf for name, node in cluster.world.fleet.nodes.items()}
         self.usable = {name for name in self.nodes if cluster.is_usable(name)}
-        self.pending = [job for job in self.jobs.values() if job.state is State.PENDING]
+        self.pending = [job for job in self.jobs.values() if job.state is JobState.PENDING]
         self.holders = [job for job in self.jobs.values() if job.holds_nodes and job is not as_pending]
         self.tenants = {name: [] for name in self.nodes}
         for job in self.holders:
@@ -208,7 +208,7 @@ class Rules:
         """When a job that holds nodes is sure to give them back."""
         if job.completing:
             return job.end_time
-        timed = job.time_limit and job.state is State.RUNNING
+        timed = job.time_limit and job.state is JobState.RUNNING
         end = job.start_time + (job.suspended_for + job.time_limit if timed else YEAR)
         reservation = self.reservations.get(job.reservation)
         return min(end, job.evict_time or inf, reservation.end if reservation else inf)
@@ -270,7 +270,9 @@ class Rules:
 
     def _kept_for_sleepers(self, place, name):
         """The CPUs of a preempted job that is suspended are only for the jobs that may preempt it."""
-        sleepers = (each for each in self.tenants[name] if each.job.suspended_by and each.job.state is State.SUSPENDED)
+        sleepers = (
+            each for each in self.tenants[name] if each.job.suspended_by and each.job.state is JobState.SUSPENDED
+        )
         return {cpu for each in sleepers if not self.outranks(place, each.job) for cpu in each.cpus}
 
     def _tasks(self, place, name, crowds, closed_cpus=frozenset()):
@@ -351,7 +353,7 @@ class Rules:
         if "priority" in self.settings.preempt_mode and victim.priority >= place.job.priority:
             return ""
         if "suspend" in modes:
-            return "suspend" if victim.state is State.RUNNING else ""
+            return "suspend" if victim.state is JobState.RUNNING else ""
         if victim.start_time + (self.settings.preempt_exempt_time or 0) > self.now:
             return ""
         return next((mode for mode in EVICTING if mode in modes), "")

@@ -17,7 +17,7 @@ from simulation.reference.cluster import Cluster
 from simulation.reference.site import random_site
 from simulation.reference.workload import Workload
 
-from batchyard.daemon.controller.main import GC_THRESHOLDS
+from batchyard.daemon.slurmctld.main import GC_THRESHOLDS
 
 _IDLE_SECONDS = 800  # after which no begin time, delay or backoff of the workload is still to come
 _MAX_ROUNDS = 500

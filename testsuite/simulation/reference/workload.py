@@ -10,12 +10,12 @@ from simulation.reference.history import Task, Wish
 from batchyard.conf.dependency import Dependencies, Dependency
 from batchyard.conf.records import Gres
 from batchyard.sched import conflicts
-from batchyard.sched.jobs.update import with_fields
+from batchyard.sched.lifecycle.update import with_fields
 from batchyard.sched.model import calls, reservations
 from batchyard.sched.model.calls import Action
 from batchyard.sched.model.events import Tick
 from batchyard.sched.model.explanations import Explain
-from batchyard.sched.model.job import JobRef, JobSpec, State
+from batchyard.sched.model.job import JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import Outcome
 from batchyard.sched.model.resources import Request
 
@@ -135,22 +135,28 @@ class Workload:
         self.cluster.wait(self.random.choice((1, 10, 35, 35, 100, 400, 1000)))
 
     def cancel(self):
-        self.cluster.call(calls.Kill(self._target(State.PENDING, State.RUNNING, State.SUSPENDED)))
+        self.cluster.call(calls.Kill(self._target(JobState.PENDING, JobState.RUNNING, JobState.SUSPENDED)))
 
     def act(self):
         action = self.random.choice((*Action, Action.RELEASE, Action.REQUEUE))
         states = {
-            Action.REQUEUE: (State.RUNNING, State.FAILED, State.COMPLETED, State.CANCELLED, State.TIMEOUT),
-            Action.REQUEUE_HOLD: (State.RUNNING, State.FAILED),
-            Action.SUSPEND: (State.RUNNING,),
-            Action.RESUME: (State.SUSPENDED,),
+            Action.REQUEUE: (
+                JobState.RUNNING,
+                JobState.FAILED,
+                JobState.COMPLETED,
+                JobState.CANCELLED,
+                JobState.TIMEOUT,
+            ),
+            Action.REQUEUE_HOLD: (JobState.RUNNING, JobState.FAILED),
+            Action.SUSPEND: (JobState.RUNNING,),
+            Action.RESUME: (JobState.SUSPENDED,),
         }
-        self.cluster.call(calls.Act(self._target(*states.get(action, (State.PENDING,))), action))
+        self.cluster.call(calls.Act(self._target(*states.get(action, (JobState.PENDING,))), action))
         self.cluster.wait(0.01)  # a suspension takes some time, by which the invariants know that there was one
 
     def update(self):
         random, cluster = self.random, self.cluster
-        targets = self._target(State.PENDING, State.PENDING, State.RUNNING)
+        targets = self._target(JobState.PENDING, JobState.PENDING, JobState.RUNNING)
         changes = random.choice(
             (
                 {"time_limit": random.choice(_LIMITS[1:])},
@@ -165,7 +171,7 @@ class Workload:
         task, wishes = Task(targets[0].id, None), cluster.history.wishes
         job, before = cluster.history.records.get(task), wishes.get(task)
         if "dependencies" in changes:
-            if not job or job.state is not State.PENDING or job.run:
+            if not job or job.state is not JobState.PENDING or job.run:
                 return
             wishes[task] = Wish(changes["dependencies"])
         answers = cluster.call(calls.UpdateJobs(targets, tuple(changes), with_fields(JobSpec(), changes)))
@@ -225,7 +231,7 @@ class Workload:
     def interrupt_query(self):
         """Where the core works in slices, other input comes before the answer."""
         cluster = self.cluster
-        query = self.random.choice((Explain(self._target(State.PENDING)[0]), calls.ListPlans()))
+        query = self.random.choice((Explain(self._target(JobState.PENDING)[0]), calls.ListPlans()))
         answers = cluster.call(query)
         self.random.choice((self.cancel, self.act, self.update, self.submit))()
         cluster.settle()
@@ -238,6 +244,6 @@ class Workload:
         """The last input. A job that an administrator has suspended would hold its memory for ever."""
         self.cluster.watcher.excuse_preemptions()
         for job in list(self.cluster.world.jobs.values()):
-            if job.state is State.SUSPENDED and not job.suspended_by:
+            if job.state is JobState.SUSPENDED and not job.suspended_by:
                 tasks = () if job.task_id is None else ((job.task_id, job.task_id, 1),)
                 self.cluster.call(calls.Act((JobRef(job.array_id or job.id, tasks),), Action.RESUME))

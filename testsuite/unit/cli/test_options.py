@@ -8,13 +8,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from batchyard.cli.console import Console, Failure
-from batchyard.cli.run import local, srun
-from batchyard.cli.run.inherit import step_fields
-from batchyard.cli.run.pmi import PmiServer, process_mapping
+from batchyard.cli.srun import local, srun
+from batchyard.cli.srun.inherit import step_fields
+from batchyard.cli.srun.pmi import PmiServer, process_mapping
 from batchyard.cli.submit import inheritance, salloc, sbatch
 from batchyard.cli.submit.spec import fields_of, job_spec, request_of
-from batchyard.client.wire.codec import decoder, encode
-from batchyard.client.wire.program import Program, Route
+from batchyard.client.transport.codec import decoder, encode
+from batchyard.client.transport.program import Program, Route
 from batchyard.conf.records import Gres
 from batchyard.sched.model import environment
 from batchyard.sched.model.job import Identity, Job, JobSpec, Kind, WarningSignal

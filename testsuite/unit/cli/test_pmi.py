@@ -6,7 +6,7 @@ from itertools import cycle, islice
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchyard.cli.run.pmi import process_mapping
+from batchyard.cli.srun.pmi import process_mapping
 
 
 def ranks_by_node(nodes):

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from batchyard.cli.console import Console, Failure
-from batchyard.cli.run.multiprog import MultiProg
+from batchyard.cli.srun.multiprog import MultiProg
 from batchyard.cli.submit.sbatch import read_batch
 from batchyard.sched.model.resources import Request
 

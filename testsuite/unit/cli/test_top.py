@@ -12,7 +12,7 @@ from rich.console import Console
 from batchyard.cli.insight.scene import Scene
 from batchyard.cli.insight.screen import VIEWS, Screen
 from batchyard.conf.records import Device, Gres, Hardware, NodeConf
-from batchyard.sched.model.job import Identity, Job, JobSpec, State
+from batchyard.sched.model.job import Identity, Job, JobSpec, JobState
 from batchyard.sched.model.node import NodeFacts, NodeInfo, NodeStatus
 from batchyard.sched.model.resources import Bits, Holding, Request, Resources, Share
 from batchyard.sched.model.telemetry import DeviceUse
@@ -38,7 +38,7 @@ def node(name, *held, state=None, gpus=4, use=(), reason="", fault=""):
 
 def running(id, user, name, *held, since=600, title="train"):
     placement = (Share(name, 1, Resources(Bits(1)), held),)
-    job = Job(id, JobSpec(name=title), Identity(1, 1, name=user), 1, state=State.RUNNING, placement=placement)
+    job = Job(id, JobSpec(name=title), Identity(1, 1, name=user), 1, state=JobState.RUNNING, placement=placement)
     job.start_time = NOW - since
     return job
 

@@ -10,7 +10,7 @@ import pytest
 from batchyard.cli.entry import run
 from batchyard.client.cluster import Cluster
 from batchyard.conf.times import format_time
-from batchyard.sched.model.job import Identity, Job, JobSpec, State
+from batchyard.sched.model.job import Identity, Job, JobSpec, JobState
 from batchyard.sched.model.replies import Jobs
 from batchyard.sched.model.resources import Bits, Holding, Resources, Share
 from batchyard.sched.model.step import Step, StepSpec
@@ -33,7 +33,7 @@ class History:
         placement = (Share("n1", 1, Resources(Bits(0b1111), 8192), gres),)
         start, end = THEN + start * HOUR, end and THEN + end * HOUR
         job = Job(id, JobSpec(**spec), Identity(1, 1, name=user), start - wait, run=run, placement=placement)
-        job.state, job.start_time, job.end_time = State.COMPLETED if end else State.RUNNING, start, end
+        job.state, job.start_time, job.end_time = JobState.COMPLETED if end else JobState.RUNNING, start, end
         self.pages.append(Jobs([job], []))
 
     def step(self, start, end, **used):

@@ -1,7 +1,7 @@
 """Terse builders of the records that the commands show."""
 
 from batchyard.conf.records import Device, Hardware, NodeConf
-from batchyard.sched.model.job import Identity, Job, JobSpec, State
+from batchyard.sched.model.job import Identity, Job, JobSpec, JobState
 from batchyard.sched.model.node import NodeFacts, NodeInfo, NodeStatus
 from batchyard.sched.model.resources import Bits, Holding, Resources, Share
 from batchyard.sched.model.step import Step, StepSpec
@@ -23,7 +23,7 @@ def job(id, name="fit", spec=None, **fields):
 
 def started(id, **fields):
     return job(
-        id, **{"state": State.RUNNING, "start_time": NOW - 65, "partition": "main", "placement": (SHARE,), **fields}
+        id, **{"state": JobState.RUNNING, "start_time": NOW - 65, "partition": "main", "placement": (SHARE,), **fields}
     )
 
 

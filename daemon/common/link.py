@@ -1,0 +1,156 @@
+"""The link between the controller and a host: its address and its messages.
+
+Messages travel in sessions, and are numbered within each. A host opens a session with all that it is running, and
+quotes an invitation that is good only once. So a late or repeated message can never be taken for news, and any gap
+just ends the session.
+"""
+
+import ipaddress
+import socket
+from collections.abc import Callable
+
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from batchyard.client.transport.codec import PROTOCOL, decoder, encode
+from batchyard.client.transport.door import Knock
+from batchyard.conf.location import socket_name
+from batchyard.conf.records import Config, Record
+from batchyard.sched.model.events import AnyReport, Registered
+from batchyard.sched.model.job import Identity
+from batchyard.sched.model.orders import AnyOrder, Launch, PowerDown, Steer
+
+
+class Envelope(Struct, array_like=True):
+    """The same in every protocol, so that each side can tell the other that they differ."""
+
+    protocol: int
+    session: bytes
+    sequence: int
+    body: Raw
+
+
+decode_envelope: Callable[[bytes], Envelope] = decoder(Envelope)
+
+
+def seal(session: bytes, sequence: int, message: object) -> bytes:
+    return encode((PROTOCOL, session, sequence, message))  # an Envelope, without copying its body twice
+
+
+class Session:
+    """One side's numbering of what it sends, and its check of what it receives."""
+
+    def __init__(self, name: bytes, received: int = 0) -> None:
+        self.name, self._sent, self._received = name, 0, received
+
+    def seal(self, message: object) -> bytes:
+        self._sent += 1
+        return seal(self.name, self._sent, message)
+
+    def follows(self, envelope: Envelope) -> bool:
+        self._received += 1
+        return envelope.sequence == self._received
+
+
+class Message(Record, frozen=True, tag=True):
+    pass
+
+
+class Join(Message, frozen=True, tag="Join"):
+    """The first message of a session."""
+
+    invitation: bytes
+    registration: Registered
+
+
+class Forwarded(Message, frozen=True, tag="Forwarded"):
+    """A call from the node's door."""
+
+    number: int
+    caller: Identity
+    knock: Knock
+
+
+class CallerLeft(Message, frozen=True, tag="CallerLeft"):
+    number: int
+
+
+class Invite(Message, frozen=True, tag="Invite"):
+    """The session that this is addressed to is over, or unknown."""
+
+    invitation: bytes
+
+
+class Welcome(Message, frozen=True, tag="Welcome"):
+    """Answers a registration."""
+
+    heartbeat: float  # seconds
+    objection: str = ""  # why the host is unfit, if it is
+    store_id: str = ""  # of the controller's store, which the node records with its next launch
+
+
+class Timed(Message, frozen=True, tag="Timed"):
+    """An order with a deadline, and the controller's time, so that the two clocks need not agree."""
+
+    order: Launch | Steer
+    now: float
+
+    def by_clock(self, now: float) -> Launch | Steer:
+        steer = self.order.steer if isinstance(self.order, Launch) else self.order
+        steer = replace(steer, deadline=steer.deadline + now - self.now)
+        return replace(self.order, steer=steer) if isinstance(self.order, Launch) else steer
+
+
+def timed(order: AnyOrder | PowerDown, now: float) -> AnyOrder | PowerDown | Timed:
+    match order:
+        case Launch(steer=Steer(deadline=deadline)) | Steer(deadline=deadline) if deadline:
+            return Timed(order, now)
+    return order
+
+
+class Beat(Message, frozen=True, tag="Beat"):
+    """Answers a heartbeat, so that the node notices if the last orders were lost."""
+
+
+class Relayed(Message, frozen=True, tag="Relayed"):
+    number: int
+    response: Raw
+    last: bool
+
+
+class Reload(Message, frozen=True, tag="Reload"):
+    number: int = 0
+
+
+class Reloaded(Message, frozen=True, tag="Reloaded"):
+    """Answers a Reload, after the registration that goes by the new conf."""
+
+    number: int
+    refusal: str = ""  # why the host keeps its old conf, if it does
+
+
+class Quit(Message, frozen=True, tag="Quit"):
+    pass
+
+
+Upward = AnyReport | Join | Forwarded | CallerLeft | Reloaded
+Downward = AnyOrder | PowerDown | Timed | Invite | Welcome | Beat | Relayed | Reload | Quit
+
+
+def endpoint(config: Config, listening: bool) -> str:
+    settings = config.settings
+    if not settings.controller_port:
+        return f"ipc://@{socket_name(config.path)}/link"
+    host = "127.0.0.1" if settings.controller_address == "localhost" else settings.controller_address
+    if listening and "noctldinaddrany" not in settings.communication_parameters and not _is_loopback(host):
+        host = "*"
+    elif listening:
+        host = str(socket.getaddrinfo(host, None)[0][4][0])  # ZeroMQ binds only to addresses
+    return f"tcp://{f'[{host}]' if ':' in host else host}:{settings.controller_port}"
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,76 @@
+"""The slurmctld program."""
+
+import argparse
+import gc
+import os
+import pwd
+import time
+from collections.abc import Callable
+
+from batchyard.client.transport.loop import Loop
+from batchyard.conf.records import Settings
+from batchyard.daemon.common import process
+from batchyard.daemon.common.process import Fatal, log
+from batchyard.daemon.slurmctld.shell import Controller
+from batchyard.daemon.slurmctld.store.store import Store, StoreError
+
+GC_THRESHOLDS = 2000, 10, 1_000_000  # a full collection walks every job, so it must be rare
+
+
+def _become_slurm_user(settings: Settings) -> None:
+    """An ordinary user may run a cluster of their own, so the default of root binds nobody."""
+    name = settings.slurm_user
+    try:
+        user = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
+    except KeyError:
+        raise Fatal(f"SlurmUser={name} is not a user of this machine") from None
+    if user.pw_uid in (0, os.getuid()):
+        return
+    if os.getuid():
+        raise Fatal(f"only root or SlurmUser={name} may start this controller")
+    if not os.path.isdir(settings.state_save_location):
+        os.makedirs(settings.state_save_location)
+        os.chown(settings.state_save_location, user.pw_uid, user.pw_gid)
+    modes = {settings.controller_pid_file: 0o644, settings.controller_log_file: 0o600}
+    for path in filter(None, modes):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, modes[path])
+        os.fchown(fd, user.pw_uid, user.pw_gid)
+        os.close(fd)
+    os.initgroups(user.pw_name, user.pw_gid)
+    os.setgid(user.pw_gid)
+    os.setuid(user.pw_uid)
+
+
+def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
+    gc.set_threshold(*GC_THRESHOLDS)
+    config = process.read_conf(flags.conf)
+    settings = config.settings
+    _become_slurm_user(settings)
+    os.makedirs(settings.state_save_location, exist_ok=True)
+    process.lock(os.path.join(settings.state_save_location, "slurmctld.lock"))
+    process.start_logging(flags, settings.controller_log_file, settings.controller_debug)
+    loop = Loop()
+    process.reopen_log_on_sigusr2(loop, flags, config.path, lambda settings: settings.controller_debug)
+    try:
+        store = Store(settings.state_save_location)
+        for job in store.clear(time.time()) if flags.clear else ():
+            log.warning("JobId=%d is cancelled, since slurmctld was started with -c", job)
+        controller = Controller(loop, config, store, cleared=flags.clear)
+    except StoreError as error:
+        raise Fatal(str(error)) from None
+    with process.pid_file(settings.controller_pid_file):
+        log.info("slurmctld has started, for the cluster %s", settings.cluster_name)
+        ready()
+        controller.run()
+        store.close()
+    log.info("slurmctld has stopped")
+
+
+def main() -> int:
+    parser = process.Flags("slurmctld", "The controller of a batchyard cluster.")
+    parser.add_argument("-c", dest="clear", action="store_true", help="kill every job, and forget node states")
+    parser.add_argument("-i", action="store_true", help="no effect: a damaged store is never passed over")
+    parser.add_argument("-r", action="store_true", help="recover jobs and node states, which is the default")
+    flags = parser.parse_args()
+    return process.run("slurmctld", flags, lambda ready: _serve(flags, ready))

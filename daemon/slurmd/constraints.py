@@ -1,0 +1,53 @@
+"""Tries each constraint of cgroup.conf on this machine, as slurmd would. `batchyard init` runs this as a program.
+
+It prints a JSON object: for each key, why the machine cannot enforce it, or "" if it can.
+"""
+
+import json
+import logging
+import os
+import tempfile
+
+import psutil
+from msgspec.structs import replace
+
+from batchyard.conf.records import CgroupConf, Device, Settings
+from batchyard.daemon.common.process import Fatal
+from batchyard.daemon.slurmd import hardware, setup
+from batchyard.daemon.slurmstepd.context import Context
+
+_TRIALS = {
+    "ConstrainCores": CgroupConf(constrain_cores=True),
+    "ConstrainDevices": CgroupConf(constrain_devices=True),
+    "ConstrainRAMSpace": CgroupConf(constrain_ram_space=True),
+    "ConstrainSwapSpace": CgroupConf(constrain_swap_space=True),
+}
+_ANY_DEVICE = Device("gpu", files=(os.devnull,))  # the other machines may have accelerators, even if this one has none
+
+
+def _obstacle(context: Context, conf: CgroupConf) -> str:
+    if os.getuid() != 0 and not conf.constrain_devices:  # a trial would rearrange the cgroup of the user's terminal
+        return "only root can try it"
+    try:
+        setup.constrained(replace(context, cgroup=conf))
+    except Fatal as error:
+        return str(error).partition("=yes, but ")[2]
+    return ""
+
+
+def main() -> None:
+    logging.disable()
+    with tempfile.TemporaryDirectory() as spool:
+        context = Context(
+            conf="",
+            settings=Settings(),
+            spool=spool,
+            devices=(_ANY_DEVICE,),
+            cpu_numbers=tuple(number for _, _, number in hardware.cpu_order()),
+            memory=psutil.virtual_memory().total >> 20,
+        )
+        print(json.dumps({key: _obstacle(context, conf) for key, conf in _TRIALS.items()}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""What a daemon does on any host but the controller's: it lets that host's commands reach the cluster."""
+
+import contextlib
+import signal
+
+from batchyard.client.transport.loop import Loop
+from batchyard.conf.records import Config
+from batchyard.daemon.common import link
+from batchyard.daemon.common.forkserver import Accelerator
+from batchyard.daemon.common.process import Fatal, log, read_conf
+from batchyard.daemon.slurmd.uplink import Uplink
+from batchyard.sched.availability import conf_digest
+from batchyard.sched.model.events import Absent, Heartbeat, Registered
+from batchyard.sched.model.node import NodeFacts
+
+
+class Host:
+    def __init__(self, loop: Loop, config: Config, name: str) -> None:
+        self.loop, self.config, self.name, self.running = loop, config, name, True
+        self.uplink = Uplink(loop, config, name, self._registration, self._heartbeat, self._receive)
+        self.accelerator = Accelerator(loop, config)
+
+    def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self.loop.on_signal(number, lambda: setattr(self, "running", False))
+        self.loop.on_signal(signal.SIGHUP, self._reload)
+        self.loop.run(until=lambda: not self.running)
+        self.uplink.send(Absent(self.name))
+        self.uplink.close()
+
+    def _registration(self) -> Registered:
+        return Registered(self.name, NodeFacts(conf_digest=conf_digest(self.config.settings, None)))
+
+    def _heartbeat(self) -> Heartbeat:
+        return Heartbeat(self.name)
+
+    def _receive(self, message: link.Downward) -> None:
+        if isinstance(message, link.Reload):
+            self.uplink.send(link.Reloaded(message.number, self._reload() or ""))
+        elif isinstance(message, link.Beat) and self._may_have_been_put_right():
+            self._reload()
+
+    def _may_have_been_put_right(self) -> bool:
+        with contextlib.suppress(Fatal):
+            return bool(self.uplink.objection) and read_conf(self.config.path, quietly=True) != self.config
+        return False
+
+    def _reload(self) -> str | None:
+        """Says why the old conf stays, if it does."""
+        refusal = None
+        try:
+            self._configure(read_conf(self.config.path))
+        except (Fatal, OSError) as error:
+            log.error("keeping the old configuration: %s", error)
+            refusal = str(error).partition("\n")[0]
+        self.uplink.register()
+        return refusal
+
+    def _configure(self, config: Config) -> None:
+        self.accelerator.configure(config)
+        self.config = config

@@ -1,0 +1,105 @@
+"""The slurmd program."""
+
+import argparse
+import contextlib
+import errno
+import os
+import sys
+from collections.abc import Callable
+
+import psutil
+
+from batchyard.client import systemd
+from batchyard.client.transport.channel import listen
+from batchyard.client.transport.loop import Loop
+from batchyard.daemon.common import process
+from batchyard.daemon.common.process import Fatal, log
+from batchyard.daemon.slurmd import definition, hardware, scope
+from batchyard.daemon.slurmd.agent import Agent
+
+_NO_SOCKETS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
+
+
+def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
+    config = process.read_conf(flags.conf)
+    stated = definition.stated(flags, config)
+    if flags.future is not None:
+        if flags.name or flags.dynamic or flags.gres:
+            raise Fatal("-F does not go with -N, -Z or -G")
+        from batchyard.daemon.slurmd import future  # its imports are not worth every node's memory
+
+        flags.name = future.claim(config, flags.future)
+    node, settings = definition.own_node(config, flags.name, stated), config.settings
+    if flags.gres:
+        for device in hardware.devices_of(node, config):
+            print(hardware.gres_line(device))
+        for counter in node.hardware.counters:
+            print(f"Gres Name={counter.name} Type={counter.type or '(null)'} Count={counter.count}")
+        return
+    spool = node.path(settings.spool_dir)
+    os.makedirs(spool, exist_ok=True)
+    if stated.rebooted:
+        _end_predecessor(node.path(settings.node_pid_file), os.path.join(spool, "slurmd.lock"))
+    process.lock(os.path.join(spool, "slurmd.lock"))
+    _require_sockets(spool)
+    process.start_logging(flags, node.path(settings.node_log_file), settings.node_debug)
+    loop = Loop()
+    process.reopen_log_on_sigusr2(loop, flags, config.path, lambda settings: settings.node_debug)
+    agent = Agent(loop, config, node.name, stated)
+    if scope.available() and systemd.logind_setting("RemoveIPC") == "yes":
+        log.error(
+            "RemoveIPC=yes in logind.conf deletes a job's files in /dev/shm when its owner logs out: set it to no"
+        )
+    with process.pid_file(node.path(settings.node_pid_file)):
+        log.info("slurmd has started, as the node %s", node.name)
+        ready()
+        agent.run()
+    log.info("slurmd has stopped")
+
+
+def _require_sockets(spool: str) -> None:
+    """Each launch has a socket in the spool. Some shared file systems, and so some homes, cannot hold one."""
+    folder = os.open(spool, os.O_PATH)
+    trial = f"/proc/self/fd/{folder}/socket-trial"
+    try:
+        listen(trial).close()
+    except OSError as error:
+        if error.errno in _NO_SOCKETS:
+            problem = "its file system cannot hold Unix sockets, which a cluster needs: use a folder on a local disk"
+            raise Fatal(f"{spool}: {problem}") from None
+        # Any other fault, such as a full disk, must not keep the node from reporting the results that it holds.
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(trial)
+        os.close(folder)
+
+
+def _end_predecessor(pid_file: str, lock: str) -> None:
+    """As a reboot would have."""
+    with contextlib.suppress(OSError, ValueError, psutil.Error), open(pid_file) as file:
+        old = psutil.Process(int(file.read()))
+        if os.path.realpath(lock) in [each.path for each in old.open_files()]:
+            old.terminate()
+
+
+def main() -> int:
+    parser = process.Flags("slurmd", "The daemon of one node of a batchyard cluster.")
+    parser.add_argument("-N", dest="name", metavar="NODE", help="which node this is; several may share a host")
+    parser.add_argument("-C", dest="hardware", action="store_true", help="print this machine's node line, and exit")
+    parser.add_argument("-G", dest="gres", action="store_true", help="print the node's generic resources, and exit")
+    parser.add_argument("-c", action="store_true", help="no effect: no lock outlives its daemon")
+    parser.add_argument("-Z", dest="dynamic", action="store_true", help="join as a dynamic node, as -C describes it")
+    parser.add_argument("--conf", dest="node_conf", metavar="PAIRS", help="with -Z: more keys of its NodeName line")
+    parser.add_argument("-b", dest="rebooted", action="store_true", help="report a boot, and replace the node's daemon")
+    parser.add_argument("-F", dest="future", nargs="?", const="", metavar="FEATURE", help="be a matching FUTURE node")
+    parser.add_argument("--extra", default="", metavar="TEXT", help="the node's Extra")
+    parser.add_argument("--instance-id", default="", metavar="ID", help="its InstanceId")
+    parser.add_argument("--instance-type", default="", metavar="TYPE", help="its InstanceType")
+    parser.add_argument("--time-left", metavar="TIME", help="take no job that could run for longer than this from now")
+    flags = parser.parse_args()
+    if flags.hardware:
+        print(hardware.node_line())
+        return 0
+    flags.foreground |= flags.gres
+    sys.argv[0] = os.path.abspath(sys.argv[0])
+    return process.run("slurmd", flags, lambda ready: _serve(flags, ready))

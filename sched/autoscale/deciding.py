@@ -1,0 +1,117 @@
+"""What to launch: first for MinNodes, then for the standing request, and then for the queue. It changes nothing.
+
+A decision is made in slices. It notes what is free before it counts the jobs that wait, so a job that starts meanwhile
+is never counted both as running and as waiting. Its steps hold only while the nodes and the queue are not made afresh.
+"""
+
+from typing import NamedTuple
+
+from batchyard.sched.allocator.counting import lowest
+from batchyard.sched.autoscale import wants
+from batchyard.sched.autoscale.packing import MOST_WORK, Bin, Offer, Packing
+from batchyard.sched.autoscale.wants import Want
+from batchyard.sched.model.elastic import Bundle, Unmet
+from batchyard.sched.model.node import Power
+from batchyard.sched.model.resources import ones
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.slicing import Work
+
+_LEAST_AT_ONCE = 5
+RETURN_TIME = 10  # seconds after the controller's start in which a silent node is taken to be coming back
+
+
+class Decision(NamedTuple):
+    launches: list[tuple[int, str]]  # nodes, and why
+    needed: int  # the nodes that must not go, even if they are idle
+    unmet: list[Unmet]
+    cramped: bool  # some of that is for MaxElasticNodes
+    work: float
+
+
+def allowance(running: int, starting: int) -> int:
+    """How many more nodes of a type may be launched now."""
+    return max(0, max(_LEAST_AT_ONCE, running) - starting)
+
+
+def room(world: ClusterState) -> int:
+    """Under MaxElasticNodes."""
+    fleet, most = world.fleet, world.settings.max_elastic_nodes
+    return len(fleet.nodes) if most is None else most - (fleet.elastic & ~fleet.asleep).bit_count()
+
+
+def decide(world: ClusterState, standing: tuple[Bundle, ...]) -> Work[Decision]:
+    fleet, kinds = world.fleet, world.config.node_types
+    dormant = fleet.dormant
+    offers = [
+        Offer(kind, machine, nodes)
+        for kind in kinds
+        for machine, bits in fleet.kinds.items()
+        if (nodes := bits & dormant & fleet.of_type[kind.name])
+    ]
+    packing, live = Packing(world, offers, dormant, room(world)), alive(world)
+    for kind in kinds:
+        missing = kind.min_nodes - (live & fleet.of_type[kind.name]).bit_count()
+        nodes = lowest(packing.dormant & fleet.of_type[kind.name], min(missing, packing.room))
+        packing.launch(nodes, f"for MinNodes={kind.min_nodes}")
+    present = _present(world, live)
+    # The standing request is a floor under the cluster's size, so what runs does not count against it.
+    bins = _bins(world, present | dormant ^ packing.dormant, busy=0)
+    yield from packing.pack((yield from wants.of_request(world, standing)), bins)
+    bins = _bins(world, present | dormant ^ packing.dormant, fleet.busy())
+    yield from packing.pack((yield from wants.of_queue(world)), bins)
+    unmet = []
+    for want, count in packing.unmet:
+        unmet.append(Unmet(want.describe(count), _why_unmet(world, want, packing)))
+        yield
+    if packing.work >= MOST_WORK:
+        unmet.append(Unmet("the rest of the queue", "it is looked at once the jobs before it have started"))
+    cramped = any(_is_cramped(want, packing) for want, _ in packing.unmet)
+    return Decision(packing.launches, packing.used, unmet, cramped, packing.work)
+
+
+def alive(world: ClusterState) -> int:
+    """The types' nodes that are up or coming up, and will take jobs."""
+    return sum(n.bit for n in world.fleet.awake() if n.power in (Power.ON, Power.STARTING) and not n.withheld)
+
+
+def _present(world: ClusterState, live: int) -> int:
+    fleet = world.fleet
+    returning = fleet.in_service & ~fleet.unpowered if world.now < world.boot_time + RETURN_TIME else 0
+    return fleet.usable | live & fleet.unpowered | returning
+
+
+def _bins(world: ClusterState, nodes: int, busy: int) -> list[Bin]:
+    """Busy nodes come first, and idle accelerators last, so that those stay for the jobs that need them."""
+    fleet = world.fleet
+    pools = (fleet.by_index[index].pool for index in ones(nodes & busy))
+    bins = [Bin(1 << pool.index, pool.free) for pool in pools if pool.free.cpus]
+    machines = sorted(fleet.kinds, key=lambda machine: (len(machine.hardware.devices), machine.hardware.cpus))
+    return bins + [Bin(idle, each.healthy) for each in machines if (idle := fleet.kinds[each] & nodes & ~busy)]
+
+
+def _is_cramped(want: Want, packing: Packing) -> bool:
+    dormant = want.shape.nodes & want.allowed & packing.dormant
+    return want.shape.fits and bool(dormant) and packing.room < dormant.bit_count() and not _names_busy(want, packing)
+
+
+def _names_busy(want: Want, packing: Packing) -> bool:
+    return bool(want.shape.required & want.allowed & ~packing.dormant)
+
+
+def _why_unmet(world: ClusterState, want: Want, packing: Packing) -> str:
+    fleet, nodes = world.fleet, want.shape.nodes & world.fleet.elastic
+
+    def types(bits: int) -> str:
+        return ", ".join(name for name, members in fleet.of_type.items() if members & bits)
+
+    if not nodes or not want.shape.fits:
+        return f"no node type of partition {want.shape.partition} fits it"
+    if _names_busy(want, packing):
+        return "it names nodes that are busy or out of service"
+    if not nodes & want.allowed:
+        return f"its time limit is beyond the MaxTime of {types(nodes)}, or those nodes are reserved"
+    if resting := nodes & want.allowed & world.scaler.resting:
+        return f"launches of {types(resting)} have failed, and are put off"
+    if _is_cramped(want, packing):
+        return f"MaxElasticNodes={world.settings.max_elastic_nodes} allows no more"
+    return f"MaxNodes allows no more of {types(nodes & want.allowed)}"

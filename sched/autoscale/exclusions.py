@@ -1,0 +1,78 @@
+"""The nodes that power saving leaves up: SuspendExcNodes, SuspendExcParts and SuspendExcStates."""
+
+import re
+
+from msgspec.structs import replace
+
+from batchyard.conf import hostlist
+from batchyard.conf.files.power import EXCLUSION_KEYS
+from batchyard.conf.files.values import NULL, split
+from batchyard.conf.records import Config
+from batchyard.sched.allocator.counting import lowest
+from batchyard.sched.handlers.queries import node_state
+from batchyard.sched.model.accounts import Level
+from batchyard.sched.model.elastic import UpdateExclusions
+from batchyard.sched.model.events import Called
+from batchyard.sched.model.replies import Done, Refused
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.node_table import Node
+
+_KEYS = {key.name: key for key in EXCLUSION_KEYS}
+
+
+def spared(world: ClusterState, idle: list[Node]) -> int:
+    """Where a list has a count, the nodes that are not due to go anyway count first."""
+    fleet, settings = world.fleet, world.settings
+    bits, due = 0, sum(node.bit for node in idle)
+    for name in settings.suspend_exc_parts:
+        bits |= fleet.members.get(name, 0)
+    for node in idle if settings.suspend_exc_states else ():
+        bits |= node.bit * any(flag.lower() in settings.suspend_exc_states for flag in node_state(world, node))
+    for words, count in settings.suspend_exc_nodes:
+        listed = fleet.named(words)
+        up = listed & fleet.usable & ~fleet.asleep
+        staying = (up & (bits | ~due)).bit_count()
+        bits |= listed if count is None else lowest(up & due & ~bits, max(0, count - staying))
+    return bits
+
+
+def update(world: ClusterState, event: Called, call: UpdateExclusions) -> Done:
+    world.require_admin(event.caller, Level.ADMINISTRATOR)
+    texts = _texts(world.config)
+    try:
+        for word, text in call.values.items():
+            name = word.rstrip("+-")
+            if name not in _KEYS:
+                raise ValueError(f"{name} is none of {', '.join(_KEYS)}")
+            texts[name] = _combined(name, texts[name], word[len(name) :], text)
+        world.configure(_with(world.config, texts))
+    except ValueError as error:
+        raise Refused("Invalid argument", str(error)) from None
+    world.saving.configure()
+    return Done()
+
+
+def kept(old: Config, new: Config) -> Config:
+    return _with(new, _texts(old)) if "keeppowersavesettings" in new.settings.reconfig_flags else new
+
+
+def _texts(config: Config) -> dict[str, str]:
+    return dict.fromkeys(_KEYS, "") | {name: text for name, text in config.shown if name in _KEYS and text != NULL}
+
+
+def _combined(name: str, old: str, operator: str, text: str) -> str:
+    if not operator:
+        return text
+    if name == "SuspendExcNodes" and re.search(r":\d", old + text):
+        raise ValueError("+= and -= cannot change a list that has counts")
+    expand = hostlist.expand if name == "SuspendExcNodes" else split
+    fold = str.upper if name == "SuspendExcStates" else str
+    before, given = list(expand(fold(old))), list(expand(fold(text)))
+    items = list(dict.fromkeys(before + given)) if operator == "+" else [each for each in before if each not in given]
+    return hostlist.compress(items) if name == "SuspendExcNodes" else ",".join(items)
+
+
+def _with(config: Config, texts: dict[str, str]) -> Config:
+    fields = {_KEYS[name].field: _KEYS[name].kind.parse(text) for name, text in texts.items()}
+    shown = tuple((name, texts.get(name, text) or NULL) for name, text in config.shown)
+    return replace(config, settings=replace(config.settings, **fields), shown=shown)

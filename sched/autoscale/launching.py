@@ -1,0 +1,260 @@
+"""Takes the types' nodes through their lives, by sending providers on errands.
+
+A launch is stored before it is made, and is never made again: after a crash the node registers, or it is terminated.
+Terminating is repeated until it succeeds. Listings find the machines that are lost, and those that nobody asked for.
+"""
+
+import re
+from collections import deque
+from dataclasses import dataclass
+from math import inf
+
+from msgspec.structs import replace
+
+from batchyard.conf import hostlist
+from batchyard.conf.records import NodeConf, NodeType, Recipe, name_stem
+from batchyard.sched import nodes
+from batchyard.sched.autoscale.power import switch
+from batchyard.sched.availability import is_drained_as_unfit, set_status
+from batchyard.sched.model.elastic import Errand, Provided, Verb
+from batchyard.sched.model.events import Note
+from batchyard.sched.model.node import Power, Wish
+from batchyard.sched.model.resources import ones
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.node_table import Node
+
+LAST_MINUTE = 60  # of a node's life, in which no job could run
+_LONGEST_ERRAND = 600  # seconds
+_FIRST_PAUSE, _LONGEST_PAUSE = 10, 600
+_WATCHFUL, _CALM = 5.0, 60.0  # seconds between listings, with and without nodes in doubt
+_REMEMBERED = 20
+_DISTRUST = 3600  # seconds for which a type is taken to give no more time than its last node had
+_FAILED = "its launch failed: "
+
+
+@dataclass(slots=True)
+class Setback:
+    """A type's launches have failed."""
+
+    count: int = 0
+    until: float = 0
+    cause: str = ""
+
+
+def _flaw(node: Node) -> str:
+    """What makes a node that has just registered of no use."""
+    status = node.status
+    if is_drained_as_unfit(status):
+        return status.reason
+    if status.lease and status.lease <= status.power_time + LAST_MINUTE:
+        return "it came with next to no time left"
+    return next((f"{each.name} {each.index}: {each.fault}" for each in status.devices if each.fault), "")
+
+
+class Launcher:
+    def __init__(self, world: ClusterState) -> None:
+        self._world = world
+        self.types: dict[str, NodeType] = {}
+        self.setbacks: dict[str, Setback] = {}
+        self._grants: dict[str, tuple[float, float]] = {}  # by type, what its last node really had left, and when
+        self.log: deque[tuple[float, str]] = deque(maxlen=_REMEMBERED)
+        self._configured: dict[str, NodeConf] = {}
+        self._settled: dict[str, float] = {}  # by node, when its last errand ended; inf while one is under way
+        self._retries: dict[str, float] = {}
+        self._listed: dict[tuple[str, Recipe], float] = {}  # likewise
+        # Launched, and not yet seen to be fit.
+        self._unproven = {node.name for node in world.fleet.awake() if node.power is Power.STARTING}
+
+    def configure(self) -> None:
+        world, before = self._world, self.types
+        self.types = {kind.name: kind for kind in world.config.node_types}
+        self._configured = {conf.name: conf for conf in world.config.nodes if conf.type}
+        for name in [name for name, kind in before.items() if self.types.get(name) != kind]:
+            self.setbacks.pop(name, None)
+            self._grants.pop(name, None)
+
+    def lifetime(self, kind: NodeType) -> float:
+        """The longest job that a new node could take."""
+        granted, time = self._grants.get(kind.name, (inf, 0))
+        return min((kind.recipe.lifetime or inf) - LAST_MINUTE, granted if self._world.now < time + _DISTRUST else inf)
+
+    def launch(self, chosen: list[Node], why: str) -> None:
+        for node in chosen:
+            kind = self.types[node.conf.type]
+            switch(self._world, node, Power.STARTING, definition=node.defined, recipe=kind.recipe, wish=Wish.NONE)
+            self._unproven.add(node.name)
+            self._send(Verb.LAUNCH, kind.name, kind.recipe, node.defined)
+        self._say("launching", chosen, why)
+
+    def terminate(self, chosen: list[Node], why: str) -> None:
+        for node in chosen:
+            recipe = node.status.recipe or self.types[node.conf.type].recipe
+            reason = why if why.startswith(_FAILED) else None
+            switch(self._world, node, Power.STOPPING, reason, definition=node.defined, recipe=recipe, wish=Wish.NONE)
+            self._unproven.discard(node.name)
+        self._say("terminating", chosen, why)
+
+    def tend(self) -> float:
+        """Does what is due for each node and type, and says when more will be."""
+        world = self._world
+        times = [self._tend(node) for node in world.fleet.awake()]
+        for name, members in world.fleet.of_type.items():
+            until = self.setbacks.get(name, Setback()).until
+            times.append(until)
+            if members and world.fleet.by_index[next(ones(members))].resting != (until > world.now):
+                for node in (world.fleet.by_index[index] for index in ones(members)):
+                    node.resting = until > world.now
+                    world.fleet.refresh(node)
+        return min((time for time in (*times, *self._list()) if time > world.now), default=inf)
+
+    def _tend(self, node: Node) -> float:
+        world, status, kind = self._world, node.status, self.types.get(node.conf.type)
+        if node.power is Power.OFF:
+            if status.wish is Wish.UP and kind:
+                self.launch([node], "on an administrator's word")
+            else:
+                set_status(world, node, replace(status, wish=Wish.NONE))
+        elif node.power is not Power.STOPPING:
+            if kind and not status.recipe:  # somebody started its daemon, or the store was cleared
+                set_status(world, node, replace(status, definition=node.defined, recipe=kind.recipe))
+            self._check(node, kind)
+        if node.power is Power.STOPPING:
+            if self._settled.get(node.name) != inf and self._retries.get(node.name, 0) <= world.now:
+                assert node.status.recipe
+                self._send(Verb.TERMINATE, node.conf.type, node.status.recipe, node.defined)
+            return self._retries.get(node.name, 0)
+        if node.power is Power.STARTING and kind:
+            return node.status.power_time + kind.launch_timeout
+        return node.status.lease - LAST_MINUTE
+
+    def _check(self, node: Node, kind: NodeType | None) -> None:
+        status, now = node.status, self._world.now
+        if node.power is Power.ON and node.name in self._unproven:
+            if not node.users and (flaw := _flaw(node)):
+                return self._fail(node, flaw)
+            self._unproven.remove(node.name)
+            self.setbacks.pop(node.conf.type, None)
+            self._grants[node.conf.type] = status.lease - status.power_time if status.lease else inf, now
+        if not kind or (node.defined, status.recipe) != (self._configured.get(node.name), kind.recipe):
+            self._retire(node, "its type has changed")
+        elif node.power is Power.STARTING and now >= status.power_time + kind.launch_timeout:
+            self._fail(node, f"it did not register within LaunchTimeout={kind.launch_timeout:.0f}")
+        elif status.lease and now >= status.lease - LAST_MINUTE:
+            self._retire(node, "its time is nearly up")
+        elif not node.users and (status.wish or status.down):
+            self.terminate([node], status.reason or "on an administrator's word")
+
+    def _retire(self, node: Node, why: str) -> None:
+        if not node.users:
+            self.terminate([node], why)
+        elif not node.leaving:
+            set_status(self._world, node, replace(node.status, wish=Wish.ASAP), why)
+            self._say("draining", [node], why)
+
+    def _fail(self, node: Node, cause: str) -> None:
+        """Launches that fail together count once."""
+        setback, now = self.setbacks.setdefault(node.conf.type, Setback()), self._world.now
+        if setback.until <= now:
+            setback.until = now + min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(setback.count, 10))
+            setback.count += 1
+        setback.cause = cause
+        self.terminate([node], _FAILED + cause)
+
+    def _list(self) -> list[float]:
+        now, pauses = self._world.now, {(kind.name, kind.recipe): _CALM for kind in self.types.values()}
+        for node in self._world.fleet.awake():
+            if node.status.recipe and node.power is not Power.STOPPING:
+                key, sure = (node.conf.type, node.status.recipe), node.power is Power.ON and node.responding
+                waited = now - node.status.power_time if node.power is Power.STARTING else 0  # an outer queue is slow
+                pauses[key] = min(pauses.get(key, _CALM), inf if sure else _WATCHFUL * (1 + max(0, waited) // _CALM))
+        for key, pause in pauses.items():
+            if self._listed.get(key, -inf) + pause <= now:
+                self._listed[key] = inf
+                self._send(Verb.LIST, *key)
+        return [self._listed[key] + pause for key, pause in pauses.items()]
+
+    def _send(self, verb: Verb, kind: str, recipe: Recipe, node: NodeConf | None = None) -> None:
+        if node:
+            self._settled[node.name] = inf
+        self._world.effects.append(Errand(verb, kind, recipe, self._timeout(verb, kind), node, self._world.now))
+
+    def _timeout(self, verb: Verb, kind: str) -> float:
+        stated = self.types[kind].launch_timeout if verb is Verb.LAUNCH and kind in self.types else inf
+        return min(stated, _LONGEST_ERRAND)
+
+    def provided(self, event: Provided) -> None:
+        world, errand = self._world, event.errand
+        if not errand.node:
+            self._listed[errand.type, errand.recipe] = world.now
+            if not event.failure:
+                self._compare(errand, set(event.words))
+            else:
+                self._complain(f"cannot list the nodes of {errand.type}: {event.failure}")
+            return
+        name, node = errand.node.name, world.fleet.nodes.get(errand.node.name)
+        self._settled[name] = world.now
+        if errand.verb is Verb.TERMINATE and event.failure:
+            self._retries[name] = world.now + _FIRST_PAUSE
+            self._complain(f"cannot terminate {name}, and will try again: {event.failure}")
+            if node and node.status.reason.startswith(_FAILED) and (kind := self.types.get(errand.type)):
+                set_status(world, node, replace(node.status, recipe=kind.recipe))  # which may have been mended
+        elif node and errand.verb is Verb.TERMINATE and node.power is Power.STOPPING:
+            self.forget(node)
+        elif node and errand.verb is Verb.LAUNCH and event.failure and node.power is Power.STARTING:
+            self._fail(node, event.failure)
+        elif node and errand.verb is Verb.LAUNCH and event.words and not node.status.instance_id:
+            set_status(world, node, replace(node.status, instance_id=event.words[-1]))
+
+    def forget(self, node: Node) -> None:
+        """Its machine is gone."""
+        node.responding, node.strays = False, set()
+        switch(self._world, node, Power.OFF, definition=None, recipe=None, down=False, drain=False, fail=False)
+        self._world.stale |= node.defined != self._configured.get(node.name)
+
+    def _compare(self, listing: Errand, listed: set[str]) -> None:
+        """Only for the nodes whose last errand had ended before the listing began."""
+        world = self._world
+        for node in world.fleet.awake():
+            # After a restart, the launch from before it may still be under way.
+            blind = (
+                node.status.power_time + self._timeout(Verb.LAUNCH, listing.type) if node.power is Power.STARTING else 0
+            )
+            own = (node.conf.type, node.status.recipe) == (listing.type, listing.recipe)
+            if own and node.name not in listed and self._settled.get(node.name, blind) < listing.time:
+                self._lose(node)
+        for name in sorted(listed):
+            ours = re.fullmatch(rf"{re.escape(name_stem(listing.type))}[0-9]+", name)
+            if not ours or self._settled.get(name, 0) >= listing.time:
+                continue
+            if not (stray := world.fleet.nodes.get(name)):
+                self._send(Verb.TERMINATE, listing.type, listing.recipe, NodeConf(name, name, name, type=listing.type))
+            elif stray.power is Power.OFF and stray.conf.type == listing.type:
+                self.terminate([stray], "its provider has it, though it was not launched")
+
+    def _lose(self, node: Node) -> None:
+        if node.power is Power.STARTING:
+            self._fail(node, "it ended before it had registered")
+        elif node.power is Power.ON and not node.responding and not node.status.down:
+            set_status(self._world, node, replace(node.status, down=True), "its provider no longer has it")
+            nodes.evacuate(self._world, node)
+
+    def _say(self, verb: str, chosen: list[Node], why: str) -> None:
+        if chosen:
+            self._record(f"{verb} {hostlist.compress(node.name for node in chosen)}: {why}")
+
+    def _complain(self, text: str) -> None:
+        """Once, though it is tried again and again."""
+        if all(text != said for _, said in self.log):
+            self._record(text)
+
+    def _record(self, text: str) -> None:
+        self.log.append((self._world.now, text))
+        self._world.effects.append(Note(text))
+
+    def shift(self, seconds: float) -> None:
+        self._settled = {name: time + seconds for name, time in self._settled.items()}
+        self._listed = {key: time + seconds for key, time in self._listed.items()}
+        self._grants = {name: (granted, time + seconds) for name, (granted, time) in self._grants.items()}
+        self._retries.clear()
+        for setback in self.setbacks.values():
+            setback.until += seconds

@@ -1,0 +1,152 @@
+"""The limit of an association or a QOS that a job waits for, with its numbers."""
+
+from collections.abc import Iterator
+from math import ceil
+
+from batchyard.conf.sizes import format_memory
+from batchyard.conf.times import format_elapsed
+from batchyard.sched.allocator.explain import counted
+from batchyard.sched.explain import room
+from batchyard.sched.explain.case import Case
+from batchyard.sched.explain.words import BECAUSE, NEVER, START, few
+from batchyard.sched.model.explanations import Line
+from batchyard.sched.model.job import Job
+from batchyard.sched.model.shares import JOBS
+from batchyard.sched.policy.fairshare import holders
+from batchyard.sched.policy.limits import limits
+from batchyard.sched.policy.limits.claims import SLACK, Claim, breaks_alone, breaks_with, weight
+from batchyard.sched.policy.limits.rules import TIMED, Measure, Rule, Terms
+from batchyard.sched.state.timeline import FOREVER
+
+_NOUNS = {JOBS: "job", "cpu": "CPU", "node": "node"}
+_SCOPES = {
+    Measure.SIZE: "allows a job {}",
+    Measure.LEAST_SIZE: "wants a job to have at least {}",
+    Measure.NODE_SIZE: "allows a job {} on a node",
+    Measure.TIME: "allows a job {}",
+    Measure.HELD: "allows {} at a time",
+    Measure.TIME_TO_RUN: "allows running jobs {} still to run",
+    Measure.TIME_USED: "allows {} in all",
+}
+_TAKEN = {Measure.HELD: "in use", Measure.TIME_TO_RUN: "taken", Measure.TIME_USED: "used"}
+
+
+def terms_of(case: Case) -> Terms:
+    return case.world.enforcement.terms(case.job.spec, case.job.owner.uid, case.partition)
+
+
+def concerns(case: Case) -> bool:
+    known = case.partition_name in case.world.fleet.partitions
+    return known and any(rule.reason == case.reason for rule in terms_of(case).running)
+
+
+def threshold(case: Case) -> Iterator[Line]:
+    share = "" if case.hides("usage") else f", {case.world.priorities.fair_share(case.job):.3f},"
+    yield Line(BECAUSE, f"its fair share{share} is below its QOS's UsageThreshold of {terms_of(case).threshold:g}")
+    yield Line(START, "when past usage has decayed enough")
+
+
+def limit(case: Case) -> Iterator[Line]:
+    world, terms = case.world, terms_of(case)
+    grant = case.outlook.grant(-1) if case.queued else None
+    claim = limits.claim_of(world, case.job, terms, case.shape, grant)
+    rules = [rule for rule in terms.running if rule.reason == case.reason]  # several accounts may have a say
+    alone = [rule for rule in rules if breaks_alone(world, rule, claim)]
+    beside = [rule for rule in rules if breaks_with(world, rule, claim, world.enforcement.tallies[rule.holder])]
+    rule = (alone or beside or rules)[0]
+    yield Line(BECAUSE, _sentence(case, rule, claim, bool(alone)))
+    if not case.queued:
+        yield NEVER
+    elif alone or rule.measure not in _TAKEN:
+        yield Line(START, "when it can be placed on other nodes, where it takes less")
+    elif rule.measure is Measure.TIME_USED:
+        yield Line(START, "when past usage has decayed or is reset")
+    else:
+        yield from _fellows(case, rule, claim)
+
+
+def _sentence(case: Case, rule: Rule, claim: Claim, alone: bool) -> str:
+    setter, open_to_caller = _setter(case, rule)
+    if not open_to_caller:
+        return f"it would pass the limit {rule.name} of {setter}"
+    each = " for each user" * rule.name.endswith("User") + " for each account" * rule.name.endswith("Account")
+    text = f"{setter} {_SCOPES[rule.measure].format(_amount(rule, rule.amount))}{each} ({rule.name})"
+    own = (
+        rule.holder in (holders.payer(case.job), (rule.meter, case.caller.uid))
+        and case.job.owner.uid == case.caller.uid
+    )
+    if rule.measure in _TAKEN and not alone and (own or not (case.hides("usage") or case.hides("jobs"))):
+        text += f"; {_TAKEN[rule.measure]}: {_amount(rule, _taken(case, rule))}"
+    count = claim.tres.get(rule.tres, 0)
+    if rule.measure is Measure.NODE_SIZE:
+        count = max(
+            (each.get(rule.tres, 0) for each in (claim.nodes or {}).values()), default=count / claim.tres["node"]
+        )
+    if rule.measure in TIMED and claim.seconds >= FOREVER and weight(case.world, rule, claim.terms, 1):
+        return f"{text}; it has no time limit"
+    need = count * weight(case.world, rule, claim.terms, claim.seconds)
+    silent = (rule.measure is Measure.HELD and rule.tres == JOBS) or (rule.measure is Measure.TIME_USED and not need)
+    return text if silent else f"{text}; it asks for {_amount(rule, need)}"
+
+
+def _setter(case: Case, rule: Rule) -> tuple[str, bool]:
+    """Who has set it, and whether sacctmgr would show the caller that."""
+    world = case.world
+    for each in holders.lineage(world, case.job.spec.association):
+        if holders.name_of(each) == rule.meter:
+            own = case.job.owner.uid == case.caller.uid and (each.user or rule.name.startswith("Max"))
+            private = each.parent and (case.hides("accounts") or case.hides("users"))
+            if private and not (own or world.directory.coordinates(case.caller, each.account)):
+                return "one of its accounts", False
+            return (
+                f"the association of {each.user} with {each.account}" if each.user else f"account {each.account}",
+                True,
+            )
+    return f"QOS {rule.meter.removeprefix('qos ')}", True
+
+
+def _taken(case: Case, rule: Rule) -> float:
+    world, tally = case.world, case.world.enforcement.tallies[rule.holder]
+    if rule.measure is Measure.HELD:
+        return len(tally.nodes) if rule.tres == "node" else tally.held.get(rule.tres, 0)
+    if rule.measure is Measure.TIME_TO_RUN:
+        return tally.to_run(rule.tres, world.now)
+    promised = tally.to_run(rule.tres, world.now) * ("safe" in world.settings.enforce)
+    return world.ledger.meter(rule.meter).used(rule.tres, world.now) + promised
+
+
+def _amount(rule: Rule, amount: float) -> str:
+    if rule.measure not in TIMED:
+        return _count(rule.tres, amount)
+    return format_elapsed(amount) if rule.tres == JOBS else f"{round(amount / 60)} {_short(rule.tres)}-minutes"
+
+
+def _count(tres: str, amount: float) -> str:
+    if tres == "mem":
+        return f"{format_memory(ceil(amount - SLACK))} of memory"
+    whole = round(amount)
+    if tres in _NOUNS and abs(amount - whole) < SLACK:
+        return counted(whole, _NOUNS[tres])
+    return f"{round(amount, 3):.15g} {_short(tres)}"
+
+
+def _short(tres: str) -> str:
+    return _NOUNS.get(tres) or tres.rpartition("/")[2]
+
+
+def _fellows(case: Case, rule: Rule, claim: Claim) -> Iterator[Line]:
+    """The running jobs that count against the limit, and the start once enough of them have ended."""
+    world, stakes = case.world, case.world.enforcement.stakes
+    fellows: list[tuple[Job, float]] = []
+    for _, other in world.timeline.ends:
+        if other in stakes and rule.holder in stakes[other][0] and (count := stakes[other][1].tres.get(rule.tres)):
+            fellows.append((world.jobs[other], count))
+    yield from few(case.holder(job, _count(rule.tres, count)) for job, count in fellows)
+    if rule.measure is not Measure.HELD:
+        yield Line(START, "when these have less time left")
+        return
+    excess = sum(count for _, count in fellows) + claim.tres.get(rule.tres, 0) - rule.amount
+    for job, count in fellows:
+        if excess > SLACK:
+            case.earliest, excess = world.timeline.end_of[job.id], excess - count
+    yield from room.start(case)

@@ -1,0 +1,187 @@
+"""Answers that change nothing."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
+
+from msgspec.structs import replace
+
+from batchyard.sched.handlers.targets import pieces
+from batchyard.sched.lifecycle import arrays
+from batchyard.sched.model.calls import JobFilter, ListJobs, ListLicenses, ListNodes, ReadConfig
+from batchyard.sched.model.events import Called
+from batchyard.sched.model.job import Identity, Job, JobRef
+from batchyard.sched.model.node import NodeInfo, Power, Wish
+from batchyard.sched.model.replies import ACCESS_DENIED, Configuration, Jobs, Licenses, Nodes, Refused
+from batchyard.sched.model.reservations import DELETED
+from batchyard.sched.model.step import HOOKS
+from batchyard.sched.policy import licenses
+from batchyard.sched.policy.reservations import reserving, rights
+from batchyard.sched.policy.reservations.booking import Booking
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.node_table import Node
+from batchyard.sched.state.slicing import batches
+
+JOBS_PER_PART, NODES_PER_PART = 500, 100
+_NOBODY = -1
+
+
+def visible_uids(world: ClusterState, caller: Identity, wanted: tuple[int, ...]) -> tuple[int, ...]:
+    """Narrows a filter on users, in which none stands for all, to what the caller may see."""
+    if not world.hides("jobs", caller):
+        return wanted
+    return (caller.uid if not wanted or caller.uid in wanted else _NOBODY,)
+
+
+def list_jobs(world: ClusterState, caller: Identity, call: ListJobs) -> Iterator[Jobs]:
+    """In parts, between which the world may move on. A part may be empty."""
+    tests, private = _tests(call.filter), world.hides("jobs", caller)
+    if private:
+        tests.append(partial(world.shows, caller))
+    for jobs in _named(world, call.filter.jobs) if call.filter.jobs else batches(world.jobs.values(), JOBS_PER_PART):
+        for test in tests:
+            jobs = list(filter(test, jobs))
+        running = (world.allocations[job.id] for job in jobs if call.steps and job.id in world.allocations)
+        steps = [step for each in running for step in each.steps.values() if step.id not in HOOKS]
+        yield Jobs(with_reasons(world, jobs), steps)
+
+
+def _named(world: ClusterState, refs: tuple[JobRef, ...]) -> Iterator[list[Job]]:
+    """Each job once."""
+    seen: set[int] = set()
+    for ref in refs:
+        for piece in pieces(world, ref):
+            found = arrays.find(world, piece)
+            for start in range(0, len(found) or 1, JOBS_PER_PART):
+                jobs = [job for job in found[start : start + JOBS_PER_PART] if job.id not in seen]
+                seen.update(job.id for job in jobs)
+                yield jobs
+
+
+def with_reasons(world: ClusterState, jobs: list[Job]) -> list[Job]:
+    """The pending ones are copied, since a query changes no record."""
+    shown = [replace(job) if job.id in world.queue.places or job.waiting_for.items else job for job in jobs]
+    give_reasons(world, shown)
+    return shown
+
+
+def give_reasons(world: ClusterState, copies: list[Job]) -> None:
+    """A pass looks only at the first job of each lane, so the reasons of the others are worked out when asked for."""
+    free = world.licenses.free
+    for job in copies:
+        if job.waiting_for.items:
+            job.waiting_for = world.dependencies.outstanding(job)
+        if job.id in world.queue.places:
+            job.reason, request = world.queue.reason(job.id), job.spec.request
+            if job.reason == "Priority" and free and licenses.offer(request, free) is None:
+                job.reason = "Licenses"
+            if world.calendar.bookings and job.reason in ("Priority", "Resources"):
+                job.reason = reserving.reason(world, job) or job.reason
+
+
+def _states(job: Job) -> tuple[str, ...]:
+    return (job.shown_state, "RESV_DEL_HOLD") if job.reason == DELETED else (job.shown_state,)
+
+
+# For each field of a JobFilter, the job's values. One of them must be among the field's.
+_VALUES: dict[str, Callable[[Job], Iterable[object]]] = {
+    "uids": lambda job: (job.owner.uid,),
+    "states": _states,
+    "names": lambda job: (job.spec.name,),
+    "accounts": lambda job: (job.spec.account,),
+    "partitions": lambda job: (job.partition,) if job.partition else job.spec.partitions,
+    "nodes": lambda job: job.nodes,
+    "reservations": lambda job: (job.reservation or job.spec.reservation).split(","),
+    "licenses": lambda job: (item.name for item in licenses.wanted(job.spec.request)),
+}
+
+
+def _tests(wanted: JobFilter) -> list[Callable[[Job], bool]]:
+    return [_test(set(given), values) for field, values in _VALUES.items() if (given := getattr(wanted, field))]
+
+
+def _test(accepted: set[object], values: Callable[[Job], Iterable[object]]) -> Callable[[Job], bool]:
+    return lambda job: not accepted.isdisjoint(values(job))
+
+
+def list_nodes(world: ClusterState, caller: Identity, call: ListNodes) -> Iterator[Nodes]:
+    """In parts, likewise. The first has the partitions."""
+    hidden = world.hides("partitions", caller)
+    partitions = [] if hidden else list(world.fleet.partitions.values())
+    if call.partitions_only:
+        yield Nodes([], [replace(partition, nodes=(), shown=()) for partition in partitions])
+        return
+    if world.hides("nodes", caller):
+        raise Refused(ACCESS_DENIED, "PrivateData hides the nodes")
+    names = iter(call.names or list(world.fleet.nodes))
+    yield Nodes([], [] if call.names else partitions)
+    while part := list(islice(names, NODES_PER_PART)):
+        known, active = world.fleet.nodes, [each for each in world.calendar.bookings.values() if each.active(world.now)]
+        named = [each for each in active if rights.may_see(world, each.record, caller)]
+        nodes = [_node_info(world, known[name], named) for name in part if name in known]
+        yield Nodes([replace(node, partitions=()) for node in nodes] if hidden else nodes, [])
+
+
+def node_state(world: ClusterState, node: Node) -> tuple[str, ...]:
+    """Its base state, and then its flags."""
+    status, power = node.status, node.power
+    bookings = [each for each in world.calendar.bookings.values() if each.nodes & node.bit and each.active(world.now)]
+    seen, ending = bool(node.facts.start_time), [world.jobs[job].completing for job in node.users]
+    if node.future:
+        base = "FUTURE"
+    elif status.down:
+        base = "DOWN"
+    elif not all(ending):
+        base = "MIXED" if node.pool.free.cpus else "ALLOCATED"
+    else:
+        base = "IDLE" if seen or status.power or power is Power.OFF else "UNKNOWN"
+    flags = {
+        "CLOUD": node.conf.state == "CLOUD",
+        "COMPLETING": bool(node.strays) or any(ending),
+        "DRAIN": status.drain or status.wish is Wish.ASAP,
+        "DYNAMIC_FUTURE": status.claimed,
+        "DYNAMIC_NORM": node.dynamic,
+        "FAIL": status.fail,
+        "MAINTENANCE": any("MAINT" in each.flags for each in bookings),
+        "RESERVED": bool(bookings),
+        "POWER_DOWN": status.wish in (Wish.DOWN, Wish.ASAP, Wish.FORCE),
+        "POWER_UP": status.wish is Wish.UP,
+        "POWERED_DOWN": power is Power.OFF,
+        "POWERING_UP": power is Power.STARTING,
+        "POWERING_DOWN": power is Power.STOPPING,
+        "NOT_RESPONDING": not (node.responding or node.future) and (seen or node.silence > 0) and power is Power.ON,
+    }
+    return base, *(flag for flag, on in flags.items() if on)
+
+
+def _node_info(world: ClusterState, node: Node, named: list[Booking]) -> NodeInfo:
+    pool, status, conf, facts = node.pool, node.status, node.conf, node.facts
+    used = pool.machine.total.without([pool.machine.total.without(pool.holders.values())])
+    if status.hostname or status.address:
+        conf = replace(conf, hostname=status.hostname or conf.hostname, address=status.address or conf.address)
+    if status.devices or status.definition:  # a recipe's commands may hold secrets
+        status = replace(status, devices=(), definition=None, recipe=None)
+    return NodeInfo(
+        conf,
+        status,
+        replace(facts, definition=None) if facts.definition else facts,
+        node_state(world, node),
+        used.cpus.bit_count(),
+        used.memory,
+        pool.machine.holdings(used),
+        tuple(name for name, members in world.fleet.members.items() if members & node.bit),
+        node.last_busy or facts.start_time,
+        next((each.name for each in reversed(named) if each.nodes & node.bit), ""),
+    )
+
+
+def list_licenses(world: ClusterState, _: Called, __: ListLicenses) -> Licenses:
+    free = world.licenses.free
+    return Licenses([(name, total, total - free[name]) for name, total in world.licenses.total.counters.items()])
+
+
+def read_config(world: ClusterState, _: Called, __: ReadConfig) -> Configuration:
+    config = world.config
+    return Configuration(
+        config.path, config.settings, config.shown, config.cgroup_shown, world.last_job_id + 1, world.boot_time
+    )

@@ -1,0 +1,232 @@
+"""Gives steps their part of a job. One that must wait is tried again whenever another step of the job ends."""
+
+from msgspec.structs import replace
+
+from batchyard.conf.ranges import format_ids
+from batchyard.conf.sizes import format_amount
+from batchyard.sched.allocator.demand import Demand
+from batchyard.sched.allocator.explain import explain
+from batchyard.sched.allocator.fit import Misfit, fit
+from batchyard.sched.allocator.machine import Pool
+from batchyard.sched.allocator.price import CPUS, MEMORY, NODES, TASKS
+from batchyard.sched.allocator.ranks import assign_ranks
+from batchyard.sched.lifecycle.arrays import find_one
+from batchyard.sched.lifecycle.steps import running
+from batchyard.sched.lifecycle.steps.demand import step_demand
+from batchyard.sched.model.calls import CreateStep
+from batchyard.sched.model.events import Called, Keep
+from batchyard.sched.model.job import Job, JobRef, JobState
+from batchyard.sched.model.replies import (
+    ACCESS_DENIED,
+    ALREADY_DONE,
+    BAD_GRES,
+    JOB_PENDING,
+    NOT_AVAILABLE,
+    TOO_MANY_CPUS,
+    Refusal,
+    Refused,
+    StepUpdate,
+    StepWaiting,
+)
+from batchyard.sched.model.resources import Placement, Request
+from batchyard.sched.model.step import INTERACTIVE, Step, StepSpec, step_label
+from batchyard.sched.policy.admission.defaults import memory_limits, with_more_cpus
+from batchyard.sched.policy.admission.requests import check_request
+from batchyard.sched.state.cluster import Allocation, ClusterState
+from batchyard.sched.state.slicing import Work
+
+_MESSAGES = {
+    CPUS: TOO_MANY_CPUS,
+    TASKS: TOO_MANY_CPUS,
+    MEMORY: "Memory required by task is not available",
+    NODES: NOT_AVAILABLE,
+}
+
+
+def create_step(world: ClusterState, event: Called, call: CreateStep) -> None:
+    job = find_one(world, JobRef(call.job))
+    world.require_owner(event.caller, job)
+    if event.caller.uid != job.owner.uid:
+        raise Refused(ACCESS_DENIED, f"only {job.owner.name} may start a step in job {job.id}")
+    allocation = world.allocations.get(job.id)
+    if allocation and (step := allocation.by_token.get(call.token)):
+        _follow(world, event.ticket, step)
+        return
+    if not allocation or not job.active:
+        raise Refused(JOB_PENDING if job.state is JobState.PENDING else ALREADY_DONE)
+    check_request(world, call.spec)
+    if not _try(world, job, event.ticket, call, event.payload):
+        if not call.spec.interactive:
+            _check_possible(world, job, call.spec)
+        allocation.waiting[event.ticket] = call, event.payload
+        world.tickets[event.ticket] = job.id
+        world.reply(event.ticket, StepWaiting(holders_in(world, job)), last=False)
+    world.effects.append(Keep(job.id, event.payload))
+
+
+def retry_waiting(world: ClusterState, job: Job) -> None:
+    """In slices. If a round is under way, another follows it, because `retry` stays set."""
+    allocation, name = world.allocations[job.id], ("steps", job.id)
+    if not allocation.waiting:
+        allocation.retry = False
+    elif not world.backlog.has_work_for(name):
+        world.backlog.start(name, "waiting steps", _rounds(world, job.id), world.time_slice)
+
+
+def _rounds(world: ClusterState, job_id: int) -> Work[None]:
+    while (allocation := world.allocations.get(job_id)) and allocation.retry:
+        allocation.retry = False
+        yield from _round(world, world.jobs[job_id], allocation)
+
+
+def _round(world: ClusterState, job: Job, allocation: Allocation) -> Work[None]:
+    holders = holders_in(world, job)
+    blocked: set[tuple[object, ...]] = set()  # a sweep of a thousand like steps costs one failed fit
+    for ticket in list(allocation.waiting):
+        yield
+        if not job.active:
+            return
+        if ticket not in allocation.waiting:  # its srun has gone
+            continue
+        call, payload = allocation.waiting[ticket]
+        spec = call.spec
+        shape = spec.request, spec.exact, spec.overlap, spec.external, spec.inherit_gres, spec.relative, spec.pack
+        world.reply(ticket, StepWaiting(holders, retried=True), last=False)
+        try:
+            if (shape in blocked and not spec.interactive) or not _try(world, job, ticket, call, payload):
+                blocked.add(shape)
+                continue
+        except Refused as refused:
+            world.reply(ticket, Refusal(refused.message, refused.detail))
+        del allocation.waiting[ticket]
+
+
+def refuse_waiting(world: ClusterState, job: Job) -> None:
+    waiting = world.allocations[job.id].waiting
+    while waiting:
+        world.reply(waiting.popitem()[0], Refusal(ALREADY_DONE))
+
+
+def hang_up(world: ClusterState, ticket: int, job: Job, gone: bool) -> None:
+    if allocation := world.allocations.get(job.id):
+        allocation.waiting.pop(ticket, None)
+        allocation.samplings.pop(ticket, None)
+        step = allocation.followers.pop(ticket, None)
+        if step and gone and step not in allocation.followers.values():
+            running.stop(world, job, step, JobState.CANCELLED)
+
+
+def pools_of(world: ClusterState, job: Job) -> list[Pool]:
+    allocation, nodes = world.allocations[job.id], world.fleet.nodes
+    if not allocation.pools:
+        allocation.pools = [
+            Pool(share.node, index, nodes[share.node].pool.machine, share.resources)
+            for index, share in enumerate(job.placement)
+            if share.node in nodes
+        ]
+        if not any(share.resources.memory for share in job.placement):  # it named none, so the node's is its limit
+            for pool in allocation.pools:
+                pool.total = pool.free = replace(pool.total, memory=pool.machine.total.memory)
+        firsts: dict[tuple[object, ...], Pool] = {}
+        for pool in allocation.pools:  # pools that share their total also share a PriceList
+            first = firsts.setdefault((pool.machine, pool.total.cpus, pool.total.devices), pool)
+            if first.total == pool.total:
+                pool.total = pool.free = first.total
+        for step in allocation.steps.values():
+            _hold(allocation.pools, step)
+    return allocation.pools
+
+
+def _hold(pools: list[Pool], step: Step) -> None:
+    if step.holds:
+        shares = {share.node: share for share in step.placement}
+        for pool in pools:
+            if pool.name in shares:
+                pool.hold(step.id, shares[pool.name].resources)
+
+
+def _with_defaults(world: ClusterState, job: Job, spec: StepSpec) -> StepSpec:
+    if spec.pack is None and spec.distribution in ("", "block") and "cr_pack_nodes" in world.settings.select_parameters:
+        spec = replace(spec, pack=True)
+    if spec.request.mem_per_cpu and (partition := world.fleet.partitions.get(job.partition)):
+        spec = replace(spec, request=with_more_cpus(spec.request, memory_limits(world, partition).per_cpu))
+    return spec
+
+
+def fit_step(world: ClusterState, job: Job, spec: StepSpec, idle: bool) -> tuple[Demand, Placement | Misfit]:
+    nodes = world.fleet.nodes
+    pools = [pool for pool in pools_of(world, job) if not nodes[pool.name].status.down]
+    if spec.request.select:  # the first selector that any of the job's nodes matches
+        selections = map(world.fleet.selected, spec.request.select)
+        pools = next(filter(None, ([pool for pool in pools if bits & nodes[pool.name].bit] for bits in selections)), [])
+    demand = step_demand(job, _with_defaults(world, job, spec), pools, world.rules)
+    offered = sorted(pools[spec.relative :], key=lambda pool: pool.name not in demand.required)
+    return demand, fit(demand, (pool.emptied() for pool in offered) if idle else offered)
+
+
+def _try(world: ClusterState, job: Job, ticket: int, call: CreateStep, payload: tuple[bytes, ...]) -> bool:
+    spec, shared = call.spec, call.spec.overlap or call.spec.external
+    if job.starting or job.state is JobState.SUSPENDED:
+        return False
+    if spec.interactive:
+        _start_interactive(world, job, ticket, call, payload)
+        return True
+    if job.next_step >= world.settings.max_step_count:
+        raise Refused("Step limit reached for this job", f"MaxStepCount={world.settings.max_step_count}")
+    demand, placement = fit_step(world, job, spec, idle=shared)
+    if isinstance(placement, Misfit):
+        return False
+    spec = replace(spec, request=demand.request)
+    step = Step(job.id, job.run, job.next_step, spec, placement, world.now, call.token, payload)
+    step.ranks, step.holds = assign_ranks(spec, placement), not shared
+    job.next_step += 1
+    world.save(job)
+    _hold(pools_of(world, job), step)
+    running.launch(world, job, step)
+    _follow(world, ticket, step)
+    return True
+
+
+def _start_interactive(
+    world: ClusterState, job: Job, ticket: int, call: CreateStep, payload: tuple[bytes, ...]
+) -> None:
+    """Like the batch step, it has one task, sees all that the job has on its first node, and holds none of it."""
+    if any(step.id == INTERACTIVE for step in world.allocations[job.id].by_token.values()):
+        raise Refused("Duplicate job step id", f"job {job.id} has had its interactive step")
+    spec = replace(call.spec, name=step_label(INTERACTIVE), request=Request(), tres_bind="")
+    placement = (replace(job.placement[0], tasks=1),)
+    step = Step(job.id, job.run, INTERACTIVE, spec, placement, world.now, call.token, payload, ranks=((0,),))
+    running.launch(world, job, step)
+    _follow(world, ticket, step)
+
+
+def _follow(world: ClusterState, ticket: int, step: Step) -> None:
+    world.reply(ticket, StepUpdate(step), last=not step.unfinished)
+    if step.unfinished:
+        world.allocations[step.job].followers[ticket] = step
+        world.tickets[ticket] = step.job
+
+
+def _check_possible(world: ClusterState, job: Job, spec: StepSpec) -> None:
+    if outside := set(spec.request.nodelist + spec.request.layout).difference(job.nodes):
+        raise Refused(NOT_AVAILABLE, f"{min(outside)} is not among the nodes of job {job.id}")
+    demand, misfit = fit_step(world, job, spec, idle=True)
+    if isinstance(misfit, Misfit):
+        message = BAD_GRES if misfit.shortage.gres else _MESSAGES.get(misfit.shortage.what, NOT_AVAILABLE)
+        raise Refused(message, explain(demand, misfit, f"job {job.id}"))
+
+
+def holders_in(world: ClusterState, job: Job) -> tuple[tuple[int, str], ...]:
+    def held(step: Step) -> str:
+        parts = [f"{sum(share.cpu_count for share in step.placement)} CPUs"]
+        if memory := sum(share.resources.memory for share in step.placement) * world.rules.count_memory:
+            parts.append(f"{memory} MiB")
+        for share in step.placement[:4]:
+            parts += [
+                f"{each.name} {format_ids(each.indexes) or format_amount(each.count)} on {share.node}"
+                for each in share.gres
+            ]
+        return ", ".join(parts)
+
+    steps = [step for step in world.allocations[job.id].steps.values() if step.holds]
+    return tuple((step.id, held(step)) for step in steps[:8] + steps[8:][-8:])

@@ -1,0 +1,41 @@
+"""Asks the nodes what a job's running steps have used so far."""
+
+from copy import copy
+
+from batchyard.sched.lifecycle.arrays import find_one
+from batchyard.sched.model.calls import MeasureSteps
+from batchyard.sched.model.events import Called, Tell
+from batchyard.sched.model.orders import Sample
+from batchyard.sched.model.replies import Jobs
+from batchyard.sched.model.step import HOOKS, StepKey
+from batchyard.sched.model.usage import Usage, merged
+from batchyard.sched.state.cluster import ClusterState, Sampling
+
+
+def measure_steps(world: ClusterState, event: Called, call: MeasureSteps) -> Jobs | None:
+    job, nodes = find_one(world, call.job), world.fleet.nodes
+    world.require_manager(event.caller, job)
+    if not (allocation := world.allocations.get(job.id)):
+        return Jobs([job])
+    steps = {
+        id_: copy(step) for id_, step in allocation.steps.items() if id_ not in HOOKS and call.job.step in (None, id_)
+    }
+    asked = {(id_, name) for id_, step in steps.items() for name in step.unfinished if nodes[name].responding}
+    if not asked:
+        return Jobs([job], list(steps.values()))
+    allocation.samplings[event.ticket] = Sampling(steps, asked)
+    world.tickets[event.ticket] = job.id
+    world.effects += [Tell(name, Sample(steps[id_].key)) for id_, name in sorted(asked)]
+    return None
+
+
+def sampled(world: ClusterState, node: str, key: StepKey, usage: Usage) -> None:
+    samplings = world.allocations[key.job].samplings if key.job in world.allocations else {}
+    for ticket, sampling in list(samplings.items()):
+        if (key.step, node) in sampling.unanswered:
+            sampling.unanswered.remove((key.step, node))
+            step = sampling.steps[key.step]
+            step.usage = merged(step.usage, usage)
+            if not sampling.unanswered:
+                del samplings[ticket]
+                world.reply(ticket, Jobs([world.jobs[key.job]], list(sampling.steps.values())))

@@ -1,0 +1,94 @@
+"""What makes the request of a job or a step wrong, whatever is free."""
+
+from decimal import Decimal
+
+from msgspec.msgpack import encode
+
+from batchyard.conf.accelerators import TPU, TPU_BOUNDS
+from batchyard.conf.constraint import parse_constraint
+from batchyard.conf.files.problems import did_you_mean
+from batchyard.conf.gres import SHARED_GRES
+from batchyard.conf.integers import LARGEST
+from batchyard.conf.labels import parse_selector
+from batchyard.conf.records import Amount
+from batchyard.conf.sizes import DECIMALS, format_amount
+from batchyard.sched.allocator.demand import GPU, PLACEMENTS, Demand, Rules
+from batchyard.sched.model.job import JobSpec
+from batchyard.sched.model.replies import BAD_GRES, BAD_NODE, BAD_NODE_COUNT, Refused
+from batchyard.sched.model.resources import Request
+from batchyard.sched.model.step import StepSpec
+from batchyard.sched.state.cluster import ClusterState
+
+MOST_SELECTORS, MOST_GRES = 32, 64
+LARGEST_SPEC = 512 << 10  # bytes; it stays in memory, and is in every listing
+_MOST_NAMES = 12  # to list in a message
+
+
+def check_request(world: ClusterState, spec: JobSpec | StepSpec) -> None:
+    fleet, request = world.fleet, spec.request
+    if len(encode(spec)) > LARGEST_SPEC:
+        raise Refused("Message too large", f"the limit for the options of a job or step is {LARGEST_SPEC >> 10} KiB")
+    if len(items := (*request.gres, *request.licenses, *request.licenses_per_task)) > MOST_GRES:
+        raise Refused(BAD_GRES, f"a job or step names at most {MOST_GRES} generic resources and licences")
+    if not all(_is_amount(item.count) for item in items):
+        raise Refused(BAD_GRES, f"an amount is from 0 to {LARGEST}, with at most {DECIMALS} decimals")
+    for name in (*request.nodelist, *request.layout, *request.exclude):
+        if name not in fleet.nodes:
+            raise Refused(BAD_NODE, f"there is no node {name}")
+    for expression in filter(None, (request.constraint, request.prefer)):
+        try:
+            if unknown := parse_constraint(expression).names - fleet.features:
+                raise ValueError(f"no node has the feature {min(unknown)}")
+        except ValueError as error:
+            raise Refused("Invalid feature specification", str(error)) from None
+    if request.max_nodes and request.max_nodes < request.min_nodes:
+        raise Refused(BAD_NODE_COUNT, f"at least {request.min_nodes} and at most {request.max_nodes} nodes")
+    try:
+        _check_choice_of_nodes(request)
+    except ValueError as error:
+        raise Refused("Invalid argument", str(error)) from None
+    if request.gres and (problem := _gres_problem(world, request)):
+        raise Refused(BAD_GRES, problem)
+
+
+def _is_amount(amount: Amount) -> bool:
+    if isinstance(amount, Decimal) and not (amount.is_finite() and 0 >= int(amount.as_tuple().exponent) >= -DECIMALS):
+        return False
+    return 0 <= amount <= LARGEST
+
+
+def _check_choice_of_nodes(request: Request) -> None:
+    if len(request.select) > MOST_SELECTORS:
+        raise ValueError(f"a job has at most {MOST_SELECTORS} selectors")
+    for selector in request.select:
+        parse_selector(selector)
+    if request.placement and request.placement not in PLACEMENTS:
+        raise ValueError(f"the placement is one of {', '.join(PLACEMENTS)}")
+    if request.placement == "strict-pack" and max(request.min_nodes, len(set(request.layout))) > 1:
+        raise ValueError("strict-pack puts all tasks on one node, but more nodes were asked for")
+    if request.placement == "strict-spread" and request.ntasks_per_node > 1:
+        raise ValueError("strict-spread puts one task on each node, but more were asked for")
+
+
+def _gres_problem(world: ClusterState, request: Request) -> str:
+    known, names = world.fleet.gres_names, {item.name for item in request.gres if item.count}
+    if unknown := [name for name in names - known if name not in world.config.gres_types]:
+        listed = f" (this cluster has {', '.join(sorted(known)) or 'none'})" if len(known) <= _MOST_NAMES else ""
+        return f"no node has a generic resource called {min(unknown)}{listed or did_you_mean(min(unknown), known)}"
+    if len(rivals := sorted(names & {GPU, *SHARED_GRES})) > 1:
+        return f"{' and '.join(rivals)} are ways to ask for the same GPUs: use one of them"
+    plain = TPU.name not in names and not any(item.count % 1 for item in request.gres)
+    for need in () if plain else Demand(request, Rules()).needs:
+        amounts = [amount for amount in (need.per_job, need.per_node, need.per_socket, need.per_task) if amount]
+        fractions = [amount for amount in amounts if amount % 1]
+        if need.name in SHARED_GRES and fractions:
+            return f"{need.name} is counted in whole numbers"
+        if need.name not in world.fleet.device_names:
+            continue
+        if fractions and max(fractions) > 1:
+            return f"{format_amount(max(fractions))} {need.name}: ask for whole ones, or for a part of one"
+        if any(amount % need.piece for amount in amounts) or (fractions and request.ntasks_per_gpu):
+            return f"the other amounts of {need.name} must be multiples of its share, {format_amount(need.piece)}"
+        if need.name == TPU.name and (chips := need.per_task or need.per_node) > 1 and chips not in TPU_BOUNDS:
+            return f"a process can use {', '.join(map(str, TPU_BOUNDS))} TPU chips, and not {chips}"
+    return ""

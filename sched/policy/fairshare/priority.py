@@ -1,0 +1,156 @@
+"""Jobs' priorities."""
+
+from math import inf
+
+from msgspec.structs import replace
+
+from batchyard.conf.records import PartitionConf
+from batchyard.sched.model.events import Called, Snapshot
+from batchyard.sched.model.job import Job, JobState
+from batchyard.sched.model.shares import HIGHEST_PRIORITY, FactorList, Factors, ListFactors, ListShares
+from batchyard.sched.policy.base import Handlers, Policy
+from batchyard.sched.policy.fairshare import holders, report, tree
+from batchyard.sched.policy.fairshare.accrual import Accrual
+from batchyard.sched.policy.fairshare.factors import Scales
+from batchyard.sched.state.cluster import ClusterState
+
+_TURNS = 2**40  # more than any job id
+_JOBS_PER_TICK = 2000
+
+
+class Priorities(Policy):
+    """Age and fair share are those of the last calculation, also for a job that came since, so that all compare."""
+
+    _accrual: Accrual
+
+    def __init__(self, world: ClusterState, stored: Snapshot) -> None:
+        super().__init__(world, stored)
+        self._ready = self._basic = self._weighted = self._changing = self._rising = self._running_too = False
+        self._as_of, self._shares = -inf, dict[str, float]()
+        self._sweep: list[int] = []  # the jobs that this calculation has yet to reach, the next one last
+
+    def handlers(self) -> Handlers:
+        return {ListShares: lambda event, _: report.shares(self.world, event.caller), ListFactors: self._list_factors}
+
+    def configure(self) -> None:
+        world, settings = self.world, self.world.settings
+        self._accrual = Accrual(world, self._accrual if self._ready else None)
+        self._ready, self._basic = True, settings.priority_type == "priority/basic"
+        self._scales = Scales(world)
+        fixed = settings.weight_association, settings.weight_size, settings.weight_partition, settings.weight_qos
+        self._changing = not self._basic and any(
+            (settings.weight_age, settings.weight_fairshare, self._accrual.limited)
+        )
+        self._weighted = self._changing or (not self._basic and any((*fixed, settings.weight_tres)))
+        self._rising = "incr_only" in settings.priority_flags
+        self._running_too = "calculate_running" in settings.priority_flags
+        self._as_of, self._sweep, self.wake_time = -inf, [], inf
+
+    def review(self, job: Job) -> None:
+        if job.state is JobState.PENDING:  # one that is not queued will not be asked about
+            self._work_out(job)
+
+    def of(self, job: Job, partition: PartitionConf) -> int:
+        """A number that orders jobs as their priorities and then their turns do."""
+        behind = self._work_out(job).get(partition.name, 0)
+        level, turn = job.standing
+        return (level - behind) * _TURNS + turn
+
+    def fair_share(self, job: Job) -> float:
+        if self.world.now - self._as_of > holders.calc_period(self.world.settings) and self.wake_time == inf:
+            self._take_stock()
+        if (factor := self._shares.get(name := holders.payer(job))) is None:
+            if not job.spec.association:
+                self.world.ledger.meter(name)  # which gives a newcomer a place in the next tree
+            factor = self._shares[name] = 1
+        return factor
+
+    def hurry(self) -> None:
+        self._as_of, self._sweep, self.wake_time = -inf, [], self.world.now if self._changing else inf
+
+    def note(self, job: Job) -> None:
+        if job.state is JobState.PENDING:
+            queued = job.worked_out_priority and not job.held and (job.array_id or job.id) in self.world.queue.places
+            if self._ready and not queued:  # or `of` follows, or it is a task on its way to a start
+                self._work_out(job)
+        elif self._changing and job.id in self._accrual.places:
+            self._accrual.release(job)
+
+    def shift(self, seconds: float) -> None:
+        self.hurry()
+
+    def tick(self) -> None:
+        world, queue = self.world, self.world.queue
+        if not self._sweep:
+            self._take_stock()
+            self._sweep = list(reversed(world.jobs))
+        for _ in range(min(_JOBS_PER_TICK, len(self._sweep))):
+            if not (job := world.jobs.get(self._sweep.pop())) or not self._is_ranked(job):
+                continue
+            behind = self._work_out(job)
+            level, turn = job.standing
+            for lane in queue.places.get(job.id, ()):
+                old, new = lane.members[job.id], -((level - behind.get(lane.shape.partition, 0)) * _TURNS + turn)
+                if new != old[1]:
+                    lane.add((old[0], new, job.id))
+                    lane.refile()
+                    queue.changed = True
+            if world.time_slice.spent:
+                break
+        if not self._sweep:
+            busy = any(map(self._is_ranked, reversed(world.jobs.values())))
+            self.wake_time = self._as_of + holders.calc_period(world.settings) if busy else inf
+
+    def _is_ranked(self, job: Job) -> bool:
+        return job.state is JobState.PENDING or (self._running_too and job.active)
+
+    def _take_stock(self) -> None:
+        self._as_of = self.world.now
+        self._shares = {branch.name: branch.factor for branch, _ in tree.grow(self.world).walk()}
+
+    def _work_out(self, job: Job) -> dict[str, int]:
+        """Sets its priority to the highest among its partitions, and says how far behind that it is in each."""
+        spec, world = job.spec, self.world
+        if not self._weighted:
+            job.worked_out_priority = 0 if self._basic else spec.site_factor - spec.nice or 1
+            return {}
+        points = spec.site_factor - spec.nice + self._scales.of_owner(spec).points
+        if self._changing:
+            points += self.fair_share(job) * world.settings.weight_fairshare
+            points += self._age(job) * world.settings.weight_age
+            if self.wake_time == inf:
+                self.wake_time = self._as_of + holders.calc_period(world.settings)
+        levels = {
+            each.name: min(HIGHEST_PRIORITY, int(points + self._scales.of_shape(spec, each).points + 1e-6))
+            for each in self._partitions(job)
+        }
+        best = max(levels.values(), default=1)
+        if not self._rising or not job.worked_out_priority or best > job.worked_out_priority:
+            job.worked_out_priority = best or 1
+            if self._rising and world.jobs.get(job.id) is job:
+                world.save(job)
+        return {} if len(levels) < 2 or spec.priority else {name: best - level for name, level in levels.items()}
+
+    def _partitions(self, job: Job) -> list[PartitionConf]:
+        known = self.world.fleet.partitions
+        return [known[name] for name in ([job.partition] if job.partition else job.spec.partitions) if name in known]
+
+    def _age(self, job: Job) -> float:
+        since, most = self._accrual.since(job), self.world.settings.priority_max_age
+        return min(1, max(0, self._as_of - since) / (most or 1e-9)) if since else 0
+
+    def _list_factors(self, event: Called, call: ListFactors) -> FactorList:
+        world, hidden = self.world, self.world.hides("jobs", event.caller)
+        jobs = (job for job in map(world.jobs.get, call.jobs) if job and self._is_ranked(job) and not job.held)
+        shown = (job for job in jobs if job.eligible_time and (not hidden or job.owner.uid == event.caller.uid))
+        return FactorList([self._factors(job, each) for job in shown for each in self._partitions(job)])
+
+    def _factors(self, job: Job, partition: PartitionConf) -> Factors:
+        if job.spec.priority or not self._weighted:
+            return Factors(job.id, partition.name, job.priority)
+        job = replace(job, state=JobState.RUNNING)  # a pending job might begin to accrue, and a query changes nothing
+        behind = self._work_out(job).get(partition.name, 0)
+        owner, shape = self._scales.of_owner(job.spec), self._scales.of_shape(job.spec, partition)
+        age, share = (self._age(job), self.fair_share(job)) if self._changing else (0, 0)
+        factors = age, owner.association, share, shape.size, shape.partition, owner.qos, shape.tres
+        return Factors(job.id, partition.name, max(1, job.standing[0] - behind), *factors)

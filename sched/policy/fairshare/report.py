@@ -1,0 +1,58 @@
+"""The answer to sshare."""
+
+from collections import defaultdict
+
+from batchyard.sched.model.job import Identity
+from batchyard.sched.model.shares import Shares, Standing, Tres
+from batchyard.sched.policy.fairshare import tree, tres
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.slicing import Work
+from batchyard.sched.state.timeline import FOREVER
+
+
+def shares(world: ClusterState, caller: Identity) -> Work[Shares]:
+    to_run = yield from _to_run(world)
+    root, standings = tree.grow(world), []
+    hidden, branches = world.hides("usage", caller), list(root.walk())
+    own = {branch.association.account for branch, _ in branches if branch.association.user == caller.name}
+    for branch, depth in branches:
+        yield
+        each, meter = branch.association, world.ledger.meters.get(branch.name)
+        if hidden and not (each.user == caller.name if each.user else each.account in own):
+            continue
+        parent = world.directory.associations.get(each.parent)
+        standings.append(
+            Standing(
+                each.id,
+                each.account,
+                each.user,
+                each.partition,
+                parent.account if parent else "root" * bool(depth),
+                depth,
+                each.shares,
+                branch.norm_shares,
+                branch.usage,
+                branch.usage / (root.usage or 1),
+                branch.effective_usage,
+                branch.factor,
+                branch.level,
+                meter.read_all(world.now) if meter else {},
+                {name: float(minutes) for name, minutes in each.limits.get("GrpTRESMins", {}).items()},
+                dict(to_run[branch.name]),
+            )
+        )
+    return Shares(standings, list(tres.totals(world)), tree.is_classic(world.settings.priority_flags))
+
+
+def _to_run(world: ClusterState) -> Work[dict[str, Tres]]:
+    totals: dict[str, Tres] = defaultdict(lambda: defaultdict(float))
+    for job_id in list(world.ledger.running):
+        yield
+        if not (charge := world.ledger.running.get(job_id)):
+            continue
+        job = world.jobs[job_id]
+        left = max(0, (job.limit_time or job.start_time + FOREVER) - world.now)
+        for meter in charge.meters:
+            for name, rate in charge.rates.items():
+                totals[meter.name][name] += rate * left
+    return totals

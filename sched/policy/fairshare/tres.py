@@ -1,0 +1,103 @@
+"""What jobs and nodes come to in trackable resources (TRES), and what that is billed as."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from math import ceil
+
+from batchyard.conf.gres import SHARED_GRES
+from batchyard.conf.records import Gres, PartitionConf
+from batchyard.sched.allocator.demand import minimum
+from batchyard.sched.model.job import JobSpec
+from batchyard.sched.model.resources import Holding, Placement, Share
+from batchyard.sched.model.shares import JOBS, Tres
+from batchyard.sched.policy import licenses, partitions
+from batchyard.sched.policy.admission.shapes import shape_of
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.shape import Shape
+from batchyard.sched.state.timeline import LICENSES, Plan
+
+
+def held(
+    world: ClusterState, partition: PartitionConf | None, placement: Placement, granted: Iterable[Gres] = ()
+) -> Tres:
+    tres: Tres = {JOBS: 1, "cpu": 0, "mem": 0, "node": len(placement)}
+    for share in placement:
+        tres["cpu"] += share.resources.cpus.bit_count()
+        tres["mem"] += share.resources.memory
+        _count(tres, "gres", share.gres)
+    _count(tres, "license", granted)
+    return _billed(world, partition, tres)
+
+
+def planned(world: ClusterState, plan: Plan) -> Tres:
+    nodes, shares = world.fleet.nodes, dict(plan.shares)
+    counters = shares.pop(LICENSES).counters if LICENSES in shares else {}
+    placement = tuple(Share(name, 1, each, nodes[name].pool.machine.holdings(each)) for name, each in shares.items())
+    granted = (Gres(name, count=count) for name, count in counters.items())
+    return held(world, world.fleet.partitions[plan.lane.shape.partition], placement, granted)
+
+
+def totals(world: ClusterState, partition: PartitionConf | None = None) -> Tres:
+    """Of a partition, or of the cluster."""
+    nodes = world.fleet.members[partition.name] if partition else -1
+    tres: Tres = {"cpu": 0, "mem": 0, "node": 0}
+    for machine, bits in world.fleet.kinds.items():
+        each: Tres = {"cpu": machine.hardware.cpus, "mem": machine.total.memory, "node": 1}
+        _count(each, "gres", machine.holdings(machine.total))
+        each["gres/shard"] = sum(device.shards for device in machine.hardware.devices)
+        each["gres/mps"] = sum(device.mps for device in machine.hardware.devices)
+        for name in filter(each.get, each):
+            tres[name] = tres.get(name, 0) + each[name] * (bits & nodes).bit_count()
+    _count(tres, "license", world.settings.licenses)
+    return _billed(world, partition, tres)
+
+
+def shape_in(world: ClusterState, spec: JobSpec, partition: PartitionConf) -> Shape:
+    return shape_of(world, partition.name, spec.request, partitions.waivers(world, spec))
+
+
+def least(world: ClusterState, shape: Shape) -> Tres:
+    """What a job is sure to come to, wherever it is placed."""
+    request, floor = shape.demand.request, minimum(shape.demand.request)
+    machines = [machine for machine, bits in world.fleet.kinds.items() if bits & shape.nodes]
+    sizes = [machine.hardware.cpus for machine in machines] or [floor.cpus]
+    nodes = max(floor.nodes, shape.demand.min_nodes, ceil(floor.cpus / max(sizes)))
+    tres: Tres = {JOBS: 1, "cpu": floor.cpus, "mem": floor.memory, "node": nodes}
+    if shape.demand.rules.whole_cpus:
+        tres["cpu"] = max(floor.cpus, nodes * min(sizes))
+    if request.mem_per_node is not None:
+        tres["mem"] = nodes * (request.mem_per_node or min((each.total.memory for each in machines), default=0))
+    _count(tres, "gres", floor.gres)
+    _count(tres, "license", () if request.any_license else licenses.wanted(request))
+    return _billed(world, world.fleet.partitions.get(shape.partition), tres)
+
+
+def _count(tres: Tres, kind: str, items: Iterable[Gres | Holding]) -> None:
+    """A typed resource counts under its bare name too, and shards or MPS as the part of a GPU that they are."""
+    for item in items:
+        count = float(item.count)
+        for name in _names(kind, item.name, item.type):
+            tres[name] = tres.get(name, 0) + count
+        if item.name in SHARED_GRES and isinstance(item, Holding):
+            for name in _names(kind, "gpu", item.type):
+                tres[name] = tres.get(name, 0) + item.gpus
+
+
+@lru_cache(maxsize=1024)
+def _names(kind: str, name: str, type: str) -> tuple[str, ...]:
+    bare = f"{kind}/{name}".lower()
+    return (bare, f"{bare}:{type.lower()}") if type else (bare,)
+
+
+def _billed(world: ClusterState, partition: PartitionConf | None, tres: Tres) -> Tres:
+    if not (partition and partition.billing_weights):
+        tres["billing"] = tres["cpu"]
+        return tres
+    flags = world.settings.priority_flags
+    rivals: tuple[str, ...] = ()  # of these, only the dearest counts
+    if "max_tres_gres" in flags or "max_tres" in flags:
+        rivals = ("cpu", "mem", "node") + ("gres/",) * ("max_tres_gres" not in flags)
+    costs = {name: weight * tres.get(name, 0) for name, weight in partition.billing_weights}
+    dearest = max((cost for name, cost in costs.items() if name.startswith(rivals)), default=0)
+    tres["billing"] = max(0, dearest + sum(cost for name, cost in costs.items() if not name.startswith(rivals)))
+    return tres

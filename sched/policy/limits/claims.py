@@ -1,0 +1,94 @@
+"""Whether what a job would take breaks a rule."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from batchyard.sched.model.shares import JOBS, Tres
+from batchyard.sched.policy.limits import gpus
+from batchyard.sched.policy.limits.gpus import Gpu, SharedGpus
+from batchyard.sched.policy.limits.rules import Measure, Rule, Terms
+from batchyard.sched.policy.limits.tally import Tally
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.shape import Shape
+
+SLACK = 1e-6  # for the rounding of fractions
+_HALF_MINUTE = 30  # so that a moment's decay does not let in job after job, each to be ended at once
+
+
+class Claim(NamedTuple):
+    terms: Terms
+    tres: Tres  # a GPU that it shares counts as a whole one
+    seconds: float
+    nodes: dict[str, Tres] | None = None  # once it is placed; their shares only if some rule asks
+    shared: SharedGpus = {}  # likewise
+    shape: Shape | None = None  # until it is placed
+
+
+def breaks_alone(world: ClusterState, rule: Rule, claim: Claim) -> bool:
+    """Even if no other job ran, or ever had."""
+    count = claim.tres.get(rule.tres, 0)
+    if rule.measure is Measure.LEAST_SIZE:
+        return not claim.nodes and count < rule.amount - SLACK
+    if rule.measure is Measure.NODE_SIZE:
+        shares = claim.nodes.values() if claim.nodes else ()
+        count = max((each.get(rule.tres, 0) for each in shares), default=count / claim.tres["node"])
+    return count * weight(world, rule, claim.terms, claim.seconds) > rule.amount + SLACK
+
+
+def weight(world: ClusterState, rule: Rule, terms: Terms, seconds: float) -> float:
+    """What a job must have room for under this rule, for each unit of the TRES."""
+    if rule.measure is Measure.TIME_USED:
+        return seconds * terms.safe_factor * ("safe" in world.settings.enforce)
+    if rule.measure is Measure.TIME and rule.tres == JOBS:
+        return seconds
+    return seconds * terms.usage_factor if rule.measure in (Measure.TIME, Measure.TIME_TO_RUN) else 1
+
+
+def breaks_with(world: ClusterState, rule: Rule, claim: Claim, tally: Tally, others: Sequence[Claim] = ()) -> bool:
+    """Beside the jobs of the tally, and these others that are to start."""
+    name, claims = rule.tres, (claim, *others)
+    if not claim.tres.get(name):
+        return False
+    if rule.measure is Measure.HELD and name == "node":
+        nodes = {node for each in claims for node in each.nodes or () if node not in tally.nodes}
+        return len(tally.nodes) + len(nodes) > rule.amount + SLACK
+    if rule.measure is Measure.HELD:
+        taken = tally.held.get(name, 0)
+    elif rule.measure is Measure.TIME_TO_RUN:
+        taken = tally.to_run(name, world.now)
+    elif rule.measure is not Measure.TIME_USED:
+        return False
+    elif "safe" in world.settings.enforce:
+        taken = world.ledger.meter(rule.meter).used(name, world.now) + tally.to_run(name, world.now)
+    else:
+        return used_up(world, rule)
+    return taken + _wanted(world, rule, claims, tally) > rule.amount + SLACK
+
+
+def _wanted(world: ClusterState, rule: Rule, claims: Sequence[Claim], tally: Tally) -> float:
+    """What the claims add to the tally. A shared GPU adds only what the holder does not have of it already."""
+    name, wanted = rule.tres, 0.0
+    by_gpu: dict[Gpu, float] = {}
+    for claim in claims:
+        each, shared = weight(world, rule, claim.terms, claim.seconds), _shared_by(world, claim, name, tally)
+        wanted += (claim.tres.get(name, 0) - len(shared)) * each
+        for gpu in shared:
+            by_gpu[gpu] = max(each, by_gpu.get(gpu, 0))
+    for gpu, each in by_gpu.items():
+        if rule.measure is not Measure.HELD:
+            wanted += max(0, each - tally.gpu_to_run(name, gpu, world.now))
+        elif gpu not in tally.shared.get(name, ()):
+            wanted += 1
+    return wanted
+
+
+def _shared_by(world: ClusterState, claim: Claim, name: str, tally: Tally) -> list[Gpu]:
+    """The GPUs that the job shares. Before it is placed, at best those of the holder's that have room for it."""
+    if not claim.shape or name not in tally.shared:
+        return list(claim.shared.get(name, ()))
+    return list(islice(gpus.joinable(world, claim.shape, name, tally.shared[name]), int(claim.tres[name])))
+
+
+def used_up(world: ClusterState, rule: Rule) -> bool:
+    return world.ledger.meter(rule.meter).used(rule.tres, world.now) > rule.amount - _HALF_MINUTE

@@ -1,0 +1,85 @@
+"""How GPU shares count against limits: as the whole GPUs that they touch.
+
+A fraction of a GPU, its shards and its MPS shares all keep that GPU from being handed out whole. So a limit on
+`gres/gpu`, or on one type of it, counts each touched GPU once, however many of the holder's jobs are on it. Billing,
+fair share and the accounting records go on counting fractions.
+"""
+
+from collections.abc import Iterable
+from math import ceil
+from typing import NamedTuple
+
+from batchyard.conf.gres import SHARED_GRES
+from batchyard.sched.allocator.demand import GPU, Need, minimum
+from batchyard.sched.model.resources import Share
+from batchyard.sched.model.shares import Tres
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.shape import Shape
+
+ANY_TYPE = f"gres/{GPU}"
+
+
+class Gpu(NamedTuple):
+    node: str
+    position: int  # in the node's hardware
+
+
+SharedGpus = dict[str, dict[Gpu, float]]  # by TRES name, the fraction that a job has of each GPU that it shares
+
+
+def shared_gpus(world: ClusterState, placement: Iterable[Share]) -> SharedGpus:
+    shared: SharedGpus = {}
+    for share in placement:
+        if not share.resources.parts or share.node not in world.fleet.nodes:
+            continue
+        devices = world.fleet.nodes[share.node].pool.machine.hardware.devices
+        for part in share.resources.parts:
+            if part.device < len(devices) and devices[part.device].name == GPU:
+                for name in _tres_names(devices[part.device].type):
+                    shared.setdefault(name, {})[Gpu(share.node, part.device)] = float(part.amount) / part.whole
+    return shared
+
+
+def rounded_up(tres: Tres, shared: SharedGpus) -> Tres:
+    """A job's TRES, with each GPU that it shares counted as a whole one."""
+    for name, fractions in shared.items():
+        whole = max(0, round(tres.get(name, 0) - sum(fractions.values())))
+        tres = tres | {name: whole + len(fractions)}
+    return tres
+
+
+def share_needs(world: ClusterState, shape: Shape) -> list[Need]:
+    """Those of its needs that are met with parts of GPUs. A GPU that is only a count has no parts."""
+    if GPU not in world.fleet.device_names:
+        return []
+    return [need for need in shape.demand.needs if need.shared and need.name in (GPU, *SHARED_GRES)]
+
+
+def least_rounded_up(world: ClusterState, shape: Shape, tres: Tres) -> Tres:
+    """The least TRES of a job that is not placed yet, with the fewest GPUs that its shares could touch."""
+    amounts = {(item.name, item.type): item.count for item in minimum(shape.demand.request).gres}
+    tres = dict(tres)
+    for need in share_needs(world, shape):
+        fraction, touched = 0.0, tres["node"]  # every node gives at least one piece
+        if need.name == GPU:
+            fraction = float(amounts[need.kind])
+            pieces, pieces_per_gpu = ceil(amounts[need.kind] / need.piece), int(1 // need.piece)
+            touched = max(touched, ceil(pieces / pieces_per_gpu))
+        for name in _tres_names(need.type):
+            tres[name] = round(tres.get(name, 0) - fraction + touched, 6)
+    return tres
+
+
+def joinable(world: ClusterState, shape: Shape, name: str, gpus: Iterable[Gpu]) -> Iterable[Gpu]:
+    """Those of these GPUs that now have room for one of the job's shares that count as this TRES."""
+    needs = [need for need in share_needs(world, shape) if name in _tres_names(need.type)]
+    for gpu in gpus if needs else ():
+        node = world.fleet.nodes[gpu.node]
+        rests = [part for part in node.pool.free.parts if part.device == gpu.position]
+        has_room = any(rest.name == need.name and rest.amount >= need.piece for rest in rests for need in needs)
+        if has_room and node.bit & shape.nodes:
+            yield gpu
+
+
+def _tres_names(gpu_type: str) -> tuple[str, ...]:
+    return (ANY_TYPE, f"{ANY_TYPE}:{gpu_type.lower()}") if gpu_type else (ANY_TYPE,)

@@ -1,0 +1,68 @@
+"""What the limits mean for a job when it is submitted or updated."""
+
+from collections.abc import Collection, Hashable, Iterator
+
+from msgspec.structs import replace
+
+from batchyard.conf.records import PartitionConf
+from batchyard.sched.model.job import JobSpec
+from batchyard.sched.model.replies import Refused
+from batchyard.sched.policy.fairshare import tres
+from batchyard.sched.policy.limits.claims import SLACK, Claim, breaks_alone, used_up, weight
+from batchyard.sched.policy.limits.rules import TIMED, Measure, Terms
+from batchyard.sched.state.cluster import ClusterState
+
+VIOLATION = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"
+
+
+def fitted(world: ClusterState, spec: JobSpec, uid: int) -> JobSpec:
+    """Where the user left the time limit or the number of nodes open, the limits narrow it."""
+    for terms, partition in _terms(world, spec, uid):
+        if not terms.running:
+            continue
+        claim = _claim(world, terms, spec, partition)
+        if spec.time_limit is None or spec.time_min:
+            longest = _longest(world, claim)
+            if max(60, spec.time_min) <= longest < claim.seconds:
+                spec = replace(spec, time_limit=int(longest))
+        sizes = (rule for rule in terms.running if rule.measure in (Measure.SIZE, Measure.HELD))
+        most = int(min((rule.amount for rule in sizes if rule.tres == "node"), default=0))
+        if claim.tres["node"] <= most < spec.request.max_nodes:
+            spec = replace(spec, request=replace(spec.request, max_nodes=most))
+    return spec
+
+
+def check(world: ClusterState, spec: JobSpec, uid: int, tasks: int, counted: Collection[Hashable]) -> None:
+    """`counted` are the holders that have these tasks already."""
+    reasons = []
+    for terms, partition in _terms(world, spec, uid):
+        for rule in terms.submitting:
+            if rule.holder not in counted and world.enforcement.tallies[rule.holder].submitted + tasks > rule.amount:
+                raise Refused(VIOLATION, rule.reason)
+        reasons.append(_denial(world, _claim(world, terms, spec, partition)) if terms.denies else "")
+    if reasons and (any if world.settings.enforce_part_limits == "ALL" else all)(reasons):
+        raise Refused(VIOLATION, next(filter(None, reasons)))
+
+
+def _terms(world: ClusterState, spec: JobSpec, uid: int) -> Iterator[tuple[Terms, PartitionConf]]:
+    for partition in filter(None, map(world.fleet.partitions.get, spec.partitions)):
+        yield world.enforcement.terms(spec, uid, partition), partition
+
+
+def _claim(world: ClusterState, terms: Terms, spec: JobSpec, partition: PartitionConf) -> Claim:
+    return world.enforcement.claim(terms, spec, tres.shape_in(world, spec, partition))
+
+
+def _longest(world: ClusterState, claim: Claim) -> float:
+    """In seconds, and whole minutes."""
+    timed = (rule for rule in claim.terms.running if rule.measure in TIMED)
+    rates = ((rule, claim.tres.get(rule.tres, 0) * weight(world, rule, claim.terms, 1)) for rule in timed)
+    return min(((rule.amount / rate + SLACK) // 60 * 60 for rule, rate in rates if rate), default=claim.seconds)
+
+
+def _denial(world: ClusterState, claim: Claim) -> str:
+    for rule in claim.terms.running:
+        spent = rule.measure is Measure.TIME_USED and claim.tres.get(rule.tres) and used_up(world, rule)
+        if spent or breaks_alone(world, rule, claim):
+            return rule.reason
+    return ""

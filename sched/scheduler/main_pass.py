@@ -1,0 +1,195 @@
+"""The main scheduling pass: start queued jobs in order.
+
+Jobs that are alike form a lane, so the pass tries only the first job of each lane. A job that finds no room may preempt
+others. If that does not help, it holds the nodes that it could use against all later jobs, and only backfill may pass
+it. A job that waits for anything but room holds nothing: its lane is parked until that very thing changes.
+Without backfill, a job that lacks licences holds those against later jobs, and no nodes.
+
+Preemptors whose victims have left start before the pass, on what was kept for them.
+"""
+
+import heapq
+from enum import Enum, auto
+from typing import NamedTuple
+
+from batchyard.sched.lifecycle.advance import is_settled, settle
+from batchyard.sched.model.job import Job
+from batchyard.sched.policy import licenses
+from batchyard.sched.policy.limits import limits
+from batchyard.sched.policy.preemption import nominations, victims
+from batchyard.sched.policy.reservations import reserving
+from batchyard.sched.scheduler import backfill
+from batchyard.sched.scheduler.outlook import Grant, Outlook
+from batchyard.sched.scheduler.starting import NODES, limit_reached, missing_nodes, must_pause, start
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.queue import NEXT_PASS, Lane, Rank, Wait
+
+_AWAITS_VICTIMS = Wait("Resources", NEXT_PASS)  # in which it may also start elsewhere
+_MAX_SKIPPED = 100  # lanes that every pass tries again although they hold no nodes
+
+
+class _Progress(Enum):
+    STARTED = auto()
+    NOMINATED = auto()
+
+
+class _NoRoom(NamedTuple):
+    reason: str
+
+
+_Outcome = _Progress | _NoRoom | Wait
+
+
+def wake_time(world: ClusterState) -> float | None:
+    if world.stale or not (world.queue.places or world.preemption.sleepers):
+        return None
+    if world.queue.changed or world.fleet.freed:
+        return world.now
+    recovery = world.timeline.recovery
+    return backfill.wake_time(world) if recovery.over else recovery.deadline
+
+
+def schedule(world: ClusterState) -> None:
+    queue, fleet, timeline = world.queue, world.fleet, world.timeline
+    if world.stale:
+        return
+    if not timeline.recovery.over:
+        timeline.recovery.follow(fleet, world.boot_time, world.now)
+        queue.changed |= timeline.recovery.over
+    if queue.changed or fleet.freed:
+        if world.preemption.nominees and not nominations.follow_up(world):
+            queue.changed = True
+            return
+        if world.preemption.sleepers:
+            world.preemption.resume()
+            settle(world)
+        if not is_settled(world) or not (queue.places or world.preemption.sleepers):
+            return
+        if fleet.usable != world.last_usable:
+            world.last_usable = fleet.usable
+            queue.unpark([NODES, reserving.CAUSE])
+        queue.unpark([NEXT_PASS])
+        timeline.note_freed(fleet.freed)
+        fleet.freed = 0
+        _in_order(world)
+        timeline.pass_due = bool(queue.blocked) and world.settings.backfill
+        if timeline.plans and not (timeline.pass_due or queue.changed):
+            timeline.drop_all()
+    settled = timeline.recovery.over and not (queue.changed or fleet.freed)
+    if settled and (time := backfill.wake_time(world)) and time <= world.now:
+        backfill.run(world)
+
+
+def _in_order(world: ClusterState) -> None:
+    queue = world.queue
+    began = world.counts.stopwatch()
+    queued = len(queue.places)
+    arrivals = queue.arrivals
+    this = _Pass(world)
+    this.run()
+    stale, queue.blocked = queue.blocked, this.blocked
+    for job_id in (*stale, *this.blocked):
+        if job_id in queue.places:
+            world.jobs[job_id].reason = queue.reason(job_id)
+    # A start may have let a job into the queue, or taken one out of its turn that held nodes.
+    queue.changed = this.paused or queue.arrivals != arrivals or any(lane.rank != rank for rank, lane in this.holders)
+    world.counts.passed_in_order(began, queued, this.depth, this.starts, this.paused)
+
+
+class _Pass:
+    def __init__(self, world: ClusterState) -> None:
+        self.depth = self.starts = 0
+        self.paused = False  # it has stopped early, to give other requests a turn
+        self.blocked: dict[int, str] = {}  # the reason of each job that holds nodes
+        self.holders: list[tuple[Rank, Lane]] = []  # their places
+        self._world = world
+        self._held_nodes = 0
+        self._held_licenses: set[str] = set()
+        self._skipped = 0
+
+    def run(self) -> None:
+        world = self._world
+        turns = [(each.turns[0], each) for each in world.queue.territories.values() if each.turns]
+        heapq.heapify(turns)
+        while turns and not self.paused:
+            turn, territory = heapq.heappop(turns)
+            usable = territory.nodes & world.fleet.usable
+            if (usable and not usable & ~self._held_nodes) or not territory.turns:
+                continue
+            rank, _, lane = turn
+            # A start may have changed who is first.
+            if turn is territory.turns[0] and not self._visit(rank, lane, usable):
+                continue
+            if territory.turns:
+                heapq.heappush(turns, (territory.turns[0], territory))
+
+    def _visit(self, rank: Rank, lane: Lane, usable: int) -> bool:
+        """Says whether the pass may go on to the next job of the territory."""
+        world, job_id = self._world, rank[-1]
+        self.depth += 1
+        nodes = usable & ~self._held_nodes
+        outcome = self._try(rank, lane, nodes) if lane.shape.plain else self._try_with_licenses(rank, lane, nodes)
+        if isinstance(outcome, _NoRoom):
+            is_behind = usable & self._held_nodes and outcome.reason == "Resources"
+            self.blocked.setdefault(job_id, "Priority" if is_behind else outcome.reason)
+            self.holders.append((rank, lane))
+            self._held_nodes |= usable
+            return False
+        if isinstance(outcome, Wait):
+            world.queue.park(lane, outcome)
+            world.jobs[job_id].reason = world.queue.reason(job_id)
+            if outcome.cause == NEXT_PASS:  # after a pause here, the next pass would get no further
+                self._skipped += 1
+                return True
+        elif outcome is _Progress.STARTED:
+            self.starts += 1
+        self.paused = must_pause(world, self.starts)
+        return True
+
+    def _try_with_licenses(self, rank: Rank, lane: Lane, nodes: int) -> _Outcome:
+        if self._world.settings.backfill:  # only that knows which licences are planned for the jobs that wait
+            return self._try(rank, lane, 0 if self.blocked else nodes)
+        wanted = {each.name for each in licenses.wanted(lane.shape.demand.request)}
+        is_behind = not wanted.isdisjoint(self._held_licenses)
+        outcome = self._try(rank, lane, 0 if is_behind else nodes)
+        if isinstance(outcome, _NoRoom):
+            self._held_licenses |= wanted
+            if (is_behind or outcome.reason == "Licenses") and self._skipped < _MAX_SKIPPED:
+                return Wait("Licenses", NEXT_PASS)
+        return outcome
+
+    def _try(self, rank: Rank, lane: Lane, nodes: int) -> _Outcome:
+        """Starts the lane's first job on some of these nodes, or preempts for it, or says why it does neither."""
+        world = self._world
+        job, shape = world.jobs[rank[-1]], lane.shape
+        if wait := limit_reached(world, job, lane):
+            return wait
+        outlook = Outlook(world, job, shape, world.now, world.now + lane.key.duration)
+        if grant := outlook.grant(nodes):
+            if wait := self._limit_with(job, outlook, grant):
+                return wait
+            start(world, job, rank, lane, grant)
+            return _Progress.STARTED
+        if job.nomination:
+            return _AWAITS_VICTIMS
+        if not world.timeline.recovery.over:
+            return _NoRoom("Resources")
+        if world.settings.preempt_type and (choice := victims.choose(world, job, lane, nodes)):
+            if wait := self._limit_with(job, outlook, choice.grant):
+                return wait
+            if choice.at_once:
+                nominations.start_preemptor(world, job, rank, lane, choice)
+                return _Progress.STARTED
+            if nominations.may_nominate(world, choice):
+                nominations.nominate(world, job, lane, choice)
+                return _Progress.NOMINATED
+        if wait := missing_nodes(world, lane) or reserving.obstacle(world, job, lane):
+            return wait
+        return _NoRoom("Licenses" if outlook.licenses() is None else "Resources")
+
+    def _limit_with(self, job: Job, outlook: Outlook, grant: Grant) -> Wait | None:
+        """A limit that the job breaks with this placement. With the next pass's it may not."""
+        wait = limits.obstacle(self._world, job, outlook.shape, grant, outlook.plans)
+        if wait and self._skipped < _MAX_SKIPPED:
+            return self._world.enforcement.wait(wait.reason, NEXT_PASS)
+        return wait

@@ -1,0 +1,113 @@
+"""Finds the earliest time at which a job is sure of its resources, if every running job uses all its time."""
+
+from collections.abc import Iterator
+from itertools import chain
+from math import inf
+from operator import add, sub
+
+from batchyard.conf.records import Amount
+from batchyard.sched.allocator.demand import Demand
+from batchyard.sched.allocator.room import Room
+from batchyard.sched.model.job import Job
+from batchyard.sched.model.resources import Resources
+from batchyard.sched.policy.reservations import reserving
+from batchyard.sched.scheduler.outlook import Grant, Outlook
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.node_table import Node
+from batchyard.sched.state.queue import Lane, Rank
+from batchyard.sched.state.shape import Shape
+from batchyard.sched.state.timeline import LICENSES, Plan
+
+_SOON = 0.001  # seconds; when a job that is past its end is taken to free its nodes
+
+
+def plan(
+    world: ClusterState, job: Job, rank: Rank, lane: Lane, before: list[Plan], earliest: float = 0, until: float = inf
+) -> Plan | None:
+    """The earliest that starts before `until`. Room grows only where something ends, so only there it looks again."""
+    shape, fleet, tally = lane.shape, world.fleet, _Tally(lane.shape.demand)
+    for time, nodes in _releases(world, job, shape, before, max(earliest, world.now), until):
+        outlook = Outlook(world, job, shape, time, time + lane.key.duration, before)
+        if not shape.plain and outlook.licenses() is None:
+            continue
+        left = fleet.in_order(nodes & outlook.access.nodes & ~outlook.filled(), shape.required)
+        for enough in (any, sum):  # first as soon as it may fit, and then with all the rest
+            if enough(tally.note(node, outlook.room(node)) for node in left) and not shape.required & ~tally.nodes:
+                if grant := outlook.grant(tally.nodes):
+                    return plan_of(world, job, rank, lane, outlook, grant)
+                for node in fleet.in_order(tally.nodes & outlook.encumbered):  # it may since have come to overlap
+                    tally.note(node, outlook.room(node))
+    return None
+
+
+class _Tally:
+    """The nodes that had room when they were last looked at, and how much in all."""
+
+    def __init__(self, demand: Demand) -> None:
+        self.nodes, self._least, self._missing = 0, demand.min_nodes, list(demand.goal)
+        self._capacities: dict[Node, tuple[Amount, ...]] = {}
+
+    def note(self, node: Node, room: Room | None) -> bool:
+        """Says whether a fit is worth trying."""
+        if old := self._capacities.pop(node, None):
+            self.nodes, self._missing = self.nodes ^ node.bit, list(map(add, self._missing, old))
+        if not room:
+            return False
+        new = self._capacities[node] = room.capacity()
+        self.nodes, self._missing = self.nodes | node.bit, list(map(sub, self._missing, new))
+        return len(self._capacities) >= self._least and max(self._missing) <= 0
+
+
+def _releases(
+    world: ClusterState, job: Job, shape: Shape, before: list[Plan], earliest: float, until: float
+) -> Iterator[tuple[float, int]]:
+    """The times at which room may grow, in order, each with the nodes where it may then be enough."""
+    fleet, usable = world.fleet, shape.nodes & world.fleet.usable
+    roomy = usable & fleet.roomy(shape.least_cpus, shape.least_gpus)
+    if shape.choosy:  # its idle CPUs say little about a node
+        world.timeline.catch_up(shape)
+        roomy &= shape.unfilled | fleet.freed
+    others = [(each.end, each.nodes) for each in (*before, *world.timeline.nominated.values())]
+    others += [(time, -1) for time in reserving.boundaries(world, job)]
+    others.sort(reverse=True)
+    later, free = max(earliest, world.now + _SOON), dict[Node, tuple[int, int]]()
+    if earliest >= until:
+        return
+    yield earliest, roomy
+    for end, other in chain(world.timeline.ends, [(inf, 0)]):
+        while others and others[-1][0] <= end:
+            time, nodes = others.pop()
+            if max(time, later) >= until:
+                return
+            yield max(time, later), roomy & (nodes if shape.plain else -1)
+        if max(end, later) >= until:
+            return
+        gained = 0
+        for share in world.jobs[other].placement if other else ():
+            if (node := fleet.nodes.get(share.node)) and node.bit & usable:
+                cpus, devices = free.get(node) or (node.pool.free.cpus.bit_count(), node.pool.free.devices.bit_count())
+                held = share.resources
+                cpus, devices = free[node] = (
+                    cpus + held.cpus.bit_count(),
+                    devices + held.devices.bit_count() + len(held.parts),
+                )
+                if cpus >= shape.least_cpus and devices >= shape.least_gpus:
+                    gained |= node.bit
+        roomy |= gained
+        if not shape.plain and other in world.licenses.holders:
+            yield max(end, later), roomy
+        elif gained:
+            yield max(end, later), gained
+
+
+def plan_of(world: ClusterState, job: Job, rank: Rank, lane: Lane, outlook: Outlook, grant: Grant) -> Plan:
+    return plan_over(world, job, rank, lane, outlook.start, outlook.end, grant)
+
+
+def plan_over(world: ClusterState, job: Job, rank: Rank, lane: Lane, start: float, end: float, grant: Grant) -> Plan:
+    nodes = world.fleet.nodes
+    shares = {share.node: nodes[share.node].pool.machine.consumed(share.resources) for share in grant.placement}
+    bits = world.fleet.bits(shares)
+    if grant.licenses:
+        shares[LICENSES] = Resources(counters={item.name: item.count for item in grant.licenses})
+    return Plan(job.id, rank, lane, start, end, bits, shares, world.timeline.changes)

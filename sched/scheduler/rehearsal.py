@@ -1,0 +1,55 @@
+"""Asking where a job would stand, without a trace of having asked."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from batchyard.sched.lifecycle.waiting import lanes_of
+from batchyard.sched.model.job import Job, JobState
+from batchyard.sched.scheduler import backfill
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.queue import Lane, Rank, Territory
+from batchyard.sched.state.slicing import Work
+
+T = TypeVar("T")
+
+
+class Place(NamedTuple):
+    rank: Rank
+    lane: Lane
+
+
+@contextmanager
+def rehearsal(world: ClusterState) -> Iterator[None]:
+    """Ranking and planning keep notes in the world. Those made in here are thrown away."""
+    timeline = world.timeline
+    kept = world.touched, world.fallbacks, timeline.plans, timeline.fresh
+    world.touched, world.fallbacks, timeline.plans = {}, set(), dict(timeline.plans)
+    try:
+        backfill.drop_outdated(world)
+        yield
+    finally:
+        world.touched, world.fallbacks, timeline.plans, timeline.fresh = kept
+
+
+def rehearse(world: ClusterState, work: Work[T]) -> Work[T]:
+    """Takes each step of the work in a rehearsal."""
+    while True:
+        with rehearsal(world):
+            try:
+                next(work)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+        yield
+
+
+def places_of(world: ClusterState, job: Job, partitions: list[str]) -> list[Place]:
+    """Where it would stand, were it queued."""
+    # Ranking a pending job takes a place for it under the limits on accrual.
+    ghost = replace(job, state=JobState.RUNNING, eligible_time=job.eligible_time or world.now)
+    return [
+        Place(rank, Lane(key, 0, Territory(key.shape.nodes))) for rank, key in lanes_of(world, ghost, partitions)[0]
+    ]
