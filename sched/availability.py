@@ -94,44 +94,46 @@ def objection(config: Config, node: NodeConf, facts: NodeFacts) -> str:
     return shortfalls(settings, node, facts)[0] if 0 < facts.memory < least and _is_measured(settings, node) else ""
 
 
-def admit(world: ClusterState, node: Node, facts: NodeFacts) -> None:
+def admit(cluster: ClusterState, node: Node, facts: NodeFacts) -> None:
     """Takes in what a node says about itself. A drain that was for an objection ends with the objection."""
     node.facts, status = facts, replace(node.status, incarnation=facts.incarnation)
-    set_status(world, node, replace(status, drain=False) if is_drained_as_unfit(status) else status)
-    if not objection(world.config, node.conf, facts):
-        world.effects += [
-            Note(f"warning: node {node.name}: {each}") for each in shortfalls(world.settings, node.conf, facts)
+    set_status(cluster, node, replace(status, drain=False) if is_drained_as_unfit(status) else status)
+    if not objection(cluster.config, node.conf, facts):
+        cluster.effects += [
+            Note(f"warning: node {node.name}: {each}") for each in shortfalls(cluster.settings, node.conf, facts)
         ]
 
 
-def set_status(world: ClusterState, node: Node, status: NodeStatus, reason: str | None = None, uid: int = 0) -> None:
+def set_status(cluster: ClusterState, node: Node, status: NodeStatus, reason: str | None = None, uid: int = 0) -> None:
     """An unfit node stays drained, whoever resumes it."""
-    if not (status.down or status.drain or status.fail) and (unfit := objection(world.config, node.conf, node.facts)):
+    if not (status.down or status.drain or status.fail) and (unfit := objection(cluster.config, node.conf, node.facts)):
         status, reason, uid = replace(status, drain=True), None if unfit == status.reason else unfit, 0
     if not (status.down or status.drain or status.fail or status.wish or status.power is Power.STOPPING):
         status = replace(status, reason="", reason_uid=0, reason_time=0, resume_time=0)
     elif reason is not None:
-        status = replace(status, reason=reason, reason_uid=uid, reason_time=world.now)
-        world.effects.append(Note(f"node {node.name} is out of service: {reason}"))
+        status = replace(status, reason=reason, reason_uid=uid, reason_time=cluster.now)
+        cluster.effects.append(Note(f"node {node.name} is out of service: {reason}"))
     if node.status.down and not status.down:
         for job in node.users:  # under --no-kill, steps may be waiting for it
-            world.allocations[job].retry = True
-            world.revisit(job)
+            cluster.allocations[job].retry = True
+            cluster.revisit(job)
     if status != node.status:
-        world.fleet.restate(node, status)
-        world.effects.append(SaveNode(node.name, status))
+        cluster.node_table.restate(node, status)
+        cluster.effects.append(SaveNode(node.name, status))
         if status.resume_time:
-            world.next_resume = min(world.next_resume, status.resume_time)
-    world.fleet.refresh(node)
+            cluster.next_resume = min(cluster.next_resume, status.resume_time)
+    cluster.node_table.refresh(node)
 
 
-def resume_due(world: ClusterState) -> None:
+def resume_due(cluster: ClusterState) -> None:
     """For ResumeAfter."""
-    for node in world.fleet.by_index:
-        if 0 < node.status.resume_time <= world.now:
+    for node in cluster.node_table.by_index:
+        if 0 < node.status.resume_time <= cluster.now:
             node.silence = 0
-            set_status(world, node, replace(node.status, down=False, drain=False, fail=False, resume_time=0))
-    world.next_resume = min(filter(None, (node.status.resume_time for node in world.fleet.by_index)), default=inf)
+            set_status(cluster, node, replace(node.status, down=False, drain=False, fail=False, resume_time=0))
+    cluster.next_resume = min(
+        filter(None, (node.status.resume_time for node in cluster.node_table.by_index)), default=inf
+    )
 
 
 def is_drained_as_unfit(status: NodeStatus) -> bool:

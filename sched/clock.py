@@ -11,24 +11,24 @@ _MOMENTS += ["array_start_time"]
 _NODE_MOMENTS = "power_time", "lease", "resume_time"
 
 
-def shift_clock(world: ClusterState, seconds: float) -> None:
+def shift_clock(cluster: ClusterState, seconds: float) -> None:
     """What has happened moves with the clock, so durations stay; --begin and --deadline do not."""
-    world.now += seconds
-    world.boot_time += seconds
-    world.abandoned = {job: time + seconds for job, time in world.abandoned.items()}
-    for job in world.jobs.values():
+    cluster.now += seconds
+    cluster.boot_time += seconds
+    cluster.abandoned = {job: time + seconds for job, time in cluster.abandoned.items()}
+    for job in cluster.jobs.values():
         for name in _MOMENTS + ["not_before"] * (job.not_before != job.spec.begin):
             if time := getattr(job, name):
                 setattr(job, name, time + seconds)
-        world.save(job)
-    world.revisit_all(world.jobs)
-    for allocation in world.allocations.values():
+        cluster.save(job)
+    cluster.revisit_all(cluster.jobs)
+    for allocation in cluster.allocations.values():
         for step in allocation.steps.values():
             step.start_time += seconds
-            world.effects.append(SaveStep(step))
-    for node in world.fleet.by_index:
+            cluster.effects.append(SaveStep(step))
+    for node in cluster.node_table.by_index:
         node.last_busy = node.last_busy and node.last_busy + seconds
         moved = {name: time + seconds for name in _NODE_MOMENTS if (time := getattr(node.status, name))}
-        set_status(world, node, replace(node.status, **moved))
-    for policy in world.policies:
+        set_status(cluster, node, replace(node.status, **moved))
+    for policy in cluster.policies:
         policy.shift(seconds)

@@ -26,9 +26,9 @@ from batchyard.sched.state.node import Node, definitions
 _NAMED = 10  # jobs, and nodes, in one message
 
 
-def with_running_jobs(world: ClusterState, config: Config) -> str | None:
-    statuses = {name: node.status for name, node in world.fleet.nodes.items()}
-    return with_jobs(config, statuses, (world.jobs[job] for job in world.allocations))
+def with_running_jobs(cluster: ClusterState, config: Config) -> str | None:
+    statuses = {name: node.status for name, node in cluster.node_table.nodes.items()}
+    return with_jobs(config, statuses, (cluster.jobs[job] for job in cluster.allocations))
 
 
 def with_jobs(config: Config, statuses: dict[str, NodeStatus], jobs: Iterable[Job]) -> str | None:
@@ -93,7 +93,7 @@ def _jobs(ids: Iterable[int]) -> str:
     return f"job {named}" if len(ordered) == 1 else f"jobs {named}"
 
 
-def adopt_device_ids(world: ClusterState, node: Node) -> None:
+def adopt_device_ids(cluster: ClusterState, node: Node) -> None:
     """Takes on the node's word for which device is where, once no job runs on a position that has changed."""
     old, new = node.status.device_ids, node.facts.device_ids
     moved = 0
@@ -102,9 +102,11 @@ def adopt_device_ids(world: ClusterState, node: Node) -> None:
             moved |= 1 << position
     holders = {job for job, held in node.pool.holders.items() if held.touched_devices & moved}
     node.displaced = holders & {key.job for key in node.steps}
-    for job in (world.jobs[job_id] for job_id in sorted(holders)):
+    for job in (cluster.jobs[job_id] for job_id in sorted(holders)):
         if job.active:
-            world.effects.append(Note(f"is ended, since {node.name} has other devices than it had", job.id, world.now))
+            cluster.effects.append(
+                Note(f"is ended, since {node.name} has other devices than it had", job.id, cluster.now)
+            )
             job.failed_node = node.name
-            transitions.fail_or_requeue(world, job, JobState.NODE_FAIL, "NodeDown")
-    set_status(world, node, node.status if node.displaced else replace(node.status, device_ids=new))
+            transitions.fail_or_requeue(cluster, job, JobState.NODE_FAIL, "NodeDown")
+    set_status(cluster, node, node.status if node.displaced else replace(node.status, device_ids=new))

@@ -91,53 +91,66 @@ class Core:
         self, config: Config, admins: frozenset[int], stored: Snapshot, now: float, watch_nodes: bool = True
     ) -> None:
         """Simulated nodes need no watching, and so send no heartbeats."""
-        world = self.world = ClusterState(config, admins, stored, now)
+        cluster = self.cluster = ClusterState(config, admins, stored, now)
         self._next_check = now + heartbeat_interval(config.settings) if watch_nodes else inf
-        world.directory, world.calendar = Directory(world, stored), Calendar(world, stored)
-        world.ledger, world.priorities = Ledger(world, stored), Priorities(world, stored)
-        world.preemption = Preemption(world, stored)
-        world.policies = [world.directory, world.calendar, world.ledger, world.priorities, world.preemption]
-        world.enforcement = Enforcement(world, stored)
-        world.counts = Counts(world, stored)
-        world.saving, world.scaler = PowerSaving(world, stored), Scaler(world, stored)
-        world.policies += [world.enforcement, world.counts, Explainer(world, stored), world.saving, world.scaler]
-        world.dependencies = DependencyTracker(world, stored)
-        world.policies.append(world.dependencies)
+        cluster.directory, cluster.calendar = Directory(cluster, stored), Calendar(cluster, stored)
+        cluster.ledger, cluster.priorities = Ledger(cluster, stored), Priorities(cluster, stored)
+        cluster.preemption = Preemption(cluster, stored)
+        cluster.policies = [cluster.directory, cluster.calendar, cluster.ledger, cluster.priorities, cluster.preemption]
+        cluster.enforcement = Enforcement(cluster, stored)
+        cluster.counts = Counts(cluster, stored)
+        cluster.saving, cluster.scaler = PowerSaving(cluster, stored), Scaler(cluster, stored)
+        cluster.policies += [
+            cluster.enforcement,
+            cluster.counts,
+            Explainer(cluster, stored),
+            cluster.saving,
+            cluster.scaler,
+        ]
+        cluster.dependencies = DependencyTracker(cluster, stored)
+        cluster.policies.append(cluster.dependencies)
         self._arrivals: list[AnyReport] = []  # from the nodes that the fleet does not know yet
         self._unanswered: set[int] = set()  # the tickets of the calls in the backlog
-        world.notes = [policy.note for policy in world.policies if type(policy).note is not Policy.note]
-        self._handlers = {kind: partial(handler, world) for kind, handler in _HANDLERS.items()} | {
-            kind: handler for policy in world.policies for kind, handler in policy.handlers().items()
+        cluster.notes = [policy.note for policy in cluster.policies if type(policy).note is not Policy.note]
+        self._handlers = {kind: partial(handler, cluster) for kind, handler in _HANDLERS.items()} | {
+            kind: handler for policy in cluster.policies for kind, handler in policy.handlers().items()
         }
         for job in stored.jobs:
-            world.add(job)
+            cluster.add(job)
             if job.holds_nodes:
-                world.allocations[job.id] = Allocation()
+                cluster.allocations[job.id] = Allocation()
             if job.spec.kind is Kind.ATTACHED and not job.finished:
-                world.abandoned[job.id] = now + submission.ATTACH_GRACE
+                cluster.abandoned[job.id] = now + submission.ATTACH_GRACE
             if job.array_id and job.start_time:
-                world.arrays[job.array_id].began = True
+                cluster.arrays[job.array_id].began = True
         for step in stored.steps:
-            running.track(world, step)
-        layout.populate(world)
-        world.saving.watch()
-        while has_work(world):  # now, before the nodes come back and compete for the time
-            settle(world)
+            running.track(cluster, step)
+        layout.populate(cluster)
+        cluster.saving.watch()
+        while has_work(cluster):  # now, before the nodes come back and compete for the time
+            settle(cluster)
 
     @property
     def wake_time(self) -> float:
         """When the next Tick is due."""
-        world = self.world
-        if world.effects or world.touched or has_work(world) or world.backlog or world.stale or self._arrivals:
-            return world.now
-        policies = [policy.wake_time for policy in world.policies]
-        timers = self._next_check, world.next_resume, world.timers.first() or inf
-        return min(*timers, main_pass.wake_time(world) or inf, *policies)
+        cluster = self.cluster
+        if (
+            cluster.effects
+            or cluster.touched
+            or has_work(cluster)
+            or cluster.backlog
+            or cluster.stale
+            or self._arrivals
+        ):
+            return cluster.now
+        policies = [policy.wake_time for policy in cluster.policies]
+        timers = self._next_check, cluster.next_resume, cluster.timers.first() or inf
+        return min(*timers, main_pass.wake_time(cluster) or inf, *policies)
 
     def handle(self, event: Event, now: float) -> list[Effect]:
-        world = self.world
-        world.now, in_service = now, world.fleet.in_service
-        had_work = has_work(world)
+        cluster = self.cluster
+        cluster.now, in_service = now, cluster.node_table.in_service
+        had_work = has_work(cluster)
         match event:
             case Called():
                 self._call(event)
@@ -146,72 +159,72 @@ class Core:
             case Tick():
                 self._tick()
             case Reconfigured():
-                layout.reconfigure(world, event.config)
+                layout.reconfigure(cluster, event.config)
             case Recalled():
-                world.dependencies.recalled(event)
+                cluster.dependencies.recalled(event)
             case elastic.Provided():
-                world.scaler.provided(event)
+                cluster.scaler.provided(event)
             case _:
                 self._report(event)
-        if world.fallbacks and world.fleet.in_service != in_service:
-            world.revisit_all(world.fallbacks)
+        if cluster.fallbacks and cluster.node_table.in_service != in_service:
+            cluster.revisit_all(cluster.fallbacks)
         if isinstance(event, Tick) or not had_work:
             self._settle_and_schedule()
-        world.saving.watch()
-        world.scaler.watch()
-        effects, world.effects = [*map(SaveJob, world.touched.values()), *world.effects], []
-        world.touched.clear()
+        cluster.saving.watch()
+        cluster.scaler.watch()
+        effects, cluster.effects = [*map(SaveJob, cluster.touched.values()), *cluster.effects], []
+        cluster.touched.clear()
         return effects
 
     def answer(self, event: Called, now: float) -> Work[AnyAnswer | None]:
         """For a query to a core that takes no events, because what they change could not be stored."""
-        self.world.now = now
+        self.cluster.now = now
         answer = self._handlers[type(event.call)](event, event.call)
         return (yield from answer) if isinstance(answer, Generator) else answer
 
     def list_jobs(self, caller: Identity, call: calls.ListJobs) -> Iterator[Jobs]:
-        return queries.list_jobs(self.world, caller, call)
+        return queries.list_jobs(self.cluster, caller, call)
 
     def list_nodes(self, caller: Identity, call: calls.ListNodes) -> Iterator[Nodes]:
-        return queries.list_nodes(self.world, caller, call)
+        return queries.list_nodes(self.cluster, caller, call)
 
     def visible_history(self, caller: Identity, call: calls.History) -> calls.History:
-        return replace(call, uids=queries.visible_uids(self.world, caller, call.uids))
+        return replace(call, uids=queries.visible_uids(self.cluster, caller, call.uids))
 
     def own_job(self, caller: Identity, ref: JobRef) -> Job:
-        job = arrays.find_one(self.world, ref)
-        if not self.world.is_admin(caller):
-            self.world.require_owner(caller, job)
+        job = arrays.find_one(self.cluster, ref)
+        if not self.cluster.is_admin(caller):
+            self.cluster.require_owner(caller, job)
         return job
 
     def check_invariants(self) -> None:
-        check_invariants(self.world)
+        check_invariants(self.cluster)
 
     def _settle_and_schedule(self) -> None:
         """The queue is up to date only once every changed job has been advanced, so no job starts before that."""
-        world, time_slice = self.world, self.world.time_slice
-        if has_work(world):
+        cluster, time_slice = self.cluster, self.cluster.time_slice
+        if has_work(cluster):
             time_slice.begin()
-            settle(world)
-        if is_settled(world):
+            settle(cluster)
+        if is_settled(cluster):
             time_slice.work_on("scheduling")
             time_slice.begin()
-            main_pass.schedule(world)
+            main_pass.schedule(cluster)
 
     def _call(self, event: Called) -> None:
-        world = self.world
+        cluster = self.cluster
         try:
             answer = self._handlers[type(event.call)](event, event.call)
         except Refused as refused:
             answer = Refusal(refused.message, refused.detail)
         if isinstance(answer, Generator):
-            is_alone = not world.backlog
+            is_alone = not cluster.backlog
             self._unanswered.add(event.ticket)
-            world.backlog.add(event.caller.uid, event.call, self._work_on_call(event.ticket, answer))
+            cluster.backlog.add(event.caller.uid, event.call, self._work_on_call(event.ticket, answer))
             if is_alone:
-                world.backlog.advance(world.time_slice, _BACKLOG_SLICE)
+                cluster.backlog.advance(cluster.time_slice, _BACKLOG_SLICE)
         elif answer:
-            world.reply(event.ticket, answer)
+            cluster.reply(event.ticket, answer)
 
     def _work_on_call(self, ticket: int, work: Work[AnyAnswer]) -> Work[None]:
         """It stops where it is if its caller hangs up."""
@@ -227,48 +240,48 @@ class Core:
 
     def _conclude(self, ticket: int, answer: AnyAnswer) -> None:
         self._unanswered.remove(ticket)
-        self.world.reply(ticket, answer)
+        self.cluster.reply(ticket, answer)
 
     def _hang_up(self, event: HungUp) -> None:
-        world = self.world
+        cluster = self.cluster
         self._unanswered.discard(event.ticket)
-        if job := world.jobs.get(world.tickets.pop(event.ticket, 0)):
-            submission.hang_up(world, event.ticket, job, event.gone)
-            granting.hang_up(world, event.ticket, job, event.gone)
+        if job := cluster.jobs.get(cluster.tickets.pop(event.ticket, 0)):
+            submission.hang_up(cluster, event.ticket, job, event.gone)
+            granting.hang_up(cluster, event.ticket, job, event.gone)
 
     def _report(self, event: AnyReport) -> None:
-        world, node = self.world, self.world.fleet.nodes.get(event.node)
+        cluster, node = self.cluster, self.cluster.node_table.nodes.get(event.node)
         if not isinstance(event, Registered):
-            nodes.report(world, event)
+            nodes.report(cluster, event)
         elif node:
-            power.take_in(world, node, event.facts)
-            nodes.report(world, layout.note_devices(world, event))
+            power.take_in(cluster, node, event.facts)
+            nodes.report(cluster, layout.note_devices(cluster, event))
         elif not event.facts.definition:
-            nodes.report(world, event)
-        elif dynamic.enrol(world, replace(event.facts.definition, name=event.node, type="")):
+            nodes.report(cluster, event)
+        elif dynamic.enrol(cluster, replace(event.facts.definition, name=event.node, type="")):
             self._arrivals.append(event)
 
     def _tick(self) -> None:
-        world, was_settled = self.world, is_settled(self.world)
-        if world.stale:
-            layout.rebuild(world)
+        cluster, was_settled = self.cluster, is_settled(self.cluster)
+        if cluster.stale:
+            layout.rebuild(cluster)
         arrivals, self._arrivals = self._arrivals, []
         for event in arrivals:
             self._report(event)
-        if world.next_resume <= world.now:
-            availability.resume_due(world)
-        for policy in world.policies:
-            if policy.wake_time <= world.now:
-                world.time_slice.begin()
+        if cluster.next_resume <= cluster.now:
+            availability.resume_due(cluster)
+        for policy in cluster.policies:
+            if policy.wake_time <= cluster.now:
+                cluster.time_slice.begin()
                 policy.tick()
-        for job in world.timers.due(world.now, _TIMERS_PER_TICK):
-            world.revisit(job)
-        interval = heartbeat_interval(world.settings)
-        if self._next_check < inf and not world.now < self._next_check <= world.now + interval:
-            self._next_check = world.now + interval
-            nodes.check_silence(world, interval)
+        for job in cluster.timers.due(cluster.now, _TIMERS_PER_TICK):
+            cluster.revisit(job)
+        interval = heartbeat_interval(cluster.settings)
+        if self._next_check < inf and not cluster.now < self._next_check <= cluster.now + interval:
+            self._next_check = cluster.now + interval
+            nodes.check_silence(cluster, interval)
         if was_settled:
-            world.backlog.advance(world.time_slice, _BACKLOG_SLICE)
+            cluster.backlog.advance(cluster.time_slice, _BACKLOG_SLICE)
         else:  # long requests must not change jobs faster than those are advanced, or nothing would start
-            world.backlog.advance(world.time_slice, _SHORT_SLICE)
-        world.time_slice.work_on("advancing jobs")
+            cluster.backlog.advance(cluster.time_slice, _SHORT_SLICE)
+        cluster.time_slice.work_on("advancing jobs")

@@ -29,7 +29,7 @@ from batchyard.sched.state.node_table import Node
 _CONTEXT_MEMORY = 1024  # MiB beyond its share, for the CUDA context, which a framework's own limit does not count
 
 
-def note_processes(world: ClusterState, node: Node, processes: Sequence[GpuProcess]) -> None:
+def note_processes(cluster: ClusterState, node: Node, processes: Sequence[GpuProcess]) -> None:
     outside: dict[int, list[str]] = defaultdict(list)  # by position
     memory: dict[int, Counter[int]] = defaultdict(Counter)  # by job, and then by position
     for process in processes:
@@ -39,10 +39,10 @@ def note_processes(world: ClusterState, node: Node, processes: Sequence[GpuProce
         elif not _may_be_a_job_s(node, process):
             outside[process.device].append(_name(process, job))
     node.outside_processes = {position: _first_of(names) for position, names in outside.items()}
-    note_outside_use(world, node)
+    note_outside_use(cluster, node)
     for job, held in memory.items():
         for part in node.pool.holders[job].parts:
-            _check_share(world, node, world.jobs[job], part, held[part.device])
+            _check_share(cluster, node, cluster.jobs[job], part, held[part.device])
 
 
 def _job_of(node: Node, process: GpuProcess) -> int | None:
@@ -67,19 +67,19 @@ def _first_of(names: list[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
 
 
-def note_outside_use(world: ClusterState, node: Node) -> None:
+def note_outside_use(cluster: ClusterState, node: Node) -> None:
     before, users = node.status.outside_use, node.outside_processes | node.locked_gpus
     if users == before:
         return
     for position, device in enumerate(node.conf.hardware.devices):
         if (position in users) != (position in before):
             news = f"is in use by {users[position]}" if position in users else "is no longer in use"
-            world.effects.append(Note(f"outside the cluster, {device.name} {device.index} of {node.name} {news}"))
-    set_status(world, node, replace(node.status, outside_use=users))
-    world.stale |= is_personal(world.settings)
+            cluster.effects.append(Note(f"outside the cluster, {device.name} {device.index} of {node.name} {news}"))
+    set_status(cluster, node, replace(node.status, outside_use=users))
+    cluster.stale |= is_personal(cluster.settings)
 
 
-def _check_share(world: ClusterState, node: Node, job: Job, part: Part, used: int) -> None:
+def _check_share(cluster: ClusterState, node: Node, job: Job, part: Part, used: int) -> None:
     device = node.conf.hardware.devices[part.device]
     allowed = int(device.memory * part.amount / part.whole)
     others = (held for holder, held in node.pool.holders.items() if holder != job.id)
@@ -90,7 +90,7 @@ def _check_share(world: ClusterState, node: Node, job: Job, part: Part, used: in
         f"job {job.id} held {format_memory(used)} of GPU {device.index} on {node.name}, which it shares with another"
         f" job, but its share is {format_memory(allowed)}: ask for a larger one"
     )
-    world.effects.append(Note(job.failure, job.id, world.now))
+    cluster.effects.append(Note(job.failure, job.id, cluster.now))
     if steps := [key for key in node.steps if key.job == job.id]:
-        world.effects.append(Tell(node.name, Say(min(steps, key=lambda key: key.step), job.failure)))
-    transitions.end(world, job, JobState.OUT_OF_MEMORY, "OutOfMemory", OUT_OF_MEMORY)
+        cluster.effects.append(Tell(node.name, Say(min(steps, key=lambda key: key.step), job.failure)))
+    transitions.end(cluster, job, JobState.OUT_OF_MEMORY, "OutOfMemory", OUT_OF_MEMORY)

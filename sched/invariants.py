@@ -14,17 +14,17 @@ from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.timeline import LICENSES
 
 
-def check_invariants(world: ClusterState) -> None:
-    assert not world.revisits and not world.touched and not world.effects
-    assert world.allocations.keys() == {job.id for job in world.jobs.values() if job.holds_nodes}
-    for job in world.jobs.values():
-        _check_job(world, job)
-    for node in world.fleet.by_index:
-        jobs = [world.jobs[job] for job in world.allocations if node.name in world.jobs[job].nodes]
+def check_invariants(cluster: ClusterState) -> None:
+    assert not cluster.revisits and not cluster.touched and not cluster.effects
+    assert cluster.allocations.keys() == {job.id for job in cluster.jobs.values() if job.holds_nodes}
+    for job in cluster.jobs.values():
+        _check_job(cluster, job)
+    for node in cluster.node_table.by_index:
+        jobs = [cluster.jobs[job] for job in cluster.allocations if node.name in cluster.jobs[job].nodes]
         assert node.pool.holders.keys() == node.users.keys() == {job.id for job in jobs}
         # A resumed job may share its CPUs with one that started while it was suspended.
-        homes = [world.fleet.partitions.get(job.partition) for job in jobs]
-        counted = all((rules_of(world, home) if home else world.rules).count_memory for home in homes)
+        homes = [cluster.node_table.partitions.get(job.partition) for job in jobs]
+        counted = all((rules_of(cluster, home) if home else cluster.rules).count_memory for home in homes)
         _check_pool(node.pool, node.pool.machine.total, counted, cpus_apart=False)
         alone, shared = [], 0
         for job, home in zip(jobs, homes, strict=True):
@@ -34,46 +34,50 @@ def check_invariants(world: ClusterState) -> None:
                 alone.append(node.pool.holders[job.id].cpus)
         resumed = any(job.suspended_for or job.preempt_time for job in jobs)
         assert resumed or _apart([shared, *alone]), f"a CPU of {node.name} is held twice"
-        steps = (step for each in world.allocations.values() for step in each.steps.values())
+        steps = (step for each in cluster.allocations.values() for step in each.steps.values())
         assert node.steps == {step.key for step in steps if node.name in step.unfinished}
-        assert bool(world.fleet.usable & node.bit) == node.usable
-        assert bool(world.fleet.unpowered & node.bit) == (node.power is not Power.ON)
+        assert bool(cluster.node_table.usable & node.bit) == node.usable
+        assert bool(cluster.node_table.unpowered & node.bit) == (node.power is not Power.ON)
         assert node.power is Power.ON or all(job.configuring or job.completing for job in jobs), "a job's node is off"
-        assert bool(world.fleet.sharing & node.bit) == any(part.amount for part in node.pool.free.parts)
+        assert bool(cluster.node_table.sharing & node.bit) == any(part.amount for part in node.pool.free.parts)
         cpus, devices = node.pool.free.cpus.bit_count(), node.pool.free.devices.bit_count()
-        assert bool(world.fleet.roomy(cpus, devices) & node.bit) == node.usable
-        assert not world.fleet.roomy(2 * cpus + 1, 0) & node.bit
-    for array_id, array in world.arrays.items():
-        assert array.members == {job.id for job in world.jobs.values() if job.array_id == array_id}
-        assert array_id in array.members and array.running == array.members & world.allocations.keys()
-    assert all(world.jobs[job].state is JobState.PENDING and not world.jobs[job].held for job in world.queue.places)
-    assert world.licenses.holders.keys() == {job for job in world.allocations if world.jobs[job].licenses}
-    assert world.timeline.end_of.keys() == world.allocations.keys()
-    assert world.timeline.ends == sorted((end, job) for job, end in world.timeline.end_of.items())
-    for territory in world.queue.territories.values():
+        assert bool(cluster.node_table.roomy(cpus, devices) & node.bit) == node.usable
+        assert not cluster.node_table.roomy(2 * cpus + 1, 0) & node.bit
+    for array_id, array in cluster.arrays.items():
+        assert array.members == {job.id for job in cluster.jobs.values() if job.array_id == array_id}
+        assert array_id in array.members and array.running == array.members & cluster.allocations.keys()
+    assert all(
+        cluster.jobs[job].state is JobState.PENDING and not cluster.jobs[job].held for job in cluster.queue.places
+    )
+    assert cluster.licenses.holders.keys() == {job for job in cluster.allocations if cluster.jobs[job].licenses}
+    assert cluster.timeline.end_of.keys() == cluster.allocations.keys()
+    assert cluster.timeline.ends == sorted((end, job) for job, end in cluster.timeline.end_of.items())
+    for territory in cluster.queue.territories.values():
         assert all(rank == lane.rank == min(lane.members.values()) for rank, _, lane in territory.turns)
-    _check_plans(world)
-    assert set(world.tickets.values()) <= world.jobs.keys()
+    _check_plans(cluster)
+    assert set(cluster.tickets.values()) <= cluster.jobs.keys()
 
 
-def _check_plans(world: ClusterState) -> None:
+def _check_plans(cluster: ClusterState) -> None:
     """Each planned job could start at its time, beside the jobs that may run then and those planned before it."""
-    plans = [plan for plan in world.timeline.plans.values() if plan.start > world.now and plan.lane.rank == plan.rank]
+    plans = [
+        plan for plan in cluster.timeline.plans.values() if plan.start > cluster.now and plan.lane.rank == plan.rank
+    ]
     for plan in (plan for plan in plans if not plan.lane.shape.choosy):
         for name, share in plan.shares.items():
-            pool = world.licenses if name == LICENSES else world.fleet.nodes[name].pool
-            held = [each for job, each in pool.holders.items() if world.timeline.end_of[job] > plan.start]
+            pool = cluster.licenses if name == LICENSES else cluster.node_table.nodes[name].pool
+            held = [each for job, each in pool.holders.items() if cluster.timeline.end_of[job] > plan.start]
             earlier = (each for each in plans if each.rank < plan.rank and each.start <= plan.start < each.end)
             free = pool.total.without(held + [each.shares[name] for each in earlier if name in each.shares])
             enough = not plan.lane.shape.demand.rules.count_memory or share.memory <= free.memory
             assert enough and _within(share, free), f"the planned start of job {plan.job} is delayed"
 
 
-def _check_job(world: ClusterState, job: Job) -> None:
-    assert job.id <= world.last_job_id
+def _check_job(cluster: ClusterState, job: Job) -> None:
+    assert job.id <= cluster.last_job_id
     assert job.state is not JobState.REQUEUED or job.completing
     assert job.state is not JobState.PENDING or (not job.placement and job.reason != "None")
-    if not (allocation := world.allocations.get(job.id)):
+    if not (allocation := cluster.allocations.get(job.id)):
         return
     shares = {share.node: share.resources for share in job.placement}
     assert len(shares) == len(job.placement) > 0
@@ -87,7 +91,7 @@ def _check_job(world: ClusterState, job: Job) -> None:
     for pool in allocation.pools:
         holding = (step for step in allocation.steps.values() if step.holds and pool.name in step.nodes)
         assert pool.holders.keys() == {step.id for step in holding}
-        _check_pool(pool, pool.total, world.rules.count_memory, cpus_apart=True)
+        _check_pool(pool, pool.total, cluster.rules.count_memory, cpus_apart=True)
 
 
 def _within(part: Resources, whole: Resources) -> bool:

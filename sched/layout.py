@@ -22,108 +22,110 @@ _KEPT_FROM_OLD_NODE = (
 )
 
 
-def reconfigure(world: ClusterState, config: Config) -> None:
+def reconfigure(cluster: ClusterState, config: Config) -> None:
     """The conf must have passed `conflicts.with_running_jobs`."""
-    overruns = _overruns(world)
-    world.configure(config := exclusions.kept(world.config, config))
-    _replace_fleet(world, config)
-    _move_deadlines(world, overruns)
+    overruns = _overruns(cluster)
+    cluster.configure(config := exclusions.kept(cluster.config, config))
+    _replace_fleet(cluster, config)
+    _move_deadlines(cluster, overruns)
 
 
-def _overruns(world: ClusterState) -> dict[int, float]:
-    return {job: world.fleet.overrun(world.jobs[job].partition) for job in world.allocations}
+def _overruns(cluster: ClusterState) -> dict[int, float]:
+    return {job: cluster.node_table.overrun(cluster.jobs[job].partition) for job in cluster.allocations}
 
 
-def _move_deadlines(world: ClusterState, before: dict[int, float]) -> None:
+def _move_deadlines(cluster: ClusterState, before: dict[int, float]) -> None:
     """Supervisors keep time limits themselves, so they must hear of a new OverTimeLimit."""
-    for job, overrun in _overruns(world).items():
+    for job, overrun in _overruns(cluster).items():
         if overrun != before[job]:
-            world.save(world.jobs[job])
-            running.steer_all(world, world.jobs[job])
+            cluster.save(cluster.jobs[job])
+            running.steer_all(cluster, cluster.jobs[job])
 
 
-def rebuild(world: ClusterState) -> None:
+def rebuild(cluster: ClusterState) -> None:
     """For a change in what nodes have or are called."""
-    _replace_fleet(world, replace(world.config, partitions=tuple(world.fleet.partitions.values())))
+    _replace_fleet(cluster, replace(cluster.config, partitions=tuple(cluster.node_table.partitions.values())))
 
 
-def note_devices(world: ClusterState, event: Registered) -> Registered:
+def note_devices(cluster: ClusterState, event: Registered) -> Registered:
     """The fleet is rebuilt at the next tick, so once for all the nodes that start together."""
-    node = world.fleet.nodes.get(event.node)
+    node = cluster.node_table.nodes.get(event.node)
     if node and event.facts.devices != node.status.devices:
         before = {(each.name, each.index): each.fault for each in node.status.devices}
         for each in event.facts.devices:
             if each.fault != before.get((each.name, each.index), ""):
                 news = f"is withdrawn: {each.fault}" if each.fault else "is back"
-                world.effects.append(Note(f"{each.name} {each.index} of {node.name} {news}"))
-        set_status(world, node, replace(node.status, devices=event.facts.devices))
-        world.stale = True
+                cluster.effects.append(Note(f"{each.name} {each.index} of {node.name} {news}"))
+        set_status(cluster, node, replace(node.status, devices=event.facts.devices))
+        cluster.stale = True
     return replace(event, facts=replace(event.facts, devices=()))
 
 
-def _replace_fleet(world: ClusterState, config: Config) -> None:
-    old = world.fleet.nodes
-    statuses = {name: node.status for name, node in old.items()} | world.newcomers
-    world.fleet, world.stale, world.newcomers = NodeTable(config, statuses), False, {}
-    for name in old.keys() & world.fleet.nodes.keys():
-        node = world.fleet.nodes[name]
+def _replace_fleet(cluster: ClusterState, config: Config) -> None:
+    old = cluster.node_table.nodes
+    statuses = {name: node.status for name, node in old.items()} | cluster.newcomers
+    cluster.node_table, cluster.stale, cluster.newcomers = NodeTable(config, statuses), False, {}
+    for name in old.keys() & cluster.node_table.nodes.keys():
+        node = cluster.node_table.nodes[name]
         for field in _KEPT_FROM_OLD_NODE:
             setattr(node, field, getattr(old[name], field))
-        world.fleet.refresh(node)
-    populate(world)
+        cluster.node_table.refresh(node)
+    populate(cluster)
 
 
-def populate(world: ClusterState) -> None:
+def populate(cluster: ClusterState) -> None:
     """Puts the jobs onto a fresh fleet."""
-    for job_id, allocation in world.allocations.items():
-        job = world.jobs[job_id]
+    for job_id, allocation in cluster.allocations.items():
+        job = cluster.jobs[job_id]
         allocation.pools = []
-        transitions.occupy(world, job)
-        world.timeline.note(job.id, world.latest_end(job), [])
+        transitions.occupy(cluster, job)
+        cluster.timeline.note(job.id, cluster.latest_end(job), [])
         for step in list(allocation.steps.values()):
-            running.track(world, step)
-    world.review_all()
+            running.track(cluster, step)
+    cluster.review_all()
 
 
-def named_nodes(world: ClusterState, words: tuple[str, ...]) -> list[Node]:
+def named_nodes(cluster: ClusterState, words: tuple[str, ...]) -> list[Node]:
     """In the order of the words, which may name node sets or be ALL."""
-    fleet, sets = world.fleet, {each.name for each in world.config.node_sets}
+    node_table, sets = cluster.node_table, {each.name for each in cluster.config.node_sets}
     for word in words:
-        if word not in fleet.nodes and word not in sets and word.upper() != "ALL":
+        if word not in node_table.nodes and word not in sets and word.upper() != "ALL":
             raise Refused(BAD_NODE, f"there is no node {word}")
-    return list(dict.fromkeys(fleet.by_index[index] for word in words for index in ones(fleet.named([word]))))
+    return list(dict.fromkeys(node_table.by_index[index] for word in words for index in ones(node_table.named([word]))))
 
 
-def change_partition(world: ClusterState, event: Called, call: UpdatePartition) -> Done:
-    world.require_admin(event.caller, Level.ADMINISTRATOR)
-    fleet = world.fleet
-    if call.create == (call.name in fleet.partitions):
+def change_partition(cluster: ClusterState, event: Called, call: UpdatePartition) -> Done:
+    cluster.require_admin(event.caller, Level.ADMINISTRATOR)
+    node_table = cluster.node_table
+    if call.create == (call.name in node_table.partitions):
         raise Refused("Duplicate partition name" if call.create else BAD_PARTITION, f"partition {call.name}")
-    settings, overruns = world.settings, _overruns(world)
+    settings, overruns = cluster.settings, _overruns(cluster)
     new = PartitionConf(call.name, preempt_mode=settings.preempt_mode, disable_root_jobs=settings.disable_root_jobs)
     sets = (
-        replace(each, nodes=tuple(node.name for node in named_nodes(world, (each.name,))))
-        for each in world.config.node_sets
+        replace(each, nodes=tuple(node.name for node in named_nodes(cluster, (each.name,))))
+        for each in cluster.config.node_sets
     )
     try:
-        partition = update_partition(fleet.partitions.get(call.name, new), call.values, list(fleet.nodes), sets)
+        partition = update_partition(
+            node_table.partitions.get(call.name, new), call.values, list(node_table.nodes), sets
+        )
     except ValueError as error:
         raise Refused("Invalid argument", str(error)) from None
-    for other in list(fleet.partitions.values()) if partition.default else ():
-        fleet.set_partition(update_partition(other, {"Default": "NO"}, list(fleet.nodes)))
-    fleet.set_partition(partition)
-    _move_deadlines(world, overruns)
-    world.review_all()
+    for other in list(node_table.partitions.values()) if partition.default else ():
+        node_table.set_partition(update_partition(other, {"Default": "NO"}, list(node_table.nodes)))
+    node_table.set_partition(partition)
+    _move_deadlines(cluster, overruns)
+    cluster.review_all()
     return Done()
 
 
-def delete_partition(world: ClusterState, event: Called, call: DeletePartition) -> Done:
-    world.require_admin(event.caller, Level.ADMINISTRATOR)
-    if call.name not in world.fleet.partitions:
+def delete_partition(cluster: ClusterState, event: Called, call: DeletePartition) -> Done:
+    cluster.require_admin(event.caller, Level.ADMINISTRATOR)
+    if call.name not in cluster.node_table.partitions:
         raise Refused(BAD_PARTITION, f"there is no partition {call.name}")
-    for job in world.jobs.values():
+    for job in cluster.jobs.values():
         if not job.finished and call.name in job.spec.partitions:
             raise Refused("Partition is in use", f"by job {job.id}")
-    del world.fleet.partitions[call.name], world.fleet.members[call.name]
-    world.review_all()
+    del cluster.node_table.partitions[call.name], cluster.node_table.members[call.name]
+    cluster.review_all()
     return Done()

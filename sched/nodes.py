@@ -31,41 +31,41 @@ NOT_RESPONDING, REBOOTED = "Not responding", "Node unexpectedly rebooted"
 _SILENT_CHECKS = 3  # after this many, a node gets no new work
 
 
-def report(world: ClusterState, event: AnyReport) -> None:
-    node = world.fleet.nodes.get(event.node)
+def report(cluster: ClusterState, event: AnyReport) -> None:
+    node = cluster.node_table.nodes.get(event.node)
     if not node and event.node != CONTROLLER:
         return
     if node and isinstance(event, GpusLocked):  # not the node's own word, so no sign of life
         node.locked_gpus = event.holders
-        gpu_use.note_outside_use(world, node)
+        gpu_use.note_outside_use(cluster, node)
         return
     restarted = isinstance(event, Registered) and node is not None and _has_restarted(node, event)
     match event:
         case Registered() if node and event.facts.foreign_jobs:
-            admit(world, node, event.facts)  # which drains it
+            admit(cluster, node, event.facts)  # which drains it
         case Registered():
-            _reconcile(world, node, event)
+            _reconcile(cluster, node, event)
         case StepEnded():
-            _ended(world, node, event.result)
+            _ended(cluster, node, event.result)
         case Sampled():
-            sampling.sampled(world, event.node, event.key, event.usage)
+            sampling.sampled(cluster, event.node, event.key, event.usage)
         case Heartbeat() if node:
             node.facts = replace(node.facts, load=event.load, free_memory=event.free_memory)
         case Metered() if node:
             if event.use != node.facts.use:
                 node.facts = replace(node.facts, use=event.use)
-                world.effects.append(NodeChanged(node.name))
-            gpu_use.note_processes(world, node, event.gpu_processes)
+                cluster.effects.append(NodeChanged(node.name))
+            gpu_use.note_processes(cluster, node, event.gpu_processes)
     if node:
         if node.displaced:
-            conflicts.adopt_device_ids(world, node)
+            conflicts.adopt_device_ids(cluster, node)
         if isinstance(event, Registered | Absent) or not node.responding:
-            world.effects.append(NodeChanged(node.name))
+            cluster.effects.append(NodeChanged(node.name))
         node.responding = not isinstance(event, Absent)
         if node.responding:
             node.silence = 0
-            _return_to_service(world, node, restarted)
-        world.fleet.refresh(node)
+            _return_to_service(cluster, node, restarted)
+        cluster.node_table.refresh(node)
 
 
 def _has_restarted(node: Node, event: Registered) -> bool:
@@ -74,43 +74,43 @@ def _has_restarted(node: Node, event: Registered) -> bool:
     return started != known if known else started > node.status.reason_time
 
 
-def _ended(world: ClusterState, node: Node | None, result: Result) -> None:
+def _ended(cluster: ClusterState, node: Node | None, result: Result) -> None:
     name = node.name if node else CONTROLLER
-    step_ended(world, name, result)
-    world.effects.append(Tell(name, Forget(result.key)))
+    step_ended(cluster, name, result)
+    cluster.effects.append(Tell(name, Forget(result.key)))
     if node and result.key in node.strays:
         node.strays.remove(result.key)
         for key in sorted((key for key in node.steps if key.job == result.key.job), key=_order):
-            _renew(world, name, key, present=False)
+            _renew(cluster, name, key, present=False)
 
 
-def _reconcile(world: ClusterState, node: Node | None, event: Registered) -> None:
+def _reconcile(cluster: ClusterState, node: Node | None, event: Registered) -> None:
     """The one recovery mechanism: compares what a node has with what it should have, and settles the difference."""
     present = set(event.running)
     if node:
         node.responding, node.strays = True, present - node.steps
         for job in sorted({key.job for key in node.strays}):
-            world.effects.append(Note(f"JobId={job} is killed on {node.name}, where it is no longer meant to run"))
-        world.effects += [
+            cluster.effects.append(Note(f"JobId={job} is killed on {node.name}, where it is no longer meant to run"))
+        cluster.effects += [
             Tell(node.name, Steer(key, stop=JobState.NODE_FAIL)) for key in sorted(node.strays, key=_order)
         ]
     for result in event.ended:
-        _ended(world, node, result)
-    expected = node.steps if node else {s.key for each in world.allocations.values() for s in each.steps.values()}
+        _ended(cluster, node, result)
+    expected = node.steps if node else {s.key for each in cluster.allocations.values() for s in each.steps.values()}
     forgetful = node is not None and node.status.incarnation not in ("", event.facts.incarnation)
     rebooted = node is not None and _has_rebooted(node, event.facts)
     for key in sorted(expected, key=_order):
         if forgetful and key not in present:  # it may have run before, so it must not be launched again
             cause = "was rebooted" if rebooted else "has a new spool"
-            step_ended(world, event.node, _lost(key, f"{event.node} {cause}"))
+            step_ended(cluster, event.node, _lost(key, f"{event.node} {cause}"))
         else:
-            _renew(world, event.node, key, key in present)
+            _renew(cluster, event.node, key, key in present)
     if node:
-        admit(world, node, event.facts)
-        conflicts.adopt_device_ids(world, node)
-        gpu_use.note_processes(world, node, event.gpu_processes)
+        admit(cluster, node, event.facts)
+        conflicts.adopt_device_ids(cluster, node)
+        gpu_use.note_processes(cluster, node, event.gpu_processes)
         if rebooted:
-            _take_down_after_reboot(world, node)
+            _take_down_after_reboot(cluster, node)
 
 
 def _has_rebooted(node: Node, facts: NodeFacts) -> bool:
@@ -118,28 +118,28 @@ def _has_rebooted(node: Node, facts: NodeFacts) -> bool:
     return last_boot not in ("", boot)
 
 
-def _take_down_after_reboot(world: ClusterState, node: Node) -> None:
+def _take_down_after_reboot(cluster: ClusterState, node: Node) -> None:
     """A machine that has crashed may do so again. A one-machine cluster is exempt, or a laptop's would never return."""
-    if world.settings.return_to_service == 2 or node.on_controller_host:
+    if cluster.settings.return_to_service == 2 or node.on_controller_host:
         return
     has_other_reason = node.status.reason not in ("", NOT_RESPONDING) and not is_drained_as_unfit(node.status)
-    set_status(world, node, replace(node.status, down=True), None if has_other_reason else REBOOTED)
-    evacuate(world, node)
+    set_status(cluster, node, replace(node.status, down=True), None if has_other_reason else REBOOTED)
+    evacuate(cluster, node)
 
 
-def _renew(world: ClusterState, name: str, key: StepKey, present: bool) -> None:
+def _renew(cluster: ClusterState, name: str, key: StepKey, present: bool) -> None:
     """Says again what the node should be doing about this step."""
-    if not (step := expected_step(world, name, key)):
+    if not (step := expected_step(cluster, name, key)):
         return
-    job = world.jobs[key.job]
-    steer = running.steer(world, job, step)
+    job = cluster.jobs[key.job]
+    steer = running.steer(cluster, job, step)
     if present:
-        world.effects.append(Tell(name, steer))
-    elif running.may_launch(world, job.id, name):
-        world.effects.append(Tell(name, Launch(job, step, steer)))
-    if any((key.step, name) in each.unanswered for each in world.allocations[job.id].samplings.values()):
-        world.effects.append(Tell(name, Sample(key)))
-    world.revisit(job.id)  # its time limit may have been waiting for this node's word
+        cluster.effects.append(Tell(name, steer))
+    elif running.may_launch(cluster, job.id, name):
+        cluster.effects.append(Tell(name, Launch(job, step, steer)))
+    if any((key.step, name) in each.unanswered for each in cluster.allocations[job.id].samplings.values()):
+        cluster.effects.append(Tell(name, Sample(key)))
+    cluster.revisit(job.id)  # its time limit may have been waiting for this node's word
 
 
 def _order(key: StepKey) -> tuple[int, int]:
@@ -150,40 +150,40 @@ def _lost(key: StepKey, why: str) -> Result:
     return Result(key, Exit(1), lost=True, failure=why)
 
 
-def _return_to_service(world: ClusterState, node: Node, restarted: bool) -> None:
-    policy = world.settings.return_to_service
+def _return_to_service(cluster: ClusterState, node: Node, restarted: bool) -> None:
+    policy = cluster.settings.return_to_service
     silenced = node.status.reason == NOT_RESPONDING
     if node.status.down and policy and (silenced or (policy == 2 and restarted and node.conf.state != "DOWN")):
-        set_status(world, node, replace(node.status, down=False))
+        set_status(cluster, node, replace(node.status, down=False))
 
 
-def check_silence(world: ClusterState, interval: float) -> None:
+def check_silence(cluster: ClusterState, interval: float) -> None:
     """Counts checks and not seconds, so that a paused controller or a stepped clock condemns no node."""
-    timeout = world.settings.node_timeout
-    for node in world.fleet.by_index:
+    timeout = cluster.settings.node_timeout
+    for node in cluster.node_table.by_index:
         node.silence += 1
         if node.silence > _SILENT_CHECKS and node.responding:
             node.responding = False
-            world.effects.append(NodeChanged(node.name))
-            world.fleet.refresh(node)
+            cluster.effects.append(NodeChanged(node.name))
+            cluster.node_table.refresh(node)
         expected = node.status.incarnation and node.power is Power.ON and not (node.status.down or node.future)
         if timeout and node.silence * interval > timeout and expected:
             node.responding = False
             drain = node.status.drain and not is_drained_as_unfit(node.status)  # that is judged again on its return
-            set_status(world, node, replace(node.status, down=True, drain=drain), NOT_RESPONDING)
+            set_status(cluster, node, replace(node.status, down=True, drain=drain), NOT_RESPONDING)
         if node.status.down and not node.responding:
-            evacuate(world, node)
+            evacuate(cluster, node)
 
 
-def evacuate(world: ClusterState, node: Node, delay: float = 0) -> None:
+def evacuate(cluster: ClusterState, node: Node, delay: float = 0) -> None:
     """Ends the work on a node that is down. Where the node cannot be asked, its steps are given up."""
-    for job in [world.jobs[job_id] for job_id in node.users]:
+    for job in [cluster.jobs[job_id] for job_id in node.users]:
         essential = len(job.placement) == 1 or (job.spec.kind is Kind.BATCH and job.nodes[0] == node.name)
         if job.active and (essential or job.configuring or not job.spec.no_kill):
-            job.failed_node, job.not_before = node.name, world.now + delay if delay else job.not_before
+            job.failed_node, job.not_before = node.name, cluster.now + delay if delay else job.not_before
             cause = node.status.reason or "it is being powered down"
-            world.effects.append(Note(f"is ended, since {node.name} is down: {cause}", job.id, world.now))
-            transitions.fail_or_requeue(world, job, JobState.NODE_FAIL, "NodeDown")
+            cluster.effects.append(Note(f"is ended, since {node.name} is down: {cause}", job.id, cluster.now))
+            transitions.fail_or_requeue(cluster, job, JobState.NODE_FAIL, "NodeDown")
     if not node.responding:
         for key in sorted(node.steps, key=_order):
-            step_ended(world, node.name, _lost(key, f"{node.name} is down"))
+            step_ended(cluster, node.name, _lost(key, f"{node.name} is down"))

@@ -10,17 +10,17 @@ from batchyard.sched.state.slicing import Work
 T = TypeVar("T")
 
 
-def on_one_layout(world: ClusterState, begin: Callable[[], Work[T]]) -> Work[T]:
+def on_one_layout(cluster: ClusterState, begin: Callable[[], Work[T]]) -> Work[T]:
     """Every step of the work sees the same Fleet and the same Queue, so its bitmaps, shapes and lanes stay valid.
 
     The work must change nothing. It begins only once the queue is complete.
     """
     while True:
-        while not is_settled(world):
-            settle(world)
+        while not is_settled(cluster):
+            settle(cluster)
             yield
-        fleet, queue, work = world.fleet, world.queue, begin()
-        while world.fleet is fleet and world.queue is queue:
+        node_table, queue, work = cluster.node_table, cluster.queue, begin()
+        while cluster.node_table is node_table and cluster.queue is queue:
             try:
                 next(work)
             except StopIteration as end:

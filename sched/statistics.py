@@ -16,11 +16,11 @@ _OUR_FAULTS = "NodeDown", "JobLaunchFailure"
 
 
 class Counts(Policy):
-    def __init__(self, world: "ClusterState", stored: Snapshot) -> None:
-        super().__init__(world, stored)
+    def __init__(self, cluster: "ClusterState", stored: Snapshot) -> None:
+        super().__init__(cluster, stored)
         self.stopwatch: Callable[[], int] = int  # nanoseconds; whoever runs the core may lend it a real one
         self.ever_backfilled = 0
-        self.reset(world.now)
+        self.reset(cluster.now)
 
     def reset(self, now: float) -> None:
         self._period, self._midnight = Period(now), (now // _DAY + 1) * _DAY
@@ -36,11 +36,11 @@ class Counts(Policy):
         self._midnight = (self._period.since // _DAY + 1) * _DAY
 
     def submitted(self, job: Job) -> None:
-        self.period(self.world.now).submitted += job.task_count
+        self.period(self.cluster.now).submitted += job.task_count
 
     def ended(self, job: Job) -> None:
         """As in Slurm, a job that fails by its own fault has completed."""
-        period = self.period(self.world.now)
+        period = self.period(self.cluster.now)
         if job.reason in _OUR_FAULTS:
             period.failed += 1
         elif job.state is JobState.CANCELLED:
@@ -49,24 +49,24 @@ class Counts(Policy):
             period.completed += 1
 
     def passed_in_order(self, began: int, queued: int, depth: int, starts: int, cut_short: bool) -> None:
-        period = self.period(self.world.now)
+        period = self.period(self.cluster.now)
         period.started += starts
         self._note(period.in_order, began, queued, depth, cut_short)
 
     def backfilled(self, began: int, queued: int, depth: int, tried: int, starts: int, cut_short: bool) -> None:
-        period = self.period(self.world.now)
+        period = self.period(self.cluster.now)
         period.started += starts
         period.backfilled += starts
         self.ever_backfilled += starts
         passes = period.backfill
-        passes.tried, passes.plans = tried, len(self.world.timeline.plans)
+        passes.tried, passes.plans = tried, len(self.cluster.timeline.plans)
         passes.tried_sum += tried
         passes.plans_sum += passes.plans
         self._note(passes, began, queued, depth, cut_short)
 
     def _note(self, passes: Passes, began: int, queued: int, depth: int, cut_short: bool) -> None:
         time = (self.stopwatch() - began) // 1000
-        passes.when, passes.time, passes.depth, passes.queued = self.world.now, time, depth, queued
+        passes.when, passes.time, passes.depth, passes.queued = self.cluster.now, time, depth, queued
         if time > passes.time_max:
             passes.time_max = time
         passes.count += 1

@@ -96,13 +96,13 @@ class Replay:
     def _advance(self, time: float) -> None:
         if (seconds := time - self.now) > 0:
             self.now, outcome = time, self.outcome
-            if self._arriving and self.core.world.queue.places:
+            if self._arriving and self.core.cluster.queue.places:
                 outcome.waiting_seconds += seconds
                 outcome.waiting_cpu_seconds += seconds * self._cpus
                 outcome.waiting_gpu_seconds += seconds * self._gpus
 
     def _submit(self, entry: Entry) -> None:
-        spec, known = entry.spec, self.core.world.fleet.partitions
+        spec, known = entry.spec, self.core.cluster.node_table.partitions
         spec = replace(spec, partitions=tuple(name for name in spec.partitions if name in known))
         uid = _FIRST_UID + len(self._users)
         owner = self._users.get(entry.user) or self._users.setdefault(entry.user, Identity(uid, uid, name=entry.user))

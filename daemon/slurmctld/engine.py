@@ -60,8 +60,8 @@ class Engine:
         self._recalls: deque[Recall] = deque()  # whose writes before them are committed
         self.clock.offset = self._stored_offset
         self.core = Core(config, frozenset({0, os.getuid()}), self._store.load(), self.clock.now())
-        self.core.world.counts.stopwatch = time.perf_counter_ns
-        self.core.world.time_slice = TimeSlice(self.clock.now, self.pauses.work_on)
+        self.core.cluster.counts.stopwatch = time.perf_counter_ns
+        self.core.cluster.time_slice = TimeSlice(self.clock.now, self.pauses.work_on)
 
     def handle(self, event: Event) -> None:
         self.pauses.work_on(event.call if isinstance(event, Called) else _CAUSES.get(type(event), "reports from nodes"))
@@ -101,7 +101,7 @@ class Engine:
         self._commit()
         if not (self._hold or self._outbox) and (step := self.clock.follow()):  # the orders so far go by the old time
             log.warning("the clock was set %s by %.1f s", "forwards" if step > 0 else "back", abs(step))
-            shift_clock(self.core.world, step)
+            shift_clock(self.core.cluster, step)
             self._alarm_time = 0
             self.handle(Tick())
             self._commit()

@@ -42,7 +42,7 @@ class GpuLocks:
         self._controller = controller
         self._locks: dict[str, ExitStack] = {}
         self._handed_out: set[str] | None = None  # as last committed
-        self._fleet: NodeTable | None = None
+        self._node_table: NodeTable | None = None
         self._fleet_cards: list[_Card] = []
         self._poll: Timer | None = None
 
@@ -75,10 +75,14 @@ class GpuLocks:
 
     def _cards(self) -> list[_Card]:
         """The detected devices of this machine. They change only when the fleet is made anew."""
-        world = self._controller.engine.core.world
-        if world.fleet is not self._fleet:
-            self._fleet = world.fleet
-            nodes = [node for node in world.fleet.by_index if node.on_controller_host and is_personal(world.settings)]
+        cluster = self._controller.engine.core.cluster
+        if cluster.node_table is not self._node_table:
+            self._node_table = cluster.node_table
+            nodes = [
+                node
+                for node in cluster.node_table.by_index
+                if node.on_controller_host and is_personal(cluster.settings)
+            ]
             self._fleet_cards = [
                 _Card(node, position, _lock_name(device))
                 for node in nodes

@@ -129,7 +129,7 @@ class Controller:
         except Fatal as error:
             log.error("keeping the old configuration: %s", error)
             raise Refused("Invalid configuration; the old one stays in force", str(error).splitlines()[0]) from None
-        if conflict := conflicts.with_running_jobs(self.engine.core.world, config):
+        if conflict := conflicts.with_running_jobs(self.engine.core.cluster, config):
             log.error("keeping the old configuration, since %s: %s", _TAKES_FROM_JOBS, conflict)
             raise Refused("Requested nodes are busy; the old configuration stays in force", conflict)
         if any(getattr(config.settings, name) != getattr(self.config.settings, name) for name in _FIXED):

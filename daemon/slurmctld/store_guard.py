@@ -109,7 +109,7 @@ class StoreGuard:
 
     @property
     def _last_job_id(self) -> int:
-        return self._controller.engine.core.world.last_job_id
+        return self._controller.engine.core.cluster.last_job_id
 
     @property
     def _in_doubt(self) -> bool:

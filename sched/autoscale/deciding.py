@@ -33,35 +33,35 @@ def allowance(running: int, starting: int) -> int:
     return max(0, max(_LEAST_AT_ONCE, running) - starting)
 
 
-def room(world: ClusterState) -> int:
+def room(cluster: ClusterState) -> int:
     """Under MaxElasticNodes."""
-    fleet, most = world.fleet, world.settings.max_elastic_nodes
-    return len(fleet.nodes) if most is None else most - (fleet.elastic & ~fleet.asleep).bit_count()
+    node_table, most = cluster.node_table, cluster.settings.max_elastic_nodes
+    return len(node_table.nodes) if most is None else most - (node_table.elastic & ~node_table.asleep).bit_count()
 
 
-def decide(world: ClusterState, standing: tuple[Bundle, ...]) -> Work[Decision]:
-    fleet, kinds = world.fleet, world.config.node_types
-    dormant = fleet.dormant
+def decide(cluster: ClusterState, standing: tuple[Bundle, ...]) -> Work[Decision]:
+    node_table, kinds = cluster.node_table, cluster.config.node_types
+    dormant = node_table.dormant
     offers = [
         Offer(kind, machine, nodes)
         for kind in kinds
-        for machine, bits in fleet.kinds.items()
-        if (nodes := bits & dormant & fleet.of_type[kind.name])
+        for machine, bits in node_table.kinds.items()
+        if (nodes := bits & dormant & node_table.of_type[kind.name])
     ]
-    packing, live = Packing(world, offers, dormant, room(world)), alive(world)
+    packing, live = Packing(cluster, offers, dormant, room(cluster)), alive(cluster)
     for kind in kinds:
-        missing = kind.min_nodes - (live & fleet.of_type[kind.name]).bit_count()
-        nodes = lowest(packing.dormant & fleet.of_type[kind.name], min(missing, packing.room))
+        missing = kind.min_nodes - (live & node_table.of_type[kind.name]).bit_count()
+        nodes = lowest(packing.dormant & node_table.of_type[kind.name], min(missing, packing.room))
         packing.launch(nodes, f"for MinNodes={kind.min_nodes}")
-    present = _present(world, live)
+    present = _present(cluster, live)
     # The standing request is a floor under the cluster's size, so what runs does not count against it.
-    bins = _bins(world, present | dormant ^ packing.dormant, busy=0)
-    yield from packing.pack((yield from wants.of_request(world, standing)), bins)
-    bins = _bins(world, present | dormant ^ packing.dormant, fleet.busy())
-    yield from packing.pack((yield from wants.of_queue(world)), bins)
+    bins = _bins(cluster, present | dormant ^ packing.dormant, busy=0)
+    yield from packing.pack((yield from wants.of_request(cluster, standing)), bins)
+    bins = _bins(cluster, present | dormant ^ packing.dormant, node_table.busy())
+    yield from packing.pack((yield from wants.of_queue(cluster)), bins)
     unmet = []
     for want, count in packing.unmet:
-        unmet.append(Unmet(want.describe(count), _why_unmet(world, want, packing)))
+        unmet.append(Unmet(want.describe(count), _why_unmet(cluster, want, packing)))
         yield
     if packing.work >= MOST_WORK:
         unmet.append(Unmet("the rest of the queue", "it is looked at once the jobs before it have started"))
@@ -69,24 +69,24 @@ def decide(world: ClusterState, standing: tuple[Bundle, ...]) -> Work[Decision]:
     return Decision(packing.launches, packing.used, unmet, cramped, packing.work)
 
 
-def alive(world: ClusterState) -> int:
+def alive(cluster: ClusterState) -> int:
     """The types' nodes that are up or coming up, and will take jobs."""
-    return sum(n.bit for n in world.fleet.awake() if n.power in (Power.ON, Power.STARTING) and not n.withheld)
+    return sum(n.bit for n in cluster.node_table.awake() if n.power in (Power.ON, Power.STARTING) and not n.withheld)
 
 
-def _present(world: ClusterState, live: int) -> int:
-    fleet = world.fleet
-    returning = fleet.in_service & ~fleet.unpowered if world.now < world.boot_time + RETURN_TIME else 0
-    return fleet.usable | live & fleet.unpowered | returning
+def _present(cluster: ClusterState, live: int) -> int:
+    node_table = cluster.node_table
+    returning = node_table.in_service & ~node_table.unpowered if cluster.now < cluster.boot_time + RETURN_TIME else 0
+    return node_table.usable | live & node_table.unpowered | returning
 
 
-def _bins(world: ClusterState, nodes: int, busy: int) -> list[Bin]:
+def _bins(cluster: ClusterState, nodes: int, busy: int) -> list[Bin]:
     """Busy nodes come first, and idle accelerators last, so that those stay for the jobs that need them."""
-    fleet = world.fleet
-    pools = (fleet.by_index[index].pool for index in ones(nodes & busy))
+    node_table = cluster.node_table
+    pools = (node_table.by_index[index].pool for index in ones(nodes & busy))
     bins = [Bin(1 << pool.index, pool.free) for pool in pools if pool.free.cpus]
-    machines = sorted(fleet.kinds, key=lambda machine: (len(machine.hardware.devices), machine.hardware.cpus))
-    return bins + [Bin(idle, each.healthy) for each in machines if (idle := fleet.kinds[each] & nodes & ~busy)]
+    machines = sorted(node_table.kinds, key=lambda machine: (len(machine.hardware.devices), machine.hardware.cpus))
+    return bins + [Bin(idle, each.healthy) for each in machines if (idle := node_table.kinds[each] & nodes & ~busy)]
 
 
 def _is_cramped(want: Want, packing: Packing) -> bool:
@@ -98,11 +98,11 @@ def _names_busy(want: Want, packing: Packing) -> bool:
     return bool(want.shape.required & want.allowed & ~packing.dormant)
 
 
-def _why_unmet(world: ClusterState, want: Want, packing: Packing) -> str:
-    fleet, nodes = world.fleet, want.shape.nodes & world.fleet.elastic
+def _why_unmet(cluster: ClusterState, want: Want, packing: Packing) -> str:
+    node_table, nodes = cluster.node_table, want.shape.nodes & cluster.node_table.elastic
 
     def types(bits: int) -> str:
-        return ", ".join(name for name, members in fleet.of_type.items() if members & bits)
+        return ", ".join(name for name, members in node_table.of_type.items() if members & bits)
 
     if not nodes or not want.shape.fits:
         return f"no node type of partition {want.shape.partition} fits it"
@@ -110,8 +110,8 @@ def _why_unmet(world: ClusterState, want: Want, packing: Packing) -> str:
         return "it names nodes that are busy or out of service"
     if not nodes & want.allowed:
         return f"its time limit is beyond the MaxTime of {types(nodes)}, or those nodes are reserved"
-    if resting := nodes & want.allowed & world.scaler.resting:
+    if resting := nodes & want.allowed & cluster.scaler.resting:
         return f"launches of {types(resting)} have failed, and are put off"
     if _is_cramped(want, packing):
-        return f"MaxElasticNodes={world.settings.max_elastic_nodes} allows no more"
+        return f"MaxElasticNodes={cluster.settings.max_elastic_nodes} allows no more"
     return f"MaxNodes allows no more of {types(nodes & want.allowed)}"

@@ -15,52 +15,52 @@ from batchyard.sched.model.replies import BAD_NODE, Done, Refused
 from batchyard.sched.state.cluster import ClusterState
 
 
-def objection(world: ClusterState, definitions: list[NodeConf]) -> str:
+def objection(cluster: ClusterState, definitions: list[NodeConf]) -> str:
     """Why these cannot be added, if they cannot."""
-    taken = {each.name for each in world.config.node_sets}.union(world.fleet.nodes, world.newcomers)
+    taken = {each.name for each in cluster.config.node_sets}.union(cluster.node_table.nodes, cluster.newcomers)
     if known := [each.name for each in definitions if each.name in taken]:
         return f"{known[0]} is already the name of a node or node set"
-    most = min(world.settings.max_node_count, MOST_NODES)
-    if len(world.fleet.nodes) + len(world.newcomers) + len(definitions) > most:
+    most = min(cluster.settings.max_node_count, MOST_NODES)
+    if len(cluster.node_table.nodes) + len(cluster.newcomers) + len(definitions) > most:
         return f"the cluster may have {most} nodes: raise MaxNodeCount"
     return ""
 
 
-def create(world: ClusterState, event: Called, call: CreateNodes) -> Done:
-    world.require_admin(event.caller, Level.ADMINISTRATOR)
+def create(cluster: ClusterState, event: Called, call: CreateNodes) -> Done:
+    cluster.require_admin(event.caller, Level.ADMINISTRATOR)
     try:
-        definitions = define_nodes((Pair(*pair) for pair in call.line), world.settings.node_port)
+        definitions = define_nodes((Pair(*pair) for pair in call.line), cluster.settings.node_port)
     except ValueError as error:
         raise Refused("Invalid argument", str(error)) from None
     if definitions[0].state not in ("CLOUD", "FUTURE"):
         raise Refused("Invalid node state specified", "a node is created with State=CLOUD or State=FUTURE")
-    if problem := objection(world, definitions):
+    if problem := objection(cluster, definitions):
         raise Refused("Invalid node name specified", problem)
     for definition in definitions:
-        _add(world, definition)
-    layout.rebuild(world)
+        _add(cluster, definition)
+    layout.rebuild(cluster)
     return Done()
 
 
-def enrol(world: ClusterState, definition: NodeConf) -> bool:
+def enrol(cluster: ClusterState, definition: NodeConf) -> bool:
     """For `slurmd -Z`. The fleet is rebuilt at the next tick, so once for all the nodes that start together."""
-    if definition.name not in world.newcomers and not objection(world, [definition]):
-        _add(world, definition)
-        world.stale = True
-    return definition.name in world.newcomers
+    if definition.name not in cluster.newcomers and not objection(cluster, [definition]):
+        _add(cluster, definition)
+        cluster.stale = True
+    return definition.name in cluster.newcomers
 
 
-def _add(world: ClusterState, definition: NodeConf) -> None:
-    world.newcomers[definition.name] = status = NodeStatus(definition=definition)
-    world.effects += [SaveNode(definition.name, status), Note(f"node {definition.name} is created")]
+def _add(cluster: ClusterState, definition: NodeConf) -> None:
+    cluster.newcomers[definition.name] = status = NodeStatus(definition=definition)
+    cluster.effects += [SaveNode(definition.name, status), Note(f"node {definition.name} is created")]
 
 
-def claim(world: ClusterState, event: Called, call: ClaimFutureNode) -> Claimed:
+def claim(cluster: ClusterState, event: Called, call: ClaimFutureNode) -> Claimed:
     """A host whose daemon was restarted gets its own node back."""
-    world.require_admin(event.caller, Level.ADMINISTRATOR)
+    cluster.require_admin(event.caller, Level.ADMINISTRATOR)
     alike = [
         node
-        for node in world.fleet.by_index
+        for node in cluster.node_table.by_index
         if node.conf.hardware.layout == call.layout and call.feature in ("", *node.conf.hardware.features)
     ]
     for node in alike:
@@ -73,24 +73,24 @@ def claim(world: ClusterState, event: Called, call: ClaimFutureNode) -> Claimed:
     node, host = future[0], call.hostname
     node.responding, node.silence = False, 0
     set_status(
-        world, node, replace(node.status, future=False, claimed=True, hostname=host, address=host, incarnation="")
+        cluster, node, replace(node.status, future=False, claimed=True, hostname=host, address=host, incarnation="")
     )
-    world.effects.append(Note(f"node {node.name} is claimed by {host}"))
+    cluster.effects.append(Note(f"node {node.name} is claimed by {host}"))
     return Claimed(node.name)
 
 
-def delete(world: ClusterState, event: Called, call: DeleteNodes) -> Done:
-    world.require_admin(event.caller, Level.ADMINISTRATOR)
-    doomed = layout.named_nodes(world, call.names)
+def delete(cluster: ClusterState, event: Called, call: DeleteNodes) -> Done:
+    cluster.require_admin(event.caller, Level.ADMINISTRATOR)
+    doomed = layout.named_nodes(cluster, call.names)
     for node in doomed:
         if not node.dynamic:
             raise Refused(BAD_NODE, f"{node.name} is not a dynamic node: take it out of slurm.conf")
         if node.users:
             raise Refused("Requested nodes are busy", f"job {min(node.users)} is on {node.name}")
-        if held := [name for name, each in world.calendar.bookings.items() if each.nodes & node.bit]:
+        if held := [name for name, each in cluster.calendar.bookings.items() if each.nodes & node.bit]:
             raise Refused("Requested nodes are busy", f"{node.name} is in the reservation {held[0]}")
     for node in doomed:
         node.status = replace(node.status, definition=None)
-        world.effects += [SaveNode(node.name, NodeStatus()), Note(f"node {node.name} is deleted")]
-    layout.rebuild(world)
+        cluster.effects += [SaveNode(node.name, NodeStatus()), Note(f"node {node.name} is deleted")]
+    layout.rebuild(cluster)
     return Done()

@@ -20,35 +20,35 @@ from batchyard.sched.state.node_table import Node
 _KEYS = {key.name: key for key in EXCLUSION_KEYS}
 
 
-def spared(world: ClusterState, idle: list[Node]) -> int:
+def spared(cluster: ClusterState, idle: list[Node]) -> int:
     """Where a list has a count, the nodes that are not due to go anyway count first."""
-    fleet, settings = world.fleet, world.settings
+    node_table, settings = cluster.node_table, cluster.settings
     bits, due = 0, sum(node.bit for node in idle)
     for name in settings.suspend_exc_parts:
-        bits |= fleet.members.get(name, 0)
+        bits |= node_table.members.get(name, 0)
     for node in idle if settings.suspend_exc_states else ():
-        bits |= node.bit * any(flag.lower() in settings.suspend_exc_states for flag in node_state(world, node))
+        bits |= node.bit * any(flag.lower() in settings.suspend_exc_states for flag in node_state(cluster, node))
     for words, count in settings.suspend_exc_nodes:
-        listed = fleet.named(words)
-        up = listed & fleet.usable & ~fleet.asleep
+        listed = node_table.named(words)
+        up = listed & node_table.usable & ~node_table.asleep
         staying = (up & (bits | ~due)).bit_count()
         bits |= listed if count is None else lowest(up & due & ~bits, max(0, count - staying))
     return bits
 
 
-def update(world: ClusterState, event: Called, call: UpdateExclusions) -> Done:
-    world.require_admin(event.caller, Level.ADMINISTRATOR)
-    texts = _texts(world.config)
+def update(cluster: ClusterState, event: Called, call: UpdateExclusions) -> Done:
+    cluster.require_admin(event.caller, Level.ADMINISTRATOR)
+    texts = _texts(cluster.config)
     try:
         for word, text in call.values.items():
             name = word.rstrip("+-")
             if name not in _KEYS:
                 raise ValueError(f"{name} is none of {', '.join(_KEYS)}")
             texts[name] = _combined(name, texts[name], word[len(name) :], text)
-        world.configure(_with(world.config, texts))
+        cluster.configure(_with(cluster.config, texts))
     except ValueError as error:
         raise Refused("Invalid argument", str(error)) from None
-    world.saving.configure()
+    cluster.saving.configure()
     return Done()
 
 

@@ -52,8 +52,8 @@ def _flaw(node: Node) -> str:
 
 
 class Launcher:
-    def __init__(self, world: ClusterState) -> None:
-        self._world = world
+    def __init__(self, cluster: ClusterState) -> None:
+        self._cluster = cluster
         self.types: dict[str, NodeType] = {}
         self.setbacks: dict[str, Setback] = {}
         self._grants: dict[str, tuple[float, float]] = {}  # by type, what its last node really had left, and when
@@ -63,12 +63,12 @@ class Launcher:
         self._retries: dict[str, float] = {}
         self._listed: dict[tuple[str, Recipe], float] = {}  # likewise
         # Launched, and not yet seen to be fit.
-        self._unproven = {node.name for node in world.fleet.awake() if node.power is Power.STARTING}
+        self._unproven = {node.name for node in cluster.node_table.awake() if node.power is Power.STARTING}
 
     def configure(self) -> None:
-        world, before = self._world, self.types
-        self.types = {kind.name: kind for kind in world.config.node_types}
-        self._configured = {conf.name: conf for conf in world.config.nodes if conf.type}
+        cluster, before = self._cluster, self.types
+        self.types = {kind.name: kind for kind in cluster.config.node_types}
+        self._configured = {conf.name: conf for conf in cluster.config.nodes if conf.type}
         for name in [name for name, kind in before.items() if self.types.get(name) != kind]:
             self.setbacks.pop(name, None)
             self._grants.pop(name, None)
@@ -76,12 +76,14 @@ class Launcher:
     def lifetime(self, kind: NodeType) -> float:
         """The longest job that a new node could take."""
         granted, time = self._grants.get(kind.name, (inf, 0))
-        return min((kind.recipe.lifetime or inf) - LAST_MINUTE, granted if self._world.now < time + _DISTRUST else inf)
+        return min(
+            (kind.recipe.lifetime or inf) - LAST_MINUTE, granted if self._cluster.now < time + _DISTRUST else inf
+        )
 
     def launch(self, chosen: list[Node], why: str) -> None:
         for node in chosen:
             kind = self.types[node.conf.type]
-            switch(self._world, node, Power.STARTING, definition=node.defined, recipe=kind.recipe, wish=Wish.NONE)
+            switch(self._cluster, node, Power.STARTING, definition=node.defined, recipe=kind.recipe, wish=Wish.NONE)
             self._unproven.add(node.name)
             self._send(Verb.LAUNCH, kind.name, kind.recipe, node.defined)
         self._say("launching", chosen, why)
@@ -90,36 +92,36 @@ class Launcher:
         for node in chosen:
             recipe = node.status.recipe or self.types[node.conf.type].recipe
             reason = why if why.startswith(_FAILED) else None
-            switch(self._world, node, Power.STOPPING, reason, definition=node.defined, recipe=recipe, wish=Wish.NONE)
+            switch(self._cluster, node, Power.STOPPING, reason, definition=node.defined, recipe=recipe, wish=Wish.NONE)
             self._unproven.discard(node.name)
         self._say("terminating", chosen, why)
 
     def tend(self) -> float:
         """Does what is due for each node and type, and says when more will be."""
-        world = self._world
-        times = [self._tend(node) for node in world.fleet.awake()]
-        for name, members in world.fleet.of_type.items():
+        cluster = self._cluster
+        times = [self._tend(node) for node in cluster.node_table.awake()]
+        for name, members in cluster.node_table.of_type.items():
             until = self.setbacks.get(name, Setback()).until
             times.append(until)
-            if members and world.fleet.by_index[next(ones(members))].resting != (until > world.now):
-                for node in (world.fleet.by_index[index] for index in ones(members)):
-                    node.resting = until > world.now
-                    world.fleet.refresh(node)
-        return min((time for time in (*times, *self._list()) if time > world.now), default=inf)
+            if members and cluster.node_table.by_index[next(ones(members))].resting != (until > cluster.now):
+                for node in (cluster.node_table.by_index[index] for index in ones(members)):
+                    node.resting = until > cluster.now
+                    cluster.node_table.refresh(node)
+        return min((time for time in (*times, *self._list()) if time > cluster.now), default=inf)
 
     def _tend(self, node: Node) -> float:
-        world, status, kind = self._world, node.status, self.types.get(node.conf.type)
+        cluster, status, kind = self._cluster, node.status, self.types.get(node.conf.type)
         if node.power is Power.OFF:
             if status.wish is Wish.UP and kind:
                 self.launch([node], "on an administrator's word")
             else:
-                set_status(world, node, replace(status, wish=Wish.NONE))
+                set_status(cluster, node, replace(status, wish=Wish.NONE))
         elif node.power is not Power.STOPPING:
             if kind and not status.recipe:  # somebody started its daemon, or the store was cleared
-                set_status(world, node, replace(status, definition=node.defined, recipe=kind.recipe))
+                set_status(cluster, node, replace(status, definition=node.defined, recipe=kind.recipe))
             self._check(node, kind)
         if node.power is Power.STOPPING:
-            if self._settled.get(node.name) != inf and self._retries.get(node.name, 0) <= world.now:
+            if self._settled.get(node.name) != inf and self._retries.get(node.name, 0) <= cluster.now:
                 assert node.status.recipe
                 self._send(Verb.TERMINATE, node.conf.type, node.status.recipe, node.defined)
             return self._retries.get(node.name, 0)
@@ -128,7 +130,7 @@ class Launcher:
         return node.status.lease - LAST_MINUTE
 
     def _check(self, node: Node, kind: NodeType | None) -> None:
-        status, now = node.status, self._world.now
+        status, now = node.status, self._cluster.now
         if node.power is Power.ON and node.name in self._unproven:
             if not node.users and (flaw := _flaw(node)):
                 return self._fail(node, flaw)
@@ -148,12 +150,12 @@ class Launcher:
         if not node.users:
             self.terminate([node], why)
         elif not node.leaving:
-            set_status(self._world, node, replace(node.status, wish=Wish.ASAP), why)
+            set_status(self._cluster, node, replace(node.status, wish=Wish.ASAP), why)
             self._say("draining", [node], why)
 
     def _fail(self, node: Node, cause: str) -> None:
         """Launches that fail together count once."""
-        setback, now = self.setbacks.setdefault(node.conf.type, Setback()), self._world.now
+        setback, now = self.setbacks.setdefault(node.conf.type, Setback()), self._cluster.now
         if setback.until <= now:
             setback.until = now + min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(setback.count, 10))
             setback.count += 1
@@ -161,8 +163,8 @@ class Launcher:
         self.terminate([node], _FAILED + cause)
 
     def _list(self) -> list[float]:
-        now, pauses = self._world.now, {(kind.name, kind.recipe): _CALM for kind in self.types.values()}
-        for node in self._world.fleet.awake():
+        now, pauses = self._cluster.now, {(kind.name, kind.recipe): _CALM for kind in self.types.values()}
+        for node in self._cluster.node_table.awake():
             if node.status.recipe and node.power is not Power.STOPPING:
                 key, sure = (node.conf.type, node.status.recipe), node.power is Power.ON and node.responding
                 waited = now - node.status.power_time if node.power is Power.STARTING else 0  # an outer queue is slow
@@ -176,45 +178,45 @@ class Launcher:
     def _send(self, verb: Verb, kind: str, recipe: Recipe, node: NodeConf | None = None) -> None:
         if node:
             self._settled[node.name] = inf
-        self._world.effects.append(Errand(verb, kind, recipe, self._timeout(verb, kind), node, self._world.now))
+        self._cluster.effects.append(Errand(verb, kind, recipe, self._timeout(verb, kind), node, self._cluster.now))
 
     def _timeout(self, verb: Verb, kind: str) -> float:
         stated = self.types[kind].launch_timeout if verb is Verb.LAUNCH and kind in self.types else inf
         return min(stated, _LONGEST_ERRAND)
 
     def provided(self, event: Provided) -> None:
-        world, errand = self._world, event.errand
+        cluster, errand = self._cluster, event.errand
         if not errand.node:
-            self._listed[errand.type, errand.recipe] = world.now
+            self._listed[errand.type, errand.recipe] = cluster.now
             if not event.failure:
                 self._compare(errand, set(event.words))
             else:
                 self._complain(f"cannot list the nodes of {errand.type}: {event.failure}")
             return
-        name, node = errand.node.name, world.fleet.nodes.get(errand.node.name)
-        self._settled[name] = world.now
+        name, node = errand.node.name, cluster.node_table.nodes.get(errand.node.name)
+        self._settled[name] = cluster.now
         if errand.verb is Verb.TERMINATE and event.failure:
-            self._retries[name] = world.now + _FIRST_PAUSE
+            self._retries[name] = cluster.now + _FIRST_PAUSE
             self._complain(f"cannot terminate {name}, and will try again: {event.failure}")
             if node and node.status.reason.startswith(_FAILED) and (kind := self.types.get(errand.type)):
-                set_status(world, node, replace(node.status, recipe=kind.recipe))  # which may have been mended
+                set_status(cluster, node, replace(node.status, recipe=kind.recipe))  # which may have been mended
         elif node and errand.verb is Verb.TERMINATE and node.power is Power.STOPPING:
             self.forget(node)
         elif node and errand.verb is Verb.LAUNCH and event.failure and node.power is Power.STARTING:
             self._fail(node, event.failure)
         elif node and errand.verb is Verb.LAUNCH and event.words and not node.status.instance_id:
-            set_status(world, node, replace(node.status, instance_id=event.words[-1]))
+            set_status(cluster, node, replace(node.status, instance_id=event.words[-1]))
 
     def forget(self, node: Node) -> None:
         """Its machine is gone."""
         node.responding, node.strays = False, set()
-        switch(self._world, node, Power.OFF, definition=None, recipe=None, down=False, drain=False, fail=False)
-        self._world.stale |= node.defined != self._configured.get(node.name)
+        switch(self._cluster, node, Power.OFF, definition=None, recipe=None, down=False, drain=False, fail=False)
+        self._cluster.stale |= node.defined != self._configured.get(node.name)
 
     def _compare(self, listing: Errand, listed: set[str]) -> None:
         """Only for the nodes whose last errand had ended before the listing began."""
-        world = self._world
-        for node in world.fleet.awake():
+        cluster = self._cluster
+        for node in cluster.node_table.awake():
             # After a restart, the launch from before it may still be under way.
             blind = (
                 node.status.power_time + self._timeout(Verb.LAUNCH, listing.type) if node.power is Power.STARTING else 0
@@ -226,7 +228,7 @@ class Launcher:
             ours = re.fullmatch(rf"{re.escape(name_stem(listing.type))}[0-9]+", name)
             if not ours or self._settled.get(name, 0) >= listing.time:
                 continue
-            if not (stray := world.fleet.nodes.get(name)):
+            if not (stray := cluster.node_table.nodes.get(name)):
                 self._send(Verb.TERMINATE, listing.type, listing.recipe, NodeConf(name, name, name, type=listing.type))
             elif stray.power is Power.OFF and stray.conf.type == listing.type:
                 self.terminate([stray], "its provider has it, though it was not launched")
@@ -235,8 +237,8 @@ class Launcher:
         if node.power is Power.STARTING:
             self._fail(node, "it ended before it had registered")
         elif node.power is Power.ON and not node.responding and not node.status.down:
-            set_status(self._world, node, replace(node.status, down=True), "its provider no longer has it")
-            nodes.evacuate(self._world, node)
+            set_status(self._cluster, node, replace(node.status, down=True), "its provider no longer has it")
+            nodes.evacuate(self._cluster, node)
 
     def _say(self, verb: str, chosen: list[Node], why: str) -> None:
         if chosen:
@@ -248,8 +250,8 @@ class Launcher:
             self._record(text)
 
     def _record(self, text: str) -> None:
-        self.log.append((self._world.now, text))
-        self._world.effects.append(Note(text))
+        self.log.append((self._cluster.now, text))
+        self._cluster.effects.append(Note(text))
 
     def shift(self, seconds: float) -> None:
         self._settled = {name: time + seconds for name, time in self._settled.items()}

@@ -76,8 +76,8 @@ def _is_roomy(free: Resources, shape: Shape) -> bool:
 class Packing:
     """`dormant` are the nodes that could be launched, and `room` how many of them."""
 
-    def __init__(self, world: ClusterState, offers: list[Offer], dormant: int, room: int) -> None:
-        self._world, self._nodes, self._offers = world, world.fleet.by_index, offers
+    def __init__(self, cluster: ClusterState, offers: list[Offer], dormant: int, room: int) -> None:
+        self._cluster, self._nodes, self._offers = cluster, cluster.node_table.by_index, offers
         self._bins: list[Bin] = []
         self.dormant, self.room, self.work = dormant, room, 0.0
         self.used = 0  # the nodes that got something
@@ -223,7 +223,7 @@ class Packing:
 
     def _is_indifferent(self, item: _Item) -> bool:
         """To which of the nodes of a bin it gets."""
-        return not (self._world.fleet.tree or item.required or item.want.shape.demand.request.contiguous)
+        return not (self._cluster.node_table.tree or item.required or item.want.shape.demand.request.contiguous)
 
     def _choose(self, item: _Item, way: Attempt, fresh: int) -> Placement | None:
         shape, required = item.want.shape, item.required
@@ -234,15 +234,15 @@ class Packing:
                 for nodes, free in self._bins:
                     if _is_roomy(free, shape):
                         yield from (self._pool(index, free) for index in islice(ones(nodes & part), most))
-                yield from (self._pool(node.pool.index) for node in self._world.fleet.in_order(fresh & part))
+                yield from (self._pool(node.pool.index) for node in self._cluster.node_table.in_order(fresh & part))
 
         present = sum(each.nodes for each in self._bins)
-        placement = choose(self._world, shape, way.demand, way.nodes & (present | fresh), pools)
-        launched = self._world.fleet.bits(share.node for share in placement or ()) & fresh
+        placement = choose(self._cluster, shape, way.demand, way.nodes & (present | fresh), pools)
+        launched = self._cluster.node_table.bits(share.node for share in placement or ()) & fresh
         return placement if launched.bit_count() <= max(0, self.room) else None
 
     def _score(self, placement: Placement, demand: Demand) -> Score:
-        nodes, counted = self._world.fleet.nodes, demand.rules.count_memory
+        nodes, counted = self._cluster.node_table.nodes, demand.rules.count_memory
         return scoring.of_nodes(
             (offer.kind, size_of(offer.machine.healthy, counted), size_of(share.resources, counted))
             for share in placement
@@ -252,10 +252,12 @@ class Packing:
 
     def _take(self, item: _Item, way: Attempt, placement: Placement) -> Work[None]:
         """Fills these nodes with its jobs, and as many more sets of such nodes as it needs."""
-        fleet, indifferent = self._world.fleet, self._is_indifferent(item)
+        node_table, indifferent = self._cluster.node_table, self._is_indifferent(item)
         sources = [*self._bins, *(Bin(offer.nodes & self.dormant, offer.machine.healthy) for offer in self._offers)]
         pools, groups = [], []
-        for node in sorted((fleet.nodes[share.node] for share in placement), key=lambda n: not n.bit & item.required):
+        for node in sorted(
+            (node_table.nodes[share.node] for share in placement), key=lambda n: not n.bit & item.required
+        ):
             nodes, free = next(each for each in sources if each.nodes & node.bit)
             pools.append(self._pool(node.pool.index, free))
             groups.append(nodes & way.nodes if indifferent else node.bit)

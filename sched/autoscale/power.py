@@ -15,22 +15,22 @@ from batchyard.sched.state.node_table import Node
 _LONGEST_ENDING = 30  # seconds
 
 
-def switch(world: ClusterState, node: Node, power: Power, reason: str | None = None, **fields: Any) -> None:
+def switch(cluster: ClusterState, node: Node, power: Power, reason: str | None = None, **fields: Any) -> None:
     """A node that is off forgets what held for only one of its lives."""
-    status = replace(node.status, power=power, power_time=world.now, **fields)
+    status = replace(node.status, power=power, power_time=cluster.now, **fields)
     if power is Power.OFF:
         healed = tuple(replace(device, fault="") for device in status.devices)
-        world.stale |= healed != status.devices
+        cluster.stale |= healed != status.devices
         status = replace(status, active=(), lease=0, devices=healed, last_start=node.facts.start_time)
         if node.defined.state == "CLOUD":
             status = replace(status, hostname="", address="", instance_id="", instance_type="")
         node.facts = replace(node.facts, conf_digest="", cpus=0, memory=0, definition=None, use=())
-    set_status(world, node, status, reason)
+    set_status(cluster, node, status, reason)
     for job in node.users if power is Power.ON else ():
-        world.revisit(job)
+        cluster.revisit(job)
 
 
-def take_in(world: ClusterState, node: Node, facts: NodeFacts) -> None:
+def take_in(cluster: ClusterState, node: Node, facts: NodeFacts) -> None:
     """What a registration means for a node's power. The daemon of its last life may not have been ended."""
     stated = {name: value for name in ("instance_id", "instance_type", "extra") if (value := getattr(facts, name))}
     if node.defined.state == "CLOUD" or node.dynamic:
@@ -39,37 +39,37 @@ def take_in(world: ClusterState, node: Node, facts: NodeFacts) -> None:
     if node.power is Power.STARTING or (node.power is Power.OFF and is_new):
         wish = Wish.NONE if node.status.wish is Wish.UP else node.status.wish
         stated["incarnation"] = facts.incarnation  # its boot was asked for, so it is no unexpected reboot
-        switch(world, node, Power.ON, wish=wish, lease=_lease(world, node, facts), **stated)
+        switch(cluster, node, Power.ON, wish=wish, lease=_lease(cluster, node, facts), **stated)
     elif node.power is Power.ON and is_new:
-        lease = node.status.lease if node.conf.type else _lease(world, node, facts)
-        set_status(world, node, replace(node.status, lease=lease, **stated))
+        lease = node.status.lease if node.conf.type else _lease(cluster, node, facts)
+        set_status(cluster, node, replace(node.status, lease=lease, **stated))
 
 
-def _lease(world: ClusterState, node: Node, facts: NodeFacts) -> float:
+def _lease(cluster: ClusterState, node: Node, facts: NodeFacts) -> float:
     """It leaves time for the last job to be ended."""
     limits = facts.time_left, node.status.recipe and node.status.recipe.lifetime
     left = min((each for each in limits if isinstance(each, int | float)), default=None)
-    return 0 if left is None else world.now + left - min(world.settings.kill_wait, _LONGEST_ENDING)
+    return 0 if left is None else cluster.now + left - min(cluster.settings.kill_wait, _LONGEST_ENDING)
 
 
-def claim(world: ClusterState, job: Job) -> None:
+def claim(cluster: ClusterState, job: Job) -> None:
     """For a job that has just been given its nodes."""
     named = parse_constraint(job.spec.request.prefer).names | parse_constraint(job.spec.request.constraint).names
-    leaves = world.fleet.partitions[job.partition].power_down_on_idle and world.settings.suspend_program
-    for node in (world.fleet.nodes[name] for name in job.nodes):
+    leaves = cluster.node_table.partitions[job.partition].power_down_on_idle and cluster.settings.suspend_program
+    for node in (cluster.node_table.nodes[name] for name in job.nodes):
         status = node.status
         job.configuring |= node.power is not Power.ON
         if node.power is Power.OFF and len(node.users) == 1:
             status = replace(status, active=tuple(name for name in node.conf.changeable if name in named))
         if leaves and not node.conf.type:
             status = replace(status, wish=Wish.DOWN)
-        set_status(world, node, status)
+        set_status(cluster, node, status)
 
 
-def wish(world: ClusterState, node: Node, wanted: Wish, action: str = "", delay: float = 0) -> None:
+def wish(cluster: ClusterState, node: Node, wanted: Wish, action: str = "", delay: float = 0) -> None:
     """FORCE ends its jobs, and those that are requeued wait for `delay`, or they would wake it again."""
     if wanted is Wish.UP and node.power in (Power.ON, Power.STARTING):
         wanted = Wish.NONE
-    set_status(world, node, replace(node.status, wish=wanted, action=action))
+    set_status(cluster, node, replace(node.status, wish=wanted, action=action))
     if wanted is Wish.FORCE:
-        nodes.evacuate(world, node, delay)
+        nodes.evacuate(cluster, node, delay)

@@ -43,11 +43,11 @@ class _Rate:
 
 
 class PowerSaving(Policy):
-    def __init__(self, world: ClusterState, stored: Snapshot) -> None:
-        super().__init__(world, stored)
+    def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
+        super().__init__(cluster, stored)
         self._nodes: list[Node] = []
         self._spacing = _SPACING
-        self._last_pass, self._due, self._seen = world.now, inf, (0, 0, 0)
+        self._last_pass, self._due, self._seen = cluster.now, inf, (0, 0, 0)
         self._resumes, self._suspends = _Rate(), _Rate()
 
     def watch(self) -> None:
@@ -56,8 +56,8 @@ class PowerSaving(Policy):
             self.wake_time = max(self._last_pass + self._spacing, self._due if self._seen == self._changes() else 0)
 
     def configure(self) -> None:
-        settings, own = self.world.settings, [node for node in self.world.fleet.by_index if not node.conf.type]
-        switching = self.world.fleet.unpowered & ~self.world.fleet.asleep
+        settings, own = self.cluster.settings, [node for node in self.cluster.node_table.by_index if not node.conf.type]
+        switching = self.cluster.node_table.unpowered & ~self.cluster.node_table.asleep
         under_way = any(node.status.wish or node.bit & switching for node in own)
         self._nodes = own if settings.resume_program or settings.suspend_program or under_way else []
         self._spacing = max(_SPACING, number_in(settings.controller_parameters, "power_save_min_interval", 0))
@@ -68,16 +68,16 @@ class PowerSaving(Policy):
         self.watch()
 
     def tick(self) -> None:
-        world, settings, now = self.world, self.world.settings, self.world.now
+        cluster, settings, now = self.cluster, self.cluster.settings, self.cluster.now
         self._last_pass, self._due = now, inf
         failed, wanted, unwanted, idle = list[Node](), list[Node](), list[Node](), list[Node]()
-        kept = world.timeline.nominated_nodes  # for preemptors
+        kept = cluster.timeline.nominated_nodes  # for preemptors
         suspends_idle = settings.suspend_program and settings.resume_program
         for node in self._nodes:
             status, power = node.status, node.power
             if power is Power.STOPPING:
                 if self._has_come(status.power_time + self._limit(node, "suspend_timeout")):
-                    switch(world, node, Power.OFF)
+                    switch(cluster, node, Power.OFF)
             elif status.wish in _LEAVING and not node.users and (power is not Power.STARTING or node.leaving):
                 unwanted.append(node)
             elif power is Power.STARTING:
@@ -85,9 +85,9 @@ class PowerSaving(Policy):
             elif power is Power.OFF:
                 wanted += [node] * bool(node.users or status.wish is Wish.UP)
             elif not (node.users or node.future or node.bit & kept) and suspends_idle:
-                since = max(node.last_busy, status.power_time, world.boot_time)
+                since = max(node.last_busy, status.power_time, cluster.boot_time)
                 idle += [node] * self._has_come(since + self._limit(node, "suspend_time"))
-        spared = exclusions.spared(world, idle) if idle else 0
+        spared = exclusions.spared(cluster, idle) if idle else 0
         unwanted += [node for node in idle if not node.bit & spared]
         self._give_up(failed)
         self._resume(self._resumes.take(wanted, settings.resume_rate, now))
@@ -98,65 +98,65 @@ class PowerSaving(Policy):
         self._seen = self._changes()
 
     def _changes(self) -> tuple[int, int, int]:
-        return self.world.timeline.changes, self.world.fleet.changes, self.world.timeline.nominated_nodes
+        return self.cluster.timeline.changes, self.cluster.node_table.changes, self.cluster.timeline.nominated_nodes
 
     def _has_come(self, time: float) -> bool:
-        if time > self.world.now:
+        if time > self.cluster.now:
             self._due = min(self._due, time)
-        return time <= self.world.now
+        return time <= self.cluster.now
 
     def _limit(self, node: Node, name: str) -> float:
         """The node's own, or else the highest of its partitions', or else the cluster's."""
-        fleet = self.world.fleet
+        node_table = self.cluster.node_table
         if name == "suspend_time" and node.conf.suspend_time is not None:
             return node.conf.suspend_time
-        stated = ((getattr(each, name), each.name) for each in fleet.partitions.values())
-        times = (time for time, partition in stated if time is not None and fleet.members[partition] & node.bit)
-        return float(max(times, default=getattr(self.world.settings, name)))
+        stated = ((getattr(each, name), each.name) for each in node_table.partitions.values())
+        times = (time for time, partition in stated if time is not None and node_table.members[partition] & node.bit)
+        return float(max(times, default=getattr(self.cluster.settings, name)))
 
     def _give_up(self, failed: list[Node]) -> None:
-        world = self.world
-        self._run(world.settings.resume_fail_program, failed)
+        cluster = self.cluster
+        self._run(cluster.settings.resume_fail_program, failed)
         for node in failed:
-            switch(world, node, Power.OFF, "ResumeTimeout reached", down=True, wish=Wish.NONE)
-            for job in [world.jobs[each] for each in node.users]:
-                if job.active and job.payload and "requeue_on_resume_failure" in world.settings.scheduler_parameters:
-                    transitions.requeue(world, job, "NodeDown", job.held)
-            nodes.evacuate(world, node)
+            switch(cluster, node, Power.OFF, "ResumeTimeout reached", down=True, wish=Wish.NONE)
+            for job in [cluster.jobs[each] for each in node.users]:
+                if job.active and job.payload and "requeue_on_resume_failure" in cluster.settings.scheduler_parameters:
+                    transitions.requeue(cluster, job, "NodeDown", job.held)
+            nodes.evacuate(cluster, node)
 
     def _resume(self, wanted: list[Node]) -> None:
-        for program, group in _by_action(wanted, self.world.settings.resume_program).items():
+        for program, group in _by_action(wanted, self.cluster.settings.resume_program).items():
             self._run(program, group, self._resume_file(group))
         for node in wanted:
             wish = Wish.NONE if node.status.wish is Wish.UP else node.status.wish
-            switch(self.world, node, Power.STARTING, wish=wish, action="")
+            switch(self.cluster, node, Power.STARTING, wish=wish, action="")
 
     def _suspend(self, unwanted: list[Node]) -> None:
-        settings = self.world.settings
+        settings = self.cluster.settings
         for program, group in _by_action(unwanted, settings.suspend_program).items():
             self._run(program, group)
         for node in unwanted:
             afresh = node.status.wish is Wish.FORCE or "idle_on_node_suspend" in settings.controller_parameters
             flags = dict.fromkeys(("down", "drain", "fail") if afresh else (), False)
-            switch(self.world, node, Power.STOPPING, None, wish=Wish.NONE, action="", **flags)
+            switch(self.cluster, node, Power.STOPPING, None, wish=Wish.NONE, action="", **flags)
 
     def _run(self, program: str, group: list[Node], resume_file: bytes = b"") -> None:
-        world = self.world
+        cluster = self.cluster
         if not (program and group):
             return
-        action = next((a for a in world.config.power_actions if a.name == program), PowerAction("", (program,)))
+        action = next((a for a in cluster.config.power_actions if a.name == program), PowerAction("", (program,)))
         names = hostlist.compress(node.name for node in group)
-        stated: list[Settings | PartitionConf] = [world.settings, *world.fleet.partitions.values()]
+        stated: list[Settings | PartitionConf] = [cluster.settings, *cluster.node_table.partitions.values()]
         timeout = max(time or 0 for each in stated for time in (each.resume_timeout, each.suspend_timeout))
-        world.effects.append(Note(f"running {program} for {names}"))
+        cluster.effects.append(Note(f"running {program} for {names}"))
         if action.on_node:
-            world.effects += [Tell(node.name, PowerDown((*action.words, node.name), timeout)) for node in group]
+            cluster.effects += [Tell(node.name, PowerDown((*action.words, node.name), timeout)) for node in group]
         else:
-            world.effects.append(RunProgram((*action.words, names), timeout, resume_file))
+            cluster.effects.append(RunProgram((*action.words, names), timeout, resume_file))
 
     def _resume_file(self, group: list[Node]) -> bytes:
         names = dict.fromkeys(node.name for node in group)
-        jobs = [self.world.jobs[each] for each in sorted({job for node in group for job in node.users})]
+        jobs = [self.cluster.jobs[each] for each in sorted({job for node in group for job in node.users})]
         entries = [_resume_entry(job, [name for name in job.nodes if name in names]) for job in jobs]
         return msgspec.json.encode({"all_nodes_resume": hostlist.compress(names), "jobs": entries})
 

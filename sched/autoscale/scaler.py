@@ -41,9 +41,9 @@ _MOST_BUNDLES, _MOST_UNMET = 100, 20
 
 
 class Scaler(Policy):
-    def __init__(self, world: ClusterState, stored: Snapshot) -> None:
-        super().__init__(world, stored)
-        self._launcher, self._winding_down = Launcher(world), False
+    def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
+        super().__init__(cluster, stored)
+        self._launcher, self._winding_down = Launcher(cluster), False
         self._standing = next((each for each in stored.entries if isinstance(each, StandingRequest)), StandingRequest())
         self._seen = 0, 0, 0
         self._is_deciding = False
@@ -56,7 +56,7 @@ class Scaler(Policy):
 
     def configure(self) -> None:
         self._launcher.configure()
-        self._due = self.wake_time = self.world.now if self.world.fleet.of_type else inf
+        self._due = self.wake_time = self.cluster.now if self.cluster.node_table.of_type else inf
 
     def shift(self, seconds: float) -> None:
         self._launcher.shift(seconds)
@@ -68,13 +68,13 @@ class Scaler(Policy):
 
     def lasting(self, duration: float) -> int:
         """The nodes of the types that live long enough for such a job."""
-        kinds, members = self._launcher.types.values(), self.world.fleet.of_type
+        kinds, members = self._launcher.types.values(), self.cluster.node_table.of_type
         return sum(members[kind.name] for kind in kinds if duration <= self._launcher.lifetime(kind))
 
     @property
     def resting(self) -> int:
         """The nodes of the types that back off."""
-        members, now = self.world.fleet.of_type, self.world.now
+        members, now = self.cluster.node_table.of_type, self.cluster.now
         return sum(members.get(name, 0) for name, setback in self._launcher.setbacks.items() if setback.until > now)
 
     def forget(self, node: Node) -> None:
@@ -82,10 +82,10 @@ class Scaler(Policy):
 
     def watch(self) -> None:
         """After each event."""
-        world = self.world
-        if world.fleet.of_type and self._seen != (changes := self._changes()):
-            self._seen, self._stirred = changes, min(self._stirred, world.now)
-            calm = min(world.now + _QUIET, self._stirred + _LONGEST_WAIT)
+        cluster = self.cluster
+        if cluster.node_table.of_type and self._seen != (changes := self._changes()):
+            self._seen, self._stirred = changes, min(self._stirred, cluster.now)
+            calm = min(cluster.now + _QUIET, self._stirred + _LONGEST_WAIT)
             self.wake_time = max(min(self._due, calm), self._rested)
 
     def provided(self, event: Provided) -> None:
@@ -97,14 +97,14 @@ class Scaler(Policy):
         self.wake_time = inf
         if not self._is_deciding:
             self._is_deciding, self._due = True, inf
-            self.world.backlog.add(None, "the autoscaler", self._scale())
+            self.cluster.backlog.add(None, "the autoscaler", self._scale())
 
     def _scale(self) -> Work[None]:
         """Whatever changes during the decision leads to another after it."""
-        world, launcher = self.world, self._launcher
+        cluster, launcher = self.cluster, self._launcher
         launcher.tend()
         seen, idle_before = self._changes(), set(self._idle())
-        may_launch = world.fleet.dormant and deciding.room(world) > 0
+        may_launch = cluster.node_table.dormant and deciding.room(cluster) > 0
         decision = None
         if not self._winding_down and (may_launch or idle_before):
             decision = yield from self._decide()
@@ -114,74 +114,74 @@ class Scaler(Policy):
             self._launch(decision)
             spare = [node for node in idle if node in idle_before and not node.bit & decision.needed]
             unwanted = (node.name for node in spare if node.power is Power.STARTING)
-            self._unwanted = {name: self._unwanted.get(name, world.now) for name in unwanted}
+            self._unwanted = {name: self._unwanted.get(name, cluster.now) for name in unwanted}
             self._release(spare, decision.cramped)
-            self._rested = world.now + decision.work * _REST
-        times = [*map(self._idle_until, idle), world.boot_time + RETURN_TIME, launcher.tend()]
+            self._rested = cluster.now + decision.work * _REST
+        times = [*map(self._idle_until, idle), cluster.boot_time + RETURN_TIME, launcher.tend()]
         if not is_current:
-            times.append(world.now + _QUIET)
-        self._due = min(time for time in (*times, inf) if time > world.now)
+            times.append(cluster.now + _QUIET)
+        self._due = min(time for time in (*times, inf) if time > cluster.now)
         self._is_deciding, self.wake_time = False, max(self._due, self._rested)
         self._seen, self._stirred = self._changes(), inf
 
     def _decide(self) -> Work[Decision]:
-        return on_one_layout(self.world, lambda: deciding.decide(self.world, self._standing.bundles))
+        return on_one_layout(self.cluster, lambda: deciding.decide(self.cluster, self._standing.bundles))
 
     def _idle(self) -> list[Node]:
         """A node that is kept for a preemptor is not idle."""
-        kept = self.world.timeline.nominated_nodes
-        up = (node for node in self.world.fleet.awake() if node.power is not Power.STOPPING)
+        kept = self.cluster.timeline.nominated_nodes
+        up = (node for node in self.cluster.node_table.awake() if node.power is not Power.STOPPING)
         return [node for node in up if not (node.users or node.bit & kept)]
 
     def _changes(self) -> tuple[int, int, int]:
-        return self.world.queue.edits, self.world.timeline.changes, self.world.fleet.changes
+        return self.cluster.queue.edits, self.cluster.timeline.changes, self.cluster.node_table.changes
 
     def _idle_until(self, node: Node) -> float:
-        since = max(node.last_busy, node.status.power_time, self.world.boot_time)
+        since = max(node.last_busy, node.status.power_time, self.cluster.boot_time)
         if node.power is Power.STARTING:
             since = max(since, self._unwanted.get(node.name, inf))
         return since + self._launcher.types[node.conf.type].idle_time
 
     def _count(self, kind: str, power: Power) -> int:
-        return sum(node.conf.type == kind and node.power is power for node in self.world.fleet.awake())
+        return sum(node.conf.type == kind and node.power is power for node in self.cluster.node_table.awake())
 
     def _launch(self, decision: Decision) -> None:
         """An administrator may have launched or drained some of the nodes while it was being made."""
-        fleet = self.world.fleet
-        for kind, members in fleet.of_type.items():
-            dormant = members & fleet.dormant
+        node_table = self.cluster.node_table
+        for kind, members in node_table.of_type.items():
+            dormant = members & node_table.dormant
             wanted = [(nodes & dormant, why) for nodes, why in decision.launches if nodes & dormant]
             left = deciding.allowance(self._count(kind, Power.ON), self._count(kind, Power.STARTING)) if wanted else 0
-            left = min(left, max(0, deciding.room(self.world)))
+            left = min(left, max(0, deciding.room(self.cluster)))
             for nodes, why in wanted:
-                chosen = [fleet.by_index[index] for index in ones(lowest(nodes, left))]
+                chosen = [node_table.by_index[index] for index in ones(lowest(nodes, left))]
                 self._launcher.launch(chosen, why)
                 left -= len(chosen)
 
     def _release(self, idle: list[Node], cramped: bool) -> None:
         """Those that have been idle longest go first. Under MaxElasticNodes, one at a time makes way for others."""
-        launcher, live = self._launcher, deciding.alive(self.world)
+        launcher, live = self._launcher, deciding.alive(self.cluster)
         idle, early = sorted(idle, key=self._idle_until), list[Node]()
         for name, kind in launcher.types.items():
-            spare = max(0, (live & self.world.fleet.of_type[name]).bit_count() - kind.min_nodes)
+            spare = max(0, (live & self.cluster.node_table.of_type[name]).bit_count() - kind.min_nodes)
             own = [node for node in idle if node.conf.type == name]
             free = [node for node in own if not node.bit & live] + [node for node in own if node.bit & live][:spare]
-            going = [node for node in free if self._idle_until(node) <= self.world.now]
+            going = [node for node in free if self._idle_until(node) <= self.cluster.now]
             launcher.terminate(sorted(going, key=lambda node: node.bit), f"idle for {kind.idle_time:.0f} s")
             early += free
-        if cramped and early and all(node.power is not Power.STOPPING for node in self.world.fleet.awake()):
+        if cramped and early and all(node.power is not Power.STOPPING for node in self.cluster.node_table.awake()):
             launcher.terminate([min(early, key=self._idle_until)], "idle, and MaxElasticNodes keeps others out")
 
     def _request(self, event: Called, call: RequestCapacity) -> Done:
-        world = self.world
-        world.require_admin(event.caller)
-        if call.bundles and not world.config.node_types:
+        cluster = self.cluster
+        cluster.require_admin(event.caller)
+        if call.bundles and not cluster.config.node_types:
             raise Refused("Invalid argument", "slurm.conf has no NodeType line, so nothing could be launched")
         bundles = self._standing.bundles * call.add + tuple(self._checked(each) for each in call.bundles if each.count)
         if len(bundles) > _MOST_BUNDLES:
             raise Refused("Invalid argument", f"the standing request has at most {_MOST_BUNDLES} parts")
         self._standing = StandingRequest(bundles)
-        world.store(self._standing, gone=not bundles)
+        cluster.store(self._standing, gone=not bundles)
         self.configure()
         return Done()
 
@@ -189,24 +189,24 @@ class Scaler(Policy):
         # Without a size it would take all of a node's memory, as a job does.
         request = replace(bundle.request, min_nodes=1, max_nodes=1, mem_per_node=bundle.request.mem_per_node or 1)
         spec = JobSpec(request=request, partitions=(bundle.partition,) if bundle.partition else ())
-        check_request(self.world, spec)
-        return Bundle(request, bundle.count, partitions.named(self.world, spec, spec.partitions)[0].name)
+        check_request(self.cluster, spec)
+        return Bundle(request, bundle.count, partitions.named(self.cluster, spec, spec.partitions)[0].name)
 
     def _wind_down(self, event: Called, _: WindDown) -> Done:
-        self.world.require_admin(event.caller, Level.ADMINISTRATOR)
+        self.cluster.require_admin(event.caller, Level.ADMINISTRATOR)
         self._winding_down = True
-        for node in self.world.fleet.awake():
+        for node in self.cluster.node_table.awake():
             if node.power is not Power.STOPPING:
-                power.wish(self.world, node, Wish.FORCE)
+                power.wish(self.cluster, node, Wish.FORCE)
         self.configure()
         return Done()
 
     def _show(self, event: Called, _: ShowScaling) -> Work[Scaling]:
-        world = self.world
-        if world.hides("nodes", event.caller):
+        cluster = self.cluster
+        if cluster.hides("nodes", event.caller):
             raise Refused(ACCESS_DENIED, "PrivateData hides the nodes")
         unmatched: list[int] = []
-        for jobs in batches(world.jobs.values()):
+        for jobs in batches(cluster.jobs.values()):
             unmatched += [job.id for job in jobs if job.reason == UNMATCHED]
             yield
         decision = yield from self._decide()
@@ -216,22 +216,22 @@ class Scaler(Policy):
         ]
         if (count := len(decision.unmet) + len(unmatched)) > _MOST_UNMET:
             unmet[_MOST_UNMET:] = [Unmet(f"{count - _MOST_UNMET} more", "not shown")]
-        hidden = world.hides("jobs", event.caller)
-        wanted = world.fleet.busy() | decision.needed | sum(nodes for nodes, _ in decision.launches)
+        hidden = cluster.hides("jobs", event.caller)
+        wanted = cluster.node_table.busy() | decision.needed | sum(nodes for nodes, _ in decision.launches)
 
         def told(text: str) -> str:
             return re.sub(r"job \d+", "a job", text) if hidden else text
 
         return Scaling(
             [self._describe(name, wanted) for name in self._launcher.types],
-            world.settings.max_elastic_nodes,
+            cluster.settings.max_elastic_nodes,
             self._standing.bundles,
             [replace(each, what=told(each.what)) for each in unmet],
             [(time, told(text)) for time, text in self._launcher.log],
         )
 
     def _describe(self, name: str, wanted: int) -> TypeInfo:
-        kind, members = self._launcher.types[name], self.world.fleet.of_type[name]
+        kind, members = self._launcher.types[name], self.cluster.node_table.of_type[name]
         setback = self.setback(name)
         return TypeInfo(
             *(name, kind.recipe.provider, kind.min_nodes, kind.max_nodes),
@@ -239,6 +239,6 @@ class Scaler(Policy):
             starting=self._count(name, Power.STARTING),
             leaving=self._count(name, Power.STOPPING),
             wanted=max(kind.min_nodes, (members & wanted).bit_count()),
-            retry_time=setback.until if setback.until > self.world.now else 0,
+            retry_time=setback.until if setback.until > self.cluster.now else 0,
             failure=setback.cause,
         )

@@ -27,9 +27,9 @@ _FOR_EACH = ("address", "hostname", "instance_id", "instance_type")
 _REQUEUE_DELAY = 120
 
 
-def update_nodes(world: ClusterState, event: Called, call: UpdateNodes) -> Done:
-    world.require_admin(event.caller, Level.ADMINISTRATOR)
-    chosen, state = layout.named_nodes(world, call.names), call.state or ""
+def update_nodes(cluster: ClusterState, event: Called, call: UpdateNodes) -> Done:
+    cluster.require_admin(event.caller, Level.ADMINISTRATOR)
+    chosen, state = layout.named_nodes(cluster, call.names), call.state or ""
     if state and state not in (*_FLAGS, *_WISHES):
         raise Refused(_BAD_STATE, f"use one of {', '.join((*_FLAGS, *_WISHES))}")
     flags = _FLAGS.get(state, {})
@@ -38,29 +38,29 @@ def update_nodes(world: ClusterState, event: Called, call: UpdateNodes) -> Done:
     if (call.resume_after or 0) > 0 and state not in ("DOWN", "DRAIN"):
         raise Refused("Invalid argument", "ResumeAfter goes with State=DOWN or State=DRAIN")
     if state in _WISHES:
-        _check_wish(world, chosen, _WISHES[state], call.action)
+        _check_wish(cluster, chosen, _WISHES[state], call.action)
     if state == "FUTURE" and (busy := [node.name for node in chosen if node.users or node.conf.type]):
         raise Refused(_BAD_STATE, f"{busy[0]} has jobs, or is of a NodeType")
-    fields, columns = _fields(world, call), _columns(call, len(chosen))
+    fields, columns = _fields(cluster, call), _columns(call, len(chosen))
     activity = [_activity(node, call) for node in chosen]
     for index, node in enumerate(chosen):
         if state in _WISHES:
-            delay = number_in(world.settings.scheduler_parameters, "requeue_delay", _REQUEUE_DELAY)
-            power.wish(world, node, _WISHES[state], call.action, delay)
+            delay = number_in(cluster.settings.scheduler_parameters, "requeue_delay", _REQUEUE_DELAY)
+            power.wish(cluster, node, _WISHES[state], call.action, delay)
         own = {name: values[index] for name, values in columns.items()} | activity[index]
-        set_status(world, node, replace(node.status, **flags, **fields, **own), call.reason, event.caller.uid)
-        _follow_up(world, node, state)
+        set_status(cluster, node, replace(node.status, **flags, **fields, **own), call.reason, event.caller.uid)
+        _follow_up(cluster, node, state)
     if fields.keys() & {"weight", "labels"} or any(activity):
-        layout.rebuild(world)
-    world.saving.configure()
+        layout.rebuild(cluster)
+    cluster.saving.configure()
     return Done()
 
 
-def _fields(world: ClusterState, call: UpdateNodes) -> dict[str, Any]:
+def _fields(cluster: ClusterState, call: UpdateNodes) -> dict[str, Any]:
     names = "comment", "extra", "features", "weight"
     fields = {name: value for name in names if (value := getattr(call, name)) is not None}
     if call.resume_after is not None:
-        fields["resume_time"] = world.now + call.resume_after if call.resume_after >= 0 else 0
+        fields["resume_time"] = cluster.now + call.resume_after if call.resume_after >= 0 else 0
     if call.labels is not None:
         try:
             fields["labels"] = parse_labels(call.labels)
@@ -88,25 +88,25 @@ def _columns(call: UpdateNodes, count: int) -> dict[str, tuple[str, ...]]:
     return {name: values * (count // len(values)) for name, values in columns.items()}
 
 
-def _check_wish(world: ClusterState, chosen: list[Node], wish: Wish, action: str) -> None:
-    known, up = {each.name: each for each in world.config.power_actions}, wish is Wish.UP
+def _check_wish(cluster: ClusterState, chosen: list[Node], wish: Wish, action: str) -> None:
+    known, up = {each.name: each for each in cluster.config.power_actions}, wish is Wish.UP
     if action and (action not in known or (up and known[action].on_node)):
         raise Refused("Invalid argument", f"there is no PowerAction {action}" + " with Location=slurmctld" * up)
     if action and any(node.conf.type for node in chosen):
         raise Refused("Invalid argument", "the nodes of a NodeType are switched by its provider, and by no action")
-    program = action or (world.settings.resume_program if up else world.settings.suspend_program)
+    program = action or (cluster.settings.resume_program if up else cluster.settings.suspend_program)
     if not (program or all(node.conf.type for node in chosen)):
         raise Refused("Power saving is disabled", f"slurm.conf has no {'Resume' if up else 'Suspend'}Program")
-    woken = sum(node.bit for node in chosen) & world.fleet.asleep if up else 0
-    if woken.bit_count() > world.fleet.may_wake:
+    woken = sum(node.bit for node in chosen) & cluster.node_table.asleep if up else 0
+    if woken.bit_count() > cluster.node_table.may_wake:
         raise Refused(MOST_POWERED, "SlurmctldParameters=max_powered_nodes allows no more")
-    if (woken & world.fleet.elastic).bit_count() > max(0, deciding.room(world)):
+    if (woken & cluster.node_table.elastic).bit_count() > max(0, deciding.room(cluster)):
         raise Refused(MOST_POWERED, "MaxElasticNodes allows no more")
 
 
-def _follow_up(world: ClusterState, node: Node, state: str) -> None:
+def _follow_up(cluster: ClusterState, node: Node, state: str) -> None:
     if state == "DOWN":
-        nodes.evacuate(world, node)
+        nodes.evacuate(cluster, node)
     elif state == "NORESP":
         node.responding = False
     elif state:
@@ -114,9 +114,9 @@ def _follow_up(world: ClusterState, node: Node, state: str) -> None:
     if state in ("FUTURE", "IDLE", "RESUME"):
         future = state == "FUTURE"
         stated = None if future == (node.defined.state == "FUTURE") else future
-        set_status(world, node, replace(node.status, future=stated, wish=Wish.NONE, action=""))
+        set_status(cluster, node, replace(node.status, future=stated, wish=Wish.NONE, action=""))
     if state == "FUTURE" and node.status.claimed:
-        set_status(world, node, replace(node.status, claimed=False, hostname="", address=""))
+        set_status(cluster, node, replace(node.status, claimed=False, hostname="", address=""))
     if state == "RESUME" and node.power is Power.STOPPING:
-        world.scaler.forget(node) if node.conf.type else power.switch(world, node, Power.OFF)
-    world.fleet.refresh(node)
+        cluster.scaler.forget(node) if node.conf.type else power.switch(cluster, node, Power.OFF)
+    cluster.node_table.refresh(node)

@@ -40,48 +40,50 @@ class Want:
         return f"job {self.job}" + f" and {count - 1} like it" * (count > 1)
 
 
-def of_request(world: ClusterState, bundles: Iterable[Bundle]) -> Work[list[Want]]:
+def of_request(cluster: ClusterState, bundles: Iterable[Bundle]) -> Work[list[Want]]:
     wants = []
     for bundle in bundles:
-        if bundle.partition in world.fleet.partitions:
-            wants.append(Want(shape_of(world, bundle.partition, bundle.request), bundle.count))
+        if bundle.partition in cluster.node_table.partitions:
+            wants.append(Want(shape_of(cluster, bundle.partition, bundle.request), bundle.count))
         yield
     return wants
 
 
-def of_queue(world: ClusterState) -> Work[list[Want]]:
+def of_queue(cluster: ClusterState) -> Work[list[Want]]:
     """In order of priority. Jobs that are held or wait for others are in no lane."""
-    fleet, wants = world.fleet, dict[tuple[Shape, int], Want]()
-    crowded = fleet.busy()
-    coming, held = _coming(world), 0
-    headroom, left = _Headroom(world, fleet.usable | coming), _MOST_JOBS
-    hopeful = cache(partial(_is_hopeful, world, coming))
-    lanes = yield from _by_priority(world)
+    node_table, wants = cluster.node_table, dict[tuple[Shape, int], Want]()
+    crowded = node_table.busy()
+    coming, held = _coming(cluster), 0
+    headroom, left = _Headroom(cluster, node_table.usable | coming), _MOST_JOBS
+    hopeful = cache(partial(_is_hopeful, cluster, coming))
+    lanes = yield from _by_priority(cluster)
     for _ in range(min(len(lanes), _MOST_LANES)):
         _rank, _serial, lane = heapq.heappop(lanes)
         yield
-        if not (lane.members and _lacks_nodes(lane)) or limits.obstacle(world, world.jobs[lane.best[-1]], lane.shape):
+        if not (lane.members and _lacks_nodes(lane)) or limits.obstacle(
+            cluster, cluster.jobs[lane.best[-1]], lane.shape
+        ):
             continue
-        tasks = yield from _tasks(world, lane, left, hopeful)
+        tasks = yield from _tasks(cluster, lane, left, hopeful)
         if not lane.members:  # they have all started or ended meanwhile
             continue
-        job, shape = world.jobs[lane.best[-1]], lane.shape
+        job, shape = cluster.jobs[lane.best[-1]], lane.shape
         if count := headroom.take(job, shape, tasks):
-            allowed = _allowed(world, job, lane, crowded) & ~held
+            allowed = _allowed(cluster, job, lane, crowded) & ~held
             want = wants.get((shape, allowed)) or wants.setdefault((shape, allowed), Want(shape, 0, allowed, job.id))
             want.count += count
-            if not lane.wait and (shape.required & ~fleet.elastic or not allowed & coming):
+            if not lane.wait and (shape.required & ~node_table.elastic or not allowed & coming):
                 # No launch helps it, and later jobs stay behind it. Launched nodes still count, or they would churn.
-                held |= shape.nodes & ~fleet.elastic
+                held |= shape.nodes & ~node_table.elastic
         if (left := left - len(lane.members)) <= 0:
             break
     return list(wants.values())
 
 
-def _by_priority(world: ClusterState) -> Work[list[tuple[Rank, int, Lane]]]:
+def _by_priority(cluster: ClusterState) -> Work[list[tuple[Rank, int, Lane]]]:
     """All the lanes, as a heap."""
     heap: list[tuple[Rank, int, Lane]] = []
-    for lanes in batches(world.queue.lanes.values()):
+    for lanes in batches(cluster.queue.lanes.values()):
         for lane in lanes:
             if lane.members:
                 heapq.heappush(heap, (lane.best, lane.serial, lane))
@@ -89,9 +91,11 @@ def _by_priority(world: ClusterState) -> Work[list[tuple[Rank, int, Lane]]]:
     return heap
 
 
-def _coming(world: ClusterState) -> int:
+def _coming(cluster: ClusterState) -> int:
     """The nodes that are starting, or could be launched."""
-    return world.fleet.dormant | sum(node.bit for node in world.fleet.awake() if node.power is Power.STARTING)
+    return cluster.node_table.dormant | sum(
+        node.bit for node in cluster.node_table.awake() if node.power is Power.STARTING
+    )
 
 
 def _lacks_nodes(lane: Lane) -> bool:
@@ -99,42 +103,42 @@ def _lacks_nodes(lane: Lane) -> bool:
     return not lane.wait or lane.wait.cause == NODES or lane.wait.reason.startswith("ReqNodeNotAvail")
 
 
-def _is_hopeful(world: ClusterState, coming: int, lane: Lane) -> bool:
-    nodes = lane.shape.nodes & coming & world.scaler.lasting(lane.key.least_duration)
-    return bool(nodes) and _lacks_nodes(lane) and fits_within(world, lane.shape, nodes | world.fleet.usable)
+def _is_hopeful(cluster: ClusterState, coming: int, lane: Lane) -> bool:
+    nodes = lane.shape.nodes & coming & cluster.scaler.lasting(lane.key.least_duration)
+    return bool(nodes) and _lacks_nodes(lane) and fits_within(cluster, lane.shape, nodes | cluster.node_table.usable)
 
 
-def _tasks(world: ClusterState, lane: Lane, most: int, hopeful: Callable[[Lane], bool]) -> Work[int]:
+def _tasks(cluster: ClusterState, lane: Lane, most: int, hopeful: Callable[[Lane], bool]) -> Work[int]:
     """A job that is in several lanes counts in the first that a launch could help."""
     count = 0
     for members in batches(islice(lane.members, most)):
-        for job in [world.jobs[each] for each in members if each in lane.members]:
-            lanes = world.queue.places[job.id]
+        for job in [cluster.jobs[each] for each in members if each in lane.members]:
+            lanes = cluster.queue.places[job.id]
             if len(lanes) > 1 and lane is not next(filter(hopeful, lanes), lanes[0]):
                 continue
             if job.pending_tasks and job.spec.array_throttle:
-                count += min(job.task_count, job.spec.array_throttle - len(world.arrays[job.array_id].running))
+                count += min(job.task_count, job.spec.array_throttle - len(cluster.arrays[job.array_id].running))
             else:
                 count += job.task_count
         yield
     return count
 
 
-def _allowed(world: ClusterState, job: Job, lane: Lane, crowded: int) -> int:
-    fleet, shape, end = world.fleet, lane.shape, world.now + lane.key.least_duration
-    access = reserving.access(world, job, shape, world.now, end)
-    nodes = access.nodes & ~fleet.bits(access.withheld) if access.withheld else access.nodes
-    nodes &= ~fleet.unpowered | ~fleet.elastic | world.scaler.lasting(lane.key.least_duration)
-    if shape.choosy or fleet.guarded:  # what is free on a busy node then says little
+def _allowed(cluster: ClusterState, job: Job, lane: Lane, crowded: int) -> int:
+    node_table, shape, end = cluster.node_table, lane.shape, cluster.now + lane.key.least_duration
+    access = reserving.access(cluster, job, shape, cluster.now, end)
+    nodes = access.nodes & ~node_table.bits(access.withheld) if access.withheld else access.nodes
+    nodes &= ~node_table.unpowered | ~node_table.elastic | cluster.scaler.lasting(lane.key.least_duration)
+    if shape.choosy or node_table.guarded:  # what is free on a busy node then says little
         nodes &= ~crowded
-    return fleet.suited(nodes & shape.nodes, shape.demand.request.constraint, end)
+    return node_table.suited(nodes & shape.nodes, shape.demand.request.constraint, end)
 
 
 class _Headroom:
     """How many more jobs the limits and the licences let start."""
 
-    def __init__(self, world: ClusterState, reachable: int) -> None:
-        self._world, self._licenses = world, world.licenses.free
+    def __init__(self, cluster: ClusterState, reachable: int) -> None:
+        self._cluster, self._licenses = cluster, cluster.licenses.free
         self._reachable = reachable  # the nodes that are up, or could be
         self._promised: dict[Hashable, float] = defaultdict(float)
 
@@ -142,7 +146,9 @@ class _Headroom:
         budgets = self._budgets(job, shape)
         most = min(((left - self._promised[key] + SLACK) // each for key, left, each in budgets), default=inf)
         count = int(max(0, min(count, most)))
-        if budgets and not fits_within(self._world, shape, self._reachable):  # it will not start, so it uses up nothing
+        if budgets and not fits_within(
+            self._cluster, shape, self._reachable
+        ):  # it will not start, so it uses up nothing
             return count
         for key, each in {key: each for key, _, each in budgets}.items():
             self._promised[key] += count * each
@@ -150,17 +156,17 @@ class _Headroom:
 
     def _budgets(self, job: Job, shape: Shape) -> list[tuple[Hashable, float, float]]:
         """Each with what is left of it, and what one job takes."""
-        world, request = self._world, shape.demand.request
+        cluster, request = self._cluster, shape.demand.request
         budgets: list[tuple[Hashable, float, float]] = []
         if not shape.plain:
             offered = licenses.offer(request, self._licenses) or licenses.wanted(request)
             budgets += [(it.name, float(self._licenses.get(it.name, 0)), float(it.count)) for it in offered if it.count]
-        if world.enforcement.active:
-            terms = world.enforcement.terms(job.spec, job.owner.uid, world.fleet.partitions[shape.partition])
-            claim = world.enforcement.least(shape)
+        if cluster.enforcement.active:
+            terms = cluster.enforcement.terms(job.spec, job.owner.uid, cluster.node_table.partitions[shape.partition])
+            claim = cluster.enforcement.least(shape)
             for rule in terms.running:
                 if rule.measure is Measure.HELD and (each := claim.get(rule.tres)):
-                    tally = world.enforcement.tallies[rule.holder]
+                    tally = cluster.enforcement.tallies[rule.holder]
                     held = len(tally.nodes) if rule.tres == "node" else tally.held.get(rule.tres, 0)
                     budgets.append(((rule.holder, rule.tres), rule.amount - held, each))
         return budgets

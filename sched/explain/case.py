@@ -22,7 +22,7 @@ _PLACES = 2  # of one job in one partition, that are forecast
 
 @dataclass
 class Case:
-    world: ClusterState
+    cluster: ClusterState
     caller: Identity
     job: Job
     reason: str
@@ -32,7 +32,7 @@ class Case:
 
     @property
     def partition(self) -> PartitionConf:
-        return self.world.fleet.partitions[self.partition_name]
+        return self.cluster.node_table.partitions[self.partition_name]
 
     @property
     def where(self) -> str:
@@ -40,45 +40,45 @@ class Case:
 
     @property
     def queued(self) -> bool:
-        lanes = self.world.queue.places.get(self.job.id, ())
+        lanes = self.cluster.queue.places.get(self.job.id, ())
         return any(lane.shape.partition == self.partition_name for lane in lanes)
 
     @cached_property
     def places(self) -> list[Place]:
         """One, and one more for each further reservation that it could run in."""
-        world, job, name = self.world, self.job, self.partition_name
-        lanes = (lane for lane in world.queue.places.get(job.id, ()) if lane.shape.partition == name)
+        cluster, job, name = self.cluster, self.job, self.partition_name
+        lanes = (lane for lane in cluster.queue.places.get(job.id, ()) if lane.shape.partition == name)
         queued = [Place(lane.members[job.id], lane) for lane in lanes]
-        return queued or places_of(world, job, [name] * (name in world.fleet.partitions))
+        return queued or places_of(cluster, job, [name] * (name in cluster.node_table.partitions))
 
     @cached_property
     def shape(self) -> Shape:
-        return self.places[0].lane.shape if self.places else tres.shape_in(self.world, self.job.spec, self.partition)
+        return self.places[0].lane.shape if self.places else tres.shape_in(self.cluster, self.job.spec, self.partition)
 
     @cached_property
     def outlook(self) -> Outlook:
         """Were it first in the queue."""
-        now, duration = self.world.now, self.places[0].lane.key.duration if self.places else FOREVER
-        return Outlook(self.world, self.job, self.shape, now, now + duration)
+        now, duration = self.cluster.now, self.places[0].lane.key.duration if self.places else FOREVER
+        return Outlook(self.cluster, self.job, self.shape, now, now + duration)
 
     def look_ahead(self) -> Work[list[rivals.Ahead]]:
         """For its first places. It is the long part of a forecast, so whoever can yield does it beforehand."""
         for place in self.places[len(self._ahead) : _PLACES]:
-            self._ahead.append((yield from rivals.ahead_of(self.world, place)))
+            self._ahead.append((yield from rivals.ahead_of(self.cluster, place)))
         return self._ahead
 
     @cached_property
     def forecast(self) -> tuple[Plan | None, bool]:
         earliest = max(self.earliest, self.job.not_before)
         places = zip(self.places, finish(self.look_ahead()), strict=False)
-        found = [rivals.forecast(self.world, self.job, place, ahead, earliest) for place, ahead in places]
+        found = [rivals.forecast(self.cluster, self.job, place, ahead, earliest) for place, ahead in places]
         return min(found, key=lambda each: each[0].start if each[0] else inf, default=(None, False))
 
     def hides(self, data: str) -> bool:
-        return self.world.hides(data, self.caller)
+        return self.cluster.hides(data, self.caller)
 
     def sees(self, other: Job) -> bool:
-        return other.owner.uid == self.caller.uid or not self.hides("jobs") or self.world.manages(self.caller, other)
+        return other.owner.uid == self.caller.uid or not self.hides("jobs") or self.cluster.manages(self.caller, other)
 
     def name(self, other: Job) -> str:
         if not self.sees(other):
@@ -88,7 +88,7 @@ class Case:
     def holder(self, other: Job, what: str) -> Line:
         if not self.sees(other):
             return Line(HELD_BY, "other users' jobs")
-        text, end = f"{self.name(other)}: {what}", self.world.timeline.end_of[other.id]
+        text, end = f"{self.name(other)}: {what}", self.cluster.timeline.end_of[other.id]
         if other.completing or other.state is JobState.SUSPENDED:
             return Line(HELD_BY, f"{text}, {other.shown_state.lower()}")
         return (
@@ -97,4 +97,4 @@ class Case:
 
     def is_far(self, time: float) -> bool:
         """Whether it only stands for the end of a job that has no time limit."""
-        return time > self.world.now + FOREVER / 2
+        return time > self.cluster.now + FOREVER / 2

@@ -36,17 +36,17 @@ class Explainer(Policy):
         return {Explain: self._explain}
 
     def _explain(self, event: Called, call: Explain) -> Work[Explanation]:
-        return on_one_layout(self.world, partial(_explain, self.world, event.caller, call.job))
+        return on_one_layout(self.cluster, partial(_explain, self.cluster, event.caller, call.job))
 
 
-def _explain(world: ClusterState, caller: Identity, ref: JobRef) -> Work[Explanation]:
+def _explain(cluster: ClusterState, caller: Identity, ref: JobRef) -> Work[Explanation]:
     """It starts over if the job is changed between two steps."""
     while True:
-        record = _subject(world, ref)
-        world.require_visible(caller, record)
-        before = _standing(world, record)
-        work = rehearse(world, _explain_record(world, caller, replace(record), ref))
-        while world.jobs.get(record.id) is record and _standing(world, record) == before:
+        record = _subject(cluster, ref)
+        cluster.require_visible(caller, record)
+        before = _standing(cluster, record)
+        work = rehearse(cluster, _explain_record(cluster, caller, replace(record), ref))
+        while cluster.jobs.get(record.id) is record and _standing(cluster, record) == before:
             try:
                 next(work)
             except StopIteration as end:
@@ -55,35 +55,35 @@ def _explain(world: ClusterState, caller: Identity, ref: JobRef) -> Work[Explana
             yield
 
 
-def _standing(world: ClusterState, job: Job) -> tuple[object, ...]:
-    return job.state, job.spec, job.held, job.nomination, world.queue.places.get(job.id)
+def _standing(cluster: ClusterState, job: Job) -> tuple[object, ...]:
+    return job.state, job.spec, job.held, job.nomination, cluster.queue.places.get(job.id)
 
 
-def _explain_record(world: ClusterState, caller: Identity, job: Job, ref: JobRef) -> Work[Explanation]:
-    queries.give_reasons(world, [job])
+def _explain_record(cluster: ClusterState, caller: Identity, job: Job, ref: JobRef) -> Work[Explanation]:
+    queries.give_reasons(cluster, [job])
     if job.finished:
         return Explanation(job)
     if job.state is JobState.PENDING:
-        told = yield from _pending(world, caller, job, ref)
+        told = yield from _pending(cluster, caller, job, ref)
     else:
-        case = Case(world, caller, job, job.reason, job.partition)
+        case = Case(cluster, caller, job, job.reason, job.partition)
         told = _started(case) if ref.step is None else _step(case, ref.step)
-    whole = ref.id in world.arrays and not ref.tasks and ref.step is None
-    return replace(told, lines=(*_array(world, job), *told.lines)) if whole else told
+    whole = ref.id in cluster.arrays and not ref.tasks and ref.step is None
+    return replace(told, lines=(*_array(cluster, job), *told.lines)) if whole else told
 
 
-def _subject(world: ClusterState, ref: JobRef) -> Job:
-    if (array := world.arrays.get(ref.id)) and not ref.tasks and ref.step is None:
-        return world.jobs[min(array.pending or array.running or [ref.id])]
-    found = arrays.find(world, ref) if ref.tasks else [arrays.find_one(world, ref)]
+def _subject(cluster: ClusterState, ref: JobRef) -> Job:
+    if (array := cluster.arrays.get(ref.id)) and not ref.tasks and ref.step is None:
+        return cluster.jobs[min(array.pending or array.running or [ref.id])]
+    found = arrays.find(cluster, ref) if ref.tasks else [arrays.find_one(cluster, ref)]
     if not found:
         raise Refused(BAD_JOB)
     return min(found, key=lambda job: (job.state is not JobState.PENDING, job.finished))
 
 
-def _array(world: ClusterState, job: Job) -> Iterator[Line]:
-    array, head = world.arrays[job.array_id], world.jobs[job.array_id]
-    pending = len(array.pending) + sum(world.jobs[bundle].task_count - 1 for bundle in array.bundles & array.pending)
+def _array(cluster: ClusterState, job: Job) -> Iterator[Line]:
+    array, head = cluster.arrays[job.array_id], cluster.jobs[job.array_id]
+    pending = len(array.pending) + sum(cluster.jobs[bundle].task_count - 1 for bundle in array.bundles & array.pending)
     ended = ranges.count(job.spec.array) - pending - len(array.running)
     failed = ", not all of them well" * head.array_failed
     yield Line("array", f"{pending} waiting, {len(array.running)} running, {ended} ended{failed}")
@@ -93,14 +93,14 @@ def _title(job: Job) -> str:
     return f"Job {id_of(job)} ({job.spec.name})"
 
 
-def _pending(world: ClusterState, caller: Identity, job: Job, ref: JobRef) -> Work[Explanation]:
+def _pending(cluster: ClusterState, caller: Identity, job: Job, ref: JobRef) -> Work[Explanation]:
     """What keeps it out of every queue comes first, and then how it stands in each partition."""
-    known = world.fleet.partitions
-    obstacles = {name: waiting.obstacle_in(world, job, known.get(name)) for name in job.spec.partitions}
-    names, queued = sorted(obstacles, key=lambda name: bool(obstacles[name])), job.id in world.queue.places
-    own = [] if queued or job.reason in obstacles.values() else _own_reasons(world, job)
-    everywhere = yield from _lines_of(Case(world, caller, job, reason, names[0]) for reason in own)
-    cases = [Case(world, caller, job, obstacles[name], name) for name in names[:_PARTITIONS]]
+    known = cluster.node_table.partitions
+    obstacles = {name: waiting.obstacle_in(cluster, job, known.get(name)) for name in job.spec.partitions}
+    names, queued = sorted(obstacles, key=lambda name: bool(obstacles[name])), job.id in cluster.queue.places
+    own = [] if queued or job.reason in obstacles.values() else _own_reasons(cluster, job)
+    everywhere = yield from _lines_of(Case(cluster, caller, job, reason, names[0]) for reason in own)
+    cases = [Case(cluster, caller, job, obstacles[name], name) for name in names[:_PARTITIONS]]
     each = yield from _lines_of(_with_reason(case) for case in cases if case.reason or queued)
     starts = [_start(told) for told in everywhere]
     if len(each) == len(cases):  # or else some partition is open to it
@@ -115,7 +115,7 @@ def _pending(world: ClusterState, caller: Identity, job: Job, ref: JobRef) -> Wo
     lines.append(start)
     title = _title(replace(job, pending_tasks=named))
     headline = f"{title} {'can never start' if never else 'is waiting'}: {job.reason}"
-    remedy = yield from Search(world, caller, job, ref).remedy(never)
+    remedy = yield from Search(cluster, caller, job, ref).remedy(never)
     return Explanation(job, headline, tuple(lines), remedy)
 
 
@@ -127,11 +127,11 @@ def _lines_of(cases: Iterable[Case]) -> Work[list[list[Line]]]:
     return found
 
 
-def _own_reasons(world: ClusterState, job: Job) -> list[str]:
+def _own_reasons(cluster: ClusterState, job: Job) -> list[str]:
     """A hold hides a dependency, and that hides a begin time."""
-    verdict = world.dependencies.verdict(job)
+    verdict = cluster.dependencies.verdict(job)
     dependency = {Verdict.MET: "", Verdict.NEVER: waiting.NEVER}.get(verdict, "Dependency")
-    return list(filter(None, dict.fromkeys((job.reason, dependency, "BeginTime" * (job.not_before > world.now)))))
+    return list(filter(None, dict.fromkeys((job.reason, dependency, "BeginTime" * (job.not_before > cluster.now)))))
 
 
 def _start(told: list[Line]) -> Line:
@@ -145,33 +145,35 @@ def _lateness(start: Line) -> tuple[bool, bool, float]:
 def _with_reason(case: Case) -> Case:
     """A pass looks no further than the first job that must wait, so "Priority" may hide a weightier reason."""
     if not case.reason:
-        world, lane = case.world, case.places[0].lane
-        wait = lane.wait or throttle.obstacle(world, case.job)
-        found = wait or limits.breach(world, case.job, lane.shape) or missing_nodes(world, lane)
+        cluster, lane = case.cluster, case.places[0].lane
+        wait = lane.wait or throttle.obstacle(cluster, case.job)
+        found = wait or limits.breach(cluster, case.job, lane.shape) or missing_nodes(cluster, lane)
         shown = case.job.reason if len(case.job.spec.partitions) == 1 else "Priority"
         case.reason = found.reason if found else "Licenses" if case.outlook.licenses() is None else shown
     return case
 
 
 def _started(case: Case) -> Explanation:
-    world, job = case.world, case.job
+    cluster, job = case.cluster, case.job
     lines = list(running.job_lines(case))
     if job.configuring:
         return Explanation(job, f"{_title(job)} is configuring", tuple(launches.powering_up(case)))
     if job.active and job.reason != "None":
         return Explanation(job, f"{_title(job)} is starting: {job.reason}", (*finish(reasons.lines_for(case)), *lines))
     headline = f"{_title(job)} is {job.shown_state.lower()}"
-    if not (queue := world.allocations[job.id].waiting):
+    if not (queue := cluster.allocations[job.id].waiting):
         return Explanation(job, headline, tuple(lines))
     spec = next(iter(queue.values()))[0].spec
     lines += [Line("steps", f"{counted(len(queue), 'step')} waiting, first {spec.name}")]
-    return Explanation(job, headline, (*lines, *steps.waiting_lines(world, job, spec)), steps.remedy(world, job, spec))
+    return Explanation(
+        job, headline, (*lines, *steps.waiting_lines(cluster, job, spec)), steps.remedy(cluster, job, spec)
+    )
 
 
 def _step(case: Case, number: int) -> Explanation:
     """A step gets its number when it starts. Until then, those that wait count on from the last, in their order."""
-    world, job = case.world, case.job
-    allocation, title = world.allocations[job.id], f"Step {id_of(job)}.{step_label(number)}"
+    cluster, job = case.cluster, case.job
+    allocation, title = cluster.allocations[job.id], f"Step {id_of(job)}.{step_label(number)}"
     if number not in HOOKS and (step := allocation.steps.get(number)):
         return Explanation(job, f"{title} ({step.spec.name}) is running", tuple(running.step_lines(case, step)))
     if number < job.next_step:
@@ -179,5 +181,5 @@ def _step(case: Case, number: int) -> Explanation:
     if number - job.next_step >= len(allocation.waiting):
         raise Refused(BAD_JOB, f"job {id_of(job)} has no step {number}, started or waiting")
     spec = list(allocation.waiting.values())[number - job.next_step][0].spec
-    lines = tuple(steps.waiting_lines(world, job, spec))
-    return Explanation(job, f"{title} ({spec.name}) is waiting", lines, steps.remedy(world, job, spec))
+    lines = tuple(steps.waiting_lines(cluster, job, spec))
+    return Explanation(job, f"{title} ({spec.name}) is waiting", lines, steps.remedy(cluster, job, spec))

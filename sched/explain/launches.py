@@ -15,16 +15,18 @@ _COMING = "coming"
 
 def progress(case: Case) -> Iterator[Line]:
     """What the autoscaler is doing about it, if it could do anything."""
-    world, fleet = case.world, case.world.fleet
-    if not (nodes := case.shape.nodes & fleet.elastic) or case.hides("nodes"):
+    cluster, node_table = case.cluster, case.cluster.node_table
+    if not (nodes := case.shape.nodes & node_table.elastic) or case.hides("nodes"):
         return
-    if starting := [node.name for node in fleet.in_order(nodes & ~fleet.asleep) if node.power is Power.STARTING]:
+    if starting := [
+        node.name for node in node_table.in_order(nodes & ~node_table.asleep) if node.power is Power.STARTING
+    ]:
         yield Line(_COMING, f"{hosts(starting)}, launched and not yet registered")
-    for kind in (name for name, members in fleet.of_type.items() if members & nodes):
-        if (setback := world.scaler.setback(kind)).until > world.now:
+    for kind in (name for name, members in node_table.of_type.items() if members & nodes):
+        if (setback := cluster.scaler.setback(kind)).until > cluster.now:
             yield Line(_COMING, f"no {kind}, whose launch failed ({setback.cause}), before", setback.until)
-    if not starting and (deciding.room(world) <= 0 or not nodes & fleet.asleep):
-        yield Line(_COMING, f"no more, by {'MaxNodes' if deciding.room(world) > 0 else 'MaxElasticNodes'}")
+    if not starting and (deciding.room(cluster) <= 0 or not nodes & node_table.asleep):
+        yield Line(_COMING, f"no more, by {'MaxNodes' if deciding.room(cluster) > 0 else 'MaxElasticNodes'}")
 
 
 def awaited(case: Case) -> Iterator[Line]:
@@ -34,18 +36,18 @@ def awaited(case: Case) -> Iterator[Line]:
 
 
 def short_lived(case: Case) -> Iterator[Line]:
-    world, nodes, limit = case.world, case.shape.nodes, case.job.time_limit
+    cluster, nodes, limit = case.cluster, case.shape.nodes, case.job.time_limit
     wanted = f"may run for {format_duration(limit)}" if limit else "has no time limit"
     yield Line(BECAUSE, f"it {wanted}, and the nodes that could take it would be gone before its end")
     if not case.hides("nodes"):
-        kinds = (kind for kind in world.config.node_types if world.fleet.of_type[kind.name] & nodes)
+        kinds = (kind for kind in cluster.config.node_types if cluster.node_table.of_type[kind.name] & nodes)
         lives = ((kind.name, kind.recipe.lifetime - LAST_MINUTE) for kind in kinds if kind.recipe.lifetime)
         yield from few(Line(BECAUSE, f"{name} takes jobs of up to {format_duration(most)}") for name, most in lives)
     yield NEVER
 
 
 def powering_up(case: Case) -> Iterator[Line]:
-    nodes = case.world.fleet.nodes
+    nodes = case.cluster.node_table.nodes
     yield Line(
         BECAUSE, f"it waits for {hosts(n for n in case.job.nodes if nodes[n].power is not Power.ON)} to power up"
     )

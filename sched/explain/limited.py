@@ -32,27 +32,27 @@ _TAKEN = {Measure.HELD: "in use", Measure.TIME_TO_RUN: "taken", Measure.TIME_USE
 
 
 def terms_of(case: Case) -> Terms:
-    return case.world.enforcement.terms(case.job.spec, case.job.owner.uid, case.partition)
+    return case.cluster.enforcement.terms(case.job.spec, case.job.owner.uid, case.partition)
 
 
 def concerns(case: Case) -> bool:
-    known = case.partition_name in case.world.fleet.partitions
+    known = case.partition_name in case.cluster.node_table.partitions
     return known and any(rule.reason == case.reason for rule in terms_of(case).running)
 
 
 def threshold(case: Case) -> Iterator[Line]:
-    share = "" if case.hides("usage") else f", {case.world.priorities.fair_share(case.job):.3f},"
+    share = "" if case.hides("usage") else f", {case.cluster.priorities.fair_share(case.job):.3f},"
     yield Line(BECAUSE, f"its fair share{share} is below its QOS's UsageThreshold of {terms_of(case).threshold:g}")
     yield Line(START, "when past usage has decayed enough")
 
 
 def limit(case: Case) -> Iterator[Line]:
-    world, terms = case.world, terms_of(case)
+    cluster, terms = case.cluster, terms_of(case)
     grant = case.outlook.grant(-1) if case.queued else None
-    claim = limits.claim_of(world, case.job, terms, case.shape, grant)
+    claim = limits.claim_of(cluster, case.job, terms, case.shape, grant)
     rules = [rule for rule in terms.running if rule.reason == case.reason]  # several accounts may have a say
-    alone = [rule for rule in rules if breaks_alone(world, rule, claim)]
-    beside = [rule for rule in rules if breaks_with(world, rule, claim, world.enforcement.tallies[rule.holder])]
+    alone = [rule for rule in rules if breaks_alone(cluster, rule, claim)]
+    beside = [rule for rule in rules if breaks_with(cluster, rule, claim, cluster.enforcement.tallies[rule.holder])]
     rule = (alone or beside or rules)[0]
     yield Line(BECAUSE, _sentence(case, rule, claim, bool(alone)))
     if not case.queued:
@@ -82,21 +82,21 @@ def _sentence(case: Case, rule: Rule, claim: Claim, alone: bool) -> str:
         count = max(
             (each.get(rule.tres, 0) for each in (claim.nodes or {}).values()), default=count / claim.tres["node"]
         )
-    if rule.measure in TIMED and claim.seconds >= FOREVER and weight(case.world, rule, claim.terms, 1):
+    if rule.measure in TIMED and claim.seconds >= FOREVER and weight(case.cluster, rule, claim.terms, 1):
         return f"{text}; it has no time limit"
-    need = count * weight(case.world, rule, claim.terms, claim.seconds)
+    need = count * weight(case.cluster, rule, claim.terms, claim.seconds)
     silent = (rule.measure is Measure.HELD and rule.tres == JOBS) or (rule.measure is Measure.TIME_USED and not need)
     return text if silent else f"{text}; it asks for {_amount(rule, need)}"
 
 
 def _setter(case: Case, rule: Rule) -> tuple[str, bool]:
     """Who has set it, and whether sacctmgr would show the caller that."""
-    world = case.world
-    for each in holders.lineage(world, case.job.spec.association):
+    cluster = case.cluster
+    for each in holders.lineage(cluster, case.job.spec.association):
         if holders.name_of(each) == rule.meter:
             own = case.job.owner.uid == case.caller.uid and (each.user or rule.name.startswith("Max"))
             private = each.parent and (case.hides("accounts") or case.hides("users"))
-            if private and not (own or world.directory.coordinates(case.caller, each.account)):
+            if private and not (own or cluster.directory.coordinates(case.caller, each.account)):
                 return "one of its accounts", False
             return (
                 f"the association of {each.user} with {each.account}" if each.user else f"account {each.account}",
@@ -106,13 +106,13 @@ def _setter(case: Case, rule: Rule) -> tuple[str, bool]:
 
 
 def _taken(case: Case, rule: Rule) -> float:
-    world, tally = case.world, case.world.enforcement.tallies[rule.holder]
+    cluster, tally = case.cluster, case.cluster.enforcement.tallies[rule.holder]
     if rule.measure is Measure.HELD:
         return len(tally.nodes) if rule.tres == "node" else tally.held.get(rule.tres, 0)
     if rule.measure is Measure.TIME_TO_RUN:
-        return tally.to_run(rule.tres, world.now)
-    promised = tally.to_run(rule.tres, world.now) * ("safe" in world.settings.enforce)
-    return world.ledger.meter(rule.meter).used(rule.tres, world.now) + promised
+        return tally.to_run(rule.tres, cluster.now)
+    promised = tally.to_run(rule.tres, cluster.now) * ("safe" in cluster.settings.enforce)
+    return cluster.ledger.meter(rule.meter).used(rule.tres, cluster.now) + promised
 
 
 def _amount(rule: Rule, amount: float) -> str:
@@ -136,11 +136,11 @@ def _short(tres: str) -> str:
 
 def _fellows(case: Case, rule: Rule, claim: Claim) -> Iterator[Line]:
     """The running jobs that count against the limit, and the start once enough of them have ended."""
-    world, stakes = case.world, case.world.enforcement.stakes
+    cluster, stakes = case.cluster, case.cluster.enforcement.stakes
     fellows: list[tuple[Job, float]] = []
-    for _, other in world.timeline.ends:
+    for _, other in cluster.timeline.ends:
         if other in stakes and rule.holder in stakes[other][0] and (count := stakes[other][1].tres.get(rule.tres)):
-            fellows.append((world.jobs[other], count))
+            fellows.append((cluster.jobs[other], count))
     yield from few(case.holder(job, _count(rule.tres, count)) for job, count in fellows)
     if rule.measure is not Measure.HELD:
         yield Line(START, "when these have less time left")
@@ -148,5 +148,5 @@ def _fellows(case: Case, rule: Rule, claim: Claim) -> Iterator[Line]:
     excess = sum(count for _, count in fellows) + claim.tres.get(rule.tres, 0) - rule.amount
     for job, count in fellows:
         if excess > SLACK:
-            case.earliest, excess = world.timeline.end_of[job.id], excess - count
+            case.earliest, excess = cluster.timeline.end_of[job.id], excess - count
     yield from room.start(case)

@@ -44,7 +44,7 @@ def _failure(case: Case) -> Iterator[Line]:
 
 
 def _admin_hold(case: Case) -> Iterator[Line]:
-    if case.job.run > case.world.settings.max_batch_requeue:
+    if case.job.run > case.cluster.settings.max_batch_requeue:
         yield _because(f"it has been requeued {case.job.run} times, and only an administrator can release it")
     else:
         yield _because("an administrator holds it, and only one can release it")
@@ -57,29 +57,29 @@ def _dependencies(case: Case) -> Iterator[Line]:
 
 
 def _dependency(case: Case, item: Dependency) -> Line:
-    world, job = case.world, case.job
+    cluster, job = case.cluster, case.job
     if item.kind == "singleton":
-        others = (world.jobs[other] for other in world.namesakes.get((job.owner.uid, job.spec.name), ()))
+        others = (cluster.jobs[other] for other in cluster.namesakes.get((job.owner.uid, job.spec.name), ()))
         first = next((other for other in others if other.id != job.id), job)
         return _because(f"it runs only when no other job of its name does, and {case.name(first)} comes first")
     task = job.task_id if item.kind == "aftercorr" else item.task
     if item.kind == "aftercorr" and job.pending_tasks:  # all the tasks of one record have the same verdict
         task = job.pending_tasks[0][0]
-    task = dependency_rules.named_task(world, Dependency(item.kind, item.job, task))
-    whole = task is None and item.job in world.arrays
+    task = dependency_rules.named_task(cluster, Dependency(item.kind, item.job, task))
+    whole = task is None and item.job in cluster.arrays
     name = f"every task of array {item.job}" if whole else f"job {item.job}" + f"_{task}" * (task is not None)
     if whole and item.kind == "afternotok":
         name = f"a task of array {item.job}"
     text = f"it needs {name} to {_WANTS[item.kind]}" + f", and {format_elapsed(item.delay)} more" * bool(item.delay)
-    other = world.jobs.get(item.job) if task is None else arrays.record_of(world, item.job, task)
+    other = cluster.jobs.get(item.job) if task is None else arrays.record_of(cluster, item.job, task)
     if not other:
-        if world.dependencies.item_verdict(job, item) is not dependency_rules.Verdict.NEVER:
+        if cluster.dependencies.item_verdict(job, item) is not dependency_rules.Verdict.NEVER:
             return _because(text)
         return _because(f"{text}, but that {'succeeded' if item.kind == 'afternotok' else 'did not'}")
     if not case.sees(other):
         return _because(text)
     if whole:
-        array = world.arrays[item.job]
+        array = cluster.arrays[item.job]
         return _because(text + ("; some have failed" if other.array_failed else f"; {len(array.running)} are running"))
     if other.finished:
         return _because(f"{text}; that ended as {other.state}")
@@ -101,26 +101,26 @@ def _begin(case: Case) -> Iterator[Line]:
 
 
 def _deferral(case: Case) -> Iterator[Line]:
-    case.earliest = waiting.deferred_until(case.world, case.job)
+    case.earliest = waiting.deferred_until(case.cluster, case.job)
     yield Line(BECAUSE, "batch_sched_delay keeps a new batch job out of the queue until", case.earliest)
 
 
 def _throttle(case: Case) -> Iterator[Line]:
-    world, most = case.world, case.job.spec.array_throttle
+    cluster, most = case.cluster, case.job.spec.array_throttle
     yield _because(f"its array runs at most {counted(most, 'task')} at a time")
-    tasks = sorted(world.arrays[case.job.array_id].running, key=lambda task: (world.timeline.end_of[task], task))
-    yield from few(case.holder(world.jobs[task], "a place") for task in tasks)
+    tasks = sorted(cluster.arrays[case.job.array_id].running, key=lambda task: (cluster.timeline.end_of[task], task))
+    yield from few(case.holder(cluster.jobs[task], "a place") for task in tasks)
     if 0 < most <= len(tasks):
-        case.earliest = world.timeline.end_of[tasks[-most]]
+        case.earliest = cluster.timeline.end_of[tasks[-most]]
 
 
 def _partition_rule(case: Case) -> Iterator[Line]:
-    world, spec = case.world, case.job.spec
-    if not (partition := world.fleet.partitions.get(case.partition_name)):
+    cluster, spec = case.cluster, case.job.spec
+    if not (partition := cluster.node_table.partitions.get(case.partition_name)):
         yield _because(f"{case.where} no longer exists")
         return
-    breach = partitions.denial(world, partition, spec, case.job.owner) or partitions.excess(world, partition, spec)
-    breach = breach or partitions.confinement(world, partition, spec.request, partitions.waivers(world, spec))
+    breach = partitions.denial(cluster, partition, spec, case.job.owner) or partitions.excess(cluster, partition, spec)
+    breach = breach or partitions.confinement(cluster, partition, spec.request, partitions.waivers(cluster, spec))
     yield _because(breach.detail if breach and not case.hides("partitions") else f"{case.where} does not allow it")
 
 
@@ -136,7 +136,7 @@ def _account(case: Case) -> Iterator[Line]:
 
 def _qos(case: Case) -> Iterator[Line]:
     qos = case.job.spec.qos
-    known = qos in case.world.directory.qos
+    known = qos in case.cluster.directory.qos
     yield _because(f"{case.job.owner.name} may no longer use the QOS {qos}" if known else f"the QOS {qos} is gone")
 
 
@@ -145,7 +145,7 @@ def _partition_qos(case: Case) -> Iterator[Line]:
 
 
 def _lost_licence(case: Case) -> Iterator[Line]:
-    yield _because(case.world.licenses.problem(case.job.spec.request))
+    yield _because(case.cluster.licenses.problem(case.job.spec.request))
 
 
 def _labels(case: Case) -> Iterator[Line]:
@@ -154,18 +154,20 @@ def _labels(case: Case) -> Iterator[Line]:
 
 
 def _own_reservation(case: Case) -> Iterator[Line]:
-    world = case.world
+    cluster = case.cluster
     if not case.job.spec.reservation:
         yield _because(f"{case.where} takes only jobs that name a reservation")
         yield NEVER
         return
-    for each in reserving.named(world, case.job, case.partition_name):
-        start, end = each.window(world.now)
-        if not rights.may_see(world, each.record, case.caller):
+    for each in reserving.named(cluster, case.job, case.partition_name):
+        start, end = each.window(cluster.now)
+        if not rights.may_see(cluster, each.record, case.caller):
             yield _because("its reservation is not open")
         else:
             yield Line(
-                BECAUSE, f"its reservation {each.name} " + ("begins at" if end > world.now else "last began at"), start
+                BECAUSE,
+                f"its reservation {each.name} " + ("begins at" if end > cluster.now else "last began at"),
+                start,
             )
     yield from room.start(case)
 
@@ -175,14 +177,14 @@ def _shut_out(case: Case) -> Iterator[Line]:
 
 
 def _others_reservations(case: Case) -> Iterator[Line]:
-    world, outlook = case.world, case.outlook
-    near = (each for each in world.calendar.bookings.values() if each.nodes & case.shape.nodes)
+    cluster, outlook = case.cluster, case.outlook
+    near = (each for each in cluster.calendar.bookings.values() if each.nodes & case.shape.nodes)
     for each in near:
         if each.name != case.shape.reservation and each.meets(outlook.start, outlook.end):
-            start, end = each.window(world.now)
-            if not rights.may_see(world, each.record, case.caller):
+            start, end = each.window(cluster.now)
+            if not rights.may_see(cluster, each.record, case.caller):
                 yield _because("nodes that it needs are reserved")
-            elif each.active(world.now):
+            elif each.active(cluster.now):
                 yield Line(BECAUSE, f"the reservation {each.name} has {hosts(each.record.nodes)} until", end)
             else:
                 text = f"it would not end before the reservation {each.name} takes {hosts(each.record.nodes)} at"
@@ -190,12 +192,14 @@ def _others_reservations(case: Case) -> Iterator[Line]:
 
 
 def _out_of_service(case: Case) -> Iterator[Line]:
-    fleet, shape = case.world.fleet, case.shape
+    node_table, shape = case.cluster.node_table, case.shape
     if case.hides("nodes"):
         yield _because("nodes that it needs are out of service")
         return
     causes: dict[str, list[str]] = {}
-    for node in islice(fleet.in_order(shape.required & ~fleet.usable or shape.nodes & ~fleet.usable), _SEARCHED):
+    for node in islice(
+        node_table.in_order(shape.required & ~node_table.usable or shape.nodes & ~node_table.usable), _SEARCHED
+    ):
         status = node.status
         state = "down" if status.down else "not responding" if node.in_service else "drained"
         state = _UNPOWERED.get(node.power, state) if node.in_service else "not yet set up" if node.future else state
@@ -214,10 +218,10 @@ def _withdrawn(case: Case) -> Iterator[Line]:
 
 def _resources(case: Case) -> Iterator[Line]:
     """A job outside the queue shows this reason too, for two causes that have none of their own."""
-    world, job = case.world, case.job
+    cluster, job = case.cluster, case.job
     if case.queued:
         yield from _room(case)
-    elif until := topology.in_force(world, job, job.spec.request)[1]:
+    elif until := topology.in_force(cluster, job, job.spec.request)[1]:
         case.earliest, switches = until, job.spec.request.switches
         yield Line(BECAUSE, f"it cannot have --switches={switches}, but holds out for that until", until)
     else:

@@ -32,18 +32,18 @@ _TRIAL = 25  # what admitting and ranking a copy costs, in nodes that are looked
 
 
 class Search:
-    def __init__(self, world: ClusterState, caller: Identity, job: Job, ref: JobRef) -> None:
-        self._world, self._caller, self._job, self._ref = world, caller, job, ref
-        self._budget, self._rivals = Budget(world), dict[int, Rivals]()
+    def __init__(self, cluster: ClusterState, caller: Identity, job: Job, ref: JobRef) -> None:
+        self._cluster, self._caller, self._job, self._ref = cluster, caller, job, ref
+        self._budget, self._rivals = Budget(cluster), dict[int, Rivals]()
         self._coherent = knobs.coherent(job.spec.request)
 
     def remedy(self, never: bool) -> Work[Remedy | None]:
         """For a job that could never start, it is something to let it queue."""
-        world, job = self._world, self._job
-        if job.held == "admin" and not world.is_admin(self._caller):
+        cluster, job = self._cluster, self._job
+        if job.held == "admin" and not cluster.is_admin(self._caller):
             return None
         for starts in (True, False)[: 1 + never]:
-            self._budget.nodes = Budget(world).nodes
+            self._budget.nodes = Budget(cluster).nodes
             changes = yield from self._least(starts)
             if changes is not None and (changes or job.held):
                 return self._spelt(changes, starts)
@@ -61,73 +61,77 @@ class Search:
 
     def _unblocking(self) -> Changes:
         """What any remedy has to do."""
-        world, job, changes = self._world, self._job, Changes()
+        cluster, job, changes = self._cluster, self._job, Changes()
         if job.waiting_for.items:
             changes["dependencies"] = Dependencies()
-        if job.not_before > world.now:
+        if job.not_before > cluster.now:
             changes["begin"] = 0
-        if job.array_id and 0 < job.spec.array_throttle <= (running := len(world.arrays[job.array_id].running)):
+        if job.array_id and 0 < job.spec.array_throttle <= (running := len(cluster.arrays[job.array_id].running)):
             changes["array_throttle"] = running + 1
         return changes
 
     def _moves(self) -> Iterator[Changes]:
         """Another QOS or account is offered only for one that will not do, and never as a way round a limit."""
-        world, job = self._world, self._job
+        cluster, job = self._cluster, self._job
         if job.reason in ("InvalidQOS", "QOSNotAllowed"):
-            yield from ({"qos": name} for name in world.directory.qos if name != job.spec.qos)
+            yield from ({"qos": name} for name in cluster.directory.qos if name != job.spec.qos)
         if job.reason in ("InvalidAccount", "AccountNotAllowed") and self._caller.uid == job.owner.uid:
-            own = (each for each in world.directory.associations.values() if each.user == job.owner.name)
+            own = (each for each in cluster.directory.associations.values() if each.user == job.owner.name)
             yield from ({"account": each.account} for each in own if each.account != job.spec.account)
-        for name, partition in world.fleet.partitions.items() if not world.hides("partitions", self._caller) else ():
+        for name, partition in (
+            cluster.node_table.partitions.items() if not cluster.hides("partitions", self._caller) else ()
+        ):
             if name not in job.spec.partitions and partition.state == "UP" and not partition.hidden:
                 yield {"partitions": (name,)}
 
     def _knobs(self, base: Changes) -> Iterator[Knob]:
-        world, job, spec = self._world, self._job, with_fields(self._job.spec, base)
-        if not (homes := [each for each in map(world.fleet.partitions.get, spec.partitions) if each]):
+        cluster, job, spec = self._cluster, self._job, with_fields(self._job.spec, base)
+        if not (homes := [each for each in map(cluster.node_table.partitions.get, spec.partitions) if each]):
             return
-        rules = (rule for home in homes for rule in world.enforcement.terms(spec, job.owner.uid, home).running)
+        rules = (rule for home in homes for rule in cluster.enforcement.terms(spec, job.owner.uid, home).running)
         marks = [rule.amount for rule in rules if rule.measure is Measure.TIME and rule.tres == JOBS]
         yield knobs.shorter(job.time_limit, spec.time_min, marks + [home.max_time or 0 for home in homes])
-        members = world.fleet.members[homes[0].name]
-        memory = max((machine.total.memory for machine, bits in world.fleet.kinds.items() if bits & members), default=0)
-        yield from knobs.of_request(spec.request, tres.shape_in(world, spec, homes[0]).demand.request, memory)
+        members = cluster.node_table.members[homes[0].name]
+        memory = max(
+            (machine.total.memory for machine, bits in cluster.node_table.kinds.items() if bits & members), default=0
+        )
+        yield from knobs.of_request(spec.request, tres.shape_in(cluster, spec, homes[0]).demand.request, memory)
         if spec.reservation:
             yield knobs.switch({"reservation": ""})
 
     def _works(self, base: Changes, starts: bool, more: Changes) -> Work[bool]:
-        world, changes = self._world, base | more
+        cluster, changes = self._cluster, base | more
         if self._budget.spent:
             return False
         yield
-        if not (copy := self._changed(changes)) or waiting.deferred_until(world, copy) > world.now:
+        if not (copy := self._changed(changes)) or waiting.deferred_until(cluster, copy) > cluster.now:
             return False
-        known = world.fleet.partitions
-        names = [name for name in copy.spec.partitions if not waiting.obstacle_in(world, copy, known.get(name))]
+        known = cluster.node_table.partitions
+        names = [name for name in copy.spec.partitions if not waiting.obstacle_in(cluster, copy, known.get(name))]
         if not (starts and names):
             return bool(names)
         leaves = 0 if self._splits(changes) else self._job.id
         if leaves not in self._rivals:
-            self._rivals[leaves] = Rivals(world, self._budget, leaves)
-        for place in places_of(world, copy, names):
+            self._rivals[leaves] = Rivals(cluster, self._budget, leaves)
+        for place in places_of(cluster, copy, names):
             yield
             if (yield from self._rivals[leaves].let_start(copy, place)):
                 return True
         return False
 
     def _changed(self, changes: Changes) -> Job | None:
-        world, job = self._world, self._job
+        cluster, job = self._cluster, self._job
         spec = with_fields(job.spec, changes)
         self._budget.nodes -= _TRIAL + max(spec.request.min_nodes, spec.request.ntasks // _TRIAL)
         try:
             if self._coherent and not knobs.coherent(spec.request):
                 return None
-            spec = admission.admit(world, spec, job.owner, held=False, job=job)
+            spec = admission.admit(cluster, spec, job.owner, held=False, job=job)
         except Refused:
             return None
         if self._runs_again(changes):
-            return Job(world.last_job_id + 1, spec, job.owner, world.now)
-        return replace(job, id=world.last_job_id + 1 if self._splits(changes) else job.id, spec=spec, held="")
+            return Job(cluster.last_job_id + 1, spec, job.owner, cluster.now)
+        return replace(job, id=cluster.last_job_id + 1 if self._splits(changes) else job.id, spec=spec, held="")
 
     def _runs_again(self, changes: Changes) -> bool:
         """An srun asks for its step what it asked for its job, so it would not fit in a smaller one."""
@@ -137,7 +141,7 @@ class Search:
 
     def _names_all(self, changes: Changes) -> bool:
         """Whether the array's id stands for just the tasks that are meant: running ones would take a new time limit."""
-        array = self._world.arrays[self._job.array_id]
+        array = self._cluster.arrays[self._job.array_id]
         return not self._ref.tasks and len(array.pending) == 1 and not (array.running and "time_limit" in changes)
 
     def _splits(self, changes: Changes) -> bool:

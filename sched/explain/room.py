@@ -41,23 +41,23 @@ def _noun(shortage: Shortage) -> str:
 
 def _sift(case: Case) -> tuple[Counter[str], int]:
     """Rules nodes out by all but what other jobs hold; each counts under the first condition. The rest are left."""
-    fleet, demand = case.world.fleet, case.shape.demand
-    named = fleet.bits(demand.allowed) or (case.shape.required if len(demand.required) == demand.max_nodes else -1)
-    conditions = [("excluded", fleet.bits(demand.excluded)), ("not in its list", ~named)]
+    node_table, demand = case.cluster.node_table, case.shape.demand
+    named = node_table.bits(demand.allowed) or (case.shape.required if len(demand.required) == demand.max_nodes else -1)
+    conditions = [("excluded", node_table.bits(demand.excluded)), ("not in its list", ~named)]
     if demand.request.select:
-        conditions.append(("without its labels", ~reduce(or_, map(fleet.selected, demand.request.select))))
-    for machine, bits in fleet.kinds.items():
+        conditions.append(("without its labels", ~reduce(or_, map(node_table.selected, demand.request.select))))
+    for machine, bits in node_table.kinds.items():
         if not demand.layout and (lack := Room(demand, Pool("", 0, machine)).shortage):
             conditions.append(
                 ("without its features" if lack.what == price.FEATURES else f"without enough {_noun(lack)}", bits)
             )
     conditions += [
         ("outside its reservation" if case.shape.reservation else "unsuitable", ~case.shape.nodes),
-        ("down or drained", ~fleet.in_service),
-        ("not responding", ~fleet.usable),
+        ("down or drained", ~node_table.in_service),
+        ("not responding", ~node_table.usable),
         ("reserved", ~case.outlook.access.nodes),
     ]
-    ruled_out, left = Counter[str](), fleet.members[case.partition_name]
+    ruled_out, left = Counter[str](), node_table.members[case.partition_name]
     for condition, bits in conditions:
         ruled_out[condition] += (left & bits).bit_count()
         left &= ~bits
@@ -78,17 +78,17 @@ def census(case: Case) -> Iterator[Line]:
 
 def misfit(case: Case) -> Iterator[Line]:
     """Against the partition when idle."""
-    world, shape = case.world, case.shape
-    found = fit(shape.demand, empty_pools(world, world.fleet.members[case.partition_name], shape.required))
+    cluster, shape = case.cluster, case.shape
+    found = fit(shape.demand, empty_pools(cluster, cluster.node_table.members[case.partition_name], shape.required))
     vague = f"no set of nodes of {case.where} meets all that it asks for"
     yield Line(BECAUSE, explain(shape.demand, found, case.where) if isinstance(found, Misfit) else vague)
 
 
 def shortage(case: Case) -> Iterator[Line]:
     """Against what is free. If that is enough, it is the jobs before it that it waits for."""
-    demand, fleet = case.shape.demand, case.world.fleet
+    demand, node_table = case.shape.demand, case.cluster.node_table
     (ruled_out, left), roomy, short = _sift(case), list[Pool](), dict[str, list[tuple[Node, Pool, Shortage]]]()
-    for node in fleet.in_order(left, case.shape.required):
+    for node in node_table.in_order(left, case.shape.required):
         if lack := Room(demand, pool := case.outlook.pool(node)).shortage:
             guarded = (node.guards or demand.request.exclusive == "USER") and not pool.free.memory
             short.setdefault(_GUARDED if guarded else f"short of free {_noun(lack)}", []).append((node, pool, lack))
@@ -105,7 +105,7 @@ def shortage(case: Case) -> Iterator[Line]:
             scarce = max(short.values(), key=len)[0][2]
         yield from _greed(case, scarce)
         lacking = (node for nodes in short.values() for node, _, lack in nodes if lack.what == scarce.what)
-        others = (fleet.nodes[pool.name] for pool in roomy if found.nodes and found.shortage.what != price.NODES)
+        others = (node_table.nodes[pool.name] for pool in roomy if found.nodes and found.shortage.what != price.NODES)
         yield from few(_holders(case, scarce, [*islice(lacking, _SEARCHED), *islice(others, _SEARCHED)]))
     elif case.reason == "Priority":
         yield Line(BECAUSE, "there is room for it, but that is kept for jobs that come before it")
@@ -121,11 +121,11 @@ def shortage(case: Case) -> Iterator[Line]:
 
 def withdrawn(case: Case, names: set[str] | None = None) -> Iterator[Line]:
     """The devices of its nodes that are out of service: all of them, or those that serve these generic resources."""
-    fleet = case.world.fleet
+    node_table = case.cluster.node_table
     if names and not names.isdisjoint(SHARED_GRES):
         names = names | {GPU}
-    lacking = sum(bits for machine, bits in fleet.kinds.items() if machine.healthy != machine.total)
-    nodes = fleet.in_order(case.shape.nodes & lacking)
+    lacking = sum(bits for machine, bits in node_table.kinds.items() if machine.healthy != machine.total)
+    nodes = node_table.in_order(case.shape.nodes & lacking)
     faulty = ((node, each) for node in nodes for each in node.conf.hardware.devices if each.fault)
     yield from few(
         Line(BECAUSE, f"{each.name} {each.index} of {node.name} is withdrawn: {each.fault}")
@@ -135,21 +135,25 @@ def withdrawn(case: Case, names: set[str] | None = None) -> Iterator[Line]:
 
 
 def _kept_for_preemptors(case: Case) -> Iterator[Line]:
-    world = case.world
-    for plan in world.timeline.nominated.values():
+    cluster = case.cluster
+    for plan in cluster.timeline.nominated.values():
         if nodes := plan.nodes & case.shape.nodes:
-            where = "some nodes" if case.hides("nodes") else hosts(node.name for node in world.fleet.in_order(nodes))
-            yield Line(BECAUSE, f"room on {where} is kept for {case.name(world.jobs[plan.job])}, which preempts")
+            where = (
+                "some nodes" if case.hides("nodes") else hosts(node.name for node in cluster.node_table.in_order(nodes))
+            )
+            yield Line(BECAUSE, f"room on {where} is kept for {case.name(cluster.jobs[plan.job])}, which preempts")
 
 
 def victims(case: Case) -> Iterator[Line]:
     """For a job with a nomination."""
-    world, nomination = case.world, case.job.nomination
+    cluster, nomination = case.cluster, case.job.nomination
     assert nomination
-    nodes = [world.fleet.nodes[share.node] for share in nomination.placement if share.node in world.fleet.nodes]
+    nodes = [
+        cluster.node_table.nodes[share.node] for share in nomination.placement if share.node in cluster.node_table.nodes
+    ]
     yield Line(BECAUSE, "its resources are kept for it, and it starts when the jobs that have them have left")
     holders = {job: None for node in nodes[:_SEARCHED] for job in node.pool.holders}
-    leaving = (job for job in map(world.jobs.__getitem__, holders) if job.evict_time or job.completing)
+    leaving = (job for job in map(cluster.jobs.__getitem__, holders) if job.evict_time or job.completing)
     yield from few(case.holder(job, "leaving") for job in leaving)
 
 
@@ -177,15 +181,15 @@ def _greed(case: Case, scarce: Shortage) -> Iterator[Line]:
 
 def _holders(case: Case, scarce: Shortage, nodes: list[Node]) -> Iterator[Line]:
     """First those where it is to run, and then those that end first."""
-    world, plan = case.world, case.forecast[0]
-    planned = list(islice(world.fleet.in_order(plan.nodes), _SEARCHED)) if plan else []
+    cluster, plan = case.cluster, case.forecast[0]
+    planned = list(islice(cluster.node_table.in_order(plan.nodes), _SEARCHED)) if plan else []
     on: dict[int, set[str]] = {}
     for node in planned + nodes:
         for holder in node.pool.holders:
             on.setdefault(holder, set()).add(node.name)
     there, hidden = {node.name for node in planned}, False
-    for other in sorted(on, key=lambda job: (there.isdisjoint(on[job]), world.timeline.end_of[job], job)):
-        job = world.jobs[other]
+    for other in sorted(on, key=lambda job: (there.isdisjoint(on[job]), cluster.timeline.end_of[job], job)):
+        job = cluster.jobs[other]
         shares = [share for share in job.placement if share.node in on[other]]
         if (what := _held(scarce, shares, bool(case.shape.demand.request.exclusive))) and (
             case.sees(job) or not hidden
@@ -208,7 +212,7 @@ def _held(scarce: Shortage, shares: list[Share], anything: bool) -> str:
 
 def ahead(case: Case) -> Iterator[Line]:
     count, first, _ = finish(case.look_ahead())[0]
-    if job := next(filter(None, (case.world.jobs.get(place.rank[-1]) for place in first)), None):
+    if job := next(filter(None, (case.cluster.jobs.get(place.rank[-1]) for place in first)), None):
         priority = f" (priority {job.priority} against {case.job.priority})" * _outranks(case, job)
         yield Line(BEHIND, case.name(job) + priority + f", and {count - 1} more" * (count > 1))
 
@@ -219,7 +223,7 @@ def _outranks(case: Case, other: Job) -> bool:
 
 
 def licence_shortage(case: Case) -> Iterator[Line]:
-    world, ledger, wanted = case.world, case.world.licenses, licenses.wanted(case.job.spec.request)
+    cluster, ledger, wanted = case.cluster, case.cluster.licenses, licenses.wanted(case.job.spec.request)
     withheld, free = case.outlook.access.withheld.get(LICENSES), ledger.free
     scarce = set[str]()
     for item in wanted:
@@ -229,7 +233,7 @@ def licence_shortage(case: Case) -> Iterator[Line]:
             need, have, total = map(format_amount, (item.count, left, ledger.total.counters[item.name]))
             kept = f", since {format_amount(reserved)} are reserved" * bool(reserved)
             yield Line(BECAUSE, f"it needs {need} of the licence {item.name}, but {have} of {total} are free{kept}")
-    jobs = (world.jobs[job] for job in sorted(ledger.holders, key=world.timeline.end_of.__getitem__))
+    jobs = (cluster.jobs[job] for job in sorted(ledger.holders, key=cluster.timeline.end_of.__getitem__))
     held = ((job, [item for item in job.licenses if item.name in scarce]) for job in jobs)
     yield from few(case.holder(job, format_licenses(items)) for job, items in held if items)
     yield from ahead(case)

@@ -26,24 +26,24 @@ def _where(placement: Placement, start: float) -> Iterator[Line]:
 
 
 def job_lines(case: Case) -> Iterator[Line]:
-    world, job = case.world, case.job
+    cluster, job = case.cluster, case.job
     yield from _where(job.placement, job.start_time)
     if job.completing:
-        steps = world.allocations[job.id].steps
+        steps = cluster.allocations[job.id].steps
         nodes = hosts({name or "the controller" for step in steps.values() for name in step.unfinished})
         what = "its epilog has" if EPILOG in steps else "its processes have"
         yield Line(BECAUSE, f"it is {job.state}, but {what} yet to end on {nodes}")
-    elif job.state is JobState.SUSPENDED and (other := world.jobs.get(job.suspended_by)):
+    elif job.state is JobState.SUSPENDED and (other := cluster.jobs.get(job.suspended_by)):
         yield Line(BECAUSE, f"it has made room for {case.name(other)}, and goes on when its CPUs are free")
     elif job.state is JobState.SUSPENDED:
         yield Line(BECAUSE, "it was suspended, and goes on after `scontrol resume`")
     else:
-        yield _until(case, world.latest_end(job))
+        yield _until(case, cluster.latest_end(job))
 
 
 def step_lines(case: Case, step: Step) -> Iterator[Line]:
     yield from _where(step.placement, step.start_time)
-    own, end = step.spec.time_limit and step.start_time + step.spec.time_limit, case.world.latest_end(case.job)
+    own, end = step.spec.time_limit and step.start_time + step.spec.time_limit, case.cluster.latest_end(case.job)
     if step.stopping:
         yield Line(BECAUSE, f"it is being ended as {step.stopping}")
     else:
@@ -54,7 +54,7 @@ def _until(case: Case, end: float) -> Line:
     job = case.job
     if end == job.evict_time:
         return Line("until", "it is preempted, at", end)
-    if job.reservation and end == case.world.calendar.cutoff(job):
+    if job.reservation and end == case.cluster.calendar.cutoff(job):
         return Line("until", "its reservation ends, at", end)
     if case.is_far(end) and end != job.limit_time:
         return Line("until", "it ends, as the job has no time limit")

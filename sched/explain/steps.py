@@ -25,22 +25,22 @@ def _is_paused(job: Job) -> bool:
     return job.starting or job.state is JobState.SUSPENDED
 
 
-def waiting_lines(world: ClusterState, job: Job, spec: StepSpec) -> Iterator[Line]:
+def waiting_lines(cluster: ClusterState, job: Job, spec: StepSpec) -> Iterator[Line]:
     if _is_paused(job):
         yield Line(BECAUSE, "its job is suspended" if job.state is JobState.SUSPENDED else "its job is not ready yet")
         return
-    demand, misfit = granting.fit_step(world, job, spec, idle=spec.overlap or spec.external)
+    demand, misfit = granting.fit_step(cluster, job, spec, idle=spec.overlap or spec.external)
     if isinstance(misfit, Misfit):
         yield Line(BECAUSE, explain(demand, misfit, f"job {id_of(job)}", busy=True))
     if not spec.exact:
         yield Line(BECAUSE, "without --exact, a step takes all of the job's CPUs on its nodes")
-    steps = world.allocations[job.id].steps
-    for_each = ((steps[step], held) for step, held in granting.holders_in(world, job))
+    steps = cluster.allocations[job.id].steps
+    for_each = ((steps[step], held) for step, held in granting.holders_in(cluster, job))
     yield from few(Line(HELD_BY, f"step {id_of(job)}.{each.id} ({each.spec.name}): {held}") for each, held in for_each)
     yield Line(START, "when enough of these have ended")
 
 
-def remedy(world: ClusterState, job: Job, spec: StepSpec) -> Remedy | None:
+def remedy(cluster: ClusterState, job: Job, spec: StepSpec) -> Remedy | None:
     trials, coherent = _WORK // len(job.placement), knobs.coherent(spec.request)
 
     def works(changes: Changes) -> Work[bool]:
@@ -48,12 +48,12 @@ def remedy(world: ClusterState, job: Job, spec: StepSpec) -> Remedy | None:
         yield
         trials, changed = trials - 1, with_fields(spec, changes)
         try:
-            check_request(world, changed)
+            check_request(cluster, changed)
         except Refused:
             return False
         if trials < 0 or (coherent and not knobs.coherent(changed.request)):
             return False
-        return not isinstance(granting.fit_step(world, job, changed, idle=changed.overlap)[1], Misfit)
+        return not isinstance(granting.fit_step(cluster, job, changed, idle=changed.overlap)[1], Misfit)
 
     if _is_paused(job):
         return None

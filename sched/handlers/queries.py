@@ -26,57 +26,59 @@ JOBS_PER_PART, NODES_PER_PART = 500, 100
 _NOBODY = -1
 
 
-def visible_uids(world: ClusterState, caller: Identity, wanted: tuple[int, ...]) -> tuple[int, ...]:
+def visible_uids(cluster: ClusterState, caller: Identity, wanted: tuple[int, ...]) -> tuple[int, ...]:
     """Narrows a filter on users, in which none stands for all, to what the caller may see."""
-    if not world.hides("jobs", caller):
+    if not cluster.hides("jobs", caller):
         return wanted
     return (caller.uid if not wanted or caller.uid in wanted else _NOBODY,)
 
 
-def list_jobs(world: ClusterState, caller: Identity, call: ListJobs) -> Iterator[Jobs]:
+def list_jobs(cluster: ClusterState, caller: Identity, call: ListJobs) -> Iterator[Jobs]:
     """In parts, between which the world may move on. A part may be empty."""
-    tests, private = _tests(call.filter), world.hides("jobs", caller)
+    tests, private = _tests(call.filter), cluster.hides("jobs", caller)
     if private:
-        tests.append(partial(world.shows, caller))
-    for jobs in _named(world, call.filter.jobs) if call.filter.jobs else batches(world.jobs.values(), JOBS_PER_PART):
+        tests.append(partial(cluster.shows, caller))
+    for jobs in (
+        _named(cluster, call.filter.jobs) if call.filter.jobs else batches(cluster.jobs.values(), JOBS_PER_PART)
+    ):
         for test in tests:
             jobs = list(filter(test, jobs))
-        running = (world.allocations[job.id] for job in jobs if call.steps and job.id in world.allocations)
+        running = (cluster.allocations[job.id] for job in jobs if call.steps and job.id in cluster.allocations)
         steps = [step for each in running for step in each.steps.values() if step.id not in HOOKS]
-        yield Jobs(with_reasons(world, jobs), steps)
+        yield Jobs(with_reasons(cluster, jobs), steps)
 
 
-def _named(world: ClusterState, refs: tuple[JobRef, ...]) -> Iterator[list[Job]]:
+def _named(cluster: ClusterState, refs: tuple[JobRef, ...]) -> Iterator[list[Job]]:
     """Each job once."""
     seen: set[int] = set()
     for ref in refs:
-        for piece in pieces(world, ref):
-            found = arrays.find(world, piece)
+        for piece in pieces(cluster, ref):
+            found = arrays.find(cluster, piece)
             for start in range(0, len(found) or 1, JOBS_PER_PART):
                 jobs = [job for job in found[start : start + JOBS_PER_PART] if job.id not in seen]
                 seen.update(job.id for job in jobs)
                 yield jobs
 
 
-def with_reasons(world: ClusterState, jobs: list[Job]) -> list[Job]:
+def with_reasons(cluster: ClusterState, jobs: list[Job]) -> list[Job]:
     """The pending ones are copied, since a query changes no record."""
-    shown = [replace(job) if job.id in world.queue.places or job.waiting_for.items else job for job in jobs]
-    give_reasons(world, shown)
+    shown = [replace(job) if job.id in cluster.queue.places or job.waiting_for.items else job for job in jobs]
+    give_reasons(cluster, shown)
     return shown
 
 
-def give_reasons(world: ClusterState, copies: list[Job]) -> None:
+def give_reasons(cluster: ClusterState, copies: list[Job]) -> None:
     """A pass looks only at the first job of each lane, so the reasons of the others are worked out when asked for."""
-    free = world.licenses.free
+    free = cluster.licenses.free
     for job in copies:
         if job.waiting_for.items:
-            job.waiting_for = world.dependencies.outstanding(job)
-        if job.id in world.queue.places:
-            job.reason, request = world.queue.reason(job.id), job.spec.request
+            job.waiting_for = cluster.dependencies.outstanding(job)
+        if job.id in cluster.queue.places:
+            job.reason, request = cluster.queue.reason(job.id), job.spec.request
             if job.reason == "Priority" and free and licenses.offer(request, free) is None:
                 job.reason = "Licenses"
-            if world.calendar.bookings and job.reason in ("Priority", "Resources"):
-                job.reason = reserving.reason(world, job) or job.reason
+            if cluster.calendar.bookings and job.reason in ("Priority", "Resources"):
+                job.reason = reserving.reason(cluster, job) or job.reason
 
 
 def _states(job: Job) -> tuple[str, ...]:
@@ -104,29 +106,34 @@ def _test(accepted: set[object], values: Callable[[Job], Iterable[object]]) -> C
     return lambda job: not accepted.isdisjoint(values(job))
 
 
-def list_nodes(world: ClusterState, caller: Identity, call: ListNodes) -> Iterator[Nodes]:
+def list_nodes(cluster: ClusterState, caller: Identity, call: ListNodes) -> Iterator[Nodes]:
     """In parts, likewise. The first has the partitions."""
-    hidden = world.hides("partitions", caller)
-    partitions = [] if hidden else list(world.fleet.partitions.values())
+    hidden = cluster.hides("partitions", caller)
+    partitions = [] if hidden else list(cluster.node_table.partitions.values())
     if call.partitions_only:
         yield Nodes([], [replace(partition, nodes=(), shown=()) for partition in partitions])
         return
-    if world.hides("nodes", caller):
+    if cluster.hides("nodes", caller):
         raise Refused(ACCESS_DENIED, "PrivateData hides the nodes")
-    names = iter(call.names or list(world.fleet.nodes))
+    names = iter(call.names or list(cluster.node_table.nodes))
     yield Nodes([], [] if call.names else partitions)
     while part := list(islice(names, NODES_PER_PART)):
-        known, active = world.fleet.nodes, [each for each in world.calendar.bookings.values() if each.active(world.now)]
-        named = [each for each in active if rights.may_see(world, each.record, caller)]
-        nodes = [_node_info(world, known[name], named) for name in part if name in known]
+        known, active = (
+            cluster.node_table.nodes,
+            [each for each in cluster.calendar.bookings.values() if each.active(cluster.now)],
+        )
+        named = [each for each in active if rights.may_see(cluster, each.record, caller)]
+        nodes = [_node_info(cluster, known[name], named) for name in part if name in known]
         yield Nodes([replace(node, partitions=()) for node in nodes] if hidden else nodes, [])
 
 
-def node_state(world: ClusterState, node: Node) -> tuple[str, ...]:
+def node_state(cluster: ClusterState, node: Node) -> tuple[str, ...]:
     """Its base state, and then its flags."""
     status, power = node.status, node.power
-    bookings = [each for each in world.calendar.bookings.values() if each.nodes & node.bit and each.active(world.now)]
-    seen, ending = bool(node.facts.start_time), [world.jobs[job].completing for job in node.users]
+    bookings = [
+        each for each in cluster.calendar.bookings.values() if each.nodes & node.bit and each.active(cluster.now)
+    ]
+    seen, ending = bool(node.facts.start_time), [cluster.jobs[job].completing for job in node.users]
     if node.future:
         base = "FUTURE"
     elif status.down:
@@ -154,7 +161,7 @@ def node_state(world: ClusterState, node: Node) -> tuple[str, ...]:
     return base, *(flag for flag, on in flags.items() if on)
 
 
-def _node_info(world: ClusterState, node: Node, named: list[Booking]) -> NodeInfo:
+def _node_info(cluster: ClusterState, node: Node, named: list[Booking]) -> NodeInfo:
     pool, status, conf, facts = node.pool, node.status, node.conf, node.facts
     used = pool.machine.total.without([pool.machine.total.without(pool.holders.values())])
     if status.hostname or status.address:
@@ -165,23 +172,23 @@ def _node_info(world: ClusterState, node: Node, named: list[Booking]) -> NodeInf
         conf,
         status,
         replace(facts, definition=None) if facts.definition else facts,
-        node_state(world, node),
+        node_state(cluster, node),
         used.cpus.bit_count(),
         used.memory,
         pool.machine.holdings(used),
-        tuple(name for name, members in world.fleet.members.items() if members & node.bit),
+        tuple(name for name, members in cluster.node_table.members.items() if members & node.bit),
         node.last_busy or facts.start_time,
         next((each.name for each in reversed(named) if each.nodes & node.bit), ""),
     )
 
 
-def list_licenses(world: ClusterState, _: Called, __: ListLicenses) -> Licenses:
-    free = world.licenses.free
-    return Licenses([(name, total, total - free[name]) for name, total in world.licenses.total.counters.items()])
+def list_licenses(cluster: ClusterState, _: Called, __: ListLicenses) -> Licenses:
+    free = cluster.licenses.free
+    return Licenses([(name, total, total - free[name]) for name, total in cluster.licenses.total.counters.items()])
 
 
-def read_config(world: ClusterState, _: Called, __: ReadConfig) -> Configuration:
-    config = world.config
+def read_config(cluster: ClusterState, _: Called, __: ReadConfig) -> Configuration:
+    config = cluster.config
     return Configuration(
-        config.path, config.settings, config.shown, config.cgroup_shown, world.last_job_id + 1, world.boot_time
+        config.path, config.settings, config.shown, config.cgroup_shown, cluster.last_job_id + 1, cluster.boot_time
     )

@@ -33,12 +33,12 @@ class _Target:
         self.refusal = self.refusal or Refusal(refused.message, refused.detail)
 
 
-def pieces(world: ClusterState, ref: JobRef) -> Iterator[JobRef]:
+def pieces(cluster: ClusterState, ref: JobRef) -> Iterator[JobRef]:
     """One or more references that together name the same tasks, and that are each quick to look up."""
-    if not (ref.tasks and ref.id in world.arrays and ranges.well_formed(ref.tasks)):
+    if not (ref.tasks and ref.id in cluster.arrays and ranges.well_formed(ref.tasks)):
         yield ref
         return
-    _, last_task, _ = world.jobs[ref.id].spec.array[-1]
+    _, last_task, _ = cluster.jobs[ref.id].spec.array[-1]
     first_task, _, _ = ref.tasks[0]
     for tasks in ranges.pieces(ref.tasks, max(first_task, last_task), ranges.MAX_SPANS):
         yield replace(ref, tasks=tasks)
@@ -47,8 +47,8 @@ def pieces(world: ClusterState, ref: JobRef) -> Iterator[JobRef]:
 class Visit:
     """One request's visit to its targets."""
 
-    def __init__(self, world: ClusterState, caller: Identity, action: JobAction) -> None:
-        self._world, self._caller, self._action = world, caller, action
+    def __init__(self, cluster: ClusterState, caller: Identity, action: JobAction) -> None:
+        self._cluster, self._caller, self._action = cluster, caller, action
         self._failures: list[tuple[JobRef, Refusal]] = []
 
     def each_record(self, refs: Sequence[JobRef]) -> Work[Outcome]:
@@ -98,7 +98,7 @@ class Visit:
                     running.append((target, job.id, piece))
                 yield
         for target, job_id, piece in running:
-            if job := self._world.jobs.get(job_id):
+            if job := self._cluster.jobs.get(job_id):
                 self._act(target, job, piece)
             yield
         for target in targets:
@@ -108,33 +108,33 @@ class Visit:
 
     def _records(self, ref: JobRef) -> Iterator[tuple[Job | None, JobRef]]:
         """None stands for a look-up that found nothing, and still took its time."""
-        for piece in pieces(self._world, ref):
-            if not (found := arrays.find(self._world, piece)):
+        for piece in pieces(self._cluster, ref):
+            if not (found := arrays.find(self._cluster, piece)):
                 yield None, piece
             yield from self._in_turn(found, piece)
 
     def _in_turn(self, found: list[Job], piece: JobRef) -> Iterator[tuple[Job | None, JobRef]]:
-        world = self._world
+        cluster = self._cluster
         listed_tasks = {job.id: job.pending_tasks for job in found if job.pending_tasks}
         for job_id, tasks in listed_tasks.items():
-            job = world.jobs.get(job_id)
+            job = cluster.jobs.get(job_id)
             if job and job.pending_tasks == tasks:
                 yield job, piece
                 continue
             named = ranges.divide(tasks, piece.tasks)[0] if piece.tasks else tasks
-            parts = pieces(world, JobRef(found[0].array_id, named))
-            heirs = {heir.id: heir for part in parts for heir in arrays.find(world, part)}
+            parts = pieces(cluster, JobRef(found[0].array_id, named))
+            heirs = {heir.id: heir for part in parts for heir in arrays.find(cluster, part)}
             yield from self._in_turn(list(heirs.values()), piece)
         for job in found:
             if job.id not in listed_tasks:
-                yield world.jobs.get(job.id), piece
+                yield cluster.jobs.get(job.id), piece
 
     def _split_and_act(self, target: _Target, head: Job, piece: JobRef) -> Work[None]:
-        world = self._world
+        cluster = self._cluster
         named, _ = ranges.divide(head.pending_tasks, piece.tasks)
         try:
-            world.require_manager(self._caller, head)
-            arrays.require_room(world, ranges.count(named))
+            cluster.require_manager(self._caller, head)
+            arrays.require_room(cluster, ranges.count(named))
         except Refused as refused:
             target.refuse(refused)
             return
@@ -145,13 +145,13 @@ class Visit:
 
     def _task(self, array_id: int, task: int) -> Job | None:
         """The task's own record. It may have started, or been cancelled, since the request named it."""
-        for job in arrays.find(self._world, JobRef(array_id, ((task, task, 1),))):
-            return arrays.split(self._world, job, task) if job.pending_tasks and not job.finished else job
+        for job in arrays.find(self._cluster, JobRef(array_id, ((task, task, 1),))):
+            return arrays.split(self._cluster, job, task) if job.pending_tasks and not job.finished else job
         return None
 
     def _act(self, target: _Target, job: Job, piece: JobRef) -> None:
         try:
-            self._world.require_manager(self._caller, job)
+            self._cluster.require_manager(self._caller, job)
             self._action(job, piece)
         except Refused as refused:
             target.refuse(refused)

@@ -106,8 +106,8 @@ class _Parent:
 
 
 class Pairings:
-    def __init__(self, world: ClusterState) -> None:
-        self._world, self._work = world, world.dependency_work
+    def __init__(self, cluster: ClusterState) -> None:
+        self._cluster, self._work = cluster, cluster.dependency_work
         self.parents: dict[int, _Parent] = {}
         self._parents_of: dict[int, list[int]] = {}  # by dependent record
 
@@ -126,7 +126,7 @@ class Pairings:
         for parent_id in self._parents_of[job.id]:
             if parent_id not in job.paired and self.verdict(job, parent_id) is Verdict.MET:
                 job.paired += (parent_id,)
-                self._world.save(job)
+                self._cluster.save(job)
 
     def split(self, source: Job, piece: Job) -> None:
         """The piece's tasks have the source's verdicts until it is divided in its own right."""
@@ -147,7 +147,7 @@ class Pairings:
         for parent_id in {job.id, job.array_id}:
             if not (parent := self.parents.get(parent_id)):
                 continue
-            whole = self._verdict_on(rules.progress_in_memory(self._world, parent_id, None))
+            whole = self._verdict_on(rules.progress_in_memory(self._cluster, parent_id, None))
             changed = parent_id == job.array_id and parent.set(job.tasks, self._verdict_on(progress_of(job)))
             if whole is not parent.whole or (changed and job.task_id is None):
                 parent.whole = whole
@@ -160,7 +160,7 @@ class Pairings:
         parent = self.parents.get(parent_id)
         if not parent or parent.question != answer.question:
             return
-        if parent_id not in self._world.jobs:
+        if parent_id not in self._cluster.jobs:
             parent.whole = self._verdict_on(answer.progress)
             if not parent.codes:
                 parent.set(answer.tasks, Verdict.MET)
@@ -187,17 +187,17 @@ class Pairings:
 
         The records that are split off or change meanwhile come through `job_changed`.
         """
-        world = self._world
+        cluster = self._cluster
         parent.codes.clear()
-        if head := world.jobs.get(parent_id):
-            parent.whole = self._verdict_on(rules.progress_in_memory(world, parent_id, None))
-        if head and (array := world.arrays.get(parent_id)):
+        if head := cluster.jobs.get(parent_id):
+            parent.whole = self._verdict_on(rules.progress_in_memory(cluster, parent_id, None))
+        if head and (array := cluster.arrays.get(parent_id)):
             parent.set(head.spec.array, Verdict.MET)
             for job_id in list(array.members):
                 yield
-                if job := world.jobs.get(job_id):
+                if job := cluster.jobs.get(job_id):
                     parent.set(job.tasks, self._verdict_on(progress_of(job)))
-        head = world.jobs.get(parent_id)
+        head = cluster.jobs.get(parent_id)
         if head and (head.id != head.array_id or head.array_retired_exit is None):
             parent.is_known = True
             yield from self._divide_all(parent)
@@ -206,19 +206,19 @@ class Pairings:
 
     def _ask(self, parent: _Parent, question: Recall) -> None:
         parent.question = question
-        self._world.effects.append(question)
+        self._cluster.effects.append(question)
 
     def _verdict_on(self, progress: Progress | None) -> Verdict:
-        return rules.judge(_AFTERCORR, progress, self._world.now)
+        return rules.judge(_AFTERCORR, progress, self._cluster.now)
 
     def _pair_task(self, parent: _Parent, task: int) -> Work[None]:
-        world = self._world
+        cluster = self._cluster
         for job_id in parent.near(task) if parent.is_known else ():
-            job = world.jobs[job_id] if job_id in parent.dependents else None
+            job = cluster.jobs[job_id] if job_id in parent.dependents else None
             if job and job.task_id == task:
-                world.revisit(job_id)
+                cluster.revisit(job_id)
             elif job and ranges.contains(job.pending_tasks, task) and self._differs(parent, job, task):
-                arrays.split(world, job, task)
+                arrays.split(cluster, job, task)
             yield
 
     def _differs(self, parent: _Parent, bundle: Job, task: int) -> bool:
@@ -230,20 +230,20 @@ class Pairings:
 
     def _divide(self, parent: _Parent, job_id: int) -> Work[None]:
         """Moves the tasks that differ from the record's verdict to other records, some runs in each step."""
-        world, next_task = self._world, 0
+        cluster, next_task = self._cluster, 0
         while job_id in parent.dependents:
-            bundle, verdict = world.jobs[job_id], parent.bundles.get(job_id, Verdict.UNMET)
+            bundle, verdict = cluster.jobs[job_id], parent.bundles.get(job_id, Verdict.UNMET)
             stretches = [] if verdict is Verdict.MET else _next_stretches(parent, bundle.pending_tasks, next_task)
             if not stretches:
                 if parent.bundles.get(job_id) is not verdict or not bundle.pending_tasks:
                     parent.bundles[job_id] = verdict
-                    world.revisit(job_id)
+                    cluster.revisit(job_id)
                 break
             for other in _CODES:
                 if other is not verdict and (spans := tuple(span for span, each in stretches if each is other)):
-                    piece = arrays.split_together(world, bundle, spans)
+                    piece = arrays.split_together(cluster, bundle, spans)
                     parent.bundles[piece.id] = other
-                    world.revisit(piece.id)
+                    cluster.revisit(piece.id)
             (_, last_task, _), _ = stretches[-1]
             next_task = last_task + 1
             yield

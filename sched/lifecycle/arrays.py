@@ -17,68 +17,68 @@ from batchyard.sched.state.cluster import ClusterState
 BAD_ARRAY = "Invalid job array specification"
 
 
-def split(world: ClusterState, bundle: Job, task: int) -> Job:
+def split(cluster: ClusterState, bundle: Job, task: int) -> Job:
     """Gives a pending task a record of its own. As in Slurm, the last one keeps the bundle's id."""
     rest = ranges.without(bundle.pending_tasks, task)
-    job = _sibling(world, bundle) if rest else bundle
+    job = _sibling(cluster, bundle) if rest else bundle
     bundle.pending_tasks = rest
     job.pending_tasks, job.task_id = (), task
-    _adopt(world, bundle, job)
+    _adopt(cluster, bundle, job)
     return job
 
 
-def split_together(world: ClusterState, bundle: Job, tasks: ranges.Ranges) -> Job:
+def split_together(cluster: ClusterState, bundle: Job, tasks: ranges.Ranges) -> Job:
     """Moves some pending tasks to one record, so that they can be dealt with at once."""
     moved, rest = _divide(bundle.pending_tasks, tasks)
     if not rest:
         return bundle
-    job = _sibling(world, bundle)
+    job = _sibling(cluster, bundle)
     job.pending_tasks, bundle.pending_tasks = moved, rest
-    _adopt(world, bundle, job)
+    _adopt(cluster, bundle, job)
     return job
 
 
-def find(world: ClusterState, ref: JobRef) -> list[Job]:
+def find(cluster: ClusterState, ref: JobRef) -> list[Job]:
     """The records that hold the named jobs. Bundles come last, and may hold other tasks too."""
-    if ref.id not in world.arrays:
-        job = world.jobs.get(ref.id)
+    if ref.id not in cluster.arrays:
+        job = cluster.jobs.get(ref.id)
         return [job] if job and not ref.tasks else []
     if not ranges.well_formed(ref.tasks):
         return []
     if ranges.count_spans(ref.tasks) > ranges.MAX_SPANS:
         raise Refused(BAD_ARRAY, f"this request may name at most {ranges.MAX_SPANS} separate tasks or ranges")
-    array = world.arrays[ref.id]
+    array = cluster.arrays[ref.id]
     if not ref.tasks:
-        return [world.jobs[member] for member in sorted(array.members)]
+        return [cluster.jobs[member] for member in sorted(array.members)]
     few = ranges.count(ref.tasks) <= len(array.tasks)
     tasks = ranges.members(ref.tasks) if few else _among(sorted(array.tasks), ref.tasks)
-    found = [world.jobs[array.tasks[task]] for task in tasks if task in array.tasks]
-    bundles = (world.jobs[bundle] for bundle in sorted(array.bundles))
+    found = [cluster.jobs[array.tasks[task]] for task in tasks if task in array.tasks]
+    bundles = (cluster.jobs[bundle] for bundle in sorted(array.bundles))
     return found + [bundle for bundle in bundles if _has_any(bundle.pending_tasks, ref.tasks)]
 
 
-def record_of(world: ClusterState, array_id: int, task: int) -> Job | None:
+def record_of(cluster: ClusterState, array_id: int, task: int) -> Job | None:
     """The task's own record, or the bundle that has it."""
-    if not (array := world.arrays.get(array_id)):
+    if not (array := cluster.arrays.get(array_id)):
         return None
     if task in array.tasks:
-        return world.jobs[array.tasks[task]]
-    bundles = (world.jobs[bundle] for bundle in array.bundles)
+        return cluster.jobs[array.tasks[task]]
+    bundles = (cluster.jobs[bundle] for bundle in array.bundles)
     return next((bundle for bundle in bundles if ranges.contains(bundle.pending_tasks, task)), None)
 
 
-def find_one(world: ClusterState, ref: JobRef) -> Job:
+def find_one(cluster: ClusterState, ref: JobRef) -> Job:
     """Here a bare id is that of one record, even where it is also an array's."""
-    found = find(world, ref) if ref.tasks else [job for job in [world.jobs.get(ref.id)] if job]
+    found = find(cluster, ref) if ref.tasks else [job for job in [cluster.jobs.get(ref.id)] if job]
     if not found:
         raise Refused(BAD_JOB)
     return found[0]
 
 
-def require_room(world: ClusterState, count: int) -> None:
+def require_room(cluster: ClusterState, count: int) -> None:
     """Finished jobs do not count, so that a fast cluster is never refused for what it has already done."""
-    limit = world.settings.max_job_count
-    if world.unfinished + count > limit:
+    limit = cluster.settings.max_job_count
+    if cluster.unfinished + count > limit:
         raise Refused("Resource temporarily unavailable", f"the queue is full: MaxJobCount={limit}")
 
 
@@ -107,16 +107,16 @@ def _divide(pending: ranges.Ranges, named: ranges.Ranges) -> tuple[ranges.Ranges
         raise Refused(BAD_ARRAY, str(error)) from None
 
 
-def _sibling(world: ClusterState, bundle: Job) -> Job:
+def _sibling(cluster: ClusterState, bundle: Job) -> Job:
     job = copy(bundle)
-    job.id, job.token, job.array_start_time = world.new_job_id(), b"", 0
+    job.id, job.token, job.array_start_time = cluster.new_job_id(), b"", 0
     return job
 
 
-def _adopt(world: ClusterState, bundle: Job, job: Job) -> None:
-    world.add(job)
-    world.dependencies.split(bundle, job)
-    world.enforcement.note(bundle)
-    world.save(bundle)
-    world.save(job)
-    world.revisits[job.id] = True  # as `touch` does, but `add` has indexed it already
+def _adopt(cluster: ClusterState, bundle: Job, job: Job) -> None:
+    cluster.add(job)
+    cluster.dependencies.split(bundle, job)
+    cluster.enforcement.note(bundle)
+    cluster.save(bundle)
+    cluster.save(job)
+    cluster.revisits[job.id] = True  # as `touch` does, but `add` has indexed it already

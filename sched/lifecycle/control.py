@@ -32,61 +32,61 @@ _PASSED_PER_STEP = 20
 MAX_NOTIFY_LENGTH = 8192  # characters; a copy goes to each job
 
 
-def running_step(world: ClusterState, job: Job, step_id: int) -> Step:
-    step = world.allocations[job.id].steps.get(step_id) if job.holds_nodes and step_id not in HOOKS else None
+def running_step(cluster: ClusterState, job: Job, step_id: int) -> Step:
+    step = cluster.allocations[job.id].steps.get(step_id) if job.holds_nodes and step_id not in HOOKS else None
     if not step:
         raise Refused(ALREADY_DONE if 0 <= step_id < job.next_step else BAD_JOB)
     return step
 
 
-def kill(world: ClusterState, event: Called, call: Kill) -> Work[Outcome]:
+def kill(cluster: ClusterState, event: Called, call: Kill) -> Work[Outcome]:
     if call.signal is not None and call.signal >= signal.NSIG:
         raise Refused("Invalid signal number")
 
     def act(job: Job, ref: JobRef) -> None:
         if ref.step is not None:
-            step = running_step(world, job, ref.step)
+            step = running_step(cluster, job, ref.step)
             if call.signal is None:
-                running.stop(world, job, step, JobState.CANCELLED)
+                running.stop(cluster, job, step, JobState.CANCELLED)
             else:
-                running.tell(world, step, Signal(step.key, call.signal, children=step.id != BATCH))
+                running.tell(cluster, step, Signal(step.key, call.signal, children=step.id != BATCH))
         elif job.finished or (job.completing and job.state is not JobState.REQUEUED and call.signal is None):
             raise Refused(ALREADY_DONE)
         elif call.signal is None or (call.signal == signal.SIGKILL and not job.holds_nodes):
-            named = arrays.split_together(world, job, ref.tasks) if ref.tasks and job.pending_tasks else job
-            transitions.cancel(world, named, event.caller.uid)
+            named = arrays.split_together(cluster, job, ref.tasks) if ref.tasks and job.pending_tasks else job
+            transitions.cancel(cluster, named, event.caller.uid)
         elif job.holds_nodes:
-            running.signal_job(world, job, call.signal, call.scope)
+            running.signal_job(cluster, job, call.signal, call.scope)
         else:
             raise Refused(JOB_PENDING)
 
-    return Visit(world, event.caller, act).pending_first(call.targets)
+    return Visit(cluster, event.caller, act).pending_first(call.targets)
 
 
-def notify(world: ClusterState, event: Called, call: Notify) -> Work[Outcome]:
+def notify(cluster: ClusterState, event: Called, call: Notify) -> Work[Outcome]:
     if len(call.text) > MAX_NOTIFY_LENGTH:
         raise Refused("Message too large", f"the limit for a message to jobs is {MAX_NOTIFY_LENGTH} characters")
 
     def act(job: Job, _: JobRef) -> None:
-        world.require_owner(event.caller, job)
+        cluster.require_owner(event.caller, job)
         if not job.active:
             raise Refused(JOB_PENDING if job.state is JobState.PENDING else ALREADY_DONE)
-        for ticket in world.attached.get(job.id, ()):
-            world.reply(ticket, Message(call.text), last=False)
-        if step := world.allocations[job.id].steps.get(BATCH):
-            world.effects.append(Tell(step.nodes[0], Say(step.key, call.text)))
+        for ticket in cluster.attached.get(job.id, ()):
+            cluster.reply(ticket, Message(call.text), last=False)
+        if step := cluster.allocations[job.id].steps.get(BATCH):
+            cluster.effects.append(Tell(step.nodes[0], Say(step.key, call.text)))
 
-    return Visit(world, event.caller, act).each_record(call.targets)
+    return Visit(cluster, event.caller, act).each_record(call.targets)
 
 
-def act(world: ClusterState, event: Called, call: Act) -> Work[Outcome]:
+def act(cluster: ClusterState, event: Called, call: Act) -> Work[Outcome]:
     def apply(job: Job, ref: JobRef) -> None:
         _require_job(ref, call.action)
-        _ACTIONS[call.action](world, job, event.caller)
+        _ACTIONS[call.action](cluster, job, event.caller)
 
     if call.action is Action.TOP:
-        return _top(world, event.caller, call.targets)
-    return Visit(world, event.caller, apply).each_task(call.targets)
+        return _top(cluster, event.caller, call.targets)
+    return Visit(cluster, event.caller, apply).each_task(call.targets)
 
 
 def _require_job(ref: JobRef, action: Action) -> None:
@@ -94,62 +94,62 @@ def _require_job(ref: JobRef, action: Action) -> None:
         raise Refused(BAD_JOB, f"{action} takes a job, and not a step")
 
 
-def _holder(world: ClusterState, job: Job, caller: Identity) -> str:
-    return "admin" if job.held == "admin" or (world.is_admin(caller) and caller.uid != job.owner.uid) else "user"
+def _holder(cluster: ClusterState, job: Job, caller: Identity) -> str:
+    return "admin" if job.held == "admin" or (cluster.is_admin(caller) and caller.uid != job.owner.uid) else "user"
 
 
-def hold(world: ClusterState, job: Job, holder: str) -> None:
+def hold(cluster: ClusterState, job: Job, holder: str) -> None:
     if job.finished:
         raise Refused(JOB_FINISHED)
     job.held = holder
-    world.touch(job, "held")
+    cluster.touch(job, "held")
 
 
-def release(world: ClusterState, job: Job, caller: Identity) -> None:
+def release(cluster: ClusterState, job: Job, caller: Identity) -> None:
     if job.finished:
         raise Refused(JOB_FINISHED)
-    if job.held == "admin" and not world.is_admin(caller):
+    if job.held == "admin" and not cluster.is_admin(caller):
         raise Refused(ACCESS_DENIED, f"job {job.id} was held by an administrator")
     job.held = ""
-    world.touch(job, "released")
+    cluster.touch(job, "released")
 
 
-def _user_hold(world: ClusterState, job: Job, caller: Identity) -> None:
-    hold(world, job, "user" if world.is_admin(caller) else job.held or "user")
+def _user_hold(cluster: ClusterState, job: Job, caller: Identity) -> None:
+    hold(cluster, job, "user" if cluster.is_admin(caller) else job.held or "user")
 
 
-def _requeue(world: ClusterState, job: Job, holder: str) -> None:
+def _requeue(cluster: ClusterState, job: Job, holder: str) -> None:
     if job.spec.kind is not Kind.BATCH:
         raise Refused("Only batch jobs are accepted or processed")
     if job.state is JobState.PENDING:
         raise Refused(JOB_PENDING)
     if not job.spec.requeue:
         raise Refused(_DISABLED, f"job {job.id} was submitted with --no-requeue")
-    transitions.requeue(world, job, hold=holder or job.held)
+    transitions.requeue(cluster, job, hold=holder or job.held)
 
 
-def _suspend_or_resume(world: ClusterState, job: Job, caller: Identity, suspended: bool) -> None:
-    if not world.manages(caller, job):
-        world.require_admin(caller)
+def _suspend_or_resume(cluster: ClusterState, job: Job, caller: Identity, suspended: bool) -> None:
+    if not cluster.manages(caller, job):
+        cluster.require_admin(caller)
     if not job.active:
         raise Refused(JOB_PENDING if job.state is JobState.PENDING else ALREADY_DONE)
     if (job.state is JobState.SUSPENDED) == suspended:
         raise Refused("Job is current not running" if suspended else "Job is current not suspended")
-    set_suspended(world, job, suspended)
+    set_suspended(cluster, job, suspended)
 
 
-def set_suspended(world: ClusterState, job: Job, suspended: bool) -> None:
+def set_suspended(cluster: ClusterState, job: Job, suspended: bool) -> None:
     if not suspended:
         job.suspended_by = 0
-        job.suspended_for += world.now - job.suspend_time
-    job.state, job.suspend_time = (JobState.SUSPENDED, world.now) if suspended else (JobState.RUNNING, 0)
-    transitions.occupy(world, job)
-    running.steer_all(world, job)
-    world.allocations[job.id].retry = True
-    world.touch(job, "suspended" if suspended else "resumed")
+        job.suspended_for += cluster.now - job.suspend_time
+    job.state, job.suspend_time = (JobState.SUSPENDED, cluster.now) if suspended else (JobState.RUNNING, 0)
+    transitions.occupy(cluster, job)
+    running.steer_all(cluster, job)
+    cluster.allocations[job.id].retry = True
+    cluster.touch(job, "suspended" if suspended else "resumed")
 
 
-def _top(world: ClusterState, caller: Identity, targets: tuple[JobRef, ...]) -> Work[Outcome]:
+def _top(cluster: ClusterState, caller: Identity, targets: tuple[JobRef, ...]) -> Work[Outcome]:
     """The first job that is named ends up first."""
     chosen: list[int] = []
 
@@ -159,36 +159,36 @@ def _top(world: ClusterState, caller: Identity, targets: tuple[JobRef, ...]) -> 
             raise Refused("Job is held" if job.held else "Job is no longer pending execution")
         chosen.append(job.id)
 
-    outcome = yield from Visit(world, caller, choose).each_task(targets)
+    outcome = yield from Visit(cluster, caller, choose).each_task(targets)
     for job_id in reversed(chosen):
-        yield from _move_to_top(world, job_id)
+        yield from _move_to_top(cluster, job_id)
     return outcome
 
 
-def _move_to_top(world: ClusterState, job_id: int) -> Work[None]:
+def _move_to_top(cluster: ClusterState, job_id: int) -> Work[None]:
     """The job passes its peers a few at a time, and they trade places, so that nobody else's job ever moves back."""
     ahead: list[tuple[tuple[int, int], int]] = []  # a heap of standings and ids, the nearest first
-    for others in batches(world.queue.places):
-        for other in _peers_ahead(world, job_id, others):
+    for others in batches(cluster.queue.places):
+        for other in _peers_ahead(cluster, job_id, others):
             heapq.heappush(ahead, (other.standing, other.id))
         yield
     while ahead:
         nearest = [heapq.heappop(ahead)[1] for _ in range(min(len(ahead), _PASSED_PER_STEP))]
-        while job_id in world.revisits:  # its standing follows its nice value only once it has been advanced
-            advance.settle(world)
+        while job_id in cluster.revisits:  # its standing follows its nice value only once it has been advanced
+            advance.settle(cluster)
             yield
-        if passed := sorted(_peers_ahead(world, job_id, nearest), key=lambda other: other.standing):
-            _trade_places(world, world.jobs[job_id], passed)
+        if passed := sorted(_peers_ahead(cluster, job_id, nearest), key=lambda other: other.standing):
+            _trade_places(cluster, cluster.jobs[job_id], passed)
         yield
 
 
-def _peers_ahead(world: ClusterState, job_id: int, others: list[int]) -> list[Job]:
+def _peers_ahead(cluster: ClusterState, job_id: int, others: list[int]) -> list[Job]:
     """Those that are queued before the job, and have its user, partitions, account and QOS."""
-    job = world.jobs.get(job_id)
+    job = cluster.jobs.get(job_id)
     if not job or job.state is not JobState.PENDING:
         return []
     peers, standing = _peer_group(job), job.standing
-    queued = (world.jobs[other] for other in others if other in world.queue.places)
+    queued = (cluster.jobs[other] for other in others if other in cluster.queue.places)
     return [other for other in queued if _peer_group(other) == peers and other.standing > standing]
 
 
@@ -196,22 +196,22 @@ def _peer_group(job: Job) -> tuple[object, ...]:
     return job.owner.uid, job.spec.partitions, job.spec.account, job.spec.qos
 
 
-def _trade_places(world: ClusterState, job: Job, ahead: list[Job]) -> None:
+def _trade_places(cluster: ClusterState, job: Job, ahead: list[Job]) -> None:
     """The job takes the standing of the last of these, and each of them takes that of the one before it."""
     standings = [other.standing for other in (job, *ahead)]
     for other, (level, turn) in zip((*ahead, job), standings, strict=True):
         nice = other.spec.nice + other.standing[0] - level  # and not a fixed priority, so that it goes on ageing
         change = {"priority": max(1, level)} if other.spec.priority else {"nice": nice}
         other.spec, other.turn = replace(other.spec, **change), -turn
-        world.touch(other)
+        cluster.touch(other)
 
 
 _ACTIONS: dict[Action, Callable[[ClusterState, Job, Identity], None]] = {
-    Action.HOLD: lambda world, job, caller: hold(world, job, _holder(world, job, caller)),
+    Action.HOLD: lambda cluster, job, caller: hold(cluster, job, _holder(cluster, job, caller)),
     Action.USER_HOLD: _user_hold,
     Action.RELEASE: release,
-    Action.REQUEUE: lambda world, job, _: _requeue(world, job, ""),
-    Action.REQUEUE_HOLD: lambda world, job, caller: _requeue(world, job, _holder(world, job, caller)),
-    Action.SUSPEND: lambda world, job, caller: _suspend_or_resume(world, job, caller, True),
-    Action.RESUME: lambda world, job, caller: _suspend_or_resume(world, job, caller, False),
+    Action.REQUEUE: lambda cluster, job, _: _requeue(cluster, job, ""),
+    Action.REQUEUE_HOLD: lambda cluster, job, caller: _requeue(cluster, job, _holder(cluster, job, caller)),
+    Action.SUSPEND: lambda cluster, job, caller: _suspend_or_resume(cluster, job, caller, True),
+    Action.RESUME: lambda cluster, job, caller: _suspend_or_resume(cluster, job, caller, False),
 }

@@ -100,14 +100,14 @@ class _Parent:
 
 
 class DependencyTracker(Policy):
-    def __init__(self, world: ClusterState, stored: Snapshot) -> None:
-        super().__init__(world, stored)
-        self._work = world.dependency_work
+    def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
+        super().__init__(cluster, stored)
+        self._work = cluster.dependency_work
         self._lists: dict[int, DependencyList] = {}  # by job
         self._joinable: dict[_Key, DependencyList] = {}
         self._parents: dict[int, dict[int | None, _Parent]] = {}  # by job or array, and then by task
-        self._pairings = Pairings(world)
-        self._singletons = Singletons[DependencyList](world, self._meet_singleton)
+        self._pairings = Pairings(cluster)
+        self._singletons = Singletons[DependencyList](cluster, self._meet_singleton)
         self._serials = count()
         self._timers = Timers()  # by serial
         self._timed: dict[int, DependencyList] = {}  # likewise
@@ -148,16 +148,16 @@ class DependencyTracker(Policy):
         if verdict is Verdict.MET:
             self.forget(job)
             job.waiting_for, job.paired = _NONE, ()
-            self.world.save(job)
+            self.cluster.save(job)
         elif job.waiting_for is not shared.stored:
             job.waiting_for = shared.stored
-            self.world.save(job)
+            self.cluster.save(job)
         return verdict
 
     def restart(self, job: Job) -> None:
         """The job's spec has a new list, of which nothing is met yet."""
         self.forget(job)
-        job.waiting_for, job.paired = rules.at_first(self.world, job.spec.dependencies), ()
+        job.waiting_for, job.paired = rules.at_first(self.cluster, job.spec.dependencies), ()
 
     def split(self, source: Job, piece: Job) -> None:
         """Some of an array's pending tasks have got a record of their own."""
@@ -209,7 +209,7 @@ class DependencyTracker(Policy):
         self._work.put(self, self._refresh_all())
 
     def tick(self) -> None:
-        for serial in self._timers.due(self.world.now, _TIMERS_PER_TICK):
+        for serial in self._timers.due(self.cluster.now, _TIMERS_PER_TICK):
             self._work.put(("delays", serial), self._judge_delayed(self._timed.pop(serial)))
         self.wake_time = self._timers.first() or inf
 
@@ -232,7 +232,7 @@ class DependencyTracker(Policy):
     def _leave(self, job: Job) -> None:
         """Its record keeps what is unmet, for when it is requeued or has another name."""
         job.waiting_for = _NONE if self.verdict(job) is Verdict.MET else self.outstanding(job)
-        self.world.save(job)
+        self.cluster.save(job)
         self.forget(job)
 
     def _close(self, shared: DependencyList) -> None:
@@ -255,12 +255,12 @@ class DependencyTracker(Policy):
             yield
 
     def _watch(self, shared: DependencyList, item: Dependency) -> None:
-        world = self.world
+        cluster = self.cluster
         if shared.key.name and item.kind == "singleton":
             self._set(shared, item, Verdict.UNMET)
             self._singletons.add(shared.key.name, shared.key.submission, shared)
-        elif item.job in world.jobs or rules.needs_history(item):
-            task = rules.named_task(world, item)
+        elif item.job in cluster.jobs or rules.needs_history(item):
+            task = rules.named_task(cluster, item)
             by_task = self._parents.setdefault(item.job, {})
             parent = by_task.get(task) or by_task.setdefault(task, _Parent())
             self._refresh(item.job, task)
@@ -310,12 +310,12 @@ class DependencyTracker(Policy):
     def _refresh(self, job_id: int, task: int | None) -> None:
         if job_id not in self._parents or not (parent := self._parents[job_id].get(task)):
             return
-        if progress := rules.progress_in_memory(self.world, job_id, task):
+        if progress := rules.progress_in_memory(self.cluster, job_id, task):
             parent.is_recalled = False
             self._set_progress(parent, progress)
         elif not parent.is_recalled and not (parent.progress and parent.progress.finished):
             parent.is_recalled = True
-            self.world.effects.append(Recall(job_id, task))
+            self.cluster.effects.append(Recall(job_id, task))
 
     def _set_progress(self, parent: _Parent, progress: Progress | None) -> None:
         old = parent.progress
@@ -333,7 +333,7 @@ class DependencyTracker(Policy):
             yield
 
     def _judge(self, shared: DependencyList, item: Dependency, parent: _Parent) -> None:
-        verdict = rules.judge(item, parent.progress, self.world.now)
+        verdict = rules.judge(item, parent.progress, self.cluster.now)
         if item not in shared.unmet:
             if verdict is not Verdict.MET:
                 self._save(shared)
@@ -380,9 +380,9 @@ class DependencyTracker(Policy):
             self._work.put(shared, self._revisit_in_order(shared))
             return
         for job_id in shared.jobs:
-            self.world.revisit(job_id)
+            self.cluster.revisit(job_id)
 
     def _revisit_in_order(self, shared: DependencyList) -> Work[None]:
         for job_id in sorted(shared.jobs):
-            self.world.revisit(job_id)
+            self.cluster.revisit(job_id)
             yield

@@ -54,20 +54,20 @@ def needs_history(item: Dependency) -> bool:
     return bool(item.delay) or item.kind in _NEED_AN_OUTCOME
 
 
-def named_task(world: ClusterState, item: Dependency) -> int | None:
+def named_task(cluster: ClusterState, item: Dependency) -> int | None:
     """A task that the job does not have stands for the whole job."""
-    job = world.jobs.get(item.job)
+    job = cluster.jobs.get(item.job)
     if job and item.task is not None and not (job.id == job.array_id and ranges.contains(job.spec.array, item.task)):
         return None
     return item.task
 
 
-def progress_in_memory(world: ClusterState, job_id: int, task: int | None) -> Progress | None:
+def progress_in_memory(cluster: ClusterState, job_id: int, task: int | None) -> Progress | None:
     """Of a job, a whole array or one of its tasks; None if that has left memory."""
     if task is not None:
-        record = arrays.record_of(world, job_id, task)
+        record = arrays.record_of(cluster, job_id, task)
         return progress_of(record) if record else None
-    job, array = world.jobs.get(job_id), world.arrays.get(job_id)
+    job, array = cluster.jobs.get(job_id), cluster.arrays.get(job_id)
     if not job:
         return None
     if not array:
@@ -76,48 +76,48 @@ def progress_in_memory(world: ClusterState, job_id: int, task: int | None) -> Pr
     return Progress(0 if array.pending else array_began(job), array.finished, failed)
 
 
-def check(world: ClusterState, spec: JobSpec, job: Job | None = None) -> None:
+def check(cluster: ClusterState, spec: JobSpec, job: Job | None = None) -> None:
     """At submission, or when the list of a pending `job` is updated."""
     items = spec.dependencies.items
     for item in items:
         if item.kind not in KINDS and item != SINGLETON:
             raise Refused(PROBLEM, f"the kind is singleton or one of {', '.join(KINDS)}")
-        was_issued = world.settings.first_job_id <= item.job <= world.last_job_id or item.job in world.jobs
+        was_issued = cluster.settings.first_job_id <= item.job <= cluster.last_job_id or item.job in cluster.jobs
         if not was_issued and item.kind in _NEED_AN_OUTCOME:
             raise Refused(PROBLEM, f"job {item.job} does not exist")
     if spec.array and (count := sum(item.kind == "aftercorr" for item in items)) > MAX_AFTERCORR:
         raise Refused(PROBLEM, f"an array names at most {MAX_AFTERCORR} jobs with aftercorr, and not {count}")
-    if job and any(other is job for other in islice(_awaited(world, job, spec.dependencies), _MAX_CYCLE_SEARCH)):
+    if job and any(other is job for other in islice(_awaited(cluster, job, spec.dependencies), _MAX_CYCLE_SEARCH)):
         raise Refused("Circular job dependency")
 
 
-def at_first(world: ClusterState, dependencies: Dependencies) -> Dependencies:
+def at_first(cluster: ClusterState, dependencies: Dependencies) -> Dependencies:
     """What a job with this new list waits for. An id that is not given out yet names no job, now or later."""
-    known = tuple(item for item in dependencies.items if item.job <= world.last_job_id)
+    known = tuple(item for item in dependencies.items if item.job <= cluster.last_job_id)
     if len(known) == len(dependencies.items):
         return dependencies
     return Dependencies() if dependencies.any else Dependencies(known)
 
 
-def _awaited(world: ClusterState, job: Job, dependencies: Dependencies) -> Iterator[Job | None]:
+def _awaited(cluster: ClusterState, job: Job, dependencies: Dependencies) -> Iterator[Job | None]:
     """The records that the job would wait for, the nearest first. None stands for a look that found nothing new."""
     frontier, reached = [(job, dependencies)], set[int]()
     for dependent, needs in frontier:
         for item in needs.items:
             yield None
-            for other in _records(world, dependent, item):
+            for other in _records(cluster, dependent, item):
                 yield other
                 if other.id not in reached and not other.finished:
                     reached.add(other.id)
                     frontier.append((other, other.waiting_for))
 
 
-def _records(world: ClusterState, dependent: Job, item: Dependency) -> Iterator[Job]:
+def _records(cluster: ClusterState, dependent: Job, item: Dependency) -> Iterator[Job]:
     if item.kind == "aftercorr":
         item = Dependency(item.kind, item.job, dependent.task_id)
-    if (task := named_task(world, item)) is not None:
-        records = [arrays.record_of(world, item.job, task)]
+    if (task := named_task(cluster, item)) is not None:
+        records = [arrays.record_of(cluster, item.job, task)]
         return filter(None, records)
-    if array := world.arrays.get(item.job):
-        return (world.jobs[member] for member in array.pending)
-    return filter(None, [world.jobs.get(item.job)])
+    if array := cluster.arrays.get(item.job):
+        return (cluster.jobs[member] for member in array.pending)
+    return filter(None, [cluster.jobs.get(item.job)])

@@ -5,28 +5,28 @@ from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.state.cluster import ClusterState
 
 
-def send(world: ClusterState, job: Job, mail_type: str, event: str) -> None:
+def send(cluster: ClusterState, job: Job, mail_type: str, event: str) -> None:
     if mail_type in job.spec.mail_types:
-        world.effects.append(Mail(job, event))
+        cluster.effects.append(Mail(job, event))
 
 
-def began(world: ClusterState, job: Job) -> None:
-    if not _as_one(job) or not world.arrays[job.array_id].began:
-        send(world, job, "BEGIN", "Began")
+def began(cluster: ClusterState, job: Job) -> None:
+    if not _as_one(job) or not cluster.arrays[job.array_id].began:
+        send(cluster, job, "BEGIN", "Began")
 
 
-def finished(world: ClusterState, job: Job) -> None:
+def finished(cluster: ClusterState, job: Job) -> None:
     failed = job.state not in (JobState.COMPLETED, JobState.CANCELLED)
     if _as_one(job):
-        if not world.arrays[job.array_id].finished:
+        if not cluster.arrays[job.array_id].finished:
             return
-        failed = world.jobs[job.array_id].array_failed
+        failed = cluster.jobs[job.array_id].array_failed
     if job.state is JobState.TIMEOUT:
-        send(world, job, "TIME_LIMIT", "Reached time limit")
+        send(cluster, job, "TIME_LIMIT", "Reached time limit")
     if failed:
-        send(world, job, "FAIL" if "FAIL" in job.spec.mail_types else "END", "Failed")
+        send(cluster, job, "FAIL" if "FAIL" in job.spec.mail_types else "END", "Failed")
     else:
-        send(world, job, "END", "Ended")
+        send(cluster, job, "END", "Ended")
 
 
 def _as_one(job: Job) -> bool:

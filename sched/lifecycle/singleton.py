@@ -56,14 +56,14 @@ class _NameQueue(Generic[Waiter]):
 
 
 class Singletons(Generic[Waiter]):
-    def __init__(self, world: ClusterState, release: Callable[[Waiter], None]) -> None:
-        self._world, self._release = world, release
+    def __init__(self, cluster: ClusterState, release: Callable[[Waiter], None]) -> None:
+        self._cluster, self._release = cluster, release
         self.queues: dict[Name, _NameQueue[Waiter]] = {}
 
     def add(self, name: Name, submission: int, waiter: Waiter) -> None:
         if not (queue := self.queues.get(name)):
             queue = self.queues[name] = _NameQueue()
-            self._world.dependency_work.put(queue, self._fill(name, queue))
+            self._cluster.dependency_work.put(queue, self._fill(name, queue))
         queue.waiters.setdefault(submission, []).append(waiter)
         self._look_soon(name, queue)
 
@@ -84,11 +84,11 @@ class Singletons(Generic[Waiter]):
             self._look_soon(name, queue)
 
     def _fill(self, name: Name, queue: _NameQueue[Waiter]) -> Work[None]:
-        world = self._world
-        for job_ids in batches(world.namesakes.get(name, ())):
+        cluster = self._cluster
+        for job_ids in batches(cluster.namesakes.get(name, ())):
             for job_id in job_ids:
-                if job_id in world.namesakes.get(name, ()):
-                    queue.add(world.jobs[job_id])
+                if job_id in cluster.namesakes.get(name, ()):
+                    queue.add(cluster.jobs[job_id])
             yield
         queue.is_filled = True
         self._look_soon(name, queue)
@@ -96,7 +96,7 @@ class Singletons(Generic[Waiter]):
     def _look_soon(self, name: Name, queue: _NameQueue[Waiter]) -> None:
         """Not now, since a job that is being updated or requeued leaves its name only for a moment."""
         if (queue.is_filled and not queue.submissions) or queue.next_in_turn() in queue.waiters:
-            self._world.dependency_work.put(name, self._look(name, queue))
+            self._cluster.dependency_work.put(name, self._look(name, queue))
 
     def _look(self, name: Name, queue: _NameQueue[Waiter]) -> Work[None]:
         if not queue.submissions:

@@ -16,82 +16,82 @@ ATTACH_GRACE = 120  # seconds for an srun or salloc to find its job again
 FIRST_ATTACH_GRACE = 15  # it attaches at once, unless it was killed
 
 
-def submit(world: ClusterState, event: Called, call: Submit) -> Accepted:
+def submit(cluster: ClusterState, event: Called, call: Submit) -> Accepted:
     caller = event.caller
-    if (earlier := world.tokens.get(call.token)) and world.jobs[earlier].owner.uid == caller.uid:
+    if (earlier := cluster.tokens.get(call.token)) and cluster.jobs[earlier].owner.uid == caller.uid:
         return Accepted(earlier)
     if call.spec.nice < 0 or call.spec.priority or call.spec.site_factor or call.spec.admin_comment:
-        world.require_admin(caller)
-    arrays.require_room(world, 1)
+        cluster.require_admin(caller)
+    arrays.require_room(cluster, 1)
     held = call.spec.hold or call.spec.priority == 0
-    spec = admit(world, call.spec, caller, held)
+    spec = admit(cluster, call.spec, caller, held)
     waiting_for = spec.dependencies
     if waiting_for.items:
-        dependency_rules.check(world, spec)
-        waiting_for = dependency_rules.at_first(world, waiting_for)
-    job = Job(world.new_job_id(), spec, caller, world.now, call.token, event.payload)
+        dependency_rules.check(cluster, spec)
+        waiting_for = dependency_rules.at_first(cluster, waiting_for)
+    job = Job(cluster.new_job_id(), spec, caller, cluster.now, call.token, event.payload)
     job.held, job.waiting_for, job.not_before = "user" if held else "", waiting_for, spec.begin
     if spec.array:
         job.array_id, job.pending_tasks = job.id, spec.array
     if spec.kind is Kind.ATTACHED:
-        world.abandoned[job.id] = world.now + FIRST_ATTACH_GRACE
-    world.add(job)
-    world.counts.submitted(job)
-    world.effects.append(Keep(job.id, event.payload))
-    world.touch(job, f"submitted by {caller.name}")
-    return Accepted(job.id, "" if held else selectors.warning(world, spec))
+        cluster.abandoned[job.id] = cluster.now + FIRST_ATTACH_GRACE
+    cluster.add(job)
+    cluster.counts.submitted(job)
+    cluster.effects.append(Keep(job.id, event.payload))
+    cluster.touch(job, f"submitted by {caller.name}")
+    return Accepted(job.id, "" if held else selectors.warning(cluster, spec))
 
 
-def attach(world: ClusterState, event: Called, call: Attach) -> None:
-    job = _own_job(world, event, JobRef(call.job))
-    world.reply(event.ticket, job_update(world, job), last=job.finished)
+def attach(cluster: ClusterState, event: Called, call: Attach) -> None:
+    job = _own_job(cluster, event, JobRef(call.job))
+    cluster.reply(event.ticket, job_update(cluster, job), last=job.finished)
     if not job.finished:
-        world.abandoned.pop(job.id, None)
-        world.attached.setdefault(job.id, set()).add(event.ticket)
-        world.tickets[event.ticket] = job.id
+        cluster.abandoned.pop(job.id, None)
+        cluster.attached.setdefault(job.id, set()).add(event.ticket)
+        cluster.tickets[event.ticket] = job.id
 
 
-def wait(world: ClusterState, event: Called, call: Wait) -> Ended | None:
-    job = arrays.find_one(world, JobRef(call.job))
-    world.require_visible(event.caller, job)
-    if not (answer := ended(world, job)):
-        world.awaited.setdefault(job.id, set()).add(event.ticket)
-        world.tickets[event.ticket] = job.id
+def wait(cluster: ClusterState, event: Called, call: Wait) -> Ended | None:
+    job = arrays.find_one(cluster, JobRef(call.job))
+    cluster.require_visible(event.caller, job)
+    if not (answer := ended(cluster, job)):
+        cluster.awaited.setdefault(job.id, set()).add(event.ticket)
+        cluster.tickets[event.ticket] = job.id
     return answer
 
 
-def locate(world: ClusterState, event: Called, call: Locate) -> JobUpdate:
-    job = _own_job(world, event, call.job)
-    update = job_update(world, job)
+def locate(cluster: ClusterState, event: Called, call: Locate) -> JobUpdate:
+    job = _own_job(cluster, event, call.job)
+    update = job_update(cluster, job)
     if not call.host_id:
         return update
     for name in job.nodes:
-        node = world.fleet.nodes.get(name)
+        node = cluster.node_table.nodes.get(name)
         if node and node.facts.host_id == call.host_id:
             return replace(update, local_node=name, local_devices=node.status.devices or node.conf.hardware.devices)
     return update
 
 
-def release(world: ClusterState, event: Called, call: Release) -> Done:
-    job = _own_job(world, event, JobRef(call.job))
+def release(cluster: ClusterState, event: Called, call: Release) -> Done:
+    job = _own_job(cluster, event, JobRef(call.job))
     if job.state is JobState.PENDING:
-        transitions.cancel(world, job, event.caller.uid)
+        transitions.cancel(cluster, job, event.caller.uid)
     else:
-        transitions.end_with(world, job, call.exit)
+        transitions.end_with(cluster, job, call.exit)
     return Done()
 
 
-def hang_up(world: ClusterState, ticket: int, job: Job, gone: bool) -> None:
-    world.awaited.get(job.id, set()).discard(ticket)
-    if ticket not in world.attached.get(job.id, ()):
+def hang_up(cluster: ClusterState, ticket: int, job: Job, gone: bool) -> None:
+    cluster.awaited.get(job.id, set()).discard(ticket)
+    if ticket not in cluster.attached.get(job.id, ()):
         return
-    world.attached[job.id].remove(ticket)
-    if not world.attached[job.id] and job.spec.kind is Kind.ATTACHED:
-        world.abandoned[job.id] = world.now + (0 if gone else ATTACH_GRACE)
-        world.revisit(job.id)
+    cluster.attached[job.id].remove(ticket)
+    if not cluster.attached[job.id] and job.spec.kind is Kind.ATTACHED:
+        cluster.abandoned[job.id] = cluster.now + (0 if gone else ATTACH_GRACE)
+        cluster.revisit(job.id)
 
 
-def _own_job(world: ClusterState, event: Called, ref: JobRef) -> Job:
-    job = arrays.find_one(world, ref)
-    world.require_owner(event.caller, job)
+def _own_job(cluster: ClusterState, event: Called, ref: JobRef) -> Job:
+    job = arrays.find_one(cluster, ref)
+    cluster.require_owner(event.caller, job)
     return job

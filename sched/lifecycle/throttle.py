@@ -19,26 +19,26 @@ def lane_owner(job: Job) -> tuple[int, ...]:
     return (job.array_id, job.spec.array_throttle) if job.array_id and job.spec.array_throttle else ()
 
 
-def obstacle(world: ClusterState, job: Job, planned: Sequence[Plan] = ()) -> Wait | None:
+def obstacle(cluster: ClusterState, job: Job, planned: Sequence[Plan] = ()) -> Wait | None:
     """A task that waits for the jobs that it has preempted has taken its place already."""
     if not (job.array_id and job.spec.array_throttle):
         return None
-    array = world.arrays[job.array_id]
+    array = cluster.arrays[job.array_id]
     nominated = sum(plan.nominated and plan.job != job.id and plan.job in array.pending for plan in planned)
     return _wait(job.array_id) if len(array.running) + nominated >= job.spec.array_throttle else None
 
 
-def note_queued(world: ClusterState, job: Job) -> None:
-    wait = obstacle(world, job)
-    for lane in world.queue.places[job.id]:
-        world.arrays[job.array_id].throttles[lane.key] = job.spec.array_throttle
+def note_queued(cluster: ClusterState, job: Job) -> None:
+    wait = obstacle(cluster, job)
+    for lane in cluster.queue.places[job.id]:
+        cluster.arrays[job.array_id].throttles[lane.key] = job.spec.array_throttle
         if wait and not lane.wait:
-            world.queue.park(lane, wait)
+            cluster.queue.park(lane, wait)
 
 
-def note_running(world: ClusterState, array_id: int) -> None:
+def note_running(cluster: ClusterState, array_id: int) -> None:
     """The number of the array's tasks that hold nodes may have changed."""
-    array, queue, wait = world.arrays[array_id], world.queue, _wait(array_id)
+    array, queue, wait = cluster.arrays[array_id], cluster.queue, _wait(array_id)
     array.throttles = {key: limit for key, limit in array.throttles.items() if key in queue.lanes}
     is_full = {queue.lanes[key]: limit <= len(array.running) for key, limit in array.throttles.items()}
     if any(lane.wait == wait and not full for lane, full in is_full.items()):
@@ -47,7 +47,7 @@ def note_running(world: ClusterState, array_id: int) -> None:
         if full and not lane.wait:
             queue.park(lane, wait)
         first = lane.best[-1]
-        world.jobs[first].reason = queue.reason(first)
+        cluster.jobs[first].reason = queue.reason(first)
 
 
 def _wait(array_id: int) -> Wait:

@@ -21,146 +21,148 @@ _KEPT_ON_REQUEUE = (
 )
 
 
-def start(world: ClusterState, job: Job, partition: str, placement: Placement, shortened: int | None = None) -> None:
-    world.queue.remove(job.id)
-    job.state, job.reason, job.starting, job.start_time = JobState.RUNNING, "None", True, world.now
+def start(cluster: ClusterState, job: Job, partition: str, placement: Placement, shortened: int | None = None) -> None:
+    cluster.queue.remove(job.id)
+    job.state, job.reason, job.starting, job.start_time = JobState.RUNNING, "None", True, cluster.now
     job.partition, job.placement = partition, placement
-    job.time_limit = shortened or time_limit(job.spec, world.fleet.partitions[partition])
+    job.time_limit = shortened or time_limit(job.spec, cluster.node_table.partitions[partition])
     if job.spec.deadline:
-        job.time_limit = max(1, min(job.time_limit or 2**31, int(job.spec.deadline - world.now)))
-    world.allocations[job.id] = Allocation()
-    occupy(world, job)
-    mail.began(world, job)
+        job.time_limit = max(1, min(job.time_limit or 2**31, int(job.spec.deadline - cluster.now)))
+    cluster.allocations[job.id] = Allocation()
+    occupy(cluster, job)
+    mail.began(cluster, job)
     if job.array_id:
-        world.arrays[job.array_id].began = True
-        _note_array_start(world, job)
-    world.touch(job, f"started on {placement[0].node if len(placement) == 1 else hostlist.compress(job.nodes)}")
+        cluster.arrays[job.array_id].began = True
+        _note_array_start(cluster, job)
+    cluster.touch(job, f"started on {placement[0].node if len(placement) == 1 else hostlist.compress(job.nodes)}")
 
 
-def occupy(world: ClusterState, job: Job) -> None:
+def occupy(cluster: ClusterState, job: Job) -> None:
     """Takes the job's resources from its nodes. A suspended job gives up its CPUs, and keeps the rest."""
-    partition = world.fleet.partitions.get(job.partition)
+    partition = cluster.node_table.partitions.get(job.partition)
     guards = "USER" in (job.spec.request.exclusive, partition and partition.exclusive)
-    allocation = world.allocations[job.id]
+    allocation = cluster.allocations[job.id]
     allocation.nodes = 0
     for share in job.placement:
-        if node := world.fleet.nodes.get(share.node):
+        if node := cluster.node_table.nodes.get(share.node):
             allocation.nodes |= node.bit
             held = replace(share.resources, cpus=NO_BITS) if job.suspend_time else share.resources
-            world.fleet.hold(node, job.id, held, job.owner.uid, guards)
+            cluster.node_table.hold(node, job.id, held, job.owner.uid, guards)
 
 
-def end(world: ClusterState, job: Job, state: JobState, reason: str = "None", exit: Exit | None = None) -> None:
+def end(cluster: ClusterState, job: Job, state: JobState, reason: str = "None", exit: Exit | None = None) -> None:
     """The first cause of an end stands, except that a job can still be cancelled on its way back to the queue."""
     if job.finished or (job.completing and (job.state, state) != (JobState.REQUEUED, JobState.CANCELLED)):
         return
     if job.evict_mode and job.active and state in (JobState.COMPLETED, JobState.FAILED):  # its notice may be why
         job.exit = exit or job.exit
-        evict(world, job)
+        evict(cluster, job)
         return
-    world.queue.remove(job.id)
+    cluster.queue.remove(job.id)
     if job.state is JobState.SUSPENDED:
-        job.suspended_for += world.now - job.suspend_time
+        job.suspended_for += cluster.now - job.suspend_time
     job.cleaned |= job.configuring  # no prolog has run, so no epilog must
     job.completing, job.starting, job.configuring = job.holds_nodes, False, False
-    job.state, job.reason, job.end_time, job.exit = state, reason, world.now, exit or job.exit
-    world.counts.ended(job)
-    world.touch(job, f"{state}" + f" ({reason})" * (reason != "None"))
+    job.state, job.reason, job.end_time, job.exit = state, reason, cluster.now, exit or job.exit
+    cluster.counts.ended(job)
+    cluster.touch(job, f"{state}" + f" ({reason})" * (reason != "None"))
     if job.finished:
-        conclude(world, job)
+        conclude(cluster, job)
 
 
-def end_with(world: ClusterState, job: Job, exit: Exit) -> None:
+def end_with(cluster: ClusterState, job: Job, exit: Exit) -> None:
     """An allocation's command has ended."""
     if exit == OUT_OF_MEMORY:
-        end(world, job, JobState.OUT_OF_MEMORY, "OutOfMemory", exit)
+        end(cluster, job, JobState.OUT_OF_MEMORY, "OutOfMemory", exit)
     else:
-        end(world, job, *((JobState.FAILED, "NonZeroExitCode") if exit.status else (JobState.COMPLETED, "None")), exit)
+        end(
+            cluster, job, *((JobState.FAILED, "NonZeroExitCode") if exit.status else (JobState.COMPLETED, "None")), exit
+        )
 
 
-def cancel(world: ClusterState, job: Job, by: int, reason: str = "None") -> None:
+def cancel(cluster: ClusterState, job: Job, by: int, reason: str = "None") -> None:
     if job.state in (JobState.PENDING, JobState.RUNNING, JobState.SUSPENDED, JobState.REQUEUED):
         job.cancelled_by = by
-        end(world, job, JobState.CANCELLED, reason)
+        end(cluster, job, JobState.CANCELLED, reason)
 
 
-def conclude(world: ClusterState, job: Job) -> None:
+def conclude(cluster: ClusterState, job: Job) -> None:
     """Happens once for each run, when the job has finished and holds nothing."""
     if job.array_id and not job.start_time:
-        _note_array_start(world, job)
+        _note_array_start(cluster, job)
     if job.array_id and job.failed:
-        _count_failure(world, job, 1)
-    mail.finished(world, job)
+        _count_failure(cluster, job, 1)
+    mail.finished(cluster, job)
 
 
-def retire_failure(world: ClusterState, job: Job) -> None:
+def retire_failure(cluster: ClusterState, job: Job) -> None:
     """A failed task leaves memory, so its failure can no longer be undone by a requeue."""
-    head = world.jobs[job.array_id]
+    head = cluster.jobs[job.array_id]
     head.array_retired_exit = max(head.array_retired_exit or job.exit, job.exit, key=_severity)
-    _count_failure(world, job, -1)
+    _count_failure(cluster, job, -1)
 
 
-def _count_failure(world: ClusterState, job: Job, change: int) -> None:
+def _count_failure(cluster: ClusterState, job: Job, change: int) -> None:
     """An array has failed as long as the latest run of any task has."""
-    head, failures = world.jobs[job.array_id], world.arrays[job.array_id].failures
+    head, failures = cluster.jobs[job.array_id], cluster.arrays[job.array_id].failures
     failures[job.exit] += change
     if not failures[job.exit]:
         del failures[job.exit]
     exits = [*failures] if head.array_retired_exit is None else [*failures, head.array_retired_exit]
     head.array_exit, head.array_failed = max(exits, key=_severity, default=SUCCESS), bool(exits)
-    world.save(head)
+    cluster.save(head)
 
 
 def _severity(exit: Exit) -> tuple[int, Exit]:
     return exit.status, exit
 
 
-def _note_array_start(world: ClusterState, job: Job) -> None:
-    head = world.jobs[job.array_id]
-    head.array_start_time = world.now
-    world.save(head)
+def _note_array_start(cluster: ClusterState, job: Job) -> None:
+    head = cluster.jobs[job.array_id]
+    head.array_start_time = cluster.now
+    cluster.save(head)
 
 
-def requeue(world: ClusterState, job: Job, reason: str = "None", hold: str = "") -> None:
+def requeue(cluster: ClusterState, job: Job, reason: str = "None", hold: str = "") -> None:
     job.held = hold
-    mail.send(world, job, "REQUEUE", "Requeued")
+    mail.send(cluster, job, "REQUEUE", "Requeued")
     if job.finished:
         if job.array_id and job.failed:
-            _count_failure(world, job, -1)
+            _count_failure(cluster, job, -1)
         job.reason = reason
-        next_run(world, job)
+        next_run(cluster, job)
     elif job.completing:
         job.state, job.reason = JobState.REQUEUED, reason
-        world.touch(job, "REQUEUED")
+        cluster.touch(job, "REQUEUED")
     else:
-        end(world, job, JobState.REQUEUED, reason)
+        end(cluster, job, JobState.REQUEUED, reason)
 
 
-def evict(world: ClusterState, job: Job) -> None:
+def evict(cluster: ClusterState, job: Job) -> None:
     if job.evict_mode == "requeue":
-        requeue(world, job, "Preempted", job.held)
+        requeue(cluster, job, "Preempted", job.held)
     else:
-        end(world, job, JobState.PREEMPTED)
+        end(cluster, job, JobState.PREEMPTED)
 
 
-def fail_or_requeue(world: ClusterState, job: Job, state: JobState, reason: str) -> None:
+def fail_or_requeue(cluster: ClusterState, job: Job, state: JobState, reason: str) -> None:
     """For a fault that is not the job's own."""
     if job.active and job.spec.requeue:
-        exhausted = job.run >= world.settings.max_batch_requeue
-        requeue(world, job, reason, hold="admin" if exhausted else job.held)
+        exhausted = job.run >= cluster.settings.max_batch_requeue
+        requeue(cluster, job, reason, hold="admin" if exhausted else job.held)
     else:
-        end(world, job, state, reason, Exit(1))
+        end(cluster, job, state, reason, Exit(1))
 
 
-def next_run(world: ClusterState, job: Job) -> None:
+def next_run(cluster: ClusterState, job: Job) -> None:
     """The ended run stays in the history, and a fresh record takes its id."""
-    quick = job.quick_failures + 1 if job.elapsed(world.now) < QUICK_RUN and not job.evict_mode else 0
+    quick = job.quick_failures + 1 if job.elapsed(cluster.now) < QUICK_RUN and not job.evict_mode else 0
     pause = min(LONGEST_PAUSE, 2 ** min(quick - FREE_RETRIES, 10)) if quick > FREE_RETRIES else 0
-    fresh = Job(job.id, job.spec, job.owner, world.now, **{name: getattr(job, name) for name in _KEPT_ON_REQUEUE})
-    fresh.run, fresh.quick_failures, fresh.not_before = job.run + 1, quick, world.now + pause if pause else 0
-    if job.failed_node and job.not_before > world.now:
+    fresh = Job(job.id, job.spec, job.owner, cluster.now, **{name: getattr(job, name) for name in _KEPT_ON_REQUEUE})
+    fresh.run, fresh.quick_failures, fresh.not_before = job.run + 1, quick, cluster.now + pause if pause else 0
+    if job.failed_node and job.not_before > cluster.now:
         fresh.not_before = max(fresh.not_before, job.not_before)
     fresh.reason = job.reason
-    world.save(job)
-    world.add(fresh)
-    world.touch(fresh, "is back in the queue")
+    cluster.save(job)
+    cluster.add(fresh)
+    cluster.touch(fresh, "is back in the queue")

@@ -49,7 +49,7 @@ def with_fields(spec: S, values: Mapping[str, Any]) -> S:
     return replace(spec, request=replace(spec.request, **shape), **others)
 
 
-def update_jobs(world: ClusterState, event: Called, call: UpdateJobs) -> Work[Outcome]:
+def update_jobs(cluster: ClusterState, event: Called, call: UpdateJobs) -> Work[Outcome]:
     if unknown := set(call.fields) - _FIELDS:
         raise Refused(f"Update of this parameter is not supported: {min(unknown)}")
 
@@ -57,21 +57,21 @@ def update_jobs(world: ClusterState, event: Called, call: UpdateJobs) -> Work[Ou
 
     def apply(job: Job, ref: JobRef) -> None:
         if ref.step is None:
-            _update(world, job, call, event.caller)
+            _update(cluster, job, call, event.caller)
         else:
-            _update_step(world, job, ref.step, call)
+            _update_step(cluster, job, ref.step, call)
 
-    return Visit(world, event.caller, apply).each_task(call.targets)
+    return Visit(cluster, event.caller, apply).each_task(call.targets)
 
 
-def _update_step(world: ClusterState, job: Job, step_id: int, call: UpdateJobs) -> None:
+def _update_step(cluster: ClusterState, job: Job, step_id: int, call: UpdateJobs) -> None:
     if set(call.fields) - {"time_limit"}:
         raise Refused("Only a step's time limit can be updated")
-    step = control.running_step(world, job, step_id)
+    step = control.running_step(cluster, job, step_id)
     limit = _extended(step.spec.time_limit, call.extend_by) if call.extend_by else call.spec.time_limit or 0
     step.spec = replace(step.spec, time_limit=limit)
-    world.effects.append(SaveStep(step))
-    running.tell(world, step, running.steer(world, job, step))
+    cluster.effects.append(SaveStep(step))
+    running.tell(cluster, step, running.steer(cluster, job, step))
 
 
 def _extended(limit: int | None, seconds: int) -> int:
@@ -80,7 +80,7 @@ def _extended(limit: int | None, seconds: int) -> int:
     return limit + seconds
 
 
-def _update(world: ClusterState, job: Job, call: UpdateJobs, caller: Identity) -> None:
+def _update(cluster: ClusterState, job: Job, call: UpdateJobs, caller: Identity) -> None:
     fields = set(call.fields) | ({"time_limit"} if call.extend_by else set())
     if job.state is not JobState.PENDING and not fields <= (_WHILE_RUNNING if job.active else _AT_ANY_TIME):
         raise Refused("Job is no longer pending execution" if job.active else JOB_FINISHED)
@@ -88,26 +88,26 @@ def _update(world: ClusterState, job: Job, call: UpdateJobs, caller: Identity) -
     spec = with_fields(job.spec, {name: field_of(call.spec, name) for name in fields})
     if call.extend_by:
         spec = replace(spec, time_limit=_extended(job.time_limit, call.extend_by))
-    if not world.is_admin(caller):
+    if not cluster.is_admin(caller):
         _check_privileges(job, spec, fields)
     if "dependencies" in fields:
-        dependency_rules.check(world, spec, job)
+        dependency_rules.check(cluster, spec, job)
     if job.state is JobState.PENDING:
-        spec = admit(world, spec, job.owner, held=bool(job.held) or not (shape or "partitions" in fields), job=job)
-    world.drop_name(job)
+        spec = admit(cluster, spec, job.owner, held=bool(job.held) or not (shape or "partitions" in fields), job=job)
+    cluster.drop_name(job)
     job.spec = spec
     if "dependencies" in fields:
-        world.dependencies.restart(job)
+        cluster.dependencies.restart(job)
     if call.reset_age and job.state is JobState.PENDING:
         job.accrue_time = 0  # it starts afresh, once the accrual limits let it
     if "begin" in fields:
         job.not_before = spec.begin
     if "priority" in fields:
-        job.held = "" if spec.priority else job.held or ("admin" if world.is_admin(caller) else "user")
+        job.held = "" if spec.priority else job.held or ("admin" if cluster.is_admin(caller) else "user")
     if "time_limit" in fields and job.active:
         job.time_limit, job.alerts = spec.time_limit or None, ()
-        running.steer_all(world, job)
-    world.touch(job, f"updated: {', '.join(sorted(fields))}")
+        running.steer_all(cluster, job)
+    cluster.touch(job, f"updated: {', '.join(sorted(fields))}")
 
 
 def _check_privileges(job: Job, spec: JobSpec, fields: set[str]) -> None:

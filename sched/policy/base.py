@@ -21,8 +21,8 @@ class Policy:
 
     wake_time = inf  # when `tick` is next due
 
-    def __init__(self, world: "ClusterState", stored: Snapshot) -> None:
-        self.world = world
+    def __init__(self, cluster: "ClusterState", stored: Snapshot) -> None:
+        self.cluster = cluster
 
     def handlers(self) -> Handlers:
         return {}

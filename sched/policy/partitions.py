@@ -30,9 +30,9 @@ class Breach(NamedTuple):
     detail: str
 
 
-def named(world: ClusterState, spec: JobSpec, kept: tuple[str, ...] = ()) -> list[PartitionConf]:
+def named(cluster: ClusterState, spec: JobSpec, kept: tuple[str, ...] = ()) -> list[PartitionConf]:
     """The highest tier first. One that is closed gives way to its Alternate, unless the job is in it already."""
-    known = world.fleet.partitions
+    known = cluster.node_table.partitions
     names = spec.partitions or [partition.name for partition in known.values() if partition.default][-1:]
     if not names:
         raise Refused("No partition specified or system default partition", "name one with --partition")
@@ -54,14 +54,14 @@ def _stand_in(known: dict[str, PartitionConf], name: str) -> str:
     return name
 
 
-def waivers(world: ClusterState, spec: JobSpec) -> tuple[str, ...]:
-    qos = world.directory.qos.get(spec.qos)
+def waivers(cluster: ClusterState, spec: JobSpec) -> tuple[str, ...]:
+    qos = cluster.directory.qos.get(spec.qos)
     return tuple(flag for flag in _WAIVERS if flag in qos.flags) if qos and qos.flags else ()
 
 
-def denial(world: ClusterState, partition: PartitionConf, spec: JobSpec, owner: Identity) -> Breach | None:
+def denial(cluster: ClusterState, partition: PartitionConf, spec: JobSpec, owner: Identity) -> Breach | None:
     """These are refused whatever EnforcePartLimits says."""
-    where, privileged = f"partition {partition.name}", owner.uid in world.admins
+    where, privileged = f"partition {partition.name}", owner.uid in cluster.admins
     if partition.disable_root_jobs and not owner.uid:
         return Breach(CONFIG, "Invalid user id", f"DisableRootJobs is set for {where}")
     if partition.root_only and not privileged:
@@ -69,83 +69,87 @@ def denial(world: ClusterState, partition: PartitionConf, spec: JobSpec, owner: 
     if partition.allow_groups and not privileged and set(partition.allow_groups).isdisjoint(owner.group_names):
         detail = f"{where} is for the groups {','.join(partition.allow_groups)}"
         return Breach(CONFIG, "User's group not permitted to use this partition", detail)
-    if partition.alloc_nodes and not any(_is_host(world, name, spec.submit_host) for name in partition.alloc_nodes):
+    if partition.alloc_nodes and not any(_is_host(cluster, name, spec.submit_host) for name in partition.alloc_nodes):
         return Breach(CONFIG, ACCESS_DENIED, f"this host is not among the AllocNodes of {where}")
-    least = min_gpu_share(world, partition)
-    if least and (problem := _small_share(world, partition, spec.request, least)):
+    least = min_gpu_share(cluster, partition)
+    if least and (problem := _small_share(cluster, partition, spec.request, least)):
         return Breach(CONFIG, BAD_GRES, f"{where} {problem}")
     return None
 
 
-def _small_share(world: ClusterState, partition: PartitionConf, request: Request, least: Decimal) -> str:
+def _small_share(cluster: ClusterState, partition: PartitionConf, request: Request, least: Decimal) -> str:
     """How the request breaks MinGpuShare. The allocator keeps shards off the GPUs of which they are too little."""
     for need in Demand(request, Rules()).needs:
         if not need.shared or need.name not in (GPU, *SHARED_GRES):
             continue
         if least >= 1:
             return "hands out only whole GPUs (MinGpuShare=1)"
-        whole = 1 if need.name == GPU else _coarsest_division(world, partition, need)
+        whole = 1 if need.name == GPU else _coarsest_division(cluster, partition, need)
         if need.named_share < least * whole:
             problem = f"hands out no less than {format_amount(least)} of a GPU (MinGpuShare)"
             return problem if need.name == GPU else f"{problem}, which is {need.name}:{ceil(least * whole)}"
     return ""
 
 
-def _coarsest_division(world: ClusterState, partition: PartitionConf, need: Need) -> int:
+def _coarsest_division(cluster: ClusterState, partition: PartitionConf, need: Need) -> int:
     """The fewest shards or MPS shares that any suitable GPU of the partition is divided into; 0 if there is none."""
-    machines = (machine for machine, bits in world.fleet.kinds.items() if bits & world.fleet.members[partition.name])
+    machines = (
+        machine
+        for machine, bits in cluster.node_table.kinds.items()
+        if bits & cluster.node_table.members[partition.name]
+    )
     devices = (each.hardware.devices[at] for each in machines for at in ones(each.device_bits.get(need.kind, 0)))
     return min((whole_of(device, need.name) for device in devices), default=0)
 
 
-def _is_host(world: ClusterState, name: str, host: str) -> bool:
-    node = world.fleet.nodes.get(name)
+def _is_host(cluster: ClusterState, name: str, host: str) -> bool:
+    node = cluster.node_table.nodes.get(name)
     return host in (name.partition(".")[0], node and node.conf.hostname.partition(".")[0])
 
 
-def excess(world: ClusterState, partition: PartitionConf, spec: JobSpec) -> Breach | None:
+def excess(cluster: ClusterState, partition: PartitionConf, spec: JobSpec) -> Breach | None:
     """The limits that need no look at the nodes."""
-    if (partition.allow_accounts or partition.deny_accounts) and not _takes_account(world, partition, spec):
+    if (partition.allow_accounts or partition.deny_accounts) and not _takes_account(cluster, partition, spec):
         detail = f"partition {partition.name} does not take jobs of the account '{spec.account}'"
         return Breach("AccountNotAllowed", "Invalid account or account/partition combination specified", detail)
     least, most = spec.time_min or spec.time_limit, partition.max_time
-    if most and least is not None and not 0 < least <= most and TIME_LIMIT not in waivers(world, spec):
+    if most and least is not None and not 0 < least <= most and TIME_LIMIT not in waivers(cluster, spec):
         return Breach(TIME_LIMIT, BAD_TIME_LIMIT, f"partition {partition.name} allows at most {format_duration(most)}")
-    if 0 < spec.request.max_nodes < partition.min_nodes and shapes.MIN_NODES not in waivers(world, spec):
+    if 0 < spec.request.max_nodes < partition.min_nodes and shapes.MIN_NODES not in waivers(cluster, spec):
         detail = f"partition {partition.name} allows no fewer than {partition.min_nodes} nodes"
         return Breach(NODE_LIMIT, BAD_NODE_COUNT, detail)
     too_wide = partition.max_nodes and minimum(spec.request).nodes > partition.max_nodes
-    return _too_wide(partition) if too_wide and shapes.MAX_NODES not in waivers(world, spec) else None
+    return _too_wide(partition) if too_wide and shapes.MAX_NODES not in waivers(cluster, spec) else None
 
 
 def _too_wide(partition: PartitionConf) -> Breach:
     return Breach(NODE_LIMIT, BAD_NODE_COUNT, f"partition {partition.name} allows at most {partition.max_nodes} nodes")
 
 
-def _takes_account(world: ClusterState, partition: PartitionConf, spec: JobSpec) -> bool:
-    accounts = world.directory.lineage(spec.account.lower())
+def _takes_account(cluster: ClusterState, partition: PartitionConf, spec: JobSpec) -> bool:
+    accounts = cluster.directory.lineage(spec.account.lower())
     listed = not set(partition.allow_accounts or partition.deny_accounts).isdisjoint(accounts)
     return listed == bool(partition.allow_accounts)
 
 
 def confinement(
-    world: ClusterState, partition: PartitionConf, request: Request, waived: tuple[str, ...]
+    cluster: ClusterState, partition: PartitionConf, request: Request, waived: tuple[str, ...]
 ) -> Breach | None:
     """For a request that does not fit: the limit of the partition without which it would, if there is one."""
 
     def fits_without(*limits: str) -> bool:
-        return shape_of(world, partition.name, request, (*waived, *limits)).fits
+        return shape_of(cluster, partition.name, request, (*waived, *limits)).fits
 
-    where, fleet = f"partition {partition.name}", world.fleet
+    where, node_table = f"partition {partition.name}", cluster.node_table
     if partition.max_nodes and fits_without(shapes.MAX_NODES):
         return _too_wide(partition)
-    if (most := memory_limits(world, partition).per_node) and fits_without(shapes.MAX_NODES, shapes.MAX_MEMORY):
+    if (most := memory_limits(cluster, partition).per_node) and fits_without(shapes.MAX_NODES, shapes.MAX_MEMORY):
         detail = f"{where} allows at most {most} MiB on a node"
         return Breach("MaxMemPerLimit", "Memory required by task is not available", detail)
-    members, least = fleet.members[partition.name], minimum(request)
-    cpus = sum(machine.hardware.cpus * (bits & members).bit_count() for machine, bits in fleet.kinds.items())
+    members, least = node_table.members[partition.name], minimum(request)
+    cpus = sum(machine.hardware.cpus * (bits & members).bit_count() for machine, bits in node_table.kinds.items())
     too_small = least.cpus > cpus or least.nodes > members.bit_count()
-    if too_small and not fleet.bits(request.nodelist) & ~members and fits_without(shapes.MEMBERS):
+    if too_small and not node_table.bits(request.nodelist) & ~members and fits_without(shapes.MEMBERS):
         if least.nodes > members.bit_count():
             return Breach(
                 CONFIG, BAD_NODE_COUNT, f"it needs {least.nodes} nodes, but {where} has {members.bit_count()}"

@@ -28,19 +28,19 @@ def jobs_per_cpu(partition: PartitionConf | None, request: Request) -> int:
     return int(jobs) if mode == "FORCE" or (request.oversubscribe and request.exclusive != "NODE") else 0
 
 
-def free_for(world: ClusterState, job: Job, shape: Shape, node: Node, holders: list[Holder]) -> Resources:
+def free_for(cluster: ClusterState, job: Job, shape: Shape, node: Node, holders: list[Holder]) -> Resources:
     """Asked where the shape or that of a planned holder is `choosy`, or the node has `guards`."""
     for holder in holders:
         guards = holder.planned.demand.request.exclusive == "USER" if holder.planned else holder.job in node.guards
-        if (guards or shape.demand.request.exclusive == "USER") and world.jobs[holder.job].owner.uid != job.owner.uid:
+        if (guards or shape.demand.request.exclusive == "USER") and cluster.jobs[holder.job].owner.uid != job.owner.uid:
             return Resources()
     free, rules = node.pool.total.without([holder.resources for holder in holders]), shape.demand.rules
     if shape.jobs_per_cpu:
-        free = replace(free, cpus=Bits(node.pool.total.cpus & ~_closed_cpus(world, shape, holders)))
+        free = replace(free, cpus=Bits(node.pool.total.cpus & ~_closed_cpus(cluster, shape, holders)))
     if rules.capped:
         used = 0
         for holder in holders:
-            used |= holder.resources.cpus if _partition(world, holder) == shape.partition else 0
+            used |= holder.resources.cpus if _partition(cluster, holder) == shape.partition else 0
         free = _capped(free, shape, node, used)
     return free
 
@@ -54,18 +54,18 @@ def _capped(free: Resources, shape: Shape, node: Node, used: int) -> Resources:
     return replace(free, counters=free.counters | allowances(rules, machine, used))
 
 
-def _partition(world: ClusterState, holder: Holder) -> str:
-    return holder.planned.partition if holder.planned else world.jobs[holder.job].partition
+def _partition(cluster: ClusterState, holder: Holder) -> str:
+    return holder.planned.partition if holder.planned else cluster.jobs[holder.job].partition
 
 
-def _closed_cpus(world: ClusterState, shape: Shape, holders: list[Holder]) -> int:
+def _closed_cpus(cluster: ClusterState, shape: Shape, holders: list[Holder]) -> int:
     """Each partition counts only its own jobs, except under select/linear. Tiers never mix."""
     closed, counted = 0, []
     for holder in holders:
-        partition = world.fleet.partitions.get(_partition(world, holder))
-        shares = jobs_per_cpu(partition, world.jobs[holder.job].spec.request)
+        partition = cluster.node_table.partitions.get(_partition(cluster, holder))
+        shares = jobs_per_cpu(partition, cluster.jobs[holder.job].spec.request)
         if not (shares and partition and partition.priority_tier == shape.tier):
             closed |= holder.resources.cpus
-        elif partition.name == shape.partition or world.rules.whole_node:
+        elif partition.name == shape.partition or cluster.rules.whole_node:
             counted.append(holder.resources.cpus)
     return closed | sum(crowds(counted)[shape.jobs_per_cpu - 1 : shape.jobs_per_cpu])

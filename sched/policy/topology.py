@@ -10,14 +10,14 @@ from batchyard.sched.state.cluster import ClusterState
 _MAX_SWITCH_WAIT = 300
 
 
-def wait(world: ClusterState, spec: JobSpec) -> int:
-    most = number_in(world.settings.scheduler_parameters, "max_switch_wait", _MAX_SWITCH_WAIT)
+def wait(cluster: ClusterState, spec: JobSpec) -> int:
+    most = number_in(cluster.settings.scheduler_parameters, "max_switch_wait", _MAX_SWITCH_WAIT)
     return most if spec.switch_wait is None else min(spec.switch_wait, most)
 
 
-def in_force(world: ClusterState, job: Job, request: Request) -> tuple[Request, float | None]:
+def in_force(cluster: ClusterState, job: Job, request: Request) -> tuple[Request, float | None]:
     """The request to queue it with, and the time at which it stops holding out."""
     if not request.switches:
         return request, None
-    until = (job.eligible_time or world.now) + wait(world, job.spec)
-    return (request, until) if world.fleet.tree and world.now < until else (replace(request, switches=0), None)
+    until = (job.eligible_time or cluster.now) + wait(cluster, job.spec)
+    return (request, until) if cluster.node_table.tree and cluster.now < until else (replace(request, switches=0), None)

@@ -37,70 +37,70 @@ class _Gap(NamedTuple):
     plans: list[Plan]  # that it overlaps in time
 
 
-def wake_time(world: ClusterState) -> float | None:
-    timeline, nodes = world.timeline, len(world.fleet.nodes)
-    if not world.settings.backfill:
+def wake_time(cluster: ClusterState) -> float | None:
+    timeline, nodes = cluster.timeline, len(cluster.node_table.nodes)
+    if not cluster.settings.backfill:
         return None
     if not timeline.pass_due:
         return timeline.renewal if timeline.renewal < inf else None
-    return min(timeline.last_pass, world.now) + nodes * _PAUSE_PER_NODE if nodes > _FEW_NODES else world.now
+    return min(timeline.last_pass, cluster.now) + nodes * _PAUSE_PER_NODE if nodes > _FEW_NODES else cluster.now
 
 
-def in_turn(world: ClusterState) -> list[Turn]:
-    most = world.settings.backfill_tries
-    territories = world.queue.territories.values()
+def in_turn(cluster: ClusterState) -> list[Turn]:
+    most = cluster.settings.backfill_tries
+    territories = cluster.queue.territories.values()
     turns = [turn for territory in territories for turn in territory.turns[:most]]
     return sorted(turns) if len(territories) > 1 else turns
 
 
-def untried(world: ClusterState) -> list[tuple[Rank, int]]:
+def untried(cluster: ClusterState) -> list[tuple[Rank, int]]:
     """For each territory that `in_turn` cuts short: its first job that is left out, and its nodes.
 
     That job can get no plan, so no later job may start on those nodes.
     """
-    most = world.settings.backfill_tries
-    return [(each.turns[most][0], each.nodes) for each in world.queue.territories.values() if len(each.turns) > most]
+    most = cluster.settings.backfill_tries
+    return [(each.turns[most][0], each.nodes) for each in cluster.queue.territories.values() if len(each.turns) > most]
 
 
-def run(world: ClusterState) -> None:
-    timeline, began, queued = world.timeline, world.counts.stopwatch(), len(world.queue.places)
-    renews = timeline.renewal <= world.now and not timeline.pass_due
+def run(cluster: ClusterState) -> None:
+    timeline, began, queued = cluster.timeline, cluster.counts.stopwatch(), len(cluster.queue.places)
+    renews = timeline.renewal <= cluster.now and not timeline.pass_due
     if renews:
         timeline.drop_all()
-    if abs(world.now - timeline.unplanned_time) >= _UNPLANNED_TIME:
-        timeline.unplanned, timeline.unplanned_time = set(), world.now
-    drop_outdated(world, keep_late=timeline.paused)
+    if abs(cluster.now - timeline.unplanned_time) >= _UNPLANNED_TIME:
+        timeline.unplanned, timeline.unplanned_time = set(), cluster.now
+    drop_outdated(cluster, keep_late=timeline.paused)
     inherits = bool(timeline.plans)
-    this = _Pass(world)
+    this = _Pass(cluster)
     this.run()
     if not this.paused:
         is_stale = this.starts or (inherits and not timeline.renewing)
-        timeline.renewal = world.now + _RENEWAL_DELAY if is_stale else inf
+        timeline.renewal = cluster.now + _RENEWAL_DELAY if is_stale else inf
     timeline.paused = this.paused
     timeline.renewing = this.paused and (renews or timeline.renewing) and not this.starts
-    world.counts.backfilled(began, queued, this.seen, this.tried, this.starts, this.paused)
-    timeline.passes, timeline.last_pass = timeline.passes + 1, world.now
+    cluster.counts.backfilled(began, queued, this.seen, this.tried, this.starts, this.paused)
+    timeline.passes, timeline.last_pass = timeline.passes + 1, cluster.now
 
 
-def drop_outdated(world: ClusterState, keep_late: bool = False) -> None:
+def drop_outdated(cluster: ClusterState, keep_late: bool = False) -> None:
     """A pass that has paused keeps its plans although their time has come, or it might never get further."""
-    timeline, fleet = world.timeline, world.fleet
+    timeline, node_table = cluster.timeline, cluster.node_table
     for plan in list(timeline.plans.values()):
         moved = plan.lane.rank != plan.rank
-        worn = (timeline.changes - plan.made_at) * _NODES_PER_CHANGE > len(fleet.nodes)
-        late = plan.start < world.now and not keep_late
-        if moved or late or worn or plan.nodes & ~fleet.usable:
+        worn = (timeline.changes - plan.made_at) * _NODES_PER_CHANGE > len(node_table.nodes)
+        late = plan.start < cluster.now and not keep_late
+        if moved or late or worn or plan.nodes & ~node_table.usable:
             timeline.drop(plan.job)
 
 
 class _Pass:
-    def __init__(self, world: ClusterState) -> None:
+    def __init__(self, cluster: ClusterState) -> None:
         self.seen = self.tried = self.starts = 0
         self.paused = False  # it has stopped early, to give other requests a turn
-        self._world, self._timeline = world, world.timeline
-        self._fresh, world.timeline.fresh, world.timeline.pass_due = world.timeline.fresh, 0, False
-        self._planner = Planner(world, world.timeline)
-        self._turns = in_turn(world)
+        self._cluster, self._timeline = cluster, cluster.timeline
+        self._fresh, cluster.timeline.fresh, cluster.timeline.pass_due = cluster.timeline.fresh, 0, False
+        self._planner = Planner(cluster, cluster.timeline)
+        self._turns = in_turn(cluster)
         self._checked_for_age = 0  # how many of the turns
         self._retry: list[Lane] = []  # that may have room, but were kept from it by a limit or a barrier
         self._roomy_by_size: dict[tuple[int, int], int] = {}  # by CPUs and GPUs, since the last start
@@ -109,14 +109,14 @@ class _Pass:
 
     def run(self) -> None:
         """Its loop runs for hundreds of lanes at each end of a job, so the common path there makes no call."""
-        world, timeline, planner = self._world, self._timeline, self._planner
+        cluster, timeline, planner = self._cluster, self._timeline, self._planner
         turns, deep, plans, too_long = self._turns, planner.deep, timeline.plans, self._too_long
         this_pass, last_pass = timeline.passes, timeline.passes - 1
         first_fresh = self._fresh
         roomy: dict[Shape, int] = {}
-        crowded = bool(world.calendar.bookings) and len(turns) >= world.settings.backfill_tries
+        crowded = bool(cluster.calendar.bookings) and len(turns) >= cluster.settings.backfill_tries
         further = False  # parking has made way for lanes that are not among the turns
-        barriers = untried(world) if len(world.queue.territories) > 1 else []
+        barriers = untried(cluster) if len(cluster.queue.territories) > 1 else []
         for rank, _, lane in turns:  # a lane's next job is put further down the list
             if lane.rank != rank:
                 continue
@@ -143,8 +143,8 @@ class _Pass:
             lane.tried_in = this_pass
             if lane.territory not in deep or rank[-1] in plans:
                 self._wait(rank, lane)
-            elif crowded and (wait := reserving.clutter(world, world.jobs[rank[-1]], lane)):
-                world.queue.park(lane, wait)
+            elif crowded and (wait := reserving.clutter(cluster, cluster.jobs[rank[-1]], lane)):
+                cluster.queue.park(lane, wait)
                 further = True
         for lane in self._retry:
             lane.tried_in = -1
@@ -161,25 +161,25 @@ class _Pass:
     def _open_nodes(self, shape: Shape) -> int:
         size = shape.least_cpus, shape.least_gpus
         if (roomy := self._roomy_by_size.get(size)) is None:
-            roomy = self._roomy_by_size[size] = self._world.fleet.roomy(*size)
+            roomy = self._roomy_by_size[size] = self._cluster.node_table.roomy(*size)
         nodes = shape.nodes & roomy
         return nodes if nodes.bit_count() >= shape.demand.min_nodes else 0
 
     def _wait(self, rank: Rank, lane: Lane) -> None:
         """A job that waits for more than room is parked, and any other may get a plan."""
-        world = self._world
-        job = world.jobs[rank[-1]]
+        cluster = self._cluster
+        job = cluster.jobs[rank[-1]]
         if job.id not in self._timeline.plans:
-            wait = limit_reached(world, job, lane) or missing_nodes(world, lane)
-            if wait := wait or reserving.obstacle(world, job, lane):
-                world.queue.park(lane, wait)
+            wait = limit_reached(cluster, job, lane) or missing_nodes(cluster, lane)
+            if wait := wait or reserving.obstacle(cluster, job, lane):
+                cluster.queue.park(lane, wait)
                 return
         self._planner.add(rank, lane)
 
     def _add_overdue_before(self, rank: Rank, lane: Lane) -> None:
         """They may be many, so that is done only for a job that would otherwise start."""
-        jobs, unplanned = self._world.jobs, self._timeline.unplanned
-        since = self._world.now - MIN_PLAN_AGE
+        jobs, unplanned = self._cluster.jobs, self._timeline.unplanned
+        since = self._cluster.now - MIN_PLAN_AGE
         first, self._checked_for_age = self._checked_for_age, self._position(rank, lane)
         for other, _, each in self._turns[first : self._checked_for_age]:
             if each.rank == other and jobs[other[-1]].eligible_time <= since and other[-1] not in unplanned:
@@ -187,15 +187,15 @@ class _Pass:
 
     def _plan_those_before(self) -> None:
         while self._planner.behind and not self.paused:
-            self.paused = self._planner.plan_next() and self._world.time_slice.spent
+            self.paused = self._planner.plan_next() and self._cluster.time_slice.spent
         self._fresh |= self._timeline.fresh
 
     def _try(self, rank: Rank, lane: Lane, nodes: int) -> bool:
         """Says whether the lane's first job has started."""
-        world, job = self._world, self._world.jobs[rank[-1]]
+        cluster, job = self._cluster, self._cluster.jobs[rank[-1]]
         self.tried += 1
-        if wait := limit_reached(world, job, lane):
-            world.queue.park(lane, wait)
+        if wait := limit_reached(cluster, job, lane):
+            cluster.queue.park(lane, wait)
             return False
         gap = self._find_gap(job, lane, nodes)
         if gap:
@@ -204,21 +204,21 @@ class _Pass:
                 gap = self._find_gap(job, lane, nodes)
         if not gap:
             return False
-        if limits.obstacle(world, job, lane.shape, gap.grant, gap.plans):
+        if limits.obstacle(cluster, job, lane.shape, gap.grant, gap.plans):
             self._retry.append(lane)
             return False
         # An array stays in the queue, yet the start of its task may change what other lanes wait for.
-        tied = job.spec.array_throttle or len(world.queue.places[job.id]) > 1
-        if tied or world.enforcement.active or world.settings.preempt_type:
-            world.queue.changed = True
+        tied = job.spec.array_throttle or len(cluster.queue.places[job.id]) > 1
+        if tied or cluster.enforcement.active or cluster.settings.preempt_type:
+            cluster.queue.changed = True
         shortened = int(gap.duration) if gap.duration < lane.key.duration else None
-        start(world, job, rank, lane, gap.grant, shortened).backfilled = True
+        start(cluster, job, rank, lane, gap.grant, shortened).backfilled = True
         self.starts += 1
-        self.paused = must_pause(world, self.starts)
+        self.paused = must_pause(cluster, self.starts)
         return True
 
     def _find_gap(self, job: Job, lane: Lane, nodes: int) -> _Gap | None:
-        world, shape = self._world, lane.shape
+        cluster, shape = self._cluster, lane.shape
         if self._planner.behind:
             self._plan_those_before()
             if self.paused:
@@ -227,10 +227,10 @@ class _Pass:
         if job.id in self._planner.entitled:  # its own plan in another partition is not in its way
             plans = [plan for plan in plans if plan.job != job.id]
         for duration in self._durations(lane):
-            outlook = Outlook(world, job, shape, world.now, world.now + duration, plans)
+            outlook = Outlook(cluster, job, shape, cluster.now, cluster.now + duration, plans)
             if grant := self._grant(job, lane, outlook, nodes):
                 return _Gap(grant, duration, outlook.plans)
-        if is_same_for_all_users(world, shape):
+        if is_same_for_all_users(cluster, shape):
             self._too_long[shape] = min(duration, self._too_long.get(shape, inf))
         return None
 
@@ -238,20 +238,20 @@ class _Pass:
         """With --time-min, also the whole minutes until each plan or reservation starts."""
         yield lane.key.duration
         if lane.key.least_duration < lane.key.duration:
-            now = self._world.now
-            times = (*(plan.start for plan in self._planner.plans), *reserving.starts(self._world))
-            gaps = {(time - now - self._world.overrun(lane.shape.partition)) // 60 * 60 for time in times}
+            now = self._cluster.now
+            times = (*(plan.start for plan in self._planner.plans), *reserving.starts(self._cluster))
+            gaps = {(time - now - self._cluster.overrun(lane.shape.partition)) // 60 * 60 for time in times}
             yield from sorted((gap for gap in gaps if lane.key.least_duration <= gap < lane.key.duration), reverse=True)
 
     def _grant(self, job: Job, lane: Lane, outlook: Outlook, nodes: int) -> Grant | None:
-        shape, fleet = lane.shape, self._world.fleet
-        personal = fleet.guarded or shape.choosy or self._world.preemption.sleepers or self._timeline.nominated
+        shape, node_table = lane.shape, self._cluster.node_table
+        personal = node_table.guarded or shape.choosy or self._cluster.preemption.sleepers or self._timeline.nominated
         alike = shape, outlook.access, lane.key.owner if personal else (), *outlook.plans
         if alike in self._failed:
             return None
         fresh = nodes & self._fresh & ~outlook.filled()
         hopeful = lane.tried_in != self._timeline.passes - 1 or not shape.plain or fresh.bit_count() > _FEW_NODES
-        if (hopeful or any(map(outlook.room, fleet.in_order(fresh)))) and (grant := outlook.grant(nodes)):
+        if (hopeful or any(map(outlook.room, node_table.in_order(fresh)))) and (grant := outlook.grant(nodes)):
             return grant
         self._failed.add(alike)
         return None

@@ -26,35 +26,37 @@ from batchyard.sched.state.timeline import LICENSES, Plan
 _WORK = 100_000  # jobs that are planned, times nodes
 
 
-def estimate(world: ClusterState, event: Called, call: Estimate) -> Work[Forecast]:
-    _subject(world, event, call)  # so that a refusal comes at once
-    plan = yield from on_one_layout(world, partial(_plan_of_subject, world, event, call))
+def estimate(cluster: ClusterState, event: Called, call: Estimate) -> Work[Forecast]:
+    _subject(cluster, event, call)  # so that a refusal comes at once
+    plan = yield from on_one_layout(cluster, partial(_plan_of_subject, cluster, event, call))
     if not plan:
         raise Refused(NOT_AVAILABLE, "the nodes that it needs are down, drained or reserved, or lack its labels")
     return _forecast(plan)
 
 
-def _plan_of_subject(world: ClusterState, event: Called, call: Estimate) -> Work[Plan | None]:
-    plans = yield from _plans(world)
-    job = _subject(world, event, call)
-    return next((each for each in plans if each.job == job.id), None) or (yield from _afresh(world, job, plans))
+def _plan_of_subject(cluster: ClusterState, event: Called, call: Estimate) -> Work[Plan | None]:
+    plans = yield from _plans(cluster)
+    job = _subject(cluster, event, call)
+    return next((each for each in plans if each.job == job.id), None) or (yield from _afresh(cluster, job, plans))
 
 
-def _subject(world: ClusterState, event: Called, call: Estimate) -> Job:
+def _subject(cluster: ClusterState, event: Called, call: Estimate) -> Job:
     if not call.job:
-        spec = admit(world, call.spec, event.caller, held=False)
-        return Job(world.last_job_id + 1, spec, event.caller, world.now, not_before=spec.begin, eligible_time=world.now)
-    job = find_one(world, call.job)
-    world.require_visible(event.caller, job)
+        spec = admit(cluster, call.spec, event.caller, held=False)
+        return Job(
+            cluster.last_job_id + 1, spec, event.caller, cluster.now, not_before=spec.begin, eligible_time=cluster.now
+        )
+    job = find_one(cluster, call.job)
+    cluster.require_visible(event.caller, job)
     if job.state is not JobState.PENDING:
         raise Refused("Job is no longer pending execution")
     return job
 
 
-def list_plans(world: ClusterState, event: Called, _: ListPlans) -> Work[Forecasts]:
-    plans = yield from on_one_layout(world, partial(_plans, world))
-    hidden = world.hides("jobs", event.caller)
-    mine = (plan for plan in plans if not hidden or world.jobs[plan.job].owner.uid == event.caller.uid)
+def list_plans(cluster: ClusterState, event: Called, _: ListPlans) -> Work[Forecasts]:
+    plans = yield from on_one_layout(cluster, partial(_plans, cluster))
+    hidden = cluster.hides("jobs", event.caller)
+    mine = (plan for plan in plans if not hidden or cluster.jobs[plan.job].owner.uid == event.caller.uid)
     return Forecasts(list(map(_forecast, mine)))
 
 
@@ -64,42 +66,48 @@ def _forecast(plan: Plan) -> Forecast:
     return Forecast(plan.job, plan.start, cpus, tuple(shares), plan.lane.shape.partition)
 
 
-def _afresh(world: ClusterState, job: Job, plans: list[Plan]) -> Work[Plan | None]:
+def _afresh(cluster: ClusterState, job: Job, plans: list[Plan]) -> Work[Plan | None]:
     """For a job that is not among the first, or not in the queue."""
 
     def ahead_of(rank: Rank) -> list[Plan]:
         """But for the preemptors, whose plans every Outlook counts."""
-        queued, nominated = world.queue.places, world.timeline.nominated
+        queued, nominated = cluster.queue.places, cluster.timeline.nominated
         return [each for each in plans if each.rank < rank and each.job in queued and each.job not in nominated]
 
     found = []
-    with rehearsal(world):
-        places = places_of(world, job, [name for name in job.spec.partitions if name in world.fleet.partitions])
+    with rehearsal(cluster):
+        places = places_of(
+            cluster, job, [name for name in job.spec.partitions if name in cluster.node_table.partitions]
+        )
     for rank, lane in places:
         yield
-        found.append(planning.plan(world, job, rank, lane, ahead_of(rank), job.not_before))
-        if launchable := world.fleet.elastic & world.fleet.in_service & world.scaler.lasting(lane.key.duration):
+        found.append(planning.plan(cluster, job, rank, lane, ahead_of(rank), job.not_before))
+        if (
+            launchable := cluster.node_table.elastic
+            & cluster.node_table.in_service
+            & cluster.scaler.lasting(lane.key.duration)
+        ):
             yield
-            start = max(world.now + 1, job.not_before)  # how long a launch takes is not known
-            outlook = Outlook(world, job, lane.shape, start, start + lane.key.duration, ahead_of(rank))
-            grant = outlook.grant(launchable | world.fleet.usable)
-            found.append(grant and planning.plan_of(world, job, rank, lane, outlook, grant))
+            start = max(cluster.now + 1, job.not_before)  # how long a launch takes is not known
+            outlook = Outlook(cluster, job, lane.shape, start, start + lane.key.duration, ahead_of(rank))
+            grant = outlook.grant(launchable | cluster.node_table.usable)
+            found.append(grant and planning.plan_of(cluster, job, rank, lane, outlook, grant))
     return min(filter(None, found), key=lambda plan: plan.start, default=None)
 
 
-def _plans(world: ClusterState) -> Work[list[Plan]]:
+def _plans(cluster: ClusterState) -> Work[list[Plan]]:
     """Those of jobs that are still queued when it returns, the preemptors first."""
-    planner = _Planner(world)
-    for place in (yield from _first_places(world)):
+    planner = _Planner(cluster)
+    for place in (yield from _first_places(cluster)):
         planner.add(place)
         yield
-    return [*world.timeline.nominated.values(), *planner.plans()]
+    return [*cluster.timeline.nominated.values(), *planner.plans()]
 
 
-def _first_places(world: ClusterState) -> Work[list[Place]]:
-    most = max(1, min(world.settings.backfill_tries, _WORK // max(1, len(world.fleet.nodes))))
+def _first_places(cluster: ClusterState) -> Work[list[Place]]:
+    most = max(1, min(cluster.settings.backfill_tries, _WORK // max(1, len(cluster.node_table.nodes))))
     places: list[Place] = []
-    for _, _, lane in backfill.in_turn(world)[:most]:
+    for _, _, lane in backfill.in_turn(cluster)[:most]:
         places += [Place(rank, lane) for rank in lane.first(most)]
         if len(places) > 2 * most:
             places = heapq.nsmallest(most, places, key=lambda place: place.rank)
@@ -110,22 +118,26 @@ def _first_places(world: ClusterState) -> Work[list[Place]]:
 class _Planner:
     """Each plan only takes room away. So a job starts no sooner than an earlier one that is like it and no longer."""
 
-    def __init__(self, world: ClusterState) -> None:
-        self._world = world
+    def __init__(self, cluster: ClusterState) -> None:
+        self._cluster = cluster
         self._plans: dict[int, Plan] = {}
         self._searched: dict[object, list[Plan]] = defaultdict(list)  # by shape and owner
-        with rehearsal(world):  # which leaves out the outdated ones
-            self._of_backfill = world.timeline.plans
+        with rehearsal(cluster):  # which leaves out the outdated ones
+            self._of_backfill = cluster.timeline.plans
 
     def plans(self) -> list[Plan]:
-        queued = self._world.queue.places
+        queued = self._cluster.queue.places
         return [plan for plan in self._plans.values() if plan.job in queued]
 
     def add(self, place: Place) -> None:
         job_id = place.rank[-1]
-        if job_id in self._plans or job_id in self._world.timeline.nominated or job_id not in self._world.queue.places:
+        if (
+            job_id in self._plans
+            or job_id in self._cluster.timeline.nominated
+            or job_id not in self._cluster.queue.places
+        ):
             return
-        if plan := self._of_backfill.get(job_id) or self._search(self._world.jobs[job_id], place):
+        if plan := self._of_backfill.get(job_id) or self._search(self._cluster.jobs[job_id], place):
             self._plans[job_id] = plan
 
     def _search(self, job: Job, place: Place) -> Plan | None:
@@ -133,7 +145,7 @@ class _Planner:
         alike = self._searched[key.shape, key.owner]
         earliest = max((each.start for each in alike if each.lane.key.duration <= key.duration), default=0)
         before = [each for each in self.plans() if each.end > earliest]
-        plan = planning.plan(self._world, job, place.rank, place.lane, before, earliest)
+        plan = planning.plan(self._cluster, job, place.rank, place.lane, before, earliest)
         if plan:
             alike.append(plan)
         return plan

@@ -40,80 +40,80 @@ class _NoRoom(NamedTuple):
 _Outcome = _Progress | _NoRoom | Wait
 
 
-def wake_time(world: ClusterState) -> float | None:
-    if world.stale or not (world.queue.places or world.preemption.sleepers):
+def wake_time(cluster: ClusterState) -> float | None:
+    if cluster.stale or not (cluster.queue.places or cluster.preemption.sleepers):
         return None
-    if world.queue.changed or world.fleet.freed:
-        return world.now
-    recovery = world.timeline.recovery
-    return backfill.wake_time(world) if recovery.over else recovery.deadline
+    if cluster.queue.changed or cluster.node_table.freed:
+        return cluster.now
+    recovery = cluster.timeline.recovery
+    return backfill.wake_time(cluster) if recovery.over else recovery.deadline
 
 
-def schedule(world: ClusterState) -> None:
-    queue, fleet, timeline = world.queue, world.fleet, world.timeline
-    if world.stale:
+def schedule(cluster: ClusterState) -> None:
+    queue, node_table, timeline = cluster.queue, cluster.node_table, cluster.timeline
+    if cluster.stale:
         return
     if not timeline.recovery.over:
-        timeline.recovery.follow(fleet, world.boot_time, world.now)
+        timeline.recovery.follow(node_table, cluster.boot_time, cluster.now)
         queue.changed |= timeline.recovery.over
-    if queue.changed or fleet.freed:
-        if world.preemption.nominees and not nominations.follow_up(world):
+    if queue.changed or node_table.freed:
+        if cluster.preemption.nominees and not nominations.follow_up(cluster):
             queue.changed = True
             return
-        if world.preemption.sleepers:
-            world.preemption.resume()
-            settle(world)
-        if not is_settled(world) or not (queue.places or world.preemption.sleepers):
+        if cluster.preemption.sleepers:
+            cluster.preemption.resume()
+            settle(cluster)
+        if not is_settled(cluster) or not (queue.places or cluster.preemption.sleepers):
             return
-        if fleet.usable != world.last_usable:
-            world.last_usable = fleet.usable
+        if node_table.usable != cluster.last_usable:
+            cluster.last_usable = node_table.usable
             queue.unpark([NODES, reserving.CAUSE])
         queue.unpark([NEXT_PASS])
-        timeline.note_freed(fleet.freed)
-        fleet.freed = 0
-        _in_order(world)
-        timeline.pass_due = bool(queue.blocked) and world.settings.backfill
+        timeline.note_freed(node_table.freed)
+        node_table.freed = 0
+        _in_order(cluster)
+        timeline.pass_due = bool(queue.blocked) and cluster.settings.backfill
         if timeline.plans and not (timeline.pass_due or queue.changed):
             timeline.drop_all()
-    settled = timeline.recovery.over and not (queue.changed or fleet.freed)
-    if settled and (time := backfill.wake_time(world)) and time <= world.now:
-        backfill.run(world)
+    settled = timeline.recovery.over and not (queue.changed or node_table.freed)
+    if settled and (time := backfill.wake_time(cluster)) and time <= cluster.now:
+        backfill.run(cluster)
 
 
-def _in_order(world: ClusterState) -> None:
-    queue = world.queue
-    began = world.counts.stopwatch()
+def _in_order(cluster: ClusterState) -> None:
+    queue = cluster.queue
+    began = cluster.counts.stopwatch()
     queued = len(queue.places)
     arrivals = queue.arrivals
-    this = _Pass(world)
+    this = _Pass(cluster)
     this.run()
     stale, queue.blocked = queue.blocked, this.blocked
     for job_id in (*stale, *this.blocked):
         if job_id in queue.places:
-            world.jobs[job_id].reason = queue.reason(job_id)
+            cluster.jobs[job_id].reason = queue.reason(job_id)
     # A start may have let a job into the queue, or taken one out of its turn that held nodes.
     queue.changed = this.paused or queue.arrivals != arrivals or any(lane.rank != rank for rank, lane in this.holders)
-    world.counts.passed_in_order(began, queued, this.depth, this.starts, this.paused)
+    cluster.counts.passed_in_order(began, queued, this.depth, this.starts, this.paused)
 
 
 class _Pass:
-    def __init__(self, world: ClusterState) -> None:
+    def __init__(self, cluster: ClusterState) -> None:
         self.depth = self.starts = 0
         self.paused = False  # it has stopped early, to give other requests a turn
         self.blocked: dict[int, str] = {}  # the reason of each job that holds nodes
         self.holders: list[tuple[Rank, Lane]] = []  # their places
-        self._world = world
+        self._cluster = cluster
         self._held_nodes = 0
         self._held_licenses: set[str] = set()
         self._skipped = 0
 
     def run(self) -> None:
-        world = self._world
-        turns = [(each.turns[0], each) for each in world.queue.territories.values() if each.turns]
+        cluster = self._cluster
+        turns = [(each.turns[0], each) for each in cluster.queue.territories.values() if each.turns]
         heapq.heapify(turns)
         while turns and not self.paused:
             turn, territory = heapq.heappop(turns)
-            usable = territory.nodes & world.fleet.usable
+            usable = territory.nodes & cluster.node_table.usable
             if (usable and not usable & ~self._held_nodes) or not territory.turns:
                 continue
             rank, _, lane = turn
@@ -125,7 +125,7 @@ class _Pass:
 
     def _visit(self, rank: Rank, lane: Lane, usable: int) -> bool:
         """Says whether the pass may go on to the next job of the territory."""
-        world, job_id = self._world, rank[-1]
+        cluster, job_id = self._cluster, rank[-1]
         self.depth += 1
         nodes = usable & ~self._held_nodes
         outcome = self._try(rank, lane, nodes) if lane.shape.plain else self._try_with_licenses(rank, lane, nodes)
@@ -136,18 +136,18 @@ class _Pass:
             self._held_nodes |= usable
             return False
         if isinstance(outcome, Wait):
-            world.queue.park(lane, outcome)
-            world.jobs[job_id].reason = world.queue.reason(job_id)
+            cluster.queue.park(lane, outcome)
+            cluster.jobs[job_id].reason = cluster.queue.reason(job_id)
             if outcome.cause == NEXT_PASS:  # after a pause here, the next pass would get no further
                 self._skipped += 1
                 return True
         elif outcome is _Progress.STARTED:
             self.starts += 1
-        self.paused = must_pause(world, self.starts)
+        self.paused = must_pause(cluster, self.starts)
         return True
 
     def _try_with_licenses(self, rank: Rank, lane: Lane, nodes: int) -> _Outcome:
-        if self._world.settings.backfill:  # only that knows which licences are planned for the jobs that wait
+        if self._cluster.settings.backfill:  # only that knows which licences are planned for the jobs that wait
             return self._try(rank, lane, 0 if self.blocked else nodes)
         wanted = {each.name for each in licenses.wanted(lane.shape.demand.request)}
         is_behind = not wanted.isdisjoint(self._held_licenses)
@@ -160,36 +160,36 @@ class _Pass:
 
     def _try(self, rank: Rank, lane: Lane, nodes: int) -> _Outcome:
         """Starts the lane's first job on some of these nodes, or preempts for it, or says why it does neither."""
-        world = self._world
-        job, shape = world.jobs[rank[-1]], lane.shape
-        if wait := limit_reached(world, job, lane):
+        cluster = self._cluster
+        job, shape = cluster.jobs[rank[-1]], lane.shape
+        if wait := limit_reached(cluster, job, lane):
             return wait
-        outlook = Outlook(world, job, shape, world.now, world.now + lane.key.duration)
+        outlook = Outlook(cluster, job, shape, cluster.now, cluster.now + lane.key.duration)
         if grant := outlook.grant(nodes):
             if wait := self._limit_with(job, outlook, grant):
                 return wait
-            start(world, job, rank, lane, grant)
+            start(cluster, job, rank, lane, grant)
             return _Progress.STARTED
         if job.nomination:
             return _AWAITS_VICTIMS
-        if not world.timeline.recovery.over:
+        if not cluster.timeline.recovery.over:
             return _NoRoom("Resources")
-        if world.settings.preempt_type and (choice := victims.choose(world, job, lane, nodes)):
+        if cluster.settings.preempt_type and (choice := victims.choose(cluster, job, lane, nodes)):
             if wait := self._limit_with(job, outlook, choice.grant):
                 return wait
             if choice.at_once:
-                nominations.start_preemptor(world, job, rank, lane, choice)
+                nominations.start_preemptor(cluster, job, rank, lane, choice)
                 return _Progress.STARTED
-            if nominations.may_nominate(world, choice):
-                nominations.nominate(world, job, lane, choice)
+            if nominations.may_nominate(cluster, choice):
+                nominations.nominate(cluster, job, lane, choice)
                 return _Progress.NOMINATED
-        if wait := missing_nodes(world, lane) or reserving.obstacle(world, job, lane):
+        if wait := missing_nodes(cluster, lane) or reserving.obstacle(cluster, job, lane):
             return wait
         return _NoRoom("Licenses" if outlook.licenses() is None else "Resources")
 
     def _limit_with(self, job: Job, outlook: Outlook, grant: Grant) -> Wait | None:
         """A limit that the job breaks with this placement. With the next pass's it may not."""
-        wait = limits.obstacle(self._world, job, outlook.shape, grant, outlook.plans)
+        wait = limits.obstacle(self._cluster, job, outlook.shape, grant, outlook.plans)
         if wait and self._skipped < _MAX_SKIPPED:
-            return self._world.enforcement.wait(wait.reason, NEXT_PASS)
+            return self._cluster.enforcement.wait(wait.reason, NEXT_PASS)
         return wait

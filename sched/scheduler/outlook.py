@@ -36,20 +36,20 @@ class Grant(NamedTuple):
     licenses: tuple[Gres, ...]
 
 
-def is_same_for_all_users(world: ClusterState, shape: Shape) -> bool:
+def is_same_for_all_users(cluster: ClusterState, shape: Shape) -> bool:
     """Whether what a job of this shape could have depends only on its times."""
-    preempting = world.preemption.sleepers or world.timeline.nominated
-    return not (shape.choosy or world.fleet.guarded or world.calendar.bookings or preempting)
+    preempting = cluster.preemption.sleepers or cluster.timeline.nominated
+    return not (shape.choosy or cluster.node_table.guarded or cluster.calendar.bookings or preempting)
 
 
 class Outlook:
     """`gone` are running jobs to count as ended, or where it says True, as suspended."""
 
-    __slots__ = ("_gone", "_gpus", "_job", "_now", "_world", "access", "end", "plans", "shape", "start")
+    __slots__ = ("_cluster", "_gone", "_gpus", "_job", "_now", "access", "end", "plans", "shape", "start")
 
     def __init__(
         self,
-        world: ClusterState,
+        cluster: ClusterState,
         job: Job,
         shape: Shape,
         start: float,
@@ -57,14 +57,14 @@ class Outlook:
         plans: Iterable[Plan] = (),
         gone: Mapping[int, bool] = _NOBODY,
     ) -> None:
-        self._world, self._job, self._gone, self.shape, self.start, self.end = world, job, gone, shape, start, end
+        self._cluster, self._job, self._gone, self.shape, self.start, self.end = cluster, job, gone, shape, start, end
         self._gpus: Mapping[str, int] | None = None  # if set, the only devices of each node that are offered
-        self._now = start <= world.now and not gone
+        self._now = start <= cluster.now and not gone
         horizon = inf if self._now and end >= start + FOREVER else end  # with no limit, it is in every plan's way
         self.plans = [plan for plan in plans if plan.start < horizon and start < plan.end and not plan.nominated]
-        if nominated := world.timeline.nominated:
+        if nominated := cluster.timeline.nominated:
             self.plans += [plan for plan in nominated.values() if plan.job != job.id and self._is_kept(plan, start)]
-        self.access = reserving.access(world, job, shape, start, end)
+        self.access = reserving.access(cluster, job, shape, start, end)
 
     @property
     def encumbered(self) -> int:
@@ -82,7 +82,7 @@ class Outlook:
     def _filled_by(self, plan: Plan) -> int:
         nodes, shape = 0, self.shape
         for name, share in plan.shares.items():
-            if node := self._world.fleet.nodes.get(name):
+            if node := self._cluster.node_table.nodes.get(name):
                 total = node.pool.total
                 cpus, devices = total.cpus & ~share.cpus, total.devices & ~share.devices
                 if cpus.bit_count() < shape.least_cpus or devices.bit_count() < shape.least_gpus:
@@ -90,47 +90,47 @@ class Outlook:
         return nodes
 
     def grant(self, nodes: int) -> Grant | None:
-        shape, fleet = self.shape, self._world.fleet
-        nodes &= self.access.nodes & (fleet.roomy(shape.least_cpus, shape.least_gpus) if self._now else -1)
+        shape, node_table = self.shape, self._cluster.node_table
+        nodes &= self.access.nodes & (node_table.roomy(shape.least_cpus, shape.least_gpus) if self._now else -1)
         if self.plans:
             nodes &= ~self.filled()
-        if fleet.fussy:
-            nodes = fleet.suited(nodes & shape.nodes, shape.demand.request.constraint, self.end)
+        if node_table.fussy:
+            nodes = node_table.suited(nodes & shape.nodes, shape.demand.request.constraint, self.end)
         if nodes.bit_count() < shape.demand.min_nodes or shape.required & ~nodes:
             return None
         if (granted := self.licenses()) is None:
             return None
-        self._world.timeline.catch_up(shape)
+        self._cluster.timeline.catch_up(shape)
         placement = None
-        if nodes & fleet.used_outside:
+        if nodes & node_table.used_outside:
             placement = self._place(nodes, avoid_used=True)
         placement = placement or self._place(nodes, avoid_used=False)
         if not placement:
             return None
-        narrowed = self._on_own_gpus(nodes, placement) if self._world.enforcement.active else None
+        narrowed = self._on_own_gpus(nodes, placement) if self._cluster.enforcement.active else None
         return narrowed or Grant(placement, granted)
 
     def _on_own_gpus(self, nodes: int, placement: Placement) -> Grant | None:
         """Where a share of one more GPU would break a limit, the job joins those that already count against it."""
-        world = self._world
-        if self._gpus is not None or self.start > world.now:
+        cluster = self._cluster
+        if self._gpus is not None or self.start > cluster.now:
             return None
-        if not (own := world.enforcement.own_gpus(self._job, self.shape, placement)):
+        if not (own := cluster.enforcement.own_gpus(self._job, self.shape, placement)):
             return None
         narrowed = copy(self)
         narrowed._gpus = own
-        return narrowed.grant(nodes & world.fleet.bits(own))
+        return narrowed.grant(nodes & cluster.node_table.bits(own))
 
     def _place(self, nodes: int, avoid_used: bool) -> Placement | None:
         """`avoid_used` leaves out the GPUs that are in use outside the cluster."""
-        shape, fleet = self.shape, self._world.fleet
+        shape, node_table = self.shape, self._cluster.node_table
         for suitable, demand in shape.attempts:
-            bits = nodes & suitable & (fleet.sharing if demand.rules.joining else -1)
+            bits = nodes & suitable & (node_table.sharing if demand.rules.joining else -1)
             if self._now:
                 full = shape.full.get(demand, 0)
                 if self.access.withheld:
                     full |= shape.full.get((demand, self.access), 0)
-                bits &= ~full | fleet.freed
+                bits &= ~full | node_table.freed
             if bits and (placement := self._fit(demand, bits, avoid_used)):
                 return placement
         return None
@@ -147,7 +147,7 @@ class Outlook:
     def pool(self, node: Node) -> Pool:
         """With what stays free throughout. It is the node's own pool where that is all that is free now."""
         plans = [plan for plan in self.plans if node.name in plan.shares] if self.plans else self.plans
-        choosy, rules = bool(self.shape.choosy or node.guards), self._world.preemption
+        choosy, rules = bool(self.shape.choosy or node.guards), self._cluster.preemption
         withheld = [self.access.withheld[node.name]] if node.name in self.access.withheld else []
         if rules.sleepers:
             withheld += rules.kept_from(self._job, self.shape, node.name, node.pool.holders)
@@ -156,7 +156,7 @@ class Outlook:
         choosy = choosy or any(plan.lane.shape.choosy for plan in plans)
         pool, moments = node.pool.emptied(), self._moments(node.name, node.pool.holders, plans)
         if choosy:
-            frees = [sharing.free_for(self._world, self._job, self.shape, node, holders) for holders in moments]
+            frees = [sharing.free_for(self._cluster, self._job, self.shape, node, holders) for holders in moments]
         else:
             frees = [pool.total.without([holder.resources for holder in holders]) for holders in moments]
         pool.free = reduce(Resources.meet, frees)
@@ -167,7 +167,7 @@ class Outlook:
 
     def licenses(self) -> tuple[Gres, ...] | None:
         """Those that it would get; None if it cannot have them."""
-        request, ledger = self.shape.demand.request, self._world.licenses
+        request, ledger = self.shape.demand.request, self._cluster.licenses
         if not (request.licenses or request.licenses_per_task):
             return ()
         plans = [plan for plan in self.plans if LICENSES in plan.shares]
@@ -178,15 +178,15 @@ class Outlook:
 
     def _moments(self, name: str, running: dict[int, Resources], plans: list[Plan]) -> Iterator[list[Holder]]:
         """Who holds what at the start, and whenever a plan starts later."""
-        world, end_of = self._world, self._world.timeline.end_of
-        nominations = [plan for plan in plans if plan.nominated] if world.timeline.nominated else None
+        cluster, end_of = self._cluster, self._cluster.timeline.end_of
+        nominations = [plan for plan in plans if plan.nominated] if cluster.timeline.nominated else None
         if nominations:
             plans = [plan for plan in plans if not plan.nominated]
         for time in {self.start, *[plan.start for plan in plans if plan.start > self.start]}:
             holders = [
                 Holder(job, None, replace(held, cpus=NO_BITS) if job in self._gone else held)
                 for job, held in running.items()
-                if self._gone.get(job, True) and (time <= world.now or end_of[job] > time)
+                if self._gone.get(job, True) and (time <= cluster.now or end_of[job] > time)
             ]
             for plan in plans:
                 if plan.start <= time < plan.end:
@@ -198,17 +198,17 @@ class Outlook:
                 yield staying + [Holder(plan.job, plan.lane.shape, plan.shares[name]) for plan in due]
 
     def _is_kept(self, nomination: Plan, time: float) -> bool:
-        return time < nomination.end or time <= self._world.now
+        return time < nomination.end or time <= self._cluster.now
 
     def _is_leaving(self, job: int) -> bool:
-        return job in self._world.preemption.leaving or self._world.timeline.end_of[job] <= self._world.now
+        return job in self._cluster.preemption.leaving or self._cluster.timeline.end_of[job] <= self._cluster.now
 
     def _fit(self, demand: Demand, bits: int, avoid_used: bool) -> Placement | None:
-        world, shape, fleet = self._world, self.shape, self._world.fleet
+        cluster, shape, node_table = self._cluster, self.shape, self._cluster.node_table
         narrowed = avoid_used or self._gpus is not None
 
         def pools(nodes: int) -> Iterator[Pool]:
-            in_order = fleet.in_order(nodes, shape.required, shape.least_loaded)
+            in_order = node_table.in_order(nodes, shape.required, shape.least_loaded)
             if narrowed:
                 return (self.pool(node).without_devices(self._barred_devices(node, avoid_used)) for node in in_order)
             return map(self.pool, in_order)
@@ -216,11 +216,11 @@ class Outlook:
         def mark_full(pool: Pool) -> None:
             if narrowed:
                 return
-            if (node := fleet.by_index[pool.index]).pool is pool or self._is_as_for_all(node):
+            if (node := node_table.by_index[pool.index]).pool is pool or self._is_as_for_all(node):
                 key = (demand, self.access) if node.name in self.access.withheld else demand
                 shape.full[key] = shape.full.get(key, 0) | node.bit
 
-        return choose(world, shape, demand, bits, pools, mark_full)
+        return choose(cluster, shape, demand, bits, pools, mark_full)
 
     def _barred_devices(self, node: Node, avoid_used: bool) -> int:
         devices = node.used_outside if avoid_used else 0
@@ -228,6 +228,6 @@ class Outlook:
 
     def _is_as_for_all(self, node: Node) -> bool:
         """Whether every job of this shape and access would be offered just the same there now."""
-        personal = node.guards or self.shape.demand.request.exclusive == "USER" or self._world.preemption.sleepers
+        personal = node.guards or self.shape.demand.request.exclusive == "USER" or self._cluster.preemption.sleepers
         planned = any(node.name in plan.shares for plan in self.plans)
         return self._now and not (personal or planned)

@@ -33,14 +33,14 @@ class _Entry(NamedTuple):
 class Planner:
     """It keeps what it finds on the given timeline."""
 
-    def __init__(self, world: ClusterState, timeline: Timeline) -> None:
+    def __init__(self, cluster: ClusterState, timeline: Timeline) -> None:
         self.plans: list[Plan] = []  # of the jobs that `plan_next` has come to
         self.entitled: set[int] = set()  # the jobs that have a plan, or may yet get one
         self.deep: set[Territory] = set()  # those whose first jobs have all been added
         self.behind = False  # `plan_next` has yet to come to some job
         self.rewound = False  # a job came late, so `plan_next` has started over
-        self._world, self._timeline = world, timeline
-        self._depth = world.settings.backfill_depth
+        self._cluster, self._timeline = cluster, timeline
+        self._depth = cluster.settings.backfill_depth
         self._first: Counter[Territory] = Counter()  # how many jobs of each are entitled for their place alone
         self._waiting: list[_Entry] = []  # in order
         self._done = 0  # how many of them `plan_next` has come to
@@ -51,14 +51,14 @@ class Planner:
         return lane.territory not in self.deep
 
     def is_overdue(self, job: Job) -> bool:
-        return job.eligible_time + MIN_PLAN_AGE <= self._world.now
+        return job.eligible_time + MIN_PLAN_AGE <= self._cluster.now
 
     def add(self, rank: Rank, lane: Lane) -> None:
         """For a job that cannot start now. The first must come in order, but one that is overdue may come late."""
-        world = self._world
-        job = world.jobs[rank[-1]]
+        cluster = self._cluster
+        job = cluster.jobs[rank[-1]]
         drawn_in = lane.shape.reservation and not job.spec.reservation  # by MAGNETIC, so its plan is outside
-        if drawn_in or job.nomination or job.id in self.entitled or not world.directory.may_reserve(job):
+        if drawn_in or job.nomination or job.id in self.entitled or not cluster.directory.may_reserve(job):
             return
         first = self.is_among_first(lane)
         if first:
@@ -99,12 +99,12 @@ class Planner:
         return starts[self._depth - 1] if len(starts) >= self._depth else inf
 
     def _search(self, rank: Rank, lane: Lane, first: bool) -> Plan | None:
-        world, timeline = self._world, self._timeline
-        job, shape = world.jobs[rank[-1]], lane.shape
+        cluster, timeline = self._cluster, self._timeline
+        job, shape = cluster.jobs[rank[-1]], lane.shape
         plan = None
-        if not is_same_for_all_users(world, shape) or lane.key.duration < self._too_long.get(shape, inf):
+        if not is_same_for_all_users(cluster, shape) or lane.key.duration < self._too_long.get(shape, inf):
             horizon = inf if first else self._horizon(lane.territory)
-            plan = planning.plan(world, job, rank, lane, self.plans, until=horizon)
+            plan = planning.plan(cluster, job, rank, lane, self.plans, until=horizon)
         if plan:
             timeline.drop_behind(rank, list(plan.shares), plan.start, plan.end)
             timeline.plans[job.id] = plan

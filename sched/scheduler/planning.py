@@ -22,20 +22,20 @@ _SOON = 0.001  # seconds; when a job that is past its end is taken to free its n
 
 
 def plan(
-    world: ClusterState, job: Job, rank: Rank, lane: Lane, before: list[Plan], earliest: float = 0, until: float = inf
+    cluster: ClusterState, job: Job, rank: Rank, lane: Lane, before: list[Plan], earliest: float = 0, until: float = inf
 ) -> Plan | None:
     """The earliest that starts before `until`. Room grows only where something ends, so only there it looks again."""
-    shape, fleet, tally = lane.shape, world.fleet, _Tally(lane.shape.demand)
-    for time, nodes in _releases(world, job, shape, before, max(earliest, world.now), until):
-        outlook = Outlook(world, job, shape, time, time + lane.key.duration, before)
+    shape, node_table, tally = lane.shape, cluster.node_table, _Tally(lane.shape.demand)
+    for time, nodes in _releases(cluster, job, shape, before, max(earliest, cluster.now), until):
+        outlook = Outlook(cluster, job, shape, time, time + lane.key.duration, before)
         if not shape.plain and outlook.licenses() is None:
             continue
-        left = fleet.in_order(nodes & outlook.access.nodes & ~outlook.filled(), shape.required)
+        left = node_table.in_order(nodes & outlook.access.nodes & ~outlook.filled(), shape.required)
         for enough in (any, sum):  # first as soon as it may fit, and then with all the rest
             if enough(tally.note(node, outlook.room(node)) for node in left) and not shape.required & ~tally.nodes:
                 if grant := outlook.grant(tally.nodes):
-                    return plan_of(world, job, rank, lane, outlook, grant)
-                for node in fleet.in_order(tally.nodes & outlook.encumbered):  # it may since have come to overlap
+                    return plan_of(cluster, job, rank, lane, outlook, grant)
+                for node in node_table.in_order(tally.nodes & outlook.encumbered):  # it may since have come to overlap
                     tally.note(node, outlook.room(node))
     return None
 
@@ -59,22 +59,22 @@ class _Tally:
 
 
 def _releases(
-    world: ClusterState, job: Job, shape: Shape, before: list[Plan], earliest: float, until: float
+    cluster: ClusterState, job: Job, shape: Shape, before: list[Plan], earliest: float, until: float
 ) -> Iterator[tuple[float, int]]:
     """The times at which room may grow, in order, each with the nodes where it may then be enough."""
-    fleet, usable = world.fleet, shape.nodes & world.fleet.usable
-    roomy = usable & fleet.roomy(shape.least_cpus, shape.least_gpus)
+    node_table, usable = cluster.node_table, shape.nodes & cluster.node_table.usable
+    roomy = usable & node_table.roomy(shape.least_cpus, shape.least_gpus)
     if shape.choosy:  # its idle CPUs say little about a node
-        world.timeline.catch_up(shape)
-        roomy &= shape.unfilled | fleet.freed
-    others = [(each.end, each.nodes) for each in (*before, *world.timeline.nominated.values())]
-    others += [(time, -1) for time in reserving.boundaries(world, job)]
+        cluster.timeline.catch_up(shape)
+        roomy &= shape.unfilled | node_table.freed
+    others = [(each.end, each.nodes) for each in (*before, *cluster.timeline.nominated.values())]
+    others += [(time, -1) for time in reserving.boundaries(cluster, job)]
     others.sort(reverse=True)
-    later, free = max(earliest, world.now + _SOON), dict[Node, tuple[int, int]]()
+    later, free = max(earliest, cluster.now + _SOON), dict[Node, tuple[int, int]]()
     if earliest >= until:
         return
     yield earliest, roomy
-    for end, other in chain(world.timeline.ends, [(inf, 0)]):
+    for end, other in chain(cluster.timeline.ends, [(inf, 0)]):
         while others and others[-1][0] <= end:
             time, nodes = others.pop()
             if max(time, later) >= until:
@@ -83,8 +83,8 @@ def _releases(
         if max(end, later) >= until:
             return
         gained = 0
-        for share in world.jobs[other].placement if other else ():
-            if (node := fleet.nodes.get(share.node)) and node.bit & usable:
+        for share in cluster.jobs[other].placement if other else ():
+            if (node := node_table.nodes.get(share.node)) and node.bit & usable:
                 cpus, devices = free.get(node) or (node.pool.free.cpus.bit_count(), node.pool.free.devices.bit_count())
                 held = share.resources
                 cpus, devices = free[node] = (
@@ -94,20 +94,20 @@ def _releases(
                 if cpus >= shape.least_cpus and devices >= shape.least_gpus:
                     gained |= node.bit
         roomy |= gained
-        if not shape.plain and other in world.licenses.holders:
+        if not shape.plain and other in cluster.licenses.holders:
             yield max(end, later), roomy
         elif gained:
             yield max(end, later), gained
 
 
-def plan_of(world: ClusterState, job: Job, rank: Rank, lane: Lane, outlook: Outlook, grant: Grant) -> Plan:
-    return plan_over(world, job, rank, lane, outlook.start, outlook.end, grant)
+def plan_of(cluster: ClusterState, job: Job, rank: Rank, lane: Lane, outlook: Outlook, grant: Grant) -> Plan:
+    return plan_over(cluster, job, rank, lane, outlook.start, outlook.end, grant)
 
 
-def plan_over(world: ClusterState, job: Job, rank: Rank, lane: Lane, start: float, end: float, grant: Grant) -> Plan:
-    nodes = world.fleet.nodes
+def plan_over(cluster: ClusterState, job: Job, rank: Rank, lane: Lane, start: float, end: float, grant: Grant) -> Plan:
+    nodes = cluster.node_table.nodes
     shares = {share.node: nodes[share.node].pool.machine.consumed(share.resources) for share in grant.placement}
-    bits = world.fleet.bits(shares)
+    bits = cluster.node_table.bits(shares)
     if grant.licenses:
         shares[LICENSES] = Resources(counters={item.name: item.count for item in grant.licenses})
-    return Plan(job.id, rank, lane, start, end, bits, shares, world.timeline.changes)
+    return Plan(job.id, rank, lane, start, end, bits, shares, cluster.timeline.changes)

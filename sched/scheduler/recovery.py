@@ -20,14 +20,14 @@ class Recovery:
         self._awaited: list[str] | None = None
         self._usable = -1
 
-    def follow(self, fleet: NodeTable, boot_time: float, now: float) -> None:
+    def follow(self, node_table: NodeTable, boot_time: float, now: float) -> None:
         """After each event, until it is over."""
         if self._awaited is None:
-            self._awaited = [node.name for node in fleet.by_index if _is_awaited(node)]
-        while self._awaited and not _is_awaited(fleet.nodes.get(self._awaited[-1])):
+            self._awaited = [node.name for node in node_table.by_index if _is_awaited(node)]
+        while self._awaited and not _is_awaited(node_table.nodes.get(self._awaited[-1])):
             self._awaited.pop()
-        if fleet.usable != self._usable:
-            self._usable = fleet.usable
+        if node_table.usable != self._usable:
+            self._usable = node_table.usable
             self.deadline = now + _PATIENCE
         self.deadline = min(self.deadline, now + _PATIENCE, boot_time + _LONGEST)  # also if the clock was set back
         self.over = not self._awaited or now >= self.deadline

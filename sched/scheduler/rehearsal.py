@@ -22,22 +22,22 @@ class Place(NamedTuple):
 
 
 @contextmanager
-def rehearsal(world: ClusterState) -> Iterator[None]:
+def rehearsal(cluster: ClusterState) -> Iterator[None]:
     """Ranking and planning keep notes in the world. Those made in here are thrown away."""
-    timeline = world.timeline
-    kept = world.touched, world.fallbacks, timeline.plans, timeline.fresh
-    world.touched, world.fallbacks, timeline.plans = {}, set(), dict(timeline.plans)
+    timeline = cluster.timeline
+    kept = cluster.touched, cluster.fallbacks, timeline.plans, timeline.fresh
+    cluster.touched, cluster.fallbacks, timeline.plans = {}, set(), dict(timeline.plans)
     try:
-        backfill.drop_outdated(world)
+        backfill.drop_outdated(cluster)
         yield
     finally:
-        world.touched, world.fallbacks, timeline.plans, timeline.fresh = kept
+        cluster.touched, cluster.fallbacks, timeline.plans, timeline.fresh = kept
 
 
-def rehearse(world: ClusterState, work: Work[T]) -> Work[T]:
+def rehearse(cluster: ClusterState, work: Work[T]) -> Work[T]:
     """Takes each step of the work in a rehearsal."""
     while True:
-        with rehearsal(world):
+        with rehearsal(cluster):
             try:
                 next(work)
             except StopIteration as end:
@@ -46,10 +46,10 @@ def rehearse(world: ClusterState, work: Work[T]) -> Work[T]:
         yield
 
 
-def places_of(world: ClusterState, job: Job, partitions: list[str]) -> list[Place]:
+def places_of(cluster: ClusterState, job: Job, partitions: list[str]) -> list[Place]:
     """Where it would stand, were it queued."""
     # Ranking a pending job takes a place for it under the limits on accrual.
-    ghost = replace(job, state=JobState.RUNNING, eligible_time=job.eligible_time or world.now)
+    ghost = replace(job, state=JobState.RUNNING, eligible_time=job.eligible_time or cluster.now)
     return [
-        Place(rank, Lane(key, 0, Territory(key.shape.nodes))) for rank, key in lanes_of(world, ghost, partitions)[0]
+        Place(rank, Lane(key, 0, Territory(key.shape.nodes))) for rank, key in lanes_of(cluster, ghost, partitions)[0]
     ]

@@ -21,18 +21,18 @@ NODES = "nodes"  # the cause of a wait for nodes to come back
 NODES_DOWN = "Nodes required for job are DOWN, DRAINED or reserved for jobs in higher priority partitions"
 
 
-def must_pause(world: ClusterState, starts: int) -> bool:
+def must_pause(cluster: ClusterState, starts: int) -> bool:
     """Whether a pass that has made some progress should give other requests a turn."""
-    return starts >= STARTS_PER_PASS or world.time_slice.spent or not is_settled(world)
+    return starts >= STARTS_PER_PASS or cluster.time_slice.spent or not is_settled(cluster)
 
 
-def start(world: ClusterState, job: Job, rank: Rank, lane: Lane, grant: Grant, time_limit: int | None = None) -> Job:
+def start(cluster: ClusterState, job: Job, rank: Rank, lane: Lane, grant: Grant, time_limit: int | None = None) -> Job:
     """Returns the job that started, which for an array is its first task."""
-    world.timeline.drop(job.id)
+    cluster.timeline.drop(job.id)
     if job.nomination:
         rank = FIRST
     if job.pending_tasks:
-        job = arrays.split(world, job, job.pending_tasks[0][0])
+        job = arrays.split(cluster, job, job.pending_tasks[0][0])
     granted, settled = lane.shape.demand.request, ["mem_per_node", "mem_per_cpu", "mem_per_gpu"]
     if lane.shape.demand.rules.most_memory_per_cpu and granted.mem_per_cpu != job.spec.request.mem_per_cpu:
         settled += ["cpus_per_task", "cpus_per_gpu"]
@@ -40,44 +40,46 @@ def start(world: ClusterState, job: Job, rank: Rank, lane: Lane, grant: Grant, t
         if (size := getattr(granted, name)) and size != getattr(job.spec.request, name):
             job.spec = replace(job.spec, request=replace(job.spec.request, **{name: size}))
     job.licenses, job.reservation = grant.licenses, lane.shape.reservation
-    transitions.start(world, job, lane.shape.partition, grant.placement, time_limit)
-    if world.timeline.plans:
+    transitions.start(cluster, job, lane.shape.partition, grant.placement, time_limit)
+    if cluster.timeline.plans:
         names = job.nodes + [LICENSES] * bool(job.licenses)
-        world.timeline.drop_behind(rank, names, world.now, world.timeline.end_of[job.id])
-    if world.settings.resume_program or world.settings.suspend_program:
-        power.claim(world, job)
+        cluster.timeline.drop_behind(rank, names, cluster.now, cluster.timeline.end_of[job.id])
+    if cluster.settings.resume_program or cluster.settings.suspend_program:
+        power.claim(cluster, job)
     if not job.configuring:
-        running.launch_prolog(world, job)
-    settle(world)  # an array's throttle, or another job's dependency, may change who is next
+        running.launch_prolog(cluster, job)
+    settle(cluster)  # an array's throttle, or another job's dependency, may change who is next
     return job
 
 
-def limit_reached(world: ClusterState, job: Job, lane: Lane) -> Wait | None:
+def limit_reached(cluster: ClusterState, job: Job, lane: Lane) -> Wait | None:
     """A limit or throttle that the job would break wherever it is placed. Nominees count as running."""
-    nominated = world.timeline.nominated
-    return limits.obstacle(world, job, lane.shape, None, list(nominated.values()) if nominated else ())
+    nominated = cluster.timeline.nominated
+    return limits.obstacle(cluster, job, lane.shape, None, list(nominated.values()) if nominated else ())
 
 
-def missing_nodes(world: ClusterState, lane: Lane) -> Wait | None:
+def missing_nodes(cluster: ClusterState, lane: Lane) -> Wait | None:
     """A job that waits for nodes to come back keeps nobody off the others."""
-    fleet, shape = world.fleet, lane.shape
+    node_table, shape = cluster.node_table, lane.shape
     duration = lane.key.least_duration
-    suited = fleet.suited(shape.nodes & fleet.usable, shape.demand.request.constraint, world.now + duration)
-    if fits_within(world, shape, suited):
+    suited = node_table.suited(shape.nodes & node_table.usable, shape.demand.request.constraint, cluster.now + duration)
+    if fits_within(cluster, shape, suited):
         return None
-    if launchable := shape.nodes & fleet.elastic & (fleet.in_service | world.scaler.resting):
-        if fits_within(world, shape, suited | launchable & world.scaler.lasting(duration)):
+    if launchable := shape.nodes & node_table.elastic & (node_table.in_service | cluster.scaler.resting):
+        if fits_within(cluster, shape, suited | launchable & cluster.scaler.lasting(duration)):
             return Wait(STARTING_NODES, NODES)
-        if fits_within(world, shape, suited | launchable):
+        if fits_within(cluster, shape, suited | launchable):
             return Wait(OUTLASTS_NODES, NODES)
-    if fits_within(world, shape, fleet.usable):
-        unsuited = shape.nodes & fleet.usable & ~suited
-        leased = any(node.status.lease for node in fleet.in_order(unsuited))
-        return Wait(MOST_POWERED if unsuited & fleet.asleep else OUTLASTS_NODES if leased else INACTIVE_FEATURES, NODES)
-    if missing := shape.required & ~fleet.usable:
-        names = hostlist.compress(node.name for node in fleet.in_order(missing))
+    if fits_within(cluster, shape, node_table.usable):
+        unsuited = shape.nodes & node_table.usable & ~suited
+        leased = any(node.status.lease for node in node_table.in_order(unsuited))
+        return Wait(
+            MOST_POWERED if unsuited & node_table.asleep else OUTLASTS_NODES if leased else INACTIVE_FEATURES, NODES
+        )
+    if missing := shape.required & ~node_table.usable:
+        names = hostlist.compress(node.name for node in node_table.in_order(missing))
         return Wait(f"ReqNodeNotAvail, UnavailableNodes:{names}", NODES)
-    usable = fleet.in_order(shape.nodes & fleet.usable)
+    usable = node_table.in_order(shape.nodes & node_table.usable)
     if withdrawn := [node.name for node in usable if node.pool.total != node.pool.machine.total]:
         return Wait(f"ReqNodeNotAvail, WithdrawnGres:{hostlist.compress(withdrawn)}", NODES)
     return Wait(NODES_DOWN, NODES)

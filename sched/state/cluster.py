@@ -118,7 +118,7 @@ class ClusterState:
         self.admins, self.licenses = admins, Licenses()
         self.configure(config)
         self.now = self.boot_time = now
-        self.fleet = NodeTable(config, stored.nodes)
+        self.node_table = NodeTable(config, stored.nodes)
         self.stale = False  # there are nodes or devices that the fleet does not know yet
         self.newcomers: dict[str, NodeStatus] = {}  # those nodes
         self.next_resume = min(filter(None, (each.resume_time for each in stored.nodes.values())), default=inf)
@@ -241,7 +241,7 @@ class ClusterState:
 
     def overrun(self, partition: str) -> float:
         """How long past its limit a job is taken to run."""
-        return min(self.fleet.overrun(partition), FOREVER)
+        return min(self.node_table.overrun(partition), FOREVER)
 
     def latest_end(self, job: Job) -> float:
         """When it is sure to give its nodes back; 0 if it holds none."""

@@ -36,7 +36,7 @@ class Lab(Rig):
         """The job, or the reason why it was refused."""
         shape = {name: fields.pop(name) for name in Request.__struct_fields__ if name in fields}
         (answer,) = self.call(calls.Submit(self.token(), JobSpec(request=Request(**shape), **fields)), owner)
-        return self.world.jobs[answer.job] if isinstance(answer, Accepted) else answer.detail
+        return self.cluster.jobs[answer.job] if isinstance(answer, Accepted) else answer.detail
 
     def act(self, action, job):
         assert not self.call(calls.Act((JobRef(job.id),), action))[0].failures

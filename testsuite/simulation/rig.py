@@ -102,8 +102,8 @@ class Rig:
         self.restart()
 
     @property
-    def world(self):
-        return self.core.world
+    def cluster(self):
+        return self.core.cluster
 
     def load(self):
         jobs = [decoder(Job)(record) for _, (_, record) in sorted(self._jobs.items())]

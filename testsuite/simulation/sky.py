@@ -115,7 +115,7 @@ class Sky(Lab):
             self.now = max(self.now, self.core.wake_time)
             self.handle(events.Tick())
             for node in self.daemons:
-                if self.world.fleet.nodes.get(node) and self.world.fleet.nodes[node].silence:
+                if self.cluster.node_table.nodes.get(node) and self.cluster.node_table.nodes[node].silence:
                     self.handle(events.Heartbeat(node))
         self.now = until
 
@@ -143,10 +143,10 @@ class Sky(Lab):
         assert not isinstance(self.call(CreateReservation(self.token().decode(), changes))[0], Refusal)
 
     def state(self, name):
-        return "+".join(node_state(self.world, self.world.fleet.nodes[name]))
+        return "+".join(node_state(self.cluster, self.cluster.node_table.nodes[name]))
 
     def starting(self):
-        return sum(node.power is Power.STARTING for node in self.world.fleet.by_index)
+        return sum(node.power is Power.STARTING for node in self.cluster.node_table.by_index)
 
     def status(self):
         return self.call(elastic.ShowScaling())[0]

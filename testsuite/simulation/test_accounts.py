@@ -55,22 +55,22 @@ def charged(rig, caller, **fields):
     (answer,) = rig.call(calls.Submit(rig.token(), JobSpec(hold=True, **fields)), caller)
     if isinstance(answer, Refusal):
         return answer.message
-    spec = rig.world.jobs[answer.job].spec
+    spec = rig.cluster.jobs[answer.job].spec
     return spec.account, spec.qos
 
 
 def waiting(rig, caller, **fields):
     rig.submit(JobSpec(request=WHOLE))
-    return rig.world.jobs[rig.submit(JobSpec(**fields), caller)]
+    return rig.cluster.jobs[rig.submit(JobSpec(**fields), caller)]
 
 
 def test_any_name_goes_until_sacctmgr_is_used():
     rig = Rig()
     assert charged(rig, ROOT, account="Any", qos="Thing") == ("Any", "Thing")
     assert charged(rig, ADA, association=2) == ("", "normal")
-    assert rig.world.jobs[2].spec.association == 0
+    assert rig.cluster.jobs[2].spec.association == 0
     manage(rig, "modify qos normal set MaxTRESPerUser=gres/gpu=4")
-    assert rig.world.jobs[1].spec.qos == "normal"
+    assert rig.cluster.jobs[1].spec.qos == "normal"
     assert charged(rig, ADA, account="any", qos="thing") == ("any", "normal")
 
 
@@ -117,7 +117,7 @@ def test_a_partition_takes_only_some_qos(rule):
     rig = lab()
     rig.config = replace(rig.config, partitions=(replace(rig.config.partitions[0], **rule),))
     rig.reconfigure()
-    refused, taken = (rig.world.jobs[rig.submit(JobSpec(qos=qos), ADA)] for qos in ("normal", "high"))
+    refused, taken = (rig.cluster.jobs[rig.submit(JobSpec(qos=qos), ADA)] for qos in ("normal", "high"))
     assert (refused.reason, taken.state) == ("QOSNotAllowed", JobState.RUNNING)
     rig.config = replace(rig.config, settings=replace(rig.config.settings, enforce_part_limits="ANY"))
     rig.reconfigure()
@@ -187,7 +187,7 @@ def test_a_qos_can_forgo_its_place_in_the_plan(setting, overtaken):
     rig.submit(JobSpec(request=WHOLE, time_limit=600, qos="high"))
     late = rig.submit(JobSpec(time_limit=6000))
     rig.wait(1)
-    assert rig.world.jobs[late].active == overtaken
+    assert rig.cluster.jobs[late].active == overtaken
 
 
 def test_private_data_hides_other_users_and_accounts():
@@ -207,7 +207,7 @@ def test_a_retry_adds_nothing_twice():
     rig = lab()
     for _ in range(2):
         manage(rig, "modify qos high set GrpTRES=cpu+=2", token=b"once")
-    assert rig.world.directory.qos["high"].limits == {"GrpTRES": {"cpu": 2}}
+    assert rig.cluster.directory.qos["high"].limits == {"GrpTRES": {"cpu": 2}}
 
 
 def test_the_accounts_follow_a_new_cluster_name():
@@ -245,7 +245,7 @@ _commands = st.sampled_from(list(_NAMES)).flatmap(
 @given(st.lists(st.tuples(_commands, st.sampled_from([ROOT, ROOT, ADA]), st.booleans()), min_size=40, max_size=40))
 def test_any_commands_leave_a_whole_registry_that_the_store_has_too(commands):
     rig, stored = Rig(), {}
-    registry = rig.world.directory.registry
+    registry = rig.cluster.directory.registry
     for line, caller, both in [*((line, ROOT, False) for line in (*LAB, "add coordinator ada acct=lab")), *commands]:
         try:
             call = EditAccounts((edit(line),) * (1 + both))
@@ -275,5 +275,5 @@ def test_associations_and_qos_alone_are_enough_for_a_simulation():
     rig = lab()
     (listed,) = rig.call(ListAccounts())
     stored = events.Snapshot(entries=[*listed.associations, *listed.qos])
-    directory = Core(rig.config, frozenset(), stored, rig.now).world.directory
+    directory = Core(rig.config, frozenset(), stored, rig.now).cluster.directory
     assert directory.admit(JobSpec(partitions=("main",)), ADA, None).account == "lab"

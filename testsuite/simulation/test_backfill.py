@@ -17,7 +17,7 @@ HOUR = 3600
 
 
 def submit(rig, limit, least=0, **request):
-    return rig.world.jobs[rig.submit(JobSpec(request=Request(**request), time_limit=limit, time_min=least))]
+    return rig.cluster.jobs[rig.submit(JobSpec(request=Request(**request), time_limit=limit, time_min=least))]
 
 
 def on_c(rig, limit, least=0, **request):
@@ -108,8 +108,8 @@ def test_the_invariants_notice_a_delayed_plan():
     on_c(rig, HOUR)
     on_c(rig, HOUR, ntasks=4)
     short = on_c(rig, 60)
-    rig.world.timeline.end_of[short.id] += HOUR
-    rig.world.timeline.ends = sorted((end, job) for job, end in rig.world.timeline.end_of.items())
+    rig.cluster.timeline.end_of[short.id] += HOUR
+    rig.cluster.timeline.ends = sorted((end, job) for job, end in rig.cluster.timeline.end_of.items())
     with pytest.raises(AssertionError, match="is delayed"):
         rig.core.check_invariants()
 
@@ -128,7 +128,7 @@ def test_the_first_job_in_the_queue_starts_by_every_time_that_it_was_promised(wo
         """To the next end of a job, if that comes first."""
         if queued := planned(rig):
             promises[min(queued)] = min(queued[min(queued)], promises.get(min(queued), float("inf")))
-        running = (job for job in rig.world.jobs.values() if job.active)
+        running = (job for job in rig.cluster.jobs.values() if job.active)
         time, job = min(((job.start_time + run_times[job.id], job.id) for job in running), default=(until, 0))
         rig.wait(max(0, min(time, until) - rig.now))
         if time <= until:
@@ -140,10 +140,10 @@ def test_the_first_job_in_the_queue_starts_by_every_time_that_it_was_promised(wo
         until = rig.now + pause
         while rig.now < until:
             step(until)
-    while rig.world.allocations:
+    while rig.cluster.allocations:
         step(rig.now + HOUR)
-    assert not rig.world.queue.places
-    assert all(rig.world.jobs[job].start_time <= time + 0.01 for job, time in promises.items())
+    assert not rig.cluster.queue.places
+    assert all(rig.cluster.jobs[job].start_time <= time + 0.01 for job, time in promises.items())
 
 
 class Quiet(Sky):
@@ -180,7 +180,7 @@ def test_a_long_queue_of_old_jobs_gets_few_plans():
     sky.wait(HOUR)
     short, long = sky.job(time_limit=60), sky.job(time_limit=20 * HOUR)
     sky.wait(0)
-    assert (short.active, long.active, len(sky.world.timeline.plans)) == (True, False, 4)
+    assert (short.active, long.active, len(sky.cluster.timeline.plans)) == (True, False, 4)
 
 
 def test_no_job_passes_one_that_backfill_does_not_look_at():
@@ -212,6 +212,6 @@ def test_a_job_keeps_its_place_while_nodes_register_after_a_restart(returning):
     for node in returning:
         sky.register(node)
         sky.wait(1)
-        assert not sky.world.jobs[long].active
+        assert not sky.cluster.jobs[long].active
     sky.wait(5)
-    assert sky.world.jobs[long].active == ("n2" not in returning)
+    assert sky.cluster.jobs[long].active == ("n2" not in returning)

@@ -37,7 +37,7 @@ class Cluster(RuleBasedStateMachine):
         rig.reconfigure()
 
     def pick(self, number, active=False):
-        jobs = [job for job in self.rig.world.jobs.values() if job.active or not active]
+        jobs = [job for job in self.rig.cluster.jobs.values() if job.active or not active]
         return jobs[number % len(jobs)] if jobs else None
 
     @rule(
@@ -95,10 +95,10 @@ class Cluster(RuleBasedStateMachine):
             self.rig.call(calls.Act((JobRef(job.id),), action))
             self.rig.wait(0.01)  # a suspension takes some time, by which the invariants know that there was one
 
-    @precondition(lambda self: self.rig.world.tickets)
+    @precondition(lambda self: self.rig.cluster.tickets)
     @rule(number=picks, gone=st.booleans())
     def hang_up(self, number, gone):
-        tickets = list(self.rig.world.tickets)
+        tickets = list(self.rig.cluster.tickets)
         self.rig.handle(HungUp(tickets[number % len(tickets)], gone))
 
     @rule(node=st.sampled_from(NODES), state=st.sampled_from(["DOWN", "DRAIN", "RESUME", "RESUME"]))
@@ -115,9 +115,9 @@ class Cluster(RuleBasedStateMachine):
 
     @rule()
     def controller_restarts(self):
-        before = {job.id: job.state for job in self.rig.world.jobs.values() if not job.finished}
+        before = {job.id: job.state for job in self.rig.cluster.jobs.values() if not job.finished}
         self.rig.restart()
-        assert before.keys() <= self.rig.world.jobs.keys()
+        assert before.keys() <= self.rig.cluster.jobs.keys()
 
     @rule()
     def reconfigure(self):
@@ -131,27 +131,34 @@ class Cluster(RuleBasedStateMachine):
         for node in NODES:
             rig.register(node)
         for _ in range(200):
-            if not (unfinished := tuple(JobRef(job.id) for job in rig.world.jobs.values() if not job.finished)):
+            if not (unfinished := tuple(JobRef(job.id) for job in rig.cluster.jobs.values() if not job.finished)):
                 break
             rig.call(calls.UpdateNodes(tuple(NODES), "RESUME"))
             for action in (calls.Action.RELEASE, calls.Action.RESUME):
                 rig.call(calls.Act(unfinished, action))
-            for job in list(rig.world.jobs.values()):
+            for job in list(rig.cluster.jobs.values()):
                 if job.active and job.spec.kind is Kind.ATTACHED:
                     rig.call(calls.Release(job.id, Exit()))
             while rig.running:
                 rig.end(*next(iter(rig.running)))
             rig.wait(130)
-        stuck = [job for job in rig.world.jobs.values() if not job.finished]
+        stuck = [job for job in rig.cluster.jobs.values() if not job.finished]
         # Only jobs that a requeue has made wait for each other, or that no label suits, may remain.
         assert all(
             job.state is JobState.PENDING and job.reason in ("Dependency", "NoMatchingNodes") for job in stuck
         ), stuck
         rig.call(calls.Kill(tuple(JobRef(job.id) for job in stuck)))
         rig.wait(400)
-        world = rig.world
-        assert not (world.jobs or world.arrays or world.allocations or world.tokens or world.namesakes or world.tickets)
-        assert all(node.pool.free == node.pool.total for node in world.fleet.by_index)
+        cluster = rig.cluster
+        assert not (
+            cluster.jobs
+            or cluster.arrays
+            or cluster.allocations
+            or cluster.tokens
+            or cluster.namesakes
+            or cluster.tickets
+        )
+        assert all(node.pool.free == node.pool.total for node in cluster.node_table.by_index)
 
 
 TestCluster = Cluster.TestCase
@@ -162,15 +169,17 @@ TestCluster.settings = settings(
 
 def test_the_invariants_notice_a_gpu_held_twice():
     rig = Rig()
-    first, second = (rig.world.jobs[rig.submit(JobSpec(request=rig.gpus(1)))] for _ in range(2))
-    rig.world.fleet.nodes[first.nodes[0]].pool.holders[second.id] = first.placement[0].resources
+    first, second = (rig.cluster.jobs[rig.submit(JobSpec(request=rig.gpus(1)))] for _ in range(2))
+    rig.cluster.node_table.nodes[first.nodes[0]].pool.holders[second.id] = first.placement[0].resources
     with pytest.raises(AssertionError, match="held twice"):
         rig.core.check_invariants()
 
 
 def test_the_invariants_notice_a_gpu_shared_beyond_its_whole():
     rig, spec = Rig(), JobSpec(request=Request(gres_per_job=(Gres("gpu", "", Decimal("0.7")),)))
-    first, second = (rig.world.jobs[rig.submit(spec)] for _ in range(2))
-    rig.world.fleet.nodes[first.nodes[0]].pool.hold(second.id, replace(first.placement[0].resources, cpus=Bits()))
+    first, second = (rig.cluster.jobs[rig.submit(spec)] for _ in range(2))
+    rig.cluster.node_table.nodes[first.nodes[0]].pool.hold(
+        second.id, replace(first.placement[0].resources, cpus=Bits())
+    )
     with pytest.raises(AssertionError, match="more is held"):
         rig.core.check_invariants()

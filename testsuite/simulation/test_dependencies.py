@@ -135,7 +135,7 @@ def test_a_delay_counts_from_the_real_start(upheaval):
     early, late = yard.add(f"after:{array}_1+10"), yard.add(f"after:{array}+10")
     upheaval(yard)
     yard.wait(began + 700 - yard.now)
-    assert [yard.world.jobs[job].start_time - began for job in (early, late)] == [580, 600]
+    assert [yard.cluster.jobs[job].start_time - began for job in (early, late)] == [580, 600]
 
 
 @pytest.mark.parametrize("restarts", [False, True])
@@ -292,13 +292,13 @@ def test_a_throttle_lets_the_next_task_go_whatever_frees_the_place(split):
     yard = Yard()
     array = yard.add(array="0-5", array_throttle=1, hold=True)
     yard.do(Action.RELEASE, f"{array}_0-5" if split else array)
-    assert yard.tasks(array).keys() == {"RUNNING", "JobArrayTaskLimit"} and len(yard.world.allocations) == 1
+    assert yard.tasks(array).keys() == {"RUNNING", "JobArrayTaskLimit"} and len(yard.cluster.allocations) == 1
     for free in (yard.stop, yard.cancel, lambda name: yard.do(Action.REQUEUE_HOLD, name)):
         free(name := f"{array}_{yard.tasks(array)['RUNNING']}")
         yard.stop(name)
         assert "," not in (running := yard.tasks(array)["RUNNING"]) and f"{array}_{running}" != name
     assert not yard.update(array, array_throttle=2)
-    assert len(yard.world.allocations) == 2
+    assert len(yard.cluster.allocations) == 2
 
 
 def test_a_request_that_is_not_sliced_names_only_so_many_separate_tasks():
@@ -312,7 +312,7 @@ def test_tasks_that_start_or_are_updated_alike_share_their_spec():
     yard = Yard(select="cr_cpu_memory", default_mem_per_cpu=100)
     array = yard.add(array="0-29")
     assert not yard.update(f"{array}_20-28", comment="later")
-    assert len(yard.world.jobs) == 30 and len({id(job.spec) for job in yard.world.jobs.values()}) == 3
+    assert len(yard.cluster.jobs) == 30 and len({id(job.spec) for job in yard.cluster.jobs.values()}) == 3
 
 
 def lines_run(action):
@@ -378,14 +378,14 @@ def test_a_change_to_many_jobs_is_made_in_slices_and_starts_them_in_order(change
     yard.core.check_invariants = lambda: None
     parent = yard.add(ntasks=20)
     jobs = [yard.add(f"afterok:{parent}" * (change == "release"), ntasks=20, nice=200 - 2 * n) for n in range(100)]
-    yard.world.time_slice.clock = itertools.count(0, 0.001).__next__
+    yard.cluster.time_slice.clock = itertools.count(0, 0.001).__next__
     if change == "review":
         yard.handle(events.Reconfigured(replace(yard.config)))
     yard.stop(parent)
     yard.handle(events.Tick())
-    assert 0 < len(yard.world.queue.places) < 30 and not yard.world.allocations
+    assert 0 < len(yard.cluster.queue.places) < 30 and not yard.cluster.allocations
     yard.wait(0)
-    assert list(yard.world.allocations) == jobs[-1:]
+    assert list(yard.cluster.allocations) == jobs[-1:]
 
 
 def test_a_user_who_keeps_releasing_many_jobs_does_not_keep_others_from_starting():
@@ -393,7 +393,7 @@ def test_a_user_who_keeps_releasing_many_jobs_does_not_keep_others_from_starting
     yard.core.check_invariants = lambda: None
     parent = yard.add(hold=True)
     many(yard, 200, f"afterok:{parent}")
-    yard.world.time_slice.clock = itertools.count(0, 0.001).__next__
+    yard.cluster.time_slice.clock = itertools.count(0, 0.001).__next__
     yard.cancel(parent)
     other = yard.add()
     for _ in range(5):
@@ -402,4 +402,4 @@ def test_a_user_who_keeps_releasing_many_jobs_does_not_keep_others_from_starting
             change()
             for _ in range(3):
                 yard.handle(events.Tick())
-    assert yard.world.dependency_work and yard.status(other) == "RUNNING"
+    assert yard.cluster.dependency_work and yard.status(other) == "RUNNING"

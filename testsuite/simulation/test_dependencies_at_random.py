@@ -28,16 +28,16 @@ class Watched(Yard):
     def load(self):
         super().load()
         self.core.check_invariants = lambda: None
-        self.world.time_slice.clock = itertools.count(0, 0.006).__next__
-        save = self.world.save
+        self.cluster.time_slice.clock = itertools.count(0, 0.006).__next__
+        save = self.cluster.save
 
         def save_and_judge(job):
             save(job)
             self.note(job)
             self.may |= self.met()
 
-        self.world.save = save_and_judge
-        for job in self.world.jobs.values():
+        self.cluster.save = save_and_judge
+        for job in self.cluster.jobs.values():
             self.note(job)
 
     def note(self, job):
@@ -81,7 +81,7 @@ class Watched(Yard):
                 assert enough((job_id, task, item) in self.may for item in needs.items), "released too soon"
                 continue
             assert not enough((job_id, task, item) in self.must for item in needs.items), "not released"
-            left = self.world.dependencies.outstanding(job).items
+            left = self.cluster.dependencies.outstanding(job).items
             never = (all if needs.any else any)(self.judge(job, task, item) is False for item in left)
             assert job.held or job.reason == (NEVER if never else "Dependency")
 

@@ -45,9 +45,9 @@ def test_a_share_counts_as_the_gpu_that_it_touches(limit, wanted):
     assert gpus_of(first) == gpus_of(beside) and "GRES" in rig.reason(elsewhere)
     rig.restart()
     rig.finish(first.id)
-    assert rig.world.jobs[elsewhere.id].state is JobState.PENDING
+    assert rig.cluster.jobs[elsewhere.id].state is JobState.PENDING
     rig.finish(beside.id)
-    assert rig.world.jobs[elsewhere.id].state is JobState.RUNNING
+    assert rig.cluster.jobs[elsewhere.id].state is JobState.RUNNING
 
 
 @pytest.mark.parametrize(
@@ -87,10 +87,10 @@ def test_a_budget_of_gpu_minutes_pays_for_a_shared_gpu_whole_and_once():
     rig.finish(first.id)
     rig.restart()
     rig.wait(340)
-    assert rig.world.jobs[second.id].state is JobState.RUNNING
+    assert rig.cluster.jobs[second.id].state is JobState.RUNNING
     assert rig.shares()["[team]"].seconds["gres/gpu"] == pytest.approx(0.1 * (200 + 540))
     rig.wait(70)
-    assert rig.world.jobs[second.id].state is JobState.TIMEOUT
+    assert rig.cluster.jobs[second.id].state is JobState.TIMEOUT
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def test_a_second_job_waits_for_the_first(command, reason, spared):
     rig.restart()
     assert rig.reason(second) == reason
     rig.finish(first.id)
-    assert rig.world.jobs[second.id].state is JobState.RUNNING
+    assert rig.cluster.jobs[second.id].state is JobState.RUNNING
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_each_task_of_an_array_counts_as_submitted():
     rig = lab(NORMAL + "MaxSubmitJobsPerUser=5 MaxJobsPerUser=2")
     assert rig.job(array=((1, 6, 1),)) == "QOSMaxSubmitJobPerUserLimit"
     array = rig.job(array=((1, 5, 1),))
-    assert (len(rig.world.allocations), rig.job()) == (2, "QOSMaxSubmitJobPerUserLimit")
+    assert (len(rig.cluster.allocations), rig.job()) == (2, "QOSMaxSubmitJobPerUserLimit")
     assert not rig.call(calls.UpdateJobs((JobRef(array.id),), ("nice",), JobSpec(nice=1)), ANN)[0].failures
     rig.call(calls.Kill((JobRef(array.id, ((4, 5, 1),)),)))
     assert [isinstance(rig.job(), str) for _ in range(3)] == [False, False, True]
@@ -178,7 +178,7 @@ def test_backfill_leaves_a_planned_job_its_allowance():
 
 def _check(rig):
     """From the jobs' records alone."""
-    jobs = [job for job in rig.world.jobs.values() if job.holds_nodes]
+    jobs = [job for job in rig.cluster.jobs.values() if job.holds_nodes]
     team = [job for job in jobs if job.spec.account == "team"]
 
     def cpus(job):
@@ -188,7 +188,7 @@ def _check(rig):
         own = [job for job in jobs if job.owner == user]
         assert len(own) <= 3
         assert sum(held.gpus for job in own for share in job.placement for held in share.gres) <= 2 + 1e-6
-        live = [job for job in rig.world.jobs.values() if job.owner == user and (job.active or not job.start_time)]
+        live = [job for job in rig.cluster.jobs.values() if job.owner == user and (job.active or not job.start_time)]
         assert sum(ranges.count(job.pending_tasks) or 1 for job in live if not job.finished) <= 8
     assert sum(map(cpus, team)) <= 9 and len({name for job in team for name in job.nodes}) <= 2
     assert all(share.cpu_count <= 6 for job in jobs for share in job.placement)
@@ -216,7 +216,7 @@ def test_no_limit_is_ever_exceeded(events, select):
         weight_age=100,
     )
     for what, detail in events:
-        active = [job for job in rig.world.jobs.values() if job.active]
+        active = [job for job in rig.cluster.jobs.values() if job.active]
         if what == "submit":
             owner, request, limit, tasks = detail
             rig.submit(JobSpec(request=request, time_limit=limit, array=((1, tasks, 1),) * bool(tasks)), owner)
@@ -239,5 +239,5 @@ def test_no_limit_is_ever_exceeded(events, select):
         rig.finish(next(iter(rig.running))[1].job)
         rig.wait(0 if rig.running else 130)
         _check(rig)
-    assert all(not tally.nodes for tally in rig.world.enforcement.tallies.values())
-    assert not [job for job in rig.world.queue.places if rig.world.queue.reason(job) == "AssocMaxJobsLimit"]
+    assert all(not tally.nodes for tally in rig.cluster.enforcement.tallies.values())
+    assert not [job for job in rig.cluster.queue.places if rig.cluster.queue.reason(job) == "AssocMaxJobsLimit"]

@@ -31,7 +31,7 @@ def test_a_rebooted_node_follows_return_to_service(policy, down, was_silent):
         rig.silent.add("a")
         rig.wait(400)
     register(rig, "a", "spool/next boot")
-    status = rig.world.fleet.nodes["a"].status
+    status = rig.cluster.node_table.nodes["a"].status
     assert (status.down, status.reason) == (down, "Node unexpectedly rebooted" if down else "")
 
 
@@ -42,7 +42,7 @@ def test_a_new_spool_is_no_reboot_and_a_one_machine_cluster_returns_after_one():
     for node, second in (("a", "spool/next boot"), ("b", "new spool/boot")):
         register(rig, node, "spool/boot")
         register(rig, node, second)
-        assert rig.world.fleet.nodes[node].usable
+        assert rig.cluster.node_table.nodes[node].usable
 
 
 def test_a_job_that_a_broken_node_never_began_runs_elsewhere_even_under_no_requeue():
@@ -52,9 +52,9 @@ def test_a_job_that_a_broken_node_never_began_runs_elsewhere_even_under_no_reque
     del rig.running[node, key]
     rig.handle(events.StepEnded(node, Result(key, Exit(1), lost=True, failure="no python", node_fault="no python")))
     rig.wait(1)
-    again = rig.world.jobs[job]
+    again = rig.cluster.jobs[job]
     assert again.state is JobState.RUNNING and again.nodes != [node]
-    assert rig.world.fleet.nodes[node].status.reason == "no python"
+    assert rig.cluster.node_table.nodes[node].status.reason == "no python"
 
 
 def test_a_node_gets_no_job_until_those_whose_devices_have_moved_are_gone():
@@ -68,15 +68,15 @@ def test_a_node_gets_no_job_until_those_whose_devices_have_moved_are_gone():
     waiting = rig.submit(on("a", rig.gpus(1)))
     rig.load()
     register(rig, "a", device_ids=cards("w", "y", "x", "z"))
-    assert [rig.world.jobs[job].state for job in (kept, moved, waiting)] == ["RUNNING", "NODE_FAIL", "PENDING"]
+    assert [rig.cluster.jobs[job].state for job in (kept, moved, waiting)] == ["RUNNING", "NODE_FAIL", "PENDING"]
     rig.finish(moved)
-    assert rig.world.jobs[waiting].state is JobState.RUNNING
+    assert rig.cluster.jobs[waiting].state is JobState.RUNNING
 
 
 def test_in_a_container_a_process_is_outside_use_only_if_it_was_there_without_a_job():
     rig = Rig()
     rig.submit(on("a", rig.gpus(1)))
     rig.handle(events.Metered("a", (), tuple(GpuProcess(at, 70 + at, in_container=True) for at in (0, 1))))
-    assert rig.world.fleet.nodes["a"].status.outside_use == {1: "process 71 of the host"}
+    assert rig.cluster.node_table.nodes["a"].status.outside_use == {1: "process 71 of the host"}
     job = rig.submit(on("a", rig.gpus(1)))
-    assert rig.world.jobs[job].placement[0].gres[0].indexes == (2,)
+    assert rig.cluster.jobs[job].placement[0].gres[0].indexes == (2,)

@@ -45,7 +45,7 @@ def submit(rig, where="", caller=ROOT, spec=None, **request):
     """The job, or the message of the refusal."""
     spec = JobSpec(request=Request(**request), partitions=tuple(where.split()), **spec or {})
     (answer,) = rig.call(calls.Submit(rig.token(), spec), caller)
-    return rig.world.jobs[answer.job] if isinstance(answer, Accepted) else answer.message
+    return rig.cluster.jobs[answer.job] if isinstance(answer, Accepted) else answer.message
 
 
 def change(rig, name, **keys):
@@ -210,18 +210,18 @@ def test_no_limit_of_a_partition_is_ever_exceeded_and_every_job_runs(select, fir
     rig = cluster(select, partitions={"p": first, "q": second}, tree=PAIR if wired else None, default_mem_per_cpu=10)
     for request, name, willing, limit in jobs:
         rig.submit(JobSpec(request=replace(request, oversubscribe=willing), partitions=(name,), time_limit=limit))
-    while rig.world.allocations:
-        for node in rig.world.fleet.by_index:
+    while rig.cluster.allocations:
+        for node in rig.cluster.node_table.by_index:
             for name, keys in (("p", first), ("q", second)):
-                mine = [each for job, each in node.pool.holders.items() if rig.world.jobs[job].partition == name]
+                mine = [each for job, each in node.pool.holders.items() if rig.cluster.jobs[job].partition == name]
                 load = Counter(cpu for each in mine for cpu in ones(each.cpus))
                 by_socket = Counter(cpu * node.conf.hardware.sockets // node.conf.hardware.cpus for cpu in load)
                 assert max(load.values(), default=0) <= int(keys.get("OverSubscribe", "1")[-1])
                 assert len(load) <= int(keys.get("MaxCPUsPerNode", 8))
                 assert max(by_socket.values(), default=0) <= int(keys.get("MaxCPUsPerSocket", 8))
                 assert "MaxMemPerCPU" not in keys or all(each.memory <= 300 * each.cpus.bit_count() for each in mine)
-        rig.finish(min(rig.world.allocations))
-    assert not rig.world.queue.places
+        rig.finish(min(rig.cluster.allocations))
+    assert not rig.cluster.queue.places
 
 
 def leaves(**sizes):
@@ -258,7 +258,7 @@ def test_a_job_goes_under_the_lowest_and_fewest_switches(request_, expected):
 @given(st.lists(st.integers(0, 2), min_size=12, max_size=12), st.integers(1, 16))
 def test_no_fewer_leaves_would_do(taken, tasks):
     rig, free = cluster(tree=leaves(p=4, q=2, r=3, s=3) | {"top": "pqrs"}), Counter()
-    for name, count in zip(rig.world.fleet.nodes, taken, strict=True):
+    for name, count in zip(rig.cluster.node_table.nodes, taken, strict=True):
         free[name[0]] += 2 - count
         if count:
             submit(rig, nodelist=(name,), ntasks=count)

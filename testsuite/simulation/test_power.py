@@ -42,9 +42,12 @@ def test_a_job_wakes_its_nodes_and_they_sleep_again():
     sky.boot("c1", hostname="vm7", instance_id="i-7")
     assert not sky.running
     sky.boot("c2")
-    job = sky.world.jobs[job.id]
+    job = sky.cluster.jobs[job.id]
     assert (job.shown_state, job.reason) == ("RUNNING", "Prolog") and job.limit_time > sky.now + 55
-    assert (sky.world.fleet.nodes["c1"].status.hostname, sky.world.fleet.nodes["c1"].status.instance_id) == (
+    assert (
+        sky.cluster.node_table.nodes["c1"].status.hostname,
+        sky.cluster.node_table.nodes["c1"].status.instance_id,
+    ) == (
         "vm7",
         "i-7",
     )
@@ -56,7 +59,7 @@ def test_a_job_wakes_its_nodes_and_they_sleep_again():
     assert sky.job().nodes == ["c3"]
     sky.wait(30)
     sky.restart()  # the old daemon is still there, which is no news
-    assert sky.state("c1") == OFF and not sky.world.fleet.nodes["c1"].status.instance_id
+    assert sky.state("c1") == OFF and not sky.cluster.node_table.nodes["c1"].status.instance_id
 
 
 def test_nodes_that_are_up_come_first():
@@ -78,10 +81,10 @@ def test_nodes_that_are_up_come_first():
 def test_a_node_that_does_not_come_up_is_down(line, requeue, state):
     sky = Sky(CLOUD + "Epilog=/epilog\n" + line)
     (accepted,) = sky.call(calls.Submit(b"token", JobSpec(requeue=requeue)))
-    sky.world.jobs[accepted.job].payload = (b"script",)
+    sky.cluster.jobs[accepted.job].payload = (b"script",)
     sky.wait(63)
     assert sky.ran()[:2] == ["/up c1", "/failed c1"] and sky.state("c1") == "DOWN+CLOUD+POWERED_DOWN"
-    assert sky.world.jobs[accepted.job].shown_state == state and not sky.running
+    assert sky.cluster.jobs[accepted.job].shown_state == state and not sky.running
 
 
 def test_a_job_that_is_cancelled_while_it_configures_is_over_at_once():
@@ -141,7 +144,7 @@ def test_exclusions_change_by_command_until_the_conf_is_read():
     up(sky, "c1", "c2", "c3")
     for values in ({"SuspendExcNodes": "c[1-2]"}, {"SuspendExcNodes+": "c3"}, {"SuspendExcNodes-": "c2"}):
         assert sky.call(elastic.UpdateExclusions(values)) == [Done()]
-    assert ("SuspendExcNodes", "c[1,3]") in sky.world.config.shown
+    assert ("SuspendExcNodes", "c[1,3]") in sky.cluster.config.shown
     sky.change(CLOUD + "ReconfigFlags=KeepPowerSaveSettings\n")
     sky.wait(200)
     assert sky.ran() == ["/down c2"]
@@ -187,7 +190,7 @@ def test_changeable_features_are_fixed_while_a_node_is_up():
     first = sky.job(constraint="a")
     sky.boot("c1")
     assert sky.job(constraint="b").nodes == ["c2"] and sky.job(constraint="a&fixed").nodes == first.nodes
-    node = sky.world.fleet.nodes["c1"]
+    node = sky.cluster.node_table.nodes["c1"]
     assert node.conf.active_features(node.status.active) == ("a", "fixed")
 
 
@@ -205,7 +208,7 @@ def test_dynamic_nodes_join_their_partitions_and_are_kept():
     sky.boot("late", definition=own)
     del sky.daemons["late"]
     sky.restart()
-    assert {name: each.nodes for name, each in sky.world.fleet.partitions.items()} == {
+    assert {name: each.nodes for name, each in sky.cluster.node_table.partitions.items()} == {
         "main": ("d1", "d2", "head", "z"),
         "fast": ("d1", "d2"),
     }
@@ -219,7 +222,7 @@ def test_dynamic_nodes_join_their_partitions_and_are_kept():
     sky.call(elastic.DeleteNodes(("z", "d2")))
     del sky.daemons["z"]
     sky.restart()
-    assert sky.world.fleet.partitions["main"].nodes == ("d1", "head")
+    assert sky.cluster.node_table.partitions["main"].nodes == ("d1", "head")
 
 
 def test_a_dynamic_node_must_have_the_devices_that_it_was_created_with():
@@ -248,7 +251,7 @@ def test_active_features_are_some_of_the_available_ones():
     job = sky.job(constraint="b")
     assert sky.reason(job) == elastic.INACTIVE_FEATURES
     sky.update("head", features=("b", "c"), active_features=("c",))
-    node = sky.world.fleet.nodes["head"]
+    node = sky.cluster.node_table.nodes["head"]
     assert (node.conf.hardware.features, node.conf.active_features(node.status.active)) == (("b", "c"), ("c",))
     sky.update("head", active_features=("b",))
     assert job.state is JobState.RUNNING
@@ -267,7 +270,7 @@ def test_a_machine_claims_a_future_node_that_is_like_it():
     sky.load()
     assert (claim("b"), claim("c")) == ("f1", "f2") and "no FUTURE node" in claim("d")
     sky.update("f1", state="FUTURE")
-    assert (sky.state("f1"), sky.world.fleet.nodes["f1"].status.hostname) == ("FUTURE", "")
+    assert (sky.state("f1"), sky.cluster.node_table.nodes["f1"].status.hostname) == ("FUTURE", "")
 
 
 def test_a_partition_is_given_node_sets_and_types():
@@ -275,7 +278,7 @@ def test_a_partition_is_given_node_sets_and_types():
 
     def members(**values):
         assert sky.call(calls.UpdatePartition("main", values)) == [Done()]
-        return sky.world.fleet.partitions["main"].nodes
+        return sky.cluster.node_table.partitions["main"].nodes
 
     assert members(Nodes="fast,t") == ("t1", "t2") and members(**{"Nodes+": "head"}) == ("head", "t1", "t2")
     sky.boot("z", definition=NodeConf("z", "z", "z", hardware=Hardware(features=("f",))))

@@ -33,7 +33,7 @@ def cluster(mode="cancel", grace=0, nodes=("a",), **more):
 
 def submit(rig, partitions, cpus=1, gpus=0, requeue=True, **request):
     request = Request(cpus_per_task=cpus, gres_per_node=(Gres("gpu", "", gpus),) * bool(gpus), **request)
-    return rig.world.jobs[
+    return rig.cluster.jobs[
         rig.submit(JobSpec(request=request, partitions=tuple(partitions.split(",")), requeue=requeue))
     ]
 
@@ -88,7 +88,7 @@ def test_a_requeued_job_runs_again_however_often_and_one_that_may_not_be_requeue
         urgent = submit(rig, "high", 8)
         for job in (patient, once.id, urgent.id):
             rig.finish(job)
-        assert (rig.world.jobs[patient].state, rig.world.jobs[patient].run) == (JobState.RUNNING, run)
+        assert (rig.cluster.jobs[patient].state, rig.cluster.jobs[patient].run) == (JobState.RUNNING, run)
     assert once.state is JobState.PREEMPTED
 
 
@@ -99,13 +99,13 @@ def test_graces_run_together_and_outlive_a_restart():
     rig.wait(30)
     rig.restart()
     rig.wait(29)
-    assert all(rig.world.jobs[job].active for job in victims)
+    assert all(rig.cluster.jobs[job].active for job in victims)
     rig.wait(2)
-    assert sorted(states(*map(rig.world.jobs.get, victims)).split()) == ["preempted"] * 3 + ["running"]
+    assert sorted(states(*map(rig.cluster.jobs.get, victims)).split()) == ["preempted"] * 3 + ["running"]
     for job in victims:
-        if not rig.world.jobs[job].active:
+        if not rig.cluster.jobs[job].active:
             rig.finish(job)
-    assert all(rig.world.jobs[job].active for job in urgent)
+    assert all(rig.cluster.jobs[job].active for job in urgent)
 
 
 def test_tasks_get_notice_and_a_job_that_then_exits_is_requeued():
@@ -116,7 +116,7 @@ def test_tasks_get_notice_and_a_job_that_then_exits_is_requeued():
     assert [(each.key.step, each.signal) for _, each in rig.signals] == [(0, signal.SIGCONT), (0, signal.SIGTERM)]
     rig.end("a", StepKey(victim.id, 0, BATCH), Exit(1))
     rig.finish(victim.id)
-    assert states(rig.world.jobs[victim.id], urgent) == "pending running"
+    assert states(rig.cluster.jobs[victim.id], urgent) == "pending running"
 
 
 def test_a_job_is_exempt_for_a_time():
@@ -141,7 +141,7 @@ def test_a_suspended_job_keeps_its_gpus_and_has_its_cpus_back():
     rig.wait(5)
     rig.restart()
     rig.finish(urgent.id)
-    assert states(rig.world.jobs[victim.id], rig.world.jobs[later.id]) == "running pending"
+    assert states(rig.cluster.jobs[victim.id], rig.cluster.jobs[later.id]) == "running pending"
 
 
 @pytest.mark.parametrize(("parameters", "state"), [((), "running"), (("reclaim_licenses",), "preempted")])
@@ -166,7 +166,7 @@ def on_n1(sky, partition, cpus, limit=600, **fields):
 
 
 def latest(sky, *jobs):
-    return states(*(sky.world.jobs[job.id] for job in jobs))
+    return states(*(sky.cluster.jobs[job.id] for job in jobs))
 
 
 @pytest.mark.parametrize("sharing", ["NO", "FORCE:1", "FORCE:2"])
@@ -188,7 +188,7 @@ def test_a_job_that_suspends_one_victim_and_requeues_others_preempts_each_once(s
     sky.finish(urgent.id)
     sky.wait(1)
     assert latest(sky, sleeper, first, second) == "running running running"
-    assert [sky.world.jobs[job.id].run for job in (first, second)] == [1, 1]
+    assert [sky.cluster.jobs[job.id].run for job in (first, second)] == [1, 1]
 
 
 @pytest.mark.parametrize("sharing", ["FORCE:1", "YES:2"])
@@ -233,7 +233,7 @@ def test_a_preemptor_keeps_its_place_under_a_limit(throttled):
     assert sum(bool(job.evict_time) for job in victims) == 1
     sky.finish(next(job.id for job in victims if not job.evict_time))
     sky.wait(1)
-    assert [job.task_id for job in sky.world.jobs.values() if job.array_id and job.active] == [0]
+    assert [job.task_id for job in sky.cluster.jobs.values() if job.array_id and job.active] == [0]
 
 
 def test_nothing_is_preempted_for_a_job_that_could_not_start_after_the_grace():

@@ -47,7 +47,7 @@ def test_every_second_counts_once(events):
     rig, expected = Lab(*TREE, decay_half_life=0, min_job_age=60), 0
     for number, (what, seconds) in enumerate(events):
         wanted = JobState.SUSPENDED if what == "resume" else JobState.RUNNING
-        job = next((job for job in rig.world.jobs.values() if job.state is wanted), None)
+        job = next((job for job in rig.cluster.jobs.values() if job.state is wanted), None)
         if what == "start":
             rig.job(ANN if number % 2 else BOB)
         elif what == "restart":
@@ -55,7 +55,7 @@ def test_every_second_counts_once(events):
         elif what == "edit":
             rig.manage(f"modify account x set priority={number}")
         elif what == "clock":
-            shift_clock(rig.world, step := seconds - 100)
+            shift_clock(rig.cluster, step := seconds - 100)
             rig.now += step
             rig.wait(0)
         elif job:
@@ -63,9 +63,9 @@ def test_every_second_counts_once(events):
                 rig.act(Action[what.upper()], job)
             if what in ("finish", "requeue"):
                 rig.finish(job.id)
-        before = {job.id: job.elapsed(rig.now) for job in rig.world.jobs.values() if job.active}
+        before = {job.id: job.elapsed(rig.now) for job in rig.cluster.jobs.values() if job.active}
         rig.wait(seconds)
-        expected += sum(job.elapsed(rig.now) - before.get(job.id, 0) for job in rig.world.jobs.values() if job.active)
+        expected += sum(job.elapsed(rig.now) - before.get(job.id, 0) for job in rig.cluster.jobs.values() if job.active)
         shares = rig.shares()
         assert [shares["ann"].usage + shares["bob"].usage, shares["[x]"].usage] == approx([expected] * 2, abs=1e-3)
 
@@ -76,7 +76,7 @@ def test_usage_decays_but_for_a_lasting_qos():
     rig.wait(7200)
     rig.restart()
     assert rig.shares()["ann"].usage == approx(25, rel=0.01)
-    assert rig.world.ledger.meter("qos normal").read("billing", rig.now) == 100
+    assert rig.cluster.ledger.meter("qos normal").read("billing", rig.now) == 100
 
 
 @pytest.mark.parametrize("away", [False, True])
@@ -88,7 +88,7 @@ def test_usage_is_cleared_when_a_period_ends(away):
         rig.restart()
     else:
         rig.wait(end + 50 - rig.now)
-    assert rig.world.jobs[job.id].active and rig.shares()["ann"].usage == approx(50)
+    assert rig.cluster.jobs[job.id].active and rig.shares()["ann"].usage == approx(50)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_with_no_accounts_the_lightest_user_goes_first():
     rig.wait(301)
     assert starting_order(rig, jobs) == [cat, bob, ann]
     rig.wait(600)
-    assert rig.world.priorities.wake_time == rig.world.ledger.wake_time == float("inf")
+    assert rig.cluster.priorities.wake_time == rig.cluster.ledger.wake_time == float("inf")
 
 
 @pytest.mark.parametrize("kind", ["priority/basic", "priority/multifactor"])

@@ -54,14 +54,14 @@ class Desk(Rig):
         spec = replace(spec or JobSpec(), request=Request(**request), time_limit=limit, reservation=inside)
         job = self.submit(spec, owner)
         self.wait(0)
-        return job and self.world.jobs[job]
+        return job and self.cluster.jobs[job]
 
     def why(self, job):
         return next(self.core.list_jobs(ROOT, calls.ListJobs(calls.JobFilter((JobRef(job.id),))))).jobs[0].reason
 
     def reap(self):
         """Does for the jobs that were ended what their nodes would."""
-        for job in [job for job in self.world.jobs.values() if job.completing]:
+        for job in [job for job in self.cluster.jobs.values() if job.completing]:
             self.finish(job.id)
         self.wait(0)
 
@@ -109,11 +109,11 @@ def test_jobs_wait_for_it_and_end_with_it(flags, over_run, lasts):
     desk = Desk(reservation_over_run=over_run)
     desk.reserve(after=600, nodes=("a",), flags=flags)
     ids = [desk.job(ANN, None, "r", exclusive="NODE").id for _ in range(2)]
-    assert desk.why(desk.world.jobs[ids[0]]) == "Reservation"
+    assert desk.why(desk.cluster.jobs[ids[0]]) == "Reservation"
     assert desk.ask(DeleteReservation("r")) == "Requested reservation is in use"
     desk.wait(600 + lasts - 1)
     desk.restart()
-    first, second = map(desk.world.jobs.get, ids)
+    first, second = map(desk.cluster.jobs.get, ids)
     assert (first.state, first.reservation) == (JobState.RUNNING, "r")
     desk.wait(1)
     desk.reap()
@@ -314,7 +314,7 @@ _EVENTS = st.one_of(
 
 
 def check_nobody_intrudes(desk):
-    jobs = [job for job in desk.world.jobs.values() if job.active]
+    jobs = [job for job in desk.cluster.jobs.values() if job.active]
     kept = 0
     for record in (each for each in desk.records().values() if each.start <= desk.now < each.end):
         parts = {share.node: share.resources for share in record.parts}
@@ -347,7 +347,7 @@ def test_no_job_ever_runs_on_what_is_reserved_for_others(backfill, events):
                     desk.reap()
                     check_nobody_intrudes(desk)
             case "finish", at:
-                for job in list(desk.world.allocations)[at : at + 1]:
+                for job in list(desk.cluster.allocations)[at : at + 1]:
                     desk.finish(job)
             case "restart", _:
                 desk.restart()

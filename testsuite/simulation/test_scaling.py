@@ -184,10 +184,10 @@ def test_a_changed_type_is_drained_and_replaced():
     sky.change(typed(small="MinNodes=2 CPUs=4"))
     assert sky.grown() == {"small": 3} and "DRAIN" in sky.state("small1") and job.state is JobState.RUNNING
     sky.restart()
-    assert sky.world.fleet.nodes["small1"].conf.hardware.cpus == 2
+    assert sky.cluster.node_table.nodes["small1"].conf.hardware.cpus == 2
     sky.finish(job.id)
     assert sky.grown() == {"small": 2}
-    assert {node.conf.hardware.cpus for node in sky.world.fleet.by_index if node.conf.type == "small"} == {4}
+    assert {node.conf.hardware.cpus for node in sky.cluster.node_table.by_index if node.conf.type == "small"} == {4}
     sky.change(typed(small="CPUs=4 ProviderOptions=--zone=b"))
     assert sky.grown() == {}
 
@@ -200,7 +200,7 @@ def test_a_type_that_is_taken_out_keeps_its_jobs_and_then_goes():
     sky.restart()
     assert sky.grown() == {"eight": 1} and job.state is JobState.RUNNING
     sky.finish(job.id)
-    assert sky.grown() == {} and "eight1" not in sky.world.fleet.nodes
+    assert sky.grown() == {} and "eight1" not in sky.cluster.node_table.nodes
 
 
 @pytest.mark.parametrize(
@@ -267,7 +267,7 @@ def test_jobs_that_could_not_run_anyway_launch_nothing():
         job = sky.job(array=((1, 20, 1),), **whole, **fields)
         assert sky.grown() == {"large": expected}
         sky.call(calls.Kill((JobRef(job.array_id),)))
-        for each in list(sky.world.allocations):
+        for each in list(sky.cluster.allocations):
             sky.finish(each)
 
 
@@ -329,7 +329,7 @@ def test_a_crash_neither_leaks_a_launch_nor_repeats_it(made):
     sky.wait(90)
     assert launches(sky) == ["large1"]
     sky.boot() if made else sky.wait(30)
-    assert sky.grown() == {"large": 1} and sky.world.jobs[job.id].state is JobState.RUNNING
+    assert sky.grown() == {"large": 1} and sky.cluster.jobs[job.id].state is JobState.RUNNING
     assert [each.verb for each in sky.sent] == [Verb.LAUNCH] + [Verb.TERMINATE, Verb.LAUNCH] * (not made)
 
 
@@ -352,7 +352,7 @@ def test_the_job_of_a_lost_machine_runs_again_on_another():
     sky.handle(events.Absent("large1"))
     sky.wait(10)
     assert sky.grown() == {"large": 1}
-    assert (sky.world.jobs[job.id].run, sky.world.jobs[job.id].state) == (1, JobState.RUNNING)
+    assert (sky.cluster.jobs[job.id].run, sky.cluster.jobs[job.id].state) == (1, JobState.RUNNING)
 
 
 def test_a_restart_launches_nothing_for_nodes_that_are_coming_back():
@@ -396,7 +396,7 @@ def test_an_administrator_switches_nodes_and_winds_the_cluster_down():
     assert isinstance(sky.call(elastic.WindDown(), ANN)[0], Refusal)
     sky.call(elastic.WindDown())
     sky.finish(job.id)
-    assert sky.grown() == {} and sky.world.jobs[job.id].state is JobState.PENDING
+    assert sky.grown() == {} and sky.cluster.jobs[job.id].state is JobState.PENDING
 
 
 def test_a_forecast_counts_on_a_launch():
@@ -429,7 +429,7 @@ def test_whatever_happens_every_job_runs_and_no_machine_is_left(moves):
     for move, value in moves:
         machine, running = (
             [*sorted(each), None][value % (len(each) + 1)] if move not in ("job", "wait") else None
-            for each in (sky.machines, sky.world.allocations)
+            for each in (sky.machines, sky.cluster.allocations)
         )
         if move == "job":
             sky.job(**value)
@@ -455,10 +455,10 @@ def test_whatever_happens_every_job_runs_and_no_machine_is_left(moves):
         assert len(sky.machines) <= 5
     sky.broken.clear()
     for _ in range(200):
-        if all(job.finished for job in sky.world.jobs.values()) and not sky.machines:
+        if all(job.finished for job in sky.cluster.jobs.values()) and not sky.machines:
             return
         sky.boot()
-        for job in list(sky.world.allocations):
+        for job in list(sky.cluster.allocations):
             sky.finish(job)
         sky.wait(25)
     pytest.fail(f"left: {sky.machines}, {sky.status()}")
@@ -536,7 +536,7 @@ def test_a_mended_type_frees_the_nodes_that_its_broken_program_could_not_termina
     sky.restart()
     sky.change(typed(large="MaxNodes=2"))
     sky.wait(11)
-    assert sky.grown() == {"large": 2} and sky.world.jobs[job.id].state is JobState.RUNNING
+    assert sky.grown() == {"large": 2} and sky.cluster.jobs[job.id].state is JobState.RUNNING
 
 
 def test_an_administrator_gives_up_a_node_that_cannot_be_terminated():
@@ -549,7 +549,7 @@ def test_an_administrator_gives_up_a_node_that_cannot_be_terminated():
     sky.change(TYPES.replace("NodeType=large", "# "))
     sky.update("large1", state="RESUME")
     sky.wait(1)
-    assert "large1" not in sky.world.fleet.nodes
+    assert "large1" not in sky.cluster.node_table.nodes
 
 
 @pytest.mark.parametrize(

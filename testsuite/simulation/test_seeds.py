@@ -75,7 +75,7 @@ def submit(site, **spec):
 
 
 def job(site, job_id):
-    return site.head.daemon.engine.core.world.jobs[job_id]
+    return site.head.daemon.engine.core.cluster.jobs[job_id]
 
 
 @pytest.mark.parametrize("fault", ["pause", "death"])
@@ -114,7 +114,7 @@ def test_the_allocation_of_a_command_whose_host_is_cut_off_is_cancelled(site):
 
 def test_a_report_that_raises_costs_only_its_node(site, monkeypatch):
     report = nodes.report
-    monkeypatch.setattr(nodes, "report", lambda world, event: 1 / 0 if event.node == "a" else report(world, event))
+    monkeypatch.setattr(nodes, "report", lambda cluster, event: 1 / 0 if event.node == "a" else report(cluster, event))
     site.stage.run(40)
     job_id = submit(site)
     site.stage.run(40)

@@ -27,7 +27,7 @@ def short_slices():
 
 def begin(rig, call, caller=ANN):
     """Gives the ticket. The invariants hold only between whole requests, so they are not checked."""
-    rig.world.time_slice.clock = short_slices()
+    rig.cluster.time_slice.clock = short_slices()
     rig._carry_out(events.Called(ticket := next(_tickets), caller, call))
     return ticket
 
@@ -36,7 +36,7 @@ def ticks(rig):
     while rig.core.wake_time <= rig.now:
         yield
         rig._carry_out(events.Tick())
-    rig.world.time_slice.clock = None
+    rig.cluster.time_slice.clock = None
     rig.core.check_invariants()
 
 
@@ -57,7 +57,7 @@ def refs(jobs):
 
 
 def order(lab):
-    pending = (job for job in lab.world.jobs.values() if job.state is JobState.PENDING)
+    pending = (job for job in lab.cluster.jobs.values() if job.state is JobState.PENDING)
     return [job.id for job in sorted(pending, key=lambda job: job.standing, reverse=True)]
 
 
@@ -125,8 +125,8 @@ def test_no_task_escapes_by_starting_while_its_array_is_updated(tasks):
         if running:
             node, key = running
             lab._carry_out(events.StepEnded(node, events.Result(key)))
-    assert len(lab.world.jobs) > 6
-    assert {job.spec.comment for job in lab.world.jobs.values()} == {"new"}
+    assert len(lab.cluster.jobs) > 6
+    assert {job.spec.comment for job in lab.cluster.jobs.values()} == {"new"}
 
 
 def test_top_takes_an_ordered_list_and_two_at_once_move_nobody_else_back():
@@ -172,7 +172,7 @@ def test_queries_leave_the_records_and_the_plans_as_they_were():
         lab.job(min_nodes=2, licenses=lab.config.settings.licenses, time_limit=600)
 
     def state():
-        return encode(lab.world.jobs), dict(lab.world.timeline.plans), lab.world.timeline.fresh
+        return encode(lab.cluster.jobs), dict(lab.cluster.timeline.plans), lab.cluster.timeline.fresh
 
     before = state()
     list(lab.core.list_jobs(ANN, calls.ListJobs()))
@@ -187,10 +187,10 @@ def test_the_autoscaler_launches_the_same_nodes_in_slices():
         sky = Sky()
         for cpus in 1, 2, 3, 64:
             sky.submit(JobSpec(request=Request(cpus_per_task=cpus), array=((1, 3, 1),)))
-        sky.world.time_slice.clock = clock
+        sky.cluster.time_slice.clock = clock
         sky.now += 2
         list(ticks(sky))
-        launched.append({node.name for node in sky.world.fleet.awake()})
+        launched.append({node.name for node in sky.cluster.node_table.awake()})
     assert launched[0] == launched[1] != set()
 
 

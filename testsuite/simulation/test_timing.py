@@ -13,7 +13,7 @@ EVERYTHING = Request(3, 3, exclusive="NODE")
 
 
 def job_of(rig, **fields):
-    return rig.world.jobs[rig.submit(JobSpec(**fields))]
+    return rig.cluster.jobs[rig.submit(JobSpec(**fields))]
 
 
 def test_the_warning_signal_and_the_limit_come_on_the_second():
@@ -69,7 +69,7 @@ def test_a_requeued_job_starts_at_once_until_it_loops():
         rig.end(*next(iter(rig.running)), exit=Exit(7))
         while not rig.running:
             rig.wait(1)
-        pauses.append(rig.world.jobs[job].start_time - ended)
+        pauses.append(rig.cluster.jobs[job].start_time - ended)
     assert pauses == [0, 0, 0, 2, 4, 8]
 
 
@@ -79,12 +79,12 @@ def test_a_silent_node_is_given_up_and_its_old_copy_is_stopped_before_it_is_used
     (old,) = rig.running
     rig.silent.add("a")
     rig.wait(400)
-    assert (rig.world.jobs[job].run, rig.world.jobs[job].nodes) == (1, ["b"])
+    assert (rig.cluster.jobs[job].run, rig.cluster.jobs[job].nodes) == (1, ["b"])
     rig.silent.clear()
     rig.register("a")
-    assert not rig.world.fleet.nodes["a"].usable
+    assert not rig.cluster.node_table.nodes["a"].usable
     rig.end(*old)
-    assert rig.world.fleet.nodes["a"].usable
+    assert rig.cluster.node_table.nodes["a"].usable
 
 
 def test_a_rebooted_node_s_job_is_requeued_and_not_launched_again():
@@ -92,7 +92,7 @@ def test_a_rebooted_node_s_job_is_requeued_and_not_launched_again():
     job = rig.submit()
     rig.running.clear()
     rig.register("a", incarnation="second")
-    assert rig.world.jobs[job].run == 1
+    assert rig.cluster.jobs[job].run == 1
 
 
 def test_a_repeated_request_makes_nothing_twice_even_after_a_restart():
@@ -133,23 +133,23 @@ def test_an_allocation_whose_command_never_comes_back_is_cancelled():
     rig.wait(1000)
     rig.restart()
     rig.wait(100)
-    assert rig.world.jobs[job].state is JobState.RUNNING
+    assert rig.cluster.jobs[job].state is JobState.RUNNING
     rig.wait(100)
-    assert rig.world.jobs[job].state is JobState.CANCELLED
+    assert rig.cluster.jobs[job].state is JobState.CANCELLED
 
 
 def test_exclusive_user_keeps_other_users_off_the_node():
     rig = Rig()
     alone = job_of(rig, request=Request(exclusive="USER"))
-    same, other = job_of(rig), rig.world.jobs[rig.submit(caller=USERS[1])]
+    same, other = job_of(rig), rig.cluster.jobs[rig.submit(caller=USERS[1])]
     assert alone.nodes == same.nodes != other.nodes
 
 
 def test_a_million_tasks_are_one_record():
     rig = Rig(max_array_size=10**6 + 1)
     job = rig.submit(JobSpec(array=((1, 10**6, 1),), array_throttle=2))
-    assert len(rig.world.jobs) == 3
-    assert rig.world.jobs[job].reason == "JobArrayTaskLimit"
+    assert len(rig.cluster.jobs) == 3
+    assert rig.cluster.jobs[job].reason == "JobArrayTaskLimit"
 
 
 def test_a_million_tasks_are_cancelled_by_the_range_and_never_split_at_once():
@@ -158,13 +158,13 @@ def test_a_million_tasks_are_cancelled_by_the_range_and_never_split_at_once():
     ((_, refusal),) = rig.call(calls.Act((JobRef(array, half),), calls.Action.RELEASE))[0].failures
     assert "MaxJobCount" in refusal.detail
     rig.call(calls.Kill((JobRef(array, half),)))
-    assert rig.world.jobs[array].pending_tasks == ((1, 1, 1), (500_001, 1_000_000, 1))
+    assert rig.cluster.jobs[array].pending_tasks == ((1, 1, 1), (500_001, 1_000_000, 1))
 
 
 def test_an_allocation_whose_command_died_before_it_attached_is_cancelled_soon():
     rig = Rig()
     job = rig.submit(JobSpec(Kind.ATTACHED))
     rig.wait(10)
-    assert rig.world.jobs[job].state is JobState.RUNNING
+    assert rig.cluster.jobs[job].state is JobState.RUNNING
     rig.wait(10)
-    assert rig.world.jobs[job].state is JobState.CANCELLED
+    assert rig.cluster.jobs[job].state is JobState.CANCELLED

@@ -45,10 +45,10 @@ LIMITS = ("associations", "limits", "qos")
 
 class Desk(Lab):
     def snapshot(self):
-        world, timeline = self.world, self.world.timeline
-        lanes = {job: [(lane.members[job], lane.wait) for lane in each] for job, each in world.queue.places.items()}
-        notes = dict(timeline.plans), timeline.fresh, set(world.fallbacks), world.last_job_id, self.core.wake_time
-        return encode(list(world.jobs.values())), lanes, notes
+        cluster, timeline = self.cluster, self.cluster.timeline
+        lanes = {job: [(lane.members[job], lane.wait) for lane in each] for job, each in cluster.queue.places.items()}
+        notes = dict(timeline.plans), timeline.fresh, set(cluster.fallbacks), cluster.last_job_id, self.core.wake_time
+        return encode(list(cluster.jobs.values())), lanes, notes
 
     def why(self, job, caller=ANN):
         self.wait(0)
@@ -74,7 +74,7 @@ class Desk(Lab):
             for name in changes.keys() & Request.__struct_fields__:  # the options say the same
                 assert field_of(said, name) == changes[name] or not changes[name] or name == "tres_per_task"
         self.wait(0)
-        found = arrays.find(self.world, ref)
+        found = arrays.find(self.cluster, ref)
         return max(found, key=lambda job: (job.start_time, job.id))
 
     def layout(self, **fields):
@@ -672,10 +672,10 @@ def test_the_remedy_really_starts_the_job(site, limit, maintenance, queue, rando
     for request, owner, seconds, more in queue:
         rig.submit(JobSpec(request=request, time_limit=seconds, **more), owner)
         rig.wait(10)
-    waiting = [job for job in rig.world.jobs.values() if job.state is JobState.PENDING]
+    waiting = [job for job in rig.cluster.jobs.values() if job.state is JobState.PENDING]
     for job in random.sample(waiting, min(4, len(waiting))):
         told = rig.why(job, job.owner)
         assert told.lines
         if told.remedy and told.remedy.starts:
-            rig.wait(random.choice([0, 20]) * (not rig.world.settings.weight_age))
+            rig.wait(random.choice([0, 20]) * (not rig.cluster.settings.weight_age))
             assert rig.follow(told.remedy, job.owner).start_time == rig.now, told

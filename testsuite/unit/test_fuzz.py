@@ -211,5 +211,5 @@ def test_the_core_answers_any_call_that_decodes(store, odd_calls, caller):
             ask(rig, call, caller, store)
     rig.wait(100)
     rig.restart()
-    for job in list(rig.world.jobs):
+    for job in list(rig.cluster.jobs):
         rig.finish(job)

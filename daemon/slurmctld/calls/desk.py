@@ -83,9 +83,9 @@ class Desk:
         if knock.protocol != PROTOCOL:
             raise Refused("Incompatible versions of client and server code", "install the same batchyard on both")
         personal = "owner_only" in controller.config.settings.controller_parameters
-        if personal and caller.uid not in controller.engine.core.world.admins:
+        if personal and caller.uid not in controller.engine.core.cluster.admins:
             raise Refused(ACCESS_DENIED, "this is a personal cluster, which serves only its owner")
-        if len(knock.call) > MAX_CALL and not controller.engine.core.world.is_admin(caller):
+        if len(knock.call) > MAX_CALL and not controller.engine.core.cluster.is_admin(caller):
             raise Refused("Message too large", f"the limit for a request's options and ids is {MAX_CALL >> 20} MiB")
         if sum(map(len, knock.blobs)) > MAX_PAYLOAD:
             limit = f"{MAX_PAYLOAD >> 20} MiB"

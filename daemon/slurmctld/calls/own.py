@@ -39,7 +39,7 @@ class OwnCalls(Service):
 
     def _shut_down(self, ticket: int, caller: Identity, call: calls.Shutdown) -> None:
         controller = self.controller
-        controller.engine.core.world.require_admin(caller, Level.ADMINISTRATOR)
+        controller.engine.core.cluster.require_admin(caller, Level.ADMINISTRATOR)
         controller.callers.reply(ticket, Done())
         if call.nodes_too:
             controller.flush()

@@ -77,13 +77,13 @@ class Diagnostics(Service):
                 figures = replace(figures, by_user=[each for each in figures.by_user if each.id == caller.uid])
             self.controller.callers.reply(ticket, figures or _FAILED)
 
-        private = any(self.controller.engine.core.world.hides(data, caller) for data in ("jobs", "usage", "users"))
+        private = any(self.controller.engine.core.cluster.hides(data, caller) for data in ("jobs", "usage", "users"))
         self._chore.ask(reply)
 
     def _reset(self, ticket: int, caller: Identity, _: ResetStatistics) -> None:
         engine = self.controller.engine
-        engine.core.world.require_admin(caller)
-        engine.core.world.counts.reset(engine.clock.now())
+        engine.core.cluster.require_admin(caller)
+        engine.core.cluster.counts.reset(engine.clock.now())
         self._by_kind.clear()
         self._by_user.clear()
         engine.pauses.reset()
@@ -91,11 +91,11 @@ class Diagnostics(Service):
 
     def _gather(self) -> Work[Statistics]:
         engine, pending, running = self.controller.engine, 0, 0
-        for jobs in batches(engine.core.world.jobs.values()):
+        for jobs in batches(engine.core.cluster.jobs.values()):
             pending += sum(job.task_count for job in jobs if job.state is JobState.PENDING)
             running += sum(job.state is JobState.RUNNING for job in jobs)
             yield
-        now, counts = engine.clock.now(), engine.core.world.counts
+        now, counts = engine.clock.now(), engine.core.cluster.counts
         return Statistics(
             now=now,
             period=deepcopy(counts.period(now)),

@@ -31,15 +31,24 @@ class _Unsent:
     nodes: set[str] = field(default_factory=set)
 
 
-def _layout(world: ClusterState, caller: Identity) -> object:
+def _layout(cluster: ClusterState, caller: Identity) -> object:
     """Differs after a change that may show in any node or job. Records that are the same compare at once."""
-    reserved = [(each.name, each.nodes) for each in world.calendar.bookings.values() if each.active(world.now)]
-    fleet = world.fleet
-    return weakref.ref(fleet), len(fleet.nodes), list(fleet.partitions.values()), reserved, _rights(world, caller)
+    reserved = [(each.name, each.nodes) for each in cluster.calendar.bookings.values() if each.active(cluster.now)]
+    node_table = cluster.node_table
+    return (
+        weakref.ref(node_table),
+        len(node_table.nodes),
+        list(node_table.partitions.values()),
+        reserved,
+        _rights(cluster, caller),
+    )
 
 
-def _rights(world: ClusterState, caller: Identity) -> object:
-    hidden, directory = [data for data in world.settings.private_data if world.hides(data, caller)], world.directory
+def _rights(cluster: ClusterState, caller: Identity) -> object:
+    hidden, directory = (
+        [data for data in cluster.settings.private_data if cluster.hides(data, caller)],
+        cluster.directory,
+    )
     accounts = directory.registry.accounts if "jobs" in hidden else ()
     return hidden, [name for name in accounts if directory.coordinates(caller, name)]
 
@@ -75,7 +84,9 @@ class Mirrors:
                 self._controller.listings.add(ticket, call, self._news(caller, call, unsent))
 
     def _is_due(self, caller: Identity, unsent: _Unsent) -> bool:
-        return bool(unsent.jobs or unsent.nodes or unsent.layout != _layout(self._controller.engine.core.world, caller))
+        return bool(
+            unsent.jobs or unsent.nodes or unsent.layout != _layout(self._controller.engine.core.cluster, caller)
+        )
 
     def _take(self, mark: bytes) -> _Unsent:
         if mark not in self._away:
@@ -86,7 +97,7 @@ class Mirrors:
 
     def _news(self, caller: Identity, call: Follow, unsent: _Unsent) -> Iterator[AnyAnswer]:
         """What changes from now on is noted under a new mark. The parts are made later, while the disk agrees."""
-        mark, layout = os.urandom(12), _layout(self._controller.engine.core.world, caller)
+        mark, layout = os.urandom(12), _layout(self._controller.engine.core.cluster, caller)
         if len(self._away) >= _MOST_AWAY:
             self._take(next(iter(self._away)))
         self._away[mark] = _Unsent(layout), self._controller.loop.after(_PATIENCE, lambda: self._take(mark))
@@ -95,16 +106,16 @@ class Mirrors:
 
     def _everything(self, caller: Identity) -> Iterator[AnyAnswer]:
         core = self._controller.engine.core
-        yield from core.list_nodes(caller, ListNodes(partitions_only=core.world.hides("nodes", caller)))
+        yield from core.list_nodes(caller, ListNodes(partitions_only=core.cluster.hides("nodes", caller)))
         yield from core.list_jobs(caller, ListJobs(JobFilter(states=UNFINISHED)))
 
     def _changed(self, caller: Identity, call: Follow, unsent: _Unsent) -> Iterator[AnyAnswer]:
         core = self._controller.engine.core
-        if unsent.nodes and not core.world.hides("nodes", caller):
+        if unsent.nodes and not core.cluster.hides("nodes", caller):
             yield from core.list_nodes(caller, ListNodes(names=tuple(unsent.nodes)))
-        known = core.world.jobs
+        known = core.cluster.jobs
         jobs = list((unsent.jobs | {job: known[job] for job in call.again if job in known}).values())
         for start in range(0, len(jobs), JOBS_PER_PART):
-            part = [job for job in jobs[start : start + JOBS_PER_PART] if core.world.shows(caller, job)]
+            part = [job for job in jobs[start : start + JOBS_PER_PART] if core.cluster.shows(caller, job)]
             pending = [job for job in part if job.state is JobState.PENDING]
-            yield Jobs([job for job in part if job.state is not JobState.PENDING] + with_reasons(core.world, pending))
+            yield Jobs([job for job in part if job.state is not JobState.PENDING] + with_reasons(core.cluster, pending))

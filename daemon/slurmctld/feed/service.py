@@ -47,7 +47,7 @@ class Feed(Service):
 
     def _read_log(self, ticket: int, caller: Identity, call: ReadLog) -> None:
         job = journal.latest_run(self._database, call.job)
-        if not job or not self.controller.engine.core.world.shows(caller, job):
+        if not job or not self.controller.engine.core.cluster.shows(caller, job):
             raise Refused(BAD_JOB)
         self.controller.callers.reply(ticket, Log(journal.log_lines(self._database, job)))
 
@@ -73,5 +73,5 @@ class Feed(Service):
                     del self._by_job[job]
 
     def _changes(self, caller: Identity, after: int, jobs: tuple[int, ...]) -> Iterator[Changes]:
-        page, world = journal.changes(self._database, after, jobs), self.controller.engine.core.world
-        yield Changes([change for change in page.changes if world.shows(caller, change.job)], page.last)
+        page, cluster = journal.changes(self._database, after, jobs), self.controller.engine.core.cluster
+        yield Changes([change for change in page.changes if cluster.shows(caller, change.job)], page.last)

@@ -54,7 +54,7 @@ class Reconfiguration(Service):
 
     def _reconfigure(self, ticket: int, caller: Identity, _: calls.Reconfigure) -> None:
         controller = self.controller
-        controller.engine.core.world.require_admin(caller, Level.ADMINISTRATOR)
+        controller.engine.core.cluster.require_admin(caller, Level.ADMINISTRATOR)
         hosts = controller.reload()
         number = controller.hub.reloads
         self._rounds[number] = _Round(ticket, hosts, controller.loop.after(_TIMEOUT, lambda: self._answer(number)))

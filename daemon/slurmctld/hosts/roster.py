@@ -51,19 +51,19 @@ class Roster:
 
     def _was_written_off(self, host: str) -> bool:
         """Its steps may have been given up since its last word, so only a new session can tell where it stands."""
-        node = self._controller.engine.core.world.fleet.nodes.get(host)
+        node = self._controller.engine.core.cluster.node_table.nodes.get(host)
         return node is not None and not (node.responding or self._controller.ignores(host))
 
     def _register(self, host: str, message: Registered) -> None:
-        settings, world = self._controller.config.settings, self._controller.engine.core.world
-        guard, node = self._controller.store_guard, world.fleet.nodes.get(host)
+        settings, cluster = self._controller.config.settings, self._controller.engine.core.cluster
+        guard, node = self._controller.store_guard, cluster.node_table.nodes.get(host)
         facts = replace(message.facts, foreign_jobs=guard.foreign_jobs(message))
         conf = node.conf if node else facts.definition
         objection = self.conf_differences[host] = availability.conf_difference(settings, conf, facts)
         if objection:
             log.error("%s: %s", host, objection)
-        elif conf and not node and host not in world.newcomers:
-            objection = dynamic.objection(world, [conf])
+        elif conf and not node and host not in cluster.newcomers:
+            objection = dynamic.objection(cluster, [conf])
         elif conf:
             objection = availability.objection(self._controller.config, conf, facts)
         self._controller.hub.send(host, link.Welcome(heartbeat_interval(settings), objection, guard.store_id()))

@@ -57,10 +57,10 @@ class Jobs:
                 self.gpus += sum(held.gpus for held in share.gres)
 
 
-def count_jobs(world: ClusterState, groups_of: Callable[[Job], Iterable[K]]) -> Work[dict[K, Jobs]]:
+def count_jobs(cluster: ClusterState, groups_of: Callable[[Job], Iterable[K]]) -> Work[dict[K, Jobs]]:
     """A group that no job is in reads as empty."""
     groups: dict[K, Jobs] = defaultdict(Jobs)
-    for jobs in batches(world.jobs.values()):
+    for jobs in batches(cluster.jobs.values()):
         for job in jobs:
             for key in groups_of(job):
                 groups[key].add(job)

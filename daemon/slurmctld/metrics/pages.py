@@ -14,7 +14,7 @@ _PARTITIONS: Gauge[int] = Gauge("slurm_partitions", "Partitions", int)
 
 
 def of_jobs(core: Core) -> Work[bytes]:
-    groups = yield from jobs.count_jobs(core.world, lambda _: ("",))
+    groups = yield from jobs.count_jobs(core.cluster, lambda _: ("",))
     return (yield from render(Section(jobs.GAUGES).add(groups[""])))
 
 
@@ -25,7 +25,7 @@ def _owners_of(job: Job) -> list[tuple[str, str]]:
 
 def of_owners(core: Core) -> Work[bytes]:
     sections = {"user": Section(jobs.GAUGES, "user", "username"), "account": Section(jobs.GAUGES, "account", "account")}
-    for (kind, name), group in (yield from jobs.count_jobs(core.world, _owners_of)).items():
+    for (kind, name), group in (yield from jobs.count_jobs(core.cluster, _owners_of)).items():
         sections[kind].add(group, name)
         yield
     return (yield from render(*sections.values()))
@@ -48,11 +48,11 @@ def of_partitions(core: Core) -> Work[bytes]:
             members[name].add(node, amounts)
         yield
     groups = yield from jobs.count_jobs(
-        core.world, lambda job: [job.partition] if job.partition else job.spec.partitions
+        core.cluster, lambda job: [job.partition] if job.partition else job.spec.partitions
     )
     for_jobs = Section(jobs.GAUGES + jobs.SIZE_GAUGES, "partition", "partition")
     for_nodes = Section(nodes.STATE_GAUGES + nodes.PARTITION_GAUGES, "partition", "partition")
-    for name in (names := list(core.world.fleet.partitions)):
+    for name in (names := list(core.cluster.node_table.partitions)):
         for_jobs.add(groups[name], name)
         for_nodes.add(members[name], name)
         yield

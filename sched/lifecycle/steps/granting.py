@@ -43,44 +43,44 @@ _MESSAGES = {
 }
 
 
-def create_step(world: ClusterState, event: Called, call: CreateStep) -> None:
-    job = find_one(world, JobRef(call.job))
-    world.require_owner(event.caller, job)
+def create_step(cluster: ClusterState, event: Called, call: CreateStep) -> None:
+    job = find_one(cluster, JobRef(call.job))
+    cluster.require_owner(event.caller, job)
     if event.caller.uid != job.owner.uid:
         raise Refused(ACCESS_DENIED, f"only {job.owner.name} may start a step in job {job.id}")
-    allocation = world.allocations.get(job.id)
+    allocation = cluster.allocations.get(job.id)
     if allocation and (step := allocation.by_token.get(call.token)):
-        _follow(world, event.ticket, step)
+        _follow(cluster, event.ticket, step)
         return
     if not allocation or not job.active:
         raise Refused(JOB_PENDING if job.state is JobState.PENDING else ALREADY_DONE)
-    check_request(world, call.spec)
-    if not _try(world, job, event.ticket, call, event.payload):
+    check_request(cluster, call.spec)
+    if not _try(cluster, job, event.ticket, call, event.payload):
         if not call.spec.interactive:
-            _check_possible(world, job, call.spec)
+            _check_possible(cluster, job, call.spec)
         allocation.waiting[event.ticket] = call, event.payload
-        world.tickets[event.ticket] = job.id
-        world.reply(event.ticket, StepWaiting(holders_in(world, job)), last=False)
-    world.effects.append(Keep(job.id, event.payload))
+        cluster.tickets[event.ticket] = job.id
+        cluster.reply(event.ticket, StepWaiting(holders_in(cluster, job)), last=False)
+    cluster.effects.append(Keep(job.id, event.payload))
 
 
-def retry_waiting(world: ClusterState, job: Job) -> None:
+def retry_waiting(cluster: ClusterState, job: Job) -> None:
     """In slices. If a round is under way, another follows it, because `retry` stays set."""
-    allocation, name = world.allocations[job.id], ("steps", job.id)
+    allocation, name = cluster.allocations[job.id], ("steps", job.id)
     if not allocation.waiting:
         allocation.retry = False
-    elif not world.backlog.has_work_for(name):
-        world.backlog.start(name, "waiting steps", _rounds(world, job.id), world.time_slice)
+    elif not cluster.backlog.has_work_for(name):
+        cluster.backlog.start(name, "waiting steps", _rounds(cluster, job.id), cluster.time_slice)
 
 
-def _rounds(world: ClusterState, job_id: int) -> Work[None]:
-    while (allocation := world.allocations.get(job_id)) and allocation.retry:
+def _rounds(cluster: ClusterState, job_id: int) -> Work[None]:
+    while (allocation := cluster.allocations.get(job_id)) and allocation.retry:
         allocation.retry = False
-        yield from _round(world, world.jobs[job_id], allocation)
+        yield from _round(cluster, cluster.jobs[job_id], allocation)
 
 
-def _round(world: ClusterState, job: Job, allocation: Allocation) -> Work[None]:
-    holders = holders_in(world, job)
+def _round(cluster: ClusterState, job: Job, allocation: Allocation) -> Work[None]:
+    holders = holders_in(cluster, job)
     blocked: set[tuple[object, ...]] = set()  # a sweep of a thousand like steps costs one failed fit
     for ticket in list(allocation.waiting):
         yield
@@ -91,33 +91,33 @@ def _round(world: ClusterState, job: Job, allocation: Allocation) -> Work[None]:
         call, payload = allocation.waiting[ticket]
         spec = call.spec
         shape = spec.request, spec.exact, spec.overlap, spec.external, spec.inherit_gres, spec.relative, spec.pack
-        world.reply(ticket, StepWaiting(holders, retried=True), last=False)
+        cluster.reply(ticket, StepWaiting(holders, retried=True), last=False)
         try:
-            if (shape in blocked and not spec.interactive) or not _try(world, job, ticket, call, payload):
+            if (shape in blocked and not spec.interactive) or not _try(cluster, job, ticket, call, payload):
                 blocked.add(shape)
                 continue
         except Refused as refused:
-            world.reply(ticket, Refusal(refused.message, refused.detail))
+            cluster.reply(ticket, Refusal(refused.message, refused.detail))
         del allocation.waiting[ticket]
 
 
-def refuse_waiting(world: ClusterState, job: Job) -> None:
-    waiting = world.allocations[job.id].waiting
+def refuse_waiting(cluster: ClusterState, job: Job) -> None:
+    waiting = cluster.allocations[job.id].waiting
     while waiting:
-        world.reply(waiting.popitem()[0], Refusal(ALREADY_DONE))
+        cluster.reply(waiting.popitem()[0], Refusal(ALREADY_DONE))
 
 
-def hang_up(world: ClusterState, ticket: int, job: Job, gone: bool) -> None:
-    if allocation := world.allocations.get(job.id):
+def hang_up(cluster: ClusterState, ticket: int, job: Job, gone: bool) -> None:
+    if allocation := cluster.allocations.get(job.id):
         allocation.waiting.pop(ticket, None)
         allocation.samplings.pop(ticket, None)
         step = allocation.followers.pop(ticket, None)
         if step and gone and step not in allocation.followers.values():
-            running.stop(world, job, step, JobState.CANCELLED)
+            running.stop(cluster, job, step, JobState.CANCELLED)
 
 
-def pools_of(world: ClusterState, job: Job) -> list[Pool]:
-    allocation, nodes = world.allocations[job.id], world.fleet.nodes
+def pools_of(cluster: ClusterState, job: Job) -> list[Pool]:
+    allocation, nodes = cluster.allocations[job.id], cluster.node_table.nodes
     if not allocation.pools:
         allocation.pools = [
             Pool(share.node, index, nodes[share.node].pool.machine, share.resources)
@@ -145,81 +145,85 @@ def _hold(pools: list[Pool], step: Step) -> None:
                 pool.hold(step.id, shares[pool.name].resources)
 
 
-def _with_defaults(world: ClusterState, job: Job, spec: StepSpec) -> StepSpec:
-    if spec.pack is None and spec.distribution in ("", "block") and "cr_pack_nodes" in world.settings.select_parameters:
+def _with_defaults(cluster: ClusterState, job: Job, spec: StepSpec) -> StepSpec:
+    if (
+        spec.pack is None
+        and spec.distribution in ("", "block")
+        and "cr_pack_nodes" in cluster.settings.select_parameters
+    ):
         spec = replace(spec, pack=True)
-    if spec.request.mem_per_cpu and (partition := world.fleet.partitions.get(job.partition)):
-        spec = replace(spec, request=with_more_cpus(spec.request, memory_limits(world, partition).per_cpu))
+    if spec.request.mem_per_cpu and (partition := cluster.node_table.partitions.get(job.partition)):
+        spec = replace(spec, request=with_more_cpus(spec.request, memory_limits(cluster, partition).per_cpu))
     return spec
 
 
-def fit_step(world: ClusterState, job: Job, spec: StepSpec, idle: bool) -> tuple[Demand, Placement | Misfit]:
-    nodes = world.fleet.nodes
-    pools = [pool for pool in pools_of(world, job) if not nodes[pool.name].status.down]
+def fit_step(cluster: ClusterState, job: Job, spec: StepSpec, idle: bool) -> tuple[Demand, Placement | Misfit]:
+    nodes = cluster.node_table.nodes
+    pools = [pool for pool in pools_of(cluster, job) if not nodes[pool.name].status.down]
     if spec.request.select:  # the first selector that any of the job's nodes matches
-        selections = map(world.fleet.selected, spec.request.select)
+        selections = map(cluster.node_table.selected, spec.request.select)
         pools = next(filter(None, ([pool for pool in pools if bits & nodes[pool.name].bit] for bits in selections)), [])
-    demand = step_demand(job, _with_defaults(world, job, spec), pools, world.rules)
+    demand = step_demand(job, _with_defaults(cluster, job, spec), pools, cluster.rules)
     offered = sorted(pools[spec.relative :], key=lambda pool: pool.name not in demand.required)
     return demand, fit(demand, (pool.emptied() for pool in offered) if idle else offered)
 
 
-def _try(world: ClusterState, job: Job, ticket: int, call: CreateStep, payload: tuple[bytes, ...]) -> bool:
+def _try(cluster: ClusterState, job: Job, ticket: int, call: CreateStep, payload: tuple[bytes, ...]) -> bool:
     spec, shared = call.spec, call.spec.overlap or call.spec.external
     if job.starting or job.state is JobState.SUSPENDED:
         return False
     if spec.interactive:
-        _start_interactive(world, job, ticket, call, payload)
+        _start_interactive(cluster, job, ticket, call, payload)
         return True
-    if job.next_step >= world.settings.max_step_count:
-        raise Refused("Step limit reached for this job", f"MaxStepCount={world.settings.max_step_count}")
-    demand, placement = fit_step(world, job, spec, idle=shared)
+    if job.next_step >= cluster.settings.max_step_count:
+        raise Refused("Step limit reached for this job", f"MaxStepCount={cluster.settings.max_step_count}")
+    demand, placement = fit_step(cluster, job, spec, idle=shared)
     if isinstance(placement, Misfit):
         return False
     spec = replace(spec, request=demand.request)
-    step = Step(job.id, job.run, job.next_step, spec, placement, world.now, call.token, payload)
+    step = Step(job.id, job.run, job.next_step, spec, placement, cluster.now, call.token, payload)
     step.ranks, step.holds = assign_ranks(spec, placement), not shared
     job.next_step += 1
-    world.save(job)
-    _hold(pools_of(world, job), step)
-    running.launch(world, job, step)
-    _follow(world, ticket, step)
+    cluster.save(job)
+    _hold(pools_of(cluster, job), step)
+    running.launch(cluster, job, step)
+    _follow(cluster, ticket, step)
     return True
 
 
 def _start_interactive(
-    world: ClusterState, job: Job, ticket: int, call: CreateStep, payload: tuple[bytes, ...]
+    cluster: ClusterState, job: Job, ticket: int, call: CreateStep, payload: tuple[bytes, ...]
 ) -> None:
     """Like the batch step, it has one task, sees all that the job has on its first node, and holds none of it."""
-    if any(step.id == INTERACTIVE for step in world.allocations[job.id].by_token.values()):
+    if any(step.id == INTERACTIVE for step in cluster.allocations[job.id].by_token.values()):
         raise Refused("Duplicate job step id", f"job {job.id} has had its interactive step")
     spec = replace(call.spec, name=step_label(INTERACTIVE), request=Request(), tres_bind="")
     placement = (replace(job.placement[0], tasks=1),)
-    step = Step(job.id, job.run, INTERACTIVE, spec, placement, world.now, call.token, payload, ranks=((0,),))
-    running.launch(world, job, step)
-    _follow(world, ticket, step)
+    step = Step(job.id, job.run, INTERACTIVE, spec, placement, cluster.now, call.token, payload, ranks=((0,),))
+    running.launch(cluster, job, step)
+    _follow(cluster, ticket, step)
 
 
-def _follow(world: ClusterState, ticket: int, step: Step) -> None:
-    world.reply(ticket, StepUpdate(step), last=not step.unfinished)
+def _follow(cluster: ClusterState, ticket: int, step: Step) -> None:
+    cluster.reply(ticket, StepUpdate(step), last=not step.unfinished)
     if step.unfinished:
-        world.allocations[step.job].followers[ticket] = step
-        world.tickets[ticket] = step.job
+        cluster.allocations[step.job].followers[ticket] = step
+        cluster.tickets[ticket] = step.job
 
 
-def _check_possible(world: ClusterState, job: Job, spec: StepSpec) -> None:
+def _check_possible(cluster: ClusterState, job: Job, spec: StepSpec) -> None:
     if outside := set(spec.request.nodelist + spec.request.layout).difference(job.nodes):
         raise Refused(NOT_AVAILABLE, f"{min(outside)} is not among the nodes of job {job.id}")
-    demand, misfit = fit_step(world, job, spec, idle=True)
+    demand, misfit = fit_step(cluster, job, spec, idle=True)
     if isinstance(misfit, Misfit):
         message = BAD_GRES if misfit.shortage.gres else _MESSAGES.get(misfit.shortage.what, NOT_AVAILABLE)
         raise Refused(message, explain(demand, misfit, f"job {job.id}"))
 
 
-def holders_in(world: ClusterState, job: Job) -> tuple[tuple[int, str], ...]:
+def holders_in(cluster: ClusterState, job: Job) -> tuple[tuple[int, str], ...]:
     def held(step: Step) -> str:
         parts = [f"{sum(share.cpu_count for share in step.placement)} CPUs"]
-        if memory := sum(share.resources.memory for share in step.placement) * world.rules.count_memory:
+        if memory := sum(share.resources.memory for share in step.placement) * cluster.rules.count_memory:
             parts.append(f"{memory} MiB")
         for share in step.placement[:4]:
             parts += [
@@ -228,5 +232,5 @@ def holders_in(world: ClusterState, job: Job) -> tuple[tuple[int, str], ...]:
             ]
         return ", ".join(parts)
 
-    steps = [step for step in world.allocations[job.id].steps.values() if step.holds]
+    steps = [step for step in cluster.allocations[job.id].steps.values() if step.holds]
     return tuple((step.id, held(step)) for step in steps[:8] + steps[8:][-8:])

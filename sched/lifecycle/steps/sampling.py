@@ -12,10 +12,10 @@ from batchyard.sched.model.usage import Usage, merged
 from batchyard.sched.state.cluster import ClusterState, Sampling
 
 
-def measure_steps(world: ClusterState, event: Called, call: MeasureSteps) -> Jobs | None:
-    job, nodes = find_one(world, call.job), world.fleet.nodes
-    world.require_manager(event.caller, job)
-    if not (allocation := world.allocations.get(job.id)):
+def measure_steps(cluster: ClusterState, event: Called, call: MeasureSteps) -> Jobs | None:
+    job, nodes = find_one(cluster, call.job), cluster.node_table.nodes
+    cluster.require_manager(event.caller, job)
+    if not (allocation := cluster.allocations.get(job.id)):
         return Jobs([job])
     steps = {
         id_: copy(step) for id_, step in allocation.steps.items() if id_ not in HOOKS and call.job.step in (None, id_)
@@ -24,13 +24,13 @@ def measure_steps(world: ClusterState, event: Called, call: MeasureSteps) -> Job
     if not asked:
         return Jobs([job], list(steps.values()))
     allocation.samplings[event.ticket] = Sampling(steps, asked)
-    world.tickets[event.ticket] = job.id
-    world.effects += [Tell(name, Sample(steps[id_].key)) for id_, name in sorted(asked)]
+    cluster.tickets[event.ticket] = job.id
+    cluster.effects += [Tell(name, Sample(steps[id_].key)) for id_, name in sorted(asked)]
     return None
 
 
-def sampled(world: ClusterState, node: str, key: StepKey, usage: Usage) -> None:
-    samplings = world.allocations[key.job].samplings if key.job in world.allocations else {}
+def sampled(cluster: ClusterState, node: str, key: StepKey, usage: Usage) -> None:
+    samplings = cluster.allocations[key.job].samplings if key.job in cluster.allocations else {}
     for ticket, sampling in list(samplings.items()):
         if (key.step, node) in sampling.unanswered:
             sampling.unanswered.remove((key.step, node))
@@ -38,4 +38,4 @@ def sampled(world: ClusterState, node: str, key: StepKey, usage: Usage) -> None:
             step.usage = merged(step.usage, usage)
             if not sampling.unanswered:
                 del samplings[ticket]
-                world.reply(ticket, Jobs([world.jobs[key.job]], list(sampling.steps.values())))
+                cluster.reply(ticket, Jobs([cluster.jobs[key.job]], list(sampling.steps.values())))

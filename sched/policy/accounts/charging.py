@@ -20,7 +20,7 @@ def admit(directory: "Directory", spec: JobSpec, owner: Identity, job: Job | Non
     """Where nothing is enforced, a name that is not known gives way to the default, or it would evade the limits."""
     if job and _charged_to(spec) == _charged_to(job.spec):
         return replace(spec, association=job.spec.association)
-    enforced = "associations" in directory.world.settings.enforce
+    enforced = "associations" in directory.cluster.settings.enforce
     association = directory.find(owner, spec.account, spec.partitions)
     if not association and enforced:
         wanted = f"with the account '{spec.account}'" if spec.account else "by default"
@@ -37,7 +37,7 @@ def admit(directory: "Directory", spec: JobSpec, owner: Identity, job: Job | Non
 
 
 def hindrance(directory: "Directory", job: Job, partition: PartitionConf) -> str:
-    spec, enforced = job.spec, "associations" in directory.world.settings.enforce
+    spec, enforced = job.spec, "associations" in directory.cluster.settings.enforce
     association = directory.associations.get(spec.association)
     if not association and (spec.association or enforced):
         return "InvalidAccount"
@@ -64,19 +64,19 @@ def _charged_to(spec: JobSpec) -> tuple[object, ...]:
 
 def _default_qos(directory: "Directory", association: Association | None) -> str:
     whole = directory.inherited(association or directory.root)
-    if whole.default_qos and (whole.default_qos in whole.qos or "qos" not in directory.world.settings.enforce):
+    if whole.default_qos and (whole.default_qos in whole.qos or "qos" not in directory.cluster.settings.enforce):
         return whole.default_qos
     return whole.qos[0] if len(whole.qos) == 1 else NORMAL
 
 
 def _qos_problem(directory: "Directory", name: str, association: Association | None) -> str:
-    world = directory.world
-    enforced = "qos" in world.settings.enforce
+    cluster = directory.cluster
+    enforced = "qos" in cluster.settings.enforce
     if not (qos := directory.qos.get(name)):
         return f"there is no QOS '{name}'" if directory.in_use or enforced else ""
     if enforced and association and name not in (allowed := directory.inherited(association).qos):
         return f"in the account {association.account}, {association.user} may use {','.join(allowed) or 'no QOS'}"
-    if "Relative" in qos.flags and any(each.qos == name for each in world.fleet.partitions.values()):
+    if "Relative" in qos.flags and any(each.qos == name for each in cluster.node_table.partitions.values()):
         return f"the QOS {name} is relative to a partition"
     return ""
 
@@ -85,8 +85,8 @@ def _choose_qos(
     directory: "Directory", spec: JobSpec, owner: Identity, association: Association | None, strict: bool
 ) -> str:
     """Of several, the one of highest priority that a partition takes."""
-    world, known = directory.world, directory.qos
-    enforced, names = "qos" in world.settings.enforce, [spec.qos] if spec.qos else []
+    cluster, known = directory.cluster, directory.qos
+    enforced, names = "qos" in cluster.settings.enforce, [spec.qos] if spec.qos else []
     if names and (directory.in_use or enforced):
         names = [name for name in spec.qos.lower().split(",") if name in known or strict or enforced]
         names.sort(key=lambda name: -known[name].priority if name in known else 0)
@@ -96,11 +96,11 @@ def _choose_qos(
             raise Refused(BAD_QOS, problem)
         if name in known and "RequiresReservation" in known[name].flags and not spec.reservation:
             raise Refused(BAD_QOS, f"the QOS {name} is only for jobs in a reservation")
-    enough = all if world.settings.enforce_part_limits == "ALL" else any
+    enough = all if cluster.settings.enforce_part_limits == "ALL" else any
     for name in names:
-        if enough(_takes(world.fleet.partitions[each], name, owner) for each in spec.partitions):
+        if enough(_takes(cluster.node_table.partitions[each], name, owner) for each in spec.partitions):
             return name
-    if world.settings.enforce_part_limits != "NO":
+    if cluster.settings.enforce_part_limits != "NO":
         raise Refused(BAD_QOS, f"the QOS {names[0]} is not permitted in {','.join(spec.partitions)}")
     return names[0]
 
@@ -117,6 +117,6 @@ def _choose_wckey(directory: "Directory", wckey: str, owner: Identity) -> str:
     if not wckey and user and user.default_wckey:
         return f"*{user.default_wckey}"
     own = user.wckeys if user else ()
-    if "wckeys" in directory.world.settings.enforce and wckey.lower().removeprefix("*") not in own:
+    if "wckeys" in directory.cluster.settings.enforce and wckey.lower().removeprefix("*") not in own:
         raise Refused("Invalid wckey specification", f"user {owner.name} has {','.join(own) or 'none'}")
     return wckey

@@ -30,8 +30,8 @@ _TOKENS_KEPT = 64
 class Directory(Policy):
     """After every change it calls `ClusterState.review_all`, and so every policy's `configure`."""
 
-    def __init__(self, world: ClusterState, stored: Snapshot) -> None:
-        super().__init__(world, stored)
+    def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
+        super().__init__(cluster, stored)
         entries = [entry for entry in stored.entries if isinstance(entry, AnyEntry)]
         self.registry = Registry(entries)
         self.in_use = bool(entries)  # until sacctmgr changes something, nothing is stored and any name goes
@@ -39,14 +39,14 @@ class Directory(Policy):
         self.configure()
 
     def configure(self) -> None:
-        registry, self.cluster = self.registry, self.world.settings.cluster_name.lower()
-        if self.cluster not in registry.clusters() and (first := registry.associations.get("1")):
+        registry, self.cluster_name = self.registry, self.cluster.settings.cluster_name.lower()
+        if self.cluster_name not in registry.clusters() and (first := registry.associations.get("1")):
             for each in registry.subtrees([first]):  # ClusterName has changed
-                registry.put(replace(each, cluster=self.cluster))
-        self.root = registry.found(self.cluster)
+                registry.put(replace(each, cluster=self.cluster_name))
+        self.root = registry.found(self.cluster_name)
         for entry, gone in registry.commit():
             if self.in_use:
-                self.world.store(entry, gone)
+                self.cluster.store(entry, gone)
         own = sorted(registry.subtrees([self.root]), key=lambda each: each.id)
         self.associations = {each.id: each for each in own}  # of this cluster; JobSpec.association is one, or 0
         self._inherited: dict[int, Association] = {}
@@ -58,21 +58,23 @@ class Directory(Policy):
     def handlers(self) -> Handlers:
         return {
             EditAccounts: self._edit,
-            ListAccounts: lambda event, call: listing.list_accounts(self.world, self.registry, event.caller, call),
+            ListAccounts: lambda event, call: listing.list_accounts(self.cluster, self.registry, event.caller, call),
         }
 
     def level(self, caller: Identity) -> Level:
-        if caller.uid in self.world.admins:
+        if caller.uid in self.cluster.admins:
             return Level.ADMINISTRATOR
         user = self.registry.users.get(caller.name)
         return user.level if user and user.name != ROOT else Level.NONE
 
     def coordinates(self, caller: Identity, account: str) -> bool:
-        return self.registry.coordinates(caller.name, self.registry.find(self.cluster, account))
+        return self.registry.coordinates(caller.name, self.registry.find(self.cluster_name, account))
 
     def lineage(self, account: str) -> list[str]:
         """The account, and then those above it."""
-        return [each.account for each in self.registry.lineage(self.registry.find(self.cluster, account))] or [account]
+        return [each.account for each in self.registry.lineage(self.registry.find(self.cluster_name, account))] or [
+            account
+        ]
 
     def inherited(self, association: Association) -> Association:
         if association.id not in self._inherited:
@@ -82,9 +84,9 @@ class Directory(Policy):
     def find(self, owner: Identity, account: str, partitions: Iterable[str]) -> Association | None:
         """With no account, the user's default. One for a partition comes before the one for any."""
         registry, user = self.registry, owner.name
-        if not user or not (account := account.lower() or registry.default_account(user, self.cluster)):
+        if not user or not (account := account.lower() or registry.default_account(user, self.cluster_name)):
             return None
-        found = (registry.find(self.cluster, account, user, name.lower()) for name in (*partitions, ""))
+        found = (registry.find(self.cluster_name, account, user, name.lower()) for name in (*partitions, ""))
         return next(filter(None, found), None)
 
     def may_reserve(self, job: Job) -> bool:
@@ -104,44 +106,44 @@ class Directory(Policy):
         return charging.hindrance(self, job, partition)
 
     def _edit(self, event: Called, call: EditAccounts) -> Edited:
-        registry, world = self.registry, self.world
+        registry, cluster = self.registry, self.cluster
         if call.token in registry.serials.tokens:
             return Edited([" Done already"])
-        draft = Draft(registry, self.cluster, event.caller.name, self.level(event.caller))
+        draft = Draft(registry, self.cluster_name, event.caller.name, self.level(event.caller))
         try:
             for edit in call.edits:
                 editing.carry_out(draft, edit)
-            for job in map(world.jobs.__getitem__, world.allocations) if draft.deleted else ():
+            for job in map(cluster.jobs.__getitem__, cluster.allocations) if draft.deleted else ():
                 if job.active and job.spec.association in draft.deleted:
                     raise Refused("Job(s) active, cancel job(s) before remove", f"job {job.id} is running")
             if draft.lines and not call.rehearse:
                 self._commit(draft, call, event.caller)
         finally:
             registry.roll_back()
-        return Edited(draft.lines, listing.absent_tres(world, call))
+        return Edited(draft.lines, listing.absent_tres(cluster, call))
 
     def _commit(self, draft: Draft, call: EditAccounts, caller: Identity) -> None:
-        registry, world = self.registry, self.world
+        registry, cluster = self.registry, self.cluster
         tokens = (*registry.serials.tokens, *filter(None, [call.token[:32]]))[-_TOKENS_KEPT:]
         registry.put(replace(registry.serials, tokens=tokens))
         changes = registry.commit()
         for entry, gone in changes if self.in_use else [(entry, False) for entry in registry.entries()]:
-            world.store(entry, gone)
+            cluster.store(entry, gone)
         first_use, self.in_use = not self.in_use, True
         what = ", ".join(dict.fromkeys(f"{edit.verb} {edit.entity}" for edit in call.edits))
-        world.effects.append(Note(f"sacctmgr {what}, by {caller.name}"))
+        cluster.effects.append(Note(f"sacctmgr {what}, by {caller.name}"))
         if not first_use and all(editing.is_own_default(draft, edit) for edit in call.edits):
             self.configure()  # it concerns no job, and any user could otherwise keep a long queue under review
             return
-        world.review_all()
+        cluster.review_all()
         for target, value in draft.resets:
             if target in self.associations or target in self.qos:
-                world.ledger.reset(target, value)
+                cluster.ledger.reset(target, value)
         if first_use:  # in this very commit, since no later review could tell that the job came before it
-            for job in world.jobs.values():
+            for job in cluster.jobs.values():
                 self._renew(job, first_use=True)
 
     def _renew(self, job: Job, first_use: bool) -> None:
         if not job.finished and (spec := charging.renewed(self, job, first_use)) != job.spec:
             job.spec = spec
-            self.world.touch(job)
+            self.cluster.touch(job)

@@ -7,9 +7,9 @@ from batchyard.sched.policy.accounts.tres import BUILT_IN, names_in
 from batchyard.sched.state.cluster import ClusterState
 
 
-def list_accounts(world: ClusterState, registry: Registry, caller: Identity, call: ListAccounts) -> Accounts:
-    hides_accounts, hides_users = world.hides("accounts", caller), world.hides("users", caller)
-    associations = list((registry.associations if call.everything else world.directory.associations).values())
+def list_accounts(cluster: ClusterState, registry: Registry, caller: Identity, call: ListAccounts) -> Accounts:
+    hides_accounts, hides_users = cluster.hides("accounts", caller), cluster.hides("users", caller)
+    associations = list((registry.associations if call.everything else cluster.directory.associations).values())
     accounts, users = list(registry.accounts.values()), list(registry.users.values())
 
     def visible(each: Association) -> bool:
@@ -26,22 +26,22 @@ def list_accounts(world: ClusterState, registry: Registry, caller: Identity, cal
         accounts = [each for each in accounts if each.name in coordinated]
     if hides_users:
         users = [each for each in users if each.name == caller.name]
-    return Accounts(associations, qos, accounts, users, known_tres(world), world.directory.level(caller))
+    return Accounts(associations, qos, accounts, users, known_tres(cluster), cluster.directory.level(caller))
 
 
-def known_tres(world: ClusterState) -> list[str]:
+def known_tres(cluster: ClusterState) -> list[str]:
     """All that the cluster has, whether or not AccountingStorageTRES names it."""
-    names = {f"gres/{name}" for name in world.config.gres_types}
-    for hardware in {node.conf.hardware for node in world.fleet.by_index}:
+    names = {f"gres/{name}" for name in cluster.config.gres_types}
+    for hardware in {node.conf.hardware for node in cluster.node_table.by_index}:
         kinds = [(each.name, each.type) for each in hardware.devices]
         for name, kind in kinds + [(each.name, each.type) for each in hardware.counters]:
             names |= {f"gres/{name}", f"gres/{name}:{kind}".rstrip(":")}
-    names |= {f"license/{each.name}" for each in world.settings.licenses}
-    return list(dict.fromkeys((*BUILT_IN, *world.settings.tracked_tres, *sorted(map(str.lower, names)))))
+    names |= {f"license/{each.name}" for each in cluster.settings.licenses}
+    return list(dict.fromkeys((*BUILT_IN, *cluster.settings.tracked_tres, *sorted(map(str.lower, names)))))
 
 
-def absent_tres(world: ClusterState, call: EditAccounts) -> list[str]:
+def absent_tres(cluster: ClusterState, call: EditAccounts) -> list[str]:
     """A limit may come before the hardware, but more likely the name is misspelt."""
     limits = (term.value.lower() for edit in call.edits for term in edit.settings if "TRES" in term.key)
     named = {name for text in limits for name in names_in(text)}
-    return [f"this cluster has no {name}" for name in sorted(named and named - set(known_tres(world)))]
+    return [f"this cluster has no {name}" for name in sorted(named and named - set(known_tres(cluster)))]

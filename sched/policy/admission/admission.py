@@ -34,35 +34,35 @@ _LEAD_INS = {
 }
 
 
-def admit(world: ClusterState, spec: JobSpec, owner: Identity, held: bool, job: Job | None = None) -> JobSpec:
+def admit(cluster: ClusterState, spec: JobSpec, owner: Identity, held: bool, job: Job | None = None) -> JobSpec:
     """A held job is not checked against the nodes, so that it can be updated first."""
-    check_request(world, spec)
-    selectors.check_size(world, spec.request)
+    check_request(cluster, spec)
+    selectors.check_size(cluster, spec.request)
     if spec.tres_freq and any(item.name == "mps" and item.count for item in spec.request.gres):
         raise Refused(BAD_GRES, "a job that shares a GPU through MPS cannot set its frequency")
-    if problem := world.licenses.problem(spec.request):
+    if problem := cluster.licenses.problem(spec.request):
         raise Refused(BAD_LICENSE, problem)
-    if spec.array and spec.array[-1][1] >= world.settings.max_array_size:
+    if spec.array and spec.array[-1][1] >= cluster.settings.max_array_size:
         raise Refused(
-            "Invalid job array specification", f"task ids must be below MaxArraySize={world.settings.max_array_size}"
+            "Invalid job array specification", f"task ids must be below MaxArraySize={cluster.settings.max_array_size}"
         )
     if spec.array and (spec.kind is not Kind.BATCH or not ranges.well_formed(spec.array)):
         raise Refused("Invalid job array specification")
     if not (0 <= spec.begin <= LAST_STAMP and 0 <= spec.deadline <= LAST_STAMP):  # which NaN fails too
         raise Refused("Invalid argument", "the begin time or the deadline is out of range")
-    if spec.deadline and spec.deadline < max(world.now, spec.begin) + (spec.time_min or spec.time_limit or 0):
+    if spec.deadline and spec.deadline < max(cluster.now, spec.begin) + (spec.time_min or spec.time_limit or 0):
         raise Refused(BAD_TIME_LIMIT, "the job could not end before its deadline")
     if spec.reservation and not spec.partitions:
-        spec = replace(spec, partitions=world.calendar.default_partitions(spec))
+        spec = replace(spec, partitions=cluster.calendar.default_partitions(spec))
     kept = job.spec.partitions if job else ()
-    spec = replace(spec, partitions=tuple(each.name for each in partitions.named(world, spec, kept)))
-    for policy in world.policies:
+    spec = replace(spec, partitions=tuple(each.name for each in partitions.named(cluster, spec, kept)))
+    for policy in cluster.policies:
         spec = policy.admit(spec, owner, job)
     if spec.request.switches:
-        spec = replace(spec, switch_wait=topology.wait(world, spec))
-    chosen = partitions.named(world, spec, kept)
-    refusals = [_refusal(world, each, spec, owner, held, each.name in kept) for each in chosen]
-    everywhere = world.settings.enforce_part_limits == "ALL"
+        spec = replace(spec, switch_wait=topology.wait(cluster, spec))
+    chosen = partitions.named(cluster, spec, kept)
+    refusals = [_refusal(cluster, each, spec, owner, held, each.name in kept) for each in chosen]
+    everywhere = cluster.settings.enforce_part_limits == "ALL"
     if (any if everywhere else all)(refusals):
         raise next(filter(None, refusals))
     if closed := {each.name for each in chosen if each.state in partitions.CLOSED}.difference(kept):
@@ -71,8 +71,8 @@ def admit(world: ClusterState, spec: JobSpec, owner: Identity, held: bool, job: 
         return replace(spec, requeue=False)
     return replace(
         spec,
-        requeue=world.settings.job_requeue if spec.requeue is None else spec.requeue,
-        append=world.settings.job_file_append if spec.append is None else spec.append,
+        requeue=cluster.settings.job_requeue if spec.requeue is None else spec.requeue,
+        append=cluster.settings.job_file_append if spec.append is None else spec.append,
         stdin=spec.stdin or NULL,
         stdout=spec.stdout or (b"slurm-%A_%a.out" if spec.array else b"slurm-%j.out"),
     )
@@ -88,36 +88,36 @@ def time_limit(spec: JobSpec, partition: PartitionConf) -> int | None:
 
 
 def _refusal(
-    world: ClusterState, partition: PartitionConf, spec: JobSpec, owner: Identity, held: bool, queued: bool
+    cluster: ClusterState, partition: PartitionConf, spec: JobSpec, owner: Identity, held: bool, queued: bool
 ) -> Refused | None:
-    where, enforced = f"partition {partition.name}", world.settings.enforce_part_limits != "NO"
+    where, enforced = f"partition {partition.name}", cluster.settings.enforce_part_limits != "NO"
     if partition.state in partitions.CLOSED and not queued:
         return Refused("Required partition not available (inactive or drain)", f"{where} is {partition.state}")
-    breach = partitions.denial(world, partition, spec, owner)
-    if breach := breach or (partitions.excess(world, partition, spec) if enforced else None):
+    breach = partitions.denial(cluster, partition, spec, owner)
+    if breach := breach or (partitions.excess(cluster, partition, spec) if enforced else None):
         return Refused(breach.message, breach.detail)
     # Labels may change at any time, and the wait for switches ends, so neither is ever a reason to refuse.
-    request, waived = spec.request, partitions.waivers(world, spec)
+    request, waived = spec.request, partitions.waivers(cluster, spec)
     request = replace(request, select=(), switches=0) if request.select or request.switches else request
-    if held or (shape := shape_of(world, partition.name, request, waived)).fits:
+    if held or (shape := shape_of(cluster, partition.name, request, waived)).fits:
         return None
-    if breach := partitions.confinement(world, partition, request, waived):
+    if breach := partitions.confinement(cluster, partition, request, waived):
         return Refused(breach.message, breach.detail) if enforced else None
-    return _misfit(world, partition, shape, request)
+    return _misfit(cluster, partition, shape, request)
 
 
-def _misfit(world: ClusterState, partition: PartitionConf, shape: Shape, request: Request) -> Refused:
+def _misfit(cluster: ClusterState, partition: PartitionConf, shape: Shape, request: Request) -> Refused:
     where = f"partition {partition.name}"
-    members = world.fleet.members[partition.name]
+    members = cluster.node_table.members[partition.name]
     if outside := shape.required & ~members:
-        names = ",".join(node.name for node in world.fleet.in_order(outside))
+        names = ",".join(node.name for node in cluster.node_table.in_order(outside))
         return Refused("Requested nodes not in this partition", f"{where} does not have {names}")
-    misfit = fit(shape.demand, empty_pools(world, members, shape.required))
+    misfit = fit(shape.demand, empty_pools(cluster, members, shape.required))
     if not isinstance(misfit, Misfit):
-        if world.fleet.tree and len(misfit) > 1 and "[" not in request.constraint:
+        if cluster.node_table.tree and len(misfit) > 1 and "[" not in request.constraint:
             return Refused("Requested topology configuration is not available", f"no switch has enough of {where}")
         return Refused(NOT_AVAILABLE, f"no one choice in the brackets of {request.constraint} has enough of {where}")
-    cpus = sum(node.conf.hardware.cpus for node in world.fleet.in_order(members))
+    cpus = sum(node.conf.hardware.cpus for node in cluster.node_table.in_order(members))
     message = NOT_AVAILABLE
     if misfit.shortage.what in (NODES, TASKS) and minimum(request).cpus > cpus:
         message = TOO_MANY_CPUS

@@ -16,13 +16,13 @@ class MemoryLimits(NamedTuple):
     per_node: int
 
 
-def memory_limits(world: ClusterState, partition: PartitionConf) -> MemoryLimits:
-    source = partition if partition.max_mem_per_cpu or partition.max_mem_per_node else world.settings
+def memory_limits(cluster: ClusterState, partition: PartitionConf) -> MemoryLimits:
+    source = partition if partition.max_mem_per_cpu or partition.max_mem_per_node else cluster.settings
     return MemoryLimits(source.max_mem_per_cpu or 0, source.max_mem_per_node or 0)
 
 
-def min_gpu_share(world: ClusterState, partition: PartitionConf) -> Decimal:
-    return world.settings.min_gpu_share if partition.min_gpu_share is None else partition.min_gpu_share
+def min_gpu_share(cluster: ClusterState, partition: PartitionConf) -> Decimal:
+    return cluster.settings.min_gpu_share if partition.min_gpu_share is None else partition.min_gpu_share
 
 
 def with_more_cpus(request: Request, most: int) -> Request:
@@ -34,24 +34,24 @@ def with_more_cpus(request: Request, most: int) -> Request:
     return replace(request, mem_per_cpu=-(-size // factor), **{name: cpus})
 
 
-def rules_of(world: ClusterState, partition: PartitionConf) -> Rules:
+def rules_of(cluster: ClusterState, partition: PartitionConf) -> Rules:
     """A partition's own SelectTypeParameters count only where the cluster hands out cores or sockets."""
-    rules, limits = world.rules, memory_limits(world, partition)
+    rules, limits = cluster.rules, memory_limits(cluster, partition)
     own = (partition.consumable,) if partition.consumable and rules.by_core and not rules.whole_node else ()
     return replace(
         rules,
-        by_socket=any(flag.startswith("cr_socket") for flag in own or world.settings.select_parameters),
+        by_socket=any(flag.startswith("cr_socket") for flag in own or cluster.settings.select_parameters),
         count_memory=own[0].endswith("memory") if own else rules.count_memory,
         most_cpus=partition.max_cpus_per_node,
         most_socket_cpus=partition.max_cpus_per_socket,
         most_memory=limits.per_node,
         most_memory_per_cpu=limits.per_cpu,
-        min_gpu_share=min_gpu_share(world, partition),
+        min_gpu_share=min_gpu_share(cluster, partition),
     )
 
 
-def with_defaults(world: ClusterState, partition: PartitionConf, rules: Rules, request: Request) -> Request:
-    sources = (partition, world.settings)
+def with_defaults(cluster: ClusterState, partition: PartitionConf, rules: Rules, request: Request) -> Request:
+    sources = (partition, cluster.settings)
     gpus = bool(request.ntasks_per_gpu) or any(item.name == GPU and item.count for item in request.gres)
     if gpus and not (request.cpus_per_task or request.cpus_per_gpu):
         request = replace(request, cpus_per_gpu=next(filter(None, (s.default_cpus_per_gpu for s in sources)), 0))
@@ -62,10 +62,10 @@ def with_defaults(world: ClusterState, partition: PartitionConf, rules: Rules, r
         # As in Slurm: where memory is counted and nobody says how much, a job takes all that its nodes have.
         name, size = next((pair for pair in defaults if pair[1]), ("mem_per_node", 0))
         if not size and rules.count_memory:
-            name, size = _most_memory(world, partition, rules)
+            name, size = _most_memory(cluster, partition, rules)
         if size or rules.count_memory:
             request = replace(request, **{name: size})
-    if rules.by_core and "cr_one_task_per_core" in world.settings.select_parameters:
+    if rules.by_core and "cr_one_task_per_core" in cluster.settings.select_parameters:
         request = replace(request, ntasks_per_core=request.ntasks_per_core or 1)
     if partition.exclusive != "NO" and request.exclusive != "NODE":
         request = replace(request, exclusive=partition.exclusive)
@@ -74,11 +74,15 @@ def with_defaults(world: ClusterState, partition: PartitionConf, rules: Rules, r
     return with_more_cpus(request, rules.most_memory_per_cpu)
 
 
-def _most_memory(world: ClusterState, partition: PartitionConf, rules: Rules) -> tuple[str, int]:
+def _most_memory(cluster: ClusterState, partition: PartitionConf, rules: Rules) -> tuple[str, int]:
     """All that it may have, and that every node could give."""
     if not (rules.most_memory or rules.most_memory_per_cpu):
         return "mem_per_node", 0
-    machines = [machine for machine, bits in world.fleet.kinds.items() if bits & world.fleet.members[partition.name]]
+    machines = [
+        machine
+        for machine, bits in cluster.node_table.kinds.items()
+        if bits & cluster.node_table.members[partition.name]
+    ]
     if rules.most_memory:
         return "mem_per_node", min([rules.most_memory, *(each.total.memory for each in machines)])
     sizes = (max(1, each.total.memory // each.hardware.cpus) for each in machines)

@@ -24,8 +24,8 @@ LARGEST_SPEC = 512 << 10  # bytes; it stays in memory, and is in every listing
 _MOST_NAMES = 12  # to list in a message
 
 
-def check_request(world: ClusterState, spec: JobSpec | StepSpec) -> None:
-    fleet, request = world.fleet, spec.request
+def check_request(cluster: ClusterState, spec: JobSpec | StepSpec) -> None:
+    node_table, request = cluster.node_table, spec.request
     if len(encode(spec)) > LARGEST_SPEC:
         raise Refused("Message too large", f"the limit for the options of a job or step is {LARGEST_SPEC >> 10} KiB")
     if len(items := (*request.gres, *request.licenses, *request.licenses_per_task)) > MOST_GRES:
@@ -33,11 +33,11 @@ def check_request(world: ClusterState, spec: JobSpec | StepSpec) -> None:
     if not all(_is_amount(item.count) for item in items):
         raise Refused(BAD_GRES, f"an amount is from 0 to {LARGEST}, with at most {DECIMALS} decimals")
     for name in (*request.nodelist, *request.layout, *request.exclude):
-        if name not in fleet.nodes:
+        if name not in node_table.nodes:
             raise Refused(BAD_NODE, f"there is no node {name}")
     for expression in filter(None, (request.constraint, request.prefer)):
         try:
-            if unknown := parse_constraint(expression).names - fleet.features:
+            if unknown := parse_constraint(expression).names - node_table.features:
                 raise ValueError(f"no node has the feature {min(unknown)}")
         except ValueError as error:
             raise Refused("Invalid feature specification", str(error)) from None
@@ -47,7 +47,7 @@ def check_request(world: ClusterState, spec: JobSpec | StepSpec) -> None:
         _check_choice_of_nodes(request)
     except ValueError as error:
         raise Refused("Invalid argument", str(error)) from None
-    if request.gres and (problem := _gres_problem(world, request)):
+    if request.gres and (problem := _gres_problem(cluster, request)):
         raise Refused(BAD_GRES, problem)
 
 
@@ -70,9 +70,9 @@ def _check_choice_of_nodes(request: Request) -> None:
         raise ValueError("strict-spread puts one task on each node, but more were asked for")
 
 
-def _gres_problem(world: ClusterState, request: Request) -> str:
-    known, names = world.fleet.gres_names, {item.name for item in request.gres if item.count}
-    if unknown := [name for name in names - known if name not in world.config.gres_types]:
+def _gres_problem(cluster: ClusterState, request: Request) -> str:
+    known, names = cluster.node_table.gres_names, {item.name for item in request.gres if item.count}
+    if unknown := [name for name in names - known if name not in cluster.config.gres_types]:
         listed = f" (this cluster has {', '.join(sorted(known)) or 'none'})" if len(known) <= _MOST_NAMES else ""
         return f"no node has a generic resource called {min(unknown)}{listed or did_you_mean(min(unknown), known)}"
     if len(rivals := sorted(names & {GPU, *SHARED_GRES})) > 1:
@@ -83,7 +83,7 @@ def _gres_problem(world: ClusterState, request: Request) -> str:
         fractions = [amount for amount in amounts if amount % 1]
         if need.name in SHARED_GRES and fractions:
             return f"{need.name} is counted in whole numbers"
-        if need.name not in world.fleet.device_names:
+        if need.name not in cluster.node_table.device_names:
             continue
         if fractions and max(fractions) > 1:
             return f"{format_amount(max(fractions))} {need.name}: ask for whole ones, or for a part of one"

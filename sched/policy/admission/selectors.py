@@ -17,14 +17,14 @@ UNMATCHED = "NoMatchingNodes"
 MAX_SELECTED_NODES = 2000  # a job's selectors times its nodes: whether it fits is tried for each selector, in one step
 
 
-def check_size(world: ClusterState, request: Request) -> None:
+def check_size(cluster: ClusterState, request: Request) -> None:
     """One selector and one fallback are always allowed."""
     if len(request.select) <= 2:
         return
-    least, kinds = minimum(request), [machine.hardware for machine in world.fleet.kinds]
+    least, kinds = minimum(request), [machine.hardware for machine in cluster.node_table.kinds]
     max_cpus = max((each.cpus for each in kinds), default=1)
     max_devices = max((len(each.devices) for each in kinds), default=0) or 1
-    devices = sum(item.count for item in least.gres if item.name in world.fleet.device_names - SHARED_GRES)
+    devices = sum(item.count for item in least.gres if item.name in cluster.node_table.device_names - SHARED_GRES)
     nodes = max(least.nodes, ceil(least.cpus / max_cpus), ceil(devices / max_devices))
     if len(request.select) * nodes > MAX_SELECTED_NODES:
         most = max(2, MAX_SELECTED_NODES // nodes)
@@ -32,35 +32,35 @@ def check_size(world: ClusterState, request: Request) -> None:
 
 
 def in_force(
-    world: ClusterState, job: Job, partitions: list[str], waived: tuple[str, ...] = ()
+    cluster: ClusterState, job: Job, partitions: list[str], waived: tuple[str, ...] = ()
 ) -> tuple[Request, float | None]:
     """The request to queue it with, and the time at which one more selector joins."""
     request, wait = job.spec.request, job.spec.fallback_after
     if len(request.select) < 2:
         return request, None
-    world.fallbacks.add(job.id)
+    cluster.fallbacks.add(job.id)
 
     def could_run(selector: str) -> bool:
         shapes = (
-            shape_of(world, name, replace(request, select=(selector,), switches=0), waived) for name in partitions
+            shape_of(cluster, name, replace(request, select=(selector,), switches=0), waived) for name in partitions
         )
-        return any(fits_within(world, shape, world.fleet.in_service) for shape in shapes)
+        return any(fits_within(cluster, shape, cluster.node_table.in_service) for shape in shapes)
 
     if not (possible := tuple(filter(could_run, request.select))):  # it takes whichever comes back first
         return request, None
     count = 1
-    while wait and count < len(possible) and job.eligible_time + count * wait <= world.now:
+    while wait and count < len(possible) and job.eligible_time + count * wait <= cluster.now:
         count += 1
     later = job.eligible_time + count * wait if wait and count < len(possible) else None
     return replace(request, select=possible[:count]), later
 
 
-def warning(world: ClusterState, spec: JobSpec) -> str:
+def warning(cluster: ClusterState, spec: JobSpec) -> str:
     """For the submitter."""
     if not spec.request.select:
         return ""
-    request, waived = replace(spec.request, switches=0), waivers(world, spec)
-    if any(shape_of(world, name, request, waived).fits for name in spec.partitions):
+    request, waived = replace(spec.request, switches=0), waivers(cluster, spec)
+    if any(shape_of(cluster, name, request, waived).fits for name in spec.partitions):
         return ""
     selectors = " or ".join(f"'{selector}'" for selector in spec.request.select)
     return f"no nodes that match {selectors} could run this job; it waits until labels or nodes change"

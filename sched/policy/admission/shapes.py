@@ -26,55 +26,60 @@ MAX_NODES, MIN_NODES, MAX_MEMORY, MEMBERS = "PartitionMaxNodes", "PartitionMinNo
 _WITHOUT: dict[str, dict[str, object]] = {MAX_NODES: {"max_nodes": None}, MIN_NODES: {"min_nodes": 0}}
 
 
-def empty_pools(world: ClusterState, nodes: int, first: int) -> Iterator[Pool]:
+def empty_pools(cluster: ClusterState, nodes: int, first: int) -> Iterator[Pool]:
     """As configured, so with any devices that are withdrawn."""
-    return (Pool(node.name, node.pool.index, node.pool.machine) for node in world.fleet.in_order(nodes, first))
+    return (Pool(node.name, node.pool.index, node.pool.machine) for node in cluster.node_table.in_order(nodes, first))
 
 
 def choose(
-    world: ClusterState, shape: Shape, demand: Demand, nodes: int, pools: Pools, on_full: Callable[[Pool], object] = id
+    cluster: ClusterState,
+    shape: Shape,
+    demand: Demand,
+    nodes: int,
+    pools: Pools,
+    on_full: Callable[[Pool], object] = id,
 ) -> Placement | None:
     """On these nodes, and under a tree's switches if there is one."""
-    if (tree := world.fleet.tree) and not (demand.max_nodes == 1 and shape.least_loaded):
+    if (tree := cluster.node_table.tree) and not (demand.max_nodes == 1 and shape.least_loaded):
         return Search(tree, demand, nodes, shape.required, pools, on_full).run()
     placement = fit(demand, pools(nodes), on_full)
     return None if isinstance(placement, Misfit) else placement
 
 
-def _could_run(world: ClusterState, shape: Shape, nodes: int, pools: Pools) -> bool:
+def _could_run(cluster: ClusterState, shape: Shape, nodes: int, pools: Pools) -> bool:
     # An attempt that only joins a GPU in use improves on a later one.
     attempts = (attempt for attempt in reversed(shape.attempts) if not attempt.demand.rules.joining)
-    return any(choose(world, shape, demand, suitable & nodes, pools) for suitable, demand in attempts)
+    return any(choose(cluster, shape, demand, suitable & nodes, pools) for suitable, demand in attempts)
 
 
-def shape_of(world: ClusterState, partition: str, request: Request, waived: tuple[str, ...] = ()) -> Shape:
-    if len(world.shapes) > _CACHED_SHAPES:
-        world.shapes.clear()
+def shape_of(cluster: ClusterState, partition: str, request: Request, waived: tuple[str, ...] = ()) -> Shape:
+    if len(cluster.shapes) > _CACHED_SHAPES:
+        cluster.shapes.clear()
     key = " ".join((partition, *waived)) if waived else partition, request
-    return world.shapes.get(key) or world.shapes.setdefault(key, _work_out(world, partition, request, waived))
+    return cluster.shapes.get(key) or cluster.shapes.setdefault(key, _work_out(cluster, partition, request, waived))
 
 
-def _work_out(world: ClusterState, name: str, request: Request, waived: tuple[str, ...]) -> Shape:
-    fleet, partition = world.fleet, world.fleet.partitions[name]
+def _work_out(cluster: ClusterState, name: str, request: Request, waived: tuple[str, ...]) -> Shape:
+    node_table, partition = cluster.node_table, cluster.node_table.partitions[name]
     for limit in _WITHOUT.keys() & waived:
         partition = replace(partition, **_WITHOUT[limit])
-    rules, shares = rules_of(world, partition), jobs_per_cpu(partition, request)
-    request = with_defaults(world, partition, rules, request)
+    rules, shares = rules_of(cluster, partition), jobs_per_cpu(partition, request)
+    request = with_defaults(cluster, partition, rules, request)
     rules = replace(
         rules, crowding=ANY_NUMBER if shares else None, most_memory=rules.most_memory * (MAX_MEMORY not in waived)
     )
     rules = replace(rules, whole_cpus=True, whole_node=True) if request.exclusive == "NODE" else rules
-    least_loaded = partition.least_loaded or "cr_lln" in world.settings.select_parameters
+    least_loaded = partition.least_loaded or "cr_lln" in cluster.settings.select_parameters
     demand, prices = _demand(request, rules, partition), list[Price]()
-    required = fleet.bits(demand.required)
-    allowed = (-1 if MEMBERS in waived else fleet.members[name]) & ~fleet.bits(demand.excluded)
+    required = node_table.bits(demand.required)
+    allowed = (-1 if MEMBERS in waived else node_table.members[name]) & ~node_table.bits(demand.excluded)
     if demand.allowed or len(demand.required) == demand.max_nodes:
-        allowed &= fleet.bits(demand.allowed) | required
+        allowed &= node_table.bits(demand.allowed) | required
     ways = []
     for constraint in [request.prefer] * bool(request.prefer) + [request.constraint]:
         plain = _demand(replace(request, constraint=constraint), rules, partition)
-        suitable = {machine: bits for machine, bits in fleet.kinds.items() if _suits(plain, machine, prices)}
-        if fleet.tree and suitable and not plain.layout:
+        suitable = {machine: bits for machine, bits in node_table.kinds.items() if _suits(plain, machine, prices)}
+        if node_table.tree and suitable and not plain.layout:
             capacities = (Room(plain, Pool("", 0, machine)).capacity() for machine in suitable)
             plain.most_per_node = tuple(map(max, zip(*capacities, strict=True)))
         for narrowed in _narrowings(plain, suitable, least_loaded):
@@ -83,7 +88,7 @@ def _work_out(world: ClusterState, name: str, request: Request, waived: tuple[st
             for variant in parse_constraint(constraint).variants:
                 nodes = sum(bits for machine, bits in suitable.items() if variant.matches(machine.hardware.features))
                 ways.append(Attempt(nodes & allowed, each))
-    selections = map(fleet.selected, request.select or ("",))
+    selections = map(node_table.selected, request.select or ("",))
     attempts = [Attempt(nodes & chosen, each) for chosen in selections for nodes, each in ways if nodes & chosen]
     shape = Shape(demand, partition, attempts, required)
     shape.least_loaded, shape.jobs_per_cpu = least_loaded, shares
@@ -91,7 +96,7 @@ def _work_out(world: ClusterState, name: str, request: Request, waived: tuple[st
     shape.plain = not (request.licenses or request.licenses_per_task)
     shape.least_cpus = 0 if shares else min((price.cpus for price in prices), default=1)
     shape.least_gpus = min((int(price.gpus) for price in prices if not any(n.shared for n in demand.needs)), default=0)
-    shape.fits = _could_run(world, shape, -1, lambda nodes: empty_pools(world, nodes, required))
+    shape.fits = _could_run(cluster, shape, -1, lambda nodes: empty_pools(cluster, nodes, required))
     return shape
 
 
@@ -119,15 +124,15 @@ def _narrowings(demand: Demand, machines: Iterable[Machine], least_loaded: bool)
     return [replace(each, crowding=jobs) for jobs in range(_CROWDINGS) for each in ways if rules.crowding] + ways
 
 
-def fits_within(world: ClusterState, shape: Shape, usable: int) -> bool:
+def fits_within(cluster: ClusterState, shape: Shape, usable: int) -> bool:
     """Whether it could run on these nodes, were they idle."""
 
     def pools(bits: int) -> Iterator[Pool]:
-        return (node.pool.emptied() for node in world.fleet.in_order(bits, shape.required))
+        return (node.pool.emptied() for node in cluster.node_table.in_order(bits, shape.required))
 
     nodes, (tried, fitted) = shape.nodes & usable, shape.fits_within
     if fitted and not tried & ~nodes:  # more nodes cannot hurt, and they come one by one when a cluster starts
         return True
     if nodes != tried:
-        shape.fits_within = nodes, _could_run(world, shape, nodes, pools)
+        shape.fits_within = nodes, _could_run(cluster, shape, nodes, pools)
     return shape.fits_within[1]

@@ -9,16 +9,16 @@ from batchyard.sched.state.cluster import ClusterState
 
 
 class Accrual:
-    def __init__(self, world: ClusterState, before: "Accrual | None" = None) -> None:
-        self._world, self._always = world, "accrue_always" in world.settings.priority_flags
+    def __init__(self, cluster: ClusterState, before: "Accrual | None" = None) -> None:
+        self._cluster, self._always = cluster, "accrue_always" in cluster.settings.priority_flags
         self._counts: Counter[Hashable] = Counter()
         self.places: dict[int, tuple[frozenset[Hashable], int]] = {}  # of the jobs that count against a limit
-        setters = holders.everyone(world)
+        setters = holders.everyone(cluster)
         self.limited = not self._always and any("Accrue" in name for each in setters for name in each.limits)
         if self.limited and before and before.limited:  # each job's place is counted again when it is reviewed
             self._counts, self.places = before._counts, before.places
         elif self.limited:
-            for job in world.jobs.values():
+            for job in cluster.jobs.values():
                 if job.accrue_time and job.state is JobState.PENDING:  # it keeps its place
                     self.since(job)
 
@@ -30,15 +30,15 @@ class Accrual:
             time = job.accrue_time
             if self.places:
                 self.release(job)
-            if job.held or job.not_before > self._world.now or (self.limited and not self._take_place(job)):
+            if job.held or job.not_before > self._cluster.now or (self.limited and not self._take_place(job)):
                 time = 0
             elif time == 0:
-                time = self._world.now
+                time = self._cluster.now
             elif self.limited:
                 time = time or job.eligible_time
             if time != job.accrue_time:
                 job.accrue_time = time
-                self._world.save(job)
+                self._cluster.save(job)
         return job.eligible_time if job.accrue_time is None else job.accrue_time
 
     def release(self, job: Job) -> None:
@@ -47,7 +47,7 @@ class Accrual:
 
     def _take_place(self, job: Job) -> bool:
         """An array's tasks are one record, so they accrue together, and then each counts."""
-        terms = self._world.enforcement.terms(job.spec, job.owner.uid, None)
+        terms = self._cluster.enforcement.terms(job.spec, job.owner.uid, None)
         if not job.accrue_time and any(self._counts[rule.holder] >= rule.amount for rule in terms.accruing):
             return False
         self.places[job.id] = terms.holders, job.task_count

@@ -29,13 +29,13 @@ class OfShape(NamedTuple):
 class Scales:
     """Good until the configuration changes."""
 
-    def __init__(self, world: ClusterState) -> None:
-        self._world, self._settings, directory = world, world.settings, world.directory
-        self._cluster = tres.totals(world)
+    def __init__(self, cluster: ClusterState) -> None:
+        self._cluster, self._settings, directory = cluster, cluster.settings, cluster.directory
+        self._cluster_totals = tres.totals(cluster)
         self._totals: dict[str, Tres] = {}
         self._highest = {
             "assoc": max((each.priority or 0 for each in directory.associations.values()), default=0),
-            "part": max((each.job_factor for each in world.fleet.partitions.values()), default=0),
+            "part": max((each.job_factor for each in cluster.node_table.partitions.values()), default=0),
             "qos": max((each.priority for each in directory.qos.values()), default=0),
         }
         self._owners: dict[tuple[int, str], OfOwner] = {}
@@ -43,7 +43,7 @@ class Scales:
 
     def of_owner(self, spec: JobSpec) -> OfOwner:
         if not (found := self._owners.get((spec.association, spec.qos))):
-            line, qos = holders.lineage(self._world, spec.association), self._world.directory.qos.get(spec.qos)
+            line, qos = holders.lineage(self._cluster, spec.association), self._cluster.directory.qos.get(spec.qos)
             inherited = next((each.priority for each in line if each.priority is not None), 0)
             own = self._normal("assoc", inherited, self._highest["assoc"])
             service = self._normal("qos", qos.priority if qos else 0, self._highest["qos"])
@@ -60,9 +60,9 @@ class Scales:
         return found
 
     def _measure(self, spec: JobSpec, partition: PartitionConf) -> OfShape:
-        world, settings, name = self._world, self._settings, partition.name
-        wanted = tres.least(world, tres.shape_in(world, spec, partition))
-        totals = self._totals.get(name) or self._totals.setdefault(name, tres.totals(world, partition))
+        cluster, settings, name = self._cluster, self._settings, partition.name
+        wanted = tres.least(cluster, tres.shape_in(cluster, spec, partition))
+        totals = self._totals.get(name) or self._totals.setdefault(name, tres.totals(cluster, partition))
         parts = {key: self._normal("tres", wanted.get(key, 0), totals.get(key, 0)) for key, _ in settings.weight_tres}
         place = self._normal("part", partition.job_factor, self._highest["part"])
         size = self._size(wanted, admission.time_limit(spec, partition) or FOREVER)
@@ -70,7 +70,7 @@ class Scales:
         return OfShape(points + sum(parts[key] * weight for key, weight in settings.weight_tres), place, size, parts)
 
     def _size(self, wanted: Tres, seconds: int) -> float:
-        nodes, cpus = (wanted[name] / (self._cluster[name] or 1) for name in ("node", "cpu"))
+        nodes, cpus = (wanted[name] / (self._cluster_totals[name] or 1) for name in ("node", "cpu"))
         by_time = "small_relative_to_time" in self._settings.priority_flags
         size = min(1, max(nodes, cpus) / (seconds / 60) if by_time else (nodes + cpus) / 2)
         return 1 - size if self._settings.priority_favor_small else size

@@ -16,8 +16,8 @@ def name_of(holder: Association | Qos) -> str:
     return f"association {holder.id}" if holder.parent else ROOT
 
 
-def everyone(world: ClusterState) -> list[Association | Qos]:
-    return [*world.directory.associations.values(), *world.directory.qos.values()]
+def everyone(cluster: ClusterState) -> list[Association | Qos]:
+    return [*cluster.directory.associations.values(), *cluster.directory.qos.values()]
 
 
 def payer(job: Job) -> str:
@@ -26,16 +26,16 @@ def payer(job: Job) -> str:
     return f"association {association}" if association else f"{USER}{job.owner.name or job.owner.uid}"
 
 
-def lineage(world: ClusterState, association: int) -> Iterator[Association]:
+def lineage(cluster: ClusterState, association: int) -> Iterator[Association]:
     """From this one up to root's."""
-    while found := world.directory.associations.get(association):
+    while found := cluster.directory.associations.get(association):
         yield found
         association = found.parent
 
 
-def qos_in_order(world: ClusterState, name: str, partition: PartitionConf | None) -> list[Qos]:
+def qos_in_order(cluster: ClusterState, name: str, partition: PartitionConf | None) -> list[Qos]:
     """The limits of the first override those of the second."""
-    known = world.directory.qos
+    known = cluster.directory.qos
     names = [partition.qos if partition else "", name]
     if name in known and "OverPartQOS" in known[name].flags:
         names.reverse()

@@ -23,20 +23,20 @@ class Priorities(Policy):
 
     _accrual: Accrual
 
-    def __init__(self, world: ClusterState, stored: Snapshot) -> None:
-        super().__init__(world, stored)
+    def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
+        super().__init__(cluster, stored)
         self._ready = self._basic = self._weighted = self._changing = self._rising = self._running_too = False
         self._as_of, self._shares = -inf, dict[str, float]()
         self._sweep: list[int] = []  # the jobs that this calculation has yet to reach, the next one last
 
     def handlers(self) -> Handlers:
-        return {ListShares: lambda event, _: report.shares(self.world, event.caller), ListFactors: self._list_factors}
+        return {ListShares: lambda event, _: report.shares(self.cluster, event.caller), ListFactors: self._list_factors}
 
     def configure(self) -> None:
-        world, settings = self.world, self.world.settings
-        self._accrual = Accrual(world, self._accrual if self._ready else None)
+        cluster, settings = self.cluster, self.cluster.settings
+        self._accrual = Accrual(cluster, self._accrual if self._ready else None)
         self._ready, self._basic = True, settings.priority_type == "priority/basic"
-        self._scales = Scales(world)
+        self._scales = Scales(cluster)
         fixed = settings.weight_association, settings.weight_size, settings.weight_partition, settings.weight_qos
         self._changing = not self._basic and any(
             (settings.weight_age, settings.weight_fairshare, self._accrual.limited)
@@ -57,20 +57,20 @@ class Priorities(Policy):
         return (level - behind) * _TURNS + turn
 
     def fair_share(self, job: Job) -> float:
-        if self.world.now - self._as_of > holders.calc_period(self.world.settings) and self.wake_time == inf:
+        if self.cluster.now - self._as_of > holders.calc_period(self.cluster.settings) and self.wake_time == inf:
             self._take_stock()
         if (factor := self._shares.get(name := holders.payer(job))) is None:
             if not job.spec.association:
-                self.world.ledger.meter(name)  # which gives a newcomer a place in the next tree
+                self.cluster.ledger.meter(name)  # which gives a newcomer a place in the next tree
             factor = self._shares[name] = 1
         return factor
 
     def hurry(self) -> None:
-        self._as_of, self._sweep, self.wake_time = -inf, [], self.world.now if self._changing else inf
+        self._as_of, self._sweep, self.wake_time = -inf, [], self.cluster.now if self._changing else inf
 
     def note(self, job: Job) -> None:
         if job.state is JobState.PENDING:
-            queued = job.worked_out_priority and not job.held and (job.array_id or job.id) in self.world.queue.places
+            queued = job.worked_out_priority and not job.held and (job.array_id or job.id) in self.cluster.queue.places
             if self._ready and not queued:  # or `of` follows, or it is a task on its way to a start
                 self._work_out(job)
         elif self._changing and job.id in self._accrual.places:
@@ -80,12 +80,12 @@ class Priorities(Policy):
         self.hurry()
 
     def tick(self) -> None:
-        world, queue = self.world, self.world.queue
+        cluster, queue = self.cluster, self.cluster.queue
         if not self._sweep:
             self._take_stock()
-            self._sweep = list(reversed(world.jobs))
+            self._sweep = list(reversed(cluster.jobs))
         for _ in range(min(_JOBS_PER_TICK, len(self._sweep))):
-            if not (job := world.jobs.get(self._sweep.pop())) or not self._is_ranked(job):
+            if not (job := cluster.jobs.get(self._sweep.pop())) or not self._is_ranked(job):
                 continue
             behind = self._work_out(job)
             level, turn = job.standing
@@ -95,31 +95,31 @@ class Priorities(Policy):
                     lane.add((old[0], new, job.id))
                     lane.refile()
                     queue.changed = True
-            if world.time_slice.spent:
+            if cluster.time_slice.spent:
                 break
         if not self._sweep:
-            busy = any(map(self._is_ranked, reversed(world.jobs.values())))
-            self.wake_time = self._as_of + holders.calc_period(world.settings) if busy else inf
+            busy = any(map(self._is_ranked, reversed(cluster.jobs.values())))
+            self.wake_time = self._as_of + holders.calc_period(cluster.settings) if busy else inf
 
     def _is_ranked(self, job: Job) -> bool:
         return job.state is JobState.PENDING or (self._running_too and job.active)
 
     def _take_stock(self) -> None:
-        self._as_of = self.world.now
-        self._shares = {branch.name: branch.factor for branch, _ in tree.grow(self.world).walk()}
+        self._as_of = self.cluster.now
+        self._shares = {branch.name: branch.factor for branch, _ in tree.grow(self.cluster).walk()}
 
     def _work_out(self, job: Job) -> dict[str, int]:
         """Sets its priority to the highest among its partitions, and says how far behind that it is in each."""
-        spec, world = job.spec, self.world
+        spec, cluster = job.spec, self.cluster
         if not self._weighted:
             job.worked_out_priority = 0 if self._basic else spec.site_factor - spec.nice or 1
             return {}
         points = spec.site_factor - spec.nice + self._scales.of_owner(spec).points
         if self._changing:
-            points += self.fair_share(job) * world.settings.weight_fairshare
-            points += self._age(job) * world.settings.weight_age
+            points += self.fair_share(job) * cluster.settings.weight_fairshare
+            points += self._age(job) * cluster.settings.weight_age
             if self.wake_time == inf:
-                self.wake_time = self._as_of + holders.calc_period(world.settings)
+                self.wake_time = self._as_of + holders.calc_period(cluster.settings)
         levels = {
             each.name: min(HIGHEST_PRIORITY, int(points + self._scales.of_shape(spec, each).points + 1e-6))
             for each in self._partitions(job)
@@ -127,21 +127,21 @@ class Priorities(Policy):
         best = max(levels.values(), default=1)
         if not self._rising or not job.worked_out_priority or best > job.worked_out_priority:
             job.worked_out_priority = best or 1
-            if self._rising and world.jobs.get(job.id) is job:
-                world.save(job)
+            if self._rising and cluster.jobs.get(job.id) is job:
+                cluster.save(job)
         return {} if len(levels) < 2 or spec.priority else {name: best - level for name, level in levels.items()}
 
     def _partitions(self, job: Job) -> list[PartitionConf]:
-        known = self.world.fleet.partitions
+        known = self.cluster.node_table.partitions
         return [known[name] for name in ([job.partition] if job.partition else job.spec.partitions) if name in known]
 
     def _age(self, job: Job) -> float:
-        since, most = self._accrual.since(job), self.world.settings.priority_max_age
+        since, most = self._accrual.since(job), self.cluster.settings.priority_max_age
         return min(1, max(0, self._as_of - since) / (most or 1e-9)) if since else 0
 
     def _list_factors(self, event: Called, call: ListFactors) -> FactorList:
-        world, hidden = self.world, self.world.hides("jobs", event.caller)
-        jobs = (job for job in map(world.jobs.get, call.jobs) if job and self._is_ranked(job) and not job.held)
+        cluster, hidden = self.cluster, self.cluster.hides("jobs", event.caller)
+        jobs = (job for job in map(cluster.jobs.get, call.jobs) if job and self._is_ranked(job) and not job.held)
         shown = (job for job in jobs if job.eligible_time and (not hidden or job.owner.uid == event.caller.uid))
         return FactorList([self._factors(job, each) for job in shown for each in self._partitions(job)])
 

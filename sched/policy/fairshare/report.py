@@ -10,17 +10,17 @@ from batchyard.sched.state.slicing import Work
 from batchyard.sched.state.timeline import FOREVER
 
 
-def shares(world: ClusterState, caller: Identity) -> Work[Shares]:
-    to_run = yield from _to_run(world)
-    root, standings = tree.grow(world), []
-    hidden, branches = world.hides("usage", caller), list(root.walk())
+def shares(cluster: ClusterState, caller: Identity) -> Work[Shares]:
+    to_run = yield from _to_run(cluster)
+    root, standings = tree.grow(cluster), []
+    hidden, branches = cluster.hides("usage", caller), list(root.walk())
     own = {branch.association.account for branch, _ in branches if branch.association.user == caller.name}
     for branch, depth in branches:
         yield
-        each, meter = branch.association, world.ledger.meters.get(branch.name)
+        each, meter = branch.association, cluster.ledger.meters.get(branch.name)
         if hidden and not (each.user == caller.name if each.user else each.account in own):
             continue
-        parent = world.directory.associations.get(each.parent)
+        parent = cluster.directory.associations.get(each.parent)
         standings.append(
             Standing(
                 each.id,
@@ -36,22 +36,22 @@ def shares(world: ClusterState, caller: Identity) -> Work[Shares]:
                 branch.effective_usage,
                 branch.factor,
                 branch.level,
-                meter.read_all(world.now) if meter else {},
+                meter.read_all(cluster.now) if meter else {},
                 {name: float(minutes) for name, minutes in each.limits.get("GrpTRESMins", {}).items()},
                 dict(to_run[branch.name]),
             )
         )
-    return Shares(standings, list(tres.totals(world)), tree.is_classic(world.settings.priority_flags))
+    return Shares(standings, list(tres.totals(cluster)), tree.is_classic(cluster.settings.priority_flags))
 
 
-def _to_run(world: ClusterState) -> Work[dict[str, Tres]]:
+def _to_run(cluster: ClusterState) -> Work[dict[str, Tres]]:
     totals: dict[str, Tres] = defaultdict(lambda: defaultdict(float))
-    for job_id in list(world.ledger.running):
+    for job_id in list(cluster.ledger.running):
         yield
-        if not (charge := world.ledger.running.get(job_id)):
+        if not (charge := cluster.ledger.running.get(job_id)):
             continue
-        job = world.jobs[job_id]
-        left = max(0, (job.limit_time or job.start_time + FOREVER) - world.now)
+        job = cluster.jobs[job_id]
+        left = max(0, (job.limit_time or job.start_time + FOREVER) - cluster.now)
         for meter in charge.meters:
             for name, rate in charge.rates.items():
                 totals[meter.name][name] += rate * left

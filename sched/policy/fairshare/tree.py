@@ -43,23 +43,23 @@ def is_classic(flags: tuple[str, ...]) -> bool:
     return "no_fair_tree" in flags or "depth_oblivious" in flags
 
 
-def grow(world: ClusterState) -> Branch:
+def grow(cluster: ClusterState) -> Branch:
     """The root, with every figure worked out."""
-    root, flags = _assemble(world), world.settings.priority_flags
+    root, flags = _assemble(cluster), cluster.settings.priority_flags
     if is_classic(flags):
-        _classic(root, "depth_oblivious" in flags, world.settings.dampening_factor)
+        _classic(root, "depth_oblivious" in flags, cluster.settings.dampening_factor)
     else:
         _fair_tree(root)
     return root
 
 
-def _assemble(world: ClusterState) -> Branch:
-    meters = world.ledger.meters
+def _assemble(cluster: ClusterState) -> Branch:
+    meters = cluster.ledger.meters
 
     def branch(association: Association, name: str) -> Branch:
-        return Branch(association, name, meters[name].read("billing", world.now) if name in meters else 0)
+        return Branch(association, name, meters[name].read("billing", cluster.now) if name in meters else 0)
 
-    by_id = {each.id: branch(each, holders.name_of(each)) for each in world.directory.associations.values()}
+    by_id = {each.id: branch(each, holders.name_of(each)) for each in cluster.directory.associations.values()}
     root = next((each for each in by_id.values() if each.name == holders.ROOT), None)
     root = root or branch(Association(0, "", "root"), holders.ROOT)
     for each in by_id.values():

@@ -18,7 +18,7 @@ from batchyard.sched.state.timeline import LICENSES, Plan
 
 
 def held(
-    world: ClusterState, partition: PartitionConf | None, placement: Placement, granted: Iterable[Gres] = ()
+    cluster: ClusterState, partition: PartitionConf | None, placement: Placement, granted: Iterable[Gres] = ()
 ) -> Tres:
     tres: Tres = {JOBS: 1, "cpu": 0, "mem": 0, "node": len(placement)}
     for share in placement:
@@ -26,40 +26,40 @@ def held(
         tres["mem"] += share.resources.memory
         _count(tres, "gres", share.gres)
     _count(tres, "license", granted)
-    return _billed(world, partition, tres)
+    return _billed(cluster, partition, tres)
 
 
-def planned(world: ClusterState, plan: Plan) -> Tres:
-    nodes, shares = world.fleet.nodes, dict(plan.shares)
+def planned(cluster: ClusterState, plan: Plan) -> Tres:
+    nodes, shares = cluster.node_table.nodes, dict(plan.shares)
     counters = shares.pop(LICENSES).counters if LICENSES in shares else {}
     placement = tuple(Share(name, 1, each, nodes[name].pool.machine.holdings(each)) for name, each in shares.items())
     granted = (Gres(name, count=count) for name, count in counters.items())
-    return held(world, world.fleet.partitions[plan.lane.shape.partition], placement, granted)
+    return held(cluster, cluster.node_table.partitions[plan.lane.shape.partition], placement, granted)
 
 
-def totals(world: ClusterState, partition: PartitionConf | None = None) -> Tres:
+def totals(cluster: ClusterState, partition: PartitionConf | None = None) -> Tres:
     """Of a partition, or of the cluster."""
-    nodes = world.fleet.members[partition.name] if partition else -1
+    nodes = cluster.node_table.members[partition.name] if partition else -1
     tres: Tres = {"cpu": 0, "mem": 0, "node": 0}
-    for machine, bits in world.fleet.kinds.items():
+    for machine, bits in cluster.node_table.kinds.items():
         each: Tres = {"cpu": machine.hardware.cpus, "mem": machine.total.memory, "node": 1}
         _count(each, "gres", machine.holdings(machine.total))
         each["gres/shard"] = sum(device.shards for device in machine.hardware.devices)
         each["gres/mps"] = sum(device.mps for device in machine.hardware.devices)
         for name in filter(each.get, each):
             tres[name] = tres.get(name, 0) + each[name] * (bits & nodes).bit_count()
-    _count(tres, "license", world.settings.licenses)
-    return _billed(world, partition, tres)
+    _count(tres, "license", cluster.settings.licenses)
+    return _billed(cluster, partition, tres)
 
 
-def shape_in(world: ClusterState, spec: JobSpec, partition: PartitionConf) -> Shape:
-    return shape_of(world, partition.name, spec.request, partitions.waivers(world, spec))
+def shape_in(cluster: ClusterState, spec: JobSpec, partition: PartitionConf) -> Shape:
+    return shape_of(cluster, partition.name, spec.request, partitions.waivers(cluster, spec))
 
 
-def least(world: ClusterState, shape: Shape) -> Tres:
+def least(cluster: ClusterState, shape: Shape) -> Tres:
     """What a job is sure to come to, wherever it is placed."""
     request, floor = shape.demand.request, minimum(shape.demand.request)
-    machines = [machine for machine, bits in world.fleet.kinds.items() if bits & shape.nodes]
+    machines = [machine for machine, bits in cluster.node_table.kinds.items() if bits & shape.nodes]
     sizes = [machine.hardware.cpus for machine in machines] or [floor.cpus]
     nodes = max(floor.nodes, shape.demand.min_nodes, ceil(floor.cpus / max(sizes)))
     tres: Tres = {JOBS: 1, "cpu": floor.cpus, "mem": floor.memory, "node": nodes}
@@ -69,7 +69,7 @@ def least(world: ClusterState, shape: Shape) -> Tres:
         tres["mem"] = nodes * (request.mem_per_node or min((each.total.memory for each in machines), default=0))
     _count(tres, "gres", floor.gres)
     _count(tres, "license", () if request.any_license else licenses.wanted(request))
-    return _billed(world, world.fleet.partitions.get(shape.partition), tres)
+    return _billed(cluster, cluster.node_table.partitions.get(shape.partition), tres)
 
 
 def _count(tres: Tres, kind: str, items: Iterable[Gres | Holding]) -> None:
@@ -89,11 +89,11 @@ def _names(kind: str, name: str, type: str) -> tuple[str, ...]:
     return (bare, f"{bare}:{type.lower()}") if type else (bare,)
 
 
-def _billed(world: ClusterState, partition: PartitionConf | None, tres: Tres) -> Tres:
+def _billed(cluster: ClusterState, partition: PartitionConf | None, tres: Tres) -> Tres:
     if not (partition and partition.billing_weights):
         tres["billing"] = tres["cpu"]
         return tres
-    flags = world.settings.priority_flags
+    flags = cluster.settings.priority_flags
     rivals: tuple[str, ...] = ()  # of these, only the dearest counts
     if "max_tres_gres" in flags or "max_tres" in flags:
         rivals = ("cpu", "mem", "node") + ("gres/",) * ("max_tres_gres" not in flags)

@@ -36,8 +36,8 @@ class Charge(NamedTuple):
 
 
 class Ledger(Policy):
-    def __init__(self, world: ClusterState, stored: Snapshot) -> None:
-        super().__init__(world, stored)
+    def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
+        super().__init__(cluster, stored)
         self.meters = {each.name: Meter(each) for each in stored.entries if isinstance(each, Consumption)}
         self.running: dict[int, Charge] = {}
         self._ended: dict[int, Charge] = {}  # since the meters were last stored
@@ -54,13 +54,15 @@ class Ledger(Policy):
 
     def reset(self, holder: int | str, value: float = 0) -> None:
         """sacctmgr's RawUsage, of an association (by id) with all beneath it, or of a QOS (by name)."""
-        world, now = self.world, self.world.now
-        found = world.directory.qos.get(holder) if isinstance(holder, str) else world.directory.associations.get(holder)
+        cluster, now = self.cluster, self.cluster.now
+        found = (
+            cluster.directory.qos.get(holder) if isinstance(holder, str) else cluster.directory.associations.get(holder)
+        )
         if not found:
             return
         own, above, beneath = self.meter(holders.name_of(found)), [], []
         if isinstance(holder, int):
-            above = [self.meter(holders.name_of(each)) for each in holders.lineage(world, holder)][1:]
+            above = [self.meter(holders.name_of(each)) for each in holders.lineage(cluster, holder)][1:]
             beneath = self._beneath(holder, root=not above)
         forgiven = own.read_all(now)
         for meter in above:
@@ -72,12 +74,12 @@ class Ledger(Policy):
         self._announce()
 
     def configure(self) -> None:
-        world, now = self.world, self.world.now
-        starting, read_again = self._config is None, self._config is not world.config
+        cluster, now = self.cluster, self.cluster.now
+        starting, read_again = self._config is None, self._config is not cluster.config
         self._store_all()
-        self._config, self._period = world.config, holders.calc_period(world.settings)
+        self._config, self._period = cluster.config, holders.calc_period(cluster.settings)
         self._follow_directory()
-        period, self._next_reset = world.settings.usage_reset_period, inf
+        period, self._next_reset = cluster.settings.usage_reset_period, inf
         if period == "NOW" and read_again:
             self._clear(now, self.meters.values())
         elif period not in ("NONE", "NOW"):
@@ -86,7 +88,7 @@ class Ledger(Policy):
         if starting:
             self._recover()
         else:
-            for job in [world.jobs[each] for each in self.running]:  # it may now count against others
+            for job in [cluster.jobs[each] for each in self.running]:  # it may now count against others
                 self._stop(job, now)
                 self._begin(job, now)
         self._store_all()
@@ -94,11 +96,11 @@ class Ledger(Policy):
     def note(self, job: Job) -> None:
         if job.state is JobState.RUNNING:
             if job.id not in self.running and self._config:
-                charge = self._begin(job, self.world.now)
-                if job.start_time < self.world.now:  # it was resumed
+                charge = self._begin(job, self.cluster.now)
+                if job.start_time < self.cluster.now:  # it was resumed
                     self._store(charge.meters)
         elif job.id in self.running:
-            self._stop(job, self.world.now)
+            self._stop(job, self.cluster.now)
             if job.state is JobState.SUSPENDED:
                 self._store(self._ended.pop(job.id).meters)
         elif job.run and job.state is JobState.PENDING and job.id in self._ended:
@@ -107,51 +109,51 @@ class Ledger(Policy):
     def shift(self, seconds: float) -> None:
         for meter in self.meters.values():
             meter.as_of += seconds
-        self._last_reset = min(self._last_reset, self.world.now)
+        self._last_reset = min(self._last_reset, self.cluster.now)
         self._store(self.meters.values())
-        self.wake_time = self.world.now
+        self.wake_time = self.cluster.now
 
     def tick(self) -> None:
-        world = self.world
-        if self._next_reset <= world.now:
-            self._next_reset = calendar_period(world.settings.usage_reset_period, world.now)[1]
-            self._clear(world.now, self.meters.values())
+        cluster = self.cluster
+        if self._next_reset <= cluster.now:
+            self._next_reset = calendar_period(cluster.settings.usage_reset_period, cluster.now)[1]
+            self._clear(cluster.now, self.meters.values())
             self._announce()
         self._store_all()
 
     def _begin(self, job: Job, time: float) -> Charge:
-        world, partition = self.world, self.world.fleet.partitions.get(job.partition)
-        rates = tres.held(world, partition, job.placement, job.licenses)
+        cluster, partition = self.cluster, self.cluster.node_table.partitions.get(job.partition)
+        rates = tres.held(cluster, partition, job.placement, job.licenses)
         if job.billing is not None:
             rates["billing"] = job.billing
-        elif partition and partition.billing_weights and job.start_time == world.now:
+        elif partition and partition.billing_weights and job.start_time == cluster.now:
             job.billing = rates["billing"]
-        if (qos := world.directory.qos.get(job.spec.qos)) and qos.usage_factor != 1:
+        if (qos := cluster.directory.qos.get(job.spec.qos)) and qos.usage_factor != 1:
             rates = {name: rate * qos.usage_factor for name, rate in rates.items()}
         key = holders.payer(job), job.spec.qos, job.partition
         if not (meters := self._lists.get(key)):
-            associations = holders.lineage(world, job.spec.association)
-            services = holders.qos_in_order(world, job.spec.qos, partition)
+            associations = holders.lineage(cluster, job.spec.association)
+            services = holders.qos_in_order(cluster, job.spec.qos, partition)
             names = [*map(holders.name_of, associations), *map(holders.name_of, services)]
             names += [holders.ROOT] if job.spec.association else [key[0], holders.ROOT]
             meters = self._lists[key] = list(map(self.meter, dict.fromkeys(names)))
         for meter in meters:
             if not meter.jobs and time - meter.as_of > self._period:  # or its idle time would decay this job too
                 meter.settle(time)
-        charge = Charge(meters, rates, qos.usage_factor if qos else 1, shared_gpus(world, job.placement))
+        charge = Charge(meters, rates, qos.usage_factor if qos else 1, shared_gpus(cluster, job.placement))
         charge.apply(1, time)
         self.running[job.id] = charge
-        self.wake_time = min(self.wake_time, world.now + self._period)
+        self.wake_time = min(self.wake_time, cluster.now + self._period)
         return charge
 
     def _stop(self, job: Job, time: float) -> None:
         charge = self._ended[job.id] = self.running.pop(job.id)
         charge.apply(-1, time)
-        self.wake_time = min(self.wake_time, time + (self.world.settings.min_job_age or inf) / 2)
+        self.wake_time = min(self.wake_time, time + (self.cluster.settings.min_job_age or inf) / 2)
 
     def _recover(self) -> None:
         """Replays the starts and ends in the order of their times, since jobs that shared a GPU overlapped."""
-        ran = [job for job in self.world.jobs.values() if job.start_time and not job.suspend_time]
+        ran = [job for job in self.cluster.jobs.values() if job.start_time and not job.suspend_time]
         changes: list[tuple[float, Callable[[Job, float], object], Job]] = []
         changes += [(job.start_time, self._begin, job) for job in ran]
         changes += [(max(job.start_time, job.end_time), self._stop, job) for job in ran if not job.active]
@@ -159,24 +161,24 @@ class Ledger(Policy):
             change(job, time)
 
     def _follow_directory(self) -> None:
-        directory = self.world.directory
-        known = {holders.ROOT, *map(holders.name_of, holders.everyone(self.world))}
+        directory = self.cluster.directory
+        known = {holders.ROOT, *map(holders.name_of, holders.everyone(self.cluster))}
         self._lasting = {holders.name_of(qos) for qos in directory.qos.values() if "NoDecay" in qos.flags}
         self._lists.clear()
         for name, meter in list(self.meters.items()):
             meter.half_life = self._half_life(name)
             if name not in known and not name.startswith(holders.USER):
                 del self.meters[name]
-                self.world.store(Consumption(name), gone=True)
+                self.cluster.store(Consumption(name), gone=True)
 
     def _half_life(self, name: str) -> int:
-        return 0 if name in self._lasting else self.world.settings.decay_half_life or 0
+        return 0 if name in self._lasting else self.cluster.settings.decay_half_life or 0
 
     def _beneath(self, holder: int, root: bool) -> list[Meter]:
         if root:
             return [meter for name, meter in self.meters.items() if not name.startswith("qos ")]
-        world = self.world
-        lines = (list(holders.lineage(world, each)) for each in world.directory.associations)
+        cluster = self.cluster
+        lines = (list(holders.lineage(cluster, each)) for each in cluster.directory.associations)
         return [self.meter(holders.name_of(line[0])) for line in lines if any(each.id == holder for each in line)]
 
     def _clear(self, time: float, meters: Iterable[Meter]) -> None:
@@ -184,20 +186,20 @@ class Ledger(Policy):
         for meter in meters:
             if meter.name not in self._lasting:
                 meter.set({}, time)
-                self.world.store(meter.settle(time))
+                self.cluster.store(meter.settle(time))
 
     def _announce(self) -> None:
-        self.world.queue.unpark()
-        self.world.priorities.hurry()
-        self.world.enforcement.wake_time = self.world.now
+        self.cluster.queue.unpark()
+        self.cluster.priorities.hurry()
+        self.cluster.enforcement.wake_time = self.cluster.now
 
     def _store(self, meters: Iterable[Meter]) -> None:
         for meter in meters:
             if meter.name in self.meters:
-                self.world.store(meter.settle(self.world.now))
+                self.cluster.store(meter.settle(self.cluster.now))
 
     def _store_all(self) -> None:
         busy = [meter for meter in self.meters.values() if meter.jobs]
         self._store(dict.fromkeys([*busy, *(meter for charge in self._ended.values() for meter in charge.meters)]))
         self._ended.clear()
-        self.wake_time = min(self._next_reset, self.world.now + self._period if self.running else inf)
+        self.wake_time = min(self._next_reset, self.cluster.now + self._period if self.running else inf)

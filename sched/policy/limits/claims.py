@@ -25,7 +25,7 @@ class Claim(NamedTuple):
     shape: Shape | None = None  # until it is placed
 
 
-def breaks_alone(world: ClusterState, rule: Rule, claim: Claim) -> bool:
+def breaks_alone(cluster: ClusterState, rule: Rule, claim: Claim) -> bool:
     """Even if no other job ran, or ever had."""
     count = claim.tres.get(rule.tres, 0)
     if rule.measure is Measure.LEAST_SIZE:
@@ -33,19 +33,19 @@ def breaks_alone(world: ClusterState, rule: Rule, claim: Claim) -> bool:
     if rule.measure is Measure.NODE_SIZE:
         shares = claim.nodes.values() if claim.nodes else ()
         count = max((each.get(rule.tres, 0) for each in shares), default=count / claim.tres["node"])
-    return count * weight(world, rule, claim.terms, claim.seconds) > rule.amount + SLACK
+    return count * weight(cluster, rule, claim.terms, claim.seconds) > rule.amount + SLACK
 
 
-def weight(world: ClusterState, rule: Rule, terms: Terms, seconds: float) -> float:
+def weight(cluster: ClusterState, rule: Rule, terms: Terms, seconds: float) -> float:
     """What a job must have room for under this rule, for each unit of the TRES."""
     if rule.measure is Measure.TIME_USED:
-        return seconds * terms.safe_factor * ("safe" in world.settings.enforce)
+        return seconds * terms.safe_factor * ("safe" in cluster.settings.enforce)
     if rule.measure is Measure.TIME and rule.tres == JOBS:
         return seconds
     return seconds * terms.usage_factor if rule.measure in (Measure.TIME, Measure.TIME_TO_RUN) else 1
 
 
-def breaks_with(world: ClusterState, rule: Rule, claim: Claim, tally: Tally, others: Sequence[Claim] = ()) -> bool:
+def breaks_with(cluster: ClusterState, rule: Rule, claim: Claim, tally: Tally, others: Sequence[Claim] = ()) -> bool:
     """Beside the jobs of the tally, and these others that are to start."""
     name, claims = rule.tres, (claim, *others)
     if not claim.tres.get(name):
@@ -56,39 +56,39 @@ def breaks_with(world: ClusterState, rule: Rule, claim: Claim, tally: Tally, oth
     if rule.measure is Measure.HELD:
         taken = tally.held.get(name, 0)
     elif rule.measure is Measure.TIME_TO_RUN:
-        taken = tally.to_run(name, world.now)
+        taken = tally.to_run(name, cluster.now)
     elif rule.measure is not Measure.TIME_USED:
         return False
-    elif "safe" in world.settings.enforce:
-        taken = world.ledger.meter(rule.meter).used(name, world.now) + tally.to_run(name, world.now)
+    elif "safe" in cluster.settings.enforce:
+        taken = cluster.ledger.meter(rule.meter).used(name, cluster.now) + tally.to_run(name, cluster.now)
     else:
-        return used_up(world, rule)
-    return taken + _wanted(world, rule, claims, tally) > rule.amount + SLACK
+        return used_up(cluster, rule)
+    return taken + _wanted(cluster, rule, claims, tally) > rule.amount + SLACK
 
 
-def _wanted(world: ClusterState, rule: Rule, claims: Sequence[Claim], tally: Tally) -> float:
+def _wanted(cluster: ClusterState, rule: Rule, claims: Sequence[Claim], tally: Tally) -> float:
     """What the claims add to the tally. A shared GPU adds only what the holder does not have of it already."""
     name, wanted = rule.tres, 0.0
     by_gpu: dict[Gpu, float] = {}
     for claim in claims:
-        each, shared = weight(world, rule, claim.terms, claim.seconds), _shared_by(world, claim, name, tally)
+        each, shared = weight(cluster, rule, claim.terms, claim.seconds), _shared_by(cluster, claim, name, tally)
         wanted += (claim.tres.get(name, 0) - len(shared)) * each
         for gpu in shared:
             by_gpu[gpu] = max(each, by_gpu.get(gpu, 0))
     for gpu, each in by_gpu.items():
         if rule.measure is not Measure.HELD:
-            wanted += max(0, each - tally.gpu_to_run(name, gpu, world.now))
+            wanted += max(0, each - tally.gpu_to_run(name, gpu, cluster.now))
         elif gpu not in tally.shared.get(name, ()):
             wanted += 1
     return wanted
 
 
-def _shared_by(world: ClusterState, claim: Claim, name: str, tally: Tally) -> list[Gpu]:
+def _shared_by(cluster: ClusterState, claim: Claim, name: str, tally: Tally) -> list[Gpu]:
     """The GPUs that the job shares. Before it is placed, at best those of the holder's that have room for it."""
     if not claim.shape or name not in tally.shared:
         return list(claim.shared.get(name, ()))
-    return list(islice(gpus.joinable(world, claim.shape, name, tally.shared[name]), int(claim.tres[name])))
+    return list(islice(gpus.joinable(cluster, claim.shape, name, tally.shared[name]), int(claim.tres[name])))
 
 
-def used_up(world: ClusterState, rule: Rule) -> bool:
-    return world.ledger.meter(rule.meter).used(rule.tres, world.now) > rule.amount - _HALF_MINUTE
+def used_up(cluster: ClusterState, rule: Rule) -> bool:
+    return cluster.ledger.meter(rule.meter).used(rule.tres, cluster.now) > rule.amount - _HALF_MINUTE

@@ -29,8 +29,8 @@ _SUBMITTED = frozenset({JobState.PENDING, JobState.RUNNING, JobState.SUSPENDED, 
 
 
 class Enforcement(Policy):
-    def __init__(self, world: ClusterState, stored: Snapshot) -> None:
-        super().__init__(world, stored)
+    def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
+        super().__init__(cluster, stored)
         self.active = False  # some limit is set
         self.least = lru_cache(maxsize=20_000)(self._least)
         self.tallies: dict[Hashable, Tally] = defaultdict(Tally)
@@ -42,22 +42,22 @@ class Enforcement(Policy):
 
     def terms(self, spec: JobSpec, uid: int, partition: PartitionConf | None) -> Terms:
         key = uid, spec.association, spec.account, spec.qos, partition and partition.name
-        return self._terms.get(key) or self._terms.setdefault(key, Terms(self.world, spec, uid, partition))
+        return self._terms.get(key) or self._terms.setdefault(key, Terms(self.cluster, spec, uid, partition))
 
     def claim(self, terms: Terms, spec: JobSpec, shape: Shape) -> Claim:
-        seconds = admission.time_limit(spec, self.world.fleet.partitions[shape.partition])
+        seconds = admission.time_limit(spec, self.cluster.node_table.partitions[shape.partition])
         return Claim(terms, self.least(shape), seconds or FOREVER, shape=shape)
 
     def placed(self, claim: Claim, partition: str, placement: Placement, licenses: tuple[Gres, ...] = ()) -> Claim:
         """The claim, with the very resources that the job would get."""
-        world, conf = self.world, self.world.fleet.partitions[partition]
+        cluster, conf = self.cluster, self.cluster.node_table.partitions[partition]
 
         def counted(shares: Placement, granted: tuple[Gres, ...] = ()) -> Tres:
-            return gpus.rounded_up(tres.held(world, conf, shares, granted), gpus.shared_gpus(world, shares))
+            return gpus.rounded_up(tres.held(cluster, conf, shares, granted), gpus.shared_gpus(cluster, shares))
 
         by_node = any(rule.measure is Measure.NODE_SIZE for rule in claim.terms.running)
         nodes = {share.node: counted((share,)) if by_node else {} for share in placement}
-        shared = gpus.shared_gpus(world, placement)
+        shared = gpus.shared_gpus(cluster, placement)
         return Claim(claim.terms, counted(placement, licenses), claim.seconds, nodes, shared)
 
     def own_gpus(self, job: Job, shape: Shape, placement: Placement) -> dict[str, int]:
@@ -67,11 +67,11 @@ class Enforcement(Policy):
         """
         if not self.active or not any(share.resources.parts for share in placement):
             return {}
-        world = self.world
-        terms = self.terms(job.spec, job.owner.uid, world.fleet.partitions[shape.partition])
+        cluster = self.cluster
+        terms = self.terms(job.spec, job.owner.uid, cluster.node_table.partitions[shape.partition])
         claim = self.placed(self.claim(terms, job.spec, shape), shape.partition, placement)
         rules = [rule for rule in terms.running if rule.tres in claim.shared]
-        broken = [rule for rule in rules if breaks_with(world, rule, claim, self.tallies[rule.holder])]
+        broken = [rule for rule in rules if breaks_with(cluster, rule, claim, self.tallies[rule.holder])]
         choices = [set(self.tallies[rule.holder].shared.get(rule.tres, ())) for rule in broken]
         if not choices or not (allowed := set.intersection(*choices)):
             return {}
@@ -81,7 +81,7 @@ class Enforcement(Policy):
         return devices
 
     def _least(self, shape: Shape) -> Tres:
-        return gpus.least_rounded_up(self.world, shape, tres.least(self.world, shape))
+        return gpus.least_rounded_up(self.cluster, shape, tres.least(self.cluster, shape))
 
     def wait(self, reason: str, cause: Hashable, timed: bool = True) -> Wait:
         if isinstance(cause, Tally) and cause.shared:
@@ -91,17 +91,17 @@ class Enforcement(Policy):
                 self._sharing.setdefault(gpu.node, set()).add(cause)
         if timed:
             self._timed.add(cause)
-            self.wake_time = min(self.wake_time, self.world.now + holders.calc_period(self.world.settings))
+            self.wake_time = min(self.wake_time, self.cluster.now + holders.calc_period(self.cluster.settings))
         return Wait(reason, cause)
 
     def configure(self) -> None:
         """The tallies stay until `review` has counted each job again, so the limits on submission never lapse."""
-        world, directory = self.world, self.world.directory
+        cluster, directory = self.cluster, self.cluster.directory
         self.least.cache_clear()
         for kept in (self._terms, self._quotas, self._timed, self._sharing):
             kept.clear()
         self.active = any(qos.limits or qos.usage_threshold for qos in directory.qos.values()) or (
-            "limits" in world.settings.enforce and any(each.limits for each in directory.associations.values())
+            "limits" in cluster.settings.enforce and any(each.limits for each in directory.associations.values())
         )
         if not self.active:
             self.tallies.clear()
@@ -111,9 +111,9 @@ class Enforcement(Policy):
         if not self.active:
             return
         untimed = job.state is JobState.PENDING and job.spec.time_limit is None
-        if untimed and (spec := intake.fitted(self.world, job.spec, job.owner.uid)) is not job.spec:
+        if untimed and (spec := intake.fitted(self.cluster, job.spec, job.owner.uid)) is not job.spec:
             job.spec = spec
-            self.world.save(job)
+            self.cluster.save(job)
         keys, stake = self.stakes.pop(job.id, (frozenset(), Stake(0)))
         for key in keys:
             self.tallies[key].add(stake, -1)
@@ -121,44 +121,44 @@ class Enforcement(Policy):
 
     def admit(self, spec: JobSpec, owner: Identity, job: Job | None) -> JobSpec:
         if self.active:
-            spec = intake.fitted(self.world, spec, owner.uid)
+            spec = intake.fitted(self.cluster, spec, owner.uid)
             tasks = job.task_count if job else ranges.count(spec.array) or 1
             intake.check(
-                self.world, spec, owner.uid, tasks, self.stakes[job.id][0] if job and job.id in self.stakes else ()
+                self.cluster, spec, owner.uid, tasks, self.stakes[job.id][0] if job and job.id in self.stakes else ()
             )
         return spec
 
     def hindrance(self, job: Job, partition: PartitionConf) -> str:
         if not self.active or not (terms := self.terms(job.spec, job.owner.uid, partition)).running:
             return ""
-        claim = self.claim(terms, job.spec, tres.shape_in(self.world, job.spec, partition))
-        return next((rule.reason for rule in terms.running if breaks_alone(self.world, rule, claim)), "")
+        claim = self.claim(terms, job.spec, tres.shape_in(self.cluster, job.spec, partition))
+        return next((rule.reason for rule in terms.running if breaks_alone(self.cluster, rule, claim)), "")
 
     def note(self, job: Job) -> None:
         if self.active:
             self._count(job)
             if self._sharing and job.state is not JobState.RUNNING:
                 for share in job.placement:
-                    self.world.queue.unpark(self._sharing.pop(share.node, ()))
+                    self.cluster.queue.unpark(self._sharing.pop(share.node, ()))
 
     def shift(self, seconds: float) -> None:
         for job in list(self.stakes):
-            self._count(self.world.jobs[job])
-        self.wake_time = self.world.now
+            self._count(self.cluster.jobs[job])
+        self.wake_time = self.cluster.now
 
     def tick(self) -> None:
-        world = self.world
-        world.queue.unpark(self._timed)
+        cluster = self.cluster
+        cluster.queue.unpark(self._timed)
         self._timed, self.wake_time = set(), inf
-        for job, rules in [(world.jobs[job], rules) for job, rules in self._quotas.items()]:
+        for job, rules in [(cluster.jobs[job], rules) for job, rules in self._quotas.items()]:
             if spent := next((rule for rule in rules if self._time_left(job, rule) <= 0), None):
-                world.effects.append(Note(f"has used up {spent.reason}", job.id, world.now))
-                transitions.end(world, job, JobState.TIMEOUT, "TimeLimit")
+                cluster.effects.append(Note(f"has used up {spent.reason}", job.id, cluster.now))
+                transitions.end(cluster, job, JobState.TIMEOUT, "TimeLimit")
         for job_id in self._quotas:
-            self._watch(world.jobs[job_id])
+            self._watch(cluster.jobs[job_id])
 
     def _count(self, job: Job) -> None:
-        world, partitions = self.world, self.world.fleet.partitions
+        cluster, partitions = self.cluster, self.cluster.node_table.partitions
         names = [job.partition] if job.partition else job.spec.partitions
         terms = [self.terms(job.spec, job.owner.uid, partitions.get(name)) for name in names]
         keys = terms[0].holders if len(terms) == 1 else frozenset().union(*(each.holders for each in terms))
@@ -174,9 +174,9 @@ class Enforcement(Policy):
             self.tallies[key].add(new, 1)
         if old.nodes and (not new.nodes or new.end < old.end):
             freed = [self.tallies[key] for key in old_keys]
-            world.queue.unpark([each for each in freed if not new.nodes or each in self._timed])
+            cluster.queue.unpark([each for each in freed if not new.nodes or each in self._timed])
         self._quotas.pop(job.id, None)
-        if new.end and "safe" not in world.settings.enforce:
+        if new.end and "safe" not in cluster.settings.enforce:
             rules = [rule for rule in terms[0].running if _ends_jobs(rule) and new.tres.get(rule.tres)]
             if rules and new.usage_factor:
                 self._quotas[job.id] = rules
@@ -186,11 +186,11 @@ class Enforcement(Policy):
         submitted = job.task_count * (job.state in _SUBMITTED)
         if not job.holds_nodes:
             return Stake(submitted)
-        world = self.world
+        cluster = self.cluster
         held, shared = old.tres, old.shared
         if not held:
-            shared = gpus.shared_gpus(world, job.placement)
-            held = tres.held(world, world.fleet.partitions.get(job.partition), job.placement, job.licenses)
+            shared = gpus.shared_gpus(cluster, job.placement)
+            held = tres.held(cluster, cluster.node_table.partitions.get(job.partition), job.placement, job.licenses)
             held = gpus.rounded_up(held, shared)
         held["billing"] = held["billing"] if job.billing is None else job.billing
         end = job.limit_time or job.start_time + FOREVER
@@ -200,15 +200,15 @@ class Enforcement(Policy):
 
     def _watch(self, job: Job) -> None:
         left = min(self._time_left(job, rule) for rule in self._quotas[job.id])
-        self.wake_time = min(self.wake_time, self.world.now + max(1, left))
+        self.wake_time = min(self.wake_time, self.cluster.now + max(1, left))
 
     def _time_left(self, job: Job, rule: Rule) -> float:
         """In seconds, at today's rate and without decay."""
-        now, stake = self.world.now, self.stakes[job.id][1]
+        now, stake = self.cluster.now, self.stakes[job.id][1]
         if rule.measure is Measure.TIME:
             left = rule.amount / (stake.tres[rule.tres] * stake.usage_factor) - job.elapsed(now)
             return left if now + left < stake.end else inf
-        meter = self.world.ledger.meter(rule.meter)
+        meter = self.cluster.ledger.meter(rule.meter)
         return (rule.amount - meter.used(rule.tres, now)) / (meter.rate_of_use(rule.tres) or 1e-9)
 
 

@@ -27,12 +27,12 @@ class Gpu(NamedTuple):
 SharedGpus = dict[str, dict[Gpu, float]]  # by TRES name, the fraction that a job has of each GPU that it shares
 
 
-def shared_gpus(world: ClusterState, placement: Iterable[Share]) -> SharedGpus:
+def shared_gpus(cluster: ClusterState, placement: Iterable[Share]) -> SharedGpus:
     shared: SharedGpus = {}
     for share in placement:
-        if not share.resources.parts or share.node not in world.fleet.nodes:
+        if not share.resources.parts or share.node not in cluster.node_table.nodes:
             continue
-        devices = world.fleet.nodes[share.node].pool.machine.hardware.devices
+        devices = cluster.node_table.nodes[share.node].pool.machine.hardware.devices
         for part in share.resources.parts:
             if part.device < len(devices) and devices[part.device].name == GPU:
                 for name in _tres_names(devices[part.device].type):
@@ -48,18 +48,18 @@ def rounded_up(tres: Tres, shared: SharedGpus) -> Tres:
     return tres
 
 
-def share_needs(world: ClusterState, shape: Shape) -> list[Need]:
+def share_needs(cluster: ClusterState, shape: Shape) -> list[Need]:
     """Those of its needs that are met with parts of GPUs. A GPU that is only a count has no parts."""
-    if GPU not in world.fleet.device_names:
+    if GPU not in cluster.node_table.device_names:
         return []
     return [need for need in shape.demand.needs if need.shared and need.name in (GPU, *SHARED_GRES)]
 
 
-def least_rounded_up(world: ClusterState, shape: Shape, tres: Tres) -> Tres:
+def least_rounded_up(cluster: ClusterState, shape: Shape, tres: Tres) -> Tres:
     """The least TRES of a job that is not placed yet, with the fewest GPUs that its shares could touch."""
     amounts = {(item.name, item.type): item.count for item in minimum(shape.demand.request).gres}
     tres = dict(tres)
-    for need in share_needs(world, shape):
+    for need in share_needs(cluster, shape):
         fraction, touched = 0.0, tres["node"]  # every node gives at least one piece
         if need.name == GPU:
             fraction = float(amounts[need.kind])
@@ -70,11 +70,11 @@ def least_rounded_up(world: ClusterState, shape: Shape, tres: Tres) -> Tres:
     return tres
 
 
-def joinable(world: ClusterState, shape: Shape, name: str, gpus: Iterable[Gpu]) -> Iterable[Gpu]:
+def joinable(cluster: ClusterState, shape: Shape, name: str, gpus: Iterable[Gpu]) -> Iterable[Gpu]:
     """Those of these GPUs that now have room for one of the job's shares that count as this TRES."""
-    needs = [need for need in share_needs(world, shape) if name in _tres_names(need.type)]
+    needs = [need for need in share_needs(cluster, shape) if name in _tres_names(need.type)]
     for gpu in gpus if needs else ():
-        node = world.fleet.nodes[gpu.node]
+        node = cluster.node_table.nodes[gpu.node]
         rests = [part for part in node.pool.free.parts if part.device == gpu.position]
         has_room = any(rest.name == need.name and rest.amount >= need.piece for rest in rests for need in needs)
         if has_room and node.bit & shape.nodes:

@@ -15,14 +15,14 @@ from batchyard.sched.state.cluster import ClusterState
 VIOLATION = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"
 
 
-def fitted(world: ClusterState, spec: JobSpec, uid: int) -> JobSpec:
+def fitted(cluster: ClusterState, spec: JobSpec, uid: int) -> JobSpec:
     """Where the user left the time limit or the number of nodes open, the limits narrow it."""
-    for terms, partition in _terms(world, spec, uid):
+    for terms, partition in _terms(cluster, spec, uid):
         if not terms.running:
             continue
-        claim = _claim(world, terms, spec, partition)
+        claim = _claim(cluster, terms, spec, partition)
         if spec.time_limit is None or spec.time_min:
-            longest = _longest(world, claim)
+            longest = _longest(cluster, claim)
             if max(60, spec.time_min) <= longest < claim.seconds:
                 spec = replace(spec, time_limit=int(longest))
         sizes = (rule for rule in terms.running if rule.measure in (Measure.SIZE, Measure.HELD))
@@ -32,37 +32,37 @@ def fitted(world: ClusterState, spec: JobSpec, uid: int) -> JobSpec:
     return spec
 
 
-def check(world: ClusterState, spec: JobSpec, uid: int, tasks: int, counted: Collection[Hashable]) -> None:
+def check(cluster: ClusterState, spec: JobSpec, uid: int, tasks: int, counted: Collection[Hashable]) -> None:
     """`counted` are the holders that have these tasks already."""
     reasons = []
-    for terms, partition in _terms(world, spec, uid):
+    for terms, partition in _terms(cluster, spec, uid):
         for rule in terms.submitting:
-            if rule.holder not in counted and world.enforcement.tallies[rule.holder].submitted + tasks > rule.amount:
+            if rule.holder not in counted and cluster.enforcement.tallies[rule.holder].submitted + tasks > rule.amount:
                 raise Refused(VIOLATION, rule.reason)
-        reasons.append(_denial(world, _claim(world, terms, spec, partition)) if terms.denies else "")
-    if reasons and (any if world.settings.enforce_part_limits == "ALL" else all)(reasons):
+        reasons.append(_denial(cluster, _claim(cluster, terms, spec, partition)) if terms.denies else "")
+    if reasons and (any if cluster.settings.enforce_part_limits == "ALL" else all)(reasons):
         raise Refused(VIOLATION, next(filter(None, reasons)))
 
 
-def _terms(world: ClusterState, spec: JobSpec, uid: int) -> Iterator[tuple[Terms, PartitionConf]]:
-    for partition in filter(None, map(world.fleet.partitions.get, spec.partitions)):
-        yield world.enforcement.terms(spec, uid, partition), partition
+def _terms(cluster: ClusterState, spec: JobSpec, uid: int) -> Iterator[tuple[Terms, PartitionConf]]:
+    for partition in filter(None, map(cluster.node_table.partitions.get, spec.partitions)):
+        yield cluster.enforcement.terms(spec, uid, partition), partition
 
 
-def _claim(world: ClusterState, terms: Terms, spec: JobSpec, partition: PartitionConf) -> Claim:
-    return world.enforcement.claim(terms, spec, tres.shape_in(world, spec, partition))
+def _claim(cluster: ClusterState, terms: Terms, spec: JobSpec, partition: PartitionConf) -> Claim:
+    return cluster.enforcement.claim(terms, spec, tres.shape_in(cluster, spec, partition))
 
 
-def _longest(world: ClusterState, claim: Claim) -> float:
+def _longest(cluster: ClusterState, claim: Claim) -> float:
     """In seconds, and whole minutes."""
     timed = (rule for rule in claim.terms.running if rule.measure in TIMED)
-    rates = ((rule, claim.tres.get(rule.tres, 0) * weight(world, rule, claim.terms, 1)) for rule in timed)
+    rates = ((rule, claim.tres.get(rule.tres, 0) * weight(cluster, rule, claim.terms, 1)) for rule in timed)
     return min(((rule.amount / rate + SLACK) // 60 * 60 for rule, rate in rates if rate), default=claim.seconds)
 
 
-def _denial(world: ClusterState, claim: Claim) -> str:
+def _denial(cluster: ClusterState, claim: Claim) -> str:
     for rule in claim.terms.running:
-        spent = rule.measure is Measure.TIME_USED and claim.tres.get(rule.tres) and used_up(world, rule)
-        if spent or breaks_alone(world, rule, claim):
+        spent = rule.measure is Measure.TIME_USED and claim.tres.get(rule.tres) and used_up(cluster, rule)
+        if spent or breaks_alone(cluster, rule, claim):
             return rule.reason
     return ""

@@ -27,45 +27,45 @@ class Breach(NamedTuple):
 
 
 def obstacle(
-    world: ClusterState, job: Job, shape: Shape, grant: Grant | None = None, planned: Sequence[Plan] = ()
+    cluster: ClusterState, job: Job, shape: Shape, grant: Grant | None = None, planned: Sequence[Plan] = ()
 ) -> Wait | None:
     """The wait for the limit that it would break, which may be its array's throttle."""
-    if job.spec.array_throttle and (wait := throttle.obstacle(world, job, planned)):
+    if job.spec.array_throttle and (wait := throttle.obstacle(cluster, job, planned)):
         return wait
-    found = world.enforcement.active and breach(world, job, shape, grant, planned)
-    return world.enforcement.wait(*found) if found else None
+    found = cluster.enforcement.active and breach(cluster, job, shape, grant, planned)
+    return cluster.enforcement.wait(*found) if found else None
 
 
 def breach(
-    world: ClusterState, job: Job, shape: Shape, grant: Grant | None = None, planned: Sequence[Plan] = ()
+    cluster: ClusterState, job: Job, shape: Shape, grant: Grant | None = None, planned: Sequence[Plan] = ()
 ) -> Breach | None:
     """Without a grant, it goes by the least that the job can come to. `planned` jobs count as running."""
-    enforcement = world.enforcement
-    terms = enforcement.terms(job.spec, job.owner.uid, world.fleet.partitions[shape.partition])
-    if terms.threshold and world.priorities.fair_share(job) < terms.threshold:
+    enforcement = cluster.enforcement
+    terms = enforcement.terms(job.spec, job.owner.uid, cluster.node_table.partitions[shape.partition])
+    if terms.threshold and cluster.priorities.fair_share(job) < terms.threshold:
         return Breach(THRESHOLD, CLOCK)
     if not terms.running:
         return None
-    claim = claim_of(world, job, terms, shape, grant)
-    others = [_planned(world, plan) for plan in planned if plan.job != job.id and plan.job in world.queue.places]
+    claim = claim_of(cluster, job, terms, shape, grant)
+    others = [_planned(cluster, plan) for plan in planned if plan.job != job.id and plan.job in cluster.queue.places]
     for rule in terms.running:
-        if grant and breaks_alone(world, rule, claim):  # another time, it may be placed on other nodes
+        if grant and breaks_alone(cluster, rule, claim):  # another time, it may be placed on other nodes
             return Breach(rule.reason, CLOCK)
         fellows = [other for other in others if rule.holder in other.terms.holders]
-        if breaks_with(world, rule, claim, tally := enforcement.tallies[rule.holder], fellows):
+        if breaks_with(cluster, rule, claim, tally := enforcement.tallies[rule.holder], fellows):
             return Breach(rule.reason, tally, timed=rule.measure is not Measure.HELD)
     return None
 
 
-def claim_of(world: ClusterState, job: Job, terms: Terms, shape: Shape, grant: Grant | None) -> Claim:
-    least = world.enforcement.claim(terms, job.spec, shape)
-    return world.enforcement.placed(least, shape.partition, *grant) if grant else least
+def claim_of(cluster: ClusterState, job: Job, terms: Terms, shape: Shape, grant: Grant | None) -> Claim:
+    least = cluster.enforcement.claim(terms, job.spec, shape)
+    return cluster.enforcement.placed(least, shape.partition, *grant) if grant else least
 
 
-def _planned(world: ClusterState, plan: Plan) -> Claim:
-    job = world.jobs[plan.job]
-    terms = world.enforcement.terms(job.spec, job.owner.uid, world.fleet.partitions[plan.lane.shape.partition])
+def _planned(cluster: ClusterState, plan: Plan) -> Claim:
+    job = cluster.jobs[plan.job]
+    terms = cluster.enforcement.terms(job.spec, job.owner.uid, cluster.node_table.partitions[plan.lane.shape.partition])
     placement = [Share(name, resources=resources) for name, resources in plan.shares.items() if name != LICENSES]
-    shared = gpus.shared_gpus(world, placement)
-    counted = gpus.rounded_up(tres.planned(world, plan), shared)
+    shared = gpus.shared_gpus(cluster, placement)
+    counted = gpus.rounded_up(tres.planned(cluster, plan), shared)
     return Claim(terms, counted, plan.end - plan.start, {share.node: {} for share in placement}, shared)

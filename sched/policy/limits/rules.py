@@ -83,8 +83,8 @@ class Rule(NamedTuple):
 class Terms:
     """For the jobs of one user, association and QOS in one partition."""
 
-    def __init__(self, world: ClusterState, spec: JobSpec, uid: int, partition: PartitionConf | None) -> None:
-        own, both = world.directory.qos.get(spec.qos), holders.qos_in_order(world, spec.qos, partition)
+    def __init__(self, cluster: ClusterState, spec: JobSpec, uid: int, partition: PartitionConf | None) -> None:
+        own, both = cluster.directory.qos.get(spec.qos), holders.qos_in_order(cluster, spec.qos, partition)
         self.usage_factor = own.usage_factor if own else 1
         self.safe_factor = self.usage_factor if own and "UsageFactorSafe" in own.flags else 1
         self.denies = any("DenyOnLimit" in qos.flags for qos in both)
@@ -95,12 +95,12 @@ class Terms:
         settled: set[tuple[str, str]] = set()
         for qos in both:
             relative = partition if partition and partition.qos == qos.name else None
-            for rule in _of_qos(world, qos, {"user": uid, "account": spec.account}, relative):
+            for rule in _of_qos(cluster, qos, {"user": uid, "account": spec.account}, relative):
                 counted.add(rule.holder)
                 if (rule.name, rule.tres) not in settled and (qos is own or rule.measure is not Measure.ACCRUING):
                     settled |= {(rule.name, rule.tres), (_LIMITS[rule.name].overrides, rule.tres)}
                     rules.append(rule)
-        line = list(holders.lineage(world, spec.association)) if "limits" in world.settings.enforce else []
+        line = list(holders.lineage(cluster, spec.association)) if "limits" in cluster.settings.enforce else []
         for rule in _of_associations(line, own.limit_factor if own else None):
             counted.add(rule.holder)
             if (rule.name, rule.tres) not in settled:
@@ -114,11 +114,11 @@ class Terms:
 
 
 def _of_qos(
-    world: ClusterState, qos: Qos, scopes: dict[str, int | str], partition: PartitionConf | None
+    cluster: ClusterState, qos: Qos, scopes: dict[str, int | str], partition: PartitionConf | None
 ) -> Iterator[Rule]:
     totals = None
     if "Relative" in qos.flags:
-        totals = tres.totals(world, partition)
+        totals = tres.totals(cluster, partition)
     for rule in _rules(qos):
         if totals and rule.tres != JOBS and rule.measure not in TIMED:
             rule = rule._replace(amount=rule.amount / 100 * totals.get(rule.tres, 0))

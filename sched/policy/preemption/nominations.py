@@ -35,141 +35,141 @@ from batchyard.sched.state.timeline import LICENSES, Plan
 _MAX_NOMINEES = 100  # every try at a start looks at them all
 
 
-def may_nominate(world: ClusterState, choice: Choice) -> bool:
+def may_nominate(cluster: ClusterState, choice: Choice) -> bool:
     """A nomination without victims changes nothing else, so one that has not held must not be made again at once."""
-    rules = world.preemption
+    rules = cluster.preemption
     if len(rules.nominees) >= _MAX_NOMINEES:
         return False
-    return choice.evicts or (bool(rules.nominees) and rules.refuted_at != world.timeline.changes)
+    return choice.evicts or (bool(rules.nominees) and rules.refuted_at != cluster.timeline.changes)
 
 
-def nominate(world: ClusterState, job: Job, lane: Lane, choice: Choice) -> None:
+def nominate(cluster: ClusterState, job: Job, lane: Lane, choice: Choice) -> None:
     """Gives notice to the victims that must leave."""
     rank = lane.members[job.id]
     if job.pending_tasks:  # the next task may then choose its own victims
-        job = arrays.split(world, job, job.pending_tasks[0][0])
+        job = arrays.split(cluster, job, job.pending_tasks[0][0])
     for victim, mode in choice.victims.items():
         if mode != SUSPEND:
-            _give_notice(world, world.jobs[victim], mode, job)
+            _give_notice(cluster, cluster.jobs[victim], mode, job)
     job.nomination = Nomination(lane.shape.partition, lane.shape.reservation, *choice.grant, choice.evicts)
-    world.touch(job)
-    _keep(world, job, rank, lane)
-    settle(world)
+    cluster.touch(job)
+    _keep(cluster, job, rank, lane)
+    settle(cluster)
 
 
-def start_preemptor(world: ClusterState, job: Job, rank: Rank, lane: Lane, choice: Choice) -> None:
+def start_preemptor(cluster: ClusterState, job: Job, rank: Rank, lane: Lane, choice: Choice) -> None:
     """For a choice that holds at once, and so has only victims to suspend."""
-    for victim in map(world.jobs.__getitem__, choice.victims):
+    for victim in map(cluster.jobs.__getitem__, choice.victims):
         victim.suspended_by = job.id
-        victim.preempt_time = world.now
-        control.set_suspended(world, victim, True)
-    start(world, job, rank, lane, choice.grant)
+        victim.preempt_time = cluster.now
+        control.set_suspended(cluster, victim, True)
+    start(cluster, job, rank, lane, choice.grant)
 
 
-def follow_up(world: ClusterState) -> bool:
+def follow_up(cluster: ClusterState) -> bool:
     """Starts each nominee whose victims have left. Says whether it has come to them all."""
-    nominated, unconfirmed = world.timeline.nominated, world.preemption.unconfirmed
-    for job_id in sorted(world.preemption.nominees):
-        _restore(world, world.jobs[job_id])
-        if not is_settled(world):
+    nominated, unconfirmed = cluster.timeline.nominated, cluster.preemption.unconfirmed
+    for job_id in sorted(cluster.preemption.nominees):
+        _restore(cluster, cluster.jobs[job_id])
+        if not is_settled(cluster):
             return False
     for job_id in sorted(nominated):
         plan = nominated.get(job_id)
-        if plan and (job_id in unconfirmed or plan.nodes & world.fleet.freed or LICENSES in plan.shares):
-            _review(world, world.jobs[job_id], plan)
-            if not is_settled(world) or (world.time_slice.spent and job_id not in nominated):
+        if plan and (job_id in unconfirmed or plan.nodes & cluster.node_table.freed or LICENSES in plan.shares):
+            _review(cluster, cluster.jobs[job_id], plan)
+            if not is_settled(cluster) or (cluster.time_slice.spent and job_id not in nominated):
                 return False
     return True
 
 
-def _restore(world: ClusterState, job: Job) -> None:
+def _restore(cluster: ClusterState, job: Job) -> None:
     """Brings the timeline into line with the job's record, as after a restart or an update."""
-    lane = _nominated_lane(world, job)
-    plan = world.timeline.nominated.get(job.id)
-    if not lane or not (plan or _exists(world, job)):
-        _withdraw(world, job)
+    lane = _nominated_lane(cluster, job)
+    plan = cluster.timeline.nominated.get(job.id)
+    if not lane or not (plan or _exists(cluster, job)):
+        _withdraw(cluster, job)
     elif not plan or plan.lane is not lane:
-        _keep(world, job, lane.members[job.id], lane)
-        world.preemption.unconfirmed.add(job.id)
+        _keep(cluster, job, lane.members[job.id], lane)
+        cluster.preemption.unconfirmed.add(job.id)
 
 
-def _nominated_lane(world: ClusterState, job: Job) -> Lane | None:
+def _nominated_lane(cluster: ClusterState, job: Job) -> Lane | None:
     if not job.nomination:
         return None
     wanted = job.nomination.partition, job.nomination.reservation
-    lanes = world.queue.places.get(job.id, ())
+    lanes = cluster.queue.places.get(job.id, ())
     return next((lane for lane in lanes if (lane.shape.partition, lane.shape.reservation) == wanted), None)
 
 
-def _exists(world: ClusterState, job: Job) -> bool:
+def _exists(cluster: ClusterState, job: Job) -> bool:
     """Whether the conf still has the nominated nodes and devices."""
     assert job.nomination
     for share in job.nomination.placement:
-        if not (node := world.fleet.nodes.get(share.node)):
+        if not (node := cluster.node_table.nodes.get(share.node)):
             return False
         if any(part.device >= len(node.conf.hardware.devices) for part in share.resources.parts):
             return False
     return True
 
 
-def _review(world: ClusterState, job: Job, plan: Plan) -> None:
+def _review(cluster: ClusterState, job: Job, plan: Plan) -> None:
     assert job.nomination
-    if plan.nodes & ~world.fleet.usable and not world.timeline.recovery.over:
-        world.preemption.unconfirmed.add(job.id)
+    if plan.nodes & ~cluster.node_table.usable and not cluster.timeline.recovery.over:
+        cluster.preemption.unconfirmed.add(job.id)
         return
-    world.preemption.unconfirmed.discard(job.id)
+    cluster.preemption.unconfirmed.discard(job.id)
     lane = plan.lane
     if job.id not in lane.members:  # the start of another nominee has changed its place
-        world.preemption.unconfirmed.add(job.id)
+        cluster.preemption.unconfirmed.add(job.id)
         return
-    choice = victims.confirm(world, job, lane, plan.nodes & world.fleet.usable)
-    others = list(world.timeline.nominated.values())
-    if not choice or limits.obstacle(world, job, lane.shape, choice.grant, others):
-        world.preemption.refuted_at = world.timeline.changes
-        _withdraw(world, job)
+    choice = victims.confirm(cluster, job, lane, plan.nodes & cluster.node_table.usable)
+    others = list(cluster.timeline.nominated.values())
+    if not choice or limits.obstacle(cluster, job, lane.shape, choice.grant, others):
+        cluster.preemption.refuted_at = cluster.timeline.changes
+        _withdraw(cluster, job)
     elif choice.at_once and not job.nomination.has_victims:  # nothing was given up for it, so it starts in its turn
         if choice.victims:  # the pass may choose others, and must then not nominate it again
-            world.preemption.refuted_at = world.timeline.changes
-        _withdraw(world, job)
+            cluster.preemption.refuted_at = cluster.timeline.changes
+        _withdraw(cluster, job)
     elif choice.at_once:
-        start_preemptor(world, job, lane.members[job.id], lane, choice)
-        world.counts.period(world.now).started += 1
+        start_preemptor(cluster, job, lane.members[job.id], lane, choice)
+        cluster.counts.period(cluster.now).started += 1
     else:
         nomination = replace(job.nomination, placement=choice.grant.placement, licenses=choice.grant.licenses)
         if nomination != job.nomination:
             job.nomination = nomination
-            world.save(job)
-        _keep(world, job, plan.rank, lane)
+            cluster.save(job)
+        _keep(cluster, job, plan.rank, lane)
 
 
-def _keep(world: ClusterState, job: Job, rank: Rank, lane: Lane) -> None:
+def _keep(cluster: ClusterState, job: Job, rank: Rank, lane: Lane) -> None:
     """Puts the job's nomination on the timeline. It is planned to start when the last job in its way has left."""
     assert job.nomination
     grant = Grant(job.nomination.placement, job.nomination.licenses)
-    holders = [other for share in grant.placement for other in world.fleet.nodes[share.node].pool.holders]
+    holders = [other for share in grant.placement for other in cluster.node_table.nodes[share.node].pool.holders]
     if grant.licenses:
-        holders += world.licenses.holders
-    ends = (world.timeline.end_of[other] for other in holders if other in world.preemption.leaving)
-    ready = max(ends, default=world.now)
-    plan = planning.plan_over(world, job, rank, lane, ready, ready + lane.key.duration, grant)
-    world.fleet.freed |= world.timeline.nominate(plan)
+        holders += cluster.licenses.holders
+    ends = (cluster.timeline.end_of[other] for other in holders if other in cluster.preemption.leaving)
+    ready = max(ends, default=cluster.now)
+    plan = planning.plan_over(cluster, job, rank, lane, ready, ready + lane.key.duration, grant)
+    cluster.node_table.freed |= cluster.timeline.nominate(plan)
 
 
-def _withdraw(world: ClusterState, job: Job) -> None:
+def _withdraw(cluster: ClusterState, job: Job) -> None:
     job.nomination = None
-    world.touch(job)
-    settle(world)
+    cluster.touch(job)
+    settle(cluster)
 
 
-def _give_notice(world: ClusterState, victim: Job, mode: str, job: Job) -> None:
-    grace, warning = world.preemption.grace(victim), victim.spec.warning
-    victim.preempt_time, victim.evict_time, victim.evict_mode = world.now, world.now + grace, mode
-    world.touch(victim, f"is preempted by job {job.id}")
-    if warning and "send_user_signal" in world.settings.preempt_parameters and "signal" not in victim.alerts:
+def _give_notice(cluster: ClusterState, victim: Job, mode: str, job: Job) -> None:
+    grace, warning = cluster.preemption.grace(victim), victim.spec.warning
+    victim.preempt_time, victim.evict_time, victim.evict_mode = cluster.now, cluster.now + grace, mode
+    cluster.touch(victim, f"is preempted by job {job.id}")
+    if warning and "send_user_signal" in cluster.settings.preempt_parameters and "signal" not in victim.alerts:
         victim.alerts += ("signal",)
-        running.signal_job(world, victim, warning.signal, Scope.BATCH if warning.batch_only else Scope.STEPS)
+        running.signal_job(cluster, victim, warning.signal, Scope.BATCH if warning.batch_only else Scope.STEPS)
     elif grace and victim.state is JobState.RUNNING:
         for number in (signal.SIGCONT, signal.SIGTERM):
-            running.signal_job(world, victim, number, Scope.STEPS)
+            running.signal_job(cluster, victim, number, Scope.STEPS)
     if not grace:
-        transitions.evict(world, victim)
+        transitions.evict(cluster, victim)

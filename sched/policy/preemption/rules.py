@@ -15,15 +15,15 @@ CANCEL, REQUEUE, SUSPEND = "cancel", "requeue", "suspend"
 _TIERS = 1 << 16
 
 
-def precedence_of(world: ClusterState, job: Job, shape: Shape) -> int:
+def precedence_of(cluster: ClusterState, job: Job, shape: Shape) -> int:
     """Higher comes first, whatever the priority: a QOS before those that it may preempt, and then by tier."""
-    levels = world.preemption.levels
+    levels = cluster.preemption.levels
     return levels.get(job.spec.qos, 0) * _TIERS + shape.tier if levels else shape.tier
 
 
 class Preemption(Policy):
-    def __init__(self, world: ClusterState, stored: Snapshot) -> None:
-        super().__init__(world, stored)
+    def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
+        super().__init__(cluster, stored)
         self.levels: dict[str, int] = {}
         self.running: dict[str, dict[int, int]] = {}  # by class, the priority of each job
         self.leaving: dict[int, float] = {}  # when the grace of each ends
@@ -35,35 +35,35 @@ class Preemption(Policy):
         self._by_qos, self._retry = False, inf
 
     def configure(self) -> None:
-        world = self.world
-        self._by_qos, self.running = world.settings.preempt_type == "qos", {}
-        known = world.directory.qos if self._by_qos else {}
+        cluster = self.cluster
+        self._by_qos, self.running = cluster.settings.preempt_type == "qos", {}
+        known = cluster.directory.qos if self._by_qos else {}
         self.levels = dict.fromkeys(known, 0)
         for _ in known:  # rounds enough for the longest chain, which also ends any loop
             self.levels = {
                 name: max((self.levels.get(other, -1) + 1 for other in qos.preempt if other != name), default=0)
                 for name, qos in known.items()
             }
-        world.timeline.nominated.clear()  # the next pass restores them from the records
-        for job in world.allocations:
-            self.note(world.jobs[job])
+        cluster.timeline.nominated.clear()  # the next pass restores them from the records
+        for job in cluster.allocations:
+            self.note(cluster.jobs[job])
 
     def note(self, job: Job) -> None:
         if job.nomination or job.id in self.nominees:
             self._note_nominee(job)
         if job.suspend_time or job.id in self._suspended:
             self._note_suspension(job)
-        if not (self.world.settings.preempt_type or job.preempt_time) or not job.start_time:
+        if not (self.cluster.settings.preempt_type or job.preempt_time) or not job.start_time:
             return
         members = self.running.setdefault(self.class_of(job), {})
         if job.active:
             if job.priority < members.get(job.id, 0):  # it may have become a victim
-                self.world.queue.changed = True
+                self.cluster.queue.changed = True
             members[job.id] = job.priority
         elif job.id in members:
             del members[job.id]
-            self.world.queue.changed = True  # a preemptor need no longer preempt it, and may now count on its place
-            nominated = self.world.timeline.nominated.values()
+            self.cluster.queue.changed = True  # a preemptor need no longer preempt it, and may now count on its place
+            nominated = self.cluster.timeline.nominated.values()
             self.unconfirmed.update(plan.job for plan in nominated if not plan.shares.keys().isdisjoint(job.nodes))
         (self.sleepers.add if job.suspended_by and job.state is JobState.SUSPENDED else self.sleepers.discard)(job.id)
         if job.evict_time and job.active:
@@ -73,18 +73,18 @@ class Preemption(Policy):
         self.wake_time = min([self._retry, *self.leaving.values()])
 
     def _note_nominee(self, job: Job) -> None:
-        world = self.world
+        cluster = self.cluster
         if job.nomination and job.state is JobState.PENDING:
             self.nominees.add(job.id)
             return
         job.nomination = None
         self.nominees.discard(job.id)
         self.unconfirmed.discard(job.id)
-        if plan := world.timeline.nominated.pop(job.id, None):
-            world.fleet.freed |= plan.nodes
-            world.timeline.drop_behind(FIRST, list(plan.shares), 0, inf)
-            if not job.active and (world.enforcement.active or job.spec.array_throttle):  # it has counted as running
-                world.queue.unpark()
+        if plan := cluster.timeline.nominated.pop(job.id, None):
+            cluster.node_table.freed |= plan.nodes
+            cluster.timeline.drop_behind(FIRST, list(plan.shares), 0, inf)
+            if not job.active and (cluster.enforcement.active or job.spec.array_throttle):  # it has counted as running
+                cluster.queue.unpark()
 
     def _note_suspension(self, job: Job) -> None:
         """Plans take no account of a suspended job's CPUs, and those may be kept for it until it goes on or ends."""
@@ -92,30 +92,30 @@ class Preemption(Policy):
             self._suspended.add(job.id)
         elif job.id in self._suspended:
             self._suspended.remove(job.id)
-            self.world.timeline.drop_behind(FIRST, job.nodes, 0, inf)
-            self.world.fleet.freed |= self.world.fleet.bits(job.nodes)
+            self.cluster.timeline.drop_behind(FIRST, job.nodes, 0, inf)
+            self.cluster.node_table.freed |= self.cluster.node_table.bits(job.nodes)
 
     def tick(self) -> None:
-        world = self.world
-        if self._retry <= world.now:
-            self._retry, world.queue.changed = inf, True
-        for job in [world.jobs[job] for job in self.leaving]:
-            if job.evict_time <= world.now:
-                transitions.evict(world, job)
+        cluster = self.cluster
+        if self._retry <= cluster.now:
+            self._retry, cluster.queue.changed = inf, True
+        for job in [cluster.jobs[job] for job in self.leaving]:
+            if job.evict_time <= cluster.now:
+                transitions.evict(cluster, job)
             self.note(job)
         self.wake_time = min([self._retry, *self.leaving.values()])
 
     def classes_below(self, job: Job, shape: Shape) -> dict[str, int]:
         """Those that it may preempt, each with its standing."""
-        world, partitions = self.world, self.world.fleet.partitions
-        if not world.settings.preempt_type:
+        cluster, partitions = self.cluster, self.cluster.node_table.partitions
+        if not cluster.settings.preempt_type:
             return {}
         if not self._by_qos:
             return {name: each.priority_tier for name, each in partitions.items() if each.priority_tier < shape.tier}
-        known = world.directory.qos
+        known = cluster.directory.qos
         if not (qos := known.get(job.spec.qos)):
             return {}
-        within = [qos.name] * ("within" in (*qos.preempt_mode, *world.settings.preempt_mode))
+        within = [qos.name] * ("within" in (*qos.preempt_mode, *cluster.settings.preempt_mode))
         return {name: known[name].priority for name in (*qos.preempt, *within) if name in known}
 
     def class_of(self, job: Job) -> str:
@@ -123,8 +123,8 @@ class Preemption(Policy):
 
     def mode(self, victim: Job, job: Job) -> str:
         """How the job may now preempt one of a class below it; empty if it may not."""
-        world, settings = self.world, self.world.settings
-        qos, partition = world.directory.qos.get(victim.spec.qos), world.fleet.partitions.get(victim.partition)
+        cluster, settings = self.cluster, self.cluster.settings
+        qos, partition = cluster.directory.qos.get(victim.spec.qos), cluster.node_table.partitions.get(victim.partition)
         own = (qos.preempt_mode if qos else ()) if self._by_qos else partition.preempt_mode if partition else ()
         inherits = own is None or (self._by_qos and not set(own) - {"within", "priority", "cluster"})
         modes = settings.preempt_mode if own is None or inherits else own
@@ -136,19 +136,19 @@ class Preemption(Policy):
             return ""
         mode = next((each for each in (SUSPEND, REQUEUE, CANCEL) if each in modes), "")
         least = qos.preempt_exempt_time if qos and qos.preempt_exempt_time is not None else settings.preempt_exempt_time
-        if mode in (CANCEL, REQUEUE) and (ready := victim.start_time + (least or 0)) > world.now:
+        if mode in (CANCEL, REQUEUE) and (ready := victim.start_time + (least or 0)) > cluster.now:
             self._retry = min(self._retry, ready)
             self.wake_time = min(self.wake_time, ready)
             return ""
         return CANCEL if mode == REQUEUE and not victim.spec.requeue else mode
 
     def grace(self, victim: Job) -> int:
-        known = self.world.directory.qos if self._by_qos else self.world.fleet.partitions
+        known = self.cluster.directory.qos if self._by_qos else self.cluster.node_table.partitions
         return source.grace_time if (source := known.get(self.class_of(victim))) else 0
 
     def kept_from(self, job: Job, shape: Shape, node: str, holders: dict[int, Resources]) -> list[Resources]:
         """The CPUs of a job that was suspended stay its own, but for the jobs that may preempt it."""
-        asleep = [self.world.jobs[each] for each in holders if each in self.sleepers]
+        asleep = [self.cluster.jobs[each] for each in holders if each in self.sleepers]
         below = self.classes_below(job, shape) if asleep else {}
         safe = (each for each in asleep if self.class_of(each) not in below or self._outranks_within(each, job))
         theirs = (share for each in safe for share in each.placement)
@@ -160,18 +160,18 @@ class Preemption(Policy):
 
     def resume(self) -> None:
         """Each job that it suspended goes on once its CPUs are its own again, the longest asleep first."""
-        for job in sorted((self.world.jobs[each] for each in self.sleepers), key=_time_asleep):
+        for job in sorted((self.cluster.jobs[each] for each in self.sleepers), key=_time_asleep):
             if not any(self._is_taken(job, share) for share in job.placement):
-                control.set_suspended(self.world, job, False)
+                control.set_suspended(self.cluster, job, False)
 
     def _is_taken(self, job: Job, share: Share) -> bool:
         """Whether another job has, or is to have, some of the CPUs of a suspended job's share."""
-        world, cpus = self.world, share.resources.cpus
-        for nominee in map(world.jobs.__getitem__, self.nominees):
+        cluster, cpus = self.cluster, share.resources.cpus
+        for nominee in map(cluster.jobs.__getitem__, self.nominees):
             if nominee.nomination and _cpus_on(share.node, nominee.nomination.placement) & cpus:
                 return True
-        holders = node.pool.holders if (node := world.fleet.nodes.get(share.node)) else {}
-        for other in (world.jobs[each] for each in holders if each != job.id):
+        holders = node.pool.holders if (node := cluster.node_table.nodes.get(share.node)) else {}
+        for other in (cluster.jobs[each] for each in holders if each != job.id):
             came_since = other.start_time >= job.suspend_time
             if other.id in self.sleepers:  # a preemptor that was suspended in its turn goes on first
                 if (

@@ -55,38 +55,38 @@ class _Loss(NamedTuple):
     seconds: float
 
 
-def choose(world: ClusterState, job: Job, lane: Lane, nodes: int) -> Choice | None:
+def choose(cluster: ClusterState, job: Job, lane: Lane, nodes: int) -> Choice | None:
     """For a job that does not fit on these nodes as things are."""
-    if not nodes or not world.preemption.classes_below(job, lane.shape) or _fits_elsewhere(world, job, lane):
+    if not nodes or not cluster.preemption.classes_below(job, lane.shape) or _fits_elsewhere(cluster, job, lane):
         return None
-    return _Search(world, job, lane, nodes, may_evict=True).choice()
+    return _Search(cluster, job, lane, nodes, may_evict=True).choice()
 
 
-def confirm(world: ClusterState, job: Job, lane: Lane, nodes: int) -> Choice | None:
+def confirm(cluster: ClusterState, job: Job, lane: Lane, nodes: int) -> Choice | None:
     """For a job that has given notice to its victims, and may now only suspend others."""
-    search = _Search(world, job, lane, nodes, may_evict=False)
+    search = _Search(cluster, job, lane, nodes, may_evict=False)
     return search.choice_at_once({}) or search.choice()
 
 
-def _fits_elsewhere(world: ClusterState, job: Job, lane: Lane) -> bool:
-    for other in world.queue.places[job.id]:
-        if other is lane or other.wait or limits.obstacle(world, job, other.shape):
+def _fits_elsewhere(cluster: ClusterState, job: Job, lane: Lane) -> bool:
+    for other in cluster.queue.places[job.id]:
+        if other is lane or other.wait or limits.obstacle(cluster, job, other.shape):
             continue
-        nodes = other.shape.nodes if world.settings.backfill else other.shape.nodes & ~lane.shape.nodes
-        if Outlook(world, job, other.shape, world.now, world.now + other.key.duration).grant(nodes):
+        nodes = other.shape.nodes if cluster.settings.backfill else other.shape.nodes & ~lane.shape.nodes
+        if Outlook(cluster, job, other.shape, cluster.now, cluster.now + other.key.duration).grant(nodes):
             return True
     return False
 
 
 class _Search:
-    def __init__(self, world: ClusterState, job: Job, lane: Lane, nodes: int, may_evict: bool) -> None:
-        self._world, self._job, self._lane = world, job, lane
+    def __init__(self, cluster: ClusterState, job: Job, lane: Lane, nodes: int, may_evict: bool) -> None:
+        self._cluster, self._job, self._lane = cluster, job, lane
         self._may_evict = may_evict
-        self._below = world.preemption.classes_below(job, lane.shape)
+        self._below = cluster.preemption.classes_below(job, lane.shape)
         self._losses: dict[int, _Loss] = {}
-        ends = world.timeline.ends
-        overdue = (other for _, other in islice(ends, bisect_right(ends, (world.now, inf))))
-        self._leaving = dict.fromkeys((*world.preemption.leaving, *overdue), False)
+        ends = cluster.timeline.ends
+        overdue = (other for _, other in islice(ends, bisect_right(ends, (cluster.now, inf))))
+        self._leaving = dict.fromkeys((*cluster.preemption.leaving, *overdue), False)
         self._nodes = nodes & self._outlook({}).access.nodes
 
     def choice(self) -> Choice | None:
@@ -99,21 +99,23 @@ class _Search:
         return Choice(victims, grant, at_once=False) if grant else None
 
     def choice_at_once(self, suspended: Victims) -> Choice | None:
-        world, lane = self._world, self._lane
+        cluster, lane = self._cluster, self._lane
         gone = dict.fromkeys(suspended, True)
-        outlook = Outlook(world, self._job, lane.shape, world.now, world.now + lane.key.duration, gone=gone)
+        outlook = Outlook(cluster, self._job, lane.shape, cluster.now, cluster.now + lane.key.duration, gone=gone)
         grant = outlook.grant(self._with_room(gone))
         return Choice(suspended, grant, at_once=True) if grant else None
 
     def _least(self) -> Victims | None:
-        world, demand = self._world, self._lane.shape.demand
+        cluster, demand = self._cluster, self._lane.shape.demand
         if self._leaving and self._grant({}):
             return {}
         licensees: Victims = {}
         if self._outlook({}).licenses() is None:
-            if "reclaim_licenses" not in world.settings.preempt_parameters or demand.request.any_license:
+            if "reclaim_licenses" not in cluster.settings.preempt_parameters or demand.request.any_license:
                 return None
-            licensees = {job: mode for job, mode in self._candidates(world.licenses.holders).items() if mode != SUSPEND}
+            licensees = {
+                job: mode for job, mode in self._candidates(cluster.licenses.holders).items() if mode != SUSPEND
+            }
         offers = self._offers()
         compared = list(islice(offers, _SPARE_NODES + 2 * max(demand.min_nodes, demand.tasks)))
         if demand.min_nodes == 1 and (victims := self._cheapest_on_one_node(compared, licensees)) is not None:
@@ -130,8 +132,8 @@ class _Search:
 
     def _candidates(self, holders: Iterable[int]) -> Victims:
         """Those of these jobs that it may preempt now."""
-        rules, found = self._world.preemption, Victims()
-        for other in map(self._world.jobs.__getitem__, holders):
+        rules, found = self._cluster.preemption, Victims()
+        for other in map(self._cluster.jobs.__getitem__, holders):
             if not other.active or other.evict_time or rules.class_of(other) not in self._below:
                 continue
             mode = rules.mode(other, self._job)
@@ -143,25 +145,25 @@ class _Search:
     def _can_wait_for(self, victim: Job) -> bool:
         spec = self._job.spec
         last_start = spec.deadline - (spec.time_min or spec.time_limit or 0)
-        return not spec.deadline or self._world.now + self._time_to_leave([victim.id]) < last_start
+        return not spec.deadline or self._cluster.now + self._time_to_leave([victim.id]) < last_start
 
     def _time_to_leave(self, evicted: list[int]) -> float:
-        world = self._world
+        cluster = self._cluster
         if not evicted:
             return 0
-        graces: list[float] = [world.preemption.grace(world.jobs[victim]) for victim in evicted]
-        graces += [time - world.now for time in world.preemption.leaving.values()]
-        return max(graces) + world.settings.kill_wait
+        graces: list[float] = [cluster.preemption.grace(cluster.jobs[victim]) for victim in evicted]
+        graces += [time - cluster.now for time in cluster.preemption.leaving.values()]
+        return max(graces) + cluster.settings.kill_wait
 
     def _offers(self) -> Iterator[_Offer]:
         """The nodes that it names come first, and then those of the lowest classes."""
-        world, left = self._world, self._nodes
+        cluster, left = self._cluster, self._nodes
         classes = sorted(self._below, key=self._below.__getitem__)
-        jobs = (job for name in classes for job in world.preemption.running.get(name, ()))
-        groups = (world.allocations[job].nodes for job in jobs)
+        jobs = (job for name in classes for job in cluster.preemption.running.get(name, ()))
+        groups = (cluster.allocations[job].nodes for job in jobs)
         group: int | None = self._lane.shape.required
         while left and group is not None:
-            for node in world.fleet.in_order(group & left) if group & left else ():
+            for node in cluster.node_table.in_order(group & left) if group & left else ():
                 candidates = self._candidates(node.pool.holders)
                 if candidates and self._outlook(candidates).room(node):
                     yield _Offer(node, candidates)
@@ -194,18 +196,18 @@ class _Search:
 
     def _pruned_in_place(self, victims: Victims) -> Victims | None:
         """As `_pruned`, on the nodes that the job would now get. Mostly a look at a victim's own nodes decides."""
-        world, shape = self._world, self._lane.shape
+        cluster, shape = self._cluster, self._lane.shape
         if not (grant := self._grant(victims)):
             return None
-        nodes = world.fleet.bits(share.node for share in grant.placement)
+        nodes = cluster.node_table.bits(share.node for share in grant.placement)
         every_node_counts = len(grant.placement) == shape.demand.min_nodes
         room_is_enough = every_node_counts and shape.demand.rigid and shape.plain
         gone, kept = self._gone(victims), dict(victims)
         outlook = self._outlook(victims, gone)
         for job in self._dearest_first(victims):
             suspended = gone.pop(job)
-            shared = world.allocations[job].nodes & nodes
-            if every_node_counts and not all(map(outlook.room, world.fleet.in_order(shared))):
+            shared = cluster.allocations[job].nodes & nodes
+            if every_node_counts and not all(map(outlook.room, cluster.node_table.in_order(shared))):
                 gone[job] = suspended
             elif room_is_enough or (shape.plain and not shared) or outlook.grant(nodes):
                 del kept[job]
@@ -218,10 +220,10 @@ class _Search:
 
     def _outlook(self, victims: Victims, gone: dict[int, bool] | None = None) -> Outlook:
         """It reaches to the job's end after the longest wait for these victims, so that no reservation is met then."""
-        world, lane = self._world, self._lane
+        cluster, lane = self._cluster, self._lane
         wait = self._time_to_leave([job for job, mode in victims.items() if mode != SUSPEND])
-        end = world.now + wait + lane.key.duration
-        return Outlook(world, self._job, lane.shape, world.now, end, gone=gone or self._gone(victims))
+        end = cluster.now + wait + lane.key.duration
+        return Outlook(cluster, self._job, lane.shape, cluster.now, end, gone=gone or self._gone(victims))
 
     def _grant(self, victims: Victims, nodes: int = -1) -> Grant | None:
         gone = self._gone(victims)
@@ -229,10 +231,10 @@ class _Search:
 
     def _with_room(self, gone: Iterable[int]) -> int:
         """The nodes that are worth a look."""
-        world, shape = self._world, self._lane.shape
-        nodes = world.fleet.roomy(shape.least_cpus, shape.least_gpus)
+        cluster, shape = self._cluster, self._lane.shape
+        nodes = cluster.node_table.roomy(shape.least_cpus, shape.least_gpus)
         for job in gone:
-            nodes |= world.allocations[job].nodes
+            nodes |= cluster.allocations[job].nodes
         return nodes & self._nodes
 
     def _dearest_first(self, victims: Victims) -> list[int]:
@@ -242,21 +244,21 @@ class _Search:
         """The lowest standing, then the fewest GPUs, CPUs and jobs, and then the least work that is lost."""
         standing, gpus, cpus, count, seconds = -1, 0.0, 0, 0, 0.0
         for job in victims:
-            loss = self._losses.get(job) or self._losses.setdefault(job, self._loss(self._world.jobs[job]))
+            loss = self._losses.get(job) or self._losses.setdefault(job, self._loss(self._cluster.jobs[job]))
             standing = max(standing, loss.standing)
             gpus += loss.gpus
             cpus += loss.cpus
             count += 1
             seconds += loss.seconds
-        if "youngest_first" in self._world.settings.preempt_parameters:
+        if "youngest_first" in self._cluster.settings.preempt_parameters:
             return standing, seconds, gpus, cpus, count
         return standing, gpus, cpus, count, seconds
 
     def _loss(self, job: Job) -> _Loss:
-        standing = self._below[self._world.preemption.class_of(job)]
+        standing = self._below[self._cluster.preemption.class_of(job)]
         gpus = sum(each.gpus for share in job.placement for each in share.gres)
         cpus = sum(share.cpu_count for share in job.placement)
-        return _Loss(standing, gpus, cpus, job.elapsed(self._world.now))
+        return _Loss(standing, gpus, cpus, job.elapsed(self._cluster.now))
 
 
 def _united(licensees: Victims, offers: list[_Offer]) -> Victims:

@@ -18,9 +18,9 @@ _CYCLE = 15 * 86400  # two that repeat and have not met by then never do
 class Booking:
     """It never changes: a new record gets a new booking."""
 
-    def __init__(self, record: Reservation, fleet: NodeTable) -> None:
+    def __init__(self, record: Reservation, node_table: NodeTable) -> None:
         self.record, self.name, self.flags = record, record.name, frozenset(record.flags)
-        self.nodes = fleet.bits(record.nodes)
+        self.nodes = node_table.bits(record.nodes)
         self.parts = {share.node: share.resources for share in record.parts}
         self.repeat = next((flag for flag in record.flags if flag in REPEATS), "")
         self.length = record.end - record.start
@@ -79,11 +79,11 @@ class Booking:
         """Whether the job must end with it. One that was only drawn in by MAGNETIC need not."""
         return bool(job.spec.reservation) and not self.flexible
 
-    def info(self, world: ClusterState) -> ReservationInfo:
+    def info(self, cluster: ClusterState) -> ReservationInfo:
         cores = cpus = 0
-        for node in world.fleet.in_order(self.nodes):
+        for node in cluster.node_table.in_order(self.nodes):
             machine = node.pool.machine
             count = self.parts.get(node.name, machine.total).cpus.bit_count()
             cores, cpus = cores + count // machine.threads, cpus + count
-        start, end = self.window(world.now)
-        return ReservationInfo(replace(self.record, start=start, end=end), self.active(world.now), cores, cpus)
+        start, end = self.window(cluster.now)
+        return ReservationInfo(replace(self.record, start=start, end=end), self.active(cluster.now), cores, cpus)

@@ -42,39 +42,41 @@ def roams(booking: Booking) -> bool:
     return booking.flexible or "ANY_NODES" in booking.flags
 
 
-def access(world: ClusterState, job: Job, shape: Shape, start: float, end: float) -> Access:
-    calendar = world.calendar
+def access(cluster: ClusterState, job: Job, shape: Shape, start: float, end: float) -> Access:
+    calendar = cluster.calendar
     if not (calendar.bookings or shape.reservation):
         return OPEN
     own = calendar.bookings.get(shape.reservation)
     if shape.reservation:
         if not own or not (own.flexible or (begun := next(own.starts(start), end)) <= start):
             return SHUT
-        if own.binds(job) and (over_run := world.settings.reservation_over_run) is not None:
+        if own.binds(job) and (over_run := cluster.settings.reservation_over_run) is not None:
             end = min(end, begun + own.length + over_run * 60)
     others = [b for b in calendar.bookings.values() if b is not own and b.meets(start, end) and not b.lends_to(job)]
     if not (own or others):
         return OPEN
-    kept = {} if shape.plain else _unused_licenses(world, [b for b in others if not own or not own.outranks(b)], start)
+    kept = (
+        {} if shape.plain else _unused_licenses(cluster, [b for b in others if not own or not own.outranks(b)], start)
+    )
     key, known = (own, *others, *kept.items()), calendar.memo.accesses
     if len(known) > REMEMBERED:
         known.clear()
-    return known.get(key) or known.setdefault(key, combined(world, own, others, kept))
+    return known.get(key) or known.setdefault(key, combined(cluster, own, others, kept))
 
 
-def _unused_licenses(world: ClusterState, bookings: list[Booking], time: float) -> dict[str, Amount]:
+def _unused_licenses(cluster: ClusterState, bookings: list[Booking], time: float) -> dict[str, Amount]:
     """What a reservation's own jobs hold is not free, and so need not be withheld."""
-    kept, holders = dict[str, Amount](), world.licenses.holders
+    kept, holders = dict[str, Amount](), cluster.licenses.holders
     for booking in (each for each in bookings if each.record.licenses):
-        inside = (job for job in holders if world.jobs[job].reservation == booking.name)
-        held = [holders[job] for job in inside if time <= world.now or world.timeline.end_of[job] > time]
+        inside = (job for job in holders if cluster.jobs[job].reservation == booking.name)
+        held = [holders[job] for job in inside if time <= cluster.now or cluster.timeline.end_of[job] > time]
         for name, count in Resources(counters=dict(booking.record.licenses)).without(held).counters.items():
             kept[name] = kept.get(name, 0) + max(0, count)
     return kept
 
 
-def combined(world: ClusterState, own: Booking | None, others: list[Booking], kept: dict[str, Amount]) -> Access:
-    fleet, nodes = world.fleet, own.nodes if own and not roams(own) else -1
+def combined(cluster: ClusterState, own: Booking | None, others: list[Booking], kept: dict[str, Amount]) -> Access:
+    node_table, nodes = cluster.node_table, own.nodes if own and not roams(own) else -1
     withheld = {LICENSES: Resources(counters=kept)} if kept else {}
 
     def withhold(node: str, part: Resources) -> None:
@@ -82,7 +84,7 @@ def combined(world: ClusterState, own: Booking | None, others: list[Booking], ke
         withheld[node] = Resources(Bits(old.cpus | part.cpus), devices=Bits(old.devices | part.devices))
 
     for name, part in own.parts.items() if own and not roams(own) else ():  # only of the kinds that it reserves
-        machine = fleet.nodes[name].pool.machine
+        machine = node_table.nodes[name].pool.machine
         devices = machine.named({each.name for each in machine.holdings(part)}, machine.total).devices
         cpus = machine.total.cpus if own and own.record.cores else NO_BITS
         withhold(name, Resources(cpus, devices=devices).without([part]))
@@ -90,21 +92,21 @@ def combined(world: ClusterState, own: Booking | None, others: list[Booking], ke
         mine = own if own and own.outranks(other) else None
         nodes &= -1 if other.parts else ~other.nodes | (mine.nodes if mine else 0)
         for name, part in other.parts.items():
-            shared = [mine.parts.get(name, part)] if mine and mine.nodes & fleet.nodes[name].bit else []
+            shared = [mine.parts.get(name, part)] if mine and mine.nodes & node_table.nodes[name].bit else []
             withhold(name, part.without(shared))
     return Access(nodes, withheld, any("MAINT" in each.flags for each in others))
 
 
-def fits(world: ClusterState, shape: Shape, given: Access, usable: int) -> bool:
+def fits(cluster: ClusterState, shape: Shape, given: Access, usable: int) -> bool:
     """Whether it could run there if no other job did."""
 
     def pools(nodes: int) -> Iterator[Pool]:
-        for node in world.fleet.in_order(nodes, shape.required):
+        for node in cluster.node_table.in_order(nodes, shape.required):
             pool = node.pool.emptied()
             pool.free = pool.free.without([given.withheld.get(node.name, Resources())])
             yield pool
 
-    left = world.licenses.total.without([given.withheld.get(LICENSES, Resources())]).counters
+    left = cluster.licenses.total.without([given.withheld.get(LICENSES, Resources())]).counters
     ways = ((demand, nodes & given.nodes & usable) for nodes, demand in reversed(shape.attempts))
-    placements = (choose(world, shape, demand, nodes, pools) for demand, nodes in ways if not demand.rules.joining)
+    placements = (choose(cluster, shape, demand, nodes, pools) for demand, nodes in ways if not demand.rules.joining)
     return licenses.offer(shape.demand.request, left) is not None and any(placements)

@@ -19,10 +19,10 @@ from batchyard.sched.state.cluster import ClusterState
 
 
 class Calendar(Policy):
-    def __init__(self, world: ClusterState, stored: Snapshot) -> None:
-        super().__init__(world, stored)
+    def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
+        super().__init__(cluster, stored)
         records = sorted((each for each in stored.entries if isinstance(each, Reservation)), key=lambda r: r.serial)
-        self.bookings = {record.name: Booking(record, world.fleet) for record in records}
+        self.bookings = {record.name: Booking(record, cluster.node_table) for record in records}
         self.memo = Memo()
         self.borrowers: set[int] = set()  # running jobs that gave --signal=R:
         self.recalled: set[int] = set()
@@ -30,45 +30,55 @@ class Calendar(Policy):
         self._names: dict[int, list[str]] = {}  # the same, by job
         self._idle_since: dict[str, float] = {}
         self._open: set[str] = set()
-        self._due, self._mender = inf, Mender(world)
+        self._due, self._mender = inf, Mender(cluster)
 
     @property
     def wake_time(self) -> float:  # type: ignore[override]
-        return self.world.now if self.bookings and self._mender.usable != self.world.fleet.usable else self._due
+        return (
+            self.cluster.now if self.bookings and self._mender.usable != self.cluster.node_table.usable else self._due
+        )
 
     def wake_by(self, time: float) -> None:
         self._due = min(self._due, time)
 
     def handlers(self) -> Handlers:
-        return {kind: partial(handler, self.world) for kind, handler in requests.HANDLERS.items()}
+        return {kind: partial(handler, self.cluster) for kind, handler in requests.HANDLERS.items()}
 
     def admit(self, spec: JobSpec, owner: Identity, job: Job | None) -> JobSpec:
-        return entry.admit(self.world, spec, owner, job)
+        return entry.admit(self.cluster, spec, owner, job)
 
     def hindrance(self, job: Job, partition: PartitionConf) -> str:
         concerned = job.spec.reservation or partition.requires_reservation
-        return entry.hindrance(self.world, job, partition) if concerned else ""
+        return entry.hindrance(self.cluster, job, partition) if concerned else ""
 
     def configure(self) -> None:
-        world, self.memo = self.world, Memo()
+        cluster, self.memo = self.cluster, Memo()
         for name, old in self.bookings.items():
             record = old.record
-            nodes = choosing.everything(world, record) if "ALL_NODES" in old.flags else world.fleet.bits(record.nodes)
-            parts = tuple(share for share in record.parts if share.node in world.fleet.nodes)
-            self.bookings[name] = Booking(replace(record, nodes=choosing.names(world, nodes), parts=parts), world.fleet)
-            self.wake_by(world.now)
+            nodes = (
+                choosing.everything(cluster, record)
+                if "ALL_NODES" in old.flags
+                else cluster.node_table.bits(record.nodes)
+            )
+            parts = tuple(share for share in record.parts if share.node in cluster.node_table.nodes)
+            self.bookings[name] = Booking(
+                replace(record, nodes=choosing.names(cluster, nodes), parts=parts), cluster.node_table
+            )
+            self.wake_by(cluster.now)
 
     def default_partitions(self, spec: JobSpec) -> tuple[str, ...]:
         """For a job that names none."""
         found = filter(None, map(self.bookings.get, spec.reservation.split(",")))
-        return tuple(each.record.partition for each in found if each.record.partition in self.world.fleet.partitions)
+        return tuple(
+            each.record.partition for each in found if each.record.partition in self.cluster.node_table.partitions
+        )
 
     def jobs_of(self, name: str) -> list[Job]:
-        return [self.world.jobs[job] for job in sorted(self._members.get(name, ()))]
+        return [self.cluster.jobs[job] for job in sorted(self._members.get(name, ()))]
 
     def cutoff(self, job: Job) -> float:
         """When a job that runs in a reservation is ended with it."""
-        booking, over_run = self.bookings.get(job.reservation), self.world.settings.reservation_over_run
+        booking, over_run = self.bookings.get(job.reservation), self.cluster.settings.reservation_over_run
         if not booking or not booking.binds(job) or over_run is None:
             return inf
         record = booking.record
@@ -76,7 +86,7 @@ class Calendar(Policy):
 
     def note(self, job: Job) -> None:
         if self._mender.next_search < self._due:
-            self._due = max(self.world.now, self._mender.next_search)
+            self._due = max(self.cluster.now, self._mender.next_search)
         if job.spec.warning and job.spec.warning.yields:
             (self.borrowers.add if job.active and not job.evict_time else self.borrowers.discard)(job.id)
         if not (job.spec.reservation or job.reservation or job.id in self._names):
@@ -88,70 +98,70 @@ class Calendar(Policy):
             if not self._members[name]:
                 del self._members[name]
                 if name in self.bookings:
-                    self._idle_since[name] = self.world.now
-                    self.wake_by(self.world.now)
+                    self._idle_since[name] = self.cluster.now
+                    self.wake_by(self.cluster.now)
         for name in new:
             self._names[job.id] = new
             self._members.setdefault(name, set()).add(job.id)
-            if name not in self.bookings or self.bookings[name].record.end <= self.world.now:  # as after a requeue
-                self.wake_by(self.world.now)
+            if name not in self.bookings or self.bookings[name].record.end <= self.cluster.now:  # as after a requeue
+                self.wake_by(self.cluster.now)
 
     def put(self, record: Reservation) -> None:
         if not self.bookings:  # nobody has watched the nodes
-            self._mender = Mender(self.world)
-        old, new = self.bookings.get(record.name), Booking(record, self.world.fleet)
+            self._mender = Mender(self.cluster)
+        old, new = self.bookings.get(record.name), Booking(record, self.cluster.node_table)
         self.bookings[record.name] = new
-        self._idle_since.setdefault(record.name, self.world.now)
-        self.world.store(record)
+        self._idle_since.setdefault(record.name, self.cluster.now)
+        self.cluster.store(record)
         self._changed(new, old)
         if old and (old.record.end, old.flags) != (record.end, new.flags):
             for job in self.jobs_of(record.name):
                 if job.active:
-                    self.world.save(job)  # its latest end has moved
+                    self.cluster.save(job)  # its latest end has moved
 
     def remove(self, booking: Booking) -> None:
         del self.bookings[booking.name]
         self._idle_since.pop(booking.name, None)
         self._open.discard(booking.name)
-        self.world.store(booking.record, gone=True)
-        self.world.effects.append(Note(f"reservation {booking.name} is gone"))
+        self.cluster.store(booking.record, gone=True)
+        self.cluster.effects.append(Note(f"reservation {booking.name} is gone"))
         self._changed(booking)
 
     def move_on(self, booking: Booking, after: float) -> None:
         """To its next occurrence that starts later."""
-        record, now = booking.record, self.world.now
+        record, now = booking.record, self.cluster.now
         if (start := next_time(record.start, booking.repeat, max(record.start, after))) == inf:
             return self.put(replace(record, flags=tuple(flag for flag in record.flags if flag != booking.repeat)))
-        over_run = (self.world.settings.reservation_over_run or 0) * 60
+        over_run = (self.cluster.settings.reservation_over_run or 0) * 60
         ends = tuple(end for end in (*record.past_ends, record.end) if end <= now < end + over_run)
         self.put(replace(record, start=start, end=start + booking.length, past_ends=ends))
 
     def shift(self, seconds: float) -> None:
         """Reservations keep their times."""
         self._idle_since = {name: time + seconds for name, time in self._idle_since.items()}
-        self.wake_by(self.world.now)
+        self.wake_by(self.cluster.now)
 
     def tick(self) -> None:
-        world = self.world
+        cluster = self.cluster
         self._due = self._mender.look()
-        world.queue.changed = True
-        world.queue.unpark([reserving.CAUSE])
-        for job in (world.jobs[each] for each in sorted(self.recalled & self.borrowers)):
-            ending.recall(world, job)
+        cluster.queue.changed = True
+        cluster.queue.unpark([reserving.CAUSE])
+        for job in (cluster.jobs[each] for each in sorted(self.recalled & self.borrowers)):
+            ending.recall(cluster, job)
         self.recalled.clear()
         for name in self._members.keys() - self.bookings.keys():
-            ending.turn_out(world, name, hold=True)
+            ending.turn_out(cluster, name, hold=True)
         for booking in list(self.bookings.values()):
-            times = [*ending.cut_off(world, booking), *self._follow(booking)]
-            self.wake_by(min((time for time in times if time > world.now), default=inf))
+            times = [*ending.cut_off(cluster, booking), *self._follow(booking)]
+            self.wake_by(min((time for time in times if time > cluster.now), default=inf))
 
     def _follow(self, booking: Booking) -> tuple[float, ...]:
         """Does what is due, and gives the times at which more may be."""
-        world, record, name = self.world, booking.record, booking.name
-        now, purge = world.now, inf
+        cluster, record, name = self.cluster, booking.record, booking.name
+        now, purge = cluster.now, inf
         end = inf if booking.floating and record.timed else record.end
         if "PURGE_COMP" in booking.flags and name not in self._members and not booking.floating:
-            purge = max(record.start, self._idle_since.get(name, world.boot_time)) + record.purge_after
+            purge = max(record.start, self._idle_since.get(name, cluster.boot_time)) + record.purge_after
         if min(end, purge) > now:
             if (name in self._open) != booking.active(now):
                 self._open ^= {name}
@@ -161,7 +171,7 @@ class Calendar(Policy):
         elif booking.repeat:
             self.move_on(booking, now - booking.length if end <= now else now)
         else:
-            ending.turn_out(world, name, hold="NO_HOLD_JOBS_AFTER_END" not in booking.flags)
+            ending.turn_out(cluster, name, hold="NO_HOLD_JOBS_AFTER_END" not in booking.flags)
             if name not in self._members:
                 self.remove(booking)
             elif name in self._open:  # its record stays for as long as jobs run in it
@@ -171,14 +181,14 @@ class Calendar(Policy):
 
     def _changed(self, booking: Booking, old: Booking | None = None) -> None:
         """Only its own jobs are reviewed, unless it draws others in."""
-        world, self.memo = self.world, Memo()
+        cluster, self.memo = self.cluster, Memo()
         swapped = old and replace(old.record, nodes=booking.record.nodes) == booking.record
         moved = old.nodes ^ booking.nodes if old and swapped else -1
-        for plan in [plan for plan in world.timeline.plans.values() if plan.nodes & moved]:
-            world.timeline.drop(plan.job)
-        world.fleet.freed |= booking.nodes | (old.nodes if old else 0)
-        world.queue.changed = True
-        world.queue.unpark([reserving.CAUSE])
+        for plan in [plan for plan in cluster.timeline.plans.values() if plan.nodes & moved]:
+            cluster.timeline.drop(plan.job)
+        cluster.node_table.freed |= booking.nodes | (old.nodes if old else 0)
+        cluster.queue.changed = True
+        cluster.queue.unpark([reserving.CAUSE])
         magnetic = "MAGNETIC" in booking.flags or (old and "MAGNETIC" in old.flags)
-        world.revisit_all((*self._members.get(booking.name, ()), *(world.queue.places if magnetic else ())))
-        self.wake_by(world.now)
+        cluster.revisit_all((*self._members.get(booking.name, ()), *(cluster.queue.places if magnetic else ())))
+        self.wake_by(cluster.now)

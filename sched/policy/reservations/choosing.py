@@ -20,27 +20,29 @@ def _gres(counts: Counts) -> tuple[Gres, ...]:
     return tuple(Gres(*kind.partition(":")[::2], count) for kind, count in counts.items())
 
 
-def _having(world: ClusterState, features: str) -> int:
+def _having(cluster: ClusterState, features: str) -> int:
     constraint = parse_constraint(features)
-    return sum(bits for machine, bits in world.fleet.kinds.items() if constraint.matches(machine.hardware.features))
+    return sum(
+        bits for machine, bits in cluster.node_table.kinds.items() if constraint.matches(machine.hardware.features)
+    )
 
 
-def everything(world: ClusterState, record: Reservation) -> int:
+def everything(cluster: ClusterState, record: Reservation) -> int:
     """What Nodes=ALL stands for."""
-    fleet = world.fleet
-    nodes = fleet.members.get(record.partition, 0) if record.partition else (1 << len(fleet.nodes)) - 1
-    return nodes & _having(world, record.features)
+    node_table = cluster.node_table
+    nodes = node_table.members.get(record.partition, 0) if record.partition else (1 << len(node_table.nodes)) - 1
+    return nodes & _having(cluster, record.features)
 
 
-def names(world: ClusterState, nodes: int) -> tuple[str, ...]:
-    return tuple(sorted((node.name for node in world.fleet.in_order(nodes)), key=hostlist.sort_key))
+def names(cluster: ClusterState, nodes: int) -> tuple[str, ...]:
+    return tuple(sorted((node.name for node in cluster.node_table.in_order(nodes)), key=hostlist.sort_key))
 
 
-def placed(world: ClusterState, record: Reservation, old: Booking | None, changes: Changes) -> Reservation:
+def placed(cluster: ClusterState, record: Reservation, old: Booking | None, changes: Changes) -> Reservation:
     """With the nodes that the changes ask for. It keeps as many as it can of those that it has."""
-    site = Site(world, Booking(record, world.fleet), old)
+    site = Site(cluster, Booking(record, cluster.node_table), old)
     if any(getattr(changes, name) is not None for name in _OF_NODES):
-        record = _chosen(world, site, record, changes)
+        record = _chosen(cluster, site, record, changes)
     flags = set(record.flags)
     if not (record.nodes or (record.licenses and "ANY_NODES" in flags)):
         raise Refused(INVALID, "it needs Nodes, NodeCnt, CoreCnt, TRES or a partition, or Licenses with ANY_NODES")
@@ -48,14 +50,14 @@ def placed(world: ClusterState, record: Reservation, old: Booking | None, change
         raise Refused(INVALID, "PART_NODES needs PartitionName and Nodes=ALL")
     if "SPEC_NODES" in flags and flags & {"REPLACE", "REPLACE_DOWN"}:
         raise Refused(INVALID, "nodes that are named are never replaced; use NodeCnt")
-    site.check(Booking(record, world.fleet))
+    site.check(Booking(record, cluster.node_table))
     return record
 
 
-def _chosen(world: ClusterState, site: Site, record: Reservation, changes: Changes) -> Reservation:
-    fleet, flags = world.fleet, set(record.flags)
+def _chosen(cluster: ClusterState, site: Site, record: Reservation, changes: Changes) -> Reservation:
+    node_table, flags = cluster.node_table, set(record.flags)
     partial = bool(record.cores or record.gres or record.gres_per_node or changes.cores_per_node)
-    keep, count = fleet.bits(record.nodes), changes.node_count or 0
+    keep, count = node_table.bits(record.nodes), changes.node_count or 0
     counted = bool(count or partial or parse_constraint(record.features).quotas)
     if changes.nodes is not None or count:
         flags.discard("ALL_NODES")
@@ -64,18 +66,18 @@ def _chosen(world: ClusterState, site: Site, record: Reservation, changes: Chang
         keep, count = 0, count or len(record.nodes)
     elif changes.nodes == ("ALL",) or (not changes.nodes and "ALL_NODES" in flags):
         flags |= {"SPEC_NODES"} if count or partial else {"SPEC_NODES", "ALL_NODES"}
-        keep = everything(world, record)
+        keep = everything(cluster, record)
     elif changes.nodes:
         flags.add("SPEC_NODES")
-        keep = _named(world, keep, changes.nodes)
+        keep = _named(cluster, keep, changes.nodes)
     elif record.partition and not (keep or counted or record.licenses):
         flags |= {"SPEC_NODES", "ALL_NODES", "PART_NODES"}
-        keep = everything(world, record)
+        keep = everything(cluster, record)
     record = replace(record, flags=in_order(flags))
     if "SPEC_NODES" in flags and not (count or partial):
-        if lacking := keep & ~_having(world, record.features):
-            raise Refused(NOT_AVAILABLE, f"{hostlist.compress(names(world, lacking))} lack {record.features}")
-        return replace(record, nodes=names(world, keep), parts=())
+        if lacking := keep & ~_having(cluster, record.features):
+            raise Refused(NOT_AVAILABLE, f"{hostlist.compress(names(cluster, lacking))} lack {record.features}")
+        return replace(record, nodes=names(cluster, keep), parts=())
     if not (count or keep or counted):
         return record
     if "SPEC_NODES" in flags or not (changes.cores or changes.gres or "*" in (changes.features or "")):
@@ -83,26 +85,26 @@ def _chosen(world: ClusterState, site: Site, record: Reservation, changes: Chang
     if changes.cores_per_node:
         record = replace(record, cores=changes.cores_per_node * (count := count or 1))
     if "SPEC_NODES" not in flags or count > keep.bit_count():
-        default = next((each.name for each in fleet.partitions.values() if each.default), "")
+        default = next((each.name for each in node_table.partitions.values() if each.default), "")
         record = replace(record, partition=record.partition or default)
-        spare = fleet.members.get(record.partition, 0) & fleet.in_service
-        keep &= -1 if "SPEC_NODES" in flags else fleet.members.get(record.partition, 0)
+        spare = node_table.members.get(record.partition, 0) & node_table.in_service
+        keep &= -1 if "SPEC_NODES" in flags else node_table.members.get(record.partition, 0)
     else:
         spare = 0
     request = Request(count, count, ntasks=record.cores, ntasks_per_core=1, constraint=record.features)
     request = replace(request, gres_per_job=_gres(record.gres), gres_per_node=_gres(record.gres_per_node))
     for variant in parse_constraint(record.features).variants:
-        suitable = sum(bits for machine, bits in fleet.kinds.items() if variant.matches(machine.hardware.features))
+        suitable = sum(bits for machine, bits in node_table.kinds.items() if variant.matches(machine.hardware.features))
         if found := site.find(request, partial, keep & suitable, spare & suitable):
             return replace(record, nodes=tuple(share.node for share in found), parts=found if partial else ())
     where = f"partition {record.partition}" if spare else "the nodes named"
     raise Refused(BUSY, f"too little of {where} is suitable, in service, and free of jobs and reservations then")
 
 
-def _named(world: ClusterState, nodes: int, words: tuple[str, ...]) -> int:
+def _named(cluster: ClusterState, nodes: int, words: tuple[str, ...]) -> int:
     nodes = nodes if any(word.startswith(("+", "-")) for word in words) else 0
     for word in words:
-        if not (node := world.fleet.nodes.get(word.lstrip("+-"))):
+        if not (node := cluster.node_table.nodes.get(word.lstrip("+-"))):
             raise Refused(BAD_NODE, f"there is no node {word.lstrip('+-')}")
         nodes = nodes & ~node.bit if word[0] == "-" else nodes | node.bit
     return nodes

@@ -27,16 +27,16 @@ _AT_MOST_ONE = (
 )
 
 
-def edited(world: ClusterState, old: Reservation, changes: Changes) -> Reservation:
+def edited(cluster: ClusterState, old: Reservation, changes: Changes) -> Reservation:
     """All but its nodes. A new reservation has no end yet."""
     plain = {name: value for name in (*_PLAIN, "comment") if (value := getattr(changes, name)) is not None}
     lists = {name: _listed(getattr(old, name), new) for name in LISTS if (new := getattr(changes, name)) is not None}
     record = replace(old, flags=_flags(old, changes.flags), **plain, **lists)
     if not (record.partition or old.end) and record.partitions and record.partitions[0][0] != "-":
         record = replace(record, partition=record.partitions[0])
-    _check_lists(world, record, changes)
-    _check_resources(world, record, changes)
-    return _timed(world, record, changes)
+    _check_lists(cluster, record, changes)
+    _check_resources(cluster, record, changes)
+    return _timed(cluster, record, changes)
 
 
 def in_order(flags: set[str]) -> Names:
@@ -78,45 +78,45 @@ def _listed(old: Names, words: Names) -> Names:
     return tuple(names)
 
 
-def _check_lists(world: ClusterState, record: Reservation, changes: Changes) -> None:
+def _check_lists(cluster: ClusterState, record: Reservation, changes: Changes) -> None:
     if not any(getattr(record, name) for name in LISTS):
         raise Refused(INVALID, "it needs Users, Groups, Accounts, QOS or AllowedPartitions")
     if record.users and record.groups:
         raise Refused("Reservations can't have users and groups specified, only one or the other")
     if any(name[0] == "-" for name in record.groups):
         raise Refused("Invalid group id", "a group can be taken off the list, but not denied")
-    directory, enforced = world.directory, "associations" in world.settings.enforce
+    directory, enforced = cluster.directory, "associations" in cluster.settings.enforce
     accounts = {each.account for each in directory.associations.values()} if enforced else ()
     for message, changed, listed, known in (
         ("Invalid account or account/partition combination specified", changes.accounts, record.accounts, accounts),
         ("Invalid qos specification", changes.qos, record.qos, directory.qos if directory.in_use else ()),
-        (BAD_PARTITION, changes.partitions, record.partitions, world.fleet.partitions),
+        (BAD_PARTITION, changes.partitions, record.partitions, cluster.node_table.partitions),
     ):
         if changed and known and (unknown := [name for name in listed if name.lstrip("-") not in known]):
             raise Refused(message, f"there is no {unknown[0].lstrip('-')}")
 
 
-def _check_resources(world: ClusterState, record: Reservation, changes: Changes) -> None:
-    fleet = world.fleet
-    if changes.partition is not None and changes.partition not in fleet.partitions:
+def _check_resources(cluster: ClusterState, record: Reservation, changes: Changes) -> None:
+    node_table = cluster.node_table
+    if changes.partition is not None and changes.partition not in node_table.partitions:
         raise Refused(BAD_PARTITION, f"there is no partition '{changes.partition}'")
-    if (changes.cores or changes.cores_per_node or changes.gres or changes.gres_per_node) and world.rules.whole_cpus:
+    if (changes.cores or changes.cores_per_node or changes.gres or changes.gres_per_node) and cluster.rules.whole_cpus:
         raise Refused(_UNSUPPORTED, "parts of nodes need SelectType=select/cons_tres")
-    if unknown := set(changes.licenses or ()) - world.licenses.total.counters.keys():
+    if unknown := set(changes.licenses or ()) - cluster.licenses.total.counters.keys():
         raise Refused(BAD_LICENSE, f"there is no licence {min(unknown)}")
     for kind, count in (*(changes.gres or {}).items(), *(changes.gres_per_node or {}).items()):
-        if not count or kind.partition(":")[0] not in fleet.device_names - SHARED_GRES:
+        if not count or kind.partition(":")[0] not in node_table.device_names - SHARED_GRES:
             raise Refused(BAD_GRES, f"{kind}={count} is not a number of whole devices that this cluster has")
     try:
-        unknown = set(parse_constraint(changes.features or "").names - fleet.features)
+        unknown = set(parse_constraint(changes.features or "").names - node_table.features)
     except ValueError as error:
         raise Refused("Invalid feature specification", str(error)) from None
     if unknown:
         raise Refused("Invalid feature specification", f"no node has {min(unknown)}")
 
 
-def _timed(world: ClusterState, record: Reservation, changes: Changes) -> Reservation:
-    now, new, floating = world.now, not record.end, "TIME_FLOAT" in record.flags
+def _timed(cluster: ClusterState, record: Reservation, changes: Changes) -> Reservation:
+    now, new, floating = cluster.now, not record.end, "TIME_FLOAT" in record.flags
     if not all(0 <= time <= LAST_STAMP for time in (changes.start or 0, changes.end or 0)):  # which NaN fails too
         raise Refused(BAD_TIME, "it is out of range")
     if changes.end is not None and changes.duration is not None:

@@ -11,35 +11,35 @@ from batchyard.sched.policy.reservations.booking import Booking
 from batchyard.sched.state.cluster import ClusterState
 
 
-def turn_out(world: ClusterState, name: str, hold: bool) -> None:
+def turn_out(cluster: ClusterState, name: str, hold: bool) -> None:
     """A pending job that has no other reservation to wait for is held, so that its owner can decide."""
-    for job in world.calendar.jobs_of(name):
+    for job in cluster.calendar.jobs_of(name):
         if job.state is JobState.PENDING:
             others = ",".join(each for each in job.spec.reservation.split(",") if each != name)
             job.spec = replace(job.spec, reservation=others)
             if hold and not others:
                 job.held, job.reason = job.held or "user", DELETED
-            world.touch(job, f"its reservation {name} has ended")
+            cluster.touch(job, f"its reservation {name} has ended")
 
 
-def cut_off(world: ClusterState, booking: Booking) -> list[float]:
+def cut_off(cluster: ClusterState, booking: Booking) -> list[float]:
     """Ends the jobs whose time is up, and gives the times of the others."""
-    if min((*booking.record.past_ends, booking.record.end)) > world.now:
+    if min((*booking.record.past_ends, booking.record.end)) > cluster.now:
         return []
-    cutoffs = [(job, world.calendar.cutoff(job)) for job in world.calendar.jobs_of(booking.name) if job.active]
+    cutoffs = [(job, cluster.calendar.cutoff(job)) for job in cluster.calendar.jobs_of(booking.name) if job.active]
     for job, time in cutoffs:
-        if time <= world.now:
-            transitions.end(world, job, JobState.TIMEOUT, "TimeLimit")
-    return [time for _, time in cutoffs if time > world.now]
+        if time <= cluster.now:
+            transitions.end(cluster, job, JobState.TIMEOUT, "TimeLimit")
+    return [time for _, time in cutoffs if time > cluster.now]
 
 
-def recall(world: ClusterState, job: Job) -> None:
+def recall(cluster: ClusterState, job: Job) -> None:
     """It gets the notice that it asked for with --signal=R:, and is then preempted."""
     warning = job.spec.warning
     assert warning
-    job.preempt_time, job.evict_time = world.now, world.now + warning.lead
+    job.preempt_time, job.evict_time = cluster.now, cluster.now + warning.lead
     job.evict_mode = "requeue" if job.spec.requeue else "cancel"
     if "signal" not in job.alerts:
         job.alerts += ("signal",)
-        running.signal_job(world, job, warning.signal, Scope.BATCH if warning.batch_only else Scope.STEPS)
-    world.touch(job, "must give back the reserved nodes that it borrowed")
+        running.signal_job(cluster, job, warning.signal, Scope.BATCH if warning.batch_only else Scope.STEPS)
+    cluster.touch(job, "must give back the reserved nodes that it borrowed")

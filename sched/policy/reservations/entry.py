@@ -9,27 +9,27 @@ from batchyard.sched.policy.reservations import requests, reserving, rights
 from batchyard.sched.state.cluster import ClusterState
 
 
-def admit(world: ClusterState, spec: JobSpec, owner: Identity, job: Job | None) -> JobSpec:
+def admit(cluster: ClusterState, spec: JobSpec, owner: Identity, job: Job | None) -> JobSpec:
     if not spec.reservation:
-        if not job and all(world.fleet.partitions[name].requires_reservation for name in spec.partitions):
+        if not job and all(cluster.node_table.partitions[name].requires_reservation for name in spec.partitions):
             raise Refused(ACCESS_DENIED, f"partition {spec.partitions[0]} takes only jobs that name a reservation")
     elif not job or spec.reservation != job.spec.reservation:
         for name in spec.reservation.split(","):
-            record = requests.find(world, name).record
-            if not any(rights.may_run(world, record, spec, owner, each) for each in spec.partitions):
+            record = requests.find(cluster, name).record
+            if not any(rights.may_run(cluster, record, spec, owner, each) for each in spec.partitions):
                 why = "floats, so no job runs in it" if "TIME_FLOAT" in record.flags else "does not admit this job"
                 raise Refused("Access denied to requested reservation", f"{name} {why}")
-            if record.end <= world.now:
+            if record.end <= cluster.now:
                 raise Refused("Requested reservation not usable now", f"{name} has ended")
     return spec
 
 
-def hindrance(world: ClusterState, job: Job, partition: PartitionConf) -> str:
+def hindrance(cluster: ClusterState, job: Job, partition: PartitionConf) -> str:
     if not job.spec.reservation:
         return reserving.WAITING
-    if not (named := reserving.named(world, job, partition.name)):
+    if not (named := reserving.named(cluster, job, partition.name)):
         return "ReservationInvalid"
-    if not (begun := [each for each in named if each.open(world.now)]):
+    if not (begun := [each for each in named if each.open(cluster.now)]):
         return reserving.WAITING
-    shape = shape_of(world, partition.name, job.spec.request, partitions.waivers(world, job.spec))
-    return "Resources" if shape.fits and not any(reserving.within(world, shape, each).fits for each in begun) else ""
+    shape = shape_of(cluster, partition.name, job.spec.request, partitions.waivers(cluster, job.spec))
+    return "Resources" if shape.fits and not any(reserving.within(cluster, shape, each).fits for each in begun) else ""

@@ -17,14 +17,14 @@ _PAUSE_PER_NODE = 1e-3  # seconds between searches for spare nodes, while jobs c
 
 
 class Mender:
-    def __init__(self, world: ClusterState) -> None:
-        self._world, self.usable = world, world.fleet.usable  # when it last looked
+    def __init__(self, cluster: ClusterState) -> None:
+        self._cluster, self.usable = cluster, cluster.node_table.usable  # when it last looked
         self._returned, self._trusted_at = 0, inf
         self.next_search = inf  # the earliest, if it has a reason to search when a job changes
 
     def look(self) -> float:
         """Before each round of `mended`. Gives the time at which it wants another."""
-        now, usable = self._world.now, self._world.fleet.usable
+        now, usable = self._cluster.now, self._cluster.node_table.usable
         if self._trusted_at <= now:
             self._returned, self._trusted_at = 0, inf
         if returned := usable & ~self.usable:
@@ -33,16 +33,18 @@ class Mender:
         return self._trusted_at
 
     def mended(self, booking: Booking) -> Reservation | None:
-        world, fleet = self._world, self._world.fleet
-        unwanted = booking.nodes & ~fleet.in_service if booking.mends else 0
-        if replenishes := "REPLACE" in booking.flags and booking.active(world.now):
-            unwanted |= sum(node.bit for node in fleet.in_order(booking.nodes) if _in_use(booking, node))
+        cluster, node_table = self._cluster, self._cluster.node_table
+        unwanted = booking.nodes & ~node_table.in_service if booking.mends else 0
+        if replenishes := "REPLACE" in booking.flags and booking.active(cluster.now):
+            unwanted |= sum(node.bit for node in node_table.in_order(booking.nodes) if _in_use(booking, node))
         if unwanted or replenishes:
-            self.next_search = world.now + len(fleet.nodes) * _PAUSE_PER_NODE
-        spare = fleet.members.get(booking.record.partition, 0) & fleet.usable & ~self._returned & ~booking.nodes
+            self.next_search = cluster.now + len(node_table.nodes) * _PAUSE_PER_NODE
+        spare = (
+            node_table.members.get(booking.record.partition, 0) & node_table.usable & ~self._returned & ~booking.nodes
+        )
         if replenishes and unwanted:  # or it would trade one busy node for another for ever
-            spare = sum(node.bit for node in fleet.in_order(spare) if not node.pool.holders)
-        return _exchanged(world, booking, unwanted, spare) if unwanted and spare else None
+            spare = sum(node.bit for node in node_table.in_order(spare) if not node.pool.holders)
+        return _exchanged(cluster, booking, unwanted, spare) if unwanted and spare else None
 
 
 def _in_use(booking: Booking, node: Node) -> bool:
@@ -50,18 +52,20 @@ def _in_use(booking: Booking, node: Node) -> bool:
     return any(not part or held.cpus & part.cpus for held in node.pool.holders.values())
 
 
-def _exchanged(world: ClusterState, booking: Booking, unwanted: int, spare: int) -> Reservation | None:
+def _exchanged(cluster: ClusterState, booking: Booking, unwanted: int, spare: int) -> Reservation | None:
     """As many as there are spare ones for."""
-    fleet, record = world.fleet, booking.record
-    site = Site(world, Booking(replace(record, flags=in_order(set(record.flags) - {"IGNORE_JOBS"})), fleet), None)
+    node_table, record = cluster.node_table, booking.record
+    site = Site(
+        cluster, Booking(replace(record, flags=in_order(set(record.flags) - {"IGNORE_JOBS"})), node_table), None
+    )
     nodes, parts, hopeless = booking.nodes, {share.node: share for share in record.parts}, set[object]()
-    for node in fleet.in_order(unwanted):
+    for node in node_table.in_order(unwanted):
         part = parts.get(node.name)
         if (kind := (node.pool.machine, part and (part.cpu_count, part.gres))) in hopeless:
             continue
         if share := site.stand_in(node, part, spare & ~nodes):
-            nodes ^= node.bit | fleet.nodes[share.node].bit
+            nodes ^= node.bit | node_table.nodes[share.node].bit
             parts |= {share.node: share} if parts.pop(node.name, None) else {}
         else:
             hopeless.add(kind)
-    return None if nodes == booking.nodes else replace(record, nodes=names(world, nodes), parts=tuple(parts.values()))
+    return None if nodes == booking.nodes else replace(record, nodes=names(cluster, nodes), parts=tuple(parts.values()))

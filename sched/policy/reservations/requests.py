@@ -21,15 +21,15 @@ from batchyard.sched.policy.reservations.editing import INVALID
 from batchyard.sched.state.cluster import ClusterState
 
 
-def find(world: ClusterState, name: str) -> Booking:
-    if not (booking := world.calendar.bookings.get(name)):
+def find(cluster: ClusterState, name: str) -> Booking:
+    if not (booking := cluster.calendar.bookings.get(name)):
         raise Refused(INVALID, f"there is no reservation {name}")
     return booking
 
 
-def create(world: ClusterState, event: Called, call: CreateReservation) -> Reservations:
-    world.require_admin(event.caller)
-    bookings = world.calendar.bookings
+def create(cluster: ClusterState, event: Called, call: CreateReservation) -> Reservations:
+    cluster.require_admin(event.caller)
+    bookings = cluster.calendar.bookings
     serial = max((each.record.serial for each in bookings.values()), default=0) + 1
     first = next((word for name in LISTS for word in getattr(call.changes, name) or ()), "resv").lstrip("+-")
     while (name := call.name or f"{first}_{serial}") in bookings and not call.name:
@@ -38,38 +38,38 @@ def create(world: ClusterState, event: Called, call: CreateReservation) -> Reser
         raise Refused("Duplicate reservation name", f"there is a reservation {name} already")
     if not (re.fullmatch(r"[^\s,]{1,256}", name) and name.isprintable()):
         raise Refused(INVALID, "a name has at most 256 characters, and no blanks or commas")
-    record = editing.edited(world, Reservation(name, serial), call.changes)
-    world.calendar.put(choosing.placed(world, record, None, call.changes))
-    return Reservations([bookings[name].info(world)])
+    record = editing.edited(cluster, Reservation(name, serial), call.changes)
+    cluster.calendar.put(choosing.placed(cluster, record, None, call.changes))
+    return Reservations([bookings[name].info(cluster)])
 
 
-def update(world: ClusterState, event: Called, call: UpdateReservation) -> Done:
-    world.require_admin(event.caller)
-    old = find(world, call.name)
-    world.calendar.put(choosing.placed(world, editing.edited(world, old.record, call.changes), old, call.changes))
+def update(cluster: ClusterState, event: Called, call: UpdateReservation) -> Done:
+    cluster.require_admin(event.caller)
+    old = find(cluster, call.name)
+    cluster.calendar.put(choosing.placed(cluster, editing.edited(cluster, old.record, call.changes), old, call.changes))
     return Done()
 
 
-def delete(world: ClusterState, event: Called, call: DeleteReservation) -> Done:
-    booking = find(world, call.name)
-    by_users = "USER_DELETE" in booking.flags or "user_resv_delete" in world.settings.controller_parameters
-    if not (world.is_admin(event.caller) or (by_users and rights.may_use(world, booking.record, event.caller))):
+def delete(cluster: ClusterState, event: Called, call: DeleteReservation) -> Done:
+    booking = find(cluster, call.name)
+    by_users = "USER_DELETE" in booking.flags or "user_resv_delete" in cluster.settings.controller_parameters
+    if not (cluster.is_admin(event.caller) or (by_users and rights.may_use(cluster, booking.record, event.caller))):
         raise Refused(ACCESS_DENIED, "only administrators may do that, or with USER_DELETE the reservation's users")
     if call.skip and not booking.repeat:
         raise Refused("Reservation can't be skipped, either it is not recurring or it is floating")
-    for job in world.calendar.jobs_of(call.name):
+    for job in cluster.calendar.jobs_of(call.name):
         if job.active or (job.state is JobState.PENDING and not call.skip):
             raise Refused("Requested reservation is in use", "cancel or update its jobs, or give it an EndTime")
     if call.skip:
-        world.calendar.move_on(booking, world.now)
+        cluster.calendar.move_on(booking, cluster.now)
     else:
-        world.calendar.remove(booking)
+        cluster.calendar.remove(booking)
     return Done()
 
 
-def listing(world: ClusterState, event: Called, _: ListReservations) -> Reservations:
-    bookings = world.calendar.bookings.values()
-    return Reservations([each.info(world) for each in bookings if rights.may_see(world, each.record, event.caller)])
+def listing(cluster: ClusterState, event: Called, _: ListReservations) -> Reservations:
+    bookings = cluster.calendar.bookings.values()
+    return Reservations([each.info(cluster) for each in bookings if rights.may_see(cluster, each.record, event.caller)])
 
 
 HANDLERS: dict[type, Callable[..., Done | Reservations]] = {

@@ -28,25 +28,25 @@ _HORIZON = 8 * _DAY  # a job that reservations keep out for longer gets no plan 
 _OCCURRENCES = 16  # that are planned around, of each reservation that repeats
 
 
-def named(world: ClusterState, job: Job, partition: str) -> list[Booking]:
-    found = filter(None, map(world.calendar.bookings.get, dict.fromkeys(job.spec.reservation.split(","))))
-    return [each for each in found if rights.may_run(world, each.record, job.spec, job.owner, partition)]
+def named(cluster: ClusterState, job: Job, partition: str) -> list[Booking]:
+    found = filter(None, map(cluster.calendar.bookings.get, dict.fromkeys(job.spec.reservation.split(","))))
+    return [each for each in found if rights.may_run(cluster, each.record, job.spec, job.owner, partition)]
 
 
-def shapes(world: ClusterState, job: Job, shape: Shape) -> list[Shape]:
+def shapes(cluster: ClusterState, job: Job, shape: Shape) -> list[Shape]:
     """Those that it queues with in one partition."""
     if job.spec.reservation:
-        return [within(world, shape, each) for each in named(world, job, shape.partition)]
+        return [within(cluster, shape, each) for each in named(cluster, job, shape.partition)]
     found = [shape]
-    for each in world.calendar.bookings.values():
-        draws = "MAGNETIC" in each.flags and each.open(world.now)
-        if draws and rights.may_run(world, each.record, job.spec, job.owner, shape.partition):
-            found += [inside] if (inside := within(world, shape, each)).fits else []
+    for each in cluster.calendar.bookings.values():
+        draws = "MAGNETIC" in each.flags and each.open(cluster.now)
+        if draws and rights.may_run(cluster, each.record, job.spec, job.owner, shape.partition):
+            found += [inside] if (inside := within(cluster, shape, each)).fits else []
     return found
 
 
-def within(world: ClusterState, shape: Shape, booking: Booking) -> Shape:
-    known = world.calendar.memo.shapes
+def within(cluster: ClusterState, shape: Shape, booking: Booking) -> Shape:
+    known = cluster.calendar.memo.shapes
     if inside := known.get((shape, booking)):
         return inside
     if len(known) > REMEMBERED:
@@ -58,58 +58,60 @@ def within(world: ClusterState, shape: Shape, booking: Booking) -> Shape:
         inside.attempts += shape.attempts
     else:
         inside.nodes &= booking.nodes
-        inside.fits = shape.fits and fits(world, inside, combined(world, booking, [], {}), -1)
+        inside.fits = shape.fits and fits(cluster, inside, combined(cluster, booking, [], {}), -1)
     return inside
 
 
-def _shut_out(world: ClusterState, job: Job, lane: Lane, time: float) -> str:
+def _shut_out(cluster: ClusterState, job: Job, lane: Lane, time: float) -> str:
     """Why reservations alone would keep it from starting then, if they would."""
-    given = access(world, job, lane.shape, time, time + lane.key.least_duration)
+    given = access(cluster, job, lane.shape, time, time + lane.key.least_duration)
     if given is OPEN or given is SHUT:
         return WAITING if given is SHUT else ""
-    known, usable = world.calendar.memo.fits, world.fleet.usable
+    known, usable = cluster.calendar.memo.fits, cluster.node_table.usable
     if len(known) > REMEMBERED:
         known.clear()
     if (key := (lane.shape, given, usable)) not in known:
-        known[key] = fits(world, lane.shape, given, usable)
+        known[key] = fits(cluster, lane.shape, given, usable)
     if known[key]:
         return ""
-    if LICENSES in given.withheld and not fits(world, lane.shape, Access(-1, {LICENSES: given.withheld[LICENSES]}), -1):
+    if LICENSES in given.withheld and not fits(
+        cluster, lane.shape, Access(-1, {LICENSES: given.withheld[LICENSES]}), -1
+    ):
         return "Licenses"
     return f"ReqNodeNotAvail, {'Reserved for maintenance' if given.maintenance else 'May be reserved for other job'}"
 
 
-def reason(world: ClusterState, job: Job) -> str:
+def reason(cluster: ClusterState, job: Job) -> str:
     """Of a queued job that is not parked: it has a plan, but for after a reservation."""
-    reasons = [_shut_out(world, job, lane, world.now) for lane in world.queue.places[job.id]]
+    reasons = [_shut_out(cluster, job, lane, cluster.now) for lane in cluster.queue.places[job.id]]
     return reasons[0] if all(reasons) else ""
 
 
-def obstacle(world: ClusterState, job: Job, lane: Lane) -> Wait | None:
+def obstacle(cluster: ClusterState, job: Job, lane: Lane) -> Wait | None:
     """Asked of a job that could not start now. A Wait takes it out of the way, with no plan, until it is unparked."""
-    calendar, now = world.calendar, world.now
+    calendar, now = cluster.calendar, cluster.now
     if not calendar.bookings:
         return None
-    if not (why := _shut_out(world, job, lane, now)):
+    if not (why := _shut_out(cluster, job, lane, now)):
         if (own := calendar.bookings.get(lane.shape.reservation)) and own.active(now) and job.spec.reservation:
-            there = (each for each in calendar.borrowers if world.allocations[each].nodes & own.nodes)
-            calendar.recalled.update(each for each in there if _has_borrowed(own, world.jobs[each]))
+            there = (each for each in calendar.borrowers if cluster.allocations[each].nodes & own.nodes)
+            calendar.recalled.update(each for each in there if _has_borrowed(own, cluster.jobs[each]))
             if calendar.recalled:
                 calendar.wake_by(now)
-        if not world.settings.backfill:  # once it could not end before a reservation, it must stop holding nodes
-            last_starts = (start - lane.key.least_duration for start in starts(world))
+        if not cluster.settings.backfill:  # once it could not end before a reservation, it must stop holding nodes
+            last_starts = (start - lane.key.least_duration for start in starts(cluster))
             calendar.wake_by(min((time for time in last_starts if time >= now), default=inf) + _INSTANT)
         return None
-    soon = (time for time in boundaries(world, job) if time < now + _HORIZON)
-    if world.settings.backfill and why != WAITING and not all(_shut_out(world, job, lane, time) for time in soon):
+    soon = (time for time in boundaries(cluster, job) if time < now + _HORIZON)
+    if cluster.settings.backfill and why != WAITING and not all(_shut_out(cluster, job, lane, time) for time in soon):
         return None
     calendar.wake_by(now + _DAY)
     return Wait(why, CAUSE)
 
 
-def clutter(world: ClusterState, job: Job, lane: Lane) -> Wait | None:
+def clutter(cluster: ClusterState, job: Job, lane: Lane) -> Wait | None:
     """Asked in a long queue of a job that gets no plan, so that backfill can look past it."""
-    why = _shut_out(world, job, lane, world.now)
+    why = _shut_out(cluster, job, lane, cluster.now)
     return Wait(why, CAUSE) if why else None
 
 
@@ -117,17 +119,17 @@ def _has_borrowed(booking: Booking, job: Job) -> bool:
     return booking.lends_to(job) and job.reservation != booking.name
 
 
-def boundaries(world: ClusterState, job: Job) -> Iterable[float]:
+def boundaries(cluster: ClusterState, job: Job) -> Iterable[float]:
     """The times to come, in order, at which its access may grow."""
-    times, now = set[float](), world.now
-    for each in world.calendar.bookings.values():
+    times, now = set[float](), cluster.now
+    for each in cluster.calendar.bookings.values():
         for start in islice(each.starts(now), 0 if each.floating and each.record.timed else _OCCURRENCES):
             times |= {start + each.length, start if each.name in job.spec.reservation else now}
     return sorted(time for time in times if time > now)
 
 
-def starts(world: ClusterState) -> Iterable[float]:
+def starts(cluster: ClusterState) -> Iterable[float]:
     """Of the reservations to come."""
-    for each in world.calendar.bookings.values():
-        times = [each.window(world.now)[0]] if each.floating else islice(each.starts(world.now), 2)
-        yield from (time for time in times if time > world.now)
+    for each in cluster.calendar.bookings.values():
+        times = [each.window(cluster.now)[0]] if each.floating else islice(each.starts(cluster.now), 2)
+        yield from (time for time in times if time > cluster.now)

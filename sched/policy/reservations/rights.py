@@ -19,25 +19,25 @@ def _admits_person(record: Reservation, user: Identity) -> bool:
     return _admits(record.users, (user.name,)) and _admits(record.groups, user.group_names)
 
 
-def may_run(world: ClusterState, record: Reservation, spec: JobSpec, owner: Identity, partition: str) -> bool:
+def may_run(cluster: ClusterState, record: Reservation, spec: JobSpec, owner: Identity, partition: str) -> bool:
     return "TIME_FLOAT" not in record.flags and (
-        owner.uid in world.admins
+        owner.uid in cluster.admins
         or (
             _admits_person(record, owner)
-            and (not record.accounts or _admits(record.accounts, world.directory.lineage(spec.account.lower())))
+            and (not record.accounts or _admits(record.accounts, cluster.directory.lineage(spec.account.lower())))
             and _admits(record.qos, (spec.qos.lower(),))
             and _admits(record.partitions, (partition,))
         )
     )
 
 
-def may_use(world: ClusterState, record: Reservation, user: Identity) -> bool:
+def may_use(cluster: ClusterState, record: Reservation, user: Identity) -> bool:
     """With some job. Where no accounts are kept, a user may name any."""
-    known = world.directory.associations.values() if record.accounts else ()
-    accounts = (world.directory.lineage(each.account) for each in known if each.user == user.name)
-    by_account = not (known and world.directory.in_use) or any(_admits(record.accounts, each) for each in accounts)
-    return world.is_admin(user) or (_admits_person(record, user) and by_account)
+    known = cluster.directory.associations.values() if record.accounts else ()
+    accounts = (cluster.directory.lineage(each.account) for each in known if each.user == user.name)
+    by_account = not (known and cluster.directory.in_use) or any(_admits(record.accounts, each) for each in accounts)
+    return cluster.is_admin(user) or (_admits_person(record, user) and by_account)
 
 
-def may_see(world: ClusterState, record: Reservation, user: Identity) -> bool:
-    return not world.hides("reservations", user) or may_use(world, record, user)
+def may_see(cluster: ClusterState, record: Reservation, user: Identity) -> bool:
+    return not cluster.hides("reservations", user) or may_use(cluster, record, user)

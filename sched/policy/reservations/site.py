@@ -25,23 +25,23 @@ _RULES = Rules(by_core=True, pack=False, max_tasks_per_node=ANY_NUMBER)
 class Site:
     """What the jobs and the other reservations leave of the cluster, for the times of one reservation."""
 
-    def __init__(self, world: ClusterState, booking: Booking, old: Booking | None) -> None:
-        self._world, self._booking = world, booking
-        others = (each for each in world.calendar.bookings.values() if each.name != booking.name)
-        self._others = [each for each in others if each.coincides(booking, world.now)]
+    def __init__(self, cluster: ClusterState, booking: Booking, old: Booking | None) -> None:
+        self._cluster, self._booking = cluster, booking
+        others = (each for each in cluster.calendar.bookings.values() if each.name != booking.name)
+        self._others = [each for each in others if each.coincides(booking, cluster.now)]
         self._rivals = [each for each in self._others if not (booking.overlaps or each.overlaps)]
-        self._start = max(world.now, booking.window(world.now)[0])
+        self._start = max(cluster.now, booking.window(cluster.now)[0])
         # Jobs that were let be on its nodes do not make every later update fail.
-        self._old = old if old and old.window(world.now)[0] <= self._start else None
+        self._old = old if old and old.window(cluster.now)[0] <= self._start else None
 
     def find(self, request: Request, partial: bool, keep: int, spare: int) -> Placement:
         """Those in `keep` come first, and then those that respond and that no other reservation has."""
-        fleet, taken = self._world.fleet, reduce(or_, (each.nodes for each in self._others), 0)
+        node_table, taken = self._cluster.node_table, reduce(or_, (each.nodes for each in self._others), 0)
         spare &= ~keep
-        groups = keep, spare & ~taken & fleet.usable, spare & ~taken & ~fleet.usable, spare & taken
+        groups = keep, spare & ~taken & node_table.usable, spare & ~taken & ~node_table.usable, spare & taken
 
         def pools() -> Iterator[Pool]:
-            for node in (node for group in groups for node in fleet.in_order(group)):
+            for node in (node for group in groups for node in node_table.in_order(group)):
                 if held := self._reserved(node) + self._busy(node):
                     if partial:
                         yield Pool(node.name, node.pool.index, node.pool.machine, node.pool.total.without(held))
@@ -54,14 +54,14 @@ class Site:
         return tuple(replace(each, resources=replace(each.resources, memory=0)) for each in placement)
 
     def check(self, booking: Booking) -> None:
-        for node in self._world.fleet.in_order(booking.nodes):
+        for node in self._cluster.node_table.in_order(booking.nodes):
             part = booking.parts.get(node.name)
             if _clash(part, self._reserved(node)):
                 raise Refused(OVERLAPS, f"{node.name} is reserved then; OVERLAP or MAINT would share it")
             if _clash(part, self._busy(node)):
                 raise Refused(BUSY, f"a job may still run on {node.name} then; IGNORE_JOBS would let it")
         for name, count in booking.record.licenses.items():
-            left = self._world.licenses.total.counters.get(name, 0)
+            left = self._cluster.licenses.total.counters.get(name, 0)
             left -= sum(each.record.licenses.get(name, 0) for each in self._rivals)
             if count > left:
                 raise Refused(BAD_LICENSE, f"only {max(0, left)} of {name} can be reserved then")
@@ -71,10 +71,12 @@ class Site:
 
     def stand_in(self, node: Node, part: Share | None, spare: int) -> Share | None:
         """A node that can take another's place, and is idle if the reservation has begun."""
-        constraint, fleet = parse_constraint(self._booking.record.features), self._world.fleet
+        constraint, node_table = parse_constraint(self._booking.record.features), self._cluster.node_table
         tests = (*constraint.variants, *(each for each, _ in constraint.quotas))
         met = [test for test in tests if test.matches(node.conf.hardware.features)]
-        spare &= sum(bits for kind, bits in fleet.kinds.items() if all(t.matches(kind.hardware.features) for t in met))
+        spare &= sum(
+            bits for kind, bits in node_table.kinds.items() if all(t.matches(kind.hardware.features) for t in met)
+        )
         spare &= ~reduce(or_, (each.nodes for each in self._others if not each.parts), 0)
         cores = part.cpu_count // node.pool.machine.threads if part else 0
         gres = tuple(Gres(each.name, each.type, each.count) for each in part.gres) if part else ()
@@ -83,10 +85,10 @@ class Site:
 
     def _in_use(self, license: str) -> Amount:
         """Beyond what the reservations of its holders have."""
-        world, held = self._world, defaultdict[str, Amount](int)
-        for job, each in world.licenses.holders.items():
-            if world.timeline.end_of[job] > self._start:
-                held[world.jobs[job].reservation] += each.counters.get(license, 0)
+        cluster, held = self._cluster, defaultdict[str, Amount](int)
+        for job, each in cluster.licenses.holders.items():
+            if cluster.timeline.end_of[job] > self._start:
+                held[cluster.jobs[job].reservation] += each.counters.get(license, 0)
         held.pop(self._booking.name, None)
         reserved = {each.name: each.record.licenses.get(license, 0) for each in self._rivals}
         return sum(max(0, count - reserved.get(name, 0)) for name, count in held.items())
@@ -95,11 +97,11 @@ class Site:
         return [each.parts.get(node.name, node.pool.total) for each in self._rivals if each.nodes & node.bit]
 
     def _busy(self, node: Node) -> list[Resources]:
-        world, booking, old = self._world, self._booking, self._old
+        cluster, booking, old = self._cluster, self._booking, self._old
         had = old.parts.get(node.name, node.pool.machine.total) if old and old.nodes & node.bit else None
         if "IGNORE_JOBS" in booking.flags:
             return []
-        jobs = (world.jobs[job] for job in node.pool.holders if world.timeline.end_of[job] > self._start)
+        jobs = (cluster.jobs[job] for job in node.pool.holders if cluster.timeline.end_of[job] > self._start)
         others = (job for job in jobs if job.reservation != booking.name and not booking.lends_to(job))
         held = (share.resources for job in others for share in job.placement if share.node == node.name)
         wholes = (_with_shared_devices(each).without([had] if had else []) for each in held)

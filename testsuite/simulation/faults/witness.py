@@ -52,10 +52,10 @@ class Witness:
         site = self.site
         if not site.head.daemon:
             return ["the controller is down"]
-        world = site.head.daemon.engine.core.world
+        cluster = site.head.daemon.engine.core.cluster
         return [
-            *(f"job {job.id} is {job.shown_state} ({job.reason})" for job in world.jobs.values() if not job.finished),
-            *(f"{node.name} is not usable" for node in world.fleet.by_index if not node.usable),
+            *(f"job {job.id} is {job.shown_state} ({job.reason})" for job in cluster.jobs.values() if not job.finished),
+            *(f"{node.name} is not usable" for node in cluster.node_table.by_index if not node.usable),
             *(f"{command.call} is unanswered" for command in site.users.commands),
             *(f"{path} is left" for path in site.folder.glob("**/job*")),
         ]

@@ -62,7 +62,7 @@ class Checks:
             self.counts["backfilled" if job.backfilled else "started in order"] += 1
             if job.state is JobState.RUNNING:
                 self._check_start(job, started)
-        self._nominations = {job.id: job.nomination for job in cluster.world.jobs.values()}
+        self._nominations = {job.id: job.nomination for job in cluster.cluster.jobs.values()}
 
     def _note_victim(self, victim, started):
         self.counts[f"preempted: {victim.evict_mode or 'suspend'}"] += 1
@@ -89,7 +89,7 @@ class Checks:
         place = next((each for each in rules.places(job) if each.partition.name == job.partition), None)
         assert place, f"job {job.id} has started in a partition or reservation that is not open to it"
         assert not rules.limit(place), f"job {job.id} has started beyond a limit"
-        order = Order(rules, cluster.world.timeline)
+        order = Order(rules, cluster.cluster.timeline)
         nomination = self._nominations.get(job.id)
         after_nominee = job.backfilled and any(self._nominations.get(each.id) for each in started)
         if after_nominee or (nomination and nomination.has_victims):
@@ -100,11 +100,11 @@ class Checks:
 
     def when_settled(self):
         cluster = self.cluster
-        if not cluster or not cluster.world.timeline.recovery.over:
+        if not cluster or not cluster.cluster.timeline.recovery.over:
             return
         if not (self._changed or self._sometimes(0.15)):  # then only time has passed
             return
-        timeline, rules = cluster.world.timeline, Rules(cluster)
+        timeline, rules = cluster.cluster.timeline, Rules(cluster)
         self._check_preemptions(rules)
         if rules.pending:
             order = Order(rules, timeline)
@@ -139,14 +139,14 @@ class Checks:
         """A restart works the priorities out afresh, and makes new plans. Nothing else may differ."""
         cluster, twin = self.cluster, self.cluster.twin()
         self.counts["reloads"] += 1
-        ours, theirs = cluster.world.jobs, twin.world.jobs
+        ours, theirs = cluster.cluster.jobs, twin.cluster.jobs
         assert ours.keys() <= theirs.keys(), "a reload loses a job"
         if _ranking(rules.pending) != _ranking([theirs[job.id] for job in rules.pending]):
             return
         by_priority = not {"priority", "within"}.isdisjoint(rules.settings.preempt_mode)
         if by_priority and any(job.priority != theirs[job.id].priority for job in ours.values()):
             return
-        old_plans = cluster.world.timeline.renewal < inf
+        old_plans = cluster.cluster.timeline.renewal < inf
         if old_plans and any(job.backfilled and job.start_time >= cluster.now for job in theirs.values()):
             return
         started = [
@@ -164,7 +164,7 @@ class Checks:
     def _check_queries(self):
         cluster = self.cluster
         before = self._state()
-        jobs = list(cluster.world.jobs.values())
+        jobs = list(cluster.cluster.jobs.values())
         if not self._thorough:
             waiting = [job for job in jobs if job.state is JobState.PENDING]
             jobs = self._random.sample(waiting, min(1, len(waiting))) + self._random.sample(jobs, min(1, len(jobs)))
@@ -176,7 +176,7 @@ class Checks:
             assert isinstance(answer, Explanation) or left_memory, f"why fails for job {job.id}: {answer}"
             if job.state is JobState.PENDING:
                 self._ask(self._random.choice((calls.Estimate(job=ref), calls.Estimate(job.spec))), job.owner)
-        for query in (*(kind() for kind in _QUERIES), shares.ListFactors(tuple(cluster.world.jobs))):
+        for query in (*(kind() for kind in _QUERIES), shares.ListFactors(tuple(cluster.cluster.jobs))):
             assert not isinstance(answer := self._ask(query), Refusal), answer
         list(cluster.core.list_jobs(ROOT, calls.ListJobs(steps=True)))
         list(cluster.core.list_nodes(ROOT, calls.ListNodes()))
@@ -193,11 +193,11 @@ class Checks:
         return effects[0].answer
 
     def _state(self):
-        world = self.cluster.world
-        state = {f"job {job.id}": encode(replace(job, reason="")) for job in world.jobs.values()}
-        state["plans"] = dict(world.timeline.plans), dict(world.timeline.nominated), set(world.timeline.unplanned)
-        state["queue"] = {lane: (dict(lane.members), lane.wait) for lane in world.queue.lanes.values()}
-        return state | {"wake time": self.cluster.core.wake_time, "last id": world.last_job_id}
+        cluster = self.cluster.cluster
+        state = {f"job {job.id}": encode(replace(job, reason="")) for job in cluster.jobs.values()}
+        state["plans"] = dict(cluster.timeline.plans), dict(cluster.timeline.nominated), set(cluster.timeline.unplanned)
+        state["queue"] = {lane: (dict(lane.members), lane.wait) for lane in cluster.queue.lanes.values()}
+        return state | {"wake time": self.cluster.core.wake_time, "last id": cluster.last_job_id}
 
     def at_the_end(self):
         """Nothing runs, and nothing is due. Each job that is left must say truly why it cannot start."""

@@ -42,10 +42,10 @@ class Cluster(Sky):
     def load(self):
         super().load()
         if self.sliced:
-            self.world.time_slice.clock = itertools.count(0, 0.004).__next__
+            self.cluster.time_slice.clock = itertools.count(0, 0.004).__next__
 
     def register(self, node, **facts):
-        if node == CONTROLLER or node in self.world.fleet.nodes:
+        if node == CONTROLLER or node in self.cluster.node_table.nodes:
             super().register(node, **facts)
 
     def restart(self):
@@ -57,7 +57,7 @@ class Cluster(Sky):
     def change(self, config):
         self.config = config
         self.reconfigure()
-        for name in [name for name in self.daemons if name not in self.world.fleet.nodes]:
+        for name in [name for name in self.daemons if name not in self.cluster.node_table.nodes]:
             self.lose(name)
         for node in config.nodes:
             if not node.type and node.name not in self.daemons:
@@ -90,7 +90,7 @@ class Cluster(Sky):
         return not (status.down or status.drain)
 
     def reservations(self):
-        return {name: booking.record for name, booking in self.world.calendar.bookings.items()}
+        return {name: booking.record for name, booking in self.cluster.calendar.bookings.items()}
 
     def handle(self, event):
         self.effects = self._carry_out(event)
@@ -121,14 +121,16 @@ class Cluster(Sky):
                 print(start + f"    {effect.job or ''} {effect.text}")
 
     def print_state(self):
-        print(_brief(self.config.settings), *map(_brief, self.world.fleet.partitions.values()), sep="\n")
+        print(_brief(self.config.settings), *map(_brief, self.cluster.node_table.partitions.values()), sep="\n")
         for node in self.config.nodes:
             print(
                 node.name, _brief(replace(node.hardware, devices=len(node.hardware.devices))), self.is_usable(node.name)
             )
-        unfinished = [job for job in self.world.jobs.values() if not job.finished]
-        print(*map(_brief, (*self.reservations().values(), *self.world.directory.qos.values(), *unfinished)), sep="\n")
-        for plan in self.world.timeline.plans.values():
+        unfinished = [job for job in self.cluster.jobs.values() if not job.finished]
+        print(
+            *map(_brief, (*self.reservations().values(), *self.cluster.directory.qos.values(), *unfinished)), sep="\n"
+        )
+        for plan in self.cluster.timeline.plans.values():
             print("plan of", plan.job, plan.start, plan.end, {name: _brief(each) for name, each in plan.shares.items()})
 
     def _obey(self, node, order):
@@ -146,7 +148,7 @@ class Cluster(Sky):
     def _end_step(self, node, key, exit):
         if (node, key) not in self.running:
             return
-        if self.world.jobs[key.job].state == "SUSPENDED":
+        if self.cluster.jobs[key.job].state == "SUSPENDED":
             self._later(300, self._end_step, node, key, exit)
         else:
             self.end(node, key, exit)

@@ -64,12 +64,12 @@ class Rules:
         """`as_pending` is a job that has just started, and is to be seen as it was before."""
         self.now, self.history = cluster.now, cluster.history
         self.settings = cluster.config.settings
-        self.jobs = cluster.world.jobs
-        self.partitions = cluster.world.fleet.partitions
-        self.qos = cluster.world.directory.qos
-        self.associations = cluster.world.directory.associations
+        self.jobs = cluster.cluster.jobs
+        self.partitions = cluster.cluster.node_table.partitions
+        self.qos = cluster.cluster.directory.qos
+        self.associations = cluster.cluster.directory.associations
         self.reservations = cluster.reservations()
-        self.nodes = {name: node.conf for name, node in cluster.world.fleet.nodes.items()}
+        self.nodes = {name: node.conf for name, node in cluster.cluster.node_table.nodes.items()}
         self.usable = {name for name in self.nodes if cluster.is_usable(name)}
         self.pending = [job for job in self.jobs.values() if job.state is JobState.PENDING]
         self.holders = [job for job in self.jobs.values() if job.holds_nodes and job is not as_pending]

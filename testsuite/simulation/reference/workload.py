@@ -83,8 +83,8 @@ class Workload:
 
     def _request(self, partition):
         """Mostly one that some nodes of the partition could take, and often for many of them."""
-        random, members = self.random, self.cluster.world.fleet.partitions[partition].nodes
-        nodes = [self.cluster.world.fleet.nodes[name].conf for name in members]
+        random, members = self.random, self.cluster.cluster.node_table.partitions[partition].nodes
+        nodes = [self.cluster.cluster.node_table.nodes[name].conf for name in members]
         model = random.choice(nodes).hardware
         cpus = max(1, model.cpus * random.choice((1, 2, 3, 4, 4, 6, 8, 8)) // 8)
         gpus = random.choice((1, 1, len(model.devices), Decimal("0.5"))) if model.devices and self.chance(0.4) else 0
@@ -125,7 +125,7 @@ class Workload:
     def _target(self, *states):
         """A job, a task, some tasks or an array; mostly one that is in one of these states."""
         records = self.cluster.history.records
-        known = [task for task, job in records.items() if job.state in states and job.id in self.cluster.world.jobs]
+        known = [task for task, job in records.items() if job.state in states and job.id in self.cluster.cluster.jobs]
         task = self.random.choice(known if known and self.chance(0.9) else [*records] or [Task(1, None)])
         if task.number is None or self.chance(0.3):
             return (JobRef(task.job),)
@@ -217,9 +217,9 @@ class Workload:
 
     def reconfigure(self):
         cluster, site = self.cluster, deepcopy(self.site)
-        site.edit(self.random, any(job.holds_nodes and self._shares_cpus(job) for job in cluster.world.jobs.values()))
+        site.edit(self.random, any(job.holds_nodes and self._shares_cpus(job) for job in cluster.cluster.jobs.values()))
         config = site.config()
-        if conflicts.with_running_jobs(cluster.world, config):
+        if conflicts.with_running_jobs(cluster.cluster, config):
             return
         self.site = site
         cluster.change(config)
@@ -243,7 +243,7 @@ class Workload:
     def stop(self):
         """The last input. A job that an administrator has suspended would hold its memory for ever."""
         self.cluster.watcher.excuse_preemptions()
-        for job in list(self.cluster.world.jobs.values()):
+        for job in list(self.cluster.cluster.jobs.values()):
             if job.state is JobState.SUSPENDED and not job.suspended_by:
                 tasks = () if job.task_id is None else ((job.task_id, job.task_id, 1),)
                 self.cluster.call(calls.Act((JobRef(job.array_id or job.id, tasks),), Action.RESUME))
