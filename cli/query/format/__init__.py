@@ -1,1 +1,0 @@
-"""Fields, and the three layouts that they are printed in."""

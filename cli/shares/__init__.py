@@ -1,1 +1,0 @@
-"""sprio and sshare."""
