@@ -12,19 +12,19 @@ from batchyard.sched.model.replies import Refused
 # Each module has `main(argv, console) -> int`; those of Slurm's commands also have their table, `COMMAND`.
 PROGRAMS = {
     "batchyard": "batchyard.cli.cluster.batchyard",
-    "sacct": "batchyard.cli.query.sacct",
-    "sacctmgr": "batchyard.cli.sacctmgr.sacctmgr",
+    "sacct": "batchyard.cli.sacct",
+    "sacctmgr": "batchyard.cli.sacctmgr.main",
     "salloc": "batchyard.cli.submit.salloc",
     "sbatch": "batchyard.cli.submit.sbatch",
-    "scancel": "batchyard.cli.control.scancel",
-    "scontrol": "batchyard.cli.control.scontrol",
-    "sdiag": "batchyard.cli.query.sdiag",
-    "sinfo": "batchyard.cli.query.sinfo",
-    "sprio": "batchyard.cli.shares.sprio",
-    "squeue": "batchyard.cli.query.squeue",
+    "scancel": "batchyard.cli.scancel",
+    "scontrol": "batchyard.cli.scontrol.main",
+    "sdiag": "batchyard.cli.sdiag",
+    "sinfo": "batchyard.cli.sinfo",
+    "sprio": "batchyard.cli.sprio",
+    "squeue": "batchyard.cli.squeue",
     "srun": "batchyard.cli.srun.srun",
-    "sshare": "batchyard.cli.shares.sshare",
-    "sstat": "batchyard.cli.query.sstat",
+    "sshare": "batchyard.cli.sshare",
+    "sstat": "batchyard.cli.sstat",
 }
 _LONGEST_LINE = 2000
 

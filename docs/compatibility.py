@@ -4,8 +4,8 @@ import textwrap
 from itertools import groupby
 
 from batchyard.cli.cluster.completion import commands
-from batchyard.cli.control import job_update, scontrol, show
-from batchyard.cli.query.reference import field_reference
+from batchyard.cli.scontrol import main, show, update_job
+from batchyard.client.views.fields.reference import field_reference
 from batchyard.conf.files.reference import file_reference, key_reference
 
 INTRODUCTION = """\
@@ -69,7 +69,7 @@ def page():
     yield from (INTRODUCTION, "", "## Options")
     for command in commands():
         yield from section(command.name, sorted(map(option_entry, command.options)))
-    refusals = {"": scontrol.REFUSED_VERBS, "show ": show.REFUSED, "update JobId=N ": job_update.REFUSED}
+    refusals = {"": main.REFUSED_VERBS, "show ": show.REFUSED, "update JobId=N ": update_job.REFUSED}
     refused = [(verb + name, "refused", why) for verb, table in refusals.items() for name, why in table.items()]
     yield from section("scontrol's commands", refused)
     yield from ("", "## Fields")

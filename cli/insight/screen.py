@@ -11,7 +11,7 @@ from batchyard.cli.insight import sections
 from batchyard.cli.insight.drawing import amount, plural, spaced, text
 from batchyard.cli.insight.scene import Scene, gpu_count, names
 from batchyard.cli.insight.sections import ALERT, Section
-from batchyard.cli.query.views import JobView
+from batchyard.client.views.job_view import JobView
 
 OVERVIEW = "overview"
 # Each but the overview is one table, whole. Its key is its first letter.

@@ -12,8 +12,8 @@ from rich.text import Text
 
 from batchyard.cli.insight.drawing import UNKNOWN, Bar, amount, bars, brief, figures, grid, percent, spaced, text, words
 from batchyard.cli.insight.scene import Gpu, Node, Scene, User, by_urgency, gpu_count, names
-from batchyard.cli.query.states import JOB_CODES
-from batchyard.cli.query.views import JobView
+from batchyard.client.views.job_view import JobView
+from batchyard.client.views.states import JOB_CODES
 from batchyard.conf.times import format_elapsed
 
 ALERT = "bold black on yellow"

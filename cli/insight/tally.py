@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
-from batchyard.cli.query.entries import Window
+from batchyard.client.views.accounting_row import TimeWindow
 from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.step import Step
@@ -68,7 +68,7 @@ class Run(Struct, gc=False):
     gpu: tuple[float, float | None]
 
 
-def run_within(window: Window, now: float, job: Job, steps: Sequence[Step]) -> Run | None:
+def run_within(window: TimeWindow, now: float, job: Job, steps: Sequence[Step]) -> Run | None:
     """Its use is taken to have been even."""
     start, end = job.start_time, job.end_time or max(now, job.start_time)
     if not (start and job.placement) or start > window.until or end < window.since:

@@ -16,11 +16,11 @@ from rich.control import Control
 from batchyard.cli.insight.drawing import Terminal
 from batchyard.cli.insight.scene import Scene
 from batchyard.cli.insight.screen import OVERVIEW, VIEWS, Screen
-from batchyard.cli.query.context import Context
 from batchyard.client.cluster import PATIENCE
 from batchyard.client.following import Mirror
 from batchyard.client.transport.door import Unreachable
 from batchyard.client.transport.loop import Loop, Timer
+from batchyard.client.views.context import ViewContext
 
 _KEY = re.compile(r"\x1b[\[O][0-9;]*[A-Z~]|.", re.S)
 _VIEW_KEYS = {view[0]: view for view in VIEWS}
@@ -57,7 +57,7 @@ class Top:
 
     def __init__(self, screen: Screen, idle_after: int) -> None:
         self.screen, self.terminal, self._idle_after = screen, Terminal(), idle_after
-        self._loop, self._context, self._modes = Loop(), Context({}), ExitStack()
+        self._loop, self._context, self._modes = Loop(), ViewContext({}), ExitStack()
         self._context.name  # noqa: B018  asked now, while a failure can be told plainly
         self._timer: Timer | None = None
         self._heard = self._rested = 0.0

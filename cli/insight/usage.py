@@ -21,10 +21,10 @@ from batchyard.cli.console import Failure, printable
 from batchyard.cli.insight.drawing import UNKNOWN, Bar, Terminal, bars, brief, figures, grid, percent, text, words
 from batchyard.cli.insight.tally import Resource, Run, Tally, run_within
 from batchyard.cli.insight.wait import named_jobs
-from batchyard.cli.query.context import Context
-from batchyard.cli.query.entries import Window
-from batchyard.cli.query.selection import Selection
-from batchyard.cli.query.views import JobView
+from batchyard.client.views.accounting_row import TimeWindow
+from batchyard.client.views.context import ViewContext
+from batchyard.client.views.job_selection import JobSelection
+from batchyard.client.views.job_view import JobView
 from batchyard.conf.times import format_time, parse_time
 from batchyard.sched.model.calls import History
 from batchyard.sched.model.job import JobRef
@@ -91,13 +91,13 @@ def command(
 
     It covers the last 30 days, or all of each JOB that is named.
     """
-    refs, context = [ref for each in jobs for ref in named_jobs(each)], Context({})
+    refs, context = [ref for each in jobs for ref in named_jobs(each)], ViewContext({})
     if as_csv and as_json:
         raise Failure("choose one of --csv and --json")
     if any(ref.step is not None for ref in refs):
         raise Failure("usage is of whole jobs; sacct --long shows what a step used")
     until = context.now if until is None else until
-    window = Window((0 if refs else max(0, until - _PERIOD)) if since is None else since, until)
+    window = TimeWindow((0 if refs else max(0, until - _PERIOD)) if since is None else since, until)
     if window.since > window.until:
         raise Failure(f"the period starts at {format_time(window.since)}, after its end at {format_time(until)}")
     by, total = by or ("job" if refs else "user"), Tally()
@@ -114,17 +114,17 @@ def command(
 
 
 def _runs(
-    context: Context, window: Window, refs: list[JobRef], uids: tuple[int, ...], accounts: tuple[str, ...]
+    context: ViewContext, window: TimeWindow, refs: list[JobRef], uids: tuple[int, ...], accounts: tuple[str, ...]
 ) -> Iterator[Run]:
     call = History(tuple({ref.id for ref in refs}), uids, window.since, window.until, every_run=True)
-    selection, wanted = Selection(refs), {name.lower() for name in accounts}
+    selection, wanted = JobSelection(refs), {name.lower() for name in accounts}
     unseen = defaultdict[int, list[JobRef]](list)
     for ref in refs:
         unseen[ref.id].append(ref)
     for page in context.cluster.pages(call):
         for job, steps in selection.with_steps(page):
             for number in unseen.keys() & {job.id, job.array_id}:
-                unseen[number] = [ref for ref in unseen[number] if not Selection([ref]).jobs([job])]
+                unseen[number] = [ref for ref in unseen[number] if not JobSelection([ref]).jobs([job])]
             if (not wanted or job.spec.account.lower() in wanted) and (
                 run := run_within(window, context.now, job, steps)
             ):
@@ -134,7 +134,7 @@ def _runs(
         raise Failure(f"there is no job {values.format_job_ref(ref)}{narrowed}")
 
 
-def _rows(context: Context, runs: Iterable[Run], by: str, total: Tally) -> Iterator[Row]:
+def _rows(context: ViewContext, runs: Iterable[Run], by: str, total: Tally) -> Iterator[Row]:
     """Jobs come by id, one at a time, since there may be millions. Other rows come largest first."""
     labels, tallies = _LABELS[by].values(), defaultdict[tuple[str, ...], Tally](Tally)
     for _, group in groupby(runs, key=lambda run: run.job.id):
@@ -178,7 +178,7 @@ def _print_csv(names: list[str], records: Iterable[dict[str, Any]]) -> None:
     sys.stdout.flush()
 
 
-def _print_table(rows: list[Row], by: str, total: Tally, window: Window) -> None:
+def _print_table(rows: list[Row], by: str, total: Tally, window: TimeWindow) -> None:
     terminal = Terminal()
     period = f" from {format_time(window.since)}" * bool(window.since) + f" until {format_time(window.until)}"
     if not rows:

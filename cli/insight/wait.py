@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 import click
 
 from batchyard.cli.console import Failure, printable, write_lines
-from batchyard.cli.query.selection import parse_refs
 from batchyard.client.cluster import Cluster
 from batchyard.client.transport.loop import Loop
+from batchyard.client.views.job_selection import parse_refs
 from batchyard.client.watch import Key, Watch, is_over, label
 from batchyard.sched.model.job import Job, JobRef, JobState
 

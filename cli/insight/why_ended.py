@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 
 from batchyard.cli.insight.output import output_paths
 from batchyard.cli.insight.tail import last_state
-from batchyard.cli.query.context import user_name
-from batchyard.cli.query.selection import Selection
 from batchyard.cli.values import format_job_ref
 from batchyard.client.cluster import Cluster
+from batchyard.client.views.context import user_name
+from batchyard.client.views.job_selection import JobSelection
 from batchyard.conf import ranges
 from batchyard.conf.sizes import format_memory
 from batchyard.conf.times import format_elapsed, format_time
@@ -33,7 +33,7 @@ _SHELL_CODES = {126: "a command could not be run", 127: "a command was not found
 def explain(cluster: Cluster, ref: JobRef) -> Explanation:
     """Of several tasks it takes the first that failed by itself, if any did."""
     stored = cluster.jobs(History((ref.id,), steps=False)).jobs
-    if not (jobs := Selection([JobRef(ref.id, ref.tasks)]).jobs(stored)):
+    if not (jobs := JobSelection([JobRef(ref.id, ref.tasks)]).jobs(stored)):
         raise Refused(BAD_JOB, f"there is no job {format_job_ref(JobRef(ref.id, ref.tasks))} that you can see")
     job = min(
         jobs, key=lambda job: (job.state is JobState.COMPLETED, job.state is JobState.CANCELLED, job.task_id or 0)
@@ -46,7 +46,7 @@ def explain(cluster: Cluster, ref: JobRef) -> Explanation:
     main = None if job.spec.kind is Kind.BATCH else next(iter(failed + steps[-1:]), None)
     lines = (
         *_array(jobs),
-        Line(BECAUSE, ending(job)),
+        Line(BECAUSE, job_end_cause(job)),
         *few(
             Line("steps", f"{id_of(job)}.{each.id} ({each.spec.name}) {each.state}: {_cause(job, each)}")
             for each in others
@@ -86,7 +86,7 @@ def _ran(record: Job | Step, seconds: float) -> Iterator[Line]:
         yield Line("ran", f"for {format_elapsed(seconds)} on {hosts(record.nodes)}, until", record.end_time)
 
 
-def ending(job: Job) -> str:
+def job_end_cause(job: Job) -> str:
     if job.failure and job.reason == "JobLaunchFailure":
         return f"it could not be launched: {job.failure}"
     return _ENDINGS.get(job.state, _exited)(job, job)

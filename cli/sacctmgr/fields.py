@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from batchyard.cli.query.format.field import Field, Table
-from batchyard.cli.query.format.units import Units
 from batchyard.cli.sacctmgr.rows import Book, Row
-from batchyard.cli.sacctmgr.words import LEGACY
+from batchyard.cli.sacctmgr.syntax import LEGACY
+from batchyard.client.views.field import Field, FieldTable
+from batchyard.client.views.units import SizeFormat
 from batchyard.conf import hostlist
 from batchyard.conf.records import Amount
 from batchyard.conf.times import format_duration
@@ -29,7 +29,7 @@ def _shortened(name: str, replacements: dict[str, str]) -> str:
 
 
 def _tres(counts: dict[str, Amount]) -> str:
-    return Units().tres(dict(sorted(counts.items())))
+    return SizeFormat().tres(dict(sorted(counts.items())))
 
 
 def _limit(name: str, part: str) -> Field[Row]:
@@ -104,15 +104,15 @@ _COORDINATORS = Field("Coordinators", "Coord Accounts", _coordination, unset="",
 # It comes after Coordinators in a table, so that `Co` stands for that.
 _COMMENT = _field("Comment", "Comment", 20, "association", lambda it, _: it.comment)
 
-ASSOCIATIONS = Table[Row](*_ASSOCIATION, _COMMENT)
-ACCOUNTS = Table[Row](
+ASSOCIATIONS = FieldTable[Row](*_ASSOCIATION, _COMMENT)
+ACCOUNTS = FieldTable[Row](
     *_ASSOCIATION,
     _COORDINATORS,
     _COMMENT,
     _field("Description", "Descr", 20, "account", lambda it, _: it.description),
     _field("Organization", "Org", 20, "account", lambda it, _: it.organization),
 )
-USERS = Table[Row](
+USERS = FieldTable[Row](
     _field("AdminLevel", "Admin", 9, "user", lambda it, _: it.level.name.capitalize()),
     _field("DefaultAccount", "Def Acct", 10, "user", lambda it, book: book.default_account(it.name)),
     _field("DefaultWCKey", "Def WCKey", 10, "user", lambda it, _: it.default_wckey),
@@ -120,7 +120,7 @@ USERS = Table[Row](
     _COORDINATORS,
     _COMMENT,
 )
-CLUSTERS = Table[Row](
+CLUSTERS = FieldTable[Row](
     *_ASSOCIATION,
     _local("ControlHost", "ControlHost", 15, lambda book: book.context.configuration.settings.controller_address),
     _local("ControlPort", "ControlPort", 12, lambda book: book.context.configuration.settings.controller_port),
@@ -129,7 +129,7 @@ CLUSTERS = Table[Row](
     _local("NodeNames", "NodeNames", 20, lambda book: hostlist.compress(list(book.context.nodes))),
     _local("TRES", "TRES", 20, lambda book: _tres(book.totals())),
 )
-QOS = Table[Row](
+QOS = FieldTable[Row](
     _field("Name", "Name", 10, "qos", lambda it, _: it.name),
     _field("ID", "ID", 6, "qos", lambda it, _: it.id),
     _field("Description", "Descr", 20, "qos", lambda it, _: it.description),
@@ -150,12 +150,12 @@ QOS = Table[Row](
     _field("LimitFactor", "LimitFactor", 11, "qos", lambda it, _: _decimal(it.limit_factor)),
     *_limits(QOS_LIMITS, "qos"),
 )
-TRES = Table[Row](
+TRES = FieldTable[Row](
     _field("Type", "Type", 8, "item", lambda it, _: it["Type"]),
     _field("Name", "Name", 15, "item", lambda it, _: it["Name"]),
     _field("ID", "ID", 6, "item", lambda it, _: it["ID"]),
 )
-WCKEYS = Table[Row](
+WCKEYS = FieldTable[Row](
     _field("WCKey", "WCKey", 10, "item", lambda it, _: it["WCKey"]),
     _field("Cluster", "Cluster", 10, "item", lambda it, _: it["Cluster"]),
     _field("User", "User", 10, "item", lambda it, _: it["User"]),

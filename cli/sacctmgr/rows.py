@@ -8,7 +8,7 @@ from itertools import product
 
 from msgspec.structs import replace
 
-from batchyard.cli.query.context import Context
+from batchyard.client.views.context import ViewContext
 from batchyard.conf.records import Amount
 from batchyard.sched.model.accounts import ROOT, Account, Accounts, Association, ListAccounts, Qos, Term, User
 from batchyard.sched.policy.accounts import selection
@@ -19,7 +19,7 @@ Where = Sequence[Term]
 
 
 class Book:
-    def __init__(self, context: Context, switches: Collection[str] = ()) -> None:
+    def __init__(self, context: ViewContext, switches: Collection[str] = ()) -> None:
         self.context, self.switches = context, switches
         answer = context.cluster.call(ListAccounts(everything=True), Accounts)
         self.registry = Registry([*answer.associations, *answer.qos, *answer.accounts, *answer.users])

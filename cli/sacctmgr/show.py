@@ -3,14 +3,14 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from batchyard.cli.common.report import ReportLayout
 from batchyard.cli.console import Failure, printable, write_lines
-from batchyard.cli.control.session import Session
-from batchyard.cli.query.dump import document
-from batchyard.cli.query.format.field import Table
-from batchyard.cli.query.format.report import Report
-from batchyard.cli.sacctmgr import fields, objects, rows
+from batchyard.cli.sacctmgr import fields, json_output, rows
 from batchyard.cli.sacctmgr.rows import Book, Row, Where
-from batchyard.cli.sacctmgr.words import clauses, full_name, spelt, term
+from batchyard.cli.sacctmgr.syntax import clauses, full_name, spelt, term
+from batchyard.cli.scontrol.session import CommandSession
+from batchyard.client.views.data_parser import document
+from batchyard.client.views.field import FieldTable
 from batchyard.conf.times import format_time
 from batchyard.sched.model.accounts import Association, Entity
 from batchyard.sched.policy.accounts.editing import CONDITIONS
@@ -19,7 +19,7 @@ from batchyard.sched.policy.accounts.selection import keys
 
 class Listing(NamedTuple):
     rows: Callable[[Book, Where], list[Row]]
-    table: Table[Row]
+    table: FieldTable[Row]
     subject: str  # the key of a bare name
     conditions: Collection[str]
     switches: Collection[str]
@@ -84,7 +84,7 @@ LISTINGS = {
 _CONFIG = ("Accounting", "AuthType", "ClusterName", "MessageTimeout", "PrivateData", "SLURM_", "SlurmUser", "TrackWC")
 
 
-def show(session: Session, entity: str, words: Sequence[str]) -> None:
+def show(session: CommandSession, entity: str, words: Sequence[str]) -> None:
     listing, given, values = LISTINGS[entity], clauses(words, listing=True), session.values
     if given.settings:
         raise Failure(f"Unknown condition: set {given.settings[0]}")
@@ -96,12 +96,12 @@ def show(session: Session, entity: str, words: Sequence[str]) -> None:
     book = Book(session.context(), switches)
     found = listing.rows(book, where)
     if "json" in values:
-        write_lines(document.lines(book.context, session.argv, objects.body(entity, found)))
+        write_lines(document.lines(book.context, session.argv, json_output.body(entity, found)))
         return
     if any(row.user and row.user.wckeys for row in found):
         switches.add("TrackWCKey")
     columns = [_column(word, listing, "Tree" in switches) for word in given.format or _default(listing, switches)]
-    write_lines(Report(columns, listing.table, values).lines(found))
+    write_lines(ReportLayout(columns, listing.table, values).lines(found))
 
 
 def _default(listing: Listing, switches: Collection[str]) -> list[str]:
@@ -118,7 +118,7 @@ def _column(word: str, listing: Listing, tree: bool) -> str:
     return "Account%-20" if tree and name == "Account" and not width else f"{name}{percent}{width}"
 
 
-def show_config(session: Session, words: Sequence[str]) -> None:
+def show_config(session: CommandSession, words: Sequence[str]) -> None:
     if words or "json" in session.values:
         raise Failure("show configuration takes no conditions, and has no JSON")
     context = session.context()

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 from simulation.rig import Rig
 
-from batchyard.cli.sacctmgr.changes import read_edit
+from batchyard.cli.sacctmgr.edits import parse_edit
 from batchyard.conf.records import Gres
 from batchyard.sched.model import calls
 from batchyard.sched.model.accounts import EditAccounts, Edited, Entity, Verb
@@ -29,7 +29,7 @@ class Lab(Rig):
 
     def manage(self, *commands):
         for verb, entity, *words in map(str.split, commands):
-            (answer,) = self.call(EditAccounts((read_edit(Verb(verb), Entity(entity), words),)))
+            (answer,) = self.call(EditAccounts((parse_edit(Verb(verb), Entity(entity), words),)))
             assert isinstance(answer, Edited), answer
 
     def job(self, owner=ANN, **fields):

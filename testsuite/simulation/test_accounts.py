@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from simulation.rig import ROOT, Rig
 
 from batchyard.cli.console import Failure
-from batchyard.cli.sacctmgr.changes import read_edit
+from batchyard.cli.sacctmgr.edits import parse_edit
 from batchyard.client.transport.codec import decoder, encode
 from batchyard.sched.core import Core
 from batchyard.sched.model import calls, events
@@ -35,7 +35,7 @@ WHOLE = Request(min_nodes=3, max_nodes=3, exclusive="NODE")
 
 def edit(line):
     verb, entity, *words = shlex.split(line)
-    return read_edit(Verb(verb), Entity(entity), words)
+    return parse_edit(Verb(verb), Entity(entity), words)
 
 
 def manage(rig, line, caller=ROOT, **options):

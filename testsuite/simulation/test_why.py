@@ -14,8 +14,8 @@ from simulation.rig import NODES, ROOT, requests
 from simulation.sky import Sky
 
 from batchyard.cli.console import Console
-from batchyard.cli.control import job_update
 from batchyard.cli.insight import why_ended
+from batchyard.cli.scontrol import update_job
 from batchyard.cli.submit import sbatch
 from batchyard.cli.submit.spec import fields_of, request_of
 from batchyard.cli.values import job_ref
@@ -65,9 +65,11 @@ class Desk(Lab):
         """Runs its commands as scontrol reads them, and gives the job that they name."""
         for _, verb, target, *words in remedy.commands:
             ref = job_ref(target.removeprefix("JobId="))
-            changes = job_update.parse_changes([tuple(word.split("=", 1)) for word in words])
+            changes = update_job.parse_changes([tuple(word.split("=", 1)) for word in words])
             changes |= {"begin": self.now} if "begin" in changes else {}  # "now" was read from the real clock
-            call = calls.Act((ref,), Action.RELEASE) if verb == "release" else job_update._call((ref,), changes)
+            call = (
+                calls.Act((ref,), Action.RELEASE) if verb == "release" else update_job.update_jobs_call((ref,), changes)
+            )
             assert not self.call(call, caller)[0].failures
             fields = fields_of(sbatch.COMMAND, sbatch.COMMAND.scan(remedy.options)[0])
             said = JobSpec(request=request_of(fields, Console("sbatch")))
@@ -643,7 +645,7 @@ def test_each_ending_is_put_in_words(asked, befall, said):
     rig = Desk()
     job = rig.job(**asked)
     befall(rig)
-    assert said in why_ended.ending(job)
+    assert said in why_ended.job_end_cause(job)
 
 
 jobs = st.tuples(

@@ -7,7 +7,7 @@ import pytest
 from unit.cli.query.records import NOW, USAGE, job, node, started, step
 
 from batchyard.cli import entry
-from batchyard.cli.query import context
+from batchyard.client.views import context
 from batchyard.conf.records import Gres, PartitionConf, Settings
 from batchyard.sched.model import replies
 from batchyard.sched.model.job import Exit, JobState

@@ -2,19 +2,19 @@
 
 import pytest
 
+from batchyard.cli.common.columns import parse_letter_format, parse_named_format, parse_sort_order
+from batchyard.cli.common.report import ReportLayout
 from batchyard.cli.console import Failure
-from batchyard.cli.query.format.block import Block, paragraphs
-from batchyard.cli.query.format.columns import by_letters, by_names, parse_order
-from batchyard.cli.query.format.field import Field, Table, absent, sort_rows, span
-from batchyard.cli.query.format.report import Report
-from batchyard.cli.query.format.units import Units, tres
+from batchyard.cli.scontrol.key_value_layout import KeyValueLayout, paragraphs
+from batchyard.client.views.field import Field, FieldTable, duration_field, sort_rows, unset_field
+from batchyard.client.views.units import SizeFormat, tres
 from batchyard.conf.records import Gres
 
-TABLE = Table(
+TABLE = FieldTable(
     Field("Id", "ID", lambda row: row[0], "i", width=-4),
     Field("Name", "NAME", lambda row: row[1], "j", width=6),
-    span("NameLimit", "LIMIT", lambda row: row[2], "l"),
-    absent("Licenses", "LICENSES", letter="W"),
+    duration_field("NameLimit", "LIMIT", lambda row: row[2], "l"),
+    unset_field("Licenses", "LICENSES", letter="W"),
     Field("Secret", "", lambda row: "s"),
 )
 ROW = (7, "training", 90)
@@ -31,7 +31,7 @@ ROW = (7, "training", 90)
     ],
 )
 def test_format_by_letters(text, heading, line):
-    layout = by_letters(text, TABLE)
+    layout = parse_letter_format(text, TABLE)
     assert (layout.heading(), *layout.lines([ROW])) == (heading, line)
 
 
@@ -40,12 +40,18 @@ def test_format_by_letters(text, heading, line):
     [("id", "7".ljust(20)), ("ID:.3,name:|,namel:", "  7training|1:30"), ("Name:3;", "tra;")],
 )
 def test_format_by_names(text, line):
-    assert by_names(text, TABLE).lines([ROW]) == [line]
+    assert parse_named_format(text, TABLE).lines([ROW]) == [line]
 
 
 @pytest.mark.parametrize(
     ("parse", "text"),
-    [(by_letters, "%z"), (by_letters, "%i %"), (by_letters, "%9999999i"), (by_names, "secret"), (parse_order, "z")],
+    [
+        (parse_letter_format, "%z"),
+        (parse_letter_format, "%i %"),
+        (parse_letter_format, "%9999999i"),
+        (parse_named_format, "secret"),
+        (parse_sort_order, "z"),
+    ],
 )
 def test_a_bad_format_is_one_line(parse, text):
     with pytest.raises(Failure, match="Invalid"):
@@ -58,11 +64,11 @@ def test_a_bad_format_is_one_line(parse, text):
 )
 def test_sorting_is_by_value_with_the_unset_last(text, ids):
     rows = [(10, "a", 600), (2, "a", None), (9, "b", 70)]
-    assert [row[0] for row in sort_rows(rows, parse_order(text, TABLE))] == ids
+    assert [row[0] for row in sort_rows(rows, parse_sort_order(text, TABLE))] == ids
 
 
 def test_control_characters_cannot_forge_a_line():
-    assert by_letters("%j", TABLE).lines([(1, "a\nb\x1b", 0)]) == ["a\\x0ab\\x1b"]
+    assert parse_letter_format("%j", TABLE).lines([(1, "a\nb\x1b", 0)]) == ["a\\x0ab\\x1b"]
 
 
 @pytest.mark.parametrize(
@@ -75,11 +81,11 @@ def test_control_characters_cannot_forge_a_line():
     ],
 )
 def test_report(names, values, lines):
-    assert list(Report(names, TABLE, values).lines([ROW])) == lines
+    assert list(ReportLayout(names, TABLE, values).lines([ROW])) == lines
 
 
 def test_block_leaves_out_optional_keys_and_spells_durations_in_full():
-    block = Block(TABLE, "Id ?Name", "?Licenses", "Limit=NameLimit Licenses|N/A")
+    block = KeyValueLayout(TABLE, "Id ?Name", "?Licenses", "Limit=NameLimit Licenses|N/A")
     records = [block.lines(ROW), block.lines((8, "", None))]
     assert paragraphs(records[:1], one_line=False) == ["Id=7 Name=training\n   Limit=00:01:30 Licenses=N/A\n"]
     assert paragraphs(records[1:], one_line=True) == ["Id=8 Limit=UNLIMITED Licenses=N/A"]
@@ -88,13 +94,13 @@ def test_block_leaves_out_optional_keys_and_spells_durations_in_full():
 @pytest.mark.parametrize(
     ("units", "mib", "text"),
     [
-        (Units(), 0, "0"),
-        (Units(), 1500, "1500M"),
-        (Units(), 1536, "1.50G"),
-        (Units(), 1 << 20, "1T"),
-        (Units(convert=False), 2048, "2048M"),
-        (Units(fixed="G"), 1000, "0.98G"),
-        (Units(fixed="K"), 2, "2048K"),
+        (SizeFormat(), 0, "0"),
+        (SizeFormat(), 1500, "1500M"),
+        (SizeFormat(), 1536, "1.50G"),
+        (SizeFormat(), 1 << 20, "1T"),
+        (SizeFormat(convert=False), 2048, "2048M"),
+        (SizeFormat(fixed="G"), 1000, "0.98G"),
+        (SizeFormat(fixed="K"), 2, "2048K"),
     ],
 )
 def test_sizes(units, mib, text):
@@ -103,4 +109,4 @@ def test_sizes(units, mib, text):
 
 def test_a_typed_resource_counts_under_its_name_too():
     counts = tres(4, 2048, 1, [Gres("gpu", "a100", 2), Gres("gpu", "t4")])
-    assert Units().tres(counts) == "cpu=4,mem=2G,node=1,billing=4,gres/gpu=3,gres/gpu:a100=2,gres/gpu:t4=1"
+    assert SizeFormat().tres(counts) == "cpu=4,mem=2G,node=1,billing=4,gres/gpu=3,gres/gpu:a100=2,gres/gpu:t4=1"

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 from unit.cli.query.records import NOW, job, node
 
-from batchyard.cli.query.reference import field_reference
+from batchyard.client.views.fields.reference import field_reference
 from batchyard.conf.dependency import parse_dependencies
 from batchyard.conf.records import Gres, PartitionConf
 from batchyard.sched.model.filenames import sluid

@@ -1,0 +1,152 @@
+"""sacctmgr: its commands and entities."""
+
+from collections.abc import Callable
+from functools import partial
+
+from batchyard.cli.common import query
+from batchyard.cli.common.interactive import run_commands
+from batchyard.cli.console import Console, Failure, write_lines
+from batchyard.cli.options import Command, Option, help_options
+from batchyard.cli.sacctmgr import edits, flat_file, show
+from batchyard.cli.sacctmgr.syntax import spelt
+from batchyard.cli.scontrol.session import CommandSession, unsupported
+from batchyard.sched.model.accounts import Entity, Verb
+from batchyard.sched.model.calls import Ping
+from batchyard.sched.model.replies import Done, Refused
+
+_NO_SERVER = "there is no database server; the controller keeps the accounts"
+_REFUSED_COMMANDS = dict.fromkeys(("archive", "clear", "reconfigure", "rollup", "shutdown"), _NO_SERVER)
+_ENTITIES = ("accounts", "associations", "clusters", "coordinators", "configuration", "qos", "tres", "users", "wckeys")
+_REFUSED_ENTITIES = {
+    "events": "only a node's present state is kept: see sinfo -R",
+    "federations": query.NO_FEDERATION,
+    "instances": "there are no cloud nodes",
+    "jobs": "the record of a finished job cannot be changed",
+    "problems": "see sacctmgr show user withassoc",
+    "reservations": "past ones are not kept: see scontrol show reservations",
+    "resources": "licences are set by Licenses in slurm.conf",
+    "runawayjobs": "the queue and the history are one store, so there are none",
+    "stats": _NO_SERVER,
+    "transactions": "changes are noted in the controller's log",
+    "txn": "changes are noted in the controller's log",
+}
+_EDITED = {entity if entity is Entity.QOS else f"{entity}s": entity for entity in Entity}
+
+COMMAND = Command(
+    "sacctmgr",
+    "Usage: sacctmgr [OPTIONS] [COMMAND]",
+    (
+        Option("associations", "s", help="list each account or user with its associations"),
+        Option("immediate", "i", help="commit changes without asking"),
+        Option("noheader", "n", help="print no heading"),
+        Option("parsable", "p", help="end every value with '|'"),
+        Option("parsable2", "P", help="put '|' between the values"),
+        Option("quiet", "Q", help="print only listings and errors"),
+        Option("readonly", "r", help="refuse every change"),
+        *(option for option in query.query_options("SACCTMGR") if option.name in ("json", "verbose", "yaml")),
+        *help_options("h"),
+    ),
+    operands="[COMMAND]",
+    epilogue="""Commands, which are read from standard input if none is given:
+  add ENTITY NAME... [KEY=VALUE...]            account, cluster, coordinator, qos or user
+  modify ENTITY [where] ... set KEY=VALUE...   account, cluster, qos or user
+  delete ENTITY [where] ...                    account, cluster, coordinator, qos or user
+  list ENTITY [where] ... [format=FIELD,...]   also association, configuration, tres or wckey
+  dump CLUSTER [file=FILE]
+  load FILE [cluster=NAME] [clean[=account,qos,user]]
+  ping, help, version, quiet, verbose, exit""",
+)
+
+
+def _entity(verb: str, words: list[str]) -> str:
+    word = words[0] if words else ""
+    name = "accounts" if word.lower() in ("acct", "accts") else spelt(word, [*_ENTITIES, *_REFUSED_ENTITIES])
+    if not name:
+        raise Failure(f"No valid entity in {verb} command: name one of {', '.join(_ENTITIES)}")
+    if name in _REFUSED_ENTITIES:
+        raise unsupported(f"{verb} {name}", _REFUSED_ENTITIES[name])
+    return name
+
+
+def _change(verb: Verb, session: CommandSession, words: list[str]) -> None:
+    if (name := _entity(verb, words)) not in _EDITED:
+        raise Failure(f"No valid entity in {verb} command: name one of {', '.join(Entity)}")
+    edits.commit(session, [edits.parse_edit(verb, _EDITED[name], words[1:])])
+
+
+def _list(session: CommandSession, words: list[str]) -> None:
+    if (name := _entity("list", words)) == "coordinators":
+        raise Failure("No valid entity in list command: list accounts or users WithCoord")
+    if name == "configuration":
+        show.show_config(session, words[1:])
+    else:
+        show.show(session, name, words[1:])
+
+
+def _ping(session: CommandSession) -> None:
+    context = session.context()
+    context.cluster.call(Ping(), Done)
+    write_lines([f"slurmdbd(primary) at {context.configuration.settings.controller_host} is UP"])
+
+
+def _answer(question: str, _: CommandSession) -> None:
+    try:
+        COMMAND.answer_questions({question: 1})
+    except SystemExit:
+        return
+
+
+def _leave(_: CommandSession) -> None:
+    raise EOFError
+
+
+_COMMANDS: dict[str, Callable[[CommandSession, list[str]], None]] = {
+    **dict.fromkeys(("add", "create"), partial(_change, Verb.ADD)),
+    **dict.fromkeys(("delete", "remove"), partial(_change, Verb.DELETE)),
+    **dict.fromkeys(("list", "show"), _list),
+    **dict.fromkeys(("modify", "update"), partial(_change, Verb.MODIFY)),
+    "dump": flat_file.dump,
+    "load": flat_file.load,
+}
+_BARE_COMMANDS: dict[str, Callable[[CommandSession], None]] = {
+    "associations": lambda session: session.values.update(associations=1),
+    "exit": _leave,
+    "help": partial(_answer, "help"),
+    "ping": _ping,
+    "quit": _leave,
+    "quiet": lambda session: setattr(session.console, "verbosity", -1),
+    "readonly": lambda session: session.values.update(readonly=1),
+    "verbose": lambda session: setattr(session.console, "verbosity", 1),
+    "version": partial(_answer, "version"),
+}
+
+
+def main(argv: list[str], console: Console) -> int:
+    values, words = query.parse(COMMAND, argv, console)
+    return run_commands(CommandSession(values, console, ["sacctmgr", *argv]), words, _run)
+
+
+def _run(session: CommandSession, words: list[str]) -> int:
+    try:
+        _dispatch(session, words[0], words[1:])
+    except Refused as refused:
+        session.console.error(": ".join(filter(None, (refused.message, refused.detail))))
+    except Failure as failure:
+        for line in failure.lines:
+            session.console.error(line)
+    else:
+        return 0
+    return 1
+
+
+def _dispatch(session: CommandSession, word: str, rest: list[str]) -> None:
+    if not (name := spelt(word, [*_COMMANDS, *_BARE_COMMANDS, *_REFUSED_COMMANDS])):
+        raise Failure(f"invalid keyword: {word}")
+    if name in _REFUSED_COMMANDS:
+        raise unsupported(name, _REFUSED_COMMANDS[name])
+    if name in _COMMANDS:
+        _COMMANDS[name](session, rest)
+    elif rest:
+        raise Failure(f"too many arguments for keyword:{word}")
+    else:
+        _BARE_COMMANDS[name](session)

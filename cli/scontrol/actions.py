@@ -1,0 +1,132 @@
+"""scontrol's commands on jobs and on the controller, other than show and update."""
+
+import os
+import sys
+import time
+
+from batchyard.cli.console import Failure, printable, write_lines
+from batchyard.cli.scontrol.session import CommandRejected, CommandSession, abbreviated, job_list, unsupported
+from batchyard.cli.values import text
+from batchyard.client.cluster import Cluster
+from batchyard.client.views.context import ViewContext
+from batchyard.client.views.job_selection import exact_ref
+from batchyard.conf import hostlist
+from batchyard.conf.times import format_duration, format_time
+from batchyard.conf.version import SLURM_VERSION
+from batchyard.sched.model.calls import Act, Action, JobFilter, Notify, ReadPayload, Reconfigure, Shutdown
+from batchyard.sched.model.job import JobRef
+from batchyard.sched.model.replies import Payload, Refused
+
+_POLL = 0.2
+
+
+def act(action: Action, session: CommandSession, words: list[str]) -> None:
+    targets: list[JobRef] = []
+    ids, incomplete = [], False
+    for word in words:
+        key, equals, value = word.partition("=")
+        key = key.lower()
+        if key == "incomplete" and action in (Action.REQUEUE, Action.REQUEUE_HOLD):
+            incomplete = True
+        elif equals and key == "state":
+            raise unsupported(word, "use plain requeuehold, which holds the job as PENDING")
+        elif equals and key in ("name", "jobname"):
+            from batchyard.cli.scontrol.update_job import named_jobs
+
+            targets += named_jobs(session, text(value))
+        else:
+            ids.append(value if equals and key in ("job", "jobid") else word)
+    if ids or not targets:
+        targets += job_list(ids)
+    if incomplete:
+        targets = list(map(exact_ref, session.listing(JobFilter(tuple(targets), states=("RUNNING", "SUSPENDED"))).jobs))
+    session.act(Act(tuple(targets), action))
+
+
+def notify(session: CommandSession, words: list[str]) -> None:
+    session.act(Notify(job_list(words[:1]), text(" ".join(words[1:]))))
+
+
+def completing(session: CommandSession, _: list[str]) -> None:
+    write_lines(
+        f"JobId={job.id} EndTime={format_time(job.end_time)}"
+        f" CompletingTime={format_duration(time.time() - job.end_time)}"
+        f" Nodes(COMPLETING)={hostlist.compress(job.nodes)}"
+        for job in session.listing(JobFilter(states=("COMPLETING",))).jobs
+    )
+
+
+def wait_job(session: CommandSession, words: list[str]) -> None:
+    refs = job_list(words)[:1]
+    while True:
+        jobs = session.listing(JobFilter(refs)).jobs
+        job = next((job for job in jobs if job.id == refs[0].id), jobs[0] if jobs else None)
+        if not job or job.finished or job.completing:
+            raise Failure(f"Job {words[0]} no longer running", level="")
+        if job.active and not job.starting:
+            return session.console.info(f"Nodes are ready for job {words[0]}")
+        time.sleep(_POLL)
+
+
+def write(session: CommandSession, words: list[str]) -> None:
+    what = abbreviated(words[0], ("batch_script", "config"))
+    if what == "config":
+        raise unsupported("write config", "slurm.conf is the configuration; `scontrol show config` prints it")
+    if not what:
+        raise CommandRejected(f"invalid write argument:{words[0]}")
+    if len(words) < 2:
+        raise CommandRejected("too few arguments for keyword:write")
+    with session.reported_as("job script retrieval failed"):
+        script = session.context().cluster.call(ReadPayload(job_list(words[1:2])[0]), Payload).script
+    path = words[2] if len(words) > 2 else f"slurm-{words[1]}.sh"
+    if path == "-":
+        sys.stdout.buffer.write(script)
+        sys.stdout.buffer.flush()
+        return
+    with open(path, "wb") as file:
+        file.write(script)
+    write_lines([printable(f"batch script for job {words[1]} written to {path}")])
+
+
+def _configured_host(conf: str) -> str:
+    """For when the controller cannot say."""
+    from batchyard.conf.files.load import load
+    from batchyard.conf.files.problems import ConfError
+
+    try:
+        return load(conf).config.settings.controller_host
+    except ConfError:
+        return os.uname().nodename
+
+
+def ping(session: CommandSession, _: list[str]) -> None:
+    cluster, started = Cluster(patience=0), time.monotonic()
+    context = ViewContext({**session.values, "clusters": ()}, cluster)
+    try:
+        host, name, status = context.configuration.settings.controller_host, context.name, "UP"
+    except Refused:
+        host, name, status = _configured_host(cluster.conf), "", "DOWN"
+    if "json" in session.values:
+        from batchyard.client.views.data_parser import document
+
+        micros = round((time.monotonic() - started) * 1e6)
+        result = {"hostname": host, "pinged": status, "responding": status == "UP", "latency": micros, "primary": True}
+        write_lines(document.lines(context, session.argv, {"pings": [result]}, name))
+    else:
+        write_lines([f"Slurmctld(primary) at {host} is {status}"])
+    if status != "UP":
+        raise Failure
+
+
+def reconfigure(session: CommandSession, _: list[str]) -> None:
+    session.order(Reconfigure(), "slurm_reconfigure error")
+
+
+def shutdown(session: CommandSession, words: list[str]) -> None:
+    if words and not abbreviated(words[0], ("slurmctld", "controller")):
+        raise CommandRejected(f"invalid shutdown argument:{words[0]}")
+    session.order(Shutdown(nodes_too=not words), "slurm_shutdown error")
+
+
+def version(_: CommandSession, __: list[str]) -> None:
+    write_lines([f"slurm {SLURM_VERSION}"])

@@ -1,0 +1,68 @@
+"""sstat: what running steps have used so far."""
+
+from batchyard.cli.common import query
+from batchyard.cli.common.report import REPORT_OPTIONS, ReportLayout, field_list
+from batchyard.cli.console import Console, Failure, write_lines
+from batchyard.cli.options import Command, Option, help_options
+from batchyard.cli.values import format_job_ref
+from batchyard.client.views.accounting_row import AccountingRow
+from batchyard.client.views.context import ViewContext
+from batchyard.client.views.fields.accounting import STATUS_FIELDS
+from batchyard.client.views.fields.usage import USAGE_FIELDS
+from batchyard.client.views.job_selection import JobSelection, parse_refs
+from batchyard.client.views.job_view import JobView, StepView
+from batchyard.sched.model.calls import MeasureSteps
+from batchyard.sched.model.job import JobRef
+from batchyard.sched.model.replies import BAD_JOB, Refused
+from batchyard.sched.model.step import BATCH, INTERACTIVE
+
+_NAMES = [field.name for field in USAGE_FIELDS]
+_DISK, _LISTS = _NAMES.index("MaxDiskRead"), _NAMES.index("AveCPUFreq")
+_MIDDLE = ("NTasks", "AveCPUFreq", "ReqCPUFreqMin", "ReqCPUFreqMax", "ReqCPUFreqGov", "ConsumedEnergy")
+_DEFAULT = ("JobID", *_NAMES[:_DISK], *_MIDDLE, *_NAMES[_DISK:_LISTS])
+
+COMMAND = Command(
+    "sstat",
+    "Usage: sstat [OPTIONS] -j JOB[.STEP][,...]",
+    (
+        Option("allsteps", "a", help="show all of a job's steps, and not only the first"),
+        Option("jobs", "j", "IDS", "the jobs or steps", parse_refs, adds=True),
+        Option("pidformat", "i", refused="the nodes do not report process ids"),
+        *REPORT_OPTIONS,
+        query.VERBOSE,
+        *help_options("h"),
+    ),
+)
+
+
+def main(argv: list[str], console: Console) -> int:
+    values, operands = COMMAND.parse(argv, console)
+    if "helpformat" in values:
+        write_lines(field_list(STATUS_FIELDS))
+        return 0
+    refs = values.get("jobs", ()) + COMMAND.by_name["jobs"].read(",".join(operands))
+    if not refs:
+        raise Failure("You didn't give me any jobs to stat.")
+    report, context = ReportLayout(values.get("format") or _DEFAULT, STATUS_FIELDS, values), ViewContext(values)
+    write_lines(report.lines([entry for ref in refs for entry in _measured(ref, context, console)]))
+    return 0
+
+
+def _measured(ref: JobRef, context: ViewContext, console: Console) -> list[AccountingRow]:
+    console.info(f"measuring {format_job_ref(ref)}", 1)
+    try:
+        found = context.cluster.jobs(MeasureSteps(JobRef(ref.id, ref.tasks)))
+    except Refused as refused:
+        if refused.message != BAD_JOB:
+            raise
+        console.error(f"couldn't get steps for job {ref.id}")
+        return []
+    entries = []
+    for job, steps in JobSelection([ref]).with_steps(found):
+        view = JobView.of(job, context)
+        if ref.step is None and "allsteps" not in context.values:
+            steps = [step for step in steps if step.id not in (BATCH, INTERACTIVE)][:1]
+        entries += [AccountingRow(view, StepView(step, view), [step]) for step in steps]
+    if not entries:
+        console.error(f"No steps running for job {format_job_ref(ref)}")
+    return entries

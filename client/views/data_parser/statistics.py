@@ -1,0 +1,73 @@
+"""sdiag's figures under the names of Slurm's JSON. Its text is made from these too."""
+
+from batchyard.client.views.data_parser.document import JsonObject, number
+from batchyard.sched.model.statistics import Served, Statistics
+
+# There are no agents, no slurmdbd and no heterogeneous jobs, and no pass has these limits.
+_ABSENT = "agent_queue_size", "agent_count", "agent_thread_count", "dbd_agent_queue_size", "bf_backfilled_het_jobs"
+_NO_MAIN_EXITS = "default_queue_depth", "max_rpc_cnt", "max_sched_time", "licenses"
+_NO_BACKFILL_EXITS = "bf_max_job_test", "bf_max_time", "bf_node_space_size", "state_changed"
+_NO_QUEUES = dict.fromkeys(("queued", "dropped", "cycle_last", "cycle_max"), 0)
+
+
+def _times(calls: Served) -> JsonObject:
+    return {"count": calls.count, "total_time": calls.time, "average_time": number(calls.mean)}
+
+
+def statistics(figures: Statistics) -> JsonObject:
+    period, main, backfill = figures.period, figures.period.in_order, figures.period.backfill
+    return {
+        "req_time": number(figures.now),
+        "req_time_start": number(period.since),
+        "server_thread_count": figures.threads,
+        **dict.fromkeys(_ABSENT, 0),
+        "gettimeofday_latency": figures.clock_time,
+        "schedule_cycle_max": main.time_max,
+        "schedule_cycle_last": main.time,
+        "schedule_cycle_sum": main.time_sum,
+        "schedule_cycle_total": main.count,
+        "schedule_cycle_mean": main.time_mean,
+        "schedule_cycle_mean_depth": main.depth_mean,
+        "schedule_cycle_per_minute": int(main.count * 60 / max(60, figures.now - period.since)),
+        "schedule_cycle_depth": main.depth_sum,
+        "schedule_exit": {"end_job_queue": main.complete, "max_job_start": main.cut_short}
+        | dict.fromkeys(_NO_MAIN_EXITS, 0),
+        "schedule_queue_length": main.queued,
+        "jobs_submitted": period.submitted,
+        "jobs_started": period.started,
+        "jobs_completed": period.completed,
+        "jobs_canceled": period.cancelled,
+        "jobs_failed": period.failed,
+        "jobs_pending": figures.pending,
+        "jobs_running": figures.running,
+        "job_states_ts": number(figures.now),
+        "bf_backfilled_jobs": figures.ever_backfilled,
+        "bf_last_backfilled_jobs": period.backfilled,
+        "bf_cycle_counter": backfill.count,
+        "bf_cycle_mean": backfill.time_mean,
+        "bf_depth_mean": backfill.depth_mean,
+        "bf_depth_mean_try": backfill.tried_mean,
+        "bf_cycle_sum": backfill.time_sum,
+        "bf_cycle_last": backfill.time,
+        "bf_cycle_max": backfill.time_max,
+        "bf_exit": {"end_job_queue": backfill.complete, "bf_max_job_start": backfill.cut_short}
+        | dict.fromkeys(_NO_BACKFILL_EXITS, 0),
+        "bf_last_depth": backfill.depth,
+        "bf_last_depth_try": backfill.tried,
+        "bf_depth_sum": backfill.depth_sum,
+        "bf_depth_try_sum": backfill.tried_sum,
+        "bf_queue_len": backfill.queued,
+        "bf_queue_len_mean": backfill.queued_mean,
+        "bf_queue_len_sum": backfill.queued_sum,
+        "bf_table_size": backfill.plans,
+        "bf_table_size_sum": backfill.plans_sum,
+        "bf_table_size_mean": backfill.plans_mean,
+        "bf_when_last_cycle": number(backfill.when),
+        "bf_active": False,  # the controller answers only between passes
+        "rpcs_by_message_type": [
+            {"type_id": each.id, "message_type": each.name, **_times(each), **_NO_QUEUES} for each in figures.by_kind
+        ],
+        "rpcs_by_user": [{"user_id": each.id, "user": each.name, **_times(each)} for each in figures.by_user],
+        "pending_rpcs": [],
+        "pending_rpcs_by_hostlist": [],
+    }

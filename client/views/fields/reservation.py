@@ -1,0 +1,82 @@
+"""Reservations, as `scontrol show` and `sinfo --reservation` print them."""
+
+from batchyard.cli.scontrol.key_value_layout import KeyValueLayout
+from batchyard.client.views.context import ViewContext
+from batchyard.client.views.field import Field, FieldTable, duration_field, time_field, unset_field
+from batchyard.client.views.units import SizeFormat, tres
+from batchyard.conf import hostlist
+from batchyard.conf.ranges import format_ids
+from batchyard.conf.times import format_duration
+from batchyard.sched.model.reservations import ListReservations, Reservation, ReservationInfo, Reservations
+from batchyard.sched.model.resources import Share, ones
+
+NONE = "No reservations in the system"
+
+
+def load(context: ViewContext) -> list[ReservationInfo]:
+    return context.cluster.call(ListReservations(), Reservations).reservations
+
+
+def _flags(record: Reservation) -> str:
+    return ",".join(flag + f"={format_duration(record.purge_after)}" * (flag == "PURGE_COMP") for flag in record.flags)
+
+
+def _tres(info: ReservationInfo) -> str:
+    return SizeFormat().tres(
+        tres(info.cpus, 0, 0, (each for part in info.record.parts for each in part.gres), billed=False)
+    )
+
+
+def core_ids(part: Share, info: ReservationInfo) -> str:
+    threads = max(1, info.cpus // max(1, info.cores))
+    return format_ids(sorted({cpu // threads for cpu in ones(part.resources.cpus)}))
+
+
+def _listed(name: str, field: str) -> Field[ReservationInfo]:
+    return Field(name, "", lambda r: ",".join(getattr(r.record, field)))
+
+
+FIELDS: FieldTable[ReservationInfo] = FieldTable(
+    Field("ReservationName", "RESV_NAME", lambda r: r.record.name),
+    Field("State", "STATE", lambda r: "ACTIVE" if r.active else "INACTIVE"),
+    time_field("StartTime", "START_TIME", lambda r: r.record.start),
+    time_field("EndTime", "END_TIME", lambda r: r.record.end),
+    Field("Duration", "DURATION", lambda r: round(r.record.end - r.record.start), show=format_duration),
+    Field("Nodes", "NODELIST", lambda r: hostlist.compress(r.record.nodes)),
+    Field("NodeCnt", "", lambda r: len(r.record.nodes)),
+    Field("CoreCnt", "", lambda r: r.cores),
+    Field("Features", "", lambda r: r.record.features),
+    Field("PartitionName", "", lambda r: r.record.partition),
+    Field("Flags", "", lambda r: _flags(r.record), unset=""),
+    Field("TRES", "", _tres),
+    *(_listed(name, name.lower()) for name in ("Users", "Groups", "Accounts", "QOS")),
+    _listed("AllowedPartitions", "partitions"),
+    Field("Licenses", "", lambda r: ",".join(f"{name}:{count}" for name, count in r.record.licenses.items())),
+    unset_field("BurstBuffer", ""),
+    duration_field("MaxStartDelay", "", lambda r: r.record.max_start_delay or None, unset="(null)"),
+    Field("Comment", "", lambda r: r.record.comment),
+)
+_HEAD = KeyValueLayout(
+    FIELDS, "ReservationName StartTime EndTime Duration", "Nodes NodeCnt CoreCnt Features PartitionName Flags"
+)
+_REST = KeyValueLayout(
+    FIELDS,
+    "TRES",
+    "AllowedPartitions QOS",
+    "Users Groups Accounts Licenses State BurstBuffer",
+    "MaxStartDelay",
+    "?Comment",
+)
+
+
+def block(info: ReservationInfo, _: ViewContext) -> list[str]:
+    parts = [f"  NodeName={part.node} CoreIDs={core_ids(part, info)}" for part in info.record.parts]
+    return [*_HEAD.lines(info), *parts, *_REST.lines(info)]
+
+
+def table(listed: list[ReservationInfo], context: ViewContext) -> list[str]:
+    if not listed:
+        return [NONE]
+    rows = [[field.heading for field in FIELDS], *([field.text(info) for field in FIELDS] for info in listed)]
+    line = f"{{:<{max(len(row[0]) for row in rows)}}}  {{:>8}}  {{:>19}}  {{:>19}}  {{:>11}}  {{}}"
+    return [line.format(*row) for row in rows[bool(context.values.get("noheader")) :]]
