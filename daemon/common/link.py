@@ -9,7 +9,7 @@ import ipaddress
 import socket
 from collections.abc import Callable
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 from batchyard.client.transport.codec import PROTOCOL, decoder, encode
@@ -68,7 +68,7 @@ class Forwarded(Message, frozen=True, tag="Forwarded"):
 
     number: int
     caller: Identity
-    knock: Knock
+    request: Knock = field(name="knock")
 
 
 class CallerLeft(Message, frozen=True, tag="CallerLeft"):
@@ -85,7 +85,7 @@ class Welcome(Message, frozen=True, tag="Welcome"):
     """Answers a registration."""
 
     heartbeat: float  # seconds
-    objection: str = ""  # why the host is unfit, if it is
+    reject_reason: str = field(name="objection", default="")  # why the host is unfit, if it is
     store_id: str = ""  # of the controller's store, which the node records with its next launch
 
 
@@ -98,12 +98,12 @@ class Timed(Message, frozen=True, tag="Timed"):
     def by_clock(self, now: float) -> Launch | Steer:
         steer = self.order.steer if isinstance(self.order, Launch) else self.order
         steer = replace(steer, deadline=steer.deadline + now - self.now)
-        return replace(self.order, steer=steer) if isinstance(self.order, Launch) else steer
+        return replace(self.order, desired_state=steer) if isinstance(self.order, Launch) else steer
 
 
 def timed(order: AnyOrder | PowerDown, now: float) -> AnyOrder | PowerDown | Timed:
     match order:
-        case Launch(steer=Steer(deadline=deadline)) | Steer(deadline=deadline) if deadline:
+        case Launch(desired_state=Steer(deadline=deadline)) | Steer(deadline=deadline) if deadline:
             return Timed(order, now)
     return order
 

@@ -6,7 +6,7 @@ So news is pushed at once, but never faster than it is read.
 
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from batchyard.conf.records import Record
 from batchyard.sched.model.job import Job
@@ -37,13 +37,15 @@ class Log(Answer, frozen=True, tag="Log"):
 class Follow(Query, frozen=True, tag="Follow"):
     """-> News, then Jobs and Nodes in parts, then Done: what has changed since the News that gave the mark."""
 
-    mark: bytes = b""
-    again: Named = ()  # pending jobs to send in any case, since their reasons change without a word
+    resume_token: bytes = field(name="mark", default=b"")
+    resend_jobs: Named = field(
+        name="again", default=()
+    )  # pending jobs to send in any case, since their reasons change without a word
 
 
 class News(Answer, frozen=True, tag="News"):
-    mark: bytes  # good for one call
-    whole: bool  # all unfinished jobs, nodes and partitions follow, so forget the earlier ones
+    resume_token: bytes = field(name="mark")  # good for one call
+    is_full: bool = field(name="whole")  # all unfinished jobs, nodes and partitions follow, so forget the earlier ones
 
 
 class ReadChanges(Query, frozen=True, tag="ReadChanges"):

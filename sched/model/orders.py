@@ -1,5 +1,7 @@
 """What the controller tells a node to do. Launch and Steer may be repeated safely."""
 
+from msgspec import field
+
 from batchyard.conf.records import Record
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.step import Step, StepKey
@@ -21,7 +23,7 @@ class Steer(Order, frozen=True, tag="Steer"):
 class Launch(Order, frozen=True, tag="Launch"):
     job: Job
     step: Step
-    steer: Steer
+    desired_state: Steer = field(name="steer")
     blobs: tuple[bytes, ...] = ()  # the step's payload, which the shell fills in
 
 
@@ -48,7 +50,7 @@ class Forget(Order, frozen=True, tag="Forget"):
     key: StepKey
 
 
-class PowerDown(Record, frozen=True, tag=True):
+class PowerDown(Record, frozen=True, tag="PowerDown"):
     """Run a PowerAction's program. It is for the daemon, and not for a step."""
 
     words: tuple[str, ...]

@@ -22,8 +22,8 @@ class Follower:
         """Whether it was sent everything, and the jobs."""
         self.mirrors.follow(1, self.user, Follow(self.mark))
         (news, *parts), self.sent = self.sent, []
-        self.mark = news.mark
-        return news.whole, [job for part in parts if isinstance(part, Jobs) for job in part.jobs]
+        self.mark = news.resume_token
+        return news.is_full, [job for part in parts if isinstance(part, Jobs) for job in part.jobs]
 
 
 def test_a_follower_whose_rights_change_is_sent_everything_again():

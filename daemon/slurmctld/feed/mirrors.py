@@ -62,7 +62,7 @@ class Mirrors:
     def follow(self, ticket: int, caller: Identity, call: Follow) -> None:
         if sum(other.uid == caller.uid for other, _, _ in self._waiting.values()) >= MAX_FOLLOWERS:
             raise Refused("Too many connections", f"one user may follow the cluster {MAX_FOLLOWERS} times at once")
-        unsent = self._take(call.mark)
+        unsent = self._take(call.resume_token)
         if self._is_due(caller, unsent):
             self._controller.listings.add(ticket, call, self._news(caller, call, unsent))
         else:
@@ -114,7 +114,7 @@ class Mirrors:
         if unsent.nodes and not core.cluster.hides("nodes", caller):
             yield from core.list_nodes(caller, ListNodes(names=tuple(unsent.nodes)))
         known = core.cluster.jobs
-        jobs = list((unsent.jobs | {job: known[job] for job in call.again if job in known}).values())
+        jobs = list((unsent.jobs | {job: known[job] for job in call.resend_jobs if job in known}).values())
         for start in range(0, len(jobs), JOBS_PER_PART):
             part = [job for job in jobs[start : start + JOBS_PER_PART] if core.cluster.shows(caller, job)]
             pending = [job for job in part if job.state is JobState.PENDING]

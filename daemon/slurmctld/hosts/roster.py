@@ -26,7 +26,7 @@ class Roster:
         controller = self._controller
         match message:
             case link.Forwarded():
-                controller.callers.arrive(host, message.number, message.caller, message.knock)
+                controller.callers.arrive(host, message.number, message.caller, message.request)
             case link.CallerLeft():
                 controller.callers.leave(host, message.number)
             case link.Join():
