@@ -13,7 +13,7 @@ from batchyard.client.views.job_selection import JobSelection, exact_ref, parse_
 from batchyard.client.views.states import LIVE, job_states
 from batchyard.conf.signals import parse_signal
 from batchyard.sched.model.calls import JobFilter, Kill, ListJobs, Scope, UpdateJobs
-from batchyard.sched.model.feed import UNFINISHED
+from batchyard.sched.model.feed import UNFINISHED_STATES
 from batchyard.sched.model.job import Job, JobRef, JobSpec
 from batchyard.sched.model.replies import ALREADY_DONE, BAD_JOB, JOB_FINISHED, Outcome, Refusal
 
@@ -109,7 +109,7 @@ def _matching(context: ViewContext, refs: tuple[JobRef, ...]) -> Iterator[JobRef
         names=(values["name"],) if "name" in values else (),
         partitions=values.get("partition", ()),
         accounts=values.get("account", ()),
-        states=values.get("state", ("RUNNING", "SUSPENDED") if "signal" in values else UNFINISHED),
+        states=values.get("state", ("RUNNING", "SUSPENDED") if "signal" in values else UNFINISHED_STATES),
         nodes=values.get("nodelist", ()),
         reservations=values.get("reservation", ()),
     )

@@ -20,7 +20,7 @@ from batchyard.client.views.states import job_states
 from batchyard.conf.location import short_hostname
 from batchyard.conf.times import parse_seconds
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListPlans
-from batchyard.sched.model.feed import UNFINISHED
+from batchyard.sched.model.feed import UNFINISHED_STATES
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.replies import BAD_JOB, Forecasts, Jobs, Refused
 
@@ -117,7 +117,7 @@ def _load(context: ViewContext) -> tuple[Jobs, JobSelection]:
         names=values.get("name", ()),
         partitions=values.get("partition", ()),
         accounts=values.get("account", ()),
-        states=values.get("states") or (("PENDING",) if "start" in values else UNFINISHED),
+        states=values.get("states") or (("PENDING",) if "start" in values else UNFINISHED_STATES),
         nodes=_node_names(context),
         licenses=values.get("licenses", ()),
         reservations=values.get("reservation", ()),

@@ -12,16 +12,16 @@ from itertools import islice
 from pathlib import Path
 
 from batchyard.client import submitting
-from batchyard.client.cluster import Cluster as Connection
 from batchyard.client.following import newest_change, next_changes
 from batchyard.client.public import Batch, Error, Event, Job, State, StrPath
-from batchyard.client.transport.loop import Loop
+from batchyard.client.rpc_client import RpcClient as Connection
+from batchyard.client.transport.loop import EventLoop
 from batchyard.client.watch import Key, Watch, keys_of, label, look_up
 from batchyard.conf import ranges
 from batchyard.conf.location import conf_in, named_conf
 from batchyard.sched.model import calls
 from batchyard.sched.model import job as core
-from batchyard.sched.model.feed import UNFINISHED, Change
+from batchyard.sched.model.feed import UNFINISHED_STATES, JobChange
 from batchyard.sched.model.filenames import batch_path
 from batchyard.sched.model.replies import ALREADY_DONE, BAD_JOB, Outcome, Refused
 
@@ -61,7 +61,7 @@ class Cluster:
 
     def wait(self, *ids: str | int | Job, timeout: float | None = None) -> list[Job]:
         """Gives the jobs once all have finished, well or not. Raises TimeoutError after `timeout` seconds."""
-        loop, late = Loop(), list[bool]()
+        loop, late = EventLoop(), list[bool]()
         if timeout is not None:
             loop.after(timeout, lambda: late.append(True))
         with _as_error(), contextlib.closing(Watch(self._connection, loop, _refs(ids))) as watch:
@@ -89,7 +89,7 @@ class Cluster:
         uids = () if user is None else (_uid(str(user)),)
         with _as_error():
             if since is None:
-                call = calls.ListJobs(calls.JobFilter(uids=uids, states=UNFINISHED))
+                call = calls.ListJobs(calls.JobFilter(uids=uids, states=UNFINISHED_STATES))
                 return [_public(key, job) for key, job in _by_key(self._connection.jobs(call).jobs).items()]
             history = calls.History(uids=uids, since=since.timestamp(), steps=False)
             return self._with_reasons(_by_key(self._connection.jobs(history).jobs))
@@ -168,7 +168,7 @@ def _by_key(jobs: Iterable[core.Job]) -> dict[Key, core.Job]:
     return dict(sorted({key: job for job in jobs for key in keys_of(job)}.items()))
 
 
-def _events_of(change: Change) -> Iterator[Event]:
+def _events_of(change: JobChange) -> Iterator[Event]:
     job, when = change.job, datetime.fromtimestamp(change.time, UTC)
     submission = change.state == "PENDING" and job.id == job.array_id and not job.run
     keys: list[Key] = [(job.id, task) for task in ranges.members(job.spec.array)] if submission else [*keys_of(job)]

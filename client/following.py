@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from contextlib import closing
 
-from batchyard.client.cluster import Cluster, Subscription
-from batchyard.client.transport.loop import Callback, Loop
+from batchyard.client.rpc_client import RpcClient, Subscription
+from batchyard.client.transport.loop import Callback, EventLoop
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.model.feed import MOST_NAMED, Changes, Follow, News, ReadChanges
+from batchyard.sched.model.feed import MAX_NAMED_JOBS, JobChanges, ReadJobChanges, WatchCluster, WatchUpdate
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import NodeInfo
 from batchyard.sched.model.replies import AnyAnswer, Done, Jobs, Nodes, Refusal, Refused
@@ -26,13 +26,13 @@ class Mirror:
     you show into `again`, and they are sent with each change.
     """
 
-    def __init__(self, cluster: Cluster, loop: Loop, on_change: Callback, interval: float = 0.5) -> None:
+    def __init__(self, cluster: RpcClient, loop: EventLoop, on_change: Callback, interval: float = 0.5) -> None:
         self.jobs: dict[int, Job] = {}  # by the record's own id
         self.nodes: dict[str, NodeInfo] = {}  # none if PrivateData hides them
         self.partitions: list[PartitionConf] = []
         self.again: list[int] = []
         self._cluster, self._loop, self._on_change, self._interval = cluster, loop, on_change, interval
-        self._news, self._parts, self._closed = News(b"", True), list[Jobs | Nodes](), False
+        self._news, self._parts, self._closed = WatchUpdate(b"", True), list[Jobs | Nodes](), False
         self._ask()
 
     @property
@@ -45,14 +45,14 @@ class Mirror:
 
     def _ask(self) -> None:
         if not self._closed:
-            call = Follow(self._news.mark, tuple(self.again[:MOST_NAMED]))
+            call = WatchCluster(self._news.resume_token, tuple(self.again[:MAX_NAMED_JOBS]))
             self._call = Subscription(self._cluster, self._loop, call, self._receive)
 
     def _receive(self, answer: AnyAnswer) -> None:
         match answer:
             case Refusal():
                 raise Refused(answer.message, answer.detail)
-            case News():  # what came before it, if anything, was cut short
+            case WatchUpdate():  # what came before it, if anything, was cut short
                 self._news, self._parts = answer, []
             case Jobs() | Nodes():
                 self._parts.append(answer)
@@ -62,7 +62,7 @@ class Mirror:
                 self._on_change()
 
     def _apply(self) -> None:
-        if self._news.whole:
+        if self._news.is_full:
             self.jobs, self.nodes, self.partitions = {}, {}, []
         parts, self._parts = self._parts, []
         for part in parts:
@@ -76,22 +76,22 @@ class Mirror:
                     del self.jobs[job.id]
 
 
-def newest_change(cluster: Cluster) -> int:
-    return cluster.call(ReadChanges(), Changes).last
+def newest_change(cluster: RpcClient) -> int:
+    return cluster.call(ReadJobChanges(), JobChanges).last
 
 
-def read_changes(after: int, jobs: Collection[int]) -> ReadChanges:
+def read_changes(after: int, jobs: Collection[int]) -> ReadJobChanges:
     """If the jobs are too many to name, it asks for those of all jobs."""
-    return ReadChanges(after, tuple(jobs) if len(jobs) <= MOST_NAMED else ())
+    return ReadJobChanges(after, tuple(jobs) if len(jobs) <= MAX_NAMED_JOBS else ())
 
 
-def next_changes(cluster: Cluster, after: int, patience: float | None) -> Changes | None:
+def next_changes(cluster: RpcClient, after: int, patience: float | None) -> JobChanges | None:
     """Waits for the next page, but for no more than so many seconds."""
-    loop, answers = Loop(), list[AnyAnswer | None]()
+    loop, answers = EventLoop(), list[AnyAnswer | None]()
     if patience is not None:
         loop.after(patience, lambda: answers.append(None))
-    with closing(Subscription(cluster, loop, ReadChanges(after), answers.append)):
+    with closing(Subscription(cluster, loop, ReadJobChanges(after), answers.append)):
         loop.run(until=lambda: answers)
     if isinstance(answer := answers[0], Refusal):
         raise Refused(answer.message, answer.detail)
-    return answer if isinstance(answer, Changes) else None
+    return answer if isinstance(answer, JobChanges) else None

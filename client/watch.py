@@ -3,12 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from batchyard.client.cluster import Cluster, Subscription
 from batchyard.client.following import newest_change, read_changes
-from batchyard.client.transport.loop import Loop
+from batchyard.client.rpc_client import RpcClient, Subscription
+from batchyard.client.transport.loop import EventLoop
 from batchyard.conf import ranges
 from batchyard.sched.model.calls import History
-from batchyard.sched.model.feed import Changes
+from batchyard.sched.model.feed import JobChanges
 from batchyard.sched.model.job import Job, JobRef, JobState
 from batchyard.sched.model.replies import BAD_JOB, AnyAnswer, Refusal, Refused
 
@@ -28,7 +28,7 @@ def is_over(job: Job) -> bool:
     return job.finished and job.state is not JobState.REQUEUED
 
 
-def look_up(cluster: Cluster, refs: Sequence[JobRef]) -> dict[Key, Job]:
+def look_up(cluster: RpcClient, refs: Sequence[JobRef]) -> dict[Key, Job]:
     """The latest run of each, in the order named. An array's pending tasks share one record."""
     known: dict[int, dict[Key, Job]] = defaultdict(dict)  # by the id that names them
     for job in cluster.jobs(History(tuple({ref.id for ref in refs}), steps=False)).jobs if refs else ():
@@ -58,7 +58,7 @@ class Watch:
     """Keeps them up to date. `on_change` gets those whose state or run is new. A refusal is raised from the loop."""
 
     def __init__(
-        self, cluster: Cluster, loop: Loop, refs: Sequence[JobRef], on_change: Callable[[list[Key]], object] = id
+        self, cluster: RpcClient, loop: EventLoop, refs: Sequence[JobRef], on_change: Callable[[list[Key]], object] = id
     ) -> None:
         after = newest_change(cluster)  # first, so that nothing falls between the two
         self.jobs = look_up(cluster, refs)
@@ -82,7 +82,7 @@ class Watch:
         self._call.close()
         if isinstance(answer, Refusal):
             raise Refused(answer.message, answer.detail)
-        assert isinstance(answer, Changes)
+        assert isinstance(answer, JobChanges)
         self._ask(answer.last)
         if changed := list(self._update(change.job for change in answer.changes)):
             self._on_change(changed)

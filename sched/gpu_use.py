@@ -19,7 +19,7 @@ from batchyard.sched.lifecycle import transitions
 from batchyard.sched.model.events import Note, Tell
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import is_personal
-from batchyard.sched.model.orders import Say
+from batchyard.sched.model.node_commands import NotifyStep
 from batchyard.sched.model.resources import Part
 from batchyard.sched.model.step import OUT_OF_MEMORY
 from batchyard.sched.model.telemetry import GpuProcess
@@ -92,5 +92,5 @@ def _check_share(cluster: ClusterState, node: Node, job: Job, part: Part, used: 
     )
     cluster.effects.append(Note(job.failure, job.id, cluster.now))
     if steps := [key for key in node.steps if key.job == job.id]:
-        cluster.effects.append(Tell(node.name, Say(min(steps, key=lambda key: key.step), job.failure)))
+        cluster.effects.append(Tell(node.name, NotifyStep(min(steps, key=lambda key: key.step), job.failure)))
     transitions.end(cluster, job, JobState.OUT_OF_MEMORY, "OutOfMemory", OUT_OF_MEMORY)

@@ -22,7 +22,7 @@ from batchyard.sched.model.events import (
 )
 from batchyard.sched.model.job import Exit, JobState, Kind
 from batchyard.sched.model.node import CONTROLLER, NodeFacts, Power
-from batchyard.sched.model.orders import Forget, Launch, Sample, Steer
+from batchyard.sched.model.node_commands import AckResult, LaunchStep, SampleStepUsage, SetStepState
 from batchyard.sched.model.step import Result, StepKey
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node
@@ -77,7 +77,7 @@ def _has_restarted(node: Node, event: Registered) -> bool:
 def _ended(cluster: ClusterState, node: Node | None, result: Result) -> None:
     name = node.name if node else CONTROLLER
     step_ended(cluster, name, result)
-    cluster.effects.append(Tell(name, Forget(result.key)))
+    cluster.effects.append(Tell(name, AckResult(result.key)))
     if node and result.key in node.strays:
         node.strays.remove(result.key)
         for key in sorted((key for key in node.steps if key.job == result.key.job), key=_order):
@@ -92,7 +92,7 @@ def _reconcile(cluster: ClusterState, node: Node | None, event: Registered) -> N
         for job in sorted({key.job for key in node.strays}):
             cluster.effects.append(Note(f"JobId={job} is killed on {node.name}, where it is no longer meant to run"))
         cluster.effects += [
-            Tell(node.name, Steer(key, stop=JobState.NODE_FAIL)) for key in sorted(node.strays, key=_order)
+            Tell(node.name, SetStepState(key, stop=JobState.NODE_FAIL)) for key in sorted(node.strays, key=_order)
         ]
     for result in event.ended:
         _ended(cluster, node, result)
@@ -136,9 +136,9 @@ def _renew(cluster: ClusterState, name: str, key: StepKey, present: bool) -> Non
     if present:
         cluster.effects.append(Tell(name, steer))
     elif running.may_launch(cluster, job.id, name):
-        cluster.effects.append(Tell(name, Launch(job, step, steer)))
+        cluster.effects.append(Tell(name, LaunchStep(job, step, steer)))
     if any((key.step, name) in each.unanswered for each in cluster.allocations[job.id].samplings.values()):
-        cluster.effects.append(Tell(name, Sample(key)))
+        cluster.effects.append(Tell(name, SampleStepUsage(key)))
     cluster.revisit(job.id)  # its time limit may have been waiting for this node's word
 
 

@@ -9,7 +9,7 @@ from batchyard.cli.cluster import daemons, logout, processes
 from batchyard.cli.cluster.folder import Folder
 from batchyard.cli.cluster.processes import ClusterProcesses
 from batchyard.cli.console import Console, Failure
-from batchyard.client.cluster import Cluster
+from batchyard.client.rpc_client import RpcClient
 from batchyard.conf.location import boot_link, personal_folder, slurm_conf
 from batchyard.conf.records import Config
 from batchyard.sched.model import calls
@@ -50,7 +50,7 @@ def start(config: Config, console: Console) -> bool:
     if placement.warning:
         console.warn(placement.warning)
     if interrupted:
-        _report(interrupted, Cluster(config.path), console)
+        _report(interrupted, RpcClient(config.path), console)
     return True
 
 
@@ -76,14 +76,14 @@ def _hold_running_jobs(config: Config, absent: list[str], wrapper: Sequence[str]
     """Before the node reports them lost. They are then requeued, and a new run would overwrite their output."""
     if CONTROLLER in absent:
         daemons.launch(config, [CONTROLLER], wrapper)
-    cluster = Cluster(config.path)
+    cluster = RpcClient(config.path)
     jobs = cluster.jobs(calls.ListJobs(calls.JobFilter(states=("RUNNING", "SUSPENDED")))).jobs
     if jobs:
         cluster.call(calls.Act(tuple(map(daemons.reference, jobs)), calls.Action.USER_HOLD), Outcome)
     return jobs
 
 
-def _report(interrupted: list[Job], cluster: Cluster, console: Console) -> None:
+def _report(interrupted: list[Job], cluster: RpcClient, console: Console) -> None:
     listing = calls.ListJobs(calls.JobFilter(jobs=tuple(map(daemons.reference, interrupted))))
     processes.wait_until(lambda: not any(job.holds_nodes for job in cluster.jobs(listing).jobs), _SETTLE_TIMEOUT)
     jobs = [job for job in cluster.jobs(listing).jobs if job.state is not JobState.COMPLETED]

@@ -10,7 +10,7 @@ import psutil
 from batchyard.cli.cluster import processes
 from batchyard.cli.cluster.folder import Folder
 from batchyard.cli.console import Failure
-from batchyard.client.cluster import Cluster
+from batchyard.client.rpc_client import RpcClient
 from batchyard.conf.files.load import load, load_strictly
 from batchyard.conf.files.problems import ConfError
 from batchyard.conf.location import installed, personal_folder
@@ -104,7 +104,7 @@ def start(config: Config, wrapper: Sequence[str] = ()) -> bool:
 
 
 def await_registration(config: Config, nodes: list[str]) -> None:
-    cluster = Cluster(config.path)
+    cluster = RpcClient(config.path)
 
     def registered() -> bool:
         known = cluster.call(calls.ListNodes(), Nodes).nodes

@@ -13,7 +13,7 @@ from collections import Counter
 from batchyard.cli.cluster import autostart, daemons
 from batchyard.cli.cluster.folder import Folder
 from batchyard.cli.console import Console, Failure
-from batchyard.client.cluster import Cluster
+from batchyard.client.rpc_client import RpcClient
 from batchyard.conf.location import installed, personal_folder
 from batchyard.conf.records import Config
 from batchyard.sched.model.calls import ListNodes
@@ -114,7 +114,7 @@ def _add_new_accelerators(folder: Folder, console: Console) -> None:
 
 def announce(folder: Folder, config: Config, console: Console) -> None:
     """Says what the personal cluster has, now that it has started."""
-    hardware = [node.conf.hardware for node in Cluster(config.path).call(ListNodes(), Nodes).nodes]
+    hardware = [node.conf.hardware for node in RpcClient(config.path).call(ListNodes(), Nodes).nodes]
     devices = [device for each in hardware for device in each.devices]
     counts = Counter(device.name for device in devices)
     cpus, memory = sum(each.cpus for each in hardware), sum(each.memory for each in hardware)

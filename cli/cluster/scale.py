@@ -8,7 +8,7 @@ import click
 import msgspec
 
 from batchyard.cli.console import printable, write_lines
-from batchyard.client.cluster import Cluster
+from batchyard.client.rpc_client import RpcClient
 from batchyard.conf.gres import parse_gres
 from batchyard.conf.sizes import format_amount, parse_memory
 from batchyard.conf.times import format_time
@@ -45,7 +45,7 @@ def _parsed(parse: Callable[[str], Any]) -> Callable[[click.Context, click.Param
 def command(context: click.Context, as_json: bool) -> None:
     """Show each node type's running, starting and wanted nodes, the unmet demand, and the recent decisions."""
     if not context.invoked_subcommand:
-        scaling = Cluster().call(ShowScaling(), Scaling)
+        scaling = RpcClient().call(ShowScaling(), Scaling)
         write_lines([_as_json(scaling)] if as_json else map(printable, _lines(scaling)))
     elif as_json:
         raise click.UsageError(f"--json does not go with {context.invoked_subcommand}")
@@ -70,7 +70,7 @@ def request(count: int, partition: str | None, add: bool, **asked: Any) -> None:
         mem_per_node=asked["mem"],
         select=(asked["select"],) if asked["select"] else (),
     )
-    cluster = Cluster()
+    cluster = RpcClient()
     cluster.call(RequestCapacity((Bundle(each, count, partition or ""),), add), Done)
     write_lines(map(printable, _lines(cluster.call(ShowScaling(), Scaling), decisions=False)))
 
@@ -78,7 +78,7 @@ def request(count: int, partition: str | None, add: bool, **asked: Any) -> None:
 @command.command()
 def release() -> None:
     """Drop the standing request. Its nodes leave once they have been idle for their IdleTime."""
-    Cluster().call(RequestCapacity(), Done)
+    RpcClient().call(RequestCapacity(), Done)
 
 
 def _describe(bundle: Bundle) -> str:

@@ -17,7 +17,7 @@ from batchyard.cli.cluster import daemons, processes
 from batchyard.cli.cluster.folder import Folder
 from batchyard.cli.cluster.processes import ClusterProcesses
 from batchyard.cli.console import Failure
-from batchyard.client.cluster import Cluster
+from batchyard.client.rpc_client import RpcClient
 from batchyard.conf import hostlist
 from batchyard.conf.records import Config
 from batchyard.sched.model import calls
@@ -88,7 +88,7 @@ class _Shutdown:
                 processes.end(tasks)
             raise Failure("the processes of a job keep starting new ones")
 
-    def _controller(self) -> Cluster | None:
+    def _controller(self) -> RpcClient | None:
         """The way to the controller, if one is running."""
         found = self._found.daemons()
         for daemon in found:
@@ -96,7 +96,7 @@ class _Shutdown:
                 daemon.process.resume()
         for daemon in found:
             if daemon.program == "slurmctld":
-                return Cluster(daemon.conf or str(self._folder.conf), patience=0)
+                return RpcClient(daemon.conf or str(self._folder.conf), retry_seconds=0)
         busy = self._nodes_with_launches()
         if not (self._config and self._is_mine() and (busy or self._has_crashed_with_node_types())):
             return None
@@ -107,7 +107,7 @@ class _Shutdown:
             daemons.launch(self._config, [CONTROLLER])
         except Failure:
             return None
-        return Cluster(self._config.path, patience=0)
+        return RpcClient(self._config.path, retry_seconds=0)
 
     def _is_mine(self) -> bool:
         """Root must not start daemons on a conf that another user can write."""
@@ -123,7 +123,7 @@ class _Shutdown:
         nodes = (node for node in self._config.nodes if node.name in fixed)
         return [node.name for node in nodes if glob.glob("job*", root_dir=node.path(spool))]
 
-    def _cancel_jobs(self, cluster: Cluster) -> bool:
+    def _cancel_jobs(self, cluster: RpcClient) -> bool:
         """Also closes the partitions, until the next start. Says whether the controller did both."""
         try:
             for partition in cluster.call(calls.ListNodes(), Nodes).partitions:
@@ -157,14 +157,14 @@ class _Shutdown:
         pid_file = self._config.settings.controller_pid_file if self._config else usual
         return self._has_node_types() and os.path.exists(pid_file)
 
-    def _await_results(self, cluster: Cluster) -> None:
+    def _await_results(self, cluster: RpcClient) -> None:
         """So that the ends of the jobs are in the history. A node without a daemon would never report."""
         if self._config and set(daemons.missing(self._config)).intersection(self._nodes_with_launches()):
             return
         with contextlib.suppress(Refused):
             processes.wait_until(lambda: not cluster.jobs(_HOLDING_NODES).jobs, _RESULTS_TIMEOUT)
 
-    def _terminate_elastic_nodes(self, cluster: Cluster | None) -> None:
+    def _terminate_elastic_nodes(self, cluster: RpcClient | None) -> None:
         again = "the next start tries again"
         if not cluster:
             if self._has_crashed_with_node_types():
@@ -183,7 +183,7 @@ class _Shutdown:
                 self._complaints.append(f"elastic nodes may be left ({refused.message}); {again}")
 
 
-def _elastic_nodes(cluster: Cluster) -> list[str]:
+def _elastic_nodes(cluster: RpcClient) -> list[str]:
     """Those that have a machine."""
     known = cluster.call(calls.ListNodes(), Nodes).nodes
     return [node.conf.name for node in known if node.conf.type and "POWERED_DOWN" not in node.state]

@@ -11,8 +11,8 @@ from batchyard.cli.insight.output import output_paths
 from batchyard.cli.insight.tail import Tail
 from batchyard.cli.insight.wait import ending, named_jobs, tell_of_absence
 from batchyard.cli.values import format_job_ref
-from batchyard.client.cluster import Cluster
-from batchyard.client.transport.loop import Loop
+from batchyard.client.rpc_client import RpcClient
+from batchyard.client.transport.loop import EventLoop
 from batchyard.client.watch import Key, Watch, is_over, label
 from batchyard.sched.model.calls import History
 from batchyard.sched.model.job import Job, JobRef, JobState, Kind
@@ -39,7 +39,7 @@ def command(console: Console, job: str, follow: bool, stderr: bool, lines: int |
 class _Logs:
     def __init__(self, console: Console, ref: JobRef, stderr: bool, lines: int | None) -> None:
         self._console, self._ref, self._stderr, self._lines = console, ref, stderr, lines
-        self._cluster, self._loop, self._id = Cluster(), Loop(), format_job_ref(JobRef(ref.id, ref.tasks))
+        self._cluster, self._loop, self._id = RpcClient(), EventLoop(), format_job_ref(JobRef(ref.id, ref.tasks))
         self._watch = Watch(self._cluster, self._loop, [ref], self._look)
         self._tails: dict[bytes, Tail] = {}  # tasks and runs may share a file
         self._runs: dict[Key, tuple[int, list[Tail]]] = {}  # the latest run that has started, and its files

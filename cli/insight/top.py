@@ -16,10 +16,10 @@ from rich.control import Control
 from batchyard.cli.insight.drawing import Terminal
 from batchyard.cli.insight.scene import Scene
 from batchyard.cli.insight.screen import OVERVIEW, VIEWS, Screen
-from batchyard.client.cluster import PATIENCE
 from batchyard.client.following import Mirror
-from batchyard.client.transport.door import Unreachable
-from batchyard.client.transport.loop import Loop, Timer
+from batchyard.client.rpc_client import RETRY_SECONDS
+from batchyard.client.transport.local_rpc import Unreachable
+from batchyard.client.transport.loop import EventLoop, Timer
 from batchyard.client.views.context import ViewContext
 
 _KEY = re.compile(r"\x1b[\[O][0-9;]*[A-Z~]|.", re.S)
@@ -57,13 +57,13 @@ class Top:
 
     def __init__(self, screen: Screen, idle_after: int) -> None:
         self.screen, self.terminal, self._idle_after = screen, Terminal(), idle_after
-        self._loop, self._context, self._modes = Loop(), ViewContext({}), ExitStack()
+        self._loop, self._context, self._modes = EventLoop(), ViewContext({}), ExitStack()
         self._context.name  # noqa: B018  asked now, while a failure can be told plainly
         self._timer: Timer | None = None
         self._heard = self._rested = 0.0
         self._done = False
         self._mirror = Mirror(self._context.cluster, self._loop, self._changed)
-        self._loop.after(PATIENCE, self._give_up)
+        self._loop.after(RETRY_SECONDS, self._give_up)
         self._loop.run(until=lambda: self._heard)
         self._scene = self.scene()
 
@@ -103,7 +103,7 @@ class Top:
         if not self._heard:
             if not self._mirror.connected:
                 raise Unreachable("the controller has gone away")
-            self._loop.after(PATIENCE, self._give_up)
+            self._loop.after(RETRY_SECONDS, self._give_up)
 
     def _changed(self) -> None:
         self._heard = time.time()

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 import click
 
 from batchyard.cli.console import Failure, printable, write_lines
-from batchyard.client.cluster import Cluster
-from batchyard.client.transport.loop import Loop
+from batchyard.client.rpc_client import RpcClient
+from batchyard.client.transport.loop import EventLoop
 from batchyard.client.views.job_selection import parse_refs
 from batchyard.client.watch import Key, Watch, is_over, label
 from batchyard.sched.model.job import Job, JobRef, JobState
@@ -34,7 +34,7 @@ def ending(key: Key, job: Job) -> str:
     return printable(f"{label(key)} ({job.spec.name}) {job.state}" + f": {detail}" * bool(detail))
 
 
-def tell_of_absence(watch: Watch, loop: Loop, seconds: int = 0) -> None:
+def tell_of_absence(watch: Watch, loop: EventLoop, seconds: int = 0) -> None:
     """Or a cluster that was stopped would look like a job that takes long. It asks the controller nothing."""
     seconds = 0 if watch.connected else seconds + 1
     if seconds == _BRIEF:
@@ -53,10 +53,10 @@ def command(jobs: tuple[str, ...]) -> int:
 
     Interrupting it leaves the jobs as they are.
     """
-    refs, loop, changed = named_jobs(" ".join(jobs)), Loop(), list[Key]()
+    refs, loop, changed = named_jobs(" ".join(jobs)), EventLoop(), list[Key]()
     if any(ref.step is not None for ref in refs):
         raise Failure("wait takes jobs, and not steps")
-    watch = Watch(Cluster(), loop, refs, changed.extend)
+    watch = Watch(RpcClient(), loop, refs, changed.extend)
     changed += watch.jobs
     tell_of_absence(watch, loop)
     with _bar(watch) if os.isatty(1) else contextlib.nullcontext(_list) as show:

@@ -13,7 +13,7 @@ import click
 from batchyard.cli.console import Failure, printable, write_lines
 from batchyard.cli.insight import why_ended
 from batchyard.cli.insight.wait import named_jobs
-from batchyard.client.cluster import Cluster
+from batchyard.client.rpc_client import RpcClient
 from batchyard.conf.times import format_elapsed, format_time
 from batchyard.sched.model.explanations import Explain, Explanation, Line
 from batchyard.sched.model.job import JobRef, JobState
@@ -37,11 +37,11 @@ def command(job: str) -> None:
         raise Failure("name one job, as in 7, 7_3 or 7.0")
     if os.isatty(1):
         os.environ.setdefault("SLURM_TIME_FORMAT", "relative")  # so that most lines fit in 80 columns
-    told = _ask(Cluster(), ref)
+    told = _ask(RpcClient(), ref)
     write_lines(_shown(told.headline, [*told.lines, *_advice(told)]))
 
 
-def _ask(cluster: Cluster, ref: JobRef) -> Explanation:
+def _ask(cluster: RpcClient, ref: JobRef) -> Explanation:
     try:
         told = cluster.call(Explain(ref), Explanation)
     except Refused as refused:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from batchyard.cli.insight.output import output_paths
 from batchyard.cli.insight.tail import last_state
 from batchyard.cli.values import format_job_ref
-from batchyard.client.cluster import Cluster
+from batchyard.client.rpc_client import RpcClient
 from batchyard.client.views.context import user_name
 from batchyard.client.views.job_selection import JobSelection
 from batchyard.conf import ranges
@@ -19,7 +19,7 @@ from batchyard.conf.times import format_elapsed, format_time
 from batchyard.sched.explain.words import BECAUSE, few, hosts, id_of
 from batchyard.sched.model.calls import History
 from batchyard.sched.model.explanations import Explanation, Line
-from batchyard.sched.model.feed import Log, ReadLog
+from batchyard.sched.model.feed import JobLog, ReadJobLog
 from batchyard.sched.model.job import Exit, Job, JobRef, JobState, Kind
 from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.model.step import BATCH, Step, step_label
@@ -30,7 +30,7 @@ _COLOUR = re.compile(rb"\x1b\[[0-9;]*[mK]")
 _SHELL_CODES = {126: "a command could not be run", 127: "a command was not found"}
 
 
-def explain(cluster: Cluster, ref: JobRef) -> Explanation:
+def explain(cluster: RpcClient, ref: JobRef) -> Explanation:
     """Of several tasks it takes the first that failed by itself, if any did."""
     stored = cluster.jobs(History((ref.id,), steps=False)).jobs
     if not (jobs := JobSelection([JobRef(ref.id, ref.tasks)]).jobs(stored)):
@@ -65,8 +65,8 @@ def _step(job: Job, steps: list[Step], number: int) -> Explanation:
     return Explanation(job, f"Step {id_of(job)}.{step_label(number)} ({step.spec.name}) has ended: {step.state}", lines)
 
 
-def history(cluster: Cluster, job: Job) -> Iterator[Line]:
-    events = cluster.call(ReadLog(job.id), Log).lines
+def history(cluster: RpcClient, job: Job) -> Iterator[Line]:
+    events = cluster.call(ReadJobLog(job.id), JobLog).lines
     texts = [f"{format_time(each.time)} {each.text}" for each in events]
     if len(texts) > _EVENTS:
         texts[2 : 3 - _EVENTS] = [f"... {len(texts) - _EVENTS + 1} more"]

@@ -7,7 +7,7 @@ import time
 from batchyard.cli.console import Failure, printable, write_lines
 from batchyard.cli.scontrol.session import CommandRejected, CommandSession, abbreviated, job_list, unsupported
 from batchyard.cli.values import text
-from batchyard.client.cluster import Cluster
+from batchyard.client.rpc_client import RpcClient
 from batchyard.client.views.context import ViewContext
 from batchyard.client.views.job_selection import exact_ref
 from batchyard.conf import hostlist
@@ -100,7 +100,7 @@ def _configured_host(conf: str) -> str:
 
 
 def ping(session: CommandSession, _: list[str]) -> None:
-    cluster, started = Cluster(patience=0), time.monotonic()
+    cluster, started = RpcClient(retry_seconds=0), time.monotonic()
     context = ViewContext({**session.values, "clusters": ()}, cluster)
     try:
         host, name, status = context.configuration.settings.controller_host, context.name, "UP"

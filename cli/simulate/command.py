@@ -10,7 +10,7 @@ from batchyard.cli.console import Failure, write_lines
 from batchyard.cli.simulate import report
 from batchyard.cli.simulate.replay import Replay
 from batchyard.cli.simulate.trace import read_trace
-from batchyard.client.cluster import Cluster
+from batchyard.client.rpc_client import RpcClient
 from batchyard.conf.files.load import load
 from batchyard.conf.files.problems import ConfError
 from batchyard.sched.model.accounts import Accounts, ListAccounts
@@ -24,7 +24,7 @@ def simulate(trace: str, conf: str, live_accounts: bool, as_json: bool) -> None:
         raise Failure(*str(error).splitlines()) from None
     stored = Snapshot()
     if live_accounts:
-        accounts = Cluster().call(ListAccounts(), Accounts)
+        accounts = RpcClient().call(ListAccounts(), Accounts)
         stored = Snapshot(entries=[*accounts.associations, *accounts.qos])
     entries = read_trace(trace)
     gc.freeze()  # or every collection would walk the whole trace

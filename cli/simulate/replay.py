@@ -15,7 +15,7 @@ from batchyard.sched.core import Core
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.job import Identity, Job, JobState
 from batchyard.sched.model.node import NodeFacts
-from batchyard.sched.model.orders import Launch, Steer
+from batchyard.sched.model.node_commands import LaunchStep, SetStepState
 from batchyard.sched.model.replies import Accepted, Refusal
 from batchyard.sched.model.step import Result, StepKey
 
@@ -121,9 +121,9 @@ class Replay:
     def _carry_out(self, effects: list[events.Effect]) -> None:
         for effect in effects:
             if type(effect) is events.Tell:
-                if type(order := effect.order) is Launch:
+                if type(order := effect.order) is LaunchStep:
                     self._launch(effect.node, order.job, order.step.key)
-                elif type(order) is Steer and order.key in self._runs:
+                elif type(order) is SetStepState and order.key in self._runs:
                     self._steer(order)
             elif type(effect) is events.SaveJob and effect.job.finished and effect.job.state is not JobState.REQUEUED:
                 fate = self.outcome.fates[effect.job.id]
@@ -139,7 +139,7 @@ class Replay:
         )
         self._resume(key, run)
 
-    def _steer(self, steer: Steer) -> None:
+    def _steer(self, steer: SetStepState) -> None:
         run = self._runs[steer.key]
         if steer.stop:
             self._end_at(steer.key, run, self.now)

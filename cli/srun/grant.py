@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from batchyard.cli.console import Console, Failure
 from batchyard.cli.submit.allocation import ENDING_SIGNALS, immediate_status
-from batchyard.client.cluster import Cluster, Subscription, new_token
-from batchyard.client.transport.loop import Loop
+from batchyard.client.rpc_client import RpcClient, Subscription, new_token
+from batchyard.client.transport.loop import EventLoop
 from batchyard.sched.model.calls import CreateStep
 from batchyard.sched.model.replies import BUSY, AnyAnswer, Refusal, StepUpdate, StepWaiting
 from batchyard.sched.model.step import Step, StepSpec, step_label
@@ -15,7 +15,7 @@ _EXPLAIN_AFTER = 5  # seconds
 
 class Grant:
     def __init__(
-        self, cluster: Cluster, loop: Loop, console: Console, job: int, spec: StepSpec, blobs: tuple[bytes, ...]
+        self, cluster: RpcClient, loop: EventLoop, console: Console, job: int, spec: StepSpec, blobs: tuple[bytes, ...]
     ) -> None:
         self.step: Step | None = None
         self.on_update: Callable[[Step], object] = id

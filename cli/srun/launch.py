@@ -11,9 +11,9 @@ from batchyard.cli.srun.local import LocalStreams, StepConsole
 from batchyard.cli.srun.session import Session
 from batchyard.cli.srun.step import Invocation
 from batchyard.cli.srun.supervisors import Supervisors
-from batchyard.client.cluster import Cluster
+from batchyard.client.rpc_client import RpcClient
 from batchyard.client.transport.codec import encode
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.conf import ranges
 from batchyard.sched.model import environment
 from batchyard.sched.model.job import Exit
@@ -21,7 +21,7 @@ from batchyard.sched.model.replies import JobUpdate
 from batchyard.sched.model.step import Step, step_label
 
 
-def launch(asked: Invocation, cluster: Cluster, loop: Loop, update: JobUpdate, console: Console) -> Exit:
+def launch(asked: Invocation, cluster: RpcClient, loop: EventLoop, update: JobUpdate, console: Console) -> Exit:
     job, settings, values, operands = update.job, update.settings, asked.values, asked.operands
     epilog = values.get("epilog", settings.srun_epilog)
     spec = replace(records.step_spec(asked, job, console), ends_job=asked.own_job and not epilog)

@@ -11,7 +11,7 @@ from typing import Any
 
 from batchyard.cli.console import Console, Failure
 from batchyard.cli.submit.parsers import Fields
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.client.transport.program import Program, Route
 from batchyard.client.transport.stream import NARROW_PIPE, STDERR, STDIN, STDOUT, widen
 from batchyard.sched.model.filenames import expand, per_node
@@ -38,7 +38,7 @@ def route(mode: bytes, ntasks: int) -> Route:
 
 
 class LocalStreams:
-    def __init__(self, loop: Loop, fields: Fields, terminal: int | None) -> None:
+    def __init__(self, loop: EventLoop, fields: Fields, terminal: int | None) -> None:
         self._loop, self._fields, self._terminal = loop, fields, terminal
         self._fds = [terminal, terminal, 2] if terminal else [0, 1, 2]
         self._widened: set[int] = set()

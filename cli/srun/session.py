@@ -11,7 +11,7 @@ from batchyard.cli.srun.local import LocalStreams, window_size
 from batchyard.cli.srun.pmi import PmiServer
 from batchyard.cli.srun.supervisors import Supervisors
 from batchyard.client.transport import stream
-from batchyard.client.transport.loop import Callback, Loop
+from batchyard.client.transport.loop import Callback, EventLoop
 from batchyard.conf.ranges import format_ids
 from batchyard.conf.records import Settings
 from batchyard.sched.model.job import SUCCESS, Exit, JobState
@@ -35,7 +35,7 @@ def _cause(exit: Exit) -> str | None:
 class Session:
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         console: Console,
         values: Values,
         settings: Settings,

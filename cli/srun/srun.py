@@ -14,8 +14,8 @@ from batchyard.cli.submit.parsers import Fields
 from batchyard.cli.submit.spec import NO_HETEROGENEOUS, check_operands, command_line, fields_of, job_spec, unrivalled
 from batchyard.cli.submit.table import options_of
 from batchyard.cli.values import format_job_ref
-from batchyard.client.cluster import Cluster
-from batchyard.client.transport.loop import Loop
+from batchyard.client.rpc_client import RpcClient
+from batchyard.client.transport.loop import EventLoop
 from batchyard.conf import hostlist, ranges
 from batchyard.sched.model import calls, environment
 from batchyard.sched.model.job import Exit, JobRef, JobSpec, JobState, Kind
@@ -73,7 +73,7 @@ def main(argv: list[str], console: Console) -> int:
     if "licenses_per_task" in explicit:
         console.warn("Ignoring --tres-per-task license specification: licences belong to the job")
     asked = replace(asked, fields=step_fields(inherited, explicit, update.job), own_job=False)
-    return launch(asked, Cluster(patience=_OUTAGE), Loop(), update, console).status
+    return launch(asked, RpcClient(retry_seconds=_OUTAGE), EventLoop(), update, console).status
 
 
 def _leave_enclosing_job() -> None:
@@ -112,14 +112,14 @@ def _job_spec(asked: Invocation, console: Console) -> JobSpec:
 
 def _forecast(asked: Invocation, job: JobRef | None, console: Console) -> int:
     if job:
-        return show_forecast(Cluster(), calls.Estimate(job=job), console)
+        return show_forecast(RpcClient(), calls.Estimate(job=job), console)
     estimate = calls.Estimate(_job_spec(asked, console))
     return show_forecast(cluster_for(asked.fields, console), estimate, console)
 
 
 def _run_in_own_job(asked: Invocation, console: Console) -> Exit:
     spec = _job_spec(asked, console)
-    cluster, loop = cluster_for(asked.fields, console), Loop()
+    cluster, loop = cluster_for(asked.fields, console), EventLoop()
     allocation, exit = Allocation(cluster, loop, console, spec), Exit(1)
     update = allocation.wait(asked.fields.get("immediate"))
     try:
@@ -144,7 +144,9 @@ def _show_options(values: Values, console: Console) -> None:
 
 def _locate(ref: JobRef) -> JobUpdate:
     try:
-        update = Cluster(patience=_OUTAGE if "SLURM_JOB_ID" in os.environ else 10).call(calls.Locate(ref), JobUpdate)
+        update = RpcClient(retry_seconds=_OUTAGE if "SLURM_JOB_ID" in os.environ else 10).call(
+            calls.Locate(ref), JobUpdate
+        )
         if not update.job.active:
             raise Refused(JOB_PENDING if update.job.state is JobState.PENDING else ALREADY_DONE)
     except Refused as refused:

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from batchyard.client.transport import stream
-from batchyard.client.transport.channel import Channel, host_id, listen, peer_credentials, serve
+from batchyard.client.transport.channel import Channel, accept_connections, host_id, listen, peer_credentials
 from batchyard.client.transport.codec import decoder
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.client.transport.program import Rendezvous, TunnelAddress
 from batchyard.conf.records import Settings
 
@@ -37,10 +37,10 @@ def _offer_tunnel(number: int, settings: Settings) -> TunnelAddress:
     local_address = stream.srun_address(number)
     address = _own_address(settings)
     if _is_loopback(settings.controller_address) or not _is_loopback(address):
-        return tunnel.offer(local_address, address, settings.srun_port_range)
+        return tunnel.start_tunnel_server(local_address, address, settings.srun_port_range)
     # This is the controller's host, and /etc/hosts gives its name a loopback address, as Debian's does with 127.0.1.1.
     # The nodes know the name by another address, so srun listens on all, like the controller, and gives them the name.
-    offered = tunnel.offer(local_address, "::" if ":" in address else "0.0.0.0", settings.srun_port_range)
+    offered = tunnel.start_tunnel_server(local_address, "::" if ":" in address else "0.0.0.0", settings.srun_port_range)
     return replace(offered, address=settings.controller_address)
 
 
@@ -57,7 +57,7 @@ def _own_address(settings: Settings) -> str:
 class Supervisors:
     """By their node's position in the step."""
 
-    def __init__(self, loop: Loop, settings: Settings, hosts: tuple[str, ...]) -> None:
+    def __init__(self, loop: EventLoop, settings: Settings, hosts: tuple[str, ...]) -> None:
         self.open: dict[int, Channel] = {}
         self.seen: set[int] = set()
         self._loop, (self._listener, number) = loop, _listen()
@@ -67,7 +67,7 @@ class Supervisors:
         self.rendezvous = Rendezvous(here, number, os.urandom(16), tunnel_address)
 
     def start(self, on_message: Callable[[int, stream.ToSrun], object], on_close: Callable[[int], object]) -> None:
-        serve(self._loop, self._listener, lambda sock: self._accept(sock, on_message, on_close))
+        accept_connections(self._loop, self._listener, lambda sock: self._accept(sock, on_message, on_close))
 
     def send(self, node: int, message: stream.FromSrun) -> None:
         if channel := self.open.get(node):

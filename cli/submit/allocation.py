@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from batchyard.cli.console import Console, Failure
 from batchyard.cli.submit.parsers import Fields
-from batchyard.client.cluster import Cluster, Subscription, new_token
-from batchyard.client.transport.door import Unreachable, has_node_door
-from batchyard.client.transport.loop import Loop
+from batchyard.client.rpc_client import RpcClient, Subscription, new_token
+from batchyard.client.transport.local_rpc import Unreachable, is_slurmd_listening
+from batchyard.client.transport.loop import EventLoop
 from batchyard.conf import hostlist
 from batchyard.conf.location import named_conf
 from batchyard.conf.times import format_time
@@ -32,21 +32,21 @@ ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 def _personal_cluster_is_whole() -> bool:
     """A controller without its node would take a job, and never run it."""
-    cluster = Cluster(patience=0)
+    cluster = RpcClient(retry_seconds=0)
     try:
         cluster.call(calls.Ping(), Done)
     except Unreachable:
         return False
-    return has_node_door(cluster.conf)
+    return is_slurmd_listening(cluster.conf)
 
 
-def cluster_for(fields: Fields, console: Console) -> Cluster:
+def cluster_for(fields: Fields, console: Console) -> RpcClient:
     """With no configuration, this starts the user's personal cluster if it is not running."""
     if named_conf() is None and not _personal_cluster_is_whole():
         from batchyard.cli.cluster.personal import start_personal
 
         start_personal(console)
-    cluster = Cluster()
+    cluster = RpcClient()
     if (names := fields.get("clusters")) and "all" not in names:
         here = cluster.call(calls.ReadConfig(), Configuration).settings.cluster_name
         if here not in map(str.lower, names):
@@ -54,7 +54,7 @@ def cluster_for(fields: Fields, console: Console) -> Cluster:
     return cluster
 
 
-def submit(cluster: Cluster, spec: JobSpec, console: Console, failure: str, blobs: tuple[bytes, ...] = ()) -> int:
+def submit(cluster: RpcClient, spec: JobSpec, console: Console, failure: str, blobs: tuple[bytes, ...] = ()) -> int:
     try:
         accepted = cluster.call(calls.Submit(new_token(), spec), Accepted, blobs)
     except Refused as refused:
@@ -64,7 +64,7 @@ def submit(cluster: Cluster, spec: JobSpec, console: Console, failure: str, blob
     return accepted.job
 
 
-def show_forecast(cluster: Cluster, call: calls.Estimate, console: Console) -> int:
+def show_forecast(cluster: RpcClient, call: calls.Estimate, console: Console) -> int:
     try:
         forecast = cluster.call(call, Forecast)
     except Refused as refused:
@@ -84,7 +84,7 @@ def immediate_status() -> int:
 class Allocation:
     """A job that this process waits for, and releases. The controller cancels it if this process dies."""
 
-    def __init__(self, cluster: Cluster, loop: Loop, console: Console, spec: JobSpec) -> None:
+    def __init__(self, cluster: RpcClient, loop: EventLoop, console: Console, spec: JobSpec) -> None:
         self._cluster, self._loop, self._console = cluster, loop, console
         failure = "Unable to allocate resources" if console.program == "srun" else "Job submit/allocate failed"
         self.id = submit(cluster, spec, console, failure)

@@ -11,9 +11,9 @@ from batchyard.cli.console import Console, Failure, printable
 from batchyard.cli.submit import allocation, sbatch
 from batchyard.cli.submit.directives.script import directives
 from batchyard.cli.values import text
-from batchyard.client.cluster import new_token
+from batchyard.client.rpc_client import new_token
 from batchyard.client.transport.bulk import Order, Receipt
-from batchyard.client.transport.codec import Malformed, decoder, encode
+from batchyard.client.transport.codec import MalformedMessage, decoder, encode
 from batchyard.sched.model.calls import Submit
 from batchyard.sched.model.replies import Accepted, Refusal
 
@@ -33,7 +33,7 @@ class _Collector(Console):
 def main(console: Console) -> int:
     try:
         orders: list[Order] = decoder(Annotated[list[Order], Meta(min_length=1)])(sys.stdin.buffer.read())
-    except Malformed:
+    except MalformedMessage:
         raise Failure("that option is only for batchyard's Python API") from None
     sys.stdout.buffer.write(encode(_submit(orders, console)))
     sys.stdout.buffer.flush()

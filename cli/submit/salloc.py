@@ -15,9 +15,9 @@ from batchyard.cli.submit.allocation import Allocation, cluster_for
 from batchyard.cli.submit.parsers import Fields
 from batchyard.cli.submit.spec import check_operands, command_line, fields_of, job_spec, unrivalled
 from batchyard.cli.submit.table import options_of
-from batchyard.client.cluster import Cluster
+from batchyard.client.rpc_client import RpcClient
 from batchyard.client.transport.channel import host_id
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.location import installed
 from batchyard.sched.model import calls, environment, memory_fraction
 from batchyard.sched.model.device_variables import device_variables, global_ids, gpu_fractions, held_parts
@@ -42,7 +42,7 @@ def main(argv: list[str], console: Console) -> int:
     fields = unrivalled(fields_of(COMMAND, COMMAND.from_environment(os.environ)), explicit) | explicit
     kind, name = (Kind.DETACHED, "no-shell") if "no-shell" in values else (Kind.ATTACHED, "interactive")
     spec = job_spec(kind, fields, console, name, argv, command=command_line(operands))
-    cluster, loop = cluster_for(fields, console), Loop()
+    cluster, loop = cluster_for(fields, console), EventLoop()
     allocation = Allocation(cluster, loop, console, spec)
     update = allocation.wait(fields.get("immediate"))
     console.info(f"Granted job allocation {allocation.id}")
@@ -73,7 +73,7 @@ def _shell() -> str:
         return "/bin/sh"
 
 
-def _with_local_devices(environ: environment.Variables, cluster: Cluster, update: JobUpdate) -> environment.Variables:
+def _with_local_devices(environ: environment.Variables, cluster: RpcClient, update: JobUpdate) -> environment.Variables:
     """On one of the job's nodes, the command sees the job's devices there and no others."""
     here = host_id()
     if here not in update.hosts:
@@ -135,7 +135,7 @@ def _foreground_is_free() -> bool:
 
 
 def _supervise(
-    child: "subprocess.Popen[bytes]", allocation: Allocation, loop: Loop, values: Values, console: Console
+    child: "subprocess.Popen[bytes]", allocation: Allocation, loop: EventLoop, values: Values, console: Console
 ) -> Exit:
     hung_up = False
 

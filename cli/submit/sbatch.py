@@ -11,10 +11,10 @@ from batchyard.cli.submit.directives.script import checked_script, read_script
 from batchyard.cli.submit.parsers import Fields
 from batchyard.cli.submit.spec import check_operands, command_line, fields_of, job_spec, record, unrivalled
 from batchyard.cli.submit.table import options_of
-from batchyard.client.cluster import Cluster, Subscription
+from batchyard.client.rpc_client import RpcClient, Subscription
 from batchyard.client.transport import bulk
 from batchyard.client.transport.codec import encode
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.client.transport.program import Program
 from batchyard.sched.model import calls, environment
 from batchyard.sched.model.filenames import NULL
@@ -105,8 +105,8 @@ def payload(batch: Batch, added: environment.Variables) -> tuple[bytes, ...]:
     return encode(program), inheritance.checked_size(environment.pack(variables)), batch.script
 
 
-def _wait(cluster: Cluster, job: int) -> int:
-    loop, answers = Loop(), list[AnyAnswer]()
+def _wait(cluster: RpcClient, job: int) -> int:
+    loop, answers = EventLoop(), list[AnyAnswer]()
     Subscription(cluster, loop, calls.Wait(job), answers.append)
     loop.run(until=lambda: answers)
     if isinstance(answer := answers[0], Refusal):

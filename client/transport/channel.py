@@ -6,8 +6,8 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from batchyard.client.transport.codec import MAX_MESSAGE, Malformed, encode_into
-from batchyard.client.transport.loop import Callback, Loop
+from batchyard.client.transport.codec import MAX_MESSAGE, MalformedMessage, encode_into
+from batchyard.client.transport.loop import Callback, EventLoop
 
 _LENGTH = struct.Struct("!I")
 _SO_PEERGROUPS = 59
@@ -17,7 +17,7 @@ _CHUNK = 256 << 10
 _BACKLOG = 256 << 10
 
 
-def frame(message: object) -> bytearray:
+def encode_frame(message: object) -> bytearray:
     data = bytearray(_LENGTH.size)
     encode_into(message, data, _LENGTH.size)
     _LENGTH.pack_into(data, 0, len(data) - _LENGTH.size)
@@ -29,7 +29,7 @@ def frame_size(start: bytes | bytearray | memoryview) -> int | None:
     return _LENGTH.size + _LENGTH.unpack_from(start)[0] if len(start) >= _LENGTH.size else None
 
 
-def unframe(data: bytes | bytearray) -> memoryview:
+def frame_body(data: bytes | bytearray) -> memoryview:
     return memoryview(data)[_LENGTH.size :]
 
 
@@ -71,8 +71,8 @@ def connect(address: str | bytes) -> socket.socket:
     return sock
 
 
-def serve(
-    loop: Loop, listener: socket.socket, accepted: Callable[[socket.socket], object], most: int = _ACCEPTS
+def accept_connections(
+    loop: EventLoop, listener: socket.socket, accepted: Callable[[socket.socket], object], most: int = _ACCEPTS
 ) -> None:
     def accept() -> None:
         try:
@@ -88,7 +88,7 @@ def serve(
     loop.on_readable(listener.fileno(), accept)
 
 
-class Frames:
+class FrameReader:
     """Cuts a stream into messages. It reads into one buffer, since fresh memory costs more than copying does."""
 
     def __init__(self, decode: Callable[[memoryview], Any]) -> None:
@@ -104,7 +104,7 @@ class Frames:
             while filled - start >= _LENGTH.size:
                 size = _LENGTH.size + _LENGTH.unpack_from(view, start)[0]
                 if size > MAX_MESSAGE:
-                    raise Malformed(f"a message of {size} bytes")
+                    raise MalformedMessage(f"a message of {size} bytes")
                 if filled - start < size:
                     break
                 messages.append(self._decode(view[start + _LENGTH.size : start + size]))
@@ -117,10 +117,10 @@ class Frames:
         return messages
 
 
-class Connection:
+class BufferedConnection:
     """The sending half of a socket on a loop. It never blocks; a sender of much should wait while it is `congested`."""
 
-    def __init__(self, loop: Loop, sock: socket.socket) -> None:
+    def __init__(self, loop: EventLoop, sock: socket.socket) -> None:
         self.loop, self.sock, self.open = loop, sock, True
         self.on_drain: Callback = list
         self.unsent = bytearray()
@@ -141,7 +141,7 @@ class Connection:
     def send(self, message: object) -> None:
         if not self.open:
             return
-        data = frame(message)
+        data = encode_frame(message)
         sent = 0 if self.unsent else self._write(data)
         if sent < len(data):
             self.unsent += memoryview(data)[sent:]
@@ -170,19 +170,19 @@ class Connection:
             self.on_drain()
 
 
-class Channel(Connection):
+class Channel(BufferedConnection):
     """A connection that also receives messages."""
 
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         sock: socket.socket,
         decode: Callable[[memoryview], Any],
         on_message: Callable[[Any], object],
         on_close: Callback,
     ) -> None:
         super().__init__(loop, sock)
-        self._on_message, self._on_close, self._frames = on_message, on_close, Frames(decode)
+        self._on_message, self._on_close, self._frames = on_message, on_close, FrameReader(decode)
         self.read(True)
 
     def read(self, wanted: bool) -> None:
@@ -198,7 +198,7 @@ class Channel(Connection):
             messages = self._frames.receive(self.sock)
         except BlockingIOError:
             return
-        except (OSError, EOFError, Malformed):
+        except (OSError, EOFError, MalformedMessage):
             on_close = self._on_close
             self.close()
             on_close()

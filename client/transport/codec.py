@@ -10,7 +10,7 @@ from batchyard.sched.model.resources import Bits
 PROTOCOL = 2
 MAX_MESSAGE = 64 << 20
 
-Malformed = msgspec.DecodeError
+MalformedMessage = msgspec.DecodeError
 
 
 def _encode_bits(value: object) -> bytes:
@@ -37,6 +37,6 @@ def decoder(kind: Any) -> Callable[[bytes | memoryview], Any]:
         try:
             return unpack(data)
         except (UnicodeDecodeError, RecursionError) as error:
-            raise Malformed(str(error)) from None
+            raise MalformedMessage(str(error)) from None
 
     return decode

@@ -7,7 +7,7 @@ import zmq
 from zmq.utils import z85
 
 from batchyard.client.transport.codec import MAX_MESSAGE
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 
 # As plain numbers, since arithmetic on pyzmq's flags costs more than a send.
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
@@ -17,10 +17,10 @@ KEEPALIVE_IDLE, KEEPALIVE_INTERVAL = 60, 10  # seconds
 _BATCH, _BATCH_SECONDS = 256, 0.01  # of taking messages, before the loop's other work gets a turn
 
 
-class Socket:
+class ZmqChannel:
     """Sending never blocks, and says whether the peer was there."""
 
-    def __init__(self, loop: Loop, raw: "zmq.Socket[bytes]", on_frames: Callable[[list[bytes]], object]) -> None:
+    def __init__(self, loop: EventLoop, raw: "zmq.Socket[bytes]", on_frames: Callable[[list[bytes]], object]) -> None:
         self.raw, self._loop, self._on_frames, self._due = raw, loop, on_frames, False
         self._fd = raw.fileno()
         loop.on_readable(self._fd, self._receive)
@@ -66,8 +66,8 @@ def _socket(context: "zmq.Context[zmq.Socket[bytes]]", kind: int) -> "zmq.Socket
     return raw
 
 
-def server(
-    context: "zmq.Context[zmq.Socket[bytes]]", loop: Loop, secret: bytes, client_key: bytes
+def server_socket(
+    context: "zmq.Context[zmq.Socket[bytes]]", loop: EventLoop, secret: bytes, client_key: bytes
 ) -> "zmq.Socket[bytes]":
     """A router that admits only the holder of one key. CURVE alone would admit anyone who knows the server's."""
 
@@ -78,7 +78,7 @@ def server(
     zap = context.socket(zmq.REP)
     zap.linger = 0
     zap.bind("inproc://zeromq.zap.01")
-    handler = Socket(loop, zap, authenticate)
+    handler = ZmqChannel(loop, zap, authenticate)
     raw = _socket(context, zmq.ROUTER)
     raw.curve_server, raw.curve_secretkey, raw.zap_domain = True, secret, b"batchyard"
     raw.router_mandatory = raw.router_handover = True
@@ -86,7 +86,7 @@ def server(
     return raw
 
 
-def client(
+def client_socket(
     context: "zmq.Context[zmq.Socket[bytes]]", server_key: bytes, key: bytes, secret: bytes
 ) -> "zmq.Socket[bytes]":
     raw = _socket(context, zmq.DEALER)

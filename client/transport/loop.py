@@ -19,7 +19,7 @@ class Timer:
         self.callback = None
 
 
-class Loop:
+class EventLoop:
     def __init__(self) -> None:
         self.before_sleep: list[Callback] = []
         self.on_sleep: Callback = list  # these two come right before and after the wait, for measuring

@@ -8,7 +8,7 @@ import zmq
 
 from batchyard.client.transport import curve
 from batchyard.client.transport.channel import connect
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.client.transport.program import TunnelAddress
 
 _DATA, _CREDIT, _END = b"d", b"c", b"e"
@@ -20,7 +20,7 @@ _PATIENCE = 30  # seconds for a supervisor to get through to its srun
 class _Pump:
     """Moves bytes between one local socket and the far end, which acknowledges each chunk."""
 
-    def __init__(self, loop: Loop, local: socket.socket, send: Callable[[bytes], object]) -> None:
+    def __init__(self, loop: EventLoop, local: socket.socket, send: Callable[[bytes], object]) -> None:
         self.open = True
         self._loop, self._local, self._send = loop, local, send
         self._credit, self._unwritten = _WINDOW, list[bytes]()
@@ -72,11 +72,11 @@ class _Pump:
             self.open = False
 
 
-def offer(local_address: str, address: str, ports: tuple[int, int] | None) -> TunnelAddress:
+def start_tunnel_server(local_address: str, address: str, ports: tuple[int, int] | None) -> TunnelAddress:
     """srun's end: each supervisor that comes through appears as a connection to srun's local socket."""
-    context, loop, pumps = zmq.Context(), Loop(), dict[bytes, _Pump]()
+    context, loop, pumps = zmq.Context(), EventLoop(), dict[bytes, _Pump]()
     (server_key, server_secret), (client_key, client_secret) = zmq.curve_keypair(), zmq.curve_keypair()
-    raw = curve.server(context, loop, server_secret, client_key)
+    raw = curve.server_socket(context, loop, server_secret, client_key)
     raw.ipv6, raw.maxmsgsize = ":" in address, _LARGEST_FRAME
     where = f"tcp://[{address}]" if ":" in address else f"tcp://{address}"
     try:
@@ -90,17 +90,17 @@ def offer(local_address: str, address: str, ports: tuple[int, int] | None) -> Tu
             pumps[peer] = _Pump(loop, connect(local_address), lambda data: router.send(peer, data))
         pumps[peer].receive(message)
 
-    router = curve.Socket(loop, raw, receive)
+    router = curve.ZmqChannel(loop, raw, receive)
     threading.Thread(target=loop.run, args=(lambda: False,), daemon=True).start()
     return TunnelAddress(address, port, server_key, client_key, client_secret)
 
 
-def reach(tunnel: TunnelAddress) -> socket.socket:
+def connect_to_tunnel(tunnel: TunnelAddress) -> socket.socket:
     """A supervisor's end. The socket closes once srun has had everything, or if the connection fails."""
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()  # one of its own would hang when collected
-    loop = Loop()
+    loop = EventLoop()
     try:
-        raw = curve.client(context, tunnel.server_key, tunnel.client_key, tunnel.client_secret)
+        raw = curve.client_socket(context, tunnel.server_key, tunnel.client_key, tunnel.client_secret)
         raw.ipv6, raw.maxmsgsize = ":" in tunnel.address, _LARGEST_FRAME
         monitor = raw.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         raw.connect(f"tcp://[{tunnel.address}]:{tunnel.port}" if raw.ipv6 else f"tcp://{tunnel.address}:{tunnel.port}")
@@ -114,7 +114,7 @@ def reach(tunnel: TunnelAddress) -> socket.socket:
         unanswered.cancel()
         pump.receive(frames[0])
 
-    curve.Socket(loop, monitor, lambda _: loop.after(1, pump.close))
-    dealer = curve.Socket(loop, raw, receive)
+    curve.ZmqChannel(loop, monitor, lambda _: loop.after(1, pump.close))
+    dealer = curve.ZmqChannel(loop, raw, receive)
     threading.Thread(target=loop.run, args=(lambda: not pump.open,), daemon=True).start()
     return theirs

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 
 from batchyard.cli.console import Failure
 from batchyard.cli.options import Values
-from batchyard.client.cluster import Cluster
+from batchyard.client.rpc_client import RpcClient
 from batchyard.client.views.units import SizeFormat
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.calls import ListNodes, ReadConfig
@@ -34,8 +34,8 @@ def group_name(gid: int) -> str:
 
 
 class ViewContext:
-    def __init__(self, values: Values, cluster: Cluster | None = None) -> None:
-        self.values, self.cluster, self.now = values, cluster or Cluster(), time.time()
+    def __init__(self, values: Values, cluster: RpcClient | None = None) -> None:
+        self.values, self.cluster, self.now = values, cluster or RpcClient(), time.time()
         self.units = SizeFormat(not values.get("noconvert"), values.get("units", "").upper())
         self.forecasts: dict[int, Forecast] = {}
         if other := [name for name in values.get("clusters", ()) if name.lower() not in ("all", self.name.lower())]:

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from batchyard.client.transport.channel import listen
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.location import warm_address
 from batchyard.conf.records import Config
 
@@ -14,7 +14,7 @@ _RETRY = 10  # seconds
 
 
 class Accelerator:
-    def __init__(self, loop: Loop, config: Config) -> None:
+    def __init__(self, loop: EventLoop, config: Config) -> None:
         self._loop, self._config = loop, config
         self._process: subprocess.Popen[bytes] | None = None
         if os.environ.get("BATCHYARD_ACCELERATE") != "0":

@@ -19,8 +19,8 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from batchyard.client.transport.channel import peer_credentials, peer_groups
-from batchyard.client.transport.loop import Loop
-from batchyard.daemon.common.threads import Threads
+from batchyard.client.transport.loop import EventLoop
+from batchyard.daemon.common.threads import ThreadPool
 from batchyard.sched.model.job import Identity
 
 _NAME_LIFETIME = 600  # seconds, after which a name is looked up again
@@ -44,7 +44,7 @@ class _Name(NamedTuple):
     expiry: float
 
 
-class Peer(NamedTuple):
+class PeerCredentials(NamedTuple):
     """The process at the other end of a socket."""
 
     uid: int
@@ -52,12 +52,12 @@ class Peer(NamedTuple):
     groups: tuple[int, ...] | None  # None if the socket cannot tell, as with more than 256
 
     @staticmethod
-    def of(sock: socket.socket) -> "Peer":
+    def of(sock: socket.socket) -> "PeerCredentials":
         _, uid, gid = peer_credentials(sock)
         try:
-            return Peer(uid, gid, peer_groups(sock))
+            return PeerCredentials(uid, gid, peer_groups(sock))
         except OSError:
-            return Peer(uid, gid, None)
+            return PeerCredentials(uid, gid, None)
 
     @property
     def ids(self) -> list[_Id]:
@@ -66,13 +66,15 @@ class Peer(NamedTuple):
         return [_Id(_USER, self.uid), *(_Id(_GROUP, gid) for gid in gids)]
 
 
-class Identities:
-    def __init__(self, loop: Loop) -> None:
-        self._threads = Threads(loop, _MAX_THREADS)
+class IdentityCache:
+    def __init__(self, loop: EventLoop) -> None:
+        self._threads = ThreadPool(loop, _MAX_THREADS)
         self._names: dict[_Id, _Name] = {}  # the threads add to it
-        self._waiting: dict[Peer, list[Callable[[Identity], object]]] = {}  # one entry for each look-up under way
+        self._waiting: dict[
+            PeerCredentials, list[Callable[[Identity], object]]
+        ] = {}  # one entry for each look-up under way
 
-    def identify(self, peer: Peer, then: Callable[[Identity], object]) -> None:
+    def identify(self, peer: PeerCredentials, then: Callable[[Identity], object]) -> None:
         """Calls `then` at once if every name is known, and else later. One peer's calls keep their order."""
         ids = peer.ids
         known = peer.groups is not None and all(each in self._names for each in ids)
@@ -87,7 +89,7 @@ class Identities:
     def _is_due(self, wanted: _Id) -> bool:
         return wanted not in self._names or self._names[wanted].expiry < time.monotonic()
 
-    def _look_up(self, peer: Peer) -> Peer:
+    def _look_up(self, peer: PeerCredentials) -> PeerCredentials:
         """In a thread. Gives the peer with its groups."""
         self._renew(_Id(_USER, peer.uid))
         if peer.groups is None:
@@ -103,12 +105,12 @@ class Identities:
                 text = _DATABASES[wanted.database](wanted.number)
                 self._names[wanted] = _Name(text, time.monotonic() + _NAME_LIFETIME)
 
-    def _looked_up(self, peer: Peer, outcome: Future[Peer]) -> None:
+    def _looked_up(self, peer: PeerCredentials, outcome: Future[PeerCredentials]) -> None:
         identity = self._identity(peer if outcome.exception() else outcome.result())
         for then in self._waiting.pop(peer):
             then(identity)
 
-    def _identity(self, peer: Peer) -> Identity:
+    def _identity(self, peer: PeerCredentials) -> Identity:
         user, *groups = (self._names[each].text if each in self._names else str(each.number) for each in peer.ids)
         return _shared_identity(peer.uid, peer.gid, peer.groups or (), user, tuple(groups))
 

@@ -8,12 +8,12 @@ from zmq.utils import z85
 
 from batchyard.conf.digest import digest
 from batchyard.conf.records import Config
-from batchyard.daemon.common.process import Fatal
+from batchyard.daemon.common.process import FatalError
 
 KEY_FILE = "batchyard.key"
 
 
-class Keys(NamedTuple):
+class CurveKeys(NamedTuple):
     server: bytes
     server_secret: bytes
     client: bytes
@@ -25,16 +25,16 @@ def key_paths(config: Config) -> list[str]:
     return [os.path.join(folder, KEY_FILE) for folder in folders]
 
 
-def read_keys(config: Config) -> Keys | None:
+def read_keys(config: Config) -> CurveKeys | None:
     for path in filter(os.path.exists, key_paths(config)):
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_mode & 0o077:
-                raise Fatal(f"{path} lets its holder act as any user, so only its owner may read it: chmod 600 it")
+                raise FatalError(f"{path} lets its holder act as any user, so only its owner may read it: chmod 600 it")
             key = file.read(4096).strip()
         if len(key) < 32:
-            raise Fatal(f"{path} is too short to be the cluster key")
+            raise FatalError(f"{path} is too short to be the cluster key")
         secrets = [z85.encode(digest(key, 32, role)) for role in (b"server", b"client")]
-        return Keys(*(part for secret in secrets for part in (zmq.curve_public(secret), secret)))
+        return CurveKeys(*(part for secret in secrets for part in (zmq.curve_public(secret), secret)))
     return None
 
 

@@ -13,12 +13,12 @@ from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 from batchyard.client.transport.codec import PROTOCOL, decoder, encode
-from batchyard.client.transport.door import Knock
+from batchyard.client.transport.local_rpc import RpcRequest
 from batchyard.conf.location import socket_name
 from batchyard.conf.records import Config, Record
 from batchyard.sched.model.events import AnyReport, Registered
 from batchyard.sched.model.job import Identity
-from batchyard.sched.model.orders import AnyOrder, Launch, PowerDown, Steer
+from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, PowerDownNode, SetStepState
 
 
 class Envelope(Struct, array_like=True):
@@ -33,55 +33,55 @@ class Envelope(Struct, array_like=True):
 decode_envelope: Callable[[bytes], Envelope] = decoder(Envelope)
 
 
-def seal(session: bytes, sequence: int, message: object) -> bytes:
+def encode_envelope(session: bytes, sequence: int, message: object) -> bytes:
     return encode((PROTOCOL, session, sequence, message))  # an Envelope, without copying its body twice
 
 
-class Session:
+class LinkSession:
     """One side's numbering of what it sends, and its check of what it receives."""
 
     def __init__(self, name: bytes, received: int = 0) -> None:
         self.name, self._sent, self._received = name, 0, received
 
-    def seal(self, message: object) -> bytes:
+    def encode_next(self, message: object) -> bytes:
         self._sent += 1
-        return seal(self.name, self._sent, message)
+        return encode_envelope(self.name, self._sent, message)
 
-    def follows(self, envelope: Envelope) -> bool:
+    def receive_in_order(self, envelope: Envelope) -> bool:
         self._received += 1
         return envelope.sequence == self._received
 
 
-class Message(Record, frozen=True, tag=True):
+class LinkMessage(Record, frozen=True, tag=True):
     pass
 
 
-class Join(Message, frozen=True, tag="Join"):
+class OpenSession(LinkMessage, frozen=True, tag="Join"):
     """The first message of a session."""
 
     invitation: bytes
     registration: Registered
 
 
-class Forwarded(Message, frozen=True, tag="Forwarded"):
+class ForwardedRpc(LinkMessage, frozen=True, tag="Forwarded"):
     """A call from the node's door."""
 
     number: int
     caller: Identity
-    request: Knock = field(name="knock")
+    request: RpcRequest = field(name="knock")
 
 
-class CallerLeft(Message, frozen=True, tag="CallerLeft"):
+class ClientDisconnected(LinkMessage, frozen=True, tag="CallerLeft"):
     number: int
 
 
-class Invite(Message, frozen=True, tag="Invite"):
+class SessionInvitation(LinkMessage, frozen=True, tag="Invite"):
     """The session that this is addressed to is over, or unknown."""
 
     invitation: bytes
 
 
-class Welcome(Message, frozen=True, tag="Welcome"):
+class RegistrationAck(LinkMessage, frozen=True, tag="Welcome"):
     """Answers a registration."""
 
     heartbeat: float  # seconds
@@ -89,52 +89,64 @@ class Welcome(Message, frozen=True, tag="Welcome"):
     store_id: str = ""  # of the controller's store, which the node records with its next launch
 
 
-class Timed(Message, frozen=True, tag="Timed"):
+class TimestampedCommand(LinkMessage, frozen=True, tag="Timed"):
     """An order with a deadline, and the controller's time, so that the two clocks need not agree."""
 
-    order: Launch | Steer
+    order: LaunchStep | SetStepState
     now: float
 
-    def by_clock(self, now: float) -> Launch | Steer:
-        steer = self.order.steer if isinstance(self.order, Launch) else self.order
+    def on_local_clock(self, now: float) -> LaunchStep | SetStepState:
+        steer = self.order.desired_state if isinstance(self.order, LaunchStep) else self.order
         steer = replace(steer, deadline=steer.deadline + now - self.now)
-        return replace(self.order, desired_state=steer) if isinstance(self.order, Launch) else steer
+        return replace(self.order, desired_state=steer) if isinstance(self.order, LaunchStep) else steer
 
 
-def timed(order: AnyOrder | PowerDown, now: float) -> AnyOrder | PowerDown | Timed:
+def with_timestamp(
+    order: AnyStepCommand | PowerDownNode, now: float
+) -> AnyStepCommand | PowerDownNode | TimestampedCommand:
     match order:
-        case Launch(desired_state=Steer(deadline=deadline)) | Steer(deadline=deadline) if deadline:
-            return Timed(order, now)
+        case LaunchStep(desired_state=SetStepState(deadline=deadline)) | SetStepState(deadline=deadline) if deadline:
+            return TimestampedCommand(order, now)
     return order
 
 
-class Beat(Message, frozen=True, tag="Beat"):
+class HeartbeatAck(LinkMessage, frozen=True, tag="Beat"):
     """Answers a heartbeat, so that the node notices if the last orders were lost."""
 
 
-class Relayed(Message, frozen=True, tag="Relayed"):
+class ForwardedResponse(LinkMessage, frozen=True, tag="Relayed"):
     number: int
     response: Raw
     last: bool
 
 
-class Reload(Message, frozen=True, tag="Reload"):
+class ReloadConfig(LinkMessage, frozen=True, tag="Reload"):
     number: int = 0
 
 
-class Reloaded(Message, frozen=True, tag="Reloaded"):
+class ConfigReloaded(LinkMessage, frozen=True, tag="Reloaded"):
     """Answers a Reload, after the registration that goes by the new conf."""
 
     number: int
     refusal: str = ""  # why the host keeps its old conf, if it does
 
 
-class Quit(Message, frozen=True, tag="Quit"):
+class ShutDownNode(LinkMessage, frozen=True, tag="Quit"):
     pass
 
 
-Upward = AnyReport | Join | Forwarded | CallerLeft | Reloaded
-Downward = AnyOrder | PowerDown | Timed | Invite | Welcome | Beat | Relayed | Reload | Quit
+ToController = AnyReport | OpenSession | ForwardedRpc | ClientDisconnected | ConfigReloaded
+ToNode = (
+    AnyStepCommand
+    | PowerDownNode
+    | TimestampedCommand
+    | SessionInvitation
+    | RegistrationAck
+    | HeartbeatAck
+    | ForwardedResponse
+    | ReloadConfig
+    | ShutDownNode
+)
 
 
 def endpoint(config: Config, listening: bool) -> str:

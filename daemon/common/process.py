@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import NoReturn, TextIO
 
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.files.load import load_strictly
 from batchyard.conf.files.problems import ConfError
 from batchyard.conf.location import find_conf
@@ -24,11 +24,11 @@ _LOCK_WAIT = 2  # seconds; a daemon that was just killed may not have let go yet
 _held_locks: list[object] = []
 
 
-class Fatal(Exception):
+class FatalError(Exception):
     """The daemon cannot start, for the reason given."""
 
 
-class Flags(argparse.ArgumentParser):
+class DaemonArgumentParser(argparse.ArgumentParser):
     def __init__(self, program: str, description: str) -> None:
         super().__init__(program, description=description)
         self.add_argument("-D", dest="foreground", action="store_true", help="stay in front, and log to stderr too")
@@ -47,7 +47,7 @@ def read_conf(path: str | None, quietly: bool = False) -> Config:
     try:
         loaded = load_strictly(path or find_conf())
     except ConfError as error:
-        raise Fatal(str(error)) from None
+        raise FatalError(str(error)) from None
     if quietly:
         return loaded.config
     for problem in loaded.warnings:
@@ -76,7 +76,9 @@ def start_logging(flags: argparse.Namespace, path: str, level: str) -> None:
         os.chdir(os.path.dirname(os.path.abspath(path)) if flags.chdir and path else "/")
 
 
-def reopen_log_on_sigusr2(loop: Loop, flags: argparse.Namespace, conf: str, level: Callable[[Settings], str]) -> None:
+def reopen_log_on_sigusr2(
+    loop: EventLoop, flags: argparse.Namespace, conf: str, level: Callable[[Settings], str]
+) -> None:
     """For logrotate. As in Slurm, the daemon also reads its log level from the conf again."""
 
     def reopen() -> None:
@@ -85,7 +87,7 @@ def reopen_log_on_sigusr2(loop: Loop, flags: argparse.Namespace, conf: str, leve
                 handler.reopen()
         try:
             log.root.setLevel(_level(flags, level(read_conf(conf, quietly=True).settings)))
-        except Fatal as error:
+        except FatalError as error:
             log.error("keeping the old log level: %s", error)
 
     loop.on_signal(signal.SIGUSR2, reopen)
@@ -119,14 +121,14 @@ class _LogFile(logging.StreamHandler[TextIO]):
         return open(fd, "a", errors="backslashreplace")
 
 
-def lock(path: str) -> None:
+def lock_until_exit(path: str) -> None:
     """Held until the process ends."""
     from batchyard.client import locking  # filelock is slow to import, and `slurmd -C` and sackd need none
 
     try:
         _held_locks.append(locking.acquire(path, _LOCK_WAIT))
     except locking.Busy:
-        raise Fatal(f"another daemon is already using {os.path.dirname(path)}") from None
+        raise FatalError(f"another daemon is already using {os.path.dirname(path)}") from None
 
 
 @contextlib.contextmanager
@@ -144,7 +146,7 @@ def pid_file(path: str) -> Iterator[None]:
             os.unlink(path)
 
 
-def run(program: str, flags: argparse.Namespace, serve: Callable[[Callable[[], None]], None]) -> int:
+def run_daemon(program: str, flags: argparse.Namespace, serve: Callable[[Callable[[], None]], None]) -> int:
     """Calls `serve`, which says when it is ready. Unless -D was given, the caller gets its answer then."""
     logging.basicConfig(format=f"{program}: %(levelname)s: %(message)s", level=logging.WARNING)
     for level in (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR):
@@ -157,7 +159,7 @@ def run(program: str, flags: argparse.Namespace, serve: Callable[[Callable[[], N
             os.setpriority(os.PRIO_PROCESS, 0, flags.nice)
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         serve(ready)
-    except (Fatal, OSError) as error:
+    except (FatalError, OSError) as error:
         named = isinstance(error, OSError) and error.filename
         for line in (
             f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and named else str(error)

@@ -45,7 +45,7 @@ def run(words: Sequence[str], environment: Mapping[str, str], timeout: float, te
     raise ProgramError(f"{name} exited with {status}" + f": {complaint}" * bool(complaint))
 
 
-def start(
+def run_in_background(
     words: Sequence[str], variables: Mapping[str, str], timeout: float, files: Mapping[str, bytes] | None = None
 ) -> None:
     """Nobody waits for it, so a failure is only logged. Each of `files` is a variable that names a temporary file."""
@@ -65,6 +65,6 @@ def start(
     threading.Thread(target=watch, daemon=True).start()
 
 
-def with_commands(conf: str) -> dict[str, str]:
+def cluster_variables(conf: str) -> dict[str, str]:
     """The variables under which a program finds this cluster, and its commands."""
     return {"SLURM_CONF": conf, "PATH": f"{os.path.dirname(installed('slurmd'))}:{os.environ.get('PATH', os.defpath)}"}

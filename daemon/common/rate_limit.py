@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from batchyard.client.transport.channel import Connection, frame_size, unframe
+from batchyard.client.transport.channel import BufferedConnection, frame_body, frame_size
 from batchyard.client.transport.codec import MAX_MESSAGE
-from batchyard.client.transport.door import Response
-from batchyard.client.transport.loop import Callback, Loop
+from batchyard.client.transport.local_rpc import RpcResponse
+from batchyard.client.transport.loop import Callback, EventLoop
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.replies import Refusal
 
@@ -26,10 +26,10 @@ _TURN_HANGUPS = 32
 _scratch = memoryview(bytearray(256 << 10))
 
 
-class Caller(Connection):
+class Caller(BufferedConnection):
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         sock: socket.socket,
         number: int,
         identity: Identity,
@@ -67,7 +67,7 @@ class Caller(Connection):
             self._intake.limit_unread(self)
 
     def refuse(self, message: str, detail: str) -> None:
-        self.send(Response(Refusal(message, detail)))
+        self.send(RpcResponse(Refusal(message, detail)))
         self.close()
 
     def close(self) -> None:
@@ -87,7 +87,7 @@ class Intake:
     """
 
     def __init__(
-        self, loop: Loop, deliver: Callable[[Caller, memoryview], None], echo: Callable[[Callback], None]
+        self, loop: EventLoop, deliver: Callable[[Caller, memoryview], None], echo: Callable[[Callback], None]
     ) -> None:
         self.waiting = 0  # connections whose call may stay open for long
         self.busy = 0  # all its other connections
@@ -184,7 +184,7 @@ class Intake:
         began = time.perf_counter()
         if data is not None:
             self._reserved -= size
-        self._deliver(caller, unframe(data or bytes(caller.receive(size) or b"")))
+        self._deliver(caller, frame_body(data or bytes(caller.receive(size) or b"")))
         caller.on_readable(partial(self._end, caller))  # it has made its one call, so whatever comes now is its end
         self._spent += max(1 / _TURN_CALLS, size / MAX_REQUEST, (time.perf_counter() - began) / _TURN_SECONDS)
 

@@ -10,12 +10,12 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from batchyard.client.transport.channel import listen, serve
-from batchyard.client.transport.codec import PROTOCOL, Malformed, decoder, encode
-from batchyard.client.transport.door import Knock
-from batchyard.client.transport.loop import Callback, Loop
+from batchyard.client.transport.channel import accept_connections, listen
+from batchyard.client.transport.codec import PROTOCOL, MalformedMessage, decoder, encode
+from batchyard.client.transport.local_rpc import RpcRequest
+from batchyard.client.transport.loop import Callback, EventLoop
 from batchyard.conf.location import socket_name
-from batchyard.daemon.common.identities import Identities, Peer
+from batchyard.daemon.common.identities import IdentityCache, PeerCredentials
 from batchyard.daemon.common.rate_limit import Caller, Intake
 from batchyard.sched.model.calls import WAITING_CALLS, Ping
 from batchyard.sched.model.job import Identity
@@ -23,10 +23,10 @@ from batchyard.sched.model.job import Identity
 MAX_CONNECTIONS = 16_384  # of one user that wait, and as many that do not
 _RESERVE = 32  # descriptors that waiting calls never take, so that squeue and scancel always get in
 MAX_PART = 8 << 20  # a call, a script or an environment; decoded, a call takes many times its size
-_PING = Knock(PROTOCOL, encode(Ping()))
+_PING = RpcRequest(PROTOCOL, encode(Ping()))
 
 
-class _ModestKnock(Knock, array_like=True):
+class _ModestKnock(RpcRequest, array_like=True):
     blobs: Annotated[tuple[bytes, ...], Meta(max_length=8)] = ()
 
 
@@ -52,48 +52,48 @@ _decode, _decode_tag = decoder(_ModestKnock), decoder(_Tagged)
 _WAITING_TAGS = {kind.__struct_config__.tag for kind in WAITING_CALLS}
 
 
-def _may_wait(knock: Knock) -> bool:
+def _may_wait(knock: RpcRequest) -> bool:
     try:
         return _decode_tag(knock.call).type in _WAITING_TAGS
-    except Malformed:  # the controller refuses it, and says why
+    except MalformedMessage:  # the controller refuses it, and says why
         return False
 
 
-class Door:
+class LocalRpcServer:
     """Each connection has a number. `on_call` gets its one call, and `on_hangup` its end if the caller leaves first."""
 
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         conf: str,
         well_known: str,
-        on_call: Callable[[int, Identity, Knock], object],
+        on_call: Callable[[int, Identity, RpcRequest], object],
         on_hangup: Callable[[int], object],
     ) -> None:
-        self.callers: dict[int, Caller | _Echo] = {}
+        self.connections: dict[int, Caller | _Echo] = {}
         self._loop, self._on_call, self._on_hangup, self._count = loop, on_call, on_hangup, 0
         self._intakes: dict[int, Intake] = {}  # by uid
-        self._identities = Identities(loop)
+        self._identities = IdentityCache(loop)
         self._latest: dict[int, Identity] = {}  # of each uid
         self._room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4  # the daemon keeps the rest
         name = f"\0{socket_name(conf)}"
-        serve(loop, listen(f"{name}/door-{os.urandom(8).hex()}"), self._accept)
+        accept_connections(loop, listen(f"{name}/door-{os.urandom(8).hex()}"), self._accept)
         with contextlib.suppress(OSError):
-            serve(loop, listen(name + well_known), self._accept)
+            accept_connections(loop, listen(name + well_known), self._accept)
 
-    def answer(self, number: int, response: object, last: bool) -> None:
-        if caller := self.callers.pop(number, None) if last else self.callers.get(number):
+    def respond(self, number: int, response: object, last: bool) -> None:
+        if caller := self.connections.pop(number, None) if last else self.connections.get(number):
             caller.send(response)
             if last and caller.flushed:
                 caller.close()
 
-    def drop(self, number: int) -> None:
+    def disconnect(self, number: int) -> None:
         """The caller will find a door and try again."""
-        if caller := self.callers.pop(number, None):
+        if caller := self.connections.pop(number, None):
             caller.close()
 
     def _accept(self, sock: socket.socket) -> None:
-        peer = Peer.of(sock)
+        peer = PeerCredentials.of(sock)
         if peer.uid not in self._intakes:
             self._intakes[peer.uid] = Intake(self._loop, self._knocked, partial(self._echo, peer.uid))
         intake = self._intakes[peer.uid]
@@ -112,13 +112,13 @@ class Door:
     def _knocked(self, caller: Caller, request: memoryview) -> None:
         try:
             knock = _decode(request)
-        except Malformed as error:
+        except MalformedMessage as error:
             caller.refuse("Invalid argument", f"that is not a request: {error}")
             return
         if len(request) > MAX_PART and max(map(len, (knock.call, *knock.blobs))) > MAX_PART:
             caller.refuse("Message too large", f"the limit for each part of a request is {MAX_PART >> 20} MiB")
         elif not _may_wait(knock) or self._let_wait(caller):
-            self.callers[caller.number] = caller
+            self.connections[caller.number] = caller
             self._on_call(caller.number, caller.identity, knock)
 
     def _let_wait(self, caller: Caller) -> bool:
@@ -132,10 +132,10 @@ class Door:
 
     def _echo(self, uid: int, on_end: Callback) -> None:
         self._count += 1
-        self.callers[self._count] = _Echo(on_end)
+        self.connections[self._count] = _Echo(on_end)
         self._on_call(self._count, self._latest[uid], _PING)
 
     def _closed(self, number: int) -> None:
         self._room += 1
-        if number in self.callers:  # told later, since an answer that is being sent may be what closed it
-            self._loop.after(0, lambda: self.callers.pop(number, None) and self._on_hangup(number))
+        if number in self.connections:  # told later, since an answer that is being sent may be what closed it
+            self._loop.after(0, lambda: self.connections.pop(number, None) and self._on_hangup(number))

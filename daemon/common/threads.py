@@ -8,16 +8,16 @@ from concurrent.futures import Future
 from functools import cached_property, partial
 from typing import Any, NoReturn, TypeVar
 
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 
 T = TypeVar("T")
 Then = Callable[[Future[T]], object]  # called on the loop, with what the work returned or raised
 
 
-class Threads:
+class ThreadPool:
     """At most so many at once. Unlike an executor's, they do not hold up the daemon's exit."""
 
-    def __init__(self, loop: Loop, most: int) -> None:
+    def __init__(self, loop: EventLoop, most: int) -> None:
         self._loop, self._free = loop, most
         self._waiting: deque[tuple[Callable[[], Any], Then[Any]]] = deque()
         self._ended: deque[tuple[Then[Any], Future[Any]]] = deque()

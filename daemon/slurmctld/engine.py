@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from batchyard.client.transport.loop import Loop, Timer
+from batchyard.client.transport.loop import EventLoop, Timer
 from batchyard.conf.records import Config
 from batchyard.daemon.common.process import log
 from batchyard.daemon.slurmctld.calls.outbox import Outbox
@@ -32,7 +32,7 @@ class Engine:
 
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         config: Config,
         store: Store,
         carry_out: Callable[[Effect], object],

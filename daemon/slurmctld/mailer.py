@@ -4,12 +4,12 @@ import os
 from concurrent.futures import Future
 from functools import partial
 
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.records import Settings
 from batchyard.conf.times import format_duration
 from batchyard.daemon.common import programs
 from batchyard.daemon.common.process import log
-from batchyard.daemon.common.threads import Threads
+from batchyard.daemon.common.threads import ThreadPool
 from batchyard.sched.model.environment import hook_variables
 from batchyard.sched.model.events import Mail
 
@@ -18,8 +18,8 @@ _TIMEOUT = 60
 
 
 class Mailer:
-    def __init__(self, loop: Loop) -> None:
-        self._threads = Threads(loop, _AT_ONCE)
+    def __init__(self, loop: EventLoop) -> None:
+        self._threads = ThreadPool(loop, _AT_ONCE)
 
     def send(self, mail: Mail, settings: Settings, now: float) -> None:
         job = mail.job

@@ -7,10 +7,10 @@ import pwd
 import time
 from collections.abc import Callable
 
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.records import Settings
 from batchyard.daemon.common import process
-from batchyard.daemon.common.process import Fatal, log
+from batchyard.daemon.common.process import FatalError, log
 from batchyard.daemon.slurmctld.shell import Controller
 from batchyard.daemon.slurmctld.store.store import Store, StoreError
 
@@ -23,11 +23,11 @@ def _become_slurm_user(settings: Settings) -> None:
     try:
         user = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
     except KeyError:
-        raise Fatal(f"SlurmUser={name} is not a user of this machine") from None
+        raise FatalError(f"SlurmUser={name} is not a user of this machine") from None
     if user.pw_uid in (0, os.getuid()):
         return
     if os.getuid():
-        raise Fatal(f"only root or SlurmUser={name} may start this controller")
+        raise FatalError(f"only root or SlurmUser={name} may start this controller")
     if not os.path.isdir(settings.state_save_location):
         os.makedirs(settings.state_save_location)
         os.chown(settings.state_save_location, user.pw_uid, user.pw_gid)
@@ -48,9 +48,9 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
     settings = config.settings
     _become_slurm_user(settings)
     os.makedirs(settings.state_save_location, exist_ok=True)
-    process.lock(os.path.join(settings.state_save_location, "slurmctld.lock"))
+    process.lock_until_exit(os.path.join(settings.state_save_location, "slurmctld.lock"))
     process.start_logging(flags, settings.controller_log_file, settings.controller_debug)
-    loop = Loop()
+    loop = EventLoop()
     process.reopen_log_on_sigusr2(loop, flags, config.path, lambda settings: settings.controller_debug)
     try:
         store = Store(settings.state_save_location)
@@ -58,7 +58,7 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
             log.warning("JobId=%d is cancelled, since slurmctld was started with -c", job)
         controller = Controller(loop, config, store, cleared=flags.clear)
     except StoreError as error:
-        raise Fatal(str(error)) from None
+        raise FatalError(str(error)) from None
     with process.pid_file(settings.controller_pid_file):
         log.info("slurmctld has started, for the cluster %s", settings.cluster_name)
         ready()
@@ -68,9 +68,9 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
 
 
 def main() -> int:
-    parser = process.Flags("slurmctld", "The controller of a batchyard cluster.")
+    parser = process.DaemonArgumentParser("slurmctld", "The controller of a batchyard cluster.")
     parser.add_argument("-c", dest="clear", action="store_true", help="kill every job, and forget node states")
     parser.add_argument("-i", action="store_true", help="no effect: a damaged store is never passed over")
     parser.add_argument("-r", action="store_true", help="recover jobs and node states, which is the default")
     flags = parser.parse_args()
-    return process.run("slurmctld", flags, lambda ready: _serve(flags, ready))
+    return process.run_daemon("slurmctld", flags, lambda ready: _serve(flags, ready))

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from batchyard.client.transport.door import Knock
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.local_rpc import RpcRequest
+from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.records import Config, NodeConf
 from batchyard.daemon.common import link
 from batchyard.daemon.common.forkserver import Accelerator
-from batchyard.daemon.common.process import Fatal, log, read_conf
+from batchyard.daemon.common.process import FatalError, log, read_conf
 from batchyard.daemon.slurmctld.calls.callers import Callers
 from batchyard.daemon.slurmctld.calls.desk import Desk
 from batchyard.daemon.slurmctld.calls.listings import Listings
@@ -36,7 +36,7 @@ from batchyard.sched.model.elastic import Errand, RunProgram
 from batchyard.sched.model.events import Absent, Effect, Event, Mail, Note, Reconfigured, Reply, Tell, Tick
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import CONTROLLER, NodeFacts
-from batchyard.sched.model.orders import AnyOrder, Launch, PowerDown
+from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, PowerDownNode
 from batchyard.sched.model.replies import Refusal, Refused
 
 _PAUSES = 1, 2, 4  # seconds before each new attempt, while faults follow each other
@@ -46,11 +46,11 @@ _FIXED = "controller_address", "controller_port", "state_save_location"
 
 
 class Controller:
-    def __init__(self, loop: Loop, config: Config, store: Store, cleared: bool = False) -> None:
+    def __init__(self, loop: EventLoop, config: Config, store: Store, cleared: bool = False) -> None:
         self.loop, self.config, self.store, self.running = loop, config, store, True
         stored = store.peek()
         if conflict := conflicts.with_jobs(config, stored.nodes, stored.jobs):
-            raise Fatal(
+            raise FatalError(
                 f"{_TAKES_FROM_JOBS}: {conflict}. Undo that until they end, or start with -c to cancel all jobs"
             )
         self.store_guard = StoreGuard(self, stored, cleared, self._receive_call)
@@ -97,7 +97,7 @@ class Controller:
         self.callers.cut_off(host)
         self.reconfiguration.host_left(host)
 
-    def _receive_call(self, ticket: int, caller: Identity, knock: Knock) -> None:
+    def _receive_call(self, ticket: int, caller: Identity, knock: RpcRequest) -> None:
         if not self.halted:
             self._gpu_locks.look()
         self._desk.receive(ticket, caller, knock)
@@ -126,7 +126,7 @@ class Controller:
         """Gives the hosts that were told to do likewise."""
         try:
             config = read_conf(self.config.path)
-        except Fatal as error:
+        except FatalError as error:
             log.error("keeping the old configuration: %s", error)
             raise Refused("Invalid configuration; the old one stays in force", str(error).splitlines()[0]) from None
         if conflict := conflicts.with_running_jobs(self.engine.core.cluster, config):
@@ -203,15 +203,15 @@ class Controller:
         for service in self.services:
             service.committed(effects)
 
-    def _tell(self, node: str, order: AnyOrder | PowerDown) -> None:
+    def _tell(self, node: str, order: AnyStepCommand | PowerDownNode) -> None:
         if node in self.store_guard.foreign_nodes:  # the same ids mean other jobs there
             return
-        if isinstance(order, Launch):
+        if isinstance(order, LaunchStep):
             order = replace(order, blobs=tuple(map(self.engine.blob, order.step.payload)))
-        if node == CONTROLLER and not isinstance(order, PowerDown):
+        if node == CONTROLLER and not isinstance(order, PowerDownNode):
             assert self.spool
             self.spool.obey(order)
-        elif not self.hub.send(node, link.timed(order, self.engine.clock.now())):
+        elif not self.hub.send(node, link.with_timestamp(order, self.engine.clock.now())):
             self.engine.handle(Absent(node))
 
     def halt(self, pause: bool) -> None:

@@ -16,8 +16,8 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from batchyard.client.transport.codec import Malformed, decoder
-from batchyard.client.transport.door import Knock
+from batchyard.client.transport.codec import MalformedMessage, decoder
+from batchyard.client.transport.local_rpc import RpcRequest
 from batchyard.daemon.common.process import log
 from batchyard.daemon.slurmctld.store.store import StoreError
 from batchyard.sched.model import calls
@@ -43,13 +43,17 @@ _decode = decoder(calls.AnyCall)
 class _HeldCall(NamedTuple):
     ticket: int
     caller: Identity
-    knock: Knock
+    knock: RpcRequest
     is_for_unknown_job: bool
 
 
 class StoreGuard:
     def __init__(
-        self, controller: "Controller", stored: Snapshot, cleared: bool, serve: Callable[[int, Identity, Knock], None]
+        self,
+        controller: "Controller",
+        stored: Snapshot,
+        cleared: bool,
+        serve: Callable[[int, Identity, RpcRequest], None],
     ) -> None:
         self.foreign_nodes: set[str] = set()  # whose jobs came from another store
         self._controller, self._cleared, self._serve = controller, cleared, serve
@@ -92,7 +96,7 @@ class StoreGuard:
                 self._store_id = fresh.value
         return self._store_id
 
-    def receive(self, ticket: int, caller: Identity, knock: Knock) -> None:
+    def receive(self, ticket: int, caller: Identity, knock: RpcRequest) -> None:
         """Serves a call, holds it for the time being, or turns it away."""
         in_doubt = self._in_doubt
         call = _read(knock) if in_doubt or self._in_grace else None
@@ -132,9 +136,9 @@ class StoreGuard:
                 self.receive(each.ticket, each.caller, each.knock)
 
 
-def _read(knock: Knock) -> calls.AnyCall | None:
+def _read(knock: RpcRequest) -> calls.AnyCall | None:
     try:
         call: calls.AnyCall = _decode(knock.call)
-    except Malformed:  # which the dispatcher then says
+    except MalformedMessage:  # which the dispatcher then says
         return None
     return call

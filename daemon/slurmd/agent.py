@@ -8,11 +8,11 @@ import psutil
 from msgspec.structs import replace
 
 from batchyard.client.transport.channel import host_id
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Config
 from batchyard.daemon.common import link, programs
-from batchyard.daemon.common.process import Fatal, log
+from batchyard.daemon.common.process import FatalError, log
 from batchyard.daemon.slurmd.definition import Stated, own_node, pinned
 from batchyard.daemon.slurmd.host import Host
 from batchyard.daemon.slurmd.inventory import Inventory
@@ -23,7 +23,7 @@ from batchyard.daemon.slurmd.spool import Spool
 from batchyard.sched.availability import conf_digest, constraints, shortfalls
 from batchyard.sched.model.events import Heartbeat, Registered
 from batchyard.sched.model.node import DeviceId, NodeFacts
-from batchyard.sched.model.orders import AnyOrder, Launch, Order, PowerDown
+from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, NodeCommand, PowerDownNode
 
 _NOTHING = Stated()
 _SPOOL_ID, _STORE_ID = "id", "store-id"  # files in the spool
@@ -42,7 +42,7 @@ def _load() -> tuple[float, int]:
 
 
 class Agent(Host):
-    def __init__(self, loop: Loop, config: Config, name: str, stated: Stated = _NOTHING) -> None:
+    def __init__(self, loop: EventLoop, config: Config, name: str, stated: Stated = _NOTHING) -> None:
         self._node, self._stated = own_node(config, name, stated), stated
         config = self._with_own_node(config)
         self.inventory = Inventory(loop, self._node, self._devices_changed, config)
@@ -89,23 +89,23 @@ class Agent(Host):
     def _heartbeat(self) -> Heartbeat:
         return Heartbeat(self.name, *_load())
 
-    def _receive(self, message: link.Downward) -> None:
+    def _receive(self, message: link.ToNode) -> None:
         match message:
-            case PowerDown():
-                programs.start(message.words, {"SLURM_NODE_NAME": self.name}, message.timeout)
-            case Order():
+            case PowerDownNode():
+                programs.run_in_background(message.words, {"SLURM_NODE_NAME": self.name}, message.timeout)
+            case NodeCommand():
                 self._obey(message)
-            case link.Timed():
-                self._obey(message.by_clock(time.time()))
-            case link.Welcome():
+            case link.TimestampedCommand():
+                self._obey(message.on_local_clock(time.time()))
+            case link.RegistrationAck():
                 self._controller_store_id = message.store_id
-            case link.Quit():
+            case link.ShutDownNode():
                 self.running = False
             case _:
                 super()._receive(message)
 
-    def _obey(self, order: AnyOrder) -> None:
-        if isinstance(order, Launch) and self._controller_store_id not in ("", self._store_id):
+    def _obey(self, order: AnyStepCommand) -> None:
+        if isinstance(order, LaunchStep) and self._controller_store_id not in ("", self._store_id):
             self._store_id = self._controller_store_id
             try:
                 self._store_id_file.write_text(self._store_id)
@@ -124,7 +124,7 @@ class Agent(Host):
         self.inventory.configure(node, config)
         try:
             self._renew_context(config)
-        except (Fatal, OSError):
+        except (FatalError, OSError):
             self.inventory.configure(self._node, self.config)
             raise
         super()._configure(config)
@@ -138,7 +138,7 @@ class Agent(Host):
     def _devices_changed(self) -> None:
         try:
             self._renew_context(self.config)
-        except (Fatal, OSError) as error:
+        except (FatalError, OSError) as error:
             log.error("%s", error)
         self.uplink.register()
 

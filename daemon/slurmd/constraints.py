@@ -12,7 +12,7 @@ import psutil
 from msgspec.structs import replace
 
 from batchyard.conf.records import CgroupConf, Device, Settings
-from batchyard.daemon.common.process import Fatal
+from batchyard.daemon.common.process import FatalError
 from batchyard.daemon.slurmd import hardware, setup
 from batchyard.daemon.slurmstepd.context import Context
 
@@ -30,7 +30,7 @@ def _obstacle(context: Context, conf: CgroupConf) -> str:
         return "only root can try it"
     try:
         setup.constrained(replace(context, cgroup=conf))
-    except Fatal as error:
+    except FatalError as error:
         return str(error).partition("=yes, but ")[2]
     return ""
 

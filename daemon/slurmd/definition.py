@@ -9,7 +9,7 @@ from batchyard.conf.files.load import load_node
 from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Config, NodeConf
 from batchyard.conf.times import parse_seconds
-from batchyard.daemon.common.process import Fatal, log
+from batchyard.daemon.common.process import FatalError, log
 from batchyard.daemon.slurmd import hardware
 from batchyard.daemon.slurmd.setup import find_node
 
@@ -31,11 +31,11 @@ def stated(flags: argparse.Namespace, config: Config) -> Stated:
     try:
         definition = load_node(config, name, hardware.node_line(), flags.node_conf or "") if dynamic else None
     except ValueError as error:
-        raise Fatal(f"--conf: {error}") from None
+        raise FatalError(f"--conf: {error}") from None
     try:
         time_left = None if flags.time_left in (None, "UNLIMITED") else parse_seconds(flags.time_left)
     except ValueError as error:
-        raise Fatal(f"--time-left: {error}") from None
+        raise FatalError(f"--time-left: {error}") from None
     return Stated(definition, flags.rebooted, flags.instance_id, flags.instance_type, flags.extra, time_left)
 
 

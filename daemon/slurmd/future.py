@@ -5,12 +5,12 @@ import os
 import threading
 from concurrent.futures import ProcessPoolExecutor
 
-from batchyard.client.cluster import Cluster
-from batchyard.client.transport.loop import Loop
+from batchyard.client.rpc_client import RpcClient
+from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.files.load import load_node
 from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Config
-from batchyard.daemon.common.process import Fatal
+from batchyard.daemon.common.process import FatalError
 from batchyard.daemon.slurmd import hardware
 from batchyard.daemon.slurmd.uplink import Uplink
 from batchyard.sched.model.elastic import Claimed, ClaimFutureNode
@@ -29,10 +29,10 @@ def claim(config: Config, feature: str) -> str:
 
 def _ask(config: Config, call: ClaimFutureNode) -> str:
     """This host may have no door yet, so it opens one, as a login host does."""
-    loop, name = Loop(), f"future node {call.hostname} ({os.urandom(4).hex()})"
+    loop, name = EventLoop(), f"future node {call.hostname} ({os.urandom(4).hex()})"
     Uplink(loop, config, name, lambda: Registered(name, NodeFacts()), lambda: Heartbeat(name), id)
     threading.Thread(target=loop.run, args=(lambda: False,), daemon=True).start()
     try:
-        return Cluster(config.path).call(call, Claimed).node
+        return RpcClient(config.path).call(call, Claimed).node
     except Refused as refused:
-        raise Fatal(f"-F: {refused.detail or refused.message}") from None
+        raise FatalError(f"-F: {refused.detail or refused.message}") from None

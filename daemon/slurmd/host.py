@@ -3,11 +3,11 @@
 import contextlib
 import signal
 
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.records import Config
 from batchyard.daemon.common import link
 from batchyard.daemon.common.forkserver import Accelerator
-from batchyard.daemon.common.process import Fatal, log, read_conf
+from batchyard.daemon.common.process import FatalError, log, read_conf
 from batchyard.daemon.slurmd.uplink import Uplink
 from batchyard.sched.availability import conf_digest
 from batchyard.sched.model.events import Absent, Heartbeat, Registered
@@ -15,7 +15,7 @@ from batchyard.sched.model.node import NodeFacts
 
 
 class Host:
-    def __init__(self, loop: Loop, config: Config, name: str) -> None:
+    def __init__(self, loop: EventLoop, config: Config, name: str) -> None:
         self.loop, self.config, self.name, self.running = loop, config, name, True
         self.uplink = Uplink(loop, config, name, self._registration, self._heartbeat, self._receive)
         self.accelerator = Accelerator(loop, config)
@@ -34,14 +34,14 @@ class Host:
     def _heartbeat(self) -> Heartbeat:
         return Heartbeat(self.name)
 
-    def _receive(self, message: link.Downward) -> None:
-        if isinstance(message, link.Reload):
-            self.uplink.send(link.Reloaded(message.number, self._reload() or ""))
-        elif isinstance(message, link.Beat) and self._may_have_been_put_right():
+    def _receive(self, message: link.ToNode) -> None:
+        if isinstance(message, link.ReloadConfig):
+            self.uplink.send(link.ConfigReloaded(message.number, self._reload() or ""))
+        elif isinstance(message, link.HeartbeatAck) and self._may_have_been_put_right():
             self._reload()
 
     def _may_have_been_put_right(self) -> bool:
-        with contextlib.suppress(Fatal):
+        with contextlib.suppress(FatalError):
             return bool(self.uplink.objection) and read_conf(self.config.path, quietly=True) != self.config
         return False
 
@@ -50,7 +50,7 @@ class Host:
         refusal = None
         try:
             self._configure(read_conf(self.config.path))
-        except (Fatal, OSError) as error:
+        except (FatalError, OSError) as error:
             log.error("keeping the old configuration: %s", error)
             refusal = str(error).partition("\n")[0]
         self.uplink.register()

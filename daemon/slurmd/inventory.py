@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from batchyard.client.transport.channel import host_id
-from batchyard.client.transport.loop import Callback, Loop, Timer
+from batchyard.client.transport.loop import Callback, EventLoop, Timer
 from batchyard.conf.records import Config, Device, NodeConf
 from batchyard.daemon.common.process import log
 from batchyard.daemon.slurmd import hardware
@@ -38,7 +38,7 @@ _Kept = TypeVar("_Kept")
 class Inventory:
     """`on_change` is called when `devices` has changed by itself."""
 
-    def __init__(self, loop: Loop, node: NodeConf, on_change: Callback, config: Config) -> None:
+    def __init__(self, loop: EventLoop, node: NodeConf, on_change: Callback, config: Config) -> None:
         self._loop, self._on_change, self._prober = loop, on_change, prober.Prober(loop)
         self._spool = Path(node.path(config.settings.spool_dir))
         self._census: Census = self._recall(_CENSUS, Census) or {}

@@ -6,11 +6,11 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 from batchyard.client.transport import curve
-from batchyard.client.transport.loop import Callback, Loop, Timer
+from batchyard.client.transport.loop import Callback, EventLoop, Timer
 from batchyard.conf.records import Config
 from batchyard.daemon.common import link
 from batchyard.daemon.common.key import KEY_FILE, key_paths, read_keys
-from batchyard.daemon.common.process import Fatal
+from batchyard.daemon.common.process import FatalError
 
 _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _BAD_LUCK = 2  # refusals in a row that a dying controller could explain
@@ -23,7 +23,7 @@ class Line:
 
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         config: Config,
         name: str,
         on_data: Callable[[bytes], object],
@@ -33,7 +33,7 @@ class Line:
         self._loop, self._config, self._name = loop, config, name
         self._on_data, self._on_change, self._on_problem = on_data, on_change, on_problem
         self._context, self._keys = zmq.Context(), read_keys(config)
-        self._sockets: tuple[curve.Socket, ...] = ()  # for messages, and for the events of that one
+        self._sockets: tuple[curve.ZmqChannel, ...] = ()  # for messages, and for the events of that one
         self._connected, self._refusals = False, 0
         self._next_look: Timer | None = None
         self._open()
@@ -52,7 +52,7 @@ class Line:
         problem = f"this host has no cluster key: copy the controller's to {key_paths(self._config)[0]}"
         try:
             keys = read_keys(self._config)
-        except (Fatal, OSError) as error:
+        except (FatalError, OSError) as error:
             keys, problem = None, str(error)
         if keys and keys != self._keys:
             self._keys = keys
@@ -65,7 +65,7 @@ class Line:
         self._close_sockets()
         if keys := self._keys:
             address = link.endpoint(self._config, listening=False)
-            raw = curve.client(self._context, keys.server, keys.client, keys.client_secret)
+            raw = curve.client_socket(self._context, keys.server, keys.client, keys.client_secret)
             raw.routing_id, raw.ipv6 = self._name.encode(), "[" in address
             raw.reconnect_ivl, raw.reconnect_ivl_max = 50, 400
             raw.connect_timeout, raw.tcp_maxrt = _CONNECT_TIMEOUT, _ACK_TIMEOUT
@@ -73,8 +73,8 @@ class Line:
             monitor = raw.get_monitor_socket(events, f"inproc://monitor-{keys.client.hex()}-{raw.fileno()}")
             raw.connect(address)
             self._sockets = (
-                curve.Socket(self._loop, raw, lambda frames: self._on_data(frames[-1])),
-                curve.Socket(self._loop, monitor, self._connection_changed),
+                curve.ZmqChannel(self._loop, raw, lambda frames: self._on_data(frames[-1])),
+                curve.ZmqChannel(self._loop, monitor, self._connection_changed),
             )
 
     def _close_sockets(self) -> None:

@@ -11,9 +11,9 @@ import psutil
 
 from batchyard.client import systemd
 from batchyard.client.transport.channel import listen
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.daemon.common import process
-from batchyard.daemon.common.process import Fatal, log
+from batchyard.daemon.common.process import FatalError, log
 from batchyard.daemon.slurmd import definition, hardware, scope
 from batchyard.daemon.slurmd.agent import Agent
 
@@ -25,7 +25,7 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
     stated = definition.stated(flags, config)
     if flags.future is not None:
         if flags.name or flags.dynamic or flags.gres:
-            raise Fatal("-F does not go with -N, -Z or -G")
+            raise FatalError("-F does not go with -N, -Z or -G")
         from batchyard.daemon.slurmd import future  # its imports are not worth every node's memory
 
         flags.name = future.claim(config, flags.future)
@@ -40,10 +40,10 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
     os.makedirs(spool, exist_ok=True)
     if stated.rebooted:
         _end_predecessor(node.path(settings.node_pid_file), os.path.join(spool, "slurmd.lock"))
-    process.lock(os.path.join(spool, "slurmd.lock"))
+    process.lock_until_exit(os.path.join(spool, "slurmd.lock"))
     _require_sockets(spool)
     process.start_logging(flags, node.path(settings.node_log_file), settings.node_debug)
-    loop = Loop()
+    loop = EventLoop()
     process.reopen_log_on_sigusr2(loop, flags, config.path, lambda settings: settings.node_debug)
     agent = Agent(loop, config, node.name, stated)
     if scope.available() and systemd.logind_setting("RemoveIPC") == "yes":
@@ -66,7 +66,7 @@ def _require_sockets(spool: str) -> None:
     except OSError as error:
         if error.errno in _NO_SOCKETS:
             problem = "its file system cannot hold Unix sockets, which a cluster needs: use a folder on a local disk"
-            raise Fatal(f"{spool}: {problem}") from None
+            raise FatalError(f"{spool}: {problem}") from None
         # Any other fault, such as a full disk, must not keep the node from reporting the results that it holds.
     finally:
         with contextlib.suppress(OSError):
@@ -83,7 +83,7 @@ def _end_predecessor(pid_file: str, lock: str) -> None:
 
 
 def main() -> int:
-    parser = process.Flags("slurmd", "The daemon of one node of a batchyard cluster.")
+    parser = process.DaemonArgumentParser("slurmd", "The daemon of one node of a batchyard cluster.")
     parser.add_argument("-N", dest="name", metavar="NODE", help="which node this is; several may share a host")
     parser.add_argument("-C", dest="hardware", action="store_true", help="print this machine's node line, and exit")
     parser.add_argument("-G", dest="gres", action="store_true", help="print the node's generic resources, and exit")
@@ -102,4 +102,4 @@ def main() -> int:
         return 0
     flags.foreground |= flags.gres
     sys.argv[0] = os.path.abspath(sys.argv[0])
-    return process.run("slurmd", flags, lambda ready: _serve(flags, ready))
+    return process.run_daemon("slurmd", flags, lambda ready: _serve(flags, ready))

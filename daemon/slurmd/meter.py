@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.daemon.slurmd.gpu_processes import gpu_processes
 from batchyard.daemon.slurmd.inventory import Inventory
 from batchyard.daemon.slurmd.spool import Spool
@@ -17,7 +17,7 @@ _BUSY_STEP, _MEMORY_STEP = 5, 256  # percent and MiB; less is not news
 
 class Meter:
     def __init__(
-        self, loop: Loop, inventory: Inventory, spool: Spool, context: Context, report: Callable[[Metered], object]
+        self, loop: EventLoop, inventory: Inventory, spool: Spool, context: Context, report: Callable[[Metered], object]
     ) -> None:
         self._loop, self._inventory, self._spool, self._context, self._report = loop, inventory, spool, context, report
         self.use = _use_of(inventory.first_readings, ())  # these two are as they were last reported

@@ -6,10 +6,10 @@ import zlib
 from collections.abc import Callable
 
 from batchyard.client.transport.channel import host_id, listen
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.location import socket_name
 from batchyard.daemon.common import process
-from batchyard.daemon.common.process import Fatal, log
+from batchyard.daemon.common.process import FatalError, log
 from batchyard.daemon.slurmd.host import Host
 
 _NOT_HERE = {
@@ -24,17 +24,17 @@ _NOT_HERE = {
 def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
     for option, reason in _NOT_HERE.items():
         if getattr(flags, option) is not None:
-            raise Fatal(f"{option}: {reason}")
+            raise FatalError(f"{option}: {reason}")
     config = process.read_conf(flags.conf)
     process.start_logging(flags, "", "info")
-    loop = Loop()
+    loop = EventLoop()
     process.reopen_log_on_sigusr2(loop, flags, config.path, lambda _: "info")
     # The controller tells hosts apart by name. No node's can have a blank in it.
     name = f"login host {os.uname().nodename} ({zlib.crc32(f'{host_id()} {config.path}'.encode()):x})"
     try:
         only_one = listen(f"\0{socket_name(config.path)}/sackd")
     except OSError:
-        raise Fatal(f"another sackd is already serving {config.path} on this host") from None
+        raise FatalError(f"another sackd is already serving {config.path} on this host") from None
     with only_one:
         host = Host(loop, config, name)
         log.info("sackd has started, for the cluster %s", config.settings.cluster_name)
@@ -44,9 +44,9 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
 
 
 def main() -> int:
-    parser = process.Flags("sackd", "Lets the commands on a login host reach a batchyard cluster.")
+    parser = process.DaemonArgumentParser("sackd", "Lets the commands on a login host reach a batchyard cluster.")
     parser.add_argument("--systemd", dest="foreground", action="store_true", help="the same as -D")
     for option in _NOT_HERE:
         parser.add_argument(option, dest=option, help=argparse.SUPPRESS)
     flags = parser.parse_args()
-    return process.run("sackd", flags, lambda ready: _serve(flags, ready))
+    return process.run_daemon("sackd", flags, lambda ready: _serve(flags, ready))

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from batchyard.conf.files.topology import switches_above
 from batchyard.conf.location import installed
 from batchyard.conf.records import Config, Device, NodeConf
-from batchyard.daemon.common.process import Fatal, log
+from batchyard.daemon.common.process import FatalError, log
 from batchyard.daemon.slurmd import hardware, scope
 from batchyard.daemon.slurmstepd.containment import cgroups, limits, masks, probe
 from batchyard.daemon.slurmstepd.containment.confinement import MASKS
@@ -25,7 +25,7 @@ def find_node(config: Config, name: str | None) -> NodeConf:
         for node in config.nodes:
             if candidate in (node.name, node.name if name or node.type else node.hostname):
                 return node
-    raise Fatal(
+    raise FatalError(
         f"{config.path} has no node {name}" if name else f"{config.path} has no node on {host}: name one with -N"
     )
 
@@ -93,7 +93,7 @@ def _constrain_devices(context: Context) -> Context:
         return context
     if bare := [device for device in context.devices if not (device.files or device.fault)]:
         which = f"{bare[0].name} {bare[0].index} of {context.node}"
-        raise Fatal(f"ConstrainDevices=yes, but gres.conf gives no File for {which}")
+        raise FatalError(f"ConstrainDevices=yes, but gres.conf gives no File for {which}")
     by_cgroup = os.getuid() == 0 and all(map(masks.is_device, filter(os.path.exists, files)))
     return _constrain(context, "ConstrainDevices", cgroups.DEVICES, [*_versions(context) * by_cgroup, MASKS])
 
@@ -113,7 +113,7 @@ def _constrain_memory(context: Context) -> Context:
         log.warning("%s=yes, but SelectTypeParameters allocates no memory: only the Max percentages limit a job", key)
     try:
         context = _constrain(context, key, cgroups.MEMORY, _versions(context))
-    except Fatal:
+    except FatalError:
         if not conf.constrain_swap_space or psutil.swap_memory().total:
             raise
         context = _constrain(replace(context, counts_swap=False), key, cgroups.MEMORY, _versions(context))
@@ -136,7 +136,7 @@ def _constrain(context: Context, key: str, controller: str, methods: list[str]) 
     try:
         method, context = probe.with_controller(context, controller, methods)
     except OSError as error:
-        raise Fatal(f"{key}=yes, but {what} cannot be constrained here: {error}") from None
+        raise FatalError(f"{key}=yes, but {what} cannot be constrained here: {error}") from None
     log.info("%s will be constrained by %s", what, method)
     return context
 

@@ -20,8 +20,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from batchyard.client.transport.channel import Channel, connect, listen
-from batchyard.client.transport.codec import Malformed, decoder, encode
-from batchyard.client.transport.loop import Callback, Loop
+from batchyard.client.transport.codec import MalformedMessage, decoder, encode
+from batchyard.client.transport.loop import Callback, EventLoop
 from batchyard.daemon.common.process import log
 from batchyard.daemon.slurmd import scope
 from batchyard.daemon.slurmstepd import family
@@ -40,7 +40,7 @@ from batchyard.daemon.slurmstepd.run import describe
 from batchyard.sched.model.events import AnyReport, Registered, Sampled, StepEnded
 from batchyard.sched.model.job import Exit
 from batchyard.sched.model.node import NodeFacts
-from batchyard.sched.model.orders import AnyOrder, Forget, Launch
+from batchyard.sched.model.node_commands import AckResult, AnyStepCommand, LaunchStep
 from batchyard.sched.model.step import HOOKS, Result, StepKey, step_label
 from batchyard.sched.model.telemetry import Readings
 
@@ -49,7 +49,9 @@ _RETRY_PAUSES = 0, 1, 2  # seconds before each repetition of a launch that faile
 
 
 class Spool:
-    def __init__(self, loop: Loop, context: Context, report: Callable[[AnyReport], object], register: Callback) -> None:
+    def __init__(
+        self, loop: EventLoop, context: Context, report: Callable[[AnyReport], object], register: Callback
+    ) -> None:
         self._loop, self._context, self._report, self._register = loop, context, report, register
         self._running: dict[StepKey, Channel | None] = {}  # None: being swept, or waiting to be launched again
         self._ended: dict[StepKey, Result] = {}
@@ -82,10 +84,10 @@ class Spool:
                 with contextlib.suppress(OSError):  # the next launch tries again, and reports it
                     self.warm_up()
 
-    def obey(self, order: AnyOrder | Readings) -> None:
-        if isinstance(order, Launch):
+    def obey(self, order: AnyStepCommand | Readings) -> None:
+        if isinstance(order, LaunchStep):
             self._launch(order)
-        elif isinstance(order, Forget):
+        elif isinstance(order, AckResult):
             if self._ended.pop(order.key, None):
                 self._remove(order.key)
         elif channel := self._running.get(order.key):
@@ -130,7 +132,7 @@ class Spool:
     def _control(self, key: StepKey) -> str:
         return f"/proc/self/fd/{self._folder}/{entry_name(key)}/{CONTROL}"  # a socket's path holds only 107 bytes
 
-    def _launch(self, order: Launch) -> None:
+    def _launch(self, order: LaunchStep) -> None:
         key = order.step.key
         if key in self._running or key in self._ended:
             return
@@ -181,7 +183,7 @@ class Spool:
                 result = _decode_result(file.read())
         except FileNotFoundError:
             self._launch_failed(not_started(key, "slurmstepd ended before it had started the step; see slurmd's log"))
-        except (OSError, Malformed):
+        except (OSError, MalformedMessage):
             self._sweep(key)
         else:
             self._supervisor_reported(result)

@@ -3,20 +3,20 @@
 import os
 from collections.abc import Callable
 
-from batchyard.client.transport.codec import PROTOCOL, Malformed, decoder
-from batchyard.client.transport.door import Knock, Response
-from batchyard.client.transport.loop import Loop, Timer
+from batchyard.client.transport.codec import PROTOCOL, MalformedMessage, decoder
+from batchyard.client.transport.local_rpc import RpcRequest, RpcResponse
+from batchyard.client.transport.loop import EventLoop, Timer
 from batchyard.conf.records import Config
 from batchyard.daemon.common import link
 from batchyard.daemon.common.process import log
-from batchyard.daemon.common.rpc_server import Door
+from batchyard.daemon.common.rpc_server import LocalRpcServer
 from batchyard.daemon.slurmd.line import Line
 from batchyard.sched.model.events import Heartbeat, Registered
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import heartbeat_interval
 from batchyard.sched.model.replies import UNREACHABLE, Refusal
 
-_decode = decoder(link.Downward)
+_decode = decoder(link.ToNode)
 
 
 class Uplink:
@@ -24,26 +24,28 @@ class Uplink:
 
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         config: Config,
         name: str,
         registration: Callable[[], Registered],
         heartbeat: Callable[[], Heartbeat],
-        on_message: Callable[[link.Downward], object],
+        on_message: Callable[[link.ToNode], object],
     ) -> None:
         self.objection = ""  # the controller's, to the last registration
         self._loop, self._registration, self._heartbeat, self._on_message = loop, registration, heartbeat, on_message
-        self._session, self._joined = link.Session(os.urandom(8)), False
+        self._session, self._joined = link.LinkSession(os.urandom(8)), False
         self._problem, self._interval = "", heartbeat_interval(config.settings)
         self._away = f"this host cannot reach the controller on {config.settings.controller_host}, or it is not running"
         self._next_beat: Timer = loop.after(self._interval, self._beat)
-        self._door = Door(loop, config.path, "/node", self._forward, lambda number: self.send(link.CallerLeft(number)))
+        self._door = LocalRpcServer(
+            loop, config.path, "/node", self._forward, lambda number: self.send(link.ClientDisconnected(number))
+        )
         self._line = Line(loop, config, name, self._receive, self._start_over, self._complain)
 
-    def send(self, message: link.Upward) -> None:
+    def send(self, message: link.ToController) -> None:
         """What is dropped here is in the next registration."""
         if self._joined:
-            self._line.send(self._session.seal(message))
+            self._line.send(self._session.encode_next(message))
 
     def register(self) -> None:
         if self._joined:
@@ -53,9 +55,9 @@ class Uplink:
         self._line.close()
 
     def _begin_session(self, joined: bool) -> None:
-        self._session, self._joined = link.Session(os.urandom(8)), joined
-        for number in list(self._door.callers):
-            self._door.drop(number)
+        self._session, self._joined = link.LinkSession(os.urandom(8)), joined
+        for number in list(self._door.connections):
+            self._door.disconnect(number)
 
     def _start_over(self) -> None:
         """The controller answers a heartbeat in a session that it does not know with an invitation."""
@@ -63,15 +65,15 @@ class Uplink:
         self._beat()
 
     def _beat(self) -> None:
-        self._line.send(self._session.seal(self._heartbeat()))
+        self._line.send(self._session.encode_next(self._heartbeat()))
         self._next_beat.cancel()
         self._next_beat = self._loop.after(self._interval, self._beat)
 
-    def _forward(self, number: int, caller: Identity, knock: Knock) -> None:
+    def _forward(self, number: int, caller: Identity, knock: RpcRequest) -> None:
         if self._joined:
-            self.send(link.Forwarded(number, caller, knock))
+            self.send(link.ForwardedRpc(number, caller, knock))
         else:
-            self._door.answer(number, Response(Refusal(UNREACHABLE, self._problem or self._away)), True)
+            self._door.respond(number, RpcResponse(Refusal(UNREACHABLE, self._problem or self._away)), True)
 
     def _receive(self, data: bytes) -> None:
         try:
@@ -82,29 +84,29 @@ class Uplink:
                     " install the same batchyard on both"
                 )
                 return
-            message: link.Downward = _decode(envelope.body)
-        except Malformed as error:
+            message: link.ToNode = _decode(envelope.body)
+        except MalformedMessage as error:
             self._complain(f"cannot understand the controller: {error}")
             return
         if envelope.session != self._session.name:
             return
-        if isinstance(message, link.Invite):
+        if isinstance(message, link.SessionInvitation):
             self._begin_session(joined=True)
-            self.send(link.Join(message.invitation, self._registration()))
-        elif not self._session.follows(envelope):
+            self.send(link.OpenSession(message.invitation, self._registration()))
+        elif not self._session.receive_in_order(envelope):
             self._start_over()
-        elif isinstance(message, link.Relayed):
-            self._door.answer(message.number, message.response, message.last)
-        elif isinstance(message, link.Welcome):
+        elif isinstance(message, link.ForwardedResponse):
+            self._door.respond(message.number, message.response, message.last)
+        elif isinstance(message, link.RegistrationAck):
             self._welcomed(message)
             self._on_message(message)
         else:
             self._on_message(message)
 
-    def _welcomed(self, welcome: link.Welcome) -> None:
-        if welcome.objection and welcome.objection != self.objection:
-            log.error("the controller will not use this host: %s", welcome.objection)
-        self._problem, self.objection = "", welcome.objection
+    def _welcomed(self, welcome: link.RegistrationAck) -> None:
+        if welcome.reject_reason and welcome.reject_reason != self.objection:
+            log.error("the controller will not use this host: %s", welcome.reject_reason)
+        self._problem, self.objection = "", welcome.reject_reason
         if welcome.heartbeat != self._interval:
             self._interval = welcome.heartbeat
             self._beat()

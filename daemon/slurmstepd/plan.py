@@ -19,7 +19,7 @@ from batchyard.sched.model.device_variables import device_variables, devices_of,
 from batchyard.sched.model.environment import Variables
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import CONTROLLER
-from batchyard.sched.model.orders import Launch
+from batchyard.sched.model.node_commands import LaunchStep
 from batchyard.sched.model.resources import Part, Share
 from batchyard.sched.model.step import BATCH, HOOKS, INTERACTIVE, PROLOG
 
@@ -37,7 +37,7 @@ class Task:
 
 
 class Plan:
-    def __init__(self, context: Context, launch: Launch) -> None:
+    def __init__(self, context: Context, launch: LaunchStep) -> None:
         self.context, self.job, self.step = context, launch.job, launch.step
         self.folder = os.path.join(context.spool, entry_name(self.step.key))
         self.node_id = self.step.nodes.index(context.node)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from batchyard.client.transport import stream
-from batchyard.client.transport.loop import Loop, Timer
+from batchyard.client.transport.loop import EventLoop, Timer
 from batchyard.daemon.slurmstepd import family
 from batchyard.daemon.slurmstepd.context import not_started
 from batchyard.daemon.slurmstepd.memory import MemoryWatch
@@ -17,7 +17,7 @@ from batchyard.daemon.slurmstepd.plan import Plan
 from batchyard.daemon.slurmstepd.stdio.streams import Streams
 from batchyard.daemon.slurmstepd.tasks import Tasks
 from batchyard.sched.model.job import Exit, JobState
-from batchyard.sched.model.orders import AnyOrder, Say, Signal, Steer
+from batchyard.sched.model.node_commands import AnyStepCommand, NotifyStep, SetStepState, SignalStep
 from batchyard.sched.model.step import BATCH, HOOKS, OUT_OF_MEMORY, Result
 from batchyard.sched.model.telemetry import Readings
 
@@ -41,7 +41,7 @@ def describe(error: Exception) -> str:
 
 
 class Run:
-    def __init__(self, loop: Loop, plan: Plan, finish: Callable[[Result], object]) -> None:
+    def __init__(self, loop: EventLoop, plan: Plan, finish: Callable[[Result], object]) -> None:
         self._loop, self._plan, self._finish = loop, plan, finish
         self._streams = Streams(loop, plan, self._from_srun, self._srun_gone)
         self.tasks = Tasks(loop, plan, self._streams, self._tasks_gone)
@@ -53,7 +53,7 @@ class Run:
         self._limit: Timer | None = None
         self._result: Result | None = None  # once all that is left is for srun to take the last output
 
-    def begin(self, steer: Steer) -> None:
+    def begin(self, steer: SetStepState) -> None:
         try:
             if self._plan.program.srun:
                 self._streams.call_srun(self._plan.program.srun)
@@ -63,16 +63,16 @@ class Run:
             self._fail(error)
         self._steer(steer)
 
-    def obey(self, order: AnyOrder | Readings) -> None:
+    def obey(self, order: AnyStepCommand | Readings) -> None:
         match order:
-            case Steer():
+            case SetStepState():
                 self._steer(order)
-            case Signal() if order.children:
+            case SignalStep() if order.children:
                 family.signal_all(order.signal)
-            case Signal():
+            case SignalStep():
                 for pid in self.tasks.running:
                     family.send(pid, order.signal)
-            case Say():
+            case NotifyStep():
                 self._streams.remark(order.text)
             case Readings():
                 self.tasks.gauge.note(order, self.tasks.running)
@@ -150,7 +150,7 @@ class Run:
             interval = self._plan.context.settings.sample_interval or _MEMORY_CHECK_INTERVAL
             self._loop.after(interval, self._check_memory)
 
-    def _steer(self, steer: Steer) -> None:
+    def _steer(self, steer: SetStepState) -> None:
         if steer.suspended != self._suspended and not self._stopping:
             self._suspended = steer.suspended
             for _ in range(2):  # the second round catches a child that was forked during the first

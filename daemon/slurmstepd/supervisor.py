@@ -6,9 +6,9 @@ import signal
 import socket
 import sys
 
-from batchyard.client.transport.channel import Channel, serve
-from batchyard.client.transport.codec import Malformed, decoder, encode
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.channel import Channel, accept_connections
+from batchyard.client.transport.codec import MalformedMessage, decoder, encode
+from batchyard.client.transport.loop import EventLoop
 from batchyard.daemon.slurmstepd import family
 from batchyard.daemon.slurmstepd.containment.confinement import MASKS
 from batchyard.daemon.slurmstepd.context import RESULT, SCRIPT, Context, entry_name, not_started, spool_failure
@@ -17,17 +17,17 @@ from batchyard.daemon.slurmstepd.run import LAUNCH_FAILURE, Run, describe
 from batchyard.daemon.slurmstepd.spawn import acting_as
 from batchyard.sched.model.events import Sampled, StepEnded
 from batchyard.sched.model.job import JobState
-from batchyard.sched.model.orders import AnyOrder, Launch, Sample
+from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, SampleStepUsage
 from batchyard.sched.model.step import BATCH, Result
 from batchyard.sched.model.telemetry import Readings
 
-_decode_order = decoder(AnyOrder | Readings)
+_decode_order = decoder(AnyStepCommand | Readings)
 _HURRY = 2  # seconds between SIGTERM and SIGKILL when the supervisor itself is told to end
 
 
 class Supervisor:
     def __init__(self, context: Context, listener: socket.socket) -> None:
-        self._context, self._listener, self._loop = context, listener, Loop()
+        self._context, self._listener, self._loop = context, listener, EventLoop()
         self._daemon: Channel | None = None
         self._run: Run | None = None
         self._result_file = -1
@@ -38,7 +38,7 @@ class Supervisor:
         self._loop.on_signal(signal.SIGCHLD, lambda: self._run.reap() if self._run else None)
         for number in (signal.SIGTERM, signal.SIGINT):
             self._loop.on_signal(number, lambda: self._run.stop(JobState.CANCELLED, _HURRY) if self._run else None)
-        serve(self._loop, self._listener, self._accept)
+        accept_connections(self._loop, self._listener, self._accept)
         self._loop.run(until=lambda: self._done)
         self._listener.close()
         if self._daemon:
@@ -58,21 +58,21 @@ class Supervisor:
             closed()
         self._daemon = Channel(self._loop, sock, _decode_order, self._obey, closed)
 
-    def _obey(self, order: AnyOrder | Readings) -> None:
-        if isinstance(order, Launch):
+    def _obey(self, order: AnyStepCommand | Readings) -> None:
+        if isinstance(order, LaunchStep):
             self._launch(order)
-        elif self._run and isinstance(order, Sample) and self._daemon:
+        elif self._run and isinstance(order, SampleStepUsage) and self._daemon:
             self._run.tasks.sample()
             self._daemon.send(Sampled(self._context.node, order.key, self._run.tasks.usage()))
         elif self._run:
             self._run.obey(order)
 
-    def _launch(self, launch: Launch) -> None:
+    def _launch(self, launch: LaunchStep) -> None:
         family.brand(os.path.join(self._context.spool, entry_name(launch.step.key)))
         try:
             plan = Plan(self._context, launch)
             run = Run(self._loop, plan, self._finish)
-        except (OSError, ValueError, LookupError, Malformed) as error:
+        except (OSError, ValueError, LookupError, MalformedMessage) as error:
             self._finish(Result(launch.step.key, LAUNCH_FAILURE, failure=describe(error)))
             return
         if failure := self._prepare(plan, run):
@@ -80,7 +80,7 @@ class Supervisor:
             self._finish(failure)
         else:
             self._run = run
-            run.begin(launch.steer)
+            run.begin(launch.desired_state)
 
     def _prepare(self, plan: Plan, run: Run) -> Result | None:
         """What fails here is the node's fault, and not the job's."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import reduce
 
 from batchyard.client.transport import stream
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.daemon.slurmstepd import family
 from batchyard.daemon.slurmstepd.containment.confinement import Confinement
 from batchyard.daemon.slurmstepd.context import HOOK_OUTPUT
@@ -29,7 +29,7 @@ _HOOK_OUTPUT_KEPT = 4096  # bytes
 class _HookOutput:
     """The end of what a prolog or epilog writes to its two streams."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: EventLoop) -> None:
         ours, self.fd = os.pipe()
         self._reader = Reader(loop, ours, self._keep)
         self._tail = b""
@@ -45,7 +45,7 @@ class _HookOutput:
 
 
 class Tasks:
-    def __init__(self, loop: Loop, plan: Plan, streams: Streams, on_end: Callable[[], object]) -> None:
+    def __init__(self, loop: EventLoop, plan: Plan, streams: Streams, on_end: Callable[[], object]) -> None:
         self.exit, self.running = SUCCESS, dict[int, Task]()
         self.gauge = Gauge(plan)
         self._loop, self._plan, self._streams, self._on_end = loop, plan, streams, on_end

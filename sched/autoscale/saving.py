@@ -20,7 +20,7 @@ from batchyard.sched.model.elastic import RunProgram
 from batchyard.sched.model.events import Note, Snapshot, Tell
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import Power, Wish
-from batchyard.sched.model.orders import PowerDown
+from batchyard.sched.model.node_commands import PowerDownNode
 from batchyard.sched.policy.base import Policy
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node
@@ -150,7 +150,7 @@ class PowerSaving(Policy):
         timeout = max(time or 0 for each in stated for time in (each.resume_timeout, each.suspend_timeout))
         cluster.effects.append(Note(f"running {program} for {names}"))
         if action.on_node:
-            cluster.effects += [Tell(node.name, PowerDown((*action.words, node.name), timeout)) for node in group]
+            cluster.effects += [Tell(node.name, PowerDownNode((*action.words, node.name), timeout)) for node in group]
         else:
             cluster.effects.append(RunProgram((*action.words, names), timeout, resume_file))
 

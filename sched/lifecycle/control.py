@@ -12,7 +12,7 @@ from batchyard.sched.lifecycle.steps import running
 from batchyard.sched.model.calls import Act, Action, Kill, Notify
 from batchyard.sched.model.events import Called, Tell
 from batchyard.sched.model.job import Identity, Job, JobRef, JobState, Kind
-from batchyard.sched.model.orders import Say, Signal
+from batchyard.sched.model.node_commands import NotifyStep, SignalStep
 from batchyard.sched.model.replies import (
     ACCESS_DENIED,
     ALREADY_DONE,
@@ -49,7 +49,7 @@ def kill(cluster: ClusterState, event: Called, call: Kill) -> Work[Outcome]:
             if call.signal is None:
                 running.stop(cluster, job, step, JobState.CANCELLED)
             else:
-                running.tell(cluster, step, Signal(step.key, call.signal, children=step.id != BATCH))
+                running.tell(cluster, step, SignalStep(step.key, call.signal, children=step.id != BATCH))
         elif job.finished or (job.completing and job.state is not JobState.REQUEUED and call.signal is None):
             raise Refused(ALREADY_DONE)
         elif call.signal is None or (call.signal == signal.SIGKILL and not job.holds_nodes):
@@ -74,7 +74,7 @@ def notify(cluster: ClusterState, event: Called, call: Notify) -> Work[Outcome]:
         for ticket in cluster.attached.get(job.id, ()):
             cluster.reply(ticket, Message(call.text), last=False)
         if step := cluster.allocations[job.id].steps.get(BATCH):
-            cluster.effects.append(Tell(step.nodes[0], Say(step.key, call.text)))
+            cluster.effects.append(Tell(step.nodes[0], NotifyStep(step.key, call.text)))
 
     return Visit(cluster, event.caller, act).each_record(call.targets)
 

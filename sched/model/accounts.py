@@ -3,7 +3,7 @@
 from enum import IntEnum, StrEnum
 
 from batchyard.conf.records import Amount, Record
-from batchyard.sched.model.messages import Answer, Call, Entry, Query
+from batchyard.sched.model.messages import Answer, Call, Query, StoredEntry
 
 # By sacctmgr's name for the limit, and then by TRES, such as "gres/gpu"; a limit that is one number has it under "".
 # Memory is in MiB, and times are in minutes. What is absent has no limit, or in an association is inherited.
@@ -14,7 +14,7 @@ NORMAL = "normal"  # the QOS
 PARENT_SHARES = 2**31 - 1  # the number by which Slurm's dumps and JSON say Fairshare=parent
 
 
-class Association(Entry, frozen=True, tag="Association"):
+class Association(StoredEntry, frozen=True, tag="Association"):
     """Of a user with an account, or with no user, of the account itself."""
 
     id: int
@@ -36,7 +36,7 @@ class Association(Entry, frozen=True, tag="Association"):
         return str(self.id)
 
 
-class Qos(Entry, frozen=True, tag="Qos"):
+class Qos(StoredEntry, frozen=True, tag="Qos"):
     id: int
     name: str
     priority: int = 0
@@ -56,7 +56,7 @@ class Qos(Entry, frozen=True, tag="Qos"):
         return self.name
 
 
-class Account(Entry, frozen=True, tag="Account"):
+class Account(StoredEntry, frozen=True, tag="Account"):
     name: str
     description: str = ""
     organization: str = ""
@@ -76,7 +76,7 @@ class Level(IntEnum):
     ADMINISTRATOR = 2
 
 
-class User(Entry, frozen=True, tag="User"):
+class User(StoredEntry, frozen=True, tag="User"):
     name: str
     level: Level = Level.NONE
     wckeys: tuple[str, ...] = ()
@@ -87,7 +87,7 @@ class User(Entry, frozen=True, tag="User"):
         return self.name
 
 
-class Serials(Entry, frozen=True, tag="Serials"):
+class Serials(StoredEntry, frozen=True, tag="Serials"):
     """An id is never given twice, since usage and jobs are filed under it."""
 
     association: int = 0

@@ -219,7 +219,7 @@ class Shutdown(Call, frozen=True, tag="Shutdown"):
 
 
 # These may stay open for as long as a job runs, or a node is away.
-WAITING_CALLS = Attach, Wait, CreateStep, MeasureSteps, feed.Follow, feed.ReadChanges
+WAITING_CALLS = Attach, Wait, CreateStep, MeasureSteps, feed.WatchCluster, feed.ReadJobChanges
 
 AnyCall = (
     Ping

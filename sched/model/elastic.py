@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 from batchyard.conf.records import NodeConf, Recipe, Record
-from batchyard.sched.model.messages import Answer, Call, Entry, Query
+from batchyard.sched.model.messages import Answer, Call, Query, StoredEntry
 from batchyard.sched.model.resources import Count, Request
 
 STARTING_NODES = "WaitingForNodes"  # the reason of a job that needs nodes which have yet to be launched
@@ -57,7 +57,7 @@ class RequestCapacity(Call, frozen=True, tag="RequestCapacity"):
     add: bool = False
 
 
-class StandingRequest(Entry, frozen=True, tag="StandingRequest"):
+class StandingRequest(StoredEntry, frozen=True, tag="StandingRequest"):
     bundles: tuple[Bundle, ...] = ()
 
     @property

@@ -5,7 +5,7 @@ from batchyard.sched.model import accounts, elastic, reservations, shares
 from batchyard.sched.model.calls import AnyCall
 from batchyard.sched.model.job import Identity, Job
 from batchyard.sched.model.node import NodeFacts, NodeStatus, StoreId
-from batchyard.sched.model.orders import AnyOrder, PowerDown
+from batchyard.sched.model.node_commands import AnyStepCommand, PowerDownNode
 from batchyard.sched.model.outcomes import Recall, Recalled
 from batchyard.sched.model.replies import AnyAnswer
 from batchyard.sched.model.step import Result, Step, StepKey
@@ -89,7 +89,7 @@ class Reply(Record, frozen=True):
 
 class Tell(Record, frozen=True):
     node: str
-    order: AnyOrder | PowerDown
+    order: AnyStepCommand | PowerDownNode
 
 
 class Mail(Record, frozen=True):

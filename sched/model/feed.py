@@ -12,29 +12,29 @@ from batchyard.conf.records import Record
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.messages import Answer, Query
 
-MOST_NAMED = 256  # jobs in one call
-UNFINISHED = "PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "COMPLETING"
+MAX_NAMED_JOBS = 256  # jobs in one call
+UNFINISHED_STATES = "PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "COMPLETING"
 
 Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-Named = Annotated[tuple[Number, ...], Meta(max_length=MOST_NAMED)]
+Named = Annotated[tuple[Number, ...], Meta(max_length=MAX_NAMED_JOBS)]
 
 
-class ReadLog(Query, frozen=True, tag="ReadLog"):
+class ReadJobLog(Query, frozen=True, tag="ReadLog"):
     """-> Log, of all the runs of one record, also after it has left memory. A task's id is its own, not its array's."""
 
     job: Number
 
 
-class LogLine(Record, frozen=True):
+class JobLogLine(Record, frozen=True):
     time: float
     text: str
 
 
-class Log(Answer, frozen=True, tag="Log"):
-    lines: list[LogLine]
+class JobLog(Answer, frozen=True, tag="Log"):
+    lines: list[JobLogLine]
 
 
-class Follow(Query, frozen=True, tag="Follow"):
+class WatchCluster(Query, frozen=True, tag="Follow"):
     """-> News, then Jobs and Nodes in parts, then Done: what has changed since the News that gave the mark."""
 
     resume_token: bytes = field(name="mark", default=b"")
@@ -43,19 +43,19 @@ class Follow(Query, frozen=True, tag="Follow"):
     )  # pending jobs to send in any case, since their reasons change without a word
 
 
-class News(Answer, frozen=True, tag="News"):
+class WatchUpdate(Answer, frozen=True, tag="News"):
     resume_token: bytes = field(name="mark")  # good for one call
     is_full: bool = field(name="whole")  # all unfinished jobs, nodes and partitions follow, so forget the earlier ones
 
 
-class ReadChanges(Query, frozen=True, tag="ReadChanges"):
+class ReadJobChanges(Query, frozen=True, tag="ReadChanges"):
     """-> Changes, once there are any past `after`; at once, and with none, if that is None."""
 
     after: Number | None = None
     jobs: Named = ()  # only these jobs and arrays
 
 
-class Change(Record, frozen=True):
+class JobChange(Record, frozen=True):
     """A run has come to a state. The tasks of an array become PENDING together, on the array's own record."""
 
     number: int
@@ -64,10 +64,10 @@ class Change(Record, frozen=True):
     job: Job  # as that run is now
 
 
-class Changes(Answer, frozen=True, tag="Changes"):
-    changes: list[Change]  # none, if those that were read are not for this caller
+class JobChanges(Answer, frozen=True, tag="Changes"):
+    changes: list[JobChange]  # none, if those that were read are not for this caller
     last: int  # the `after` of the next call
 
 
-AnyCall = ReadLog | Follow | ReadChanges
-AnyAnswer = Log | News | Changes
+AnyCall = ReadJobLog | WatchCluster | ReadJobChanges
+AnyAnswer = JobLog | WatchUpdate | JobChanges

@@ -19,7 +19,7 @@ class Answer(Record, frozen=True, tag=True):
     pass
 
 
-class Entry(Record, frozen=True, tag=True):
+class StoredEntry(Record, frozen=True, tag=True):
     """Something that a policy keeps in the store."""
 
     @property

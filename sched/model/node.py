@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 from batchyard.conf.records import Device, Labels, NodeConf, Recipe, Record, Settings
-from batchyard.sched.model.messages import Entry
+from batchyard.sched.model.messages import StoredEntry
 from batchyard.sched.model.resources import Holding
 from batchyard.sched.model.telemetry import DeviceUse
 
@@ -36,7 +36,7 @@ class Wish(StrEnum):
     FORCE = "force"  # likewise, and its jobs were ended
 
 
-class StoreId(Entry, frozen=True, tag="StoreId"):
+class StoreId(StoredEntry, frozen=True, tag="StoreId"):
     """Made at random with the store. Nodes remember it, so a controller can tell whether their jobs are its own."""
 
     value: str

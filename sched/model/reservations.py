@@ -1,7 +1,7 @@
 """Reservations. Times are seconds since the epoch, and durations are seconds."""
 
 from batchyard.conf.records import Record
-from batchyard.sched.model.messages import Answer, Call, Entry, Query
+from batchyard.sched.model.messages import Answer, Call, Query, StoredEntry
 from batchyard.sched.model.resources import Count, Placement
 
 DELETED = "ReservationDeleted"  # why a job is held whose reservation has ended
@@ -18,7 +18,7 @@ Names = tuple[str, ...]
 Counts = dict[str, Count]  # of licences by name, or of devices by name[:type]
 
 
-class Reservation(Entry, frozen=True, tag="Reservation"):
+class Reservation(StoredEntry, frozen=True, tag="Reservation"):
     name: str
     serial: int = 0
     start: float = 0  # these two are of the current or next occurrence

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from batchyard.conf.records import Record
-from batchyard.sched.model.messages import Answer, Entry, Query
+from batchyard.sched.model.messages import Answer, Query, StoredEntry
 
 Tres = dict[str, float]  # by name in lower case, such as "gres/gpu"; memory is in MiB
 JOBS = ""  # stands among the TRES for the job itself, of which each has one
@@ -13,7 +13,7 @@ HIGHEST_PRIORITY = 2**32 - 1
 MOST_FACTORS = 1000  # jobs in one call, so that other requests get a turn
 
 
-class Consumption(Entry, frozen=True, tag="Consumption"):
+class Consumption(StoredEntry, frozen=True, tag="Consumption"):
     """All that the jobs of an association, a QOS or a user with no association had used by some time."""
 
     name: str

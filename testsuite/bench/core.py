@@ -14,7 +14,7 @@ from batchyard.daemon.slurmctld.main import GC_THRESHOLDS
 from batchyard.sched.core import Core
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.node import NodeFacts
-from batchyard.sched.model.orders import Launch
+from batchyard.sched.model.node_commands import LaunchStep
 from batchyard.sched.model.step import Result
 from bench import workload
 
@@ -32,7 +32,7 @@ class Simulation:
 
     def handle(self, event):
         for effect in self.core.handle(event, self.now):
-            if type(effect) is events.Tell and type(effect.order) is Launch:
+            if type(effect) is events.Tell and type(effect.order) is LaunchStep:
                 self.starts += 1
                 heapq.heappush(
                     self.ends, (self.now + self.rng.uniform(5, 60), self.starts, effect.node, effect.order.step.key)

@@ -17,23 +17,23 @@ from batchyard.daemon.common import link
 from batchyard.daemon.common.key import read_keys
 from batchyard.sched.model.events import Heartbeat, Registered, StepEnded
 from batchyard.sched.model.node import NodeFacts
-from batchyard.sched.model.orders import Forget, Launch, Steer
+from batchyard.sched.model.node_commands import AckResult, LaunchStep, SetStepState
 from batchyard.sched.model.step import Result
 
-decode_body = decoder(link.Downward)
+decode_body = decoder(link.ToNode)
 BEAT = 30
 
 
 class Node:
     def __init__(self, name, socket, later, lifetime, on_unknown):
         self.name, self.socket, self.later, self.lifetime, self.on_unknown = name, socket, later, lifetime, on_unknown
-        self.session, self.running, self.ended, self.joined = link.Session(os.urandom(8)), set(), {}, 0
+        self.session, self.running, self.ended, self.joined = link.LinkSession(os.urandom(8)), set(), {}, 0
 
     def send(self, message):
-        self.socket.send(self.session.seal(message))
+        self.socket.send(self.session.encode_next(message))
 
     def ask_to_join(self):
-        self.session, self.joined = link.Session(os.urandom(8)), 0
+        self.session, self.joined = link.LinkSession(os.urandom(8)), 0
         self.send(Heartbeat(self.name))
 
     def registration(self):
@@ -55,25 +55,25 @@ class Node:
             if envelope.session != self.session.name:
                 continue
             message = decode_body(envelope.body)
-            if isinstance(message, link.Invite):
+            if isinstance(message, link.SessionInvitation):
                 if self.joined:
                     self.on_unknown(self)
-                self.session, self.joined = link.Session(os.urandom(8)), time.monotonic()
-                self.send(link.Join(message.invitation, self.registration()))
-            elif not self.session.follows(envelope):
+                self.session, self.joined = link.LinkSession(os.urandom(8)), time.monotonic()
+                self.send(link.OpenSession(message.invitation, self.registration()))
+            elif not self.session.receive_in_order(envelope):
                 self.ask_to_join()
             else:
-                self.obey(message.order if isinstance(message, link.Timed) else message)
+                self.obey(message.order if isinstance(message, link.TimestampedCommand) else message)
 
     def obey(self, order):
-        if isinstance(order, Launch) and (key := order.step.key) not in self.running and key not in self.ended:
+        if isinstance(order, LaunchStep) and (key := order.step.key) not in self.running and key not in self.ended:
             self.running.add(key)
             self.later(random.uniform(0.1, 1.9) * self.lifetime, self, lambda: self.end(key))
-        elif isinstance(order, Steer) and order.stop:
+        elif isinstance(order, SetStepState) and order.stop:
             self.end(order.key)
-        elif isinstance(order, Forget):
+        elif isinstance(order, AckResult):
             self.ended.pop(order.key, None)
-        elif isinstance(order, link.Reload):
+        elif isinstance(order, link.ReloadConfig):
             self.send(self.registration())
 
 
@@ -96,7 +96,7 @@ def main(conf, first, count, lifetime):
 
     restarted = 0
     for conf_node in config.nodes[first : first + count]:
-        socket = curve.client(context, keys.server, keys.client, keys.client_secret)
+        socket = curve.client_socket(context, keys.server, keys.client, keys.client_secret)
         socket.routing_id, socket.reconnect_ivl = conf_node.name.encode(), 2000
         socket.connect(link.endpoint(config, listening=False))
         node = by_fd[socket.fileno()] = Node(conf_node.name, socket, later, lifetime, unknown)

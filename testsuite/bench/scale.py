@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from batchyard.client.cluster import Cluster, new_token
+from batchyard.client.rpc_client import RpcClient, new_token
 from batchyard.client.transport.codec import encode
 from batchyard.client.transport.program import Program
 from batchyard.daemon.slurmctld.store.store import Store
@@ -32,7 +32,7 @@ class Site(contextlib.ExitStack):
         super().__init__()
         self.folder, self.nodes = Path(self.enter_context(tempfile.TemporaryDirectory())), nodes
         self.conf = str(workload.write_conf(self.folder, nodes, *policy))
-        self.cluster, self.environ = Cluster(self.conf, patience=120), os.environ | {"SLURM_CONF": self.conf}
+        self.cluster, self.environ = RpcClient(self.conf, retry_seconds=120), os.environ | {"SLURM_CONF": self.conf}
 
     def spawn(self, *argv):
         process = subprocess.Popen(argv, env=self.environ, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)

@@ -13,7 +13,7 @@ from batchyard.sched.core import Core
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.job import SUCCESS, Identity, Job, JobSpec
 from batchyard.sched.model.node import CONTROLLER, NodeFacts
-from batchyard.sched.model.orders import Launch, Signal
+from batchyard.sched.model.node_commands import LaunchStep, SignalStep
 from batchyard.sched.model.outcomes import Recall
 from batchyard.sched.model.replies import Accepted
 from batchyard.sched.model.resources import Request
@@ -152,9 +152,9 @@ class Rig:
                     self.replies.setdefault(ticket, []).append(answer)
                 case events.Mail(job, what):
                     self.mails.append((job.id, what))
-                case events.Tell(_, Signal() as signal):
+                case events.Tell(_, SignalStep() as signal):
                     self.signals.append((self.now, signal))
-                case events.Tell(node, Launch(_, step)):
+                case events.Tell(node, LaunchStep(_, step)):
                     assert (node, step.key) not in self.launched, "launched twice"
                     self.launched.add((node, step.key))
                     self.running[node, step.key] = step

@@ -12,7 +12,7 @@ from batchyard.sched.handlers.queries import node_state
 from batchyard.sched.model import calls, elastic, events
 from batchyard.sched.model.elastic import Verb
 from batchyard.sched.model.node import CONTROLLER, NodeFacts, Power
-from batchyard.sched.model.orders import PowerDown
+from batchyard.sched.model.node_commands import PowerDownNode
 from batchyard.sched.model.replies import Done, Refusal
 from batchyard.sched.model.reservations import Changes, CreateReservation
 from batchyard.sched.model.resources import Request
@@ -86,7 +86,7 @@ class Sky(Lab):
                 self.errands.append(effect)
                 self.listings[effect.type] += effect.verb is Verb.LIST
                 self.sent += [effect] * (effect.verb is not Verb.LIST)
-            case elastic.RunProgram() | events.Tell(_, PowerDown()):
+            case elastic.RunProgram() | events.Tell(_, PowerDownNode()):
                 self.programs.append(getattr(effect, "order", effect))
 
     def provide(self):

@@ -5,10 +5,10 @@ from types import SimpleNamespace as Stub
 import pytest
 from simulation.lab import ANN, BOB, Lab
 
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.daemon.slurmctld.feed.mirrors import MAX_FOLLOWERS, Mirrors
 from batchyard.sched.model.events import SaveJob
-from batchyard.sched.model.feed import Follow
+from batchyard.sched.model.feed import WatchCluster
 from batchyard.sched.model.replies import Jobs, Refused
 
 
@@ -16,11 +16,11 @@ class Follower:
     def __init__(self, lab, user):
         self.user, self.mark, self.sent = user, b"", []
         listings, callers = Stub(add=lambda _, __, parts: self.sent.extend(parts)), Stub(on_leave=lambda *_: None)
-        self.mirrors = Mirrors(Stub(engine=lab, loop=Loop(), listings=listings, callers=callers))
+        self.mirrors = Mirrors(Stub(engine=lab, loop=EventLoop(), listings=listings, callers=callers))
 
     def read(self):
         """Whether it was sent everything, and the jobs."""
-        self.mirrors.follow(1, self.user, Follow(self.mark))
+        self.mirrors.follow(1, self.user, WatchCluster(self.mark))
         (news, *parts), self.sent = self.sent, []
         self.mark = news.resume_token
         return news.is_full, [job for part in parts if isinstance(part, Jobs) for job in part.jobs]
@@ -54,8 +54,8 @@ def test_one_user_s_waiting_followers_are_limited():
     for ticket in range(2, MAX_FOLLOWERS + 2):
         follower.mark = b""
         follower.read()
-        follower.mirrors.follow(ticket, ANN, Follow(follower.mark))
+        follower.mirrors.follow(ticket, ANN, WatchCluster(follower.mark))
     with pytest.raises(Refused, match="Too many"):
         follower.read()
-    follower.mirrors.follow(1, BOB, Follow())
+    follower.mirrors.follow(1, BOB, WatchCluster())
     assert follower.sent

@@ -39,7 +39,7 @@ def _forget_at_once(self, result, finish=Spool._finish):
         (Engine, "handle", _reply_before_the_commit, "handed out twice|is lost"),
         (Spool, "_finish", _forget_at_once, "launched twice"),
         (Node, "strays", property(lambda _: set(), lambda *_: None), "hold the same resource"),
-        (link.Session, "follows", lambda *_: True, "not everything has ended"),
+        (link.LinkSession, "receive_in_order", lambda *_: True, "not everything has ended"),
     ],
 )
 def test_the_seeds_notice_broken_logic(monkeypatch, owner, name, broken, finding):

@@ -12,7 +12,7 @@ from prometheus_client.openmetrics.parser import text_string_to_metric_families
 from simulation.lab import ANN, BOB, Lab, gpu
 from simulation.rig import NODES, Rig, requests
 
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.ranges import parse_ranges
 from batchyard.daemon.slurmctld.calls.listings import Listings
 from batchyard.daemon.slurmctld.diagnostics import chores, pauses
@@ -122,7 +122,7 @@ def test_jobs_and_nodes_agree_on_what_is_held(asked):
 
 
 def test_a_chore_gives_way_is_shared_and_survives_a_failure():
-    loop, runs, results, turns = Loop(), itertools.count(1), [], itertools.count()
+    loop, runs, results, turns = EventLoop(), itertools.count(1), [], itertools.count()
 
     def work():
         run = next(runs)

@@ -14,7 +14,7 @@ import pytest
 from msgspec import inspect
 
 from batchyard.client.transport import stream
-from batchyard.client.transport.door import Knock, Response
+from batchyard.client.transport.local_rpc import RpcRequest, RpcResponse
 from batchyard.client.transport.program import Program
 from batchyard.daemon.common import link
 from batchyard.daemon.slurmd.spool import Result
@@ -23,7 +23,7 @@ from batchyard.sched.model.calls import AnyCall
 from batchyard.sched.model.events import AnyEntry, Sampled, StepEnded
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import NodeStatus
-from batchyard.sched.model.orders import AnyOrder
+from batchyard.sched.model.node_commands import AnyStepCommand
 from batchyard.sched.model.step import Step
 from batchyard.sched.model.telemetry import Readings
 
@@ -32,10 +32,15 @@ GOLDEN = Path(__file__).parent / "formats"
 # A record that several formats contain is described in the first of them.
 FORMATS = {
     "store": {"job": Job, "step": Step, "node": NodeStatus, "entry": AnyEntry, "program": Program},
-    "spool": {"context": Context, "result": Result, "command": AnyOrder | Readings, "report": Sampled | StepEnded},
+    "spool": {
+        "context": Context,
+        "result": Result,
+        "command": AnyStepCommand | Readings,
+        "report": Sampled | StepEnded,
+    },
     "stdio": {"from_srun": stream.FromSrun, "to_srun": stream.ToSrun},
-    "rpc": {"request": Knock, "call": AnyCall, "response": Response},
-    "link": {"envelope": link.Envelope, "to_node": link.Downward, "to_controller": link.Upward},
+    "rpc": {"request": RpcRequest, "call": AnyCall, "response": RpcResponse},
+    "link": {"envelope": link.Envelope, "to_node": link.ToNode, "to_controller": link.ToController},
 }
 
 

@@ -16,8 +16,8 @@ from simulation.rig import USERS, Rig
 from batchyard.cli.cluster.completion import commands
 from batchyard.cli.console import Console, Failure
 from batchyard.cli.submit import sbatch
-from batchyard.client.transport.codec import Malformed, decoder, encode
-from batchyard.client.transport.door import Knock, Response
+from batchyard.client.transport.codec import MalformedMessage, decoder, encode
+from batchyard.client.transport.local_rpc import RpcRequest, RpcResponse
 from batchyard.client.transport.program import Program
 from batchyard.conf.ranges import parse_ranges
 from batchyard.daemon.common import link
@@ -144,7 +144,7 @@ def any_of(kind):
     return values(inspect.type_info(kind))
 
 
-@pytest.mark.parametrize("kind", [Knock, Response, calls.AnyCall, link.Upward, link.Downward, Job, Program])
+@pytest.mark.parametrize("kind", [RpcRequest, RpcResponse, calls.AnyCall, link.ToController, link.ToNode, Job, Program])
 @seeded(15)
 @given(data=st.data())
 def test_any_bytes_decode_or_are_malformed(kind, data):
@@ -154,7 +154,7 @@ def test_any_bytes_decode_or_are_malformed(kind, data):
     )
     for place in range(len(whole)):
         for mangled in (whole[:place], whole[:place] + splice + whole[place + 1 :]):
-            with contextlib.suppress(Malformed):
+            with contextlib.suppress(MalformedMessage):
                 decode(mangled)
 
 
@@ -175,10 +175,12 @@ def ask(rig, call, caller=USERS[1], store=None):
                 rig.core.own_job(caller, call.job)
             case statistics.ReadStatistics() | statistics.ResetStatistics():
                 pass
-            case calls.Reconfigure() | calls.Shutdown() | feed.Follow() | feed.ReadChanges() | feed.ReadLog():
+            case (
+                calls.Reconfigure() | calls.Shutdown() | feed.WatchCluster() | feed.ReadJobChanges() | feed.ReadJobLog()
+            ):
                 pass
             case _:
-                cached_decoder(list[Response])(encode([Response(answer) for answer in rig.call(call, caller)]))
+                cached_decoder(list[RpcResponse])(encode([RpcResponse(answer) for answer in rig.call(call, caller)]))
 
 
 @pytest.fixture(scope="module")
@@ -206,7 +208,7 @@ def test_the_core_answers_any_call_that_decodes(store, odd_calls, caller):
     ):
         rig.submit(spec, USERS[1])
     for call in odd_calls:
-        with contextlib.suppress(Malformed):
+        with contextlib.suppress(MalformedMessage):
             call = cached_decoder(calls.AnyCall)(encode(call))
             ask(rig, call, caller, store)
     rig.wait(100)

@@ -6,10 +6,10 @@ import pytest
 from stand_in import GPU_IS_LOST, LIBRARY_NOT_FOUND, NO_PERMISSION, REPORTED_MEMORY, SWITCH, VERSION_MISMATCH, Machine
 
 import atf
-from batchyard.client.transport.loop import Loop, Timer
+from batchyard.client.transport.loop import EventLoop, Timer
 from batchyard.conf import accelerators
 from batchyard.conf.records import Config, Device, Hardware, NodeConf
-from batchyard.daemon.common.process import Fatal
+from batchyard.daemon.common.process import FatalError
 from batchyard.daemon.slurmd import hardware
 from batchyard.daemon.slurmd.detection import census, limits, prober, sysfs
 from batchyard.daemon.slurmd.detection.card import METER
@@ -63,7 +63,7 @@ def test_readings_wait_their_turn_and_hold_only_what_nvml_tells(machine):
     machine.nvidia(V100, "GPU-a", minor=0, busy=30, used=5, processes=[1, 30, 5])  # in a container
     machine.slice_up(machine.nvidia(A100, "GPU-b", minor=1), 1, A100, {"MIG-x": "3g.20gb"})
     machine.tell(machine.nvidia(V100, "GPU-c", minor=2), error=GPU_IS_LOST)
-    loop, answers = Loop(), []
+    loop, answers = EventLoop(), []
     asker = prober.Prober(loop)
     for question in ("nvml", METER):
         asker.ask([question], answers.append)
@@ -185,7 +185,7 @@ def test_a_driver_that_hangs_fails_only_its_own_cards(machine, monkeypatch):
     machine.neuron(0)
     known = census.updated({}, prober.survey(["nvml", "nrt"]))
     machine.tell(0, hang="")
-    loop, answers, timers = Loop(), {}, []
+    loop, answers, timers = EventLoop(), {}, []
     monkeypatch.setattr(loop, "after", lambda _, callback: timers.append(callback) or Timer(callback))
     prober.Prober(loop).ask(["nvml", "nrt"], answers.update)
     atf.wait_for_file(machine.root / "nvml/0/hung", fatal=True)
@@ -270,7 +270,7 @@ def test_faulty_memory_rows_withdraw_a_card(machine):
 
 def test_a_probe_that_is_running_notices_an_upgraded_driver(machine):
     machine.nvidia(V100, "GPU-a", 0)
-    loop, faults = Loop(), []
+    loop, faults = EventLoop(), []
     asker = prober.Prober(loop)
     for count, status in enumerate((None, None, VERSION_MISMATCH), 1):
         machine.tell(0, init=status)
@@ -315,7 +315,7 @@ def test_fake_gpus_conf_stands_in_for_detection(machine):
         (("/dev/a",), "GPU-a", (0, 1), (2, -1), ("amd_gpu_env",)),
     ]
     machine.write("fake_gpus.conf", "k80|8")
-    with pytest.raises(Fatal, match=r"'k80\|8' is not TYPE"):
+    with pytest.raises(FatalError, match=r"'k80\|8' is not TYPE"):
         hardware.devices_of(node(""), config)
 
 

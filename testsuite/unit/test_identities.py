@@ -5,11 +5,11 @@ import pwd
 
 import pytest
 
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.daemon.common import identities
-from batchyard.daemon.common.identities import Identities, Peer
+from batchyard.daemon.common.identities import IdentityCache, PeerCredentials
 
-ALICE = Peer(1000, 100, (100, 200))
+ALICE = PeerCredentials(1000, 100, (100, 200))
 
 
 class Service:
@@ -17,8 +17,8 @@ class Service:
 
     def __init__(self):
         self.names, self.asked = {1000: "alice", 100: "users", 200: "lab"}, []
-        self.loop = Loop()
-        self.cache = Identities(self.loop)
+        self.loop = EventLoop()
+        self.cache = IdentityCache(self.loop)
 
     def look_up(self, number):
         self.asked.append(number)
@@ -72,4 +72,4 @@ def test_calls_that_wait_keep_their_order(service):
 def test_groups_that_the_socket_cannot_tell_come_from_the_name_service(service):
     user = pwd.getpwuid(0)
     service.names[0] = user.pw_name
-    assert service.identify(Peer(0, 7, None)).groups == tuple(os.getgrouplist(user.pw_name, 7))
+    assert service.identify(PeerCredentials(0, 7, None)).groups == tuple(os.getgrouplist(user.pw_name, 7))

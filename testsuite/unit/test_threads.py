@@ -5,13 +5,13 @@ import threading
 import weakref
 
 import atf
-from batchyard.client.transport.loop import Loop
-from batchyard.daemon.common.threads import Threads
+from batchyard.client.transport.loop import EventLoop
+from batchyard.daemon.common.threads import ThreadPool
 
 
 def outcomes(most, works):
-    loop, ended = Loop(), []
-    threads = Threads(loop, most)
+    loop, ended = EventLoop(), []
+    threads = ThreadPool(loop, most)
     for work in works:
         threads.run(work, lambda outcome: ended.append((outcome, threading.current_thread())))
     loop.run(until=lambda: len(ended) == len(works))

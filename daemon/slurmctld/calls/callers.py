@@ -6,10 +6,10 @@ from collections.abc import Callable
 from msgspec import Raw
 
 from batchyard.client.transport.codec import encode
-from batchyard.client.transport.door import Knock, Response
-from batchyard.client.transport.loop import Callback, Loop
+from batchyard.client.transport.local_rpc import RpcRequest, RpcResponse
+from batchyard.client.transport.loop import Callback, EventLoop
 from batchyard.daemon.common import link
-from batchyard.daemon.common.rpc_server import Door
+from batchyard.daemon.common.rpc_server import LocalRpcServer
 from batchyard.daemon.slurmctld.hosts.hub import Hub
 from batchyard.sched.model.events import HungUp
 from batchyard.sched.model.job import Identity
@@ -20,10 +20,10 @@ from batchyard.sched.model.replies import AnyAnswer
 class Callers:
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         conf: str,
         hub: Hub,
-        on_call: Callable[[int, Identity, Knock], object],
+        on_call: Callable[[int, Identity, RpcRequest], object],
         on_hangup: Callable[[HungUp], object],
     ) -> None:
         self._hub, self._on_call, self._on_hangup = hub, on_call, on_hangup
@@ -32,14 +32,14 @@ class Callers:
         self._uids: dict[int, int] = {}
         self._by_door: dict[str, dict[int, int]] = {}
         self._farewells: dict[int, Callback] = {}
-        self._door = Door(
+        self._door = LocalRpcServer(
             loop, conf, "", lambda *call: self.arrive(CONTROLLER, *call), lambda n: self.leave(CONTROLLER, n)
         )
 
     def __contains__(self, ticket: int) -> bool:
         return ticket in self._origins
 
-    def arrive(self, node: str, number: int, caller: Identity, knock: Knock) -> None:
+    def arrive(self, node: str, number: int, caller: Identity, knock: RpcRequest) -> None:
         ticket = next(self._tickets)
         self._origins[ticket] = node, number
         self._uids[ticket] = caller.uid
@@ -60,7 +60,7 @@ class Callers:
         """The callers at this door will call again."""
         for number in list(self._by_door.get(node, ())):
             if node == CONTROLLER:
-                self._door.drop(number)
+                self._door.disconnect(number)
             self.leave(node, number, gone=False)
         self._by_door.pop(node, None)
 
@@ -72,7 +72,7 @@ class Callers:
 
     def congested(self, ticket: int) -> bool:
         node, number = self._origins[ticket]
-        return node == CONTROLLER and self._door.callers[number].congested
+        return node == CONTROLLER and self._door.connections[number].congested
 
     def reply(self, ticket: int, answer: AnyAnswer, last: bool = True) -> None:
         if ticket not in self._origins:
@@ -82,6 +82,6 @@ class Callers:
             del self._origins[ticket], self._uids[ticket], self._by_door[node][number]
             self._farewells.pop(ticket, None)
         if node == CONTROLLER:
-            self._door.answer(number, Response(answer, last), last)
+            self._door.respond(number, RpcResponse(answer, last), last)
         else:
-            self._hub.send(node, link.Relayed(number, Raw(encode(Response(answer, last))), last))
+            self._hub.send(node, link.ForwardedResponse(number, Raw(encode(RpcResponse(answer, last))), last))

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from batchyard.client.transport.codec import PROTOCOL, Malformed, decoder
-from batchyard.client.transport.door import Knock
+from batchyard.client.transport.codec import PROTOCOL, MalformedMessage, decoder
+from batchyard.client.transport.local_rpc import RpcRequest
 from batchyard.daemon.common.process import log
 from batchyard.daemon.slurmctld.diagnostics.pauses import CONNECTIONS
 from batchyard.daemon.slurmctld.service import Handler
@@ -40,19 +40,19 @@ class Desk:
         self._queued = Backlog()
         controller.loop.before_sleep.append(self._end_turn)
 
-    def receive(self, ticket: int, caller: Identity, knock: Knock) -> None:
+    def receive(self, ticket: int, caller: Identity, knock: RpcRequest) -> None:
         if self._queued or self._seconds >= SLICE_SECONDS:
             self._queued.add(caller.uid, CONNECTIONS, self._serve_later(ticket, caller, knock))
         else:
             self._serve_now(ticket, caller, knock)
 
-    def _serve_later(self, ticket: int, caller: Identity, knock: Knock) -> Work[None]:
+    def _serve_later(self, ticket: int, caller: Identity, knock: RpcRequest) -> Work[None]:
         """One step, so that a user's calls keep their order."""
         if ticket in self._controller.callers:
             self._serve_now(ticket, caller, knock)
         yield from ()
 
-    def _serve_now(self, ticket: int, caller: Identity, knock: Knock) -> None:
+    def _serve_now(self, ticket: int, caller: Identity, knock: RpcRequest) -> None:
         controller = self._controller
         if controller.unwritable or not controller.halted:  # or else it is made again after the halt
             began = controller.engine.clock.now()
@@ -78,7 +78,7 @@ class Desk:
             self._controller.callers.reply(ticket, Refusal("Unexpected error in slurmctld", repr(error)))
             self._controller.halt(pause=False)
 
-    def _read(self, ticket: int, caller: Identity, knock: Knock) -> calls.AnyCall:
+    def _read(self, ticket: int, caller: Identity, knock: RpcRequest) -> calls.AnyCall:
         controller = self._controller
         if knock.protocol != PROTOCOL:
             raise Refused("Incompatible versions of client and server code", "install the same batchyard on both")
@@ -92,7 +92,7 @@ class Desk:
             raise Refused("Message too large", f"the limit for a script, its environment and its arguments is {limit}")
         try:
             call: calls.AnyCall = _decode(knock.call)
-        except Malformed as error:
+        except MalformedMessage as error:
             raise Refused("Invalid argument", str(error)) from None
         host = controller.callers.host_of(ticket)
         if isinstance(call, calls.Submit) and (difference := controller.roster.conf_differences.get(host)):

@@ -10,9 +10,9 @@ from typing import cast
 from msgspec import Raw
 
 from batchyard.client.transport.codec import encode
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.daemon.common.process import log
-from batchyard.daemon.common.threads import Threads
+from batchyard.daemon.common.threads import ThreadPool
 from batchyard.daemon.slurmctld.calls.callers import Callers
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.messages import Call
@@ -29,11 +29,11 @@ Parts = Iterator[AnyAnswer | None]
 
 
 class Listings:
-    def __init__(self, loop: Loop, callers: Callers) -> None:
+    def __init__(self, loop: EventLoop, callers: Callers) -> None:
         self._loop, self._callers = loop, callers
         self.time_slice = TimeSlice(time.monotonic)
         self._backlog = Backlog()
-        self._readers = Threads(loop, 2)
+        self._readers = ThreadPool(loop, 2)
 
     def add(self, ticket: int, call: Call, parts: Parts) -> None:
         if ticket in self._callers:

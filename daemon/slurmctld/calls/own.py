@@ -44,5 +44,5 @@ class OwnCalls(Service):
         if call.nodes_too:
             controller.flush()
             controller.engine.send_all()
-            controller.hub.broadcast(link.Quit())
+            controller.hub.broadcast(link.ShutDownNode())
         controller.running = False

@@ -45,5 +45,5 @@ class Command(Provider):
             "PROVIDER_OPTIONS": recipe.options,
         }
         variables = {f"BATCHYARD_{name}": str(value) for name, value in facts.items()}
-        environment = self.environment() | programs.with_commands(self.config.path) | variables
+        environment = self.environment() | programs.cluster_variables(self.config.path) | variables
         return programs.run((recipe.program, verb), environment, self.timeout)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from batchyard.conf.records import Config
 from batchyard.daemon.common import programs
 from batchyard.daemon.common.process import log
-from batchyard.daemon.common.threads import Threads
+from batchyard.daemon.common.threads import ThreadPool
 from batchyard.daemon.slurmctld.elastic.provider import Provider
 from batchyard.daemon.slurmctld.service import Service
 from batchyard.sched.model.elastic import Errand, Provided, RunProgram, Verb
@@ -27,7 +27,7 @@ _AT_ONCE = 64
 class Elastic(Service):
     def __init__(self, controller: "Controller") -> None:
         super().__init__(controller)
-        self._threads = Threads(controller.loop, _AT_ONCE)
+        self._threads = ThreadPool(controller.loop, _AT_ONCE)
         # A core that was made again after a fault does not know what is under way, so a node's errands take turns.
         self._turns: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
@@ -64,4 +64,4 @@ def _perform(config: Config, errand: Errand, turn: threading.Lock) -> Sequence[s
 
 def _start(effect: RunProgram, config: Config) -> None:
     files = {"SLURM_RESUME_FILE": effect.resume_file} if effect.resume_file else {}
-    programs.start(effect.words, programs.with_commands(config.path), effect.timeout, files)
+    programs.run_in_background(effect.words, programs.cluster_variables(config.path), effect.timeout, files)

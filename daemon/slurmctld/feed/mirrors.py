@@ -11,7 +11,7 @@ from batchyard.client.transport.loop import Timer
 from batchyard.sched.handlers.queries import JOBS_PER_PART, with_reasons
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListNodes
 from batchyard.sched.model.events import Effect, NodeChanged, SaveJob, SaveNode
-from batchyard.sched.model.feed import UNFINISHED, Follow, News
+from batchyard.sched.model.feed import UNFINISHED_STATES, WatchCluster, WatchUpdate
 from batchyard.sched.model.job import Identity, Job, JobState
 from batchyard.sched.model.replies import AnyAnswer, Jobs, Refused
 from batchyard.sched.state.cluster import ClusterState
@@ -57,9 +57,9 @@ class Mirrors:
     def __init__(self, controller: "Controller") -> None:
         self._controller = controller
         self._away: dict[bytes, tuple[_Unsent, Timer]] = {}  # by mark
-        self._waiting: dict[int, tuple[Identity, Follow, _Unsent]] = {}  # by ticket
+        self._waiting: dict[int, tuple[Identity, WatchCluster, _Unsent]] = {}  # by ticket
 
-    def follow(self, ticket: int, caller: Identity, call: Follow) -> None:
+    def follow(self, ticket: int, caller: Identity, call: WatchCluster) -> None:
         if sum(other.uid == caller.uid for other, _, _ in self._waiting.values()) >= MAX_FOLLOWERS:
             raise Refused("Too many connections", f"one user may follow the cluster {MAX_FOLLOWERS} times at once")
         unsent = self._take(call.resume_token)
@@ -95,21 +95,23 @@ class Mirrors:
         expiry.cancel()
         return unsent
 
-    def _news(self, caller: Identity, call: Follow, unsent: _Unsent) -> Iterator[AnyAnswer]:
+    def _news(self, caller: Identity, call: WatchCluster, unsent: _Unsent) -> Iterator[AnyAnswer]:
         """What changes from now on is noted under a new mark. The parts are made later, while the disk agrees."""
         mark, layout = os.urandom(12), _layout(self._controller.engine.core.cluster, caller)
         if len(self._away) >= _MOST_AWAY:
             self._take(next(iter(self._away)))
         self._away[mark] = _Unsent(layout), self._controller.loop.after(_PATIENCE, lambda: self._take(mark))
         whole = layout != unsent.layout
-        return chain([News(mark, whole)], self._everything(caller) if whole else self._changed(caller, call, unsent))
+        return chain(
+            [WatchUpdate(mark, whole)], self._everything(caller) if whole else self._changed(caller, call, unsent)
+        )
 
     def _everything(self, caller: Identity) -> Iterator[AnyAnswer]:
         core = self._controller.engine.core
         yield from core.list_nodes(caller, ListNodes(partitions_only=core.cluster.hides("nodes", caller)))
-        yield from core.list_jobs(caller, ListJobs(JobFilter(states=UNFINISHED)))
+        yield from core.list_jobs(caller, ListJobs(JobFilter(states=UNFINISHED_STATES)))
 
-    def _changed(self, caller: Identity, call: Follow, unsent: _Unsent) -> Iterator[AnyAnswer]:
+    def _changed(self, caller: Identity, call: WatchCluster, unsent: _Unsent) -> Iterator[AnyAnswer]:
         core = self._controller.engine.core
         if unsent.nodes and not core.cluster.hides("nodes", caller):
             yield from core.list_nodes(caller, ListNodes(names=tuple(unsent.nodes)))

@@ -9,7 +9,7 @@ from batchyard.daemon.slurmctld.feed.mirrors import Mirrors
 from batchyard.daemon.slurmctld.service import Handlers, Service
 from batchyard.daemon.slurmctld.store import journal
 from batchyard.sched.model.events import Effect, SaveJob
-from batchyard.sched.model.feed import Changes, Follow, Log, ReadChanges, ReadLog
+from batchyard.sched.model.feed import JobChanges, JobLog, ReadJobChanges, ReadJobLog, WatchCluster
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.replies import BAD_JOB, Refused
 
@@ -23,12 +23,12 @@ class Feed(Service):
     def __init__(self, controller: "Controller") -> None:
         super().__init__(controller)
         self._mirrors, self._database = Mirrors(controller), controller.store.database
-        self._readers: dict[int, tuple[Identity, ReadChanges]] = {}  # by ticket, those that have read all there is
+        self._readers: dict[int, tuple[Identity, ReadJobChanges]] = {}  # by ticket, those that have read all there is
         self._by_job: dict[int, set[int]] = defaultdict(set)  # their tickets
         self._newest = 0  # the change that they have read up to
 
     def handlers(self) -> Handlers:
-        return {ReadLog: self._read_log, ReadChanges: self._read_changes, Follow: self._mirrors.follow}
+        return {ReadJobLog: self._read_log, ReadJobChanges: self._read_changes, WatchCluster: self._mirrors.follow}
 
     def configure(self, config: Config) -> None:
         self._mirrors.committed(())
@@ -45,16 +45,16 @@ class Feed(Service):
                 self.controller.listings.add(ticket, call, self._changes(caller, self._newest, call.jobs))
             self._newest = newest
 
-    def _read_log(self, ticket: int, caller: Identity, call: ReadLog) -> None:
+    def _read_log(self, ticket: int, caller: Identity, call: ReadJobLog) -> None:
         job = journal.latest_run(self._database, call.job)
         if not job or not self.controller.engine.core.cluster.shows(caller, job):
             raise Refused(BAD_JOB)
-        self.controller.callers.reply(ticket, Log(journal.log_lines(self._database, job)))
+        self.controller.callers.reply(ticket, JobLog(journal.log_lines(self._database, job)))
 
-    def _read_changes(self, ticket: int, caller: Identity, call: ReadChanges) -> None:
+    def _read_changes(self, ticket: int, caller: Identity, call: ReadJobChanges) -> None:
         newest = journal.newest_change(self._database)
         if call.after is None:
-            self.controller.callers.reply(ticket, Changes([], newest))
+            self.controller.callers.reply(ticket, JobChanges([], newest))
         elif call.after > newest:
             raise Refused("Invalid cursor", "it is ahead of this cluster's history")
         elif call.after < newest:
@@ -72,6 +72,6 @@ class Feed(Service):
                 if not self._by_job[job]:
                     del self._by_job[job]
 
-    def _changes(self, caller: Identity, after: int, jobs: tuple[int, ...]) -> Iterator[Changes]:
+    def _changes(self, caller: Identity, after: int, jobs: tuple[int, ...]) -> Iterator[JobChanges]:
         page, cluster = journal.changes(self._database, after, jobs), self.controller.engine.core.cluster
-        yield Changes([change for change in page.changes if cluster.shows(caller, change.job)], page.last)
+        yield JobChanges([change for change in page.changes if cluster.shows(caller, change.job)], page.last)

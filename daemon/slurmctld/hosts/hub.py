@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from batchyard.client.transport.codec import PROTOCOL, Malformed, decoder
+from batchyard.client.transport.codec import PROTOCOL, MalformedMessage, decoder
 from batchyard.daemon.common import link
 from batchyard.daemon.common.process import log
 from batchyard.sched.model.events import Heartbeat
 
-_decode = decoder(link.Upward)
+_decode = decoder(link.ToController)
 
 
 def _invitation() -> bytes:
@@ -19,7 +19,7 @@ def _invitation() -> bytes:
 @dataclass(slots=True)
 class _Peer:
     invitation: bytes = field(default_factory=_invitation)
-    session: link.Session | None = None
+    session: link.LinkSession | None = None
     silence: int = 0  # sweeps since its last message
     complaint: str = ""
     outdated: bool = False  # it has yet to show that it has read the conf again
@@ -31,18 +31,18 @@ class Hub:
     def __init__(
         self,
         transmit: Callable[[str, bytes], bool],
-        on_message: Callable[[str, link.Upward], object],
+        on_message: Callable[[str, link.ToController], object],
         on_end: Callable[[str], object],
     ) -> None:
         self._transmit, self._on_message, self._on_end = transmit, on_message, on_end
         self._peers: dict[str, _Peer] = {}
         self.reloads = 0
 
-    def send(self, host: str, message: link.Downward) -> bool:
+    def send(self, host: str, message: link.ToNode) -> bool:
         peer = self._peers.get(host)
-        return bool(peer and peer.session and self._transmit(host, peer.session.seal(message)))
+        return bool(peer and peer.session and self._transmit(host, peer.session.encode_next(message)))
 
-    def broadcast(self, message: link.Downward) -> None:
+    def broadcast(self, message: link.ToNode) -> None:
         for host in self._peers:
             self.send(host, message)
 
@@ -51,7 +51,7 @@ class Hub:
         self.reloads += 1
         for peer in self._peers.values():
             peer.outdated = True
-        return {host for host in self._peers if self.send(host, link.Reload(self.reloads))}
+        return {host for host in self._peers if self.send(host, link.ReloadConfig(self.reloads))}
 
     def expel(self, host: str) -> None:
         """Ends the host's session, and invites it to another."""
@@ -80,30 +80,30 @@ class Hub:
             envelope = link.decode_envelope(data)
             if envelope.protocol != PROTOCOL:
                 self._invite(host, envelope.session)  # from which it learns our protocol
-                raise Malformed(f"it speaks protocol {envelope.protocol}, and this controller {PROTOCOL}")
-            message: link.Upward = _decode(envelope.body)
-        except Malformed as error:
+                raise MalformedMessage(f"it speaks protocol {envelope.protocol}, and this controller {PROTOCOL}")
+            message: link.ToController = _decode(envelope.body)
+        except MalformedMessage as error:
             if peer.complaint != str(error):
                 peer.complaint = str(error)
                 log.error("cannot understand %s: %s", host, error)
             return
-        if isinstance(message, link.Join) and message.invitation == peer.invitation:
+        if isinstance(message, link.OpenSession) and message.invitation == peer.invitation:
             if peer.session:
                 self._on_end(host)
-            peer.session, peer.invitation = link.Session(envelope.session, received=1), _invitation()
+            peer.session, peer.invitation = link.LinkSession(envelope.session, received=1), _invitation()
         elif not peer.session or peer.session.name != envelope.session:
             self._invite(host, envelope.session)
             return
-        elif not peer.session.follows(envelope):
+        elif not peer.session.receive_in_order(envelope):
             self.expel(host)
             return
         if isinstance(message, Heartbeat):
-            self.send(host, link.Beat())
-        elif isinstance(message, link.Reloaded) and message.number == self.reloads:
+            self.send(host, link.HeartbeatAck())
+        elif isinstance(message, link.ConfigReloaded) and message.number == self.reloads:
             peer.outdated = False
         self._on_message(host, message)
-        if peer.outdated and isinstance(message, link.Join):
-            self.send(host, link.Reload(self.reloads))
+        if peer.outdated and isinstance(message, link.OpenSession):
+            self.send(host, link.ReloadConfig(self.reloads))
 
     def _invite(self, host: str, session: bytes) -> None:
-        self._transmit(host, link.seal(session, 0, link.Invite(self._peers[host].invitation)))
+        self._transmit(host, link.encode_envelope(session, 0, link.SessionInvitation(self._peers[host].invitation)))

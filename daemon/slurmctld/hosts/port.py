@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import zmq
 
 from batchyard.client.transport import curve
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.records import Config
 from batchyard.daemon.common import link
 from batchyard.daemon.common.key import make_key, read_keys
-from batchyard.daemon.common.process import Fatal
+from batchyard.daemon.common.process import FatalError
 
 if TYPE_CHECKING:
     from batchyard.daemon.slurmctld.metrics.gate import Gate
@@ -31,22 +31,24 @@ def _listen(address: str) -> socket.socket:
 class Port:
     """The TCP listener is ours and only lent to ZeroMQ, so that it can change hands without ever being closed."""
 
-    def __init__(self, loop: Loop, config: Config, on_data: Callable[[str, bytes], object]) -> None:
+    def __init__(self, loop: EventLoop, config: Config, on_data: Callable[[str, bytes], object]) -> None:
         if not read_keys(config):
             make_key(config)
         keys = read_keys(config)
         assert keys
         self._loop, self._context = loop, zmq.Context()
         self._gate: Gate | None = None
-        raw = self._raw = curve.server(self._context, loop, keys.server_secret, keys.client)
+        raw = self._raw = curve.server_socket(self._context, loop, keys.server_secret, keys.client)
         self._address = link.endpoint(config, listening=True)
         raw.ipv6 = "[" in self._address
         try:
             self._listener = _listen(self._address) if config.settings.controller_port else None
             self._bind(self._address, self._listener)
         except (OSError, zmq.ZMQError) as error:
-            raise Fatal(f"cannot listen on {self._address}: {os.strerror(error.errno or 0)}") from None
-        self._socket = curve.Socket(loop, raw, lambda frames: on_data(frames[0].decode(errors="replace"), frames[-1]))
+            raise FatalError(f"cannot listen on {self._address}: {os.strerror(error.errno or 0)}") from None
+        self._socket = curve.ZmqChannel(
+            loop, raw, lambda frames: on_data(frames[0].decode(errors="replace"), frames[-1])
+        )
 
     def send(self, host: str, data: bytes) -> bool:
         return self._socket.send(host.encode(), data)

@@ -22,18 +22,18 @@ class Roster:
         self.conf_differences: dict[str, str] = {}  # by host; empty where its conf agrees with ours
         self._controller = controller
 
-    def receive(self, host: str, message: link.Upward) -> None:
+    def receive(self, host: str, message: link.ToController) -> None:
         controller = self._controller
         match message:
-            case link.Forwarded():
+            case link.ForwardedRpc():
                 controller.callers.arrive(host, message.number, message.caller, message.request)
-            case link.CallerLeft():
+            case link.ClientDisconnected():
                 controller.callers.leave(host, message.number)
-            case link.Join():
+            case link.OpenSession():
                 log.info("%s has registered", host)
                 controller.engine.drop_orders(host)
                 self._register(host, message.registration)
-            case link.Reloaded():
+            case link.ConfigReloaded():
                 controller.reconfiguration.reloaded(host, message.number, message.refusal)
             case _ if self._was_written_off(host):
                 controller.hub.expel(host)
@@ -66,6 +66,6 @@ class Roster:
             objection = dynamic.objection(cluster, [conf])
         elif conf:
             objection = availability.objection(self._controller.config, conf, facts)
-        self._controller.hub.send(host, link.Welcome(heartbeat_interval(settings), objection, guard.store_id()))
+        self._controller.hub.send(host, link.RegistrationAck(heartbeat_interval(settings), objection, guard.store_id()))
         self._controller.handle(replace(message, facts=facts), host)
         guard.registered()

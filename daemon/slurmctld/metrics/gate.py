@@ -3,7 +3,7 @@
 import socket
 
 from batchyard.client.transport import channel
-from batchyard.client.transport.loop import Callback, Loop
+from batchyard.client.transport.loop import Callback, EventLoop
 from batchyard.daemon.slurmctld.metrics import http
 from batchyard.daemon.slurmctld.metrics.relay import Relay
 
@@ -14,11 +14,11 @@ _ZEROMQ = b"\xff"  # its greeting starts so, and is sent unasked
 
 
 class Gate:
-    def __init__(self, loop: Loop, listener: socket.socket, link_address: str, server: http.Server) -> None:
+    def __init__(self, loop: EventLoop, listener: socket.socket, link_address: str, server: http.Server) -> None:
         self.loop, self.server, self.relay = loop, server, Relay(loop, link_address)
         self.visits: dict[_Visit, None] = {}  # the oldest first
         self._listener = listener.dup()
-        channel.serve(loop, self._listener, self._admit, _ACCEPTS)
+        channel.accept_connections(loop, self._listener, self._admit, _ACCEPTS)
 
     def close(self) -> None:
         self.loop.on_readable(self._listener.fileno(), None)

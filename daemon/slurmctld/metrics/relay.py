@@ -6,7 +6,7 @@ import socket
 import time
 
 from batchyard.client.transport import curve
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 
 _CHUNK = 64 << 10
 _BATCH = 256  # sockets to serve before the loop's other work gets a turn
@@ -47,7 +47,7 @@ class _End:
 class Relay:
     """It has an epoll of its own, because each descriptor in the loop's poll costs time at every turn."""
 
-    def __init__(self, loop: Loop, address: str) -> None:
+    def __init__(self, loop: EventLoop, address: str) -> None:
         self._loop, self._address, self._poller = loop, address, select.epoll()
         self._ends: dict[int, _End] = {}
         loop.on_readable(self._poller.fileno(), self._pump)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from batchyard.client.transport.codec import Malformed, decoder, encode
+from batchyard.client.transport.codec import MalformedMessage, decoder, encode
 from batchyard.conf.dependency import Dependencies
 from batchyard.conf.digest import digest
 from batchyard.daemon.slurmctld.store.schema import NOT_ENDED
@@ -93,7 +93,7 @@ class JobReader:
         if not (field := self._fields.get(name)):
             query = "SELECT CAST(record AS BLOB) FROM shared_fields WHERE digest = ?"
             if not (rows := self._database.execute(query, (name,)).fetchall()):
-                raise Malformed("the options of an array are missing")
+                raise MalformedMessage("the options of an array are missing")
             field = self._fields[name] = _Field(decode(rows[0][0]), rows[0][0], name)
         self._size += len(field.data)
         return field.value

@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import closing
 
 from batchyard.daemon.slurmctld.store.job_records import JOB_COLUMNS, JobReader
-from batchyard.sched.model.feed import Change, Changes, LogLine
+from batchyard.sched.model.feed import JobChange, JobChanges, JobLogLine
 from batchyard.sched.model.job import Job
 
 _MOST_LINES = 1000  # a job may have been requeued without end
@@ -21,27 +21,27 @@ def latest_run(database: sqlite3.Connection, job: int) -> Job | None:
     return JobReader(database).read(*rows[0]) if rows else None
 
 
-def log_lines(database: sqlite3.Connection, job: Job) -> list[LogLine]:
+def log_lines(database: sqlite3.Connection, job: Job) -> list[JobLogLine]:
     """The line of its submission, which for a task is filed under its array, and then the latest others."""
     query = """SELECT time, text FROM events WHERE rowid IN (
         SELECT min(rowid) FROM events WHERE job = ?
         UNION SELECT * FROM (SELECT rowid FROM events WHERE job = ? ORDER BY rowid DESC LIMIT ?)) ORDER BY rowid"""
-    return [LogLine(*row) for row in database.execute(query, (job.array_id or job.id, job.id, _MOST_LINES))]
+    return [JobLogLine(*row) for row in database.execute(query, (job.array_id or job.id, job.id, _MOST_LINES))]
 
 
 def newest_change(database: sqlite3.Connection) -> int:
     return int(database.execute("SELECT max(number) FROM changes").fetchall()[0][0] or 0)
 
 
-def changes(database: sqlite3.Connection, after: int, jobs: tuple[int, ...]) -> Changes:
+def changes(database: sqlite3.Connection, after: int, jobs: tuple[int, ...]) -> JobChanges:
     """The next page, of all jobs or of these jobs and arrays."""
     scanned = "SELECT max(number) FROM (SELECT number FROM changes WHERE number > ? ORDER BY number LIMIT ?)"
     last = database.execute(scanned, (after, _SCANNED)).fetchall()[0][0] or after
     values = {"after": after, "last": last, "all": not jobs, "jobs": json.dumps(jobs), "page": _PAGE}
-    reader, found = JobReader(database), list[Change]()
+    reader, found = JobReader(database), list[JobChange]()
     with closing(database.execute(_CHANGES, values)) as rows:
         for number, time, state, *columns in rows:
-            found.append(Change(number, time, state, reader.read(*columns)))
+            found.append(JobChange(number, time, state, reader.read(*columns)))
             if len(found) == _PAGE or reader.is_page_full:
-                return Changes(found, number)
-    return Changes(found, last)
+                return JobChanges(found, number)
+    return JobChanges(found, last)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from urllib.parse import quote
 
-from batchyard.client.transport.codec import Malformed, decoder
+from batchyard.client.transport.codec import MalformedMessage, decoder
 from batchyard.conf.digest import digest
 from batchyard.daemon.slurmctld.store import files
 from batchyard.daemon.slurmctld.store.job_records import JOB_COLUMNS, JobReader
@@ -37,7 +37,7 @@ def explained(path: str, advice: str = _ADVICE) -> Iterator[None]:
     """Turns whatever goes wrong into a StoreError, and tells damage from a full disk or a missing right."""
     try:
         yield
-    except (sqlite3.Error, Malformed, UnicodeError, _Damage) as error:
+    except (sqlite3.Error, MalformedMessage, UnicodeError, _Damage) as error:
         if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF not in _DAMAGE:
             raise StoreError(f"cannot use {path}: {error}") from None
         why = " ".join(str(error).removeprefix("*** in database main ***").split())

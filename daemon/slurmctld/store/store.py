@@ -14,7 +14,7 @@ from batchyard.daemon.slurmctld.store.reading import StoreError as StoreError
 from batchyard.daemon.slurmctld.store.schema import FILE, begin_migration, version_of
 from batchyard.sched.model.events import Keep, Note, Retire, SaveEntry, SaveJob, SaveNode, SaveStep, Snapshot, Write
 from batchyard.sched.model.job import Job, JobState
-from batchyard.sched.model.messages import Entry
+from batchyard.sched.model.messages import StoredEntry
 from batchyard.sched.model.node import NodeStatus
 from batchyard.sched.model.outcomes import Recall, Recalled
 from batchyard.sched.model.step import Step
@@ -197,5 +197,5 @@ _NOTE_STATE = "UPDATE jobs SET state = ? WHERE id = ? AND run = ?"
 _SAVE_STEP = "INSERT INTO steps VALUES (?, ?, ?, ?) ON CONFLICT (job, run, id) DO UPDATE SET record = excluded.record"
 
 
-def _key(entry: Entry) -> tuple[str, str]:
+def _key(entry: StoredEntry) -> tuple[str, str]:
     return str(entry.__struct_config__.tag), entry.key

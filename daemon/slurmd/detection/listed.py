@@ -4,7 +4,7 @@ from pathlib import Path
 
 from batchyard.conf import ranges
 from batchyard.conf.accelerators import NVIDIA
-from batchyard.daemon.common.process import Fatal
+from batchyard.daemon.common.process import FatalError
 from batchyard.daemon.slurmd.detection import system
 from batchyard.daemon.slurmd.detection.card import Card, Finding, device
 
@@ -22,7 +22,7 @@ def read(path: Path) -> Finding:
             near = tuple(ranges.members(ranges.parse_ranges(cpus))) if cpus else ()
             peers = dict(zip(addresses, map(int, filter(None, links.split(","))), strict=False))
         except ValueError:
-            raise Fatal(f"{path}: {line!r} is not TYPE|CPU COUNT|CPUS|LINKS|FILE[|UUID[|FLAGS]]") from None
+            raise FatalError(f"{path}: {line!r} is not TYPE|CPU COUNT|CPUS|LINKS|FILE[|UUID[|FLAGS]]") from None
         card = Card(device(NVIDIA, len(cards), model, files=tuple(file.split(",")), uuid=uuid), file, near, peers)
         cards.append(card.but(flags=tuple(filter(None, flags.lower().split(",")))))
     return Finding(tuple(cards))

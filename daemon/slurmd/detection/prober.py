@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.daemon.common.process import log
 from batchyard.daemon.slurmd.detection.card import METER, Finding, Survey
 
@@ -24,7 +24,7 @@ _PROBE = "batchyard.daemon.slurmd.detection.probe"
 class Prober:
     """The probe stays between questions, since starting one costs far more than asking it."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: EventLoop) -> None:
         self._loop = loop
         self._process: subprocess.Popen[bytes] | None = None
         self._link: socket.socket | None = None
@@ -99,7 +99,7 @@ class Prober:
 
 def survey(detectors: Sequence[str]) -> Survey:
     """For a caller that has nothing else to do meanwhile."""
-    loop, found = Loop(), Survey()
+    loop, found = EventLoop(), Survey()
     if detectors:
         prober = Prober(loop)
         prober.ask(detectors, found.update)

@@ -8,7 +8,7 @@ import stat
 import time
 from collections.abc import Callable
 
-from batchyard.client.transport.loop import Callback, Loop, Timer
+from batchyard.client.transport.loop import Callback, EventLoop, Timer
 from batchyard.client.transport.stream import NARROW_PIPE, WIDE_PIPE, widen
 
 _CHUNK = 120 << 10  # below the size from which malloc maps fresh pages each time
@@ -36,7 +36,7 @@ class Reader:
     """Passes on what a task writes. It waits `patience` seconds for a line's end, so that lines stay whole."""
 
     def __init__(
-        self, loop: Loop, fd: int, emit: Callable[[bytes], object], patience: float = 0, label: bytes = b""
+        self, loop: EventLoop, fd: int, emit: Callable[[bytes], object], patience: float = 0, label: bytes = b""
     ) -> None:
         self.fd, self._loop, self._emit, self._patience, self._label = fd, loop, emit, patience, label
         self._timer: Timer | None = None
@@ -110,7 +110,7 @@ class Reader:
 class Writer:
     """Feeds a task. Empty data closes the stream once all before it is written."""
 
-    def __init__(self, loop: Loop, fd: int, on_idle: Callback = list) -> None:
+    def __init__(self, loop: EventLoop, fd: int, on_idle: Callback = list) -> None:
         self.fd, self._loop, self._on_idle = fd, loop, on_idle
         self._unwritten, self._closing = bytearray(), False
         os.set_blocking(fd, False)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from batchyard.client.transport import stream
 from batchyard.client.transport.channel import Channel, connect, host_id, peer_credentials
 from batchyard.client.transport.codec import decoder
-from batchyard.client.transport.loop import Callback, Loop
+from batchyard.client.transport.loop import Callback, EventLoop
 from batchyard.client.transport.program import Rendezvous
 from batchyard.client.transport.stream import PMI, STDERR, STDIN, STDOUT
 from batchyard.daemon.slurmstepd.plan import Plan, Task
@@ -26,7 +26,7 @@ def _reach(srun: Rendezvous, uid: int, remote: bool) -> socket.socket:
     if remote and srun.tunnel:
         from batchyard.client.transport import tunnel  # brings in ZeroMQ, which no step on one host needs
 
-        return tunnel.reach(srun.tunnel)
+        return tunnel.connect_to_tunnel(srun.tunnel)
     try:
         sock = connect(stream.srun_address(srun.number))
         if peer_credentials(sock)[1] == uid:
@@ -39,7 +39,7 @@ def _reach(srun: Rendezvous, uid: int, remote: bool) -> socket.socket:
 
 class Streams:
     def __init__(
-        self, loop: Loop, plan: Plan, on_order: Callable[[stream.FromSrun], object], on_hangup: Callback
+        self, loop: EventLoop, plan: Plan, on_order: Callable[[stream.FromSrun], object], on_hangup: Callback
     ) -> None:
         self._loop, self._plan, self._on_order, self._on_hangup = loop, plan, on_order, on_hangup
         self._files = Files(plan)

@@ -8,7 +8,7 @@ from batchyard.sched.model.calls import Scope
 from batchyard.sched.model.events import SaveStep, Tell
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import CONTROLLER
-from batchyard.sched.model.orders import AnyOrder, Launch, Signal, Steer
+from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, SetStepState, SignalStep
 from batchyard.sched.model.replies import StepUpdate
 from batchyard.sched.model.resources import Share
 from batchyard.sched.model.step import BATCH, HOOKS, INTERACTIVE, PROLOG, Step, StepSpec, step_label
@@ -30,7 +30,7 @@ def launch(cluster: ClusterState, job: Job, step: Step) -> None:
     step.unfinished = tuple(step.nodes)
     track(cluster, step)
     cluster.effects.append(SaveStep(step))
-    order = Launch(job, step, steer(cluster, job, step))
+    order = LaunchStep(job, step, steer(cluster, job, step))
     cluster.effects += [Tell(node, order) for node in step.unfinished if may_launch(cluster, job.id, node)]
 
 
@@ -76,13 +76,13 @@ def job_deadline(cluster: ClusterState, job: Job) -> float:
     return job.limit_time + overrun if job.limit_time and overrun < inf else 0
 
 
-def steer(cluster: ClusterState, job: Job, step: Step) -> Steer:
+def steer(cluster: ClusterState, job: Job, step: Step) -> SetStepState:
     own = step.spec.time_limit and step.start_time + step.spec.time_limit
     if step.id in HOOKS:
-        return Steer(step.key, own, stop=step.stopping)
+        return SetStepState(step.key, own, stop=step.stopping)
     if job.state is JobState.SUSPENDED:
-        return Steer(step.key, suspended=True, stop=step.stopping)
-    return Steer(step.key, min(filter(None, (own, job_deadline(cluster, job))), default=0), stop=step.stopping)
+        return SetStepState(step.key, suspended=True, stop=step.stopping)
+    return SetStepState(step.key, min(filter(None, (own, job_deadline(cluster, job))), default=0), stop=step.stopping)
 
 
 def steer_all(cluster: ClusterState, job: Job) -> None:
@@ -111,10 +111,10 @@ def signal_job(cluster: ClusterState, job: Job, number: int, scope: Scope) -> No
     for step in cluster.allocations[job.id].steps.values():
         is_shell = step.id in (BATCH, INTERACTIVE)
         if (is_shell and scope is not Scope.STEPS) or (step.id >= 0 and scope is not Scope.BATCH):
-            tell(cluster, step, Signal(step.key, number, children=scope is not Scope.BATCH))
+            tell(cluster, step, SignalStep(step.key, number, children=scope is not Scope.BATCH))
 
 
-def tell(cluster: ClusterState, step: Step, order: AnyOrder) -> None:
+def tell(cluster: ClusterState, step: Step, order: AnyStepCommand) -> None:
     cluster.effects += [Tell(node, order) for node in step.unfinished]
 
 

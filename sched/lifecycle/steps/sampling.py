@@ -5,7 +5,7 @@ from copy import copy
 from batchyard.sched.lifecycle.arrays import find_one
 from batchyard.sched.model.calls import MeasureSteps
 from batchyard.sched.model.events import Called, Tell
-from batchyard.sched.model.orders import Sample
+from batchyard.sched.model.node_commands import SampleStepUsage
 from batchyard.sched.model.replies import Jobs
 from batchyard.sched.model.step import HOOKS, StepKey
 from batchyard.sched.model.usage import Usage, merged
@@ -25,7 +25,7 @@ def measure_steps(cluster: ClusterState, event: Called, call: MeasureSteps) -> J
         return Jobs([job], list(steps.values()))
     allocation.samplings[event.ticket] = Sampling(steps, asked)
     cluster.tickets[event.ticket] = job.id
-    cluster.effects += [Tell(name, Sample(steps[id_].key)) for id_, name in sorted(asked)]
+    cluster.effects += [Tell(name, SampleStepUsage(steps[id_].key)) for id_, name in sorted(asked)]
     return None
 
 

@@ -7,7 +7,7 @@ import urllib.request
 from contextlib import ExitStack
 from decimal import Decimal
 
-from batchyard.client.cluster import new_token
+from batchyard.client.rpc_client import new_token
 from batchyard.conf.dependency import Dependencies, Dependency
 from batchyard.conf.records import Gres
 from batchyard.daemon.slurmctld.calls.desk import MAX_CALL, MAX_PAYLOAD
@@ -88,10 +88,10 @@ def _(site):
 
 @case("top, and the stream of events")
 def _(site):
-    site.ask(feed.Follow())
-    site.ask(feed.ReadChanges(0))
-    site.ask(feed.ReadChanges(0, tuple(site.jobs[-feed.MOST_NAMED :])))
-    site.ask(feed.ReadLog(site.jobs[0]))
+    site.ask(feed.WatchCluster())
+    site.ask(feed.ReadJobChanges(0))
+    site.ask(feed.ReadJobChanges(0, tuple(site.jobs[-feed.MAX_NAMED_JOBS :])))
+    site.ask(feed.ReadJobLog(site.jobs[0]))
 
 
 @case("sprio and sshare")
@@ -234,7 +234,7 @@ def _(site):
     site.ask(ListJobs(JobFilter(jobs=targets)))
     site.ask(calls.History(tuple(ref.id for ref in targets)))
     site.ask(Kill(targets))
-    site.ask(feed.ReadChanges(site.ask(feed.ReadChanges()).last - len(targets)))
+    site.ask(feed.ReadJobChanges(site.ask(feed.ReadJobChanges()).last - len(targets)))
 
 
 @case("signal, notify and measure the running jobs")
@@ -256,9 +256,9 @@ def keep_open(site, stack, requests):
 @case("thousands of commands wait for a job, which ends")
 def _(site):
     job = site.submit(JobSpec(hold=True))
-    cursor = site.ask(feed.ReadChanges()).last
+    cursor = site.ask(feed.ReadJobChanges()).last
     with ExitStack() as stack:
-        keep_open(site, stack, [(calls.Wait(job),), (feed.ReadChanges(cursor, (job,)),)] * (site.job_count // 40))
+        keep_open(site, stack, [(calls.Wait(job),), (feed.ReadJobChanges(cursor, (job,)),)] * (site.job_count // 40))
         site.ask(Kill(refs([job])))
         site.wait_until_idle()
 
@@ -283,7 +283,7 @@ def _(site):
 
 def _empty_the_cluster(site):
     """As its administrator."""
-    unfinished = site.cluster.jobs(ListJobs(JobFilter(states=feed.UNFINISHED))).jobs
+    unfinished = site.cluster.jobs(ListJobs(JobFilter(states=feed.UNFINISHED_STATES))).jobs
     site.cluster.call(Kill(refs(job.id for job in unfinished)), Outcome)
 
 

@@ -9,10 +9,10 @@ import time
 
 import psutil
 
-from batchyard.client.cluster import new_token
-from batchyard.client.transport.channel import Frames, frame
+from batchyard.client.rpc_client import new_token
+from batchyard.client.transport.channel import FrameReader, encode_frame
 from batchyard.client.transport.codec import PROTOCOL, decoder, encode
-from batchyard.client.transport.door import Knock, Response, open_door
+from batchyard.client.transport.local_rpc import RpcRequest, RpcResponse, connect_to_local_daemon
 from batchyard.client.transport.program import Program
 from batchyard.conf.files.load import load
 from batchyard.daemon.slurmctld.store.reading import blob_digest
@@ -31,7 +31,7 @@ cd "${0%/*}/launched"
 [ "$1" = list ] && exec ls
 : > "$BATCHYARD_NODE_NAME"
 """
-_decode = decoder(Response)
+_decode = decoder(RpcResponse)
 
 
 class _Site(Site):
@@ -94,11 +94,11 @@ class _Site(Site):
         self.sent.add(type(call))
         os.seteuid(self.user.uid)
         try:
-            sock = open_door(self.conf)
+            sock = connect_to_local_daemon(self.conf)
         finally:
             os.seteuid(os.getuid())
         sock.settimeout(600)
-        sock.sendall(frame(Knock(PROTOCOL, encode(call), blobs)))
+        sock.sendall(encode_frame(RpcRequest(PROTOCOL, encode(call), blobs)))
         return sock
 
     def ask(self, call, blobs=(), refused=False):
@@ -117,7 +117,7 @@ class _Site(Site):
 
 
 def answers(sock):
-    frames = Frames(_decode)
+    frames = FrameReader(_decode)
     while True:
         for response in frames.receive(sock):
             yield response.answer

@@ -35,7 +35,7 @@ NodeName=node[1-2] CPUs=2 Gres=gpu:2
 PartitionName=main Nodes=ALL Default=YES
 """
 ASK_THE_DOOR = """
-from batchyard.client.cluster import *
+from batchyard.client.rpc_client import *
 try:
     Cluster(patience=0).call(Ping(), Done)
 except Refused as refused:

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import atf
-from batchyard.client.transport.door import has_node_door
+from batchyard.client.transport.local_rpc import is_slurmd_listening
 from batchyard.conf.location import find_conf, slurm_conf
 
 OTHER = "setpriv --reuid=61101 --regid=61101"
@@ -129,7 +129,7 @@ def test_the_next_job_starts_a_personal_cluster_s_dead_node_again(home):
     atf.run_command("batchyard up", fatal=True)
     node = psutil.Process(int(next(home.glob("[!.]*/run/slurmd-*.pid")).read_text()))
     node.kill()
-    atf.repeat_until(lambda: not has_node_door(find_conf()), fatal=True)
+    atf.repeat_until(lambda: not is_slurmd_listening(find_conf()), fatal=True)
     assert atf.run_command_output("srun echo ran", fatal=True) == "ran\n"
 
 

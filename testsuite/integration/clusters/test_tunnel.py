@@ -19,7 +19,7 @@ def offered():
     name = f"\0batchyard-test/{os.urandom(8).hex()}"
     with listen(name) as listener:
         listener.settimeout(60)
-        yield listener, tunnel.offer(name, "127.0.0.1", None)
+        yield listener, tunnel.start_tunnel_server(name, "127.0.0.1", None)
 
 
 def test_a_peer_without_the_step_s_key_does_not_reach_srun(offered):
@@ -28,18 +28,18 @@ def test_a_peer_without_the_step_s_key_does_not_reach_srun(offered):
         plain.sendall(b"\xff" + bytes(8) + b"\x7f\x03\x00NULL" + bytes(48))  # ZeroMQ's greeting, without encryption
         assert len(plain.makefile("rb").read()) <= 64  # only the greeting in return, before it is cut off
     key, secret = zmq.curve_keypair()
-    with tunnel.reach(replace(address, client_key=key, client_secret=secret)) as stranger:
+    with tunnel.connect_to_tunnel(replace(address, client_key=key, client_secret=secret)) as stranger:
         stranger.settimeout(60)
         stranger.sendall(b"stranger")
         assert stranger.recv(1) == b""
-    with tunnel.reach(address) as supervisor:
+    with tunnel.connect_to_tunnel(address) as supervisor:
         supervisor.sendall(b"supervisor")
         assert listener.accept()[0].recv(99) == b"supervisor"
 
 
 def test_a_stalled_srun_holds_the_far_side_back_and_loses_nothing(offered):
     listener, address = offered
-    with tunnel.reach(address) as supervisor:
+    with tunnel.connect_to_tunnel(address) as supervisor:
         supervisor.setblocking(False)
         sent = 0
         while sent < 64 << 20 and select.select([], [supervisor], [], 0.5)[1]:
@@ -53,7 +53,7 @@ def test_a_supervisor_gives_up_on_an_srun_that_it_cannot_reach(offered, monkeypa
     monkeypatch.setattr(tunnel, "_PATIENCE", 0.1)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        with tunnel.reach(replace(offered[1], port=closed.getsockname()[1])) as supervisor:
+        with tunnel.connect_to_tunnel(replace(offered[1], port=closed.getsockname()[1])) as supervisor:
             supervisor.settimeout(60)
             assert supervisor.recv(1) == b""
     gc.collect()  # which must not wait on what an ended tunnel has left

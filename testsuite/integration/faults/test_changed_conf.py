@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 import atf
-from batchyard.client.cluster import Cluster
-from batchyard.client.transport.door import Unreachable
+from batchyard.client.rpc_client import RpcClient
+from batchyard.client.transport.local_rpc import Unreachable
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.replies import Accepted
@@ -124,7 +124,7 @@ def wait_for_drain(text):
 def assert_nothing_is_submitted():
     """A new job would get a running one's id, and overwrite its output."""
     with pytest.raises(Unreachable) as refusal:
-        Cluster(patience=0).call(calls.Submit(b"token", JobSpec()), Accepted)
+        RpcClient(retry_seconds=0).call(calls.Submit(b"token", JobSpec()), Accepted)
     assert "StateSaveLocation does not hold" in refusal.value.detail
 
 

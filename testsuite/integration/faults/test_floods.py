@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 import atf
-from batchyard.client.cluster import Cluster, new_token
-from batchyard.client.transport.channel import Frames, connect, frame
+from batchyard.client.rpc_client import RpcClient, new_token
+from batchyard.client.transport.channel import FrameReader, connect, encode_frame
 from batchyard.client.transport.codec import PROTOCOL, decoder, encode
-from batchyard.client.transport.door import Knock, Response
+from batchyard.client.transport.local_rpc import RpcRequest, RpcResponse
 from batchyard.client.transport.program import Program
 from batchyard.conf.location import socket_name
 from batchyard.sched.model import calls
@@ -82,18 +82,20 @@ def door(request):
 
 
 def request(call, blobs=()):
-    return frame(Knock(PROTOCOL, encode(call), blobs))
+    return encode_frame(RpcRequest(PROTOCOL, encode(call), blobs))
 
 
 def answer(sock):
-    frames = Frames(decoder(Response))
+    frames = FrameReader(decoder(RpcResponse))
     while not (responses := frames.receive(sock)):
         pass
     return responses[0].answer
 
 
 def held_job(script=b"#!/bin/sh\n"):
-    return Cluster().call(calls.Submit(new_token(), JobSpec(hold=True)), Accepted, (encode(Program()), b"", script)).job
+    return (
+        RpcClient().call(calls.Submit(new_token(), JobSpec(hold=True)), Accepted, (encode(Program()), b"", script)).job
+    )
 
 
 def test_thousands_of_one_user_s_commands_may_wait(door):
@@ -118,7 +120,7 @@ def test_many_large_requests_may_be_in_flight():
     submissions = [calls.Submit(new_token(), JobSpec(hold=True)) for _ in range(64)]
     blobs = encode(Program()), b"A=" + b"x" * 2 * MIB, b"#!/bin/sh\n"
     with Door(None).growing_at_most(120):
-        answers = Cluster().call_each((call, blobs) for call in submissions)
+        answers = RpcClient().call_each((call, blobs) for call in submissions)
     assert len({each.job for each in answers}) == 64
 
 
@@ -163,7 +165,7 @@ def test_what_is_no_request_is_refused_in_words(door):
         (b"\xff" * 8, "32 MiB"),
         (b"GET / HTTP/1.0\r\n\r\n", "32 MiB"),
         (bytes(4), "not a request"),
-        (frame({"any": "thing"}), "not a request"),
+        (encode_frame({"any": "thing"}), "not a request"),
         (request(calls.Ping(), (b"",) * 1000), "not a request"),
     ]:
         assert why in answer(door.open(data)).detail
@@ -173,7 +175,7 @@ def test_what_is_no_request_is_refused_in_words(door):
 
 def test_a_payload_is_limited_as_a_whole():
     with pytest.raises(Refused) as raised:
-        Cluster().call(calls.Submit(new_token(), JobSpec(hold=True)), Accepted, (bytes(3 * MIB),) * 3)
+        RpcClient().call(calls.Submit(new_token(), JobSpec(hold=True)), Accepted, (bytes(3 * MIB),) * 3)
     assert "6 MiB" in raised.value.detail
 
 
@@ -188,15 +190,15 @@ def test_an_ordinary_user_s_request_is_limited():
 def test_a_command_may_name_more_jobs_than_fit_in_one_request():
     job = held_job()
     targets = JobRef(job), *map(JobRef, range(10**6, 10**6 + 12_000))
-    failures = Cluster().call(calls.Kill(targets), Outcome).failures
+    failures = RpcClient().call(calls.Kill(targets), Outcome).failures
     assert tuple(ref for ref, _ in failures) == targets[1:]
     for call in calls.ListJobs(calls.JobFilter(targets * 2)), calls.History(tuple(ref.id for ref in targets)):
-        assert [each.id for each in Cluster().jobs(call).jobs] == [job]
+        assert [each.id for each in RpcClient().jobs(call).jobs] == [job]
 
 
 def test_a_job_that_came_with_part_of_a_payload_can_be_read():
-    job = Cluster().call(calls.Submit(new_token(), JobSpec(hold=True)), Accepted, (b"",)).job
-    assert Cluster().call(calls.ReadPayload(JobRef(job)), Payload) == Payload(b"", b"")
+    job = RpcClient().call(calls.Submit(new_token(), JobSpec(hold=True)), Accepted, (b"",)).job
+    assert RpcClient().call(calls.ReadPayload(JobRef(job)), Payload) == Payload(b"", b"")
 
 
 @pytest.mark.parametrize("door", [None], indirect=True)  # the same code as a node's, and quicker

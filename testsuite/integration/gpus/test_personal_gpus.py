@@ -9,7 +9,7 @@ from stand_in import DRIVER_NOT_LOADED, VERSION_MISMATCH, Machine
 
 import atf
 from batchyard.cli.cluster import autostart
-from batchyard.client.cluster import Cluster
+from batchyard.client.rpc_client import RpcClient
 from batchyard.sched.model.calls import ListNodes
 from batchyard.sched.model.replies import Nodes
 
@@ -94,7 +94,7 @@ def test_a_job_s_own_process_is_not_outside_use(machine, owner):
     owner.start("JobAcctGatherFrequency=1")
     owner.run(f"sbatch {SMALL} --gpus=1 -o out --wrap 'echo $$; exec sleep 600'")
     machine.tell(card, processes=[int(atf.wait_for_text("out")), 90, 9 * GIB], busy=90)
-    cluster = Cluster(str(next(owner.state.glob("batchyard/[!.]*/etc/slurm.conf"))))
+    cluster = RpcClient(str(next(owner.state.glob("batchyard/[!.]*/etc/slurm.conf"))))
 
     def use():
         return cluster.call(ListNodes(), Nodes).nodes[0].facts.use

@@ -15,14 +15,14 @@ import pytest
 
 import atf
 from batchyard.client import Batch, Cluster, Error, State
-from batchyard.client.cluster import Cluster as Connection
 from batchyard.client.following import Mirror
-from batchyard.client.transport import door
-from batchyard.client.transport.channel import Frames, frame
+from batchyard.client.rpc_client import RpcClient as Connection
+from batchyard.client.transport import local_rpc
+from batchyard.client.transport.channel import FrameReader, encode_frame
 from batchyard.client.transport.codec import PROTOCOL, decoder, encode
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.loop import EventLoop
 from batchyard.sched.model import job as core
-from batchyard.sched.model.feed import Log, ReadChanges, ReadLog
+from batchyard.sched.model.feed import JobLog, ReadJobChanges, ReadJobLog
 from batchyard.sched.model.replies import Refused
 
 MANUAL = Path(__file__).parents[3] / "docs/python.md"
@@ -40,14 +40,14 @@ def setup():
 def test_a_task_s_log_begins_with_its_array_s_submission():
     array = atf.submit_job_sbatch("-W -a 0-1 --wrap true", fatal=True)
     for job in (array, array + 1):
-        lines = Connection().call(ReadLog(job), Log).lines
+        lines = Connection().call(ReadJobLog(job), JobLog).lines
         assert [line.text.split()[0] for line in lines] == ["submitted", "started", "COMPLETED"]
     with pytest.raises(Refused, match="Invalid job id"):
-        Connection().call(ReadLog(2**62), Log)
+        Connection().call(ReadJobLog(2**62), JobLog)
 
 
 def test_a_mirror_keeps_up_with_jobs_nodes_partitions_and_a_restart():
-    loop = Loop()
+    loop = EventLoop()
     mirror = Mirror(Connection(), loop, list, interval=0)
 
     def until(condition):
@@ -131,14 +131,14 @@ def test_many_jobs_keep_their_order_and_fill_several_pages():
 
 
 def test_a_reader_at_a_node_s_door_is_sent_no_more_than_it_asks_for(monkeypatch):
-    monkeypatch.setattr(door, "_addresses", lambda name: [f"{name}/node"])
+    monkeypatch.setattr(local_rpc, "_addresses", lambda name: [f"{name}/node"])
     cluster = Cluster()
     start = cluster.cursor()
-    with door.open_door(str(cluster.conf)) as stalled:
-        stalled.sendall(frame(door.Knock(PROTOCOL, encode(ReadChanges(int(start))))))
+    with local_rpc.connect_to_local_daemon(str(cluster.conf)) as stalled:
+        stalled.sendall(encode_frame(local_rpc.RpcRequest(PROTOCOL, encode(ReadJobChanges(int(start))))))
         stalled.settimeout(60)
         cluster.wait(cluster.submit(Batch("true", array=range(20))))
-        frames, answers = Frames(decoder(door.Response)), []
+        frames, answers = FrameReader(decoder(local_rpc.RpcResponse)), []
         while not (answers and answers[-1].last):
             answers += frames.receive(stalled)
     page, _ = (response.answer for response in answers)
@@ -200,7 +200,7 @@ def test_a_wrong_type_is_named(attempt, words):
 @pytest.mark.skipif(os.getuid() != 0, reason="needs root")
 def test_private_data_hides_other_users_jobs():
     atf.set_config_parameter("PrivateData", "jobs,nodes")
-    cluster, loop = Cluster(), Loop()
+    cluster, loop = Cluster(), EventLoop()
     start, hidden = cluster.cursor(), cluster.submit(Batch("true", options=["-H"]))
     os.seteuid(61101)  # which is what a door is told
     try:
@@ -208,7 +208,7 @@ def test_private_data_hides_other_users_jobs():
         mirror = Mirror(Connection(), loop, lambda: updates.append(dict(mirror.jobs)), interval=0)
         loop.run(until=lambda: updates)
         assert not list(cluster.events(start, idle_timeout=0))
-        for attempt in (lambda: cluster.wait(hidden), lambda: Connection().call(ReadLog(int(hidden)), Log)):
+        for attempt in (lambda: cluster.wait(hidden), lambda: Connection().call(ReadJobLog(int(hidden)), JobLog)):
             with pytest.raises((Error, Refused), match="Invalid job id"):
                 attempt()
         os.seteuid(0)

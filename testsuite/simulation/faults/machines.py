@@ -16,7 +16,7 @@ from simulation.faults.stage import EPOCH, Crash, Life
 
 from batchyard.client.transport.channel import Channel
 from batchyard.client.transport.codec import decoder, encode
-from batchyard.client.transport.door import Response
+from batchyard.client.transport.local_rpc import RpcResponse
 from batchyard.daemon.slurmctld import clock, shell
 from batchyard.daemon.slurmctld.calls import callers
 from batchyard.daemon.slurmctld.store.store import Store, StoreError
@@ -27,10 +27,10 @@ from batchyard.daemon.slurmstepd.context import RESULT, Context, entry_name
 from batchyard.sched.model.events import StepEnded
 from batchyard.sched.model.job import Exit
 from batchyard.sched.model.node import CONTROLLER
-from batchyard.sched.model.orders import AnyOrder, Launch, Steer
+from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, SetStepState
 from batchyard.sched.model.step import Result
 
-decode_order, decode_response = decoder(AnyOrder), decoder(Response)
+decode_order, decode_response = decoder(AnyStepCommand), decoder(RpcResponse)
 NODE_SKEW = -5000  # the nodes' clocks are far from the controller's
 
 
@@ -51,7 +51,7 @@ def pretending(site):
         (uplink, "Line"): lambda life, _, __, on_data, on_change, ___: life.machine.plug_in(on_data, on_change),
         (family, "marked"): lambda _: set(),
         **{(module, "Accelerator"): lambda *_: Stub(configure=id) for module in (shell, host)},
-        **{(module, "Door"): Door for module in (callers, uplink)},
+        **{(module, "LocalRpcServer"): Door for module in (callers, uplink)},
         **{(module, "Spool"): PretendSpool for module in (shell, agent)},
     }
     with contextlib.ExitStack() as stack:
@@ -62,24 +62,24 @@ def pretending(site):
 
 class Door:
     def __init__(self, life, _conf, _name, on_call, on_hangup):
-        self.callers, self._numbers = {}, itertools.count(1)
+        self.connections, self._numbers = {}, itertools.count(1)
         self._life, self._on_call, self._on_hangup = life, on_call, on_hangup
         life.machine.door = self
 
     def knock(self, command):
         """Gives the function that hangs up."""
         number = next(self._numbers)
-        self.callers[number] = command
-        self._life.post(lambda: number in self.callers and self._on_call(number, command.user, command.knock))
-        return lambda: self._life.post(lambda: self.callers.pop(number, None) and self._on_hangup(number))
+        self.connections[number] = command
+        self._life.post(lambda: number in self.connections and self._on_call(number, command.user, command.knock))
+        return lambda: self._life.post(lambda: self.connections.pop(number, None) and self._on_hangup(number))
 
-    def answer(self, number, response, last):
-        if command := self.callers.pop(number, None) if last else self.callers.get(number):
+    def respond(self, number, response, last):
+        if command := self.connections.pop(number, None) if last else self.connections.get(number):
             command.receive(decode_response(response if isinstance(response, Raw) else encode(response)))
         self._life.machine.risk()
 
-    def drop(self, number):
-        if command := self.callers.pop(number, None):
+    def disconnect(self, number):
+        if command := self.connections.pop(number, None):
             command.retry()
 
 
@@ -124,13 +124,13 @@ class Supervisor:
         self.machine.stir()
 
     def _obey(self, order):
-        if isinstance(order, Launch):
+        if isinstance(order, LaunchStep):
             self._result = Path(self.machine.spool.path, entry_name(order.step.key), RESULT)
             self._result.touch(exist_ok=False)
             self.machine.site.witness.launched(self.machine, order)
-            self.launch, order = order, order.steer
+            self.launch, order = order, order.desired_state
             self._abort = self.machine.site.users.run(self.machine, self.launch, self._finish)
-        if isinstance(order, Steer) and self.launch and not self._stopping:
+        if isinstance(order, SetStepState) and self.launch and not self._stopping:
             stage, loop = self.machine.site.stage, self.machine.processes
             if self._limit:
                 self._limit.cancel()
@@ -186,8 +186,8 @@ class Machine:
         if self.daemon:
             self.spool.close()
         self.daemon = None
-        for number in list(door.callers) if door else ():
-            door.drop(number)
+        for number in list(door.connections) if door else ():
+            door.disconnect(number)
         self.stir()
 
     def close(self):

@@ -5,7 +5,7 @@ import itertools
 import random
 from collections import Counter
 
-from batchyard.client.transport.loop import Loop, Timer
+from batchyard.client.transport.loop import EventLoop, Timer
 
 EPOCH = 1_800_000_000
 
@@ -44,7 +44,7 @@ class Stage:
         raise AssertionError("the daemons keep each other busy, and no time passes")
 
 
-class Life(Loop):
+class Life(EventLoop):
     """The loop of one run of a daemon. What arrives at the same moment shares a turn, and so a commit."""
 
     def __init__(self, stage, on_crash):

@@ -3,7 +3,7 @@
 import itertools
 
 from batchyard.client.transport.codec import PROTOCOL, encode
-from batchyard.client.transport.door import Knock
+from batchyard.client.transport.local_rpc import RpcRequest
 from batchyard.conf.dependency import Dependencies, Dependency
 from batchyard.conf.records import Gres
 from batchyard.sched.model import calls
@@ -22,7 +22,7 @@ class Command:
     def __init__(self, users, machine, call, on_end=id, on_news=id, patient=False):
         self.user, self.knock = (
             ROOT,
-            Knock(PROTOCOL, encode(call), (b"program", call.token) if hasattr(call, "token") else ()),
+            RpcRequest(PROTOCOL, encode(call), (b"program", call.token) if hasattr(call, "token") else ()),
         )
         self.call, self.machine, self.on_end, self.on_news = call, machine, on_end, on_news
         self._open, self._hang_up, self._attempts = users.commands, list, 0

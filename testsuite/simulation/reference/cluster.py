@@ -14,7 +14,7 @@ from simulation.sky import Sky
 from batchyard.sched.model import elastic, events
 from batchyard.sched.model.job import SUCCESS, Exit
 from batchyard.sched.model.node import CONTROLLER, NodeStatus, Power, Wish
-from batchyard.sched.model.orders import Launch, Steer
+from batchyard.sched.model.node_commands import LaunchStep, SetStepState
 from batchyard.sched.model.step import HOOKS
 
 MOMENT = 0.05  # seconds within which the core must have done all that an event calls for
@@ -134,12 +134,12 @@ class Cluster(Sky):
             print("plan of", plan.job, plan.start, plan.end, {name: _brief(each) for name, each in plan.shares.items()})
 
     def _obey(self, node, order):
-        if type(order) is Launch:
+        if type(order) is LaunchStep:
             hook = order.step.id in HOOKS
             seconds = self.random.choice((1, 3) if hook else (5, 40, 40, 200, 200, 900, 1500))
             exit = SUCCESS if hook or self.random.random() < 0.75 else Exit(1)
             self._later(seconds, self._end_step, node, order.step.key, exit)
-        elif type(order) is Steer and order.stop:
+        elif type(order) is SetStepState and order.stop:
             self._later(self.random.choice((0.5, 2, 9)), self._end_step, node, order.key, Exit(0, 15))
 
     def _later(self, seconds, *action):

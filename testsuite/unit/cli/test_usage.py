@@ -8,7 +8,7 @@ from decimal import Decimal
 import pytest
 
 from batchyard.cli.entry import run
-from batchyard.client.cluster import Cluster
+from batchyard.client.rpc_client import RpcClient
 from batchyard.conf.times import format_time
 from batchyard.sched.model.job import Identity, Job, JobSpec, JobState
 from batchyard.sched.model.replies import Jobs
@@ -46,7 +46,7 @@ class History:
 @pytest.fixture
 def history(monkeypatch):
     made = History()
-    monkeypatch.setattr(Cluster, "pages", lambda *_: made.pages)
+    monkeypatch.setattr(RpcClient, "pages", lambda *_: made.pages)
     monkeypatch.setenv("COLUMNS", "80")
     return made
 

@@ -11,32 +11,32 @@ from typing import TypeVar, cast
 
 from msgspec.structs import replace
 
-from batchyard.client.transport.channel import Channel, Frames, frame
-from batchyard.client.transport.codec import MAX_MESSAGE, PROTOCOL, Malformed, decoder, encode
-from batchyard.client.transport.door import Knock, Response, Unreachable, open_door
-from batchyard.client.transport.loop import Loop
+from batchyard.client.transport.channel import Channel, FrameReader, encode_frame
+from batchyard.client.transport.codec import MAX_MESSAGE, PROTOCOL, MalformedMessage, decoder, encode
+from batchyard.client.transport.local_rpc import RpcRequest, RpcResponse, Unreachable, connect_to_local_daemon
+from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.location import find_conf, named_conf
 from batchyard.sched.model.calls import Act, AnyCall, History, Kill, ListJobs, MeasureSteps, Notify, Ping, UpdateJobs
 from batchyard.sched.model.replies import UNREACHABLE, Answer, AnyAnswer, Done, Jobs, Nodes, Outcome, Refusal, Refused
 
 A = TypeVar("A", bound=Answer)
 
-PATIENCE = 10.0  # seconds of looking for a controller that is not there
+RETRY_SECONDS = 10.0  # seconds of looking for a controller that is not there
 SILENCE = 120.0  # seconds of waiting for one that is there but does not answer
 _RETRY = 0.1
 _IN_FLIGHT = 64
 _TARGETS_PER_CALL = 10_000
 _OnJobs = Kill | Act | UpdateJobs | Notify
 
-_decode = decoder(Response)
+_decode = decoder(RpcResponse)
 
 
 def new_token() -> bytes:
     return os.urandom(12)
 
 
-def _knock(call: AnyCall, blobs: tuple[bytes, ...]) -> Knock:
-    knock = Knock(PROTOCOL, encode(call), blobs)
+def _knock(call: AnyCall, blobs: tuple[bytes, ...]) -> RpcRequest:
+    knock = RpcRequest(PROTOCOL, encode(call), blobs)
     if len(knock.call) + sum(map(len, blobs)) > MAX_MESSAGE // 2:
         raise Refused("Message too large", f"the limit for one request is {MAX_MESSAGE >> 21} MiB")
     return knock
@@ -59,12 +59,12 @@ def _in_batches(call: ListJobs | History | MeasureSteps) -> list[ListJobs | Hist
     return []
 
 
-class Cluster:
+class RpcClient:
     """Every method raises Refused, or Unreachable, which is one."""
 
-    def __init__(self, conf: str | None = None, patience: float = PATIENCE) -> None:
-        self.conf, self.patience = conf or find_conf(), patience
-        self._patient = bool(patience and (conf or named_conf()))  # nobody else will start a personal cluster
+    def __init__(self, conf: str | None = None, retry_seconds: float = RETRY_SECONDS) -> None:
+        self.conf, self.retry_seconds = conf or find_conf(), retry_seconds
+        self._patient = bool(retry_seconds and (conf or named_conf()))  # nobody else will start a personal cluster
 
     def call(self, call: AnyCall, expected: type[A], blobs: tuple[bytes, ...] = ()) -> A:
         if isinstance(call, _OnJobs) and len(call.targets) > _TARGETS_PER_CALL:
@@ -87,7 +87,7 @@ class Cluster:
     def call_each(self, calls: Iterable[tuple[AnyCall, tuple[bytes, ...]]]) -> list[AnyAnswer]:
         """The answers in order, refusals among them. Calls that are in flight together share their commits."""
         self.call(Ping(), Done)
-        loop, remaining, answers, in_flight = Loop(), enumerate(calls), dict[int, AnyAnswer](), set[int]()
+        loop, remaining, answers, in_flight = EventLoop(), enumerate(calls), dict[int, AnyAnswer](), set[int]()
 
         def answered(index: int, answer: AnyAnswer) -> None:
             answers[index] = answer
@@ -118,24 +118,24 @@ class Cluster:
     def pages(self, call: History) -> Iterator[Jobs]:
         """For a history that is too long to hold. It fails if the controller goes away part of the way through."""
         self.call(Ping(), Done)
-        with open_door(self.conf) as sock:
-            yield from (part for part in self._exchange(sock, frame(_knock(call, ()))) if isinstance(part, Jobs))
+        with connect_to_local_daemon(self.conf) as sock:
+            yield from (part for part in self._exchange(sock, encode_frame(_knock(call, ()))) if isinstance(part, Jobs))
 
     def _answers(self, call: AnyCall, blobs: tuple[bytes, ...]) -> list[AnyAnswer]:
-        request, give_up = frame(_knock(call, blobs)), 0.0
+        request, give_up = encode_frame(_knock(call, blobs)), 0.0
         while True:
             try:
-                with open_door(self.conf) as sock:
+                with connect_to_local_daemon(self.conf) as sock:
                     return list(self._exchange(sock, request))
             except Unreachable:
-                give_up = give_up or time.monotonic() + self.patience  # a paused controller has used none of it up
+                give_up = give_up or time.monotonic() + self.retry_seconds  # a paused controller has used none of it up
                 if not self._patient or time.monotonic() >= give_up or not os.path.exists(self.conf):
                     raise
             time.sleep(_RETRY)
 
     def _exchange(self, sock: socket.socket, request: bytearray) -> Iterator[AnyAnswer]:
-        frames = Frames(_decode)
-        sock.settimeout(SILENCE if self.patience else PATIENCE)
+        frames = FrameReader(_decode)
+        sock.settimeout(SILENCE if self.retry_seconds else RETRY_SECONDS)
         try:
             with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # a door that refuses says why, and closes
                 sock.sendall(request, socket.MSG_NOSIGNAL)
@@ -152,7 +152,7 @@ class Cluster:
                         return
         except TimeoutError:
             raise Refused("Socket timed out on send/recv operation") from None
-        except (OSError, EOFError, Malformed):
+        except (OSError, EOFError, MalformedMessage):
             pass
         raise Unreachable("the controller is not running, or this host cannot reach it")
 
@@ -162,8 +162,8 @@ class Subscription:
 
     def __init__(
         self,
-        cluster: Cluster,
-        loop: Loop,
+        cluster: RpcClient,
+        loop: EventLoop,
         call: AnyCall,
         on_answer: Callable[[AnyAnswer], object],
         blobs: tuple[bytes, ...] = (),
@@ -186,7 +186,9 @@ class Subscription:
         if self.done:
             return
         try:
-            self._channel = Channel(self._loop, open_door(self._conf), _decode, self._receive, self._retry)
+            self._channel = Channel(
+                self._loop, connect_to_local_daemon(self._conf), _decode, self._receive, self._retry
+            )
             self._channel.send(self._knock)
         except Unreachable:
             self._retry()
@@ -194,7 +196,7 @@ class Subscription:
     def _retry(self) -> None:
         self._loop.after(2 * _RETRY, self._connect)
 
-    def _receive(self, response: Response) -> None:
+    def _receive(self, response: RpcResponse) -> None:
         if self._channel and _is_cut_off(response.answer):
             self._channel.close()
             self._retry()

@@ -12,7 +12,7 @@ from batchyard.conf.location import conf_in, personal_folder, slurm_conf, socket
 from batchyard.sched.model.replies import UNREACHABLE, AnyAnswer, Refused
 
 
-class Knock(Struct, array_like=True):
+class RpcRequest(Struct, array_like=True):
     """The call stays encoded, so that a door can pass it on, or refuse another protocol in plain words."""
 
     protocol: int
@@ -20,7 +20,7 @@ class Knock(Struct, array_like=True):
     blobs: tuple[bytes, ...] = ()
 
 
-class Response(Struct, array_like=True):
+class RpcResponse(Struct, array_like=True):
     answer: AnyAnswer
     last: bool = True
 
@@ -49,7 +49,7 @@ def _trusted(uid: int, conf: str) -> bool:
         return False
 
 
-def has_node_door(conf: str) -> bool:
+def is_slurmd_listening(conf: str) -> bool:
     """Whether some slurmd of this cluster is running on this host. It makes no call."""
     try:
         connect(f"\0{socket_name(conf)}/node").close()
@@ -58,7 +58,7 @@ def has_node_door(conf: str) -> bool:
     return True
 
 
-def open_door(conf: str) -> socket.socket:
+def connect_to_local_daemon(conf: str) -> socket.socket:
     for address in _addresses(socket_name(conf)):
         try:
             sock = connect("\0" + address)

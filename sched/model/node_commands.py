@@ -7,11 +7,11 @@ from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.step import Step, StepKey
 
 
-class Order(Record, frozen=True, tag=True):
+class NodeCommand(Record, frozen=True, tag=True):
     pass
 
 
-class Steer(Order, frozen=True, tag="Steer"):
+class SetStepState(NodeCommand, frozen=True, tag="Steer"):
     """The state that a running step should be in."""
 
     key: StepKey
@@ -20,41 +20,41 @@ class Steer(Order, frozen=True, tag="Steer"):
     stop: JobState | None = None  # end it: SIGTERM, and SIGKILL after KillWait
 
 
-class Launch(Order, frozen=True, tag="Launch"):
+class LaunchStep(NodeCommand, frozen=True, tag="Launch"):
     job: Job
     step: Step
-    desired_state: Steer = field(name="steer")
+    desired_state: SetStepState = field(name="steer")
     blobs: tuple[bytes, ...] = ()  # the step's payload, which the shell fills in
 
 
-class Signal(Order, frozen=True, tag="Signal"):
+class SignalStep(NodeCommand, frozen=True, tag="Signal"):
     key: StepKey
     signal: int
     children: bool = True
 
 
-class Say(Order, frozen=True, tag="Say"):
+class NotifyStep(NodeCommand, frozen=True, tag="Say"):
     key: StepKey
     text: str
 
 
-class Sample(Order, frozen=True, tag="Sample"):
+class SampleStepUsage(NodeCommand, frozen=True, tag="Sample"):
     """Report what the step has used so far."""
 
     key: StepKey
 
 
-class Forget(Order, frozen=True, tag="Forget"):
+class AckResult(NodeCommand, frozen=True, tag="Forget"):
     """The result is on the controller's disk."""
 
     key: StepKey
 
 
-class PowerDown(Record, frozen=True, tag="PowerDown"):
+class PowerDownNode(Record, frozen=True, tag="PowerDown"):
     """Run a PowerAction's program. It is for the daemon, and not for a step."""
 
     words: tuple[str, ...]
     timeout: float
 
 
-AnyOrder = Launch | Steer | Signal | Say | Sample | Forget
+AnyStepCommand = LaunchStep | SetStepState | SignalStep | NotifyStep | SampleStepUsage | AckResult
