@@ -1,8 +1,8 @@
 """What is stored and sent keeps its tags, field names, types and defaults, whatever the classes are called.
 
 Defaults are part of a format, since a field that has its default is left out. Each file in formats/ describes one
-format. After a deliberate change, run this module with BATCHYARD_WRITE_FORMATS=1 and read the difference. Adding a field
-with a default is safe. Any other change to a stored format needs a migration, and to a message a new protocol number.
+format. After a deliberate change, run this module with BATCHYARD_WRITE_FORMATS=1 and read the difference. Adding a
+field with a default is safe. Any other change needs a migration if it is stored, and a new protocol number if sent.
 """
 
 import os

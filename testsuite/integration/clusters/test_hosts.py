@@ -37,14 +37,14 @@ PartitionName=main Nodes=ALL Default=YES
 ASK_THE_DOOR = """
 from batchyard.client.rpc_client import *
 try:
-    Cluster(patience=0).call(Ping(), Done)
+    RpcClient(patience=0).call(Ping(), Done)
 except Refused as refused:
     exit(refused.detail)
 """
 STRANGER = """
 import os, zmq
 from batchyard.conf.files.load import load
-from batchyard.daemon import link
+from batchyard.daemon.common import link
 from batchyard.daemon.common.key import read_keys
 from batchyard.sched.model.events import Heartbeat
 config = load(os.environ["SLURM_CONF"]).config
@@ -244,7 +244,8 @@ def test_reconfiguring_under_load_disturbs_no_job_and_a_broken_conf_is_refused()
         HEAD.write_conf()
         steps[4].result()
         NODE1.write_conf("ReturnTo", "RetrunTo")
-        NODE1.output("scontrol reconfigure")
+        refusal = NODE1.run("scontrol reconfigure", fatal=True, xfail=True)["stderr"]
+        assert re.search(r"node1 refused it: .*unknown key RetrunToService", refusal)
         atf.wait_for_text(NODE1.log, "keeping the old configuration")
         NODE1.write_conf()
     assert [step.result() for step in steps] == [f"{number}\n" * 2 for number in range(9)]
@@ -280,7 +281,8 @@ def test_a_host_with_a_wrong_key_is_told_so_and_joins_once_it_has_the_right_one(
 
 def test_a_host_with_another_protocol_is_told_so():
     LOGIN.power_off()
-    newer = "import batchyard.client.transport.codec as c; c.PROTOCOL = 999; import batchyard.daemon.slurmd.sackd as s; s.main()"
+    newer = "import batchyard.client.transport.codec as c; c.PROTOCOL = 999; "
+    newer += "import batchyard.daemon.slurmd.sackd as s; s.main()"
     LOGIN.output(f"{sys.executable} -Pc '{newer}' -L {LOGIN.log}")
     wait_for_complaint("and this host 999")
     atf.wait_for_text(HEAD.log, "it speaks protocol 999")
