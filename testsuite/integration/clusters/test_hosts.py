@@ -37,7 +37,7 @@ PartitionName=main Nodes=ALL Default=YES
 ASK_THE_DOOR = """
 from batchyard.client.rpc_client import *
 try:
-    RpcClient(patience=0).call(Ping(), Done)
+    RpcClient(retry_seconds=0).call(Ping(), Done)
 except Refused as refused:
     exit(refused.detail)
 """
