@@ -49,7 +49,7 @@ bench:
 	cd testsuite && ../build/bench/bin/python -m bench $(ARGS)
 
 docs: $(VENV)/.test
-	$(BIN)/python docs/compatibility.py > docs/compatibility.md
+	$(BIN)/python docs/compatibility.py > docs/reference/compatibility.md
 
 clean:
 	rm -rf $(VENV) build *.egg-info

@@ -1,4 +1,4 @@
-"""The Python API: docs/python.md is its manual."""
+"""The Python API: docs/user/python.md is its manual."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""The fixtures that come with the package: docs/python.md is their manual.
+"""The fixtures that come with the package: docs/user/python.md is their manual.
 
 Every run of pytest beside this installation imports this file, so at first it imports nothing that pytest has not.
 """

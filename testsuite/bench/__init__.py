@@ -1,1 +1,1 @@
-"""Benchmarks. `make bench` runs them; docs/performance.md gives their method."""
+"""Benchmarks. `make bench` runs them; docs/reference/performance.md gives their method."""

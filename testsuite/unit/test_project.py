@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]
 
 
 def test_the_compatibility_page_is_current():
     made = subprocess.run([sys.executable, "docs/compatibility.py"], cwd=ROOT, capture_output=True, check=True).stdout
-    assert made == (ROOT / "docs/compatibility.md").read_bytes(), "run `make docs`"
+    assert made == (ROOT / "docs/reference/compatibility.md").read_bytes(), "run `make docs`"
 
 
 def test_every_package_is_installed():
@@ -45,4 +45,5 @@ def test_links_and_paths_lead_somewhere(page):
 
 
 def test_the_readme_leads_to_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in PAGES[0].read_text()] == []
+    readme, *pages = PAGES
+    assert [page.name for page in pages if f"({page.relative_to(ROOT)}" not in readme.read_text()] == []

@@ -25,7 +25,7 @@ from batchyard.sched.model import job as core
 from batchyard.sched.model.feed import JobLog, ReadJobChanges, ReadJobLog
 from batchyard.sched.model.replies import Refused
 
-MANUAL = Path(__file__).parents[3] / "docs/python.md"
+MANUAL = Path(__file__).parents[3] / "docs/user/python.md"
 *EXAMPLES, FIXTURE_EXAMPLE = re.findall(r"(?s)```python\n(.*?)```", MANUAL.read_text())
 UNTIL_TOLD = "until [ -e go ]; do sleep 0.02; done"
 
