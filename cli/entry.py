@@ -11,7 +11,7 @@ from batchyard.sched.model.replies import Refused
 
 # Each module has `main(argv, console) -> int`; those of Slurm's commands also have their table, `COMMAND`.
 PROGRAMS = {
-    "batchyard": "batchyard.cli.cluster.batchyard",
+    "batchyard": "batchyard.cli.batchyard.main",
     "sacct": "batchyard.cli.sacct",
     "sacctmgr": "batchyard.cli.sacctmgr.main",
     "salloc": "batchyard.cli.submit.salloc",

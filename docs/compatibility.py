@@ -3,7 +3,7 @@
 import textwrap
 from itertools import groupby
 
-from batchyard.cli.cluster.completion import commands
+from batchyard.cli.batchyard.completion import slurm_commands
 from batchyard.cli.scontrol import main, show, update_job
 from batchyard.client.views.fields.reference import field_reference
 from batchyard.conf.files.reference import file_reference, key_reference
@@ -67,7 +67,7 @@ def conf_entry(name, support):
 
 def page():
     yield from (INTRODUCTION, "", "## Options")
-    for command in commands():
+    for command in slurm_commands():
         yield from section(command.name, sorted(map(option_entry, command.options)))
     refusals = {"": main.REFUSED_VERBS, "show ": show.REFUSED, "update JobId=N ": update_job.REFUSED}
     refused = [(verb + name, "refused", why) for verb, table in refusals.items() for name, why in table.items()]

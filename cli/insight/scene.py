@@ -14,19 +14,19 @@ from batchyard.conf.records import Device
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import NodeInfo
 from batchyard.sched.model.resources import Holding
-from batchyard.sched.model.telemetry import DeviceUse
+from batchyard.sched.model.telemetry import GpuUtilization
 
 _OFF = ("POWERED_DOWN", "FUTURE")
 _FLAGS = {"POWERING_UP": "powering up", "POWERING_DOWN": "powering down", "NOT_RESPONDING": "not responding"}
 _STATES = {"idle": "free", "allocated": "full", "mixed": "in use"}  # here it is GPUs that are idle
 _IN_SERVICE = {*_STATES.values(), "completing", "reserved", "powering up"}
-_UNMEASURED = DeviceUse(0)
+_UNMEASURED = GpuUtilization(0)
 
 
 class Gpu(Struct, gc=False):
     index: int
     device: Device
-    use: DeviceUse
+    use: GpuUtilization
     held: float  # how much of it, also by jobs that PrivateData hides
     holders: list[tuple[JobView, float]]
     outside: str = ""  # who uses it from outside the cluster

@@ -43,9 +43,9 @@ def _personal_cluster_is_whole() -> bool:
 def cluster_for(fields: Fields, console: Console) -> RpcClient:
     """With no configuration, this starts the user's personal cluster if it is not running."""
     if named_conf() is None and not _personal_cluster_is_whole():
-        from batchyard.cli.cluster.personal import start_personal
+        from batchyard.cli.batchyard.personal import start_personal_cluster
 
-        start_personal(console)
+        start_personal_cluster(console)
     cluster = RpcClient()
     if (names := fields.get("clusters")) and "all" not in names:
         here = cluster.call(calls.ReadConfig(), Configuration).settings.cluster_name

@@ -30,7 +30,7 @@ from batchyard.daemon.slurmctld.service import Service
 from batchyard.daemon.slurmctld.store.store import Store, StoreError
 from batchyard.daemon.slurmctld.store_guard import StoreGuard
 from batchyard.daemon.slurmd.spool import Spool
-from batchyard.daemon.slurmstepd.context import Context
+from batchyard.daemon.slurmstepd.context import NodeContext
 from batchyard.sched import conflicts
 from batchyard.sched.model.elastic import Errand, RunProgram
 from batchyard.sched.model.events import Absent, Effect, Event, Mail, Note, Reconfigured, Reply, Tell, Tick
@@ -156,7 +156,7 @@ class Controller:
     def _register_own_spool(self) -> None:
         """PrologSlurmctld and EpilogSlurmctld run under supervisors too, as if on a node."""
         settings = self.config.settings
-        context = Context(self.config.path, settings, os.path.join(settings.state_save_location, "hooks"))
+        context = NodeContext(self.config.path, settings, os.path.join(settings.state_save_location, "hooks"))
         if self.spool:
             self.spool.configure(context)
         else:

@@ -13,19 +13,19 @@ from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Config
 from batchyard.daemon.common import link, programs
 from batchyard.daemon.common.process import FatalError, log
-from batchyard.daemon.slurmd.definition import Stated, own_node, pinned
-from batchyard.daemon.slurmd.host import Host
-from batchyard.daemon.slurmd.inventory import Inventory
-from batchyard.daemon.slurmd.meter import Meter
+from batchyard.daemon.slurmd.definition import NodeOptions, own_node, pinned
+from batchyard.daemon.slurmd.gpu_monitor import GpuMonitor
+from batchyard.daemon.slurmd.host import HostAgent
+from batchyard.daemon.slurmd.inventory import HardwareInventory
+from batchyard.daemon.slurmd.node_setup import enforced, find_node, make_context
 from batchyard.daemon.slurmd.orphans import end_orphan_tasks
-from batchyard.daemon.slurmd.setup import enforced, find_node, make_context
 from batchyard.daemon.slurmd.spool import Spool
 from batchyard.sched.availability import conf_digest, constraints, shortfalls
 from batchyard.sched.model.events import Heartbeat, Registered
 from batchyard.sched.model.node import DeviceId, NodeFacts
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, NodeCommand, PowerDownNode
 
-_NOTHING = Stated()
+_NOTHING = NodeOptions()
 _SPOOL_ID, _STORE_ID = "id", "store-id"  # files in the spool
 
 
@@ -41,11 +41,11 @@ def _load() -> tuple[float, int]:
     return os.getloadavg()[1], psutil.virtual_memory().available >> 20
 
 
-class Agent(Host):
-    def __init__(self, loop: EventLoop, config: Config, name: str, stated: Stated = _NOTHING) -> None:
+class NodeAgent(HostAgent):
+    def __init__(self, loop: EventLoop, config: Config, name: str, stated: NodeOptions = _NOTHING) -> None:
         self._node, self._stated = own_node(config, name, stated), stated
         config = self._with_own_node(config)
-        self.inventory = Inventory(loop, self._node, self._devices_changed, config)
+        self.inventory = HardwareInventory(loop, self._node, self._devices_changed, config)
         context = self._context = make_context(config, name, self.inventory.devices)
         end_orphan_tasks(context, spool_is_new=not Path(context.spool, _SPOOL_ID).exists())
         self._started = time.time()
@@ -55,7 +55,7 @@ class Agent(Host):
         self._controller_store_id = ""
         super().__init__(loop, config, name)
         self.spool = Spool(loop, context, self.uplink.send, self.uplink.register)
-        self.meter = Meter(loop, self.inventory, self.spool, context, self.uplink.send)
+        self.meter = GpuMonitor(loop, self.inventory, self.spool, context, self.uplink.send)
         self.spool.warm_up()
         self._warn_of_shortfalls()
 

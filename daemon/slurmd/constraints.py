@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from batchyard.conf.records import CgroupConf, Device, Settings
 from batchyard.daemon.common.process import FatalError
-from batchyard.daemon.slurmd import hardware, setup
-from batchyard.daemon.slurmstepd.context import Context
+from batchyard.daemon.slurmd import hardware, node_setup
+from batchyard.daemon.slurmstepd.context import NodeContext
 
 _TRIALS = {
     "ConstrainCores": CgroupConf(constrain_cores=True),
@@ -25,11 +25,11 @@ _TRIALS = {
 _ANY_DEVICE = Device("gpu", files=(os.devnull,))  # the other machines may have accelerators, even if this one has none
 
 
-def _obstacle(context: Context, conf: CgroupConf) -> str:
+def _obstacle(context: NodeContext, conf: CgroupConf) -> str:
     if os.getuid() != 0 and not conf.constrain_devices:  # a trial would rearrange the cgroup of the user's terminal
         return "only root can try it"
     try:
-        setup.constrained(replace(context, cgroup=conf))
+        node_setup.constrained(replace(context, cgroup=conf))
     except FatalError as error:
         return str(error).partition("=yes, but ")[2]
     return ""
@@ -38,7 +38,7 @@ def _obstacle(context: Context, conf: CgroupConf) -> str:
 def main() -> None:
     logging.disable()
     with tempfile.TemporaryDirectory() as spool:
-        context = Context(
+        context = NodeContext(
             conf="",
             settings=Settings(),
             spool=spool,

@@ -11,10 +11,10 @@ from batchyard.conf.records import Config, NodeConf
 from batchyard.conf.times import parse_seconds
 from batchyard.daemon.common.process import FatalError, log
 from batchyard.daemon.slurmd import hardware
-from batchyard.daemon.slurmd.setup import find_node
+from batchyard.daemon.slurmd.node_setup import find_node
 
 
-class Stated(NamedTuple):
+class NodeOptions(NamedTuple):
     definition: NodeConf | None = None  # of a dynamic node
     rebooted: bool = False
     instance_id: str = ""
@@ -23,7 +23,7 @@ class Stated(NamedTuple):
     time_left: float | None = None
 
 
-def stated(flags: argparse.Namespace, config: Config) -> Stated:
+def stated(flags: argparse.Namespace, config: Config) -> NodeOptions:
     name = flags.name or short_hostname()
     dynamic = flags.dynamic and all(node.name != name for node in config.nodes)
     if flags.node_conf and not dynamic:
@@ -36,7 +36,7 @@ def stated(flags: argparse.Namespace, config: Config) -> Stated:
         time_left = None if flags.time_left in (None, "UNLIMITED") else parse_seconds(flags.time_left)
     except ValueError as error:
         raise FatalError(f"--time-left: {error}") from None
-    return Stated(definition, flags.rebooted, flags.instance_id, flags.instance_type, flags.extra, time_left)
+    return NodeOptions(definition, flags.rebooted, flags.instance_id, flags.instance_type, flags.extra, time_left)
 
 
 def pinned(config: Config, node: NodeConf) -> Config:
@@ -44,5 +44,5 @@ def pinned(config: Config, node: NodeConf) -> Config:
     return replace(config, nodes=(node, *(each for each in config.nodes if each.name != node.name)))
 
 
-def own_node(config: Config, name: str | None, given: Stated) -> NodeConf:
+def own_node(config: Config, name: str | None, given: NodeOptions) -> NodeConf:
     return given.definition or find_node(config, name)

@@ -5,18 +5,20 @@ from collections.abc import Iterable, Mapping
 
 import psutil
 
-from batchyard.daemon.slurmstepd import family
-from batchyard.daemon.slurmstepd.context import Context, entry_name
+from batchyard.daemon.slurmstepd import process_tree
+from batchyard.daemon.slurmstepd.context import NodeContext, step_directory_name
 from batchyard.sched.model.step import StepKey
-from batchyard.sched.model.telemetry import GpuProcess, Reading
+from batchyard.sched.model.telemetry import GpuProcess, GpuReading
 
 _MPS_SERVER = "nvidia-cuda-mps"  # as the kernel shortens it; the server stays on the card with no client
 
 
-def gpu_processes(gpus: Mapping[int, Reading], context: Context, steps: Iterable[StepKey]) -> tuple[GpuProcess, ...]:
+def gpu_processes(
+    gpus: Mapping[int, GpuReading], context: NodeContext, steps: Iterable[StepKey]
+) -> tuple[GpuProcess, ...]:
     if not any(reading.compute for reading in gpus.values()):
         return ()
-    jobs_by_brand = {family.brand_of(f"{context.spool}/{entry_name(key)}"): key.job for key in steps}
+    jobs_by_brand = {process_tree.brand_of(f"{context.spool}/{step_directory_name(key)}"): key.job for key in steps}
     found = []
     for position, reading in gpus.items():
         for pid, size in sorted(reading.compute.items()):
@@ -36,7 +38,7 @@ def gpu_processes(gpus: Mapping[int, Reading], context: Context, steps: Iterable
     return tuple(found)
 
 
-def _job_of(process: psutil.Process, context: Context, jobs_by_brand: Mapping[int, int]) -> int | None:
+def _job_of(process: psutil.Process, context: NodeContext, jobs_by_brand: Mapping[int, int]) -> int | None:
     """A step's processes have its brand. Those of salloc's command have only the job's variables."""
     with contextlib.suppress(psutil.AccessDenied):
         soft_limit, _ = process.rlimit(psutil.RLIMIT_LOCKS)

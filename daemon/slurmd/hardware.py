@@ -13,10 +13,10 @@ from batchyard.conf.accelerators import DETECTED, KINDS
 from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Config, Device, Hardware, NodeConf
 from batchyard.daemon.common.process import log
-from batchyard.daemon.slurmd.detection import census, limits, listed, matching, prober, system, visibility
-from batchyard.daemon.slurmd.detection.card import Survey
-from batchyard.daemon.slurmd.detection.census import Census
-from batchyard.daemon.slurmd.detection.matching import Match
+from batchyard.daemon.slurmd.detection import history, limits, listed, matching, prober, system, visibility
+from batchyard.daemon.slurmd.detection.detected import DeviceScan
+from batchyard.daemon.slurmd.detection.history import KnownDevices
+from batchyard.daemon.slurmd.detection.matching import MatchedDevices
 
 _ALL_DETECTORS = [kind.detectors[0] for kind in KINDS if kind.detectors]
 _DEVICE_FILES = {"nvml": "/dev/nvidia", "rsmi": "/dev/dri/renderD", "oneapi": "/dev/dri/renderD"}  # how they begin
@@ -49,17 +49,17 @@ def detectors(node: NodeConf) -> list[str]:
     return [detector for detector in wanted if any(device.name == DETECTED[detector].name for device in devices)]
 
 
-def stand_ins(config: Config | None) -> Survey:
+def stand_ins(config: Config | None) -> DeviceScan:
     path = Path(config.path).with_name(listed.FILE) if config else None
     return {"nvml": listed.read(path)} if path and path.exists() else {}
 
 
-def match(node: NodeConf, cards: Census, config: Config | None = None) -> Match:
+def match(node: NodeConf, cards: KnownDevices, config: Config | None = None) -> MatchedDevices:
     cores = partial(_cores, node.hardware, cpu_order() if cards else [])
     if stand_ins(config):  # whose files need not exist
         return matching.match(node.hardware.devices, cards, cores, autodetect=True)
     found = matching.match(node.hardware.devices, cards, cores, autodetect=node.autodetect != "off")
-    return Match(tuple(map(_withdrawn_if_missing, found.devices)), found.census)
+    return MatchedDevices(tuple(map(_withdrawn_if_missing, found.devices)), found.census)
 
 
 def _withdrawn_if_missing(device: Device) -> Device:
@@ -72,7 +72,7 @@ def _withdrawn_if_missing(device: Device) -> Device:
 def devices_of(node: NodeConf, config: Config | None = None) -> tuple[Device, ...]:
     """The configured devices, as detection completes them now."""
     survey = stand_ins(config) or prober.survey(detectors(node))
-    return match(node, census.updated({}, survey), config).devices
+    return match(node, history.updated({}, survey), config).devices
 
 
 def with_stand_in_files(node: NodeConf, config: Config) -> NodeConf:
@@ -145,7 +145,7 @@ def _worth_offering() -> list[Device]:
         survey["nvml"] = prober.survey(["nvidia"])["nvidia"]
     if nvml_failed and not survey["nvml"].cards:
         log.warning("NVIDIA's GPUs are left out for that; a personal cluster looks again after `batchyard down`")
-    cards = matching.cards_of(census.updated({}, survey))
+    cards = matching.cards_of(history.updated({}, survey))
     if any(card.device.name == "gpu" and not card.built_in for card in cards):
         cards = [card for card in cards if not card.built_in]  # a job that asks for a GPU means a real card
     for fault, count in Counter(card.device.fault for card in cards if card.device.fault).items():

@@ -8,16 +8,16 @@ from batchyard.conf.records import Config
 from batchyard.daemon.common import link
 from batchyard.daemon.common.forkserver import Accelerator
 from batchyard.daemon.common.process import FatalError, log, read_conf
-from batchyard.daemon.slurmd.uplink import Uplink
+from batchyard.daemon.slurmd.controller_connection import ControllerConnection
 from batchyard.sched.availability import conf_digest
 from batchyard.sched.model.events import Absent, Heartbeat, Registered
 from batchyard.sched.model.node import NodeFacts
 
 
-class Host:
+class HostAgent:
     def __init__(self, loop: EventLoop, config: Config, name: str) -> None:
         self.loop, self.config, self.name, self.running = loop, config, name, True
-        self.uplink = Uplink(loop, config, name, self._registration, self._heartbeat, self._receive)
+        self.uplink = ControllerConnection(loop, config, name, self._registration, self._heartbeat, self._receive)
         self.accelerator = Accelerator(loop, config)
 
     def run(self) -> None:

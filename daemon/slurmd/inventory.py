@@ -18,14 +18,14 @@ from batchyard.client.transport.loop import Callback, EventLoop, Timer
 from batchyard.conf.records import Config, Device, NodeConf
 from batchyard.daemon.common.process import log
 from batchyard.daemon.slurmd import hardware
-from batchyard.daemon.slurmd.detection import census, limits, prober, visibility
-from batchyard.daemon.slurmd.detection.card import METER, Survey, identity
-from batchyard.daemon.slurmd.detection.census import Census
-from batchyard.daemon.slurmd.detection.matching import Match
+from batchyard.daemon.slurmd.detection import history, limits, prober, visibility
+from batchyard.daemon.slurmd.detection.detected import METER, DeviceScan, identity
+from batchyard.daemon.slurmd.detection.history import KnownDevices
+from batchyard.daemon.slurmd.detection.matching import MatchedDevices
 from batchyard.daemon.slurmd.detection.memory_errors import MemoryErrors
-from batchyard.daemon.slurmstepd.context import entry_key
+from batchyard.daemon.slurmstepd.context import parse_step_directory_name
 from batchyard.sched.model.node import heartbeat_interval
-from batchyard.sched.model.telemetry import Load, Reading
+from batchyard.sched.model.telemetry import GpuLoad, GpuReading
 
 _CENSUS, _MEMORY_ERRORS = "cards.json", "memory-errors.json"  # in the spool
 _METERED = {"nvml", "rsmi"}  # the detectors whose cards can be read
@@ -35,13 +35,13 @@ _READINGS_A_SECOND = 200  # in the whole cluster, since each may become a report
 _Kept = TypeVar("_Kept")
 
 
-class Inventory:
+class HardwareInventory:
     """`on_change` is called when `devices` has changed by itself."""
 
     def __init__(self, loop: EventLoop, node: NodeConf, on_change: Callback, config: Config) -> None:
         self._loop, self._on_change, self._prober = loop, on_change, prober.Prober(loop)
         self._spool = Path(node.path(config.settings.spool_dir))
-        self._census: Census = self._recall(_CENSUS, Census) or {}
+        self._census: KnownDevices = self._recall(_CENSUS, KnownDevices) or {}
         self._reconfigured = False
         self.devices: tuple[Device, ...] = ()
         detectors = [] if hardware.stand_ins(config) else hardware.detectors(node)
@@ -60,10 +60,10 @@ class Inventory:
         """Beside a card that waits for a reset, each question costs a new probe."""
         return self._interval if self._ailing or not self._readable else self._reading_interval
 
-    def read(self, answer: Callable[[dict[int, Reading]], object]) -> None:
+    def read(self, answer: Callable[[dict[int, GpuReading]], object]) -> None:
         """How the GPUs are used now, by position."""
 
-        def answered(survey: Survey) -> None:
+        def answered(survey: DeviceScan) -> None:
             self._let_go()
             answer(self._by_position(survey[METER].readings))
 
@@ -80,10 +80,10 @@ class Inventory:
             self._next_check.cancel()
             self._check()
 
-    def _by_position(self, readings: dict[str, Reading]) -> dict[int, Reading]:
+    def _by_position(self, readings: dict[str, GpuReading]) -> dict[int, GpuReading]:
         found = {position: readings.get(identity(device)) for position, device in enumerate(self.devices)}
         return {
-            position: reading if self._accounting else replace(reading, load=Load(), processes=None)
+            position: reading if self._accounting else replace(reading, load=GpuLoad(), processes=None)
             for position, reading in found.items()
             if reading
         }
@@ -109,7 +109,7 @@ class Inventory:
         else:  # device files may still come and go
             self._checked(self._survey, reconfigured)
 
-    def _checked(self, survey: Survey, reconfigured: bool) -> None:
+    def _checked(self, survey: DeviceScan, reconfigured: bool) -> None:
         self._next_check = self._loop.after(0 if self._reconfigured else self._interval, self._check)
         before = self.devices
         if list(survey) == self._detectors:  # or else the conf has changed meanwhile
@@ -139,23 +139,23 @@ class Inventory:
             self._census = match.census
             self._remember(_CENSUS, self._census)
 
-    def _match(self, survey: Survey, may_rearrange: bool) -> Match:
-        def matched(cards: Census) -> Match:
+    def _match(self, survey: DeviceScan, may_rearrange: bool) -> MatchedDevices:
+        def matched(cards: KnownDevices) -> MatchedDevices:
             return hardware.match(self._node, cards, self._config)
 
-        best = matched(census.updated(self._census, survey))
+        best = matched(history.updated(self._census, survey))
         if not (may_rearrange and self._census and self._idle()):
             return best
         # Cards may have been replaced or sliced anew, or slurmd may have been given others.
-        renewed = matched(census.renewed(self._census, survey))
+        renewed = matched(history.renewed(self._census, survey))
         if not renewed.faults:
             return renewed
-        return min(best, renewed, matched(census.updated({}, survey)), key=lambda match: match.faults)
+        return min(best, renewed, matched(history.updated({}, survey)), key=lambda match: match.faults)
 
     def _idle(self) -> bool:
-        return not any(map(entry_key, os.listdir(self._spool)))
+        return not any(map(parse_step_directory_name, os.listdir(self._spool)))
 
-    def _with_memory_errors(self, survey: Survey) -> Survey:
+    def _with_memory_errors(self, survey: DeviceScan) -> DeviceScan:
         recorded = self._recall(_MEMORY_ERRORS, MemoryErrors) or MemoryErrors()
         errors = recorded.with_those_of(survey, boot=host_id().partition("/")[0])
         if errors != recorded:

@@ -18,7 +18,7 @@ _BAD_LUCK = 2  # refusals in a row that a dying controller could explain
 _CONNECT_TIMEOUT, _ACK_TIMEOUT = 3_000, 20_000  # ms
 
 
-class Line:
+class ControllerSocket:
     """`on_change` is called when it connects or disconnects, and `on_problem` when waiting will not help."""
 
     def __init__(

@@ -14,8 +14,8 @@ from batchyard.client.transport.channel import listen
 from batchyard.client.transport.loop import EventLoop
 from batchyard.daemon.common import process
 from batchyard.daemon.common.process import FatalError, log
-from batchyard.daemon.slurmd import definition, hardware, scope
-from batchyard.daemon.slurmd.agent import Agent
+from batchyard.daemon.slurmd import definition, hardware, systemd_scope
+from batchyard.daemon.slurmd.agent import NodeAgent
 
 _NO_SOCKETS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 
@@ -45,8 +45,8 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
     process.start_logging(flags, node.path(settings.node_log_file), settings.node_debug)
     loop = EventLoop()
     process.reopen_log_on_sigusr2(loop, flags, config.path, lambda settings: settings.node_debug)
-    agent = Agent(loop, config, node.name, stated)
-    if scope.available() and systemd.logind_setting("RemoveIPC") == "yes":
+    agent = NodeAgent(loop, config, node.name, stated)
+    if systemd_scope.available() and systemd.logind_setting("RemoveIPC") == "yes":
         log.error(
             "RemoveIPC=yes in logind.conf deletes a job's files in /dev/shm when its owner logs out: set it to no"
         )

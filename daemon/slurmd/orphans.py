@@ -9,12 +9,12 @@ import os
 import psutil
 
 from batchyard.daemon.common.process import log
-from batchyard.daemon.slurmstepd.context import MARKER, Context
+from batchyard.daemon.slurmstepd.context import MARKER, NodeContext
 
 _TIMEOUT = 10  # seconds
 
 
-def end_orphan_tasks(context: Context, spool_is_new: bool) -> None:
+def end_orphan_tasks(context: NodeContext, spool_is_new: bool) -> None:
     """A task's supervisor then kills whatever else the step has started."""
     spared = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
     orphans: list[psutil.Process] = []

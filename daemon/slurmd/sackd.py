@@ -10,7 +10,7 @@ from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.location import socket_name
 from batchyard.daemon.common import process
 from batchyard.daemon.common.process import FatalError, log
-from batchyard.daemon.slurmd.host import Host
+from batchyard.daemon.slurmd.host import HostAgent
 
 _NOT_HERE = {
     "--conf-server": "there is no configless mode: copy slurm.conf to this host",
@@ -36,7 +36,7 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
     except OSError:
         raise FatalError(f"another sackd is already serving {config.path} on this host") from None
     with only_one:
-        host = Host(loop, config, name)
+        host = HostAgent(loop, config, name)
         log.info("sackd has started, for the cluster %s", config.settings.cluster_name)
         ready()
         host.run()

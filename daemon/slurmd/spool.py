@@ -23,18 +23,18 @@ from batchyard.client.transport.channel import Channel, connect, listen
 from batchyard.client.transport.codec import MalformedMessage, decoder, encode
 from batchyard.client.transport.loop import Callback, EventLoop
 from batchyard.daemon.common.process import log
-from batchyard.daemon.slurmd import scope
-from batchyard.daemon.slurmstepd import family
-from batchyard.daemon.slurmstepd.containment.confinement import Confinement
+from batchyard.daemon.slurmd import systemd_scope
+from batchyard.daemon.slurmstepd import process_tree
+from batchyard.daemon.slurmstepd.containment.confinement import StepConfinement
 from batchyard.daemon.slurmstepd.context import (
     CONTROL,
     HOOK_OUTPUT,
-    RESULT,
-    Context,
-    entry_key,
-    entry_name,
+    RESULT_FILE,
+    NodeContext,
     not_started,
+    parse_step_directory_name,
     spool_failure,
+    step_directory_name,
 )
 from batchyard.daemon.slurmstepd.run import describe
 from batchyard.sched.model.events import AnyReport, Registered, Sampled, StepEnded
@@ -42,7 +42,7 @@ from batchyard.sched.model.job import Exit
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.node_commands import AckResult, AnyStepCommand, LaunchStep
 from batchyard.sched.model.step import HOOKS, Result, StepKey, step_label
-from batchyard.sched.model.telemetry import Readings
+from batchyard.sched.model.telemetry import GpuReadings
 
 _decode_result, _decode_report = decoder(Result), decoder(Sampled | StepEnded)
 _RETRY_PAUSES = 0, 1, 2  # seconds before each repetition of a launch that failed
@@ -50,7 +50,7 @@ _RETRY_PAUSES = 0, 1, 2  # seconds before each repetition of a launch that faile
 
 class Spool:
     def __init__(
-        self, loop: EventLoop, context: Context, report: Callable[[AnyReport], object], register: Callback
+        self, loop: EventLoop, context: NodeContext, report: Callable[[AnyReport], object], register: Callback
     ) -> None:
         self._loop, self._context, self._report, self._register = loop, context, report, register
         self._running: dict[StepKey, Channel | None] = {}  # None: being swept, or waiting to be launched again
@@ -61,7 +61,7 @@ class Spool:
         self._retired_spawners: list[subprocess.Popen[bytes]] = []
         os.makedirs(context.spool, exist_ok=True)
         self._folder = os.open(context.spool, os.O_PATH)
-        for key in filter(None, map(entry_key, os.listdir(context.spool))):
+        for key in filter(None, map(parse_step_directory_name, os.listdir(context.spool))):
             try:
                 self._attach(key, connect(self._control(key)))
             except OSError:
@@ -75,7 +75,7 @@ class Spool:
     def registration(self, facts: NodeFacts) -> Registered:
         return Registered(self._context.node, facts, self.running, tuple(self._ended.values()))
 
-    def configure(self, context: Context) -> None:
+    def configure(self, context: NodeContext) -> None:
         """For later launches. The spool itself cannot move."""
         if context != self._context and context.spool == self._context.spool:
             self._context, warm = context, self._spawner is not None
@@ -84,7 +84,7 @@ class Spool:
                 with contextlib.suppress(OSError):  # the next launch tries again, and reports it
                     self.warm_up()
 
-    def obey(self, order: AnyStepCommand | Readings) -> None:
+    def obey(self, order: AnyStepCommand | GpuReadings) -> None:
         if isinstance(order, LaunchStep):
             self._launch(order)
         elif isinstance(order, AckResult):
@@ -101,7 +101,7 @@ class Spool:
             self._close_spawner()
         if self._spawner:
             return self._spawner
-        scope.restore(self._context)
+        systemd_scope.restore(self._context)
         ours, theirs = socket.socketpair()
         with contextlib.ExitStack() as on_failure, theirs:
             on_failure.callback(ours.close)
@@ -127,10 +127,12 @@ class Spool:
             self._spawner = None
 
     def _path(self, key: StepKey, *names: str) -> str:
-        return os.path.join(self._context.spool, entry_name(key), *names)
+        return os.path.join(self._context.spool, step_directory_name(key), *names)
 
     def _control(self, key: StepKey) -> str:
-        return f"/proc/self/fd/{self._folder}/{entry_name(key)}/{CONTROL}"  # a socket's path holds only 107 bytes
+        return (
+            f"/proc/self/fd/{self._folder}/{step_directory_name(key)}/{CONTROL}"  # a socket's path holds only 107 bytes
+        )
 
     def _launch(self, order: LaunchStep) -> None:
         key = order.step.key
@@ -179,7 +181,7 @@ class Spool:
             self._attach(key, connect(self._control(key)))
             return
         try:
-            with open(self._path(key, RESULT), "rb") as file:
+            with open(self._path(key, RESULT_FILE), "rb") as file:
                 result = _decode_result(file.read())
         except FileNotFoundError:
             self._launch_failed(not_started(key, "slurmstepd ended before it had started the step; see slurmd's log"))
@@ -201,7 +203,7 @@ class Spool:
         if earlier == len(_RETRY_PAUSES):
             self._finish(replace(result, node_fault=result.failure))
             return
-        log.warning("step %s will be launched again: %r", entry_name(key), result.failure)
+        log.warning("step %s will be launched again: %r", step_directory_name(key), result.failure)
         self._failed_launches[key] = earlier + 1
         self._running[key] = None
         self._loop.after(_RETRY_PAUSES[earlier], partial(self._ask_for_launch, key))
@@ -213,9 +215,9 @@ class Spool:
 
     def _sweep(self, key: StepKey) -> None:
         """Kills what is left if slurmstepd was lost as well. The step's resources are handed on only after that."""
-        confinement = Confinement(self._context, key)
-        left = confinement.members() | family.marked(self._path(key))
-        if [pid for pid in left if family.send(pid, signal.SIGKILL)]:
+        confinement = StepConfinement(self._context, key)
+        left = confinement.members() | process_tree.processes_of_step(self._path(key))
+        if [pid for pid in left if process_tree.send(pid, signal.SIGKILL)]:
             self._loop.after(0.05, lambda: self._sweep(key))
             return
         confinement.remove()
@@ -226,7 +228,9 @@ class Spool:
         self._failed_launches.pop(result.key, None)
         self._ended[result.key] = result
         if result.failure:
-            log.error("step %s: %r", entry_name(result.key), result.failure)  # quoted, as it may name a user's file
+            log.error(
+                "step %s: %r", step_directory_name(result.key), result.failure
+            )  # quoted, as it may name a user's file
         if result.key.step in HOOKS:
             self._log_hook_output(result.key)
         self._report(StepEnded(self._context.node, result))

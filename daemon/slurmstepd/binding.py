@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from batchyard.conf.binding import Binding, parse_cpu_binding, parse_tres_binding
 from batchyard.conf.gres import SHARED_GRES
 from batchyard.conf.records import Amount
-from batchyard.daemon.slurmstepd.context import Context
+from batchyard.daemon.slurmstepd.context import NodeContext
 from batchyard.sched.model.device_variables import global_id, held_parts
 from batchyard.sched.model.resources import Part, Request, Share, ones
 from batchyard.sched.model.step import StepSpec
@@ -16,34 +16,36 @@ from batchyard.sched.model.step import StepSpec
 Cores = frozenset[int]  # by Slurm's indexes; none is near everything
 
 
-class Seat(NamedTuple):
+class TaskBinding(NamedTuple):
     parts: list[Part]
     cpus: set[int] | None  # the kernel's numbers, or None to leave the task unbound
 
 
-def held(context: Context, share: Share) -> list[Part]:
+def held(context: NodeContext, share: Share) -> list[Part]:
     positions = [*ones(share.resources.devices), *(part.device for part in share.resources.parts)]
     if max(positions, default=-1) >= len(context.devices):
         raise OSError(f"{context.node} has fewer devices in its configuration than the controller has for it")
     return held_parts(context.devices, share.resources)
 
 
-def seats(context: Context, share: Share, spec: StepSpec, cpu_bind: str, tasks: int) -> list[Seat]:
+def seats(context: NodeContext, share: Share, spec: StepSpec, cpu_bind: str, tasks: int) -> list[TaskBinding]:
     """Devices go to the tasks whose CPUs are near them, and then tasks move to CPUs near their devices."""
     binding, numbers = parse_cpu_binding(cpu_bind), context.cpu_numbers
     if binding.values:  # these are the kernel's numbers
         listed = _listed(binding, tasks)
         ids = [[numbers.index(number) for number in mine if number in numbers] for mine in listed]
-        return list(map(Seat, _hands(context, share, spec, ids), map(set, listed)))
+        return list(map(TaskBinding, _hands(context, share, spec, ids), map(set, listed)))
     ids = _cpus(context, binding, share, spec.request, [Cores()] * tasks)
     hands = _hands(context, share, spec, [mine or list(ones(share.resources.cpus)) for mine in ids])
     if any(wanted := [Cores(core for part in hand for core in context.devices[part.device].cores) for hand in hands]):
         ids = _cpus(context, binding, share, spec.request, wanted)
     # A virtual node may have more CPUs than the machine.
-    return list(map(Seat, hands, ({numbers[cpu % len(numbers)] for cpu in mine} or None for mine in ids)))
+    return list(map(TaskBinding, hands, ({numbers[cpu % len(numbers)] for cpu in mine} or None for mine in ids)))
 
 
-def _cpus(context: Context, binding: Binding, share: Share, request: Request, wanted: list[Cores]) -> list[list[int]]:
+def _cpus(
+    context: NodeContext, binding: Binding, share: Share, request: Request, wanted: list[Cores]
+) -> list[list[int]]:
     """Slurm's ids of each task's CPUs; none where it is not bound."""
     if binding.kind == "none" or not (binding.kind or "affinity" in context.settings.task_plugins):
         return [[]] * len(wanted)
@@ -60,7 +62,7 @@ def _cpus(context: Context, binding: Binding, share: Share, request: Request, wa
     return [[cpu for place in hand for cpu in units[place]] for hand in dealt]
 
 
-def _hands(context: Context, share: Share, spec: StepSpec, cpus: list[list[int]]) -> list[list[Part]]:
+def _hands(context: NodeContext, share: Share, spec: StepSpec, cpus: list[list[int]]) -> list[list[Part]]:
     parts, asked = held(context, share), parse_tres_binding(spec.tres_bind)
     hands: list[list[Part]] = [[] for _ in cpus]
     for name in dict.fromkeys(part.name for part in parts):
@@ -82,7 +84,7 @@ def _hands(context: Context, share: Share, spec: StepSpec, cpus: list[list[int]]
     return hands
 
 
-def _places(context: Context, parts: list[Part], binding: Binding, tasks: list[Cores]) -> Sequence[Sequence[int]]:
+def _places(context: NodeContext, parts: list[Part], binding: Binding, tasks: list[Cores]) -> Sequence[Sequence[int]]:
     """Which of these devices each task gets."""
     devices, everything = [Cores(context.devices[part.device].cores) for part in parts], range(len(parts))
     match binding.kind, binding.values:
@@ -137,7 +139,7 @@ def _listed(binding: Binding, tasks: int) -> list[list[int]]:
     return [[value] if binding.kind == "map" else list(ones(value)) for value in values]
 
 
-def _cores(context: Context, cpus: list[int]) -> Cores:
+def _cores(context: NodeContext, cpus: list[int]) -> Cores:
     return Cores(cpu // context.cpus_per_core for cpu in cpus)
 
 

@@ -7,13 +7,13 @@ from batchyard.sched.model.job import Exit
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.step import Result, StepKey
 
-CONTROL, RESULT, SCRIPT = "control", "result", "slurm_script"
+CONTROL, RESULT_FILE, SCRIPT = "control", "result", "slurm_script"
 HOOK_OUTPUT = "output"  # the end of what a prolog or epilog wrote, if it failed
 SUPERVISOR_PID = "supervisor"  # under OverMemoryKill, a link whose target is that number
 MARKER = "BATCHYARD_STEP"  # in each task's environment: its folder, by which it is found if its supervisor is lost
 
 
-class Hierarchy(Record, frozen=True):
+class CgroupHierarchy(Record, frozen=True):
     """A cgroup beneath which jobs get theirs."""
 
     version: str
@@ -21,7 +21,7 @@ class Hierarchy(Record, frozen=True):
     controllers: tuple[str, ...]
 
 
-class Context(Record, frozen=True):
+class NodeContext(Record, frozen=True):
     conf: str
     settings: Settings
     spool: str
@@ -32,7 +32,7 @@ class Context(Record, frozen=True):
     cpus_per_core: int = 1
     cpus_per_socket: int = 1
     commands: str = ""
-    hierarchies: tuple[Hierarchy, ...] = ()
+    hierarchies: tuple[CgroupHierarchy, ...] = ()
     cgroup: CgroupConf = CgroupConf()
     memory: int = 0  # RealMemory
     switches: tuple[str, ...] = ()  # above the node, from the top down
@@ -51,10 +51,10 @@ def spool_failure(key: StepKey, error: OSError) -> Result:
     return not_started(key, f"SlurmdSpoolDir cannot be written: {error.strerror or error}")
 
 
-def entry_name(key: StepKey) -> str:
+def step_directory_name(key: StepKey) -> str:
     return f"job{key.job}.{key.run}.{key.step}"
 
 
-def entry_key(name: str) -> StepKey | None:
+def parse_step_directory_name(name: str) -> StepKey | None:
     match = re.fullmatch(r"job(\d+)\.(\d+)\.(-?\d+)", name)
     return StepKey(*map(int, match.groups())) if match else None

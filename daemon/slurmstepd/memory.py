@@ -10,9 +10,9 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from batchyard.daemon.slurmstepd import family
-from batchyard.daemon.slurmstepd.context import SUPERVISOR_PID, entry_key
-from batchyard.daemon.slurmstepd.plan import Plan
+from batchyard.daemon.slurmstepd import process_tree
+from batchyard.daemon.slurmstepd.context import SUPERVISOR_PID, parse_step_directory_name
+from batchyard.daemon.slurmstepd.local_step import LocalStep
 from batchyard.sched.model.step import step_label
 
 
@@ -23,7 +23,7 @@ class Excess(NamedTuple):
 
 
 class MemoryWatch:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: LocalStep) -> None:
         self._plan = plan
         self._pid_link = os.path.join(plan.folder, SUPERVISOR_PID)
         with contextlib.suppress(OSError):  # the spool is full, so the step counts only against its own limit
@@ -36,7 +36,7 @@ class MemoryWatch:
 
     def excess(self) -> Excess | None:
         """A step with no memory of its own has its job's limit, as in a cgroup."""
-        plan, snapshot = self._plan, family.Family()
+        plan, snapshot = self._plan, process_tree.ProcessTree()
         job_limit = plan.job_share.resources.memory << 20
         step_limit = plan.share.resources.memory << 20 or job_limit
         step = f"StepId={plan.job.id}.{step_label(plan.step.id)}"
@@ -54,7 +54,7 @@ class MemoryWatch:
         found = {}
         with contextlib.suppress(OSError):
             for name in os.listdir(spool):
-                key = entry_key(name)
+                key = parse_step_directory_name(name)
                 if key and (key.job, key.run) == (own.job, own.run):
                     with contextlib.suppress(OSError):
                         found[key.step] = int(os.readlink(os.path.join(spool, name, SUPERVISOR_PID)))
@@ -67,7 +67,7 @@ def _measure(subject: str, processes: Iterable[int], limit: int) -> Excess | Non
     Working that out is slow, so the sum of their resident sizes, which is never less, is tried first.
     """
     pids = list(processes)
-    if not limit or sum(map(family.resident_size, pids)) <= limit:
+    if not limit or sum(map(process_tree.resident_size, pids)) <= limit:
         return None
-    used = sum(map(family.proportional_size, pids))
+    used = sum(map(process_tree.proportional_size, pids))
     return Excess(subject, used, limit) if used > limit else None

@@ -10,16 +10,16 @@ from collections.abc import Callable
 
 from batchyard.client.transport import stream
 from batchyard.client.transport.loop import EventLoop, Timer
-from batchyard.daemon.slurmstepd import family
+from batchyard.daemon.slurmstepd import process_tree
 from batchyard.daemon.slurmstepd.context import not_started
+from batchyard.daemon.slurmstepd.local_step import LocalStep
 from batchyard.daemon.slurmstepd.memory import MemoryWatch
-from batchyard.daemon.slurmstepd.plan import Plan
-from batchyard.daemon.slurmstepd.stdio.streams import Streams
-from batchyard.daemon.slurmstepd.tasks import Tasks
+from batchyard.daemon.slurmstepd.stdio.streams import StepStdio
+from batchyard.daemon.slurmstepd.tasks import TaskGroup
 from batchyard.sched.model.job import Exit, JobState
 from batchyard.sched.model.node_commands import AnyStepCommand, NotifyStep, SetStepState, SignalStep
 from batchyard.sched.model.step import BATCH, HOOKS, OUT_OF_MEMORY, Result
-from batchyard.sched.model.telemetry import Readings
+from batchyard.sched.model.telemetry import GpuReadings
 
 LAUNCH_FAILURE = Exit(0, 53)  # as in Slurm
 _CAUSES = {
@@ -40,11 +40,11 @@ def describe(error: Exception) -> str:
     return os.fsencode(text).decode(errors="backslashreplace")
 
 
-class Run:
-    def __init__(self, loop: EventLoop, plan: Plan, finish: Callable[[Result], object]) -> None:
+class StepRun:
+    def __init__(self, loop: EventLoop, plan: LocalStep, finish: Callable[[Result], object]) -> None:
         self._loop, self._plan, self._finish = loop, plan, finish
-        self._streams = Streams(loop, plan, self._from_srun, self._srun_gone)
-        self.tasks = Tasks(loop, plan, self._streams, self._tasks_gone)
+        self._streams = StepStdio(loop, plan, self._from_srun, self._srun_gone)
+        self.tasks = TaskGroup(loop, plan, self._streams, self._tasks_gone)
         self._started = self._suspended = self._stopping = self._timed_out = False
         self._failure = ""
         self._node_to_blame = False  # for that failure, before anything had run
@@ -63,18 +63,18 @@ class Run:
             self._fail(error)
         self._steer(steer)
 
-    def obey(self, order: AnyStepCommand | Readings) -> None:
+    def obey(self, order: AnyStepCommand | GpuReadings) -> None:
         match order:
             case SetStepState():
                 self._steer(order)
             case SignalStep() if order.children:
-                family.signal_all(order.signal)
+                process_tree.signal_all(order.signal)
             case SignalStep():
                 for pid in self.tasks.running:
-                    family.send(pid, order.signal)
+                    process_tree.send(pid, order.signal)
             case NotifyStep():
                 self._streams.remark(order.text)
-            case Readings():
+            case GpuReadings():
                 self.tasks.gauge.note(order, self.tasks.running)
 
     def reap(self) -> None:
@@ -100,7 +100,7 @@ class Run:
                 self._streams.remark(
                     f"*** {what} ON {plan.context.node} CANCELLED AT {when}{_CAUSES.get(cause, '')} ***"
                 )
-            family.signal_all(signal.SIGCONT, signal.SIGTERM)
+            process_tree.signal_all(signal.SIGCONT, signal.SIGTERM)
 
     def _kill_for_memory(self, why: str) -> None:
         """Ends the step as OUT_OF_MEMORY, on all its nodes, and tells the user why."""
@@ -119,7 +119,7 @@ class Run:
         self._started = True
         self.tasks.start()
         if self._suspended:
-            family.signal_all(signal.SIGSTOP)
+            process_tree.signal_all(signal.SIGSTOP)
         if self._plan.context.settings.sample_interval:
             self._loop.after(_FIRST_SAMPLE, self._sample)
         if "overmemorykill" in self._plan.context.settings.gather_parameters and self._plan.user:
@@ -154,7 +154,7 @@ class Run:
         if steer.suspended != self._suspended and not self._stopping:
             self._suspended = steer.suspended
             for _ in range(2):  # the second round catches a child that was forked during the first
-                family.signal_all(signal.SIGSTOP if steer.suspended else signal.SIGCONT)
+                process_tree.signal_all(signal.SIGSTOP if steer.suspended else signal.SIGCONT)
         self._keep_deadline(steer.deadline)
         if steer.stop:
             self.stop(steer.stop, self._grace)
@@ -178,7 +178,7 @@ class Run:
             except (OSError, ValueError) as error:
                 self._fail(error)
         elif isinstance(message, stream.Deliver):
-            family.signal_all(message.signal)
+            process_tree.signal_all(message.signal)
         elif isinstance(message, stream.Terminate):
             self.stop(None, self._grace)
 
@@ -191,7 +191,7 @@ class Run:
             self._fail(OSError(f"its srun has gone, or cannot be reached from {self._plan.context.node}"))
 
     def _kill(self) -> None:
-        family.signal_all(signal.SIGKILL)
+        process_tree.signal_all(signal.SIGKILL)
         if self._result:  # srun has had its time to take the rest
             self._report()
         else:

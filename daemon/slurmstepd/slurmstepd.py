@@ -13,16 +13,16 @@ from collections.abc import Iterator
 
 from batchyard.client.transport.codec import decoder
 from batchyard.client.transport.workers import Workers, receive_socket
-from batchyard.daemon.slurmstepd import family, linux, names
+from batchyard.daemon.slurmstepd import linux, node_names, process_tree
 from batchyard.daemon.slurmstepd.containment import cgroups
-from batchyard.daemon.slurmstepd.context import Context
+from batchyard.daemon.slurmstepd.context import NodeContext
 from batchyard.daemon.slurmstepd.supervisor import Supervisor
 
 _SWEEP_PAUSE = 20  # milliseconds
 
 
 class Spawner:
-    def __init__(self, context: Context, daemon: socket.socket) -> None:
+    def __init__(self, context: NodeContext, daemon: socket.socket) -> None:
         self._context, self._daemon = context, daemon
         self._supervisors = Workers(self._supervise, daemon)
         self._supervisors.on_done = self._done
@@ -56,7 +56,7 @@ class Spawner:
     def _sweep(self) -> None:
         # Meanwhile a child that ends stays as a zombie, so none can slip through by forking and exiting.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        found = family.kill_children(spared=set(self._supervisors.pids.values()))
+        found = process_tree.kill_children(spared=set(self._supervisors.pids.values()))
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
@@ -77,14 +77,14 @@ def main() -> None:
     daemon = socket.socket(fileno=os.dup(0))
     os.dup2(1, 0)
     length = int.from_bytes(daemon.recv(4, socket.MSG_WAITALL))
-    context: Context = decoder(Context)(daemon.recv(length, socket.MSG_WAITALL))
+    context: NodeContext = decoder(NodeContext)(daemon.recv(length, socket.MSG_WAITALL))
     if context.scope:
         cgroups.enter_scope(context.scope, os.getpid())
     linux.set_name(b"slurmstepd")
     # Whatever the daemon's starter ignored, jobs must not.
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}:
         signal.signal(number, signal.SIG_DFL)
-    context = names.make_resolvable(context)
+    context = node_names.make_resolvable(context)
     linux.adopt_orphans()
     gc.freeze()  # so that supervisors share these pages
     Spawner(context, daemon).run()

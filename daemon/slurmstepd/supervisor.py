@@ -9,27 +9,34 @@ import sys
 from batchyard.client.transport.channel import Channel, accept_connections
 from batchyard.client.transport.codec import MalformedMessage, decoder, encode
 from batchyard.client.transport.loop import EventLoop
-from batchyard.daemon.slurmstepd import family
+from batchyard.daemon.slurmstepd import process_tree
 from batchyard.daemon.slurmstepd.containment.confinement import MASKS
-from batchyard.daemon.slurmstepd.context import RESULT, SCRIPT, Context, entry_name, not_started, spool_failure
-from batchyard.daemon.slurmstepd.plan import Plan
-from batchyard.daemon.slurmstepd.run import LAUNCH_FAILURE, Run, describe
-from batchyard.daemon.slurmstepd.spawn import acting_as
+from batchyard.daemon.slurmstepd.context import (
+    RESULT_FILE,
+    SCRIPT,
+    NodeContext,
+    not_started,
+    spool_failure,
+    step_directory_name,
+)
+from batchyard.daemon.slurmstepd.exec import acting_as
+from batchyard.daemon.slurmstepd.local_step import LocalStep
+from batchyard.daemon.slurmstepd.run import LAUNCH_FAILURE, StepRun, describe
 from batchyard.sched.model.events import Sampled, StepEnded
 from batchyard.sched.model.job import JobState
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, SampleStepUsage
 from batchyard.sched.model.step import BATCH, Result
-from batchyard.sched.model.telemetry import Readings
+from batchyard.sched.model.telemetry import GpuReadings
 
-_decode_order = decoder(AnyStepCommand | Readings)
+_decode_order = decoder(AnyStepCommand | GpuReadings)
 _HURRY = 2  # seconds between SIGTERM and SIGKILL when the supervisor itself is told to end
 
 
 class Supervisor:
-    def __init__(self, context: Context, listener: socket.socket) -> None:
+    def __init__(self, context: NodeContext, listener: socket.socket) -> None:
         self._context, self._listener, self._loop = context, listener, EventLoop()
         self._daemon: Channel | None = None
-        self._run: Run | None = None
+        self._run: StepRun | None = None
         self._result_file = -1
         self._done = False
 
@@ -58,7 +65,7 @@ class Supervisor:
             closed()
         self._daemon = Channel(self._loop, sock, _decode_order, self._obey, closed)
 
-    def _obey(self, order: AnyStepCommand | Readings) -> None:
+    def _obey(self, order: AnyStepCommand | GpuReadings) -> None:
         if isinstance(order, LaunchStep):
             self._launch(order)
         elif self._run and isinstance(order, SampleStepUsage) and self._daemon:
@@ -68,10 +75,10 @@ class Supervisor:
             self._run.obey(order)
 
     def _launch(self, launch: LaunchStep) -> None:
-        family.brand(os.path.join(self._context.spool, entry_name(launch.step.key)))
+        process_tree.brand(os.path.join(self._context.spool, step_directory_name(launch.step.key)))
         try:
-            plan = Plan(self._context, launch)
-            run = Run(self._loop, plan, self._finish)
+            plan = LocalStep(self._context, launch)
+            run = StepRun(self._loop, plan, self._finish)
         except (OSError, ValueError, LookupError, MalformedMessage) as error:
             self._finish(Result(launch.step.key, LAUNCH_FAILURE, failure=describe(error)))
             return
@@ -82,10 +89,12 @@ class Supervisor:
             self._run = run
             run.begin(launch.desired_state)
 
-    def _prepare(self, plan: Plan, run: Run) -> Result | None:
+    def _prepare(self, plan: LocalStep, run: StepRun) -> Result | None:
         """What fails here is the node's fault, and not the job's."""
         try:
-            self._result_file = os.open(os.path.join(plan.folder, RESULT), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            self._result_file = os.open(
+                os.path.join(plan.folder, RESULT_FILE), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600
+            )
             os.write(self._result_file, b"\0")  # takes a block for the result now, in case the disk fills
             if plan.step.id == BATCH:
                 _write_script(plan)
@@ -113,7 +122,7 @@ class Supervisor:
         self._done = True
 
 
-def _write_script(plan: Plan) -> None:
+def _write_script(plan: LocalStep) -> None:
     os.chmod(plan.folder, 0o711)
     with open(os.path.join(plan.folder, SCRIPT), "xb", opener=lambda path, flags: os.open(path, flags, 0o500)) as file:
         if not os.getuid():
@@ -121,7 +130,7 @@ def _write_script(plan: Plan) -> None:
         file.write(plan.script)
 
 
-def _owner_can_run(plan: Plan, program: str) -> bool:
+def _owner_can_run(plan: LocalStep, program: str) -> bool:
     """Asked before the fork, since a task that finds out for itself fails as if the job were at fault."""
     with acting_as(plan.user if os.getuid() == 0 else None):
         return os.path.isfile(program) and os.access(program, os.X_OK, effective_ids=True)

@@ -8,15 +8,15 @@ from functools import reduce
 
 from batchyard.client.transport import stream
 from batchyard.client.transport.loop import EventLoop
-from batchyard.daemon.slurmstepd import family
-from batchyard.daemon.slurmstepd.containment.confinement import Confinement
+from batchyard.daemon.slurmstepd import process_tree
+from batchyard.daemon.slurmstepd.accounting import GpuUsage
+from batchyard.daemon.slurmstepd.containment.confinement import StepConfinement
 from batchyard.daemon.slurmstepd.context import HOOK_OUTPUT
-from batchyard.daemon.slurmstepd.gauge import Gauge
-from batchyard.daemon.slurmstepd.plan import Plan, Task
-from batchyard.daemon.slurmstepd.spawn import spawn
+from batchyard.daemon.slurmstepd.exec import spawn
+from batchyard.daemon.slurmstepd.local_step import LocalStep, Task
 from batchyard.daemon.slurmstepd.stdio.files import denied_devices
-from batchyard.daemon.slurmstepd.stdio.pipes import Reader
-from batchyard.daemon.slurmstepd.stdio.streams import Streams
+from batchyard.daemon.slurmstepd.stdio.pipes import OutputReader
+from batchyard.daemon.slurmstepd.stdio.streams import StepStdio
 from batchyard.sched.model.job import SUCCESS, Exit
 from batchyard.sched.model.step import HOOKS, OUT_OF_MEMORY, step_label, worst
 from batchyard.sched.model.usage import Usage, merged, task_usage
@@ -31,7 +31,7 @@ class _HookOutput:
 
     def __init__(self, loop: EventLoop) -> None:
         ours, self.fd = os.pipe()
-        self._reader = Reader(loop, ours, self._keep)
+        self._reader = OutputReader(loop, ours, self._keep)
         self._tail = b""
 
     def _keep(self, data: bytes) -> None:
@@ -44,14 +44,14 @@ class _HookOutput:
         return self._tail
 
 
-class Tasks:
-    def __init__(self, loop: EventLoop, plan: Plan, streams: Streams, on_end: Callable[[], object]) -> None:
+class TaskGroup:
+    def __init__(self, loop: EventLoop, plan: LocalStep, streams: StepStdio, on_end: Callable[[], object]) -> None:
         self.exit, self.running = SUCCESS, dict[int, Task]()
-        self.gauge = Gauge(plan)
+        self.gauge = GpuUsage(plan)
         self._loop, self._plan, self._streams, self._on_end = loop, plan, streams, on_end
         self._epilogs: dict[int, tuple[Task, list[bytes]]] = {}  # each with those that follow it
         self._peaks: dict[int, dict[str, int]] = {}
-        self._confinement = Confinement(plan.context, plan.step.key)
+        self._confinement = StepConfinement(plan.context, plan.step.key)
         self._complaints, self._complain = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._over = False
         self._hook_output: _HookOutput | None = None
@@ -80,7 +80,7 @@ class Tasks:
                 pid, status, usage = waited
                 if task := self.running.pop(pid, None):
                     ended.setdefault(self._exit_of(status), []).append(task.rank)
-                    self._note(task.rank, family.final_usage(usage))
+                    self._note(task.rank, process_tree.final_usage(usage))
                     self._streams.task_ended(task.rank)
                     self._next_epilog(task, self._epilog_programs())
                 elif pid in self._epilogs:
@@ -98,11 +98,11 @@ class Tasks:
             self._out_of_memory()
             self._on_end()
         else:
-            family.kill_children()
+            process_tree.kill_children()
             self._loop.after(_SWEEP_PAUSE, self.reap)
 
     def sample(self) -> None:
-        snapshot = family.Family()
+        snapshot = process_tree.ProcessTree()
         for pid, task in self.running.items():
             self._note(task.rank, snapshot.measure(pid))
 
@@ -164,4 +164,4 @@ class Tasks:
 
     def _cut_short(self, epilog: int) -> None:
         if epilog in self._epilogs:
-            family.send(-epilog, signal.SIGKILL)
+            process_tree.send(-epilog, signal.SIGKILL)

@@ -9,7 +9,7 @@ from batchyard.sched.model.node_commands import AnyStepCommand, PowerDownNode
 from batchyard.sched.model.outcomes import Recall, Recalled
 from batchyard.sched.model.replies import AnyAnswer
 from batchyard.sched.model.step import Result, Step, StepKey
-from batchyard.sched.model.telemetry import DeviceUse, GpuProcess
+from batchyard.sched.model.telemetry import GpuProcess, GpuUtilization
 from batchyard.sched.model.usage import Usage
 
 
@@ -54,7 +54,7 @@ class Heartbeat(Report, frozen=True, tag="Heartbeat"):
 
 
 class Metered(Report, frozen=True, tag="Metered"):
-    use: tuple[DeviceUse, ...]
+    use: tuple[GpuUtilization, ...]
     gpu_processes: tuple[GpuProcess, ...] = ()
 
 

@@ -5,7 +5,7 @@ from enum import StrEnum
 from batchyard.conf.records import Device, Labels, NodeConf, Recipe, Record, Settings
 from batchyard.sched.model.messages import StoredEntry
 from batchyard.sched.model.resources import Holding
-from batchyard.sched.model.telemetry import DeviceUse
+from batchyard.sched.model.telemetry import GpuUtilization
 
 CONTROLLER = ""  # stands for the controller's host in the placement of PrologSlurmctld and EpilogSlurmctld
 
@@ -75,7 +75,7 @@ class NodeFacts(Record, frozen=True):
     memory: int = 0
     conf_digest: str = ""
     devices: tuple[Device, ...] = ()  # the configured ones in their order, with what detection adds; empty without it
-    use: tuple[DeviceUse, ...] = ()
+    use: tuple[GpuUtilization, ...] = ()
     hostname: str = ""
     instance_id: str = ""
     instance_type: str = ""

@@ -6,7 +6,7 @@ from batchyard.sched.model.step import StepKey
 IDLE_BELOW = 5  # percent
 
 
-class DeviceUse(Record, frozen=True, array_like=True, gc=False):
+class GpuUtilization(Record, frozen=True, array_like=True, gc=False):
     """What the controller knows of a GPU. It hears only of changes that matter."""
 
     device: int  # its position in the node's hardware
@@ -27,23 +27,23 @@ class GpuProcess(Record, frozen=True, array_like=True, gc=False):
     in_container: bool = False  # slurmd is, so the pid is the host's
 
 
-class Load(Record, frozen=True):
+class GpuLoad(Record, frozen=True):
     """On a GPU, at one moment."""
 
     busy: int | None = None
     memory: int | None = None  # bytes
 
 
-class Reading(Record, frozen=True):
-    load: Load
-    processes: dict[int, Load] | None = None  # by pid; None where their load cannot be told apart
+class GpuReading(Record, frozen=True):
+    load: GpuLoad
+    processes: dict[int, GpuLoad] | None = None  # by pid; None where their load cannot be told apart
     compute: dict[int, int | None] = {}  # the bytes that each compute process holds, by its pid on the host
     same_pids: bool = False  # the host's pids are also ours, which they are not in a container
 
 
-class Readings(Record, frozen=True, tag=True):
+class GpuReadings(Record, frozen=True, tag="Readings"):
     """What a node daemon tells each of its supervisors."""
 
     key: StepKey
-    gpus: dict[int, Reading]  # by position
+    gpus: dict[int, GpuReading]  # by position
     for_job: bool  # one step of a job counts the time of the job's whole GPUs, so that none is counted twice

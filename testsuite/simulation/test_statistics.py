@@ -21,7 +21,7 @@ from batchyard.daemon.slurmctld.metrics.gauges import Section
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.job import Exit, Identity, JobRef, JobSpec, Kind
 from batchyard.sched.model.statistics import RECENT_SECONDS, Pause
-from batchyard.sched.model.telemetry import DeviceUse
+from batchyard.sched.model.telemetry import GpuUtilization
 
 
 def period(rig):
@@ -88,7 +88,11 @@ def test_nodes_show_their_states_and_how_their_gpus_are_used():
     (share,) = lab.job(nodelist=("a",), gres_per_job=gpu(2)).placement
     first, second = (index for held in share.gres for index in held.indexes)
     spare = min({0, 1, 2, 3} - {first, second})
-    lab.handle(events.Metered("a", (DeviceUse(first, 80, 3), DeviceUse(second, 0, 1, 5), DeviceUse(spare, 0, 0, 5))))
+    lab.handle(
+        events.Metered(
+            "a", (GpuUtilization(first, 80, 3), GpuUtilization(second, 0, 1, 5), GpuUtilization(spare, 0, 0, 5))
+        )
+    )
     lab.call(calls.UpdateNodes(("a", "c"), "DRAIN", "soon"))
     seen = read(pages.of_nodes, lab)
     assert [seen[f"slurm_nodes{name}"] for name in ("", "_mixed", "_drain", "_draining", "_drained")] == [3, 1, 2, 1, 1]

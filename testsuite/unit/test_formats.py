@@ -18,14 +18,14 @@ from batchyard.client.transport.local_rpc import RpcRequest, RpcResponse
 from batchyard.client.transport.program import Program
 from batchyard.daemon.common import link
 from batchyard.daemon.slurmd.spool import Result
-from batchyard.daemon.slurmstepd.context import Context
+from batchyard.daemon.slurmstepd.context import NodeContext
 from batchyard.sched.model.calls import AnyCall
 from batchyard.sched.model.events import AnyEntry, Sampled, StepEnded
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import NodeStatus
 from batchyard.sched.model.node_commands import AnyStepCommand
 from batchyard.sched.model.step import Step
-from batchyard.sched.model.telemetry import Readings
+from batchyard.sched.model.telemetry import GpuReadings
 
 GOLDEN = Path(__file__).parent / "formats"
 
@@ -33,9 +33,9 @@ GOLDEN = Path(__file__).parent / "formats"
 FORMATS = {
     "store": {"job": Job, "step": Step, "node": NodeStatus, "entry": AnyEntry, "program": Program},
     "spool": {
-        "context": Context,
+        "context": NodeContext,
         "result": Result,
-        "command": AnyStepCommand | Readings,
+        "command": AnyStepCommand | GpuReadings,
         "report": Sampled | StepEnded,
     },
     "stdio": {"from_srun": stream.FromSrun, "to_srun": stream.ToSrun},

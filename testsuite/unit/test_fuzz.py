@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from msgspec import inspect
 from simulation.rig import USERS, Rig
 
-from batchyard.cli.cluster.completion import commands
+from batchyard.cli.batchyard.completion import slurm_commands
 from batchyard.cli.console import Console, Failure
 from batchyard.cli.submit import sbatch
 from batchyard.client.transport.codec import MalformedMessage, decoder, encode
@@ -66,7 +66,7 @@ def arguments(command):
     return st.tuples(options, words).flatmap(lambda pair: spellings(*pair))
 
 
-@pytest.mark.parametrize("command", commands(), ids=lambda command: command.name)
+@pytest.mark.parametrize("command", slurm_commands(), ids=lambda command: command.name)
 @seeded(8)
 @given(texts=st.lists(words, min_size=4, max_size=4))
 def test_every_option_takes_any_value_or_refuses_it(command, texts):

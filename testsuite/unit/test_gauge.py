@@ -8,11 +8,11 @@ from types import SimpleNamespace as Stub
 import pytest
 
 from batchyard.conf.records import Device
-from batchyard.daemon.slurmstepd import gauge
-from batchyard.daemon.slurmstepd.plan import Task
+from batchyard.daemon.slurmstepd import accounting
+from batchyard.daemon.slurmstepd.local_step import Task
 from batchyard.sched.model.resources import Part, Resources
 from batchyard.sched.model.step import StepKey
-from batchyard.sched.model.telemetry import Load, Reading, Readings
+from batchyard.sched.model.telemetry import GpuLoad, GpuReading, GpuReadings
 
 
 @pytest.fixture
@@ -30,15 +30,15 @@ def figures(monkeypatch, pids, processes):
     running = {pid: Task(rank, [], {}) for rank, pid in enumerate(pids)}
     plan = Stub(share=share, job_share=share, tasks=list(running.values()))
     plan.context = Stub(node="n", devices=[Device("gpu", "", 0)])
-    monkeypatch.setattr(gauge, "time", Stub(monotonic=lambda: 0))
-    meter = gauge.Gauge(plan)
-    monkeypatch.setattr(gauge, "time", Stub(monotonic=lambda: 10))
-    meter.note(Readings(StepKey(1, 0, 0), {0: Reading(Load(100, 100), processes)}, for_job=True), running)
+    monkeypatch.setattr(accounting, "time", Stub(monotonic=lambda: 0))
+    meter = accounting.GpuUsage(plan)
+    monkeypatch.setattr(accounting, "time", Stub(monotonic=lambda: 10))
+    meter.note(GpuReadings(StepKey(1, 0, 0), {0: GpuReading(GpuLoad(100, 100), processes)}, for_job=True), running)
     return {name: measure.total for name, measure in meter.usage().items()}
 
 
 @pytest.mark.parametrize("tasks", [1, 2])
 def test_a_process_that_has_left_its_task_still_counts_for_the_step(monkeypatch, child, tasks):
     pids, orphan, stranger = [child() for _ in range(tasks)], child(), os.getppid()
-    processes = {pids[-1]: Load(10, 1), orphan: Load(60, 20), stranger: Load(30, 79)}
+    processes = {pids[-1]: GpuLoad(10, 1), orphan: GpuLoad(60, 20), stranger: GpuLoad(30, 79)}
     assert figures(monkeypatch, pids, processes) == {"gputime": 7000, "gpuutil": 70, "gpumem": 21}

@@ -11,9 +11,9 @@ from batchyard.conf import accelerators
 from batchyard.conf.records import Config, Device, Hardware, NodeConf
 from batchyard.daemon.common.process import FatalError
 from batchyard.daemon.slurmd import hardware
-from batchyard.daemon.slurmd.detection import census, limits, prober, sysfs
-from batchyard.daemon.slurmd.detection.card import METER
-from batchyard.sched.model.telemetry import Load, Reading
+from batchyard.daemon.slurmd.detection import history, limits, prober, sysfs
+from batchyard.daemon.slurmd.detection.detected import METER
+from batchyard.sched.model.telemetry import GpuLoad, GpuReading
 
 V100, A100 = "Tesla V100-SXM2-16GB", "NVIDIA A100-SXM4-40GB"
 
@@ -73,8 +73,8 @@ def test_readings_wait_their_turn_and_hold_only_what_nvml_tells(machine):
     assert answers[0]["nvml"].cards
     readings = answers[1][METER].readings
     assert readings == {
-        "GPU-a": Reading(Load(30, 5), compute={1: 5}),
-        "MIG-x": Reading(Load(None, 0)),
+        "GPU-a": GpuReading(GpuLoad(30, 5), compute={1: 5}),
+        "MIG-x": GpuReading(GpuLoad(None, 0)),
     }
 
 
@@ -141,7 +141,7 @@ def test_mig_slices_take_the_place_of_their_card(machine):
 def test_only_what_the_daemon_s_own_variable_names_is_offered(machine, monkeypatch):
     for minor, uuid in enumerate(["GPU-aa1", "GPU-aa2", "GPU-bb3"]):
         machine.nvidia(V100, uuid, minor)
-    cards = census.updated({}, prober.survey(["nvml"]))
+    cards = history.updated({}, prober.survey(["nvml"]))
     for value, expected in {
         "2,1": "1,2",
         "GPU-bb3, GPU-aa1": "GPU-aa1,GPU-bb3",
@@ -174,16 +174,16 @@ def test_the_variable_takes_no_gpu_from_a_virtual_cluster(machine, monkeypatch):
 def test_an_index_keeps_its_card_when_an_earlier_one_vanishes(machine, monkeypatch):
     cards = [machine.nvidia(V100, f"GPU-{minor}", minor) for minor in range(3)]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-    _, known = hardware.match(node(""), census.updated({}, prober.survey(["nvml"])))
+    _, known = hardware.match(node(""), history.updated({}, prober.survey(["nvml"])))
     machine.plug(cards[1:])
-    devices, _ = hardware.match(node(""), census.updated(known, prober.survey(["nvml"])))
+    devices, _ = hardware.match(node(""), history.updated(known, prober.survey(["nvml"])))
     assert offered(devices)["CUDA_VISIBLE_DEVICES"] == "GPU-1"
 
 
 def test_a_driver_that_hangs_fails_only_its_own_cards(machine, monkeypatch):
     machine.nvidia(V100, "GPU-a", 0)
     machine.neuron(0)
-    known = census.updated({}, prober.survey(["nvml", "nrt"]))
+    known = history.updated({}, prober.survey(["nvml", "nrt"]))
     machine.tell(0, hang="")
     loop, answers, timers = EventLoop(), {}, []
     monkeypatch.setattr(loop, "after", lambda _, callback: timers.append(callback) or Timer(callback))
@@ -191,7 +191,7 @@ def test_a_driver_that_hangs_fails_only_its_own_cards(machine, monkeypatch):
     atf.wait_for_file(machine.root / "nvml/0/hung", fatal=True)
     loop.turn()
     timers[0]()  # patience runs out
-    assert [card.device.fault for cards in census.updated(known, answers).values() for card in cards] == [
+    assert [card.device.fault for cards in history.updated(known, answers).values() for card in cards] == [
         *("the driver does not answer", "", "")
     ]
 
@@ -292,11 +292,11 @@ def test_a_device_file_names_its_card_without_autodetect(machine):
 
 def test_a_card_keeps_its_position_in_another_slot(machine):
     cards = [machine.nvidia(V100, f"GPU-{minor}", minor) for minor in range(2)]
-    known = hardware.match(node("", ""), census.updated({}, prober.survey(["nvml"]))).census
+    known = hardware.match(node("", ""), history.updated({}, prober.survey(["nvml"]))).census
     machine.tell(cards[0], bus=cards[1])
     machine.tell(cards[1], bus=cards[0])
     machine.plug(cards[::-1])
-    devices = hardware.match(node("", ""), census.updated(known, prober.survey(["nvml"]))).devices
+    devices = hardware.match(node("", ""), history.updated(known, prober.survey(["nvml"]))).devices
     assert [(each.uuid, each.index) for each in devices] == [("GPU-0", 1), ("GPU-1", 0)]
 
 

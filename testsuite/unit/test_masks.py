@@ -8,7 +8,7 @@ import pytest
 from batchyard.daemon.slurmstepd.containment import masks, probe
 from batchyard.daemon.slurmstepd.containment.cgroups import DEVICES
 from batchyard.daemon.slurmstepd.containment.confinement import MASKS
-from batchyard.daemon.slurmstepd.context import Context
+from batchyard.daemon.slurmstepd.context import NodeContext
 
 
 def refuse(_):
@@ -23,5 +23,5 @@ def test_apparmor_is_named_only_where_it_restricts_user_namespaces(monkeypatch, 
     monkeypatch.setattr(probe, "_run_trial", refuse)
     monkeypatch.setattr(os, "getuid", lambda: 1000)
     with pytest.raises(OSError, match="masks: /proc/self/setgroups: Permission denied") as failure:
-        probe.with_controller(Context("", None, ""), DEVICES, [MASKS])
+        probe.with_controller(NodeContext("", None, ""), DEVICES, [MASKS])
     assert (f"give {os.path.realpath(sys.executable)} an AppArmor profile" in str(failure.value)) == restricted

@@ -6,13 +6,13 @@ from batchyard.conf import ranges
 from batchyard.conf.accelerators import NVIDIA
 from batchyard.daemon.common.process import FatalError
 from batchyard.daemon.slurmd.detection import system
-from batchyard.daemon.slurmd.detection.card import Card, Finding, device
+from batchyard.daemon.slurmd.detection.detected import DetectedDevice, DetectorResult, device
 
 FILE = "fake_gpus.conf"
 
 
-def read(path: Path) -> Finding:
-    cards: list[Card] = []
+def read(path: Path) -> DetectorResult:
+    cards: list[DetectedDevice] = []
     lines = [line for line in system.text(path).splitlines() if line.strip() and not line.startswith("#")]
     rows = [["" if field == "(null)" else field for field in map(str.strip, line.split("|"))] for line in lines]
     addresses = ["".join(row[4:5]) for row in rows]
@@ -23,6 +23,8 @@ def read(path: Path) -> Finding:
             peers = dict(zip(addresses, map(int, filter(None, links.split(","))), strict=False))
         except ValueError:
             raise FatalError(f"{path}: {line!r} is not TYPE|CPU COUNT|CPUS|LINKS|FILE[|UUID[|FLAGS]]") from None
-        card = Card(device(NVIDIA, len(cards), model, files=tuple(file.split(",")), uuid=uuid), file, near, peers)
+        card = DetectedDevice(
+            device(NVIDIA, len(cards), model, files=tuple(file.split(",")), uuid=uuid), file, near, peers
+        )
         cards.append(card.but(flags=tuple(filter(None, flags.lower().split(",")))))
-    return Finding(tuple(cards))
+    return DetectorResult(tuple(cards))

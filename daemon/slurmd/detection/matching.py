@@ -11,28 +11,28 @@ from msgspec.structs import replace
 from batchyard.conf.accelerators import DETECTED, kinds_of
 from batchyard.conf.records import Device
 from batchyard.daemon.slurmd.detection import visibility
-from batchyard.daemon.slurmd.detection.card import SWITCH, Card
-from batchyard.daemon.slurmd.detection.census import Census
+from batchyard.daemon.slurmd.detection.detected import SWITCH, DetectedDevice
+from batchyard.daemon.slurmd.detection.history import KnownDevices
 
 _NVIDIA_FILE = re.compile(r".*/dev/nvidia(\d{1,4})", re.A)
 
 Cores = Callable[[Sequence[int]], tuple[int, ...]]  # from the kernel's CPU numbers to Slurm's core indexes
 
 
-class Match(NamedTuple):
+class MatchedDevices(NamedTuple):
     devices: tuple[Device, ...]
-    census: Census  # with each card's position
+    census: KnownDevices  # with each card's position
 
     @property
     def faults(self) -> int:
         return sum(bool(device.fault) for device in self.devices)
 
 
-def cards_of(census: Census) -> list[Card]:
+def cards_of(census: KnownDevices) -> list[DetectedDevice]:
     return [card for detector, cards in census.items() for card in visibility.of_cards(DETECTED[detector], cards)]
 
 
-def match(configured: Sequence[Device], census: Census, cores: Cores, autodetect: bool) -> Match:
+def match(configured: Sequence[Device], census: KnownDevices, cores: Cores, autodetect: bool) -> MatchedDevices:
     """Without `autodetect`, gres.conf is believed, and a card only says which one is behind a File."""
     if autodetect:
         chosen = _choose(configured, cards_of(census))
@@ -60,15 +60,15 @@ def match(configured: Sequence[Device], census: Census, cores: Cores, autodetect
         detector: [replace(card, position=positions.get(card.key)) for card in cards]
         for detector, cards in census.items()
     }
-    return Match(tuple(devices.values()), placed)
+    return MatchedDevices(tuple(devices.values()), placed)
 
 
-def _choose_by_file(configured: Sequence[Device], cards: list[Card]) -> Mapping[int, Card]:
+def _choose_by_file(configured: Sequence[Device], cards: list[DetectedDevice]) -> Mapping[int, DetectedDevice]:
     untyped = [replace(device, type="") for device in configured]
     return {position: card for position, card in _choose(untyped, cards).items() if configured[position].files}
 
 
-def _choose(configured: Sequence[Device], cards: list[Card]) -> Mapping[int, Card]:
+def _choose(configured: Sequence[Device], cards: list[DetectedDevice]) -> Mapping[int, DetectedDevice]:
     """A card keeps the position that it has. Of the other devices, the one with the least choice picks first."""
     chosen = {
         card.position: card
@@ -84,20 +84,20 @@ def _choose(configured: Sequence[Device], cards: list[Card]) -> Mapping[int, Car
     return chosen
 
 
-def _fits(device: Device, card: Card) -> bool:
+def _fits(device: Device, card: DetectedDevice) -> bool:
     found = card.device
     typed = not found.model or all(word in found.model for word in device.type.lower().split("_"))
     return device.name == found.name and typed and set(device.files) <= set(found.files)
 
 
-def _misfit(device: Device, card: Card) -> tuple[bool, ...]:
+def _misfit(device: Device, card: DetectedDevice) -> tuple[bool, ...]:
     """So that `a10` takes an A10 before an A100, and `a100` a whole card before a slice."""
     wanted, model = device.type.lower(), card.device.model
     in_words = set(re.split("[_-]", wanted)) <= {"", *re.split("[_-]", model)}
     return visibility.is_hidden(card.device), card.built_in, wanted != model, not in_words, bool(wanted and card.parent)
 
 
-def _completed(device: Device, card: Card, cores: tuple[int, ...], links: tuple[int, ...]) -> Device:
+def _completed(device: Device, card: DetectedDevice, cores: tuple[int, ...], links: tuple[int, ...]) -> Device:
     """What gres.conf says goes before what was found."""
     found = card.device
     stated = any(flag.endswith("_env") for flag in device.flags)
@@ -112,8 +112,8 @@ def _completed(device: Device, card: Card, cores: tuple[int, ...], links: tuple[
     )
 
 
-def _links(card: Card, siblings: Sequence[Card | None]) -> tuple[int, ...]:
-    def between(other: Card) -> int:
+def _links(card: DetectedDevice, siblings: Sequence[DetectedDevice | None]) -> tuple[int, ...]:
+    def between(other: DetectedDevice) -> int:
         switched = min(card.peers.get(SWITCH, 0), other.peers.get(SWITCH, 0))
         return -1 if other is card else card.peers.get(other.address, 0) + switched
 

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from batchyard.conf.accelerators import NVIDIA
 from batchyard.daemon.slurmd.detection import system
-from batchyard.daemon.slurmd.detection.card import SWITCH, Card, device, ecc_fault
-from batchyard.sched.model.telemetry import Load, Reading
+from batchyard.daemon.slurmd.detection.detected import SWITCH, DetectedDevice, device, ecc_fault
+from batchyard.sched.model.telemetry import GpuLoad, GpuReading
 
 _MASK_WORDS = 128  # of 64 CPUs each
 _MOST_FOR_DISPLAY = 1 << 30  # bytes; a process that both draws and computes, and holds no more, is part of a desktop
@@ -28,20 +28,22 @@ _start = functools.cache(pynvml.nvmlInit)  # once, since it takes seconds where 
 _peers_by_uuid: dict[str, dict[str, int]] = {}
 
 
-def from_proc() -> list[Card]:
+def from_proc() -> list[DetectedDevice]:
     """The folders are named by PCI address, which is also NVML's order."""
-    cards: list[Card] = []
+    cards: list[DetectedDevice] = []
     for folder in sorted(system.path("/proc/driver/nvidia/gpus").glob("*")):
         facts = system.table(folder / "information", ":")
         file, uuid = system.path(f"/dev/nvidia{facts.get('Device Minor', '?')}"), facts.get("GPU UUID", "?")
         # A container sees all the host's cards here, but has the files of only its own.
         if file.exists() and "Yes" not in (facts.get("GPU Excluded"), facts.get("Blacklisted")):
             gpu = device(NVIDIA, len(cards), facts.get("Model", ""), files=(str(file),), uuid=uuid * ("?" not in uuid))
-            cards.append(Card(gpu, folder.name, system.near_cpus(system.path("/sys/bus/pci/devices") / folder.name)))
+            cards.append(
+                DetectedDevice(gpu, folder.name, system.near_cpus(system.path("/sys/bus/pci/devices") / folder.name))
+            )
     return cards
 
 
-def from_nvml() -> list[Card]:
+def from_nvml() -> list[DetectedDevice]:
     try:
         _check_driver()
         count = pynvml.nvmlDeviceGetCount()
@@ -51,7 +53,7 @@ def from_nvml() -> list[Card]:
         if cards_in_proc := from_proc():
             return [card.but(fault=_driver_fault(error.value)) for card in cards_in_proc]
         raise OSError(_driver_fault(error.value)) from None
-    cards: list[Card] = []
+    cards: list[DetectedDevice] = []
     index, countable = 0, True
     for number in range(count):
         try:
@@ -82,7 +84,7 @@ def _driver_fault(status: int) -> str:
     return f"the driver does not start (NVML error {status})"
 
 
-def readings() -> dict[str, Reading]:
+def readings() -> dict[str, GpuReading]:
     """By UUID. Of a MIG slice, NVML tells only the memory."""
     _ask(_start)
     found = {}
@@ -92,10 +94,10 @@ def readings() -> dict[str, Reading]:
                 rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
                 memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
                 if (rates or memory) and (uuid := _ask(pynvml.nvmlDeviceGetUUID, handle)):
-                    load = Load(rates and rates.gpu, memory and memory.used)
+                    load = GpuLoad(rates and rates.gpu, memory and memory.used)
                     same_pids = system.has_host_pids()
                     processes = _ask(_processes, handle) if rates and same_pids else None
-                    found[uuid] = Reading(load, processes, _compute_memory(handle), same_pids)
+                    found[uuid] = GpuReading(load, processes, _compute_memory(handle), same_pids)
     return found
 
 
@@ -111,7 +113,7 @@ def _compute_memory(handle: object) -> dict[int, int | None]:
     }
 
 
-def _processes(handle: object) -> dict[int, Load]:
+def _processes(handle: object) -> dict[int, GpuLoad]:
     try:
         samples = pynvml.nvmlDeviceGetProcessUtilization(handle, int((time.time() - _RECENT) * 1e6))
     except pynvml.NVMLError as error:
@@ -120,7 +122,7 @@ def _processes(handle: object) -> dict[int, Load]:
         samples = []
     busy = {sample.pid: sample.smUtil for sample in sorted(samples, key=lambda sample: sample.timeStamp)}
     running = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-    return {each.pid: Load(busy.get(each.pid, 0), each.usedGpuMemory) for each in running}
+    return {each.pid: GpuLoad(busy.get(each.pid, 0), each.usedGpuMemory) for each in running}
 
 
 def _is_sliced(handle: object) -> bool:
@@ -140,7 +142,7 @@ def _ask(query: Callable[..., Any], *arguments: object, default: Any = None) -> 
         return default
 
 
-def _gpu(handle: object, index: int) -> Card:
+def _gpu(handle: object, index: int) -> DetectedDevice:
     uuid = pynvml.nvmlDeviceGetUUID(handle)
     address = _address(_ask(pynvml.nvmlDeviceGetPciInfo, handle))
     if system.path("/dev/dxg").exists():  # under WSL, all cards are behind that one file
@@ -156,7 +158,7 @@ def _gpu(handle: object, index: int) -> Card:
     memory_errors = _memory_errors(handle)
     fault = _fault(handle) or ecc_fault(memory_errors)
     gpu = device(NVIDIA, index, _name(handle), files=files, uuid=uuid, memory=_memory(handle), fault=fault)
-    return Card(gpu, address, cpus, _peers_by_uuid[uuid], has_memory_errors=memory_errors > 0)
+    return DetectedDevice(gpu, address, cpus, _peers_by_uuid[uuid], has_memory_errors=memory_errors > 0)
 
 
 def _name(handle: object) -> str:
@@ -205,7 +207,7 @@ def _fault(handle: object) -> str:
     return ""
 
 
-def _slices(handle: object, gpu: Card) -> Iterator[Card]:
+def _slices(handle: object, gpu: DetectedDevice) -> Iterator[DetectedDevice]:
     minors = system.table(system.path("/proc/driver/nvidia-caps/mig-minors"))
     minor = "".join(gpu.device.files).rpartition("nvidia")[2]
     for part in _parts(handle):

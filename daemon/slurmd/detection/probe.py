@@ -10,9 +10,9 @@ from collections.abc import Callable
 import msgspec
 
 from batchyard.daemon.slurmd.detection import nvidia, sysfs
-from batchyard.daemon.slurmd.detection.card import METER, Card, Finding
+from batchyard.daemon.slurmd.detection.detected import METER, DetectedDevice, DetectorResult
 
-_DETECTORS: dict[str, Callable[[], list[Card]]] = {
+_DETECTORS: dict[str, Callable[[], list[DetectedDevice]]] = {
     "nvml": nvidia.from_nvml,
     "nvidia": nvidia.from_proc,
     "rsmi": sysfs.amd,
@@ -22,10 +22,10 @@ _DETECTORS: dict[str, Callable[[], list[Card]]] = {
 }
 
 
-def _find(detector: str) -> Finding:
+def _find(detector: str) -> DetectorResult:
     if detector == METER:
-        return Finding(readings=nvidia.readings() | sysfs.amd_readings())
-    return Finding(tuple(_DETECTORS[detector]()))
+        return DetectorResult(readings=nvidia.readings() | sysfs.amd_readings())
+    return DetectorResult(tuple(_DETECTORS[detector]()))
 
 
 def main() -> None:
@@ -34,7 +34,7 @@ def main() -> None:
             try:
                 finding = _find(detector)
             except (OSError, ValueError) as error:
-                finding = Finding(error=f"detection failed: {error}")
+                finding = DetectorResult(error=f"detection failed: {error}")
             os.write(sys.stdin.fileno(), msgspec.json.encode(finding) + b"\n")
 
 

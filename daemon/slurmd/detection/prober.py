@@ -11,12 +11,12 @@ import msgspec
 
 from batchyard.client.transport.loop import EventLoop
 from batchyard.daemon.common.process import log
-from batchyard.daemon.slurmd.detection.card import METER, Finding, Survey
+from batchyard.daemon.slurmd.detection.detected import METER, DetectorResult, DeviceScan
 
 _TIMEOUT = 30  # seconds
 _FIRST_TIMEOUT = 120  # for a new probe: without persistence mode, the driver takes several seconds to wake each card
 _SLOW = 5  # seconds, after which whoever waits is told why
-UNASKED = Finding(error="it has not been looked for yet")
+UNASKED = DetectorResult(error="it has not been looked for yet")
 _RETRY = 0.5
 _PROBE = "batchyard.daemon.slurmd.detection.probe"
 
@@ -28,9 +28,9 @@ class Prober:
         self._loop = loop
         self._process: subprocess.Popen[bytes] | None = None
         self._link: socket.socket | None = None
-        self._questions: deque[tuple[Sequence[str], Callable[[Survey], object]]] = deque()  # the first is under way
+        self._questions: deque[tuple[Sequence[str], Callable[[DeviceScan], object]]] = deque()  # the first is under way
 
-    def ask(self, detectors: Sequence[str], answer: Callable[[Survey], object]) -> None:
+    def ask(self, detectors: Sequence[str], answer: Callable[[DeviceScan], object]) -> None:
         self._questions.append((detectors, answer))
         if len(self._questions) == 1:
             self._put(detectors, answer)
@@ -40,7 +40,7 @@ class Prober:
         if not self._questions:
             self._kill()
 
-    def _put(self, detectors: Sequence[str], answer: Callable[[Survey], object]) -> None:
+    def _put(self, detectors: Sequence[str], answer: Callable[[DeviceScan], object]) -> None:
         order = sorted(detectors, key=lambda name: name.startswith("nv"))  # the likeliest to hang goes last
         received = bytearray()
 
@@ -55,7 +55,7 @@ class Prober:
             self._questions.popleft()
             if self._questions:
                 self._put(*self._questions[0])
-            answer({name: findings.get(name, Finding(error=excuse)) for name in detectors})
+            answer({name: findings.get(name, DetectorResult(error=excuse)) for name in detectors})
 
         timer = retry = self._loop.after(_TIMEOUT if self._link else _FIRST_TIMEOUT, finish)
 
@@ -97,9 +97,9 @@ class Prober:
         return ours
 
 
-def survey(detectors: Sequence[str]) -> Survey:
+def survey(detectors: Sequence[str]) -> DeviceScan:
     """For a caller that has nothing else to do meanwhile."""
-    loop, found = EventLoop(), Survey()
+    loop, found = EventLoop(), DeviceScan()
     if detectors:
         prober = Prober(loop)
         prober.ask(detectors, found.update)
@@ -112,5 +112,5 @@ def survey(detectors: Sequence[str]) -> Survey:
     return found
 
 
-def _findings(received: bytearray) -> list[Finding]:
-    return [msgspec.json.decode(line, type=Finding) for line in received.split(b"\n")[:-1]]
+def _findings(received: bytearray) -> list[DetectorResult]:
+    return [msgspec.json.decode(line, type=DetectorResult) for line in received.split(b"\n")[:-1]]

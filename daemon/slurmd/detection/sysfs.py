@@ -5,8 +5,8 @@ from pathlib import Path
 
 from batchyard.conf.accelerators import AMD, INTEL, NEURON, TPU
 from batchyard.daemon.slurmd.detection import system
-from batchyard.daemon.slurmd.detection.card import Card, device, ecc_fault, identity
-from batchyard.sched.model.telemetry import Load, Reading
+from batchyard.daemon.slurmd.detection.detected import DetectedDevice, device, ecc_fault, identity
+from batchyard.sched.model.telemetry import GpuLoad, GpuReading
 
 _XGMI = "11"  # the type of a direct link between AMD's GPUs
 _KFD = "/sys/class/kfd/kfd"
@@ -20,27 +20,27 @@ _INTEL_BUILT_IN = "0000:00:02.0"  # a processor's own graphics, which Level Zero
 _TPUS = {"0x0027": "v3", "0x005e": "v4", "0x0062": "v5p", "0x0063": "v5e", "0x006f": "v6e", "0x0076": "tpu7x"}
 
 
-def amd() -> list[Card]:
+def amd() -> list[DetectedDevice]:
     return list(_amd_by_topology_node().values())
 
 
-def amd_readings() -> dict[str, Reading]:
+def amd_readings() -> dict[str, GpuReading]:
     """Only who computes on each card. The kernel lists no process here that merely draws."""
     found = {}
     for folder, card in _amd_by_topology_node().items():
         files = system.path(f"{_KFD}/proc").glob(f"*/vram_{system.number(system.text(folder / 'gpu_id'))}")
         sizes = {int(file.parent.name): system.number(system.text(file)) for file in files}
         compute: dict[int, int | None] = {pid: size for pid, size in sizes.items() if size}
-        found[identity(card.device)] = Reading(Load(), compute=compute, same_pids=system.has_host_pids())
+        found[identity(card.device)] = GpuReading(GpuLoad(), compute=compute, same_pids=system.has_host_pids())
     return found
 
 
-def _amd_by_topology_node() -> dict[Path, Card]:
+def _amd_by_topology_node() -> dict[Path, DetectedDevice]:
     """ROCm counts in the order of the kernel's topology, in which CPUs are nodes too."""
     folders = system.listing(system.path(f"{_KFD}/topology/nodes"), "*")
     nodes = {folder.name: system.table(folder / "properties") for folder in folders}
     names = {node: f"renderD{facts.get('drm_render_minor')}" for node, facts in nodes.items()}
-    cards: dict[Path, Card] = {}
+    cards: dict[Path, DetectedDevice] = {}
     for folder in folders:
         facts, name = nodes[folder.name], names[folder.name]
         pci, file = system.path(f"/sys/class/drm/{name}/device"), system.path(f"/dev/dri/{name}")
@@ -60,38 +60,40 @@ def _amd_by_topology_node() -> dict[Path, Card]:
         links = map(system.table, folder.glob("io_links/*/properties"))
         peers = Counter(names.get(link.get("node_to", ""), "") for link in links if link.get("type") == _XGMI)
         built_in = target in _AMD_BUILT_IN or 0 < gpu.memory <= _MOST_BUILT_IN_MEMORY
-        cards[folder] = Card(gpu, name, system.near_cpus(pci), peers, built_in=built_in)
+        cards[folder] = DetectedDevice(gpu, name, system.near_cpus(pci), peers, built_in=built_in)
     return cards
 
 
-def intel() -> list[Card]:
-    cards: list[Card] = []
+def intel() -> list[DetectedDevice]:
+    cards: list[DetectedDevice] = []
     for pci in sorted(system.path("/sys/bus/pci/devices").glob("*")):
         files = [system.path(f"/dev/dri/{each.name}") for each in pci.glob("drm/renderD*")]
         is_card = system.text(pci / "vendor") == _INTEL and pci.name != _INTEL_BUILT_IN
         if is_card and files and system.can_open(files[0]):
             model = f"intel {system.text(pci / 'device').removeprefix('0x')}"
             cards.append(
-                Card(device(INTEL, len(cards), model, files=(str(files[0]),)), pci.name, system.near_cpus(pci))
+                DetectedDevice(
+                    device(INTEL, len(cards), model, files=(str(files[0]),)), pci.name, system.near_cpus(pci)
+                )
             )
     return cards
 
 
-def neuron() -> list[Card]:
+def neuron() -> list[DetectedDevice]:
     """One for each core, since that is what the runtime hands out."""
-    cards: list[Card] = []
+    cards: list[DetectedDevice] = []
     for folder in system.listing(system.path("/sys/devices/virtual/neuron_device"), "neuron*"):
         file, cores = system.path(f"/dev/{folder.name}"), system.number(system.text(folder / "core_count"))
         model = system.text(folder / "info/architecture/device_name")
         logical = cores // 2 if cores == 8 else cores  # from Trainium2 on, the runtime pairs them by default
         for core in range(logical if file.exists() else 0):
-            cards.append(Card(device(NEURON, len(cards), model, files=(str(file),)), f"{folder.name}/{core}"))
+            cards.append(DetectedDevice(device(NEURON, len(cards), model, files=(str(file),)), f"{folder.name}/{core}"))
     return cards
 
 
-def tpu() -> list[Card]:
+def tpu() -> list[DetectedDevice]:
     """Up to v4 a chip has a driver of its own; later ones go through VFIO. A TPU7x chip has two PCI functions."""
-    chips: dict[str, Card] = {}
+    chips: dict[str, DetectedDevice] = {}
     for pci in sorted(system.path("/sys/bus/pci/devices").glob("*")):
         model = _TPUS.get(system.text(pci / "device"))
         if system.text(pci / "vendor") != _GOOGLE or not model:
@@ -101,6 +103,6 @@ def tpu() -> list[Card]:
         if not file.exists():
             continue
         slot = pci.name.partition(".")[0]
-        chip = chips.get(slot) or Card(device(TPU, len(chips), model), pci.name, system.near_cpus(pci))
+        chip = chips.get(slot) or DetectedDevice(device(TPU, len(chips), model), pci.name, system.near_cpus(pci))
         chips[slot] = chip.but(files=tuple(dict.fromkeys((*chip.device.files, str(file)))))
     return list(chips.values())

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from batchyard.conf.accelerators import Kind
 from batchyard.conf.records import Device
-from batchyard.daemon.slurmd.detection.card import Card
+from batchyard.daemon.slurmd.detection.detected import DetectedDevice
 
 _HIDDEN = "slurmd was started with it left out of "
 _NUMBERS = re.compile(r"(\d{1,4})(?:-(\d{1,4})|\.\d+)?", re.A)  # Neuron has ranges, and Level Zero parts of cards
@@ -18,7 +18,7 @@ def is_hidden(device: Device) -> bool:
     return device.fault.startswith(_HIDDEN)
 
 
-def of_cards(kind: Kind, cards: Sequence[Card]) -> list[Card]:
+def of_cards(kind: Kind, cards: Sequence[DetectedDevice]) -> list[DetectedDevice]:
     """The cards, with a fault on each that is left out."""
     if kind.variable not in os.environ:
         return list(cards)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from batchyard.daemon.slurmstepd.containment import cgroups, devices, limits, masks
 from batchyard.daemon.slurmstepd.containment.cgroups import CPUSET, DEVICES, MEMORY, V2
-from batchyard.daemon.slurmstepd.context import Context, Hierarchy
+from batchyard.daemon.slurmstepd.context import CgroupHierarchy, NodeContext
 from batchyard.sched.model.resources import Resources, ones
 from batchyard.sched.model.step import StepKey, step_label
 
@@ -16,8 +16,8 @@ MASKS = "masks"
 _LOCK = "cgroups.lock"
 
 
-class Confinement:
-    def __init__(self, context: Context, key: StepKey) -> None:
+class StepConfinement:
+    def __init__(self, context: NodeContext, key: StepKey) -> None:
         self.folders: list[str] = []  # the cgroups that each task must join, once they are made
         self._context, self._key = context, key
 
@@ -58,7 +58,7 @@ class Confinement:
             with contextlib.suppress(OSError), self._locked():
                 os.rmdir(os.path.dirname(folder))
 
-    def _folder(self, hierarchy: Hierarchy) -> str:
+    def _folder(self, hierarchy: CgroupHierarchy) -> str:
         key, node = self._key, zlib.crc32(os.fsencode(self._context.spool))  # several nodes may share a host
         return f"{hierarchy.folder}/batchyard-{node:08x}-job{key.job}.{key.run}/step_{step_label(key.step)}"
 
@@ -72,7 +72,7 @@ class Confinement:
         finally:
             os.close(fd)
 
-    def _make_for_job(self, hierarchy: Hierarchy, folder: str, held: Resources) -> None:
+    def _make_for_job(self, hierarchy: CgroupHierarchy, folder: str, held: Resources) -> None:
         with contextlib.suppress(OSError):
             os.rmdir(folder)  # if it holds no step, it may have been left half made
         if os.path.exists(folder):
@@ -83,7 +83,7 @@ class Confinement:
             for controller in {CPUSET, MEMORY}.intersection(hierarchy.controllers):
                 cgroups.hand_down(folder, controller)
 
-    def _limit(self, hierarchy: Hierarchy, folder: str, held: Resources) -> None:
+    def _limit(self, hierarchy: CgroupHierarchy, folder: str, held: Resources) -> None:
         context, files = self._context, dict[str, object]()
         if CPUSET in hierarchy.controllers:
             numbers = context.cpu_numbers  # a virtual node may have more CPUs than the machine

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from batchyard.client.transport.codec import decoder, encode
 from batchyard.daemon.slurmstepd.containment import cgroups, masks
 from batchyard.daemon.slurmstepd.containment.cgroups import DEVICES, V2
-from batchyard.daemon.slurmstepd.containment.confinement import MASKS, Confinement
-from batchyard.daemon.slurmstepd.context import Context, Hierarchy
+from batchyard.daemon.slurmstepd.containment.confinement import MASKS, StepConfinement
+from batchyard.daemon.slurmstepd.context import CgroupHierarchy, NodeContext
 from batchyard.daemon.slurmstepd.run import describe
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.model.step import StepKey
@@ -21,7 +21,7 @@ _TRIAL = StepKey(0, 0, 0)  # no job has this id
 _DEVICE = "/dev/zero"
 
 
-def with_controller(context: Context, controller: str, methods: Iterable[str]) -> tuple[str, Context]:
+def with_controller(context: NodeContext, controller: str, methods: Iterable[str]) -> tuple[str, NodeContext]:
     """The first method that is seen to work, and the context that uses it. Raises OSError with the reason of each."""
     reasons = []
     for method in methods:
@@ -35,7 +35,7 @@ def with_controller(context: Context, controller: str, methods: Iterable[str]) -
     raise OSError("; ".join(reasons))
 
 
-def _using(context: Context, controller: str, method: str) -> Context:
+def _using(context: NodeContext, controller: str, method: str) -> NodeContext:
     if controller == DEVICES:
         context = replace(context, confinement=method)
     if method == MASKS:
@@ -45,19 +45,19 @@ def _using(context: Context, controller: str, method: str) -> Context:
         cgroups.hand_down(folder, controller)
     shared = (name for each in context.hierarchies if each.folder == folder for name in each.controllers)
     others = (each for each in context.hierarchies if each.folder != folder)
-    return replace(context, hierarchies=(*others, Hierarchy(method, folder, (*shared, controller))))
+    return replace(context, hierarchies=(*others, CgroupHierarchy(method, folder, (*shared, controller))))
 
 
-def _run_trial(context: Context) -> None:
+def _run_trial(context: NodeContext) -> None:
     """In a process of its own, since neither a namespace nor a cgroup can be left again."""
     trial = subprocess.run([sys.executable, "-P", "-m", __name__], input=encode(context), capture_output=True)
-    Confinement(context, _TRIAL).remove()
+    StepConfinement(context, _TRIAL).remove()
     if trial.returncode:
         raise OSError(os.fsdecode(trial.stderr).strip() or f"its trial ended with status {trial.returncode}")
 
 
-def _try(context: Context) -> str | None:
-    confinement = Confinement(context, _TRIAL)
+def _try(context: NodeContext) -> str | None:
+    confinement = StepConfinement(context, _TRIAL)
     try:
         confinement.make(Resources(), Resources(), [_DEVICE])
         for folder in confinement.folders:
@@ -70,4 +70,4 @@ def _try(context: Context) -> str | None:
 
 
 if __name__ == "__main__":
-    sys.exit(_try(decoder(Context)(sys.stdin.buffer.read())))
+    sys.exit(_try(decoder(NodeContext)(sys.stdin.buffer.read())))

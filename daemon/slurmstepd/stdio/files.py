@@ -4,22 +4,22 @@ import errno
 import os
 
 from batchyard.daemon.slurmstepd.containment.confinement import MASKS
-from batchyard.daemon.slurmstepd.plan import Plan
-from batchyard.daemon.slurmstepd.spawn import acting_as
+from batchyard.daemon.slurmstepd.exec import acting_as
+from batchyard.daemon.slurmstepd.local_step import LocalStep
 from batchyard.sched.model.filenames import NULL, expand
 from batchyard.sched.model.step import BATCH
 
 
-def denied_devices(plan: Plan) -> list[str]:
+def denied_devices(plan: LocalStep) -> list[str]:
     """Under ConstrainDevices, the files of those that the step does not hold."""
     files = {path for device in plan.context.devices for path in device.files} if plan.context.confinement else set()
     return sorted(filter(os.path.exists, files.difference(*(device.files for device in plan.devices))))
 
 
-class Files:
+class StdioFiles:
     """Opens each once, so that tasks and streams that share a file do not truncate it in turn."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: LocalStep) -> None:
         self._plan = plan
         self._outputs: dict[bytes, int] = {}
         self._inputs: list[int] = []

@@ -32,7 +32,7 @@ def write_file(fd: int, data: bytes, patience: float) -> None:
                 poller.poll(100)
 
 
-class Reader:
+class OutputReader:
     """Passes on what a task writes. It waits `patience` seconds for a line's end, so that lines stay whole."""
 
     def __init__(
@@ -107,7 +107,7 @@ class Reader:
             self._emit(data)
 
 
-class Writer:
+class InputWriter:
     """Feeds a task. Empty data closes the stream once all before it is written."""
 
     def __init__(self, loop: EventLoop, fd: int, on_idle: Callback = list) -> None:

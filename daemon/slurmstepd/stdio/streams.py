@@ -13,9 +13,9 @@ from batchyard.client.transport.codec import decoder
 from batchyard.client.transport.loop import Callback, EventLoop
 from batchyard.client.transport.program import Rendezvous
 from batchyard.client.transport.stream import PMI, STDERR, STDIN, STDOUT
-from batchyard.daemon.slurmstepd.plan import Plan, Task
-from batchyard.daemon.slurmstepd.stdio.files import Files
-from batchyard.daemon.slurmstepd.stdio.pipes import Reader, Writer, write_file
+from batchyard.daemon.slurmstepd.local_step import LocalStep, Task
+from batchyard.daemon.slurmstepd.stdio.files import StdioFiles
+from batchyard.daemon.slurmstepd.stdio.pipes import InputWriter, OutputReader, write_file
 
 _decode = decoder(stream.FromSrun)
 _PROMPT_DELAY = 0.2
@@ -37,14 +37,14 @@ def _reach(srun: Rendezvous, uid: int, remote: bool) -> socket.socket:
     raise OSError("its srun has gone")
 
 
-class Streams:
+class StepStdio:
     def __init__(
-        self, loop: EventLoop, plan: Plan, on_order: Callable[[stream.FromSrun], object], on_hangup: Callback
+        self, loop: EventLoop, plan: LocalStep, on_order: Callable[[stream.FromSrun], object], on_hangup: Callback
     ) -> None:
         self._loop, self._plan, self._on_order, self._on_hangup = loop, plan, on_order, on_hangup
-        self._files = Files(plan)
-        self._readers: dict[int, list[Reader]] = {}
-        self._writers: dict[tuple[int, int], Writer] = {}  # by task and stream
+        self._files = StdioFiles(plan)
+        self._readers: dict[int, list[OutputReader]] = {}
+        self._writers: dict[tuple[int, int], InputWriter] = {}  # by task and stream
         self._child_ends: list[int] = []
         self._failed_files: set[int] = set()
         self._owes_credit = False
@@ -73,8 +73,8 @@ class Streams:
             fds = [self._input(rank), stdout, stderr]
         if program.pmi:
             ours, theirs = (end.detach() for end in socket.socketpair())
-            self._readers[rank].append(Reader(self._loop, ours, lambda data: self._send(rank, PMI, data)))
-            self._writers[rank, PMI] = Writer(self._loop, os.dup(ours))
+            self._readers[rank].append(OutputReader(self._loop, ours, lambda data: self._send(rank, PMI, data)))
+            self._writers[rank, PMI] = InputWriter(self._loop, os.dup(ours))
             self._child_ends.append(theirs)
             fds.append(theirs)
             task.environment["PMI_FD"] = str(theirs)
@@ -119,7 +119,7 @@ class Streams:
         if not route.srun or route.task not in (None, rank):
             return self._files.open(route.path, rank, writing=False)
         theirs, ours = os.pipe()
-        self._writers[rank, STDIN] = Writer(self._loop, ours, self._give_credit)
+        self._writers[rank, STDIN] = InputWriter(self._loop, ours, self._give_credit)
         return self._for_task(theirs)
 
     def _output(self, rank: int, number: int) -> int:
@@ -143,14 +143,14 @@ class Streams:
         # A lone task's prompt or progress bar is shown without its newline.
         patience = 0 if program.unbuffered else _PROMPT_DELAY if plan.step.ntasks == 1 else math.inf
         label = f"{rank:{len(str(plan.step.ntasks - 1))}}: ".encode() if program.label else b""
-        self._readers[rank].append(Reader(self._loop, ours, emit, patience, label))
+        self._readers[rank].append(OutputReader(self._loop, ours, emit, patience, label))
         return self._for_task(theirs)
 
     def _terminal(self, size: tuple[int, int]) -> int:
         ours, theirs = os.openpty()
         termios.tcsetwinsize(ours, size)
-        self._readers[0].append(Reader(self._loop, ours, lambda data: self._send(0, STDOUT, data)))
-        self._writers[0, STDIN] = Writer(self._loop, os.dup(ours), self._give_credit)
+        self._readers[0].append(OutputReader(self._loop, ours, lambda data: self._send(0, STDOUT, data)))
+        self._writers[0, STDIN] = InputWriter(self._loop, os.dup(ours), self._give_credit)
         return self._for_task(theirs)
 
     def _for_task(self, fd: int) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import atf
-from batchyard.daemon.slurmstepd.names import HostsEntry, with_nodes
+from batchyard.daemon.slurmstepd.node_names import HostsEntry, with_nodes
 
 ORDINARY = "setpriv --reuid=61103 --regid=61103 --clear-groups" if os.getuid() == 0 else ""
 NAMESPACES = "readlink /proc/self/ns/user /proc/self/ns/mnt"

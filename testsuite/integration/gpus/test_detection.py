@@ -7,7 +7,7 @@ import pytest
 from stand_in import LIBRARY_NOT_FOUND, Machine
 
 import atf
-from batchyard.cli.cluster import autostart
+from batchyard.cli.batchyard import autostart
 
 V100 = "Tesla V100-SXM2-16GB"
 SHOW = "printenv CUDA_VISIBLE_DEVICES"

@@ -8,7 +8,7 @@ import pytest
 from stand_in import DRIVER_NOT_LOADED, VERSION_MISMATCH, Machine
 
 import atf
-from batchyard.cli.cluster import autostart
+from batchyard.cli.batchyard import autostart
 from batchyard.client.rpc_client import RpcClient
 from batchyard.sched.model.calls import ListNodes
 from batchyard.sched.model.replies import Nodes

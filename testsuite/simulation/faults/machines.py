@@ -20,10 +20,10 @@ from batchyard.client.transport.local_rpc import RpcResponse
 from batchyard.daemon.slurmctld import clock, shell
 from batchyard.daemon.slurmctld.calls import callers
 from batchyard.daemon.slurmctld.store.store import Store, StoreError
-from batchyard.daemon.slurmd import agent, host, uplink
+from batchyard.daemon.slurmd import agent, controller_connection, host
 from batchyard.daemon.slurmd.spool import Spool
-from batchyard.daemon.slurmstepd import family
-from batchyard.daemon.slurmstepd.context import RESULT, Context, entry_name
+from batchyard.daemon.slurmstepd import process_tree
+from batchyard.daemon.slurmstepd.context import RESULT_FILE, NodeContext, step_directory_name
 from batchyard.sched.model.events import StepEnded
 from batchyard.sched.model.job import Exit
 from batchyard.sched.model.node import CONTROLLER
@@ -43,15 +43,21 @@ def pretending(site):
         (agent, "time"): Stub(time=lambda: EPOCH + stage.now + NODE_SKEW),
         (agent, "psutil"): Stub(boot_time=int, virtual_memory=lambda: Stub(available=0)),
         (agent, "host_id"): lambda: f"boot{site.current.boots}/",
-        (agent, "Inventory"): lambda *_: Stub(cpus=0, memory=0, devices=(), reported=(), configure=lambda *_: None),
-        (agent, "Meter"): lambda *_: Stub(use=(), processes=()),
-        (agent, "make_context"): lambda config, name, _: Context("", config.settings, str(site.folder / name), name),
+        (agent, "HardwareInventory"): lambda *_: Stub(
+            cpus=0, memory=0, devices=(), reported=(), configure=lambda *_: None
+        ),
+        (agent, "GpuMonitor"): lambda *_: Stub(use=(), processes=()),
+        (agent, "make_context"): lambda config, name, _: NodeContext(
+            "", config.settings, str(site.folder / name), name
+        ),
         (host, "read_conf"): lambda *_, **__: site.config,
         (shell, "Port"): lambda life, _, on_data: life.machine.plug_in(on_data),
-        (uplink, "Line"): lambda life, _, __, on_data, on_change, ___: life.machine.plug_in(on_data, on_change),
-        (family, "marked"): lambda _: set(),
+        (controller_connection, "ControllerSocket"): lambda life, _, __, on_data, on_change, ___: life.machine.plug_in(
+            on_data, on_change
+        ),
+        (process_tree, "processes_of_step"): lambda _: set(),
         **{(module, "Accelerator"): lambda *_: Stub(configure=id) for module in (shell, host)},
-        **{(module, "LocalRpcServer"): Door for module in (callers, uplink)},
+        **{(module, "LocalRpcServer"): Door for module in (callers, controller_connection)},
         **{(module, "Spool"): PretendSpool for module in (shell, agent)},
     }
     with contextlib.ExitStack() as stack:
@@ -125,7 +131,7 @@ class Supervisor:
 
     def _obey(self, order):
         if isinstance(order, LaunchStep):
-            self._result = Path(self.machine.spool.path, entry_name(order.step.key), RESULT)
+            self._result = Path(self.machine.spool.path, step_directory_name(order.step.key), RESULT_FILE)
             self._result.touch(exist_ok=False)
             self.machine.site.witness.launched(self.machine, order)
             self.launch, order = order, order.desired_state
@@ -273,7 +279,7 @@ class Node(Machine):
     def _start(self):
         self.site.current = self
         (self.site.folder / self.name).mkdir(exist_ok=True)
-        self.daemon = agent.Agent(self.life, self.site.config, self.name)
+        self.daemon = agent.NodeAgent(self.life, self.site.config, self.name)
         self.reconnect()
 
     def plug_in(self, on_data, on_change):
@@ -294,5 +300,5 @@ class Node(Machine):
         self.kill_supervisors()
         self.site.users.die_with(self)
         self.boots += 1
-        for path in sorted((self.site.folder / self.name).glob(f"*/{RESULT}")):
+        for path in sorted((self.site.folder / self.name).glob(f"*/{RESULT_FILE}")):
             self.stage.random.choice((list, path.unlink, lambda path=path: path.write_bytes(b"")))()

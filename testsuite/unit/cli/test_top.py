@@ -15,7 +15,7 @@ from batchyard.conf.records import Device, Gres, Hardware, NodeConf
 from batchyard.sched.model.job import Identity, Job, JobSpec, JobState
 from batchyard.sched.model.node import NodeFacts, NodeInfo, NodeStatus
 from batchyard.sched.model.resources import Bits, Holding, Request, Resources, Share
-from batchyard.sched.model.telemetry import DeviceUse
+from batchyard.sched.model.telemetry import GpuUtilization
 
 NOW = 1_000_000
 CONTEXT = SimpleNamespace(name="lab", now=NOW)
@@ -60,14 +60,14 @@ def squeezed(*arguments, **options):
 
 
 def large():
-    uses = [(DeviceUse(0, 0 if n == 700 else 90, 1024, (NOW - 300) * (n == 700)),) for n in range(900)]
+    uses = [(GpuUtilization(0, 0 if n == 700 else 90, 1024, (NOW - 300) * (n == 700)),) for n in range(900)]
     nodes = [node(f"n{n}", whole(0), use=uses[n]) for n in range(900)] + [node(f"n{n}") for n in range(900, 1000)]
     jobs = [running(n + 1, f"u{n % 20}", f"n{n}", whole(0), title="訓練" * 30) for n in range(900)]
     return jobs + [waiting(n, "u1") for n in range(1000, 1100)], nodes
 
 
 def test_each_gpu_has_its_holders_and_its_use():
-    use = (DeviceUse(0, 97, 30 << 10), DeviceUse(1, 0, 512, NOW - 300), DeviceUse(2, 0, 0, NOW - 300))
+    use = (GpuUtilization(0, 97, 30 << 10), GpuUtilization(1, 0, 512, NOW - 300), GpuUtilization(2, 0, 0, NOW - 300))
     held = whole(0), part(1, "0.5"), part(1, "0.25"), whole(2)
     jobs = [running(n + 1, f"u{n % 2}", "n1", each, since=10 if n == 3 else 600) for n, each in enumerate(held)]
     jobs.append(waiting(9, "u1", array_id=9, pending_tasks=((0, 4, 1),)))
@@ -96,7 +96,7 @@ def test_a_gpu_whose_job_is_hidden_is_not_free():
 
 
 def test_a_silent_node_shows_no_stale_use():
-    silent = node("n1", whole(0), state=("MIXED", "NOT_RESPONDING"), use=(DeviceUse(0, 0, 0, 1),))
+    silent = node("n1", whole(0), state=("MIXED", "NOT_RESPONDING"), use=(GpuUtilization(0, 0, 0, 1),))
     shown = squeezed([running(1, "u0", "n1", whole(0))], [silent])
     assert shown[4] == "n1 0 all u0 1 train not responding"
 

@@ -5,9 +5,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from batchyard.cli.cluster import daemons, logout, processes
-from batchyard.cli.cluster.folder import Folder
-from batchyard.cli.cluster.processes import ClusterProcesses
+from batchyard.cli.batchyard import daemons, logout, processes
+from batchyard.cli.batchyard.cluster_directory import ClusterDirectory
+from batchyard.cli.batchyard.processes import ClusterProcesses
 from batchyard.cli.console import Console, Failure
 from batchyard.client.rpc_client import RpcClient
 from batchyard.conf.location import boot_link, personal_folder, slurm_conf
@@ -24,7 +24,9 @@ _MAX_REPORTED = 10  # jobs
 def refuse_beside_slurm() -> None:
     """On a cluster's login host, a job that is meant for the cluster must not run on the spot, outside all limits."""
     conf = slurm_conf()
-    if conf and not ClusterProcesses(Folder(personal_folder())).daemons():  # one that is half running was asked for
+    if (
+        conf and not ClusterProcesses(ClusterDirectory(personal_folder())).daemons()
+    ):  # one that is half running was asked for
         raise Failure(
             f"this host has {conf}, so no personal cluster starts by itself:"
             f" set SLURM_CONF={conf} to use that cluster, or run `batchyard up` to start your own"
@@ -36,7 +38,7 @@ def start(config: Config, console: Console) -> bool:
     absent = daemons.missing(config)
     if not absent:
         return daemons.start(config)
-    folder = Folder(personal_folder())
+    folder = ClusterDirectory(personal_folder())
     _link_to_this_boot()
     placement = logout.placement()
     interrupted: list[Job] = []
@@ -66,7 +68,7 @@ def _link_to_this_boot() -> None:
         link.symlink_to(name)
 
 
-def _may_have_lost_jobs(folder: Folder, config: Config) -> bool:
+def _may_have_lost_jobs(folder: ClusterDirectory, config: Config) -> bool:
     """While a job is running there is a supervisor."""
     has_run_before = os.path.isdir(config.settings.state_save_location)
     return has_run_before and not ClusterProcesses(folder, daemons.spools(config)).supervisors()

@@ -58,7 +58,7 @@ def _write_command(path: Path) -> None:
     fresh.replace(path)
 
 
-class Folder:
+class ClusterDirectory:
     def __init__(self, path: str) -> None:
         try:
             self.path = Path(path).resolve()

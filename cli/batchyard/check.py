@@ -17,7 +17,7 @@ _ORDER = (Label.WORKS, Label.HARMLESS, Label.ACCEPTED, "warning", Label.LOSS, "e
 _NEEDS_NOTHING = (Label.WORKS, Label.HARMLESS)
 
 
-class _Line(NamedTuple):
+class _ReportLine(NamedTuple):
     label: str
     place: Place
     text: str
@@ -63,16 +63,16 @@ def command(conf: str | None, quiet: bool) -> int:
     return 1
 
 
-def _lines(problems: Sequence[Problem], findings: Sequence[Finding]) -> Iterator[_Line]:
+def _lines(problems: Sequence[Problem], findings: Sequence[Finding]) -> Iterator[_ReportLine]:
     """The settings of one line that have the same class and reason are listed together."""
     for problem in problems:
-        yield _Line(problem.severity, Place(problem.path, problem.line), problem.message)
+        yield _ReportLine(problem.severity, Place(problem.path, problem.line), problem.message)
     alike: dict[tuple[Place, Support], list[str]] = {}
     for finding in findings:
         alike.setdefault((finding.place, finding.support), []).append(finding.name)
     for (place, support), names in alike.items():
         text = " ".join(names)
-        yield _Line(support.label, place, f"{text}: {support.why}" if support.why else text)
+        yield _ReportLine(support.label, place, f"{text}: {support.why}" if support.why else text)
 
 
 def _names(findings: Sequence[Finding], label: Label) -> list[str]:

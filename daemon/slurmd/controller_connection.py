@@ -10,7 +10,7 @@ from batchyard.conf.records import Config
 from batchyard.daemon.common import link
 from batchyard.daemon.common.process import log
 from batchyard.daemon.common.rpc_server import LocalRpcServer
-from batchyard.daemon.slurmd.line import Line
+from batchyard.daemon.slurmd.line import ControllerSocket
 from batchyard.sched.model.events import Heartbeat, Registered
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import heartbeat_interval
@@ -19,7 +19,7 @@ from batchyard.sched.model.replies import UNREACHABLE, Refusal
 _decode = decoder(link.ToNode)
 
 
-class Uplink:
+class ControllerConnection:
     """`on_message` gets each session's messages once and in order."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Uplink:
         self._door = LocalRpcServer(
             loop, config.path, "/node", self._forward, lambda number: self.send(link.ClientDisconnected(number))
         )
-        self._line = Line(loop, config, name, self._receive, self._start_over, self._complain)
+        self._line = ControllerSocket(loop, config, name, self._receive, self._start_over, self._complain)
 
     def send(self, message: link.ToController) -> None:
         """What is dropped here is in the next registration."""

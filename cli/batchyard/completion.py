@@ -23,7 +23,7 @@ complete -o default -F _batchyard batchyard"""
 _OWN_FISH = "complete -c batchyard -f -n __fish_use_subcommand -a '{words}'"
 
 
-def commands() -> list[Command]:
+def slurm_commands() -> list[Command]:
     return [import_module(module).COMMAND for name, module in PROGRAMS.items() if name != "batchyard"]
 
 
@@ -31,7 +31,7 @@ def script(shell: str, subcommands: list[str]) -> Iterator[str]:
     if shell == "zsh":
         yield "autoload -U +X bashcompinit && bashcompinit"
     yield (_OWN_FISH if shell == "fish" else _OWN_BASH).format(words=" ".join(subcommands))
-    for command in commands():
+    for command in slurm_commands():
         options = [option for option in command.options if not option.refused]
         if shell != "fish":
             words = (f"--{option.name}" + "=" * bool(option.value and option.bare is None) for option in options)

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import psutil
 
-from batchyard.cli.cluster import processes
-from batchyard.cli.cluster.folder import Folder
+from batchyard.cli.batchyard import processes
+from batchyard.cli.batchyard.cluster_directory import ClusterDirectory
 from batchyard.cli.console import Failure
 from batchyard.client.rpc_client import RpcClient
 from batchyard.conf.files.load import load, load_strictly
@@ -24,7 +24,7 @@ _UNFIT_FILE_SYSTEM = "use a folder on a local disk"  # how a daemon's complaint 
 
 
 @contextlib.contextmanager
-def locked(folder: Folder, timeout: float = -1) -> Iterator[None]:
+def locked(folder: ClusterDirectory, timeout: float = -1) -> Iterator[None]:
     """Of two commands that race to start a cluster, the second waits here and then finds it running."""
     from batchyard.client import locking  # filelock is slow to import, and most of `batchyard` needs none
 
@@ -43,13 +43,13 @@ def locked(folder: Folder, timeout: float = -1) -> Iterator[None]:
 
 def _with_remedy(complaint: str, conf: str) -> str:
     """Only a variable can move the personal cluster's folder."""
-    personal = os.path.realpath(conf) == os.path.realpath(Folder(personal_folder()).conf)
+    personal = os.path.realpath(conf) == os.path.realpath(ClusterDirectory(personal_folder()).conf)
     if personal and complaint.endswith(_UNFIT_FILE_SYSTEM):
         return f"{complaint}, by setting XDG_STATE_HOME"
     return complaint
 
 
-def read(folder: Folder) -> Config:
+def read(folder: ClusterDirectory) -> Config:
     """As its daemons will, to which a protection that would be lost is an error."""
     try:
         return load_strictly(str(folder.conf)).config

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 
 import psutil
 
-from batchyard.cli.cluster import daemons, processes
-from batchyard.cli.cluster.folder import Folder
-from batchyard.cli.cluster.processes import ClusterProcesses
+from batchyard.cli.batchyard import daemons, processes
+from batchyard.cli.batchyard.cluster_directory import ClusterDirectory
+from batchyard.cli.batchyard.processes import ClusterProcesses
 from batchyard.cli.console import Failure
 from batchyard.client.rpc_client import RpcClient
 from batchyard.conf import hostlist
@@ -31,7 +31,7 @@ _HOLDING_NODES = calls.ListJobs(calls.JobFilter(states=("CONFIGURING", "RUNNING"
 _MAY_DECLARE_NODE_TYPES = re.compile(rb"^\s*(NodeType\s*=|Include\s)", re.IGNORECASE | re.MULTILINE)
 
 
-def stop(folder: Folder) -> bool:
+def stop(folder: ClusterDirectory) -> bool:
     """Cancels the running jobs; the pending ones stay for the next start. Says whether there was a cluster."""
     with contextlib.ExitStack() as stack:
         if folder.conf.exists():
@@ -41,7 +41,7 @@ def stop(folder: Folder) -> bool:
 
 
 class _Shutdown:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: ClusterDirectory) -> None:
         self._folder = folder
         self._config: Config | None = None
         with contextlib.suppress(Failure):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from batchyard.cli.cluster.folder import DAEMONS, Folder
+from batchyard.cli.batchyard.cluster_directory import DAEMONS, ClusterDirectory
 from batchyard.cli.console import Failure
 
 PATIENCE = 30  # seconds
@@ -22,7 +22,7 @@ _ACCELERATOR_MODULE = "batchyard.cli.forkserver.server"
 
 
 @dataclass(frozen=True)
-class Daemon:
+class DaemonProcess:
     process: psutil.Process
     program: str
     conf: str  # a real path; empty if it was started on the default one
@@ -55,7 +55,7 @@ def _runs_python(words: list[str]) -> bool:
     return bool(words) and "python" in os.path.basename(words[0])
 
 
-def daemons() -> Iterator[Daemon]:
+def daemons() -> Iterator[DaemonProcess]:
     """Those of every cluster."""
     for process, words in _command_lines():
         if not _runs_python(words):
@@ -70,13 +70,13 @@ def daemons() -> Iterator[Daemon]:
         conf = _option(arguments, "-f") or variables.get("SLURM_CONF") or variables.get("BATCHYARD_CONF") or ""
         if conf:  # a daemon leaves the folder that it was started in
             conf = os.path.realpath(os.path.join("/", variables.get("PWD", ""), conf))
-        yield Daemon(process, program, conf, _option(arguments, "-N"))
+        yield DaemonProcess(process, program, conf, _option(arguments, "-N"))
 
 
 class ClusterProcesses:
     """Each method looks at the machine afresh."""
 
-    def __init__(self, folder: Folder, spools: Iterable[str] = ()) -> None:
+    def __init__(self, folder: ClusterDirectory, spools: Iterable[str] = ()) -> None:
         """`spools` are those that the conf names, if it can be read."""
         self._own_folders = [folder.path / "state", folder.path / "spool"]
         self._spools = set(spools)
@@ -84,7 +84,7 @@ class ClusterProcesses:
         # A folder may have been renamed under its daemons. They still hold their locks in it.
         self.confs |= {daemon.conf for daemon in self.daemons() if daemon.conf}
 
-    def daemons(self) -> list[Daemon]:
+    def daemons(self) -> list[DaemonProcess]:
         return [daemon for daemon in daemons() if daemon.conf in self.confs or self._holds_lock(daemon.process)]
 
     def supervisors(self) -> list[psutil.Process]:

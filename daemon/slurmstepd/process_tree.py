@@ -41,7 +41,7 @@ def lineage(pid: int) -> Iterator[int]:
         pid = int(fields[1])
 
 
-class Family:
+class ProcessTree:
     """A snapshot."""
 
     def __init__(self) -> None:
@@ -97,7 +97,7 @@ def send(pid: int, number: int) -> bool:
 
 def signal_all(*numbers: int) -> None:
     """Parents first, so that a shell has its signal before it sees its child die of the same."""
-    members = list(Family().beneath(os.getpid()))
+    members = list(ProcessTree().beneath(os.getpid()))
     for number in numbers:
         for pid in members:
             send(pid, number)
@@ -126,7 +126,7 @@ def brand(folder: str) -> None:
         resource.setrlimit(_RLIMIT_LOCKS, (brand_of(folder), resource.RLIM_INFINITY))
 
 
-def marked(folder: str) -> set[int]:
+def processes_of_step(folder: str) -> set[int]:
     """The living processes that have the step's brand or its marker, and their descendants."""
     brand, marker = b" %d " % brand_of(folder), os.fsencode(f"{MARKER}={folder}")
     pids = [
@@ -135,7 +135,7 @@ def marked(folder: str) -> set[int]:
         if (fields[0] != b"Z" or int(fields[17]) > 1)  # a process whose first thread has ended shows as a zombie
         and (brand in _read(pid, "limits") or marker in _read(pid, "environ").split(b"\0"))
     ]
-    return set(pids).union(*map(Family().beneath, pids))
+    return set(pids).union(*map(ProcessTree().beneath, pids))
 
 
 def final_usage(usage: resource.struct_rusage) -> dict[str, int]:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from batchyard.client import systemd
 from batchyard.daemon.slurmstepd.containment import cgroups
-from batchyard.daemon.slurmstepd.context import Context
+from batchyard.daemon.slurmstepd.context import NodeContext
 
 # A unit stops before those that it comes after. At a shutdown, jobs must outlast slurmd but not their file systems.
 _ORDER = ("--property=Before=slurmd.service", "--property=After=network.target remote-fs.target")
@@ -44,7 +44,7 @@ def hold(spool: str) -> str:
     return _scopes[spool].cgroup
 
 
-def restore(context: Context) -> None:
+def restore(context: NodeContext) -> None:
     """Makes the scope again if somebody has stopped it. Raises OSError."""
     if not context.scope or _is_held(context.spool):
         return

@@ -26,7 +26,7 @@ from msgspec.structs import replace
 from batchyard.client.transport import job_namespace
 from batchyard.daemon.slurmstepd import linux
 from batchyard.daemon.slurmstepd.containment import masks
-from batchyard.daemon.slurmstepd.context import Context
+from batchyard.daemon.slurmstepd.context import NodeContext
 
 _HOSTS = "/etc/hosts"
 _RESOLVED_STUB = "127.0.0.53"
@@ -37,7 +37,7 @@ class HostsEntry(NamedTuple):
     names: list[str]
 
 
-def make_resolvable(context: Context) -> Context:
+def make_resolvable(context: NodeContext) -> NodeContext:
     """For this process, which must have no other thread, and for all that it starts."""
     if not context.virtual_nodes:
         return context
@@ -78,7 +78,7 @@ def _asks_systemd_resolved() -> bool:
     return servers[:1] == [[_RESOLVED_STUB]] and "dns" in sources and "resolve" not in sources
 
 
-def _enter_namespace(context: Context, directory: str, entries: list[HostsEntry]) -> bool:
+def _enter_namespace(context: NodeContext, directory: str, entries: list[HostsEntry]) -> bool:
     hosts = os.path.join(directory, "hosts")
     _write(hosts, [" ".join([address, *names]) for address, names in entries])
     try:

@@ -13,7 +13,7 @@ from batchyard.conf import accelerators
 from batchyard.conf.binding import parse_cpu_binding, parse_tres_binding
 from batchyard.conf.records import Device
 from batchyard.daemon.slurmstepd import binding
-from batchyard.daemon.slurmstepd.context import MARKER, SCRIPT, Context, entry_name
+from batchyard.daemon.slurmstepd.context import MARKER, SCRIPT, NodeContext, step_directory_name
 from batchyard.sched.model import environment, memory_fraction
 from batchyard.sched.model.device_variables import device_variables, devices_of, global_ids, gpu_fractions
 from batchyard.sched.model.environment import Variables
@@ -36,10 +36,10 @@ class Task:
     remarks: list[str] = field(default_factory=list)  # for its stderr, from a verbose binding
 
 
-class Plan:
-    def __init__(self, context: Context, launch: LaunchStep) -> None:
+class LocalStep:
+    def __init__(self, context: NodeContext, launch: LaunchStep) -> None:
         self.context, self.job, self.step = context, launch.job, launch.step
-        self.folder = os.path.join(context.spool, entry_name(self.step.key))
+        self.folder = os.path.join(context.spool, step_directory_name(self.step.key))
         self.node_id = self.step.nodes.index(context.node)
         self.share = self.step.placement[self.node_id]
         self._held = binding.held(context, self.share)
@@ -150,7 +150,7 @@ class Plan:
         cpus = binding.seats(self.context, self.share, self.step.spec, "", 1)[0].cpus
         return Task(0, [os.fsencode(os.path.join(self.folder, SCRIPT)), *self.program.argv], variables, cpus)
 
-    def _task(self, shared: Variables, local_id: int, rank: int, seat: binding.Seat) -> Task:
+    def _task(self, shared: Variables, local_id: int, rank: int, seat: binding.TaskBinding) -> Task:
         program, cpus = self.program, seat.cpus
         variables = self._with_devices(shared, seat.parts)
         variables |= {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(local_id)}

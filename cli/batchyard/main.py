@@ -12,12 +12,12 @@ from pathlib import Path
 import click
 import psutil
 
-from batchyard.cli.cluster import autostart, daemons, shutdown, starter
-from batchyard.cli.cluster import completion as shell_completion
-from batchyard.cli.cluster import units as systemd
-from batchyard.cli.cluster.folder import DAEMONS, Folder, VirtualNodes
-from batchyard.cli.cluster.personal import announce, describe_machine, prepare_personal
-from batchyard.cli.cluster.processes import ClusterProcesses
+from batchyard.cli.batchyard import autostart, daemons, initial_conf, shutdown
+from batchyard.cli.batchyard import completion as shell_completion
+from batchyard.cli.batchyard import units as systemd
+from batchyard.cli.batchyard.cluster_directory import DAEMONS, ClusterDirectory, VirtualNodes
+from batchyard.cli.batchyard.personal import announce, describe_machine, prepare_personal
+from batchyard.cli.batchyard.processes import ClusterProcesses
 from batchyard.cli.console import Console, Failure, printable, write_lines
 from batchyard.conf.location import SYSTEM_CONF, conf_in, find_conf, named_conf, personal_folder
 
@@ -31,8 +31,8 @@ _store_option = click.option(
 
 # These modules each have a `command`. They are imported on demand, since rich alone takes longer than `up` may.
 _ELSEWHERE: dict[str, str] = {name: f"batchyard.cli.insight.{name}" for name in ("logs", "top", "usage", "wait", "why")}
-_ELSEWHERE["check"] = "batchyard.cli.cluster.check"
-_ELSEWHERE["scale"] = "batchyard.cli.cluster.scale"
+_ELSEWHERE["check"] = "batchyard.cli.batchyard.check"
+_ELSEWHERE["scale"] = "batchyard.cli.batchyard.scale"
 
 
 class _Commands(click.Group):
@@ -77,7 +77,7 @@ def up(
     With no options it is your personal cluster, on this machine's real hardware. A folder that already holds a
     cluster starts again as it was, unless options describe it anew; then none of its earlier options are kept.
     """
-    folder = Folder(path or personal_folder())
+    folder = ClusterDirectory(path or personal_folder())
     personal = folder.path == Path(personal_folder()).resolve()
     virtual = any(value is not None for value in shape.values())
     if os.getuid() == 0:
@@ -108,7 +108,7 @@ def up(
     write_lines([line])
 
 
-def _require_stopped(folder: Folder) -> None:
+def _require_stopped(folder: ClusterDirectory) -> None:
     if ClusterProcesses(folder).daemons():
         raise Failure(
             f"a cluster is running in {folder.path}: stop it first, with `batchyard down --dir {folder.path}`"
@@ -120,7 +120,7 @@ def _require_stopped(folder: Folder) -> None:
 @click.pass_obj
 def down(console: Console, path: str | None) -> None:
     """Stop a cluster. Running jobs are cancelled; pending ones wait for its next start."""
-    folder = Folder(path or personal_folder())
+    folder = ClusterDirectory(path or personal_folder())
     if not shutdown.stop(folder) and path:
         raise Failure(f"{folder.path} holds no cluster")
     with contextlib.suppress(FileNotFoundError):  # a relative SLURM_CONF, in a working folder that has been deleted
@@ -140,8 +140,8 @@ def init(console: Console, path: str, name: str) -> None:
     """
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,39}", name):
         raise Failure("a cluster's name has up to 40 lower-case letters, digits, - and _")
-    write_lines(map(printable, starter.write_starter(Path(path).absolute(), name)))
-    if closed := starter.closed_folder():
+    write_lines(map(printable, initial_conf.write_starter(Path(path).absolute(), name)))
+    if closed := initial_conf.closed_folder():
         console.warn(f"other users cannot enter {closed}, so they cannot run this installation: use one under /opt")
 
 

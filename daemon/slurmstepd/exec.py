@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from batchyard.daemon.slurmstepd.containment import cgroups
-from batchyard.daemon.slurmstepd.plan import Plan, Task
+from batchyard.daemon.slurmstepd.local_step import LocalStep, Task
 from batchyard.sched.model.environment import Variables, unpack
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.step import BATCH
@@ -47,7 +47,9 @@ def acting_as(user: Identity | None) -> Iterator[None]:
         os.setgroups(groups)
 
 
-def spawn(plan: Plan, task: Task, fds: list[int], folders: list[str], complaints: int, prologs: bool = True) -> int:
+def spawn(
+    plan: LocalStep, task: Task, fds: list[int], folders: list[str], complaints: int, prologs: bool = True
+) -> int:
     """`fds` are the three streams, and any that keep their number. `folders` are the cgroups that it joins.
 
     Why it could not start goes to `complaints`.
@@ -74,7 +76,7 @@ def _give_up(error: BaseException, complaints: int) -> NoReturn:
     os._exit(getattr(error, "errno", None) or 1)
 
 
-def _become(plan: Plan, task: Task, fds: list[int], folders: list[str]) -> None:
+def _become(plan: LocalStep, task: Task, fds: list[int], folders: list[str]) -> None:
     signal.set_wakeup_fd(-1)
     for number in (*_HANDLED, signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -98,7 +100,7 @@ def _become(plan: Plan, task: Task, fds: list[int], folders: list[str]) -> None:
     _enter(plan)
 
 
-def _enter(plan: Plan) -> None:
+def _enter(plan: LocalStep) -> None:
     try:
         os.chdir(plan.work_dir)
     except OSError as error:
@@ -109,7 +111,7 @@ def _enter(plan: Plan) -> None:
         os.chdir("/tmp")
 
 
-def _execute(plan: Plan, task: Task, prologs: bool, limits: list[tuple[int, tuple[int, int]]]) -> NoReturn:
+def _execute(plan: LocalStep, task: Task, prologs: bool, limits: list[tuple[int, tuple[int, int]]]) -> NoReturn:
     program, variables = plan.program, task.environment
     variables["SLURM_TASK_PID"] = str(os.getpid())
     if program.login_environment:
@@ -138,7 +140,7 @@ def _execute(plan: Plan, task: Task, prologs: bool, limits: list[tuple[int, tupl
         raise OSError(error.errno, f"{what}: {error.strerror}") from None
 
 
-def _limits(plan: Plan) -> list[tuple[int, tuple[int, int]]]:
+def _limits(plan: LocalStep) -> list[tuple[int, tuple[int, int]]]:
     """Those that must change."""
     settings, changes = plan.context.settings, []
     wanted = plan.program.propagate or (("all",) if settings.propagate_limits_except else settings.propagate_limits)

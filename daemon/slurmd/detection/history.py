@@ -2,19 +2,19 @@
 
 from msgspec.structs import replace
 
-from batchyard.daemon.slurmd.detection.card import Card, Finding, Survey
+from batchyard.daemon.slurmd.detection.detected import DetectedDevice, DetectorResult, DeviceScan
 
-Census = dict[str, list[Card]]  # by detector
+KnownDevices = dict[str, list[DetectedDevice]]  # by detector
 
 
-def updated(census: Census, survey: Survey) -> Census:
+def updated(census: KnownDevices, survey: DeviceScan) -> KnownDevices:
     return {detector: _merged(census.get(detector, []), finding) for detector, finding in survey.items()}
 
 
-def renewed(census: Census, survey: Survey) -> Census:
+def renewed(census: KnownDevices, survey: DeviceScan) -> KnownDevices:
     """Only the cards that are there now, each in the position that it had."""
 
-    def placed(card: Card, known: list[Card]) -> Card:
+    def placed(card: DetectedDevice, known: list[DetectedDevice]) -> DetectedDevice:
         return replace(card, position=next((each.position for each in known if each.is_same(card)), None))
 
     return {
@@ -23,7 +23,7 @@ def renewed(census: Census, survey: Survey) -> Census:
     }
 
 
-def _merged(known: list[Card], finding: Finding) -> list[Card]:
+def _merged(known: list[DetectedDevice], finding: DetectorResult) -> list[DetectedDevice]:
     new = [replace(card, first_index=card.device.index) for card in finding.cards]
     cards = []
     some_have_gone = False

@@ -5,23 +5,23 @@ import time
 from collections.abc import Container, Mapping
 from functools import reduce
 
-from batchyard.daemon.slurmstepd import family
-from batchyard.daemon.slurmstepd.plan import Plan, Task
+from batchyard.daemon.slurmstepd import process_tree
+from batchyard.daemon.slurmstepd.local_step import LocalStep, Task
 from batchyard.sched.model.resources import Resources, ones
-from batchyard.sched.model.telemetry import Load, Reading, Readings
+from batchyard.sched.model.telemetry import GpuLoad, GpuReading, GpuReadings
 from batchyard.sched.model.usage import Usage, merged, task_usage
 
-_UNREAD = Reading(Load())
+_UNREAD = GpuReading(GpuLoad())
 
 
-class Gauge:
-    def __init__(self, plan: Plan) -> None:
+class GpuUsage:
+    def __init__(self, plan: LocalStep) -> None:
         self._plan = plan
         self._peaks: dict[int, dict[str, int]] = {}
         self._busy: int | None = None  # at the last reading; it is taken to hold until the next
         self._since, self._gpu_time = time.monotonic(), 0.0
 
-    def note(self, readings: Readings, running: Mapping[int, Task]) -> None:
+    def note(self, readings: GpuReadings, running: Mapping[int, Task]) -> None:
         held = self._gpus(self._plan.share.resources)
         pids = {pid for at in held for pid in readings.gpus.get(at, _UNREAD).processes or ()}
         tasks = {pid: task for pid in pids if (task := _task_of(pid, running))}
@@ -37,14 +37,14 @@ class Gauge:
             each.append(task_usage(node, self._plan.tasks[0].rank, {"gputime": milliseconds}))
         return reduce(merged, each, Usage())
 
-    def _note_peaks(self, readings: Readings, held: dict[int, bool], rank: int, pids: Container[int]) -> None:
+    def _note_peaks(self, readings: GpuReadings, held: dict[int, bool], rank: int, pids: Container[int]) -> None:
         total = _total([self._of_task(readings.gpus.get(at, _UNREAD), pids, whole) for at, whole in held.items()])
         peak = self._peaks.setdefault(rank, {})
         for name, value in (("gpuutil", total.busy), ("gpumem", total.memory)):
             if value is not None:
                 peak[name] = max(value, peak.get(name, 0))
 
-    def _count_time(self, readings: Readings, held: dict[int, bool], pids: Container[int]) -> None:
+    def _count_time(self, readings: GpuReadings, held: dict[int, bool], pids: Container[int]) -> None:
         """A GPU that is all the job's counts whoever keeps it busy, since a container's processes may not be ours."""
         counted = [
             readings.gpus.get(at, _UNREAD).load if whole else _of_processes(readings.gpus.get(at, _UNREAD), pids)
@@ -66,17 +66,17 @@ class Gauge:
         held |= {part.device: part.amount == part.whole for part in resources.parts}
         return {at: held[at] for at, each in enumerate(self._plan.context.devices) if at in held and each.name == "gpu"}
 
-    def _of_task(self, reading: Reading, pids: Container[int], whole: bool) -> Load:
+    def _of_task(self, reading: GpuReading, pids: Container[int], whole: bool) -> GpuLoad:
         """Where the driver does not tell processes apart, the tasks get equal parts of a GPU that is all theirs."""
         if reading.processes is not None or not whole:
             return _of_processes(reading, pids)
         load, tasks = reading.load, len(self._plan.tasks)
-        return Load(load.busy and round(load.busy / tasks), load.memory and load.memory // tasks)
+        return GpuLoad(load.busy and round(load.busy / tasks), load.memory and load.memory // tasks)
 
 
 def _task_of(pid: int, running: Mapping[int, Task]) -> Task | None:
     """A process that has left its task, as a server does, is the supervisor's child. It counts for the first task."""
-    for ancestor in family.lineage(pid):
+    for ancestor in process_tree.lineage(pid):
         if ancestor in running:
             return running[ancestor]
         if ancestor == os.getpid():
@@ -84,16 +84,16 @@ def _task_of(pid: int, running: Mapping[int, Task]) -> Task | None:
     return None
 
 
-def _of_processes(reading: Reading, pids: Container[int]) -> Load:
+def _of_processes(reading: GpuReading, pids: Container[int]) -> GpuLoad:
     if reading.processes is None:
-        return Load()
-    return _total([load for pid, load in reading.processes.items() if pid in pids] or [Load(0, 0)])
+        return GpuLoad()
+    return _total([load for pid, load in reading.processes.items() if pid in pids] or [GpuLoad(0, 0)])
 
 
-def _total(loads: list[Load]) -> Load:
+def _total(loads: list[GpuLoad]) -> GpuLoad:
     """Of none, or with any part unknown, it is unknown."""
 
     def add(values: list[int | None]) -> int | None:
         return sum(filter(None, values)) if values and None not in values else None
 
-    return Load(add([load.busy for load in loads]), add([load.memory for load in loads]))
+    return GpuLoad(add([load.busy for load in loads]), add([load.memory for load in loads]))

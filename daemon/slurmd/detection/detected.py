@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from batchyard.conf.accelerators import Kind
 from batchyard.conf.records import Device, Record
 from batchyard.daemon.slurmd.detection.sizes import sold_memory
-from batchyard.sched.model.telemetry import Reading
+from batchyard.sched.model.telemetry import GpuReading
 
 SWITCH = "switch"  # the peer of every link that ends at one
 METER = "meter"  # asked like a detector, it finds readings
 
 
-class Card(Record, frozen=True):
+class DetectedDevice(Record, frozen=True):
     device: Device  # its index is the one by which its runtime knows it now
     address: str = ""  # where it is attached
     cpus: tuple[int, ...] = ()  # the kernel's numbers of those near it
@@ -29,28 +29,28 @@ class Card(Record, frozen=True):
     def key(self) -> str:
         return self.device.uuid or self.address
 
-    def is_same(self, other: "Card") -> bool:
+    def is_same(self, other: "DetectedDevice") -> bool:
         """By UUID. Some cards have none, and /proc shows none until a card is first used."""
         if self.device.uuid and other.device.uuid:
             return self.device.uuid == other.device.uuid
         return self.address == other.address and self.parent == other.parent
 
-    def but(self, **changes: Any) -> "Card":
+    def but(self, **changes: Any) -> "DetectedDevice":
         return replace(self, device=replace(self.device, **changes))
 
-    def named_by_uuid(self) -> "Card":
+    def named_by_uuid(self) -> "DetectedDevice":
         return self.but(flags=tuple(dict.fromkeys((*self.device.flags, "env_uuid"))))
 
 
-class Finding(Record, frozen=True):
+class DetectorResult(Record, frozen=True):
     """What one detector saw."""
 
-    cards: tuple[Card, ...] = ()
+    cards: tuple[DetectedDevice, ...] = ()
     error: str = ""
-    readings: dict[str, Reading] = {}  # by `identity`
+    readings: dict[str, GpuReading] = {}  # by `identity`
 
 
-Survey = dict[str, Finding]  # by detector
+DeviceScan = dict[str, DetectorResult]  # by detector
 
 
 def device(kind: Kind, index: int, model: str, memory: int = 0, **facts: Any) -> Device:

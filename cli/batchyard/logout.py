@@ -16,33 +16,33 @@ _DESCRIPTION = "Personal batchyard cluster"
 _IN_SESSION = re.compile(r"/session-\w+\.scope$", re.MULTILINE)
 
 
-class Placement(NamedTuple):
+class DaemonScope(NamedTuple):
     wrapper: tuple[str, ...] = ()  # the command that starts each daemon
     warning: str = ""  # why the cluster will not outlive a logout, if it will not
 
 
-def placement() -> Placement:
+def placement() -> DaemonScope:
     if not systemd.manages_this_process():
-        return Placement()
+        return DaemonScope()
     uid = os.getuid()
     lingers = systemd.ask("loginctl", "show-user", "--value", "--property=Linger", str(uid)) == "yes"
     outlives_session = _session_keeps_its_processes()
     if outlives_session and not lingers:
-        return Placement()
+        return DaemonScope()
     scope = tuple(systemd.scope_command(_DESCRIPTION))
     if uid != 0:  # cron and su leave the variable unset, or another user's
         scope = ("env", f"XDG_RUNTIME_DIR=/run/user/{uid}", *scope, "--user")
     if systemd.ask(*scope, "true") is None:
         if outlives_session:
-            return Placement()
+            return DaemonScope()
         problem = "your personal cluster and its jobs will be killed when this session or service ends"
         if lingers or uid == 0:
-            return Placement(warning=f"{problem}, because `systemd-run --scope` does not work for you here")
-        return Placement(warning=f"{problem}; to keep them, run `loginctl enable-linger` and start the cluster again")
+            return DaemonScope(warning=f"{problem}, because `systemd-run --scope` does not work for you here")
+        return DaemonScope(warning=f"{problem}; to keep them, run `loginctl enable-linger` and start the cluster again")
     if lingers or uid == 0:
-        return Placement(scope)
+        return DaemonScope(scope)
     problem = "your personal cluster and its jobs will be killed when you log out"
-    return Placement(scope, f"{problem}; to keep them, run `loginctl enable-linger`")
+    return DaemonScope(scope, f"{problem}; to keep them, run `loginctl enable-linger`")
 
 
 def _session_keeps_its_processes() -> bool:

@@ -10,10 +10,10 @@ from batchyard.conf.files.topology import switches_above
 from batchyard.conf.location import installed
 from batchyard.conf.records import Config, Device, NodeConf
 from batchyard.daemon.common.process import FatalError, log
-from batchyard.daemon.slurmd import hardware, scope
+from batchyard.daemon.slurmd import hardware, systemd_scope
 from batchyard.daemon.slurmstepd.containment import cgroups, limits, masks, probe
 from batchyard.daemon.slurmstepd.containment.confinement import MASKS
-from batchyard.daemon.slurmstepd.context import Context
+from batchyard.daemon.slurmstepd.context import NodeContext
 
 _COMMANDS = "batchyard sacct sacctmgr salloc sbatch scancel scontrol sdiag sinfo sprio squeue srun sshare sstat"
 _CONSTRAINED = {cgroups.CPUSET: "cores", cgroups.DEVICES: "devices", cgroups.MEMORY: "memory"}
@@ -30,10 +30,10 @@ def find_node(config: Config, name: str | None) -> NodeConf:
     )
 
 
-def make_context(config: Config, name: str, devices: tuple[Device, ...]) -> Context:
+def make_context(config: Config, name: str, devices: tuple[Device, ...]) -> NodeContext:
     node = find_node(config, name)
     spool = node.path(config.settings.spool_dir)
-    context = Context(
+    context = NodeContext(
         config.path,
         config.settings,
         spool,
@@ -59,22 +59,22 @@ def _virtual_nodes(config: Config, node: NodeConf) -> tuple[str, ...]:
     return tuple(each.name for each in local)
 
 
-def constrained(context: Context) -> Context:
+def constrained(context: NodeContext) -> NodeContext:
     """With the jobs' scope, and a method for each constraint that its cgroup.conf asks for. Raises Fatal."""
     return _constrain_memory(_constrain_cores(_constrain_devices(_in_scope(context))))
 
 
-def _in_scope(context: Context) -> Context:
-    if not scope.available():
+def _in_scope(context: NodeContext) -> NodeContext:
+    if not systemd_scope.available():
         return context
     try:
-        return replace(context, scope=scope.hold(context.spool))
+        return replace(context, scope=systemd_scope.hold(context.spool))
     except OSError as error:
         log.error("jobs get no systemd scope, so slurmd may be unable to restart while they run: %s", error)
         return context
 
 
-def enforced(context: Context) -> tuple[str, ...]:
+def enforced(context: NodeContext) -> tuple[str, ...]:
     """The keys of cgroup.conf whose constraints hold for this node's jobs."""
     conf = context.cgroup
     controllers = {controller for hierarchy in context.hierarchies for controller in hierarchy.controllers}
@@ -87,7 +87,7 @@ def enforced(context: Context) -> tuple[str, ...]:
     return tuple(key for key, held in holds.items() if held)
 
 
-def _constrain_devices(context: Context) -> Context:
+def _constrain_devices(context: NodeContext) -> NodeContext:
     files = sorted({path for device in context.devices for path in device.files})
     if not (context.cgroup.constrain_devices and context.devices):
         return context
@@ -98,13 +98,13 @@ def _constrain_devices(context: Context) -> Context:
     return _constrain(context, "ConstrainDevices", cgroups.DEVICES, [*_versions(context) * by_cgroup, MASKS])
 
 
-def _constrain_cores(context: Context) -> Context:
+def _constrain_cores(context: NodeContext) -> NodeContext:
     if not context.cgroup.constrain_cores:
         return context
     return _constrain(context, "ConstrainCores", cgroups.CPUSET, _versions(context))
 
 
-def _constrain_memory(context: Context) -> Context:
+def _constrain_memory(context: NodeContext) -> NodeContext:
     conf = context.cgroup
     if not (conf.constrain_ram_space or conf.constrain_swap_space):
         return context
@@ -124,11 +124,11 @@ def _constrain_memory(context: Context) -> Context:
     return context
 
 
-def _versions(context: Context) -> list[str]:
+def _versions(context: NodeContext) -> list[str]:
     return [version for version in (cgroups.V2, cgroups.V1) if context.cgroup.plugin in (version, "autodetect")]
 
 
-def _constrain(context: Context, key: str, controller: str, methods: list[str]) -> Context:
+def _constrain(context: NodeContext, key: str, controller: str, methods: list[str]) -> NodeContext:
     what = _CONSTRAINED[controller]
     if not methods:
         log.warning("%s=yes has no effect, because CgroupPlugin=disabled", key)

@@ -10,8 +10,8 @@ import re
 import subprocess
 from collections import Counter
 
-from batchyard.cli.cluster import autostart, daemons
-from batchyard.cli.cluster.folder import Folder
+from batchyard.cli.batchyard import autostart, daemons
+from batchyard.cli.batchyard.cluster_directory import ClusterDirectory
 from batchyard.cli.console import Console, Failure
 from batchyard.client.rpc_client import RpcClient
 from batchyard.conf.location import installed, personal_folder
@@ -57,7 +57,9 @@ def _gres_types(offers: Counter[str]) -> str:
     return ",".join(dict.fromkeys(["gpu", *(kind.partition(":")[0] for kind in offers)]))
 
 
-def describe_machine(folder: Folder, port: int = 0, constrain: bool = False, extra: tuple[str, ...] = ()) -> None:
+def describe_machine(
+    folder: ClusterDirectory, port: int = 0, constrain: bool = False, extra: tuple[str, ...] = ()
+) -> None:
     line = _detect()
     facts = _facts(line)
     gres = facts.get("Gres", "")
@@ -75,7 +77,7 @@ def describe_machine(folder: Folder, port: int = 0, constrain: bool = False, ext
     (folder.path / _DETECTED).write_text(gres)
 
 
-def prepare_personal(folder: Folder, console: Console) -> None:
+def prepare_personal(folder: ClusterDirectory, console: Console) -> None:
     """Writes the conf or brings it up to date. The caller holds the folder's lock."""
     if not folder.conf.exists():
         describe_machine(folder)
@@ -83,7 +85,7 @@ def prepare_personal(folder: Folder, console: Console) -> None:
         _add_new_accelerators(folder, console)
 
 
-def _add_new_accelerators(folder: Folder, console: Console) -> None:
+def _add_new_accelerators(folder: ClusterDirectory, console: Console) -> None:
     conf, record = os.fsdecode(folder.conf.read_bytes()), folder.path / _DETECTED
     gres_conf = folder.conf.with_name("gres.conf")
     node = _NODE_LINE.search(conf)
@@ -112,7 +114,7 @@ def _add_new_accelerators(folder: Folder, console: Console) -> None:
     console.info(f"found other accelerators than last time, so your personal cluster now has {gres}")
 
 
-def announce(folder: Folder, config: Config, console: Console) -> None:
+def announce(folder: ClusterDirectory, config: Config, console: Console) -> None:
     """Says what the personal cluster has, now that it has started."""
     hardware = [node.conf.hardware for node in RpcClient(config.path).call(ListNodes(), Nodes).nodes]
     devices = [device for each in hardware for device in each.devices]
@@ -131,9 +133,9 @@ def announce(folder: Folder, config: Config, console: Console) -> None:
         console.warn(f"{name} {','.join(indexes)} cannot be used for now: {fault}")
 
 
-def start_personal(console: Console) -> None:
+def start_personal_cluster(console: Console) -> None:
     autostart.refuse_beside_slurm()
-    folder = Folder(personal_folder())
+    folder = ClusterDirectory(personal_folder())
     with daemons.locked(folder):
         prepare_personal(folder, console)
         config = daemons.read(folder)
