@@ -16,7 +16,7 @@ from batchyard.client.following import newest_change, next_changes
 from batchyard.client.public import Batch, Error, Event, Job, State, StrPath
 from batchyard.client.rpc_client import RpcClient as Connection
 from batchyard.client.transport.loop import EventLoop
-from batchyard.client.watch import Key, Watch, keys_of, label, look_up
+from batchyard.client.watch import JobKey, JobWatch, format_job_key, job_keys, look_up_jobs
 from batchyard.conf import ranges
 from batchyard.conf.location import conf_in, named_conf
 from batchyard.sched.model import calls
@@ -64,7 +64,7 @@ class Cluster:
         loop, late = EventLoop(), list[bool]()
         if timeout is not None:
             loop.after(timeout, lambda: late.append(True))
-        with _as_error(), contextlib.closing(Watch(self._connection, loop, _refs(ids))) as watch:
+        with _as_error(), contextlib.closing(JobWatch(self._connection, loop, _refs(ids))) as watch:
             loop.run(until=lambda: late or not watch.unfinished)
         if watch.unfinished:
             raise TimeoutError(f"{len(watch.unfinished)} of {len(watch.jobs)} jobs are unfinished after {timeout} s")
@@ -77,12 +77,12 @@ class Cluster:
             for _, refusal in failures:
                 if refusal.message not in (ALREADY_DONE, BAD_JOB):
                     raise Refused(refusal.message, refusal.detail)
-            look_up(self._connection, [ref for ref, refusal in failures if refusal.message == BAD_JOB])
+            look_up_jobs(self._connection, [ref for ref, refusal in failures if refusal.message == BAD_JOB])
 
     def jobs(self, *ids: str | int | Job) -> list[Job]:
         """These jobs as they are now, however long ago they have finished."""
         with _as_error():
-            return self._with_reasons(look_up(self._connection, _refs(ids)))
+            return self._with_reasons(look_up_jobs(self._connection, _refs(ids)))
 
     def query(self, *, user: str | int | None = None, since: datetime | None = None) -> list[Job]:
         """The unfinished jobs, by id; with `since`, also those that have finished since then."""
@@ -130,7 +130,7 @@ class Cluster:
             warnings.warn(text, stacklevel=3)
         return list(filter(None, ids))
 
-    def _with_reasons(self, stored: dict[Key, core.Job]) -> list[Job]:
+    def _with_reasons(self, stored: dict[JobKey, core.Job]) -> list[Job]:
         """Why a job waits is worked out when it is asked, and is not in the store."""
         waiting = {core.JobRef(number) for (number, _), job in stored.items() if job.state is core.JobState.PENDING}
         call = calls.ListJobs(calls.JobFilter(tuple(waiting), states=("PENDING",)))
@@ -164,20 +164,20 @@ def _uid(user: str) -> int:
         raise Error(f"there is no user {user!r}") from None
 
 
-def _by_key(jobs: Iterable[core.Job]) -> dict[Key, core.Job]:
-    return dict(sorted({key: job for job in jobs for key in keys_of(job)}.items()))
+def _by_key(jobs: Iterable[core.Job]) -> dict[JobKey, core.Job]:
+    return dict(sorted({key: job for job in jobs for key in job_keys(job)}.items()))
 
 
 def _events_of(change: JobChange) -> Iterator[Event]:
     job, when = change.job, datetime.fromtimestamp(change.time, UTC)
     submission = change.state == "PENDING" and job.id == job.array_id and not job.run
-    keys: list[Key] = [(job.id, task) for task in ranges.members(job.spec.array)] if submission else [*keys_of(job)]
+    keys: list[JobKey] = [(job.id, task) for task in ranges.members(job.spec.array)] if submission else [*job_keys(job)]
     for count, key in enumerate(keys, start=1):
         cursor = str(change.number) if count == len(keys) else f"{change.number - 1}.{count}"
         yield Event(job=_public(key, job, change.state), time=when, cursor=cursor)
 
 
-def _public(key: Key, job: core.Job, state: str = "") -> Job:
+def _public(key: JobKey, job: core.Job, state: str = "") -> Job:
     """Given an earlier state, it leaves out what came later."""
     state = state or job.shown_state
     latest = state == job.shown_state
@@ -188,7 +188,7 @@ def _public(key: Key, job: core.Job, state: str = "") -> Job:
         return Path(os.fsdecode(batch_path(job, pattern))) if started and job.spec.kind is core.Kind.BATCH else None
 
     return Job(
-        id=label(key),
+        id=format_job_key(key),
         task=key[1],
         name=job.spec.name,
         user=job.owner.name,

@@ -12,7 +12,7 @@ from batchyard.sched.model.node import NodeInfo
 from batchyard.sched.model.replies import AnyAnswer, Done, Jobs, Nodes, Refusal, Refused
 
 
-class Mirror:
+class ClusterMirror:
     """A copy of the unfinished jobs, the nodes and the partitions that the caller may see.
 
         mirror = Mirror(Cluster(), loop, on_change=draw, interval=0.5)
@@ -23,14 +23,14 @@ class Mirror:
     controller is away the copy stays as it was, and `connected` is false.
 
     A pending job's reason and priority, and a node's load, change without a word. Put the ids of the pending jobs that
-    you show into `again`, and they are sent with each change.
+    you show into `resend_jobs`, and they are sent with each change.
     """
 
     def __init__(self, cluster: RpcClient, loop: EventLoop, on_change: Callback, interval: float = 0.5) -> None:
         self.jobs: dict[int, Job] = {}  # by the record's own id
         self.nodes: dict[str, NodeInfo] = {}  # none if PrivateData hides them
         self.partitions: list[PartitionConf] = []
-        self.again: list[int] = []
+        self.resend_jobs: list[int] = []
         self._cluster, self._loop, self._on_change, self._interval = cluster, loop, on_change, interval
         self._news, self._parts, self._closed = WatchUpdate(b"", True), list[Jobs | Nodes](), False
         self._ask()
@@ -45,7 +45,7 @@ class Mirror:
 
     def _ask(self) -> None:
         if not self._closed:
-            call = WatchCluster(self._news.resume_token, tuple(self.again[:MAX_NAMED_JOBS]))
+            call = WatchCluster(self._news.resume_token, tuple(self.resend_jobs[:MAX_NAMED_JOBS]))
             self._call = Subscription(self._cluster, self._loop, call, self._receive)
 
     def _receive(self, answer: AnyAnswer) -> None:
@@ -80,16 +80,16 @@ def newest_change(cluster: RpcClient) -> int:
     return cluster.call(ReadJobChanges(), JobChanges).last
 
 
-def read_changes(after: int, jobs: Collection[int]) -> ReadJobChanges:
+def changes_query(after: int, jobs: Collection[int]) -> ReadJobChanges:
     """If the jobs are too many to name, it asks for those of all jobs."""
     return ReadJobChanges(after, tuple(jobs) if len(jobs) <= MAX_NAMED_JOBS else ())
 
 
-def next_changes(cluster: RpcClient, after: int, patience: float | None) -> JobChanges | None:
+def next_changes(cluster: RpcClient, after: int, timeout: float | None) -> JobChanges | None:
     """Waits for the next page, but for no more than so many seconds."""
     loop, answers = EventLoop(), list[AnyAnswer | None]()
-    if patience is not None:
-        loop.after(patience, lambda: answers.append(None))
+    if timeout is not None:
+        loop.after(timeout, lambda: answers.append(None))
     with closing(Subscription(cluster, loop, ReadJobChanges(after), answers.append)):
         loop.run(until=lambda: answers)
     if isinstance(answer := answers[0], Refusal):

@@ -37,7 +37,7 @@ def new_token() -> bytes:
 
 def _knock(call: AnyCall, blobs: tuple[bytes, ...]) -> RpcRequest:
     knock = RpcRequest(PROTOCOL, encode(call), blobs)
-    if len(knock.call) + sum(map(len, blobs)) > MAX_MESSAGE // 2:
+    if len(knock.body) + sum(map(len, blobs)) > MAX_MESSAGE // 2:
         raise Refused("Message too large", f"the limit for one request is {MAX_MESSAGE >> 21} MiB")
     return knock
 

@@ -14,7 +14,7 @@ from importlib import import_module
 
 from batchyard.cli.entry import PROGRAMS
 from batchyard.cli.forkserver import child
-from batchyard.client.transport.workers import Workers
+from batchyard.client.transport.workers import WorkerPool
 
 CHILDREN_PER_USER = 256  # further commands run in their own process
 _PATIENCE = 2500  # milliseconds; a child runs as its last caller, whom it should not outstay by much
@@ -23,8 +23,8 @@ _ALSO = ("batchyard.cli.scontrol.entities", "batchyard.cli.help")
 
 def _serve(conf: str, declined: list[str]) -> None:
     daemon, listener, sources = socket.socket(fileno=0), socket.socket(fileno=1), child.Sources()
-    children = Workers(partial(child.serve, conf, declined), daemon, listener, patience=_PATIENCE)
-    while (source := children.turn()) is not daemon:
+    children = WorkerPool(partial(child.serve, conf, declined), daemon, listener, idle_timeout=_PATIENCE)
+    while (source := children.poll()) is not daemon:
         if not source:
             continue
         with contextlib.suppress(OSError), listener.accept()[0] as connection:
@@ -36,7 +36,7 @@ def _serve(conf: str, declined: list[str]) -> None:
                 kind for kind in children.busy.values() if isinstance(kind, child.Caller) and kind.uid == caller.uid
             )
             if len(list(same_user)) < CHILDREN_PER_USER:
-                children.give(connection, caller)
+                children.assign(connection, caller)
 
 
 def main() -> None:

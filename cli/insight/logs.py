@@ -13,7 +13,7 @@ from batchyard.cli.insight.wait import ending, named_jobs, tell_of_absence
 from batchyard.cli.values import format_job_ref
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.transport.loop import EventLoop
-from batchyard.client.watch import Key, Watch, is_over, label
+from batchyard.client.watch import JobKey, JobWatch, format_job_key, has_ended
 from batchyard.sched.model.calls import History
 from batchyard.sched.model.job import Job, JobRef, JobState, Kind
 from batchyard.sched.model.step import BATCH, step_label
@@ -40,10 +40,10 @@ class _Logs:
     def __init__(self, console: Console, ref: JobRef, stderr: bool, lines: int | None) -> None:
         self._console, self._ref, self._stderr, self._lines = console, ref, stderr, lines
         self._cluster, self._loop, self._id = RpcClient(), EventLoop(), format_job_ref(JobRef(ref.id, ref.tasks))
-        self._watch = Watch(self._cluster, self._loop, [ref], self._look)
+        self._watch = JobWatch(self._cluster, self._loop, [ref], self._look)
         self._tails: dict[bytes, Tail] = {}  # tasks and runs may share a file
-        self._runs: dict[Key, tuple[int, list[Tail]]] = {}  # the latest run that has started, and its files
-        self._running: dict[Key, None] = {}
+        self._runs: dict[JobKey, tuple[int, list[Tail]]] = {}  # the latest run that has started, and its files
+        self._running: dict[JobKey, None] = {}
         self._unreadable: set[Tail] = set()
 
     def show(self) -> int:
@@ -74,7 +74,7 @@ class _Logs:
         self._loop.run(until=lambda: not self._watch.unfinished or (self._runs and not self._tails))
         return self._status()
 
-    def _look(self, keys: list[Key]) -> None:
+    def _look(self, keys: list[JobKey]) -> None:
         for key in dict.fromkeys(keys):
             job = self._watch.jobs[key]
             if job.holds_nodes:
@@ -83,11 +83,11 @@ class _Logs:
                 self._running.pop(key, None)
             if job.start_time and (key not in self._runs or self._runs[key][0] != job.run):
                 self._open(key, job, following=True)
-            self._copy(key, job, last=is_over(job))
-            if is_over(job) and job.state is not JobState.COMPLETED:
+            self._copy(key, job, last=has_ended(job))
+            if has_ended(job) and job.state is not JobState.COMPLETED:
                 self._console.info(ending(key, job))
 
-    def _open(self, key: Key, job: Job, following: bool) -> None:
+    def _open(self, key: JobKey, job: Job, following: bool) -> None:
         wanted, alone = self._ref.step, len(self._watch.jobs) == 1
         if job.spec.kind is Kind.BATCH and wanted in (None, BATCH):
             paths, truncates = output_paths(job, stderr=self._stderr), following and not job.spec.append
@@ -100,12 +100,12 @@ class _Logs:
             paths, truncates = [path for step in steps for path in output_paths(job, step, self._stderr)], False
         paths = list(dict.fromkeys(paths))
         for path in paths:
-            mark = printable(os.path.basename(path)) if len(paths) > 1 else "" if alone else label(key)
+            mark = printable(os.path.basename(path)) if len(paths) > 1 else "" if alone else format_job_key(key)
             self._tails.setdefault(path, Tail(path, os.fsencode(mark), self._lines, self._console))
             self._tails[path].begin(job, truncates)
         self._runs[key] = job.run, [self._tails[path] for path in paths]
 
-    def _copy(self, key: Key, job: Job, last: bool) -> None:
+    def _copy(self, key: JobKey, job: Job, last: bool) -> None:
         for tail in self._runs[key][1] if key in self._runs else ():
             if tail not in self._unreadable and (error := tail.copy(last)):
                 missing = isinstance(error, FileNotFoundError)

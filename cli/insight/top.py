@@ -16,7 +16,7 @@ from rich.control import Control
 from batchyard.cli.insight.drawing import Terminal
 from batchyard.cli.insight.scene import Scene
 from batchyard.cli.insight.screen import OVERVIEW, VIEWS, Screen
-from batchyard.client.following import Mirror
+from batchyard.client.following import ClusterMirror
 from batchyard.client.rpc_client import RETRY_SECONDS
 from batchyard.client.transport.local_rpc import Unreachable
 from batchyard.client.transport.loop import EventLoop, Timer
@@ -62,7 +62,7 @@ class Top:
         self._timer: Timer | None = None
         self._heard = self._rested = 0.0
         self._done = False
-        self._mirror = Mirror(self._context.cluster, self._loop, self._changed)
+        self._mirror = ClusterMirror(self._context.cluster, self._loop, self._changed)
         self._loop.after(RETRY_SECONDS, self._give_up)
         self._loop.run(until=lambda: self._heard)
         self._scene = self.scene()
@@ -127,7 +127,7 @@ class Top:
         with self.terminal:  # in one write
             self.terminal.control(Control.home())
             self._display.update(self.screen.draw(self._scene, *self.terminal.size, warning))
-        self._mirror.again = self.screen.waiting
+        self._mirror.resend_jobs = self.screen.waiting
 
     def _read_keys(self) -> None:
         typed, screen = b"", self.screen

@@ -12,7 +12,7 @@ from batchyard.cli.console import Failure, printable, write_lines
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.transport.loop import EventLoop
 from batchyard.client.views.job_selection import parse_refs
-from batchyard.client.watch import Key, Watch, is_over, label
+from batchyard.client.watch import JobKey, JobWatch, format_job_key, has_ended
 from batchyard.sched.model.job import Job, JobRef, JobState
 
 _BRIEF = 2  # seconds of the controller's absence that pass in silence
@@ -28,13 +28,13 @@ def named_jobs(text: str) -> tuple[JobRef, ...]:
     return refs
 
 
-def ending(key: Key, job: Job) -> str:
+def ending(key: JobKey, job: Job) -> str:
     signal, code = job.exit.signal if job.state is JobState.FAILED else 0, job.exit.code
     detail = job.failure or (f"signal {signal}" if signal else f"exit code {code}" if code else "")
-    return printable(f"{label(key)} ({job.spec.name}) {job.state}" + f": {detail}" * bool(detail))
+    return printable(f"{format_job_key(key)} ({job.spec.name}) {job.state}" + f": {detail}" * bool(detail))
 
 
-def tell_of_absence(watch: Watch, loop: EventLoop, seconds: int = 0) -> None:
+def tell_of_absence(watch: JobWatch, loop: EventLoop, seconds: int = 0) -> None:
     """Or a cluster that was stopped would look like a job that takes long. It asks the controller nothing."""
     seconds = 0 if watch.connected else seconds + 1
     if seconds == _BRIEF:
@@ -53,27 +53,27 @@ def command(jobs: tuple[str, ...]) -> int:
 
     Interrupting it leaves the jobs as they are.
     """
-    refs, loop, changed = named_jobs(" ".join(jobs)), EventLoop(), list[Key]()
+    refs, loop, changed = named_jobs(" ".join(jobs)), EventLoop(), list[JobKey]()
     if any(ref.step is not None for ref in refs):
         raise Failure("wait takes jobs, and not steps")
-    watch = Watch(RpcClient(), loop, refs, changed.extend)
+    watch = JobWatch(RpcClient(), loop, refs, changed.extend)
     changed += watch.jobs
     tell_of_absence(watch, loop)
     with _bar(watch) if os.isatty(1) else contextlib.nullcontext(_list) as show:
         while changed:
-            show({key: job for key in changed if is_over(job := watch.jobs[key])})
+            show({key: job for key in changed if has_ended(job := watch.jobs[key])})
             changed.clear()
             loop.run(until=lambda: changed or not watch.unfinished)
     write_lines([_summary(watch.states)])
     return int(watch.states[JobState.COMPLETED] < len(watch.jobs))
 
 
-def _list(ended: dict[Key, Job]) -> None:
+def _list(ended: dict[JobKey, Job]) -> None:
     write_lines(ending(key, job) for key, job in ended.items())
 
 
 @contextlib.contextmanager
-def _bar(watch: Watch) -> Iterator[Callable[[dict[Key, Job]], None]]:
+def _bar(watch: JobWatch) -> Iterator[Callable[[dict[JobKey, Job]], None]]:
     """Above it are the jobs that did not complete."""
     from rich import progress
     from rich.table import Column
@@ -85,7 +85,7 @@ def _bar(watch: Watch) -> Iterator[Callable[[dict[Key, Job]], None]]:
     with progress.Progress(*columns, console=Terminal(), transient=True, refresh_per_second=4) as bar:
         task = bar.add_task("", total=len(watch.jobs))
 
-        def show(ended: dict[Key, Job]) -> None:
+        def show(ended: dict[JobKey, Job]) -> None:
             bar.update(task, completed=len(watch.jobs) - len(watch.unfinished), description=_summary(watch.states))
             if lines := [ending(key, job) for key, job in ended.items() if job.state is not JobState.COMPLETED]:
                 bar.console.out("\n".join(lines), style="red", highlight=False)

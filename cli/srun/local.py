@@ -12,8 +12,8 @@ from typing import Any
 from batchyard.cli.console import Console, Failure
 from batchyard.cli.submit.parsers import Fields
 from batchyard.client.transport.loop import EventLoop
-from batchyard.client.transport.program import Program, Route
-from batchyard.client.transport.stream import NARROW_PIPE, STDERR, STDIN, STDOUT, widen
+from batchyard.client.transport.program import Program, StreamRoute
+from batchyard.client.transport.step_io import DEFAULT_PIPE_SIZE, STDERR, STDIN, STDOUT, enlarge_pipe
 from batchyard.sched.model.filenames import expand, per_node
 from batchyard.sched.model.job import Job
 
@@ -28,13 +28,13 @@ def modes(fields: Fields) -> list[bytes]:
     return [fields.get("stdin", b""), stdout, fields.get("stderr") or stdout]
 
 
-def route(mode: bytes, ntasks: int) -> Route:
+def route(mode: bytes, ntasks: int) -> StreamRoute:
     """A number that is no task's is the name of a file."""
     if mode.lower() == b"none":
-        return Route()
+        return StreamRoute()
     if mode.isdigit() and len(mode) < 10 and int(mode) < ntasks:
-        return Route(srun=True, task=int(mode))
-    return Route(path=mode) if per_node(mode) else Route(srun=True)
+        return StreamRoute(srun=True, task=int(mode))
+    return StreamRoute(path=mode) if per_node(mode) else StreamRoute(srun=True)
 
 
 class LocalStreams:
@@ -48,7 +48,7 @@ class LocalStreams:
         opened: dict[bytes, int] = {}
         routes = program.stdin, program.stdout, program.stderr
         for number, mode in enumerate(modes(self._fields)):
-            if routes[number] != Route(srun=True) or mode.lower() in (b"", b"all", b"-"):
+            if routes[number] != StreamRoute(srun=True) or mode.lower() in (b"", b"all", b"-"):
                 continue
             path = os.path.join(program.work_dir, expand(mode, job, step))
             try:
@@ -100,9 +100,9 @@ class LocalStreams:
     def write(self, number: int, data: bytes) -> None:
         """Blocks while the reader is slow, which in turn holds the tasks back."""
         fd, rest = self._fds[STDOUT if number == STDOUT else STDERR], memoryview(data)
-        if len(data) > NARROW_PIPE and fd not in self._widened:
+        if len(data) > DEFAULT_PIPE_SIZE and fd not in self._widened:
             self._widened.add(fd)
-            widen(fd)
+            enlarge_pipe(fd)
         while rest:
             try:
                 rest = rest[os.write(fd, rest) :]

@@ -10,7 +10,7 @@ from batchyard.cli.srun.grant import Grant
 from batchyard.cli.srun.local import LocalStreams, window_size
 from batchyard.cli.srun.pmi import PmiServer
 from batchyard.cli.srun.supervisors import Supervisors
-from batchyard.client.transport import stream
+from batchyard.client.transport import step_io
 from batchyard.client.transport.loop import Callback, EventLoop
 from batchyard.conf.ranges import format_ids
 from batchyard.conf.records import Settings
@@ -93,20 +93,20 @@ class Session:
         if self._grant.subscription.done:
             self._loop.after(0.5, self._keep_listening)
 
-    def _receive(self, node: int, message: stream.ToSrun) -> None:
+    def _receive(self, node: int, message: step_io.ToSrun) -> None:
         match message:
-            case stream.Output(task, stream.PMI, data):
+            case step_io.TaskOutput(task, step_io.PMI, data):
                 self._pmi.receive(task, data)
-            case stream.Output(_, number, data):
+            case step_io.TaskOutput(_, number, data):
                 self._write(number, data)
-            case stream.Hello():
-                self._supervisors.send(node, stream.Terminate() if self._terminating else stream.Go())
+            case step_io.SupervisorHello():
+                self._supervisors.send(node, step_io.TerminateTasks() if self._terminating else step_io.StartTasks())
                 self._read_more()
-            case stream.Consumed():
+            case step_io.InputConsumed():
                 self._consumed(node)
-            case stream.TasksEnded(tasks, exit):
+            case step_io.TasksEnded(tasks, exit):
                 self._tasks_ended(node, tasks, exit)
-            case stream.Remark(text):
+            case step_io.SupervisorNotice(text):
                 self._console.bare(f"slurmstepd: error: {text}")
         self._last_heard = time.monotonic()
 
@@ -119,7 +119,7 @@ class Session:
             if not isinstance(error, BrokenPipeError) and not self._output_failed:
                 self._output_failed = True
                 self._console.error(f"cannot write the step's output: {error.strerror}")
-            if isinstance(error, BrokenPipeError) and number == stream.STDOUT and not self._terminating:
+            if isinstance(error, BrokenPipeError) and number == step_io.STDOUT and not self._terminating:
                 self._console.verbosity = -2  # as in `srun ... | head`
                 self._deliver(signal.SIGPIPE)
                 self._terminate()
@@ -140,10 +140,10 @@ class Session:
 
     def _send_input(self, data: bytes) -> None:
         self._reads_input, self._unconsumed = bool(data), set(self._supervisors.open)
-        self._supervisors.broadcast(stream.Input(data))
+        self._supervisors.broadcast(step_io.TaskInput(data))
 
     def _send_pmi(self, rank: int, data: bytes) -> None:
-        self._supervisors.send(self._node_of[rank], stream.Input(data, stream.PMI, rank))
+        self._supervisors.send(self._node_of[rank], step_io.TaskInput(data, step_io.PMI, rank))
 
     def _abort(self, rank: int) -> None:
         self._console.error(f"task {rank} aborted the MPI job")
@@ -176,10 +176,10 @@ class Session:
 
     def _terminate(self) -> None:
         self._terminating = True
-        self._supervisors.broadcast(stream.Terminate())
+        self._supervisors.broadcast(step_io.TerminateTasks())
 
     def _deliver(self, number: int) -> None:
-        self._supervisors.broadcast(stream.Deliver(number))
+        self._supervisors.broadcast(step_io.SignalTasks(number))
 
     def _handle_signals(self) -> None:
         handlers = {number: partial(self._deliver, number) for number in _FORWARDED}
@@ -191,7 +191,9 @@ class Session:
         signal.signal(signal.SIGTSTP, signal.SIG_IGN)
         if "pty" in self._values:
             fd = self._values["pty"]
-            self._loop.on_signal(signal.SIGWINCH, lambda: self._supervisors.broadcast(stream.Resize(*window_size(fd))))
+            self._loop.on_signal(
+                signal.SIGWINCH, lambda: self._supervisors.broadcast(step_io.ResizeTerminal(*window_size(fd)))
+            )
 
     def _on_signal(self, handler: Callback, number: int, _: object) -> None:
         """A stalled reader keeps the loop from turning, so during a write a signal is obeyed at once."""

@@ -14,7 +14,7 @@ from batchyard.cli.srun.multiprog import MultiProg
 from batchyard.cli.submit import inheritance
 from batchyard.cli.submit.parsers import Fields
 from batchyard.cli.submit.spec import record, request_of, submit_line, working_folder
-from batchyard.client.transport.program import Program, Rendezvous, Route
+from batchyard.client.transport.program import Program, SrunAddress, StreamRoute
 from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Settings
 from batchyard.sched.model import environment
@@ -83,9 +83,11 @@ def expected_tasks(spec: StepSpec, job: Job) -> int:
     return request.ntasks or (request.min_nodes or len(job.placement)) * (request.ntasks_per_node or 1)
 
 
-def program_of(asked: Invocation, ntasks: int, settings: Settings, rendezvous: Rendezvous) -> Program:
+def program_of(asked: Invocation, ntasks: int, settings: Settings, rendezvous: SrunAddress) -> Program:
     fields, values = asked.fields, asked.values
-    stdin, stdout, stderr = (Route() if "pty" in values else local.route(mode, ntasks) for mode in local.modes(fields))
+    stdin, stdout, stderr = (
+        StreamRoute() if "pty" in values else local.route(mode, ntasks) for mode in local.modes(fields)
+    )
     argv = tuple(map(os.fsencode, asked.operands))
     argv_by_task = asked.programs.commands(ntasks) if asked.programs else ()
     work_dir = working_folder(fields)

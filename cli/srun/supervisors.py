@@ -7,21 +7,21 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from batchyard.client.transport import stream
+from batchyard.client.transport import step_io
 from batchyard.client.transport.channel import Channel, accept_connections, host_id, listen, peer_credentials
 from batchyard.client.transport.codec import decoder
 from batchyard.client.transport.loop import EventLoop
-from batchyard.client.transport.program import Rendezvous, TunnelAddress
+from batchyard.client.transport.program import SrunAddress, TunnelAddress
 from batchyard.conf.records import Settings
 
-_decode = decoder(stream.ToSrun)
+_decode = decoder(step_io.ToSrun)
 
 
 def _listen() -> tuple[socket.socket, int]:
     while True:
         number = 1024 + int.from_bytes(os.urandom(2)) % (65536 - 1024)  # tasks are told it as if it were a port
         try:
-            return listen(stream.srun_address(number)), number
+            return listen(step_io.srun_address(number)), number
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
@@ -34,7 +34,7 @@ def _is_loopback(address: str) -> bool:
 def _offer_tunnel(number: int, settings: Settings) -> TunnelAddress:
     from batchyard.client.transport import tunnel  # brings in ZeroMQ, which no step on one host needs
 
-    local_address = stream.srun_address(number)
+    local_address = step_io.srun_address(number)
     address = _own_address(settings)
     if _is_loopback(settings.controller_address) or not _is_loopback(address):
         return tunnel.start_tunnel_server(local_address, address, settings.srun_port_range)
@@ -64,31 +64,34 @@ class Supervisors:
         here, tunnel_address = host_id(), None
         if settings.controller_port and set(hosts) != {here}:
             tunnel_address = _offer_tunnel(number, settings)
-        self.rendezvous = Rendezvous(here, number, os.urandom(16), tunnel_address)
+        self.rendezvous = SrunAddress(here, number, os.urandom(16), tunnel_address)
 
-    def start(self, on_message: Callable[[int, stream.ToSrun], object], on_close: Callable[[int], object]) -> None:
+    def start(self, on_message: Callable[[int, step_io.ToSrun], object], on_close: Callable[[int], object]) -> None:
         accept_connections(self._loop, self._listener, lambda sock: self._accept(sock, on_message, on_close))
 
-    def send(self, node: int, message: stream.FromSrun) -> None:
+    def send(self, node: int, message: step_io.FromSrun) -> None:
         if channel := self.open.get(node):
             channel.send(message)
 
-    def broadcast(self, message: stream.FromSrun) -> None:
+    def broadcast(self, message: step_io.FromSrun) -> None:
         for channel in self.open.values():
             channel.send(message)
 
     def _accept(
-        self, sock: socket.socket, on_message: Callable[[int, stream.ToSrun], object], on_close: Callable[[int], object]
+        self,
+        sock: socket.socket,
+        on_message: Callable[[int, step_io.ToSrun], object],
+        on_close: Callable[[int], object],
     ) -> None:
         node: int | None = None
         if peer_credentials(sock)[1] not in (0, os.getuid()):  # a supervisor is root's, or its user's own
             sock.close()
             return
 
-        def receive(message: stream.ToSrun) -> None:
+        def receive(message: step_io.ToSrun) -> None:
             nonlocal node
             if node is None:
-                if not isinstance(message, stream.Hello) or message.token != self.rendezvous.token:
+                if not isinstance(message, step_io.SupervisorHello) or message.token != self.rendezvous.token:
                     channel.close()
                     return
                 node = message.node_id

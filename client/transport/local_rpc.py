@@ -5,7 +5,7 @@ import pwd
 import socket
 from collections.abc import Iterator
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from batchyard.client.transport.channel import connect, peer_credentials
 from batchyard.conf.location import conf_in, personal_folder, slurm_conf, socket_name
@@ -16,7 +16,7 @@ class RpcRequest(Struct, array_like=True):
     """The call stays encoded, so that a door can pass it on, or refuse another protocol in plain words."""
 
     protocol: int
-    call: bytes
+    body: bytes = field(name="call")
     blobs: tuple[bytes, ...] = ()
 
 

@@ -3,7 +3,7 @@
 from batchyard.conf.records import Record
 
 
-class Route(Record, frozen=True):
+class StreamRoute(Record, frozen=True):
     """Where one of a task's three streams goes. With neither a path nor srun, it is /dev/null."""
 
     srun: bool = False
@@ -21,7 +21,7 @@ class TunnelAddress(Record, frozen=True):
     client_secret: bytes
 
 
-class Rendezvous(Record, frozen=True):
+class SrunAddress(Record, frozen=True):
     host_id: str
     number: int  # of srun's local socket
     token: bytes
@@ -38,10 +38,10 @@ class Program(Record, frozen=True):
     propagate: tuple[str, ...] = ()  # which of them; empty leaves it to the conf
     login_environment: bool = False
     keep_counts: bool = False  # --preserve-env
-    srun: Rendezvous | None = None
-    stdin: Route = Route()
-    stdout: Route = Route()
-    stderr: Route = Route()
+    srun: SrunAddress | None = None
+    stdin: StreamRoute = StreamRoute()
+    stdout: StreamRoute = StreamRoute()
+    stderr: StreamRoute = StreamRoute()
     append: bool = False
     label: bool = False
     unbuffered: bool = False

@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Iterator
 _LINGER = 250  # milliseconds of quiet, after which the workers that have been used leave
 _READY, _LEAVING = b"+", b"-"  # what a worker says when its work is done
 
-Work = Callable[[Iterator[socket.socket]], object]  # runs in a worker, which ends when it returns
+WorkerMain = Callable[[Iterator[socket.socket]], object]  # runs in a worker, which ends when it returns
 
 
 def receive_socket(carrier: socket.socket) -> socket.socket | None:
@@ -38,14 +38,14 @@ def _assignments(parent: socket.socket) -> Iterator[socket.socket]:
             return
 
 
-class Workers:
+class WorkerPool:
     """`sources` are where the work comes from. Workers close them, so only this process keeps them open.
 
-    The last worker to finish waits for `patience` milliseconds; None is for ever.
+    The last worker to finish waits for `idle_timeout` milliseconds; None is for ever.
     """
 
-    def __init__(self, work: Work, *sources: socket.socket, patience: int | None = None) -> None:
-        self._patience = patience
+    def __init__(self, work: WorkerMain, *sources: socket.socket, idle_timeout: int | None = None) -> None:
+        self._idle_timeout = idle_timeout
         self.busy: dict[socket.socket, Hashable] = {}  # the kind of each one's work
         self.pids: dict[socket.socket, int] = {}
         self.on_done: Callable[[socket.socket, bool], object] = lambda worker, died: None
@@ -57,11 +57,11 @@ class Workers:
         for source in sources:
             self._poller.register(source, select.POLLIN)
 
-    def turn(self, timeout: int | None = None) -> socket.socket | None:
+    def poll(self, timeout: int | None = None) -> socket.socket | None:
         """Tends the workers once, and gives a source that can be read, if there is one."""
         if self._sources and not self._fresh:
             self._fresh.append(self._fork())
-        quiet = _LINGER if len(self._idle) > 1 else self._patience if self._idle else None
+        quiet = _LINGER if len(self._idle) > 1 else self._idle_timeout if self._idle else None
         ready = [fd for fd, _ in self._poller.poll(timeout or quiet)]
         for worker in () if ready or timeout else list(self._idle)[:-1] or list(self._idle):
             self._dismiss(worker)
@@ -69,7 +69,7 @@ class Workers:
             self._take_back(self._by_fd.pop(fd))
         return next((source for source in self._sources if source.fileno() in ready), None)
 
-    def give(self, sock: socket.socket, kind: Hashable = None) -> socket.socket | None:
+    def assign(self, sock: socket.socket, kind: Hashable = None) -> socket.socket | None:
         """Says which worker took it. If every waiting one has been killed, none does."""
         while worker := self._take(kind):
             try:
@@ -82,11 +82,11 @@ class Workers:
             break
         return worker
 
-    def wind_down(self) -> None:
+    def shut_down(self) -> None:
         """No more work will come."""
         for source in self._sources:
             self._poller.unregister(source)
-        self._sources, self._patience = (), 0
+        self._sources, self._idle_timeout = (), 0
         while self._fresh:
             self._dismiss(self._fresh.pop())
 

@@ -13,7 +13,7 @@ from batchyard.conf.records import Config
 _RETRY = 10  # seconds
 
 
-class Accelerator:
+class ForkServerManager:
     def __init__(self, loop: EventLoop, config: Config) -> None:
         self._loop, self._config = loop, config
         self._process: subprocess.Popen[bytes] | None = None

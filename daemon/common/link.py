@@ -40,12 +40,12 @@ def encode_envelope(session: bytes, sequence: int, message: object) -> bytes:
 class LinkSession:
     """One side's numbering of what it sends, and its check of what it receives."""
 
-    def __init__(self, name: bytes, received: int = 0) -> None:
-        self.name, self._sent, self._received = name, 0, received
+    def __init__(self, session_id: bytes, received: int = 0) -> None:
+        self.id, self._sent, self._received = session_id, 0, received
 
     def encode_next(self, message: object) -> bytes:
         self._sent += 1
-        return encode_envelope(self.name, self._sent, message)
+        return encode_envelope(self.id, self._sent, message)
 
     def receive_in_order(self, envelope: Envelope) -> bool:
         self._received += 1
@@ -66,13 +66,13 @@ class OpenSession(LinkMessage, frozen=True, tag="Join"):
 class ForwardedRpc(LinkMessage, frozen=True, tag="Forwarded"):
     """A call from the node's door."""
 
-    number: int
+    connection_id: int = field(name="number")
     caller: Identity
     request: RpcRequest = field(name="knock")
 
 
 class ClientDisconnected(LinkMessage, frozen=True, tag="CallerLeft"):
-    number: int
+    connection_id: int = field(name="number")
 
 
 class SessionInvitation(LinkMessage, frozen=True, tag="Invite"):
@@ -84,7 +84,7 @@ class SessionInvitation(LinkMessage, frozen=True, tag="Invite"):
 class RegistrationAck(LinkMessage, frozen=True, tag="Welcome"):
     """Answers a registration."""
 
-    heartbeat: float  # seconds
+    heartbeat_interval: float = field(name="heartbeat")  # seconds
     reject_reason: str = field(name="objection", default="")  # why the host is unfit, if it is
     store_id: str = ""  # of the controller's store, which the node records with its next launch
 
@@ -92,13 +92,13 @@ class RegistrationAck(LinkMessage, frozen=True, tag="Welcome"):
 class TimestampedCommand(LinkMessage, frozen=True, tag="Timed"):
     """An order with a deadline, and the controller's time, so that the two clocks need not agree."""
 
-    order: LaunchStep | SetStepState
+    command: LaunchStep | SetStepState = field(name="order")
     now: float
 
     def on_local_clock(self, now: float) -> LaunchStep | SetStepState:
-        steer = self.order.desired_state if isinstance(self.order, LaunchStep) else self.order
+        steer = self.command.desired_state if isinstance(self.command, LaunchStep) else self.command
         steer = replace(steer, deadline=steer.deadline + now - self.now)
-        return replace(self.order, desired_state=steer) if isinstance(self.order, LaunchStep) else steer
+        return replace(self.command, desired_state=steer) if isinstance(self.command, LaunchStep) else steer
 
 
 def with_timestamp(
@@ -115,20 +115,20 @@ class HeartbeatAck(LinkMessage, frozen=True, tag="Beat"):
 
 
 class ForwardedResponse(LinkMessage, frozen=True, tag="Relayed"):
-    number: int
+    connection_id: int = field(name="number")
     response: Raw
     last: bool
 
 
 class ReloadConfig(LinkMessage, frozen=True, tag="Reload"):
-    number: int = 0
+    generation: int = field(name="number", default=0)
 
 
 class ConfigReloaded(LinkMessage, frozen=True, tag="Reloaded"):
     """Answers a Reload, after the registration that goes by the new conf."""
 
-    number: int
-    refusal: str = ""  # why the host keeps its old conf, if it does
+    generation: int = field(name="number")
+    reject_reason: str = field(name="refusal", default="")  # why the host keeps its old conf, if it does
 
 
 class ShutDownNode(LinkMessage, frozen=True, tag="Quit"):

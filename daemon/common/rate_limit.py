@@ -26,14 +26,14 @@ _TURN_HANGUPS = 32
 _scratch = memoryview(bytearray(256 << 10))
 
 
-class Caller(BufferedConnection):
+class RpcConnection(BufferedConnection):
     def __init__(
         self,
         loop: EventLoop,
         sock: socket.socket,
         number: int,
         identity: Identity,
-        intake: "Intake",
+        intake: "UserRateLimiter",
         on_close: Callable[[int], None],
     ) -> None:
         super().__init__(loop, sock)
@@ -80,32 +80,32 @@ class Caller(BufferedConnection):
             self._on_close(self.number)
 
 
-class Intake:
+class UserRateLimiter:
     """After each turn it has `echo` send a call of the door's own, and waits for that to end.
 
     So the pace is the controller's, also where the door is on another host.
     """
 
     def __init__(
-        self, loop: EventLoop, deliver: Callable[[Caller, memoryview], None], echo: Callable[[Callback], None]
+        self, loop: EventLoop, deliver: Callable[[RpcConnection, memoryview], None], echo: Callable[[Callback], None]
     ) -> None:
         self.waiting = 0  # connections whose call may stay open for long
         self.busy = 0  # all its other connections
         self._loop, self._deliver, self._echo = loop, deliver, echo
-        self._partial: deque[tuple[Caller, int]] = deque()  # with their sizes, until there is room for them
-        self._whole: deque[tuple[Caller, int, bytearray | None]] = deque()  # None while the kernel has the bytes
-        self._ended: deque[Caller] = deque()  # to close
-        self._slow_readers: dict[Caller, None] = {}
-        self._silent: Caller | None = None  # the latest, until its request begins to arrive
+        self._partial: deque[tuple[RpcConnection, int]] = deque()  # with their sizes, until there is room for them
+        self._whole: deque[tuple[RpcConnection, int, bytearray | None]] = deque()  # None while the kernel has the bytes
+        self._ended: deque[RpcConnection] = deque()  # to close
+        self._slow_readers: dict[RpcConnection, None] = {}
+        self._silent: RpcConnection | None = None  # the latest, until its request begins to arrive
         self._reserved, self._spent, self._pausing = 0, 0.0, False
 
-    def add(self, caller: Caller) -> None:
+    def add(self, caller: RpcConnection) -> None:
         if self._silent:  # it will have spoken by now, and a program's calls should keep their order
             self._look_at(self._silent)
         self._silent = caller
         self._look_at(caller)
 
-    def limit_unread(self, caller: Caller) -> None:
+    def limit_unread(self, caller: RpcConnection) -> None:
         """Hangs up on those that have been slow for longest. They will call again."""
         self._slow_readers = {each: None for each in (*self._slow_readers, caller) if each.unsent}
         count, unread = len(self._slow_readers), sum(len(each.unsent) for each in self._slow_readers)
@@ -115,7 +115,7 @@ class Intake:
             count, unread = count - 1, unread - len(oldest.unsent)
             oldest.close()
 
-    def _look_at(self, caller: Caller) -> None:
+    def _look_at(self, caller: RpcConnection) -> None:
         if (start := caller.receive(len(_scratch), socket.MSG_PEEK)) is None:
             caller.on_readable(partial(self._look_at, caller))
             return
@@ -142,7 +142,7 @@ class Intake:
         self._spent, self._pausing = 0, False
         self._advance()
 
-    def _end(self, caller: Caller) -> None:
+    def _end(self, caller: RpcConnection) -> None:
         """Thousands may hang up together, as when their job script is killed, so they are closed in turns."""
         caller.on_readable(None)
         self._ended.append(caller)
@@ -155,7 +155,7 @@ class Intake:
         if self._ended:
             self._loop.after(0, self._close_ended)
 
-    def _gather(self, caller: Caller, reserved: int) -> None:
+    def _gather(self, caller: RpcConnection, reserved: int) -> None:
         data = bytearray()
 
         def read() -> None:
@@ -180,7 +180,7 @@ class Intake:
         timer = self._loop.after(_PATIENCE, give_up)
         caller.on_readable(read)
 
-    def _hand_on(self, caller: Caller, size: int, data: bytearray | None) -> None:
+    def _hand_on(self, caller: RpcConnection, size: int, data: bytearray | None) -> None:
         began = time.perf_counter()
         if data is not None:
             self._reserved -= size
@@ -189,7 +189,7 @@ class Intake:
         self._spent += max(1 / _TURN_CALLS, size / MAX_REQUEST, (time.perf_counter() - began) / _TURN_SECONDS)
 
 
-def _size(caller: Caller, start: memoryview | bytearray, ended: bool) -> int:
+def _size(caller: RpcConnection, start: memoryview | bytearray, ended: bool) -> int:
     """The most that its request can come to; or 0, having closed the connection."""
     size = frame_size(start) or MAX_REQUEST
     if size > MAX_REQUEST:

@@ -16,7 +16,7 @@ from batchyard.client.transport.local_rpc import RpcRequest
 from batchyard.client.transport.loop import Callback, EventLoop
 from batchyard.conf.location import socket_name
 from batchyard.daemon.common.identities import IdentityCache, PeerCredentials
-from batchyard.daemon.common.rate_limit import Caller, Intake
+from batchyard.daemon.common.rate_limit import RpcConnection, UserRateLimiter
 from batchyard.sched.model.calls import WAITING_CALLS, Ping
 from batchyard.sched.model.job import Identity
 
@@ -54,7 +54,7 @@ _WAITING_TAGS = {kind.__struct_config__.tag for kind in WAITING_CALLS}
 
 def _may_wait(knock: RpcRequest) -> bool:
     try:
-        return _decode_tag(knock.call).type in _WAITING_TAGS
+        return _decode_tag(knock.body).type in _WAITING_TAGS
     except MalformedMessage:  # the controller refuses it, and says why
         return False
 
@@ -70,9 +70,9 @@ class LocalRpcServer:
         on_call: Callable[[int, Identity, RpcRequest], object],
         on_hangup: Callable[[int], object],
     ) -> None:
-        self.connections: dict[int, Caller | _Echo] = {}
+        self.connections: dict[int, RpcConnection | _Echo] = {}
         self._loop, self._on_call, self._on_hangup, self._count = loop, on_call, on_hangup, 0
-        self._intakes: dict[int, Intake] = {}  # by uid
+        self._intakes: dict[int, UserRateLimiter] = {}  # by uid
         self._identities = IdentityCache(loop)
         self._latest: dict[int, Identity] = {}  # of each uid
         self._room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4  # the daemon keeps the rest
@@ -95,33 +95,33 @@ class LocalRpcServer:
     def _accept(self, sock: socket.socket) -> None:
         peer = PeerCredentials.of(sock)
         if peer.uid not in self._intakes:
-            self._intakes[peer.uid] = Intake(self._loop, self._knocked, partial(self._echo, peer.uid))
+            self._intakes[peer.uid] = UserRateLimiter(self._loop, self._knocked, partial(self._echo, peer.uid))
         intake = self._intakes[peer.uid]
         held, self._room, self._count = intake.busy, self._room - 1, self._count + 1
-        caller = Caller(self._loop, sock, self._count, Identity(peer.uid, peer.gid), intake, self._closed)
+        caller = RpcConnection(self._loop, sock, self._count, Identity(peer.uid, peer.gid), intake, self._closed)
         if held < min(MAX_CONNECTIONS, self._room):  # nobody takes more than they leave to the others
             self._identities.identify(peer, partial(self._identified, caller))
         else:
             caller.refuse("Too many connections", f"you have {held} open on this host, which is all that one user may")
 
-    def _identified(self, caller: Caller, identity: Identity) -> None:
+    def _identified(self, caller: RpcConnection, identity: Identity) -> None:
         """Its request is not read until now."""
         caller.identity = self._latest[identity.uid] = identity
         self._intakes[identity.uid].add(caller)
 
-    def _knocked(self, caller: Caller, request: memoryview) -> None:
+    def _knocked(self, caller: RpcConnection, request: memoryview) -> None:
         try:
             knock = _decode(request)
         except MalformedMessage as error:
             caller.refuse("Invalid argument", f"that is not a request: {error}")
             return
-        if len(request) > MAX_PART and max(map(len, (knock.call, *knock.blobs))) > MAX_PART:
+        if len(request) > MAX_PART and max(map(len, (knock.body, *knock.blobs))) > MAX_PART:
             caller.refuse("Message too large", f"the limit for each part of a request is {MAX_PART >> 20} MiB")
         elif not _may_wait(knock) or self._let_wait(caller):
             self.connections[caller.number] = caller
             self._on_call(caller.number, caller.identity, knock)
 
-    def _let_wait(self, caller: Caller) -> bool:
+    def _let_wait(self, caller: RpcConnection) -> bool:
         """Waiting calls have a limit of their own, so that they never keep out the calls that would end them."""
         waiting = caller.others_waiting
         if waiting >= min(MAX_CONNECTIONS, self._room - _RESERVE):

@@ -10,7 +10,7 @@ from batchyard.client.transport.local_rpc import RpcRequest
 from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.records import Config, NodeConf
 from batchyard.daemon.common import link
-from batchyard.daemon.common.forkserver import Accelerator
+from batchyard.daemon.common.forkserver import ForkServerManager
 from batchyard.daemon.common.process import FatalError, log, read_conf
 from batchyard.daemon.slurmctld.calls.callers import Callers
 from batchyard.daemon.slurmctld.calls.desk import Desk
@@ -69,7 +69,7 @@ class Controller:
         self.listings, self.mailer = Listings(loop, self.callers), Mailer(loop)
         self.spool: Spool | None = None
         # One that belongs to SlurmUser could serve nobody else.
-        self.accelerator = Accelerator(loop, config) if config.settings.slurm_user == "root" else None
+        self.accelerator = ForkServerManager(loop, config) if config.settings.slurm_user == "root" else None
         self.services: list[Service] = [
             OwnCalls(self),
             Feed(self),

@@ -138,7 +138,7 @@ class StoreGuard:
 
 def _read(knock: RpcRequest) -> calls.AnyCall | None:
     try:
-        call: calls.AnyCall = _decode(knock.call)
+        call: calls.AnyCall = _decode(knock.body)
     except MalformedMessage:  # which the dispatcher then says
         return None
     return call

@@ -92,7 +92,7 @@ class NodeAgent(HostAgent):
     def _receive(self, message: link.ToNode) -> None:
         match message:
             case PowerDownNode():
-                programs.run_in_background(message.words, {"SLURM_NODE_NAME": self.name}, message.timeout)
+                programs.run_in_background(message.argv, {"SLURM_NODE_NAME": self.name}, message.timeout)
             case NodeCommand():
                 self._obey(message)
             case link.TimestampedCommand():

@@ -88,7 +88,7 @@ class ControllerConnection:
         except MalformedMessage as error:
             self._complain(f"cannot understand the controller: {error}")
             return
-        if envelope.session != self._session.name:
+        if envelope.session != self._session.id:
             return
         if isinstance(message, link.SessionInvitation):
             self._begin_session(joined=True)
@@ -96,7 +96,7 @@ class ControllerConnection:
         elif not self._session.receive_in_order(envelope):
             self._start_over()
         elif isinstance(message, link.ForwardedResponse):
-            self._door.respond(message.number, message.response, message.last)
+            self._door.respond(message.connection_id, message.response, message.last)
         elif isinstance(message, link.RegistrationAck):
             self._welcomed(message)
             self._on_message(message)
@@ -107,8 +107,8 @@ class ControllerConnection:
         if welcome.reject_reason and welcome.reject_reason != self.objection:
             log.error("the controller will not use this host: %s", welcome.reject_reason)
         self._problem, self.objection = "", welcome.reject_reason
-        if welcome.heartbeat != self._interval:
-            self._interval = welcome.heartbeat
+        if welcome.heartbeat_interval != self._interval:
+            self._interval = welcome.heartbeat_interval
             self._beat()
 
     def _complain(self, problem: str) -> None:

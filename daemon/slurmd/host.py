@@ -6,7 +6,7 @@ import signal
 from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.records import Config
 from batchyard.daemon.common import link
-from batchyard.daemon.common.forkserver import Accelerator
+from batchyard.daemon.common.forkserver import ForkServerManager
 from batchyard.daemon.common.process import FatalError, log, read_conf
 from batchyard.daemon.slurmd.controller_connection import ControllerConnection
 from batchyard.sched.availability import conf_digest
@@ -18,7 +18,7 @@ class HostAgent:
     def __init__(self, loop: EventLoop, config: Config, name: str) -> None:
         self.loop, self.config, self.name, self.running = loop, config, name, True
         self.uplink = ControllerConnection(loop, config, name, self._registration, self._heartbeat, self._receive)
-        self.accelerator = Accelerator(loop, config)
+        self.accelerator = ForkServerManager(loop, config)
 
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -36,7 +36,7 @@ class HostAgent:
 
     def _receive(self, message: link.ToNode) -> None:
         if isinstance(message, link.ReloadConfig):
-            self.uplink.send(link.ConfigReloaded(message.number, self._reload() or ""))
+            self.uplink.send(link.ConfigReloaded(message.generation, self._reload() or ""))
         elif isinstance(message, link.HeartbeatAck) and self._may_have_been_put_right():
             self._reload()
 

@@ -9,7 +9,7 @@ from batchyard.client.transport import curve
 from batchyard.client.transport.loop import Callback, EventLoop, Timer
 from batchyard.conf.records import Config
 from batchyard.daemon.common import link
-from batchyard.daemon.common.key import KEY_FILE, key_paths, read_keys
+from batchyard.daemon.common.cluster_key import KEY_FILE, key_paths, read_keys
 from batchyard.daemon.common.process import FatalError
 
 _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from batchyard.client.transport.codec import decoder
-from batchyard.client.transport.program import Program, Route
+from batchyard.client.transport.program import Program, StreamRoute
 from batchyard.conf import accelerators
 from batchyard.conf.binding import parse_cpu_binding, parse_tres_binding
 from batchyard.conf.records import Device
@@ -64,11 +64,11 @@ class LocalStep:
             self.tasks = [self._task(shared, local_id, rank, seats[local_id]) for local_id, rank in enumerate(ranks)]
 
     @property
-    def routes(self) -> tuple[Route, Route, Route]:
+    def routes(self) -> tuple[StreamRoute, StreamRoute, StreamRoute]:
         if self.step.id != BATCH:
             return self.program.stdin, self.program.stdout, self.program.stderr
         spec = self.job.spec
-        return Route(path=spec.stdin), Route(path=spec.stdout), Route(path=spec.stderr or spec.stdout)
+        return StreamRoute(path=spec.stdin), StreamRoute(path=spec.stdout), StreamRoute(path=spec.stderr or spec.stdout)
 
     @property
     def job_share(self) -> Share:

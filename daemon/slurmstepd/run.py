@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Callable
 
-from batchyard.client.transport import stream
+from batchyard.client.transport import step_io
 from batchyard.client.transport.loop import EventLoop, Timer
 from batchyard.daemon.slurmstepd import process_tree
 from batchyard.daemon.slurmstepd.context import not_started
@@ -171,15 +171,15 @@ class StepRun:
             self._timed_out = True
             self.stop(JobState.TIMEOUT, self._grace)
 
-    def _from_srun(self, message: stream.FromSrun) -> None:
-        if isinstance(message, stream.Go) and not self._started:
+    def _from_srun(self, message: step_io.FromSrun) -> None:
+        if isinstance(message, step_io.StartTasks) and not self._started:
             try:
                 self._start()
             except (OSError, ValueError) as error:
                 self._fail(error)
-        elif isinstance(message, stream.Deliver):
+        elif isinstance(message, step_io.SignalTasks):
             process_tree.signal_all(message.signal)
-        elif isinstance(message, stream.Terminate):
+        elif isinstance(message, step_io.TerminateTasks):
             self.stop(None, self._grace)
 
     def _srun_gone(self) -> None:

@@ -12,7 +12,7 @@ import socket
 from collections.abc import Iterator
 
 from batchyard.client.transport.codec import decoder
-from batchyard.client.transport.workers import Workers, receive_socket
+from batchyard.client.transport.workers import WorkerPool, receive_socket
 from batchyard.daemon.slurmstepd import linux, node_names, process_tree
 from batchyard.daemon.slurmstepd.containment import cgroups
 from batchyard.daemon.slurmstepd.context import NodeContext
@@ -24,7 +24,7 @@ _SWEEP_PAUSE = 20  # milliseconds
 class Spawner:
     def __init__(self, context: NodeContext, daemon: socket.socket) -> None:
         self._context, self._daemon = context, daemon
-        self._supervisors = Workers(self._supervise, daemon)
+        self._supervisors = WorkerPool(self._supervise, daemon)
         self._supervisors.on_done = self._done
         self._listeners: dict[socket.socket, socket.socket] = {}  # by supervisor; each is in a launch's folder
         self._lost: list[socket.socket] = []  # supervisors
@@ -32,16 +32,16 @@ class Spawner:
     def run(self) -> None:
         more = True
         while more or self._listeners:
-            if self._supervisors.turn(_SWEEP_PAUSE if self._lost else None):
+            if self._supervisors.poll(_SWEEP_PAUSE if self._lost else None):
                 more = self._take_launch()
             if self._lost:
                 self._sweep()
 
     def _take_launch(self) -> bool:
         if not (listener := receive_socket(self._daemon)):
-            self._supervisors.wind_down()
+            self._supervisors.shut_down()
             self._daemon.close()
-        elif supervisor := self._supervisors.give(listener):
+        elif supervisor := self._supervisors.assign(listener):
             self._listeners[supervisor] = listener
         else:
             listener.close()

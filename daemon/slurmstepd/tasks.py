@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable
 from functools import reduce
 
-from batchyard.client.transport import stream
+from batchyard.client.transport import step_io
 from batchyard.client.transport.loop import EventLoop
 from batchyard.daemon.slurmstepd import process_tree
 from batchyard.daemon.slurmstepd.accounting import GpuUsage
@@ -90,7 +90,7 @@ class TaskGroup:
             childless = True
         for exit, ranks in ended.items():
             self.exit = worst(self.exit, exit)
-            self._streams.tell_srun(stream.TasksEnded(tuple(ranks), exit))
+            self._streams.tell_srun(step_io.TasksEnded(tuple(ranks), exit))
         if self.running or self._epilogs or self._over:
             return
         if childless:

@@ -3,7 +3,7 @@
 from enum import IntEnum, StrEnum
 
 from batchyard.conf.records import Amount, Record
-from batchyard.sched.model.messages import Answer, Call, Query, StoredEntry
+from batchyard.sched.model.messages import Answer, Query, Rpc, StoredEntry
 
 # By sacctmgr's name for the limit, and then by TRES, such as "gres/gpu"; a limit that is one number has it under "".
 # Memory is in MiB, and times are in minutes. What is absent has no limit, or in an association is inherited.
@@ -129,7 +129,7 @@ class Edit(Record, frozen=True):
     settings: tuple[Term, ...] = ()
 
 
-class EditAccounts(Call, frozen=True, tag="EditAccounts"):
+class EditAccounts(Rpc, frozen=True, tag="EditAccounts"):
     """-> Edited. All the edits are made, or none."""
 
     edits: tuple[Edit, ...]

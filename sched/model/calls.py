@@ -5,7 +5,7 @@ from enum import StrEnum
 from batchyard.conf.records import Record
 from batchyard.sched.model import accounts, elastic, explanations, feed, reservations, shares, statistics
 from batchyard.sched.model.job import Exit, JobRef, JobSpec
-from batchyard.sched.model.messages import Call, Query
+from batchyard.sched.model.messages import Query, Rpc
 from batchyard.sched.model.resources import Count
 from batchyard.sched.model.step import StepSpec
 
@@ -14,7 +14,7 @@ class Ping(Query, frozen=True, tag="Ping"):
     """-> Done."""
 
 
-class Submit(Call, frozen=True, tag="Submit"):
+class Submit(Rpc, frozen=True, tag="Submit"):
     """-> Accepted. A repeated token gives the same job."""
 
     token: bytes
@@ -32,33 +32,33 @@ class ListPlans(Query, frozen=True, tag="ListPlans"):
     """-> Forecasts, for the first of the queued jobs."""
 
 
-class Attach(Call, frozen=True, tag="Attach"):
+class Attach(Rpc, frozen=True, tag="Attach"):
     """-> JobUpdate at each change, and Message. An attached job ends when its command hangs up."""
 
     job: int
 
 
-class Wait(Call, frozen=True, tag="Wait"):
+class Wait(Rpc, frozen=True, tag="Wait"):
     """-> Ended, once the job or every task of the array has finished."""
 
     job: int
 
 
-class Release(Call, frozen=True, tag="Release"):
+class Release(Rpc, frozen=True, tag="Release"):
     """-> Done. The end of an allocation's command."""
 
     job: int
     exit: Exit
 
 
-class Locate(Call, frozen=True, tag="Locate"):
+class Locate(Rpc, frozen=True, tag="Locate"):
     """-> JobUpdate, for the allocation that a step is to run in."""
 
     job: JobRef
     host_id: str = ""  # asks also for the job's first node on this host
 
 
-class CreateStep(Call, frozen=True, tag="CreateStep"):
+class CreateStep(Rpc, frozen=True, tag="CreateStep"):
     """-> StepWaiting while it must, then StepUpdate at its start, when it is stopped and at its end."""
 
     token: bytes
@@ -72,7 +72,7 @@ class Scope(StrEnum):
     FULL = "full"  # the steps, the batch shell and its children
 
 
-class Kill(Call, frozen=True, tag="Kill"):
+class Kill(Rpc, frozen=True, tag="Kill"):
     """-> Outcome. Cancels the jobs or steps, or only sends them the signal."""
 
     targets: tuple[JobRef, ...]
@@ -91,14 +91,14 @@ class Action(StrEnum):
     TOP = "top"
 
 
-class Act(Call, frozen=True, tag="Act"):
+class Act(Rpc, frozen=True, tag="Act"):
     """-> Outcome."""
 
     targets: tuple[JobRef, ...]
     action: Action
 
 
-class UpdateJobs(Call, frozen=True, tag="UpdateJobs"):
+class UpdateJobs(Rpc, frozen=True, tag="UpdateJobs"):
     """-> Outcome. Copies the named fields from `spec`, or from its request; of a step, only time_limit."""
 
     targets: tuple[JobRef, ...]
@@ -108,14 +108,14 @@ class UpdateJobs(Call, frozen=True, tag="UpdateJobs"):
     reset_age: bool = False  # ResetAccrueTime
 
 
-class Notify(Call, frozen=True, tag="Notify"):
+class Notify(Rpc, frozen=True, tag="Notify"):
     """-> Outcome. Shows a text on the job's srun or salloc, or in its batch output."""
 
     targets: tuple[JobRef, ...]
     text: str
 
 
-class UpdateNodes(Call, frozen=True, tag="UpdateNodes"):
+class UpdateNodes(Rpc, frozen=True, tag="UpdateNodes"):
     """-> Done. A name may be ALL, or that of a node set. None leaves a field as it is."""
 
     names: tuple[str, ...]
@@ -135,7 +135,7 @@ class UpdateNodes(Call, frozen=True, tag="UpdateNodes"):
     active_features: tuple[str, ...] | None = None
 
 
-class UpdatePartition(Call, frozen=True, tag="UpdatePartition"):
+class UpdatePartition(Rpc, frozen=True, tag="UpdatePartition"):
     """-> Done. The values are slurm.conf's keys and text; they last until the conf is next read."""
 
     name: str
@@ -143,7 +143,7 @@ class UpdatePartition(Call, frozen=True, tag="UpdatePartition"):
     create: bool = False
 
 
-class DeletePartition(Call, frozen=True, tag="DeletePartition"):
+class DeletePartition(Rpc, frozen=True, tag="DeletePartition"):
     """-> Done."""
 
     name: str
@@ -181,7 +181,7 @@ class History(Query, frozen=True, tag="History"):
     steps: bool = True
 
 
-class MeasureSteps(Call, frozen=True, tag="MeasureSteps"):
+class MeasureSteps(Rpc, frozen=True, tag="MeasureSteps"):
     """-> Jobs: the job, and its running steps with what they have used so far."""
 
     job: JobRef
@@ -208,11 +208,11 @@ class ReadConfig(Query, frozen=True, tag="ReadConfig"):
     """-> Configuration."""
 
 
-class Reconfigure(Call, frozen=True, tag="Reconfigure"):
+class Reconfigure(Rpc, frozen=True, tag="Reconfigure"):
     """-> Done."""
 
 
-class Shutdown(Call, frozen=True, tag="Shutdown"):
+class Shutdown(Rpc, frozen=True, tag="Shutdown"):
     """-> Done."""
 
     nodes_too: bool = True

@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 from batchyard.conf.records import NodeConf, Recipe, Record
-from batchyard.sched.model.messages import Answer, Call, Query, StoredEntry
+from batchyard.sched.model.messages import Answer, Query, Rpc, StoredEntry
 from batchyard.sched.model.resources import Count, Request
 
 STARTING_NODES = "WaitingForNodes"  # the reason of a job that needs nodes which have yet to be launched
@@ -12,19 +12,19 @@ MOST_POWERED = "MaxPoweredUpNodes"
 INACTIVE_FEATURES = "FeaturesNotActive"
 
 
-class CreateNodes(Call, frozen=True, tag="CreateNodes"):
+class CreateNodes(Rpc, frozen=True, tag="CreateNodes"):
     """-> Done. The pairs of a NodeName line."""
 
     line: tuple[tuple[str, str], ...]
 
 
-class DeleteNodes(Call, frozen=True, tag="DeleteNodes"):
+class DeleteNodes(Rpc, frozen=True, tag="DeleteNodes"):
     """-> Done."""
 
     names: tuple[str, ...]
 
 
-class ClaimFutureNode(Call, frozen=True, tag="ClaimFutureNode"):
+class ClaimFutureNode(Rpc, frozen=True, tag="ClaimFutureNode"):
     """-> Claimed. For `slurmd -F`."""
 
     hostname: str
@@ -36,7 +36,7 @@ class Claimed(Answer, frozen=True, tag="Claimed"):
     node: str
 
 
-class UpdateExclusions(Call, frozen=True, tag="UpdateExclusions"):
+class UpdateExclusions(Rpc, frozen=True, tag="UpdateExclusions"):
     """-> Done. SuspendExcNodes and its like, each perhaps with + or - after it, and their text."""
 
     values: dict[str, str]
@@ -50,7 +50,7 @@ class Bundle(Record, frozen=True):
     partition: str = ""
 
 
-class RequestCapacity(Call, frozen=True, tag="RequestCapacity"):
+class RequestCapacity(Rpc, frozen=True, tag="RequestCapacity"):
     """-> Done. It replaces the standing request, or adds to it."""
 
     bundles: tuple[Bundle, ...] = ()
@@ -65,7 +65,7 @@ class StandingRequest(StoredEntry, frozen=True, tag="StandingRequest"):
         return ""
 
 
-class WindDown(Call, frozen=True, tag="WindDown"):
+class WindDown(Rpc, frozen=True, tag="WindDown"):
     """-> Done. Terminates the nodes of every type, and launches none until the controller restarts."""
 
 

@@ -7,11 +7,11 @@ with `field(name=...)`. testsuite/unit/formats/ holds both to what was released.
 from batchyard.conf.records import Record
 
 
-class Call(Record, frozen=True, tag=True):
+class Rpc(Record, frozen=True, tag=True):
     """Its docstring names the replies; any call may get a Refusal."""
 
 
-class Query(Call, frozen=True, tag="Query"):
+class Query(Rpc, frozen=True, tag="Query"):
     """A call that changes nothing, and is answered at once."""
 
 

@@ -53,7 +53,7 @@ class AckResult(NodeCommand, frozen=True, tag="Forget"):
 class PowerDownNode(Record, frozen=True, tag="PowerDown"):
     """Run a PowerAction's program. It is for the daemon, and not for a step."""
 
-    words: tuple[str, ...]
+    argv: tuple[str, ...] = field(name="words")
     timeout: float
 
 

@@ -1,7 +1,7 @@
 """Reservations. Times are seconds since the epoch, and durations are seconds."""
 
 from batchyard.conf.records import Record
-from batchyard.sched.model.messages import Answer, Call, Query, StoredEntry
+from batchyard.sched.model.messages import Answer, Query, Rpc, StoredEntry
 from batchyard.sched.model.resources import Count, Placement
 
 DELETED = "ReservationDeleted"  # why a job is held whose reservation has ended
@@ -75,21 +75,21 @@ class Changes(Record, frozen=True):
     comment: str | None = None
 
 
-class CreateReservation(Call, frozen=True, tag="CreateReservation"):
+class CreateReservation(Rpc, frozen=True, tag="CreateReservation"):
     """-> Reservations, with the new one. Without a name it is given one."""
 
     name: str
     changes: Changes
 
 
-class UpdateReservation(Call, frozen=True, tag="UpdateReservation"):
+class UpdateReservation(Rpc, frozen=True, tag="UpdateReservation"):
     """-> Done."""
 
     name: str
     changes: Changes
 
 
-class DeleteReservation(Call, frozen=True, tag="DeleteReservation"):
+class DeleteReservation(Rpc, frozen=True, tag="DeleteReservation"):
     """-> Done."""
 
     name: str

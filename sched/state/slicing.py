@@ -15,11 +15,11 @@ from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from batchyard.sched.model.messages import Call
+from batchyard.sched.model.messages import Rpc
 
 T = TypeVar("T")
 Work = Generator[None, None, T]
-Cause = Call | str  # what some work is for, as sdiag names it after a pause
+Cause = Rpc | str  # what some work is for, as sdiag names it after a pause
 
 SLICE_SECONDS = 0.01
 _BATCH_SIZE = 100

@@ -14,7 +14,7 @@ from batchyard.client.transport import curve
 from batchyard.client.transport.codec import decoder
 from batchyard.conf.files.load import load
 from batchyard.daemon.common import link
-from batchyard.daemon.common.key import read_keys
+from batchyard.daemon.common.cluster_key import read_keys
 from batchyard.sched.model.events import Heartbeat, Registered, StepEnded
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.node_commands import AckResult, LaunchStep, SetStepState

@@ -13,7 +13,7 @@ import msgspec
 import pytest
 from msgspec import inspect
 
-from batchyard.client.transport import stream
+from batchyard.client.transport import step_io
 from batchyard.client.transport.local_rpc import RpcRequest, RpcResponse
 from batchyard.client.transport.program import Program
 from batchyard.daemon.common import link
@@ -38,7 +38,7 @@ FORMATS = {
         "command": AnyStepCommand | GpuReadings,
         "report": Sampled | StepEnded,
     },
-    "stdio": {"from_srun": stream.FromSrun, "to_srun": stream.ToSrun},
+    "stdio": {"from_srun": step_io.FromSrun, "to_srun": step_io.ToSrun},
     "rpc": {"request": RpcRequest, "call": AnyCall, "response": RpcResponse},
     "link": {"envelope": link.Envelope, "to_node": link.ToNode, "to_controller": link.ToController},
 }

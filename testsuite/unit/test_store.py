@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from batchyard.client.transport.codec import encode
 from batchyard.conf import ranges
 from batchyard.conf.dependency import Dependencies, Dependency
-from batchyard.daemon.slurmctld.store import copies, files, journal
+from batchyard.daemon.slurmctld.store import backup, files, journal
 from batchyard.daemon.slurmctld.store.history import read_history
 from batchyard.daemon.slurmctld.store.reading import blob_digest
 from batchyard.daemon.slurmctld.store.schema import VERSION
@@ -108,7 +108,7 @@ def test_changes_are_noted_without_iif_which_sqlite_lacks_before_3_32(tmp_path):
 def test_a_cursor_from_before_a_restore_misses_no_later_change(tmp_path):
     copy, state = stores.build(VERSION, tmp_path / "copy"), stores.build(VERSION, tmp_path / "state").parent
     ((cursor, _),) = cancel_job_5(state)
-    list(copies.restore(str(state), str(copy)))
+    list(backup.restore(str(state), str(copy)))
     cancel_job_5(state)
     with closing(Store(str(state))) as store:
         assert [(each.job.id, each.state) for each in journal.changes(store.database, cursor, ()).changes] == [
@@ -261,7 +261,7 @@ def test_damage_reaches_neither_a_backup_nor_a_restored_store(tmp_path, damage):
     good, bad = (stores.build(VERSION, tmp_path / name) for name in ("good", "bad"))
     DAMAGE[damage](bad)
     before = contents(good.parent)
-    for copying in (copies.backup(str(bad.parent), str(good)), copies.restore(str(good.parent), str(bad))):
+    for copying in (backup.backup(str(bad.parent), str(good)), backup.restore(str(good.parent), str(bad))):
         with pytest.raises((StoreError, FileNotFoundError)):
             list(copying)
     assert contents(good.parent) == before
@@ -270,9 +270,9 @@ def test_damage_reaches_neither_a_backup_nor_a_restored_store(tmp_path, damage):
 def test_a_store_on_a_network_file_system_is_copied_only_at_rest(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "on_network", lambda _: True)
     crash(stores.build(VERSION, state := tmp_path / "state"))
-    with copies._lock(str(state)), pytest.raises(StoreError, match=r"network file system.*stop it first"):
-        list(copies.backup(str(state), str(tmp_path / "copy")))
-    list(copies.backup(str(state), str(tmp_path / "copy")))
+    with backup._lock(str(state)), pytest.raises(StoreError, match=r"network file system.*stop it first"):
+        list(backup.backup(str(state), str(tmp_path / "copy")))
+    list(backup.backup(str(state), str(tmp_path / "copy")))
     with closing(sqlite3.connect(tmp_path / "copy")) as database:
         assert database.execute("SELECT job FROM events WHERE text = 'in the log'").fetchall() == [(4,)]
     with closing(Store(str(state))) as store:

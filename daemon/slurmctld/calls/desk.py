@@ -85,13 +85,13 @@ class Desk:
         personal = "owner_only" in controller.config.settings.controller_parameters
         if personal and caller.uid not in controller.engine.core.cluster.admins:
             raise Refused(ACCESS_DENIED, "this is a personal cluster, which serves only its owner")
-        if len(knock.call) > MAX_CALL and not controller.engine.core.cluster.is_admin(caller):
+        if len(knock.body) > MAX_CALL and not controller.engine.core.cluster.is_admin(caller):
             raise Refused("Message too large", f"the limit for a request's options and ids is {MAX_CALL >> 20} MiB")
         if sum(map(len, knock.blobs)) > MAX_PAYLOAD:
             limit = f"{MAX_PAYLOAD >> 20} MiB"
             raise Refused("Message too large", f"the limit for a script, its environment and its arguments is {limit}")
         try:
-            call: calls.AnyCall = _decode(knock.call)
+            call: calls.AnyCall = _decode(knock.body)
         except MalformedMessage as error:
             raise Refused("Invalid argument", str(error)) from None
         host = controller.callers.host_of(ticket)

@@ -15,7 +15,7 @@ from batchyard.daemon.common.process import log
 from batchyard.daemon.common.threads import ThreadPool
 from batchyard.daemon.slurmctld.calls.callers import Callers
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.messages import Call
+from batchyard.sched.model.messages import Rpc
 from batchyard.sched.model.replies import AnyAnswer, Done, Jobs, Refusal, Refused
 from batchyard.sched.model.step import Step
 from batchyard.sched.state.slicing import Backlog, Cause, TimeSlice, Work
@@ -35,15 +35,15 @@ class Listings:
         self._backlog = Backlog()
         self._readers = ThreadPool(loop, 2)
 
-    def add(self, ticket: int, call: Call, parts: Parts) -> None:
+    def add(self, ticket: int, call: Rpc, parts: Parts) -> None:
         if ticket in self._callers:
             self.add_work(self._callers.uid_of(ticket), call, self._send(ticket, call, _in_small_parts(parts)))
 
-    def add_from_thread(self, ticket: int, call: Call, parts: Iterator[AnyAnswer]) -> None:
+    def add_from_thread(self, ticket: int, call: Rpc, parts: Iterator[AnyAnswer]) -> None:
         """For parts that block while they are read. The next is read once the last has been sent."""
         self._readers.run(partial(next, parts, None), partial(self._was_read, ticket, call, parts))
 
-    def _was_read(self, ticket: int, call: Call, parts: Iterator[AnyAnswer], read: Future[AnyAnswer | None]) -> None:
+    def _was_read(self, ticket: int, call: Rpc, parts: Iterator[AnyAnswer], read: Future[AnyAnswer | None]) -> None:
         def send_and_go_on() -> Parts:
             if part := read.result():
                 yield part
@@ -62,7 +62,7 @@ class Listings:
         if self._backlog:
             self._loop.after(0, list)
 
-    def _send(self, ticket: int, call: Call, parts: Parts) -> Work[None]:
+    def _send(self, ticket: int, call: Rpc, parts: Parts) -> Work[None]:
         callers = self._callers
         while ticket in callers:
             if callers.congested(ticket):

@@ -58,7 +58,7 @@ class Hub:
         peer = self._peers[host]
         if session := peer.session:
             peer.session = None
-            self._invite(host, session.name)
+            self._invite(host, session.id)
             self._on_end(host)
 
     def expel_all(self) -> None:
@@ -91,7 +91,7 @@ class Hub:
             if peer.session:
                 self._on_end(host)
             peer.session, peer.invitation = link.LinkSession(envelope.session, received=1), _invitation()
-        elif not peer.session or peer.session.name != envelope.session:
+        elif not peer.session or peer.session.id != envelope.session:
             self._invite(host, envelope.session)
             return
         elif not peer.session.receive_in_order(envelope):
@@ -99,7 +99,7 @@ class Hub:
             return
         if isinstance(message, Heartbeat):
             self.send(host, link.HeartbeatAck())
-        elif isinstance(message, link.ConfigReloaded) and message.number == self.reloads:
+        elif isinstance(message, link.ConfigReloaded) and message.generation == self.reloads:
             peer.outdated = False
         self._on_message(host, message)
         if peer.outdated and isinstance(message, link.OpenSession):

@@ -11,7 +11,7 @@ from batchyard.client.transport import curve
 from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.records import Config
 from batchyard.daemon.common import link
-from batchyard.daemon.common.key import make_key, read_keys
+from batchyard.daemon.common.cluster_key import make_key, read_keys
 from batchyard.daemon.common.process import FatalError
 
 if TYPE_CHECKING:

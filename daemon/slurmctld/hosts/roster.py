@@ -26,15 +26,15 @@ class Roster:
         controller = self._controller
         match message:
             case link.ForwardedRpc():
-                controller.callers.arrive(host, message.number, message.caller, message.request)
+                controller.callers.arrive(host, message.connection_id, message.caller, message.request)
             case link.ClientDisconnected():
-                controller.callers.leave(host, message.number)
+                controller.callers.leave(host, message.connection_id)
             case link.OpenSession():
                 log.info("%s has registered", host)
                 controller.engine.drop_orders(host)
                 self._register(host, message.registration)
             case link.ConfigReloaded():
-                controller.reconfiguration.reloaded(host, message.number, message.refusal)
+                controller.reconfiguration.reloaded(host, message.generation, message.reject_reason)
             case _ if self._was_written_off(host):
                 controller.hub.expel(host)
             case Registered():

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from batchyard.client.transport.loop import Callback, EventLoop, Timer
-from batchyard.client.transport.stream import NARROW_PIPE, WIDE_PIPE, widen
+from batchyard.client.transport.step_io import DEFAULT_PIPE_SIZE, LARGE_PIPE_SIZE, enlarge_pipe
 
 _CHUNK = 120 << 10  # below the size from which malloc maps fresh pages each time
 _LONGEST_LINE = 64 << 10
@@ -52,7 +52,7 @@ class OutputReader:
     def drain(self) -> None:
         """All that is there now. A descendant that keeps writing cannot hold it up."""
         taken = 0
-        while self.fd >= 0 and taken <= WIDE_PIPE and (more := self._pump()):
+        while self.fd >= 0 and taken <= LARGE_PIPE_SIZE and (more := self._pump()):
             taken += more
         self._give_up_on_line()
         if not self._at_line_start:  # or another task's label would follow on the same line
@@ -71,8 +71,8 @@ class OutputReader:
             return 0
         except OSError:  # how a terminal says that its other end has closed
             data = b""
-        if len(data) == NARROW_PIPE:
-            widen(self.fd)
+        if len(data) == DEFAULT_PIPE_SIZE:
+            enlarge_pipe(self.fd)
         end = data.rfind(b"\n") + 1 if self._patience else len(data)
         if end:
             self._pass_on(b"".join((self._partial, memoryview(data)[:end])))

@@ -7,28 +7,28 @@ import socket
 import termios
 from collections.abc import Callable
 
-from batchyard.client.transport import stream
+from batchyard.client.transport import step_io
 from batchyard.client.transport.channel import Channel, connect, host_id, peer_credentials
 from batchyard.client.transport.codec import decoder
 from batchyard.client.transport.loop import Callback, EventLoop
-from batchyard.client.transport.program import Rendezvous
-from batchyard.client.transport.stream import PMI, STDERR, STDIN, STDOUT
+from batchyard.client.transport.program import SrunAddress
+from batchyard.client.transport.step_io import PMI, STDERR, STDIN, STDOUT
 from batchyard.daemon.slurmstepd.local_step import LocalStep, Task
 from batchyard.daemon.slurmstepd.stdio.files import StdioFiles
 from batchyard.daemon.slurmstepd.stdio.pipes import InputWriter, OutputReader, write_file
 
-_decode = decoder(stream.FromSrun)
+_decode = decoder(step_io.FromSrun)
 _PROMPT_DELAY = 0.2
 _READER_PATIENCE = 5  # seconds, for the reader of a FIFO that takes labelled output
 
 
-def _reach(srun: Rendezvous, uid: int, remote: bool) -> socket.socket:
+def _reach(srun: SrunAddress, uid: int, remote: bool) -> socket.socket:
     if remote and srun.tunnel:
         from batchyard.client.transport import tunnel  # brings in ZeroMQ, which no step on one host needs
 
         return tunnel.connect_to_tunnel(srun.tunnel)
     try:
-        sock = connect(stream.srun_address(srun.number))
+        sock = connect(step_io.srun_address(srun.number))
         if peer_credentials(sock)[1] == uid:
             return sock
         sock.close()
@@ -39,7 +39,7 @@ def _reach(srun: Rendezvous, uid: int, remote: bool) -> socket.socket:
 
 class StepStdio:
     def __init__(
-        self, loop: EventLoop, plan: LocalStep, on_order: Callable[[stream.FromSrun], object], on_hangup: Callback
+        self, loop: EventLoop, plan: LocalStep, on_order: Callable[[step_io.FromSrun], object], on_hangup: Callback
     ) -> None:
         self._loop, self._plan, self._on_order, self._on_hangup = loop, plan, on_order, on_hangup
         self._files = StdioFiles(plan)
@@ -53,13 +53,13 @@ class StepStdio:
         self.tunnelled = False
         self.lost_output = ""  # why, if some that went through the supervisor could not be written
 
-    def call_srun(self, srun: Rendezvous) -> None:
+    def call_srun(self, srun: SrunAddress) -> None:
         self.tunnelled = srun.host_id != host_id()
         sock = _reach(srun, self._plan.job.owner.uid, self.tunnelled)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, stream.WIDE_PIPE)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, step_io.LARGE_PIPE_SIZE)
         self.srun = Channel(self._loop, sock, _decode, self._receive, self._hung_up)
         self.srun.on_drain = lambda: self._read_tasks(True)
-        self.srun.send(stream.Hello(srun.token, self._plan.node_id))
+        self.srun.send(step_io.SupervisorHello(srun.token, self._plan.node_id))
 
     def wire(self, task: Task) -> list[int]:
         """The task's descriptors. Call `started` once it has them."""
@@ -93,13 +93,13 @@ class StepStdio:
         if writer := self._writers.get((rank, STDIN)):
             writer.close()
 
-    def tell_srun(self, message: stream.ToSrun) -> None:
+    def tell_srun(self, message: step_io.ToSrun) -> None:
         if self.srun:
             self.srun.send(message)
 
     def remark(self, text: str) -> None:
         if self.srun:
-            self.srun.send(stream.Remark(text))
+            self.srun.send(step_io.SupervisorNotice(text))
         elif self._stderr >= 0:
             with contextlib.suppress(OSError):
                 write_file(self._stderr, os.fsencode(f"slurmstepd: error: {text}\n"), patience=0)
@@ -171,7 +171,7 @@ class StepStdio:
             self.remark(self.lost_output)
 
     def _send(self, rank: int, number: int, data: bytes) -> None:
-        self.tell_srun(stream.Output(rank, number, data))
+        self.tell_srun(step_io.TaskOutput(rank, number, data))
         if self.srun and self.srun.congested:
             self._read_tasks(False)
 
@@ -180,16 +180,16 @@ class StepStdio:
             for reader in readers:
                 reader.read(wanted)
 
-    def _receive(self, message: stream.FromSrun) -> None:
+    def _receive(self, message: step_io.FromSrun) -> None:
         terminal = self._writers.get((0, STDIN)) if self._plan.program.terminal else None
-        if isinstance(message, stream.Input):
+        if isinstance(message, step_io.TaskInput):
             data = message.data or (b"\x04" if terminal else b"")  # a terminal's end of file is a key
             for (rank, number), writer in self._writers.items():
                 if number == message.stream and message.task in (None, rank):
                     writer.write(data)
             self._owes_credit |= message.stream == STDIN
             self._give_credit()
-        elif isinstance(message, stream.Resize):
+        elif isinstance(message, step_io.ResizeTerminal):
             if terminal and terminal.fd >= 0:
                 termios.tcsetwinsize(terminal.fd, (message.rows, message.columns))
         else:
@@ -198,7 +198,7 @@ class StepStdio:
     def _give_credit(self) -> None:
         if self._owes_credit and all(writer.idle for (_, number), writer in self._writers.items() if number == STDIN):
             self._owes_credit = False
-            self.tell_srun(stream.Consumed())
+            self.tell_srun(step_io.InputConsumed())
 
     def _hung_up(self) -> None:
         self._read_tasks(True)

@@ -45,7 +45,7 @@ STRANGER = """
 import os, zmq
 from batchyard.conf.files.load import load
 from batchyard.daemon.common import link
-from batchyard.daemon.common.key import read_keys
+from batchyard.daemon.common.cluster_key import read_keys
 from batchyard.sched.model.events import Heartbeat
 config = load(os.environ["SLURM_CONF"]).config
 keys, context = read_keys(config), zmq.Context()

@@ -15,7 +15,7 @@ import pytest
 
 import atf
 from batchyard.client import Batch, Cluster, Error, State
-from batchyard.client.following import Mirror
+from batchyard.client.following import ClusterMirror
 from batchyard.client.rpc_client import RpcClient as Connection
 from batchyard.client.transport import local_rpc
 from batchyard.client.transport.channel import FrameReader, encode_frame
@@ -48,7 +48,7 @@ def test_a_task_s_log_begins_with_its_array_s_submission():
 
 def test_a_mirror_keeps_up_with_jobs_nodes_partitions_and_a_restart():
     loop = EventLoop()
-    mirror = Mirror(Connection(), loop, list, interval=0)
+    mirror = ClusterMirror(Connection(), loop, list, interval=0)
 
     def until(condition):
         timer = loop.after(60, lambda: pytest.fail(f"the mirror has {mirror.jobs} and {mirror.nodes}"))
@@ -205,7 +205,7 @@ def test_private_data_hides_other_users_jobs():
     os.seteuid(61101)  # which is what a door is told
     try:
         updates = []
-        mirror = Mirror(Connection(), loop, lambda: updates.append(dict(mirror.jobs)), interval=0)
+        mirror = ClusterMirror(Connection(), loop, lambda: updates.append(dict(mirror.jobs)), interval=0)
         loop.run(until=lambda: updates)
         assert not list(cluster.events(start, idle_timeout=0))
         for attempt in (lambda: cluster.wait(hidden), lambda: Connection().call(ReadJobLog(int(hidden)), JobLog)):

@@ -56,7 +56,7 @@ def pretending(site):
             on_data, on_change
         ),
         (process_tree, "processes_of_step"): lambda _: set(),
-        **{(module, "Accelerator"): lambda *_: Stub(configure=id) for module in (shell, host)},
+        **{(module, "ForkServerManager"): lambda *_: Stub(configure=id) for module in (shell, host)},
         **{(module, "LocalRpcServer"): Door for module in (callers, controller_connection)},
         **{(module, "Spool"): PretendSpool for module in (shell, agent)},
     }

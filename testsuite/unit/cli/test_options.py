@@ -14,7 +14,7 @@ from batchyard.cli.srun.pmi import PmiServer, process_mapping
 from batchyard.cli.submit import inheritance, salloc, sbatch
 from batchyard.cli.submit.spec import fields_of, job_spec, request_of
 from batchyard.client.transport.codec import decoder, encode
-from batchyard.client.transport.program import Program, Route
+from batchyard.client.transport.program import Program, StreamRoute
 from batchyard.conf.records import Gres
 from batchyard.sched.model import environment
 from batchyard.sched.model.job import Identity, Job, JobSpec, Kind, WarningSignal
@@ -178,11 +178,11 @@ def test_a_host_file_lays_the_tasks_out(monkeypatch, line, layout):
 @pytest.mark.parametrize(
     ("mode", "route"),
     [
-        (b"1", Route(srun=True, task=1)),
-        (b"2", Route(srun=True)),
-        (b"NONE", Route()),
-        (b"%j", Route(srun=True)),
-        (b"%t", Route(path=b"%t")),
+        (b"1", StreamRoute(srun=True, task=1)),
+        (b"2", StreamRoute(srun=True)),
+        (b"NONE", StreamRoute()),
+        (b"%j", StreamRoute(srun=True)),
+        (b"%t", StreamRoute(path=b"%t")),
     ],
 )
 def test_routes_of_two_tasks(mode, route):

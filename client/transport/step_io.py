@@ -11,7 +11,7 @@ from batchyard.conf.records import Record
 from batchyard.sched.model.job import Exit
 
 STDIN, STDOUT, STDERR, PMI = range(4)
-NARROW_PIPE, WIDE_PIPE = 64 << 10, 1 << 20
+DEFAULT_PIPE_SIZE, LARGE_PIPE_SIZE = 64 << 10, 1 << 20
 _Length = Annotated[int, Meta(ge=0, lt=1 << 16)]
 
 
@@ -19,64 +19,64 @@ def srun_address(number: int) -> str:
     return f"\0batchyard/srun/{number}"
 
 
-def widen(pipe: int) -> None:
+def enlarge_pipe(pipe: int) -> None:
     """For a pipe that has proved busy. A user's pipes share a small allowance, so the others stay as they are."""
     with contextlib.suppress(OSError):
-        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, WIDE_PIPE)
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, LARGE_PIPE_SIZE)
 
 
-class Packet(Record, frozen=True, tag=True, array_like=True):
+class StepIoMessage(Record, frozen=True, tag=True, array_like=True):
     pass
 
 
-class Hello(Packet, frozen=True, tag="Hello"):
+class SupervisorHello(StepIoMessage, frozen=True, tag="Hello"):
     token: bytes
     node_id: int
 
 
-class Output(Packet, frozen=True, tag="Output"):
+class TaskOutput(StepIoMessage, frozen=True, tag="Output"):
     task: int
     stream: int
     data: bytes
 
 
-class Consumed(Packet, frozen=True, tag="Consumed"):
+class InputConsumed(StepIoMessage, frozen=True, tag="Consumed"):
     """The last standard input has reached the tasks, so more may come."""
 
 
-class TasksEnded(Packet, frozen=True, tag="TasksEnded"):
+class TasksEnded(StepIoMessage, frozen=True, tag="TasksEnded"):
     tasks: tuple[int, ...]
     exit: Exit
 
 
-class Remark(Packet, frozen=True, tag="Remark"):
+class SupervisorNotice(StepIoMessage, frozen=True, tag="Remark"):
     """A line from the supervisor itself."""
 
     text: str
 
 
-class Go(Packet, frozen=True, tag="Go"):
+class StartTasks(StepIoMessage, frozen=True, tag="Go"):
     """Start the tasks."""
 
 
-class Input(Packet, frozen=True, tag="Input"):
+class TaskInput(StepIoMessage, frozen=True, tag="Input"):
     data: bytes  # empty at the end
     stream: int = STDIN
     task: int | None = None  # None: all that read it
 
 
-class Deliver(Packet, frozen=True, tag="Deliver"):
+class SignalTasks(StepIoMessage, frozen=True, tag="Deliver"):
     signal: Annotated[int, Meta(ge=0, lt=NSIG)]
 
 
-class Resize(Packet, frozen=True, tag="Resize"):
+class ResizeTerminal(StepIoMessage, frozen=True, tag="Resize"):
     rows: _Length
     columns: _Length
 
 
-class Terminate(Packet, frozen=True, tag="Terminate"):
+class TerminateTasks(StepIoMessage, frozen=True, tag="Terminate"):
     """SIGTERM, and SIGKILL after KillWait."""
 
 
-ToSrun = Hello | Output | Consumed | TasksEnded | Remark
-FromSrun = Go | Input | Deliver | Resize | Terminate
+ToSrun = SupervisorHello | TaskOutput | InputConsumed | TasksEnded | SupervisorNotice
+FromSrun = StartTasks | TaskInput | SignalTasks | ResizeTerminal | TerminateTasks
