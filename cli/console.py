@@ -7,14 +7,6 @@ from collections.abc import Iterable
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # the last ones reorder a line
 
 
-class Failure(Exception):
-    """Ends a command with one `PROGRAM: error: ...` line for each text, and a non-zero status."""
-
-    def __init__(self, *lines: str, status: int = 1, level: str = "error") -> None:
-        super().__init__(*lines)
-        self.lines, self.status, self.level = [line for line in lines if line], status, level
-
-
 def printable(text: str | bytes) -> str:
     """Users' text with its control characters spelt out, so that it cannot drive a terminal or forge a line."""
     if isinstance(text, bytes):

@@ -5,8 +5,9 @@ import signal
 import sys
 from importlib import import_module
 
-from batchyard.cli.console import Console, Failure
-from batchyard.cli.options import UsageError
+from batchyard.cli.console import Console
+from batchyard.client.errors import Failure
+from batchyard.client.options import UsageError
 from batchyard.sched.model.replies import Refused
 
 # Each module has `main(argv, console) -> int`; those of Slurm's commands also have their table, `COMMAND`.
@@ -14,15 +15,15 @@ PROGRAMS = {
     "batchyard": "batchyard.cli.batchyard.main",
     "sacct": "batchyard.cli.sacct",
     "sacctmgr": "batchyard.cli.sacctmgr.main",
-    "salloc": "batchyard.cli.submit.salloc",
-    "sbatch": "batchyard.cli.submit.sbatch",
+    "salloc": "batchyard.cli.salloc",
+    "sbatch": "batchyard.cli.sbatch",
     "scancel": "batchyard.cli.scancel",
     "scontrol": "batchyard.cli.scontrol.main",
     "sdiag": "batchyard.cli.sdiag",
     "sinfo": "batchyard.cli.sinfo",
     "sprio": "batchyard.cli.sprio",
     "squeue": "batchyard.cli.squeue",
-    "srun": "batchyard.cli.srun.srun",
+    "srun": "batchyard.cli.srun.main",
     "sshare": "batchyard.cli.sshare",
     "sstat": "batchyard.cli.sstat",
 }

@@ -9,7 +9,7 @@ import marshal
 import os
 import sys
 
-from batchyard.conf.location import find_conf, warm_address
+from batchyard.conf.location import find_conf, forkserver_address
 
 READY, ACCEPTED = b"?", b"+"
 _PATIENCE = 2  # seconds; a warm process that is silent for longer has been stopped
@@ -35,7 +35,7 @@ def _launch() -> int:
     if program not in ("batchyard", "salloc") and os.environ.get("BATCHYARD_ACCELERATE") != "0":
         conf = find_conf()
         for uid in dict.fromkeys((os.geteuid(), 0)):
-            if (status := _delegate(warm_address(conf, uid), uid)) is not None:
+            if (status := _delegate(forkserver_address(conf, uid), uid)) is not None:
                 return status
     if sys.flags.no_site:
         import site

@@ -8,18 +8,20 @@ from contextlib import suppress
 from math import inf
 
 from batchyard.cli.common import query
+from batchyard.cli.common.command import Command
 from batchyard.cli.common.report import REPORT_OPTIONS, ReportLayout, field_list
-from batchyard.cli.console import Console, Failure, write_lines
-from batchyard.cli.options import Command, Option, Values, help_options
-from batchyard.cli.values import groups, nodes, one_of, users, words
+from batchyard.cli.console import Console, write_lines
+from batchyard.client.errors import Failure
+from batchyard.client.options import Option, OptionValues, help_options
+from batchyard.client.values import groups, nodes, one_of, users, words
 from batchyard.client.views.accounting_row import AccountingRow, TimeWindow
 from batchyard.client.views.context import ViewContext
 from batchyard.client.views.fields.accounting import ACCOUNTING_FIELDS
 from batchyard.client.views.job_selection import JobSelection, exact_ref, parse_refs
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.client.views.states import job_states
-from batchyard.conf.sizes import parse_count
-from batchyard.conf.times import format_time, parse_duration, parse_time
+from batchyard.conf.values.sizes import parse_count
+from batchyard.conf.values.times import format_time, parse_duration, parse_time
 from batchyard.sched.model.calls import History, ReadPayload
 from batchyard.sched.model.replies import Jobs, Payload, Refused
 
@@ -63,7 +65,7 @@ def _flags(text: str) -> tuple[str, ...]:
 def _list(
     name: str, short: str, value: str, help: str, parse: Callable[[str], object] = words, *aliases: str
 ) -> Option:
-    return Option(name, short, value, help, parse, adds=True, aliases=aliases)
+    return Option(name, short, value, help, parse, accumulates=True, aliases=aliases)
 
 
 def _help(command: Command) -> Iterator[str]:
@@ -71,7 +73,7 @@ def _help(command: Command) -> Iterator[str]:
     for option in command.options:
         head = f"-{option.short}, --{option.name}:" if option.short else f"    --{option.name}:"
         reason = f"not supported: {option.refused}" if option.refused else f"no effect: {option.no_effect}"
-        yield f"    {head:<22}{option.value:<11}{option.help or reason}"
+        yield f"    {head:<22}{option.metavar:<11}{option.help or reason}"
     yield from ("", command.epilogue)
 
 
@@ -115,7 +117,7 @@ COMMAND = Command(
         Option("use-local-uid", no_effect="the recorded uids are this cluster's own"),
         _list("user", "u", "USERS", "only jobs of these users", _users, "uid"),
         _list("wckeys", "W", "KEYS", "only jobs with these workload keys"),
-        Option("whole-hetjob", value="yes|no", bare="yes", refused="there are no heterogeneous jobs"),
+        Option("whole-hetjob", metavar="yes|no", implicit_value="yes", refused="there are no heterogeneous jobs"),
         *REPORT_OPTIONS,
         *query.query_options("SACCT"),
         *help_options("h"),
@@ -170,7 +172,7 @@ def main(argv: list[str], console: Console) -> int:
     return 0
 
 
-def _field_names(values: Values) -> list[str]:
+def _field_names(values: OptionValues) -> list[str]:
     chosen = [
         name
         for option in values
@@ -179,7 +181,7 @@ def _field_names(values: Values) -> list[str]:
     return chosen or list(words(os.environ.get("SACCT_FORMAT") or _DEFAULT))
 
 
-def chosen_window(values: Values, now: float) -> TimeWindow:
+def chosen_window(values: OptionValues, now: float) -> TimeWindow:
     by_state = bool(values.get("state"))
     since: float = values.get("starttime", 0 if values.get("jobs") else now if by_state else parse_time("today", now))
     until: float = values.get("endtime", since if by_state and "starttime" in values else now)
@@ -188,7 +190,7 @@ def chosen_window(values: Values, now: float) -> TimeWindow:
     return TimeWindow(int(since), int(until))
 
 
-def _history(values: Values, window: TimeWindow) -> History:
+def _history(values: OptionValues, window: TimeWindow) -> History:
     everyone = "allusers" in values or values.get("jobs") or os.getuid() == 0
     return History(
         jobs=tuple({ref.id for ref in values.get("jobs", ())}),
@@ -200,7 +202,7 @@ def _history(values: Values, window: TimeWindow) -> History:
     )
 
 
-def _passes(view: JobView, values: Values, window: TimeWindow) -> bool:
+def _passes(view: JobView, values: OptionValues, window: TimeWindow) -> bool:
     job = view.job
     if values.get("state"):
         if not any(window.saw(job, state) for state in values["state"]):

@@ -5,13 +5,15 @@ import sys
 from collections.abc import Iterator
 
 from batchyard.cli.common import query
-from batchyard.cli.console import Console, Failure, printable
-from batchyard.cli.options import Command, Option, Values, help_options
-from batchyard.cli.values import format_job_ref, nodes, text, users, words
+from batchyard.cli.common.command import Command
+from batchyard.cli.console import Console, printable
+from batchyard.client.errors import Failure
+from batchyard.client.options import Option, OptionValues, help_options
+from batchyard.client.values import format_job_ref, nodes, text, users, words
 from batchyard.client.views.context import ViewContext
 from batchyard.client.views.job_selection import JobSelection, exact_ref, parse_refs
 from batchyard.client.views.states import LIVE, job_states
-from batchyard.conf.signals import parse_signal
+from batchyard.conf.values.signals import parse_signal
 from batchyard.sched.model.calls import JobFilter, Kill, ListJobs, Scope, UpdateJobs
 from batchyard.sched.model.feed import UNFINISHED_STATES
 from batchyard.sched.model.job import Job, JobRef, JobSpec
@@ -52,7 +54,7 @@ COMMAND = Command(
         Option("signal", "s", "SIGNAL", "send this signal, and do not cancel", parse_signal),
         Option("state", "t", "STATE", "only PENDING, RUNNING or SUSPENDED jobs", _states, variables=("SCANCEL_STATE",)),
         Option("user", "u", "USER", "only jobs of this user", users, variables=("SCANCEL_USER",)),
-        Option("verbose", "v", help="say what is being done", adds=True, variables=("SCANCEL_VERBOSE",)),
+        Option("verbose", "v", help="say what is being done", accumulates=True, variables=("SCANCEL_VERBOSE",)),
         Option("wckey", "", "KEY", "only jobs with this workload key", text, variables=("SCANCEL_WCKEY",)),
         query.CLUSTERS,
         *help_options(),
@@ -89,7 +91,7 @@ def main(argv: list[str], console: Console) -> int:
     return max([_report(*failure, filtered or signal is None, console) for failure in failures], default=0)
 
 
-def _check(values: Values, targets: tuple[JobRef, ...]) -> bool:
+def _check(values: OptionValues, targets: tuple[JobRef, ...]) -> bool:
     """Whether there is a filter. An empty one, as from an unset shell variable, must not match every job."""
     filters = [name for name in _FILTERS if name in values]
     if empty := [name for name in filters if not values[name]]:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from batchyard.cli.common import query
+from batchyard.cli.common.command import Command
 from batchyard.cli.console import Console, printable, write_lines
-from batchyard.cli.options import Command, Option, Values, help_options
+from batchyard.client.options import Option, OptionValues, help_options
 from batchyard.client.views.context import ViewContext
 from batchyard.client.views.data_parser import document
 from batchyard.client.views.data_parser.statistics import statistics
@@ -104,7 +105,7 @@ def main(argv: list[str], console: Console) -> int:
     return 0
 
 
-def _last_of(values: Values, *names: str) -> str:
+def _last_of(values: OptionValues, *names: str) -> str:
     return next((name for name in reversed(values) if name in names), "")
 
 

@@ -4,15 +4,16 @@ from collections.abc import Callable, Iterator
 
 from batchyard.cli.common import query
 from batchyard.cli.common.columns import parse_sort_order
+from batchyard.cli.common.command import Command
 from batchyard.cli.console import Console
-from batchyard.cli.options import Command, Option, Values, help_options
-from batchyard.cli.values import nodes, words
+from batchyard.client.options import Option, OptionValues, help_options
+from batchyard.client.values import nodes, words
 from batchyard.client.views.context import ViewContext
 from batchyard.client.views.field import Field, FieldTable, Order, sort_rows
 from batchyard.client.views.fields.node_group import APPROXIMATE, NODE_GROUP_FIELDS, TOTALS, NodeGroup
 from batchyard.client.views.states import node_states
-from batchyard.conf import hostlist
 from batchyard.conf.records import PartitionConf
+from batchyard.conf.values import hostlist
 from batchyard.sched.model.node import NodeInfo
 
 # By the option that chooses it: the format, the format with --long, and the order. {P} and {N} fit the longest name.
@@ -96,7 +97,7 @@ def _reservations(context: ViewContext, argv: list[str]) -> list[str]:
     return reservation.table(reservation.load(context), context)
 
 
-def _node_tests(values: Values) -> Iterator[Callable[[NodeInfo], bool]]:
+def _node_tests(values: OptionValues) -> Iterator[Callable[[NodeInfo], bool]]:
     if "states" in values:
         yield values["states"]
     elif not values.get("future"):
@@ -121,7 +122,7 @@ def _chosen(context: ViewContext) -> Iterator[NodeGroup]:
             yield NodeGroup(partition, [node for node in passing if name in node.partitions])
 
 
-def _grouped(chosen: list[NodeGroup], fields: list[Field[NodeGroup]], values: Values) -> list[NodeGroup]:
+def _grouped(chosen: list[NodeGroup], fields: list[Field[NodeGroup]], values: OptionValues) -> list[NodeGroup]:
     if "Node" in values:
         return [NodeGroup(group.partition, [node]) for group in chosen for node in group.nodes]
     loose = TOTALS if values.get("exact") else TOTALS + APPROXIMATE

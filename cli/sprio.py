@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from batchyard.cli.common import query
 from batchyard.cli.common.columns import ColumnLayout, parse_letter_format, parse_sort_order
-from batchyard.cli.console import Console, Failure, write_lines
-from batchyard.cli.options import Command, Option, Values, help_options
-from batchyard.cli.values import format_job_ref, users, words
+from batchyard.cli.common.command import Command
+from batchyard.cli.console import Console, write_lines
+from batchyard.client.errors import Failure
+from batchyard.client.options import Option, OptionValues, help_options
+from batchyard.client.values import format_job_ref, users, words
 from batchyard.client.views.context import ViewContext, user_name
 from batchyard.client.views.field import NULL, Field, FieldTable, sort_rows
 from batchyard.client.views.job_selection import JobSelection, parse_refs
@@ -22,14 +24,14 @@ COMMAND = Command(
     "Usage: sprio [OPTIONS]",
     (
         Option("format", "o", "FORMAT", "the columns, each %[.][WIDTH]LETTER", variables=("SPRIO_FORMAT",)),
-        Option("jobs", "j", "IDS", "only these jobs", parse_refs, adds=True),
+        Option("jobs", "j", "IDS", "only these jobs", parse_refs, accumulates=True),
         Option("long", "l", help="show every factor"),
         Option("noheader", "h", help="print no heading"),
         Option("norm", "n", help="show the factors before their weights"),
-        Option("partition", "p", "NAMES", "only in these partitions", words, adds=True),
+        Option("partition", "p", "NAMES", "only in these partitions", words, accumulates=True),
         Option("sibling", refused=query.NO_FEDERATION, variables=("SPRIO_SIBLING",)),
         Option("sort", "S", "LETTERS", "the order, with - for descending"),
-        Option("user", "u", "USERS", "only these users' jobs", users, adds=True, aliases=("users",)),
+        Option("user", "u", "USERS", "only these users' jobs", users, accumulates=True, aliases=("users",)),
         Option("weights", "w", help="show the weights, and no jobs"),
         *(option for option in query.query_options("SPRIO") if option.name not in ("json", "yaml")),
         *help_options(),
@@ -114,7 +116,7 @@ def main(argv: list[str], console: Console) -> int:
     return 0
 
 
-def _default_format(values: Values, settings: Settings) -> str:
+def _default_format(values: OptionValues, settings: Settings) -> str:
     long, norm = values.get("long"), values.get("norm")
     letters = [letter for letter, (_, _, weight) in _FACTORS.items() if long or getattr(settings, weight)]
     columns = ["%.15i %9r", *["%.8u"] * bool(long or "user" in values), *["%.8o"] * bool(long)]
@@ -147,7 +149,7 @@ def _weights(layout: ColumnLayout[Row], context: ViewContext) -> str:
     return layout.fill(*(cells.get(field.letter, "") for field in layout.fields))
 
 
-def _echo(values: Values) -> list[str]:
+def _echo(values: OptionValues) -> list[str]:
     asked = {
         "format": values.get("format"),
         "job_flag": str(int("jobs" in values)),

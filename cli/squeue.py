@@ -7,9 +7,11 @@ from msgspec.structs import replace
 
 from batchyard.cli.common import query
 from batchyard.cli.common.columns import ColumnLayout, parse_sort_order
-from batchyard.cli.console import Console, Failure
-from batchyard.cli.options import Command, Option, Values, help_options
-from batchyard.cli.values import nodes, users, words
+from batchyard.cli.common.command import Command
+from batchyard.cli.console import Console
+from batchyard.client.errors import Failure
+from batchyard.client.options import Option, OptionValues, help_options
+from batchyard.client.values import nodes, users, words
 from batchyard.client.views.context import ViewContext
 from batchyard.client.views.field import Field, Order, sort_rows
 from batchyard.client.views.fields.job import JOB_FIELDS, PER_TASK
@@ -18,7 +20,7 @@ from batchyard.client.views.job_selection import JobSelection, parse_refs
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.client.views.states import job_states
 from batchyard.conf.location import short_hostname
-from batchyard.conf.times import parse_seconds
+from batchyard.conf.values.times import parse_seconds
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListPlans
 from batchyard.sched.model.feed import UNFINISHED_STATES
 from batchyard.sched.model.job import Job, JobState
@@ -50,7 +52,7 @@ COMMAND = Command(
         Option("expand-patterns", help="fill in %j and the like in file names"),
         Option("Format", "O", "FIELDS", "the fields, each NAME[:[.][WIDTH][SUFFIX]]", variables=("SQUEUE_FORMAT2",)),
         Option("format", "o", "FORMAT", "the fields, each %[.][WIDTH]LETTER", variables=("SQUEUE_FORMAT",)),
-        Option("jobs", "j", "IDS", "only these jobs", parse_refs, bare="", adds=True),
+        Option("jobs", "j", "IDS", "only these jobs", parse_refs, implicit_value="", accumulates=True),
         Option(
             "licenses", "L", "NAMES", "only jobs that ask for these licences", words, variables=("SQUEUE_LICENSES",)
         ),
@@ -79,7 +81,7 @@ COMMAND = Command(
         ),
         Option("start", help="show when and where pending jobs are expected to start"),
         Option("states", "t", "STATES", "only these states, or all", job_states, variables=("SQUEUE_STATES",)),
-        Option("steps", "s", "IDS", "list steps: all, or these", parse_refs, bare="", adds=True),
+        Option("steps", "s", "IDS", "list steps: all, or these", parse_refs, implicit_value="", accumulates=True),
         Option(
             "user", "u", "USERS", "only jobs of these users", users, aliases=("users",), variables=("SQUEUE_USERS",)
         ),
@@ -205,7 +207,7 @@ def _order(context: ViewContext) -> Order[JobView]:
     return [(by_tier if field.name.startswith("Priority") else field, descending) for field, descending in order]
 
 
-def _per_partition(view: JobView, values: Values) -> list[JobView]:
+def _per_partition(view: JobView, values: OptionValues) -> list[JobView]:
     names = view.partition.split(",")
     return [replace(view, partition=name) for name in names if name in (values.get("partition") or names)]
 

@@ -6,10 +6,11 @@ from math import inf
 from typing import NamedTuple
 
 from batchyard.cli.common import query
+from batchyard.cli.common.command import Command
 from batchyard.cli.common.report import REPORT_OPTIONS, ReportLayout, field_list
 from batchyard.cli.console import Console, printable, write_lines
-from batchyard.cli.options import Command, Option, Values, help_options
-from batchyard.cli.values import words
+from batchyard.client.options import Option, OptionValues, help_options
+from batchyard.client.values import words
 from batchyard.client.views.context import ViewContext, user_name
 from batchyard.client.views.data_parser import document
 from batchyard.client.views.field import Field, FieldTable
@@ -19,11 +20,11 @@ COMMAND = Command(
     "sshare",
     "Usage: sshare [OPTIONS]",
     (
-        Option("accounts", "A", "NAMES", "only these accounts", words, adds=True),
+        Option("accounts", "A", "NAMES", "only these accounts", words, accumulates=True),
         Option("all", "a", help="show every user, and not only you"),
         Option("long", "l", help="show more fields"),
         Option("partition", "m", help="show each association's partition"),
-        Option("users", "u", "USERS", "show these users", words, adds=True),
+        Option("users", "u", "USERS", "show these users", words, accumulates=True),
         Option("Users", "U", help="show only users, and no accounts"),
         *(option for option in REPORT_OPTIONS if option.name != "noconvert"),
         *(option for option in query.query_options("SSHARE") if option.name not in ("federation", "local")),
@@ -110,7 +111,7 @@ def main(argv: list[str], console: Console) -> int:
     return 0
 
 
-def _default_format(values: Values, classic: bool) -> list[str]:
+def _default_format(values: OptionValues, classic: bool) -> list[str]:
     long = "long" in values
     names = ["Account", "User", *["Partition"] * ("partition" in values), "RawShares", "NormShares", "RawUsage"]
     names += [*["NormUsage"] * long, "EffectvUsage", "FairShare"]

@@ -1,10 +1,12 @@
 """sstat: what running steps have used so far."""
 
 from batchyard.cli.common import query
+from batchyard.cli.common.command import Command
 from batchyard.cli.common.report import REPORT_OPTIONS, ReportLayout, field_list
-from batchyard.cli.console import Console, Failure, write_lines
-from batchyard.cli.options import Command, Option, help_options
-from batchyard.cli.values import format_job_ref
+from batchyard.cli.console import Console, write_lines
+from batchyard.client.errors import Failure
+from batchyard.client.options import Option, help_options
+from batchyard.client.values import format_job_ref
 from batchyard.client.views.accounting_row import AccountingRow
 from batchyard.client.views.context import ViewContext
 from batchyard.client.views.fields.accounting import STATUS_FIELDS
@@ -26,7 +28,7 @@ COMMAND = Command(
     "Usage: sstat [OPTIONS] -j JOB[.STEP][,...]",
     (
         Option("allsteps", "a", help="show all of a job's steps, and not only the first"),
-        Option("jobs", "j", "IDS", "the jobs or steps", parse_refs, adds=True),
+        Option("jobs", "j", "IDS", "the jobs or steps", parse_refs, accumulates=True),
         Option("pidformat", "i", refused="the nodes do not report process ids"),
         *REPORT_OPTIONS,
         query.VERBOSE,

@@ -17,8 +17,8 @@ from batchyard.client.public import Batch, Error, Event, Job, State, StrPath
 from batchyard.client.rpc_client import RpcClient as Connection
 from batchyard.client.transport.loop import EventLoop
 from batchyard.client.watch import JobKey, JobWatch, format_job_key, job_keys, look_up_jobs
-from batchyard.conf import ranges
 from batchyard.conf.location import conf_in, named_conf
+from batchyard.conf.values import ranges
 from batchyard.sched.model import calls
 from batchyard.sched.model import job as core
 from batchyard.sched.model.feed import UNFINISHED_STATES, JobChange

@@ -15,7 +15,7 @@ from batchyard.client import installation
 from batchyard.client.public import Batch, Error, StrPath
 from batchyard.client.transport.bulk import FLAG, Order, Receipt
 from batchyard.client.transport.codec import decoder, encode
-from batchyard.conf.ranges import format_ids
+from batchyard.conf.values.ranges import format_ids
 
 _decode = decoder(Receipt)
 

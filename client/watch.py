@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from batchyard.client.following import changes_query, newest_change
 from batchyard.client.rpc_client import RpcClient, Subscription
 from batchyard.client.transport.loop import EventLoop
-from batchyard.conf import ranges
+from batchyard.conf.values import ranges
 from batchyard.sched.model.calls import History
 from batchyard.sched.model.feed import JobChanges
 from batchyard.sched.model.job import Job, JobRef, JobState

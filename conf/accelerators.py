@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from batchyard.conf.records import Device, Record
 
 
-class Kind(Record, frozen=True):
+class AcceleratorKind(Record, frozen=True):
     name: str  # of the generic resource
     variable: str  # lists the devices that a process may use
     flag: str = ""  # of gres.conf; it tells the kinds of one name apart
@@ -19,18 +19,18 @@ class Kind(Record, frozen=True):
 _NO_SUCH_DEVICE = "9999"
 _HIP = "HIP_VISIBLE_DEVICES"
 
-NVIDIA = Kind(
+NVIDIA = AcceleratorKind(
     "gpu", "CUDA_VISIBLE_DEVICES", "nvidia_gpu_env", ("nvml", "nvidia"), True, (("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),)
 )
-AMD = Kind("gpu", "ROCR_VISIBLE_DEVICES", "amd_gpu_env", ("rsmi",), True)
-INTEL = Kind(
+AMD = AcceleratorKind("gpu", "ROCR_VISIBLE_DEVICES", "amd_gpu_env", ("rsmi",), True)
+INTEL = AcceleratorKind(
     *("gpu", "ZE_AFFINITY_MASK", "intel_gpu_env", ("oneapi",)),
     numbering=(("ZE_ENABLE_PCI_ID_DEVICE_ORDER", "1"), ("ZE_FLAT_DEVICE_HIERARCHY", "COMPOSITE")),
     none=_NO_SUCH_DEVICE,
 )
-OPENCL = Kind("gpu", "GPU_DEVICE_ORDINAL", "opencl_env", none="-1")
-NEURON = Kind("neuron", "NEURON_RT_VISIBLE_CORES", detectors=("nrt",), none=_NO_SUCH_DEVICE)
-TPU = Kind("tpu", "TPU_VISIBLE_CHIPS", detectors=("tpu",), none=_NO_SUCH_DEVICE)
+OPENCL = AcceleratorKind("gpu", "GPU_DEVICE_ORDINAL", "opencl_env", none="-1")
+NEURON = AcceleratorKind("neuron", "NEURON_RT_VISIBLE_CORES", detectors=("nrt",), none=_NO_SUCH_DEVICE)
+TPU = AcceleratorKind("tpu", "TPU_VISIBLE_CHIPS", detectors=("tpu",), none=_NO_SUCH_DEVICE)
 
 KINDS = (NVIDIA, AMD, INTEL, OPENCL, NEURON, TPU)
 DEVICE_NAMES = tuple(dict.fromkeys(kind.name for kind in KINDS))  # these have indexes even without a File
@@ -39,13 +39,13 @@ VARIABLES = (*(kind.variable for kind in KINDS), _HIP, "TPU_CHIPS_PER_HOST_BOUND
 TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}  # the only numbers of chips for one process
 
 
-def kinds_of(device: Device) -> list[Kind]:
+def kinds_of(device: Device) -> list[AcceleratorKind]:
     """Those that its flags name, or else all that it may be."""
     possible = [kind for kind in KINDS if kind.name == device.name]
     return [kind for kind in possible if kind.flag in device.flags] or possible
 
 
-def variables(node: Sequence[Device], visible: Sequence[Device], denied: Sequence[Device]) -> dict[str, str]:
+def visibility_variables(node: Sequence[Device], visible: Sequence[Device], denied: Sequence[Device]) -> dict[str, str]:
     """Names `visible` to their runtimes, which skip the `denied` when they count."""
     found: dict[str, str] = {}
     for kind in KINDS:
@@ -77,7 +77,7 @@ def _hip_variable(visible: Sequence[Device]) -> dict[str, str]:
     return {_HIP: ",".join(map(str, range(count)))} if count else {}
 
 
-def misfit(node: Sequence[Device], visible: Sequence[Device]) -> str:
+def unusable_reason(node: Sequence[Device], visible: Sequence[Device]) -> str:
     """Why one process cannot use these together, if it cannot."""
     chips = _chips(visible)
     usable = not chips or chips in (*TPU_BOUNDS, _chips(node))
@@ -88,11 +88,13 @@ def _chips(devices: Sequence[Device]) -> int:
     return sum(device.name == TPU.name for device in devices)
 
 
-def _named_by(kind: Kind, devices: Sequence[Device]) -> list[Device]:
+def _named_by(kind: AcceleratorKind, devices: Sequence[Device]) -> list[Device]:
     return [device for device in devices if kind in kinds_of(device) and "no_gpu_env" not in device.flags]
 
 
-def _variables(kind: Kind, devices: list[Device], present: list[Device], skipped: list[int]) -> dict[str, str]:
+def _variables(
+    kind: AcceleratorKind, devices: list[Device], present: list[Device], skipped: list[int]
+) -> dict[str, str]:
     devices.sort(key=lambda device: device.index)
     # A gap in the indexes is a card that the conf does not name. Confinement does not deny it, so the renumbering
     # counts it, but a runtime counts it only if the user may open it.

@@ -36,7 +36,7 @@ def boot_link() -> str:
     return os.path.join(_personal_root(), f".boot-{boot}-{os.stat('/proc/self/ns/net').st_ino}")
 
 
-def personal_folder() -> str:
+def personal_directory() -> str:
     """The folder of the cluster that starts by itself. A home may be shared between hosts, so each has its own."""
     try:
         name = os.readlink(boot_link())
@@ -55,16 +55,16 @@ def named_conf() -> str | None:
     return named or (SYSTEM_CONF if os.path.exists(SYSTEM_CONF) else None)
 
 
-def slurm_conf() -> str | None:
+def find_real_slurm_conf() -> str | None:
     """The conf of a Slurm cluster that this host belongs to, if there is one."""
     return next(filter(os.path.exists, _SLURM_CONFS), None)
 
 
 def find_conf() -> str:
-    return named_conf() or conf_in(personal_folder())
+    return named_conf() or conf_in(personal_directory())
 
 
-def installed(program: str) -> str:
+def installed_command(program: str) -> str:
     """Another program of the installation that this one belongs to."""
     return os.path.join(os.path.dirname(os.path.realpath(sys.argv[0])), program)
 
@@ -74,6 +74,6 @@ def socket_name(conf: str) -> str:
     return "batchyard/" + digest(os.fsencode(os.path.realpath(conf)), 12).hex()
 
 
-def warm_address(conf: str, uid: int) -> str:
+def forkserver_address(conf: str, uid: int) -> str:
     """Of the accelerator that this user runs for the cluster."""
     return f"\0{socket_name(conf)}/warm-{uid}"

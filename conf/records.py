@@ -3,7 +3,7 @@
 from decimal import Decimal
 from math import inf
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 Amount = int | Decimal  # of a generic resource; exact, also where it is a fraction
 Weights = tuple[tuple[str, float], ...]  # by TRES in lower case, such as "gres/gpu"; memory's is for a MiB
@@ -41,7 +41,7 @@ class Device(Record, frozen=True):
     mps: int = 0
 
 
-class Counter(Record, frozen=True):
+class GresCounter(Record, frozen=True):
     """A generic resource that is only counted."""
 
     name: str
@@ -64,7 +64,7 @@ class Hardware(Record, frozen=True, cache_hash=True):
     tmp_disk: int = 0
     features: tuple[str, ...] = ()
     devices: tuple[Device, ...] = ()
-    counters: tuple[Counter, ...] = ()
+    counters: tuple[GresCounter, ...] = ()
 
     @property
     def layout(self) -> tuple[int, int, int]:
@@ -96,7 +96,7 @@ class NodeConf(Record, frozen=True):
         return pattern.replace("%n", self.name).replace("%h", self.hostname)
 
 
-class Recipe(Record, frozen=True):
+class LaunchTemplate(Record, frozen=True):
     """How the nodes of a type are launched and terminated."""
 
     provider: str
@@ -113,7 +113,7 @@ class Recipe(Record, frozen=True):
 
 class NodeType(Record, frozen=True):
     name: str
-    recipe: Recipe
+    launch_template: LaunchTemplate = field(name="recipe")
     max_nodes: int
     min_nodes: int = 0
     idle_time: float = 300
@@ -121,23 +121,23 @@ class NodeType(Record, frozen=True):
     price: float = 0
 
 
-def name_stem(kind: str) -> str:
+def node_name_prefix(kind: str) -> str:
     """A type's nodes are this and a number: a100-1, and not a1001."""
     return kind + "-" * kind[-1].isdigit()
 
 
 class PowerAction(Record, frozen=True):
     name: str
-    words: tuple[str, ...]
+    argv: tuple[str, ...] = field(name="words")
     on_node: bool = False
 
 
-class NodeSet(Record, frozen=True):
+class NodeSetConf(Record, frozen=True):
     """Some nodes of the conf, and the dynamic ones that have any of these features."""
 
     name: str
     nodes: tuple[str, ...] = ()
-    joins: tuple[str, ...] = ()  # ANY_FEATURE takes them all
+    dynamic_features: tuple[str, ...] = field(default=(), name="joins")  # ANY_FEATURE takes them all
 
 
 class PartitionConf(Record, frozen=True):
@@ -178,8 +178,8 @@ class PartitionConf(Record, frozen=True):
     max_mem_per_node: int | None = None
     oversubscribe: str = "NO"  # or YES:jobs, FORCE:jobs
     over_time_limit: float | None = None  # None is the cluster's, and inf is unlimited
-    consumable: str = ""  # its SelectTypeParameters, in lower case
-    joins: tuple[str, ...] = ()  # as in NodeSet
+    select_parameters: str = field(default="", name="consumable")  # its SelectTypeParameters, in lower case
+    dynamic_features: tuple[str, ...] = field(default=(), name="joins")  # as in NodeSet
     power_down_on_idle: bool = False
     suspend_time: float | None = None  # for these three, None is the cluster's and inf is never
     suspend_timeout: float | None = None
@@ -342,6 +342,6 @@ class Config(Record, frozen=True):
     cgroup_shown: tuple[tuple[str, str], ...] = ()
     gres_types: tuple[str, ...] = ()  # not among the settings, which go to every srun: there may be thousands
     node_types: tuple[NodeType, ...] = ()
-    node_sets: tuple[NodeSet, ...] = ()  # with one for each type
+    node_sets: tuple[NodeSetConf, ...] = ()  # with one for each type
     power_actions: tuple[PowerAction, ...] = ()
     accepted_losses: tuple[str, ...] = ()  # AcceptLoss

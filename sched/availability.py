@@ -5,9 +5,9 @@ from zlib import crc32
 
 from msgspec.structs import replace
 
-from batchyard.conf.flags import number_in
-from batchyard.conf.ranges import format_ids
 from batchyard.conf.records import Config, NodeConf, Settings
+from batchyard.conf.values.integers import integer_parameter
+from batchyard.conf.values.ranges import format_ids
 from batchyard.sched.model.events import Note, SaveNode
 from batchyard.sched.model.node import NodeFacts, NodeStatus, Power
 from batchyard.sched.state.cluster import ClusterState
@@ -89,7 +89,7 @@ def objection(config: Config, node: NodeConf, facts: NodeFacts) -> str:
         return difference
     if facts.enforced is not None and (lacking := [key for key in constraints(config) if key not in facts.enforced]):
         return f"{UNCONSTRAINED} {', '.join(lacking)}"
-    percent = number_in(settings.controller_parameters, "node_reg_mem_percent", _MEMORY_PERCENT)
+    percent = integer_parameter(settings.controller_parameters, "node_reg_mem_percent", _MEMORY_PERCENT)
     least = node.hardware.memory * min(100, percent) / 100
     return shortfalls(settings, node, facts)[0] if 0 < facts.memory < least and _is_measured(settings, node) else ""
 

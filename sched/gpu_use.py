@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from batchyard.conf.sizes import format_memory
+from batchyard.conf.values.sizes import format_memory
 from batchyard.sched.availability import set_status
 from batchyard.sched.lifecycle import transitions
 from batchyard.sched.model.events import Note, Tell

@@ -8,9 +8,10 @@ from pathlib import Path
 from batchyard.cli.batchyard import daemons, logout, processes
 from batchyard.cli.batchyard.cluster_directory import ClusterDirectory
 from batchyard.cli.batchyard.processes import ClusterProcesses
-from batchyard.cli.console import Console, Failure
+from batchyard.cli.console import Console
+from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
-from batchyard.conf.location import boot_link, personal_folder, slurm_conf
+from batchyard.conf.location import boot_link, find_real_slurm_conf, personal_directory
 from batchyard.conf.records import Config
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import Job, JobState
@@ -23,9 +24,9 @@ _MAX_REPORTED = 10  # jobs
 
 def refuse_beside_slurm() -> None:
     """On a cluster's login host, a job that is meant for the cluster must not run on the spot, outside all limits."""
-    conf = slurm_conf()
+    conf = find_real_slurm_conf()
     if (
-        conf and not ClusterProcesses(ClusterDirectory(personal_folder())).daemons()
+        conf and not ClusterProcesses(ClusterDirectory(personal_directory())).daemons()
     ):  # one that is half running was asked for
         raise Failure(
             f"this host has {conf}, so no personal cluster starts by itself:"
@@ -38,7 +39,7 @@ def start(config: Config, console: Console) -> bool:
     absent = daemons.missing(config)
     if not absent:
         return daemons.start(config)
-    folder = ClusterDirectory(personal_folder())
+    folder = ClusterDirectory(personal_directory())
     _link_to_this_boot()
     placement = logout.placement()
     interrupted: list[Job] = []
@@ -58,7 +59,7 @@ def start(config: Config, console: Console) -> bool:
 
 def _link_to_this_boot() -> None:
     """So that commands go on finding this folder if the host's name changes."""
-    link, name = Path(boot_link()), os.path.basename(personal_folder())
+    link, name = Path(boot_link()), os.path.basename(personal_directory())
     if link.is_symlink():
         return
     with contextlib.suppress(OSError):  # on a file system without links, the name alone must do

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from batchyard.cli import launcher
-from batchyard.cli.console import Failure
 from batchyard.cli.entry import PROGRAMS
-from batchyard.conf.location import conf_in, installed
+from batchyard.client.errors import Failure
+from batchyard.conf.location import conf_in, installed_command
 
 DAEMONS = ("slurmctld", "slurmd", "sackd")
 _UNSPEAKABLE = '"#%[],\\\n'  # these mean something in a conf file's paths
@@ -50,11 +50,11 @@ def _write_command(path: Path) -> None:
     fresh.unlink(missing_ok=True)
     plain = len(sys.executable.split()) == 1 and len(os.fsencode(sys.executable)) < 120
     if path.name in PROGRAMS and plain and (packages / "batchyard").is_dir():
-        script = _LEAN.format(python=sys.executable, packages=str(packages), program=installed(path.name))
+        script = _LEAN.format(python=sys.executable, packages=str(packages), program=installed_command(path.name))
         fresh.write_bytes(os.fsencode(script))
         fresh.chmod(0o755)
     else:
-        fresh.symlink_to(installed(path.name))
+        fresh.symlink_to(installed_command(path.name))
     fresh.replace(path)
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from importlib import import_module
 
+from batchyard.cli.common.command import Command
 from batchyard.cli.entry import PROGRAMS
-from batchyard.cli.options import Command
 
 _BASH = """\
 _batchyard_{name}() {{
@@ -34,12 +34,10 @@ def script(shell: str, subcommands: list[str]) -> Iterator[str]:
     for command in slurm_commands():
         options = [option for option in command.options if not option.refused]
         if shell != "fish":
-            words = (f"--{option.name}" + "=" * bool(option.value and option.bare is None) for option in options)
+            words = (f"--{option.name}" + "=" * bool(option.requires_value) for option in options)
             yield _BASH.format(name=command.name, words=" ".join(words))
             continue
         for option in options:
             text = option.help.replace("\\", "").replace("'", "\\'")
-            flags = "".join(f" -s {letter}" for letter in option.short) + " -r" * bool(
-                option.value and option.bare is None
-            )
+            flags = "".join(f" -s {letter}" for letter in option.short) + " -r" * bool(option.requires_value)
             yield f"complete -c {command.name} -l {option.name}{flags} -d '{text}'"

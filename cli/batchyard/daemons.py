@@ -9,11 +9,11 @@ import psutil
 
 from batchyard.cli.batchyard import processes
 from batchyard.cli.batchyard.cluster_directory import ClusterDirectory
-from batchyard.cli.console import Failure
+from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
 from batchyard.conf.files.load import load, load_strictly
 from batchyard.conf.files.problems import ConfError
-from batchyard.conf.location import installed, personal_folder
+from batchyard.conf.location import installed_command, personal_directory
 from batchyard.conf.records import Config
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import Job, JobRef
@@ -43,7 +43,7 @@ def locked(folder: ClusterDirectory, timeout: float = -1) -> Iterator[None]:
 
 def _with_remedy(complaint: str, conf: str) -> str:
     """Only a variable can move the personal cluster's folder."""
-    personal = os.path.realpath(conf) == os.path.realpath(ClusterDirectory(personal_folder()).conf)
+    personal = os.path.realpath(conf) == os.path.realpath(ClusterDirectory(personal_directory()).conf)
     if personal and complaint.endswith(_UNFIT_FILE_SYSTEM):
         return f"{complaint}, by setting XDG_STATE_HOME"
     return complaint
@@ -119,7 +119,7 @@ def launch(config: Config, names: list[str], wrapper: Sequence[str] = ()) -> Non
     """All of these daemons, or none. `wrapper` is a command that executes the rest of its arguments."""
     starting = []
     for name in names:
-        program = [installed("slurmctld")] if name == CONTROLLER else [installed("slurmd"), "-N", name]
+        program = [installed_command("slurmctld")] if name == CONTROLLER else [installed_command("slurmd"), "-N", name]
         starting.append(
             subprocess.Popen(
                 [*wrapper, *program, "-f", config.path],

@@ -10,8 +10,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from batchyard.cli.console import Failure, printable
-from batchyard.conf.location import SYSTEM_CONF, installed
+from batchyard.cli.console import printable
+from batchyard.client.errors import Failure
+from batchyard.conf.location import SYSTEM_CONF, installed_command
 
 _MOST_PER_CPU = 2000  # MiB; the other machines may have less than this one
 
@@ -63,7 +64,9 @@ def write_starter(folder: Path, name: str) -> Iterator[str]:
     conf = folder / "slurm.conf"
     if os.path.lexists(conf):
         raise Failure(f"{conf} exists already, so nothing was changed")
-    node = subprocess.run([installed("slurmd"), "-C"], stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+    node = subprocess.run(
+        [installed_command("slurmd"), "-C"], stdout=subprocess.PIPE, text=True, check=True
+    ).stdout.strip()
     facts = dict(pair.partition("=")[::2] for pair in node.split())
     memory = min(_MOST_PER_CPU, int(facts["RealMemory"]) // int(facts["CPUs"]))
     obstacles = _try_constraints()
@@ -88,8 +91,8 @@ def write_starter(folder: Path, name: str) -> Iterator[str]:
     if polling:
         yield "OverMemoryKill is on, in the place of ConstrainRAMSpace"
     place = "" if str(conf) == SYSTEM_CONF else f"SLURM_CONF={shlex.quote(str(conf))} "
-    commands = {command: place + shlex.quote(installed(command)) for command in ("batchyard", "sinfo")}
-    paths = {"bin": Path(installed("slurmd")).parent, "folder": folder, "parent": folder.parent}
+    commands = {command: place + shlex.quote(installed_command(command)) for command in ("batchyard", "sinfo")}
+    paths = {"bin": Path(installed_command("slurmd")).parent, "folder": folder, "parent": folder.parent}
     yield from _NEXT.format(**commands, **{key: shlex.quote(str(path)) for key, path in paths.items()}).splitlines()
 
 
@@ -109,7 +112,9 @@ def _devices_have_files(slurm_conf: str) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "slurm.conf").write_text(slurm_conf)
         Path(scratch, "gres.conf").write_text(_GRES_CONF)
-        listed = subprocess.run([installed("slurmd"), "-G", "-f", f"{scratch}/slurm.conf"], capture_output=True).stdout
+        listed = subprocess.run(
+            [installed_command("slurmd"), "-G", "-f", f"{scratch}/slurm.conf"], capture_output=True
+        ).stdout
     return all(b" File=" in line for line in listed.splitlines() if b" Index=" in line)
 
 
@@ -120,7 +125,7 @@ def _cgroup_conf(obstacles: dict[str, str]) -> str:
 
 def closed_folder() -> Path | None:
     """One that keeps other users from this installation, as root's home does."""
-    needed = Path(installed("sbatch")), Path(sys.executable).resolve(), Path(__file__).resolve()
+    needed = Path(installed_command("sbatch")), Path(sys.executable).resolve(), Path(__file__).resolve()
     return next((each for path in needed for each in path.parents if not each.stat().st_mode & stat.S_IXOTH), None)
 
 

@@ -18,8 +18,9 @@ from batchyard.cli.batchyard import units as systemd
 from batchyard.cli.batchyard.cluster_directory import DAEMONS, ClusterDirectory, VirtualNodes
 from batchyard.cli.batchyard.personal import announce, describe_machine, prepare_personal
 from batchyard.cli.batchyard.processes import ClusterProcesses
-from batchyard.cli.console import Console, Failure, printable, write_lines
-from batchyard.conf.location import SYSTEM_CONF, conf_in, find_conf, named_conf, personal_folder
+from batchyard.cli.console import Console, printable, write_lines
+from batchyard.client.errors import Failure
+from batchyard.conf.location import SYSTEM_CONF, conf_in, find_conf, named_conf, personal_directory
 
 _folder_option = click.option(
     "--dir", "path", metavar="DIR", help="The cluster's folder.  [default: your personal cluster's]"
@@ -77,8 +78,8 @@ def up(
     With no options it is your personal cluster, on this machine's real hardware. A folder that already holds a
     cluster starts again as it was, unless options describe it anew; then none of its earlier options are kept.
     """
-    folder = ClusterDirectory(path or personal_folder())
-    personal = folder.path == Path(personal_folder()).resolve()
+    folder = ClusterDirectory(path or personal_directory())
+    personal = folder.path == Path(personal_directory()).resolve()
     virtual = any(value is not None for value in shape.values())
     if os.getuid() == 0:
         os.umask(0o022)  # root's cluster serves every user, whose commands read its conf
@@ -120,7 +121,7 @@ def _require_stopped(folder: ClusterDirectory) -> None:
 @click.pass_obj
 def down(console: Console, path: str | None) -> None:
     """Stop a cluster. Running jobs are cancelled; pending ones wait for its next start."""
-    folder = ClusterDirectory(path or personal_folder())
+    folder = ClusterDirectory(path or personal_directory())
     if not shutdown.stop(folder) and path:
         raise Failure(f"{folder.path} holds no cluster")
     with contextlib.suppress(FileNotFoundError):  # a relative SLURM_CONF, in a working folder that has been deleted

@@ -12,9 +12,10 @@ from collections import Counter
 
 from batchyard.cli.batchyard import autostart, daemons
 from batchyard.cli.batchyard.cluster_directory import ClusterDirectory
-from batchyard.cli.console import Console, Failure
+from batchyard.cli.console import Console
+from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
-from batchyard.conf.location import installed, personal_folder
+from batchyard.conf.location import installed_command, personal_directory
 from batchyard.conf.records import Config
 from batchyard.sched.model.calls import ListNodes
 from batchyard.sched.model.replies import Nodes
@@ -28,7 +29,7 @@ _NODE_LINE = re.compile(
 
 def _detect() -> str:
     """This machine's node line. The user sees slurmd's warnings as they come, since a driver may be slow."""
-    done = subprocess.run([installed("slurmd"), "-C"], stdout=subprocess.PIPE, text=True)
+    done = subprocess.run([installed_command("slurmd"), "-C"], stdout=subprocess.PIPE, text=True)
     if done.returncode:
         raise Failure("this machine's hardware could not be detected")
     return done.stdout.strip()
@@ -135,7 +136,7 @@ def announce(folder: ClusterDirectory, config: Config, console: Console) -> None
 
 def start_personal_cluster(console: Console) -> None:
     autostart.refuse_beside_slurm()
-    folder = ClusterDirectory(personal_folder())
+    folder = ClusterDirectory(personal_directory())
     with daemons.locked(folder):
         prepare_personal(folder, console)
         config = daemons.read(folder)

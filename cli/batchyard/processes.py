@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from batchyard.cli.batchyard.cluster_directory import DAEMONS, ClusterDirectory
-from batchyard.cli.console import Failure
+from batchyard.client.errors import Failure
 
 PATIENCE = 30  # seconds
 _SUPERVISOR_MODULE = "batchyard.daemon.slurmstepd.slurmstepd"

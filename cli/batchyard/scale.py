@@ -9,9 +9,9 @@ import msgspec
 
 from batchyard.cli.console import printable, write_lines
 from batchyard.client.rpc_client import RpcClient
-from batchyard.conf.gres import parse_gres
-from batchyard.conf.sizes import format_amount, parse_memory
-from batchyard.conf.times import format_time
+from batchyard.conf.values.gres import parse_gres
+from batchyard.conf.values.sizes import format_amount, parse_memory
+from batchyard.conf.values.times import format_time
 from batchyard.sched.model.elastic import Bundle, RequestCapacity, Scaling, ShowScaling
 from batchyard.sched.model.replies import Done
 from batchyard.sched.model.resources import Request

@@ -16,10 +16,10 @@ import psutil
 from batchyard.cli.batchyard import daemons, processes
 from batchyard.cli.batchyard.cluster_directory import ClusterDirectory
 from batchyard.cli.batchyard.processes import ClusterProcesses
-from batchyard.cli.console import Failure
+from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
-from batchyard.conf import hostlist
 from batchyard.conf.records import Config
+from batchyard.conf.values import hostlist
 from batchyard.sched.model import calls
 from batchyard.sched.model.elastic import WindDown
 from batchyard.sched.model.node import CONTROLLER

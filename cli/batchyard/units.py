@@ -3,14 +3,14 @@
 import re
 from pathlib import Path
 
-from batchyard.cli.console import Failure
-from batchyard.conf.location import installed
+from batchyard.client.errors import Failure
+from batchyard.conf.location import installed_command
 
 FOLDER = "/etc/systemd/system"
 
 
 def unit(daemon: str, conf: str) -> str:
-    command = " ".join(map(_word, (installed(daemon), "-D", "-f", conf)))
+    command = " ".join(map(_word, (installed_command(daemon), "-D", "-f", conf)))
     return Path(__file__).with_name(f"{daemon}.service").read_text().format(command=command)
 
 

@@ -6,7 +6,7 @@ from typing import Generic
 
 from msgspec import Struct
 
-from batchyard.cli.console import Failure
+from batchyard.client.errors import Failure
 from batchyard.client.views.field import Field, FieldTable, Order, R
 
 _DEFAULT_WIDTH = 20

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from batchyard.cli.common.columns import ColumnLayout, parse_letter_format, parse_named_format
-from batchyard.cli.console import Console, Failure, write_lines
-from batchyard.cli.options import Command, Option, Values
-from batchyard.cli.values import at_least, one_of, words
+from batchyard.cli.common.command import Command
+from batchyard.cli.console import Console, write_lines
+from batchyard.client.errors import Failure
+from batchyard.client.options import Option, OptionValues
+from batchyard.client.values import at_least, one_of, words
 from batchyard.client.views.context import ViewContext
 from batchyard.client.views.field import FieldTable, R
 from batchyard.sched.model.replies import Refused
@@ -17,7 +19,7 @@ NO_BURST_BUFFERS = "there are no burst buffers"
 DATA_PARSERS = ("v0.0.42", "v0.0.43", "v0.0.44", "v0.0.45")  # they agree on the fields that we give
 
 CLUSTERS = Option("clusters", "M", "NAMES", "all, or this cluster's name", words, variables=("SLURM_CLUSTERS",))
-VERBOSE = Option("verbose", "v", help="say what is being done", adds=True)
+VERBOSE = Option("verbose", "v", help="say what is being done", accumulates=True)
 LISTING_OPTIONS = (
     Option("hide", help="leave out hidden partitions, as is the default"),
     Option("iterate", "i", "SECONDS", "print again at this interval", at_least(1)),
@@ -33,14 +35,14 @@ def query_options(prefix: str) -> tuple[Option, ...]:
     return (
         CLUSTERS,
         Option("federation", refused=NO_FEDERATION, variables=(f"{prefix}_FEDERATION",)),
-        Option("json", "", "PARSER", "print whole records as JSON", parser, bare=""),
+        Option("json", "", "PARSER", "print whole records as JSON", parser, implicit_value=""),
         Option("local", help="show this cluster only, as is always so", variables=(f"{prefix}_LOCAL",)),
         VERBOSE,
-        Option("yaml", value="PARSER", bare="latest", refused="use --json, which YAML readers accept"),
+        Option("yaml", metavar="PARSER", implicit_value="latest", refused="use --json, which YAML readers accept"),
     )
 
 
-def parse(command: Command, argv: list[str], console: Console) -> tuple[Values, list[str]]:
+def parse(command: Command, argv: list[str], console: Console) -> tuple[OptionValues, list[str]]:
     values, operands = command.parse(argv, console)
     if values.get("json") == "list":
         write_lines(DATA_PARSERS)
@@ -63,7 +65,7 @@ def reported_as(prefix: str, console: Console) -> Iterator[None]:
         raise Failure(refused.detail) from None
 
 
-def chosen_layout(values: Values, table: FieldTable[R], default: str) -> ColumnLayout[R]:
+def chosen_layout(values: OptionValues, table: FieldTable[R], default: str) -> ColumnLayout[R]:
     """The last of -o and -O counts."""
     for name in reversed(values):
         if name in ("format", "Format") and values[name]:
@@ -79,7 +81,7 @@ def preamble(context: ViewContext, layout: ColumnLayout[R]) -> list[str]:
     return [*stamp, *([f"CLUSTER: {context.name}"] if values.get("clusters") else []), layout.heading()]
 
 
-def repeat(values: Values, listing: Callable[[], list[str]]) -> int:
+def repeat(values: OptionValues, listing: Callable[[], list[str]]) -> int:
     write_lines(listing())
     while "iterate" in values:
         write_lines([""])

@@ -4,13 +4,15 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Generic
 
-from batchyard.cli.console import Failure
-from batchyard.cli.options import Option, Values
-from batchyard.cli.values import words
+from batchyard.client.errors import Failure
+from batchyard.client.options import Option, OptionValues
+from batchyard.client.values import words
 from batchyard.client.views.field import Field, FieldTable, R
 
 REPORT_OPTIONS = (
-    Option("format", "o", "FIELDS", "the fields, each NAME or NAME%[-]WIDTH", words, adds=True, aliases=("fields",)),
+    Option(
+        "format", "o", "FIELDS", "the fields, each NAME or NAME%[-]WIDTH", words, accumulates=True, aliases=("fields",)
+    ),
     Option("helpformat", "e", help="list the fields"),
     Option("noconvert", help="leave sizes in the unit that they were recorded in"),
     Option("noheader", "n", help="print no heading"),
@@ -20,7 +22,7 @@ REPORT_OPTIONS = (
 
 
 class ReportLayout(Generic[R]):
-    def __init__(self, names: Iterable[str], table: FieldTable[R], values: Values) -> None:
+    def __init__(self, names: Iterable[str], table: FieldTable[R], values: OptionValues) -> None:
         self._columns = [column for name in names for column in _columns(name, table)]
         self._headed = not values.get("noheader")
         self._parsable = "parsable" in values or "parsable2" in values

@@ -15,7 +15,8 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from batchyard.cli import caller, launcher
+from batchyard.cli import launcher
+from batchyard.cli.common import caller
 from batchyard.cli.entry import PROGRAMS, fill_closed_streams, run
 from batchyard.client.transport import job_namespace
 from batchyard.client.transport.channel import peer_credentials, peer_groups
@@ -170,7 +171,7 @@ def _take_over(sock: socket.socket, pid: int, declined: list[str]) -> list[str] 
     os.environb.clear()
     os.environb.update(environ)
     time.tzset()
-    sys.argv, caller.launcher = argv, pid
+    sys.argv, caller.launcher_pid = argv, pid
     sys.stdin = open(0, closefd=False, errors="surrogateescape")  # noqa: SIM115  with nothing of the last command's
     return argv
 

@@ -18,7 +18,7 @@ from batchyard.client.transport.workers import WorkerPool
 
 CHILDREN_PER_USER = 256  # further commands run in their own process
 _PATIENCE = 2500  # milliseconds; a child runs as its last caller, whom it should not outstay by much
-_ALSO = ("batchyard.cli.scontrol.entities", "batchyard.cli.help")
+_ALSO = ("batchyard.cli.scontrol.entities", "textwrap")
 
 
 def _serve(conf: str, declined: list[str]) -> None:

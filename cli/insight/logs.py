@@ -6,13 +6,14 @@ import select
 import click
 from msgspec.structs import replace
 
-from batchyard.cli.console import Console, Failure, printable
+from batchyard.cli.console import Console, printable
 from batchyard.cli.insight.output import output_paths
 from batchyard.cli.insight.tail import Tail
 from batchyard.cli.insight.wait import ending, named_jobs, tell_of_absence
-from batchyard.cli.values import format_job_ref
+from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.transport.loop import EventLoop
+from batchyard.client.values import format_job_ref
 from batchyard.client.watch import JobKey, JobWatch, format_job_key, has_ended
 from batchyard.sched.model.calls import History
 from batchyard.sched.model.job import Job, JobRef, JobState, Kind

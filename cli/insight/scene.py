@@ -8,9 +8,9 @@ from msgspec import Struct
 from batchyard.client.views.context import ViewContext
 from batchyard.client.views.job_view import JobView
 from batchyard.client.views.states import node_state
-from batchyard.conf import hostlist, ranges
-from batchyard.conf.gres import SHARED_GRES
 from batchyard.conf.records import Device
+from batchyard.conf.values import hostlist, ranges
+from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import NodeInfo
 from batchyard.sched.model.resources import Holding

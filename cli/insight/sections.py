@@ -14,7 +14,7 @@ from batchyard.cli.insight.drawing import UNKNOWN, Bar, amount, bars, brief, fig
 from batchyard.cli.insight.scene import Gpu, Node, Scene, User, by_urgency, gpu_count, names
 from batchyard.client.views.job_view import JobView
 from batchyard.client.views.states import JOB_CODES
-from batchyard.conf.times import format_elapsed
+from batchyard.conf.values.times import format_elapsed
 
 ALERT = "bold black on yellow"
 _WIDE = 100  # columns, from which there is room for more

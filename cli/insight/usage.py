@@ -16,16 +16,17 @@ import click
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from batchyard.cli import values
-from batchyard.cli.console import Failure, printable
+from batchyard.cli.console import printable
 from batchyard.cli.insight.drawing import UNKNOWN, Bar, Terminal, bars, brief, figures, grid, percent, text, words
 from batchyard.cli.insight.tally import Resource, Run, Tally, run_within
 from batchyard.cli.insight.wait import named_jobs
+from batchyard.client import values
+from batchyard.client.errors import Failure
 from batchyard.client.views.accounting_row import TimeWindow
 from batchyard.client.views.context import ViewContext
 from batchyard.client.views.job_selection import JobSelection
 from batchyard.client.views.job_view import JobView
-from batchyard.conf.times import format_time, parse_time
+from batchyard.conf.values.times import format_time, parse_time
 from batchyard.sched.model.calls import History
 from batchyard.sched.model.job import JobRef
 

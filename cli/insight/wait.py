@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 
 import click
 
-from batchyard.cli.console import Failure, printable, write_lines
+from batchyard.cli.console import printable, write_lines
+from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.transport.loop import EventLoop
 from batchyard.client.views.job_selection import parse_refs

@@ -10,11 +10,12 @@ from collections.abc import Iterable, Iterator
 
 import click
 
-from batchyard.cli.console import Failure, printable, write_lines
+from batchyard.cli.console import printable, write_lines
 from batchyard.cli.insight import why_ended
 from batchyard.cli.insight.wait import named_jobs
+from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
-from batchyard.conf.times import format_elapsed, format_time
+from batchyard.conf.values.times import format_elapsed, format_time
 from batchyard.sched.model.explanations import Explain, Explanation, Line
 from batchyard.sched.model.job import JobRef, JobState
 from batchyard.sched.model.replies import BAD_JOB, Refused

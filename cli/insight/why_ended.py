@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator
 
 from batchyard.cli.insight.output import output_paths
 from batchyard.cli.insight.tail import last_state
-from batchyard.cli.values import format_job_ref
 from batchyard.client.rpc_client import RpcClient
+from batchyard.client.values import format_job_ref
 from batchyard.client.views.context import user_name
 from batchyard.client.views.job_selection import JobSelection
-from batchyard.conf import ranges
-from batchyard.conf.sizes import format_memory
-from batchyard.conf.times import format_elapsed, format_time
+from batchyard.conf.values import ranges
+from batchyard.conf.values.sizes import format_memory
+from batchyard.conf.values.times import format_elapsed, format_time
 from batchyard.sched.explain.words import BECAUSE, few, hosts, id_of
 from batchyard.sched.model.calls import History
 from batchyard.sched.model.explanations import Explanation, Line

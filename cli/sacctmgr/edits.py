@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Sequence
 
-from batchyard.cli.console import Failure, printable, write_lines
+from batchyard.cli.console import printable, write_lines
 from batchyard.cli.sacctmgr.syntax import clauses, term
 from batchyard.cli.scontrol.session import CommandSession
+from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import new_token
 from batchyard.sched.model.accounts import Edit, EditAccounts, Edited, Entity, Verb
 from batchyard.sched.policy.accounts.editing import FORMS

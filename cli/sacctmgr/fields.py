@@ -7,9 +7,9 @@ from batchyard.cli.sacctmgr.rows import Book, Row
 from batchyard.cli.sacctmgr.syntax import LEGACY
 from batchyard.client.views.field import Field, FieldTable
 from batchyard.client.views.units import SizeFormat
-from batchyard.conf import hostlist
 from batchyard.conf.records import Amount
-from batchyard.conf.times import format_duration
+from batchyard.conf.values import hostlist
+from batchyard.conf.values.times import format_duration
 from batchyard.sched.policy.accounts.attributes import ASSOCIATION_LIMITS, QOS_FLAGS, QOS_LIMITS
 
 RPC_VERSION = 11520  # Slurm 26.05's

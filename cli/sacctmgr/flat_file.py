@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from batchyard.cli.console import Failure
 from batchyard.cli.sacctmgr.edits import commit, parse_edit
 from batchyard.cli.sacctmgr.rows import Book
 from batchyard.cli.sacctmgr.syntax import spelt, unquoted
 from batchyard.cli.scontrol.session import CommandSession
-from batchyard.cli.values import text
-from batchyard.conf.sizes import format_amount
-from batchyard.conf.times import format_duration
+from batchyard.client.errors import Failure
+from batchyard.client.values import text
+from batchyard.conf.values.sizes import format_amount
+from batchyard.conf.values.times import format_duration
 from batchyard.sched.model.accounts import ROOT, Association, Edit, Entity, Level, Limits, Qos, Term, Verb
 
 _LARGEST_FILE = 16 << 20

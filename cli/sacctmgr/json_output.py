@@ -7,8 +7,8 @@ from typing import Any
 from batchyard.cli.sacctmgr.fields import RPC_VERSION
 from batchyard.cli.sacctmgr.rows import Book, Row
 from batchyard.client.views.data_parser.document import JsonObject, number
-from batchyard.conf import hostlist
 from batchyard.conf.records import Amount
+from batchyard.conf.values import hostlist
 from batchyard.sched.model.accounts import PARENT_SHARES, Association, Limits
 
 _UNLIMITED = {"set": False, "infinite": True, "number": 0}

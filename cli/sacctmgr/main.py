@@ -4,12 +4,14 @@ from collections.abc import Callable
 from functools import partial
 
 from batchyard.cli.common import query
+from batchyard.cli.common.command import Command
 from batchyard.cli.common.interactive import run_commands
-from batchyard.cli.console import Console, Failure, write_lines
-from batchyard.cli.options import Command, Option, help_options
+from batchyard.cli.console import Console, write_lines
 from batchyard.cli.sacctmgr import edits, flat_file, show
 from batchyard.cli.sacctmgr.syntax import spelt
 from batchyard.cli.scontrol.session import CommandSession, unsupported
+from batchyard.client.errors import Failure
+from batchyard.client.options import Option, help_options
 from batchyard.sched.model.accounts import Entity, Verb
 from batchyard.sched.model.calls import Ping
 from batchyard.sched.model.replies import Done, Refused
@@ -91,7 +93,7 @@ def _ping(session: CommandSession) -> None:
 
 def _answer(question: str, _: CommandSession) -> None:
     try:
-        COMMAND.answer_questions({question: 1})
+        COMMAND.exit_if_help_requested({question: 1})
     except SystemExit:
         return
 

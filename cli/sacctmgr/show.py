@@ -4,14 +4,15 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from batchyard.cli.common.report import ReportLayout
-from batchyard.cli.console import Failure, printable, write_lines
+from batchyard.cli.console import printable, write_lines
 from batchyard.cli.sacctmgr import fields, json_output, rows
 from batchyard.cli.sacctmgr.rows import Book, Row, Where
 from batchyard.cli.sacctmgr.syntax import clauses, full_name, spelt, term
 from batchyard.cli.scontrol.session import CommandSession
+from batchyard.client.errors import Failure
 from batchyard.client.views.data_parser import document
 from batchyard.client.views.field import FieldTable
-from batchyard.conf.times import format_time
+from batchyard.conf.values.times import format_time
 from batchyard.sched.model.accounts import Association, Entity
 from batchyard.sched.policy.accounts.editing import CONDITIONS
 from batchyard.sched.policy.accounts.selection import keys

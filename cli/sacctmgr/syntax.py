@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from batchyard.cli.console import Failure
-from batchyard.cli.values import text
+from batchyard.client.errors import Failure
+from batchyard.client.values import text
 from batchyard.sched.model.accounts import Term
 from batchyard.sched.policy.accounts.attributes import QOS_LIMITS, items
 

@@ -4,14 +4,15 @@ import os
 import sys
 import time
 
-from batchyard.cli.console import Failure, printable, write_lines
+from batchyard.cli.console import printable, write_lines
 from batchyard.cli.scontrol.session import CommandRejected, CommandSession, abbreviated, job_list, unsupported
-from batchyard.cli.values import text
+from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
+from batchyard.client.values import text
 from batchyard.client.views.context import ViewContext
 from batchyard.client.views.job_selection import exact_ref
-from batchyard.conf import hostlist
-from batchyard.conf.times import format_duration, format_time
+from batchyard.conf.values import hostlist
+from batchyard.conf.values.times import format_duration, format_time
 from batchyard.conf.version import SLURM_VERSION
 from batchyard.sched.model.calls import Act, Action, JobFilter, Notify, ReadPayload, Reconfigure, Shutdown
 from batchyard.sched.model.job import JobRef

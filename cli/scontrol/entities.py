@@ -5,18 +5,19 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from batchyard.cli.console import Failure, printable, write_lines
+from batchyard.cli.console import printable, write_lines
 from batchyard.cli.scontrol import paragraphs as blocks
 from batchyard.cli.scontrol.key_value_layout import paragraphs
 from batchyard.cli.scontrol.session import CommandSession
+from batchyard.client.errors import Failure
 from batchyard.client.views.context import ViewContext
 from batchyard.client.views.fields import reservation as booked
 from batchyard.client.views.job_selection import JobSelection, parse_refs
 from batchyard.client.views.job_view import JobView, StepView
-from batchyard.conf import hostlist
 from batchyard.conf.location import short_hostname
-from batchyard.conf.sizes import format_amount
-from batchyard.conf.times import format_time
+from batchyard.conf.values import hostlist
+from batchyard.conf.values.sizes import format_amount
+from batchyard.conf.values.times import format_time
 from batchyard.conf.version import SLURM_VERSION
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListLicenses
 from batchyard.sched.model.job import Job

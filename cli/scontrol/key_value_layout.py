@@ -6,7 +6,7 @@ from typing import Generic
 from msgspec.structs import replace
 
 from batchyard.client.views.field import Field, FieldTable, R
-from batchyard.conf.times import format_duration, format_elapsed
+from batchyard.conf.values.times import format_duration, format_elapsed
 
 
 class KeyValueLayout(Generic[R]):

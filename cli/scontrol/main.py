@@ -6,12 +6,14 @@ from functools import partial
 from typing import NamedTuple
 
 from batchyard.cli.common import query
+from batchyard.cli.common.command import Command, format_help
 from batchyard.cli.common.interactive import run_commands
-from batchyard.cli.console import Console, Failure, write_lines
-from batchyard.cli.options import Command, Option, help_options
+from batchyard.cli.console import Console, write_lines
 from batchyard.cli.scontrol import actions
 from batchyard.cli.scontrol.session import CommandRejected, CommandSession, abbreviated, unsupported
 from batchyard.cli.scontrol.show import show
+from batchyard.client.errors import Failure
+from batchyard.client.options import Option, help_options
 from batchyard.sched.model.calls import Action
 from batchyard.sched.model.replies import Refused
 
@@ -113,9 +115,7 @@ REFUSED_VERBS = {
 
 
 def _help(command: Command) -> Iterator[str]:
-    from batchyard.cli import help
-
-    yield from (*help.full(command), "", "Valid <COMMAND> values are:")
+    yield from (*format_help(command), "", "Valid <COMMAND> values are:")
     yield from (f"  {f'{name} {verb.operands}':<35} {verb.help}" for name, verb in VERBS.items())
     yield from ("", "Without a command, commands are read from stdin, where !! repeats the last.")
 

@@ -11,10 +11,10 @@ from batchyard.client.views.fields.node import NODE_FIELDS, partition_tres
 from batchyard.client.views.fields.step import STEP_FIELDS
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.client.views.units import Tres, format_holdings, gres_name
-from batchyard.conf import hostlist
-from batchyard.conf.ranges import format_ids
 from batchyard.conf.records import PartitionConf, TopologyUnit
-from batchyard.conf.sizes import format_amount
+from batchyard.conf.values import hostlist
+from batchyard.conf.values.ranges import format_ids
+from batchyard.conf.values.sizes import format_amount
 from batchyard.sched.model.node import NodeInfo
 from batchyard.sched.model.resources import Placement, Share, ones
 

@@ -5,9 +5,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from batchyard.cli.common import query
-from batchyard.cli.console import Console, Failure
-from batchyard.cli.options import Values
-from batchyard.cli.values import format_job_ref
+from batchyard.cli.console import Console
+from batchyard.client.errors import Failure
+from batchyard.client.options import OptionValues
+from batchyard.client.values import format_job_ref
 from batchyard.client.views.context import ViewContext
 from batchyard.client.views.job_selection import parse_refs
 from batchyard.sched.model.calls import AnyCall, JobFilter, ListJobs
@@ -23,7 +24,7 @@ class CommandRejected(Exception):
 
 @dataclass
 class CommandSession:
-    values: Values
+    values: OptionValues
     console: Console
     argv: list[str]
 

@@ -5,10 +5,11 @@ import sys
 from collections.abc import Callable
 
 from batchyard.cli.common import query
-from batchyard.cli.console import Failure, printable, write_lines
+from batchyard.cli.console import printable, write_lines
 from batchyard.cli.scontrol.session import CommandRejected, CommandSession, abbreviated, unsupported
-from batchyard.cli.values import node_file, text
-from batchyard.conf import hostlist
+from batchyard.client.errors import Failure
+from batchyard.client.values import node_file, text
+from batchyard.conf.values import hostlist
 
 REFUSED = {
     "assoc_mgr": "use `sacctmgr show` for the limits, and `sshare -l` for the usage",

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from batchyard.cli.scontrol import update_node, update_reservation
 from batchyard.cli.scontrol.session import CommandRejected, CommandSession, Pairs, abbreviated, unsupported
 from batchyard.cli.scontrol.update_job import update_jobs, update_steps
-from batchyard.cli.values import text
+from batchyard.client.values import text
 from batchyard.sched.model.calls import DeletePartition, UpdatePartition
 
 _REMOVABLE = ("PartitionName", "ReservationName", "NodeName")

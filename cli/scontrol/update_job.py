@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from batchyard.cli.common import query
-from batchyard.cli.console import Failure
 from batchyard.cli.scontrol.session import (
     CommandRejected,
     CommandSession,
@@ -16,12 +15,13 @@ from batchyard.cli.scontrol.session import (
     not_updatable,
     unsupported,
 )
-from batchyard.cli.submit import parsers
-from batchyard.cli.values import boolean, integer, nodes, one_of, text, users, words
+from batchyard.client.errors import Failure
+from batchyard.client.submit import parsers
+from batchyard.client.values import boolean, integer, nodes, one_of, text, users, words
 from batchyard.client.views.job_selection import JobSelection, exact_ref
 from batchyard.client.views.states import LIVE
-from batchyard.conf.dependency import parse_dependencies
-from batchyard.conf.gres import parse_gres
+from batchyard.conf.values.dependency import parse_dependencies
+from batchyard.conf.values.gres import parse_gres
 from batchyard.sched.model.calls import JobFilter, UpdateJobs
 from batchyard.sched.model.filenames import NULL
 from batchyard.sched.model.job import Job, JobRef, JobSpec
@@ -59,10 +59,10 @@ _KEYS: dict[str, Setter] = {
     "Comment": _sets("comment"),
     "Contiguous": _sets("contiguous", boolean),
     "CPUsPerTask": _sets("cpus_per_task", parsers.count),
-    "Deadline": _sets("deadline", parsers.moment),
+    "Deadline": _sets("deadline", parsers.point_in_time),
     "Dependency": _sets("dependencies", parse_dependencies),
-    "EligibleTime": _sets("begin", parsers.moment),
-    "EndTime": _sets("end", parsers.moment),
+    "EligibleTime": _sets("begin", parsers.point_in_time),
+    "EndTime": _sets("end", parsers.point_in_time),
     "ExcNodeList": _sets("exclude", nodes),
     "Extra": _sets("extra"),
     "Features": _sets("constraint", parsers.constraint),
@@ -92,7 +92,7 @@ _KEYS: dict[str, Setter] = {
     "ReqThreads": _sets("threads_per_core", parsers.count),
     "Requeue": _sets("requeue", boolean),
     "ReservationName": _sets("reservation"),
-    "StartTime": _sets("begin", parsers.moment),
+    "StartTime": _sets("begin", parsers.point_in_time),
     "StdErr": _sets("stderr", os.fsencode),
     "StdIn": _sets("stdin", lambda value: os.fsencode(value) or NULL),
     "StdOut": _sets("stdout", os.fsencode),

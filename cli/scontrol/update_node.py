@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from batchyard.cli.console import Failure
 from batchyard.cli.scontrol.session import CommandRejected, CommandSession, Pairs, abbreviated, not_updatable
-from batchyard.cli.values import at_least, text, words
-from batchyard.conf import hostlist
+from batchyard.client.errors import Failure
+from batchyard.client.values import at_least, text, words
+from batchyard.conf.values import hostlist
 from batchyard.sched.model.calls import UpdateNodes
 from batchyard.sched.model.elastic import CreateNodes, DeleteNodes, UpdateExclusions
 

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from batchyard.cli.common import query
-from batchyard.cli.console import Failure, printable, write_lines
+from batchyard.cli.console import printable, write_lines
 from batchyard.cli.scontrol.session import CommandRejected, CommandSession, Pairs, abbreviated, unsupported
-from batchyard.cli.submit import parsers
-from batchyard.cli.values import at_least, groups, text, users, words
+from batchyard.client.errors import Failure
+from batchyard.client.submit import parsers
+from batchyard.client.values import at_least, groups, text, users, words
 from batchyard.client.views.context import group_name, user_name
-from batchyard.conf import hostlist
-from batchyard.conf.times import parse_duration, parse_seconds
+from batchyard.conf.values import hostlist
+from batchyard.conf.values.times import parse_duration, parse_seconds
 from batchyard.sched.model.replies import Done, Refused
 from batchyard.sched.model.reservations import (
     FLAGS,
@@ -118,13 +119,13 @@ _PLAIN: dict[str, Callable[[str], Fields]] = {
     "CoreCnt": lambda value: {"cores": _count(value)},
     "Comment": lambda value: {"comment": text(value)},
     "Duration": lambda value: {"duration": _duration(value)},
-    "EndTime": lambda value: {"end": parsers.moment(value)},
+    "EndTime": lambda value: {"end": parsers.point_in_time(value)},
     "Features": lambda value: {"features": parsers.constraint(value)},
     "Licenses": lambda value: {"licenses": _licenses(value)},
     "MaxStartDelay": lambda value: {"max_start_delay": _minutes(value)},
     "NodeCnt": lambda value: {"node_count": _count(value)},
     "PartitionName": lambda value: {"partition": text(value)},
-    "StartTime": lambda value: {"start": parsers.moment(value)},
+    "StartTime": lambda value: {"start": parsers.point_in_time(value)},
     "TRES": lambda value: _tres(value, per_node=False),
     "TRESPerNode": lambda value: _tres(value, per_node=True),
 }

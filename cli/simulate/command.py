@@ -6,10 +6,11 @@ import sys
 import click
 from msgspec import json
 
-from batchyard.cli.console import Failure, write_lines
+from batchyard.cli.console import write_lines
 from batchyard.cli.simulate import report
 from batchyard.cli.simulate.replay import Replay
 from batchyard.cli.simulate.trace import read_trace
+from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
 from batchyard.conf.files.load import load
 from batchyard.conf.files.problems import ConfError

@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 from batchyard.cli.console import printable
 from batchyard.cli.simulate.replay import Fate, Outcome
 from batchyard.conf.records import Config, Record
-from batchyard.conf.times import format_elapsed
+from batchyard.conf.values.times import format_elapsed
 
 SHORTEST = 10  # seconds; a shorter job's slowdown is worked out as if it ran this long
 _MOST_REFUSALS = 5

@@ -10,11 +10,11 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from batchyard.cli.console import Failure
-from batchyard.conf.gres import parse_gres
+from batchyard.client.errors import Failure
 from batchyard.conf.records import Record
-from batchyard.conf.sizes import parse_count, parse_memory
-from batchyard.conf.times import parse_seconds
+from batchyard.conf.values.gres import parse_gres
+from batchyard.conf.values.sizes import parse_count, parse_memory
+from batchyard.conf.values.times import parse_seconds
 from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.resources import Request
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from batchyard.cli.console import Console, Failure
-from batchyard.cli.submit.allocation import ENDING_SIGNALS, immediate_status
+from batchyard.cli.common.allocation import ENDING_SIGNALS, immediate_status
+from batchyard.cli.console import Console
+from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient, Subscription, new_token
 from batchyard.client.transport.loop import EventLoop
 from batchyard.sched.model.calls import CreateStep

@@ -2,14 +2,14 @@
 
 import os
 
-from batchyard.cli.submit.parsers import Fields
-from batchyard.cli.submit.spec import names_gpus, unrivalled
+from batchyard.client.submit.job_spec import names_gpus, unrivalled
+from batchyard.client.submit.parsers import RecordFields
 from batchyard.sched.model.job import Job
 
 _GPU_COUNTS = ("gres_per_job", "gpus_per_node", "gres_per_socket", "gres_per_task", "ntasks_per_gpu")
 
 
-def step_fields(ambient: Fields, explicit: Fields, job: Job) -> Fields:
+def step_fields(ambient: RecordFields, explicit: RecordFields, job: Job) -> RecordFields:
     dropped = {"name"}
     # The controller knows the job's own nodes and GPUs, and gives a step as many of them as it can use.
     if ambient.get("min_nodes") == len(job.placement):

@@ -4,17 +4,18 @@ import os
 
 from msgspec.structs import replace
 
-from batchyard.cli.console import Console, Failure
+from batchyard.cli.console import Console
 from batchyard.cli.srun import step as records
 from batchyard.cli.srun.grant import Grant
 from batchyard.cli.srun.local import LocalStreams, StepConsole
 from batchyard.cli.srun.session import Session
 from batchyard.cli.srun.step import Invocation
 from batchyard.cli.srun.supervisors import Supervisors
+from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.transport.codec import encode
 from batchyard.client.transport.loop import EventLoop
-from batchyard.conf import ranges
+from batchyard.conf.values import ranges
 from batchyard.sched.model import environment
 from batchyard.sched.model.job import Exit
 from batchyard.sched.model.replies import JobUpdate

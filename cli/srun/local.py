@@ -9,8 +9,9 @@ import tty
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from batchyard.cli.console import Console, Failure
-from batchyard.cli.submit.parsers import Fields
+from batchyard.cli.console import Console
+from batchyard.client.errors import Failure
+from batchyard.client.submit.parsers import RecordFields
 from batchyard.client.transport.loop import EventLoop
 from batchyard.client.transport.program import Program, StreamRoute
 from batchyard.client.transport.step_io import DEFAULT_PIPE_SIZE, STDERR, STDIN, STDOUT, enlarge_pipe
@@ -22,7 +23,7 @@ _CHUNK = 64 << 10
 _BACKGROUND_PAUSE = 0.2
 
 
-def modes(fields: Fields) -> list[bytes]:
+def modes(fields: RecordFields) -> list[bytes]:
     """Standard error follows standard output, unless it is told otherwise."""
     stdout = fields.get("stdout", b"")
     return [fields.get("stdin", b""), stdout, fields.get("stderr") or stdout]
@@ -38,7 +39,7 @@ def route(mode: bytes, ntasks: int) -> StreamRoute:
 
 
 class LocalStreams:
-    def __init__(self, loop: EventLoop, fields: Fields, terminal: int | None) -> None:
+    def __init__(self, loop: EventLoop, fields: RecordFields, terminal: int | None) -> None:
         self._loop, self._fields, self._terminal = loop, fields, terminal
         self._fds = [terminal, terminal, 2] if terminal else [0, 1, 2]
         self._widened: set[int] = set()

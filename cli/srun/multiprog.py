@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Iterator
 
-from batchyard.cli.console import Failure
-from batchyard.cli.submit.directives.script import as_utf8
-from batchyard.conf import ranges
+from batchyard.client.errors import Failure
+from batchyard.client.submit.directives.script import as_utf8
+from batchyard.conf.values import ranges
 
 _MAX_FILE = 1 << 20
 # Single quotes and backslashes protect blanks and %t. As in Slurm, double quotes are ordinary characters.

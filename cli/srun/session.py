@@ -5,15 +5,15 @@ import time
 from functools import partial
 
 from batchyard.cli.console import Console
-from batchyard.cli.options import Values
 from batchyard.cli.srun.grant import Grant
 from batchyard.cli.srun.local import LocalStreams, window_size
 from batchyard.cli.srun.pmi import PmiServer
 from batchyard.cli.srun.supervisors import Supervisors
+from batchyard.client.options import OptionValues
 from batchyard.client.transport import step_io
 from batchyard.client.transport.loop import Callback, EventLoop
-from batchyard.conf.ranges import format_ids
 from batchyard.conf.records import Settings
+from batchyard.conf.values.ranges import format_ids
 from batchyard.sched.model.job import SUCCESS, Exit, JobState
 from batchyard.sched.model.step import OUT_OF_MEMORY, Step, step_label, worst
 
@@ -37,7 +37,7 @@ class Session:
         self,
         loop: EventLoop,
         console: Console,
-        values: Values,
+        values: OptionValues,
         settings: Settings,
         grant: Grant,
         supervisors: Supervisors,

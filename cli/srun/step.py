@@ -5,15 +5,16 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from batchyard.cli import caller
-from batchyard.cli import values as parse
-from batchyard.cli.console import Console, Failure
-from batchyard.cli.options import Values
+from batchyard.cli.common import caller
+from batchyard.cli.console import Console
 from batchyard.cli.srun import local, mpi
 from batchyard.cli.srun.multiprog import MultiProg
-from batchyard.cli.submit import inheritance
-from batchyard.cli.submit.parsers import Fields
-from batchyard.cli.submit.spec import record, request_of, submit_line, working_folder
+from batchyard.client import values as parse
+from batchyard.client.errors import Failure
+from batchyard.client.options import OptionValues
+from batchyard.client.submit import inheritance
+from batchyard.client.submit.job_spec import record, request_of, submit_line, working_folder
+from batchyard.client.submit.parsers import RecordFields
 from batchyard.client.transport.program import Program, SrunAddress, StreamRoute
 from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Settings
@@ -32,8 +33,8 @@ class Invocation:
     """What srun was asked to do."""
 
     argv: list[str]
-    values: Values
-    fields: Fields
+    values: OptionValues
+    fields: RecordFields
     operands: list[str]
     programs: MultiProg | None
     own_job: bool

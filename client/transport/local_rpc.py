@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from msgspec import Struct, field
 
 from batchyard.client.transport.channel import connect, peer_credentials
-from batchyard.conf.location import conf_in, personal_folder, slurm_conf, socket_name
+from batchyard.conf.location import conf_in, find_real_slurm_conf, personal_directory, socket_name
 from batchyard.sched.model.replies import UNREACHABLE, AnyAnswer, Refused
 
 
@@ -67,8 +67,8 @@ def connect_to_local_daemon(conf: str) -> socket.socket:
         if _trusted(peer_credentials(sock)[1], conf):
             return sock
         sock.close()
-    if conf == conf_in(personal_folder()):
-        if other := slurm_conf():
+    if conf == conf_in(personal_directory()):
+        if other := find_real_slurm_conf():
             raise Unreachable(
                 f"set SLURM_CONF={other} to use this host's cluster, or run `batchyard up` to start your own"
             )

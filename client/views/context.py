@@ -6,8 +6,8 @@ import pwd
 import time
 from functools import cache, cached_property
 
-from batchyard.cli.console import Failure
-from batchyard.cli.options import Values
+from batchyard.client.errors import Failure
+from batchyard.client.options import OptionValues
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.views.units import SizeFormat
 from batchyard.conf.records import PartitionConf
@@ -34,7 +34,7 @@ def group_name(gid: int) -> str:
 
 
 class ViewContext:
-    def __init__(self, values: Values, cluster: RpcClient | None = None) -> None:
+    def __init__(self, values: OptionValues, cluster: RpcClient | None = None) -> None:
         self.values, self.cluster, self.now = values, cluster or RpcClient(), time.time()
         self.units = SizeFormat(not values.get("noconvert"), values.get("units", "").upper())
         self.forecasts: dict[int, Forecast] = {}

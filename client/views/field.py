@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct
 
 from batchyard.cli.console import printable
-from batchyard.conf.times import format_elapsed, format_time
+from batchyard.conf.values.times import format_elapsed, format_time
 
 R = TypeVar("R")
 NULL = "(null)"

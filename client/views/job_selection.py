@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from batchyard.cli.values import job_refs
-from batchyard.conf import ranges
+from batchyard.client.values import job_refs
+from batchyard.conf.values import ranges
 from batchyard.sched.model.filenames import SLUID_DIGITS, SLUID_RUN_BITS
 from batchyard.sched.model.job import Job, JobRef
 from batchyard.sched.model.replies import Jobs

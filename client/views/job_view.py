@@ -6,12 +6,11 @@ import posixpath
 from msgspec import Struct
 from msgspec.structs import replace
 
-from batchyard.cli.values import words
+from batchyard.client.values import words
 from batchyard.client.views.context import ViewContext, group_name, user_name
 from batchyard.client.views.units import Tres, gres_name, license_tres, placement_tres, tres
-from batchyard.conf import hostlist, ranges
-from batchyard.conf.gres import format_gres
-from batchyard.conf.licenses import format_licenses
+from batchyard.conf.values import hostlist, ranges
+from batchyard.conf.values.gres import format_gres, format_licenses
 from batchyard.sched.allocator.demand import Minimum, minimum
 from batchyard.sched.model.filenames import expand
 from batchyard.sched.model.job import Job, JobState, Kind

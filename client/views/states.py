@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from batchyard.cli.values import words
+from batchyard.client.values import words
 from batchyard.sched.model.node import NodeInfo
 
 # Scripts filter by states that no job here reaches, so all of Slurm's are known.

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from batchyard.conf.gres import SHARED_GRES
-from batchyard.conf.ranges import format_ids
 from batchyard.conf.records import Amount, Gres, Record
-from batchyard.conf.sizes import format_amount
+from batchyard.conf.values.gres import SHARED_GRES
+from batchyard.conf.values.ranges import format_ids
+from batchyard.conf.values.sizes import format_amount
 from batchyard.sched.model.resources import Holding, Placement
 
 _UNITS = ("", "K", "M", "G", "T", "P")

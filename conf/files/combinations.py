@@ -2,13 +2,13 @@
 
 import os
 
-from batchyard.conf import hostlist
 from batchyard.conf.files.global_keys.parameters import MEMORY_MEASURES
 from batchyard.conf.files.keys import Values
 from batchyard.conf.files.problems import Place, Report
 from batchyard.conf.files.support import loss
 from batchyard.conf.files.values import is_off
 from batchyard.conf.records import Config, PartitionConf
+from batchyard.conf.values import hostlist
 
 
 def classify_combinations(config: Config, values: Values, report: Report) -> None:

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from batchyard.conf import hostlist
 from batchyard.conf.accelerators import DEVICE_NAMES
 from batchyard.conf.files.global_keys.setting_keys import gres_name
 from batchyard.conf.files.keys import Key, Pair, Table, Values
 from batchyard.conf.files.problems import Report, did_you_mean
 from batchyard.conf.files.values import HOSTS, MAX_16, NAME, Kind, choice, choices, ids, integer, split
-from batchyard.conf.gres import parse_gres
-from batchyard.conf.integers import bounded
-from batchyard.conf.records import Amount, Counter, Device, Record
-from batchyard.conf.sizes import format_count, parse_count, parse_memory
+from batchyard.conf.records import Amount, Device, GresCounter, Record
+from batchyard.conf.values import hostlist
+from batchyard.conf.values.gres import parse_gres
+from batchyard.conf.values.integers import check_range
+from batchyard.conf.values.sizes import format_count, parse_count, parse_memory
 
 MAX_DEVICES = 1024  # of one name on one node
 _SHARES = {"shard": "shards", "mps": "mps"}  # the parts of a GPU, and the fields of Device that count them
@@ -101,7 +101,7 @@ class GresConf:
             self._entries[""].append(Entry(Device(entry.device.name, flags=flags), (), 0))
 
 
-def parse_offers(text: str) -> tuple[Counter, ...]:
+def parse_offers(text: str) -> tuple[GresCounter, ...]:
     """A node's `Gres=name[:type][:no_consume]:count,...`."""
     counts: dict[tuple[str, str, bool], Amount] = {}
     for item in filter(str.strip, text.split(",")):
@@ -110,11 +110,11 @@ def parse_offers(text: str) -> tuple[Counter, ...]:
         for gres in parse_gres(":".join(kept)):
             identity = gres_name(gres.name), gres.type, kept != words
             counts[identity] = counts.get(identity, 0) + gres.count
-            bounded(int(counts[identity]))
-    return tuple(Counter(name, type, count, free) for (name, type, free), count in counts.items() if count)
+            check_range(int(counts[identity]))
+    return tuple(GresCounter(name, type, count, free) for (name, type, free), count in counts.items() if count)
 
 
-def format_offers(offers: Iterable[Counter]) -> str:
+def format_offers(offers: Iterable[GresCounter]) -> str:
     return ",".join(
         ":".join(filter(None, (offer.name, offer.type, "no_consume" * offer.no_consume, format_count(offer.count))))
         for offer in offers
@@ -122,12 +122,12 @@ def format_offers(offers: Iterable[Counter]) -> str:
 
 
 def equip(
-    offers: Sequence[Counter], entries: Sequence[Entry], detected: bool
-) -> tuple[tuple[Device, ...], tuple[Counter, ...]]:
+    offers: Sequence[GresCounter], entries: Sequence[Entry], detected: bool
+) -> tuple[tuple[Device, ...], tuple[GresCounter, ...]]:
     """A node's devices and counters. With `detected`, the node finds the GPUs that gres.conf leaves out."""
     devices: list[Device] = []
-    counters: list[Counter] = []
-    by_name: dict[str, tuple[list[Counter], list[Entry]]] = defaultdict(lambda: ([], []))
+    counters: list[GresCounter] = []
+    by_name: dict[str, tuple[list[GresCounter], list[Entry]]] = defaultdict(lambda: ([], []))
     for offer in offers:
         by_name[offer.name][0].append(offer)
     for entry in entries:
@@ -181,7 +181,7 @@ def _described(entries: Sequence[Entry]) -> Iterator[Device]:
             yield replace(device, files=files)
 
 
-def _choose(wanted: Sequence[Counter], entries: Sequence[Entry], detected: bool) -> list[Device]:
+def _choose(wanted: Sequence[GresCounter], entries: Sequence[Entry], detected: bool) -> list[Device]:
     """The first devices of gres.conf that fit what the node offers, in the order of their files."""
     if sum(offer.count for offer in wanted) > MAX_DEVICES:
         raise ValueError(f"a node has at most {MAX_DEVICES} devices of one name")

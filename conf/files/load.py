@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from batchyard.conf import hostlist
 from batchyard.conf.files import syntax
 from batchyard.conf.files.cgroup import CGROUP
 from batchyard.conf.files.combinations import classify_combinations
@@ -26,6 +25,7 @@ from batchyard.conf.files.reader import Reader
 from batchyard.conf.files.support import Label, harmless, loss
 from batchyard.conf.files.topology import build_topology, check_tree
 from batchyard.conf.records import CgroupConf, Config, NodeConf, Settings
+from batchyard.conf.values import hostlist
 
 _FRONT_END = Table(
     "slurm.conf", "FrontendName", *retired("FrontendName", loss("batch scripts run on the job's first node"))

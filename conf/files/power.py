@@ -6,13 +6,13 @@ from math import inf
 
 from msgspec.structs import replace
 
-from batchyard.conf import hostlist
 from batchyard.conf.files.global_keys.parameters import NO_REBOOTS, NODE_FEATURES, RECONFIG
 from batchyard.conf.files.keys import Key, Pair, Table, Values, parameters
 from batchyard.conf.files.problems import Report
 from batchyard.conf.files.support import harmless, loss
 from batchyard.conf.files.values import HOSTS, LIST, NAME, SECONDS, Kind, ceiling, choice, choices, split
 from batchyard.conf.records import NodeConf, PowerAction
+from batchyard.conf.values import hostlist
 
 _EXCLUSION = re.compile(r"((?:[^:\[]|\[[^\]]*\])+)(?::(\d{1,9})(?:,|$)|$)")
 _EXCLUDABLE = choices(

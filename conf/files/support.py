@@ -10,7 +10,7 @@ from enum import StrEnum
 from functools import cache
 from typing import NamedTuple
 
-from batchyard.conf.integers import is_digits
+from batchyard.conf.values.integers import is_digits
 
 
 class Label(StrEnum):

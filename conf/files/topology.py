@@ -6,12 +6,12 @@ from graphlib import CycleError, TopologicalSorter
 
 from msgspec.structs import replace
 
-from batchyard.conf import hostlist
 from batchyard.conf.files.keys import Key, Pair, Table
 from batchyard.conf.files.problems import Limit, Place, Report, did_you_mean
 from batchyard.conf.files.support import harmless
 from batchyard.conf.files.values import HOSTS, NAME, NUMBER, Kind, integer, split
 from batchyard.conf.records import Config, TopologyUnit
+from batchyard.conf.values import hostlist
 
 TREE = "topology/tree"
 _FILE = "topology.conf"

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from batchyard.conf import hostlist, ranges, sizes, times
 from batchyard.conf.files.problems import did_you_mean
-from batchyard.conf.integers import LARGEST, is_digits, whole
+from batchyard.conf.values import hostlist, ranges, sizes, times
+from batchyard.conf.values.integers import MAX_INTEGER, is_digits, parse_whole_number
 
 NULL = "(null)"
 MAX_16 = 65533  # Slurm keeps the two highest values of each width for "unset" and "unlimited"
@@ -46,7 +46,7 @@ def integer(text: str, low: int = 0, high: int = MAX_32) -> int:
     match = _NUMBER.fullmatch(text)
     if not match:
         raise ValueError(f"{text!r} is not a whole number")
-    value = (int(match[1], 16) if match[1] else whole(match[2])) * (1024 if match[3] else 1)
+    value = (int(match[1], 16) if match[1] else parse_whole_number(match[2])) * (1024 if match[3] else 1)
     if not low <= value <= high:
         raise ValueError(f"{text} is not between {low} and {high}")
     return value
@@ -72,7 +72,7 @@ def limit(unit: str = "", unset: str = "UNLIMITED") -> Kind:
 def allowance(unset: str) -> Kind:
     """MiB, or None for 0 and UNLIMITED."""
     return Kind(
-        lambda text: None if text.lower() in _UNLIMITED else integer(text, high=LARGEST) or None,
+        lambda text: None if text.lower() in _UNLIMITED else integer(text, high=MAX_INTEGER) or None,
         lambda value: unset if value is None else str(value),
         _mebibytes,
     )
@@ -156,7 +156,11 @@ def _gpu_share(text: str) -> Decimal:
 
 
 def _level(text: str) -> str:
-    return _LEVELS[min(whole(text), len(_LEVELS) - 1)] if is_digits(text) else str(choice(*_LEVELS).parse(text))
+    return (
+        _LEVELS[min(parse_whole_number(text), len(_LEVELS) - 1)]
+        if is_digits(text)
+        else str(choice(*_LEVELS).parse(text))
+    )
 
 
 def _name(text: str) -> str:
@@ -179,7 +183,7 @@ FLAGS = Kind(flags)
 HOSTS = Kind(lambda text: tuple(hostlist.expand(text)))
 NUMBER = limit()
 SECONDS = limit(" sec", "INFINITE")
-MEBIBYTES = number(high=LARGEST)._replace(mend=_mebibytes)
+MEBIBYTES = number(high=MAX_INTEGER)._replace(mend=_mebibytes)
 PERCENT = Kind(_percent, "{:.1f}%".format, lambda text: text[:-1] if text.endswith("%") else None)
 GPU_SHARE = Kind(_gpu_share, lambda share: NULL if share is None else f"{share.normalize():f}")
 LEVEL = Kind(_level, str)

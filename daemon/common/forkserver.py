@@ -7,7 +7,7 @@ import sys
 
 from batchyard.client.transport.channel import listen
 from batchyard.client.transport.loop import EventLoop
-from batchyard.conf.location import warm_address
+from batchyard.conf.location import forkserver_address
 from batchyard.conf.records import Config
 
 _RETRY = 10  # seconds
@@ -38,7 +38,7 @@ class ForkServerManager:
                 return
             self._end()  # it was stopped, and every command would wait for it in vain
         try:
-            listener = listen(warm_address(self._config.path, os.getuid()))
+            listener = listen(forkserver_address(self._config.path, os.getuid()))
         except OSError:
             return
         argv = [sys.executable, "-P", "-X", "utf8", "-m", "batchyard.cli.forkserver.server", self._config.path]

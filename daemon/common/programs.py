@@ -9,7 +9,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from math import inf
 
-from batchyard.conf.location import installed
+from batchyard.conf.location import installed_command
 from batchyard.daemon.common.process import log
 
 _LONGEST_OUTPUT, _LONGEST_COMPLAINT = 1 << 22, 300
@@ -67,4 +67,7 @@ def run_in_background(
 
 def cluster_variables(conf: str) -> dict[str, str]:
     """The variables under which a program finds this cluster, and its commands."""
-    return {"SLURM_CONF": conf, "PATH": f"{os.path.dirname(installed('slurmd'))}:{os.environ.get('PATH', os.defpath)}"}
+    return {
+        "SLURM_CONF": conf,
+        "PATH": f"{os.path.dirname(installed_command('slurmd'))}:{os.environ.get('PATH', os.defpath)}",
+    }

@@ -6,7 +6,7 @@ from functools import partial
 
 from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.records import Settings
-from batchyard.conf.times import format_duration
+from batchyard.conf.values.times import format_duration
 from batchyard.daemon.common import programs
 from batchyard.daemon.common.process import log
 from batchyard.daemon.common.threads import ThreadPool

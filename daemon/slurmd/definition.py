@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from batchyard.conf.files.load import load_node
 from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Config, NodeConf
-from batchyard.conf.times import parse_seconds
+from batchyard.conf.values.times import parse_seconds
 from batchyard.daemon.common.process import FatalError, log
 from batchyard.daemon.slurmd import hardware
 from batchyard.daemon.slurmd.node_setup import find_node

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from batchyard.conf import ranges
 from batchyard.conf.accelerators import DETECTED, KINDS
 from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Config, Device, Hardware, NodeConf
+from batchyard.conf.values import ranges
 from batchyard.daemon.common.process import log
 from batchyard.daemon.slurmd.detection import history, limits, listed, matching, prober, system, visibility
 from batchyard.daemon.slurmd.detection.detected import DeviceScan
@@ -77,7 +77,7 @@ def devices_of(node: NodeConf, config: Config | None = None) -> tuple[Device, ..
 
 def with_stand_in_files(node: NodeConf, config: Config) -> NodeConf:
     """Gives the made-up devices of a Provider=local node an empty file each, which ConstrainDevices can then hide."""
-    local = any(kind.name == node.type and kind.recipe.provider == "local" for kind in config.node_types)
+    local = any(kind.name == node.type and kind.launch_template.provider == "local" for kind in config.node_types)
     if not (local and config.cgroup.constrain_devices and node.autodetect == "off"):
         return node
     folder = Path(node.path(config.settings.spool_dir), "dev")

@@ -7,7 +7,7 @@ import psutil
 from msgspec.structs import replace
 
 from batchyard.conf.files.topology import switches_above
-from batchyard.conf.location import installed
+from batchyard.conf.location import installed_command
 from batchyard.conf.records import Config, Device, NodeConf
 from batchyard.daemon.common.process import FatalError, log
 from batchyard.daemon.slurmd import hardware, systemd_scope
@@ -146,7 +146,7 @@ def _link_commands(spool: str) -> str:
     folder = os.path.join(spool, "bin")
     os.makedirs(folder, exist_ok=True)
     for command in _COMMANDS.split():
-        link, target = os.path.join(folder, command), installed(command)
+        link, target = os.path.join(folder, command), installed_command(command)
         if os.path.realpath(link) != target:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(link)

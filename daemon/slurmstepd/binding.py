@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from batchyard.conf.binding import Binding, parse_cpu_binding, parse_tres_binding
-from batchyard.conf.gres import SHARED_GRES
 from batchyard.conf.records import Amount
+from batchyard.conf.values.binding import Binding, parse_cpu_binding, parse_tres_binding
+from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.daemon.slurmstepd.context import NodeContext
 from batchyard.sched.model.device_variables import global_id, held_parts
 from batchyard.sched.model.resources import Part, Request, Share, ones

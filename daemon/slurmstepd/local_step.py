@@ -10,8 +10,8 @@ from functools import cached_property
 from batchyard.client.transport.codec import decoder
 from batchyard.client.transport.program import Program, StreamRoute
 from batchyard.conf import accelerators
-from batchyard.conf.binding import parse_cpu_binding, parse_tres_binding
 from batchyard.conf.records import Device
+from batchyard.conf.values.binding import parse_cpu_binding, parse_tres_binding
 from batchyard.daemon.slurmstepd import binding
 from batchyard.daemon.slurmstepd.context import MARKER, SCRIPT, NodeContext, step_directory_name
 from batchyard.sched.model import environment, memory_fraction
@@ -182,7 +182,7 @@ class LocalStep:
                 kind = self.context.devices[mine[0].device].name if mine else name
                 ids = global_ids(self.context.devices, mine, kind)
                 yield f"{name}-bind: {who}: {'GPUs' if kind == 'gpu' else kind} {ids or 'none'}"
-        if misfit := accelerators.misfit(self.context.devices, devices_of(self.context.devices, parts)):
+        if misfit := accelerators.unusable_reason(self.context.devices, devices_of(self.context.devices, parts)):
             yield f"slurmstepd: warning: {who} has {misfit}"
 
     def _hook(self) -> Task:

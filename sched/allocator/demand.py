@@ -7,9 +7,9 @@ from math import ceil
 from msgspec import Struct
 from msgspec.structs import replace
 
-from batchyard.conf.constraint import parse_constraint
-from batchyard.conf.gres import SHARED_GRES
 from batchyard.conf.records import Amount, Gres, Record
+from batchyard.conf.values.constraint import parse_constraint
+from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.sched.model.resources import Request
 
 GPU = "gpu"
@@ -118,7 +118,7 @@ class Demand:
         self.one_task_per_gpu = "one-task-per-sharing" in flags or (
             rules.one_task_per_gpu and "multiple-tasks-per-sharing" not in flags
         )
-        self.quotas = parse_constraint(request.constraint).quotas if "*" in request.constraint else ()
+        self.quotas = parse_constraint(request.constraint).node_counts if "*" in request.constraint else ()
         self.needs = _needs(request)
         self.layout = Counter(request.layout)
         self.granule = request.ntasks_per_gpu or 1  # tasks go to nodes in groups of this size

@@ -1,7 +1,7 @@
 """A misfit in plain words, with its numbers."""
 
-from batchyard.conf.gres import SHARED_GRES
-from batchyard.conf.sizes import format_amount, format_memory
+from batchyard.conf.values.gres import SHARED_GRES
+from batchyard.conf.values.sizes import format_amount, format_memory
 from batchyard.sched.allocator.demand import Demand
 from batchyard.sched.allocator.fit import Misfit
 from batchyard.sched.allocator.price import FEATURES, NODES, QUOTA, TASKS

@@ -5,8 +5,8 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from batchyard.conf.gres import SHARED_GRES, model_names
-from batchyard.conf.records import Amount, Counter, Device, Hardware
+from batchyard.conf.records import Amount, Device, GresCounter, Hardware
+from batchyard.conf.values.gres import SHARED_GRES, model_aliases
 from batchyard.sched.model.resources import Bits, Holding, Part, Resources, ones
 
 Kind = tuple[str, str]  # a generic resource's name and lower-case type; an empty type matches any
@@ -27,14 +27,14 @@ class Machine:
         width = max(1, hardware.cpus // hardware.sockets)
         self.sockets = [((1 << width) - 1) << first for first in range(0, hardware.cpus, width)]  # the CPUs of each
         self._device_holdings = lru_cache(maxsize=1024)(self._describe_devices)
-        self.counters: dict[str, Counter] = {
+        self.counters: dict[str, GresCounter] = {
             f"{each.name}:{each.type}": each for each in hardware.counters if each.name not in SHARED_GRES
         }
         self.device_bits: dict[Kind, int] = {}
         self.counter_keys: dict[Kind, list[str]] = {}
         self.domains: dict[int, int] = {}  # the devices that are near each set of CPUs
         for position, device in enumerate(hardware.devices):
-            aliases = {"", device.type.lower(), *(each for each in model_names(device.model) if each not in types)}
+            aliases = {"", device.type.lower(), *(each for each in model_aliases(device.model) if each not in types)}
             for name in (device.name, *(name for name in SHARED_GRES if whole_of(device, name))):
                 for alias in aliases:
                     self.device_bits[name, alias] = self.device_bits.get((name, alias), 0) | 1 << position

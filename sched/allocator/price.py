@@ -3,8 +3,8 @@
 from math import ceil
 from typing import NamedTuple
 
-from batchyard.conf.constraint import parse_constraint
 from batchyard.conf.records import Amount, Record
+from batchyard.conf.values.constraint import parse_constraint
 from batchyard.sched.allocator.demand import GPU, Demand
 from batchyard.sched.allocator.machine import Kind, Pool
 from batchyard.sched.allocator.sources import source_of

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from batchyard.conf.gres import SHARED_GRES
 from batchyard.conf.records import Amount
+from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.sched.allocator.counting import crowds, lowest
 from batchyard.sched.allocator.cpus import node_allowance, socket_allowance, sockets_of
 from batchyard.sched.allocator.demand import Demand

@@ -3,8 +3,8 @@
 from math import ceil
 from typing import NamedTuple
 
-from batchyard.conf.gres import SHARED_GRES
 from batchyard.conf.records import Amount
+from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.sched.allocator.counting import lowest
 from batchyard.sched.allocator.demand import GPU, Demand, Need
 from batchyard.sched.allocator.machine import Machine, whole_of

@@ -4,10 +4,10 @@ import re
 
 from msgspec.structs import replace
 
-from batchyard.conf import hostlist
 from batchyard.conf.files.power import EXCLUSION_KEYS
 from batchyard.conf.files.values import NULL, split
 from batchyard.conf.records import Config
+from batchyard.conf.values import hostlist
 from batchyard.sched.allocator.counting import lowest
 from batchyard.sched.handlers.queries import node_state
 from batchyard.sched.model.accounts import Level

@@ -11,8 +11,8 @@ from math import inf
 
 from msgspec.structs import replace
 
-from batchyard.conf import hostlist
-from batchyard.conf.records import NodeConf, NodeType, Recipe, name_stem
+from batchyard.conf.records import LaunchTemplate, NodeConf, NodeType, node_name_prefix
+from batchyard.conf.values import hostlist
 from batchyard.sched import nodes
 from batchyard.sched.autoscale.power import switch
 from batchyard.sched.availability import is_drained_as_unfit, set_status
@@ -61,7 +61,7 @@ class Launcher:
         self._configured: dict[str, NodeConf] = {}
         self._settled: dict[str, float] = {}  # by node, when its last errand ended; inf while one is under way
         self._retries: dict[str, float] = {}
-        self._listed: dict[tuple[str, Recipe], float] = {}  # likewise
+        self._listed: dict[tuple[str, LaunchTemplate], float] = {}  # likewise
         # Launched, and not yet seen to be fit.
         self._unproven = {node.name for node in cluster.node_table.awake() if node.power is Power.STARTING}
 
@@ -77,20 +77,28 @@ class Launcher:
         """The longest job that a new node could take."""
         granted, time = self._grants.get(kind.name, (inf, 0))
         return min(
-            (kind.recipe.lifetime or inf) - LAST_MINUTE, granted if self._cluster.now < time + _DISTRUST else inf
+            (kind.launch_template.lifetime or inf) - LAST_MINUTE,
+            granted if self._cluster.now < time + _DISTRUST else inf,
         )
 
     def launch(self, chosen: list[Node], why: str) -> None:
         for node in chosen:
             kind = self.types[node.conf.type]
-            switch(self._cluster, node, Power.STARTING, definition=node.defined, recipe=kind.recipe, wish=Wish.NONE)
+            switch(
+                self._cluster,
+                node,
+                Power.STARTING,
+                definition=node.defined,
+                recipe=kind.launch_template,
+                wish=Wish.NONE,
+            )
             self._unproven.add(node.name)
-            self._send(Verb.LAUNCH, kind.name, kind.recipe, node.defined)
+            self._send(Verb.LAUNCH, kind.name, kind.launch_template, node.defined)
         self._say("launching", chosen, why)
 
     def terminate(self, chosen: list[Node], why: str) -> None:
         for node in chosen:
-            recipe = node.status.recipe or self.types[node.conf.type].recipe
+            recipe = node.status.recipe or self.types[node.conf.type].launch_template
             reason = why if why.startswith(_FAILED) else None
             switch(self._cluster, node, Power.STOPPING, reason, definition=node.defined, recipe=recipe, wish=Wish.NONE)
             self._unproven.discard(node.name)
@@ -118,7 +126,7 @@ class Launcher:
                 set_status(cluster, node, replace(status, wish=Wish.NONE))
         elif node.power is not Power.STOPPING:
             if kind and not status.recipe:  # somebody started its daemon, or the store was cleared
-                set_status(cluster, node, replace(status, definition=node.defined, recipe=kind.recipe))
+                set_status(cluster, node, replace(status, definition=node.defined, recipe=kind.launch_template))
             self._check(node, kind)
         if node.power is Power.STOPPING:
             if self._settled.get(node.name) != inf and self._retries.get(node.name, 0) <= cluster.now:
@@ -137,7 +145,7 @@ class Launcher:
             self._unproven.remove(node.name)
             self.setbacks.pop(node.conf.type, None)
             self._grants[node.conf.type] = status.lease - status.power_time if status.lease else inf, now
-        if not kind or (node.defined, status.recipe) != (self._configured.get(node.name), kind.recipe):
+        if not kind or (node.defined, status.recipe) != (self._configured.get(node.name), kind.launch_template):
             self._retire(node, "its type has changed")
         elif node.power is Power.STARTING and now >= status.power_time + kind.launch_timeout:
             self._fail(node, f"it did not register within LaunchTimeout={kind.launch_timeout:.0f}")
@@ -163,7 +171,7 @@ class Launcher:
         self.terminate([node], _FAILED + cause)
 
     def _list(self) -> list[float]:
-        now, pauses = self._cluster.now, {(kind.name, kind.recipe): _CALM for kind in self.types.values()}
+        now, pauses = self._cluster.now, {(kind.name, kind.launch_template): _CALM for kind in self.types.values()}
         for node in self._cluster.node_table.awake():
             if node.status.recipe and node.power is not Power.STOPPING:
                 key, sure = (node.conf.type, node.status.recipe), node.power is Power.ON and node.responding
@@ -175,7 +183,7 @@ class Launcher:
                 self._send(Verb.LIST, *key)
         return [self._listed[key] + pause for key, pause in pauses.items()]
 
-    def _send(self, verb: Verb, kind: str, recipe: Recipe, node: NodeConf | None = None) -> None:
+    def _send(self, verb: Verb, kind: str, recipe: LaunchTemplate, node: NodeConf | None = None) -> None:
         if node:
             self._settled[node.name] = inf
         self._cluster.effects.append(Errand(verb, kind, recipe, self._timeout(verb, kind), node, self._cluster.now))
@@ -199,7 +207,9 @@ class Launcher:
             self._retries[name] = cluster.now + _FIRST_PAUSE
             self._complain(f"cannot terminate {name}, and will try again: {event.failure}")
             if node and node.status.reason.startswith(_FAILED) and (kind := self.types.get(errand.type)):
-                set_status(cluster, node, replace(node.status, recipe=kind.recipe))  # which may have been mended
+                set_status(
+                    cluster, node, replace(node.status, recipe=kind.launch_template)
+                )  # which may have been mended
         elif node and errand.verb is Verb.TERMINATE and node.power is Power.STOPPING:
             self.forget(node)
         elif node and errand.verb is Verb.LAUNCH and event.failure and node.power is Power.STARTING:
@@ -225,7 +235,7 @@ class Launcher:
             if own and node.name not in listed and self._settled.get(node.name, blind) < listing.time:
                 self._lose(node)
         for name in sorted(listed):
-            ours = re.fullmatch(rf"{re.escape(name_stem(listing.type))}[0-9]+", name)
+            ours = re.fullmatch(rf"{re.escape(node_name_prefix(listing.type))}[0-9]+", name)
             if not ours or self._settled.get(name, 0) >= listing.time:
                 continue
             if not (stray := cluster.node_table.nodes.get(name)):

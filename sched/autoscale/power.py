@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from batchyard.conf.constraint import parse_constraint
+from batchyard.conf.values.constraint import parse_constraint
 from batchyard.sched import nodes
 from batchyard.sched.availability import set_status
 from batchyard.sched.model.job import Job

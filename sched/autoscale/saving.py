@@ -9,9 +9,9 @@ from math import inf
 
 import msgspec
 
-from batchyard.conf import hostlist
-from batchyard.conf.flags import number_in
 from batchyard.conf.records import PartitionConf, PowerAction, Settings
+from batchyard.conf.values import hostlist
+from batchyard.conf.values.integers import integer_parameter
 from batchyard.sched import nodes
 from batchyard.sched.autoscale import exclusions
 from batchyard.sched.autoscale.power import switch
@@ -60,7 +60,7 @@ class PowerSaving(Policy):
         switching = self.cluster.node_table.unpowered & ~self.cluster.node_table.asleep
         under_way = any(node.status.wish or node.bit & switching for node in own)
         self._nodes = own if settings.resume_program or settings.suspend_program or under_way else []
-        self._spacing = max(_SPACING, number_in(settings.controller_parameters, "power_save_min_interval", 0))
+        self._spacing = max(_SPACING, integer_parameter(settings.controller_parameters, "power_save_min_interval", 0))
         self._due, self.wake_time = 0, inf
 
     def shift(self, seconds: float) -> None:
@@ -93,7 +93,7 @@ class PowerSaving(Policy):
         self._resume(self._resumes.take(wanted, settings.resume_rate, now))
         self._suspend(self._suspends.take(unwanted, settings.suspend_rate, now))
         if wanted or unwanted or spared:  # new deadlines, a rate's next nodes, or a reservation's end
-            interval = number_in(settings.controller_parameters, "power_save_interval", 10) or 1
+            interval = integer_parameter(settings.controller_parameters, "power_save_interval", 10) or 1
             self._has_come(now + (1 if wanted or unwanted else interval))
         self._seen = self._changes()
 
@@ -150,9 +150,9 @@ class PowerSaving(Policy):
         timeout = max(time or 0 for each in stated for time in (each.resume_timeout, each.suspend_timeout))
         cluster.effects.append(Note(f"running {program} for {names}"))
         if action.on_node:
-            cluster.effects += [Tell(node.name, PowerDownNode((*action.words, node.name), timeout)) for node in group]
+            cluster.effects += [Tell(node.name, PowerDownNode((*action.argv, node.name), timeout)) for node in group]
         else:
-            cluster.effects.append(RunProgram((*action.words, names), timeout, resume_file))
+            cluster.effects.append(RunProgram((*action.argv, names), timeout, resume_file))
 
     def _resume_file(self, group: list[Node]) -> bytes:
         names = dict.fromkeys(node.name for node in group)

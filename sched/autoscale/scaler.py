@@ -234,7 +234,7 @@ class Scaler(Policy):
         kind, members = self._launcher.types[name], self.cluster.node_table.of_type[name]
         setback = self.setback(name)
         return TypeInfo(
-            *(name, kind.recipe.provider, kind.min_nodes, kind.max_nodes),
+            *(name, kind.launch_template.provider, kind.min_nodes, kind.max_nodes),
             running=self._count(name, Power.ON),
             starting=self._count(name, Power.STARTING),
             leaving=self._count(name, Power.STOPPING),

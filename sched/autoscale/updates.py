@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from batchyard.conf.flags import number_in
-from batchyard.conf.labels import parse_labels
+from batchyard.conf.values.integers import integer_parameter
+from batchyard.conf.values.labels import parse_labels
 from batchyard.sched import layout, nodes
 from batchyard.sched.autoscale import deciding, power
 from batchyard.sched.availability import set_status
@@ -45,7 +45,7 @@ def update_nodes(cluster: ClusterState, event: Called, call: UpdateNodes) -> Don
     activity = [_activity(node, call) for node in chosen]
     for index, node in enumerate(chosen):
         if state in _WISHES:
-            delay = number_in(cluster.settings.scheduler_parameters, "requeue_delay", _REQUEUE_DELAY)
+            delay = integer_parameter(cluster.settings.scheduler_parameters, "requeue_delay", _REQUEUE_DELAY)
             power.wish(cluster, node, _WISHES[state], call.action, delay)
         own = {name: values[index] for name, values in columns.items()} | activity[index]
         set_status(cluster, node, replace(node.status, **flags, **fields, **own), call.reason, event.caller.uid)

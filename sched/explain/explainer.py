@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from batchyard.conf import ranges
+from batchyard.conf.values import ranges
 from batchyard.sched.allocator.explain import counted
 from batchyard.sched.explain import launches, reasons, running, steps
 from batchyard.sched.explain.case import Case
@@ -108,7 +108,7 @@ def _pending(cluster: ClusterState, caller: Identity, job: Job, ref: JobRef) -> 
     start = max(starts, key=_lateness, default=_UNKNOWN)
     never = start == NEVER
     lines = [*dict.fromkeys(line for told in everywhere + each for line in told if line.label != START)]
-    named = ranges.divide(job.pending_tasks, ref.tasks)[0] or job.pending_tasks
+    named = ranges.split_by(job.pending_tasks, ref.tasks)[0] or job.pending_tasks
     if named and named[0][0] > job.pending_tasks[0][0]:  # all of the above is about the first task that waits
         lines.append(Line(BEHIND, "the earlier tasks of its array"))
         start = Line(START, "some time after", start.time) if start.time else start

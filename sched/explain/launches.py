@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from batchyard.conf.times import format_duration
+from batchyard.conf.values.times import format_duration
 from batchyard.sched.autoscale import deciding
 from batchyard.sched.autoscale.launching import LAST_MINUTE
 from batchyard.sched.explain.case import Case
@@ -41,7 +41,9 @@ def short_lived(case: Case) -> Iterator[Line]:
     yield Line(BECAUSE, f"it {wanted}, and the nodes that could take it would be gone before its end")
     if not case.hides("nodes"):
         kinds = (kind for kind in cluster.config.node_types if cluster.node_table.of_type[kind.name] & nodes)
-        lives = ((kind.name, kind.recipe.lifetime - LAST_MINUTE) for kind in kinds if kind.recipe.lifetime)
+        lives = (
+            (kind.name, kind.launch_template.lifetime - LAST_MINUTE) for kind in kinds if kind.launch_template.lifetime
+        )
         yield from few(Line(BECAUSE, f"{name} takes jobs of up to {format_duration(most)}") for name, most in lives)
     yield NEVER
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from math import ceil
 
-from batchyard.conf.sizes import format_memory
-from batchyard.conf.times import format_elapsed
+from batchyard.conf.values.sizes import format_memory
+from batchyard.conf.values.times import format_elapsed
 from batchyard.sched.allocator.explain import counted
 from batchyard.sched.explain import room
 from batchyard.sched.explain.case import Case

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from batchyard.conf.dependency import Dependency
-from batchyard.conf.times import format_elapsed
+from batchyard.conf.values.dependency import Dependency
+from batchyard.conf.values.times import format_elapsed
 from batchyard.sched.allocator.explain import counted
 from batchyard.sched.explain import launches, limited, room
 from batchyard.sched.explain.case import Case

@@ -6,8 +6,8 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from batchyard.conf import ranges
-from batchyard.conf.dependency import Dependencies
+from batchyard.conf.values import ranges
+from batchyard.conf.values.dependency import Dependencies
 from batchyard.sched.explain import knobs
 from batchyard.sched.explain.knobs import Changes, Knob
 from batchyard.sched.explain.rivals import Budget, Rivals
@@ -152,7 +152,7 @@ class Search:
         job = self._job
         if not job.array_id or self._names_all(changes):
             return str(job.array_id or job.id)
-        named = ranges.divide(job.pending_tasks, self._ref.tasks)[0] or job.pending_tasks
+        named = ranges.split_by(job.pending_tasks, self._ref.tasks)[0] or job.pending_tasks
         return f"{job.array_id}_{named[0][0] if named else job.task_id}"
 
     def _spelt(self, changes: Changes, starts: bool) -> Remedy:

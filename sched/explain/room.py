@@ -8,10 +8,9 @@ from operator import or_
 
 from msgspec.structs import replace
 
-from batchyard.conf.gres import SHARED_GRES
-from batchyard.conf.licenses import format_licenses
 from batchyard.conf.records import Amount
-from batchyard.conf.sizes import format_amount, format_memory
+from batchyard.conf.values.gres import SHARED_GRES, format_licenses
+from batchyard.conf.values.sizes import format_amount, format_memory
 from batchyard.sched.allocator import price
 from batchyard.sched.allocator.demand import GPU
 from batchyard.sched.allocator.explain import counted, explain

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from batchyard.conf.gres import format_gres
-from batchyard.conf.licenses import format_licenses
 from batchyard.conf.records import Gres
-from batchyard.conf.sizes import format_memory
-from batchyard.conf.times import format_elapsed
+from batchyard.conf.values.gres import format_gres, format_licenses
+from batchyard.conf.values.sizes import format_memory
+from batchyard.conf.values.times import format_elapsed
 from batchyard.sched.allocator.demand import GPU
 from batchyard.sched.explain.knobs import Changes
 from batchyard.sched.model.resources import Request

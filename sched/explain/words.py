@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from batchyard.conf import hostlist
-from batchyard.conf.ranges import format_ranges
+from batchyard.conf.values import hostlist
+from batchyard.conf.values.ranges import format_ranges
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.job import Job
 

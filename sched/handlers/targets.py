@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from batchyard.conf import ranges
+from batchyard.conf.values import ranges
 from batchyard.sched.lifecycle import arrays
 from batchyard.sched.model.job import Identity, Job, JobRef, JobState
 from batchyard.sched.model.replies import BAD_JOB, Outcome, Refusal, Refused
@@ -35,12 +35,12 @@ class _Target:
 
 def pieces(cluster: ClusterState, ref: JobRef) -> Iterator[JobRef]:
     """One or more references that together name the same tasks, and that are each quick to look up."""
-    if not (ref.tasks and ref.id in cluster.arrays and ranges.well_formed(ref.tasks)):
+    if not (ref.tasks and ref.id in cluster.arrays and ranges.is_well_formed(ref.tasks)):
         yield ref
         return
     _, last_task, _ = cluster.jobs[ref.id].spec.array[-1]
     first_task, _, _ = ref.tasks[0]
-    for tasks in ranges.pieces(ref.tasks, max(first_task, last_task), ranges.MAX_SPANS):
+    for tasks in ranges.chunks(ref.tasks, max(first_task, last_task), ranges.MAX_SPANS):
         yield replace(ref, tasks=tasks)
 
 
@@ -121,7 +121,7 @@ class Visit:
             if job and job.pending_tasks == tasks:
                 yield job, piece
                 continue
-            named = ranges.divide(tasks, piece.tasks)[0] if piece.tasks else tasks
+            named = ranges.split_by(tasks, piece.tasks)[0] if piece.tasks else tasks
             parts = pieces(cluster, JobRef(found[0].array_id, named))
             heirs = {heir.id: heir for part in parts for heir in arrays.find(cluster, part)}
             yield from self._in_turn(list(heirs.values()), piece)
@@ -131,7 +131,7 @@ class Visit:
 
     def _split_and_act(self, target: _Target, head: Job, piece: JobRef) -> Work[None]:
         cluster = self._cluster
-        named, _ = ranges.divide(head.pending_tasks, piece.tasks)
+        named, _ = ranges.split_by(head.pending_tasks, piece.tasks)
         try:
             cluster.require_manager(self._caller, head)
             arrays.require_room(cluster, ranges.count(named))

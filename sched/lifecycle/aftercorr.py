@@ -20,9 +20,9 @@ from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
 
-from batchyard.conf import ranges
-from batchyard.conf.dependency import Dependency
-from batchyard.conf.ranges import Ranges, Run
+from batchyard.conf.values import ranges
+from batchyard.conf.values.dependency import Dependency
+from batchyard.conf.values.ranges import Ranges, Run
 from batchyard.sched.lifecycle import arrays
 from batchyard.sched.lifecycle import dependency_rules as rules
 from batchyard.sched.lifecycle.dependency_rules import Verdict

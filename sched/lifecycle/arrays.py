@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from copy import copy
 from operator import itemgetter
 
-from batchyard.conf import ranges
+from batchyard.conf.values import ranges
 from batchyard.sched.model.job import Job, JobRef
 from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.state.cluster import ClusterState
@@ -43,7 +43,7 @@ def find(cluster: ClusterState, ref: JobRef) -> list[Job]:
     if ref.id not in cluster.arrays:
         job = cluster.jobs.get(ref.id)
         return [job] if job and not ref.tasks else []
-    if not ranges.well_formed(ref.tasks):
+    if not ranges.is_well_formed(ref.tasks):
         return []
     if ranges.count_spans(ref.tasks) > ranges.MAX_SPANS:
         raise Refused(BAD_ARRAY, f"this request may name at most {ranges.MAX_SPANS} separate tasks or ranges")
@@ -102,7 +102,7 @@ def _has_any(pending: ranges.Ranges, named: ranges.Ranges) -> bool:
 
 def _divide(pending: ranges.Ranges, named: ranges.Ranges) -> tuple[ranges.Ranges, ranges.Ranges]:
     try:
-        return ranges.divide(pending, named)
+        return ranges.split_by(pending, named)
     except ValueError as error:
         raise Refused(BAD_ARRAY, str(error)) from None
 

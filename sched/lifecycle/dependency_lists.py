@@ -18,8 +18,8 @@ from itertools import count
 from math import inf
 from typing import NamedTuple
 
-from batchyard.conf import ranges
-from batchyard.conf.dependency import SINGLETON, Dependencies, Dependency
+from batchyard.conf.values import ranges
+from batchyard.conf.values.dependency import SINGLETON, Dependencies, Dependency
 from batchyard.sched.lifecycle import dependency_rules as rules
 from batchyard.sched.lifecycle.aftercorr import Pairings
 from batchyard.sched.lifecycle.dependency_rules import Verdict

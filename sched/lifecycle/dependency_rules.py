@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator
 from enum import Enum, auto
 from itertools import islice
 
-from batchyard.conf import ranges
-from batchyard.conf.dependency import KINDS, SINGLETON, Dependencies, Dependency
+from batchyard.conf.values import ranges
+from batchyard.conf.values.dependency import DEPENDENCY_TYPES, SINGLETON, Dependencies, Dependency
 from batchyard.sched.lifecycle import arrays
 from batchyard.sched.model.job import Job, JobSpec
 from batchyard.sched.model.outcomes import Progress, array_began, progress_of
@@ -80,8 +80,8 @@ def check(cluster: ClusterState, spec: JobSpec, job: Job | None = None) -> None:
     """At submission, or when the list of a pending `job` is updated."""
     items = spec.dependencies.items
     for item in items:
-        if item.kind not in KINDS and item != SINGLETON:
-            raise Refused(PROBLEM, f"the kind is singleton or one of {', '.join(KINDS)}")
+        if item.kind not in DEPENDENCY_TYPES and item != SINGLETON:
+            raise Refused(PROBLEM, f"the kind is singleton or one of {', '.join(DEPENDENCY_TYPES)}")
         was_issued = cluster.settings.first_job_id <= item.job <= cluster.last_job_id or item.job in cluster.jobs
         if not was_issued and item.kind in _NEED_AN_OUTCOME:
             raise Refused(PROBLEM, f"job {item.job} does not exist")

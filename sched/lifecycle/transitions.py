@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from batchyard.conf import hostlist
+from batchyard.conf.values import hostlist
 from batchyard.sched.lifecycle import mail
 from batchyard.sched.model.job import SUCCESS, Exit, Job, JobState
 from batchyard.sched.model.resources import NO_BITS, Placement

@@ -50,7 +50,7 @@ def gpu_fractions(node: Sequence[Device], parts: Iterable[Part]) -> dict[int, fl
 def device_variables(node: Sequence[Device], parts: Sequence[Part], denied: Sequence[Device] = ()) -> Variables:
     """For a process that has these parts, and cannot open the `denied` devices."""
     visible = devices_of(node, parts)
-    variables = accelerators.variables(node, visible, denied) | accelerators.hiding_variables(node, visible)
+    variables = accelerators.visibility_variables(node, visible, denied) | accelerators.hiding_variables(node, visible)
     for name in {device.name for device in visible}.difference(accelerators.DEVICE_NAMES):
         variables[f"BATCHYARD_GRES_{re.sub('[^A-Z0-9]', '_', name.upper())}"] = global_ids(node, parts, name)
     for part in parts:

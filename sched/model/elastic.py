@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from batchyard.conf.records import NodeConf, Recipe, Record
+from batchyard.conf.records import LaunchTemplate, NodeConf, Record
 from batchyard.sched.model.messages import Answer, Query, Rpc, StoredEntry
 from batchyard.sched.model.resources import Count, Request
 
@@ -118,7 +118,7 @@ class Errand(Record, frozen=True):
 
     verb: Verb
     type: str
-    recipe: Recipe
+    recipe: LaunchTemplate
     timeout: float
     node: NodeConf | None = None  # but for a listing
     time: float = 0

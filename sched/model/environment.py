@@ -3,11 +3,11 @@
 import os
 import re
 
-from batchyard.conf import accelerators, hostlist, ranges
-from batchyard.conf.gres import format_gres
-from batchyard.conf.licenses import format_licenses
+from batchyard.conf import accelerators
 from batchyard.conf.records import Gres
-from batchyard.conf.sizes import format_amount
+from batchyard.conf.values import hostlist, ranges
+from batchyard.conf.values.gres import format_gres, format_licenses
+from batchyard.conf.values.sizes import format_amount
 from batchyard.sched.model import memory_fraction
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Request

@@ -4,9 +4,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from batchyard.conf.dependency import Dependencies
-from batchyard.conf.ranges import Ranges, count
 from batchyard.conf.records import Gres, Record
+from batchyard.conf.values.dependency import Dependencies
+from batchyard.conf.values.ranges import Ranges, count
 from batchyard.sched.model.resources import Count, Placement, Request
 
 TOP_PRIORITY = 2**31 - 1

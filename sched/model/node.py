@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from batchyard.conf.records import Device, Labels, NodeConf, Recipe, Record, Settings
+from batchyard.conf.records import Device, Labels, LaunchTemplate, NodeConf, Record, Settings
 from batchyard.sched.model.messages import StoredEntry
 from batchyard.sched.model.resources import Holding
 from batchyard.sched.model.telemetry import GpuUtilization
@@ -107,7 +107,7 @@ class NodeStatus(Record, frozen=True):
     outside_use: dict[int, str] = {}  # by position: who uses a GPU from outside the cluster
     incarnation: str = ""
     definition: NodeConf | None = None  # of a dynamic node, or of a type's node as it was launched
-    recipe: Recipe | None = None  # that it was launched by
+    recipe: LaunchTemplate | None = None  # that it was launched by
     power: Power | None = None  # None is on, or for a cloud node off
     power_time: float = 0  # of its last change
     wish: Wish = Wish.NONE

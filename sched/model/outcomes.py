@@ -1,7 +1,7 @@
 """What has become of a job, and how the core asks the store about one that has left memory."""
 
-from batchyard.conf.ranges import Ranges
 from batchyard.conf.records import Record
+from batchyard.conf.values.ranges import Ranges
 from batchyard.sched.model.job import Job
 
 

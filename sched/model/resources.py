@@ -6,8 +6,8 @@ from typing import Annotated
 from msgspec import Meta
 from msgspec.structs import replace
 
-from batchyard.conf.gres import SHARED_GRES
 from batchyard.conf.records import Amount, Gres, Record
+from batchyard.conf.values.gres import SHARED_GRES
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Size = Annotated[int, Meta(ge=0, le=2**48)]

@@ -1,7 +1,7 @@
 """Licences: counters that belong to the whole cluster."""
 
 from batchyard.conf.records import Amount, Gres
-from batchyard.conf.sizes import format_amount
+from batchyard.conf.values.sizes import format_amount
 from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Request, Resources

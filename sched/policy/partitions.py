@@ -4,10 +4,10 @@ from decimal import Decimal
 from math import ceil
 from typing import NamedTuple
 
-from batchyard.conf.gres import SHARED_GRES
 from batchyard.conf.records import PartitionConf
-from batchyard.conf.sizes import format_amount
-from batchyard.conf.times import format_duration
+from batchyard.conf.values.gres import SHARED_GRES
+from batchyard.conf.values.sizes import format_amount
+from batchyard.conf.values.times import format_duration
 from batchyard.sched.allocator.demand import GPU, Demand, Need, Rules, minimum
 from batchyard.sched.allocator.machine import whole_of
 from batchyard.sched.model.job import Identity, JobSpec

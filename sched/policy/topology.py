@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from batchyard.conf.flags import number_in
+from batchyard.conf.values.integers import integer_parameter
 from batchyard.sched.model.job import Job, JobSpec
 from batchyard.sched.model.resources import Request
 from batchyard.sched.state.cluster import ClusterState
@@ -11,7 +11,7 @@ _MAX_SWITCH_WAIT = 300
 
 
 def wait(cluster: ClusterState, spec: JobSpec) -> int:
-    most = number_in(cluster.settings.scheduler_parameters, "max_switch_wait", _MAX_SWITCH_WAIT)
+    most = integer_parameter(cluster.settings.scheduler_parameters, "max_switch_wait", _MAX_SWITCH_WAIT)
     return most if spec.switch_wait is None else min(spec.switch_wait, most)
 
 

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from batchyard.conf import hostlist
+from batchyard.conf.values import hostlist
 from batchyard.sched.autoscale import power
 from batchyard.sched.lifecycle import arrays, transitions
 from batchyard.sched.lifecycle.advance import is_settled, settle

@@ -7,8 +7,8 @@ from operator import or_
 
 from msgspec.structs import replace
 
-from batchyard.conf import hostlist
 from batchyard.conf.records import Config, Device, NodeConf
+from batchyard.conf.values import hostlist
 from batchyard.sched.allocator.machine import Pool
 from batchyard.sched.model.node import NodeFacts, NodeStatus, Power, Wish, is_personal
 from batchyard.sched.model.step import StepKey

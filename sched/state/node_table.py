@@ -7,13 +7,13 @@ from math import inf
 from operator import or_
 
 from batchyard.conf.accelerators import DEVICE_NAMES
-from batchyard.conf.constraint import parse_constraint
 from batchyard.conf.files.keys import Setting, Values
 from batchyard.conf.files.lines.partitions import apply
 from batchyard.conf.files.topology import switches
-from batchyard.conf.flags import number_in
-from batchyard.conf.labels import ACCELERATOR, NODE, parse_selector
 from batchyard.conf.records import ANY_FEATURE, Config, Hardware, PartitionConf
+from batchyard.conf.values.constraint import parse_constraint
+from batchyard.conf.values.integers import integer_parameter
+from batchyard.conf.values.labels import ACCELERATOR, NODE, parse_selector
 from batchyard.sched.allocator.counting import lowest
 from batchyard.sched.allocator.machine import Machine, Pool
 from batchyard.sched.allocator.switches import Tree
@@ -75,7 +75,7 @@ class NodeTable:
         self.used_outside = 0  # have a GPU that is in use outside the cluster
         self.changes = 0  # how often a node's status or fitness has changed
         self._particular: dict[Node, None] = {}  # with a lease, or with features that are not active
-        self._most_powered = number_in(config.settings.controller_parameters, "max_powered_nodes", 0)
+        self._most_powered = integer_parameter(config.settings.controller_parameters, "max_powered_nodes", 0)
         self.fussy = False  # `suited` may leave some out
         self._sets = {each.name: each for each in config.node_sets}
         self._dynamic = [node for node in self.by_index if node.dynamic]
@@ -87,7 +87,7 @@ class NodeTable:
             self.restate(node, node.status)
 
     def set_partition(self, partition: PartitionConf) -> None:
-        members = self.members[partition.name] = self.bits(partition.nodes) | self._joining(partition.joins)
+        members = self.members[partition.name] = self.bits(partition.nodes) | self._joining(partition.dynamic_features)
         if self._dynamic or members.bit_count() != len(partition.nodes):
             names = tuple(self.by_index[index].name for index in ones(members))
             partition = apply(partition, Values(Nodes=Setting(names, "")))
@@ -103,7 +103,7 @@ class NodeTable:
             if node := self.nodes.get(word):
                 bits |= node.bit
             elif each := self._sets.get(word):
-                bits |= self.bits(each.nodes) | self._joining(each.joins) | self.of_type.get(word, 0)
+                bits |= self.bits(each.nodes) | self._joining(each.dynamic_features) | self.of_type.get(word, 0)
             elif word.upper() == "ALL":
                 bits |= (1 << len(self.nodes)) - 1
         return bits

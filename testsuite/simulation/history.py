@@ -1,6 +1,6 @@
 """What the pretend store answers when the core recalls a job that has left memory."""
 
-from batchyard.conf import ranges
+from batchyard.conf.values import ranges
 from batchyard.sched.model.outcomes import Progress, Recalled, progress_of
 
 

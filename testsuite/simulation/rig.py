@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from simulation import history
 
 from batchyard.client.transport.codec import decoder, encode
-from batchyard.conf.records import Config, Counter, Device, Gres, Hardware, NodeConf, PartitionConf, Settings
+from batchyard.conf.records import Config, Device, Gres, GresCounter, Hardware, NodeConf, PartitionConf, Settings
 from batchyard.sched.core import Core
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.job import SUCCESS, Identity, Job, JobSpec
@@ -37,7 +37,7 @@ def wired(devices):
 HARDWARE = {
     "a": Hardware(8, 1, 2, 2, 2, 8000, devices=gpus("big", "big", "small", "small")),
     "b": Hardware(8, 1, 2, 2, 2, 8000, devices=wired(gpus("big", "big", "small", "small"))),
-    "c": Hardware(4, 1, 4, 1, 1, 2000, devices=gpus("small"), counters=(Counter("disk", count=10),)),
+    "c": Hardware(4, 1, 4, 1, 1, 2000, devices=gpus("small"), counters=(GresCounter("disk", count=10),)),
 }
 NODES = list(HARDWARE)
 

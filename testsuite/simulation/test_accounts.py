@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from simulation.rig import ROOT, Rig
 
-from batchyard.cli.console import Failure
 from batchyard.cli.sacctmgr.edits import parse_edit
+from batchyard.client.errors import Failure
 from batchyard.client.transport.codec import decoder, encode
 from batchyard.sched.core import Core
 from batchyard.sched.model import calls, events

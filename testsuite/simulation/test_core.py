@@ -9,8 +9,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from msgspec.structs import replace
 from simulation.rig import NODES, USERS, Rig, requests
 
-from batchyard.conf.dependency import Dependencies, Dependency
 from batchyard.conf.records import Gres
+from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.sched.model import calls
 from batchyard.sched.model.events import HungUp
 from batchyard.sched.model.job import Exit, JobRef, JobSpec, JobState, Kind

@@ -7,9 +7,9 @@ import pytest
 from msgspec.structs import replace
 from simulation.lab import ANN, Lab
 
-from batchyard.conf import ranges
-from batchyard.conf.dependency import parse_dependencies
-from batchyard.conf.ranges import parse_ranges
+from batchyard.conf.values import ranges
+from batchyard.conf.values.dependency import parse_dependencies
+from batchyard.conf.values.ranges import parse_ranges
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.calls import Action
 from batchyard.sched.model.explanations import Explain

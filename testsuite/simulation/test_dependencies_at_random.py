@@ -10,7 +10,7 @@ import random
 import pytest
 from simulation.test_dependencies import FAILURE, NEVER, Yard
 
-from batchyard.conf import ranges
+from batchyard.conf.values import ranges
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.calls import Action
 from batchyard.sched.model.job import SUCCESS, JobState

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from simulation.lab import ANN, BOB, CAT, DAN, Lab, gpu
 from simulation.rig import requests
 
-from batchyard.conf import ranges
 from batchyard.conf.records import Gres
+from batchyard.conf.values import ranges
 from batchyard.sched.model import calls
 from batchyard.sched.model.calls import Action
 from batchyard.sched.model.job import JobRef, JobSpec, JobState

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pytest import approx
 from simulation.lab import ANN, BOB, CAT, DAN, Lab, gpu
 
-from batchyard.conf.times import calendar_period
+from batchyard.conf.values.times import calendar_period
 from batchyard.sched.clock import shift_clock
 from batchyard.sched.model.calls import Action
 from batchyard.sched.model.job import JobState

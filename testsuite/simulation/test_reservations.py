@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from simulation.rig import NODES, ROOT, Rig, requests
 
 from batchyard.conf.records import Gres, PartitionConf
-from batchyard.conf.repeats import next_time
+from batchyard.conf.values.times import next_occurrence
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import Identity, JobRef, JobSpec, JobState, WarningSignal
 from batchyard.sched.model.replies import Refusal
@@ -287,7 +287,9 @@ def test_repeats_keep_the_time_on_the_clock(monkeypatch):
         patch.setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3")
         time.tzset()
         friday = datetime(2027, 3, 26, 9).timestamp()
-        found = [datetime.fromtimestamp(next_time(friday, each, friday)) for each in ("WEEKEND", "WEEKDAY", "WEEKLY")]
+        found = [
+            datetime.fromtimestamp(next_occurrence(friday, each, friday)) for each in ("WEEKEND", "WEEKDAY", "WEEKLY")
+        ]
     time.tzset()
     assert found == [datetime(2027, 3, 27, 9), datetime(2027, 3, 29, 9), datetime(2027, 4, 2, 9)]
 

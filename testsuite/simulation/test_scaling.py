@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from simulation.lab import ANN, gpu
 from simulation.sky import TYPES, Sky, read
 
-from batchyard.conf.dependency import parse_dependencies
 from batchyard.conf.files.problems import ConfError
 from batchyard.conf.records import Device, Gres
+from batchyard.conf.values.dependency import parse_dependencies
 from batchyard.sched.autoscale import deciding
 from batchyard.sched.autoscale.deciding import Decision, allowance
 from batchyard.sched.model import calls, elastic, events

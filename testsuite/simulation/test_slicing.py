@@ -9,8 +9,8 @@ from simulation.lab import ANN, BOB, Lab
 from simulation.sky import Sky
 
 from batchyard.client.transport.codec import encode
-from batchyard.conf import ranges
-from batchyard.conf.dependency import parse_dependencies
+from batchyard.conf.values import ranges
+from batchyard.conf.values.dependency import parse_dependencies
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.calls import Act, Action, Kill
 from batchyard.sched.model.job import JobRef, JobSpec, JobState
@@ -79,8 +79,8 @@ def test_users_take_turns_however_much_work_one_has():
 @given(st.sets(st.integers(0, 40), min_size=1), st.integers(1, 4), st.integers(0, 40), st.integers(1, 5))
 def test_the_pieces_of_a_range_hold_its_members(members, step, highest, size):
     whole = ranges.parse_ranges(",".join([*map(str, members), f"20-{10**3}:{step}"]))
-    pieces = list(ranges.pieces(whole, highest, size))
-    assert all(ranges.well_formed(piece) and len(piece) <= size for piece in pieces)
+    pieces = list(ranges.chunks(whole, highest, size))
+    assert all(ranges.is_well_formed(piece) and len(piece) <= size for piece in pieces)
     assert [n for piece in pieces for n in ranges.members(piece)] == [n for n in ranges.members(whole) if n <= highest]
 
 

@@ -13,7 +13,7 @@ from simulation.lab import ANN, BOB, Lab, gpu
 from simulation.rig import NODES, Rig, requests
 
 from batchyard.client.transport.loop import EventLoop
-from batchyard.conf.ranges import parse_ranges
+from batchyard.conf.values.ranges import parse_ranges
 from batchyard.daemon.slurmctld.calls.listings import Listings
 from batchyard.daemon.slurmctld.diagnostics import chores, pauses
 from batchyard.daemon.slurmctld.metrics import nodes, pages

@@ -2,7 +2,7 @@
 
 from simulation.rig import USERS, Rig
 
-from batchyard.conf.dependency import Dependencies, Dependency
+from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import Exit, JobRef, JobSpec, JobState, Kind, WarningSignal
 from batchyard.sched.model.replies import Accepted, StepUpdate, StepWaiting

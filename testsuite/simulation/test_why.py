@@ -13,15 +13,15 @@ from simulation.lab import ANN, BOB, CAT, Lab, gpu
 from simulation.rig import NODES, ROOT, requests
 from simulation.sky import Sky
 
+from batchyard.cli import sbatch
 from batchyard.cli.console import Console
 from batchyard.cli.insight import why_ended
 from batchyard.cli.scontrol import update_job
-from batchyard.cli.submit import sbatch
-from batchyard.cli.submit.spec import fields_of, request_of
-from batchyard.cli.values import job_ref
+from batchyard.client.submit.job_spec import fields_of, request_of
 from batchyard.client.transport.codec import encode
-from batchyard.conf.dependency import parse_dependencies
+from batchyard.client.values import job_ref
 from batchyard.conf.records import Gres, PartitionConf, TopologyUnit
+from batchyard.conf.values.dependency import parse_dependencies
 from batchyard.sched import core
 from batchyard.sched.explain import reasons
 from batchyard.sched.explain.words import NEVER

@@ -1,7 +1,6 @@
 """Any command line, message or call gives a value or a clear error. FUZZ=100 tries a hundred times as many."""
 
 import contextlib
-import dataclasses
 import os
 from decimal import Decimal
 from functools import cache
@@ -13,13 +12,15 @@ from hypothesis import strategies as st
 from msgspec import inspect
 from simulation.rig import USERS, Rig
 
+from batchyard.cli import sbatch
 from batchyard.cli.batchyard.completion import slurm_commands
-from batchyard.cli.console import Console, Failure
-from batchyard.cli.submit import sbatch
+from batchyard.cli.console import Console
+from batchyard.client.errors import Failure
+from batchyard.client.options import OptionTable
 from batchyard.client.transport.codec import MalformedMessage, decoder, encode
 from batchyard.client.transport.local_rpc import RpcRequest, RpcResponse
 from batchyard.client.transport.program import Program
-from batchyard.conf.ranges import parse_ranges
+from batchyard.conf.values.ranges import parse_ranges
 from batchyard.daemon.common import link
 from batchyard.daemon.slurmctld.store.history import read_history
 from batchyard.daemon.slurmctld.store.store import Store
@@ -60,7 +61,7 @@ words = st.lists(st.sampled_from(PIECES), max_size=5).map("".join)
 def arguments(command):
     def spellings(option, value):
         short = [f"-{letter}{value}" for letter in option.short]
-        return st.sampled_from([f"--{option.name}" + f"={value}" * bool(option.value), *short])
+        return st.sampled_from([f"--{option.name}" + f"={value}" * bool(option.metavar), *short])
 
     options = st.sampled_from([each for each in command.options if each.name not in ("help", "usage", "version")])
     return st.tuples(options, words).flatmap(lambda pair: spellings(*pair))
@@ -75,7 +76,7 @@ def test_every_option_takes_any_value_or_refuses_it(command, texts):
             with contextlib.suppress(Failure):
                 command.scan([f"--{option.name}={text}", f"-{option.short}{text}", f"--{text}"])
             with contextlib.suppress(Failure):
-                dataclasses.replace(command, options=(option,)).from_environment(dict.fromkeys(option.variables, text))
+                OptionTable((option,)).from_environment(dict.fromkeys(option.variables, text))
 
 
 @seeded(150)

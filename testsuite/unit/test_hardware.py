@@ -42,7 +42,7 @@ def files(machine, device):
 
 def offered(devices):
     """What a job that took all that is not withdrawn would be told."""
-    return accelerators.variables(devices, [each for each in devices if not each.fault], [])
+    return accelerators.visibility_variables(devices, [each for each in devices if not each.fault], [])
 
 
 def test_nvml_describes_each_card(machine):

@@ -11,8 +11,8 @@ import stores
 from msgspec.structs import replace
 
 from batchyard.client.transport.codec import encode
-from batchyard.conf import ranges
-from batchyard.conf.dependency import Dependencies, Dependency
+from batchyard.conf.values import ranges
+from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.daemon.slurmctld.store import backup, files, journal
 from batchyard.daemon.slurmctld.store.history import read_history
 from batchyard.daemon.slurmctld.store.reading import blob_digest

@@ -7,10 +7,10 @@ from typing import Any
 from msgspec import json
 
 from batchyard.cli.common.query import DATA_PARSERS
-from batchyard.cli.values import text
+from batchyard.client.values import text
 from batchyard.client.views.context import ViewContext, group_name, user_name
 from batchyard.client.views.units import Tres
-from batchyard.conf.signals import signal_name
+from batchyard.conf.values.signals import signal_name
 from batchyard.conf.version import SLURM_VERSION
 from batchyard.sched.model.job import Exit
 

@@ -6,8 +6,8 @@ from batchyard.client.views.data_parser.jobs import plain_values
 from batchyard.client.views.fields.node import NODE_FIELDS, active_features, labels, partition_tres
 from batchyard.client.views.fields.node_group import NodeGroup, cpu_counts, node_counts
 from batchyard.client.views.units import SizeFormat
-from batchyard.conf import hostlist
 from batchyard.conf.records import PartitionConf
+from batchyard.conf.values import hostlist
 from batchyard.sched.model.node import NodeInfo
 
 _NODE_PLAIN = {

@@ -10,7 +10,7 @@ from batchyard.client.views.field import Field, FieldTable, plain_text, unset_fi
 from batchyard.client.views.fields.job import JOB_FIELDS
 from batchyard.client.views.fields.usage import USAGE_FIELDS
 from batchyard.client.views.units import Tres, placement_devices
-from batchyard.conf.times import format_duration, format_time
+from batchyard.conf.values.times import format_duration, format_time
 from batchyard.sched.model.filenames import sluid
 from batchyard.sched.model.step import BATCH, step_label
 

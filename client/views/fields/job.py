@@ -4,9 +4,9 @@ from batchyard.client.views.field import Field, FieldTable, duration_field, time
 from batchyard.client.views.job_view import JobView, per_resource
 from batchyard.client.views.states import JOB_CODES
 from batchyard.client.views.units import placement_devices
-from batchyard.conf import hostlist
-from batchyard.conf.licenses import format_licenses
-from batchyard.conf.times import format_duration
+from batchyard.conf.values import hostlist
+from batchyard.conf.values.gres import format_licenses
+from batchyard.conf.values.times import format_duration
 from batchyard.sched.model.filenames import sluid
 from batchyard.sched.model.job import TOP_PRIORITY
 

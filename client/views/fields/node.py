@@ -6,12 +6,12 @@ from batchyard.client.views.context import ViewContext, user_name
 from batchyard.client.views.field import Field, FieldTable, duration_field, time_field, unset_field
 from batchyard.client.views.states import NODE_CODES, node_mark, node_state
 from batchyard.client.views.units import SizeFormat, Tres, format_devices, format_holdings, gres_name, tres
-from batchyard.conf import hostlist
 from batchyard.conf.accelerators import DEVICE_NAMES
-from batchyard.conf.gres import SHARED_GRES
-from batchyard.conf.labels import ACCELERATOR, format_labels
 from batchyard.conf.records import Gres, Labels, PartitionConf
-from batchyard.conf.times import format_time
+from batchyard.conf.values import hostlist
+from batchyard.conf.values.gres import SHARED_GRES
+from batchyard.conf.values.labels import ACCELERATOR, format_labels
+from batchyard.conf.values.times import format_time
 from batchyard.conf.version import SLURM_VERSION
 from batchyard.sched.allocator.machine import whole_of
 from batchyard.sched.model.node import NodeInfo

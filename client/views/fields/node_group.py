@@ -7,8 +7,8 @@ from msgspec import Struct
 from batchyard.client.views.field import Field, FieldTable
 from batchyard.client.views.fields.node import NODE_FIELDS, PARTITION_FIELDS
 from batchyard.client.views.states import is_busy
-from batchyard.conf import hostlist
 from batchyard.conf.records import PartitionConf
+from batchyard.conf.values import hostlist
 from batchyard.sched.model.node import NodeInfo
 
 # Nodes that differ in these share a line, unless --exact is given. It shows `least+`, or `least-most`.

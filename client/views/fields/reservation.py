@@ -4,9 +4,9 @@ from batchyard.cli.scontrol.key_value_layout import KeyValueLayout
 from batchyard.client.views.context import ViewContext
 from batchyard.client.views.field import Field, FieldTable, duration_field, time_field, unset_field
 from batchyard.client.views.units import SizeFormat, tres
-from batchyard.conf import hostlist
-from batchyard.conf.ranges import format_ids
-from batchyard.conf.times import format_duration
+from batchyard.conf.values import hostlist
+from batchyard.conf.values.ranges import format_ids
+from batchyard.conf.values.times import format_duration
 from batchyard.sched.model.reservations import ListReservations, Reservation, ReservationInfo, Reservations
 from batchyard.sched.model.resources import Share, ones
 

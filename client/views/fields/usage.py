@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from batchyard.client.views.accounting_row import AccountingRow
 from batchyard.client.views.field import Field, unset_field
-from batchyard.conf.times import format_duration
+from batchyard.conf.values.times import format_duration
 from batchyard.sched.model.usage import Measure
 
 # By their names as trackable resources.

@@ -34,8 +34,8 @@ from batchyard.conf.files.values import (
     respelling,
     split,
 )
-from batchyard.conf.licenses import parse_licenses
 from batchyard.conf.records import Settings
+from batchyard.conf.values.gres import parse_licenses
 
 _CONSUMABLES = ("CR_CPU", "CR_CPU_Memory", "CR_Core", "CR_Core_Memory", "CR_Socket", "CR_Socket_Memory", "CR_Memory")
 _SELECT_FLAGS = choices(

@@ -13,7 +13,7 @@ from batchyard.conf.files.lines.nodes import MOST_NODES, NODE, NodeBuilder
 from batchyard.conf.files.power import patience
 from batchyard.conf.files.problems import Place, Report
 from batchyard.conf.files.values import PATH, Kind, choice, duration, number
-from batchyard.conf.records import NodeConf, NodeType, Recipe, name_stem
+from batchyard.conf.records import LaunchTemplate, NodeConf, NodeType, node_name_prefix
 
 _LAUNCH_TIMEOUTS = {"local": 30, "command": 600, "slurm": 86400}  # by provider; an outer queue may be long
 _HARDWARE = (
@@ -109,7 +109,9 @@ def _type(name: str, values: Values, own: Values, folder: str) -> NodeType:
         fields[path] = os.path.join(folder, fields[path])
     fields.setdefault("launch_timeout", float(_LAUNCH_TIMEOUTS[provider]))
     return NodeType(
-        name, Recipe(**_among(fields, Recipe.__struct_fields__)), **_among(fields, NodeType.__struct_fields__)
+        name,
+        LaunchTemplate(**_among(fields, LaunchTemplate.__struct_fields__)),
+        **_among(fields, NodeType.__struct_fields__),
     )
 
 
@@ -118,8 +120,8 @@ def _among(fields: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
 
 
 def _nodes(kind: NodeType, values: Values, place: Place, builder: NodeBuilder) -> Iterator[NodeConf]:
-    here = {"NodeHostname": Setting(("localhost",), "")} if kind.recipe.provider == "local" else {}
-    names = [f"{name_stem(kind.name)}{number}" for number in range(1, kind.max_nodes + 1)]
+    here = {"NodeHostname": Setting(("localhost",), "")} if kind.launch_template.provider == "local" else {}
+    names = [f"{node_name_prefix(kind.name)}{number}" for number in range(1, kind.max_nodes + 1)]
     for node in builder.nodes(names, Values(values | here), place):
         # Jobs then fill the fixed nodes first, and CPU work the types without accelerators.
         weight = values.value("Weight", 3 if node.hardware.devices else 2)

@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from batchyard.conf import hostlist
 from batchyard.conf.files.devices import Entry, GresConf, equip, format_offers, parse_offers
 from batchyard.conf.files.global_keys import parameters as classes
 from batchyard.conf.files.global_keys.ignored_keys import NO_DEFAULT_BINDING, NO_PORT
@@ -27,8 +26,9 @@ from batchyard.conf.files.values import (
     integer,
     number,
 )
-from batchyard.conf.labels import parse_labels
-from batchyard.conf.records import Counter, Hardware, NodeConf
+from batchyard.conf.records import GresCounter, Hardware, NodeConf
+from batchyard.conf.values import hostlist
+from batchyard.conf.values.labels import parse_labels
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -98,7 +98,7 @@ class NodeBuilder:
         self._gres = gres
         self._port = port
         self._report = report
-        self._equipped: dict[tuple[Hardware, tuple[Counter, ...], tuple[Entry, ...], bool], Hardware] = {}
+        self._equipped: dict[tuple[Hardware, tuple[GresCounter, ...], tuple[Entry, ...], bool], Hardware] = {}
         self._distinct: dict[Hardware, Hardware] = {}
         self.gres_places: dict[str, Place] = {}  # where each generic resource first appears
 
@@ -150,7 +150,7 @@ class NodeBuilder:
             return default
         return list(given) * len(default) if len(given) == 1 else given[: len(default)]
 
-    def _hardware(self, node: str, bare: Hardware, offers: tuple[Counter, ...], place: Place) -> Hardware:
+    def _hardware(self, node: str, bare: Hardware, offers: tuple[GresCounter, ...], place: Place) -> Hardware:
         entries, detected = self._gres.entries(node), self._gres.detector(node) != "off"
         identity = bare, offers, entries, detected
         if known := self._equipped.get(identity):

@@ -7,7 +7,7 @@ from batchyard.conf.files.keys import Key, Pair, Setting, Table, Values
 from batchyard.conf.files.lines.partitions import PARTITION, apply, require_nodes
 from batchyard.conf.files.problems import Place, Report, did_you_mean
 from batchyard.conf.files.values import HOSTS, NAME
-from batchyard.conf.records import ANY_FEATURE, NodeConf, NodeSet, PartitionConf
+from batchyard.conf.records import ANY_FEATURE, NodeConf, NodeSetConf, PartitionConf
 
 NODE_SET = Table(
     "slurm.conf",
@@ -27,14 +27,14 @@ class NodeSets:
         self, nodes: Mapping[str, NodeConf], types: Iterable[str], lines: Iterable[list[Pair]], report: Report
     ) -> None:
         self._nodes = nodes
-        self.sets = {kind: NodeSet(kind, tuple(n for n in nodes if nodes[n].type == kind)) for kind in types}
+        self.sets = {kind: NodeSetConf(kind, tuple(n for n in nodes if nodes[n].type == kind)) for kind in types}
         for line in lines:
             values = NODE_SET.read_line(line, report)
             if name := values.value("NodeSet"):
                 with report.catching(line[0].place):
                     self._define(name, values)
 
-    def resolve(self, words: Sequence[str], name: str = "") -> NodeSet:
+    def resolve(self, words: Sequence[str], name: str = "") -> NodeSetConf:
         """Its nodes are in the cluster's order."""
         members: set[str] = set()
         unknown, joins = [], list[str]()
@@ -43,7 +43,7 @@ class NodeSets:
                 members.add(word)
             elif word in self.sets:
                 members.update(self.sets[word].nodes)
-                joins += self.sets[word].joins
+                joins += self.sets[word].dynamic_features
             elif word.upper() == "ALL":
                 members.update(self._nodes)
                 joins.append(ANY_FEATURE)
@@ -54,12 +54,12 @@ class NodeSets:
                 unknown.append(word)
         if unknown:
             require_nodes(unknown, {*self._nodes, *self.sets})
-        return NodeSet(name, tuple(node for node in self._nodes if node in members), tuple(dict.fromkeys(joins)))
+        return NodeSetConf(name, tuple(node for node in self._nodes if node in members), tuple(dict.fromkeys(joins)))
 
     def _define(self, name: str, values: Values) -> None:
         if name in self.sets or name in self._nodes:
             raise ValueError(f"{name} is already the name of a node, node set or node type")
-        self.sets[name] = NodeSet(name)  # so that an error here is not reported again for each partition
+        self.sets[name] = NodeSetConf(name)  # so that an error here is not reported again for each partition
         features = [f"feature{{{feature}}}"] if (feature := values.value("Feature")) else []
         self.sets[name] = self.resolve([*values.value("Nodes", ()), *features], name)
 
@@ -84,7 +84,7 @@ def build_partitions(
             with report.catching(values["Nodes"].place if "Nodes" in values else place):
                 members = sets.resolve(values.value("Nodes", ()))
                 values["Nodes"] = Setting(members.nodes, "")
-                partitions[name] = apply(PartitionConf(name, joins=members.joins), values)
+                partitions[name] = apply(PartitionConf(name, dynamic_features=members.dynamic_features), values)
     for name, partition in partitions.items():
         if partition.alternate and partition.alternate not in partitions:
             hint = did_you_mean(partition.alternate, partitions)

@@ -6,7 +6,6 @@ from math import inf
 
 from msgspec.structs import replace
 
-from batchyard.conf import hostlist
 from batchyard.conf.files.global_keys.ignored_keys import NO_DEFAULT_BINDING
 from batchyard.conf.files.global_keys.policy_keys import PREEMPT_MODE, PREEMPT_MODE_CLASSES, WEIGHTS
 from batchyard.conf.files.global_keys.setting_keys import CPUS_PER_GPU
@@ -30,7 +29,8 @@ from batchyard.conf.files.values import (
     number,
     split,
 )
-from batchyard.conf.records import ANY_FEATURE, NodeSet, PartitionConf
+from batchyard.conf.records import ANY_FEATURE, NodeSetConf, PartitionConf
+from batchyard.conf.values import hostlist
 
 
 def _oversubscribe(text: str) -> str:
@@ -105,7 +105,7 @@ PARTITION = Table(
     Key("OverTimeLimit", Kind(_overrun, _show_overrun), field="over_time_limit"),
     Key("PreemptMode", _PREEMPT_MODE, "OFF", "preempt_mode", values=PREEMPT_MODE_CLASSES, is_list=True),
     Key("State", _STATE, field="state"),
-    Key("SelectTypeParameters", _CONSUMABLE, field="consumable"),
+    Key("SelectTypeParameters", _CONSUMABLE, field="select_parameters"),
     Key("JobDefaults", field="default_cpus_per_gpu"),
     Key("DefMemPerCPU", allowance(NULL), field="default_mem_per_cpu", rival="DefMemPerNode"),
     Key("DefMemPerNode", allowance("UNLIMITED"), field="default_mem_per_node", rival="DefMemPerCPU"),
@@ -131,7 +131,7 @@ _SHOWN_WHEN_UNSET = {"Nodes": NULL, "JobDefaults": NULL}
 
 
 def update_partition(
-    partition: PartitionConf, values: Mapping[str, str], all_nodes: Sequence[str], sets: Iterable[NodeSet] = ()
+    partition: PartitionConf, values: Mapping[str, str], all_nodes: Sequence[str], sets: Iterable[NodeSetConf] = ()
 ) -> PartitionConf:
     """Applies the `Key=Value` pairs of `scontrol update` or `create`. `Nodes+` and `Nodes-` stand for += and -=."""
     changes = {key: text for key, text in values.items() if re.fullmatch(r"nodes[+-]?", key, re.I)}
@@ -141,14 +141,14 @@ def update_partition(
         raise ValueError("; ".join(refusals))
     settings.pop("PartitionName", None)
     if changes:
-        members = NodeSet("", partition.nodes, partition.joins)
-        known = {each.name: each for each in sets} | {name: NodeSet(name, (name,)) for name in all_nodes}
-        known.setdefault("ALL", NodeSet("ALL", tuple(all_nodes), (ANY_FEATURE,)))
+        members = NodeSetConf("", partition.nodes, partition.dynamic_features)
+        known = {each.name: each for each in sets} | {name: NodeSetConf(name, (name,)) for name in all_nodes}
+        known.setdefault("ALL", NodeSetConf("ALL", tuple(all_nodes), (ANY_FEATURE,)))
         for key, text in changes.items():
             members = _change_nodes(members, key[len("nodes") :], text, known)
         chosen = set(members.nodes)
         settings["Nodes"] = Setting(tuple(name for name in all_nodes if name in chosen), "")
-        partition = replace(partition, joins=members.joins)
+        partition = replace(partition, dynamic_features=members.dynamic_features)
     return apply(partition, settings)
 
 
@@ -172,20 +172,20 @@ def require_nodes(names: Iterable[str], known: Collection[str]) -> list[str]:
     return names
 
 
-def _change_nodes(members: NodeSet, operator: str, text: str, known: Mapping[str, NodeSet]) -> NodeSet:
+def _change_nodes(members: NodeSetConf, operator: str, text: str, known: Mapping[str, NodeSetConf]) -> NodeSetConf:
     """Once some are taken out, no dynamic node joins by itself, or it would be back at once."""
     names = hostlist.expand(text)
     signed = [name[0] in "+-" for name in names]
     if any(signed) and (operator or not all(signed)):
         raise ValueError("in Nodes, either every name or none starts with + or -")
-    nodes, joins = (set(members.nodes), members.joins) if operator or any(signed) else (set(), ())
+    nodes, joins = (set(members.nodes), members.dynamic_features) if operator or any(signed) else (set(), ())
     for sign in "+-":
         chosen = [name.lstrip("+-") for name in names if (name[0] if any(signed) else operator or "+") == sign]
         words = ["ALL"] if [name.upper() for name in chosen] == ["ALL"] else require_nodes(chosen, known)
         for each in map(known.__getitem__, words):
             (nodes.update if sign == "+" else nodes.difference_update)(each.nodes)
-            joins = joins + each.joins if sign == "+" else ()
-    return NodeSet("", tuple(nodes), joins)
+            joins = joins + each.dynamic_features if sign == "+" else ()
+    return NodeSetConf("", tuple(nodes), joins)
 
 
 def _modernised(given: Values, partition: PartitionConf) -> Values:

@@ -2,8 +2,8 @@
 
 import shlex
 
-from batchyard.conf.labels import format_labels
-from batchyard.conf.records import NodeConf, name_stem
+from batchyard.conf.records import NodeConf, node_name_prefix
+from batchyard.conf.values.labels import format_labels
 from batchyard.daemon.common import programs
 from batchyard.daemon.slurmctld.elastic.provider import Provider
 
@@ -37,7 +37,7 @@ class Command(Provider):
         facts |= {
             "CLUSTER": self.config.settings.cluster_name,
             "NODE_TYPE": self.type,
-            "NODE_PREFIX": name_stem(self.type),
+            "NODE_PREFIX": node_name_prefix(self.type),
             "INIT_COMMANDS": recipe.init_commands,
             "SETUP_COMMANDS": recipe.setup_commands,
             "IMAGE": recipe.image,

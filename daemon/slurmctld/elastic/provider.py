@@ -4,7 +4,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 
-from batchyard.conf.location import installed
+from batchyard.conf.location import installed_command
 from batchyard.conf.records import Config, NodeConf
 from batchyard.sched.model.elastic import Errand
 
@@ -30,7 +30,7 @@ class Provider(ABC):
         """Returns once it is gone, also if it never was there."""
 
     def slurmd(self, node: NodeConf) -> tuple[str, ...]:
-        return installed("slurmd"), "-f", self.config.path, "-N", node.name
+        return installed_command("slurmd"), "-f", self.config.path, "-N", node.name
 
     def preparation(self) -> str:
         """Lines of shell. They run in the shell that becomes slurmd, and any that fails ends it."""

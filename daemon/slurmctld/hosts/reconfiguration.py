@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from batchyard.client.transport.loop import Timer
-from batchyard.conf import hostlist
+from batchyard.conf.values import hostlist
 from batchyard.daemon.common.process import log
 from batchyard.daemon.slurmctld.service import Handlers, Service
 from batchyard.sched.model import calls

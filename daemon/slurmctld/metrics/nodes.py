@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from operator import add, attrgetter
 from typing import NamedTuple
 
-from batchyard.conf.gres import SHARED_GRES
+from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.daemon.slurmctld.metrics.gauges import MIB, Gauge
 from batchyard.sched.core import Core
 from batchyard.sched.model.calls import ListNodes

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from batchyard.client.transport.codec import MalformedMessage, decoder, encode
-from batchyard.conf.dependency import Dependencies
 from batchyard.conf.digest import digest
+from batchyard.conf.values.dependency import Dependencies
 from batchyard.daemon.slurmctld.store.schema import NOT_ENDED
 from batchyard.sched.model.job import Job, JobSpec
 

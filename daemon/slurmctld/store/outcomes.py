@@ -9,9 +9,9 @@ import sqlite3
 from collections.abc import Iterator
 
 from batchyard.client.transport.codec import decoder
-from batchyard.conf import ranges
-from batchyard.conf.ranges import Ranges
 from batchyard.conf.records import Record
+from batchyard.conf.values import ranges
+from batchyard.conf.values.ranges import Ranges
 from batchyard.daemon.slurmctld.store.journal import latest_run
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.outcomes import Progress, Recall, Recalled, array_began, progress_of

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from batchyard.conf.accelerators import Kind
+from batchyard.conf.accelerators import AcceleratorKind
 from batchyard.conf.records import Device, Record
 from batchyard.daemon.slurmd.detection.sizes import sold_memory
 from batchyard.sched.model.telemetry import GpuReading
@@ -53,7 +53,7 @@ class DetectorResult(Record, frozen=True):
 DeviceScan = dict[str, DetectorResult]  # by detector
 
 
-def device(kind: Kind, index: int, model: str, memory: int = 0, **facts: Any) -> Device:
+def device(kind: AcceleratorKind, index: int, model: str, memory: int = 0, **facts: Any) -> Device:
     """From what a driver reports."""
     plain = re.sub(r"[^a-z0-9.-]+", "_", model.lower()).strip("_.-")
     flags = (kind.flag,) if kind.flag else ()

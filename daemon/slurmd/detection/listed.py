@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from batchyard.conf import ranges
 from batchyard.conf.accelerators import NVIDIA
+from batchyard.conf.values import ranges
 from batchyard.daemon.common.process import FatalError
 from batchyard.daemon.slurmd.detection import system
 from batchyard.daemon.slurmd.detection.detected import DetectedDevice, DetectorResult, device

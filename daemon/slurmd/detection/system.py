@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from batchyard.conf import hostlist, ranges
+from batchyard.conf.values import hostlist, ranges
 
 _HOST_PIDS = "pid:[4026531836]"  # the kernel's first namespace
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from batchyard.conf.accelerators import Kind
+from batchyard.conf.accelerators import AcceleratorKind
 from batchyard.conf.records import Device
 from batchyard.daemon.slurmd.detection.detected import DetectedDevice
 
@@ -18,7 +18,7 @@ def is_hidden(device: Device) -> bool:
     return device.fault.startswith(_HIDDEN)
 
 
-def of_cards(kind: Kind, cards: Sequence[DetectedDevice]) -> list[DetectedDevice]:
+def of_cards(kind: AcceleratorKind, cards: Sequence[DetectedDevice]) -> list[DetectedDevice]:
     """The cards, with a fault on each that is left out."""
     if kind.variable not in os.environ:
         return list(cards)
@@ -38,7 +38,7 @@ def of_cards(kind: Kind, cards: Sequence[DetectedDevice]) -> list[DetectedDevice
     return [card if card.key in named else card.but(fault=_HIDDEN + kind.variable) for card in cards]
 
 
-def of_devices(kind: Kind, devices: Sequence[Device]) -> list[Device]:
+def of_devices(kind: AcceleratorKind, devices: Sequence[Device]) -> list[Device]:
     """With nothing detected, the entries are some of the devices' indexes, or else stand for the devices in order."""
     entries, fault = list(dict.fromkeys(_entries(kind))), _HIDDEN + kind.variable
     if not entries and all(map(_is_stand_in, devices)):  # a job without GPUs may still run a virtual cluster
@@ -58,7 +58,7 @@ def _is_stand_in(device: Device) -> bool:
     return bool(device.files) and all(map(os.path.isfile, device.files))
 
 
-def _entries(kind: Kind) -> list[int | str]:
+def _entries(kind: AcceleratorKind) -> list[int | str]:
     """Indexes and the beginnings of UUIDs, up to the first word that is neither, such as -1 or NoDevFiles."""
     entries: list[int | str] = []
     for word in map(str.strip, os.environ[kind.variable].split(",")):

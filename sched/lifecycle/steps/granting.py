@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from batchyard.conf.ranges import format_ids
-from batchyard.conf.sizes import format_amount
+from batchyard.conf.values.ranges import format_ids
+from batchyard.conf.values.sizes import format_amount
 from batchyard.sched.allocator.demand import Demand
 from batchyard.sched.allocator.explain import explain
 from batchyard.sched.allocator.fit import Misfit, fit

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from batchyard.conf.times import parse_seconds
+from batchyard.conf.values.times import parse_seconds
 from batchyard.sched.model.accounts import PARENT_SHARES, Account, Association, Level, Qos, Term, User
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.policy.accounts import tres

@@ -3,7 +3,7 @@
 import re
 
 from batchyard.conf.records import Amount
-from batchyard.conf.sizes import parse_amount
+from batchyard.conf.values.sizes import parse_amount
 
 BUILT_IN = ("cpu", "mem", "energy", "node", "billing", "fs/disk", "vmem", "pages")
 LARGEST = 2**64 - 16

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from batchyard.conf import ranges
 from batchyard.conf.records import PartitionConf
-from batchyard.conf.times import LAST_STAMP
+from batchyard.conf.values import ranges
+from batchyard.conf.values.times import MAX_TIMESTAMP
 from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.allocator.explain import explain
 from batchyard.sched.allocator.fit import Misfit, fit
@@ -46,9 +46,9 @@ def admit(cluster: ClusterState, spec: JobSpec, owner: Identity, held: bool, job
         raise Refused(
             "Invalid job array specification", f"task ids must be below MaxArraySize={cluster.settings.max_array_size}"
         )
-    if spec.array and (spec.kind is not Kind.BATCH or not ranges.well_formed(spec.array)):
+    if spec.array and (spec.kind is not Kind.BATCH or not ranges.is_well_formed(spec.array)):
         raise Refused("Invalid job array specification")
-    if not (0 <= spec.begin <= LAST_STAMP and 0 <= spec.deadline <= LAST_STAMP):  # which NaN fails too
+    if not (0 <= spec.begin <= MAX_TIMESTAMP and 0 <= spec.deadline <= MAX_TIMESTAMP):  # which NaN fails too
         raise Refused("Invalid argument", "the begin time or the deadline is out of range")
     if spec.deadline and spec.deadline < max(cluster.now, spec.begin) + (spec.time_min or spec.time_limit or 0):
         raise Refused(BAD_TIME_LIMIT, "the job could not end before its deadline")

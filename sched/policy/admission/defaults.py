@@ -37,7 +37,9 @@ def with_more_cpus(request: Request, most: int) -> Request:
 def rules_of(cluster: ClusterState, partition: PartitionConf) -> Rules:
     """A partition's own SelectTypeParameters count only where the cluster hands out cores or sockets."""
     rules, limits = cluster.rules, memory_limits(cluster, partition)
-    own = (partition.consumable,) if partition.consumable and rules.by_core and not rules.whole_node else ()
+    own = (
+        (partition.select_parameters,) if partition.select_parameters and rules.by_core and not rules.whole_node else ()
+    )
     return replace(
         rules,
         by_socket=any(flag.startswith("cr_socket") for flag in own or cluster.settings.select_parameters),

@@ -5,13 +5,13 @@ from decimal import Decimal
 from msgspec.msgpack import encode
 
 from batchyard.conf.accelerators import TPU, TPU_BOUNDS
-from batchyard.conf.constraint import parse_constraint
 from batchyard.conf.files.problems import did_you_mean
-from batchyard.conf.gres import SHARED_GRES
-from batchyard.conf.integers import LARGEST
-from batchyard.conf.labels import parse_selector
 from batchyard.conf.records import Amount
-from batchyard.conf.sizes import DECIMALS, format_amount
+from batchyard.conf.values.constraint import parse_constraint
+from batchyard.conf.values.gres import SHARED_GRES
+from batchyard.conf.values.integers import MAX_INTEGER
+from batchyard.conf.values.labels import parse_selector
+from batchyard.conf.values.sizes import DECIMALS, format_amount
 from batchyard.sched.allocator.demand import GPU, PLACEMENTS, Demand, Rules
 from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.replies import BAD_GRES, BAD_NODE, BAD_NODE_COUNT, Refused
@@ -31,7 +31,7 @@ def check_request(cluster: ClusterState, spec: JobSpec | StepSpec) -> None:
     if len(items := (*request.gres, *request.licenses, *request.licenses_per_task)) > MOST_GRES:
         raise Refused(BAD_GRES, f"a job or step names at most {MOST_GRES} generic resources and licences")
     if not all(_is_amount(item.count) for item in items):
-        raise Refused(BAD_GRES, f"an amount is from 0 to {LARGEST}, with at most {DECIMALS} decimals")
+        raise Refused(BAD_GRES, f"an amount is from 0 to {MAX_INTEGER}, with at most {DECIMALS} decimals")
     for name in (*request.nodelist, *request.layout, *request.exclude):
         if name not in node_table.nodes:
             raise Refused(BAD_NODE, f"there is no node {name}")
@@ -54,7 +54,7 @@ def check_request(cluster: ClusterState, spec: JobSpec | StepSpec) -> None:
 def _is_amount(amount: Amount) -> bool:
     if isinstance(amount, Decimal) and not (amount.is_finite() and 0 >= int(amount.as_tuple().exponent) >= -DECIMALS):
         return False
-    return 0 <= amount <= LARGEST
+    return 0 <= amount <= MAX_INTEGER
 
 
 def _check_choice_of_nodes(request: Request) -> None:

@@ -4,7 +4,7 @@ from math import ceil
 
 from msgspec.structs import replace
 
-from batchyard.conf.gres import SHARED_GRES
+from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.model.job import Job, JobSpec
 from batchyard.sched.model.replies import Refused

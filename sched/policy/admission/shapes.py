@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from batchyard.conf.constraint import parse_constraint
 from batchyard.conf.records import PartitionConf
+from batchyard.conf.values.constraint import parse_constraint
 from batchyard.sched.allocator.demand import ANY_NUMBER, Demand, Rules
 from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.machine import Machine, Pool
@@ -85,7 +85,7 @@ def _work_out(cluster: ClusterState, name: str, request: Request, waived: tuple[
         for narrowed in _narrowings(plain, suitable, least_loaded):
             each = plain if narrowed is rules else _demand(plain.request, narrowed, partition)
             each.most_per_node = plain.most_per_node
-            for variant in parse_constraint(constraint).variants:
+            for variant in parse_constraint(constraint).alternatives:
                 nodes = sum(bits for machine, bits in suitable.items() if variant.matches(machine.hardware.features))
                 ways.append(Attempt(nodes & allowed, each))
     selections = map(node_table.selected, request.select or ("",))

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from math import ceil
 
-from batchyard.conf.gres import SHARED_GRES
 from batchyard.conf.records import Gres, PartitionConf
+from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.resources import Holding, Placement, Share

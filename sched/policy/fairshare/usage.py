@@ -10,7 +10,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from batchyard.conf.records import Config
-from batchyard.conf.times import calendar_period
+from batchyard.conf.values.times import calendar_period
 from batchyard.sched.model.events import Snapshot
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.shares import Consumption, Tres

@@ -5,8 +5,8 @@ from collections.abc import Hashable
 from functools import lru_cache
 from math import inf
 
-from batchyard.conf import ranges
 from batchyard.conf.records import Gres, PartitionConf
+from batchyard.conf.values import ranges
 from batchyard.sched.lifecycle import transitions
 from batchyard.sched.model.events import Note, Snapshot
 from batchyard.sched.model.job import Identity, Job, JobSpec, JobState

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from math import ceil
 from typing import NamedTuple
 
-from batchyard.conf.gres import SHARED_GRES
+from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.sched.allocator.demand import GPU, Need, minimum
 from batchyard.sched.model.resources import Share
 from batchyard.sched.model.shares import Tres

@@ -6,7 +6,7 @@ from math import inf
 
 from msgspec.structs import replace
 
-from batchyard.conf.repeats import REPEATS, next_time
+from batchyard.conf.values.times import REPEATS, next_occurrence
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.reservations import Reservation, ReservationInfo
 from batchyard.sched.state.cluster import ClusterState
@@ -46,14 +46,14 @@ class Booking:
         first, last = self.window(start)
         if end <= first or last <= first:
             return False
-        return start < last or (bool(self.repeat) and next_time(first, self.repeat, start - self.length) < end)
+        return start < last or (bool(self.repeat) and next_occurrence(first, self.repeat, start - self.length) < end)
 
     def starts(self, after: float) -> Iterator[float]:
         """Of the occurrences that end later."""
-        start = next_time(self.record.start, self.repeat, after - self.length)
+        start = next_occurrence(self.record.start, self.repeat, after - self.length)
         while start < inf:
             yield start
-            start = next_time(self.record.start, self.repeat, start)
+            start = next_occurrence(self.record.start, self.repeat, start)
 
     def coincides(self, other: "Booking", now: float) -> bool:
         if self.floating or other.floating:

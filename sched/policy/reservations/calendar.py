@@ -6,7 +6,7 @@ from math import inf
 from msgspec.structs import replace
 
 from batchyard.conf.records import PartitionConf
-from batchyard.conf.repeats import next_time
+from batchyard.conf.values.times import next_occurrence
 from batchyard.sched.model.events import Note, Snapshot
 from batchyard.sched.model.job import Identity, Job, JobSpec
 from batchyard.sched.model.reservations import Reservation
@@ -130,7 +130,7 @@ class Calendar(Policy):
     def move_on(self, booking: Booking, after: float) -> None:
         """To its next occurrence that starts later."""
         record, now = booking.record, self.cluster.now
-        if (start := next_time(record.start, booking.repeat, max(record.start, after))) == inf:
+        if (start := next_occurrence(record.start, booking.repeat, max(record.start, after))) == inf:
             return self.put(replace(record, flags=tuple(flag for flag in record.flags if flag != booking.repeat)))
         over_run = (self.cluster.settings.reservation_over_run or 0) * 60
         ends = tuple(end for end in (*record.past_ends, record.end) if end <= now < end + over_run)

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from batchyard.conf import hostlist
-from batchyard.conf.constraint import parse_constraint
 from batchyard.conf.records import Gres
+from batchyard.conf.values import hostlist
+from batchyard.conf.values.constraint import parse_constraint
 from batchyard.sched.model.replies import BAD_NODE, BUSY, NOT_AVAILABLE, Refused
 from batchyard.sched.model.reservations import Changes, Counts, Reservation
 from batchyard.sched.model.resources import Request
@@ -58,7 +58,7 @@ def _chosen(cluster: ClusterState, site: Site, record: Reservation, changes: Cha
     node_table, flags = cluster.node_table, set(record.flags)
     partial = bool(record.cores or record.gres or record.gres_per_node or changes.cores_per_node)
     keep, count = node_table.bits(record.nodes), changes.node_count or 0
-    counted = bool(count or partial or parse_constraint(record.features).quotas)
+    counted = bool(count or partial or parse_constraint(record.features).node_counts)
     if changes.nodes is not None or count:
         flags.discard("ALL_NODES")
     if changes.nodes == ():
@@ -93,7 +93,7 @@ def _chosen(cluster: ClusterState, site: Site, record: Reservation, changes: Cha
         spare = 0
     request = Request(count, count, ntasks=record.cores, ntasks_per_core=1, constraint=record.features)
     request = replace(request, gres_per_job=_gres(record.gres), gres_per_node=_gres(record.gres_per_node))
-    for variant in parse_constraint(record.features).variants:
+    for variant in parse_constraint(record.features).alternatives:
         suitable = sum(bits for machine, bits in node_table.kinds.items() if variant.matches(machine.hardware.features))
         if found := site.find(request, partial, keep & suitable, spare & suitable):
             return replace(record, nodes=tuple(share.node for share in found), parts=found if partial else ())

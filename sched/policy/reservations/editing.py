@@ -4,10 +4,9 @@ import re
 
 from msgspec.structs import replace
 
-from batchyard.conf.constraint import parse_constraint
-from batchyard.conf.gres import SHARED_GRES
-from batchyard.conf.repeats import REPEATS
-from batchyard.conf.times import LAST_STAMP
+from batchyard.conf.values.constraint import parse_constraint
+from batchyard.conf.values.gres import SHARED_GRES
+from batchyard.conf.values.times import MAX_TIMESTAMP, REPEATS
 from batchyard.sched.model.replies import BAD_GRES, BAD_LICENSE, BAD_PARTITION, Refused
 from batchyard.sched.model.reservations import FLAGS, LISTS, Changes, Names, Reservation
 from batchyard.sched.state.cluster import ClusterState
@@ -117,7 +116,7 @@ def _check_resources(cluster: ClusterState, record: Reservation, changes: Change
 
 def _timed(cluster: ClusterState, record: Reservation, changes: Changes) -> Reservation:
     now, new, floating = cluster.now, not record.end, "TIME_FLOAT" in record.flags
-    if not all(0 <= time <= LAST_STAMP for time in (changes.start or 0, changes.end or 0)):  # which NaN fails too
+    if not all(0 <= time <= MAX_TIMESTAMP for time in (changes.start or 0, changes.end or 0)):  # which NaN fails too
         raise Refused(BAD_TIME, "it is out of range")
     if changes.end is not None and changes.duration is not None:
         raise Refused(BAD_TIME, "give EndTime or Duration, and not both")

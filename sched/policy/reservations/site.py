@@ -7,8 +7,8 @@ from operator import or_
 
 from msgspec.structs import replace
 
-from batchyard.conf.constraint import parse_constraint
 from batchyard.conf.records import Amount, Gres
+from batchyard.conf.values.constraint import parse_constraint
 from batchyard.sched.allocator.demand import ANY_NUMBER, Demand, Rules
 from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.machine import Pool
@@ -72,7 +72,7 @@ class Site:
     def stand_in(self, node: Node, part: Share | None, spare: int) -> Share | None:
         """A node that can take another's place, and is idle if the reservation has begun."""
         constraint, node_table = parse_constraint(self._booking.record.features), self._cluster.node_table
-        tests = (*constraint.variants, *(each for each, _ in constraint.quotas))
+        tests = (*constraint.alternatives, *(each for each, _ in constraint.node_counts))
         met = [test for test in tests if test.matches(node.conf.hardware.features)]
         spare &= sum(
             bits for kind, bits in node_table.kinds.items() if all(t.matches(kind.hardware.features) for t in met)

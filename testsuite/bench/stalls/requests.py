@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from decimal import Decimal
 
 from batchyard.client.rpc_client import new_token
-from batchyard.conf.dependency import Dependencies, Dependency
 from batchyard.conf.records import Gres
+from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.daemon.slurmctld.calls.desk import MAX_CALL, MAX_PAYLOAD
 from batchyard.sched.lifecycle.control import MAX_NOTIFY_LENGTH
 from batchyard.sched.model import accounts, calls, elastic, feed, reservations, shares

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import atf
-from batchyard.conf.location import slurm_conf
+from batchyard.conf.location import find_real_slurm_conf
 
 
 def processes_of(folder):
@@ -24,7 +24,7 @@ def listening(folder):
 
 @pytest.fixture
 def home(monkeypatch):
-    if os.path.exists("/etc/batchyard/slurm.conf") or slurm_conf():
+    if os.path.exists("/etc/batchyard/slurm.conf") or find_real_slurm_conf():
         pytest.skip("this machine has a system-wide cluster")
     monkeypatch.delenv("SLURM_CONF")
     monkeypatch.setenv("XDG_STATE_HOME", str(Path.cwd() / "my state"))

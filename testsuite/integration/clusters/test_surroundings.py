@@ -12,7 +12,7 @@ import pytest
 
 import atf
 from batchyard.client.transport.local_rpc import is_slurmd_listening
-from batchyard.conf.location import find_conf, slurm_conf
+from batchyard.conf.location import find_conf, find_real_slurm_conf
 
 OTHER = "setpriv --reuid=61101 --regid=61101"
 NO_FLOCK = """
@@ -43,7 +43,7 @@ grp.getgrgid = getgrgid
 
 @pytest.fixture
 def home(monkeypatch):
-    if os.path.exists("/etc/batchyard/slurm.conf") or slurm_conf():
+    if os.path.exists("/etc/batchyard/slurm.conf") or find_real_slurm_conf():
         pytest.skip("this machine has a system-wide cluster")
     monkeypatch.delenv("SLURM_CONF")
     monkeypatch.setenv("XDG_STATE_HOME", str(Path.cwd() / "state"))

@@ -4,8 +4,8 @@ import itertools
 
 from batchyard.client.transport.codec import PROTOCOL, encode
 from batchyard.client.transport.local_rpc import RpcRequest
-from batchyard.conf.dependency import Dependencies, Dependency
 from batchyard.conf.records import Gres
+from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import Exit, Identity, JobRef, JobSpec, Kind
 from batchyard.sched.model.replies import UNREACHABLE, Accepted, Done, JobUpdate, Refusal

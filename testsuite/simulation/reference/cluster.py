@@ -18,7 +18,18 @@ from batchyard.sched.model.node_commands import LaunchStep, SetStepState
 from batchyard.sched.model.step import HOOKS
 
 MOMENT = 0.05  # seconds within which the core must have done all that an event calls for
-_DULL = {"shown", "stdin", "stdout", "append", "token", "gid", "uid", "association", "joins", "ntasks_per_node"}
+_DULL = {
+    "shown",
+    "stdin",
+    "stdout",
+    "append",
+    "token",
+    "gid",
+    "uid",
+    "association",
+    "dynamic_features",
+    "ntasks_per_node",
+}
 _MAX_TICKS = 2000  # in one such moment
 
 

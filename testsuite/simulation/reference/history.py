@@ -7,7 +7,7 @@ item is possibly met before it is surely met. A job may start only in the first 
 from copy import copy
 from typing import NamedTuple
 
-from batchyard.conf import ranges
+from batchyard.conf.values import ranges
 from batchyard.sched.model.job import JobState
 
 

@@ -7,8 +7,8 @@ from simulation.lab import ANN, BOB, CAT
 from simulation.reference import site as sites
 from simulation.reference.history import Task, Wish
 
-from batchyard.conf.dependency import Dependencies, Dependency
 from batchyard.conf.records import Gres
+from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.sched import conflicts
 from batchyard.sched.lifecycle.update import with_fields
 from batchyard.sched.model import calls, reservations

@@ -7,12 +7,14 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from batchyard.cli.console import Console, Failure
-from batchyard.cli.srun import local, srun
+from batchyard.cli import salloc, sbatch
+from batchyard.cli.console import Console
+from batchyard.cli.srun import local, main
 from batchyard.cli.srun.inherit import step_fields
 from batchyard.cli.srun.pmi import PmiServer, process_mapping
-from batchyard.cli.submit import inheritance, salloc, sbatch
-from batchyard.cli.submit.spec import fields_of, job_spec, request_of
+from batchyard.client.errors import Failure
+from batchyard.client.submit import inheritance
+from batchyard.client.submit.job_spec import fields_of, job_spec, request_of
 from batchyard.client.transport.codec import decoder, encode
 from batchyard.client.transport.program import Program, StreamRoute
 from batchyard.conf.records import Gres
@@ -36,7 +38,7 @@ def batch(line):
 
 
 def srun_fields(line):
-    return fields_of(srun.COMMAND, srun.COMMAND.scan(line.split())[0])
+    return fields_of(main.COMMAND, main.COMMAND.scan(line.split())[0])
 
 
 def refusal(function, *arguments):
@@ -113,16 +115,16 @@ def test_every_row_of_the_table_names_a_field_that_is_read():
     """A record takes the fields that it has, so a misspelt one would be dropped without a word."""
     of_records = {name for kind in (JobSpec, Request, StepSpec, Program) for name in kind.__struct_fields__}
     of_commands = "clusters export fallbacks gpus_per_node immediate kill_on_bad_exit mpi selector wait"
-    named = {getattr(option, "field", "") for each in (sbatch, salloc, srun) for option in each.COMMAND.options}
+    named = {getattr(option, "field", "") for each in (sbatch, salloc, main) for option in each.COMMAND.options}
     assert named - of_records == {"", *of_commands.split()}
 
 
 def test_options_end_at_the_command():
-    assert srun.COMMAND.scan(["-n2", "-K", "ls", "-l"]) == ({"ntasks": 2, "kill-on-bad-exit": True}, ["ls", "-l"])
+    assert main.COMMAND.scan(["-n2", "-K", "ls", "-l"]) == ({"ntasks": 2, "kill-on-bad-exit": True}, ["ls", "-l"])
 
 
 def test_srun_refuses_a_second_component_after_its_command():
-    assert "heterogeneous" in refusal(srun.main, ["a", ":", "-n1", "b"], QUIET)
+    assert "heterogeneous" in refusal(main.main, ["a", ":", "-n1", "b"], QUIET)
 
 
 @pytest.mark.parametrize(
@@ -205,7 +207,7 @@ def test_a_step_inherits_what_it_does_not_say(of_job, of_step, expected):
     asked = batch(of_job)
     job = Job(1, asked.spec, Identity(0, 0), 0, placement=(Share("a", 2), Share("b", 2)))
     variables = environment.allocation_variables(job) | inheritance.option_variables(asked.fields)
-    ambient = fields_of(srun.COMMAND, srun.COMMAND.from_environment(variables))
+    ambient = fields_of(main.COMMAND, main.COMMAND.from_environment(variables))
     assert request_of(step_fields(ambient, srun_fields(of_step), job), QUIET) == expected
 
 
@@ -234,7 +236,7 @@ PIECES += ["now+", "plane", "arbitrary", "afterok", "gres/", "map_cpu", "per_tas
 VALUES = st.lists(st.sampled_from(PIECES), max_size=4).map("".join)
 
 
-@pytest.mark.parametrize("command", [sbatch.COMMAND, salloc.COMMAND, srun.COMMAND], ids=lambda command: command.name)
+@pytest.mark.parametrize("command", [sbatch.COMMAND, salloc.COMMAND, main.COMMAND], ids=lambda command: command.name)
 @settings(derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck))
 @given(value=VALUES)
 def test_any_value_of_any_option_gives_a_sound_record_or_a_failure(command, value):

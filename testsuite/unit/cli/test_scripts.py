@@ -9,9 +9,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from batchyard.cli.console import Console, Failure
+from batchyard.cli.console import Console
+from batchyard.cli.sbatch import read_batch
 from batchyard.cli.srun.multiprog import MultiProg
-from batchyard.cli.submit.sbatch import read_batch
+from batchyard.client.errors import Failure
 from batchyard.sched.model.resources import Request
 
 seeded = settings(

@@ -9,7 +9,7 @@ import pytest
 
 from batchyard.cli.entry import run
 from batchyard.client.rpc_client import RpcClient
-from batchyard.conf.times import format_time
+from batchyard.conf.values.times import format_time
 from batchyard.sched.model.job import Identity, Job, JobSpec, JobState
 from batchyard.sched.model.replies import Jobs
 from batchyard.sched.model.resources import Bits, Holding, Resources, Share

@@ -7,7 +7,7 @@ import pytest
 from batchyard.conf.files.global_keys.setting_keys import SETTINGS
 from batchyard.conf.files.load import load
 from batchyard.conf.files.problems import ConfError
-from batchyard.conf.records import Counter, Device, Settings
+from batchyard.conf.records import Device, GresCounter, Settings
 
 
 def test_defaults(site):
@@ -113,9 +113,14 @@ def test_equal_nodes_share_their_hardware(site):
             [Device("gpu", "a", 0, ("/g9",)), Device("gpu", "b", 1, ("/g10",))],
             [],
         ),
-        ("r1:1,r2:a:1", "Name=r1 File=/x\nName=r2 Type=a", [Device("r1", files=("/x",))], [Counter("r2", "a")]),
-        ("r1:no_consume:2K", "Name=r1 Flags=CountOnly", [], [Counter("r1", "", 2048, True, ("countonly",))]),
-        ("gpu:2,shard:5", "", [Device("gpu", shards=3), Device("gpu", index=1, shards=2)], [Counter("shard", "", 5)]),
+        ("r1:1,r2:a:1", "Name=r1 File=/x\nName=r2 Type=a", [Device("r1", files=("/x",))], [GresCounter("r2", "a")]),
+        ("r1:no_consume:2K", "Name=r1 Flags=CountOnly", [], [GresCounter("r1", "", 2048, True, ("countonly",))]),
+        (
+            "gpu:2,shard:5",
+            "",
+            [Device("gpu", shards=3), Device("gpu", index=1, shards=2)],
+            [GresCounter("shard", "", 5)],
+        ),
     ],
 )
 def test_generic_resources(site, offers, gres, devices, counters):

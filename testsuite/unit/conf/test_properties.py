@@ -9,16 +9,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchyard.conf import hostlist, ranges, sizes, times
-from batchyard.conf.constraint import parse_constraint
-from batchyard.conf.dependency import parse_dependencies
 from batchyard.conf.files.lines.partitions import PARTITION, update_partition
 from batchyard.conf.files.load import load
 from batchyard.conf.files.problems import ConfError
 from batchyard.conf.files.reference import TABLES
-from batchyard.conf.gres import format_gres, parse_gres
 from batchyard.conf.records import Config, Gres, PartitionConf
-from batchyard.conf.signals import parse_signal
+from batchyard.conf.values import hostlist, ranges, sizes, times
+from batchyard.conf.values.constraint import parse_constraint
+from batchyard.conf.values.dependency import parse_dependencies
+from batchyard.conf.values.gres import format_gres, parse_gres
+from batchyard.conf.values.signals import parse_signal
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 
@@ -113,7 +113,7 @@ _runs = st.lists(st.tuples(st.integers(0, 60), st.integers(0, 20), st.integers(1
 @settings(derandomize=True)
 @given(_runs, _runs)
 def test_dividing_ranges_agrees_with_sets(whole, chosen):
-    inside, outside = ranges.divide(whole, chosen)
+    inside, outside = ranges.split_by(whole, chosen)
     everything, named = set(ranges.members(whole)), set(ranges.members(chosen))
     assert list(ranges.members(inside)) == sorted(everything & named)
     assert list(ranges.members(outside)) == sorted(everything - named)

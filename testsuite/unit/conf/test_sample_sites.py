@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from batchyard.conf.files.load import load
-from batchyard.conf.hostlist import compress
-from batchyard.conf.ranges import format_ids
+from batchyard.conf.values.hostlist import compress
+from batchyard.conf.values.ranges import format_ids
 
 SAMPLES = Path(__file__).resolve().parents[4] / "shared/samples/conf"
 

@@ -5,13 +5,13 @@ from datetime import datetime
 
 import pytest
 
-from batchyard.conf import hostlist, ranges, sizes, times
-from batchyard.conf.constraint import parse_constraint
-from batchyard.conf.dependency import Dependencies, Dependency, parse_dependencies
-from batchyard.conf.gres import format_gres, parse_gres
-from batchyard.conf.labels import parse_labels, parse_selector
 from batchyard.conf.records import Gres
-from batchyard.conf.signals import parse_signal, signal_name
+from batchyard.conf.values import hostlist, ranges, sizes, times
+from batchyard.conf.values.constraint import parse_constraint
+from batchyard.conf.values.dependency import Dependencies, Dependency, parse_dependencies
+from batchyard.conf.values.gres import format_gres, parse_gres
+from batchyard.conf.values.labels import parse_labels, parse_selector
+from batchyard.conf.values.signals import parse_signal, signal_name
 
 NOW = datetime(2026, 6, 15, 13, 30).timestamp()
 

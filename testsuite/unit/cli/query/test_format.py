@@ -4,8 +4,8 @@ import pytest
 
 from batchyard.cli.common.columns import parse_letter_format, parse_named_format, parse_sort_order
 from batchyard.cli.common.report import ReportLayout
-from batchyard.cli.console import Failure
 from batchyard.cli.scontrol.key_value_layout import KeyValueLayout, paragraphs
+from batchyard.client.errors import Failure
 from batchyard.client.views.field import Field, FieldTable, duration_field, sort_rows, unset_field
 from batchyard.client.views.units import SizeFormat, tres
 from batchyard.conf.records import Gres

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from unit.cli.query.records import NOW, job, node
 
 from batchyard.client.views.fields.reference import field_reference
-from batchyard.conf.dependency import parse_dependencies
 from batchyard.conf.records import Gres, PartitionConf
+from batchyard.conf.values.dependency import parse_dependencies
 from batchyard.sched.model.filenames import sluid
 from batchyard.sched.model.resources import Request
 

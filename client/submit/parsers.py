@@ -5,33 +5,32 @@ import re
 import time
 from typing import Any
 
-from batchyard.cli import values
-from batchyard.conf import ranges
-from batchyard.conf.binding import parse_cpu_binding, parse_tres_binding
-from batchyard.conf.constraint import parse_constraint
-from batchyard.conf.dependency import parse_dependencies
-from batchyard.conf.gres import parse_gres
-from batchyard.conf.labels import parse_selector
-from batchyard.conf.licenses import parse_licenses
+from batchyard.client import values
 from batchyard.conf.records import Gres
-from batchyard.conf.signals import parse_signal
-from batchyard.conf.sizes import parse_count, parse_memory
-from batchyard.conf.times import parse_duration, parse_seconds, parse_time
+from batchyard.conf.values import ranges
+from batchyard.conf.values.binding import parse_cpu_binding, parse_tres_binding
+from batchyard.conf.values.constraint import parse_constraint
+from batchyard.conf.values.dependency import parse_dependencies
+from batchyard.conf.values.gres import parse_gres, parse_licenses
+from batchyard.conf.values.labels import parse_selector
+from batchyard.conf.values.signals import parse_signal
+from batchyard.conf.values.sizes import parse_count, parse_memory
+from batchyard.conf.values.times import parse_duration, parse_seconds, parse_time
 from batchyard.sched.model.job import TOP_PRIORITY, WarningSignal
 
-Fields = dict[str, Any]  # of JobSpec, Request, StepSpec and Program; an option may set several
+RecordFields = dict[str, Any]  # of JobSpec, Request, StepSpec and Program; an option may set several
 
 LIMITS = ("as", "core", "cpu", "data", "fsize", "memlock", "nofile", "nproc", "rss", "stack")
 _ALL_MAIL = ("BEGIN", "END", "FAIL", "INVALID_DEPEND", "REQUEUE", "STAGE_OUT")
 _MAIL = (*_ALL_MAIL, "TIME_LIMIT", "TIME_LIMIT_90", "TIME_LIMIT_80", "TIME_LIMIT_50", "ARRAY_TASKS")
-_HINTS: dict[str, Fields] = {
+_HINTS: dict[str, RecordFields] = {
     "compute_bound": {"threads_per_core": 1},
     "memory_bound": {"threads_per_core": 1, "ntasks_per_socket": 1},
     "multithread": {"threads_per_core": 0},
     "nomultithread": {"threads_per_core": 1},
 }
 # There are no MCS labels or segments to share by, so those two get the next stricter kind.
-_EXCLUSIVE: dict[str, Fields] = {
+_EXCLUSIVE: dict[str, RecordFields] = {
     "": {"exclusive": "NODE", "exact": True},
     "exclusive": {"exclusive": "NODE", "exact": True},
     "allocation": {"exclusive": "NODE"},
@@ -60,7 +59,7 @@ def duration(text: str) -> int:
     return _bounded(parse_duration(text) or 0)
 
 
-def moment(text: str) -> float:
+def point_in_time(text: str) -> float:
     return parse_time(text, time.time())
 
 
@@ -77,11 +76,11 @@ def priority(text: str) -> int:
     return TOP_PRIORITY if text.upper() == "TOP" else count(text)
 
 
-def dependency(text: str) -> Fields:
+def dependency(text: str) -> RecordFields:
     return {"dependencies": parse_dependencies(text), "dependency_text": text}
 
 
-def node_count(text: str) -> Fields:
+def node_count(text: str) -> RecordFields:
     if "," in text or ":" in text:
         sizes = ranges.parse_ranges(text)
         if ranges.count(sizes) > 4096 or not sizes[0][0]:
@@ -109,15 +108,15 @@ def gpus(text: str) -> tuple[Gres, ...]:
     return parse_gres(text, "gpu")
 
 
-def gres(text: str) -> Fields:
+def gres(text: str) -> RecordFields:
     if text == "help":
         raise ValueError("write NAME[:TYPE][:COUNT], as in gpu:2; `sinfo -o %G` lists what the nodes have")
     items = parse_gres(text) or (Gres("gpu", count=0),)  # "none" must still count as having been said
     return {"gres_per_node": items, "gres_text": values.text(text)}
 
 
-def tres_per_task(text: str) -> Fields:
-    fields: Fields = {"tres_per_task": values.text(text)}
+def tres_per_task(text: str) -> RecordFields:
+    fields: RecordFields = {"tres_per_task": values.text(text)}
     for item in values.words(text):
         if cpus := re.fullmatch("cpu[=:](.*)", item):
             fields["cpus_per_task"] = positive(cpus[1])
@@ -137,13 +136,13 @@ def gres_flags(text: str) -> tuple[str, ...]:
     return flags
 
 
-def licenses(text: str) -> Fields:
+def licenses(text: str) -> RecordFields:
     if "," in text and "|" in text:
         raise ValueError("licences are joined by ',' (all of them) or by '|' (any one), not by both")
     return {"licenses": parse_licenses(values.text(text).replace("|", ",")), "any_license": "|" in text}
 
 
-def switches(text: str) -> Fields:
+def switches(text: str) -> RecordFields:
     number, at, wait = text.partition("@")
     return {"switches": count(number), "switch_wait": _bounded(parse_seconds(wait)) if at else None}
 
@@ -185,7 +184,7 @@ def constraint(text: str) -> str:
     return values.text(text)
 
 
-def array(text: str) -> Fields:
+def array(text: str) -> RecordFields:
     tasks, percent, throttle = text.partition("%")
     try:
         return {"array": ranges.parse_ranges(tasks), "array_throttle": count(throttle) if percent else 0}
@@ -212,15 +211,15 @@ def mail_types(text: str) -> tuple[str, ...]:
     return () if "NONE" in chosen else tuple(t for t in _MAIL if t in chosen or ("ALL" in chosen and t in _ALL_MAIL))
 
 
-def exclusive(text: str) -> Fields:
+def exclusive(text: str) -> RecordFields:
     return _EXCLUSIVE[values.one_of(*_EXCLUSIVE)(text)]
 
 
-def hint(text: str) -> Fields:
+def hint(text: str) -> RecordFields:
     return _HINTS[values.one_of(*_HINTS)(text)]
 
 
-def node_info(text: str) -> Fields:
+def node_info(text: str) -> RecordFields:
     names, parts = ("sockets_per_node", "cores_per_socket", "threads_per_core"), text.split(":")
     if len(parts) > len(names):
         raise ValueError("it takes SOCKETS[:CORES[:THREADS]]")
@@ -228,7 +227,7 @@ def node_info(text: str) -> Fields:
     return dict(zip(names, least, strict=False))
 
 
-def distribution(text: str) -> Fields:
+def distribution(text: str) -> RecordFields:
     """Only the first level, over nodes, chooses anything: within a node CPUs are always taken in order."""
     levels, *flags = text.lower().split(",")
     if levels in ("pack", "nopack"):

@@ -2,13 +2,13 @@
 
 import signal
 
-from batchyard.conf.integers import is_digits, whole
+from batchyard.conf.values.integers import is_digits, parse_whole_number
 
 
 def parse_signal(text: str) -> int:
     """Reads USR1, SIGUSR1, usr1 or 10. The number 0 is the null signal."""
     if is_digits(text):
-        if (number := whole(text)) < signal.NSIG:
+        if (number := parse_whole_number(text)) < signal.NSIG:
             return number
     elif known := signal.Signals.__members__.get("SIG" + text.upper().removeprefix("SIG")):
         return int(known)

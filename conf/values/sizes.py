@@ -3,8 +3,8 @@
 import re
 from decimal import Decimal
 
-from batchyard.conf.integers import bounded, whole
 from batchyard.conf.records import Amount
+from batchyard.conf.values.integers import check_range, parse_whole_number
 
 DECIMALS = 6
 
@@ -17,7 +17,7 @@ _NEAR_MISS = re.compile(r"([0-9]{1,12})(?:\.([0-9]{1,9}))? ?(?:([KMGTP])(?:I?B?|
 def parse_memory(text: str) -> int:
     """MiB unless K, M, G or T follows. Kilobytes round up."""
     if match := _MEMORY.fullmatch(text):
-        return bounded(_round_up(whole(match[1]) * _scale(match[2] or "M"), 1 << 20))
+        return check_range(_round_up(parse_whole_number(match[1]) * _scale(match[2] or "M"), 1 << 20))
     hint = "write a whole number, with K, M, G or T if it is not in megabytes"
     if miss := _NEAR_MISS.fullmatch(text.strip()):
         units, fraction, suffix = miss.groups("")
@@ -33,7 +33,7 @@ def format_memory(mib: int) -> str:
 def parse_count(text: str) -> int:
     """A whole number, times 1024 for k, and so on for m, g, t and p."""
     if match := _COUNT.fullmatch(text):
-        return bounded(whole(match[1]) * _scale(match[2]))
+        return check_range(parse_whole_number(match[1]) * _scale(match[2]))
     raise ValueError(f"{text!r} is not a count: write a whole number, which may end in K, M, G, T or P")
 
 

@@ -4,14 +4,15 @@ import os
 import signal
 from collections.abc import Callable
 
-from batchyard.cli.console import Console, Failure
-from batchyard.cli.submit.parsers import Fields
+from batchyard.cli.console import Console
+from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient, Subscription, new_token
+from batchyard.client.submit.parsers import RecordFields
 from batchyard.client.transport.local_rpc import Unreachable, is_slurmd_listening
 from batchyard.client.transport.loop import EventLoop
-from batchyard.conf import hostlist
 from batchyard.conf.location import named_conf
-from batchyard.conf.times import format_time
+from batchyard.conf.values import hostlist
+from batchyard.conf.values.times import format_time
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import Exit, JobSpec, JobState
 from batchyard.sched.model.replies import (
@@ -40,7 +41,7 @@ def _personal_cluster_is_whole() -> bool:
     return is_slurmd_listening(cluster.conf)
 
 
-def cluster_for(fields: Fields, console: Console) -> RpcClient:
+def cluster_for(fields: RecordFields, console: Console) -> RpcClient:
     """With no configuration, this starts the user's personal cluster if it is not running."""
     if named_conf() is None and not _personal_cluster_is_whole():
         from batchyard.cli.batchyard.personal import start_personal_cluster

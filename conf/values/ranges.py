@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from batchyard.conf.integers import whole
+from batchyard.conf.values.integers import parse_whole_number
 
 Run = tuple[int, int, int]  # first, last, step; `last` is a member, and a run of one has step 1
 Ranges = tuple[Run, ...]  # sorted, and each run ends before the next begins
@@ -44,7 +44,7 @@ def format_ranges(ranges: Ranges) -> str:
     return ",".join(_format_run(*run) for run in _join(runs))
 
 
-def well_formed(ranges: Ranges) -> bool:
+def is_well_formed(ranges: Ranges) -> bool:
     """For ranges that did not come from `parse_ranges`. Every other function here takes this for granted."""
     reach = -1
     for first, last, step in ranges:
@@ -76,7 +76,7 @@ def without(ranges: Ranges, n: int) -> Ranges:
     return (*ranges[:index], *sides, *ranges[index + 1 :])
 
 
-def divide(ranges: Ranges, chosen: Ranges) -> tuple[Ranges, Ranges]:
+def split_by(ranges: Ranges, chosen: Ranges) -> tuple[Ranges, Ranges]:
     """The members that are among the chosen, and the others. Only chosen runs with a step are listed one by one."""
     if count(tuple(run for run in chosen if run[2] > 1)) > MAX_INTERLEAVED:
         raise ValueError(f"ranges with a step may name up to {MAX_INTERLEAVED} members")
@@ -108,7 +108,7 @@ def count_spans(ranges: Ranges) -> int:
     return sum(1 if step == 1 else (last - first) // step + 1 for first, last, step in ranges)
 
 
-def pieces(ranges: Ranges, highest: int, size: int) -> Iterator[Ranges]:
+def chunks(ranges: Ranges, highest: int, size: int) -> Iterator[Ranges]:
     """The members up to the highest, at most `size` spans at a time (see `count_spans`)."""
     piece: list[Run] = []
     room = size
@@ -141,7 +141,11 @@ def _parse_run(item: str) -> Run:
     match = _ITEM.fullmatch(item)
     if not match:
         raise ValueError(f"{item!r} is not a number, FIRST-LAST or FIRST-LAST:STEP")
-    first, last, step = whole(match[1]), whole(match[2] or match[1]), whole(match[3] or "1")
+    first, last, step = (
+        parse_whole_number(match[1]),
+        parse_whole_number(match[2] or match[1]),
+        parse_whole_number(match[3] or "1"),
+    )
     if last < first:
         raise ValueError(f"the range {item!r} runs backwards: write {last}-{first}")
     if step == 0:

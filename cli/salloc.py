@@ -8,17 +8,19 @@ import subprocess
 import termios
 from collections.abc import Iterator
 
-from batchyard.cli.console import Console, Failure
-from batchyard.cli.options import Command, Values
-from batchyard.cli.submit import inheritance
-from batchyard.cli.submit.allocation import Allocation, cluster_for
-from batchyard.cli.submit.parsers import Fields
-from batchyard.cli.submit.spec import check_operands, command_line, fields_of, job_spec, unrivalled
-from batchyard.cli.submit.table import options_of
+from batchyard.cli.common.allocation import Allocation, cluster_for
+from batchyard.cli.common.command import Command
+from batchyard.cli.console import Console
+from batchyard.client.errors import Failure
+from batchyard.client.options import OptionValues
 from batchyard.client.rpc_client import RpcClient
+from batchyard.client.submit import inheritance
+from batchyard.client.submit.job_options import options_of
+from batchyard.client.submit.job_spec import check_operands, command_line, fields_of, job_spec, unrivalled
+from batchyard.client.submit.parsers import RecordFields
 from batchyard.client.transport.channel import host_id
 from batchyard.client.transport.loop import EventLoop
-from batchyard.conf.location import installed
+from batchyard.conf.location import installed_command
 from batchyard.sched.model import calls, environment, memory_fraction
 from batchyard.sched.model.device_variables import device_variables, global_ids, gpu_fractions, held_parts
 from batchyard.sched.model.job import Exit, JobRef, JobState, Kind
@@ -56,7 +58,12 @@ def main(argv: list[str], console: Console) -> int:
         command = operands or [_shell()]
         if not operands and "use_interactive_step" in update.settings.launch_parameters:
             environ["SHELL"] = _shell()
-            command = ["/bin/sh", "-c", f'exec "$0" {update.settings.interactive_step_options}', installed("srun")]
+            command = [
+                "/bin/sh",
+                "-c",
+                f'exec "$0" {update.settings.interactive_step_options}',
+                installed_command("srun"),
+            ]
         with _terminal_restored():
             child = _start(command, environ, spec.work_dir)
             exit = _supervise(child, allocation, loop, values, console)
@@ -93,7 +100,7 @@ def _with_local_devices(environ: environment.Variables, cluster: RpcClient, upda
     return memory_fraction.apply(environ, memory_fraction.allocator_fraction(node, gpu_fractions(node, parts)))
 
 
-def _environment(fields: Fields, update: JobUpdate, conf: str) -> environment.Variables:
+def _environment(fields: RecordFields, update: JobUpdate, conf: str) -> environment.Variables:
     environ = environment.outside_any_job(dict(os.environ))
     return (
         environ
@@ -135,7 +142,7 @@ def _foreground_is_free() -> bool:
 
 
 def _supervise(
-    child: "subprocess.Popen[bytes]", allocation: Allocation, loop: EventLoop, values: Values, console: Console
+    child: "subprocess.Popen[bytes]", allocation: Allocation, loop: EventLoop, values: OptionValues, console: Console
 ) -> Exit:
     hung_up = False
 

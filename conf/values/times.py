@@ -4,15 +4,16 @@ import os
 import re
 import time
 from datetime import date, datetime, timedelta
+from math import inf
 
-from batchyard.conf.integers import bounded, whole
+from batchyard.conf.values.integers import check_range, parse_whole_number
 
 _UNLIMITED = ("unlimited", "infinite", "-1")
 _UNITS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 604800}
 _SHORT_UNITS = {"secs": 1, "mins": 60, "hrs": 3600}
 _NAMED_HOURS = {"midnight": 0, "elevenses": 11, "noon": 12, "fika": 15, "teatime": 16}
 _NAMED_DAYS = {"today": 0, "tomorrow": 1}
-LAST_STAMP = 253402128000  # the end of the year 9999, in any time zone
+MAX_TIMESTAMP = 253402128000  # the end of the year 9999, in any time zone
 
 # These are compiled on first use, since most commands need none of them.
 _DURATION = r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})"
@@ -34,7 +35,7 @@ def parse_duration(text: str) -> int | None:
     """A time limit in seconds, rounded up to a minute. None is no limit."""
     if text.lower() in _UNLIMITED:
         return None
-    return bounded(-(-parse_seconds(text) // 60) * 60) or None
+    return check_range(-(-parse_seconds(text) // 60) * 60) or None
 
 
 def parse_seconds(text: str) -> int:
@@ -42,10 +43,10 @@ def parse_seconds(text: str) -> int:
     match = re.fullmatch(_DURATION, text)
     if not match:
         raise ValueError(f"{text!r} is not a duration: write {_suggest_duration(text)}")
-    fields = [whole(field) for field in match[2].split(":")]
+    fields = [parse_whole_number(field) for field in match[2].split(":")]
     scales = (3600, 60, 1) if match[1] or len(fields) == 3 else (60, 1)
     seconds = sum(field * scale for field, scale in zip(fields, scales, strict=False))
-    return bounded(whole(match[1] or "0") * 86400 + seconds)
+    return check_range(parse_whole_number(match[1] or "0") * 86400 + seconds)
 
 
 def format_duration(seconds: float | None) -> str:
@@ -68,7 +69,7 @@ def parse_time(text: str, now: float, past: bool = False) -> float:
     try:
         offset = re.fullmatch(_OFFSET, words)
         stamp = now + _offset(*offset.groups("")) if offset else _calendar_time(words, now, past)
-        if not -86400 <= stamp <= LAST_STAMP:
+        if not -86400 <= stamp <= MAX_TIMESTAMP:
             raise ValueError("it is out of range")
     except (ValueError, OverflowError) as error:
         raise ValueError(f"{text!r} is not a time: {error}") from None
@@ -90,7 +91,7 @@ def calendar_period(name: str, now: float) -> tuple[float, float]:
 def format_time(stamp: float) -> str:
     """Local time, in the style that SLURM_TIME_FORMAT names."""
     style = os.environ.get("SLURM_TIME_FORMAT", "")
-    moment = time.localtime(min(stamp, LAST_STAMP))
+    moment = time.localtime(min(stamp, MAX_TIMESTAMP))
     if style == "relative":
         style = _relative_style(date(*moment[:3]), date.today())
     return time.strftime(style if "%" in style else "%Y-%m-%dT%H:%M:%S", moment)
@@ -123,7 +124,7 @@ def _offset(sign: str, amount: str, word: str) -> int:
     scale = _unit(word)
     if scale is None:
         raise ValueError(f"the units are {', '.join(_UNITS)}")
-    return whole(amount or "0") * (-scale if sign == "-" else scale)
+    return parse_whole_number(amount or "0") * (-scale if sign == "-" else scale)
 
 
 def _calendar_time(words: str, now: float, past: bool) -> float:
@@ -164,3 +165,23 @@ def _on_date(words: str, moment: datetime, current: datetime, past: bool) -> dat
     else:
         year = current.year + ((month, day, moment.time()) < (current.month, current.day, current.time()))
     return moment.replace(year=year, month=month, day=day)
+
+
+_HOUR, _DAY = 3600, 86400
+_WEEKDAYS = {"WEEKDAY": range(5), "WEEKEND": range(5, 7)}
+REPEATS = ("HOURLY", "DAILY", "WEEKDAY", "WEEKEND", "WEEKLY")
+
+
+def next_occurrence(first: float, repeat: str, after: float) -> float:
+    """The earliest that is later than `after`. `first` itself counts, whatever its day."""
+    if first > after:
+        return first
+    if not repeat or after > MAX_TIMESTAMP - 14 * _DAY:
+        return inf
+    if repeat == "HOURLY":
+        return first + ((after - first) // _HOUR + 1) * _HOUR
+    step = 7 if repeat == "WEEKLY" else 1
+    moment = datetime.fromtimestamp(first) + timedelta(max(1, (after - first) // _DAY // step) * step)
+    while moment.timestamp() <= after or moment.weekday() not in _WEEKDAYS.get(repeat, range(7)):
+        moment += timedelta(step)
+    return moment.timestamp()

@@ -3,15 +3,18 @@
 import os
 from dataclasses import dataclass
 
-from batchyard.cli.console import Console, Failure, write_lines
-from batchyard.cli.options import Command, Values
-from batchyard.cli.submit import allocation, inheritance
-from batchyard.cli.submit.directives.header import read_header
-from batchyard.cli.submit.directives.script import checked_script, read_script
-from batchyard.cli.submit.parsers import Fields
-from batchyard.cli.submit.spec import check_operands, command_line, fields_of, job_spec, record, unrivalled
-from batchyard.cli.submit.table import options_of
+from batchyard.cli.common import allocation
+from batchyard.cli.common.command import Command
+from batchyard.cli.console import Console, write_lines
+from batchyard.client.errors import Failure
+from batchyard.client.options import OptionValues
 from batchyard.client.rpc_client import RpcClient, Subscription
+from batchyard.client.submit import inheritance
+from batchyard.client.submit.directives.header import read_header
+from batchyard.client.submit.directives.script import checked_script, read_script
+from batchyard.client.submit.job_options import options_of
+from batchyard.client.submit.job_spec import check_operands, command_line, fields_of, job_spec, record, unrivalled
+from batchyard.client.submit.parsers import RecordFields
 from batchyard.client.transport import bulk
 from batchyard.client.transport.codec import encode
 from batchyard.client.transport.loop import EventLoop
@@ -35,8 +38,8 @@ COMMAND = Command(
 class Batch:
     """What sbatch was asked to do."""
 
-    values: Values
-    fields: Fields
+    values: OptionValues
+    fields: RecordFields
     spec: JobSpec
     script: bytes
     arguments: list[str]
@@ -44,7 +47,7 @@ class Batch:
 
 def main(argv: list[str], console: Console) -> int:
     if argv == [bulk.FLAG]:
-        from batchyard.cli.submit.bulk import main
+        from batchyard.client.submit.bulk import main
 
         return main(console)
     batch = read_batch(argv, console)
@@ -60,21 +63,21 @@ def main(argv: list[str], console: Console) -> int:
 def read_batch(argv: list[str], console: Console, text: bytes | None = None) -> Batch:
     """The command line beats the environment, which beats the script. Given its text, the operand only names it."""
     given, operands = COMMAND.scan(argv)
-    COMMAND.answer_questions(given)
+    COMMAND.exit_if_help_requested(given)
     check_operands(operands)
     ambient = COMMAND.from_environment(os.environ)
     console.verbosity = -1 if "quiet" in given else (ambient | given).get("verbose", 0)
     if "wrap" in given:
         if operands:
             raise Failure("Script arguments not permitted with --wrap option")
-        name, script, scripted = "wrap", os.fsencode(f"#!/bin/sh\n{given['wrap']}\n"), Values()
+        name, script, scripted = "wrap", os.fsencode(f"#!/bin/sh\n{given['wrap']}\n"), OptionValues()
     else:
         path = operands[0] if operands else None
         name = "sbatch" if path is None else path
         script = read_script(path, console) if text is None else checked_script(text, None, console)
         scripted = read_header(COMMAND, script, name, console, bool((ambient | given).get("ignore-pbs")))
     values = scripted | ambient | given
-    COMMAND.check_support(values, console)
+    COMMAND.check_support(values, console.warn)
     from_script, from_line = fields_of(COMMAND, scripted), fields_of(COMMAND, given)
     fields = from_script | unrivalled(fields_of(COMMAND, ambient), from_script | from_line) | from_line
     fields |= {stream: NULL for stream in ("stdin", "stdout", "stderr") if fields.get(stream, b"").lower() == b"none"}

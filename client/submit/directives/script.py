@@ -5,7 +5,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from batchyard.cli.console import Console, Failure
+from batchyard.cli.console import Console
+from batchyard.client.errors import Failure
 
 MAX_SCRIPT = 4 << 20
 MAX_DIRECTIVES = 128 << 10  # of all the lines together; the kernel allows one argument as much

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from batchyard.cli import values as v
-from batchyard.cli.options import Option, help_options
-from batchyard.cli.submit import parsers as p
-from batchyard.conf.signals import parse_signal
+from batchyard.client import values as v
+from batchyard.client.options import Option, help_options
+from batchyard.client.submit import parsers as p
+from batchyard.conf.values.signals import parse_signal
 from batchyard.sched.allocator.demand import PLACEMENTS
 
 _PREFIXES = {"sbatch": ("SBATCH_",), "salloc": ("SALLOC_",), "srun": ("SLURM_", "SRUN_", "SLURMD_")}
@@ -52,7 +52,9 @@ def _group(spellings: str, commands: str = "bar", **status: str) -> list[JobOpti
         spelling, *variables = entry.split("$")
         bare = "" if spelling.endswith("?") else None
         parse = str if bare is None else lambda text: text or "yes"  # an empty value, as in -L '', asks for nothing
-        options.append(_option(spelling.rstrip("?"), "", parse, "", " ".join(variables), commands, bare=bare, **status))
+        options.append(
+            _option(spelling.rstrip("?"), "", parse, "", " ".join(variables), commands, implicit_value=bare, **status)
+        )
     return options
 
 
@@ -74,7 +76,7 @@ _SHAPE = (
     _option("B,extra-node-info=S[:C[:T]]", "", p.node_info, "the three options above, in one"),
     _option("hint=type", "", p.hint, "compute_bound, memory_bound, multithread or nomultithread", "*HINT SLURM_HINT"),
     _option("m,distribution=type", "", p.distribution, "block, cyclic, plane=size or arbitrary[,pack]", "SBATCH_DISTRIBUTION SLURM_DISTRIBUTION"),
-    _option("exclusive=user", "", p.exclusive, "share no node with other jobs, or with other users; for a step, --exact", "*EXCLUSIVE", bare=""),
+    _option("exclusive=user", "", p.exclusive, "share no node with other jobs, or with other users; for a step, --exact", "*EXCLUSIVE", implicit_value=""),
     _flag("O,overcommit", "overcommit", "allow more tasks than CPUs", "*OVERCOMMIT"),
 )
 _GPUS = (
@@ -90,7 +92,7 @@ _GPUS = (
     _option("gpu-bind=type", "tres_bind", p.gpu_bind, "none, closest, per_task:n, single:n, map_gpu:list or mask_gpu:list", "*GPU_BIND"),
     _option("tres-bind=spec", "tres_bind", p.tres_bind, "the same, as gres/gpu:type", "*TRES_BIND"),
     _option("gres-flags=list", "gres_flags", p.gres_flags, "enforce-binding, disable-binding, one-task-per-sharing and others", "*GRES_FLAGS"),
-    _option("gpu-mem=MB", "gpu_memory", p.memory, "only GPUs with this much memory, the smallest first", ours=True),
+    _option("gpu-mem=MB", "gpu_memory", p.memory, "only GPUs with this much memory, the smallest first", is_extension=True),
     _option("gpu-freq=spec", "tres_freq", lambda text: f"gpu:{v.text(text)}", "", "*GPU_FREQ", no_effect="GPU clocks are left as they are"),
 )
 _NODES = (
@@ -100,26 +102,26 @@ _NODES = (
     _option("x,exclude=hosts", "exclude", v.nodes, "nodes to stay off"),
     _option("C,constraint=list", "constraint", p.constraint, "features that the nodes must have", "*CONSTRAINT"),
     _option("prefer=list", "prefer", p.constraint, "features to try for first"),
-    _option("select=selector", "selector", p.selector, "labels that the nodes must have, as in 'region=in(a,b) market=!spot'", ours=True),
-    _option("fallback=selector", "fallbacks", p.fallback, "the next selector to try; may be repeated", adds=True, ours=True),
-    _option("fallback-after=time", "fallback_after", p.wait, "also try the next one after waiting this long", ours=True),
-    _option("placement=type", "placement", v.one_of(*PLACEMENTS), "pack, spread, strict-pack or strict-spread", ours=True),
+    _option("select=selector", "selector", p.selector, "labels that the nodes must have, as in 'region=in(a,b) market=!spot'", is_extension=True),
+    _option("fallback=selector", "fallbacks", p.fallback, "the next selector to try; may be repeated", accumulates=True, is_extension=True),
+    _option("fallback-after=time", "fallback_after", p.wait, "also try the next one after waiting this long", is_extension=True),
+    _option("placement=type", "placement", v.one_of(*PLACEMENTS), "pack, spread, strict-pack or strict-spread", is_extension=True),
     _option("switches=count[@time]", "", p.switches, "most leaf switches, and how long to wait for that", "*REQ_SWITCH"),
     _option("reservation=names", "reservation", v.text, "run within this reservation", "*RESERVATION"),
     _flag("contiguous", "contiguous", "take nodes that follow one another"),
     _flag("spread-job", "spread", "spread the tasks over as many nodes as possible", "*SPREAD_JOB"),
     _flag("use-min-nodes", "use_min_nodes", "prefer the fewest nodes of a range", "*USE_MIN_NODES"),
-    _option("k,no-kill=off", "no_kill", v.boolean, "go on when one of the nodes fails", "*NO_KILL", bare="on"),
+    _option("k,no-kill=off", "no_kill", v.boolean, "go on when one of the nodes fails", "*NO_KILL", implicit_value="on"),
 )
 _JOB = (
     _option("J,job-name=name", "name", v.text, "name of the job", "SBATCH_JOB_NAME SLURM_JOB_NAME"),
     _option("t,time=time", "time_limit", p.duration, "time limit, as minutes or [days-]hours:minutes:seconds", "*TIMELIMIT"),
     _option("time-min=time", "time_min", p.duration, "least time limit to accept"),
-    _option("b,begin=time", "begin", p.moment, "do not start before this"),
-    _option("deadline=time", "deadline", p.moment, "give up if the job cannot end before this"),
+    _option("b,begin=time", "begin", p.point_in_time, "do not start before this"),
+    _option("deadline=time", "deadline", p.point_in_time, "give up if the job cannot end before this"),
     _option("d,dependency=list", "", p.dependency, "wait for other jobs, as in afterok:12", "SLURM_DEPENDENCY"),
     _flag("H,hold", "hold", "submit it held"),
-    _option("nice=value", "nice", v.integer, "lower the priority by this much (100)", bare="100"),
+    _option("nice=value", "nice", v.integer, "lower the priority by this much (100)", implicit_value="100"),
     _option("priority=value", "priority", p.priority, "set the priority (administrators)"),
     _option("signal=[B:]sig[@time]", "warning", p.warning_signal, "send a signal this many seconds before the time limit", "*SIGNAL"),
     _option("mail-type=list", "mail_types", p.mail_types, "events to mail about: BEGIN, END, FAIL, ALL and others"),
@@ -134,9 +136,9 @@ _JOB = (
     _option("M,clusters=names", "clusters", v.words, "this cluster's name, or all", "*CLUSTERS SLURM_CLUSTERS", aliases=("cluster",)),
     _flag("s,oversubscribe", "oversubscribe", "share CPUs with other jobs, where the partition allows it"),
     _flag("Q,quiet", "", "print errors only"),
-    _flag("v,verbose", "", "say more; repeat for more still", "*DEBUG", adds=True),
+    _flag("v,verbose", "", "say more; repeat for more still", "*DEBUG", accumulates=True),
     _flag("test-only", "", "say when the job could start, and submit nothing", commands="br"),
-    _option("I,immediate=secs", "immediate", p.count, "give up unless it starts within this time", "*IMMEDIATE", "ar", bare="1"),
+    _option("I,immediate=secs", "immediate", p.count, "give up unless it starts within this time", "*IMMEDIATE", "ar", implicit_value="1"),
 )
 _STREAMS = (
     _option("i,input=in", "stdin", p.path, "file for standard input", "SBATCH_INPUT SRUN_INPUT SLURM_STDINMODE", "br"),
@@ -144,23 +146,23 @@ _STREAMS = (
     _option("e,error=err", "stderr", p.path, "file for standard error", "SBATCH_ERROR SRUN_ERROR SLURM_STDERRMODE", "br"),
     _option("open-mode=mode", "append", p.append, "append or truncate", "*OPEN_MODE", "br"),
     _option("export=names", "export", str, "variables to pass on: ALL, NONE, NIL or a list", "SBATCH_EXPORT SRUN_EXPORT_ENV SLURM_EXPORT_ENV", "br"),
-    _option("propagate=limits", "propagate", p.propagate, "resource limits to pass on", commands="br", bare="all"),
+    _option("propagate=limits", "propagate", p.propagate, "resource limits to pass on", commands="br", implicit_value="all"),
 )
 _SBATCH = (
     _option("a,array=indexes", "", p.array, "run as an array, as in 0-15:4%2", "*ARRAY_INX", "b"),
     _option("wrap=command", "", str, "run this shell command, and no script", commands="b"),
     _flag("W,wait", "", "wait for the job, and exit with its status", "*WAIT", "b"),
     _flag("parsable", "", "print only the job's id", commands="b"),
-    _option("requeue=expedite", "requeue", p.requeue, "allow the job to be requeued", "*REQUEUE", "b", bare=""),
+    _option("requeue=expedite", "requeue", p.requeue, "allow the job to be requeued", "*REQUEUE", "b", implicit_value=""),
     _flag("no-requeue", "requeue", "never requeue the job", "*NO_REQUEUE", "b", to=False),
     _option("kill-on-invalid-dep=yes|no", "kill_on_invalid_dependency", v.boolean, "cancel it if a dependency can never be met", commands="b"),
     _option("export-file=file", "", p.file_or_descriptor, "file or descriptor with the environment, separated by NULs", commands="b"),
-    _option("get-user-env=mode", "", str, "start from a login environment", "*GET_USER_ENV", "b", bare=""),
+    _option("get-user-env=mode", "", str, "start from a login environment", "*GET_USER_ENV", "b", implicit_value=""),
     _flag("ignore-pbs", "", "ignore #PBS and #BSUB lines", "*IGNORE_PBS", "b"),
     _option("wait-all-nodes=0|1", "", v.boolean, "as if 1: a job starts only when all its nodes are ready", "*WAIT_ALL_NODES", "ba"),
 )
 _SALLOC = (
-    _option("K,kill-command=signal", "", lambda text: parse_signal(text) if text else 0, "signal the command when the allocation is revoked", "*KILL_CMD", "a", bare=""),
+    _option("K,kill-command=signal", "", lambda text: parse_signal(text) if text else 0, "signal the command when the allocation is revoked", "*KILL_CMD", "a", implicit_value=""),
     _flag("no-shell", "", "exit once the nodes are allocated, and run nothing", commands="a"),
     _flag("bell", "", "ring the terminal's bell when the allocation is granted", "*BELL", "a"),
     _flag("no-bell", "", "never ring it", "*NO_BELL", "a"),
@@ -174,12 +176,12 @@ _SRUN = (
     _option("r,relative=n", "relative", p.count, "start from this node of the job", commands="r"),
     _flag("l,label", "label", "put the task's number before each line", "*LABELIO", "r"),
     _flag("u,unbuffered", "unbuffered", "pass output on at once", "*UNBUFFEREDIO", "r"),
-    _option("pty=fd", "", p.count, "run task 0 in a terminal", commands="r", bare="0"),
+    _option("pty=fd", "", p.count, "run task 0 in a terminal", commands="r", implicit_value="0"),
     _flag("multi-prog", "", "the operand is a file of programs, by task", commands="r"),
     _flag("debugger-test", "", "list each task's program, and launch nothing", commands="r"),
     _option("mpi=type", "mpi", p.mpi, "pmi2, none or list; by default pmi2 only for a command linked to MPICH", "*MPI_TYPE", "r"),
     _option("cpu-bind=type", "cpu_bind", p.cpu_bind, "[verbose,]none, threads, cores, sockets, map_cpu:list or mask_cpu:list", "*CPU_BIND", "r", aliases=("cpu_bind",)),
-    _option("K,kill-on-bad-exit=0|1", "kill_on_bad_exit", p.switch, "end the step when any task fails", "*KILL_BAD_EXIT", "r", bare="1"),
+    _option("K,kill-on-bad-exit=0|1", "kill_on_bad_exit", p.switch, "end the step when any task fails", "*KILL_BAD_EXIT", "r", implicit_value="1"),
     _option("W,wait=secs", "wait", p.count, "end the step this long after its first task ends", "*WAIT", "r"),
     _flag("E,preserve-env", "keep_counts", "leave SLURM_NNODES and SLURM_NTASKS as they are", commands="r"),
     _flag("X,disable-status", "", "pass Ctrl-C on to the tasks", "*DISABLE_STATUS", "r"),

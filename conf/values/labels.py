@@ -13,7 +13,7 @@ _LIST = rf"in\s*\(\s*(?P<values>{_WORD}(?:\s*,\s*{_WORD})*)\s*\)"
 _TERM = rf"(?i)[\s,]*(?P<key>{_WORD})\s*=\s*(?P<negated>!?)\s*(?:{_LIST}|(?P<value>{_WORD}))(?=[\s,]|$)"
 
 
-class Term(Record, frozen=True):
+class SelectorTerm(Record, frozen=True):
     key: str
     values: tuple[str, ...]
     negated: bool = False
@@ -36,7 +36,7 @@ def format_labels(labels: Labels) -> str:
 
 
 @lru_cache(maxsize=1024)
-def parse_selector(text: str) -> tuple[Term, ...]:
+def parse_selector(text: str) -> tuple[SelectorTerm, ...]:
     """Terms are separated by blanks or commas, and all must hold."""
     if len(text) > MAX_LENGTH:
         raise ValueError(f"a selector has at most {MAX_LENGTH} characters")
@@ -45,6 +45,6 @@ def parse_selector(text: str) -> tuple[Term, ...]:
         if not (match := re.match(_TERM, rest)):
             raise ValueError(f"{rest.strip()!r} is not KEY=VALUE, KEY=!VALUE, KEY=in(A,B) or KEY=!in(A,B)")
         values = (match["values"] or match["value"]).lower().split(",")
-        terms.append(Term(match["key"].lower(), tuple(map(str.strip, values)), bool(match["negated"])))
+        terms.append(SelectorTerm(match["key"].lower(), tuple(map(str.strip, values)), bool(match["negated"])))
         rest = rest[match.end() :]
     return tuple(terms)

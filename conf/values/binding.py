@@ -2,8 +2,8 @@
 
 import re
 
-from batchyard.conf.gres import SHARED_GRES, is_word
 from batchyard.conf.records import Record
+from batchyard.conf.values.gres import SHARED_GRES, is_gres_name
 
 _CPU_KINDS = {
     "none": "none",
@@ -49,7 +49,7 @@ def parse_tres_binding(text: str) -> dict[str, Binding]:
     for item in filter(None, text.split("+")):
         tres, _, rest = item.partition(":")
         name = tres.removeprefix("gres/")
-        if name == tres or not is_word(name) or not rest:
+        if name == tres or not is_gres_name(name) or not rest:
             raise ValueError(f"'{item}' is not gres/NAME:TYPE")
         bindings[name] = _parse(rest, _SHARE_KINDS if name in SHARED_GRES else _DEVICE_KINDS)
     return bindings

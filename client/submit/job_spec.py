@@ -5,17 +5,19 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from batchyard.cli import caller
-from batchyard.cli import values as parse
-from batchyard.cli.console import Console, Failure
-from batchyard.cli.options import Command, Values
-from batchyard.cli.submit import parsers
-from batchyard.cli.submit.parsers import Fields
-from batchyard.cli.submit.pasted import lookalike
-from batchyard.cli.submit.table import JobOption
-from batchyard.conf.gres import SHARED_GRES
+from batchyard.cli.common import caller
+from batchyard.cli.common.command import Command
+from batchyard.cli.console import Console
+from batchyard.client import values as parse
+from batchyard.client.errors import Failure
+from batchyard.client.options import OptionValues
+from batchyard.client.submit import parsers
+from batchyard.client.submit.job_options import JobOption
+from batchyard.client.submit.parsers import RecordFields
+from batchyard.client.submit.pasted import lookalike
 from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Gres
+from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.sched.allocator.demand import GPU
 from batchyard.sched.model.job import JobSpec, Kind
 from batchyard.sched.model.replies import BAD_GRES
@@ -38,34 +40,34 @@ _RIVALS = {
 }
 
 
-def fields_of(command: Command, values: Values) -> Fields:
-    fields: Fields = {}
+def fields_of(command: Command, values: OptionValues) -> RecordFields:
+    fields: RecordFields = {}
     # Options that set several fields go first, so that one that sets a single field wins.
     for name, value in sorted(values.items(), key=lambda item: not isinstance(item[1], dict)):
         option = command.by_name[name]
         if isinstance(value, dict):
             fields |= value
-        elif isinstance(option, JobOption) and option.field and (option.value or value):
-            fields[option.field] = value if option.value else option.to
+        elif isinstance(option, JobOption) and option.field and (option.metavar or value):
+            fields[option.field] = value if option.metavar else option.to
     return fields
 
 
-def unrivalled(ambient: Fields, explicit: Fields) -> Fields:
+def unrivalled(ambient: RecordFields, explicit: RecordFields) -> RecordFields:
     silenced = {name for group in _RIVALS if explicit.keys() & group for name in group if name not in explicit}
     if names_gpus(explicit, "gres_per_node"):
         silenced.add("gpus_per_node")
     return {name: value for name, value in ambient.items() if name not in silenced}
 
 
-def names_gpus(fields: Fields, name: str) -> bool:
+def names_gpus(fields: RecordFields, name: str) -> bool:
     return any(item.name == "gpu" for item in fields.get(name, ()))
 
 
-def record(kind: type[R], fields: Fields, /, **more: Any) -> R:
+def record(kind: type[R], fields: RecordFields, /, **more: Any) -> R:
     return kind(**{name: fields[name] for name in kind.__struct_fields__ if name in fields} | more)
 
 
-def request_of(fields: Fields, console: Console) -> Request:
+def request_of(fields: RecordFields, console: Console) -> Request:
     for group, problem in _RIVALS.items():
         if sum(fields.get(name) is not None if group is _MEMORY else bool(fields.get(name)) for name in group) > 1:
             raise Failure(problem, level="fatal")
@@ -82,7 +84,7 @@ def request_of(fields: Fields, console: Console) -> Request:
     return record(Request, fields)
 
 
-def _selectors(fields: Fields) -> Fields:
+def _selectors(fields: RecordFields) -> RecordFields:
     if "fallbacks" in fields and "selector" not in fields:
         raise Failure("--fallback needs a --select to fall back from")
     if "fallback_after" in fields and "fallbacks" not in fields:
@@ -90,20 +92,20 @@ def _selectors(fields: Fields) -> Fields:
     return {"select": (fields["selector"], *fields.get("fallbacks", ()))} if "selector" in fields else {}
 
 
-def _implied_gpu(fields: Fields) -> Fields:
+def _implied_gpu(fields: RecordFields) -> RecordFields:
     if not fields.get("gpu_memory") or fields.get("ntasks_per_gpu"):
         return {}
     named = any(item.name in (GPU, *SHARED_GRES) and item.count for item in record(Request, fields).gres)
     return {} if named else {"gres_per_node": (*fields.get("gres_per_node", ()), Gres(GPU))}
 
 
-def _spelling(fields: Fields) -> Fields:
+def _spelling(fields: RecordFields) -> RecordFields:
     """--tres-per-task is passed on as it was spelt, unless other options have changed what it says."""
     said = parsers.tres_per_task(fields.get("tres_per_task", ""))
     return {} if all(fields.get(name) == said.get(name) for name in _PER_TASK) else {"tres_per_task": ""}
 
 
-def _hosts(fields: Fields) -> Fields:
+def _hosts(fields: RecordFields) -> RecordFields:
     """The nodes to include and, for the arbitrary distribution, the node of each task. A host file implies that one."""
     arbitrary, tasks = fields.get("distribution") == "arbitrary", fields.get("ntasks", 0)
     if not (hosts := fields.get("nodelist", ())) and (hosts := _host_file()) and not arbitrary:
@@ -149,14 +151,16 @@ def _check_gpus(request: Request) -> None:
         raise Failure(f"Failed to validate job spec{problem}", BAD_GRES)
 
 
-def working_folder(fields: Fields) -> bytes:
+def working_folder(fields: RecordFields) -> bytes:
     try:
         return os.path.abspath(bytes(fields.get("work_dir", b".")))
     except FileNotFoundError:
         raise Failure("the current folder no longer exists") from None
 
 
-def job_spec(kind: Kind, fields: Fields, console: Console, default_name: str, argv: list[str], **more: Any) -> JobSpec:
+def job_spec(
+    kind: Kind, fields: RecordFields, console: Console, default_name: str, argv: list[str], **more: Any
+) -> JobSpec:
     request = request_of(fields, console)
     _check_gpus(request)
     streams = {name: b"" for name in ("stdin", "stdout", "stderr") if kind is not Kind.BATCH}

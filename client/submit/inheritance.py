@@ -4,8 +4,8 @@ import os
 import re
 import resource
 
-from batchyard.cli.console import Failure
-from batchyard.cli.submit.parsers import LIMITS, Fields
+from batchyard.client.errors import Failure
+from batchyard.client.submit.parsers import LIMITS, RecordFields
 from batchyard.sched.model.environment import Variables
 
 MAX_ENVIRONMENT = 6 << 20
@@ -33,7 +33,7 @@ def exported(environ: Variables, export: str) -> tuple[Variables, bool]:
     return chosen, everything
 
 
-def option_variables(fields: Fields) -> Variables:
+def option_variables(fields: RecordFields) -> Variables:
     """The options that steps inherit, besides those of the job's shape."""
     append = fields.get("append")
     variables = {
@@ -47,7 +47,7 @@ def option_variables(fields: Fields) -> Variables:
     return {name: value for name, value in variables.items() if value}
 
 
-def submission_variables(environ: Variables, fields: Fields) -> Variables:
+def submission_variables(environ: Variables, fields: RecordFields) -> Variables:
     return {
         **{name: environ.get(name, "--external-launcher") for name in _MPI_LAUNCHERS},
         **({"SLURM_JOB_DEPENDENCY": text} if (text := fields.get("dependency_text")) else {}),
@@ -63,7 +63,7 @@ def checked_size(packed: bytes) -> bytes:
     return packed
 
 
-def process_settings() -> Fields:
+def process_settings() -> RecordFields:
     os.umask(umask := os.umask(0))
     return {
         "umask": umask,

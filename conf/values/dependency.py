@@ -2,10 +2,10 @@
 
 import re
 
-from batchyard.conf.integers import bounded, is_digits, whole
 from batchyard.conf.records import Record
+from batchyard.conf.values.integers import check_range, is_digits, parse_whole_number
 
-KINDS = ("after", "afterany", "afterok", "afternotok", "aftercorr")
+DEPENDENCY_TYPES = ("after", "afterany", "afterok", "afternotok", "aftercorr")
 _TARGET = re.compile(r"([0-9]+)(?:_(?:([0-9]+)|\*))?(?:\+([0-9]+))?")
 
 
@@ -39,8 +39,8 @@ def _parse_clause(clause: str) -> list[Dependency]:
     kind, *targets = (f"afterany:{clause}" if is_digits(clause[:1]) else clause.lower()).split(":")
     if kind == "afterburstbuffer":
         raise ValueError("afterburstbuffer is not supported: there are no burst buffers")
-    if kind not in KINDS:
-        raise ValueError(f"{clause!r} is not singleton or KIND:JOB, where KIND is one of {', '.join(KINDS)}")
+    if kind not in DEPENDENCY_TYPES:
+        raise ValueError(f"{clause!r} is not singleton or KIND:JOB, where KIND is one of {', '.join(DEPENDENCY_TYPES)}")
     if not any(targets):
         raise ValueError(f"{kind} needs a job id")
     return [_parse_target(kind, target) for target in targets]
@@ -48,9 +48,14 @@ def _parse_clause(clause: str) -> list[Dependency]:
 
 def _parse_target(kind: str, target: str) -> Dependency:
     match = _TARGET.fullmatch(target)
-    if not match or whole(match[1]) == 0:
+    if not match or parse_whole_number(match[1]) == 0:
         raise ValueError(f"{target!r} is not a job id")
     job, task, minutes = match.groups()
     if minutes and kind != "after":
         raise ValueError(f"only 'after' takes a delay, not {kind!r}")
-    return Dependency(kind, whole(job), whole(task) if task else None, bounded(whole(minutes or "0") * 60))
+    return Dependency(
+        kind,
+        parse_whole_number(job),
+        parse_whole_number(task) if task else None,
+        check_range(parse_whole_number(minutes or "0") * 60),
+    )

@@ -3,20 +3,29 @@
 import os
 from dataclasses import replace
 
-from batchyard.cli.console import Console, Failure, write_lines
-from batchyard.cli.options import Command, Values
+from batchyard.cli.common.allocation import Allocation, cluster_for, show_forecast
+from batchyard.cli.common.command import Command
+from batchyard.cli.console import Console, write_lines
 from batchyard.cli.srun.inherit import step_fields
 from batchyard.cli.srun.launch import launch
 from batchyard.cli.srun.multiprog import MultiProg
 from batchyard.cli.srun.step import Invocation
-from batchyard.cli.submit.allocation import Allocation, cluster_for, show_forecast
-from batchyard.cli.submit.parsers import Fields
-from batchyard.cli.submit.spec import NO_HETEROGENEOUS, check_operands, command_line, fields_of, job_spec, unrivalled
-from batchyard.cli.submit.table import options_of
-from batchyard.cli.values import format_job_ref
+from batchyard.client.errors import Failure
+from batchyard.client.options import OptionValues
 from batchyard.client.rpc_client import RpcClient
+from batchyard.client.submit.job_options import options_of
+from batchyard.client.submit.job_spec import (
+    NO_HETEROGENEOUS,
+    check_operands,
+    command_line,
+    fields_of,
+    job_spec,
+    unrivalled,
+)
+from batchyard.client.submit.parsers import RecordFields
 from batchyard.client.transport.loop import EventLoop
-from batchyard.conf import hostlist, ranges
+from batchyard.client.values import format_job_ref
+from batchyard.conf.values import hostlist, ranges
 from batchyard.sched.model import calls, environment
 from batchyard.sched.model.job import Exit, JobRef, JobSpec, JobState, Kind
 from batchyard.sched.model.replies import ALREADY_DONE, JOB_PENDING, JobUpdate, Refused
@@ -49,7 +58,7 @@ _OUTAGE = 300  # seconds for which a step waits for its controller, so that a re
 
 def main(argv: list[str], console: Console) -> int:
     given, operands = COMMAND.scan(argv)
-    COMMAND.answer_questions(given)
+    COMMAND.exit_if_help_requested(given)
     if given.get("mpi") == "list":
         write_lines(["MPI plugin types are...", "\tnone", "\tpmi2"])
         return 0
@@ -82,9 +91,9 @@ def _leave_enclosing_job() -> None:
     os.environ.update(outside)
 
 
-def _checked(values: Values, operands: list[str], console: Console) -> Values:
+def _checked(values: OptionValues, operands: list[str], console: Console) -> OptionValues:
     console.verbosity = -1 if "quiet" in values else values.get("verbose", 0)
-    COMMAND.check_support(values, console)
+    COMMAND.check_support(values, console.warn)
     _show_options(values, console)
     check_operands(operands)
     if ":" in operands:  # for srun it parts components even after a command
@@ -97,7 +106,7 @@ def _checked(values: Values, operands: list[str], console: Console) -> Values:
     return values
 
 
-def _reconcile_counts(fields: Fields, console: Console) -> None:
+def _reconcile_counts(fields: RecordFields, console: Console) -> None:
     """Where sbatch would be refused, srun lets -n win."""
     tasks, nodes, each = (fields.get(name, 0) for name in ("ntasks", "max_nodes", "ntasks_per_node"))
     if 0 < nodes * each < tasks:
@@ -131,7 +140,7 @@ def _run_in_own_job(asked: Invocation, console: Console) -> Exit:
     return exit
 
 
-def _show_options(values: Values, console: Console) -> None:
+def _show_options(values: OptionValues, console: Console) -> None:
     if console.verbosity > 0:
         rule = "-" * 20 + " " + "-" * 20
         shown = [

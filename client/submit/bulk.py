@@ -7,13 +7,15 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from batchyard.cli.console import Console, Failure, printable
-from batchyard.cli.submit import allocation, sbatch
-from batchyard.cli.submit.directives.script import directives
-from batchyard.cli.values import text
+from batchyard.cli import sbatch
+from batchyard.cli.common import allocation
+from batchyard.cli.console import Console, printable
+from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import new_token
+from batchyard.client.submit.directives.script import directives
 from batchyard.client.transport.bulk import Order, Receipt
 from batchyard.client.transport.codec import MalformedMessage, decoder, encode
+from batchyard.client.values import text
 from batchyard.sched.model.calls import Submit
 from batchyard.sched.model.replies import Accepted, Refusal
 

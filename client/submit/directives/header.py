@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 
-from batchyard.cli.console import Console, Failure
-from batchyard.cli.options import Command, Values
-from batchyard.cli.submit.directives import bsub, pbs
-from batchyard.cli.submit.directives.script import directives
-from batchyard.cli.submit.pasted import lookalike
-from batchyard.cli.submit.spec import NO_HETEROGENEOUS
+from batchyard.cli.common.command import Command
+from batchyard.cli.console import Console
+from batchyard.client.errors import Failure
+from batchyard.client.options import OptionValues
+from batchyard.client.submit.directives import bsub, pbs
+from batchyard.client.submit.directives.script import directives
+from batchyard.client.submit.job_spec import NO_HETEROGENEOUS
+from batchyard.client.submit.pasted import lookalike
 
 _FOREIGN = {"#PBS": pbs.translate, "#BSUB": bsub.translate}
 
 
-def read_header(command: Command, script: bytes, name: str, console: Console, ignore_foreign: bool) -> Values:
+def read_header(command: Command, script: bytes, name: str, console: Console, ignore_foreign: bool) -> OptionValues:
     """#SBATCH lines beat those of other schedulers."""
     values = _scan(command, list(directives(script, name, "#SBATCH", console)), name)
     if ignore_foreign or "ignore-pbs" in values:
@@ -27,7 +29,7 @@ def read_header(command: Command, script: bytes, name: str, console: Console, ig
     return values
 
 
-def _scan(command: Command, numbered: list[tuple[int, str]], name: str) -> Values:
+def _scan(command: Command, numbered: list[tuple[int, str]], name: str) -> OptionValues:
     reached = 0
 
     def words() -> Iterator[str]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from itertools import groupby, product
 
-from batchyard.conf.integers import whole
+from batchyard.conf.values.integers import parse_whole_number
 
 MAX_NAMES = 1 << 20
 MAX_NAME_LENGTH = 255
@@ -65,7 +65,7 @@ def _span(item: str) -> tuple[int, int, int]:
     """First, last and width: the first number's spelling sets the padding."""
     low, dash, high = (part.strip() for part in item.partition("-"))
     try:
-        first, last = whole(low), whole(high if dash else low)
+        first, last = parse_whole_number(low), parse_whole_number(high if dash else low)
     except ValueError:
         raise ValueError(f"{item!r} is not a number or range in a host list") from None
     if last < first:

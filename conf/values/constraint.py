@@ -14,10 +14,10 @@ MAX_DEPTH = 32
 MAX_LENGTH = 4096
 
 
-class Expression(Record, frozen=True):
+class FeatureExpression(Record, frozen=True):
     """Operands, each with the operator that joins it to all that came before. With none, any node matches."""
 
-    terms: "tuple[tuple[str, str | Expression], ...]" = ()
+    terms: "tuple[tuple[str, str | FeatureExpression], ...]" = ()
 
     def matches(self, features: Collection[str]) -> bool:
         result = True
@@ -30,12 +30,12 @@ class Expression(Record, frozen=True):
 class Constraint(Record, frozen=True):
     """All a job's nodes must match one and the same variant. Each quota must be met by nodes of its own."""
 
-    variants: tuple[Expression, ...] = (Expression(),)
-    quotas: tuple[tuple[Expression, int], ...] = ()
+    alternatives: tuple[FeatureExpression, ...] = (FeatureExpression(),)
+    node_counts: tuple[tuple[FeatureExpression, int], ...] = ()
     names: frozenset[str] = frozenset()
 
     def matches(self, features: Collection[str]) -> bool:
-        return any(variant.matches(features) for variant in self.variants)
+        return any(variant.matches(features) for variant in self.alternatives)
 
 
 @lru_cache(maxsize=1024)
@@ -58,7 +58,7 @@ def parse_constraint(text: str) -> Constraint:
     inside = next((each.children[0] for each in tree.find_data("brackets")), None)
     if "*" in text:
         quotas = _quotas(inside or tree)
-        return Constraint((_build(tree, Expression()) if inside else Expression(),), quotas, names)
+        return Constraint((_build(tree, FeatureExpression()) if inside else FeatureExpression(),), quotas, names)
     return Constraint(tuple(_build(tree, choice) for choice in dict.fromkeys(_choices(inside))), (), names)
 
 
@@ -69,7 +69,7 @@ def _parser() -> "Lark":
     return Lark.open("constraint.lark", rel_to=__file__, parser="lalr", start="expression")
 
 
-def _quotas(tree: Any) -> tuple[tuple[Expression, int], ...]:
+def _quotas(tree: Any) -> tuple[tuple[FeatureExpression, int], ...]:
     operands = tree.children[::2]
     if "|" in tree.children[1::2] or any(getattr(operand, "data", "") != "counted" for operand in operands):
         raise _misplaced_count()
@@ -79,22 +79,24 @@ def _quotas(tree: Any) -> tuple[tuple[Expression, int], ...]:
     return quotas
 
 
-def _choices(inside: Any) -> list[Expression]:
+def _choices(inside: Any) -> list[FeatureExpression]:
     """What may stand for the square brackets."""
     if inside and set(inside.children[1::2]) - {"|"}:
         raise ValueError("in square brackets, join features with |, or give each a count, as in [a*2&b*1]")
-    return [_build(operand) for operand in inside.children[::2]] if inside else [Expression()]
+    return [_build(operand) for operand in inside.children[::2]] if inside else [FeatureExpression()]
 
 
-def _build(tree: Any, brackets: Expression | None = None) -> Expression:
+def _build(tree: Any, brackets: FeatureExpression | None = None) -> FeatureExpression:
     if isinstance(tree, str):
-        return Expression((("&", str(tree)),))
+        return FeatureExpression((("&", str(tree)),))
     if tree.data == "brackets" and brackets is not None:
         return brackets
     if tree.data != "expression":
         raise _misplaced_count()
     operators = ["&", *("|" if token == "|" else "&" for token in tree.children[1::2])]
-    return Expression(tuple(zip(operators, (_build(each, brackets) for each in tree.children[::2]), strict=True)))
+    return FeatureExpression(
+        tuple(zip(operators, (_build(each, brackets) for each in tree.children[::2]), strict=True))
+    )
 
 
 def _misplaced_count() -> ValueError:

@@ -6,8 +6,8 @@ import pwd
 import re
 from collections.abc import Callable
 
-from batchyard.conf import hostlist
-from batchyard.conf.ranges import format_ranges, parse_ranges
+from batchyard.conf.values import hostlist
+from batchyard.conf.values.ranges import format_ranges, parse_ranges
 from batchyard.sched.model.job import JobRef
 from batchyard.sched.model.step import SPECIAL_STEPS, step_label
 

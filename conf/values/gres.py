@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from batchyard.conf.records import Gres
-from batchyard.conf.sizes import format_amount, parse_amount
+from batchyard.conf.records import Amount, Gres
+from batchyard.conf.values.sizes import format_amount, parse_amount
 
 SHARED_GRES = frozenset({"mps", "shard"})  # Slurm's names for parts of a GPU
 
@@ -28,7 +28,7 @@ def format_gres(items: Iterable[Gres], separator: str = ":") -> str:
 
 
 @lru_cache(maxsize=256)
-def model_names(model: str) -> frozenset[str]:
+def model_aliases(model: str) -> frozenset[str]:
     """The runs of whole words in a model: `v100` and `v100-sxm2` for `tesla_v100-sxm2-16gb`."""
     words = list(re.finditer(r"[^\s_-]+", model))[:16]
     runs = {model[first.start() : last.end()] for at, first in enumerate(words) for last in words[at:]}
@@ -36,7 +36,7 @@ def model_names(model: str) -> frozenset[str]:
     return frozenset(run for run in runs if not profile or profile[0] in run)
 
 
-def is_word(text: str) -> bool:
+def is_gres_name(text: str) -> bool:
     """Whether this can be a name or type. `1g.10gb` can; `2k` and `1.5` are meant as counts."""
     return bool(_WORD.fullmatch(text)) and not _NUMERIC.fullmatch(text)
 
@@ -49,6 +49,19 @@ def _parse_item(item: str, name: str) -> Gres:
         counted = len(words) == 3 or (len(words) == 2 and _NUMERIC.fullmatch(words[1]))
         count = words.pop() if counted else "1"
     # Between two colons, even a number such as 3090 is a type.
-    if len(words) > 2 or not is_word(words[0]) or not _WORD.fullmatch(words[-1]):
+    if len(words) > 2 or not is_gres_name(words[0]) or not _WORD.fullmatch(words[-1]):
         raise ValueError(f"{item!r} is not {'[TYPE:]COUNT' if name else 'NAME[:TYPE][:COUNT]'}")
     return Gres(words[0], "".join(words[1:]), parse_amount(count))
+
+
+def parse_licenses(text: str) -> tuple[Gres, ...]:
+    counts: dict[str, Amount] = {}
+    for item in filter(None, map(str.strip, text.split(","))):
+        if not (match := re.fullmatch(r"([\w.+@-]+)(?:[:=](.+))?", item)):
+            raise ValueError(f"{item!r} is not NAME[:COUNT]")
+        counts[match[1]] = counts.get(match[1], 0) + parse_amount(match[2] or "1")
+    return tuple(Gres(name, count=count) for name, count in counts.items())
+
+
+def format_licenses(items: Iterable[Gres], separator: str = ",") -> str:
+    return separator.join(f"{item.name}:{format_amount(item.count)}" for item in items)
