@@ -15,9 +15,15 @@ from batchyard.client.views.field import NULL, Field, FieldTable, sort_rows
 from batchyard.client.views.job_selection import JobSelection, parse_refs
 from batchyard.conf.records import Settings
 from batchyard.sched.model.calls import JobFilter, ListJobs
+from batchyard.sched.model.fairshare import (
+    MAX_JOBS_PER_FACTOR_QUERY,
+    MAX_PRIORITY,
+    ListPriorityFactors,
+    PriorityFactorList,
+    PriorityFactors,
+)
 from batchyard.sched.model.filenames import sluid
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.shares import HIGHEST_PRIORITY, MOST_FACTORS, FactorList, Factors, ListFactors
 
 COMMAND = Command(
     "sprio",
@@ -51,7 +57,7 @@ _FACTORS = {
 
 class Row(NamedTuple):
     job: Job
-    factors: Factors
+    factors: PriorityFactors
     settings: Settings
 
 
@@ -83,7 +89,7 @@ FIELDS: FieldTable[Row] = FieldTable(
     Field("Nice", "NICE", lambda row: row.job.spec.nice, "N"),
     Field("Partition", "PARTITION", lambda row: row.factors.partition, "r"),
     Field("Priority", "PRIORITY", lambda row: row.factors.priority, "Y"),
-    Field("NormPriority", "PRIORITY", lambda row: row.factors.priority / HIGHEST_PRIORITY, "y", show="{:.14f}".format),
+    Field("NormPriority", "PRIORITY", lambda row: row.factors.priority / MAX_PRIORITY, "y", show="{:.14f}".format),
     Field("QOSName", "QOSNAME", lambda row: row.job.spec.qos, "n"),
     Field("Site", "SITE", lambda row: row.job.spec.site_factor, "S"),
     Field("SLUID", "SLUID", lambda row: sluid(row.job), "s"),
@@ -136,8 +142,11 @@ def _rows(context: ViewContext) -> list[Row]:
     wanted = JobFilter(jobs=refs, uids=values.get("user", ()), states=("PENDING", *running))
     jobs = {job.id: job for job in context.cluster.jobs(ListJobs(wanted)).jobs}
     ids = tuple(jobs)
-    calls = (ListFactors(ids[start : start + MOST_FACTORS]) for start in range(0, len(ids), MOST_FACTORS))
-    found = (each for call in calls for each in context.cluster.call(call, FactorList).factors)
+    calls = (
+        ListPriorityFactors(ids[start : start + MAX_JOBS_PER_FACTOR_QUERY])
+        for start in range(0, len(ids), MAX_JOBS_PER_FACTOR_QUERY)
+    )
+    found = (each for call in calls for each in context.cluster.call(call, PriorityFactorList).factors)
     return [Row(jobs[each.job], each, settings) for each in found]
 
 

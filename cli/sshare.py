@@ -14,7 +14,8 @@ from batchyard.client.values import words
 from batchyard.client.views.context import ViewContext, user_name
 from batchyard.client.views.data_parser import document
 from batchyard.client.views.field import Field, FieldTable
-from batchyard.sched.model.shares import ListShares, Shares, Standing, Tres
+from batchyard.sched.model.fairshare import AssocShares, ListShares, ShareList
+from batchyard.sched.model.tres import Tres
 
 COMMAND = Command(
     "sshare",
@@ -35,7 +36,7 @@ _ALWAYS = ("cpu", "mem", "energy", "node", "billing", "fs/disk", "vmem", "pages"
 
 
 class Row(NamedTuple):
-    own: Standing
+    own: AssocShares
     cluster: str
     tres: list[str]
     classic: bool
@@ -87,7 +88,7 @@ def main(argv: list[str], console: Console) -> int:
         write_lines(field_list(FIELDS))
         return 0
     context = ViewContext(values)
-    settings, shares = context.configuration.settings, context.cluster.call(ListShares(), Shares)
+    settings, shares = context.configuration.settings, context.cluster.call(ListShares(), ShareList)
     named = [user_name(int(word)) if word.isdecimal() and len(word) < 10 else word for word in values.get("users", ())]
     users = [] if "all" in values or "-1" in named else named or [user_name(os.getuid())]
     accounts = [name.lower() for name in values.get("accounts", ())]

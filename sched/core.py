@@ -42,13 +42,13 @@ from batchyard.sched.model.job import Identity, Job, JobRef, Kind
 from batchyard.sched.model.node import heartbeat_interval
 from batchyard.sched.model.outcomes import Recalled
 from batchyard.sched.model.replies import AnyAnswer, Done, Jobs, Nodes, Refusal, Refused
-from batchyard.sched.policy.accounts.directory import Directory
+from batchyard.sched.policy.accounts.directory import AssocManager
 from batchyard.sched.policy.base import Policy
-from batchyard.sched.policy.fairshare.priority import Priorities
-from batchyard.sched.policy.fairshare.usage import Ledger
-from batchyard.sched.policy.limits.enforcement import Enforcement
+from batchyard.sched.policy.fairshare.priority import PriorityState
+from batchyard.sched.policy.fairshare.usage import UsageTracker
+from batchyard.sched.policy.limits.enforcement import LimitState
 from batchyard.sched.policy.preemption.rules import Preemption
-from batchyard.sched.policy.reservations.calendar import Calendar
+from batchyard.sched.policy.reservations.calendar import ReservationManager
 from batchyard.sched.scheduler import forecast, main_pass
 from batchyard.sched.state.cluster import Allocation, ClusterState
 from batchyard.sched.state.slicing import Work
@@ -93,15 +93,21 @@ class Core:
         """Simulated nodes need no watching, and so send no heartbeats."""
         cluster = self.cluster = ClusterState(config, admins, stored, now)
         self._next_check = now + heartbeat_interval(config.settings) if watch_nodes else inf
-        cluster.directory, cluster.calendar = Directory(cluster, stored), Calendar(cluster, stored)
-        cluster.ledger, cluster.priorities = Ledger(cluster, stored), Priorities(cluster, stored)
+        cluster.assoc_mgr, cluster.reservations = AssocManager(cluster, stored), ReservationManager(cluster, stored)
+        cluster.usage, cluster.priorities = UsageTracker(cluster, stored), PriorityState(cluster, stored)
         cluster.preemption = Preemption(cluster, stored)
-        cluster.policies = [cluster.directory, cluster.calendar, cluster.ledger, cluster.priorities, cluster.preemption]
-        cluster.enforcement = Enforcement(cluster, stored)
+        cluster.policies = [
+            cluster.assoc_mgr,
+            cluster.reservations,
+            cluster.usage,
+            cluster.priorities,
+            cluster.preemption,
+        ]
+        cluster.limits = LimitState(cluster, stored)
         cluster.counts = Counts(cluster, stored)
         cluster.saving, cluster.scaler = PowerSaving(cluster, stored), Scaler(cluster, stored)
         cluster.policies += [
-            cluster.enforcement,
+            cluster.limits,
             cluster.counts,
             Explainer(cluster, stored),
             cluster.saving,

@@ -8,7 +8,7 @@ from batchyard.sched.autoscale import exclusions
 from batchyard.sched.availability import set_status
 from batchyard.sched.lifecycle import transitions
 from batchyard.sched.lifecycle.steps import running
-from batchyard.sched.model.accounts import Level
+from batchyard.sched.model.accounts import AdminLevel
 from batchyard.sched.model.calls import DeletePartition, UpdatePartition
 from batchyard.sched.model.events import Called, Note, Registered
 from batchyard.sched.model.replies import BAD_NODE, BAD_PARTITION, Done, Refused
@@ -95,7 +95,7 @@ def named_nodes(cluster: ClusterState, words: tuple[str, ...]) -> list[Node]:
 
 
 def change_partition(cluster: ClusterState, event: Called, call: UpdatePartition) -> Done:
-    cluster.require_admin(event.caller, Level.ADMINISTRATOR)
+    cluster.require_admin(event.caller, AdminLevel.ADMINISTRATOR)
     node_table = cluster.node_table
     if call.create == (call.name in node_table.partitions):
         raise Refused("Duplicate partition name" if call.create else BAD_PARTITION, f"partition {call.name}")
@@ -120,7 +120,7 @@ def change_partition(cluster: ClusterState, event: Called, call: UpdatePartition
 
 
 def delete_partition(cluster: ClusterState, event: Called, call: DeletePartition) -> Done:
-    cluster.require_admin(event.caller, Level.ADMINISTRATOR)
+    cluster.require_admin(event.caller, AdminLevel.ADMINISTRATOR)
     if call.name not in cluster.node_table.partitions:
         raise Refused(BAD_PARTITION, f"there is no partition {call.name}")
     for job in cluster.jobs.values():

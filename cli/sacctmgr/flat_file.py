@@ -14,12 +14,22 @@ from batchyard.client.errors import Failure
 from batchyard.client.values import text
 from batchyard.conf.values.sizes import format_amount
 from batchyard.conf.values.times import format_duration
-from batchyard.sched.model.accounts import ROOT, Association, Edit, Entity, Level, Limits, Qos, Term, Verb
+from batchyard.sched.model.accounts import (
+    ROOT,
+    AccountingEdit,
+    AdminLevel,
+    Association,
+    EditEntity,
+    EditOption,
+    EditVerb,
+    Limits,
+    Qos,
+)
 
 _LARGEST_FILE = 16 << 20
 _FILE_NAMES = {"MaxTRES": "MaxTRESPerJob", "MaxTRESMins": "MaxTRESMinsPerJob", "MaxWall": "MaxWallDurationPerJob"}
 _TITLES = ("QOS", "Cluster", "Parent", "Account", "User")
-_CLEANED = {"user": Entity.USER, "account": Entity.ACCOUNT, "qos": Entity.QOS}
+_CLEANED = {"user": EditEntity.USER, "account": EditEntity.ACCOUNT, "qos": EditEntity.QOS}
 # A colon ends a part unless it is quoted, or goes on to the type or the amount of a TRES. Slurm's dumps do not escape
 # a quote inside a text, so a quote closes only at the end of a part.
 _PART = re.compile(r"""(?:(['"]).*?\1(?=\s*(?::|#|$))|[^:'"\s]|\s++(?!#)|:(?=[0-9]+(?:[,:\s]|$)))*""")
@@ -42,7 +52,7 @@ def dump(session: CommandSession, words: Sequence[str]) -> None:
     given, book = _arguments(words, ("Cluster", "File")), Book(session.context())
     if not (cluster := text(given.get("Cluster", "")).lower()):
         raise Failure("We need a cluster to dump")
-    if book.level < Level.ADMINISTRATOR:
+    if book.level < AdminLevel.ADMINISTRATOR:
         raise Failure("Your user does not have sufficient privileges to dump files")
     if not (root := book.registry.find(cluster, ROOT)):
         raise Failure(f"Cluster {cluster} doesn't exist")
@@ -141,8 +151,8 @@ def load(session: CommandSession, words: Sequence[str]) -> None:
         kinds = set(filter(None, given["Clean"].lower().split(",")))
         if unknown := kinds - _CLEANED.keys():
             raise Failure(f"clean takes account, qos and user, and not {min(unknown)}")
-        cleaning = [Edit(Verb.DELETE, Entity.CLUSTER, (Term("Cluster", loader.cluster),))]
-        cleaning += [Edit(Verb.DELETE, entity) for name, entity in _CLEANED.items() if name in kinds]
+        cleaning = [AccountingEdit(EditVerb.DELETE, EditEntity.CLUSTER, (EditOption("Cluster", loader.cluster),))]
+        cleaning += [AccountingEdit(EditVerb.DELETE, entity) for name, entity in _CLEANED.items() if name in kinds]
     commit(session, [*cleaning, *loader.first, *loader.edits, *loader.last])
 
 
@@ -168,7 +178,7 @@ class _Loader:
 
     def __init__(self, cluster: str) -> None:
         self.cluster, self.parent = cluster, ""
-        self.first, self.edits, self.last = list[Edit](), list[Edit](), list[Edit]()
+        self.first, self.edits, self.last = list[AccountingEdit](), list[AccountingEdit](), list[AccountingEdit]()
         self.warnings: list[str] = []
 
     def read(self, line: str) -> None:
@@ -185,19 +195,19 @@ class _Loader:
         if title != "QOS" and bool(self.parent) == (title == "Cluster"):
             raise Failure("a file has one Cluster line, before any Parent, Account or User")
         if title == "QOS":
-            self.edits.append(edit := parse_edit(Verb.LOAD, Entity.QOS, [f"Name={name}", *settings]))
-            self.first.append(replace(edit, verb=Verb.ADD, settings=()))
+            self.edits.append(edit := parse_edit(EditVerb.LOAD, EditEntity.QOS, [f"Name={name}", *settings]))
+            self.first.append(replace(edit, verb=EditVerb.ADD, settings=()))
         elif title == "Cluster":
             self.cluster, self.parent = self.cluster or name, ROOT
             if classification := [part for part in settings if part.lower().startswith("classification=")]:
                 self.warnings.append(f"{classification[0]} has no effect: it only labels a cluster in reports")
                 settings.remove(classification[0])
-            self.edits.append(parse_edit(Verb.LOAD, Entity.CLUSTER, [f"Name={self.cluster}", *settings]))
+            self.edits.append(parse_edit(EditVerb.LOAD, EditEntity.CLUSTER, [f"Name={self.cluster}", *settings]))
         elif title == "Parent":
             self.parent = name or ROOT
         elif title == "Account":
             place = [f"Name={name}", f"Cluster={self.cluster}", f"Parent={self.parent}"]
-            self.edits.append(parse_edit(Verb.LOAD, Entity.ACCOUNT, place + settings))
+            self.edits.append(parse_edit(EditVerb.LOAD, EditEntity.ACCOUNT, place + settings))
         else:
             self._user([f"Name={name}", f"Cluster={self.cluster}"], settings)
 
@@ -206,9 +216,9 @@ class _Loader:
         for setting in settings:
             key, _, value = setting.partition("=")
             if len(key) > 1 and spelt(key, ["Coordinators"]):
-                self.last.append(parse_edit(Verb.LOAD, Entity.COORDINATOR, [place[0], f"Account={value}"]))
+                self.last.append(parse_edit(EditVerb.LOAD, EditEntity.COORDINATOR, [place[0], f"Account={value}"]))
             elif key.lower().startswith("defaulta"):
-                self.last.append(parse_edit(Verb.MODIFY, Entity.USER, [*place, "set", setting]))
+                self.last.append(parse_edit(EditVerb.MODIFY, EditEntity.USER, [*place, "set", setting]))
             else:
                 own.append(setting)
-        self.edits.append(parse_edit(Verb.LOAD, Entity.USER, place + own))
+        self.edits.append(parse_edit(EditVerb.LOAD, EditEntity.USER, place + own))

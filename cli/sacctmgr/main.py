@@ -12,7 +12,7 @@ from batchyard.cli.sacctmgr.syntax import spelt
 from batchyard.cli.scontrol.session import CommandSession, unsupported
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, help_options
-from batchyard.sched.model.accounts import Entity, Verb
+from batchyard.sched.model.accounts import EditEntity, EditVerb
 from batchyard.sched.model.calls import Ping
 from batchyard.sched.model.replies import Done, Refused
 
@@ -32,7 +32,7 @@ _REFUSED_ENTITIES = {
     "transactions": "changes are noted in the controller's log",
     "txn": "changes are noted in the controller's log",
 }
-_EDITED = {entity if entity is Entity.QOS else f"{entity}s": entity for entity in Entity}
+_EDITED = {entity if entity is EditEntity.QOS else f"{entity}s": entity for entity in EditEntity}
 
 COMMAND = Command(
     "sacctmgr",
@@ -70,9 +70,9 @@ def _entity(verb: str, words: list[str]) -> str:
     return name
 
 
-def _change(verb: Verb, session: CommandSession, words: list[str]) -> None:
+def _change(verb: EditVerb, session: CommandSession, words: list[str]) -> None:
     if (name := _entity(verb, words)) not in _EDITED:
-        raise Failure(f"No valid entity in {verb} command: name one of {', '.join(Entity)}")
+        raise Failure(f"No valid entity in {verb} command: name one of {', '.join(EditEntity)}")
     edits.commit(session, [edits.parse_edit(verb, _EDITED[name], words[1:])])
 
 
@@ -103,10 +103,10 @@ def _leave(_: CommandSession) -> None:
 
 
 _COMMANDS: dict[str, Callable[[CommandSession, list[str]], None]] = {
-    **dict.fromkeys(("add", "create"), partial(_change, Verb.ADD)),
-    **dict.fromkeys(("delete", "remove"), partial(_change, Verb.DELETE)),
+    **dict.fromkeys(("add", "create"), partial(_change, EditVerb.ADD)),
+    **dict.fromkeys(("delete", "remove"), partial(_change, EditVerb.DELETE)),
     **dict.fromkeys(("list", "show"), _list),
-    **dict.fromkeys(("modify", "update"), partial(_change, Verb.MODIFY)),
+    **dict.fromkeys(("modify", "update"), partial(_change, EditVerb.MODIFY)),
     "dump": flat_file.dump,
     "load": flat_file.load,
 }

@@ -10,19 +10,19 @@ from msgspec.structs import replace
 
 from batchyard.client.views.context import ViewContext
 from batchyard.conf.records import Amount
-from batchyard.sched.model.accounts import ROOT, Account, Accounts, Association, ListAccounts, Qos, Term, User
+from batchyard.sched.model.accounts import ROOT, Account, AccountList, Association, EditOption, ListAccounts, Qos, User
 from batchyard.sched.policy.accounts import selection
-from batchyard.sched.policy.accounts.registry import Registry
+from batchyard.sched.policy.accounts.registry import AccountingDatabase
 from batchyard.sched.policy.accounts.tres import BUILT_IN
 
-Where = Sequence[Term]
+Where = Sequence[EditOption]
 
 
 class Book:
     def __init__(self, context: ViewContext, switches: Collection[str] = ()) -> None:
         self.context, self.switches = context, switches
-        answer = context.cluster.call(ListAccounts(everything=True), Accounts)
-        self.registry = Registry([*answer.associations, *answer.qos, *answer.accounts, *answer.users])
+        answer = context.cluster.call(ListAccounts(everything=True), AccountList)
+        self.registry = AccountingDatabase([*answer.associations, *answer.qos, *answer.accounts, *answer.users])
         self.level = answer.level
         others = enumerate(answer.tres[len(BUILT_IN) :], start=1001)
         self.tres_ids = {name: number for number, name in (*enumerate(BUILT_IN, start=1), *others)}

@@ -13,7 +13,7 @@ from batchyard.client.errors import Failure
 from batchyard.client.views.data_parser import document
 from batchyard.client.views.field import FieldTable
 from batchyard.conf.values.times import format_time
-from batchyard.sched.model.accounts import Association, Entity
+from batchyard.sched.model.accounts import Association, EditEntity
 from batchyard.sched.policy.accounts.editing import CONDITIONS
 from batchyard.sched.policy.accounts.selection import keys
 
@@ -35,7 +35,7 @@ LISTINGS = {
         rows.accounts,
         fields.ACCOUNTS,
         "Account",
-        CONDITIONS[Entity.ACCOUNT],
+        CONDITIONS[EditEntity.ACCOUNT],
         _OWNERS,
         "Account,Description,Organization WithAssociations=Cluster,ParentName,User,Share,Priority,GrpJobs,GrpNodes,"
         f"GrpCPUs,GrpMem,GrpSubmit,GrpWall,GrpCPUMins,{_OLD_LIMITS} WithCoordinators=Coordinators",
@@ -53,7 +53,7 @@ LISTINGS = {
         rows.clusters,
         fields.CLUSTERS,
         "Cluster",
-        CONDITIONS[Entity.CLUSTER],
+        CONDITIONS[EditEntity.CLUSTER],
         ("WOLimits",),
         "Cluster,ControlHost,ControlPort,RPC !WOLimits=Share,GrpJobs,GrpTRES,GrpSubmit,MaxJobs,MaxTRES,MaxSubmit,"
         "MaxWall,QOS,DefaultQOS",
@@ -62,7 +62,7 @@ LISTINGS = {
         rows.qos,
         fields.QOS,
         "Name",
-        CONDITIONS[Entity.QOS],
+        CONDITIONS[EditEntity.QOS],
         (),
         "Name,Priority,GraceTime,Preempt,PreemptExemptTime,PreemptMode,Flags,UsageThreshold,UsageFactor,GrpTRES,"
         "GrpTRESMins,GrpTRESRunMins,GrpJobs,GrpSubmit,GrpWall,MaxTRES,MaxTRESPerNode,MaxTRESMins,MaxWall,MaxTRESPU,"
@@ -73,7 +73,7 @@ LISTINGS = {
         rows.users,
         fields.USERS,
         "User",
-        CONDITIONS[Entity.USER],
+        CONDITIONS[EditEntity.USER],
         _OWNERS,
         "User,DefaultAccount TrackWCKey=DefaultWCKey AdminLevel WithCoordinators=Coordinators "
         f"WithAssociations=Cluster,Account,Partition,Share,Priority,{_OLD_LIMITS}",

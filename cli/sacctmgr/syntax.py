@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from batchyard.client.errors import Failure
 from batchyard.client.values import text
-from batchyard.sched.model.accounts import Term
+from batchyard.sched.model.accounts import EditOption
 from batchyard.sched.policy.accounts.attributes import QOS_LIMITS, items
 
 _PER = {"PerUser": "PU", "PerAccount": "PA"}
@@ -90,7 +90,7 @@ def _login(name: str) -> str:
         return name.lower()
 
 
-def term(word: str, known: Collection[str], subject: str, problem: str = "Unknown option") -> Term:
+def term(word: str, known: Collection[str], subject: str, problem: str = "Unknown option") -> EditOption:
     """`subject` is the key that Name= stands for, and a word without a key."""
     match = re.fullmatch(r"(\w+)([+-]?)=(.*)", word, re.S)
     given, sign, value = match.groups() if match else ("Name", "", word)
@@ -102,8 +102,8 @@ def term(word: str, known: Collection[str], subject: str, problem: str = "Unknow
         raise Failure(f"{problem}: {word}")
     key, value = subject if key == "Names" else key, unquoted(value)
     if key in LEGACY:
-        return Term(LEGACY[key][0], f"{LEGACY[key][1]}{sign}={value}")
-    return Term(key, ",".join(map(_login, items(value))) if key in ("User", "NewName") else value, sign)
+        return EditOption(LEGACY[key][0], f"{LEGACY[key][1]}{sign}={value}")
+    return EditOption(key, ",".join(map(_login, items(value))) if key in ("User", "NewName") else value, sign)
 
 
 @dataclass

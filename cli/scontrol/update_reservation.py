@@ -15,19 +15,19 @@ from batchyard.conf.values import hostlist
 from batchyard.conf.values.times import parse_duration, parse_seconds
 from batchyard.sched.model.replies import Done, Refused
 from batchyard.sched.model.reservations import (
-    FLAGS,
-    Changes,
+    RESERVATION_FLAGS,
     Counts,
     CreateReservation,
     DeleteReservation,
     Names,
-    Reservations,
+    ReservationChanges,
+    ReservationList,
     UpdateReservation,
 )
 
 Fields = dict[str, Any]  # of Changes
 _YEAR = 365 * 86400  # what UNLIMITED stands for
-_FLAGS = {flag: flag for flag in FLAGS} | {
+_FLAGS = {flag: flag for flag in RESERVATION_FLAGS} | {
     "MAINTENANCE": "MAINT",
     "STATIC_ALLOC": "STATIC",
     "LICENSE_ONLY": "ANY_NODES",
@@ -136,7 +136,7 @@ _NEEDED: tuple[tuple[Names, str], ...] = (
 )
 
 
-def _changes(pairs: Pairs) -> Changes:
+def _changes(pairs: Pairs) -> ReservationChanges:
     fields: Fields = {}
     for key, value in sorted(pairs, key=lambda pair: pair[0].upper().startswith("TRES")):  # which overrides the others
         word, sign = (key[:-1], key[-1]) if key.endswith(("+", "-")) else (key, "")
@@ -152,7 +152,7 @@ def _changes(pairs: Pairs) -> Changes:
         fields |= {
             field: fields.get(field, ()) + each if isinstance(each, tuple) else each for field, each in new.items()
         }
-    return Changes(**fields)
+    return ReservationChanges(**fields)
 
 
 def create(session: CommandSession, name: str, pairs: Pairs) -> None:
@@ -161,7 +161,7 @@ def create(session: CommandSession, name: str, pairs: Pairs) -> None:
         if all(getattr(changes, field) is None for field in fields):
             raise Failure(f"{message}  No reservation created.")
     with session.reported_as("Error creating the reservation"):
-        made = session.context().cluster.call(CreateReservation(text(name), changes), Reservations).reservations[0]
+        made = session.context().cluster.call(CreateReservation(text(name), changes), ReservationList).reservations[0]
     write_lines([printable(f"Reservation created: {made.record.name}")])
 
 

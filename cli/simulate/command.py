@@ -14,7 +14,7 @@ from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
 from batchyard.conf.files.load import load
 from batchyard.conf.files.problems import ConfError
-from batchyard.sched.model.accounts import Accounts, ListAccounts
+from batchyard.sched.model.accounts import AccountList, ListAccounts
 from batchyard.sched.model.events import Snapshot
 
 
@@ -25,7 +25,7 @@ def simulate(trace: str, conf: str, live_accounts: bool, as_json: bool) -> None:
         raise Failure(*str(error).splitlines()) from None
     stored = Snapshot()
     if live_accounts:
-        accounts = RpcClient().call(ListAccounts(), Accounts)
+        accounts = RpcClient().call(ListAccounts(), AccountList)
         stored = Snapshot(entries=[*accounts.associations, *accounts.qos])
     entries = read_trace(trace)
     gc.freeze()  # or every collection would walk the whole trace

@@ -123,11 +123,13 @@ class JobView(Struct, gc=False):
         """Memory that was left to the defaults is known only once it is allocated."""
         least = self.least
         memory = least.memory or sum(share.resources.memory for share in self.job.placement)
-        return tres(least.cpus, memory, least.nodes, least.gres) | license_tres(licenses.wanted(self.request))
+        return tres(least.cpus, memory, least.nodes, least.gres) | license_tres(
+            licenses.requested_licenses(self.request)
+        )
 
     @property
     def licenses(self) -> str:
-        return format_licenses(licenses.wanted(self.request), "|" if self.request.any_license else ",")
+        return format_licenses(licenses.requested_licenses(self.request), "|" if self.request.any_license else ",")
 
     @property
     def exclusive(self) -> str:

@@ -9,7 +9,7 @@ from batchyard.daemon.slurmstepd import process_tree
 from batchyard.daemon.slurmstepd.local_step import LocalStep, Task
 from batchyard.sched.model.resources import Resources, ones
 from batchyard.sched.model.telemetry import GpuLoad, GpuReading, GpuReadings
-from batchyard.sched.model.usage import Usage, merged, task_usage
+from batchyard.sched.model.usage import Usage, merge_usage, task_usage
 
 _UNREAD = GpuReading(GpuLoad())
 
@@ -35,7 +35,7 @@ class GpuUsage:
         if self._busy is not None:
             milliseconds = round(1000 * (self._gpu_time + self._pending(self._busy)))
             each.append(task_usage(node, self._plan.tasks[0].rank, {"gputime": milliseconds}))
-        return reduce(merged, each, Usage())
+        return reduce(merge_usage, each, Usage())
 
     def _note_peaks(self, readings: GpuReadings, held: dict[int, bool], rank: int, pids: Container[int]) -> None:
         total = _total([self._of_task(readings.gpus.get(at, _UNREAD), pids, whole) for at, whole in held.items()])

@@ -19,7 +19,7 @@ from batchyard.daemon.slurmstepd.stdio.pipes import OutputReader
 from batchyard.daemon.slurmstepd.stdio.streams import StepStdio
 from batchyard.sched.model.job import SUCCESS, Exit
 from batchyard.sched.model.step import HOOKS, OUT_OF_MEMORY, step_label, worst
-from batchyard.sched.model.usage import Usage, merged, task_usage
+from batchyard.sched.model.usage import Usage, merge_usage, task_usage
 
 _USER_EPILOG_TIME = 5
 _SWEEP_PAUSE = 0.02
@@ -111,7 +111,7 @@ class TaskGroup:
         each = (
             task_usage(node, rank, peak | {"cpu": peak["user"] + peak["system"]}) for rank, peak in self._peaks.items()
         )
-        return reduce(merged, each, self.gauge.usage())
+        return reduce(merge_usage, each, self.gauge.usage())
 
     def close(self) -> str:
         """Gives the reason why a task could not be started, if there is one."""

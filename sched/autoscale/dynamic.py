@@ -7,7 +7,7 @@ from batchyard.conf.files.lines.nodes import MOST_NODES, define_nodes
 from batchyard.conf.records import NodeConf
 from batchyard.sched import layout
 from batchyard.sched.availability import set_status
-from batchyard.sched.model.accounts import Level
+from batchyard.sched.model.accounts import AdminLevel
 from batchyard.sched.model.elastic import Claimed, ClaimFutureNode, CreateNodes, DeleteNodes
 from batchyard.sched.model.events import Called, Note, SaveNode
 from batchyard.sched.model.node import NodeStatus
@@ -27,7 +27,7 @@ def objection(cluster: ClusterState, definitions: list[NodeConf]) -> str:
 
 
 def create(cluster: ClusterState, event: Called, call: CreateNodes) -> Done:
-    cluster.require_admin(event.caller, Level.ADMINISTRATOR)
+    cluster.require_admin(event.caller, AdminLevel.ADMINISTRATOR)
     try:
         definitions = define_nodes((Pair(*pair) for pair in call.line), cluster.settings.node_port)
     except ValueError as error:
@@ -57,7 +57,7 @@ def _add(cluster: ClusterState, definition: NodeConf) -> None:
 
 def claim(cluster: ClusterState, event: Called, call: ClaimFutureNode) -> Claimed:
     """A host whose daemon was restarted gets its own node back."""
-    cluster.require_admin(event.caller, Level.ADMINISTRATOR)
+    cluster.require_admin(event.caller, AdminLevel.ADMINISTRATOR)
     alike = [
         node
         for node in cluster.node_table.by_index
@@ -80,14 +80,14 @@ def claim(cluster: ClusterState, event: Called, call: ClaimFutureNode) -> Claime
 
 
 def delete(cluster: ClusterState, event: Called, call: DeleteNodes) -> Done:
-    cluster.require_admin(event.caller, Level.ADMINISTRATOR)
+    cluster.require_admin(event.caller, AdminLevel.ADMINISTRATOR)
     doomed = layout.named_nodes(cluster, call.names)
     for node in doomed:
         if not node.dynamic:
             raise Refused(BAD_NODE, f"{node.name} is not a dynamic node: take it out of slurm.conf")
         if node.users:
             raise Refused("Requested nodes are busy", f"job {min(node.users)} is on {node.name}")
-        if held := [name for name, each in cluster.calendar.bookings.items() if each.nodes & node.bit]:
+        if held := [name for name, each in cluster.reservations.by_name.items() if each.nodes & node.bit]:
             raise Refused("Requested nodes are busy", f"{node.name} is in the reservation {held[0]}")
     for node in doomed:
         node.status = replace(node.status, definition=None)

@@ -10,7 +10,7 @@ from batchyard.conf.records import Config
 from batchyard.conf.values import hostlist
 from batchyard.sched.allocator.counting import lowest
 from batchyard.sched.handlers.queries import node_state
-from batchyard.sched.model.accounts import Level
+from batchyard.sched.model.accounts import AdminLevel
 from batchyard.sched.model.elastic import UpdateExclusions
 from batchyard.sched.model.events import Called
 from batchyard.sched.model.replies import Done, Refused
@@ -37,7 +37,7 @@ def spared(cluster: ClusterState, idle: list[Node]) -> int:
 
 
 def update(cluster: ClusterState, event: Called, call: UpdateExclusions) -> Done:
-    cluster.require_admin(event.caller, Level.ADMINISTRATOR)
+    cluster.require_admin(event.caller, AdminLevel.ADMINISTRATOR)
     texts = _texts(cluster.config)
     try:
         for word, text in call.values.items():

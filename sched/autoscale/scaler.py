@@ -9,7 +9,7 @@ from batchyard.sched.allocator.counting import lowest
 from batchyard.sched.autoscale import deciding, power
 from batchyard.sched.autoscale.deciding import RETURN_TIME, Decision
 from batchyard.sched.autoscale.launching import Launcher, Setback
-from batchyard.sched.model.accounts import Level
+from batchyard.sched.model.accounts import AdminLevel
 from batchyard.sched.model.elastic import (
     Bundle,
     Provided,
@@ -190,10 +190,12 @@ class Scaler(Policy):
         request = replace(bundle.request, min_nodes=1, max_nodes=1, mem_per_node=bundle.request.mem_per_node or 1)
         spec = JobSpec(request=request, partitions=(bundle.partition,) if bundle.partition else ())
         check_request(self.cluster, spec)
-        return Bundle(request, bundle.count, partitions.named(self.cluster, spec, spec.partitions)[0].name)
+        return Bundle(
+            request, bundle.count, partitions.requested_partitions(self.cluster, spec, spec.partitions)[0].name
+        )
 
     def _wind_down(self, event: Called, _: WindDown) -> Done:
-        self.cluster.require_admin(event.caller, Level.ADMINISTRATOR)
+        self.cluster.require_admin(event.caller, AdminLevel.ADMINISTRATOR)
         self._winding_down = True
         for node in self.cluster.node_table.awake():
             if node.power is not Power.STOPPING:

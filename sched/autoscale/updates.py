@@ -9,7 +9,7 @@ from batchyard.conf.values.labels import parse_labels
 from batchyard.sched import layout, nodes
 from batchyard.sched.autoscale import deciding, power
 from batchyard.sched.availability import set_status
-from batchyard.sched.model.accounts import Level
+from batchyard.sched.model.accounts import AdminLevel
 from batchyard.sched.model.calls import UpdateNodes
 from batchyard.sched.model.elastic import MOST_POWERED
 from batchyard.sched.model.events import Called
@@ -28,7 +28,7 @@ _REQUEUE_DELAY = 120
 
 
 def update_nodes(cluster: ClusterState, event: Called, call: UpdateNodes) -> Done:
-    cluster.require_admin(event.caller, Level.ADMINISTRATOR)
+    cluster.require_admin(event.caller, AdminLevel.ADMINISTRATOR)
     chosen, state = layout.named_nodes(cluster, call.names), call.state or ""
     if state and state not in (*_FLAGS, *_WISHES):
         raise Refused(_BAD_STATE, f"use one of {', '.join((*_FLAGS, *_WISHES))}")

@@ -14,8 +14,8 @@ from batchyard.sched.model.node import Power
 from batchyard.sched.policy import licenses
 from batchyard.sched.policy.admission.shapes import fits_within, shape_of
 from batchyard.sched.policy.limits import limits
-from batchyard.sched.policy.limits.claims import SLACK
-from batchyard.sched.policy.limits.rules import Measure
+from batchyard.sched.policy.limits.claims import TOLERANCE
+from batchyard.sched.policy.limits.rules import LimitKind
 from batchyard.sched.policy.reservations import reserving
 from batchyard.sched.scheduler.starting import NODES
 from batchyard.sched.state.cluster import ClusterState
@@ -60,7 +60,7 @@ def of_queue(cluster: ClusterState) -> Work[list[Want]]:
     for _ in range(min(len(lanes), _MOST_LANES)):
         _rank, _serial, lane = heapq.heappop(lanes)
         yield
-        if not (lane.members and _lacks_nodes(lane)) or limits.obstacle(
+        if not (lane.members and _lacks_nodes(lane)) or limits.block_on_limit(
             cluster, cluster.jobs[lane.best[-1]], lane.shape
         ):
             continue
@@ -144,7 +144,7 @@ class _Headroom:
 
     def take(self, job: Job, shape: Shape, count: int) -> int:
         budgets = self._budgets(job, shape)
-        most = min(((left - self._promised[key] + SLACK) // each for key, left, each in budgets), default=inf)
+        most = min(((left - self._promised[key] + TOLERANCE) // each for key, left, each in budgets), default=inf)
         count = int(max(0, min(count, most)))
         if budgets and not fits_within(
             self._cluster, shape, self._reachable
@@ -159,14 +159,14 @@ class _Headroom:
         cluster, request = self._cluster, shape.demand.request
         budgets: list[tuple[Hashable, float, float]] = []
         if not shape.plain:
-            offered = licenses.offer(request, self._licenses) or licenses.wanted(request)
+            offered = licenses.select_licenses(request, self._licenses) or licenses.requested_licenses(request)
             budgets += [(it.name, float(self._licenses.get(it.name, 0)), float(it.count)) for it in offered if it.count]
-        if cluster.enforcement.active:
-            terms = cluster.enforcement.terms(job.spec, job.owner.uid, cluster.node_table.partitions[shape.partition])
-            claim = cluster.enforcement.least(shape)
+        if cluster.limits.active:
+            terms = cluster.limits.terms(job.spec, job.owner.uid, cluster.node_table.partitions[shape.partition])
+            claim = cluster.limits.least(shape)
             for rule in terms.running:
-                if rule.measure is Measure.HELD and (each := claim.get(rule.tres)):
-                    tally = cluster.enforcement.tallies[rule.holder]
+                if rule.measure is LimitKind.HELD and (each := claim.get(rule.tres)):
+                    tally = cluster.limits.tallies[rule.holder]
                     held = len(tally.nodes) if rule.tres == "node" else tally.held.get(rule.tres, 0)
                     budgets.append(((rule.holder, rule.tres), rule.amount - held, each))
         return budgets

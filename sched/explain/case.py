@@ -53,7 +53,11 @@ class Case:
 
     @cached_property
     def shape(self) -> Shape:
-        return self.places[0].lane.shape if self.places else tres.shape_in(self.cluster, self.job.spec, self.partition)
+        return (
+            self.places[0].lane.shape
+            if self.places
+            else tres.sched_class_in(self.cluster, self.job.spec, self.partition)
+        )
 
     @cached_property
     def outlook(self) -> Outlook:

@@ -147,7 +147,7 @@ def _with_reason(case: Case) -> Case:
     if not case.reason:
         cluster, lane = case.cluster, case.places[0].lane
         wait = lane.wait or throttle.obstacle(cluster, case.job)
-        found = wait or limits.breach(cluster, case.job, lane.shape) or missing_nodes(cluster, lane)
+        found = wait or limits.find_violation(cluster, case.job, lane.shape) or missing_nodes(cluster, lane)
         shown = case.job.reason if len(case.job.spec.partitions) == 1 else "Priority"
         case.reason = found.reason if found else "Licenses" if case.outlook.licenses() is None else shown
     return case

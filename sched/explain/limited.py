@@ -11,28 +11,34 @@ from batchyard.sched.explain.case import Case
 from batchyard.sched.explain.words import BECAUSE, NEVER, START, few
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.shares import JOBS
+from batchyard.sched.model.tres import JOB_COUNT
 from batchyard.sched.policy.fairshare import holders
 from batchyard.sched.policy.limits import limits
-from batchyard.sched.policy.limits.claims import SLACK, Claim, breaks_alone, breaks_with, weight
-from batchyard.sched.policy.limits.rules import TIMED, Measure, Rule, Terms
+from batchyard.sched.policy.limits.claims import (
+    TOLERANCE,
+    TresRequest,
+    cost_per_unit,
+    violates_alone,
+    violates_with_others,
+)
+from batchyard.sched.policy.limits.rules import TIME_LIMIT_KINDS, EffectiveLimits, LimitKind, TresLimit
 from batchyard.sched.state.timeline import FOREVER
 
-_NOUNS = {JOBS: "job", "cpu": "CPU", "node": "node"}
+_NOUNS = {JOB_COUNT: "job", "cpu": "CPU", "node": "node"}
 _SCOPES = {
-    Measure.SIZE: "allows a job {}",
-    Measure.LEAST_SIZE: "wants a job to have at least {}",
-    Measure.NODE_SIZE: "allows a job {} on a node",
-    Measure.TIME: "allows a job {}",
-    Measure.HELD: "allows {} at a time",
-    Measure.TIME_TO_RUN: "allows running jobs {} still to run",
-    Measure.TIME_USED: "allows {} in all",
+    LimitKind.SIZE: "allows a job {}",
+    LimitKind.LEAST_SIZE: "wants a job to have at least {}",
+    LimitKind.NODE_SIZE: "allows a job {} on a node",
+    LimitKind.TIME: "allows a job {}",
+    LimitKind.HELD: "allows {} at a time",
+    LimitKind.TIME_TO_RUN: "allows running jobs {} still to run",
+    LimitKind.TIME_USED: "allows {} in all",
 }
-_TAKEN = {Measure.HELD: "in use", Measure.TIME_TO_RUN: "taken", Measure.TIME_USED: "used"}
+_TAKEN = {LimitKind.HELD: "in use", LimitKind.TIME_TO_RUN: "taken", LimitKind.TIME_USED: "used"}
 
 
-def terms_of(case: Case) -> Terms:
-    return case.cluster.enforcement.terms(case.job.spec, case.job.owner.uid, case.partition)
+def terms_of(case: Case) -> EffectiveLimits:
+    return case.cluster.limits.terms(case.job.spec, case.job.owner.uid, case.partition)
 
 
 def concerns(case: Case) -> bool:
@@ -49,54 +55,60 @@ def threshold(case: Case) -> Iterator[Line]:
 def limit(case: Case) -> Iterator[Line]:
     cluster, terms = case.cluster, terms_of(case)
     grant = case.outlook.grant(-1) if case.queued else None
-    claim = limits.claim_of(cluster, case.job, terms, case.shape, grant)
+    claim = limits.tres_request(cluster, case.job, terms, case.shape, grant)
     rules = [rule for rule in terms.running if rule.reason == case.reason]  # several accounts may have a say
-    alone = [rule for rule in rules if breaks_alone(cluster, rule, claim)]
-    beside = [rule for rule in rules if breaks_with(cluster, rule, claim, cluster.enforcement.tallies[rule.holder])]
+    alone = [rule for rule in rules if violates_alone(cluster, rule, claim)]
+    beside = [rule for rule in rules if violates_with_others(cluster, rule, claim, cluster.limits.tallies[rule.holder])]
     rule = (alone or beside or rules)[0]
     yield Line(BECAUSE, _sentence(case, rule, claim, bool(alone)))
     if not case.queued:
         yield NEVER
     elif alone or rule.measure not in _TAKEN:
         yield Line(START, "when it can be placed on other nodes, where it takes less")
-    elif rule.measure is Measure.TIME_USED:
+    elif rule.measure is LimitKind.TIME_USED:
         yield Line(START, "when past usage has decayed or is reset")
     else:
         yield from _fellows(case, rule, claim)
 
 
-def _sentence(case: Case, rule: Rule, claim: Claim, alone: bool) -> str:
+def _sentence(case: Case, rule: TresLimit, claim: TresRequest, alone: bool) -> str:
     setter, open_to_caller = _setter(case, rule)
     if not open_to_caller:
         return f"it would pass the limit {rule.name} of {setter}"
     each = " for each user" * rule.name.endswith("User") + " for each account" * rule.name.endswith("Account")
     text = f"{setter} {_SCOPES[rule.measure].format(_amount(rule, rule.amount))}{each} ({rule.name})"
     own = (
-        rule.holder in (holders.payer(case.job), (rule.meter, case.caller.uid))
+        rule.holder in (holders.job_counter_name(case.job), (rule.meter, case.caller.uid))
         and case.job.owner.uid == case.caller.uid
     )
     if rule.measure in _TAKEN and not alone and (own or not (case.hides("usage") or case.hides("jobs"))):
         text += f"; {_TAKEN[rule.measure]}: {_amount(rule, _taken(case, rule))}"
     count = claim.tres.get(rule.tres, 0)
-    if rule.measure is Measure.NODE_SIZE:
+    if rule.measure is LimitKind.NODE_SIZE:
         count = max(
             (each.get(rule.tres, 0) for each in (claim.nodes or {}).values()), default=count / claim.tres["node"]
         )
-    if rule.measure in TIMED and claim.seconds >= FOREVER and weight(case.cluster, rule, claim.terms, 1):
+    if (
+        rule.measure in TIME_LIMIT_KINDS
+        and claim.seconds >= FOREVER
+        and cost_per_unit(case.cluster, rule, claim.terms, 1)
+    ):
         return f"{text}; it has no time limit"
-    need = count * weight(case.cluster, rule, claim.terms, claim.seconds)
-    silent = (rule.measure is Measure.HELD and rule.tres == JOBS) or (rule.measure is Measure.TIME_USED and not need)
+    need = count * cost_per_unit(case.cluster, rule, claim.terms, claim.seconds)
+    silent = (rule.measure is LimitKind.HELD and rule.tres == JOB_COUNT) or (
+        rule.measure is LimitKind.TIME_USED and not need
+    )
     return text if silent else f"{text}; it asks for {_amount(rule, need)}"
 
 
-def _setter(case: Case, rule: Rule) -> tuple[str, bool]:
+def _setter(case: Case, rule: TresLimit) -> tuple[str, bool]:
     """Who has set it, and whether sacctmgr would show the caller that."""
     cluster = case.cluster
     for each in holders.lineage(cluster, case.job.spec.association):
-        if holders.name_of(each) == rule.meter:
+        if holders.counter_name(each) == rule.meter:
             own = case.job.owner.uid == case.caller.uid and (each.user or rule.name.startswith("Max"))
             private = each.parent and (case.hides("accounts") or case.hides("users"))
-            if private and not (own or cluster.directory.coordinates(case.caller, each.account)):
+            if private and not (own or cluster.assoc_mgr.coordinates(case.caller, each.account)):
                 return "one of its accounts", False
             return (
                 f"the association of {each.user} with {each.account}" if each.user else f"account {each.account}",
@@ -105,27 +117,27 @@ def _setter(case: Case, rule: Rule) -> tuple[str, bool]:
     return f"QOS {rule.meter.removeprefix('qos ')}", True
 
 
-def _taken(case: Case, rule: Rule) -> float:
-    cluster, tally = case.cluster, case.cluster.enforcement.tallies[rule.holder]
-    if rule.measure is Measure.HELD:
+def _taken(case: Case, rule: TresLimit) -> float:
+    cluster, tally = case.cluster, case.cluster.limits.tallies[rule.holder]
+    if rule.measure is LimitKind.HELD:
         return len(tally.nodes) if rule.tres == "node" else tally.held.get(rule.tres, 0)
-    if rule.measure is Measure.TIME_TO_RUN:
+    if rule.measure is LimitKind.TIME_TO_RUN:
         return tally.to_run(rule.tres, cluster.now)
     promised = tally.to_run(rule.tres, cluster.now) * ("safe" in cluster.settings.enforce)
-    return cluster.ledger.meter(rule.meter).used(rule.tres, cluster.now) + promised
+    return cluster.usage.meter(rule.meter).used(rule.tres, cluster.now) + promised
 
 
-def _amount(rule: Rule, amount: float) -> str:
-    if rule.measure not in TIMED:
+def _amount(rule: TresLimit, amount: float) -> str:
+    if rule.measure not in TIME_LIMIT_KINDS:
         return _count(rule.tres, amount)
-    return format_elapsed(amount) if rule.tres == JOBS else f"{round(amount / 60)} {_short(rule.tres)}-minutes"
+    return format_elapsed(amount) if rule.tres == JOB_COUNT else f"{round(amount / 60)} {_short(rule.tres)}-minutes"
 
 
 def _count(tres: str, amount: float) -> str:
     if tres == "mem":
-        return f"{format_memory(ceil(amount - SLACK))} of memory"
+        return f"{format_memory(ceil(amount - TOLERANCE))} of memory"
     whole = round(amount)
-    if tres in _NOUNS and abs(amount - whole) < SLACK:
+    if tres in _NOUNS and abs(amount - whole) < TOLERANCE:
         return counted(whole, _NOUNS[tres])
     return f"{round(amount, 3):.15g} {_short(tres)}"
 
@@ -134,19 +146,19 @@ def _short(tres: str) -> str:
     return _NOUNS.get(tres) or tres.rpartition("/")[2]
 
 
-def _fellows(case: Case, rule: Rule, claim: Claim) -> Iterator[Line]:
+def _fellows(case: Case, rule: TresLimit, claim: TresRequest) -> Iterator[Line]:
     """The running jobs that count against the limit, and the start once enough of them have ended."""
-    cluster, stakes = case.cluster, case.cluster.enforcement.stakes
+    cluster, stakes = case.cluster, case.cluster.limits.stakes
     fellows: list[tuple[Job, float]] = []
     for _, other in cluster.timeline.ends:
         if other in stakes and rule.holder in stakes[other][0] and (count := stakes[other][1].tres.get(rule.tres)):
             fellows.append((cluster.jobs[other], count))
     yield from few(case.holder(job, _count(rule.tres, count)) for job, count in fellows)
-    if rule.measure is not Measure.HELD:
+    if rule.measure is not LimitKind.HELD:
         yield Line(START, "when these have less time left")
         return
     excess = sum(count for _, count in fellows) + claim.tres.get(rule.tres, 0) - rule.amount
     for job, count in fellows:
-        if excess > SLACK:
+        if excess > TOLERANCE:
             case.earliest, excess = cluster.timeline.end_of[job.id], excess - count
     yield from room.start(case)

@@ -119,8 +119,12 @@ def _partition_rule(case: Case) -> Iterator[Line]:
     if not (partition := cluster.node_table.partitions.get(case.partition_name)):
         yield _because(f"{case.where} no longer exists")
         return
-    breach = partitions.denial(cluster, partition, spec, case.job.owner) or partitions.excess(cluster, partition, spec)
-    breach = breach or partitions.confinement(cluster, partition, spec.request, partitions.waivers(cluster, spec))
+    breach = partitions.access_violation(cluster, partition, spec, case.job.owner) or partitions.limit_violation(
+        cluster, partition, spec
+    )
+    breach = breach or partitions.fit_violation(
+        cluster, partition, spec.request, partitions.waived_limits(cluster, spec)
+    )
     yield _because(breach.detail if breach and not case.hides("partitions") else f"{case.where} does not allow it")
 
 
@@ -136,7 +140,7 @@ def _account(case: Case) -> Iterator[Line]:
 
 def _qos(case: Case) -> Iterator[Line]:
     qos = case.job.spec.qos
-    known = qos in case.cluster.directory.qos
+    known = qos in case.cluster.assoc_mgr.qos
     yield _because(f"{case.job.owner.name} may no longer use the QOS {qos}" if known else f"the QOS {qos} is gone")
 
 
@@ -159,7 +163,7 @@ def _own_reservation(case: Case) -> Iterator[Line]:
         yield _because(f"{case.where} takes only jobs that name a reservation")
         yield NEVER
         return
-    for each in reserving.named(cluster, case.job, case.partition_name):
+    for each in reserving.requested_reservations(cluster, case.job, case.partition_name):
         start, end = each.window(cluster.now)
         if not rights.may_see(cluster, each.record, case.caller):
             yield _because("its reservation is not open")
@@ -178,7 +182,7 @@ def _shut_out(case: Case) -> Iterator[Line]:
 
 def _others_reservations(case: Case) -> Iterator[Line]:
     cluster, outlook = case.cluster, case.outlook
-    near = (each for each in cluster.calendar.bookings.values() if each.nodes & case.shape.nodes)
+    near = (each for each in cluster.reservations.by_name.values() if each.nodes & case.shape.nodes)
     for each in near:
         if each.name != case.shape.reservation and each.meets(outlook.start, outlook.end):
             start, end = each.window(cluster.now)

@@ -18,10 +18,10 @@ from batchyard.sched.model.explanations import Remedy
 from batchyard.sched.model.job import Identity, Job, JobRef, Kind
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.model.resources import Request
-from batchyard.sched.model.shares import JOBS
+from batchyard.sched.model.tres import JOB_COUNT
 from batchyard.sched.policy.admission import admission
 from batchyard.sched.policy.fairshare import tres
-from batchyard.sched.policy.limits.rules import Measure
+from batchyard.sched.policy.limits.rules import LimitKind
 from batchyard.sched.scheduler.rehearsal import places_of
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
@@ -74,9 +74,9 @@ class Search:
         """Another QOS or account is offered only for one that will not do, and never as a way round a limit."""
         cluster, job = self._cluster, self._job
         if job.reason in ("InvalidQOS", "QOSNotAllowed"):
-            yield from ({"qos": name} for name in cluster.directory.qos if name != job.spec.qos)
+            yield from ({"qos": name} for name in cluster.assoc_mgr.qos if name != job.spec.qos)
         if job.reason in ("InvalidAccount", "AccountNotAllowed") and self._caller.uid == job.owner.uid:
-            own = (each for each in cluster.directory.associations.values() if each.user == job.owner.name)
+            own = (each for each in cluster.assoc_mgr.associations.values() if each.user == job.owner.name)
             yield from ({"account": each.account} for each in own if each.account != job.spec.account)
         for name, partition in (
             cluster.node_table.partitions.items() if not cluster.hides("partitions", self._caller) else ()
@@ -88,14 +88,14 @@ class Search:
         cluster, job, spec = self._cluster, self._job, with_fields(self._job.spec, base)
         if not (homes := [each for each in map(cluster.node_table.partitions.get, spec.partitions) if each]):
             return
-        rules = (rule for home in homes for rule in cluster.enforcement.terms(spec, job.owner.uid, home).running)
-        marks = [rule.amount for rule in rules if rule.measure is Measure.TIME and rule.tres == JOBS]
+        rules = (rule for home in homes for rule in cluster.limits.terms(spec, job.owner.uid, home).running)
+        marks = [rule.amount for rule in rules if rule.measure is LimitKind.TIME and rule.tres == JOB_COUNT]
         yield knobs.shorter(job.time_limit, spec.time_min, marks + [home.max_time or 0 for home in homes])
         members = cluster.node_table.members[homes[0].name]
         memory = max(
             (machine.total.memory for machine, bits in cluster.node_table.kinds.items() if bits & members), default=0
         )
-        yield from knobs.of_request(spec.request, tres.shape_in(cluster, spec, homes[0]).demand.request, memory)
+        yield from knobs.of_request(spec.request, tres.sched_class_in(cluster, spec, homes[0]).demand.request, memory)
         if spec.reservation:
             yield knobs.switch({"reservation": ""})
 

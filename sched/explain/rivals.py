@@ -91,7 +91,7 @@ def _plan(cluster: ClusterState, job: Job, place: Place, before: list[Plan], ear
 
 
 def _is_wide(cluster: ClusterState, place: Place) -> bool:
-    return cluster.enforcement.least(place.lane.shape)["node"] > _WIDEST
+    return cluster.limits.least(place.lane.shape)["node"] > _WIDEST
 
 
 class Rivals:
@@ -112,7 +112,9 @@ class Rivals:
     def let_start(self, job: Job, place: Place) -> Work[bool]:
         """Where in doubt, it says no."""
         cluster, (rank, lane) = self._cluster, place
-        if throttle.obstacle(cluster, job) or (cluster.enforcement.active and limits.breach(cluster, job, lane.shape)):
+        if throttle.obstacle(cluster, job) or (
+            cluster.limits.active and limits.find_violation(cluster, job, lane.shape)
+        ):
             return False
         before = [each.lane for each in takewhile(lambda each: each.rank < rank, self._turns)]
         if not before or lane.shape.plain or not cluster.settings.backfill:
@@ -139,7 +141,7 @@ class Rivals:
         outlook = Outlook(cluster, job, shape, cluster.now, cluster.now + lane.key.duration + TIME_TO_PASTE, plans)
         if not (grant := outlook.grant(self._offer(shape, nodes & outlook.access.nodes))):
             return None
-        return not (cluster.enforcement.active and limits.breach(cluster, job, shape, grant, outlook.plans))
+        return not (cluster.limits.active and limits.find_violation(cluster, job, shape, grant, outlook.plans))
 
     def _offer(self, shape: Shape, nodes: int) -> int:
         """Of many nodes that might have room, only the emptiest."""

@@ -222,7 +222,7 @@ def _outranks(case: Case, other: Job) -> bool:
 
 
 def licence_shortage(case: Case) -> Iterator[Line]:
-    cluster, ledger, wanted = case.cluster, case.cluster.licenses, licenses.wanted(case.job.spec.request)
+    cluster, ledger, wanted = case.cluster, case.cluster.licenses, licenses.requested_licenses(case.job.spec.request)
     withheld, free = case.outlook.access.withheld.get(LICENSES), ledger.free
     scarce = set[str]()
     for item in wanted:

@@ -54,7 +54,7 @@ def _until(case: Case, end: float) -> Line:
     job = case.job
     if end == job.evict_time:
         return Line("until", "it is preempted, at", end)
-    if job.reservation and end == case.cluster.calendar.cutoff(job):
+    if job.reservation and end == case.cluster.reservations.cutoff(job):
         return Line("until", "its reservation ends, at", end)
     if case.is_far(end) and end != job.limit_time:
         return Line("until", "it ends, as the job has no time limit")

@@ -17,7 +17,7 @@ from batchyard.sched.model.reservations import DELETED
 from batchyard.sched.model.step import HOOKS
 from batchyard.sched.policy import licenses
 from batchyard.sched.policy.reservations import reserving, rights
-from batchyard.sched.policy.reservations.booking import Booking
+from batchyard.sched.policy.reservations.booking import ResolvedReservation
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node
 from batchyard.sched.state.slicing import batches
@@ -75,10 +75,10 @@ def give_reasons(cluster: ClusterState, copies: list[Job]) -> None:
             job.waiting_for = cluster.dependencies.outstanding(job)
         if job.id in cluster.queue.places:
             job.reason, request = cluster.queue.reason(job.id), job.spec.request
-            if job.reason == "Priority" and free and licenses.offer(request, free) is None:
+            if job.reason == "Priority" and free and licenses.select_licenses(request, free) is None:
                 job.reason = "Licenses"
-            if cluster.calendar.bookings and job.reason in ("Priority", "Resources"):
-                job.reason = reserving.reason(cluster, job) or job.reason
+            if cluster.reservations.by_name and job.reason in ("Priority", "Resources"):
+                job.reason = reserving.queued_reason(cluster, job) or job.reason
 
 
 def _states(job: Job) -> tuple[str, ...]:
@@ -94,7 +94,7 @@ _VALUES: dict[str, Callable[[Job], Iterable[object]]] = {
     "partitions": lambda job: (job.partition,) if job.partition else job.spec.partitions,
     "nodes": lambda job: job.nodes,
     "reservations": lambda job: (job.reservation or job.spec.reservation).split(","),
-    "licenses": lambda job: (item.name for item in licenses.wanted(job.spec.request)),
+    "licenses": lambda job: (item.name for item in licenses.requested_licenses(job.spec.request)),
 }
 
 
@@ -120,7 +120,7 @@ def list_nodes(cluster: ClusterState, caller: Identity, call: ListNodes) -> Iter
     while part := list(islice(names, NODES_PER_PART)):
         known, active = (
             cluster.node_table.nodes,
-            [each for each in cluster.calendar.bookings.values() if each.active(cluster.now)],
+            [each for each in cluster.reservations.by_name.values() if each.active(cluster.now)],
         )
         named = [each for each in active if rights.may_see(cluster, each.record, caller)]
         nodes = [_node_info(cluster, known[name], named) for name in part if name in known]
@@ -131,7 +131,7 @@ def node_state(cluster: ClusterState, node: Node) -> tuple[str, ...]:
     """Its base state, and then its flags."""
     status, power = node.status, node.power
     bookings = [
-        each for each in cluster.calendar.bookings.values() if each.nodes & node.bit and each.active(cluster.now)
+        each for each in cluster.reservations.by_name.values() if each.nodes & node.bit and each.active(cluster.now)
     ]
     seen, ending = bool(node.facts.start_time), [cluster.jobs[job].completing for job in node.users]
     if node.future:
@@ -161,7 +161,7 @@ def node_state(cluster: ClusterState, node: Node) -> tuple[str, ...]:
     return base, *(flag for flag, on in flags.items() if on)
 
 
-def _node_info(cluster: ClusterState, node: Node, named: list[Booking]) -> NodeInfo:
+def _node_info(cluster: ClusterState, node: Node, named: list[ResolvedReservation]) -> NodeInfo:
     pool, status, conf, facts = node.pool, node.status, node.conf, node.facts
     used = pool.machine.total.without([pool.machine.total.without(pool.holders.values())])
     if status.hostname or status.address:

@@ -116,7 +116,7 @@ def _sibling(cluster: ClusterState, bundle: Job) -> Job:
 def _adopt(cluster: ClusterState, bundle: Job, job: Job) -> None:
     cluster.add(job)
     cluster.dependencies.split(bundle, job)
-    cluster.enforcement.note(bundle)
+    cluster.limits.note(bundle)
     cluster.save(bundle)
     cluster.save(job)
     cluster.revisits[job.id] = True  # as `touch` does, but `add` has indexed it already

@@ -75,7 +75,7 @@ def _give_up(cluster: ClusterState, job: Job) -> None:
 def lanes_of(cluster: ClusterState, job: Job, names: list[str]) -> tuple[list[tuple[Rank, LaneKey]], float | None]:
     """Where it stands in each partition, and the time at which that changes."""
     spec, entries = job.spec, []
-    waived = partitions.waivers(cluster, spec)
+    waived = partitions.waived_limits(cluster, spec)
     request, later = selectors.in_force(cluster, job, names, waived)
     request, patience = topology.in_force(cluster, job, request)
     for name in names:
@@ -89,7 +89,7 @@ def lanes_of(cluster: ClusterState, job: Job, names: list[str]) -> tuple[list[tu
         if job.nomination:  # it waits for its victims, so the jobs that are like it must not wait behind it
             owner += (job.id,)
         precedence, priority = precedence_of(cluster, job, shape), cluster.priorities.of(job, partition)
-        for each in reserving.shapes(cluster, job, shape):
+        for each in reserving.sched_classes(cluster, job, shape):
             rank = -precedence - reserving.PRECEDENCE * bool(each.reservation), -priority, job.id
             entries.append((rank, LaneKey(each, duration, min(spec.time_min or duration, duration), owner)))
     return entries, min(later, patience) if later and patience else later or patience
@@ -113,23 +113,23 @@ def _own_obstacle(cluster: ClusterState, job: Job, verdict: Verdict) -> str:
 
 
 def obstacle_in(cluster: ClusterState, job: Job, partition: PartitionConf | None) -> str:
-    if not partition or partitions.denial(cluster, partition, job.spec, job.owner):
+    if not partition or partitions.access_violation(cluster, partition, job.spec, job.owner):
         return partitions.CONFIG
     if partition.state in ("DOWN", "INACTIVE"):
         return f"Partition{partition.state.capitalize()}"
-    if breach := partitions.excess(cluster, partition, job.spec):
+    if breach := partitions.limit_violation(cluster, partition, job.spec):
         return breach.reason
     for policy in cluster.policies:
         if hindrance := policy.hindrance(job, partition):
             return hindrance
     if cluster.licenses.problem(request := job.spec.request):
         return "License request is no longer valid"
-    waived = partitions.waivers(cluster, job.spec)
+    waived = partitions.waived_limits(cluster, job.spec)
     if shape_of(cluster, partition.name, topology.in_force(cluster, job, request)[0], waived).fits:
         return ""
     if shape_of(cluster, partition.name, request := replace(request, switches=0), waived).fits:
         return "Resources"  # it holds out for switches that it cannot get, and keeps nobody else waiting
     if shape_of(cluster, partition.name, request := replace(request, select=()), waived).fits:
         return selectors.UNMATCHED
-    breach = partitions.confinement(cluster, partition, request, waived)
+    breach = partitions.fit_violation(cluster, partition, request, waived)
     return breach.reason if breach else "BadConstraints"

@@ -10,7 +10,7 @@ from batchyard.sched.model.messages import Answer, Query, Rpc, StoredEntry
 Limits = dict[str, dict[str, Amount]]
 
 ROOT = "root"  # the account, and the user
-NORMAL = "normal"  # the QOS
+NORMAL_QOS = "normal"  # the QOS
 PARENT_SHARES = 2**31 - 1  # the number by which Slurm's dumps and JSON say Fairshare=parent
 
 
@@ -68,7 +68,7 @@ class Account(StoredEntry, frozen=True, tag="Account"):
         return self.name
 
 
-class Level(IntEnum):
+class AdminLevel(IntEnum):
     """AdminLevel."""
 
     NONE = 0
@@ -78,7 +78,7 @@ class Level(IntEnum):
 
 class User(StoredEntry, frozen=True, tag="User"):
     name: str
-    level: Level = Level.NONE
+    level: AdminLevel = AdminLevel.NONE
     wckeys: tuple[str, ...] = ()
     default_wckey: str = ""
 
@@ -87,7 +87,7 @@ class User(StoredEntry, frozen=True, tag="User"):
         return self.name
 
 
-class Serials(StoredEntry, frozen=True, tag="Serials"):
+class IdCounters(StoredEntry, frozen=True, tag="Serials"):
     """An id is never given twice, since usage and jobs are filed under it."""
 
     association: int = 0
@@ -99,7 +99,7 @@ class Serials(StoredEntry, frozen=True, tag="Serials"):
         return ""
 
 
-class Term(Record, frozen=True):
+class EditOption(Record, frozen=True):
     """`KEY=VALUE`, under the key's full name."""
 
     key: str
@@ -107,14 +107,14 @@ class Term(Record, frozen=True):
     sign: str = ""  # "+" for +=, and "-" for -=
 
 
-class Verb(StrEnum):
+class EditVerb(StrEnum):
     ADD = "add"
     LOAD = "load"  # adds, or else modifies
     MODIFY = "modify"
     DELETE = "delete"
 
 
-class Entity(StrEnum):
+class EditEntity(StrEnum):
     ACCOUNT = "account"
     CLUSTER = "cluster"
     COORDINATOR = "coordinator"
@@ -122,22 +122,22 @@ class Entity(StrEnum):
     USER = "user"
 
 
-class Edit(Record, frozen=True):
-    verb: Verb
-    entity: Entity
-    where: tuple[Term, ...] = ()  # in an addition: the names, and where they go
-    settings: tuple[Term, ...] = ()
+class AccountingEdit(Record, frozen=True):
+    verb: EditVerb
+    entity: EditEntity
+    where: tuple[EditOption, ...] = ()  # in an addition: the names, and where they go
+    settings: tuple[EditOption, ...] = ()
 
 
 class EditAccounts(Rpc, frozen=True, tag="EditAccounts"):
     """-> Edited. All the edits are made, or none."""
 
-    edits: tuple[Edit, ...]
+    edits: tuple[AccountingEdit, ...]
     token: bytes = b""
     rehearse: bool = False
 
 
-class Edited(Answer, frozen=True, tag="Edited"):
+class EditReport(Answer, frozen=True, tag="Edited"):
     lines: list[str]  # empty if there was nothing to do
     warnings: list[str] = []
 
@@ -148,15 +148,15 @@ class ListAccounts(Query, frozen=True, tag="ListAccounts"):
     everything: bool = False  # or else only the QOS, and this cluster's associations
 
 
-class Accounts(Answer, frozen=True, tag="Accounts"):
+class AccountList(Answer, frozen=True, tag="Accounts"):
     associations: list[Association]
     qos: list[Qos]
     accounts: list[Account] = []
     users: list[User] = []
     tres: list[str] = []
-    level: Level = Level.NONE  # the caller's
+    level: AdminLevel = AdminLevel.NONE  # the caller's
 
 
 AnyCall = ListAccounts | EditAccounts
-AnyAnswer = Accounts | Edited
-AnyEntry = Association | Qos | Account | User | Serials
+AnyAnswer = AccountList | EditReport
+AnyEntry = Association | Qos | Account | User | IdCounters

@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 from batchyard.conf.records import Record
-from batchyard.sched.model import accounts, elastic, explanations, feed, reservations, shares, statistics
+from batchyard.sched.model import accounts, elastic, explanations, fairshare, feed, reservations, statistics
 from batchyard.sched.model.job import Exit, JobRef, JobSpec
 from batchyard.sched.model.messages import Query, Rpc
 from batchyard.sched.model.resources import Count
@@ -252,6 +252,6 @@ AnyCall = (
     | explanations.AnyCall
     | feed.AnyCall
     | reservations.AnyCall
-    | shares.AnyCall
+    | fairshare.AnyCall
     | statistics.AnyCall
 )

@@ -1,7 +1,7 @@
 """What goes into the core, and what comes out."""
 
 from batchyard.conf.records import Config, Record
-from batchyard.sched.model import accounts, elastic, reservations, shares
+from batchyard.sched.model import accounts, elastic, fairshare, reservations
 from batchyard.sched.model.calls import AnyCall
 from batchyard.sched.model.job import Identity, Job
 from batchyard.sched.model.node import NodeFacts, NodeStatus, StoreId
@@ -110,7 +110,7 @@ class SaveNode(Record, frozen=True):
     status: NodeStatus
 
 
-AnyEntry = accounts.AnyEntry | elastic.AnyEntry | reservations.AnyEntry | shares.AnyEntry | StoreId
+AnyEntry = accounts.AnyEntry | elastic.AnyEntry | reservations.AnyEntry | fairshare.AnyEntry | StoreId
 
 
 class SaveEntry(Record, frozen=True):

@@ -1,7 +1,7 @@
 """What the controller answers."""
 
 from batchyard.conf.records import Amount, Device, PartitionConf, Settings
-from batchyard.sched.model import accounts, elastic, explanations, feed, reservations, shares, statistics
+from batchyard.sched.model import accounts, elastic, explanations, fairshare, feed, reservations, statistics
 from batchyard.sched.model.job import Exit, Job, JobRef
 from batchyard.sched.model.messages import Answer as Answer
 from batchyard.sched.model.node import NodeInfo
@@ -139,6 +139,6 @@ AnyAnswer = (
     | explanations.AnyAnswer
     | feed.AnyAnswer
     | reservations.AnyAnswer
-    | shares.AnyAnswer
+    | fairshare.AnyAnswer
     | statistics.AnyAnswer
 )

@@ -7,12 +7,12 @@ from batchyard.sched.model.resources import Count, Placement
 DELETED = "ReservationDeleted"  # why a job is held whose reservation has ended
 
 # In the order that they are shown.
-FLAGS = (
+RESERVATION_FLAGS = (
     *("MAINT", "FLEX", "OVERLAP", "IGNORE_JOBS", "HOURLY", "DAILY", "WEEKDAY", "WEEKEND", "WEEKLY", "SPEC_NODES"),
     *("ALL_NODES", "ANY_NODES", "STATIC", "PART_NODES", "TIME_FLOAT", "REPLACE", "REPLACE_DOWN", "PURGE_COMP"),
     *("NO_HOLD_JOBS_AFTER_END", "MAGNETIC", "USER_DELETE", "FORCE_START"),
 )
-LISTS = ("users", "groups", "accounts", "qos", "partitions")  # that say who may use it
+ACCESS_LISTS = ("users", "groups", "accounts", "qos", "partitions")  # that say who may use it
 
 Names = tuple[str, ...]
 Counts = dict[str, Count]  # of licences by name, or of devices by name[:type]
@@ -49,7 +49,7 @@ class Reservation(StoredEntry, frozen=True, tag="Reservation"):
         return self.name
 
 
-class Changes(Record, frozen=True):
+class ReservationChanges(Record, frozen=True):
     """None leaves a field as it is. A name that starts with + or - is added to its list, or taken from it."""
 
     start: float | None = None
@@ -79,14 +79,14 @@ class CreateReservation(Rpc, frozen=True, tag="CreateReservation"):
     """-> Reservations, with the new one. Without a name it is given one."""
 
     name: str
-    changes: Changes
+    changes: ReservationChanges
 
 
 class UpdateReservation(Rpc, frozen=True, tag="UpdateReservation"):
     """-> Done."""
 
     name: str
-    changes: Changes
+    changes: ReservationChanges
 
 
 class DeleteReservation(Rpc, frozen=True, tag="DeleteReservation"):
@@ -107,10 +107,10 @@ class ReservationInfo(Record, frozen=True):
     cpus: int
 
 
-class Reservations(Answer, frozen=True, tag="Reservations"):
+class ReservationList(Answer, frozen=True, tag="Reservations"):
     reservations: list[ReservationInfo]
 
 
 AnyCall = CreateReservation | UpdateReservation | DeleteReservation | ListReservations
-AnyAnswer = Reservations
+AnyAnswer = ReservationList
 AnyEntry = Reservation

@@ -7,7 +7,7 @@ from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Request, Resources
 
 
-def wanted(request: Request) -> tuple[Gres, ...]:
+def requested_licenses(request: Request) -> tuple[Gres, ...]:
     if not request.licenses_per_task:
         return request.licenses
     counts, tasks = {item.name: item.count for item in request.licenses}, minimum(request).tasks
@@ -16,14 +16,14 @@ def wanted(request: Request) -> tuple[Gres, ...]:
     return tuple(Gres(name, count=count) for name, count in counts.items())
 
 
-def offer(request: Request, free: dict[str, Amount]) -> tuple[Gres, ...] | None:
+def select_licenses(request: Request, free: dict[str, Amount]) -> tuple[Gres, ...] | None:
     """What it would get of these; None if they are not enough."""
-    items = wanted(request)
+    items = requested_licenses(request)
     possible = tuple(item for item in items if item.count <= free.get(item.name, 0))
     return (possible[:1] or None) if request.any_license else possible if possible == items else None
 
 
-class Licenses:
+class LicensePool:
     def __init__(self) -> None:
         self.total = Resources()
         self.holders: dict[int, Resources] = {}  # by job
@@ -42,7 +42,7 @@ class Licenses:
     def problem(self, request: Request) -> str:
         """Why the request could never be met, if it could not."""
         totals = self.total.counters
-        for item in wanted(request):
+        for item in requested_licenses(request):
             if item.name not in totals:
                 return f"there is no licence {item.name} (this cluster has {', '.join(totals) or 'none'})"
             if item.count > (total := totals[item.name]):

@@ -24,13 +24,13 @@ CONFIG, NODE_LIMIT, TIME_LIMIT = "PartitionConfig", "PartitionNodeLimit", "Parti
 _WAIVERS = (shapes.MAX_NODES, shapes.MIN_NODES, TIME_LIMIT)  # flags of a QOS
 
 
-class Breach(NamedTuple):
+class PartitionViolation(NamedTuple):
     reason: str
     message: str
     detail: str
 
 
-def named(cluster: ClusterState, spec: JobSpec, kept: tuple[str, ...] = ()) -> list[PartitionConf]:
+def requested_partitions(cluster: ClusterState, spec: JobSpec, kept: tuple[str, ...] = ()) -> list[PartitionConf]:
     """The highest tier first. One that is closed gives way to its Alternate, unless the job is in it already."""
     known = cluster.node_table.partitions
     names = spec.partitions or [partition.name for partition in known.values() if partition.default][-1:]
@@ -54,26 +54,28 @@ def _stand_in(known: dict[str, PartitionConf], name: str) -> str:
     return name
 
 
-def waivers(cluster: ClusterState, spec: JobSpec) -> tuple[str, ...]:
-    qos = cluster.directory.qos.get(spec.qos)
+def waived_limits(cluster: ClusterState, spec: JobSpec) -> tuple[str, ...]:
+    qos = cluster.assoc_mgr.qos.get(spec.qos)
     return tuple(flag for flag in _WAIVERS if flag in qos.flags) if qos and qos.flags else ()
 
 
-def denial(cluster: ClusterState, partition: PartitionConf, spec: JobSpec, owner: Identity) -> Breach | None:
+def access_violation(
+    cluster: ClusterState, partition: PartitionConf, spec: JobSpec, owner: Identity
+) -> PartitionViolation | None:
     """These are refused whatever EnforcePartLimits says."""
     where, privileged = f"partition {partition.name}", owner.uid in cluster.admins
     if partition.disable_root_jobs and not owner.uid:
-        return Breach(CONFIG, "Invalid user id", f"DisableRootJobs is set for {where}")
+        return PartitionViolation(CONFIG, "Invalid user id", f"DisableRootJobs is set for {where}")
     if partition.root_only and not privileged:
-        return Breach(CONFIG, ACCESS_DENIED, f"{where} is for root only")
+        return PartitionViolation(CONFIG, ACCESS_DENIED, f"{where} is for root only")
     if partition.allow_groups and not privileged and set(partition.allow_groups).isdisjoint(owner.group_names):
         detail = f"{where} is for the groups {','.join(partition.allow_groups)}"
-        return Breach(CONFIG, "User's group not permitted to use this partition", detail)
+        return PartitionViolation(CONFIG, "User's group not permitted to use this partition", detail)
     if partition.alloc_nodes and not any(_is_host(cluster, name, spec.submit_host) for name in partition.alloc_nodes):
-        return Breach(CONFIG, ACCESS_DENIED, f"this host is not among the AllocNodes of {where}")
+        return PartitionViolation(CONFIG, ACCESS_DENIED, f"this host is not among the AllocNodes of {where}")
     least = min_gpu_share(cluster, partition)
     if least and (problem := _small_share(cluster, partition, spec.request, least)):
-        return Breach(CONFIG, BAD_GRES, f"{where} {problem}")
+        return PartitionViolation(CONFIG, BAD_GRES, f"{where} {problem}")
     return None
 
 
@@ -107,34 +109,40 @@ def _is_host(cluster: ClusterState, name: str, host: str) -> bool:
     return host in (name.partition(".")[0], node and node.conf.hostname.partition(".")[0])
 
 
-def excess(cluster: ClusterState, partition: PartitionConf, spec: JobSpec) -> Breach | None:
+def limit_violation(cluster: ClusterState, partition: PartitionConf, spec: JobSpec) -> PartitionViolation | None:
     """The limits that need no look at the nodes."""
     if (partition.allow_accounts or partition.deny_accounts) and not _takes_account(cluster, partition, spec):
         detail = f"partition {partition.name} does not take jobs of the account '{spec.account}'"
-        return Breach("AccountNotAllowed", "Invalid account or account/partition combination specified", detail)
+        return PartitionViolation(
+            "AccountNotAllowed", "Invalid account or account/partition combination specified", detail
+        )
     least, most = spec.time_min or spec.time_limit, partition.max_time
-    if most and least is not None and not 0 < least <= most and TIME_LIMIT not in waivers(cluster, spec):
-        return Breach(TIME_LIMIT, BAD_TIME_LIMIT, f"partition {partition.name} allows at most {format_duration(most)}")
-    if 0 < spec.request.max_nodes < partition.min_nodes and shapes.MIN_NODES not in waivers(cluster, spec):
+    if most and least is not None and not 0 < least <= most and TIME_LIMIT not in waived_limits(cluster, spec):
+        return PartitionViolation(
+            TIME_LIMIT, BAD_TIME_LIMIT, f"partition {partition.name} allows at most {format_duration(most)}"
+        )
+    if 0 < spec.request.max_nodes < partition.min_nodes and shapes.MIN_NODES not in waived_limits(cluster, spec):
         detail = f"partition {partition.name} allows no fewer than {partition.min_nodes} nodes"
-        return Breach(NODE_LIMIT, BAD_NODE_COUNT, detail)
+        return PartitionViolation(NODE_LIMIT, BAD_NODE_COUNT, detail)
     too_wide = partition.max_nodes and minimum(spec.request).nodes > partition.max_nodes
-    return _too_wide(partition) if too_wide and shapes.MAX_NODES not in waivers(cluster, spec) else None
+    return _too_wide(partition) if too_wide and shapes.MAX_NODES not in waived_limits(cluster, spec) else None
 
 
-def _too_wide(partition: PartitionConf) -> Breach:
-    return Breach(NODE_LIMIT, BAD_NODE_COUNT, f"partition {partition.name} allows at most {partition.max_nodes} nodes")
+def _too_wide(partition: PartitionConf) -> PartitionViolation:
+    return PartitionViolation(
+        NODE_LIMIT, BAD_NODE_COUNT, f"partition {partition.name} allows at most {partition.max_nodes} nodes"
+    )
 
 
 def _takes_account(cluster: ClusterState, partition: PartitionConf, spec: JobSpec) -> bool:
-    accounts = cluster.directory.lineage(spec.account.lower())
+    accounts = cluster.assoc_mgr.lineage(spec.account.lower())
     listed = not set(partition.allow_accounts or partition.deny_accounts).isdisjoint(accounts)
     return listed == bool(partition.allow_accounts)
 
 
-def confinement(
+def fit_violation(
     cluster: ClusterState, partition: PartitionConf, request: Request, waived: tuple[str, ...]
-) -> Breach | None:
+) -> PartitionViolation | None:
     """For a request that does not fit: the limit of the partition without which it would, if there is one."""
 
     def fits_without(*limits: str) -> bool:
@@ -145,14 +153,14 @@ def confinement(
         return _too_wide(partition)
     if (most := memory_limits(cluster, partition).per_node) and fits_without(shapes.MAX_NODES, shapes.MAX_MEMORY):
         detail = f"{where} allows at most {most} MiB on a node"
-        return Breach("MaxMemPerLimit", "Memory required by task is not available", detail)
+        return PartitionViolation("MaxMemPerLimit", "Memory required by task is not available", detail)
     members, least = node_table.members[partition.name], minimum(request)
     cpus = sum(machine.hardware.cpus * (bits & members).bit_count() for machine, bits in node_table.kinds.items())
     too_small = least.cpus > cpus or least.nodes > members.bit_count()
     if too_small and not node_table.bits(request.nodelist) & ~members and fits_without(shapes.MEMBERS):
         if least.nodes > members.bit_count():
-            return Breach(
+            return PartitionViolation(
                 CONFIG, BAD_NODE_COUNT, f"it needs {least.nodes} nodes, but {where} has {members.bit_count()}"
             )
-        return Breach(CONFIG, TOO_MANY_CPUS, f"it needs {least.cpus} CPUs, but {where} has {cpus}")
+        return PartitionViolation(CONFIG, TOO_MANY_CPUS, f"it needs {least.cpus} CPUs, but {where} has {cpus}")
     return None

@@ -114,7 +114,7 @@ class _Pass:
         this_pass, last_pass = timeline.passes, timeline.passes - 1
         first_fresh = self._fresh
         roomy: dict[Shape, int] = {}
-        crowded = bool(cluster.calendar.bookings) and len(turns) >= cluster.settings.backfill_tries
+        crowded = bool(cluster.reservations.by_name) and len(turns) >= cluster.settings.backfill_tries
         further = False  # parking has made way for lanes that are not among the turns
         barriers = untried(cluster) if len(cluster.queue.territories) > 1 else []
         for rank, _, lane in turns:  # a lane's next job is put further down the list
@@ -143,7 +143,7 @@ class _Pass:
             lane.tried_in = this_pass
             if lane.territory not in deep or rank[-1] in plans:
                 self._wait(rank, lane)
-            elif crowded and (wait := reserving.clutter(cluster, cluster.jobs[rank[-1]], lane)):
+            elif crowded and (wait := reserving.block_if_excluded(cluster, cluster.jobs[rank[-1]], lane)):
                 cluster.queue.park(lane, wait)
                 further = True
         for lane in self._retry:
@@ -171,7 +171,7 @@ class _Pass:
         job = cluster.jobs[rank[-1]]
         if job.id not in self._timeline.plans:
             wait = limit_reached(cluster, job, lane) or missing_nodes(cluster, lane)
-            if wait := wait or reserving.obstacle(cluster, job, lane):
+            if wait := wait or reserving.block_on_reservation(cluster, job, lane):
                 cluster.queue.park(lane, wait)
                 return
         self._planner.add(rank, lane)
@@ -204,12 +204,12 @@ class _Pass:
                 gap = self._find_gap(job, lane, nodes)
         if not gap:
             return False
-        if limits.obstacle(cluster, job, lane.shape, gap.grant, gap.plans):
+        if limits.block_on_limit(cluster, job, lane.shape, gap.grant, gap.plans):
             self._retry.append(lane)
             return False
         # An array stays in the queue, yet the start of its task may change what other lanes wait for.
         tied = job.spec.array_throttle or len(cluster.queue.places[job.id]) > 1
-        if tied or cluster.enforcement.active or cluster.settings.preempt_type:
+        if tied or cluster.limits.active or cluster.settings.preempt_type:
             cluster.queue.changed = True
         shortened = int(gap.duration) if gap.duration < lane.key.duration else None
         start(cluster, job, rank, lane, gap.grant, shortened).backfilled = True
@@ -239,7 +239,7 @@ class _Pass:
         yield lane.key.duration
         if lane.key.least_duration < lane.key.duration:
             now = self._cluster.now
-            times = (*(plan.start for plan in self._planner.plans), *reserving.starts(self._cluster))
+            times = (*(plan.start for plan in self._planner.plans), *reserving.upcoming_starts(self._cluster))
             gaps = {(time - now - self._cluster.overrun(lane.shape.partition)) // 60 * 60 for time in times}
             yield from sorted((gap for gap in gaps if lane.key.least_duration <= gap < lane.key.duration), reverse=True)
 

@@ -149,7 +149,7 @@ class _Pass:
     def _try_with_licenses(self, rank: Rank, lane: Lane, nodes: int) -> _Outcome:
         if self._cluster.settings.backfill:  # only that knows which licences are planned for the jobs that wait
             return self._try(rank, lane, 0 if self.blocked else nodes)
-        wanted = {each.name for each in licenses.wanted(lane.shape.demand.request)}
+        wanted = {each.name for each in licenses.requested_licenses(lane.shape.demand.request)}
         is_behind = not wanted.isdisjoint(self._held_licenses)
         outcome = self._try(rank, lane, 0 if is_behind else nodes)
         if isinstance(outcome, _NoRoom):
@@ -183,13 +183,13 @@ class _Pass:
             if nominations.may_nominate(cluster, choice):
                 nominations.nominate(cluster, job, lane, choice)
                 return _Progress.NOMINATED
-        if wait := missing_nodes(cluster, lane) or reserving.obstacle(cluster, job, lane):
+        if wait := missing_nodes(cluster, lane) or reserving.block_on_reservation(cluster, job, lane):
             return wait
         return _NoRoom("Licenses" if outlook.licenses() is None else "Resources")
 
     def _limit_with(self, job: Job, outlook: Outlook, grant: Grant) -> Wait | None:
         """A limit that the job breaks with this placement. With the next pass's it may not."""
-        wait = limits.obstacle(self._cluster, job, outlook.shape, grant, outlook.plans)
+        wait = limits.block_on_limit(self._cluster, job, outlook.shape, grant, outlook.plans)
         if wait and self._skipped < _MAX_SKIPPED:
-            return self._cluster.enforcement.wait(wait.reason, NEXT_PASS)
+            return self._cluster.limits.wait(wait.reason, NEXT_PASS)
         return wait

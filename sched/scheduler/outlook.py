@@ -39,7 +39,7 @@ class Grant(NamedTuple):
 def is_same_for_all_users(cluster: ClusterState, shape: Shape) -> bool:
     """Whether what a job of this shape could have depends only on its times."""
     preempting = cluster.preemption.sleepers or cluster.timeline.nominated
-    return not (shape.choosy or cluster.node_table.guarded or cluster.calendar.bookings or preempting)
+    return not (shape.choosy or cluster.node_table.guarded or cluster.reservations.by_name or preempting)
 
 
 class Outlook:
@@ -107,7 +107,7 @@ class Outlook:
         placement = placement or self._place(nodes, avoid_used=False)
         if not placement:
             return None
-        narrowed = self._on_own_gpus(nodes, placement) if self._cluster.enforcement.active else None
+        narrowed = self._on_own_gpus(nodes, placement) if self._cluster.limits.active else None
         return narrowed or Grant(placement, granted)
 
     def _on_own_gpus(self, nodes: int, placement: Placement) -> Grant | None:
@@ -115,7 +115,7 @@ class Outlook:
         cluster = self._cluster
         if self._gpus is not None or self.start > cluster.now:
             return None
-        if not (own := cluster.enforcement.own_gpus(self._job, self.shape, placement)):
+        if not (own := cluster.limits.own_gpus(self._job, self.shape, placement)):
             return None
         narrowed = copy(self)
         narrowed._gpus = own
@@ -174,7 +174,7 @@ class Outlook:
         moments = self._moments(LICENSES, ledger.holders, plans)
         free = reduce(Resources.meet, (ledger.total.without([each.resources for each in held]) for held in moments))
         left: dict[str, Amount] = free.without([self.access.withheld.get(LICENSES, Resources())]).counters
-        return licenses.offer(request, left)
+        return licenses.select_licenses(request, left)
 
     def _moments(self, name: str, running: dict[int, Resources], plans: list[Plan]) -> Iterator[list[Holder]]:
         """Who holds what at the start, and whenever a plan starts later."""

@@ -58,7 +58,7 @@ class Planner:
         cluster = self._cluster
         job = cluster.jobs[rank[-1]]
         drawn_in = lane.shape.reservation and not job.spec.reservation  # by MAGNETIC, so its plan is outside
-        if drawn_in or job.nomination or job.id in self.entitled or not cluster.directory.may_reserve(job):
+        if drawn_in or job.nomination or job.id in self.entitled or not cluster.assoc_mgr.may_reserve(job):
             return
         first = self.is_among_first(lane)
         if first:

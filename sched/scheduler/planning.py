@@ -68,7 +68,7 @@ def _releases(
         cluster.timeline.catch_up(shape)
         roomy &= shape.unfilled | node_table.freed
     others = [(each.end, each.nodes) for each in (*before, *cluster.timeline.nominated.values())]
-    others += [(time, -1) for time in reserving.boundaries(cluster, job)]
+    others += [(time, -1) for time in reserving.access_change_times(cluster, job)]
     others.sort(reverse=True)
     later, free = max(earliest, cluster.now + _SOON), dict[Node, tuple[int, int]]()
     if earliest >= until:

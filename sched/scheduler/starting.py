@@ -55,7 +55,7 @@ def start(cluster: ClusterState, job: Job, rank: Rank, lane: Lane, grant: Grant,
 def limit_reached(cluster: ClusterState, job: Job, lane: Lane) -> Wait | None:
     """A limit or throttle that the job would break wherever it is placed. Nominees count as running."""
     nominated = cluster.timeline.nominated
-    return limits.obstacle(cluster, job, lane.shape, None, list(nominated.values()) if nominated else ())
+    return limits.block_on_limit(cluster, job, lane.shape, None, list(nominated.values()) if nominated else ())
 
 
 def missing_nodes(cluster: ClusterState, lane: Lane) -> Wait | None:

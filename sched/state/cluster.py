@@ -15,7 +15,7 @@ from msgspec.msgpack import encode
 from batchyard.conf.records import Config
 from batchyard.sched.allocator.demand import Rules
 from batchyard.sched.allocator.machine import Pool
-from batchyard.sched.model.accounts import Level
+from batchyard.sched.model.accounts import AdminLevel
 from batchyard.sched.model.calls import CreateStep
 from batchyard.sched.model.events import AnyEntry, Effect, Note, Reply, SaveEntry, Snapshot
 from batchyard.sched.model.job import Exit, Identity, Job, JobSpec, JobState
@@ -23,7 +23,7 @@ from batchyard.sched.model.node import NodeStatus
 from batchyard.sched.model.replies import ACCESS_DENIED, BAD_JOB, AnyAnswer, Refused
 from batchyard.sched.model.resources import Request, Resources
 from batchyard.sched.model.step import Step
-from batchyard.sched.policy.licenses import Licenses
+from batchyard.sched.policy.licenses import LicensePool
 from batchyard.sched.state.node_table import NodeTable
 from batchyard.sched.state.queue import LaneKey, Queue
 from batchyard.sched.state.shape import Shape
@@ -36,13 +36,13 @@ if TYPE_CHECKING:
     from batchyard.sched.autoscale.saving import PowerSaving
     from batchyard.sched.autoscale.scaler import Scaler
     from batchyard.sched.lifecycle.dependency_lists import DependencyTracker
-    from batchyard.sched.policy.accounts.directory import Directory
+    from batchyard.sched.policy.accounts.directory import AssocManager
     from batchyard.sched.policy.base import Policy
-    from batchyard.sched.policy.fairshare.priority import Priorities
-    from batchyard.sched.policy.fairshare.usage import Ledger
-    from batchyard.sched.policy.limits.enforcement import Enforcement
+    from batchyard.sched.policy.fairshare.priority import PriorityState
+    from batchyard.sched.policy.fairshare.usage import UsageTracker
+    from batchyard.sched.policy.limits.enforcement import LimitState
     from batchyard.sched.policy.preemption.rules import Preemption
-    from batchyard.sched.policy.reservations.calendar import Calendar
+    from batchyard.sched.policy.reservations.calendar import ReservationManager
     from batchyard.sched.statistics import Counts
 
 _STORE_SECONDS_PER_BYTE = 1e-8
@@ -103,11 +103,11 @@ class ClusterState:
     # The core makes these, which all know the world.
     policies: "list[Policy]"
     notes: "list[Callable[[Job], None]]"  # of the policies that have one
-    directory: "Directory"
-    calendar: "Calendar"
-    ledger: "Ledger"
-    priorities: "Priorities"
-    enforcement: "Enforcement"
+    assoc_mgr: "AssocManager"
+    reservations: "ReservationManager"
+    usage: "UsageTracker"
+    priorities: "PriorityState"
+    limits: "LimitState"
     preemption: "Preemption"
     dependencies: "DependencyTracker"
     counts: "Counts"
@@ -115,7 +115,7 @@ class ClusterState:
     scaler: "Scaler"
 
     def __init__(self, config: Config, admins: frozenset[int], stored: Snapshot, now: float) -> None:
-        self.admins, self.licenses = admins, Licenses()
+        self.admins, self.licenses = admins, LicensePool()
         self.configure(config)
         self.now = self.boot_time = now
         self.node_table = NodeTable(config, stored.nodes)
@@ -249,7 +249,7 @@ class ClusterState:
             return job.end_time if job.completing else 0
         limited = job.time_limit and job.state is not JobState.SUSPENDED
         end = job.limit_time + self.overrun(job.partition) if limited else job.start_time + FOREVER
-        return min(end, job.evict_time or end, self.calendar.cutoff(job) if job.reservation else end)
+        return min(end, job.evict_time or end, self.reservations.cutoff(job) if job.reservation else end)
 
     def store(self, entry: AnyEntry, gone: bool = False) -> None:
         self.effects.append(SaveEntry(entry, gone))
@@ -277,17 +277,17 @@ class ClusterState:
         if last:
             self.tickets.pop(ticket, None)
 
-    def is_admin(self, caller: Identity, level: Level = Level.OPERATOR) -> bool:
+    def is_admin(self, caller: Identity, level: AdminLevel = AdminLevel.OPERATOR) -> bool:
         """Root and SlurmUser have the highest AdminLevel."""
-        return self.directory.level(caller) >= level
+        return self.assoc_mgr.level(caller) >= level
 
-    def require_admin(self, caller: Identity, level: Level = Level.OPERATOR) -> None:
+    def require_admin(self, caller: Identity, level: AdminLevel = AdminLevel.OPERATOR) -> None:
         if not self.is_admin(caller, level):
             raise Refused(ACCESS_DENIED, f"only root, SlurmUser and {level.name.lower()}s may do that")
 
     def manages(self, caller: Identity, job: Job) -> bool:
         """An operator, or a coordinator of its account."""
-        return self.is_admin(caller) or self.directory.coordinates(caller, job.spec.account)
+        return self.is_admin(caller) or self.assoc_mgr.coordinates(caller, job.spec.account)
 
     def require_manager(self, caller: Identity, job: Job) -> None:
         if caller.uid != job.owner.uid and not self.manages(caller, job):

@@ -6,11 +6,11 @@ from simulation.rig import Rig
 from batchyard.cli.sacctmgr.edits import parse_edit
 from batchyard.conf.records import Gres
 from batchyard.sched.model import calls
-from batchyard.sched.model.accounts import EditAccounts, Edited, Entity, Verb
+from batchyard.sched.model.accounts import EditAccounts, EditEntity, EditReport, EditVerb
+from batchyard.sched.model.fairshare import ListShares
 from batchyard.sched.model.job import Identity, JobRef, JobSpec
 from batchyard.sched.model.replies import Accepted
 from batchyard.sched.model.resources import Request
-from batchyard.sched.model.shares import ListShares
 
 ANN, BOB, CAT, DAN = (Identity(2000 + n, 2000, name=name) for n, name in enumerate(("ann", "bob", "cat", "dan")))
 
@@ -29,8 +29,8 @@ class Lab(Rig):
 
     def manage(self, *commands):
         for verb, entity, *words in map(str.split, commands):
-            (answer,) = self.call(EditAccounts((parse_edit(Verb(verb), Entity(entity), words),)))
-            assert isinstance(answer, Edited), answer
+            (answer,) = self.call(EditAccounts((parse_edit(EditVerb(verb), EditEntity(entity), words),)))
+            assert isinstance(answer, EditReport), answer
 
     def job(self, owner=ANN, **fields):
         """The job, or the reason why it was refused."""

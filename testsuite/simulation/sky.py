@@ -14,7 +14,7 @@ from batchyard.sched.model.elastic import Verb
 from batchyard.sched.model.node import CONTROLLER, NodeFacts, Power
 from batchyard.sched.model.node_commands import PowerDownNode
 from batchyard.sched.model.replies import Done, Refusal
-from batchyard.sched.model.reservations import Changes, CreateReservation
+from batchyard.sched.model.reservations import CreateReservation, ReservationChanges
 from batchyard.sched.model.resources import Request
 
 BASE = """\
@@ -139,7 +139,9 @@ class Sky(Lab):
         return getattr(answer, "detail", "")
 
     def reserve(self, *names, after=0, **fields):
-        changes = Changes(start=self.now + after, nodes=names, **{"duration": 3600, "users": ("root",)} | fields)
+        changes = ReservationChanges(
+            start=self.now + after, nodes=names, **{"duration": 3600, "users": ("root",)} | fields
+        )
         assert not isinstance(self.call(CreateReservation(self.token().decode(), changes))[0], Refusal)
 
     def state(self, name):

@@ -13,12 +13,12 @@ from batchyard.client.errors import Failure
 from batchyard.client.transport.codec import decoder, encode
 from batchyard.sched.core import Core
 from batchyard.sched.model import calls, events
-from batchyard.sched.model.accounts import AnyEntry, EditAccounts, Edited, Entity, ListAccounts, Verb
+from batchyard.sched.model.accounts import AnyEntry, EditAccounts, EditEntity, EditReport, EditVerb, ListAccounts
 from batchyard.sched.model.job import Identity, JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import ACCESS_DENIED, Done, Refusal
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import StepSpec
-from batchyard.sched.policy.accounts.registry import Registry
+from batchyard.sched.policy.accounts.registry import AccountingDatabase
 
 ADA, BOB, EVE = (Identity(1000 + n, 1000, name=name) for n, name in enumerate(("ada", "bob", "eve")))
 LAB = (
@@ -35,7 +35,7 @@ WHOLE = Request(min_nodes=3, max_nodes=3, exclusive="NODE")
 
 def edit(line):
     verb, entity, *words = shlex.split(line)
-    return parse_edit(Verb(verb), Entity(entity), words)
+    return parse_edit(EditVerb(verb), EditEntity(entity), words)
 
 
 def manage(rig, line, caller=ROOT, **options):
@@ -207,7 +207,7 @@ def test_a_retry_adds_nothing_twice():
     rig = lab()
     for _ in range(2):
         manage(rig, "modify qos high set GrpTRES=cpu+=2", token=b"once")
-    assert rig.cluster.directory.qos["high"].limits == {"GrpTRES": {"cpu": 2}}
+    assert rig.cluster.assoc_mgr.qos["high"].limits == {"GrpTRES": {"cpu": 2}}
 
 
 def test_the_accounts_follow_a_new_cluster_name():
@@ -245,7 +245,7 @@ _commands = st.sampled_from(list(_NAMES)).flatmap(
 @given(st.lists(st.tuples(_commands, st.sampled_from([ROOT, ROOT, ADA]), st.booleans()), min_size=40, max_size=40))
 def test_any_commands_leave_a_whole_registry_that_the_store_has_too(commands):
     rig, stored = Rig(), {}
-    registry = rig.cluster.directory.registry
+    registry = rig.cluster.assoc_mgr.database
     for line, caller, both in [*((line, ROOT, False) for line in (*LAB, "add coordinator ada acct=lab")), *commands]:
         try:
             call = EditAccounts((edit(line),) * (1 + both))
@@ -256,8 +256,8 @@ def test_any_commands_leave_a_whole_registry_that_the_store_has_too(commands):
                 case events.SaveEntry(entry, gone) if isinstance(entry, AnyEntry):
                     stored[type(entry), entry.key] = None if gone else encode(entry)
                 case events.Reply(_, answer):
-                    assert isinstance(answer, Edited | Refusal)
-        again = Registry(map(decoder(AnyEntry), filter(None, stored.values())))
+                    assert isinstance(answer, EditReport | Refusal)
+        again = AccountingDatabase(map(decoder(AnyEntry), filter(None, stored.values())))
         assert {(type(e), e.key): e for e in again.entries()} == {(type(e), e.key): e for e in registry.entries()}, line
         for each in registry.associations.values():
             assert registry.find(each.cluster, each.account, each.user, each.partition) == each
@@ -275,5 +275,5 @@ def test_associations_and_qos_alone_are_enough_for_a_simulation():
     rig = lab()
     (listed,) = rig.call(ListAccounts())
     stored = events.Snapshot(entries=[*listed.associations, *listed.qos])
-    directory = Core(rig.config, frozenset(), stored, rig.now).cluster.directory
+    directory = Core(rig.config, frozenset(), stored, rig.now).cluster.assoc_mgr
     assert directory.admit(JobSpec(partitions=("main",)), ADA, None).account == "lab"

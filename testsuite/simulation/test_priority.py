@@ -12,15 +12,15 @@ from simulation.lab import ANN, BOB, CAT, DAN, Lab, gpu
 from batchyard.conf.values.times import calendar_period
 from batchyard.sched.clock import shift_clock
 from batchyard.sched.model.calls import Action
+from batchyard.sched.model.fairshare import ListPriorityFactors, ListShares
 from batchyard.sched.model.job import JobState
-from batchyard.sched.model.shares import ListFactors, ListShares
 
 TREE = ("add account x fairshare=3", "add account y", "add user ann,bob account=x", "add user cat,dan account=y")
 ALL = {"ntasks": 20}
 
 
 def factors(rig, job):
-    return rig.call(ListFactors((job.id,)))[0].factors[0]
+    return rig.call(ListPriorityFactors((job.id,)))[0].factors[0]
 
 
 def starting_order(rig, jobs):
@@ -76,7 +76,7 @@ def test_usage_decays_but_for_a_lasting_qos():
     rig.wait(7200)
     rig.restart()
     assert rig.shares()["ann"].usage == approx(25, rel=0.01)
-    assert rig.cluster.ledger.meter("qos normal").read("billing", rig.now) == 100
+    assert rig.cluster.usage.meter("qos normal").read("billing", rig.now) == 100
 
 
 @pytest.mark.parametrize("away", [False, True])
@@ -156,7 +156,7 @@ def test_with_no_accounts_the_lightest_user_goes_first():
     rig.wait(301)
     assert starting_order(rig, jobs) == [cat, bob, ann]
     rig.wait(600)
-    assert rig.cluster.priorities.wake_time == rig.cluster.ledger.wake_time == float("inf")
+    assert rig.cluster.priorities.wake_time == rig.cluster.usage.wake_time == float("inf")
 
 
 @pytest.mark.parametrize("kind", ["priority/basic", "priority/multifactor"])
@@ -219,7 +219,7 @@ def test_a_job_has_a_priority_in_each_partition():
     rig.reconfigure()
     blocker = rig.job(**ALL)
     job = rig.job(partitions=("main", "fast"))
-    assert [each.priority for each in rig.call(ListFactors((job.id,)))[0].factors] == [250, 1000]
+    assert [each.priority for each in rig.call(ListPriorityFactors((job.id,)))[0].factors] == [250, 1000]
     rig.finish(blocker.id)
     assert (job.partition, job.priority) == ("fast", 1000)
 
@@ -238,4 +238,4 @@ def test_private_data_hides_others():
     assert [each.user or each.account for each in rig.call(ListShares(), ANN)[0].standings] == ["x", "ann"]
     rig.job(**ALL)
     ids = (rig.job(ANN).id, rig.job(BOB).id)
-    assert [each.job for each in rig.call(ListFactors(ids), ANN)[0].factors] == [ids[0]]
+    assert [each.job for each in rig.call(ListPriorityFactors(ids), ANN)[0].factors] == [ids[0]]

@@ -16,10 +16,10 @@ from batchyard.sched.model import calls
 from batchyard.sched.model.job import Identity, JobRef, JobSpec, JobState, WarningSignal
 from batchyard.sched.model.replies import Refusal
 from batchyard.sched.model.reservations import (
-    Changes,
     CreateReservation,
     DeleteReservation,
     ListReservations,
+    ReservationChanges,
     UpdateReservation,
 )
 from batchyard.sched.model.resources import Request
@@ -38,14 +38,14 @@ class Desk(Rig):
 
     def try_reserve(self, name="r", after=0, **fields):
         fields = {"start": self.now + after, "duration": HOUR, "users": ("ann",)} | fields
-        return self.ask(CreateReservation(name, Changes(**fields)))
+        return self.ask(CreateReservation(name, ReservationChanges(**fields)))
 
     def reserve(self, name="r", after=0, **fields):
         assert self.try_reserve(name, after, **fields) == ""
         return self.records()[name]
 
     def change(self, name="r", **fields):
-        return self.ask(UpdateReservation(name, Changes(**fields)))
+        return self.ask(UpdateReservation(name, ReservationChanges(**fields)))
 
     def records(self, caller=ROOT):
         return {each.record.name: each.record for each in self.call(ListReservations(), caller)[0].reservations}
@@ -178,7 +178,9 @@ def test_users_see_and_delete_only_their_own():
     desk = Desk(private_data=("reservations",))
     desk.reserve(node_count=1)
     assert (list(desk.records(ANN)), list(desk.records(BOB))) == (["r"], [])
-    assert desk.ask(DeleteReservation("r"), ANN) and desk.ask(UpdateReservation("r", Changes(duration=60)), ANN)
+    assert desk.ask(DeleteReservation("r"), ANN) and desk.ask(
+        UpdateReservation("r", ReservationChanges(duration=60)), ANN
+    )
     desk.change(flags=("USER_DELETE",))
     assert desk.ask(DeleteReservation("r"), BOB) and not desk.ask(DeleteReservation("r"), ANN)
 

@@ -32,7 +32,7 @@ from batchyard.sched.model.calls import Action
 from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.job import Exit, JobRef, JobSpec, JobState, Kind
 from batchyard.sched.model.replies import BAD_JOB, Refusal, StepUpdate
-from batchyard.sched.model.reservations import Changes, CreateReservation, UpdateReservation
+from batchyard.sched.model.reservations import CreateReservation, ReservationChanges, UpdateReservation
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import OUT_OF_MEMORY, StepSpec
 from batchyard.sched.policy.limits import rules
@@ -92,7 +92,7 @@ class Desk(Lab):
 
     def reserve(self, after=0, **fields):
         fields = {"start": self.now + after, "duration": HOUR, "users": ("ann",), "nodes": tuple(NODES)} | fields
-        assert not isinstance(self.call(CreateReservation("r", Changes(**fields)))[0], Refusal)
+        assert not isinstance(self.call(CreateReservation("r", ReservationChanges(**fields)))[0], Refusal)
         self.wait(0)
 
     def fill(self, owner=BOB, **fields):
@@ -142,7 +142,7 @@ def outlived_reservation(rig):
 
 def shut_out(rig):
     rig.reserve(nodes=("c",))
-    change = UpdateReservation("r", Changes(users=("bob",)))
+    change = UpdateReservation("r", ReservationChanges(users=("bob",)))
     return rig.after(lambda: rig.call(change), reservation="r")
 
 
@@ -446,7 +446,7 @@ def test_no_reason_lacks_a_row_and_no_row_lacks_a_case():
 def limit_cases():
     """Each limit that can make a job wait, on each kind of resource, set on a QOS and on an account."""
     for name, limit in rules._LIMITS.items():
-        if limit.measure not in (rules.Measure.SUBMITTED, rules.Measure.ACCRUING):
+        if limit.measure not in (rules.LimitKind.SUBMITTED, rules.LimitKind.ACCRUING):
             setters = ["qos normal"] * (name != "MaxJobs") + ["account team"] * (not limit.per and name != "MinTRES")
             kinds = ("cpu", "mem", "node", "billing", "gres/gpu", "license/cad") if "TRES" in name else ("",)
             yield pytest.param(name, limit.measure, setters, kinds, id=name)
@@ -457,7 +457,7 @@ def test_each_limit_is_named_with_its_numbers(name, measure, setters, kinds):
     asked = {"ntasks": 2, "gres_per_job": gpu(2), "mem_per_node": 2, "licenses": gpu(1, "cad"), "time_limit": 600}
     for setter, kind in ((setter, kind) for setter in setters for kind in kinds):
         each = 2 if kind in ("cpu", "mem", "billing", "gres/gpu") else 1
-        Measure = rules.Measure
+        Measure = rules.LimitKind
         amount = {Measure.HELD: each, Measure.LEAST_SIZE: 9, Measure.TIME_TO_RUN: 10 * each}.get(measure, each - 1)
         amount = 5 if measure in (Measure.TIME, Measure.TIME_USED) else amount
         rig = accounted(f"modify {setter} set {name}={kind}{'=' * bool(kind)}{amount}")

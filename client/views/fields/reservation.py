@@ -7,14 +7,14 @@ from batchyard.client.views.units import SizeFormat, tres
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.ranges import format_ids
 from batchyard.conf.values.times import format_duration
-from batchyard.sched.model.reservations import ListReservations, Reservation, ReservationInfo, Reservations
+from batchyard.sched.model.reservations import ListReservations, Reservation, ReservationInfo, ReservationList
 from batchyard.sched.model.resources import Share, ones
 
 NONE = "No reservations in the system"
 
 
 def load(context: ViewContext) -> list[ReservationInfo]:
-    return context.cluster.call(ListReservations(), Reservations).reservations
+    return context.cluster.call(ListReservations(), ReservationList).reservations
 
 
 def _flags(record: Reservation) -> str:

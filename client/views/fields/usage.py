@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from batchyard.client.views.accounting_row import AccountingRow
 from batchyard.client.views.field import Field, unset_field
 from batchyard.conf.values.times import format_duration
-from batchyard.sched.model.usage import Measure
+from batchyard.sched.model.usage import UsageStats
 
 # By their names as trackable resources.
 USAGE_IN = {
@@ -20,13 +20,13 @@ USAGE_IN = {
 USAGE_OUT = {"fs/disk": "write"}
 
 # Each takes a measure and the number of tasks.
-_AMOUNTS: dict[str, Callable[[Measure, int], int]] = {
+_AMOUNTS: dict[str, Callable[[UsageStats, int], int]] = {
     "Ave": lambda measure, tasks: measure.total // max(tasks, 1),
     "Max": lambda measure, _: measure.high.value,
     "Min": lambda measure, _: measure.low.value,
     "Tot": lambda measure, _: measure.total,
 }
-_PLACES: dict[str, Callable[[Measure], str | int]] = {
+_PLACES: dict[str, Callable[[UsageStats], str | int]] = {
     "MaxNode": lambda measure: measure.high.node,
     "MaxTask": lambda measure: measure.high.task,
     "MinNode": lambda measure: measure.low.node,

@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from batchyard.sched.model import calls, reservations, shares, statistics
+from batchyard.sched.model import calls, fairshare, reservations, statistics
 from batchyard.sched.model.job import Kind
 
 Name = tuple[int, str]
@@ -17,7 +17,7 @@ _REQUESTS: dict[object, Name] = {
     calls.ReadConfig: (2001, "BUILD_INFO"),
     calls.ListJobs: (2003, "JOB_INFO"),
     calls.ListNodes: (2007, "NODE_INFO"),
-    shares.ListShares: (2022, "SHARE_INFO"),
+    fairshare.ListShares: (2022, "SHARE_INFO"),
     reservations.ListReservations: (2024, "RESERVATION_INFO"),
     statistics.ReadStatistics: (2035, "STATS_INFO"),
     statistics.ResetStatistics: (2035, "STATS_INFO"),

@@ -33,7 +33,7 @@ class _Unsent:
 
 def _layout(cluster: ClusterState, caller: Identity) -> object:
     """Differs after a change that may show in any node or job. Records that are the same compare at once."""
-    reserved = [(each.name, each.nodes) for each in cluster.calendar.bookings.values() if each.active(cluster.now)]
+    reserved = [(each.name, each.nodes) for each in cluster.reservations.by_name.values() if each.active(cluster.now)]
     node_table = cluster.node_table
     return (
         weakref.ref(node_table),
@@ -47,9 +47,9 @@ def _layout(cluster: ClusterState, caller: Identity) -> object:
 def _rights(cluster: ClusterState, caller: Identity) -> object:
     hidden, directory = (
         [data for data in cluster.settings.private_data if cluster.hides(data, caller)],
-        cluster.directory,
+        cluster.assoc_mgr,
     )
-    accounts = directory.registry.accounts if "jobs" in hidden else ()
+    accounts = directory.database.accounts if "jobs" in hidden else ()
     return hidden, [name for name in accounts if directory.coordinates(caller, name)]
 
 

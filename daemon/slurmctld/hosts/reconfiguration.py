@@ -9,7 +9,7 @@ from batchyard.conf.values import hostlist
 from batchyard.daemon.common.process import log
 from batchyard.daemon.slurmctld.service import Handlers, Service
 from batchyard.sched.model import calls
-from batchyard.sched.model.accounts import Level
+from batchyard.sched.model.accounts import AdminLevel
 from batchyard.sched.model.events import Reply
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.replies import Done, Refusal
@@ -54,7 +54,7 @@ class Reconfiguration(Service):
 
     def _reconfigure(self, ticket: int, caller: Identity, _: calls.Reconfigure) -> None:
         controller = self.controller
-        controller.engine.core.cluster.require_admin(caller, Level.ADMINISTRATOR)
+        controller.engine.core.cluster.require_admin(caller, AdminLevel.ADMINISTRATOR)
         hosts = controller.reload()
         number = controller.hub.reloads
         self._rounds[number] = _Round(ticket, hosts, controller.loop.after(_TIMEOUT, lambda: self._answer(number)))

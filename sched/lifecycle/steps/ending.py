@@ -10,7 +10,7 @@ from batchyard.sched.model.events import Note, SaveStep
 from batchyard.sched.model.job import Exit, Job, JobState, Kind
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.step import BATCH, HOOKS, OUT_OF_MEMORY, PROLOG, Result, Step, StepKey, step_label, worst
-from batchyard.sched.model.usage import merged
+from batchyard.sched.model.usage import merge_usage
 from batchyard.sched.state.cluster import ClusterState
 
 
@@ -26,7 +26,7 @@ def step_ended(cluster: ClusterState, node: str, result: Result) -> None:
     job, allocation = cluster.jobs[step.job], cluster.allocations[step.job]
     step.unfinished = tuple(name for name in step.unfinished if name != node)
     step.exit = worst(step.exit, result.exit)
-    step.usage, step.failure = merged(step.usage, result.usage), step.failure or result.failure
+    step.usage, step.failure = merge_usage(step.usage, result.usage), step.failure or result.failure
     if node in cluster.node_table.nodes:
         cluster.node_table.nodes[node].steps.discard(step.key)
     if result.node_fault:

@@ -8,7 +8,7 @@ from batchyard.sched.model.events import Called, Tell
 from batchyard.sched.model.node_commands import SampleStepUsage
 from batchyard.sched.model.replies import Jobs
 from batchyard.sched.model.step import HOOKS, StepKey
-from batchyard.sched.model.usage import Usage, merged
+from batchyard.sched.model.usage import Usage, merge_usage
 from batchyard.sched.state.cluster import ClusterState, Sampling
 
 
@@ -35,7 +35,7 @@ def sampled(cluster: ClusterState, node: str, key: StepKey, usage: Usage) -> Non
         if (key.step, node) in sampling.unanswered:
             sampling.unanswered.remove((key.step, node))
             step = sampling.steps[key.step]
-            step.usage = merged(step.usage, usage)
+            step.usage = merge_usage(step.usage, usage)
             if not sampling.unanswered:
                 del samplings[ticket]
                 cluster.reply(ticket, Jobs([cluster.jobs[key.job]], list(sampling.steps.values())))

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from batchyard.conf.values.times import parse_seconds
-from batchyard.sched.model.accounts import PARENT_SHARES, Account, Association, Level, Qos, Term, User
+from batchyard.sched.model.accounts import PARENT_SHARES, Account, AdminLevel, Association, EditOption, Qos, User
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.policy.accounts import tres
 from batchyard.sched.policy.accounts.registry import amended
 
 E = TypeVar("E", Association, Qos, Account, User)
-Setter = Callable[[Any, Term], dict[str, Any]]
+Setter = Callable[[Any, EditOption], dict[str, Any]]
 
 INVALID = "Invalid argument"
 _SHARED = "GrpJobs GrpJobsAccrue GrpSubmitJobs GrpTRES GrpTRESMins GrpTRESRunMins GrpWall MinPrioThreshold"
@@ -31,8 +31,8 @@ QOS_FLAGS = (
     *("PartitionTimeLimit", "RequiresReservation", "NoDecay", "Relative", "UsageFactorSafe"),
 )
 _ACTIONS = ("cancel", "requeue", "suspend")
-_LEVELS = {"None": Level.NONE, "Operator": Level.OPERATOR}
-_LEVELS |= dict.fromkeys(("Administrator", "SuperUser"), Level.ADMINISTRATOR)
+_LEVELS = {"None": AdminLevel.NONE, "Operator": AdminLevel.OPERATOR}
+_LEVELS |= dict.fromkeys(("Administrator", "SuperUser"), AdminLevel.ADMINISTRATOR)
 _LARGEST = 2**32 - 3
 
 
@@ -90,7 +90,7 @@ def _cleared(text: str) -> bool:
     return text.lower() in ("-1", "", "unlimited", "infinite")
 
 
-def _value(term: Term, parse: Callable[[str], Any], unset: Any = None) -> Any:
+def _value(term: EditOption, parse: Callable[[str], Any], unset: Any = None) -> Any:
     if term.sign:
         raise ValueError(f"it takes no {term.sign}=")
     return unset if _cleared(term.value) else parse(term.value)
@@ -100,14 +100,14 @@ def _field(name: str, parse: Callable[[str], Any], unset: Any = None) -> Setter:
     return lambda _, term: {name: _value(term, parse, unset)}
 
 
-def _signed(term: Term, parse: Callable[[str], str]) -> tuple[str, ...]:
+def _signed(term: EditOption, parse: Callable[[str], str]) -> tuple[str, ...]:
     """`a+=x,y` is `a=+x,+y`."""
     words = [] if term.value == "-1" else items(term.value)
     return tuple(word[0] + parse(word[1:]) if word[0] in "+-" else term.sign + parse(word) for word in words)
 
 
 def _list(name: str, parse: Callable[[str], str]) -> Setter:
-    def setter(entry: Any, term: Term) -> dict[str, Any]:
+    def setter(entry: Any, term: EditOption) -> dict[str, Any]:
         given = _signed(term, parse)
         return {name: amended(getattr(entry, name), given) if given or term.sign else ()}
 
@@ -118,7 +118,7 @@ def _lower_name(text: str) -> str:
     return checked_name(text.lower())
 
 
-def _limit(entry: Association | Qos, term: Term) -> dict[str, Any]:
+def _limit(entry: Association | Qos, term: EditOption) -> dict[str, Any]:
     if "TRES" in term.key:
         value = {} if _cleared(term.value) else tres.amend(entry.limits.get(term.key, {}), term.value, term.sign)
     else:
@@ -126,7 +126,7 @@ def _limit(entry: Association | Qos, term: Term) -> dict[str, Any]:
     return {"limits": {name: each for name, each in (entry.limits | {term.key: value}).items() if each}}
 
 
-def _qos_level(entry: Association, term: Term) -> dict[str, Any]:
+def _qos_level(entry: Association, term: EditOption) -> dict[str, Any]:
     """One that has no list of its own keeps only its differences, so that it follows its parent's."""
     given = _signed(term, _lower_name)
     if not given and not term.sign:
@@ -145,7 +145,7 @@ def _preempt_mode(text: str) -> tuple[str, ...]:
     return tuple(sorted(modes - {"cluster", "off"}))
 
 
-def _account_flags(_: Account, term: Term) -> dict[str, Any]:
+def _account_flags(_: Account, term: EditOption) -> dict[str, Any]:
     granted = _spelt(term.value, ("UsersAreCoords", "NoUsersAreCoords")) == "UsersAreCoords"
     return {"users_coordinate": granted != (term.sign == "-")}
 
@@ -178,18 +178,18 @@ SETTERS: dict[type, dict[str, Setter]] = {
         "Flags": _account_flags,
     },
     User: {
-        "AdminLevel": _field("level", lambda text: _LEVELS[_spelt(text, _LEVELS)], Level.NONE),
+        "AdminLevel": _field("level", lambda text: _LEVELS[_spelt(text, _LEVELS)], AdminLevel.NONE),
         "DefaultWCKey": _field("default_wckey", _lower_name, ""),
         "WCKeys": _list("wckeys", _lower_name),
     },
 }
 
 
-def concerning(kind: type, terms: Iterable[Term]) -> list[Term]:
+def concerning(kind: type, terms: Iterable[EditOption]) -> list[EditOption]:
     return [term for term in terms if term.key in SETTERS[kind]]
 
 
-def applied(entry: E, terms: Iterable[Term]) -> E:
+def applied(entry: E, terms: Iterable[EditOption]) -> E:
     """With those of the terms that are for its kind of record."""
     for term in concerning(type(entry), terms):
         try:

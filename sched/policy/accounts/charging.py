@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.model.accounts import NORMAL, Association
+from batchyard.sched.model.accounts import NORMAL_QOS, Association
 from batchyard.sched.model.job import Identity, Job, JobSpec, JobState
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.policy.accounts.draft import BAD_QOS
 
 if TYPE_CHECKING:
-    from batchyard.sched.policy.accounts.directory import Directory
+    from batchyard.sched.policy.accounts.directory import AssocManager
 
 BAD_ACCOUNT = "Invalid account or account/partition combination specified"
 
 
-def admit(directory: "Directory", spec: JobSpec, owner: Identity, job: Job | None) -> JobSpec:
+def admit(directory: "AssocManager", spec: JobSpec, owner: Identity, job: Job | None) -> JobSpec:
     """Where nothing is enforced, a name that is not known gives way to the default, or it would evade the limits."""
     if job and _charged_to(spec) == _charged_to(job.spec):
         return replace(spec, association=job.spec.association)
@@ -36,7 +36,7 @@ def admit(directory: "Directory", spec: JobSpec, owner: Identity, job: Job | Non
     )
 
 
-def hindrance(directory: "Directory", job: Job, partition: PartitionConf) -> str:
+def hindrance(directory: "AssocManager", job: Job, partition: PartitionConf) -> str:
     spec, enforced = job.spec, "associations" in directory.cluster.settings.enforce
     association = directory.associations.get(spec.association)
     if not association and (spec.association or enforced):
@@ -48,7 +48,7 @@ def hindrance(directory: "Directory", job: Job, partition: PartitionConf) -> str
     return "" if _takes(partition, spec.qos, job.owner) else "QOSNotAllowed"
 
 
-def renewed(directory: "Directory", job: Job, first_use: bool) -> JobSpec:
+def renewed(directory: "AssocManager", job: Job, first_use: bool) -> JobSpec:
     """After a change. A waiting job takes up an association that was made after it."""
     spec = job.spec
     if job.state is JobState.PENDING and (found := directory.find(job.owner, spec.account, spec.partitions)):
@@ -62,14 +62,14 @@ def _charged_to(spec: JobSpec) -> tuple[object, ...]:
     return spec.account, spec.qos, spec.wckey, spec.partitions, spec.reservation
 
 
-def _default_qos(directory: "Directory", association: Association | None) -> str:
+def _default_qos(directory: "AssocManager", association: Association | None) -> str:
     whole = directory.inherited(association or directory.root)
     if whole.default_qos and (whole.default_qos in whole.qos or "qos" not in directory.cluster.settings.enforce):
         return whole.default_qos
-    return whole.qos[0] if len(whole.qos) == 1 else NORMAL
+    return whole.qos[0] if len(whole.qos) == 1 else NORMAL_QOS
 
 
-def _qos_problem(directory: "Directory", name: str, association: Association | None) -> str:
+def _qos_problem(directory: "AssocManager", name: str, association: Association | None) -> str:
     cluster = directory.cluster
     enforced = "qos" in cluster.settings.enforce
     if not (qos := directory.qos.get(name)):
@@ -82,7 +82,7 @@ def _qos_problem(directory: "Directory", name: str, association: Association | N
 
 
 def _choose_qos(
-    directory: "Directory", spec: JobSpec, owner: Identity, association: Association | None, strict: bool
+    directory: "AssocManager", spec: JobSpec, owner: Identity, association: Association | None, strict: bool
 ) -> str:
     """Of several, the one of highest priority that a partition takes."""
     cluster, known = directory.cluster, directory.qos
@@ -111,9 +111,9 @@ def _takes(partition: PartitionConf, qos: str, owner: Identity) -> bool:
     return not partition.deny_qos or qos.lower() not in map(str.lower, partition.deny_qos)
 
 
-def _choose_wckey(directory: "Directory", wckey: str, owner: Identity) -> str:
+def _choose_wckey(directory: "AssocManager", wckey: str, owner: Identity) -> str:
     """A star marks one that was not asked for."""
-    user = directory.registry.users.get(owner.name)
+    user = directory.database.users.get(owner.name)
     if not wckey and user and user.default_wckey:
         return f"*{user.default_wckey}"
     own = user.wckeys if user else ()

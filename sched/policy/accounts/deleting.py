@@ -4,34 +4,34 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from batchyard.sched.model.accounts import NORMAL, ROOT, Account, Association, Edit, Level, User
+from batchyard.sched.model.accounts import NORMAL_QOS, ROOT, Account, AccountingEdit, AdminLevel, Association, User
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.policy.accounts import selection
-from batchyard.sched.policy.accounts.draft import Draft, label
+from batchyard.sched.policy.accounts.draft import AccountingTransaction, label
 from batchyard.sched.policy.accounts.modifying import chosen_accounts, chosen_users
 
 
-def clusters(draft: Draft, edit: Edit) -> None:
+def clusters(draft: AccountingTransaction, edit: AccountingEdit) -> None:
     """This cluster goes back to how it started."""
-    draft.require(Level.ADMINISTRATOR)
+    draft.require(AdminLevel.ADMINISTRATOR)
     registry = draft.registry
     roots = selection.associations(registry, registry.children(0), edit.where)
     for each in registry.subtrees(roots):
         if each.cluster == draft.cluster and _is_roots(each):
             fresh = Association(each.id, each.cluster, ROOT, each.user, parent=each.parent)
-            registry.put(replace(fresh, is_default=True) if each.user else replace(fresh, qos=(NORMAL,)))
+            registry.put(replace(fresh, is_default=True) if each.user else replace(fresh, qos=(NORMAL_QOS,)))
         else:
             registry.drop(each)
             draft.deleted.add(each.id)
     draft.report("Deleting clusters...", (root.cluster for root in roots))
 
 
-def qos(draft: Draft, edit: Edit) -> None:
-    draft.require(Level.ADMINISTRATOR)
-    if NORMAL in selection.names(edit.where, "Name"):
+def qos(draft: AccountingTransaction, edit: AccountingEdit) -> None:
+    draft.require(AdminLevel.ADMINISTRATOR)
+    if NORMAL_QOS in selection.names(edit.where, "Name"):
         raise Refused("You are not allowed to remove the QOS normal", "it is that of every job that has no other")
     registry = draft.registry
-    gone = {each.name: each for each in selection.qos(registry, edit.where) if each.name != NORMAL}
+    gone = {each.name: each for each in selection.qos(registry, edit.where) if each.name != NORMAL_QOS}
     for association in list(registry.associations.values()):
         if association.default_qos in gone:
             detail = f"DefQOS = {association.default_qos} {label(association)}"
@@ -46,7 +46,7 @@ def qos(draft: Draft, edit: Edit) -> None:
     draft.report("Deleting QOS(s)...", gone)
 
 
-def accounts(draft: Draft, edit: Edit) -> None:
+def accounts(draft: AccountingTransaction, edit: AccountingEdit) -> None:
     if ROOT in selection.names(edit.where, "Account"):
         raise Refused("You are not allowed to remove the root account")
     registry = draft.registry
@@ -56,7 +56,7 @@ def accounts(draft: Draft, edit: Edit) -> None:
         left = {ROOT, *(each.account for each in registry.of_user(""))}
         emptied = {each.account for each in gone}
         if unused := {account.name for account in chosen} - emptied - left:
-            draft.require(Level.OPERATOR)
+            draft.require(AdminLevel.OPERATOR)
         names = sorted((emptied | unused) - left)
         for name in registry.accounts.keys() & names:
             registry.drop(registry.accounts[name])
@@ -64,17 +64,17 @@ def accounts(draft: Draft, edit: Edit) -> None:
     _users(draft, {each.user for each in gone})
 
 
-def users(draft: Draft, edit: Edit) -> None:
+def users(draft: AccountingTransaction, edit: AccountingEdit) -> None:
     chosen, associations = chosen_users(draft, edit.where)
     if ROOT in selection.names(edit.where, "User") and any(map(_is_roots, associations)):
         raise Refused("You are not allowed to remove the user root from the root account")
     if not selection.narrows_associations(edit.where, User) and not all(draft.registry.of_user(u.name) for u in chosen):
-        draft.require(Level.OPERATOR)
+        draft.require(AdminLevel.OPERATOR)
     _associations(draft, [each for each in associations if not _is_roots(each)], "user")
     _users(draft, {user.name for user in chosen})
 
 
-def coordinators(draft: Draft, edit: Edit) -> None:
+def coordinators(draft: AccountingTransaction, edit: AccountingEdit) -> None:
     registry, people, lines = draft.registry, selection.names(edit.where, "User"), []
     for account in selection.accounts(registry, edit.where):
         if gone := [name for name in account.coordinators if name in people or not people]:
@@ -88,7 +88,7 @@ def _is_roots(association: Association) -> bool:
     return association.account == ROOT and association.user in ("", ROOT) and not association.partition
 
 
-def _associations(draft: Draft, chosen: list[Association], what: str) -> list[Association]:
+def _associations(draft: AccountingTransaction, chosen: list[Association], what: str) -> list[Association]:
     """With all that lies beneath them."""
     registry = draft.registry
     for each in chosen:
@@ -105,7 +105,7 @@ def _associations(draft: Draft, chosen: list[Association], what: str) -> list[As
     return gone
 
 
-def _users(draft: Draft, names: Iterable[str]) -> None:
+def _users(draft: AccountingTransaction, names: Iterable[str]) -> None:
     """Those that have no association left go, unless they rank above the caller."""
     registry = draft.registry
     unplaced = (registry.users.get(name) for name in sorted(names) if not registry.of_user(name))

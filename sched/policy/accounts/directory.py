@@ -7,11 +7,11 @@ from msgspec.structs import replace
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.accounts import (
     ROOT,
+    AdminLevel,
     AnyEntry,
     Association,
     EditAccounts,
-    Edited,
-    Level,
+    EditReport,
     ListAccounts,
     Qos,
 )
@@ -19,27 +19,27 @@ from batchyard.sched.model.events import Called, Note, Snapshot
 from batchyard.sched.model.job import Identity, Job, JobSpec
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.policy.accounts import charging, editing, listing
-from batchyard.sched.policy.accounts.draft import Draft
-from batchyard.sched.policy.accounts.registry import Registry
+from batchyard.sched.policy.accounts.draft import AccountingTransaction
+from batchyard.sched.policy.accounts.registry import AccountingDatabase
 from batchyard.sched.policy.base import Handlers, Policy
 from batchyard.sched.state.cluster import ClusterState
 
 _TOKENS_KEPT = 64
 
 
-class Directory(Policy):
+class AssocManager(Policy):
     """After every change it calls `ClusterState.review_all`, and so every policy's `configure`."""
 
     def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
         super().__init__(cluster, stored)
         entries = [entry for entry in stored.entries if isinstance(entry, AnyEntry)]
-        self.registry = Registry(entries)
+        self.database = AccountingDatabase(entries)
         self.in_use = bool(entries)  # until sacctmgr changes something, nothing is stored and any name goes
-        self.qos: dict[str, Qos] = self.registry.qos  # by name; JobSpec.qos may be one
+        self.qos: dict[str, Qos] = self.database.qos  # by name; JobSpec.qos may be one
         self.configure()
 
     def configure(self) -> None:
-        registry, self.cluster_name = self.registry, self.cluster.settings.cluster_name.lower()
+        registry, self.cluster_name = self.database, self.cluster.settings.cluster_name.lower()
         if self.cluster_name not in registry.clusters() and (first := registry.associations.get("1")):
             for each in registry.subtrees([first]):  # ClusterName has changed
                 registry.put(replace(each, cluster=self.cluster_name))
@@ -58,32 +58,32 @@ class Directory(Policy):
     def handlers(self) -> Handlers:
         return {
             EditAccounts: self._edit,
-            ListAccounts: lambda event, call: listing.list_accounts(self.cluster, self.registry, event.caller, call),
+            ListAccounts: lambda event, call: listing.list_accounts(self.cluster, self.database, event.caller, call),
         }
 
-    def level(self, caller: Identity) -> Level:
+    def level(self, caller: Identity) -> AdminLevel:
         if caller.uid in self.cluster.admins:
-            return Level.ADMINISTRATOR
-        user = self.registry.users.get(caller.name)
-        return user.level if user and user.name != ROOT else Level.NONE
+            return AdminLevel.ADMINISTRATOR
+        user = self.database.users.get(caller.name)
+        return user.level if user and user.name != ROOT else AdminLevel.NONE
 
     def coordinates(self, caller: Identity, account: str) -> bool:
-        return self.registry.coordinates(caller.name, self.registry.find(self.cluster_name, account))
+        return self.database.coordinates(caller.name, self.database.find(self.cluster_name, account))
 
     def lineage(self, account: str) -> list[str]:
         """The account, and then those above it."""
-        return [each.account for each in self.registry.lineage(self.registry.find(self.cluster_name, account))] or [
+        return [each.account for each in self.database.lineage(self.database.find(self.cluster_name, account))] or [
             account
         ]
 
     def inherited(self, association: Association) -> Association:
         if association.id not in self._inherited:
-            self._inherited[association.id] = self.registry.inherited(association)
+            self._inherited[association.id] = self.database.inherited(association)
         return self._inherited[association.id]
 
     def find(self, owner: Identity, account: str, partitions: Iterable[str]) -> Association | None:
         """With no account, the user's default. One for a partition comes before the one for any."""
-        registry, user = self.registry, owner.name
+        registry, user = self.database, owner.name
         if not user or not (account := account.lower() or registry.default_account(user, self.cluster_name)):
             return None
         found = (registry.find(self.cluster_name, account, user, name.lower()) for name in (*partitions, ""))
@@ -105,11 +105,11 @@ class Directory(Policy):
     def hindrance(self, job: Job, partition: PartitionConf) -> str:
         return charging.hindrance(self, job, partition)
 
-    def _edit(self, event: Called, call: EditAccounts) -> Edited:
-        registry, cluster = self.registry, self.cluster
+    def _edit(self, event: Called, call: EditAccounts) -> EditReport:
+        registry, cluster = self.database, self.cluster
         if call.token in registry.serials.tokens:
-            return Edited([" Done already"])
-        draft = Draft(registry, self.cluster_name, event.caller.name, self.level(event.caller))
+            return EditReport([" Done already"])
+        draft = AccountingTransaction(registry, self.cluster_name, event.caller.name, self.level(event.caller))
         try:
             for edit in call.edits:
                 editing.carry_out(draft, edit)
@@ -120,10 +120,10 @@ class Directory(Policy):
                 self._commit(draft, call, event.caller)
         finally:
             registry.roll_back()
-        return Edited(draft.lines, listing.absent_tres(cluster, call))
+        return EditReport(draft.lines, listing.absent_tres(cluster, call))
 
-    def _commit(self, draft: Draft, call: EditAccounts, caller: Identity) -> None:
-        registry, cluster = self.registry, self.cluster
+    def _commit(self, draft: AccountingTransaction, call: EditAccounts, caller: Identity) -> None:
+        registry, cluster = self.database, self.cluster
         tokens = (*registry.serials.tokens, *filter(None, [call.token[:32]]))[-_TOKENS_KEPT:]
         registry.put(replace(registry.serials, tokens=tokens))
         changes = registry.commit()
@@ -138,7 +138,7 @@ class Directory(Policy):
         cluster.review_all()
         for target, value in draft.resets:
             if target in self.associations or target in self.qos:
-                cluster.ledger.reset(target, value)
+                cluster.usage.reset(target, value)
         if first_use:  # in this very commit, since no later review could tell that the job came before it
             for job in cluster.jobs.values():
                 self._renew(job, first_use=True)

@@ -6,10 +6,10 @@ from math import inf
 
 from msgspec.structs import replace
 
-from batchyard.sched.model.accounts import ROOT, Association, Level, Qos, Term, User
+from batchyard.sched.model.accounts import ROOT, AdminLevel, Association, EditOption, Qos, User
 from batchyard.sched.model.replies import ACCESS_DENIED, Refused
 from batchyard.sched.policy.accounts.attributes import INVALID, applied, checked_name
-from batchyard.sched.policy.accounts.registry import Registry
+from batchyard.sched.policy.accounts.registry import AccountingDatabase
 from batchyard.sched.policy.accounts.selection import names
 
 BAD_QOS = "Invalid qos specification"
@@ -17,11 +17,11 @@ _MOST_DEPTH = 64  # of accounts beneath root; every job's limits are checked all
 
 
 @dataclass
-class Draft:
-    registry: Registry
+class AccountingTransaction:
+    registry: AccountingDatabase
     cluster: str  # this one
     caller: str
-    level: Level
+    level: AdminLevel
     lines: list[str] = field(default_factory=list)
     resets: list[tuple[int | str, float]] = field(default_factory=list)  # RawUsage, by association or QOS
     deleted: set[int] = field(default_factory=set)  # associations
@@ -30,7 +30,7 @@ class Draft:
         if indented := [f"  {line}" for line in lines]:
             self.lines += [f" {heading}", *indented]
 
-    def require(self, level: Level) -> None:
+    def require(self, level: AdminLevel) -> None:
         if self.level < level:
             raise Refused(ACCESS_DENIED, f"that takes AdminLevel={level.name.capitalize()}")
 
@@ -39,7 +39,7 @@ class Draft:
         if not self.level and not self.registry.coordinates(self.caller, account):
             raise Refused(ACCESS_DENIED, "that takes an operator, or a coordinator of the account above")
 
-    def set_association(self, old: Association, settings: Iterable[Term]) -> Association:
+    def set_association(self, old: Association, settings: Iterable[EditOption]) -> Association:
         new = applied(old, settings)
         self._require_qos([item.lstrip("+-") for item in (*new.qos, new.default_qos) if item])
         self.registry.put(new)
@@ -47,7 +47,7 @@ class Draft:
             self._require_within_parent(old, new)
         return new
 
-    def set_qos(self, old: Qos, settings: Iterable[Term]) -> None:
+    def set_qos(self, old: Qos, settings: Iterable[EditOption]) -> None:
         self.registry.put(new := applied(old, settings))
         self._require_qos(new.preempt)
         seen, victims = set[str](), set(new.preempt)
@@ -57,7 +57,7 @@ class Draft:
         if new.name in seen:
             raise Refused("QOS Preemption loop detected", f"{new.name} would preempt itself")
 
-    def set_user(self, old: User, settings: Iterable[Term]) -> None:
+    def set_user(self, old: User, settings: Iterable[EditOption]) -> None:
         new = applied(old, settings)
         if new.level != old.level:
             self.require(max(new.level, old.level))
@@ -70,7 +70,7 @@ class Draft:
             default = default or new.wckeys[0]
         new = replace(new, default_wckey=default, wckeys=tuple(sorted({*new.wckeys, default} - {""})))
         if new.wckeys != old.wckeys:
-            self.require(Level.OPERATOR)
+            self.require(AdminLevel.OPERATOR)
         self.registry.put(new)
 
     def make_default(self, user: str, cluster: str, account: str) -> None:
@@ -112,7 +112,7 @@ class Draft:
             raise Refused(ACCESS_DENIED, f"a coordinator cannot raise {raised[0]} above that of {parent.account}")
 
 
-def new_names(terms: Iterable[Term], key: str, what: str = "") -> list[str]:
+def new_names(terms: Iterable[EditOption], key: str, what: str = "") -> list[str]:
     """With `what`, at least one must be given."""
     try:
         found = [checked_name(name) for name in names(terms, key) if name]
@@ -123,7 +123,7 @@ def new_names(terms: Iterable[Term], key: str, what: str = "") -> list[str]:
     return found
 
 
-def one_name(terms: Iterable[Term], key: str) -> str:
+def one_name(terms: Iterable[EditOption], key: str) -> str:
     if len(found := new_names(terms, key)) > 1 or (not found and names(terms, key)):
         raise Refused(INVALID, f"{key} takes one name")
     return found[0] if found else ""

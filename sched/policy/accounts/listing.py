@@ -1,15 +1,17 @@
 """What a caller is shown of the registry."""
 
-from batchyard.sched.model.accounts import Accounts, Association, EditAccounts, ListAccounts
+from batchyard.sched.model.accounts import AccountList, Association, EditAccounts, ListAccounts
 from batchyard.sched.model.job import Identity
-from batchyard.sched.policy.accounts.registry import Registry
+from batchyard.sched.policy.accounts.registry import AccountingDatabase
 from batchyard.sched.policy.accounts.tres import BUILT_IN, names_in
 from batchyard.sched.state.cluster import ClusterState
 
 
-def list_accounts(cluster: ClusterState, registry: Registry, caller: Identity, call: ListAccounts) -> Accounts:
+def list_accounts(
+    cluster: ClusterState, registry: AccountingDatabase, caller: Identity, call: ListAccounts
+) -> AccountList:
     hides_accounts, hides_users = cluster.hides("accounts", caller), cluster.hides("users", caller)
-    associations = list((registry.associations if call.everything else cluster.directory.associations).values())
+    associations = list((registry.associations if call.everything else cluster.assoc_mgr.associations).values())
     accounts, users = list(registry.accounts.values()), list(registry.users.values())
 
     def visible(each: Association) -> bool:
@@ -20,13 +22,13 @@ def list_accounts(cluster: ClusterState, registry: Registry, caller: Identity, c
         associations = [registry.inherited(each) for each in associations if visible(each)]
     qos = sorted(registry.qos.values(), key=lambda each: each.id)
     if not call.everything:
-        return Accounts(associations, qos)
+        return AccountList(associations, qos)
     if hides_accounts:
         coordinated = {each.account for each in registry.of_user("") if registry.coordinates(caller.name, each)}
         accounts = [each for each in accounts if each.name in coordinated]
     if hides_users:
         users = [each for each in users if each.name == caller.name]
-    return Accounts(associations, qos, accounts, users, known_tres(cluster), cluster.directory.level(caller))
+    return AccountList(associations, qos, accounts, users, known_tres(cluster), cluster.assoc_mgr.level(caller))
 
 
 def known_tres(cluster: ClusterState) -> list[str]:

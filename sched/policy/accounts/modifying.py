@@ -4,21 +4,21 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from batchyard.sched.model.accounts import ROOT, Account, Association, Edit, Level, Term, User
+from batchyard.sched.model.accounts import ROOT, Account, AccountingEdit, AdminLevel, Association, EditOption, User
 from batchyard.sched.model.replies import ACCESS_DENIED, Refused
 from batchyard.sched.policy.accounts import selection
 from batchyard.sched.policy.accounts.attributes import INVALID, applied, concerning, factor
-from batchyard.sched.policy.accounts.draft import Draft, label, one_name
+from batchyard.sched.policy.accounts.draft import AccountingTransaction, label, one_name
 
 
-def clusters(draft: Draft, edit: Edit) -> None:
-    draft.require(Level.ADMINISTRATOR)
+def clusters(draft: AccountingTransaction, edit: AccountingEdit) -> None:
+    draft.require(AdminLevel.ADMINISTRATOR)
     roots = selection.associations(draft.registry, draft.registry.children(0), edit.where)
     _associations(draft, roots, edit.settings, "Modified cluster defaults for associations...")
 
 
-def qos(draft: Draft, edit: Edit) -> None:
-    draft.require(Level.ADMINISTRATOR)
+def qos(draft: AccountingTransaction, edit: AccountingEdit) -> None:
+    draft.require(AdminLevel.ADMINISTRATOR)
     chosen, usage = selection.qos(draft.registry, edit.where), _raw_usage(edit.settings)
     for each in chosen:
         draft.set_qos(each, edit.settings)
@@ -27,7 +27,7 @@ def qos(draft: Draft, edit: Edit) -> None:
     draft.report("Modified qos...", (each.name for each in chosen))
 
 
-def accounts(draft: Draft, edit: Edit) -> None:
+def accounts(draft: AccountingTransaction, edit: AccountingEdit) -> None:
     registry, parent = draft.registry, one_name(edit.settings, "Parent")
     chosen, associations = chosen_accounts(draft, edit.where)
     if concerning(Account, edit.settings):
@@ -40,7 +40,7 @@ def accounts(draft: Draft, edit: Edit) -> None:
     _associations(draft, associations, edit.settings, "Modified account associations...")
 
 
-def users(draft: Draft, edit: Edit) -> None:
+def users(draft: AccountingTransaction, edit: AccountingEdit) -> None:
     default, new_name = one_name(edit.settings, "DefaultAccount"), _new_name(edit.settings)
     chosen, associations = chosen_users(draft, edit.where)
     _associations(draft, associations, edit.settings, "Modified user associations...")
@@ -49,7 +49,7 @@ def users(draft: Draft, edit: Edit) -> None:
     ids = {each.id for each in associations}
     for user in chosen:
         if user.name != draft.caller or new_name:
-            draft.require(Level.OPERATOR)
+            draft.require(AdminLevel.OPERATOR)
         draft.set_user(user, edit.settings)
         places = {each.cluster for each in draft.registry.of_user(user.name) if each.id in ids} or {draft.cluster}
         for cluster in sorted(places) if default else ():
@@ -59,7 +59,9 @@ def users(draft: Draft, edit: Edit) -> None:
     draft.report("Modified users...", (user.name for user in chosen))
 
 
-def chosen_accounts(draft: Draft, where: Sequence[Term]) -> tuple[list[Account], list[Association]]:
+def chosen_accounts(
+    draft: AccountingTransaction, where: Sequence[EditOption]
+) -> tuple[list[Account], list[Association]]:
     """With their own associations, or their users' if the conditions name users or partitions."""
     registry = draft.registry
     chosen = {account.name: account for account in selection.accounts(registry, where)}
@@ -71,7 +73,7 @@ def chosen_accounts(draft: Draft, where: Sequence[Term]) -> tuple[list[Account],
     return list(chosen.values()), associations
 
 
-def chosen_users(draft: Draft, where: Sequence[Term]) -> tuple[list[User], list[Association]]:
+def chosen_users(draft: AccountingTransaction, where: Sequence[EditOption]) -> tuple[list[User], list[Association]]:
     registry = draft.registry
     chosen = {user.name: user for user in selection.users(registry, where)}
     associations = selection.associations(registry, (own for name in chosen for own in registry.of_user(name)), where)
@@ -80,7 +82,7 @@ def chosen_users(draft: Draft, where: Sequence[Term]) -> tuple[list[User], list[
     return list(chosen.values()), associations
 
 
-def move(draft: Draft, association: Association, name: str) -> Association:
+def move(draft: AccountingTransaction, association: Association, name: str) -> Association:
     registry, parent = draft.registry, draft.account(association.cluster, name)
     draft.require_charge(registry.parent(association))
     draft.require_charge(parent)
@@ -94,12 +96,14 @@ def move(draft: Draft, association: Association, name: str) -> Association:
     return moved
 
 
-def _associations(draft: Draft, chosen: list[Association], settings: Sequence[Term], heading: str) -> None:
+def _associations(
+    draft: AccountingTransaction, chosen: list[Association], settings: Sequence[EditOption], heading: str
+) -> None:
     registry, usage, keys = draft.registry, _raw_usage(settings), {term.key for term in settings}
     if not (concerning(Association, settings) or keys & {"Parent", "RawUsage"}):
         return
     if usage is not None:
-        draft.require(Level.OPERATOR)
+        draft.require(AdminLevel.OPERATOR)
         if usage:
             raise Refused("Bad RawUsage value", "an association's usage can only be set to 0")
         draft.resets += [(each.id, 0) for each in chosen if each.cluster == draft.cluster]
@@ -113,18 +117,18 @@ def _associations(draft: Draft, chosen: list[Association], settings: Sequence[Te
     draft.report(heading, map(label, changed))
 
 
-def _raw_usage(settings: Sequence[Term]) -> float | None:
+def _raw_usage(settings: Sequence[EditOption]) -> float | None:
     try:
         return next((factor(term.value) for term in reversed(settings) if term.key == "RawUsage"), None)
     except ValueError as error:
         raise Refused("Bad RawUsage value", str(error)) from None
 
 
-def _new_name(settings: Sequence[Term]) -> str:
-    return one_name([Term("User", term.value) for term in settings if term.key == "NewName"], "User")
+def _new_name(settings: Sequence[EditOption]) -> str:
+    return one_name([EditOption("User", term.value) for term in settings if term.key == "NewName"], "User")
 
 
-def _rename(draft: Draft, user: User, name: str) -> None:
+def _rename(draft: AccountingTransaction, user: User, name: str) -> None:
     registry = draft.registry
     draft.require(user.level)
     if user.name == ROOT:

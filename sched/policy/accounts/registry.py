@@ -5,7 +5,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from batchyard.sched.model.accounts import NORMAL, ROOT, Account, AnyEntry, Association, Level, Qos, Serials, User
+from batchyard.sched.model.accounts import (
+    NORMAL_QOS,
+    ROOT,
+    Account,
+    AdminLevel,
+    AnyEntry,
+    Association,
+    IdCounters,
+    Qos,
+    User,
+)
 
 Place = tuple[str, str, str, str]  # cluster, account, user and partition
 
@@ -14,19 +24,19 @@ def place_of(association: Association) -> Place:
     return association.cluster, association.account, association.user, association.partition
 
 
-class Registry:
+class AccountingDatabase:
     def __init__(self, entries: Iterable[AnyEntry]) -> None:
         self.associations: dict[str, Association] = {}  # these five are by `Entry.key`
         self.accounts: dict[str, Account] = {}
         self.users: dict[str, User] = {}
         self.qos: dict[str, Qos] = {}
-        self._serials: dict[str, Serials] = {}
+        self._serials: dict[str, IdCounters] = {}
         self._tables: dict[type, dict[str, Any]] = {
             Association: self.associations,
             Account: self.accounts,
             User: self.users,
             Qos: self.qos,
-            Serials: self._serials,
+            IdCounters: self._serials,
         }
         self._places: dict[Place, Association] = {}
         self._children: dict[int, dict[int, Association]] = {}
@@ -69,8 +79,8 @@ class Registry:
         return old
 
     @property
-    def serials(self) -> Serials:
-        return self._serials.get("") or Serials(
+    def serials(self) -> IdCounters:
+        return self._serials.get("") or IdCounters(
             max((each.id for each in self.associations.values()), default=0),
             max((each.id for each in self.qos.values()), default=0),
         )
@@ -85,11 +95,11 @@ class Registry:
         if ROOT not in self.accounts:
             self.put(Account(ROOT, "default root account", ROOT))
         if ROOT not in self.users:
-            self.put(User(ROOT, Level.ADMINISTRATOR))
-        if NORMAL not in self.qos:
-            self.put(Qos(self.new_id("qos"), NORMAL, description="Normal QOS default"))
+            self.put(User(ROOT, AdminLevel.ADMINISTRATOR))
+        if NORMAL_QOS not in self.qos:
+            self.put(Qos(self.new_id("qos"), NORMAL_QOS, description="Normal QOS default"))
         if not (root := self.find(cluster, ROOT)):
-            self.put(root := Association(self.new_id("association"), cluster, ROOT, qos=(NORMAL,)))
+            self.put(root := Association(self.new_id("association"), cluster, ROOT, qos=(NORMAL_QOS,)))
         if not self.of_user(ROOT, cluster):
             self.put(Association(self.new_id("association"), cluster, ROOT, ROOT, parent=root.id, is_default=True))
         return root

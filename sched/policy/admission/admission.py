@@ -53,14 +53,14 @@ def admit(cluster: ClusterState, spec: JobSpec, owner: Identity, held: bool, job
     if spec.deadline and spec.deadline < max(cluster.now, spec.begin) + (spec.time_min or spec.time_limit or 0):
         raise Refused(BAD_TIME_LIMIT, "the job could not end before its deadline")
     if spec.reservation and not spec.partitions:
-        spec = replace(spec, partitions=cluster.calendar.default_partitions(spec))
+        spec = replace(spec, partitions=cluster.reservations.default_partitions(spec))
     kept = job.spec.partitions if job else ()
-    spec = replace(spec, partitions=tuple(each.name for each in partitions.named(cluster, spec, kept)))
+    spec = replace(spec, partitions=tuple(each.name for each in partitions.requested_partitions(cluster, spec, kept)))
     for policy in cluster.policies:
         spec = policy.admit(spec, owner, job)
     if spec.request.switches:
         spec = replace(spec, switch_wait=topology.wait(cluster, spec))
-    chosen = partitions.named(cluster, spec, kept)
+    chosen = partitions.requested_partitions(cluster, spec, kept)
     refusals = [_refusal(cluster, each, spec, owner, held, each.name in kept) for each in chosen]
     everywhere = cluster.settings.enforce_part_limits == "ALL"
     if (any if everywhere else all)(refusals):
@@ -93,15 +93,15 @@ def _refusal(
     where, enforced = f"partition {partition.name}", cluster.settings.enforce_part_limits != "NO"
     if partition.state in partitions.CLOSED and not queued:
         return Refused("Required partition not available (inactive or drain)", f"{where} is {partition.state}")
-    breach = partitions.denial(cluster, partition, spec, owner)
-    if breach := breach or (partitions.excess(cluster, partition, spec) if enforced else None):
+    breach = partitions.access_violation(cluster, partition, spec, owner)
+    if breach := breach or (partitions.limit_violation(cluster, partition, spec) if enforced else None):
         return Refused(breach.message, breach.detail)
     # Labels may change at any time, and the wait for switches ends, so neither is ever a reason to refuse.
-    request, waived = spec.request, partitions.waivers(cluster, spec)
+    request, waived = spec.request, partitions.waived_limits(cluster, spec)
     request = replace(request, select=(), switches=0) if request.select or request.switches else request
     if held or (shape := shape_of(cluster, partition.name, request, waived)).fits:
         return None
-    if breach := partitions.confinement(cluster, partition, request, waived):
+    if breach := partitions.fit_violation(cluster, partition, request, waived):
         return Refused(breach.message, breach.detail) if enforced else None
     return _misfit(cluster, partition, shape, request)
 

@@ -10,7 +10,7 @@ from batchyard.sched.model.job import Job, JobSpec
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.model.resources import Request
 from batchyard.sched.policy.admission.shapes import fits_within, shape_of
-from batchyard.sched.policy.partitions import waivers
+from batchyard.sched.policy.partitions import waived_limits
 from batchyard.sched.state.cluster import ClusterState
 
 UNMATCHED = "NoMatchingNodes"
@@ -59,7 +59,7 @@ def warning(cluster: ClusterState, spec: JobSpec) -> str:
     """For the submitter."""
     if not spec.request.select:
         return ""
-    request, waived = replace(spec.request, switches=0), waivers(cluster, spec)
+    request, waived = replace(spec.request, switches=0), waived_limits(cluster, spec)
     if any(shape_of(cluster, name, request, waived).fits for name in spec.partitions):
         return ""
     selectors = " or ".join(f"'{selector}'" for selector in spec.request.select)

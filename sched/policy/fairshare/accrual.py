@@ -47,7 +47,7 @@ class Accrual:
 
     def _take_place(self, job: Job) -> bool:
         """An array's tasks are one record, so they accrue together, and then each counts."""
-        terms = self._cluster.enforcement.terms(job.spec, job.owner.uid, None)
+        terms = self._cluster.limits.terms(job.spec, job.owner.uid, None)
         if not job.accrue_time and any(self._counts[rule.holder] >= rule.amount for rule in terms.accruing):
             return False
         self.places[job.id] = terms.holders, job.task_count

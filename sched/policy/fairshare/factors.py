@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.job import JobSpec
-from batchyard.sched.model.shares import Tres
+from batchyard.sched.model.tres import Tres
 from batchyard.sched.policy.admission import admission
 from batchyard.sched.policy.fairshare import holders, tres
 from batchyard.sched.state.cluster import ClusterState
@@ -30,7 +30,7 @@ class Scales:
     """Good until the configuration changes."""
 
     def __init__(self, cluster: ClusterState) -> None:
-        self._cluster, self._settings, directory = cluster, cluster.settings, cluster.directory
+        self._cluster, self._settings, directory = cluster, cluster.settings, cluster.assoc_mgr
         self._cluster_totals = tres.totals(cluster)
         self._totals: dict[str, Tres] = {}
         self._highest = {
@@ -43,7 +43,7 @@ class Scales:
 
     def of_owner(self, spec: JobSpec) -> OfOwner:
         if not (found := self._owners.get((spec.association, spec.qos))):
-            line, qos = holders.lineage(self._cluster, spec.association), self._cluster.directory.qos.get(spec.qos)
+            line, qos = holders.lineage(self._cluster, spec.association), self._cluster.assoc_mgr.qos.get(spec.qos)
             inherited = next((each.priority for each in line if each.priority is not None), 0)
             own = self._normal("assoc", inherited, self._highest["assoc"])
             service = self._normal("qos", qos.priority if qos else 0, self._highest["qos"])
@@ -61,7 +61,7 @@ class Scales:
 
     def _measure(self, spec: JobSpec, partition: PartitionConf) -> OfShape:
         cluster, settings, name = self._cluster, self._settings, partition.name
-        wanted = tres.least(cluster, tres.shape_in(cluster, spec, partition))
+        wanted = tres.least(cluster, tres.sched_class_in(cluster, spec, partition))
         totals = self._totals.get(name) or self._totals.setdefault(name, tres.totals(cluster, partition))
         parts = {key: self._normal("tres", wanted.get(key, 0), totals.get(key, 0)) for key, _ in settings.weight_tres}
         place = self._normal("part", partition.job_factor, self._highest["part"])

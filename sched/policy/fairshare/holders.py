@@ -10,17 +10,17 @@ from batchyard.sched.state.cluster import ClusterState
 ROOT, USER = "root", "user "  # the second comes before the name of one who has no association
 
 
-def name_of(holder: Association | Qos) -> str:
+def counter_name(holder: Association | Qos) -> str:
     if isinstance(holder, Qos):
         return f"qos {holder.name}"
     return f"association {holder.id}" if holder.parent else ROOT
 
 
 def everyone(cluster: ClusterState) -> list[Association | Qos]:
-    return [*cluster.directory.associations.values(), *cluster.directory.qos.values()]
+    return [*cluster.assoc_mgr.associations.values(), *cluster.assoc_mgr.qos.values()]
 
 
-def payer(job: Job) -> str:
+def job_counter_name(job: Job) -> str:
     """Its place in the tree of shares."""
     association = job.spec.association
     return f"association {association}" if association else f"{USER}{job.owner.name or job.owner.uid}"
@@ -28,14 +28,14 @@ def payer(job: Job) -> str:
 
 def lineage(cluster: ClusterState, association: int) -> Iterator[Association]:
     """From this one up to root's."""
-    while found := cluster.directory.associations.get(association):
+    while found := cluster.assoc_mgr.associations.get(association):
         yield found
         association = found.parent
 
 
 def qos_in_order(cluster: ClusterState, name: str, partition: PartitionConf | None) -> list[Qos]:
     """The limits of the first override those of the second."""
-    known = cluster.directory.qos
+    known = cluster.assoc_mgr.qos
     names = [partition.qos if partition else "", name]
     if name in known and "OverPartQOS" in known[name].flags:
         names.reverse()

@@ -3,20 +3,21 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from batchyard.sched.model.shares import Consumption, Tres
-from batchyard.sched.policy.limits.gpus import Gpu
+from batchyard.sched.model.fairshare import UsageRecord
+from batchyard.sched.model.tres import Tres
+from batchyard.sched.policy.limits.gpus import GpuId
 
 
-class Meter:
+class UsageCounter:
     """Between two settlements it is a straight line, so time passes at no cost for each job."""
 
     __slots__ = ("as_of", "base", "half_life", "jobs", "name", "rates", "tenants")
 
-    def __init__(self, stored: Consumption) -> None:
+    def __init__(self, stored: UsageRecord) -> None:
         self.name, self.as_of, self.half_life, self.jobs = stored.name, stored.as_of, 0, 0
         self.base: Tres = defaultdict(float, stored.seconds)
         self.rates: Tres = defaultdict(float)
-        self.tenants: dict[str, dict[Gpu, tuple[float, ...]]] = {}  # by TRES and shared GPU, its jobs' UsageFactors
+        self.tenants: dict[str, dict[GpuId, tuple[float, ...]]] = {}  # by TRES and shared GPU, its jobs' UsageFactors
 
     def change(self, rates: Tres, sign: int, time: float) -> None:
         """A job runs from this time on, or no longer. What lies before `as_of` has been counted already."""
@@ -28,7 +29,7 @@ class Meter:
         if not self.jobs:
             own.clear()  # of rounding errors
 
-    def change_tenant(self, name: str, fractions: Mapping[Gpu, float], factor: float, sign: int, time: float) -> None:
+    def change_tenant(self, name: str, fractions: Mapping[GpuId, float], factor: float, sign: int, time: float) -> None:
         """A job shares these GPUs from this time on, or no longer. Changes must come in the order of their times.
 
         Limits count all of such a GPU, once. So the meter also counts the rest of it, which its jobs do not hold.
@@ -67,9 +68,9 @@ class Meter:
     def set(self, seconds: Tres, now: float) -> None:
         self.base, self.as_of = defaultdict(float, dict.fromkeys(self.rates, 0.0) | seconds), max(now, self.as_of)
 
-    def settle(self, now: float) -> Consumption:
+    def settle(self, now: float) -> UsageRecord:
         self.set(self.read_all(now), now)
-        return Consumption(self.name, self.as_of, dict(self.base))
+        return UsageRecord(self.name, self.as_of, dict(self.base))
 
 
 def _rest_of(name: str) -> str:

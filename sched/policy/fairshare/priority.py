@@ -6,8 +6,14 @@ from msgspec.structs import replace
 
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.events import Called, Snapshot
+from batchyard.sched.model.fairshare import (
+    MAX_PRIORITY,
+    ListPriorityFactors,
+    ListShares,
+    PriorityFactorList,
+    PriorityFactors,
+)
 from batchyard.sched.model.job import Job, JobState
-from batchyard.sched.model.shares import HIGHEST_PRIORITY, FactorList, Factors, ListFactors, ListShares
 from batchyard.sched.policy.base import Handlers, Policy
 from batchyard.sched.policy.fairshare import holders, report, tree
 from batchyard.sched.policy.fairshare.accrual import Accrual
@@ -18,7 +24,7 @@ _TURNS = 2**40  # more than any job id
 _JOBS_PER_TICK = 2000
 
 
-class Priorities(Policy):
+class PriorityState(Policy):
     """Age and fair share are those of the last calculation, also for a job that came since, so that all compare."""
 
     _accrual: Accrual
@@ -30,7 +36,10 @@ class Priorities(Policy):
         self._sweep: list[int] = []  # the jobs that this calculation has yet to reach, the next one last
 
     def handlers(self) -> Handlers:
-        return {ListShares: lambda event, _: report.shares(self.cluster, event.caller), ListFactors: self._list_factors}
+        return {
+            ListShares: lambda event, _: report.shares(self.cluster, event.caller),
+            ListPriorityFactors: self._list_factors,
+        }
 
     def configure(self) -> None:
         cluster, settings = self.cluster, self.cluster.settings
@@ -59,9 +68,9 @@ class Priorities(Policy):
     def fair_share(self, job: Job) -> float:
         if self.cluster.now - self._as_of > holders.calc_period(self.cluster.settings) and self.wake_time == inf:
             self._take_stock()
-        if (factor := self._shares.get(name := holders.payer(job))) is None:
+        if (factor := self._shares.get(name := holders.job_counter_name(job))) is None:
             if not job.spec.association:
-                self.cluster.ledger.meter(name)  # which gives a newcomer a place in the next tree
+                self.cluster.usage.meter(name)  # which gives a newcomer a place in the next tree
             factor = self._shares[name] = 1
         return factor
 
@@ -121,7 +130,7 @@ class Priorities(Policy):
             if self.wake_time == inf:
                 self.wake_time = self._as_of + holders.calc_period(cluster.settings)
         levels = {
-            each.name: min(HIGHEST_PRIORITY, int(points + self._scales.of_shape(spec, each).points + 1e-6))
+            each.name: min(MAX_PRIORITY, int(points + self._scales.of_shape(spec, each).points + 1e-6))
             for each in self._partitions(job)
         }
         best = max(levels.values(), default=1)
@@ -139,18 +148,18 @@ class Priorities(Policy):
         since, most = self._accrual.since(job), self.cluster.settings.priority_max_age
         return min(1, max(0, self._as_of - since) / (most or 1e-9)) if since else 0
 
-    def _list_factors(self, event: Called, call: ListFactors) -> FactorList:
+    def _list_factors(self, event: Called, call: ListPriorityFactors) -> PriorityFactorList:
         cluster, hidden = self.cluster, self.cluster.hides("jobs", event.caller)
         jobs = (job for job in map(cluster.jobs.get, call.jobs) if job and self._is_ranked(job) and not job.held)
         shown = (job for job in jobs if job.eligible_time and (not hidden or job.owner.uid == event.caller.uid))
-        return FactorList([self._factors(job, each) for job in shown for each in self._partitions(job)])
+        return PriorityFactorList([self._factors(job, each) for job in shown for each in self._partitions(job)])
 
-    def _factors(self, job: Job, partition: PartitionConf) -> Factors:
+    def _factors(self, job: Job, partition: PartitionConf) -> PriorityFactors:
         if job.spec.priority or not self._weighted:
-            return Factors(job.id, partition.name, job.priority)
+            return PriorityFactors(job.id, partition.name, job.priority)
         job = replace(job, state=JobState.RUNNING)  # a pending job might begin to accrue, and a query changes nothing
         behind = self._work_out(job).get(partition.name, 0)
         owner, shape = self._scales.of_owner(job.spec), self._scales.of_shape(job.spec, partition)
         age, share = (self._age(job), self.fair_share(job)) if self._changing else (0, 0)
         factors = age, owner.association, share, shape.size, shape.partition, owner.qos, shape.tres
-        return Factors(job.id, partition.name, max(1, job.standing[0] - behind), *factors)
+        return PriorityFactors(job.id, partition.name, max(1, job.standing[0] - behind), *factors)

@@ -54,12 +54,12 @@ def grow(cluster: ClusterState) -> Branch:
 
 
 def _assemble(cluster: ClusterState) -> Branch:
-    meters = cluster.ledger.meters
+    meters = cluster.usage.meters
 
     def branch(association: Association, name: str) -> Branch:
         return Branch(association, name, meters[name].read("billing", cluster.now) if name in meters else 0)
 
-    by_id = {each.id: branch(each, holders.name_of(each)) for each in cluster.directory.associations.values()}
+    by_id = {each.id: branch(each, holders.counter_name(each)) for each in cluster.assoc_mgr.associations.values()}
     root = next((each for each in by_id.values() if each.name == holders.ROOT), None)
     root = root or branch(Association(0, "", "root"), holders.ROOT)
     for each in by_id.values():

@@ -9,7 +9,7 @@ from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.resources import Holding, Placement, Share
-from batchyard.sched.model.shares import JOBS, Tres
+from batchyard.sched.model.tres import JOB_COUNT, Tres
 from batchyard.sched.policy import licenses, partitions
 from batchyard.sched.policy.admission.shapes import shape_of
 from batchyard.sched.state.cluster import ClusterState
@@ -20,7 +20,7 @@ from batchyard.sched.state.timeline import LICENSES, Plan
 def held(
     cluster: ClusterState, partition: PartitionConf | None, placement: Placement, granted: Iterable[Gres] = ()
 ) -> Tres:
-    tres: Tres = {JOBS: 1, "cpu": 0, "mem": 0, "node": len(placement)}
+    tres: Tres = {JOB_COUNT: 1, "cpu": 0, "mem": 0, "node": len(placement)}
     for share in placement:
         tres["cpu"] += share.resources.cpus.bit_count()
         tres["mem"] += share.resources.memory
@@ -52,8 +52,8 @@ def totals(cluster: ClusterState, partition: PartitionConf | None = None) -> Tre
     return _billed(cluster, partition, tres)
 
 
-def shape_in(cluster: ClusterState, spec: JobSpec, partition: PartitionConf) -> Shape:
-    return shape_of(cluster, partition.name, spec.request, partitions.waivers(cluster, spec))
+def sched_class_in(cluster: ClusterState, spec: JobSpec, partition: PartitionConf) -> Shape:
+    return shape_of(cluster, partition.name, spec.request, partitions.waived_limits(cluster, spec))
 
 
 def least(cluster: ClusterState, shape: Shape) -> Tres:
@@ -62,13 +62,13 @@ def least(cluster: ClusterState, shape: Shape) -> Tres:
     machines = [machine for machine, bits in cluster.node_table.kinds.items() if bits & shape.nodes]
     sizes = [machine.hardware.cpus for machine in machines] or [floor.cpus]
     nodes = max(floor.nodes, shape.demand.min_nodes, ceil(floor.cpus / max(sizes)))
-    tres: Tres = {JOBS: 1, "cpu": floor.cpus, "mem": floor.memory, "node": nodes}
+    tres: Tres = {JOB_COUNT: 1, "cpu": floor.cpus, "mem": floor.memory, "node": nodes}
     if shape.demand.rules.whole_cpus:
         tres["cpu"] = max(floor.cpus, nodes * min(sizes))
     if request.mem_per_node is not None:
         tres["mem"] = nodes * (request.mem_per_node or min((each.total.memory for each in machines), default=0))
     _count(tres, "gres", floor.gres)
-    _count(tres, "license", () if request.any_license else licenses.wanted(request))
+    _count(tres, "license", () if request.any_license else licenses.requested_licenses(request))
     return _billed(cluster, cluster.node_table.partitions.get(shape.partition), tres)
 
 

@@ -12,17 +12,18 @@ from typing import NamedTuple
 from batchyard.conf.records import Config
 from batchyard.conf.values.times import calendar_period
 from batchyard.sched.model.events import Snapshot
+from batchyard.sched.model.fairshare import UsageRecord
 from batchyard.sched.model.job import Job, JobState
-from batchyard.sched.model.shares import Consumption, Tres
+from batchyard.sched.model.tres import Tres
 from batchyard.sched.policy.base import Policy
 from batchyard.sched.policy.fairshare import holders, tres
-from batchyard.sched.policy.fairshare.meter import Meter
+from batchyard.sched.policy.fairshare.meter import UsageCounter
 from batchyard.sched.policy.limits.gpus import SharedGpus, shared_gpus
 from batchyard.sched.state.cluster import ClusterState
 
 
 class Charge(NamedTuple):
-    meters: list[Meter]
+    meters: list[UsageCounter]
     rates: Tres  # with its UsageFactor
     usage_factor: float
     shared: SharedGpus
@@ -35,20 +36,22 @@ class Charge(NamedTuple):
             meter.change(self.rates, sign, time)
 
 
-class Ledger(Policy):
+class UsageTracker(Policy):
     def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
         super().__init__(cluster, stored)
-        self.meters = {each.name: Meter(each) for each in stored.entries if isinstance(each, Consumption)}
+        self.meters = {each.name: UsageCounter(each) for each in stored.entries if isinstance(each, UsageRecord)}
         self.running: dict[int, Charge] = {}
         self._ended: dict[int, Charge] = {}  # since the meters were last stored
-        self._lists: dict[tuple[str, str, str], list[Meter]] = {}
+        self._lists: dict[tuple[str, str, str], list[UsageCounter]] = {}
         self._lasting: set[str] = set()  # NoDecay
         self._config: Config | None = None
         self._period, self._last_reset, self._next_reset = 0, 0.0, inf
 
-    def meter(self, name: str) -> Meter:
+    def meter(self, name: str) -> UsageCounter:
         if not (meter := self.meters.get(name)):
-            meter = self.meters[name] = Meter(Consumption(name, 0 if name in self._lasting else self._last_reset))
+            meter = self.meters[name] = UsageCounter(
+                UsageRecord(name, 0 if name in self._lasting else self._last_reset)
+            )
             meter.half_life = self._half_life(name)
         return meter
 
@@ -56,13 +59,13 @@ class Ledger(Policy):
         """sacctmgr's RawUsage, of an association (by id) with all beneath it, or of a QOS (by name)."""
         cluster, now = self.cluster, self.cluster.now
         found = (
-            cluster.directory.qos.get(holder) if isinstance(holder, str) else cluster.directory.associations.get(holder)
+            cluster.assoc_mgr.qos.get(holder) if isinstance(holder, str) else cluster.assoc_mgr.associations.get(holder)
         )
         if not found:
             return
-        own, above, beneath = self.meter(holders.name_of(found)), [], []
+        own, above, beneath = self.meter(holders.counter_name(found)), [], []
         if isinstance(holder, int):
-            above = [self.meter(holders.name_of(each)) for each in holders.lineage(cluster, holder)][1:]
+            above = [self.meter(holders.counter_name(each)) for each in holders.lineage(cluster, holder)][1:]
             beneath = self._beneath(holder, root=not above)
         forgiven = own.read_all(now)
         for meter in above:
@@ -128,13 +131,13 @@ class Ledger(Policy):
             rates["billing"] = job.billing
         elif partition and partition.billing_weights and job.start_time == cluster.now:
             job.billing = rates["billing"]
-        if (qos := cluster.directory.qos.get(job.spec.qos)) and qos.usage_factor != 1:
+        if (qos := cluster.assoc_mgr.qos.get(job.spec.qos)) and qos.usage_factor != 1:
             rates = {name: rate * qos.usage_factor for name, rate in rates.items()}
-        key = holders.payer(job), job.spec.qos, job.partition
+        key = holders.job_counter_name(job), job.spec.qos, job.partition
         if not (meters := self._lists.get(key)):
             associations = holders.lineage(cluster, job.spec.association)
             services = holders.qos_in_order(cluster, job.spec.qos, partition)
-            names = [*map(holders.name_of, associations), *map(holders.name_of, services)]
+            names = [*map(holders.counter_name, associations), *map(holders.counter_name, services)]
             names += [holders.ROOT] if job.spec.association else [key[0], holders.ROOT]
             meters = self._lists[key] = list(map(self.meter, dict.fromkeys(names)))
         for meter in meters:
@@ -161,27 +164,27 @@ class Ledger(Policy):
             change(job, time)
 
     def _follow_directory(self) -> None:
-        directory = self.cluster.directory
-        known = {holders.ROOT, *map(holders.name_of, holders.everyone(self.cluster))}
-        self._lasting = {holders.name_of(qos) for qos in directory.qos.values() if "NoDecay" in qos.flags}
+        directory = self.cluster.assoc_mgr
+        known = {holders.ROOT, *map(holders.counter_name, holders.everyone(self.cluster))}
+        self._lasting = {holders.counter_name(qos) for qos in directory.qos.values() if "NoDecay" in qos.flags}
         self._lists.clear()
         for name, meter in list(self.meters.items()):
             meter.half_life = self._half_life(name)
             if name not in known and not name.startswith(holders.USER):
                 del self.meters[name]
-                self.cluster.store(Consumption(name), gone=True)
+                self.cluster.store(UsageRecord(name), gone=True)
 
     def _half_life(self, name: str) -> int:
         return 0 if name in self._lasting else self.cluster.settings.decay_half_life or 0
 
-    def _beneath(self, holder: int, root: bool) -> list[Meter]:
+    def _beneath(self, holder: int, root: bool) -> list[UsageCounter]:
         if root:
             return [meter for name, meter in self.meters.items() if not name.startswith("qos ")]
         cluster = self.cluster
-        lines = (list(holders.lineage(cluster, each)) for each in cluster.directory.associations)
-        return [self.meter(holders.name_of(line[0])) for line in lines if any(each.id == holder for each in line)]
+        lines = (list(holders.lineage(cluster, each)) for each in cluster.assoc_mgr.associations)
+        return [self.meter(holders.counter_name(line[0])) for line in lines if any(each.id == holder for each in line)]
 
-    def _clear(self, time: float, meters: Iterable[Meter]) -> None:
+    def _clear(self, time: float, meters: Iterable[UsageCounter]) -> None:
         self._last_reset = time
         for meter in meters:
             if meter.name not in self._lasting:
@@ -191,9 +194,9 @@ class Ledger(Policy):
     def _announce(self) -> None:
         self.cluster.queue.unpark()
         self.cluster.priorities.hurry()
-        self.cluster.enforcement.wake_time = self.cluster.now
+        self.cluster.limits.wake_time = self.cluster.now
 
-    def _store(self, meters: Iterable[Meter]) -> None:
+    def _store(self, meters: Iterable[UsageCounter]) -> None:
         for meter in meters:
             if meter.name in self.meters:
                 self.cluster.store(meter.settle(self.cluster.now))

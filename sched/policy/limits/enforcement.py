@@ -11,14 +11,14 @@ from batchyard.sched.lifecycle import transitions
 from batchyard.sched.model.events import Note, Snapshot
 from batchyard.sched.model.job import Identity, Job, JobSpec, JobState
 from batchyard.sched.model.resources import Placement
-from batchyard.sched.model.shares import JOBS, Tres
+from batchyard.sched.model.tres import JOB_COUNT, Tres
 from batchyard.sched.policy.admission import admission
 from batchyard.sched.policy.base import Policy
 from batchyard.sched.policy.fairshare import holders, tres
 from batchyard.sched.policy.limits import gpus, intake
-from batchyard.sched.policy.limits.claims import Claim, breaks_alone, breaks_with
-from batchyard.sched.policy.limits.rules import Measure, Rule, Terms
-from batchyard.sched.policy.limits.tally import Stake, Tally
+from batchyard.sched.policy.limits.claims import TresRequest, violates_alone, violates_with_others
+from batchyard.sched.policy.limits.rules import EffectiveLimits, LimitKind, TresLimit
+from batchyard.sched.policy.limits.tally import GroupUsage, JobUsage
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.queue import Wait
 from batchyard.sched.state.shape import Shape
@@ -28,37 +28,39 @@ CLOCK = "limits"  # the cause of a wait that only time can end
 _SUBMITTED = frozenset({JobState.PENDING, JobState.RUNNING, JobState.SUSPENDED, JobState.REQUEUED})
 
 
-class Enforcement(Policy):
+class LimitState(Policy):
     def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
         super().__init__(cluster, stored)
         self.active = False  # some limit is set
         self.least = lru_cache(maxsize=20_000)(self._least)
-        self.tallies: dict[Hashable, Tally] = defaultdict(Tally)
-        self.stakes: dict[int, tuple[frozenset[Hashable], Stake]] = {}
-        self._terms: dict[tuple[object, ...], Terms] = {}
-        self._quotas: dict[int, list[Rule]] = {}  # that may end each running job
+        self.tallies: dict[Hashable, GroupUsage] = defaultdict(GroupUsage)
+        self.stakes: dict[int, tuple[frozenset[Hashable], JobUsage]] = {}
+        self._terms: dict[tuple[object, ...], EffectiveLimits] = {}
+        self._quotas: dict[int, list[TresLimit]] = {}  # that may end each running job
         self._timed: set[Hashable] = set()  # causes of waits, for the next tick
-        self._sharing: dict[str, set[Tally]] = {}  # by node, the waiting holders that share a GPU there
+        self._sharing: dict[str, set[GroupUsage]] = {}  # by node, the waiting holders that share a GPU there
 
-    def terms(self, spec: JobSpec, uid: int, partition: PartitionConf | None) -> Terms:
+    def terms(self, spec: JobSpec, uid: int, partition: PartitionConf | None) -> EffectiveLimits:
         key = uid, spec.association, spec.account, spec.qos, partition and partition.name
-        return self._terms.get(key) or self._terms.setdefault(key, Terms(self.cluster, spec, uid, partition))
+        return self._terms.get(key) or self._terms.setdefault(key, EffectiveLimits(self.cluster, spec, uid, partition))
 
-    def claim(self, terms: Terms, spec: JobSpec, shape: Shape) -> Claim:
+    def claim(self, terms: EffectiveLimits, spec: JobSpec, shape: Shape) -> TresRequest:
         seconds = admission.time_limit(spec, self.cluster.node_table.partitions[shape.partition])
-        return Claim(terms, self.least(shape), seconds or FOREVER, shape=shape)
+        return TresRequest(terms, self.least(shape), seconds or FOREVER, shape=shape)
 
-    def placed(self, claim: Claim, partition: str, placement: Placement, licenses: tuple[Gres, ...] = ()) -> Claim:
+    def placed(
+        self, claim: TresRequest, partition: str, placement: Placement, licenses: tuple[Gres, ...] = ()
+    ) -> TresRequest:
         """The claim, with the very resources that the job would get."""
         cluster, conf = self.cluster, self.cluster.node_table.partitions[partition]
 
         def counted(shares: Placement, granted: tuple[Gres, ...] = ()) -> Tres:
             return gpus.rounded_up(tres.held(cluster, conf, shares, granted), gpus.shared_gpus(cluster, shares))
 
-        by_node = any(rule.measure is Measure.NODE_SIZE for rule in claim.terms.running)
+        by_node = any(rule.measure is LimitKind.NODE_SIZE for rule in claim.terms.running)
         nodes = {share.node: counted((share,)) if by_node else {} for share in placement}
         shared = gpus.shared_gpus(cluster, placement)
-        return Claim(claim.terms, counted(placement, licenses), claim.seconds, nodes, shared)
+        return TresRequest(claim.terms, counted(placement, licenses), claim.seconds, nodes, shared)
 
     def own_gpus(self, job: Job, shape: Shape, placement: Placement) -> dict[str, int]:
         """Where a placement touches more GPUs than a limit allows: by node, the GPUs to try instead.
@@ -71,7 +73,7 @@ class Enforcement(Policy):
         terms = self.terms(job.spec, job.owner.uid, cluster.node_table.partitions[shape.partition])
         claim = self.placed(self.claim(terms, job.spec, shape), shape.partition, placement)
         rules = [rule for rule in terms.running if rule.tres in claim.shared]
-        broken = [rule for rule in rules if breaks_with(cluster, rule, claim, self.tallies[rule.holder])]
+        broken = [rule for rule in rules if violates_with_others(cluster, rule, claim, self.tallies[rule.holder])]
         choices = [set(self.tallies[rule.holder].shared.get(rule.tres, ())) for rule in broken]
         if not choices or not (allowed := set.intersection(*choices)):
             return {}
@@ -84,7 +86,7 @@ class Enforcement(Policy):
         return gpus.least_rounded_up(self.cluster, shape, tres.least(self.cluster, shape))
 
     def wait(self, reason: str, cause: Hashable, timed: bool = True) -> Wait:
-        if isinstance(cause, Tally) and cause.shared:
+        if isinstance(cause, GroupUsage) and cause.shared:
             # Anyone's job may end and leave room on the holder's GPUs, and so may a plan or a reservation.
             timed = True
             for gpu in cause.shared[gpus.ANY_TYPE]:
@@ -96,7 +98,7 @@ class Enforcement(Policy):
 
     def configure(self) -> None:
         """The tallies stay until `review` has counted each job again, so the limits on submission never lapse."""
-        cluster, directory = self.cluster, self.cluster.directory
+        cluster, directory = self.cluster, self.cluster.assoc_mgr
         self.least.cache_clear()
         for kept in (self._terms, self._quotas, self._timed, self._sharing):
             kept.clear()
@@ -114,7 +116,7 @@ class Enforcement(Policy):
         if untimed and (spec := intake.fitted(self.cluster, job.spec, job.owner.uid)) is not job.spec:
             job.spec = spec
             self.cluster.save(job)
-        keys, stake = self.stakes.pop(job.id, (frozenset(), Stake(0)))
+        keys, stake = self.stakes.pop(job.id, (frozenset(), JobUsage(0)))
         for key in keys:
             self.tallies[key].add(stake, -1)
         self._count(job)
@@ -131,8 +133,8 @@ class Enforcement(Policy):
     def hindrance(self, job: Job, partition: PartitionConf) -> str:
         if not self.active or not (terms := self.terms(job.spec, job.owner.uid, partition)).running:
             return ""
-        claim = self.claim(terms, job.spec, tres.shape_in(self.cluster, job.spec, partition))
-        return next((rule.reason for rule in terms.running if breaks_alone(self.cluster, rule, claim)), "")
+        claim = self.claim(terms, job.spec, tres.sched_class_in(self.cluster, job.spec, partition))
+        return next((rule.reason for rule in terms.running if violates_alone(self.cluster, rule, claim)), "")
 
     def note(self, job: Job) -> None:
         if self.active:
@@ -162,8 +164,8 @@ class Enforcement(Policy):
         names = [job.partition] if job.partition else job.spec.partitions
         terms = [self.terms(job.spec, job.owner.uid, partitions.get(name)) for name in names]
         keys = terms[0].holders if len(terms) == 1 else frozenset().union(*(each.holders for each in terms))
-        old_keys, old = self.stakes.pop(job.id, (frozenset(), Stake(0)))
-        new = self._stake(job, terms[0], old) if keys else Stake(0)
+        old_keys, old = self.stakes.pop(job.id, (frozenset(), JobUsage(0)))
+        new = self._stake(job, terms[0], old) if keys else JobUsage(0)
         if new.submitted or new.nodes:
             self.stakes[job.id] = keys, new
         if (keys, new) == (old_keys, old):
@@ -182,10 +184,10 @@ class Enforcement(Policy):
                 self._quotas[job.id] = rules
                 self._watch(job)
 
-    def _stake(self, job: Job, terms: Terms, old: Stake) -> Stake:
+    def _stake(self, job: Job, terms: EffectiveLimits, old: JobUsage) -> JobUsage:
         submitted = job.task_count * (job.state in _SUBMITTED)
         if not job.holds_nodes:
-            return Stake(submitted)
+            return JobUsage(submitted)
         cluster = self.cluster
         held, shared = old.tres, old.shared
         if not held:
@@ -196,21 +198,23 @@ class Enforcement(Policy):
         end = job.limit_time or job.start_time + FOREVER
         paused = end - job.suspend_time if job.state is JobState.SUSPENDED else 0
         nodes = old.nodes or tuple(job.nodes)
-        return Stake(submitted, held, nodes, terms.usage_factor, end * (job.state is JobState.RUNNING), paused, shared)
+        return JobUsage(
+            submitted, held, nodes, terms.usage_factor, end * (job.state is JobState.RUNNING), paused, shared
+        )
 
     def _watch(self, job: Job) -> None:
         left = min(self._time_left(job, rule) for rule in self._quotas[job.id])
         self.wake_time = min(self.wake_time, self.cluster.now + max(1, left))
 
-    def _time_left(self, job: Job, rule: Rule) -> float:
+    def _time_left(self, job: Job, rule: TresLimit) -> float:
         """In seconds, at today's rate and without decay."""
         now, stake = self.cluster.now, self.stakes[job.id][1]
-        if rule.measure is Measure.TIME:
+        if rule.measure is LimitKind.TIME:
             left = rule.amount / (stake.tres[rule.tres] * stake.usage_factor) - job.elapsed(now)
             return left if now + left < stake.end else inf
-        meter = self.cluster.ledger.meter(rule.meter)
+        meter = self.cluster.usage.meter(rule.meter)
         return (rule.amount - meter.used(rule.tres, now)) / (meter.rate_of_use(rule.tres) or 1e-9)
 
 
-def _ends_jobs(rule: Rule) -> bool:
-    return rule.measure is Measure.TIME_USED or (rule.measure is Measure.TIME and rule.tres != JOBS)
+def _ends_jobs(rule: TresLimit) -> bool:
+    return rule.measure is LimitKind.TIME_USED or (rule.measure is LimitKind.TIME and rule.tres != JOB_COUNT)

@@ -12,19 +12,19 @@ from typing import NamedTuple
 from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.sched.allocator.demand import GPU, Need, minimum
 from batchyard.sched.model.resources import Share
-from batchyard.sched.model.shares import Tres
+from batchyard.sched.model.tres import Tres
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.shape import Shape
 
 ANY_TYPE = f"gres/{GPU}"
 
 
-class Gpu(NamedTuple):
+class GpuId(NamedTuple):
     node: str
     position: int  # in the node's hardware
 
 
-SharedGpus = dict[str, dict[Gpu, float]]  # by TRES name, the fraction that a job has of each GPU that it shares
+SharedGpus = dict[str, dict[GpuId, float]]  # by TRES name, the fraction that a job has of each GPU that it shares
 
 
 def shared_gpus(cluster: ClusterState, placement: Iterable[Share]) -> SharedGpus:
@@ -36,7 +36,7 @@ def shared_gpus(cluster: ClusterState, placement: Iterable[Share]) -> SharedGpus
         for part in share.resources.parts:
             if part.device < len(devices) and devices[part.device].name == GPU:
                 for name in _tres_names(devices[part.device].type):
-                    shared.setdefault(name, {})[Gpu(share.node, part.device)] = float(part.amount) / part.whole
+                    shared.setdefault(name, {})[GpuId(share.node, part.device)] = float(part.amount) / part.whole
     return shared
 
 
@@ -70,7 +70,7 @@ def least_rounded_up(cluster: ClusterState, shape: Shape, tres: Tres) -> Tres:
     return tres
 
 
-def joinable(cluster: ClusterState, shape: Shape, name: str, gpus: Iterable[Gpu]) -> Iterable[Gpu]:
+def joinable(cluster: ClusterState, shape: Shape, name: str, gpus: Iterable[GpuId]) -> Iterable[GpuId]:
     """Those of these GPUs that now have room for one of the job's shares that count as this TRES."""
     needs = [need for need in share_needs(cluster, shape) if name in _tres_names(need.type)]
     for gpu in gpus if needs else ():

@@ -8,9 +8,9 @@ from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Share
 from batchyard.sched.policy.fairshare import tres
 from batchyard.sched.policy.limits import gpus
-from batchyard.sched.policy.limits.claims import Claim, breaks_alone, breaks_with
+from batchyard.sched.policy.limits.claims import TresRequest, violates_alone, violates_with_others
 from batchyard.sched.policy.limits.enforcement import CLOCK
-from batchyard.sched.policy.limits.rules import Measure, Terms
+from batchyard.sched.policy.limits.rules import EffectiveLimits, LimitKind
 from batchyard.sched.scheduler.outlook import Grant
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.queue import Wait
@@ -20,52 +20,54 @@ from batchyard.sched.state.timeline import LICENSES, Plan
 THRESHOLD = "QOSUsageThreshold"
 
 
-class Breach(NamedTuple):
+class LimitViolation(NamedTuple):
     reason: str
     cause: Hashable
     timed: bool = True  # time alone may end it
 
 
-def obstacle(
+def block_on_limit(
     cluster: ClusterState, job: Job, shape: Shape, grant: Grant | None = None, planned: Sequence[Plan] = ()
 ) -> Wait | None:
     """The wait for the limit that it would break, which may be its array's throttle."""
     if job.spec.array_throttle and (wait := throttle.obstacle(cluster, job, planned)):
         return wait
-    found = cluster.enforcement.active and breach(cluster, job, shape, grant, planned)
-    return cluster.enforcement.wait(*found) if found else None
+    found = cluster.limits.active and find_violation(cluster, job, shape, grant, planned)
+    return cluster.limits.wait(*found) if found else None
 
 
-def breach(
+def find_violation(
     cluster: ClusterState, job: Job, shape: Shape, grant: Grant | None = None, planned: Sequence[Plan] = ()
-) -> Breach | None:
+) -> LimitViolation | None:
     """Without a grant, it goes by the least that the job can come to. `planned` jobs count as running."""
-    enforcement = cluster.enforcement
+    enforcement = cluster.limits
     terms = enforcement.terms(job.spec, job.owner.uid, cluster.node_table.partitions[shape.partition])
     if terms.threshold and cluster.priorities.fair_share(job) < terms.threshold:
-        return Breach(THRESHOLD, CLOCK)
+        return LimitViolation(THRESHOLD, CLOCK)
     if not terms.running:
         return None
-    claim = claim_of(cluster, job, terms, shape, grant)
+    claim = tres_request(cluster, job, terms, shape, grant)
     others = [_planned(cluster, plan) for plan in planned if plan.job != job.id and plan.job in cluster.queue.places]
     for rule in terms.running:
-        if grant and breaks_alone(cluster, rule, claim):  # another time, it may be placed on other nodes
-            return Breach(rule.reason, CLOCK)
+        if grant and violates_alone(cluster, rule, claim):  # another time, it may be placed on other nodes
+            return LimitViolation(rule.reason, CLOCK)
         fellows = [other for other in others if rule.holder in other.terms.holders]
-        if breaks_with(cluster, rule, claim, tally := enforcement.tallies[rule.holder], fellows):
-            return Breach(rule.reason, tally, timed=rule.measure is not Measure.HELD)
+        if violates_with_others(cluster, rule, claim, tally := enforcement.tallies[rule.holder], fellows):
+            return LimitViolation(rule.reason, tally, timed=rule.measure is not LimitKind.HELD)
     return None
 
 
-def claim_of(cluster: ClusterState, job: Job, terms: Terms, shape: Shape, grant: Grant | None) -> Claim:
-    least = cluster.enforcement.claim(terms, job.spec, shape)
-    return cluster.enforcement.placed(least, shape.partition, *grant) if grant else least
+def tres_request(
+    cluster: ClusterState, job: Job, terms: EffectiveLimits, shape: Shape, grant: Grant | None
+) -> TresRequest:
+    least = cluster.limits.claim(terms, job.spec, shape)
+    return cluster.limits.placed(least, shape.partition, *grant) if grant else least
 
 
-def _planned(cluster: ClusterState, plan: Plan) -> Claim:
+def _planned(cluster: ClusterState, plan: Plan) -> TresRequest:
     job = cluster.jobs[plan.job]
-    terms = cluster.enforcement.terms(job.spec, job.owner.uid, cluster.node_table.partitions[plan.lane.shape.partition])
+    terms = cluster.limits.terms(job.spec, job.owner.uid, cluster.node_table.partitions[plan.lane.shape.partition])
     placement = [Share(name, resources=resources) for name, resources in plan.shares.items() if name != LICENSES]
     shared = gpus.shared_gpus(cluster, placement)
     counted = gpus.rounded_up(tres.planned(cluster, plan), shared)
-    return Claim(terms, counted, plan.end - plan.start, {share.node: {} for share in placement}, shared)
+    return TresRequest(terms, counted, plan.end - plan.start, {share.node: {} for share in placement}, shared)

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.accounts import Association, Qos
 from batchyard.sched.model.job import JobSpec
-from batchyard.sched.model.shares import JOBS
+from batchyard.sched.model.tres import JOB_COUNT
 from batchyard.sched.policy.fairshare import holders, tres
 from batchyard.sched.state.cluster import ClusterState
 
 
-class Measure(Enum):
+class LimitKind(Enum):
     SIZE = auto()  # these four are of one job
     LEAST_SIZE = auto()
     NODE_SIZE = auto()
@@ -25,38 +25,38 @@ class Measure(Enum):
 
 
 class _Limit(NamedTuple):
-    measure: Measure
+    measure: LimitKind
     reason: str  # with who set it, and the TRES
     per: str = ""  # user or account, within a QOS
     overrides: str = ""  # an association's limit of another name
 
 
 _LIMITS = {
-    "GrpJobs": _Limit(Measure.HELD, "{0}GrpJobsLimit"),
-    "GrpJobsAccrue": _Limit(Measure.ACCRUING, ""),
-    "GrpSubmitJobs": _Limit(Measure.SUBMITTED, "{0}GrpSubmitJobsLimit"),
-    "GrpWall": _Limit(Measure.TIME_USED, "{0}GrpWallLimit"),
-    "GrpTRESMins": _Limit(Measure.TIME_USED, "{0}Grp{1}Minutes"),
-    "GrpTRES": _Limit(Measure.HELD, "{0}Grp{1}"),
-    "GrpTRESRunMins": _Limit(Measure.TIME_TO_RUN, "{0}Grp{1}RunMinutes"),
-    "MaxJobs": _Limit(Measure.HELD, "AssocMaxJobsLimit"),
-    "MaxJobsAccrue": _Limit(Measure.ACCRUING, ""),
-    "MaxSubmitJobs": _Limit(Measure.SUBMITTED, "AssocMaxSubmitJobLimit"),
-    "MaxJobsPerAccount": _Limit(Measure.HELD, "MaxJobsPerAccount", "account"),
-    "MaxJobsPerUser": _Limit(Measure.HELD, "QOSMaxJobsPerUserLimit", "user", "MaxJobs"),
-    "MaxJobsAccruePerAccount": _Limit(Measure.ACCRUING, "", "account"),
-    "MaxJobsAccruePerUser": _Limit(Measure.ACCRUING, "", "user", "MaxJobsAccrue"),
-    "MaxSubmitJobsPerAccount": _Limit(Measure.SUBMITTED, "MaxSubmitJobsPerAccount", "account"),
-    "MaxSubmitJobsPerUser": _Limit(Measure.SUBMITTED, "QOSMaxSubmitJobPerUserLimit", "user", "MaxSubmitJobs"),
-    "MaxWall": _Limit(Measure.TIME, "{0}MaxWallDurationPerJobLimit"),
-    "MaxTRESMins": _Limit(Measure.TIME, "{0}Max{1}MinutesPerJob"),
-    "MaxTRES": _Limit(Measure.SIZE, "{0}Max{1}PerJob"),
-    "MaxTRESPerNode": _Limit(Measure.NODE_SIZE, "{0}Max{1}PerNode"),
-    "MaxTRESPerAccount": _Limit(Measure.HELD, "Max{1}PerAccount", "account"),
-    "MaxTRESPerUser": _Limit(Measure.HELD, "QOSMax{1}PerUser", "user"),
-    "MaxTRESRunMinsPerAccount": _Limit(Measure.TIME_TO_RUN, "Max{1}RunMinsPerAccount", "account"),
-    "MaxTRESRunMinsPerUser": _Limit(Measure.TIME_TO_RUN, "Max{1}RunMinsPerUser", "user"),
-    "MinTRES": _Limit(Measure.LEAST_SIZE, "QOSMin{1}"),
+    "GrpJobs": _Limit(LimitKind.HELD, "{0}GrpJobsLimit"),
+    "GrpJobsAccrue": _Limit(LimitKind.ACCRUING, ""),
+    "GrpSubmitJobs": _Limit(LimitKind.SUBMITTED, "{0}GrpSubmitJobsLimit"),
+    "GrpWall": _Limit(LimitKind.TIME_USED, "{0}GrpWallLimit"),
+    "GrpTRESMins": _Limit(LimitKind.TIME_USED, "{0}Grp{1}Minutes"),
+    "GrpTRES": _Limit(LimitKind.HELD, "{0}Grp{1}"),
+    "GrpTRESRunMins": _Limit(LimitKind.TIME_TO_RUN, "{0}Grp{1}RunMinutes"),
+    "MaxJobs": _Limit(LimitKind.HELD, "AssocMaxJobsLimit"),
+    "MaxJobsAccrue": _Limit(LimitKind.ACCRUING, ""),
+    "MaxSubmitJobs": _Limit(LimitKind.SUBMITTED, "AssocMaxSubmitJobLimit"),
+    "MaxJobsPerAccount": _Limit(LimitKind.HELD, "MaxJobsPerAccount", "account"),
+    "MaxJobsPerUser": _Limit(LimitKind.HELD, "QOSMaxJobsPerUserLimit", "user", "MaxJobs"),
+    "MaxJobsAccruePerAccount": _Limit(LimitKind.ACCRUING, "", "account"),
+    "MaxJobsAccruePerUser": _Limit(LimitKind.ACCRUING, "", "user", "MaxJobsAccrue"),
+    "MaxSubmitJobsPerAccount": _Limit(LimitKind.SUBMITTED, "MaxSubmitJobsPerAccount", "account"),
+    "MaxSubmitJobsPerUser": _Limit(LimitKind.SUBMITTED, "QOSMaxSubmitJobPerUserLimit", "user", "MaxSubmitJobs"),
+    "MaxWall": _Limit(LimitKind.TIME, "{0}MaxWallDurationPerJobLimit"),
+    "MaxTRESMins": _Limit(LimitKind.TIME, "{0}Max{1}MinutesPerJob"),
+    "MaxTRES": _Limit(LimitKind.SIZE, "{0}Max{1}PerJob"),
+    "MaxTRESPerNode": _Limit(LimitKind.NODE_SIZE, "{0}Max{1}PerNode"),
+    "MaxTRESPerAccount": _Limit(LimitKind.HELD, "Max{1}PerAccount", "account"),
+    "MaxTRESPerUser": _Limit(LimitKind.HELD, "QOSMax{1}PerUser", "user"),
+    "MaxTRESRunMinsPerAccount": _Limit(LimitKind.TIME_TO_RUN, "Max{1}RunMinsPerAccount", "account"),
+    "MaxTRESRunMinsPerUser": _Limit(LimitKind.TIME_TO_RUN, "Max{1}RunMinsPerUser", "user"),
+    "MinTRES": _Limit(LimitKind.LEAST_SIZE, "QOSMin{1}"),
 }
 _WORDS = {"cpu": "Cpu", "node": "Node", "billing": "Billing", "energy": "Energy", "gres": "GRES", "license": "License"}
 _IRREGULAR = {  # endings of reasons
@@ -67,11 +67,11 @@ _IRREGULAR = {  # endings of reasons
     "GrpCpuRunMinutes": "GrpCPURunMinutesLimit",
     "MinCpu": "MinCpuNotSatisfied",
 }
-TIMED = Measure.TIME, Measure.TIME_TO_RUN, Measure.TIME_USED
+TIME_LIMIT_KINDS = LimitKind.TIME, LimitKind.TIME_TO_RUN, LimitKind.TIME_USED
 
 
-class Rule(NamedTuple):
-    measure: Measure
+class TresLimit(NamedTuple):
+    measure: LimitKind
     tres: str
     amount: float  # times are in seconds
     reason: str
@@ -80,24 +80,24 @@ class Rule(NamedTuple):
     name: str  # as sacctmgr spells it
 
 
-class Terms:
+class EffectiveLimits:
     """For the jobs of one user, association and QOS in one partition."""
 
     def __init__(self, cluster: ClusterState, spec: JobSpec, uid: int, partition: PartitionConf | None) -> None:
-        own, both = cluster.directory.qos.get(spec.qos), holders.qos_in_order(cluster, spec.qos, partition)
+        own, both = cluster.assoc_mgr.qos.get(spec.qos), holders.qos_in_order(cluster, spec.qos, partition)
         self.usage_factor = own.usage_factor if own else 1
         self.safe_factor = self.usage_factor if own and "UsageFactorSafe" in own.flags else 1
         self.denies = any("DenyOnLimit" in qos.flags for qos in both)
         thresholds = (qos.usage_threshold for qos in both if "EnforceUsageThreshold" in qos.flags)
         self.threshold = next(filter(None, thresholds), 0)
         counted: set[Hashable] = set()  # a job counts also against a limit that does not bind it
-        rules: list[Rule] = []
+        rules: list[TresLimit] = []
         settled: set[tuple[str, str]] = set()
         for qos in both:
             relative = partition if partition and partition.qos == qos.name else None
             for rule in _of_qos(cluster, qos, {"user": uid, "account": spec.account}, relative):
                 counted.add(rule.holder)
-                if (rule.name, rule.tres) not in settled and (qos is own or rule.measure is not Measure.ACCRUING):
+                if (rule.name, rule.tres) not in settled and (qos is own or rule.measure is not LimitKind.ACCRUING):
                     settled |= {(rule.name, rule.tres), (_LIMITS[rule.name].overrides, rule.tres)}
                     rules.append(rule)
         line = list(holders.lineage(cluster, spec.association)) if "limits" in cluster.settings.enforce else []
@@ -108,19 +108,19 @@ class Terms:
                 if rule.name.startswith("Max"):  # the nearest counts, whereas every group above has its say
                     settled.add((rule.name, rule.tres))
         self.holders = frozenset(counted)
-        self.submitting = [rule for rule in rules if rule.measure is Measure.SUBMITTED]
-        self.accruing = [rule for rule in rules if rule.measure is Measure.ACCRUING]
-        self.running = [rule for rule in rules if rule.measure not in (Measure.SUBMITTED, Measure.ACCRUING)]
+        self.submitting = [rule for rule in rules if rule.measure is LimitKind.SUBMITTED]
+        self.accruing = [rule for rule in rules if rule.measure is LimitKind.ACCRUING]
+        self.running = [rule for rule in rules if rule.measure not in (LimitKind.SUBMITTED, LimitKind.ACCRUING)]
 
 
 def _of_qos(
     cluster: ClusterState, qos: Qos, scopes: dict[str, int | str], partition: PartitionConf | None
-) -> Iterator[Rule]:
+) -> Iterator[TresLimit]:
     totals = None
     if "Relative" in qos.flags:
         totals = tres.totals(cluster, partition)
     for rule in _rules(qos):
-        if totals and rule.tres != JOBS and rule.measure not in TIMED:
+        if totals and rule.tres != JOB_COUNT and rule.measure not in TIME_LIMIT_KINDS:
             rule = rule._replace(amount=rule.amount / 100 * totals.get(rule.tres, 0))
         if not (per := _LIMITS[rule.name].per):
             yield rule
@@ -128,24 +128,24 @@ def _of_qos(
             yield rule._replace(holder=(rule.meter, scopes[per]))
 
 
-def _of_associations(line: list[Association], factor: float | None) -> Iterator[Rule]:
+def _of_associations(line: list[Association], factor: float | None) -> Iterator[TresLimit]:
     for association in line:
         for rule in _rules(association):
-            if factor and rule.tres != JOBS:
+            if factor and rule.tres != JOB_COUNT:
                 rule = rule._replace(amount=rule.amount * factor)
             if rule.name.startswith("Max"):
-                yield rule._replace(holder=holders.name_of(line[0]))
-            elif association.parent or rule.measure is not Measure.TIME_USED:
+                yield rule._replace(holder=holders.counter_name(line[0]))
+            elif association.parent or rule.measure is not LimitKind.TIME_USED:
                 yield rule
 
 
-def _rules(setter: Association | Qos) -> Iterator[Rule]:
-    meter, who = holders.name_of(setter), "QOS" if isinstance(setter, Qos) else "Assoc"
+def _rules(setter: Association | Qos) -> Iterator[TresLimit]:
+    meter, who = holders.counter_name(setter), "QOS" if isinstance(setter, Qos) else "Assoc"
     for name, limit in _LIMITS.items() if setter.limits else ():
         for key, amount in setter.limits.get(name, {}).items():
-            seconds = 60 if limit.measure in TIMED else 1
+            seconds = 60 if limit.measure in TIME_LIMIT_KINDS else 1
             reason = _reason(limit.reason, who, key.lower().partition("/")[0])
-            yield Rule(limit.measure, key.lower(), float(amount) * seconds, reason, meter, meter, name)
+            yield TresLimit(limit.measure, key.lower(), float(amount) * seconds, reason, meter, meter, name)
 
 
 def _reason(pattern: str, who: str, kind: str) -> str:

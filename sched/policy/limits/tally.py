@@ -3,11 +3,11 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from batchyard.sched.model.shares import Tres
-from batchyard.sched.policy.limits.gpus import Gpu, SharedGpus
+from batchyard.sched.model.tres import Tres
+from batchyard.sched.policy.limits.gpus import GpuId, SharedGpus
 
 
-class Stake(NamedTuple):
+class JobUsage(NamedTuple):
     """What one job adds."""
 
     submitted: int
@@ -23,19 +23,19 @@ class Stake(NamedTuple):
         return self.usage_factor * (max(0, self.end - now) if self.end else self.paused)
 
 
-class Tally:
+class GroupUsage:
     """A node or a GPU that several of the holder's jobs share counts once."""
 
     def __init__(self) -> None:
         self.submitted = 0
         self.held: Tres = defaultdict(float)
         self.nodes: Counter[str] = Counter()
-        self.shared: dict[str, dict[Gpu, list[Stake]]] = {}  # by TRES name, the jobs on each shared GPU
+        self.shared: dict[str, dict[GpuId, list[JobUsage]]] = {}  # by TRES name, the jobs on each shared GPU
         self._rates: Tres = defaultdict(float)  # without shared GPUs, the TRES-seconds to run fall in a straight line
         self._bases: Tres = defaultdict(float)
         self._origin = 0.0  # a recent time, which keeps the numbers small and so exact
 
-    def add(self, stake: Stake, sign: int) -> None:
+    def add(self, stake: JobUsage, sign: int) -> None:
         self.submitted += sign * stake.submitted
         if not stake.nodes:
             return
@@ -61,11 +61,11 @@ class Tally:
         unshared = max(0, self._bases.get(name, 0) - self._rates.get(name, 0) * (now - self._origin))
         return unshared + sum(self.gpu_to_run(name, gpu, now) for gpu in self.shared.get(name, ()))
 
-    def gpu_to_run(self, name: str, gpu: Gpu, now: float) -> float:
+    def gpu_to_run(self, name: str, gpu: GpuId, now: float) -> float:
         """A shared GPU is held until the last of the holder's jobs on it ends."""
         return max((stake.to_run(now) for stake in self.shared.get(name, {}).get(gpu, ())), default=0)
 
-    def _add_shared(self, name: str, stake: Stake, sign: int) -> None:
+    def _add_shared(self, name: str, stake: JobUsage, sign: int) -> None:
         tenants = self.shared.setdefault(name, {})
         before = len(tenants)
         for gpu in stake.shared[name]:

@@ -124,7 +124,7 @@ def _review(cluster: ClusterState, job: Job, plan: Plan) -> None:
         return
     choice = victims.confirm(cluster, job, lane, plan.nodes & cluster.node_table.usable)
     others = list(cluster.timeline.nominated.values())
-    if not choice or limits.obstacle(cluster, job, lane.shape, choice.grant, others):
+    if not choice or limits.block_on_limit(cluster, job, lane.shape, choice.grant, others):
         cluster.preemption.refuted_at = cluster.timeline.changes
         _withdraw(cluster, job)
     elif choice.at_once and not job.nomination.has_victims:  # nothing was given up for it, so it starts in its turn

@@ -37,7 +37,7 @@ class Preemption(Policy):
     def configure(self) -> None:
         cluster = self.cluster
         self._by_qos, self.running = cluster.settings.preempt_type == "qos", {}
-        known = cluster.directory.qos if self._by_qos else {}
+        known = cluster.assoc_mgr.qos if self._by_qos else {}
         self.levels = dict.fromkeys(known, 0)
         for _ in known:  # rounds enough for the longest chain, which also ends any loop
             self.levels = {
@@ -83,7 +83,7 @@ class Preemption(Policy):
         if plan := cluster.timeline.nominated.pop(job.id, None):
             cluster.node_table.freed |= plan.nodes
             cluster.timeline.drop_behind(FIRST, list(plan.shares), 0, inf)
-            if not job.active and (cluster.enforcement.active or job.spec.array_throttle):  # it has counted as running
+            if not job.active and (cluster.limits.active or job.spec.array_throttle):  # it has counted as running
                 cluster.queue.unpark()
 
     def _note_suspension(self, job: Job) -> None:
@@ -112,7 +112,7 @@ class Preemption(Policy):
             return {}
         if not self._by_qos:
             return {name: each.priority_tier for name, each in partitions.items() if each.priority_tier < shape.tier}
-        known = cluster.directory.qos
+        known = cluster.assoc_mgr.qos
         if not (qos := known.get(job.spec.qos)):
             return {}
         within = [qos.name] * ("within" in (*qos.preempt_mode, *cluster.settings.preempt_mode))
@@ -124,7 +124,7 @@ class Preemption(Policy):
     def mode(self, victim: Job, job: Job) -> str:
         """How the job may now preempt one of a class below it; empty if it may not."""
         cluster, settings = self.cluster, self.cluster.settings
-        qos, partition = cluster.directory.qos.get(victim.spec.qos), cluster.node_table.partitions.get(victim.partition)
+        qos, partition = cluster.assoc_mgr.qos.get(victim.spec.qos), cluster.node_table.partitions.get(victim.partition)
         own = (qos.preempt_mode if qos else ()) if self._by_qos else partition.preempt_mode if partition else ()
         inherits = own is None or (self._by_qos and not set(own) - {"within", "priority", "cluster"})
         modes = settings.preempt_mode if own is None or inherits else own
@@ -143,7 +143,7 @@ class Preemption(Policy):
         return CANCEL if mode == REQUEUE and not victim.spec.requeue else mode
 
     def grace(self, victim: Job) -> int:
-        known = self.cluster.directory.qos if self._by_qos else self.cluster.node_table.partitions
+        known = self.cluster.assoc_mgr.qos if self._by_qos else self.cluster.node_table.partitions
         return source.grace_time if (source := known.get(self.class_of(victim))) else 0
 
     def kept_from(self, job: Job, shape: Shape, node: str, holders: dict[int, Resources]) -> list[Resources]:

@@ -70,7 +70,7 @@ def confirm(cluster: ClusterState, job: Job, lane: Lane, nodes: int) -> Choice |
 
 def _fits_elsewhere(cluster: ClusterState, job: Job, lane: Lane) -> bool:
     for other in cluster.queue.places[job.id]:
-        if other is lane or other.wait or limits.obstacle(cluster, job, other.shape):
+        if other is lane or other.wait or limits.block_on_limit(cluster, job, other.shape):
             continue
         nodes = other.shape.nodes if cluster.settings.backfill else other.shape.nodes & ~lane.shape.nodes
         if Outlook(cluster, job, other.shape, cluster.now, cluster.now + other.key.duration).grant(nodes):

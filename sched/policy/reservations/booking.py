@@ -15,7 +15,7 @@ from batchyard.sched.state.node_table import NodeTable
 _CYCLE = 15 * 86400  # two that repeat and have not met by then never do
 
 
-class Booking:
+class ResolvedReservation:
     """It never changes: a new record gets a new booking."""
 
     def __init__(self, record: Reservation, node_table: NodeTable) -> None:
@@ -55,7 +55,7 @@ class Booking:
             yield start
             start = next_occurrence(self.record.start, self.repeat, start)
 
-    def coincides(self, other: "Booking", now: float) -> bool:
+    def coincides(self, other: "ResolvedReservation", now: float) -> bool:
         if self.floating or other.floating:
             (start, end), (first, last) = self.window(now), other.window(now)
             return start < last and first < end
@@ -67,7 +67,7 @@ class Booking:
         near = takewhile(lambda start: start < both + _CYCLE, self.starts(both))
         return any(other.meets(start, start + self.length) for start in near)
 
-    def outranks(self, other: "Booking") -> bool:
+    def outranks(self, other: "ResolvedReservation") -> bool:
         """Whether its jobs may use what both have."""
         return "MAINT" in self.flags or (self.overlaps and "MAINT" not in other.flags)
 

@@ -9,7 +9,7 @@ from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import NO_BITS, Bits, Resources
 from batchyard.sched.policy import licenses
 from batchyard.sched.policy.admission.shapes import choose
-from batchyard.sched.policy.reservations.booking import Booking
+from batchyard.sched.policy.reservations.booking import ResolvedReservation
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.shape import Shape
 from batchyard.sched.state.timeline import LICENSES
@@ -18,7 +18,7 @@ REMEMBERED = 20_000
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Access:
+class ReservationAccess:
     """Jobs that have the same access should get the same object: backfill then tries only one of them."""
 
     nodes: int = -1
@@ -26,35 +26,35 @@ class Access:
     maintenance: bool = False  # is among the reasons
 
 
-OPEN, SHUT = Access(), Access(0)
+FULL_ACCESS, NO_ACCESS = ReservationAccess(), ReservationAccess(0)
 
 
 class Memo:
     """What holds until a reservation or the configuration changes."""
 
     def __init__(self) -> None:
-        self.shapes: dict[tuple[Shape, Booking], Shape] = {}
-        self.accesses: dict[tuple[object, ...], Access] = {}
-        self.fits: dict[tuple[Shape, Access, int], bool] = {}
+        self.shapes: dict[tuple[Shape, ResolvedReservation], Shape] = {}
+        self.accesses: dict[tuple[object, ...], ReservationAccess] = {}
+        self.fits: dict[tuple[Shape, ReservationAccess, int], bool] = {}
 
 
-def roams(booking: Booking) -> bool:
+def roams(booking: ResolvedReservation) -> bool:
     return booking.flexible or "ANY_NODES" in booking.flags
 
 
-def access(cluster: ClusterState, job: Job, shape: Shape, start: float, end: float) -> Access:
-    calendar = cluster.calendar
-    if not (calendar.bookings or shape.reservation):
-        return OPEN
-    own = calendar.bookings.get(shape.reservation)
+def access(cluster: ClusterState, job: Job, shape: Shape, start: float, end: float) -> ReservationAccess:
+    calendar = cluster.reservations
+    if not (calendar.by_name or shape.reservation):
+        return FULL_ACCESS
+    own = calendar.by_name.get(shape.reservation)
     if shape.reservation:
         if not own or not (own.flexible or (begun := next(own.starts(start), end)) <= start):
-            return SHUT
+            return NO_ACCESS
         if own.binds(job) and (over_run := cluster.settings.reservation_over_run) is not None:
             end = min(end, begun + own.length + over_run * 60)
-    others = [b for b in calendar.bookings.values() if b is not own and b.meets(start, end) and not b.lends_to(job)]
+    others = [b for b in calendar.by_name.values() if b is not own and b.meets(start, end) and not b.lends_to(job)]
     if not (own or others):
-        return OPEN
+        return FULL_ACCESS
     kept = (
         {} if shape.plain else _unused_licenses(cluster, [b for b in others if not own or not own.outranks(b)], start)
     )
@@ -64,7 +64,7 @@ def access(cluster: ClusterState, job: Job, shape: Shape, start: float, end: flo
     return known.get(key) or known.setdefault(key, combined(cluster, own, others, kept))
 
 
-def _unused_licenses(cluster: ClusterState, bookings: list[Booking], time: float) -> dict[str, Amount]:
+def _unused_licenses(cluster: ClusterState, bookings: list[ResolvedReservation], time: float) -> dict[str, Amount]:
     """What a reservation's own jobs hold is not free, and so need not be withheld."""
     kept, holders = dict[str, Amount](), cluster.licenses.holders
     for booking in (each for each in bookings if each.record.licenses):
@@ -75,7 +75,9 @@ def _unused_licenses(cluster: ClusterState, bookings: list[Booking], time: float
     return kept
 
 
-def combined(cluster: ClusterState, own: Booking | None, others: list[Booking], kept: dict[str, Amount]) -> Access:
+def combined(
+    cluster: ClusterState, own: ResolvedReservation | None, others: list[ResolvedReservation], kept: dict[str, Amount]
+) -> ReservationAccess:
     node_table, nodes = cluster.node_table, own.nodes if own and not roams(own) else -1
     withheld = {LICENSES: Resources(counters=kept)} if kept else {}
 
@@ -94,10 +96,10 @@ def combined(cluster: ClusterState, own: Booking | None, others: list[Booking], 
         for name, part in other.parts.items():
             shared = [mine.parts.get(name, part)] if mine and mine.nodes & node_table.nodes[name].bit else []
             withhold(name, part.without(shared))
-    return Access(nodes, withheld, any("MAINT" in each.flags for each in others))
+    return ReservationAccess(nodes, withheld, any("MAINT" in each.flags for each in others))
 
 
-def fits(cluster: ClusterState, shape: Shape, given: Access, usable: int) -> bool:
+def fits(cluster: ClusterState, shape: Shape, given: ReservationAccess, usable: int) -> bool:
     """Whether it could run there if no other job did."""
 
     def pools(nodes: int) -> Iterator[Pool]:
@@ -109,4 +111,4 @@ def fits(cluster: ClusterState, shape: Shape, given: Access, usable: int) -> boo
     left = cluster.licenses.total.without([given.withheld.get(LICENSES, Resources())]).counters
     ways = ((demand, nodes & given.nodes & usable) for nodes, demand in reversed(shape.attempts))
     placements = (choose(cluster, shape, demand, nodes, pools) for demand, nodes in ways if not demand.rules.joining)
-    return licenses.offer(shape.demand.request, left) is not None and any(placements)
+    return licenses.select_licenses(shape.demand.request, left) is not None and any(placements)

@@ -12,17 +12,17 @@ from batchyard.sched.model.job import Identity, Job, JobSpec
 from batchyard.sched.model.reservations import Reservation
 from batchyard.sched.policy.base import Handlers, Policy
 from batchyard.sched.policy.reservations import choosing, ending, entry, requests, reserving
-from batchyard.sched.policy.reservations.booking import Booking
+from batchyard.sched.policy.reservations.booking import ResolvedReservation
 from batchyard.sched.policy.reservations.bounds import Memo
 from batchyard.sched.policy.reservations.mending import Mender
 from batchyard.sched.state.cluster import ClusterState
 
 
-class Calendar(Policy):
+class ReservationManager(Policy):
     def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
         super().__init__(cluster, stored)
         records = sorted((each for each in stored.entries if isinstance(each, Reservation)), key=lambda r: r.serial)
-        self.bookings = {record.name: Booking(record, cluster.node_table) for record in records}
+        self.by_name = {record.name: ResolvedReservation(record, cluster.node_table) for record in records}
         self.memo = Memo()
         self.borrowers: set[int] = set()  # running jobs that gave --signal=R:
         self.recalled: set[int] = set()
@@ -34,9 +34,7 @@ class Calendar(Policy):
 
     @property
     def wake_time(self) -> float:  # type: ignore[override]
-        return (
-            self.cluster.now if self.bookings and self._mender.usable != self.cluster.node_table.usable else self._due
-        )
+        return self.cluster.now if self.by_name and self._mender.usable != self.cluster.node_table.usable else self._due
 
     def wake_by(self, time: float) -> None:
         self._due = min(self._due, time)
@@ -53,7 +51,7 @@ class Calendar(Policy):
 
     def configure(self) -> None:
         cluster, self.memo = self.cluster, Memo()
-        for name, old in self.bookings.items():
+        for name, old in self.by_name.items():
             record = old.record
             nodes = (
                 choosing.everything(cluster, record)
@@ -61,14 +59,14 @@ class Calendar(Policy):
                 else cluster.node_table.bits(record.nodes)
             )
             parts = tuple(share for share in record.parts if share.node in cluster.node_table.nodes)
-            self.bookings[name] = Booking(
+            self.by_name[name] = ResolvedReservation(
                 replace(record, nodes=choosing.names(cluster, nodes), parts=parts), cluster.node_table
             )
             self.wake_by(cluster.now)
 
     def default_partitions(self, spec: JobSpec) -> tuple[str, ...]:
         """For a job that names none."""
-        found = filter(None, map(self.bookings.get, spec.reservation.split(",")))
+        found = filter(None, map(self.by_name.get, spec.reservation.split(",")))
         return tuple(
             each.record.partition for each in found if each.record.partition in self.cluster.node_table.partitions
         )
@@ -78,7 +76,7 @@ class Calendar(Policy):
 
     def cutoff(self, job: Job) -> float:
         """When a job that runs in a reservation is ended with it."""
-        booking, over_run = self.bookings.get(job.reservation), self.cluster.settings.reservation_over_run
+        booking, over_run = self.by_name.get(job.reservation), self.cluster.settings.reservation_over_run
         if not booking or not booking.binds(job) or over_run is None:
             return inf
         record = booking.record
@@ -97,20 +95,20 @@ class Calendar(Policy):
             self._members[name].remove(job.id)
             if not self._members[name]:
                 del self._members[name]
-                if name in self.bookings:
+                if name in self.by_name:
                     self._idle_since[name] = self.cluster.now
                     self.wake_by(self.cluster.now)
         for name in new:
             self._names[job.id] = new
             self._members.setdefault(name, set()).add(job.id)
-            if name not in self.bookings or self.bookings[name].record.end <= self.cluster.now:  # as after a requeue
+            if name not in self.by_name or self.by_name[name].record.end <= self.cluster.now:  # as after a requeue
                 self.wake_by(self.cluster.now)
 
     def put(self, record: Reservation) -> None:
-        if not self.bookings:  # nobody has watched the nodes
+        if not self.by_name:  # nobody has watched the nodes
             self._mender = Mender(self.cluster)
-        old, new = self.bookings.get(record.name), Booking(record, self.cluster.node_table)
-        self.bookings[record.name] = new
+        old, new = self.by_name.get(record.name), ResolvedReservation(record, self.cluster.node_table)
+        self.by_name[record.name] = new
         self._idle_since.setdefault(record.name, self.cluster.now)
         self.cluster.store(record)
         self._changed(new, old)
@@ -119,15 +117,15 @@ class Calendar(Policy):
                 if job.active:
                     self.cluster.save(job)  # its latest end has moved
 
-    def remove(self, booking: Booking) -> None:
-        del self.bookings[booking.name]
+    def remove(self, booking: ResolvedReservation) -> None:
+        del self.by_name[booking.name]
         self._idle_since.pop(booking.name, None)
         self._open.discard(booking.name)
         self.cluster.store(booking.record, gone=True)
         self.cluster.effects.append(Note(f"reservation {booking.name} is gone"))
         self._changed(booking)
 
-    def move_on(self, booking: Booking, after: float) -> None:
+    def move_on(self, booking: ResolvedReservation, after: float) -> None:
         """To its next occurrence that starts later."""
         record, now = booking.record, self.cluster.now
         if (start := next_occurrence(record.start, booking.repeat, max(record.start, after))) == inf:
@@ -149,13 +147,13 @@ class Calendar(Policy):
         for job in (cluster.jobs[each] for each in sorted(self.recalled & self.borrowers)):
             ending.recall(cluster, job)
         self.recalled.clear()
-        for name in self._members.keys() - self.bookings.keys():
+        for name in self._members.keys() - self.by_name.keys():
             ending.turn_out(cluster, name, hold=True)
-        for booking in list(self.bookings.values()):
+        for booking in list(self.by_name.values()):
             times = [*ending.cut_off(cluster, booking), *self._follow(booking)]
             self.wake_by(min((time for time in times if time > cluster.now), default=inf))
 
-    def _follow(self, booking: Booking) -> tuple[float, ...]:
+    def _follow(self, booking: ResolvedReservation) -> tuple[float, ...]:
         """Does what is due, and gives the times at which more may be."""
         cluster, record, name = self.cluster, booking.record, booking.name
         now, purge = cluster.now, inf
@@ -179,7 +177,7 @@ class Calendar(Policy):
                 self._changed(booking)
         return record.start, end, purge
 
-    def _changed(self, booking: Booking, old: Booking | None = None) -> None:
+    def _changed(self, booking: ResolvedReservation, old: ResolvedReservation | None = None) -> None:
         """Only its own jobs are reviewed, unless it draws others in."""
         cluster, self.memo = self.cluster, Memo()
         swapped = old and replace(old.record, nodes=booking.record.nodes) == booking.record

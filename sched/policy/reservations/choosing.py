@@ -6,9 +6,9 @@ from batchyard.conf.records import Gres
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.constraint import parse_constraint
 from batchyard.sched.model.replies import BAD_NODE, BUSY, NOT_AVAILABLE, Refused
-from batchyard.sched.model.reservations import Changes, Counts, Reservation
+from batchyard.sched.model.reservations import Counts, Reservation, ReservationChanges
 from batchyard.sched.model.resources import Request
-from batchyard.sched.policy.reservations.booking import Booking
+from batchyard.sched.policy.reservations.booking import ResolvedReservation
 from batchyard.sched.policy.reservations.editing import INVALID, in_order
 from batchyard.sched.policy.reservations.site import Site
 from batchyard.sched.state.cluster import ClusterState
@@ -38,9 +38,11 @@ def names(cluster: ClusterState, nodes: int) -> tuple[str, ...]:
     return tuple(sorted((node.name for node in cluster.node_table.in_order(nodes)), key=hostlist.sort_key))
 
 
-def placed(cluster: ClusterState, record: Reservation, old: Booking | None, changes: Changes) -> Reservation:
+def placed(
+    cluster: ClusterState, record: Reservation, old: ResolvedReservation | None, changes: ReservationChanges
+) -> Reservation:
     """With the nodes that the changes ask for. It keeps as many as it can of those that it has."""
-    site = Site(cluster, Booking(record, cluster.node_table), old)
+    site = Site(cluster, ResolvedReservation(record, cluster.node_table), old)
     if any(getattr(changes, name) is not None for name in _OF_NODES):
         record = _chosen(cluster, site, record, changes)
     flags = set(record.flags)
@@ -50,11 +52,11 @@ def placed(cluster: ClusterState, record: Reservation, old: Booking | None, chan
         raise Refused(INVALID, "PART_NODES needs PartitionName and Nodes=ALL")
     if "SPEC_NODES" in flags and flags & {"REPLACE", "REPLACE_DOWN"}:
         raise Refused(INVALID, "nodes that are named are never replaced; use NodeCnt")
-    site.check(Booking(record, cluster.node_table))
+    site.check(ResolvedReservation(record, cluster.node_table))
     return record
 
 
-def _chosen(cluster: ClusterState, site: Site, record: Reservation, changes: Changes) -> Reservation:
+def _chosen(cluster: ClusterState, site: Site, record: Reservation, changes: ReservationChanges) -> Reservation:
     node_table, flags = cluster.node_table, set(record.flags)
     partial = bool(record.cores or record.gres or record.gres_per_node or changes.cores_per_node)
     keep, count = node_table.bits(record.nodes), changes.node_count or 0

@@ -8,7 +8,7 @@ from batchyard.conf.values.constraint import parse_constraint
 from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.conf.values.times import MAX_TIMESTAMP, REPEATS
 from batchyard.sched.model.replies import BAD_GRES, BAD_LICENSE, BAD_PARTITION, Refused
-from batchyard.sched.model.reservations import FLAGS, LISTS, Changes, Names, Reservation
+from batchyard.sched.model.reservations import ACCESS_LISTS, RESERVATION_FLAGS, Names, Reservation, ReservationChanges
 from batchyard.sched.state.cluster import ClusterState
 
 INVALID = "Requested reservation is invalid"
@@ -26,10 +26,12 @@ _AT_MOST_ONE = (
 )
 
 
-def edited(cluster: ClusterState, old: Reservation, changes: Changes) -> Reservation:
+def edited(cluster: ClusterState, old: Reservation, changes: ReservationChanges) -> Reservation:
     """All but its nodes. A new reservation has no end yet."""
     plain = {name: value for name in (*_PLAIN, "comment") if (value := getattr(changes, name)) is not None}
-    lists = {name: _listed(getattr(old, name), new) for name in LISTS if (new := getattr(changes, name)) is not None}
+    lists = {
+        name: _listed(getattr(old, name), new) for name in ACCESS_LISTS if (new := getattr(changes, name)) is not None
+    }
     record = replace(old, flags=_flags(old, changes.flags), **plain, **lists)
     if not (record.partition or old.end) and record.partitions and record.partitions[0][0] != "-":
         record = replace(record, partition=record.partitions[0])
@@ -39,13 +41,13 @@ def edited(cluster: ClusterState, old: Reservation, changes: Changes) -> Reserva
 
 
 def in_order(flags: set[str]) -> Names:
-    return tuple(flag for flag in FLAGS if flag in flags)
+    return tuple(flag for flag in RESERVATION_FLAGS if flag in flags)
 
 
 def _flags(old: Reservation, words: Names) -> Names:
     flags = set(old.flags)
     for word in words:
-        if (flag := word.lstrip("+-")) not in FLAGS or flag in _DERIVED:
+        if (flag := word.lstrip("+-")) not in RESERVATION_FLAGS or flag in _DERIVED:
             raise Refused(INVALID, f"{flag} is not a flag that can be set")
         if word[0] == "-" and flag in _FOR_GOOD:
             raise Refused(_UNSUPPORTED, f"{flag} cannot be removed")
@@ -77,14 +79,14 @@ def _listed(old: Names, words: Names) -> Names:
     return tuple(names)
 
 
-def _check_lists(cluster: ClusterState, record: Reservation, changes: Changes) -> None:
-    if not any(getattr(record, name) for name in LISTS):
+def _check_lists(cluster: ClusterState, record: Reservation, changes: ReservationChanges) -> None:
+    if not any(getattr(record, name) for name in ACCESS_LISTS):
         raise Refused(INVALID, "it needs Users, Groups, Accounts, QOS or AllowedPartitions")
     if record.users and record.groups:
         raise Refused("Reservations can't have users and groups specified, only one or the other")
     if any(name[0] == "-" for name in record.groups):
         raise Refused("Invalid group id", "a group can be taken off the list, but not denied")
-    directory, enforced = cluster.directory, "associations" in cluster.settings.enforce
+    directory, enforced = cluster.assoc_mgr, "associations" in cluster.settings.enforce
     accounts = {each.account for each in directory.associations.values()} if enforced else ()
     for message, changed, listed, known in (
         ("Invalid account or account/partition combination specified", changes.accounts, record.accounts, accounts),
@@ -95,7 +97,7 @@ def _check_lists(cluster: ClusterState, record: Reservation, changes: Changes) -
             raise Refused(message, f"there is no {unknown[0].lstrip('-')}")
 
 
-def _check_resources(cluster: ClusterState, record: Reservation, changes: Changes) -> None:
+def _check_resources(cluster: ClusterState, record: Reservation, changes: ReservationChanges) -> None:
     node_table = cluster.node_table
     if changes.partition is not None and changes.partition not in node_table.partitions:
         raise Refused(BAD_PARTITION, f"there is no partition '{changes.partition}'")
@@ -114,7 +116,7 @@ def _check_resources(cluster: ClusterState, record: Reservation, changes: Change
         raise Refused("Invalid feature specification", f"no node has {min(unknown)}")
 
 
-def _timed(cluster: ClusterState, record: Reservation, changes: Changes) -> Reservation:
+def _timed(cluster: ClusterState, record: Reservation, changes: ReservationChanges) -> Reservation:
     now, new, floating = cluster.now, not record.end, "TIME_FLOAT" in record.flags
     if not all(0 <= time <= MAX_TIMESTAMP for time in (changes.start or 0, changes.end or 0)):  # which NaN fails too
         raise Refused(BAD_TIME, "it is out of range")

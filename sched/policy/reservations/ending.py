@@ -7,13 +7,13 @@ from batchyard.sched.lifecycle.steps import running
 from batchyard.sched.model.calls import Scope
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.reservations import DELETED
-from batchyard.sched.policy.reservations.booking import Booking
+from batchyard.sched.policy.reservations.booking import ResolvedReservation
 from batchyard.sched.state.cluster import ClusterState
 
 
 def turn_out(cluster: ClusterState, name: str, hold: bool) -> None:
     """A pending job that has no other reservation to wait for is held, so that its owner can decide."""
-    for job in cluster.calendar.jobs_of(name):
+    for job in cluster.reservations.jobs_of(name):
         if job.state is JobState.PENDING:
             others = ",".join(each for each in job.spec.reservation.split(",") if each != name)
             job.spec = replace(job.spec, reservation=others)
@@ -22,11 +22,13 @@ def turn_out(cluster: ClusterState, name: str, hold: bool) -> None:
             cluster.touch(job, f"its reservation {name} has ended")
 
 
-def cut_off(cluster: ClusterState, booking: Booking) -> list[float]:
+def cut_off(cluster: ClusterState, booking: ResolvedReservation) -> list[float]:
     """Ends the jobs whose time is up, and gives the times of the others."""
     if min((*booking.record.past_ends, booking.record.end)) > cluster.now:
         return []
-    cutoffs = [(job, cluster.calendar.cutoff(job)) for job in cluster.calendar.jobs_of(booking.name) if job.active]
+    cutoffs = [
+        (job, cluster.reservations.cutoff(job)) for job in cluster.reservations.jobs_of(booking.name) if job.active
+    ]
     for job, time in cutoffs:
         if time <= cluster.now:
             transitions.end(cluster, job, JobState.TIMEOUT, "TimeLimit")

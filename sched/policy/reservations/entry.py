@@ -27,9 +27,9 @@ def admit(cluster: ClusterState, spec: JobSpec, owner: Identity, job: Job | None
 def hindrance(cluster: ClusterState, job: Job, partition: PartitionConf) -> str:
     if not job.spec.reservation:
         return reserving.WAITING
-    if not (named := reserving.named(cluster, job, partition.name)):
+    if not (named := reserving.requested_reservations(cluster, job, partition.name)):
         return "ReservationInvalid"
     if not (begun := [each for each in named if each.open(cluster.now)]):
         return reserving.WAITING
-    shape = shape_of(cluster, partition.name, job.spec.request, partitions.waivers(cluster, job.spec))
+    shape = shape_of(cluster, partition.name, job.spec.request, partitions.waived_limits(cluster, job.spec))
     return "Resources" if shape.fits and not any(reserving.within(cluster, shape, each).fits for each in begun) else ""

@@ -5,7 +5,7 @@ from math import inf
 from msgspec.structs import replace
 
 from batchyard.sched.model.reservations import Reservation
-from batchyard.sched.policy.reservations.booking import Booking
+from batchyard.sched.policy.reservations.booking import ResolvedReservation
 from batchyard.sched.policy.reservations.choosing import names
 from batchyard.sched.policy.reservations.editing import in_order
 from batchyard.sched.policy.reservations.site import Site
@@ -32,7 +32,7 @@ class Mender:
         self.usable, self.next_search = usable, inf
         return self._trusted_at
 
-    def mended(self, booking: Booking) -> Reservation | None:
+    def mended(self, booking: ResolvedReservation) -> Reservation | None:
         cluster, node_table = self._cluster, self._cluster.node_table
         unwanted = booking.nodes & ~node_table.in_service if booking.mends else 0
         if replenishes := "REPLACE" in booking.flags and booking.active(cluster.now):
@@ -47,16 +47,18 @@ class Mender:
         return _exchanged(cluster, booking, unwanted, spare) if unwanted and spare else None
 
 
-def _in_use(booking: Booking, node: Node) -> bool:
+def _in_use(booking: ResolvedReservation, node: Node) -> bool:
     part = booking.parts.get(node.name)
     return any(not part or held.cpus & part.cpus for held in node.pool.holders.values())
 
 
-def _exchanged(cluster: ClusterState, booking: Booking, unwanted: int, spare: int) -> Reservation | None:
+def _exchanged(cluster: ClusterState, booking: ResolvedReservation, unwanted: int, spare: int) -> Reservation | None:
     """As many as there are spare ones for."""
     node_table, record = cluster.node_table, booking.record
     site = Site(
-        cluster, Booking(replace(record, flags=in_order(set(record.flags) - {"IGNORE_JOBS"})), node_table), None
+        cluster,
+        ResolvedReservation(replace(record, flags=in_order(set(record.flags) - {"IGNORE_JOBS"})), node_table),
+        None,
     )
     nodes, parts, hopeless = booking.nodes, {share.node: share for share in record.parts}, set[object]()
     for node in node_table.in_order(unwanted):

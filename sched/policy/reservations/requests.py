@@ -7,31 +7,31 @@ from batchyard.sched.model.events import Called
 from batchyard.sched.model.job import JobState
 from batchyard.sched.model.replies import ACCESS_DENIED, Done, Refused
 from batchyard.sched.model.reservations import (
-    LISTS,
+    ACCESS_LISTS,
     CreateReservation,
     DeleteReservation,
     ListReservations,
     Reservation,
-    Reservations,
+    ReservationList,
     UpdateReservation,
 )
 from batchyard.sched.policy.reservations import choosing, editing, rights
-from batchyard.sched.policy.reservations.booking import Booking
+from batchyard.sched.policy.reservations.booking import ResolvedReservation
 from batchyard.sched.policy.reservations.editing import INVALID
 from batchyard.sched.state.cluster import ClusterState
 
 
-def find(cluster: ClusterState, name: str) -> Booking:
-    if not (booking := cluster.calendar.bookings.get(name)):
+def find(cluster: ClusterState, name: str) -> ResolvedReservation:
+    if not (booking := cluster.reservations.by_name.get(name)):
         raise Refused(INVALID, f"there is no reservation {name}")
     return booking
 
 
-def create(cluster: ClusterState, event: Called, call: CreateReservation) -> Reservations:
+def create(cluster: ClusterState, event: Called, call: CreateReservation) -> ReservationList:
     cluster.require_admin(event.caller)
-    bookings = cluster.calendar.bookings
+    bookings = cluster.reservations.by_name
     serial = max((each.record.serial for each in bookings.values()), default=0) + 1
-    first = next((word for name in LISTS for word in getattr(call.changes, name) or ()), "resv").lstrip("+-")
+    first = next((word for name in ACCESS_LISTS for word in getattr(call.changes, name) or ()), "resv").lstrip("+-")
     while (name := call.name or f"{first}_{serial}") in bookings and not call.name:
         serial += 1
     if name in bookings:
@@ -39,14 +39,16 @@ def create(cluster: ClusterState, event: Called, call: CreateReservation) -> Res
     if not (re.fullmatch(r"[^\s,]{1,256}", name) and name.isprintable()):
         raise Refused(INVALID, "a name has at most 256 characters, and no blanks or commas")
     record = editing.edited(cluster, Reservation(name, serial), call.changes)
-    cluster.calendar.put(choosing.placed(cluster, record, None, call.changes))
-    return Reservations([bookings[name].info(cluster)])
+    cluster.reservations.put(choosing.placed(cluster, record, None, call.changes))
+    return ReservationList([bookings[name].info(cluster)])
 
 
 def update(cluster: ClusterState, event: Called, call: UpdateReservation) -> Done:
     cluster.require_admin(event.caller)
     old = find(cluster, call.name)
-    cluster.calendar.put(choosing.placed(cluster, editing.edited(cluster, old.record, call.changes), old, call.changes))
+    cluster.reservations.put(
+        choosing.placed(cluster, editing.edited(cluster, old.record, call.changes), old, call.changes)
+    )
     return Done()
 
 
@@ -57,22 +59,24 @@ def delete(cluster: ClusterState, event: Called, call: DeleteReservation) -> Don
         raise Refused(ACCESS_DENIED, "only administrators may do that, or with USER_DELETE the reservation's users")
     if call.skip and not booking.repeat:
         raise Refused("Reservation can't be skipped, either it is not recurring or it is floating")
-    for job in cluster.calendar.jobs_of(call.name):
+    for job in cluster.reservations.jobs_of(call.name):
         if job.active or (job.state is JobState.PENDING and not call.skip):
             raise Refused("Requested reservation is in use", "cancel or update its jobs, or give it an EndTime")
     if call.skip:
-        cluster.calendar.move_on(booking, cluster.now)
+        cluster.reservations.move_on(booking, cluster.now)
     else:
-        cluster.calendar.remove(booking)
+        cluster.reservations.remove(booking)
     return Done()
 
 
-def listing(cluster: ClusterState, event: Called, _: ListReservations) -> Reservations:
-    bookings = cluster.calendar.bookings.values()
-    return Reservations([each.info(cluster) for each in bookings if rights.may_see(cluster, each.record, event.caller)])
+def listing(cluster: ClusterState, event: Called, _: ListReservations) -> ReservationList:
+    bookings = cluster.reservations.by_name.values()
+    return ReservationList(
+        [each.info(cluster) for each in bookings if rights.may_see(cluster, each.record, event.caller)]
+    )
 
 
-HANDLERS: dict[type, Callable[..., Done | Reservations]] = {
+HANDLERS: dict[type, Callable[..., Done | ReservationList]] = {
     CreateReservation: create,
     UpdateReservation: update,
     DeleteReservation: delete,

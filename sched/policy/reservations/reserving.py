@@ -11,8 +11,16 @@ from math import inf
 
 from batchyard.sched.model.job import Job
 from batchyard.sched.policy.reservations import rights
-from batchyard.sched.policy.reservations.booking import Booking
-from batchyard.sched.policy.reservations.bounds import OPEN, REMEMBERED, SHUT, Access, combined, fits, roams
+from batchyard.sched.policy.reservations.booking import ResolvedReservation
+from batchyard.sched.policy.reservations.bounds import (
+    FULL_ACCESS,
+    NO_ACCESS,
+    REMEMBERED,
+    ReservationAccess,
+    combined,
+    fits,
+    roams,
+)
 from batchyard.sched.policy.reservations.bounds import access as access
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.queue import Lane, Wait
@@ -28,25 +36,25 @@ _HORIZON = 8 * _DAY  # a job that reservations keep out for longer gets no plan 
 _OCCURRENCES = 16  # that are planned around, of each reservation that repeats
 
 
-def named(cluster: ClusterState, job: Job, partition: str) -> list[Booking]:
-    found = filter(None, map(cluster.calendar.bookings.get, dict.fromkeys(job.spec.reservation.split(","))))
+def requested_reservations(cluster: ClusterState, job: Job, partition: str) -> list[ResolvedReservation]:
+    found = filter(None, map(cluster.reservations.by_name.get, dict.fromkeys(job.spec.reservation.split(","))))
     return [each for each in found if rights.may_run(cluster, each.record, job.spec, job.owner, partition)]
 
 
-def shapes(cluster: ClusterState, job: Job, shape: Shape) -> list[Shape]:
+def sched_classes(cluster: ClusterState, job: Job, shape: Shape) -> list[Shape]:
     """Those that it queues with in one partition."""
     if job.spec.reservation:
-        return [within(cluster, shape, each) for each in named(cluster, job, shape.partition)]
+        return [within(cluster, shape, each) for each in requested_reservations(cluster, job, shape.partition)]
     found = [shape]
-    for each in cluster.calendar.bookings.values():
+    for each in cluster.reservations.by_name.values():
         draws = "MAGNETIC" in each.flags and each.open(cluster.now)
         if draws and rights.may_run(cluster, each.record, job.spec, job.owner, shape.partition):
             found += [inside] if (inside := within(cluster, shape, each)).fits else []
     return found
 
 
-def within(cluster: ClusterState, shape: Shape, booking: Booking) -> Shape:
-    known = cluster.calendar.memo.shapes
+def within(cluster: ClusterState, shape: Shape, booking: ResolvedReservation) -> Shape:
+    known = cluster.reservations.memo.shapes
     if inside := known.get((shape, booking)):
         return inside
     if len(known) > REMEMBERED:
@@ -65,9 +73,9 @@ def within(cluster: ClusterState, shape: Shape, booking: Booking) -> Shape:
 def _shut_out(cluster: ClusterState, job: Job, lane: Lane, time: float) -> str:
     """Why reservations alone would keep it from starting then, if they would."""
     given = access(cluster, job, lane.shape, time, time + lane.key.least_duration)
-    if given is OPEN or given is SHUT:
-        return WAITING if given is SHUT else ""
-    known, usable = cluster.calendar.memo.fits, cluster.node_table.usable
+    if given is FULL_ACCESS or given is NO_ACCESS:
+        return WAITING if given is NO_ACCESS else ""
+    known, usable = cluster.reservations.memo.fits, cluster.node_table.usable
     if len(known) > REMEMBERED:
         known.clear()
     if (key := (lane.shape, given, usable)) not in known:
@@ -75,61 +83,61 @@ def _shut_out(cluster: ClusterState, job: Job, lane: Lane, time: float) -> str:
     if known[key]:
         return ""
     if LICENSES in given.withheld and not fits(
-        cluster, lane.shape, Access(-1, {LICENSES: given.withheld[LICENSES]}), -1
+        cluster, lane.shape, ReservationAccess(-1, {LICENSES: given.withheld[LICENSES]}), -1
     ):
         return "Licenses"
     return f"ReqNodeNotAvail, {'Reserved for maintenance' if given.maintenance else 'May be reserved for other job'}"
 
 
-def reason(cluster: ClusterState, job: Job) -> str:
+def queued_reason(cluster: ClusterState, job: Job) -> str:
     """Of a queued job that is not parked: it has a plan, but for after a reservation."""
     reasons = [_shut_out(cluster, job, lane, cluster.now) for lane in cluster.queue.places[job.id]]
     return reasons[0] if all(reasons) else ""
 
 
-def obstacle(cluster: ClusterState, job: Job, lane: Lane) -> Wait | None:
+def block_on_reservation(cluster: ClusterState, job: Job, lane: Lane) -> Wait | None:
     """Asked of a job that could not start now. A Wait takes it out of the way, with no plan, until it is unparked."""
-    calendar, now = cluster.calendar, cluster.now
-    if not calendar.bookings:
+    calendar, now = cluster.reservations, cluster.now
+    if not calendar.by_name:
         return None
     if not (why := _shut_out(cluster, job, lane, now)):
-        if (own := calendar.bookings.get(lane.shape.reservation)) and own.active(now) and job.spec.reservation:
+        if (own := calendar.by_name.get(lane.shape.reservation)) and own.active(now) and job.spec.reservation:
             there = (each for each in calendar.borrowers if cluster.allocations[each].nodes & own.nodes)
             calendar.recalled.update(each for each in there if _has_borrowed(own, cluster.jobs[each]))
             if calendar.recalled:
                 calendar.wake_by(now)
         if not cluster.settings.backfill:  # once it could not end before a reservation, it must stop holding nodes
-            last_starts = (start - lane.key.least_duration for start in starts(cluster))
+            last_starts = (start - lane.key.least_duration for start in upcoming_starts(cluster))
             calendar.wake_by(min((time for time in last_starts if time >= now), default=inf) + _INSTANT)
         return None
-    soon = (time for time in boundaries(cluster, job) if time < now + _HORIZON)
+    soon = (time for time in access_change_times(cluster, job) if time < now + _HORIZON)
     if cluster.settings.backfill and why != WAITING and not all(_shut_out(cluster, job, lane, time) for time in soon):
         return None
     calendar.wake_by(now + _DAY)
     return Wait(why, CAUSE)
 
 
-def clutter(cluster: ClusterState, job: Job, lane: Lane) -> Wait | None:
+def block_if_excluded(cluster: ClusterState, job: Job, lane: Lane) -> Wait | None:
     """Asked in a long queue of a job that gets no plan, so that backfill can look past it."""
     why = _shut_out(cluster, job, lane, cluster.now)
     return Wait(why, CAUSE) if why else None
 
 
-def _has_borrowed(booking: Booking, job: Job) -> bool:
+def _has_borrowed(booking: ResolvedReservation, job: Job) -> bool:
     return booking.lends_to(job) and job.reservation != booking.name
 
 
-def boundaries(cluster: ClusterState, job: Job) -> Iterable[float]:
+def access_change_times(cluster: ClusterState, job: Job) -> Iterable[float]:
     """The times to come, in order, at which its access may grow."""
     times, now = set[float](), cluster.now
-    for each in cluster.calendar.bookings.values():
+    for each in cluster.reservations.by_name.values():
         for start in islice(each.starts(now), 0 if each.floating and each.record.timed else _OCCURRENCES):
             times |= {start + each.length, start if each.name in job.spec.reservation else now}
     return sorted(time for time in times if time > now)
 
 
-def starts(cluster: ClusterState) -> Iterable[float]:
+def upcoming_starts(cluster: ClusterState) -> Iterable[float]:
     """Of the reservations to come."""
-    for each in cluster.calendar.bookings.values():
+    for each in cluster.reservations.by_name.values():
         times = [each.window(cluster.now)[0]] if each.floating else islice(each.starts(cluster.now), 2)
         yield from (time for time in times if time > cluster.now)

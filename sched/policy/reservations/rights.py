@@ -24,7 +24,7 @@ def may_run(cluster: ClusterState, record: Reservation, spec: JobSpec, owner: Id
         owner.uid in cluster.admins
         or (
             _admits_person(record, owner)
-            and (not record.accounts or _admits(record.accounts, cluster.directory.lineage(spec.account.lower())))
+            and (not record.accounts or _admits(record.accounts, cluster.assoc_mgr.lineage(spec.account.lower())))
             and _admits(record.qos, (spec.qos.lower(),))
             and _admits(record.partitions, (partition,))
         )
@@ -33,9 +33,9 @@ def may_run(cluster: ClusterState, record: Reservation, spec: JobSpec, owner: Id
 
 def may_use(cluster: ClusterState, record: Reservation, user: Identity) -> bool:
     """With some job. Where no accounts are kept, a user may name any."""
-    known = cluster.directory.associations.values() if record.accounts else ()
-    accounts = (cluster.directory.lineage(each.account) for each in known if each.user == user.name)
-    by_account = not (known and cluster.directory.in_use) or any(_admits(record.accounts, each) for each in accounts)
+    known = cluster.assoc_mgr.associations.values() if record.accounts else ()
+    accounts = (cluster.assoc_mgr.lineage(each.account) for each in known if each.user == user.name)
+    by_account = not (known and cluster.assoc_mgr.in_use) or any(_admits(record.accounts, each) for each in accounts)
     return cluster.is_admin(user) or (_admits_person(record, user) and by_account)
 
 

@@ -14,7 +14,7 @@ from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.machine import Pool
 from batchyard.sched.model.replies import BAD_LICENSE, BUSY, Refused
 from batchyard.sched.model.resources import Bits, Placement, Request, Resources, Share
-from batchyard.sched.policy.reservations.booking import Booking
+from batchyard.sched.policy.reservations.booking import ResolvedReservation
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node
 
@@ -25,9 +25,9 @@ _RULES = Rules(by_core=True, pack=False, max_tasks_per_node=ANY_NUMBER)
 class Site:
     """What the jobs and the other reservations leave of the cluster, for the times of one reservation."""
 
-    def __init__(self, cluster: ClusterState, booking: Booking, old: Booking | None) -> None:
+    def __init__(self, cluster: ClusterState, booking: ResolvedReservation, old: ResolvedReservation | None) -> None:
         self._cluster, self._booking = cluster, booking
-        others = (each for each in cluster.calendar.bookings.values() if each.name != booking.name)
+        others = (each for each in cluster.reservations.by_name.values() if each.name != booking.name)
         self._others = [each for each in others if each.coincides(booking, cluster.now)]
         self._rivals = [each for each in self._others if not (booking.overlaps or each.overlaps)]
         self._start = max(cluster.now, booking.window(cluster.now)[0])
@@ -53,7 +53,7 @@ class Site:
             return ()
         return tuple(replace(each, resources=replace(each.resources, memory=0)) for each in placement)
 
-    def check(self, booking: Booking) -> None:
+    def check(self, booking: ResolvedReservation) -> None:
         for node in self._cluster.node_table.in_order(booking.nodes):
             part = booking.parts.get(node.name)
             if _clash(part, self._reserved(node)):

@@ -12,7 +12,7 @@ from batchyard.conf.records import Gres
 from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.daemon.slurmctld.calls.desk import MAX_CALL, MAX_PAYLOAD
 from batchyard.sched.lifecycle.control import MAX_NOTIFY_LENGTH
-from batchyard.sched.model import accounts, calls, elastic, feed, reservations, shares
+from batchyard.sched.model import accounts, calls, elastic, fairshare, feed, reservations
 from batchyard.sched.model.calls import Act, Action, JobFilter, Kill, ListJobs, UpdateJobs
 from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.job import SUCCESS, JobRef, JobSpec, JobState, Kind
@@ -96,8 +96,8 @@ def _(site):
 
 @case("sprio and sshare")
 def _(site):
-    site.ask(shares.ListFactors(tuple(site.jobs[-shares.MOST_FACTORS :])))
-    site.ask(shares.ListShares())
+    site.ask(fairshare.ListPriorityFactors(tuple(site.jobs[-fairshare.MAX_JOBS_PER_FACTOR_QUERY :])))
+    site.ask(fairshare.ListShares())
 
 
 @case("the metrics")
@@ -117,12 +117,14 @@ def _(site):
 @case("the requests that are only for administrators")
 def _(site):
     names = site.node_names * (MAX_CALL // 7 // site.nodes)
-    changes = reservations.Changes()
+    changes = reservations.ReservationChanges()
     privileged = [
         calls.UpdateNodes(names, comment="x"),
         calls.UpdatePartition("none", {}),
         calls.DeletePartition("none"),
-        accounts.EditAccounts((accounts.Edit(accounts.Verb.ADD, accounts.Entity.ACCOUNT),) * (MAX_CALL // 40)),
+        accounts.EditAccounts(
+            (accounts.AccountingEdit(accounts.EditVerb.ADD, accounts.EditEntity.ACCOUNT),) * (MAX_CALL // 40)
+        ),
         elastic.CreateNodes(()),
         elastic.DeleteNodes(names),
         elastic.ClaimFutureNode("host", (1, 1, 1)),

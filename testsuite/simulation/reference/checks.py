@@ -10,13 +10,13 @@ from simulation.reference.rules import Rules, licenses_of
 from simulation.rig import ROOT
 
 from batchyard.client.transport.codec import encode
-from batchyard.sched.model import calls, elastic, events, reservations, shares
+from batchyard.sched.model import calls, elastic, events, fairshare, reservations
 from batchyard.sched.model.explanations import Explain, Explanation
 from batchyard.sched.model.job import JobRef, JobState
 from batchyard.sched.model.outcomes import Recall
 from batchyard.sched.model.replies import Refusal
 
-_QUERIES = calls.ListPlans, calls.ListLicenses, shares.ListShares, elastic.ShowScaling, reservations.ListReservations
+_QUERIES = calls.ListPlans, calls.ListLicenses, fairshare.ListShares, elastic.ShowScaling, reservations.ListReservations
 # What squeue may say of a job, by what really keeps it waiting.
 _REASONS = {
     "held": ("JobHeld", "ReservationDeleted"),
@@ -176,7 +176,7 @@ class Checks:
             assert isinstance(answer, Explanation) or left_memory, f"why fails for job {job.id}: {answer}"
             if job.state is JobState.PENDING:
                 self._ask(self._random.choice((calls.Estimate(job=ref), calls.Estimate(job.spec))), job.owner)
-        for query in (*(kind() for kind in _QUERIES), shares.ListFactors(tuple(cluster.cluster.jobs))):
+        for query in (*(kind() for kind in _QUERIES), fairshare.ListPriorityFactors(tuple(cluster.cluster.jobs))):
             assert not isinstance(answer := self._ask(query), Refusal), answer
         list(cluster.core.list_jobs(ROOT, calls.ListJobs(steps=True)))
         list(cluster.core.list_nodes(ROOT, calls.ListNodes()))

@@ -101,7 +101,7 @@ class Cluster(Sky):
         return not (status.down or status.drain)
 
     def reservations(self):
-        return {name: booking.record for name, booking in self.cluster.calendar.bookings.items()}
+        return {name: booking.record for name, booking in self.cluster.reservations.by_name.items()}
 
     def handle(self, event):
         self.effects = self._carry_out(event)
@@ -139,7 +139,7 @@ class Cluster(Sky):
             )
         unfinished = [job for job in self.cluster.jobs.values() if not job.finished]
         print(
-            *map(_brief, (*self.reservations().values(), *self.cluster.directory.qos.values(), *unfinished)), sep="\n"
+            *map(_brief, (*self.reservations().values(), *self.cluster.assoc_mgr.qos.values(), *unfinished)), sep="\n"
         )
         for plan in self.cluster.timeline.plans.values():
             print("plan of", plan.job, plan.start, plan.end, {name: _brief(each) for name, each in plan.shares.items()})

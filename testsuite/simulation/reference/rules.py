@@ -66,8 +66,8 @@ class Rules:
         self.settings = cluster.config.settings
         self.jobs = cluster.cluster.jobs
         self.partitions = cluster.cluster.node_table.partitions
-        self.qos = cluster.cluster.directory.qos
-        self.associations = cluster.cluster.directory.associations
+        self.qos = cluster.cluster.assoc_mgr.qos
+        self.associations = cluster.cluster.assoc_mgr.associations
         self.reservations = cluster.reservations()
         self.nodes = {name: node.conf for name, node in cluster.cluster.node_table.nodes.items()}
         self.usable = {name for name in self.nodes if cluster.is_usable(name)}

@@ -197,12 +197,14 @@ class Workload:
             cluster.call(reservations.DeleteReservation(random.choice(existing)))
         elif existing and self.chance(0.25):
             cluster.call(
-                reservations.UpdateReservation(random.choice(existing), reservations.Changes(duration=duration))
+                reservations.UpdateReservation(
+                    random.choice(existing), reservations.ReservationChanges(duration=duration)
+                )
             )
         else:
             names = random.sample(list(self.site.nodes), random.randint(1, len(self.site.nodes) * 2 // 3))
             where = {"nodes": tuple(names)} if self.chance(0.6) else {"node_count": len(names)}
-            changes = reservations.Changes(
+            changes = reservations.ReservationChanges(
                 start=cluster.now + random.choice((0, 100, 700)),
                 duration=duration,
                 users=tuple(sites.USERS),

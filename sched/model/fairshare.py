@@ -6,14 +6,13 @@ from msgspec import Meta
 
 from batchyard.conf.records import Record
 from batchyard.sched.model.messages import Answer, Query, StoredEntry
+from batchyard.sched.model.tres import Tres
 
-Tres = dict[str, float]  # by name in lower case, such as "gres/gpu"; memory is in MiB
-JOBS = ""  # stands among the TRES for the job itself, of which each has one
-HIGHEST_PRIORITY = 2**32 - 1
-MOST_FACTORS = 1000  # jobs in one call, so that other requests get a turn
+MAX_PRIORITY = 2**32 - 1
+MAX_JOBS_PER_FACTOR_QUERY = 1000  # jobs in one call, so that other requests get a turn
 
 
-class Consumption(StoredEntry, frozen=True, tag="Consumption"):
+class UsageRecord(StoredEntry, frozen=True, tag="Consumption"):
     """All that the jobs of an association, a QOS or a user with no association had used by some time."""
 
     name: str
@@ -25,7 +24,7 @@ class Consumption(StoredEntry, frozen=True, tag="Consumption"):
         return self.name
 
 
-class Standing(Record, frozen=True):
+class AssocShares(Record, frozen=True):
     """A line of sshare."""
 
     id: int  # 0 for a user with no association
@@ -46,7 +45,7 @@ class Standing(Record, frozen=True):
     seconds_to_run: Tres
 
 
-class Factors(Record, frozen=True):
+class PriorityFactors(Record, frozen=True):
     """A line of sprio. These are before their weights."""
 
     job: int
@@ -65,22 +64,22 @@ class ListShares(Query, frozen=True, tag="ListShares"):
     """-> Shares."""
 
 
-class Shares(Answer, frozen=True, tag="Shares"):
-    standings: list[Standing]  # each account before all that is beneath it
+class ShareList(Answer, frozen=True, tag="Shares"):
+    standings: list[AssocShares]  # each account before all that is beneath it
     tres: list[str]  # all that the cluster has
     classic: bool  # and not Fair Tree
 
 
-class ListFactors(Query, frozen=True, tag="ListFactors"):
+class ListPriorityFactors(Query, frozen=True, tag="ListFactors"):
     """-> FactorList, for those of these jobs whose priority is being worked out."""
 
-    jobs: Annotated[tuple[int, ...], Meta(max_length=MOST_FACTORS)]
+    jobs: Annotated[tuple[int, ...], Meta(max_length=MAX_JOBS_PER_FACTOR_QUERY)]
 
 
-class FactorList(Answer, frozen=True, tag="FactorList"):
-    factors: list[Factors]
+class PriorityFactorList(Answer, frozen=True, tag="FactorList"):
+    factors: list[PriorityFactors]
 
 
-AnyCall = ListShares | ListFactors
-AnyAnswer = Shares | FactorList
-AnyEntry = Consumption
+AnyCall = ListShares | ListPriorityFactors
+AnyAnswer = ShareList | PriorityFactorList
+AnyEntry = UsageRecord
