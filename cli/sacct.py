@@ -22,8 +22,8 @@ from batchyard.client.views.job_view import JobView, StepView
 from batchyard.client.views.states import job_states
 from batchyard.conf.values.sizes import parse_count
 from batchyard.conf.values.times import format_time, parse_duration, parse_time
-from batchyard.sched.model.calls import History, ReadPayload
-from batchyard.sched.model.replies import Jobs, Payload, Refused
+from batchyard.sched.model.calls import ListJobHistory, ReadPayload
+from batchyard.sched.model.replies import JobsReply, PayloadReply, Refused
 
 _DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 _PRESETS = {
@@ -190,9 +190,9 @@ def chosen_window(values: OptionValues, now: float) -> TimeWindow:
     return TimeWindow(int(since), int(until))
 
 
-def _history(values: OptionValues, window: TimeWindow) -> History:
+def _history(values: OptionValues, window: TimeWindow) -> ListJobHistory:
     everyone = "allusers" in values or values.get("jobs") or os.getuid() == 0
-    return History(
+    return ListJobHistory(
         jobs=tuple({ref.id for ref in values.get("jobs", ())}),
         uids=values.get("user", () if everyone else (os.getuid(),)),
         since=window.since,
@@ -216,7 +216,7 @@ def _passes(view: JobView, values: OptionValues, window: TimeWindow) -> bool:
     return all(test(view, values[name]) for name, test in _FILTERS.items() if values.get(name))
 
 
-def entries(context: ViewContext, window: TimeWindow, found: Jobs) -> list[AccountingRow]:
+def entries(context: ViewContext, window: TimeWindow, found: JobsReply) -> list[AccountingRow]:
     values = context.values
     selection, cut = JobSelection(values.get("jobs", ())), window if "truncate" in values else None
     listed = [(JobView.of(job, context), steps) for job, steps in selection.with_steps(found)]
@@ -233,10 +233,10 @@ def entries(context: ViewContext, window: TimeWindow, found: Jobs) -> list[Accou
 
 def _print_payloads(context: ViewContext, rows: list[AccountingRow], options: list[str]) -> None:
     for view in (row.view for row in rows if not row.step):
-        payload = Payload(b"", b"")
+        payload = PayloadReply(b"", b"")
         with suppress(Refused):  # it is another user's, or was dropped when the job left memory
             if view.is_batch:
-                payload = context.cluster.call(ReadPayload(exact_ref(view.job)), Payload)
+                payload = context.cluster.call(ReadPayload(exact_ref(view.job)), PayloadReply)
         for option in options:
             if "noheader" not in context.values:
                 write_lines([f"{_PAYLOADS[option]} {view.label}", "-" * 80])

@@ -23,7 +23,7 @@ from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.location import installed_command
 from batchyard.sched.model import calls, environment, memory_fraction
 from batchyard.sched.model.device_variables import device_variables, global_ids, gpu_fractions, held_parts
-from batchyard.sched.model.job import Exit, JobRef, JobState, Kind
+from batchyard.sched.model.job import Exit, JobKind, JobRef, JobState
 from batchyard.sched.model.replies import JobUpdate, Refused
 
 COMMAND = Command(
@@ -42,7 +42,7 @@ def main(argv: list[str], console: Console) -> int:
     check_operands(operands)
     explicit = fields_of(COMMAND, COMMAND.scan(argv)[0])
     fields = unrivalled(fields_of(COMMAND, COMMAND.from_environment(os.environ)), explicit) | explicit
-    kind, name = (Kind.DETACHED, "no-shell") if "no-shell" in values else (Kind.ATTACHED, "interactive")
+    kind, name = (JobKind.DETACHED, "no-shell") if "no-shell" in values else (JobKind.ATTACHED, "interactive")
     spec = job_spec(kind, fields, console, name, argv, command=command_line(operands))
     cluster, loop = cluster_for(fields, console), EventLoop()
     allocation = Allocation(cluster, loop, console, spec)
@@ -50,7 +50,7 @@ def main(argv: list[str], console: Console) -> int:
     console.info(f"Granted job allocation {allocation.id}")
     if values.get("bell") and not values.get("no-bell") and os.isatty(1):
         os.write(1, b"\a")
-    if kind is Kind.DETACHED:
+    if kind is JobKind.DETACHED:
         return 0
     exit = Exit(1)
     try:
@@ -86,7 +86,7 @@ def _with_local_devices(environ: environment.Variables, cluster: RpcClient, upda
     if here not in update.hosts:
         return environ
     try:
-        located = cluster.call(calls.Locate(JobRef(update.job.id), here), JobUpdate)
+        located = cluster.call(calls.LookUpAllocation(JobRef(update.job.id), here), JobUpdate)
     except Refused as refused:
         raise Failure(f"Unable to confirm allocation for job {update.job.id}: {refused.message}") from None
     node = located.local_devices

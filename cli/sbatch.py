@@ -21,8 +21,8 @@ from batchyard.client.transport.loop import EventLoop
 from batchyard.client.transport.program import Program
 from batchyard.sched.model import calls, environment
 from batchyard.sched.model.filenames import NULL
-from batchyard.sched.model.job import JobSpec, Kind
-from batchyard.sched.model.replies import AnyAnswer, Ended, Refusal
+from batchyard.sched.model.job import JobKind, JobSpec
+from batchyard.sched.model.replies import AnyAnswer, JobEnded, Refusal
 
 COMMAND = Command(
     "sbatch",
@@ -53,7 +53,7 @@ def main(argv: list[str], console: Console) -> int:
     batch = read_batch(argv, console)
     values, cluster = batch.values, allocation.cluster_for(batch.fields, console)
     if "test-only" in values:
-        return allocation.show_forecast(cluster, calls.Estimate(batch.spec), console)
+        return allocation.show_forecast(cluster, calls.WillRun(batch.spec), console)
     job = allocation.submit(cluster, batch.spec, console, "Batch job submission failed", payload(batch, {}))
     if "parsable" in values or not values.get("quiet"):
         write_lines([str(job) if "parsable" in values else f"Submitted batch job {job}"])
@@ -82,7 +82,7 @@ def read_batch(argv: list[str], console: Console, text: bytes | None = None) -> 
     fields = from_script | unrivalled(fields_of(COMMAND, ambient), from_script | from_line) | from_line
     fields |= {stream: NULL for stream in ("stdin", "stdout", "stderr") if fields.get(stream, b"").lower() == b"none"}
     command = command_line([os.path.abspath(name), *operands[1:]]) if operands and text is None else b""
-    spec = job_spec(Kind.BATCH, fields, console, name, argv, command=command)
+    spec = job_spec(JobKind.BATCH, fields, console, name, argv, command=command)
     return Batch(values, fields, spec, script, operands[1:])
 
 
@@ -110,9 +110,9 @@ def payload(batch: Batch, added: environment.Variables) -> tuple[bytes, ...]:
 
 def _wait(cluster: RpcClient, job: int) -> int:
     loop, answers = EventLoop(), list[AnyAnswer]()
-    Subscription(cluster, loop, calls.Wait(job), answers.append)
+    Subscription(cluster, loop, calls.WaitForJob(job), answers.append)
     loop.run(until=lambda: answers)
     if isinstance(answer := answers[0], Refusal):
         raise Failure(f"Job {job} can no longer be waited for: {answer.message}")
-    assert isinstance(answer, Ended)
+    assert isinstance(answer, JobEnded)
     return 1 if answer.exit.signal else answer.exit.code

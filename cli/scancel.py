@@ -14,10 +14,10 @@ from batchyard.client.views.context import ViewContext
 from batchyard.client.views.job_selection import JobSelection, exact_ref, parse_refs
 from batchyard.client.views.states import LIVE, job_states
 from batchyard.conf.values.signals import parse_signal
-from batchyard.sched.model.calls import JobFilter, Kill, ListJobs, Scope, UpdateJobs
+from batchyard.sched.model.calls import JobFilter, KillJobs, ListJobs, SignalScope, UpdateJobs
 from batchyard.sched.model.feed import UNFINISHED_STATES
 from batchyard.sched.model.job import Job, JobRef, JobSpec
-from batchyard.sched.model.replies import ALREADY_DONE, BAD_JOB, JOB_FINISHED, Outcome, Refusal
+from batchyard.sched.model.replies import ALREADY_DONE, BAD_JOB, JOB_FINISHED, JobErrors, Refusal
 
 _FILTERS = ("account", "me", "name", "nodelist", "partition", "qos", "reservation", "state", "user", "wckey")
 _GONE = (ALREADY_DONE, BAD_JOB, JOB_FINISHED)
@@ -83,10 +83,12 @@ def main(argv: list[str], console: Console) -> int:
     if "admin-comment" in values:
         whole = tuple(JobRef(ref.id, ref.tasks) for ref in targets)
         update = UpdateJobs(whole, ("admin_comment",), JobSpec(admin_comment=values["admin-comment"]))
-        failures += context.cluster.call(update, Outcome).failures
+        failures += context.cluster.call(update, JobErrors).failures
     if all(refusal.message in _GONE for _, refusal in failures):
-        scope = Scope.FULL if values.get("full") else Scope.BATCH if values.get("batch") else Scope.STEPS
-        failures = list(context.cluster.call(Kill(targets, signal, scope), Outcome).failures)
+        scope = (
+            SignalScope.FULL if values.get("full") else SignalScope.BATCH if values.get("batch") else SignalScope.STEPS
+        )
+        failures = list(context.cluster.call(KillJobs(targets, signal, scope), JobErrors).failures)
     # That a job is gone is what cancelling wanted, and one that a filter found may have ended since.
     return max([_report(*failure, filtered or signal is None, console) for failure in failures], default=0)
 

@@ -21,10 +21,10 @@ from batchyard.client.views.job_view import JobView, StepView
 from batchyard.client.views.states import job_states
 from batchyard.conf.location import short_hostname
 from batchyard.conf.values.times import parse_seconds
-from batchyard.sched.model.calls import JobFilter, ListJobs, ListPlans
+from batchyard.sched.model.calls import JobFilter, ListExpectedStarts, ListJobs
 from batchyard.sched.model.feed import UNFINISHED_STATES
 from batchyard.sched.model.job import Job, JobState
-from batchyard.sched.model.replies import BAD_JOB, Forecasts, Jobs, Refused
+from batchyard.sched.model.replies import BAD_JOB, ExpectedStarts, JobsReply, Refused
 
 _FORMATS = {
     "only-job-state": "%.18i %.2t",
@@ -109,7 +109,7 @@ def main(argv: list[str], console: Console) -> int:
     return query.repeat(values, listing)
 
 
-def _load(context: ViewContext) -> tuple[Jobs, JobSelection]:
+def _load(context: ViewContext) -> tuple[JobsReply, JobSelection]:
     values = context.values
     refs = (*values.get("jobs", ()), *values.get("steps", ()))
     selection = JobSelection(refs)
@@ -133,7 +133,7 @@ def _load(context: ViewContext) -> tuple[Jobs, JobSelection]:
         raise Refused(BAD_JOB)
     by_name = refs or wanted.partitions
     jobs = [job for job in found.jobs if _passes(job, context) and (by_name or context.visible(job))]
-    return Jobs(jobs, found.steps), selection
+    return JobsReply(jobs, found.steps), selection
 
 
 def _node_names(context: ViewContext) -> tuple[str, ...]:
@@ -162,7 +162,7 @@ def _passes(job: Job, context: ViewContext) -> bool:
     return True
 
 
-def _list_steps(context: ViewContext, found: Jobs, selection: JobSelection, argv: list[str]) -> list[str]:
+def _list_steps(context: ViewContext, found: JobsReply, selection: JobSelection, argv: list[str]) -> list[str]:
     views = [StepView(step, JobView.of(job, context)) for job, steps in selection.with_steps(found) for step in steps]
     if "json" in context.values:
         from batchyard.client.views.data_parser import document, jobs
@@ -173,7 +173,7 @@ def _list_steps(context: ViewContext, found: Jobs, selection: JobSelection, argv
     return query.preamble(context, layout) + layout.lines(sort_rows(views, order))
 
 
-def _list_jobs(context: ViewContext, found: Jobs, selection: JobSelection, argv: list[str]) -> list[str]:
+def _list_jobs(context: ViewContext, found: JobsReply, selection: JobSelection, argv: list[str]) -> list[str]:
     values = context.values
     views = [JobView.of(job, context) for job in selection.jobs(found.jobs)]
     if "start" in values:
@@ -190,7 +190,9 @@ def _list_jobs(context: ViewContext, found: Jobs, selection: JobSelection, argv:
 
 def _forecast(context: ViewContext, jobs: list[Job]) -> None:
     if any(job.state is JobState.PENDING for job in jobs):
-        context.forecasts = {each.job: each for each in context.cluster.call(ListPlans(), Forecasts).forecasts}
+        context.forecasts = {
+            each.job: each for each in context.cluster.call(ListExpectedStarts(), ExpectedStarts).forecasts
+        }
 
 
 def _order(context: ViewContext) -> Order[JobView]:

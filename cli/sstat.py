@@ -13,7 +13,7 @@ from batchyard.client.views.fields.accounting import STATUS_FIELDS
 from batchyard.client.views.fields.usage import USAGE_FIELDS
 from batchyard.client.views.job_selection import JobSelection, parse_refs
 from batchyard.client.views.job_view import JobView, StepView
-from batchyard.sched.model.calls import MeasureSteps
+from batchyard.sched.model.calls import StatSteps
 from batchyard.sched.model.job import JobRef
 from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.model.step import BATCH, INTERACTIVE
@@ -53,7 +53,7 @@ def main(argv: list[str], console: Console) -> int:
 def _measured(ref: JobRef, context: ViewContext, console: Console) -> list[AccountingRow]:
     console.info(f"measuring {format_job_ref(ref)}", 1)
     try:
-        found = context.cluster.jobs(MeasureSteps(JobRef(ref.id, ref.tasks)))
+        found = context.cluster.jobs(StatSteps(JobRef(ref.id, ref.tasks)))
     except Refused as refused:
         if refused.message != BAD_JOB:
             raise

@@ -23,7 +23,7 @@ from batchyard.sched.model import calls
 from batchyard.sched.model import job as core
 from batchyard.sched.model.feed import UNFINISHED_STATES, JobChange
 from batchyard.sched.model.filenames import batch_path
-from batchyard.sched.model.replies import ALREADY_DONE, BAD_JOB, Outcome, Refused
+from batchyard.sched.model.replies import ALREADY_DONE, BAD_JOB, JobErrors, Refused
 
 __all__ = ["Batch", "Cluster", "Error", "Event", "Job", "State"]
 
@@ -73,7 +73,7 @@ class Cluster:
     def cancel(self, *ids: str | int | Job) -> None:
         """Does not wait for them to end. One that has finished already is left as it is."""
         with _as_error():
-            failures = self._connection.call(calls.Kill(_refs(ids)), Outcome).failures
+            failures = self._connection.call(calls.KillJobs(_refs(ids)), JobErrors).failures
             for _, refusal in failures:
                 if refusal.message not in (ALREADY_DONE, BAD_JOB):
                     raise Refused(refusal.message, refusal.detail)
@@ -91,7 +91,7 @@ class Cluster:
             if since is None:
                 call = calls.ListJobs(calls.JobFilter(uids=uids, states=UNFINISHED_STATES))
                 return [_public(key, job) for key, job in _by_key(self._connection.jobs(call).jobs).items()]
-            history = calls.History(uids=uids, since=since.timestamp(), steps=False)
+            history = calls.ListJobHistory(uids=uids, since=since.timestamp(), steps=False)
             return self._with_reasons(_by_key(self._connection.jobs(history).jobs))
 
     def cursor(self) -> str:
@@ -185,7 +185,7 @@ def _public(key: JobKey, job: core.Job, state: str = "") -> Job:
     ended = latest and job.finished
 
     def path(pattern: bytes) -> Path | None:
-        return Path(os.fsdecode(batch_path(job, pattern))) if started and job.spec.kind is core.Kind.BATCH else None
+        return Path(os.fsdecode(batch_path(job, pattern))) if started and job.spec.kind is core.JobKind.BATCH else None
 
     return Job(
         id=format_job_key(key),

@@ -9,7 +9,7 @@ from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.feed import MAX_NAMED_JOBS, JobChanges, ReadJobChanges, WatchCluster, WatchUpdate
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import NodeInfo
-from batchyard.sched.model.replies import AnyAnswer, Done, Jobs, Nodes, Refusal, Refused
+from batchyard.sched.model.replies import AnyAnswer, Done, JobsReply, NodesReply, Refusal, Refused
 
 
 class ClusterMirror:
@@ -32,7 +32,7 @@ class ClusterMirror:
         self.partitions: list[PartitionConf] = []
         self.resend_jobs: list[int] = []
         self._cluster, self._loop, self._on_change, self._interval = cluster, loop, on_change, interval
-        self._news, self._parts, self._closed = WatchUpdate(b"", True), list[Jobs | Nodes](), False
+        self._news, self._parts, self._closed = WatchUpdate(b"", True), list[JobsReply | NodesReply](), False
         self._ask()
 
     @property
@@ -54,7 +54,7 @@ class ClusterMirror:
                 raise Refused(answer.message, answer.detail)
             case WatchUpdate():  # what came before it, if anything, was cut short
                 self._news, self._parts = answer, []
-            case Jobs() | Nodes():
+            case JobsReply() | NodesReply():
                 self._parts.append(answer)
             case Done():
                 self._apply()
@@ -66,7 +66,7 @@ class ClusterMirror:
             self.jobs, self.nodes, self.partitions = {}, {}, []
         parts, self._parts = self._parts, []
         for part in parts:
-            if isinstance(part, Nodes):
+            if isinstance(part, NodesReply):
                 self.nodes.update((node.conf.name, node) for node in part.nodes)
                 self.partitions = part.partitions or self.partitions
                 continue

@@ -16,8 +16,28 @@ from batchyard.client.transport.codec import MAX_MESSAGE, PROTOCOL, MalformedMes
 from batchyard.client.transport.local_rpc import RpcRequest, RpcResponse, Unreachable, connect_to_local_daemon
 from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.location import find_conf, named_conf
-from batchyard.sched.model.calls import Act, AnyCall, History, Kill, ListJobs, MeasureSteps, Notify, Ping, UpdateJobs
-from batchyard.sched.model.replies import UNREACHABLE, Answer, AnyAnswer, Done, Jobs, Nodes, Outcome, Refusal, Refused
+from batchyard.sched.model.calls import (
+    AnyCall,
+    ControlJobs,
+    KillJobs,
+    ListJobHistory,
+    ListJobs,
+    NotifyJobs,
+    Ping,
+    StatSteps,
+    UpdateJobs,
+)
+from batchyard.sched.model.replies import (
+    UNREACHABLE,
+    Answer,
+    AnyAnswer,
+    Done,
+    JobErrors,
+    JobsReply,
+    NodesReply,
+    Refusal,
+    Refused,
+)
 
 A = TypeVar("A", bound=Answer)
 
@@ -26,7 +46,7 @@ SILENCE = 120.0  # seconds of waiting for one that is there but does not answer
 _RETRY = 0.1
 _IN_FLIGHT = 64
 _TARGETS_PER_CALL = 10_000
-_OnJobs = Kill | Act | UpdateJobs | Notify
+_OnJobs = KillJobs | ControlJobs | UpdateJobs | NotifyJobs
 
 _decode = decoder(RpcResponse)
 
@@ -47,10 +67,10 @@ def _is_cut_off(answer: AnyAnswer) -> bool:
     return isinstance(answer, Refusal) and answer.message == UNREACHABLE
 
 
-def _in_batches(call: ListJobs | History | MeasureSteps) -> list[ListJobs | History]:
+def _in_batches(call: ListJobs | ListJobHistory | StatSteps) -> list[ListJobs | ListJobHistory]:
     """The same query for a part of the named jobs at a time, since the size of a request is limited."""
     size = _TARGETS_PER_CALL
-    if isinstance(call, History):
+    if isinstance(call, ListJobHistory):
         return [replace(call, jobs=call.jobs[at : at + size]) for at in range(0, len(call.jobs), size)]
     if isinstance(call, ListJobs):
         named = call.filter.jobs
@@ -70,19 +90,19 @@ class RpcClient:
         if isinstance(call, _OnJobs) and len(call.targets) > _TARGETS_PER_CALL:
             return cast(A, self._call_in_batches(call))
         *parts, answer = self._answers(call, blobs)
-        if lists := [part for part in parts if isinstance(part, Nodes)]:
-            answer = Nodes([node for part in lists for node in part.nodes], lists[0].partitions)
+        if lists := [part for part in parts if isinstance(part, NodesReply)]:
+            answer = NodesReply([node for part in lists for node in part.nodes], lists[0].partitions)
         assert isinstance(answer, expected)
         return answer
 
-    def _call_in_batches(self, call: _OnJobs) -> Outcome:
+    def _call_in_batches(self, call: _OnJobs) -> JobErrors:
         """The size of a request is limited. Cancelling begins with the last jobs, as it does within one request."""
         starts = range(0, len(call.targets), _TARGETS_PER_CALL)
         outcomes = {
-            start: self.call(replace(call, targets=call.targets[start : start + _TARGETS_PER_CALL]), Outcome)
-            for start in (reversed(starts) if isinstance(call, Kill) else starts)
+            start: self.call(replace(call, targets=call.targets[start : start + _TARGETS_PER_CALL]), JobErrors)
+            for start in (reversed(starts) if isinstance(call, KillJobs) else starts)
         }
-        return Outcome(tuple(failure for start in starts for failure in outcomes[start].failures))
+        return JobErrors(tuple(failure for start in starts for failure in outcomes[start].failures))
 
     def call_each(self, calls: Iterable[tuple[AnyCall, tuple[bytes, ...]]]) -> list[AnyAnswer]:
         """The answers in order, refusals among them. Calls that are in flight together share their commits."""
@@ -102,24 +122,26 @@ class RpcClient:
         loop.run(until=lambda: not in_flight)
         return [answers[index] for index in range(len(answers))]
 
-    def jobs(self, call: ListJobs | History | MeasureSteps) -> Jobs:
+    def jobs(self, call: ListJobs | ListJobHistory | StatSteps) -> JobsReply:
         if len(batches := _in_batches(call)) > 1:
             parts = [self.jobs(batch) for batch in batches]  # an array and its task may be named in different ones
             jobs = {(job.id, job.run): job for part in parts for job in part.jobs}
             steps = {step.key: step for part in parts for step in part.steps}
-            return Jobs([jobs[key] for key in sorted(jobs)], list(steps.values()))
-        whole = Jobs()
+            return JobsReply([jobs[key] for key in sorted(jobs)], list(steps.values()))
+        whole = JobsReply()
         for part in self._answers(call, ()):
-            if isinstance(part, Jobs):
+            if isinstance(part, JobsReply):
                 whole.jobs.extend(part.jobs)
                 whole.steps.extend(part.steps)
         return whole
 
-    def pages(self, call: History) -> Iterator[Jobs]:
+    def pages(self, call: ListJobHistory) -> Iterator[JobsReply]:
         """For a history that is too long to hold. It fails if the controller goes away part of the way through."""
         self.call(Ping(), Done)
         with connect_to_local_daemon(self.conf) as sock:
-            yield from (part for part in self._exchange(sock, encode_frame(_knock(call, ()))) if isinstance(part, Jobs))
+            yield from (
+                part for part in self._exchange(sock, encode_frame(_knock(call, ()))) if isinstance(part, JobsReply)
+            )
 
     def _answers(self, call: AnyCall, blobs: tuple[bytes, ...]) -> list[AnyAnswer]:
         request, give_up = encode_frame(_knock(call, blobs)), 0.0

@@ -7,7 +7,7 @@ from batchyard.client.following import changes_query, newest_change
 from batchyard.client.rpc_client import RpcClient, Subscription
 from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.values import ranges
-from batchyard.sched.model.calls import History
+from batchyard.sched.model.calls import ListJobHistory
 from batchyard.sched.model.feed import JobChanges
 from batchyard.sched.model.job import Job, JobRef, JobState
 from batchyard.sched.model.replies import BAD_JOB, AnyAnswer, Refusal, Refused
@@ -31,7 +31,7 @@ def has_ended(job: Job) -> bool:
 def look_up_jobs(cluster: RpcClient, refs: Sequence[JobRef]) -> dict[JobKey, Job]:
     """The latest run of each, in the order named. An array's pending tasks share one record."""
     known: dict[int, dict[JobKey, Job]] = defaultdict(dict)  # by the id that names them
-    for job in cluster.jobs(History(tuple({ref.id for ref in refs}), steps=False)).jobs if refs else ():
+    for job in cluster.jobs(ListJobHistory(tuple({ref.id for ref in refs}), steps=False)).jobs if refs else ():
         if job.id == job.array_id:  # it comes first; a task that is split off during the listing is in no record
             waiting = Job(job.id, job.spec, job.owner, job.submit_time, array_id=job.id, pending_tasks=job.spec.array)
             known[job.id] = dict.fromkeys(job_keys(waiting), waiting)

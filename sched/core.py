@@ -38,10 +38,10 @@ from batchyard.sched.model.events import (
     Snapshot,
     Tick,
 )
-from batchyard.sched.model.job import Identity, Job, JobRef, Kind
+from batchyard.sched.model.job import Identity, Job, JobKind, JobRef
+from batchyard.sched.model.job_progress import PurgedJobInfo
 from batchyard.sched.model.node import heartbeat_interval
-from batchyard.sched.model.outcomes import Recalled
-from batchyard.sched.model.replies import AnyAnswer, Done, Jobs, Nodes, Refusal, Refused
+from batchyard.sched.model.replies import AnyAnswer, Done, JobsReply, NodesReply, Refusal, Refused
 from batchyard.sched.policy.accounts.directory import AssocManager
 from batchyard.sched.policy.base import Policy
 from batchyard.sched.policy.fairshare.priority import PriorityState
@@ -61,18 +61,18 @@ _SHORT_SLICE = 0.0005
 # A handler returns its answer, or the work that leads to it, or None if it has replied itself or will later.
 _HANDLERS: dict[type, Callable[[ClusterState, Called, Any], AnyAnswer | Work[AnyAnswer] | None]] = {
     calls.Ping: lambda *_: Done(),
-    calls.Submit: submission.submit,
-    calls.Estimate: forecast.estimate,
-    calls.ListPlans: forecast.list_plans,
-    calls.Attach: submission.attach,
-    calls.Wait: submission.wait,
-    calls.Release: submission.release,
-    calls.Locate: submission.locate,
+    calls.SubmitJob: submission.submit,
+    calls.WillRun: forecast.estimate,
+    calls.ListExpectedStarts: forecast.list_plans,
+    calls.AttachToJob: submission.attach,
+    calls.WaitForJob: submission.wait,
+    calls.CompleteAllocation: submission.release,
+    calls.LookUpAllocation: submission.locate,
     calls.CreateStep: granting.create_step,
-    calls.MeasureSteps: sampling.measure_steps,
-    calls.Kill: control.kill,
-    calls.Act: control.act,
-    calls.Notify: control.notify,
+    calls.StatSteps: sampling.measure_steps,
+    calls.KillJobs: control.kill,
+    calls.ControlJobs: control.act,
+    calls.NotifyJobs: control.notify,
     calls.UpdateJobs: update.update_jobs,
     calls.UpdateNodes: updates.update_nodes,
     elastic.CreateNodes: dynamic.create,
@@ -125,7 +125,7 @@ class Core:
             cluster.add(job)
             if job.holds_nodes:
                 cluster.allocations[job.id] = Allocation()
-            if job.spec.kind is Kind.ATTACHED and not job.finished:
+            if job.spec.kind is JobKind.ATTACHED and not job.finished:
                 cluster.abandoned[job.id] = now + submission.ATTACH_GRACE
             if job.array_id and job.start_time:
                 cluster.arrays[job.array_id].began = True
@@ -166,7 +166,7 @@ class Core:
                 self._tick()
             case Reconfigured():
                 layout.reconfigure(cluster, event.config)
-            case Recalled():
+            case PurgedJobInfo():
                 cluster.dependencies.recalled(event)
             case elastic.Provided():
                 cluster.scaler.provided(event)
@@ -188,13 +188,13 @@ class Core:
         answer = self._handlers[type(event.call)](event, event.call)
         return (yield from answer) if isinstance(answer, Generator) else answer
 
-    def list_jobs(self, caller: Identity, call: calls.ListJobs) -> Iterator[Jobs]:
+    def list_jobs(self, caller: Identity, call: calls.ListJobs) -> Iterator[JobsReply]:
         return queries.list_jobs(self.cluster, caller, call)
 
-    def list_nodes(self, caller: Identity, call: calls.ListNodes) -> Iterator[Nodes]:
+    def list_nodes(self, caller: Identity, call: calls.ListNodes) -> Iterator[NodesReply]:
         return queries.list_nodes(self.cluster, caller, call)
 
-    def visible_history(self, caller: Identity, call: calls.History) -> calls.History:
+    def visible_history(self, caller: Identity, call: calls.ListJobHistory) -> calls.ListJobHistory:
         return replace(call, uids=queries.visible_uids(self.cluster, caller, call.uids))
 
     def own_job(self, caller: Identity, ref: JobRef) -> Job:

@@ -35,7 +35,7 @@ def check_invariants(cluster: ClusterState) -> None:
         resumed = any(job.suspended_for or job.preempt_time for job in jobs)
         assert resumed or _apart([shared, *alone]), f"a CPU of {node.name} is held twice"
         steps = (step for each in cluster.allocations.values() for step in each.steps.values())
-        assert node.steps == {step.key for step in steps if node.name in step.unfinished}
+        assert node.steps == {step.key for step in steps if node.name in step.unfinished_nodes}
         assert bool(cluster.node_table.usable & node.bit) == node.usable
         assert bool(cluster.node_table.unpowered & node.bit) == (node.power is not Power.ON)
         assert node.power is Power.ON or all(job.configuring or job.completing for job in jobs), "a job's node is off"
@@ -84,12 +84,12 @@ def _check_job(cluster: ClusterState, job: Job) -> None:
     assert allocation.steps or not job.completing, "a job that is over must be waiting for something"
     assert job.active or not allocation.waiting
     for step in allocation.steps.values():
-        assert step.unfinished and step.id < job.next_step and step.run == job.run
+        assert step.unfinished_nodes and step.id < job.next_step_id and step.run == job.run
         assert all(share.node == CONTROLLER or _within(share.resources, shares[share.node]) for share in step.placement)
         if step.id not in HOOKS:
             assert sorted(rank for ranks in step.ranks for rank in ranks) == list(range(step.ntasks))
     for pool in allocation.pools:
-        holding = (step for step in allocation.steps.values() if step.holds and pool.name in step.nodes)
+        holding = (step for step in allocation.steps.values() if step.holds_resources and pool.name in step.nodes)
         assert pool.holders.keys() == {step.id for step in holding}
         _check_pool(pool, pool.total, cluster.rules.count_memory, cpus_apart=True)
 

@@ -20,10 +20,10 @@ from batchyard.sched.model.events import (
     StepEnded,
     Tell,
 )
-from batchyard.sched.model.job import Exit, JobState, Kind
+from batchyard.sched.model.job import Exit, JobKind, JobState
 from batchyard.sched.model.node import CONTROLLER, NodeFacts, Power
 from batchyard.sched.model.node_commands import AckResult, LaunchStep, SampleStepUsage, SetStepState
-from batchyard.sched.model.step import Result, StepKey
+from batchyard.sched.model.step import StepKey, StepResult
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node
 
@@ -74,7 +74,7 @@ def _has_restarted(node: Node, event: Registered) -> bool:
     return started != known if known else started > node.status.reason_time
 
 
-def _ended(cluster: ClusterState, node: Node | None, result: Result) -> None:
+def _ended(cluster: ClusterState, node: Node | None, result: StepResult) -> None:
     name = node.name if node else CONTROLLER
     step_ended(cluster, name, result)
     cluster.effects.append(Tell(name, AckResult(result.key)))
@@ -146,8 +146,8 @@ def _order(key: StepKey) -> tuple[int, int]:
     return key.job, key.step
 
 
-def _lost(key: StepKey, why: str) -> Result:
-    return Result(key, Exit(1), lost=True, failure=why)
+def _lost(key: StepKey, why: str) -> StepResult:
+    return StepResult(key, Exit(1), lost=True, failure=why)
 
 
 def _return_to_service(cluster: ClusterState, node: Node, restarted: bool) -> None:
@@ -178,7 +178,7 @@ def check_silence(cluster: ClusterState, interval: float) -> None:
 def evacuate(cluster: ClusterState, node: Node, delay: float = 0) -> None:
     """Ends the work on a node that is down. Where the node cannot be asked, its steps are given up."""
     for job in [cluster.jobs[job_id] for job_id in node.users]:
-        essential = len(job.placement) == 1 or (job.spec.kind is Kind.BATCH and job.nodes[0] == node.name)
+        essential = len(job.placement) == 1 or (job.spec.kind is JobKind.BATCH and job.nodes[0] == node.name)
         if job.active and (essential or job.configuring or not job.spec.no_kill):
             job.failed_node, job.not_before = node.name, cluster.now + delay if delay else job.not_before
             cause = node.status.reason or "it is being powered down"

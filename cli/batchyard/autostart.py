@@ -16,7 +16,7 @@ from batchyard.conf.records import Config
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import CONTROLLER
-from batchyard.sched.model.replies import Outcome
+from batchyard.sched.model.replies import JobErrors
 
 _SETTLE_TIMEOUT = 5  # seconds for the node to report what became of the interrupted jobs
 _MAX_REPORTED = 10  # jobs
@@ -82,7 +82,7 @@ def _hold_running_jobs(config: Config, absent: list[str], wrapper: Sequence[str]
     cluster = RpcClient(config.path)
     jobs = cluster.jobs(calls.ListJobs(calls.JobFilter(states=("RUNNING", "SUSPENDED")))).jobs
     if jobs:
-        cluster.call(calls.Act(tuple(map(daemons.reference, jobs)), calls.Action.USER_HOLD), Outcome)
+        cluster.call(calls.ControlJobs(tuple(map(daemons.reference, jobs)), calls.JobAction.USER_HOLD), JobErrors)
     return jobs
 
 

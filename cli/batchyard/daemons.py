@@ -18,7 +18,7 @@ from batchyard.conf.records import Config
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import Job, JobRef
 from batchyard.sched.model.node import CONTROLLER
-from batchyard.sched.model.replies import Nodes
+from batchyard.sched.model.replies import NodesReply
 
 _UNFIT_FILE_SYSTEM = "use a folder on a local disk"  # how a daemon's complaint about its file system ends
 
@@ -107,7 +107,7 @@ def await_registration(config: Config, nodes: list[str]) -> None:
     cluster = RpcClient(config.path)
 
     def registered() -> bool:
-        known = cluster.call(calls.ListNodes(), Nodes).nodes
+        known = cluster.call(calls.ListNodes(), NodesReply).nodes
         return all(n.facts.start_time and "NOT_RESPONDING" not in n.state for n in known if n.conf.name in nodes)
 
     if not processes.wait_until(registered):

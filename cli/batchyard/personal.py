@@ -18,7 +18,7 @@ from batchyard.client.rpc_client import RpcClient
 from batchyard.conf.location import installed_command, personal_directory
 from batchyard.conf.records import Config
 from batchyard.sched.model.calls import ListNodes
-from batchyard.sched.model.replies import Nodes
+from batchyard.sched.model.replies import NodesReply
 
 _DETECTED = "detected-gres"  # in the folder: the Gres that detection last gave the conf
 _AUTODETECT = "AutoDetect=full"
@@ -117,7 +117,7 @@ def _add_new_accelerators(folder: ClusterDirectory, console: Console) -> None:
 
 def announce(folder: ClusterDirectory, config: Config, console: Console) -> None:
     """Says what the personal cluster has, now that it has started."""
-    hardware = [node.conf.hardware for node in RpcClient(config.path).call(ListNodes(), Nodes).nodes]
+    hardware = [node.conf.hardware for node in RpcClient(config.path).call(ListNodes(), NodesReply).nodes]
     devices = [device for each in hardware for device in each.devices]
     counts = Counter(device.name for device in devices)
     cpus, memory = sum(each.cpus for each in hardware), sum(each.memory for each in hardware)

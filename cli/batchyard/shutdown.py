@@ -23,7 +23,7 @@ from batchyard.conf.values import hostlist
 from batchyard.sched.model import calls
 from batchyard.sched.model.elastic import WindDown
 from batchyard.sched.model.node import CONTROLLER
-from batchyard.sched.model.replies import Done, Nodes, Outcome, Refused
+from batchyard.sched.model.replies import Done, JobErrors, NodesReply, Refused
 
 _LOCK_TIMEOUT, _RESULTS_TIMEOUT, _TERMINATION_TIMEOUT = 45, 5, 120  # seconds
 _MAX_SWEEPS = 20
@@ -126,11 +126,11 @@ class _Shutdown:
     def _cancel_jobs(self, cluster: RpcClient) -> bool:
         """Also closes the partitions, until the next start. Says whether the controller did both."""
         try:
-            for partition in cluster.call(calls.ListNodes(), Nodes).partitions:
+            for partition in cluster.call(calls.ListNodes(), NodesReply).partitions:
                 cluster.call(calls.UpdatePartition(partition.name, {"State": "INACTIVE"}), Done)
             jobs = cluster.jobs(_HOLDING_NODES).jobs
             self._revive_nodes()  # first, so that a job that has ended meanwhile keeps its result
-            cluster.call(calls.Kill(tuple(map(daemons.reference, jobs))), Outcome)
+            cluster.call(calls.KillJobs(tuple(map(daemons.reference, jobs))), JobErrors)
         except Refused:
             return False
         return True
@@ -185,5 +185,5 @@ class _Shutdown:
 
 def _elastic_nodes(cluster: RpcClient) -> list[str]:
     """Those that have a machine."""
-    known = cluster.call(calls.ListNodes(), Nodes).nodes
+    known = cluster.call(calls.ListNodes(), NodesReply).nodes
     return [node.conf.name for node in known if node.conf.type and "POWERED_DOWN" not in node.state]

@@ -17,15 +17,15 @@ from batchyard.sched.model import calls
 from batchyard.sched.model.job import Exit, JobSpec, JobState
 from batchyard.sched.model.replies import (
     BUSY,
-    Accepted,
     AnyAnswer,
-    Configuration,
+    ConfigReply,
     Done,
-    Forecast,
+    ExpectedStart,
+    JobSubmitted,
     JobUpdate,
-    Message,
     Refusal,
     Refused,
+    UserMessage,
 )
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -49,7 +49,7 @@ def cluster_for(fields: RecordFields, console: Console) -> RpcClient:
         start_personal_cluster(console)
     cluster = RpcClient()
     if (names := fields.get("clusters")) and "all" not in names:
-        here = cluster.call(calls.ReadConfig(), Configuration).settings.cluster_name
+        here = cluster.call(calls.ReadConfig(), ConfigReply).settings.cluster_name
         if here not in map(str.lower, names):
             raise Failure(f"--clusters: this is the cluster {here}, and there is no federation")
     return cluster
@@ -57,7 +57,7 @@ def cluster_for(fields: RecordFields, console: Console) -> RpcClient:
 
 def submit(cluster: RpcClient, spec: JobSpec, console: Console, failure: str, blobs: tuple[bytes, ...] = ()) -> int:
     try:
-        accepted = cluster.call(calls.Submit(new_token(), spec), Accepted, blobs)
+        accepted = cluster.call(calls.SubmitJob(new_token(), spec), JobSubmitted, blobs)
     except Refused as refused:
         raise Failure(f"{failure}: {refused.message}", refused.detail) from None
     if accepted.warning:
@@ -65,9 +65,9 @@ def submit(cluster: RpcClient, spec: JobSpec, console: Console, failure: str, bl
     return accepted.job
 
 
-def show_forecast(cluster: RpcClient, call: calls.Estimate, console: Console) -> int:
+def show_forecast(cluster: RpcClient, call: calls.WillRun, console: Console) -> int:
     try:
-        forecast = cluster.call(call, Forecast)
+        forecast = cluster.call(call, ExpectedStart)
     except Refused as refused:
         raise Failure(f"allocation failure: {refused.message}", refused.detail) from None
     where = f"on nodes {hostlist.compress(forecast.nodes)} in partition {forecast.partition}"
@@ -93,7 +93,7 @@ class Allocation:
         self._update: JobUpdate | None = None
         self._failure: Failure | None = None
         self._queued = self._over = False
-        self._subscription = Subscription(cluster, loop, calls.Attach(self.id), self._receive)
+        self._subscription = Subscription(cluster, loop, calls.AttachToJob(self.id), self._receive)
 
     def wait(self, immediate: int | None) -> JobUpdate:
         """Returns once the job runs."""
@@ -122,20 +122,20 @@ class Allocation:
         self._loop.turn(wait=False)  # word of its end may have come already
         if not self._over:
             try:
-                self._cluster.call(calls.Release(self.id, exit), Done)
+                self._cluster.call(calls.CompleteAllocation(self.id, exit), Done)
             except Refused as refused:
                 self._console.warn(f"could not release job {self.id}: {refused.message}")
         self._subscription.close()
 
     def _ready(self) -> bool:
-        return self._update is not None and self._update.job.active and not self._update.job.starting
+        return self._update is not None and self._update.job.active and not self._update.job.awaiting_prolog
 
     def _give_up(self, failure: Failure, pending_only: bool = False) -> None:
         if not pending_only or (self._update and self._update.job.state is JobState.PENDING):
             self._failure = failure
 
     def _receive(self, answer: AnyAnswer) -> None:
-        if isinstance(answer, Message):
+        if isinstance(answer, UserMessage):
             self._console.say(answer.text)
         elif isinstance(answer, Refusal):
             self._over, self._failure = True, Failure(f"Job allocation {self.id} is gone: {answer.message}")

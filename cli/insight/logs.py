@@ -15,8 +15,8 @@ from batchyard.client.rpc_client import RpcClient
 from batchyard.client.transport.loop import EventLoop
 from batchyard.client.values import format_job_ref
 from batchyard.client.watch import JobKey, JobWatch, format_job_key, has_ended
-from batchyard.sched.model.calls import History
-from batchyard.sched.model.job import Job, JobRef, JobState, Kind
+from batchyard.sched.model.calls import ListJobHistory
+from batchyard.sched.model.job import Job, JobKind, JobRef, JobState
 from batchyard.sched.model.step import BATCH, step_label
 
 _PAUSE = 0.2  # seconds between looks at the files: no kernel tells of what another host writes
@@ -90,12 +90,12 @@ class _Logs:
 
     def _open(self, key: JobKey, job: Job, following: bool) -> None:
         wanted, alone = self._ref.step, len(self._watch.jobs) == 1
-        if job.spec.kind is Kind.BATCH and wanted in (None, BATCH):
+        if job.spec.kind is JobKind.BATCH and wanted in (None, BATCH):
             paths, truncates = output_paths(job, stderr=self._stderr), following and not job.spec.append
             sibling = replace(job, id=job.id + 1, task_id=(job.task_id or 0) + 1)
             alone |= paths == output_paths(sibling, stderr=self._stderr)  # the lines could be any task's
         else:
-            steps = self._cluster.jobs(History((job.id,))).steps
+            steps = self._cluster.jobs(ListJobHistory((job.id,))).steps
             if not (steps := [step for step in steps if step.job == job.id and wanted in (None, step.id)]):
                 return  # it may yet start
             paths, truncates = [path for step in steps for path in output_paths(job, step, self._stderr)], False
@@ -124,6 +124,8 @@ class _Logs:
         if step is not None and not self._runs:
             raise Failure(f"job {job} has no step {step_label(step)}")
         name = f"job {job}" if step is None else f"step {job}.{step_label(step)}"
-        in_batch = step not in (None, BATCH) and any(each.spec.kind is Kind.BATCH for each in self._watch.jobs.values())
+        in_batch = step not in (None, BATCH) and any(
+            each.spec.kind is JobKind.BATCH for each in self._watch.jobs.values()
+        )
         hint = f"; try `batchyard logs {job}`" * in_batch
         raise Failure(f"{name} has no output file: its output is thrown away, or goes wherever its srun's does{hint}")

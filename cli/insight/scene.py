@@ -64,7 +64,7 @@ class Scene:
         self.running: list[JobView] = []
         for job in jobs:
             (self.running if job.holds_nodes else self.waiting).append(JobView.of(job, context))
-        self.waiting.sort(key=lambda view: (not view.job.held, view.job.standing), reverse=True)
+        self.waiting.sort(key=lambda view: (not view.job.held, view.job.priority_key), reverse=True)
         self.running.sort(key=lambda view: view.position)
 
         tenants = defaultdict[str, list[tuple[JobView, tuple[Holding, ...]]]](list)

@@ -27,7 +27,7 @@ from batchyard.client.views.context import ViewContext
 from batchyard.client.views.job_selection import JobSelection
 from batchyard.client.views.job_view import JobView
 from batchyard.conf.values.times import format_time, parse_time
-from batchyard.sched.model.calls import History
+from batchyard.sched.model.calls import ListJobHistory
 from batchyard.sched.model.job import JobRef
 
 Row = tuple[tuple[str, ...], Tally]
@@ -117,7 +117,7 @@ def command(
 def _runs(
     context: ViewContext, window: TimeWindow, refs: list[JobRef], uids: tuple[int, ...], accounts: tuple[str, ...]
 ) -> Iterator[Run]:
-    call = History(tuple({ref.id for ref in refs}), uids, window.since, window.until, every_run=True)
+    call = ListJobHistory(tuple({ref.id for ref in refs}), uids, window.since, window.until, every_run=True)
     selection, wanted = JobSelection(refs), {name.lower() for name in accounts}
     unseen = defaultdict[int, list[JobRef]](list)
     for ref in refs:

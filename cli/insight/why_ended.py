@@ -17,10 +17,10 @@ from batchyard.conf.values import ranges
 from batchyard.conf.values.sizes import format_memory
 from batchyard.conf.values.times import format_elapsed, format_time
 from batchyard.sched.explain.words import BECAUSE, few, hosts, id_of
-from batchyard.sched.model.calls import History
+from batchyard.sched.model.calls import ListJobHistory
 from batchyard.sched.model.explanations import Explanation, Line
 from batchyard.sched.model.feed import JobLog, ReadJobLog
-from batchyard.sched.model.job import Exit, Job, JobRef, JobState, Kind
+from batchyard.sched.model.job import Exit, Job, JobKind, JobRef, JobState
 from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.model.step import BATCH, Step, step_label
 
@@ -32,18 +32,20 @@ _SHELL_CODES = {126: "a command could not be run", 127: "a command was not found
 
 def explain(cluster: RpcClient, ref: JobRef) -> Explanation:
     """Of several tasks it takes the first that failed by itself, if any did."""
-    stored = cluster.jobs(History((ref.id,), steps=False)).jobs
+    stored = cluster.jobs(ListJobHistory((ref.id,), steps=False)).jobs
     if not (jobs := JobSelection([JobRef(ref.id, ref.tasks)]).jobs(stored)):
         raise Refused(BAD_JOB, f"there is no job {format_job_ref(JobRef(ref.id, ref.tasks))} that you can see")
     job = min(
         jobs, key=lambda job: (job.state is JobState.COMPLETED, job.state is JobState.CANCELLED, job.task_id or 0)
     )
-    steps = [step for step in cluster.jobs(History((job.id,))).steps if step.job == job.id] if job.start_time else []
+    steps = (
+        [step for step in cluster.jobs(ListJobHistory((job.id,))).steps if step.job == job.id] if job.start_time else []
+    )
     if ref.step is not None:
         return _step(job, steps, ref.step)
     failed = [step for step in steps if step.id != BATCH and step.state is not JobState.COMPLETED]
     others = (step for step in failed if not step.spec.ends_job)
-    main = None if job.spec.kind is Kind.BATCH else next(iter(failed + steps[-1:]), None)
+    main = None if job.spec.kind is JobKind.BATCH else next(iter(failed + steps[-1:]), None)
     lines = (
         *_array(jobs),
         Line(BECAUSE, job_end_cause(job)),
@@ -93,7 +95,7 @@ def job_end_cause(job: Job) -> str:
 
 
 def _cause(job: Job, step: Step) -> str:
-    if step.stopping and job.end_time and job.end_time <= step.end_time and not step.failure:
+    if step.stop_cause and job.end_time and job.end_time <= step.end_time and not step.failure:
         return f"its job ended as {job.state}"
     return step.failure or _ENDINGS.get(step.state, _exited)(job, step)
 
@@ -117,7 +119,7 @@ def _exited(_: Job, record: Job | Step) -> str:
 
 def _cancelled(job: Job, record: Job | Step) -> str:
     if isinstance(record, Step):
-        return "it was cancelled" if record.stopping else _exit(record.exit)
+        return "it was cancelled" if record.stop_cause else _exit(record.exit)
     if job.reason == "DependencyNeverSatisfied":
         return "its dependency could no longer be met"
     by = "" if job.cancelled_by is None else f" by {user_name(job.cancelled_by)}"
@@ -153,7 +155,7 @@ def _stderr(job: Job, step: Step | None) -> Iterator[Line]:
     if not (paths := output_paths(job, step, stderr=True) or output_paths(job, stderr=True)):
         yield Line(
             STDERR,
-            "was thrown away" if job.spec.kind is Kind.BATCH else "went to its srun or salloc, and not to a file",
+            "was thrown away" if job.spec.kind is JobKind.BATCH else "went to its srun or salloc, and not to a file",
         )
         return
     path = next((path for path in paths if os.path.isfile(path) and os.path.getsize(path)), paths[0])

@@ -14,20 +14,28 @@ from batchyard.client.views.job_selection import exact_ref
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.times import format_duration, format_time
 from batchyard.conf.version import SLURM_VERSION
-from batchyard.sched.model.calls import Act, Action, JobFilter, Notify, ReadPayload, Reconfigure, Shutdown
+from batchyard.sched.model.calls import (
+    ControlJobs,
+    JobAction,
+    JobFilter,
+    NotifyJobs,
+    ReadPayload,
+    Reconfigure,
+    Shutdown,
+)
 from batchyard.sched.model.job import JobRef
-from batchyard.sched.model.replies import Payload, Refused
+from batchyard.sched.model.replies import PayloadReply, Refused
 
 _POLL = 0.2
 
 
-def act(action: Action, session: CommandSession, words: list[str]) -> None:
+def act(action: JobAction, session: CommandSession, words: list[str]) -> None:
     targets: list[JobRef] = []
     ids, incomplete = [], False
     for word in words:
         key, equals, value = word.partition("=")
         key = key.lower()
-        if key == "incomplete" and action in (Action.REQUEUE, Action.REQUEUE_HOLD):
+        if key == "incomplete" and action in (JobAction.REQUEUE, JobAction.REQUEUE_HOLD):
             incomplete = True
         elif equals and key == "state":
             raise unsupported(word, "use plain requeuehold, which holds the job as PENDING")
@@ -41,11 +49,11 @@ def act(action: Action, session: CommandSession, words: list[str]) -> None:
         targets += job_list(ids)
     if incomplete:
         targets = list(map(exact_ref, session.listing(JobFilter(tuple(targets), states=("RUNNING", "SUSPENDED"))).jobs))
-    session.act(Act(tuple(targets), action))
+    session.act(ControlJobs(tuple(targets), action))
 
 
 def notify(session: CommandSession, words: list[str]) -> None:
-    session.act(Notify(job_list(words[:1]), text(" ".join(words[1:]))))
+    session.act(NotifyJobs(job_list(words[:1]), text(" ".join(words[1:]))))
 
 
 def completing(session: CommandSession, _: list[str]) -> None:
@@ -64,7 +72,7 @@ def wait_job(session: CommandSession, words: list[str]) -> None:
         job = next((job for job in jobs if job.id == refs[0].id), jobs[0] if jobs else None)
         if not job or job.finished or job.completing:
             raise Failure(f"Job {words[0]} no longer running", level="")
-        if job.active and not job.starting:
+        if job.active and not job.awaiting_prolog:
             return session.console.info(f"Nodes are ready for job {words[0]}")
         time.sleep(_POLL)
 
@@ -78,7 +86,7 @@ def write(session: CommandSession, words: list[str]) -> None:
     if len(words) < 2:
         raise CommandRejected("too few arguments for keyword:write")
     with session.reported_as("job script retrieval failed"):
-        script = session.context().cluster.call(ReadPayload(job_list(words[1:2])[0]), Payload).script
+        script = session.context().cluster.call(ReadPayload(job_list(words[1:2])[0]), PayloadReply).script
     path = words[2] if len(words) > 2 else f"slurm-{words[1]}.sh"
     if path == "-":
         sys.stdout.buffer.write(script)

@@ -21,7 +21,7 @@ from batchyard.conf.values.times import format_time
 from batchyard.conf.version import SLURM_VERSION
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListLicenses
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.replies import BAD_JOB, Licenses, Refused
+from batchyard.sched.model.replies import BAD_JOB, LicensesReply, Refused
 from batchyard.sched.model.step import Step
 
 
@@ -120,7 +120,9 @@ def licenses(session: CommandSession, words: list[str]) -> list[str]:
     with session.reported_as("slurm_load_licenses error"):
         context = session.context()
         found = [
-            each for each in context.cluster.call(ListLicenses(), Licenses).licenses if not words or each[0] in words
+            each
+            for each in context.cluster.call(ListLicenses(), LicensesReply).licenses
+            if not words or each[0] in words
         ]
         reserved = sum((Counter(info.record.licenses) for info in booked.load(context) if info.active), Counter[str]())
     counts = {

@@ -14,7 +14,7 @@ from batchyard.cli.scontrol.session import CommandRejected, CommandSession, abbr
 from batchyard.cli.scontrol.show import show
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, help_options
-from batchyard.sched.model.calls import Action
+from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.replies import Refused
 
 Handler = Callable[[CommandSession, list[str]], None]
@@ -35,7 +35,7 @@ def _changing(name: str, session: CommandSession, words: list[str]) -> None:
     getattr(update_node if name == "power" else update, name)(session, words)
 
 
-def _on_jobs(action: Action, help: str) -> Verb:
+def _on_jobs(action: JobAction, help: str) -> Verb:
     return Verb(partial(actions.act, action), "<JOBS>", help, 1)
 
 
@@ -72,14 +72,14 @@ VERBS = {
         1,
     ),
     "delete": Verb(partial(_changing, "delete"), "<KEY=NAME>", "remove dynamic nodes, a partition or a reservation", 1),
-    "hold": _on_jobs(Action.HOLD, "keep pending jobs from starting"),
-    "uhold": _on_jobs(Action.USER_HOLD, "hold jobs so that their owners may release them"),
-    "release": _on_jobs(Action.RELEASE, "undo a hold"),
-    "requeue": _on_jobs(Action.REQUEUE, "run batch jobs again"),
-    "requeuehold": _on_jobs(Action.REQUEUE_HOLD, "requeue and hold"),
-    "suspend": _on_jobs(Action.SUSPEND, "pause running jobs"),
-    "resume": _on_jobs(Action.RESUME, "undo a suspend"),
-    "top": _on_jobs(Action.TOP, "put jobs ahead of their owner's others"),
+    "hold": _on_jobs(JobAction.HOLD, "keep pending jobs from starting"),
+    "uhold": _on_jobs(JobAction.USER_HOLD, "hold jobs so that their owners may release them"),
+    "release": _on_jobs(JobAction.RELEASE, "undo a hold"),
+    "requeue": _on_jobs(JobAction.REQUEUE, "run batch jobs again"),
+    "requeuehold": _on_jobs(JobAction.REQUEUE_HOLD, "requeue and hold"),
+    "suspend": _on_jobs(JobAction.SUSPEND, "pause running jobs"),
+    "resume": _on_jobs(JobAction.RESUME, "undo a suspend"),
+    "top": _on_jobs(JobAction.TOP, "put jobs ahead of their owner's others"),
     "notify": Verb(actions.notify, "<JOB> <TEXT>", "show a text in a job's output", 2),
     "wait_job": Verb(actions.wait_job, "<JOB>", "wait until a job's nodes are ready", 1, 1),
     "write": Verb(actions.write, "batch_script <JOB> [<FILE>]", "save a job's script; - is stdout", 1, 3),

@@ -13,7 +13,7 @@ from batchyard.client.views.context import ViewContext
 from batchyard.client.views.job_selection import parse_refs
 from batchyard.sched.model.calls import AnyCall, JobFilter, ListJobs
 from batchyard.sched.model.job import JobRef
-from batchyard.sched.model.replies import BAD_JOB, Done, Jobs, Outcome
+from batchyard.sched.model.replies import BAD_JOB, Done, JobErrors, JobsReply
 
 Pairs = list[tuple[str, str]]  # the Key=value words of a command
 
@@ -34,7 +34,7 @@ class CommandSession:
     def reported_as(self, prefix: str) -> AbstractContextManager[None]:
         return query.reported_as(prefix, self.console)
 
-    def listing(self, wanted: JobFilter, steps: bool = False) -> Jobs:
+    def listing(self, wanted: JobFilter, steps: bool = False) -> JobsReply:
         with self.reported_as("slurm_load_jobs error"):
             return self.context().cluster.jobs(ListJobs(wanted, steps))
 
@@ -45,7 +45,7 @@ class CommandSession:
     def act(self, *calls: AnyCall) -> None:
         """Makes calls on jobs, and reports each job that was refused."""
         with self.reported_as("slurm_update error"):
-            failures = [item for call in calls for item in self.context().cluster.call(call, Outcome).failures]
+            failures = [item for call in calls for item in self.context().cluster.call(call, JobErrors).failures]
         for ref, refusal in failures:
             self.console.bare(f"{refusal.message} for job {format_job_ref(ref)}")
             if refusal.detail:

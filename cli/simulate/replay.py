@@ -16,8 +16,8 @@ from batchyard.sched.model import calls, events
 from batchyard.sched.model.job import Identity, Job, JobState
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.node_commands import LaunchStep, SetStepState
-from batchyard.sched.model.replies import Accepted, Refusal
-from batchyard.sched.model.step import Result, StepKey
+from batchyard.sched.model.replies import JobSubmitted, Refusal
+from batchyard.sched.model.step import StepKey, StepResult
 
 _EPOCH = 10**9  # the core takes a time of 0 for "not yet"
 _FIRST_UID = 100_000
@@ -106,9 +106,9 @@ class Replay:
         spec = replace(spec, partitions=tuple(name for name in spec.partitions if name in known))
         uid = _FIRST_UID + len(self._users)
         owner = self._users.get(entry.user) or self._users.setdefault(entry.user, Identity(uid, uid, name=entry.user))
-        effects = self.core.handle(events.Called(1, owner, calls.Submit(b"", spec)), self.now)
+        effects = self.core.handle(events.Called(1, owner, calls.SubmitJob(b"", spec)), self.now)
         for answer in (effect.answer for effect in effects if isinstance(effect, events.Reply)):
-            if isinstance(answer, Accepted):
+            if isinstance(answer, JobSubmitted):
                 self.outcome.fates[answer.job] = Fate(entry, self.now)
             elif isinstance(answer, Refusal):
                 self.outcome.refusals[answer.detail or answer.message] += 1
@@ -166,4 +166,4 @@ class Replay:
     def _end(self, key: StepKey) -> None:
         if (run := self._runs.pop(key)).since:
             self._pause(key, run)
-        self._handle(events.StepEnded(run.node, Result(key)))
+        self._handle(events.StepEnded(run.node, StepResult(key)))

@@ -56,7 +56,7 @@ class Grant:
                 self._console.info(f"Step completed in JobId={self._job}, retrying", verbosity=1)
             elif self._holders is None:
                 self._begin_waiting()
-            self._holders = answer.holders
+            self._holders = answer.blocking_steps
 
     def _begin_waiting(self) -> None:
         if self._immediate:

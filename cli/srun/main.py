@@ -27,7 +27,7 @@ from batchyard.client.transport.loop import EventLoop
 from batchyard.client.values import format_job_ref
 from batchyard.conf.values import hostlist, ranges
 from batchyard.sched.model import calls, environment
-from batchyard.sched.model.job import Exit, JobRef, JobSpec, JobState, Kind
+from batchyard.sched.model.job import Exit, JobKind, JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import ALREADY_DONE, JOB_PENDING, JobUpdate, Refused
 
 COMMAND = Command(
@@ -116,13 +116,13 @@ def _reconcile_counts(fields: RecordFields, console: Console) -> None:
 
 def _job_spec(asked: Invocation, console: Console) -> JobSpec:
     name = asked.operands[0] if asked.operands else "srun"
-    return job_spec(Kind.ATTACHED, asked.fields, console, name, asked.argv, command=command_line(asked.operands))
+    return job_spec(JobKind.ATTACHED, asked.fields, console, name, asked.argv, command=command_line(asked.operands))
 
 
 def _forecast(asked: Invocation, job: JobRef | None, console: Console) -> int:
     if job:
-        return show_forecast(RpcClient(), calls.Estimate(job=job), console)
-    estimate = calls.Estimate(_job_spec(asked, console))
+        return show_forecast(RpcClient(), calls.WillRun(job=job), console)
+    estimate = calls.WillRun(_job_spec(asked, console))
     return show_forecast(cluster_for(asked.fields, console), estimate, console)
 
 
@@ -154,7 +154,7 @@ def _show_options(values: OptionValues, console: Console) -> None:
 def _locate(ref: JobRef) -> JobUpdate:
     try:
         update = RpcClient(retry_seconds=_OUTAGE if "SLURM_JOB_ID" in os.environ else 10).call(
-            calls.Locate(ref), JobUpdate
+            calls.LookUpAllocation(ref), JobUpdate
         )
         if not update.job.active:
             raise Refused(JOB_PENDING if update.job.state is JobState.PENDING else ALREADY_DONE)

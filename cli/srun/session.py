@@ -15,7 +15,7 @@ from batchyard.client.transport.loop import Callback, EventLoop
 from batchyard.conf.records import Settings
 from batchyard.conf.values.ranges import format_ids
 from batchyard.sched.model.job import SUCCESS, Exit, JobState
-from batchyard.sched.model.step import OUT_OF_MEMORY, Step, step_label, worst
+from batchyard.sched.model.step import OUT_OF_MEMORY, Step, step_label, worst_exit
 
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _ENDING = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -69,8 +69,8 @@ class Session:
         if self._running and step.failure:
             self._console.error(f"Task launch or run for {self._name} failed: {step.failure}")
         if self._running or self._output_failed:
-            return worst(self._exit, step.exit, Exit(1))
-        return worst(self._exit, step.exit)  # it may fail though no task did: for memory, or for a full disk
+            return worst_exit(self._exit, step.exit, Exit(1))
+        return worst_exit(self._exit, step.exit)  # it may fail though no task did: for memory, or for a full disk
 
     def _over(self) -> bool:
         subscription, supervisors = self._grant.subscription, self._supervisors
@@ -83,7 +83,7 @@ class Session:
     def _updated(self, step: Step) -> None:
         self._last_heard = time.monotonic()
         self._loop.after(_LAST_WORDS + 0.1, self._keep_listening)
-        if step.stopping and step.stopping is not JobState.FAILED and not self._aborted and self._running:
+        if step.stop_cause and step.stop_cause is not JobState.FAILED and not self._aborted and self._running:
             self._aborted = True
             self._console.info(
                 f"Job step aborted: Waiting up to {self._settings.kill_wait + 2} seconds for job step to finish."
@@ -152,7 +152,7 @@ class Session:
     def _tasks_ended(self, node: int, tasks: tuple[int, ...], exit: Exit) -> None:
         first = len(self._running) == len(self._node_of)
         self._running.difference_update(tasks)
-        self._exit = worst(self._exit, exit)
+        self._exit = worst_exit(self._exit, exit)
         if not self._running:
             self._local.close()
         who = f"{self._step.placement[node].node}: {_tasks(tasks)}"

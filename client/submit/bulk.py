@@ -16,8 +16,8 @@ from batchyard.client.submit.directives.script import directives
 from batchyard.client.transport.bulk import Order, Receipt
 from batchyard.client.transport.codec import MalformedMessage, decoder, encode
 from batchyard.client.values import text
-from batchyard.sched.model.calls import Submit
-from batchyard.sched.model.replies import Accepted, Refusal
+from batchyard.sched.model.calls import SubmitJob
+from batchyard.sched.model.replies import JobSubmitted, Refusal
 
 _NO_JOB = "help", "usage", "version", "wrap"
 _HEADER = 64 << 10  # how far into a program to look for #SBATCH lines
@@ -53,15 +53,15 @@ def _submit(orders: list[Order], console: Console) -> Receipt:
             blobs = tuple(shared.setdefault(blob, blob) for blob in sbatch.payload(batch, added))
         except Failure as failure:
             return Receipt([None] * len(orders), {index: text(": ".join(failure.lines))}, [])
-        requests.append((Submit(new_token(), batch.spec), blobs))
+        requests.append((SubmitJob(new_token(), batch.spec), blobs))
         clusters[batch.fields.get("clusters")] = batch.fields
     cluster, *_ = [allocation.cluster_for(fields, console) for fields in clusters.values()]
     jobs, problems = list[int | None](), {}
     for index, answer in enumerate(cluster.call_each(requests)):
-        jobs.append(answer.job if isinstance(answer, Accepted) else None)
+        jobs.append(answer.job if isinstance(answer, JobSubmitted) else None)
         if isinstance(answer, Refusal):
             problems[index] = ": ".join(filter(None, (answer.message, answer.detail)))
-        elif isinstance(answer, Accepted) and answer.warning:
+        elif isinstance(answer, JobSubmitted) and answer.warning:
             collector.warn(answer.warning)
     return Receipt(jobs, problems, list(collector.warnings))
 

@@ -19,7 +19,7 @@ from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Gres
 from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.sched.allocator.demand import GPU
-from batchyard.sched.model.job import JobSpec, Kind
+from batchyard.sched.model.job import JobKind, JobSpec
 from batchyard.sched.model.replies import BAD_GRES
 from batchyard.sched.model.resources import Request
 
@@ -159,11 +159,11 @@ def working_folder(fields: RecordFields) -> bytes:
 
 
 def job_spec(
-    kind: Kind, fields: RecordFields, console: Console, default_name: str, argv: list[str], **more: Any
+    kind: JobKind, fields: RecordFields, console: Console, default_name: str, argv: list[str], **more: Any
 ) -> JobSpec:
     request = request_of(fields, console)
     _check_gpus(request)
-    streams = {name: b"" for name in ("stdin", "stdout", "stderr") if kind is not Kind.BATCH}
+    streams = {name: b"" for name in ("stdin", "stdout", "stderr") if kind is not JobKind.BATCH}
     return record(
         JobSpec,
         fields | streams,

@@ -14,7 +14,7 @@ from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.calls import ListNodes, ReadConfig
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import NodeInfo
-from batchyard.sched.model.replies import ACCESS_DENIED, Configuration, Forecast, Nodes, Refused
+from batchyard.sched.model.replies import ACCESS_DENIED, ConfigReply, ExpectedStart, NodesReply, Refused
 
 
 @cache
@@ -37,17 +37,17 @@ class ViewContext:
     def __init__(self, values: OptionValues, cluster: RpcClient | None = None) -> None:
         self.values, self.cluster, self.now = values, cluster or RpcClient(), time.time()
         self.units = SizeFormat(not values.get("noconvert"), values.get("units", "").upper())
-        self.forecasts: dict[int, Forecast] = {}
+        self.forecasts: dict[int, ExpectedStart] = {}
         if other := [name for name in values.get("clusters", ()) if name.lower() not in ("all", self.name.lower())]:
             raise Failure(f"No cluster '{other[0]}' known by database: the only one is {self.name}")
 
     @cached_property
-    def configuration(self) -> Configuration:
-        return self.cluster.call(ReadConfig(), Configuration)
+    def configuration(self) -> ConfigReply:
+        return self.cluster.call(ReadConfig(), ConfigReply)
 
     @cached_property
-    def inventory(self) -> Nodes:
-        return self.cluster.call(ListNodes(), Nodes)
+    def inventory(self) -> NodesReply:
+        return self.cluster.call(ListNodes(), NodesReply)
 
     @property
     def name(self) -> str:
@@ -70,7 +70,7 @@ class ViewContext:
     @cached_property
     def rules(self) -> dict[str, PartitionConf]:
         """The partitions without their nodes, which costs little."""
-        return {each.name: each for each in self.cluster.call(ListNodes(partitions_only=True), Nodes).partitions}
+        return {each.name: each for each in self.cluster.call(ListNodes(partitions_only=True), NodesReply).partitions}
 
     @cached_property
     def hidden(self) -> set[str]:

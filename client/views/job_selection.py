@@ -9,7 +9,7 @@ from batchyard.client.values import job_refs
 from batchyard.conf.values import ranges
 from batchyard.sched.model.filenames import SLUID_DIGITS, SLUID_RUN_BITS
 from batchyard.sched.model.job import Job, JobRef
-from batchyard.sched.model.replies import Jobs
+from batchyard.sched.model.replies import JobsReply
 from batchyard.sched.model.step import HOOKS, Step
 
 
@@ -57,7 +57,7 @@ class JobSelection:
             return list(jobs)
         return [_narrowed(job, refs) for job in jobs if (refs := self._refs(job))]
 
-    def with_steps(self, listing: Jobs) -> list[tuple[Job, list[Step]]]:
+    def with_steps(self, listing: JobsReply) -> list[tuple[Job, list[Step]]]:
         steps: dict[tuple[int, int], list[Step]] = {}
         for step in sorted(listing.steps, key=lambda step: step.id):
             if step.id not in HOOKS:

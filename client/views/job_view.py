@@ -13,7 +13,7 @@ from batchyard.conf.values import hostlist, ranges
 from batchyard.conf.values.gres import format_gres, format_licenses
 from batchyard.sched.allocator.demand import Minimum, minimum
 from batchyard.sched.model.filenames import expand
-from batchyard.sched.model.job import Job, JobState, Kind
+from batchyard.sched.model.job import Job, JobKind, JobState
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import BATCH, Step, step_label
 from batchyard.sched.policy import licenses
@@ -79,7 +79,7 @@ class JobView(Struct, gc=False):
 
     @property
     def is_batch(self) -> bool:
-        return self.job.spec.kind is Kind.BATCH
+        return self.job.spec.kind is JobKind.BATCH
 
     @property
     def node_list(self) -> str:
@@ -140,7 +140,7 @@ class JobView(Struct, gc=False):
 
     @property
     def dependency(self) -> str:
-        waiting = self.job.waiting_for
+        waiting = self.job.unmet_dependencies
         verdict = "failed" if self.job.reason == "DependencyNeverSatisfied" else "unfulfilled"
         items = (
             item.kind

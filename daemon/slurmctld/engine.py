@@ -18,7 +18,7 @@ from batchyard.sched.clock import shift_clock
 from batchyard.sched.core import Core
 from batchyard.sched.model.elastic import Provided
 from batchyard.sched.model.events import Called, Effect, Event, HungUp, Reconfigured, Reply, Tell, Tick, Write
-from batchyard.sched.model.outcomes import Recall
+from batchyard.sched.model.job_progress import LookUpPurgedJob
 from batchyard.sched.state.slicing import TimeSlice
 
 _OVERSLEPT, _CATCH_UP = 2, 1  # seconds
@@ -57,7 +57,7 @@ class Engine:
     def load(self, config: Config) -> None:
         self._effects, self._blobs, self._obsolete = [], {}, {}
         self._outbox = Outbox(self._carry_out)
-        self._recalls: deque[Recall] = deque()  # whose writes before them are committed
+        self._recalls: deque[LookUpPurgedJob] = deque()  # whose writes before them are committed
         self.clock.offset = self._stored_offset
         self.core = Core(config, frozenset({0, os.getuid()}), self._store.load(), self.clock.now())
         self.core.cluster.counts.stopwatch = time.perf_counter_ns
@@ -140,7 +140,7 @@ class Engine:
         self._store.commit([e for e in effects if isinstance(e, Write)], self._blobs)
         self._stored_offset = self.clock.offset
         for index, effect in enumerate(effects):
-            if isinstance(effect, Recall):
+            if isinstance(effect, LookUpPurgedJob):
                 self._recalls.append(effect)
             elif not isinstance(effect, Reply | Tell):
                 self._carry_out(effect)

@@ -35,7 +35,7 @@ _DOUBT = (
     "jobs are running that StateSaveLocation does not hold:"
     " put the right state back and restart slurmctld, or start it with -c to kill them"
 )
-_ForJob = calls.Attach | calls.CreateStep | calls.Wait
+_ForJob = calls.AttachToJob | calls.CreateStep | calls.WaitForJob
 
 _decode = decoder(calls.AnyCall)
 
@@ -106,7 +106,7 @@ class StoreGuard:
             self._controller.callers.reply(ticket, Refusal(UNREACHABLE, _DOUBT))
         elif isinstance(call, _ForJob):
             self._held.append(_HeldCall(ticket, caller, knock, is_for_unknown_job=call.job > self._last_job_id))
-        elif self._was_empty and isinstance(call, calls.Submit):
+        elif self._was_empty and isinstance(call, calls.SubmitJob):
             self._held.append(_HeldCall(ticket, caller, knock, is_for_unknown_job=False))
         else:
             self._serve(ticket, caller, knock)

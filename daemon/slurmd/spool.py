@@ -41,10 +41,10 @@ from batchyard.sched.model.events import AnyReport, Registered, Sampled, StepEnd
 from batchyard.sched.model.job import Exit
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.node_commands import AckResult, AnyStepCommand, LaunchStep
-from batchyard.sched.model.step import HOOKS, Result, StepKey, step_label
+from batchyard.sched.model.step import HOOKS, StepKey, StepResult, step_label
 from batchyard.sched.model.telemetry import GpuReadings
 
-_decode_result, _decode_report = decoder(Result), decoder(Sampled | StepEnded)
+_decode_result, _decode_report = decoder(StepResult), decoder(Sampled | StepEnded)
 _RETRY_PAUSES = 0, 1, 2  # seconds before each repetition of a launch that failed
 
 
@@ -54,7 +54,7 @@ class Spool:
     ) -> None:
         self._loop, self._context, self._report, self._register = loop, context, report, register
         self._running: dict[StepKey, Channel | None] = {}  # None: being swept, or waiting to be launched again
-        self._ended: dict[StepKey, Result] = {}
+        self._ended: dict[StepKey, StepResult] = {}
         self._failed_launches: dict[StepKey, int] = {}
         self._spawner: socket.socket | None = None
         self._spawner_log: object = None  # the stream that was its stderr
@@ -190,14 +190,14 @@ class Spool:
         else:
             self._supervisor_reported(result)
 
-    def _supervisor_reported(self, result: Result) -> None:
+    def _supervisor_reported(self, result: StepResult) -> None:
         """A supervisor calls its own step lost only if nothing of it has run."""
         if result.lost:
             self._launch_failed(result)
         else:
             self._finish(result)
 
-    def _launch_failed(self, result: Result) -> None:
+    def _launch_failed(self, result: StepResult) -> None:
         key = result.key
         earlier = self._failed_launches.get(key, 0)
         if earlier == len(_RETRY_PAUSES):
@@ -221,9 +221,9 @@ class Spool:
             self._loop.after(0.05, lambda: self._sweep(key))
             return
         confinement.remove()
-        self._finish(Result(key, Exit(1), lost=True, failure=f"its supervisor on {self._context.node} was lost"))
+        self._finish(StepResult(key, Exit(1), lost=True, failure=f"its supervisor on {self._context.node} was lost"))
 
-    def _finish(self, result: Result) -> None:
+    def _finish(self, result: StepResult) -> None:
         self._running.pop(result.key, None)
         self._failed_launches.pop(result.key, None)
         self._ended[result.key] = result

@@ -5,7 +5,7 @@ import re
 from batchyard.conf.records import CgroupConf, Device, Record, Settings
 from batchyard.sched.model.job import Exit
 from batchyard.sched.model.node import CONTROLLER
-from batchyard.sched.model.step import Result, StepKey
+from batchyard.sched.model.step import StepKey, StepResult
 
 CONTROL, RESULT_FILE, SCRIPT = "control", "result", "slurm_script"
 HOOK_OUTPUT = "output"  # the end of what a prolog or epilog wrote, if it failed
@@ -42,12 +42,12 @@ class NodeContext(Record, frozen=True):
     host_aliases: str = ""  # the file for HOSTALIASES, where that is how they do
 
 
-def not_started(key: StepKey, cause: str) -> Result:
+def not_started(key: StepKey, cause: str) -> StepResult:
     """The node is to blame, and nothing of the step has run. So it can be launched again, here or elsewhere."""
-    return Result(key, Exit(1), lost=True, failure=cause)
+    return StepResult(key, Exit(1), lost=True, failure=cause)
 
 
-def spool_failure(key: StepKey, error: OSError) -> Result:
+def spool_failure(key: StepKey, error: OSError) -> StepResult:
     return not_started(key, f"SlurmdSpoolDir cannot be written: {error.strerror or error}")
 
 

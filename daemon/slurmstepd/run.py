@@ -18,7 +18,7 @@ from batchyard.daemon.slurmstepd.stdio.streams import StepStdio
 from batchyard.daemon.slurmstepd.tasks import TaskGroup
 from batchyard.sched.model.job import Exit, JobState
 from batchyard.sched.model.node_commands import AnyStepCommand, NotifyStep, SetStepState, SignalStep
-from batchyard.sched.model.step import BATCH, HOOKS, OUT_OF_MEMORY, Result
+from batchyard.sched.model.step import BATCH, HOOKS, OUT_OF_MEMORY, StepResult
 from batchyard.sched.model.telemetry import GpuReadings
 
 LAUNCH_FAILURE = Exit(0, 53)  # as in Slurm
@@ -41,7 +41,7 @@ def describe(error: Exception) -> str:
 
 
 class StepRun:
-    def __init__(self, loop: EventLoop, plan: LocalStep, finish: Callable[[Result], object]) -> None:
+    def __init__(self, loop: EventLoop, plan: LocalStep, finish: Callable[[StepResult], object]) -> None:
         self._loop, self._plan, self._finish = loop, plan, finish
         self._streams = StepStdio(loop, plan, self._from_srun, self._srun_gone)
         self.tasks = TaskGroup(loop, plan, self._streams, self._tasks_gone)
@@ -51,7 +51,7 @@ class StepRun:
         self._memory: MemoryWatch | None = None  # under OverMemoryKill
         self._memory_verdict = ""  # why it was killed for its memory
         self._limit: Timer | None = None
-        self._result: Result | None = None  # once all that is left is for srun to take the last output
+        self._result: StepResult | None = None  # once all that is left is for srun to take the last output
 
     def begin(self, steer: SetStepState) -> None:
         try:
@@ -208,7 +208,7 @@ class StepRun:
             failure, exit = failure or self._streams.lost_output, exit if exit.status else Exit(1)
         if step.id != BATCH:  # a failure makes the controller stop the step on its other nodes
             failure = failure or self._memory_verdict
-        self._result = Result(step.key, exit, self._timed_out, False, failure, tasks.usage())
+        self._result = StepResult(step.key, exit, self._timed_out, False, failure, tasks.usage())
         if self._node_to_blame:
             self._result = not_started(step.key, f"a batch script cannot be started: {failure}")
         srun = self._streams.srun

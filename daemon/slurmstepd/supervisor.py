@@ -25,7 +25,7 @@ from batchyard.daemon.slurmstepd.run import LAUNCH_FAILURE, StepRun, describe
 from batchyard.sched.model.events import Sampled, StepEnded
 from batchyard.sched.model.job import JobState
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, SampleStepUsage
-from batchyard.sched.model.step import BATCH, Result
+from batchyard.sched.model.step import BATCH, StepResult
 from batchyard.sched.model.telemetry import GpuReadings
 
 _decode_order = decoder(AnyStepCommand | GpuReadings)
@@ -80,7 +80,7 @@ class Supervisor:
             plan = LocalStep(self._context, launch)
             run = StepRun(self._loop, plan, self._finish)
         except (OSError, ValueError, LookupError, MalformedMessage) as error:
-            self._finish(Result(launch.step.key, LAUNCH_FAILURE, failure=describe(error)))
+            self._finish(StepResult(launch.step.key, LAUNCH_FAILURE, failure=describe(error)))
             return
         if failure := self._prepare(plan, run):
             run.tasks.close()
@@ -89,7 +89,7 @@ class Supervisor:
             self._run = run
             run.begin(launch.desired_state)
 
-    def _prepare(self, plan: LocalStep, run: StepRun) -> Result | None:
+    def _prepare(self, plan: LocalStep, run: StepRun) -> StepResult | None:
         """What fails here is the node's fault, and not the job's."""
         try:
             self._result_file = os.open(
@@ -112,7 +112,7 @@ class Supervisor:
             return not_started(plan.step.key, f"a step cannot be confined: {describe(error)}")
         return None
 
-    def _finish(self, result: Result) -> None:
+    def _finish(self, result: StepResult) -> None:
         if self._result_file >= 0:
             with contextlib.suppress(OSError):  # then the message alone must do
                 os.pwrite(self._result_file, encode(result), 0)

@@ -18,7 +18,7 @@ from batchyard.daemon.slurmstepd.stdio.files import denied_devices
 from batchyard.daemon.slurmstepd.stdio.pipes import OutputReader
 from batchyard.daemon.slurmstepd.stdio.streams import StepStdio
 from batchyard.sched.model.job import SUCCESS, Exit
-from batchyard.sched.model.step import HOOKS, OUT_OF_MEMORY, step_label, worst
+from batchyard.sched.model.step import HOOKS, OUT_OF_MEMORY, step_label, worst_exit
 from batchyard.sched.model.usage import Usage, merge_usage, task_usage
 
 _USER_EPILOG_TIME = 5
@@ -89,7 +89,7 @@ class TaskGroup:
         except ChildProcessError:
             childless = True
         for exit, ranks in ended.items():
-            self.exit = worst(self.exit, exit)
+            self.exit = worst_exit(self.exit, exit)
             self._streams.tell_srun(step_io.TasksEnded(tuple(ranks), exit))
         if self.running or self._epilogs or self._over:
             return

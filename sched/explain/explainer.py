@@ -176,10 +176,10 @@ def _step(case: Case, number: int) -> Explanation:
     allocation, title = cluster.allocations[job.id], f"Step {id_of(job)}.{step_label(number)}"
     if number not in HOOKS and (step := allocation.steps.get(number)):
         return Explanation(job, f"{title} ({step.spec.name}) is running", tuple(running.step_lines(case, step)))
-    if number < job.next_step:
+    if number < job.next_step_id:
         return Explanation(job)
-    if number - job.next_step >= len(allocation.waiting):
+    if number - job.next_step_id >= len(allocation.waiting):
         raise Refused(BAD_JOB, f"job {id_of(job)} has no step {number}, started or waiting")
-    spec = list(allocation.waiting.values())[number - job.next_step][0].spec
+    spec = list(allocation.waiting.values())[number - job.next_step_id][0].spec
     lines = tuple(steps.waiting_lines(cluster, job, spec))
     return Explanation(job, f"{title} ({spec.name}) is waiting", lines, steps.remedy(cluster, job, spec))

@@ -51,9 +51,9 @@ def _admin_hold(case: Case) -> Iterator[Line]:
 
 
 def _dependencies(case: Case) -> Iterator[Line]:
-    if case.job.waiting_for.any and len(case.job.waiting_for.items) > 1:
+    if case.job.unmet_dependencies.any and len(case.job.unmet_dependencies.items) > 1:
         yield _because("it needs any one of these:")
-    yield from few(_dependency(case, item) for item in case.job.waiting_for.items)
+    yield from few(_dependency(case, item) for item in case.job.unmet_dependencies.items)
 
 
 def _dependency(case: Case, item: Dependency) -> Line:
@@ -83,8 +83,8 @@ def _dependency(case: Case, item: Dependency) -> Line:
         return _because(text + ("; some have failed" if other.array_failed else f"; {len(array.running)} are running"))
     if other.finished:
         return _because(f"{text}; that ended as {other.state}")
-    if other.limit_time:
-        return Line(BECAUSE, f"{text}; that is running, at the latest until", other.limit_time)
+    if other.time_limit_end:
+        return Line(BECAUSE, f"{text}; that is running, at the latest until", other.time_limit_end)
     return _because(f"{text}; that is {other.shown_state.lower()}")
 
 

@@ -15,7 +15,7 @@ from batchyard.sched.explain.spelling import spell
 from batchyard.sched.lifecycle import waiting
 from batchyard.sched.lifecycle.update import with_fields
 from batchyard.sched.model.explanations import Remedy
-from batchyard.sched.model.job import Identity, Job, JobRef, Kind
+from batchyard.sched.model.job import Identity, Job, JobKind, JobRef
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.tres import JOB_COUNT
@@ -62,7 +62,7 @@ class Search:
     def _unblocking(self) -> Changes:
         """What any remedy has to do."""
         cluster, job, changes = self._cluster, self._job, Changes()
-        if job.waiting_for.items:
+        if job.unmet_dependencies.items:
             changes["dependencies"] = Dependencies()
         if job.not_before > cluster.now:
             changes["begin"] = 0
@@ -136,7 +136,7 @@ class Search:
     def _runs_again(self, changes: Changes) -> bool:
         """An srun asks for its step what it asked for its job, so it would not fit in a smaller one."""
         spec = self._job.spec
-        by_srun = spec.kind is Kind.ATTACHED and spec.submit_line.startswith(b"srun")
+        by_srun = spec.kind is JobKind.ATTACHED and spec.submit_line.startswith(b"srun")
         return by_srun and not changes.keys().isdisjoint(Request.__struct_fields__)
 
     def _names_all(self, changes: Changes) -> bool:

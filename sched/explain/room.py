@@ -152,7 +152,7 @@ def victims(case: Case) -> Iterator[Line]:
     ]
     yield Line(BECAUSE, "its resources are kept for it, and it starts when the jobs that have them have left")
     holders = {job: None for node in nodes[:_SEARCHED] for job in node.pool.holders}
-    leaving = (job for job in map(cluster.jobs.__getitem__, holders) if job.evict_time or job.completing)
+    leaving = (job for job in map(cluster.jobs.__getitem__, holders) if job.grace_end_time or job.completing)
     yield from few(case.holder(job, "leaving") for job in leaving)
 
 
@@ -218,7 +218,7 @@ def ahead(case: Case) -> Iterator[Line]:
 
 def _outranks(case: Case, other: Job) -> bool:
     """Under priority/basic the numbers only say which came first."""
-    return case.sees(other) and bool(other.worked_out_priority) and other.priority > case.job.priority
+    return case.sees(other) and bool(other.multifactor_priority) and other.priority > case.job.priority
 
 
 def licence_shortage(case: Case) -> Iterator[Line]:

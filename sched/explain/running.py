@@ -30,7 +30,7 @@ def job_lines(case: Case) -> Iterator[Line]:
     yield from _where(job.placement, job.start_time)
     if job.completing:
         steps = cluster.allocations[job.id].steps
-        nodes = hosts({name or "the controller" for step in steps.values() for name in step.unfinished})
+        nodes = hosts({name or "the controller" for step in steps.values() for name in step.unfinished_nodes})
         what = "its epilog has" if EPILOG in steps else "its processes have"
         yield Line(BECAUSE, f"it is {job.state}, but {what} yet to end on {nodes}")
     elif job.state is JobState.SUSPENDED and (other := cluster.jobs.get(job.suspended_by)):
@@ -44,18 +44,18 @@ def job_lines(case: Case) -> Iterator[Line]:
 def step_lines(case: Case, step: Step) -> Iterator[Line]:
     yield from _where(step.placement, step.start_time)
     own, end = step.spec.time_limit and step.start_time + step.spec.time_limit, case.cluster.latest_end(case.job)
-    if step.stopping:
-        yield Line(BECAUSE, f"it is being ended as {step.stopping}")
+    if step.stop_cause:
+        yield Line(BECAUSE, f"it is being ended as {step.stop_cause}")
     else:
         yield Line("until", "its own time limit, at", own) if 0 < own < end else _until(case, end)
 
 
 def _until(case: Case, end: float) -> Line:
     job = case.job
-    if end == job.evict_time:
+    if end == job.grace_end_time:
         return Line("until", "it is preempted, at", end)
     if job.reservation and end == case.cluster.reservations.cutoff(job):
         return Line("until", "its reservation ends, at", end)
-    if case.is_far(end) and end != job.limit_time:
+    if case.is_far(end) and end != job.time_limit_end:
         return Line("until", "it ends, as the job has no time limit")
     return Line("until", "the job's time limit, at", end)

@@ -22,7 +22,7 @@ _WORK = 20_000  # nodes that are offered, over all trials
 
 
 def _is_paused(job: Job) -> bool:
-    return job.starting or job.state is JobState.SUSPENDED
+    return job.awaiting_prolog or job.state is JobState.SUSPENDED
 
 
 def waiting_lines(cluster: ClusterState, job: Job, spec: StepSpec) -> Iterator[Line]:

@@ -12,7 +12,7 @@ from batchyard.sched.model.calls import JobFilter, ListJobs, ListLicenses, ListN
 from batchyard.sched.model.events import Called
 from batchyard.sched.model.job import Identity, Job, JobRef
 from batchyard.sched.model.node import NodeInfo, Power, Wish
-from batchyard.sched.model.replies import ACCESS_DENIED, Configuration, Jobs, Licenses, Nodes, Refused
+from batchyard.sched.model.replies import ACCESS_DENIED, ConfigReply, JobsReply, LicensesReply, NodesReply, Refused
 from batchyard.sched.model.reservations import DELETED
 from batchyard.sched.model.step import HOOKS
 from batchyard.sched.policy import licenses
@@ -33,7 +33,7 @@ def visible_uids(cluster: ClusterState, caller: Identity, wanted: tuple[int, ...
     return (caller.uid if not wanted or caller.uid in wanted else _NOBODY,)
 
 
-def list_jobs(cluster: ClusterState, caller: Identity, call: ListJobs) -> Iterator[Jobs]:
+def list_jobs(cluster: ClusterState, caller: Identity, call: ListJobs) -> Iterator[JobsReply]:
     """In parts, between which the world may move on. A part may be empty."""
     tests, private = _tests(call.filter), cluster.hides("jobs", caller)
     if private:
@@ -45,7 +45,7 @@ def list_jobs(cluster: ClusterState, caller: Identity, call: ListJobs) -> Iterat
             jobs = list(filter(test, jobs))
         running = (cluster.allocations[job.id] for job in jobs if call.steps and job.id in cluster.allocations)
         steps = [step for each in running for step in each.steps.values() if step.id not in HOOKS]
-        yield Jobs(with_reasons(cluster, jobs), steps)
+        yield JobsReply(with_reasons(cluster, jobs), steps)
 
 
 def _named(cluster: ClusterState, refs: tuple[JobRef, ...]) -> Iterator[list[Job]]:
@@ -62,7 +62,7 @@ def _named(cluster: ClusterState, refs: tuple[JobRef, ...]) -> Iterator[list[Job
 
 def with_reasons(cluster: ClusterState, jobs: list[Job]) -> list[Job]:
     """The pending ones are copied, since a query changes no record."""
-    shown = [replace(job) if job.id in cluster.queue.places or job.waiting_for.items else job for job in jobs]
+    shown = [replace(job) if job.id in cluster.queue.places or job.unmet_dependencies.items else job for job in jobs]
     give_reasons(cluster, shown)
     return shown
 
@@ -71,8 +71,8 @@ def give_reasons(cluster: ClusterState, copies: list[Job]) -> None:
     """A pass looks only at the first job of each lane, so the reasons of the others are worked out when asked for."""
     free = cluster.licenses.free
     for job in copies:
-        if job.waiting_for.items:
-            job.waiting_for = cluster.dependencies.outstanding(job)
+        if job.unmet_dependencies.items:
+            job.unmet_dependencies = cluster.dependencies.outstanding(job)
         if job.id in cluster.queue.places:
             job.reason, request = cluster.queue.reason(job.id), job.spec.request
             if job.reason == "Priority" and free and licenses.select_licenses(request, free) is None:
@@ -106,17 +106,17 @@ def _test(accepted: set[object], values: Callable[[Job], Iterable[object]]) -> C
     return lambda job: not accepted.isdisjoint(values(job))
 
 
-def list_nodes(cluster: ClusterState, caller: Identity, call: ListNodes) -> Iterator[Nodes]:
+def list_nodes(cluster: ClusterState, caller: Identity, call: ListNodes) -> Iterator[NodesReply]:
     """In parts, likewise. The first has the partitions."""
     hidden = cluster.hides("partitions", caller)
     partitions = [] if hidden else list(cluster.node_table.partitions.values())
     if call.partitions_only:
-        yield Nodes([], [replace(partition, nodes=(), shown=()) for partition in partitions])
+        yield NodesReply([], [replace(partition, nodes=(), shown=()) for partition in partitions])
         return
     if cluster.hides("nodes", caller):
         raise Refused(ACCESS_DENIED, "PrivateData hides the nodes")
     names = iter(call.names or list(cluster.node_table.nodes))
-    yield Nodes([], [] if call.names else partitions)
+    yield NodesReply([], [] if call.names else partitions)
     while part := list(islice(names, NODES_PER_PART)):
         known, active = (
             cluster.node_table.nodes,
@@ -124,7 +124,7 @@ def list_nodes(cluster: ClusterState, caller: Identity, call: ListNodes) -> Iter
         )
         named = [each for each in active if rights.may_see(cluster, each.record, caller)]
         nodes = [_node_info(cluster, known[name], named) for name in part if name in known]
-        yield Nodes([replace(node, partitions=()) for node in nodes] if hidden else nodes, [])
+        yield NodesReply([replace(node, partitions=()) for node in nodes] if hidden else nodes, [])
 
 
 def node_state(cluster: ClusterState, node: Node) -> tuple[str, ...]:
@@ -182,13 +182,13 @@ def _node_info(cluster: ClusterState, node: Node, named: list[ResolvedReservatio
     )
 
 
-def list_licenses(cluster: ClusterState, _: Called, __: ListLicenses) -> Licenses:
+def list_licenses(cluster: ClusterState, _: Called, __: ListLicenses) -> LicensesReply:
     free = cluster.licenses.free
-    return Licenses([(name, total, total - free[name]) for name, total in cluster.licenses.total.counters.items()])
+    return LicensesReply([(name, total, total - free[name]) for name, total in cluster.licenses.total.counters.items()])
 
 
-def read_config(cluster: ClusterState, _: Called, __: ReadConfig) -> Configuration:
+def read_config(cluster: ClusterState, _: Called, __: ReadConfig) -> ConfigReply:
     config = cluster.config
-    return Configuration(
+    return ConfigReply(
         config.path, config.settings, config.shown, config.cgroup_shown, cluster.last_job_id + 1, cluster.boot_time
     )

@@ -12,13 +12,13 @@ from msgspec.structs import replace
 from batchyard.conf.values import ranges
 from batchyard.sched.lifecycle import arrays
 from batchyard.sched.model.job import Identity, Job, JobRef, JobState
-from batchyard.sched.model.replies import BAD_JOB, Outcome, Refusal, Refused
+from batchyard.sched.model.replies import BAD_JOB, JobErrors, Refusal, Refused
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
 
 _UNKNOWN_JOB = Refusal(BAD_JOB)
 
-JobAction = Callable[[Job, JobRef], None]  # it gets the part of the target that names the job, and may raise Refused
+JobCallback = Callable[[Job, JobRef], None]  # it gets the part of the target that names the job, and may raise Refused
 
 
 @dataclass(slots=True)
@@ -47,11 +47,11 @@ def pieces(cluster: ClusterState, ref: JobRef) -> Iterator[JobRef]:
 class Visit:
     """One request's visit to its targets."""
 
-    def __init__(self, cluster: ClusterState, caller: Identity, action: JobAction) -> None:
+    def __init__(self, cluster: ClusterState, caller: Identity, action: JobCallback) -> None:
         self._cluster, self._caller, self._action = cluster, caller, action
         self._failures: list[tuple[JobRef, Refusal]] = []
 
-    def each_record(self, refs: Sequence[JobRef]) -> Work[Outcome]:
+    def each_record(self, refs: Sequence[JobRef]) -> Work[JobErrors]:
         """In the order given. An array's pending tasks stay in one record."""
         for ref in refs:
             target = _Target(ref)
@@ -60,9 +60,9 @@ class Visit:
                     self._act(target, job, piece)
                 yield
             self._conclude(target)
-        return Outcome(tuple(self._failures))
+        return JobErrors(tuple(self._failures))
 
-    def each_task(self, refs: Sequence[JobRef]) -> Work[Outcome]:
+    def each_task(self, refs: Sequence[JobRef]) -> Work[JobErrors]:
         """In the order given. Each pending task that is named gets a record of its own."""
         for ref in refs:
             target = _Target(ref)
@@ -73,9 +73,9 @@ class Visit:
                     self._act(target, job, piece)
                 yield
             self._conclude(target)
-        return Outcome(tuple(self._failures))
+        return JobErrors(tuple(self._failures))
 
-    def pending_first(self, refs: Sequence[JobRef]) -> Work[Outcome]:
+    def pending_first(self, refs: Sequence[JobRef]) -> Work[JobErrors]:
         """For cancelling, in an order that lets none of the targets start because another has ended.
 
         Jobs that wait for others go first, from the last named, since a job depends on earlier ones. The other pending
@@ -85,7 +85,7 @@ class Visit:
         for ref in reversed(refs):
             targets.append(target := _Target(ref))
             for job, piece in self._records(ref):
-                if job and job.state is JobState.PENDING and job.waiting_for.items:
+                if job and job.state is JobState.PENDING and job.unmet_dependencies.items:
                     self._act(target, job, piece)
                 yield
         targets.reverse()
@@ -104,7 +104,7 @@ class Visit:
         for target in targets:
             self._conclude(target)
             yield
-        return Outcome(tuple(self._failures))
+        return JobErrors(tuple(self._failures))
 
     def _records(self, ref: JobRef) -> Iterator[tuple[Job | None, JobRef]]:
         """None stands for a look-up that found nothing, and still took its time."""

@@ -2,10 +2,10 @@
 
 from batchyard.sched.lifecycle import mail, throttle, transitions, waiting
 from batchyard.sched.lifecycle.steps import granting, running
-from batchyard.sched.model.calls import Scope
+from batchyard.sched.model.calls import SignalScope
 from batchyard.sched.model.events import Retire
-from batchyard.sched.model.job import Exit, Job, JobState, Kind
-from batchyard.sched.model.replies import Ended, JobUpdate
+from batchyard.sched.model.job import Exit, Job, JobKind, JobState
+from batchyard.sched.model.replies import JobEnded, JobUpdate
 from batchyard.sched.model.step import BATCH, EPILOG, PROLOG
 from batchyard.sched.state.cluster import ClusterState
 
@@ -68,13 +68,13 @@ def job_update(cluster: ClusterState, job: Job) -> JobUpdate:
     return JobUpdate(job, cluster.settings, tuple({nodes[name].facts.host_id for name in job.nodes if name in nodes}))
 
 
-def ended(cluster: ClusterState, job: Job) -> Ended | None:
+def ended(cluster: ClusterState, job: Job) -> JobEnded | None:
     """How a job, or the array that it heads, ended; None if it has not."""
     if job.id in cluster.arrays:
         finished, exit, failed = cluster.arrays[job.id].finished, job.array_exit, job.array_failed
     else:
         finished, exit, failed = job.finished, job.exit, job.state is not JobState.COMPLETED
-    return Ended(Exit(1) if failed and not exit.status else exit) if finished else None
+    return JobEnded(Exit(1) if failed and not exit.status else exit) if finished else None
 
 
 def _advance(cluster: ClusterState, job: Job, changed: bool) -> None:
@@ -121,14 +121,14 @@ def _run(cluster: ClusterState, job: Job) -> float | None:
         job.configuring, job.start_time, job.suspended_for = False, cluster.now, 0  # the wait is not of its time limit
         cluster.touch(job, "its nodes are up")
         running.launch_prolog(cluster, job)
-    if job.starting and PROLOG not in allocation.steps:
-        job.starting, job.reason, job.failure, allocation.retry = False, "None", "", bool(allocation.waiting)
+    if job.awaiting_prolog and PROLOG not in allocation.steps:
+        job.awaiting_prolog, job.reason, job.failure, allocation.retry = False, "None", "", bool(allocation.waiting)
         cluster.touch(job)
-        if job.spec.kind is Kind.BATCH:
+        if job.spec.kind is JobKind.BATCH:
             running.launch_script(cluster, job)
     if job.state is JobState.SUSPENDED:
         return None
-    if allocation.retry and not job.starting:
+    if allocation.retry and not job.awaiting_prolog:
         granting.retry_waiting(cluster, job)
     deadline = running.job_deadline(cluster, job)
     if 0 < deadline <= cluster.now:
@@ -141,30 +141,32 @@ def _run(cluster: ClusterState, job: Job) -> float | None:
 def _may_have_ended_in_time(cluster: ClusterState, job: Job) -> bool:
     """Supervisors keep the limit too. So while the node that runs the job's script is away, its word can wait."""
     steps = cluster.allocations[job.id].steps.values()
-    deciding = (name for step in steps if step.id == BATCH or step.spec.ends_job for name in step.unfinished)
+    deciding = (name for step in steps if step.id == BATCH or step.spec.ends_job for name in step.unfinished_nodes)
     return any(name in cluster.node_table.nodes and not cluster.node_table.nodes[name].responding for name in deciding)
 
 
 def _alert(cluster: ClusterState, job: Job) -> float | None:
     """Sends the warning signal and the time-limit mails that are due, and gives the time of the next."""
-    if not job.time_limit or job.starting or not (job.spec.warning or job.spec.mail_types):
+    if not job.time_limit or job.awaiting_prolog or not (job.spec.warning or job.spec.mail_types):
         return None
     warning = job.spec.warning
     due = {
-        f"TIME_LIMIT_{percent}": job.limit_time - job.time_limit * (100 - percent) / 100
+        f"TIME_LIMIT_{percent}": job.time_limit_end - job.time_limit * (100 - percent) / 100
         for percent in _LIMIT_MAILS
         if f"TIME_LIMIT_{percent}" in job.spec.mail_types
     }
     if warning:
         # A lead longer than the limit would strike before the job could set its handler, or start its steps.
-        too_early = warning.lead >= job.time_limit
-        due["signal"] = job.start_time + _EARLIEST_WARNING if too_early else job.limit_time - warning.lead
+        too_early = warning.lead_time >= job.time_limit
+        due["signal"] = job.start_time + _EARLIEST_WARNING if too_early else job.time_limit_end - warning.lead_time
     for alert, time in due.items():
-        if time <= cluster.now and alert not in job.alerts:
-            job.alerts += (alert,)
+        if time <= cluster.now and alert not in job.warnings_sent:
+            job.warnings_sent += (alert,)
             cluster.save(job)
             if alert == "signal" and warning:
-                running.signal_job(cluster, job, warning.signal, Scope.BATCH if warning.batch_only else Scope.STEPS)
+                running.signal_job(
+                    cluster, job, warning.signal, SignalScope.BATCH if warning.batch_only else SignalScope.STEPS
+                )
             else:
                 mail.send(cluster, job, alert, f"Reached {alert[-2:]}% of time limit")
     return min((time for time in due.values() if time > cluster.now), default=None)
@@ -176,8 +178,8 @@ def _complete(cluster: ClusterState, job: Job) -> float | None:
     granting.refuse_waiting(cluster, job)
     cause = JobState.CANCELLED if job.state in (JobState.COMPLETED, JobState.FAILED) else job.state
     running.stop_all(cluster, job, [step for step in allocation.steps.values() if step.id != EPILOG], cause)
-    if not allocation.steps and not job.cleaned:
-        job.cleaned = True
+    if not allocation.steps and not job.epilog_started:
+        job.epilog_started = True
         cluster.save(job)
         running.launch_hook(cluster, job, EPILOG)
     if allocation.steps:

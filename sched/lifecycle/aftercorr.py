@@ -27,7 +27,7 @@ from batchyard.sched.lifecycle import arrays
 from batchyard.sched.lifecycle import dependency_rules as rules
 from batchyard.sched.lifecycle.dependency_rules import Verdict
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.outcomes import FIRST_PAGE, Progress, Recall, Recalled, progress_of
+from batchyard.sched.model.job_progress import FIRST_PAGE, JobProgress, LookUpPurgedJob, PurgedJobInfo, progress_of
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
 
@@ -55,7 +55,7 @@ class _Parent:
         self.codes = bytearray()  # by task id
         self.dependents: dict[int, list[_Block]] = {}  # by record
         self.bundles: dict[int, Verdict] = {}  # by record, once it has been divided
-        self.question: Recall | None = None  # that the store has yet to answer
+        self.question: LookUpPurgedJob | None = None  # that the store has yet to answer
         self._by_block: dict[_Block, set[int]] = {}
         self._block_sizes: Counter[int] = Counter()
 
@@ -112,7 +112,7 @@ class Pairings:
         self._parents_of: dict[int, list[int]] = {}  # by dependent record
 
     def verdict(self, job: Job, parent_id: int) -> Verdict:
-        if parent_id in job.paired:
+        if parent_id in job.met_aftercorr:
             return Verdict.MET
         parent = self.parents.get(parent_id)
         if not (parent and parent.is_known):
@@ -122,10 +122,10 @@ class Pairings:
     def review(self, job: Job, parent_ids: tuple[int, ...]) -> None:
         """Signs a pending record up if it is new, and notes the parents that it no longer waits for."""
         if job.id not in self._parents_of:
-            self._add(job, [parent_id for parent_id in parent_ids if parent_id not in job.paired])
+            self._add(job, [parent_id for parent_id in parent_ids if parent_id not in job.met_aftercorr])
         for parent_id in self._parents_of[job.id]:
-            if parent_id not in job.paired and self.verdict(job, parent_id) is Verdict.MET:
-                job.paired += (parent_id,)
+            if parent_id not in job.met_aftercorr and self.verdict(job, parent_id) is Verdict.MET:
+                job.met_aftercorr += (parent_id,)
                 self._cluster.save(job)
 
     def split(self, source: Job, piece: Job) -> None:
@@ -155,7 +155,7 @@ class Pairings:
             elif changed and job.task_id is not None:
                 self._work.put((parent, "task", job.task_id), self._pair_task(parent, job.task_id))
 
-    def recalled(self, answer: Recalled) -> None:
+    def recalled(self, answer: PurgedJobInfo) -> None:
         parent_id = answer.question.job
         parent = self.parents.get(parent_id)
         if not parent or parent.question != answer.question:
@@ -167,7 +167,7 @@ class Pairings:
         for tasks in answer.failures:
             parent.set(tasks, Verdict.NEVER)
         if answer.next_page:
-            self._ask(parent, Recall(parent_id, failures_after=answer.next_page))
+            self._ask(parent, LookUpPurgedJob(parent_id, failures_after=answer.next_page))
         else:
             parent.is_known = True
             self._work.put(parent, self._divide_all(parent))
@@ -198,17 +198,17 @@ class Pairings:
                 if job := cluster.jobs.get(job_id):
                     parent.set(job.tasks, self._verdict_on(progress_of(job)))
         head = cluster.jobs.get(parent_id)
-        if head and (head.id != head.array_id or head.array_retired_exit is None):
+        if head and (head.id != head.array_id or head.array_purged_exit is None):
             parent.is_known = True
             yield from self._divide_all(parent)
         else:
-            self._ask(parent, Recall(parent_id, failures_after=FIRST_PAGE))
+            self._ask(parent, LookUpPurgedJob(parent_id, failures_after=FIRST_PAGE))
 
-    def _ask(self, parent: _Parent, question: Recall) -> None:
+    def _ask(self, parent: _Parent, question: LookUpPurgedJob) -> None:
         parent.question = question
         self._cluster.effects.append(question)
 
-    def _verdict_on(self, progress: Progress | None) -> Verdict:
+    def _verdict_on(self, progress: JobProgress | None) -> Verdict:
         return rules.judge(_AFTERCORR, progress, self._cluster.now)
 
     def _pair_task(self, parent: _Parent, task: int) -> Work[None]:

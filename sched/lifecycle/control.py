@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from batchyard.sched.handlers.targets import Visit
 from batchyard.sched.lifecycle import advance, arrays, transitions
 from batchyard.sched.lifecycle.steps import running
-from batchyard.sched.model.calls import Act, Action, Kill, Notify
+from batchyard.sched.model.calls import ControlJobs, JobAction, KillJobs, NotifyJobs
 from batchyard.sched.model.events import Called, Tell
-from batchyard.sched.model.job import Identity, Job, JobRef, JobState, Kind
+from batchyard.sched.model.job import Identity, Job, JobKind, JobRef, JobState
 from batchyard.sched.model.node_commands import NotifyStep, SignalStep
 from batchyard.sched.model.replies import (
     ACCESS_DENIED,
@@ -19,9 +19,9 @@ from batchyard.sched.model.replies import (
     BAD_JOB,
     JOB_FINISHED,
     JOB_PENDING,
-    Message,
-    Outcome,
+    JobErrors,
     Refused,
+    UserMessage,
 )
 from batchyard.sched.model.step import BATCH, HOOKS, Step
 from batchyard.sched.state.cluster import ClusterState
@@ -35,11 +35,11 @@ MAX_NOTIFY_LENGTH = 8192  # characters; a copy goes to each job
 def running_step(cluster: ClusterState, job: Job, step_id: int) -> Step:
     step = cluster.allocations[job.id].steps.get(step_id) if job.holds_nodes and step_id not in HOOKS else None
     if not step:
-        raise Refused(ALREADY_DONE if 0 <= step_id < job.next_step else BAD_JOB)
+        raise Refused(ALREADY_DONE if 0 <= step_id < job.next_step_id else BAD_JOB)
     return step
 
 
-def kill(cluster: ClusterState, event: Called, call: Kill) -> Work[Outcome]:
+def kill(cluster: ClusterState, event: Called, call: KillJobs) -> Work[JobErrors]:
     if call.signal is not None and call.signal >= signal.NSIG:
         raise Refused("Invalid signal number")
 
@@ -63,7 +63,7 @@ def kill(cluster: ClusterState, event: Called, call: Kill) -> Work[Outcome]:
     return Visit(cluster, event.caller, act).pending_first(call.targets)
 
 
-def notify(cluster: ClusterState, event: Called, call: Notify) -> Work[Outcome]:
+def notify(cluster: ClusterState, event: Called, call: NotifyJobs) -> Work[JobErrors]:
     if len(call.text) > MAX_NOTIFY_LENGTH:
         raise Refused("Message too large", f"the limit for a message to jobs is {MAX_NOTIFY_LENGTH} characters")
 
@@ -72,24 +72,24 @@ def notify(cluster: ClusterState, event: Called, call: Notify) -> Work[Outcome]:
         if not job.active:
             raise Refused(JOB_PENDING if job.state is JobState.PENDING else ALREADY_DONE)
         for ticket in cluster.attached.get(job.id, ()):
-            cluster.reply(ticket, Message(call.text), last=False)
+            cluster.reply(ticket, UserMessage(call.text), last=False)
         if step := cluster.allocations[job.id].steps.get(BATCH):
             cluster.effects.append(Tell(step.nodes[0], NotifyStep(step.key, call.text)))
 
     return Visit(cluster, event.caller, act).each_record(call.targets)
 
 
-def act(cluster: ClusterState, event: Called, call: Act) -> Work[Outcome]:
+def act(cluster: ClusterState, event: Called, call: ControlJobs) -> Work[JobErrors]:
     def apply(job: Job, ref: JobRef) -> None:
         _require_job(ref, call.action)
         _ACTIONS[call.action](cluster, job, event.caller)
 
-    if call.action is Action.TOP:
+    if call.action is JobAction.TOP:
         return _top(cluster, event.caller, call.targets)
     return Visit(cluster, event.caller, apply).each_task(call.targets)
 
 
-def _require_job(ref: JobRef, action: Action) -> None:
+def _require_job(ref: JobRef, action: JobAction) -> None:
     if ref.step is not None:
         raise Refused(BAD_JOB, f"{action} takes a job, and not a step")
 
@@ -119,7 +119,7 @@ def _user_hold(cluster: ClusterState, job: Job, caller: Identity) -> None:
 
 
 def _requeue(cluster: ClusterState, job: Job, holder: str) -> None:
-    if job.spec.kind is not Kind.BATCH:
+    if job.spec.kind is not JobKind.BATCH:
         raise Refused("Only batch jobs are accepted or processed")
     if job.state is JobState.PENDING:
         raise Refused(JOB_PENDING)
@@ -149,12 +149,12 @@ def set_suspended(cluster: ClusterState, job: Job, suspended: bool) -> None:
     cluster.touch(job, "suspended" if suspended else "resumed")
 
 
-def _top(cluster: ClusterState, caller: Identity, targets: tuple[JobRef, ...]) -> Work[Outcome]:
+def _top(cluster: ClusterState, caller: Identity, targets: tuple[JobRef, ...]) -> Work[JobErrors]:
     """The first job that is named ends up first."""
     chosen: list[int] = []
 
     def choose(job: Job, ref: JobRef) -> None:
-        _require_job(ref, Action.TOP)
+        _require_job(ref, JobAction.TOP)
         if job.state is not JobState.PENDING or job.held:
             raise Refused("Job is held" if job.held else "Job is no longer pending execution")
         chosen.append(job.id)
@@ -170,14 +170,14 @@ def _move_to_top(cluster: ClusterState, job_id: int) -> Work[None]:
     ahead: list[tuple[tuple[int, int], int]] = []  # a heap of standings and ids, the nearest first
     for others in batches(cluster.queue.places):
         for other in _peers_ahead(cluster, job_id, others):
-            heapq.heappush(ahead, (other.standing, other.id))
+            heapq.heappush(ahead, (other.priority_key, other.id))
         yield
     while ahead:
         nearest = [heapq.heappop(ahead)[1] for _ in range(min(len(ahead), _PASSED_PER_STEP))]
         while job_id in cluster.revisits:  # its standing follows its nice value only once it has been advanced
             advance.settle(cluster)
             yield
-        if passed := sorted(_peers_ahead(cluster, job_id, nearest), key=lambda other: other.standing):
+        if passed := sorted(_peers_ahead(cluster, job_id, nearest), key=lambda other: other.priority_key):
             _trade_places(cluster, cluster.jobs[job_id], passed)
         yield
 
@@ -187,9 +187,9 @@ def _peers_ahead(cluster: ClusterState, job_id: int, others: list[int]) -> list[
     job = cluster.jobs.get(job_id)
     if not job or job.state is not JobState.PENDING:
         return []
-    peers, standing = _peer_group(job), job.standing
+    peers, standing = _peer_group(job), job.priority_key
     queued = (cluster.jobs[other] for other in others if other in cluster.queue.places)
-    return [other for other in queued if _peer_group(other) == peers and other.standing > standing]
+    return [other for other in queued if _peer_group(other) == peers and other.priority_key > standing]
 
 
 def _peer_group(job: Job) -> tuple[object, ...]:
@@ -198,20 +198,20 @@ def _peer_group(job: Job) -> tuple[object, ...]:
 
 def _trade_places(cluster: ClusterState, job: Job, ahead: list[Job]) -> None:
     """The job takes the standing of the last of these, and each of them takes that of the one before it."""
-    standings = [other.standing for other in (job, *ahead)]
+    standings = [other.priority_key for other in (job, *ahead)]
     for other, (level, turn) in zip((*ahead, job), standings, strict=True):
-        nice = other.spec.nice + other.standing[0] - level  # and not a fixed priority, so that it goes on ageing
+        nice = other.spec.nice + other.priority_key[0] - level  # and not a fixed priority, so that it goes on ageing
         change = {"priority": max(1, level)} if other.spec.priority else {"nice": nice}
-        other.spec, other.turn = replace(other.spec, **change), -turn
+        other.spec, other.tie_breaker = replace(other.spec, **change), -turn
         cluster.touch(other)
 
 
-_ACTIONS: dict[Action, Callable[[ClusterState, Job, Identity], None]] = {
-    Action.HOLD: lambda cluster, job, caller: hold(cluster, job, _holder(cluster, job, caller)),
-    Action.USER_HOLD: _user_hold,
-    Action.RELEASE: release,
-    Action.REQUEUE: lambda cluster, job, _: _requeue(cluster, job, ""),
-    Action.REQUEUE_HOLD: lambda cluster, job, caller: _requeue(cluster, job, _holder(cluster, job, caller)),
-    Action.SUSPEND: lambda cluster, job, caller: _suspend_or_resume(cluster, job, caller, True),
-    Action.RESUME: lambda cluster, job, caller: _suspend_or_resume(cluster, job, caller, False),
+_ACTIONS: dict[JobAction, Callable[[ClusterState, Job, Identity], None]] = {
+    JobAction.HOLD: lambda cluster, job, caller: hold(cluster, job, _holder(cluster, job, caller)),
+    JobAction.USER_HOLD: _user_hold,
+    JobAction.RELEASE: release,
+    JobAction.REQUEUE: lambda cluster, job, _: _requeue(cluster, job, ""),
+    JobAction.REQUEUE_HOLD: lambda cluster, job, caller: _requeue(cluster, job, _holder(cluster, job, caller)),
+    JobAction.SUSPEND: lambda cluster, job, caller: _suspend_or_resume(cluster, job, caller, True),
+    JobAction.RESUME: lambda cluster, job, caller: _suspend_or_resume(cluster, job, caller, False),
 }

@@ -8,7 +8,7 @@ aftercorr.py and singleton.py judge those two kinds.
 
 Invariants.
 - A verdict follows from the parents' latest runs, except that an item that was met stays met, as in Slurm.
-- Nothing here is stored, and `Job.waiting_for` is not rewritten as each item is met. It keeps the met items that a
+- Nothing here is stored, and `Job.unmet_dependencies` is not rewritten as each item is met. It keeps the met items that a
   restart would find met again. When one no longer would be, because its parent was requeued, the list's jobs are saved.
 - A job never joins a list that remembers what is no longer true.
 """
@@ -26,7 +26,7 @@ from batchyard.sched.lifecycle.dependency_rules import Verdict
 from batchyard.sched.lifecycle.singleton import Name, Singletons
 from batchyard.sched.model.events import Snapshot
 from batchyard.sched.model.job import Job, JobState
-from batchyard.sched.model.outcomes import Progress, Recall, Recalled
+from batchyard.sched.model.job_progress import JobProgress, LookUpPurgedJob, PurgedJobInfo
 from batchyard.sched.policy.base import Policy
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work, batches
@@ -94,7 +94,7 @@ class _Parent:
 
     def __init__(self) -> None:
         self.items: dict[tuple[DependencyList, Dependency], None] = {}  # met ones too, until their jobs are saved
-        self.progress: Progress | None = None
+        self.progress: JobProgress | None = None
         self.is_known = False
         self.is_recalled = False  # the store has been asked
 
@@ -114,14 +114,14 @@ class DependencyTracker(Policy):
 
     def verdict(self, job: Job) -> Verdict:
         """This changes nothing."""
-        if not job.waiting_for.items:
+        if not job.unmet_dependencies.items:
             return Verdict.MET
         if not (shared := self._lists.get(job.id)):
             return Verdict.UNDECIDED
         verdicts = [self._pairings.verdict(job, parent) for parent in shared.paired]
         if shared.verdict:
             verdicts.append(shared.verdict)
-        return rules.combine(verdicts, job.waiting_for.any)
+        return rules.combine(verdicts, job.unmet_dependencies.any)
 
     def item_verdict(self, job: Job, item: Dependency) -> Verdict:
         """On one of a pending job's dependencies."""
@@ -132,11 +132,11 @@ class DependencyTracker(Policy):
     def outstanding(self, job: Job) -> Dependencies:
         """The job's dependencies that are not met, for display."""
         shared = self._lists.get(job.id)
-        return shared.outstanding(job.paired) if shared else job.waiting_for
+        return shared.outstanding(job.met_aftercorr) if shared else job.unmet_dependencies
 
     def review_pending(self, job: Job) -> Verdict:
         """Brings a pending job's record into line with its list, which it joins first if it is new."""
-        if not job.waiting_for.items:
+        if not job.unmet_dependencies.items:
             return Verdict.MET
         shared = self._lists.get(job.id)
         if shared and shared.key.name and shared.key.name != Name.of(job):
@@ -147,17 +147,17 @@ class DependencyTracker(Policy):
         verdict = self.verdict(job)
         if verdict is Verdict.MET:
             self.forget(job)
-            job.waiting_for, job.paired = _NONE, ()
+            job.unmet_dependencies, job.met_aftercorr = _NONE, ()
             self.cluster.save(job)
-        elif job.waiting_for is not shared.stored:
-            job.waiting_for = shared.stored
+        elif job.unmet_dependencies is not shared.stored:
+            job.unmet_dependencies = shared.stored
             self.cluster.save(job)
         return verdict
 
     def restart(self, job: Job) -> None:
         """The job's spec has a new list, of which nothing is met yet."""
         self.forget(job)
-        job.waiting_for, job.paired = rules.at_first(self.cluster, job.spec.dependencies), ()
+        job.unmet_dependencies, job.met_aftercorr = rules.at_first(self.cluster, job.spec.dependencies), ()
 
     def split(self, source: Job, piece: Job) -> None:
         """Some of an array's pending tasks have got a record of their own."""
@@ -196,7 +196,7 @@ class DependencyTracker(Policy):
         if self._pairings.parents:
             self._pairings.job_changed(job)
 
-    def recalled(self, answer: Recalled) -> None:
+    def recalled(self, answer: PurgedJobInfo) -> None:
         question = answer.question
         if question.failures_after:
             self._pairings.recalled(answer)
@@ -215,14 +215,14 @@ class DependencyTracker(Policy):
 
     def _join(self, job: Job) -> DependencyList:
         """Both keys are tried, since a search for singleton among a long list would cost each job its length."""
-        key = _Key(job.waiting_for, bool(job.array_id), None, 0)
+        key = _Key(job.unmet_dependencies, bool(job.array_id), None, 0)
         named_key = key._replace(name=Name.of(job), submission=job.array_id or job.id)
         shared = self._joinable.get(key) or self._joinable.get(named_key)
         is_new = shared is None
         if shared is None:
-            key = named_key if SINGLETON in job.waiting_for.items else key
+            key = named_key if SINGLETON in job.unmet_dependencies.items else key
             shared = self._joinable[key] = DependencyList(key, next(self._serials))
-        job.waiting_for = shared.stored  # which is equal, and is then in memory only once
+        job.unmet_dependencies = shared.stored  # which is equal, and is then in memory only once
         self._lists[job.id] = shared
         shared.jobs.add(job.id)
         if is_new:
@@ -231,7 +231,7 @@ class DependencyTracker(Policy):
 
     def _leave(self, job: Job) -> None:
         """Its record keeps what is unmet, for when it is requeued or has another name."""
-        job.waiting_for = _NONE if self.verdict(job) is Verdict.MET else self.outstanding(job)
+        job.unmet_dependencies = _NONE if self.verdict(job) is Verdict.MET else self.outstanding(job)
         self.cluster.save(job)
         self.forget(job)
 
@@ -315,9 +315,9 @@ class DependencyTracker(Policy):
             self._set_progress(parent, progress)
         elif not parent.is_recalled and not (parent.progress and parent.progress.finished):
             parent.is_recalled = True
-            self.cluster.effects.append(Recall(job_id, task))
+            self.cluster.effects.append(LookUpPurgedJob(job_id, task))
 
-    def _set_progress(self, parent: _Parent, progress: Progress | None) -> None:
+    def _set_progress(self, parent: _Parent, progress: JobProgress | None) -> None:
         old = parent.progress
         if parent.is_known and progress == old:
             return

@@ -8,7 +8,7 @@ from batchyard.conf.values import ranges
 from batchyard.conf.values.dependency import DEPENDENCY_TYPES, SINGLETON, Dependencies, Dependency
 from batchyard.sched.lifecycle import arrays
 from batchyard.sched.model.job import Job, JobSpec
-from batchyard.sched.model.outcomes import Progress, array_began, progress_of
+from batchyard.sched.model.job_progress import JobProgress, array_began, progress_of
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.state.cluster import ClusterState
 
@@ -35,7 +35,7 @@ def combine(verdicts: Collection[Verdict], one_is_enough: bool) -> Verdict:
     return next((verdict for verdict in order if verdict in verdicts), Verdict.MET)
 
 
-def judge(item: Dependency, progress: Progress | None, now: float) -> Verdict:
+def judge(item: Dependency, progress: JobProgress | None, now: float) -> Verdict:
     """For any kind but singleton. A job of which there is no record has no progress, and is over."""
     if progress is None:
         return Verdict.NEVER if item.kind in _NEED_AN_OUTCOME else Verdict.MET
@@ -62,7 +62,7 @@ def named_task(cluster: ClusterState, item: Dependency) -> int | None:
     return item.task
 
 
-def progress_in_memory(cluster: ClusterState, job_id: int, task: int | None) -> Progress | None:
+def progress_in_memory(cluster: ClusterState, job_id: int, task: int | None) -> JobProgress | None:
     """Of a job, a whole array or one of its tasks; None if that has left memory."""
     if task is not None:
         record = arrays.record_of(cluster, job_id, task)
@@ -72,8 +72,8 @@ def progress_in_memory(cluster: ClusterState, job_id: int, task: int | None) -> 
         return None
     if not array:
         return progress_of(job)
-    failed = array.finished and bool(array.failures or job.array_retired_exit is not None)
-    return Progress(0 if array.pending else array_began(job), array.finished, failed)
+    failed = array.finished and bool(array.failures or job.array_purged_exit is not None)
+    return JobProgress(0 if array.pending else array_began(job), array.finished, failed)
 
 
 def check(cluster: ClusterState, spec: JobSpec, job: Job | None = None) -> None:
@@ -109,7 +109,7 @@ def _awaited(cluster: ClusterState, job: Job, dependencies: Dependencies) -> Ite
                 yield other
                 if other.id not in reached and not other.finished:
                     reached.add(other.id)
-                    frontier.append((other, other.waiting_for))
+                    frontier.append((other, other.unmet_dependencies))
 
 
 def _records(cluster: ClusterState, dependent: Job, item: Dependency) -> Iterator[Job]:

@@ -4,10 +4,10 @@ from msgspec.structs import replace
 
 from batchyard.sched.lifecycle import arrays, dependency_rules, transitions
 from batchyard.sched.lifecycle.advance import ended, job_update
-from batchyard.sched.model.calls import Attach, Locate, Release, Submit, Wait
+from batchyard.sched.model.calls import AttachToJob, CompleteAllocation, LookUpAllocation, SubmitJob, WaitForJob
 from batchyard.sched.model.events import Called, Keep
-from batchyard.sched.model.job import Job, JobRef, JobState, Kind
-from batchyard.sched.model.replies import Accepted, Done, Ended, JobUpdate
+from batchyard.sched.model.job import Job, JobKind, JobRef, JobState
+from batchyard.sched.model.replies import Done, JobEnded, JobSubmitted, JobUpdate
 from batchyard.sched.policy.admission import selectors
 from batchyard.sched.policy.admission.admission import admit
 from batchyard.sched.state.cluster import ClusterState
@@ -16,10 +16,10 @@ ATTACH_GRACE = 120  # seconds for an srun or salloc to find its job again
 FIRST_ATTACH_GRACE = 15  # it attaches at once, unless it was killed
 
 
-def submit(cluster: ClusterState, event: Called, call: Submit) -> Accepted:
+def submit(cluster: ClusterState, event: Called, call: SubmitJob) -> JobSubmitted:
     caller = event.caller
     if (earlier := cluster.tokens.get(call.token)) and cluster.jobs[earlier].owner.uid == caller.uid:
-        return Accepted(earlier)
+        return JobSubmitted(earlier)
     if call.spec.nice < 0 or call.spec.priority or call.spec.site_factor or call.spec.admin_comment:
         cluster.require_admin(caller)
     arrays.require_room(cluster, 1)
@@ -30,19 +30,19 @@ def submit(cluster: ClusterState, event: Called, call: Submit) -> Accepted:
         dependency_rules.check(cluster, spec)
         waiting_for = dependency_rules.at_first(cluster, waiting_for)
     job = Job(cluster.new_job_id(), spec, caller, cluster.now, call.token, event.payload)
-    job.held, job.waiting_for, job.not_before = "user" if held else "", waiting_for, spec.begin
+    job.held, job.unmet_dependencies, job.not_before = "user" if held else "", waiting_for, spec.begin
     if spec.array:
         job.array_id, job.pending_tasks = job.id, spec.array
-    if spec.kind is Kind.ATTACHED:
+    if spec.kind is JobKind.ATTACHED:
         cluster.abandoned[job.id] = cluster.now + FIRST_ATTACH_GRACE
     cluster.add(job)
     cluster.counts.submitted(job)
     cluster.effects.append(Keep(job.id, event.payload))
     cluster.touch(job, f"submitted by {caller.name}")
-    return Accepted(job.id, "" if held else selectors.warning(cluster, spec))
+    return JobSubmitted(job.id, "" if held else selectors.warning(cluster, spec))
 
 
-def attach(cluster: ClusterState, event: Called, call: Attach) -> None:
+def attach(cluster: ClusterState, event: Called, call: AttachToJob) -> None:
     job = _own_job(cluster, event, JobRef(call.job))
     cluster.reply(event.ticket, job_update(cluster, job), last=job.finished)
     if not job.finished:
@@ -51,7 +51,7 @@ def attach(cluster: ClusterState, event: Called, call: Attach) -> None:
         cluster.tickets[event.ticket] = job.id
 
 
-def wait(cluster: ClusterState, event: Called, call: Wait) -> Ended | None:
+def wait(cluster: ClusterState, event: Called, call: WaitForJob) -> JobEnded | None:
     job = arrays.find_one(cluster, JobRef(call.job))
     cluster.require_visible(event.caller, job)
     if not (answer := ended(cluster, job)):
@@ -60,7 +60,7 @@ def wait(cluster: ClusterState, event: Called, call: Wait) -> Ended | None:
     return answer
 
 
-def locate(cluster: ClusterState, event: Called, call: Locate) -> JobUpdate:
+def locate(cluster: ClusterState, event: Called, call: LookUpAllocation) -> JobUpdate:
     job = _own_job(cluster, event, call.job)
     update = job_update(cluster, job)
     if not call.host_id:
@@ -72,7 +72,7 @@ def locate(cluster: ClusterState, event: Called, call: Locate) -> JobUpdate:
     return update
 
 
-def release(cluster: ClusterState, event: Called, call: Release) -> Done:
+def release(cluster: ClusterState, event: Called, call: CompleteAllocation) -> Done:
     job = _own_job(cluster, event, JobRef(call.job))
     if job.state is JobState.PENDING:
         transitions.cancel(cluster, job, event.caller.uid)
@@ -86,7 +86,7 @@ def hang_up(cluster: ClusterState, ticket: int, job: Job, gone: bool) -> None:
     if ticket not in cluster.attached.get(job.id, ()):
         return
     cluster.attached[job.id].remove(ticket)
-    if not cluster.attached[job.id] and job.spec.kind is Kind.ATTACHED:
+    if not cluster.attached[job.id] and job.spec.kind is JobKind.ATTACHED:
         cluster.abandoned[job.id] = cluster.now + (0 if gone else ATTACH_GRACE)
         cluster.revisit(job.id)
 

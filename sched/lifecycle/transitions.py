@@ -15,15 +15,15 @@ FREE_RETRIES = 3
 LONGEST_PAUSE = 120
 _KEPT_ON_REQUEUE = (
     *("token", "payload", "held", "failure"),
-    *("waiting_for", "paired"),  # of a job that was cancelled before it could start
+    *("unmet_dependencies", "met_aftercorr"),  # of a job that was cancelled before it could start
     *("array_id", "task_id", "pending_tasks"),
-    *("array_exit", "array_failed", "array_retired_exit", "array_start_time"),
+    *("array_exit", "array_failed", "array_purged_exit", "array_start_time"),
 )
 
 
 def start(cluster: ClusterState, job: Job, partition: str, placement: Placement, shortened: int | None = None) -> None:
     cluster.queue.remove(job.id)
-    job.state, job.reason, job.starting, job.start_time = JobState.RUNNING, "None", True, cluster.now
+    job.state, job.reason, job.awaiting_prolog, job.start_time = JobState.RUNNING, "None", True, cluster.now
     job.partition, job.placement = partition, placement
     job.time_limit = shortened or time_limit(job.spec, cluster.node_table.partitions[partition])
     if job.spec.deadline:
@@ -54,15 +54,15 @@ def end(cluster: ClusterState, job: Job, state: JobState, reason: str = "None", 
     """The first cause of an end stands, except that a job can still be cancelled on its way back to the queue."""
     if job.finished or (job.completing and (job.state, state) != (JobState.REQUEUED, JobState.CANCELLED)):
         return
-    if job.evict_mode and job.active and state in (JobState.COMPLETED, JobState.FAILED):  # its notice may be why
+    if job.preempt_mode and job.active and state in (JobState.COMPLETED, JobState.FAILED):  # its notice may be why
         job.exit = exit or job.exit
         evict(cluster, job)
         return
     cluster.queue.remove(job.id)
     if job.state is JobState.SUSPENDED:
         job.suspended_for += cluster.now - job.suspend_time
-    job.cleaned |= job.configuring  # no prolog has run, so no epilog must
-    job.completing, job.starting, job.configuring = job.holds_nodes, False, False
+    job.epilog_started |= job.configuring  # no prolog has run, so no epilog must
+    job.completing, job.awaiting_prolog, job.configuring = job.holds_nodes, False, False
     job.state, job.reason, job.end_time, job.exit = state, reason, cluster.now, exit or job.exit
     cluster.counts.ended(job)
     cluster.touch(job, f"{state}" + f" ({reason})" * (reason != "None"))
@@ -98,7 +98,7 @@ def conclude(cluster: ClusterState, job: Job) -> None:
 def retire_failure(cluster: ClusterState, job: Job) -> None:
     """A failed task leaves memory, so its failure can no longer be undone by a requeue."""
     head = cluster.jobs[job.array_id]
-    head.array_retired_exit = max(head.array_retired_exit or job.exit, job.exit, key=_severity)
+    head.array_purged_exit = max(head.array_purged_exit or job.exit, job.exit, key=_severity)
     _count_failure(cluster, job, -1)
 
 
@@ -108,7 +108,7 @@ def _count_failure(cluster: ClusterState, job: Job, change: int) -> None:
     failures[job.exit] += change
     if not failures[job.exit]:
         del failures[job.exit]
-    exits = [*failures] if head.array_retired_exit is None else [*failures, head.array_retired_exit]
+    exits = [*failures] if head.array_purged_exit is None else [*failures, head.array_purged_exit]
     head.array_exit, head.array_failed = max(exits, key=_severity, default=SUCCESS), bool(exits)
     cluster.save(head)
 
@@ -139,7 +139,7 @@ def requeue(cluster: ClusterState, job: Job, reason: str = "None", hold: str = "
 
 
 def evict(cluster: ClusterState, job: Job) -> None:
-    if job.evict_mode == "requeue":
+    if job.preempt_mode == "requeue":
         requeue(cluster, job, "Preempted", job.held)
     else:
         end(cluster, job, JobState.PREEMPTED)
@@ -156,7 +156,7 @@ def fail_or_requeue(cluster: ClusterState, job: Job, state: JobState, reason: st
 
 def next_run(cluster: ClusterState, job: Job) -> None:
     """The ended run stays in the history, and a fresh record takes its id."""
-    quick = job.quick_failures + 1 if job.elapsed(cluster.now) < QUICK_RUN and not job.evict_mode else 0
+    quick = job.quick_failures + 1 if job.elapsed(cluster.now) < QUICK_RUN and not job.preempt_mode else 0
     pause = min(LONGEST_PAUSE, 2 ** min(quick - FREE_RETRIES, 10)) if quick > FREE_RETRIES else 0
     fresh = Job(job.id, job.spec, job.owner, cluster.now, **{name: getattr(job, name) for name in _KEPT_ON_REQUEUE})
     fresh.run, fresh.quick_failures, fresh.not_before = job.run + 1, quick, cluster.now + pause if pause else 0

@@ -11,7 +11,7 @@ from batchyard.sched.lifecycle.steps import running
 from batchyard.sched.model.calls import UpdateJobs
 from batchyard.sched.model.events import Called, SaveStep
 from batchyard.sched.model.job import Identity, Job, JobRef, JobSpec, JobState
-from batchyard.sched.model.replies import ACCESS_DENIED, JOB_FINISHED, Outcome, Refused
+from batchyard.sched.model.replies import ACCESS_DENIED, JOB_FINISHED, JobErrors, Refused
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import StepSpec
 from batchyard.sched.policy.admission.admission import BAD_TIME_LIMIT, admit
@@ -49,7 +49,7 @@ def with_fields(spec: S, values: Mapping[str, Any]) -> S:
     return replace(spec, request=replace(spec.request, **shape), **others)
 
 
-def update_jobs(cluster: ClusterState, event: Called, call: UpdateJobs) -> Work[Outcome]:
+def update_jobs(cluster: ClusterState, event: Called, call: UpdateJobs) -> Work[JobErrors]:
     if unknown := set(call.fields) - _FIELDS:
         raise Refused(f"Update of this parameter is not supported: {min(unknown)}")
 
@@ -105,7 +105,7 @@ def _update(cluster: ClusterState, job: Job, call: UpdateJobs, caller: Identity)
     if "priority" in fields:
         job.held = "" if spec.priority else job.held or ("admin" if cluster.is_admin(caller) else "user")
     if "time_limit" in fields and job.active:
-        job.time_limit, job.alerts = spec.time_limit or None, ()
+        job.time_limit, job.warnings_sent = spec.time_limit or None, ()
         running.steer_all(cluster, job)
     cluster.touch(job, f"updated: {', '.join(sorted(fields))}")
 

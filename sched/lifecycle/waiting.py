@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.lifecycle import mail, throttle, transitions
 from batchyard.sched.lifecycle.dependency_rules import Verdict
-from batchyard.sched.model.job import Job, JobState, Kind
+from batchyard.sched.model.job import Job, JobKind, JobState
 from batchyard.sched.model.reservations import DELETED
 from batchyard.sched.policy import partitions, topology
 from batchyard.sched.policy.admission import admission, selectors
@@ -97,7 +97,7 @@ def lanes_of(cluster: ClusterState, job: Job, names: list[str]) -> tuple[list[tu
 
 def deferred_until(cluster: ClusterState, job: Job) -> float:
     delay = cluster.settings.batch_delay
-    return job.submit_time + delay if delay and job.spec.kind is Kind.BATCH else 0
+    return job.submit_time + delay if delay and job.spec.kind is JobKind.BATCH else 0
 
 
 def _own_obstacle(cluster: ClusterState, job: Job, verdict: Verdict) -> str:

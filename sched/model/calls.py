@@ -14,44 +14,44 @@ class Ping(Query, frozen=True, tag="Ping"):
     """-> Done."""
 
 
-class Submit(Rpc, frozen=True, tag="Submit"):
+class SubmitJob(Rpc, frozen=True, tag="Submit"):
     """-> Accepted. A repeated token gives the same job."""
 
     token: bytes
     spec: JobSpec
 
 
-class Estimate(Query, frozen=True, tag="Estimate"):
+class WillRun(Query, frozen=True, tag="Estimate"):
     """-> Forecast, for a job that would be submitted or for one that is pending."""
 
     spec: JobSpec = JobSpec()
     job: JobRef | None = None
 
 
-class ListPlans(Query, frozen=True, tag="ListPlans"):
+class ListExpectedStarts(Query, frozen=True, tag="ListPlans"):
     """-> Forecasts, for the first of the queued jobs."""
 
 
-class Attach(Rpc, frozen=True, tag="Attach"):
+class AttachToJob(Rpc, frozen=True, tag="Attach"):
     """-> JobUpdate at each change, and Message. An attached job ends when its command hangs up."""
 
     job: int
 
 
-class Wait(Rpc, frozen=True, tag="Wait"):
+class WaitForJob(Rpc, frozen=True, tag="Wait"):
     """-> Ended, once the job or every task of the array has finished."""
 
     job: int
 
 
-class Release(Rpc, frozen=True, tag="Release"):
+class CompleteAllocation(Rpc, frozen=True, tag="Release"):
     """-> Done. The end of an allocation's command."""
 
     job: int
     exit: Exit
 
 
-class Locate(Rpc, frozen=True, tag="Locate"):
+class LookUpAllocation(Rpc, frozen=True, tag="Locate"):
     """-> JobUpdate, for the allocation that a step is to run in."""
 
     job: JobRef
@@ -66,21 +66,21 @@ class CreateStep(Rpc, frozen=True, tag="CreateStep"):
     spec: StepSpec
 
 
-class Scope(StrEnum):
+class SignalScope(StrEnum):
     STEPS = "steps"
     BATCH = "batch"  # the batch shell alone
     FULL = "full"  # the steps, the batch shell and its children
 
 
-class Kill(Rpc, frozen=True, tag="Kill"):
+class KillJobs(Rpc, frozen=True, tag="Kill"):
     """-> Outcome. Cancels the jobs or steps, or only sends them the signal."""
 
     targets: tuple[JobRef, ...]
     signal: Count | None = None
-    scope: Scope = Scope.STEPS
+    scope: SignalScope = SignalScope.STEPS
 
 
-class Action(StrEnum):
+class JobAction(StrEnum):
     HOLD = "hold"
     USER_HOLD = "uhold"
     RELEASE = "release"
@@ -91,11 +91,11 @@ class Action(StrEnum):
     TOP = "top"
 
 
-class Act(Rpc, frozen=True, tag="Act"):
+class ControlJobs(Rpc, frozen=True, tag="Act"):
     """-> Outcome."""
 
     targets: tuple[JobRef, ...]
-    action: Action
+    action: JobAction
 
 
 class UpdateJobs(Rpc, frozen=True, tag="UpdateJobs"):
@@ -108,7 +108,7 @@ class UpdateJobs(Rpc, frozen=True, tag="UpdateJobs"):
     reset_age: bool = False  # ResetAccrueTime
 
 
-class Notify(Rpc, frozen=True, tag="Notify"):
+class NotifyJobs(Rpc, frozen=True, tag="Notify"):
     """-> Outcome. Shows a text on the job's srun or salloc, or in its batch output."""
 
     targets: tuple[JobRef, ...]
@@ -170,7 +170,7 @@ class ListJobs(Query, frozen=True, tag="ListJobs"):
     steps: bool = False  # also their running steps
 
 
-class History(Query, frozen=True, tag="History"):
+class ListJobHistory(Query, frozen=True, tag="History"):
     """-> Jobs, in several parts, by id: the stored runs that were unfinished at some time in the window."""
 
     jobs: tuple[int, ...] = ()  # ids of jobs or of whole arrays
@@ -181,7 +181,7 @@ class History(Query, frozen=True, tag="History"):
     steps: bool = True
 
 
-class MeasureSteps(Rpc, frozen=True, tag="MeasureSteps"):
+class StatSteps(Rpc, frozen=True, tag="MeasureSteps"):
     """-> Jobs: the job, and its running steps with what they have used so far."""
 
     job: JobRef
@@ -219,28 +219,28 @@ class Shutdown(Rpc, frozen=True, tag="Shutdown"):
 
 
 # These may stay open for as long as a job runs, or a node is away.
-WAITING_CALLS = Attach, Wait, CreateStep, MeasureSteps, feed.WatchCluster, feed.ReadJobChanges
+WAITING_CALLS = AttachToJob, WaitForJob, CreateStep, StatSteps, feed.WatchCluster, feed.ReadJobChanges
 
 AnyCall = (
     Ping
-    | Submit
-    | Estimate
-    | ListPlans
-    | Attach
-    | Wait
-    | Release
-    | Locate
+    | SubmitJob
+    | WillRun
+    | ListExpectedStarts
+    | AttachToJob
+    | WaitForJob
+    | CompleteAllocation
+    | LookUpAllocation
     | CreateStep
-    | Kill
-    | Act
+    | KillJobs
+    | ControlJobs
     | UpdateJobs
-    | Notify
+    | NotifyJobs
     | UpdateNodes
     | UpdatePartition
     | DeletePartition
     | ListJobs
-    | History
-    | MeasureSteps
+    | ListJobHistory
+    | StatSteps
     | ReadPayload
     | ListNodes
     | ListLicenses

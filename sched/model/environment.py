@@ -110,7 +110,7 @@ def job_variables(job: Job, cluster: str) -> Variables:
         "JOB_NODES": len(job.placement),
         "JOB_CPUS_PER_NODE": ranges.format_repeats(share.cpu_count for share in job.placement),
         "JOB_START_TIME": int(job.start_time),
-        "JOB_END_TIME": int(job.limit_time or job.start_time + 365 * 86400),
+        "JOB_END_TIME": int(job.time_limit_end or job.start_time + 365 * 86400),
         "RESTART_COUNT": job.run or None,
         "SUBMIT_HOST": spec.submit_host,
     }

@@ -4,11 +4,11 @@ from batchyard.conf.records import Config, Record
 from batchyard.sched.model import accounts, elastic, fairshare, reservations
 from batchyard.sched.model.calls import AnyCall
 from batchyard.sched.model.job import Identity, Job
+from batchyard.sched.model.job_progress import LookUpPurgedJob, PurgedJobInfo
 from batchyard.sched.model.node import NodeFacts, NodeStatus, StoreId
 from batchyard.sched.model.node_commands import AnyStepCommand, PowerDownNode
-from batchyard.sched.model.outcomes import Recall, Recalled
 from batchyard.sched.model.replies import AnyAnswer
-from batchyard.sched.model.step import Result, Step, StepKey
+from batchyard.sched.model.step import Step, StepKey, StepResult
 from batchyard.sched.model.telemetry import GpuProcess, GpuUtilization
 from batchyard.sched.model.usage import Usage
 
@@ -44,7 +44,7 @@ class Registered(Report, frozen=True, tag="Registered"):
 
     facts: NodeFacts
     running: tuple[StepKey, ...] = ()
-    ended: tuple[Result, ...] = ()
+    ended: tuple[StepResult, ...] = ()
     gpu_processes: tuple[GpuProcess, ...] = ()
 
 
@@ -59,7 +59,7 @@ class Metered(Report, frozen=True, tag="Metered"):
 
 
 class StepEnded(Report, frozen=True, tag="StepEnded"):
-    result: Result
+    result: StepResult
 
 
 class Sampled(Report, frozen=True, tag="Sampled"):
@@ -78,7 +78,7 @@ class GpusLocked(Report, frozen=True, tag="GpusLocked"):
 
 
 AnyReport = Registered | Heartbeat | Metered | GpusLocked | StepEnded | Sampled | Absent
-Event = Called | HungUp | Tick | Reconfigured | AnyReport | elastic.Provided | Recalled
+Event = Called | HungUp | Tick | Reconfigured | AnyReport | elastic.Provided | PurgedJobInfo
 
 
 class Reply(Record, frozen=True):
@@ -146,7 +146,7 @@ class NodeChanged(Record, frozen=True):
 
 
 Write = SaveJob | SaveStep | SaveNode | SaveEntry | Keep | Retire | Note
-Effect = Reply | Tell | Mail | NodeChanged | elastic.RunProgram | elastic.Errand | Recall | Write
+Effect = Reply | Tell | Mail | NodeChanged | elastic.RunProgram | elastic.Errand | LookUpPurgedJob | Write
 
 
 class Snapshot(Record, frozen=True):

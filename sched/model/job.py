@@ -1,19 +1,24 @@
-"""Jobs. Times are seconds since the epoch, with 0 for "not yet"; durations are seconds."""
+"""The records of a job: what its user asked for (JobSpec), and what has become of it (Job).
 
-from enum import StrEnum
+Times are seconds since the epoch, with 0 for "not yet". Durations are seconds. The legal changes of a job's phase are
+listed in lifecycle/transitions.py.
+"""
 
-from msgspec import Struct
+from enum import Enum, StrEnum
+
+from msgspec import Struct, field
 
 from batchyard.conf.records import Gres, Record
 from batchyard.conf.values.dependency import Dependencies
 from batchyard.conf.values.ranges import Ranges, count
+from batchyard.sched.model.reasons import NO_REASON
 from batchyard.sched.model.resources import Count, Placement, Request
 
 TOP_PRIORITY = 2**31 - 1
 
 
 class JobState(StrEnum):
-    """Of a job or a step."""
+    """The state of a job or a step, as Slurm shows it."""
 
     PENDING = "PENDING"
     RUNNING = "RUNNING"
@@ -33,14 +38,33 @@ _ACTIVE = frozenset({JobState.RUNNING, JobState.SUSPENDED})
 _UNFINISHED = _ACTIVE | {JobState.PENDING}
 
 
-class Kind(StrEnum):
+class JobPhase(Enum):
+    """Where a run of a job is in its life. The phase is not stored: it follows from the job's state and flags."""
+
+    PENDING = "pending"  # it waits in the queue
+    CONFIGURING = "configuring"  # it has its nodes, and some of them are still powering up
+    PROLOG = "prolog"  # its nodes are up, and its prologs have not ended
+    RUNNING = "running"  # its script and its steps may run
+    SUSPENDED = "suspended"  # its processes are stopped, and other jobs may use its CPUs
+    COMPLETING = "completing"  # it has ended, and keeps its nodes until its steps and epilogs have
+    REQUEUING = "requeuing"  # as COMPLETING, but another run follows
+    FINISHED = "finished"  # it holds nothing
+
+
+class JobKind(StrEnum):
     BATCH = "batch"
     ATTACHED = "attached"  # lasts as long as its srun or salloc
     DETACHED = "detached"  # salloc --no-shell
 
 
+# The values of `Job.held`. Only an administrator may release an administrator's hold.
+NOT_HELD = ""
+USER_HOLD = "user"
+ADMIN_HOLD = "admin"
+
+
 class Identity(Record, frozen=True, cache_hash=True):
-    """A user, as the kernel told a door."""
+    """A user, as the kernel identified them to the local RPC server."""
 
     uid: int
     gid: int
@@ -50,6 +74,8 @@ class Identity(Record, frozen=True, cache_hash=True):
 
 
 class Exit(Record, frozen=True, order=True):
+    """How a process ended: with an exit code, or by a signal."""
+
     code: int = 0
     signal: int = 0
 
@@ -58,7 +84,7 @@ class Exit(Record, frozen=True, order=True):
 
     @property
     def status(self) -> int:
-        """As a shell would report it."""
+        """The exit status, as a shell would report it."""
         return 128 + self.signal if self.signal else self.code
 
 
@@ -66,10 +92,13 @@ SUCCESS = Exit()
 
 
 class WarningSignal(Record, frozen=True):
+    """The signal that --signal asks for, ahead of the job's time limit."""
+
     signal: Count
-    lead: Count = 60
-    batch_only: bool = False
-    yields: bool = False  # R: it may borrow the nodes of a reservation that has a MaxStartDelay
+    lead_time: Count = field(name="lead", default=60)  # seconds before the limit
+    batch_only: bool = False  # B: only the batch shell gets it
+    # R: the job may borrow the nodes of a reservation that has a MaxStartDelay.
+    overlaps_reservation: bool = field(name="yields", default=False)
 
 
 class JobRef(Record, frozen=True):
@@ -83,7 +112,7 @@ class JobRef(Record, frozen=True):
 class JobSpec(Record, frozen=True):
     """What the user asked for. Paths are bytes, because they need not be UTF-8."""
 
-    kind: Kind = Kind.BATCH
+    kind: JobKind = JobKind.BATCH
     name: str = ""
     request: Request = Request()
     partitions: tuple[str, ...] = ()
@@ -107,21 +136,21 @@ class JobSpec(Record, frozen=True):
     qos: str = ""
     association: int = 0  # admission fills it in, if there is one
     wckey: str = ""
-    reservation: str = ""  # or several, with commas
+    reservation: str = ""  # one name, or several with commas
     comment: str = ""
     admin_comment: str = ""
     extra: str = ""
     no_kill: bool = False
     oversubscribe: bool = False
-    switch_wait: Count | None = None  # how long it holds out for its switches
+    switch_wait: Count | None = None  # how long the job waits for nodes under few enough switches
     gres_text: str = ""  # --gres as it was spelt, which is how it is shown
     tres_bind: str = ""
     tres_freq: str = ""
-    fallback_after: Count = 0  # the wait on each selector's busy nodes before the next is tried too; 0 is for ever
+    fallback_after: Count = 0  # how long each selector is waited for before the next is added; 0 is for ever
     work_dir: bytes = b"/"
-    stdin: bytes = b""  # these three are patterns, and only for batch jobs; no stderr means stdout's file
+    stdin: bytes = b""  # a filename pattern; only batch jobs have these three
     stdout: bytes = b""
-    stderr: bytes = b""
+    stderr: bytes = b""  # empty means the file of stdout
     append: bool | None = None
     command: bytes = b""
     submit_line: bytes = b""
@@ -130,73 +159,107 @@ class JobSpec(Record, frozen=True):
 
 
 class Nomination(Record, frozen=True):
-    """What is kept for a pending job while the jobs that it has preempted leave."""
+    """The resources that are kept for a pending job while the jobs that it has preempted leave."""
 
     partition: str
     reservation: str
     placement: Placement
     licenses: tuple[Gres, ...] = ()
-    has_victims: bool = True  # or else it only counts on jobs that were leaving anyway
+    has_victims: bool = True  # False if it only counts on jobs that were leaving anyway
 
 
 class Job(Struct, omit_defaults=True, gc=False):
-    """One run of a job. While `pending_tasks` is set, it stands for those tasks of an array."""
+    """One run of a job. A requeue ends the run, and makes a new record with the same id.
+
+    While `pending_tasks` is set, the record stands for all those tasks of an array.
+    """
 
     id: int
     spec: JobSpec
     owner: Identity
     submit_time: float
-    token: bytes = b""  # of the request that made it
-    payload: tuple[bytes, ...] = ()  # digests of its program, environment and script
-    run: int = 0  # how often it was requeued
-    state: JobState = JobState.PENDING
-    reason: str = "None"
-    held: str = ""  # or "user", "admin"
-    waiting_for: Dependencies = Dependencies()  # those not yet met, and maybe some that were: see dependency_lists.py
-    paired: tuple[int, ...] = ()  # the jobs whose aftercorr dependency is met for its tasks
-    array_id: int = 0
-    task_id: int | None = None
-    pending_tasks: Ranges = ()
-    array_exit: Exit = SUCCESS  # these four sum up an array's tasks, on the record with the array's own id
-    array_failed: bool = False
-    array_retired_exit: Exit | None = None  # the worst of the failed tasks that have left memory
+    token: bytes = b""  # of the RPC that submitted it, so that a repeated RPC makes no second job
+    payload: tuple[bytes, ...] = ()  # the digests of its program, environment and script
+    run: int = 0  # how often it has been requeued
+    state: JobState = JobState.PENDING  # only lifecycle/transitions.py changes it
+    reason: str = NO_REASON  # the text of a PendingReason, of a limit, or of an EndReason
+    held: str = NOT_HELD  # or USER_HOLD or ADMIN_HOLD
+
+    # The list may still have dependencies that were met since it was last pruned.
+    unmet_dependencies: Dependencies = field(name="waiting_for", default=Dependencies())
+    # The ids of the jobs on which the aftercorr dependency of this record's tasks is met.
+    met_aftercorr: tuple[int, ...] = field(name="paired", default=())
+
+    array_id: int = 0  # the id of its array's head record; 0 if it is in no array
+    task_id: int | None = None  # None for a record that has `pending_tasks`, or is in no array
+    pending_tasks: Ranges = ()  # the array tasks that have no record of their own yet
+
+    # The head record of an array sums up all its tasks in these four fields.
+    array_exit: Exit = SUCCESS  # the worst exit of a failed task
+    array_failed: bool = False  # the latest run of some task has failed
+    # The worst exit among the failed tasks that have been purged from memory.
+    array_purged_exit: Exit | None = field(name="array_retired_exit", default=None)
     array_start_time: float = 0  # when a task last started, or ended without a start
-    not_before: float = 0  # --begin, or the pause before a requeued job starts again
-    eligible_time: float = 0
-    accrue_time: float | None = None  # since when its age counts; None is its eligible time, and 0 is not now
+
+    not_before: float = 0  # --begin, or the end of a requeued job's backoff
+    eligible_time: float = 0  # when no hold, dependency or begin time kept it back any more
+    accrue_time: float | None = None  # since when its age counts; None is its eligible time, and 0 is not at present
     start_time: float = 0
     end_time: float = 0
-    suspend_time: float = 0
-    suspended_for: float = 0
+    suspend_time: float = 0  # when its present suspension began
+    suspended_for: float = 0  # the length of its earlier suspensions
+
     partition: str = ""  # the one that it runs in
-    time_limit: int | None = None  # in force; None is unlimited
-    placement: Placement = ()
-    licenses: tuple[Gres, ...] = ()  # that it was given
+    time_limit: int | None = None  # the limit in force; None is unlimited
+    placement: Placement = ()  # its resources on each node
+    licenses: tuple[Gres, ...] = ()  # those that it was given
     backfilled: bool = False
-    starting: bool = False  # running, but its prologs have not ended
-    configuring: bool = False  # and they have not begun, since some of its nodes are still powering up
+    awaiting_prolog: bool = field(name="starting", default=False)  # it has its nodes, and its prologs have not ended
+    configuring: bool = False  # its prologs have not begun, since some of its nodes are still powering up
     reservation: str = ""  # the one that it runs in
-    billing: float | None = None  # under TRESBillingWeights; None is its CPUs
-    worked_out_priority: int = 0  # under PriorityType=priority/multifactor; nice may make it negative
-    turn: int = 0  # among jobs of equal priority, where `scontrol top` has made that other than its id
-    suspended_by: int = 0  # the job that it made room for
-    preempt_time: float = 0  # when it was chosen to make room
-    evict_time: float = 0  # when its grace ends
-    evict_mode: str = ""  # what happens then: cancel or requeue
-    nomination: Nomination | None = None
-    completing: bool = False  # over, but it still holds its nodes
-    cleaned: bool = False  # its epilogs were started
-    next_step: int = 0
-    exit: Exit = SUCCESS
-    derived_exit: Exit = SUCCESS
-    cancelled_by: int | None = None
-    failed_node: str = ""
+    billing: float | None = None  # under TRESBillingWeights; None stands for its number of CPUs
+
+    # Under PriorityType=priority/multifactor. A nice value may make it negative.
+    multifactor_priority: int = field(name="worked_out_priority", default=0)
+    # Its place among jobs of equal priority, where `scontrol top` has changed that; 0 stands for its id.
+    tie_breaker: int = field(name="turn", default=0)
+
+    suspended_by: int = 0  # the job that preempted it by suspension
+    preempt_time: float = 0  # when it was chosen for preemption
+    grace_end_time: float = field(name="evict_time", default=0)  # when the preemption is carried out
+    preempt_mode: str = field(name="evict_mode", default="")  # what happens then: "cancel" or "requeue"
+    nomination: Nomination | None = None  # set while it waits for the jobs that it has preempted
+
+    completing: bool = False  # it has ended, and still holds its nodes
+    epilog_started: bool = field(name="cleaned", default=False)  # also set if it needs no epilog
+    next_step_id: int = field(name="next_step", default=0)
+    exit: Exit = SUCCESS  # of its script, or of its allocation's command
+    derived_exit: Exit = SUCCESS  # the worst exit of its steps
+    cancelled_by: int | None = None  # a uid
+    failed_node: str = ""  # the node whose failure ended it
     failure: str = ""  # why it could not start, in plain words
-    alerts: tuple[str, ...] = ()  # the warning signal and the time-limit mails that were sent
-    quick_failures: int = 0  # runs in a row that were requeued soon after their start
+    # The time-limit mails that were sent, by their types, and "signal" once the warning signal was.
+    warnings_sent: tuple[str, ...] = field(name="alerts", default=())
+    quick_failures: int = 0  # how many runs in a row were requeued soon after their start
+
+    @property
+    def phase(self) -> JobPhase:
+        state = self.state
+        if state is JobState.PENDING:
+            return JobPhase.PENDING
+        if state is JobState.SUSPENDED:
+            return JobPhase.SUSPENDED
+        if state is JobState.RUNNING:
+            if self.configuring:
+                return JobPhase.CONFIGURING
+            return JobPhase.PROLOG if self.awaiting_prolog else JobPhase.RUNNING
+        if self.completing:
+            return JobPhase.REQUEUING if state is JobState.REQUEUED else JobPhase.COMPLETING
+        return JobPhase.FINISHED
 
     @property
     def active(self) -> bool:
+        """Whether it has started, and has not ended."""
         return self.state in _ACTIVE
 
     @property
@@ -205,20 +268,29 @@ class Job(Struct, omit_defaults=True, gc=False):
 
     @property
     def finished(self) -> bool:
+        """Whether it has ended, and holds nothing."""
         return not (self.completing or self.state in _UNFINISHED)
 
     @property
     def failed(self) -> bool:
+        """Whether it has finished in any state but COMPLETED."""
         return self.state is not JobState.COMPLETED and self.finished
 
     @property
     def shown_state(self) -> str:
-        return "COMPLETING" if self.completing else "CONFIGURING" if self.configuring else self.state.value
+        """The state that squeue shows."""
+        if self.completing:
+            return "COMPLETING"
+        if self.configuring:
+            return "CONFIGURING"
+        return self.state.value
 
     @property
     def tasks(self) -> Ranges:
-        """The task ids that this record stands for."""
-        return self.pending_tasks if self.task_id is None else ((self.task_id, self.task_id, 1),)
+        """The array task ids that this record stands for."""
+        if self.task_id is None:
+            return self.pending_tasks
+        return ((self.task_id, self.task_id, 1),)
 
     @property
     def task_count(self) -> int:
@@ -227,26 +299,41 @@ class Job(Struct, omit_defaults=True, gc=False):
 
     @property
     def nodes(self) -> list[str]:
-        return [share.node for share in self.placement]
+        return [allocated.node for allocated in self.placement]
 
     @property
     def priority(self) -> int:
-        return 0 if self.held else max(1, self.standing[0])
+        """The priority that is shown: 0 for a held job, and at least 1 for any other."""
+        if self.held:
+            return 0
+        priority, _ = self.priority_key
+        return max(1, priority)
 
     @property
-    def standing(self) -> tuple[int, int]:
-        """Higher comes first. So nice still orders the jobs that all show the least priority, and then their age."""
-        first = self.array_id or self.id
-        level = self.spec.priority or self.worked_out_priority or TOP_PRIORITY - first - self.spec.nice
-        return level, -(self.turn or first)
+    def priority_key(self) -> tuple[int, int]:
+        """Orders pending jobs, the highest first: by priority, and then by age.
+
+        This priority may be below 1, so nice values still order the jobs that all show the lowest priority.
+        """
+        first_id = self.array_id or self.id
+        priority = self.spec.priority or self.multifactor_priority or TOP_PRIORITY - first_id - self.spec.nice
+        return priority, -(self.tie_breaker or first_id)
 
     @property
-    def limit_time(self) -> float:
+    def time_limit_end(self) -> float:
         """When a running job reaches its time limit; 0 if never."""
-        return self.start_time + self.suspended_for + self.time_limit if self.time_limit and self.start_time else 0
+        if not (self.time_limit and self.start_time):
+            return 0
+        return self.start_time + self.suspended_for + self.time_limit
 
     def elapsed(self, now: float) -> float:
+        """How long it has run, without its suspensions."""
         if not self.start_time:
             return 0
-        until = self.end_time or (self.suspend_time if self.state is JobState.SUSPENDED else now)
+        if self.end_time:
+            until = self.end_time
+        elif self.state is JobState.SUSPENDED:
+            until = self.suspend_time
+        else:
+            until = now
         return max(0, until - self.start_time - self.suspended_for)

@@ -1,5 +1,7 @@
 """What the controller answers."""
 
+from msgspec import field
+
 from batchyard.conf.records import Amount, Device, PartitionConf, Settings
 from batchyard.sched.model import accounts, elastic, explanations, fairshare, feed, reservations, statistics
 from batchyard.sched.model.job import Exit, Job, JobRef
@@ -41,18 +43,18 @@ class Refusal(Answer, frozen=True, tag="Refusal"):
     detail: str = ""
 
 
-class Outcome(Answer, frozen=True, tag="Outcome"):
+class JobErrors(Answer, frozen=True, tag="Outcome"):
     """The targets that a request could not act on."""
 
     failures: tuple[tuple[JobRef, Refusal], ...] = ()
 
 
-class Accepted(Answer, frozen=True, tag="Accepted"):
+class JobSubmitted(Answer, frozen=True, tag="Accepted"):
     job: int
     warning: str = ""
 
 
-class Forecast(Answer, frozen=True, tag="Forecast"):
+class ExpectedStart(Answer, frozen=True, tag="Forecast"):
     job: int
     start_time: float
     cpus: int
@@ -60,8 +62,8 @@ class Forecast(Answer, frozen=True, tag="Forecast"):
     partition: str
 
 
-class Forecasts(Answer, frozen=True, tag="Forecasts"):
-    forecasts: list[Forecast]
+class ExpectedStarts(Answer, frozen=True, tag="Forecasts"):
+    forecasts: list[ExpectedStart]
 
 
 class JobUpdate(Answer, frozen=True, tag="JobUpdate"):
@@ -72,16 +74,17 @@ class JobUpdate(Answer, frozen=True, tag="JobUpdate"):
     local_devices: tuple[Device, ...] = ()  # all that node's devices
 
 
-class Message(Answer, frozen=True, tag="Message"):
+class UserMessage(Answer, frozen=True, tag="Message"):
     text: str
 
 
-class Ended(Answer, frozen=True, tag="Ended"):
+class JobEnded(Answer, frozen=True, tag="Ended"):
     exit: Exit
 
 
 class StepWaiting(Answer, frozen=True, tag="StepWaiting"):
-    holders: tuple[tuple[int, str], ...]  # the id of each step in its way, and what that step holds
+    # The id of each step in its way, and a description of what that step holds.
+    blocking_steps: tuple[tuple[int, str], ...] = field(name="holders")
     retried: bool = False  # a step has just ended, and it was not enough
 
 
@@ -89,26 +92,26 @@ class StepUpdate(Answer, frozen=True, tag="StepUpdate"):
     step: Step
 
 
-class Jobs(Answer, frozen=True, tag="Jobs"):
+class JobsReply(Answer, frozen=True, tag="Jobs"):
     jobs: list[Job] = []
     steps: list[Step] = []  # of these jobs
 
 
-class Payload(Answer, frozen=True, tag="Payload"):
+class PayloadReply(Answer, frozen=True, tag="Payload"):
     script: bytes
     environment: bytes  # NAME=value, each ended by a NUL
 
 
-class Nodes(Answer, frozen=True, tag="Nodes"):
+class NodesReply(Answer, frozen=True, tag="Nodes"):
     nodes: list[NodeInfo]
     partitions: list[PartitionConf]
 
 
-class Licenses(Answer, frozen=True, tag="Licenses"):
+class LicensesReply(Answer, frozen=True, tag="Licenses"):
     licenses: list[tuple[str, Amount, Amount]]  # the name, the total, and what is used
 
 
-class Configuration(Answer, frozen=True, tag="Configuration"):
+class ConfigReply(Answer, frozen=True, tag="Configuration"):
     path: str
     settings: Settings
     shown: tuple[tuple[str, str], ...]
@@ -120,20 +123,20 @@ class Configuration(Answer, frozen=True, tag="Configuration"):
 AnyAnswer = (
     Done
     | Refusal
-    | Outcome
-    | Accepted
-    | Forecast
-    | Forecasts
+    | JobErrors
+    | JobSubmitted
+    | ExpectedStart
+    | ExpectedStarts
     | JobUpdate
-    | Message
-    | Ended
+    | UserMessage
+    | JobEnded
     | StepWaiting
     | StepUpdate
-    | Jobs
-    | Payload
-    | Nodes
-    | Licenses
-    | Configuration
+    | JobsReply
+    | PayloadReply
+    | NodesReply
+    | LicensesReply
+    | ConfigReply
     | accounts.AnyAnswer
     | elastic.AnyAnswer
     | explanations.AnyAnswer

@@ -1,28 +1,49 @@
-"""Steps: everything that runs on a node for a job, including its script and its prolog and epilog."""
+"""The records of a step: anything that runs on a node for a job, including its script, prolog and epilog.
 
-from msgspec import Struct
+The legal changes of a step's phase are listed in lifecycle/steps/transitions.py.
+"""
+
+from enum import Enum
+
+from msgspec import Struct, field
 
 from batchyard.conf.records import Record
 from batchyard.sched.model.job import SUCCESS, Exit, JobState
 from batchyard.sched.model.resources import Count, Placement, Request
 from batchyard.sched.model.usage import Usage
 
-BATCH, PROLOG, EPILOG, INTERACTIVE = -1, -2, -3, -4
+# The ids of the special steps. Those that srun creates count up from 0.
+BATCH = -1
+PROLOG = -2
+EPILOG = -3
+INTERACTIVE = -4
 SPECIAL_STEPS = {BATCH: "batch", PROLOG: "prolog", EPILOG: "epilog", INTERACTIVE: "interactive"}
-HOOKS = (PROLOG, EPILOG)
+HOOKS = (PROLOG, EPILOG)  # the site's programs, and not the user's
+
 OUT_OF_MEMORY = Exit(0, 125)  # as in Slurm; a shell sees 253
 
 
-def worst(*exits: Exit) -> Exit:
+def worst_exit(*exits: Exit) -> Exit:
+    """Out of memory is worse than any other exit. Otherwise the highest status is the worst."""
     return max(exits, key=lambda exit: (exit == OUT_OF_MEMORY, exit.status))
 
 
 def step_label(step: int) -> str:
+    """What follows the dot in `7.0` or `7.batch`."""
     return SPECIAL_STEPS.get(step) or str(step)
 
 
+class StepPhase(Enum):
+    """Where a step is in its life. The phase is not stored: it follows from the step's other fields."""
+
+    CREATED = "created"  # it has its resources, and is about to be launched
+    RUNNING = "running"  # some node has not reported its end
+    STOPPING = "stopping"  # as RUNNING, but its nodes have been told to kill it
+    FINISHED = "finished"  # every node has reported its end
+
+
 class StepKey(Record, frozen=True):
-    """Names one launch on a node, for ever."""
+    """Identifies a step. No key is ever used twice, even by a job that is requeued."""
 
     job: int
     run: int
@@ -30,24 +51,26 @@ class StepKey(Record, frozen=True):
 
 
 class StepSpec(Record, frozen=True):
+    """What srun asked for."""
+
     name: str = ""
     request: Request = Request()
     exact: bool = False  # only the CPUs asked for, and not all of the job's on its nodes
     overlap: bool = False
     external: bool = False  # sees the whole allocation and holds none of it
     inherit_gres: bool = True  # takes the job's generic resources where it names none
-    relative: Count = 0
+    relative: Count = 0  # how many of the job's first nodes to pass over
     distribution: str = "block"  # or cyclic, plane, arbitrary
     plane_size: Count = 1
     pack: bool | None = None  # None leaves it to CR_Pack_Nodes
     time_limit: Count = 0
     no_kill: bool = False
-    ends_job: bool = False  # the job was made for it, so both end in one commit
+    ends_job: bool = False  # the job was made for this step, so both end in one commit
     tres_bind: str = ""
     stdin: bytes = b""
     stdout: bytes = b""
     stderr: bytes = b""
-    work_dir: bytes = b""  # where those three are, unless they are absolute
+    work_dir: bytes = b""  # the directory of stdin, stdout and stderr, where those are relative
     submit_line: bytes = b""
     srun_host: str = ""
     srun_pid: int = 0
@@ -56,23 +79,33 @@ class StepSpec(Record, frozen=True):
 
 
 class Step(Struct, omit_defaults=True, gc=False):
+    """A step that has been given its resources."""
+
     job: int
-    run: int
+    run: int  # of the job
     id: int
     spec: StepSpec
-    placement: Placement
+    placement: Placement  # its resources on each node
     start_time: float
-    token: bytes = b""
-    payload: tuple[bytes, ...] = ()
+    token: bytes = b""  # of the RPC that created it, so that a repeated RPC makes no second step
+    payload: tuple[bytes, ...] = ()  # the digests of its program and environment
     ranks: tuple[tuple[int, ...], ...] = ()  # the tasks on each node
-    holds: bool = False  # whether other steps are kept from its resources
-    state: JobState = JobState.RUNNING
-    unfinished: tuple[str, ...] = ()  # the nodes that have not reported its end
-    stopping: JobState | None = None  # the state that it is being ended with
+    holds_resources: bool = field(name="holds", default=False)  # other steps are kept from its resources
+    state: JobState = JobState.RUNNING  # only lifecycle/steps/transitions.py changes it
+    unfinished_nodes: tuple[str, ...] = field(name="unfinished", default=())  # those that have not reported its end
+    stop_cause: JobState | None = field(name="stopping", default=None)  # why its nodes were told to kill it
     end_time: float = 0
-    exit: Exit = SUCCESS
-    failure: str = ""
+    exit: Exit = SUCCESS  # the worst that a node has reported
+    failure: str = ""  # why it could not start, in plain words
     usage: Usage = {}
+
+    @property
+    def phase(self) -> StepPhase:
+        if self.state is not JobState.RUNNING:
+            return StepPhase.FINISHED
+        if self.stop_cause:
+            return StepPhase.STOPPING
+        return StepPhase.RUNNING if self.unfinished_nodes else StepPhase.CREATED
 
     @property
     def key(self) -> StepKey:
@@ -80,14 +113,14 @@ class Step(Struct, omit_defaults=True, gc=False):
 
     @property
     def nodes(self) -> list[str]:
-        return [share.node for share in self.placement]
+        return [allocated.node for allocated in self.placement]
 
     @property
     def ntasks(self) -> int:
-        return sum(share.tasks for share in self.placement)
+        return sum(allocated.tasks for allocated in self.placement)
 
 
-class Result(Record, frozen=True):
+class StepResult(Record, frozen=True):
     """How a step ended on one node."""
 
     key: StepKey

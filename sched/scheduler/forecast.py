@@ -9,10 +9,10 @@ from collections import defaultdict
 from functools import partial
 
 from batchyard.sched.lifecycle.arrays import find_one
-from batchyard.sched.model.calls import Estimate, ListPlans
+from batchyard.sched.model.calls import ListExpectedStarts, WillRun
 from batchyard.sched.model.events import Called
 from batchyard.sched.model.job import Job, JobState
-from batchyard.sched.model.replies import NOT_AVAILABLE, Forecast, Forecasts, Refused
+from batchyard.sched.model.replies import NOT_AVAILABLE, ExpectedStart, ExpectedStarts, Refused
 from batchyard.sched.policy.admission.admission import admit
 from batchyard.sched.restarting import on_one_layout
 from batchyard.sched.scheduler import backfill, planning
@@ -26,7 +26,7 @@ from batchyard.sched.state.timeline import LICENSES, Plan
 _WORK = 100_000  # jobs that are planned, times nodes
 
 
-def estimate(cluster: ClusterState, event: Called, call: Estimate) -> Work[Forecast]:
+def estimate(cluster: ClusterState, event: Called, call: WillRun) -> Work[ExpectedStart]:
     _subject(cluster, event, call)  # so that a refusal comes at once
     plan = yield from on_one_layout(cluster, partial(_plan_of_subject, cluster, event, call))
     if not plan:
@@ -34,13 +34,13 @@ def estimate(cluster: ClusterState, event: Called, call: Estimate) -> Work[Forec
     return _forecast(plan)
 
 
-def _plan_of_subject(cluster: ClusterState, event: Called, call: Estimate) -> Work[Plan | None]:
+def _plan_of_subject(cluster: ClusterState, event: Called, call: WillRun) -> Work[Plan | None]:
     plans = yield from _plans(cluster)
     job = _subject(cluster, event, call)
     return next((each for each in plans if each.job == job.id), None) or (yield from _afresh(cluster, job, plans))
 
 
-def _subject(cluster: ClusterState, event: Called, call: Estimate) -> Job:
+def _subject(cluster: ClusterState, event: Called, call: WillRun) -> Job:
     if not call.job:
         spec = admit(cluster, call.spec, event.caller, held=False)
         return Job(
@@ -53,17 +53,17 @@ def _subject(cluster: ClusterState, event: Called, call: Estimate) -> Job:
     return job
 
 
-def list_plans(cluster: ClusterState, event: Called, _: ListPlans) -> Work[Forecasts]:
+def list_plans(cluster: ClusterState, event: Called, _: ListExpectedStarts) -> Work[ExpectedStarts]:
     plans = yield from on_one_layout(cluster, partial(_plans, cluster))
     hidden = cluster.hides("jobs", event.caller)
     mine = (plan for plan in plans if not hidden or cluster.jobs[plan.job].owner.uid == event.caller.uid)
-    return Forecasts(list(map(_forecast, mine)))
+    return ExpectedStarts(list(map(_forecast, mine)))
 
 
-def _forecast(plan: Plan) -> Forecast:
+def _forecast(plan: Plan) -> ExpectedStart:
     shares = {name: held for name, held in plan.shares.items() if name != LICENSES}
     cpus = sum(held.cpus.bit_count() for held in shares.values())
-    return Forecast(plan.job, plan.start, cpus, tuple(shares), plan.lane.shape.partition)
+    return ExpectedStart(plan.job, plan.start, cpus, tuple(shares), plan.lane.shape.partition)
 
 
 def _afresh(cluster: ClusterState, job: Job, plans: list[Plan]) -> Work[Plan | None]:

@@ -248,8 +248,8 @@ class ClusterState:
         if not job.active:
             return job.end_time if job.completing else 0
         limited = job.time_limit and job.state is not JobState.SUSPENDED
-        end = job.limit_time + self.overrun(job.partition) if limited else job.start_time + FOREVER
-        return min(end, job.evict_time or end, self.reservations.cutoff(job) if job.reservation else end)
+        end = job.time_limit_end + self.overrun(job.partition) if limited else job.start_time + FOREVER
+        return min(end, job.grace_end_time or end, self.reservations.cutoff(job) if job.reservation else end)
 
     def store(self, entry: AnyEntry, gone: bool = False) -> None:
         self.effects.append(SaveEntry(entry, gone))

@@ -15,7 +15,7 @@ from batchyard.sched.core import Core
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.node_commands import LaunchStep
-from batchyard.sched.model.step import Result
+from batchyard.sched.model.step import StepResult
 from bench import workload
 
 
@@ -40,7 +40,7 @@ class Simulation:
 
     def submit(self, jobs, seed=1):
         for number, (owner, spec) in enumerate(workload.queue(jobs, seed)):
-            self.handle(events.Called(number, owner, calls.Submit(b"%d.%d" % (seed, number), spec)))
+            self.handle(events.Called(number, owner, calls.SubmitJob(b"%d.%d" % (seed, number), spec)))
 
     def register(self):
         for node in self.config.nodes:
@@ -55,7 +55,7 @@ class Simulation:
                 self.handle(events.Tick())
             else:
                 self.now, _, node, key = heapq.heappop(self.ends)
-                self.handle(events.StepEnded(node, Result(key)))
+                self.handle(events.StepEnded(node, StepResult(key)))
             if self.now > beat + 30:
                 beat = self.now
                 for node in self.config.nodes:

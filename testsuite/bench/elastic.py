@@ -46,7 +46,7 @@ def _decision(jobs, sizes):
     for number in range(jobs):
         spec = JobSpec(request=request(rng, sizes), time_limit=3600 * rng.randint(1, 4))
         owner = Identity(1000 + rng.randrange(10), 1000)
-        core.handle(events.Called(number, owner, calls.Submit(b"%d" % number, spec)), now)
+        core.handle(events.Called(number, owner, calls.SubmitJob(b"%d" % number, spec)), now)
     began = time.process_time()
     decision = finish(decide(core.cluster, ()))
     return 1000 * (time.process_time() - began), sum(nodes.bit_count() for nodes, _ in decision.launches)

@@ -18,7 +18,7 @@ from batchyard.daemon.common.cluster_key import read_keys
 from batchyard.sched.model.events import Heartbeat, Registered, StepEnded
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.node_commands import AckResult, LaunchStep, SetStepState
-from batchyard.sched.model.step import Result
+from batchyard.sched.model.step import StepResult
 
 decode_body = decoder(link.ToNode)
 BEAT = 30
@@ -46,7 +46,7 @@ class Node:
     def end(self, key):
         if key in self.running:
             self.running.remove(key)
-            self.ended[key] = Result(key)
+            self.ended[key] = StepResult(key)
             self.send(StepEnded(self.name, self.ended[key]))
 
     def receive(self):

@@ -19,7 +19,7 @@ from batchyard.daemon.slurmctld.store.store import Store
 from batchyard.sched.model import calls, environment
 from batchyard.sched.model.events import Retire, SaveJob
 from batchyard.sched.model.job import Job, JobRef, JobSpec, JobState
-from batchyard.sched.model.replies import Accepted, Done, Nodes
+from batchyard.sched.model.replies import Done, JobSubmitted, NodesReply
 from bench import workload
 
 BIN = Path(sys.executable).parent
@@ -52,7 +52,7 @@ class Site(contextlib.ExitStack):
         self.wait_for_nodes(lambda node: node.used_cpus)
 
     def wait_for_nodes(self, ready):
-        while not all(map(ready, self.cluster.call(calls.ListNodes(), Nodes).nodes)):
+        while not all(map(ready, self.cluster.call(calls.ListNodes(), NodesReply).nodes)):
             assert self.controller.poll() is None, "the controller has died"
             time.sleep(2)
 
@@ -71,7 +71,7 @@ def _answer_times(site, blobs, job):
     probes = {
         "squeue -j": (lambda: site.cluster.jobs(listing), ("squeue", "-j", str(job))),
         "sbatch": (
-            lambda: site.cluster.call(calls.Submit(new_token(), JobSpec()), Accepted, blobs),
+            lambda: site.cluster.call(calls.SubmitJob(new_token(), JobSpec()), JobSubmitted, blobs),
             ("sbatch", "--wrap", "true"),
         ),
     }
@@ -88,12 +88,12 @@ def _answer_times(site, blobs, job):
 
 def measure(nodes, jobs, policy):
     blobs = encode(Program()), environment.pack(dict(os.environ)), b"#!/bin/sh\ntrue\n"
-    submissions = [calls.Submit(new_token(), spec) for _, spec in workload.queue(jobs)]
+    submissions = [calls.SubmitJob(new_token(), spec) for _, spec in workload.queue(jobs)]
     with Site(nodes, policy) as site:
         site.start_controller()
         began = time.perf_counter()
         answers = site.cluster.call_each((call, blobs) for call in submissions)
-        assert all(isinstance(answer, Accepted) for answer in answers)
+        assert all(isinstance(answer, JobSubmitted) for answer in answers)
         yield "durable submissions, per s", len(answers) / (time.perf_counter() - began)
         yield "controller with all pending, MiB", site.memory()
         began = time.perf_counter()

@@ -9,7 +9,7 @@ from batchyard.sched.model import calls
 from batchyard.sched.model.accounts import EditAccounts, EditEntity, EditReport, EditVerb
 from batchyard.sched.model.fairshare import ListShares
 from batchyard.sched.model.job import Identity, JobRef, JobSpec
-from batchyard.sched.model.replies import Accepted
+from batchyard.sched.model.replies import JobSubmitted
 from batchyard.sched.model.resources import Request
 
 ANN, BOB, CAT, DAN = (Identity(2000 + n, 2000, name=name) for n, name in enumerate(("ann", "bob", "cat", "dan")))
@@ -35,11 +35,11 @@ class Lab(Rig):
     def job(self, owner=ANN, **fields):
         """The job, or the reason why it was refused."""
         shape = {name: fields.pop(name) for name in Request.__struct_fields__ if name in fields}
-        (answer,) = self.call(calls.Submit(self.token(), JobSpec(request=Request(**shape), **fields)), owner)
-        return self.cluster.jobs[answer.job] if isinstance(answer, Accepted) else answer.detail
+        (answer,) = self.call(calls.SubmitJob(self.token(), JobSpec(request=Request(**shape), **fields)), owner)
+        return self.cluster.jobs[answer.job] if isinstance(answer, JobSubmitted) else answer.detail
 
     def act(self, action, job):
-        assert not self.call(calls.Act((JobRef(job.id),), action))[0].failures
+        assert not self.call(calls.ControlJobs((JobRef(job.id),), action))[0].failures
 
     def reason(self, job):
         (listing,) = self.core.list_jobs(ANN, calls.ListJobs(calls.JobFilter(jobs=(JobRef(job.id),))))

@@ -12,12 +12,12 @@ from batchyard.conf.records import Config, Device, Gres, GresCounter, Hardware, 
 from batchyard.sched.core import Core
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.job import SUCCESS, Identity, Job, JobSpec
+from batchyard.sched.model.job_progress import LookUpPurgedJob
 from batchyard.sched.model.node import CONTROLLER, NodeFacts
 from batchyard.sched.model.node_commands import LaunchStep, SignalStep
-from batchyard.sched.model.outcomes import Recall
-from batchyard.sched.model.replies import Accepted
+from batchyard.sched.model.replies import JobSubmitted
 from batchyard.sched.model.resources import Request
-from batchyard.sched.model.step import Result, Step, StepSpec
+from batchyard.sched.model.step import Step, StepResult, StepSpec
 
 ROOT = Identity(0, 0, name="root")
 USERS = [ROOT, Identity(1000, 1000, name="user")]
@@ -160,7 +160,7 @@ class Rig:
                     self.running[node, step.key] = step
                 case _:
                     self.observe(effect)
-        for question in [effect for effect in effects if isinstance(effect, Recall)]:
+        for question in [effect for effect in effects if isinstance(effect, LookUpPurgedJob)]:
             records = self._retired | {job: decoder(Job)(record) for job, (_, record) in self._jobs.items()}
             effects = effects + self._carry_out(history.recall(question, records, self._jobs))
         return effects
@@ -178,8 +178,8 @@ class Rig:
         return self.replies.setdefault(ticket, [])
 
     def submit(self, spec=None, caller=ROOT):
-        (answer,) = self.call(calls.Submit(self.token(), spec or JobSpec()), caller)
-        return answer.job if isinstance(answer, Accepted) else None
+        (answer,) = self.call(calls.SubmitJob(self.token(), spec or JobSpec()), caller)
+        return answer.job if isinstance(answer, JobSubmitted) else None
 
     def gpus(self, count):
         return Request(gres_per_job=(Gres("gpu", "", count),))
@@ -190,7 +190,7 @@ class Rig:
 
     def end(self, node, key, exit=SUCCESS, lost=False):
         del self.running[node, key]
-        self.handle(events.StepEnded(node, Result(key, exit, lost=lost)))
+        self.handle(events.StepEnded(node, StepResult(key, exit, lost=lost)))
 
     def finish(self, job, exit=SUCCESS):
         while keys := [each for each in self.running if each[1].job == job]:

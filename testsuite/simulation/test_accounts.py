@@ -52,7 +52,7 @@ def lab(*more, **conf):
 
 
 def charged(rig, caller, **fields):
-    (answer,) = rig.call(calls.Submit(rig.token(), JobSpec(hold=True, **fields)), caller)
+    (answer,) = rig.call(calls.SubmitJob(rig.token(), JobSpec(hold=True, **fields)), caller)
     if isinstance(answer, Refusal):
         return answer.message
     spec = rig.cluster.jobs[answer.job].spec
@@ -169,9 +169,9 @@ def test_coordinators_and_operators_manage_jobs_but_never_act_as_their_owners():
     assert [job.id for part in rig.core.list_jobs(ADA, calls.ListJobs()) for job in part.jobs] == [inside]
     for caller in (ADA, operator):
         assert rig.call(calls.CreateStep(rig.token(), inside, StepSpec()), caller)[0].message == ACCESS_DENIED
-    (outcome,) = rig.call(calls.Kill((JobRef(inside), JobRef(outside))), ADA)
+    (outcome,) = rig.call(calls.KillJobs((JobRef(inside), JobRef(outside))), ADA)
     assert [ref.id for ref, _ in outcome.failures] == [outside]
-    assert not rig.call(calls.Kill((JobRef(outside),)), operator)[0].failures
+    assert not rig.call(calls.KillJobs((JobRef(outside),)), operator)[0].failures
     drain = calls.UpdateNodes(("a",), state="DRAIN", reason="test")
     assert rig.call(drain, operator)[0].message == ACCESS_DENIED
     manage(rig, "modify user op set AdminLevel=Admin")

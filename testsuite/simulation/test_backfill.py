@@ -26,7 +26,7 @@ def on_c(rig, limit, least=0, **request):
 
 
 def planned(rig):
-    return {each.job: each.start_time for each in rig.call(calls.ListPlans())[0].forecasts}
+    return {each.job: each.start_time for each in rig.call(calls.ListExpectedStarts())[0].forecasts}
 
 
 def gpu(amount):
@@ -190,7 +190,7 @@ def test_no_job_passes_one_that_backfill_does_not_look_at():
     short = sky.job(nodelist=("n2",), max_nodes=1, time_limit=60)
     sky.wait(0)
     assert not short.active
-    sky.call(calls.Kill((JobRef(waiting[0].id),)))
+    sky.call(calls.KillJobs((JobRef(waiting[0].id),)))
     sky.wait(0)
     assert short.active
 

@@ -13,7 +13,7 @@ from batchyard.conf.records import Gres
 from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.sched.model import calls
 from batchyard.sched.model.events import HungUp
-from batchyard.sched.model.job import Exit, JobRef, JobSpec, JobState, Kind
+from batchyard.sched.model.job import Exit, JobKind, JobRef, JobSpec, JobState
 from batchyard.sched.model.resources import Bits, Request
 from batchyard.sched.model.step import StepSpec
 
@@ -43,7 +43,7 @@ class Cluster(RuleBasedStateMachine):
     @rule(
         request=requests,
         user=st.sampled_from(USERS),
-        kind=st.sampled_from([Kind.BATCH, Kind.BATCH, Kind.ATTACHED]),
+        kind=st.sampled_from([JobKind.BATCH, JobKind.BATCH, JobKind.ATTACHED]),
         tasks=st.sampled_from([0, 0, 0, 3]),
         throttle=st.integers(0, 2),
         limit=st.sampled_from([None, 60, 60, 300]),
@@ -59,13 +59,13 @@ class Cluster(RuleBasedStateMachine):
             request=request,
             time_limit=limit,
             partitions=partitions,
-            array=((0, tasks - 1, 1),) if tasks and kind is Kind.BATCH else (),
+            array=((0, tasks - 1, 1),) if tasks and kind is JobKind.BATCH else (),
             array_throttle=throttle,
             dependencies=Dependencies(needs),
             kill_on_invalid_dependency=True,
         )
-        if (job := self.rig.submit(spec, user)) and kind is Kind.ATTACHED:
-            self.rig.call(calls.Attach(job), user)
+        if (job := self.rig.submit(spec, user)) and kind is JobKind.ATTACHED:
+            self.rig.call(calls.AttachToJob(job), user)
 
     @rule(number=picks, request=requests, exact=st.booleans(), overlap=st.sampled_from([False, False, True]))
     def create_step(self, number, request, exact, overlap):
@@ -87,12 +87,12 @@ class Cluster(RuleBasedStateMachine):
     @rule(number=picks, step=st.sampled_from([None, None, 0, 1]), task=st.sampled_from([None, None, 1]))
     def cancel(self, number, step, task):
         if job := self.pick(number):
-            self.rig.call(calls.Kill((JobRef(job.id, () if task is None else ((task, task, 1),), step),)))
+            self.rig.call(calls.KillJobs((JobRef(job.id, () if task is None else ((task, task, 1),), step),)))
 
-    @rule(number=picks, action=st.sampled_from(calls.Action))
+    @rule(number=picks, action=st.sampled_from(calls.JobAction))
     def act(self, number, action):
         if job := self.pick(number):
-            self.rig.call(calls.Act((JobRef(job.id),), action))
+            self.rig.call(calls.ControlJobs((JobRef(job.id),), action))
             self.rig.wait(0.01)  # a suspension takes some time, by which the invariants know that there was one
 
     @precondition(lambda self: self.rig.cluster.tickets)
@@ -134,11 +134,11 @@ class Cluster(RuleBasedStateMachine):
             if not (unfinished := tuple(JobRef(job.id) for job in rig.cluster.jobs.values() if not job.finished)):
                 break
             rig.call(calls.UpdateNodes(tuple(NODES), "RESUME"))
-            for action in (calls.Action.RELEASE, calls.Action.RESUME):
-                rig.call(calls.Act(unfinished, action))
+            for action in (calls.JobAction.RELEASE, calls.JobAction.RESUME):
+                rig.call(calls.ControlJobs(unfinished, action))
             for job in list(rig.cluster.jobs.values()):
-                if job.active and job.spec.kind is Kind.ATTACHED:
-                    rig.call(calls.Release(job.id, Exit()))
+                if job.active and job.spec.kind is JobKind.ATTACHED:
+                    rig.call(calls.CompleteAllocation(job.id, Exit()))
             while rig.running:
                 rig.end(*next(iter(rig.running)))
             rig.wait(130)
@@ -147,7 +147,7 @@ class Cluster(RuleBasedStateMachine):
         assert all(
             job.state is JobState.PENDING and job.reason in ("Dependency", "NoMatchingNodes") for job in stuck
         ), stuck
-        rig.call(calls.Kill(tuple(JobRef(job.id) for job in stuck)))
+        rig.call(calls.KillJobs(tuple(JobRef(job.id) for job in stuck)))
         rig.wait(400)
         cluster = rig.cluster
         assert not (

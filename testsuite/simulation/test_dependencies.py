@@ -11,7 +11,7 @@ from batchyard.conf.values import ranges
 from batchyard.conf.values.dependency import parse_dependencies
 from batchyard.conf.values.ranges import parse_ranges
 from batchyard.sched.model import calls, events
-from batchyard.sched.model.calls import Action
+from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.job import SUCCESS, Exit, JobRef, JobSpec, JobState
 
@@ -51,17 +51,17 @@ class Yard(Lab):
         return {status: ranges.format_ids(tasks) for status, tasks in found.items()}
 
     def left(self, name):
-        return self.listed(name)[0].waiting_for
+        return self.listed(name)[0].unmet_dependencies
 
     def stop(self, name, exit=SUCCESS):
         for job in self.listed(name):
             self.finish(job.id, exit)
 
     def do(self, action, name):
-        assert not self.call(calls.Act((self.ref(name),), action), ANN)[0].failures
+        assert not self.call(calls.ControlJobs((self.ref(name),), action), ANN)[0].failures
 
     def cancel(self, name):
-        assert not self.call(calls.Kill((self.ref(name),)))[0].failures
+        assert not self.call(calls.KillJobs((self.ref(name),)))[0].failures
 
     def update(self, name, /, **fields):
         (answer,) = self.call(calls.UpdateJobs((self.ref(name),), tuple(fields), JobSpec(**fields)))
@@ -110,7 +110,7 @@ def test_what_happened_decides_before_and_after_the_submission(upheaval):
         yard.stop(f"{mixed}_{task}")
     upheaval(yard)
     for job in before.values():
-        yard.do(Action.RELEASE, job)
+        yard.do(JobAction.RELEASE, job)
     after = {needs: yard.add(needs) for needs in expected}
     for jobs in (before, after):
         assert {needs: yard.status(job) for needs, job in jobs.items()} == expected
@@ -126,10 +126,10 @@ def test_a_job_that_never_was_is_refused_or_not_waited_for():
 def test_a_delay_counts_from_the_real_start(upheaval):
     yard = Yard()
     array = yard.add(array="0-1")
-    yard.do(Action.REQUEUE_HOLD, f"{array}_0")
+    yard.do(JobAction.REQUEUE_HOLD, f"{array}_0")
     yard.stop(array)
     yard.wait(20)
-    yard.do(Action.RELEASE, f"{array}_0")
+    yard.do(JobAction.RELEASE, f"{array}_0")
     yard.stop(array)
     began = yard.now
     early, late = yard.add(f"after:{array}_1+10"), yard.add(f"after:{array}+10")
@@ -149,11 +149,11 @@ def test_a_requeued_parent_that_succeeds_revives_its_dependents(kind, restarts):
     if restarts:
         yard.restart()
     assert yard.status(child) == NEVER and len(yard.mails) == 1
-    yard.do(Action.REQUEUE, f"{parent}_1")
+    yard.do(JobAction.REQUEUE, f"{parent}_1")
     assert yard.status(child) == "Dependency"
     yard.stop(f"{parent}_1")
     assert yard.status(child) == "RUNNING"
-    assert yard.call(calls.Wait(parent))[0].exit == SUCCESS
+    assert yard.call(calls.WaitForJob(parent))[0].exit == SUCCESS
 
 
 def test_a_failure_that_has_left_memory_is_not_undone_by_another_tasks_requeue():
@@ -165,9 +165,9 @@ def test_a_failure_that_has_left_memory_is_not_undone_by_another_tasks_requeue()
     yard.forget()
     yard.stop(f"{parent}_1", FAILURE)
     yard.restart()
-    yard.do(Action.REQUEUE, f"{parent}_1")
+    yard.do(JobAction.REQUEUE, f"{parent}_1")
     yard.stop(f"{parent}_1")
-    assert (yard.status(child), yard.call(calls.Wait(parent))[0].exit) == (NEVER, Exit(3))
+    assert (yard.status(child), yard.call(calls.WaitForJob(parent))[0].exit) == (NEVER, Exit(3))
 
 
 @pytest.mark.parametrize("kind", ["afterok:{}", "after:{}", "aftercorr:{}", "singleton"])
@@ -178,7 +178,7 @@ def test_what_was_met_stays_met_but_only_for_those_that_saw_it(kind):
     child = yard.add(needs, array="0", name="same")
     yard.stop(parent)
     assert yard.left(child) == parse_dependencies(f"afterany:{gate}")
-    yard.do(Action.REQUEUE_HOLD, parent)
+    yard.do(JobAction.REQUEUE_HOLD, parent)
     late = yard.add(needs, array="0", name="same")
     yard.restart()
     yard.stop(gate)
@@ -191,7 +191,7 @@ def test_a_job_that_is_cancelled_and_requeued_still_waits():
     child = yard.add(f"afternotok:{parent}")
     yard.stop(parent)
     yard.cancel(child)
-    yard.do(Action.REQUEUE, child)
+    yard.do(JobAction.REQUEUE, child)
     assert yard.status(child) == NEVER
 
 
@@ -270,7 +270,7 @@ def test_singleton_wakes_when_a_later_job_of_its_name_is_requeued():
     gate, waiter, later = yard.add(name="only"), yard.add("singleton", name="only"), yard.add(name="only")
     yard.stop(gate)
     assert yard.status(waiter) == "Dependency"
-    yard.do(Action.REQUEUE_HOLD, later)
+    yard.do(JobAction.REQUEUE_HOLD, later)
     yard.stop(later)
     assert yard.status(waiter) == "RUNNING"
 
@@ -291,9 +291,9 @@ def test_an_update_replaces_the_list_of_the_named_tasks_and_refuses_a_circle():
 def test_a_throttle_lets_the_next_task_go_whatever_frees_the_place(split):
     yard = Yard()
     array = yard.add(array="0-5", array_throttle=1, hold=True)
-    yard.do(Action.RELEASE, f"{array}_0-5" if split else array)
+    yard.do(JobAction.RELEASE, f"{array}_0-5" if split else array)
     assert yard.tasks(array).keys() == {"RUNNING", "JobArrayTaskLimit"} and len(yard.cluster.allocations) == 1
-    for free in (yard.stop, yard.cancel, lambda name: yard.do(Action.REQUEUE_HOLD, name)):
+    for free in (yard.stop, yard.cancel, lambda name: yard.do(JobAction.REQUEUE_HOLD, name)):
         free(name := f"{array}_{yard.tasks(array)['RUNNING']}")
         yard.stop(name)
         assert "," not in (running := yard.tasks(array)["RUNNING"]) and f"{array}_{running}" != name
@@ -339,7 +339,7 @@ def many(yard, count, needs, **fields):
 
 def split_up(yard, count, needs, **fields):
     array = yard.add(needs, array=f"0-{count}", hold=True, **fields)
-    yard.do(Action.RELEASE, f"{array}_0-{count}")
+    yard.do(JobAction.RELEASE, f"{array}_0-{count}")
 
 
 # Job 1 is an array, of which one task runs at a time.
@@ -355,7 +355,7 @@ WAITERS = {
     "with a long list": lambda yard, count: split_up(
         yard, count, "afterok:" + ":".join(f"1_{task}" for task in range(count))
     ),
-    "siblings": lambda yard, count: [yard.do(action, f"1_1-{count}") for action in (Action.HOLD, Action.RELEASE)],
+    "siblings": lambda yard, count: [yard.do(action, f"1_1-{count}") for action in (JobAction.HOLD, JobAction.RELEASE)],
 }
 
 
@@ -397,7 +397,7 @@ def test_a_user_who_keeps_releasing_many_jobs_does_not_keep_others_from_starting
     yard.cancel(parent)
     other = yard.add()
     for _ in range(5):
-        for change in (lambda: yard.do(Action.REQUEUE_HOLD, parent), lambda: yard.cancel(parent)):
+        for change in (lambda: yard.do(JobAction.REQUEUE_HOLD, parent), lambda: yard.cancel(parent)):
             yard.now += 1
             change()
             for _ in range(3):

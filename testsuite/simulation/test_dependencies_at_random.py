@@ -12,7 +12,7 @@ from simulation.test_dependencies import FAILURE, NEVER, Yard
 
 from batchyard.conf.values import ranges
 from batchyard.sched.model import calls, events
-from batchyard.sched.model.calls import Action
+from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.job import SUCCESS, JobState
 
 KINDS = "after", "afterany", "afterok", "afternotok", "aftercorr", "aftercorr", "singleton"
@@ -77,7 +77,7 @@ class Watched(Yard):
             if not needs.items or (job.state is not JobState.PENDING and not job.start_time):
                 continue
             enough = any if needs.any else all
-            if not job.waiting_for.items:
+            if not job.unmet_dependencies.items:
                 assert enough((job_id, task, item) in self.may for item in needs.items), "released too soon"
                 continue
             assert not enough((job_id, task, item) in self.must for item in needs.items), "not released"
@@ -106,9 +106,11 @@ def end(rng, yard):
 
 
 def act(rng, yard):
-    action = rng.choice([Action.HOLD, Action.RELEASE, Action.RELEASE, Action.REQUEUE, Action.REQUEUE, None])
+    action = rng.choice(
+        [JobAction.HOLD, JobAction.RELEASE, JobAction.RELEASE, JobAction.REQUEUE, JobAction.REQUEUE, None]
+    )
     targets = (yard.ref(name_of(rng, yard)),)
-    yard.call(calls.Act(targets, action) if action else calls.Kill(targets))
+    yard.call(calls.ControlJobs(targets, action) if action else calls.KillJobs(targets))
 
 
 def tick(_, yard):

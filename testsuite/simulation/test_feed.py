@@ -9,7 +9,7 @@ from batchyard.client.transport.loop import EventLoop
 from batchyard.daemon.slurmctld.feed.mirrors import MAX_FOLLOWERS, Mirrors
 from batchyard.sched.model.events import SaveJob
 from batchyard.sched.model.feed import WatchCluster
-from batchyard.sched.model.replies import Jobs, Refused
+from batchyard.sched.model.replies import JobsReply, Refused
 
 
 class Follower:
@@ -23,7 +23,7 @@ class Follower:
         self.mirrors.follow(1, self.user, WatchCluster(self.mark))
         (news, *parts), self.sent = self.sent, []
         self.mark = news.resume_token
-        return news.is_full, [job for part in parts if isinstance(part, Jobs) for job in part.jobs]
+        return news.is_full, [job for part in parts if isinstance(part, JobsReply) for job in part.jobs]
 
 
 def test_a_follower_whose_rights_change_is_sent_everything_again():

@@ -11,7 +11,7 @@ from simulation.rig import requests
 from batchyard.conf.records import Gres
 from batchyard.conf.values import ranges
 from batchyard.sched.model import calls
-from batchyard.sched.model.calls import Action
+from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.job import JobRef, JobSpec, JobState
 
 PEOPLE = ("add account lab", "add account team parent=lab", "add user ann,bob account=team", "add user cat account=lab")
@@ -117,7 +117,7 @@ def test_each_task_of_an_array_counts_as_submitted():
     array = rig.job(array=((1, 5, 1),))
     assert (len(rig.cluster.allocations), rig.job()) == (2, "QOSMaxSubmitJobPerUserLimit")
     assert not rig.call(calls.UpdateJobs((JobRef(array.id),), ("nice",), JobSpec(nice=1)), ANN)[0].failures
-    rig.call(calls.Kill((JobRef(array.id, ((4, 5, 1),)),)))
+    rig.call(calls.KillJobs((JobRef(array.id, ((4, 5, 1),)),)))
     assert [isinstance(rig.job(), str) for _ in range(3)] == [False, False, True]
 
 
@@ -192,7 +192,9 @@ def _check(rig):
         assert sum(ranges.count(job.pending_tasks) or 1 for job in live if not job.finished) <= 8
     assert sum(map(cpus, team)) <= 9 and len({name for job in team for name in job.nodes}) <= 2
     assert all(share.cpu_count <= 6 for job in jobs for share in job.placement)
-    assert sum(cpus(job) * (job.limit_time - rig.now) for job in jobs if job.state is JobState.RUNNING) <= 400 * 60 + 1
+    assert (
+        sum(cpus(job) * (job.time_limit_end - rig.now) for job in jobs if job.state is JobState.RUNNING) <= 400 * 60 + 1
+    )
 
 
 _submit = st.tuples(
@@ -228,9 +230,9 @@ def test_no_limit_is_ever_exceeded(events, select):
             job = active[detail % len(active)]
             if what == "requeue":
                 rig.call(
-                    calls.Act(
+                    calls.ControlJobs(
                         (JobRef(job.array_id or job.id, ((job.task_id,) * 2 + (1,),) * bool(job.array_id)),),
-                        Action.REQUEUE,
+                        JobAction.REQUEUE,
                     )
                 )
             rig.finish(job.id)

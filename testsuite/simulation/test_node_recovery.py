@@ -8,7 +8,7 @@ from batchyard.sched.model import events
 from batchyard.sched.model.job import Exit, JobSpec, JobState
 from batchyard.sched.model.node import DeviceId, NodeFacts
 from batchyard.sched.model.resources import Request
-from batchyard.sched.model.step import Result
+from batchyard.sched.model.step import StepResult
 from batchyard.sched.model.telemetry import GpuProcess
 
 
@@ -50,7 +50,7 @@ def test_a_job_that_a_broken_node_never_began_runs_elsewhere_even_under_no_reque
     job = rig.submit(JobSpec(requeue=False))
     node, key = next(iter(rig.running))
     del rig.running[node, key]
-    rig.handle(events.StepEnded(node, Result(key, Exit(1), lost=True, failure="no python", node_fault="no python")))
+    rig.handle(events.StepEnded(node, StepResult(key, Exit(1), lost=True, failure="no python", node_fault="no python")))
     rig.wait(1)
     again = rig.cluster.jobs[job]
     assert again.state is JobState.RUNNING and again.nodes != [node]

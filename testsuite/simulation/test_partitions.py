@@ -12,8 +12,8 @@ from simulation.rig import NODES, ROOT, USERS, Rig, requests
 from batchyard.conf.files.lines.partitions import update_partition
 from batchyard.conf.records import Gres, Hardware, NodeConf, PartitionConf, TopologyUnit
 from batchyard.sched.model import calls
-from batchyard.sched.model.job import JobRef, JobSpec, JobState, Kind
-from batchyard.sched.model.replies import Accepted
+from batchyard.sched.model.job import JobKind, JobRef, JobSpec, JobState
+from batchyard.sched.model.replies import JobSubmitted
 from batchyard.sched.model.resources import Request, ones
 
 HOUR = 3600
@@ -44,8 +44,8 @@ def cluster(*arguments, partitions=None, tree=None, **conf):
 def submit(rig, where="", caller=ROOT, spec=None, **request):
     """The job, or the message of the refusal."""
     spec = JobSpec(request=Request(**request), partitions=tuple(where.split()), **spec or {})
-    (answer,) = rig.call(calls.Submit(rig.token(), spec), caller)
-    return rig.cluster.jobs[answer.job] if isinstance(answer, Accepted) else answer.message
+    (answer,) = rig.call(calls.SubmitJob(rig.token(), spec), caller)
+    return rig.cluster.jobs[answer.job] if isinstance(answer, JobSubmitted) else answer.message
 
 
 def change(rig, name, **keys):
@@ -133,7 +133,7 @@ def test_a_cap_on_cpus_leaves_the_rest_to_other_partitions_and_keeps_them_near_t
     second, third = submit(rig), submit(rig)
     assert (cpus(far), cpus(second), third.reason) == ([4], [0], "Resources")
     assert submit(rig, "rest", ntasks=6).active
-    assert rig.call(calls.ListPlans())[0].forecasts[0].start_time == rig.now + HOUR
+    assert rig.call(calls.ListExpectedStarts())[0].forecasts[0].start_time == rig.now + HOUR
 
 
 def test_a_cap_keeps_no_job_that_shares_from_the_far_socket():
@@ -182,7 +182,7 @@ def test_a_partition_lets_its_jobs_run_over():
 
 def test_batch_jobs_may_be_deferred():
     rig = cluster(batch_delay=3)
-    batch, interactive = submit(rig), submit(rig, spec={"kind": Kind.DETACHED})
+    batch, interactive = submit(rig), submit(rig, spec={"kind": JobKind.DETACHED})
     assert (batch.reason, interactive.active) == ("SchedDefer", True)
     rig.wait(5)
     assert batch.start_time == batch.submit_time + 3

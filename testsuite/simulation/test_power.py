@@ -43,7 +43,7 @@ def test_a_job_wakes_its_nodes_and_they_sleep_again():
     assert not sky.running
     sky.boot("c2")
     job = sky.cluster.jobs[job.id]
-    assert (job.shown_state, job.reason) == ("RUNNING", "Prolog") and job.limit_time > sky.now + 55
+    assert (job.shown_state, job.reason) == ("RUNNING", "Prolog") and job.time_limit_end > sky.now + 55
     assert (
         sky.cluster.node_table.nodes["c1"].status.hostname,
         sky.cluster.node_table.nodes["c1"].status.instance_id,
@@ -80,7 +80,7 @@ def test_nodes_that_are_up_come_first():
 )
 def test_a_node_that_does_not_come_up_is_down(line, requeue, state):
     sky = Sky(CLOUD + "Epilog=/epilog\n" + line)
-    (accepted,) = sky.call(calls.Submit(b"token", JobSpec(requeue=requeue)))
+    (accepted,) = sky.call(calls.SubmitJob(b"token", JobSpec(requeue=requeue)))
     sky.cluster.jobs[accepted.job].payload = (b"script",)
     sky.wait(63)
     assert sky.ran()[:2] == ["/up c1", "/failed c1"] and sky.state("c1") == "DOWN+CLOUD+POWERED_DOWN"
@@ -90,7 +90,7 @@ def test_a_node_that_does_not_come_up_is_down(line, requeue, state):
 def test_a_job_that_is_cancelled_while_it_configures_is_over_at_once():
     sky = Sky(CLOUD + "Epilog=/epilog\n")
     job = sky.job()
-    sky.call(calls.Kill((JobRef(job.id),)))
+    sky.call(calls.KillJobs((JobRef(job.id),)))
     sky.wait(5)
     assert job.finished and job.shown_state == "CANCELLED" and (sky.ran(), sky.state("c1")) == ([], OFF)
 

@@ -214,7 +214,7 @@ def test_what_victims_give_up_is_kept_also_from_a_job_that_comes_first():
     assert states(urgent, later) == "running pending"
 
 
-@pytest.mark.parametrize("call", [calls.Kill, partial(calls.Act, action=calls.Action.HOLD)])
+@pytest.mark.parametrize("call", [calls.KillJobs, partial(calls.ControlJobs, action=calls.JobAction.HOLD)])
 def test_it_is_kept_no_longer_than_the_preemptor_is_queued(call):
     sky = tiers("low GraceTime=60", "high PriorityTier=2")
     first, _, urgent = on_n1(sky, "low", 4), on_n1(sky, "low", 4), on_n1(sky, "high", 8)
@@ -230,8 +230,8 @@ def test_a_preemptor_keeps_its_place_under_a_limit(throttled):
     sky = tiers("low GraceTime=60", "high PriorityTier=2", commands=commands)
     victims = [sky.job(owner, partitions=("low",), cpus_per_task=8) for owner in (BOB, CAT)]
     sky.job(partitions=("high",), cpus_per_task=8, array=((0, 1, 1),), array_throttle=int(throttled))
-    assert sum(bool(job.evict_time) for job in victims) == 1
-    sky.finish(next(job.id for job in victims if not job.evict_time))
+    assert sum(bool(job.grace_end_time) for job in victims) == 1
+    sky.finish(next(job.id for job in victims if not job.grace_end_time))
     sky.wait(1)
     assert [job.task_id for job in sky.cluster.jobs.values() if job.array_id and job.active] == [0]
 
@@ -242,7 +242,7 @@ def test_nothing_is_preempted_for_a_job_that_could_not_start_after_the_grace():
     sky.reserve("n1", after=700)
     on_n1(sky, "high", 8, 600)
     on_n1(sky, "high", 8, 60, deadline=sky.now + 200)
-    assert not victim.evict_time
+    assert not victim.grace_end_time
 
 
 def test_a_suspended_preemptor_goes_on_before_its_own_victim():

@@ -11,7 +11,7 @@ from simulation.lab import ANN, BOB, CAT, DAN, Lab, gpu
 
 from batchyard.conf.values.times import calendar_period
 from batchyard.sched.clock import shift_clock
-from batchyard.sched.model.calls import Action
+from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.fairshare import ListPriorityFactors, ListShares
 from batchyard.sched.model.job import JobState
 
@@ -60,7 +60,7 @@ def test_every_second_counts_once(events):
             rig.wait(0)
         elif job:
             if what != "finish":
-                rig.act(Action[what.upper()], job)
+                rig.act(JobAction[what.upper()], job)
             if what in ("finish", "requeue"):
                 rig.finish(job.id)
         before = {job.id: job.elapsed(rig.now) for job in rig.cluster.jobs.values() if job.active}
@@ -165,7 +165,7 @@ def test_without_weights_only_nice_and_top_change_the_order(kind):
     rig.job(**ALL)
     polite, first, other, last = jobs = [rig.job(nice=50, **ALL), *(rig.job(user, **ALL) for user in (ANN, BOB, ANN))]
     assert (first.priority == last.priority) == (kind == "priority/multifactor")
-    rig.act(Action.TOP, last)
+    rig.act(JobAction.TOP, last)
     assert starting_order(rig, jobs) == [last, other, first, polite]
 
 
@@ -189,7 +189,7 @@ def test_only_so_many_jobs_age():
     first, second, other = rig.job(), rig.job(), rig.job(BOB)
     rig.wait(600)
     assert [job.priority for job in (first, second, other)] == [600, 1, 600]
-    rig.act(Action.HOLD, first)
+    rig.act(JobAction.HOLD, first)
     rig.wait(600)
     assert [job.priority for job in (first, second, other)] == [0, 300, 1200]
 

@@ -17,7 +17,7 @@ from batchyard.sched.autoscale.deciding import Decision, allowance
 from batchyard.sched.model import calls, elastic, events
 from batchyard.sched.model.elastic import OUTLASTS_NODES, STARTING_NODES, Verb
 from batchyard.sched.model.job import JobRef, JobSpec, JobState
-from batchyard.sched.model.replies import Forecast, Refusal
+from batchyard.sched.model.replies import ExpectedStart, Refusal
 from batchyard.sched.model.resources import Request
 
 CPU, GPU, EIGHT_GPUS = {"cpus_per_task": 1}, {"gres_per_node": gpu(1)}, {"gres_per_job": gpu(8)}
@@ -266,7 +266,7 @@ def test_jobs_that_could_not_run_anyway_launch_nothing():
     for fields, expected in [({"array_throttle": 1}, 1), ({"licenses": gpu(1, "cad")}, 2), ({}, 3)]:
         job = sky.job(array=((1, 20, 1),), **whole, **fields)
         assert sky.grown() == {"large": expected}
-        sky.call(calls.Kill((JobRef(job.array_id),)))
+        sky.call(calls.KillJobs((JobRef(job.array_id),)))
         for each in list(sky.cluster.allocations):
             sky.finish(each)
 
@@ -400,8 +400,8 @@ def test_an_administrator_switches_nodes_and_winds_the_cluster_down():
 
 
 def test_a_forecast_counts_on_a_launch():
-    (answer,) = Sky().call(calls.Estimate(JobSpec(request=Request(cpus_per_task=64))))
-    assert isinstance(answer, Forecast) and answer.nodes == ("large1",)
+    (answer,) = Sky().call(calls.WillRun(JobSpec(request=Request(cpus_per_task=64))))
+    assert isinstance(answer, ExpectedStart) and answer.nodes == ("large1",)
 
 
 def test_a_request_is_for_operators_and_is_checked():
@@ -478,11 +478,11 @@ def test_a_node_that_is_no_longer_wanted_does_not_wait_to_start():
     sky = Sky()
     first = sky.job(**CPU)
     sky.wait(200)
-    sky.call(calls.Kill((JobRef(first.id),)))
+    sky.call(calls.KillJobs((JobRef(first.id),)))
     sky.wait(50)
     second = sky.job(**CPU)
     sky.wait(200)
-    sky.call(calls.Kill((JobRef(second.id),)))
+    sky.call(calls.KillJobs((JobRef(second.id),)))
     sky.wait(59)
     assert sky.machines == {"small1"}
     sky.wait(3)

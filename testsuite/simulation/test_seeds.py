@@ -13,7 +13,7 @@ from batchyard.sched import nodes
 from batchyard.sched.core import Core
 from batchyard.sched.model import calls
 from batchyard.sched.model.events import Reply, Tick
-from batchyard.sched.model.job import Exit, JobSpec, JobState, Kind
+from batchyard.sched.model.job import Exit, JobKind, JobSpec, JobState
 from batchyard.sched.state.node_table import Node
 
 
@@ -69,7 +69,7 @@ def site():
 
 def submit(site, **spec):
     answers = []
-    Command(site.users, site.head, calls.Submit(b"%f" % site.stage.now, JobSpec(**spec)), answers.append)
+    Command(site.users, site.head, calls.SubmitJob(b"%f" % site.stage.now, JobSpec(**spec)), answers.append)
     site.stage.run(5)
     return answers[0].job
 
@@ -103,8 +103,8 @@ def test_a_stepped_clock_leaves_durations_as_they_are(site, step):
 
 
 def test_the_allocation_of_a_command_whose_host_is_cut_off_is_cancelled(site):
-    job_id = submit(site, kind=Kind.ATTACHED)
-    Command(site.users, site.nodes["c"], calls.Attach(job_id), patient=True)
+    job_id = submit(site, kind=JobKind.ATTACHED)
+    Command(site.users, site.nodes["c"], calls.AttachToJob(job_id), patient=True)
     site.stage.run(500)
     assert job(site, job_id).state is JobState.RUNNING
     site.nodes["c"].cut_until = float("inf")

@@ -12,9 +12,9 @@ from batchyard.client.transport.codec import encode
 from batchyard.conf.values import ranges
 from batchyard.conf.values.dependency import parse_dependencies
 from batchyard.sched.model import calls, events
-from batchyard.sched.model.calls import Act, Action, Kill
+from batchyard.sched.model.calls import ControlJobs, JobAction, KillJobs
 from batchyard.sched.model.job import JobRef, JobSpec, JobState
-from batchyard.sched.model.replies import Outcome
+from batchyard.sched.model.replies import JobErrors
 from batchyard.sched.model.resources import Request
 from batchyard.sched.state.slicing import SLICE_SECONDS, Backlog, TimeSlice
 
@@ -58,7 +58,7 @@ def refs(jobs):
 
 def order(lab):
     pending = (job for job in lab.cluster.jobs.values() if job.state is JobState.PENDING)
-    return [job.id for job in sorted(pending, key=lambda job: job.standing, reverse=True)]
+    return [job.id for job in sorted(pending, key=lambda job: job.priority_key, reverse=True)]
 
 
 def test_users_take_turns_however_much_work_one_has():
@@ -87,9 +87,9 @@ def test_the_pieces_of_a_range_hold_its_members(members, step, highest, size):
 @pytest.mark.parametrize(
     "request_for",
     [
-        Kill,
-        lambda targets: Act(targets, Action.HOLD),
-        lambda targets: Act(targets, Action.TOP),
+        KillJobs,
+        lambda targets: ControlJobs(targets, JobAction.HOLD),
+        lambda targets: ControlJobs(targets, JobAction.TOP),
         lambda targets: calls.UpdateJobs(targets, ("time_limit",), JobSpec(time_limit=60)),
     ],
 )
@@ -111,7 +111,7 @@ def test_cancelling_starts_none_of_the_jobs_that_it_names():
     jobs = [lab.job(ntasks=8, max_nodes=1) for _ in range(5)]  # two run, and the small node stays free
     for _ in range(10):
         jobs.append(lab.job(dependencies=parse_dependencies(f"afterany:{jobs[-1].id}")))
-    assert in_slices(lab, Kill(refs(jobs))) == Outcome()
+    assert in_slices(lab, KillJobs(refs(jobs))) == JobErrors()
     assert {job.state for job in jobs} == {JobState.CANCELLED}
     assert [job for job in jobs if job.start_time] == jobs[:2]
 
@@ -134,18 +134,18 @@ def test_top_takes_an_ordered_list_and_two_at_once_move_nobody_else_back():
     jobs = [lab.job(BOB if number % 3 == 1 else ANN) for number in range(90)]
     others = [(place, job.id) for place, job in enumerate(jobs) if job.owner is BOB]
     for job in jobs[-1], jobs[-3]:
-        begin(lab, Act(refs([job]), Action.TOP))
+        begin(lab, ControlJobs(refs([job]), JobAction.TOP))
     list(ticks(lab))
     assert [(place, order(lab)[place]) for place, _ in others] == others
     assert order(lab)[0] in (jobs[-1].id, jobs[-3].id)
-    in_slices(lab, Act(refs([jobs[30], jobs[60]]), Action.TOP))
+    in_slices(lab, ControlJobs(refs([jobs[30], jobs[60]]), JobAction.TOP))
     assert order(lab)[:3] == [jobs[30].id, jobs[1].id, jobs[60].id]
 
 
 def test_a_request_stops_when_its_caller_hangs_up():
     lab, _ = full_lab()
     jobs = [lab.job() for _ in range(20)]
-    ticket = begin(lab, Act(refs(jobs), Action.HOLD))
+    ticket = begin(lab, ControlJobs(refs(jobs), JobAction.HOLD))
     lab._carry_out(events.HungUp(ticket))
     list(ticks(lab))
     assert jobs[0].held and not jobs[-1].held and ticket not in lab.replies
@@ -155,13 +155,13 @@ def test_a_request_stops_when_its_caller_hangs_up():
 def test_a_forecast_outlives_changes_between_its_steps(interruption):
     lab, blocker = full_lab()
     jobs = [lab.job(min_nodes=3, exclusive="NODE", time_limit=600 + 60 * (n % 3)) for n in range(12)]
-    ticket = begin(lab, calls.ListPlans())
+    ticket = begin(lab, calls.ListExpectedStarts())
     for number, _ in enumerate(ticks(lab)):
         if number == 3 and interruption == "cancel":
-            lab._carry_out(events.Called(0, ANN, Kill(refs([jobs.pop()]))))
+            lab._carry_out(events.Called(0, ANN, KillJobs(refs([jobs.pop()]))))
         elif number == 3 and interruption == "reconfigure":
             lab._carry_out(events.Reconfigured(lab.config))
-    starts = itertools.accumulate((job.time_limit for job in jobs), initial=blocker.limit_time)
+    starts = itertools.accumulate((job.time_limit for job in jobs), initial=blocker.time_limit_end)
     forecasts = lab.replies[ticket][0].forecasts
     assert [(each.job, each.start_time) for each in forecasts] == list(zip([j.id for j in jobs], starts, strict=False))
 
@@ -176,8 +176,8 @@ def test_queries_leave_the_records_and_the_plans_as_they_were():
 
     before = state()
     list(lab.core.list_jobs(ANN, calls.ListJobs()))
-    in_slices(lab, calls.ListPlans())
-    in_slices(lab, calls.Estimate(JobSpec()))
+    in_slices(lab, calls.ListExpectedStarts())
+    in_slices(lab, calls.WillRun(JobSpec()))
     assert state() == before
 
 
@@ -197,5 +197,5 @@ def test_the_autoscaler_launches_the_same_nodes_in_slices():
 def test_what_cannot_be_sliced_is_refused_by_its_limit():
     lab = Lab()
     assert "at most 2 selectors" in lab.job(ntasks=8000, select=("node=a", "node=b", "node=c"), hold=True)
-    (refusal,) = lab.call(calls.Notify(refs([lab.job()]), "x" * 9000))
+    (refusal,) = lab.call(calls.NotifyJobs(refs([lab.job()]), "x" * 9000))
     assert "8192 characters" in refusal.detail

@@ -19,7 +19,7 @@ from batchyard.daemon.slurmctld.diagnostics import chores, pauses
 from batchyard.daemon.slurmctld.metrics import nodes, pages
 from batchyard.daemon.slurmctld.metrics.gauges import Section
 from batchyard.sched.model import calls, events
-from batchyard.sched.model.job import Exit, Identity, JobRef, JobSpec, Kind
+from batchyard.sched.model.job import Exit, Identity, JobKind, JobRef, JobSpec
 from batchyard.sched.model.statistics import RECENT_SECONDS, Pause
 from batchyard.sched.model.telemetry import GpuUtilization
 
@@ -45,7 +45,7 @@ def test_each_end_is_counted_by_whose_fault_it_was():
     lab.finish(good.id)
     lab.finish(bad.id, Exit(1))
     lab.call(calls.UpdateNodes(("b",), "DOWN", "broken"))
-    lab.call(calls.Kill((JobRef(cancelled.id), JobRef(array.id, parse_ranges("1-3")))))
+    lab.call(calls.KillJobs((JobRef(cancelled.id), JobRef(array.id, parse_ranges("1-3")))))
     assert lost.state == "NODE_FAIL"
     counts = period(lab)
     assert (counts.submitted, counts.started, counts.completed, counts.cancelled, counts.failed) == (11, 4, 2, 4, 1)
@@ -116,7 +116,7 @@ def test_power_states_are_counted(flag):
 @given(st.lists(requests, min_size=1, max_size=6))
 def test_jobs_and_nodes_agree_on_what_is_held(asked):
     rig = Rig("cr_cpu_memory")
-    accepted = [job for each in asked if (job := rig.submit(JobSpec(kind=Kind.DETACHED, request=each)))]
+    accepted = [job for each in asked if (job := rig.submit(JobSpec(kind=JobKind.DETACHED, request=each)))]
     jobs, by_node = read(pages.of_jobs, rig), read(pages.of_nodes, rig)
     assert period(rig).submitted == jobs["slurm_jobs"] == len(accepted)
     assert period(rig).started == jobs["slurm_jobs_running"]

@@ -4,8 +4,8 @@ from simulation.rig import USERS, Rig
 
 from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.sched.model import calls
-from batchyard.sched.model.job import Exit, JobRef, JobSpec, JobState, Kind, WarningSignal
-from batchyard.sched.model.replies import Accepted, StepUpdate, StepWaiting
+from batchyard.sched.model.job import Exit, JobKind, JobRef, JobSpec, JobState, WarningSignal
+from batchyard.sched.model.replies import JobSubmitted, StepUpdate, StepWaiting
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import StepSpec
 
@@ -40,9 +40,9 @@ def test_only_a_lead_as_long_as_the_limit_is_put_off():
 def test_time_spent_suspended_does_not_count():
     rig = Rig()
     job = job_of(rig, time_limit=60)
-    rig.call(calls.Act((JobRef(job.id),), calls.Action.SUSPEND))
+    rig.call(calls.ControlJobs((JobRef(job.id),), calls.JobAction.SUSPEND))
     rig.wait(1000)
-    rig.call(calls.Act((JobRef(job.id),), calls.Action.RESUME))
+    rig.call(calls.ControlJobs((JobRef(job.id),), calls.JobAction.RESUME))
     rig.wait(59)
     assert job.state is JobState.RUNNING
     rig.wait(1)
@@ -97,13 +97,13 @@ def test_a_rebooted_node_s_job_is_requeued_and_not_launched_again():
 
 def test_a_repeated_request_makes_nothing_twice_even_after_a_restart():
     rig = Rig()
-    submit = calls.Submit(b"same", JobSpec(request=rig.gpus(1)))
+    submit = calls.SubmitJob(b"same", JobSpec(request=rig.gpus(1)))
     step = calls.CreateStep(b"step", 1, StepSpec())
     rig.call(submit)
     rig.call(step)
     rig.end(*list(rig.running)[-1])
     rig.restart()
-    assert rig.call(submit) == [Accepted(1)]
+    assert rig.call(submit) == [JobSubmitted(1)]
     assert [(reply.step.id, reply.step.state) for reply in rig.call(step)] == [(0, JobState.COMPLETED)]
 
 
@@ -128,8 +128,8 @@ def test_a_wide_job_is_not_starved_by_later_ones():
 
 def test_an_allocation_whose_command_never_comes_back_is_cancelled():
     rig = Rig()
-    job = rig.submit(JobSpec(Kind.ATTACHED))
-    rig.call(calls.Attach(job))
+    job = rig.submit(JobSpec(JobKind.ATTACHED))
+    rig.call(calls.AttachToJob(job))
     rig.wait(1000)
     rig.restart()
     rig.wait(100)
@@ -155,15 +155,15 @@ def test_a_million_tasks_are_one_record():
 def test_a_million_tasks_are_cancelled_by_the_range_and_never_split_at_once():
     rig = Rig(max_array_size=2_000_000)
     array, half = rig.submit(JobSpec(array=((1, 1_000_000, 1),), hold=True)), ((2, 500_000, 1),)
-    ((_, refusal),) = rig.call(calls.Act((JobRef(array, half),), calls.Action.RELEASE))[0].failures
+    ((_, refusal),) = rig.call(calls.ControlJobs((JobRef(array, half),), calls.JobAction.RELEASE))[0].failures
     assert "MaxJobCount" in refusal.detail
-    rig.call(calls.Kill((JobRef(array, half),)))
+    rig.call(calls.KillJobs((JobRef(array, half),)))
     assert rig.cluster.jobs[array].pending_tasks == ((1, 1, 1), (500_001, 1_000_000, 1))
 
 
 def test_an_allocation_whose_command_died_before_it_attached_is_cancelled_soon():
     rig = Rig()
-    job = rig.submit(JobSpec(Kind.ATTACHED))
+    job = rig.submit(JobSpec(JobKind.ATTACHED))
     rig.wait(10)
     assert rig.cluster.jobs[job].state is JobState.RUNNING
     rig.wait(10)

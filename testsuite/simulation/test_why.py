@@ -28,9 +28,9 @@ from batchyard.sched.explain.words import NEVER
 from batchyard.sched.lifecycle import arrays
 from batchyard.sched.lifecycle.update import field_of
 from batchyard.sched.model import calls, events
-from batchyard.sched.model.calls import Action
+from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.explanations import Explain
-from batchyard.sched.model.job import Exit, JobRef, JobSpec, JobState, Kind
+from batchyard.sched.model.job import Exit, JobKind, JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import BAD_JOB, Refusal, StepUpdate
 from batchyard.sched.model.reservations import CreateReservation, ReservationChanges, UpdateReservation
 from batchyard.sched.model.resources import Request
@@ -68,7 +68,9 @@ class Desk(Lab):
             changes = update_job.parse_changes([tuple(word.split("=", 1)) for word in words])
             changes |= {"begin": self.now} if "begin" in changes else {}  # "now" was read from the real clock
             call = (
-                calls.Act((ref,), Action.RELEASE) if verb == "release" else update_job.update_jobs_call((ref,), changes)
+                calls.ControlJobs((ref,), JobAction.RELEASE)
+                if verb == "release"
+                else update_job.update_jobs_call((ref,), changes)
             )
             assert not self.call(call, caller)[0].failures
             fields = fields_of(sbatch.COMMAND, sbatch.COMMAND.scan(remedy.options)[0])
@@ -104,7 +106,7 @@ class Desk(Lab):
         """A job that was admitted before the change."""
         job = self.job(hold=True, **fields)
         change()
-        self.act(Action.RELEASE, job)
+        self.act(JobAction.RELEASE, job)
         return job
 
 
@@ -122,7 +124,7 @@ def last(*steps):
 
 def held_by_admin(rig):
     rig.fill()
-    rig.act(Action.HOLD, job := rig.job(gres_per_job=gpu(2)))
+    rig.act(JobAction.HOLD, job := rig.job(gres_per_job=gpu(2)))
     return job
 
 
@@ -171,7 +173,7 @@ def lost_association(rig):
     job = rig.job(hold=True)
     rig.manage("add account lab", "add user bob account=lab")
     rig.set(enforce=LIMITS)
-    rig.act(Action.RELEASE, job)
+    rig.act(JobAction.RELEASE, job)
     return job
 
 
@@ -395,7 +397,7 @@ def test_a_failed_launch_and_a_cap_are_named():
 
 def test_a_test_only_job_leaves_no_trace():
     rig = accounted("modify qos normal set MaxJobsAccruePerUser=1", weight_age=100, priority_flags=("incr_only",))
-    effects = rig.core.handle(events.Called(0, ANN, calls.Estimate(JobSpec())), rig.now)
+    effects = rig.core.handle(events.Called(0, ANN, calls.WillRun(JobSpec())), rig.now)
     assert [type(each) for each in effects] == [events.Reply]
 
 
@@ -584,7 +586,7 @@ def test_where_no_node_has_room_no_false_number_is_given(rest_of_a, said):
 def test_an_srun_is_to_be_run_again():
     rig = Desk()
     rig.fill()
-    remedy = rig.why(rig.job(kind=Kind.ATTACHED, submit_line=b"srun -G2 x", **TWO)).remedy
+    remedy = rig.why(rig.job(kind=JobKind.ATTACHED, submit_line=b"srun -G2 x", **TWO)).remedy
     assert (remedy.options, remedy.commands) == (("--gpus=1",), ())
 
 
@@ -622,9 +624,9 @@ def test_a_job_that_has_started_says_where_and_until_when():
     job = rig.job(gres_per_job=(Gres("gpu", "", 2),), time_limit=HOUR)
     rig.end(*next(iter(rig.running)))
     assert "on: a, with 2 gpu, 1 CPU" in rig.text(job) and rig.why(job).lines[-1].time == rig.now + HOUR
-    rig.act(Action.SUSPEND, job)
+    rig.act(JobAction.SUSPEND, job)
     assert "scontrol resume" in rig.text(job)
-    rig.call(calls.Kill((JobRef(job.id),)))
+    rig.call(calls.KillJobs((JobRef(job.id),)))
     assert "its processes have yet to end on a" in rig.text(job)
     rig.finish(job.id)
     assert rig.why(job).job.finished and not rig.why(job).lines

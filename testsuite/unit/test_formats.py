@@ -17,14 +17,13 @@ from batchyard.client.transport import step_io
 from batchyard.client.transport.local_rpc import RpcRequest, RpcResponse
 from batchyard.client.transport.program import Program
 from batchyard.daemon.common import link
-from batchyard.daemon.slurmd.spool import Result
 from batchyard.daemon.slurmstepd.context import NodeContext
 from batchyard.sched.model.calls import AnyCall
 from batchyard.sched.model.events import AnyEntry, Sampled, StepEnded
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import NodeStatus
 from batchyard.sched.model.node_commands import AnyStepCommand
-from batchyard.sched.model.step import Step
+from batchyard.sched.model.step import Step, StepResult
 from batchyard.sched.model.telemetry import GpuReadings
 
 GOLDEN = Path(__file__).parent / "formats"
@@ -34,7 +33,7 @@ FORMATS = {
     "store": {"job": Job, "step": Step, "node": NodeStatus, "entry": AnyEntry, "program": Program},
     "spool": {
         "context": NodeContext,
-        "result": Result,
+        "result": StepResult,
         "command": AnyStepCommand | GpuReadings,
         "report": Sampled | StepEnded,
     },

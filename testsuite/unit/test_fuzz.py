@@ -25,7 +25,7 @@ from batchyard.daemon.common import link
 from batchyard.daemon.slurmctld.store.history import read_history
 from batchyard.daemon.slurmctld.store.store import Store
 from batchyard.sched.model import calls, feed, statistics
-from batchyard.sched.model.job import Job, JobRef, JobSpec, Kind
+from batchyard.sched.model.job import Job, JobKind, JobRef, JobSpec
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.model.resources import Bits
 
@@ -86,7 +86,7 @@ def test_what_sbatch_accepts_from_a_script_the_core_accepts_or_refuses(options):
         file.write(os.fsencode("#!/bin/sh\n" + "".join(f"#SBATCH {option}\n" for option in options)))
     with contextlib.suppress(Failure, SystemExit):
         spec = sbatch.read_batch(["job"], QUIET).spec
-        ask(Rig(), calls.Submit(b"", decoder(JobSpec)(encode(spec))))
+        ask(Rig(), calls.SubmitJob(b"", decoder(JobSpec)(encode(spec))))
 
 
 INTEGERS = [*range(-4, 9), 255, 65536, 2**31 - 1, 2**48, 2**63 - 1, 2**64 - 1, -(2**63)]
@@ -170,7 +170,7 @@ def ask(rig, call, caller=USERS[1], store=None):
                 encode(list(rig.core.list_jobs(caller, call)))
             case calls.ListNodes():
                 encode(list(rig.core.list_nodes(caller, call)))
-            case calls.History():
+            case calls.ListJobHistory():
                 encode(list(read_history(store, rig.core.visible_history(caller, call))))
             case calls.ReadPayload():
                 rig.core.own_job(caller, call.job)
@@ -190,20 +190,22 @@ def store(tmp_path_factory):
         yield store
 
 
-WEIGHTY = calls.Submit, calls.Submit, calls.CreateStep, calls.UpdateJobs, calls.Estimate
+WEIGHTY = calls.SubmitJob, calls.SubmitJob, calls.CreateStep, calls.UpdateJobs, calls.WillRun
 
 
 @seeded(150)
 @given(
     st.lists(st.one_of(any_of(calls.AnyCall), *map(any_of, WEIGHTY)), min_size=1, max_size=3), st.sampled_from(USERS)
 )
-@example([calls.Submit(b"", JobSpec(deadline=float(text))) for text in ("inf", "nan")], USERS[1])
-@example([calls.Kill((JobRef(4, tasks),)) for tasks in (((7, 1, 0),), ((0, 2**62, 1), (2**63 - 1, 0, 1)))], USERS[1])
+@example([calls.SubmitJob(b"", JobSpec(deadline=float(text))) for text in ("inf", "nan")], USERS[1])
+@example(
+    [calls.KillJobs((JobRef(4, tasks),)) for tasks in (((7, 1, 0),), ((0, 2**62, 1), (2**63 - 1, 0, 1)))], USERS[1]
+)
 def test_the_core_answers_any_call_that_decodes(store, odd_calls, caller):
     rig = Rig()
     for spec in (
         JobSpec(request=rig.gpus(2)),
-        JobSpec(kind=Kind.DETACHED),
+        JobSpec(kind=JobKind.DETACHED),
         JobSpec(hold=True),
         JobSpec(array=parse_ranges("0-5"), array_throttle=1),
     ):

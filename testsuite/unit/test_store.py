@@ -18,10 +18,10 @@ from batchyard.daemon.slurmctld.store.history import read_history
 from batchyard.daemon.slurmctld.store.reading import blob_digest
 from batchyard.daemon.slurmctld.store.schema import VERSION
 from batchyard.daemon.slurmctld.store.store import Store, StoreError
-from batchyard.sched.model.calls import History
+from batchyard.sched.model.calls import ListJobHistory
 from batchyard.sched.model.events import Keep, Note, Retire, SaveJob
 from batchyard.sched.model.job import Exit, JobState
-from batchyard.sched.model.outcomes import FIRST_PAGE, Progress, Recall
+from batchyard.sched.model.job_progress import FIRST_PAGE, JobProgress, LookUpPurgedJob
 
 PAGE = 4096
 
@@ -57,7 +57,7 @@ def test_every_version_opens_whole(tmp_path, version):
     jobs, steps = stores.records(1000, 1000, b"/tmp")
     for _ in ("migrating", "migrated"):
         with closing(Store(str(path.parent))) as store:
-            loaded, (history,) = store.load(), read_history(store, History(every_run=True))
+            loaded, (history,) = store.load(), read_history(store, ListJobHistory(every_run=True))
             assert holds(plain(history.jobs), jobs) and holds(plain(history.steps), steps)
             assert holds(plain(loaded.jobs), jobs[4:]) and holds(plain(loaded.steps), steps[2:])
             assert holds(plain(loaded.nodes), stores.NODES)
@@ -121,8 +121,8 @@ def test_jobs_that_have_left_memory_are_recalled_by_their_latest_run(tmp_path, v
     stores.build(version, tmp_path)
     with closing(Store(str(tmp_path))) as store:
         store.commit([Retire(8)], {})
-        answers = [store.recall(Recall(*subject)).progress for subject in ((1,), (3,), (7, 0), (1, 5), (99,))]
-    succeeded, failed = Progress(stores.THEN + 1, True, False), Progress(stores.THEN + 1, True, True)
+        answers = [store.recall(LookUpPurgedJob(*subject)).progress for subject in ((1,), (3,), (7, 0), (1, 5), (99,))]
+    succeeded, failed = JobProgress(stores.THEN + 1, True, False), JobProgress(stores.THEN + 1, True, True)
     assert answers == [succeeded, failed, failed, succeeded, None]
 
 
@@ -130,8 +130,8 @@ def test_the_migration_finds_the_failures_that_have_left_memory(tmp_path):
     sql("DELETE FROM live WHERE job = 8")(stores.build(4, tmp_path))
     for _ in ("migrating", "migrated"):
         with closing(Store(str(tmp_path))) as store:
-            assert [job.array_retired_exit for job in store.load().jobs if job.id == 7] == [Exit(1)]
-            assert store.recall(Recall(7, failures_after=FIRST_PAGE)).failures == (((0, 0, 1),),)
+            assert [job.array_purged_exit for job in store.load().jobs if job.id == 7] == [Exit(1)]
+            assert store.recall(LookUpPurgedJob(7, failures_after=FIRST_PAGE)).failures == (((0, 0, 1),),)
 
 
 def test_an_arrays_failed_tasks_are_recalled_in_pages(tmp_path):
@@ -147,11 +147,11 @@ def test_an_arrays_failed_tasks_are_recalled_in_pages(tmp_path):
         store.commit([*map(SaveJob, jobs), *(Retire(job.id) for job in jobs)], {})
         failed, pages = [], [FIRST_PAGE]
         for page in pages:
-            answer = store.recall(Recall(100, failures_after=page))
+            answer = store.recall(LookUpPurgedJob(100, failures_after=page))
             failed += [task for tasks in answer.failures for task in ranges.members(tasks)]
             pages += [answer.next_page] if answer.next_page else []
         assert len(pages) > 1 and sorted(failed) == list(range(1, 5000))
-        assert [store.recall(Recall(100, task)).progress.began for task in (4000, 4001)] == [3000, 3001]
+        assert [store.recall(LookUpPurgedJob(100, task)).progress.began for task in (4000, 4001)] == [3000, 3001]
 
 
 def test_an_arrays_long_list_of_dependencies_is_stored_and_loaded_once(tmp_path):
@@ -160,14 +160,20 @@ def test_an_arrays_long_list_of_dependencies_is_stored_and_loaded_once(tmp_path)
     with closing(Store(str(tmp_path))) as store:
         model = store.load().jobs[3]
         tasks = [
-            replace(model, id=100 + task, task_id=task, spec=replace(model.spec, dependencies=needs), waiting_for=needs)
+            replace(
+                model,
+                id=100 + task,
+                task_id=task,
+                spec=replace(model.spec, dependencies=needs),
+                unmet_dependencies=needs,
+            )
             for task in range(200)
         ]
         store.commit(map(SaveJob, tasks), {})
         loaded = store.load().jobs[-200:]
-        pages = list(read_history(store, History(jobs=(7,))))
+        pages = list(read_history(store, ListJobHistory(jobs=(7,))))
     assert path.stat().st_size < 10 * len(encode(needs))
-    assert loaded == tasks and len({(id(job.spec), id(job.waiting_for)) for job in loaded}) == 1
+    assert loaded == tasks and len({(id(job.spec), id(job.unmet_dependencies)) for job in loaded}) == 1
     assert [job for page in pages for job in page.jobs][-200:] == tasks
     assert max(len(encode(page)) for page in pages) < 2 << 20
 

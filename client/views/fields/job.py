@@ -15,7 +15,7 @@ _EXPLAINED = ("PENDING", "FAILED", "TIMEOUT", "DEADLINE", "OUT_OF_MEMORY")
 
 
 def _standing(view: JobView) -> tuple[int, int, int]:
-    return view.job.priority, *view.job.standing
+    return view.job.priority, *view.job.priority_key
 
 
 def _nodes_or_reason(view: JobView) -> str:

@@ -27,7 +27,7 @@ MAX_PAYLOAD = 6 << 20  # its script, environment and arguments, which are stored
 
 _decode = decoder(calls.AnyCall)
 # While the store cannot be written, queries are answered, these wait, and all others are refused.
-_WAITING = calls.Attach, calls.Wait, calls.Locate, calls.CreateStep, calls.MeasureSteps
+_WAITING = calls.AttachToJob, calls.WaitForJob, calls.LookUpAllocation, calls.CreateStep, calls.StatSteps
 _NOT_CHANGES = Query, *_WAITING, calls.Shutdown
 
 
@@ -95,7 +95,7 @@ class Desk:
         except MalformedMessage as error:
             raise Refused("Invalid argument", str(error)) from None
         host = controller.callers.host_of(ticket)
-        if isinstance(call, calls.Submit) and (difference := controller.roster.conf_differences.get(host)):
+        if isinstance(call, calls.SubmitJob) and (difference := controller.roster.conf_differences.get(host)):
             raise Refused(difference, "copy the controller's slurm.conf and gres.conf to this host")
         return call
 

@@ -16,7 +16,7 @@ from batchyard.daemon.common.threads import ThreadPool
 from batchyard.daemon.slurmctld.calls.callers import Callers
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.messages import Rpc
-from batchyard.sched.model.replies import AnyAnswer, Done, Jobs, Refusal, Refused
+from batchyard.sched.model.replies import AnyAnswer, Done, JobsReply, Refusal, Refused
 from batchyard.sched.model.step import Step
 from batchyard.sched.state.slicing import Backlog, Cause, TimeSlice, Work
 
@@ -94,18 +94,18 @@ def _in_small_parts(parts: Parts) -> Generator[AnyAnswer | None, None, AnyAnswer
             part = next(parts)
         except StopIteration as end:
             return cast(AnyAnswer | None, end.value)
-        if isinstance(part, Jobs):
+        if isinstance(part, JobsReply):
             yield from _cut_by_size(part)
         else:
             yield part
 
 
-def _cut_by_size(whole: Jobs) -> Parts:
+def _cut_by_size(whole: JobsReply) -> Parts:
     """One job may be a thousand times the size of another, so only encoding them tells how many make a part."""
     steps: dict[tuple[int, int], list[Step]] = defaultdict(list)
     for step in whole.steps:
         steps[step.job, step.run].append(step)
-    part, size = Jobs(), 0
+    part, size = JobsReply(), 0
     for job in whole.jobs:
         encoded = encode(job)
         part.jobs.append(cast(Job, Raw(encoded)))
@@ -116,5 +116,5 @@ def _cut_by_size(whole: Jobs) -> Parts:
                 size += len(encoded)
         if size >= _PART_BYTES:
             yield part
-            part, size = Jobs(), 0
+            part, size = JobsReply(), 0
     yield part if part.jobs else None

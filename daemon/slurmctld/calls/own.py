@@ -6,7 +6,7 @@ from batchyard.daemon.slurmctld.store.history import read_history
 from batchyard.sched.model import calls
 from batchyard.sched.model.accounts import AdminLevel
 from batchyard.sched.model.job import Identity
-from batchyard.sched.model.replies import Done, Payload
+from batchyard.sched.model.replies import Done, PayloadReply
 
 
 class OwnCalls(Service):
@@ -14,7 +14,7 @@ class OwnCalls(Service):
         return {
             calls.ListJobs: self._list_jobs,
             calls.ListNodes: self._list_nodes,
-            calls.History: self._read_history,
+            calls.ListJobHistory: self._read_history,
             calls.ReadPayload: self._read_payload,
             calls.Shutdown: self._shut_down,
         }
@@ -25,7 +25,7 @@ class OwnCalls(Service):
     def _list_nodes(self, ticket: int, caller: Identity, call: calls.ListNodes) -> None:
         self.controller.listings.add(ticket, call, self.controller.engine.core.list_nodes(caller, call))
 
-    def _read_history(self, ticket: int, caller: Identity, call: calls.History) -> None:
+    def _read_history(self, ticket: int, caller: Identity, call: calls.ListJobHistory) -> None:
         store, visible = self.controller.store, self.controller.engine.core.visible_history(caller, call)
         listings = self.controller.listings
         add = listings.add if store.exclusive else listings.add_from_thread
@@ -35,7 +35,7 @@ class OwnCalls(Service):
         engine = self.controller.engine
         payload = engine.core.own_job(caller, call.job).payload
         _, environment, script = [*map(engine.blob, payload[:3]), b"", b"", b""][:3]
-        self.controller.callers.reply(ticket, Payload(script, environment))
+        self.controller.callers.reply(ticket, PayloadReply(script, environment))
 
     def _shut_down(self, ticket: int, caller: Identity, call: calls.Shutdown) -> None:
         controller = self.controller

@@ -3,7 +3,7 @@
 from typing import get_args
 
 from batchyard.sched.model import calls, fairshare, reservations, statistics
-from batchyard.sched.model.job import Kind
+from batchyard.sched.model.job import JobKind
 
 Name = tuple[int, str]
 
@@ -29,23 +29,23 @@ _REQUESTS: dict[object, Name] = {
     reservations.CreateReservation: (3006, "CREATE_RESERVATION"),
     reservations.DeleteReservation: (3008, "DELETE_RESERVATION"),
     reservations.UpdateReservation: (3009, "UPDATE_RESERVATION"),
-    calls.Estimate: (4012, "JOB_WILL_RUN"),
-    calls.Notify: (4022, "JOB_NOTIFY"),
-    calls.Locate: (4027, "HET_JOB_ALLOC_INFO"),
+    calls.WillRun: (4012, "JOB_WILL_RUN"),
+    calls.NotifyJobs: (4022, "JOB_NOTIFY"),
+    calls.LookUpAllocation: (4027, "HET_JOB_ALLOC_INFO"),
     calls.CreateStep: (5001, "JOB_STEP_CREATE"),
-    calls.Release: (5017, "COMPLETE_JOB_ALLOCATION"),
-    calls.Kill: (5032, "KILL_JOB"),
-    Kind.ATTACHED: _ALLOCATE,
-    Kind.DETACHED: _ALLOCATE,
-    Kind.BATCH: (4003, "SUBMIT_BATCH_JOB"),
-    calls.Action.HOLD: _UPDATE_JOB,
-    calls.Action.USER_HOLD: _UPDATE_JOB,
-    calls.Action.RELEASE: _UPDATE_JOB,
-    calls.Action.SUSPEND: _SUSPEND,
-    calls.Action.RESUME: _SUSPEND,
-    calls.Action.REQUEUE: _REQUEUE,
-    calls.Action.REQUEUE_HOLD: _REQUEUE,
-    calls.Action.TOP: (5038, "TOP_JOB"),
+    calls.CompleteAllocation: (5017, "COMPLETE_JOB_ALLOCATION"),
+    calls.KillJobs: (5032, "KILL_JOB"),
+    JobKind.ATTACHED: _ALLOCATE,
+    JobKind.DETACHED: _ALLOCATE,
+    JobKind.BATCH: (4003, "SUBMIT_BATCH_JOB"),
+    calls.JobAction.HOLD: _UPDATE_JOB,
+    calls.JobAction.USER_HOLD: _UPDATE_JOB,
+    calls.JobAction.RELEASE: _UPDATE_JOB,
+    calls.JobAction.SUSPEND: _SUSPEND,
+    calls.JobAction.RESUME: _SUSPEND,
+    calls.JobAction.REQUEUE: _REQUEUE,
+    calls.JobAction.REQUEUE_HOLD: _REQUEUE,
+    calls.JobAction.TOP: (5038, "TOP_JOB"),
 }
 _NAMES = {
     kind: (number, f"BATCHYARD{''.join('_' * c.isupper() + c.upper() for c in kind.__struct_config__.tag)}")
@@ -54,5 +54,11 @@ _NAMES = {
 
 
 def name_of(call: object) -> Name:
-    variant = call.spec.kind if isinstance(call, calls.Submit) else call.action if isinstance(call, calls.Act) else None
+    variant = (
+        call.spec.kind
+        if isinstance(call, calls.SubmitJob)
+        else call.action
+        if isinstance(call, calls.ControlJobs)
+        else None
+    )
     return _NAMES.get(variant) or _NAMES[type(call)]

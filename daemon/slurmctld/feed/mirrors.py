@@ -13,7 +13,7 @@ from batchyard.sched.model.calls import JobFilter, ListJobs, ListNodes
 from batchyard.sched.model.events import Effect, NodeChanged, SaveJob, SaveNode
 from batchyard.sched.model.feed import UNFINISHED_STATES, WatchCluster, WatchUpdate
 from batchyard.sched.model.job import Identity, Job, JobState
-from batchyard.sched.model.replies import AnyAnswer, Jobs, Refused
+from batchyard.sched.model.replies import AnyAnswer, JobsReply, Refused
 from batchyard.sched.state.cluster import ClusterState
 
 if TYPE_CHECKING:
@@ -120,4 +120,6 @@ class Mirrors:
         for start in range(0, len(jobs), JOBS_PER_PART):
             part = [job for job in jobs[start : start + JOBS_PER_PART] if core.cluster.shows(caller, job)]
             pending = [job for job in part if job.state is JobState.PENDING]
-            yield Jobs([job for job in part if job.state is not JobState.PENDING] + with_reasons(core.cluster, pending))
+            yield JobsReply(
+                [job for job in part if job.state is not JobState.PENDING] + with_reasons(core.cluster, pending)
+            )

@@ -50,10 +50,12 @@ class JobWriter:
 
     def _row(self, job: Job, shared: dict[bytes, bytes]) -> tuple[object, ...]:
         spec = self._share(job.spec, shared) if job.array_id else None
-        waiting_for = self._share(job.waiting_for, shared) if spec else None  # which is part of the spec, or less
+        waiting_for = (
+            self._share(job.unmet_dependencies, shared) if spec else None
+        )  # which is part of the spec, or less
         record = replace(job, spec=_NO_SPEC) if spec else job
         if waiting_for:
-            record.waiting_for = _NO_DEPENDENCIES
+            record.unmet_dependencies = _NO_DEPENDENCIES
         columns = job.id, job.run, job.array_id, job.owner.uid, job.submit_time, job.end_time or NOT_ENDED
         return *columns, encode(record), job.shown_state, spec, waiting_for
 
@@ -86,7 +88,7 @@ class JobReader:
         if spec:
             job.spec = self._shared(spec, _decode_spec)
         if waiting_for:
-            job.waiting_for = self._shared(waiting_for, _decode_dependencies)
+            job.unmet_dependencies = self._shared(waiting_for, _decode_dependencies)
         return job
 
     def _shared(self, name: bytes, decode: Callable[[bytes], Any]) -> Any:

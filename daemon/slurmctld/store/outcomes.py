@@ -14,7 +14,7 @@ from batchyard.conf.values import ranges
 from batchyard.conf.values.ranges import Ranges
 from batchyard.daemon.slurmctld.store.journal import latest_run
 from batchyard.sched.model.job import Job, JobState
-from batchyard.sched.model.outcomes import Progress, Recall, Recalled, array_began, progress_of
+from batchyard.sched.model.job_progress import JobProgress, LookUpPurgedJob, PurgedJobInfo, array_began, progress_of
 
 SINCE_VERSION = 5
 _RUNS_PER_PAGE = 2000
@@ -53,21 +53,21 @@ def index_history(database: sqlite3.Connection, live: list[Job]) -> list[Job]:
     database.executemany(_ADD, (_row(array_id, record) for array_id, record, _ in database.execute(query)))
     heads = [job for job in live if job.id == job.array_id and _any_failed(database, job.id)]
     for head in heads:
-        head.array_retired_exit = head.array_exit
+        head.array_purged_exit = head.array_exit
     return heads
 
 
-def recall(database: sqlite3.Connection, question: Recall) -> Recalled:
+def recall(database: sqlite3.Connection, question: LookUpPurgedJob) -> PurgedJobInfo:
     job, task = latest_run(database, question.job), question.task
     if not job:
-        return Recalled(question)
+        return PurgedJobInfo(question)
     if job.id != job.array_id:
-        return Recalled(question, progress_of(job))
+        return PurgedJobInfo(question, progress_of(job))
     if task is not None and ranges.contains(job.spec.array, task):
-        return Recalled(question, next(map(progress_of, _records_with(database, job.id, task)), None))
-    whole = Progress(array_began(job), True, _any_failed(database, job.id))
+        return PurgedJobInfo(question, next(map(progress_of, _records_with(database, job.id, task)), None))
+    whole = JobProgress(array_began(job), True, _any_failed(database, job.id))
     if not question.failures_after:
-        return Recalled(question, whole)
+        return PurgedJobInfo(question, whole)
     failures, cost = list[Ranges](), 0
     page = database.execute(_FAILURES, (job.id, *question.failures_after, _RUNS_PER_PAGE)).fetchall()
     for first, job_id, last in page:
@@ -75,8 +75,8 @@ def recall(database: sqlite3.Connection, question: Recall) -> Recalled:
         failures.append(bundle.pending_tasks if bundle else ((first, last, 1),))
         cost += _RUNS_PER_RECORD + len(bundle.pending_tasks) if bundle else 1
         if cost >= _RUNS_PER_PAGE:
-            return Recalled(question, whole, job.spec.array, tuple(failures), (first, job_id))
-    return Recalled(question, whole, job.spec.array, tuple(failures))
+            return PurgedJobInfo(question, whole, job.spec.array, tuple(failures), (first, job_id))
+    return PurgedJobInfo(question, whole, job.spec.array, tuple(failures))
 
 
 def _row(array_id: int, record: bytes) -> tuple[int, bool, int, int, int]:

@@ -14,9 +14,9 @@ from batchyard.daemon.slurmctld.store.reading import StoreError as StoreError
 from batchyard.daemon.slurmctld.store.schema import FILE, begin_migration, version_of
 from batchyard.sched.model.events import Keep, Note, Retire, SaveEntry, SaveJob, SaveNode, SaveStep, Snapshot, Write
 from batchyard.sched.model.job import Job, JobState
+from batchyard.sched.model.job_progress import LookUpPurgedJob, PurgedJobInfo
 from batchyard.sched.model.messages import StoredEntry
 from batchyard.sched.model.node import NodeStatus
-from batchyard.sched.model.outcomes import Recall, Recalled
 from batchyard.sched.model.step import Step
 
 _MAX_BLOB_BYTES = 2 << 20  # a commit that writes or erases more of them leaves the rest of its work to `tidy`
@@ -54,7 +54,7 @@ class Store:
         self._checked = self.load()
         return self._checked
 
-    def recall(self, question: Recall) -> Recalled:
+    def recall(self, question: LookUpPurgedJob) -> PurgedJobInfo:
         with reading.explained(self.path):
             return outcomes.recall(self.database, question)
 
@@ -62,8 +62,8 @@ class Store:
         """Cancels every unfinished job, and returns their ids. Node states go; the history and the ids stay."""
         stored, writes = self.load(), list[Write]()
         cancelled = [job.id for job in stored.jobs if not job.finished]
-        for step in filter(lambda step: step.unfinished, stored.steps):
-            step.state, step.end_time, step.unfinished = JobState.CANCELLED, now, ()
+        for step in filter(lambda step: step.unfinished_nodes, stored.steps):
+            step.state, step.end_time, step.unfinished_nodes = JobState.CANCELLED, now, ()
             writes.append(SaveStep(step))
         for job in stored.jobs:
             if not job.finished:

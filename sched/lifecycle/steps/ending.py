@@ -7,9 +7,19 @@ from batchyard.sched.lifecycle import transitions
 from batchyard.sched.lifecycle.steps import running, sampling
 from batchyard.sched.lifecycle.waiting import PROLOG_HOLD
 from batchyard.sched.model.events import Note, SaveStep
-from batchyard.sched.model.job import Exit, Job, JobState, Kind
+from batchyard.sched.model.job import Exit, Job, JobKind, JobState
 from batchyard.sched.model.node import CONTROLLER
-from batchyard.sched.model.step import BATCH, HOOKS, OUT_OF_MEMORY, PROLOG, Result, Step, StepKey, step_label, worst
+from batchyard.sched.model.step import (
+    BATCH,
+    HOOKS,
+    OUT_OF_MEMORY,
+    PROLOG,
+    Step,
+    StepKey,
+    StepResult,
+    step_label,
+    worst_exit,
+)
 from batchyard.sched.model.usage import merge_usage
 from batchyard.sched.state.cluster import ClusterState
 
@@ -17,15 +27,15 @@ from batchyard.sched.state.cluster import ClusterState
 def expected_step(cluster: ClusterState, node: str, key: StepKey) -> Step | None:
     allocation = cluster.allocations.get(key.job)
     step = allocation.steps.get(key.step) if allocation else None
-    return step if step and step.run == key.run and node in step.unfinished else None
+    return step if step and step.run == key.run and node in step.unfinished_nodes else None
 
 
-def step_ended(cluster: ClusterState, node: str, result: Result) -> None:
+def step_ended(cluster: ClusterState, node: str, result: StepResult) -> None:
     if not (step := expected_step(cluster, node, result.key)):
         return
     job, allocation = cluster.jobs[step.job], cluster.allocations[step.job]
-    step.unfinished = tuple(name for name in step.unfinished if name != node)
-    step.exit = worst(step.exit, result.exit)
+    step.unfinished_nodes = tuple(name for name in step.unfinished_nodes if name != node)
+    step.exit = worst_exit(step.exit, result.exit)
     step.usage, step.failure = merge_usage(step.usage, result.usage), step.failure or result.failure
     if node in cluster.node_table.nodes:
         cluster.node_table.nodes[node].steps.discard(step.key)
@@ -37,13 +47,13 @@ def step_ended(cluster: ClusterState, node: str, result: Result) -> None:
         _hook_ended(cluster, job, step, node, result)
     else:
         _tasks_ended(cluster, job, step, node, result)
-    if step.unfinished:
+    if step.unfinished_nodes:
         return
     step.end_time, step.state = cluster.now, _final_state(job, step)
     del allocation.steps[step.id]
     for pool in allocation.pools:
         pool.release(step.id)
-    if step.id >= 0 and worst(job.derived_exit, step.exit) != job.derived_exit:
+    if step.id >= 0 and worst_exit(job.derived_exit, step.exit) != job.derived_exit:
         job.derived_exit = step.exit
         cluster.save(job)
     if step.spec.ends_job and step.exit == OUT_OF_MEMORY:
@@ -56,13 +66,15 @@ def step_ended(cluster: ClusterState, node: str, result: Result) -> None:
 
 
 def _final_state(job: Job, step: Step) -> JobState:
-    if step.stopping is JobState.NODE_FAIL or (step.stopping is JobState.TIMEOUT and job.state is not JobState.TIMEOUT):
-        return step.stopping
+    if step.stop_cause is JobState.NODE_FAIL or (
+        step.stop_cause is JobState.TIMEOUT and job.state is not JobState.TIMEOUT
+    ):
+        return step.stop_cause
     if step.exit == OUT_OF_MEMORY:
         return JobState.OUT_OF_MEMORY
     return (
         JobState.CANCELLED
-        if step.stopping or step.exit.signal
+        if step.stop_cause or step.exit.signal
         else JobState.FAILED
         if step.exit.code
         else JobState.COMPLETED
@@ -78,12 +90,12 @@ def _drain(cluster: ClusterState, name: str, reason: str) -> None:
         availability.set_status(cluster, node, replace(node.status, drain=True), reason)
 
 
-def _tasks_ended(cluster: ClusterState, job: Job, step: Step, node: str, result: Result) -> None:
+def _tasks_ended(cluster: ClusterState, job: Job, step: Step, node: str, result: StepResult) -> None:
     if result.lost and job.active:
         cluster.effects.append(Note(f"step {step_label(step.id)} was lost: {result.failure}", job.id, cluster.now))
     if result.timed_out:
         own = step.spec.time_limit and step.start_time + step.spec.time_limit
-        if job.limit_time and not 0 < own < running.job_deadline(cluster, job):
+        if job.time_limit_end and not 0 < own < running.job_deadline(cluster, job):
             transitions.end(cluster, job, JobState.TIMEOUT, "TimeLimit")
         running.stop(cluster, job, step, JobState.TIMEOUT)
     if result.lost and not step.spec.no_kill:
@@ -94,7 +106,7 @@ def _tasks_ended(cluster: ClusterState, job: Job, step: Step, node: str, result:
         _script_ended(cluster, job, node, result)
 
 
-def _script_ended(cluster: ClusterState, job: Job, node: str, result: Result) -> None:
+def _script_ended(cluster: ClusterState, job: Job, node: str, result: StepResult) -> None:
     exit, settings = result.exit, cluster.settings
     job.exit = exit
     if job.state is not JobState.OUT_OF_MEMORY:  # which the controller may have found, and explained
@@ -117,7 +129,7 @@ def _script_ended(cluster: ClusterState, job: Job, node: str, result: Result) ->
         transitions.end(cluster, job, JobState.COMPLETED)
 
 
-def _run_again(cluster: ClusterState, job: Job, node: str, result: Result, state: JobState, reason: str) -> None:
+def _run_again(cluster: ClusterState, job: Job, node: str, result: StepResult, state: JobState, reason: str) -> None:
     """A script that a broken node never began may wait again, whatever --no-requeue and MaxBatchRequeue say.
 
     That cannot go on for ever, since each such node is drained.
@@ -128,8 +140,8 @@ def _run_again(cluster: ClusterState, job: Job, node: str, result: Result, state
         transitions.fail_or_requeue(cluster, job, state, reason)
 
 
-def _hook_ended(cluster: ClusterState, job: Job, step: Step, node: str, result: Result) -> None:
-    if step.stopping or not (result.exit.status or result.timed_out or result.lost):
+def _hook_ended(cluster: ClusterState, job: Job, step: Step, node: str, result: StepResult) -> None:
+    if step.stop_cause or not (result.exit.status or result.timed_out or result.lost):
         return
     name = step.spec.name.capitalize() + "Slurmctld" * (node == CONTROLLER)
     cause = result.failure or ("it timed out" if result.timed_out else f"exit status {result.exit.status}")
@@ -140,7 +152,7 @@ def _hook_ended(cluster: ClusterState, job: Job, step: Step, node: str, result: 
     if step.id != PROLOG or not job.active:
         return
     job.failure = problem
-    if job.spec.kind is not Kind.BATCH:
+    if job.spec.kind is not JobKind.BATCH:
         transitions.end(
             cluster, job, JobState.CANCELLED if node == CONTROLLER else JobState.FAILED, "JobLaunchFailure", Exit(1)
         )

@@ -138,7 +138,7 @@ def pools_of(cluster: ClusterState, job: Job) -> list[Pool]:
 
 
 def _hold(pools: list[Pool], step: Step) -> None:
-    if step.holds:
+    if step.holds_resources:
         shares = {share.node: share for share in step.placement}
         for pool in pools:
             if pool.name in shares:
@@ -170,20 +170,20 @@ def fit_step(cluster: ClusterState, job: Job, spec: StepSpec, idle: bool) -> tup
 
 def _try(cluster: ClusterState, job: Job, ticket: int, call: CreateStep, payload: tuple[bytes, ...]) -> bool:
     spec, shared = call.spec, call.spec.overlap or call.spec.external
-    if job.starting or job.state is JobState.SUSPENDED:
+    if job.awaiting_prolog or job.state is JobState.SUSPENDED:
         return False
     if spec.interactive:
         _start_interactive(cluster, job, ticket, call, payload)
         return True
-    if job.next_step >= cluster.settings.max_step_count:
+    if job.next_step_id >= cluster.settings.max_step_count:
         raise Refused("Step limit reached for this job", f"MaxStepCount={cluster.settings.max_step_count}")
     demand, placement = fit_step(cluster, job, spec, idle=shared)
     if isinstance(placement, Misfit):
         return False
     spec = replace(spec, request=demand.request)
-    step = Step(job.id, job.run, job.next_step, spec, placement, cluster.now, call.token, payload)
-    step.ranks, step.holds = assign_ranks(spec, placement), not shared
-    job.next_step += 1
+    step = Step(job.id, job.run, job.next_step_id, spec, placement, cluster.now, call.token, payload)
+    step.ranks, step.holds_resources = assign_ranks(spec, placement), not shared
+    job.next_step_id += 1
     cluster.save(job)
     _hold(pools_of(cluster, job), step)
     running.launch(cluster, job, step)
@@ -205,8 +205,8 @@ def _start_interactive(
 
 
 def _follow(cluster: ClusterState, ticket: int, step: Step) -> None:
-    cluster.reply(ticket, StepUpdate(step), last=not step.unfinished)
-    if step.unfinished:
+    cluster.reply(ticket, StepUpdate(step), last=not step.unfinished_nodes)
+    if step.unfinished_nodes:
         cluster.allocations[step.job].followers[ticket] = step
         cluster.tickets[ticket] = step.job
 
@@ -232,5 +232,5 @@ def holders_in(cluster: ClusterState, job: Job) -> tuple[tuple[int, str], ...]:
             ]
         return ", ".join(parts)
 
-    steps = [step for step in cluster.allocations[job.id].steps.values() if step.holds]
+    steps = [step for step in cluster.allocations[job.id].steps.values() if step.holds_resources]
     return tuple((step.id, held(step)) for step in steps[:8] + steps[8:][-8:])

@@ -4,7 +4,7 @@ from math import inf
 
 from msgspec.structs import replace
 
-from batchyard.sched.model.calls import Scope
+from batchyard.sched.model.calls import SignalScope
 from batchyard.sched.model.events import SaveStep, Tell
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import CONTROLLER
@@ -19,19 +19,19 @@ def track(cluster: ClusterState, step: Step) -> None:
     allocation = cluster.allocations[step.job]
     if step.token:
         allocation.by_token[step.token] = step
-    if step.unfinished:
+    if step.unfinished_nodes:
         allocation.steps[step.id] = step
-    for name in step.unfinished:
+    for name in step.unfinished_nodes:
         if node := cluster.node_table.nodes.get(name):
             node.steps.add(step.key)
 
 
 def launch(cluster: ClusterState, job: Job, step: Step) -> None:
-    step.unfinished = tuple(step.nodes)
+    step.unfinished_nodes = tuple(step.nodes)
     track(cluster, step)
     cluster.effects.append(SaveStep(step))
     order = LaunchStep(job, step, steer(cluster, job, step))
-    cluster.effects += [Tell(node, order) for node in step.unfinished if may_launch(cluster, job.id, node)]
+    cluster.effects += [Tell(node, order) for node in step.unfinished_nodes if may_launch(cluster, job.id, node)]
 
 
 def may_launch(cluster: ClusterState, job: int, name: str) -> bool:
@@ -73,16 +73,16 @@ def launch_hook(cluster: ClusterState, job: Job, hook: int) -> None:
 def job_deadline(cluster: ClusterState, job: Job) -> float:
     """When the job is killed for its time; 0 if never."""
     overrun = cluster.node_table.overrun(job.partition)
-    return job.limit_time + overrun if job.limit_time and overrun < inf else 0
+    return job.time_limit_end + overrun if job.time_limit_end and overrun < inf else 0
 
 
 def steer(cluster: ClusterState, job: Job, step: Step) -> SetStepState:
     own = step.spec.time_limit and step.start_time + step.spec.time_limit
     if step.id in HOOKS:
-        return SetStepState(step.key, own, stop=step.stopping)
+        return SetStepState(step.key, own, stop=step.stop_cause)
     if job.state is JobState.SUSPENDED:
-        return SetStepState(step.key, suspended=True, stop=step.stopping)
-    return SetStepState(step.key, min(filter(None, (own, job_deadline(cluster, job))), default=0), stop=step.stopping)
+        return SetStepState(step.key, suspended=True, stop=step.stop_cause)
+    return SetStepState(step.key, min(filter(None, (own, job_deadline(cluster, job))), default=0), stop=step.stop_cause)
 
 
 def steer_all(cluster: ClusterState, job: Job) -> None:
@@ -96,9 +96,9 @@ def stop(cluster: ClusterState, job: Job, step: Step, cause: JobState) -> None:
 
 def stop_all(cluster: ClusterState, job: Job, steps: list[Step], cause: JobState) -> None:
     """It goes through the job's followers only once, since there may be thousands of each."""
-    stopped = [step for step in steps if not step.stopping]
+    stopped = [step for step in steps if not step.stop_cause]
     for step in stopped:
-        step.stopping = cause
+        step.stop_cause = cause
         cluster.effects.append(SaveStep(step))
         tell(cluster, step, steer(cluster, job, step))
     ids = {step.id for step in stopped}
@@ -107,20 +107,20 @@ def stop_all(cluster: ClusterState, job: Job, steps: list[Step], cause: JobState
             cluster.reply(ticket, StepUpdate(step), last=False)
 
 
-def signal_job(cluster: ClusterState, job: Job, number: int, scope: Scope) -> None:
+def signal_job(cluster: ClusterState, job: Job, number: int, scope: SignalScope) -> None:
     for step in cluster.allocations[job.id].steps.values():
         is_shell = step.id in (BATCH, INTERACTIVE)
-        if (is_shell and scope is not Scope.STEPS) or (step.id >= 0 and scope is not Scope.BATCH):
-            tell(cluster, step, SignalStep(step.key, number, children=scope is not Scope.BATCH))
+        if (is_shell and scope is not SignalScope.STEPS) or (step.id >= 0 and scope is not SignalScope.BATCH):
+            tell(cluster, step, SignalStep(step.key, number, children=scope is not SignalScope.BATCH))
 
 
 def tell(cluster: ClusterState, step: Step, order: AnyStepCommand) -> None:
-    cluster.effects += [Tell(node, order) for node in step.unfinished]
+    cluster.effects += [Tell(node, order) for node in step.unfinished_nodes]
 
 
 def tell_followers(cluster: ClusterState, step: Step) -> None:
     followers = cluster.allocations[step.job].followers
     for ticket in [ticket for ticket, followed in followers.items() if followed is step]:
-        cluster.reply(ticket, StepUpdate(step), last=not step.unfinished)
-        if not step.unfinished:
+        cluster.reply(ticket, StepUpdate(step), last=not step.unfinished_nodes)
+        if not step.unfinished_nodes:
             del followers[ticket]

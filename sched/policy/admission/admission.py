@@ -10,7 +10,7 @@ from batchyard.sched.allocator.explain import explain
 from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.price import CPUS, MEMORY, NODES, TASKS
 from batchyard.sched.model.filenames import NULL
-from batchyard.sched.model.job import Identity, Job, JobSpec, Kind
+from batchyard.sched.model.job import Identity, Job, JobKind, JobSpec
 from batchyard.sched.model.replies import (
     BAD_GRES,
     BAD_LICENSE,
@@ -46,7 +46,7 @@ def admit(cluster: ClusterState, spec: JobSpec, owner: Identity, held: bool, job
         raise Refused(
             "Invalid job array specification", f"task ids must be below MaxArraySize={cluster.settings.max_array_size}"
         )
-    if spec.array and (spec.kind is not Kind.BATCH or not ranges.is_well_formed(spec.array)):
+    if spec.array and (spec.kind is not JobKind.BATCH or not ranges.is_well_formed(spec.array)):
         raise Refused("Invalid job array specification")
     if not (0 <= spec.begin <= MAX_TIMESTAMP and 0 <= spec.deadline <= MAX_TIMESTAMP):  # which NaN fails too
         raise Refused("Invalid argument", "the begin time or the deadline is out of range")
@@ -67,7 +67,7 @@ def admit(cluster: ClusterState, spec: JobSpec, owner: Identity, held: bool, job
         raise next(filter(None, refusals))
     if closed := {each.name for each in chosen if each.state in partitions.CLOSED}.difference(kept):
         spec = replace(spec, partitions=tuple(name for name in spec.partitions if name not in closed))
-    if spec.kind is not Kind.BATCH:
+    if spec.kind is not JobKind.BATCH:
         return replace(spec, requeue=False)
     return replace(
         spec,

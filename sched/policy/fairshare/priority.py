@@ -62,7 +62,7 @@ class PriorityState(Policy):
     def of(self, job: Job, partition: PartitionConf) -> int:
         """A number that orders jobs as their priorities and then their turns do."""
         behind = self._work_out(job).get(partition.name, 0)
-        level, turn = job.standing
+        level, turn = job.priority_key
         return (level - behind) * _TURNS + turn
 
     def fair_share(self, job: Job) -> float:
@@ -79,7 +79,7 @@ class PriorityState(Policy):
 
     def note(self, job: Job) -> None:
         if job.state is JobState.PENDING:
-            queued = job.worked_out_priority and not job.held and (job.array_id or job.id) in self.cluster.queue.places
+            queued = job.multifactor_priority and not job.held and (job.array_id or job.id) in self.cluster.queue.places
             if self._ready and not queued:  # or `of` follows, or it is a task on its way to a start
                 self._work_out(job)
         elif self._changing and job.id in self._accrual.places:
@@ -97,7 +97,7 @@ class PriorityState(Policy):
             if not (job := cluster.jobs.get(self._sweep.pop())) or not self._is_ranked(job):
                 continue
             behind = self._work_out(job)
-            level, turn = job.standing
+            level, turn = job.priority_key
             for lane in queue.places.get(job.id, ()):
                 old, new = lane.members[job.id], -((level - behind.get(lane.shape.partition, 0)) * _TURNS + turn)
                 if new != old[1]:
@@ -121,7 +121,7 @@ class PriorityState(Policy):
         """Sets its priority to the highest among its partitions, and says how far behind that it is in each."""
         spec, cluster = job.spec, self.cluster
         if not self._weighted:
-            job.worked_out_priority = 0 if self._basic else spec.site_factor - spec.nice or 1
+            job.multifactor_priority = 0 if self._basic else spec.site_factor - spec.nice or 1
             return {}
         points = spec.site_factor - spec.nice + self._scales.of_owner(spec).points
         if self._changing:
@@ -134,8 +134,8 @@ class PriorityState(Policy):
             for each in self._partitions(job)
         }
         best = max(levels.values(), default=1)
-        if not self._rising or not job.worked_out_priority or best > job.worked_out_priority:
-            job.worked_out_priority = best or 1
+        if not self._rising or not job.multifactor_priority or best > job.multifactor_priority:
+            job.multifactor_priority = best or 1
             if self._rising and cluster.jobs.get(job.id) is job:
                 cluster.save(job)
         return {} if len(levels) < 2 or spec.priority else {name: best - level for name, level in levels.items()}
@@ -162,4 +162,4 @@ class PriorityState(Policy):
         owner, shape = self._scales.of_owner(job.spec), self._scales.of_shape(job.spec, partition)
         age, share = (self._age(job), self.fair_share(job)) if self._changing else (0, 0)
         factors = age, owner.association, share, shape.size, shape.partition, owner.qos, shape.tres
-        return PriorityFactors(job.id, partition.name, max(1, job.standing[0] - behind), *factors)
+        return PriorityFactors(job.id, partition.name, max(1, job.priority_key[0] - behind), *factors)

@@ -52,7 +52,7 @@ def _to_run(cluster: ClusterState) -> Work[dict[str, Tres]]:
         if not (charge := cluster.usage.running.get(job_id)):
             continue
         job = cluster.jobs[job_id]
-        left = max(0, (job.limit_time or job.start_time + FOREVER) - cluster.now)
+        left = max(0, (job.time_limit_end or job.start_time + FOREVER) - cluster.now)
         for meter in charge.meters:
             for name, rate in charge.rates.items():
                 totals[meter.name][name] += rate * left

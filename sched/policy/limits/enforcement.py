@@ -195,7 +195,7 @@ class LimitState(Policy):
             held = tres.held(cluster, cluster.node_table.partitions.get(job.partition), job.placement, job.licenses)
             held = gpus.rounded_up(held, shared)
         held["billing"] = held["billing"] if job.billing is None else job.billing
-        end = job.limit_time or job.start_time + FOREVER
+        end = job.time_limit_end or job.start_time + FOREVER
         paused = end - job.suspend_time if job.state is JobState.SUSPENDED else 0
         nodes = old.nodes or tuple(job.nodes)
         return JobUsage(

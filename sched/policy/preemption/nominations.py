@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from batchyard.sched.lifecycle import arrays, control, transitions
 from batchyard.sched.lifecycle.advance import is_settled, settle
 from batchyard.sched.lifecycle.steps import running
-from batchyard.sched.model.calls import Scope
+from batchyard.sched.model.calls import SignalScope
 from batchyard.sched.model.job import Job, JobState, Nomination
 from batchyard.sched.policy.limits import limits
 from batchyard.sched.policy.preemption import victims
@@ -163,13 +163,15 @@ def _withdraw(cluster: ClusterState, job: Job) -> None:
 
 def _give_notice(cluster: ClusterState, victim: Job, mode: str, job: Job) -> None:
     grace, warning = cluster.preemption.grace(victim), victim.spec.warning
-    victim.preempt_time, victim.evict_time, victim.evict_mode = cluster.now, cluster.now + grace, mode
+    victim.preempt_time, victim.grace_end_time, victim.preempt_mode = cluster.now, cluster.now + grace, mode
     cluster.touch(victim, f"is preempted by job {job.id}")
-    if warning and "send_user_signal" in cluster.settings.preempt_parameters and "signal" not in victim.alerts:
-        victim.alerts += ("signal",)
-        running.signal_job(cluster, victim, warning.signal, Scope.BATCH if warning.batch_only else Scope.STEPS)
+    if warning and "send_user_signal" in cluster.settings.preempt_parameters and "signal" not in victim.warnings_sent:
+        victim.warnings_sent += ("signal",)
+        running.signal_job(
+            cluster, victim, warning.signal, SignalScope.BATCH if warning.batch_only else SignalScope.STEPS
+        )
     elif grace and victim.state is JobState.RUNNING:
         for number in (signal.SIGCONT, signal.SIGTERM):
-            running.signal_job(cluster, victim, number, Scope.STEPS)
+            running.signal_job(cluster, victim, number, SignalScope.STEPS)
     if not grace:
         transitions.evict(cluster, victim)

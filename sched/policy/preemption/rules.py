@@ -66,8 +66,8 @@ class Preemption(Policy):
             nominated = self.cluster.timeline.nominated.values()
             self.unconfirmed.update(plan.job for plan in nominated if not plan.shares.keys().isdisjoint(job.nodes))
         (self.sleepers.add if job.suspended_by and job.state is JobState.SUSPENDED else self.sleepers.discard)(job.id)
-        if job.evict_time and job.active:
-            self.leaving[job.id] = job.evict_time
+        if job.grace_end_time and job.active:
+            self.leaving[job.id] = job.grace_end_time
         else:
             self.leaving.pop(job.id, None)
         self.wake_time = min([self._retry, *self.leaving.values()])
@@ -100,7 +100,7 @@ class Preemption(Policy):
         if self._retry <= cluster.now:
             self._retry, cluster.queue.changed = inf, True
         for job in [cluster.jobs[job] for job in self.leaving]:
-            if job.evict_time <= cluster.now:
+            if job.grace_end_time <= cluster.now:
                 transitions.evict(cluster, job)
             self.note(job)
         self.wake_time = min([self._retry, *self.leaving.values()])

@@ -134,7 +134,7 @@ class _Search:
         """Those of these jobs that it may preempt now."""
         rules, found = self._cluster.preemption, Victims()
         for other in map(self._cluster.jobs.__getitem__, holders):
-            if not other.active or other.evict_time or rules.class_of(other) not in self._below:
+            if not other.active or other.grace_end_time or rules.class_of(other) not in self._below:
                 continue
             mode = rules.mode(other, self._job)
             possible = other.state is JobState.RUNNING if mode == SUSPEND else mode and self._may_evict

@@ -73,7 +73,7 @@ class ResolvedReservation:
 
     def lends_to(self, job: Job) -> bool:
         warning, delay = job.spec.warning, self.record.max_start_delay
-        return bool(delay and warning and warning.yields and warning.lead <= delay)
+        return bool(delay and warning and warning.overlaps_reservation and warning.lead_time <= delay)
 
     def binds(self, job: Job) -> bool:
         """Whether the job must end with it. One that was only drawn in by MAGNETIC need not."""

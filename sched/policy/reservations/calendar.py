@@ -85,8 +85,8 @@ class ReservationManager(Policy):
     def note(self, job: Job) -> None:
         if self._mender.next_search < self._due:
             self._due = max(self.cluster.now, self._mender.next_search)
-        if job.spec.warning and job.spec.warning.yields:
-            (self.borrowers.add if job.active and not job.evict_time else self.borrowers.discard)(job.id)
+        if job.spec.warning and job.spec.warning.overlaps_reservation:
+            (self.borrowers.add if job.active and not job.grace_end_time else self.borrowers.discard)(job.id)
         if not (job.spec.reservation or job.reservation or job.id in self._names):
             return
         text = job.reservation if job.holds_nodes else "" if job.finished else job.spec.reservation

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from batchyard.sched.lifecycle import transitions
 from batchyard.sched.lifecycle.steps import running
-from batchyard.sched.model.calls import Scope
+from batchyard.sched.model.calls import SignalScope
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.reservations import DELETED
 from batchyard.sched.policy.reservations.booking import ResolvedReservation
@@ -39,9 +39,9 @@ def recall(cluster: ClusterState, job: Job) -> None:
     """It gets the notice that it asked for with --signal=R:, and is then preempted."""
     warning = job.spec.warning
     assert warning
-    job.preempt_time, job.evict_time = cluster.now, cluster.now + warning.lead
-    job.evict_mode = "requeue" if job.spec.requeue else "cancel"
-    if "signal" not in job.alerts:
-        job.alerts += ("signal",)
-        running.signal_job(cluster, job, warning.signal, Scope.BATCH if warning.batch_only else Scope.STEPS)
+    job.preempt_time, job.grace_end_time = cluster.now, cluster.now + warning.lead_time
+    job.preempt_mode = "requeue" if job.spec.requeue else "cancel"
+    if "signal" not in job.warnings_sent:
+        job.warnings_sent += ("signal",)
+        running.signal_job(cluster, job, warning.signal, SignalScope.BATCH if warning.batch_only else SignalScope.STEPS)
     cluster.touch(job, "must give back the reserved nodes that it borrowed")

@@ -13,10 +13,10 @@ from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.daemon.slurmctld.calls.desk import MAX_CALL, MAX_PAYLOAD
 from batchyard.sched.lifecycle.control import MAX_NOTIFY_LENGTH
 from batchyard.sched.model import accounts, calls, elastic, fairshare, feed, reservations
-from batchyard.sched.model.calls import Act, Action, JobFilter, Kill, ListJobs, UpdateJobs
+from batchyard.sched.model.calls import ControlJobs, JobAction, JobFilter, KillJobs, ListJobs, UpdateJobs
 from batchyard.sched.model.explanations import Explain
-from batchyard.sched.model.job import SUCCESS, JobRef, JobSpec, JobState, Kind
-from batchyard.sched.model.replies import Jobs, JobUpdate, Outcome, StepUpdate
+from batchyard.sched.model.job import SUCCESS, JobKind, JobRef, JobSpec, JobState
+from batchyard.sched.model.replies import JobErrors, JobsReply, JobUpdate, StepUpdate
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import StepSpec
 from batchyard.sched.policy.admission.requests import LARGEST_SPEC, MOST_SELECTORS
@@ -56,7 +56,7 @@ def at_once(site, requests):
 
 def running_jobs(site):
     with site.send(ListJobs(JobFilter(uids=(site.user.uid,), states=("RUNNING",)))) as sock:
-        return [job.id for part in answers(sock) if isinstance(part, Jobs) for job in part.jobs]
+        return [job.id for part in answers(sock) if isinstance(part, JobsReply) for job in part.jobs]
 
 
 @case("no request, while jobs end and start")
@@ -82,8 +82,8 @@ def _(site):
 
 @case("sacct, of all jobs and with the longest list of ids")
 def _(site):
-    site.ask(calls.History())
-    site.ask(calls.History(tuple(range(site.job_count - 1000, site.job_count + MAX_CALL // 6))))
+    site.ask(calls.ListJobHistory())
+    site.ask(calls.ListJobHistory(tuple(range(site.job_count - 1000, site.job_count + MAX_CALL // 6))))
 
 
 @case("top, and the stream of events")
@@ -145,13 +145,13 @@ def _(site):
 
 @case("squeue --start")
 def _(site):
-    site.ask(calls.ListPlans())
+    site.ask(calls.ListExpectedStarts())
 
 
 @case("sbatch --test-only, of a small job and of one on all nodes")
 def _(site):
-    site.ask(calls.Estimate(JobSpec()))
-    site.ask(calls.Estimate(widest(site)))
+    site.ask(calls.WillRun(JobSpec()))
+    site.ask(calls.WillRun(widest(site)))
 
 
 @case("why, of the last job and of one on all nodes")
@@ -159,7 +159,7 @@ def _(site):
     site.ask(Explain(JobRef(site.jobs[-1])))
     wide = JobRef(site.submit(widest(site)))
     site.ask(Explain(wide))
-    site.ask(Kill((wide,)))
+    site.ask(KillJobs((wide,)))
 
 
 @case("sbatch, with the largest script and environment")
@@ -171,7 +171,7 @@ def _(site):
 @case("sbatch, 2,000 at once, each of another shape")
 def _(site):
     specs = (JobSpec(request=Request(mem_per_node=1000 + size, gres_per_node=WHOLE_GPUS)) for size in range(2000))
-    at_once(site, [(calls.Submit(new_token(), spec), SMALL_PAYLOAD) for spec in specs])
+    at_once(site, [(calls.SubmitJob(new_token(), spec), SMALL_PAYLOAD) for spec in specs])
 
 
 @case("sbatch, with the most selectors and tasks")
@@ -187,10 +187,10 @@ def _(site):
     parents = site.jobs[-(LARGEST_SPEC // 25) :]
     dependencies = Dependencies(tuple(Dependency("afterany", job) for job in parents))
     array = site.submit(JobSpec(array=((1, site.job_count, 1),), dependencies=dependencies))
-    site.ask(Act((JobRef(array, ((1, 100, 1),)),), Action.HOLD))
+    site.ask(ControlJobs((JobRef(array, ((1, 100, 1),)),), JobAction.HOLD))
     site.ask(Explain(JobRef(array)))
-    site.ask(Kill(refs(parents[-100:])))
-    site.ask(Kill((JobRef(array),)))
+    site.ask(KillJobs(refs(parents[-100:])))
+    site.ask(KillJobs((JobRef(array),)))
 
 
 @case("sbatch, of two arrays that aftercorr pairs")
@@ -198,30 +198,32 @@ def _(site):
     tasks = ((1, min(site.job_count, 10_000), 1),)
     first = site.submit(JobSpec(array=tasks, hold=True))
     second = site.submit(JobSpec(array=tasks, dependencies=Dependencies((Dependency("aftercorr", first),))))
-    site.ask(Kill(refs([first])))
-    site.ask(Kill(refs([second])))
+    site.ask(KillJobs(refs([first])))
+    site.ask(KillJobs(refs([second])))
 
 
 @case("hold and cancel ranges of an array's tasks")
 def _(site):
     count = site.job_count
     array = site.submit(JobSpec(array=((1, count, 1),)))
-    site.ask(Kill((JobRef(array, ((1, count - 1, 2),)),)))
-    site.ask(Act((JobRef(array, ((1, count // 20, 1),)),), Action.HOLD))
+    site.ask(KillJobs((JobRef(array, ((1, count - 1, 2),)),)))
+    site.ask(ControlJobs((JobRef(array, ((1, count // 20, 1),)),), JobAction.HOLD))
     site.ask(ListJobs(JobFilter((JobRef(array, ((1, 2**40, 1),)), JobRef(array, ((0, 2**40, 2),))))))
     site.ask(Explain(JobRef(array, ((2, 4000, 2),))))
-    site.ask(Kill((JobRef(array),)))
+    site.ask(KillJobs((JobRef(array),)))
 
 
 @case("scontrol top, of the last job")
 def _(site):
-    site.ask(Act(refs([site.submit(JobSpec(request=Request(gres_per_node=WHOLE_GPUS), nice=10**6))]), Action.TOP))
+    site.ask(
+        ControlJobs(refs([site.submit(JobSpec(request=Request(gres_per_node=WHOLE_GPUS), nice=10**6))]), JobAction.TOP)
+    )
 
 
 @case("hold and release all jobs")
 def _(site):
-    site.ask(Act(refs(site.jobs), Action.HOLD))
-    site.ask(Act(refs(site.jobs), Action.RELEASE))
+    site.ask(ControlJobs(refs(site.jobs), JobAction.HOLD))
+    site.ask(ControlJobs(refs(site.jobs), JobAction.RELEASE))
 
 
 @case("update all jobs")
@@ -234,17 +236,17 @@ def _(site):
     targets = refs(site.jobs[-400:-100])
     site.ask(UpdateJobs(targets, ("comment",), JobSpec(comment=LONGEST_TEXT)))
     site.ask(ListJobs(JobFilter(jobs=targets)))
-    site.ask(calls.History(tuple(ref.id for ref in targets)))
-    site.ask(Kill(targets))
+    site.ask(calls.ListJobHistory(tuple(ref.id for ref in targets)))
+    site.ask(KillJobs(targets))
     site.ask(feed.ReadJobChanges(site.ask(feed.ReadJobChanges()).last - len(targets)))
 
 
 @case("signal, notify and measure the running jobs")
 def _(site):
     running = refs(running_jobs(site))
-    site.ask(Kill(running, signal.SIGUSR1))
-    site.ask(calls.Notify(running, "x" * MAX_NOTIFY_LENGTH))
-    site.send(calls.MeasureSteps(running[0])).close()  # the simulated nodes take no samples
+    site.ask(KillJobs(running, signal.SIGUSR1))
+    site.ask(calls.NotifyJobs(running, "x" * MAX_NOTIFY_LENGTH))
+    site.send(calls.StatSteps(running[0])).close()  # the simulated nodes take no samples
 
 
 def keep_open(site, stack, requests):
@@ -260,8 +262,10 @@ def _(site):
     job = site.submit(JobSpec(hold=True))
     cursor = site.ask(feed.ReadJobChanges()).last
     with ExitStack() as stack:
-        keep_open(site, stack, [(calls.Wait(job),), (feed.ReadJobChanges(cursor, (job,)),)] * (site.job_count // 40))
-        site.ask(Kill(refs([job])))
+        keep_open(
+            site, stack, [(calls.WaitForJob(job),), (feed.ReadJobChanges(cursor, (job,)),)] * (site.job_count // 40)
+        )
+        site.ask(KillJobs(refs([job])))
         site.wait_until_idle()
 
 
@@ -269,24 +273,24 @@ def _(site):
 def _(site):
     job = site.submit(JobSpec(hold=True))
     with ExitStack() as stack:
-        keep_open(site, stack, [(calls.Wait(job),)] * (site.job_count // 20))
+        keep_open(site, stack, [(calls.WaitForJob(job),)] * (site.job_count // 20))
 
 
 @case("requeue the running jobs")
 def _(site):
-    site.ask(Act(refs(running_jobs(site)), Action.REQUEUE))
+    site.ask(ControlJobs(refs(running_jobs(site)), JobAction.REQUEUE))
 
 
 @case("scancel all jobs")
 def _(site):
     last = site.submit(JobSpec(hold=True))
-    site.ask(Kill(refs(range(1, last + 1))))
+    site.ask(KillJobs(refs(range(1, last + 1))))
 
 
 def _empty_the_cluster(site):
     """As its administrator."""
     unfinished = site.cluster.jobs(ListJobs(JobFilter(states=feed.UNFINISHED_STATES))).jobs
-    site.cluster.call(Kill(refs(job.id for job in unfinished)), Outcome)
+    site.cluster.call(KillJobs(refs(job.id for job in unfinished)), JobErrors)
 
 
 def _run(site, spec, blobs=SMALL_PAYLOAD):
@@ -300,21 +304,21 @@ def _run(site, spec, blobs=SMALL_PAYLOAD):
 @case("a job on all nodes, a step on all, and 200 that wait")
 def _(site):
     _empty_the_cluster(site)
-    job = site.submit(widest(site, kind=Kind.ATTACHED), ())
+    job = site.submit(widest(site, kind=JobKind.ATTACHED), ())
     with ExitStack() as stack:
-        updates = answers(stack.enter_context(site.send(calls.Attach(job))))
+        updates = answers(stack.enter_context(site.send(calls.AttachToJob(job))))
         next(each for each in updates if isinstance(each, JobUpdate) and each.job.state is JobState.RUNNING)
-        site.ask(calls.Locate(JobRef(job)))
+        site.ask(calls.LookUpAllocation(JobRef(job)))
         step = StepSpec(request=Request(site.nodes, site.nodes, gres_per_node=WHOLE_GPUS))
         updates = answers(stack.enter_context(site.send(calls.CreateStep(new_token(), job, step), SMALL_PAYLOAD)))
         next(each for each in updates if isinstance(each, StepUpdate))
         small = StepSpec(request=Request(1, 1, ntasks=1, gres_per_node=(Gres("gpu"),)), exact=True)
         keep_open(site, stack, [(calls.CreateStep(new_token(), job, small), SMALL_PAYLOAD) for _ in range(200)])
         site.ask(Explain(JobRef(job)))
-        site.ask(Kill((JobRef(job, step=0),)))
+        site.ask(KillJobs((JobRef(job, step=0),)))
         site.wait_until_idle()
         site.ask(ListJobs(JobFilter((JobRef(job),)), steps=True))
-        site.ask(calls.Release(job, SUCCESS))
+        site.ask(calls.CompleteAllocation(job, SUCCESS))
 
 
 @case("jobs start on all nodes, with the hardest shapes")
@@ -333,11 +337,11 @@ def _(site):
 @case("a job runs thousands of steps at once, and is cancelled")
 def _(site):
     _empty_the_cluster(site)
-    job = _run(site, JobSpec(kind=Kind.DETACHED))
+    job = _run(site, JobSpec(kind=JobKind.DETACHED))
     steps = (calls.CreateStep(new_token(), job, StepSpec(overlap=True)) for _ in range(site.job_count // 40))
     with ExitStack() as stack:
         keep_open(site, stack, ((step, SMALL_PAYLOAD) for step in steps))
-        site.ask(Kill(refs([job])))
+        site.ask(KillJobs(refs([job])))
         site.wait_until_idle()
 
 
@@ -366,4 +370,4 @@ def _(site):
 @case("why and sbatch --test-only, of jobs that need a launch", ON_AN_ELASTIC_SITE)
 def _(site):
     site.ask(Explain(JobRef(site.jobs[-1])))
-    site.ask(calls.Estimate(JobSpec(request=Request(site.nodes // 2))))
+    site.ask(calls.WillRun(JobSpec(request=Request(site.nodes // 2))))

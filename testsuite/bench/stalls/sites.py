@@ -20,7 +20,7 @@ from batchyard.daemon.slurmctld.store.store import Store
 from batchyard.sched.core import Core
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.job import Identity, JobSpec
-from batchyard.sched.model.replies import Accepted, Outcome, Refusal
+from batchyard.sched.model.replies import JobErrors, JobSubmitted, Refusal
 from batchyard.sched.model.statistics import ReadStatistics, ResetStatistics, Statistics
 from bench import elastic, workload
 from bench.scale import Site
@@ -62,7 +62,7 @@ class _Site(Site):
         blobs = {blob_digest(blob): blob for blob in SMALL_PAYLOAD}
         writes, own = [], []
         for number, (owner, spec) in enumerate(submissions):
-            for effect in core.handle(events.Called(number, owner, calls.Submit(b"", spec), tuple(blobs)), now):
+            for effect in core.handle(events.Called(number, owner, calls.SubmitJob(b"", spec), tuple(blobs)), now):
                 if isinstance(effect, events.Write):
                     writes.append(effect)
                 elif isinstance(effect, events.Reply) and owner is self.user:
@@ -106,13 +106,13 @@ class _Site(Site):
         with self.send(call, blobs) as sock:
             for answer in answers(sock):
                 last = answer
-        failed = isinstance(last, Refusal) or (isinstance(last, Outcome) and len(last.failures) == len(call.targets))
+        failed = isinstance(last, Refusal) or (isinstance(last, JobErrors) and len(last.failures) == len(call.targets))
         assert refused or not failed, f"{type(call).__name__} got {last!r:.300}"
         return last
 
     def submit(self, spec, blobs=SMALL_PAYLOAD):
-        accepted = self.ask(calls.Submit(new_token(), spec), blobs)
-        assert isinstance(accepted, Accepted)
+        accepted = self.ask(calls.SubmitJob(new_token(), spec), blobs)
+        assert isinstance(accepted, JobSubmitted)
         return accepted.job
 
 

@@ -12,7 +12,7 @@ import atf
 from batchyard.client.rpc_client import RpcClient
 from batchyard.sched.model.calls import UpdateJobs
 from batchyard.sched.model.job import JobRef, JobSpec, WarningSignal
-from batchyard.sched.model.replies import Outcome
+from batchyard.sched.model.replies import JobErrors
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -24,7 +24,7 @@ def setup():
 
 def update(job, **fields):
     """The commands count time limits in minutes, which is too long for a test."""
-    assert RpcClient().call(UpdateJobs((JobRef(job),), tuple(fields), JobSpec(**fields)), Outcome) == Outcome()
+    assert RpcClient().call(UpdateJobs((JobRef(job),), tuple(fields), JobSpec(**fields)), JobErrors) == JobErrors()
 
 
 def alive(pid):

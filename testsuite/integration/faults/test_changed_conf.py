@@ -14,7 +14,7 @@ from batchyard.client.rpc_client import RpcClient
 from batchyard.client.transport.local_rpc import Unreachable
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import JobSpec
-from batchyard.sched.model.replies import Accepted
+from batchyard.sched.model.replies import JobSubmitted
 
 HOLD = "--wrap 'echo $$ >> pids$SLURM_JOB_ID; exec sleep 600'"
 
@@ -124,7 +124,7 @@ def wait_for_drain(text):
 def assert_nothing_is_submitted():
     """A new job would get a running one's id, and overwrite its output."""
     with pytest.raises(Unreachable) as refusal:
-        RpcClient(retry_seconds=0).call(calls.Submit(b"token", JobSpec()), Accepted)
+        RpcClient(retry_seconds=0).call(calls.SubmitJob(b"token", JobSpec()), JobSubmitted)
     assert "StateSaveLocation does not hold" in refusal.value.detail
 
 

@@ -19,7 +19,7 @@ from batchyard.client.transport.program import Program
 from batchyard.conf.location import socket_name
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import JobRef, JobSpec
-from batchyard.sched.model.replies import Accepted, Done, Ended, Outcome, Payload, Refused
+from batchyard.sched.model.replies import Done, JobEnded, JobErrors, JobSubmitted, PayloadReply, Refused
 
 DESCRIPTORS = 6000  # for each daemon
 OTHER = 61103
@@ -94,30 +94,32 @@ def answer(sock):
 
 def held_job(script=b"#!/bin/sh\n"):
     return (
-        RpcClient().call(calls.Submit(new_token(), JobSpec(hold=True)), Accepted, (encode(Program()), b"", script)).job
+        RpcClient()
+        .call(calls.SubmitJob(new_token(), JobSpec(hold=True)), JobSubmitted, (encode(Program()), b"", script))
+        .job
     )
 
 
 def test_thousands_of_one_user_s_commands_may_wait(door):
     job = held_job()
-    waiting = [door.open(request(calls.Wait(job))) for _ in range(2000)]
-    door.ask(calls.Kill((JobRef(job),)))
-    assert all(isinstance(answer(sock), Ended) for sock in waiting)
+    waiting = [door.open(request(calls.WaitForJob(job))) for _ in range(2000)]
+    door.ask(calls.KillJobs((JobRef(job),)))
+    assert all(isinstance(answer(sock), JobEnded) for sock in waiting)
 
 
 def test_waiting_commands_never_keep_their_user_from_ending_the_wait(door):
     job = held_job()
     waiting = []
     for _ in range(DESCRIPTORS // 2 // 100):  # a few at a time, so that only those that wait count
-        waiting += [door.open(request(calls.Wait(job))) for _ in range(100)]
+        waiting += [door.open(request(calls.WaitForJob(job))) for _ in range(100)]
         door.ask(calls.Ping())
-    assert "waiting on this host" in answer(door.open(request(calls.Wait(job)))).detail
-    assert door.ask(calls.Kill((JobRef(job),))) == Outcome()
-    assert isinstance(answer(waiting[0]), Ended)
+    assert "waiting on this host" in answer(door.open(request(calls.WaitForJob(job)))).detail
+    assert door.ask(calls.KillJobs((JobRef(job),))) == JobErrors()
+    assert isinstance(answer(waiting[0]), JobEnded)
 
 
 def test_many_large_requests_may_be_in_flight():
-    submissions = [calls.Submit(new_token(), JobSpec(hold=True)) for _ in range(64)]
+    submissions = [calls.SubmitJob(new_token(), JobSpec(hold=True)) for _ in range(64)]
     blobs = encode(Program()), b"A=" + b"x" * 2 * MIB, b"#!/bin/sh\n"
     with Door(None).growing_at_most(120):
         answers = RpcClient().call_each((call, blobs) for call in submissions)
@@ -175,7 +177,7 @@ def test_what_is_no_request_is_refused_in_words(door):
 
 def test_a_payload_is_limited_as_a_whole():
     with pytest.raises(Refused) as raised:
-        RpcClient().call(calls.Submit(new_token(), JobSpec(hold=True)), Accepted, (bytes(3 * MIB),) * 3)
+        RpcClient().call(calls.SubmitJob(new_token(), JobSpec(hold=True)), JobSubmitted, (bytes(3 * MIB),) * 3)
     assert "6 MiB" in raised.value.detail
 
 
@@ -183,22 +185,22 @@ def test_a_payload_is_limited_as_a_whole():
 def test_an_ordinary_user_s_request_is_limited():
     with Door(None) as door:
         sock = door.open(uid=OTHER)
-        sock.sendall(request(calls.History(tuple(range(10**6)))))
+        sock.sendall(request(calls.ListJobHistory(tuple(range(10**6)))))
         assert "1 MiB" in answer(sock).detail
 
 
 def test_a_command_may_name_more_jobs_than_fit_in_one_request():
     job = held_job()
     targets = JobRef(job), *map(JobRef, range(10**6, 10**6 + 12_000))
-    failures = RpcClient().call(calls.Kill(targets), Outcome).failures
+    failures = RpcClient().call(calls.KillJobs(targets), JobErrors).failures
     assert tuple(ref for ref, _ in failures) == targets[1:]
-    for call in calls.ListJobs(calls.JobFilter(targets * 2)), calls.History(tuple(ref.id for ref in targets)):
+    for call in calls.ListJobs(calls.JobFilter(targets * 2)), calls.ListJobHistory(tuple(ref.id for ref in targets)):
         assert [each.id for each in RpcClient().jobs(call).jobs] == [job]
 
 
 def test_a_job_that_came_with_part_of_a_payload_can_be_read():
-    job = RpcClient().call(calls.Submit(new_token(), JobSpec(hold=True)), Accepted, (b"",)).job
-    assert RpcClient().call(calls.ReadPayload(JobRef(job)), Payload) == Payload(b"", b"")
+    job = RpcClient().call(calls.SubmitJob(new_token(), JobSpec(hold=True)), JobSubmitted, (b"",)).job
+    assert RpcClient().call(calls.ReadPayload(JobRef(job)), PayloadReply) == PayloadReply(b"", b"")
 
 
 @pytest.mark.parametrize("door", [None], indirect=True)  # the same code as a node's, and quicker
@@ -213,7 +215,7 @@ def test_answers_that_are_never_read_take_bounded_memory(door):
 @pytest.mark.skipif(os.getuid() != 0, reason="needs root, to be a second user")
 @pytest.mark.skipif(int(Path("/proc/sys/net/core/somaxconn").read_text()) < 4096, reason="needs a long backlog")
 def test_a_flood_of_requests_is_overtaken_by_another_user_s(door):
-    submission = calls.Submit(b"", JobSpec(hold=True))
+    submission = calls.SubmitJob(b"", JobSpec(hold=True))
     pid = atf.daemon_pid(door.node)
     os.kill(pid, signal.SIGSTOP)  # so that all of the flood is there first
     try:

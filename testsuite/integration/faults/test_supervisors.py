@@ -15,7 +15,7 @@ import atf
 from batchyard.client.rpc_client import RpcClient
 from batchyard.sched.model.calls import UpdateJobs
 from batchyard.sched.model.job import JobRef, JobSpec
-from batchyard.sched.model.replies import Outcome
+from batchyard.sched.model.replies import JobErrors
 
 GATED = "until [ -e go ]; do sleep 0.05; done"
 HOPPER = """
@@ -59,7 +59,7 @@ def ended(process):
 def set_time_limit(job, seconds):
     """The commands count in minutes, which is too long for a test."""
     update = UpdateJobs((JobRef(job),), ("time_limit",), JobSpec(time_limit=seconds))
-    assert RpcClient().call(update, Outcome) == Outcome()
+    assert RpcClient().call(update, JobErrors) == JobErrors()
 
 
 @contextlib.contextmanager

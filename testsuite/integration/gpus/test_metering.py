@@ -9,8 +9,8 @@ from stand_in import Machine
 
 import atf
 from batchyard.client.rpc_client import RpcClient
-from batchyard.sched.model.calls import History, ListNodes
-from batchyard.sched.model.replies import Nodes
+from batchyard.sched.model.calls import ListJobHistory, ListNodes
+from batchyard.sched.model.replies import NodesReply
 
 GIB = 1 << 30
 HOLD = "sh -c 'echo $$ > pid$SLURM_JOB_ID.$SLURM_PROCID; until [ -e go ]; do sleep 0.2; done'"
@@ -40,7 +40,7 @@ def machine(cluster):
 
 
 def use():
-    return RpcClient().call(ListNodes(), Nodes).nodes[0].facts.use
+    return RpcClient().call(ListNodes(), NodesReply).nodes[0].facts.use
 
 
 def wait_for_use(*cards):
@@ -68,7 +68,7 @@ def finish(*jobs):
 
 
 def counters(job):
-    return [step.id for step in RpcClient().jobs(History((job,))).steps if "gputime" in step.usage]
+    return [step.id for step in RpcClient().jobs(ListJobHistory((job,))).steps if "gputime" in step.usage]
 
 
 def test_each_task_is_charged_with_its_own_processes_and_the_job_with_each_gpu_once(machine):

@@ -11,7 +11,7 @@ import atf
 from batchyard.cli.batchyard import autostart
 from batchyard.client.rpc_client import RpcClient
 from batchyard.sched.model.calls import ListNodes
-from batchyard.sched.model.replies import Nodes
+from batchyard.sched.model.replies import NodesReply
 
 GIB = 1 << 30
 SHOW = "printenv SLURM_STEP_GPUS"
@@ -97,7 +97,7 @@ def test_a_job_s_own_process_is_not_outside_use(machine, owner):
     cluster = RpcClient(str(next(owner.state.glob("batchyard/[!.]*/etc/slurm.conf"))))
 
     def use():
-        return cluster.call(ListNodes(), Nodes).nodes[0].facts.use
+        return cluster.call(ListNodes(), NodesReply).nodes[0].facts.use
 
     atf.repeat_until(use, lambda seen: seen and seen[0].busy == 90, fatal=True)
     assert "GresUsedOutside" not in owner.output("scontrol show node")

@@ -28,7 +28,7 @@ from batchyard.sched.model.events import StepEnded
 from batchyard.sched.model.job import Exit
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, SetStepState
-from batchyard.sched.model.step import Result
+from batchyard.sched.model.step import StepResult
 
 decode_order, decode_response = decoder(AnyStepCommand), decoder(RpcResponse)
 NODE_SKEW = -5000  # the nodes' clocks are far from the controller's
@@ -148,7 +148,7 @@ class Supervisor:
 
     def _finish(self, exit, timed_out=False):
         if self in self.machine.supervisors:
-            result = Result(self.launch.step.key, exit, timed_out)
+            result = StepResult(self.launch.step.key, exit, timed_out)
             self.machine.site.witness.ended(self.machine, result)
             self._result.write_bytes(encode(result))
             self._channel.send(StepEnded(self.machine.name, result))

@@ -7,8 +7,8 @@ from batchyard.client.transport.local_rpc import RpcRequest
 from batchyard.conf.records import Gres
 from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.sched.model import calls
-from batchyard.sched.model.job import Exit, Identity, JobRef, JobSpec, Kind
-from batchyard.sched.model.replies import UNREACHABLE, Accepted, Done, JobUpdate, Refusal
+from batchyard.sched.model.job import Exit, Identity, JobKind, JobRef, JobSpec
+from batchyard.sched.model.replies import UNREACHABLE, Done, JobSubmitted, JobUpdate, Refusal
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import BATCH, HOOKS, StepSpec
 
@@ -75,11 +75,11 @@ class Users:
 
     def _submit(self, machine, spec, then):
         def answered(answer):
-            if isinstance(answer, Accepted):
+            if isinstance(answer, JobSubmitted):
                 self.site.witness.acknowledged(call.token, answer.job)
                 then(answer.job)
 
-        call = calls.Submit(next(self._tokens), spec)
+        call = calls.SubmitJob(next(self._tokens), spec)
         Command(self, machine, call, answered)
 
     def sbatch(self, machine):
@@ -94,7 +94,7 @@ class Users:
             dependencies=Dependencies(after),
         )
         waits = pick((False, False, True))
-        self._submit(machine, spec, lambda job: waits and Command(self, machine, calls.Wait(job), patient=True))
+        self._submit(machine, spec, lambda job: waits and Command(self, machine, calls.WaitForJob(job), patient=True))
 
     def srun(self, machine):
         def attach(job):
@@ -104,14 +104,18 @@ class Users:
                     started.append(Command(self, machine, step, lambda _: command.kill(), patient=True))
 
             started = []
-            command = Command(self, machine, calls.Attach(job), on_news=granted, patient=True)
+            command = Command(self, machine, calls.AttachToJob(job), on_news=granted, patient=True)
 
-        self._submit(machine, JobSpec(Kind.ATTACHED, request=self._request()), attach)
+        self._submit(machine, JobSpec(JobKind.ATTACHED, request=self._request()), attach)
 
     def meddle(self, machine):
         if jobs := list(self.site.witness.jobs):
             target = (JobRef(self.random.choice(jobs)),)
-            Command(self, machine, self.random.choice((calls.Kill(target), calls.Act(target, calls.Action.REQUEUE))))
+            Command(
+                self,
+                machine,
+                self.random.choice((calls.KillJobs(target), calls.ControlJobs(target, calls.JobAction.REQUEUE))),
+            )
 
     def take_down(self, node, seconds):
         def update(state, then):

@@ -3,9 +3,9 @@
 from collections import Counter
 
 from batchyard.daemon.slurmctld.store.history import read_history
-from batchyard.sched.model.calls import History
+from batchyard.sched.model.calls import ListJobHistory
 from batchyard.sched.model.events import SaveJob
-from batchyard.sched.model.job import JobState, Kind
+from batchyard.sched.model.job import JobKind, JobState
 from batchyard.sched.model.step import BATCH, StepKey
 
 
@@ -25,7 +25,7 @@ class Witness:
         for other in filter(None, (each.launch for each in machine.supervisors)):
             if (other.job.id, other.job.run) != (key.job, key.run):
                 pair = other.job, launch.job
-            elif other.step.holds and launch.step.holds:
+            elif other.step.holds_resources and launch.step.holds_resources:
                 pair = other.step, launch.step
             else:
                 continue
@@ -62,7 +62,7 @@ class Witness:
 
     def judge(self):
         self.site.head.daemon.engine.core.check_invariants()
-        runs = [job for part in read_history(self.site.head.store, History(every_run=True)) for job in part.jobs]
+        runs = [job for part in read_history(self.site.head.store, ListJobHistory(every_run=True)) for job in part.jobs]
         last = {job.id: job for job in runs}
         assert all(job.finished for job in last.values()), "the store is behind the core"
         for job_id, token in self.jobs.items():
@@ -71,9 +71,13 @@ class Witness:
         assert set(made.values()) <= {1}, "a submission made two jobs"
         for job in runs:
             self.site.stage.counts[job.state.value] += 1
-            if job.spec.kind is Kind.BATCH and job.state in (JobState.COMPLETED, JobState.FAILED) and not job.failure:
+            if (
+                job.spec.kind is JobKind.BATCH
+                and job.state in (JobState.COMPLETED, JobState.FAILED)
+                and not job.failure
+            ):
                 assert job.exit == self._exits.get(StepKey(job.id, job.run, BATCH)), f"job {job.id} has a wrong exit"
-            elif job.spec.kind is Kind.BATCH:
+            elif job.spec.kind is JobKind.BATCH:
                 assert not self.site.gentle, f"job {job.id} is {job.state}, though only daemons and messages failed"
 
 

@@ -13,10 +13,16 @@ from batchyard.client.transport.codec import encode
 from batchyard.sched.model import calls, elastic, events, fairshare, reservations
 from batchyard.sched.model.explanations import Explain, Explanation
 from batchyard.sched.model.job import JobRef, JobState
-from batchyard.sched.model.outcomes import Recall
+from batchyard.sched.model.job_progress import LookUpPurgedJob
 from batchyard.sched.model.replies import Refusal
 
-_QUERIES = calls.ListPlans, calls.ListLicenses, fairshare.ListShares, elastic.ShowScaling, reservations.ListReservations
+_QUERIES = (
+    calls.ListExpectedStarts,
+    calls.ListLicenses,
+    fairshare.ListShares,
+    elastic.ShowScaling,
+    reservations.ListReservations,
+)
 # What squeue may say of a job, by what really keeps it waiting.
 _REASONS = {
     "held": ("JobHeld", "ReservationDeleted"),
@@ -65,8 +71,8 @@ class Checks:
         self._nominations = {job.id: job.nomination for job in cluster.cluster.jobs.values()}
 
     def _note_victim(self, victim, started):
-        self.counts[f"preempted: {victim.evict_mode or 'suspend'}"] += 1
-        if victim.evict_time == 0:
+        self.counts[f"preempted: {victim.preempt_mode or 'suspend'}"] += 1
+        if victim.grace_end_time == 0:
             mine = {share.node: share.resources.cpus for share in victim.placement}
             taken = any(mine.get(share.node, 0) & share.resources.cpus for job in started for share in job.placement)
             assert taken, f"job {victim.id} was suspended for no job that then started on its CPUs"
@@ -94,7 +100,7 @@ class Checks:
         after_nominee = job.backfilled and any(self._nominations.get(each.id) for each in started)
         if after_nominee or (nomination and nomination.has_victims):
             order.queue = []  # a nominee goes first, and the plans on its nodes are dropped
-        if any(type(effect) is Recall for effect in cluster.effects):
+        if any(type(effect) is LookUpPurgedJob for effect in cluster.effects):
             order.queue = []  # the rig answers at once, so a later event may have dropped the plans
         order.check_start(place)
 
@@ -175,7 +181,7 @@ class Checks:
             left_memory = job.finished and job.pending_tasks
             assert isinstance(answer, Explanation) or left_memory, f"why fails for job {job.id}: {answer}"
             if job.state is JobState.PENDING:
-                self._ask(self._random.choice((calls.Estimate(job=ref), calls.Estimate(job.spec))), job.owner)
+                self._ask(self._random.choice((calls.WillRun(job=ref), calls.WillRun(job.spec))), job.owner)
         for query in (*(kind() for kind in _QUERIES), fairshare.ListPriorityFactors(tuple(cluster.cluster.jobs))):
             assert not isinstance(answer := self._ask(query), Refusal), answer
         list(cluster.core.list_jobs(ROOT, calls.ListJobs(steps=True)))
@@ -229,8 +235,8 @@ class Checks:
 
 
 def _ranking(jobs):
-    return [job.id for job in sorted(jobs, key=lambda job: job.standing)]
+    return [job.id for job in sorted(jobs, key=lambda job: job.priority_key)]
 
 
 def _decided(job):
-    return job.state, job.run, job.held, job.pending_tasks, job.evict_time, bool(job.nomination)
+    return job.state, job.run, job.held, job.pending_tasks, job.grace_end_time, bool(job.nomination)

@@ -84,7 +84,7 @@ class Rules:
         tenants = {share.node: tenant(job, partition, share.node, share.resources) for share in placement}
         others = [each.job for name in tenants for each in self.tenants[name]]
         others += [each for each in self.holders if each.licenses and job.nomination.licenses]
-        ready = max((self.end_of(each) for each in others if each.active and each.evict_time), default=self.now)
+        ready = max((self.end_of(each) for each in others if each.active and each.grace_end_time), default=self.now)
         end = ready + self.duration(job, self.partitions[partition])
         return Promise(job, partition, ready, end, tenants, licenses_of(job))
 
@@ -132,7 +132,7 @@ class Rules:
 
     def _rank(self, job, partition):
         level = self._qos_level(job.spec.qos) if self.settings.preempt_type == "qos" else 0
-        priority, turn = job.standing
+        priority, turn = job.priority_key
         return not job.spec.reservation, -level, -partition.priority_tier, -priority, -turn, job.id
 
     def _qos_level(self, name):
@@ -211,10 +211,10 @@ class Rules:
         timed = job.time_limit and job.state is JobState.RUNNING
         end = job.start_time + (job.suspended_for + job.time_limit if timed else YEAR)
         reservation = self.reservations.get(job.reservation)
-        return min(end, job.evict_time or inf, reservation.end if reservation else inf)
+        return min(end, job.grace_end_time or inf, reservation.end if reservation else inf)
 
     def is_leaving(self, job):
-        return bool(job.evict_time) or self.end_of(job) <= self.now
+        return bool(job.grace_end_time) or self.end_of(job) <= self.now
 
     def unreserved(self, place, start, end):
         """Its usable nodes that no reservation of others has in that time."""
@@ -380,7 +380,7 @@ class Rules:
         ):
             return False  # it may wait for those that are leaving anyway
         graces = [each.grace_time for each in (*self.partitions.values(), *self.qos.values())]
-        graces += [job.evict_time - self.now for job in self.holders]
+        graces += [job.grace_end_time - self.now for job in self.holders]
         if licenses_of(place.job) and "reclaim_licenses" not in self.settings.preempt_parameters:
             held = sum(map(licenses_of, self.holders)) + sum(each.licenses for each in self.nominations)
             if held + licenses_of(place.job) > sum(each.count for each in self.settings.licenses):

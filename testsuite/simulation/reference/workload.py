@@ -12,11 +12,11 @@ from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.sched import conflicts
 from batchyard.sched.lifecycle.update import with_fields
 from batchyard.sched.model import calls, reservations
-from batchyard.sched.model.calls import Action
+from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.events import Tick
 from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.job import JobRef, JobSpec, JobState
-from batchyard.sched.model.replies import Outcome
+from batchyard.sched.model.replies import JobErrors
 from batchyard.sched.model.resources import Request
 
 _KINDS = "after", "afterany", "afterok", "afterok", "afternotok", "aftercorr", "aftercorr", "singleton"
@@ -79,7 +79,7 @@ class Workload:
             fields["time_min"] = 60
         if self.cluster.reservations() and self.chance(0.3):
             fields["reservation"] = random.choice(list(self.cluster.reservations()))
-        self.cluster.call(calls.Submit(self.cluster.token(), JobSpec(**fields)), random.choice((ANN, BOB, CAT)))
+        self.cluster.call(calls.SubmitJob(self.cluster.token(), JobSpec(**fields)), random.choice((ANN, BOB, CAT)))
 
     def _request(self, partition):
         """Mostly one that some nodes of the partition could take, and often for many of them."""
@@ -135,23 +135,23 @@ class Workload:
         self.cluster.wait(self.random.choice((1, 10, 35, 35, 100, 400, 1000)))
 
     def cancel(self):
-        self.cluster.call(calls.Kill(self._target(JobState.PENDING, JobState.RUNNING, JobState.SUSPENDED)))
+        self.cluster.call(calls.KillJobs(self._target(JobState.PENDING, JobState.RUNNING, JobState.SUSPENDED)))
 
     def act(self):
-        action = self.random.choice((*Action, Action.RELEASE, Action.REQUEUE))
+        action = self.random.choice((*JobAction, JobAction.RELEASE, JobAction.REQUEUE))
         states = {
-            Action.REQUEUE: (
+            JobAction.REQUEUE: (
                 JobState.RUNNING,
                 JobState.FAILED,
                 JobState.COMPLETED,
                 JobState.CANCELLED,
                 JobState.TIMEOUT,
             ),
-            Action.REQUEUE_HOLD: (JobState.RUNNING, JobState.FAILED),
-            Action.SUSPEND: (JobState.RUNNING,),
-            Action.RESUME: (JobState.SUSPENDED,),
+            JobAction.REQUEUE_HOLD: (JobState.RUNNING, JobState.FAILED),
+            JobAction.SUSPEND: (JobState.RUNNING,),
+            JobAction.RESUME: (JobState.SUSPENDED,),
         }
-        self.cluster.call(calls.Act(self._target(*states.get(action, (JobState.PENDING,))), action))
+        self.cluster.call(calls.ControlJobs(self._target(*states.get(action, (JobState.PENDING,))), action))
         self.cluster.wait(0.01)  # a suspension takes some time, by which the invariants know that there was one
 
     def update(self):
@@ -177,7 +177,7 @@ class Workload:
         answers = cluster.call(calls.UpdateJobs(targets, tuple(changes), with_fields(JobSpec(), changes)))
         while not answers:
             cluster.handle(Tick())
-        if "dependencies" in changes and answers != [Outcome()]:  # it was refused
+        if "dependencies" in changes and answers != [JobErrors()]:  # it was refused
             wishes[task] = before or Wish(Dependencies())
 
     def set_node(self):
@@ -233,7 +233,7 @@ class Workload:
     def interrupt_query(self):
         """Where the core works in slices, other input comes before the answer."""
         cluster = self.cluster
-        query = self.random.choice((Explain(self._target(JobState.PENDING)[0]), calls.ListPlans()))
+        query = self.random.choice((Explain(self._target(JobState.PENDING)[0]), calls.ListExpectedStarts()))
         answers = cluster.call(query)
         self.random.choice((self.cancel, self.act, self.update, self.submit))()
         cluster.settle()
@@ -248,4 +248,4 @@ class Workload:
         for job in list(self.cluster.cluster.jobs.values()):
             if job.state is JobState.SUSPENDED and not job.suspended_by:
                 tasks = () if job.task_id is None else ((job.task_id, job.task_id, 1),)
-                self.cluster.call(calls.Act((JobRef(job.array_id or job.id, tasks),), Action.RESUME))
+                self.cluster.call(calls.ControlJobs((JobRef(job.array_id or job.id, tasks),), JobAction.RESUME))

@@ -19,7 +19,7 @@ from batchyard.client.transport.codec import decoder, encode
 from batchyard.client.transport.program import Program, StreamRoute
 from batchyard.conf.records import Gres
 from batchyard.sched.model import environment
-from batchyard.sched.model.job import Identity, Job, JobSpec, Kind, WarningSignal
+from batchyard.sched.model.job import Identity, Job, JobKind, JobSpec, WarningSignal
 from batchyard.sched.model.resources import Request, Share
 from batchyard.sched.model.step import StepSpec
 
@@ -243,7 +243,7 @@ def test_any_value_of_any_option_gives_a_sound_record_or_a_failure(command, valu
     for option in command.options:
         try:
             fields = fields_of(command, command.scan([f"--{option.name}={value}"])[0])
-            spec = job_spec(Kind.BATCH, fields, QUIET, "job", [value])
+            spec = job_spec(JobKind.BATCH, fields, QUIET, "job", [value])
         except Failure:
             continue
         assert decoder(JobSpec)(encode(spec)) == spec

@@ -11,7 +11,7 @@ from batchyard.cli.entry import run
 from batchyard.client.rpc_client import RpcClient
 from batchyard.conf.values.times import format_time
 from batchyard.sched.model.job import Identity, Job, JobSpec, JobState
-from batchyard.sched.model.replies import Jobs
+from batchyard.sched.model.replies import JobsReply
 from batchyard.sched.model.resources import Bits, Holding, Resources, Share
 from batchyard.sched.model.step import Step, StepSpec
 from batchyard.sched.model.usage import task_usage
@@ -34,7 +34,7 @@ class History:
         start, end = THEN + start * HOUR, end and THEN + end * HOUR
         job = Job(id, JobSpec(**spec), Identity(1, 1, name=user), start - wait, run=run, placement=placement)
         job.state, job.start_time, job.end_time = JobState.COMPLETED if end else JobState.RUNNING, start, end
-        self.pages.append(Jobs([job], []))
+        self.pages.append(JobsReply([job], []))
 
     def step(self, start, end, **used):
         job, steps = self.pages[-1].jobs[0], self.pages[-1].steps

@@ -30,15 +30,17 @@ class Scripted:
 
     def jobs(self, call):
         self.made.append(call)
-        return replies.Jobs(self.listed, self.steps)
+        return replies.JobsReply(self.listed, self.steps)
 
     def call(self, call, expected):
         self.made.append(call)
         return {
-            replies.Nodes: replies.Nodes(self.nodes, self.partitions),
-            replies.Configuration: replies.Configuration("/c", Settings(cluster_name="yard"), (), (), 1, NOW),
-            replies.Outcome: replies.Outcome(self.failures),
-            replies.Forecasts: replies.Forecasts([replies.Forecast(2, NOW + 60, 1, ("n1", "n2"), "main")]),
+            replies.NodesReply: replies.NodesReply(self.nodes, self.partitions),
+            replies.ConfigReply: replies.ConfigReply("/c", Settings(cluster_name="yard"), (), (), 1, NOW),
+            replies.JobErrors: replies.JobErrors(self.failures),
+            replies.ExpectedStarts: replies.ExpectedStarts(
+                [replies.ExpectedStart(2, NOW + 60, 1, ("n1", "n2"), "main")]
+            ),
             replies.Done: replies.Done(),
         }[expected]
 

@@ -11,7 +11,9 @@ from batchyard.sched.model.resources import Request
 
 def test_scancel_by_filter_names_array_tasks_exactly(busy):
     busy("scancel", "-n", "fit", "-fs", "USR1", "2")
-    assert busy.made[-1] == calls.Kill((JobRef(2, ((1, 4, 1),)), JobRef(2, ((0, 0, 1),))), 10, calls.Scope.FULL)
+    assert busy.made[-1] == calls.KillJobs(
+        (JobRef(2, ((1, 4, 1),)), JobRef(2, ((0, 0, 1),))), 10, calls.SignalScope.FULL
+    )
 
 
 def test_scancel_asks_first(busy, monkeypatch):
@@ -60,9 +62,9 @@ def update(*fields, extend_by=0, target=JobRef(1), **spec):  # noqa: B008
         ("update part=main Nodes+=n3", calls.UpdatePartition("main", {"Nodes+": "n3"})),
         ("create PartitionName=new Nodes=n1", calls.UpdatePartition("new", {"Nodes": "n1"}, True)),
         ("delete partition new", calls.DeletePartition("new")),
-        ("HOLD 1,2 3", calls.Act((JobRef(1), JobRef(2), JobRef(3)), calls.Action.HOLD)),
-        ("rel jobname=fit", calls.Act((JobRef(1),), calls.Action.RELEASE)),
-        ("notify 1 two words", calls.Notify((JobRef(1),), "two words")),
+        ("HOLD 1,2 3", calls.ControlJobs((JobRef(1), JobRef(2), JobRef(3)), calls.JobAction.HOLD)),
+        ("rel jobname=fit", calls.ControlJobs((JobRef(1),), calls.JobAction.RELEASE)),
+        ("notify 1 two words", calls.NotifyJobs((JobRef(1),), "two words")),
         ("reconfig", calls.Reconfigure()),
         ("shutdown slurmctld", calls.Shutdown(nodes_too=False)),
     ],

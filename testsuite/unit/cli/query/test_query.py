@@ -104,7 +104,9 @@ def test_show_job(busy):
 def test_show_pending_job(yard):
     waiting = parse_dependencies("afterok:5_1?after:6+10?singleton")
     spec = {"request": Request(gres_per_node=(Gres("gpu"),)), "gres_text": "gpu"}
-    yard.listed = [job(1, waiting_for=waiting, reason="launch failed requeued held", failure="/x:missing", spec=spec)]
+    yard.listed = [
+        job(1, unmet_dependencies=waiting, reason="launch failed requeued held", failure="/x:missing", spec=spec)
+    ]
     assert yard.fields("show", "jobid=1").items() >= {
         ("Dependency", "afterok:5_1(unfulfilled)?after:6+10(unfulfilled)?singleton(unfulfilled)"),
         ("NumNodes", "1-1"),

@@ -5,7 +5,7 @@ from batchyard.conf.values.ranges import Ranges
 from batchyard.sched.model.job import Job
 
 
-class Progress(Record, frozen=True):
+class JobProgress(Record, frozen=True):
     """All that a dependency asks about a job, a task or a whole array. The latest run counts."""
 
     began: float = 0  # when it started, or ended without a start; for an array, when its last task did
@@ -13,9 +13,9 @@ class Progress(Record, frozen=True):
     failed: bool = False  # only once it has finished
 
 
-def progress_of(job: Job) -> Progress:
+def progress_of(job: Job) -> JobProgress:
     """Of one record, even where that also heads an array."""
-    return Progress(job.start_time or job.end_time, job.finished, job.failed)
+    return JobProgress(job.start_time or job.end_time, job.finished, job.failed)
 
 
 def array_began(head: Job) -> float:
@@ -23,7 +23,7 @@ def array_began(head: Job) -> float:
     return max(head.array_start_time, head.start_time or head.end_time)
 
 
-class Recall(Record, frozen=True):
+class LookUpPurgedJob(Record, frozen=True):
     """An effect, which is answered by a Recalled once the writes before it are committed."""
 
     job: int
@@ -34,9 +34,9 @@ class Recall(Record, frozen=True):
 FIRST_PAGE = (-1, 0)
 
 
-class Recalled(Record, frozen=True):
-    question: Recall
-    progress: Progress | None = None  # None if the store has no such job
+class PurgedJobInfo(Record, frozen=True):
+    question: LookUpPurgedJob
+    progress: JobProgress | None = None  # None if the store has no such job
     tasks: Ranges = ()  # all of the array's; these three are only for `failures_after`
     failures: tuple[Ranges, ...] = ()  # of the tasks that have left memory
     next_page: tuple[int, int] | None = None
