@@ -1,4 +1,4 @@
-"""Gives each test module its folders, its environment and, if it asks, its cluster."""
+"""Gives each test module its directories, its environment and, if it asks, its cluster."""
 
 import os
 import re
@@ -32,7 +32,7 @@ def pytest_configure():
 
 @pytest.fixture(scope="module", autouse=True)
 def _module_cluster(request):
-    # Not beneath pytest's own folder, which other users could not enter.
+    # Not beneath pytest's own directory, which other users could not enter.
     root = Path(tempfile.mkdtemp(prefix="atf-")).resolve()
     root.chmod(0o755)
     (root / "tmp").mkdir()
@@ -53,10 +53,10 @@ def _module_cluster(request):
 
 
 @pytest.fixture(autouse=True)
-def _test_folder(_module_cluster, monkeypatch):
-    folder = Path(tempfile.mkdtemp(dir=cluster.current.root / "tmp"))
-    folder.chmod(0o777)
-    monkeypatch.chdir(folder)
+def _test_directory(_module_cluster, monkeypatch):
+    directory = Path(tempfile.mkdtemp(dir=cluster.current.root / "tmp"))
+    directory.chmod(0o777)
+    monkeypatch.chdir(directory)
 
 
 @pytest.fixture
