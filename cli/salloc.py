@@ -22,7 +22,7 @@ from batchyard.client.transport.channel import host_id
 from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.location import installed_command
 from batchyard.sched.model import calls, environment, memory_fraction
-from batchyard.sched.model.device_variables import device_variables, global_ids, gpu_fractions, held_parts
+from batchyard.sched.model.environment import device_variables, global_ids, gpu_fractions, held_gres
 from batchyard.sched.model.job import Exit, JobKind, JobRef, JobState
 from batchyard.sched.model.replies import JobUpdate, Refused
 
@@ -93,15 +93,15 @@ def _with_local_devices(environ: environment.Variables, cluster: RpcClient, upda
     if not node:
         return environ
     share = next(share for share in located.job.placement if share.node == located.local_node)
-    parts = held_parts(node, share.resources)
-    environ = environment.without_devices(environ, update.job) | device_variables(node, parts)
+    parts = held_gres(node, share.resources)
+    environ = environment.without_device_variables(environ, update.job) | device_variables(node, parts)
     if gpus := global_ids(node, parts):
         environ["SLURM_JOB_GPUS"] = gpus
     return memory_fraction.apply(environ, memory_fraction.allocator_fraction(node, gpu_fractions(node, parts)))
 
 
 def _environment(fields: RecordFields, update: JobUpdate, conf: str) -> environment.Variables:
-    environ = environment.outside_any_job(dict(os.environ))
+    environ = environment.without_job_variables(dict(os.environ))
     return (
         environ
         | inheritance.submission_variables(environ, fields)

@@ -20,7 +20,7 @@ from batchyard.client.transport.codec import encode
 from batchyard.client.transport.loop import EventLoop
 from batchyard.client.transport.program import Program
 from batchyard.sched.model import calls, environment
-from batchyard.sched.model.filenames import NULL
+from batchyard.sched.model.filenames import DEV_NULL
 from batchyard.sched.model.job import JobKind, JobSpec
 from batchyard.sched.model.replies import AnyAnswer, JobEnded, Refusal
 
@@ -80,7 +80,9 @@ def read_batch(argv: list[str], console: Console, text: bytes | None = None) -> 
     COMMAND.check_support(values, console.warn)
     from_script, from_line = fields_of(COMMAND, scripted), fields_of(COMMAND, given)
     fields = from_script | unrivalled(fields_of(COMMAND, ambient), from_script | from_line) | from_line
-    fields |= {stream: NULL for stream in ("stdin", "stdout", "stderr") if fields.get(stream, b"").lower() == b"none"}
+    fields |= {
+        stream: DEV_NULL for stream in ("stdin", "stdout", "stderr") if fields.get(stream, b"").lower() == b"none"
+    }
     command = command_line([os.path.abspath(name), *operands[1:]]) if operands and text is None else b""
     spec = job_spec(JobKind.BATCH, fields, console, name, argv, command=command)
     return Batch(values, fields, spec, script, operands[1:])
@@ -88,7 +90,7 @@ def read_batch(argv: list[str], console: Console, text: bytes | None = None) -> 
 
 def payload(batch: Batch, added: environment.Variables) -> tuple[bytes, ...]:
     values, fields = batch.values, batch.fields
-    environ, export = environment.outside_any_job(dict(os.environ)), fields.get("export", "ALL")
+    environ, export = environment.without_job_variables(dict(os.environ)), fields.get("export", "ALL")
     variables, everything = inheritance.exported(environ, "NIL" if "export-file" in values else export)
     if "export-file" in values:
         with open(values["export-file"], "rb") as file:

@@ -1,4 +1,4 @@
-"""The locks of a state folder, a spool and a cluster folder. The kernel releases one when its holder ends."""
+"""The locks of the state directory, a spool and a cluster directory. The kernel releases one when its holder ends."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ _UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _POLL_INTERVAL = 0.02  # seconds
 
 
-class Busy(Exception):
+class LockBusy(Exception):
     """Another process holds the lock."""
 
 
@@ -20,7 +20,7 @@ def acquire(path: str, timeout: float) -> filelock.BaseFileLock:
     try:
         lock.acquire(timeout, _POLL_INTERVAL)
     except filelock.Timeout:
-        raise Busy(path) from None
+        raise LockBusy(path) from None
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise

@@ -11,7 +11,7 @@ def manages_this_process() -> bool:
     return os.path.isdir("/run/systemd/system") and "SLURM_JOB_ID" not in os.environ
 
 
-def ask(*command: str) -> str | None:
+def query(*command: str) -> str | None:
     """The output of one of systemd's programs, or None if it fails."""
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT, check=True)
@@ -22,7 +22,7 @@ def ask(*command: str) -> str | None:
 
 def logind_setting(name: str) -> str:
     """The value in force of a key of logind.conf. Empty where there is no logind."""
-    return ask("loginctl", "show-session", "--value", f"--property={name}") or ""
+    return query("loginctl", "show-session", "--value", f"--property={name}") or ""
 
 
 def scope_command(description: str, *options: str) -> list[str]:

@@ -31,7 +31,7 @@ def locked(folder: ClusterDirectory, timeout: float = -1) -> Iterator[None]:
     folder.path.mkdir(parents=True, exist_ok=True)
     try:
         lock = locking.acquire(str(folder.path / "lock"), timeout)
-    except locking.Busy:
+    except locking.LockBusy:
         raise Failure(f"another command is starting or stopping the cluster in {folder.path}") from None
     except OSError as error:
         raise Failure(_with_remedy(f"{error.filename or folder.path}: {error.strerror}", str(folder.conf))) from None

@@ -25,14 +25,14 @@ def placement() -> DaemonScope:
     if not systemd.manages_this_process():
         return DaemonScope()
     uid = os.getuid()
-    lingers = systemd.ask("loginctl", "show-user", "--value", "--property=Linger", str(uid)) == "yes"
+    lingers = systemd.query("loginctl", "show-user", "--value", "--property=Linger", str(uid)) == "yes"
     outlives_session = _session_keeps_its_processes()
     if outlives_session and not lingers:
         return DaemonScope()
     scope = tuple(systemd.scope_command(_DESCRIPTION))
     if uid != 0:  # cron and su leave the variable unset, or another user's
         scope = ("env", f"XDG_RUNTIME_DIR=/run/user/{uid}", *scope, "--user")
-    if systemd.ask(*scope, "true") is None:
+    if systemd.query(*scope, "true") is None:
         if outlives_session:
             return DaemonScope()
         problem = "your personal cluster and its jobs will be killed when this session or service ends"

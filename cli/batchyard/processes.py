@@ -14,11 +14,10 @@ from pathlib import Path
 import psutil
 
 from batchyard.cli.batchyard.cluster_directory import DAEMONS, ClusterDirectory
+from batchyard.client import process_table
 from batchyard.client.errors import Failure
 
 PATIENCE = 30  # seconds
-_SUPERVISOR_MODULE = "batchyard.daemon.slurmstepd.slurmstepd"
-_ACCELERATOR_MODULE = "batchyard.cli.forkserver.server"
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ class ClusterProcesses:
     def supervisors(self) -> list[psutil.Process]:
         """With the slurmstepd that forked them."""
         found = []
-        for process, spool in _running_module(_SUPERVISOR_MODULE):
+        for process, spool in process_table.supervisors():
             conf = _environment(process).get("BATCHYARD_CONF")
             # The conf's word is the last resort, since that of a copied folder names the original's spool.
             if conf in self.confs or self._is_own(spool) or (conf is None and spool in self._spools):
@@ -98,7 +97,7 @@ class ClusterProcesses:
         return found
 
     def accelerators(self) -> list[psutil.Process]:
-        return [process for process, conf in _running_module(_ACCELERATOR_MODULE) if conf in self.confs]
+        return [process for process, conf in process_table.fork_servers() if conf in self.confs]
 
     def tasks(self) -> list[psutil.Process]:
         """The processes of the steps that are in a spool, whether or not their supervisors live."""
@@ -116,13 +115,6 @@ class ClusterProcesses:
         with contextlib.suppress(psutil.Error, OSError):
             return any(file.path.endswith(".lock") and self._is_own(file.path) for file in process.open_files())
         return False
-
-
-def _running_module(module: str) -> Iterator[tuple[psutil.Process, str]]:
-    """Each process that runs this Python module, with its first argument."""
-    for process, words in _command_lines():
-        if _runs_python(words) and module in words[:-1]:
-            yield process, words[words.index(module) + 1]
 
 
 def end(processes: list[psutil.Process]) -> None:

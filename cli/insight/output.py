@@ -2,7 +2,7 @@
 
 import posixpath
 
-from batchyard.sched.model.filenames import NULL, batch_path, expand, per_node
+from batchyard.sched.model.filenames import DEV_NULL, batch_path, differs_by_node_or_task, expand
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.step import BATCH, Step
 
@@ -16,7 +16,7 @@ def output_paths(job: Job, step: Step | None = None, stderr: bool = False) -> li
     spec = job.spec if step is None or step.id == BATCH else step.spec
     pattern = (stderr and spec.stderr) or spec.stdout
     paths = [batch_path(job, pattern)] if step is None or step.id == BATCH else _step_paths(job, step, pattern)
-    return [path for path in dict.fromkeys(paths) if path not in (b"", NULL)]
+    return [path for path in dict.fromkeys(paths) if path not in (b"", DEV_NULL)]
 
 
 def _step_paths(job: Job, step: Step, pattern: bytes) -> list[bytes]:
@@ -24,5 +24,7 @@ def _step_paths(job: Job, step: Step, pattern: bytes) -> list[bytes]:
     if one_task or pattern.lower() in (b"", b"-", b"all", b"none"):
         return []
     seats = [(name, at, rank) for at, name in enumerate(step.nodes) for rank in step.ranks[at]]
-    names = (expand(pattern, job, step.id, *seat) for seat in (seats if per_node(pattern) else [("", 0, 0)]))
+    names = (
+        expand(pattern, job, step.id, *seat) for seat in (seats if differs_by_node_or_task(pattern) else [("", 0, 0)])
+    )
     return [posixpath.join(step.spec.work_dir or job.spec.work_dir, name) for name in names]

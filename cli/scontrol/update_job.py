@@ -23,7 +23,7 @@ from batchyard.client.views.states import LIVE
 from batchyard.conf.values.dependency import parse_dependencies
 from batchyard.conf.values.gres import parse_gres
 from batchyard.sched.model.calls import JobFilter, UpdateJobs
-from batchyard.sched.model.filenames import NULL
+from batchyard.sched.model.filenames import DEV_NULL
 from batchyard.sched.model.job import Job, JobRef, JobSpec
 from batchyard.sched.model.replies import BAD_JOB, JOB_PENDING
 from batchyard.sched.model.resources import Request
@@ -94,7 +94,7 @@ _KEYS: dict[str, Setter] = {
     "ReservationName": _sets("reservation"),
     "StartTime": _sets("begin", parsers.point_in_time),
     "StdErr": _sets("stderr", os.fsencode),
-    "StdIn": _sets("stdin", lambda value: os.fsencode(value) or NULL),
+    "StdIn": _sets("stdin", lambda value: os.fsencode(value) or DEV_NULL),
     "StdOut": _sets("stdout", os.fsencode),
     "Switches": parsers.switches,
     "TasksPerNode": _sets("ntasks_per_node", parsers.count),

@@ -15,7 +15,7 @@ from batchyard.client.submit.parsers import RecordFields
 from batchyard.client.transport.loop import EventLoop
 from batchyard.client.transport.program import Program, StreamRoute
 from batchyard.client.transport.step_io import DEFAULT_PIPE_SIZE, STDERR, STDIN, STDOUT, enlarge_pipe
-from batchyard.sched.model.filenames import expand, per_node
+from batchyard.sched.model.filenames import differs_by_node_or_task, expand
 from batchyard.sched.model.job import Job
 
 STREAMS = ("stdin", "stdout", "stderr")
@@ -35,7 +35,7 @@ def route(mode: bytes, ntasks: int) -> StreamRoute:
         return StreamRoute()
     if mode.isdigit() and len(mode) < 10 and int(mode) < ntasks:
         return StreamRoute(srun=True, task=int(mode))
-    return StreamRoute(path=mode) if per_node(mode) else StreamRoute(srun=True)
+    return StreamRoute(path=mode) if differs_by_node_or_task(mode) else StreamRoute(srun=True)
 
 
 class LocalStreams:

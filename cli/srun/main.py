@@ -86,7 +86,7 @@ def main(argv: list[str], console: Console) -> int:
 
 
 def _leave_enclosing_job() -> None:
-    outside = environment.outside_any_job(dict(os.environ))
+    outside = environment.without_job_variables(dict(os.environ))
     os.environ.clear()
     os.environ.update(outside)
 

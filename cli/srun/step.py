@@ -118,7 +118,7 @@ def program_of(asked: Invocation, ntasks: int, settings: Settings, rendezvous: S
 def step_environment(asked: Invocation, spec: StepSpec, job: Job, program: Program, console: Console) -> bytes:
     assert program.srun
     fields = asked.fields
-    environ = {name: value for name, value in os.environ.items() if name not in environment.OF_PMI}
+    environ = {name: value for name, value in os.environ.items() if name not in environment.PMI_VARIABLES}
     variables, everything = inheritance.exported(environ, fields.get("export", "ALL"))
     if everything:  # unlike sbatch, srun lets the caller's values beat those that follow ALL
         variables |= environ

@@ -127,7 +127,7 @@ def lock_until_exit(path: str) -> None:
 
     try:
         _held_locks.append(locking.acquire(path, _LOCK_WAIT))
-    except locking.Busy:
+    except locking.LockBusy:
         raise FatalError(f"another daemon is already using {os.path.dirname(path)}") from None
 
 

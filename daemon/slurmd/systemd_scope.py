@@ -74,7 +74,7 @@ def _enter(unit: str) -> _Scope:
 
 
 def _cgroup_of(unit: str) -> str:
-    return systemd.ask("systemctl", "show", "--value", "--property=ControlGroup", unit) or ""
+    return systemd.query("systemctl", "show", "--value", "--property=ControlGroup", unit) or ""
 
 
 def _start_holder(unit: str, exists: bool) -> subprocess.Popen[bytes]:

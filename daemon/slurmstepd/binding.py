@@ -9,7 +9,7 @@ from batchyard.conf.records import Amount
 from batchyard.conf.values.binding import Binding, parse_cpu_binding, parse_tres_binding
 from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.daemon.slurmstepd.context import NodeContext
-from batchyard.sched.model.device_variables import global_id, held_parts
+from batchyard.sched.model.environment import global_id, held_gres
 from batchyard.sched.model.resources import Part, Request, Share, ones
 from batchyard.sched.model.step import StepSpec
 
@@ -25,7 +25,7 @@ def held(context: NodeContext, share: Share) -> list[Part]:
     positions = [*ones(share.resources.devices), *(part.device for part in share.resources.parts)]
     if max(positions, default=-1) >= len(context.devices):
         raise OSError(f"{context.node} has fewer devices in its configuration than the controller has for it")
-    return held_parts(context.devices, share.resources)
+    return held_gres(context.devices, share.resources)
 
 
 def seats(context: NodeContext, share: Share, spec: StepSpec, cpu_bind: str, tasks: int) -> list[TaskBinding]:

@@ -15,8 +15,7 @@ from batchyard.conf.values.binding import parse_cpu_binding, parse_tres_binding
 from batchyard.daemon.slurmstepd import binding
 from batchyard.daemon.slurmstepd.context import MARKER, SCRIPT, NodeContext, step_directory_name
 from batchyard.sched.model import environment, memory_fraction
-from batchyard.sched.model.device_variables import device_variables, devices_of, global_ids, gpu_fractions
-from batchyard.sched.model.environment import Variables
+from batchyard.sched.model.environment import Variables, device_variables, devices_of, global_ids, gpu_fractions
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.node_commands import LaunchStep
@@ -51,7 +50,7 @@ class LocalStep:
             self.program, self.tasks = Program(work_dir=b"/"), [self._hook()]
             return
         self.user, self.program = self.job.owner, _decode_program(launch.blobs[0])
-        shared = environment.without_devices(environment.unpack(launch.blobs[1]), self.job)
+        shared = environment.without_device_variables(environment.unpack(launch.blobs[1]), self.job)
         shared |= self._node_variables()
         if self.step.id == BATCH:
             self.script, self.tasks = launch.blobs[2], [self._batch(shared)]

@@ -6,54 +6,65 @@ import re
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.step import BATCH, step_label
 
-NULL = b"/dev/null"
-NO_TASK = 4294967294  # what Slurm puts for %a outside an array task
-SLUID_DIGITS, SLUID_RUN_BITS = "0123456789ABCDEFGHJKMNPQRSTVWXYZ", 20
-_PATTERN = re.compile(rb"%(\d{0,9})([%AabJjNnrSstux])")
+DEV_NULL = b"/dev/null"
+SLUID_DIGITS = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
+SLUID_RUN_BITS = 20  # the low bits of a SLUID hold the run, and the others the job id
+_NO_ARRAY_TASK = 4294967294  # what Slurm puts for %a outside an array task
+_MAX_WIDTH = 10  # of a number that is padded with zeros, as in %4j
+_PLACEHOLDER = re.compile(rb"%(?P<width>\d{0,9})(?P<letter>[%AabJjNnrSstux])")
 
 
 def sluid(job: Job) -> str:
     """An id for one run of a job, in the form of Slurm's: "s" and 13 base-32 digits."""
     number = job.id << SLUID_RUN_BITS | job.run
-    return "s" + "".join(SLUID_DIGITS[number >> shift & 31] for shift in range(60, -1, -5))
+    digits = (SLUID_DIGITS[(number >> shift) & 31] for shift in range(60, -1, -5))
+    return "s" + "".join(digits)
 
 
-def per_node(pattern: bytes) -> bool:
-    """Whether the name differs between tasks or nodes, so that the nodes must open it."""
-    return b"\\" not in pattern and any(letter in b"Nnt" for _, letter in _PATTERN.findall(pattern))
+def differs_by_node_or_task(pattern: bytes) -> bool:
+    """Whether the pattern names several files of one step, so that the nodes must open them, and not srun."""
+    return b"\\" not in pattern and any(letter in b"Nnt" for _, letter in _PLACEHOLDER.findall(pattern))
 
 
 def expand(pattern: bytes, job: Job, step: int = BATCH, node: str = "", node_id: int = 0, task: int = 0) -> bytes:
+    """The file name that the pattern stands for. As in Slurm, a backslash anywhere turns all placeholders off."""
     if b"\\" in pattern:
         return re.sub(rb"\\(.?)", rb"\1", pattern, flags=re.DOTALL)
-    task_id = NO_TASK if job.task_id is None else job.task_id
+    array_task = _NO_ARRAY_TASK if job.task_id is None else job.task_id
+    is_numbered_step = step >= 0
     values: dict[bytes, int | str] = {
         b"%": "%",
         b"A": job.array_id or job.id,
-        b"a": task_id,
-        b"b": task_id % 10,
+        b"a": array_task,
+        b"b": array_task % 10,
         b"J": job.id,
         b"j": job.id,
         b"N": node or "%N",
         b"n": node_id,
         b"r": job.run,
         b"S": sluid(job),
-        b"s": step if step >= 0 else step_label(step),
+        b"s": step if is_numbered_step else step_label(step),
         b"t": task,
         b"u": job.owner.name,
         b"x": job.spec.name,
     }
 
-    def replace(match: re.Match[bytes]) -> bytes:
-        value = values[match[2]]
-        text = value if isinstance(value, str) else str(value).zfill(min(int(match[1] or 0), 10))
-        return (f"{text}.{step}" if match[2] == b"J" and step >= 0 else text).encode()
+    def substitute(placeholder: re.Match[bytes]) -> bytes:
+        value = values[placeholder["letter"]]
+        text = str(value)
+        if isinstance(value, int):
+            width = int(placeholder["width"] or 0)
+            text = text.zfill(min(width, _MAX_WIDTH))
+        if placeholder["letter"] == b"J" and is_numbered_step:
+            text += f".{step}"
+        return text.encode()
 
-    return _PATTERN.sub(replace, pattern)
+    return _PLACEHOLDER.sub(substitute, pattern)
 
 
 def batch_path(job: Job, pattern: bytes) -> bytes:
-    """The full path of one of a batch job's three files; empty if the pattern is."""
+    """The full path of a batch job's input, output or error file; empty if the pattern is."""
     if not pattern:
         return b""
-    return posixpath.join(job.spec.work_dir, expand(pattern, job, node=job.placement[0].node if job.placement else ""))
+    batch_host = job.placement[0].node if job.placement else ""
+    return posixpath.join(job.spec.work_dir, expand(pattern, job, node=batch_host))

@@ -1,4 +1,4 @@
-"""Keeps JAX and PyTorch within a share of a GPU, through the variables that cap their allocators.
+"""Keeps JAX and PyTorch within a fraction of a GPU, through the variables that cap their allocators.
 
 The user may have set the same variables. A smaller cap of theirs stays, and so do their other allocator options. What
 `apply` replaces is kept in the environment, so that `undo` can give a step or a nested job the user's own values.
@@ -9,8 +9,6 @@ from collections.abc import Mapping, Sequence
 
 from batchyard.conf.records import Device
 
-Variables = dict[str, str]
-
 # JAX refuses to start if both are set. Every version reads the first, and most scripts set that one.
 _JAX = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _JAX_NEWER = "XLA_CLIENT_MEM_FRACTION"
@@ -18,44 +16,51 @@ _JAX_NEWER = "XLA_CLIENT_MEM_FRACTION"
 _PYTORCH = "PYTORCH_ALLOC_CONF"
 _PYTORCH_OPTION = re.compile(r"per_process_memory_fraction\s*:([^,]*)")
 
-_APPLIED = "BATCHYARD_GPU_MEMORY_FRACTION"
-_REPLACED = "BATCHYARD_REPLACED_"  # and the name of a variable: the user's value of it
+_APPLIED_CAP = "BATCHYARD_GPU_MEMORY_FRACTION"
+_REPLACED_PREFIX = "BATCHYARD_REPLACED_"  # followed by a variable's name, it keeps the user's value of that variable
 _CONTEXT_MEMORY = 512  # MiB that a process holds on a GPU outside its allocator
 
 
-def allocator_fraction(node: Sequence[Device], shares: Mapping[int, float]) -> float | None:
-    """The cap for a process with these shares of GPUs, by position, or None if all are whole.
+def format_fraction(fraction: float) -> str:
+    return f"{fraction:.9f}".rstrip("0").rstrip(".")
 
-    One cap holds for all the GPUs of a process, so the smallest share decides.
+
+def allocator_fraction(node_devices: Sequence[Device], fractions: Mapping[int, float]) -> float | None:
+    """The cap for a process that has these fractions of GPUs, by position, or None if all its GPUs are whole.
+
+    One cap holds for all the GPUs of a process, so the smallest fraction decides.
     """
     caps = []
-    for position, share in shares.items():
-        if share < 1:
-            memory = node[position].memory
-            context = _CONTEXT_MEMORY / memory if memory else 0
-            caps.append(max(share - context, share / 2))
+    for position, fraction in fractions.items():
+        if fraction < 1:
+            memory = node_devices[position].memory
+            overhead = _CONTEXT_MEMORY / memory if memory else 0
+            caps.append(max(fraction - overhead, fraction / 2))
     return min(caps, default=None)
 
 
-def apply(environ: Variables, fraction: float | None) -> Variables:
+def apply(environ: dict[str, str], fraction: float | None) -> dict[str, str]:
+    """The environment with the allocators capped at `fraction`. None leaves it as it is."""
     if fraction is None:
         return environ
-    text = f"{fraction:.9f}".rstrip("0").rstrip(".")
-    capped = _capped(environ, text)
-    replaced = {_REPLACED + name: environ[name] for name in capped if name in environ}
-    return environ | capped | replaced | {_APPLIED: text}
+    cap = format_fraction(fraction)
+    capped = _capping_variables(environ, cap)
+    replaced = {_REPLACED_PREFIX + name: environ[name] for name in capped if name in environ}
+    return environ | capped | replaced | {_APPLIED_CAP: cap}
 
 
-def undo(environ: Variables) -> Variables:
-    """A variable that the job has set since `apply` is the user's, and stays."""
-    if _APPLIED not in environ:
+def undo(environ: dict[str, str]) -> dict[str, str]:
+    """The environment as it was before `apply`. A variable that the job has set since is the user's, and stays."""
+    if _APPLIED_CAP not in environ:
         return environ
     restored = dict(environ)
-    fraction = restored.pop(_APPLIED)
-    names = (_JAX, _JAX_NEWER, _PYTORCH)
-    originals = {name: restored.pop(_REPLACED + name) for name in names if _REPLACED + name in restored}
-    for name, value in _capped(originals, fraction).items():
-        if restored.get(name) != value:
+    cap = restored.pop(_APPLIED_CAP)
+    originals = {}
+    for name in (_JAX, _JAX_NEWER, _PYTORCH):
+        if _REPLACED_PREFIX + name in restored:
+            originals[name] = restored.pop(_REPLACED_PREFIX + name)
+    for name, applied in _capping_variables(originals, cap).items():
+        if restored.get(name) != applied:
             continue
         if name in originals:
             restored[name] = originals[name]
@@ -64,18 +69,19 @@ def undo(environ: Variables) -> Variables:
     return restored
 
 
-def _capped(environ: Variables, fraction: str) -> Variables:
+def _capping_variables(environ: dict[str, str], cap: str) -> dict[str, str]:
+    """The new values of JAX's variable and of PyTorch's."""
     jax = _JAX_NEWER if environ.get(_JAX_NEWER) else _JAX
     options = environ.get(_PYTORCH, "")
     if _PYTORCH_OPTION.search(options):
-        options = _PYTORCH_OPTION.sub(lambda own: f"per_process_memory_fraction:{_smaller(own[1], fraction)}", options)
+        options = _PYTORCH_OPTION.sub(lambda own: f"per_process_memory_fraction:{_smaller_cap(own[1], cap)}", options)
     else:
-        options = f"{options.rstrip(', ')},per_process_memory_fraction:{fraction}".lstrip(",")
-    return {jax: _smaller(environ.get(jax, ""), fraction), _PYTORCH: options}
+        options = f"{options.rstrip(', ')},per_process_memory_fraction:{cap}".lstrip(",")
+    return {jax: _smaller_cap(environ.get(jax, ""), cap), _PYTORCH: options}
 
 
-def _smaller(own: str, fraction: str) -> str:
+def _smaller_cap(users_cap: str, cap: str) -> str:
     try:
-        return own if float(own) <= float(fraction) else fraction
+        return users_cap if float(users_cap) <= float(cap) else cap
     except ValueError:
-        return fraction
+        return cap

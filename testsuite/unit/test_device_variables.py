@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from batchyard.conf.records import Device
 from batchyard.sched.model import memory_fraction
-from batchyard.sched.model.device_variables import device_variables, global_ids
+from batchyard.sched.model.environment import device_variables, global_ids
 from batchyard.sched.model.resources import Part
 
 JAX, JAX_NEWER, PYTORCH = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION", "PYTORCH_ALLOC_CONF"

@@ -129,7 +129,7 @@ def _lock(folder: str, slurm_user: str = "root") -> Iterator[bool]:
     path = os.path.join(folder, "slurmctld.lock")
     try:
         lock = locking.acquire(path, timeout=0)
-    except locking.Busy:
+    except locking.LockBusy:
         yield False
         return
     try:

@@ -6,7 +6,7 @@ import os
 from batchyard.daemon.slurmstepd.containment.confinement import MASKS
 from batchyard.daemon.slurmstepd.exec import acting_as
 from batchyard.daemon.slurmstepd.local_step import LocalStep
-from batchyard.sched.model.filenames import NULL, expand
+from batchyard.sched.model.filenames import DEV_NULL, expand
 from batchyard.sched.model.step import BATCH
 
 
@@ -26,7 +26,7 @@ class StdioFiles:
 
     def open(self, pattern: bytes, task: int, writing: bool) -> int:
         plan = self._plan
-        name = expand(pattern or NULL, plan.job, plan.step.id, plan.context.node, plan.node_id, task)
+        name = expand(pattern or DEV_NULL, plan.job, plan.step.id, plan.context.node, plan.node_id, task)
         path = os.path.join(plan.work_dir, name)
         if writing and path in self._outputs:
             return self._outputs[path]

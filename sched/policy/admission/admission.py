@@ -9,7 +9,7 @@ from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.allocator.explain import explain
 from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.price import CPUS, MEMORY, NODES, TASKS
-from batchyard.sched.model.filenames import NULL
+from batchyard.sched.model.filenames import DEV_NULL
 from batchyard.sched.model.job import Identity, Job, JobKind, JobSpec
 from batchyard.sched.model.replies import (
     BAD_GRES,
@@ -73,7 +73,7 @@ def admit(cluster: ClusterState, spec: JobSpec, owner: Identity, held: bool, job
         spec,
         requeue=cluster.settings.job_requeue if spec.requeue is None else spec.requeue,
         append=cluster.settings.job_file_append if spec.append is None else spec.append,
-        stdin=spec.stdin or NULL,
+        stdin=spec.stdin or DEV_NULL,
         stdout=spec.stdout or (b"slurm-%A_%a.out" if spec.array else b"slurm-%j.out"),
     )
 

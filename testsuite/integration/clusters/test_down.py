@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -101,3 +102,25 @@ def test_a_job_of_the_cluster_and_another_user_are_refused(cluster):
         assert "another user's" in atf.run_command_error(f"{stranger} down --dir c", fatal=True, xfail=True)
     assert atf.run_command_output(". c/env; squeue -h -o %T; sinfo -h -o %a") == "RUNNING\nup\n"
     atf.run_command("batchyard down --dir c", fatal=True)
+
+
+@pytest.mark.parametrize(
+    ("module", "argument"), [("daemon.step.slurmstepd", "spool/node1"), ("cli.warm.server", "etc/slurm.conf")]
+)
+def test_a_helper_whose_release_kept_its_module_in_another_package(tmp_path, module, argument):
+    source = tmp_path / "release/batchyard" / f"{module.replace('.', '/')}.py"
+    source.parent.mkdir(parents=True)
+    source.write_text("print(flush=True); input()")
+    (tmp_path / "ours/etc").mkdir(parents=True)
+    (tmp_path / "ours/etc/slurm.conf").touch()
+
+    def start(cluster):
+        argv = [sys.executable, "-S", "-m", f"batchyard.{module}", tmp_path / cluster / argument]
+        helper = subprocess.Popen(argv, cwd=tmp_path / "release", env={}, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert helper.stdout.readline()
+        return helper
+
+    with start("ours") as ours, start("another") as of_another_cluster:
+        atf.run_command(f"batchyard down --dir {tmp_path}/ours", fatal=True)
+        assert ours.poll() == -signal.SIGTERM
+        assert of_another_cluster.poll() is None
