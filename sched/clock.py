@@ -6,7 +6,9 @@ from batchyard.sched.availability import set_status
 from batchyard.sched.model.events import SaveStep
 from batchyard.sched.state.cluster import ClusterState
 
-_MOMENTS = [f"{name}_time" for name in ("submit", "eligible", "accrue", "start", "end", "suspend", "preempt", "evict")]
+_MOMENTS = [
+    f"{name}_time" for name in ("submit", "eligible", "accrue", "start", "end", "suspend", "preempt", "grace_end")
+]
 _MOMENTS += ["array_start_time"]
 _NODE_MOMENTS = "power_time", "lease", "resume_time"
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from batchyard.conf.records import Config, Device
 from batchyard.sched.allocator.machine import Machine, whole_of
 from batchyard.sched.availability import set_status
-from batchyard.sched.lifecycle import transitions
+from batchyard.sched.lifecycle import job_transitions
 from batchyard.sched.model.events import Note
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import DeviceId, NodeStatus
@@ -108,5 +108,5 @@ def adopt_device_ids(cluster: ClusterState, node: Node) -> None:
                 Note(f"is ended, since {node.name} has other devices than it had", job.id, cluster.now)
             )
             job.failed_node = node.name
-            transitions.fail_or_requeue(cluster, job, JobState.NODE_FAIL, "NodeDown")
+            job_transitions.fail_or_requeue(cluster, job, JobState.NODE_FAIL, "NodeDown")
     set_status(cluster, node, node.status if node.displaced else replace(node.status, device_ids=new))

@@ -21,10 +21,17 @@ from batchyard.sched.autoscale.scaler import Scaler
 from batchyard.sched.explain.explainer import Explainer
 from batchyard.sched.handlers import queries
 from batchyard.sched.invariants import check_invariants
-from batchyard.sched.lifecycle import arrays, control, submission, update
+from batchyard.sched.lifecycle import (
+    arrays,
+    control,
+    step_creation,
+    step_sampling,
+    step_transitions,
+    submission,
+    update,
+)
 from batchyard.sched.lifecycle.advance import has_work, is_settled, settle
-from batchyard.sched.lifecycle.dependency_lists import DependencyTracker
-from batchyard.sched.lifecycle.steps import granting, running, sampling
+from batchyard.sched.lifecycle.dependencies import DependencyTracker
 from batchyard.sched.model import calls, elastic
 from batchyard.sched.model.events import (
     AnyReport,
@@ -68,8 +75,8 @@ _HANDLERS: dict[type, Callable[[ClusterState, Called, Any], AnyAnswer | Work[Any
     calls.WaitForJob: submission.wait,
     calls.CompleteAllocation: submission.release,
     calls.LookUpAllocation: submission.locate,
-    calls.CreateStep: granting.create_step,
-    calls.StatSteps: sampling.measure_steps,
+    calls.CreateStep: step_creation.create_step,
+    calls.StatSteps: step_sampling.measure_steps,
     calls.KillJobs: control.kill,
     calls.ControlJobs: control.act,
     calls.NotifyJobs: control.notify,
@@ -130,7 +137,7 @@ class Core:
             if job.array_id and job.start_time:
                 cluster.arrays[job.array_id].began = True
         for step in stored.steps:
-            running.track(cluster, step)
+            step_transitions.track(cluster, step)
         layout.populate(cluster)
         cluster.saving.watch()
         while has_work(cluster):  # now, before the nodes come back and compete for the time
@@ -253,7 +260,7 @@ class Core:
         self._unanswered.discard(event.ticket)
         if job := cluster.jobs.get(cluster.tickets.pop(event.ticket, 0)):
             submission.hang_up(cluster, event.ticket, job, event.gone)
-            granting.hang_up(cluster, event.ticket, job, event.gone)
+            step_creation.hang_up(cluster, event.ticket, job, event.gone)
 
     def _report(self, event: AnyReport) -> None:
         cluster, node = self.cluster, self.cluster.node_table.nodes.get(event.node)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from batchyard.conf.values.sizes import format_memory
 from batchyard.sched.availability import set_status
-from batchyard.sched.lifecycle import transitions
+from batchyard.sched.lifecycle import job_transitions
 from batchyard.sched.model.events import Note, Tell
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import is_personal
@@ -93,4 +93,4 @@ def _check_share(cluster: ClusterState, node: Node, job: Job, part: Part, used: 
     cluster.effects.append(Note(job.failure, job.id, cluster.now))
     if steps := [key for key in node.steps if key.job == job.id]:
         cluster.effects.append(Tell(node.name, NotifyStep(min(steps, key=lambda key: key.step), job.failure)))
-    transitions.end(cluster, job, JobState.OUT_OF_MEMORY, "OutOfMemory", OUT_OF_MEMORY)
+    job_transitions.end(cluster, job, JobState.OUT_OF_MEMORY, "OutOfMemory", OUT_OF_MEMORY)

@@ -8,7 +8,7 @@ from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import CONTROLLER, Power
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.model.step import HOOKS
-from batchyard.sched.policy.admission.defaults import rules_of
+from batchyard.sched.policy.defaults import partition_rules
 from batchyard.sched.policy.sharing import jobs_per_cpu
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.timeline import LICENSES
@@ -24,7 +24,7 @@ def check_invariants(cluster: ClusterState) -> None:
         assert node.pool.holders.keys() == node.users.keys() == {job.id for job in jobs}
         # A resumed job may share its CPUs with one that started while it was suspended.
         homes = [cluster.node_table.partitions.get(job.partition) for job in jobs]
-        counted = all((rules_of(cluster, home) if home else cluster.rules).count_memory for home in homes)
+        counted = all((partition_rules(cluster, home) if home else cluster.rules).count_memory for home in homes)
         _check_pool(node.pool, node.pool.machine.total, counted, cpus_apart=False)
         alone, shared = [], 0
         for job, home in zip(jobs, homes, strict=True):

@@ -6,8 +6,7 @@ from batchyard.conf.files.lines.partitions import update_partition
 from batchyard.conf.records import Config, PartitionConf
 from batchyard.sched.autoscale import exclusions
 from batchyard.sched.availability import set_status
-from batchyard.sched.lifecycle import transitions
-from batchyard.sched.lifecycle.steps import running
+from batchyard.sched.lifecycle import job_transitions, step_transitions
 from batchyard.sched.model.accounts import AdminLevel
 from batchyard.sched.model.calls import DeletePartition, UpdatePartition
 from batchyard.sched.model.events import Called, Note, Registered
@@ -39,7 +38,7 @@ def _move_deadlines(cluster: ClusterState, before: dict[int, float]) -> None:
     for job, overrun in _overruns(cluster).items():
         if overrun != before[job]:
             cluster.save(cluster.jobs[job])
-            running.steer_all(cluster, cluster.jobs[job])
+            step_transitions.send_desired_states(cluster, cluster.jobs[job])
 
 
 def rebuild(cluster: ClusterState) -> None:
@@ -78,10 +77,10 @@ def populate(cluster: ClusterState) -> None:
     for job_id, allocation in cluster.allocations.items():
         job = cluster.jobs[job_id]
         allocation.pools = []
-        transitions.occupy(cluster, job)
+        job_transitions.allocate_nodes(cluster, job)
         cluster.timeline.note(job.id, cluster.latest_end(job), [])
         for step in list(allocation.steps.values()):
-            running.track(cluster, step)
+            step_transitions.track(cluster, step)
     cluster.review_all()
 
 

@@ -4,9 +4,8 @@ from msgspec.structs import replace
 
 from batchyard.sched import conflicts, gpu_use
 from batchyard.sched.availability import admit, is_drained_as_unfit, set_status
-from batchyard.sched.lifecycle import transitions
-from batchyard.sched.lifecycle.steps import running, sampling
-from batchyard.sched.lifecycle.steps.ending import expected_step, step_ended
+from batchyard.sched.lifecycle import job_transitions, step_sampling, step_transitions
+from batchyard.sched.lifecycle.step_results import expected_step, on_step_result
 from batchyard.sched.model.events import (
     Absent,
     AnyReport,
@@ -48,7 +47,7 @@ def report(cluster: ClusterState, event: AnyReport) -> None:
         case StepEnded():
             _ended(cluster, node, event.result)
         case Sampled():
-            sampling.sampled(cluster, event.node, event.key, event.usage)
+            step_sampling.on_usage_sample(cluster, event.node, event.key, event.usage)
         case Heartbeat() if node:
             node.facts = replace(node.facts, load=event.load, free_memory=event.free_memory)
         case Metered() if node:
@@ -76,7 +75,7 @@ def _has_restarted(node: Node, event: Registered) -> bool:
 
 def _ended(cluster: ClusterState, node: Node | None, result: StepResult) -> None:
     name = node.name if node else CONTROLLER
-    step_ended(cluster, name, result)
+    on_step_result(cluster, name, result)
     cluster.effects.append(Tell(name, AckResult(result.key)))
     if node and result.key in node.strays:
         node.strays.remove(result.key)
@@ -102,7 +101,7 @@ def _reconcile(cluster: ClusterState, node: Node | None, event: Registered) -> N
     for key in sorted(expected, key=_order):
         if forgetful and key not in present:  # it may have run before, so it must not be launched again
             cause = "was rebooted" if rebooted else "has a new spool"
-            step_ended(cluster, event.node, _lost(key, f"{event.node} {cause}"))
+            on_step_result(cluster, event.node, _lost(key, f"{event.node} {cause}"))
         else:
             _renew(cluster, event.node, key, key in present)
     if node:
@@ -132,10 +131,10 @@ def _renew(cluster: ClusterState, name: str, key: StepKey, present: bool) -> Non
     if not (step := expected_step(cluster, name, key)):
         return
     job = cluster.jobs[key.job]
-    steer = running.steer(cluster, job, step)
+    steer = step_transitions.desired_state(cluster, job, step)
     if present:
         cluster.effects.append(Tell(name, steer))
-    elif running.may_launch(cluster, job.id, name):
+    elif step_transitions.may_launch(cluster, job.id, name):
         cluster.effects.append(Tell(name, LaunchStep(job, step, steer)))
     if any((key.step, name) in each.unanswered for each in cluster.allocations[job.id].samplings.values()):
         cluster.effects.append(Tell(name, SampleStepUsage(key)))
@@ -183,7 +182,7 @@ def evacuate(cluster: ClusterState, node: Node, delay: float = 0) -> None:
             job.failed_node, job.not_before = node.name, cluster.now + delay if delay else job.not_before
             cause = node.status.reason or "it is being powered down"
             cluster.effects.append(Note(f"is ended, since {node.name} is down: {cause}", job.id, cluster.now))
-            transitions.fail_or_requeue(cluster, job, JobState.NODE_FAIL, "NodeDown")
+            job_transitions.fail_or_requeue(cluster, job, JobState.NODE_FAIL, "NodeDown")
     if not node.responding:
         for key in sorted(node.steps, key=_order):
-            step_ended(cluster, node.name, _lost(key, f"{node.name} is down"))
+            on_step_result(cluster, node.name, _lost(key, f"{node.name} is down"))

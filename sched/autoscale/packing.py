@@ -21,7 +21,7 @@ from batchyard.sched.autoscale import scoring
 from batchyard.sched.autoscale.scoring import Load, Score, Size, size_of
 from batchyard.sched.autoscale.wants import Want
 from batchyard.sched.model.resources import Placement, Resources, ones
-from batchyard.sched.policy.admission.shapes import choose
+from batchyard.sched.policy.sched_classes import choose_placement
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.shape import Attempt, Shape
 from batchyard.sched.state.slicing import Work
@@ -237,7 +237,7 @@ class Packing:
                 yield from (self._pool(node.pool.index) for node in self._cluster.node_table.in_order(fresh & part))
 
         present = sum(each.nodes for each in self._bins)
-        placement = choose(self._cluster, shape, way.demand, way.nodes & (present | fresh), pools)
+        placement = choose_placement(self._cluster, shape, way.demand, way.nodes & (present | fresh), pools)
         launched = self._cluster.node_table.bits(share.node for share in placement or ()) & fresh
         return placement if launched.bit_count() <= max(0, self.room) else None
 

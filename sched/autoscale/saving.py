@@ -15,7 +15,7 @@ from batchyard.conf.values.integers import integer_parameter
 from batchyard.sched import nodes
 from batchyard.sched.autoscale import exclusions
 from batchyard.sched.autoscale.power import switch
-from batchyard.sched.lifecycle import transitions
+from batchyard.sched.lifecycle import job_transitions
 from batchyard.sched.model.elastic import RunProgram
 from batchyard.sched.model.events import Note, Snapshot, Tell
 from batchyard.sched.model.job import Job
@@ -121,7 +121,7 @@ class PowerSaving(Policy):
             switch(cluster, node, Power.OFF, "ResumeTimeout reached", down=True, wish=Wish.NONE)
             for job in [cluster.jobs[each] for each in node.users]:
                 if job.active and job.payload and "requeue_on_resume_failure" in cluster.settings.scheduler_parameters:
-                    transitions.requeue(cluster, job, "NodeDown", job.held)
+                    job_transitions.requeue(cluster, job, "NodeDown", job.held)
             nodes.evacuate(cluster, node)
 
     def _resume(self, wanted: list[Node]) -> None:

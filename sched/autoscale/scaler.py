@@ -27,9 +27,9 @@ from batchyard.sched.model.node import Power, Wish
 from batchyard.sched.model.replies import ACCESS_DENIED, Done, Refused
 from batchyard.sched.model.resources import ones
 from batchyard.sched.policy import partitions
-from batchyard.sched.policy.admission.requests import check_request
-from batchyard.sched.policy.admission.selectors import UNMATCHED
 from batchyard.sched.policy.base import Handlers, Policy
+from batchyard.sched.policy.request_checks import check_request
+from batchyard.sched.policy.selectors import UNMATCHED
 from batchyard.sched.restarting import on_one_layout
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node

@@ -12,11 +12,11 @@ from batchyard.sched.model.elastic import Bundle
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import Power
 from batchyard.sched.policy import licenses
-from batchyard.sched.policy.admission.shapes import fits_within, shape_of
 from batchyard.sched.policy.limits import limits
 from batchyard.sched.policy.limits.claims import TOLERANCE
 from batchyard.sched.policy.limits.rules import LimitKind
 from batchyard.sched.policy.reservations import reserving
+from batchyard.sched.policy.sched_classes import fits_within, sched_class_of
 from batchyard.sched.scheduler.starting import NODES
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.queue import Lane, Rank
@@ -44,7 +44,7 @@ def of_request(cluster: ClusterState, bundles: Iterable[Bundle]) -> Work[list[Wa
     wants = []
     for bundle in bundles:
         if bundle.partition in cluster.node_table.partitions:
-            wants.append(Want(shape_of(cluster, bundle.partition, bundle.request), bundle.count))
+            wants.append(Want(sched_class_of(cluster, bundle.partition, bundle.request), bundle.count))
         yield
     return wants
 

@@ -12,7 +12,7 @@ from batchyard.sched.explain.case import Case
 from batchyard.sched.explain.remedy import Search
 from batchyard.sched.explain.words import BEHIND, NEVER, START, id_of
 from batchyard.sched.handlers import queries
-from batchyard.sched.lifecycle import arrays, throttle, waiting
+from batchyard.sched.lifecycle import array_throttle, arrays, eligibility
 from batchyard.sched.lifecycle.dependency_rules import Verdict
 from batchyard.sched.model.events import Called
 from batchyard.sched.model.explanations import Explain, Explanation, Line
@@ -96,7 +96,7 @@ def _title(job: Job) -> str:
 def _pending(cluster: ClusterState, caller: Identity, job: Job, ref: JobRef) -> Work[Explanation]:
     """What keeps it out of every queue comes first, and then how it stands in each partition."""
     known = cluster.node_table.partitions
-    obstacles = {name: waiting.obstacle_in(cluster, job, known.get(name)) for name in job.spec.partitions}
+    obstacles = {name: eligibility.pending_reason_in(cluster, job, known.get(name)) for name in job.spec.partitions}
     names, queued = sorted(obstacles, key=lambda name: bool(obstacles[name])), job.id in cluster.queue.places
     own = [] if queued or job.reason in obstacles.values() else _own_reasons(cluster, job)
     everywhere = yield from _lines_of(Case(cluster, caller, job, reason, names[0]) for reason in own)
@@ -130,7 +130,7 @@ def _lines_of(cases: Iterable[Case]) -> Work[list[list[Line]]]:
 def _own_reasons(cluster: ClusterState, job: Job) -> list[str]:
     """A hold hides a dependency, and that hides a begin time."""
     verdict = cluster.dependencies.verdict(job)
-    dependency = {Verdict.MET: "", Verdict.NEVER: waiting.NEVER}.get(verdict, "Dependency")
+    dependency = {Verdict.MET: "", Verdict.NEVER: eligibility.NEVER}.get(verdict, "Dependency")
     return list(filter(None, dict.fromkeys((job.reason, dependency, "BeginTime" * (job.not_before > cluster.now)))))
 
 
@@ -146,7 +146,7 @@ def _with_reason(case: Case) -> Case:
     """A pass looks no further than the first job that must wait, so "Priority" may hide a weightier reason."""
     if not case.reason:
         cluster, lane = case.cluster, case.places[0].lane
-        wait = lane.wait or throttle.obstacle(cluster, case.job)
+        wait = lane.wait or array_throttle.check(cluster, case.job)
         found = wait or limits.find_violation(cluster, case.job, lane.shape) or missing_nodes(cluster, lane)
         shown = case.job.reason if len(case.job.spec.partitions) == 1 else "Priority"
         case.reason = found.reason if found else "Licenses" if case.outlook.licenses() is None else shown

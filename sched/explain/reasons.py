@@ -9,14 +9,13 @@ from batchyard.sched.allocator.explain import counted
 from batchyard.sched.explain import launches, limited, room
 from batchyard.sched.explain.case import Case
 from batchyard.sched.explain.words import BECAUSE, NEVER, START, few, hosts
-from batchyard.sched.lifecycle import arrays, dependency_rules, waiting
-from batchyard.sched.lifecycle.transitions import FREE_RETRIES
+from batchyard.sched.lifecycle import arrays, dependency_rules, eligibility
+from batchyard.sched.lifecycle.job_transitions import REQUEUES_WITHOUT_BACKOFF
 from batchyard.sched.model import elastic
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.node import Power
 from batchyard.sched.model.reservations import DELETED
-from batchyard.sched.policy import partitions, topology
-from batchyard.sched.policy.admission import selectors
+from batchyard.sched.policy import partitions, selectors, topology
 from batchyard.sched.policy.limits import limits
 from batchyard.sched.policy.reservations import reserving, rights
 from batchyard.sched.scheduler.starting import NODES_DOWN
@@ -71,7 +70,7 @@ def _dependency(case: Case, item: Dependency) -> Line:
     if whole and item.kind == "afternotok":
         name = f"a task of array {item.job}"
     text = f"it needs {name} to {_WANTS[item.kind]}" + f", and {format_elapsed(item.delay)} more" * bool(item.delay)
-    other = cluster.jobs.get(item.job) if task is None else arrays.record_of(cluster, item.job, task)
+    other = cluster.jobs.get(item.job) if task is None else arrays.record_of_task(cluster, item.job, task)
     if not other:
         if cluster.dependencies.item_verdict(job, item) is not dependency_rules.Verdict.NEVER:
             return _because(text)
@@ -92,7 +91,7 @@ def _begin(case: Case) -> Iterator[Line]:
     job = case.job
     if job.not_before == job.spec.begin:
         yield Line(BECAUSE, "it is not to begin before", job.not_before)
-    elif job.quick_failures <= FREE_RETRIES:
+    elif job.quick_failures <= REQUEUES_WITHOUT_BACKOFF:
         yield Line(BECAUSE, "its node was powered down by force, so it rests until", job.not_before)
     else:
         yield Line(
@@ -101,7 +100,7 @@ def _begin(case: Case) -> Iterator[Line]:
 
 
 def _deferral(case: Case) -> Iterator[Line]:
-    case.earliest = waiting.deferred_until(case.cluster, case.job)
+    case.earliest = eligibility.deferred_until(case.cluster, case.job)
     yield Line(BECAUSE, "batch_sched_delay keeps a new batch job out of the queue until", case.earliest)
 
 
@@ -250,10 +249,10 @@ _RETURN = Line(START, "when these are back in service")
 REASONS: dict[str, tuple[Part, ...]] = {
     "JobHeldUser": (_because("it is held"), _RELEASE),
     "JobHeldAdmin": (_admin_hold, _RELEASE),
-    waiting.PROLOG_HOLD: (_failure, _RELEASE),
+    eligibility.PROLOG_HOLD: (_failure, _RELEASE),
     DELETED: (_because("it was held when its reservation ended, and would now run outside it"), _RELEASE),
     "Dependency": (_dependencies, Line(START, "after that")),
-    waiting.NEVER: (_dependencies, NEVER),
+    eligibility.NEVER: (_dependencies, NEVER),
     "BeginTime": (_begin, room.start),
     "SchedDefer": (_deferral, room.start),
     "JobArrayTaskLimit": (_throttle, room.start),

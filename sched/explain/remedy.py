@@ -12,14 +12,14 @@ from batchyard.sched.explain import knobs
 from batchyard.sched.explain.knobs import Changes, Knob
 from batchyard.sched.explain.rivals import Budget, Rivals
 from batchyard.sched.explain.spelling import spell
-from batchyard.sched.lifecycle import waiting
-from batchyard.sched.lifecycle.update import with_fields
+from batchyard.sched.lifecycle import eligibility
 from batchyard.sched.model.explanations import Remedy
 from batchyard.sched.model.job import Identity, Job, JobKind, JobRef
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.model.resources import Request
+from batchyard.sched.model.spec_fields import with_spec_fields
 from batchyard.sched.model.tres import JOB_COUNT
-from batchyard.sched.policy.admission import admission
+from batchyard.sched.policy import admission
 from batchyard.sched.policy.fairshare import tres
 from batchyard.sched.policy.limits.rules import LimitKind
 from batchyard.sched.scheduler.rehearsal import places_of
@@ -85,7 +85,7 @@ class Search:
                 yield {"partitions": (name,)}
 
     def _knobs(self, base: Changes) -> Iterator[Knob]:
-        cluster, job, spec = self._cluster, self._job, with_fields(self._job.spec, base)
+        cluster, job, spec = self._cluster, self._job, with_spec_fields(self._job.spec, base)
         if not (homes := [each for each in map(cluster.node_table.partitions.get, spec.partitions) if each]):
             return
         rules = (rule for home in homes for rule in cluster.limits.terms(spec, job.owner.uid, home).running)
@@ -104,10 +104,12 @@ class Search:
         if self._budget.spent:
             return False
         yield
-        if not (copy := self._changed(changes)) or waiting.deferred_until(cluster, copy) > cluster.now:
+        if not (copy := self._changed(changes)) or eligibility.deferred_until(cluster, copy) > cluster.now:
             return False
         known = cluster.node_table.partitions
-        names = [name for name in copy.spec.partitions if not waiting.obstacle_in(cluster, copy, known.get(name))]
+        names = [
+            name for name in copy.spec.partitions if not eligibility.pending_reason_in(cluster, copy, known.get(name))
+        ]
         if not (starts and names):
             return bool(names)
         leaves = 0 if self._splits(changes) else self._job.id
@@ -121,7 +123,7 @@ class Search:
 
     def _changed(self, changes: Changes) -> Job | None:
         cluster, job = self._cluster, self._job
-        spec = with_fields(job.spec, changes)
+        spec = with_spec_fields(job.spec, changes)
         self._budget.nodes -= _TRIAL + max(spec.request.min_nodes, spec.request.ntasks // _TRIAL)
         try:
             if self._coherent and not knobs.coherent(spec.request):
@@ -156,7 +158,7 @@ class Search:
         return f"{job.array_id}_{named[0][0] if named else job.task_id}"
 
     def _spelt(self, changes: Changes, starts: bool) -> Remedy:
-        options, dropped, settings = spell(changes, with_fields(self._job.spec, changes).request)
+        options, dropped, settings = spell(changes, with_spec_fields(self._job.spec, changes).request)
         if self._runs_again(changes):
             return Remedy(options, dropped, (), starts)
         target = self._target(changes)

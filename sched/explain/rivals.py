@@ -6,7 +6,7 @@ from heapq import nsmallest
 from itertools import takewhile
 from typing import NamedTuple
 
-from batchyard.sched.lifecycle import throttle
+from batchyard.sched.lifecycle import array_throttle
 from batchyard.sched.model.job import Job
 from batchyard.sched.policy.limits import limits
 from batchyard.sched.scheduler import backfill, planning
@@ -112,7 +112,7 @@ class Rivals:
     def let_start(self, job: Job, place: Place) -> Work[bool]:
         """Where in doubt, it says no."""
         cluster, (rank, lane) = self._cluster, place
-        if throttle.obstacle(cluster, job) or (
+        if array_throttle.check(cluster, job) or (
             cluster.limits.active and limits.find_violation(cluster, job, lane.shape)
         ):
             return False

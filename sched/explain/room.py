@@ -24,7 +24,7 @@ from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Share
 from batchyard.sched.policy import licenses
-from batchyard.sched.policy.admission.shapes import empty_pools
+from batchyard.sched.policy.sched_classes import idle_nodes
 from batchyard.sched.state.node_table import Node
 from batchyard.sched.state.slicing import finish
 from batchyard.sched.state.timeline import LICENSES
@@ -78,7 +78,7 @@ def census(case: Case) -> Iterator[Line]:
 def misfit(case: Case) -> Iterator[Line]:
     """Against the partition when idle."""
     cluster, shape = case.cluster, case.shape
-    found = fit(shape.demand, empty_pools(cluster, cluster.node_table.members[case.partition_name], shape.required))
+    found = fit(shape.demand, idle_nodes(cluster, cluster.node_table.members[case.partition_name], shape.required))
     vague = f"no set of nodes of {case.where} meets all that it asks for"
     yield Line(BECAUSE, explain(shape.demand, found, case.where) if isinstance(found, Misfit) else vague)
 

@@ -6,7 +6,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from batchyard.sched.handlers.targets import pieces
+from batchyard.sched.handlers.targets import split_reference
 from batchyard.sched.lifecycle import arrays
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListLicenses, ListNodes, ReadConfig
 from batchyard.sched.model.events import Called
@@ -52,7 +52,7 @@ def _named(cluster: ClusterState, refs: tuple[JobRef, ...]) -> Iterator[list[Job
     """Each job once."""
     seen: set[int] = set()
     for ref in refs:
-        for piece in pieces(cluster, ref):
+        for piece in split_reference(cluster, ref):
             found = arrays.find(cluster, piece)
             for start in range(0, len(found) or 1, JOBS_PER_PART):
                 jobs = [job for job in found[start : start + JOBS_PER_PART] if job.id not in seen]

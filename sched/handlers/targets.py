@@ -33,7 +33,7 @@ class _Target:
         self.refusal = self.refusal or Refusal(refused.message, refused.detail)
 
 
-def pieces(cluster: ClusterState, ref: JobRef) -> Iterator[JobRef]:
+def split_reference(cluster: ClusterState, ref: JobRef) -> Iterator[JobRef]:
     """One or more references that together name the same tasks, and that are each quick to look up."""
     if not (ref.tasks and ref.id in cluster.arrays and ranges.is_well_formed(ref.tasks)):
         yield ref
@@ -44,7 +44,7 @@ def pieces(cluster: ClusterState, ref: JobRef) -> Iterator[JobRef]:
         yield replace(ref, tasks=tasks)
 
 
-class Visit:
+class JobVisitor:
     """One request's visit to its targets."""
 
     def __init__(self, cluster: ClusterState, caller: Identity, action: JobCallback) -> None:
@@ -108,7 +108,7 @@ class Visit:
 
     def _records(self, ref: JobRef) -> Iterator[tuple[Job | None, JobRef]]:
         """None stands for a look-up that found nothing, and still took its time."""
-        for piece in pieces(self._cluster, ref):
+        for piece in split_reference(self._cluster, ref):
             if not (found := arrays.find(self._cluster, piece)):
                 yield None, piece
             yield from self._in_turn(found, piece)
@@ -122,7 +122,7 @@ class Visit:
                 yield job, piece
                 continue
             named = ranges.split_by(tasks, piece.tasks)[0] if piece.tasks else tasks
-            parts = pieces(cluster, JobRef(found[0].array_id, named))
+            parts = split_reference(cluster, JobRef(found[0].array_id, named))
             heirs = {heir.id: heir for part in parts for heir in arrays.find(cluster, part)}
             yield from self._in_turn(list(heirs.values()), piece)
         for job in found:
@@ -134,7 +134,7 @@ class Visit:
         named, _ = ranges.split_by(head.pending_tasks, piece.tasks)
         try:
             cluster.require_manager(self._caller, head)
-            arrays.require_room(cluster, ranges.count(named))
+            arrays.require_queue_space(cluster, ranges.count(named))
         except Refused as refused:
             target.refuse(refused)
             return
@@ -146,7 +146,7 @@ class Visit:
     def _task(self, array_id: int, task: int) -> Job | None:
         """The task's own record. It may have started, or been cancelled, since the request named it."""
         for job in arrays.find(self._cluster, JobRef(array_id, ((task, task, 1),))):
-            return arrays.split(self._cluster, job, task) if job.pending_tasks and not job.finished else job
+            return arrays.split_task(self._cluster, job, task) if job.pending_tasks and not job.finished else job
         return None
 
     def _act(self, target: _Target, job: Job, piece: JobRef) -> None:

@@ -1,7 +1,13 @@
 """Takes each changed job as far as it can go now, and tells those who wait on it."""
 
-from batchyard.sched.lifecycle import mail, throttle, transitions, waiting
-from batchyard.sched.lifecycle.steps import granting, running
+from batchyard.sched.lifecycle import (
+    array_throttle,
+    eligibility,
+    job_transitions,
+    mail,
+    step_creation,
+    step_transitions,
+)
 from batchyard.sched.model.calls import SignalScope
 from batchyard.sched.model.events import Retire
 from batchyard.sched.model.job import Exit, Job, JobKind, JobState
@@ -81,12 +87,12 @@ def _advance(cluster: ClusterState, job: Job, changed: bool) -> None:
     given_up = cluster.abandoned.get(job.id)
     if given_up and given_up <= cluster.now:
         del cluster.abandoned[job.id]
-        transitions.cancel(cluster, job, job.owner.uid)
+        job_transitions.cancel(cluster, job, job.owner.uid)
     wake = None
     if job.active:
         wake = _run(cluster, job)
     elif job.state is JobState.PENDING:
-        wake = waiting.review(cluster, job)
+        wake = eligibility.review(cluster, job)
     if job.completing:
         wake = _complete(cluster, job)
     if cluster.jobs[job.id] is not job:  # it was requeued, and its next run has a turn of its own
@@ -104,7 +110,7 @@ def _advance(cluster: ClusterState, job: Job, changed: bool) -> None:
 def _announce(cluster: ClusterState, job: Job) -> None:
     cluster.dependencies.job_changed(job)
     if job.array_id and cluster.arrays[job.array_id].throttles:
-        throttle.note_running(cluster, job.array_id)
+        array_throttle.note_running(cluster, job.array_id)
     for ticket in cluster.attached.pop(job.id, ()) if job.finished else cluster.attached.get(job.id, ()):
         cluster.reply(ticket, job_update(cluster, job), last=job.finished)
     for awaited in (job.id, job.array_id):
@@ -120,21 +126,21 @@ def _run(cluster: ClusterState, job: Job) -> float | None:
             return None
         job.configuring, job.start_time, job.suspended_for = False, cluster.now, 0  # the wait is not of its time limit
         cluster.touch(job, "its nodes are up")
-        running.launch_prolog(cluster, job)
+        step_transitions.launch_prolog(cluster, job)
     if job.awaiting_prolog and PROLOG not in allocation.steps:
         job.awaiting_prolog, job.reason, job.failure, allocation.retry = False, "None", "", bool(allocation.waiting)
         cluster.touch(job)
         if job.spec.kind is JobKind.BATCH:
-            running.launch_script(cluster, job)
+            step_transitions.launch_script(cluster, job)
     if job.state is JobState.SUSPENDED:
         return None
     if allocation.retry and not job.awaiting_prolog:
-        granting.retry_waiting(cluster, job)
-    deadline = running.job_deadline(cluster, job)
+        step_creation.retry_waiting(cluster, job)
+    deadline = step_transitions.job_deadline(cluster, job)
     if 0 < deadline <= cluster.now:
         if _may_have_ended_in_time(cluster, job):
             return cluster.now + _RECHECK
-        transitions.end(cluster, job, JobState.TIMEOUT, "TimeLimit")
+        job_transitions.end(cluster, job, JobState.TIMEOUT, "TimeLimit")
     return min(filter(None, (deadline, _alert(cluster, job))), default=None)
 
 
@@ -164,7 +170,7 @@ def _alert(cluster: ClusterState, job: Job) -> float | None:
             job.warnings_sent += (alert,)
             cluster.save(job)
             if alert == "signal" and warning:
-                running.signal_job(
+                step_transitions.signal_job(
                     cluster, job, warning.signal, SignalScope.BATCH if warning.batch_only else SignalScope.STEPS
                 )
             else:
@@ -175,13 +181,13 @@ def _alert(cluster: ClusterState, job: Job) -> float | None:
 def _complete(cluster: ClusterState, job: Job) -> float | None:
     """Its steps end, then its epilogs run, and only then are its resources free."""
     allocation = cluster.allocations[job.id]
-    granting.refuse_waiting(cluster, job)
+    step_creation.refuse_waiting(cluster, job)
     cause = JobState.CANCELLED if job.state in (JobState.COMPLETED, JobState.FAILED) else job.state
-    running.stop_all(cluster, job, [step for step in allocation.steps.values() if step.id != EPILOG], cause)
+    step_transitions.stop_all(cluster, job, [step for step in allocation.steps.values() if step.id != EPILOG], cause)
     if not allocation.steps and not job.epilog_started:
         job.epilog_started = True
         cluster.save(job)
-        running.launch_hook(cluster, job, EPILOG)
+        step_transitions.launch_hook(cluster, job, EPILOG)
     if allocation.steps:
         cluster.note_end(job)
         return None
@@ -192,10 +198,10 @@ def _complete(cluster: ClusterState, job: Job) -> float | None:
             cluster.node_table.release(node, job.id)
     job.completing = False
     if job.state is JobState.REQUEUED:
-        transitions.next_run(cluster, job)
+        job_transitions.next_run(cluster, job)
     else:
         cluster.touch(job)
-        transitions.conclude(cluster, job)
+        job_transitions.conclude(cluster, job)
     return None
 
 
@@ -216,7 +222,7 @@ def _retire(cluster: ClusterState, job: Job) -> float | None:
         if job.task_id is not None:
             del array.tasks[job.task_id]
         if job.failed and array.members:
-            transitions.retire_failure(cluster, job)
+            job_transitions.retire_failure(cluster, job)
         if array.members:
             cluster.revisit(job.array_id)
         else:

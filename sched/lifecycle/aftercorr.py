@@ -218,7 +218,7 @@ class Pairings:
             if job and job.task_id == task:
                 cluster.revisit(job_id)
             elif job and ranges.contains(job.pending_tasks, task) and self._differs(parent, job, task):
-                arrays.split(cluster, job, task)
+                arrays.split_task(cluster, job, task)
             yield
 
     def _differs(self, parent: _Parent, bundle: Job, task: int) -> bool:
@@ -241,7 +241,7 @@ class Pairings:
                 break
             for other in _CODES:
                 if other is not verdict and (spans := tuple(span for span, each in stretches if each is other)):
-                    piece = arrays.split_together(cluster, bundle, spans)
+                    piece = arrays.split_tasks(cluster, bundle, spans)
                     parent.bundles[piece.id] = other
                     cluster.revisit(piece.id)
             (_, last_task, _), _ = stretches[-1]

@@ -17,7 +17,7 @@ from batchyard.sched.state.cluster import ClusterState
 BAD_ARRAY = "Invalid job array specification"
 
 
-def split(cluster: ClusterState, bundle: Job, task: int) -> Job:
+def split_task(cluster: ClusterState, bundle: Job, task: int) -> Job:
     """Gives a pending task a record of its own. As in Slurm, the last one keeps the bundle's id."""
     rest = ranges.without(bundle.pending_tasks, task)
     job = _sibling(cluster, bundle) if rest else bundle
@@ -27,7 +27,7 @@ def split(cluster: ClusterState, bundle: Job, task: int) -> Job:
     return job
 
 
-def split_together(cluster: ClusterState, bundle: Job, tasks: ranges.Ranges) -> Job:
+def split_tasks(cluster: ClusterState, bundle: Job, tasks: ranges.Ranges) -> Job:
     """Moves some pending tasks to one record, so that they can be dealt with at once."""
     moved, rest = _divide(bundle.pending_tasks, tasks)
     if not rest:
@@ -57,7 +57,7 @@ def find(cluster: ClusterState, ref: JobRef) -> list[Job]:
     return found + [bundle for bundle in bundles if _has_any(bundle.pending_tasks, ref.tasks)]
 
 
-def record_of(cluster: ClusterState, array_id: int, task: int) -> Job | None:
+def record_of_task(cluster: ClusterState, array_id: int, task: int) -> Job | None:
     """The task's own record, or the bundle that has it."""
     if not (array := cluster.arrays.get(array_id)):
         return None
@@ -75,7 +75,7 @@ def find_one(cluster: ClusterState, ref: JobRef) -> Job:
     return found[0]
 
 
-def require_room(cluster: ClusterState, count: int) -> None:
+def require_queue_space(cluster: ClusterState, count: int) -> None:
     """Finished jobs do not count, so that a fast cluster is never refused for what it has already done."""
     limit = cluster.settings.max_job_count
     if cluster.unfinished + count > limit:

@@ -6,9 +6,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from batchyard.sched.handlers.targets import Visit
-from batchyard.sched.lifecycle import advance, arrays, transitions
-from batchyard.sched.lifecycle.steps import running
+from batchyard.sched.handlers.targets import JobVisitor
+from batchyard.sched.lifecycle import advance, arrays, job_transitions, step_transitions
 from batchyard.sched.model.calls import ControlJobs, JobAction, KillJobs, NotifyJobs
 from batchyard.sched.model.events import Called, Tell
 from batchyard.sched.model.job import Identity, Job, JobKind, JobRef, JobState
@@ -47,20 +46,22 @@ def kill(cluster: ClusterState, event: Called, call: KillJobs) -> Work[JobErrors
         if ref.step is not None:
             step = running_step(cluster, job, ref.step)
             if call.signal is None:
-                running.stop(cluster, job, step, JobState.CANCELLED)
+                step_transitions.stop(cluster, job, step, JobState.CANCELLED)
             else:
-                running.tell(cluster, step, SignalStep(step.key, call.signal, children=step.id != BATCH))
+                step_transitions.send_to_nodes(
+                    cluster, step, SignalStep(step.key, call.signal, children=step.id != BATCH)
+                )
         elif job.finished or (job.completing and job.state is not JobState.REQUEUED and call.signal is None):
             raise Refused(ALREADY_DONE)
         elif call.signal is None or (call.signal == signal.SIGKILL and not job.holds_nodes):
-            named = arrays.split_together(cluster, job, ref.tasks) if ref.tasks and job.pending_tasks else job
-            transitions.cancel(cluster, named, event.caller.uid)
+            named = arrays.split_tasks(cluster, job, ref.tasks) if ref.tasks and job.pending_tasks else job
+            job_transitions.cancel(cluster, named, event.caller.uid)
         elif job.holds_nodes:
-            running.signal_job(cluster, job, call.signal, call.scope)
+            step_transitions.signal_job(cluster, job, call.signal, call.scope)
         else:
             raise Refused(JOB_PENDING)
 
-    return Visit(cluster, event.caller, act).pending_first(call.targets)
+    return JobVisitor(cluster, event.caller, act).pending_first(call.targets)
 
 
 def notify(cluster: ClusterState, event: Called, call: NotifyJobs) -> Work[JobErrors]:
@@ -76,7 +77,7 @@ def notify(cluster: ClusterState, event: Called, call: NotifyJobs) -> Work[JobEr
         if step := cluster.allocations[job.id].steps.get(BATCH):
             cluster.effects.append(Tell(step.nodes[0], NotifyStep(step.key, call.text)))
 
-    return Visit(cluster, event.caller, act).each_record(call.targets)
+    return JobVisitor(cluster, event.caller, act).each_record(call.targets)
 
 
 def act(cluster: ClusterState, event: Called, call: ControlJobs) -> Work[JobErrors]:
@@ -86,7 +87,7 @@ def act(cluster: ClusterState, event: Called, call: ControlJobs) -> Work[JobErro
 
     if call.action is JobAction.TOP:
         return _top(cluster, event.caller, call.targets)
-    return Visit(cluster, event.caller, apply).each_task(call.targets)
+    return JobVisitor(cluster, event.caller, apply).each_task(call.targets)
 
 
 def _require_job(ref: JobRef, action: JobAction) -> None:
@@ -125,7 +126,7 @@ def _requeue(cluster: ClusterState, job: Job, holder: str) -> None:
         raise Refused(JOB_PENDING)
     if not job.spec.requeue:
         raise Refused(_DISABLED, f"job {job.id} was submitted with --no-requeue")
-    transitions.requeue(cluster, job, hold=holder or job.held)
+    job_transitions.requeue(cluster, job, hold=holder or job.held)
 
 
 def _suspend_or_resume(cluster: ClusterState, job: Job, caller: Identity, suspended: bool) -> None:
@@ -143,8 +144,8 @@ def set_suspended(cluster: ClusterState, job: Job, suspended: bool) -> None:
         job.suspended_by = 0
         job.suspended_for += cluster.now - job.suspend_time
     job.state, job.suspend_time = (JobState.SUSPENDED, cluster.now) if suspended else (JobState.RUNNING, 0)
-    transitions.occupy(cluster, job)
-    running.steer_all(cluster, job)
+    job_transitions.allocate_nodes(cluster, job)
+    step_transitions.send_desired_states(cluster, job)
     cluster.allocations[job.id].retry = True
     cluster.touch(job, "suspended" if suspended else "resumed")
 
@@ -159,7 +160,7 @@ def _top(cluster: ClusterState, caller: Identity, targets: tuple[JobRef, ...]) -
             raise Refused("Job is held" if job.held else "Job is no longer pending execution")
         chosen.append(job.id)
 
-    outcome = yield from Visit(cluster, caller, choose).each_task(targets)
+    outcome = yield from JobVisitor(cluster, caller, choose).each_task(targets)
     for job_id in reversed(chosen):
         yield from _move_to_top(cluster, job_id)
     return outcome

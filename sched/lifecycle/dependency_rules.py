@@ -65,7 +65,7 @@ def named_task(cluster: ClusterState, item: Dependency) -> int | None:
 def progress_in_memory(cluster: ClusterState, job_id: int, task: int | None) -> JobProgress | None:
     """Of a job, a whole array or one of its tasks; None if that has left memory."""
     if task is not None:
-        record = arrays.record_of(cluster, job_id, task)
+        record = arrays.record_of_task(cluster, job_id, task)
         return progress_of(record) if record else None
     job, array = cluster.jobs.get(job_id), cluster.arrays.get(job_id)
     if not job:
@@ -116,7 +116,7 @@ def _records(cluster: ClusterState, dependent: Job, item: Dependency) -> Iterato
     if item.kind == "aftercorr":
         item = Dependency(item.kind, item.job, dependent.task_id)
     if (task := named_task(cluster, item)) is not None:
-        records = [arrays.record_of(cluster, item.job, task)]
+        records = [arrays.record_of_task(cluster, item.job, task)]
         return filter(None, records)
     if array := cluster.arrays.get(item.job):
         return (cluster.jobs[member] for member in array.pending)

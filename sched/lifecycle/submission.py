@@ -2,14 +2,14 @@
 
 from msgspec.structs import replace
 
-from batchyard.sched.lifecycle import arrays, dependency_rules, transitions
+from batchyard.sched.lifecycle import arrays, dependency_rules, job_transitions
 from batchyard.sched.lifecycle.advance import ended, job_update
 from batchyard.sched.model.calls import AttachToJob, CompleteAllocation, LookUpAllocation, SubmitJob, WaitForJob
 from batchyard.sched.model.events import Called, Keep
 from batchyard.sched.model.job import Job, JobKind, JobRef, JobState
 from batchyard.sched.model.replies import Done, JobEnded, JobSubmitted, JobUpdate
-from batchyard.sched.policy.admission import selectors
-from batchyard.sched.policy.admission.admission import admit
+from batchyard.sched.policy import selectors
+from batchyard.sched.policy.admission import admit
 from batchyard.sched.state.cluster import ClusterState
 
 ATTACH_GRACE = 120  # seconds for an srun or salloc to find its job again
@@ -22,7 +22,7 @@ def submit(cluster: ClusterState, event: Called, call: SubmitJob) -> JobSubmitte
         return JobSubmitted(earlier)
     if call.spec.nice < 0 or call.spec.priority or call.spec.site_factor or call.spec.admin_comment:
         cluster.require_admin(caller)
-    arrays.require_room(cluster, 1)
+    arrays.require_queue_space(cluster, 1)
     held = call.spec.hold or call.spec.priority == 0
     spec = admit(cluster, call.spec, caller, held)
     waiting_for = spec.dependencies
@@ -75,9 +75,9 @@ def locate(cluster: ClusterState, event: Called, call: LookUpAllocation) -> JobU
 def release(cluster: ClusterState, event: Called, call: CompleteAllocation) -> Done:
     job = _own_job(cluster, event, JobRef(call.job))
     if job.state is JobState.PENDING:
-        transitions.cancel(cluster, job, event.caller.uid)
+        job_transitions.cancel(cluster, job, event.caller.uid)
     else:
-        transitions.end_with(cluster, job, call.exit)
+        job_transitions.end_with(cluster, job, call.exit)
     return Done()
 
 

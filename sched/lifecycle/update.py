@@ -1,20 +1,16 @@
 """`scontrol update` of jobs and steps."""
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
-
 from msgspec.structs import replace
 
-from batchyard.sched.handlers.targets import Visit
-from batchyard.sched.lifecycle import control, dependency_rules
-from batchyard.sched.lifecycle.steps import running
+from batchyard.sched.handlers.targets import JobVisitor
+from batchyard.sched.lifecycle import control, dependency_rules, step_transitions
 from batchyard.sched.model.calls import UpdateJobs
 from batchyard.sched.model.events import Called, SaveStep
 from batchyard.sched.model.job import Identity, Job, JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import ACCESS_DENIED, JOB_FINISHED, JobErrors, Refused
 from batchyard.sched.model.resources import Request
-from batchyard.sched.model.step import StepSpec
-from batchyard.sched.policy.admission.admission import BAD_TIME_LIMIT, admit
+from batchyard.sched.model.spec_fields import spec_field, with_spec_fields
+from batchyard.sched.policy.admission import BAD_TIME_LIMIT, admit
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
 
@@ -35,19 +31,6 @@ _NEVER = frozenset({"kind", "request", "array", "hold", "command", "submit_line"
 _OF_REQUEST = frozenset(Request.__struct_fields__)
 _FIELDS = _OF_REQUEST.union(JobSpec.__struct_fields__) - _NEVER
 
-S = TypeVar("S", JobSpec, StepSpec)
-
-
-def field_of(spec: JobSpec | StepSpec, name: str) -> Any:
-    """Of its request, or else its own."""
-    return getattr(spec.request if name in _OF_REQUEST else spec, name)
-
-
-def with_fields(spec: S, values: Mapping[str, Any]) -> S:
-    shape = {name: value for name, value in values.items() if name in _OF_REQUEST}
-    others = {name: value for name, value in values.items() if name not in shape}
-    return replace(spec, request=replace(spec.request, **shape), **others)
-
 
 def update_jobs(cluster: ClusterState, event: Called, call: UpdateJobs) -> Work[JobErrors]:
     if unknown := set(call.fields) - _FIELDS:
@@ -61,7 +44,7 @@ def update_jobs(cluster: ClusterState, event: Called, call: UpdateJobs) -> Work[
         else:
             _update_step(cluster, job, ref.step, call)
 
-    return Visit(cluster, event.caller, apply).each_task(call.targets)
+    return JobVisitor(cluster, event.caller, apply).each_task(call.targets)
 
 
 def _update_step(cluster: ClusterState, job: Job, step_id: int, call: UpdateJobs) -> None:
@@ -71,7 +54,7 @@ def _update_step(cluster: ClusterState, job: Job, step_id: int, call: UpdateJobs
     limit = _extended(step.spec.time_limit, call.extend_by) if call.extend_by else call.spec.time_limit or 0
     step.spec = replace(step.spec, time_limit=limit)
     cluster.effects.append(SaveStep(step))
-    running.tell(cluster, step, running.steer(cluster, job, step))
+    step_transitions.send_to_nodes(cluster, step, step_transitions.desired_state(cluster, job, step))
 
 
 def _extended(limit: int | None, seconds: int) -> int:
@@ -85,7 +68,7 @@ def _update(cluster: ClusterState, job: Job, call: UpdateJobs, caller: Identity)
     if job.state is not JobState.PENDING and not fields <= (_WHILE_RUNNING if job.active else _AT_ANY_TIME):
         raise Refused("Job is no longer pending execution" if job.active else JOB_FINISHED)
     shape = fields & _OF_REQUEST
-    spec = with_fields(job.spec, {name: field_of(call.spec, name) for name in fields})
+    spec = with_spec_fields(job.spec, {name: spec_field(call.spec, name) for name in fields})
     if call.extend_by:
         spec = replace(spec, time_limit=_extended(job.time_limit, call.extend_by))
     if not cluster.is_admin(caller):
@@ -106,7 +89,7 @@ def _update(cluster: ClusterState, job: Job, call: UpdateJobs, caller: Identity)
         job.held = "" if spec.priority else job.held or ("admin" if cluster.is_admin(caller) else "user")
     if "time_limit" in fields and job.active:
         job.time_limit, job.warnings_sent = spec.time_limit or None, ()
-        running.steer_all(cluster, job)
+        step_transitions.send_desired_states(cluster, job)
     cluster.touch(job, f"updated: {', '.join(sorted(fields))}")
 
 

@@ -13,15 +13,15 @@ from batchyard.sched.allocator.machine import whole_of
 from batchyard.sched.model.job import Identity, JobSpec
 from batchyard.sched.model.replies import ACCESS_DENIED, BAD_GRES, BAD_NODE_COUNT, BAD_PARTITION, TOO_MANY_CPUS, Refused
 from batchyard.sched.model.resources import Request, ones
-from batchyard.sched.policy.admission import shapes
-from batchyard.sched.policy.admission.defaults import memory_limits, min_gpu_share
-from batchyard.sched.policy.admission.shapes import shape_of
+from batchyard.sched.policy import sched_classes
+from batchyard.sched.policy.defaults import memory_limits, min_gpu_share
+from batchyard.sched.policy.sched_classes import sched_class_of
 from batchyard.sched.state.cluster import ClusterState
 
 BAD_TIME_LIMIT = "Requested time limit is invalid (missing or exceeds some limit)"
 CLOSED = ("DRAIN", "INACTIVE")  # to new jobs
 CONFIG, NODE_LIMIT, TIME_LIMIT = "PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit"
-_WAIVERS = (shapes.MAX_NODES, shapes.MIN_NODES, TIME_LIMIT)  # flags of a QOS
+_WAIVERS = (sched_classes.MAX_NODES, sched_classes.MIN_NODES, TIME_LIMIT)  # flags of a QOS
 
 
 class PartitionViolation(NamedTuple):
@@ -121,11 +121,11 @@ def limit_violation(cluster: ClusterState, partition: PartitionConf, spec: JobSp
         return PartitionViolation(
             TIME_LIMIT, BAD_TIME_LIMIT, f"partition {partition.name} allows at most {format_duration(most)}"
         )
-    if 0 < spec.request.max_nodes < partition.min_nodes and shapes.MIN_NODES not in waived_limits(cluster, spec):
+    if 0 < spec.request.max_nodes < partition.min_nodes and sched_classes.MIN_NODES not in waived_limits(cluster, spec):
         detail = f"partition {partition.name} allows no fewer than {partition.min_nodes} nodes"
         return PartitionViolation(NODE_LIMIT, BAD_NODE_COUNT, detail)
     too_wide = partition.max_nodes and minimum(spec.request).nodes > partition.max_nodes
-    return _too_wide(partition) if too_wide and shapes.MAX_NODES not in waived_limits(cluster, spec) else None
+    return _too_wide(partition) if too_wide and sched_classes.MAX_NODES not in waived_limits(cluster, spec) else None
 
 
 def _too_wide(partition: PartitionConf) -> PartitionViolation:
@@ -146,18 +146,20 @@ def fit_violation(
     """For a request that does not fit: the limit of the partition without which it would, if there is one."""
 
     def fits_without(*limits: str) -> bool:
-        return shape_of(cluster, partition.name, request, (*waived, *limits)).fits
+        return sched_class_of(cluster, partition.name, request, (*waived, *limits)).fits
 
     where, node_table = f"partition {partition.name}", cluster.node_table
-    if partition.max_nodes and fits_without(shapes.MAX_NODES):
+    if partition.max_nodes and fits_without(sched_classes.MAX_NODES):
         return _too_wide(partition)
-    if (most := memory_limits(cluster, partition).per_node) and fits_without(shapes.MAX_NODES, shapes.MAX_MEMORY):
+    if (most := memory_limits(cluster, partition).per_node) and fits_without(
+        sched_classes.MAX_NODES, sched_classes.MAX_MEMORY
+    ):
         detail = f"{where} allows at most {most} MiB on a node"
         return PartitionViolation("MaxMemPerLimit", "Memory required by task is not available", detail)
     members, least = node_table.members[partition.name], minimum(request)
     cpus = sum(machine.hardware.cpus * (bits & members).bit_count() for machine, bits in node_table.kinds.items())
     too_small = least.cpus > cpus or least.nodes > members.bit_count()
-    if too_small and not node_table.bits(request.nodelist) & ~members and fits_without(shapes.MEMBERS):
+    if too_small and not node_table.bits(request.nodelist) & ~members and fits_without(sched_classes.MEMBERS):
         if least.nodes > members.bit_count():
             return PartitionViolation(
                 CONFIG, BAD_NODE_COUNT, f"it needs {least.nodes} nodes, but {where} has {members.bit_count()}"

@@ -13,7 +13,7 @@ from batchyard.sched.model.calls import ListExpectedStarts, WillRun
 from batchyard.sched.model.events import Called
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.replies import NOT_AVAILABLE, ExpectedStart, ExpectedStarts, Refused
-from batchyard.sched.policy.admission.admission import admit
+from batchyard.sched.policy.admission import admit
 from batchyard.sched.restarting import on_one_layout
 from batchyard.sched.scheduler import backfill, planning
 from batchyard.sched.scheduler.outlook import Outlook

@@ -20,8 +20,8 @@ from batchyard.sched.allocator.room import Room
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import NO_BITS, Placement, Resources
 from batchyard.sched.policy import licenses, sharing
-from batchyard.sched.policy.admission.shapes import choose
 from batchyard.sched.policy.reservations import reserving
+from batchyard.sched.policy.sched_classes import choose_placement
 from batchyard.sched.policy.sharing import Holder
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node
@@ -220,7 +220,7 @@ class Outlook:
                 key = (demand, self.access) if node.name in self.access.withheld else demand
                 shape.full[key] = shape.full.get(key, 0) | node.bit
 
-        return choose(cluster, shape, demand, bits, pools, mark_full)
+        return choose_placement(cluster, shape, demand, bits, pools, mark_full)
 
     def _barred_devices(self, node: Node, avoid_used: bool) -> int:
         devices = node.used_outside if avoid_used else 0

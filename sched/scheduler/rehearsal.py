@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from batchyard.sched.lifecycle.waiting import lanes_of
+from batchyard.sched.lifecycle.eligibility import queue_entries
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.scheduler import backfill
 from batchyard.sched.state.cluster import ClusterState
@@ -51,5 +51,6 @@ def places_of(cluster: ClusterState, job: Job, partitions: list[str]) -> list[Pl
     # Ranking a pending job takes a place for it under the limits on accrual.
     ghost = replace(job, state=JobState.RUNNING, eligible_time=job.eligible_time or cluster.now)
     return [
-        Place(rank, Lane(key, 0, Territory(key.shape.nodes))) for rank, key in lanes_of(cluster, ghost, partitions)[0]
+        Place(rank, Lane(key, 0, Territory(key.shape.nodes)))
+        for rank, key in queue_entries(cluster, ghost, partitions)[0]
     ]

@@ -4,13 +4,12 @@ from msgspec.structs import replace
 
 from batchyard.conf.values import hostlist
 from batchyard.sched.autoscale import power
-from batchyard.sched.lifecycle import arrays, transitions
+from batchyard.sched.lifecycle import arrays, job_transitions, step_transitions
 from batchyard.sched.lifecycle.advance import is_settled, settle
-from batchyard.sched.lifecycle.steps import running
 from batchyard.sched.model.elastic import INACTIVE_FEATURES, MOST_POWERED, OUTLASTS_NODES, STARTING_NODES
 from batchyard.sched.model.job import Job
-from batchyard.sched.policy.admission.shapes import fits_within
 from batchyard.sched.policy.limits import limits
+from batchyard.sched.policy.sched_classes import fits_within
 from batchyard.sched.scheduler.outlook import Grant
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.queue import Lane, Rank, Wait
@@ -32,7 +31,7 @@ def start(cluster: ClusterState, job: Job, rank: Rank, lane: Lane, grant: Grant,
     if job.nomination:
         rank = FIRST
     if job.pending_tasks:
-        job = arrays.split(cluster, job, job.pending_tasks[0][0])
+        job = arrays.split_task(cluster, job, job.pending_tasks[0][0])
     granted, settled = lane.shape.demand.request, ["mem_per_node", "mem_per_cpu", "mem_per_gpu"]
     if lane.shape.demand.rules.most_memory_per_cpu and granted.mem_per_cpu != job.spec.request.mem_per_cpu:
         settled += ["cpus_per_task", "cpus_per_gpu"]
@@ -40,14 +39,14 @@ def start(cluster: ClusterState, job: Job, rank: Rank, lane: Lane, grant: Grant,
         if (size := getattr(granted, name)) and size != getattr(job.spec.request, name):
             job.spec = replace(job.spec, request=replace(job.spec.request, **{name: size}))
     job.licenses, job.reservation = grant.licenses, lane.shape.reservation
-    transitions.start(cluster, job, lane.shape.partition, grant.placement, time_limit)
+    job_transitions.start(cluster, job, lane.shape.partition, grant.placement, time_limit)
     if cluster.timeline.plans:
         names = job.nodes + [LICENSES] * bool(job.licenses)
         cluster.timeline.drop_behind(rank, names, cluster.now, cluster.timeline.end_of[job.id])
     if cluster.settings.resume_program or cluster.settings.suspend_program:
         power.claim(cluster, job)
     if not job.configuring:
-        running.launch_prolog(cluster, job)
+        step_transitions.launch_prolog(cluster, job)
     settle(cluster)  # an array's throttle, or another job's dependency, may change who is next
     return job
 

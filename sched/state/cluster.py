@@ -35,7 +35,7 @@ from batchyard.sched.state.work_queue import WorkQueue
 if TYPE_CHECKING:
     from batchyard.sched.autoscale.saving import PowerSaving
     from batchyard.sched.autoscale.scaler import Scaler
-    from batchyard.sched.lifecycle.dependency_lists import DependencyTracker
+    from batchyard.sched.lifecycle.dependencies import DependencyTracker
     from batchyard.sched.policy.accounts.directory import AssocManager
     from batchyard.sched.policy.base import Policy
     from batchyard.sched.policy.fairshare.priority import PriorityState

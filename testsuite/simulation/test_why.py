@@ -26,7 +26,6 @@ from batchyard.sched import core
 from batchyard.sched.explain import reasons
 from batchyard.sched.explain.words import NEVER
 from batchyard.sched.lifecycle import arrays
-from batchyard.sched.lifecycle.update import field_of
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.explanations import Explain
@@ -34,6 +33,7 @@ from batchyard.sched.model.job import Exit, JobKind, JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import BAD_JOB, Refusal, StepUpdate
 from batchyard.sched.model.reservations import CreateReservation, ReservationChanges, UpdateReservation
 from batchyard.sched.model.resources import Request
+from batchyard.sched.model.spec_fields import spec_field
 from batchyard.sched.model.step import OUT_OF_MEMORY, StepSpec
 from batchyard.sched.policy.limits import rules
 from batchyard.sched.scheduler.starting import NODES_DOWN
@@ -76,7 +76,7 @@ class Desk(Lab):
             fields = fields_of(sbatch.COMMAND, sbatch.COMMAND.scan(remedy.options)[0])
             said = JobSpec(request=request_of(fields, Console("sbatch")))
             for name in changes.keys() & Request.__struct_fields__:  # the options say the same
-                assert field_of(said, name) == changes[name] or not changes[name] or name == "tres_per_task"
+                assert spec_field(said, name) == changes[name] or not changes[name] or name == "tres_per_task"
         self.wait(0)
         found = arrays.find(self.cluster, ref)
         return max(found, key=lambda job: (job.start_time, job.id))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.tres import Tres
-from batchyard.sched.policy.admission import admission
+from batchyard.sched.policy import admission
 from batchyard.sched.policy.fairshare import holders, tres
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.timeline import FOREVER

@@ -11,7 +11,7 @@ from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.resources import Holding, Placement, Share
 from batchyard.sched.model.tres import JOB_COUNT, Tres
 from batchyard.sched.policy import licenses, partitions
-from batchyard.sched.policy.admission.shapes import shape_of
+from batchyard.sched.policy.sched_classes import sched_class_of
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.shape import Shape
 from batchyard.sched.state.timeline import LICENSES, Plan
@@ -53,7 +53,7 @@ def totals(cluster: ClusterState, partition: PartitionConf | None = None) -> Tre
 
 
 def sched_class_in(cluster: ClusterState, spec: JobSpec, partition: PartitionConf) -> Shape:
-    return shape_of(cluster, partition.name, spec.request, partitions.waived_limits(cluster, spec))
+    return sched_class_of(cluster, partition.name, spec.request, partitions.waived_limits(cluster, spec))
 
 
 def least(cluster: ClusterState, shape: Shape) -> Tres:

@@ -7,12 +7,12 @@ from math import inf
 
 from batchyard.conf.records import Gres, PartitionConf
 from batchyard.conf.values import ranges
-from batchyard.sched.lifecycle import transitions
+from batchyard.sched.lifecycle import job_transitions
 from batchyard.sched.model.events import Note, Snapshot
 from batchyard.sched.model.job import Identity, Job, JobSpec, JobState
 from batchyard.sched.model.resources import Placement
 from batchyard.sched.model.tres import JOB_COUNT, Tres
-from batchyard.sched.policy.admission import admission
+from batchyard.sched.policy import admission
 from batchyard.sched.policy.base import Policy
 from batchyard.sched.policy.fairshare import holders, tres
 from batchyard.sched.policy.limits import gpus, intake
@@ -155,7 +155,7 @@ class LimitState(Policy):
         for job, rules in [(cluster.jobs[job], rules) for job, rules in self._quotas.items()]:
             if spent := next((rule for rule in rules if self._time_left(job, rule) <= 0), None):
                 cluster.effects.append(Note(f"has used up {spent.reason}", job.id, cluster.now))
-                transitions.end(cluster, job, JobState.TIMEOUT, "TimeLimit")
+                job_transitions.end(cluster, job, JobState.TIMEOUT, "TimeLimit")
         for job_id in self._quotas:
             self._watch(cluster.jobs[job_id])
 

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from batchyard.sched.lifecycle import throttle
+from batchyard.sched.lifecycle import array_throttle
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Share
 from batchyard.sched.policy.fairshare import tres
@@ -30,7 +30,7 @@ def block_on_limit(
     cluster: ClusterState, job: Job, shape: Shape, grant: Grant | None = None, planned: Sequence[Plan] = ()
 ) -> Wait | None:
     """The wait for the limit that it would break, which may be its array's throttle."""
-    if job.spec.array_throttle and (wait := throttle.obstacle(cluster, job, planned)):
+    if job.spec.array_throttle and (wait := array_throttle.check(cluster, job, planned)):
         return wait
     found = cluster.limits.active and find_violation(cluster, job, shape, grant, planned)
     return cluster.limits.wait(*found) if found else None

@@ -16,9 +16,8 @@ import signal
 
 from msgspec.structs import replace
 
-from batchyard.sched.lifecycle import arrays, control, transitions
+from batchyard.sched.lifecycle import arrays, control, job_transitions, step_transitions
 from batchyard.sched.lifecycle.advance import is_settled, settle
-from batchyard.sched.lifecycle.steps import running
 from batchyard.sched.model.calls import SignalScope
 from batchyard.sched.model.job import Job, JobState, Nomination
 from batchyard.sched.policy.limits import limits
@@ -47,7 +46,7 @@ def nominate(cluster: ClusterState, job: Job, lane: Lane, choice: Choice) -> Non
     """Gives notice to the victims that must leave."""
     rank = lane.members[job.id]
     if job.pending_tasks:  # the next task may then choose its own victims
-        job = arrays.split(cluster, job, job.pending_tasks[0][0])
+        job = arrays.split_task(cluster, job, job.pending_tasks[0][0])
     for victim, mode in choice.victims.items():
         if mode != SUSPEND:
             _give_notice(cluster, cluster.jobs[victim], mode, job)
@@ -167,11 +166,11 @@ def _give_notice(cluster: ClusterState, victim: Job, mode: str, job: Job) -> Non
     cluster.touch(victim, f"is preempted by job {job.id}")
     if warning and "send_user_signal" in cluster.settings.preempt_parameters and "signal" not in victim.warnings_sent:
         victim.warnings_sent += ("signal",)
-        running.signal_job(
+        step_transitions.signal_job(
             cluster, victim, warning.signal, SignalScope.BATCH if warning.batch_only else SignalScope.STEPS
         )
     elif grace and victim.state is JobState.RUNNING:
         for number in (signal.SIGCONT, signal.SIGTERM):
-            running.signal_job(cluster, victim, number, SignalScope.STEPS)
+            step_transitions.signal_job(cluster, victim, number, SignalScope.STEPS)
     if not grace:
-        transitions.evict(cluster, victim)
+        job_transitions.preempt(cluster, victim)

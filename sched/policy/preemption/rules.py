@@ -2,7 +2,7 @@
 
 from math import inf
 
-from batchyard.sched.lifecycle import control, transitions
+from batchyard.sched.lifecycle import control, job_transitions
 from batchyard.sched.model.events import Snapshot
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.resources import Placement, Resources, Share
@@ -101,7 +101,7 @@ class Preemption(Policy):
             self._retry, cluster.queue.changed = inf, True
         for job in [cluster.jobs[job] for job in self.leaving]:
             if job.grace_end_time <= cluster.now:
-                transitions.evict(cluster, job)
+                job_transitions.preempt(cluster, job)
             self.note(job)
         self.wake_time = min([self._retry, *self.leaving.values()])
 

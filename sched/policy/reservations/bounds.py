@@ -8,8 +8,8 @@ from batchyard.sched.allocator.machine import Pool
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import NO_BITS, Bits, Resources
 from batchyard.sched.policy import licenses
-from batchyard.sched.policy.admission.shapes import choose
 from batchyard.sched.policy.reservations.booking import ResolvedReservation
+from batchyard.sched.policy.sched_classes import choose_placement
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.shape import Shape
 from batchyard.sched.state.timeline import LICENSES
@@ -110,5 +110,7 @@ def fits(cluster: ClusterState, shape: Shape, given: ReservationAccess, usable: 
 
     left = cluster.licenses.total.without([given.withheld.get(LICENSES, Resources())]).counters
     ways = ((demand, nodes & given.nodes & usable) for nodes, demand in reversed(shape.attempts))
-    placements = (choose(cluster, shape, demand, nodes, pools) for demand, nodes in ways if not demand.rules.joining)
+    placements = (
+        choose_placement(cluster, shape, demand, nodes, pools) for demand, nodes in ways if not demand.rules.joining
+    )
     return licenses.select_licenses(shape.demand.request, left) is not None and any(placements)

@@ -2,8 +2,7 @@
 
 from msgspec.structs import replace
 
-from batchyard.sched.lifecycle import transitions
-from batchyard.sched.lifecycle.steps import running
+from batchyard.sched.lifecycle import job_transitions, step_transitions
 from batchyard.sched.model.calls import SignalScope
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.reservations import DELETED
@@ -31,7 +30,7 @@ def cut_off(cluster: ClusterState, booking: ResolvedReservation) -> list[float]:
     ]
     for job, time in cutoffs:
         if time <= cluster.now:
-            transitions.end(cluster, job, JobState.TIMEOUT, "TimeLimit")
+            job_transitions.end(cluster, job, JobState.TIMEOUT, "TimeLimit")
     return [time for _, time in cutoffs if time > cluster.now]
 
 
@@ -43,5 +42,7 @@ def recall(cluster: ClusterState, job: Job) -> None:
     job.preempt_mode = "requeue" if job.spec.requeue else "cancel"
     if "signal" not in job.warnings_sent:
         job.warnings_sent += ("signal",)
-        running.signal_job(cluster, job, warning.signal, SignalScope.BATCH if warning.batch_only else SignalScope.STEPS)
+        step_transitions.signal_job(
+            cluster, job, warning.signal, SignalScope.BATCH if warning.batch_only else SignalScope.STEPS
+        )
     cluster.touch(job, "must give back the reserved nodes that it borrowed")

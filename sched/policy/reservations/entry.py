@@ -4,8 +4,8 @@ from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.job import Identity, Job, JobSpec
 from batchyard.sched.model.replies import ACCESS_DENIED, Refused
 from batchyard.sched.policy import partitions
-from batchyard.sched.policy.admission.shapes import shape_of
 from batchyard.sched.policy.reservations import requests, reserving, rights
+from batchyard.sched.policy.sched_classes import sched_class_of
 from batchyard.sched.state.cluster import ClusterState
 
 
@@ -31,5 +31,5 @@ def hindrance(cluster: ClusterState, job: Job, partition: PartitionConf) -> str:
         return "ReservationInvalid"
     if not (begun := [each for each in named if each.open(cluster.now)]):
         return reserving.WAITING
-    shape = shape_of(cluster, partition.name, job.spec.request, partitions.waived_limits(cluster, job.spec))
+    shape = sched_class_of(cluster, partition.name, job.spec.request, partitions.waived_limits(cluster, job.spec))
     return "Resources" if shape.fits and not any(reserving.within(cluster, shape, each).fits for each in begun) else ""

@@ -19,12 +19,12 @@ from batchyard.sched.model.job import SUCCESS, JobKind, JobRef, JobSpec, JobStat
 from batchyard.sched.model.replies import JobErrors, JobsReply, JobUpdate, StepUpdate
 from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import StepSpec
-from batchyard.sched.policy.admission.requests import LARGEST_SPEC, MOST_SELECTORS
-from batchyard.sched.policy.admission.selectors import MAX_SELECTED_NODES
+from batchyard.sched.policy.request_checks import MAX_SELECTORS, MAX_SPEC_BYTES
+from batchyard.sched.policy.selectors import MAX_SELECTED_NODES
 from bench.stalls.sites import SMALL_PAYLOAD, answers
 
 ON_A_BUSY_SITE, ON_AN_ELASTIC_SITE = {}, {}
-LONGEST_TEXT = "x" * (LARGEST_SPEC - 2000)
+LONGEST_TEXT = "x" * (MAX_SPEC_BYTES - 2000)
 WHOLE_GPUS = (Gres("gpu", "", 8),)
 
 
@@ -176,15 +176,15 @@ def _(site):
 
 @case("sbatch, with the most selectors and tasks")
 def _(site):
-    selectors = tuple(f"node=!n{number}" for number in range(MOST_SELECTORS))
-    site.submit(JobSpec(request=Request(MAX_SELECTED_NODES // MOST_SELECTORS, select=selectors)))
+    selectors = tuple(f"node=!n{number}" for number in range(MAX_SELECTORS))
+    site.submit(JobSpec(request=Request(MAX_SELECTED_NODES // MAX_SELECTORS, select=selectors)))
     site.submit(JobSpec(request=Request(ntasks=site.nodes * 32)))
     site.submit(JobSpec(request=Request(ntasks=site.nodes * 32, layout=site.node_names * 32)))
 
 
 @case("sbatch, of an array with the most dependencies")
 def _(site):
-    parents = site.jobs[-(LARGEST_SPEC // 25) :]
+    parents = site.jobs[-(MAX_SPEC_BYTES // 25) :]
     dependencies = Dependencies(tuple(Dependency("afterany", job) for job in parents))
     array = site.submit(JobSpec(array=((1, site.job_count, 1),), dependencies=dependencies))
     site.ask(ControlJobs((JobRef(array, ((1, 100, 1),)),), JobAction.HOLD))

@@ -10,7 +10,6 @@ from simulation.reference.history import Task, Wish
 from batchyard.conf.records import Gres
 from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.sched import conflicts
-from batchyard.sched.lifecycle.update import with_fields
 from batchyard.sched.model import calls, reservations
 from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.events import Tick
@@ -18,6 +17,7 @@ from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.job import JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import JobErrors
 from batchyard.sched.model.resources import Request
+from batchyard.sched.model.spec_fields import with_spec_fields
 
 _KINDS = "after", "afterany", "afterok", "afterok", "afternotok", "aftercorr", "aftercorr", "singleton"
 _LIMITS = None, 60, 300, 300, 600, 1800, 3600
@@ -174,7 +174,7 @@ class Workload:
             if not job or job.state is not JobState.PENDING or job.run:
                 return
             wishes[task] = Wish(changes["dependencies"])
-        answers = cluster.call(calls.UpdateJobs(targets, tuple(changes), with_fields(JobSpec(), changes)))
+        answers = cluster.call(calls.UpdateJobs(targets, tuple(changes), with_spec_fields(JobSpec(), changes)))
         while not answers:
             cluster.handle(Tick())
         if "dependencies" in changes and answers != [JobErrors()]:  # it was refused

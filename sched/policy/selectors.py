@@ -9,8 +9,8 @@ from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.model.job import Job, JobSpec
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.model.resources import Request
-from batchyard.sched.policy.admission.shapes import fits_within, shape_of
 from batchyard.sched.policy.partitions import waived_limits
+from batchyard.sched.policy.sched_classes import fits_within, sched_class_of
 from batchyard.sched.state.cluster import ClusterState
 
 UNMATCHED = "NoMatchingNodes"
@@ -42,7 +42,8 @@ def in_force(
 
     def could_run(selector: str) -> bool:
         shapes = (
-            shape_of(cluster, name, replace(request, select=(selector,), switches=0), waived) for name in partitions
+            sched_class_of(cluster, name, replace(request, select=(selector,), switches=0), waived)
+            for name in partitions
         )
         return any(fits_within(cluster, shape, cluster.node_table.in_service) for shape in shapes)
 
@@ -60,7 +61,7 @@ def warning(cluster: ClusterState, spec: JobSpec) -> str:
     if not spec.request.select:
         return ""
     request, waived = replace(spec.request, switches=0), waived_limits(cluster, spec)
-    if any(shape_of(cluster, name, request, waived).fits for name in spec.partitions):
+    if any(sched_class_of(cluster, name, request, waived).fits for name in spec.partitions):
         return ""
     selectors = " or ".join(f"'{selector}'" for selector in spec.request.select)
     return f"no nodes that match {selectors} could run this job; it waits until labels or nodes change"

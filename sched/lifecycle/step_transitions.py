@@ -30,7 +30,7 @@ def launch(cluster: ClusterState, job: Job, step: Step) -> None:
     step.unfinished_nodes = tuple(step.nodes)
     track(cluster, step)
     cluster.effects.append(SaveStep(step))
-    order = LaunchStep(job, step, steer(cluster, job, step))
+    order = LaunchStep(job, step, desired_state(cluster, job, step))
     cluster.effects += [Tell(node, order) for node in step.unfinished_nodes if may_launch(cluster, job.id, node)]
 
 
@@ -76,7 +76,7 @@ def job_deadline(cluster: ClusterState, job: Job) -> float:
     return job.time_limit_end + overrun if job.time_limit_end and overrun < inf else 0
 
 
-def steer(cluster: ClusterState, job: Job, step: Step) -> SetStepState:
+def desired_state(cluster: ClusterState, job: Job, step: Step) -> SetStepState:
     own = step.spec.time_limit and step.start_time + step.spec.time_limit
     if step.id in HOOKS:
         return SetStepState(step.key, own, stop=step.stop_cause)
@@ -85,9 +85,9 @@ def steer(cluster: ClusterState, job: Job, step: Step) -> SetStepState:
     return SetStepState(step.key, min(filter(None, (own, job_deadline(cluster, job))), default=0), stop=step.stop_cause)
 
 
-def steer_all(cluster: ClusterState, job: Job) -> None:
+def send_desired_states(cluster: ClusterState, job: Job) -> None:
     for step in cluster.allocations[job.id].steps.values():
-        tell(cluster, step, steer(cluster, job, step))
+        send_to_nodes(cluster, step, desired_state(cluster, job, step))
 
 
 def stop(cluster: ClusterState, job: Job, step: Step, cause: JobState) -> None:
@@ -100,7 +100,7 @@ def stop_all(cluster: ClusterState, job: Job, steps: list[Step], cause: JobState
     for step in stopped:
         step.stop_cause = cause
         cluster.effects.append(SaveStep(step))
-        tell(cluster, step, steer(cluster, job, step))
+        send_to_nodes(cluster, step, desired_state(cluster, job, step))
     ids = {step.id for step in stopped}
     for ticket, step in cluster.allocations[job.id].followers.items() if ids else ():
         if step.id in ids:
@@ -111,10 +111,10 @@ def signal_job(cluster: ClusterState, job: Job, number: int, scope: SignalScope)
     for step in cluster.allocations[job.id].steps.values():
         is_shell = step.id in (BATCH, INTERACTIVE)
         if (is_shell and scope is not SignalScope.STEPS) or (step.id >= 0 and scope is not SignalScope.BATCH):
-            tell(cluster, step, SignalStep(step.key, number, children=scope is not SignalScope.BATCH))
+            send_to_nodes(cluster, step, SignalStep(step.key, number, children=scope is not SignalScope.BATCH))
 
 
-def tell(cluster: ClusterState, step: Step, order: AnyStepCommand) -> None:
+def send_to_nodes(cluster: ClusterState, step: Step, order: AnyStepCommand) -> None:
     cluster.effects += [Tell(node, order) for node in step.unfinished_nodes]
 
 

@@ -13,7 +13,7 @@ from batchyard.sched.allocator.price import Price
 from batchyard.sched.allocator.room import Room
 from batchyard.sched.allocator.switches import Pools, Search
 from batchyard.sched.model.resources import Placement, Request
-from batchyard.sched.policy.admission.defaults import rules_of, with_defaults
+from batchyard.sched.policy.defaults import partition_rules, with_defaults
 from batchyard.sched.policy.sharing import jobs_per_cpu
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.shape import Attempt, Shape
@@ -26,12 +26,12 @@ MAX_NODES, MIN_NODES, MAX_MEMORY, MEMBERS = "PartitionMaxNodes", "PartitionMinNo
 _WITHOUT: dict[str, dict[str, object]] = {MAX_NODES: {"max_nodes": None}, MIN_NODES: {"min_nodes": 0}}
 
 
-def empty_pools(cluster: ClusterState, nodes: int, first: int) -> Iterator[Pool]:
+def idle_nodes(cluster: ClusterState, nodes: int, first: int) -> Iterator[Pool]:
     """As configured, so with any devices that are withdrawn."""
     return (Pool(node.name, node.pool.index, node.pool.machine) for node in cluster.node_table.in_order(nodes, first))
 
 
-def choose(
+def choose_placement(
     cluster: ClusterState,
     shape: Shape,
     demand: Demand,
@@ -49,10 +49,10 @@ def choose(
 def _could_run(cluster: ClusterState, shape: Shape, nodes: int, pools: Pools) -> bool:
     # An attempt that only joins a GPU in use improves on a later one.
     attempts = (attempt for attempt in reversed(shape.attempts) if not attempt.demand.rules.joining)
-    return any(choose(cluster, shape, demand, suitable & nodes, pools) for suitable, demand in attempts)
+    return any(choose_placement(cluster, shape, demand, suitable & nodes, pools) for suitable, demand in attempts)
 
 
-def shape_of(cluster: ClusterState, partition: str, request: Request, waived: tuple[str, ...] = ()) -> Shape:
+def sched_class_of(cluster: ClusterState, partition: str, request: Request, waived: tuple[str, ...] = ()) -> Shape:
     if len(cluster.shapes) > _CACHED_SHAPES:
         cluster.shapes.clear()
     key = " ".join((partition, *waived)) if waived else partition, request
@@ -63,7 +63,7 @@ def _work_out(cluster: ClusterState, name: str, request: Request, waived: tuple[
     node_table, partition = cluster.node_table, cluster.node_table.partitions[name]
     for limit in _WITHOUT.keys() & waived:
         partition = replace(partition, **_WITHOUT[limit])
-    rules, shares = rules_of(cluster, partition), jobs_per_cpu(partition, request)
+    rules, shares = partition_rules(cluster, partition), jobs_per_cpu(partition, request)
     request = with_defaults(cluster, partition, rules, request)
     rules = replace(
         rules, crowding=ANY_NUMBER if shares else None, most_memory=rules.most_memory * (MAX_MEMORY not in waived)
@@ -96,7 +96,7 @@ def _work_out(cluster: ClusterState, name: str, request: Request, waived: tuple[
     shape.plain = not (request.licenses or request.licenses_per_task)
     shape.least_cpus = 0 if shares else min((price.cpus for price in prices), default=1)
     shape.least_gpus = min((int(price.gpus) for price in prices if not any(n.shared for n in demand.needs)), default=0)
-    shape.fits = _could_run(cluster, shape, -1, lambda nodes: empty_pools(cluster, nodes, required))
+    shape.fits = _could_run(cluster, shape, -1, lambda nodes: idle_nodes(cluster, nodes, required))
     return shape
 
 

@@ -29,7 +29,7 @@ def measure_steps(cluster: ClusterState, event: Called, call: StatSteps) -> Jobs
     return None
 
 
-def sampled(cluster: ClusterState, node: str, key: StepKey, usage: Usage) -> None:
+def on_usage_sample(cluster: ClusterState, node: str, key: StepKey, usage: Usage) -> None:
     samplings = cluster.allocations[key.job].samplings if key.job in cluster.allocations else {}
     for ticket, sampling in list(samplings.items()):
         if (key.step, node) in sampling.unanswered:

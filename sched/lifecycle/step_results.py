@@ -3,9 +3,8 @@
 from msgspec.structs import replace
 
 from batchyard.sched import availability
-from batchyard.sched.lifecycle import transitions
-from batchyard.sched.lifecycle.steps import running, sampling
-from batchyard.sched.lifecycle.waiting import PROLOG_HOLD
+from batchyard.sched.lifecycle import job_transitions, step_sampling, step_transitions
+from batchyard.sched.lifecycle.eligibility import PROLOG_HOLD
 from batchyard.sched.model.events import Note, SaveStep
 from batchyard.sched.model.job import Exit, Job, JobKind, JobState
 from batchyard.sched.model.node import CONTROLLER
@@ -30,7 +29,7 @@ def expected_step(cluster: ClusterState, node: str, key: StepKey) -> Step | None
     return step if step and step.run == key.run and node in step.unfinished_nodes else None
 
 
-def step_ended(cluster: ClusterState, node: str, result: StepResult) -> None:
+def on_step_result(cluster: ClusterState, node: str, result: StepResult) -> None:
     if not (step := expected_step(cluster, node, result.key)):
         return
     job, allocation = cluster.jobs[step.job], cluster.allocations[step.job]
@@ -42,7 +41,7 @@ def step_ended(cluster: ClusterState, node: str, result: StepResult) -> None:
     if result.node_fault:
         _drain(cluster, node, result.node_fault)
     cluster.effects.append(SaveStep(step))
-    sampling.sampled(cluster, node, step.key, result.usage)
+    step_sampling.on_usage_sample(cluster, node, step.key, result.usage)
     if step.id in HOOKS:
         _hook_ended(cluster, job, step, node, result)
     else:
@@ -59,8 +58,8 @@ def step_ended(cluster: ClusterState, node: str, result: StepResult) -> None:
     if step.spec.ends_job and step.exit == OUT_OF_MEMORY:
         _out_of_memory(cluster, job)
     elif step.spec.ends_job:
-        transitions.end_with(cluster, job, step.exit)
-    running.tell_followers(cluster, step)
+        job_transitions.end_with(cluster, job, step.exit)
+    step_transitions.tell_followers(cluster, step)
     allocation.retry = True
     cluster.revisit(job.id)
 
@@ -82,7 +81,7 @@ def _final_state(job: Job, step: Step) -> JobState:
 
 
 def _out_of_memory(cluster: ClusterState, job: Job) -> None:
-    transitions.end(cluster, job, JobState.OUT_OF_MEMORY, "OutOfMemory", OUT_OF_MEMORY)
+    job_transitions.end(cluster, job, JobState.OUT_OF_MEMORY, "OutOfMemory", OUT_OF_MEMORY)
 
 
 def _drain(cluster: ClusterState, name: str, reason: str) -> None:
@@ -95,13 +94,13 @@ def _tasks_ended(cluster: ClusterState, job: Job, step: Step, node: str, result:
         cluster.effects.append(Note(f"step {step_label(step.id)} was lost: {result.failure}", job.id, cluster.now))
     if result.timed_out:
         own = step.spec.time_limit and step.start_time + step.spec.time_limit
-        if job.time_limit_end and not 0 < own < running.job_deadline(cluster, job):
-            transitions.end(cluster, job, JobState.TIMEOUT, "TimeLimit")
-        running.stop(cluster, job, step, JobState.TIMEOUT)
+        if job.time_limit_end and not 0 < own < step_transitions.job_deadline(cluster, job):
+            job_transitions.end(cluster, job, JobState.TIMEOUT, "TimeLimit")
+        step_transitions.stop(cluster, job, step, JobState.TIMEOUT)
     if result.lost and not step.spec.no_kill:
-        running.stop(cluster, job, step, JobState.NODE_FAIL)
+        step_transitions.stop(cluster, job, step, JobState.NODE_FAIL)
     elif result.failure and step.id != BATCH:  # the other nodes' tasks would wait for these for ever
-        running.stop(cluster, job, step, JobState.FAILED)
+        step_transitions.stop(cluster, job, step, JobState.FAILED)
     if step.id == BATCH:
         _script_ended(cluster, job, node, result)
 
@@ -118,15 +117,15 @@ def _script_ended(cluster: ClusterState, job: Job, node: str, result: StepResult
         job.failed_node = node
         _run_again(cluster, job, node, result, JobState.NODE_FAIL, "NodeDown")
     elif result.failure:
-        transitions.end(cluster, job, JobState.FAILED, "JobLaunchFailure")
+        job_transitions.end(cluster, job, JobState.FAILED, "JobLaunchFailure")
     elif not exit.signal and exit.code in settings.requeue_exit + settings.requeue_exit_hold:
-        transitions.requeue(cluster, job, hold="user" if exit.code in settings.requeue_exit_hold else "")
+        job_transitions.requeue(cluster, job, hold="user" if exit.code in settings.requeue_exit_hold else "")
     elif exit.status == OUT_OF_MEMORY.status and OUT_OF_MEMORY in (exit, job.derived_exit):  # its own, or an srun's
         _out_of_memory(cluster, job)
     elif exit.status:
-        transitions.end(cluster, job, JobState.FAILED, "RaisedSignal" if exit.signal else "NonZeroExitCode")
+        job_transitions.end(cluster, job, JobState.FAILED, "RaisedSignal" if exit.signal else "NonZeroExitCode")
     else:
-        transitions.end(cluster, job, JobState.COMPLETED)
+        job_transitions.end(cluster, job, JobState.COMPLETED)
 
 
 def _run_again(cluster: ClusterState, job: Job, node: str, result: StepResult, state: JobState, reason: str) -> None:
@@ -135,9 +134,9 @@ def _run_again(cluster: ClusterState, job: Job, node: str, result: StepResult, s
     That cannot go on for ever, since each such node is drained.
     """
     if result.lost and result.node_fault and node != CONTROLLER:
-        transitions.requeue(cluster, job, reason, job.held)
+        job_transitions.requeue(cluster, job, reason, job.held)
     else:
-        transitions.fail_or_requeue(cluster, job, state, reason)
+        job_transitions.fail_or_requeue(cluster, job, state, reason)
 
 
 def _hook_ended(cluster: ClusterState, job: Job, step: Step, node: str, result: StepResult) -> None:
@@ -153,10 +152,10 @@ def _hook_ended(cluster: ClusterState, job: Job, step: Step, node: str, result: 
         return
     job.failure = problem
     if job.spec.kind is not JobKind.BATCH:
-        transitions.end(
+        job_transitions.end(
             cluster, job, JobState.CANCELLED if node == CONTROLLER else JobState.FAILED, "JobLaunchFailure", Exit(1)
         )
     elif node == CONTROLLER or result.lost or not job.spec.requeue:
         _run_again(cluster, job, node, result, JobState.FAILED, "JobLaunchFailure")
     else:
-        transitions.requeue(cluster, job, PROLOG_HOLD, hold="user")
+        job_transitions.requeue(cluster, job, PROLOG_HOLD, hold="user")

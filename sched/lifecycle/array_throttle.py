@@ -19,7 +19,7 @@ def lane_owner(job: Job) -> tuple[int, ...]:
     return (job.array_id, job.spec.array_throttle) if job.array_id and job.spec.array_throttle else ()
 
 
-def obstacle(cluster: ClusterState, job: Job, planned: Sequence[Plan] = ()) -> Wait | None:
+def check(cluster: ClusterState, job: Job, planned: Sequence[Plan] = ()) -> Wait | None:
     """A task that waits for the jobs that it has preempted has taken its place already."""
     if not (job.array_id and job.spec.array_throttle):
         return None
@@ -29,7 +29,7 @@ def obstacle(cluster: ClusterState, job: Job, planned: Sequence[Plan] = ()) -> W
 
 
 def note_queued(cluster: ClusterState, job: Job) -> None:
-    wait = obstacle(cluster, job)
+    wait = check(cluster, job)
     for lane in cluster.queue.places[job.id]:
         cluster.arrays[job.array_id].throttles[lane.key] = job.spec.array_throttle
         if wait and not lane.wait:

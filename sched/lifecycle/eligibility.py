@@ -3,15 +3,14 @@
 from msgspec.structs import replace
 
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.lifecycle import mail, throttle, transitions
+from batchyard.sched.lifecycle import array_throttle, job_transitions, mail
 from batchyard.sched.lifecycle.dependency_rules import Verdict
 from batchyard.sched.model.job import Job, JobKind, JobState
 from batchyard.sched.model.reservations import DELETED
-from batchyard.sched.policy import partitions, topology
-from batchyard.sched.policy.admission import admission, selectors
-from batchyard.sched.policy.admission.shapes import shape_of
+from batchyard.sched.policy import admission, partitions, selectors, topology
 from batchyard.sched.policy.preemption.rules import precedence_of
 from batchyard.sched.policy.reservations import reserving
+from batchyard.sched.policy.sched_classes import sched_class_of
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.queue import LaneKey, Rank
 from batchyard.sched.state.timeline import FOREVER
@@ -25,7 +24,7 @@ def review(cluster: ClusterState, job: Job) -> float | None:
     spec, known = job.spec, cluster.node_table.partitions
     last_start = spec.deadline and spec.deadline - (spec.time_min or spec.time_limit or 0)
     if last_start and cluster.now >= last_start:
-        transitions.end(cluster, job, JobState.DEADLINE, "DeadLine")
+        job_transitions.end(cluster, job, JobState.DEADLINE, "DeadLine")
         return None
     verdict = cluster.dependencies.review_pending(job)
     if verdict is Verdict.NEVER and not job.held:
@@ -36,7 +35,7 @@ def review(cluster: ClusterState, job: Job) -> float | None:
     if not reason and not job.eligible_time:
         job.eligible_time = cluster.now
         cluster.save(job)
-    obstacles = {name: obstacle_in(cluster, job, known.get(name)) for name in spec.partitions}
+    obstacles = {name: pending_reason_in(cluster, job, known.get(name)) for name in spec.partitions}
     if not reason and all(obstacles.values()):
         reason = obstacles[spec.partitions[0]]
     if first := known.get(spec.partitions[0]):
@@ -47,10 +46,10 @@ def review(cluster: ClusterState, job: Job) -> float | None:
         cluster.queue.remove(job.id)
     else:
         open_to_it = [name for name, obstacle in obstacles.items() if not obstacle]
-        entries, fallback_time = lanes_of(cluster, job, open_to_it)
+        entries, fallback_time = queue_entries(cluster, job, open_to_it)
         cluster.queue.place(job.id, entries)
         if job.array_id and spec.array_throttle:
-            throttle.note_queued(cluster, job)
+            array_throttle.note_queued(cluster, job)
     job.reason = reason or cluster.queue.reason(job.id)
     times = (
         last_start,
@@ -69,10 +68,10 @@ def _give_up(cluster: ClusterState, job: Job) -> None:
         cluster.save(job)  # with its new reason, so that a restart sends no second mail
     kill = job.spec.kill_on_invalid_dependency
     if kill or (kill is None and "kill_invalid_depend" in cluster.settings.dependency_parameters):
-        transitions.cancel(cluster, job, 0, NEVER)
+        job_transitions.cancel(cluster, job, 0, NEVER)
 
 
-def lanes_of(cluster: ClusterState, job: Job, names: list[str]) -> tuple[list[tuple[Rank, LaneKey]], float | None]:
+def queue_entries(cluster: ClusterState, job: Job, names: list[str]) -> tuple[list[tuple[Rank, LaneKey]], float | None]:
     """Where it stands in each partition, and the time at which that changes."""
     spec, entries = job.spec, []
     waived = partitions.waived_limits(cluster, spec)
@@ -80,12 +79,12 @@ def lanes_of(cluster: ClusterState, job: Job, names: list[str]) -> tuple[list[tu
     request, patience = topology.in_force(cluster, job, request)
     for name in names:
         partition = cluster.node_table.partitions[name]
-        shape, limit = shape_of(cluster, name, request, waived), admission.time_limit(spec, partition)
+        shape, limit = sched_class_of(cluster, name, request, waived), admission.time_limit(spec, partition)
         if patience and not shape.fits:  # only a forecast gets here
-            shape = shape_of(cluster, name, replace(request, switches=0), waived)
+            shape = sched_class_of(cluster, name, replace(request, switches=0), waived)
         duration = limit + min(cluster.node_table.overrun(name), FOREVER) if limit else FOREVER
         owner: tuple[object, ...] = job.owner, spec.account, spec.qos, spec.reservation, spec.warning
-        owner += throttle.lane_owner(job)
+        owner += array_throttle.lane_owner(job)
         if job.nomination:  # it waits for its victims, so the jobs that are like it must not wait behind it
             owner += (job.id,)
         precedence, priority = precedence_of(cluster, job, shape), cluster.priorities.of(job, partition)
@@ -112,7 +111,7 @@ def _own_obstacle(cluster: ClusterState, job: Job, verdict: Verdict) -> str:
     return ""
 
 
-def obstacle_in(cluster: ClusterState, job: Job, partition: PartitionConf | None) -> str:
+def pending_reason_in(cluster: ClusterState, job: Job, partition: PartitionConf | None) -> str:
     if not partition or partitions.access_violation(cluster, partition, job.spec, job.owner):
         return partitions.CONFIG
     if partition.state in ("DOWN", "INACTIVE"):
@@ -125,11 +124,11 @@ def obstacle_in(cluster: ClusterState, job: Job, partition: PartitionConf | None
     if cluster.licenses.problem(request := job.spec.request):
         return "License request is no longer valid"
     waived = partitions.waived_limits(cluster, job.spec)
-    if shape_of(cluster, partition.name, topology.in_force(cluster, job, request)[0], waived).fits:
+    if sched_class_of(cluster, partition.name, topology.in_force(cluster, job, request)[0], waived).fits:
         return ""
-    if shape_of(cluster, partition.name, request := replace(request, switches=0), waived).fits:
+    if sched_class_of(cluster, partition.name, request := replace(request, switches=0), waived).fits:
         return "Resources"  # it holds out for switches that it cannot get, and keeps nobody else waiting
-    if shape_of(cluster, partition.name, request := replace(request, select=()), waived).fits:
+    if sched_class_of(cluster, partition.name, request := replace(request, select=()), waived).fits:
         return selectors.UNMATCHED
     breach = partitions.fit_violation(cluster, partition, request, waived)
     return breach.reason if breach else "BadConstraints"

@@ -10,9 +10,9 @@ from batchyard.sched.allocator.fit import Misfit, fit
 from batchyard.sched.allocator.machine import Pool
 from batchyard.sched.allocator.price import CPUS, MEMORY, NODES, TASKS
 from batchyard.sched.allocator.ranks import assign_ranks
+from batchyard.sched.lifecycle import step_transitions
 from batchyard.sched.lifecycle.arrays import find_one
-from batchyard.sched.lifecycle.steps import running
-from batchyard.sched.lifecycle.steps.demand import step_demand
+from batchyard.sched.lifecycle.step_demand import step_demand
 from batchyard.sched.model.calls import CreateStep
 from batchyard.sched.model.events import Called, Keep
 from batchyard.sched.model.job import Job, JobRef, JobState
@@ -30,8 +30,8 @@ from batchyard.sched.model.replies import (
 )
 from batchyard.sched.model.resources import Placement, Request
 from batchyard.sched.model.step import INTERACTIVE, Step, StepSpec, step_label
-from batchyard.sched.policy.admission.defaults import memory_limits, with_more_cpus
-from batchyard.sched.policy.admission.requests import check_request
+from batchyard.sched.policy.defaults import memory_limits, with_more_cpus
+from batchyard.sched.policy.request_checks import check_request
 from batchyard.sched.state.cluster import Allocation, ClusterState
 from batchyard.sched.state.slicing import Work
 
@@ -60,7 +60,7 @@ def create_step(cluster: ClusterState, event: Called, call: CreateStep) -> None:
             _check_possible(cluster, job, call.spec)
         allocation.waiting[event.ticket] = call, event.payload
         cluster.tickets[event.ticket] = job.id
-        cluster.reply(event.ticket, StepWaiting(holders_in(cluster, job)), last=False)
+        cluster.reply(event.ticket, StepWaiting(blocking_steps(cluster, job)), last=False)
     cluster.effects.append(Keep(job.id, event.payload))
 
 
@@ -80,7 +80,7 @@ def _rounds(cluster: ClusterState, job_id: int) -> Work[None]:
 
 
 def _round(cluster: ClusterState, job: Job, allocation: Allocation) -> Work[None]:
-    holders = holders_in(cluster, job)
+    holders = blocking_steps(cluster, job)
     blocked: set[tuple[object, ...]] = set()  # a sweep of a thousand like steps costs one failed fit
     for ticket in list(allocation.waiting):
         yield
@@ -113,7 +113,7 @@ def hang_up(cluster: ClusterState, ticket: int, job: Job, gone: bool) -> None:
         allocation.samplings.pop(ticket, None)
         step = allocation.followers.pop(ticket, None)
         if step and gone and step not in allocation.followers.values():
-            running.stop(cluster, job, step, JobState.CANCELLED)
+            step_transitions.stop(cluster, job, step, JobState.CANCELLED)
 
 
 def pools_of(cluster: ClusterState, job: Job) -> list[Pool]:
@@ -186,7 +186,7 @@ def _try(cluster: ClusterState, job: Job, ticket: int, call: CreateStep, payload
     job.next_step_id += 1
     cluster.save(job)
     _hold(pools_of(cluster, job), step)
-    running.launch(cluster, job, step)
+    step_transitions.launch(cluster, job, step)
     _follow(cluster, ticket, step)
     return True
 
@@ -200,7 +200,7 @@ def _start_interactive(
     spec = replace(call.spec, name=step_label(INTERACTIVE), request=Request(), tres_bind="")
     placement = (replace(job.placement[0], tasks=1),)
     step = Step(job.id, job.run, INTERACTIVE, spec, placement, cluster.now, call.token, payload, ranks=((0,),))
-    running.launch(cluster, job, step)
+    step_transitions.launch(cluster, job, step)
     _follow(cluster, ticket, step)
 
 
@@ -220,7 +220,7 @@ def _check_possible(cluster: ClusterState, job: Job, spec: StepSpec) -> None:
         raise Refused(message, explain(demand, misfit, f"job {job.id}"))
 
 
-def holders_in(cluster: ClusterState, job: Job) -> tuple[tuple[int, str], ...]:
+def blocking_steps(cluster: ClusterState, job: Job) -> tuple[tuple[int, str], ...]:
     def held(step: Step) -> str:
         parts = [f"{sum(share.cpu_count for share in step.placement)} CPUs"]
         if memory := sum(share.resources.memory for share in step.placement) * cluster.rules.count_memory:

@@ -19,17 +19,17 @@ from batchyard.sched.model.resources import Request
 from batchyard.sched.model.step import StepSpec
 from batchyard.sched.state.cluster import ClusterState
 
-MOST_SELECTORS, MOST_GRES = 32, 64
-LARGEST_SPEC = 512 << 10  # bytes; it stays in memory, and is in every listing
+MAX_SELECTORS, MAX_GRES_ITEMS = 32, 64
+MAX_SPEC_BYTES = 512 << 10  # bytes; it stays in memory, and is in every listing
 _MOST_NAMES = 12  # to list in a message
 
 
 def check_request(cluster: ClusterState, spec: JobSpec | StepSpec) -> None:
     node_table, request = cluster.node_table, spec.request
-    if len(encode(spec)) > LARGEST_SPEC:
-        raise Refused("Message too large", f"the limit for the options of a job or step is {LARGEST_SPEC >> 10} KiB")
-    if len(items := (*request.gres, *request.licenses, *request.licenses_per_task)) > MOST_GRES:
-        raise Refused(BAD_GRES, f"a job or step names at most {MOST_GRES} generic resources and licences")
+    if len(encode(spec)) > MAX_SPEC_BYTES:
+        raise Refused("Message too large", f"the limit for the options of a job or step is {MAX_SPEC_BYTES >> 10} KiB")
+    if len(items := (*request.gres, *request.licenses, *request.licenses_per_task)) > MAX_GRES_ITEMS:
+        raise Refused(BAD_GRES, f"a job or step names at most {MAX_GRES_ITEMS} generic resources and licences")
     if not all(_is_amount(item.count) for item in items):
         raise Refused(BAD_GRES, f"an amount is from 0 to {MAX_INTEGER}, with at most {DECIMALS} decimals")
     for name in (*request.nodelist, *request.layout, *request.exclude):
@@ -58,8 +58,8 @@ def _is_amount(amount: Amount) -> bool:
 
 
 def _check_choice_of_nodes(request: Request) -> None:
-    if len(request.select) > MOST_SELECTORS:
-        raise ValueError(f"a job has at most {MOST_SELECTORS} selectors")
+    if len(request.select) > MAX_SELECTORS:
+        raise ValueError(f"a job has at most {MAX_SELECTORS} selectors")
     for selector in request.select:
         parse_selector(selector)
     if request.placement and request.placement not in PLACEMENTS:

@@ -7,11 +7,11 @@ from batchyard.sched.lifecycle import mail
 from batchyard.sched.model.job import SUCCESS, Exit, Job, JobState
 from batchyard.sched.model.resources import NO_BITS, Placement
 from batchyard.sched.model.step import OUT_OF_MEMORY
-from batchyard.sched.policy.admission.admission import time_limit
+from batchyard.sched.policy.admission import time_limit
 from batchyard.sched.state.cluster import Allocation, ClusterState
 
 QUICK_RUN = 10  # seconds; a job that keeps being requeued sooner than this is failing in a loop
-FREE_RETRIES = 3
+REQUEUES_WITHOUT_BACKOFF = 3
 LONGEST_PAUSE = 120
 _KEPT_ON_REQUEUE = (
     *("token", "payload", "held", "failure"),
@@ -29,7 +29,7 @@ def start(cluster: ClusterState, job: Job, partition: str, placement: Placement,
     if job.spec.deadline:
         job.time_limit = max(1, min(job.time_limit or 2**31, int(job.spec.deadline - cluster.now)))
     cluster.allocations[job.id] = Allocation()
-    occupy(cluster, job)
+    allocate_nodes(cluster, job)
     mail.began(cluster, job)
     if job.array_id:
         cluster.arrays[job.array_id].began = True
@@ -37,7 +37,7 @@ def start(cluster: ClusterState, job: Job, partition: str, placement: Placement,
     cluster.touch(job, f"started on {placement[0].node if len(placement) == 1 else hostlist.compress(job.nodes)}")
 
 
-def occupy(cluster: ClusterState, job: Job) -> None:
+def allocate_nodes(cluster: ClusterState, job: Job) -> None:
     """Takes the job's resources from its nodes. A suspended job gives up its CPUs, and keeps the rest."""
     partition = cluster.node_table.partitions.get(job.partition)
     guards = "USER" in (job.spec.request.exclusive, partition and partition.exclusive)
@@ -56,7 +56,7 @@ def end(cluster: ClusterState, job: Job, state: JobState, reason: str = "None", 
         return
     if job.preempt_mode and job.active and state in (JobState.COMPLETED, JobState.FAILED):  # its notice may be why
         job.exit = exit or job.exit
-        evict(cluster, job)
+        preempt(cluster, job)
         return
     cluster.queue.remove(job.id)
     if job.state is JobState.SUSPENDED:
@@ -138,7 +138,7 @@ def requeue(cluster: ClusterState, job: Job, reason: str = "None", hold: str = "
         end(cluster, job, JobState.REQUEUED, reason)
 
 
-def evict(cluster: ClusterState, job: Job) -> None:
+def preempt(cluster: ClusterState, job: Job) -> None:
     if job.preempt_mode == "requeue":
         requeue(cluster, job, "Preempted", job.held)
     else:
@@ -157,7 +157,9 @@ def fail_or_requeue(cluster: ClusterState, job: Job, state: JobState, reason: st
 def next_run(cluster: ClusterState, job: Job) -> None:
     """The ended run stays in the history, and a fresh record takes its id."""
     quick = job.quick_failures + 1 if job.elapsed(cluster.now) < QUICK_RUN and not job.preempt_mode else 0
-    pause = min(LONGEST_PAUSE, 2 ** min(quick - FREE_RETRIES, 10)) if quick > FREE_RETRIES else 0
+    pause = (
+        min(LONGEST_PAUSE, 2 ** min(quick - REQUEUES_WITHOUT_BACKOFF, 10)) if quick > REQUEUES_WITHOUT_BACKOFF else 0
+    )
     fresh = Job(job.id, job.spec, job.owner, cluster.now, **{name: getattr(job, name) for name in _KEPT_ON_REQUEUE})
     fresh.run, fresh.quick_failures, fresh.not_before = job.run + 1, quick, cluster.now + pause if pause else 0
     if job.failed_node and job.not_before > cluster.now:

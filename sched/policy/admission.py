@@ -20,10 +20,9 @@ from batchyard.sched.model.replies import (
     Refused,
 )
 from batchyard.sched.model.resources import Request
-from batchyard.sched.policy import partitions, topology
-from batchyard.sched.policy.admission import selectors
-from batchyard.sched.policy.admission.requests import check_request
-from batchyard.sched.policy.admission.shapes import empty_pools, shape_of
+from batchyard.sched.policy import partitions, selectors, topology
+from batchyard.sched.policy.request_checks import check_request
+from batchyard.sched.policy.sched_classes import idle_nodes, sched_class_of
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.shape import Shape
 
@@ -99,7 +98,7 @@ def _refusal(
     # Labels may change at any time, and the wait for switches ends, so neither is ever a reason to refuse.
     request, waived = spec.request, partitions.waived_limits(cluster, spec)
     request = replace(request, select=(), switches=0) if request.select or request.switches else request
-    if held or (shape := shape_of(cluster, partition.name, request, waived)).fits:
+    if held or (shape := sched_class_of(cluster, partition.name, request, waived)).fits:
         return None
     if breach := partitions.fit_violation(cluster, partition, request, waived):
         return Refused(breach.message, breach.detail) if enforced else None
@@ -112,7 +111,7 @@ def _misfit(cluster: ClusterState, partition: PartitionConf, shape: Shape, reque
     if outside := shape.required & ~members:
         names = ",".join(node.name for node in cluster.node_table.in_order(outside))
         return Refused("Requested nodes not in this partition", f"{where} does not have {names}")
-    misfit = fit(shape.demand, empty_pools(cluster, members, shape.required))
+    misfit = fit(shape.demand, idle_nodes(cluster, members, shape.required))
     if not isinstance(misfit, Misfit):
         if cluster.node_table.tree and len(misfit) > 1 and "[" not in request.constraint:
             return Refused("Requested topology configuration is not available", f"no switch has enough of {where}")

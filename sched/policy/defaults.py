@@ -34,7 +34,7 @@ def with_more_cpus(request: Request, most: int) -> Request:
     return replace(request, mem_per_cpu=-(-size // factor), **{name: cpus})
 
 
-def rules_of(cluster: ClusterState, partition: PartitionConf) -> Rules:
+def partition_rules(cluster: ClusterState, partition: PartitionConf) -> Rules:
     """A partition's own SelectTypeParameters count only where the cluster hands out cores or sockets."""
     rules, limits = cluster.rules, memory_limits(cluster, partition)
     own = (

@@ -1,1 +1,0 @@
-"""Whether a job is taken, and what its request then means in each partition."""
