@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from batchyard.conf.records import Config, NodeConf, Settings
 from batchyard.conf.values.integers import integer_parameter
 from batchyard.conf.values.ranges import format_ids
-from batchyard.sched.model.events import Note, SaveNode
-from batchyard.sched.model.node import NodeFacts, NodeStatus, Power
+from batchyard.sched.model.events import LogEvent, SaveNode
+from batchyard.sched.model.node import NodeFacts, NodeStatus, PowerState
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node
 
@@ -100,7 +100,7 @@ def admit(cluster: ClusterState, node: Node, facts: NodeFacts) -> None:
     set_status(cluster, node, replace(status, drain=False) if is_drained_as_unfit(status) else status)
     if not objection(cluster.config, node.conf, facts):
         cluster.effects += [
-            Note(f"warning: node {node.name}: {each}") for each in shortfalls(cluster.settings, node.conf, facts)
+            LogEvent(f"warning: node {node.name}: {each}") for each in shortfalls(cluster.settings, node.conf, facts)
         ]
 
 
@@ -108,30 +108,30 @@ def set_status(cluster: ClusterState, node: Node, status: NodeStatus, reason: st
     """An unfit node stays drained, whoever resumes it."""
     if not (status.down or status.drain or status.fail) and (unfit := objection(cluster.config, node.conf, node.facts)):
         status, reason, uid = replace(status, drain=True), None if unfit == status.reason else unfit, 0
-    if not (status.down or status.drain or status.fail or status.wish or status.power is Power.STOPPING):
+    if not (status.down or status.drain or status.fail or status.wish or status.power is PowerState.STOPPING):
         status = replace(status, reason="", reason_uid=0, reason_time=0, resume_time=0)
     elif reason is not None:
         status = replace(status, reason=reason, reason_uid=uid, reason_time=cluster.now)
-        cluster.effects.append(Note(f"node {node.name} is out of service: {reason}"))
+        cluster.effects.append(LogEvent(f"node {node.name} is out of service: {reason}"))
     if node.status.down and not status.down:
-        for job in node.users:  # under --no-kill, steps may be waiting for it
+        for job in node.job_uids:  # under --no-kill, steps may be waiting for it
             cluster.allocations[job].retry = True
-            cluster.revisit(job)
+            cluster.recheck(job)
     if status != node.status:
-        cluster.node_table.restate(node, status)
+        cluster.node_table.set_status(node, status)
         cluster.effects.append(SaveNode(node.name, status))
         if status.resume_time:
-            cluster.next_resume = min(cluster.next_resume, status.resume_time)
-    cluster.node_table.refresh(node)
+            cluster.next_resume_time = min(cluster.next_resume_time, status.resume_time)
+    cluster.node_table.reindex(node)
 
 
 def resume_due(cluster: ClusterState) -> None:
     """For ResumeAfter."""
     for node in cluster.node_table.by_index:
         if 0 < node.status.resume_time <= cluster.now:
-            node.silence = 0
+            node.missed_heartbeats = 0
             set_status(cluster, node, replace(node.status, down=False, drain=False, fail=False, resume_time=0))
-    cluster.next_resume = min(
+    cluster.next_resume_time = min(
         filter(None, (node.status.resume_time for node in cluster.node_table.by_index)), default=inf
     )
 

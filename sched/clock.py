@@ -17,13 +17,13 @@ def shift_clock(cluster: ClusterState, seconds: float) -> None:
     """What has happened moves with the clock, so durations stay; --begin and --deadline do not."""
     cluster.now += seconds
     cluster.boot_time += seconds
-    cluster.abandoned = {job: time + seconds for job, time in cluster.abandoned.items()}
+    cluster.waiters.attach_deadlines = {job: time + seconds for job, time in cluster.waiters.attach_deadlines.items()}
     for job in cluster.jobs.values():
         for name in _MOMENTS + ["not_before"] * (job.not_before != job.spec.begin):
             if time := getattr(job, name):
                 setattr(job, name, time + seconds)
-        cluster.save(job)
-    cluster.revisit_all(cluster.jobs)
+        cluster.mark_dirty(job)
+    cluster.recheck_all(cluster.jobs)
     for allocation in cluster.allocations.values():
         for step in allocation.steps.values():
             step.start_time += seconds
@@ -32,5 +32,5 @@ def shift_clock(cluster: ClusterState, seconds: float) -> None:
         node.last_busy = node.last_busy and node.last_busy + seconds
         moved = {name: time + seconds for name in _NODE_MOMENTS if (time := getattr(node.status, name))}
         set_status(cluster, node, replace(node.status, **moved))
-    for policy in cluster.policies:
-        policy.shift(seconds)
+    for policy in cluster.subsystems:
+        policy.on_clock_shift(seconds)

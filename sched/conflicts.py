@@ -16,7 +16,7 @@ from batchyard.conf.records import Config, Device
 from batchyard.sched.allocator.machine import Machine, whole_of
 from batchyard.sched.availability import set_status
 from batchyard.sched.lifecycle import job_transitions
-from batchyard.sched.model.events import Note
+from batchyard.sched.model.events import LogEvent
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import DeviceId, NodeStatus
 from batchyard.sched.model.resources import Holding, Share, ones
@@ -101,12 +101,12 @@ def adopt_device_ids(cluster: ClusterState, node: Node) -> None:
         if position >= len(new) or device.differs_from(new[position]):
             moved |= 1 << position
     holders = {job for job, held in node.pool.holders.items() if held.touched_devices & moved}
-    node.displaced = holders & {key.job for key in node.steps}
+    node.displaced_jobs = holders & {key.job for key in node.steps}
     for job in (cluster.jobs[job_id] for job_id in sorted(holders)):
         if job.active:
             cluster.effects.append(
-                Note(f"is ended, since {node.name} has other devices than it had", job.id, cluster.now)
+                LogEvent(f"is ended, since {node.name} has other devices than it had", job.id, cluster.now)
             )
             job.failed_node = node.name
             job_transitions.fail_or_requeue(cluster, job, JobState.NODE_FAIL, "NodeDown")
-    set_status(cluster, node, node.status if node.displaced else replace(node.status, device_ids=new))
+    set_status(cluster, node, node.status if node.displaced_jobs else replace(node.status, device_ids=new))

@@ -15,40 +15,38 @@ from msgspec.structs import replace
 
 from batchyard.conf.records import Config
 from batchyard.sched import availability, layout, nodes
-from batchyard.sched.autoscale import dynamic, exclusions, power, updates
+from batchyard.sched.autoscale import dynamic, power
 from batchyard.sched.autoscale.saving import PowerSaving
 from batchyard.sched.autoscale.scaler import Scaler
 from batchyard.sched.explain.explainer import Explainer
 from batchyard.sched.handlers import queries
+from batchyard.sched.handlers.dispatch import RPC_HANDLERS
 from batchyard.sched.invariants import check_invariants
 from batchyard.sched.lifecycle import (
     arrays,
-    control,
     step_creation,
-    step_sampling,
     step_transitions,
     submission,
-    update,
 )
 from batchyard.sched.lifecycle.advance import has_work, is_settled, settle
 from batchyard.sched.lifecycle.dependencies import DependencyTracker
 from batchyard.sched.model import calls, elastic
 from batchyard.sched.model.events import (
-    AnyReport,
-    Called,
+    AnyNodeReport,
     Effect,
     Event,
-    HungUp,
+    NodeRegistered,
     Reconfigured,
-    Registered,
+    RpcClosed,
+    RpcReceived,
     SaveJob,
-    Snapshot,
+    StoredState,
     Tick,
 )
 from batchyard.sched.model.job import Identity, Job, JobKind, JobRef
 from batchyard.sched.model.job_progress import PurgedJobInfo
 from batchyard.sched.model.node import heartbeat_interval
-from batchyard.sched.model.replies import AnyAnswer, Done, JobsReply, NodesReply, Refusal, Refused
+from batchyard.sched.model.replies import AnyAnswer, JobsReply, NodesReply, Refusal, Refused
 from batchyard.sched.policy.accounts.directory import AssocManager
 from batchyard.sched.policy.base import Policy
 from batchyard.sched.policy.fairshare.priority import PriorityState
@@ -56,8 +54,9 @@ from batchyard.sched.policy.fairshare.usage import UsageTracker
 from batchyard.sched.policy.limits.enforcement import LimitState
 from batchyard.sched.policy.preemption.rules import Preemption
 from batchyard.sched.policy.reservations.calendar import ReservationManager
-from batchyard.sched.scheduler import forecast, main_pass
-from batchyard.sched.state.cluster import Allocation, ClusterState
+from batchyard.sched.scheduler import main_pass
+from batchyard.sched.state.allocation import Allocation
+from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
 from batchyard.sched.statistics import Counts
 
@@ -65,75 +64,29 @@ _TIMERS_PER_TICK = 1000
 _BACKLOG_SLICE = 0.005  # seconds; the jobs that it changes are then advanced, stored and logged, which takes far longer
 _SHORT_SLICE = 0.0005
 
-# A handler returns its answer, or the work that leads to it, or None if it has replied itself or will later.
-_HANDLERS: dict[type, Callable[[ClusterState, Called, Any], AnyAnswer | Work[AnyAnswer] | None]] = {
-    calls.Ping: lambda *_: Done(),
-    calls.SubmitJob: submission.submit,
-    calls.WillRun: forecast.estimate,
-    calls.ListExpectedStarts: forecast.list_plans,
-    calls.AttachToJob: submission.attach,
-    calls.WaitForJob: submission.wait,
-    calls.CompleteAllocation: submission.release,
-    calls.LookUpAllocation: submission.locate,
-    calls.CreateStep: step_creation.create_step,
-    calls.StatSteps: step_sampling.measure_steps,
-    calls.KillJobs: control.kill,
-    calls.ControlJobs: control.act,
-    calls.NotifyJobs: control.notify,
-    calls.UpdateJobs: update.update_jobs,
-    calls.UpdateNodes: updates.update_nodes,
-    elastic.CreateNodes: dynamic.create,
-    elastic.ClaimFutureNode: dynamic.claim,
-    elastic.DeleteNodes: dynamic.delete,
-    elastic.UpdateExclusions: exclusions.update,
-    calls.UpdatePartition: layout.change_partition,
-    calls.DeletePartition: layout.delete_partition,
-    calls.ListLicenses: queries.list_licenses,
-    calls.ReadConfig: queries.read_config,
-}
-
 
 class Core:
     def __init__(
-        self, config: Config, admins: frozenset[int], stored: Snapshot, now: float, watch_nodes: bool = True
+        self, config: Config, admins: frozenset[int], stored: StoredState, now: float, watch_nodes: bool = True
     ) -> None:
         """Simulated nodes need no watching, and so send no heartbeats."""
         cluster = self.cluster = ClusterState(config, admins, stored, now)
         self._next_check = now + heartbeat_interval(config.settings) if watch_nodes else inf
-        cluster.assoc_mgr, cluster.reservations = AssocManager(cluster, stored), ReservationManager(cluster, stored)
-        cluster.usage, cluster.priorities = UsageTracker(cluster, stored), PriorityState(cluster, stored)
-        cluster.preemption = Preemption(cluster, stored)
-        cluster.policies = [
-            cluster.assoc_mgr,
-            cluster.reservations,
-            cluster.usage,
-            cluster.priorities,
-            cluster.preemption,
-        ]
-        cluster.limits = LimitState(cluster, stored)
-        cluster.counts = Counts(cluster, stored)
-        cluster.saving, cluster.scaler = PowerSaving(cluster, stored), Scaler(cluster, stored)
-        cluster.policies += [
-            cluster.limits,
-            cluster.counts,
-            Explainer(cluster, stored),
-            cluster.saving,
-            cluster.scaler,
-        ]
-        cluster.dependencies = DependencyTracker(cluster, stored)
-        cluster.policies.append(cluster.dependencies)
-        self._arrivals: list[AnyReport] = []  # from the nodes that the fleet does not know yet
-        self._unanswered: set[int] = set()  # the tickets of the calls in the backlog
-        cluster.notes = [policy.note for policy in cluster.policies if type(policy).note is not Policy.note]
-        self._handlers = {kind: partial(handler, cluster) for kind, handler in _HANDLERS.items()} | {
-            kind: handler for policy in cluster.policies for kind, handler in policy.handlers().items()
+        self._register_subsystems(stored)
+        self._arrivals: list[AnyNodeReport] = []  # from the nodes that the node table does not have yet
+        self._unanswered: set[int] = set()  # the ids of the RPCs in the backlog
+        self._handlers: dict[type, Callable[[RpcReceived, Any], AnyAnswer | Work[AnyAnswer] | None]] = {
+            kind: partial(handler, cluster) for kind, handler in RPC_HANDLERS.items()
         }
+        for subsystem in cluster.subsystems:
+            if isinstance(subsystem, Policy):
+                self._handlers.update(subsystem.handlers())
         for job in stored.jobs:
-            cluster.add(job)
+            cluster.add_job(job)
             if job.holds_nodes:
                 cluster.allocations[job.id] = Allocation()
             if job.spec.kind is JobKind.ATTACHED and not job.finished:
-                cluster.abandoned[job.id] = now + submission.ATTACH_GRACE
+                cluster.waiters.attach_deadlines[job.id] = now + submission.ATTACH_GRACE
             if job.array_id and job.start_time:
                 cluster.arrays[job.array_id].began = True
         for step in stored.steps:
@@ -143,21 +96,47 @@ class Core:
         while has_work(cluster):  # now, before the nodes come back and compete for the time
             settle(cluster)
 
+    def _register_subsystems(self, stored: StoredState) -> None:
+        """Each hook is called on the subsystems in this order."""
+        cluster = self.cluster
+        cluster.assoc_mgr = AssocManager(cluster, stored)
+        cluster.auth.roles = cluster.assoc_mgr
+        cluster.reservations = ReservationManager(cluster, stored)
+        cluster.usage = UsageTracker(cluster, stored)
+        cluster.priorities = PriorityState(cluster, stored)
+        cluster.preemption = Preemption(cluster, stored)
+        cluster.limits = LimitState(cluster, stored)
+        cluster.statistics = Counts(cluster, stored)
+        cluster.saving = PowerSaving(cluster, stored)
+        cluster.scaler = Scaler(cluster, stored)
+        cluster.dependencies = DependencyTracker(cluster, stored)
+        cluster.register(cluster.assoc_mgr)
+        cluster.register(cluster.reservations)
+        cluster.register(cluster.usage)
+        cluster.register(cluster.priorities)
+        cluster.register(cluster.preemption)
+        cluster.register(cluster.limits)
+        cluster.register(cluster.statistics)
+        cluster.register(Explainer(cluster, stored))
+        cluster.register(cluster.saving)
+        cluster.register(cluster.scaler)
+        cluster.register(cluster.dependencies)
+
     @property
     def wake_time(self) -> float:
         """When the next Tick is due."""
         cluster = self.cluster
         if (
             cluster.effects
-            or cluster.touched
+            or cluster.changed.dirty
             or has_work(cluster)
             or cluster.backlog
-            or cluster.stale
+            or cluster.node_table_stale
             or self._arrivals
         ):
             return cluster.now
-        policies = [policy.wake_time for policy in cluster.policies]
-        timers = self._next_check, cluster.next_resume, cluster.timers.first() or inf
+        policies = [policy.wake_time for policy in cluster.subsystems]
+        timers = self._next_check, cluster.next_resume_time, cluster.timers.first() or inf
         return min(*timers, main_pass.wake_time(cluster) or inf, *policies)
 
     def handle(self, event: Event, now: float) -> list[Effect]:
@@ -165,9 +144,9 @@ class Core:
         cluster.now, in_service = now, cluster.node_table.in_service
         had_work = has_work(cluster)
         match event:
-            case Called():
+            case RpcReceived():
                 self._call(event)
-            case HungUp():
+            case RpcClosed():
                 self._hang_up(event)
             case Tick():
                 self._tick()
@@ -175,24 +154,25 @@ class Core:
                 layout.reconfigure(cluster, event.config)
             case PurgedJobInfo():
                 cluster.dependencies.recalled(event)
-            case elastic.Provided():
+            case elastic.ProviderResponse():
                 cluster.scaler.provided(event)
             case _:
                 self._report(event)
-        if cluster.fallbacks and cluster.node_table.in_service != in_service:
-            cluster.revisit_all(cluster.fallbacks)
+        if cluster.selector_fallback_jobs and cluster.node_table.in_service != in_service:
+            cluster.recheck_all(cluster.selector_fallback_jobs)
         if isinstance(event, Tick) or not had_work:
             self._settle_and_schedule()
         cluster.saving.watch()
         cluster.scaler.watch()
-        effects, cluster.effects = [*map(SaveJob, cluster.touched.values()), *cluster.effects], []
-        cluster.touched.clear()
+        effects = [*map(SaveJob, cluster.changed.dirty.values()), *cluster.effects]
+        cluster.effects.clear()
+        cluster.changed.dirty.clear()
         return effects
 
-    def answer(self, event: Called, now: float) -> Work[AnyAnswer | None]:
+    def answer(self, event: RpcReceived, now: float) -> Work[AnyAnswer | None]:
         """For a query to a core that takes no events, because what they change could not be stored."""
         self.cluster.now = now
-        answer = self._handlers[type(event.call)](event, event.call)
+        answer = self._handlers[type(event.rpc)](event, event.rpc)
         return (yield from answer) if isinstance(answer, Generator) else answer
 
     def list_jobs(self, caller: Identity, call: calls.ListJobs) -> Iterator[JobsReply]:
@@ -206,8 +186,8 @@ class Core:
 
     def own_job(self, caller: Identity, ref: JobRef) -> Job:
         job = arrays.find_one(self.cluster, ref)
-        if not self.cluster.is_admin(caller):
-            self.cluster.require_owner(caller, job)
+        if not self.cluster.auth.is_operator(caller):
+            self.cluster.auth.require_owner(caller, job)
         return job
 
     def check_invariants(self) -> None:
@@ -224,47 +204,47 @@ class Core:
             time_slice.begin()
             main_pass.schedule(cluster)
 
-    def _call(self, event: Called) -> None:
+    def _call(self, event: RpcReceived) -> None:
         cluster = self.cluster
         try:
-            answer = self._handlers[type(event.call)](event, event.call)
+            answer = self._handlers[type(event.rpc)](event, event.rpc)
         except Refused as refused:
             answer = Refusal(refused.message, refused.detail)
         if isinstance(answer, Generator):
             is_alone = not cluster.backlog
-            self._unanswered.add(event.ticket)
-            cluster.backlog.add(event.caller.uid, event.call, self._work_on_call(event.ticket, answer))
+            self._unanswered.add(event.rpc_id)
+            cluster.backlog.add(event.caller.uid, event.rpc, self._work_on_call(event.rpc_id, answer))
             if is_alone:
                 cluster.backlog.advance(cluster.time_slice, _BACKLOG_SLICE)
         elif answer:
-            cluster.reply(event.ticket, answer)
+            cluster.waiters.reply(event.rpc_id, answer)
 
-    def _work_on_call(self, ticket: int, work: Work[AnyAnswer]) -> Work[None]:
+    def _work_on_call(self, rpc_id: int, work: Work[AnyAnswer]) -> Work[None]:
         """It stops where it is if its caller hangs up."""
-        while ticket in self._unanswered:
+        while rpc_id in self._unanswered:
             try:
                 next(work)
             except StopIteration as end:
-                self._conclude(ticket, end.value)
+                self._conclude(rpc_id, end.value)
             except Refused as refused:
-                self._conclude(ticket, Refusal(refused.message, refused.detail))
+                self._conclude(rpc_id, Refusal(refused.message, refused.detail))
             else:
                 yield
 
-    def _conclude(self, ticket: int, answer: AnyAnswer) -> None:
-        self._unanswered.remove(ticket)
-        self.cluster.reply(ticket, answer)
+    def _conclude(self, rpc_id: int, answer: AnyAnswer) -> None:
+        self._unanswered.remove(rpc_id)
+        self.cluster.waiters.reply(rpc_id, answer)
 
-    def _hang_up(self, event: HungUp) -> None:
+    def _hang_up(self, event: RpcClosed) -> None:
         cluster = self.cluster
-        self._unanswered.discard(event.ticket)
-        if job := cluster.jobs.get(cluster.tickets.pop(event.ticket, 0)):
-            submission.hang_up(cluster, event.ticket, job, event.gone)
-            step_creation.hang_up(cluster, event.ticket, job, event.gone)
+        self._unanswered.discard(event.rpc_id)
+        if job := cluster.jobs.get(cluster.waiters.job_of_rpc.pop(event.rpc_id, 0)):
+            submission.hang_up(cluster, event.rpc_id, job, event.client_exited)
+            step_creation.hang_up(cluster, event.rpc_id, job, event.client_exited)
 
-    def _report(self, event: AnyReport) -> None:
+    def _report(self, event: AnyNodeReport) -> None:
         cluster, node = self.cluster, self.cluster.node_table.nodes.get(event.node)
-        if not isinstance(event, Registered):
+        if not isinstance(event, NodeRegistered):
             nodes.report(cluster, event)
         elif node:
             power.take_in(cluster, node, event.facts)
@@ -276,19 +256,19 @@ class Core:
 
     def _tick(self) -> None:
         cluster, was_settled = self.cluster, is_settled(self.cluster)
-        if cluster.stale:
+        if cluster.node_table_stale:
             layout.rebuild(cluster)
         arrivals, self._arrivals = self._arrivals, []
         for event in arrivals:
             self._report(event)
-        if cluster.next_resume <= cluster.now:
+        if cluster.next_resume_time <= cluster.now:
             availability.resume_due(cluster)
-        for policy in cluster.policies:
+        for policy in cluster.subsystems:
             if policy.wake_time <= cluster.now:
                 cluster.time_slice.begin()
                 policy.tick()
         for job in cluster.timers.due(cluster.now, _TIMERS_PER_TICK):
-            cluster.revisit(job)
+            cluster.recheck(job)
         interval = heartbeat_interval(cluster.settings)
         if self._next_check < inf and not cluster.now < self._next_check <= cluster.now + interval:
             self._next_check = cluster.now + interval

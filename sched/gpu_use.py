@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from batchyard.conf.values.sizes import format_memory
 from batchyard.sched.availability import set_status
 from batchyard.sched.lifecycle import job_transitions
-from batchyard.sched.model.events import Note, Tell
+from batchyard.sched.model.events import LogEvent, SendToNode
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import is_personal
 from batchyard.sched.model.node_commands import NotifyStep
@@ -47,7 +47,7 @@ def note_processes(cluster: ClusterState, node: Node, processes: Sequence[GpuPro
 
 def _job_of(node: Node, process: GpuProcess) -> int | None:
     """A process can claim any job, so the claim counts only for its own user's."""
-    return process.job if process.job in node.users and node.users[process.job] == process.uid else None
+    return process.job if process.job in node.job_uids and node.job_uids[process.job] == process.uid else None
 
 
 def _may_be_a_job_s(node: Node, process: GpuProcess) -> bool:
@@ -74,9 +74,9 @@ def note_outside_use(cluster: ClusterState, node: Node) -> None:
     for position, device in enumerate(node.conf.hardware.devices):
         if (position in users) != (position in before):
             news = f"is in use by {users[position]}" if position in users else "is no longer in use"
-            cluster.effects.append(Note(f"outside the cluster, {device.name} {device.index} of {node.name} {news}"))
+            cluster.effects.append(LogEvent(f"outside the cluster, {device.name} {device.index} of {node.name} {news}"))
     set_status(cluster, node, replace(node.status, outside_use=users))
-    cluster.stale |= is_personal(cluster.settings)
+    cluster.node_table_stale |= is_personal(cluster.settings)
 
 
 def _check_share(cluster: ClusterState, node: Node, job: Job, part: Part, used: int) -> None:
@@ -90,7 +90,7 @@ def _check_share(cluster: ClusterState, node: Node, job: Job, part: Part, used: 
         f"job {job.id} held {format_memory(used)} of GPU {device.index} on {node.name}, which it shares with another"
         f" job, but its share is {format_memory(allowed)}: ask for a larger one"
     )
-    cluster.effects.append(Note(job.failure, job.id, cluster.now))
+    cluster.effects.append(LogEvent(job.failure, job.id, cluster.now))
     if steps := [key for key in node.steps if key.job == job.id]:
-        cluster.effects.append(Tell(node.name, NotifyStep(min(steps, key=lambda key: key.step), job.failure)))
+        cluster.effects.append(SendToNode(node.name, NotifyStep(min(steps, key=lambda key: key.step), job.failure)))
     job_transitions.end(cluster, job, JobState.OUT_OF_MEMORY, "OutOfMemory", OUT_OF_MEMORY)

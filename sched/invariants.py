@@ -5,7 +5,7 @@ from functools import reduce
 
 from batchyard.sched.allocator.machine import Pool
 from batchyard.sched.model.job import Job, JobState
-from batchyard.sched.model.node import CONTROLLER, Power
+from batchyard.sched.model.node import CONTROLLER, PowerState
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.model.step import HOOKS
 from batchyard.sched.policy.defaults import partition_rules
@@ -15,13 +15,13 @@ from batchyard.sched.state.timeline import LICENSES
 
 
 def check_invariants(cluster: ClusterState) -> None:
-    assert not cluster.revisits and not cluster.touched and not cluster.effects
+    assert not cluster.changed.to_advance and not cluster.changed.dirty and not cluster.effects
     assert cluster.allocations.keys() == {job.id for job in cluster.jobs.values() if job.holds_nodes}
     for job in cluster.jobs.values():
         _check_job(cluster, job)
     for node in cluster.node_table.by_index:
         jobs = [cluster.jobs[job] for job in cluster.allocations if node.name in cluster.jobs[job].nodes]
-        assert node.pool.holders.keys() == node.users.keys() == {job.id for job in jobs}
+        assert node.pool.holders.keys() == node.job_uids.keys() == {job.id for job in jobs}
         # A resumed job may share its CPUs with one that started while it was suspended.
         homes = [cluster.node_table.partitions.get(job.partition) for job in jobs]
         counted = all((partition_rules(cluster, home) if home else cluster.rules).count_memory for home in homes)
@@ -37,12 +37,16 @@ def check_invariants(cluster: ClusterState) -> None:
         steps = (step for each in cluster.allocations.values() for step in each.steps.values())
         assert node.steps == {step.key for step in steps if node.name in step.unfinished_nodes}
         assert bool(cluster.node_table.usable & node.bit) == node.usable
-        assert bool(cluster.node_table.unpowered & node.bit) == (node.power is not Power.ON)
-        assert node.power is Power.ON or all(job.configuring or job.completing for job in jobs), "a job's node is off"
-        assert bool(cluster.node_table.sharing & node.bit) == any(part.amount for part in node.pool.free.parts)
+        assert bool(cluster.node_table.not_powered_on & node.bit) == (node.power is not PowerState.ON)
+        assert node.power is PowerState.ON or all(job.configuring or job.completing for job in jobs), (
+            "a job's node is off"
+        )
+        assert bool(cluster.node_table.with_shared_devices & node.bit) == any(
+            part.amount for part in node.pool.free.parts
+        )
         cpus, devices = node.pool.free.cpus.bit_count(), node.pool.free.devices.bit_count()
-        assert bool(cluster.node_table.roomy(cpus, devices) & node.bit) == node.usable
-        assert not cluster.node_table.roomy(2 * cpus + 1, 0) & node.bit
+        assert bool(cluster.node_table.with_at_least(cpus, devices) & node.bit) == node.usable
+        assert not cluster.node_table.with_at_least(2 * cpus + 1, 0) & node.bit
     for array_id, array in cluster.arrays.items():
         assert array.members == {job.id for job in cluster.jobs.values() if job.array_id == array_id}
         assert array_id in array.members and array.running == array.members & cluster.allocations.keys()
@@ -55,7 +59,7 @@ def check_invariants(cluster: ClusterState) -> None:
     for territory in cluster.queue.territories.values():
         assert all(rank == lane.rank == min(lane.members.values()) for rank, _, lane in territory.turns)
     _check_plans(cluster)
-    assert set(cluster.tickets.values()) <= cluster.jobs.keys()
+    assert set(cluster.waiters.job_of_rpc.values()) <= cluster.jobs.keys()
 
 
 def _check_plans(cluster: ClusterState) -> None:

@@ -7,17 +7,16 @@ from batchyard.conf.records import Config, PartitionConf
 from batchyard.sched.autoscale import exclusions
 from batchyard.sched.availability import set_status
 from batchyard.sched.lifecycle import job_transitions, step_transitions
-from batchyard.sched.model.accounts import AdminLevel
 from batchyard.sched.model.calls import DeletePartition, UpdatePartition
-from batchyard.sched.model.events import Called, Note, Registered
+from batchyard.sched.model.events import LogEvent, NodeRegistered, RpcReceived
 from batchyard.sched.model.replies import BAD_NODE, BAD_PARTITION, Done, Refused
 from batchyard.sched.model.resources import ones
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node, NodeTable
 
 _KEPT_FROM_OLD_NODE = (
-    *("facts", "responding", "resting", "silence", "last_busy"),
-    *("strays", "displaced", "locked_gpus", "outside_processes"),
+    *("facts", "responding", "in_backoff", "missed_heartbeats", "last_busy"),
+    *("orphan_steps", "displaced_jobs", "locked_gpus", "outside_processes"),
 )
 
 
@@ -30,14 +29,14 @@ def reconfigure(cluster: ClusterState, config: Config) -> None:
 
 
 def _overruns(cluster: ClusterState) -> dict[int, float]:
-    return {job: cluster.node_table.overrun(cluster.jobs[job].partition) for job in cluster.allocations}
+    return {job: cluster.node_table.over_time_limit(cluster.jobs[job].partition) for job in cluster.allocations}
 
 
 def _move_deadlines(cluster: ClusterState, before: dict[int, float]) -> None:
     """Supervisors keep time limits themselves, so they must hear of a new OverTimeLimit."""
     for job, overrun in _overruns(cluster).items():
         if overrun != before[job]:
-            cluster.save(cluster.jobs[job])
+            cluster.mark_dirty(cluster.jobs[job])
             step_transitions.send_desired_states(cluster, cluster.jobs[job])
 
 
@@ -46,7 +45,7 @@ def rebuild(cluster: ClusterState) -> None:
     _replace_fleet(cluster, replace(cluster.config, partitions=tuple(cluster.node_table.partitions.values())))
 
 
-def note_devices(cluster: ClusterState, event: Registered) -> Registered:
+def note_devices(cluster: ClusterState, event: NodeRegistered) -> NodeRegistered:
     """The fleet is rebuilt at the next tick, so once for all the nodes that start together."""
     node = cluster.node_table.nodes.get(event.node)
     if node and event.facts.devices != node.status.devices:
@@ -54,21 +53,21 @@ def note_devices(cluster: ClusterState, event: Registered) -> Registered:
         for each in event.facts.devices:
             if each.fault != before.get((each.name, each.index), ""):
                 news = f"is withdrawn: {each.fault}" if each.fault else "is back"
-                cluster.effects.append(Note(f"{each.name} {each.index} of {node.name} {news}"))
+                cluster.effects.append(LogEvent(f"{each.name} {each.index} of {node.name} {news}"))
         set_status(cluster, node, replace(node.status, devices=event.facts.devices))
-        cluster.stale = True
+        cluster.node_table_stale = True
     return replace(event, facts=replace(event.facts, devices=()))
 
 
 def _replace_fleet(cluster: ClusterState, config: Config) -> None:
     old = cluster.node_table.nodes
-    statuses = {name: node.status for name, node in old.items()} | cluster.newcomers
-    cluster.node_table, cluster.stale, cluster.newcomers = NodeTable(config, statuses), False, {}
+    statuses = {name: node.status for name, node in old.items()} | cluster.new_nodes
+    cluster.node_table, cluster.node_table_stale, cluster.new_nodes = NodeTable(config, statuses), False, {}
     for name in old.keys() & cluster.node_table.nodes.keys():
         node = cluster.node_table.nodes[name]
         for field in _KEPT_FROM_OLD_NODE:
             setattr(node, field, getattr(old[name], field))
-        cluster.node_table.refresh(node)
+        cluster.node_table.reindex(node)
     populate(cluster)
 
 
@@ -90,11 +89,13 @@ def named_nodes(cluster: ClusterState, words: tuple[str, ...]) -> list[Node]:
     for word in words:
         if word not in node_table.nodes and word not in sets and word.upper() != "ALL":
             raise Refused(BAD_NODE, f"there is no node {word}")
-    return list(dict.fromkeys(node_table.by_index[index] for word in words for index in ones(node_table.named([word]))))
+    return list(
+        dict.fromkeys(node_table.by_index[index] for word in words for index in ones(node_table.resolve_names([word])))
+    )
 
 
-def change_partition(cluster: ClusterState, event: Called, call: UpdatePartition) -> Done:
-    cluster.require_admin(event.caller, AdminLevel.ADMINISTRATOR)
+def change_partition(cluster: ClusterState, event: RpcReceived, call: UpdatePartition) -> Done:
+    cluster.auth.require_administrator(event.caller)
     node_table = cluster.node_table
     if call.create == (call.name in node_table.partitions):
         raise Refused("Duplicate partition name" if call.create else BAD_PARTITION, f"partition {call.name}")
@@ -118,13 +119,13 @@ def change_partition(cluster: ClusterState, event: Called, call: UpdatePartition
     return Done()
 
 
-def delete_partition(cluster: ClusterState, event: Called, call: DeletePartition) -> Done:
-    cluster.require_admin(event.caller, AdminLevel.ADMINISTRATOR)
+def delete_partition(cluster: ClusterState, event: RpcReceived, call: DeletePartition) -> Done:
+    cluster.auth.require_administrator(event.caller)
     if call.name not in cluster.node_table.partitions:
         raise Refused(BAD_PARTITION, f"there is no partition {call.name}")
     for job in cluster.jobs.values():
         if not job.finished and call.name in job.spec.partitions:
             raise Refused("Partition is in use", f"by job {job.id}")
-    del cluster.node_table.partitions[call.name], cluster.node_table.members[call.name]
+    del cluster.node_table.partitions[call.name], cluster.node_table.partition_nodes[call.name]
     cluster.review_all()
     return Done()

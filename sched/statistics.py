@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from batchyard.sched.model.events import Snapshot
+from batchyard.sched.model.events import StoredState
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.statistics import Passes, Period
 from batchyard.sched.policy.base import Policy
@@ -16,7 +16,7 @@ _OUR_FAULTS = "NodeDown", "JobLaunchFailure"
 
 
 class Counts(Policy):
-    def __init__(self, cluster: "ClusterState", stored: Snapshot) -> None:
+    def __init__(self, cluster: "ClusterState", stored: StoredState) -> None:
         super().__init__(cluster, stored)
         self.stopwatch: Callable[[], int] = int  # nanoseconds; whoever runs the core may lend it a real one
         self.ever_backfilled = 0
@@ -31,7 +31,7 @@ class Counts(Policy):
             self.reset(now // _DAY * _DAY)
         return self._period
 
-    def shift(self, seconds: float) -> None:
+    def on_clock_shift(self, seconds: float) -> None:
         self._period.since += seconds
         self._midnight = (self._period.since // _DAY + 1) * _DAY
 

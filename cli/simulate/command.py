@@ -15,7 +15,7 @@ from batchyard.client.rpc_client import RpcClient
 from batchyard.conf.files.load import load
 from batchyard.conf.files.problems import ConfError
 from batchyard.sched.model.accounts import AccountList, ListAccounts
-from batchyard.sched.model.events import Snapshot
+from batchyard.sched.model.events import StoredState
 
 
 def simulate(trace: str, conf: str, live_accounts: bool, as_json: bool) -> None:
@@ -23,10 +23,10 @@ def simulate(trace: str, conf: str, live_accounts: bool, as_json: bool) -> None:
         config = load(conf).config
     except ConfError as error:
         raise Failure(*str(error).splitlines()) from None
-    stored = Snapshot()
+    stored = StoredState()
     if live_accounts:
         accounts = RpcClient().call(ListAccounts(), AccountList)
-        stored = Snapshot(entries=[*accounts.associations, *accounts.qos])
+        stored = StoredState(entries=[*accounts.associations, *accounts.qos])
     entries = read_trace(trace)
     gc.freeze()  # or every collection would walk the whole trace
     hidden = not sys.stderr.isatty()

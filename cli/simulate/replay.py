@@ -56,7 +56,7 @@ class Outcome:
 
 
 class Replay:
-    def __init__(self, config: Config, stored: events.Snapshot, users: dict[str, Identity]) -> None:
+    def __init__(self, config: Config, stored: events.StoredState, users: dict[str, Identity]) -> None:
         hooks = dict.fromkeys(("prolog", "epilog", "controller_prolog", "controller_epilog"), ())
         always_on = dict.fromkeys(("resume_program", "suspend_program"), "")
         settings = replace(config.settings, min_job_age=1, max_job_count=2**31, **hooks, **always_on)
@@ -67,7 +67,7 @@ class Replay:
         self._due: list[tuple[float, int, StepKey]] = []
         self._order, self._cpus, self._gpus, self._arriving = itertools.count(), 0, 0.0, True
         for node in config.nodes:
-            self._handle(events.Registered(node.name, NodeFacts("simulated", start_time=self.now)))
+            self._handle(events.NodeRegistered(node.name, NodeFacts("simulated", start_time=self.now)))
 
     def run(self, entries: list[Entry], progress: Callable[[int], object]) -> Outcome:
         """Until nothing runs, and nothing that waits could start."""
@@ -106,8 +106,8 @@ class Replay:
         spec = replace(spec, partitions=tuple(name for name in spec.partitions if name in known))
         uid = _FIRST_UID + len(self._users)
         owner = self._users.get(entry.user) or self._users.setdefault(entry.user, Identity(uid, uid, name=entry.user))
-        effects = self.core.handle(events.Called(1, owner, calls.SubmitJob(b"", spec)), self.now)
-        for answer in (effect.answer for effect in effects if isinstance(effect, events.Reply)):
+        effects = self.core.handle(events.RpcReceived(1, owner, calls.SubmitJob(b"", spec)), self.now)
+        for answer in (effect.answer for effect in effects if isinstance(effect, events.SendReply)):
             if isinstance(answer, JobSubmitted):
                 self.outcome.fates[answer.job] = Fate(entry, self.now)
             elif isinstance(answer, Refusal):
@@ -120,8 +120,8 @@ class Replay:
 
     def _carry_out(self, effects: list[events.Effect]) -> None:
         for effect in effects:
-            if type(effect) is events.Tell:
-                if type(order := effect.order) is LaunchStep:
+            if type(effect) is events.SendToNode:
+                if type(order := effect.command) is LaunchStep:
                     self._launch(effect.node, order.job, order.step.key)
                 elif type(order) is SetStepState and order.key in self._runs:
                     self._steer(order)

@@ -16,7 +16,7 @@ from batchyard.client.transport.codec import PROTOCOL, decoder, encode
 from batchyard.client.transport.local_rpc import RpcRequest
 from batchyard.conf.location import socket_name
 from batchyard.conf.records import Config, Record
-from batchyard.sched.model.events import AnyReport, Registered
+from batchyard.sched.model.events import AnyNodeReport, NodeRegistered
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, PowerDownNode, SetStepState
 
@@ -60,7 +60,7 @@ class OpenSession(LinkMessage, frozen=True, tag="Join"):
     """The first message of a session."""
 
     invitation: bytes
-    registration: Registered
+    registration: NodeRegistered
 
 
 class ForwardedRpc(LinkMessage, frozen=True, tag="Forwarded"):
@@ -135,7 +135,7 @@ class ShutDownNode(LinkMessage, frozen=True, tag="Quit"):
     pass
 
 
-ToController = AnyReport | OpenSession | ForwardedRpc | ClientDisconnected | ConfigReloaded
+ToController = AnyNodeReport | OpenSession | ForwardedRpc | ClientDisconnected | ConfigReloaded
 ToNode = (
     AnyStepCommand
     | PowerDownNode

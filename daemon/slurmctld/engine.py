@@ -16,15 +16,25 @@ from batchyard.daemon.slurmctld.store.reading import blob_digest
 from batchyard.daemon.slurmctld.store.store import Store
 from batchyard.sched.clock import shift_clock
 from batchyard.sched.core import Core
-from batchyard.sched.model.elastic import Provided
-from batchyard.sched.model.events import Called, Effect, Event, HungUp, Reconfigured, Reply, Tell, Tick, Write
+from batchyard.sched.model.elastic import ProviderResponse
+from batchyard.sched.model.events import (
+    Effect,
+    Event,
+    Reconfigured,
+    RpcClosed,
+    RpcReceived,
+    SendReply,
+    SendToNode,
+    StoreWrite,
+    Tick,
+)
 from batchyard.sched.model.job_progress import LookUpPurgedJob
 from batchyard.sched.state.slicing import TimeSlice
 
 _OVERSLEPT, _CATCH_UP = 2, 1  # seconds
 _LONGEST_SLEEP = 10  # seconds; a step of the clock wakes nobody
 _LARGE_PAYLOAD = 2 << 20  # bytes
-_CAUSES = {Tick: "timers", HungUp: CONNECTIONS, Reconfigured: "reconfiguring", Provided: "the autoscaler"}
+_CAUSES = {Tick: "timers", RpcClosed: CONNECTIONS, Reconfigured: "reconfiguring", ProviderResponse: "the autoscaler"}
 
 
 class Engine:
@@ -60,14 +70,16 @@ class Engine:
         self._recalls: deque[LookUpPurgedJob] = deque()  # whose writes before them are committed
         self.clock.offset = self._stored_offset
         self.core = Core(config, frozenset({0, os.getuid()}), self._store.load(), self.clock.now())
-        self.core.cluster.counts.stopwatch = time.perf_counter_ns
+        self.core.cluster.statistics.stopwatch = time.perf_counter_ns
         self.core.cluster.time_slice = TimeSlice(self.clock.now, self.pauses.work_on)
 
     def handle(self, event: Event) -> None:
-        self.pauses.work_on(event.call if isinstance(event, Called) else _CAUSES.get(type(event), "reports from nodes"))
+        self.pauses.work_on(
+            event.rpc if isinstance(event, RpcReceived) else _CAUSES.get(type(event), "reports from nodes")
+        )
         self._effects += self.core.handle(event, self.clock.now())
 
-    def defer(self, reply: Reply) -> None:
+    def defer(self, reply: SendReply) -> None:
         self._effects.append(reply)
 
     def drop_orders(self, node: str) -> None:
@@ -137,14 +149,14 @@ class Engine:
         for check in self.before_commit:
             check()
         effects, obsolete, self._effects, self._obsolete = self._effects, self._obsolete, [], {}
-        self._store.commit([e for e in effects if isinstance(e, Write)], self._blobs)
+        self._store.commit([e for e in effects if isinstance(e, StoreWrite)], self._blobs)
         self._stored_offset = self.clock.offset
         for index, effect in enumerate(effects):
             if isinstance(effect, LookUpPurgedJob):
                 self._recalls.append(effect)
-            elif not isinstance(effect, Reply | Tell):
+            elif not isinstance(effect, SendReply | SendToNode):
                 self._carry_out(effect)
-            elif not (obsolete and isinstance(effect, Tell) and index < obsolete.get(effect.node, 0)):
+            elif not (obsolete and isinstance(effect, SendToNode) and index < obsolete.get(effect.node, 0)):
                 self._outbox.add(effect)
         self._committed(effects)
 

@@ -11,7 +11,7 @@ from batchyard.daemon.common import programs
 from batchyard.daemon.common.process import log
 from batchyard.daemon.common.threads import ThreadPool
 from batchyard.sched.model.environment import hook_variables
-from batchyard.sched.model.events import Mail
+from batchyard.sched.model.events import SendMail
 
 _AT_ONCE = 8
 _TIMEOUT = 60
@@ -21,7 +21,7 @@ class Mailer:
     def __init__(self, loop: EventLoop) -> None:
         self._threads = ThreadPool(loop, _AT_ONCE)
 
-    def send(self, mail: Mail, settings: Settings, now: float) -> None:
+    def send(self, mail: SendMail, settings: Settings, now: float) -> None:
         job = mail.job
         recipient = job.spec.mail_user or job.owner.name
         if "@" not in recipient and settings.mail_domain:

@@ -32,8 +32,18 @@ from batchyard.daemon.slurmctld.store_guard import StoreGuard
 from batchyard.daemon.slurmd.spool import Spool
 from batchyard.daemon.slurmstepd.context import NodeContext
 from batchyard.sched import conflicts
-from batchyard.sched.model.elastic import Errand, RunProgram
-from batchyard.sched.model.events import Absent, Effect, Event, Mail, Note, Reconfigured, Reply, Tell, Tick
+from batchyard.sched.model.elastic import ProviderRequest, RunProgram
+from batchyard.sched.model.events import (
+    Effect,
+    Event,
+    LogEvent,
+    NodeDisconnected,
+    Reconfigured,
+    SendMail,
+    SendReply,
+    SendToNode,
+    Tick,
+)
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import CONTROLLER, NodeFacts
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, PowerDownNode
@@ -141,7 +151,7 @@ class Controller:
         old = {node.name: _claim(node) for node in self.config.nodes if not node.type}
         for node in config.nodes:
             if old.get(node.name, _claim(node)) != _claim(node):
-                self.handle(Absent(node.name))
+                self.handle(NodeDisconnected(node.name))
         self.config = config
         self.handle(Reconfigured(config))
         self.handle(Tick())  # SlurmdTimeout may be shorter now
@@ -187,15 +197,15 @@ class Controller:
 
     def _carry_out(self, effect: Effect) -> None:
         match effect:
-            case Reply():
-                self.callers.reply(effect.ticket, effect.answer, effect.last)
-            case Tell():
-                self._tell(effect.node, effect.order)
-            case Note():
+            case SendReply():
+                self.callers.reply(effect.rpc_id, effect.answer, effect.last)
+            case SendToNode():
+                self._tell(effect.node, effect.command)
+            case LogEvent():
                 log.info(f"JobId={effect.job} %s" if effect.job else "%s", effect.text)
-            case Mail():
+            case SendMail():
                 self.mailer.send(effect, self.config.settings, self.engine.clock.now())
-            case Errand() | RunProgram():
+            case ProviderRequest() | RunProgram():
                 for service in self.services:
                     service.carry_out(effect)
 
@@ -212,7 +222,7 @@ class Controller:
             assert self.spool
             self.spool.obey(order)
         elif not self.hub.send(node, link.with_timestamp(order, self.engine.clock.now())):
-            self.engine.handle(Absent(node))
+            self.engine.handle(NodeDisconnected(node))
 
     def halt(self, pause: bool) -> None:
         if not self.halted:

@@ -21,7 +21,7 @@ from batchyard.client.transport.local_rpc import RpcRequest
 from batchyard.daemon.common.process import log
 from batchyard.daemon.slurmctld.store.store import StoreError
 from batchyard.sched.model import calls
-from batchyard.sched.model.events import Registered, SaveEntry, Snapshot
+from batchyard.sched.model.events import NodeRegistered, SaveEntry, StoredState
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.messages import Query
 from batchyard.sched.model.node import StoreId
@@ -51,7 +51,7 @@ class StoreGuard:
     def __init__(
         self,
         controller: "Controller",
-        stored: Snapshot,
+        stored: StoredState,
         cleared: bool,
         serve: Callable[[int, Identity, RpcRequest], None],
     ) -> None:
@@ -67,7 +67,7 @@ class StoreGuard:
         self._held: list[_HeldCall] = []
         controller.loop.after(_GRACE if self._unheard else 0, self._end_grace)
 
-    def foreign_jobs(self, message: Registered) -> tuple[int, ...]:
+    def foreign_jobs(self, message: NodeRegistered) -> tuple[int, ...]:
         """Takes in a registration. Gives all the jobs in the node's spool, if they are not this store's."""
         jobs = {key.job for key in message.running} | {result.key.job for result in message.ended}
         their_id = message.facts.store_id

@@ -21,7 +21,7 @@ from batchyard.daemon.slurmd.node_setup import enforced, find_node, make_context
 from batchyard.daemon.slurmd.orphans import end_orphan_tasks
 from batchyard.daemon.slurmd.spool import Spool
 from batchyard.sched.availability import conf_digest, constraints, shortfalls
-from batchyard.sched.model.events import Heartbeat, Registered
+from batchyard.sched.model.events import Heartbeat, NodeRegistered
 from batchyard.sched.model.node import DeviceId, NodeFacts
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, NodeCommand, PowerDownNode
 
@@ -59,7 +59,7 @@ class NodeAgent(HostAgent):
         self.spool.warm_up()
         self._warn_of_shortfalls()
 
-    def _registration(self) -> Registered:
+    def _registration(self) -> NodeRegistered:
         system, stated = os.uname(), self._stated
         booted = self._started if stated.rebooted else psutil.boot_time()
         described = f"{system.sysname} {system.release} {system.version}"

@@ -11,7 +11,7 @@ from batchyard.daemon.common import link
 from batchyard.daemon.common.process import log
 from batchyard.daemon.common.rpc_server import LocalRpcServer
 from batchyard.daemon.slurmd.line import ControllerSocket
-from batchyard.sched.model.events import Heartbeat, Registered
+from batchyard.sched.model.events import Heartbeat, NodeRegistered
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import heartbeat_interval
 from batchyard.sched.model.replies import UNREACHABLE, Refusal
@@ -27,7 +27,7 @@ class ControllerConnection:
         loop: EventLoop,
         config: Config,
         name: str,
-        registration: Callable[[], Registered],
+        registration: Callable[[], NodeRegistered],
         heartbeat: Callable[[], Heartbeat],
         on_message: Callable[[link.ToNode], object],
     ) -> None:

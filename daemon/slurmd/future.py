@@ -14,7 +14,7 @@ from batchyard.daemon.common.process import FatalError
 from batchyard.daemon.slurmd import hardware
 from batchyard.daemon.slurmd.controller_connection import ControllerConnection
 from batchyard.sched.model.elastic import Claimed, ClaimFutureNode
-from batchyard.sched.model.events import Heartbeat, Registered
+from batchyard.sched.model.events import Heartbeat, NodeRegistered
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.replies import Refused
 
@@ -30,7 +30,7 @@ def claim(config: Config, feature: str) -> str:
 def _ask(config: Config, call: ClaimFutureNode) -> str:
     """This host may have no door yet, so it opens one, as a login host does."""
     loop, name = EventLoop(), f"future node {call.hostname} ({os.urandom(4).hex()})"
-    ControllerConnection(loop, config, name, lambda: Registered(name, NodeFacts()), lambda: Heartbeat(name), id)
+    ControllerConnection(loop, config, name, lambda: NodeRegistered(name, NodeFacts()), lambda: Heartbeat(name), id)
     threading.Thread(target=loop.run, args=(lambda: False,), daemon=True).start()
     try:
         return RpcClient(config.path).call(call, Claimed).node

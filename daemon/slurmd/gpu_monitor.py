@@ -8,7 +8,7 @@ from batchyard.daemon.slurmd.gpu_processes import gpu_processes
 from batchyard.daemon.slurmd.inventory import HardwareInventory
 from batchyard.daemon.slurmd.spool import Spool
 from batchyard.daemon.slurmstepd.context import NodeContext
-from batchyard.sched.model.events import Metered
+from batchyard.sched.model.events import DeviceUseMeasured
 from batchyard.sched.model.step import HOOKS
 from batchyard.sched.model.telemetry import IDLE_BELOW, GpuLoad, GpuReading, GpuReadings, GpuUtilization
 
@@ -22,7 +22,7 @@ class GpuMonitor:
         inventory: HardwareInventory,
         spool: Spool,
         context: NodeContext,
-        report: Callable[[Metered], object],
+        report: Callable[[DeviceUseMeasured], object],
     ) -> None:
         self._loop, self._inventory, self._spool, self._context, self._report = loop, inventory, spool, context, report
         self.use = _use_of(inventory.first_readings, ())  # these two are as they were last reported
@@ -44,7 +44,7 @@ class GpuMonitor:
         had_processes = bool(self.processes)
         self.processes = gpu_processes(gpus, self._context, self._spool.running)
         if has_moved or had_processes or self.processes:
-            self._report(Metered(self._context.node, self.use, self.processes))
+            self._report(DeviceUseMeasured(self._context.node, self.use, self.processes))
 
     def _tell_steps(self, gpus: dict[int, GpuReading]) -> None:
         eldest: dict[int, int] = {}

@@ -10,7 +10,7 @@ from batchyard.daemon.common.forkserver import ForkServerManager
 from batchyard.daemon.common.process import FatalError, log, read_conf
 from batchyard.daemon.slurmd.controller_connection import ControllerConnection
 from batchyard.sched.availability import conf_digest
-from batchyard.sched.model.events import Absent, Heartbeat, Registered
+from batchyard.sched.model.events import Heartbeat, NodeDisconnected, NodeRegistered
 from batchyard.sched.model.node import NodeFacts
 
 
@@ -25,11 +25,11 @@ class HostAgent:
             self.loop.on_signal(number, lambda: setattr(self, "running", False))
         self.loop.on_signal(signal.SIGHUP, self._reload)
         self.loop.run(until=lambda: not self.running)
-        self.uplink.send(Absent(self.name))
+        self.uplink.send(NodeDisconnected(self.name))
         self.uplink.close()
 
-    def _registration(self) -> Registered:
-        return Registered(self.name, NodeFacts(conf_digest=conf_digest(self.config.settings, None)))
+    def _registration(self) -> NodeRegistered:
+        return NodeRegistered(self.name, NodeFacts(conf_digest=conf_digest(self.config.settings, None)))
 
     def _heartbeat(self) -> Heartbeat:
         return Heartbeat(self.name)

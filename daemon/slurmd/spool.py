@@ -37,20 +37,20 @@ from batchyard.daemon.slurmstepd.context import (
     step_directory_name,
 )
 from batchyard.daemon.slurmstepd.run import describe
-from batchyard.sched.model.events import AnyReport, Registered, Sampled, StepEnded
+from batchyard.sched.model.events import AnyNodeReport, NodeRegistered, StepEnded, StepUsageSampled
 from batchyard.sched.model.job import Exit
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.node_commands import AckResult, AnyStepCommand, LaunchStep
 from batchyard.sched.model.step import HOOKS, StepKey, StepResult, step_label
 from batchyard.sched.model.telemetry import GpuReadings
 
-_decode_result, _decode_report = decoder(StepResult), decoder(Sampled | StepEnded)
+_decode_result, _decode_report = decoder(StepResult), decoder(StepUsageSampled | StepEnded)
 _RETRY_PAUSES = 0, 1, 2  # seconds before each repetition of a launch that failed
 
 
 class Spool:
     def __init__(
-        self, loop: EventLoop, context: NodeContext, report: Callable[[AnyReport], object], register: Callback
+        self, loop: EventLoop, context: NodeContext, report: Callable[[AnyNodeReport], object], register: Callback
     ) -> None:
         self._loop, self._context, self._report, self._register = loop, context, report, register
         self._running: dict[StepKey, Channel | None] = {}  # None: being swept, or waiting to be launched again
@@ -72,8 +72,8 @@ class Spool:
     def running(self) -> tuple[StepKey, ...]:
         return tuple(self._running)
 
-    def registration(self, facts: NodeFacts) -> Registered:
-        return Registered(self._context.node, facts, self.running, tuple(self._ended.values()))
+    def registration(self, facts: NodeFacts) -> NodeRegistered:
+        return NodeRegistered(self._context.node, facts, self.running, tuple(self._ended.values()))
 
     def configure(self, context: NodeContext) -> None:
         """For later launches. The spool itself cannot move."""
@@ -162,7 +162,7 @@ class Spool:
             socket.send_fds(self.warm_up(), [b"."], [listener.fileno()])
 
     def _attach(self, key: StepKey, sock: socket.socket) -> Channel:
-        def receive(report: Sampled | StepEnded) -> None:
+        def receive(report: StepUsageSampled | StepEnded) -> None:
             if isinstance(report, StepEnded):
                 channel.close()
                 self._supervisor_reported(report.result)

@@ -22,7 +22,7 @@ from batchyard.daemon.slurmstepd.context import (
 from batchyard.daemon.slurmstepd.exec import acting_as
 from batchyard.daemon.slurmstepd.local_step import LocalStep
 from batchyard.daemon.slurmstepd.run import LAUNCH_FAILURE, StepRun, describe
-from batchyard.sched.model.events import Sampled, StepEnded
+from batchyard.sched.model.events import StepEnded, StepUsageSampled
 from batchyard.sched.model.job import JobState
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, SampleStepUsage
 from batchyard.sched.model.step import BATCH, StepResult
@@ -70,7 +70,7 @@ class Supervisor:
             self._launch(order)
         elif self._run and isinstance(order, SampleStepUsage) and self._daemon:
             self._run.tasks.sample()
-            self._daemon.send(Sampled(self._context.node, order.key, self._run.tasks.usage()))
+            self._daemon.send(StepUsageSampled(self._context.node, order.key, self._run.tasks.usage()))
         elif self._run:
             self._run.obey(order)
 

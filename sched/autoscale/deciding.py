@@ -11,7 +11,7 @@ from batchyard.sched.autoscale import wants
 from batchyard.sched.autoscale.packing import MOST_WORK, Bin, Offer, Packing
 from batchyard.sched.autoscale.wants import Want
 from batchyard.sched.model.elastic import Bundle, Unmet
-from batchyard.sched.model.node import Power
+from batchyard.sched.model.node import PowerState
 from batchyard.sched.model.resources import ones
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
@@ -36,16 +36,20 @@ def allowance(running: int, starting: int) -> int:
 def room(cluster: ClusterState) -> int:
     """Under MaxElasticNodes."""
     node_table, most = cluster.node_table, cluster.settings.max_elastic_nodes
-    return len(node_table.nodes) if most is None else most - (node_table.elastic & ~node_table.asleep).bit_count()
+    return (
+        len(node_table.nodes)
+        if most is None
+        else most - (node_table.autoscaled & ~node_table.idle_powered_off).bit_count()
+    )
 
 
 def decide(cluster: ClusterState, standing: tuple[Bundle, ...]) -> Work[Decision]:
     node_table, kinds = cluster.node_table, cluster.config.node_types
-    dormant = node_table.dormant
+    dormant = node_table.launchable
     offers = [
         Offer(kind, machine, nodes)
         for kind in kinds
-        for machine, bits in node_table.kinds.items()
+        for machine, bits in node_table.node_classes.items()
         if (nodes := bits & dormant & node_table.of_type[kind.name])
     ]
     packing, live = Packing(cluster, offers, dormant, room(cluster)), alive(cluster)
@@ -57,7 +61,7 @@ def decide(cluster: ClusterState, standing: tuple[Bundle, ...]) -> Work[Decision
     # The standing request is a floor under the cluster's size, so what runs does not count against it.
     bins = _bins(cluster, present | dormant ^ packing.dormant, busy=0)
     yield from packing.pack((yield from wants.of_request(cluster, standing)), bins)
-    bins = _bins(cluster, present | dormant ^ packing.dormant, node_table.busy())
+    bins = _bins(cluster, present | dormant ^ packing.dormant, node_table.with_jobs())
     yield from packing.pack((yield from wants.of_queue(cluster)), bins)
     unmet = []
     for want, count in packing.unmet:
@@ -71,13 +75,19 @@ def decide(cluster: ClusterState, standing: tuple[Bundle, ...]) -> Work[Decision
 
 def alive(cluster: ClusterState) -> int:
     """The types' nodes that are up or coming up, and will take jobs."""
-    return sum(n.bit for n in cluster.node_table.awake() if n.power in (Power.ON, Power.STARTING) and not n.withheld)
+    return sum(
+        n.bit
+        for n in cluster.node_table.launched_nodes()
+        if n.power in (PowerState.ON, PowerState.STARTING) and not n.withheld
+    )
 
 
 def _present(cluster: ClusterState, live: int) -> int:
     node_table = cluster.node_table
-    returning = node_table.in_service & ~node_table.unpowered if cluster.now < cluster.boot_time + RETURN_TIME else 0
-    return node_table.usable | live & node_table.unpowered | returning
+    returning = (
+        node_table.in_service & ~node_table.not_powered_on if cluster.now < cluster.boot_time + RETURN_TIME else 0
+    )
+    return node_table.usable | live & node_table.not_powered_on | returning
 
 
 def _bins(cluster: ClusterState, nodes: int, busy: int) -> list[Bin]:
@@ -85,8 +95,12 @@ def _bins(cluster: ClusterState, nodes: int, busy: int) -> list[Bin]:
     node_table = cluster.node_table
     pools = (node_table.by_index[index].pool for index in ones(nodes & busy))
     bins = [Bin(1 << pool.index, pool.free) for pool in pools if pool.free.cpus]
-    machines = sorted(node_table.kinds, key=lambda machine: (len(machine.hardware.devices), machine.hardware.cpus))
-    return bins + [Bin(idle, each.healthy) for each in machines if (idle := node_table.kinds[each] & nodes & ~busy)]
+    machines = sorted(
+        node_table.node_classes, key=lambda machine: (len(machine.hardware.devices), machine.hardware.cpus)
+    )
+    return bins + [
+        Bin(idle, each.healthy) for each in machines if (idle := node_table.node_classes[each] & nodes & ~busy)
+    ]
 
 
 def _is_cramped(want: Want, packing: Packing) -> bool:
@@ -99,7 +113,7 @@ def _names_busy(want: Want, packing: Packing) -> bool:
 
 
 def _why_unmet(cluster: ClusterState, want: Want, packing: Packing) -> str:
-    node_table, nodes = cluster.node_table, want.shape.nodes & cluster.node_table.elastic
+    node_table, nodes = cluster.node_table, want.shape.nodes & cluster.node_table.autoscaled
 
     def types(bits: int) -> str:
         return ", ".join(name for name, members in node_table.of_type.items() if members & bits)

@@ -7,9 +7,8 @@ from batchyard.conf.files.lines.nodes import MOST_NODES, define_nodes
 from batchyard.conf.records import NodeConf
 from batchyard.sched import layout
 from batchyard.sched.availability import set_status
-from batchyard.sched.model.accounts import AdminLevel
 from batchyard.sched.model.elastic import Claimed, ClaimFutureNode, CreateNodes, DeleteNodes
-from batchyard.sched.model.events import Called, Note, SaveNode
+from batchyard.sched.model.events import LogEvent, RpcReceived, SaveNode
 from batchyard.sched.model.node import NodeStatus
 from batchyard.sched.model.replies import BAD_NODE, Done, Refused
 from batchyard.sched.state.cluster import ClusterState
@@ -17,17 +16,17 @@ from batchyard.sched.state.cluster import ClusterState
 
 def objection(cluster: ClusterState, definitions: list[NodeConf]) -> str:
     """Why these cannot be added, if they cannot."""
-    taken = {each.name for each in cluster.config.node_sets}.union(cluster.node_table.nodes, cluster.newcomers)
+    taken = {each.name for each in cluster.config.node_sets}.union(cluster.node_table.nodes, cluster.new_nodes)
     if known := [each.name for each in definitions if each.name in taken]:
         return f"{known[0]} is already the name of a node or node set"
     most = min(cluster.settings.max_node_count, MOST_NODES)
-    if len(cluster.node_table.nodes) + len(cluster.newcomers) + len(definitions) > most:
+    if len(cluster.node_table.nodes) + len(cluster.new_nodes) + len(definitions) > most:
         return f"the cluster may have {most} nodes: raise MaxNodeCount"
     return ""
 
 
-def create(cluster: ClusterState, event: Called, call: CreateNodes) -> Done:
-    cluster.require_admin(event.caller, AdminLevel.ADMINISTRATOR)
+def create(cluster: ClusterState, event: RpcReceived, call: CreateNodes) -> Done:
+    cluster.auth.require_administrator(event.caller)
     try:
         definitions = define_nodes((Pair(*pair) for pair in call.line), cluster.settings.node_port)
     except ValueError as error:
@@ -44,20 +43,20 @@ def create(cluster: ClusterState, event: Called, call: CreateNodes) -> Done:
 
 def enrol(cluster: ClusterState, definition: NodeConf) -> bool:
     """For `slurmd -Z`. The fleet is rebuilt at the next tick, so once for all the nodes that start together."""
-    if definition.name not in cluster.newcomers and not objection(cluster, [definition]):
+    if definition.name not in cluster.new_nodes and not objection(cluster, [definition]):
         _add(cluster, definition)
-        cluster.stale = True
-    return definition.name in cluster.newcomers
+        cluster.node_table_stale = True
+    return definition.name in cluster.new_nodes
 
 
 def _add(cluster: ClusterState, definition: NodeConf) -> None:
-    cluster.newcomers[definition.name] = status = NodeStatus(definition=definition)
-    cluster.effects += [SaveNode(definition.name, status), Note(f"node {definition.name} is created")]
+    cluster.new_nodes[definition.name] = status = NodeStatus(definition=definition)
+    cluster.effects += [SaveNode(definition.name, status), LogEvent(f"node {definition.name} is created")]
 
 
-def claim(cluster: ClusterState, event: Called, call: ClaimFutureNode) -> Claimed:
+def claim(cluster: ClusterState, event: RpcReceived, call: ClaimFutureNode) -> Claimed:
     """A host whose daemon was restarted gets its own node back."""
-    cluster.require_admin(event.caller, AdminLevel.ADMINISTRATOR)
+    cluster.auth.require_administrator(event.caller)
     alike = [
         node
         for node in cluster.node_table.by_index
@@ -71,26 +70,26 @@ def claim(cluster: ClusterState, event: Called, call: ClaimFutureNode) -> Claime
         wanted = "Sockets={} CoresPerSocket={} ThreadsPerCore={}".format(*call.layout)
         raise Refused(BAD_NODE, f"no FUTURE node has {wanted}" + f" Feature={call.feature}" * bool(call.feature))
     node, host = future[0], call.hostname
-    node.responding, node.silence = False, 0
+    node.responding, node.missed_heartbeats = False, 0
     set_status(
         cluster, node, replace(node.status, future=False, claimed=True, hostname=host, address=host, incarnation="")
     )
-    cluster.effects.append(Note(f"node {node.name} is claimed by {host}"))
+    cluster.effects.append(LogEvent(f"node {node.name} is claimed by {host}"))
     return Claimed(node.name)
 
 
-def delete(cluster: ClusterState, event: Called, call: DeleteNodes) -> Done:
-    cluster.require_admin(event.caller, AdminLevel.ADMINISTRATOR)
+def delete(cluster: ClusterState, event: RpcReceived, call: DeleteNodes) -> Done:
+    cluster.auth.require_administrator(event.caller)
     doomed = layout.named_nodes(cluster, call.names)
     for node in doomed:
         if not node.dynamic:
             raise Refused(BAD_NODE, f"{node.name} is not a dynamic node: take it out of slurm.conf")
-        if node.users:
-            raise Refused("Requested nodes are busy", f"job {min(node.users)} is on {node.name}")
+        if node.job_uids:
+            raise Refused("Requested nodes are busy", f"job {min(node.job_uids)} is on {node.name}")
         if held := [name for name, each in cluster.reservations.by_name.items() if each.nodes & node.bit]:
             raise Refused("Requested nodes are busy", f"{node.name} is in the reservation {held[0]}")
     for node in doomed:
         node.status = replace(node.status, definition=None)
-        cluster.effects += [SaveNode(node.name, NodeStatus()), Note(f"node {node.name} is deleted")]
+        cluster.effects += [SaveNode(node.name, NodeStatus()), LogEvent(f"node {node.name} is deleted")]
     layout.rebuild(cluster)
     return Done()

@@ -10,9 +10,8 @@ from batchyard.conf.records import Config
 from batchyard.conf.values import hostlist
 from batchyard.sched.allocator.counting import lowest
 from batchyard.sched.handlers.queries import node_state
-from batchyard.sched.model.accounts import AdminLevel
 from batchyard.sched.model.elastic import UpdateExclusions
-from batchyard.sched.model.events import Called
+from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.replies import Done, Refused
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node
@@ -25,19 +24,19 @@ def spared(cluster: ClusterState, idle: list[Node]) -> int:
     node_table, settings = cluster.node_table, cluster.settings
     bits, due = 0, sum(node.bit for node in idle)
     for name in settings.suspend_exc_parts:
-        bits |= node_table.members.get(name, 0)
+        bits |= node_table.partition_nodes.get(name, 0)
     for node in idle if settings.suspend_exc_states else ():
         bits |= node.bit * any(flag.lower() in settings.suspend_exc_states for flag in node_state(cluster, node))
     for words, count in settings.suspend_exc_nodes:
-        listed = node_table.named(words)
-        up = listed & node_table.usable & ~node_table.asleep
+        listed = node_table.resolve_names(words)
+        up = listed & node_table.usable & ~node_table.idle_powered_off
         staying = (up & (bits | ~due)).bit_count()
         bits |= listed if count is None else lowest(up & due & ~bits, max(0, count - staying))
     return bits
 
 
-def update(cluster: ClusterState, event: Called, call: UpdateExclusions) -> Done:
-    cluster.require_admin(event.caller, AdminLevel.ADMINISTRATOR)
+def update(cluster: ClusterState, event: RpcReceived, call: UpdateExclusions) -> Done:
+    cluster.auth.require_administrator(event.caller)
     texts = _texts(cluster.config)
     try:
         for word, text in call.values.items():
@@ -48,7 +47,7 @@ def update(cluster: ClusterState, event: Called, call: UpdateExclusions) -> Done
         cluster.configure(_with(cluster.config, texts))
     except ValueError as error:
         raise Refused("Invalid argument", str(error)) from None
-    cluster.saving.configure()
+    cluster.saving.on_reconfigure()
     return Done()
 
 

@@ -238,7 +238,7 @@ class Packing:
 
         present = sum(each.nodes for each in self._bins)
         placement = choose_placement(self._cluster, shape, way.demand, way.nodes & (present | fresh), pools)
-        launched = self._cluster.node_table.bits(share.node for share in placement or ()) & fresh
+        launched = self._cluster.node_table.bitmap_of(share.node for share in placement or ()) & fresh
         return placement if launched.bit_count() <= max(0, self.room) else None
 
     def _score(self, placement: Placement, demand: Demand) -> Score:

@@ -8,26 +8,26 @@ from batchyard.conf.values.constraint import parse_constraint
 from batchyard.sched import nodes
 from batchyard.sched.availability import set_status
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.node import NodeFacts, Power, Wish
+from batchyard.sched.model.node import NodeFacts, PowerRequest, PowerState
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node
 
 _LONGEST_ENDING = 30  # seconds
 
 
-def switch(cluster: ClusterState, node: Node, power: Power, reason: str | None = None, **fields: Any) -> None:
+def switch(cluster: ClusterState, node: Node, power: PowerState, reason: str | None = None, **fields: Any) -> None:
     """A node that is off forgets what held for only one of its lives."""
     status = replace(node.status, power=power, power_time=cluster.now, **fields)
-    if power is Power.OFF:
+    if power is PowerState.OFF:
         healed = tuple(replace(device, fault="") for device in status.devices)
-        cluster.stale |= healed != status.devices
+        cluster.node_table_stale |= healed != status.devices
         status = replace(status, active=(), lease=0, devices=healed, last_start=node.facts.start_time)
         if node.defined.state == "CLOUD":
             status = replace(status, hostname="", address="", instance_id="", instance_type="")
         node.facts = replace(node.facts, conf_digest="", cpus=0, memory=0, definition=None, use=())
     set_status(cluster, node, status, reason)
-    for job in node.users if power is Power.ON else ():
-        cluster.revisit(job)
+    for job in node.job_uids if power is PowerState.ON else ():
+        cluster.recheck(job)
 
 
 def take_in(cluster: ClusterState, node: Node, facts: NodeFacts) -> None:
@@ -36,11 +36,11 @@ def take_in(cluster: ClusterState, node: Node, facts: NodeFacts) -> None:
     if node.defined.state == "CLOUD" or node.dynamic:
         stated |= {name: facts.hostname for name in ("hostname", "address") if not getattr(node.status, name)}
     is_new = facts.start_time != (node.facts.start_time or node.status.last_start)
-    if node.power is Power.STARTING or (node.power is Power.OFF and is_new):
-        wish = Wish.NONE if node.status.wish is Wish.UP else node.status.wish
+    if node.power is PowerState.STARTING or (node.power is PowerState.OFF and is_new):
+        wish = PowerRequest.NONE if node.status.wish is PowerRequest.UP else node.status.wish
         stated["incarnation"] = facts.incarnation  # its boot was asked for, so it is no unexpected reboot
-        switch(cluster, node, Power.ON, wish=wish, lease=_lease(cluster, node, facts), **stated)
-    elif node.power is Power.ON and is_new:
+        switch(cluster, node, PowerState.ON, wish=wish, lease=_lease(cluster, node, facts), **stated)
+    elif node.power is PowerState.ON and is_new:
         lease = node.status.lease if node.conf.type else _lease(cluster, node, facts)
         set_status(cluster, node, replace(node.status, lease=lease, **stated))
 
@@ -58,18 +58,18 @@ def claim(cluster: ClusterState, job: Job) -> None:
     leaves = cluster.node_table.partitions[job.partition].power_down_on_idle and cluster.settings.suspend_program
     for node in (cluster.node_table.nodes[name] for name in job.nodes):
         status = node.status
-        job.configuring |= node.power is not Power.ON
-        if node.power is Power.OFF and len(node.users) == 1:
+        job.configuring |= node.power is not PowerState.ON
+        if node.power is PowerState.OFF and len(node.job_uids) == 1:
             status = replace(status, active=tuple(name for name in node.conf.changeable if name in named))
         if leaves and not node.conf.type:
-            status = replace(status, wish=Wish.DOWN)
+            status = replace(status, wish=PowerRequest.DOWN)
         set_status(cluster, node, status)
 
 
-def wish(cluster: ClusterState, node: Node, wanted: Wish, action: str = "", delay: float = 0) -> None:
+def wish(cluster: ClusterState, node: Node, wanted: PowerRequest, action: str = "", delay: float = 0) -> None:
     """FORCE ends its jobs, and those that are requeued wait for `delay`, or they would wake it again."""
-    if wanted is Wish.UP and node.power in (Power.ON, Power.STARTING):
-        wanted = Wish.NONE
+    if wanted is PowerRequest.UP and node.power in (PowerState.ON, PowerState.STARTING):
+        wanted = PowerRequest.NONE
     set_status(cluster, node, replace(node.status, wish=wanted, action=action))
-    if wanted is Wish.FORCE:
+    if wanted is PowerRequest.FORCE:
         nodes.evacuate(cluster, node, delay)

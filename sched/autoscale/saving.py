@@ -17,16 +17,16 @@ from batchyard.sched.autoscale import exclusions
 from batchyard.sched.autoscale.power import switch
 from batchyard.sched.lifecycle import job_transitions
 from batchyard.sched.model.elastic import RunProgram
-from batchyard.sched.model.events import Note, Snapshot, Tell
+from batchyard.sched.model.events import LogEvent, SendToNode, StoredState
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.node import Power, Wish
+from batchyard.sched.model.node import PowerRequest, PowerState
 from batchyard.sched.model.node_commands import PowerDownNode
 from batchyard.sched.policy.base import Policy
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node
 
 _SPACING = 2  # seconds
-_LEAVING = Wish.DOWN, Wish.ASAP, Wish.FORCE
+_LEAVING = PowerRequest.DOWN, PowerRequest.ASAP, PowerRequest.FORCE
 
 
 class _Rate:
@@ -43,7 +43,7 @@ class _Rate:
 
 
 class PowerSaving(Policy):
-    def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
+    def __init__(self, cluster: ClusterState, stored: StoredState) -> None:
         super().__init__(cluster, stored)
         self._nodes: list[Node] = []
         self._spacing = _SPACING
@@ -55,15 +55,15 @@ class PowerSaving(Policy):
         if self._nodes:
             self.wake_time = max(self._last_pass + self._spacing, self._due if self._seen == self._changes() else 0)
 
-    def configure(self) -> None:
+    def on_reconfigure(self) -> None:
         settings, own = self.cluster.settings, [node for node in self.cluster.node_table.by_index if not node.conf.type]
-        switching = self.cluster.node_table.unpowered & ~self.cluster.node_table.asleep
+        switching = self.cluster.node_table.not_powered_on & ~self.cluster.node_table.idle_powered_off
         under_way = any(node.status.wish or node.bit & switching for node in own)
         self._nodes = own if settings.resume_program or settings.suspend_program or under_way else []
         self._spacing = max(_SPACING, integer_parameter(settings.controller_parameters, "power_save_min_interval", 0))
         self._due, self.wake_time = 0, inf
 
-    def shift(self, seconds: float) -> None:
+    def on_clock_shift(self, seconds: float) -> None:
         self._last_pass, self._due = self._last_pass + seconds, 0
         self.watch()
 
@@ -75,16 +75,16 @@ class PowerSaving(Policy):
         suspends_idle = settings.suspend_program and settings.resume_program
         for node in self._nodes:
             status, power = node.status, node.power
-            if power is Power.STOPPING:
+            if power is PowerState.STOPPING:
                 if self._has_come(status.power_time + self._limit(node, "suspend_timeout")):
-                    switch(cluster, node, Power.OFF)
-            elif status.wish in _LEAVING and not node.users and (power is not Power.STARTING or node.leaving):
+                    switch(cluster, node, PowerState.OFF)
+            elif status.wish in _LEAVING and not node.job_uids and (power is not PowerState.STARTING or node.leaving):
                 unwanted.append(node)
-            elif power is Power.STARTING:
+            elif power is PowerState.STARTING:
                 failed += [node] * self._has_come(status.power_time + self._limit(node, "resume_timeout"))
-            elif power is Power.OFF:
-                wanted += [node] * bool(node.users or status.wish is Wish.UP)
-            elif not (node.users or node.future or node.bit & kept) and suspends_idle:
+            elif power is PowerState.OFF:
+                wanted += [node] * bool(node.job_uids or status.wish is PowerRequest.UP)
+            elif not (node.job_uids or node.future or node.bit & kept) and suspends_idle:
                 since = max(node.last_busy, status.power_time, cluster.boot_time)
                 idle += [node] * self._has_come(since + self._limit(node, "suspend_time"))
         spared = exclusions.spared(cluster, idle) if idle else 0
@@ -98,7 +98,7 @@ class PowerSaving(Policy):
         self._seen = self._changes()
 
     def _changes(self) -> tuple[int, int, int]:
-        return self.cluster.timeline.changes, self.cluster.node_table.changes, self.cluster.timeline.nominated_nodes
+        return self.cluster.timeline.changes, self.cluster.node_table.version, self.cluster.timeline.nominated_nodes
 
     def _has_come(self, time: float) -> bool:
         if time > self.cluster.now:
@@ -111,15 +111,17 @@ class PowerSaving(Policy):
         if name == "suspend_time" and node.conf.suspend_time is not None:
             return node.conf.suspend_time
         stated = ((getattr(each, name), each.name) for each in node_table.partitions.values())
-        times = (time for time, partition in stated if time is not None and node_table.members[partition] & node.bit)
+        times = (
+            time for time, partition in stated if time is not None and node_table.partition_nodes[partition] & node.bit
+        )
         return float(max(times, default=getattr(self.cluster.settings, name)))
 
     def _give_up(self, failed: list[Node]) -> None:
         cluster = self.cluster
         self._run(cluster.settings.resume_fail_program, failed)
         for node in failed:
-            switch(cluster, node, Power.OFF, "ResumeTimeout reached", down=True, wish=Wish.NONE)
-            for job in [cluster.jobs[each] for each in node.users]:
+            switch(cluster, node, PowerState.OFF, "ResumeTimeout reached", down=True, wish=PowerRequest.NONE)
+            for job in [cluster.jobs[each] for each in node.job_uids]:
                 if job.active and job.payload and "requeue_on_resume_failure" in cluster.settings.scheduler_parameters:
                     job_transitions.requeue(cluster, job, "NodeDown", job.held)
             nodes.evacuate(cluster, node)
@@ -128,17 +130,17 @@ class PowerSaving(Policy):
         for program, group in _by_action(wanted, self.cluster.settings.resume_program).items():
             self._run(program, group, self._resume_file(group))
         for node in wanted:
-            wish = Wish.NONE if node.status.wish is Wish.UP else node.status.wish
-            switch(self.cluster, node, Power.STARTING, wish=wish, action="")
+            wish = PowerRequest.NONE if node.status.wish is PowerRequest.UP else node.status.wish
+            switch(self.cluster, node, PowerState.STARTING, wish=wish, action="")
 
     def _suspend(self, unwanted: list[Node]) -> None:
         settings = self.cluster.settings
         for program, group in _by_action(unwanted, settings.suspend_program).items():
             self._run(program, group)
         for node in unwanted:
-            afresh = node.status.wish is Wish.FORCE or "idle_on_node_suspend" in settings.controller_parameters
+            afresh = node.status.wish is PowerRequest.FORCE or "idle_on_node_suspend" in settings.controller_parameters
             flags = dict.fromkeys(("down", "drain", "fail") if afresh else (), False)
-            switch(self.cluster, node, Power.STOPPING, None, wish=Wish.NONE, action="", **flags)
+            switch(self.cluster, node, PowerState.STOPPING, None, wish=PowerRequest.NONE, action="", **flags)
 
     def _run(self, program: str, group: list[Node], resume_file: bytes = b"") -> None:
         cluster = self.cluster
@@ -148,15 +150,17 @@ class PowerSaving(Policy):
         names = hostlist.compress(node.name for node in group)
         stated: list[Settings | PartitionConf] = [cluster.settings, *cluster.node_table.partitions.values()]
         timeout = max(time or 0 for each in stated for time in (each.resume_timeout, each.suspend_timeout))
-        cluster.effects.append(Note(f"running {program} for {names}"))
+        cluster.effects.append(LogEvent(f"running {program} for {names}"))
         if action.on_node:
-            cluster.effects += [Tell(node.name, PowerDownNode((*action.argv, node.name), timeout)) for node in group]
+            cluster.effects += [
+                SendToNode(node.name, PowerDownNode((*action.argv, node.name), timeout)) for node in group
+            ]
         else:
             cluster.effects.append(RunProgram((*action.argv, names), timeout, resume_file))
 
     def _resume_file(self, group: list[Node]) -> bytes:
         names = dict.fromkeys(node.name for node in group)
-        jobs = [self.cluster.jobs[each] for each in sorted({job for node in group for job in node.users})]
+        jobs = [self.cluster.jobs[each] for each in sorted({job for node in group for job in node.job_uids})]
         entries = [_resume_entry(job, [name for name in job.nodes if name in names]) for job in jobs]
         return msgspec.json.encode({"all_nodes_resume": hostlist.compress(names), "jobs": entries})
 

@@ -9,10 +9,9 @@ from batchyard.sched.allocator.counting import lowest
 from batchyard.sched.autoscale import deciding, power
 from batchyard.sched.autoscale.deciding import RETURN_TIME, Decision
 from batchyard.sched.autoscale.launching import Launcher, Setback
-from batchyard.sched.model.accounts import AdminLevel
 from batchyard.sched.model.elastic import (
     Bundle,
-    Provided,
+    ProviderResponse,
     RequestCapacity,
     Scaling,
     ShowScaling,
@@ -21,9 +20,9 @@ from batchyard.sched.model.elastic import (
     Unmet,
     WindDown,
 )
-from batchyard.sched.model.events import Called, Snapshot
+from batchyard.sched.model.events import RpcReceived, StoredState
 from batchyard.sched.model.job import JobSpec
-from batchyard.sched.model.node import Power, Wish
+from batchyard.sched.model.node import PowerRequest, PowerState
 from batchyard.sched.model.replies import ACCESS_DENIED, Done, Refused
 from batchyard.sched.model.resources import ones
 from batchyard.sched.policy import partitions
@@ -41,7 +40,7 @@ _MOST_BUNDLES, _MOST_UNMET = 100, 20
 
 
 class Scaler(Policy):
-    def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
+    def __init__(self, cluster: ClusterState, stored: StoredState) -> None:
         super().__init__(cluster, stored)
         self._launcher, self._winding_down = Launcher(cluster), False
         self._standing = next((each for each in stored.entries if isinstance(each, StandingRequest)), StandingRequest())
@@ -54,14 +53,14 @@ class Scaler(Policy):
     def handlers(self) -> Handlers:
         return {RequestCapacity: self._request, ShowScaling: self._show, WindDown: self._wind_down}
 
-    def configure(self) -> None:
+    def on_reconfigure(self) -> None:
         self._launcher.configure()
         self._due = self.wake_time = self.cluster.now if self.cluster.node_table.of_type else inf
 
-    def shift(self, seconds: float) -> None:
+    def on_clock_shift(self, seconds: float) -> None:
         self._launcher.shift(seconds)
         self._rested, self._stirred, self._unwanted = 0, inf, {}
-        self.configure()
+        self.on_reconfigure()
 
     def setback(self, kind: str) -> Setback:
         return self._launcher.setbacks.get(kind, Setback())
@@ -88,7 +87,7 @@ class Scaler(Policy):
             calm = min(cluster.now + _QUIET, self._stirred + _LONGEST_WAIT)
             self.wake_time = max(min(self._due, calm), self._rested)
 
-    def provided(self, event: Provided) -> None:
+    def provided(self, event: ProviderResponse) -> None:
         self._launcher.provided(event)
         self._due = min(self._due, self._launcher.tend())
         self.wake_time = max(min(self.wake_time, self._due), self._rested)
@@ -104,7 +103,7 @@ class Scaler(Policy):
         cluster, launcher = self.cluster, self._launcher
         launcher.tend()
         seen, idle_before = self._changes(), set(self._idle())
-        may_launch = cluster.node_table.dormant and deciding.room(cluster) > 0
+        may_launch = cluster.node_table.launchable and deciding.room(cluster) > 0
         decision = None
         if not self._winding_down and (may_launch or idle_before):
             decision = yield from self._decide()
@@ -113,7 +112,7 @@ class Scaler(Policy):
         if decision and not self._winding_down:
             self._launch(decision)
             spare = [node for node in idle if node in idle_before and not node.bit & decision.needed]
-            unwanted = (node.name for node in spare if node.power is Power.STARTING)
+            unwanted = (node.name for node in spare if node.power is PowerState.STARTING)
             self._unwanted = {name: self._unwanted.get(name, cluster.now) for name in unwanted}
             self._release(spare, decision.cramped)
             self._rested = cluster.now + decision.work * _REST
@@ -130,28 +129,32 @@ class Scaler(Policy):
     def _idle(self) -> list[Node]:
         """A node that is kept for a preemptor is not idle."""
         kept = self.cluster.timeline.nominated_nodes
-        up = (node for node in self.cluster.node_table.awake() if node.power is not Power.STOPPING)
-        return [node for node in up if not (node.users or node.bit & kept)]
+        up = (node for node in self.cluster.node_table.launched_nodes() if node.power is not PowerState.STOPPING)
+        return [node for node in up if not (node.job_uids or node.bit & kept)]
 
     def _changes(self) -> tuple[int, int, int]:
-        return self.cluster.queue.edits, self.cluster.timeline.changes, self.cluster.node_table.changes
+        return self.cluster.queue.edits, self.cluster.timeline.changes, self.cluster.node_table.version
 
     def _idle_until(self, node: Node) -> float:
         since = max(node.last_busy, node.status.power_time, self.cluster.boot_time)
-        if node.power is Power.STARTING:
+        if node.power is PowerState.STARTING:
             since = max(since, self._unwanted.get(node.name, inf))
         return since + self._launcher.types[node.conf.type].idle_time
 
-    def _count(self, kind: str, power: Power) -> int:
-        return sum(node.conf.type == kind and node.power is power for node in self.cluster.node_table.awake())
+    def _count(self, kind: str, power: PowerState) -> int:
+        return sum(node.conf.type == kind and node.power is power for node in self.cluster.node_table.launched_nodes())
 
     def _launch(self, decision: Decision) -> None:
         """An administrator may have launched or drained some of the nodes while it was being made."""
         node_table = self.cluster.node_table
         for kind, members in node_table.of_type.items():
-            dormant = members & node_table.dormant
+            dormant = members & node_table.launchable
             wanted = [(nodes & dormant, why) for nodes, why in decision.launches if nodes & dormant]
-            left = deciding.allowance(self._count(kind, Power.ON), self._count(kind, Power.STARTING)) if wanted else 0
+            left = (
+                deciding.allowance(self._count(kind, PowerState.ON), self._count(kind, PowerState.STARTING))
+                if wanted
+                else 0
+            )
             left = min(left, max(0, deciding.room(self.cluster)))
             for nodes, why in wanted:
                 chosen = [node_table.by_index[index] for index in ones(lowest(nodes, left))]
@@ -169,20 +172,24 @@ class Scaler(Policy):
             going = [node for node in free if self._idle_until(node) <= self.cluster.now]
             launcher.terminate(sorted(going, key=lambda node: node.bit), f"idle for {kind.idle_time:.0f} s")
             early += free
-        if cramped and early and all(node.power is not Power.STOPPING for node in self.cluster.node_table.awake()):
+        if (
+            cramped
+            and early
+            and all(node.power is not PowerState.STOPPING for node in self.cluster.node_table.launched_nodes())
+        ):
             launcher.terminate([min(early, key=self._idle_until)], "idle, and MaxElasticNodes keeps others out")
 
-    def _request(self, event: Called, call: RequestCapacity) -> Done:
+    def _request(self, event: RpcReceived, call: RequestCapacity) -> Done:
         cluster = self.cluster
-        cluster.require_admin(event.caller)
+        cluster.auth.require_operator(event.caller)
         if call.bundles and not cluster.config.node_types:
             raise Refused("Invalid argument", "slurm.conf has no NodeType line, so nothing could be launched")
         bundles = self._standing.bundles * call.add + tuple(self._checked(each) for each in call.bundles if each.count)
         if len(bundles) > _MOST_BUNDLES:
             raise Refused("Invalid argument", f"the standing request has at most {_MOST_BUNDLES} parts")
         self._standing = StandingRequest(bundles)
-        cluster.store(self._standing, gone=not bundles)
-        self.configure()
+        cluster.effects.save_entry(self._standing, deleted=not bundles)
+        self.on_reconfigure()
         return Done()
 
     def _checked(self, bundle: Bundle) -> Bundle:
@@ -194,18 +201,18 @@ class Scaler(Policy):
             request, bundle.count, partitions.requested_partitions(self.cluster, spec, spec.partitions)[0].name
         )
 
-    def _wind_down(self, event: Called, _: WindDown) -> Done:
-        self.cluster.require_admin(event.caller, AdminLevel.ADMINISTRATOR)
+    def _wind_down(self, event: RpcReceived, _: WindDown) -> Done:
+        self.cluster.auth.require_administrator(event.caller)
         self._winding_down = True
-        for node in self.cluster.node_table.awake():
-            if node.power is not Power.STOPPING:
-                power.wish(self.cluster, node, Wish.FORCE)
-        self.configure()
+        for node in self.cluster.node_table.launched_nodes():
+            if node.power is not PowerState.STOPPING:
+                power.wish(self.cluster, node, PowerRequest.FORCE)
+        self.on_reconfigure()
         return Done()
 
-    def _show(self, event: Called, _: ShowScaling) -> Work[Scaling]:
+    def _show(self, event: RpcReceived, _: ShowScaling) -> Work[Scaling]:
         cluster = self.cluster
-        if cluster.hides("nodes", event.caller):
+        if cluster.auth.hides("nodes", event.caller):
             raise Refused(ACCESS_DENIED, "PrivateData hides the nodes")
         unmatched: list[int] = []
         for jobs in batches(cluster.jobs.values()):
@@ -218,8 +225,8 @@ class Scaler(Policy):
         ]
         if (count := len(decision.unmet) + len(unmatched)) > _MOST_UNMET:
             unmet[_MOST_UNMET:] = [Unmet(f"{count - _MOST_UNMET} more", "not shown")]
-        hidden = cluster.hides("jobs", event.caller)
-        wanted = cluster.node_table.busy() | decision.needed | sum(nodes for nodes, _ in decision.launches)
+        hidden = cluster.auth.hides("jobs", event.caller)
+        wanted = cluster.node_table.with_jobs() | decision.needed | sum(nodes for nodes, _ in decision.launches)
 
         def told(text: str) -> str:
             return re.sub(r"job \d+", "a job", text) if hidden else text
@@ -237,9 +244,9 @@ class Scaler(Policy):
         setback = self.setback(name)
         return TypeInfo(
             *(name, kind.launch_template.provider, kind.min_nodes, kind.max_nodes),
-            running=self._count(name, Power.ON),
-            starting=self._count(name, Power.STARTING),
-            leaving=self._count(name, Power.STOPPING),
+            running=self._count(name, PowerState.ON),
+            starting=self._count(name, PowerState.STARTING),
+            leaving=self._count(name, PowerState.STOPPING),
             wanted=max(kind.min_nodes, (members & wanted).bit_count()),
             retry_time=setback.until if setback.until > self.cluster.now else 0,
             failure=setback.cause,

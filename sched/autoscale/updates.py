@@ -9,11 +9,10 @@ from batchyard.conf.values.labels import parse_labels
 from batchyard.sched import layout, nodes
 from batchyard.sched.autoscale import deciding, power
 from batchyard.sched.availability import set_status
-from batchyard.sched.model.accounts import AdminLevel
 from batchyard.sched.model.calls import UpdateNodes
 from batchyard.sched.model.elastic import MOST_POWERED
-from batchyard.sched.model.events import Called
-from batchyard.sched.model.node import Power, Wish
+from batchyard.sched.model.events import RpcReceived
+from batchyard.sched.model.node import PowerRequest, PowerState
 from batchyard.sched.model.replies import Done, Refused
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node
@@ -22,13 +21,18 @@ _BAD_STATE = "Invalid node state specified"
 _WELL = {"down": False, "drain": False, "fail": False}
 _FLAGS = {"DOWN": {"down": True}, "DRAIN": {"drain": True}, "FAIL": {"fail": True}, "UNDRAIN": {"drain": False}}
 _FLAGS |= {"IDLE": _WELL, "RESUME": _WELL, "FUTURE": {}, "NORESP": {}}
-_WISHES = {"POWER_UP": Wish.UP, "POWER_DOWN": Wish.DOWN, "POWER_DOWN_ASAP": Wish.ASAP, "POWER_DOWN_FORCE": Wish.FORCE}
+_WISHES = {
+    "POWER_UP": PowerRequest.UP,
+    "POWER_DOWN": PowerRequest.DOWN,
+    "POWER_DOWN_ASAP": PowerRequest.ASAP,
+    "POWER_DOWN_FORCE": PowerRequest.FORCE,
+}
 _FOR_EACH = ("address", "hostname", "instance_id", "instance_type")
 _REQUEUE_DELAY = 120
 
 
-def update_nodes(cluster: ClusterState, event: Called, call: UpdateNodes) -> Done:
-    cluster.require_admin(event.caller, AdminLevel.ADMINISTRATOR)
+def update_nodes(cluster: ClusterState, event: RpcReceived, call: UpdateNodes) -> Done:
+    cluster.auth.require_administrator(event.caller)
     chosen, state = layout.named_nodes(cluster, call.names), call.state or ""
     if state and state not in (*_FLAGS, *_WISHES):
         raise Refused(_BAD_STATE, f"use one of {', '.join((*_FLAGS, *_WISHES))}")
@@ -39,7 +43,7 @@ def update_nodes(cluster: ClusterState, event: Called, call: UpdateNodes) -> Don
         raise Refused("Invalid argument", "ResumeAfter goes with State=DOWN or State=DRAIN")
     if state in _WISHES:
         _check_wish(cluster, chosen, _WISHES[state], call.action)
-    if state == "FUTURE" and (busy := [node.name for node in chosen if node.users or node.conf.type]):
+    if state == "FUTURE" and (busy := [node.name for node in chosen if node.job_uids or node.conf.type]):
         raise Refused(_BAD_STATE, f"{busy[0]} has jobs, or is of a NodeType")
     fields, columns = _fields(cluster, call), _columns(call, len(chosen))
     activity = [_activity(node, call) for node in chosen]
@@ -52,7 +56,7 @@ def update_nodes(cluster: ClusterState, event: Called, call: UpdateNodes) -> Don
         _follow_up(cluster, node, state)
     if fields.keys() & {"weight", "labels"} or any(activity):
         layout.rebuild(cluster)
-    cluster.saving.configure()
+    cluster.saving.on_reconfigure()
     return Done()
 
 
@@ -88,8 +92,8 @@ def _columns(call: UpdateNodes, count: int) -> dict[str, tuple[str, ...]]:
     return {name: values * (count // len(values)) for name, values in columns.items()}
 
 
-def _check_wish(cluster: ClusterState, chosen: list[Node], wish: Wish, action: str) -> None:
-    known, up = {each.name: each for each in cluster.config.power_actions}, wish is Wish.UP
+def _check_wish(cluster: ClusterState, chosen: list[Node], wish: PowerRequest, action: str) -> None:
+    known, up = {each.name: each for each in cluster.config.power_actions}, wish is PowerRequest.UP
     if action and (action not in known or (up and known[action].on_node)):
         raise Refused("Invalid argument", f"there is no PowerAction {action}" + " with Location=slurmctld" * up)
     if action and any(node.conf.type for node in chosen):
@@ -97,10 +101,10 @@ def _check_wish(cluster: ClusterState, chosen: list[Node], wish: Wish, action: s
     program = action or (cluster.settings.resume_program if up else cluster.settings.suspend_program)
     if not (program or all(node.conf.type for node in chosen)):
         raise Refused("Power saving is disabled", f"slurm.conf has no {'Resume' if up else 'Suspend'}Program")
-    woken = sum(node.bit for node in chosen) & cluster.node_table.asleep if up else 0
-    if woken.bit_count() > cluster.node_table.may_wake:
+    woken = sum(node.bit for node in chosen) & cluster.node_table.idle_powered_off if up else 0
+    if woken.bit_count() > cluster.node_table.power_up_headroom:
         raise Refused(MOST_POWERED, "SlurmctldParameters=max_powered_nodes allows no more")
-    if (woken & cluster.node_table.elastic).bit_count() > max(0, deciding.room(cluster)):
+    if (woken & cluster.node_table.autoscaled).bit_count() > max(0, deciding.room(cluster)):
         raise Refused(MOST_POWERED, "MaxElasticNodes allows no more")
 
 
@@ -110,13 +114,13 @@ def _follow_up(cluster: ClusterState, node: Node, state: str) -> None:
     elif state == "NORESP":
         node.responding = False
     elif state:
-        node.silence = 0
+        node.missed_heartbeats = 0
     if state in ("FUTURE", "IDLE", "RESUME"):
         future = state == "FUTURE"
         stated = None if future == (node.defined.state == "FUTURE") else future
-        set_status(cluster, node, replace(node.status, future=stated, wish=Wish.NONE, action=""))
+        set_status(cluster, node, replace(node.status, future=stated, wish=PowerRequest.NONE, action=""))
     if state == "FUTURE" and node.status.claimed:
         set_status(cluster, node, replace(node.status, claimed=False, hostname="", address=""))
-    if state == "RESUME" and node.power is Power.STOPPING:
-        cluster.scaler.forget(node) if node.conf.type else power.switch(cluster, node, Power.OFF)
-    cluster.node_table.refresh(node)
+    if state == "RESUME" and node.power is PowerState.STOPPING:
+        cluster.scaler.forget(node) if node.conf.type else power.switch(cluster, node, PowerState.OFF)
+    cluster.node_table.reindex(node)

@@ -10,7 +10,7 @@ from math import inf
 
 from batchyard.sched.model.elastic import Bundle
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.node import Power
+from batchyard.sched.model.node import PowerState
 from batchyard.sched.policy import licenses
 from batchyard.sched.policy.limits import limits
 from batchyard.sched.policy.limits.claims import TOLERANCE
@@ -52,7 +52,7 @@ def of_request(cluster: ClusterState, bundles: Iterable[Bundle]) -> Work[list[Wa
 def of_queue(cluster: ClusterState) -> Work[list[Want]]:
     """In order of priority. Jobs that are held or wait for others are in no lane."""
     node_table, wants = cluster.node_table, dict[tuple[Shape, int], Want]()
-    crowded = node_table.busy()
+    crowded = node_table.with_jobs()
     coming, held = _coming(cluster), 0
     headroom, left = _Headroom(cluster, node_table.usable | coming), _MOST_JOBS
     hopeful = cache(partial(_is_hopeful, cluster, coming))
@@ -72,9 +72,9 @@ def of_queue(cluster: ClusterState) -> Work[list[Want]]:
             allowed = _allowed(cluster, job, lane, crowded) & ~held
             want = wants.get((shape, allowed)) or wants.setdefault((shape, allowed), Want(shape, 0, allowed, job.id))
             want.count += count
-            if not lane.wait and (shape.required & ~node_table.elastic or not allowed & coming):
+            if not lane.wait and (shape.required & ~node_table.autoscaled or not allowed & coming):
                 # No launch helps it, and later jobs stay behind it. Launched nodes still count, or they would churn.
-                held |= shape.nodes & ~node_table.elastic
+                held |= shape.nodes & ~node_table.autoscaled
         if (left := left - len(lane.members)) <= 0:
             break
     return list(wants.values())
@@ -93,8 +93,8 @@ def _by_priority(cluster: ClusterState) -> Work[list[tuple[Rank, int, Lane]]]:
 
 def _coming(cluster: ClusterState) -> int:
     """The nodes that are starting, or could be launched."""
-    return cluster.node_table.dormant | sum(
-        node.bit for node in cluster.node_table.awake() if node.power is Power.STARTING
+    return cluster.node_table.launchable | sum(
+        node.bit for node in cluster.node_table.launched_nodes() if node.power is PowerState.STARTING
     )
 
 
@@ -127,11 +127,11 @@ def _tasks(cluster: ClusterState, lane: Lane, most: int, hopeful: Callable[[Lane
 def _allowed(cluster: ClusterState, job: Job, lane: Lane, crowded: int) -> int:
     node_table, shape, end = cluster.node_table, lane.shape, cluster.now + lane.key.least_duration
     access = reserving.access(cluster, job, shape, cluster.now, end)
-    nodes = access.nodes & ~node_table.bits(access.withheld) if access.withheld else access.nodes
-    nodes &= ~node_table.unpowered | ~node_table.elastic | cluster.scaler.lasting(lane.key.least_duration)
-    if shape.choosy or node_table.guarded:  # what is free on a busy node then says little
+    nodes = access.nodes & ~node_table.bitmap_of(access.withheld) if access.withheld else access.nodes
+    nodes &= ~node_table.not_powered_on | ~node_table.autoscaled | cluster.scaler.lasting(lane.key.least_duration)
+    if shape.choosy or node_table.any_exclusive_user:  # what is free on a busy node then says little
         nodes &= ~crowded
-    return node_table.suited(nodes & shape.nodes, shape.demand.request.constraint, end)
+    return node_table.apply_node_filters(nodes & shape.nodes, shape.demand.request.constraint, end)
 
 
 class _Headroom:

@@ -79,10 +79,14 @@ class Case:
         return min(found, key=lambda each: each[0].start if each[0] else inf, default=(None, False))
 
     def hides(self, data: str) -> bool:
-        return self.cluster.hides(data, self.caller)
+        return self.cluster.auth.hides(data, self.caller)
 
     def sees(self, other: Job) -> bool:
-        return other.owner.uid == self.caller.uid or not self.hides("jobs") or self.cluster.manages(self.caller, other)
+        return (
+            other.owner.uid == self.caller.uid
+            or not self.hides("jobs")
+            or self.cluster.auth.can_manage(self.caller, other)
+        )
 
     def name(self, other: Job) -> str:
         if not self.sees(other):

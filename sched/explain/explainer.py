@@ -14,7 +14,7 @@ from batchyard.sched.explain.words import BEHIND, NEVER, START, id_of
 from batchyard.sched.handlers import queries
 from batchyard.sched.lifecycle import array_throttle, arrays, eligibility
 from batchyard.sched.lifecycle.dependency_rules import Verdict
-from batchyard.sched.model.events import Called
+from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.explanations import Explain, Explanation, Line
 from batchyard.sched.model.job import Identity, Job, JobRef, JobState
 from batchyard.sched.model.replies import BAD_JOB, Refused
@@ -35,7 +35,7 @@ class Explainer(Policy):
     def handlers(self) -> Handlers:
         return {Explain: self._explain}
 
-    def _explain(self, event: Called, call: Explain) -> Work[Explanation]:
+    def _explain(self, event: RpcReceived, call: Explain) -> Work[Explanation]:
         return on_one_layout(self.cluster, partial(_explain, self.cluster, event.caller, call.job))
 
 
@@ -43,7 +43,7 @@ def _explain(cluster: ClusterState, caller: Identity, ref: JobRef) -> Work[Expla
     """It starts over if the job is changed between two steps."""
     while True:
         record = _subject(cluster, ref)
-        cluster.require_visible(caller, record)
+        cluster.auth.require_visible(caller, record)
         before = _standing(cluster, record)
         work = rehearse(cluster, _explain_record(cluster, caller, replace(record), ref))
         while cluster.jobs.get(record.id) is record and _standing(cluster, record) == before:

@@ -8,7 +8,7 @@ from batchyard.sched.autoscale.launching import LAST_MINUTE
 from batchyard.sched.explain.case import Case
 from batchyard.sched.explain.words import BECAUSE, NEVER, START, few, hosts
 from batchyard.sched.model.explanations import Line
-from batchyard.sched.model.node import Power
+from batchyard.sched.model.node import PowerState
 
 _COMING = "coming"
 
@@ -16,16 +16,18 @@ _COMING = "coming"
 def progress(case: Case) -> Iterator[Line]:
     """What the autoscaler is doing about it, if it could do anything."""
     cluster, node_table = case.cluster, case.cluster.node_table
-    if not (nodes := case.shape.nodes & node_table.elastic) or case.hides("nodes"):
+    if not (nodes := case.shape.nodes & node_table.autoscaled) or case.hides("nodes"):
         return
     if starting := [
-        node.name for node in node_table.in_order(nodes & ~node_table.asleep) if node.power is Power.STARTING
+        node.name
+        for node in node_table.in_order(nodes & ~node_table.idle_powered_off)
+        if node.power is PowerState.STARTING
     ]:
         yield Line(_COMING, f"{hosts(starting)}, launched and not yet registered")
     for kind in (name for name, members in node_table.of_type.items() if members & nodes):
         if (setback := cluster.scaler.setback(kind)).until > cluster.now:
             yield Line(_COMING, f"no {kind}, whose launch failed ({setback.cause}), before", setback.until)
-    if not starting and (deciding.room(cluster) <= 0 or not nodes & node_table.asleep):
+    if not starting and (deciding.room(cluster) <= 0 or not nodes & node_table.idle_powered_off):
         yield Line(_COMING, f"no more, by {'MaxNodes' if deciding.room(cluster) > 0 else 'MaxElasticNodes'}")
 
 
@@ -51,5 +53,5 @@ def short_lived(case: Case) -> Iterator[Line]:
 def powering_up(case: Case) -> Iterator[Line]:
     nodes = case.cluster.node_table.nodes
     yield Line(
-        BECAUSE, f"it waits for {hosts(n for n in case.job.nodes if nodes[n].power is not Power.ON)} to power up"
+        BECAUSE, f"it waits for {hosts(n for n in case.job.nodes if nodes[n].power is not PowerState.ON)} to power up"
     )

@@ -13,7 +13,7 @@ from batchyard.sched.lifecycle import arrays, dependency_rules, eligibility
 from batchyard.sched.lifecycle.job_transitions import REQUEUES_WITHOUT_BACKOFF
 from batchyard.sched.model import elastic
 from batchyard.sched.model.explanations import Line
-from batchyard.sched.model.node import Power
+from batchyard.sched.model.node import PowerState
 from batchyard.sched.model.reservations import DELETED
 from batchyard.sched.policy import partitions, selectors, topology
 from batchyard.sched.policy.limits import limits
@@ -30,7 +30,7 @@ _WANTS = {
     "afternotok": "fail",
     "aftercorr": "succeed",
 }
-_UNPOWERED = {Power.OFF: "powered down", Power.STOPPING: "powering down", Power.STARTING: "powering up"}
+_UNPOWERED = {PowerState.OFF: "powered down", PowerState.STOPPING: "powering down", PowerState.STARTING: "powering up"}
 _SEARCHED = 256  # nodes that are out of service
 
 
@@ -58,7 +58,7 @@ def _dependencies(case: Case) -> Iterator[Line]:
 def _dependency(case: Case, item: Dependency) -> Line:
     cluster, job = case.cluster, case.job
     if item.kind == "singleton":
-        others = (cluster.jobs[other] for other in cluster.namesakes.get((job.owner.uid, job.spec.name), ()))
+        others = (cluster.jobs[other] for other in cluster.jobs_by_name.get((job.owner.uid, job.spec.name), ()))
         first = next((other for other in others if other.id != job.id), job)
         return _because(f"it runs only when no other job of its name does, and {case.name(first)} comes first")
     task = job.task_id if item.kind == "aftercorr" else item.task

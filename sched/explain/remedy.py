@@ -40,7 +40,7 @@ class Search:
     def remedy(self, never: bool) -> Work[Remedy | None]:
         """For a job that could never start, it is something to let it queue."""
         cluster, job = self._cluster, self._job
-        if job.held == "admin" and not cluster.is_admin(self._caller):
+        if job.held == "admin" and not cluster.auth.is_operator(self._caller):
             return None
         for starts in (True, False)[: 1 + never]:
             self._budget.nodes = Budget(cluster).nodes
@@ -79,7 +79,7 @@ class Search:
             own = (each for each in cluster.assoc_mgr.associations.values() if each.user == job.owner.name)
             yield from ({"account": each.account} for each in own if each.account != job.spec.account)
         for name, partition in (
-            cluster.node_table.partitions.items() if not cluster.hides("partitions", self._caller) else ()
+            cluster.node_table.partitions.items() if not cluster.auth.hides("partitions", self._caller) else ()
         ):
             if name not in job.spec.partitions and partition.state == "UP" and not partition.hidden:
                 yield {"partitions": (name,)}
@@ -91,9 +91,10 @@ class Search:
         rules = (rule for home in homes for rule in cluster.limits.terms(spec, job.owner.uid, home).running)
         marks = [rule.amount for rule in rules if rule.measure is LimitKind.TIME and rule.tres == JOB_COUNT]
         yield knobs.shorter(job.time_limit, spec.time_min, marks + [home.max_time or 0 for home in homes])
-        members = cluster.node_table.members[homes[0].name]
+        members = cluster.node_table.partition_nodes[homes[0].name]
         memory = max(
-            (machine.total.memory for machine, bits in cluster.node_table.kinds.items() if bits & members), default=0
+            (machine.total.memory for machine, bits in cluster.node_table.node_classes.items() if bits & members),
+            default=0,
         )
         yield from knobs.of_request(spec.request, tres.sched_class_in(cluster, spec, homes[0]).demand.request, memory)
         if spec.reservation:

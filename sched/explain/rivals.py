@@ -145,7 +145,7 @@ class Rivals:
 
     def _offer(self, shape: Shape, nodes: int) -> int:
         """Of many nodes that might have room, only the emptiest."""
-        nodes &= shape.nodes & self._cluster.node_table.roomy(shape.least_cpus, shape.least_gpus)
+        nodes &= shape.nodes & self._cluster.node_table.with_at_least(shape.least_cpus, shape.least_gpus)
         most = _OFFERED + 2 * max(shape.demand.min_nodes, shape.demand.tasks)
         if nodes.bit_count() > most:
             nodes &= shape.required | next(each for each in self._emptiest if (each & nodes).bit_count() >= most)

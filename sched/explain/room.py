@@ -41,11 +41,15 @@ def _noun(shortage: Shortage) -> str:
 def _sift(case: Case) -> tuple[Counter[str], int]:
     """Rules nodes out by all but what other jobs hold; each counts under the first condition. The rest are left."""
     node_table, demand = case.cluster.node_table, case.shape.demand
-    named = node_table.bits(demand.allowed) or (case.shape.required if len(demand.required) == demand.max_nodes else -1)
-    conditions = [("excluded", node_table.bits(demand.excluded)), ("not in its list", ~named)]
+    named = node_table.bitmap_of(demand.allowed) or (
+        case.shape.required if len(demand.required) == demand.max_nodes else -1
+    )
+    conditions = [("excluded", node_table.bitmap_of(demand.excluded)), ("not in its list", ~named)]
     if demand.request.select:
-        conditions.append(("without its labels", ~reduce(or_, map(node_table.selected, demand.request.select))))
-    for machine, bits in node_table.kinds.items():
+        conditions.append(
+            ("without its labels", ~reduce(or_, map(node_table.matching_selector, demand.request.select)))
+        )
+    for machine, bits in node_table.node_classes.items():
         if not demand.layout and (lack := Room(demand, Pool("", 0, machine)).shortage):
             conditions.append(
                 ("without its features" if lack.what == price.FEATURES else f"without enough {_noun(lack)}", bits)
@@ -56,7 +60,7 @@ def _sift(case: Case) -> tuple[Counter[str], int]:
         ("not responding", ~node_table.usable),
         ("reserved", ~case.outlook.access.nodes),
     ]
-    ruled_out, left = Counter[str](), node_table.members[case.partition_name]
+    ruled_out, left = Counter[str](), node_table.partition_nodes[case.partition_name]
     for condition, bits in conditions:
         ruled_out[condition] += (left & bits).bit_count()
         left &= ~bits
@@ -78,7 +82,9 @@ def census(case: Case) -> Iterator[Line]:
 def misfit(case: Case) -> Iterator[Line]:
     """Against the partition when idle."""
     cluster, shape = case.cluster, case.shape
-    found = fit(shape.demand, idle_nodes(cluster, cluster.node_table.members[case.partition_name], shape.required))
+    found = fit(
+        shape.demand, idle_nodes(cluster, cluster.node_table.partition_nodes[case.partition_name], shape.required)
+    )
     vague = f"no set of nodes of {case.where} meets all that it asks for"
     yield Line(BECAUSE, explain(shape.demand, found, case.where) if isinstance(found, Misfit) else vague)
 
@@ -89,7 +95,7 @@ def shortage(case: Case) -> Iterator[Line]:
     (ruled_out, left), roomy, short = _sift(case), list[Pool](), dict[str, list[tuple[Node, Pool, Shortage]]]()
     for node in node_table.in_order(left, case.shape.required):
         if lack := Room(demand, pool := case.outlook.pool(node)).shortage:
-            guarded = (node.guards or demand.request.exclusive == "USER") and not pool.free.memory
+            guarded = (node.exclusive_user_jobs or demand.request.exclusive == "USER") and not pool.free.memory
             short.setdefault(_GUARDED if guarded else f"short of free {_noun(lack)}", []).append((node, pool, lack))
         else:
             roomy.append(pool)
@@ -123,7 +129,7 @@ def withdrawn(case: Case, names: set[str] | None = None) -> Iterator[Line]:
     node_table = case.cluster.node_table
     if names and not names.isdisjoint(SHARED_GRES):
         names = names | {GPU}
-    lacking = sum(bits for machine, bits in node_table.kinds.items() if machine.healthy != machine.total)
+    lacking = sum(bits for machine, bits in node_table.node_classes.items() if machine.healthy != machine.total)
     nodes = node_table.in_order(case.shape.nodes & lacking)
     faulty = ((node, each) for node in nodes for each in node.conf.hardware.devices if each.fault)
     yield from few(

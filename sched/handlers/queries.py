@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from batchyard.sched.handlers.targets import split_reference
 from batchyard.sched.lifecycle import arrays
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListLicenses, ListNodes, ReadConfig
-from batchyard.sched.model.events import Called
+from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.job import Identity, Job, JobRef
-from batchyard.sched.model.node import NodeInfo, Power, Wish
+from batchyard.sched.model.node import NodeInfo, PowerRequest, PowerState
 from batchyard.sched.model.replies import ACCESS_DENIED, ConfigReply, JobsReply, LicensesReply, NodesReply, Refused
 from batchyard.sched.model.reservations import DELETED
 from batchyard.sched.model.step import HOOKS
@@ -28,16 +28,16 @@ _NOBODY = -1
 
 def visible_uids(cluster: ClusterState, caller: Identity, wanted: tuple[int, ...]) -> tuple[int, ...]:
     """Narrows a filter on users, in which none stands for all, to what the caller may see."""
-    if not cluster.hides("jobs", caller):
+    if not cluster.auth.hides("jobs", caller):
         return wanted
     return (caller.uid if not wanted or caller.uid in wanted else _NOBODY,)
 
 
 def list_jobs(cluster: ClusterState, caller: Identity, call: ListJobs) -> Iterator[JobsReply]:
     """In parts, between which the world may move on. A part may be empty."""
-    tests, private = _tests(call.filter), cluster.hides("jobs", caller)
+    tests, private = _tests(call.filter), cluster.auth.hides("jobs", caller)
     if private:
-        tests.append(partial(cluster.shows, caller))
+        tests.append(partial(cluster.auth.can_see, caller))
     for jobs in (
         _named(cluster, call.filter.jobs) if call.filter.jobs else batches(cluster.jobs.values(), JOBS_PER_PART)
     ):
@@ -108,12 +108,12 @@ def _test(accepted: set[object], values: Callable[[Job], Iterable[object]]) -> C
 
 def list_nodes(cluster: ClusterState, caller: Identity, call: ListNodes) -> Iterator[NodesReply]:
     """In parts, likewise. The first has the partitions."""
-    hidden = cluster.hides("partitions", caller)
+    hidden = cluster.auth.hides("partitions", caller)
     partitions = [] if hidden else list(cluster.node_table.partitions.values())
     if call.partitions_only:
         yield NodesReply([], [replace(partition, nodes=(), shown=()) for partition in partitions])
         return
-    if cluster.hides("nodes", caller):
+    if cluster.auth.hides("nodes", caller):
         raise Refused(ACCESS_DENIED, "PrivateData hides the nodes")
     names = iter(call.names or list(cluster.node_table.nodes))
     yield NodesReply([], [] if call.names else partitions)
@@ -133,7 +133,7 @@ def node_state(cluster: ClusterState, node: Node) -> tuple[str, ...]:
     bookings = [
         each for each in cluster.reservations.by_name.values() if each.nodes & node.bit and each.active(cluster.now)
     ]
-    seen, ending = bool(node.facts.start_time), [cluster.jobs[job].completing for job in node.users]
+    seen, ending = bool(node.facts.start_time), [cluster.jobs[job].completing for job in node.job_uids]
     if node.future:
         base = "FUTURE"
     elif status.down:
@@ -141,22 +141,24 @@ def node_state(cluster: ClusterState, node: Node) -> tuple[str, ...]:
     elif not all(ending):
         base = "MIXED" if node.pool.free.cpus else "ALLOCATED"
     else:
-        base = "IDLE" if seen or status.power or power is Power.OFF else "UNKNOWN"
+        base = "IDLE" if seen or status.power or power is PowerState.OFF else "UNKNOWN"
     flags = {
         "CLOUD": node.conf.state == "CLOUD",
-        "COMPLETING": bool(node.strays) or any(ending),
-        "DRAIN": status.drain or status.wish is Wish.ASAP,
+        "COMPLETING": bool(node.orphan_steps) or any(ending),
+        "DRAIN": status.drain or status.wish is PowerRequest.ASAP,
         "DYNAMIC_FUTURE": status.claimed,
         "DYNAMIC_NORM": node.dynamic,
         "FAIL": status.fail,
         "MAINTENANCE": any("MAINT" in each.flags for each in bookings),
         "RESERVED": bool(bookings),
-        "POWER_DOWN": status.wish in (Wish.DOWN, Wish.ASAP, Wish.FORCE),
-        "POWER_UP": status.wish is Wish.UP,
-        "POWERED_DOWN": power is Power.OFF,
-        "POWERING_UP": power is Power.STARTING,
-        "POWERING_DOWN": power is Power.STOPPING,
-        "NOT_RESPONDING": not (node.responding or node.future) and (seen or node.silence > 0) and power is Power.ON,
+        "POWER_DOWN": status.wish in (PowerRequest.DOWN, PowerRequest.ASAP, PowerRequest.FORCE),
+        "POWER_UP": status.wish is PowerRequest.UP,
+        "POWERED_DOWN": power is PowerState.OFF,
+        "POWERING_UP": power is PowerState.STARTING,
+        "POWERING_DOWN": power is PowerState.STOPPING,
+        "NOT_RESPONDING": not (node.responding or node.future)
+        and (seen or node.missed_heartbeats > 0)
+        and power is PowerState.ON,
     }
     return base, *(flag for flag, on in flags.items() if on)
 
@@ -176,18 +178,18 @@ def _node_info(cluster: ClusterState, node: Node, named: list[ResolvedReservatio
         used.cpus.bit_count(),
         used.memory,
         pool.machine.holdings(used),
-        tuple(name for name, members in cluster.node_table.members.items() if members & node.bit),
+        tuple(name for name, members in cluster.node_table.partition_nodes.items() if members & node.bit),
         node.last_busy or facts.start_time,
         next((each.name for each in reversed(named) if each.nodes & node.bit), ""),
     )
 
 
-def list_licenses(cluster: ClusterState, _: Called, __: ListLicenses) -> LicensesReply:
+def list_licenses(cluster: ClusterState, _: RpcReceived, __: ListLicenses) -> LicensesReply:
     free = cluster.licenses.free
     return LicensesReply([(name, total, total - free[name]) for name, total in cluster.licenses.total.counters.items()])
 
 
-def read_config(cluster: ClusterState, _: Called, __: ReadConfig) -> ConfigReply:
+def read_config(cluster: ClusterState, _: RpcReceived, __: ReadConfig) -> ConfigReply:
     config = cluster.config
     return ConfigReply(
         config.path, config.settings, config.shown, config.cgroup_shown, cluster.last_job_id + 1, cluster.boot_time

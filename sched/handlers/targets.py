@@ -133,7 +133,7 @@ class JobVisitor:
         cluster = self._cluster
         named, _ = ranges.split_by(head.pending_tasks, piece.tasks)
         try:
-            cluster.require_manager(self._caller, head)
+            cluster.auth.require_manager(self._caller, head)
             arrays.require_queue_space(cluster, ranges.count(named))
         except Refused as refused:
             target.refuse(refused)
@@ -151,7 +151,7 @@ class JobVisitor:
 
     def _act(self, target: _Target, job: Job, piece: JobRef) -> None:
         try:
-            self._cluster.require_manager(self._caller, job)
+            self._cluster.auth.require_manager(self._caller, job)
             self._action(job, piece)
         except Refused as refused:
             target.refuse(refused)

@@ -9,7 +9,7 @@ from batchyard.sched.lifecycle import (
     step_transitions,
 )
 from batchyard.sched.model.calls import SignalScope
-from batchyard.sched.model.events import Retire
+from batchyard.sched.model.events import PurgeJob
 from batchyard.sched.model.job import Exit, Job, JobKind, JobState
 from batchyard.sched.model.replies import JobEnded, JobUpdate
 from batchyard.sched.model.step import BATCH, EPILOG, PROLOG
@@ -29,20 +29,20 @@ def settle(cluster: ClusterState) -> None:
     Changed jobs come first, so that dependencies are always judged from records that have been advanced.
     """
     while has_work(cluster):
-        if not cluster.revisits and cluster.unreviewed:
-            _review(cluster, cluster.unreviewed.popleft())
-        elif not cluster.revisits:
-            cluster.dependency_work.step()
-        if cluster.revisits:
-            job_id, changed = cluster.revisits.popitem(last=False)
+        if not cluster.changed.to_advance and cluster.changed.to_review:
+            _review(cluster, cluster.changed.to_review.popleft())
+        elif not cluster.changed.to_advance:
+            cluster.changed.dependency_work.step()
+        if cluster.changed.to_advance:
+            job_id, changed = cluster.changed.to_advance.popitem(last=False)
             if job := cluster.jobs.get(job_id):
                 _advance(cluster, job, changed)
         if cluster.time_slice.spent:
             break
-    if not cluster.dependency_work:
-        cluster.dependency_work_since = None
-    elif cluster.dependency_work_since is None:
-        cluster.dependency_work_since = cluster.now
+    if not cluster.changed.dependency_work:
+        cluster.changed.dependency_work_since = None
+    elif cluster.changed.dependency_work_since is None:
+        cluster.changed.dependency_work_since = cluster.now
 
 
 def is_settled(cluster: ClusterState) -> bool:
@@ -51,22 +51,22 @@ def is_settled(cluster: ClusterState) -> bool:
     A pass also waits for the jobs that are being released, so that they start in order of priority. That wait is
     bounded, or one user could keep all jobs from starting by requeueing a job on which very many depend.
     """
-    if cluster.revisits or cluster.unreviewed:
+    if cluster.changed.to_advance or cluster.changed.to_review:
         return False
-    since = cluster.dependency_work_since
-    return not cluster.dependency_work or (since is not None and cluster.now > since + _LONGEST_RELEASE)
+    since = cluster.changed.dependency_work_since
+    return not cluster.changed.dependency_work or (since is not None and cluster.now > since + _LONGEST_RELEASE)
 
 
 def has_work(cluster: ClusterState) -> bool:
     """Whether `settle` has anything left to do."""
-    return bool(cluster.revisits or cluster.unreviewed or cluster.dependency_work)
+    return bool(cluster.changed.to_advance or cluster.changed.to_review or cluster.changed.dependency_work)
 
 
 def _review(cluster: ClusterState, job_id: int) -> None:
     if job := cluster.jobs.get(job_id):
-        for policy in cluster.policies:
-            policy.review(job)
-        cluster.revisit(job_id)
+        for policy in cluster.subsystems:
+            policy.review_job(job)
+        cluster.recheck(job_id)
 
 
 def job_update(cluster: ClusterState, job: Job) -> JobUpdate:
@@ -84,9 +84,9 @@ def ended(cluster: ClusterState, job: Job) -> JobEnded | None:
 
 
 def _advance(cluster: ClusterState, job: Job, changed: bool) -> None:
-    given_up = cluster.abandoned.get(job.id)
+    given_up = cluster.waiters.attach_deadlines.get(job.id)
     if given_up and given_up <= cluster.now:
-        del cluster.abandoned[job.id]
+        del cluster.waiters.attach_deadlines[job.id]
         job_transitions.cancel(cluster, job, job.owner.uid)
     wake = None
     if job.active:
@@ -98,11 +98,11 @@ def _advance(cluster: ClusterState, job: Job, changed: bool) -> None:
     if cluster.jobs[job.id] is not job:  # it was requeued, and its next run has a turn of its own
         return
     # Whatever it has just changed about itself, the phases above have already followed up.
-    if cluster.revisits.pop(job.id, False) or changed:
+    if cluster.changed.to_advance.pop(job.id, False) or changed:
         _announce(cluster, job)
     if job.finished:
         wake = _retire(cluster, job)
-    elif given_up := cluster.abandoned.get(job.id):
+    elif given_up := cluster.waiters.attach_deadlines.get(job.id):
         wake = min(given_up, wake or given_up)
     cluster.timers.set(job.id, wake)
 
@@ -111,25 +111,27 @@ def _announce(cluster: ClusterState, job: Job) -> None:
     cluster.dependencies.job_changed(job)
     if job.array_id and cluster.arrays[job.array_id].throttles:
         array_throttle.note_running(cluster, job.array_id)
-    for ticket in cluster.attached.pop(job.id, ()) if job.finished else cluster.attached.get(job.id, ()):
-        cluster.reply(ticket, job_update(cluster, job), last=job.finished)
+    for rpc_id in (
+        cluster.waiters.attached.pop(job.id, ()) if job.finished else cluster.waiters.attached.get(job.id, ())
+    ):
+        cluster.waiters.reply(rpc_id, job_update(cluster, job), last=job.finished)
     for awaited in (job.id, job.array_id):
-        if awaited in cluster.awaited and (answer := ended(cluster, cluster.jobs[awaited])):
-            for ticket in cluster.awaited.pop(awaited):
-                cluster.reply(ticket, answer)
+        if awaited in cluster.waiters.awaiting_end and (answer := ended(cluster, cluster.jobs[awaited])):
+            for rpc_id in cluster.waiters.awaiting_end.pop(awaited):
+                cluster.waiters.reply(rpc_id, answer)
 
 
 def _run(cluster: ClusterState, job: Job) -> float | None:
     allocation = cluster.allocations[job.id]
     if job.configuring:
-        if allocation.nodes & cluster.node_table.unpowered or job.state is JobState.SUSPENDED:
+        if allocation.nodes & cluster.node_table.not_powered_on or job.state is JobState.SUSPENDED:
             return None
         job.configuring, job.start_time, job.suspended_for = False, cluster.now, 0  # the wait is not of its time limit
-        cluster.touch(job, "its nodes are up")
+        cluster.job_changed(job, "its nodes are up")
         step_transitions.launch_prolog(cluster, job)
     if job.awaiting_prolog and PROLOG not in allocation.steps:
         job.awaiting_prolog, job.reason, job.failure, allocation.retry = False, "None", "", bool(allocation.waiting)
-        cluster.touch(job)
+        cluster.job_changed(job)
         if job.spec.kind is JobKind.BATCH:
             step_transitions.launch_script(cluster, job)
     if job.state is JobState.SUSPENDED:
@@ -168,7 +170,7 @@ def _alert(cluster: ClusterState, job: Job) -> float | None:
     for alert, time in due.items():
         if time <= cluster.now and alert not in job.warnings_sent:
             job.warnings_sent += (alert,)
-            cluster.save(job)
+            cluster.mark_dirty(job)
             if alert == "signal" and warning:
                 step_transitions.signal_job(
                     cluster, job, warning.signal, SignalScope.BATCH if warning.batch_only else SignalScope.STEPS
@@ -186,10 +188,10 @@ def _complete(cluster: ClusterState, job: Job) -> float | None:
     step_transitions.stop_all(cluster, job, [step for step in allocation.steps.values() if step.id != EPILOG], cause)
     if not allocation.steps and not job.epilog_started:
         job.epilog_started = True
-        cluster.save(job)
+        cluster.mark_dirty(job)
         step_transitions.launch_hook(cluster, job, EPILOG)
     if allocation.steps:
-        cluster.note_end(job)
+        cluster.update_timeline(job)
         return None
     del cluster.allocations[job.id]
     for name in job.nodes:
@@ -200,14 +202,14 @@ def _complete(cluster: ClusterState, job: Job) -> float | None:
     if job.state is JobState.REQUEUED:
         job_transitions.next_run(cluster, job)
     else:
-        cluster.touch(job)
+        cluster.job_changed(job)
         job_transitions.conclude(cluster, job)
     return None
 
 
 def _retire(cluster: ClusterState, job: Job) -> float | None:
     """An array's own record goes last, because it holds the summary and the payload of all its tasks."""
-    cluster.abandoned.pop(job.id, None)
+    cluster.waiters.attach_deadlines.pop(job.id, None)
     grace = _RETRIES_END if job.submit_time < cluster.boot_time else _AFTER_RESTART
     leave = max(job.end_time + cluster.settings.min_job_age, cluster.boot_time + grace)
     never_started = job.pending_tasks and job.id != job.array_id
@@ -224,10 +226,10 @@ def _retire(cluster: ClusterState, job: Job) -> float | None:
         if job.failed and array.members:
             job_transitions.retire_failure(cluster, job)
         if array.members:
-            cluster.revisit(job.array_id)
+            cluster.recheck(job.array_id)
         else:
             del cluster.arrays[job.array_id]
     del cluster.jobs[job.id]
-    cluster.tokens.pop(job.token, None)
-    cluster.effects.append(Retire(job.id))
+    cluster.job_of_token.pop(job.token, None)
+    cluster.effects.append(PurgeJob(job.id))
     return None

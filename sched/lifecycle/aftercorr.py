@@ -107,7 +107,7 @@ class _Parent:
 
 class Pairings:
     def __init__(self, cluster: ClusterState) -> None:
-        self._cluster, self._work = cluster, cluster.dependency_work
+        self._cluster, self._work = cluster, cluster.changed.dependency_work
         self.parents: dict[int, _Parent] = {}
         self._parents_of: dict[int, list[int]] = {}  # by dependent record
 
@@ -126,7 +126,7 @@ class Pairings:
         for parent_id in self._parents_of[job.id]:
             if parent_id not in job.met_aftercorr and self.verdict(job, parent_id) is Verdict.MET:
                 job.met_aftercorr += (parent_id,)
-                self._cluster.save(job)
+                self._cluster.mark_dirty(job)
 
     def split(self, source: Job, piece: Job) -> None:
         """The piece's tasks have the source's verdicts until it is divided in its own right."""
@@ -216,7 +216,7 @@ class Pairings:
         for job_id in parent.near(task) if parent.is_known else ():
             job = cluster.jobs[job_id] if job_id in parent.dependents else None
             if job and job.task_id == task:
-                cluster.revisit(job_id)
+                cluster.recheck(job_id)
             elif job and ranges.contains(job.pending_tasks, task) and self._differs(parent, job, task):
                 arrays.split_task(cluster, job, task)
             yield
@@ -237,13 +237,13 @@ class Pairings:
             if not stretches:
                 if parent.bundles.get(job_id) is not verdict or not bundle.pending_tasks:
                     parent.bundles[job_id] = verdict
-                    cluster.revisit(job_id)
+                    cluster.recheck(job_id)
                 break
             for other in _CODES:
                 if other is not verdict and (spans := tuple(span for span, each in stretches if each is other)):
                     piece = arrays.split_tasks(cluster, bundle, spans)
                     parent.bundles[piece.id] = other
-                    cluster.revisit(piece.id)
+                    cluster.recheck(piece.id)
             (_, last_task, _), _ = stretches[-1]
             next_task = last_task + 1
             yield

@@ -78,7 +78,7 @@ def find_one(cluster: ClusterState, ref: JobRef) -> Job:
 def require_queue_space(cluster: ClusterState, count: int) -> None:
     """Finished jobs do not count, so that a fast cluster is never refused for what it has already done."""
     limit = cluster.settings.max_job_count
-    if cluster.unfinished + count > limit:
+    if cluster.unfinished_count + count > limit:
         raise Refused("Resource temporarily unavailable", f"the queue is full: MaxJobCount={limit}")
 
 
@@ -114,9 +114,9 @@ def _sibling(cluster: ClusterState, bundle: Job) -> Job:
 
 
 def _adopt(cluster: ClusterState, bundle: Job, job: Job) -> None:
-    cluster.add(job)
+    cluster.add_job(job)
     cluster.dependencies.split(bundle, job)
-    cluster.limits.note(bundle)
-    cluster.save(bundle)
-    cluster.save(job)
-    cluster.revisits[job.id] = True  # as `touch` does, but `add` has indexed it already
+    cluster.limits.on_job_changed(bundle)
+    cluster.mark_dirty(bundle)
+    cluster.mark_dirty(job)
+    cluster.changed.to_advance[job.id] = True  # as `touch` does, but `add` has indexed it already

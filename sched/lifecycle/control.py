@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from batchyard.sched.handlers.targets import JobVisitor
 from batchyard.sched.lifecycle import advance, arrays, job_transitions, step_transitions
 from batchyard.sched.model.calls import ControlJobs, JobAction, KillJobs, NotifyJobs
-from batchyard.sched.model.events import Called, Tell
+from batchyard.sched.model.events import RpcReceived, SendToNode
 from batchyard.sched.model.job import Identity, Job, JobKind, JobRef, JobState
 from batchyard.sched.model.node_commands import NotifyStep, SignalStep
 from batchyard.sched.model.replies import (
@@ -38,7 +38,7 @@ def running_step(cluster: ClusterState, job: Job, step_id: int) -> Step:
     return step
 
 
-def kill(cluster: ClusterState, event: Called, call: KillJobs) -> Work[JobErrors]:
+def kill(cluster: ClusterState, event: RpcReceived, call: KillJobs) -> Work[JobErrors]:
     if call.signal is not None and call.signal >= signal.NSIG:
         raise Refused("Invalid signal number")
 
@@ -64,23 +64,23 @@ def kill(cluster: ClusterState, event: Called, call: KillJobs) -> Work[JobErrors
     return JobVisitor(cluster, event.caller, act).pending_first(call.targets)
 
 
-def notify(cluster: ClusterState, event: Called, call: NotifyJobs) -> Work[JobErrors]:
+def notify(cluster: ClusterState, event: RpcReceived, call: NotifyJobs) -> Work[JobErrors]:
     if len(call.text) > MAX_NOTIFY_LENGTH:
         raise Refused("Message too large", f"the limit for a message to jobs is {MAX_NOTIFY_LENGTH} characters")
 
     def act(job: Job, _: JobRef) -> None:
-        cluster.require_owner(event.caller, job)
+        cluster.auth.require_owner(event.caller, job)
         if not job.active:
             raise Refused(JOB_PENDING if job.state is JobState.PENDING else ALREADY_DONE)
-        for ticket in cluster.attached.get(job.id, ()):
-            cluster.reply(ticket, UserMessage(call.text), last=False)
+        for rpc_id in cluster.waiters.attached.get(job.id, ()):
+            cluster.waiters.reply(rpc_id, UserMessage(call.text), last=False)
         if step := cluster.allocations[job.id].steps.get(BATCH):
-            cluster.effects.append(Tell(step.nodes[0], NotifyStep(step.key, call.text)))
+            cluster.effects.append(SendToNode(step.nodes[0], NotifyStep(step.key, call.text)))
 
     return JobVisitor(cluster, event.caller, act).each_record(call.targets)
 
 
-def act(cluster: ClusterState, event: Called, call: ControlJobs) -> Work[JobErrors]:
+def act(cluster: ClusterState, event: RpcReceived, call: ControlJobs) -> Work[JobErrors]:
     def apply(job: Job, ref: JobRef) -> None:
         _require_job(ref, call.action)
         _ACTIONS[call.action](cluster, job, event.caller)
@@ -96,27 +96,29 @@ def _require_job(ref: JobRef, action: JobAction) -> None:
 
 
 def _holder(cluster: ClusterState, job: Job, caller: Identity) -> str:
-    return "admin" if job.held == "admin" or (cluster.is_admin(caller) and caller.uid != job.owner.uid) else "user"
+    return (
+        "admin" if job.held == "admin" or (cluster.auth.is_operator(caller) and caller.uid != job.owner.uid) else "user"
+    )
 
 
 def hold(cluster: ClusterState, job: Job, holder: str) -> None:
     if job.finished:
         raise Refused(JOB_FINISHED)
     job.held = holder
-    cluster.touch(job, "held")
+    cluster.job_changed(job, "held")
 
 
 def release(cluster: ClusterState, job: Job, caller: Identity) -> None:
     if job.finished:
         raise Refused(JOB_FINISHED)
-    if job.held == "admin" and not cluster.is_admin(caller):
+    if job.held == "admin" and not cluster.auth.is_operator(caller):
         raise Refused(ACCESS_DENIED, f"job {job.id} was held by an administrator")
     job.held = ""
-    cluster.touch(job, "released")
+    cluster.job_changed(job, "released")
 
 
 def _user_hold(cluster: ClusterState, job: Job, caller: Identity) -> None:
-    hold(cluster, job, "user" if cluster.is_admin(caller) else job.held or "user")
+    hold(cluster, job, "user" if cluster.auth.is_operator(caller) else job.held or "user")
 
 
 def _requeue(cluster: ClusterState, job: Job, holder: str) -> None:
@@ -130,8 +132,8 @@ def _requeue(cluster: ClusterState, job: Job, holder: str) -> None:
 
 
 def _suspend_or_resume(cluster: ClusterState, job: Job, caller: Identity, suspended: bool) -> None:
-    if not cluster.manages(caller, job):
-        cluster.require_admin(caller)
+    if not cluster.auth.can_manage(caller, job):
+        cluster.auth.require_operator(caller)
     if not job.active:
         raise Refused(JOB_PENDING if job.state is JobState.PENDING else ALREADY_DONE)
     if (job.state is JobState.SUSPENDED) == suspended:
@@ -147,7 +149,7 @@ def set_suspended(cluster: ClusterState, job: Job, suspended: bool) -> None:
     job_transitions.allocate_nodes(cluster, job)
     step_transitions.send_desired_states(cluster, job)
     cluster.allocations[job.id].retry = True
-    cluster.touch(job, "suspended" if suspended else "resumed")
+    cluster.job_changed(job, "suspended" if suspended else "resumed")
 
 
 def _top(cluster: ClusterState, caller: Identity, targets: tuple[JobRef, ...]) -> Work[JobErrors]:
@@ -175,7 +177,9 @@ def _move_to_top(cluster: ClusterState, job_id: int) -> Work[None]:
         yield
     while ahead:
         nearest = [heapq.heappop(ahead)[1] for _ in range(min(len(ahead), _PASSED_PER_STEP))]
-        while job_id in cluster.revisits:  # its standing follows its nice value only once it has been advanced
+        while (
+            job_id in cluster.changed.to_advance
+        ):  # its standing follows its nice value only once it has been advanced
             advance.settle(cluster)
             yield
         if passed := sorted(_peers_ahead(cluster, job_id, nearest), key=lambda other: other.priority_key):
@@ -204,7 +208,7 @@ def _trade_places(cluster: ClusterState, job: Job, ahead: list[Job]) -> None:
         nice = other.spec.nice + other.priority_key[0] - level  # and not a fixed priority, so that it goes on ageing
         change = {"priority": max(1, level)} if other.spec.priority else {"nice": nice}
         other.spec, other.tie_breaker = replace(other.spec, **change), -turn
-        cluster.touch(other)
+        cluster.job_changed(other)
 
 
 _ACTIONS: dict[JobAction, Callable[[ClusterState, Job, Identity], None]] = {

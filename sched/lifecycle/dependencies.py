@@ -24,7 +24,7 @@ from batchyard.sched.lifecycle import dependency_rules as rules
 from batchyard.sched.lifecycle.aftercorr import Pairings
 from batchyard.sched.lifecycle.dependency_rules import Verdict
 from batchyard.sched.lifecycle.singleton import Name, Singletons
-from batchyard.sched.model.events import Snapshot
+from batchyard.sched.model.events import StoredState
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.job_progress import JobProgress, LookUpPurgedJob, PurgedJobInfo
 from batchyard.sched.policy.base import Policy
@@ -100,9 +100,9 @@ class _Parent:
 
 
 class DependencyTracker(Policy):
-    def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
+    def __init__(self, cluster: ClusterState, stored: StoredState) -> None:
         super().__init__(cluster, stored)
-        self._work = cluster.dependency_work
+        self._work = cluster.changed.dependency_work
         self._lists: dict[int, DependencyList] = {}  # by job
         self._joinable: dict[_Key, DependencyList] = {}
         self._parents: dict[int, dict[int | None, _Parent]] = {}  # by job or array, and then by task
@@ -148,10 +148,10 @@ class DependencyTracker(Policy):
         if verdict is Verdict.MET:
             self.forget(job)
             job.unmet_dependencies, job.met_aftercorr = _NONE, ()
-            self.cluster.save(job)
+            self.cluster.mark_dirty(job)
         elif job.unmet_dependencies is not shared.stored:
             job.unmet_dependencies = shared.stored
-            self.cluster.save(job)
+            self.cluster.mark_dirty(job)
         return verdict
 
     def restart(self, job: Job) -> None:
@@ -232,7 +232,7 @@ class DependencyTracker(Policy):
     def _leave(self, job: Job) -> None:
         """Its record keeps what is unmet, for when it is requeued or has another name."""
         job.unmet_dependencies = _NONE if self.verdict(job) is Verdict.MET else self.outstanding(job)
-        self.cluster.save(job)
+        self.cluster.mark_dirty(job)
         self.forget(job)
 
     def _close(self, shared: DependencyList) -> None:
@@ -380,9 +380,9 @@ class DependencyTracker(Policy):
             self._work.put(shared, self._revisit_in_order(shared))
             return
         for job_id in shared.jobs:
-            self.cluster.revisit(job_id)
+            self.cluster.recheck(job_id)
 
     def _revisit_in_order(self, shared: DependencyList) -> Work[None]:
         for job_id in sorted(shared.jobs):
-            self.cluster.revisit(job_id)
+            self.cluster.recheck(job_id)
             yield

@@ -34,7 +34,7 @@ def review(cluster: ClusterState, job: Job) -> float | None:
     reason = _own_obstacle(cluster, job, verdict)
     if not reason and not job.eligible_time:
         job.eligible_time = cluster.now
-        cluster.save(job)
+        cluster.mark_dirty(job)
     obstacles = {name: pending_reason_in(cluster, job, known.get(name)) for name in spec.partitions}
     if not reason and all(obstacles.values()):
         reason = obstacles[spec.partitions[0]]
@@ -65,7 +65,7 @@ def _give_up(cluster: ClusterState, job: Job) -> None:
     """Its dependency can never be met. It stays, in case a parent is requeued, unless it is to be killed."""
     if job.reason != NEVER:
         mail.send(cluster, job, "INVALID_DEPEND", "Invalid dependency")
-        cluster.save(job)  # with its new reason, so that a restart sends no second mail
+        cluster.mark_dirty(job)  # with its new reason, so that a restart sends no second mail
     kill = job.spec.kill_on_invalid_dependency
     if kill or (kill is None and "kill_invalid_depend" in cluster.settings.dependency_parameters):
         job_transitions.cancel(cluster, job, 0, NEVER)
@@ -82,7 +82,7 @@ def queue_entries(cluster: ClusterState, job: Job, names: list[str]) -> tuple[li
         shape, limit = sched_class_of(cluster, name, request, waived), admission.time_limit(spec, partition)
         if patience and not shape.fits:  # only a forecast gets here
             shape = sched_class_of(cluster, name, replace(request, switches=0), waived)
-        duration = limit + min(cluster.node_table.overrun(name), FOREVER) if limit else FOREVER
+        duration = limit + min(cluster.node_table.over_time_limit(name), FOREVER) if limit else FOREVER
         owner: tuple[object, ...] = job.owner, spec.account, spec.qos, spec.reservation, spec.warning
         owner += array_throttle.lane_owner(job)
         if job.nomination:  # it waits for its victims, so the jobs that are like it must not wait behind it
@@ -118,8 +118,8 @@ def pending_reason_in(cluster: ClusterState, job: Job, partition: PartitionConf 
         return f"Partition{partition.state.capitalize()}"
     if breach := partitions.limit_violation(cluster, partition, job.spec):
         return breach.reason
-    for policy in cluster.policies:
-        if hindrance := policy.hindrance(job, partition):
+    for policy in cluster.subsystems:
+        if hindrance := policy.pending_reason(job, partition):
             return hindrance
     if cluster.licenses.problem(request := job.spec.request):
         return "License request is no longer valid"

@@ -8,7 +8,8 @@ from batchyard.sched.model.job import SUCCESS, Exit, Job, JobState
 from batchyard.sched.model.resources import NO_BITS, Placement
 from batchyard.sched.model.step import OUT_OF_MEMORY
 from batchyard.sched.policy.admission import time_limit
-from batchyard.sched.state.cluster import Allocation, ClusterState
+from batchyard.sched.state.allocation import Allocation
+from batchyard.sched.state.cluster import ClusterState
 
 QUICK_RUN = 10  # seconds; a job that keeps being requeued sooner than this is failing in a loop
 REQUEUES_WITHOUT_BACKOFF = 3
@@ -34,7 +35,7 @@ def start(cluster: ClusterState, job: Job, partition: str, placement: Placement,
     if job.array_id:
         cluster.arrays[job.array_id].began = True
         _note_array_start(cluster, job)
-    cluster.touch(job, f"started on {placement[0].node if len(placement) == 1 else hostlist.compress(job.nodes)}")
+    cluster.job_changed(job, f"started on {placement[0].node if len(placement) == 1 else hostlist.compress(job.nodes)}")
 
 
 def allocate_nodes(cluster: ClusterState, job: Job) -> None:
@@ -47,7 +48,7 @@ def allocate_nodes(cluster: ClusterState, job: Job) -> None:
         if node := cluster.node_table.nodes.get(share.node):
             allocation.nodes |= node.bit
             held = replace(share.resources, cpus=NO_BITS) if job.suspend_time else share.resources
-            cluster.node_table.hold(node, job.id, held, job.owner.uid, guards)
+            cluster.node_table.allocate(node, job.id, held, job.owner.uid, guards)
 
 
 def end(cluster: ClusterState, job: Job, state: JobState, reason: str = "None", exit: Exit | None = None) -> None:
@@ -64,8 +65,8 @@ def end(cluster: ClusterState, job: Job, state: JobState, reason: str = "None", 
     job.epilog_started |= job.configuring  # no prolog has run, so no epilog must
     job.completing, job.awaiting_prolog, job.configuring = job.holds_nodes, False, False
     job.state, job.reason, job.end_time, job.exit = state, reason, cluster.now, exit or job.exit
-    cluster.counts.ended(job)
-    cluster.touch(job, f"{state}" + f" ({reason})" * (reason != "None"))
+    cluster.statistics.ended(job)
+    cluster.job_changed(job, f"{state}" + f" ({reason})" * (reason != "None"))
     if job.finished:
         conclude(cluster, job)
 
@@ -110,7 +111,7 @@ def _count_failure(cluster: ClusterState, job: Job, change: int) -> None:
         del failures[job.exit]
     exits = [*failures] if head.array_purged_exit is None else [*failures, head.array_purged_exit]
     head.array_exit, head.array_failed = max(exits, key=_severity, default=SUCCESS), bool(exits)
-    cluster.save(head)
+    cluster.mark_dirty(head)
 
 
 def _severity(exit: Exit) -> tuple[int, Exit]:
@@ -120,7 +121,7 @@ def _severity(exit: Exit) -> tuple[int, Exit]:
 def _note_array_start(cluster: ClusterState, job: Job) -> None:
     head = cluster.jobs[job.array_id]
     head.array_start_time = cluster.now
-    cluster.save(head)
+    cluster.mark_dirty(head)
 
 
 def requeue(cluster: ClusterState, job: Job, reason: str = "None", hold: str = "") -> None:
@@ -133,7 +134,7 @@ def requeue(cluster: ClusterState, job: Job, reason: str = "None", hold: str = "
         next_run(cluster, job)
     elif job.completing:
         job.state, job.reason = JobState.REQUEUED, reason
-        cluster.touch(job, "REQUEUED")
+        cluster.job_changed(job, "REQUEUED")
     else:
         end(cluster, job, JobState.REQUEUED, reason)
 
@@ -165,6 +166,6 @@ def next_run(cluster: ClusterState, job: Job) -> None:
     if job.failed_node and job.not_before > cluster.now:
         fresh.not_before = max(fresh.not_before, job.not_before)
     fresh.reason = job.reason
-    cluster.save(job)
-    cluster.add(fresh)
-    cluster.touch(fresh, "is back in the queue")
+    cluster.mark_dirty(job)
+    cluster.add_job(fresh)
+    cluster.job_changed(fresh, "is back in the queue")

@@ -1,13 +1,13 @@
 """Which events of a job its owner is mailed about. An array counts as one job, unless ARRAY_TASKS was asked for."""
 
-from batchyard.sched.model.events import Mail
+from batchyard.sched.model.events import SendMail
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.state.cluster import ClusterState
 
 
 def send(cluster: ClusterState, job: Job, mail_type: str, event: str) -> None:
     if mail_type in job.spec.mail_types:
-        cluster.effects.append(Mail(job, event))
+        cluster.effects.append(SendMail(job, event))
 
 
 def began(cluster: ClusterState, job: Job) -> None:

@@ -63,7 +63,7 @@ class Singletons(Generic[Waiter]):
     def add(self, name: Name, submission: int, waiter: Waiter) -> None:
         if not (queue := self.queues.get(name)):
             queue = self.queues[name] = _NameQueue()
-            self._cluster.dependency_work.put(queue, self._fill(name, queue))
+            self._cluster.changed.dependency_work.put(queue, self._fill(name, queue))
         queue.waiters.setdefault(submission, []).append(waiter)
         self._look_soon(name, queue)
 
@@ -85,9 +85,9 @@ class Singletons(Generic[Waiter]):
 
     def _fill(self, name: Name, queue: _NameQueue[Waiter]) -> Work[None]:
         cluster = self._cluster
-        for job_ids in batches(cluster.namesakes.get(name, ())):
+        for job_ids in batches(cluster.jobs_by_name.get(name, ())):
             for job_id in job_ids:
-                if job_id in cluster.namesakes.get(name, ()):
+                if job_id in cluster.jobs_by_name.get(name, ()):
                     queue.add(cluster.jobs[job_id])
             yield
         queue.is_filled = True
@@ -96,7 +96,7 @@ class Singletons(Generic[Waiter]):
     def _look_soon(self, name: Name, queue: _NameQueue[Waiter]) -> None:
         """Not now, since a job that is being updated or requeued leaves its name only for a moment."""
         if (queue.is_filled and not queue.submissions) or queue.next_in_turn() in queue.waiters:
-            self._cluster.dependency_work.put(name, self._look(name, queue))
+            self._cluster.changed.dependency_work.put(name, self._look(name, queue))
 
     def _look(self, name: Name, queue: _NameQueue[Waiter]) -> Work[None]:
         if not queue.submissions:

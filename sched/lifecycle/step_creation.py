@@ -14,7 +14,7 @@ from batchyard.sched.lifecycle import step_transitions
 from batchyard.sched.lifecycle.arrays import find_one
 from batchyard.sched.lifecycle.step_demand import step_demand
 from batchyard.sched.model.calls import CreateStep
-from batchyard.sched.model.events import Called, Keep
+from batchyard.sched.model.events import RpcReceived, SavePayloads
 from batchyard.sched.model.job import Job, JobRef, JobState
 from batchyard.sched.model.replies import (
     ACCESS_DENIED,
@@ -32,7 +32,8 @@ from batchyard.sched.model.resources import Placement, Request
 from batchyard.sched.model.step import INTERACTIVE, Step, StepSpec, step_label
 from batchyard.sched.policy.defaults import memory_limits, with_more_cpus
 from batchyard.sched.policy.request_checks import check_request
-from batchyard.sched.state.cluster import Allocation, ClusterState
+from batchyard.sched.state.allocation import Allocation
+from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
 
 _MESSAGES = {
@@ -43,25 +44,25 @@ _MESSAGES = {
 }
 
 
-def create_step(cluster: ClusterState, event: Called, call: CreateStep) -> None:
+def create_step(cluster: ClusterState, event: RpcReceived, call: CreateStep) -> None:
     job = find_one(cluster, JobRef(call.job))
-    cluster.require_owner(event.caller, job)
+    cluster.auth.require_owner(event.caller, job)
     if event.caller.uid != job.owner.uid:
         raise Refused(ACCESS_DENIED, f"only {job.owner.name} may start a step in job {job.id}")
     allocation = cluster.allocations.get(job.id)
     if allocation and (step := allocation.by_token.get(call.token)):
-        _follow(cluster, event.ticket, step)
+        _follow(cluster, event.rpc_id, step)
         return
     if not allocation or not job.active:
         raise Refused(JOB_PENDING if job.state is JobState.PENDING else ALREADY_DONE)
     check_request(cluster, call.spec)
-    if not _try(cluster, job, event.ticket, call, event.payload):
+    if not _try(cluster, job, event.rpc_id, call, event.payload):
         if not call.spec.interactive:
             _check_possible(cluster, job, call.spec)
-        allocation.waiting[event.ticket] = call, event.payload
-        cluster.tickets[event.ticket] = job.id
-        cluster.reply(event.ticket, StepWaiting(blocking_steps(cluster, job)), last=False)
-    cluster.effects.append(Keep(job.id, event.payload))
+        allocation.waiting[event.rpc_id] = call, event.payload
+        cluster.waiters.job_of_rpc[event.rpc_id] = job.id
+        cluster.waiters.reply(event.rpc_id, StepWaiting(blocking_steps(cluster, job)), last=False)
+    cluster.effects.append(SavePayloads(job.id, event.payload))
 
 
 def retry_waiting(cluster: ClusterState, job: Job) -> None:
@@ -82,36 +83,36 @@ def _rounds(cluster: ClusterState, job_id: int) -> Work[None]:
 def _round(cluster: ClusterState, job: Job, allocation: Allocation) -> Work[None]:
     holders = blocking_steps(cluster, job)
     blocked: set[tuple[object, ...]] = set()  # a sweep of a thousand like steps costs one failed fit
-    for ticket in list(allocation.waiting):
+    for rpc_id in list(allocation.waiting):
         yield
         if not job.active:
             return
-        if ticket not in allocation.waiting:  # its srun has gone
+        if rpc_id not in allocation.waiting:  # its srun has gone
             continue
-        call, payload = allocation.waiting[ticket]
+        call, payload = allocation.waiting[rpc_id]
         spec = call.spec
         shape = spec.request, spec.exact, spec.overlap, spec.external, spec.inherit_gres, spec.relative, spec.pack
-        cluster.reply(ticket, StepWaiting(holders, retried=True), last=False)
+        cluster.waiters.reply(rpc_id, StepWaiting(holders, retried=True), last=False)
         try:
-            if (shape in blocked and not spec.interactive) or not _try(cluster, job, ticket, call, payload):
+            if (shape in blocked and not spec.interactive) or not _try(cluster, job, rpc_id, call, payload):
                 blocked.add(shape)
                 continue
         except Refused as refused:
-            cluster.reply(ticket, Refusal(refused.message, refused.detail))
-        del allocation.waiting[ticket]
+            cluster.waiters.reply(rpc_id, Refusal(refused.message, refused.detail))
+        del allocation.waiting[rpc_id]
 
 
 def refuse_waiting(cluster: ClusterState, job: Job) -> None:
     waiting = cluster.allocations[job.id].waiting
     while waiting:
-        cluster.reply(waiting.popitem()[0], Refusal(ALREADY_DONE))
+        cluster.waiters.reply(waiting.popitem()[0], Refusal(ALREADY_DONE))
 
 
-def hang_up(cluster: ClusterState, ticket: int, job: Job, gone: bool) -> None:
+def hang_up(cluster: ClusterState, rpc_id: int, job: Job, gone: bool) -> None:
     if allocation := cluster.allocations.get(job.id):
-        allocation.waiting.pop(ticket, None)
-        allocation.samplings.pop(ticket, None)
-        step = allocation.followers.pop(ticket, None)
+        allocation.waiting.pop(rpc_id, None)
+        allocation.samplings.pop(rpc_id, None)
+        step = allocation.followers.pop(rpc_id, None)
         if step and gone and step not in allocation.followers.values():
             step_transitions.stop(cluster, job, step, JobState.CANCELLED)
 
@@ -161,19 +162,19 @@ def fit_step(cluster: ClusterState, job: Job, spec: StepSpec, idle: bool) -> tup
     nodes = cluster.node_table.nodes
     pools = [pool for pool in pools_of(cluster, job) if not nodes[pool.name].status.down]
     if spec.request.select:  # the first selector that any of the job's nodes matches
-        selections = map(cluster.node_table.selected, spec.request.select)
+        selections = map(cluster.node_table.matching_selector, spec.request.select)
         pools = next(filter(None, ([pool for pool in pools if bits & nodes[pool.name].bit] for bits in selections)), [])
     demand = step_demand(job, _with_defaults(cluster, job, spec), pools, cluster.rules)
     offered = sorted(pools[spec.relative :], key=lambda pool: pool.name not in demand.required)
     return demand, fit(demand, (pool.emptied() for pool in offered) if idle else offered)
 
 
-def _try(cluster: ClusterState, job: Job, ticket: int, call: CreateStep, payload: tuple[bytes, ...]) -> bool:
+def _try(cluster: ClusterState, job: Job, rpc_id: int, call: CreateStep, payload: tuple[bytes, ...]) -> bool:
     spec, shared = call.spec, call.spec.overlap or call.spec.external
     if job.awaiting_prolog or job.state is JobState.SUSPENDED:
         return False
     if spec.interactive:
-        _start_interactive(cluster, job, ticket, call, payload)
+        _start_interactive(cluster, job, rpc_id, call, payload)
         return True
     if job.next_step_id >= cluster.settings.max_step_count:
         raise Refused("Step limit reached for this job", f"MaxStepCount={cluster.settings.max_step_count}")
@@ -184,15 +185,15 @@ def _try(cluster: ClusterState, job: Job, ticket: int, call: CreateStep, payload
     step = Step(job.id, job.run, job.next_step_id, spec, placement, cluster.now, call.token, payload)
     step.ranks, step.holds_resources = assign_ranks(spec, placement), not shared
     job.next_step_id += 1
-    cluster.save(job)
+    cluster.mark_dirty(job)
     _hold(pools_of(cluster, job), step)
     step_transitions.launch(cluster, job, step)
-    _follow(cluster, ticket, step)
+    _follow(cluster, rpc_id, step)
     return True
 
 
 def _start_interactive(
-    cluster: ClusterState, job: Job, ticket: int, call: CreateStep, payload: tuple[bytes, ...]
+    cluster: ClusterState, job: Job, rpc_id: int, call: CreateStep, payload: tuple[bytes, ...]
 ) -> None:
     """Like the batch step, it has one task, sees all that the job has on its first node, and holds none of it."""
     if any(step.id == INTERACTIVE for step in cluster.allocations[job.id].by_token.values()):
@@ -201,14 +202,14 @@ def _start_interactive(
     placement = (replace(job.placement[0], tasks=1),)
     step = Step(job.id, job.run, INTERACTIVE, spec, placement, cluster.now, call.token, payload, ranks=((0,),))
     step_transitions.launch(cluster, job, step)
-    _follow(cluster, ticket, step)
+    _follow(cluster, rpc_id, step)
 
 
-def _follow(cluster: ClusterState, ticket: int, step: Step) -> None:
-    cluster.reply(ticket, StepUpdate(step), last=not step.unfinished_nodes)
+def _follow(cluster: ClusterState, rpc_id: int, step: Step) -> None:
+    cluster.waiters.reply(rpc_id, StepUpdate(step), last=not step.unfinished_nodes)
     if step.unfinished_nodes:
-        cluster.allocations[step.job].followers[ticket] = step
-        cluster.tickets[ticket] = step.job
+        cluster.allocations[step.job].followers[rpc_id] = step
+        cluster.waiters.job_of_rpc[rpc_id] = step.job
 
 
 def _check_possible(cluster: ClusterState, job: Job, spec: StepSpec) -> None:

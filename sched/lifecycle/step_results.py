@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from batchyard.sched import availability
 from batchyard.sched.lifecycle import job_transitions, step_sampling, step_transitions
 from batchyard.sched.lifecycle.eligibility import PROLOG_HOLD
-from batchyard.sched.model.events import Note, SaveStep
+from batchyard.sched.model.events import LogEvent, SaveStep
 from batchyard.sched.model.job import Exit, Job, JobKind, JobState
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.step import (
@@ -54,14 +54,14 @@ def on_step_result(cluster: ClusterState, node: str, result: StepResult) -> None
         pool.release(step.id)
     if step.id >= 0 and worst_exit(job.derived_exit, step.exit) != job.derived_exit:
         job.derived_exit = step.exit
-        cluster.save(job)
+        cluster.mark_dirty(job)
     if step.spec.ends_job and step.exit == OUT_OF_MEMORY:
         _out_of_memory(cluster, job)
     elif step.spec.ends_job:
         job_transitions.end_with(cluster, job, step.exit)
     step_transitions.tell_followers(cluster, step)
     allocation.retry = True
-    cluster.revisit(job.id)
+    cluster.recheck(job.id)
 
 
 def _final_state(job: Job, step: Step) -> JobState:
@@ -91,7 +91,7 @@ def _drain(cluster: ClusterState, name: str, reason: str) -> None:
 
 def _tasks_ended(cluster: ClusterState, job: Job, step: Step, node: str, result: StepResult) -> None:
     if result.lost and job.active:
-        cluster.effects.append(Note(f"step {step_label(step.id)} was lost: {result.failure}", job.id, cluster.now))
+        cluster.effects.append(LogEvent(f"step {step_label(step.id)} was lost: {result.failure}", job.id, cluster.now))
     if result.timed_out:
         own = step.spec.time_limit and step.start_time + step.spec.time_limit
         if job.time_limit_end and not 0 < own < step_transitions.job_deadline(cluster, job):
@@ -110,7 +110,7 @@ def _script_ended(cluster: ClusterState, job: Job, node: str, result: StepResult
     job.exit = exit
     if job.state is not JobState.OUT_OF_MEMORY:  # which the controller may have found, and explained
         job.failure = result.failure
-    cluster.save(job)
+    cluster.mark_dirty(job)
     if not job.active:
         return
     if result.lost:
@@ -145,7 +145,7 @@ def _hook_ended(cluster: ClusterState, job: Job, step: Step, node: str, result: 
     name = step.spec.name.capitalize() + "Slurmctld" * (node == CONTROLLER)
     cause = result.failure or ("it timed out" if result.timed_out else f"exit status {result.exit.status}")
     problem = f"{name} failed{f' on {node}' if node else ''}: {cause}"
-    cluster.effects.append(Note(problem, job.id, cluster.now))
+    cluster.effects.append(LogEvent(problem, job.id, cluster.now))
     if not result.lost:
         _drain(cluster, node, f"{name} error")
     if step.id != PROLOG or not job.active:

@@ -5,7 +5,7 @@ from math import inf
 from msgspec.structs import replace
 
 from batchyard.sched.model.calls import SignalScope
-from batchyard.sched.model.events import SaveStep, Tell
+from batchyard.sched.model.events import SaveStep, SendToNode
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, SetStepState, SignalStep
@@ -31,13 +31,13 @@ def launch(cluster: ClusterState, job: Job, step: Step) -> None:
     track(cluster, step)
     cluster.effects.append(SaveStep(step))
     order = LaunchStep(job, step, desired_state(cluster, job, step))
-    cluster.effects += [Tell(node, order) for node in step.unfinished_nodes if may_launch(cluster, job.id, node)]
+    cluster.effects += [SendToNode(node, order) for node in step.unfinished_nodes if may_launch(cluster, job.id, node)]
 
 
 def may_launch(cluster: ClusterState, job: int, name: str) -> bool:
     """Not while a step that was given up may still hold some of the job's resources there. It is launched later."""
     node = cluster.node_table.nodes.get(name)
-    return not node or (node.responding and not any(key.job == job for key in node.strays))
+    return not node or (node.responding and not any(key.job == job for key in node.orphan_steps))
 
 
 def launch_script(cluster: ClusterState, job: Job) -> None:
@@ -72,7 +72,7 @@ def launch_hook(cluster: ClusterState, job: Job, hook: int) -> None:
 
 def job_deadline(cluster: ClusterState, job: Job) -> float:
     """When the job is killed for its time; 0 if never."""
-    overrun = cluster.node_table.overrun(job.partition)
+    overrun = cluster.node_table.over_time_limit(job.partition)
     return job.time_limit_end + overrun if job.time_limit_end and overrun < inf else 0
 
 
@@ -102,9 +102,9 @@ def stop_all(cluster: ClusterState, job: Job, steps: list[Step], cause: JobState
         cluster.effects.append(SaveStep(step))
         send_to_nodes(cluster, step, desired_state(cluster, job, step))
     ids = {step.id for step in stopped}
-    for ticket, step in cluster.allocations[job.id].followers.items() if ids else ():
+    for rpc_id, step in cluster.allocations[job.id].followers.items() if ids else ():
         if step.id in ids:
-            cluster.reply(ticket, StepUpdate(step), last=False)
+            cluster.waiters.reply(rpc_id, StepUpdate(step), last=False)
 
 
 def signal_job(cluster: ClusterState, job: Job, number: int, scope: SignalScope) -> None:
@@ -115,12 +115,12 @@ def signal_job(cluster: ClusterState, job: Job, number: int, scope: SignalScope)
 
 
 def send_to_nodes(cluster: ClusterState, step: Step, order: AnyStepCommand) -> None:
-    cluster.effects += [Tell(node, order) for node in step.unfinished_nodes]
+    cluster.effects += [SendToNode(node, order) for node in step.unfinished_nodes]
 
 
 def tell_followers(cluster: ClusterState, step: Step) -> None:
     followers = cluster.allocations[step.job].followers
-    for ticket in [ticket for ticket, followed in followers.items() if followed is step]:
-        cluster.reply(ticket, StepUpdate(step), last=not step.unfinished_nodes)
+    for rpc_id in [rpc_id for rpc_id, followed in followers.items() if followed is step]:
+        cluster.waiters.reply(rpc_id, StepUpdate(step), last=not step.unfinished_nodes)
         if not step.unfinished_nodes:
-            del followers[ticket]
+            del followers[rpc_id]

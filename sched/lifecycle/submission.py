@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from batchyard.sched.lifecycle import arrays, dependency_rules, job_transitions
 from batchyard.sched.lifecycle.advance import ended, job_update
 from batchyard.sched.model.calls import AttachToJob, CompleteAllocation, LookUpAllocation, SubmitJob, WaitForJob
-from batchyard.sched.model.events import Called, Keep
+from batchyard.sched.model.events import RpcReceived, SavePayloads
 from batchyard.sched.model.job import Job, JobKind, JobRef, JobState
 from batchyard.sched.model.replies import Done, JobEnded, JobSubmitted, JobUpdate
 from batchyard.sched.policy import selectors
@@ -16,12 +16,12 @@ ATTACH_GRACE = 120  # seconds for an srun or salloc to find its job again
 FIRST_ATTACH_GRACE = 15  # it attaches at once, unless it was killed
 
 
-def submit(cluster: ClusterState, event: Called, call: SubmitJob) -> JobSubmitted:
+def submit(cluster: ClusterState, event: RpcReceived, call: SubmitJob) -> JobSubmitted:
     caller = event.caller
-    if (earlier := cluster.tokens.get(call.token)) and cluster.jobs[earlier].owner.uid == caller.uid:
+    if (earlier := cluster.job_of_token.get(call.token)) and cluster.jobs[earlier].owner.uid == caller.uid:
         return JobSubmitted(earlier)
     if call.spec.nice < 0 or call.spec.priority or call.spec.site_factor or call.spec.admin_comment:
-        cluster.require_admin(caller)
+        cluster.auth.require_operator(caller)
     arrays.require_queue_space(cluster, 1)
     held = call.spec.hold or call.spec.priority == 0
     spec = admit(cluster, call.spec, caller, held)
@@ -34,33 +34,33 @@ def submit(cluster: ClusterState, event: Called, call: SubmitJob) -> JobSubmitte
     if spec.array:
         job.array_id, job.pending_tasks = job.id, spec.array
     if spec.kind is JobKind.ATTACHED:
-        cluster.abandoned[job.id] = cluster.now + FIRST_ATTACH_GRACE
-    cluster.add(job)
-    cluster.counts.submitted(job)
-    cluster.effects.append(Keep(job.id, event.payload))
-    cluster.touch(job, f"submitted by {caller.name}")
+        cluster.waiters.attach_deadlines[job.id] = cluster.now + FIRST_ATTACH_GRACE
+    cluster.add_job(job)
+    cluster.statistics.submitted(job)
+    cluster.effects.append(SavePayloads(job.id, event.payload))
+    cluster.job_changed(job, f"submitted by {caller.name}")
     return JobSubmitted(job.id, "" if held else selectors.warning(cluster, spec))
 
 
-def attach(cluster: ClusterState, event: Called, call: AttachToJob) -> None:
+def attach(cluster: ClusterState, event: RpcReceived, call: AttachToJob) -> None:
     job = _own_job(cluster, event, JobRef(call.job))
-    cluster.reply(event.ticket, job_update(cluster, job), last=job.finished)
+    cluster.waiters.reply(event.rpc_id, job_update(cluster, job), last=job.finished)
     if not job.finished:
-        cluster.abandoned.pop(job.id, None)
-        cluster.attached.setdefault(job.id, set()).add(event.ticket)
-        cluster.tickets[event.ticket] = job.id
+        cluster.waiters.attach_deadlines.pop(job.id, None)
+        cluster.waiters.attached.setdefault(job.id, set()).add(event.rpc_id)
+        cluster.waiters.job_of_rpc[event.rpc_id] = job.id
 
 
-def wait(cluster: ClusterState, event: Called, call: WaitForJob) -> JobEnded | None:
+def wait(cluster: ClusterState, event: RpcReceived, call: WaitForJob) -> JobEnded | None:
     job = arrays.find_one(cluster, JobRef(call.job))
-    cluster.require_visible(event.caller, job)
+    cluster.auth.require_visible(event.caller, job)
     if not (answer := ended(cluster, job)):
-        cluster.awaited.setdefault(job.id, set()).add(event.ticket)
-        cluster.tickets[event.ticket] = job.id
+        cluster.waiters.awaiting_end.setdefault(job.id, set()).add(event.rpc_id)
+        cluster.waiters.job_of_rpc[event.rpc_id] = job.id
     return answer
 
 
-def locate(cluster: ClusterState, event: Called, call: LookUpAllocation) -> JobUpdate:
+def locate(cluster: ClusterState, event: RpcReceived, call: LookUpAllocation) -> JobUpdate:
     job = _own_job(cluster, event, call.job)
     update = job_update(cluster, job)
     if not call.host_id:
@@ -72,7 +72,7 @@ def locate(cluster: ClusterState, event: Called, call: LookUpAllocation) -> JobU
     return update
 
 
-def release(cluster: ClusterState, event: Called, call: CompleteAllocation) -> Done:
+def release(cluster: ClusterState, event: RpcReceived, call: CompleteAllocation) -> Done:
     job = _own_job(cluster, event, JobRef(call.job))
     if job.state is JobState.PENDING:
         job_transitions.cancel(cluster, job, event.caller.uid)
@@ -81,17 +81,17 @@ def release(cluster: ClusterState, event: Called, call: CompleteAllocation) -> D
     return Done()
 
 
-def hang_up(cluster: ClusterState, ticket: int, job: Job, gone: bool) -> None:
-    cluster.awaited.get(job.id, set()).discard(ticket)
-    if ticket not in cluster.attached.get(job.id, ()):
+def hang_up(cluster: ClusterState, rpc_id: int, job: Job, gone: bool) -> None:
+    cluster.waiters.awaiting_end.get(job.id, set()).discard(rpc_id)
+    if rpc_id not in cluster.waiters.attached.get(job.id, ()):
         return
-    cluster.attached[job.id].remove(ticket)
-    if not cluster.attached[job.id] and job.spec.kind is JobKind.ATTACHED:
-        cluster.abandoned[job.id] = cluster.now + (0 if gone else ATTACH_GRACE)
-        cluster.revisit(job.id)
+    cluster.waiters.attached[job.id].remove(rpc_id)
+    if not cluster.waiters.attached[job.id] and job.spec.kind is JobKind.ATTACHED:
+        cluster.waiters.attach_deadlines[job.id] = cluster.now + (0 if gone else ATTACH_GRACE)
+        cluster.recheck(job.id)
 
 
-def _own_job(cluster: ClusterState, event: Called, ref: JobRef) -> Job:
+def _own_job(cluster: ClusterState, event: RpcReceived, ref: JobRef) -> Job:
     job = arrays.find_one(cluster, ref)
-    cluster.require_owner(event.caller, job)
+    cluster.auth.require_owner(event.caller, job)
     return job

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from batchyard.sched.handlers.targets import JobVisitor
 from batchyard.sched.lifecycle import control, dependency_rules, step_transitions
 from batchyard.sched.model.calls import UpdateJobs
-from batchyard.sched.model.events import Called, SaveStep
+from batchyard.sched.model.events import RpcReceived, SaveStep
 from batchyard.sched.model.job import Identity, Job, JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import ACCESS_DENIED, JOB_FINISHED, JobErrors, Refused
 from batchyard.sched.model.resources import Request
@@ -32,7 +32,7 @@ _OF_REQUEST = frozenset(Request.__struct_fields__)
 _FIELDS = _OF_REQUEST.union(JobSpec.__struct_fields__) - _NEVER
 
 
-def update_jobs(cluster: ClusterState, event: Called, call: UpdateJobs) -> Work[JobErrors]:
+def update_jobs(cluster: ClusterState, event: RpcReceived, call: UpdateJobs) -> Work[JobErrors]:
     if unknown := set(call.fields) - _FIELDS:
         raise Refused(f"Update of this parameter is not supported: {min(unknown)}")
 
@@ -71,13 +71,13 @@ def _update(cluster: ClusterState, job: Job, call: UpdateJobs, caller: Identity)
     spec = with_spec_fields(job.spec, {name: spec_field(call.spec, name) for name in fields})
     if call.extend_by:
         spec = replace(spec, time_limit=_extended(job.time_limit, call.extend_by))
-    if not cluster.is_admin(caller):
+    if not cluster.auth.is_operator(caller):
         _check_privileges(job, spec, fields)
     if "dependencies" in fields:
         dependency_rules.check(cluster, spec, job)
     if job.state is JobState.PENDING:
         spec = admit(cluster, spec, job.owner, held=bool(job.held) or not (shape or "partitions" in fields), job=job)
-    cluster.drop_name(job)
+    cluster.unindex_name(job)
     job.spec = spec
     if "dependencies" in fields:
         cluster.dependencies.restart(job)
@@ -86,11 +86,11 @@ def _update(cluster: ClusterState, job: Job, call: UpdateJobs, caller: Identity)
     if "begin" in fields:
         job.not_before = spec.begin
     if "priority" in fields:
-        job.held = "" if spec.priority else job.held or ("admin" if cluster.is_admin(caller) else "user")
+        job.held = "" if spec.priority else job.held or ("admin" if cluster.auth.is_operator(caller) else "user")
     if "time_limit" in fields and job.active:
         job.time_limit, job.warnings_sent = spec.time_limit or None, ()
         step_transitions.send_desired_states(cluster, job)
-    cluster.touch(job, f"updated: {', '.join(sorted(fields))}")
+    cluster.job_changed(job, f"updated: {', '.join(sorted(fields))}")
 
 
 def _check_privileges(job: Job, spec: JobSpec, fields: set[str]) -> None:

@@ -107,16 +107,16 @@ class RunProgram(Record, frozen=True):
     resume_file: bytes = b""
 
 
-class Verb(StrEnum):
+class ProviderAction(StrEnum):
     LAUNCH = "launch"
     LIST = "list"
     TERMINATE = "terminate"
 
 
-class Errand(Record, frozen=True):
+class ProviderRequest(Record, frozen=True):
     """An effect: something for a provider to do. It is answered with Provided."""
 
-    verb: Verb
+    verb: ProviderAction
     type: str
     recipe: LaunchTemplate
     timeout: float
@@ -124,10 +124,10 @@ class Errand(Record, frozen=True):
     time: float = 0
 
 
-class Provided(Record, frozen=True):
+class ProviderResponse(Record, frozen=True):
     """An event."""
 
-    errand: Errand
+    errand: ProviderRequest
     words: tuple[str, ...] = ()  # the id of what was launched, or the names that were listed
     failure: str = ""
 

@@ -13,18 +13,18 @@ from batchyard.sched.model.telemetry import GpuProcess, GpuUtilization
 from batchyard.sched.model.usage import Usage
 
 
-class Called(Record, frozen=True):
-    """A command's request. The ticket is where the replies go."""
+class RpcReceived(Record, frozen=True):
+    """A command's request. The rpc_id is where the replies go."""
 
-    ticket: int
+    rpc_id: int
     caller: Identity
-    call: AnyCall
+    rpc: AnyCall
     payload: tuple[bytes, ...] = ()
 
 
-class HungUp(Record, frozen=True):
-    ticket: int
-    gone: bool = True  # the command itself ended, and not just the way to it
+class RpcClosed(Record, frozen=True):
+    rpc_id: int
+    client_exited: bool = True  # the command itself ended, and not just the way to it
 
 
 class Tick(Record, frozen=True):
@@ -35,11 +35,11 @@ class Reconfigured(Record, frozen=True):
     config: Config
 
 
-class Report(Record, frozen=True, tag=True):
+class NodeReport(Record, frozen=True, tag=True):
     node: str
 
 
-class Registered(Report, frozen=True, tag="Registered"):
+class NodeRegistered(NodeReport, frozen=True, tag="Registered"):
     """All that a node has in its spool. The core settles any difference from what it expects."""
 
     facts: NodeFacts
@@ -48,51 +48,53 @@ class Registered(Report, frozen=True, tag="Registered"):
     gpu_processes: tuple[GpuProcess, ...] = ()
 
 
-class Heartbeat(Report, frozen=True, tag="Heartbeat"):
+class Heartbeat(NodeReport, frozen=True, tag="Heartbeat"):
     load: float = 0
     free_memory: int = 0
 
 
-class Metered(Report, frozen=True, tag="Metered"):
+class DeviceUseMeasured(NodeReport, frozen=True, tag="Metered"):
     use: tuple[GpuUtilization, ...]
     gpu_processes: tuple[GpuProcess, ...] = ()
 
 
-class StepEnded(Report, frozen=True, tag="StepEnded"):
+class StepEnded(NodeReport, frozen=True, tag="StepEnded"):
     result: StepResult
 
 
-class Sampled(Report, frozen=True, tag="Sampled"):
+class StepUsageSampled(NodeReport, frozen=True, tag="Sampled"):
     key: StepKey
     usage: Usage
 
 
-class Absent(Report, frozen=True, tag="Absent"):
+class NodeDisconnected(NodeReport, frozen=True, tag="Absent"):
     """The node daemon is leaving, or was found not to be connected."""
 
 
-class GpusLocked(Report, frozen=True, tag="GpusLocked"):
+class GpusLocked(NodeReport, frozen=True, tag="GpusLocked"):
     """The GPUs of a node that other personal clusters on its machine have handed out. The controller finds these."""
 
     holders: dict[int, str]  # by position
 
 
-AnyReport = Registered | Heartbeat | Metered | GpusLocked | StepEnded | Sampled | Absent
-Event = Called | HungUp | Tick | Reconfigured | AnyReport | elastic.Provided | PurgedJobInfo
+AnyNodeReport = (
+    NodeRegistered | Heartbeat | DeviceUseMeasured | GpusLocked | StepEnded | StepUsageSampled | NodeDisconnected
+)
+Event = RpcReceived | RpcClosed | Tick | Reconfigured | AnyNodeReport | elastic.ProviderResponse | PurgedJobInfo
 
 
-class Reply(Record, frozen=True):
-    ticket: int
+class SendReply(Record, frozen=True):
+    rpc_id: int
     answer: AnyAnswer
     last: bool = True
 
 
-class Tell(Record, frozen=True):
+class SendToNode(Record, frozen=True):
     node: str
-    order: AnyStepCommand | PowerDownNode
+    command: AnyStepCommand | PowerDownNode
 
 
-class Mail(Record, frozen=True):
+class SendMail(Record, frozen=True):
     job: Job
     event: str  # such as "Began"
 
@@ -115,23 +117,23 @@ AnyEntry = accounts.AnyEntry | elastic.AnyEntry | reservations.AnyEntry | fairsh
 
 class SaveEntry(Record, frozen=True):
     entry: AnyEntry
-    gone: bool = False
+    deleted: bool = False
 
 
-class Keep(Record, frozen=True):
+class SavePayloads(Record, frozen=True):
     """The job needs these payloads of the current call, until it retires."""
 
     job: int
     digests: tuple[bytes, ...]
 
 
-class Retire(Record, frozen=True):
+class PurgeJob(Record, frozen=True):
     """The job has left memory and can no longer be requeued, so its payloads must go."""
 
     job: int
 
 
-class Note(Record, frozen=True):
+class LogEvent(Record, frozen=True):
     """A line for the log, and for the job's history if it names one."""
 
     text: str
@@ -145,11 +147,20 @@ class NodeChanged(Record, frozen=True):
     name: str
 
 
-Write = SaveJob | SaveStep | SaveNode | SaveEntry | Keep | Retire | Note
-Effect = Reply | Tell | Mail | NodeChanged | elastic.RunProgram | elastic.Errand | LookUpPurgedJob | Write
+StoreWrite = SaveJob | SaveStep | SaveNode | SaveEntry | SavePayloads | PurgeJob | LogEvent
+Effect = (
+    SendReply
+    | SendToNode
+    | SendMail
+    | NodeChanged
+    | elastic.RunProgram
+    | elastic.ProviderRequest
+    | LookUpPurgedJob
+    | StoreWrite
+)
 
 
-class Snapshot(Record, frozen=True):
+class StoredState(Record, frozen=True):
     """What the store gives back after a restart."""
 
     jobs: list[Job] = []

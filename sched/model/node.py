@@ -19,14 +19,14 @@ def is_personal(settings: Settings) -> bool:
     return "owner_only" in settings.controller_parameters
 
 
-class Power(StrEnum):
+class PowerState(StrEnum):
     ON = "on"
     OFF = "off"
     STARTING = "starting"
     STOPPING = "stopping"
 
 
-class Wish(StrEnum):
+class PowerRequest(StrEnum):
     """What is to become of a node's power."""
 
     NONE = ""
@@ -108,9 +108,9 @@ class NodeStatus(Record, frozen=True):
     incarnation: str = ""
     definition: NodeConf | None = None  # of a dynamic node, or of a type's node as it was launched
     recipe: LaunchTemplate | None = None  # that it was launched by
-    power: Power | None = None  # None is on, or for a cloud node off
+    power: PowerState | None = None  # None is on, or for a cloud node off
     power_time: float = 0  # of its last change
-    wish: Wish = Wish.NONE
+    wish: PowerRequest = PowerRequest.NONE
     action: str = ""  # the PowerAction for that wish
     last_start: float = 0  # of its daemon, when it was last powered down
     lease: float = 0  # when its machine is taken away; 0 if never

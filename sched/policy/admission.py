@@ -55,7 +55,7 @@ def admit(cluster: ClusterState, spec: JobSpec, owner: Identity, held: bool, job
         spec = replace(spec, partitions=cluster.reservations.default_partitions(spec))
     kept = job.spec.partitions if job else ()
     spec = replace(spec, partitions=tuple(each.name for each in partitions.requested_partitions(cluster, spec, kept)))
-    for policy in cluster.policies:
+    for policy in cluster.subsystems:
         spec = policy.admit(spec, owner, job)
     if spec.request.switches:
         spec = replace(spec, switch_wait=topology.wait(cluster, spec))
@@ -107,7 +107,7 @@ def _refusal(
 
 def _misfit(cluster: ClusterState, partition: PartitionConf, shape: Shape, request: Request) -> Refused:
     where = f"partition {partition.name}"
-    members = cluster.node_table.members[partition.name]
+    members = cluster.node_table.partition_nodes[partition.name]
     if outside := shape.required & ~members:
         names = ",".join(node.name for node in cluster.node_table.in_order(outside))
         return Refused("Requested nodes not in this partition", f"{where} does not have {names}")

@@ -82,8 +82,8 @@ def _most_memory(cluster: ClusterState, partition: PartitionConf, rules: Rules) 
         return "mem_per_node", 0
     machines = [
         machine
-        for machine, bits in cluster.node_table.kinds.items()
-        if bits & cluster.node_table.members[partition.name]
+        for machine, bits in cluster.node_table.node_classes.items()
+        if bits & cluster.node_table.partition_nodes[partition.name]
     ]
     if rules.most_memory:
         return "mem_per_node", min([rules.most_memory, *(each.total.memory for each in machines)])

@@ -63,7 +63,7 @@ def access_violation(
     cluster: ClusterState, partition: PartitionConf, spec: JobSpec, owner: Identity
 ) -> PartitionViolation | None:
     """These are refused whatever EnforcePartLimits says."""
-    where, privileged = f"partition {partition.name}", owner.uid in cluster.admins
+    where, privileged = f"partition {partition.name}", owner.uid in cluster.auth.superusers
     if partition.disable_root_jobs and not owner.uid:
         return PartitionViolation(CONFIG, "Invalid user id", f"DisableRootJobs is set for {where}")
     if partition.root_only and not privileged:
@@ -97,8 +97,8 @@ def _coarsest_division(cluster: ClusterState, partition: PartitionConf, need: Ne
     """The fewest shards or MPS shares that any suitable GPU of the partition is divided into; 0 if there is none."""
     machines = (
         machine
-        for machine, bits in cluster.node_table.kinds.items()
-        if bits & cluster.node_table.members[partition.name]
+        for machine, bits in cluster.node_table.node_classes.items()
+        if bits & cluster.node_table.partition_nodes[partition.name]
     )
     devices = (each.hardware.devices[at] for each in machines for at in ones(each.device_bits.get(need.kind, 0)))
     return min((whole_of(device, need.name) for device in devices), default=0)
@@ -156,10 +156,12 @@ def fit_violation(
     ):
         detail = f"{where} allows at most {most} MiB on a node"
         return PartitionViolation("MaxMemPerLimit", "Memory required by task is not available", detail)
-    members, least = node_table.members[partition.name], minimum(request)
-    cpus = sum(machine.hardware.cpus * (bits & members).bit_count() for machine, bits in node_table.kinds.items())
+    members, least = node_table.partition_nodes[partition.name], minimum(request)
+    cpus = sum(
+        machine.hardware.cpus * (bits & members).bit_count() for machine, bits in node_table.node_classes.items()
+    )
     too_small = least.cpus > cpus or least.nodes > members.bit_count()
-    if too_small and not node_table.bits(request.nodelist) & ~members and fits_without(sched_classes.MEMBERS):
+    if too_small and not node_table.bitmap_of(request.nodelist) & ~members and fits_without(sched_classes.MEMBERS):
         if least.nodes > members.bit_count():
             return PartitionViolation(
                 CONFIG, BAD_NODE_COUNT, f"it needs {least.nodes} nodes, but {where} has {members.bit_count()}"

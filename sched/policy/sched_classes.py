@@ -71,14 +71,16 @@ def _work_out(cluster: ClusterState, name: str, request: Request, waived: tuple[
     rules = replace(rules, whole_cpus=True, whole_node=True) if request.exclusive == "NODE" else rules
     least_loaded = partition.least_loaded or "cr_lln" in cluster.settings.select_parameters
     demand, prices = _demand(request, rules, partition), list[Price]()
-    required = node_table.bits(demand.required)
-    allowed = (-1 if MEMBERS in waived else node_table.members[name]) & ~node_table.bits(demand.excluded)
+    required = node_table.bitmap_of(demand.required)
+    allowed = (-1 if MEMBERS in waived else node_table.partition_nodes[name]) & ~node_table.bitmap_of(demand.excluded)
     if demand.allowed or len(demand.required) == demand.max_nodes:
-        allowed &= node_table.bits(demand.allowed) | required
+        allowed &= node_table.bitmap_of(demand.allowed) | required
     ways = []
     for constraint in [request.prefer] * bool(request.prefer) + [request.constraint]:
         plain = _demand(replace(request, constraint=constraint), rules, partition)
-        suitable = {machine: bits for machine, bits in node_table.kinds.items() if _suits(plain, machine, prices)}
+        suitable = {
+            machine: bits for machine, bits in node_table.node_classes.items() if _suits(plain, machine, prices)
+        }
         if node_table.tree and suitable and not plain.layout:
             capacities = (Room(plain, Pool("", 0, machine)).capacity() for machine in suitable)
             plain.most_per_node = tuple(map(max, zip(*capacities, strict=True)))
@@ -88,7 +90,7 @@ def _work_out(cluster: ClusterState, name: str, request: Request, waived: tuple[
             for variant in parse_constraint(constraint).alternatives:
                 nodes = sum(bits for machine, bits in suitable.items() if variant.matches(machine.hardware.features))
                 ways.append(Attempt(nodes & allowed, each))
-    selections = map(node_table.selected, request.select or ("",))
+    selections = map(node_table.matching_selector, request.select or ("",))
     attempts = [Attempt(nodes & chosen, each) for chosen in selections for nodes, each in ways if nodes & chosen]
     shape = Shape(demand, partition, attempts, required)
     shape.least_loaded, shape.jobs_per_cpu = least_loaded, shares

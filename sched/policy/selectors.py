@@ -21,7 +21,7 @@ def check_size(cluster: ClusterState, request: Request) -> None:
     """One selector and one fallback are always allowed."""
     if len(request.select) <= 2:
         return
-    least, kinds = minimum(request), [machine.hardware for machine in cluster.node_table.kinds]
+    least, kinds = minimum(request), [machine.hardware for machine in cluster.node_table.node_classes]
     max_cpus = max((each.cpus for each in kinds), default=1)
     max_devices = max((len(each.devices) for each in kinds), default=0) or 1
     devices = sum(item.count for item in least.gres if item.name in cluster.node_table.device_names - SHARED_GRES)
@@ -38,7 +38,7 @@ def in_force(
     request, wait = job.spec.request, job.spec.fallback_after
     if len(request.select) < 2:
         return request, None
-    cluster.fallbacks.add(job.id)
+    cluster.selector_fallback_jobs.add(job.id)
 
     def could_run(selector: str) -> bool:
         shapes = (

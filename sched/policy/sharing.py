@@ -31,7 +31,11 @@ def jobs_per_cpu(partition: PartitionConf | None, request: Request) -> int:
 def free_for(cluster: ClusterState, job: Job, shape: Shape, node: Node, holders: list[Holder]) -> Resources:
     """Asked where the shape or that of a planned holder is `choosy`, or the node has `guards`."""
     for holder in holders:
-        guards = holder.planned.demand.request.exclusive == "USER" if holder.planned else holder.job in node.guards
+        guards = (
+            holder.planned.demand.request.exclusive == "USER"
+            if holder.planned
+            else holder.job in node.exclusive_user_jobs
+        )
         if (guards or shape.demand.request.exclusive == "USER") and cluster.jobs[holder.job].owner.uid != job.owner.uid:
             return Resources()
     free, rules = node.pool.total.without([holder.resources for holder in holders]), shape.demand.rules

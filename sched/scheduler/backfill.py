@@ -63,7 +63,7 @@ def untried(cluster: ClusterState) -> list[tuple[Rank, int]]:
 
 
 def run(cluster: ClusterState) -> None:
-    timeline, began, queued = cluster.timeline, cluster.counts.stopwatch(), len(cluster.queue.places)
+    timeline, began, queued = cluster.timeline, cluster.statistics.stopwatch(), len(cluster.queue.places)
     renews = timeline.renewal <= cluster.now and not timeline.pass_due
     if renews:
         timeline.drop_all()
@@ -78,7 +78,7 @@ def run(cluster: ClusterState) -> None:
         timeline.renewal = cluster.now + _RENEWAL_DELAY if is_stale else inf
     timeline.paused = this.paused
     timeline.renewing = this.paused and (renews or timeline.renewing) and not this.starts
-    cluster.counts.backfilled(began, queued, this.seen, this.tried, this.starts, this.paused)
+    cluster.statistics.backfilled(began, queued, this.seen, this.tried, this.starts, this.paused)
     timeline.passes, timeline.last_pass = timeline.passes + 1, cluster.now
 
 
@@ -161,7 +161,7 @@ class _Pass:
     def _open_nodes(self, shape: Shape) -> int:
         size = shape.least_cpus, shape.least_gpus
         if (roomy := self._roomy_by_size.get(size)) is None:
-            roomy = self._roomy_by_size[size] = self._cluster.node_table.roomy(*size)
+            roomy = self._roomy_by_size[size] = self._cluster.node_table.with_at_least(*size)
         nodes = shape.nodes & roomy
         return nodes if nodes.bit_count() >= shape.demand.min_nodes else 0
 
@@ -240,12 +240,17 @@ class _Pass:
         if lane.key.least_duration < lane.key.duration:
             now = self._cluster.now
             times = (*(plan.start for plan in self._planner.plans), *reserving.upcoming_starts(self._cluster))
-            gaps = {(time - now - self._cluster.overrun(lane.shape.partition)) // 60 * 60 for time in times}
+            gaps = {(time - now - self._cluster.over_time_limit(lane.shape.partition)) // 60 * 60 for time in times}
             yield from sorted((gap for gap in gaps if lane.key.least_duration <= gap < lane.key.duration), reverse=True)
 
     def _grant(self, job: Job, lane: Lane, outlook: Outlook, nodes: int) -> Grant | None:
         shape, node_table = lane.shape, self._cluster.node_table
-        personal = node_table.guarded or shape.choosy or self._cluster.preemption.sleepers or self._timeline.nominated
+        personal = (
+            node_table.any_exclusive_user
+            or shape.choosy
+            or self._cluster.preemption.sleepers
+            or self._timeline.nominated
+        )
         alike = shape, outlook.access, lane.key.owner if personal else (), *outlook.plans
         if alike in self._failed:
             return None

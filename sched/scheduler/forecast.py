@@ -10,7 +10,7 @@ from functools import partial
 
 from batchyard.sched.lifecycle.arrays import find_one
 from batchyard.sched.model.calls import ListExpectedStarts, WillRun
-from batchyard.sched.model.events import Called
+from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.replies import NOT_AVAILABLE, ExpectedStart, ExpectedStarts, Refused
 from batchyard.sched.policy.admission import admit
@@ -26,7 +26,7 @@ from batchyard.sched.state.timeline import LICENSES, Plan
 _WORK = 100_000  # jobs that are planned, times nodes
 
 
-def estimate(cluster: ClusterState, event: Called, call: WillRun) -> Work[ExpectedStart]:
+def estimate(cluster: ClusterState, event: RpcReceived, call: WillRun) -> Work[ExpectedStart]:
     _subject(cluster, event, call)  # so that a refusal comes at once
     plan = yield from on_one_layout(cluster, partial(_plan_of_subject, cluster, event, call))
     if not plan:
@@ -34,28 +34,28 @@ def estimate(cluster: ClusterState, event: Called, call: WillRun) -> Work[Expect
     return _forecast(plan)
 
 
-def _plan_of_subject(cluster: ClusterState, event: Called, call: WillRun) -> Work[Plan | None]:
+def _plan_of_subject(cluster: ClusterState, event: RpcReceived, call: WillRun) -> Work[Plan | None]:
     plans = yield from _plans(cluster)
     job = _subject(cluster, event, call)
     return next((each for each in plans if each.job == job.id), None) or (yield from _afresh(cluster, job, plans))
 
 
-def _subject(cluster: ClusterState, event: Called, call: WillRun) -> Job:
+def _subject(cluster: ClusterState, event: RpcReceived, call: WillRun) -> Job:
     if not call.job:
         spec = admit(cluster, call.spec, event.caller, held=False)
         return Job(
             cluster.last_job_id + 1, spec, event.caller, cluster.now, not_before=spec.begin, eligible_time=cluster.now
         )
     job = find_one(cluster, call.job)
-    cluster.require_visible(event.caller, job)
+    cluster.auth.require_visible(event.caller, job)
     if job.state is not JobState.PENDING:
         raise Refused("Job is no longer pending execution")
     return job
 
 
-def list_plans(cluster: ClusterState, event: Called, _: ListExpectedStarts) -> Work[ExpectedStarts]:
+def list_plans(cluster: ClusterState, event: RpcReceived, _: ListExpectedStarts) -> Work[ExpectedStarts]:
     plans = yield from on_one_layout(cluster, partial(_plans, cluster))
-    hidden = cluster.hides("jobs", event.caller)
+    hidden = cluster.auth.hides("jobs", event.caller)
     mine = (plan for plan in plans if not hidden or cluster.jobs[plan.job].owner.uid == event.caller.uid)
     return ExpectedStarts(list(map(_forecast, mine)))
 
@@ -83,7 +83,7 @@ def _afresh(cluster: ClusterState, job: Job, plans: list[Plan]) -> Work[Plan | N
         yield
         found.append(planning.plan(cluster, job, rank, lane, ahead_of(rank), job.not_before))
         if (
-            launchable := cluster.node_table.elastic
+            launchable := cluster.node_table.autoscaled
             & cluster.node_table.in_service
             & cluster.scaler.lasting(lane.key.duration)
         ):

@@ -41,7 +41,7 @@ _Outcome = _Progress | _NoRoom | Wait
 
 
 def wake_time(cluster: ClusterState) -> float | None:
-    if cluster.stale or not (cluster.queue.places or cluster.preemption.sleepers):
+    if cluster.node_table_stale or not (cluster.queue.places or cluster.preemption.sleepers):
         return None
     if cluster.queue.changed or cluster.node_table.freed:
         return cluster.now
@@ -51,7 +51,7 @@ def wake_time(cluster: ClusterState) -> float | None:
 
 def schedule(cluster: ClusterState) -> None:
     queue, node_table, timeline = cluster.queue, cluster.node_table, cluster.timeline
-    if cluster.stale:
+    if cluster.node_table_stale:
         return
     if not timeline.recovery.over:
         timeline.recovery.follow(node_table, cluster.boot_time, cluster.now)
@@ -82,7 +82,7 @@ def schedule(cluster: ClusterState) -> None:
 
 def _in_order(cluster: ClusterState) -> None:
     queue = cluster.queue
-    began = cluster.counts.stopwatch()
+    began = cluster.statistics.stopwatch()
     queued = len(queue.places)
     arrivals = queue.arrivals
     this = _Pass(cluster)
@@ -93,7 +93,7 @@ def _in_order(cluster: ClusterState) -> None:
             cluster.jobs[job_id].reason = queue.reason(job_id)
     # A start may have let a job into the queue, or taken one out of its turn that held nodes.
     queue.changed = this.paused or queue.arrivals != arrivals or any(lane.rank != rank for rank, lane in this.holders)
-    cluster.counts.passed_in_order(began, queued, this.depth, this.starts, this.paused)
+    cluster.statistics.passed_in_order(began, queued, this.depth, this.starts, this.paused)
 
 
 class _Pass:

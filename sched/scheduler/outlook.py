@@ -39,7 +39,7 @@ class Grant(NamedTuple):
 def is_same_for_all_users(cluster: ClusterState, shape: Shape) -> bool:
     """Whether what a job of this shape could have depends only on its times."""
     preempting = cluster.preemption.sleepers or cluster.timeline.nominated
-    return not (shape.choosy or cluster.node_table.guarded or cluster.reservations.by_name or preempting)
+    return not (shape.choosy or cluster.node_table.any_exclusive_user or cluster.reservations.by_name or preempting)
 
 
 class Outlook:
@@ -91,11 +91,11 @@ class Outlook:
 
     def grant(self, nodes: int) -> Grant | None:
         shape, node_table = self.shape, self._cluster.node_table
-        nodes &= self.access.nodes & (node_table.roomy(shape.least_cpus, shape.least_gpus) if self._now else -1)
+        nodes &= self.access.nodes & (node_table.with_at_least(shape.least_cpus, shape.least_gpus) if self._now else -1)
         if self.plans:
             nodes &= ~self.filled()
-        if node_table.fussy:
-            nodes = node_table.suited(nodes & shape.nodes, shape.demand.request.constraint, self.end)
+        if node_table.has_node_filters:
+            nodes = node_table.apply_node_filters(nodes & shape.nodes, shape.demand.request.constraint, self.end)
         if nodes.bit_count() < shape.demand.min_nodes or shape.required & ~nodes:
             return None
         if (granted := self.licenses()) is None:
@@ -119,13 +119,13 @@ class Outlook:
             return None
         narrowed = copy(self)
         narrowed._gpus = own
-        return narrowed.grant(nodes & cluster.node_table.bits(own))
+        return narrowed.grant(nodes & cluster.node_table.bitmap_of(own))
 
     def _place(self, nodes: int, avoid_used: bool) -> Placement | None:
         """`avoid_used` leaves out the GPUs that are in use outside the cluster."""
         shape, node_table = self.shape, self._cluster.node_table
         for suitable, demand in shape.attempts:
-            bits = nodes & suitable & (node_table.sharing if demand.rules.joining else -1)
+            bits = nodes & suitable & (node_table.with_shared_devices if demand.rules.joining else -1)
             if self._now:
                 full = shape.full.get(demand, 0)
                 if self.access.withheld:
@@ -147,7 +147,7 @@ class Outlook:
     def pool(self, node: Node) -> Pool:
         """With what stays free throughout. It is the node's own pool where that is all that is free now."""
         plans = [plan for plan in self.plans if node.name in plan.shares] if self.plans else self.plans
-        choosy, rules = bool(self.shape.choosy or node.guards), self._cluster.preemption
+        choosy, rules = bool(self.shape.choosy or node.exclusive_user_jobs), self._cluster.preemption
         withheld = [self.access.withheld[node.name]] if node.name in self.access.withheld else []
         if rules.sleepers:
             withheld += rules.kept_from(self._job, self.shape, node.name, node.pool.holders)
@@ -228,6 +228,10 @@ class Outlook:
 
     def _is_as_for_all(self, node: Node) -> bool:
         """Whether every job of this shape and access would be offered just the same there now."""
-        personal = node.guards or self.shape.demand.request.exclusive == "USER" or self._cluster.preemption.sleepers
+        personal = (
+            node.exclusive_user_jobs
+            or self.shape.demand.request.exclusive == "USER"
+            or self._cluster.preemption.sleepers
+        )
         planned = any(node.name in plan.shares for plan in self.plans)
         return self._now and not (personal or planned)

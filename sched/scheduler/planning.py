@@ -63,7 +63,7 @@ def _releases(
 ) -> Iterator[tuple[float, int]]:
     """The times at which room may grow, in order, each with the nodes where it may then be enough."""
     node_table, usable = cluster.node_table, shape.nodes & cluster.node_table.usable
-    roomy = usable & node_table.roomy(shape.least_cpus, shape.least_gpus)
+    roomy = usable & node_table.with_at_least(shape.least_cpus, shape.least_gpus)
     if shape.choosy:  # its idle CPUs say little about a node
         cluster.timeline.catch_up(shape)
         roomy &= shape.unfilled | node_table.freed
@@ -107,7 +107,7 @@ def plan_of(cluster: ClusterState, job: Job, rank: Rank, lane: Lane, outlook: Ou
 def plan_over(cluster: ClusterState, job: Job, rank: Rank, lane: Lane, start: float, end: float, grant: Grant) -> Plan:
     nodes = cluster.node_table.nodes
     shares = {share.node: nodes[share.node].pool.machine.consumed(share.resources) for share in grant.placement}
-    bits = cluster.node_table.bits(shares)
+    bits = cluster.node_table.bitmap_of(shares)
     if grant.licenses:
         shares[LICENSES] = Resources(counters={item.name: item.count for item in grant.licenses})
     return Plan(job.id, rank, lane, start, end, bits, shares, cluster.timeline.changes)

@@ -6,7 +6,7 @@ back, jobs start only in order: there is no backfill, no new preemption, and no 
 
 from math import inf
 
-from batchyard.sched.model.node import Power
+from batchyard.sched.model.node import PowerState
 from batchyard.sched.state.node_table import Node, NodeTable
 
 _PATIENCE = 5  # seconds after the last node that came back
@@ -37,4 +37,4 @@ def _is_awaited(node: Node | None) -> bool:
     """It was up under the last controller, and this one has not heard of it."""
     if not node or node.facts.start_time:
         return False
-    return bool(node.status.incarnation) and node.power is Power.ON and node.in_service
+    return bool(node.status.incarnation) and node.power is PowerState.ON and node.in_service

@@ -25,13 +25,13 @@ class Place(NamedTuple):
 def rehearsal(cluster: ClusterState) -> Iterator[None]:
     """Ranking and planning keep notes in the world. Those made in here are thrown away."""
     timeline = cluster.timeline
-    kept = cluster.touched, cluster.fallbacks, timeline.plans, timeline.fresh
-    cluster.touched, cluster.fallbacks, timeline.plans = {}, set(), dict(timeline.plans)
+    kept = cluster.changed.dirty, cluster.selector_fallback_jobs, timeline.plans, timeline.fresh
+    cluster.changed.dirty, cluster.selector_fallback_jobs, timeline.plans = {}, set(), dict(timeline.plans)
     try:
         backfill.drop_outdated(cluster)
         yield
     finally:
-        cluster.touched, cluster.fallbacks, timeline.plans, timeline.fresh = kept
+        cluster.changed.dirty, cluster.selector_fallback_jobs, timeline.plans, timeline.fresh = kept
 
 
 def rehearse(cluster: ClusterState, work: Work[T]) -> Work[T]:

@@ -61,10 +61,12 @@ def missing_nodes(cluster: ClusterState, lane: Lane) -> Wait | None:
     """A job that waits for nodes to come back keeps nobody off the others."""
     node_table, shape = cluster.node_table, lane.shape
     duration = lane.key.least_duration
-    suited = node_table.suited(shape.nodes & node_table.usable, shape.demand.request.constraint, cluster.now + duration)
+    suited = node_table.apply_node_filters(
+        shape.nodes & node_table.usable, shape.demand.request.constraint, cluster.now + duration
+    )
     if fits_within(cluster, shape, suited):
         return None
-    if launchable := shape.nodes & node_table.elastic & (node_table.in_service | cluster.scaler.resting):
+    if launchable := shape.nodes & node_table.autoscaled & (node_table.in_service | cluster.scaler.resting):
         if fits_within(cluster, shape, suited | launchable & cluster.scaler.lasting(duration)):
             return Wait(STARTING_NODES, NODES)
         if fits_within(cluster, shape, suited | launchable):
@@ -73,7 +75,8 @@ def missing_nodes(cluster: ClusterState, lane: Lane) -> Wait | None:
         unsuited = shape.nodes & node_table.usable & ~suited
         leased = any(node.status.lease for node in node_table.in_order(unsuited))
         return Wait(
-            MOST_POWERED if unsuited & node_table.asleep else OUTLASTS_NODES if leased else INACTIVE_FEATURES, NODES
+            MOST_POWERED if unsuited & node_table.idle_powered_off else OUTLASTS_NODES if leased else INACTIVE_FEATURES,
+            NODES,
         )
     if missing := shape.required & ~node_table.usable:
         names = hostlist.compress(node.name for node in node_table.in_order(missing))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from batchyard.conf.records import Config, Device, NodeConf
 from batchyard.conf.values import hostlist
 from batchyard.sched.allocator.machine import Pool
-from batchyard.sched.model.node import NodeFacts, NodeStatus, Power, Wish, is_personal
+from batchyard.sched.model.node import NodeFacts, NodeStatus, PowerRequest, PowerState, is_personal
 from batchyard.sched.model.step import StepKey
 
 _NO_FACTS = NodeFacts()
@@ -22,30 +22,30 @@ class Node:
     def __init__(self, defined: NodeConf, conf: NodeConf, status: NodeStatus, pool: Pool, wakes: bool) -> None:
         self.defined, self.conf, self.pool = defined, conf, pool
         self.name, self.bit = conf.name, 1 << pool.index
-        self.wakes = wakes and not conf.type  # it takes jobs while it is off, and is then powered up
+        self.powers_up_on_demand = wakes and not conf.type  # it takes jobs while it is off, and is then powered up
         self.facts = _NO_FACTS
         self.responding = False
-        self.resting = False  # its type is backing off
-        self.silence = 0  # checks since its last report
+        self.in_backoff = False  # its type is backing off
+        self.missed_heartbeats = 0  # checks since its last report
         self.last_busy = 0.0
         self.steps: set[StepKey] = set()  # whose end it has yet to report
-        self.strays: set[StepKey] = set()  # which it was found running after they had been given up
-        self.displaced: set[int] = set()  # the jobs that are being ended because its devices have changed
+        self.orphan_steps: set[StepKey] = set()  # which it was found running after they had been given up
+        self.displaced_jobs: set[int] = set()  # the jobs that are being ended because its devices have changed
         self.locked_gpus: dict[int, str] = {}  # by position: the other personal cluster that holds it
         self.outside_processes: dict[int, str] = {}  # by position: those on it that belong to no job that holds it
-        self.users: dict[int, int] = {}  # the uid of each job
-        self.guards: set[int] = set()  # the jobs that keep other users out
+        self.job_uids: dict[int, int] = {}  # the uid of each job
+        self.exclusive_user_jobs: set[int] = set()  # the jobs that keep other users out
         self.filed = False, False, False, False  # usable, in service, sharing and asleep, as the fleet has it
         self.idle_cpus = 0  # likewise
-        self.take(status)
+        self.set_status(status)
 
-    def take(self, status: NodeStatus) -> None:
+    def set_status(self, status: NodeStatus) -> None:
         """With what follows from it, which every start and end of a job asks for."""
         self.status = status
-        self.power = status.power or (Power.OFF if self.conf.state == "CLOUD" else Power.ON)
+        self.power = status.power or (PowerState.OFF if self.conf.state == "CLOUD" else PowerState.ON)
         self.future = self.conf.state == "FUTURE" if status.future is None else status.future
         self.used_outside = sum(1 << position for position in status.outside_use)  # these devices are taken last
-        self.leaving = status.wish in (Wish.ASAP, Wish.FORCE)
+        self.leaving = status.wish in (PowerRequest.ASAP, PowerRequest.FORCE)
         self.withheld = status.down or status.drain or status.fail or self.future or self.leaving
 
     @property
@@ -62,13 +62,13 @@ class Node:
 
     @property
     def in_service(self) -> bool:
-        return not (self.withheld or (self.resting and self.power is not Power.ON))
+        return not (self.withheld or (self.in_backoff and self.power is not PowerState.ON))
 
     @property
     def usable(self) -> bool:
-        if self.power is Power.ON:
-            return self.responding and not (self.strays or self.displaced or self.withheld)
-        return self.wakes and self.power is not Power.STOPPING and not self.withheld
+        if self.power is PowerState.ON:
+            return self.responding and not (self.orphan_steps or self.displaced_jobs or self.withheld)
+        return self.powers_up_on_demand and self.power is not PowerState.STOPPING and not self.withheld
 
 
 def definitions(config: Config, statuses: dict[str, NodeStatus]) -> Iterator[tuple[NodeConf, NodeConf, NodeStatus]]:

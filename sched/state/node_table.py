@@ -17,7 +17,7 @@ from batchyard.conf.values.labels import ACCELERATOR, NODE, parse_selector
 from batchyard.sched.allocator.counting import lowest
 from batchyard.sched.allocator.machine import Machine, Pool
 from batchyard.sched.allocator.switches import Tree
-from batchyard.sched.model.node import NodeStatus, Power
+from batchyard.sched.model.node import NodeStatus, PowerState
 from batchyard.sched.model.resources import Resources, ones
 from batchyard.sched.state.node import Node as Node
 from batchyard.sched.state.node import definitions
@@ -43,7 +43,7 @@ class _Levels:
 class NodeTable:
     def __init__(self, config: Config, statuses: dict[str, NodeStatus]) -> None:
         self.nodes: dict[str, Node] = {}
-        self.kinds: dict[Machine, int] = {}
+        self.node_classes: dict[Machine, int] = {}
         weights: dict[int, int] = {}
         machines: dict[Hardware, Machine] = {}
         listed, wakes = list(definitions(config, statuses)), bool(config.settings.resume_program)
@@ -55,39 +55,43 @@ class NodeTable:
             node = self.nodes[conf.name] = Node(defined, conf, status, pool, wakes)
             if conf.type:
                 self.of_type[conf.type] = self.of_type.get(conf.type, 0) | node.bit
-            self.kinds[machine] = self.kinds.get(machine, 0) | node.bit
+            self.node_classes[machine] = self.node_classes.get(machine, 0) | node.bit
             weights[conf.weight] = weights.get(conf.weight, 0) | node.bit
         self.by_index = list(self.nodes.values())
         self._by_weight = [bits for _, bits in sorted(weights.items())]
         units = switches(config)
-        self.tree = Tree(units, self.bits, self._by_weight) if any(unit.nodes for unit in units) else None
+        self.tree = Tree(units, self.bitmap_of, self._by_weight) if any(unit.nodes for unit in units) else None
         self._overrun = config.settings.over_time_limit
-        self.features = {feature for machine in self.kinds for feature in machine.hardware.features}
-        self.gres_names = {name for machine in self.kinds for name in machine.names}
-        self.device_names = {name for machine in self.kinds for name, _ in machine.device_bits}
-        self.in_service = self.sharing = 0  # the second have a device of which only a part is held
+        self.features = {feature for machine in self.node_classes for feature in machine.hardware.features}
+        self.gres_names = {name for machine in self.node_classes for name in machine.names}
+        self.device_names = {name for machine in self.node_classes for name, _ in machine.device_bits}
+        self.in_service = self.with_shared_devices = 0  # the second have a device of which only a part is held
         self._by_idle_cpus: dict[int, int] = defaultdict(int)  # kept only once it has been asked for
-        self.usable, self.guarded = 0, False  # the second: some job has kept other users out
+        self.usable, self.any_exclusive_user = 0, False  # the second: some job has kept other users out
         self._free_cpus, self._free_devices = _Levels(len(self.nodes)), _Levels(len(self.nodes))
         self.freed = 0  # have gained room since the last scheduling pass
-        self.elastic = sum(self.of_type.values())
-        self.unpowered = self.asleep = 0  # the first are not on; the second are off, and nothing has asked for them
+        self.autoscaled = sum(self.of_type.values())
+        self.not_powered_on = self.idle_powered_off = (
+            0  # the first are not on; the second are off, and nothing has asked for them
+        )
         self.used_outside = 0  # have a GPU that is in use outside the cluster
-        self.changes = 0  # how often a node's status or fitness has changed
+        self.version = 0  # how often a node's status or fitness has changed
         self._particular: dict[Node, None] = {}  # with a lease, or with features that are not active
         self._most_powered = integer_parameter(config.settings.controller_parameters, "max_powered_nodes", 0)
-        self.fussy = False  # `suited` may leave some out
+        self.has_node_filters = False  # `suited` may leave some out
         self._sets = {each.name: each for each in config.node_sets}
         self._dynamic = [node for node in self.by_index if node.dynamic]
         self.partitions: dict[str, PartitionConf] = {}
-        self.members: dict[str, int] = {}
+        self.partition_nodes: dict[str, int] = {}
         for partition in config.partitions:
             self.set_partition(partition)
         for node in self.by_index:
-            self.restate(node, node.status)
+            self.set_status(node, node.status)
 
     def set_partition(self, partition: PartitionConf) -> None:
-        members = self.members[partition.name] = self.bits(partition.nodes) | self._joining(partition.dynamic_features)
+        members = self.partition_nodes[partition.name] = self.bitmap_of(partition.nodes) | self._joining(
+            partition.dynamic_features
+        )
         if self._dynamic or members.bit_count() != len(partition.nodes):
             names = tuple(self.by_index[index].name for index in ones(members))
             partition = apply(partition, Values(Nodes=Setting(names, "")))
@@ -96,59 +100,65 @@ class NodeTable:
     def _joining(self, features: tuple[str, ...]) -> int:
         return sum(n.bit for n in self._dynamic if not {ANY_FEATURE, *n.conf.hardware.features}.isdisjoint(features))
 
-    def named(self, words: Iterable[str]) -> int:
+    def resolve_names(self, words: Iterable[str]) -> int:
         """By names of nodes, node sets and types, or ALL."""
         bits = 0
         for word in words:
             if node := self.nodes.get(word):
                 bits |= node.bit
             elif each := self._sets.get(word):
-                bits |= self.bits(each.nodes) | self._joining(each.dynamic_features) | self.of_type.get(word, 0)
+                bits |= self.bitmap_of(each.nodes) | self._joining(each.dynamic_features) | self.of_type.get(word, 0)
             elif word.upper() == "ALL":
                 bits |= (1 << len(self.nodes)) - 1
         return bits
 
     @property
-    def dormant(self) -> int:
+    def launchable(self) -> int:
         """The types' nodes that could be launched."""
-        return self.elastic & self.asleep & self.in_service
+        return self.autoscaled & self.idle_powered_off & self.in_service
 
-    def awake(self) -> list[Node]:
+    def launched_nodes(self) -> list[Node]:
         """The types' nodes that are launched, or asked for."""
-        return [self.by_index[index] for index in ones(self.elastic & ~self.asleep)]
+        return [self.by_index[index] for index in ones(self.autoscaled & ~self.idle_powered_off)]
 
-    def busy(self) -> int:
-        return sum(node.bit for node in self.by_index if node.users)
+    def with_jobs(self) -> int:
+        return sum(node.bit for node in self.by_index if node.job_uids)
 
     @property
-    def may_wake(self) -> int:
+    def power_up_headroom(self) -> int:
         """How many more nodes may be powered up."""
-        powered = len(self.nodes) - (self.asleep | (self.elastic & self.unpowered)).bit_count()
+        powered = len(self.nodes) - (self.idle_powered_off | (self.autoscaled & self.not_powered_on)).bit_count()
         return max(0, self._most_powered - powered) if self._most_powered else len(self.nodes)
 
-    def suited(self, nodes: int, constraint: str, end: float) -> int:
+    def apply_node_filters(self, nodes: int, constraint: str, end: float) -> int:
         """Without those that would be gone by the end, or lack an active feature, or may not be powered up."""
         for node in self._particular:
-            fixed = constraint and node.conf.changeable and not node.bit & self.asleep
+            fixed = constraint and node.conf.changeable and not node.bit & self.idle_powered_off
             inactive = fixed and not parse_constraint(constraint).matches(node.conf.active_features(node.status.active))
             nodes &= ~node.bit if inactive or 0 < node.status.lease < end else -1
-        return nodes & ~self.asleep | lowest(nodes & self.asleep, self.may_wake) if self._most_powered else nodes
+        return (
+            nodes & ~self.idle_powered_off | lowest(nodes & self.idle_powered_off, self.power_up_headroom)
+            if self._most_powered
+            else nodes
+        )
 
-    def overrun(self, name: str) -> float:
+    def over_time_limit(self, name: str) -> float:
         """OverTimeLimit for the jobs of a partition; inf if they are never killed for their time."""
         partition = self.partitions.get(name)
         if partition and partition.over_time_limit is not None:
             return partition.over_time_limit
         return inf if self._overrun is None else self._overrun
 
-    def bits(self, names: Iterable[str]) -> int:
+    def bitmap_of(self, names: Iterable[str]) -> int:
         return sum(self.nodes[name].bit for name in set(names) if name in self.nodes)
 
     def in_order(self, bits: int, first: int = 0, least_loaded: bool = False) -> Iterator[Node]:
         """Those in `first` before the others; then those that are up, are coming up and are off, each by weight."""
         groups: Iterable[int] = self._by_weight
-        if bits & self.unpowered:
-            groups = [group & tier for tier in (~self.unpowered, ~self.asleep, -1) for group in self._by_weight]
+        if bits & self.not_powered_on:
+            groups = [
+                group & tier for tier in (~self.not_powered_on, ~self.idle_powered_off, -1) for group in self._by_weight
+            ]
         if least_loaded:
             for node in () if self._by_idle_cpus else self.by_index:
                 self._by_idle_cpus[node.idle_cpus] |= node.bit
@@ -159,11 +169,11 @@ class NodeTable:
                 yield self.by_index[index]
             bits &= ~group if group else -1
 
-    def selected(self, selector: str) -> int:
+    def matching_selector(self, selector: str) -> int:
         bits = (1 << len(self.nodes)) - 1
         for term in parse_selector(selector):
             if term.key == NODE:
-                matching = self.bits(name for name in self.nodes if name.lower() in term.values)
+                matching = self.bitmap_of(name for name in self.nodes if name.lower() in term.values)
             else:
                 matching = reduce(or_, (self._labelled.get((term.key, value), 0) for value in term.values))
             bits &= ~matching if term.negated else matching
@@ -176,55 +186,55 @@ class NodeTable:
             for key, value in node.conf.labels:
                 labelled[key, value.lower()] |= node.bit
         stated = reduce(or_, (bits for (key, _), bits in labelled.items() if key == ACCELERATOR), 0)
-        for machine, bits in self.kinds.items():
+        for machine, bits in self.node_classes.items():
             for name, alias in machine.device_bits:
                 if name in DEVICE_NAMES:
                     labelled[ACCELERATOR, alias or name] |= bits & ~stated
         return labelled
 
-    def hold(self, node: Node, job: int, resources: Resources, uid: int, guards: bool) -> None:
-        if job in node.users:  # a suspension gives part of it back
+    def allocate(self, node: Node, job: int, resources: Resources, uid: int, guards: bool) -> None:
+        if job in node.job_uids:  # a suspension gives part of it back
             self.freed |= node.bit
         if resources.parts:  # what is left of a device is room for those who only join one
             self.freed |= node.bit
         node.pool.hold(job, resources)
-        node.users[job] = uid
+        node.job_uids[job] = uid
         if guards:
-            node.guards.add(job)
-            self.guarded = True
-        self.refresh(node)
+            node.exclusive_user_jobs.add(job)
+            self.any_exclusive_user = True
+        self.reindex(node)
 
     def release(self, node: Node, job: int) -> None:
         node.pool.release(job)
-        node.users.pop(job, None)
-        node.guards.discard(job)
+        node.job_uids.pop(job, None)
+        node.exclusive_user_jobs.discard(job)
         self.freed |= node.bit
-        self.refresh(node)
+        self.reindex(node)
 
-    def restate(self, node: Node, status: NodeStatus) -> None:
-        node.take(status)
-        self.changes += 1
-        self.unpowered = self.unpowered & ~node.bit | node.bit * (node.power is not Power.ON)
+    def set_status(self, node: Node, status: NodeStatus) -> None:
+        node.set_status(status)
+        self.version += 1
+        self.not_powered_on = self.not_powered_on & ~node.bit | node.bit * (node.power is not PowerState.ON)
         self.used_outside = self.used_outside | node.bit if node.used_outside else self.used_outside & ~node.bit
         self._particular.pop(node, None)
         if status.lease or node.conf.changeable:
             self._particular[node] = None
-        self.fussy = bool(self._particular or self._most_powered)
-        self.refresh(node)
+        self.has_node_filters = bool(self._particular or self._most_powered)
+        self.reindex(node)
 
-    def refresh(self, node: Node) -> None:
+    def reindex(self, node: Node) -> None:
         free, in_service, usable = node.pool.free, node.in_service, node.usable
-        idle, asleep = free.cpus.bit_count(), node.power is Power.OFF and not (node.users or node.status.wish)
+        idle, asleep = free.cpus.bit_count(), node.power is PowerState.OFF and not (node.job_uids or node.status.wish)
         sharing = bool(free.parts) and any(part.amount for part in free.parts)
         if (usable, in_service, sharing, asleep) != node.filed:
             was_usable, was_in_service, was_sharing, was_asleep = node.filed
             node.filed = usable, in_service, sharing, asleep
-            self.changes += 1
-            self.asleep ^= node.bit * (asleep != was_asleep)
+            self.version += 1
+            self.idle_powered_off ^= node.bit * (asleep != was_asleep)
             self.usable ^= node.bit * (usable != was_usable)
             self.freed |= node.bit * (usable != was_usable)
             self.in_service ^= node.bit * (in_service != was_in_service)
-            self.sharing ^= node.bit * (sharing != was_sharing)
+            self.with_shared_devices ^= node.bit * (sharing != was_sharing)
         if self._by_idle_cpus:
             self._by_idle_cpus[node.idle_cpus] ^= node.bit
             self._by_idle_cpus[idle] ^= node.bit
@@ -232,6 +242,6 @@ class NodeTable:
         self._free_cpus.set(node, idle)
         self._free_devices.set(node, free.devices.bit_count())
 
-    def roomy(self, cpus: int, devices: int) -> int:
+    def with_at_least(self, cpus: int, devices: int) -> int:
         """All the usable nodes that have this much free, and some that have more than half of it."""
         return self.usable & self._free_cpus.at_least(cpus) & self._free_devices.at_least(devices)

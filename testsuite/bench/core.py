@@ -28,23 +28,23 @@ class Simulation:
         with tempfile.TemporaryDirectory() as folder:
             self.config = load(str(workload.write_conf(Path(folder), nodes, "SlurmdTimeout=0", *policy))).config
         self.now, self.starts, self.ends, self.rng = 1e9, 0, [], random.Random(2)
-        self.core = Core(self.config, frozenset({0}), events.Snapshot(), self.now)
+        self.core = Core(self.config, frozenset({0}), events.StoredState(), self.now)
 
     def handle(self, event):
         for effect in self.core.handle(event, self.now):
-            if type(effect) is events.Tell and type(effect.order) is LaunchStep:
+            if type(effect) is events.SendToNode and type(effect.command) is LaunchStep:
                 self.starts += 1
                 heapq.heappush(
-                    self.ends, (self.now + self.rng.uniform(5, 60), self.starts, effect.node, effect.order.step.key)
+                    self.ends, (self.now + self.rng.uniform(5, 60), self.starts, effect.node, effect.command.step.key)
                 )
 
     def submit(self, jobs, seed=1):
         for number, (owner, spec) in enumerate(workload.queue(jobs, seed)):
-            self.handle(events.Called(number, owner, calls.SubmitJob(b"%d.%d" % (seed, number), spec)))
+            self.handle(events.RpcReceived(number, owner, calls.SubmitJob(b"%d.%d" % (seed, number), spec)))
 
     def register(self):
         for node in self.config.nodes:
-            self.handle(events.Registered(node.name, NodeFacts("boot", start_time=1)))
+            self.handle(events.NodeRegistered(node.name, NodeFacts("boot", start_time=1)))
 
     def run(self, starts):
         """Until this many have started in all, or nothing is left to run."""

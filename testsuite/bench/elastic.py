@@ -42,11 +42,11 @@ def request(rng, sizes):
 
 def _decision(jobs, sizes):
     rng, now = random.Random(1), 1e9
-    core = Core(_config(), frozenset({0}), events.Snapshot(), now, watch_nodes=False)
+    core = Core(_config(), frozenset({0}), events.StoredState(), now, watch_nodes=False)
     for number in range(jobs):
         spec = JobSpec(request=request(rng, sizes), time_limit=3600 * rng.randint(1, 4))
         owner = Identity(1000 + rng.randrange(10), 1000)
-        core.handle(events.Called(number, owner, calls.SubmitJob(b"%d" % number, spec)), now)
+        core.handle(events.RpcReceived(number, owner, calls.SubmitJob(b"%d" % number, spec)), now)
     began = time.process_time()
     decision = finish(decide(core.cluster, ()))
     return 1000 * (time.process_time() - began), sum(nodes.bit_count() for nodes, _ in decision.launches)

@@ -15,7 +15,7 @@ from batchyard.client.transport.codec import decoder
 from batchyard.conf.files.load import load
 from batchyard.daemon.common import link
 from batchyard.daemon.common.cluster_key import read_keys
-from batchyard.sched.model.events import Heartbeat, Registered, StepEnded
+from batchyard.sched.model.events import Heartbeat, NodeRegistered, StepEnded
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.node_commands import AckResult, LaunchStep, SetStepState
 from batchyard.sched.model.step import StepResult
@@ -37,7 +37,9 @@ class Node:
         self.send(Heartbeat(self.name))
 
     def registration(self):
-        return Registered(self.name, NodeFacts("boot", start_time=1), tuple(self.running), tuple(self.ended.values()))
+        return NodeRegistered(
+            self.name, NodeFacts("boot", start_time=1), tuple(self.running), tuple(self.ended.values())
+        )
 
     def beat(self):
         self.send(Heartbeat(self.name))

@@ -17,7 +17,7 @@ from batchyard.client.transport.codec import encode
 from batchyard.client.transport.program import Program
 from batchyard.daemon.slurmctld.store.store import Store
 from batchyard.sched.model import calls, environment
-from batchyard.sched.model.events import Retire, SaveJob
+from batchyard.sched.model.events import PurgeJob, SaveJob
 from batchyard.sched.model.job import Job, JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import Done, JobSubmitted, NodesReply
 from bench import workload
@@ -132,7 +132,7 @@ def history(finished):
             jobs = [
                 Job(id_, spec, owner, id_, state=JobState.COMPLETED, start_time=id_, end_time=id_ + 1) for id_ in ids
             ]
-            store.commit([*map(SaveJob, jobs), *map(Retire, ids)], {})
+            store.commit([*map(SaveJob, jobs), *map(PurgeJob, ids)], {})
         store.close()
         site.start_controller()
         yield "sacct -j, ms", statistics.median(site.time("sacct", "-j", str(finished // 2)) for _ in range(40))

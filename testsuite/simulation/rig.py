@@ -110,7 +110,7 @@ class Rig:
         holding = {(job.id, job.run) for job in jobs if job.holds_nodes}
         steps = [decoder(Step)(record) for key, record in self._steps.items() if (key.job, key.run) in holding]
         entries = list(map(decoder(events.AnyEntry), self._entries.values()))
-        stored = events.Snapshot(jobs, steps, dict(self._nodes), self._last_id, entries)
+        stored = events.StoredState(jobs, steps, dict(self._nodes), self._last_id, entries)
         self.core = Core(self.config, frozenset({0}), stored, self.now, self.watch_nodes)
 
     def restart(self):
@@ -125,7 +125,7 @@ class Rig:
         keys = tuple(key for name, key in self.running if name == node)
         devices = HARDWARE[node].devices if broken is not None else ()
         devices = tuple(replace(each, fault="gone" * (each.index == broken)) for each in devices)
-        self.handle(events.Registered(node, NodeFacts(incarnation, start_time=1, devices=devices), keys))
+        self.handle(events.NodeRegistered(node, NodeFacts(incarnation, start_time=1, devices=devices), keys))
         self.wait(0)
 
     def handle(self, event):
@@ -138,7 +138,7 @@ class Rig:
             match effect:
                 case events.SaveJob(job) if job.run >= self._jobs.get(job.id, (0,))[0]:
                     self._jobs[job.id], self._last_id = (job.run, encode(job)), max(self._last_id, job.id)
-                case events.Retire(job):
+                case events.PurgeJob(job):
                     self._retired[job] = decoder(Job)(self._jobs.pop(job)[1])
                 case events.SaveStep(step):
                     self._steps[step.key] = encode(step)
@@ -148,13 +148,13 @@ class Rig:
                     self._entries[type(entry), entry.key] = encode(entry)
                 case events.SaveEntry(entry, True):
                     self._entries.pop((type(entry), entry.key), None)
-                case events.Reply(ticket, answer):
-                    self.replies.setdefault(ticket, []).append(answer)
-                case events.Mail(job, what):
+                case events.SendReply(rpc_id, answer):
+                    self.replies.setdefault(rpc_id, []).append(answer)
+                case events.SendMail(job, what):
                     self.mails.append((job.id, what))
-                case events.Tell(_, SignalStep() as signal):
+                case events.SendToNode(_, SignalStep() as signal):
                     self.signals.append((self.now, signal))
-                case events.Tell(node, LaunchStep(_, step)):
+                case events.SendToNode(node, LaunchStep(_, step)):
                     assert (node, step.key) not in self.launched, "launched twice"
                     self.launched.add((node, step.key))
                     self.running[node, step.key] = step
@@ -173,9 +173,9 @@ class Rig:
 
     def call(self, call, caller=ROOT):
         """The list of replies, which grows as more come."""
-        ticket = next(self._numbers)
-        self.handle(events.Called(ticket, caller, call))
-        return self.replies.setdefault(ticket, [])
+        rpc_id = next(self._numbers)
+        self.handle(events.RpcReceived(rpc_id, caller, call))
+        return self.replies.setdefault(rpc_id, [])
 
     def submit(self, spec=None, caller=ROOT):
         (answer,) = self.call(calls.SubmitJob(self.token(), spec or JobSpec()), caller)

@@ -10,8 +10,8 @@ from simulation.lab import Lab
 from batchyard.conf.files.load import load
 from batchyard.sched.handlers.queries import node_state
 from batchyard.sched.model import calls, elastic, events
-from batchyard.sched.model.elastic import Verb
-from batchyard.sched.model.node import CONTROLLER, NodeFacts, Power
+from batchyard.sched.model.elastic import ProviderAction
+from batchyard.sched.model.node import CONTROLLER, NodeFacts, PowerState
 from batchyard.sched.model.node_commands import PowerDownNode
 from batchyard.sched.model.replies import Done, Refusal
 from batchyard.sched.model.reservations import CreateReservation, ReservationChanges
@@ -67,7 +67,9 @@ class Sky(Lab):
 
     def register(self, node, **facts):
         keys = tuple(key for name, key in self.running if name == node)
-        self.handle(events.Registered(node, NodeFacts("first", start_time=self.daemons.get(node, 1), **facts), keys))
+        self.handle(
+            events.NodeRegistered(node, NodeFacts("first", start_time=self.daemons.get(node, 1), **facts), keys)
+        )
 
     def boot(self, *names, **facts):
         for name in names or sorted(self.machines - self.daemons.keys()):
@@ -82,24 +84,24 @@ class Sky(Lab):
 
     def observe(self, effect):
         match effect:
-            case elastic.Errand():
+            case elastic.ProviderRequest():
                 self.errands.append(effect)
-                self.listings[effect.type] += effect.verb is Verb.LIST
-                self.sent += [effect] * (effect.verb is not Verb.LIST)
-            case elastic.RunProgram() | events.Tell(_, PowerDownNode()):
+                self.listings[effect.type] += effect.verb is ProviderAction.LIST
+                self.sent += [effect] * (effect.verb is not ProviderAction.LIST)
+            case elastic.RunProgram() | events.SendToNode(_, PowerDownNode()):
                 self.programs.append(getattr(effect, "order", effect))
 
     def provide(self):
         errand = self.errands.pop(0)
-        name, result = errand.node and errand.node.name, elastic.Provided(errand)
+        name, result = errand.node and errand.node.name, elastic.ProviderResponse(errand)
         if errand.recipe.program == "/missing":
             result = replace(result, failure="cannot run it")
-        elif errand.verb is Verb.LIST:
+        elif errand.verb is ProviderAction.LIST:
             result = replace(result, words=tuple(self.machines))
-        elif errand.verb is Verb.LAUNCH and errand.type not in self.broken:
+        elif errand.verb is ProviderAction.LAUNCH and errand.type not in self.broken:
             assert name not in self.machines, "launched twice"
             self.machines.add(name)
-        elif errand.verb is Verb.TERMINATE and name not in self.stuck:
+        elif errand.verb is ProviderAction.TERMINATE and name not in self.stuck:
             assert not any(node == name for node, _ in self.running) or name not in self.daemons, "it has a job"
             self.lose(name)
         else:
@@ -115,7 +117,7 @@ class Sky(Lab):
             self.now = max(self.now, self.core.wake_time)
             self.handle(events.Tick())
             for node in self.daemons:
-                if self.cluster.node_table.nodes.get(node) and self.cluster.node_table.nodes[node].silence:
+                if self.cluster.node_table.nodes.get(node) and self.cluster.node_table.nodes[node].missed_heartbeats:
                     self.handle(events.Heartbeat(node))
         self.now = until
 
@@ -148,7 +150,7 @@ class Sky(Lab):
         return "+".join(node_state(self.cluster, self.cluster.node_table.nodes[name]))
 
     def starting(self):
-        return sum(node.power is Power.STARTING for node in self.cluster.node_table.by_index)
+        return sum(node.power is PowerState.STARTING for node in self.cluster.node_table.by_index)
 
     def status(self):
         return self.call(elastic.ShowScaling())[0]

@@ -251,11 +251,11 @@ def test_any_commands_leave_a_whole_registry_that_the_store_has_too(commands):
             call = EditAccounts((edit(line),) * (1 + both))
         except Failure:
             continue
-        for effect in rig.core.handle(events.Called(0, caller, call), rig.now):
+        for effect in rig.core.handle(events.RpcReceived(0, caller, call), rig.now):
             match effect:
                 case events.SaveEntry(entry, gone) if isinstance(entry, AnyEntry):
                     stored[type(entry), entry.key] = None if gone else encode(entry)
-                case events.Reply(_, answer):
+                case events.SendReply(_, answer):
                     assert isinstance(answer, EditReport | Refusal)
         again = AccountingDatabase(map(decoder(AnyEntry), filter(None, stored.values())))
         assert {(type(e), e.key): e for e in again.entries()} == {(type(e), e.key): e for e in registry.entries()}, line
@@ -274,6 +274,6 @@ def test_any_commands_leave_a_whole_registry_that_the_store_has_too(commands):
 def test_associations_and_qos_alone_are_enough_for_a_simulation():
     rig = lab()
     (listed,) = rig.call(ListAccounts())
-    stored = events.Snapshot(entries=[*listed.associations, *listed.qos])
+    stored = events.StoredState(entries=[*listed.associations, *listed.qos])
     directory = Core(rig.config, frozenset(), stored, rig.now).cluster.assoc_mgr
     assert directory.admit(JobSpec(partitions=("main",)), ADA, None).account == "lab"

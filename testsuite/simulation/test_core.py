@@ -12,7 +12,7 @@ from simulation.rig import NODES, USERS, Rig, requests
 from batchyard.conf.records import Gres
 from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.sched.model import calls
-from batchyard.sched.model.events import HungUp
+from batchyard.sched.model.events import RpcClosed
 from batchyard.sched.model.job import Exit, JobKind, JobRef, JobSpec, JobState
 from batchyard.sched.model.resources import Bits, Request
 from batchyard.sched.model.step import StepSpec
@@ -95,11 +95,11 @@ class Cluster(RuleBasedStateMachine):
             self.rig.call(calls.ControlJobs((JobRef(job.id),), action))
             self.rig.wait(0.01)  # a suspension takes some time, by which the invariants know that there was one
 
-    @precondition(lambda self: self.rig.cluster.tickets)
+    @precondition(lambda self: self.rig.cluster.waiters.job_of_rpc)
     @rule(number=picks, gone=st.booleans())
     def hang_up(self, number, gone):
-        tickets = list(self.rig.cluster.tickets)
-        self.rig.handle(HungUp(tickets[number % len(tickets)], gone))
+        tickets = list(self.rig.cluster.waiters.job_of_rpc)
+        self.rig.handle(RpcClosed(tickets[number % len(tickets)], gone))
 
     @rule(node=st.sampled_from(NODES), state=st.sampled_from(["DOWN", "DRAIN", "RESUME", "RESUME"]))
     def set_node(self, node, state):
@@ -154,9 +154,9 @@ class Cluster(RuleBasedStateMachine):
             cluster.jobs
             or cluster.arrays
             or cluster.allocations
-            or cluster.tokens
-            or cluster.namesakes
-            or cluster.tickets
+            or cluster.job_of_token
+            or cluster.jobs_by_name
+            or cluster.waiters.job_of_rpc
         )
         assert all(node.pool.free == node.pool.total for node in cluster.node_table.by_index)
 

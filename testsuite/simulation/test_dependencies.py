@@ -402,4 +402,4 @@ def test_a_user_who_keeps_releasing_many_jobs_does_not_keep_others_from_starting
             change()
             for _ in range(3):
                 yard.handle(events.Tick())
-    assert yard.cluster.dependency_work and yard.status(other) == "RUNNING"
+    assert yard.cluster.changed.dependency_work and yard.status(other) == "RUNNING"

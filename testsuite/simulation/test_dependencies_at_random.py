@@ -29,14 +29,14 @@ class Watched(Yard):
         super().load()
         self.core.check_invariants = lambda: None
         self.cluster.time_slice.clock = itertools.count(0, 0.006).__next__
-        save = self.cluster.save
+        save = self.cluster.mark_dirty
 
         def save_and_judge(job):
             save(job)
             self.note(job)
             self.may |= self.met()
 
-        self.cluster.save = save_and_judge
+        self.cluster.mark_dirty = save_and_judge
         for job in self.cluster.jobs.values():
             self.note(job)
 

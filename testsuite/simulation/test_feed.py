@@ -51,10 +51,10 @@ def test_changed_jobs_come_with_their_reasons_and_only_to_those_who_may_see_them
 
 def test_one_user_s_waiting_followers_are_limited():
     follower = Follower(Lab(), ANN)
-    for ticket in range(2, MAX_FOLLOWERS + 2):
+    for rpc_id in range(2, MAX_FOLLOWERS + 2):
         follower.mark = b""
         follower.read()
-        follower.mirrors.follow(ticket, ANN, WatchCluster(follower.mark))
+        follower.mirrors.follow(rpc_id, ANN, WatchCluster(follower.mark))
     with pytest.raises(Refused, match="Too many"):
         follower.read()
     follower.mirrors.follow(1, BOB, WatchCluster())

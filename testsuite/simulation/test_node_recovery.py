@@ -18,7 +18,7 @@ def on(node, request=None, **fields):
 
 def register(rig, node, incarnation="first", **facts):
     keys = tuple(key for name, key in rig.running if name == node)
-    rig.handle(events.Registered(node, NodeFacts(incarnation, start_time=1, **facts), keys))
+    rig.handle(events.NodeRegistered(node, NodeFacts(incarnation, start_time=1, **facts), keys))
     rig.wait(0)
 
 
@@ -76,7 +76,7 @@ def test_a_node_gets_no_job_until_those_whose_devices_have_moved_are_gone():
 def test_in_a_container_a_process_is_outside_use_only_if_it_was_there_without_a_job():
     rig = Rig()
     rig.submit(on("a", rig.gpus(1)))
-    rig.handle(events.Metered("a", (), tuple(GpuProcess(at, 70 + at, in_container=True) for at in (0, 1))))
+    rig.handle(events.DeviceUseMeasured("a", (), tuple(GpuProcess(at, 70 + at, in_container=True) for at in (0, 1))))
     assert rig.cluster.node_table.nodes["a"].status.outside_use == {1: "process 71 of the host"}
     job = rig.submit(on("a", rig.gpus(1)))
     assert rig.cluster.jobs[job].placement[0].gres[0].indexes == (2,)

@@ -15,7 +15,7 @@ from batchyard.conf.values.dependency import parse_dependencies
 from batchyard.sched.autoscale import deciding
 from batchyard.sched.autoscale.deciding import Decision, allowance
 from batchyard.sched.model import calls, elastic, events
-from batchyard.sched.model.elastic import OUTLASTS_NODES, STARTING_NODES, Verb
+from batchyard.sched.model.elastic import OUTLASTS_NODES, STARTING_NODES, ProviderAction
 from batchyard.sched.model.job import JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import ExpectedStart, Refusal
 from batchyard.sched.model.resources import Request
@@ -41,7 +41,7 @@ def typed(**lines):
 
 
 def launches(sky):
-    return [errand.node.name for errand in sky.sent if errand.verb is Verb.LAUNCH]
+    return [errand.node.name for errand in sky.sent if errand.verb is ProviderAction.LAUNCH]
 
 
 @pytest.mark.parametrize(("demand", "expected"), CASES)
@@ -290,7 +290,7 @@ def test_the_pauses_grow_and_end_with_a_success():
     sky.broken.add("large")
     job = sky.job(cpus_per_task=64)
     sky.wait(200)
-    times = [each.time for each in sky.sent if each.verb is Verb.LAUNCH]
+    times = [each.time for each in sky.sent if each.verb is ProviderAction.LAUNCH]
     assert [round(later - first, -1) for first, later in pairwise(times)] == [10, 20, 40, 80]
     assert "have failed" in sky.status().unmet[0].why
     sky.broken.clear()
@@ -330,7 +330,10 @@ def test_a_crash_neither_leaks_a_launch_nor_repeats_it(made):
     assert launches(sky) == ["large1"]
     sky.boot() if made else sky.wait(30)
     assert sky.grown() == {"large": 1} and sky.cluster.jobs[job.id].state is JobState.RUNNING
-    assert [each.verb for each in sky.sent] == [Verb.LAUNCH] + [Verb.TERMINATE, Verb.LAUNCH] * (not made)
+    assert [each.verb for each in sky.sent] == [ProviderAction.LAUNCH] + [
+        ProviderAction.TERMINATE,
+        ProviderAction.LAUNCH,
+    ] * (not made)
 
 
 def test_strays_are_terminated_until_they_go_and_others_machines_are_left():
@@ -349,7 +352,7 @@ def test_the_job_of_a_lost_machine_runs_again_on_another():
     job = sky.job(cpus_per_task=64)
     sky.grown()
     sky.lose("large1")
-    sky.handle(events.Absent("large1"))
+    sky.handle(events.NodeDisconnected("large1"))
     sky.wait(10)
     assert sky.grown() == {"large": 1}
     assert (sky.cluster.jobs[job.id].run, sky.cluster.jobs[job.id].state) == (1, JobState.RUNNING)

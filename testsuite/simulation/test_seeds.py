@@ -12,7 +12,7 @@ from batchyard.daemon.slurmd.spool import Spool
 from batchyard.sched import nodes
 from batchyard.sched.core import Core
 from batchyard.sched.model import calls
-from batchyard.sched.model.events import Reply, Tick
+from batchyard.sched.model.events import SendReply, Tick
 from batchyard.sched.model.job import Exit, JobKind, JobSpec, JobState
 from batchyard.sched.state.node_table import Node
 
@@ -24,7 +24,7 @@ def test_nothing_is_lost_or_done_twice_and_everything_ends(seed):
 
 def _reply_before_the_commit(self, event):
     for effect in self.core.handle(event, self.clock.now()):
-        (self._carry_out if isinstance(effect, Reply) else self._effects.append)(effect)
+        (self._carry_out if isinstance(effect, SendReply) else self._effects.append)(effect)
 
 
 def _forget_at_once(self, result, finish=Spool._finish):

@@ -26,10 +26,10 @@ def short_slices():
 
 
 def begin(rig, call, caller=ANN):
-    """Gives the ticket. The invariants hold only between whole requests, so they are not checked."""
+    """Gives the rpc_id. The invariants hold only between whole requests, so they are not checked."""
     rig.cluster.time_slice.clock = short_slices()
-    rig._carry_out(events.Called(ticket := next(_tickets), caller, call))
-    return ticket
+    rig._carry_out(events.RpcReceived(rpc_id := next(_tickets), caller, call))
+    return rpc_id
 
 
 def ticks(rig):
@@ -41,9 +41,9 @@ def ticks(rig):
 
 
 def in_slices(rig, call, caller=ANN):
-    ticket = begin(rig, call, caller)
+    rpc_id = begin(rig, call, caller)
     assert len(list(ticks(rig))) > 1
-    (answer,) = rig.replies[ticket]
+    (answer,) = rig.replies[rpc_id]
     return answer
 
 
@@ -145,24 +145,24 @@ def test_top_takes_an_ordered_list_and_two_at_once_move_nobody_else_back():
 def test_a_request_stops_when_its_caller_hangs_up():
     lab, _ = full_lab()
     jobs = [lab.job() for _ in range(20)]
-    ticket = begin(lab, ControlJobs(refs(jobs), JobAction.HOLD))
-    lab._carry_out(events.HungUp(ticket))
+    rpc_id = begin(lab, ControlJobs(refs(jobs), JobAction.HOLD))
+    lab._carry_out(events.RpcClosed(rpc_id))
     list(ticks(lab))
-    assert jobs[0].held and not jobs[-1].held and ticket not in lab.replies
+    assert jobs[0].held and not jobs[-1].held and rpc_id not in lab.replies
 
 
 @pytest.mark.parametrize("interruption", ["none", "cancel", "reconfigure"])
 def test_a_forecast_outlives_changes_between_its_steps(interruption):
     lab, blocker = full_lab()
     jobs = [lab.job(min_nodes=3, exclusive="NODE", time_limit=600 + 60 * (n % 3)) for n in range(12)]
-    ticket = begin(lab, calls.ListExpectedStarts())
+    rpc_id = begin(lab, calls.ListExpectedStarts())
     for number, _ in enumerate(ticks(lab)):
         if number == 3 and interruption == "cancel":
-            lab._carry_out(events.Called(0, ANN, KillJobs(refs([jobs.pop()]))))
+            lab._carry_out(events.RpcReceived(0, ANN, KillJobs(refs([jobs.pop()]))))
         elif number == 3 and interruption == "reconfigure":
             lab._carry_out(events.Reconfigured(lab.config))
     starts = itertools.accumulate((job.time_limit for job in jobs), initial=blocker.time_limit_end)
-    forecasts = lab.replies[ticket][0].forecasts
+    forecasts = lab.replies[rpc_id][0].forecasts
     assert [(each.job, each.start_time) for each in forecasts] == list(zip([j.id for j in jobs], starts, strict=False))
 
 
@@ -190,7 +190,7 @@ def test_the_autoscaler_launches_the_same_nodes_in_slices():
         sky.cluster.time_slice.clock = clock
         sky.now += 2
         list(ticks(sky))
-        launched.append({node.name for node in sky.cluster.node_table.awake()})
+        launched.append({node.name for node in sky.cluster.node_table.launched_nodes()})
     assert launched[0] == launched[1] != set()
 
 

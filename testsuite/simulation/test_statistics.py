@@ -25,7 +25,7 @@ from batchyard.sched.model.telemetry import GpuUtilization
 
 
 def period(rig):
-    return rig.cluster.counts.period(rig.now)
+    return rig.cluster.statistics.period(rig.now)
 
 
 def read(page, rig):
@@ -53,7 +53,7 @@ def test_each_end_is_counted_by_whose_fault_it_was():
 
 def test_passes_are_timed_and_backfill_s_total_outlives_midnight():
     lab = Lab()
-    lab.cluster.counts.stopwatch = itertools.count(step=7000).__next__
+    lab.cluster.statistics.stopwatch = itertools.count(step=7000).__next__
     lab.job(nodelist=("c",), time_limit=600)
     lab.job(nodelist=("c",), exclusive="NODE")
     assert lab.job(nodelist=("c",), time_limit=60).backfilled
@@ -61,9 +61,9 @@ def test_passes_are_timed_and_backfill_s_total_outlives_midnight():
     assert (today.started, today.backfilled, today.backfill.plans_sum > 0) == (2, 1, True)
     for passes in today.in_order, today.backfill:
         assert (passes.time, passes.time_max, passes.time_mean, passes.time_sum) == (7, 7, 7, 7 * passes.count)
-    tomorrow = lab.cluster.counts.period(lab.now + 86400)
+    tomorrow = lab.cluster.statistics.period(lab.now + 86400)
     assert (tomorrow.since % 86400, tomorrow.started, tomorrow.backfill.count) == (0, 0, 0)
-    assert lab.cluster.counts.ever_backfilled == 1
+    assert lab.cluster.statistics.ever_backfilled == 1
 
 
 def test_jobs_are_counted_by_task_owner_and_partition():
@@ -89,7 +89,7 @@ def test_nodes_show_their_states_and_how_their_gpus_are_used():
     first, second = (index for held in share.gres for index in held.indexes)
     spare = min({0, 1, 2, 3} - {first, second})
     lab.handle(
-        events.Metered(
+        events.DeviceUseMeasured(
             "a", (GpuUtilization(first, 80, 3), GpuUtilization(second, 0, 1, 5), GpuUtilization(spare, 0, 0, 5))
         )
     )

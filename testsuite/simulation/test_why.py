@@ -47,13 +47,19 @@ class Desk(Lab):
     def snapshot(self):
         cluster, timeline = self.cluster, self.cluster.timeline
         lanes = {job: [(lane.members[job], lane.wait) for lane in each] for job, each in cluster.queue.places.items()}
-        notes = dict(timeline.plans), timeline.fresh, set(cluster.fallbacks), cluster.last_job_id, self.core.wake_time
+        notes = (
+            dict(timeline.plans),
+            timeline.fresh,
+            set(cluster.selector_fallback_jobs),
+            cluster.last_job_id,
+            self.core.wake_time,
+        )
         return encode(list(cluster.jobs.values())), lanes, notes
 
     def why(self, job, caller=ANN):
         self.wait(0)
         before, ref = self.snapshot(), job_ref(str(getattr(job, "id", job)))
-        (effect,) = self.core.handle(events.Called(0, caller, Explain(ref)), self.now)
+        (effect,) = self.core.handle(events.RpcReceived(0, caller, Explain(ref)), self.now)
         assert self.snapshot() == before
         return effect.answer
 
@@ -397,8 +403,8 @@ def test_a_failed_launch_and_a_cap_are_named():
 
 def test_a_test_only_job_leaves_no_trace():
     rig = accounted("modify qos normal set MaxJobsAccruePerUser=1", weight_age=100, priority_flags=("incr_only",))
-    effects = rig.core.handle(events.Called(0, ANN, calls.WillRun(JobSpec())), rig.now)
-    assert [type(each) for each in effects] == [events.Reply]
+    effects = rig.core.handle(events.RpcReceived(0, ANN, calls.WillRun(JobSpec())), rig.now)
+    assert [type(each) for each in effects] == [events.SendReply]
 
 
 def reasons_in_source():

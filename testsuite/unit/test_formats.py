@@ -19,7 +19,7 @@ from batchyard.client.transport.program import Program
 from batchyard.daemon.common import link
 from batchyard.daemon.slurmstepd.context import NodeContext
 from batchyard.sched.model.calls import AnyCall
-from batchyard.sched.model.events import AnyEntry, Sampled, StepEnded
+from batchyard.sched.model.events import AnyEntry, StepEnded, StepUsageSampled
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import NodeStatus
 from batchyard.sched.model.node_commands import AnyStepCommand
@@ -35,7 +35,7 @@ FORMATS = {
         "context": NodeContext,
         "result": StepResult,
         "command": AnyStepCommand | GpuReadings,
-        "report": Sampled | StepEnded,
+        "report": StepUsageSampled | StepEnded,
     },
     "stdio": {"from_srun": step_io.FromSrun, "to_srun": step_io.ToSrun},
     "rpc": {"request": RpcRequest, "call": AnyCall, "response": RpcResponse},

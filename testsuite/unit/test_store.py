@@ -19,7 +19,7 @@ from batchyard.daemon.slurmctld.store.reading import blob_digest
 from batchyard.daemon.slurmctld.store.schema import VERSION
 from batchyard.daemon.slurmctld.store.store import Store, StoreError
 from batchyard.sched.model.calls import ListJobHistory
-from batchyard.sched.model.events import Keep, Note, Retire, SaveJob
+from batchyard.sched.model.events import LogEvent, PurgeJob, SaveJob, SavePayloads
 from batchyard.sched.model.job import Exit, JobState
 from batchyard.sched.model.job_progress import FIRST_PAGE, JobProgress, LookUpPurgedJob
 
@@ -120,7 +120,7 @@ def test_a_cursor_from_before_a_restore_misses_no_later_change(tmp_path):
 def test_jobs_that_have_left_memory_are_recalled_by_their_latest_run(tmp_path, version):
     stores.build(version, tmp_path)
     with closing(Store(str(tmp_path))) as store:
-        store.commit([Retire(8)], {})
+        store.commit([PurgeJob(8)], {})
         answers = [store.recall(LookUpPurgedJob(*subject)).progress for subject in ((1,), (3,), (7, 0), (1, 5), (99,))]
     succeeded, failed = JobProgress(stores.THEN + 1, True, False), JobProgress(stores.THEN + 1, True, True)
     assert answers == [succeeded, failed, failed, succeeded, None]
@@ -144,7 +144,7 @@ def test_an_arrays_failed_tasks_are_recalled_in_pages(tmp_path):
         for first in (3000, 3001):  # two cancelled ranges that interleave
             tasks = ((first, first + 1998, 2),)
             jobs.append(replace(model, id=100 + first, task_id=None, pending_tasks=tasks, start_time=0, end_time=first))
-        store.commit([*map(SaveJob, jobs), *(Retire(job.id) for job in jobs)], {})
+        store.commit([*map(SaveJob, jobs), *(PurgeJob(job.id) for job in jobs)], {})
         failed, pages = [], [FIRST_PAGE]
         for page in pages:
             answer = store.recall(LookUpPurgedJob(100, failures_after=page))
@@ -202,7 +202,7 @@ def zero_page(number):
 def crash(path):
     """Leaves commits in the log, as a killed controller does."""
     with closing(Store(str(path.parent))) as store:
-        store.commit([Note("in the log", 4, 0)], {})
+        store.commit([LogEvent("in the log", 4, 0)], {})
         left = contents(path.parent)
     for name, data in left.items():
         path.with_name(name).write_bytes(data)
@@ -292,8 +292,8 @@ def test_large_payloads_are_erased_a_few_at_a_time_and_also_after_a_crash(tmp_pa
 
     store = Store(str(tmp_path))
     blobs = {blob_digest(data): data for data in (bytes([number]) * (3 << 20) for number in range(3))}
-    store.commit([Keep(job, (digest,)) for job, digest in enumerate(blobs, 1)], blobs)
-    store.commit([Retire(job) for job in (1, 2, 3)], {})
+    store.commit([SavePayloads(job, (digest,)) for job, digest in enumerate(blobs, 1)], blobs)
+    store.commit([PurgeJob(job) for job in (1, 2, 3)], {})
     assert left() == 2
     store.close()
     store = Store(str(tmp_path))

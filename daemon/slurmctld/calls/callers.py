@@ -11,7 +11,7 @@ from batchyard.client.transport.loop import Callback, EventLoop
 from batchyard.daemon.common import link
 from batchyard.daemon.common.rpc_server import LocalRpcServer
 from batchyard.daemon.slurmctld.hosts.hub import Hub
-from batchyard.sched.model.events import HungUp
+from batchyard.sched.model.events import RpcClosed
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.replies import AnyAnswer
@@ -24,7 +24,7 @@ class Callers:
         conf: str,
         hub: Hub,
         on_call: Callable[[int, Identity, RpcRequest], object],
-        on_hangup: Callable[[HungUp], object],
+        on_hangup: Callable[[RpcClosed], object],
     ) -> None:
         self._hub, self._on_call, self._on_hangup = hub, on_call, on_hangup
         self._tickets = itertools.count(1)
@@ -50,7 +50,7 @@ class Callers:
         if ticket := self._by_door.get(node, {}).pop(number, None):
             del self._origins[ticket], self._uids[ticket]
             self._farewells.pop(ticket, list)()
-            self._on_hangup(HungUp(ticket, gone))
+            self._on_hangup(RpcClosed(ticket, gone))
 
     def on_leave(self, ticket: int, farewell: Callback) -> None:
         """For a call that ends before its last answer."""

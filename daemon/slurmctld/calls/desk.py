@@ -13,7 +13,7 @@ from batchyard.daemon.common.process import log
 from batchyard.daemon.slurmctld.diagnostics.pauses import CONNECTIONS
 from batchyard.daemon.slurmctld.service import Handler
 from batchyard.sched.model import calls
-from batchyard.sched.model.events import Called
+from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.messages import Query
 from batchyard.sched.model.replies import ACCESS_DENIED, Refusal, Refused
@@ -83,9 +83,9 @@ class Desk:
         if knock.protocol != PROTOCOL:
             raise Refused("Incompatible versions of client and server code", "install the same batchyard on both")
         personal = "owner_only" in controller.config.settings.controller_parameters
-        if personal and caller.uid not in controller.engine.core.cluster.admins:
+        if personal and caller.uid not in controller.engine.core.cluster.auth.superusers:
             raise Refused(ACCESS_DENIED, "this is a personal cluster, which serves only its owner")
-        if len(knock.body) > MAX_CALL and not controller.engine.core.cluster.is_admin(caller):
+        if len(knock.body) > MAX_CALL and not controller.engine.core.cluster.auth.is_operator(caller):
             raise Refused("Message too large", f"the limit for a request's options and ids is {MAX_CALL >> 20} MiB")
         if sum(map(len, knock.blobs)) > MAX_PAYLOAD:
             limit = f"{MAX_PAYLOAD >> 20} MiB"
@@ -110,9 +110,11 @@ class Desk:
         if handler := self.handlers.get(type(call)):
             handler(ticket, caller, call)
         elif not controller.halted:
-            engine.handle(Called(ticket, caller, call, engine.keep(blobs)))
+            engine.handle(RpcReceived(ticket, caller, call, engine.keep(blobs)))
         elif isinstance(call, Query):
-            controller.listings.add(ticket, call, engine.core.answer(Called(ticket, caller, call), engine.clock.now()))
+            controller.listings.add(
+                ticket, call, engine.core.answer(RpcReceived(ticket, caller, call), engine.clock.now())
+            )
         seconds = time.monotonic() - began
         for service in controller.services:
             service.served(caller, call, seconds)

@@ -7,22 +7,22 @@ in slices too. Replies keep their order, and so do orders to nodes, but neither 
 from collections import deque
 from collections.abc import Callable
 
-from batchyard.sched.model.events import Reply, Tell
+from batchyard.sched.model.events import SendReply, SendToNode
 from batchyard.sched.state.slicing import TimeSlice
 
 
 class Outbox:
-    def __init__(self, send: Callable[[Reply | Tell], object]) -> None:
+    def __init__(self, send: Callable[[SendReply | SendToNode], object]) -> None:
         self._send = send
-        self._replies: deque[Reply] = deque()
-        self._orders: deque[Tell] = deque()
+        self._replies: deque[SendReply] = deque()
+        self._orders: deque[SendToNode] = deque()
         self._nodes: set[str] = set()  # every node that has an order waiting, and perhaps others
 
     def __bool__(self) -> bool:
         return bool(self._replies or self._orders)
 
-    def add(self, effect: Reply | Tell) -> None:
-        if isinstance(effect, Reply):
+    def add(self, effect: SendReply | SendToNode) -> None:
+        if isinstance(effect, SendReply):
             self._replies.append(effect)
         else:
             self._orders.append(effect)

@@ -4,7 +4,6 @@ from batchyard.daemon.common import link
 from batchyard.daemon.slurmctld.service import Handlers, Service
 from batchyard.daemon.slurmctld.store.history import read_history
 from batchyard.sched.model import calls
-from batchyard.sched.model.accounts import AdminLevel
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.replies import Done, PayloadReply
 
@@ -39,7 +38,7 @@ class OwnCalls(Service):
 
     def _shut_down(self, ticket: int, caller: Identity, call: calls.Shutdown) -> None:
         controller = self.controller
-        controller.engine.core.cluster.require_admin(caller, AdminLevel.ADMINISTRATOR)
+        controller.engine.core.cluster.auth.require_administrator(caller)
         controller.callers.reply(ticket, Done())
         if call.nodes_too:
             controller.flush()

@@ -77,13 +77,15 @@ class Diagnostics(Service):
                 figures = replace(figures, by_user=[each for each in figures.by_user if each.id == caller.uid])
             self.controller.callers.reply(ticket, figures or _FAILED)
 
-        private = any(self.controller.engine.core.cluster.hides(data, caller) for data in ("jobs", "usage", "users"))
+        private = any(
+            self.controller.engine.core.cluster.auth.hides(data, caller) for data in ("jobs", "usage", "users")
+        )
         self._chore.ask(reply)
 
     def _reset(self, ticket: int, caller: Identity, _: ResetStatistics) -> None:
         engine = self.controller.engine
-        engine.core.cluster.require_admin(caller)
-        engine.core.cluster.counts.reset(engine.clock.now())
+        engine.core.cluster.auth.require_operator(caller)
+        engine.core.cluster.statistics.reset(engine.clock.now())
         self._by_kind.clear()
         self._by_user.clear()
         engine.pauses.reset()
@@ -95,7 +97,7 @@ class Diagnostics(Service):
             pending += sum(job.task_count for job in jobs if job.state is JobState.PENDING)
             running += sum(job.state is JobState.RUNNING for job in jobs)
             yield
-        now, counts = engine.clock.now(), engine.core.cluster.counts
+        now, counts = engine.clock.now(), engine.core.cluster.statistics
         return Statistics(
             now=now,
             period=deepcopy(counts.period(now)),

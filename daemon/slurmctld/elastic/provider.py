@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 
 from batchyard.conf.location import installed_command
 from batchyard.conf.records import Config, NodeConf
-from batchyard.sched.model.elastic import Errand
+from batchyard.sched.model.elastic import ProviderRequest
 
 _OF_A_CLUSTER = re.compile(r"SLURM|BATCHYARD_(CONF|STEP)$|S(ACCT|ALLOC|BATCH|CANCEL|CONTROL|INFO|QUEUE|RUN)_")
 
@@ -14,7 +14,7 @@ _OF_A_CLUSTER = re.compile(r"SLURM|BATCHYARD_(CONF|STEP)$|S(ACCT|ALLOC|BATCH|CAN
 class Provider(ABC):
     """It is made for one errand, runs in a thread, and raises ProgramError."""
 
-    def __init__(self, config: Config, errand: Errand) -> None:
+    def __init__(self, config: Config, errand: ProviderRequest) -> None:
         self.config, self.type, self.recipe, self.timeout = config, errand.type, errand.recipe, errand.timeout
 
     @abstractmethod

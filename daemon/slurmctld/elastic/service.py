@@ -14,7 +14,7 @@ from batchyard.daemon.common.process import log
 from batchyard.daemon.common.threads import ThreadPool
 from batchyard.daemon.slurmctld.elastic.provider import Provider
 from batchyard.daemon.slurmctld.service import Service
-from batchyard.sched.model.elastic import Errand, Provided, RunProgram, Verb
+from batchyard.sched.model.elastic import ProviderAction, ProviderRequest, ProviderResponse, RunProgram
 from batchyard.sched.model.events import Effect
 
 if TYPE_CHECKING:
@@ -35,28 +35,28 @@ class Elastic(Service):
         config = self.controller.config
         if isinstance(effect, RunProgram):
             _start(effect, config)
-        elif isinstance(effect, Errand):
+        elif isinstance(effect, ProviderRequest):
             turn = self._turns[effect.node.name if effect.node else f"{effect.type} "]
             self._threads.run(partial(_perform, config, effect, turn), partial(self._ended, effect))
 
-    def _ended(self, errand: Errand, outcome: Future[Sequence[str]]) -> None:
+    def _ended(self, errand: ProviderRequest, outcome: Future[Sequence[str]]) -> None:
         try:
-            result = Provided(errand, tuple(outcome.result()))
+            result = ProviderResponse(errand, tuple(outcome.result()))
         except programs.ProgramError as error:
-            result = Provided(errand, failure=str(error))
+            result = ProviderResponse(errand, failure=str(error))
         except Exception as error:  # the core must hear of every errand's end
             log.exception("a provider has failed")
-            result = Provided(errand, failure=repr(error))
+            result = ProviderResponse(errand, failure=repr(error))
         self.controller.handle(result)
 
 
-def _perform(config: Config, errand: Errand, turn: threading.Lock) -> Sequence[str]:
+def _perform(config: Config, errand: ProviderRequest, turn: threading.Lock) -> Sequence[str]:
     name = _PROVIDERS[errand.recipe.provider]
     provider: Provider = getattr(import_module(f"{__package__}.{name.lower()}"), name)(config, errand)
     with turn:
         if not errand.node:
             return provider.list()
-        if errand.verb is Verb.LAUNCH:
+        if errand.verb is ProviderAction.LAUNCH:
             return [found] if (found := provider.launch(errand.node)) else []
         provider.terminate(errand.node)
         return []

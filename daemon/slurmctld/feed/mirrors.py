@@ -46,7 +46,7 @@ def _layout(cluster: ClusterState, caller: Identity) -> object:
 
 def _rights(cluster: ClusterState, caller: Identity) -> object:
     hidden, directory = (
-        [data for data in cluster.settings.private_data if cluster.hides(data, caller)],
+        [data for data in cluster.settings.private_data if cluster.auth.hides(data, caller)],
         cluster.assoc_mgr,
     )
     accounts = directory.database.accounts if "jobs" in hidden else ()
@@ -108,17 +108,17 @@ class Mirrors:
 
     def _everything(self, caller: Identity) -> Iterator[AnyAnswer]:
         core = self._controller.engine.core
-        yield from core.list_nodes(caller, ListNodes(partitions_only=core.cluster.hides("nodes", caller)))
+        yield from core.list_nodes(caller, ListNodes(partitions_only=core.cluster.auth.hides("nodes", caller)))
         yield from core.list_jobs(caller, ListJobs(JobFilter(states=UNFINISHED_STATES)))
 
     def _changed(self, caller: Identity, call: WatchCluster, unsent: _Unsent) -> Iterator[AnyAnswer]:
         core = self._controller.engine.core
-        if unsent.nodes and not core.cluster.hides("nodes", caller):
+        if unsent.nodes and not core.cluster.auth.hides("nodes", caller):
             yield from core.list_nodes(caller, ListNodes(names=tuple(unsent.nodes)))
         known = core.cluster.jobs
         jobs = list((unsent.jobs | {job: known[job] for job in call.resend_jobs if job in known}).values())
         for start in range(0, len(jobs), JOBS_PER_PART):
-            part = [job for job in jobs[start : start + JOBS_PER_PART] if core.cluster.shows(caller, job)]
+            part = [job for job in jobs[start : start + JOBS_PER_PART] if core.cluster.auth.can_see(caller, job)]
             pending = [job for job in part if job.state is JobState.PENDING]
             yield JobsReply(
                 [job for job in part if job.state is not JobState.PENDING] + with_reasons(core.cluster, pending)

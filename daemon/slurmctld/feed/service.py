@@ -47,7 +47,7 @@ class Feed(Service):
 
     def _read_log(self, ticket: int, caller: Identity, call: ReadJobLog) -> None:
         job = journal.latest_run(self._database, call.job)
-        if not job or not self.controller.engine.core.cluster.shows(caller, job):
+        if not job or not self.controller.engine.core.cluster.auth.can_see(caller, job):
             raise Refused(BAD_JOB)
         self.controller.callers.reply(ticket, JobLog(journal.log_lines(self._database, job)))
 
@@ -74,4 +74,4 @@ class Feed(Service):
 
     def _changes(self, caller: Identity, after: int, jobs: tuple[int, ...]) -> Iterator[JobChanges]:
         page, cluster = journal.changes(self._database, after, jobs), self.controller.engine.core.cluster
-        yield JobChanges([change for change in page.changes if cluster.shows(caller, change.job)], page.last)
+        yield JobChanges([change for change in page.changes if cluster.auth.can_see(caller, change.job)], page.last)

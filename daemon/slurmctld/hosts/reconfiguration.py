@@ -9,8 +9,7 @@ from batchyard.conf.values import hostlist
 from batchyard.daemon.common.process import log
 from batchyard.daemon.slurmctld.service import Handlers, Service
 from batchyard.sched.model import calls
-from batchyard.sched.model.accounts import AdminLevel
-from batchyard.sched.model.events import Reply
+from batchyard.sched.model.events import SendReply
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.replies import Done, Refusal
 
@@ -54,7 +53,7 @@ class Reconfiguration(Service):
 
     def _reconfigure(self, ticket: int, caller: Identity, _: calls.Reconfigure) -> None:
         controller = self.controller
-        controller.engine.core.cluster.require_admin(caller, AdminLevel.ADMINISTRATOR)
+        controller.engine.core.cluster.auth.require_administrator(caller)
         hosts = controller.reload()
         number = controller.hub.reloads
         self._rounds[number] = _Round(ticket, hosts, controller.loop.after(_TIMEOUT, lambda: self._answer(number)))
@@ -68,4 +67,4 @@ class Reconfiguration(Service):
         if done.unanswered:
             lines.append(f"{hostlist.compress(sorted(done.unanswered))} did not answer within {_TIMEOUT} s")
         refusal = Refusal("The new configuration is in force, but not on every host", "; ".join(lines))
-        self.controller.engine.defer(Reply(done.ticket, refusal if lines else Done()))
+        self.controller.engine.defer(SendReply(done.ticket, refusal if lines else Done()))

@@ -8,7 +8,7 @@ from batchyard.daemon.common import link
 from batchyard.daemon.common.process import log
 from batchyard.sched import availability
 from batchyard.sched.autoscale import dynamic
-from batchyard.sched.model.events import Absent, Heartbeat, Registered
+from batchyard.sched.model.events import Heartbeat, NodeDisconnected, NodeRegistered
 from batchyard.sched.model.node import heartbeat_interval
 
 if TYPE_CHECKING:
@@ -37,9 +37,11 @@ class Roster:
                 controller.reconfiguration.reloaded(host, message.generation, message.reject_reason)
             case _ if self._was_written_off(host):
                 controller.hub.expel(host)
-            case Registered():
+            case NodeRegistered():
                 self._register(host, message)
-            case _ if host not in controller.store_guard.foreign_nodes or isinstance(message, Heartbeat | Absent):
+            case _ if host not in controller.store_guard.foreign_nodes or isinstance(
+                message, Heartbeat | NodeDisconnected
+            ):
                 controller.handle(message, host)
 
     def sweep(self) -> None:
@@ -54,7 +56,7 @@ class Roster:
         node = self._controller.engine.core.cluster.node_table.nodes.get(host)
         return node is not None and not (node.responding or self._controller.ignores(host))
 
-    def _register(self, host: str, message: Registered) -> None:
+    def _register(self, host: str, message: NodeRegistered) -> None:
         settings, cluster = self._controller.config.settings, self._controller.engine.core.cluster
         guard, node = self._controller.store_guard, cluster.node_table.nodes.get(host)
         facts = replace(message.facts, foreign_jobs=guard.foreign_jobs(message))
@@ -62,7 +64,7 @@ class Roster:
         objection = self.conf_differences[host] = availability.conf_difference(settings, conf, facts)
         if objection:
             log.error("%s: %s", host, objection)
-        elif conf and not node and host not in cluster.newcomers:
+        elif conf and not node and host not in cluster.new_nodes:
             objection = dynamic.objection(cluster, [conf])
         elif conf:
             objection = availability.objection(self._controller.config, conf, facts)

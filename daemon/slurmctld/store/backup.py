@@ -17,7 +17,7 @@ from batchyard.daemon.slurmctld.store import files, reading
 from batchyard.daemon.slurmctld.store.reading import StoreError
 from batchyard.daemon.slurmctld.store.schema import FILE
 from batchyard.daemon.slurmctld.store.store import Store
-from batchyard.sched.model.events import Note, SaveJob, SaveNode, Snapshot, Write
+from batchyard.sched.model.events import LogEvent, SaveJob, SaveNode, StoredState, StoreWrite
 
 SKIPPED_IDS = 1_000_000  # more than will have been handed out since a backup
 _STOP_IT = "slurmctld is running: stop it first; jobs run on without it"
@@ -75,12 +75,12 @@ def restore(folder: str, source: str, slurm_user: str = "root") -> Iterator[str]
         yield f"its {unfinished} unfinished jobs may have run since, so none of them starts until it is released"
 
 
-def _precautions(stored: Snapshot, now: float) -> Iterator[Write]:
+def _precautions(stored: StoredState, now: float) -> Iterator[StoreWrite]:
     """Anything may have happened since the copy was made, and no job is to run twice unasked."""
     for job in stored.jobs:
         if not job.finished:
             job.held = job.held or "user"  # of a running job, this holds its next run
-            yield from (SaveJob(job), Note("restored from a backup, and held", job.id, now))
+            yield from (SaveJob(job), LogEvent("restored from a backup, and held", job.id, now))
     for name, status in stored.nodes.items():  # as after a reboot: what a node no longer has is not launched again
         yield SaveNode(name, replace(status, incarnation="restored"))
 
@@ -88,7 +88,7 @@ def _precautions(stored: Snapshot, now: float) -> Iterator[Write]:
 def _last_id(path: str) -> int:
     """Of the store that is being replaced, if it can still be read."""
     with contextlib.suppress(StoreError, OSError), reading.explained(path):
-        return (reading.examine(path) or Snapshot()).last_job_id
+        return (reading.examine(path) or StoredState()).last_job_id
     return 0
 
 

@@ -11,7 +11,7 @@ from batchyard.conf.digest import digest
 from batchyard.daemon.slurmctld.store import files
 from batchyard.daemon.slurmctld.store.job_records import JOB_COLUMNS, JobReader
 from batchyard.daemon.slurmctld.store.schema import APPLICATION_ID, VERSION, begin_migration, version_of
-from batchyard.sched.model.events import AnyEntry, Snapshot
+from batchyard.sched.model.events import AnyEntry, StoredState
 from batchyard.sched.model.node import NodeStatus
 from batchyard.sched.model.step import Step
 
@@ -66,7 +66,7 @@ def at_rest(path: str) -> sqlite3.Connection:
     return database
 
 
-def examine(path: str) -> Snapshot | None:
+def examine(path: str) -> StoredState | None:
     """What the store holds; None if it must be migrated before that can be read. Call it within `explained`."""
     with closing(at_rest(path)) as database:
         version = version_of(database)
@@ -82,7 +82,7 @@ def examine(path: str) -> Snapshot | None:
         return verified_snapshot(database) if version == VERSION else None
 
 
-def snapshot(database: sqlite3.Connection) -> Snapshot:
+def snapshot(database: sqlite3.Connection) -> StoredState:
     execute = database.execute
     rows = execute(f"SELECT max(run), {JOB_COLUMNS} FROM live JOIN jobs ON id = job GROUP BY id ORDER BY id")
     reader = JobReader(database)
@@ -91,10 +91,10 @@ def snapshot(database: sqlite3.Connection) -> Snapshot:
     steps = [decode_step(row[0]) for job in jobs if job.holds_nodes for row in execute(query, (job.id, job.run))]
     nodes = {name: _decode_node(record) for name, record in execute("SELECT name, CAST(record AS BLOB) FROM nodes")}
     entries = [_decode_entry(record) for (record,) in execute("SELECT CAST(record AS BLOB) FROM entries")]
-    return Snapshot(jobs, steps, nodes, execute(_LAST_ID).fetchone()[0] or 0, entries)
+    return StoredState(jobs, steps, nodes, execute(_LAST_ID).fetchone()[0] or 0, entries)
 
 
-def verified_snapshot(database: sqlite3.Connection) -> Snapshot:
+def verified_snapshot(database: sqlite3.Connection) -> StoredState:
     stored, blobs = snapshot(database), database.execute("SELECT digest, CAST(data AS BLOB) FROM blobs")
     intact = {name for name, data in blobs if name == blob_digest(data or b"")}
     if broken := [job.id for job in stored.jobs if not (job.finished or intact.issuperset(job.payload))]:

@@ -12,7 +12,17 @@ from batchyard.daemon.slurmctld.store import files, outcomes, reading
 from batchyard.daemon.slurmctld.store.job_records import JobWriter
 from batchyard.daemon.slurmctld.store.reading import StoreError as StoreError
 from batchyard.daemon.slurmctld.store.schema import FILE, begin_migration, version_of
-from batchyard.sched.model.events import Keep, Note, Retire, SaveEntry, SaveJob, SaveNode, SaveStep, Snapshot, Write
+from batchyard.sched.model.events import (
+    LogEvent,
+    PurgeJob,
+    SaveEntry,
+    SaveJob,
+    SaveNode,
+    SavePayloads,
+    SaveStep,
+    StoredState,
+    StoreWrite,
+)
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.job_progress import LookUpPurgedJob, PurgedJobInfo
 from batchyard.sched.model.messages import StoredEntry
@@ -44,12 +54,12 @@ class Store:
             self._released = deque(digest for (digest,) in self.database.execute(_UNUSED_BLOBS))  # to erase if unused
         self._checkpoint_due = False
 
-    def load(self) -> Snapshot:
+    def load(self) -> StoredState:
         checked, self._checked = self._checked, None  # decoding is most of a restart, so it is not done twice
         with reading.explained(self.path):
             return checked or reading.snapshot(self.database)
 
-    def peek(self) -> Snapshot:
+    def peek(self) -> StoredState:
         """What `load` will give, which the caller must not change."""
         self._checked = self.load()
         return self._checked
@@ -60,7 +70,7 @@ class Store:
 
     def clear(self, now: float) -> list[int]:
         """Cancels every unfinished job, and returns their ids. Node states go; the history and the ids stay."""
-        stored, writes = self.load(), list[Write]()
+        stored, writes = self.load(), list[StoreWrite]()
         cancelled = [job.id for job in stored.jobs if not job.finished]
         for step in filter(lambda step: step.unfinished_nodes, stored.steps):
             step.state, step.end_time, step.unfinished_nodes = JobState.CANCELLED, now, ()
@@ -68,11 +78,11 @@ class Store:
         for job in stored.jobs:
             if not job.finished:
                 job.state, job.end_time, job.completing = JobState.CANCELLED, now, False
-            writes += [SaveJob(job), Retire(job.id)]
+            writes += [SaveJob(job), PurgeJob(job.id)]
         self.commit([*writes, *(SaveNode(name, NodeStatus()) for name in stored.nodes)], {})
         return cancelled
 
-    def commit(self, writes: Iterable[Write], blobs: Mapping[bytes, bytes]) -> None:
+    def commit(self, writes: Iterable[StoreWrite], blobs: Mapping[bytes, bytes]) -> None:
         """All of them, durably, or none."""
         jobs: dict[tuple[int, int], Job] = {}
         steps: dict[tuple[int, int, int], Step] = {}
@@ -90,9 +100,9 @@ class Store:
                             jobs[job.id, job.run] = job
                         case SaveStep(step):
                             steps[step.job, step.run, step.id] = step
-                        case Note(text, job_id, time) if job_id:
+                        case LogEvent(text, job_id, time) if job_id:
                             execute("INSERT INTO events VALUES (?, ?, ?)", (job_id, time, text))
-                        case Keep(job_id, digests):
+                        case SavePayloads(job_id, digests):
                             many("INSERT OR IGNORE INTO blobs VALUES (?, ?)", [(d, blobs[d]) for d in digests])
                             many("INSERT OR IGNORE INTO blob_users VALUES (?, ?)", [(job_id, d) for d in digests])
                         case SaveNode(name, status):
@@ -101,7 +111,7 @@ class Store:
                             execute("REPLACE INTO entries VALUES (?, ?, ?)", (*_key(entry), encode(entry)))
                         case SaveEntry(entry, True):
                             execute("DELETE FROM entries WHERE kind = ? AND key = ?", _key(entry))
-                        case Retire(job_id):
+                        case PurgeJob(job_id):
                             retired.append(job_id)
                 if jobs:
                     self._jobs.save(jobs.values())
@@ -132,7 +142,7 @@ class Store:
     def close(self) -> None:
         self.database.close()
 
-    def _migrate(self) -> Snapshot:
+    def _migrate(self) -> StoredState:
         """All of it, or none if the result cannot be read."""
         database, version = self.database, version_of(self.database)
         with database:

@@ -15,7 +15,7 @@ from batchyard.sched.model.accounts import (
     ListAccounts,
     Qos,
 )
-from batchyard.sched.model.events import Called, Note, Snapshot
+from batchyard.sched.model.events import LogEvent, RpcReceived, StoredState
 from batchyard.sched.model.job import Identity, Job, JobSpec
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.policy.accounts import charging, editing, listing
@@ -30,15 +30,15 @@ _TOKENS_KEPT = 64
 class AssocManager(Policy):
     """After every change it calls `ClusterState.review_all`, and so every policy's `configure`."""
 
-    def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
+    def __init__(self, cluster: ClusterState, stored: StoredState) -> None:
         super().__init__(cluster, stored)
         entries = [entry for entry in stored.entries if isinstance(entry, AnyEntry)]
         self.database = AccountingDatabase(entries)
         self.in_use = bool(entries)  # until sacctmgr changes something, nothing is stored and any name goes
         self.qos: dict[str, Qos] = self.database.qos  # by name; JobSpec.qos may be one
-        self.configure()
+        self.on_reconfigure()
 
-    def configure(self) -> None:
+    def on_reconfigure(self) -> None:
         registry, self.cluster_name = self.database, self.cluster.settings.cluster_name.lower()
         if self.cluster_name not in registry.clusters() and (first := registry.associations.get("1")):
             for each in registry.subtrees([first]):  # ClusterName has changed
@@ -46,12 +46,12 @@ class AssocManager(Policy):
         self.root = registry.found(self.cluster_name)
         for entry, gone in registry.commit():
             if self.in_use:
-                self.cluster.store(entry, gone)
+                self.cluster.effects.save_entry(entry, gone)
         own = sorted(registry.subtrees([self.root]), key=lambda each: each.id)
         self.associations = {each.id: each for each in own}  # of this cluster; JobSpec.association is one, or 0
         self._inherited: dict[int, Association] = {}
 
-    def review(self, job: Job) -> None:
+    def review_job(self, job: Job) -> None:
         if self.in_use:
             self._renew(job, first_use=False)
 
@@ -62,7 +62,7 @@ class AssocManager(Policy):
         }
 
     def level(self, caller: Identity) -> AdminLevel:
-        if caller.uid in self.cluster.admins:
+        if caller.uid in self.cluster.auth.superusers:
             return AdminLevel.ADMINISTRATOR
         user = self.database.users.get(caller.name)
         return user.level if user and user.name != ROOT else AdminLevel.NONE
@@ -102,10 +102,10 @@ class AssocManager(Policy):
     def admit(self, spec: JobSpec, owner: Identity, job: Job | None) -> JobSpec:
         return charging.admit(self, spec, owner, job)
 
-    def hindrance(self, job: Job, partition: PartitionConf) -> str:
+    def pending_reason(self, job: Job, partition: PartitionConf) -> str:
         return charging.hindrance(self, job, partition)
 
-    def _edit(self, event: Called, call: EditAccounts) -> EditReport:
+    def _edit(self, event: RpcReceived, call: EditAccounts) -> EditReport:
         registry, cluster = self.database, self.cluster
         if call.token in registry.serials.tokens:
             return EditReport([" Done already"])
@@ -128,12 +128,12 @@ class AssocManager(Policy):
         registry.put(replace(registry.serials, tokens=tokens))
         changes = registry.commit()
         for entry, gone in changes if self.in_use else [(entry, False) for entry in registry.entries()]:
-            cluster.store(entry, gone)
+            cluster.effects.save_entry(entry, gone)
         first_use, self.in_use = not self.in_use, True
         what = ", ".join(dict.fromkeys(f"{edit.verb} {edit.entity}" for edit in call.edits))
-        cluster.effects.append(Note(f"sacctmgr {what}, by {caller.name}"))
+        cluster.effects.append(LogEvent(f"sacctmgr {what}, by {caller.name}"))
         if not first_use and all(editing.is_own_default(draft, edit) for edit in call.edits):
-            self.configure()  # it concerns no job, and any user could otherwise keep a long queue under review
+            self.on_reconfigure()  # it concerns no job, and any user could otherwise keep a long queue under review
             return
         cluster.review_all()
         for target, value in draft.resets:
@@ -146,4 +146,4 @@ class AssocManager(Policy):
     def _renew(self, job: Job, first_use: bool) -> None:
         if not job.finished and (spec := charging.renewed(self, job, first_use)) != job.spec:
             job.spec = spec
-            self.cluster.touch(job)
+            self.cluster.job_changed(job)

@@ -10,7 +10,7 @@ from batchyard.sched.state.cluster import ClusterState
 def list_accounts(
     cluster: ClusterState, registry: AccountingDatabase, caller: Identity, call: ListAccounts
 ) -> AccountList:
-    hides_accounts, hides_users = cluster.hides("accounts", caller), cluster.hides("users", caller)
+    hides_accounts, hides_users = cluster.auth.hides("accounts", caller), cluster.auth.hides("users", caller)
     associations = list((registry.associations if call.everything else cluster.assoc_mgr.associations).values())
     accounts, users = list(registry.accounts.values()), list(registry.users.values())
 

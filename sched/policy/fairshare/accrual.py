@@ -38,7 +38,7 @@ class Accrual:
                 time = time or job.eligible_time
             if time != job.accrue_time:
                 job.accrue_time = time
-                self._cluster.save(job)
+                self._cluster.mark_dirty(job)
         return job.eligible_time if job.accrue_time is None else job.accrue_time
 
     def release(self, job: Job) -> None:

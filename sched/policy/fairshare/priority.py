@@ -5,7 +5,7 @@ from math import inf
 from msgspec.structs import replace
 
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.model.events import Called, Snapshot
+from batchyard.sched.model.events import RpcReceived, StoredState
 from batchyard.sched.model.fairshare import (
     MAX_PRIORITY,
     ListPriorityFactors,
@@ -29,7 +29,7 @@ class PriorityState(Policy):
 
     _accrual: Accrual
 
-    def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
+    def __init__(self, cluster: ClusterState, stored: StoredState) -> None:
         super().__init__(cluster, stored)
         self._ready = self._basic = self._weighted = self._changing = self._rising = self._running_too = False
         self._as_of, self._shares = -inf, dict[str, float]()
@@ -41,7 +41,7 @@ class PriorityState(Policy):
             ListPriorityFactors: self._list_factors,
         }
 
-    def configure(self) -> None:
+    def on_reconfigure(self) -> None:
         cluster, settings = self.cluster, self.cluster.settings
         self._accrual = Accrual(cluster, self._accrual if self._ready else None)
         self._ready, self._basic = True, settings.priority_type == "priority/basic"
@@ -55,7 +55,7 @@ class PriorityState(Policy):
         self._running_too = "calculate_running" in settings.priority_flags
         self._as_of, self._sweep, self.wake_time = -inf, [], inf
 
-    def review(self, job: Job) -> None:
+    def review_job(self, job: Job) -> None:
         if job.state is JobState.PENDING:  # one that is not queued will not be asked about
             self._work_out(job)
 
@@ -77,7 +77,7 @@ class PriorityState(Policy):
     def hurry(self) -> None:
         self._as_of, self._sweep, self.wake_time = -inf, [], self.cluster.now if self._changing else inf
 
-    def note(self, job: Job) -> None:
+    def on_job_changed(self, job: Job) -> None:
         if job.state is JobState.PENDING:
             queued = job.multifactor_priority and not job.held and (job.array_id or job.id) in self.cluster.queue.places
             if self._ready and not queued:  # or `of` follows, or it is a task on its way to a start
@@ -85,7 +85,7 @@ class PriorityState(Policy):
         elif self._changing and job.id in self._accrual.places:
             self._accrual.release(job)
 
-    def shift(self, seconds: float) -> None:
+    def on_clock_shift(self, seconds: float) -> None:
         self.hurry()
 
     def tick(self) -> None:
@@ -137,7 +137,7 @@ class PriorityState(Policy):
         if not self._rising or not job.multifactor_priority or best > job.multifactor_priority:
             job.multifactor_priority = best or 1
             if self._rising and cluster.jobs.get(job.id) is job:
-                cluster.save(job)
+                cluster.mark_dirty(job)
         return {} if len(levels) < 2 or spec.priority else {name: best - level for name, level in levels.items()}
 
     def _partitions(self, job: Job) -> list[PartitionConf]:
@@ -148,8 +148,8 @@ class PriorityState(Policy):
         since, most = self._accrual.since(job), self.cluster.settings.priority_max_age
         return min(1, max(0, self._as_of - since) / (most or 1e-9)) if since else 0
 
-    def _list_factors(self, event: Called, call: ListPriorityFactors) -> PriorityFactorList:
-        cluster, hidden = self.cluster, self.cluster.hides("jobs", event.caller)
+    def _list_factors(self, event: RpcReceived, call: ListPriorityFactors) -> PriorityFactorList:
+        cluster, hidden = self.cluster, self.cluster.auth.hides("jobs", event.caller)
         jobs = (job for job in map(cluster.jobs.get, call.jobs) if job and self._is_ranked(job) and not job.held)
         shown = (job for job in jobs if job.eligible_time and (not hidden or job.owner.uid == event.caller.uid))
         return PriorityFactorList([self._factors(job, each) for job in shown for each in self._partitions(job)])

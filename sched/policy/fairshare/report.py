@@ -14,7 +14,7 @@ from batchyard.sched.state.timeline import FOREVER
 def shares(cluster: ClusterState, caller: Identity) -> Work[ShareList]:
     to_run = yield from _to_run(cluster)
     root, standings = tree.grow(cluster), []
-    hidden, branches = cluster.hides("usage", caller), list(root.walk())
+    hidden, branches = cluster.auth.hides("usage", caller), list(root.walk())
     own = {branch.association.account for branch, _ in branches if branch.association.user == caller.name}
     for branch, depth in branches:
         yield

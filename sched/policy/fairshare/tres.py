@@ -39,9 +39,9 @@ def planned(cluster: ClusterState, plan: Plan) -> Tres:
 
 def totals(cluster: ClusterState, partition: PartitionConf | None = None) -> Tres:
     """Of a partition, or of the cluster."""
-    nodes = cluster.node_table.members[partition.name] if partition else -1
+    nodes = cluster.node_table.partition_nodes[partition.name] if partition else -1
     tres: Tres = {"cpu": 0, "mem": 0, "node": 0}
-    for machine, bits in cluster.node_table.kinds.items():
+    for machine, bits in cluster.node_table.node_classes.items():
         each: Tres = {"cpu": machine.hardware.cpus, "mem": machine.total.memory, "node": 1}
         _count(each, "gres", machine.holdings(machine.total))
         each["gres/shard"] = sum(device.shards for device in machine.hardware.devices)
@@ -59,7 +59,7 @@ def sched_class_in(cluster: ClusterState, spec: JobSpec, partition: PartitionCon
 def least(cluster: ClusterState, shape: Shape) -> Tres:
     """What a job is sure to come to, wherever it is placed."""
     request, floor = shape.demand.request, minimum(shape.demand.request)
-    machines = [machine for machine, bits in cluster.node_table.kinds.items() if bits & shape.nodes]
+    machines = [machine for machine, bits in cluster.node_table.node_classes.items() if bits & shape.nodes]
     sizes = [machine.hardware.cpus for machine in machines] or [floor.cpus]
     nodes = max(floor.nodes, shape.demand.min_nodes, ceil(floor.cpus / max(sizes)))
     tres: Tres = {JOB_COUNT: 1, "cpu": floor.cpus, "mem": floor.memory, "node": nodes}

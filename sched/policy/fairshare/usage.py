@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from batchyard.conf.records import Config
 from batchyard.conf.values.times import calendar_period
-from batchyard.sched.model.events import Snapshot
+from batchyard.sched.model.events import StoredState
 from batchyard.sched.model.fairshare import UsageRecord
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.tres import Tres
@@ -37,7 +37,7 @@ class Charge(NamedTuple):
 
 
 class UsageTracker(Policy):
-    def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
+    def __init__(self, cluster: ClusterState, stored: StoredState) -> None:
         super().__init__(cluster, stored)
         self.meters = {each.name: UsageCounter(each) for each in stored.entries if isinstance(each, UsageRecord)}
         self.running: dict[int, Charge] = {}
@@ -76,7 +76,7 @@ class UsageTracker(Policy):
         self._store([own, *above, *beneath])
         self._announce()
 
-    def configure(self) -> None:
+    def on_reconfigure(self) -> None:
         cluster, now = self.cluster, self.cluster.now
         starting, read_again = self._config is None, self._config is not cluster.config
         self._store_all()
@@ -96,7 +96,7 @@ class UsageTracker(Policy):
                 self._begin(job, now)
         self._store_all()
 
-    def note(self, job: Job) -> None:
+    def on_job_changed(self, job: Job) -> None:
         if job.state is JobState.RUNNING:
             if job.id not in self.running and self._config:
                 charge = self._begin(job, self.cluster.now)
@@ -109,7 +109,7 @@ class UsageTracker(Policy):
         elif job.run and job.state is JobState.PENDING and job.id in self._ended:
             self._store(self._ended.pop(job.id).meters)
 
-    def shift(self, seconds: float) -> None:
+    def on_clock_shift(self, seconds: float) -> None:
         for meter in self.meters.values():
             meter.as_of += seconds
         self._last_reset = min(self._last_reset, self.cluster.now)
@@ -172,7 +172,7 @@ class UsageTracker(Policy):
             meter.half_life = self._half_life(name)
             if name not in known and not name.startswith(holders.USER):
                 del self.meters[name]
-                self.cluster.store(UsageRecord(name), gone=True)
+                self.cluster.effects.delete_entry(UsageRecord(name))
 
     def _half_life(self, name: str) -> int:
         return 0 if name in self._lasting else self.cluster.settings.decay_half_life or 0
@@ -189,7 +189,7 @@ class UsageTracker(Policy):
         for meter in meters:
             if meter.name not in self._lasting:
                 meter.set({}, time)
-                self.cluster.store(meter.settle(time))
+                self.cluster.effects.save_entry(meter.settle(time))
 
     def _announce(self) -> None:
         self.cluster.queue.unpark()
@@ -199,7 +199,7 @@ class UsageTracker(Policy):
     def _store(self, meters: Iterable[UsageCounter]) -> None:
         for meter in meters:
             if meter.name in self.meters:
-                self.cluster.store(meter.settle(self.cluster.now))
+                self.cluster.effects.save_entry(meter.settle(self.cluster.now))
 
     def _store_all(self) -> None:
         busy = [meter for meter in self.meters.values() if meter.jobs]

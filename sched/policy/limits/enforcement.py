@@ -8,7 +8,7 @@ from math import inf
 from batchyard.conf.records import Gres, PartitionConf
 from batchyard.conf.values import ranges
 from batchyard.sched.lifecycle import job_transitions
-from batchyard.sched.model.events import Note, Snapshot
+from batchyard.sched.model.events import LogEvent, StoredState
 from batchyard.sched.model.job import Identity, Job, JobSpec, JobState
 from batchyard.sched.model.resources import Placement
 from batchyard.sched.model.tres import JOB_COUNT, Tres
@@ -29,7 +29,7 @@ _SUBMITTED = frozenset({JobState.PENDING, JobState.RUNNING, JobState.SUSPENDED, 
 
 
 class LimitState(Policy):
-    def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
+    def __init__(self, cluster: ClusterState, stored: StoredState) -> None:
         super().__init__(cluster, stored)
         self.active = False  # some limit is set
         self.least = lru_cache(maxsize=20_000)(self._least)
@@ -96,7 +96,7 @@ class LimitState(Policy):
             self.wake_time = min(self.wake_time, self.cluster.now + holders.calc_period(self.cluster.settings))
         return Wait(reason, cause)
 
-    def configure(self) -> None:
+    def on_reconfigure(self) -> None:
         """The tallies stay until `review` has counted each job again, so the limits on submission never lapse."""
         cluster, directory = self.cluster, self.cluster.assoc_mgr
         self.least.cache_clear()
@@ -109,13 +109,13 @@ class LimitState(Policy):
             self.tallies.clear()
             self.stakes.clear()
 
-    def review(self, job: Job) -> None:
+    def review_job(self, job: Job) -> None:
         if not self.active:
             return
         untimed = job.state is JobState.PENDING and job.spec.time_limit is None
         if untimed and (spec := intake.fitted(self.cluster, job.spec, job.owner.uid)) is not job.spec:
             job.spec = spec
-            self.cluster.save(job)
+            self.cluster.mark_dirty(job)
         keys, stake = self.stakes.pop(job.id, (frozenset(), JobUsage(0)))
         for key in keys:
             self.tallies[key].add(stake, -1)
@@ -130,20 +130,20 @@ class LimitState(Policy):
             )
         return spec
 
-    def hindrance(self, job: Job, partition: PartitionConf) -> str:
+    def pending_reason(self, job: Job, partition: PartitionConf) -> str:
         if not self.active or not (terms := self.terms(job.spec, job.owner.uid, partition)).running:
             return ""
         claim = self.claim(terms, job.spec, tres.sched_class_in(self.cluster, job.spec, partition))
         return next((rule.reason for rule in terms.running if violates_alone(self.cluster, rule, claim)), "")
 
-    def note(self, job: Job) -> None:
+    def on_job_changed(self, job: Job) -> None:
         if self.active:
             self._count(job)
             if self._sharing and job.state is not JobState.RUNNING:
                 for share in job.placement:
                     self.cluster.queue.unpark(self._sharing.pop(share.node, ()))
 
-    def shift(self, seconds: float) -> None:
+    def on_clock_shift(self, seconds: float) -> None:
         for job in list(self.stakes):
             self._count(self.cluster.jobs[job])
         self.wake_time = self.cluster.now
@@ -154,7 +154,7 @@ class LimitState(Policy):
         self._timed, self.wake_time = set(), inf
         for job, rules in [(cluster.jobs[job], rules) for job, rules in self._quotas.items()]:
             if spent := next((rule for rule in rules if self._time_left(job, rule) <= 0), None):
-                cluster.effects.append(Note(f"has used up {spent.reason}", job.id, cluster.now))
+                cluster.effects.append(LogEvent(f"has used up {spent.reason}", job.id, cluster.now))
                 job_transitions.end(cluster, job, JobState.TIMEOUT, "TimeLimit")
         for job_id in self._quotas:
             self._watch(cluster.jobs[job_id])

@@ -51,7 +51,7 @@ def nominate(cluster: ClusterState, job: Job, lane: Lane, choice: Choice) -> Non
         if mode != SUSPEND:
             _give_notice(cluster, cluster.jobs[victim], mode, job)
     job.nomination = Nomination(lane.shape.partition, lane.shape.reservation, *choice.grant, choice.evicts)
-    cluster.touch(job)
+    cluster.job_changed(job)
     _keep(cluster, job, rank, lane)
     settle(cluster)
 
@@ -132,12 +132,12 @@ def _review(cluster: ClusterState, job: Job, plan: Plan) -> None:
         _withdraw(cluster, job)
     elif choice.at_once:
         start_preemptor(cluster, job, lane.members[job.id], lane, choice)
-        cluster.counts.period(cluster.now).started += 1
+        cluster.statistics.period(cluster.now).started += 1
     else:
         nomination = replace(job.nomination, placement=choice.grant.placement, licenses=choice.grant.licenses)
         if nomination != job.nomination:
             job.nomination = nomination
-            cluster.save(job)
+            cluster.mark_dirty(job)
         _keep(cluster, job, plan.rank, lane)
 
 
@@ -156,14 +156,14 @@ def _keep(cluster: ClusterState, job: Job, rank: Rank, lane: Lane) -> None:
 
 def _withdraw(cluster: ClusterState, job: Job) -> None:
     job.nomination = None
-    cluster.touch(job)
+    cluster.job_changed(job)
     settle(cluster)
 
 
 def _give_notice(cluster: ClusterState, victim: Job, mode: str, job: Job) -> None:
     grace, warning = cluster.preemption.grace(victim), victim.spec.warning
     victim.preempt_time, victim.grace_end_time, victim.preempt_mode = cluster.now, cluster.now + grace, mode
-    cluster.touch(victim, f"is preempted by job {job.id}")
+    cluster.job_changed(victim, f"is preempted by job {job.id}")
     if warning and "send_user_signal" in cluster.settings.preempt_parameters and "signal" not in victim.warnings_sent:
         victim.warnings_sent += ("signal",)
         step_transitions.signal_job(

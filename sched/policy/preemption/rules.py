@@ -3,7 +3,7 @@
 from math import inf
 
 from batchyard.sched.lifecycle import control, job_transitions
-from batchyard.sched.model.events import Snapshot
+from batchyard.sched.model.events import StoredState
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.resources import Placement, Resources, Share
 from batchyard.sched.policy.base import Policy
@@ -22,7 +22,7 @@ def precedence_of(cluster: ClusterState, job: Job, shape: Shape) -> int:
 
 
 class Preemption(Policy):
-    def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
+    def __init__(self, cluster: ClusterState, stored: StoredState) -> None:
         super().__init__(cluster, stored)
         self.levels: dict[str, int] = {}
         self.running: dict[str, dict[int, int]] = {}  # by class, the priority of each job
@@ -34,7 +34,7 @@ class Preemption(Policy):
         self._suspended: set[int] = set()  # by anyone
         self._by_qos, self._retry = False, inf
 
-    def configure(self) -> None:
+    def on_reconfigure(self) -> None:
         cluster = self.cluster
         self._by_qos, self.running = cluster.settings.preempt_type == "qos", {}
         known = cluster.assoc_mgr.qos if self._by_qos else {}
@@ -46,9 +46,9 @@ class Preemption(Policy):
             }
         cluster.timeline.nominated.clear()  # the next pass restores them from the records
         for job in cluster.allocations:
-            self.note(cluster.jobs[job])
+            self.on_job_changed(cluster.jobs[job])
 
-    def note(self, job: Job) -> None:
+    def on_job_changed(self, job: Job) -> None:
         if job.nomination or job.id in self.nominees:
             self._note_nominee(job)
         if job.suspend_time or job.id in self._suspended:
@@ -93,7 +93,7 @@ class Preemption(Policy):
         elif job.id in self._suspended:
             self._suspended.remove(job.id)
             self.cluster.timeline.drop_behind(FIRST, job.nodes, 0, inf)
-            self.cluster.node_table.freed |= self.cluster.node_table.bits(job.nodes)
+            self.cluster.node_table.freed |= self.cluster.node_table.bitmap_of(job.nodes)
 
     def tick(self) -> None:
         cluster = self.cluster
@@ -102,7 +102,7 @@ class Preemption(Policy):
         for job in [cluster.jobs[job] for job in self.leaving]:
             if job.grace_end_time <= cluster.now:
                 job_transitions.preempt(cluster, job)
-            self.note(job)
+            self.on_job_changed(job)
         self.wake_time = min([self._retry, *self.leaving.values()])
 
     def classes_below(self, job: Job, shape: Shape) -> dict[str, int]:

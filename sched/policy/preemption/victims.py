@@ -199,7 +199,7 @@ class _Search:
         cluster, shape = self._cluster, self._lane.shape
         if not (grant := self._grant(victims)):
             return None
-        nodes = cluster.node_table.bits(share.node for share in grant.placement)
+        nodes = cluster.node_table.bitmap_of(share.node for share in grant.placement)
         every_node_counts = len(grant.placement) == shape.demand.min_nodes
         room_is_enough = every_node_counts and shape.demand.rigid and shape.plain
         gone, kept = self._gone(victims), dict(victims)
@@ -232,7 +232,7 @@ class _Search:
     def _with_room(self, gone: Iterable[int]) -> int:
         """The nodes that are worth a look."""
         cluster, shape = self._cluster, self._lane.shape
-        nodes = cluster.node_table.roomy(shape.least_cpus, shape.least_gpus)
+        nodes = cluster.node_table.with_at_least(shape.least_cpus, shape.least_gpus)
         for job in gone:
             nodes |= cluster.allocations[job].nodes
         return nodes & self._nodes

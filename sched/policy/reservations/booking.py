@@ -20,7 +20,7 @@ class ResolvedReservation:
 
     def __init__(self, record: Reservation, node_table: NodeTable) -> None:
         self.record, self.name, self.flags = record, record.name, frozenset(record.flags)
-        self.nodes = node_table.bits(record.nodes)
+        self.nodes = node_table.bitmap_of(record.nodes)
         self.parts = {share.node: share.resources for share in record.parts}
         self.repeat = next((flag for flag in record.flags if flag in REPEATS), "")
         self.length = record.end - record.start

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from batchyard.conf.records import PartitionConf
 from batchyard.conf.values.times import next_occurrence
-from batchyard.sched.model.events import Note, Snapshot
+from batchyard.sched.model.events import LogEvent, StoredState
 from batchyard.sched.model.job import Identity, Job, JobSpec
 from batchyard.sched.model.reservations import Reservation
 from batchyard.sched.policy.base import Handlers, Policy
@@ -19,7 +19,7 @@ from batchyard.sched.state.cluster import ClusterState
 
 
 class ReservationManager(Policy):
-    def __init__(self, cluster: ClusterState, stored: Snapshot) -> None:
+    def __init__(self, cluster: ClusterState, stored: StoredState) -> None:
         super().__init__(cluster, stored)
         records = sorted((each for each in stored.entries if isinstance(each, Reservation)), key=lambda r: r.serial)
         self.by_name = {record.name: ResolvedReservation(record, cluster.node_table) for record in records}
@@ -45,18 +45,18 @@ class ReservationManager(Policy):
     def admit(self, spec: JobSpec, owner: Identity, job: Job | None) -> JobSpec:
         return entry.admit(self.cluster, spec, owner, job)
 
-    def hindrance(self, job: Job, partition: PartitionConf) -> str:
+    def pending_reason(self, job: Job, partition: PartitionConf) -> str:
         concerned = job.spec.reservation or partition.requires_reservation
         return entry.hindrance(self.cluster, job, partition) if concerned else ""
 
-    def configure(self) -> None:
+    def on_reconfigure(self) -> None:
         cluster, self.memo = self.cluster, Memo()
         for name, old in self.by_name.items():
             record = old.record
             nodes = (
                 choosing.everything(cluster, record)
                 if "ALL_NODES" in old.flags
-                else cluster.node_table.bits(record.nodes)
+                else cluster.node_table.bitmap_of(record.nodes)
             )
             parts = tuple(share for share in record.parts if share.node in cluster.node_table.nodes)
             self.by_name[name] = ResolvedReservation(
@@ -82,7 +82,7 @@ class ReservationManager(Policy):
         record = booking.record
         return next((end for end in record.past_ends if end > job.start_time), record.end) + over_run * 60
 
-    def note(self, job: Job) -> None:
+    def on_job_changed(self, job: Job) -> None:
         if self._mender.next_search < self._due:
             self._due = max(self.cluster.now, self._mender.next_search)
         if job.spec.warning and job.spec.warning.overlaps_reservation:
@@ -110,19 +110,19 @@ class ReservationManager(Policy):
         old, new = self.by_name.get(record.name), ResolvedReservation(record, self.cluster.node_table)
         self.by_name[record.name] = new
         self._idle_since.setdefault(record.name, self.cluster.now)
-        self.cluster.store(record)
+        self.cluster.effects.save_entry(record)
         self._changed(new, old)
         if old and (old.record.end, old.flags) != (record.end, new.flags):
             for job in self.jobs_of(record.name):
                 if job.active:
-                    self.cluster.save(job)  # its latest end has moved
+                    self.cluster.mark_dirty(job)  # its latest end has moved
 
     def remove(self, booking: ResolvedReservation) -> None:
         del self.by_name[booking.name]
         self._idle_since.pop(booking.name, None)
         self._open.discard(booking.name)
-        self.cluster.store(booking.record, gone=True)
-        self.cluster.effects.append(Note(f"reservation {booking.name} is gone"))
+        self.cluster.effects.delete_entry(booking.record)
+        self.cluster.effects.append(LogEvent(f"reservation {booking.name} is gone"))
         self._changed(booking)
 
     def move_on(self, booking: ResolvedReservation, after: float) -> None:
@@ -134,7 +134,7 @@ class ReservationManager(Policy):
         ends = tuple(end for end in (*record.past_ends, record.end) if end <= now < end + over_run)
         self.put(replace(record, start=start, end=start + booking.length, past_ends=ends))
 
-    def shift(self, seconds: float) -> None:
+    def on_clock_shift(self, seconds: float) -> None:
         """Reservations keep their times."""
         self._idle_since = {name: time + seconds for name, time in self._idle_since.items()}
         self.wake_by(self.cluster.now)
@@ -188,5 +188,5 @@ class ReservationManager(Policy):
         cluster.queue.changed = True
         cluster.queue.unpark([reserving.CAUSE])
         magnetic = "MAGNETIC" in booking.flags or (old and "MAGNETIC" in old.flags)
-        cluster.revisit_all((*self._members.get(booking.name, ()), *(cluster.queue.places if magnetic else ())))
+        cluster.recheck_all((*self._members.get(booking.name, ()), *(cluster.queue.places if magnetic else ())))
         self.wake_by(cluster.now)

@@ -23,14 +23,18 @@ def _gres(counts: Counts) -> tuple[Gres, ...]:
 def _having(cluster: ClusterState, features: str) -> int:
     constraint = parse_constraint(features)
     return sum(
-        bits for machine, bits in cluster.node_table.kinds.items() if constraint.matches(machine.hardware.features)
+        bits
+        for machine, bits in cluster.node_table.node_classes.items()
+        if constraint.matches(machine.hardware.features)
     )
 
 
 def everything(cluster: ClusterState, record: Reservation) -> int:
     """What Nodes=ALL stands for."""
     node_table = cluster.node_table
-    nodes = node_table.members.get(record.partition, 0) if record.partition else (1 << len(node_table.nodes)) - 1
+    nodes = (
+        node_table.partition_nodes.get(record.partition, 0) if record.partition else (1 << len(node_table.nodes)) - 1
+    )
     return nodes & _having(cluster, record.features)
 
 
@@ -59,7 +63,7 @@ def placed(
 def _chosen(cluster: ClusterState, site: Site, record: Reservation, changes: ReservationChanges) -> Reservation:
     node_table, flags = cluster.node_table, set(record.flags)
     partial = bool(record.cores or record.gres or record.gres_per_node or changes.cores_per_node)
-    keep, count = node_table.bits(record.nodes), changes.node_count or 0
+    keep, count = node_table.bitmap_of(record.nodes), changes.node_count or 0
     counted = bool(count or partial or parse_constraint(record.features).node_counts)
     if changes.nodes is not None or count:
         flags.discard("ALL_NODES")
@@ -89,14 +93,16 @@ def _chosen(cluster: ClusterState, site: Site, record: Reservation, changes: Res
     if "SPEC_NODES" not in flags or count > keep.bit_count():
         default = next((each.name for each in node_table.partitions.values() if each.default), "")
         record = replace(record, partition=record.partition or default)
-        spare = node_table.members.get(record.partition, 0) & node_table.in_service
-        keep &= -1 if "SPEC_NODES" in flags else node_table.members.get(record.partition, 0)
+        spare = node_table.partition_nodes.get(record.partition, 0) & node_table.in_service
+        keep &= -1 if "SPEC_NODES" in flags else node_table.partition_nodes.get(record.partition, 0)
     else:
         spare = 0
     request = Request(count, count, ntasks=record.cores, ntasks_per_core=1, constraint=record.features)
     request = replace(request, gres_per_job=_gres(record.gres), gres_per_node=_gres(record.gres_per_node))
     for variant in parse_constraint(record.features).alternatives:
-        suitable = sum(bits for machine, bits in node_table.kinds.items() if variant.matches(machine.hardware.features))
+        suitable = sum(
+            bits for machine, bits in node_table.node_classes.items() if variant.matches(machine.hardware.features)
+        )
         if found := site.find(request, partial, keep & suitable, spare & suitable):
             return replace(record, nodes=tuple(share.node for share in found), parts=found if partial else ())
     where = f"partition {record.partition}" if spare else "the nodes named"

@@ -18,7 +18,7 @@ def turn_out(cluster: ClusterState, name: str, hold: bool) -> None:
             job.spec = replace(job.spec, reservation=others)
             if hold and not others:
                 job.held, job.reason = job.held or "user", DELETED
-            cluster.touch(job, f"its reservation {name} has ended")
+            cluster.job_changed(job, f"its reservation {name} has ended")
 
 
 def cut_off(cluster: ClusterState, booking: ResolvedReservation) -> list[float]:
@@ -45,4 +45,4 @@ def recall(cluster: ClusterState, job: Job) -> None:
         step_transitions.signal_job(
             cluster, job, warning.signal, SignalScope.BATCH if warning.batch_only else SignalScope.STEPS
         )
-    cluster.touch(job, "must give back the reserved nodes that it borrowed")
+    cluster.job_changed(job, "must give back the reserved nodes that it borrowed")

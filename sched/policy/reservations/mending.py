@@ -40,7 +40,10 @@ class Mender:
         if unwanted or replenishes:
             self.next_search = cluster.now + len(node_table.nodes) * _PAUSE_PER_NODE
         spare = (
-            node_table.members.get(booking.record.partition, 0) & node_table.usable & ~self._returned & ~booking.nodes
+            node_table.partition_nodes.get(booking.record.partition, 0)
+            & node_table.usable
+            & ~self._returned
+            & ~booking.nodes
         )
         if replenishes and unwanted:  # or it would trade one busy node for another for ever
             spare = sum(node.bit for node in node_table.in_order(spare) if not node.pool.holders)

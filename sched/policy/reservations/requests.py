@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from batchyard.sched.model.events import Called
+from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.job import JobState
 from batchyard.sched.model.replies import ACCESS_DENIED, Done, Refused
 from batchyard.sched.model.reservations import (
@@ -27,8 +27,8 @@ def find(cluster: ClusterState, name: str) -> ResolvedReservation:
     return booking
 
 
-def create(cluster: ClusterState, event: Called, call: CreateReservation) -> ReservationList:
-    cluster.require_admin(event.caller)
+def create(cluster: ClusterState, event: RpcReceived, call: CreateReservation) -> ReservationList:
+    cluster.auth.require_operator(event.caller)
     bookings = cluster.reservations.by_name
     serial = max((each.record.serial for each in bookings.values()), default=0) + 1
     first = next((word for name in ACCESS_LISTS for word in getattr(call.changes, name) or ()), "resv").lstrip("+-")
@@ -43,8 +43,8 @@ def create(cluster: ClusterState, event: Called, call: CreateReservation) -> Res
     return ReservationList([bookings[name].info(cluster)])
 
 
-def update(cluster: ClusterState, event: Called, call: UpdateReservation) -> Done:
-    cluster.require_admin(event.caller)
+def update(cluster: ClusterState, event: RpcReceived, call: UpdateReservation) -> Done:
+    cluster.auth.require_operator(event.caller)
     old = find(cluster, call.name)
     cluster.reservations.put(
         choosing.placed(cluster, editing.edited(cluster, old.record, call.changes), old, call.changes)
@@ -52,10 +52,12 @@ def update(cluster: ClusterState, event: Called, call: UpdateReservation) -> Don
     return Done()
 
 
-def delete(cluster: ClusterState, event: Called, call: DeleteReservation) -> Done:
+def delete(cluster: ClusterState, event: RpcReceived, call: DeleteReservation) -> Done:
     booking = find(cluster, call.name)
     by_users = "USER_DELETE" in booking.flags or "user_resv_delete" in cluster.settings.controller_parameters
-    if not (cluster.is_admin(event.caller) or (by_users and rights.may_use(cluster, booking.record, event.caller))):
+    if not (
+        cluster.auth.is_operator(event.caller) or (by_users and rights.may_use(cluster, booking.record, event.caller))
+    ):
         raise Refused(ACCESS_DENIED, "only administrators may do that, or with USER_DELETE the reservation's users")
     if call.skip and not booking.repeat:
         raise Refused("Reservation can't be skipped, either it is not recurring or it is floating")
@@ -69,7 +71,7 @@ def delete(cluster: ClusterState, event: Called, call: DeleteReservation) -> Don
     return Done()
 
 
-def listing(cluster: ClusterState, event: Called, _: ListReservations) -> ReservationList:
+def listing(cluster: ClusterState, event: RpcReceived, _: ListReservations) -> ReservationList:
     bookings = cluster.reservations.by_name.values()
     return ReservationList(
         [each.info(cluster) for each in bookings if rights.may_see(cluster, each.record, event.caller)]

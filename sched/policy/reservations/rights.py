@@ -21,7 +21,7 @@ def _admits_person(record: Reservation, user: Identity) -> bool:
 
 def may_run(cluster: ClusterState, record: Reservation, spec: JobSpec, owner: Identity, partition: str) -> bool:
     return "TIME_FLOAT" not in record.flags and (
-        owner.uid in cluster.admins
+        owner.uid in cluster.auth.superusers
         or (
             _admits_person(record, owner)
             and (not record.accounts or _admits(record.accounts, cluster.assoc_mgr.lineage(spec.account.lower())))
@@ -36,8 +36,8 @@ def may_use(cluster: ClusterState, record: Reservation, user: Identity) -> bool:
     known = cluster.assoc_mgr.associations.values() if record.accounts else ()
     accounts = (cluster.assoc_mgr.lineage(each.account) for each in known if each.user == user.name)
     by_account = not (known and cluster.assoc_mgr.in_use) or any(_admits(record.accounts, each) for each in accounts)
-    return cluster.is_admin(user) or (_admits_person(record, user) and by_account)
+    return cluster.auth.is_operator(user) or (_admits_person(record, user) and by_account)
 
 
 def may_see(cluster: ClusterState, record: Reservation, user: Identity) -> bool:
-    return not cluster.hides("reservations", user) or may_use(cluster, record, user)
+    return not cluster.auth.hides("reservations", user) or may_use(cluster, record, user)

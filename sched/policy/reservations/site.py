@@ -75,7 +75,9 @@ class Site:
         tests = (*constraint.alternatives, *(each for each, _ in constraint.node_counts))
         met = [test for test in tests if test.matches(node.conf.hardware.features)]
         spare &= sum(
-            bits for kind, bits in node_table.kinds.items() if all(t.matches(kind.hardware.features) for t in met)
+            bits
+            for kind, bits in node_table.node_classes.items()
+            if all(t.matches(kind.hardware.features) for t in met)
         )
         spare &= ~reduce(or_, (each.nodes for each in self._others if not each.parts), 0)
         cores = part.cpu_count // node.pool.machine.threads if part else 0

@@ -58,14 +58,14 @@ class _Site(Site):
     def _fill_store(self, submissions):
         """Through the core alone, which is quicker, and lets the jobs have many owners. Gives the asker's ids."""
         config, now = load(self.conf).config, time.time()
-        core = Core(config, frozenset({0}), events.Snapshot(), now, watch_nodes=False)
+        core = Core(config, frozenset({0}), events.StoredState(), now, watch_nodes=False)
         blobs = {blob_digest(blob): blob for blob in SMALL_PAYLOAD}
         writes, own = [], []
         for number, (owner, spec) in enumerate(submissions):
-            for effect in core.handle(events.Called(number, owner, calls.SubmitJob(b"", spec), tuple(blobs)), now):
-                if isinstance(effect, events.Write):
+            for effect in core.handle(events.RpcReceived(number, owner, calls.SubmitJob(b"", spec), tuple(blobs)), now):
+                if isinstance(effect, events.StoreWrite):
                     writes.append(effect)
-                elif isinstance(effect, events.Reply) and owner is self.user:
+                elif isinstance(effect, events.SendReply) and owner is self.user:
                     own.append(effect.answer.job)
         (self.folder / "state").mkdir()
         with contextlib.closing(Store(str(self.folder / "state"))) as store:

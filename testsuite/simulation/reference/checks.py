@@ -54,8 +54,8 @@ class Checks:
         if not cluster:
             return
         self.counts["events"] += 1
-        by_timer = isinstance(event, events.Tick | elastic.Provided)
-        self._changed |= not by_timer or any(type(effect) is not elastic.Errand for effect in cluster.effects)
+        by_timer = isinstance(event, events.Tick | elastic.ProviderResponse)
+        self._changed |= not by_timer or any(type(effect) is not elastic.ProviderRequest for effect in cluster.effects)
         saved = [effect.job for effect in cluster.effects if type(effect) is events.SaveJob]
         started = [job for job in saved if job.start_time and (job.id, job.run) not in self._started]
         for job in saved:
@@ -77,7 +77,7 @@ class Checks:
             taken = any(mine.get(share.node, 0) & share.resources.cpus for job in started for share in job.placement)
             assert taken, f"job {victim.id} was suspended for no job that then started on its CPUs"
             return
-        notes = (each for each in self.cluster.effects if type(each) is events.Note and each.job == victim.id)
+        notes = (each for each in self.cluster.effects if type(each) is events.LogEvent and each.job == victim.id)
         preemptor = next(int(each.text.split()[-1]) for each in notes if each.text.startswith("is preempted by"))
         self._owed[preemptor] = victim.id
 
@@ -192,10 +192,12 @@ class Checks:
     def _ask(self, query, caller=ROOT):
         cluster = self.cluster
         self.counts["queries"] += 1
-        effects = cluster.core.handle(events.Called(0, caller, query), cluster.now)
+        effects = cluster.core.handle(events.RpcReceived(0, caller, query), cluster.now)
         while not effects:
             effects = cluster.core.handle(events.Tick(), cluster.now)
-        assert [type(effect) for effect in effects] == [events.Reply], f"{type(query).__name__} has effects: {effects}"
+        assert [type(effect) for effect in effects] == [events.SendReply], (
+            f"{type(query).__name__} has effects: {effects}"
+        )
         return effects[0].answer
 
     def _state(self):

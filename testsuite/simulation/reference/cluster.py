@@ -13,7 +13,7 @@ from simulation.sky import Sky
 
 from batchyard.sched.model import elastic, events
 from batchyard.sched.model.job import SUCCESS, Exit
-from batchyard.sched.model.node import CONTROLLER, NodeStatus, Power, Wish
+from batchyard.sched.model.node import CONTROLLER, NodeStatus, PowerRequest, PowerState
 from batchyard.sched.model.node_commands import LaunchStep, SetStepState
 from batchyard.sched.model.step import HOOKS
 
@@ -92,8 +92,8 @@ class Cluster(Sky):
 
     def is_usable(self, name):
         status = self._nodes.get(name, NodeStatus())
-        is_on = status.power is Power.ON if name in self.machines else not status.power
-        withheld = status.down or status.drain or status.wish in (Wish.ASAP, Wish.FORCE)
+        is_on = status.power is PowerState.ON if name in self.machines else not status.power
+        withheld = status.down or status.drain or status.wish in (PowerRequest.ASAP, PowerRequest.FORCE)
         return name in self.daemons and is_on and not withheld
 
     def may_launch(self, name):
@@ -110,10 +110,10 @@ class Cluster(Sky):
         for effect in self.effects:
             if type(effect) is events.SaveJob:
                 self.history.note(effect.job)
-            elif type(effect) is events.Tell:
-                self._obey(effect.node, effect.order)
+            elif type(effect) is events.SendToNode:
+                self._obey(effect.node, effect.command)
         if self.watcher:
-            if not isinstance(event, elastic.Provided):
+            if not isinstance(event, elastic.ProviderResponse):
                 self.history.review(self.now, settled=False)
             self.watcher.after_event(event)
 
@@ -123,12 +123,12 @@ class Cluster(Sky):
 
     def _print(self, event):
         start = f"{self.clock:>12} " + ("(reloaded) " if self.trace == "twin" else "")
-        if isinstance(event, events.Called):
-            print(start + f"{event.caller.name}: {_brief(event.call)}")
+        if isinstance(event, events.RpcReceived):
+            print(start + f"{event.caller.name}: {_brief(event.rpc)}")
         elif not isinstance(event, events.Tick | events.StepEnded) and self.trace != "twin":
             print(start + f"{type(event).__name__} {getattr(event, 'node', '')}")
         for effect in self.effects:
-            if isinstance(effect, events.Note):
+            if isinstance(effect, events.LogEvent):
                 print(start + f"    {effect.job or ''} {effect.text}")
 
     def print_state(self):

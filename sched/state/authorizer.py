@@ -1,0 +1,67 @@
+"""Who may do and see what: AdminLevel, coordinators, a job's owner and PrivateData."""
+
+from typing import Protocol
+
+from batchyard.conf.records import Settings
+from batchyard.sched.model.accounts import AdminLevel
+from batchyard.sched.model.job import Identity, Job
+from batchyard.sched.model.replies import ACCESS_DENIED, BAD_JOB, Refused
+
+
+class AccountRoles(Protocol):
+    """The roles that sacctmgr has given to users."""
+
+    def level(self, caller: Identity) -> AdminLevel: ...
+
+    def coordinates(self, caller: Identity, account: str) -> bool: ...
+
+
+class Authorizer:
+    """A method that begins with `require` raises Refused unless the caller has the right."""
+
+    roles: AccountRoles
+
+    def __init__(self, superusers: frozenset[int], settings: Settings) -> None:
+        self.superusers = superusers  # the uids of root and SlurmUser, who have the highest AdminLevel
+        self.settings = settings
+
+    def is_operator(self, caller: Identity) -> bool:
+        """Whether the caller's AdminLevel is Operator or higher."""
+        return self.roles.level(caller) >= AdminLevel.OPERATOR
+
+    def require_operator(self, caller: Identity) -> None:
+        self._require_level(caller, AdminLevel.OPERATOR)
+
+    def require_administrator(self, caller: Identity) -> None:
+        self._require_level(caller, AdminLevel.ADMINISTRATOR)
+
+    def _require_level(self, caller: Identity, level: AdminLevel) -> None:
+        if self.roles.level(caller) < level:
+            raise Refused(ACCESS_DENIED, f"only root, SlurmUser and {level.name.lower()}s may do that")
+
+    def can_manage(self, caller: Identity, job: Job) -> bool:
+        """Whether the caller is an operator, or a coordinator of the job's account."""
+        return self.is_operator(caller) or self.roles.coordinates(caller, job.spec.account)
+
+    def require_manager(self, caller: Identity, job: Job) -> None:
+        """The caller must own the job, or be able to manage it."""
+        if caller.uid != job.owner.uid and not self.can_manage(caller, job):
+            self.require_owner(caller, job)
+
+    def require_owner(self, caller: Identity, job: Job) -> None:
+        """The caller is about to act as the job's user. Superusers may, but no AdminLevel allows it."""
+        if caller.uid != job.owner.uid and caller.uid not in self.superusers:
+            owner = "another user" if self.hides("jobs", caller) else job.owner.name
+            raise Refused(ACCESS_DENIED, f"job {job.id} belongs to {owner}")
+
+    def hides(self, data: str, caller: Identity) -> bool:
+        """Whether PrivateData hides this kind of data, such as "jobs" or "nodes", from the caller."""
+        return data in self.settings.private_data and not self.is_operator(caller)
+
+    def can_see(self, caller: Identity, job: Job) -> bool:
+        return caller.uid == job.owner.uid or not self.hides("jobs", caller) or self.can_manage(caller, job)
+
+    def require_visible(self, caller: Identity, job: Job) -> None:
+        """A hidden job is refused just like one that does not exist."""
+        if not self.can_see(caller, job):
+            raise Refused(BAD_JOB)
