@@ -1,0 +1,112 @@
+"""What a step inherits from its job. All the rules are here.
+
+A job's options reach a step in two ways:
+
+1. Through the SLURM_* variables of the job, which its script may have changed or unset. Only srun can see those, so it
+   calls `inherit_options` to merge them with its command line.
+2. From the job's record. The controller calls `inherit_gres` for a step that names no generic resources, and spreads a
+   step that names no node count over the job's nodes.
+
+A variable that only repeats the job's node count or GPU total is dropped in the first stage. The second then gives the
+step as much of the job as it can use, which may be less than all.
+"""
+
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from batchyard.sched.model.job import Job
+from batchyard.sched.model.resources import Request
+from batchyard.sched.model.validation import Options, has_gpus_in_gres, without_overridden
+
+_GPU_COUNTS = ("gres_per_job", "gpus_per_node", "gres_per_socket", "gres_per_task", "ntasks_per_gpu")
+_NODE_CHOICES = ("nodelist", "exclude", "min_nodes", "relative", "ntasks_per_node")
+
+
+def inherit_options(from_environment: Options, explicit: Options, job: Job, has_host_file: bool) -> dict[str, Any]:
+    """The options of a step in an existing job: srun's own, and those of the environment that still hold."""
+    dropped = {"name"}
+    if from_environment.get("min_nodes") == len(job.placement):
+        dropped.update(("min_nodes", "max_nodes"))
+    if from_environment.get("gres_per_job") == job.spec.request.gres_per_job:
+        dropped.add("gres_per_job")
+
+    if "gres_per_job" in explicit or "gpus_per_node" in explicit or has_gpus_in_gres(explicit):
+        dropped.update(_GPU_COUNTS)
+
+    if "ntasks" in explicit:
+        dropped.add("ntasks_per_node")
+    elif "ntasks_per_node" in explicit or ("min_nodes" in explicit and "ntasks_per_node" in from_environment):
+        dropped.add("ntasks")
+
+    inherited = without_overridden(from_environment, explicit)
+    if explicit.get("distribution") == "arbitrary":
+        dropped.add("ntasks")  # the host list gives the count
+    elif from_environment.get("distribution") == "arbitrary" and "distribution" not in explicit:
+        if explicit.keys() & _NODE_CHOICES:
+            dropped.update(("distribution", "distribution_text"))
+        elif not has_host_file:
+            inherited["nodelist"] = job.spec.request.layout
+
+    kept = {name: value for name, value in inherited.items() if name not in dropped}
+    return {**kept, **explicit}
+
+
+def request_in_own_job(request: Request, job: Job) -> Request:
+    """For an srun that made the job for its step. The step takes the tasks and nodes that the job was given."""
+    ntasks = request.ntasks if request.exclusive else sum(allocated.tasks for allocated in job.placement)
+    return replace(
+        request,
+        ntasks=ntasks,
+        min_nodes=0,
+        max_nodes=0,
+        node_counts=(),
+        nodelist=(),
+        contiguous=False,
+        select=(),
+        constraint="",
+        placement="",
+    )
+
+
+def request_from_relative_node(request: Request, job: Job, relative: int) -> Request:
+    """Lowers the node count to the nodes that --relative leaves, if it leaves any."""
+    nodes_left = len(job.placement) - relative
+    if relative and 0 < nodes_left < request.min_nodes:
+        return replace(request, min_nodes=nodes_left, max_nodes=nodes_left)
+    return request
+
+
+def is_exact(request: Request, asked_for_exact: bool, own_job: bool) -> bool:
+    """Whether the step gets only the CPUs that it asks for. Otherwise it inherits all the job's CPUs on its nodes."""
+    if request.cpus_per_task or request.cpus_per_gpu or request.threads_per_core:
+        return True
+    has_task_count = request.ntasks or request.ntasks_per_node
+    if own_job and request.exclusive and not has_task_count:
+        return False  # the one task on each whole node is to have all its CPUs
+    return asked_for_exact
+
+
+class InheritedGres(NamedTuple):
+    request: Request  # with the job's counts
+    whole: frozenset[str]  # the resources of which the step takes all that the job has on the step's nodes
+
+
+def inherit_gres(request: Request, job: Job, on_all_nodes: bool) -> InheritedGres:
+    """For a step that names no generic resources. `on_all_nodes` says that it runs on every node of the job.
+
+    The job's total, such as --gpus, holds only for a step that has all the job's nodes and no count per task.
+    """
+    of_job = job.spec.request
+    inherits_total = on_all_nodes and not of_job.gres_per_task
+    request = replace(
+        request,
+        gres_per_job=of_job.gres_per_job if inherits_total else (),
+        gres_per_node=of_job.gres_per_node,
+        gres_per_socket=of_job.gres_per_socket,
+        gres_per_task=of_job.gres_per_task,
+        sockets_per_node=of_job.sockets_per_node,
+    )
+    counted = {item.name for item in request.gres}
+    whole = frozenset(item.name for item in of_job.gres_per_job if item.name not in counted)
+    return InheritedGres(request, whole)
