@@ -13,13 +13,14 @@ from functools import cache
 from msgspec.structs import replace
 
 from batchyard.conf.records import Config, Device
-from batchyard.sched.allocator.machine import Machine, whole_of
+from batchyard.sched.allocator.node_resources import NodeClass
 from batchyard.sched.availability import set_status
 from batchyard.sched.lifecycle import job_transitions
+from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.events import LogEvent
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import DeviceId, NodeStatus
-from batchyard.sched.model.resources import Holding, Share, ones
+from batchyard.sched.model.resources import GresAllocation, NodeAllocation, device_capacity
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node import Node, definitions
 
@@ -33,12 +34,12 @@ def with_running_jobs(cluster: ClusterState, config: Config) -> str | None:
 
 def with_jobs(config: Config, statuses: dict[str, NodeStatus], jobs: Iterable[Job]) -> str | None:
     """What this conf would take from which jobs, in words."""
-    holders: dict[str, dict[int, Share]] = defaultdict(dict)
+    holders: dict[str, dict[int, NodeAllocation]] = defaultdict(dict)
     for job in jobs:
         for share in job.placement if job.holds_nodes else ():
             holders[share.node][job.id] = share
     nodes = {conf.name: conf for conf, _, _ in definitions(config, statuses)}
-    machine_of = cache(Machine)
+    machine_of = cache(NodeClass)
     problems = []
     for name, shares in holders.items():
         if name not in nodes:
@@ -51,7 +52,9 @@ def with_jobs(config: Config, statuses: dict[str, NodeStatus], jobs: Iterable[Jo
     return "; ".join(problems[:_NAMED] + more) or None
 
 
-def _losses(machine: Machine, known: tuple[DeviceId, ...], shares: Mapping[int, Share]) -> dict[str, list[int]]:
+def _losses(
+    machine: NodeClass, known: tuple[DeviceId, ...], shares: Mapping[int, NodeAllocation]
+) -> dict[str, list[int]]:
     """The jobs that lose something, by what it is."""
     losses = defaultdict(list)
     for job, share in shares.items():
@@ -67,21 +70,21 @@ def _losses(machine: Machine, known: tuple[DeviceId, ...], shares: Mapping[int, 
     return losses
 
 
-def _keeps_gres(machine: Machine, known: tuple[DeviceId, ...], share: Share) -> bool:
+def _keeps_gres(machine: NodeClass, known: tuple[DeviceId, ...], share: NodeAllocation) -> bool:
     devices, resources = machine.hardware.devices, share.resources
-    for position in ones(resources.touched_devices):
+    for position in set_bits(resources.touched_devices):
         if position >= len(devices) or (position < len(known) and _names_another(devices[position], known[position])):
             return False
-    if any(part.whole != whole_of(devices[part.device], part.name) for part in resources.parts):
+    if any(part.whole != device_capacity(devices[part.device], part.name) for part in resources.fractions):
         return False
-    return _amounts(machine.holdings(resources)) == _amounts(share.gres)
+    return _amounts(machine.gres_allocations(resources)) == _amounts(share.gres)
 
 
 def _names_another(configured: Device, known: DeviceId) -> bool:
     return bool(known.files) and not set(configured.files) <= set(known.files)
 
 
-def _amounts(holdings: Iterable[Holding]) -> Counter[tuple[str, str, object]]:
+def _amounts(holdings: Iterable[GresAllocation]) -> Counter[tuple[str, str, object]]:
     return Counter((each.name, each.type.lower(), each.count) for each in holdings)
 
 
@@ -100,7 +103,7 @@ def adopt_device_ids(cluster: ClusterState, node: Node) -> None:
     for position, device in enumerate(old):
         if position >= len(new) or device.differs_from(new[position]):
             moved |= 1 << position
-    holders = {job for job, held in node.pool.holders.items() if held.touched_devices & moved}
+    holders = {job for job, held in node.resources.holders.items() if held.touched_devices & moved}
     node.displaced_jobs = holders & {key.job for key in node.steps}
     for job in (cluster.jobs[job_id] for job_id in sorted(holders)):
         if job.active:

@@ -52,7 +52,7 @@ from batchyard.sched.policy.base import Policy
 from batchyard.sched.policy.fairshare.priority import PriorityState
 from batchyard.sched.policy.fairshare.usage import UsageTracker
 from batchyard.sched.policy.limits.enforcement import LimitState
-from batchyard.sched.policy.preemption.rules import Preemption
+from batchyard.sched.policy.preemption import Preemption
 from batchyard.sched.policy.reservations.calendar import ReservationManager
 from batchyard.sched.scheduler import main_pass
 from batchyard.sched.state.allocation import Allocation

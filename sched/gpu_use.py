@@ -20,7 +20,7 @@ from batchyard.sched.model.events import LogEvent, SendToNode
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import is_personal
 from batchyard.sched.model.node_commands import NotifyStep
-from batchyard.sched.model.resources import Part
+from batchyard.sched.model.resources import GpuFraction
 from batchyard.sched.model.step import OUT_OF_MEMORY
 from batchyard.sched.model.telemetry import GpuProcess
 from batchyard.sched.state.cluster import ClusterState
@@ -34,14 +34,14 @@ def note_processes(cluster: ClusterState, node: Node, processes: Sequence[GpuPro
     memory: dict[int, Counter[int]] = defaultdict(Counter)  # by job, and then by position
     for process in processes:
         job = _job_of(node, process)
-        if job is not None and node.pool.holders[job].touched_devices >> process.device & 1:
+        if job is not None and node.resources.holders[job].touched_devices >> process.device & 1:
             memory[job][process.device] += process.memory
         elif not _may_be_a_job_s(node, process):
             outside[process.device].append(_name(process, job))
     node.outside_processes = {position: _first_of(names) for position, names in outside.items()}
     note_outside_use(cluster, node)
     for job, held in memory.items():
-        for part in node.pool.holders[job].parts:
+        for part in node.resources.holders[job].fractions:
             _check_share(cluster, node, cluster.jobs[job], part, held[part.device])
 
 
@@ -79,10 +79,10 @@ def note_outside_use(cluster: ClusterState, node: Node) -> None:
     cluster.node_table_stale |= is_personal(cluster.settings)
 
 
-def _check_share(cluster: ClusterState, node: Node, job: Job, part: Part, used: int) -> None:
+def _check_share(cluster: ClusterState, node: Node, job: Job, part: GpuFraction, used: int) -> None:
     device = node.conf.hardware.devices[part.device]
     allowed = int(device.memory * part.amount / part.whole)
-    others = (held for holder, held in node.pool.holders.items() if holder != job.id)
+    others = (held for holder, held in node.resources.holders.items() if holder != job.id)
     has_other_tenants = any(held.touched_devices >> part.device & 1 for held in others)
     if not (job.active and device.memory and has_other_tenants and used > allowed + _CONTEXT_MEMORY):
         return

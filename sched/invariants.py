@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from functools import reduce
 
-from batchyard.sched.allocator.machine import Pool
+from batchyard.sched.allocator.node_resources import NodeResources
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import CONTROLLER, PowerState
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.model.step import HOOKS
 from batchyard.sched.policy.defaults import partition_rules
-from batchyard.sched.policy.sharing import jobs_per_cpu
+from batchyard.sched.policy.oversubscribe import jobs_per_cpu
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.timeline import LICENSES
 
@@ -21,17 +21,17 @@ def check_invariants(cluster: ClusterState) -> None:
         _check_job(cluster, job)
     for node in cluster.node_table.by_index:
         jobs = [cluster.jobs[job] for job in cluster.allocations if node.name in cluster.jobs[job].nodes]
-        assert node.pool.holders.keys() == node.job_uids.keys() == {job.id for job in jobs}
+        assert node.resources.holders.keys() == node.job_uids.keys() == {job.id for job in jobs}
         # A resumed job may share its CPUs with one that started while it was suspended.
         homes = [cluster.node_table.partitions.get(job.partition) for job in jobs]
         counted = all((partition_rules(cluster, home) if home else cluster.rules).count_memory for home in homes)
-        _check_pool(node.pool, node.pool.machine.total, counted, cpus_apart=False)
+        _check_pool(node.resources, node.resources.node_class.total, counted, cpus_apart=False)
         alone, shared = [], 0
         for job, home in zip(jobs, homes, strict=True):
             if jobs_per_cpu(home, job.spec.request):
-                shared |= node.pool.holders[job.id].cpus
+                shared |= node.resources.holders[job.id].cpus
             else:
-                alone.append(node.pool.holders[job.id].cpus)
+                alone.append(node.resources.holders[job.id].cpus)
         resumed = any(job.suspended_for or job.preempt_time for job in jobs)
         assert resumed or _apart([shared, *alone]), f"a CPU of {node.name} is held twice"
         steps = (step for each in cluster.allocations.values() for step in each.steps.values())
@@ -42,22 +42,22 @@ def check_invariants(cluster: ClusterState) -> None:
             "a job's node is off"
         )
         assert bool(cluster.node_table.with_shared_devices & node.bit) == any(
-            part.amount for part in node.pool.free.parts
+            part.amount for part in node.resources.free.fractions
         )
-        cpus, devices = node.pool.free.cpus.bit_count(), node.pool.free.devices.bit_count()
+        cpus, devices = node.resources.free.cpus.bit_count(), node.resources.free.devices.bit_count()
         assert bool(cluster.node_table.with_at_least(cpus, devices) & node.bit) == node.usable
         assert not cluster.node_table.with_at_least(2 * cpus + 1, 0) & node.bit
     for array_id, array in cluster.arrays.items():
         assert array.members == {job.id for job in cluster.jobs.values() if job.array_id == array_id}
         assert array_id in array.members and array.running == array.members & cluster.allocations.keys()
     assert all(
-        cluster.jobs[job].state is JobState.PENDING and not cluster.jobs[job].held for job in cluster.queue.places
+        cluster.jobs[job].state is JobState.PENDING and not cluster.jobs[job].held for job in cluster.queue.classes_of
     )
     assert cluster.licenses.holders.keys() == {job for job in cluster.allocations if cluster.jobs[job].licenses}
     assert cluster.timeline.end_of.keys() == cluster.allocations.keys()
     assert cluster.timeline.ends == sorted((end, job) for job, end in cluster.timeline.end_of.items())
-    for territory in cluster.queue.territories.values():
-        assert all(rank == lane.rank == min(lane.members.values()) for rank, _, lane in territory.turns)
+    for node_set in cluster.queue.node_sets.values():
+        assert all(rank == job_class.head == min(job_class.members.values()) for rank, _, job_class in node_set.heads)
     _check_plans(cluster)
     assert set(cluster.waiters.job_of_rpc.values()) <= cluster.jobs.keys()
 
@@ -65,15 +65,17 @@ def check_invariants(cluster: ClusterState) -> None:
 def _check_plans(cluster: ClusterState) -> None:
     """Each planned job could start at its time, beside the jobs that may run then and those planned before it."""
     plans = [
-        plan for plan in cluster.timeline.plans.values() if plan.start > cluster.now and plan.lane.rank == plan.rank
+        plan
+        for plan in cluster.timeline.reservations.values()
+        if plan.start > cluster.now and plan.job_class.head == plan.sort_key
     ]
-    for plan in (plan for plan in plans if not plan.lane.shape.choosy):
-        for name, share in plan.shares.items():
-            pool = cluster.licenses if name == LICENSES else cluster.node_table.nodes[name].pool
+    for plan in (plan for plan in plans if not plan.job_class.sched_class.depends_on_cotenants):
+        for name, share in plan.by_node.items():
+            pool = cluster.licenses if name == LICENSES else cluster.node_table.nodes[name].resources
             held = [each for job, each in pool.holders.items() if cluster.timeline.end_of[job] > plan.start]
-            earlier = (each for each in plans if each.rank < plan.rank and each.start <= plan.start < each.end)
-            free = pool.total.without(held + [each.shares[name] for each in earlier if name in each.shares])
-            enough = not plan.lane.shape.demand.rules.count_memory or share.memory <= free.memory
+            earlier = (each for each in plans if each.sort_key < plan.sort_key and each.start <= plan.start < each.end)
+            free = pool.total.without(held + [each.by_node[name] for each in earlier if name in each.by_node])
+            enough = not plan.job_class.sched_class.resolved.rules.count_memory or share.memory <= free.memory
             assert enough and _within(share, free), f"the planned start of job {plan.job} is delayed"
 
 
@@ -100,10 +102,10 @@ def _check_job(cluster: ClusterState, job: Job) -> None:
 
 def _within(part: Resources, whole: Resources) -> bool:
     counted = all(count <= whole.counters.get(key, 0) for key, count in part.counters.items())
-    room = {(each.device, each.name): each.amount for each in whole.parts}
+    room = {(each.device, each.name): each.amount for each in whole.fractions}
     shared = all(
         0 < each.amount <= (each.whole if whole.devices >> each.device & 1 else room.get((each.device, each.name), 0))
-        for each in part.parts
+        for each in part.fractions
     )
     return counted and shared and not part.cpus & ~whole.cpus and not part.devices & ~whole.devices
 
@@ -117,10 +119,10 @@ def _apart(sets: Iterable[int]) -> bool:
     return True
 
 
-def _check_pool(pool: Pool, whole: Resources, count_memory: bool, cpus_apart: bool) -> None:
+def _check_pool(pool: NodeResources, whole: Resources, count_memory: bool, cpus_apart: bool) -> None:
     held = pool.holders.values()
     together = reduce(Resources.plus, held, Resources())
-    names = {(part.device, part.name) for resources in held for part in resources.parts}
+    names = {(part.device, part.name) for resources in held for part in resources.fractions}
     devices = [*(resources.devices for resources in held), *(1 << device for device, _ in names)]
     assert _apart(devices), f"a device of {pool.name} is held twice"
     assert not cpus_apart or _apart(resources.cpus for resources in held), f"a CPU of {pool.name} is held twice"

@@ -7,10 +7,10 @@ from batchyard.conf.records import Config, PartitionConf
 from batchyard.sched.autoscale import exclusions
 from batchyard.sched.availability import set_status
 from batchyard.sched.lifecycle import job_transitions, step_transitions
+from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.calls import DeletePartition, UpdatePartition
 from batchyard.sched.model.events import LogEvent, NodeRegistered, RpcReceived
 from batchyard.sched.model.replies import BAD_NODE, BAD_PARTITION, Done, Refused
-from batchyard.sched.model.resources import ones
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node, NodeTable
 
@@ -77,7 +77,7 @@ def populate(cluster: ClusterState) -> None:
         job = cluster.jobs[job_id]
         allocation.pools = []
         job_transitions.allocate_nodes(cluster, job)
-        cluster.timeline.note(job.id, cluster.latest_end(job), [])
+        cluster.timeline.set_end(job.id, cluster.latest_end(job), [])
         for step in list(allocation.steps.values()):
             step_transitions.track(cluster, step)
     cluster.review_all()
@@ -90,7 +90,9 @@ def named_nodes(cluster: ClusterState, words: tuple[str, ...]) -> list[Node]:
         if word not in node_table.nodes and word not in sets and word.upper() != "ALL":
             raise Refused(BAD_NODE, f"there is no node {word}")
     return list(
-        dict.fromkeys(node_table.by_index[index] for word in words for index in ones(node_table.resolve_names([word])))
+        dict.fromkeys(
+            node_table.by_index[index] for word in words for index in set_bits(node_table.resolve_names([word]))
+        )
     )
 
 

@@ -59,7 +59,7 @@ class Counts(Policy):
         period.backfilled += starts
         self.ever_backfilled += starts
         passes = period.backfill
-        passes.tried, passes.plans = tried, len(self.cluster.timeline.plans)
+        passes.tried, passes.plans = tried, len(self.cluster.timeline.reservations)
         passes.tried_sum += tried
         passes.plans_sum += passes.plans
         self._note(passes, began, queued, depth, cut_short)

@@ -14,7 +14,7 @@ from batchyard.conf.values.sizes import format_amount, parse_memory
 from batchyard.conf.values.times import format_time
 from batchyard.sched.model.elastic import Bundle, RequestCapacity, Scaling, ShowScaling
 from batchyard.sched.model.replies import Done
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 
 _COLUMNS = {
     "TYPE": "name",
@@ -64,7 +64,7 @@ def command(context: click.Context, as_json: bool) -> None:
 @click.option("--add", is_flag=True, help="Keep what is requested already.")
 def request(count: int, partition: str | None, add: bool, **asked: Any) -> None:
     """Keep the cluster large enough for this, busy or not, until `batchyard scale release`."""
-    each = Request(
+    each = ResourceRequest(
         cpus_per_task=asked["cpus"] or 0,
         gres_per_node=(*(asked["gpus"] or ()), *(asked["gres"] or ())),
         mem_per_node=asked["mem"],

@@ -13,7 +13,7 @@ from batchyard.conf.values import hostlist, ranges
 from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import NodeInfo
-from batchyard.sched.model.resources import Holding
+from batchyard.sched.model.resources import GresAllocation
 from batchyard.sched.model.telemetry import GpuUtilization
 
 _OFF = ("POWERED_DOWN", "FUTURE")
@@ -67,7 +67,7 @@ class Scene:
         self.waiting.sort(key=lambda view: (not view.job.held, view.job.priority_key), reverse=True)
         self.running.sort(key=lambda view: view.position)
 
-        tenants = defaultdict[str, list[tuple[JobView, tuple[Holding, ...]]]](list)
+        tenants = defaultdict[str, list[tuple[JobView, tuple[GresAllocation, ...]]]](list)
         for view in self.running:
             for share in view.job.placement:
                 tenants[share.node].append((view, share.gres))
@@ -89,7 +89,7 @@ class Scene:
         self.users = self._users()
         self.has_gpus = bool(gpus) or any(user.gpus or user.wanted_gpus for user in self.users)
 
-    def _node(self, info: NodeInfo, tenants: list[tuple[JobView, tuple[Holding, ...]]]) -> Node:
+    def _node(self, info: NodeInfo, tenants: list[tuple[JobView, tuple[GresAllocation, ...]]]) -> Node:
         configured, held = info.conf.hardware.devices, _fractions(info.used_gres)
         uses = {} if "NOT_RESPONDING" in info.state else {use.device: use for use in info.facts.use}
         outside = info.status.outside_use
@@ -155,12 +155,12 @@ def names(nodes: Iterable[NodeInfo]) -> str:
     return hostlist.compress([info.conf.name for info in nodes])
 
 
-def _fractions(holdings: Iterable[Holding]) -> dict[int, float]:
+def _fractions(holdings: Iterable[GresAllocation]) -> dict[int, float]:
     """Of each GPU, by its index."""
     held: dict[int, float] = {}
     for holding in holdings:
         if holding.name == "gpu" or holding.name in SHARED_GRES:
-            for index, part, whole in holding.parts or [(index, 1, 1) for index in holding.indexes]:
+            for index, part, whole in holding.fractions or [(index, 1, 1) for index in holding.indexes]:
                 if part:
                     held[index] = held.get(index, 0) + float(part) / whole
     return held

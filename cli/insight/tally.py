@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from msgspec import Struct, field
 
 from batchyard.client.views.accounting_row import TimeWindow
-from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.model.job import Job
+from batchyard.sched.model.resolved_request import minimum_resources
 from batchyard.sched.model.step import Step
 
 
@@ -86,7 +86,7 @@ def run_within(window: TimeWindow, now: float, job: Job, steps: Sequence[Step]) 
         job,
         max(0, start - (job.eligible_time or job.submit_time)) if start >= window.since else None,
         (cpus * seconds, _seconds(known, "cpu", part)),
-        ((memory or minimum(job.spec.request).memory) * seconds, peak / 2**20 * seconds if peak else None),
+        ((memory or minimum_resources(job.spec.request).memory) * seconds, peak / 2**20 * seconds if peak else None),
         (gpus * seconds, _seconds(known, "gputime", part)),
     )
 

@@ -15,8 +15,9 @@ from batchyard.conf.records import PartitionConf, TopologyUnit
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.ranges import format_ids
 from batchyard.conf.values.sizes import format_amount
+from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.node import NodeInfo
-from batchyard.sched.model.resources import Placement, Share, ones
+from batchyard.sched.model.resources import NodeAllocation, Placement
 
 _PER_RESOURCE = ("?CpusPerTres=cpus-per-tres", "?MemPerTres=mem-per-tres", "?TresBind=tres-bind", "?TresFreq=tres-freq")
 _PER_PART = ("?TresPerNode=tres-per-node", "?TresPerSocket=tres-per-socket", "?TresPerTask=tres-per-task")
@@ -122,8 +123,8 @@ _PARTITION_BREAKS = (
 )
 
 
-def _holdings(share: Share) -> str:
-    cpus = format_ids(ones(share.resources.cpus))
+def _holdings(share: NodeAllocation) -> str:
+    cpus = format_ids(set_bits(share.resources.cpus))
     return f"CPU_IDs={cpus} Mem={share.resources.memory} GRES={format_holdings(share.gres)}"
 
 

@@ -26,7 +26,7 @@ from batchyard.sched.model.calls import JobFilter, UpdateJobs
 from batchyard.sched.model.filenames import DEV_NULL
 from batchyard.sched.model.job import Job, JobRef, JobSpec
 from batchyard.sched.model.replies import BAD_JOB, JOB_PENDING
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 
 Changes = dict[str, Any]  # by field of JobSpec or Request
 Setter = Callable[[str], Changes]
@@ -150,12 +150,12 @@ def parse_changes(pairs: Pairs) -> Changes:
 
 
 def update_jobs_call(targets: tuple[JobRef, ...], changes: Changes) -> UpdateJobs:
-    shape = {name: value for name, value in changes.items() if name in Request.__struct_fields__}
+    shape = {name: value for name, value in changes.items() if name in ResourceRequest.__struct_fields__}
     others = {name: value for name, value in changes.items() if name in JobSpec.__struct_fields__}
     return UpdateJobs(
         targets,
         (*shape, *others),
-        JobSpec(request=Request(**shape), **others),
+        JobSpec(request=ResourceRequest(**shape), **others),
         changes.get("extend_by", 0),
         "reset_age" in changes,
     )

@@ -96,7 +96,7 @@ class Replay:
     def _advance(self, time: float) -> None:
         if (seconds := time - self.now) > 0:
             self.now, outcome = time, self.outcome
-            if self._arriving and self.core.cluster.queue.places:
+            if self._arriving and self.core.cluster.queue.classes_of:
                 outcome.waiting_seconds += seconds
                 outcome.waiting_cpu_seconds += seconds * self._cpus
                 outcome.waiting_gpu_seconds += seconds * self._gpus

@@ -16,7 +16,7 @@ from batchyard.conf.values.gres import parse_gres
 from batchyard.conf.values.sizes import parse_count, parse_memory
 from batchyard.conf.values.times import parse_seconds
 from batchyard.sched.model.job import JobSpec
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 
 _LONGEST_LINE = 1 << 16
 _LARGEST = 2**31 - 1
@@ -75,7 +75,7 @@ def _swf(line: str) -> Entry | None:
     _, submit, _, run_time, given, _, _, asked, limit, memory, _, user, group = map(float, words[:13])
     if run_time <= 0 or (cpus := int(asked if asked > 0 else given)) <= 0:
         return None
-    request = Request(ntasks=_bounded(cpus), mem_per_cpu=-(-int(memory) // 1024) if memory > 0 else None)
+    request = ResourceRequest(ntasks=_bounded(cpus), mem_per_cpu=-(-int(memory) // 1024) if memory > 0 else None)
     spec = JobSpec(
         request=request, time_limit=_bounded(limit) if limit > 0 else None, account=f"group{group:.0f}" * (group > 0)
     )
@@ -104,7 +104,7 @@ def _sacct(names: list[str], line: str) -> Entry | None:
     return Entry(moment, run_time, row.get("user") or "unknown", spec)
 
 
-def _request(row: dict[str, str]) -> Request:
+def _request(row: dict[str, str]) -> ResourceRequest:
     """Accounting keeps only totals, so they are divided evenly among the nodes."""
     tres = dict(item.partition("=")[::2] for item in (row.get("reqtres") or row.get("alloctres", "")).split(","))
     cpus = parse_count(tres.get("cpu") or row.get("reqcpus") or row.get("ncpus") or row.get("alloccpus") or "1")
@@ -114,7 +114,7 @@ def _request(row: dict[str, str]) -> Request:
     totals = [item for item in gres if item.count and (item.type or item.name not in typed)]
     whole, _, unit = re.sub(r"\.\d+(?=[KMGT])", lambda m: f"{m[0]} ", tres.get("mem", "")).partition(" ")
     memory = round(float(whole) * parse_memory(f"1{unit}")) if unit else parse_memory(whole or "0")
-    return Request(
+    return ResourceRequest(
         nodes,
         nodes,
         cpus_per_task=_bounded(-(-cpus // nodes)),

@@ -8,7 +8,7 @@ from batchyard.client import values as v
 from batchyard.client.options import Option, help_options
 from batchyard.client.submit import parsers as p
 from batchyard.conf.values.signals import parse_signal
-from batchyard.sched.allocator.demand import PLACEMENTS
+from batchyard.sched.model.resolved_request import PLACEMENTS
 
 _PREFIXES = {"sbatch": ("SBATCH_",), "salloc": ("SALLOC_",), "srun": ("SLURM_", "SRUN_", "SLURMD_")}
 _EVERYONE_S = ("SLURM_HINT", "SLURM_CLUSTERS")

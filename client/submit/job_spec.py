@@ -18,10 +18,10 @@ from batchyard.client.submit.pasted import lookalike
 from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Gres
 from batchyard.conf.values.gres import SHARED_GRES
-from batchyard.sched.allocator.demand import GPU
 from batchyard.sched.model.job import JobKind, JobSpec
 from batchyard.sched.model.replies import BAD_GRES
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resolved_request import GPU
+from batchyard.sched.model.resources import ResourceRequest
 
 R = TypeVar("R", bound=Struct)
 
@@ -67,7 +67,7 @@ def record(kind: type[R], fields: RecordFields, /, **more: Any) -> R:
     return kind(**{name: fields[name] for name in kind.__struct_fields__ if name in fields} | more)
 
 
-def request_of(fields: RecordFields, console: Console) -> Request:
+def request_of(fields: RecordFields, console: Console) -> ResourceRequest:
     for group, problem in _RIVALS.items():
         if sum(fields.get(name) is not None if group is _MEMORY else bool(fields.get(name)) for name in group) > 1:
             raise Failure(problem, level="fatal")
@@ -81,7 +81,7 @@ def request_of(fields: RecordFields, console: Console) -> Request:
     if 0 < tasks < nodes:
         console.warn(f"can't run {tasks} processes on {nodes} nodes, setting nnodes to {tasks}")
         fields |= {"min_nodes": tasks, "max_nodes": tasks, "node_counts": ()}
-    return record(Request, fields)
+    return record(ResourceRequest, fields)
 
 
 def _selectors(fields: RecordFields) -> RecordFields:
@@ -95,7 +95,7 @@ def _selectors(fields: RecordFields) -> RecordFields:
 def _implied_gpu(fields: RecordFields) -> RecordFields:
     if not fields.get("gpu_memory") or fields.get("ntasks_per_gpu"):
         return {}
-    named = any(item.name in (GPU, *SHARED_GRES) and item.count for item in record(Request, fields).gres)
+    named = any(item.name in (GPU, *SHARED_GRES) and item.count for item in record(ResourceRequest, fields).gres)
     return {} if named else {"gres_per_node": (*fields.get("gres_per_node", ()), Gres(GPU))}
 
 
@@ -129,7 +129,7 @@ def _host_file() -> tuple[str, ...]:
         raise Failure(f"SLURM_HOSTFILE: {error}") from None
 
 
-def _check_gpus(request: Request) -> None:
+def _check_gpus(request: ResourceRequest) -> None:
     counted = request.ntasks or request.gres_per_job or request.ntasks_per_node or request.ntasks_per_socket
     problem = ""
     if any(item.count for item in request.gres_per_socket) and not request.sockets_per_node:

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from batchyard.sched.model.resources import Bits
+from batchyard.sched.model.bitmaps import Bits
 
 PROTOCOL = 2
 MAX_MESSAGE = 64 << 20

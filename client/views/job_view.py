@@ -11,10 +11,10 @@ from batchyard.client.views.context import ViewContext, group_name, user_name
 from batchyard.client.views.units import Tres, gres_name, license_tres, placement_tres, tres
 from batchyard.conf.values import hostlist, ranges
 from batchyard.conf.values.gres import format_gres, format_licenses
-from batchyard.sched.allocator.demand import Minimum, minimum
 from batchyard.sched.model.filenames import expand
 from batchyard.sched.model.job import Job, JobKind, JobState
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resolved_request import MinimumResources, minimum_resources
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import BATCH, Step, step_label
 from batchyard.sched.policy import licenses
 
@@ -37,7 +37,7 @@ class JobView(Struct, gc=False):
         return [JobView(job, context, partition, task) for task in ranges.members(job.pending_tasks)] or [self]
 
     @property
-    def request(self) -> Request:
+    def request(self) -> ResourceRequest:
         return self.job.spec.request
 
     @property
@@ -90,8 +90,8 @@ class JobView(Struct, gc=False):
         return self.job.placement[0].node if self.job.placement else ""
 
     @property
-    def least(self) -> Minimum:
-        return minimum(self.request)
+    def least(self) -> MinimumResources:
+        return minimum_resources(self.request)
 
     @property
     def node_count(self) -> int:
@@ -206,7 +206,7 @@ class StepView(Struct, gc=False):
     parent: JobView
 
     @property
-    def request(self) -> Request:
+    def request(self) -> ResourceRequest:
         return self.step.spec.request
 
     @property
@@ -251,7 +251,7 @@ class StepView(Struct, gc=False):
         return "Unknown" if self.step.id == BATCH else self.step.spec.distribution.title()
 
 
-def per_resource(request: Request) -> dict[str, str]:
+def per_resource(request: ResourceRequest) -> dict[str, str]:
     """The parts of a request that are given per something, by their names in squeue."""
     per_task = (f"cpu={request.cpus_per_task}" * bool(request.cpus_per_task), format_gres(request.gres_per_task, "="))
     return {

@@ -6,7 +6,7 @@ from batchyard.conf.records import Amount, Gres, Record
 from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.conf.values.ranges import format_ids
 from batchyard.conf.values.sizes import format_amount
-from batchyard.sched.model.resources import Holding, Placement
+from batchyard.sched.model.resources import GresAllocation, Placement
 
 _UNITS = ("", "K", "M", "G", "T", "P")
 
@@ -34,7 +34,7 @@ class SizeFormat(Record, frozen=True):
         return ",".join(map("=".join, shown))
 
 
-def tres(cpus: int, memory: int, nodes: int, gres: Iterable[Gres | Holding], billed: bool = True) -> Tres:
+def tres(cpus: int, memory: int, nodes: int, gres: Iterable[Gres | GresAllocation], billed: bool = True) -> Tres:
     """What is not zero. A typed resource counts under its name too."""
     counts: Tres = {"cpu": cpus, "mem": memory, "node": nodes, "billing": cpus * billed}
     for item in sorted(gres, key=lambda item: (item.name, item.type)):
@@ -48,7 +48,7 @@ def placement_tres(placement: Placement, billed: bool = True) -> Tres:
     return tres(cpus, memory, len(placement), (item for share in placement for item in share.gres), billed)
 
 
-def gres_name(item: Gres | Holding) -> str:
+def gres_name(item: Gres | GresAllocation) -> str:
     return f"{item.name}:{item.type}" if item.type else item.name
 
 
@@ -56,23 +56,23 @@ def license_tres(licenses: Iterable[Gres]) -> Tres:
     return {f"license/{item.name}": item.count for item in licenses}
 
 
-def format_holdings(holdings: Iterable[Holding]) -> str:
+def format_holdings(holdings: Iterable[GresAllocation]) -> str:
     """`gpu:a100:2(IDX:0-1)`, `gpu:0.5(IDX:1)` or `shard:3(0/4,3/4)`."""
 
-    def where(item: Holding) -> str:
+    def where(item: GresAllocation) -> str:
         if item.name in SHARED_GRES:
-            return f"({','.join(f'{held}/{whole}' for _, held, whole in item.parts)})"
+            return f"({','.join(f'{held}/{whole}' for _, held, whole in item.fractions)})"
         return f"(IDX:{format_ids(item.indexes)})" if item.indexes else ""
 
     return ",".join(f"{gres_name(item)}:{format_amount(item.count)}{where(item)}" for item in holdings)
 
 
-def format_devices(holdings: Iterable[Holding]) -> str:
+def format_devices(holdings: Iterable[GresAllocation]) -> str:
     """The very devices, with the part that is held of any that is shared: `gpu0,gpu1=0.5,gpu2=3/4`."""
     words = []
     for item in holdings:
         name = "gpu" if item.name in SHARED_GRES else item.name
-        for index, held, whole in item.parts or ((index, 1, 1) for index in item.indexes):
+        for index, held, whole in item.fractions or ((index, 1, 1) for index in item.indexes):
             part = f"={held}/{whole}" if item.name in SHARED_GRES else f"={format_amount(held)}" * (held != whole)
             words += [(name, index, part)] * bool(held)
     return ",".join(f"{name}{index}{part}" for name, index, part in sorted(words))

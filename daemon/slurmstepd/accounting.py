@@ -7,7 +7,8 @@ from functools import reduce
 
 from batchyard.daemon.slurmstepd import process_tree
 from batchyard.daemon.slurmstepd.local_step import LocalStep, Task
-from batchyard.sched.model.resources import Resources, ones
+from batchyard.sched.model.bitmaps import set_bits
+from batchyard.sched.model.resources import Resources
 from batchyard.sched.model.telemetry import GpuLoad, GpuReading, GpuReadings
 from batchyard.sched.model.usage import Usage, merge_usage, task_usage
 
@@ -62,8 +63,8 @@ class GpuUsage:
 
     def _gpus(self, resources: Resources) -> dict[int, bool]:
         """The position of each, and whether all of it is held."""
-        held = dict.fromkeys(ones(resources.devices), True)
-        held |= {part.device: part.amount == part.whole for part in resources.parts}
+        held = dict.fromkeys(set_bits(resources.devices), True)
+        held |= {part.device: part.amount == part.whole for part in resources.fractions}
         return {at: held[at] for at, each in enumerate(self._plan.context.devices) if at in held and each.name == "gpu"}
 
     def _of_task(self, reading: GpuReading, pids: Container[int], whole: bool) -> GpuLoad:

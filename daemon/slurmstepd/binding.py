@@ -9,26 +9,27 @@ from batchyard.conf.records import Amount
 from batchyard.conf.values.binding import Binding, parse_cpu_binding, parse_tres_binding
 from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.daemon.slurmstepd.context import NodeContext
+from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.environment import global_id, held_gres
-from batchyard.sched.model.resources import Part, Request, Share, ones
+from batchyard.sched.model.resources import GpuFraction, NodeAllocation, ResourceRequest
 from batchyard.sched.model.step import StepSpec
 
 Cores = frozenset[int]  # by Slurm's indexes; none is near everything
 
 
 class TaskBinding(NamedTuple):
-    parts: list[Part]
+    parts: list[GpuFraction]
     cpus: set[int] | None  # the kernel's numbers, or None to leave the task unbound
 
 
-def held(context: NodeContext, share: Share) -> list[Part]:
-    positions = [*ones(share.resources.devices), *(part.device for part in share.resources.parts)]
+def held(context: NodeContext, share: NodeAllocation) -> list[GpuFraction]:
+    positions = [*set_bits(share.resources.devices), *(part.device for part in share.resources.fractions)]
     if max(positions, default=-1) >= len(context.devices):
         raise OSError(f"{context.node} has fewer devices in its configuration than the controller has for it")
     return held_gres(context.devices, share.resources)
 
 
-def seats(context: NodeContext, share: Share, spec: StepSpec, cpu_bind: str, tasks: int) -> list[TaskBinding]:
+def seats(context: NodeContext, share: NodeAllocation, spec: StepSpec, cpu_bind: str, tasks: int) -> list[TaskBinding]:
     """Devices go to the tasks whose CPUs are near them, and then tasks move to CPUs near their devices."""
     binding, numbers = parse_cpu_binding(cpu_bind), context.cpu_numbers
     if binding.values:  # these are the kernel's numbers
@@ -36,7 +37,7 @@ def seats(context: NodeContext, share: Share, spec: StepSpec, cpu_bind: str, tas
         ids = [[numbers.index(number) for number in mine if number in numbers] for mine in listed]
         return list(map(TaskBinding, _hands(context, share, spec, ids), map(set, listed)))
     ids = _cpus(context, binding, share, spec.request, [Cores()] * tasks)
-    hands = _hands(context, share, spec, [mine or list(ones(share.resources.cpus)) for mine in ids])
+    hands = _hands(context, share, spec, [mine or list(set_bits(share.resources.cpus)) for mine in ids])
     if any(wanted := [Cores(core for part in hand for core in context.devices[part.device].cores) for hand in hands]):
         ids = _cpus(context, binding, share, spec.request, wanted)
     # A virtual node may have more CPUs than the machine.
@@ -44,13 +45,13 @@ def seats(context: NodeContext, share: Share, spec: StepSpec, cpu_bind: str, tas
 
 
 def _cpus(
-    context: NodeContext, binding: Binding, share: Share, request: Request, wanted: list[Cores]
+    context: NodeContext, binding: Binding, share: NodeAllocation, request: ResourceRequest, wanted: list[Cores]
 ) -> list[list[int]]:
     """Slurm's ids of each task's CPUs; none where it is not bound."""
     if binding.kind == "none" or not (binding.kind or "affinity" in context.settings.task_plugins):
         return [[]] * len(wanted)
     threads, width = request.threads_per_core or context.cpus_per_core, request.cpus_per_task or 1
-    ids = [cpu for cpu in ones(share.resources.cpus) if cpu % context.cpus_per_core < threads]
+    ids = [cpu for cpu in set_bits(share.resources.cpus) if cpu % context.cpus_per_core < threads]
     if not binding.kind and len(ids) != share.tasks * width:
         return [ids] * len(wanted)
     size = {"cores": context.cpus_per_core, "sockets": context.cpus_per_socket}.get(binding.kind, 1)
@@ -62,9 +63,11 @@ def _cpus(
     return [[cpu for place in hand for cpu in units[place]] for hand in dealt]
 
 
-def _hands(context: NodeContext, share: Share, spec: StepSpec, cpus: list[list[int]]) -> list[list[Part]]:
+def _hands(
+    context: NodeContext, share: NodeAllocation, spec: StepSpec, cpus: list[list[int]]
+) -> list[list[GpuFraction]]:
     parts, asked = held(context, share), parse_tres_binding(spec.tres_bind)
-    hands: list[list[Part]] = [[] for _ in cpus]
+    hands: list[list[GpuFraction]] = [[] for _ in cpus]
     for name in dict.fromkeys(part.name for part in parts):
         alike, binding = [part for part in parts if part.name == name], asked.get(name, Binding())
         amounts = [] if binding.kind else [item.count for item in spec.request.gres_per_task if item.name == name]
@@ -84,7 +87,9 @@ def _hands(context: NodeContext, share: Share, spec: StepSpec, cpus: list[list[i
     return hands
 
 
-def _places(context: NodeContext, parts: list[Part], binding: Binding, tasks: list[Cores]) -> Sequence[Sequence[int]]:
+def _places(
+    context: NodeContext, parts: list[GpuFraction], binding: Binding, tasks: list[Cores]
+) -> Sequence[Sequence[int]]:
     """Which of these devices each task gets."""
     devices, everything = [Cores(context.devices[part.device].cores) for part in parts], range(len(parts))
     match binding.kind, binding.values:
@@ -103,9 +108,9 @@ def _places(context: NodeContext, parts: list[Part], binding: Binding, tasks: li
     return [everything] * len(tasks)
 
 
-def _portions(parts: list[Part], amounts: Sequence[Amount], tasks: int) -> list[list[Part]]:
+def _portions(parts: list[GpuFraction], amounts: Sequence[Amount], tasks: int) -> list[list[GpuFraction]]:
     """Each amount from the first GPU that has it left. Only shards may come from several."""
-    left, hands = [part.amount for part in parts], [list[Part]() for _ in range(tasks)]
+    left, hands = [part.amount for part in parts], [list[GpuFraction]() for _ in range(tasks)]
     for hand in hands:
         for amount in sorted(amounts, reverse=True):
             if (sum(left) if parts[0].name == "shard" else max(left)) < amount:  # overcommitted
@@ -136,7 +141,7 @@ def _deal(things: list[Cores], tasks: list[Cores], each: int, sharers: int = 1) 
 
 def _listed(binding: Binding, tasks: int) -> list[list[int]]:
     values = (binding.values[task % len(binding.values)] for task in range(tasks))
-    return [[value] if binding.kind == "map" else list(ones(value)) for value in values]
+    return [[value] if binding.kind == "map" else list(set_bits(value)) for value in values]
 
 
 def _cores(context: NodeContext, cpus: list[int]) -> Cores:

@@ -19,7 +19,7 @@ from batchyard.sched.model.environment import Variables, device_variables, devic
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.node_commands import LaunchStep
-from batchyard.sched.model.resources import Part, Share
+from batchyard.sched.model.resources import GpuFraction, NodeAllocation
 from batchyard.sched.model.step import BATCH, HOOKS, INTERACTIVE, PROLOG
 
 _decode_program = decoder(Program)
@@ -70,7 +70,7 @@ class LocalStep:
         return StreamRoute(path=spec.stdin), StreamRoute(path=spec.stdout), StreamRoute(path=spec.stderr or spec.stdout)
 
     @property
-    def job_share(self) -> Share:
+    def job_share(self) -> NodeAllocation:
         """What the whole job holds on this node."""
         return next((share for share in self.job.placement if share.node == self.context.node), self.share)
 
@@ -127,12 +127,12 @@ class LocalStep:
             variables["SLURM_SHARDS_ON_NODE"] = str(shards)
         return variables
 
-    def _with_devices(self, variables: Variables, parts: list[Part]) -> Variables:
+    def _with_devices(self, variables: Variables, parts: list[GpuFraction]) -> Variables:
         node = self.context.devices
         fraction = memory_fraction.allocator_fraction(node, self._memory_shares(parts))
         return memory_fraction.apply(variables | device_variables(node, parts, self._denied), fraction)
 
-    def _memory_shares(self, parts: list[Part]) -> dict[int, float]:
+    def _memory_shares(self, parts: list[GpuFraction]) -> dict[int, float]:
         """A task's part of each GPU's memory, by position. Tasks that all see one share of a GPU divide it."""
         held = gpu_fractions(self.context.devices, self._held)
         shares = gpu_fractions(self.context.devices, parts)
@@ -173,7 +173,7 @@ class LocalStep:
             )
         return task
 
-    def _device_remarks(self, rank: int, parts: list[Part]) -> Iterator[str]:
+    def _device_remarks(self, rank: int, parts: list[GpuFraction]) -> Iterator[str]:
         who = f"task {rank} on {self.context.node}"
         for name, asked in parse_tres_binding(self.step.spec.tres_bind).items():
             if asked.verbose:

@@ -10,18 +10,20 @@ from itertools import accumulate
 from operator import add, or_
 
 from batchyard.conf.records import Amount, TopologyUnit
-from batchyard.sched.allocator.demand import ANY_NUMBER, Demand
-from batchyard.sched.allocator.fit import Misfit, fit
-from batchyard.sched.allocator.machine import Pool
-from batchyard.sched.allocator.room import Room
-from batchyard.sched.model.resources import Placement, ones
+from batchyard.sched.allocator.failure import FitFailure
+from batchyard.sched.allocator.fit import fit
+from batchyard.sched.allocator.node_fit import NodeFit
+from batchyard.sched.allocator.node_resources import NodeResources
+from batchyard.sched.model.bitmaps import set_bits
+from batchyard.sched.model.resolved_request import ANY_NUMBER, ResolvedRequest
+from batchyard.sched.model.resources import Placement
 
-Pools = Callable[[int], Iterable[Pool]]  # of a set of nodes, in order of preference
+ResourcesOfNodes = Callable[[int], Iterable[NodeResources]]  # of a set of nodes, in order of preference
 Supply = tuple[float, ...]  # nodes, then tasks, then each need
 Switch = tuple[int, list[int]]  # the nodes beneath it, and those of each of its leaves
 
 
-class Tree:
+class SwitchTree:
     def __init__(self, units: Sequence[TopologyUnit], bits: Callable[[Iterable[str]], int], weights: list[int]) -> None:
         """`weights` are the sets of nodes of each weight, the lightest first."""
         self.weights, self.nodes = weights, 0
@@ -38,17 +40,17 @@ class Tree:
             self.levels.append([below[unit.name] for unit in ready])
 
 
-class Search:
+class SwitchSearch:
     """Of these nodes, which include the required ones. `pools` may be asked about any of them more than once."""
 
     def __init__(
         self,
-        tree: Tree,
-        demand: Demand,
+        tree: SwitchTree,
+        demand: ResolvedRequest,
         nodes: int,
         required: int,
-        pools: Pools,
-        on_full: Callable[[Pool], object] = id,
+        pools: ResourcesOfNodes,
+        on_full: Callable[[NodeResources], object] = id,
     ) -> None:
         self._tree, self._demand, self._nodes, self._required = tree, demand, nodes, required
         self._pools, self._on_full = pools, on_full
@@ -63,7 +65,7 @@ class Search:
         if not (anywhere := self._fit(self._nodes)):
             return None
         # A range of sizes gets as many nodes as it would without a tree, or else as many as any switch has for it.
-        best, low, high = None, demand.min_nodes, max(demand.min_nodes, min(demand.wanted, len(anywhere)))
+        best, low, high = None, demand.min_nodes, max(demand.min_nodes, min(demand.target_nodes, len(anywhere)))
         self._size = high
         while low <= high:
             if found := next(filter(None, map(self._beneath, self._candidates())), None):
@@ -73,7 +75,7 @@ class Search:
             self._size = (low + high + 1) // 2
         if best or demand.min_nodes > 1:
             return best
-        unconnected = (1 << index for index in ones(self._nodes & ~self._tree.nodes))
+        unconnected = (1 << index for index in set_bits(self._nodes & ~self._tree.nodes))
         return next(filter(None, (self._fit(bit) for bit in unconnected if not self._required & ~bit)), None)
 
     def _candidates(self) -> Iterator[list[int]]:
@@ -95,7 +97,7 @@ class Search:
         """Takes the largest leaves until one more is enough, and for that one the smallest that is."""
         if len(leaves) == 1:
             return self._fit(leaves[0])
-        chosen, count, have = 0, 0, (0.0,) * (1 + len(self._demand.goal))
+        chosen, count, have = 0, 0, (0.0,) * (1 + len(self._demand.totals))
         for leaf in leaves:
             if leaf & self._required & ~chosen:
                 chosen, count, have = chosen | leaf, count + 1, tuple(map(add, have, self._supply(leaf)))
@@ -130,17 +132,17 @@ class Search:
 
     def _part(self, supply: Supply) -> float:
         """Of the demand, in what there is least of."""
-        goal = self._size, *self._demand.goal
+        goal = self._size, *self._demand.totals
         return min(have / float(need) for have, need in zip(supply, goal, strict=True) if need) + 1e-9 * bool(supply[0])
 
     def _bound(self, leaf: int) -> Supply:
-        return tuple(leaf.bit_count() * float(most) for most in (1, *self._demand.most_per_node))
+        return tuple(leaf.bit_count() * float(most) for most in (1, *self._demand.max_per_node))
 
     def _supply(self, leaf: int) -> Supply:
         if leaf not in self._supplies:
-            rows: list[tuple[Amount, ...]] = [(0,) * (1 + len(self._demand.goal))]
+            rows: list[tuple[Amount, ...]] = [(0,) * (1 + len(self._demand.totals))]
             for pool in self._pools(leaf):
-                if (room := Room(self._demand, pool)).shortage:
+                if (room := NodeFit(self._demand, pool)).shortage:
                     self._on_full(pool)
                 else:
                     rows.append((1, *room.capacity()))
@@ -149,7 +151,7 @@ class Search:
 
     def _fit(self, nodes: int) -> Placement | None:
         placement = fit(self._demand, self._pools(nodes), self._on_full)
-        return None if isinstance(placement, Misfit) or len(placement) < self._size else placement
+        return None if isinstance(placement, FitFailure) or len(placement) < self._size else placement
 
 
 def _largest(sets: list[int]) -> list[int]:

@@ -6,13 +6,12 @@ is never counted both as running and as waiting. Its steps hold only while the n
 
 from typing import NamedTuple
 
-from batchyard.sched.allocator.counting import lowest
 from batchyard.sched.autoscale import wants
 from batchyard.sched.autoscale.packing import MOST_WORK, Bin, Offer, Packing
 from batchyard.sched.autoscale.wants import Want
+from batchyard.sched.model.bitmaps import lowest_bits, set_bits
 from batchyard.sched.model.elastic import Bundle, Unmet
 from batchyard.sched.model.node import PowerState
-from batchyard.sched.model.resources import ones
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
 
@@ -55,7 +54,7 @@ def decide(cluster: ClusterState, standing: tuple[Bundle, ...]) -> Work[Decision
     packing, live = Packing(cluster, offers, dormant, room(cluster)), alive(cluster)
     for kind in kinds:
         missing = kind.min_nodes - (live & node_table.of_type[kind.name]).bit_count()
-        nodes = lowest(packing.dormant & node_table.of_type[kind.name], min(missing, packing.room))
+        nodes = lowest_bits(packing.dormant & node_table.of_type[kind.name], min(missing, packing.room))
         packing.launch(nodes, f"for MinNodes={kind.min_nodes}")
     present = _present(cluster, live)
     # The standing request is a floor under the cluster's size, so what runs does not count against it.
@@ -93,7 +92,7 @@ def _present(cluster: ClusterState, live: int) -> int:
 def _bins(cluster: ClusterState, nodes: int, busy: int) -> list[Bin]:
     """Busy nodes come first, and idle accelerators last, so that those stay for the jobs that need them."""
     node_table = cluster.node_table
-    pools = (node_table.by_index[index].pool for index in ones(nodes & busy))
+    pools = (node_table.by_index[index].resources for index in set_bits(nodes & busy))
     bins = [Bin(1 << pool.index, pool.free) for pool in pools if pool.free.cpus]
     machines = sorted(
         node_table.node_classes, key=lambda machine: (len(machine.hardware.devices), machine.hardware.cpus)
@@ -104,22 +103,27 @@ def _bins(cluster: ClusterState, nodes: int, busy: int) -> list[Bin]:
 
 
 def _is_cramped(want: Want, packing: Packing) -> bool:
-    dormant = want.shape.nodes & want.allowed & packing.dormant
-    return want.shape.fits and bool(dormant) and packing.room < dormant.bit_count() and not _names_busy(want, packing)
+    dormant = want.sched_class.nodes & want.allowed & packing.dormant
+    return (
+        want.sched_class.fits_when_idle
+        and bool(dormant)
+        and packing.room < dormant.bit_count()
+        and not _names_busy(want, packing)
+    )
 
 
 def _names_busy(want: Want, packing: Packing) -> bool:
-    return bool(want.shape.required & want.allowed & ~packing.dormant)
+    return bool(want.sched_class.required & want.allowed & ~packing.dormant)
 
 
 def _why_unmet(cluster: ClusterState, want: Want, packing: Packing) -> str:
-    node_table, nodes = cluster.node_table, want.shape.nodes & cluster.node_table.autoscaled
+    node_table, nodes = cluster.node_table, want.sched_class.nodes & cluster.node_table.autoscaled
 
     def types(bits: int) -> str:
         return ", ".join(name for name, members in node_table.of_type.items() if members & bits)
 
-    if not nodes or not want.shape.fits:
-        return f"no node type of partition {want.shape.partition} fits it"
+    if not nodes or not want.sched_class.fits_when_idle:
+        return f"no node type of partition {want.sched_class.partition} fits it"
     if _names_busy(want, packing):
         return "it names nodes that are busy or out of service"
     if not nodes & want.allowed:

@@ -8,8 +8,8 @@ from batchyard.conf.files.power import EXCLUSION_KEYS
 from batchyard.conf.files.values import NULL, split
 from batchyard.conf.records import Config
 from batchyard.conf.values import hostlist
-from batchyard.sched.allocator.counting import lowest
 from batchyard.sched.handlers.queries import node_state
+from batchyard.sched.model.bitmaps import lowest_bits
 from batchyard.sched.model.elastic import UpdateExclusions
 from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.replies import Done, Refused
@@ -31,7 +31,7 @@ def spared(cluster: ClusterState, idle: list[Node]) -> int:
         listed = node_table.resolve_names(words)
         up = listed & node_table.usable & ~node_table.idle_powered_off
         staying = (up & (bits | ~due)).bit_count()
-        bits |= listed if count is None else lowest(up & due & ~bits, max(0, count - staying))
+        bits |= listed if count is None else lowest_bits(up & due & ~bits, max(0, count - staying))
     return bits
 
 

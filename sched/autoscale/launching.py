@@ -16,10 +16,10 @@ from batchyard.conf.values import hostlist
 from batchyard.sched import nodes
 from batchyard.sched.autoscale.power import switch
 from batchyard.sched.availability import is_drained_as_unfit, set_status
+from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.elastic import ProviderAction, ProviderRequest, ProviderResponse
 from batchyard.sched.model.events import LogEvent
 from batchyard.sched.model.node import PowerRequest, PowerState
-from batchyard.sched.model.resources import ones
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node
 
@@ -121,8 +121,8 @@ class Launcher:
         for name, members in cluster.node_table.of_type.items():
             until = self.setbacks.get(name, Setback()).until
             times.append(until)
-            if members and cluster.node_table.by_index[next(ones(members))].in_backoff != (until > cluster.now):
-                for node in (cluster.node_table.by_index[index] for index in ones(members)):
+            if members and cluster.node_table.by_index[next(set_bits(members))].in_backoff != (until > cluster.now):
+                for node in (cluster.node_table.by_index[index] for index in set_bits(members)):
                     node.in_backoff = until > cluster.now
                     cluster.node_table.reindex(node)
         return min((time for time in (*times, *self._list()) if time > cluster.now), default=inf)

@@ -13,17 +13,18 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from batchyard.conf.records import NodeType
-from batchyard.sched.allocator.counting import lowest
-from batchyard.sched.allocator.demand import Demand, minimum
-from batchyard.sched.allocator.fit import Misfit, fit
-from batchyard.sched.allocator.machine import Machine, Pool
+from batchyard.sched.allocator.failure import FitFailure
+from batchyard.sched.allocator.fit import fit
+from batchyard.sched.allocator.node_resources import NodeClass, NodeResources
 from batchyard.sched.autoscale import scoring
 from batchyard.sched.autoscale.scoring import Load, Score, Size, size_of
 from batchyard.sched.autoscale.wants import Want
-from batchyard.sched.model.resources import Placement, Resources, ones
+from batchyard.sched.model.bitmaps import lowest_bits, set_bits
+from batchyard.sched.model.resolved_request import ResolvedRequest, minimum_resources
+from batchyard.sched.model.resources import Placement, Resources
 from batchyard.sched.policy.sched_classes import choose_placement
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.shape import Attempt, Shape
+from batchyard.sched.state.sched_class import PlacementOption, SchedClass
 from batchyard.sched.state.slicing import Work
 
 MOST_WORK = 8000  # tries of the allocator; what is left then waits for a later decision
@@ -41,36 +42,38 @@ class Offer(NamedTuple):
     """The nodes of one type, and of one kind of machine."""
 
     kind: NodeType
-    machine: Machine
+    machine: NodeClass
     nodes: int
 
 
 class _Item:
     def __init__(self, want: Want) -> None:
-        shape, least = want.shape, minimum(want.shape.demand.request)
-        self.want, self.left, self.required = want, want.count, shape.required
+        sched_class, least = want.sched_class, minimum_resources(want.sched_class.resolved.request)
+        self.want, self.left, self.required = want, want.count, sched_class.required
         self.order = least.nodes, sum(float(each.count) for each in least.gres), least.cpus, least.memory
         self.work = least.cpus + _CPUS_PER_DEVICE * self.order[1]
-        plain = [each for each in shape.attempts if each.demand.rules == shape.demand.rules]
-        self.ways = [Attempt(nodes & want.allowed, _modest(demand)) for nodes, demand in plain]
-        self.singles = [Attempt(nodes, _alone(demand)) for nodes, demand in self.ways if least.nodes == 1]
-        self.sizes: dict[tuple[Machine, Demand], Size | None] = {}
+        plain = [each for each in sched_class.options if each.resolved.rules == sched_class.resolved.rules]
+        self.ways = [PlacementOption(nodes & want.allowed, _modest(demand)) for nodes, demand in plain]
+        self.singles = [PlacementOption(nodes, _alone(demand)) for nodes, demand in self.ways if least.nodes == 1]
+        self.sizes: dict[tuple[NodeClass, ResolvedRequest], Size | None] = {}
 
 
-def _modest(demand: Demand) -> Demand:
+def _modest(demand: ResolvedRequest) -> ResolvedRequest:
     """Nothing is launched for the upper end of a range of nodes."""
     modest = copy(demand)
-    modest.wanted = demand.min_nodes
+    modest.target_nodes = demand.min_nodes
     return modest
 
 
-def _alone(demand: Demand) -> Demand:
+def _alone(demand: ResolvedRequest) -> ResolvedRequest:
     request = demand.request
-    return demand if demand.max_nodes == 1 else Demand(replace(request, max_nodes=1, placement=""), demand.rules)
+    return (
+        demand if demand.max_nodes == 1 else ResolvedRequest(replace(request, max_nodes=1, placement=""), demand.rules)
+    )
 
 
-def _is_roomy(free: Resources, shape: Shape) -> bool:
-    return free.cpus.bit_count() >= shape.least_cpus and free.devices.bit_count() >= shape.least_gpus
+def _is_roomy(free: Resources, sched_class: SchedClass) -> bool:
+    return free.cpus.bit_count() >= sched_class.min_cpus and free.devices.bit_count() >= sched_class.min_gpus
 
 
 class Packing:
@@ -104,27 +107,27 @@ class Packing:
                         break
                 yield from self._span(item)
 
-    def _pool(self, index: int, free: Resources | None = None) -> Pool:
+    def _pool(self, index: int, free: Resources | None = None) -> NodeResources:
         self.work += 1
         node = self._nodes[index]
-        pool = Pool(node.name, index, node.pool.machine, node.pool.total)
+        pool = NodeResources(node.name, index, node.resources.node_class, node.resources.total)
         pool.free = free or pool.total
         return pool
 
     def _fill(self, item: _Item, within: int) -> Work[int]:
         """Puts its jobs each on one node of the bins, and gives those nodes. Fuller bins stay in front."""
-        shape, filled = item.want.shape, 0
+        sched_class, filled = item.want.sched_class, 0
         for allowed, demand in item.singles:
             if not item.left:
                 break
             bins, self.work = [], self.work + _GLANCE * len(self._bins)
             for nodes, free in self._bins:
-                roomy = _is_roomy(free, shape)
+                roomy = _is_roomy(free, sched_class)
                 while roomy and item.left and (eligible := nodes & allowed & within) and self.work < MOST_WORK:
-                    pool = self._pool(next(ones(eligible)), free)
+                    pool = self._pool(next(set_bits(eligible)), free)
                     if not (taken := (yield from self._stack(demand, [pool], item.left))):
                         break
-                    chosen = lowest(eligible, item.left // taken)
+                    chosen = lowest_bits(eligible, item.left // taken)
                     item.left, nodes, filled = item.left - taken * chosen.bit_count(), nodes & ~chosen, filled | chosen
                     bins += [Bin(chosen, pool.free)] if pool.free.cpus else []
                 bins += [Bin(nodes, free)] if nodes else []
@@ -133,19 +136,19 @@ class Packing:
         self.used |= filled
         return filled
 
-    def _stack(self, demand: Demand, pools: list[Pool], most: int) -> Work[int]:
+    def _stack(self, demand: ResolvedRequest, pools: list[NodeResources], most: int) -> Work[int]:
         for taken in range(most):
             yield
-            if isinstance(placement := fit(demand, pools), Misfit):
+            if isinstance(placement := fit(demand, pools), FitFailure):
                 return taken
             self._consume(placement, pools)
         return most
 
-    def _consume(self, placement: Placement, pools: list[Pool]) -> None:
+    def _consume(self, placement: Placement, pools: list[NodeResources]) -> None:
         named, self.work = {pool.name: pool for pool in pools}, self.work + len(placement)
         for share in placement:
             pool = named[share.node]
-            pool.free = pool.free.without([pool.machine.consumed(share.resources)])
+            pool.free = pool.free.without([pool.node_class.consumed(share.resources)])
 
     def _open(self, items: list[_Item]) -> Work[bool]:
         """Launches what suits the first of these best, and fills it with them all."""
@@ -158,7 +161,7 @@ class Packing:
                 yield
             if options:
                 _, nodes, copies, offer = min(options, key=lambda option: option[0])
-                fresh, before = lowest(nodes, min(copies, self.room)), items[0].left
+                fresh, before = lowest_bits(nodes, min(copies, self.room)), items[0].left
                 self._bins.append(Bin(fresh, offer.machine.healthy))
                 filled = 0
                 for item in items:
@@ -169,26 +172,30 @@ class Packing:
         return False
 
     def _weigh(
-        self, items: list[_Item], way: Attempt, offer: Offer, nodes: int
+        self, items: list[_Item], way: PlacementOption, offer: Offer, nodes: int
     ) -> tuple[Score, int, int, Offer] | None:
         loads = []
         for item in items:
             ways = [way] if item is items[0] else item.singles
-            demand = next((each.demand for each in ways if each.nodes & nodes), None)
+            demand = next((each.resolved for each in ways if each.nodes & nodes), None)
             if demand and (size := self._size(item, demand, offer.machine, nodes)):
                 loads.append(Load(size, item.left, item.work))
             elif item is items[0]:
                 return None
         self.work += len(loads) / 10
         score, copies = scoring.of_node(
-            offer.kind, size_of(offer.machine.healthy, way.demand.rules.count_memory), loads
+            offer.kind, size_of(offer.machine.healthy, way.resolved.rules.count_memory), loads
         )
         return score, nodes, copies, offer
 
-    def _size(self, item: _Item, demand: Demand, machine: Machine, nodes: int) -> Size | None:
+    def _size(self, item: _Item, demand: ResolvedRequest, machine: NodeClass, nodes: int) -> Size | None:
         if (machine, demand) not in item.sizes:
-            placement = fit(demand, [self._pool(next(ones(nodes)))])
-            size = None if isinstance(placement, Misfit) else size_of(placement[0].resources, demand.rules.count_memory)
+            placement = fit(demand, [self._pool(next(set_bits(nodes)))])
+            size = (
+                None
+                if isinstance(placement, FitFailure)
+                else size_of(placement[0].resources, demand.rules.count_memory)
+            )
             item.sizes[machine, demand] = size
         return item.sizes[machine, demand]
 
@@ -200,8 +207,8 @@ class Packing:
                 return
             yield from self._take(item, *found)
 
-    def _spanning(self, item: _Item) -> Work[tuple[Attempt, Placement] | None]:
-        ways = [way for way in item.ways if way.demand.max_nodes > 1]
+    def _spanning(self, item: _Item) -> Work[tuple[PlacementOption, Placement] | None]:
+        ways = [way for way in item.ways if way.resolved.max_nodes > 1]
         for way in ways:
             yield
             if placement := self._choose(item, way, 0):
@@ -212,7 +219,7 @@ class Packing:
             for nodes in fresh:
                 yield
                 if placement := self._choose(item, way, nodes):
-                    options.append((self._score(placement, way.demand), placement))
+                    options.append((self._score(placement, way.resolved), placement))
             if options:
                 _, best = min(options, key=lambda option: option[0])
                 return way, best
@@ -223,25 +230,27 @@ class Packing:
 
     def _is_indifferent(self, item: _Item) -> bool:
         """To which of the nodes of a bin it gets."""
-        return not (self._cluster.node_table.tree or item.required or item.want.shape.demand.request.contiguous)
+        return not (self._cluster.node_table.tree or item.required or item.want.sched_class.resolved.request.contiguous)
 
-    def _choose(self, item: _Item, way: Attempt, fresh: int) -> Placement | None:
-        shape, required = item.want.shape, item.required
-        most = way.demand.max_nodes if self._is_indifferent(item) else None  # of one bin
+    def _choose(self, item: _Item, way: PlacementOption, fresh: int) -> Placement | None:
+        sched_class, required = item.want.sched_class, item.required
+        most = way.resolved.max_nodes if self._is_indifferent(item) else None  # of one bin
 
-        def pools(bits: int) -> Iterator[Pool]:
+        def pools(bits: int) -> Iterator[NodeResources]:
             for part in (bits & required, bits & ~required):
                 for nodes, free in self._bins:
-                    if _is_roomy(free, shape):
-                        yield from (self._pool(index, free) for index in islice(ones(nodes & part), most))
-                yield from (self._pool(node.pool.index) for node in self._cluster.node_table.in_order(fresh & part))
+                    if _is_roomy(free, sched_class):
+                        yield from (self._pool(index, free) for index in islice(set_bits(nodes & part), most))
+                yield from (
+                    self._pool(node.resources.index) for node in self._cluster.node_table.in_order(fresh & part)
+                )
 
         present = sum(each.nodes for each in self._bins)
-        placement = choose_placement(self._cluster, shape, way.demand, way.nodes & (present | fresh), pools)
+        placement = choose_placement(self._cluster, sched_class, way.resolved, way.nodes & (present | fresh), pools)
         launched = self._cluster.node_table.bitmap_of(share.node for share in placement or ()) & fresh
         return placement if launched.bit_count() <= max(0, self.room) else None
 
-    def _score(self, placement: Placement, demand: Demand) -> Score:
+    def _score(self, placement: Placement, demand: ResolvedRequest) -> Score:
         nodes, counted = self._cluster.node_table.nodes, demand.rules.count_memory
         return scoring.of_nodes(
             (offer.kind, size_of(offer.machine.healthy, counted), size_of(share.resources, counted))
@@ -250,7 +259,7 @@ class Packing:
             if nodes[share.node].bit & offer.nodes & self.dormant
         )
 
-    def _take(self, item: _Item, way: Attempt, placement: Placement) -> Work[None]:
+    def _take(self, item: _Item, way: PlacementOption, placement: Placement) -> Work[None]:
         """Fills these nodes with its jobs, and as many more sets of such nodes as it needs."""
         node_table, indifferent = self._cluster.node_table, self._is_indifferent(item)
         sources = [*self._bins, *(Bin(offer.nodes & self.dormant, offer.machine.healthy) for offer in self._offers)]
@@ -259,17 +268,17 @@ class Packing:
             (node_table.nodes[share.node] for share in placement), key=lambda n: not n.bit & item.required
         ):
             nodes, free = next(each for each in sources if each.nodes & node.bit)
-            pools.append(self._pool(node.pool.index, free))
+            pools.append(self._pool(node.resources.index, free))
             groups.append(nodes & way.nodes if indifferent else node.bit)
             yield
         self._consume(placement, pools)
-        taken = 1 + (yield from self._stack(way.demand, pools, item.left - 1))
+        taken = 1 + (yield from self._stack(way.resolved, pools, item.left - 1))
         copies = min(item.left // taken, *(nodes.bit_count() // each for nodes, each in Counter(groups).items()))
         if fresh := sum(bool(nodes & self.dormant) for nodes in groups):
             copies = min(copies, self.room // fresh)
         bits, filled = 0, []
         for pool, nodes in zip(pools, groups, strict=True):
-            filled.append(Bin(lowest(nodes & ~bits, copies), pool.free))
+            filled.append(Bin(lowest_bits(nodes & ~bits, copies), pool.free))
             bits |= filled[-1].nodes
         self.work += _GLANCE * len(self._bins) * len(placement)
         rest = (Bin(nodes & ~bits, free) for nodes, free in self._bins)

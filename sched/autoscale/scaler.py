@@ -5,10 +5,10 @@ from math import inf
 
 from msgspec.structs import replace
 
-from batchyard.sched.allocator.counting import lowest
 from batchyard.sched.autoscale import deciding, power
 from batchyard.sched.autoscale.deciding import RETURN_TIME, Decision
 from batchyard.sched.autoscale.launching import Launcher, Setback
+from batchyard.sched.model.bitmaps import lowest_bits, set_bits
 from batchyard.sched.model.elastic import (
     Bundle,
     ProviderResponse,
@@ -24,7 +24,6 @@ from batchyard.sched.model.events import RpcReceived, StoredState
 from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.node import PowerRequest, PowerState
 from batchyard.sched.model.replies import ACCESS_DENIED, Done, Refused
-from batchyard.sched.model.resources import ones
 from batchyard.sched.policy import partitions
 from batchyard.sched.policy.base import Handlers, Policy
 from batchyard.sched.policy.request_checks import check_request
@@ -157,7 +156,7 @@ class Scaler(Policy):
             )
             left = min(left, max(0, deciding.room(self.cluster)))
             for nodes, why in wanted:
-                chosen = [node_table.by_index[index] for index in ones(lowest(nodes, left))]
+                chosen = [node_table.by_index[index] for index in set_bits(lowest_bits(nodes, left))]
                 self._launcher.launch(chosen, why)
                 left -= len(chosen)
 

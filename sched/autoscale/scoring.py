@@ -22,7 +22,7 @@ class Load(NamedTuple):
 
 
 def size_of(resources: Resources, count_memory: bool) -> Size:
-    devices = resources.devices.bit_count() + sum(float(part.amount) / part.whole for part in resources.parts)
+    devices = resources.devices.bit_count() + sum(float(part.amount) / part.whole for part in resources.fractions)
     return Size(devices, resources.cpus.bit_count(), resources.memory * count_memory)
 
 

@@ -10,12 +10,12 @@ from batchyard.sched.explain.words import HELD_BY, id_of
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.job import Identity, Job, JobState
 from batchyard.sched.policy.fairshare import tres
-from batchyard.sched.scheduler.outlook import Outlook
+from batchyard.sched.scheduler.availability import AvailabilityWindow
 from batchyard.sched.scheduler.rehearsal import Place, places_of
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.shape import Shape
+from batchyard.sched.state.sched_class import SchedClass
 from batchyard.sched.state.slicing import Work, finish
-from batchyard.sched.state.timeline import FOREVER, Plan
+from batchyard.sched.state.timeline import FOREVER, BackfillReservation
 
 _PLACES = 2  # of one job in one partition, that are forecast
 
@@ -40,30 +40,34 @@ class Case:
 
     @property
     def queued(self) -> bool:
-        lanes = self.cluster.queue.places.get(self.job.id, ())
-        return any(lane.shape.partition == self.partition_name for lane in lanes)
+        lanes = self.cluster.queue.classes_of.get(self.job.id, ())
+        return any(job_class.sched_class.partition == self.partition_name for job_class in lanes)
 
     @cached_property
     def places(self) -> list[Place]:
         """One, and one more for each further reservation that it could run in."""
         cluster, job, name = self.cluster, self.job, self.partition_name
-        lanes = (lane for lane in cluster.queue.places.get(job.id, ()) if lane.shape.partition == name)
-        queued = [Place(lane.members[job.id], lane) for lane in lanes]
+        lanes = (
+            job_class
+            for job_class in cluster.queue.classes_of.get(job.id, ())
+            if job_class.sched_class.partition == name
+        )
+        queued = [Place(job_class.members[job.id], job_class) for job_class in lanes]
         return queued or places_of(cluster, job, [name] * (name in cluster.node_table.partitions))
 
     @cached_property
-    def shape(self) -> Shape:
+    def sched_class(self) -> SchedClass:
         return (
-            self.places[0].lane.shape
+            self.places[0].job_class.sched_class
             if self.places
             else tres.sched_class_in(self.cluster, self.job.spec, self.partition)
         )
 
     @cached_property
-    def outlook(self) -> Outlook:
+    def outlook(self) -> AvailabilityWindow:
         """Were it first in the queue."""
-        now, duration = self.cluster.now, self.places[0].lane.key.duration if self.places else FOREVER
-        return Outlook(self.cluster, self.job, self.shape, now, now + duration)
+        now, duration = self.cluster.now, self.places[0].job_class.key.duration if self.places else FOREVER
+        return AvailabilityWindow(self.cluster, self.job, self.sched_class, now, now + duration)
 
     def look_ahead(self) -> Work[list[rivals.Ahead]]:
         """For its first places. It is the long part of a forecast, so whoever can yield does it beforehand."""
@@ -72,7 +76,7 @@ class Case:
         return self._ahead
 
     @cached_property
-    def forecast(self) -> tuple[Plan | None, bool]:
+    def forecast(self) -> tuple[BackfillReservation | None, bool]:
         earliest = max(self.earliest, self.job.not_before)
         places = zip(self.places, finish(self.look_ahead()), strict=False)
         found = [rivals.forecast(self.cluster, self.job, place, ahead, earliest) for place, ahead in places]

@@ -6,7 +6,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from batchyard.conf.values import ranges
-from batchyard.sched.allocator.explain import counted
+from batchyard.sched.allocator.failure import counted
 from batchyard.sched.explain import launches, reasons, running, steps
 from batchyard.sched.explain.case import Case
 from batchyard.sched.explain.remedy import Search
@@ -22,8 +22,8 @@ from batchyard.sched.model.step import HOOKS, step_label
 from batchyard.sched.policy.base import Handlers, Policy
 from batchyard.sched.policy.limits import limits
 from batchyard.sched.restarting import on_one_layout
+from batchyard.sched.scheduler.job_start import missing_nodes
 from batchyard.sched.scheduler.rehearsal import rehearse
-from batchyard.sched.scheduler.starting import missing_nodes
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work, finish
 
@@ -56,7 +56,7 @@ def _explain(cluster: ClusterState, caller: Identity, ref: JobRef) -> Work[Expla
 
 
 def _standing(cluster: ClusterState, job: Job) -> tuple[object, ...]:
-    return job.state, job.spec, job.held, job.nomination, cluster.queue.places.get(job.id)
+    return job.state, job.spec, job.held, job.nomination, cluster.queue.classes_of.get(job.id)
 
 
 def _explain_record(cluster: ClusterState, caller: Identity, job: Job, ref: JobRef) -> Work[Explanation]:
@@ -97,7 +97,7 @@ def _pending(cluster: ClusterState, caller: Identity, job: Job, ref: JobRef) -> 
     """What keeps it out of every queue comes first, and then how it stands in each partition."""
     known = cluster.node_table.partitions
     obstacles = {name: eligibility.pending_reason_in(cluster, job, known.get(name)) for name in job.spec.partitions}
-    names, queued = sorted(obstacles, key=lambda name: bool(obstacles[name])), job.id in cluster.queue.places
+    names, queued = sorted(obstacles, key=lambda name: bool(obstacles[name])), job.id in cluster.queue.classes_of
     own = [] if queued or job.reason in obstacles.values() else _own_reasons(cluster, job)
     everywhere = yield from _lines_of(Case(cluster, caller, job, reason, names[0]) for reason in own)
     cases = [Case(cluster, caller, job, obstacles[name], name) for name in names[:_PARTITIONS]]
@@ -145,9 +145,11 @@ def _lateness(start: Line) -> tuple[bool, bool, float]:
 def _with_reason(case: Case) -> Case:
     """A pass looks no further than the first job that must wait, so "Priority" may hide a weightier reason."""
     if not case.reason:
-        cluster, lane = case.cluster, case.places[0].lane
-        wait = lane.wait or array_throttle.check(cluster, case.job)
-        found = wait or limits.find_violation(cluster, case.job, lane.shape) or missing_nodes(cluster, lane)
+        cluster, job_class = case.cluster, case.places[0].job_class
+        wait = job_class.blocked or array_throttle.check(cluster, case.job)
+        found = (
+            wait or limits.find_violation(cluster, case.job, job_class.sched_class) or missing_nodes(cluster, job_class)
+        )
         shown = case.job.reason if len(case.job.spec.partitions) == 1 else "Priority"
         case.reason = found.reason if found else "Licenses" if case.outlook.licenses() is None else shown
     return case

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from batchyard.conf.records import Amount, Gres
-from batchyard.sched.allocator.demand import Demand, Rules
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resolved_request import AllocationRules, ResolvedRequest
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.state.slicing import Work
 
 Changes = dict[str, Any]  # by field of a spec or of its request
@@ -22,7 +22,7 @@ _CONDITIONS = ("constraint", "nodelist", "exclude", "select", "contiguous", "exc
 _MINUTES = (1, 2, 3, 5, 10, 15, 20, 30, 45, *(60 * hours for hours in (1, 2, 3, 4, 6, 8, 12, 18, 24, 36, 48, 72, 168)))
 _DEEPEST_CUT = 64  # nobody wants a job with less than this part of its memory
 _ALL_TRIED = 8  # levels; of more, only a few are
-_NOTHING = Request()
+_NOTHING = ResourceRequest()
 
 
 class Knob(NamedTuple):
@@ -52,7 +52,7 @@ def shorter(limit: int | None, least: int, marks: Iterable[float]) -> Knob:
     return _cut("time_limit", old, sorted((time for time in times if max(60, least) <= time < old), reverse=True))
 
 
-def of_request(asked: Request, taken: Request, node_memory: int) -> Iterator[Knob]:
+def of_request(asked: ResourceRequest, taken: ResourceRequest, node_memory: int) -> Iterator[Knob]:
     """`taken` is the request with its defaults."""
     if not asked.layout:
         yield Knob(_below(asked.min_nodes), partial(_fewer_nodes, asked), lambda level: log2(asked.min_nodes / level))
@@ -70,7 +70,7 @@ def of_request(asked: Request, taken: Request, node_memory: int) -> Iterator[Kno
     yield from (switch({name: getattr(_NOTHING, name)}, 1.5) for name in _CONDITIONS if getattr(asked, name))
 
 
-def _fewer_nodes(asked: Request, _: Changes, count: int) -> Changes:
+def _fewer_nodes(asked: ResourceRequest, _: Changes, count: int) -> Changes:
     return {
         "min_nodes": count,
         "max_nodes": asked.max_nodes if asked.max_nodes > asked.min_nodes else count,
@@ -88,10 +88,10 @@ def _with_item(name: str, items: tuple[Gres, ...], at: int, field: str, changes:
     return {name: (*items[:at], replace(items[at], **{field: value}), *items[at + 1 :])}
 
 
-def coherent(request: Request) -> bool:
+def coherent(request: ResourceRequest) -> bool:
     """Whether the numbers agree with each other, as the commands want them to."""
-    demand = Demand(request, Rules())
-    parts = ((need.per_job, part) for need in demand.needs for part in (need.per_node, need.per_task) if part)
+    demand = ResolvedRequest(request, AllocationRules())
+    parts = ((need.per_job, part) for need in demand.gres for part in (need.per_node, need.per_task) if part)
     return demand.min_nodes >= request.min_nodes and not any(total % part for total, part in parts)
 
 

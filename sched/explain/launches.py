@@ -16,7 +16,7 @@ _COMING = "coming"
 def progress(case: Case) -> Iterator[Line]:
     """What the autoscaler is doing about it, if it could do anything."""
     cluster, node_table = case.cluster, case.cluster.node_table
-    if not (nodes := case.shape.nodes & node_table.autoscaled) or case.hides("nodes"):
+    if not (nodes := case.sched_class.nodes & node_table.autoscaled) or case.hides("nodes"):
         return
     if starting := [
         node.name
@@ -38,7 +38,7 @@ def awaited(case: Case) -> Iterator[Line]:
 
 
 def short_lived(case: Case) -> Iterator[Line]:
-    cluster, nodes, limit = case.cluster, case.shape.nodes, case.job.time_limit
+    cluster, nodes, limit = case.cluster, case.sched_class.nodes, case.job.time_limit
     wanted = f"may run for {format_duration(limit)}" if limit else "has no time limit"
     yield Line(BECAUSE, f"it {wanted}, and the nodes that could take it would be gone before its end")
     if not case.hides("nodes"):

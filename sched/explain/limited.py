@@ -5,7 +5,7 @@ from math import ceil
 
 from batchyard.conf.values.sizes import format_memory
 from batchyard.conf.values.times import format_elapsed
-from batchyard.sched.allocator.explain import counted
+from batchyard.sched.allocator.failure import counted
 from batchyard.sched.explain import room
 from batchyard.sched.explain.case import Case
 from batchyard.sched.explain.words import BECAUSE, NEVER, START, few
@@ -55,7 +55,7 @@ def threshold(case: Case) -> Iterator[Line]:
 def limit(case: Case) -> Iterator[Line]:
     cluster, terms = case.cluster, terms_of(case)
     grant = case.outlook.grant(-1) if case.queued else None
-    claim = limits.tres_request(cluster, case.job, terms, case.shape, grant)
+    claim = limits.tres_request(cluster, case.job, terms, case.sched_class, grant)
     rules = [rule for rule in terms.running if rule.reason == case.reason]  # several accounts may have a say
     alone = [rule for rule in rules if violates_alone(cluster, rule, claim)]
     beside = [rule for rule in rules if violates_with_others(cluster, rule, claim, cluster.limits.tallies[rule.holder])]

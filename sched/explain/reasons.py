@@ -5,7 +5,7 @@ from itertools import islice
 
 from batchyard.conf.values.dependency import Dependency
 from batchyard.conf.values.times import format_elapsed
-from batchyard.sched.allocator.explain import counted
+from batchyard.sched.allocator.failure import counted
 from batchyard.sched.explain import launches, limited, room
 from batchyard.sched.explain.case import Case
 from batchyard.sched.explain.words import BECAUSE, NEVER, START, few, hosts
@@ -18,7 +18,7 @@ from batchyard.sched.model.reservations import DELETED
 from batchyard.sched.policy import partitions, selectors, topology
 from batchyard.sched.policy.limits import limits
 from batchyard.sched.policy.reservations import reserving, rights
-from batchyard.sched.scheduler.starting import NODES_DOWN
+from batchyard.sched.scheduler.job_start import NODES_DOWN
 from batchyard.sched.state.slicing import Work
 
 Part = Line | Callable[[Case], Iterator[Line]]
@@ -181,9 +181,9 @@ def _shut_out(case: Case) -> Iterator[Line]:
 
 def _others_reservations(case: Case) -> Iterator[Line]:
     cluster, outlook = case.cluster, case.outlook
-    near = (each for each in cluster.reservations.by_name.values() if each.nodes & case.shape.nodes)
+    near = (each for each in cluster.reservations.by_name.values() if each.nodes & case.sched_class.nodes)
     for each in near:
-        if each.name != case.shape.reservation and each.meets(outlook.start, outlook.end):
+        if each.name != case.sched_class.reservation and each.meets(outlook.start, outlook.end):
             start, end = each.window(cluster.now)
             if not rights.may_see(cluster, each.record, case.caller):
                 yield _because("nodes that it needs are reserved")
@@ -195,13 +195,14 @@ def _others_reservations(case: Case) -> Iterator[Line]:
 
 
 def _out_of_service(case: Case) -> Iterator[Line]:
-    node_table, shape = case.cluster.node_table, case.shape
+    node_table, sched_class = case.cluster.node_table, case.sched_class
     if case.hides("nodes"):
         yield _because("nodes that it needs are out of service")
         return
     causes: dict[str, list[str]] = {}
     for node in islice(
-        node_table.in_order(shape.required & ~node_table.usable or shape.nodes & ~node_table.usable), _SEARCHED
+        node_table.in_order(sched_class.required & ~node_table.usable or sched_class.nodes & ~node_table.usable),
+        _SEARCHED,
     ):
         status = node.status
         state = "down" if status.down else "not responding" if node.in_service else "drained"
@@ -224,7 +225,7 @@ def _resources(case: Case) -> Iterator[Line]:
     cluster, job = case.cluster, case.job
     if case.queued:
         yield from _room(case)
-    elif until := topology.in_force(cluster, job, job.spec.request)[1]:
+    elif until := topology.with_switches_in_force(cluster, job, job.spec.request)[1]:
         case.earliest, switches = until, job.spec.request.switches
         yield Line(BECAUSE, f"it cannot have --switches={switches}, but holds out for that until", until)
     else:

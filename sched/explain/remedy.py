@@ -16,7 +16,7 @@ from batchyard.sched.lifecycle import eligibility
 from batchyard.sched.model.explanations import Remedy
 from batchyard.sched.model.job import Identity, Job, JobKind, JobRef
 from batchyard.sched.model.replies import Refused
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.spec_fields import with_spec_fields
 from batchyard.sched.model.tres import JOB_COUNT
 from batchyard.sched.policy import admission
@@ -96,7 +96,7 @@ class Search:
             (machine.total.memory for machine, bits in cluster.node_table.node_classes.items() if bits & members),
             default=0,
         )
-        yield from knobs.of_request(spec.request, tres.sched_class_in(cluster, spec, homes[0]).demand.request, memory)
+        yield from knobs.of_request(spec.request, tres.sched_class_in(cluster, spec, homes[0]).resolved.request, memory)
         if spec.reservation:
             yield knobs.switch({"reservation": ""})
 
@@ -140,7 +140,7 @@ class Search:
         """An srun asks for its step what it asked for its job, so it would not fit in a smaller one."""
         spec = self._job.spec
         by_srun = spec.kind is JobKind.ATTACHED and spec.submit_line.startswith(b"srun")
-        return by_srun and not changes.keys().isdisjoint(Request.__struct_fields__)
+        return by_srun and not changes.keys().isdisjoint(ResourceRequest.__struct_fields__)
 
     def _names_all(self, changes: Changes) -> bool:
         """Whether the array's id stands for just the tasks that are meant: running ones would take a new time limit."""

@@ -9,15 +9,15 @@ from typing import NamedTuple
 from batchyard.sched.lifecycle import array_throttle
 from batchyard.sched.model.job import Job
 from batchyard.sched.policy.limits import limits
-from batchyard.sched.scheduler import backfill, planning
-from batchyard.sched.scheduler.outlook import Outlook
-from batchyard.sched.scheduler.planner import Planner
+from batchyard.sched.scheduler import backfill, earliest_start
+from batchyard.sched.scheduler.availability import AvailabilityWindow
+from batchyard.sched.scheduler.planner import BackfillPlanner
 from batchyard.sched.scheduler.rehearsal import Place
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.queue import Lane, Rank
-from batchyard.sched.state.shape import Shape
+from batchyard.sched.state.pending_queue import JobClass, SortKey
+from batchyard.sched.state.sched_class import SchedClass
 from batchyard.sched.state.slicing import Work, batches
-from batchyard.sched.state.timeline import Plan
+from batchyard.sched.state.timeline import BackfillReservation
 
 TIME_TO_PASTE = 60  # seconds for which a gap before a planned start must stay long enough
 _PLAN_WORK = 20_000  # plans that are made, times the cluster's nodes
@@ -44,32 +44,34 @@ class Ahead(NamedTuple):
 
     jobs: int
     first: list[Place]
-    plans: list[Plan]  # of those first jobs
+    plans: list[BackfillReservation]  # of those first jobs
 
 
 def ahead_of(cluster: ClusterState, place: Place) -> Work[Ahead]:
-    rank, nodes, most = place.rank, place.lane.shape.nodes, Budget(cluster).plans
-    near = (each for each in cluster.queue.territories.values() if each.nodes & nodes)
-    lanes = [lane for each in near for _, _, lane in takewhile(lambda turn: turn[0] < rank, each.turns)]
+    rank, nodes, most = place.rank, place.job_class.sched_class.nodes, Budget(cluster).plans
+    near = (each for each in cluster.queue.node_sets.values() if each.nodes & nodes)
+    lanes = [job_class for each in near for _, _, job_class in takewhile(lambda turn: turn[0] < rank, each.heads)]
     jobs, first = set[int](), dict[int, Place]()
-    for lane in lanes:
-        for members in batches(lane.members.values(), 1000):
-            ranks = [other for other in members if other < rank and other[-1] != rank[-1]]
+    for job_class in lanes:
+        for members in batches(job_class.members.values(), 1000):
+            ranks = [other for other in members if other < rank and other[-1] != rank.job_id]
             jobs.update(other[-1] for other in ranks)
             for other in nsmallest(most, ranks):
                 if other[-1] not in first or other < first[other[-1]].rank:
-                    first[other[-1]] = Place(other, lane)
+                    first[other[-1]] = Place(other, job_class)
             first = dict(nsmallest(most, first.items(), key=lambda item: item[1].rank))
             yield
-    plans: list[Plan] = []
+    plans: list[BackfillReservation] = []
     for job, earlier in first.items():
-        if job in earlier.lane.members:
+        if job in earlier.job_class.members:
             plans += filter(None, [_plan(cluster, cluster.jobs[job], earlier, _current(cluster, plans))])
             yield
     return Ahead(len(jobs), list(first.values()), plans)
 
 
-def forecast(cluster: ClusterState, job: Job, place: Place, ahead: Ahead, earliest: float) -> tuple[Plan | None, bool]:
+def forecast(
+    cluster: ClusterState, job: Job, place: Place, ahead: Ahead, earliest: float
+) -> tuple[BackfillReservation | None, bool]:
     """Its start if every job uses all its time, and whether some of the jobs were too much to plan."""
     before = _current(cluster, ahead.plans)
     rough = ahead.jobs > len(before) or any(cluster.jobs[plan.job].pending_tasks for plan in before)
@@ -77,21 +79,23 @@ def forecast(cluster: ClusterState, job: Job, place: Place, ahead: Ahead, earlie
     return plan, rough if plan else _is_wide(cluster, place)
 
 
-def _current(cluster: ClusterState, plans: list[Plan]) -> list[Plan]:
+def _current(cluster: ClusterState, plans: list[BackfillReservation]) -> list[BackfillReservation]:
     """Without those of the jobs that have left the queue since."""
-    return [plan for plan in plans if plan.job in cluster.queue.places]
+    return [plan for plan in plans if plan.job in cluster.queue.classes_of]
 
 
-def _plan(cluster: ClusterState, job: Job, place: Place, before: list[Plan], earliest: float = 0) -> Plan | None:
+def _plan(
+    cluster: ClusterState, job: Job, place: Place, before: list[BackfillReservation], earliest: float = 0
+) -> BackfillReservation | None:
     """The one that backfill keeps, if it keeps one."""
-    kept = cluster.timeline.nominated.get(job.id) or cluster.timeline.plans.get(job.id)
-    if kept and kept.lane is place.lane and kept.start >= earliest:
+    kept = cluster.timeline.nominations.get(job.id) or cluster.timeline.reservations.get(job.id)
+    if kept and kept.job_class is place.job_class and kept.start >= earliest:
         return kept
-    return None if _is_wide(cluster, place) else planning.plan(cluster, job, *place, before, earliest)
+    return None if _is_wide(cluster, place) else earliest_start.plan(cluster, job, *place, before, earliest)
 
 
 def _is_wide(cluster: ClusterState, place: Place) -> bool:
-    return cluster.limits.least(place.lane.shape)["node"] > _WIDEST
+    return cluster.limits.least(place.job_class.sched_class)["node"] > _WIDEST
 
 
 class Rivals:
@@ -100,85 +104,96 @@ class Rivals:
     def __init__(self, cluster: ClusterState, budget: Budget, without: int = 0) -> None:
         self._cluster, self._budget = cluster, budget
         timeline = copy(cluster.timeline)
-        timeline.plans, timeline.unplanned = dict(timeline.plans), set(timeline.unplanned)
-        self._planner = Planner(cluster, timeline)
-        self._left = min((lane.members[without] for lane in cluster.queue.places.get(without, ())), default=None)
-        turns = [Place(rank, lane) for rank, _, lane in backfill.in_turn(cluster)]
-        for lane in (lane for rank, lane in list(turns) if rank[-1] == without):
-            turns += [Place(rank, lane) for rank in lane.first(2)[1:]]
-        self._turns = sorted((each for each in turns if each.rank[-1] != without), key=lambda each: each.rank)
+        timeline.reservations, timeline.unplanned = dict(timeline.reservations), set(timeline.unplanned)
+        self._planner = BackfillPlanner(cluster, timeline)
+        self._left = min(
+            (job_class.members[without] for job_class in cluster.queue.classes_of.get(without, ())), default=None
+        )
+        turns = [Place(rank, job_class) for rank, _, job_class in backfill.in_turn(cluster)]
+        for job_class in (job_class for rank, job_class in list(turns) if rank.job_id == without):
+            turns += [Place(rank, job_class) for rank in job_class.first(2)[1:]]
+        self._turns = sorted((each for each in turns if each.rank.job_id != without), key=lambda each: each.rank)
         self._seen = 0
 
     def let_start(self, job: Job, place: Place) -> Work[bool]:
         """Where in doubt, it says no."""
-        cluster, (rank, lane) = self._cluster, place
+        cluster, (rank, job_class) = self._cluster, place
         if array_throttle.check(cluster, job) or (
-            cluster.limits.active and limits.find_violation(cluster, job, lane.shape)
+            cluster.limits.active and limits.find_violation(cluster, job, job_class.sched_class)
         ):
             return False
-        before = [each.lane for each in takewhile(lambda each: each.rank < rank, self._turns)]
-        if not before or lane.shape.plain or not cluster.settings.backfill:
+        before = [each.job_class for each in takewhile(lambda each: each.rank < rank, self._turns)]
+        if not before or job_class.sched_class.needs_no_licenses or not cluster.settings.backfill:
             open_nodes = -1
-            for territory in {each.territory for each in before}:
-                open_nodes &= ~territory.nodes
-            if (verdict := self._try(job, lane, open_nodes, [])) is not None:
+            for node_set in {each.node_set for each in before}:
+                open_nodes &= ~node_set.nodes
+            if (verdict := self._try(job, job_class, open_nodes, [])) is not None:
                 return verdict
         if not (before and cluster.settings.backfill):
             return False
-        if sum(each.shape.nodes == lane.shape.nodes for each in before) >= cluster.settings.backfill_tries:
+        if (
+            sum(each.sched_class.nodes == job_class.sched_class.nodes for each in before)
+            >= cluster.settings.backfill_tries
+        ):
             return False
         nodes = ~backfill.barred_nodes(backfill.untried(cluster), rank)
-        if self._try(job, lane, nodes, []) is None:  # plans cost more than a try
+        if self._try(job, job_class, nodes, []) is None:  # plans cost more than a try
             return False
         if not (yield from self._plan_up_to(rank)):
             return False
-        return bool(self._try(job, lane, nodes, [plan for plan in self._planner.plans if plan.rank < rank]))
+        return bool(self._try(job, job_class, nodes, [plan for plan in self._planner.plans if plan.sort_key < rank]))
 
-    def _try(self, job: Job, lane: Lane, nodes: int, plans: list[Plan]) -> bool | None:
+    def _try(self, job: Job, job_class: JobClass, nodes: int, plans: list[BackfillReservation]) -> bool | None:
         """None if there is no room, and False if a limit forbids it."""
         plans = _current(self._cluster, plans)
-        cluster, shape = self._cluster, lane.shape
-        outlook = Outlook(cluster, job, shape, cluster.now, cluster.now + lane.key.duration + TIME_TO_PASTE, plans)
-        if not (grant := outlook.grant(self._offer(shape, nodes & outlook.access.nodes))):
+        cluster, sched_class = self._cluster, job_class.sched_class
+        outlook = AvailabilityWindow(
+            cluster, job, sched_class, cluster.now, cluster.now + job_class.key.duration + TIME_TO_PASTE, plans
+        )
+        if not (grant := outlook.grant(self._offer(sched_class, nodes & outlook.access.nodes))):
             return None
-        return not (cluster.limits.active and limits.find_violation(cluster, job, shape, grant, outlook.plans))
+        return not (cluster.limits.active and limits.find_violation(cluster, job, sched_class, grant, outlook.plans))
 
-    def _offer(self, shape: Shape, nodes: int) -> int:
+    def _offer(self, sched_class: SchedClass, nodes: int) -> int:
         """Of many nodes that might have room, only the emptiest."""
-        nodes &= shape.nodes & self._cluster.node_table.with_at_least(shape.least_cpus, shape.least_gpus)
-        most = _OFFERED + 2 * max(shape.demand.min_nodes, shape.demand.tasks)
+        nodes &= sched_class.nodes & self._cluster.node_table.with_at_least(sched_class.min_cpus, sched_class.min_gpus)
+        most = _OFFERED + 2 * max(sched_class.resolved.min_nodes, sched_class.resolved.tasks)
         if nodes.bit_count() > most:
-            nodes &= shape.required | next(each for each in self._emptiest if (each & nodes).bit_count() >= most)
+            nodes &= sched_class.required | next(each for each in self._emptiest if (each & nodes).bit_count() >= most)
         self._budget.nodes -= nodes.bit_count()
         return nodes
 
     @cached_property
     def _emptiest(self) -> list[int]:
         """Ever larger sets of nodes."""
-        nodes = sorted(self._cluster.node_table.by_index, key=lambda node: (-node.pool.free.memory, -node.idle_cpus))
+        nodes = sorted(
+            self._cluster.node_table.by_index, key=lambda node: (-node.resources.free.memory, -node.idle_cpus)
+        )
         sets = [0]
         for first in range(0, len(nodes), _OFFERED):
             sets.append(sets[-1] | sum(node.bit for node in nodes[first : first + _OFFERED]))
         return sets
 
-    def _plan_up_to(self, limit: Rank) -> Work[bool]:
+    def _plan_up_to(self, limit: SortKey) -> Work[bool]:
         """As backfill does. It fails if that costs too much, or if one of these jobs would start first."""
         cluster, planner = self._cluster, self._planner
         while self._seen < len(self._turns) and self._turns[self._seen].rank < limit:
-            rank, lane = self._turns[self._seen]
-            if rank[-1] not in lane.members:
+            rank, job_class = self._turns[self._seen]
+            if rank.job_id not in job_class.members:
                 self._seen += 1
                 continue
-            job = cluster.jobs[rank[-1]]
+            job = cluster.jobs[rank.job_id]
             overtakes = self._left and self._left < rank
-            if self._budget.spent or (overtakes and self._try(job, lane, -1, planner.plans) is not None):
+            if self._budget.spent or (overtakes and self._try(job, job_class, -1, planner.plans) is not None):
                 return False
-            if planner.is_among_first(lane) or (planner.is_overdue(job) and job.id not in cluster.timeline.unplanned):
-                if job.id not in cluster.timeline.plans:
-                    if not self._budget.plans or _is_wide(cluster, Place(rank, lane)):
+            if planner.is_among_first(job_class) or (
+                planner.is_overdue(job) and job.id not in cluster.timeline.unplanned
+            ):
+                if job.id not in cluster.timeline.reservations:
+                    if not self._budget.plans or _is_wide(cluster, Place(rank, job_class)):
                         return False
                     self._budget.plans -= 1
-                planner.add(rank, lane)
+                planner.add(rank, job_class)
             if planner.behind:
                 planner.plans = _current(cluster, planner.plans)
                 planner.plan_next()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from batchyard.conf.records import Amount
 from batchyard.conf.values.sizes import format_amount, format_memory
-from batchyard.sched.allocator.explain import counted
+from batchyard.sched.allocator.failure import counted
 from batchyard.sched.explain.case import Case
 from batchyard.sched.explain.words import BECAUSE, hosts
 from batchyard.sched.model.explanations import Line

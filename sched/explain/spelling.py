@@ -7,9 +7,9 @@ from batchyard.conf.records import Gres
 from batchyard.conf.values.gres import format_gres, format_licenses
 from batchyard.conf.values.sizes import format_memory
 from batchyard.conf.values.times import format_elapsed
-from batchyard.sched.allocator.demand import GPU
 from batchyard.sched.explain.knobs import Changes
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resolved_request import GPU
+from batchyard.sched.model.resources import ResourceRequest
 
 
 class _Spelling(NamedTuple):
@@ -22,7 +22,7 @@ def _gres(items: tuple[Gres, ...]) -> str:
     return format_gres(items).replace("gres/", "")
 
 
-def _per_task(request: Request) -> str:
+def _per_task(request: ResourceRequest) -> str:
     cpus = [f"cpu={request.cpus_per_task}"] * bool(request.tres_per_task and request.cpus_per_task)
     licenses = (f"license/{format_licenses([item])}" for item in request.licenses_per_task)
     return ",".join((*cpus, format_gres(request.gres_per_task), *licenses))
@@ -64,7 +64,7 @@ _FIELDS = {
     "overlap": _Spelling("--overlap", text=lambda _: ""),
 }
 # These stand for several fields, and must repeat those that stay.
-_WHOLE: dict[str, Callable[[Request], str]] = {
+_WHOLE: dict[str, Callable[[ResourceRequest], str]] = {
     "min_nodes": lambda asked: str(asked.min_nodes) + f"-{asked.max_nodes}" * (asked.max_nodes > asked.min_nodes),
     "licenses": lambda asked: format_licenses(asked.licenses, "|" if asked.any_license else ","),
     "gres_per_task": _per_task,
@@ -77,7 +77,7 @@ class Spelt(NamedTuple):
     settings: tuple[str, ...]
 
 
-def spell(changes: Changes, request: Request) -> Spelt:
+def spell(changes: Changes, request: ResourceRequest) -> Spelt:
     """`request` has the changes already."""
     options, dropped, settings = [], [], []
     for name in filter(changes.__contains__, _FIELDS):
@@ -93,7 +93,7 @@ def spell(changes: Changes, request: Request) -> Spelt:
     return Spelt(tuple(options), tuple(dropped), tuple(settings))
 
 
-def _gpu_option(name: str, request: Request) -> str:
+def _gpu_option(name: str, request: ResourceRequest) -> str:
     """The one that names only GPUs, if that is how they were asked for."""
     option = {
         "gres_per_job": "--gpus",

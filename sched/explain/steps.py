@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from batchyard.sched.allocator.explain import explain
-from batchyard.sched.allocator.fit import Misfit
+from batchyard.sched.allocator.failure import FitFailure, describe_failure
 from batchyard.sched.explain import knobs
 from batchyard.sched.explain.knobs import Changes
 from batchyard.sched.explain.spelling import spell
@@ -30,8 +29,8 @@ def waiting_lines(cluster: ClusterState, job: Job, spec: StepSpec) -> Iterator[L
         yield Line(BECAUSE, "its job is suspended" if job.state is JobState.SUSPENDED else "its job is not ready yet")
         return
     demand, misfit = step_creation.fit_step(cluster, job, spec, idle=spec.overlap or spec.external)
-    if isinstance(misfit, Misfit):
-        yield Line(BECAUSE, explain(demand, misfit, f"job {id_of(job)}", busy=True))
+    if isinstance(misfit, FitFailure):
+        yield Line(BECAUSE, describe_failure(demand, misfit, f"job {id_of(job)}", busy=True))
     if not spec.exact:
         yield Line(BECAUSE, "without --exact, a step takes all of the job's CPUs on its nodes")
     steps = cluster.allocations[job.id].steps
@@ -53,7 +52,7 @@ def remedy(cluster: ClusterState, job: Job, spec: StepSpec) -> Remedy | None:
             return False
         if trials < 0 or (coherent and not knobs.coherent(changed.request)):
             return False
-        return not isinstance(step_creation.fit_step(cluster, job, changed, idle=changed.overlap)[1], Misfit)
+        return not isinstance(step_creation.fit_step(cluster, job, changed, idle=changed.overlap)[1], FitFailure)
 
     if _is_paused(job):
         return None

@@ -10,7 +10,7 @@ from batchyard.sched.lifecycle import control, step_creation, step_sampling, sub
 from batchyard.sched.model import calls, elastic
 from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.replies import AnyAnswer, Done
-from batchyard.sched.scheduler import forecast
+from batchyard.sched.scheduler import will_run
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
 
@@ -18,8 +18,8 @@ from batchyard.sched.state.slicing import Work
 RPC_HANDLERS: dict[type, Callable[[ClusterState, RpcReceived, Any], AnyAnswer | Work[AnyAnswer] | None]] = {
     calls.Ping: lambda *_: Done(),
     calls.SubmitJob: submission.submit,
-    calls.WillRun: forecast.estimate,
-    calls.ListExpectedStarts: forecast.list_plans,
+    calls.WillRun: will_run.estimate,
+    calls.ListExpectedStarts: will_run.list_plans,
     calls.AttachToJob: submission.attach,
     calls.WaitForJob: submission.wait,
     calls.CompleteAllocation: submission.release,

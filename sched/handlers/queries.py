@@ -62,18 +62,20 @@ def _named(cluster: ClusterState, refs: tuple[JobRef, ...]) -> Iterator[list[Job
 
 def with_reasons(cluster: ClusterState, jobs: list[Job]) -> list[Job]:
     """The pending ones are copied, since a query changes no record."""
-    shown = [replace(job) if job.id in cluster.queue.places or job.unmet_dependencies.items else job for job in jobs]
+    shown = [
+        replace(job) if job.id in cluster.queue.classes_of or job.unmet_dependencies.items else job for job in jobs
+    ]
     give_reasons(cluster, shown)
     return shown
 
 
 def give_reasons(cluster: ClusterState, copies: list[Job]) -> None:
-    """A pass looks only at the first job of each lane, so the reasons of the others are worked out when asked for."""
+    """A pass looks only at the first job of each job_class, so the reasons of the others are worked out when asked for."""
     free = cluster.licenses.free
     for job in copies:
         if job.unmet_dependencies.items:
             job.unmet_dependencies = cluster.dependencies.outstanding(job)
-        if job.id in cluster.queue.places:
+        if job.id in cluster.queue.classes_of:
             job.reason, request = cluster.queue.reason(job.id), job.spec.request
             if job.reason == "Priority" and free and licenses.select_licenses(request, free) is None:
                 job.reason = "Licenses"
@@ -139,7 +141,7 @@ def node_state(cluster: ClusterState, node: Node) -> tuple[str, ...]:
     elif status.down:
         base = "DOWN"
     elif not all(ending):
-        base = "MIXED" if node.pool.free.cpus else "ALLOCATED"
+        base = "MIXED" if node.resources.free.cpus else "ALLOCATED"
     else:
         base = "IDLE" if seen or status.power or power is PowerState.OFF else "UNKNOWN"
     flags = {
@@ -164,8 +166,8 @@ def node_state(cluster: ClusterState, node: Node) -> tuple[str, ...]:
 
 
 def _node_info(cluster: ClusterState, node: Node, named: list[ResolvedReservation]) -> NodeInfo:
-    pool, status, conf, facts = node.pool, node.status, node.conf, node.facts
-    used = pool.machine.total.without([pool.machine.total.without(pool.holders.values())])
+    pool, status, conf, facts = node.resources, node.status, node.conf, node.facts
+    used = pool.node_class.total.without([pool.node_class.total.without(pool.holders.values())])
     if status.hostname or status.address:
         conf = replace(conf, hostname=status.hostname or conf.hostname, address=status.address or conf.address)
     if status.devices or status.definition:  # a recipe's commands may hold secrets
@@ -177,7 +179,7 @@ def _node_info(cluster: ClusterState, node: Node, named: list[ResolvedReservatio
         node_state(cluster, node),
         used.cpus.bit_count(),
         used.memory,
-        pool.machine.holdings(used),
+        pool.node_class.gres_allocations(used),
         tuple(name for name, members in cluster.node_table.partition_nodes.items() if members & node.bit),
         node.last_busy or facts.start_time,
         next((each.name for each in reversed(named) if each.nodes & node.bit), ""),

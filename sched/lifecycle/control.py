@@ -171,7 +171,7 @@ def _top(cluster: ClusterState, caller: Identity, targets: tuple[JobRef, ...]) -
 def _move_to_top(cluster: ClusterState, job_id: int) -> Work[None]:
     """The job passes its peers a few at a time, and they trade places, so that nobody else's job ever moves back."""
     ahead: list[tuple[tuple[int, int], int]] = []  # a heap of standings and ids, the nearest first
-    for others in batches(cluster.queue.places):
+    for others in batches(cluster.queue.classes_of):
         for other in _peers_ahead(cluster, job_id, others):
             heapq.heappush(ahead, (other.priority_key, other.id))
         yield
@@ -193,7 +193,7 @@ def _peers_ahead(cluster: ClusterState, job_id: int, others: list[int]) -> list[
     if not job or job.state is not JobState.PENDING:
         return []
     peers, standing = _peer_group(job), job.priority_key
-    queued = (cluster.jobs[other] for other in others if other in cluster.queue.places)
+    queued = (cluster.jobs[other] for other in others if other in cluster.queue.classes_of)
     return [other for other in queued if _peer_group(other) == peers and other.priority_key > standing]
 
 

@@ -8,11 +8,11 @@ from batchyard.sched.lifecycle.dependency_rules import Verdict
 from batchyard.sched.model.job import Job, JobKind, JobState
 from batchyard.sched.model.reservations import DELETED
 from batchyard.sched.policy import admission, partitions, selectors, topology
-from batchyard.sched.policy.preemption.rules import precedence_of
+from batchyard.sched.policy.preemption import precedence_of
 from batchyard.sched.policy.reservations import reserving
 from batchyard.sched.policy.sched_classes import sched_class_of
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.queue import LaneKey, Rank
+from batchyard.sched.state.pending_queue import JobClassKey, SortKey
 from batchyard.sched.state.timeline import FOREVER
 
 PROLOG_HOLD = "launch_failed_requeued_held"
@@ -56,7 +56,7 @@ def review(cluster: ClusterState, job: Job) -> float | None:
         job.not_before,
         deferred,
         fallback_time,
-        topology.in_force(cluster, job, spec.request)[1],
+        topology.with_switches_in_force(cluster, job, spec.request)[1],
     )
     return min((time for time in times if time and time > cluster.now), default=None)
 
@@ -71,26 +71,28 @@ def _give_up(cluster: ClusterState, job: Job) -> None:
         job_transitions.cancel(cluster, job, 0, NEVER)
 
 
-def queue_entries(cluster: ClusterState, job: Job, names: list[str]) -> tuple[list[tuple[Rank, LaneKey]], float | None]:
+def queue_entries(
+    cluster: ClusterState, job: Job, names: list[str]
+) -> tuple[list[tuple[SortKey, JobClassKey]], float | None]:
     """Where it stands in each partition, and the time at which that changes."""
     spec, entries = job.spec, []
     waived = partitions.waived_limits(cluster, spec)
     request, later = selectors.in_force(cluster, job, names, waived)
-    request, patience = topology.in_force(cluster, job, request)
+    request, patience = topology.with_switches_in_force(cluster, job, request)
     for name in names:
         partition = cluster.node_table.partitions[name]
-        shape, limit = sched_class_of(cluster, name, request, waived), admission.time_limit(spec, partition)
-        if patience and not shape.fits:  # only a forecast gets here
-            shape = sched_class_of(cluster, name, replace(request, switches=0), waived)
+        sched_class, limit = sched_class_of(cluster, name, request, waived), admission.time_limit(spec, partition)
+        if patience and not sched_class.fits_when_idle:  # only a forecast gets here
+            sched_class = sched_class_of(cluster, name, replace(request, switches=0), waived)
         duration = limit + min(cluster.node_table.over_time_limit(name), FOREVER) if limit else FOREVER
         owner: tuple[object, ...] = job.owner, spec.account, spec.qos, spec.reservation, spec.warning
         owner += array_throttle.lane_owner(job)
         if job.nomination:  # it waits for its victims, so the jobs that are like it must not wait behind it
             owner += (job.id,)
-        precedence, priority = precedence_of(cluster, job, shape), cluster.priorities.of(job, partition)
-        for each in reserving.sched_classes(cluster, job, shape):
-            rank = -precedence - reserving.PRECEDENCE * bool(each.reservation), -priority, job.id
-            entries.append((rank, LaneKey(each, duration, min(spec.time_min or duration, duration), owner)))
+        precedence, priority = precedence_of(cluster, job, sched_class), cluster.priorities.of(job, partition)
+        for each in reserving.sched_classes(cluster, job, sched_class):
+            rank = SortKey(-precedence - reserving.PRECEDENCE * bool(each.reservation), -priority, job.id)
+            entries.append((rank, JobClassKey(each, duration, min(spec.time_min or duration, duration), owner)))
     return entries, min(later, patience) if later and patience else later or patience
 
 
@@ -124,11 +126,13 @@ def pending_reason_in(cluster: ClusterState, job: Job, partition: PartitionConf 
     if cluster.licenses.problem(request := job.spec.request):
         return "License request is no longer valid"
     waived = partitions.waived_limits(cluster, job.spec)
-    if sched_class_of(cluster, partition.name, topology.in_force(cluster, job, request)[0], waived).fits:
+    if sched_class_of(
+        cluster, partition.name, topology.with_switches_in_force(cluster, job, request)[0], waived
+    ).fits_when_idle:
         return ""
-    if sched_class_of(cluster, partition.name, request := replace(request, switches=0), waived).fits:
+    if sched_class_of(cluster, partition.name, request := replace(request, switches=0), waived).fits_when_idle:
         return "Resources"  # it holds out for switches that it cannot get, and keeps nobody else waiting
-    if sched_class_of(cluster, partition.name, request := replace(request, select=()), waived).fits:
+    if sched_class_of(cluster, partition.name, request := replace(request, select=()), waived).fits_when_idle:
         return selectors.UNMATCHED
     breach = partitions.fit_violation(cluster, partition, request, waived)
     return breach.reason if breach else "BadConstraints"

@@ -4,8 +4,9 @@ from msgspec.structs import replace
 
 from batchyard.conf.values import hostlist
 from batchyard.sched.lifecycle import mail
+from batchyard.sched.model.bitmaps import NO_BITS
 from batchyard.sched.model.job import SUCCESS, Exit, Job, JobState
-from batchyard.sched.model.resources import NO_BITS, Placement
+from batchyard.sched.model.resources import Placement
 from batchyard.sched.model.step import OUT_OF_MEMORY
 from batchyard.sched.policy.admission import time_limit
 from batchyard.sched.state.allocation import Allocation

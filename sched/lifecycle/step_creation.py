@@ -4,12 +4,10 @@ from msgspec.structs import replace
 
 from batchyard.conf.values.ranges import format_ids
 from batchyard.conf.values.sizes import format_amount
-from batchyard.sched.allocator.demand import Demand
-from batchyard.sched.allocator.explain import explain
-from batchyard.sched.allocator.fit import Misfit, fit
-from batchyard.sched.allocator.machine import Pool
-from batchyard.sched.allocator.price import CPUS, MEMORY, NODES, TASKS
-from batchyard.sched.allocator.ranks import assign_ranks
+from batchyard.sched.allocator.distribution import assign_ranks
+from batchyard.sched.allocator.failure import CPUS, MEMORY, NODES, TASKS, FitFailure, describe_failure
+from batchyard.sched.allocator.fit import fit
+from batchyard.sched.allocator.node_resources import NodeResources
 from batchyard.sched.lifecycle import step_transitions
 from batchyard.sched.lifecycle.arrays import find_one
 from batchyard.sched.lifecycle.step_demand import step_demand
@@ -28,7 +26,8 @@ from batchyard.sched.model.replies import (
     StepUpdate,
     StepWaiting,
 )
-from batchyard.sched.model.resources import Placement, Request
+from batchyard.sched.model.resolved_request import ResolvedRequest
+from batchyard.sched.model.resources import Placement, ResourceRequest
 from batchyard.sched.model.step import INTERACTIVE, Step, StepSpec, step_label
 from batchyard.sched.policy.defaults import memory_limits, with_more_cpus
 from batchyard.sched.policy.request_checks import check_request
@@ -91,11 +90,11 @@ def _round(cluster: ClusterState, job: Job, allocation: Allocation) -> Work[None
             continue
         call, payload = allocation.waiting[rpc_id]
         spec = call.spec
-        shape = spec.request, spec.exact, spec.overlap, spec.external, spec.inherit_gres, spec.relative, spec.pack
+        sched_class = spec.request, spec.exact, spec.overlap, spec.external, spec.inherit_gres, spec.relative, spec.pack
         cluster.waiters.reply(rpc_id, StepWaiting(holders, retried=True), last=False)
         try:
-            if (shape in blocked and not spec.interactive) or not _try(cluster, job, rpc_id, call, payload):
-                blocked.add(shape)
+            if (sched_class in blocked and not spec.interactive) or not _try(cluster, job, rpc_id, call, payload):
+                blocked.add(sched_class)
                 continue
         except Refused as refused:
             cluster.waiters.reply(rpc_id, Refusal(refused.message, refused.detail))
@@ -117,20 +116,20 @@ def hang_up(cluster: ClusterState, rpc_id: int, job: Job, gone: bool) -> None:
             step_transitions.stop(cluster, job, step, JobState.CANCELLED)
 
 
-def pools_of(cluster: ClusterState, job: Job) -> list[Pool]:
+def pools_of(cluster: ClusterState, job: Job) -> list[NodeResources]:
     allocation, nodes = cluster.allocations[job.id], cluster.node_table.nodes
     if not allocation.pools:
         allocation.pools = [
-            Pool(share.node, index, nodes[share.node].pool.machine, share.resources)
+            NodeResources(share.node, index, nodes[share.node].resources.node_class, share.resources)
             for index, share in enumerate(job.placement)
             if share.node in nodes
         ]
         if not any(share.resources.memory for share in job.placement):  # it named none, so the node's is its limit
             for pool in allocation.pools:
-                pool.total = pool.free = replace(pool.total, memory=pool.machine.total.memory)
-        firsts: dict[tuple[object, ...], Pool] = {}
+                pool.total = pool.free = replace(pool.total, memory=pool.node_class.total.memory)
+        firsts: dict[tuple[object, ...], NodeResources] = {}
         for pool in allocation.pools:  # pools that share their total also share a PriceList
-            first = firsts.setdefault((pool.machine, pool.total.cpus, pool.total.devices), pool)
+            first = firsts.setdefault((pool.node_class, pool.total.cpus, pool.total.devices), pool)
             if first.total == pool.total:
                 pool.total = pool.free = first.total
         for step in allocation.steps.values():
@@ -138,7 +137,7 @@ def pools_of(cluster: ClusterState, job: Job) -> list[Pool]:
     return allocation.pools
 
 
-def _hold(pools: list[Pool], step: Step) -> None:
+def _hold(pools: list[NodeResources], step: Step) -> None:
     if step.holds_resources:
         shares = {share.node: share for share in step.placement}
         for pool in pools:
@@ -158,7 +157,9 @@ def _with_defaults(cluster: ClusterState, job: Job, spec: StepSpec) -> StepSpec:
     return spec
 
 
-def fit_step(cluster: ClusterState, job: Job, spec: StepSpec, idle: bool) -> tuple[Demand, Placement | Misfit]:
+def fit_step(
+    cluster: ClusterState, job: Job, spec: StepSpec, idle: bool
+) -> tuple[ResolvedRequest, Placement | FitFailure]:
     nodes = cluster.node_table.nodes
     pools = [pool for pool in pools_of(cluster, job) if not nodes[pool.name].status.down]
     if spec.request.select:  # the first selector that any of the job's nodes matches
@@ -166,7 +167,7 @@ def fit_step(cluster: ClusterState, job: Job, spec: StepSpec, idle: bool) -> tup
         pools = next(filter(None, ([pool for pool in pools if bits & nodes[pool.name].bit] for bits in selections)), [])
     demand = step_demand(job, _with_defaults(cluster, job, spec), pools, cluster.rules)
     offered = sorted(pools[spec.relative :], key=lambda pool: pool.name not in demand.required)
-    return demand, fit(demand, (pool.emptied() for pool in offered) if idle else offered)
+    return demand, fit(demand, (pool.idle_copy() for pool in offered) if idle else offered)
 
 
 def _try(cluster: ClusterState, job: Job, rpc_id: int, call: CreateStep, payload: tuple[bytes, ...]) -> bool:
@@ -179,7 +180,7 @@ def _try(cluster: ClusterState, job: Job, rpc_id: int, call: CreateStep, payload
     if job.next_step_id >= cluster.settings.max_step_count:
         raise Refused("Step limit reached for this job", f"MaxStepCount={cluster.settings.max_step_count}")
     demand, placement = fit_step(cluster, job, spec, idle=shared)
-    if isinstance(placement, Misfit):
+    if isinstance(placement, FitFailure):
         return False
     spec = replace(spec, request=demand.request)
     step = Step(job.id, job.run, job.next_step_id, spec, placement, cluster.now, call.token, payload)
@@ -198,7 +199,7 @@ def _start_interactive(
     """Like the batch step, it has one task, sees all that the job has on its first node, and holds none of it."""
     if any(step.id == INTERACTIVE for step in cluster.allocations[job.id].by_token.values()):
         raise Refused("Duplicate job step id", f"job {job.id} has had its interactive step")
-    spec = replace(call.spec, name=step_label(INTERACTIVE), request=Request(), tres_bind="")
+    spec = replace(call.spec, name=step_label(INTERACTIVE), request=ResourceRequest(), tres_bind="")
     placement = (replace(job.placement[0], tasks=1),)
     step = Step(job.id, job.run, INTERACTIVE, spec, placement, cluster.now, call.token, payload, ranks=((0,),))
     step_transitions.launch(cluster, job, step)
@@ -216,9 +217,9 @@ def _check_possible(cluster: ClusterState, job: Job, spec: StepSpec) -> None:
     if outside := set(spec.request.nodelist + spec.request.layout).difference(job.nodes):
         raise Refused(NOT_AVAILABLE, f"{min(outside)} is not among the nodes of job {job.id}")
     demand, misfit = fit_step(cluster, job, spec, idle=True)
-    if isinstance(misfit, Misfit):
+    if isinstance(misfit, FitFailure):
         message = BAD_GRES if misfit.shortage.gres else _MESSAGES.get(misfit.shortage.what, NOT_AVAILABLE)
-        raise Refused(message, explain(demand, misfit, f"job {job.id}"))
+        raise Refused(message, describe_failure(demand, misfit, f"job {job.id}"))
 
 
 def blocking_steps(cluster: ClusterState, job: Job) -> tuple[tuple[int, str], ...]:

@@ -10,7 +10,7 @@ from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, SetStepState, SignalStep
 from batchyard.sched.model.replies import StepUpdate
-from batchyard.sched.model.resources import Share
+from batchyard.sched.model.resources import NodeAllocation
 from batchyard.sched.model.step import BATCH, HOOKS, INTERACTIVE, PROLOG, Step, StepSpec, step_label
 from batchyard.sched.state.cluster import ClusterState
 
@@ -64,7 +64,7 @@ def launch_hook(cluster: ClusterState, job: Job, hook: int) -> None:
     reachable = (
         s for s in job.placement if s.node in nodes and (nodes[s.node].responding or not nodes[s.node].status.down)
     )
-    placement = (Share(CONTROLLER),) * bool(on_controller) + (tuple(reachable) if on_nodes else ())
+    placement = (NodeAllocation(CONTROLLER),) * bool(on_controller) + (tuple(reachable) if on_nodes else ())
     if placement:
         spec = StepSpec(step_label(hook), time_limit=limit or 0)
         launch(cluster, job, Step(job.id, job.run, hook, spec, placement, cluster.now))

@@ -8,7 +8,7 @@ from batchyard.sched.model.calls import UpdateJobs
 from batchyard.sched.model.events import RpcReceived, SaveStep
 from batchyard.sched.model.job import Identity, Job, JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import ACCESS_DENIED, JOB_FINISHED, JobErrors, Refused
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.spec_fields import spec_field, with_spec_fields
 from batchyard.sched.policy.admission import BAD_TIME_LIMIT, admit
 from batchyard.sched.state.cluster import ClusterState
@@ -28,7 +28,7 @@ _WHILE_RUNNING = _AT_ANY_TIME | {
     "array_throttle",
 }
 _NEVER = frozenset({"kind", "request", "array", "hold", "command", "submit_line", "submit_host", "submit_session"})
-_OF_REQUEST = frozenset(Request.__struct_fields__)
+_OF_REQUEST = frozenset(ResourceRequest.__struct_fields__)
 _FIELDS = _OF_REQUEST.union(JobSpec.__struct_fields__) - _NEVER
 
 
@@ -67,7 +67,7 @@ def _update(cluster: ClusterState, job: Job, call: UpdateJobs, caller: Identity)
     fields = set(call.fields) | ({"time_limit"} if call.extend_by else set())
     if job.state is not JobState.PENDING and not fields <= (_WHILE_RUNNING if job.active else _AT_ANY_TIME):
         raise Refused("Job is no longer pending execution" if job.active else JOB_FINISHED)
-    shape = fields & _OF_REQUEST
+    sched_class = fields & _OF_REQUEST
     spec = with_spec_fields(job.spec, {name: spec_field(call.spec, name) for name in fields})
     if call.extend_by:
         spec = replace(spec, time_limit=_extended(job.time_limit, call.extend_by))
@@ -76,7 +76,9 @@ def _update(cluster: ClusterState, job: Job, call: UpdateJobs, caller: Identity)
     if "dependencies" in fields:
         dependency_rules.check(cluster, spec, job)
     if job.state is JobState.PENDING:
-        spec = admit(cluster, spec, job.owner, held=bool(job.held) or not (shape or "partitions" in fields), job=job)
+        spec = admit(
+            cluster, spec, job.owner, held=bool(job.held) or not (sched_class or "partitions" in fields), job=job
+        )
     cluster.unindex_name(job)
     job.spec = spec
     if "dependencies" in fields:

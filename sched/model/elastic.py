@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from batchyard.conf.records import LaunchTemplate, NodeConf, Record
 from batchyard.sched.model.messages import Answer, Query, Rpc, StoredEntry
-from batchyard.sched.model.resources import Count, Request
+from batchyard.sched.model.resources import Count, ResourceRequest
 
 STARTING_NODES = "WaitingForNodes"  # the reason of a job that needs nodes which have yet to be launched
 OUTLASTS_NODES = "TimeLimitOutlastsNodes"
@@ -45,7 +45,7 @@ class UpdateExclusions(Rpc, frozen=True, tag="UpdateExclusions"):
 class Bundle(Record, frozen=True):
     """So many times a request, each on one node."""
 
-    request: Request
+    request: ResourceRequest
     count: Count = 1
     partition: str = ""
 

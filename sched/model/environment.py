@@ -15,8 +15,9 @@ from batchyard.conf.values import hostlist, ranges
 from batchyard.conf.values.gres import format_gres, format_licenses
 from batchyard.conf.values.sizes import format_amount
 from batchyard.sched.model import memory_fraction
+from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.job import Exit, Job
-from batchyard.sched.model.resources import Part, Request, Resources, ones
+from batchyard.sched.model.resources import GpuFraction, ResourceRequest, Resources
 from batchyard.sched.model.step import INTERACTIVE, Step
 
 Variables = dict[str, str]
@@ -98,7 +99,7 @@ def without_device_variables(environ: Variables, job: Job) -> Variables:
     """Leave out the variables that name the devices of some other process."""
     environ = memory_fraction.undo(environ)
     kept = {name: value for name, value in environ.items() if not name.startswith(_DEVICE_PREFIXES)}
-    if any(item.name == "mps" for on_node in job.placement for item in on_node.resources.parts):
+    if any(item.name == "mps" for on_node in job.placement for item in on_node.resources.fractions):
         kept.pop(MPS_PERCENTAGE, None)  # in any other job the variable is the user's own
     return kept
 
@@ -147,7 +148,7 @@ def job_variables(job: Job, cluster_name: str) -> Variables:
     return _as_variables(values)
 
 
-def request_variables(request: Request) -> Variables:
+def request_variables(request: ResourceRequest) -> Variables:
     """What was asked for. These are also srun's defaults, which is how a step inherits its job's options."""
     return _as_variables(
         {
@@ -241,7 +242,7 @@ def _count_variables(tasks_per_node: list[int], ntasks: int | None) -> Variables
     )
 
 
-def _determines_task_count(request: Request) -> bool:
+def _determines_task_count(request: ResourceRequest) -> bool:
     return bool(
         request.ntasks
         or request.layout
@@ -257,7 +258,7 @@ def _format_gpus(gres: tuple[Gres, ...]) -> str:
     return ",".join(f"{item.type}:{format_amount(item.count)}".lstrip(":") for item in gres if item.name == "gpu")
 
 
-def _format_tres_per_task(request: Request) -> str:
+def _format_tres_per_task(request: ResourceRequest) -> str:
     items = []
     if request.cpus_per_task:
         items.append(f"cpu={request.cpus_per_task}")
@@ -274,7 +275,9 @@ def _wait_status(exit: Exit) -> int:
 # The variables that name devices
 
 
-def device_variables(node_devices: Sequence[Device], gres: Sequence[Part], denied: Sequence[Device] = ()) -> Variables:
+def device_variables(
+    node_devices: Sequence[Device], gres: Sequence[GpuFraction], denied: Sequence[Device] = ()
+) -> Variables:
     """CUDA_VISIBLE_DEVICES and its like, for a process that holds `gres` and cannot open the `denied` devices."""
     visible = devices_of(node_devices, gres)
     variables = accelerators.visibility_variables(node_devices, visible, denied)
@@ -292,13 +295,13 @@ def device_variables(node_devices: Sequence[Device], gres: Sequence[Part], denie
     return variables
 
 
-def held_gres(node_devices: Sequence[Device], resources: Resources) -> list[Part]:
+def held_gres(node_devices: Sequence[Device], resources: Resources) -> list[GpuFraction]:
     """The devices among `resources`, by position. A whole device is listed as the fraction 1 of 1."""
-    whole = [Part(position, node_devices[position].name, 1) for position in ones(resources.devices)]
-    return sorted([*whole, *resources.parts], key=lambda item: item.device)
+    whole = [GpuFraction(position, node_devices[position].name, 1) for position in set_bits(resources.devices)]
+    return sorted([*whole, *resources.fractions], key=lambda item: item.device)
 
 
-def devices_of(node_devices: Sequence[Device], gres: Iterable[Part]) -> list[Device]:
+def devices_of(node_devices: Sequence[Device], gres: Iterable[GpuFraction]) -> list[Device]:
     positions = {item.device for item in gres}
     return [node_devices[position] for position in sorted(positions)]
 
@@ -316,13 +319,13 @@ def global_id(node_devices: Sequence[Device], position: int) -> int:
     return sum(1 for device in node_devices[:position] if device.name == name)
 
 
-def global_ids(node_devices: Sequence[Device], gres: Iterable[Part], name: str = "gpu") -> str:
+def global_ids(node_devices: Sequence[Device], gres: Iterable[GpuFraction], name: str = "gpu") -> str:
     """The global ids of those devices among `gres` that have this name, as in SLURM_JOB_GPUS."""
     ids = {global_id(node_devices, item.device) for item in gres if node_devices[item.device].name == name}
     return ",".join(map(str, sorted(ids)))
 
 
-def gpu_fractions(node_devices: Sequence[Device], gres: Iterable[Part]) -> dict[int, float]:
+def gpu_fractions(node_devices: Sequence[Device], gres: Iterable[GpuFraction]) -> dict[int, float]:
     """How much of each GPU `gres` comes to, by position, and in the order in which CUDA or ROCm counts the GPUs."""
     fractions: defaultdict[int, float] = defaultdict(float)
     for item in sorted(gres, key=lambda item: node_devices[item.device].index):

@@ -12,7 +12,7 @@ from batchyard.conf.records import Gres, Record
 from batchyard.conf.values.dependency import Dependencies
 from batchyard.conf.values.ranges import Ranges, count
 from batchyard.sched.model.reasons import NO_REASON
-from batchyard.sched.model.resources import Count, Placement, Request
+from batchyard.sched.model.resources import Count, Placement, ResourceRequest
 
 TOP_PRIORITY = 2**31 - 1
 
@@ -114,7 +114,7 @@ class JobSpec(Record, frozen=True):
 
     kind: JobKind = JobKind.BATCH
     name: str = ""
-    request: Request = Request()
+    request: ResourceRequest = ResourceRequest()
     partitions: tuple[str, ...] = ()
     time_limit: Count | None = None  # None takes the partition's, and 0 is unlimited
     time_min: Count = 0

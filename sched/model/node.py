@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from batchyard.conf.records import Device, Labels, LaunchTemplate, NodeConf, Record, Settings
 from batchyard.sched.model.messages import StoredEntry
-from batchyard.sched.model.resources import Holding
+from batchyard.sched.model.resources import GresAllocation
 from batchyard.sched.model.telemetry import GpuUtilization
 
 CONTROLLER = ""  # stands for the controller's host in the placement of PrologSlurmctld and EpilogSlurmctld
@@ -132,7 +132,7 @@ class NodeInfo(Record, frozen=True):
     state: tuple[str, ...]  # UNKNOWN, IDLE, MIXED, ALLOCATED, DOWN or FUTURE, then flags such as DRAIN
     used_cpus: int = 0
     used_memory: int = 0
-    used_gres: tuple[Holding, ...] = ()
+    used_gres: tuple[GresAllocation, ...] = ()
     partitions: tuple[str, ...] = ()
     last_busy: float = 0
     reservation: str = ""  # that it is in now

@@ -1,33 +1,20 @@
 """What is asked for, and what is held. Sizes are in MiB."""
 
-from collections.abc import Iterable, Iterator
-from typing import Annotated
+from collections.abc import Iterable
+from typing import Annotated, NamedTuple
 
-from msgspec import Meta
+from msgspec import Meta, field
 from msgspec.structs import replace
 
-from batchyard.conf.records import Amount, Gres, Record
+from batchyard.conf.records import Amount, Device, Gres, Record
 from batchyard.conf.values.gres import SHARED_GRES
+from batchyard.sched.model.bitmaps import NO_BITS, Bits
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Size = Annotated[int, Meta(ge=0, le=2**48)]
 
 
-class Bits(int):
-    """A set of small numbers. It has its own type because msgpack's integers stop at 64 bits."""
-
-    __slots__ = ()
-
-
-def ones(bits: int) -> Iterator[int]:
-    """The members of a bit set, lowest first."""
-    while bits:
-        lowest = bits & -bits
-        yield lowest.bit_length() - 1
-        bits ^= lowest
-
-
-class Request(Record, frozen=True, cache_hash=True):
+class ResourceRequest(Record, frozen=True, cache_hash=True):
     """The shape of a job or step. Zero, None and empty all mean that the user did not say."""
 
     min_nodes: Count = 0
@@ -79,10 +66,7 @@ class Request(Record, frozen=True, cache_hash=True):
         return self.gres_per_job + self.gres_per_node + self.gres_per_socket + self.gres_per_task
 
 
-NO_BITS = Bits()
-
-
-class Part(Record, frozen=True, order=True):
+class GpuFraction(Record, frozen=True, order=True):
     """Part of one GPU, counted as a fraction (`gpu`), in shards (`shard`) or in MPS shares (`mps`)."""
 
     device: int  # its position in the node's hardware
@@ -98,22 +82,22 @@ class Resources(Record, frozen=True):
     memory: int = 0
     devices: Bits = NO_BITS
     counters: dict[str, Amount] = {}
-    parts: tuple[Part, ...] = ()  # of GPUs that are not among `devices`
+    fractions: tuple[GpuFraction, ...] = field(default=(), name="parts")  # of GPUs that are not among `devices`
 
     @property
     def touched_devices(self) -> int:
         """Those that it has all or a part of."""
-        return self.devices | sum({1 << part.device for part in self.parts})
+        return self.devices | sum({1 << part.device for part in self.fractions})
 
     def without(self, others: Iterable["Resources"]) -> "Resources":
         """A device of which a part is taken is no longer whole, and its rest is a part."""
         cpus, memory, devices = int(self.cpus), self.memory, int(self.devices)
-        counters, parts = self.counters, self.parts
+        counters, parts = self.counters, self.fractions
         for other in others:
             cpus, memory, devices = cpus & ~other.cpus, memory - other.memory, devices & ~other.devices
             if other.counters:
                 counters = counters | {key: counters[key] - n for key, n in other.counters.items() if key in counters}
-            for part in other.parts:
+            for part in other.fractions:
                 if devices >> part.device & 1:
                     devices, parts = (
                         devices ^ 1 << part.device,
@@ -125,13 +109,13 @@ class Resources(Record, frozen=True):
                 )
         return Resources(Bits(cpus), memory, Bits(devices), counters, parts)
 
-    def meet(self, other: "Resources") -> "Resources":
+    def intersection(self, other: "Resources") -> "Resources":
         """What both have."""
-        parts = {part.device: part for part in self.parts if other.devices >> part.device & 1}
-        parts |= {part.device: part for part in other.parts if self.devices >> part.device & 1}
-        mine = {(part.device, part.name): part for part in self.parts}
+        parts = {part.device: part for part in self.fractions if other.devices >> part.device & 1}
+        parts |= {part.device: part for part in other.fractions if self.devices >> part.device & 1}
+        mine = {(part.device, part.name): part for part in self.fractions}
         parts |= {
-            part.device: min(part, mine[key]) for part in other.parts if (key := (part.device, part.name)) in mine
+            part.device: min(part, mine[key]) for part in other.fractions if (key := (part.device, part.name)) in mine
         }
         counters = self.counters
         if counters is not other.counters:
@@ -144,8 +128,8 @@ class Resources(Record, frozen=True):
         counters = {
             key: self.counters.get(key, 0) + other.counters.get(key, 0) for key in self.counters | other.counters
         }
-        parts = {part.device: part for part in self.parts}
-        for part in other.parts:
+        parts = {part.device: part for part in self.fractions}
+        for part in other.fractions:
             parts[part.device] = (
                 replace(part, amount=part.amount + parts[part.device].amount) if part.device in parts else part
             )
@@ -154,34 +138,45 @@ class Resources(Record, frozen=True):
         )
 
 
-class Holding(Record, frozen=True):
+class GresAllocation(Record, frozen=True):
     """Generic resources of one name and type, in words that outlive the configuration."""
 
     name: str
     type: str = ""
     count: Amount = 1
     indexes: tuple[int, ...] = ()  # empty for a counter
-    parts: tuple[tuple[int, Amount, int], ...] = ()  # where devices are shared: the index, what is held, and of what
+    fractions: tuple[tuple[int, Amount, int], ...] = field(default=(), name="parts")
+    # where devices are shared: the index, what is held, and of what
 
     @property
     def gpus(self) -> float:
         """How many whole GPUs it comes to."""
-        if self.parts:
-            return sum(float(held) / whole for _, held, whole in self.parts) * (self.name in ("gpu", *SHARED_GRES))
+        if self.fractions:
+            return sum(float(held) / whole for _, held, whole in self.fractions) * (self.name in ("gpu", *SHARED_GRES))
         return float(self.count) * (self.name == "gpu")
 
 
-class Share(Record, frozen=True):
+class NodeAllocation(Record, frozen=True):
     """What a job or step has on one node."""
 
     node: str
     tasks: int = 1
     resources: Resources = Resources()
-    gres: tuple[Holding, ...] = ()
+    gres: tuple[GresAllocation, ...] = ()
 
     @property
     def cpu_count(self) -> int:
         return self.resources.cpus.bit_count()
 
 
-Placement = tuple[Share, ...]
+Placement = tuple[NodeAllocation, ...]
+
+
+class Selection(NamedTuple):
+    placement: Placement
+    licenses: tuple[Gres, ...]
+
+
+def device_capacity(device: Device, name: str) -> int:
+    """What all of a device comes to, when its parts are counted under this name."""
+    return {"shard": device.shards, "mps": device.mps}.get(name, 1)

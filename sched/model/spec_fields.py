@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from batchyard.sched.model.job import JobSpec
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import StepSpec
 
-REQUEST_FIELDS = frozenset(Request.__struct_fields__)
+REQUEST_FIELDS = frozenset(ResourceRequest.__struct_fields__)
 
 Spec = TypeVar("Spec", JobSpec, StepSpec)
 

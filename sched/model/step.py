@@ -9,7 +9,7 @@ from msgspec import Struct, field
 
 from batchyard.conf.records import Record
 from batchyard.sched.model.job import SUCCESS, Exit, JobState
-from batchyard.sched.model.resources import Count, Placement, Request
+from batchyard.sched.model.resources import Count, Placement, ResourceRequest
 from batchyard.sched.model.usage import Usage
 
 # The ids of the special steps. Those that srun creates count up from 0.
@@ -54,7 +54,7 @@ class StepSpec(Record, frozen=True):
     """What srun asked for."""
 
     name: str = ""
-    request: Request = Request()
+    request: ResourceRequest = ResourceRequest()
     exact: bool = False  # only the CPUs asked for, and not all of the job's on its nodes
     overlap: bool = False
     external: bool = False  # sees the whole allocation and holds none of it

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.validation import Options, has_gpus_in_gres, without_overridden
 
 _GPU_COUNTS = ("gres_per_job", "gpus_per_node", "gres_per_socket", "gres_per_task", "ntasks_per_gpu")
@@ -52,7 +52,7 @@ def inherit_options(from_environment: Options, explicit: Options, job: Job, has_
     return {**kept, **explicit}
 
 
-def request_in_own_job(request: Request, job: Job) -> Request:
+def request_in_own_job(request: ResourceRequest, job: Job) -> ResourceRequest:
     """For an srun that made the job for its step. The step takes the tasks and nodes that the job was given."""
     ntasks = request.ntasks if request.exclusive else sum(allocated.tasks for allocated in job.placement)
     return replace(
@@ -69,7 +69,7 @@ def request_in_own_job(request: Request, job: Job) -> Request:
     )
 
 
-def request_from_relative_node(request: Request, job: Job, relative: int) -> Request:
+def request_from_relative_node(request: ResourceRequest, job: Job, relative: int) -> ResourceRequest:
     """Lowers the node count to the nodes that --relative leaves, if it leaves any."""
     nodes_left = len(job.placement) - relative
     if relative and 0 < nodes_left < request.min_nodes:
@@ -77,7 +77,7 @@ def request_from_relative_node(request: Request, job: Job, relative: int) -> Req
     return request
 
 
-def is_exact(request: Request, asked_for_exact: bool, own_job: bool) -> bool:
+def is_exact(request: ResourceRequest, asked_for_exact: bool, own_job: bool) -> bool:
     """Whether the step gets only the CPUs that it asks for. Otherwise it inherits all the job's CPUs on its nodes."""
     if request.cpus_per_task or request.cpus_per_gpu or request.threads_per_core:
         return True
@@ -88,11 +88,11 @@ def is_exact(request: Request, asked_for_exact: bool, own_job: bool) -> bool:
 
 
 class InheritedGres(NamedTuple):
-    request: Request  # with the job's counts
+    request: ResourceRequest  # with the job's counts
     whole: frozenset[str]  # the resources of which the step takes all that the job has on the step's nodes
 
 
-def inherit_gres(request: Request, job: Job, on_all_nodes: bool) -> InheritedGres:
+def inherit_gres(request: ResourceRequest, job: Job, on_all_nodes: bool) -> InheritedGres:
     """For a step that names no generic resources. `on_all_nodes` says that it runs on every node of the job.
 
     The job's total, such as --gpus, holds only for a step that has all the job's nodes and no count per task.

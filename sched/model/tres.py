@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from batchyard.conf.records import Amount, Gres
 from batchyard.conf.values.gres import SHARED_GRES
-from batchyard.sched.model.resources import Holding, Placement
+from batchyard.sched.model.resources import GresAllocation, Placement
 
 # Exact amounts by TRES name, such as "cpu" or "gres/gpu:a100", spelt as in the conf. Memory is in MiB.
 TresCounts = dict[str, Amount]
@@ -27,7 +27,7 @@ _BY_NAME_AND_TYPE = attrgetter("name", "type")
 
 
 def sum_tres(
-    cpus: int, memory: int, nodes: int, gres: Iterable[Gres | Holding] = (), licenses: Iterable[Gres] = ()
+    cpus: int, memory: int, nodes: int, gres: Iterable[Gres | GresAllocation] = (), licenses: Iterable[Gres] = ()
 ) -> TresCounts:
     """Add up resources, in the order in which they are shown. Amounts of zero are included.
 
@@ -50,7 +50,7 @@ def placement_tres(placement: Placement, licenses: Iterable[Gres] = ()) -> TresC
     """Add up what a job or a step holds on all its nodes."""
     cpus = 0
     memory = 0
-    gres: list[Holding] = []
+    gres: list[GresAllocation] = []
     for allocation in placement:
         cpus += allocation.resources.cpus.bit_count()
         memory += allocation.resources.memory

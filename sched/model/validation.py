@@ -10,7 +10,7 @@ from typing import Any
 
 from batchyard.conf.records import Amount, Gres
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 
 # Option values by field name: those of a request, and those that a command has yet to turn into one.
 Options = Mapping[str, Any]
@@ -33,7 +33,7 @@ class InvalidRequest(ValueError):
     """Its text is the line to show to the user."""
 
 
-def check_exclusive_options(request: Request) -> None:
+def check_exclusive_options(request: ResourceRequest) -> None:
     for group, problem in MUTUALLY_EXCLUSIVE.items():
         given = 0
         for name in group:
@@ -60,7 +60,7 @@ def has_gpus_in_gres(options: Options) -> bool:
     return any(item.name == "gpu" for item in options.get("gres_per_node", ()))
 
 
-def check_gres_counts(request: Request) -> None:
+def check_gres_counts(request: ResourceRequest) -> None:
     """A job's counts per job, node, socket and task must agree, and must determine how much it needs."""
     for total in reversed(request.gres_per_job):
         if total.count:
@@ -76,7 +76,7 @@ def check_gres_counts(request: Request) -> None:
         )
 
 
-def _check_gres_total(request: Request, total: Gres) -> None:
+def _check_gres_total(request: ResourceRequest, total: Gres) -> None:
     per_node = _count_of(total.name, request.gres_per_node)
     per_task = _count_of(total.name, request.gres_per_task)
     min_on_each_node = min(1, total.count, per_node or 1, per_task or 1)  # below 1 for a fraction of a GPU
@@ -92,19 +92,19 @@ def _count_of(name: str, items: tuple[Gres, ...]) -> Amount:
     return sum(item.count for item in items if item.name == name)
 
 
-def _determines_task_count(request: Request) -> bool:
+def _determines_task_count(request: ResourceRequest) -> bool:
     if request.ntasks or request.gres_per_job or request.ntasks_per_node or request.ntasks_per_socket:
         return True
     return 0 < request.min_nodes == request.max_nodes
 
 
-def check_step_node_count(request: Request, job: Job) -> None:
+def check_step_node_count(request: ResourceRequest, job: Job) -> None:
     """For a step in an existing allocation. The controller refuses such a step too, when it tries to place it."""
     if request.min_nodes > len(job.placement):
         raise InvalidRequest(f"Only allocated {len(job.placement)} nodes asked for {request.min_nodes}")
 
 
-def check_relative(request: Request, own_job: bool) -> None:
+def check_relative(request: ResourceRequest, own_job: bool) -> None:
     """For a step that has --relative. `own_job` says that srun made the job for this step."""
     if own_job or request.nodelist or request.exclude:
         raise InvalidRequest("--relative works only inside an allocation, and not with --nodelist or --exclude")

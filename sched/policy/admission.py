@@ -5,10 +5,8 @@ from msgspec.structs import replace
 from batchyard.conf.records import PartitionConf
 from batchyard.conf.values import ranges
 from batchyard.conf.values.times import MAX_TIMESTAMP
-from batchyard.sched.allocator.demand import minimum
-from batchyard.sched.allocator.explain import explain
-from batchyard.sched.allocator.fit import Misfit, fit
-from batchyard.sched.allocator.price import CPUS, MEMORY, NODES, TASKS
+from batchyard.sched.allocator.failure import CPUS, MEMORY, NODES, TASKS, FitFailure, describe_failure
+from batchyard.sched.allocator.fit import fit
 from batchyard.sched.model.filenames import DEV_NULL
 from batchyard.sched.model.job import Identity, Job, JobKind, JobSpec
 from batchyard.sched.model.replies import (
@@ -19,12 +17,13 @@ from batchyard.sched.model.replies import (
     TOO_MANY_CPUS,
     Refused,
 )
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resolved_request import minimum_resources
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.policy import partitions, selectors, topology
 from batchyard.sched.policy.request_checks import check_request
 from batchyard.sched.policy.sched_classes import idle_nodes, sched_class_of
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.shape import Shape
+from batchyard.sched.state.sched_class import SchedClass
 
 BAD_TIME_LIMIT = partitions.BAD_TIME_LIMIT
 _LEAD_INS = {
@@ -58,7 +57,7 @@ def admit(cluster: ClusterState, spec: JobSpec, owner: Identity, held: bool, job
     for policy in cluster.subsystems:
         spec = policy.admit(spec, owner, job)
     if spec.request.switches:
-        spec = replace(spec, switch_wait=topology.wait(cluster, spec))
+        spec = replace(spec, switch_wait=topology.switch_wait(cluster, spec))
     chosen = partitions.requested_partitions(cluster, spec, kept)
     refusals = [_refusal(cluster, each, spec, owner, held, each.name in kept) for each in chosen]
     everywhere = cluster.settings.enforce_part_limits == "ALL"
@@ -98,28 +97,32 @@ def _refusal(
     # Labels may change at any time, and the wait for switches ends, so neither is ever a reason to refuse.
     request, waived = spec.request, partitions.waived_limits(cluster, spec)
     request = replace(request, select=(), switches=0) if request.select or request.switches else request
-    if held or (shape := sched_class_of(cluster, partition.name, request, waived)).fits:
+    if held or (sched_class := sched_class_of(cluster, partition.name, request, waived)).fits_when_idle:
         return None
     if breach := partitions.fit_violation(cluster, partition, request, waived):
         return Refused(breach.message, breach.detail) if enforced else None
-    return _misfit(cluster, partition, shape, request)
+    return _misfit(cluster, partition, sched_class, request)
 
 
-def _misfit(cluster: ClusterState, partition: PartitionConf, shape: Shape, request: Request) -> Refused:
+def _misfit(
+    cluster: ClusterState, partition: PartitionConf, sched_class: SchedClass, request: ResourceRequest
+) -> Refused:
     where = f"partition {partition.name}"
     members = cluster.node_table.partition_nodes[partition.name]
-    if outside := shape.required & ~members:
+    if outside := sched_class.required & ~members:
         names = ",".join(node.name for node in cluster.node_table.in_order(outside))
         return Refused("Requested nodes not in this partition", f"{where} does not have {names}")
-    misfit = fit(shape.demand, idle_nodes(cluster, members, shape.required))
-    if not isinstance(misfit, Misfit):
+    misfit = fit(sched_class.resolved, idle_nodes(cluster, members, sched_class.required))
+    if not isinstance(misfit, FitFailure):
         if cluster.node_table.tree and len(misfit) > 1 and "[" not in request.constraint:
             return Refused("Requested topology configuration is not available", f"no switch has enough of {where}")
         return Refused(NOT_AVAILABLE, f"no one choice in the brackets of {request.constraint} has enough of {where}")
     cpus = sum(node.conf.hardware.cpus for node in cluster.node_table.in_order(members))
     message = NOT_AVAILABLE
-    if misfit.shortage.what in (NODES, TASKS) and minimum(request).cpus > cpus:
+    if misfit.shortage.what in (NODES, TASKS) and minimum_resources(request).cpus > cpus:
         message = TOO_MANY_CPUS
-    elif misfit.shortage.what == NODES and shape.demand.min_nodes > members.bit_count():
+    elif misfit.shortage.what == NODES and sched_class.resolved.min_nodes > members.bit_count():
         message = BAD_NODE_COUNT
-    return Refused(message, _LEAD_INS.get(misfit.shortage.what, "") + explain(shape.demand, misfit, where))
+    return Refused(
+        message, _LEAD_INS.get(misfit.shortage.what, "") + describe_failure(sched_class.resolved, misfit, where)
+    )

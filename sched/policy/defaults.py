@@ -6,8 +6,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.allocator.demand import ANY_NUMBER, GPU, Rules
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resolved_request import ANY_NUMBER, GPU, AllocationRules
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.state.cluster import ClusterState
 
 
@@ -25,7 +25,7 @@ def min_gpu_share(cluster: ClusterState, partition: PartitionConf) -> Decimal:
     return cluster.settings.min_gpu_share if partition.min_gpu_share is None else partition.min_gpu_share
 
 
-def with_more_cpus(request: Request, most: int) -> Request:
+def with_more_cpus(request: ResourceRequest, most: int) -> ResourceRequest:
     """More memory to a CPU than MaxMemPerCPU becomes the same memory over more CPUs."""
     if not 0 < most < (size := request.mem_per_cpu or 0):
         return request
@@ -34,7 +34,7 @@ def with_more_cpus(request: Request, most: int) -> Request:
     return replace(request, mem_per_cpu=-(-size // factor), **{name: cpus})
 
 
-def partition_rules(cluster: ClusterState, partition: PartitionConf) -> Rules:
+def partition_rules(cluster: ClusterState, partition: PartitionConf) -> AllocationRules:
     """A partition's own SelectTypeParameters count only where the cluster hands out cores or sockets."""
     rules, limits = cluster.rules, memory_limits(cluster, partition)
     own = (
@@ -44,15 +44,17 @@ def partition_rules(cluster: ClusterState, partition: PartitionConf) -> Rules:
         rules,
         by_socket=any(flag.startswith("cr_socket") for flag in own or cluster.settings.select_parameters),
         count_memory=own[0].endswith("memory") if own else rules.count_memory,
-        most_cpus=partition.max_cpus_per_node,
-        most_socket_cpus=partition.max_cpus_per_socket,
-        most_memory=limits.per_node,
-        most_memory_per_cpu=limits.per_cpu,
+        max_cpus_per_node=partition.max_cpus_per_node,
+        max_cpus_per_socket=partition.max_cpus_per_socket,
+        max_mem_per_node=limits.per_node,
+        max_mem_per_cpu=limits.per_cpu,
         min_gpu_share=min_gpu_share(cluster, partition),
     )
 
 
-def with_defaults(cluster: ClusterState, partition: PartitionConf, rules: Rules, request: Request) -> Request:
+def with_defaults(
+    cluster: ClusterState, partition: PartitionConf, rules: AllocationRules, request: ResourceRequest
+) -> ResourceRequest:
     sources = (partition, cluster.settings)
     gpus = bool(request.ntasks_per_gpu) or any(item.name == GPU and item.count for item in request.gres)
     if gpus and not (request.cpus_per_task or request.cpus_per_gpu):
@@ -73,19 +75,19 @@ def with_defaults(cluster: ClusterState, partition: PartitionConf, rules: Rules,
         request = replace(request, exclusive=partition.exclusive)
     if partition.min_nodes > max(1, request.min_nodes) and not request.max_nodes:
         request = replace(request, min_nodes=partition.min_nodes)
-    return with_more_cpus(request, rules.most_memory_per_cpu)
+    return with_more_cpus(request, rules.max_mem_per_cpu)
 
 
-def _most_memory(cluster: ClusterState, partition: PartitionConf, rules: Rules) -> tuple[str, int]:
+def _most_memory(cluster: ClusterState, partition: PartitionConf, rules: AllocationRules) -> tuple[str, int]:
     """All that it may have, and that every node could give."""
-    if not (rules.most_memory or rules.most_memory_per_cpu):
+    if not (rules.max_mem_per_node or rules.max_mem_per_cpu):
         return "mem_per_node", 0
     machines = [
         machine
         for machine, bits in cluster.node_table.node_classes.items()
         if bits & cluster.node_table.partition_nodes[partition.name]
     ]
-    if rules.most_memory:
-        return "mem_per_node", min([rules.most_memory, *(each.total.memory for each in machines)])
+    if rules.max_mem_per_node:
+        return "mem_per_node", min([rules.max_mem_per_node, *(each.total.memory for each in machines)])
     sizes = (max(1, each.total.memory // each.hardware.cpus) for each in machines)
-    return "mem_per_cpu", min([rules.most_memory_per_cpu, *sizes])
+    return "mem_per_cpu", min([rules.max_mem_per_cpu, *sizes])

@@ -2,21 +2,21 @@
 
 from batchyard.conf.records import Amount, Gres
 from batchyard.conf.values.sizes import format_amount
-from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.resources import Request, Resources
+from batchyard.sched.model.resolved_request import minimum_resources
+from batchyard.sched.model.resources import ResourceRequest, Resources
 
 
-def requested_licenses(request: Request) -> tuple[Gres, ...]:
+def requested_licenses(request: ResourceRequest) -> tuple[Gres, ...]:
     if not request.licenses_per_task:
         return request.licenses
-    counts, tasks = {item.name: item.count for item in request.licenses}, minimum(request).tasks
+    counts, tasks = {item.name: item.count for item in request.licenses}, minimum_resources(request).tasks
     for item in request.licenses_per_task:
         counts[item.name] = counts.get(item.name, 0) + item.count * tasks
     return tuple(Gres(name, count=count) for name, count in counts.items())
 
 
-def select_licenses(request: Request, free: dict[str, Amount]) -> tuple[Gres, ...] | None:
+def select_licenses(request: ResourceRequest, free: dict[str, Amount]) -> tuple[Gres, ...] | None:
     """What it would get of these; None if they are not enough."""
     items = requested_licenses(request)
     possible = tuple(item for item in items if item.count <= free.get(item.name, 0))
@@ -39,7 +39,7 @@ class LicensePool:
             return False
         return self.holders.pop(job.id, None) is not None
 
-    def problem(self, request: Request) -> str:
+    def problem(self, request: ResourceRequest) -> str:
         """Why the request could never be met, if it could not."""
         totals = self.total.counters
         for item in requested_licenses(request):

@@ -8,11 +8,11 @@ from batchyard.conf.records import PartitionConf
 from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.conf.values.sizes import format_amount
 from batchyard.conf.values.times import format_duration
-from batchyard.sched.allocator.demand import GPU, Demand, Need, Rules, minimum
-from batchyard.sched.allocator.machine import whole_of
+from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.job import Identity, JobSpec
 from batchyard.sched.model.replies import ACCESS_DENIED, BAD_GRES, BAD_NODE_COUNT, BAD_PARTITION, TOO_MANY_CPUS, Refused
-from batchyard.sched.model.resources import Request, ones
+from batchyard.sched.model.resolved_request import GPU, AllocationRules, GresRequest, ResolvedRequest, minimum_resources
+from batchyard.sched.model.resources import ResourceRequest, device_capacity
 from batchyard.sched.policy import sched_classes
 from batchyard.sched.policy.defaults import memory_limits, min_gpu_share
 from batchyard.sched.policy.sched_classes import sched_class_of
@@ -79,29 +79,29 @@ def access_violation(
     return None
 
 
-def _small_share(cluster: ClusterState, partition: PartitionConf, request: Request, least: Decimal) -> str:
+def _small_share(cluster: ClusterState, partition: PartitionConf, request: ResourceRequest, least: Decimal) -> str:
     """How the request breaks MinGpuShare. The allocator keeps shards off the GPUs of which they are too little."""
-    for need in Demand(request, Rules()).needs:
-        if not need.shared or need.name not in (GPU, *SHARED_GRES):
+    for need in ResolvedRequest(request, AllocationRules()).gres:
+        if not need.fractional or need.name not in (GPU, *SHARED_GRES):
             continue
         if least >= 1:
             return "hands out only whole GPUs (MinGpuShare=1)"
         whole = 1 if need.name == GPU else _coarsest_division(cluster, partition, need)
-        if need.named_share < least * whole:
+        if need.fraction_size < least * whole:
             problem = f"hands out no less than {format_amount(least)} of a GPU (MinGpuShare)"
             return problem if need.name == GPU else f"{problem}, which is {need.name}:{ceil(least * whole)}"
     return ""
 
 
-def _coarsest_division(cluster: ClusterState, partition: PartitionConf, need: Need) -> int:
+def _coarsest_division(cluster: ClusterState, partition: PartitionConf, need: GresRequest) -> int:
     """The fewest shards or MPS shares that any suitable GPU of the partition is divided into; 0 if there is none."""
     machines = (
         machine
         for machine, bits in cluster.node_table.node_classes.items()
         if bits & cluster.node_table.partition_nodes[partition.name]
     )
-    devices = (each.hardware.devices[at] for each in machines for at in ones(each.device_bits.get(need.kind, 0)))
-    return min((whole_of(device, need.name) for device in devices), default=0)
+    devices = (each.hardware.devices[at] for each in machines for at in set_bits(each.device_bits.get(need.kind, 0)))
+    return min((device_capacity(device, need.name) for device in devices), default=0)
 
 
 def _is_host(cluster: ClusterState, name: str, host: str) -> bool:
@@ -124,7 +124,7 @@ def limit_violation(cluster: ClusterState, partition: PartitionConf, spec: JobSp
     if 0 < spec.request.max_nodes < partition.min_nodes and sched_classes.MIN_NODES not in waived_limits(cluster, spec):
         detail = f"partition {partition.name} allows no fewer than {partition.min_nodes} nodes"
         return PartitionViolation(NODE_LIMIT, BAD_NODE_COUNT, detail)
-    too_wide = partition.max_nodes and minimum(spec.request).nodes > partition.max_nodes
+    too_wide = partition.max_nodes and minimum_resources(spec.request).nodes > partition.max_nodes
     return _too_wide(partition) if too_wide and sched_classes.MAX_NODES not in waived_limits(cluster, spec) else None
 
 
@@ -141,12 +141,12 @@ def _takes_account(cluster: ClusterState, partition: PartitionConf, spec: JobSpe
 
 
 def fit_violation(
-    cluster: ClusterState, partition: PartitionConf, request: Request, waived: tuple[str, ...]
+    cluster: ClusterState, partition: PartitionConf, request: ResourceRequest, waived: tuple[str, ...]
 ) -> PartitionViolation | None:
     """For a request that does not fit: the limit of the partition without which it would, if there is one."""
 
     def fits_without(*limits: str) -> bool:
-        return sched_class_of(cluster, partition.name, request, (*waived, *limits)).fits
+        return sched_class_of(cluster, partition.name, request, (*waived, *limits)).fits_when_idle
 
     where, node_table = f"partition {partition.name}", cluster.node_table
     if partition.max_nodes and fits_without(sched_classes.MAX_NODES):
@@ -156,7 +156,7 @@ def fit_violation(
     ):
         detail = f"{where} allows at most {most} MiB on a node"
         return PartitionViolation("MaxMemPerLimit", "Memory required by task is not available", detail)
-    members, least = node_table.partition_nodes[partition.name], minimum(request)
+    members, least = node_table.partition_nodes[partition.name], minimum_resources(request)
     cpus = sum(
         machine.hardware.cpus * (bits & members).bit_count() for machine, bits in node_table.node_classes.items()
     )

@@ -12,10 +12,10 @@ from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.conf.values.integers import MAX_INTEGER
 from batchyard.conf.values.labels import parse_selector
 from batchyard.conf.values.sizes import DECIMALS, format_amount
-from batchyard.sched.allocator.demand import GPU, PLACEMENTS, Demand, Rules
 from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.replies import BAD_GRES, BAD_NODE, BAD_NODE_COUNT, Refused
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resolved_request import GPU, PLACEMENTS, AllocationRules, ResolvedRequest
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import StepSpec
 from batchyard.sched.state.cluster import ClusterState
 
@@ -57,7 +57,7 @@ def _is_amount(amount: Amount) -> bool:
     return 0 <= amount <= MAX_INTEGER
 
 
-def _check_choice_of_nodes(request: Request) -> None:
+def _check_choice_of_nodes(request: ResourceRequest) -> None:
     if len(request.select) > MAX_SELECTORS:
         raise ValueError(f"a job has at most {MAX_SELECTORS} selectors")
     for selector in request.select:
@@ -70,7 +70,7 @@ def _check_choice_of_nodes(request: Request) -> None:
         raise ValueError("strict-spread puts one task on each node, but more were asked for")
 
 
-def _gres_problem(cluster: ClusterState, request: Request) -> str:
+def _gres_problem(cluster: ClusterState, request: ResourceRequest) -> str:
     known, names = cluster.node_table.gres_names, {item.name for item in request.gres if item.count}
     if unknown := [name for name in names - known if name not in cluster.config.gres_types]:
         listed = f" (this cluster has {', '.join(sorted(known)) or 'none'})" if len(known) <= _MOST_NAMES else ""
@@ -78,7 +78,7 @@ def _gres_problem(cluster: ClusterState, request: Request) -> str:
     if len(rivals := sorted(names & {GPU, *SHARED_GRES})) > 1:
         return f"{' and '.join(rivals)} are ways to ask for the same GPUs: use one of them"
     plain = TPU.name not in names and not any(item.count % 1 for item in request.gres)
-    for need in () if plain else Demand(request, Rules()).needs:
+    for need in () if plain else ResolvedRequest(request, AllocationRules()).gres:
         amounts = [amount for amount in (need.per_job, need.per_node, need.per_socket, need.per_task) if amount]
         fractions = [amount for amount in amounts if amount % 1]
         if need.name in SHARED_GRES and fractions:
@@ -87,8 +87,8 @@ def _gres_problem(cluster: ClusterState, request: Request) -> str:
             continue
         if fractions and max(fractions) > 1:
             return f"{format_amount(max(fractions))} {need.name}: ask for whole ones, or for a part of one"
-        if any(amount % need.piece for amount in amounts) or (fractions and request.ntasks_per_gpu):
-            return f"the other amounts of {need.name} must be multiples of its share, {format_amount(need.piece)}"
+        if any(amount % need.unit for amount in amounts) or (fractions and request.ntasks_per_gpu):
+            return f"the other amounts of {need.name} must be multiples of its share, {format_amount(need.unit)}"
         if need.name == TPU.name and (chips := need.per_task or need.per_node) > 1 and chips not in TPU_BOUNDS:
             return f"a process can use {', '.join(map(str, TPU_BOUNDS))} TPU chips, and not {chips}"
     return ""

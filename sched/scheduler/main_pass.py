@@ -1,8 +1,8 @@
 """The main scheduling pass: start queued jobs in order.
 
-Jobs that are alike form a lane, so the pass tries only the first job of each lane. A job that finds no room may preempt
+Jobs that are alike form a job_class, so the pass tries only the first job of each job_class. A job that finds no room may preempt
 others. If that does not help, it holds the nodes that it could use against all later jobs, and only backfill may pass
-it. A job that waits for anything but room holds nothing: its lane is parked until that very thing changes.
+it. A job that waits for anything but room holds nothing: its job_class is parked until that very thing changes.
 Without backfill, a job that lacks licences holds those against later jobs, and no nodes.
 
 Preemptors whose victims have left start before the pass, on what was kept for them.
@@ -14,17 +14,17 @@ from typing import NamedTuple
 
 from batchyard.sched.lifecycle.advance import is_settled, settle
 from batchyard.sched.model.job import Job
+from batchyard.sched.model.resources import Selection
 from batchyard.sched.policy import licenses
 from batchyard.sched.policy.limits import limits
-from batchyard.sched.policy.preemption import nominations, victims
 from batchyard.sched.policy.reservations import reserving
-from batchyard.sched.scheduler import backfill
-from batchyard.sched.scheduler.outlook import Grant, Outlook
-from batchyard.sched.scheduler.starting import NODES, limit_reached, missing_nodes, must_pause, start
+from batchyard.sched.scheduler import backfill, preempt, victims
+from batchyard.sched.scheduler.availability import AvailabilityWindow
+from batchyard.sched.scheduler.job_start import limit_reached, missing_nodes, must_pause, start
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.queue import NEXT_PASS, Lane, Rank, Wait
+from batchyard.sched.state.pending_queue import NEXT_PASS, NODES_CHANGED, Blocked, JobClass, SortKey
 
-_AWAITS_VICTIMS = Wait("Resources", NEXT_PASS)  # in which it may also start elsewhere
+_AWAITS_VICTIMS = Blocked("Resources", NEXT_PASS)  # in which it may also start elsewhere
 _MAX_SKIPPED = 100  # lanes that every pass tries again although they hold no nodes
 
 
@@ -37,11 +37,11 @@ class _NoRoom(NamedTuple):
     reason: str
 
 
-_Outcome = _Progress | _NoRoom | Wait
+_Outcome = _Progress | _NoRoom | Blocked
 
 
 def wake_time(cluster: ClusterState) -> float | None:
-    if cluster.node_table_stale or not (cluster.queue.places or cluster.preemption.sleepers):
+    if cluster.node_table_stale or not (cluster.queue.classes_of or cluster.preemption.suspended_victims):
         return None
     if cluster.queue.changed or cluster.node_table.freed:
         return cluster.now
@@ -57,23 +57,23 @@ def schedule(cluster: ClusterState) -> None:
         timeline.recovery.follow(node_table, cluster.boot_time, cluster.now)
         queue.changed |= timeline.recovery.over
     if queue.changed or node_table.freed:
-        if cluster.preemption.nominees and not nominations.follow_up(cluster):
+        if cluster.preemption.nominees and not preempt.follow_up(cluster):
             queue.changed = True
             return
-        if cluster.preemption.sleepers:
+        if cluster.preemption.suspended_victims:
             cluster.preemption.resume()
             settle(cluster)
-        if not is_settled(cluster) or not (queue.places or cluster.preemption.sleepers):
+        if not is_settled(cluster) or not (queue.classes_of or cluster.preemption.suspended_victims):
             return
         if node_table.usable != cluster.last_usable:
             cluster.last_usable = node_table.usable
-            queue.unpark([NODES, reserving.CAUSE])
-        queue.unpark([NEXT_PASS])
+            queue.unblock([NODES_CHANGED, reserving.CAUSE])
+        queue.unblock([NEXT_PASS])
         timeline.note_freed(node_table.freed)
         node_table.freed = 0
         _in_order(cluster)
-        timeline.pass_due = bool(queue.blocked) and cluster.settings.backfill
-        if timeline.plans and not (timeline.pass_due or queue.changed):
+        timeline.pass_due = bool(queue.pass_reasons) and cluster.settings.backfill
+        if timeline.reservations and not (timeline.pass_due or queue.changed):
             timeline.drop_all()
     settled = timeline.recovery.over and not (queue.changed or node_table.freed)
     if settled and (time := backfill.wake_time(cluster)) and time <= cluster.now:
@@ -83,16 +83,18 @@ def schedule(cluster: ClusterState) -> None:
 def _in_order(cluster: ClusterState) -> None:
     queue = cluster.queue
     began = cluster.statistics.stopwatch()
-    queued = len(queue.places)
+    queued = len(queue.classes_of)
     arrivals = queue.arrivals
     this = _Pass(cluster)
     this.run()
-    stale, queue.blocked = queue.blocked, this.blocked
+    stale, queue.pass_reasons = queue.pass_reasons, this.blocked
     for job_id in (*stale, *this.blocked):
-        if job_id in queue.places:
+        if job_id in queue.classes_of:
             cluster.jobs[job_id].reason = queue.reason(job_id)
     # A start may have let a job into the queue, or taken one out of its turn that held nodes.
-    queue.changed = this.paused or queue.arrivals != arrivals or any(lane.rank != rank for rank, lane in this.holders)
+    queue.changed = (
+        this.paused or queue.arrivals != arrivals or any(job_class.head != rank for rank, job_class in this.holders)
+    )
     cluster.statistics.passed_in_order(began, queued, this.depth, this.starts, this.paused)
 
 
@@ -101,7 +103,7 @@ class _Pass:
         self.depth = self.starts = 0
         self.paused = False  # it has stopped early, to give other requests a turn
         self.blocked: dict[int, str] = {}  # the reason of each job that holds nodes
-        self.holders: list[tuple[Rank, Lane]] = []  # their places
+        self.holders: list[tuple[SortKey, JobClass]] = []  # their places
         self._cluster = cluster
         self._held_nodes = 0
         self._held_licenses: set[str] = set()
@@ -109,36 +111,40 @@ class _Pass:
 
     def run(self) -> None:
         cluster = self._cluster
-        turns = [(each.turns[0], each) for each in cluster.queue.territories.values() if each.turns]
+        turns = [(each.heads[0], each) for each in cluster.queue.node_sets.values() if each.heads]
         heapq.heapify(turns)
         while turns and not self.paused:
-            turn, territory = heapq.heappop(turns)
-            usable = territory.nodes & cluster.node_table.usable
-            if (usable and not usable & ~self._held_nodes) or not territory.turns:
+            turn, node_set = heapq.heappop(turns)
+            usable = node_set.nodes & cluster.node_table.usable
+            if (usable and not usable & ~self._held_nodes) or not node_set.heads:
                 continue
-            rank, _, lane = turn
+            rank, _, job_class = turn
             # A start may have changed who is first.
-            if turn is territory.turns[0] and not self._visit(rank, lane, usable):
+            if turn is node_set.heads[0] and not self._visit(rank, job_class, usable):
                 continue
-            if territory.turns:
-                heapq.heappush(turns, (territory.turns[0], territory))
+            if node_set.heads:
+                heapq.heappush(turns, (node_set.heads[0], node_set))
 
-    def _visit(self, rank: Rank, lane: Lane, usable: int) -> bool:
-        """Says whether the pass may go on to the next job of the territory."""
-        cluster, job_id = self._cluster, rank[-1]
+    def _visit(self, rank: SortKey, job_class: JobClass, usable: int) -> bool:
+        """Says whether the pass may go on to the next job of the node_set."""
+        cluster, job_id = self._cluster, rank.job_id
         self.depth += 1
         nodes = usable & ~self._held_nodes
-        outcome = self._try(rank, lane, nodes) if lane.shape.plain else self._try_with_licenses(rank, lane, nodes)
+        outcome = (
+            self._try(rank, job_class, nodes)
+            if job_class.sched_class.needs_no_licenses
+            else self._try_with_licenses(rank, job_class, nodes)
+        )
         if isinstance(outcome, _NoRoom):
             is_behind = usable & self._held_nodes and outcome.reason == "Resources"
             self.blocked.setdefault(job_id, "Priority" if is_behind else outcome.reason)
-            self.holders.append((rank, lane))
+            self.holders.append((rank, job_class))
             self._held_nodes |= usable
             return False
-        if isinstance(outcome, Wait):
-            cluster.queue.park(lane, outcome)
+        if isinstance(outcome, Blocked):
+            cluster.queue.block(job_class, outcome)
             cluster.jobs[job_id].reason = cluster.queue.reason(job_id)
-            if outcome.cause == NEXT_PASS:  # after a pause here, the next pass would get no further
+            if outcome.wake_on == NEXT_PASS:  # after a pause here, the next pass would get no further
                 self._skipped += 1
                 return True
         elif outcome is _Progress.STARTED:
@@ -146,50 +152,50 @@ class _Pass:
         self.paused = must_pause(cluster, self.starts)
         return True
 
-    def _try_with_licenses(self, rank: Rank, lane: Lane, nodes: int) -> _Outcome:
+    def _try_with_licenses(self, rank: SortKey, job_class: JobClass, nodes: int) -> _Outcome:
         if self._cluster.settings.backfill:  # only that knows which licences are planned for the jobs that wait
-            return self._try(rank, lane, 0 if self.blocked else nodes)
-        wanted = {each.name for each in licenses.requested_licenses(lane.shape.demand.request)}
+            return self._try(rank, job_class, 0 if self.blocked else nodes)
+        wanted = {each.name for each in licenses.requested_licenses(job_class.sched_class.resolved.request)}
         is_behind = not wanted.isdisjoint(self._held_licenses)
-        outcome = self._try(rank, lane, 0 if is_behind else nodes)
+        outcome = self._try(rank, job_class, 0 if is_behind else nodes)
         if isinstance(outcome, _NoRoom):
             self._held_licenses |= wanted
             if (is_behind or outcome.reason == "Licenses") and self._skipped < _MAX_SKIPPED:
-                return Wait("Licenses", NEXT_PASS)
+                return Blocked("Licenses", NEXT_PASS)
         return outcome
 
-    def _try(self, rank: Rank, lane: Lane, nodes: int) -> _Outcome:
-        """Starts the lane's first job on some of these nodes, or preempts for it, or says why it does neither."""
+    def _try(self, rank: SortKey, job_class: JobClass, nodes: int) -> _Outcome:
+        """Starts the job_class's first job on some of these nodes, or preempts for it, or says why it does neither."""
         cluster = self._cluster
-        job, shape = cluster.jobs[rank[-1]], lane.shape
-        if wait := limit_reached(cluster, job, lane):
+        job, sched_class = cluster.jobs[rank.job_id], job_class.sched_class
+        if wait := limit_reached(cluster, job, job_class):
             return wait
-        outlook = Outlook(cluster, job, shape, cluster.now, cluster.now + lane.key.duration)
+        outlook = AvailabilityWindow(cluster, job, sched_class, cluster.now, cluster.now + job_class.key.duration)
         if grant := outlook.grant(nodes):
             if wait := self._limit_with(job, outlook, grant):
                 return wait
-            start(cluster, job, rank, lane, grant)
+            start(cluster, job, rank, job_class, grant)
             return _Progress.STARTED
         if job.nomination:
             return _AWAITS_VICTIMS
         if not cluster.timeline.recovery.over:
             return _NoRoom("Resources")
-        if cluster.settings.preempt_type and (choice := victims.choose(cluster, job, lane, nodes)):
+        if cluster.settings.preempt_type and (choice := victims.choose(cluster, job, job_class, nodes)):
             if wait := self._limit_with(job, outlook, choice.grant):
                 return wait
             if choice.at_once:
-                nominations.start_preemptor(cluster, job, rank, lane, choice)
+                preempt.start_preemptor(cluster, job, rank, job_class, choice)
                 return _Progress.STARTED
-            if nominations.may_nominate(cluster, choice):
-                nominations.nominate(cluster, job, lane, choice)
+            if preempt.may_nominate(cluster, choice):
+                preempt.nominate(cluster, job, job_class, choice)
                 return _Progress.NOMINATED
-        if wait := missing_nodes(cluster, lane) or reserving.block_on_reservation(cluster, job, lane):
+        if wait := missing_nodes(cluster, job_class) or reserving.block_on_reservation(cluster, job, job_class):
             return wait
         return _NoRoom("Licenses" if outlook.licenses() is None else "Resources")
 
-    def _limit_with(self, job: Job, outlook: Outlook, grant: Grant) -> Wait | None:
+    def _limit_with(self, job: Job, outlook: AvailabilityWindow, grant: Selection) -> Blocked | None:
         """A limit that the job breaks with this placement. With the next pass's it may not."""
-        wait = limits.block_on_limit(self._cluster, job, outlook.shape, grant, outlook.plans)
+        wait = limits.block_on_limit(self._cluster, job, outlook.sched_class, grant, outlook.plans)
         if wait and self._skipped < _MAX_SKIPPED:
             return self._cluster.limits.wait(wait.reason, NEXT_PASS)
         return wait

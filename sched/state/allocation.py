@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from batchyard.sched.allocator.machine import Pool
+from batchyard.sched.allocator.node_resources import NodeResources
 from batchyard.sched.model.calls import CreateStep
 from batchyard.sched.model.step import Step
 
@@ -21,7 +21,7 @@ class Allocation:
 
     steps: dict[int, Step] = field(default_factory=dict)  # running
     by_token: dict[bytes, Step] = field(default_factory=dict)  # ended ones too, so that a retry starts none again
-    pools: list[Pool] = field(default_factory=list)  # made for the first step
+    pools: list[NodeResources] = field(default_factory=list)  # made for the first step
     waiting: dict[int, tuple[CreateStep, tuple[bytes, ...]]] = field(default_factory=dict)  # by rpc_id
     followers: dict[int, Step] = field(default_factory=dict)  # by rpc_id
     samplings: dict[int, Sampling] = field(default_factory=dict)  # by rpc_id

@@ -19,11 +19,11 @@ from typing import TYPE_CHECKING
 from msgspec.msgpack import encode
 
 from batchyard.conf.records import Config, Settings
-from batchyard.sched.allocator.demand import Rules
 from batchyard.sched.model.events import LogEvent, StoredState
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import NodeStatus
-from batchyard.sched.model.resources import Request, Resources
+from batchyard.sched.model.resolved_request import AllocationRules
+from batchyard.sched.model.resources import ResourceRequest, Resources
 from batchyard.sched.policy.licenses import LicensePool
 from batchyard.sched.state.allocation import Allocation
 from batchyard.sched.state.authorizer import Authorizer
@@ -31,8 +31,8 @@ from batchyard.sched.state.changed_jobs import ChangedJobs
 from batchyard.sched.state.effects import Effects
 from batchyard.sched.state.job_array import Array
 from batchyard.sched.state.node_table import NodeTable
-from batchyard.sched.state.queue import Queue
-from batchyard.sched.state.shape import Shape
+from batchyard.sched.state.pending_queue import PendingQueue
+from batchyard.sched.state.sched_class import SchedClass
 from batchyard.sched.state.slicing import Backlog, TimeSlice
 from batchyard.sched.state.subsystem import Subsystem
 from batchyard.sched.state.timeline import FOREVER, LICENSES, Timeline
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from batchyard.sched.policy.fairshare.priority import PriorityState
     from batchyard.sched.policy.fairshare.usage import UsageTracker
     from batchyard.sched.policy.limits.enforcement import LimitState
-    from batchyard.sched.policy.preemption.rules import Preemption
+    from batchyard.sched.policy.preemption import Preemption
     from batchyard.sched.policy.reservations.calendar import ReservationManager
     from batchyard.sched.statistics import Counts
 
@@ -99,9 +99,9 @@ class ClusterState:
         self.selector_fallback_jobs: set[int] = set()  # pending jobs whose selector depends on the nodes in service
 
         # Scheduling.
-        self.queue = Queue()
+        self.queue = PendingQueue()
         self.timeline = Timeline()
-        self.shapes: dict[tuple[str, Request], Shape] = {}  # a cache, by partition and request
+        self.shapes: dict[tuple[str, ResourceRequest], SchedClass] = {}  # a cache, by partition and request
         self.last_usable = 0  # the nodes that were usable at the last scheduling pass
 
         # Work that is still to be done.
@@ -159,7 +159,7 @@ class ClusterState:
         """Index the job under its current state. Other jobs' dependencies read the indexes, so they must never lag."""
         finished = job.finished
         if (self.licenses.holders or job.licenses) and self.licenses.note(job):
-            self.queue.unpark([LICENSES])
+            self.queue.unblock([LICENSES])
         for observer in self._job_observers:
             observer(job)
         if self.selector_fallback_jobs:
@@ -224,8 +224,8 @@ class ClusterState:
     def review_all(self) -> None:
         """Empty the queue and recheck every job, after a change that may matter to any of them."""
         self.shapes.clear()
-        self.queue = Queue()
-        self.timeline.plans.clear()
+        self.queue = PendingQueue()
+        self.timeline.reservations.clear()
         for subsystem in self.subsystems:
             subsystem.on_reconfigure()
         self.changed.to_review = deque(self.jobs)
@@ -235,7 +235,7 @@ class ClusterState:
         end = self.latest_end(job)
         if end != self.timeline.end_of.get(job.id, 0):
             held = [*job.nodes, LICENSES] if job.licenses else job.nodes
-            self.timeline.note(job.id, end, held)
+            self.timeline.set_end(job.id, end, held)
 
     def latest_end(self, job: Job) -> float:
         """When the job is sure to give its nodes back; 0 if it holds none."""
@@ -256,11 +256,11 @@ class ClusterState:
         return min(self.node_table.over_time_limit(partition), FOREVER)
 
 
-def _allocation_rules(settings: Settings) -> Rules:
+def _allocation_rules(settings: Settings) -> AllocationRules:
     """What SelectType and SelectTypeParameters mean to the allocator."""
     flags = settings.select_parameters
     is_linear = settings.select_type.endswith("linear")
-    return Rules(
+    return AllocationRules(
         by_core=not any(flag.startswith("cr_cpu") for flag in flags),
         count_memory=any(flag.endswith("memory") for flag in flags),
         whole_cpus=is_linear,

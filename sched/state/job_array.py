@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from batchyard.sched.model.job import Exit, Job, JobSpec
-from batchyard.sched.state.queue import LaneKey
+from batchyard.sched.state.pending_queue import JobClassKey
 
 _SPECS_KEPT = 3  # of an array: as it waits, as it starts, and as it is being updated
 
@@ -19,7 +19,7 @@ class Array:
     pending: set[int] = field(default_factory=set)
     running: set[int] = field(default_factory=set)  # or completing
     failures: Counter[Exit] = field(default_factory=Counter)  # how many finished records failed with each
-    throttles: dict[LaneKey, int] = field(default_factory=dict)  # of the lanes that its tasks are or were in
+    throttles: dict[JobClassKey, int] = field(default_factory=dict)  # of the lanes that its tasks are or were in
     specs: tuple[JobSpec, ...] = ()  # the last few that its records were saved with
     began: bool = False
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from batchyard.conf.records import Config, Device, NodeConf
 from batchyard.conf.values import hostlist
-from batchyard.sched.allocator.machine import Pool
+from batchyard.sched.allocator.node_resources import NodeResources
 from batchyard.sched.model.node import NodeFacts, NodeStatus, PowerRequest, PowerState, is_personal
 from batchyard.sched.model.step import StepKey
 
@@ -19,8 +19,8 @@ _FOUND = ("model", "memory", "cores", "links", "fault")
 
 
 class Node:
-    def __init__(self, defined: NodeConf, conf: NodeConf, status: NodeStatus, pool: Pool, wakes: bool) -> None:
-        self.defined, self.conf, self.pool = defined, conf, pool
+    def __init__(self, defined: NodeConf, conf: NodeConf, status: NodeStatus, pool: NodeResources, wakes: bool) -> None:
+        self.defined, self.conf, self.resources = defined, conf, pool
         self.name, self.bit = conf.name, 1 << pool.index
         self.powers_up_on_demand = wakes and not conf.type  # it takes jobs while it is off, and is then powered up
         self.facts = _NO_FACTS
@@ -58,7 +58,7 @@ class Node:
 
     @property
     def held_devices(self) -> int:
-        return reduce(or_, (held.touched_devices for held in self.pool.holders.values()), 0)
+        return reduce(or_, (held.touched_devices for held in self.resources.holders.values()), 0)
 
     @property
     def in_service(self) -> bool:

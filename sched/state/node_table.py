@@ -14,11 +14,11 @@ from batchyard.conf.records import ANY_FEATURE, Config, Hardware, PartitionConf
 from batchyard.conf.values.constraint import parse_constraint
 from batchyard.conf.values.integers import integer_parameter
 from batchyard.conf.values.labels import ACCELERATOR, NODE, parse_selector
-from batchyard.sched.allocator.counting import lowest
-from batchyard.sched.allocator.machine import Machine, Pool
-from batchyard.sched.allocator.switches import Tree
+from batchyard.sched.allocator.node_resources import NodeClass, NodeResources
+from batchyard.sched.allocator.switches import SwitchTree
+from batchyard.sched.model.bitmaps import lowest_bits, set_bits
 from batchyard.sched.model.node import NodeStatus, PowerState
-from batchyard.sched.model.resources import Resources, ones
+from batchyard.sched.model.resources import Resources
 from batchyard.sched.state.node import Node as Node
 from batchyard.sched.state.node import definitions
 
@@ -30,9 +30,9 @@ class _Levels:
         self._levels, self._bitmaps = [0] * nodes, [-1] + [0] * 64
 
     def set(self, node: Node, count: int) -> None:
-        old, new = self._levels[node.pool.index], count.bit_length()
+        old, new = self._levels[node.resources.index], count.bit_length()
         if new != old:
-            self._levels[node.pool.index] = new
+            self._levels[node.resources.index] = new
             for level in range(min(old, new) + 1, max(old, new) + 1):
                 self._bitmaps[level] ^= node.bit
 
@@ -43,15 +43,15 @@ class _Levels:
 class NodeTable:
     def __init__(self, config: Config, statuses: dict[str, NodeStatus]) -> None:
         self.nodes: dict[str, Node] = {}
-        self.node_classes: dict[Machine, int] = {}
+        self.node_classes: dict[NodeClass, int] = {}
         weights: dict[int, int] = {}
-        machines: dict[Hardware, Machine] = {}
+        machines: dict[Hardware, NodeClass] = {}
         listed, wakes = list(definitions(config, statuses)), bool(config.settings.resume_program)
         types = {device.type.lower() for each in {conf.hardware for conf, _, _ in listed} for device in each.devices}
         self.of_type: dict[str, int] = {kind.name: 0 for kind in config.node_types}
         for index, (defined, conf, status) in enumerate(listed):
-            machine = machines.get(conf.hardware) or machines.setdefault(conf.hardware, Machine(conf.hardware, types))
-            pool = Pool(conf.name, index, machine, machine.healthy)
+            machine = machines.get(conf.hardware) or machines.setdefault(conf.hardware, NodeClass(conf.hardware, types))
+            pool = NodeResources(conf.name, index, machine, machine.healthy)
             node = self.nodes[conf.name] = Node(defined, conf, status, pool, wakes)
             if conf.type:
                 self.of_type[conf.type] = self.of_type.get(conf.type, 0) | node.bit
@@ -60,7 +60,7 @@ class NodeTable:
         self.by_index = list(self.nodes.values())
         self._by_weight = [bits for _, bits in sorted(weights.items())]
         units = switches(config)
-        self.tree = Tree(units, self.bitmap_of, self._by_weight) if any(unit.nodes for unit in units) else None
+        self.tree = SwitchTree(units, self.bitmap_of, self._by_weight) if any(unit.nodes for unit in units) else None
         self._overrun = config.settings.over_time_limit
         self.features = {feature for machine in self.node_classes for feature in machine.hardware.features}
         self.gres_names = {name for machine in self.node_classes for name in machine.names}
@@ -93,7 +93,7 @@ class NodeTable:
             partition.dynamic_features
         )
         if self._dynamic or members.bit_count() != len(partition.nodes):
-            names = tuple(self.by_index[index].name for index in ones(members))
+            names = tuple(self.by_index[index].name for index in set_bits(members))
             partition = apply(partition, Values(Nodes=Setting(names, "")))
         self.partitions[partition.name] = partition
 
@@ -119,7 +119,7 @@ class NodeTable:
 
     def launched_nodes(self) -> list[Node]:
         """The types' nodes that are launched, or asked for."""
-        return [self.by_index[index] for index in ones(self.autoscaled & ~self.idle_powered_off)]
+        return [self.by_index[index] for index in set_bits(self.autoscaled & ~self.idle_powered_off)]
 
     def with_jobs(self) -> int:
         return sum(node.bit for node in self.by_index if node.job_uids)
@@ -137,7 +137,7 @@ class NodeTable:
             inactive = fixed and not parse_constraint(constraint).matches(node.conf.active_features(node.status.active))
             nodes &= ~node.bit if inactive or 0 < node.status.lease < end else -1
         return (
-            nodes & ~self.idle_powered_off | lowest(nodes & self.idle_powered_off, self.power_up_headroom)
+            nodes & ~self.idle_powered_off | lowest_bits(nodes & self.idle_powered_off, self.power_up_headroom)
             if self._most_powered
             else nodes
         )
@@ -165,7 +165,7 @@ class NodeTable:
             idlest = [nodes for _, nodes in sorted(self._by_idle_cpus.items(), reverse=True)]
             groups = [group & nodes for group in groups for nodes in idlest]
         for group in (first, *groups):
-            for index in ones(bits & group):
+            for index in set_bits(bits & group):
                 yield self.by_index[index]
             bits &= ~group if group else -1
 
@@ -195,9 +195,9 @@ class NodeTable:
     def allocate(self, node: Node, job: int, resources: Resources, uid: int, guards: bool) -> None:
         if job in node.job_uids:  # a suspension gives part of it back
             self.freed |= node.bit
-        if resources.parts:  # what is left of a device is room for those who only join one
+        if resources.fractions:  # what is left of a device is room for those who only join one
             self.freed |= node.bit
-        node.pool.hold(job, resources)
+        node.resources.hold(job, resources)
         node.job_uids[job] = uid
         if guards:
             node.exclusive_user_jobs.add(job)
@@ -205,7 +205,7 @@ class NodeTable:
         self.reindex(node)
 
     def release(self, node: Node, job: int) -> None:
-        node.pool.release(job)
+        node.resources.release(job)
         node.job_uids.pop(job, None)
         node.exclusive_user_jobs.discard(job)
         self.freed |= node.bit
@@ -223,9 +223,9 @@ class NodeTable:
         self.reindex(node)
 
     def reindex(self, node: Node) -> None:
-        free, in_service, usable = node.pool.free, node.in_service, node.usable
+        free, in_service, usable = node.resources.free, node.in_service, node.usable
         idle, asleep = free.cpus.bit_count(), node.power is PowerState.OFF and not (node.job_uids or node.status.wish)
-        sharing = bool(free.parts) and any(part.amount for part in free.parts)
+        sharing = bool(free.fractions) and any(part.amount for part in free.fractions)
         if (usable, in_service, sharing, asleep) != node.filed:
             was_usable, was_in_service, was_sharing, was_asleep = node.filed
             node.filed = usable, in_service, sharing, asleep

@@ -14,7 +14,7 @@ from batchyard.sched.autoscale.deciding import decide
 from batchyard.sched.core import Core
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.job import Identity, JobSpec
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.state.slicing import finish
 
 TYPES = [(cpus, gpus) for cpus in (8, 16, 32, 64, 128) for gpus in (0, 1, 4, 8)]
@@ -32,7 +32,7 @@ def _config():
 
 def request(rng, sizes):
     gpus, nodes = rng.choice((0, 0, 1, 1, 2, 4, 8)), rng.choice((1,) * 18 + (2, 4))
-    return Request(
+    return ResourceRequest(
         *(nodes, nodes),
         cpus_per_task=rng.choice((1, 2, 4, 8, 16)),
         mem_per_node=1000 + 100 * rng.randrange(sizes),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from batchyard.conf.records import Gres
 from batchyard.sched.model.job import Identity, JobSpec
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 
 USERS = [Identity(1000 + number, 1000, name=f"user{number}") for number in range(100)]
 ARRAY_SIZE = 1000
@@ -35,10 +35,10 @@ def write_conf(folder: Path, nodes: int, *extra: str) -> Path:
     return folder / "etc/slurm.conf"
 
 
-def shape(rng: random.Random) -> Request:
+def shape(rng: random.Random) -> ResourceRequest:
     """Mostly one or two GPUs, some whole nodes, and a few that span up to eight."""
     gpus, nodes = rng.choices((1, 2, 4, 8), (60, 20, 12, 8))[0], rng.choices((1, 2, 4, 8), (970, 20, 7, 3))[0]
-    return Request(
+    return ResourceRequest(
         nodes,
         nodes,
         cpus_per_gpu=rng.choice((2, 4, 8)),

@@ -10,7 +10,7 @@ from batchyard.sched.model.accounts import EditAccounts, EditEntity, EditReport,
 from batchyard.sched.model.fairshare import ListShares
 from batchyard.sched.model.job import Identity, JobRef, JobSpec
 from batchyard.sched.model.replies import JobSubmitted
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 
 ANN, BOB, CAT, DAN = (Identity(2000 + n, 2000, name=name) for n, name in enumerate(("ann", "bob", "cat", "dan")))
 
@@ -34,8 +34,8 @@ class Lab(Rig):
 
     def job(self, owner=ANN, **fields):
         """The job, or the reason why it was refused."""
-        shape = {name: fields.pop(name) for name in Request.__struct_fields__ if name in fields}
-        (answer,) = self.call(calls.SubmitJob(self.token(), JobSpec(request=Request(**shape), **fields)), owner)
+        shape = {name: fields.pop(name) for name in ResourceRequest.__struct_fields__ if name in fields}
+        (answer,) = self.call(calls.SubmitJob(self.token(), JobSpec(request=ResourceRequest(**shape), **fields)), owner)
         return self.cluster.jobs[answer.job] if isinstance(answer, JobSubmitted) else answer.detail
 
     def act(self, action, job):

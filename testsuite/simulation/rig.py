@@ -16,7 +16,7 @@ from batchyard.sched.model.job_progress import LookUpPurgedJob
 from batchyard.sched.model.node import CONTROLLER, NodeFacts
 from batchyard.sched.model.node_commands import LaunchStep, SignalStep
 from batchyard.sched.model.replies import JobSubmitted
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import Step, StepResult, StepSpec
 
 ROOT = Identity(0, 0, name="root")
@@ -71,7 +71,7 @@ requests = st.tuples(
         _sometimes("licenses", (Gres("cad", "", 2),)),
         _sometimes("select", ("node=c", "node=!c")),
     ),
-).map(lambda parts: Request(**{name: value for part in parts for name, value in part.items()}))
+).map(lambda parts: ResourceRequest(**{name: value for part in parts for name, value in part.items()}))
 
 
 class Rig:
@@ -182,10 +182,10 @@ class Rig:
         return answer.job if isinstance(answer, JobSubmitted) else None
 
     def gpus(self, count):
-        return Request(gres_per_job=(Gres("gpu", "", count),))
+        return ResourceRequest(gres_per_job=(Gres("gpu", "", count),))
 
     def gpu_step(self, job):
-        spec = StepSpec(request=Request(ntasks=1, gres_per_job=(Gres("gpu"),)), exact=True)
+        spec = StepSpec(request=ResourceRequest(ntasks=1, gres_per_job=(Gres("gpu"),)), exact=True)
         return self.call(calls.CreateStep(self.token(), job.id, spec), job.owner)
 
     def end(self, node, key, exit=SUCCESS, lost=False):

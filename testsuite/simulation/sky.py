@@ -15,7 +15,7 @@ from batchyard.sched.model.node import CONTROLLER, NodeFacts, PowerState
 from batchyard.sched.model.node_commands import PowerDownNode
 from batchyard.sched.model.replies import Done, Refusal
 from batchyard.sched.model.reservations import CreateReservation, ReservationChanges
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 
 BASE = """\
 ClusterName=sky
@@ -133,7 +133,7 @@ class Sky(Lab):
 
     def request(self, *bundles):
         """Each is a count and the fields of a request."""
-        asked = tuple(elastic.Bundle(Request(**fields), count) for count, fields in bundles)
+        asked = tuple(elastic.Bundle(ResourceRequest(**fields), count) for count, fields in bundles)
         assert self.call(elastic.RequestCapacity(asked)) == [Done()]
 
     def update(self, *names, **fields):

@@ -16,7 +16,7 @@ from batchyard.sched.model import calls, events
 from batchyard.sched.model.accounts import AnyEntry, EditAccounts, EditEntity, EditReport, EditVerb, ListAccounts
 from batchyard.sched.model.job import Identity, JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import ACCESS_DENIED, Done, Refusal
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import StepSpec
 from batchyard.sched.policy.accounts.registry import AccountingDatabase
 
@@ -30,7 +30,7 @@ LAB = (
     "add user bob Account=team",
     "add user eve Account=other",
 )
-WHOLE = Request(min_nodes=3, max_nodes=3, exclusive="NODE")
+WHOLE = ResourceRequest(min_nodes=3, max_nodes=3, exclusive="NODE")
 
 
 def edit(line):

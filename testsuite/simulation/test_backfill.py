@@ -11,13 +11,13 @@ from simulation.sky import Sky
 from batchyard.conf.records import Gres
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import JobRef, JobSpec, JobState
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 
 HOUR = 3600
 
 
 def submit(rig, limit, least=0, **request):
-    return rig.cluster.jobs[rig.submit(JobSpec(request=Request(**request), time_limit=limit, time_min=least))]
+    return rig.cluster.jobs[rig.submit(JobSpec(request=ResourceRequest(**request), time_limit=limit, time_min=least))]
 
 
 def on_c(rig, limit, least=0, **request):
@@ -142,7 +142,7 @@ def test_the_first_job_in_the_queue_starts_by_every_time_that_it_was_promised(wo
             step(until)
     while rig.cluster.allocations:
         step(rig.now + HOUR)
-    assert not rig.cluster.queue.places
+    assert not rig.cluster.queue.classes_of
     assert all(rig.cluster.jobs[job].start_time <= time + 0.01 for job, time in promises.items())
 
 
@@ -180,7 +180,7 @@ def test_a_long_queue_of_old_jobs_gets_few_plans():
     sky.wait(HOUR)
     short, long = sky.job(time_limit=60), sky.job(time_limit=20 * HOUR)
     sky.wait(0)
-    assert (short.active, long.active, len(sky.cluster.timeline.plans)) == (True, False, 4)
+    assert (short.active, long.active, len(sky.cluster.timeline.reservations)) == (True, False, 4)
 
 
 def test_no_job_passes_one_that_backfill_does_not_look_at():

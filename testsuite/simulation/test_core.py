@@ -12,9 +12,10 @@ from simulation.rig import NODES, USERS, Rig, requests
 from batchyard.conf.records import Gres
 from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.sched.model import calls
+from batchyard.sched.model.bitmaps import Bits
 from batchyard.sched.model.events import RpcClosed
 from batchyard.sched.model.job import Exit, JobKind, JobRef, JobSpec, JobState
-from batchyard.sched.model.resources import Bits, Request
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import StepSpec
 
 picks = st.integers(0, 1000)
@@ -158,7 +159,7 @@ class Cluster(RuleBasedStateMachine):
             or cluster.jobs_by_name
             or cluster.waiters.job_of_rpc
         )
-        assert all(node.pool.free == node.pool.total for node in cluster.node_table.by_index)
+        assert all(node.resources.free == node.resources.total for node in cluster.node_table.by_index)
 
 
 TestCluster = Cluster.TestCase
@@ -170,15 +171,15 @@ TestCluster.settings = settings(
 def test_the_invariants_notice_a_gpu_held_twice():
     rig = Rig()
     first, second = (rig.cluster.jobs[rig.submit(JobSpec(request=rig.gpus(1)))] for _ in range(2))
-    rig.cluster.node_table.nodes[first.nodes[0]].pool.holders[second.id] = first.placement[0].resources
+    rig.cluster.node_table.nodes[first.nodes[0]].resources.holders[second.id] = first.placement[0].resources
     with pytest.raises(AssertionError, match="held twice"):
         rig.core.check_invariants()
 
 
 def test_the_invariants_notice_a_gpu_shared_beyond_its_whole():
-    rig, spec = Rig(), JobSpec(request=Request(gres_per_job=(Gres("gpu", "", Decimal("0.7")),)))
+    rig, spec = Rig(), JobSpec(request=ResourceRequest(gres_per_job=(Gres("gpu", "", Decimal("0.7")),)))
     first, second = (rig.cluster.jobs[rig.submit(spec)] for _ in range(2))
-    rig.cluster.node_table.nodes[first.nodes[0]].pool.hold(
+    rig.cluster.node_table.nodes[first.nodes[0]].resources.hold(
         second.id, replace(first.placement[0].resources, cpus=Bits())
     )
     with pytest.raises(AssertionError, match="more is held"):

@@ -383,7 +383,7 @@ def test_a_change_to_many_jobs_is_made_in_slices_and_starts_them_in_order(change
         yard.handle(events.Reconfigured(replace(yard.config)))
     yard.stop(parent)
     yard.handle(events.Tick())
-    assert 0 < len(yard.cluster.queue.places) < 30 and not yard.cluster.allocations
+    assert 0 < len(yard.cluster.queue.classes_of) < 30 and not yard.cluster.allocations
     yard.wait(0)
     assert list(yard.cluster.allocations) == jobs[-1:]
 

@@ -9,7 +9,7 @@ from simulation.lab import ANN, BOB, CAT, Lab
 from batchyard.conf.records import Gres
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import JobRef, JobSpec, JobState
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 
 PEOPLE = ("add account team", "add user ann,bob account=team", "add account other", "add user cat account=other")
 NORMAL, TEAM = "modify qos normal set ", "modify account team set "
@@ -24,7 +24,7 @@ def share(amount="0.25", name="gpu", kind=""):
 
 
 def gpus_of(job):
-    return {(each.node, part.device) for each in job.placement for part in each.resources.parts}
+    return {(each.node, part.device) for each in job.placement for part in each.resources.fractions}
 
 
 @pytest.mark.parametrize("wanted", [share(), share(kind="big"), share("1", "shard"), share("1", "shard", "big")])
@@ -114,7 +114,9 @@ def test_the_smallest_share(least, wanted, refusal):
     answer = rig.job(gres_per_node=wanted)
     assert answer == refusal if refusal else answer.state is JobState.RUNNING
     held = rig.job(hold=True)
-    update = calls.UpdateJobs((JobRef(held.id),), ("gres_per_node",), JobSpec(request=Request(gres_per_node=wanted)))
+    update = calls.UpdateJobs(
+        (JobRef(held.id),), ("gres_per_node",), JobSpec(request=ResourceRequest(gres_per_node=wanted))
+    )
     assert [each.detail for _, each in rig.call(update, ANN)[0].failures] == ([refusal] if refusal else [])
 
 
@@ -145,4 +147,4 @@ def test_shards_that_span_gpus_leave_no_sliver():
     rig.config = replace(rig.config, settings=replace(rig.config.settings, select_parameters=flags))
     rig.reconfigure()
     jobs = [rig.job(gres_per_node=share(count, "shard"), nodelist=("a",)) for count in ("2", "4")]
-    assert [[part.amount for part in job.placement[0].resources.parts] for job in jobs] == [[2], [2, 2]]
+    assert [[part.amount for part in job.placement[0].resources.fractions] for job in jobs] == [[2], [2, 2]]

@@ -242,4 +242,4 @@ def test_no_limit_is_ever_exceeded(events, select):
         rig.wait(0 if rig.running else 130)
         _check(rig)
     assert all(not tally.nodes for tally in rig.cluster.limits.tallies.values())
-    assert not [job for job in rig.cluster.queue.places if rig.cluster.queue.reason(job) == "AssocMaxJobsLimit"]
+    assert not [job for job in rig.cluster.queue.classes_of if rig.cluster.queue.reason(job) == "AssocMaxJobsLimit"]

@@ -7,13 +7,13 @@ from simulation.rig import Rig
 from batchyard.sched.model import events
 from batchyard.sched.model.job import Exit, JobSpec, JobState
 from batchyard.sched.model.node import DeviceId, NodeFacts
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import StepResult
 from batchyard.sched.model.telemetry import GpuProcess
 
 
 def on(node, request=None, **fields):
-    return JobSpec(request=replace(request or Request(), nodelist=(node,)), **fields)
+    return JobSpec(request=replace(request or ResourceRequest(), nodelist=(node,)), **fields)
 
 
 def register(rig, node, incarnation="first", **facts):

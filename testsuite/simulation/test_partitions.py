@@ -12,9 +12,10 @@ from simulation.rig import NODES, ROOT, USERS, Rig, requests
 from batchyard.conf.files.lines.partitions import update_partition
 from batchyard.conf.records import Gres, Hardware, NodeConf, PartitionConf, TopologyUnit
 from batchyard.sched.model import calls
+from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.job import JobKind, JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import JobSubmitted
-from batchyard.sched.model.resources import Request, ones
+from batchyard.sched.model.resources import ResourceRequest
 
 HOUR = 3600
 
@@ -43,7 +44,7 @@ def cluster(*arguments, partitions=None, tree=None, **conf):
 
 def submit(rig, where="", caller=ROOT, spec=None, **request):
     """The job, or the message of the refusal."""
-    spec = JobSpec(request=Request(**request), partitions=tuple(where.split()), **spec or {})
+    spec = JobSpec(request=ResourceRequest(**request), partitions=tuple(where.split()), **spec or {})
     (answer,) = rig.call(calls.SubmitJob(rig.token(), spec), caller)
     return rig.cluster.jobs[answer.job] if isinstance(answer, JobSubmitted) else answer.message
 
@@ -57,7 +58,7 @@ def size(count):
 
 
 def cpus(job):
-    return list(ones(job.placement[0].resources.cpus))
+    return list(set_bits(job.placement[0].resources.cpus))
 
 
 LIMITS = [
@@ -213,15 +214,15 @@ def test_no_limit_of_a_partition_is_ever_exceeded_and_every_job_runs(select, fir
     while rig.cluster.allocations:
         for node in rig.cluster.node_table.by_index:
             for name, keys in (("p", first), ("q", second)):
-                mine = [each for job, each in node.pool.holders.items() if rig.cluster.jobs[job].partition == name]
-                load = Counter(cpu for each in mine for cpu in ones(each.cpus))
+                mine = [each for job, each in node.resources.holders.items() if rig.cluster.jobs[job].partition == name]
+                load = Counter(cpu for each in mine for cpu in set_bits(each.cpus))
                 by_socket = Counter(cpu * node.conf.hardware.sockets // node.conf.hardware.cpus for cpu in load)
                 assert max(load.values(), default=0) <= int(keys.get("OverSubscribe", "1")[-1])
                 assert len(load) <= int(keys.get("MaxCPUsPerNode", 8))
                 assert max(by_socket.values(), default=0) <= int(keys.get("MaxCPUsPerSocket", 8))
                 assert "MaxMemPerCPU" not in keys or all(each.memory <= 300 * each.cpus.bit_count() for each in mine)
         rig.finish(min(rig.cluster.allocations))
-    assert not rig.cluster.queue.places
+    assert not rig.cluster.queue.classes_of
 
 
 def leaves(**sizes):

@@ -16,7 +16,7 @@ from batchyard.conf.records import Gres, PartitionConf
 from batchyard.sched.model import calls
 from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.job import Exit, JobRef, JobSpec, JobState
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import BATCH, StepKey
 
 
@@ -32,7 +32,7 @@ def cluster(mode="cancel", grace=0, nodes=("a",), **more):
 
 
 def submit(rig, partitions, cpus=1, gpus=0, requeue=True, **request):
-    request = Request(cpus_per_task=cpus, gres_per_node=(Gres("gpu", "", gpus),) * bool(gpus), **request)
+    request = ResourceRequest(cpus_per_task=cpus, gres_per_node=(Gres("gpu", "", gpus),) * bool(gpus), **request)
     return rig.cluster.jobs[
         rig.submit(JobSpec(request=request, partitions=tuple(partitions.split(",")), requeue=requeue))
     ]

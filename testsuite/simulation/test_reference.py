@@ -3,9 +3,9 @@
 import pytest
 from simulation.reference.seeds import play
 
-from batchyard.sched.policy.preemption import nominations
-from batchyard.sched.scheduler.planner import Planner
-from batchyard.sched.state.queue import Queue
+from batchyard.sched.scheduler import preempt
+from batchyard.sched.scheduler.planner import BackfillPlanner
+from batchyard.sched.state.pending_queue import PendingQueue
 from batchyard.sched.state.timeline import Timeline
 
 
@@ -21,10 +21,10 @@ def _nothing(*_):
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "finding"),
     [
-        (Queue, "unpark", _nothing, "could start|could be backfilled"),
+        (PendingQueue, "unblock", _nothing, "could start|could be backfilled"),
         (Timeline, "note_freed", _nothing, "could start|could be backfilled"),
-        (Planner, "add", _nothing, "with no plan"),
-        (nominations, "follow_up", lambda _: True, "has not started|waits for no victim"),
+        (BackfillPlanner, "add", _nothing, "with no plan"),
+        (preempt, "follow_up", lambda _: True, "has not started|waits for no victim"),
     ],
     ids=["a parked lane never wakes", "freed room goes unseen", "no plans", "nominees are forgotten"],
 )

@@ -22,7 +22,7 @@ from batchyard.sched.model.reservations import (
     ReservationChanges,
     UpdateReservation,
 )
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 
 HOUR, DAY = 3600, 86400
 ANN, BOB = Identity(1001, 1, name="ann", group_names=("bio",)), Identity(1002, 2, name="bob", group_names=("chem",))
@@ -51,7 +51,7 @@ class Desk(Rig):
         return {each.record.name: each.record for each in self.call(ListReservations(), caller)[0].reservations}
 
     def job(self, owner=BOB, limit=600, inside="", spec=None, **request):
-        spec = replace(spec or JobSpec(), request=Request(**request), time_limit=limit, reservation=inside)
+        spec = replace(spec or JobSpec(), request=ResourceRequest(**request), time_limit=limit, reservation=inside)
         job = self.submit(spec, owner)
         self.wait(0)
         return job and self.cluster.jobs[job]
@@ -130,7 +130,7 @@ def test_cores_gpus_and_licences_are_reserved_singly():
     mine = desk.job(ANN, inside="r", **half, **cad)
     others = [desk.job(**half) for _ in range(7)]
     assert [job.active for job in (mine, *others)] == [True] * 7 + [False]
-    held = [job.placement[0].resources.parts[0].device for job in (mine, *others[:6])]
+    held = [job.placement[0].resources.fractions[0].device for job in (mine, *others[:6])]
     assert held[0] not in held[1:]
     assert [desk.job(**cad).active for _ in range(2)] == [True, False]
     assert desk.job(ANN, inside="r", **cad).active
@@ -302,7 +302,7 @@ _WHAT = [
     *({"licenses": {"cad": 2}, "flags": ("ANY_NODES",)}, {"node_count": 1, "flags": ("REPLACE",)}),
 ]
 _NAMES = st.sampled_from("pq")
-_JOBS = st.one_of(requests, st.sampled_from([Request(licenses=(Gres("cad", "", count),)) for count in (1, 2)]))
+_JOBS = st.one_of(requests, st.sampled_from([ResourceRequest(licenses=(Gres("cad", "", count),)) for count in (1, 2)]))
 _EVENTS = st.one_of(
     st.tuples(
         st.just("reserve"),
@@ -324,7 +324,7 @@ def check_nobody_intrudes(desk):
         parts = {share.node: share.resources for share in record.parts}
         for share in (share for job in jobs if job.reservation != record.name for share in job.placement):
             held, part = share.resources, parts.get(share.node)
-            devices = held.devices | sum(1 << each.device for each in held.parts)
+            devices = held.devices | sum(1 << each.device for each in held.fractions)
             assert share.node not in record.nodes or (part and not held.cpus & part.cpus and not devices & part.devices)
         inside = sum(each.count for job in jobs if job.reservation == record.name for each in job.licenses)
         kept += max(0, record.licenses.get("cad", 0) - inside)

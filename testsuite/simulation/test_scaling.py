@@ -18,7 +18,7 @@ from batchyard.sched.model import calls, elastic, events
 from batchyard.sched.model.elastic import OUTLASTS_NODES, STARTING_NODES, ProviderAction
 from batchyard.sched.model.job import JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import ExpectedStart, Refusal
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 
 CPU, GPU, EIGHT_GPUS = {"cpus_per_task": 1}, {"gres_per_node": gpu(1)}, {"gres_per_job": gpu(8)}
 PAIRS = {"gres_per_task": gpu(2)}
@@ -403,13 +403,16 @@ def test_an_administrator_switches_nodes_and_winds_the_cluster_down():
 
 
 def test_a_forecast_counts_on_a_launch():
-    (answer,) = Sky().call(calls.WillRun(JobSpec(request=Request(cpus_per_task=64))))
+    (answer,) = Sky().call(calls.WillRun(JobSpec(request=ResourceRequest(cpus_per_task=64))))
     assert isinstance(answer, ExpectedStart) and answer.nodes == ("large1",)
 
 
 def test_a_request_is_for_operators_and_is_checked():
     sky = Sky()
-    for bundle, caller in [(elastic.Bundle(Request()), ANN), (elastic.Bundle(Request(), partition="none"), None)]:
+    for bundle, caller in [
+        (elastic.Bundle(ResourceRequest()), ANN),
+        (elastic.Bundle(ResourceRequest(), partition="none"), None),
+    ]:
         assert isinstance(sky.call(elastic.RequestCapacity((bundle,)), *filter(None, [caller]))[0], Refusal)
     sky.request((1, {"cpus_per_task": 65}), (1, CPU))
     assert sky.grown() == {"small": 1}
@@ -628,6 +631,6 @@ def test_a_job_that_can_get_no_nodes_takes_no_licence_from_those_that_can():
     sky = Sky(f"Licenses=cad:1\n{TYPES}")
     sky.update("large", state="DRAIN", reason="test")
     for cpus in 64, 1:
-        sky.submit(JobSpec(request=Request(cpus_per_task=cpus, licenses=(Gres("cad"),))))
+        sky.submit(JobSpec(request=ResourceRequest(cpus_per_task=cpus, licenses=(Gres("cad"),))))
     sky.wait(2)
     assert sky.machines == {"small1"}

@@ -15,7 +15,7 @@ from batchyard.sched.model import calls, events
 from batchyard.sched.model.calls import ControlJobs, JobAction, KillJobs
 from batchyard.sched.model.job import JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import JobErrors
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.state.slicing import SLICE_SECONDS, Backlog, TimeSlice
 
 _tickets = itertools.count(10**6)
@@ -172,7 +172,7 @@ def test_queries_leave_the_records_and_the_plans_as_they_were():
         lab.job(min_nodes=2, licenses=lab.config.settings.licenses, time_limit=600)
 
     def state():
-        return encode(lab.cluster.jobs), dict(lab.cluster.timeline.plans), lab.cluster.timeline.fresh
+        return encode(lab.cluster.jobs), dict(lab.cluster.timeline.reservations), lab.cluster.timeline.fresh
 
     before = state()
     list(lab.core.list_jobs(ANN, calls.ListJobs()))
@@ -186,7 +186,7 @@ def test_the_autoscaler_launches_the_same_nodes_in_slices():
     for clock in None, short_slices():
         sky = Sky()
         for cpus in 1, 2, 3, 64:
-            sky.submit(JobSpec(request=Request(cpus_per_task=cpus), array=((1, 3, 1),)))
+            sky.submit(JobSpec(request=ResourceRequest(cpus_per_task=cpus), array=((1, 3, 1),)))
         sky.cluster.time_slice.clock = clock
         sky.now += 2
         list(ticks(sky))

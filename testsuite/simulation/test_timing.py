@@ -6,10 +6,10 @@ from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import Exit, JobKind, JobRef, JobSpec, JobState, WarningSignal
 from batchyard.sched.model.replies import JobSubmitted, StepUpdate, StepWaiting
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import StepSpec
 
-EVERYTHING = Request(3, 3, exclusive="NODE")
+EVERYTHING = ResourceRequest(3, 3, exclusive="NODE")
 
 
 def job_of(rig, **fields):
@@ -109,7 +109,7 @@ def test_a_repeated_request_makes_nothing_twice_even_after_a_restart():
 
 def test_a_waiting_step_takes_its_id_when_it_starts():
     rig = Rig()
-    job = job_of(rig, request=Request(ntasks=3, gres_per_job=rig.gpus(1).gres_per_job))
+    job = job_of(rig, request=ResourceRequest(ntasks=3, gres_per_job=rig.gpus(1).gres_per_job))
     rig.gpu_step(job)
     waiting = rig.gpu_step(job)
     rig.call(calls.CreateStep(rig.token(), job.id, StepSpec(overlap=True)))
@@ -140,7 +140,7 @@ def test_an_allocation_whose_command_never_comes_back_is_cancelled():
 
 def test_exclusive_user_keeps_other_users_off_the_node():
     rig = Rig()
-    alone = job_of(rig, request=Request(exclusive="USER"))
+    alone = job_of(rig, request=ResourceRequest(exclusive="USER"))
     same, other = job_of(rig), rig.cluster.jobs[rig.submit(caller=USERS[1])]
     assert alone.nodes == same.nodes != other.nodes
 

@@ -32,11 +32,11 @@ from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.job import Exit, JobKind, JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import BAD_JOB, Refusal, StepUpdate
 from batchyard.sched.model.reservations import CreateReservation, ReservationChanges, UpdateReservation
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.spec_fields import spec_field
 from batchyard.sched.model.step import OUT_OF_MEMORY, StepSpec
 from batchyard.sched.policy.limits import rules
-from batchyard.sched.scheduler.starting import NODES_DOWN
+from batchyard.sched.scheduler.job_start import NODES_DOWN
 
 HOUR = 3600
 PEOPLE = ("add account lab", "add account team parent=lab", "add user ann,bob account=team", "add user cat account=lab")
@@ -46,9 +46,11 @@ LIMITS = ("associations", "limits", "qos")
 class Desk(Lab):
     def snapshot(self):
         cluster, timeline = self.cluster, self.cluster.timeline
-        lanes = {job: [(lane.members[job], lane.wait) for lane in each] for job, each in cluster.queue.places.items()}
+        lanes = {
+            job: [(lane.members[job], lane.blocked) for lane in each] for job, each in cluster.queue.classes_of.items()
+        }
         notes = (
-            dict(timeline.plans),
+            dict(timeline.reservations),
             timeline.fresh,
             set(cluster.selector_fallback_jobs),
             cluster.last_job_id,
@@ -81,7 +83,7 @@ class Desk(Lab):
             assert not self.call(call, caller)[0].failures
             fields = fields_of(sbatch.COMMAND, sbatch.COMMAND.scan(remedy.options)[0])
             said = JobSpec(request=request_of(fields, Console("sbatch")))
-            for name in changes.keys() & Request.__struct_fields__:  # the options say the same
+            for name in changes.keys() & ResourceRequest.__struct_fields__:  # the options say the same
                 assert spec_field(said, name) == changes[name] or not changes[name] or name == "tres_per_task"
         self.wait(0)
         found = arrays.find(self.cluster, ref)
@@ -614,7 +616,7 @@ def test_a_waiting_step_is_told_which_steps_are_in_its_way():
     job = rig.job(ntasks=4, gres_per_node=gpu(4), time_limit=HOUR)
 
     def step(gpus, exact=True):
-        spec = StepSpec("work", Request(ntasks=1, gres_per_job=gpu(gpus)), exact)
+        spec = StepSpec("work", ResourceRequest(ntasks=1, gres_per_job=gpu(gpus)), exact)
         return rig.call(calls.CreateStep(rig.token(), job.id, spec), ANN)
 
     step(3), step(2), step(1, exact=False)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from batchyard.conf.records import Device
 from batchyard.sched.model import memory_fraction
 from batchyard.sched.model.environment import device_variables, global_ids
-from batchyard.sched.model.resources import Part
+from batchyard.sched.model.resources import GpuFraction
 
 JAX, JAX_NEWER, PYTORCH = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION", "PYTORCH_ALLOC_CONF"
 
@@ -17,7 +17,7 @@ def gpu(index, uuid="", flag="nvidia_gpu_env"):
 
 
 def whole(*positions):
-    return [Part(position, "gpu", 1) for position in positions]
+    return [GpuFraction(position, "gpu", 1) for position in positions]
 
 
 def test_global_ids_are_the_maker_s_numbers_unless_those_repeat():

@@ -25,9 +25,9 @@ from batchyard.daemon.common import link
 from batchyard.daemon.slurmctld.store.history import read_history
 from batchyard.daemon.slurmctld.store.store import Store
 from batchyard.sched.model import calls, feed, statistics
+from batchyard.sched.model.bitmaps import Bits
 from batchyard.sched.model.job import Job, JobKind, JobRef, JobSpec
 from batchyard.sched.model.replies import Refused
-from batchyard.sched.model.resources import Bits
 
 QUIET = Console("test", -1)
 

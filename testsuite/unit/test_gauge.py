@@ -10,7 +10,7 @@ import pytest
 from batchyard.conf.records import Device
 from batchyard.daemon.slurmstepd import accounting
 from batchyard.daemon.slurmstepd.local_step import Task
-from batchyard.sched.model.resources import Part, Resources
+from batchyard.sched.model.resources import GpuFraction, Resources
 from batchyard.sched.model.step import StepKey
 from batchyard.sched.model.telemetry import GpuLoad, GpuReading, GpuReadings
 
@@ -26,7 +26,9 @@ def child():
 
 def figures(monkeypatch, pids, processes):
     """After 10 s with this reading."""
-    share = Stub(node="n", resources=Resources(parts=(Part(device=0, name="gpu", amount=Decimal("0.5"), whole=1),)))
+    share = Stub(
+        node="n", resources=Resources(fractions=(GpuFraction(device=0, name="gpu", amount=Decimal("0.5"), whole=1),))
+    )
     running = {pid: Task(rank, [], {}) for rank, pid in enumerate(pids)}
     plan = Stub(share=share, job_share=share, tasks=list(running.values()))
     plan.context = Stub(node="n", devices=[Device("gpu", "", 0)])

@@ -7,9 +7,10 @@ from batchyard.client.views.fields.job import JOB_FIELDS
 from batchyard.client.views.fields.step import STEP_FIELDS
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.client.views.units import format_holdings
+from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.filenames import sluid
 from batchyard.sched.model.node import NodeInfo
-from batchyard.sched.model.resources import Share, ones
+from batchyard.sched.model.resources import NodeAllocation
 from batchyard.sched.model.step import step_label
 
 # JSON's name for each field whose value it takes as it is, or as an empty string.
@@ -113,12 +114,12 @@ def plain_values(row: R, table: FieldTable[R], names: dict[str, str]) -> JsonObj
     }
 
 
-def _sockets(share: Share, node: NodeInfo | None) -> list[JsonObject]:
+def _sockets(share: NodeAllocation, node: NodeInfo | None) -> list[JsonObject]:
     if not node:
         return []
     hardware = node.conf.hardware
     width, cores = hardware.cores_per_socket, hardware.sockets * hardware.cores_per_socket
-    held = {cpu * cores // hardware.cpus for cpu in ones(share.resources.cpus)}
+    held = {cpu * cores // hardware.cpus for cpu in set_bits(share.resources.cpus)}
 
     def core(socket: int, index: int) -> JsonObject:
         return {"index": index, "status": ["ALLOCATED" if socket * width + index in held else "UNALLOCATED"]}
@@ -126,12 +127,12 @@ def _sockets(share: Share, node: NodeInfo | None) -> list[JsonObject]:
     return [{"index": at, "cores": [core(at, index) for index in range(width)]} for at in range(hardware.sockets)]
 
 
-def _share(index: int, share: Share, context: ViewContext) -> JsonObject:
+def _share(index: int, share: NodeAllocation, context: ViewContext) -> JsonObject:
     memory = share.resources.memory
     return {
         "index": index,
         "name": share.node,
-        "cpus": {"count": share.cpu_count, "used": 0, "ids": list(ones(share.resources.cpus))},
+        "cpus": {"count": share.cpu_count, "used": 0, "ids": list(set_bits(share.resources.cpus))},
         "memory": {"used": 0, "allocated": memory},
         "sockets": _sockets(share, context.nodes.get(share.node)),
     }

@@ -13,9 +13,8 @@ from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.conf.values.labels import ACCELERATOR, format_labels
 from batchyard.conf.values.times import format_time
 from batchyard.conf.version import SLURM_VERSION
-from batchyard.sched.allocator.machine import whole_of
 from batchyard.sched.model.node import NodeInfo
-from batchyard.sched.model.resources import Holding
+from batchyard.sched.model.resources import GresAllocation, device_capacity
 
 
 def configured_gres(node: NodeInfo) -> list[Gres]:
@@ -45,10 +44,14 @@ def used_gres(node: NodeInfo) -> str:
     indexed = {device.name for device in devices}
     for name, offered in {gres_name(item): item for item in configured_gres(node)}.items():
         if offered.name in SHARED_GRES:
-            gpus = [(each.index, whole_of(each, offered.name)) for each in devices if whole_of(each, offered.name)]
-            used = {at: n for item in node.used_gres if item.name == offered.name for at, n, _ in item.parts if n}
+            gpus = [
+                (each.index, device_capacity(each, offered.name))
+                for each in devices
+                if device_capacity(each, offered.name)
+            ]
+            used = {at: n for item in node.used_gres if item.name == offered.name for at, n, _ in item.fractions if n}
             parts = tuple((index, used.get(index, 0), whole) for index, whole in gpus)
-            held[name] = Holding(offered.name, offered.type, sum(used.values()), parts=parts)
+            held[name] = GresAllocation(offered.name, offered.type, sum(used.values()), fractions=parts)
         words.append(
             format_holdings([held[name]]) if name in held else f"{name}:0" + "(IDX:N/A)" * (offered.name in indexed)
         )

@@ -7,8 +7,9 @@ from batchyard.client.views.units import SizeFormat, tres
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.ranges import format_ids
 from batchyard.conf.values.times import format_duration
+from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.reservations import ListReservations, Reservation, ReservationInfo, ReservationList
-from batchyard.sched.model.resources import Share, ones
+from batchyard.sched.model.resources import NodeAllocation
 
 NONE = "No reservations in the system"
 
@@ -27,9 +28,9 @@ def _tres(info: ReservationInfo) -> str:
     )
 
 
-def core_ids(part: Share, info: ReservationInfo) -> str:
+def core_ids(part: NodeAllocation, info: ReservationInfo) -> str:
     threads = max(1, info.cpus // max(1, info.cores))
-    return format_ids(sorted({cpu // threads for cpu in ones(part.resources.cpus)}))
+    return format_ids(sorted({cpu // threads for cpu in set_bits(part.resources.cpus)}))
 
 
 def _listed(name: str, field: str) -> Field[ReservationInfo]:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 from batchyard.daemon.slurmctld.metrics.gauges import MIB, Gauge
-from batchyard.sched.allocator.demand import minimum
 from batchyard.sched.model.job import Job, JobState
+from batchyard.sched.model.resolved_request import minimum_resources
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work, batches
 
@@ -41,7 +41,7 @@ class Jobs:
         count = job.task_count
         self.states[job.shown_state] += count
         if job.state is JobState.PENDING:
-            least = minimum(job.spec.request)
+            least = minimum_resources(job.spec.request)
             self.sizes.add((least.nodes, max(least.nodes, job.spec.request.max_nodes), bool(job.held)))
             if job.held:
                 self.held += count

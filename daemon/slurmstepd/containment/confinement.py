@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from batchyard.daemon.slurmstepd.containment import cgroups, devices, limits, masks
 from batchyard.daemon.slurmstepd.containment.cgroups import CPUSET, DEVICES, MEMORY, V2
 from batchyard.daemon.slurmstepd.context import CgroupHierarchy, NodeContext
-from batchyard.sched.model.resources import Resources, ones
+from batchyard.sched.model.bitmaps import set_bits
+from batchyard.sched.model.resources import Resources
 from batchyard.sched.model.step import StepKey, step_label
 
 MASKS = "masks"
@@ -87,7 +88,7 @@ class StepConfinement:
         context, files = self._context, dict[str, object]()
         if CPUSET in hierarchy.controllers:
             numbers = context.cpu_numbers  # a virtual node may have more CPUs than the machine
-            cpus = {numbers[cpu % len(numbers)] for cpu in ones(held.cpus)} or set(numbers)
+            cpus = {numbers[cpu % len(numbers)] for cpu in set_bits(held.cpus)} or set(numbers)
             files["cpuset.cpus"] = ",".join(map(str, sorted(cpus)))
             if hierarchy.version != V2:  # where a new cpuset has no memory nodes, and so can hold no process
                 files["cpuset.mems"] = cgroups.read(os.path.dirname(folder), "cpuset.mems")

@@ -19,6 +19,7 @@ from batchyard.sched.policy.fairshare import holders, report, tree
 from batchyard.sched.policy.fairshare.accrual import Accrual
 from batchyard.sched.policy.fairshare.factors import Scales
 from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.pending_queue import SortKey
 
 _TURNS = 2**40  # more than any job id
 _JOBS_PER_TICK = 2000
@@ -79,7 +80,9 @@ class PriorityState(Policy):
 
     def on_job_changed(self, job: Job) -> None:
         if job.state is JobState.PENDING:
-            queued = job.multifactor_priority and not job.held and (job.array_id or job.id) in self.cluster.queue.places
+            queued = (
+                job.multifactor_priority and not job.held and (job.array_id or job.id) in self.cluster.queue.classes_of
+            )
             if self._ready and not queued:  # or `of` follows, or it is a task on its way to a start
                 self._work_out(job)
         elif self._changing and job.id in self._accrual.places:
@@ -98,11 +101,14 @@ class PriorityState(Policy):
                 continue
             behind = self._work_out(job)
             level, turn = job.priority_key
-            for lane in queue.places.get(job.id, ()):
-                old, new = lane.members[job.id], -((level - behind.get(lane.shape.partition, 0)) * _TURNS + turn)
+            for job_class in queue.classes_of.get(job.id, ()):
+                old, new = (
+                    job_class.members[job.id],
+                    -((level - behind.get(job_class.sched_class.partition, 0)) * _TURNS + turn),
+                )
                 if new != old[1]:
-                    lane.add((old[0], new, job.id))
-                    lane.refile()
+                    job_class.add(SortKey(old[0], new, job.id))
+                    job_class.refile()
                     queue.changed = True
             if cluster.time_slice.spent:
                 break
@@ -159,7 +165,7 @@ class PriorityState(Policy):
             return PriorityFactors(job.id, partition.name, job.priority)
         job = replace(job, state=JobState.RUNNING)  # a pending job might begin to accrue, and a query changes nothing
         behind = self._work_out(job).get(partition.name, 0)
-        owner, shape = self._scales.of_owner(job.spec), self._scales.of_shape(job.spec, partition)
+        owner, sched_class = self._scales.of_owner(job.spec), self._scales.of_shape(job.spec, partition)
         age, share = (self._age(job), self.fair_share(job)) if self._changing else (0, 0)
-        factors = age, owner.association, share, shape.size, shape.partition, owner.qos, shape.tres
+        factors = age, owner.association, share, sched_class.size, sched_class.partition, owner.qos, sched_class.tres
         return PriorityFactors(job.id, partition.name, max(1, job.priority_key[0] - behind), *factors)

@@ -192,7 +192,7 @@ class UsageTracker(Policy):
                 self.cluster.effects.save_entry(meter.settle(time))
 
     def _announce(self) -> None:
-        self.cluster.queue.unpark()
+        self.cluster.queue.unblock()
         self.cluster.priorities.hurry()
         self.cluster.limits.wake_time = self.cluster.now
 

@@ -10,7 +10,7 @@ from batchyard.sched.policy.limits.gpus import GpuId, SharedGpus
 from batchyard.sched.policy.limits.rules import EffectiveLimits, LimitKind, TresLimit
 from batchyard.sched.policy.limits.tally import GroupUsage
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.shape import Shape
+from batchyard.sched.state.sched_class import SchedClass
 
 TOLERANCE = 1e-6  # for the rounding of fractions
 _HALF_MINUTE = 30  # so that a moment's decay does not let in job after job, each to be ended at once
@@ -22,7 +22,7 @@ class TresRequest(NamedTuple):
     seconds: float
     nodes: dict[str, Tres] | None = None  # once it is placed; their shares only if some rule asks
     shared: SharedGpus = {}  # likewise
-    shape: Shape | None = None  # until it is placed
+    sched_class: SchedClass | None = None  # until it is placed
 
 
 def violates_alone(cluster: ClusterState, rule: TresLimit, claim: TresRequest) -> bool:
@@ -87,9 +87,9 @@ def _wanted(cluster: ClusterState, rule: TresLimit, claims: Sequence[TresRequest
 
 def _shared_by(cluster: ClusterState, claim: TresRequest, name: str, tally: GroupUsage) -> list[GpuId]:
     """The GPUs that the job shares. Before it is placed, at best those of the holder's that have room for it."""
-    if not claim.shape or name not in tally.shared:
+    if not claim.sched_class or name not in tally.shared:
         return list(claim.shared.get(name, ()))
-    return list(islice(gpus.joinable(cluster, claim.shape, name, tally.shared[name]), int(claim.tres[name])))
+    return list(islice(gpus.joinable(cluster, claim.sched_class, name, tally.shared[name]), int(claim.tres[name])))
 
 
 def used_up(cluster: ClusterState, rule: TresLimit) -> bool:

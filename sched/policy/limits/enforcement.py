@@ -20,8 +20,8 @@ from batchyard.sched.policy.limits.claims import TresRequest, violates_alone, vi
 from batchyard.sched.policy.limits.rules import EffectiveLimits, LimitKind, TresLimit
 from batchyard.sched.policy.limits.tally import GroupUsage, JobUsage
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.queue import Wait
-from batchyard.sched.state.shape import Shape
+from batchyard.sched.state.pending_queue import Blocked
+from batchyard.sched.state.sched_class import SchedClass
 from batchyard.sched.state.timeline import FOREVER
 
 CLOCK = "limits"  # the cause of a wait that only time can end
@@ -44,9 +44,9 @@ class LimitState(Policy):
         key = uid, spec.association, spec.account, spec.qos, partition and partition.name
         return self._terms.get(key) or self._terms.setdefault(key, EffectiveLimits(self.cluster, spec, uid, partition))
 
-    def claim(self, terms: EffectiveLimits, spec: JobSpec, shape: Shape) -> TresRequest:
-        seconds = admission.time_limit(spec, self.cluster.node_table.partitions[shape.partition])
-        return TresRequest(terms, self.least(shape), seconds or FOREVER, shape=shape)
+    def claim(self, terms: EffectiveLimits, spec: JobSpec, sched_class: SchedClass) -> TresRequest:
+        seconds = admission.time_limit(spec, self.cluster.node_table.partitions[sched_class.partition])
+        return TresRequest(terms, self.least(sched_class), seconds or FOREVER, sched_class=sched_class)
 
     def placed(
         self, claim: TresRequest, partition: str, placement: Placement, licenses: tuple[Gres, ...] = ()
@@ -62,16 +62,16 @@ class LimitState(Policy):
         shared = gpus.shared_gpus(cluster, placement)
         return TresRequest(claim.terms, counted(placement, licenses), claim.seconds, nodes, shared)
 
-    def own_gpus(self, job: Job, shape: Shape, placement: Placement) -> dict[str, int]:
+    def own_gpus(self, job: Job, sched_class: SchedClass, placement: Placement) -> dict[str, int]:
         """Where a placement touches more GPUs than a limit allows: by node, the GPUs to try instead.
 
         They are those that the limit's holder shares already, and the whole ones of the placement.
         """
-        if not self.active or not any(share.resources.parts for share in placement):
+        if not self.active or not any(share.resources.fractions for share in placement):
             return {}
         cluster = self.cluster
-        terms = self.terms(job.spec, job.owner.uid, cluster.node_table.partitions[shape.partition])
-        claim = self.placed(self.claim(terms, job.spec, shape), shape.partition, placement)
+        terms = self.terms(job.spec, job.owner.uid, cluster.node_table.partitions[sched_class.partition])
+        claim = self.placed(self.claim(terms, job.spec, sched_class), sched_class.partition, placement)
         rules = [rule for rule in terms.running if rule.tres in claim.shared]
         broken = [rule for rule in rules if violates_with_others(cluster, rule, claim, self.tallies[rule.holder])]
         choices = [set(self.tallies[rule.holder].shared.get(rule.tres, ())) for rule in broken]
@@ -82,10 +82,10 @@ class LimitState(Policy):
             devices[gpu.node] = devices.get(gpu.node, 0) | 1 << gpu.position
         return devices
 
-    def _least(self, shape: Shape) -> Tres:
-        return gpus.least_rounded_up(self.cluster, shape, tres.least(self.cluster, shape))
+    def _least(self, sched_class: SchedClass) -> Tres:
+        return gpus.least_rounded_up(self.cluster, sched_class, tres.least(self.cluster, sched_class))
 
-    def wait(self, reason: str, cause: Hashable, timed: bool = True) -> Wait:
+    def wait(self, reason: str, cause: Hashable, timed: bool = True) -> Blocked:
         if isinstance(cause, GroupUsage) and cause.shared:
             # Anyone's job may end and leave room on the holder's GPUs, and so may a plan or a reservation.
             timed = True
@@ -94,7 +94,7 @@ class LimitState(Policy):
         if timed:
             self._timed.add(cause)
             self.wake_time = min(self.wake_time, self.cluster.now + holders.calc_period(self.cluster.settings))
-        return Wait(reason, cause)
+        return Blocked(reason, cause)
 
     def on_reconfigure(self) -> None:
         """The tallies stay until `review` has counted each job again, so the limits on submission never lapse."""
@@ -141,7 +141,7 @@ class LimitState(Policy):
             self._count(job)
             if self._sharing and job.state is not JobState.RUNNING:
                 for share in job.placement:
-                    self.cluster.queue.unpark(self._sharing.pop(share.node, ()))
+                    self.cluster.queue.unblock(self._sharing.pop(share.node, ()))
 
     def on_clock_shift(self, seconds: float) -> None:
         for job in list(self.stakes):
@@ -150,7 +150,7 @@ class LimitState(Policy):
 
     def tick(self) -> None:
         cluster = self.cluster
-        cluster.queue.unpark(self._timed)
+        cluster.queue.unblock(self._timed)
         self._timed, self.wake_time = set(), inf
         for job, rules in [(cluster.jobs[job], rules) for job, rules in self._quotas.items()]:
             if spent := next((rule for rule in rules if self._time_left(job, rule) <= 0), None):
@@ -176,7 +176,7 @@ class LimitState(Policy):
             self.tallies[key].add(new, 1)
         if old.nodes and (not new.nodes or new.end < old.end):
             freed = [self.tallies[key] for key in old_keys]
-            cluster.queue.unpark([each for each in freed if not new.nodes or each in self._timed])
+            cluster.queue.unblock([each for each in freed if not new.nodes or each in self._timed])
         self._quotas.pop(job.id, None)
         if new.end and "safe" not in cluster.settings.enforce:
             rules = [rule for rule in terms[0].running if _ends_jobs(rule) and new.tres.get(rule.tres)]

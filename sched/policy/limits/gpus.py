@@ -10,11 +10,11 @@ from math import ceil
 from typing import NamedTuple
 
 from batchyard.conf.values.gres import SHARED_GRES
-from batchyard.sched.allocator.demand import GPU, Need, minimum
-from batchyard.sched.model.resources import Share
+from batchyard.sched.model.resolved_request import GPU, GresRequest, minimum_resources
+from batchyard.sched.model.resources import NodeAllocation
 from batchyard.sched.model.tres import Tres
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.shape import Shape
+from batchyard.sched.state.sched_class import SchedClass
 
 ANY_TYPE = f"gres/{GPU}"
 
@@ -27,13 +27,13 @@ class GpuId(NamedTuple):
 SharedGpus = dict[str, dict[GpuId, float]]  # by TRES name, the fraction that a job has of each GPU that it shares
 
 
-def shared_gpus(cluster: ClusterState, placement: Iterable[Share]) -> SharedGpus:
+def shared_gpus(cluster: ClusterState, placement: Iterable[NodeAllocation]) -> SharedGpus:
     shared: SharedGpus = {}
     for share in placement:
-        if not share.resources.parts or share.node not in cluster.node_table.nodes:
+        if not share.resources.fractions or share.node not in cluster.node_table.nodes:
             continue
-        devices = cluster.node_table.nodes[share.node].pool.machine.hardware.devices
-        for part in share.resources.parts:
+        devices = cluster.node_table.nodes[share.node].resources.node_class.hardware.devices
+        for part in share.resources.fractions:
             if part.device < len(devices) and devices[part.device].name == GPU:
                 for name in _tres_names(devices[part.device].type):
                     shared.setdefault(name, {})[GpuId(share.node, part.device)] = float(part.amount) / part.whole
@@ -48,36 +48,36 @@ def rounded_up(tres: Tres, shared: SharedGpus) -> Tres:
     return tres
 
 
-def share_needs(cluster: ClusterState, shape: Shape) -> list[Need]:
+def share_needs(cluster: ClusterState, sched_class: SchedClass) -> list[GresRequest]:
     """Those of its needs that are met with parts of GPUs. A GPU that is only a count has no parts."""
     if GPU not in cluster.node_table.device_names:
         return []
-    return [need for need in shape.demand.needs if need.shared and need.name in (GPU, *SHARED_GRES)]
+    return [need for need in sched_class.resolved.gres if need.fractional and need.name in (GPU, *SHARED_GRES)]
 
 
-def least_rounded_up(cluster: ClusterState, shape: Shape, tres: Tres) -> Tres:
+def least_rounded_up(cluster: ClusterState, sched_class: SchedClass, tres: Tres) -> Tres:
     """The least TRES of a job that is not placed yet, with the fewest GPUs that its shares could touch."""
-    amounts = {(item.name, item.type): item.count for item in minimum(shape.demand.request).gres}
+    amounts = {(item.name, item.type): item.count for item in minimum_resources(sched_class.resolved.request).gres}
     tres = dict(tres)
-    for need in share_needs(cluster, shape):
+    for need in share_needs(cluster, sched_class):
         fraction, touched = 0.0, tres["node"]  # every node gives at least one piece
         if need.name == GPU:
             fraction = float(amounts[need.kind])
-            pieces, pieces_per_gpu = ceil(amounts[need.kind] / need.piece), int(1 // need.piece)
+            pieces, pieces_per_gpu = ceil(amounts[need.kind] / need.unit), int(1 // need.unit)
             touched = max(touched, ceil(pieces / pieces_per_gpu))
         for name in _tres_names(need.type):
             tres[name] = round(tres.get(name, 0) - fraction + touched, 6)
     return tres
 
 
-def joinable(cluster: ClusterState, shape: Shape, name: str, gpus: Iterable[GpuId]) -> Iterable[GpuId]:
+def joinable(cluster: ClusterState, sched_class: SchedClass, name: str, gpus: Iterable[GpuId]) -> Iterable[GpuId]:
     """Those of these GPUs that now have room for one of the job's shares that count as this TRES."""
-    needs = [need for need in share_needs(cluster, shape) if name in _tres_names(need.type)]
+    needs = [need for need in share_needs(cluster, sched_class) if name in _tres_names(need.type)]
     for gpu in gpus if needs else ():
         node = cluster.node_table.nodes[gpu.node]
-        rests = [part for part in node.pool.free.parts if part.device == gpu.position]
-        has_room = any(rest.name == need.name and rest.amount >= need.piece for rest in rests for need in needs)
-        if has_room and node.bit & shape.nodes:
+        rests = [part for part in node.resources.free.fractions if part.device == gpu.position]
+        has_room = any(rest.name == need.name and rest.amount >= need.unit for rest in rests for need in needs)
+        if has_room and node.bit & sched_class.nodes:
             yield gpu
 
 

@@ -82,7 +82,7 @@ class ResolvedReservation:
     def info(self, cluster: ClusterState) -> ReservationInfo:
         cores = cpus = 0
         for node in cluster.node_table.in_order(self.nodes):
-            machine = node.pool.machine
+            machine = node.resources.node_class
             count = self.parts.get(node.name, machine.total).cpus.bit_count()
             cores, cpus = cores + count // machine.threads, cpus + count
         start, end = self.window(cluster.now)

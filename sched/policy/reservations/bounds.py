@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from batchyard.conf.records import Amount
-from batchyard.sched.allocator.machine import Pool
+from batchyard.sched.allocator.node_resources import NodeResources
+from batchyard.sched.model.bitmaps import NO_BITS, Bits
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.resources import NO_BITS, Bits, Resources
+from batchyard.sched.model.resources import Resources
 from batchyard.sched.policy import licenses
 from batchyard.sched.policy.reservations.booking import ResolvedReservation
 from batchyard.sched.policy.sched_classes import choose_placement
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.shape import Shape
+from batchyard.sched.state.sched_class import SchedClass
 from batchyard.sched.state.timeline import LICENSES
 
 REMEMBERED = 20_000
@@ -33,21 +34,21 @@ class Memo:
     """What holds until a reservation or the configuration changes."""
 
     def __init__(self) -> None:
-        self.shapes: dict[tuple[Shape, ResolvedReservation], Shape] = {}
+        self.shapes: dict[tuple[SchedClass, ResolvedReservation], SchedClass] = {}
         self.accesses: dict[tuple[object, ...], ReservationAccess] = {}
-        self.fits: dict[tuple[Shape, ReservationAccess, int], bool] = {}
+        self.fits: dict[tuple[SchedClass, ReservationAccess, int], bool] = {}
 
 
 def roams(booking: ResolvedReservation) -> bool:
     return booking.flexible or "ANY_NODES" in booking.flags
 
 
-def access(cluster: ClusterState, job: Job, shape: Shape, start: float, end: float) -> ReservationAccess:
+def access(cluster: ClusterState, job: Job, sched_class: SchedClass, start: float, end: float) -> ReservationAccess:
     calendar = cluster.reservations
-    if not (calendar.by_name or shape.reservation):
+    if not (calendar.by_name or sched_class.reservation):
         return FULL_ACCESS
-    own = calendar.by_name.get(shape.reservation)
-    if shape.reservation:
+    own = calendar.by_name.get(sched_class.reservation)
+    if sched_class.reservation:
         if not own or not (own.flexible or (begun := next(own.starts(start), end)) <= start):
             return NO_ACCESS
         if own.binds(job) and (over_run := cluster.settings.reservation_over_run) is not None:
@@ -56,7 +57,9 @@ def access(cluster: ClusterState, job: Job, shape: Shape, start: float, end: flo
     if not (own or others):
         return FULL_ACCESS
     kept = (
-        {} if shape.plain else _unused_licenses(cluster, [b for b in others if not own or not own.outranks(b)], start)
+        {}
+        if sched_class.needs_no_licenses
+        else _unused_licenses(cluster, [b for b in others if not own or not own.outranks(b)], start)
     )
     key, known = (own, *others, *kept.items()), calendar.memo.accesses
     if len(known) > REMEMBERED:
@@ -86,8 +89,8 @@ def combined(
         withheld[node] = Resources(Bits(old.cpus | part.cpus), devices=Bits(old.devices | part.devices))
 
     for name, part in own.parts.items() if own and not roams(own) else ():  # only of the kinds that it reserves
-        machine = node_table.nodes[name].pool.machine
-        devices = machine.named({each.name for each in machine.holdings(part)}, machine.total).devices
+        machine = node_table.nodes[name].resources.node_class
+        devices = machine.named({each.name for each in machine.gres_allocations(part)}, machine.total).devices
         cpus = machine.total.cpus if own and own.record.cores else NO_BITS
         withhold(name, Resources(cpus, devices=devices).without([part]))
     for other in others:
@@ -99,18 +102,20 @@ def combined(
     return ReservationAccess(nodes, withheld, any("MAINT" in each.flags for each in others))
 
 
-def fits(cluster: ClusterState, shape: Shape, given: ReservationAccess, usable: int) -> bool:
+def fits(cluster: ClusterState, sched_class: SchedClass, given: ReservationAccess, usable: int) -> bool:
     """Whether it could run there if no other job did."""
 
-    def pools(nodes: int) -> Iterator[Pool]:
-        for node in cluster.node_table.in_order(nodes, shape.required):
-            pool = node.pool.emptied()
+    def pools(nodes: int) -> Iterator[NodeResources]:
+        for node in cluster.node_table.in_order(nodes, sched_class.required):
+            pool = node.resources.idle_copy()
             pool.free = pool.free.without([given.withheld.get(node.name, Resources())])
             yield pool
 
     left = cluster.licenses.total.without([given.withheld.get(LICENSES, Resources())]).counters
-    ways = ((demand, nodes & given.nodes & usable) for nodes, demand in reversed(shape.attempts))
+    ways = ((demand, nodes & given.nodes & usable) for nodes, demand in reversed(sched_class.options))
     placements = (
-        choose_placement(cluster, shape, demand, nodes, pools) for demand, nodes in ways if not demand.rules.joining
+        choose_placement(cluster, sched_class, demand, nodes, pools)
+        for demand, nodes in ways
+        if not demand.rules.only_shared_gpus
     )
-    return licenses.select_licenses(shape.demand.request, left) is not None and any(placements)
+    return licenses.select_licenses(sched_class.resolved.request, left) is not None and any(placements)

@@ -143,7 +143,7 @@ class ReservationManager(Policy):
         cluster = self.cluster
         self._due = self._mender.look()
         cluster.queue.changed = True
-        cluster.queue.unpark([reserving.CAUSE])
+        cluster.queue.unblock([reserving.CAUSE])
         for job in (cluster.jobs[each] for each in sorted(self.recalled & self.borrowers)):
             ending.recall(cluster, job)
         self.recalled.clear()
@@ -182,11 +182,11 @@ class ReservationManager(Policy):
         cluster, self.memo = self.cluster, Memo()
         swapped = old and replace(old.record, nodes=booking.record.nodes) == booking.record
         moved = old.nodes ^ booking.nodes if old and swapped else -1
-        for plan in [plan for plan in cluster.timeline.plans.values() if plan.nodes & moved]:
+        for plan in [plan for plan in cluster.timeline.reservations.values() if plan.nodes & moved]:
             cluster.timeline.drop(plan.job)
         cluster.node_table.freed |= booking.nodes | (old.nodes if old else 0)
         cluster.queue.changed = True
-        cluster.queue.unpark([reserving.CAUSE])
+        cluster.queue.unblock([reserving.CAUSE])
         magnetic = "MAGNETIC" in booking.flags or (old and "MAGNETIC" in old.flags)
-        cluster.recheck_all((*self._members.get(booking.name, ()), *(cluster.queue.places if magnetic else ())))
+        cluster.recheck_all((*self._members.get(booking.name, ()), *(cluster.queue.classes_of if magnetic else ())))
         self.wake_by(cluster.now)

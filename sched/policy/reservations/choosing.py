@@ -7,7 +7,7 @@ from batchyard.conf.values import hostlist
 from batchyard.conf.values.constraint import parse_constraint
 from batchyard.sched.model.replies import BAD_NODE, BUSY, NOT_AVAILABLE, Refused
 from batchyard.sched.model.reservations import Counts, Reservation, ReservationChanges
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.policy.reservations.booking import ResolvedReservation
 from batchyard.sched.policy.reservations.editing import INVALID, in_order
 from batchyard.sched.policy.reservations.site import Site
@@ -97,7 +97,7 @@ def _chosen(cluster: ClusterState, site: Site, record: Reservation, changes: Res
         keep &= -1 if "SPEC_NODES" in flags else node_table.partition_nodes.get(record.partition, 0)
     else:
         spare = 0
-    request = Request(count, count, ntasks=record.cores, ntasks_per_core=1, constraint=record.features)
+    request = ResourceRequest(count, count, ntasks=record.cores, ntasks_per_core=1, constraint=record.features)
     request = replace(request, gres_per_job=_gres(record.gres), gres_per_node=_gres(record.gres_per_node))
     for variant in parse_constraint(record.features).alternatives:
         suitable = sum(

@@ -31,5 +31,10 @@ def hindrance(cluster: ClusterState, job: Job, partition: PartitionConf) -> str:
         return "ReservationInvalid"
     if not (begun := [each for each in named if each.open(cluster.now)]):
         return reserving.WAITING
-    shape = sched_class_of(cluster, partition.name, job.spec.request, partitions.waived_limits(cluster, job.spec))
-    return "Resources" if shape.fits and not any(reserving.within(cluster, shape, each).fits for each in begun) else ""
+    sched_class = sched_class_of(cluster, partition.name, job.spec.request, partitions.waived_limits(cluster, job.spec))
+    return (
+        "Resources"
+        if sched_class.fits_when_idle
+        and not any(reserving.within(cluster, sched_class, each).fits_when_idle for each in begun)
+        else ""
+    )

@@ -46,13 +46,13 @@ class Mender:
             & ~booking.nodes
         )
         if replenishes and unwanted:  # or it would trade one busy node for another for ever
-            spare = sum(node.bit for node in node_table.in_order(spare) if not node.pool.holders)
+            spare = sum(node.bit for node in node_table.in_order(spare) if not node.resources.holders)
         return _exchanged(cluster, booking, unwanted, spare) if unwanted and spare else None
 
 
 def _in_use(booking: ResolvedReservation, node: Node) -> bool:
     part = booking.parts.get(node.name)
-    return any(not part or held.cpus & part.cpus for held in node.pool.holders.values())
+    return any(not part or held.cpus & part.cpus for held in node.resources.holders.values())
 
 
 def _exchanged(cluster: ClusterState, booking: ResolvedReservation, unwanted: int, spare: int) -> Reservation | None:
@@ -66,7 +66,7 @@ def _exchanged(cluster: ClusterState, booking: ResolvedReservation, unwanted: in
     nodes, parts, hopeless = booking.nodes, {share.node: share for share in record.parts}, set[object]()
     for node in node_table.in_order(unwanted):
         part = parts.get(node.name)
-        if (kind := (node.pool.machine, part and (part.cpu_count, part.gres))) in hopeless:
+        if (kind := (node.resources.node_class, part and (part.cpu_count, part.gres))) in hopeless:
             continue
         if share := site.stand_in(node, part, spare & ~nodes):
             nodes ^= node.bit | node_table.nodes[share.node].bit

@@ -9,17 +9,19 @@ from msgspec.structs import replace
 
 from batchyard.conf.records import Amount, Gres
 from batchyard.conf.values.constraint import parse_constraint
-from batchyard.sched.allocator.demand import ANY_NUMBER, Demand, Rules
-from batchyard.sched.allocator.fit import Misfit, fit
-from batchyard.sched.allocator.machine import Pool
+from batchyard.sched.allocator.failure import FitFailure
+from batchyard.sched.allocator.fit import fit
+from batchyard.sched.allocator.node_resources import NodeResources
+from batchyard.sched.model.bitmaps import Bits
 from batchyard.sched.model.replies import BAD_LICENSE, BUSY, Refused
-from batchyard.sched.model.resources import Bits, Placement, Request, Resources, Share
+from batchyard.sched.model.resolved_request import ANY_NUMBER, AllocationRules, ResolvedRequest
+from batchyard.sched.model.resources import NodeAllocation, Placement, ResourceRequest, Resources
 from batchyard.sched.policy.reservations.booking import ResolvedReservation
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node
 
 OVERLAPS = "Requested reservation overlaps with another reservation"
-_RULES = Rules(by_core=True, pack=False, max_tasks_per_node=ANY_NUMBER)
+_RULES = AllocationRules(by_core=True, pack=False, max_tasks_per_node=ANY_NUMBER)
 
 
 class Site:
@@ -34,22 +36,27 @@ class Site:
         # Jobs that were let be on its nodes do not make every later update fail.
         self._old = old if old and old.window(cluster.now)[0] <= self._start else None
 
-    def find(self, request: Request, partial: bool, keep: int, spare: int) -> Placement:
+    def find(self, request: ResourceRequest, partial: bool, keep: int, spare: int) -> Placement:
         """Those in `keep` come first, and then those that respond and that no other reservation has."""
         node_table, taken = self._cluster.node_table, reduce(or_, (each.nodes for each in self._others), 0)
         spare &= ~keep
         groups = keep, spare & ~taken & node_table.usable, spare & ~taken & ~node_table.usable, spare & taken
 
-        def pools() -> Iterator[Pool]:
+        def pools() -> Iterator[NodeResources]:
             for node in (node for group in groups for node in node_table.in_order(group)):
                 if held := self._reserved(node) + self._busy(node):
                     if partial:
-                        yield Pool(node.name, node.pool.index, node.pool.machine, node.pool.total.without(held))
+                        yield NodeResources(
+                            node.name,
+                            node.resources.index,
+                            node.resources.node_class,
+                            node.resources.total.without(held),
+                        )
                 else:
-                    yield node.pool.emptied()
+                    yield node.resources.idle_copy()
 
-        placement = fit(Demand(request, _RULES), pools())
-        if isinstance(placement, Misfit) or len(placement) < request.min_nodes:
+        placement = fit(ResolvedRequest(request, _RULES), pools())
+        if isinstance(placement, FitFailure) or len(placement) < request.min_nodes:
             return ()
         return tuple(replace(each, resources=replace(each.resources, memory=0)) for each in placement)
 
@@ -69,7 +76,7 @@ class Site:
             if count > max(had, left - self._in_use(name)) and "IGNORE_JOBS" not in booking.flags:
                 raise Refused(BAD_LICENSE, f"jobs may still hold too many of {name} then; IGNORE_JOBS would let them")
 
-    def stand_in(self, node: Node, part: Share | None, spare: int) -> Share | None:
+    def stand_in(self, node: Node, part: NodeAllocation | None, spare: int) -> NodeAllocation | None:
         """A node that can take another's place, and is idle if the reservation has begun."""
         constraint, node_table = parse_constraint(self._booking.record.features), self._cluster.node_table
         tests = (*constraint.alternatives, *(each for each, _ in constraint.node_counts))
@@ -80,9 +87,9 @@ class Site:
             if all(t.matches(kind.hardware.features) for t in met)
         )
         spare &= ~reduce(or_, (each.nodes for each in self._others if not each.parts), 0)
-        cores = part.cpu_count // node.pool.machine.threads if part else 0
+        cores = part.cpu_count // node.resources.node_class.threads if part else 0
         gres = tuple(Gres(each.name, each.type, each.count) for each in part.gres) if part else ()
-        request = Request(1, 1, ntasks=cores, ntasks_per_core=1, gres_per_node=gres)
+        request = ResourceRequest(1, 1, ntasks=cores, ntasks_per_core=1, gres_per_node=gres)
         return next(iter(self.find(request, bool(part), 0, spare)), None)
 
     def _in_use(self, license: str) -> Amount:
@@ -96,14 +103,14 @@ class Site:
         return sum(max(0, count - reserved.get(name, 0)) for name, count in held.items())
 
     def _reserved(self, node: Node) -> list[Resources]:
-        return [each.parts.get(node.name, node.pool.total) for each in self._rivals if each.nodes & node.bit]
+        return [each.parts.get(node.name, node.resources.total) for each in self._rivals if each.nodes & node.bit]
 
     def _busy(self, node: Node) -> list[Resources]:
         cluster, booking, old = self._cluster, self._booking, self._old
-        had = old.parts.get(node.name, node.pool.machine.total) if old and old.nodes & node.bit else None
+        had = old.parts.get(node.name, node.resources.node_class.total) if old and old.nodes & node.bit else None
         if "IGNORE_JOBS" in booking.flags:
             return []
-        jobs = (cluster.jobs[job] for job in node.pool.holders if cluster.timeline.end_of[job] > self._start)
+        jobs = (cluster.jobs[job] for job in node.resources.holders if cluster.timeline.end_of[job] > self._start)
         others = (job for job in jobs if job.reservation != booking.name and not booking.lends_to(job))
         held = (share.resources for job in others for share in job.placement if share.node == node.name)
         wholes = (_with_shared_devices(each).without([had] if had else []) for each in held)
@@ -111,7 +118,7 @@ class Site:
 
 
 def _with_shared_devices(held: Resources) -> Resources:
-    shared = reduce(or_, (1 << part.device for part in held.parts), held.devices)
+    shared = reduce(or_, (1 << part.device for part in held.fractions), held.devices)
     return Resources(held.cpus, devices=Bits(shared))
 
 

@@ -17,7 +17,7 @@ from batchyard.sched.model.calls import ControlJobs, JobAction, JobFilter, KillJ
 from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.job import SUCCESS, JobKind, JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import JobErrors, JobsReply, JobUpdate, StepUpdate
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import StepSpec
 from batchyard.sched.policy.request_checks import MAX_SELECTORS, MAX_SPEC_BYTES
 from batchyard.sched.policy.selectors import MAX_SELECTED_NODES
@@ -43,7 +43,7 @@ def largest_payload():
 
 
 def widest(site, **fields):
-    return JobSpec(request=Request(site.nodes, site.nodes, gres_per_node=WHOLE_GPUS), time_limit=3600, **fields)
+    return JobSpec(request=ResourceRequest(site.nodes, site.nodes, gres_per_node=WHOLE_GPUS), time_limit=3600, **fields)
 
 
 def at_once(site, requests):
@@ -170,16 +170,18 @@ def _(site):
 
 @case("sbatch, 2,000 at once, each of another shape")
 def _(site):
-    specs = (JobSpec(request=Request(mem_per_node=1000 + size, gres_per_node=WHOLE_GPUS)) for size in range(2000))
+    specs = (
+        JobSpec(request=ResourceRequest(mem_per_node=1000 + size, gres_per_node=WHOLE_GPUS)) for size in range(2000)
+    )
     at_once(site, [(calls.SubmitJob(new_token(), spec), SMALL_PAYLOAD) for spec in specs])
 
 
 @case("sbatch, with the most selectors and tasks")
 def _(site):
     selectors = tuple(f"node=!n{number}" for number in range(MAX_SELECTORS))
-    site.submit(JobSpec(request=Request(MAX_SELECTED_NODES // MAX_SELECTORS, select=selectors)))
-    site.submit(JobSpec(request=Request(ntasks=site.nodes * 32)))
-    site.submit(JobSpec(request=Request(ntasks=site.nodes * 32, layout=site.node_names * 32)))
+    site.submit(JobSpec(request=ResourceRequest(MAX_SELECTED_NODES // MAX_SELECTORS, select=selectors)))
+    site.submit(JobSpec(request=ResourceRequest(ntasks=site.nodes * 32)))
+    site.submit(JobSpec(request=ResourceRequest(ntasks=site.nodes * 32, layout=site.node_names * 32)))
 
 
 @case("sbatch, of an array with the most dependencies")
@@ -216,7 +218,9 @@ def _(site):
 @case("scontrol top, of the last job")
 def _(site):
     site.ask(
-        ControlJobs(refs([site.submit(JobSpec(request=Request(gres_per_node=WHOLE_GPUS), nice=10**6))]), JobAction.TOP)
+        ControlJobs(
+            refs([site.submit(JobSpec(request=ResourceRequest(gres_per_node=WHOLE_GPUS), nice=10**6))]), JobAction.TOP
+        )
     )
 
 
@@ -309,10 +313,10 @@ def _(site):
         updates = answers(stack.enter_context(site.send(calls.AttachToJob(job))))
         next(each for each in updates if isinstance(each, JobUpdate) and each.job.state is JobState.RUNNING)
         site.ask(calls.LookUpAllocation(JobRef(job)))
-        step = StepSpec(request=Request(site.nodes, site.nodes, gres_per_node=WHOLE_GPUS))
+        step = StepSpec(request=ResourceRequest(site.nodes, site.nodes, gres_per_node=WHOLE_GPUS))
         updates = answers(stack.enter_context(site.send(calls.CreateStep(new_token(), job, step), SMALL_PAYLOAD)))
         next(each for each in updates if isinstance(each, StepUpdate))
-        small = StepSpec(request=Request(1, 1, ntasks=1, gres_per_node=(Gres("gpu"),)), exact=True)
+        small = StepSpec(request=ResourceRequest(1, 1, ntasks=1, gres_per_node=(Gres("gpu"),)), exact=True)
         keep_open(site, stack, [(calls.CreateStep(new_token(), job, small), SMALL_PAYLOAD) for _ in range(200)])
         site.ask(Explain(JobRef(job)))
         site.ask(KillJobs((JobRef(job, step=0),)))
@@ -325,10 +329,10 @@ def _(site):
 def _(site):
     cpus, gpus = site.nodes * 64, site.nodes * 8
     for request in (
-        Request(ntasks=cpus // 2, contiguous=True),
-        Request(1, site.nodes, node_counts=tuple(range(1, site.nodes + 1)), ntasks=cpus, use_min_nodes=True),
-        Request(gres_per_job=(Gres("gpu", "", gpus),)),
-        Request(ntasks=2 * gpus, gres_per_task=(Gres("gpu", "", Decimal("0.5")),)),
+        ResourceRequest(ntasks=cpus // 2, contiguous=True),
+        ResourceRequest(1, site.nodes, node_counts=tuple(range(1, site.nodes + 1)), ntasks=cpus, use_min_nodes=True),
+        ResourceRequest(gres_per_job=(Gres("gpu", "", gpus),)),
+        ResourceRequest(ntasks=2 * gpus, gres_per_task=(Gres("gpu", "", Decimal("0.5")),)),
     ):
         _empty_the_cluster(site)
         _run(site, JobSpec(request=request))
@@ -353,7 +357,7 @@ def _(site):
 
 @case("an array fills the cluster")
 def _(site):
-    _run(site, JobSpec(array=((1, site.job_count, 1),), request=Request(gres_per_node=(Gres("gpu"),))))
+    _run(site, JobSpec(array=((1, site.job_count, 1),), request=ResourceRequest(gres_per_node=(Gres("gpu"),))))
 
 
 @case("the autoscaler decides, for jobs of 7,500 shapes", ON_AN_ELASTIC_SITE)
@@ -370,4 +374,4 @@ def _(site):
 @case("why and sbatch --test-only, of jobs that need a launch", ON_AN_ELASTIC_SITE)
 def _(site):
     site.ask(Explain(JobRef(site.jobs[-1])))
-    site.ask(calls.WillRun(JobSpec(request=Request(site.nodes // 2))))
+    site.ask(calls.WillRun(JobSpec(request=ResourceRequest(site.nodes // 2))))

@@ -9,7 +9,7 @@ from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import Exit, Identity, JobKind, JobRef, JobSpec
 from batchyard.sched.model.replies import UNREACHABLE, Done, JobSubmitted, JobUpdate, Refusal
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import BATCH, HOOKS, StepSpec
 
 PATIENCE = 130  # of a command that waits for one answer
@@ -71,7 +71,7 @@ class Users:
     def _request(self):
         pick = self.random.choice
         nodes, gpus = pick((1, 1, 1, 2)), pick((0, 1, 1, 2))
-        return Request(min_nodes=nodes, max_nodes=nodes, gres_per_node=(Gres("gpu", "", gpus),) * bool(gpus))
+        return ResourceRequest(min_nodes=nodes, max_nodes=nodes, gres_per_node=(Gres("gpu", "", gpus),) * bool(gpus))
 
     def _submit(self, machine, spec, then):
         def answered(answer):
@@ -141,7 +141,7 @@ class Users:
                 if not any(each in self.commands for each in sruns):
                     finish(exit)
 
-            request = Request(ntasks=self.random.randint(1, len(launch.job.placement)))
+            request = ResourceRequest(ntasks=self.random.randint(1, len(launch.job.placement)))
             wanted = (calls.CreateStep(next(self._tokens), step.job, StepSpec(request=request)) for _ in range(2))
             sruns = [Command(self, machine, call, step_ended, patient=True) for call in wanted]
             return lambda: [each.kill() for each in sruns]

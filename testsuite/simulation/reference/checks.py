@@ -203,8 +203,12 @@ class Checks:
     def _state(self):
         cluster = self.cluster.cluster
         state = {f"job {job.id}": encode(replace(job, reason="")) for job in cluster.jobs.values()}
-        state["plans"] = dict(cluster.timeline.plans), dict(cluster.timeline.nominated), set(cluster.timeline.unplanned)
-        state["queue"] = {lane: (dict(lane.members), lane.wait) for lane in cluster.queue.lanes.values()}
+        state["plans"] = (
+            dict(cluster.timeline.reservations),
+            dict(cluster.timeline.nominations),
+            set(cluster.timeline.unplanned),
+        )
+        state["queue"] = {lane: (dict(lane.members), lane.blocked) for lane in cluster.queue.job_classes.values()}
         return state | {"wake time": self.cluster.core.wake_time, "last id": cluster.last_job_id}
 
     def at_the_end(self):

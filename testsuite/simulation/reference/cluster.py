@@ -141,8 +141,10 @@ class Cluster(Sky):
         print(
             *map(_brief, (*self.reservations().values(), *self.cluster.assoc_mgr.qos.values(), *unfinished)), sep="\n"
         )
-        for plan in self.cluster.timeline.plans.values():
-            print("plan of", plan.job, plan.start, plan.end, {name: _brief(each) for name, each in plan.shares.items()})
+        for plan in self.cluster.timeline.reservations.values():
+            print(
+                "plan of", plan.job, plan.start, plan.end, {name: _brief(each) for name, each in plan.by_node.items()}
+            )
 
     def _obey(self, node, order):
         if type(order) is LaunchStep:

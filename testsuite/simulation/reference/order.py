@@ -18,11 +18,13 @@ class Order:
     def __init__(self, rules, timeline):
         self.rules, self.timeline = rules, timeline
         self.queue = rules.queue()
-        self.plans = {job: self._promise(plan) for job, plan in timeline.plans.items() if job in rules.jobs}
+        self.plans = {job: self._promise(plan) for job, plan in timeline.reservations.items() if job in rules.jobs}
 
     def _promise(self, plan):
-        job, partition = self.rules.jobs[plan.job], plan.lane.shape.partition
-        tenants = {name: tenant(job, partition, name, share) for name, share in plan.shares.items() if name != LICENSES}
+        job, partition = self.rules.jobs[plan.job], plan.job_class.sched_class.partition
+        tenants = {
+            name: tenant(job, partition, name, share) for name, share in plan.by_node.items() if name != LICENSES
+        }
         return Promise(job, partition, plan.start, plan.end, tenants, licenses_of(job))
 
     def may_wait_for_room(self, place):

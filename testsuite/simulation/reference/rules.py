@@ -31,7 +31,7 @@ class Tenant:
 
 
 def tenant(job, partition, node, resources):
-    gpus = dict.fromkeys(numbers(resources.devices), 1) | {part.device: part.amount for part in resources.parts}
+    gpus = dict.fromkeys(numbers(resources.devices), 1) | {part.device: part.amount for part in resources.fractions}
     return Tenant(job, partition, node, numbers(resources.cpus), resources.memory, gpus)
 
 

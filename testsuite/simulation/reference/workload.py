@@ -16,7 +16,7 @@ from batchyard.sched.model.events import Tick
 from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.job import JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import JobErrors
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.spec_fields import with_spec_fields
 
 _KINDS = "after", "afterany", "afterok", "afterok", "afternotok", "aftercorr", "aftercorr", "singleton"
@@ -98,7 +98,7 @@ class Workload:
         if self.rarely(0.2):
             fields["oversubscribe"] = True
         if self.chance(0.12):
-            return Request(ntasks=count + 1, mem_per_cpu=random.choice((100, 900)), **fields)
+            return ResourceRequest(ntasks=count + 1, mem_per_cpu=random.choice((100, 900)), **fields)
         if gpus:
             fields["gres_per_node"] = (Gres("gpu", "", gpus),)
         if self.rarely(0.08):
@@ -106,7 +106,7 @@ class Workload:
         if self.rarely(0.15):
             fields[random.choice(("nodelist", "exclude"))] = (random.choice(names),)
         memory = random.choice((100, 100, 1500, 3500))
-        return Request(count, count, ntasks_per_node=1, mem_per_node=memory, **fields)
+        return ResourceRequest(count, count, ntasks_per_node=1, mem_per_node=memory, **fields)
 
     def _dependencies(self, before=None):
         """On any job, also one that has left memory."""

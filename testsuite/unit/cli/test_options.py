@@ -20,7 +20,7 @@ from batchyard.client.transport.program import Program, StreamRoute
 from batchyard.conf.records import Gres
 from batchyard.sched.model import environment
 from batchyard.sched.model.job import Identity, Job, JobKind, JobSpec, WarningSignal
-from batchyard.sched.model.resources import Request, Share
+from batchyard.sched.model.resources import NodeAllocation, ResourceRequest
 from batchyard.sched.model.step import StepSpec
 
 QUIET = Console("test", -1)
@@ -74,16 +74,18 @@ def test_job_options(line, field, value):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("-N2-4 --tasks-per-node=2", Request(2, 4, ntasks_per_node=2)),
-        ("-N4 -n2", Request(2, 2, ntasks=2)),
-        ("--mem=2gb", Request(mem_per_node=2048)),
-        ("-B 4-4:2-2", Request(sockets_per_node=4, cores_per_socket=2)),
-        ("--threads-per-core=2 --hint=nomultithread", Request(threads_per_core=2)),
-        ("--exclusive=mcs", Request(exclusive="USER")),
-        ("--exclusive=topo", Request(exclusive="NODE")),
+        ("-N2-4 --tasks-per-node=2", ResourceRequest(2, 4, ntasks_per_node=2)),
+        ("-N4 -n2", ResourceRequest(2, 2, ntasks=2)),
+        ("--mem=2gb", ResourceRequest(mem_per_node=2048)),
+        ("-B 4-4:2-2", ResourceRequest(sockets_per_node=4, cores_per_socket=2)),
+        ("--threads-per-core=2 --hint=nomultithread", ResourceRequest(threads_per_core=2)),
+        ("--exclusive=mcs", ResourceRequest(exclusive="USER")),
+        ("--exclusive=topo", ResourceRequest(exclusive="NODE")),
         (
             "-n1 --tres-per-task=cpu=4,gres/gpu=2",
-            Request(ntasks=1, cpus_per_task=4, gres_per_task=(Gres("gpu", "", 2),), tres_per_task="cpu=4,gres/gpu=2"),
+            ResourceRequest(
+                ntasks=1, cpus_per_task=4, gres_per_task=(Gres("gpu", "", 2),), tres_per_task="cpu=4,gres/gpu=2"
+            ),
         ),
     ],
 )
@@ -113,7 +115,7 @@ def test_refusals(line, message):
 
 def test_every_row_of_the_table_names_a_field_that_is_read():
     """A record takes the fields that it has, so a misspelt one would be dropped without a word."""
-    of_records = {name for kind in (JobSpec, Request, StepSpec, Program) for name in kind.__struct_fields__}
+    of_records = {name for kind in (JobSpec, ResourceRequest, StepSpec, Program) for name in kind.__struct_fields__}
     of_commands = "clusters export fallbacks gpus_per_node immediate kill_on_bad_exit mpi selector wait"
     named = {getattr(option, "field", "") for each in (sbatch, salloc, main) for option in each.COMMAND.options}
     assert named - of_records == {"", *of_commands.split()}
@@ -194,18 +196,18 @@ def test_routes_of_two_tasks(mode, route):
 @pytest.mark.parametrize(
     ("of_job", "of_step", "expected"),
     [
-        ("-n4 -c2", "", Request(ntasks=4, cpus_per_task=2, tres_per_task="cpu=2")),
-        ("--ntasks-per-node=2", "-N1", Request(1, 1, ntasks_per_node=2)),
-        ("--ntasks-per-node=2", "-n3", Request(ntasks=3)),
-        ("-n4 --mem-per-cpu=1", "--mem=5", Request(ntasks=4, mem_per_node=5)),
-        ("-n4 --gpus-per-task=1", "-G2", Request(ntasks=4, gres_per_job=(Gres("gpu", count=2),))),
-        ("-m arbitrary -w b,a*2,b", "", Request(ntasks=4, nodelist=("b", "a"), layout=tuple("baab"))),
-        ("-m arbitrary -w b,a*2,b", "-n2 -w a", Request(ntasks=2, nodelist=("a",))),
+        ("-n4 -c2", "", ResourceRequest(ntasks=4, cpus_per_task=2, tres_per_task="cpu=2")),
+        ("--ntasks-per-node=2", "-N1", ResourceRequest(1, 1, ntasks_per_node=2)),
+        ("--ntasks-per-node=2", "-n3", ResourceRequest(ntasks=3)),
+        ("-n4 --mem-per-cpu=1", "--mem=5", ResourceRequest(ntasks=4, mem_per_node=5)),
+        ("-n4 --gpus-per-task=1", "-G2", ResourceRequest(ntasks=4, gres_per_job=(Gres("gpu", count=2),))),
+        ("-m arbitrary -w b,a*2,b", "", ResourceRequest(ntasks=4, nodelist=("b", "a"), layout=tuple("baab"))),
+        ("-m arbitrary -w b,a*2,b", "-n2 -w a", ResourceRequest(ntasks=2, nodelist=("a",))),
     ],
 )
 def test_a_step_inherits_what_it_does_not_say(of_job, of_step, expected):
     asked = batch(of_job)
-    job = Job(1, asked.spec, Identity(0, 0), 0, placement=(Share("a", 2), Share("b", 2)))
+    job = Job(1, asked.spec, Identity(0, 0), 0, placement=(NodeAllocation("a", 2), NodeAllocation("b", 2)))
     variables = environment.allocation_variables(job) | inheritance.option_variables(asked.fields)
     ambient = fields_of(main.COMMAND, main.COMMAND.from_environment(variables))
     assert request_of(step_fields(ambient, srun_fields(of_step), job), QUIET) == expected

@@ -13,7 +13,7 @@ from batchyard.cli.console import Console
 from batchyard.cli.sbatch import read_batch
 from batchyard.cli.srun.multiprog import MultiProg
 from batchyard.client.errors import Failure
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=300, suppress_health_check=list(HealthCheck)
@@ -60,13 +60,13 @@ def test_forms_of_directives(header, name, capfd):
 
 def test_pbs():
     spec = read("#PBS -l select=2:ncpus=4:mpiprocs=2:mem=1gb,walltime=01:30:00\n#PBS -j oe -m ae -p 5 -q long")
-    assert spec.request == Request(2, 2, ntasks_per_node=2, cpus_per_task=2, min_cpus=4, mem_per_node=1024)
+    assert spec.request == ResourceRequest(2, 2, ntasks_per_node=2, cpus_per_task=2, min_cpus=4, mem_per_node=1024)
     assert (spec.time_limit, spec.mail_types, spec.nice, spec.partitions) == (5400, ("END", "FAIL"), 5, ("long",))
 
 
 def test_bsub(capfd):
     spec = read("#BSUB -n 2,4 -M 2048 -x\n#BSUB -W 1:30 -o o.%J -R 'span[hosts=1]'")
-    assert spec.request == Request(ntasks=4, mem_per_cpu=2, exclusive="NODE")
+    assert spec.request == ResourceRequest(ntasks=4, mem_per_cpu=2, exclusive="NODE")
     assert (spec.time_limit, spec.stdout) == (5400, b"o.%J")
     assert "#BSUB -R has no equivalent" in capfd.readouterr().err
 
@@ -78,7 +78,7 @@ def test_the_command_line_beats_variables_and_they_beat_directives(monkeypatch):
 
 def test_kinds_of_memory_clash_except_with_a_variable(monkeypatch):
     monkeypatch.setenv("SBATCH_MEM_PER_CPU", "1")
-    assert read("#SBATCH --mem=5").request == Request(mem_per_node=5)
+    assert read("#SBATCH --mem=5").request == ResourceRequest(mem_per_node=5)
     with pytest.raises(Failure, match="mutually exclusive"):
         read("#SBATCH --mem=5", "--mem-per-cpu=1")
 

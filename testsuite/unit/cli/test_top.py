@@ -12,9 +12,10 @@ from rich.console import Console
 from batchyard.cli.insight.scene import Scene
 from batchyard.cli.insight.screen import VIEWS, Screen
 from batchyard.conf.records import Device, Gres, Hardware, NodeConf
+from batchyard.sched.model.bitmaps import Bits
 from batchyard.sched.model.job import Identity, Job, JobSpec, JobState
 from batchyard.sched.model.node import NodeFacts, NodeInfo, NodeStatus
-from batchyard.sched.model.resources import Bits, Holding, Request, Resources, Share
+from batchyard.sched.model.resources import GresAllocation, NodeAllocation, ResourceRequest, Resources
 from batchyard.sched.model.telemetry import GpuUtilization
 
 NOW = 1_000_000
@@ -22,11 +23,11 @@ CONTEXT = SimpleNamespace(name="lab", now=NOW)
 
 
 def whole(*indexes):
-    return Holding("gpu", count=len(indexes), indexes=indexes)
+    return GresAllocation("gpu", count=len(indexes), indexes=indexes)
 
 
 def part(index, fraction):
-    return Holding("gpu", count=Decimal(fraction), indexes=(index,), parts=((index, Decimal(fraction), 1),))
+    return GresAllocation("gpu", count=Decimal(fraction), indexes=(index,), fractions=((index, Decimal(fraction), 1),))
 
 
 def node(name, *held, state=None, gpus=4, use=(), reason="", fault=""):
@@ -37,14 +38,14 @@ def node(name, *held, state=None, gpus=4, use=(), reason="", fault=""):
 
 
 def running(id, user, name, *held, since=600, title="train"):
-    placement = (Share(name, 1, Resources(Bits(1)), held),)
+    placement = (NodeAllocation(name, 1, Resources(Bits(1)), held),)
     job = Job(id, JobSpec(name=title), Identity(1, 1, name=user), 1, state=JobState.RUNNING, placement=placement)
     job.start_time = NOW - since
     return job
 
 
 def waiting(id, user, **fields):
-    spec = JobSpec(name="sweep", request=Request(gres_per_job=(Gres("gpu", count=2),)))
+    spec = JobSpec(name="sweep", request=ResourceRequest(gres_per_job=(Gres("gpu", count=2),)))
     return Job(id, spec, Identity(1, 1, name=user), NOW - 90, reason="Resources", **fields)
 
 

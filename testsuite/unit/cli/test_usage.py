@@ -10,17 +10,18 @@ import pytest
 from batchyard.cli.entry import run
 from batchyard.client.rpc_client import RpcClient
 from batchyard.conf.values.times import format_time
+from batchyard.sched.model.bitmaps import Bits
 from batchyard.sched.model.job import Identity, Job, JobSpec, JobState
 from batchyard.sched.model.replies import JobsReply
-from batchyard.sched.model.resources import Bits, Holding, Resources, Share
+from batchyard.sched.model.resources import GresAllocation, NodeAllocation, Resources
 from batchyard.sched.model.step import Step, StepSpec
 from batchyard.sched.model.usage import task_usage
 
 HOUR, GIB = 3600, 1 << 30
 THEN = int(time.time()) - 100 * HOUR
-TWO = Holding("gpu", count=2, indexes=(0, 1))
-HALF = Holding("gpu", count=Decimal("0.5"), indexes=(0,), parts=((0, Decimal("0.5"), 1),))
-SHARD = Holding("shard", count=1, indexes=(0,), parts=((0, 1, 4), (1, 0, 4)))
+TWO = GresAllocation("gpu", count=2, indexes=(0, 1))
+HALF = GresAllocation("gpu", count=Decimal("0.5"), indexes=(0,), fractions=((0, Decimal("0.5"), 1),))
+SHARD = GresAllocation("shard", count=1, indexes=(0,), fractions=((0, 1, 4), (1, 0, 4)))
 
 
 class History:
@@ -30,7 +31,7 @@ class History:
         self.pages = []
 
     def job(self, id, user, start, end, *gres, wait=0, run=0, **spec):
-        placement = (Share("n1", 1, Resources(Bits(0b1111), 8192), gres),)
+        placement = (NodeAllocation("n1", 1, Resources(Bits(0b1111), 8192), gres),)
         start, end = THEN + start * HOUR, end and THEN + end * HOUR
         job = Job(id, JobSpec(**spec), Identity(1, 1, name=user), start - wait, run=run, placement=placement)
         job.state, job.start_time, job.end_time = JobState.COMPLETED if end else JobState.RUNNING, start, end

@@ -11,7 +11,7 @@ from batchyard.client.views import context
 from batchyard.conf.records import Gres, PartitionConf, Settings
 from batchyard.sched.model import replies
 from batchyard.sched.model.job import Exit, JobState
-from batchyard.sched.model.resources import Holding, Request
+from batchyard.sched.model.resources import GresAllocation, ResourceRequest
 from batchyard.sched.model.step import BATCH, PROLOG
 
 
@@ -67,11 +67,15 @@ def yard(monkeypatch, capsys):
 def busy(yard):
     """A job with steps, an array with one task running, and a cancelled job."""
     yard.listed = [
-        started(1, time_limit=600, spec={"request": Request(ntasks=2, mem_per_cpu=1024, gres_per_node=(Gres("gpu"),))}),
+        started(
+            1,
+            time_limit=600,
+            spec={"request": ResourceRequest(ntasks=2, mem_per_cpu=1024, gres_per_node=(Gres("gpu"),))},
+        ),
         job(2, array_id=2, pending_tasks=((1, 4, 1),), reason="JobArrayTaskLimit", spec={"array_throttle": 1}),
         started(3, array_id=2, task_id=0),
         started(4, state=JobState.CANCELLED, completing=True, cancelled_by=1000, end_time=NOW - 5, exit=Exit(0, 15)),
     ]
     yard.steps = [step(1, 0, usage=USAGE), step(1, BATCH), step(1, PROLOG)]
-    yard.nodes = [node("n1", "MIXED", used_cpus=2, used_gres=(Holding("gpu", "a100", 1, (1,)),))]
+    yard.nodes = [node("n1", "MIXED", used_cpus=2, used_gres=(GresAllocation("gpu", "a100", 1, (1,)),))]
     return yard

@@ -1,15 +1,16 @@
 """Terse builders of the records that the commands show."""
 
 from batchyard.conf.records import Device, Hardware, NodeConf
+from batchyard.sched.model.bitmaps import Bits
 from batchyard.sched.model.job import Identity, Job, JobSpec, JobState
 from batchyard.sched.model.node import NodeFacts, NodeInfo, NodeStatus
-from batchyard.sched.model.resources import Bits, Holding, Resources, Share
+from batchyard.sched.model.resources import GresAllocation, NodeAllocation, Resources
 from batchyard.sched.model.step import Step, StepSpec
 from batchyard.sched.model.usage import merge_usage, task_usage
 
 NOW = 1_800_000_000.0
 OWNER = Identity(1000, 100, name="ada", group_names=("lab",))
-SHARE = Share("n1", 2, Resources(Bits(0b11), 2048), (Holding("gpu", "a100", 1, (3,)),))
+SHARE = NodeAllocation("n1", 2, Resources(Bits(0b11), 2048), (GresAllocation("gpu", "a100", 1, (3,)),))
 USAGE = merge_usage(
     task_usage("n1", 0, {"cpu": 1500, "rss": 3 << 20, "read": 10}),
     task_usage("n1", 1, {"cpu": 500, "rss": 1 << 20, "read": 0}),

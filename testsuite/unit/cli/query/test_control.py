@@ -6,7 +6,7 @@ import pytest
 
 from batchyard.sched.model import calls, replies
 from batchyard.sched.model.job import JobRef, JobSpec
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 
 
 def test_scancel_by_filter_names_array_tasks_exactly(busy):
@@ -56,7 +56,7 @@ def update(*fields, extend_by=0, target=JobRef(1), **spec):  # noqa: B008
         ("update JobId=1 TimeLimit=-1", update(time_limit=0)),
         ("update JobId=1 EndTime=now+2", update(time_limit=67)),
         ("update partition=a,b job=1 name=x", update(partitions=("a", "b"), name="x")),
-        ("update job=1 numtasks=3", update("ntasks", request=Request(ntasks=3))),
+        ("update job=1 numtasks=3", update("ntasks", request=ResourceRequest(ntasks=3))),
         ("update StepId=1 Time=1", update(target=JobRef(1, step=0), time_limit=60)),
         ("update node=n[1-2] state=drain reason=disk", calls.UpdateNodes(("n1", "n2"), "DRAIN", "disk")),
         ("update part=main Nodes+=n3", calls.UpdatePartition("main", {"Nodes+": "n3"})),

@@ -10,7 +10,7 @@ from batchyard.client.views.fields.reference import field_reference
 from batchyard.conf.records import Gres, PartitionConf
 from batchyard.conf.values.dependency import parse_dependencies
 from batchyard.sched.model.filenames import sluid
-from batchyard.sched.model.resources import Request
+from batchyard.sched.model.resources import ResourceRequest
 
 
 def test_squeue_default(busy):
@@ -103,7 +103,7 @@ def test_show_job(busy):
 
 def test_show_pending_job(yard):
     waiting = parse_dependencies("afterok:5_1?after:6+10?singleton")
-    spec = {"request": Request(gres_per_node=(Gres("gpu"),)), "gres_text": "gpu"}
+    spec = {"request": ResourceRequest(gres_per_node=(Gres("gpu"),)), "gres_text": "gpu"}
     yard.listed = [
         job(1, unmet_dependencies=waiting, reason="launch failed requeued held", failure="/x:missing", spec=spec)
     ]

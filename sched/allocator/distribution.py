@@ -23,3 +23,15 @@ def assign_ranks(spec: StepSpec, placement: Placement) -> tuple[tuple[int, ...],
             ranks[share.node] += range(rank, rank + count)
             rank += count
     return tuple(map(tuple, ranks.values()))
+
+
+def distribute(total: int, least: list[int], most: list[int], evenly: bool, granule: int = 1) -> list[int]:
+    """Raises each number from its least towards its most, until they add up to the total or can rise no more."""
+    counts, left = list(least), total - sum(least)
+    while left > 0 and (open_ := [i for i, count in enumerate(counts) if count < most[i]]):
+        step = max(1, left // granule // len(open_)) * granule if evenly else left
+        for i in open_:
+            more = min(step, left, most[i] - counts[i])
+            counts[i] += more
+            left -= more
+    return counts

@@ -15,13 +15,13 @@ from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.replies import NOT_AVAILABLE, ExpectedStart, ExpectedStarts, Refused
 from batchyard.sched.policy.admission import admit
 from batchyard.sched.restarting import on_one_layout
-from batchyard.sched.scheduler import backfill, planning
-from batchyard.sched.scheduler.outlook import Outlook
+from batchyard.sched.scheduler import backfill, earliest_start
+from batchyard.sched.scheduler.availability import AvailabilityWindow
 from batchyard.sched.scheduler.rehearsal import Place, places_of, rehearsal
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.queue import Rank
+from batchyard.sched.state.pending_queue import SortKey
 from batchyard.sched.state.slicing import Work
-from batchyard.sched.state.timeline import LICENSES, Plan
+from batchyard.sched.state.timeline import LICENSES, BackfillReservation
 
 _WORK = 100_000  # jobs that are planned, times nodes
 
@@ -34,7 +34,7 @@ def estimate(cluster: ClusterState, event: RpcReceived, call: WillRun) -> Work[E
     return _forecast(plan)
 
 
-def _plan_of_subject(cluster: ClusterState, event: RpcReceived, call: WillRun) -> Work[Plan | None]:
+def _plan_of_subject(cluster: ClusterState, event: RpcReceived, call: WillRun) -> Work[BackfillReservation | None]:
     plans = yield from _plans(cluster)
     job = _subject(cluster, event, call)
     return next((each for each in plans if each.job == job.id), None) or (yield from _afresh(cluster, job, plans))
@@ -60,55 +60,57 @@ def list_plans(cluster: ClusterState, event: RpcReceived, _: ListExpectedStarts)
     return ExpectedStarts(list(map(_forecast, mine)))
 
 
-def _forecast(plan: Plan) -> ExpectedStart:
-    shares = {name: held for name, held in plan.shares.items() if name != LICENSES}
+def _forecast(plan: BackfillReservation) -> ExpectedStart:
+    shares = {name: held for name, held in plan.by_node.items() if name != LICENSES}
     cpus = sum(held.cpus.bit_count() for held in shares.values())
-    return ExpectedStart(plan.job, plan.start, cpus, tuple(shares), plan.lane.shape.partition)
+    return ExpectedStart(plan.job, plan.start, cpus, tuple(shares), plan.job_class.sched_class.partition)
 
 
-def _afresh(cluster: ClusterState, job: Job, plans: list[Plan]) -> Work[Plan | None]:
+def _afresh(cluster: ClusterState, job: Job, plans: list[BackfillReservation]) -> Work[BackfillReservation | None]:
     """For a job that is not among the first, or not in the queue."""
 
-    def ahead_of(rank: Rank) -> list[Plan]:
+    def ahead_of(rank: SortKey) -> list[BackfillReservation]:
         """But for the preemptors, whose plans every Outlook counts."""
-        queued, nominated = cluster.queue.places, cluster.timeline.nominated
-        return [each for each in plans if each.rank < rank and each.job in queued and each.job not in nominated]
+        queued, nominated = cluster.queue.classes_of, cluster.timeline.nominations
+        return [each for each in plans if each.sort_key < rank and each.job in queued and each.job not in nominated]
 
     found = []
     with rehearsal(cluster):
         places = places_of(
             cluster, job, [name for name in job.spec.partitions if name in cluster.node_table.partitions]
         )
-    for rank, lane in places:
+    for rank, job_class in places:
         yield
-        found.append(planning.plan(cluster, job, rank, lane, ahead_of(rank), job.not_before))
+        found.append(earliest_start.plan(cluster, job, rank, job_class, ahead_of(rank), job.not_before))
         if (
             launchable := cluster.node_table.autoscaled
             & cluster.node_table.in_service
-            & cluster.scaler.lasting(lane.key.duration)
+            & cluster.scaler.lasting(job_class.key.duration)
         ):
             yield
             start = max(cluster.now + 1, job.not_before)  # how long a launch takes is not known
-            outlook = Outlook(cluster, job, lane.shape, start, start + lane.key.duration, ahead_of(rank))
+            outlook = AvailabilityWindow(
+                cluster, job, job_class.sched_class, start, start + job_class.key.duration, ahead_of(rank)
+            )
             grant = outlook.grant(launchable | cluster.node_table.usable)
-            found.append(grant and planning.plan_of(cluster, job, rank, lane, outlook, grant))
+            found.append(grant and earliest_start.plan_of(cluster, job, rank, job_class, outlook, grant))
     return min(filter(None, found), key=lambda plan: plan.start, default=None)
 
 
-def _plans(cluster: ClusterState) -> Work[list[Plan]]:
+def _plans(cluster: ClusterState) -> Work[list[BackfillReservation]]:
     """Those of jobs that are still queued when it returns, the preemptors first."""
     planner = _Planner(cluster)
     for place in (yield from _first_places(cluster)):
         planner.add(place)
         yield
-    return [*cluster.timeline.nominated.values(), *planner.plans()]
+    return [*cluster.timeline.nominations.values(), *planner.plans()]
 
 
 def _first_places(cluster: ClusterState) -> Work[list[Place]]:
     most = max(1, min(cluster.settings.backfill_tries, _WORK // max(1, len(cluster.node_table.nodes))))
     places: list[Place] = []
-    for _, _, lane in backfill.in_turn(cluster)[:most]:
-        places += [Place(rank, lane) for rank in lane.first(most)]
+    for _, _, job_class in backfill.in_turn(cluster)[:most]:
+        places += [Place(rank, job_class) for rank in job_class.first(most)]
         if len(places) > 2 * most:
             places = heapq.nsmallest(most, places, key=lambda place: place.rank)
         yield
@@ -120,32 +122,32 @@ class _Planner:
 
     def __init__(self, cluster: ClusterState) -> None:
         self._cluster = cluster
-        self._plans: dict[int, Plan] = {}
-        self._searched: dict[object, list[Plan]] = defaultdict(list)  # by shape and owner
+        self._plans: dict[int, BackfillReservation] = {}
+        self._searched: dict[object, list[BackfillReservation]] = defaultdict(list)  # by sched_class and owner
         with rehearsal(cluster):  # which leaves out the outdated ones
-            self._of_backfill = cluster.timeline.plans
+            self._of_backfill = cluster.timeline.reservations
 
-    def plans(self) -> list[Plan]:
-        queued = self._cluster.queue.places
+    def plans(self) -> list[BackfillReservation]:
+        queued = self._cluster.queue.classes_of
         return [plan for plan in self._plans.values() if plan.job in queued]
 
     def add(self, place: Place) -> None:
-        job_id = place.rank[-1]
+        job_id = place.rank.job_id
         if (
             job_id in self._plans
-            or job_id in self._cluster.timeline.nominated
-            or job_id not in self._cluster.queue.places
+            or job_id in self._cluster.timeline.nominations
+            or job_id not in self._cluster.queue.classes_of
         ):
             return
         if plan := self._of_backfill.get(job_id) or self._search(self._cluster.jobs[job_id], place):
             self._plans[job_id] = plan
 
-    def _search(self, job: Job, place: Place) -> Plan | None:
-        key = place.lane.key
-        alike = self._searched[key.shape, key.owner]
-        earliest = max((each.start for each in alike if each.lane.key.duration <= key.duration), default=0)
+    def _search(self, job: Job, place: Place) -> BackfillReservation | None:
+        key = place.job_class.key
+        alike = self._searched[key.sched_class, key.owner]
+        earliest = max((each.start for each in alike if each.job_class.key.duration <= key.duration), default=0)
         before = [each for each in self.plans() if each.end > earliest]
-        plan = planning.plan(self._cluster, job, place.rank, place.lane, before, earliest)
+        plan = earliest_start.plan(self._cluster, job, place.rank, place.job_class, before, earliest)
         if plan:
             alike.append(plan)
         return plan

@@ -5,20 +5,20 @@ from math import inf
 from batchyard.sched.lifecycle import control, job_transitions
 from batchyard.sched.model.events import StoredState
 from batchyard.sched.model.job import Job, JobState
-from batchyard.sched.model.resources import Placement, Resources, Share
+from batchyard.sched.model.resources import NodeAllocation, Placement, Resources
 from batchyard.sched.policy.base import Policy
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.shape import Shape
-from batchyard.sched.state.timeline import FIRST
+from batchyard.sched.state.sched_class import SchedClass
+from batchyard.sched.state.timeline import FIRST_IN_QUEUE
 
 CANCEL, REQUEUE, SUSPEND = "cancel", "requeue", "suspend"
 _TIERS = 1 << 16
 
 
-def precedence_of(cluster: ClusterState, job: Job, shape: Shape) -> int:
+def precedence_of(cluster: ClusterState, job: Job, sched_class: SchedClass) -> int:
     """Higher comes first, whatever the priority: a QOS before those that it may preempt, and then by tier."""
     levels = cluster.preemption.levels
-    return levels.get(job.spec.qos, 0) * _TIERS + shape.tier if levels else shape.tier
+    return levels.get(job.spec.qos, 0) * _TIERS + sched_class.tier if levels else sched_class.tier
 
 
 class Preemption(Policy):
@@ -27,7 +27,7 @@ class Preemption(Policy):
         self.levels: dict[str, int] = {}
         self.running: dict[str, dict[int, int]] = {}  # by class, the priority of each job
         self.leaving: dict[int, float] = {}  # when the grace of each ends
-        self.sleepers: set[int] = set()  # which it has suspended
+        self.suspended_victims: set[int] = set()  # which it has suspended
         self.nominees: set[int] = set()  # the jobs that have a nomination
         self.unconfirmed: set[int] = set()  # those of them that may no longer fit where they are nominated
         self.refuted_at = -1  # in the timeline's changes; when a nomination last proved not to hold
@@ -44,7 +44,7 @@ class Preemption(Policy):
                 name: max((self.levels.get(other, -1) + 1 for other in qos.preempt if other != name), default=0)
                 for name, qos in known.items()
             }
-        cluster.timeline.nominated.clear()  # the next pass restores them from the records
+        cluster.timeline.nominations.clear()  # the next pass restores them from the records
         for job in cluster.allocations:
             self.on_job_changed(cluster.jobs[job])
 
@@ -63,9 +63,13 @@ class Preemption(Policy):
         elif job.id in members:
             del members[job.id]
             self.cluster.queue.changed = True  # a preemptor need no longer preempt it, and may now count on its place
-            nominated = self.cluster.timeline.nominated.values()
-            self.unconfirmed.update(plan.job for plan in nominated if not plan.shares.keys().isdisjoint(job.nodes))
-        (self.sleepers.add if job.suspended_by and job.state is JobState.SUSPENDED else self.sleepers.discard)(job.id)
+            nominated = self.cluster.timeline.nominations.values()
+            self.unconfirmed.update(plan.job for plan in nominated if not plan.by_node.keys().isdisjoint(job.nodes))
+        (
+            self.suspended_victims.add
+            if job.suspended_by and job.state is JobState.SUSPENDED
+            else self.suspended_victims.discard
+        )(job.id)
         if job.grace_end_time and job.active:
             self.leaving[job.id] = job.grace_end_time
         else:
@@ -80,11 +84,11 @@ class Preemption(Policy):
         job.nomination = None
         self.nominees.discard(job.id)
         self.unconfirmed.discard(job.id)
-        if plan := cluster.timeline.nominated.pop(job.id, None):
+        if plan := cluster.timeline.nominations.pop(job.id, None):
             cluster.node_table.freed |= plan.nodes
-            cluster.timeline.drop_behind(FIRST, list(plan.shares), 0, inf)
+            cluster.timeline.drop_behind(FIRST_IN_QUEUE, list(plan.by_node), 0, inf)
             if not job.active and (cluster.limits.active or job.spec.array_throttle):  # it has counted as running
-                cluster.queue.unpark()
+                cluster.queue.unblock()
 
     def _note_suspension(self, job: Job) -> None:
         """Plans take no account of a suspended job's CPUs, and those may be kept for it until it goes on or ends."""
@@ -92,7 +96,7 @@ class Preemption(Policy):
             self._suspended.add(job.id)
         elif job.id in self._suspended:
             self._suspended.remove(job.id)
-            self.cluster.timeline.drop_behind(FIRST, job.nodes, 0, inf)
+            self.cluster.timeline.drop_behind(FIRST_IN_QUEUE, job.nodes, 0, inf)
             self.cluster.node_table.freed |= self.cluster.node_table.bitmap_of(job.nodes)
 
     def tick(self) -> None:
@@ -105,13 +109,15 @@ class Preemption(Policy):
             self.on_job_changed(job)
         self.wake_time = min([self._retry, *self.leaving.values()])
 
-    def classes_below(self, job: Job, shape: Shape) -> dict[str, int]:
+    def classes_below(self, job: Job, sched_class: SchedClass) -> dict[str, int]:
         """Those that it may preempt, each with its standing."""
         cluster, partitions = self.cluster, self.cluster.node_table.partitions
         if not cluster.settings.preempt_type:
             return {}
         if not self._by_qos:
-            return {name: each.priority_tier for name, each in partitions.items() if each.priority_tier < shape.tier}
+            return {
+                name: each.priority_tier for name, each in partitions.items() if each.priority_tier < sched_class.tier
+            }
         known = cluster.assoc_mgr.qos
         if not (qos := known.get(job.spec.qos)):
             return {}
@@ -146,10 +152,10 @@ class Preemption(Policy):
         known = self.cluster.assoc_mgr.qos if self._by_qos else self.cluster.node_table.partitions
         return source.grace_time if (source := known.get(self.class_of(victim))) else 0
 
-    def kept_from(self, job: Job, shape: Shape, node: str, holders: dict[int, Resources]) -> list[Resources]:
+    def kept_from(self, job: Job, sched_class: SchedClass, node: str, holders: dict[int, Resources]) -> list[Resources]:
         """The CPUs of a job that was suspended stay its own, but for the jobs that may preempt it."""
-        asleep = [self.cluster.jobs[each] for each in holders if each in self.sleepers]
-        below = self.classes_below(job, shape) if asleep else {}
+        asleep = [self.cluster.jobs[each] for each in holders if each in self.suspended_victims]
+        below = self.classes_below(job, sched_class) if asleep else {}
         safe = (each for each in asleep if self.class_of(each) not in below or self._outranks_within(each, job))
         theirs = (share for each in safe for share in each.placement)
         return [Resources(share.resources.cpus) for share in theirs if share.node == node]
@@ -160,20 +166,20 @@ class Preemption(Policy):
 
     def resume(self) -> None:
         """Each job that it suspended goes on once its CPUs are its own again, the longest asleep first."""
-        for job in sorted((self.cluster.jobs[each] for each in self.sleepers), key=_time_asleep):
+        for job in sorted((self.cluster.jobs[each] for each in self.suspended_victims), key=_time_asleep):
             if not any(self._is_taken(job, share) for share in job.placement):
                 control.set_suspended(self.cluster, job, False)
 
-    def _is_taken(self, job: Job, share: Share) -> bool:
+    def _is_taken(self, job: Job, share: NodeAllocation) -> bool:
         """Whether another job has, or is to have, some of the CPUs of a suspended job's share."""
         cluster, cpus = self.cluster, share.resources.cpus
         for nominee in map(cluster.jobs.__getitem__, self.nominees):
             if nominee.nomination and _cpus_on(share.node, nominee.nomination.placement) & cpus:
                 return True
-        holders = node.pool.holders if (node := cluster.node_table.nodes.get(share.node)) else {}
+        holders = node.resources.holders if (node := cluster.node_table.nodes.get(share.node)) else {}
         for other in (cluster.jobs[each] for each in holders if each != job.id):
             came_since = other.start_time >= job.suspend_time
-            if other.id in self.sleepers:  # a preemptor that was suspended in its turn goes on first
+            if other.id in self.suspended_victims:  # a preemptor that was suspended in its turn goes on first
                 if (
                     came_since
                     and _time_asleep(other) > _time_asleep(job)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from batchyard.conf.records import Amount
 from batchyard.conf.values.gres import SHARED_GRES
-from batchyard.sched.allocator.counting import lowest
-from batchyard.sched.allocator.demand import GPU, Demand, Need
-from batchyard.sched.allocator.machine import Machine, whole_of
-from batchyard.sched.model.resources import Bits, Part, Resources, ones
+from batchyard.sched.allocator.node_resources import NodeClass
+from batchyard.sched.model.bitmaps import Bits, lowest_bits, set_bits
+from batchyard.sched.model.resolved_request import GPU, GresRequest, ResolvedRequest
+from batchyard.sched.model.resources import GpuFraction, Resources, device_capacity
 
 
 class Counters(NamedTuple):
@@ -33,7 +33,7 @@ class Devices(NamedTuple):
         return (free.devices & self.bits).bit_count()
 
     def take(self, free: Resources, amount: Amount) -> Resources:
-        return Resources(devices=Bits(lowest(free.devices & self.bits, int(amount))))
+        return Resources(devices=Bits(lowest_bits(free.devices & self.bits, int(amount))))
 
 
 class Parts(NamedTuple):
@@ -44,7 +44,7 @@ class Parts(NamedTuple):
     piece: Amount  # 0: the amount is one piece
     apart: bool  # each piece on a device of its own
     one_device: bool  # a node gives these parts of only one device at a time
-    joining: bool  # only devices that are shared already
+    only_shared_gpus: bool  # only devices that are shared already
     least_loaded: bool
 
     def available(self, free: Resources, amount: Amount) -> Amount:
@@ -62,17 +62,17 @@ class Parts(NamedTuple):
 
         for position in sorted(left, key=order):
             if taken := min(amount, self._pieces(left[position], piece) * piece):
-                parts.append(Part(position, self.name, taken, self.wholes[position]))
+                parts.append(GpuFraction(position, self.name, taken, self.wholes[position]))
                 amount -= taken
-        return Resources(parts=tuple(sorted(parts)))
+        return Resources(fractions=tuple(sorted(parts)))
 
     def _pieces(self, left: Amount, piece: Amount) -> int:
         return int(left >= piece if self.apart else left // piece)
 
     def _left(self, free: Resources) -> dict[int, Amount]:
-        shared = [part for part in free.parts if part.name == self.name]
+        shared = [part for part in free.fractions if part.name == self.name]
         left = {part.device: part.amount for part in shared if part.device in self.wholes}
-        if self.joining or (self.one_device and shared):
+        if self.only_shared_gpus or (self.one_device and shared):
             return left
         return left | {position: whole for position, whole in self.wholes.items() if free.devices >> position & 1}
 
@@ -80,25 +80,25 @@ class Parts(NamedTuple):
 Source = Counters | Devices | Parts
 
 
-def source_of(need: Need, demand: Demand, machine: Machine) -> Source:
+def source_of(need: GresRequest, demand: ResolvedRequest, machine: NodeClass) -> Source:
     if need.kind not in machine.device_bits:
         return Counters(machine.counter_keys.get(need.kind, []))
     devices, bits, rules = machine.hardware.devices, machine.device_bits[need.kind], demand.rules
     if (least := demand.request.gpu_memory) and need.name in (GPU, *SHARED_GRES):
-        most = rules.most_gpu_memory or 2**63
-        bits = sum(1 << position for position in ones(bits) if least <= devices[position].memory <= most)
-    if not need.shared:
+        most = rules.max_gpu_memory or 2**63
+        bits = sum(1 << position for position in set_bits(bits) if least <= devices[position].memory <= most)
+    if not need.fractional:
         return Devices(bits)
-    wholes = {position: whole_of(devices[position], need.name) for position in ones(bits)}
+    wholes = {position: device_capacity(devices[position], need.name) for position in set_bits(bits)}
     if rules.min_gpu_share and need.name in (GPU, *SHARED_GRES):
-        wholes = {at: whole for at, whole in wholes.items() if need.named_share >= rules.min_gpu_share * whole}
+        wholes = {at: whole for at, whole in wholes.items() if need.fraction_size >= rules.min_gpu_share * whole}
     if need.name not in SHARED_GRES:
-        return Parts(need.name, wholes, need.piece, False, False, rules.joining, False)
+        return Parts(need.name, wholes, need.unit, False, False, rules.only_shared_gpus, False)
     one_device = machine.flagged(need.name, "one_sharing")
     one_device |= need.name == "mps" and not machine.flagged(need.name, "all_sharing")
     piece = (need.per_task or 1) if rules.spanning_shards and not one_device else 0
     if piece and rules.min_gpu_share and wholes:  # what spans several GPUs must be large enough on each
         sizes = range(ceil(rules.min_gpu_share * max(wholes.values())), max(wholes.values()) + 1)
-        piece = next((size for size in sizes if size % piece == 0 and need.named_share % size == 0), 0)
+        piece = next((size for size in sizes if size % piece == 0 and need.fraction_size % size == 0), 0)
     apart = bool(piece and need.per_task) and demand.one_task_per_gpu
-    return Parts(need.name, wholes, piece, apart, one_device, rules.joining, rules.least_loaded_shards)
+    return Parts(need.name, wholes, piece, apart, one_device, rules.only_shared_gpus, rules.least_loaded_shards)

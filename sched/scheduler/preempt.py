@@ -20,16 +20,15 @@ from batchyard.sched.lifecycle import arrays, control, job_transitions, step_tra
 from batchyard.sched.lifecycle.advance import is_settled, settle
 from batchyard.sched.model.calls import SignalScope
 from batchyard.sched.model.job import Job, JobState, Nomination
+from batchyard.sched.model.resources import Selection
 from batchyard.sched.policy.limits import limits
-from batchyard.sched.policy.preemption import victims
-from batchyard.sched.policy.preemption.rules import SUSPEND
-from batchyard.sched.policy.preemption.victims import Choice
-from batchyard.sched.scheduler import planning
-from batchyard.sched.scheduler.outlook import Grant
-from batchyard.sched.scheduler.starting import start
+from batchyard.sched.policy.preemption import SUSPEND
+from batchyard.sched.scheduler import earliest_start, victims
+from batchyard.sched.scheduler.job_start import start
+from batchyard.sched.scheduler.victims import Choice
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.queue import Lane, Rank
-from batchyard.sched.state.timeline import LICENSES, Plan
+from batchyard.sched.state.pending_queue import JobClass, SortKey
+from batchyard.sched.state.timeline import LICENSES, BackfillReservation
 
 _MAX_NOMINEES = 100  # every try at a start looks at them all
 
@@ -42,39 +41,41 @@ def may_nominate(cluster: ClusterState, choice: Choice) -> bool:
     return choice.evicts or (bool(rules.nominees) and rules.refuted_at != cluster.timeline.changes)
 
 
-def nominate(cluster: ClusterState, job: Job, lane: Lane, choice: Choice) -> None:
+def nominate(cluster: ClusterState, job: Job, job_class: JobClass, choice: Choice) -> None:
     """Gives notice to the victims that must leave."""
-    rank = lane.members[job.id]
+    rank = job_class.members[job.id]
     if job.pending_tasks:  # the next task may then choose its own victims
         job = arrays.split_task(cluster, job, job.pending_tasks[0][0])
     for victim, mode in choice.victims.items():
         if mode != SUSPEND:
             _give_notice(cluster, cluster.jobs[victim], mode, job)
-    job.nomination = Nomination(lane.shape.partition, lane.shape.reservation, *choice.grant, choice.evicts)
+    job.nomination = Nomination(
+        job_class.sched_class.partition, job_class.sched_class.reservation, *choice.grant, choice.evicts
+    )
     cluster.job_changed(job)
-    _keep(cluster, job, rank, lane)
+    _keep(cluster, job, rank, job_class)
     settle(cluster)
 
 
-def start_preemptor(cluster: ClusterState, job: Job, rank: Rank, lane: Lane, choice: Choice) -> None:
+def start_preemptor(cluster: ClusterState, job: Job, rank: SortKey, job_class: JobClass, choice: Choice) -> None:
     """For a choice that holds at once, and so has only victims to suspend."""
     for victim in map(cluster.jobs.__getitem__, choice.victims):
         victim.suspended_by = job.id
         victim.preempt_time = cluster.now
         control.set_suspended(cluster, victim, True)
-    start(cluster, job, rank, lane, choice.grant)
+    start(cluster, job, rank, job_class, choice.grant)
 
 
 def follow_up(cluster: ClusterState) -> bool:
     """Starts each nominee whose victims have left. Says whether it has come to them all."""
-    nominated, unconfirmed = cluster.timeline.nominated, cluster.preemption.unconfirmed
+    nominated, unconfirmed = cluster.timeline.nominations, cluster.preemption.unconfirmed
     for job_id in sorted(cluster.preemption.nominees):
         _restore(cluster, cluster.jobs[job_id])
         if not is_settled(cluster):
             return False
     for job_id in sorted(nominated):
         plan = nominated.get(job_id)
-        if plan and (job_id in unconfirmed or plan.nodes & cluster.node_table.freed or LICENSES in plan.shares):
+        if plan and (job_id in unconfirmed or plan.nodes & cluster.node_table.freed or LICENSES in plan.by_node):
             _review(cluster, cluster.jobs[job_id], plan)
             if not is_settled(cluster) or (cluster.time_slice.spent and job_id not in nominated):
                 return False
@@ -83,21 +84,28 @@ def follow_up(cluster: ClusterState) -> bool:
 
 def _restore(cluster: ClusterState, job: Job) -> None:
     """Brings the timeline into line with the job's record, as after a restart or an update."""
-    lane = _nominated_lane(cluster, job)
-    plan = cluster.timeline.nominated.get(job.id)
-    if not lane or not (plan or _exists(cluster, job)):
+    job_class = _nominated_lane(cluster, job)
+    plan = cluster.timeline.nominations.get(job.id)
+    if not job_class or not (plan or _exists(cluster, job)):
         _withdraw(cluster, job)
-    elif not plan or plan.lane is not lane:
-        _keep(cluster, job, lane.members[job.id], lane)
+    elif not plan or plan.job_class is not job_class:
+        _keep(cluster, job, job_class.members[job.id], job_class)
         cluster.preemption.unconfirmed.add(job.id)
 
 
-def _nominated_lane(cluster: ClusterState, job: Job) -> Lane | None:
+def _nominated_lane(cluster: ClusterState, job: Job) -> JobClass | None:
     if not job.nomination:
         return None
     wanted = job.nomination.partition, job.nomination.reservation
-    lanes = cluster.queue.places.get(job.id, ())
-    return next((lane for lane in lanes if (lane.shape.partition, lane.shape.reservation) == wanted), None)
+    lanes = cluster.queue.classes_of.get(job.id, ())
+    return next(
+        (
+            job_class
+            for job_class in lanes
+            if (job_class.sched_class.partition, job_class.sched_class.reservation) == wanted
+        ),
+        None,
+    )
 
 
 def _exists(cluster: ClusterState, job: Job) -> bool:
@@ -106,24 +114,24 @@ def _exists(cluster: ClusterState, job: Job) -> bool:
     for share in job.nomination.placement:
         if not (node := cluster.node_table.nodes.get(share.node)):
             return False
-        if any(part.device >= len(node.conf.hardware.devices) for part in share.resources.parts):
+        if any(part.device >= len(node.conf.hardware.devices) for part in share.resources.fractions):
             return False
     return True
 
 
-def _review(cluster: ClusterState, job: Job, plan: Plan) -> None:
+def _review(cluster: ClusterState, job: Job, plan: BackfillReservation) -> None:
     assert job.nomination
     if plan.nodes & ~cluster.node_table.usable and not cluster.timeline.recovery.over:
         cluster.preemption.unconfirmed.add(job.id)
         return
     cluster.preemption.unconfirmed.discard(job.id)
-    lane = plan.lane
-    if job.id not in lane.members:  # the start of another nominee has changed its place
+    job_class = plan.job_class
+    if job.id not in job_class.members:  # the start of another nominee has changed its place
         cluster.preemption.unconfirmed.add(job.id)
         return
-    choice = victims.confirm(cluster, job, lane, plan.nodes & cluster.node_table.usable)
-    others = list(cluster.timeline.nominated.values())
-    if not choice or limits.block_on_limit(cluster, job, lane.shape, choice.grant, others):
+    choice = victims.confirm(cluster, job, job_class, plan.nodes & cluster.node_table.usable)
+    others = list(cluster.timeline.nominations.values())
+    if not choice or limits.block_on_limit(cluster, job, job_class.sched_class, choice.grant, others):
         cluster.preemption.refuted_at = cluster.timeline.changes
         _withdraw(cluster, job)
     elif choice.at_once and not job.nomination.has_victims:  # nothing was given up for it, so it starts in its turn
@@ -131,26 +139,26 @@ def _review(cluster: ClusterState, job: Job, plan: Plan) -> None:
             cluster.preemption.refuted_at = cluster.timeline.changes
         _withdraw(cluster, job)
     elif choice.at_once:
-        start_preemptor(cluster, job, lane.members[job.id], lane, choice)
+        start_preemptor(cluster, job, job_class.members[job.id], job_class, choice)
         cluster.statistics.period(cluster.now).started += 1
     else:
         nomination = replace(job.nomination, placement=choice.grant.placement, licenses=choice.grant.licenses)
         if nomination != job.nomination:
             job.nomination = nomination
             cluster.mark_dirty(job)
-        _keep(cluster, job, plan.rank, lane)
+        _keep(cluster, job, plan.sort_key, job_class)
 
 
-def _keep(cluster: ClusterState, job: Job, rank: Rank, lane: Lane) -> None:
+def _keep(cluster: ClusterState, job: Job, rank: SortKey, job_class: JobClass) -> None:
     """Puts the job's nomination on the timeline. It is planned to start when the last job in its way has left."""
     assert job.nomination
-    grant = Grant(job.nomination.placement, job.nomination.licenses)
-    holders = [other for share in grant.placement for other in cluster.node_table.nodes[share.node].pool.holders]
+    grant = Selection(job.nomination.placement, job.nomination.licenses)
+    holders = [other for share in grant.placement for other in cluster.node_table.nodes[share.node].resources.holders]
     if grant.licenses:
         holders += cluster.licenses.holders
     ends = (cluster.timeline.end_of[other] for other in holders if other in cluster.preemption.leaving)
     ready = max(ends, default=cluster.now)
-    plan = planning.plan_over(cluster, job, rank, lane, ready, ready + lane.key.duration, grant)
+    plan = earliest_start.plan_over(cluster, job, rank, job_class, ready, ready + job_class.key.duration, grant)
     cluster.node_table.freed |= cluster.timeline.nominate(plan)
 
 

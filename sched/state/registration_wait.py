@@ -13,7 +13,7 @@ _PATIENCE = 5  # seconds after the last node that came back
 _LONGEST = 60
 
 
-class Recovery:
+class RegistrationWait:
     def __init__(self) -> None:
         self.over = False
         self.deadline = inf

@@ -7,13 +7,14 @@ from msgspec.structs import replace
 
 from batchyard.conf.records import Amount
 from batchyard.conf.values.gres import SHARED_GRES
-from batchyard.sched.allocator.counting import crowds, lowest
-from batchyard.sched.allocator.cpus import node_allowance, socket_allowance, sockets_of
-from batchyard.sched.allocator.demand import Demand
-from batchyard.sched.allocator.machine import Pool
-from batchyard.sched.allocator.nearness import Nearness
-from batchyard.sched.allocator.price import CPUS, MEMORY, NEAR_CPUS, TASKS, Price, PriceList, Shortage, gres_shortage
-from batchyard.sched.model.resources import Bits, Resources, Share
+from batchyard.sched.allocator.affinity import GresAffinity
+from batchyard.sched.allocator.cpu_caps import node_allowance, socket_allowance, sockets_of
+from batchyard.sched.allocator.failure import CPUS, MEMORY, NEAR_CPUS, TASKS, Shortage, gres_shortage
+from batchyard.sched.allocator.footprint import Footprint, FootprintTable
+from batchyard.sched.allocator.node_resources import NodeResources
+from batchyard.sched.model.bitmaps import Bits, lowest_bits, overlap_levels
+from batchyard.sched.model.resolved_request import ResolvedRequest
+from batchyard.sched.model.resources import NodeAllocation, Resources
 
 _NOTHING = Resources()
 
@@ -25,48 +26,48 @@ def _most(low: int, high: int, fits: Callable[[int], bool]) -> int:
     return low + bisect_left(range(low + 1, high), True, key=lambda number: not fits(number))
 
 
-class Room:
+class NodeFit:
     """Starts with the least that the node would have to take. `shortage` says why it cannot, if it cannot."""
 
-    __slots__ = ("_prices", "_units", "demand", "extra", "pool", "shortage", "tasks", "widest")
+    __slots__ = ("_prices", "_units", "resolved", "extra", "resources", "shortage", "tasks", "widest")  # noqa: RUF023
 
-    def __init__(self, demand: Demand, pool: Pool) -> None:
-        self.demand, self.pool = demand, pool
-        prices = self._prices = PriceList.of(demand, pool)
+    def __init__(self, demand: ResolvedRequest, pool: NodeResources) -> None:
+        self.resolved, self.resources = demand, pool
+        prices = self._prices = FootprintTable.of(demand, pool)
         self._units = self._permitted_units() if prices.fussy else prices.units(pool.free.cpus)
         self.tasks = demand.layout.get(pool.name) or prices.least_tasks
-        self.extra = (0,) * len(demand.needs)
+        self.extra = (0,) * len(demand.gres)
         self.widest = 0  # under enforce-binding it has a core near this many GPUs, even if it takes fewer
         self.shortage = prices.unsuitable or self._lack(self.tasks, self.extra)
         if self.shortage and self.shortage.what == NEAR_CPUS:
             self._reach_further()
 
-    def twin_on(self, pool: Pool) -> "Room | None":
+    def twin_on(self, pool: NodeResources) -> "NodeFit | None":
         """This room on another node, if that offers the demand just the same."""
         if not self._is_like(pool):
             return None
-        twin = Room.__new__(Room)
-        twin.demand, twin.pool, twin.shortage = self.demand, pool, self.shortage
+        twin = NodeFit.__new__(NodeFit)
+        twin.resolved, twin.resources, twin.shortage = self.resolved, pool, self.shortage
         twin._prices, twin._units = self._prices, self._units
         twin.tasks, twin.extra, twin.widest = self.tasks, self.extra, self.widest
         return twin
 
-    def takes_the_same(self, other: "Room") -> bool:
+    def takes_the_same(self, other: "NodeFit") -> bool:
         same_part = (self.tasks, self.extra, self.widest) == (other.tasks, other.extra, other.widest)
-        return same_part and self._is_like(other.pool)
+        return same_part and self._is_like(other.resources)
 
-    def _is_like(self, pool: Pool) -> bool:
+    def _is_like(self, pool: NodeResources) -> bool:
         """A layout depends on the node's name, and a fussy demand on its tenants."""
-        same_offer = pool.total is self.pool.total and pool.free == self.pool.free
-        return same_offer and not (self.demand.layout or self._prices.fussy)
+        same_offer = pool.total is self.resources.total and pool.free == self.resources.free
+        return same_offer and not (self.resolved.layout or self._prices.fussy)
 
     @property
-    def price(self) -> Price:
+    def price(self) -> Footprint:
         return self._prices.price(self.tasks, self.extra)
 
     def capacity(self) -> tuple[Amount, ...]:
         """The most tasks, then the most of each need, that the node could take."""
-        demand, tasks = self.demand, self.tasks
+        demand, tasks = self.resolved, self.tasks
         if demand.rigid:
             return tasks, *self.price.amounts
         if demand.tasks and not demand.layout:
@@ -76,33 +77,35 @@ class Room:
             groups = _most(1, -(-bound // size), lambda n: not self._lack(min(n * size, total), self.extra))
             tasks = min(groups * size, total)
         by_tasks = self._prices.price(tasks, self.extra).amounts  # parts follow their tasks
-        return tasks, *(self.most_amount(at) if need.flexible else by_tasks[at] for at, need in enumerate(demand.needs))
+        return tasks, *(self.most_amount(at) if need.flexible else by_tasks[at] for at, need in enumerate(demand.gres))
 
     def most_amount(self, index: int) -> int:
         """Of a flexible need."""
-        least, highest = int(self.price.amounts[index]), int(self.demand.needs[index].per_job)
+        least, highest = int(self.price.amounts[index]), int(self.resolved.gres[index].per_job)
         return _most(least, highest, lambda amount: not self._lack(self.tasks, self.with_extra(index, amount)))
 
     def with_extra(self, index: int, amount: int) -> tuple[int, ...]:
         return *self.extra[:index], amount, *self.extra[index + 1 :]
 
-    def take(self) -> Share:
+    def take(self) -> NodeAllocation:
         resources = self._pick(self.price)
         assert isinstance(resources, Resources)
-        return Share(self.pool.name, self.tasks, resources, self.pool.machine.holdings(resources))
+        return NodeAllocation(
+            self.resources.name, self.tasks, resources, self.resources.node_class.gres_allocations(resources)
+        )
 
     def _crowds(self) -> list[int]:
-        return crowds(held.cpus for held in self.pool.tenants.values())
+        return overlap_levels(held.cpus for held in self.resources.tenants.values())
 
     def _permitted_units(self) -> int:
-        rules, prices, machine, free = self.demand.rules, self._prices, self.pool.machine, self.pool.free
+        rules, prices, machine, free = self.resolved.rules, self._prices, self.resources.node_class, self.resources.free
         cpus = int(free.cpus)
-        if rules.crowding is not None:
-            cpus &= ~sum(self._crowds()[rules.crowding : rules.crowding + 1])
+        if rules.max_cotenants is not None:
+            cpus &= ~sum(self._crowds()[rules.max_cotenants : rules.max_cotenants + 1])
         units = prices.units(cpus)
-        if rules.most_socket_cpus is not None:
+        if rules.max_cpus_per_socket is not None:
             size = machine.threads if prices.by_core else 1
-            units = socket_allowance(rules.most_socket_cpus, machine, free, units, size)
+            units = socket_allowance(rules.max_cpus_per_socket, machine, free, units, size)
         if rules.by_socket:
             units &= ~sockets_of(machine, prices.units(machine.total.cpus) & ~units)
         return units
@@ -113,48 +116,48 @@ class Room:
         A job that shares takes the CPUs with the fewest jobs. Any other takes those that will be given back by its
         planned start, so that the idle ones are left to other partitions meanwhile.
         """
-        rules, levels = self.demand.rules, self._crowds()
+        rules, levels = self.resolved.rules, self._crowds()
         if rules.by_socket:
-            chosen = self._units & sockets_of(self.pool.machine, chosen)
-        for cpus in (*(levels[:1] if rules.crowding is None else (~level for level in levels)), -1):
-            chosen |= lowest(self._units & self._prices.units(cpus) & ~chosen, units - chosen.bit_count())
+            chosen = self._units & sockets_of(self.resources.node_class, chosen)
+        for cpus in (*(levels[:1] if rules.max_cotenants is None else (~level for level in levels)), -1):
+            chosen |= lowest_bits(self._units & self._prices.units(cpus) & ~chosen, units - chosen.bit_count())
             if rules.by_socket:
-                chosen = self._units & sockets_of(self.pool.machine, chosen)
+                chosen = self._units & sockets_of(self.resources.node_class, chosen)
         return chosen
 
     def _reach_further(self) -> None:
         """More of the job's GPUs bring more CPUs within reach."""
-        for index, need in enumerate(self.demand.needs):
-            most = min(int(need.per_job) - self.demand.min_nodes + 1, len(self.pool.machine.domains))
+        for index, need in enumerate(self.resolved.gres):
+            most = min(int(need.per_job) - self.resolved.min_nodes + 1, len(self.resources.node_class.domains))
             for amount in range(2, most + 1) if need.flexible else ():
                 if not self._lack(self.tasks, extra := self.with_extra(index, amount)):
                     self.extra, self.shortage = extra, None
                     return
 
     def _lack(self, tasks: int, extra: tuple[int, ...]) -> Shortage | None:
-        prices, pool = self._prices, self.pool
+        prices, pool = self._prices, self.resources
         price = prices.price(tasks, extra)
         if prices.sources and price.amounts[0] > (left := prices.sources[0].available(pool.free, price.amounts[0])):
-            return gres_shortage(self.demand.needs[0].kind, price.amounts[0], left)
+            return gres_shortage(self.resolved.gres[0].kind, price.amounts[0], left)
         picked = None if prices.countable else self._pick(price)
         if isinstance(picked, Shortage):
             return picked
         if price.cpus > (have := self._units.bit_count() * prices.width):
             return Shortage(CPUS, price.cpus, have)
-        rules, memory = self.demand.rules, picked.memory if picked else price.memory
-        if picked and (cpus := picked.cpus.bit_count()) > (have := node_allowance(rules, pool.machine, pool.free)):
+        rules, memory = self.resolved.rules, picked.memory if picked else price.memory
+        if picked and (cpus := picked.cpus.bit_count()) > (have := node_allowance(rules, pool.node_class, pool.free)):
             return Shortage(CPUS, cpus, have)
         if memory > (have := (pool.free if rules.count_memory else pool.total).memory):
             return Shortage(MEMORY, memory, have)
-        if 0 < rules.most_memory < memory:
-            return Shortage(MEMORY, memory, rules.most_memory)
+        if 0 < rules.max_mem_per_node < memory:
+            return Shortage(MEMORY, memory, rules.max_mem_per_node)
         return Shortage(TASKS, tasks, prices.most_tasks) if tasks > prices.most_tasks else None
 
-    def _pick(self, price: Price) -> Resources | Shortage:
-        pool, prices = self.pool, self._prices
+    def _pick(self, price: Footprint) -> Resources | Shortage:
+        pool, prices = self.resources, self._prices
         units, taken = price.cpus // prices.width, _NOTHING
-        near = Nearness(self.demand, pool.machine, prices, self._units, units) if prices.choosy else None
-        for need, source, amount in zip(self.demand.needs, prices.sources, price.amounts, strict=True):
+        near = GresAffinity(self.resolved, pool.node_class, prices, self._units, units) if prices.choosy else None
+        for need, source, amount in zip(self.resolved.gres, prices.sources, price.amounts, strict=True):
             free = pool.free if taken is _NOTHING else pool.free.without([taken])
             if amount > (have := source.available(free, amount)):
                 return gres_shortage(need.kind, amount, have)
@@ -165,21 +168,21 @@ class Room:
         if prices.whole:
             if shortage := self._not_free(prices.whole):
                 return shortage
-            explicit = {need.name for need in self.demand.needs} - prices.whole_names - SHARED_GRES
-            taken = prices.whole.plus(pool.machine.named(explicit, taken))
-        if self.demand.rules.whole_cpus:
+            explicit = {need.name for need in self.resolved.gres} - prices.whole_names - SHARED_GRES
+            taken = prices.whole.plus(pool.node_class.named(explicit, taken))
+        if self.resolved.rules.whole_cpus:
             return replace(taken, cpus=pool.total.cpus, memory=price.memory)
         chosen = near.cpus(taken, pool.free.devices, self.widest) if near and prices.near else 0
         chosen = self._preferred(chosen, units) if prices.fussy else chosen
-        chosen |= lowest(self._units & ~chosen, units - chosen.bit_count())
+        chosen |= lowest_bits(self._units & ~chosen, units - chosen.bit_count())
         more_cpus = chosen.bit_count() * prices.width
         memory = prices.memory(more_cpus, price.gpus) if more_cpus > price.cpus else price.memory
-        cpus = chosen * ((1 << pool.machine.threads) - 1) if prices.by_core else chosen
-        return Resources(Bits(cpus), memory, taken.devices, taken.counters, taken.parts)
+        cpus = chosen * ((1 << pool.node_class.threads) - 1) if prices.by_core else chosen
+        return Resources(Bits(cpus), memory, taken.devices, taken.counters, taken.fractions)
 
     def _not_free(self, whole: Resources) -> Shortage | None:
-        machine, names = self.pool.machine, self._prices.whole_names
-        free = machine.named(names, self.pool.free)
+        machine, names = self.resources.node_class, self._prices.whole_names
+        free = machine.named(names, self.resources.free)
         if free == whole:
             return None
         shortages = (gres_shortage((n, ""), machine.amount(n, whole), machine.amount(n, free)) for n in sorted(names))

@@ -15,12 +15,13 @@ from math import inf
 from typing import NamedTuple
 
 from batchyard.sched.model.job import Job, JobState
+from batchyard.sched.model.resources import Selection
 from batchyard.sched.policy.limits import limits
-from batchyard.sched.policy.preemption.rules import SUSPEND
-from batchyard.sched.scheduler.outlook import Grant, Outlook
+from batchyard.sched.policy.preemption import SUSPEND
+from batchyard.sched.scheduler.availability import AvailabilityWindow
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node
-from batchyard.sched.state.queue import Lane
+from batchyard.sched.state.pending_queue import JobClass
 
 _SPARE_NODES = 64  # that are compared, beyond those that it needs
 _ALL_SUBSETS = 6  # with up to so many candidates on a node, every set of them is tried
@@ -31,7 +32,7 @@ Cost = tuple[float, ...]
 
 class Choice(NamedTuple):
     victims: Victims
-    grant: Grant  # what the job gets when they have given way
+    grant: Selection  # what the job gets when they have given way
     at_once: bool  # no job has to leave first
 
     @property
@@ -55,34 +56,44 @@ class _Loss(NamedTuple):
     seconds: float
 
 
-def choose(cluster: ClusterState, job: Job, lane: Lane, nodes: int) -> Choice | None:
+def choose(cluster: ClusterState, job: Job, job_class: JobClass, nodes: int) -> Choice | None:
     """For a job that does not fit on these nodes as things are."""
-    if not nodes or not cluster.preemption.classes_below(job, lane.shape) or _fits_elsewhere(cluster, job, lane):
+    if (
+        not nodes
+        or not cluster.preemption.classes_below(job, job_class.sched_class)
+        or _fits_elsewhere(cluster, job, job_class)
+    ):
         return None
-    return _Search(cluster, job, lane, nodes, may_evict=True).choice()
+    return _Search(cluster, job, job_class, nodes, may_evict=True).choice()
 
 
-def confirm(cluster: ClusterState, job: Job, lane: Lane, nodes: int) -> Choice | None:
+def confirm(cluster: ClusterState, job: Job, job_class: JobClass, nodes: int) -> Choice | None:
     """For a job that has given notice to its victims, and may now only suspend others."""
-    search = _Search(cluster, job, lane, nodes, may_evict=False)
+    search = _Search(cluster, job, job_class, nodes, may_evict=False)
     return search.choice_at_once({}) or search.choice()
 
 
-def _fits_elsewhere(cluster: ClusterState, job: Job, lane: Lane) -> bool:
-    for other in cluster.queue.places[job.id]:
-        if other is lane or other.wait or limits.block_on_limit(cluster, job, other.shape):
+def _fits_elsewhere(cluster: ClusterState, job: Job, job_class: JobClass) -> bool:
+    for other in cluster.queue.classes_of[job.id]:
+        if other is job_class or other.blocked or limits.block_on_limit(cluster, job, other.sched_class):
             continue
-        nodes = other.shape.nodes if cluster.settings.backfill else other.shape.nodes & ~lane.shape.nodes
-        if Outlook(cluster, job, other.shape, cluster.now, cluster.now + other.key.duration).grant(nodes):
+        nodes = (
+            other.sched_class.nodes
+            if cluster.settings.backfill
+            else other.sched_class.nodes & ~job_class.sched_class.nodes
+        )
+        if AvailabilityWindow(cluster, job, other.sched_class, cluster.now, cluster.now + other.key.duration).grant(
+            nodes
+        ):
             return True
     return False
 
 
 class _Search:
-    def __init__(self, cluster: ClusterState, job: Job, lane: Lane, nodes: int, may_evict: bool) -> None:
-        self._cluster, self._job, self._lane = cluster, job, lane
+    def __init__(self, cluster: ClusterState, job: Job, job_class: JobClass, nodes: int, may_evict: bool) -> None:
+        self._cluster, self._job, self._lane = cluster, job, job_class
         self._may_evict = may_evict
-        self._below = cluster.preemption.classes_below(job, lane.shape)
+        self._below = cluster.preemption.classes_below(job, job_class.sched_class)
         self._losses: dict[int, _Loss] = {}
         ends = cluster.timeline.ends
         overdue = (other for _, other in islice(ends, bisect_right(ends, (cluster.now, inf))))
@@ -99,14 +110,16 @@ class _Search:
         return Choice(victims, grant, at_once=False) if grant else None
 
     def choice_at_once(self, suspended: Victims) -> Choice | None:
-        cluster, lane = self._cluster, self._lane
+        cluster, job_class = self._cluster, self._lane
         gone = dict.fromkeys(suspended, True)
-        outlook = Outlook(cluster, self._job, lane.shape, cluster.now, cluster.now + lane.key.duration, gone=gone)
+        outlook = AvailabilityWindow(
+            cluster, self._job, job_class.sched_class, cluster.now, cluster.now + job_class.key.duration, gone=gone
+        )
         grant = outlook.grant(self._with_room(gone))
         return Choice(suspended, grant, at_once=True) if grant else None
 
     def _least(self) -> Victims | None:
-        cluster, demand = self._cluster, self._lane.shape.demand
+        cluster, demand = self._cluster, self._lane.sched_class.resolved
         if self._leaving and self._grant({}):
             return {}
         licensees: Victims = {}
@@ -161,10 +174,10 @@ class _Search:
         classes = sorted(self._below, key=self._below.__getitem__)
         jobs = (job for name in classes for job in cluster.preemption.running.get(name, ()))
         groups = (cluster.allocations[job].nodes for job in jobs)
-        group: int | None = self._lane.shape.required
+        group: int | None = self._lane.sched_class.required
         while left and group is not None:
             for node in cluster.node_table.in_order(group & left) if group & left else ():
-                candidates = self._candidates(node.pool.holders)
+                candidates = self._candidates(node.resources.holders)
                 if candidates and self._outlook(candidates).room(node):
                     yield _Offer(node, candidates)
             left &= ~group
@@ -196,12 +209,12 @@ class _Search:
 
     def _pruned_in_place(self, victims: Victims) -> Victims | None:
         """As `_pruned`, on the nodes that the job would now get. Mostly a look at a victim's own nodes decides."""
-        cluster, shape = self._cluster, self._lane.shape
+        cluster, sched_class = self._cluster, self._lane.sched_class
         if not (grant := self._grant(victims)):
             return None
         nodes = cluster.node_table.bitmap_of(share.node for share in grant.placement)
-        every_node_counts = len(grant.placement) == shape.demand.min_nodes
-        room_is_enough = every_node_counts and shape.demand.rigid and shape.plain
+        every_node_counts = len(grant.placement) == sched_class.resolved.min_nodes
+        room_is_enough = every_node_counts and sched_class.resolved.rigid and sched_class.needs_no_licenses
         gone, kept = self._gone(victims), dict(victims)
         outlook = self._outlook(victims, gone)
         for job in self._dearest_first(victims):
@@ -209,7 +222,7 @@ class _Search:
             shared = cluster.allocations[job].nodes & nodes
             if every_node_counts and not all(map(outlook.room, cluster.node_table.in_order(shared))):
                 gone[job] = suspended
-            elif room_is_enough or (shape.plain and not shared) or outlook.grant(nodes):
+            elif room_is_enough or (sched_class.needs_no_licenses and not shared) or outlook.grant(nodes):
                 del kept[job]
             else:
                 gone[job] = suspended
@@ -218,21 +231,23 @@ class _Search:
     def _gone(self, victims: Victims) -> dict[int, bool]:
         return self._leaving | {job: mode == SUSPEND for job, mode in victims.items()}
 
-    def _outlook(self, victims: Victims, gone: dict[int, bool] | None = None) -> Outlook:
+    def _outlook(self, victims: Victims, gone: dict[int, bool] | None = None) -> AvailabilityWindow:
         """It reaches to the job's end after the longest wait for these victims, so that no reservation is met then."""
-        cluster, lane = self._cluster, self._lane
+        cluster, job_class = self._cluster, self._lane
         wait = self._time_to_leave([job for job, mode in victims.items() if mode != SUSPEND])
-        end = cluster.now + wait + lane.key.duration
-        return Outlook(cluster, self._job, lane.shape, cluster.now, end, gone=gone or self._gone(victims))
+        end = cluster.now + wait + job_class.key.duration
+        return AvailabilityWindow(
+            cluster, self._job, job_class.sched_class, cluster.now, end, gone=gone or self._gone(victims)
+        )
 
-    def _grant(self, victims: Victims, nodes: int = -1) -> Grant | None:
+    def _grant(self, victims: Victims, nodes: int = -1) -> Selection | None:
         gone = self._gone(victims)
         return self._outlook(victims, gone).grant(nodes & self._with_room(gone))
 
     def _with_room(self, gone: Iterable[int]) -> int:
         """The nodes that are worth a look."""
-        cluster, shape = self._cluster, self._lane.shape
-        nodes = cluster.node_table.with_at_least(shape.least_cpus, shape.least_gpus)
+        cluster, sched_class = self._cluster, self._lane.sched_class
+        nodes = cluster.node_table.with_at_least(sched_class.min_cpus, sched_class.min_gpus)
         for job in gone:
             nodes |= cluster.allocations[job].nodes
         return nodes & self._nodes

@@ -1,1 +1,0 @@
-"""Makes room for a job by evicting or suspending others."""
