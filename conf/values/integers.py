@@ -10,7 +10,7 @@ def is_digits(text: str) -> bool:
 
 
 def parse_whole_number(text: str) -> int:
-    """Unlike int(), refuses signs, blanks, underscores and other scripts' digits."""
+    """Unlike int(), this refuses signs, blanks, underscores and other scripts' digits."""
     if not is_digits(text):
         raise ValueError(f"{text!r} is not a whole number")
     digits = text.lstrip("0") or "0"
@@ -18,11 +18,21 @@ def parse_whole_number(text: str) -> int:
 
 
 def check_range(number: int) -> int:
+    """The number itself, unless it is too large to send or store."""
     if number > MAX_INTEGER:
         raise ValueError("the number is too large")
     return number
 
 
-def integer_parameter(flags: Iterable[str], name: str, default: int) -> int:
-    text = dict(flag.partition("=")[::2] for flag in flags).get(name, "")
+def divide_rounding_up(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def integer_parameter(parameters: Iterable[str], name: str, default: int) -> int:
+    """The value of `name=N` in a list such as SlurmctldParameters. The last one counts."""
+    text = ""
+    for parameter in parameters:
+        key, _, value = parameter.partition("=")
+        if key == name:
+            text = value
     return min(parse_whole_number(text), 2**31 - 1) if is_digits(text) else default
