@@ -5,7 +5,7 @@ import signal
 import sys
 from importlib import import_module
 
-from batchyard.cli.console import Console
+from batchyard.cli.common.console import Console
 from batchyard.client.errors import Failure
 from batchyard.client.options import UsageError
 from batchyard.sched.model.replies import Refused
@@ -75,7 +75,7 @@ def _report(failure: Failure, console: Console) -> int:
             line = f"{line[: _LONGEST_LINE // 2]}...{line[-_LONGEST_LINE // 2 :]}"
         console.say(line, failure.level)
     if isinstance(failure, UsageError):
-        console.bare(f'Try "{console.program} --help" for more information')
+        console.say_unprefixed(f'Try "{console.program} --help" for more information')
     chosen = os.environ.get("SLURM_EXIT_ERROR", "") if console.program in ("salloc", "sbatch", "srun") else ""
     status = int(chosen) % 256 if chosen.isdecimal() and len(chosen) < 10 else 0
     return status if status and failure.status == 1 else failure.status

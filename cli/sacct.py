@@ -9,15 +9,15 @@ from math import inf
 
 from batchyard.cli.common import query
 from batchyard.cli.common.command import Command
-from batchyard.cli.common.report import REPORT_OPTIONS, ReportLayout, field_list
-from batchyard.cli.console import Console, write_lines
+from batchyard.cli.common.console import Console, write_lines
+from batchyard.cli.common.layouts import REPORT_OPTIONS, ReportLayout, helpformat_lines
+from batchyard.cli.common.query import CommandContext
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues, help_options
 from batchyard.client.values import groups, nodes, one_of, users, words
 from batchyard.client.views.accounting_row import AccountingRow, TimeWindow
-from batchyard.client.views.context import ViewContext
 from batchyard.client.views.fields.accounting import ACCOUNTING_FIELDS
-from batchyard.client.views.job_selection import JobSelection, exact_ref, parse_refs
+from batchyard.client.views.job_selection import JobSelection, exact_ref, parse_job_ids
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.client.views.states import job_states
 from batchyard.conf.values.sizes import parse_count
@@ -99,7 +99,7 @@ COMMAND = Command(
         Option("file", "f", "FILE", refused=_NO_LOG),
         _list("flags", "F", "FLAGS", "only jobs that were started in any of these ways", _flags),
         _list("group", "g", "GROUPS", "only jobs of these groups", groups, "gid"),
-        _list("jobs", "j", "IDS", "only these jobs or steps, however old", parse_refs),
+        _list("jobs", "j", "IDS", "only these jobs or steps, however old", parse_job_ids),
         Option("long", "l", help="show what the steps used"),
         _list("name", "", "NAMES", "only jobs with these names"),
         Option("ncpus", "I", "MIN[-MAX]", "only jobs that had this many CPUs", _counts),
@@ -151,22 +151,22 @@ def main(argv: list[str], console: Console) -> int:
     values, operands = query.parse(COMMAND, argv, console)
     query.refuse_operands(operands)
     if "helpformat" in values:
-        write_lines(field_list(ACCOUNTING_FIELDS))
+        write_lines(helpformat_lines(ACCOUNTING_FIELDS))
         return 0
     payloads = [name for name in _PAYLOADS if name in values]
     if payloads and not values.get("jobs"):
         raise Failure(f"--{payloads[0]} needs the jobs, given with -j", level="fatal")
     report = ReportLayout(_field_names(values), ACCOUNTING_FIELDS, values)
-    context = ViewContext(values)
+    context = CommandContext(values)
     window = chosen_window(values, context.now)
     console.info(f"Jobs in the time window from {format_time(window.since)} to {format_time(window.until)}", 1)
-    rows = entries(context, window, context.cluster.jobs(_history(values, window)))
+    rows = entries(context, window, context.rpc.jobs(_history(values, window)))
     if payloads:
         _print_payloads(context, rows, payloads)
     elif "json" in values:
-        from batchyard.client.views.data_parser import accounting, document
+        from batchyard.client.views.data_parser import accounting
 
-        write_lines(document.lines(context, ["sacct", *argv], accounting.jobs(rows)))
+        write_lines(context.json_lines(["sacct", *argv], accounting.jobs(rows)))
     else:
         write_lines(report.lines(rows))
     return 0
@@ -216,7 +216,7 @@ def _passes(view: JobView, values: OptionValues, window: TimeWindow) -> bool:
     return all(test(view, values[name]) for name, test in _FILTERS.items() if values.get(name))
 
 
-def entries(context: ViewContext, window: TimeWindow, found: JobsReply) -> list[AccountingRow]:
+def entries(context: CommandContext, window: TimeWindow, found: JobsReply) -> list[AccountingRow]:
     values = context.values
     selection, cut = JobSelection(values.get("jobs", ())), window if "truncate" in values else None
     listed = [(JobView.of(job, context), steps) for job, steps in selection.with_steps(found)]
@@ -231,12 +231,12 @@ def entries(context: ViewContext, window: TimeWindow, found: JobsReply) -> list[
     return sorted(rows, key=lambda row: (row.view.position, row.job.run))
 
 
-def _print_payloads(context: ViewContext, rows: list[AccountingRow], options: list[str]) -> None:
+def _print_payloads(context: CommandContext, rows: list[AccountingRow], options: list[str]) -> None:
     for view in (row.view for row in rows if not row.step):
         payload = PayloadReply(b"", b"")
         with suppress(Refused):  # it is another user's, or was dropped when the job left memory
             if view.is_batch:
-                payload = context.cluster.call(ReadPayload(exact_ref(view.job)), PayloadReply)
+                payload = context.rpc.call(ReadPayload(exact_ref(view.job)), PayloadReply)
         for option in options:
             if "noheader" not in context.values:
                 write_lines([f"{_PAYLOADS[option]} {view.label}", "-" * 80])

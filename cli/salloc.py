@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from batchyard.cli.common.allocation import Allocation, cluster_for
 from batchyard.cli.common.command import Command
-from batchyard.cli.console import Console
+from batchyard.cli.common.console import Console
 from batchyard.client.errors import Failure
 from batchyard.client.options import OptionValues
 from batchyard.client.rpc_client import RpcClient

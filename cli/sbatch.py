@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from batchyard.cli.common import allocation
 from batchyard.cli.common.command import Command
-from batchyard.cli.console import Console, write_lines
+from batchyard.cli.common.console import Console, write_lines
 from batchyard.client.errors import Failure
 from batchyard.client.options import OptionValues
 from batchyard.client.rpc_client import RpcClient, Subscription

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 from batchyard.cli.common import query
 from batchyard.cli.common.command import Command
-from batchyard.cli.console import Console, printable
+from batchyard.cli.common.console import Console
+from batchyard.cli.common.query import CommandContext
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues, help_options
 from batchyard.client.values import format_job_ref, nodes, text, users, words
-from batchyard.client.views.context import ViewContext
-from batchyard.client.views.job_selection import JobSelection, exact_ref, parse_refs
+from batchyard.client.views.escaping import printable
+from batchyard.client.views.job_selection import JobSelection, exact_ref, parse_job_ids
 from batchyard.client.views.states import LIVE, job_states
 from batchyard.conf.values.signals import parse_signal
 from batchyard.sched.model.calls import JobFilter, KillJobs, ListJobs, SignalScope, UpdateJobs
@@ -66,11 +67,11 @@ COMMAND = Command(
 def main(argv: list[str], console: Console) -> int:
     values, operands = COMMAND.parse(argv, console)
     try:
-        targets = tuple(ref for word in operands for ref in parse_refs(word))
+        targets = tuple(ref for word in operands for ref in parse_job_ids(word))
     except ValueError as error:
         raise Failure(str(error)) from None
     filtered = _check(values, targets)
-    context = ViewContext(values)
+    context = CommandContext(values)
     if filtered or values.get("interactive"):
         targets = tuple(_matching(context, targets))
     if not targets:
@@ -83,12 +84,12 @@ def main(argv: list[str], console: Console) -> int:
     if "admin-comment" in values:
         whole = tuple(JobRef(ref.id, ref.tasks) for ref in targets)
         update = UpdateJobs(whole, ("admin_comment",), JobSpec(admin_comment=values["admin-comment"]))
-        failures += context.cluster.call(update, JobErrors).failures
+        failures += context.rpc.call(update, JobErrors).failures
     if all(refusal.message in _GONE for _, refusal in failures):
         scope = (
             SignalScope.FULL if values.get("full") else SignalScope.BATCH if values.get("batch") else SignalScope.STEPS
         )
-        failures = list(context.cluster.call(KillJobs(targets, signal, scope), JobErrors).failures)
+        failures = list(context.rpc.call(KillJobs(targets, signal, scope), JobErrors).failures)
     # That a job is gone is what cancelling wanted, and one that a filter found may have ended since.
     return max([_report(*failure, filtered or signal is None, console) for failure in failures], default=0)
 
@@ -105,7 +106,7 @@ def _check(values: OptionValues, targets: tuple[JobRef, ...]) -> bool:
     return bool(filters)
 
 
-def _matching(context: ViewContext, refs: tuple[JobRef, ...]) -> Iterator[JobRef]:
+def _matching(context: CommandContext, refs: tuple[JobRef, ...]) -> Iterator[JobRef]:
     values, selection = context.values, JobSelection(refs)
     wanted = JobFilter(
         jobs=selection.whole_jobs,
@@ -117,7 +118,7 @@ def _matching(context: ViewContext, refs: tuple[JobRef, ...]) -> Iterator[JobRef
         nodes=values.get("nodelist", ()),
         reservations=values.get("reservation", ()),
     )
-    for job in selection.jobs(context.cluster.jobs(ListJobs(wanted)).jobs):
+    for job in selection.jobs(context.rpc.jobs(ListJobs(wanted)).jobs):
         if values.get("qos", job.spec.qos) == job.spec.qos and values.get("wckey", job.spec.wckey) == job.spec.wckey:
             for ref in (exact_ref(job, step) for step in selection.steps_named(job)):
                 if not values.get("interactive") or _confirmed(job, ref, "Signal" if "signal" in values else "Cancel"):

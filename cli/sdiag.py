@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from batchyard.cli.common import query
 from batchyard.cli.common.command import Command
-from batchyard.cli.console import Console, printable, write_lines
+from batchyard.cli.common.console import Console, write_lines
+from batchyard.cli.common.query import CommandContext
 from batchyard.client.options import Option, OptionValues, help_options
-from batchyard.client.views.context import ViewContext
-from batchyard.client.views.data_parser import document
 from batchyard.client.views.data_parser.statistics import statistics
+from batchyard.client.views.escaping import printable
 from batchyard.sched.model.replies import Done
 from batchyard.sched.model.statistics import RECENT_SECONDS, Pause, ReadStatistics, ResetStatistics, Served, Statistics
 
@@ -90,16 +90,16 @@ Latency for 1000 calls to gettimeofday(): {gettimeofday_latency} microseconds
 def main(argv: list[str], console: Console) -> int:
     values, operands = query.parse(COMMAND, argv, console)
     query.refuse_operands(operands)
-    context = ViewContext(values)
+    context = CommandContext(values)
     if _last_of(values, "all", "reset") == "reset":
         with query.reported_as("slurm_reset_statistics", console):
-            context.cluster.call(ResetStatistics(), Done)
+            context.rpc.call(ResetStatistics(), Done)
         write_lines(["Reset scheduling statistics"])
         return 0
     with query.reported_as("slurm_get_statistics", console):
-        figures = context.cluster.call(ReadStatistics(), Statistics)
+        figures = context.rpc.call(ReadStatistics(), Statistics)
     if "json" in values:
-        write_lines(document.lines(context, ["sdiag", *argv], {"statistics": statistics(figures)}))
+        write_lines(context.json_lines(["sdiag", *argv], {"statistics": statistics(figures)}))
     else:
         write_lines(_lines(figures, _ORDERS.get(_last_of(values, *_ORDERS), lambda calls: -calls.count)))
     return 0

@@ -3,18 +3,20 @@
 from collections.abc import Callable, Iterator
 
 from batchyard.cli.common import query
-from batchyard.cli.common.columns import parse_sort_order
 from batchyard.cli.common.command import Command
-from batchyard.cli.console import Console
+from batchyard.cli.common.console import Console
+from batchyard.cli.common.layouts import parse_sort_order
+from batchyard.cli.common.query import CommandContext
 from batchyard.client.options import Option, OptionValues, help_options
 from batchyard.client.values import nodes, words
-from batchyard.client.views.context import ViewContext
-from batchyard.client.views.field import Field, FieldTable, Order, sort_rows
+from batchyard.client.views.field import Field, FieldTable, SortField, sort_rows
 from batchyard.client.views.fields.node_group import APPROXIMATE, NODE_GROUP_FIELDS, TOTALS, NodeGroup
+from batchyard.client.views.fields.reservation import RESERVATION_FIELDS
 from batchyard.client.views.states import node_states
 from batchyard.conf.records import PartitionConf
 from batchyard.conf.values import hostlist
 from batchyard.sched.model.node import NodeInfo
+from batchyard.sched.model.reservations import ReservationInfo
 
 # By the option that chooses it: the format, the format with --long, and the order. {P} and {N} fit the longest name.
 _STYLES = {
@@ -58,22 +60,22 @@ def main(argv: list[str], console: Console) -> int:
     def listing() -> list[str]:
         if "reservation" in values:
             with query.reported_as("slurm_load_reservations", console):
-                return _reservations(ViewContext(values), argv)
+                return _reservations(CommandContext(values), argv)
         with query.reported_as("slurm_load_partitions", console):
-            context = ViewContext(values)
-            console.info(f"the controller sent {len(context.inventory.nodes)} nodes", 1)
+            context = CommandContext(values)
+            console.info(f"the controller sent {len(context.node_listing.nodes)} nodes", 1)
             return lines(context, argv)
 
-    return query.repeat(values, listing)
+    return query.print_repeatedly(values, listing)
 
 
-def lines(context: ViewContext, argv: list[str]) -> list[str]:
+def lines(context: CommandContext, argv: list[str]) -> list[str]:
     values, chosen = context.values, list(_chosen(context))
     if "json" in values:
-        from batchyard.client.views.data_parser import document, nodes
+        from batchyard.client.views.data_parser import nodes
 
         groups = _grouped(chosen, list(NODE_GROUP_FIELDS), values)
-        return document.lines(context, ["sinfo", *argv], nodes.groups(groups, context))
+        return context.json_lines(["sinfo", *argv], nodes.groups(groups, context))
     short, long, order = next(style for name, style in _STYLES.items() if name in values or not name)
     widths = {
         "P": max([_NARROWEST, *(len(group.partition.name) + group.partition.default for group in chosen)]),
@@ -83,18 +85,16 @@ def lines(context: ViewContext, argv: list[str]) -> list[str]:
         values, NODE_GROUP_FIELDS, (long if long and "long" in values else short).format(**widths)
     )
     groups = sort_rows(_grouped(chosen, layout.fields, values), _order(values.get("sort", order), context))
-    return query.preamble(context, layout) + layout.lines(groups)
+    return query.header_lines(context, layout) + layout.lines(groups)
 
 
-def _reservations(context: ViewContext, argv: list[str]) -> list[str]:
-    from batchyard.client.views.fields import reservation
+def _reservations(context: CommandContext, argv: list[str]) -> list[str]:
 
     if "json" in context.values:
-        from batchyard.client.views.data_parser import document
         from batchyard.client.views.data_parser.reservations import reservations as dump
 
-        return document.lines(context, ["sinfo", *argv], dump(reservation.load(context), context))
-    return reservation.table(reservation.load(context), context)
+        return context.json_lines(["sinfo", *argv], dump(context.reservations, context))
+    return _reservation_table(context.reservations, context)
 
 
 def _node_tests(values: OptionValues) -> Iterator[Callable[[NodeInfo], bool]]:
@@ -112,13 +112,13 @@ def _node_tests(values: OptionValues) -> Iterator[Callable[[NodeInfo], bool]]:
         yield lambda node: node.conf.name in names
 
 
-def _chosen(context: ViewContext) -> Iterator[NodeGroup]:
+def _chosen(context: CommandContext) -> Iterator[NodeGroup]:
     """Each partition that is asked for, with its nodes that pass the filters."""
     tests, named = list(_node_tests(context.values)), context.values.get("partition")
-    passing = [node for node in context.inventory.nodes if all(test(node) for test in tests)]
+    passing = [node for node in context.node_listing.nodes if all(test(node) for test in tests)]
     passing.sort(key=lambda node: hostlist.sort_key(node.conf.name))
     for name, partition in context.partitions.items():
-        if name in named if named else name not in context.hidden:
+        if name in named if named else name not in context.hidden_partitions:
             yield NodeGroup(partition, [node for node in passing if name in node.partitions])
 
 
@@ -140,10 +140,21 @@ def _grouped(chosen: list[NodeGroup], fields: list[Field[NodeGroup]], values: Op
     ]
 
 
-def _order(text: str, context: ViewContext) -> Order[NodeGroup]:
+def _order(text: str, context: CommandContext) -> list[SortField[NodeGroup]]:
     """`#P` is the order of the partitions in the configuration."""
     names = list(context.partitions)
     table: FieldTable[NodeGroup] = FieldTable(
         *NODE_GROUP_FIELDS, Field("#", "", lambda group: names.index(group.partition.name), "#")
     )
     return parse_sort_order(text.replace("#P", "#").replace("#R", "#"), table)
+
+
+def _reservation_table(listed: list[ReservationInfo], context: CommandContext) -> list[str]:
+    if not listed:
+        return ["No reservations in the system"]
+    rows = [
+        [field.heading for field in RESERVATION_FIELDS],
+        *([field.text(info) for field in RESERVATION_FIELDS] for info in listed),
+    ]
+    line = f"{{:<{max(len(row[0]) for row in rows)}}}  {{:>8}}  {{:>19}}  {{:>19}}  {{:>11}}  {{}}"
+    return [line.format(*row) for row in rows[bool(context.values.get("noheader")) :]]

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from batchyard.cli.common import query
-from batchyard.cli.common.columns import ColumnLayout, parse_letter_format, parse_sort_order
 from batchyard.cli.common.command import Command
-from batchyard.cli.console import Console, write_lines
+from batchyard.cli.common.console import Console, write_lines
+from batchyard.cli.common.layouts import ColumnLayout, parse_letter_format, parse_sort_order
+from batchyard.cli.common.query import CommandContext
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues, help_options
 from batchyard.client.values import format_job_ref, users, words
-from batchyard.client.views.context import ViewContext, user_name
+from batchyard.client.views.context import user_name
 from batchyard.client.views.field import NULL, Field, FieldTable, sort_rows
-from batchyard.client.views.job_selection import JobSelection, parse_refs
+from batchyard.client.views.job_selection import JobSelection, parse_job_ids
 from batchyard.conf.records import Settings
 from batchyard.sched.model.calls import JobFilter, ListJobs
 from batchyard.sched.model.fairshare import (
@@ -30,7 +31,7 @@ COMMAND = Command(
     "Usage: sprio [OPTIONS]",
     (
         Option("format", "o", "FORMAT", "the columns, each %[.][WIDTH]LETTER", variables=("SPRIO_FORMAT",)),
-        Option("jobs", "j", "IDS", "only these jobs", parse_refs, accumulates=True),
+        Option("jobs", "j", "IDS", "only these jobs", parse_job_ids, accumulates=True),
         Option("long", "l", help="show every factor"),
         Option("noheader", "h", help="print no heading"),
         Option("norm", "n", help="show the factors before their weights"),
@@ -103,7 +104,7 @@ FIELDS: FieldTable[Row] = FieldTable(
 def main(argv: list[str], console: Console) -> int:
     values, operands = COMMAND.parse(argv, console)
     query.refuse_operands(operands)
-    context = ViewContext(values)
+    context = CommandContext(values)
     settings = context.configuration.settings
     if settings.priority_type != "priority/multifactor":
         raise Failure(f"You are not running a supported priority plugin ({settings.priority_type})")
@@ -135,22 +136,22 @@ def _default_format(values: OptionValues, settings: Settings) -> str:
     return " ".join(columns)
 
 
-def _rows(context: ViewContext) -> list[Row]:
+def _rows(context: CommandContext) -> list[Row]:
     values, settings = context.values, context.configuration.settings
     running = ("RUNNING", "SUSPENDED") * ("calculate_running" in settings.priority_flags)
     refs = JobSelection(values.get("jobs", ())).whole_jobs
     wanted = JobFilter(jobs=refs, uids=values.get("user", ()), states=("PENDING", *running))
-    jobs = {job.id: job for job in context.cluster.jobs(ListJobs(wanted)).jobs}
+    jobs = {job.id: job for job in context.rpc.jobs(ListJobs(wanted)).jobs}
     ids = tuple(jobs)
     calls = (
         ListPriorityFactors(ids[start : start + MAX_JOBS_PER_FACTOR_QUERY])
         for start in range(0, len(ids), MAX_JOBS_PER_FACTOR_QUERY)
     )
-    found = (each for call in calls for each in context.cluster.call(call, PriorityFactorList).factors)
+    found = (each for call in calls for each in context.rpc.call(call, PriorityFactorList).factors)
     return [Row(jobs[each.job], each, settings) for each in found]
 
 
-def _weights(layout: ColumnLayout[Row], context: ViewContext) -> str:
+def _weights(layout: ColumnLayout[Row], context: CommandContext) -> str:
     settings, tres = context.configuration.settings, dict(context.configuration.shown).get("PriorityWeightTRES", NULL)
     cells = {letter: str(getattr(settings, weight)) for letter, (_, _, weight) in _FACTORS.items()}
     cells |= {"t": tres if settings.weight_tres else ""}

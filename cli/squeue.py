@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from batchyard.cli.common import query
-from batchyard.cli.common.columns import ColumnLayout, parse_sort_order
 from batchyard.cli.common.command import Command
-from batchyard.cli.console import Console
+from batchyard.cli.common.console import Console
+from batchyard.cli.common.layouts import ColumnLayout, parse_sort_order
+from batchyard.cli.common.query import CommandContext
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues, help_options
 from batchyard.client.values import nodes, users, words
-from batchyard.client.views.context import ViewContext
-from batchyard.client.views.field import Field, Order, sort_rows
+from batchyard.client.views.field import Field, SortField, sort_rows
 from batchyard.client.views.fields.job import JOB_FIELDS, PER_TASK
 from batchyard.client.views.fields.step import STEP_FIELDS
-from batchyard.client.views.job_selection import JobSelection, parse_refs
+from batchyard.client.views.job_selection import JobSelection, parse_job_ids
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.client.views.states import job_states
 from batchyard.conf.location import short_hostname
@@ -52,7 +52,7 @@ COMMAND = Command(
         Option("expand-patterns", help="fill in %j and the like in file names"),
         Option("Format", "O", "FIELDS", "the fields, each NAME[:[.][WIDTH][SUFFIX]]", variables=("SQUEUE_FORMAT2",)),
         Option("format", "o", "FORMAT", "the fields, each %[.][WIDTH]LETTER", variables=("SQUEUE_FORMAT",)),
-        Option("jobs", "j", "IDS", "only these jobs", parse_refs, implicit_value="", accumulates=True),
+        Option("jobs", "j", "IDS", "only these jobs", parse_job_ids, implicit_value="", accumulates=True),
         Option(
             "licenses", "L", "NAMES", "only jobs that ask for these licences", words, variables=("SQUEUE_LICENSES",)
         ),
@@ -81,7 +81,7 @@ COMMAND = Command(
         ),
         Option("start", help="show when and where pending jobs are expected to start"),
         Option("states", "t", "STATES", "only these states, or all", job_states, variables=("SQUEUE_STATES",)),
-        Option("steps", "s", "IDS", "list steps: all, or these", parse_refs, implicit_value="", accumulates=True),
+        Option("steps", "s", "IDS", "list steps: all, or these", parse_job_ids, implicit_value="", accumulates=True),
         Option(
             "user", "u", "USERS", "only jobs of these users", users, aliases=("users",), variables=("SQUEUE_USERS",)
         ),
@@ -101,15 +101,15 @@ def main(argv: list[str], console: Console) -> int:
 
     def listing() -> list[str]:
         with query.reported_as("slurm_load_jobs error", console):
-            context = ViewContext(values)
+            context = CommandContext(values)
             found, selection = _load(context)
             console.info(f"the controller sent {len(found.jobs)} jobs and {len(found.steps)} steps", 1)
             return (_list_steps if "steps" in values else _list_jobs)(context, found, selection, argv)
 
-    return query.repeat(values, listing)
+    return query.print_repeatedly(values, listing)
 
 
-def _load(context: ViewContext) -> tuple[JobsReply, JobSelection]:
+def _load(context: CommandContext) -> tuple[JobsReply, JobSelection]:
     values = context.values
     refs = (*values.get("jobs", ()), *values.get("steps", ()))
     selection = JobSelection(refs)
@@ -124,23 +124,23 @@ def _load(context: ViewContext) -> tuple[JobsReply, JobSelection]:
         licenses=values.get("licenses", ()),
         reservations=values.get("reservation", ()),
     )
-    found = context.cluster.jobs(ListJobs(wanted, steps="steps" in values))
+    found = context.rpc.jobs(ListJobs(wanted, steps="steps" in values))
     if (
         len(refs) == 1
         and not found.jobs
-        and not context.cluster.jobs(ListJobs(JobFilter(jobs=(replace(refs[0], tasks=(), step=None),)))).jobs
+        and not context.rpc.jobs(ListJobs(JobFilter(jobs=(replace(refs[0], tasks=(), step=None),)))).jobs
     ):
         raise Refused(BAD_JOB)
     by_name = refs or wanted.partitions
-    jobs = [job for job in found.jobs if _passes(job, context) and (by_name or context.visible(job))]
+    jobs = [job for job in found.jobs if _passes(job, context) and (by_name or context.is_visible(job))]
     return JobsReply(jobs, found.steps), selection
 
 
-def _node_names(context: ViewContext) -> tuple[str, ...]:
+def _node_names(context: CommandContext) -> tuple[str, ...]:
     names: list[str] = []
     for word in context.values.get("nodelist", ()):
         hosts = (word, short_hostname()) if word == "localhost" else (word,)
-        known = [node.conf for node in context.inventory.nodes]
+        known = [node.conf for node in context.node_listing.nodes]
         matches = [node for node in known if node.name == word] or [node for node in known if node.hostname in hosts]
         if not matches:
             raise Failure(f"Invalid node name {word}")
@@ -148,7 +148,7 @@ def _node_names(context: ViewContext) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _passes(job: Job, context: ViewContext) -> bool:
+def _passes(job: Job, context: CommandContext) -> bool:
     """The filters that the controller does not apply."""
     values = context.values
     if ("notme" in values and job.owner.uid == os.getuid()) or job.spec.qos not in (
@@ -162,40 +162,40 @@ def _passes(job: Job, context: ViewContext) -> bool:
     return True
 
 
-def _list_steps(context: ViewContext, found: JobsReply, selection: JobSelection, argv: list[str]) -> list[str]:
+def _list_steps(context: CommandContext, found: JobsReply, selection: JobSelection, argv: list[str]) -> list[str]:
     views = [StepView(step, JobView.of(job, context)) for job, steps in selection.with_steps(found) for step in steps]
     if "json" in context.values:
-        from batchyard.client.views.data_parser import document, jobs
+        from batchyard.client.views.data_parser import jobs
 
-        return document.lines(context, ["squeue", *argv], jobs.steps(views, context))
+        return context.json_lines(["squeue", *argv], jobs.steps(views, context))
     layout = query.chosen_layout(context.values, STEP_FIELDS, _STEP_FORMAT)
     order = parse_sort_order(f"{context.values.get('sort', 'P')},i", STEP_FIELDS)
-    return query.preamble(context, layout) + layout.lines(sort_rows(views, order))
+    return query.header_lines(context, layout) + layout.lines(sort_rows(views, order))
 
 
-def _list_jobs(context: ViewContext, found: JobsReply, selection: JobSelection, argv: list[str]) -> list[str]:
+def _list_jobs(context: CommandContext, found: JobsReply, selection: JobSelection, argv: list[str]) -> list[str]:
     values = context.values
     views = [JobView.of(job, context) for job in selection.jobs(found.jobs)]
     if "start" in values:
         _forecast(context, [view.job for view in views])
     if "json" in values:
-        from batchyard.client.views.data_parser import document, jobs
+        from batchyard.client.views.data_parser import jobs
 
         body = jobs.states(views) if "only-job-state" in values else jobs.jobs(views, context)
-        return document.lines(context, ["squeue", *argv], body)
+        return context.json_lines(["squeue", *argv], body)
     default = next((text for name, text in _FORMATS.items() if name in values), _JOB_FORMAT)
     layout = query.chosen_layout(values, JOB_FIELDS, default)
-    return [*query.preamble(context, layout), *job_lines(layout, arranged(views, context))]
+    return [*query.header_lines(context, layout), *job_lines(layout, arranged(views, context))]
 
 
-def _forecast(context: ViewContext, jobs: list[Job]) -> None:
+def _forecast(context: CommandContext, jobs: list[Job]) -> None:
     if any(job.state is JobState.PENDING for job in jobs):
-        context.forecasts = {
-            each.job: each for each in context.cluster.call(ListExpectedStarts(), ExpectedStarts).forecasts
+        context.expected_starts = {
+            each.job: each for each in context.rpc.call(ListExpectedStarts(), ExpectedStarts).forecasts
         }
 
 
-def _order(context: ViewContext) -> Order[JobView]:
+def _order(context: CommandContext) -> list[SortField[JobView]]:
     values = context.values
     order = parse_sort_order(values.get("sort", "S" if "start" in values else "P,t,-p"), JOB_FIELDS)
     if not values.get("priority"):
@@ -206,7 +206,9 @@ def _order(context: ViewContext) -> Order[JobView]:
         return partition.priority_tier if partition else 0, view.job.priority
 
     by_tier = Field("Rank", "", rank)
-    return [(by_tier if field.name.startswith("Priority") else field, descending) for field, descending in order]
+    return [
+        SortField(by_tier if field.name.startswith("Priority") else field, descending) for field, descending in order
+    ]
 
 
 def _per_partition(view: JobView, values: OptionValues) -> list[JobView]:
@@ -214,7 +216,7 @@ def _per_partition(view: JobView, values: OptionValues) -> list[JobView]:
     return [replace(view, partition=name) for name in names if name in (values.get("partition") or names)]
 
 
-def arranged(views: list[JobView], context: ViewContext) -> list[JobView]:
+def arranged(views: list[JobView], context: CommandContext) -> list[JobView]:
     """One for each line, in order."""
     values, order = context.values, _order(context)
     if values.get("priority"):

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from batchyard.cli.common import query
 from batchyard.cli.common.command import Command
-from batchyard.cli.common.report import REPORT_OPTIONS, ReportLayout, field_list
-from batchyard.cli.console import Console, printable, write_lines
+from batchyard.cli.common.console import Console, write_lines
+from batchyard.cli.common.layouts import REPORT_OPTIONS, ReportLayout, helpformat_lines
+from batchyard.cli.common.query import CommandContext
 from batchyard.client.options import Option, OptionValues, help_options
 from batchyard.client.values import words
-from batchyard.client.views.context import ViewContext, user_name
+from batchyard.client.views.context import user_name
 from batchyard.client.views.data_parser import document
+from batchyard.client.views.escaping import printable
 from batchyard.client.views.field import Field, FieldTable
 from batchyard.sched.model.fairshare import AssocShares, ListShares, ShareList
 from batchyard.sched.model.tres import Tres
@@ -85,10 +87,10 @@ def main(argv: list[str], console: Console) -> int:
     values, operands = query.parse(COMMAND, argv, console)
     query.refuse_operands(operands)
     if "helpformat" in values:
-        write_lines(field_list(FIELDS))
+        write_lines(helpformat_lines(FIELDS))
         return 0
-    context = ViewContext(values)
-    settings, shares = context.configuration.settings, context.cluster.call(ListShares(), ShareList)
+    context = CommandContext(values)
+    settings, shares = context.configuration.settings, context.rpc.call(ListShares(), ShareList)
     named = [user_name(int(word)) if word.isdecimal() and len(word) < 10 else word for word in values.get("users", ())]
     users = [] if "all" in values or "-1" in named else named or [user_name(os.getuid())]
     accounts = [name.lower() for name in values.get("accounts", ())]
@@ -102,12 +104,12 @@ def main(argv: list[str], console: Console) -> int:
     if "json" in values:
         total = sum(row.own.shares or 0 for row in rows if row.own.depth)
         body = {"shares": {"shares": list(map(_dump, rows)), "total_shares": total}}
-        write_lines(document.lines(context, ["sshare", *argv], body))
+        write_lines(context.json_lines(["sshare", *argv], body))
         return 0
     report = ReportLayout(values.get("format") or _default_format(values, shares.classic), FIELDS, values)
     for what, names in {"Users": users, "Accounts": accounts}.items() if values.get("verbose") else ():
         write_lines([f"{what} requested:", *(f"\t: {printable(name)}" for name in names or ["all"])])
-    write_lines([f"CLUSTER: {context.name}"] * bool(values.get("clusters") and not values.get("noheader")))
+    write_lines([f"CLUSTER: {context.cluster_name}"] * bool(values.get("clusters") and not values.get("noheader")))
     write_lines(report.lines(rows))
     return 0
 
@@ -132,11 +134,16 @@ def _dump(row: Row) -> document.JsonObject:
         "parent": own.parent,
         "partition": own.partition,
         "shares_normalized": _real(own.norm_shares),
-        "shares": document.number(own.shares),
+        "shares": document.optional_number(own.shares),
         "tres": {
-            "run_seconds": [{"name": n, "value": document.number(own.seconds_to_run.get(n, 0))} for n in row.tres],
+            "run_seconds": [
+                {"name": n, "value": document.optional_number(own.seconds_to_run.get(n, 0))} for n in row.tres
+            ],
             "group_minutes": [
-                {"name": n, "value": document.number(allowed[n]) if n in allowed else document.limit(None)}
+                {
+                    "name": n,
+                    "value": document.optional_number(allowed[n]) if n in allowed else document.limit_number(None),
+                }
                 for n in row.tres
             ],
             "usage": [{"name": name, "value": own.seconds.get(name, 0)} for name in row.tres],

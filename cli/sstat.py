@@ -2,16 +2,16 @@
 
 from batchyard.cli.common import query
 from batchyard.cli.common.command import Command
-from batchyard.cli.common.report import REPORT_OPTIONS, ReportLayout, field_list
-from batchyard.cli.console import Console, write_lines
+from batchyard.cli.common.console import Console, write_lines
+from batchyard.cli.common.layouts import REPORT_OPTIONS, ReportLayout, helpformat_lines
+from batchyard.cli.common.query import CommandContext
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, help_options
 from batchyard.client.values import format_job_ref
 from batchyard.client.views.accounting_row import AccountingRow
-from batchyard.client.views.context import ViewContext
 from batchyard.client.views.fields.accounting import STATUS_FIELDS
 from batchyard.client.views.fields.usage import USAGE_FIELDS
-from batchyard.client.views.job_selection import JobSelection, parse_refs
+from batchyard.client.views.job_selection import JobSelection, parse_job_ids
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.sched.model.calls import StatSteps
 from batchyard.sched.model.job import JobRef
@@ -28,7 +28,7 @@ COMMAND = Command(
     "Usage: sstat [OPTIONS] -j JOB[.STEP][,...]",
     (
         Option("allsteps", "a", help="show all of a job's steps, and not only the first"),
-        Option("jobs", "j", "IDS", "the jobs or steps", parse_refs, accumulates=True),
+        Option("jobs", "j", "IDS", "the jobs or steps", parse_job_ids, accumulates=True),
         Option("pidformat", "i", refused="the nodes do not report process ids"),
         *REPORT_OPTIONS,
         query.VERBOSE,
@@ -40,20 +40,20 @@ COMMAND = Command(
 def main(argv: list[str], console: Console) -> int:
     values, operands = COMMAND.parse(argv, console)
     if "helpformat" in values:
-        write_lines(field_list(STATUS_FIELDS))
+        write_lines(helpformat_lines(STATUS_FIELDS))
         return 0
     refs = values.get("jobs", ()) + COMMAND.by_name["jobs"].read(",".join(operands))
     if not refs:
         raise Failure("You didn't give me any jobs to stat.")
-    report, context = ReportLayout(values.get("format") or _DEFAULT, STATUS_FIELDS, values), ViewContext(values)
+    report, context = ReportLayout(values.get("format") or _DEFAULT, STATUS_FIELDS, values), CommandContext(values)
     write_lines(report.lines([entry for ref in refs for entry in _measured(ref, context, console)]))
     return 0
 
 
-def _measured(ref: JobRef, context: ViewContext, console: Console) -> list[AccountingRow]:
+def _measured(ref: JobRef, context: CommandContext, console: Console) -> list[AccountingRow]:
     console.info(f"measuring {format_job_ref(ref)}", 1)
     try:
-        found = context.cluster.jobs(StatSteps(JobRef(ref.id, ref.tasks)))
+        found = context.rpc.jobs(StatSteps(JobRef(ref.id, ref.tasks)))
     except Refused as refused:
         if refused.message != BAD_JOB:
             raise

@@ -8,7 +8,7 @@ from pathlib import Path
 from batchyard.cli.batchyard import daemons, logout, processes
 from batchyard.cli.batchyard.cluster_directory import ClusterDirectory
 from batchyard.cli.batchyard.processes import ClusterProcesses
-from batchyard.cli.console import Console
+from batchyard.cli.common.console import Console
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
 from batchyard.conf.location import boot_link, find_real_slurm_conf, personal_directory

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import click
 
-from batchyard.cli.console import printable, write_lines
+from batchyard.cli.common.console import write_lines
+from batchyard.client.views.escaping import printable
 from batchyard.conf.files.load import load
 from batchyard.conf.files.problems import ConfError, Finding, Place, Problem
 from batchyard.conf.files.support import Label, Support

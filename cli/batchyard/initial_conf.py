@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from batchyard.cli.console import printable
 from batchyard.client.errors import Failure
+from batchyard.client.views.escaping import printable
 from batchyard.conf.location import SYSTEM_CONF, installed_command
 
 _MOST_PER_CPU = 2000  # MiB; the other machines may have less than this one

@@ -18,8 +18,9 @@ from batchyard.cli.batchyard import units as systemd
 from batchyard.cli.batchyard.cluster_directory import DAEMONS, ClusterDirectory, VirtualNodes
 from batchyard.cli.batchyard.personal import announce, describe_machine, prepare_personal
 from batchyard.cli.batchyard.processes import ClusterProcesses
-from batchyard.cli.console import Console, printable, write_lines
+from batchyard.cli.common.console import Console, write_lines
 from batchyard.client.errors import Failure
+from batchyard.client.views.escaping import printable
 from batchyard.conf.location import SYSTEM_CONF, conf_in, find_conf, named_conf, personal_directory
 
 _folder_option = click.option(
@@ -31,7 +32,9 @@ _store_option = click.option(
 
 
 # These modules each have a `command`. They are imported on demand, since rich alone takes longer than `up` may.
-_ELSEWHERE: dict[str, str] = {name: f"batchyard.cli.insight.{name}" for name in ("logs", "top", "usage", "wait", "why")}
+_ELSEWHERE: dict[str, str] = {
+    name: f"batchyard.cli.batchyard.insight.{name}" for name in ("logs", "top", "usage", "wait", "why")
+}
 _ELSEWHERE["check"] = "batchyard.cli.batchyard.check"
 _ELSEWHERE["scale"] = "batchyard.cli.batchyard.scale"
 
@@ -222,5 +225,5 @@ def main(argv: list[str], console: Console) -> int:
     except click.ClickException as error:
         raise Failure(error.format_message()) from None
     except KeyboardInterrupt:
-        console.bare("")  # ends the line of ^C
+        console.say_unprefixed("")  # ends the line of ^C
         raise

@@ -12,7 +12,7 @@ from collections import Counter
 
 from batchyard.cli.batchyard import autostart, daemons
 from batchyard.cli.batchyard.cluster_directory import ClusterDirectory
-from batchyard.cli.console import Console
+from batchyard.cli.common.console import Console
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
 from batchyard.conf.location import installed_command, personal_directory

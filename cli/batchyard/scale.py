@@ -7,8 +7,9 @@ from typing import Any
 import click
 import msgspec
 
-from batchyard.cli.console import printable, write_lines
+from batchyard.cli.common.console import write_lines
 from batchyard.client.rpc_client import RpcClient
+from batchyard.client.views.escaping import printable
 from batchyard.conf.values.gres import parse_gres
 from batchyard.conf.values.sizes import format_amount, parse_memory
 from batchyard.conf.values.times import format_time

@@ -4,7 +4,7 @@ import os
 import signal
 from collections.abc import Callable
 
-from batchyard.cli.console import Console
+from batchyard.cli.common.console import Console
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient, Subscription, new_token
 from batchyard.client.submit.parsers import RecordFields

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from batchyard.cli.console import Console, write_lines
+from batchyard.cli.common.console import Console, write_lines
 from batchyard.client.options import CommandLine, Option, OptionTable, OptionValues
 from batchyard.conf.version import SLURM_VERSION
 

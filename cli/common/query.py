@@ -1,22 +1,26 @@
-"""The options and habits that the query and control commands have in common."""
+"""What the commands that query the controller have in common: options, their context, and how they print."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from batchyard.cli.common.columns import ColumnLayout, parse_letter_format, parse_named_format
 from batchyard.cli.common.command import Command
-from batchyard.cli.console import Console, write_lines
+from batchyard.cli.common.console import Console, write_lines
+from batchyard.cli.common.layouts import ColumnLayout, parse_letter_format, parse_named_format
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues
-from batchyard.client.values import at_least, one_of, words
-from batchyard.client.views.context import ViewContext
+from batchyard.client.rpc_client import RpcClient
+from batchyard.client.values import at_least, one_of, text, words
+from batchyard.client.views.context import DisplayOptions, ViewContext, Viewer
+from batchyard.client.views.data_parser import DATA_PARSERS
 from batchyard.client.views.field import FieldTable, R
+from batchyard.client.views.resources import SizeFormat
 from batchyard.sched.model.replies import Refused
 
 NO_FEDERATION = "there are no federations"
 NO_BURST_BUFFERS = "there are no burst buffers"
-DATA_PARSERS = ("v0.0.42", "v0.0.43", "v0.0.44", "v0.0.45")  # they agree on the fields that we give
 
 CLUSTERS = Option("clusters", "M", "NAMES", "all, or this cluster's name", words, variables=("SLURM_CLUSTERS",))
 VERBOSE = Option("verbose", "v", help="say what is being done", accumulates=True)
@@ -30,12 +34,12 @@ LISTING_OPTIONS = (
 
 
 def query_options(prefix: str) -> tuple[Option, ...]:
-    """For a command whose variables start with this prefix."""
-    parser = one_of("", "list", "latest", *DATA_PARSERS)
+    """The options of every query command, for one whose environment variables start with this prefix."""
+    parse_version = one_of("", "list", "latest", *DATA_PARSERS)
     return (
         CLUSTERS,
         Option("federation", refused=NO_FEDERATION, variables=(f"{prefix}_FEDERATION",)),
-        Option("json", "", "PARSER", "print whole records as JSON", parser, implicit_value=""),
+        Option("json", "", "PARSER", "print whole records as JSON", parse_version, implicit_value=""),
         Option("local", help="show this cluster only, as is always so", variables=(f"{prefix}_LOCAL",)),
         VERBOSE,
         Option("yaml", metavar="PARSER", implicit_value="latest", refused="use --json, which YAML readers accept"),
@@ -43,6 +47,7 @@ def query_options(prefix: str) -> tuple[Option, ...]:
 
 
 def parse(command: Command, argv: list[str], console: Console) -> tuple[OptionValues, list[str]]:
+    """The options and the operands. `--json=list` is answered here, and ends the command as --help does."""
     values, operands = command.parse(argv, console)
     if values.get("json") == "list":
         write_lines(DATA_PARSERS)
@@ -55,33 +60,81 @@ def refuse_operands(operands: list[str]) -> None:
         raise Failure(f"Unrecognized option: {operands[0]}")
 
 
+class CommandContext(ViewContext):
+    """The ViewContext of a command: the viewer is this process's user. Options and variables set the display."""
+
+    def __init__(self, values: OptionValues, rpc: RpcClient | None = None) -> None:
+        self.values = values
+        self.rpc = rpc or RpcClient()
+        viewer = Viewer(os.getuid(), os.getgid(), tuple(os.getgroups()))
+        super().__init__(self.rpc, viewer, time.time(), _display_options(values))
+        for name in values.get("clusters", ()):
+            if name.lower() not in ("all", self.cluster_name.lower()):
+                raise Failure(f"No cluster '{name}' known by database: the only one is {self.cluster_name}")
+
+    def json_lines(self, argv: list[str], body: dict[str, Any], cluster_name: str | None = None) -> list[str]:
+        """The output of --json. Give the cluster's name if the controller cannot be asked for it."""
+        from batchyard.client.views.data_parser.document import encode_document
+
+        version = self.values["json"]
+        document = encode_document(
+            body,
+            viewer=self.viewer,
+            cluster_name=self.cluster_name if cluster_name is None else cluster_name,
+            command=[text(word) for word in argv],
+            data_parser=version if version in DATA_PARSERS else DATA_PARSERS[-1],
+            compact=os.environ.get("SLURM_JSON") == "compact",
+        )
+        return [document]
+
+
+def _display_options(values: OptionValues) -> DisplayOptions:
+    length = os.environ.get("SLURM_BITSTR_LEN", "")
+    is_valid_length = length.isdecimal() and len(length) < 10
+    return DisplayOptions(
+        sizes=SizeFormat(convert=not values.get("noconvert"), fixed_unit=values.get("units", "").upper()),
+        time_format=os.environ.get("SLURM_TIME_FORMAT", ""),
+        max_task_list_length=int(length) if is_valid_length else DisplayOptions().max_task_list_length,
+        expand_patterns=bool(values.get("expand-patterns")),
+        show_hidden=bool(values.get("all")) and not values.get("hide"),
+    )
+
+
 @contextmanager
 def reported_as(prefix: str, console: Console) -> Iterator[None]:
-    """Tools tell an outage from a job's end by how the first line starts."""
+    """Reports a refusal with Slurm's prefix, by which tools tell an outage from the end of a job."""
     try:
         yield
     except Refused as refused:
-        console.bare(f"{prefix}: {refused.message}")
+        console.say_unprefixed(f"{prefix}: {refused.message}")
         raise Failure(refused.detail) from None
 
 
-def chosen_layout(values: OptionValues, table: FieldTable[R], default: str) -> ColumnLayout[R]:
-    """The last of -o and -O counts."""
+def chosen_layout(values: OptionValues, table: FieldTable[R], default_format: str) -> ColumnLayout[R]:
+    """The layout that -o or -O asks for. If both are given, the last counts."""
     for name in reversed(values):
-        if name in ("format", "Format") and values[name]:
-            return (parse_letter_format if name == "format" else parse_named_format)(values[name], table)
-    return parse_letter_format(default, table)
+        if name == "format" and values[name]:
+            return parse_letter_format(values[name], table)
+        if name == "Format" and values[name]:
+            return parse_named_format(values[name], table)
+    return parse_letter_format(default_format, table)
 
 
-def preamble(context: ViewContext, layout: ColumnLayout[R]) -> list[str]:
+def header_lines(context: CommandContext, layout: ColumnLayout[R]) -> list[str]:
     values = context.values
     if values.get("noheader"):
         return []
-    stamp = [time.ctime(context.now)] if "long" in values or "iterate" in values else []
-    return [*stamp, *([f"CLUSTER: {context.name}"] if values.get("clusters") else []), layout.heading()]
+    lines = []
+    if "long" in values or "iterate" in values:
+        lines.append(time.ctime(context.now))
+    if values.get("clusters"):
+        lines.append(f"CLUSTER: {context.cluster_name}")
+    lines.append(layout.heading())
+    return lines
 
 
-def repeat(values: OptionValues, listing: Callable[[], list[str]]) -> int:
+def print_repeatedly(values: OptionValues, listing: Callable[[], list[str]]) -> int:
+    """Prints the listing once, or with --iterate until the command is interrupted."""
     write_lines(listing())
     while "iterate" in values:
         write_lines([""])

@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Sequence
 
-from batchyard.cli.console import printable, write_lines
+from batchyard.cli.common.console import write_lines
+from batchyard.cli.common.interactive import CommandSession
 from batchyard.cli.sacctmgr.syntax import clauses, term
-from batchyard.cli.scontrol.session import CommandSession
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import new_token
+from batchyard.client.views.escaping import printable
 from batchyard.sched.model.accounts import AccountingEdit, EditAccounts, EditEntity, EditReport, EditVerb
 from batchyard.sched.policy.accounts.editing import FORMS
 
@@ -49,7 +50,7 @@ def commit(session: CommandSession, edits: Sequence[AccountingEdit]) -> None:
     for edit in edits:
         terms = (f"{each.key}{each.sign}={each.value}" for each in (*edit.where, *edit.settings))
         session.console.info(" ".join((edit.verb, edit.entity, *terms)), verbosity=1)
-    cluster, asks = session.context().cluster, not session.values.get("immediate")
+    cluster, asks = session.context().rpc, not session.values.get("immediate")
     answer = cluster.call(EditAccounts(tuple(edits), new_token(), rehearse=asks), EditReport)
     if not answer.lines:
         write_lines([_NOTHING.get(edits[0].verb, " Nothing new added.")])

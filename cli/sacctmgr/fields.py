@@ -6,7 +6,7 @@ from typing import Any
 from batchyard.cli.sacctmgr.rows import Book, Row
 from batchyard.cli.sacctmgr.syntax import LEGACY
 from batchyard.client.views.field import Field, FieldTable
-from batchyard.client.views.units import SizeFormat
+from batchyard.client.views.resources import SizeFormat
 from batchyard.conf.records import Amount
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.times import format_duration

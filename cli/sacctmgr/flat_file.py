@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from batchyard.cli.common.interactive import CommandSession
 from batchyard.cli.sacctmgr.edits import commit, parse_edit
 from batchyard.cli.sacctmgr.rows import Book
 from batchyard.cli.sacctmgr.syntax import spelt, unquoted
-from batchyard.cli.scontrol.session import CommandSession
 from batchyard.client.errors import Failure
 from batchyard.client.values import text
 from batchyard.conf.values.sizes import format_amount

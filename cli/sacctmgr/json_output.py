@@ -6,7 +6,7 @@ from typing import Any
 
 from batchyard.cli.sacctmgr.fields import RPC_VERSION
 from batchyard.cli.sacctmgr.rows import Book, Row
-from batchyard.client.views.data_parser.document import JsonObject, number
+from batchyard.client.views.data_parser.document import JsonObject, optional_number
 from batchyard.conf.records import Amount
 from batchyard.conf.values import hostlist
 from batchyard.sched.model.accounts import PARENT_SHARES, Association, Limits
@@ -69,7 +69,7 @@ _FLAGS = {
 
 
 def _optional(value: Any) -> JsonObject:
-    return _UNLIMITED if value is None else number(value) | {"number": value}
+    return _UNLIMITED if value is None else optional_number(value) | {"number": value}
 
 
 def _tres(book: Book, counts: dict[str, Amount]) -> list[JsonObject]:

@@ -5,11 +5,10 @@ from functools import partial
 
 from batchyard.cli.common import query
 from batchyard.cli.common.command import Command
-from batchyard.cli.common.interactive import run_commands
-from batchyard.cli.console import Console, write_lines
+from batchyard.cli.common.console import Console, write_lines
+from batchyard.cli.common.interactive import CommandSession, run_commands, unsupported
 from batchyard.cli.sacctmgr import edits, flat_file, show
 from batchyard.cli.sacctmgr.syntax import spelt
-from batchyard.cli.scontrol.session import CommandSession, unsupported
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, help_options
 from batchyard.sched.model.accounts import EditEntity, EditVerb
@@ -87,7 +86,7 @@ def _list(session: CommandSession, words: list[str]) -> None:
 
 def _ping(session: CommandSession) -> None:
     context = session.context()
-    context.cluster.call(Ping(), Done)
+    context.rpc.call(Ping(), Done)
     write_lines([f"slurmdbd(primary) at {context.configuration.settings.controller_host} is UP"])
 
 

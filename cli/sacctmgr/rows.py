@@ -8,7 +8,7 @@ from itertools import product
 
 from msgspec.structs import replace
 
-from batchyard.client.views.context import ViewContext
+from batchyard.cli.common.query import CommandContext
 from batchyard.conf.records import Amount
 from batchyard.sched.model.accounts import ROOT, Account, AccountList, Association, EditOption, ListAccounts, Qos, User
 from batchyard.sched.policy.accounts import selection
@@ -19,9 +19,9 @@ Where = Sequence[EditOption]
 
 
 class Book:
-    def __init__(self, context: ViewContext, switches: Collection[str] = ()) -> None:
+    def __init__(self, context: CommandContext, switches: Collection[str] = ()) -> None:
         self.context, self.switches = context, switches
-        answer = context.cluster.call(ListAccounts(everything=True), AccountList)
+        answer = context.rpc.call(ListAccounts(everything=True), AccountList)
         self.registry = AccountingDatabase([*answer.associations, *answer.qos, *answer.accounts, *answer.users])
         self.level = answer.level
         others = enumerate(answer.tres[len(BUILT_IN) :], start=1001)
@@ -29,7 +29,7 @@ class Book:
 
     @cached_property
     def name(self) -> str:
-        return self.context.name.lower()
+        return self.context.cluster_name.lower()
 
     def shown(self, association: Association) -> Association:
         alone = "WOPLimits" in self.switches or "WOPInfo" in self.switches

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from batchyard.cli.common.report import ReportLayout
-from batchyard.cli.console import printable, write_lines
+from batchyard.cli.common.console import write_lines
+from batchyard.cli.common.interactive import CommandSession
+from batchyard.cli.common.layouts import ReportLayout
 from batchyard.cli.sacctmgr import fields, json_output, rows
 from batchyard.cli.sacctmgr.rows import Book, Row, Where
 from batchyard.cli.sacctmgr.syntax import clauses, full_name, spelt, term
-from batchyard.cli.scontrol.session import CommandSession
 from batchyard.client.errors import Failure
-from batchyard.client.views.data_parser import document
+from batchyard.client.views.escaping import printable
 from batchyard.client.views.field import FieldTable
 from batchyard.conf.values.times import format_time
 from batchyard.sched.model.accounts import Association, EditEntity
@@ -97,7 +97,7 @@ def show(session: CommandSession, entity: str, words: Sequence[str]) -> None:
     book = Book(session.context(), switches)
     found = listing.rows(book, where)
     if "json" in values:
-        write_lines(document.lines(book.context, session.argv, json_output.body(entity, found)))
+        write_lines(book.context.json_lines(session.argv, json_output.body(entity, found)))
         return
     if any(row.user and row.user.wckeys for row in found):
         switches.add("TrackWCKey")

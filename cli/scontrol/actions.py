@@ -4,12 +4,14 @@ import os
 import sys
 import time
 
-from batchyard.cli.console import printable, write_lines
-from batchyard.cli.scontrol.session import CommandRejected, CommandSession, abbreviated, job_list, unsupported
+from batchyard.cli.common.console import write_lines
+from batchyard.cli.common.interactive import match_abbreviation, unsupported
+from batchyard.cli.common.query import CommandContext
+from batchyard.cli.scontrol.session import CommandRejected, ScontrolSession, job_list
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.values import text
-from batchyard.client.views.context import ViewContext
+from batchyard.client.views.escaping import printable
 from batchyard.client.views.job_selection import exact_ref
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.times import format_duration, format_time
@@ -29,7 +31,7 @@ from batchyard.sched.model.replies import PayloadReply, Refused
 _POLL = 0.2
 
 
-def act(action: JobAction, session: CommandSession, words: list[str]) -> None:
+def act(action: JobAction, session: ScontrolSession, words: list[str]) -> None:
     targets: list[JobRef] = []
     ids, incomplete = [], False
     for word in words:
@@ -52,11 +54,11 @@ def act(action: JobAction, session: CommandSession, words: list[str]) -> None:
     session.act(ControlJobs(tuple(targets), action))
 
 
-def notify(session: CommandSession, words: list[str]) -> None:
+def notify(session: ScontrolSession, words: list[str]) -> None:
     session.act(NotifyJobs(job_list(words[:1]), text(" ".join(words[1:]))))
 
 
-def completing(session: CommandSession, _: list[str]) -> None:
+def completing(session: ScontrolSession, _: list[str]) -> None:
     write_lines(
         f"JobId={job.id} EndTime={format_time(job.end_time)}"
         f" CompletingTime={format_duration(time.time() - job.end_time)}"
@@ -65,7 +67,7 @@ def completing(session: CommandSession, _: list[str]) -> None:
     )
 
 
-def wait_job(session: CommandSession, words: list[str]) -> None:
+def wait_job(session: ScontrolSession, words: list[str]) -> None:
     refs = job_list(words)[:1]
     while True:
         jobs = session.listing(JobFilter(refs)).jobs
@@ -77,8 +79,8 @@ def wait_job(session: CommandSession, words: list[str]) -> None:
         time.sleep(_POLL)
 
 
-def write(session: CommandSession, words: list[str]) -> None:
-    what = abbreviated(words[0], ("batch_script", "config"))
+def write(session: ScontrolSession, words: list[str]) -> None:
+    what = match_abbreviation(words[0], ("batch_script", "config"))
     if what == "config":
         raise unsupported("write config", "slurm.conf is the configuration; `scontrol show config` prints it")
     if not what:
@@ -86,7 +88,7 @@ def write(session: CommandSession, words: list[str]) -> None:
     if len(words) < 2:
         raise CommandRejected("too few arguments for keyword:write")
     with session.reported_as("job script retrieval failed"):
-        script = session.context().cluster.call(ReadPayload(job_list(words[1:2])[0]), PayloadReply).script
+        script = session.context().rpc.call(ReadPayload(job_list(words[1:2])[0]), PayloadReply).script
     path = words[2] if len(words) > 2 else f"slurm-{words[1]}.sh"
     if path == "-":
         sys.stdout.buffer.write(script)
@@ -108,34 +110,32 @@ def _configured_host(conf: str) -> str:
         return os.uname().nodename
 
 
-def ping(session: CommandSession, _: list[str]) -> None:
+def ping(session: ScontrolSession, _: list[str]) -> None:
     cluster, started = RpcClient(retry_seconds=0), time.monotonic()
-    context = ViewContext({**session.values, "clusters": ()}, cluster)
+    context = CommandContext({**session.values, "clusters": ()}, cluster)
     try:
-        host, name, status = context.configuration.settings.controller_host, context.name, "UP"
+        host, name, status = context.configuration.settings.controller_host, context.cluster_name, "UP"
     except Refused:
         host, name, status = _configured_host(cluster.conf), "", "DOWN"
     if "json" in session.values:
-        from batchyard.client.views.data_parser import document
-
         micros = round((time.monotonic() - started) * 1e6)
         result = {"hostname": host, "pinged": status, "responding": status == "UP", "latency": micros, "primary": True}
-        write_lines(document.lines(context, session.argv, {"pings": [result]}, name))
+        write_lines(context.json_lines(session.argv, {"pings": [result]}, name))
     else:
         write_lines([f"Slurmctld(primary) at {host} is {status}"])
     if status != "UP":
         raise Failure
 
 
-def reconfigure(session: CommandSession, _: list[str]) -> None:
+def reconfigure(session: ScontrolSession, _: list[str]) -> None:
     session.order(Reconfigure(), "slurm_reconfigure error")
 
 
-def shutdown(session: CommandSession, words: list[str]) -> None:
-    if words and not abbreviated(words[0], ("slurmctld", "controller")):
+def shutdown(session: ScontrolSession, words: list[str]) -> None:
+    if words and not match_abbreviation(words[0], ("slurmctld", "controller")):
         raise CommandRejected(f"invalid shutdown argument:{words[0]}")
     session.order(Shutdown(nodes_too=not words), "slurm_shutdown error")
 
 
-def version(_: CommandSession, __: list[str]) -> None:
+def version(_: ScontrolSession, __: list[str]) -> None:
     write_lines([f"slurm {SLURM_VERSION}"])

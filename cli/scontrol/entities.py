@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from batchyard.cli.console import printable, write_lines
+from batchyard.cli.common.console import write_lines
+from batchyard.cli.common.query import CommandContext
 from batchyard.cli.scontrol import paragraphs as blocks
 from batchyard.cli.scontrol.key_value_layout import paragraphs
-from batchyard.cli.scontrol.session import CommandSession
+from batchyard.cli.scontrol.session import ScontrolSession
 from batchyard.client.errors import Failure
-from batchyard.client.views.context import ViewContext
-from batchyard.client.views.fields import reservation as booked
-from batchyard.client.views.job_selection import JobSelection, parse_refs
+from batchyard.client.views.escaping import printable
+from batchyard.client.views.job_selection import JobSelection, parse_job_ids
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.conf.location import short_hostname
 from batchyard.conf.values import hostlist
@@ -26,24 +26,24 @@ from batchyard.sched.model.step import Step
 
 
 def _answer(
-    session: CommandSession,
-    context: ViewContext,
+    session: ScontrolSession,
+    context: CommandContext,
     kind: str,
     rows: list[Any],
-    describe: Callable[[Any, ViewContext], list[str]],
+    describe: Callable[[Any, CommandContext], list[str]],
 ) -> list[str]:
     if "json" in session.values:
-        from batchyard.client.views.data_parser import document, nodes, reservations
         from batchyard.client.views.data_parser import jobs as queue
+        from batchyard.client.views.data_parser import nodes, reservations
 
-        dumps: dict[str, Callable[[Any, ViewContext], document.JsonObject]] = {
+        dumps: dict[str, Callable[[Any, CommandContext], dict[str, Any]]] = {
             "jobs": queue.jobs,
             "job steps": queue.steps,
             "nodes": nodes.nodes,
             "partitions": nodes.partitions,
             "reservations": reservations.reservations,
         }
-        return document.lines(context, session.argv, dumps[kind](rows, context))
+        return context.json_lines(session.argv, dumps[kind](rows, context))
     if not rows:
         return [f"No {kind} in the system"] * (session.console.verbosity >= 0)
     return paragraphs((describe(row, context) for row in rows), bool(session.values.get("oneliner")))
@@ -54,25 +54,25 @@ def _not_found(what: str) -> Failure:
     return Failure()
 
 
-def _load(context: ViewContext, words: list[str], steps: bool) -> list[tuple[Job, list[Step]]]:
+def _load(context: CommandContext, words: list[str], steps: bool) -> list[tuple[Job, list[Step]]]:
     try:
-        selection = JobSelection(parse_refs(" ".join(words)))
+        selection = JobSelection(parse_job_ids(" ".join(words)))
     except ValueError:
         raise Refused(BAD_JOB) from None
-    found = selection.with_steps(context.cluster.jobs(ListJobs(JobFilter(jobs=selection.whole_jobs), steps)))
+    found = selection.with_steps(context.rpc.jobs(ListJobs(JobFilter(jobs=selection.whole_jobs), steps)))
     if selection.whole_jobs and not found:
         raise Refused(BAD_JOB)
-    return [item for item in found if words or context.visible(item[0])]
+    return [item for item in found if words or context.is_visible(item[0])]
 
 
-def jobs(session: CommandSession, words: list[str]) -> list[str]:
+def jobs(session: ScontrolSession, words: list[str]) -> list[str]:
     with session.reported_as("slurm_load_jobs error"):
-        context = ViewContext({**session.values, "expand-patterns": "json" not in session.values})
+        context = CommandContext({**session.values, "expand-patterns": "json" not in session.values})
         views = [JobView.of(job, context) for job, _ in _load(context, words, steps=False)]
         return _answer(session, context, "jobs", views, blocks.job)
 
 
-def steps(session: CommandSession, words: list[str]) -> list[str]:
+def steps(session: ScontrolSession, words: list[str]) -> list[str]:
     with session.reported_as("slurm_get_job_steps error"):
         context = session.context()
         found = _load(context, words, steps=True)
@@ -82,10 +82,10 @@ def steps(session: CommandSession, words: list[str]) -> list[str]:
         return _answer(session, context, "job steps", views, blocks.step)
 
 
-def nodes(session: CommandSession, words: list[str]) -> list[str]:
+def nodes(session: ScontrolSession, words: list[str]) -> list[str]:
     with session.reported_as("slurm_load_node error"):
         context = session.context()
-        known = {node.conf.name: node for node in context.inventory.nodes}
+        known = {node.conf.name: node for node in context.node_listing.nodes}
         names = hostlist.expand(" ".join(words))
         if missing := [name for name in names if name not in known]:
             raise _not_found(f"Node {missing[0]}")
@@ -93,47 +93,43 @@ def nodes(session: CommandSession, words: list[str]) -> list[str]:
             node
             for node in known.values()
             if (node.state[0] != "FUTURE" or session.values.get("future"))
-            and not (node.partitions and context.hidden.issuperset(node.partitions))
+            and not (node.partitions and context.hidden_partitions.issuperset(node.partitions))
         ]
         return _answer(session, context, "nodes", listed, blocks.node)
 
 
-def partitions(session: CommandSession, words: list[str]) -> list[str]:
+def partitions(session: ScontrolSession, words: list[str]) -> list[str]:
     with session.reported_as("slurm_load_partitions error"):
         context = session.context()
         if missing := [name for name in words if name not in context.partitions]:
             raise _not_found(f"Partition {missing[0]}")
-        names = words or [name for name in context.partitions if name not in context.hidden]
+        names = words or [name for name in context.partitions if name not in context.hidden_partitions]
         return _answer(session, context, "partitions", [context.partitions[name] for name in names], blocks.partition)
 
 
-def reservations(session: CommandSession, words: list[str]) -> list[str]:
+def reservations(session: ScontrolSession, words: list[str]) -> list[str]:
     with session.reported_as("slurm_load_reservations error"):
         context = session.context()
-        known = {info.record.name: info for info in booked.load(context)}
+        known = {info.record.name: info for info in context.reservations}
         if missing := [name for name in words if name not in known]:
             raise _not_found(f"Reservation {missing[0]}")
-        return _answer(session, context, "reservations", [known[name] for name in words or known], booked.block)
+        return _answer(session, context, "reservations", [known[name] for name in words or known], blocks.reservation)
 
 
-def licenses(session: CommandSession, words: list[str]) -> list[str]:
+def licenses(session: ScontrolSession, words: list[str]) -> list[str]:
     with session.reported_as("slurm_load_licenses error"):
         context = session.context()
         found = [
-            each
-            for each in context.cluster.call(ListLicenses(), LicensesReply).licenses
-            if not words or each[0] in words
+            each for each in context.rpc.call(ListLicenses(), LicensesReply).licenses if not words or each[0] in words
         ]
-        reserved = sum((Counter(info.record.licenses) for info in booked.load(context) if info.active), Counter[str]())
+        reserved = sum((Counter(info.record.licenses) for info in context.reservations if info.active), Counter[str]())
     counts = {
         name: {"Total": total, "Used": used, "Free": max(0, total - used), "Reserved": reserved[name]}
         for name, total, used in found
     }
     if "json" in session.values:
-        from batchyard.client.views.data_parser import document
-
         dumped = [{"LicenseName": name, **each, "Remote": False} for name, each in counts.items()]
-        return document.lines(context, session.argv, {"licenses": dumped})
+        return context.json_lines(session.argv, {"licenses": dumped})
     if words and not found:
         raise _not_found(f"License {words[0]}")
     joint = " " if session.values.get("oneliner") else "\n    "
@@ -142,7 +138,7 @@ def licenses(session: CommandSession, words: list[str]) -> list[str]:
     return lines or ["No licenses configured in Slurm."]
 
 
-def _text_only(session: CommandSession, entity: str) -> None:
+def _text_only(session: ScontrolSession, entity: str) -> None:
     if "json" in session.values:
         raise Failure(f"show {entity} has no JSON form")
 
@@ -152,7 +148,7 @@ def _settings(items: Iterable[tuple[str, str]], wanted: list[str]) -> list[str]:
     return [printable(f"{key:<23} = {value}") for key, value in items if not names or key.lower() in names]
 
 
-def config(session: CommandSession, words: list[str]) -> list[str]:
+def config(session: ScontrolSession, words: list[str]) -> list[str]:
     _text_only(session, "config")
     with session.reported_as("slurm_load_ctl_conf error"):
         context = session.context()
@@ -175,30 +171,30 @@ def _local_hosts() -> set[str]:
     return {"localhost", os.uname().nodename, short_hostname()}
 
 
-def _nodes_on(context: ViewContext, hosts: set[str]) -> list[str]:
-    return [node.conf.name for node in context.inventory.nodes if node.conf.hostname in hosts]
+def _nodes_on(context: CommandContext, hosts: set[str]) -> list[str]:
+    return [node.conf.name for node in context.node_listing.nodes if node.conf.hostname in hosts]
 
 
-def aliases(session: CommandSession, words: list[str]) -> list[str]:
+def aliases(session: ScontrolSession, words: list[str]) -> list[str]:
     _text_only(session, "aliases")
     return list(filter(None, [" ".join(_nodes_on(session.context(), set(words) or _local_hosts()))]))
 
 
-def daemons(session: CommandSession, words: list[str]) -> list[str]:
+def daemons(session: ScontrolSession, words: list[str]) -> list[str]:
     _text_only(session, "daemons")
     context, here = session.context(), _local_hosts()
     wanted = {"slurmctld": context.configuration.settings.controller_host in here, "slurmd": _nodes_on(context, here)}
     return [" ".join(name for name, needed in wanted.items() if needed)]
 
 
-def topology(session: CommandSession, words: list[str]) -> list[str]:
+def topology(session: ScontrolSession, words: list[str]) -> list[str]:
     """Words choose a unit by name (`s1`, `switch=s1`), or the units above some nodes (`node=n[1-2]`)."""
     from batchyard.conf.files.load import load
     from batchyard.conf.files.problems import ConfError
 
     _text_only(session, "topology")
     try:
-        units = load(session.context().cluster.conf).config.topology
+        units = load(session.context().rpc.conf).config.topology
     except ConfError as error:
         raise Failure(*str(error).splitlines()) from None
     if not units:

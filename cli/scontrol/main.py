@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 from batchyard.cli.common import query
 from batchyard.cli.common.command import Command, format_help
-from batchyard.cli.common.interactive import run_commands
-from batchyard.cli.console import Console, write_lines
+from batchyard.cli.common.console import Console, write_lines
+from batchyard.cli.common.interactive import match_abbreviation, run_commands, unsupported
 from batchyard.cli.scontrol import actions
-from batchyard.cli.scontrol.session import CommandRejected, CommandSession, abbreviated, unsupported
+from batchyard.cli.scontrol.session import CommandRejected, ScontrolSession
 from batchyard.cli.scontrol.show import show
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, help_options
 from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.replies import Refused
 
-Handler = Callable[[CommandSession, list[str]], None]
+Handler = Callable[[ScontrolSession, list[str]], None]
 _ANY = sys.maxsize
 
 
@@ -29,7 +29,7 @@ class Verb(NamedTuple):
     most: int = _ANY
 
 
-def _changing(name: str, session: CommandSession, words: list[str]) -> None:
+def _changing(name: str, session: ScontrolSession, words: list[str]) -> None:
     from batchyard.cli.scontrol import update, update_node
 
     getattr(update_node if name == "power" else update, name)(session, words)
@@ -40,22 +40,22 @@ def _on_jobs(action: JobAction, help: str) -> Verb:
 
 
 def _switch(help: str, **changes: int) -> Verb:
-    def run(session: CommandSession, _: list[str]) -> None:
+    def run(session: ScontrolSession, _: list[str]) -> None:
         session.values |= changes
         session.console.verbosity = -1 if session.values.get("quiet") else session.values.get("verbose", 0)
 
     return Verb(run, "", f"{help} from now on", most=0)
 
 
-def _cluster(session: CommandSession, words: list[str]) -> None:
-    CommandSession(session.values | {"clusters": tuple(words)}, session.console, session.argv).context()
+def _cluster(session: ScontrolSession, words: list[str]) -> None:
+    ScontrolSession(session.values | {"clusters": tuple(words)}, session.console, session.argv).context()
 
 
-def _help_command(_: CommandSession, __: list[str]) -> None:
+def _help_command(_: ScontrolSession, __: list[str]) -> None:
     write_lines(_help(COMMAND))
 
 
-def _leave(_: CommandSession, __: list[str]) -> None:
+def _leave(_: ScontrolSession, __: list[str]) -> None:
     raise EOFError
 
 
@@ -142,16 +142,16 @@ COMMAND = Command(
 
 def main(argv: list[str], console: Console) -> int:
     values, words = query.parse(COMMAND, argv, console)
-    return run_commands(CommandSession(values, console, ["scontrol", *argv]), words, _run)
+    return run_commands(ScontrolSession(values, console, ["scontrol", *argv]), words, _run)
 
 
-def _run(session: CommandSession, words: list[str]) -> int:
+def _run(session: ScontrolSession, words: list[str]) -> int:
     console = session.console
     try:
         _verb(words[0], len(words) - 1).run(session, words[1:])
     except CommandRejected as rejected:
         for line in rejected.args:
-            console.bare(line)
+            console.say_unprefixed(line)
     except Refused as refused:
         for line in filter(None, (refused.message, refused.detail)):
             console.error(line)
@@ -164,7 +164,7 @@ def _run(session: CommandSession, words: list[str]) -> int:
 
 
 def _verb(word: str, count: int) -> Verb:
-    name = abbreviated(word, [*VERBS, *REFUSED_VERBS])
+    name = match_abbreviation(word, [*VERBS, *REFUSED_VERBS])
     if name is None:
         raise CommandRejected(f"invalid keyword: {word}")
     if name in REFUSED_VERBS:

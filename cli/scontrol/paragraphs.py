@@ -2,22 +2,25 @@
 
 from itertools import groupby
 
-from batchyard.cli.console import printable
+from batchyard.cli.common.query import CommandContext
 from batchyard.cli.scontrol.key_value_layout import KeyValueLayout
-from batchyard.client.views.context import ViewContext
+from batchyard.client.views.escaping import printable
 from batchyard.client.views.field import NULL
 from batchyard.client.views.fields.job import JOB_FIELDS
 from batchyard.client.views.fields.node import NODE_FIELDS, partition_tres
+from batchyard.client.views.fields.reservation import RESERVATION_FIELDS, core_ids
 from batchyard.client.views.fields.step import STEP_FIELDS
 from batchyard.client.views.job_view import JobView, StepView
-from batchyard.client.views.units import Tres, format_holdings, gres_name
+from batchyard.client.views.resources import format_gres_detail, gres_name
 from batchyard.conf.records import PartitionConf, TopologyUnit
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.ranges import format_ids
 from batchyard.conf.values.sizes import format_amount
 from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.node import NodeInfo
+from batchyard.sched.model.reservations import ReservationInfo
 from batchyard.sched.model.resources import NodeAllocation, Placement
+from batchyard.sched.model.tres import TresCounts
 
 _PER_RESOURCE = ("?CpusPerTres=cpus-per-tres", "?MemPerTres=mem-per-tres", "?TresBind=tres-bind", "?TresFreq=tres-freq")
 _PER_PART = ("?TresPerNode=tres-per-node", "?TresPerSocket=tres-per-socket", "?TresPerTask=tres-per-task")
@@ -125,11 +128,11 @@ _PARTITION_BREAKS = (
 
 def _holdings(share: NodeAllocation) -> str:
     cpus = format_ids(set_bits(share.resources.cpus))
-    return f"CPU_IDs={cpus} Mem={share.resources.memory} GRES={format_holdings(share.gres)}"
+    return f"CPU_IDs={cpus} Mem={share.resources.memory} GRES={format_gres_detail(share.gres)}"
 
 
 def _placement(placement: Placement) -> list[str]:
-    totals: Tres = {}
+    totals: TresCounts = {}
     for item in (item for share in placement for item in share.gres):
         totals[gres_name(item)] = totals.get(gres_name(item), 0) + item.count
     lines = [
@@ -142,7 +145,7 @@ def _placement(placement: Placement) -> list[str]:
     ]
 
 
-def job(view: JobView, context: ViewContext) -> list[str]:
+def job(view: JobView, context: CommandContext) -> list[str]:
     detailed = context.values.get("details")
     return [
         *_JOB_HEAD.lines(view),
@@ -155,19 +158,19 @@ def job(view: JobView, context: ViewContext) -> list[str]:
     ]
 
 
-def step(view: StepView, _: ViewContext) -> list[str]:
+def step(view: StepView, _: CommandContext) -> list[str]:
     return _STEP.lines(view)
 
 
-def node(info: NodeInfo, context: ViewContext) -> list[str]:
+def node(info: NodeInfo, context: CommandContext) -> list[str]:
     details = ["GresDrain=N/A", *_NODE_DETAILS.lines(info)] if context.values.get("details") else []
     return [*_NODE_HEAD.lines(info), *details, *_NODE_REST.lines(info)]
 
 
-def partition(conf: PartitionConf, context: ViewContext) -> list[str]:
+def partition(conf: PartitionConf, context: CommandContext) -> list[str]:
     totals = partition_tres(conf, context)
     lines = [[f"PartitionName={conf.name}"]]
-    for key, value in (*conf.shown, ("TRES", context.units.tres(totals) or NULL)):
+    for key, value in (*conf.shown, ("TRES", context.display.sizes.tres(totals) or NULL)):
         if key in _PARTITION_BREAKS:
             lines.append([])
         lines[-1].append(f"{key}={value}")
@@ -189,3 +192,23 @@ def topology_unit(unit: TopologyUnit, children: dict[str, tuple[str, ...]]) -> s
     )
     below = f" Switches={hostlist.compress(unit.children)}" if unit.children else ""
     return f"{kind}Name={unit.name} {place} Nodes={hostlist.compress(unit.nodes)}{below}"
+
+
+_HEAD = KeyValueLayout(
+    RESERVATION_FIELDS,
+    "ReservationName StartTime EndTime Duration",
+    "Nodes NodeCnt CoreCnt Features PartitionName Flags",
+)
+_REST = KeyValueLayout(
+    RESERVATION_FIELDS,
+    "TRES",
+    "AllowedPartitions QOS",
+    "Users Groups Accounts Licenses State BurstBuffer",
+    "MaxStartDelay",
+    "?Comment",
+)
+
+
+def reservation(info: ReservationInfo, _: CommandContext) -> list[str]:
+    parts = [f"  NodeName={part.node} CoreIDs={core_ids(part, info)}" for part in info.record.parts]
+    return [*_HEAD.lines(info), *parts, *_REST.lines(info)]

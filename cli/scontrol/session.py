@@ -2,15 +2,12 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 
 from batchyard.cli.common import query
-from batchyard.cli.console import Console
+from batchyard.cli.common.interactive import CommandSession
 from batchyard.client.errors import Failure
-from batchyard.client.options import OptionValues
 from batchyard.client.values import format_job_ref
-from batchyard.client.views.context import ViewContext
-from batchyard.client.views.job_selection import parse_refs
+from batchyard.client.views.job_selection import parse_job_ids
 from batchyard.sched.model.calls import AnyCall, JobFilter, ListJobs
 from batchyard.sched.model.job import JobRef
 from batchyard.sched.model.replies import BAD_JOB, Done, JobErrors, JobsReply
@@ -22,49 +19,34 @@ class CommandRejected(Exception):
     """Ends one command with these lines, which as in Slurm do not start with the program's name."""
 
 
-@dataclass
-class CommandSession:
-    values: OptionValues
-    console: Console
-    argv: list[str]
-
-    def context(self) -> ViewContext:
-        return ViewContext(self.values)
-
+class ScontrolSession(CommandSession):
     def reported_as(self, prefix: str) -> AbstractContextManager[None]:
         return query.reported_as(prefix, self.console)
 
     def listing(self, wanted: JobFilter, steps: bool = False) -> JobsReply:
         with self.reported_as("slurm_load_jobs error"):
-            return self.context().cluster.jobs(ListJobs(wanted, steps))
+            return self.context().rpc.jobs(ListJobs(wanted, steps))
 
     def order(self, call: AnyCall, prefix: str) -> None:
         with self.reported_as(prefix):
-            self.context().cluster.call(call, Done)
+            self.context().rpc.call(call, Done)
 
     def act(self, *calls: AnyCall) -> None:
         """Makes calls on jobs, and reports each job that was refused."""
         with self.reported_as("slurm_update error"):
-            failures = [item for call in calls for item in self.context().cluster.call(call, JobErrors).failures]
+            failures = [item for call in calls for item in self.context().rpc.call(call, JobErrors).failures]
         for ref, refusal in failures:
-            self.console.bare(f"{refusal.message} for job {format_job_ref(ref)}")
+            self.console.say_unprefixed(f"{refusal.message} for job {format_job_ref(ref)}")
             if refusal.detail:
                 self.console.error(refusal.detail)
         if failures:
             raise Failure
 
 
-def abbreviated(word: str, names: Iterable[str]) -> str | None:
-    """The name that a word spells in any case, or else the first that it begins."""
-    spelt = {name.lower(): name for name in names}
-    begun = (name for lower, name in spelt.items() if word and lower.startswith(word.lower()))
-    return spelt.get(word.lower()) or next(begun, None)
-
-
 def job_list(words: Iterable[str], steps: bool = False) -> tuple[JobRef, ...]:
     text = " ".join(words)
     try:
-        refs = parse_refs(text)
+        refs = parse_job_ids(text)
     except ValueError as error:
         raise CommandRejected(f"{BAD_JOB} for job {text}", *([str(error)] if "+" in text else [])) from None
     if not refs:
@@ -76,7 +58,3 @@ def job_list(words: Iterable[str], steps: bool = False) -> tuple[JobRef, ...]:
 
 def not_updatable(key: str, value: str) -> CommandRejected:
     return CommandRejected(f"Update of this parameter is not supported: {key}={value}", "Request aborted")
-
-
-def unsupported(name: str, why: str) -> Failure:
-    return Failure(f"{name} is not supported: {why}")

@@ -5,10 +5,12 @@ import sys
 from collections.abc import Callable
 
 from batchyard.cli.common import query
-from batchyard.cli.console import printable, write_lines
-from batchyard.cli.scontrol.session import CommandRejected, CommandSession, abbreviated, unsupported
+from batchyard.cli.common.console import write_lines
+from batchyard.cli.common.interactive import match_abbreviation, unsupported
+from batchyard.cli.scontrol.session import CommandRejected, ScontrolSession
 from batchyard.client.errors import Failure
 from batchyard.client.values import node_file, text
+from batchyard.client.views.escaping import printable
 from batchyard.conf.values import hostlist
 
 REFUSED = {
@@ -62,10 +64,10 @@ _HOST_LISTS: dict[str, Callable[[list[str]], list[str]]] = {
 }
 
 
-def show(session: CommandSession, words: list[str]) -> None:
+def show(session: ScontrolSession, words: list[str]) -> None:
     word, _, attached = words[0].partition("=")
     rest = [*filter(None, [attached]), *words[1:]]
-    entity = abbreviated(word, [*_ENTITIES, *_HOST_LISTS, *REFUSED])
+    entity = match_abbreviation(word, [*_ENTITIES, *_HOST_LISTS, *REFUSED])
     if entity is None:
         raise CommandRejected(f"invalid entity:{word} for keyword:show")
     if entity in REFUSED:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
+from batchyard.cli.common.interactive import match_abbreviation, unsupported
 from batchyard.cli.scontrol import update_node, update_reservation
-from batchyard.cli.scontrol.session import CommandRejected, CommandSession, Pairs, abbreviated, unsupported
+from batchyard.cli.scontrol.session import CommandRejected, Pairs, ScontrolSession
 from batchyard.cli.scontrol.update_job import update_jobs, update_steps
 from batchyard.client.values import text
 from batchyard.sched.model.calls import DeletePartition, UpdatePartition
@@ -15,14 +16,14 @@ def _partition_call(name: str, pairs: Pairs, create: bool) -> UpdatePartition:
     return UpdatePartition(text(name), {text(key): text(value) for key, value in pairs}, create)
 
 
-def _update_partition(session: CommandSession, name: str, pairs: Pairs) -> None:
+def _update_partition(session: ScontrolSession, name: str, pairs: Pairs) -> None:
     if not pairs:
         raise CommandRejected("No changes specified")
     session.order(_partition_call(name, pairs, create=False), "slurm_update error")
 
 
 # By the key that names the thing to change. An update may hold the keys of those below its own, such as Partition=.
-_UPDATES: dict[str, Callable[[CommandSession, str, Pairs], None]] = {
+_UPDATES: dict[str, Callable[[ScontrolSession, str, Pairs], None]] = {
     "JobId": update_jobs,
     "StepId": update_steps,
     "JobName": lambda session, name, pairs: update_jobs(session, None, [*pairs, ("JobName", name)]),
@@ -35,10 +36,15 @@ _UPDATES: dict[str, Callable[[CommandSession, str, Pairs], None]] = {
 
 def _without_noun(given: list[str]) -> list[str]:
     """As in `create reservation Users=...`, a first word may say what is meant. A reservation then needs no name."""
-    if len(given) < 2 or "=" in given[0] or "=" not in given[1] or not (kind := abbreviated(given[0], _REMOVABLE)):
+    if (
+        len(given) < 2
+        or "=" in given[0]
+        or "=" not in given[1]
+        or not (kind := match_abbreviation(given[0], _REMOVABLE))
+    ):
         return given
     rest = [kind + word[4:] if word.lower().startswith("name=") else word for word in given[1:]]
-    named = any(len(key := word.partition("=")[0]) >= 3 and abbreviated(key, [kind]) for word in rest)
+    named = any(len(key := word.partition("=")[0]) >= 3 and match_abbreviation(key, [kind]) for word in rest)
     return [f"{kind}="] * (not named and kind == "ReservationName") + rest
 
 
@@ -48,7 +54,7 @@ def _subject(given: list[str], verb: str) -> tuple[str, str, Pairs]:
     if len(given) > 1 and "=" not in given[0] + given[1]:
         given = [f"{given[0]}={given[1]}", *given[2:]]
     pairs = [(key, value) for key, _, value in (word.partition("=") for word in given)]
-    kinds = [abbreviated(key, _UPDATES) if len(key) >= 3 else None for key, _ in pairs]
+    kinds = [match_abbreviation(key, _UPDATES) if len(key) >= 3 else None for key, _ in pairs]
     entity = next((name for name in _UPDATES if name in kinds), None)
     if entity is None:
         raise CommandRejected(
@@ -57,7 +63,7 @@ def _subject(given: list[str], verb: str) -> tuple[str, str, Pairs]:
     return entity, pairs.pop(kinds.index(entity))[1], pairs
 
 
-def update(session: CommandSession, given: list[str]) -> None:
+def update(session: ScontrolSession, given: list[str]) -> None:
     if update_node.names_exclusions(given):
         return update_node.update_exclusions(session, given)
     entity, name, pairs = _subject(given, "update")
@@ -71,7 +77,7 @@ def _removable_subject(given: list[str], verb: str) -> tuple[str, str, Pairs]:
     return entity, name, pairs
 
 
-def create(session: CommandSession, given: list[str]) -> None:
+def create(session: ScontrolSession, given: list[str]) -> None:
     entity, name, pairs = _removable_subject(given, "create")
     if entity == "ReservationName":
         return update_reservation.create(session, name, pairs)
@@ -80,7 +86,7 @@ def create(session: CommandSession, given: list[str]) -> None:
     session.order(_partition_call(name, pairs, create=True), "Error creating the partition")
 
 
-def delete(session: CommandSession, given: list[str]) -> None:
+def delete(session: ScontrolSession, given: list[str]) -> None:
     entity, name, pairs = _removable_subject(given, "delete")
     if pairs:
         raise CommandRejected("too many arguments for keyword:delete")

@@ -6,14 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from batchyard.cli.common import query
+from batchyard.cli.common.interactive import match_abbreviation, unsupported
 from batchyard.cli.scontrol.session import (
     CommandRejected,
-    CommandSession,
     Pairs,
-    abbreviated,
+    ScontrolSession,
     job_list,
     not_updatable,
-    unsupported,
 )
 from batchyard.client.errors import Failure
 from batchyard.client.submit import parsers
@@ -133,7 +132,7 @@ def parse_changes(pairs: Pairs) -> Changes:
     """Besides fields, `end`, `extend_by`, `reset_age` and `uids` may be set."""
     changes: Changes = {}
     for key, value in pairs:
-        name = abbreviated(key.rstrip("+-"), [*_KEYS, *REFUSED])
+        name = match_abbreviation(key.rstrip("+-"), [*_KEYS, *REFUSED])
         if name in REFUSED:
             raise unsupported(name, REFUSED[name])
         if name is None or (key[-1] in "+-" and name != "TimeLimit"):
@@ -161,7 +160,7 @@ def update_jobs_call(targets: tuple[JobRef, ...], changes: Changes) -> UpdateJob
     )
 
 
-def named_jobs(session: CommandSession, name: str, uids: tuple[int, ...] = ()) -> tuple[JobRef, ...]:
+def named_jobs(session: ScontrolSession, name: str, uids: tuple[int, ...] = ()) -> tuple[JobRef, ...]:
     found = session.listing(JobFilter(names=(name,), uids=uids, states=LIVE)).jobs
     if not found:
         raise CommandRejected(f'Job name "{name}" not found')
@@ -174,7 +173,7 @@ def _limit_until(job: Job, end: float) -> int:
     return min(max(1, round(end - job.start_time - job.suspended_for)), 2**31 - 1)
 
 
-def update_jobs(session: CommandSession, ids: str | None, pairs: Pairs) -> None:
+def update_jobs(session: ScontrolSession, ids: str | None, pairs: Pairs) -> None:
     """Without ids, the name chooses the jobs."""
     changes = parse_changes(pairs)
     uids = changes.pop("uids", ())
@@ -195,8 +194,8 @@ def update_jobs(session: CommandSession, ids: str | None, pairs: Pairs) -> None:
     )
 
 
-def update_steps(session: CommandSession, ids: str, pairs: Pairs) -> None:
-    if others := [pair for pair in pairs if not abbreviated(pair[0].rstrip("+-"), ["TimeLimit"])]:
+def update_steps(session: ScontrolSession, ids: str, pairs: Pairs) -> None:
+    if others := [pair for pair in pairs if not match_abbreviation(pair[0].rstrip("+-"), ["TimeLimit"])]:
         raise not_updatable(*others[0])
     if not pairs:
         raise CommandRejected("No changes specified")

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from batchyard.cli.scontrol.session import CommandRejected, CommandSession, Pairs, abbreviated, not_updatable
+from batchyard.cli.common.interactive import match_abbreviation
+from batchyard.cli.scontrol.session import CommandRejected, Pairs, ScontrolSession, not_updatable
 from batchyard.client.errors import Failure
 from batchyard.client.values import at_least, text, words
 from batchyard.conf.values import hostlist
@@ -16,7 +17,7 @@ _EXCLUSIONS = ("SuspendExcNodes", "SuspendExcParts", "SuspendExcStates")
 
 
 def _state(value: str) -> str:
-    if not (state := abbreviated(value, _STATES + _POWER_STATES)):
+    if not (state := match_abbreviation(value, _STATES + _POWER_STATES)):
         raise ValueError(f"Valid states are: {' '.join(_STATES + _POWER_STATES)}")
     return state
 
@@ -54,9 +55,9 @@ def _listed(names: str) -> tuple[str, ...]:
     return listed
 
 
-def update(session: CommandSession, names: str, pairs: Pairs, **changes: Any) -> None:
+def update(session: ScontrolSession, names: str, pairs: Pairs, **changes: Any) -> None:
     for key, value in pairs:
-        if not (name := abbreviated(key, _KEYS)):
+        if not (name := match_abbreviation(key, _KEYS)):
             raise not_updatable(key, value)
         field, parse = _KEYS[name]
         try:
@@ -68,16 +69,16 @@ def update(session: CommandSession, names: str, pairs: Pairs, **changes: Any) ->
     session.order(UpdateNodes(_listed(names), **changes), "slurm_update error")
 
 
-def create(session: CommandSession, names: str, pairs: Pairs) -> None:
+def create(session: ScontrolSession, names: str, pairs: Pairs) -> None:
     line = tuple((text(key), text(value).strip('"')) for key, value in [("NodeName", names), *pairs])
     session.order(CreateNodes(line), "Error creating node(s)")
 
 
-def delete(session: CommandSession, names: str) -> None:
+def delete(session: ScontrolSession, names: str) -> None:
     session.order(DeleteNodes(_listed(names)), f"delete_node {names}")
 
 
-def power(session: CommandSession, given: list[str]) -> None:
+def power(session: ScontrolSession, given: list[str]) -> None:
     direction, *rest = given
     manner = [rest.pop(0).upper()] if len(rest) > 1 and rest[0].lower() in ("asap", "force") else []
     state = "_".join(("POWER", direction.upper(), *manner))
@@ -92,14 +93,14 @@ def power(session: CommandSession, given: list[str]) -> None:
 
 def _exclusion(word: str) -> str | None:
     key = word.partition("=")[0].rstrip("+-")
-    return abbreviated(key, _EXCLUSIONS) if len(key) > len("SuspendExc") else None
+    return match_abbreviation(key, _EXCLUSIONS) if len(key) > len("SuspendExc") else None
 
 
 def names_exclusions(given: list[str]) -> bool:
     return all(map(_exclusion, given))
 
 
-def update_exclusions(session: CommandSession, given: list[str]) -> None:
+def update_exclusions(session: ScontrolSession, given: list[str]) -> None:
     pairs = ((f"{_exclusion(word)}", *word.partition("=")[::2]) for word in given)
     values = {name + key[len(key.rstrip("+-")) :]: text(value) for name, key, value in pairs}
     session.order(UpdateExclusions(values), "slurm_update error")

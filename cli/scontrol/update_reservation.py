@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from batchyard.cli.common import query
-from batchyard.cli.console import printable, write_lines
-from batchyard.cli.scontrol.session import CommandRejected, CommandSession, Pairs, abbreviated, unsupported
+from batchyard.cli.common.console import write_lines
+from batchyard.cli.common.interactive import match_abbreviation, unsupported
+from batchyard.cli.scontrol.session import CommandRejected, Pairs, ScontrolSession
 from batchyard.client.errors import Failure
 from batchyard.client.submit import parsers
 from batchyard.client.values import at_least, groups, text, users, words
 from batchyard.client.views.context import group_name, user_name
+from batchyard.client.views.escaping import printable
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.times import parse_duration, parse_seconds
 from batchyard.sched.model.replies import Done, Refused
@@ -74,7 +76,7 @@ def _flags(value: str, sign: str) -> Fields:
     fields: Fields = {"flags": ()}
     for own, word in map(_split, words(value)):
         name, equals, time = word.partition("=")
-        if not (spelt := abbreviated(name, _FLAGS)) or (equals and spelt != "PURGE_COMP"):
+        if not (spelt := match_abbreviation(name, _FLAGS)) or (equals and spelt != "PURGE_COMP"):
             raise ValueError(f"{word} is not a flag")
         fields["flags"] += ((own or sign) + _FLAGS[spelt],)
         fields |= {"purge_after": _minutes(time)} if equals else {}
@@ -140,7 +142,7 @@ def _changes(pairs: Pairs) -> ReservationChanges:
     fields: Fields = {}
     for key, value in sorted(pairs, key=lambda pair: pair[0].upper().startswith("TRES")):  # which overrides the others
         word, sign = (key[:-1], key[-1]) if key.endswith(("+", "-")) else (key, "")
-        name = abbreviated(word, [*_SIGNED, *_PLAIN, "BurstBuffer"])
+        name = match_abbreviation(word, [*_SIGNED, *_PLAIN, "BurstBuffer"])
         if name == "BurstBuffer":
             raise unsupported(name, query.NO_BURST_BUFFERS)
         if not name or (sign and name not in _SIGNED):
@@ -155,29 +157,29 @@ def _changes(pairs: Pairs) -> ReservationChanges:
     return ReservationChanges(**fields)
 
 
-def create(session: CommandSession, name: str, pairs: Pairs) -> None:
+def create(session: ScontrolSession, name: str, pairs: Pairs) -> None:
     changes = _changes(pairs)
     for fields, message in _NEEDED:
         if all(getattr(changes, field) is None for field in fields):
             raise Failure(f"{message}  No reservation created.")
     with session.reported_as("Error creating the reservation"):
-        made = session.context().cluster.call(CreateReservation(text(name), changes), ReservationList).reservations[0]
+        made = session.context().rpc.call(CreateReservation(text(name), changes), ReservationList).reservations[0]
     write_lines([printable(f"Reservation created: {made.record.name}")])
 
 
-def update(session: CommandSession, name: str, pairs: Pairs) -> None:
+def update(session: ScontrolSession, name: str, pairs: Pairs) -> None:
     skip = any(key.lower() == "skip" for key, _ in pairs)
     if not pairs or (skip and len(pairs) > 1):
         raise CommandRejected("Skip goes with no other change" if skip else "No changes specified")
     call = DeleteReservation(text(name), skip) if skip else UpdateReservation(text(name), _changes(pairs))
     with session.reported_as("slurm_update error"):
         try:
-            session.context().cluster.call(call, Done)
+            session.context().rpc.call(call, Done)
         except Refused as refused:
-            session.console.bare(f"Error updating the reservation: {refused.message}")
+            session.console.say_unprefixed(f"Error updating the reservation: {refused.message}")
             raise
     write_lines(["Reservation updated."])
 
 
-def delete(session: CommandSession, name: str) -> None:
+def delete(session: ScontrolSession, name: str) -> None:
     session.order(DeleteReservation(text(name)), f"delete_reservation ReservationName={name}")

@@ -6,7 +6,7 @@ import sys
 import click
 from msgspec import json
 
-from batchyard.cli.console import write_lines
+from batchyard.cli.common.console import write_lines
 from batchyard.cli.simulate import report
 from batchyard.cli.simulate.replay import Replay
 from batchyard.cli.simulate.trace import read_trace

@@ -6,8 +6,8 @@ from statistics import fmean
 
 from msgspec.structs import astuple
 
-from batchyard.cli.console import printable
 from batchyard.cli.simulate.replay import Fate, Outcome
+from batchyard.client.views.escaping import printable
 from batchyard.conf.records import Config, Record
 from batchyard.conf.values.times import format_elapsed
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from batchyard.cli.common.allocation import ENDING_SIGNALS, immediate_status
-from batchyard.cli.console import Console
+from batchyard.cli.common.console import Console
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient, Subscription, new_token
 from batchyard.client.transport.loop import EventLoop

@@ -4,7 +4,7 @@ import os
 
 from msgspec.structs import replace
 
-from batchyard.cli.console import Console
+from batchyard.cli.common.console import Console
 from batchyard.cli.srun import step as records
 from batchyard.cli.srun.grant import Grant
 from batchyard.cli.srun.local import LocalStreams, StepConsole

@@ -9,7 +9,7 @@ import tty
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from batchyard.cli.console import Console
+from batchyard.cli.common.console import Console
 from batchyard.client.errors import Failure
 from batchyard.client.submit.parsers import RecordFields
 from batchyard.client.transport.loop import EventLoop
@@ -133,7 +133,7 @@ class StepConsole(Console):
 
     def bare(self, text: str) -> None:
         with self._streams.cooked():
-            super().bare(text)
+            super().say_unprefixed(text)
 
 
 def window_size(fd: int) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from batchyard.cli.common.allocation import Allocation, cluster_for, show_forecast
 from batchyard.cli.common.command import Command
-from batchyard.cli.console import Console, write_lines
+from batchyard.cli.common.console import Console, write_lines
 from batchyard.cli.srun.inherit import step_fields
 from batchyard.cli.srun.launch import launch
 from batchyard.cli.srun.multiprog import MultiProg

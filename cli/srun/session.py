@@ -4,7 +4,7 @@ import signal
 import time
 from functools import partial
 
-from batchyard.cli.console import Console
+from batchyard.cli.common.console import Console
 from batchyard.cli.srun.grant import Grant
 from batchyard.cli.srun.local import LocalStreams, window_size
 from batchyard.cli.srun.pmi import PmiServer
@@ -107,7 +107,7 @@ class Session:
             case step_io.TasksEnded(tasks, exit):
                 self._tasks_ended(node, tasks, exit)
             case step_io.SupervisorNotice(text):
-                self._console.bare(f"slurmstepd: error: {text}")
+                self._console.say_unprefixed(f"slurmstepd: error: {text}")
         self._last_heard = time.monotonic()
 
     def _write(self, number: int, data: bytes) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from batchyard.cli.common import caller
-from batchyard.cli.console import Console
+from batchyard.cli.common.console import Console
 from batchyard.cli.srun import local, mpi
 from batchyard.cli.srun.multiprog import MultiProg
 from batchyard.client import values as parse

@@ -9,13 +9,14 @@ from msgspec import Meta
 
 from batchyard.cli import sbatch
 from batchyard.cli.common import allocation
-from batchyard.cli.console import Console, printable
+from batchyard.cli.common.console import Console
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import new_token
 from batchyard.client.submit.directives.script import directives
 from batchyard.client.transport.bulk import Order, Receipt
 from batchyard.client.transport.codec import MalformedMessage, decoder, encode
 from batchyard.client.values import text
+from batchyard.client.views.escaping import printable
 from batchyard.sched.model.calls import SubmitJob
 from batchyard.sched.model.replies import JobSubmitted, Refusal
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from batchyard.cli.common import caller
 from batchyard.cli.common.command import Command
-from batchyard.cli.console import Console
+from batchyard.cli.common.console import Console
 from batchyard.client import values as parse
 from batchyard.client.errors import Failure
 from batchyard.client.options import OptionValues

@@ -5,10 +5,11 @@ from math import inf
 from msgspec import Struct
 
 from batchyard.client.views.job_view import JobView, StepView
-from batchyard.client.views.units import SizeFormat, Tres
+from batchyard.client.views.resources import SizeFormat
 from batchyard.conf.records import Record
 from batchyard.sched.model.job import Exit, Job, JobState
 from batchyard.sched.model.step import Step
+from batchyard.sched.model.tres import TresCounts
 from batchyard.sched.model.usage import Usage
 
 
@@ -45,7 +46,7 @@ class AccountingRow(Struct, gc=False):
 
     @property
     def units(self) -> SizeFormat:
-        return self.view.context.units
+        return self.view.context.display.sizes
 
     @property
     def shown(self) -> JobView | StepView:
@@ -60,7 +61,7 @@ class AccountingRow(Struct, gc=False):
         return self.step.step.usage if self.step else {}
 
     @property
-    def allocated(self) -> Tres:
+    def allocated(self) -> TresCounts:
         return self.shown.allocated
 
     @property

@@ -13,7 +13,7 @@ from batchyard.sched.model.replies import JobsReply
 from batchyard.sched.model.step import HOOKS, Step
 
 
-def parse_refs(text: str) -> tuple[JobRef, ...]:
+def parse_job_ids(text: str) -> tuple[JobRef, ...]:
     """A list of job ids or SLUIDs, each with any tasks and step."""
     if re.search(r"[0-9]\+[0-9]", text):
         raise ValueError(f"Invalid job id {text}: heterogeneous jobs are not supported")

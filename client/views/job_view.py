@@ -1,6 +1,5 @@
 """Jobs and steps as they are shown: the facts that text and JSON both derive from the records."""
 
-import os
 import posixpath
 
 from msgspec import Struct
@@ -8,7 +7,7 @@ from msgspec.structs import replace
 
 from batchyard.client.values import words
 from batchyard.client.views.context import ViewContext, group_name, user_name
-from batchyard.client.views.units import Tres, gres_name, license_tres, placement_tres, tres
+from batchyard.client.views.resources import gres_name, nonzero_tres, unbilled_tres
 from batchyard.conf.values import hostlist, ranges
 from batchyard.conf.values.gres import format_gres, format_licenses
 from batchyard.sched.model.filenames import expand
@@ -16,6 +15,7 @@ from batchyard.sched.model.job import Job, JobKind, JobState
 from batchyard.sched.model.resolved_request import MinimumResources, minimum_resources
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import BATCH, Step, step_label
+from batchyard.sched.model.tres import TresCounts, placement_tres, sum_tres
 from batchyard.sched.policy import licenses
 
 _AFTER_ALL_TASKS = 2**32
@@ -47,8 +47,7 @@ class JobView(Struct, gc=False):
         if not self.job.pending_tasks:
             return ""
         text, throttle = ranges.format_ranges(self.job.pending_tasks), self.job.spec.array_throttle
-        limit = os.environ.get("SLURM_BITSTR_LEN", "")
-        room = int(limit) if limit.isdecimal() and len(limit) < 10 else 64
+        room = self.context.display.max_task_list_length
         if 0 < room <= len(text):
             text = text[: max(room - 4, 0)] + "..."
         return f"{text}%{throttle}" if throttle else text
@@ -111,20 +110,20 @@ class JobView(Struct, gc=False):
         return max(request.min_cpus, (request.cpus_per_task or 1) * (request.ntasks_per_node or 1))
 
     @property
-    def allocated(self) -> Tres:
-        return placement_tres(self.job.placement) | self._billing | license_tres(self.job.licenses)
+    def allocated(self) -> TresCounts:
+        return nonzero_tres(placement_tres(self.job.placement, self.job.licenses)) | self._billing
 
     @property
-    def _billing(self) -> Tres:
+    def _billing(self) -> TresCounts:
         return {} if self.job.billing is None else {"billing": int(self.job.billing)}
 
     @property
-    def requested(self) -> Tres:
+    def requested(self) -> TresCounts:
         """Memory that was left to the defaults is known only once it is allocated."""
         least = self.least
         memory = least.memory or sum(share.resources.memory for share in self.job.placement)
-        return tres(least.cpus, memory, least.nodes, least.gres) | license_tres(
-            licenses.requested_licenses(self.request)
+        return nonzero_tres(
+            sum_tres(least.cpus, memory, least.nodes, least.gres, licenses.requested_licenses(self.request))
         )
 
     @property
@@ -135,7 +134,7 @@ class JobView(Struct, gc=False):
     def exclusive(self) -> str:
         if self.request.exclusive:
             return self.request.exclusive
-        partition = self.context.rules.get(self.partition)
+        partition = self.context.partitions_without_nodes.get(self.partition)
         return partition.exclusive if partition else "NO"
 
     @property
@@ -159,7 +158,7 @@ class JobView(Struct, gc=False):
     def start_time(self) -> float:
         """Actual or expected."""
         job = self.job
-        if forecast := self.context.forecasts.get(job.id):
+        if forecast := self.context.expected_starts.get(job.id):
             return forecast.start_time
         deferred = job.state is JobState.PENDING and job.not_before > self.context.now
         return job.not_before if deferred else job.start_time
@@ -172,7 +171,7 @@ class JobView(Struct, gc=False):
 
     @property
     def planned_nodes(self) -> str:
-        forecast = self.context.forecasts.get(self.job.id)
+        forecast = self.context.expected_starts.get(self.job.id)
         return hostlist.compress(forecast.nodes) if forecast else ""
 
     @property
@@ -193,9 +192,7 @@ class JobView(Struct, gc=False):
 
     def path(self, pattern: bytes, step: int = BATCH) -> bytes:
         """One of the three files of the job or of a step."""
-        return (
-            self.expanded_path(pattern, step) if self.context.values.get("expand-patterns") else self._absolute(pattern)
-        )
+        return self.expanded_path(pattern, step) if self.context.display.expand_patterns else self._absolute(pattern)
 
     def _absolute(self, path: bytes) -> bytes:
         return path and posixpath.join(self.job.spec.work_dir, path)
@@ -208,6 +205,10 @@ class StepView(Struct, gc=False):
     @property
     def request(self) -> ResourceRequest:
         return self.step.spec.request
+
+    @property
+    def context(self) -> ViewContext:
+        return self.parent.context
 
     @property
     def label(self) -> str:
@@ -239,8 +240,8 @@ class StepView(Struct, gc=False):
         return 1 if self.step.id == BATCH else self.step.ntasks
 
     @property
-    def allocated(self) -> Tres:
-        return placement_tres(self.step.placement, billed=False)
+    def allocated(self) -> TresCounts:
+        return unbilled_tres(placement_tres(self.step.placement))
 
     @property
     def elapsed(self) -> int:

@@ -14,8 +14,8 @@ from simulation.rig import NODES, ROOT, requests
 from simulation.sky import Sky
 
 from batchyard.cli import sbatch
-from batchyard.cli.console import Console
-from batchyard.cli.insight import why_ended
+from batchyard.cli.batchyard.insight import why_ended
+from batchyard.cli.common.console import Console
 from batchyard.cli.scontrol import update_job
 from batchyard.client.submit.job_spec import fields_of, request_of
 from batchyard.client.transport.codec import encode

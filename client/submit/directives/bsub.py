@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from batchyard.cli.console import Console
+from batchyard.cli.common.console import Console
 
 _OPTIONS: dict[str, Callable[[str], str]] = {
     "-cwd": "--chdir={}".format,

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from batchyard.cli.console import Console
+from batchyard.cli.common.console import Console
 
 _SAME = {
     "-A": "account",

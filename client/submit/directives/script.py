@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from batchyard.cli.console import Console
+from batchyard.cli.common.console import Console
 from batchyard.client.errors import Failure
 
 MAX_SCRIPT = 4 << 20

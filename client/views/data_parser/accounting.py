@@ -2,7 +2,14 @@
 
 from batchyard.client.views.accounting_row import AccountingRow
 from batchyard.client.views.context import user_name
-from batchyard.client.views.data_parser.document import JsonObject, decoded, exit_code, minutes, number, tres_list
+from batchyard.client.views.data_parser.document import (
+    JsonObject,
+    decoded,
+    exit_code,
+    limit_in_minutes,
+    optional_number,
+    tres_list,
+)
 from batchyard.client.views.data_parser.jobs import plain_values
 from batchyard.client.views.fields.accounting import ACCOUNTING_FIELDS
 from batchyard.client.views.fields.usage import USAGE_IN, USAGE_OUT, amount
@@ -57,7 +64,7 @@ def _step(entry: AccountingRow, view: StepView) -> JsonObject:
         "submit_line": decoded(view.step.spec.submit_line),
         "task": {"distribution": view.distribution},
         "tasks": {"count": view.task_count},
-        "time": {**_times(entry), "start": number(entry.start), "end": number(entry.end)},
+        "time": {**_times(entry), "start": optional_number(entry.start), "end": optional_number(entry.end)},
         "tres": {
             "requested": _usage(entry, USAGE_IN),
             "consumed": _usage(entry, USAGE_OUT),
@@ -73,12 +80,12 @@ def _job(entry: AccountingRow) -> JsonObject:
         "array": {
             "job_id": job.array_id,
             "limits": {"max": {"running": {"tasks": spec.array_throttle}}},
-            "task_id": number(view.task),
+            "task_id": optional_number(view.task),
             "task": view.task_list if view.task is None else "",
         },
         "association": {
             "account": spec.account,
-            "cluster": view.context.name,
+            "cluster": view.context.cluster_name,
             "partition": "",
             "user": view.user,
             "id": spec.association,
@@ -91,11 +98,11 @@ def _job(entry: AccountingRow) -> JsonObject:
         "job_id": job.id,
         "kill_request_user": "" if job.cancelled_by is None else user_name(job.cancelled_by),
         "nodes": ACCOUNTING_FIELDS["NodeList"].text(entry),
-        "priority": number(job.priority),
+        "priority": optional_number(job.priority),
         "required": {
             "CPUs": view.least.cpus,
-            "memory_per_cpu": number(view.request.mem_per_cpu),
-            "memory_per_node": number(view.request.mem_per_node),
+            "memory_per_cpu": optional_number(view.request.mem_per_cpu),
+            "memory_per_node": optional_number(view.request.mem_per_node),
         },
         "state": {"current": [job.state.value], "reason": job.reason},
         "steps": [],
@@ -103,8 +110,8 @@ def _job(entry: AccountingRow) -> JsonObject:
             **_times(entry),
             "eligible": int(job.eligible_time),
             "end": int(entry.end),
-            "limit": minutes(job.time_limit),
-            "planned": number(entry.waited),
+            "limit": limit_in_minutes(job.time_limit),
+            "planned": optional_number(entry.waited),
             "start": int(entry.start),
             "submission": int(job.submit_time),
         },

@@ -1,18 +1,15 @@
 """The envelope round every JSON answer, and the shapes that recur inside it."""
 
-import os
 import re
 from typing import Any
 
 from msgspec import json
 
-from batchyard.cli.common.query import DATA_PARSERS
-from batchyard.client.values import text
-from batchyard.client.views.context import ViewContext, group_name, user_name
-from batchyard.client.views.units import Tres
+from batchyard.client.views.context import Viewer, group_name, user_name
 from batchyard.conf.values.signals import signal_name
 from batchyard.conf.version import SLURM_VERSION
 from batchyard.sched.model.job import Exit
+from batchyard.sched.model.tres import TresCounts
 
 JsonObject = dict[str, Any]
 
@@ -20,34 +17,38 @@ _UNESCAPED_CONTROLS = re.compile("[\x7f-\x9f]")  # JSON allows them, but termina
 _TRES_IDS = {"cpu": 1, "mem": 2, "node": 4, "billing": 5, "fs/disk": 6, "vmem": 7, "pages": 8}
 
 
-def lines(context: ViewContext, argv: list[str], body: JsonObject, cluster: str | None = None) -> list[str]:
-    parser = context.values["json"] if context.values["json"] in DATA_PARSERS else DATA_PARSERS[-1]
+def encode_document(
+    body: JsonObject, *, viewer: Viewer, cluster_name: str, command: list[str], data_parser: str, compact: bool
+) -> str:
+    """The text of a whole answer: the body, with the `meta`, `errors` and `warnings` that Slurm adds to each."""
+    major, minor, micro = SLURM_VERSION.split(".")
     meta = {
-        "plugin": {"type": "", "name": "", "data_parser": f"data_parser/{parser}", "accounting_storage": ""},
-        "client": {"source": "", "user": user_name(os.getuid()), "group": group_name(os.getgid())},
-        "command": list(map(text, argv)),
+        "plugin": {"type": "", "name": "", "data_parser": f"data_parser/{data_parser}", "accounting_storage": ""},
+        "client": {"source": "", "user": user_name(viewer.uid), "group": group_name(viewer.gid)},
+        "command": command,
         "slurm": {
-            "version": dict(zip(("major", "minor", "micro"), SLURM_VERSION.split("."), strict=True)),
+            "version": {"major": major, "minor": minor, "micro": micro},
             "release": SLURM_VERSION,
-            "cluster": context.name if cluster is None else cluster,
+            "cluster": cluster_name,
         },
     }
     encoded = json.Encoder(decimal_format="number").encode({**body, "meta": meta, "errors": [], "warnings": []})
-    document = (encoded if os.environ.get("SLURM_JSON") == "compact" else json.format(encoded)).decode()
-    return [_UNESCAPED_CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", document)]
+    if not compact:
+        encoded = json.format(encoded)
+    return _UNESCAPED_CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", encoded.decode())
 
 
-def number(value: float | None) -> JsonObject:
+def optional_number(value: float | None) -> JsonObject:
     return {"set": value is not None, "infinite": False, "number": int(value or 0)}
 
 
-def limit(value: int | None) -> JsonObject:
+def limit_number(value: int | None) -> JsonObject:
     """None and 0 are no limit."""
-    return number(value) if value else {"set": False, "infinite": True, "number": 0}
+    return optional_number(value) if value else {"set": False, "infinite": True, "number": 0}
 
 
-def minutes(seconds: int | None) -> JsonObject:
-    return limit(seconds and -(-seconds // 60))
+def limit_in_minutes(seconds: int | None) -> JsonObject:
+    return limit_number(seconds and -(-seconds // 60))
 
 
 def decoded(path: bytes) -> str:
@@ -57,12 +58,12 @@ def decoded(path: bytes) -> str:
 def exit_code(exit: Exit) -> JsonObject:
     return {
         "status": ["SIGNALED" if exit.signal else "ERROR" if exit.code else "SUCCESS"],
-        "return_code": number(None if exit.signal else exit.code),
-        "signal": {"id": number(exit.signal or None), "name": signal_name(exit.signal) if exit.signal else ""},
+        "return_code": optional_number(None if exit.signal else exit.code),
+        "signal": {"id": optional_number(exit.signal or None), "name": signal_name(exit.signal) if exit.signal else ""},
     }
 
 
-def tres_list(counts: Tres) -> list[JsonObject]:
+def tres_list(counts: TresCounts) -> list[JsonObject]:
     return [
         {"type": key.partition("/")[0], "name": key.partition("/")[2], "id": _TRES_IDS.get(key, 0), "count": count}
         for key, count in counts.items()

@@ -1,12 +1,18 @@
 """The jobs and steps that the controller holds."""
 
 from batchyard.client.views.context import ViewContext
-from batchyard.client.views.data_parser.document import JsonObject, decoded, exit_code, minutes, number
+from batchyard.client.views.data_parser.document import (
+    JsonObject,
+    decoded,
+    exit_code,
+    limit_in_minutes,
+    optional_number,
+)
 from batchyard.client.views.field import FieldTable, R
 from batchyard.client.views.fields.job import JOB_FIELDS
 from batchyard.client.views.fields.step import STEP_FIELDS
 from batchyard.client.views.job_view import JobView, StepView
-from batchyard.client.views.units import format_holdings
+from batchyard.client.views.resources import format_gres_detail
 from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.filenames import sluid
 from batchyard.sched.model.node import NodeInfo
@@ -151,14 +157,14 @@ def _job(view: JobView) -> JsonObject:
     files = {"input": spec.stdin, "output": spec.stdout, "error": spec.stderr}
     return {
         **plain_values(view, JOB_FIELDS, _JOB_PLAIN),
-        **{key: number(JOB_FIELDS[name].get(view)) for key, name in _JOB_NUMBERS.items()},
-        **{key: number(JOB_FIELDS[name].get(view) or 0) for key, name in _JOB_ZEROED.items()},
+        **{key: optional_number(JOB_FIELDS[name].get(view)) for key, name in _JOB_NUMBERS.items()},
+        **{key: optional_number(JOB_FIELDS[name].get(view) or 0) for key, name in _JOB_ZEROED.items()},
         **{f"standard_{name}": decoded(view.path(pattern)) for name, pattern in files.items()},
         **{
             f"std{name.removesuffix('put').removesuffix('or')}_expanded": decoded(view.expanded_path(pattern))
             for name, pattern in files.items()
         },
-        "array_task_id": number(view.task),
+        "array_task_id": optional_number(view.task),
         "array_task_string": view.task_list if view.task is None else "",
         "batch_flag": view.is_batch,
         "contiguous": request.contiguous,
@@ -167,19 +173,19 @@ def _job(view: JobView) -> JsonObject:
         "devices": JOB_FIELDS["Devices"].get(view),
         "selectors": request.select,
         "flags": [],
-        "gres_detail": [format_holdings(share.gres) for share in job.placement if share.gres],
+        "gres_detail": [format_gres_detail(share.gres) for share in job.placement if share.gres],
         "hold": bool(job.held),
         "job_resources": _resources(view),
         "job_state": _state(view),
         "mail_type": [kind.upper() for kind in spec.mail_types],
-        "memory_per_cpu": number(request.mem_per_cpu),
-        "memory_per_node": number(request.mem_per_node),
-        "minimum_tmp_disk_per_node": number(request.tmp_disk),
+        "memory_per_cpu": optional_number(request.mem_per_cpu),
+        "memory_per_node": optional_number(request.mem_per_node),
+        "minimum_tmp_disk_per_node": optional_number(request.tmp_disk),
         "requeue": bool(spec.requeue),
         "state_description": "",
-        "step_id": {"sluid": sluid(job), "job_id": number(job.id)},
-        "time_limit": minutes(job.time_limit),
-        "time_minimum": number(spec.time_min // 60),
+        "step_id": {"sluid": sluid(job), "job_id": optional_number(job.id)},
+        "time_limit": limit_in_minutes(job.time_limit),
+        "time_minimum": optional_number(spec.time_min // 60),
     }
 
 
@@ -188,7 +194,11 @@ def _state(view: JobView) -> list[str]:
 
 
 def jobs(views: list[JobView], context: ViewContext) -> JsonObject:
-    return {"jobs": list(map(_job, views)), "last_backfill": number(0), "last_update": number(context.now)}
+    return {
+        "jobs": list(map(_job, views)),
+        "last_backfill": optional_number(0),
+        "last_update": optional_number(context.now),
+    }
 
 
 def states(views: list[JobView]) -> JsonObject:
@@ -199,17 +209,17 @@ def _step(view: StepView) -> JsonObject:
     step = view.step
     return {
         **plain_values(view, STEP_FIELDS, _STEP_PLAIN),
-        "array": {"job_id": view.parent.job.array_id, "task_id": number(view.parent.task)},
+        "array": {"job_id": view.parent.job.array_id, "task_id": optional_number(view.parent.task)},
         "id": f"{step.job}.{step_label(step.id)}",
-        "run_time": number(view.elapsed),
+        "run_time": optional_number(view.elapsed),
         "srun": {"host": step.spec.srun_host, "pid": step.spec.srun_pid},
-        "start_time": number(step.start_time),
+        "start_time": optional_number(step.start_time),
         "state": [view.state],
         "submit_line": decoded(step.spec.submit_line),
-        "time_limit": minutes(step.spec.time_limit),
+        "time_limit": limit_in_minutes(step.spec.time_limit),
         "tres": {"allocation": STEP_FIELDS["tres-alloc"].get(view)},
     }
 
 
 def steps(views: list[StepView], context: ViewContext) -> JsonObject:
-    return {"steps": list(map(_step, views)), "last_update": number(context.now)}
+    return {"steps": list(map(_step, views)), "last_update": optional_number(context.now)}

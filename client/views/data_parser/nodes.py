@@ -1,11 +1,11 @@
 """Nodes, partitions and the lines of sinfo."""
 
 from batchyard.client.views.context import ViewContext
-from batchyard.client.views.data_parser.document import JsonObject, limit, minutes, number
+from batchyard.client.views.data_parser.document import JsonObject, limit_in_minutes, limit_number, optional_number
 from batchyard.client.views.data_parser.jobs import plain_values
 from batchyard.client.views.fields.node import NODE_FIELDS, active_features, labels, partition_tres
 from batchyard.client.views.fields.node_group import NodeGroup, cpu_counts, node_counts
-from batchyard.client.views.units import SizeFormat
+from batchyard.client.views.resources import SizeFormat
 from batchyard.conf.records import PartitionConf
 from batchyard.conf.values import hostlist
 from batchyard.sched.model.node import NodeInfo
@@ -63,13 +63,13 @@ def _node(node: NodeInfo) -> JsonObject:
     hardware = node.conf.hardware
     return {
         **plain_values(node, NODE_FIELDS, _NODE_PLAIN),
-        **{key: number(NODE_FIELDS[name].get(node) or 0) for key, name in _NODE_TIMES.items()},
+        **{key: optional_number(NODE_FIELDS[name].get(node) or 0) for key, name in _NODE_TIMES.items()},
         "active_features": active_features(node),
         "alloc_idle_cpus": hardware.cpus - node.used_cpus,
         "cpu_load": round(node.facts.load * 100),
         "enforces": node.facts.enforced or (),
         "features": hardware.features,
-        "free_mem": number(NODE_FIELDS["FreeMem"].get(node)),
+        "free_mem": optional_number(NODE_FIELDS["FreeMem"].get(node)),
         "gres_drained": "N/A",
         "gres_used_outside": NODE_FIELDS["GresUsedOutside"].get(node),
         "gres_withdrawn": NODE_FIELDS["WithdrawnGres"].get(node),
@@ -81,7 +81,7 @@ def _node(node: NodeInfo) -> JsonObject:
 
 
 def nodes(listed: list[NodeInfo], context: ViewContext) -> JsonObject:
-    return {"nodes": list(map(_node, listed)), "last_update": number(context.now)}
+    return {"nodes": list(map(_node, listed)), "last_update": optional_number(context.now)}
 
 
 def _partition(partition: PartitionConf, context: ViewContext) -> JsonObject:
@@ -91,22 +91,22 @@ def _partition(partition: PartitionConf, context: ViewContext) -> JsonObject:
         "name": partition.name,
         "accounts": {"allowed": ",".join(partition.allow_accounts), "deny": ",".join(partition.deny_accounts)},
         "alternate": partition.alternate,
-        "cluster": context.name,
+        "cluster": context.cluster_name,
         "cpus": {"task_binding": 0, "total": totals.get("cpu", 0)},
         "defaults": {
-            "partition_memory_per_cpu": number(partition.default_mem_per_cpu),
-            "partition_memory_per_node": number(partition.default_mem_per_node),
-            "time": minutes(partition.default_time) if partition.default_time else number(None),
+            "partition_memory_per_cpu": optional_number(partition.default_mem_per_cpu),
+            "partition_memory_per_node": optional_number(partition.default_mem_per_node),
+            "time": limit_in_minutes(partition.default_time) if partition.default_time else optional_number(None),
         },
         "flags": [name for name, is_set in flags.items() if is_set],
         "groups": {"allowed": ",".join(partition.allow_groups)},
         "maximums": {
-            "cpus_per_node": limit(partition.max_cpus_per_node),
-            "cpus_per_socket": limit(partition.max_cpus_per_socket),
-            "nodes": limit(partition.max_nodes),
-            "partition_memory_per_cpu": number(partition.max_mem_per_cpu),
-            "partition_memory_per_node": number(partition.max_mem_per_node),
-            "time": minutes(partition.max_time),
+            "cpus_per_node": limit_number(partition.max_cpus_per_node),
+            "cpus_per_socket": limit_number(partition.max_cpus_per_socket),
+            "nodes": limit_number(partition.max_nodes),
+            "partition_memory_per_cpu": optional_number(partition.max_mem_per_cpu),
+            "partition_memory_per_node": optional_number(partition.max_mem_per_node),
+            "time": limit_in_minutes(partition.max_time),
         },
         "minimums": {"nodes": partition.min_nodes},
         "nodes": {
@@ -121,7 +121,7 @@ def _partition(partition: PartitionConf, context: ViewContext) -> JsonObject:
 
 
 def partitions(listed: list[PartitionConf], context: ViewContext) -> JsonObject:
-    return {"partitions": [_partition(item, context) for item in listed], "last_update": number(context.now)}
+    return {"partitions": [_partition(item, context) for item in listed], "last_update": optional_number(context.now)}
 
 
 def _extremes(group: NodeGroup, name: str, scale: int = 1) -> JsonObject:
@@ -148,7 +148,7 @@ def _group(group: NodeGroup, partition: JsonObject) -> JsonObject:
         },
         "memory": {
             **_extremes(group, "Memory"),
-            "free": {key: number(value) for key, value in _extremes(group, "FreeMem").items()},
+            "free": {key: optional_number(value) for key, value in _extremes(group, "FreeMem").items()},
             "allocated": first["alloc_memory"],
         },
         "features": {"total": features, "active": ",".join(first["active_features"])},

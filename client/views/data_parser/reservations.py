@@ -1,9 +1,9 @@
 """Reservations."""
 
 from batchyard.client.views.context import ViewContext
-from batchyard.client.views.data_parser.document import JsonObject, number
+from batchyard.client.views.data_parser.document import JsonObject, optional_number
 from batchyard.client.views.data_parser.jobs import plain_values
-from batchyard.client.views.fields.reservation import FIELDS, core_ids
+from batchyard.client.views.fields.reservation import RESERVATION_FIELDS, core_ids
 from batchyard.sched.model.reservations import ReservationInfo
 
 _PLAIN = {
@@ -28,15 +28,15 @@ _PLAIN = {
 def _reservation(info: ReservationInfo) -> JsonObject:
     record = info.record
     return {
-        **plain_values(info, FIELDS, _PLAIN),
+        **plain_values(info, RESERVATION_FIELDS, _PLAIN),
         "core_specializations": [{"node": part.node, "core": core_ids(part, info)} for part in record.parts],
-        "start_time": number(record.start),
-        "end_time": number(record.end),
+        "start_time": optional_number(record.start),
+        "end_time": optional_number(record.end),
         "flags": [flag for flag in record.flags if flag != "PURGE_COMP"],
         "max_start_delay": record.max_start_delay,
-        "purge_completed": {"time": number(record.purge_after if "PURGE_COMP" in record.flags else None)},
+        "purge_completed": {"time": optional_number(record.purge_after if "PURGE_COMP" in record.flags else None)},
     }
 
 
 def reservations(listed: list[ReservationInfo], context: ViewContext) -> JsonObject:
-    return {"reservations": list(map(_reservation, listed)), "last_update": number(context.now)}
+    return {"reservations": list(map(_reservation, listed)), "last_update": optional_number(context.now)}

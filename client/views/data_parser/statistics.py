@@ -1,6 +1,6 @@
 """sdiag's figures under the names of Slurm's JSON. Its text is made from these too."""
 
-from batchyard.client.views.data_parser.document import JsonObject, number
+from batchyard.client.views.data_parser.document import JsonObject, optional_number
 from batchyard.sched.model.statistics import Served, Statistics
 
 # There are no agents, no slurmdbd and no heterogeneous jobs, and no pass has these limits.
@@ -11,14 +11,14 @@ _NO_QUEUES = dict.fromkeys(("queued", "dropped", "cycle_last", "cycle_max"), 0)
 
 
 def _times(calls: Served) -> JsonObject:
-    return {"count": calls.count, "total_time": calls.time, "average_time": number(calls.mean)}
+    return {"count": calls.count, "total_time": calls.time, "average_time": optional_number(calls.mean)}
 
 
 def statistics(figures: Statistics) -> JsonObject:
     period, main, backfill = figures.period, figures.period.in_order, figures.period.backfill
     return {
-        "req_time": number(figures.now),
-        "req_time_start": number(period.since),
+        "req_time": optional_number(figures.now),
+        "req_time_start": optional_number(period.since),
         "server_thread_count": figures.threads,
         **dict.fromkeys(_ABSENT, 0),
         "gettimeofday_latency": figures.clock_time,
@@ -40,7 +40,7 @@ def statistics(figures: Statistics) -> JsonObject:
         "jobs_failed": period.failed,
         "jobs_pending": figures.pending,
         "jobs_running": figures.running,
-        "job_states_ts": number(figures.now),
+        "job_states_ts": optional_number(figures.now),
         "bf_backfilled_jobs": figures.ever_backfilled,
         "bf_last_backfilled_jobs": period.backfilled,
         "bf_cycle_counter": backfill.count,
@@ -62,7 +62,7 @@ def statistics(figures: Statistics) -> JsonObject:
         "bf_table_size": backfill.plans,
         "bf_table_size_sum": backfill.plans_sum,
         "bf_table_size_mean": backfill.plans_mean,
-        "bf_when_last_cycle": number(backfill.when),
+        "bf_when_last_cycle": optional_number(backfill.when),
         "bf_active": False,  # the controller answers only between passes
         "rpcs_by_message_type": [
             {"type_id": each.id, "message_type": each.name, **_times(each), **_NO_QUEUES} for each in figures.by_kind

@@ -9,10 +9,11 @@ from batchyard.client.views.accounting_row import AccountingRow
 from batchyard.client.views.field import Field, FieldTable, plain_text, unset_field
 from batchyard.client.views.fields.job import JOB_FIELDS
 from batchyard.client.views.fields.usage import USAGE_FIELDS
-from batchyard.client.views.units import Tres, placement_devices
+from batchyard.client.views.resources import format_devices_by_node
 from batchyard.conf.values.times import format_duration, format_time
 from batchyard.sched.model.filenames import sluid
 from batchyard.sched.model.step import BATCH, step_label
+from batchyard.sched.model.tres import TresCounts
 
 Getter = Callable[[AccountingRow], Any]
 
@@ -48,7 +49,7 @@ def _cpu_time(milliseconds: int) -> str:
     return f"{text[3:]}.{milliseconds % 1000:03}" if 0 < milliseconds < 3_600_000 else text
 
 
-def _tres(entry: AccountingRow, counts: Tres) -> str:
+def _tres(entry: AccountingRow, counts: TresCounts) -> str:
     return entry.units.tres(dict(sorted(counts.items())))
 
 
@@ -85,7 +86,7 @@ _FIELDS = (
     _field("AllocTRES", 10, lambda e: _tres(e, e.allocated)),
     _field("AssocID", 7, lambda e: e.job.spec.association),
     _blank("BlockID", 16),
-    _field("Cluster", 10, lambda e: e.view.context.name),
+    _field("Cluster", 10, lambda e: e.view.context.cluster_name),
     _queued("Comment", 14),
     _queued("Constraints", 19, "Feature"),
     _blank("Container", 19),
@@ -93,7 +94,7 @@ _FIELDS = (
     _field("CPUTimeRAW", 10, lambda e: e.cpu_seconds),
     _blank("DBIndex", -10),
     _queued("DerivedExitCode", 15, "DerivedEC"),
-    replace(_field("Devices", 20, lambda e: placement_devices(e.record.placement)), ours=True),
+    replace(_field("Devices", 20, lambda e: format_devices_by_node(e.record.placement)), extension=True),
     _field("Elapsed", 10, lambda e: e.elapsed, format_duration),
     _field("ElapsedRaw", 10, lambda e: e.elapsed),
     _moment("Eligible", lambda e: e.start if e.step else e.job.eligible_time),
@@ -142,7 +143,7 @@ _FIELDS = (
     _blank("ReservationId", 8),
     _queued("Restarts", 8, "RestartCnt"),
     _blank("SegmentSize", 11),
-    replace(_queued("Select", 20), ours=True),
+    replace(_queued("Select", 20), extension=True),
     _field("SLUID", 14, lambda e: sluid(e.job)),
     _field("Start", 19, _start),
     _field("State", 10, lambda e: e.state),

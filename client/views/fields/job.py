@@ -2,8 +2,8 @@
 
 from batchyard.client.views.field import Field, FieldTable, duration_field, time_field, unset_field
 from batchyard.client.views.job_view import JobView, per_resource
+from batchyard.client.views.resources import format_devices_by_node
 from batchyard.client.views.states import JOB_CODES
-from batchyard.client.views.units import placement_devices
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.gres import format_licenses
 from batchyard.conf.values.times import format_duration
@@ -51,7 +51,7 @@ def _task_shape(view: JobView) -> str:
 def _oversubscribe(view: JobView) -> str:
     if view.request.oversubscribe:
         return "YES"
-    partitions = map(view.context.rules.get, view.partition.split(","))
+    partitions = map(view.context.partitions_without_nodes.get, view.partition.split(","))
     return "OK" if any(each and each.oversubscribe.startswith("FORCE") for each in partitions) else "NO"
 
 
@@ -60,7 +60,7 @@ def _switches(view: JobView) -> str:
 
 
 def _size(view: JobView, mib: int | None) -> str | None:
-    return None if mib is None else view.context.units.size(mib)
+    return None if mib is None else view.context.display.sizes.size(mib)
 
 
 def _per(name: str) -> Field[JobView]:
@@ -83,7 +83,7 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     unset_field("BoardsPerNode", "BOARDS_PER_NODE", "0"),
     unset_field("BurstBuffer", "BURST_BUFFER"),
     unset_field("BurstBufferState", "BURST_BUFFER_STATE"),
-    Field("Cluster", "CLUSTER", lambda v: v.context.name),
+    Field("Cluster", "CLUSTER", lambda v: v.context.cluster_name),
     unset_field("ClusterFeature", "CLUSTER_FEATURES"),
     Field("Command", "COMMAND", lambda v: v.job.spec.command, "o"),
     Field("Comment", "COMMENT", lambda v: v.job.spec.comment, "k"),
@@ -179,7 +179,7 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     duration_field("TimeLeft", "TIME_LEFT", _time_left, "L"),
     duration_field("TimeLimit", "TIME_LIMIT", lambda v: v.job.time_limit or None, "l"),
     duration_field("TimeUsed", "TIME", lambda v: v.elapsed, "M"),
-    Field("tres-alloc", "TRES_ALLOC", lambda v: v.context.units.tres(v.allocated or v.requested)),
+    Field("tres-alloc", "TRES_ALLOC", lambda v: v.context.display.sizes.tres(v.allocated or v.requested)),
     Field("tres-bind", "TRES_BIND", lambda v: v.job.spec.tres_bind, unset="N/A"),
     Field("tres-freq", "TRES_FREQ", lambda v: v.job.spec.tres_freq, unset="N/A"),
     _per("tres-per-job"),
@@ -191,17 +191,17 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     duration_field("Wait4Switch", "WAIT4SWITCH", lambda v: v.job.spec.switch_wait or 0),
     Field("WCKey", "WCKEY", lambda v: v.job.spec.wckey, "w"),
     Field("WorkDir", "WORK_DIR", lambda v: v.job.spec.work_dir, "Z"),
-    Field("Devices", "DEVICES", lambda v: placement_devices(v.job.placement), ours=True),
-    Field("Fallback", "FALLBACK", lambda v: ";".join(f"'{each}'" for each in v.request.select[1:]), ours=True),
-    Field("GpuMem", "GPU_MEM", lambda v: _size(v, v.request.gpu_memory or None), ours=True),
-    Field("Placement", "PLACEMENT", lambda v: v.request.placement, ours=True),
-    Field("Select", "SELECT", lambda v: "".join(v.request.select[:1]), ours=True),
+    Field("Devices", "DEVICES", lambda v: format_devices_by_node(v.job.placement), extension=True),
+    Field("Fallback", "FALLBACK", lambda v: ";".join(f"'{each}'" for each in v.request.select[1:]), extension=True),
+    Field("GpuMem", "GPU_MEM", lambda v: _size(v, v.request.gpu_memory or None), extension=True),
+    Field("Placement", "PLACEMENT", lambda v: v.request.placement, extension=True),
+    Field("Select", "SELECT", lambda v: "".join(v.request.select[:1]), extension=True),
     duration_field("FallbackAfter", "", lambda v: v.job.spec.fallback_after or None),
     Field("Switches", "", _switches),
     Field("Scheduler", "", lambda v: v.scheduler),
     Field("GresFlags", "", lambda v: ",".join(v.request.gres_flags)),
     Field("AllocNode:Sid", "", lambda v: f"{v.job.spec.submit_host}:{v.job.spec.submit_session}"),
-    Field("AllocTRES", "", lambda v: v.context.units.tres(v.allocated)),
+    Field("AllocTRES", "", lambda v: v.context.display.sizes.tres(v.allocated)),
     Field("Array", "", lambda v: v.job.array_id or None),
     Field("ArrayTaskThrottle", "", lambda v: v.job.spec.array_throttle or None),
     Field("Extra", "", lambda v: v.job.spec.extra),
@@ -221,7 +221,7 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     Field("Owner", "", lambda v: f"{v.user}({v.job.owner.uid})"),
     Field("ReasonWord", "", lambda v: v.job.reason.replace(" ", "_")),
     Field("ReqB:S:C:T", "", lambda v: f"0:0:{_starred(v.request.cores_per_socket, v.request.threads_per_core)}"),
-    Field("ReqTRES", "", lambda v: v.context.units.tres(v.requested)),
+    Field("ReqTRES", "", lambda v: v.context.display.sizes.tres(v.requested)),
     Field("SecsPreSuspend", "", lambda v: v.seconds_before_suspend),
     Field("SubmitLine", "", lambda v: v.job.spec.submit_line),
     time_field("SuspendTime", "", lambda v: v.job.suspend_time, unset="None"),

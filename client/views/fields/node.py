@@ -4,8 +4,15 @@ from collections.abc import Iterable
 
 from batchyard.client.views.context import ViewContext, user_name
 from batchyard.client.views.field import Field, FieldTable, duration_field, time_field, unset_field
+from batchyard.client.views.resources import (
+    SizeFormat,
+    format_devices,
+    format_gres_detail,
+    gres_name,
+    nonzero_tres,
+    unbilled_tres,
+)
 from batchyard.client.views.states import NODE_CODES, node_mark, node_state
-from batchyard.client.views.units import SizeFormat, Tres, format_devices, format_holdings, gres_name, tres
 from batchyard.conf.accelerators import DEVICE_NAMES
 from batchyard.conf.records import Gres, Labels, PartitionConf
 from batchyard.conf.values import hostlist
@@ -15,6 +22,7 @@ from batchyard.conf.values.times import format_time
 from batchyard.conf.version import SLURM_VERSION
 from batchyard.sched.model.node import NodeInfo
 from batchyard.sched.model.resources import GresAllocation, device_capacity
+from batchyard.sched.model.tres import TresCounts, sum_tres
 
 
 def configured_gres(node: NodeInfo) -> list[Gres]:
@@ -23,19 +31,19 @@ def configured_gres(node: NodeInfo) -> list[Gres]:
     return devices + [Gres(counter.name, counter.type, counter.count) for counter in hardware.counters]
 
 
-def _configured_tres(nodes: Iterable[NodeInfo], count: int = 0) -> Tres:
+def _configured_tres(nodes: Iterable[NodeInfo], count: int = 0) -> TresCounts:
     hardware = [(node.conf.hardware, configured_gres(node)) for node in nodes]
     cpus, memory = sum(item.cpus for item, _ in hardware), sum(item.memory for item, _ in hardware)
-    return tres(cpus, memory, count, (item for _, gres in hardware for item in gres))
+    return nonzero_tres(sum_tres(cpus, memory, count, (item for _, gres in hardware for item in gres)))
 
 
-def partition_tres(partition: PartitionConf, context: ViewContext) -> Tres:
-    members = [node for node in context.inventory.nodes if partition.name in node.partitions]
+def partition_tres(partition: PartitionConf, context: ViewContext) -> TresCounts:
+    members = [node for node in context.node_listing.nodes if partition.name in node.partitions]
     return _configured_tres(members, len(members))
 
 
-def used_tres(node: NodeInfo) -> Tres:
-    return tres(node.used_cpus, node.used_memory, 0, node.used_gres, billed=False)
+def used_tres(node: NodeInfo) -> TresCounts:
+    return unbilled_tres(sum_tres(node.used_cpus, node.used_memory, 0, node.used_gres))
 
 
 def used_gres(node: NodeInfo) -> str:
@@ -53,7 +61,7 @@ def used_gres(node: NodeInfo) -> str:
             parts = tuple((index, used.get(index, 0), whole) for index, whole in gpus)
             held[name] = GresAllocation(offered.name, offered.type, sum(used.values()), fractions=parts)
         words.append(
-            format_holdings([held[name]]) if name in held else f"{name}:0" + "(IDX:N/A)" * (offered.name in indexed)
+            format_gres_detail([held[name]]) if name in held else f"{name}:0" + "(IDX:N/A)" * (offered.name in indexed)
         )
     return ",".join(words)
 
@@ -147,12 +155,12 @@ NODE_FIELDS: FieldTable[NodeInfo] = FieldTable(
     ),
     Field("Version", "VERSION", lambda n: SLURM_VERSION if registered(n) else None, "v", "N/A"),
     Field("Weight", "WEIGHT", lambda n: n.conf.weight, "w"),
-    Field("Devices", "DEVICES", lambda n: format_devices(n.used_gres), ours=True),
-    Field("GpuMem", "GPU_MEM", _gpu_memory, ours=True),
-    Field("Labels", "LABELS", lambda n: format_labels(labels(n)), ours=True),
-    Field("Enforces", "ENFORCES", _enforced, ours=True),
-    Field("GresUsedOutside", "GRES_USED_OUTSIDE", _used_outside, ours=True),
-    Field("WithdrawnGres", "WITHDRAWN_GRES", _withdrawn, ours=True),
+    Field("Devices", "DEVICES", lambda n: format_devices(n.used_gres), extension=True),
+    Field("GpuMem", "GPU_MEM", _gpu_memory, extension=True),
+    Field("Labels", "LABELS", lambda n: format_labels(labels(n)), extension=True),
+    Field("Enforces", "ENFORCES", _enforced, extension=True),
+    Field("GresUsedOutside", "GRES_USED_OUTSIDE", _used_outside, extension=True),
+    Field("WithdrawnGres", "WITHDRAWN_GRES", _withdrawn, extension=True),
     Field("AllocTRES", "", lambda n: SizeFormat().tres(used_tres(n)), unset=""),
     Field("Arch", "", lambda n: n.facts.arch),
     Field("Boards", "", lambda n: n.conf.hardware.boards),
@@ -165,8 +173,8 @@ NODE_FIELDS: FieldTable[NodeInfo] = FieldTable(
     unset_field("MCS_label", "", "N/A"),
     Field("MemSpecLimit", "", lambda n: n.conf.hardware.reserved_memory or None),
     Field("NodeName", "", lambda n: n.conf.name),
-    Field("NodeType", "NODE_TYPE", lambda n: n.conf.type, ours=True),
-    Field("LeaseEnd", "LEASE_END", lambda n: format_time(n.status.lease) if n.status.lease else "", ours=True),
+    Field("NodeType", "NODE_TYPE", lambda n: n.conf.type, extension=True),
+    Field("LeaseEnd", "LEASE_END", lambda n: format_time(n.status.lease) if n.status.lease else "", extension=True),
     Field("OS", "", lambda n: n.facts.os),
     unset_field("Owner", "", "N/A"),
     Field("Partitions", "", lambda n: ",".join(n.partitions)),

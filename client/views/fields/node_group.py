@@ -59,7 +59,7 @@ def _lifted(
     text: Callable[[NodeGroup], str],
     order: Callable[[NodeGroup], object],
 ) -> Field[NodeGroup]:
-    kept = {name: getattr(field, name) for name in ("aliases", "no_effect", "ours")}
+    kept = {name: getattr(field, name) for name in ("aliases", "no_effect", "extension")}
     return Field(field.name, field.heading, text, field.letter, "", order=order, **kept)
 
 

@@ -1,21 +1,14 @@
 """Reservations, as `scontrol show` and `sinfo --reservation` print them."""
 
-from batchyard.cli.scontrol.key_value_layout import KeyValueLayout
-from batchyard.client.views.context import ViewContext
 from batchyard.client.views.field import Field, FieldTable, duration_field, time_field, unset_field
-from batchyard.client.views.units import SizeFormat, tres
+from batchyard.client.views.resources import SizeFormat, unbilled_tres
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.ranges import format_ids
 from batchyard.conf.values.times import format_duration
 from batchyard.sched.model.bitmaps import set_bits
-from batchyard.sched.model.reservations import ListReservations, Reservation, ReservationInfo, ReservationList
+from batchyard.sched.model.reservations import Reservation, ReservationInfo
 from batchyard.sched.model.resources import NodeAllocation
-
-NONE = "No reservations in the system"
-
-
-def load(context: ViewContext) -> list[ReservationInfo]:
-    return context.cluster.call(ListReservations(), ReservationList).reservations
+from batchyard.sched.model.tres import sum_tres
 
 
 def _flags(record: Reservation) -> str:
@@ -24,7 +17,7 @@ def _flags(record: Reservation) -> str:
 
 def _tres(info: ReservationInfo) -> str:
     return SizeFormat().tres(
-        tres(info.cpus, 0, 0, (each for part in info.record.parts for each in part.gres), billed=False)
+        unbilled_tres(sum_tres(info.cpus, 0, 0, (each for part in info.record.parts for each in part.gres)))
     )
 
 
@@ -37,7 +30,7 @@ def _listed(name: str, field: str) -> Field[ReservationInfo]:
     return Field(name, "", lambda r: ",".join(getattr(r.record, field)))
 
 
-FIELDS: FieldTable[ReservationInfo] = FieldTable(
+RESERVATION_FIELDS: FieldTable[ReservationInfo] = FieldTable(
     Field("ReservationName", "RESV_NAME", lambda r: r.record.name),
     Field("State", "STATE", lambda r: "ACTIVE" if r.active else "INACTIVE"),
     time_field("StartTime", "START_TIME", lambda r: r.record.start),
@@ -57,27 +50,3 @@ FIELDS: FieldTable[ReservationInfo] = FieldTable(
     duration_field("MaxStartDelay", "", lambda r: r.record.max_start_delay or None, unset="(null)"),
     Field("Comment", "", lambda r: r.record.comment),
 )
-_HEAD = KeyValueLayout(
-    FIELDS, "ReservationName StartTime EndTime Duration", "Nodes NodeCnt CoreCnt Features PartitionName Flags"
-)
-_REST = KeyValueLayout(
-    FIELDS,
-    "TRES",
-    "AllowedPartitions QOS",
-    "Users Groups Accounts Licenses State BurstBuffer",
-    "MaxStartDelay",
-    "?Comment",
-)
-
-
-def block(info: ReservationInfo, _: ViewContext) -> list[str]:
-    parts = [f"  NodeName={part.node} CoreIDs={core_ids(part, info)}" for part in info.record.parts]
-    return [*_HEAD.lines(info), *parts, *_REST.lines(info)]
-
-
-def table(listed: list[ReservationInfo], context: ViewContext) -> list[str]:
-    if not listed:
-        return [NONE]
-    rows = [[field.heading for field in FIELDS], *([field.text(info) for field in FIELDS] for info in listed)]
-    line = f"{{:<{max(len(row[0]) for row in rows)}}}  {{:>8}}  {{:>19}}  {{:>19}}  {{:>11}}  {{}}"
-    return [line.format(*row) for row in rows[bool(context.values.get("noheader")) :]]

@@ -2,7 +2,7 @@
 
 from batchyard.client.views.field import Field, FieldTable, duration_field, time_field, unset_field
 from batchyard.client.views.job_view import StepView, per_resource
-from batchyard.client.views.units import placement_devices
+from batchyard.client.views.resources import format_devices_by_node
 from batchyard.sched.model.step import BATCH
 
 
@@ -22,7 +22,7 @@ def _per(name: str, letter: str = "") -> Field[StepView]:
 STEP_FIELDS: FieldTable[StepView] = FieldTable(
     Field("ArrayJobID", "ARRAY_JOB_ID", lambda v: v.parent.job.array_id),
     Field("ArrayTaskID", "ARRAY_TASK_ID", lambda v: v.parent.task, unset="N/A"),
-    Field("Cluster", "CLUSTER", lambda v: v.parent.context.name),
+    Field("Cluster", "CLUSTER", lambda v: v.parent.context.cluster_name),
     unset_field("Container", "CONTAINER"),
     unset_field("ContainerID", "CONTAINER_ID"),
     unset_field("ContainerType", "CONTAINER_TYPE"),
@@ -45,7 +45,7 @@ STEP_FIELDS: FieldTable[StepView] = FieldTable(
     Field("StepState", "STATE", lambda v: v.state),
     duration_field("TimeLimit", "TIME_LIMIT", lambda v: v.step.spec.time_limit or None, "l"),
     duration_field("TimeUsed", "TIME", lambda v: v.elapsed, "M"),
-    Field("tres-alloc", "TRES_ALLOC", lambda v: v.parent.context.units.tres(v.allocated)),
+    Field("tres-alloc", "TRES_ALLOC", lambda v: v.parent.context.display.sizes.tres(v.allocated)),
     Field("tres-bind", "TRES_BIND", lambda v: v.step.spec.tres_bind),
     unset_field("tres-freq", "TRES_FREQ"),
     _per("tres-per-node", "b"),
@@ -54,7 +54,7 @@ STEP_FIELDS: FieldTable[StepView] = FieldTable(
     _per("tres-per-task"),
     Field("UserID", "UID", lambda v: v.parent.job.owner.uid, "U"),
     Field("UserName", "USER", lambda v: v.parent.user, "u"),
-    Field("Devices", "DEVICES", lambda v: placement_devices(v.step.placement), ours=True),
+    Field("Devices", "DEVICES", lambda v: format_devices_by_node(v.step.placement), extension=True),
     Field("Dist", "", lambda v: None if v.step.id == BATCH else v.distribution),
     Field("NodeCount", "", lambda v: v.node_count),
     Field("SrunHost:Pid", "", lambda v: f"{v.step.spec.srun_host or '(null)'}:{v.step.spec.srun_pid}"),

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from batchyard.cli import salloc, sbatch
-from batchyard.cli.console import Console
+from batchyard.cli.common.console import Console
 from batchyard.cli.srun import local, main
 from batchyard.cli.srun.inherit import step_fields
 from batchyard.cli.srun.pmi import PmiServer, process_mapping

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from batchyard.cli.console import Console
+from batchyard.cli.common.console import Console
 from batchyard.cli.sbatch import read_batch
 from batchyard.cli.srun.multiprog import MultiProg
 from batchyard.client.errors import Failure

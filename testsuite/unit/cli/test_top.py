@@ -9,8 +9,8 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from batchyard.cli.insight.scene import Scene
-from batchyard.cli.insight.screen import VIEWS, Screen
+from batchyard.cli.batchyard.insight.scene import Scene
+from batchyard.cli.batchyard.insight.screen import VIEWS, Screen
 from batchyard.conf.records import Device, Gres, Hardware, NodeConf
 from batchyard.sched.model.bitmaps import Bits
 from batchyard.sched.model.job import Identity, Job, JobSpec, JobState

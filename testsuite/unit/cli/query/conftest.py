@@ -7,7 +7,7 @@ import pytest
 from unit.cli.query.records import NOW, USAGE, job, node, started, step
 
 from batchyard.cli import entry
-from batchyard.client.views import context
+from batchyard.cli.common import query
 from batchyard.conf.records import Gres, PartitionConf, Settings
 from batchyard.sched.model import replies
 from batchyard.sched.model.job import Exit, JobState
@@ -57,7 +57,7 @@ class Scripted:
 @pytest.fixture
 def yard(monkeypatch, capsys):
     scripted = Scripted(capsys)
-    monkeypatch.setattr(context, "Cluster", lambda: scripted)
+    monkeypatch.setattr(query, "RpcClient", lambda: scripted)
     monkeypatch.setattr(time, "time", lambda: NOW)
     monkeypatch.setenv("SLURM_TIME_FORMAT", "%s")
     return scripted

@@ -2,13 +2,13 @@
 
 import pytest
 
-from batchyard.cli.common.columns import parse_letter_format, parse_named_format, parse_sort_order
-from batchyard.cli.common.report import ReportLayout
+from batchyard.cli.common.layouts import ReportLayout, parse_letter_format, parse_named_format, parse_sort_order
 from batchyard.cli.scontrol.key_value_layout import KeyValueLayout, paragraphs
 from batchyard.client.errors import Failure
 from batchyard.client.views.field import Field, FieldTable, duration_field, sort_rows, unset_field
-from batchyard.client.views.units import SizeFormat, tres
+from batchyard.client.views.resources import SizeFormat
 from batchyard.conf.records import Gres
+from batchyard.sched.model.tres import sum_tres
 
 TABLE = FieldTable(
     Field("Id", "ID", lambda row: row[0], "i", width=-4),
@@ -99,8 +99,8 @@ def test_block_leaves_out_optional_keys_and_spells_durations_in_full():
         (SizeFormat(), 1536, "1.50G"),
         (SizeFormat(), 1 << 20, "1T"),
         (SizeFormat(convert=False), 2048, "2048M"),
-        (SizeFormat(fixed="G"), 1000, "0.98G"),
-        (SizeFormat(fixed="K"), 2, "2048K"),
+        (SizeFormat(fixed_unit="G"), 1000, "0.98G"),
+        (SizeFormat(fixed_unit="K"), 2, "2048K"),
     ],
 )
 def test_sizes(units, mib, text):
@@ -108,5 +108,5 @@ def test_sizes(units, mib, text):
 
 
 def test_a_typed_resource_counts_under_its_name_too():
-    counts = tres(4, 2048, 1, [Gres("gpu", "a100", 2), Gres("gpu", "t4")])
+    counts = sum_tres(4, 2048, 1, [Gres("gpu", "a100", 2), Gres("gpu", "t4")])
     assert SizeFormat().tres(counts) == "cpu=4,mem=2G,node=1,billing=4,gres/gpu=3,gres/gpu:a100=2,gres/gpu:t4=1"

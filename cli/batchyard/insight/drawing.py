@@ -12,7 +12,7 @@ from rich.measure import Measurement
 from rich.table import Column, Table
 from rich.text import Text
 
-from batchyard.cli.console import printable
+from batchyard.client.views.escaping import printable
 
 UNKNOWN = "?"
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60))

@@ -6,14 +6,15 @@ import select
 import click
 from msgspec.structs import replace
 
-from batchyard.cli.console import Console, printable
-from batchyard.cli.insight.output import output_paths
-from batchyard.cli.insight.tail import Tail
-from batchyard.cli.insight.wait import ending, named_jobs, tell_of_absence
+from batchyard.cli.batchyard.insight.output import output_paths
+from batchyard.cli.batchyard.insight.tail import Tail
+from batchyard.cli.batchyard.insight.wait import ending, named_jobs, tell_of_absence
+from batchyard.cli.common.console import Console
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.transport.loop import EventLoop
 from batchyard.client.values import format_job_ref
+from batchyard.client.views.escaping import printable
 from batchyard.client.watch import JobKey, JobWatch, format_job_key, has_ended
 from batchyard.sched.model.calls import ListJobHistory
 from batchyard.sched.model.job import Job, JobKind, JobRef, JobState

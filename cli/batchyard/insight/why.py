@@ -10,11 +10,12 @@ from collections.abc import Iterable, Iterator
 
 import click
 
-from batchyard.cli.console import printable, write_lines
-from batchyard.cli.insight import why_ended
-from batchyard.cli.insight.wait import named_jobs
+from batchyard.cli.batchyard.insight import why_ended
+from batchyard.cli.batchyard.insight.wait import named_jobs
+from batchyard.cli.common.console import write_lines
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
+from batchyard.client.views.escaping import printable
 from batchyard.conf.values.times import format_elapsed, format_time
 from batchyard.sched.model.explanations import Explain, Explanation, Line
 from batchyard.sched.model.job import JobRef, JobState

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from batchyard.cli.insight import sections
-from batchyard.cli.insight.drawing import amount, plural, spaced, text
-from batchyard.cli.insight.scene import Scene, gpu_count, names
-from batchyard.cli.insight.sections import ALERT, Section
+from batchyard.cli.batchyard.insight import sections
+from batchyard.cli.batchyard.insight.drawing import amount, plural, spaced, text
+from batchyard.cli.batchyard.insight.scene import Scene, gpu_count, names
+from batchyard.cli.batchyard.insight.sections import ALERT, Section
 from batchyard.client.views.job_view import JobView
 
 OVERVIEW = "overview"
@@ -69,7 +69,7 @@ def _heading(scene: Scene, warning: str) -> Iterator[RenderableType]:
     def held(noun: str, count: float, capacity: float) -> Text:
         return Text.assemble((amount(count), "bold"), f"/{amount(capacity)} {noun}")
 
-    parts = [text(scene.context.name, "bold")]
+    parts = [text(scene.context.cluster_name, "bold")]
     if scene.nodes:
         parts += [held("GPUs", scene.held_gpus, scene.gpus)] * scene.has_gpus
         parts.append(held("CPUs", scene.held_cpus, scene.cpus))

@@ -13,14 +13,14 @@ from contextlib import ExitStack, contextmanager, suppress
 import click
 from rich.control import Control
 
-from batchyard.cli.insight.drawing import Terminal
-from batchyard.cli.insight.scene import Scene
-from batchyard.cli.insight.screen import OVERVIEW, VIEWS, Screen
+from batchyard.cli.batchyard.insight.drawing import Terminal
+from batchyard.cli.batchyard.insight.scene import Scene
+from batchyard.cli.batchyard.insight.screen import OVERVIEW, VIEWS, Screen
+from batchyard.cli.common.query import CommandContext
 from batchyard.client.following import ClusterMirror
 from batchyard.client.rpc_client import RETRY_SECONDS
 from batchyard.client.transport.local_rpc import Unreachable
 from batchyard.client.transport.loop import EventLoop, Timer
-from batchyard.client.views.context import ViewContext
 
 _KEY = re.compile(r"\x1b[\[O][0-9;]*[A-Z~]|.", re.S)
 _VIEW_KEYS = {view[0]: view for view in VIEWS}
@@ -57,12 +57,12 @@ class Top:
 
     def __init__(self, screen: Screen, idle_after: int) -> None:
         self.screen, self.terminal, self._idle_after = screen, Terminal(), idle_after
-        self._loop, self._context, self._modes = EventLoop(), ViewContext({}), ExitStack()
-        self._context.name  # noqa: B018  asked now, while a failure can be told plainly
+        self._loop, self._context, self._modes = EventLoop(), CommandContext({}), ExitStack()
+        self._context.cluster_name  # noqa: B018  asked now, while a failure can be told plainly
         self._timer: Timer | None = None
         self._heard = self._rested = 0.0
         self._done = False
-        self._mirror = ClusterMirror(self._context.cluster, self._loop, self._changed)
+        self._mirror = ClusterMirror(self._context.rpc, self._loop, self._changed)
         self._loop.after(RETRY_SECONDS, self._give_up)
         self._loop.run(until=lambda: self._heard)
         self._scene = self.scene()

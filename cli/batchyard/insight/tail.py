@@ -8,7 +8,8 @@ import sys
 import time
 from typing import BinaryIO
 
-from batchyard.cli.console import Console, printable
+from batchyard.cli.common.console import Console
+from batchyard.client.views.escaping import printable
 from batchyard.sched.model.job import Job
 
 _CHUNK = 256 << 10

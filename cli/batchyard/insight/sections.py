@@ -10,8 +10,20 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from batchyard.cli.insight.drawing import UNKNOWN, Bar, amount, bars, brief, figures, grid, percent, spaced, text, words
-from batchyard.cli.insight.scene import Gpu, Node, Scene, User, by_urgency, gpu_count, names
+from batchyard.cli.batchyard.insight.drawing import (
+    UNKNOWN,
+    Bar,
+    amount,
+    bars,
+    brief,
+    figures,
+    grid,
+    percent,
+    spaced,
+    text,
+    words,
+)
+from batchyard.cli.batchyard.insight.scene import Gpu, Node, Scene, User, by_urgency, gpu_count, names
 from batchyard.client.views.job_view import JobView
 from batchyard.client.views.states import JOB_CODES
 from batchyard.conf.values.times import format_elapsed

@@ -7,8 +7,8 @@ import stat
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from batchyard.cli.insight.output import output_paths
-from batchyard.cli.insight.tail import last_state
+from batchyard.cli.batchyard.insight.output import output_paths
+from batchyard.cli.batchyard.insight.tail import last_state
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.values import format_job_ref
 from batchyard.client.views.context import user_name

@@ -16,14 +16,25 @@ import click
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from batchyard.cli.console import printable
-from batchyard.cli.insight.drawing import UNKNOWN, Bar, Terminal, bars, brief, figures, grid, percent, text, words
-from batchyard.cli.insight.tally import Resource, Run, Tally, run_within
-from batchyard.cli.insight.wait import named_jobs
+from batchyard.cli.batchyard.insight.drawing import (
+    UNKNOWN,
+    Bar,
+    Terminal,
+    bars,
+    brief,
+    figures,
+    grid,
+    percent,
+    text,
+    words,
+)
+from batchyard.cli.batchyard.insight.tally import Resource, Run, Tally, run_within
+from batchyard.cli.batchyard.insight.wait import named_jobs
+from batchyard.cli.common.query import CommandContext
 from batchyard.client import values
 from batchyard.client.errors import Failure
 from batchyard.client.views.accounting_row import TimeWindow
-from batchyard.client.views.context import ViewContext
+from batchyard.client.views.escaping import printable
 from batchyard.client.views.job_selection import JobSelection
 from batchyard.client.views.job_view import JobView
 from batchyard.conf.values.times import format_time, parse_time
@@ -92,7 +103,7 @@ def command(
 
     It covers the last 30 days, or all of each JOB that is named.
     """
-    refs, context = [ref for each in jobs for ref in named_jobs(each)], ViewContext({})
+    refs, context = [ref for each in jobs for ref in named_jobs(each)], CommandContext({})
     if as_csv and as_json:
         raise Failure("choose one of --csv and --json")
     if any(ref.step is not None for ref in refs):
@@ -115,14 +126,14 @@ def command(
 
 
 def _runs(
-    context: ViewContext, window: TimeWindow, refs: list[JobRef], uids: tuple[int, ...], accounts: tuple[str, ...]
+    context: CommandContext, window: TimeWindow, refs: list[JobRef], uids: tuple[int, ...], accounts: tuple[str, ...]
 ) -> Iterator[Run]:
     call = ListJobHistory(tuple({ref.id for ref in refs}), uids, window.since, window.until, every_run=True)
     selection, wanted = JobSelection(refs), {name.lower() for name in accounts}
     unseen = defaultdict[int, list[JobRef]](list)
     for ref in refs:
         unseen[ref.id].append(ref)
-    for page in context.cluster.pages(call):
+    for page in context.rpc.pages(call):
         for job, steps in selection.with_steps(page):
             for number in unseen.keys() & {job.id, job.array_id}:
                 unseen[number] = [ref for ref in unseen[number] if not JobSelection([ref]).jobs([job])]
@@ -135,7 +146,7 @@ def _runs(
         raise Failure(f"there is no job {values.format_job_ref(ref)}{narrowed}")
 
 
-def _rows(context: ViewContext, runs: Iterable[Run], by: str, total: Tally) -> Iterator[Row]:
+def _rows(context: CommandContext, runs: Iterable[Run], by: str, total: Tally) -> Iterator[Row]:
     """Jobs come by id, one at a time, since there may be millions. Other rows come largest first."""
     labels, tallies = _LABELS[by].values(), defaultdict[tuple[str, ...], Tally](Tally)
     for _, group in groupby(runs, key=lambda run: run.job.id):

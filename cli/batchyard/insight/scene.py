@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
-from batchyard.client.views.context import ViewContext
+from batchyard.cli.common.query import CommandContext
 from batchyard.client.views.job_view import JobView
 from batchyard.client.views.states import node_state
 from batchyard.conf.records import Device
@@ -58,7 +58,9 @@ class User(Struct, gc=False):
 class Scene:
     """Capacity is what is held and what can be handed out now."""
 
-    def __init__(self, context: ViewContext, jobs: Iterable[Job], nodes: Iterable[NodeInfo], idle_after: float) -> None:
+    def __init__(
+        self, context: CommandContext, jobs: Iterable[Job], nodes: Iterable[NodeInfo], idle_after: float
+    ) -> None:
         self.context, self._idle_after = context, idle_after
         self.waiting: list[JobView] = []
         self.running: list[JobView] = []

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 
 import click
 
-from batchyard.cli.console import printable, write_lines
+from batchyard.cli.common.console import write_lines
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.transport.loop import EventLoop
-from batchyard.client.views.job_selection import parse_refs
+from batchyard.client.views.escaping import printable
+from batchyard.client.views.job_selection import parse_job_ids
 from batchyard.client.watch import JobKey, JobWatch, format_job_key, has_ended
 from batchyard.sched.model.job import Job, JobRef, JobState
 
@@ -21,7 +22,7 @@ _BRIEF = 2  # seconds of the controller's absence that pass in silence
 
 def named_jobs(text: str) -> tuple[JobRef, ...]:
     try:
-        refs = parse_refs(text)
+        refs = parse_job_ids(text)
     except ValueError as error:
         raise Failure(str(error)) from None
     if not refs:
@@ -79,7 +80,7 @@ def _bar(watch: JobWatch) -> Iterator[Callable[[dict[JobKey, Job]], None]]:
     from rich import progress
     from rich.table import Column
 
-    from batchyard.cli.insight.drawing import Terminal
+    from batchyard.cli.batchyard.insight.drawing import Terminal
 
     counts = progress.TextColumn("{task.description}", table_column=Column(no_wrap=True))
     columns = progress.BarColumn(24), progress.MofNCompleteColumn(), progress.TimeElapsedColumn(), counts
