@@ -121,7 +121,7 @@ def _apart(sets: Iterable[int]) -> bool:
 
 def _check_pool(pool: NodeResources, whole: Resources, count_memory: bool, cpus_apart: bool) -> None:
     held = pool.holders.values()
-    together = reduce(Resources.plus, held, Resources())
+    together = reduce(Resources.with_gres_of, held, Resources())
     names = {(part.device, part.name) for resources in held for part in resources.fractions}
     devices = [*(resources.devices for resources in held), *(1 << device for device, _ in names)]
     assert _apart(devices), f"a device of {pool.name} is held twice"

@@ -8,7 +8,7 @@ from batchyard.client import values as v
 from batchyard.client.options import Option, help_options
 from batchyard.client.submit import parsers as p
 from batchyard.conf.values.signals import parse_signal
-from batchyard.sched.model.resolved_request import PLACEMENTS
+from batchyard.sched.model.resources import PLACEMENT_TYPES
 
 _PREFIXES = {"sbatch": ("SBATCH_",), "salloc": ("SALLOC_",), "srun": ("SLURM_", "SRUN_", "SLURMD_")}
 _EVERYONE_S = ("SLURM_HINT", "SLURM_CLUSTERS")
@@ -105,7 +105,7 @@ _NODES = (
     _option("select=selector", "selector", p.selector, "labels that the nodes must have, as in 'region=in(a,b) market=!spot'", is_extension=True),
     _option("fallback=selector", "fallbacks", p.fallback, "the next selector to try; may be repeated", accumulates=True, is_extension=True),
     _option("fallback-after=time", "fallback_after", p.wait, "also try the next one after waiting this long", is_extension=True),
-    _option("placement=type", "placement", v.one_of(*PLACEMENTS), "pack, spread, strict-pack or strict-spread", is_extension=True),
+    _option("placement=type", "placement", v.one_of(*PLACEMENT_TYPES), "pack, spread, strict-pack or strict-spread", is_extension=True),
     _option("switches=count[@time]", "", p.switches, "most leaf switches, and how long to wait for that", "*REQ_SWITCH"),
     _option("reservation=names", "reservation", v.text, "run within this reservation", "*RESERVATION"),
     _flag("contiguous", "contiguous", "take nodes that follow one another"),

@@ -17,10 +17,9 @@ from batchyard.client.submit.parsers import RecordFields
 from batchyard.client.submit.pasted import lookalike
 from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Gres
-from batchyard.conf.values.gres import SHARED_GRES
+from batchyard.conf.values.gres import GPU, SHARED_GRES
 from batchyard.sched.model.job import JobKind, JobSpec
 from batchyard.sched.model.replies import BAD_GRES
-from batchyard.sched.model.resolved_request import GPU
 from batchyard.sched.model.resources import ResourceRequest
 
 R = TypeVar("R", bound=Struct)

@@ -1,4 +1,9 @@
-"""The CPUs of a node by socket, and the part of them that one partition's jobs may have."""
+"""MaxCPUsPerNode and MaxCPUsPerSocket: how many of a node's CPUs the jobs of one partition may have together.
+
+What the partition may still take is its headroom. The headroom is kept among the counters of a node's free Resources,
+under keys that no GRES can have. So its minimum over a stretch of time is worked out like that of any other counter,
+and the allocator still chooses which CPUs to take.
+"""
 
 from batchyard.conf.records import Amount
 from batchyard.sched.allocator.node_resources import NodeClass
@@ -6,45 +11,40 @@ from batchyard.sched.model.bitmaps import lowest_bits
 from batchyard.sched.model.resolved_request import AllocationRules
 from batchyard.sched.model.resources import Resources
 
-# How many more CPUs the partition may take rides among a pool's free counters, under keys that no GRES can have. So the
-# least over a stretch of time is worked out like any other, and the allocator still chooses which CPUs they are.
-_NODE, _SOCKET = "node", "socket {}"
+_NODE_KEY = "node"
+_SOCKET_KEY = "socket {}"
 
 
-def allowances(rules: AllocationRules, machine: NodeClass, used: int) -> dict[str, Amount]:
-    """For a partition whose jobs have these CPUs."""
-    left: dict[str, Amount] = {}
+def headroom_counters(rules: AllocationRules, node_class: NodeClass, used_cpus: int) -> dict[str, Amount]:
+    """The headroom of a partition whose jobs have `used_cpus`."""
+    counters: dict[str, Amount] = {}
     if rules.max_cpus_per_node is not None:
-        left[_NODE] = max(0, rules.max_cpus_per_node - used.bit_count())
-    if (most := rules.max_cpus_per_socket) is not None:
-        left |= {
-            _SOCKET.format(at): max(0, most - (used & each).bit_count()) for at, each in enumerate(machine.sockets)
-        }
-    return left
-
-
-def node_allowance(rules: AllocationRules, machine: NodeClass, free: Resources) -> int:
-    return (
-        machine.hardware.cpus
-        if rules.max_cpus_per_node is None
-        else int(free.counters.get(_NODE, rules.max_cpus_per_node))
-    )
-
-
-def socket_allowance(most: int, machine: NodeClass, free: Resources, units: int, size: int) -> int:
-    """As many of these units, each of `size` CPUs, as their sockets may give."""
-    counts = (int(free.counters.get(_SOCKET.format(at), most)) // size for at in range(len(machine.sockets)))
-    return sum(lowest_bits(units & each, count) for each, count in zip(machine.sockets, counts, strict=True))
-
-
-def within_allowances(rules: AllocationRules, machine: NodeClass, used: int, cpus: int) -> int:
-    """As many of these as a partition may add to those that it has."""
-    free = Resources(counters=allowances(rules, machine, used))
+        counters[_NODE_KEY] = max(0, rules.max_cpus_per_node - used_cpus.bit_count())
     if rules.max_cpus_per_socket is not None:
-        cpus = socket_allowance(rules.max_cpus_per_socket, machine, free, cpus, 1)
-    return lowest_bits(cpus, node_allowance(rules, machine, free))
+        for socket, cpus in enumerate(node_class.sockets):
+            counters[_SOCKET_KEY.format(socket)] = max(0, rules.max_cpus_per_socket - (used_cpus & cpus).bit_count())
+    return counters
 
 
-def sockets_of(machine: NodeClass, cpus: int) -> int:
-    """All the CPUs of the sockets that have any of these."""
-    return sum(each for each in machine.sockets if each & cpus)
+def node_headroom(rules: AllocationRules, node_class: NodeClass, free: Resources) -> int:
+    """How many more CPUs of the node the partition may take."""
+    if rules.max_cpus_per_node is None:
+        return node_class.hardware.cpus
+    return int(free.counters.get(_NODE_KEY, rules.max_cpus_per_node))
+
+
+def within_socket_caps(max_cpus: int, node_class: NodeClass, free: Resources, units: int, cpus_per_unit: int) -> int:
+    """As many of these units (CPUs or cores) as the headroom on their sockets allows."""
+    allowed = 0
+    for socket, cpus in enumerate(node_class.sockets):
+        headroom = int(free.counters.get(_SOCKET_KEY.format(socket), max_cpus))
+        allowed |= lowest_bits(units & cpus, headroom // cpus_per_unit)
+    return allowed
+
+
+def within_cpu_caps(rules: AllocationRules, node_class: NodeClass, used_cpus: int, cpus: int) -> int:
+    """As many of `cpus` as a partition may add to the `used_cpus` that its jobs have."""
+    free = Resources(counters=headroom_counters(rules, node_class, used_cpus))
+    if rules.max_cpus_per_socket is not None:
+        cpus = within_socket_caps(rules.max_cpus_per_socket, node_class, free, cpus, cpus_per_unit=1)
+    return lowest_bits(cpus, node_headroom(rules, node_class, free))

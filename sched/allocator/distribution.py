@@ -1,37 +1,50 @@
-"""Which tasks of a step run on which of its nodes."""
+"""Deals out a total among nodes, and the ranks of a step's tasks among its nodes."""
 
 from batchyard.sched.model.resources import Placement
 from batchyard.sched.model.step import StepSpec
 
 
-def assign_ranks(spec: StepSpec, placement: Placement) -> tuple[tuple[int, ...], ...]:
-    ranks: dict[str, list[int]] = {share.node: [] for share in placement}
-    total = sum(share.tasks for share in placement)
-    for rank, node in enumerate(spec.request.layout):
-        ranks[node].append(rank)
-    at_a_time = {"cyclic": 1, "plane": spec.plane_size or 1}.get(spec.distribution, total)
-    rank = len(spec.request.layout)
-    while rank < total and at_a_time == 1:  # whole rounds at once, until another node has all its tasks
-        unfilled = [share for share in placement if len(ranks[share.node]) < share.tasks]
-        end = rank + len(unfilled) * min(share.tasks - len(ranks[share.node]) for share in unfilled)
-        for offset, share in enumerate(unfilled):
-            ranks[share.node] += range(rank + offset, end, len(unfilled))
-        rank = end
-    while rank < total:
-        for share in placement:
-            count = min(at_a_time, share.tasks - len(ranks[share.node]))
-            ranks[share.node] += range(rank, rank + count)
-            rank += count
-    return tuple(map(tuple, ranks.values()))
+def distribute(total: int, minimums: list[int], maximums: list[int], evenly: bool, group_size: int = 1) -> list[int]:
+    """Raises each count from its minimum towards its maximum, until they add up to the total or none can rise.
 
-
-def distribute(total: int, least: list[int], most: list[int], evenly: bool, granule: int = 1) -> list[int]:
-    """Raises each number from its least towards its most, until they add up to the total or can rise no more."""
-    counts, left = list(least), total - sum(least)
-    while left > 0 and (open_ := [i for i, count in enumerate(counts) if count < most[i]]):
-        step = max(1, left // granule // len(open_)) * granule if evenly else left
-        for i in open_:
-            more = min(step, left, most[i] - counts[i])
-            counts[i] += more
-            left -= more
+    Evenly, all the counts rise together, in multiples of `group_size`. Otherwise the first is filled first.
+    """
+    counts = list(minimums)
+    remaining = total - sum(minimums)
+    while remaining > 0:
+        unfilled = [index for index, count in enumerate(counts) if count < maximums[index]]
+        if not unfilled:
+            break
+        step = max(1, remaining // group_size // len(unfilled)) * group_size if evenly else remaining
+        for index in unfilled:
+            added = min(step, remaining, maximums[index] - counts[index])
+            counts[index] += added
+            remaining -= added
     return counts
+
+
+def assign_ranks(spec: StepSpec, placement: Placement) -> tuple[tuple[int, ...], ...]:
+    """For each node of the placement, the ranks of its tasks, as --distribution says."""
+    ranks: dict[str, list[int]] = {allocation.node: [] for allocation in placement}
+    total = sum(allocation.tasks for allocation in placement)
+    ranks_per_turn = {"cyclic": 1, "plane": spec.plane_size or 1}.get(spec.distribution, total)
+
+    for rank, node in enumerate(spec.request.layout):  # the arbitrary distribution
+        ranks[node].append(rank)
+    next_rank = len(spec.request.layout)
+
+    # The cyclic distribution takes many rounds at once, until another node has all its tasks.
+    while next_rank < total and ranks_per_turn == 1:
+        unfilled = [allocation for allocation in placement if len(ranks[allocation.node]) < allocation.tasks]
+        rounds = min(allocation.tasks - len(ranks[allocation.node]) for allocation in unfilled)
+        end = next_rank + rounds * len(unfilled)
+        for offset, allocation in enumerate(unfilled):
+            ranks[allocation.node] += range(next_rank + offset, end, len(unfilled))
+        next_rank = end
+
+    while next_rank < total:  # the block and plane distributions
+        for allocation in placement:
+            count = min(ranks_per_turn, allocation.tasks - len(ranks[allocation.node]))
+            ranks[allocation.node] += range(next_rank, next_rank + count)
+            next_rank += count
+    return tuple(map(tuple, ranks.values()))

@@ -1,67 +1,110 @@
-"""What a part of a demand costs on one kind of node. None of it depends on what is free, so it is worked out once."""
+"""The footprint of a request on one kind of node: the CPUs, memory and GRES that a number of its tasks come to.
+
+Nothing here depends on what is free. So a FootprintTable is made once for each request and kind of node, and remembers
+each footprint that it has worked out.
+
+CPUs are handed out in units. A unit is a CPU, or a whole core where cores have several threads and either the rules or
+the request count cores. A bitmap of units has the bit of each unit's first CPU.
+"""
 
 from math import ceil
 from typing import NamedTuple
 
 from batchyard.conf.records import Amount
 from batchyard.conf.values.constraint import parse_constraint
+from batchyard.conf.values.gres import GPU
 from batchyard.sched.allocator.failure import FEATURES, Shortage
-from batchyard.sched.allocator.gres import source_of
+from batchyard.sched.allocator.gres import GresSource, gres_source
 from batchyard.sched.allocator.node_resources import NodeResources
-from batchyard.sched.model.resolved_request import GPU, ResolvedRequest
+from batchyard.sched.model.resolved_request import GresRequest, ResolvedRequest, ceil_div
+from batchyard.sched.model.resources import Resources
 
 
 class Footprint(NamedTuple):
-    cpus: int  # usable ones
+    cpus: int  # those that the tasks may use
     gpus: Amount
     memory: int
-    amounts: tuple[Amount, ...]  # of each need
+    gres_amounts: tuple[Amount, ...]  # for each of `ResolvedRequest.gres`
 
 
 class FootprintTable:
-    def __init__(self, demand: ResolvedRequest, pool: NodeResources) -> None:
-        self._demand, self._machine, self._total = demand, pool.node_class, pool.total
-        request, rules, machine, hardware = demand.request, demand.rules, pool.node_class, pool.node_class.hardware
-        # With several threads to a core, CPUs are handed out by the core, of which a task may use `width` threads.
-        self.by_core = machine.threads > 1 and bool(
-            rules.by_core or request.threads_per_core or request.ntasks_per_core
-        )
-        self.width = min(machine.threads, request.threads_per_core or machine.threads) if self.by_core else 1
-        by_socket = 0 if request.overcommit else request.ntasks_per_socket * hardware.sockets
-        self.most_tasks = min(filter(None, (request.ntasks_per_node, by_socket, rules.max_tasks_per_node)))
-        self.least_tasks = demand.least_tasks(hardware.sockets)
-        self.unsuitable = self._unsuitable()
-        self.sources = [source_of(need, demand, machine) for need in demand.gres]
-        names = self.whole_names = machine.implicit_gres if rules.whole_node else rules.whole_gres
-        self.whole = machine.named(names, pool.total) if names else None  # what it takes besides its needs
-        self.near = bool(machine.domains and demand.gres) and demand.near_cpus and not rules.whole_cpus
-        self.choosy = self.near or machine.linked
-        # Whether counting is enough to know that it fits, with no need to choose the very devices.
-        strict = self.near and (demand.only_near_cpus or any(need.per_socket for need in demand.gres))
-        self.fussy = (
-            rules.by_socket or rules.has_cpu_caps or rules.max_cotenants is not None
-        )  # not any free CPU will do
-        self.countable = len(demand.gres) <= 1 and not (strict or self.whole or rules.by_socket or rules.has_cpu_caps)
-        self._prices: dict[tuple[int, tuple[int, ...]], Footprint] = {}
+    """What is known about one request on one kind of node."""
+
+    by_core: bool  # a unit is a whole core
+    cpus_per_unit: int  # the threads of a unit that tasks may use
+    min_tasks: int
+    max_tasks: int
+    hardware_shortage: Shortage | None  # why no such node can ever serve the request
+    sources: list[GresSource]  # for each of `ResolvedRequest.gres`
+    whole_gres_names: frozenset[str]  # the GRES of which the request takes all that the node has
+    whole_gres: Resources | None  # all that the node has of those
+    binds_cpus: bool  # CPUs are chosen near the devices
+    uses_affinity: bool  # devices are chosen by GresAffinity, and not simply the lowest
+    restricts_cpus: bool  # not every free CPU will do
+    counting_is_enough: bool  # to know that a footprint fits, its very devices need not be chosen
+
+    def __init__(self, resolved: ResolvedRequest, node: NodeResources) -> None:
+        request = resolved.request
+        rules = resolved.rules
+        node_class = node.node_class
+        sockets = node_class.hardware.sockets
+        self._resolved = resolved
+        self._node_class = node_class
+        self._total = node.total
+        self._footprints: dict[tuple[int, tuple[int, ...]], Footprint] = {}
+
+        counts_cores = bool(rules.by_core or request.threads_per_core or request.ntasks_per_core)
+        self.by_core = counts_cores and node_class.threads > 1
+        usable_threads = min(node_class.threads, request.threads_per_core or node_class.threads)
+        self.cpus_per_unit = usable_threads if self.by_core else 1
+
+        max_by_sockets = 0 if request.overcommit else request.ntasks_per_socket * sockets
+        self.min_tasks = resolved.min_tasks_per_node(sockets)
+        self.max_tasks = min(filter(None, (request.ntasks_per_node, max_by_sockets, rules.max_tasks_per_node)))
+        self.hardware_shortage = self._find_hardware_shortage()
+
+        self.sources = [gres_source(gres, resolved, node_class) for gres in resolved.gres]
+        self.whole_gres_names = node_class.implicit_gres if rules.whole_node else rules.whole_gres
+        self.whole_gres = node_class.only_gres(self.whole_gres_names, node.total) if self.whole_gres_names else None
+
+        has_near_devices = bool(node_class.affinity_domains and resolved.gres)
+        self.binds_cpus = has_near_devices and resolved.prefers_binding and not rules.whole_cpus
+        self.uses_affinity = self.binds_cpus or node_class.has_links
+        self.restricts_cpus = rules.by_socket or rules.has_cpu_caps or rules.max_cotenants is not None
+        must_bind = self.binds_cpus and (resolved.enforces_binding or any(gres.per_socket for gres in resolved.gres))
+        must_choose = must_bind or self.whole_gres or rules.by_socket or rules.has_cpu_caps
+        self.counting_is_enough = len(resolved.gres) <= 1 and not must_choose
 
     @staticmethod
-    def of(demand: ResolvedRequest, pool: NodeResources) -> "FootprintTable":
-        """Nodes that are alike share their total. The list keeps that object alive, so its id stays its own."""
-        prices = demand.price_lists.get(id(pool.total))
-        if not isinstance(prices, FootprintTable):
-            prices = demand.price_lists[id(pool.total)] = FootprintTable(demand, pool)
-        return prices
+    def of(resolved: ResolvedRequest, node: NodeResources) -> "FootprintTable":
+        """Nodes that are alike share one `total`. The table keeps that object alive, so its id is not used again."""
+        table = resolved.footprint_tables.get(id(node.total))
+        if not isinstance(table, FootprintTable):
+            table = resolved.footprint_tables[id(node.total)] = FootprintTable(resolved, node)
+        return table
 
-    def units(self, cpus: int) -> int:
-        """A bit for each CPU, or for each whole core, that can be handed out."""
-        return self._machine.whole_cores(cpus) if self.by_core else cpus
+    def units_of(self, cpus: int) -> int:
+        """The units that can be handed out of these CPUs."""
+        return self._node_class.whole_cores(cpus) if self.by_core else cpus
 
-    def price(self, tasks: int, extra: tuple[int, ...]) -> Footprint:
-        """`extra` is what the node takes of each need, where that is above its least."""
-        return self._prices.get((tasks, extra)) or self._prices.setdefault((tasks, extra), self._work_out(tasks, extra))
+    def footprint(self, tasks: int, gres_minimums: tuple[int, ...]) -> Footprint:
+        """`gres_minimums` has the node's part of each GRES that is divided among the nodes, and otherwise 0."""
+        footprint = self._footprints.get((tasks, gres_minimums))
+        if footprint is None:
+            footprint = self._footprints[tasks, gres_minimums] = self._work_out(tasks, gres_minimums)
+        return footprint
 
-    def _unsuitable(self) -> Shortage | None:
-        request, hardware = self._demand.request, self._machine.hardware
+    def memory_for(self, cpus: int, gpus: Amount) -> int:
+        request = self._resolved.request
+        if 0 in (request.mem_per_node, request.mem_per_cpu, request.mem_per_gpu):
+            return self._total.memory
+        if request.mem_per_node:
+            return request.mem_per_node
+        return cpus * (request.mem_per_cpu or 0) + ceil(gpus * (request.mem_per_gpu or 0))
+
+    def _find_hardware_shortage(self) -> Shortage | None:
+        request = self._resolved.request
+        hardware = self._node_class.hardware
         if request.constraint and not parse_constraint(request.constraint).matches(hardware.features):
             return Shortage(FEATURES)
         properties = (
@@ -72,37 +115,46 @@ class FootprintTable:
         )
         return next((each for each in properties if each.need > each.have), None)
 
-    def _work_out(self, tasks: int, extra: tuple[int, ...]) -> Footprint:
-        demand, request = self._demand, self._demand.request
-        sockets = request.sockets_per_node or self._machine.hardware.sockets
-        for_tasks = -(-tasks // request.ntasks_per_gpu) if request.ntasks_per_gpu else 0
+    def _work_out(self, tasks: int, gres_minimums: tuple[int, ...]) -> Footprint:
+        resolved = self._resolved
         amounts = []
-        for need, more in zip(demand.gres, extra, strict=True):
-            implied = need.per_socket * sockets, need.per_task * tasks, for_tasks * (need.name == GPU)
-            alone = need.per_job if demand.max_nodes == 1 and need.flexible else 0
-            amounts.append(max(need.unit, more, alone, need.per_node, *implied))
-        gpus: Amount = sum(amount for need, amount in zip(demand.gres, amounts, strict=True) if need.name == GPU)
-        if GPU in demand.rules.whole_gres and self.whole:
-            gpus = self._machine.amount(GPU, self.whole)
-        cpus = self._cpus(tasks, gpus)
-        return Footprint(cpus, gpus, self.memory(cpus, gpus), tuple(amounts))
+        gpus: Amount = 0
+        for gres, minimum in zip(resolved.gres, gres_minimums, strict=True):
+            amount = self._gres_amount(gres, tasks, minimum)
+            amounts.append(amount)
+            if gres.name == GPU:
+                gpus += amount
+        if GPU in resolved.rules.whole_gres and self.whole_gres:
+            gpus = self._node_class.gres_count(GPU, self.whole_gres)
+        cpus = self._cpus_for(tasks, gpus)
+        return Footprint(cpus, gpus, self.memory_for(cpus, gpus), tuple(amounts))
 
-    def _cpus(self, tasks: int, gpus: Amount) -> int:
-        request, rules = self._demand.request, self._demand.rules
-        by_task = (1 if request.overcommit else tasks) * (request.cpus_per_task or 1)
-        most = 0 if request.mem_per_cpu else rules.max_mem_per_cpu
-        by_memory = -(-self.memory(0, gpus) // most) if most else 0
-        units = -(-max(by_task, ceil(gpus * request.cpus_per_gpu), request.min_cpus, by_memory) // self.width)
+    def _gres_amount(self, gres: GresRequest, tasks: int, minimum: int) -> Amount:
+        """The largest amount that any of the request's options implies for a node with so many tasks."""
+        request = self._resolved.request
+        sockets = request.sockets_per_node or self._node_class.hardware.sockets
+        implied = [gres.unit, minimum]
+        if gres.divisible and self._resolved.max_nodes == 1:
+            implied.append(gres.per_job)
+        implied += [gres.per_node, gres.per_socket * sockets, gres.per_task * tasks]
+        if gres.name == GPU and request.ntasks_per_gpu:
+            implied.append(ceil_div(tasks, request.ntasks_per_gpu))
+        return max(implied)
+
+    def _cpus_for(self, tasks: int, gpus: Amount) -> int:
+        request = self._resolved.request
+        rules = self._resolved.rules
+        for_tasks = (1 if request.overcommit else tasks) * (request.cpus_per_task or 1)
+        cpus = max(for_tasks, ceil(gpus * request.cpus_per_gpu), request.min_cpus)
+        if rules.max_mem_per_cpu and not request.mem_per_cpu:
+            cpus = max(cpus, ceil_div(self.memory_for(0, gpus), rules.max_mem_per_cpu))
+
+        units = ceil_div(cpus, self.cpus_per_unit)
         if self.by_core and request.ntasks_per_core and not request.overcommit:
-            units = max(units, -(-tasks // request.ntasks_per_core))
+            units = max(units, ceil_div(tasks, request.ntasks_per_core))
         if rules.by_socket:
-            units += -units % max(1, self.units(self._machine.sockets[0]).bit_count())
+            units_per_socket = max(1, self.units_of(self._node_class.sockets[0]).bit_count())
+            units = ceil_div(units, units_per_socket) * units_per_socket
         if rules.whole_cpus:
-            units = max(units, self.units(self._total.cpus).bit_count())
-        return units * self.width
-
-    def memory(self, cpus: int, gpus: Amount) -> int:
-        request = self._demand.request
-        if 0 in (request.mem_per_node, request.mem_per_cpu, request.mem_per_gpu):
-            return self._total.memory
-        return request.mem_per_node or cpus * (request.mem_per_cpu or 0) + ceil(gpus * (request.mem_per_gpu or 0))
+            units = max(units, self.units_of(self._total.cpus).bit_count())
+        return units * self.cpus_per_unit

@@ -1,18 +1,22 @@
-"""Where a need is met from on one kind of node: a counter, whole devices, or parts of devices."""
+"""Where a GresRequest is met from on one kind of node: counters, whole devices, or fractions of devices.
 
-from math import ceil
+Each of the three sources says how much is `available` among some free resources, and can `take` an amount that is.
+Fractions of a GPU, shards and MPS are all fractions. Amounts are int or Decimal, so that they add up exactly.
+"""
+
+from math import ceil, inf
 from typing import NamedTuple
 
 from batchyard.conf.records import Amount
-from batchyard.conf.values.gres import SHARED_GRES
+from batchyard.conf.values.gres import GPU, SHARED_GRES
 from batchyard.sched.allocator.node_resources import NodeClass
 from batchyard.sched.model.bitmaps import Bits, lowest_bits, set_bits
-from batchyard.sched.model.resolved_request import GPU, GresRequest, ResolvedRequest
+from batchyard.sched.model.resolved_request import GresRequest, ResolvedRequest
 from batchyard.sched.model.resources import GpuFraction, Resources, device_capacity
 
 
-class Counters(NamedTuple):
-    keys: list[str]
+class CounterSource(NamedTuple):
+    keys: list[str]  # in `Resources.counters`
 
     def available(self, free: Resources, _: Amount) -> Amount:
         return sum(free.counters.get(key, 0) for key in self.keys)
@@ -20,85 +24,123 @@ class Counters(NamedTuple):
     def take(self, free: Resources, amount: Amount) -> Resources:
         taken = {}
         for key in self.keys:
-            if part := min(amount, free.counters.get(key, 0)):
-                taken[key] = part
-                amount -= part
+            if count := min(amount, free.counters.get(key, 0)):
+                taken[key] = count
+                amount -= count
         return Resources(counters=taken)
 
 
-class Devices(NamedTuple):
-    bits: int
+class DeviceSource(NamedTuple):
+    devices: int  # those that suit the request
 
     def available(self, free: Resources, _: Amount) -> Amount:
-        return (free.devices & self.bits).bit_count()
+        return (free.devices & self.devices).bit_count()
 
     def take(self, free: Resources, amount: Amount) -> Resources:
-        return Resources(devices=Bits(lowest_bits(free.devices & self.bits, int(amount))))
+        return Resources(devices=Bits(lowest_bits(free.devices & self.devices, int(amount))))
 
 
-class Parts(NamedTuple):
-    """An amount comes in pieces, and a piece never spans two devices. A device's parts all have one name."""
+class FractionSource(NamedTuple):
+    """An amount comes in chunks, and a chunk never spans two devices. The fractions of one device all have one name."""
 
     name: str
-    wholes: dict[int, int]  # by position
-    piece: Amount  # 0: the amount is one piece
-    apart: bool  # each piece on a device of its own
-    one_device: bool  # a node gives these parts of only one device at a time
-    only_shared_gpus: bool  # only devices that are shared already
-    least_loaded: bool
+    capacities: dict[int, int]  # of the devices that suit the request, by position
+    chunk: Amount  # 0: the whole amount is one chunk
+    only_shared_gpus: bool  # only the devices that are held in fractions already
+    one_chunk_per_device: bool = False
+    one_device_per_node: bool = False  # the node hands out fractions of only one device at a time
+    least_loaded: bool = False
 
     def available(self, free: Resources, amount: Amount) -> Amount:
-        """Less than `amount` exactly if it does not fit."""
-        left, piece = self._left(free).values(), self.piece or amount
-        in_pieces = sum(self._pieces(each, piece) for each in left) * piece
-        return in_pieces or max(left, default=0)
+        """The result is less than `amount` exactly if that does not fit."""
+        free_amounts = self._free_amounts(free).values()
+        chunk = self.chunk or amount
+        in_chunks = sum(self._chunks_in(each, chunk) for each in free_amounts) * chunk
+        return in_chunks or max(free_amounts, default=0)
 
     def take(self, free: Resources, amount: Amount) -> Resources:
-        left, piece, parts = self._left(free), self.piece or amount, []
+        """Fills the fullest shared device first, so that whole devices stay whole; or else the least loaded."""
+        free_amounts = self._free_amounts(free)
+        chunk = self.chunk or amount
 
-        def order(position: int) -> tuple[bool, float]:
-            room = float(left[position] / self.wholes[position])
-            return (False, -room) if self.least_loaded else (bool(free.devices >> position & 1), room)
+        def preference(position: int) -> tuple[bool, float]:
+            free_fraction = float(free_amounts[position] / self.capacities[position])
+            if self.least_loaded:
+                return False, -free_fraction
+            is_whole = bool(free.devices >> position & 1)
+            return is_whole, free_fraction
 
-        for position in sorted(left, key=order):
-            if taken := min(amount, self._pieces(left[position], piece) * piece):
-                parts.append(GpuFraction(position, self.name, taken, self.wholes[position]))
+        fractions = []
+        for position in sorted(free_amounts, key=preference):
+            if taken := min(amount, self._chunks_in(free_amounts[position], chunk) * chunk):
+                fractions.append(GpuFraction(position, self.name, taken, self.capacities[position]))
                 amount -= taken
-        return Resources(fractions=tuple(sorted(parts)))
+        return Resources(fractions=tuple(sorted(fractions)))
 
-    def _pieces(self, left: Amount, piece: Amount) -> int:
-        return int(left >= piece if self.apart else left // piece)
+    def _chunks_in(self, free_amount: Amount, chunk: Amount) -> int:
+        if self.one_chunk_per_device:
+            return 1 if free_amount >= chunk else 0
+        return int(free_amount // chunk)
 
-    def _left(self, free: Resources) -> dict[int, Amount]:
-        shared = [part for part in free.fractions if part.name == self.name]
-        left = {part.device: part.amount for part in shared if part.device in self.wholes}
-        if self.only_shared_gpus or (self.one_device and shared):
-            return left
-        return left | {position: whole for position, whole in self.wholes.items() if free.devices >> position & 1}
+    def _free_amounts(self, free: Resources) -> dict[int, Amount]:
+        """By position, for the devices that may be used."""
+        shared = [fraction for fraction in free.fractions if fraction.name == self.name]
+        amounts = {fraction.device: fraction.amount for fraction in shared if fraction.device in self.capacities}
+        if self.only_shared_gpus or (self.one_device_per_node and shared):
+            return amounts
+        return amounts | {
+            position: whole for position, whole in self.capacities.items() if free.devices >> position & 1
+        }
 
 
-Source = Counters | Devices | Parts
+GresSource = CounterSource | DeviceSource | FractionSource
 
 
-def source_of(need: GresRequest, demand: ResolvedRequest, machine: NodeClass) -> Source:
-    if need.kind not in machine.device_bits:
-        return Counters(machine.counter_keys.get(need.kind, []))
-    devices, bits, rules = machine.hardware.devices, machine.device_bits[need.kind], demand.rules
-    if (least := demand.request.gpu_memory) and need.name in (GPU, *SHARED_GRES):
-        most = rules.max_gpu_memory or 2**63
-        bits = sum(1 << position for position in set_bits(bits) if least <= devices[position].memory <= most)
-    if not need.fractional:
-        return Devices(bits)
-    wholes = {position: device_capacity(devices[position], need.name) for position in set_bits(bits)}
-    if rules.min_gpu_share and need.name in (GPU, *SHARED_GRES):
-        wholes = {at: whole for at, whole in wholes.items() if need.fraction_size >= rules.min_gpu_share * whole}
-    if need.name not in SHARED_GRES:
-        return Parts(need.name, wholes, need.unit, False, False, rules.only_shared_gpus, False)
-    one_device = machine.flagged(need.name, "one_sharing")
-    one_device |= need.name == "mps" and not machine.flagged(need.name, "all_sharing")
-    piece = (need.per_task or 1) if rules.spanning_shards and not one_device else 0
-    if piece and rules.min_gpu_share and wholes:  # what spans several GPUs must be large enough on each
-        sizes = range(ceil(rules.min_gpu_share * max(wholes.values())), max(wholes.values()) + 1)
-        piece = next((size for size in sizes if size % piece == 0 and need.fraction_size % size == 0), 0)
-    apart = bool(piece and need.per_task) and demand.one_task_per_gpu
-    return Parts(need.name, wholes, piece, apart, one_device, rules.only_shared_gpus, rules.least_loaded_shards)
+def gres_source(gres: GresRequest, resolved: ResolvedRequest, node_class: NodeClass) -> GresSource:
+    if gres.kind not in node_class.device_bits:
+        return CounterSource(node_class.counter_keys.get(gres.kind, []))
+    rules = resolved.rules
+    devices = node_class.hardware.devices
+    is_gpu = gres.name == GPU or gres.name in SHARED_GRES
+    suitable = node_class.device_bits[gres.kind]
+    if is_gpu and (min_memory := resolved.request.gpu_memory):
+        max_memory = rules.max_gpu_memory or inf
+        suitable = sum(1 << each for each in set_bits(suitable) if min_memory <= devices[each].memory <= max_memory)
+    if not gres.fractional:
+        return DeviceSource(suitable)
+
+    capacities = {position: device_capacity(devices[position], gres.name) for position in set_bits(suitable)}
+    if is_gpu and rules.min_gpu_share:
+        capacities = {
+            position: capacity
+            for position, capacity in capacities.items()
+            if gres.fraction_size >= rules.min_gpu_share * capacity
+        }
+    if gres.name in SHARED_GRES:
+        return _shared_gres_source(gres, resolved, node_class, capacities)
+    return FractionSource(gres.name, capacities, gres.unit, rules.only_shared_gpus)
+
+
+def _shared_gres_source(
+    gres: GresRequest, resolved: ResolvedRequest, node_class: NodeClass, capacities: dict[int, int]
+) -> FractionSource:
+    """The source of shards or MPS, which follows gres.conf's flags one_sharing and all_sharing."""
+    rules = resolved.rules
+    one_device_by_default = gres.name == "mps" and not node_class.has_flag(gres.name, "all_sharing")
+    one_device = one_device_by_default or node_class.has_flag(gres.name, "one_sharing")
+    chunk: Amount = 0
+    if rules.spanning_shards and not one_device:
+        chunk = gres.per_task or 1
+        if rules.min_gpu_share and capacities:  # what spans several GPUs must be large enough on each
+            largest = max(capacities.values())
+            sizes = range(ceil(rules.min_gpu_share * largest), largest + 1)
+            chunk = next((size for size in sizes if size % chunk == 0 and gres.fraction_size % size == 0), 0)
+    return FractionSource(
+        gres.name,
+        capacities,
+        chunk,
+        rules.only_shared_gpus,
+        one_chunk_per_device=bool(chunk and gres.per_task) and resolved.one_task_per_gpu,
+        one_device_per_node=one_device,
+        least_loaded=rules.least_loaded_shards,
+    )

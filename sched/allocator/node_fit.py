@@ -1,4 +1,10 @@
-"""One demand on one node, as it is now: how much of it fits, and which resources it takes."""
+"""One request on one node: whether its minimum fits, how much more would, and which CPUs and devices it takes.
+
+A NodeFit starts with the minimum that the node would have to take. `fit` reads the `capacity` of several, sets `tasks`
+and `gres_minimums` on those that it chooses, and calls `allocation` on each. Nothing here changes the node.
+
+CPUs are counted in the units of the FootprintTable.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -8,182 +14,279 @@ from msgspec.structs import replace
 from batchyard.conf.records import Amount
 from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.sched.allocator.affinity import GresAffinity
-from batchyard.sched.allocator.cpu_caps import node_allowance, socket_allowance, sockets_of
-from batchyard.sched.allocator.failure import CPUS, MEMORY, NEAR_CPUS, TASKS, Shortage, gres_shortage
+from batchyard.sched.allocator.cpu_caps import node_headroom, within_socket_caps
+from batchyard.sched.allocator.failure import CPUS, CPUS_NEAR_GPUS, MEMORY, TASKS, Shortage, gres_shortage
 from batchyard.sched.allocator.footprint import Footprint, FootprintTable
 from batchyard.sched.allocator.node_resources import NodeResources
-from batchyard.sched.model.bitmaps import Bits, lowest_bits, overlap_levels
-from batchyard.sched.model.resolved_request import ResolvedRequest
+from batchyard.sched.model.bitmaps import ALL_BITS, Bits, lowest_bits, overlap_levels
+from batchyard.sched.model.resolved_request import ResolvedRequest, ceil_div
 from batchyard.sched.model.resources import NodeAllocation, Resources
+
+# The maximum that one node can supply of `ResolvedRequest.totals`: the tasks, and then the amount of each GRES.
+NodeCapacity = tuple[Amount, ...]
 
 _NOTHING = Resources()
 
 
-def _most(low: int, high: int, fits: Callable[[int], bool]) -> int:
+class NodeFit:
+    __slots__ = ("_free_units", "_table", "bound_gpus", "gres_minimums", "node", "resolved", "shortage", "tasks")
+
+    resolved: ResolvedRequest
+    node: NodeResources
+    tasks: int  # that the node takes
+    gres_minimums: tuple[int, ...]  # the node's part of each GRES that is divided among the nodes, and otherwise 0
+    bound_gpus: int  # under enforce-binding it takes a core near this many GPUs, even if it takes fewer GPUs
+    shortage: Shortage | None  # why the node cannot take even the minimum
+
+    def __init__(self, resolved: ResolvedRequest, node: NodeResources) -> None:
+        self.resolved = resolved
+        self.node = node
+        table = self._table = FootprintTable.of(resolved, node)
+        self._free_units = self._permitted_units() if table.restricts_cpus else table.units_of(node.free.cpus)
+        self.tasks = resolved.tasks_by_node.get(node.name) or table.min_tasks
+        self.gres_minimums = (0,) * len(resolved.gres)
+        self.bound_gpus = 0
+        self.shortage = table.hardware_shortage or self._find_shortage(self.tasks, self.gres_minimums)
+        if self.shortage and self.shortage.what == CPUS_NEAR_GPUS:
+            self._try_more_gpus()
+
+    @property
+    def footprint(self) -> Footprint:
+        return self._table.footprint(self.tasks, self.gres_minimums)
+
+    def allocation(self) -> NodeAllocation:
+        resources = self._choose_resources(self.footprint)
+        assert isinstance(resources, Resources)
+        return NodeAllocation(self.node.name, self.tasks, resources, self.node.node_class.gres_allocations(resources))
+
+    # A wide job meets long rows of nodes that are alike. The work is done for the first, and copied to the others.
+
+    def copy_to(self, node: NodeResources) -> "NodeFit | None":
+        """This fit on another node, if that node offers the request just the same."""
+        if not self._offers_the_same(node):
+            return None
+        copied = NodeFit.__new__(NodeFit)
+        copied.resolved = self.resolved
+        copied.node = node
+        copied.tasks = self.tasks
+        copied.gres_minimums = self.gres_minimums
+        copied.bound_gpus = self.bound_gpus
+        copied.shortage = self.shortage
+        copied._table = self._table
+        copied._free_units = self._free_units
+        return copied
+
+    def takes_the_same(self, other: "NodeFit") -> bool:
+        return (
+            self.tasks == other.tasks
+            and self.gres_minimums == other.gres_minimums
+            and self.bound_gpus == other.bound_gpus
+            and self._offers_the_same(other.node)
+        )
+
+    def _offers_the_same(self, node: NodeResources) -> bool:
+        """The arbitrary distribution depends on a node's name, and restricted CPUs depend on the jobs that are there."""
+        is_alike = node.total is self.node.total and node.free == self.node.free
+        return is_alike and not (self.resolved.tasks_by_node or self._table.restricts_cpus)
+
+    # How much fits.
+
+    def capacity(self) -> NodeCapacity:
+        resolved = self.resolved
+        if resolved.nothing_to_divide:
+            return self.tasks, *self.footprint.gres_amounts
+        tasks = self._max_tasks() if resolved.tasks and not resolved.tasks_by_node else self.tasks
+        following_tasks = self._table.footprint(tasks, self.gres_minimums).gres_amounts
+        amounts = (
+            self.max_gres_amount(index) if gres.divisible else following_tasks[index]
+            for index, gres in enumerate(resolved.gres)
+        )
+        return tasks, *amounts
+
+    def max_gres_amount(self, index: int) -> int:
+        """The maximum that the node can take, with its present tasks, of the divisible GRES at this index."""
+
+        def fits(amount: int) -> bool:
+            return not self._find_shortage(self.tasks, self.gres_minimums_with(index, amount))
+
+        return _largest_fitting(int(self.footprint.gres_amounts[index]), int(self.resolved.gres[index].per_job), fits)
+
+    def gres_minimums_with(self, index: int, amount: int) -> tuple[int, ...]:
+        return *self.gres_minimums[:index], amount, *self.gres_minimums[index + 1 :]
+
+    def _max_tasks(self) -> int:
+        request = self.resolved.request
+        total = self.resolved.tasks
+        group_size = self.resolved.task_group_size
+
+        def fits(groups: int) -> bool:
+            return not self._find_shortage(min(groups * group_size, total), self.gres_minimums)
+
+        bound = total
+        if not request.overcommit:  # this only shortens the search
+            free_cpus = self._free_units.bit_count() * self._table.cpus_per_unit
+            bound = min(total, free_cpus // (request.cpus_per_task or 1))
+        return min(_largest_fitting(1, ceil_div(bound, group_size), fits) * group_size, total)
+
+    def _try_more_gpus(self) -> None:
+        """Under enforce-binding, more of the job's GPUs on this node bring more CPUs within reach."""
+        domain_count = len(self.node.node_class.affinity_domains)
+        for index, gres in enumerate(self.resolved.gres):
+            if not gres.divisible:
+                continue
+            left_by_other_nodes = int(gres.per_job) - (self.resolved.min_nodes - 1)
+            for amount in range(2, min(left_by_other_nodes, domain_count) + 1):
+                minimums = self.gres_minimums_with(index, amount)
+                if not self._find_shortage(self.tasks, minimums):
+                    self.gres_minimums = minimums
+                    self.shortage = None
+                    return
+
+    def _find_shortage(self, tasks: int, gres_minimums: tuple[int, ...]) -> Shortage | None:
+        """What the node lacks for so many tasks: first GRES, then CPUs, and then memory."""
+        table = self._table
+        node = self.node
+        footprint = table.footprint(tasks, gres_minimums)
+        if table.sources:  # any further GRES is checked when the resources are chosen
+            amount = footprint.gres_amounts[0]
+            available = table.sources[0].available(node.free, amount)
+            if amount > available:
+                return gres_shortage(self.resolved.gres[0].kind, amount, available)
+        chosen = None if table.counting_is_enough else self._choose_resources(footprint)
+        if isinstance(chosen, Shortage):
+            return chosen
+
+        rules = self.resolved.rules
+        free_cpus = self._free_units.bit_count() * table.cpus_per_unit
+        if footprint.cpus > free_cpus:
+            return Shortage(CPUS, footprint.cpus, free_cpus)
+        if chosen:
+            headroom = node_headroom(rules, node.node_class, node.free)
+            if chosen.cpus.bit_count() > headroom:
+                return Shortage(CPUS, chosen.cpus.bit_count(), headroom)
+
+        memory = chosen.memory if chosen else footprint.memory
+        free_memory = node.free.memory if rules.count_memory else node.total.memory
+        if memory > free_memory:
+            return Shortage(MEMORY, memory, free_memory)
+        if 0 < rules.max_mem_per_node < memory:
+            return Shortage(MEMORY, memory, rules.max_mem_per_node)
+        if tasks > table.max_tasks:
+            return Shortage(TASKS, tasks, table.max_tasks)
+        return None
+
+    # Which resources it takes.
+
+    def _choose_resources(self, footprint: Footprint) -> Resources | Shortage:
+        """Chooses the GRES first, and then the CPUs: those near the GRES, the preferred ones, and the lowest."""
+        table = self._table
+        node = self.node
+        unit_count = footprint.cpus // table.cpus_per_unit
+        affinity = None
+        if table.uses_affinity:
+            affinity = GresAffinity(self.resolved, node.node_class, table, self._free_units, unit_count)
+        gres = self._choose_gres(footprint, affinity)
+        if isinstance(gres, Shortage):
+            return gres
+        if self.resolved.rules.whole_cpus:
+            return replace(gres, cpus=node.total.cpus, memory=footprint.memory)
+
+        units = 0
+        if affinity and table.binds_cpus:
+            units = affinity.choose_units(gres, node.free.devices, self.bound_gpus)
+        if table.restricts_cpus:
+            units = self._add_preferred_units(units, unit_count)
+        units |= lowest_bits(self._free_units & ~units, unit_count - units.bit_count())
+
+        # Binding or whole sockets may have taken more CPUs than the footprint, and memory may go with them.
+        usable_cpus = units.bit_count() * table.cpus_per_unit
+        memory = table.memory_for(usable_cpus, footprint.gpus) if usable_cpus > footprint.cpus else footprint.memory
+        # Multiplying spreads the bit of each core's first thread over all its threads.
+        cpus = units * ((1 << node.node_class.threads) - 1) if table.by_core else units
+        return Resources(Bits(cpus), memory, gres.devices, gres.counters, gres.fractions)
+
+    def _choose_gres(self, footprint: Footprint, affinity: GresAffinity | None) -> Resources | Shortage:
+        table = self._table
+        node = self.node
+        taken = _NOTHING
+        for gres, source, amount in zip(self.resolved.gres, table.sources, footprint.gres_amounts, strict=True):
+            free = node.free if taken is _NOTHING else node.free.without([taken])
+            available = source.available(free, amount)
+            if amount > available:
+                return gres_shortage(gres.kind, amount, available)
+            more = affinity.take_gres(gres, source, amount, free) if affinity else source.take(free, amount)
+            if isinstance(more, Shortage):
+                return more
+            taken = more if taken is _NOTHING else taken.with_gres_of(more)
+        if not table.whole_gres:
+            return taken
+        if shortage := self._whole_gres_shortage(table.whole_gres):
+            return shortage
+        other_names = {gres.name for gres in self.resolved.gres} - table.whole_gres_names - SHARED_GRES
+        return table.whole_gres.with_gres_of(node.node_class.only_gres(other_names, taken))
+
+    def _whole_gres_shortage(self, whole: Resources) -> Shortage | None:
+        """The first GRES of which the request takes all, but of which not all is free."""
+        node_class = self.node.node_class
+        names = self._table.whole_gres_names
+        free = node_class.only_gres(names, self.node.free)
+        if free == whole:
+            return None
+        for name in sorted(names):
+            need = node_class.gres_count(name, whole)
+            have = node_class.gres_count(name, free)
+            if need > have:
+                return gres_shortage((name, ""), need, have)
+        return None
+
+    def _permitted_units(self) -> int:
+        """The free units that OverSubscribe, MaxCPUsPerSocket and CR_Socket leave to the request."""
+        rules = self.resolved.rules
+        table = self._table
+        node_class = self.node.node_class
+        cpus = int(self.node.free.cpus)
+        if rules.max_cotenants is not None:
+            levels = self._cpus_by_job_count()
+            if rules.max_cotenants < len(levels):
+                cpus &= ~levels[rules.max_cotenants]
+        units = table.units_of(cpus)
+        if rules.max_cpus_per_socket is not None:
+            cpus_per_unit = node_class.threads if table.by_core else 1
+            units = within_socket_caps(rules.max_cpus_per_socket, node_class, self.node.free, units, cpus_per_unit)
+        if rules.by_socket:
+            unavailable = table.units_of(node_class.total.cpus) & ~units
+            units &= ~self._whole_sockets(unavailable)
+        return units
+
+    def _add_preferred_units(self, chosen: int, unit_count: int) -> int:
+        """Adds units until there are so many, and makes whole sockets of them under CR_Socket.
+
+        A job that oversubscribes prefers the CPUs with the fewest jobs. Any other job prefers those that are busy now
+        but free by its planned start, so that the idle ones are left to other partitions meanwhile.
+        """
+        rules = self.resolved.rules
+        levels = self._cpus_by_job_count()
+        preferences = levels[:1] if rules.max_cotenants is None else [~level for level in levels]
+        if rules.by_socket:
+            chosen = self._free_units & self._whole_sockets(chosen)
+        for cpus in (*preferences, ALL_BITS):
+            candidates = self._free_units & self._table.units_of(cpus) & ~chosen
+            chosen |= lowest_bits(candidates, unit_count - chosen.bit_count())
+            if rules.by_socket:
+                chosen = self._free_units & self._whole_sockets(chosen)
+        return chosen
+
+    def _cpus_by_job_count(self) -> list[int]:
+        """The CPUs that now have at least one job, then those with at least two, and so on."""
+        return overlap_levels(held.cpus for held in self.node.current_holders.values())
+
+    def _whole_sockets(self, cpus: int) -> int:
+        """All the CPUs of the sockets that have any of these."""
+        return sum(socket for socket in self.node.node_class.sockets if socket & cpus)
+
+
+def _largest_fitting(low: int, high: int, fits: Callable[[int], bool]) -> int:
     """The largest number up to `high` that fits, given that `low` does."""
     if high <= low or fits(high):
         return max(low, high)
     return low + bisect_left(range(low + 1, high), True, key=lambda number: not fits(number))
-
-
-class NodeFit:
-    """Starts with the least that the node would have to take. `shortage` says why it cannot, if it cannot."""
-
-    __slots__ = ("_prices", "_units", "resolved", "extra", "resources", "shortage", "tasks", "widest")  # noqa: RUF023
-
-    def __init__(self, demand: ResolvedRequest, pool: NodeResources) -> None:
-        self.resolved, self.resources = demand, pool
-        prices = self._prices = FootprintTable.of(demand, pool)
-        self._units = self._permitted_units() if prices.fussy else prices.units(pool.free.cpus)
-        self.tasks = demand.layout.get(pool.name) or prices.least_tasks
-        self.extra = (0,) * len(demand.gres)
-        self.widest = 0  # under enforce-binding it has a core near this many GPUs, even if it takes fewer
-        self.shortage = prices.unsuitable or self._lack(self.tasks, self.extra)
-        if self.shortage and self.shortage.what == NEAR_CPUS:
-            self._reach_further()
-
-    def twin_on(self, pool: NodeResources) -> "NodeFit | None":
-        """This room on another node, if that offers the demand just the same."""
-        if not self._is_like(pool):
-            return None
-        twin = NodeFit.__new__(NodeFit)
-        twin.resolved, twin.resources, twin.shortage = self.resolved, pool, self.shortage
-        twin._prices, twin._units = self._prices, self._units
-        twin.tasks, twin.extra, twin.widest = self.tasks, self.extra, self.widest
-        return twin
-
-    def takes_the_same(self, other: "NodeFit") -> bool:
-        same_part = (self.tasks, self.extra, self.widest) == (other.tasks, other.extra, other.widest)
-        return same_part and self._is_like(other.resources)
-
-    def _is_like(self, pool: NodeResources) -> bool:
-        """A layout depends on the node's name, and a fussy demand on its tenants."""
-        same_offer = pool.total is self.resources.total and pool.free == self.resources.free
-        return same_offer and not (self.resolved.layout or self._prices.fussy)
-
-    @property
-    def price(self) -> Footprint:
-        return self._prices.price(self.tasks, self.extra)
-
-    def capacity(self) -> tuple[Amount, ...]:
-        """The most tasks, then the most of each need, that the node could take."""
-        demand, tasks = self.resolved, self.tasks
-        if demand.rigid:
-            return tasks, *self.price.amounts
-        if demand.tasks and not demand.layout:
-            size, total = demand.granule, demand.tasks
-            by_cpus = self._units.bit_count() * self._prices.width // (demand.request.cpus_per_task or 1)
-            bound = total if demand.request.overcommit else min(total, by_cpus)  # which shortens the search
-            groups = _most(1, -(-bound // size), lambda n: not self._lack(min(n * size, total), self.extra))
-            tasks = min(groups * size, total)
-        by_tasks = self._prices.price(tasks, self.extra).amounts  # parts follow their tasks
-        return tasks, *(self.most_amount(at) if need.flexible else by_tasks[at] for at, need in enumerate(demand.gres))
-
-    def most_amount(self, index: int) -> int:
-        """Of a flexible need."""
-        least, highest = int(self.price.amounts[index]), int(self.resolved.gres[index].per_job)
-        return _most(least, highest, lambda amount: not self._lack(self.tasks, self.with_extra(index, amount)))
-
-    def with_extra(self, index: int, amount: int) -> tuple[int, ...]:
-        return *self.extra[:index], amount, *self.extra[index + 1 :]
-
-    def take(self) -> NodeAllocation:
-        resources = self._pick(self.price)
-        assert isinstance(resources, Resources)
-        return NodeAllocation(
-            self.resources.name, self.tasks, resources, self.resources.node_class.gres_allocations(resources)
-        )
-
-    def _crowds(self) -> list[int]:
-        return overlap_levels(held.cpus for held in self.resources.tenants.values())
-
-    def _permitted_units(self) -> int:
-        rules, prices, machine, free = self.resolved.rules, self._prices, self.resources.node_class, self.resources.free
-        cpus = int(free.cpus)
-        if rules.max_cotenants is not None:
-            cpus &= ~sum(self._crowds()[rules.max_cotenants : rules.max_cotenants + 1])
-        units = prices.units(cpus)
-        if rules.max_cpus_per_socket is not None:
-            size = machine.threads if prices.by_core else 1
-            units = socket_allowance(rules.max_cpus_per_socket, machine, free, units, size)
-        if rules.by_socket:
-            units &= ~sockets_of(machine, prices.units(machine.total.cpus) & ~units)
-        return units
-
-    def _preferred(self, chosen: int, units: int) -> int:
-        """Adds to the chosen ones, and makes whole sockets of them if that is the rule.
-
-        A job that shares takes the CPUs with the fewest jobs. Any other takes those that will be given back by its
-        planned start, so that the idle ones are left to other partitions meanwhile.
-        """
-        rules, levels = self.resolved.rules, self._crowds()
-        if rules.by_socket:
-            chosen = self._units & sockets_of(self.resources.node_class, chosen)
-        for cpus in (*(levels[:1] if rules.max_cotenants is None else (~level for level in levels)), -1):
-            chosen |= lowest_bits(self._units & self._prices.units(cpus) & ~chosen, units - chosen.bit_count())
-            if rules.by_socket:
-                chosen = self._units & sockets_of(self.resources.node_class, chosen)
-        return chosen
-
-    def _reach_further(self) -> None:
-        """More of the job's GPUs bring more CPUs within reach."""
-        for index, need in enumerate(self.resolved.gres):
-            most = min(int(need.per_job) - self.resolved.min_nodes + 1, len(self.resources.node_class.domains))
-            for amount in range(2, most + 1) if need.flexible else ():
-                if not self._lack(self.tasks, extra := self.with_extra(index, amount)):
-                    self.extra, self.shortage = extra, None
-                    return
-
-    def _lack(self, tasks: int, extra: tuple[int, ...]) -> Shortage | None:
-        prices, pool = self._prices, self.resources
-        price = prices.price(tasks, extra)
-        if prices.sources and price.amounts[0] > (left := prices.sources[0].available(pool.free, price.amounts[0])):
-            return gres_shortage(self.resolved.gres[0].kind, price.amounts[0], left)
-        picked = None if prices.countable else self._pick(price)
-        if isinstance(picked, Shortage):
-            return picked
-        if price.cpus > (have := self._units.bit_count() * prices.width):
-            return Shortage(CPUS, price.cpus, have)
-        rules, memory = self.resolved.rules, picked.memory if picked else price.memory
-        if picked and (cpus := picked.cpus.bit_count()) > (have := node_allowance(rules, pool.node_class, pool.free)):
-            return Shortage(CPUS, cpus, have)
-        if memory > (have := (pool.free if rules.count_memory else pool.total).memory):
-            return Shortage(MEMORY, memory, have)
-        if 0 < rules.max_mem_per_node < memory:
-            return Shortage(MEMORY, memory, rules.max_mem_per_node)
-        return Shortage(TASKS, tasks, prices.most_tasks) if tasks > prices.most_tasks else None
-
-    def _pick(self, price: Footprint) -> Resources | Shortage:
-        pool, prices = self.resources, self._prices
-        units, taken = price.cpus // prices.width, _NOTHING
-        near = GresAffinity(self.resolved, pool.node_class, prices, self._units, units) if prices.choosy else None
-        for need, source, amount in zip(self.resolved.gres, prices.sources, price.amounts, strict=True):
-            free = pool.free if taken is _NOTHING else pool.free.without([taken])
-            if amount > (have := source.available(free, amount)):
-                return gres_shortage(need.kind, amount, have)
-            more = near.take(need, source, amount, free) if near else source.take(free, amount)
-            if isinstance(more, Shortage):
-                return more
-            taken = more if taken is _NOTHING else taken.plus(more)
-        if prices.whole:
-            if shortage := self._not_free(prices.whole):
-                return shortage
-            explicit = {need.name for need in self.resolved.gres} - prices.whole_names - SHARED_GRES
-            taken = prices.whole.plus(pool.node_class.named(explicit, taken))
-        if self.resolved.rules.whole_cpus:
-            return replace(taken, cpus=pool.total.cpus, memory=price.memory)
-        chosen = near.cpus(taken, pool.free.devices, self.widest) if near and prices.near else 0
-        chosen = self._preferred(chosen, units) if prices.fussy else chosen
-        chosen |= lowest_bits(self._units & ~chosen, units - chosen.bit_count())
-        more_cpus = chosen.bit_count() * prices.width
-        memory = prices.memory(more_cpus, price.gpus) if more_cpus > price.cpus else price.memory
-        cpus = chosen * ((1 << pool.node_class.threads) - 1) if prices.by_core else chosen
-        return Resources(Bits(cpus), memory, taken.devices, taken.counters, taken.fractions)
-
-    def _not_free(self, whole: Resources) -> Shortage | None:
-        machine, names = self.resources.node_class, self._prices.whole_names
-        free = machine.named(names, self.resources.free)
-        if free == whole:
-            return None
-        shortages = (gres_shortage((n, ""), machine.amount(n, whole), machine.amount(n, free)) for n in sorted(names))
-        return next((each for each in shortages if each.need > each.have), None)

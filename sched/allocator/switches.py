@@ -1,163 +1,245 @@
-"""Chooses the switches of a tree: the lowest that can hold a demand, and beneath it the fewest leaves, by best fit.
+"""topology/tree: places a request beneath the lowest switch that can hold it, and there on the fewest leaf switches.
 
-Counting the nodes in a bitmap rules most switches out. Only the leaves that are then in question are looked at.
+Method:
+1. Switches are tried level by level, from the leaves upwards. Counting the nodes in a bitmap rules most of them out.
+2. Beneath a switch, the largest leaves are taken until one more is enough. That one is the smallest that is (best fit).
+3. `fit` places the request on the nodes of those leaves.
+
+Only the leaves that come into question have their nodes looked at. A leaf is represented by the bitmap of its nodes.
 """
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import reduce
-from itertools import accumulate
-from operator import add, or_
+from operator import add
+from typing import NamedTuple
 
 from batchyard.conf.records import Amount, TopologyUnit
 from batchyard.sched.allocator.failure import FitFailure
-from batchyard.sched.allocator.fit import fit
+from batchyard.sched.allocator.fit import OnFull, fit
 from batchyard.sched.allocator.node_fit import NodeFit
 from batchyard.sched.allocator.node_resources import NodeResources
-from batchyard.sched.model.bitmaps import set_bits
+from batchyard.sched.model.bitmaps import set_bits, union
 from batchyard.sched.model.resolved_request import ANY_NUMBER, ResolvedRequest
 from batchyard.sched.model.resources import Placement
 
-ResourcesOfNodes = Callable[[int], Iterable[NodeResources]]  # of a set of nodes, in order of preference
-Supply = tuple[float, ...]  # nodes, then tasks, then each need
-Switch = tuple[int, list[int]]  # the nodes beneath it, and those of each of its leaves
+ResourcesOfNodes = Callable[[int], Iterable[NodeResources]]  # for a bitmap of nodes, in order of preference
+
+_Supply = tuple[float, ...]  # a number of nodes, and then what they supply of `ResolvedRequest.totals`
+_ROUNDING_SLACK = 1e-9
+
+
+class Switch(NamedTuple):
+    nodes: int  # all that are beneath it
+    leaves: list[int]
 
 
 class SwitchTree:
-    def __init__(self, units: Sequence[TopologyUnit], bits: Callable[[Iterable[str]], int], weights: list[int]) -> None:
-        """`weights` are the sets of nodes of each weight, the lightest first."""
-        self.weights, self.nodes = weights, 0
-        self.levels: list[list[Switch]] = []
-        left, below = {unit.name: unit for unit in units}, dict[str, Switch]()
-        while ready := [unit for unit in left.values() if all(child in below for child in unit.children)]:
-            for unit in ready:
-                own = nodes = bits(left.pop(unit.name).nodes)
-                for child in unit.children:
-                    own &= ~below[child][0]
-                leaves = (own, *(leaf for child in unit.children for leaf in below[child][1]))
-                below[unit.name] = nodes, list(dict.fromkeys(filter(None, leaves)))
+    def __init__(
+        self, units: Sequence[TopologyUnit], bitmap_of: Callable[[Iterable[str]], int], nodes_by_weight: list[int]
+    ) -> None:
+        self.nodes_by_weight = nodes_by_weight  # the nodes of each Weight, the lightest first
+        self.nodes = 0  # all that are beneath any switch
+        self.levels: list[list[Switch]] = []  # the leaves first
+        unplaced = {unit.name: unit for unit in units}
+        switches: dict[str, Switch] = {}
+        while level := [unit for unit in unplaced.values() if all(child in switches for child in unit.children)]:
+            for unit in level:
+                del unplaced[unit.name]
+                nodes = bitmap_of(unit.nodes)
+                children = [switches[child] for child in unit.children]
+                attached_directly = nodes & ~union(child.nodes for child in children)
+                leaves = [attached_directly, *(leaf for child in children for leaf in child.leaves)]
+                switches[unit.name] = Switch(nodes, list(dict.fromkeys(filter(None, leaves))))
                 self.nodes |= nodes
-            self.levels.append([below[unit.name] for unit in ready])
+            self.levels.append([switches[unit.name] for unit in level])
+
+
+class _SwitchCandidate(NamedTuple):
+    """The lowest tuple is the best switch of its level."""
+
+    leaves_needed: int
+    weights_needed: int  # how many of the Weights, from the lightest, it takes to have enough nodes
+    node_count: int
+    position: int
+    leaves: list[int]
 
 
 class SwitchSearch:
-    """Of these nodes, which include the required ones. `pools` may be asked about any of them more than once."""
+    """One search among `nodes`, which include the required ones. `resources_of` may be asked about a node twice."""
 
     def __init__(
         self,
         tree: SwitchTree,
-        demand: ResolvedRequest,
+        resolved: ResolvedRequest,
         nodes: int,
         required: int,
-        pools: ResourcesOfNodes,
-        on_full: Callable[[NodeResources], object] = id,
+        resources_of: ResourcesOfNodes,
+        on_full: OnFull | None = None,
     ) -> None:
-        self._tree, self._demand, self._nodes, self._required = tree, demand, nodes, required
-        self._pools, self._on_full = pools, on_full
-        self._most_leaves = demand.request.switches or ANY_NUMBER
-        self._size = demand.min_nodes
-        self._supplies: dict[int, Supply] = {}
+        self._tree = tree
+        self._resolved = resolved
+        self._nodes = nodes
+        self._required = required
+        self._resources_of = resources_of
+        self._on_full = on_full
+        self._max_leaves = resolved.request.switches or ANY_NUMBER
+        self._node_count = resolved.min_nodes  # the size of placement that is being looked for
+        self._supplies: dict[int, _Supply] = {}  # by leaf
 
     def run(self) -> Placement | None:
-        demand = self._demand
-        if demand.min_nodes > 1 and not any(self._candidates()):
+        resolved = self._resolved
+        if resolved.min_nodes > 1 and not any(self._candidate_switches()):
             return None
-        if not (anywhere := self._fit(self._nodes)):
+        without_tree = self._fit(self._nodes)
+        if not without_tree:
             return None
         # A range of sizes gets as many nodes as it would without a tree, or else as many as any switch has for it.
-        best, low, high = None, demand.min_nodes, max(demand.min_nodes, min(demand.target_nodes, len(anywhere)))
-        self._size = high
-        while low <= high:
-            if found := next(filter(None, map(self._beneath, self._candidates())), None):
-                best, low = found, self._size + 1
-            else:
-                high = self._size - 1
-            self._size = (low + high + 1) // 2
-        if best or demand.min_nodes > 1:
-            return best
-        unconnected = (1 << index for index in set_bits(self._nodes & ~self._tree.nodes))
-        return next(filter(None, (self._fit(bit) for bit in unconnected if not self._required & ~bit)), None)
-
-    def _candidates(self) -> Iterator[list[int]]:
-        """The leaves of each switch that may do, the best first."""
-        nodes, required, weights = self._nodes, self._required, self._tree.weights
-        least = max(self._size, self._demand.least_nodes)
-        for level in self._tree.levels:
-            found: list[tuple[int, int, int, int, list[int]]] = []
-            for members, leaves in level:
-                if (mine := members & nodes) and (count := mine.bit_count()) >= least and required & mine == required:
-                    spans = _fewest(_largest([leaf & nodes for leaf in leaves]), least) if len(leaves) > 1 else 1
-                    weight = _fewest([group & mine for group in weights], least) if len(weights) > 1 else 1
-                    if spans <= self._most_leaves:
-                        found.append((spans, weight, count, len(found), leaves))
-            for *_, leaves in sorted(found):
-                yield [leaf & nodes for leaf in leaves if leaf & nodes]
-
-    def _beneath(self, leaves: list[int]) -> Placement | None:
-        """Takes the largest leaves until one more is enough, and for that one the smallest that is."""
-        if len(leaves) == 1:
-            return self._fit(leaves[0])
-        chosen, count, have = 0, 0, (0.0,) * (1 + len(self._demand.totals))
-        for leaf in leaves:
-            if leaf & self._required & ~chosen:
-                chosen, count, have = chosen | leaf, count + 1, tuple(map(add, have, self._supply(leaf)))
-        if count > self._most_leaves:
-            return None
-        if self._part(have) >= 1 and (placement := self._fit(chosen)):
+        placement = self._largest_placement(max(resolved.min_nodes, min(resolved.target_nodes, len(without_tree))))
+        if placement or resolved.min_nodes > 1:
             return placement
-        left = sorted((leaf for leaf in leaves if leaf & ~chosen), key=int.bit_count)
-        for _, leaf in zip(range(count, self._most_leaves), self._largest_first(left[:]), strict=False):
-            if self._part(more := tuple(map(add, have, self._supply(leaf)))) >= 1:
-                for last in left:
-                    if self._completes(have, last) and (placement := self._fit(chosen | last)):
-                        return placement
-                if not self._demand.request.switches:  # it wants more than amounts, such as features or a row
-                    return self._fit(reduce(or_, leaves))
-            chosen, have = chosen | leaf, more
-            left.remove(leaf)
+        return self._fit_on_unconnected_node()
+
+    def _largest_placement(self, max_nodes: int) -> Placement | None:
+        """A binary search over the number of nodes, which starts with the maximum."""
+        best = None
+        low = self._resolved.min_nodes
+        high = self._node_count = max_nodes
+        while low <= high:
+            if placement := self._fit_beneath_best_switch():
+                best = placement
+                low = self._node_count + 1
+            else:
+                high = self._node_count - 1
+            self._node_count = (low + high + 1) // 2
+        return best
+
+    def _fit_on_unconnected_node(self) -> Placement | None:
+        for index in set_bits(self._nodes & ~self._tree.nodes):
+            node = 1 << index
+            if not self._required & ~node and (placement := self._fit(node)):
+                return placement
         return None
 
-    def _largest_first(self, leaves: list[int]) -> Iterator[int]:
-        heap = [(-self._part(self._bound(leaf)), at, leaf) for at, leaf in enumerate(leaves)]
+    def _fit_beneath_best_switch(self) -> Placement | None:
+        for leaves in self._candidate_switches():
+            if placement := self._fit_on_fewest_leaves(leaves):
+                return placement
+        return None
+
+    def _candidate_switches(self) -> Iterator[list[int]]:
+        """The leaves of each switch that has enough nodes, the best switch first."""
+        nodes = self._nodes
+        required = self._required
+        weights = self._tree.nodes_by_weight
+        min_nodes = max(self._node_count, self._resolved.nodes_lower_bound)
+        for level in self._tree.levels:
+            candidates: list[_SwitchCandidate] = []
+            for beneath, leaves in level:
+                offered = beneath & nodes
+                if not offered or offered.bit_count() < min_nodes or required & offered != required:
+                    continue
+                leaves_needed = weights_needed = 1
+                if len(leaves) > 1:
+                    largest_first = sorted([leaf & nodes for leaf in leaves], key=int.bit_count, reverse=True)
+                    leaves_needed = _bitmaps_needed(largest_first, min_nodes)
+                if len(weights) > 1:
+                    weights_needed = _bitmaps_needed([each & offered for each in weights], min_nodes)
+                if leaves_needed <= self._max_leaves:
+                    candidates.append(
+                        _SwitchCandidate(leaves_needed, weights_needed, offered.bit_count(), len(candidates), leaves)
+                    )
+            for candidate in sorted(candidates):
+                yield [leaf & nodes for leaf in candidate.leaves if leaf & nodes]
+
+    def _fit_on_fewest_leaves(self, leaves: list[int]) -> Placement | None:
+        if len(leaves) == 1:
+            return self._fit(leaves[0])
+        chosen_nodes = 0
+        chosen_leaves = 0
+        supply: _Supply = (0.0,) * (1 + len(self._resolved.totals))
+        for leaf in leaves:
+            if leaf & self._required & ~chosen_nodes:
+                chosen_nodes |= leaf
+                chosen_leaves += 1
+                supply = _add_supplies(supply, self._supply_of(leaf))
+        if chosen_leaves > self._max_leaves:
+            return None
+        if self._coverage(supply) >= 1 and (placement := self._fit(chosen_nodes)):
+            return placement
+
+        smallest_first = sorted((leaf for leaf in leaves if leaf & ~chosen_nodes), key=int.bit_count)
+        largest_first = self._by_falling_supply(list(smallest_first))
+        while chosen_leaves < self._max_leaves and (largest := next(largest_first, None)):
+            supply_with_largest = _add_supplies(supply, self._supply_of(largest))
+            if self._coverage(supply_with_largest) >= 1:
+                for last in smallest_first:
+                    if self._completes(supply, last) and (placement := self._fit(chosen_nodes | last)):
+                        return placement
+                # The amounts suffice, so the request wants something else, such as features or contiguous nodes.
+                if not self._resolved.request.switches:
+                    return self._fit(union(leaves))
+            chosen_nodes |= largest
+            chosen_leaves += 1
+            supply = supply_with_largest
+            smallest_first.remove(largest)
+        return None
+
+    def _by_falling_supply(self, leaves: list[int]) -> Iterator[int]:
+        """Sorts lazily by an upper bound, so that a leaf's nodes are looked at only when it might be the next."""
+        heap = [(-self._coverage(self._supply_bound(leaf)), position, leaf) for position, leaf in enumerate(leaves)]
         heapq.heapify(heap)
         while heap:
-            hoped, at, leaf = heapq.heappop(heap)
-            if (real := -self._part(self._supply(leaf))) <= hoped:
+            minus_estimate, position, leaf = heapq.heappop(heap)
+            coverage = self._coverage(self._supply_of(leaf))
+            if coverage >= -minus_estimate:
                 yield leaf
-            elif real:
-                heapq.heappush(heap, (real, at, leaf))
+            elif coverage:
+                heapq.heappush(heap, (-coverage, position, leaf))
 
-    def _completes(self, have: Supply, leaf: int) -> bool:
-        return all(self._part(tuple(map(add, have, measure(leaf)))) >= 1 for measure in (self._bound, self._supply))
+    def _completes(self, supply: _Supply, leaf: int) -> bool:
+        """Whether the leaf makes the supply enough. The bound is asked first, since it costs no look at any node."""
+        if self._coverage(_add_supplies(supply, self._supply_bound(leaf))) < 1:
+            return False
+        return self._coverage(_add_supplies(supply, self._supply_of(leaf))) >= 1
 
-    def _part(self, supply: Supply) -> float:
-        """Of the demand, in what there is least of."""
-        goal = self._size, *self._demand.totals
-        return min(have / float(need) for have, need in zip(supply, goal, strict=True) if need) + 1e-9 * bool(supply[0])
+    def _coverage(self, supply: _Supply) -> float:
+        """The fraction of the request that is supplied, in whatever is scarcest. It is above 0 if there is any node."""
+        needs = self._node_count, *self._resolved.totals
+        fraction = min(have / float(need) for have, need in zip(supply, needs, strict=True) if need)
+        node_count = supply[0]
+        return fraction + _ROUNDING_SLACK if node_count else fraction
 
-    def _bound(self, leaf: int) -> Supply:
-        return tuple(leaf.bit_count() * float(most) for most in (1, *self._demand.max_per_node))
+    def _supply_bound(self, leaf: int) -> _Supply:
+        return tuple(leaf.bit_count() * float(per_node) for per_node in (1, *self._resolved.max_per_node))
 
-    def _supply(self, leaf: int) -> Supply:
+    def _supply_of(self, leaf: int) -> _Supply:
         if leaf not in self._supplies:
-            rows: list[tuple[Amount, ...]] = [(0,) * (1 + len(self._demand.totals))]
-            for pool in self._pools(leaf):
-                if (room := NodeFit(self._demand, pool)).shortage:
-                    self._on_full(pool)
-                else:
-                    rows.append((1, *room.capacity()))
+            rows: list[tuple[Amount, ...]] = [(0,) * (1 + len(self._resolved.totals))]
+            for node in self._resources_of(leaf):
+                node_fit = NodeFit(self._resolved, node)
+                if not node_fit.shortage:
+                    rows.append((1, *node_fit.capacity()))
+                elif self._on_full:
+                    self._on_full(node)
             self._supplies[leaf] = tuple(float(sum(column)) for column in zip(*rows, strict=True))
         return self._supplies[leaf]
 
     def _fit(self, nodes: int) -> Placement | None:
-        placement = fit(self._demand, self._pools(nodes), self._on_full)
-        return None if isinstance(placement, FitFailure) or len(placement) < self._size else placement
+        placement = fit(self._resolved, self._resources_of(nodes), self._on_full)
+        if isinstance(placement, FitFailure) or len(placement) < self._node_count:
+            return None
+        return placement
 
 
-def _largest(sets: list[int]) -> list[int]:
-    return sorted(sets, key=int.bit_count, reverse=True)
+def _add_supplies(first: _Supply, second: _Supply) -> _Supply:
+    return tuple(map(add, first, second))
 
 
-def _fewest(sets: list[int], nodes: int) -> int:
-    """How many of the sets, in their order, have so many nodes."""
-    return 1 + sum(total < nodes for total in accumulate(map(int.bit_count, sets)))
+def _bitmaps_needed(bitmaps: list[int], node_count: int) -> int:
+    """How many of the bitmaps, in their order, it takes to have so many nodes; one more than all if they have too few."""
+    total = 0
+    for count, bits in enumerate(bitmaps, start=1):
+        total += bits.bit_count()
+        if total >= node_count:
+            return count
+    return len(bitmaps) + 1

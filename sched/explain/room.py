@@ -9,7 +9,7 @@ from operator import or_
 from msgspec.structs import replace
 
 from batchyard.conf.records import Amount
-from batchyard.conf.values.gres import SHARED_GRES, format_licenses
+from batchyard.conf.values.gres import GPU, SHARED_GRES, format_licenses
 from batchyard.conf.values.sizes import format_amount, format_memory
 from batchyard.sched.allocator import failure
 from batchyard.sched.allocator.failure import FitFailure, Shortage, counted, describe_failure
@@ -20,7 +20,6 @@ from batchyard.sched.explain.case import Case
 from batchyard.sched.explain.words import BECAUSE, BEHIND, NODES, START, few, hosts
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.resolved_request import GPU
 from batchyard.sched.model.resources import NodeAllocation
 from batchyard.sched.policy import licenses
 from batchyard.sched.policy.sched_classes import idle_nodes
@@ -49,7 +48,7 @@ def _sift(case: Case) -> tuple[Counter[str], int]:
             ("without its labels", ~reduce(or_, map(node_table.matching_selector, demand.request.select)))
         )
     for machine, bits in node_table.node_classes.items():
-        if not demand.layout and (lack := NodeFit(demand, NodeResources("", 0, machine)).shortage):
+        if not demand.tasks_by_node and (lack := NodeFit(demand, NodeResources("", 0, machine)).shortage):
             conditions.append(
                 ("without its features" if lack.what == failure.FEATURES else f"without enough {_noun(lack)}", bits)
             )

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from batchyard.conf.records import Gres
-from batchyard.conf.values.gres import format_gres, format_licenses
+from batchyard.conf.values.gres import GPU, format_gres, format_licenses
 from batchyard.conf.values.sizes import format_memory
 from batchyard.conf.values.times import format_elapsed
 from batchyard.sched.explain.knobs import Changes
-from batchyard.sched.model.resolved_request import GPU
 from batchyard.sched.model.resources import ResourceRequest
 
 

@@ -1,4 +1,8 @@
-"""A request with everything that it implies worked out."""
+"""Works out what a ResourceRequest implies: how many nodes and tasks, and how much of each generic resource (GRES).
+
+Slurm's options overlap. `--gpus=4 --gpus-per-task=2` implies two tasks, and so at most two nodes. A ResolvedRequest has
+all such conclusions drawn, once, without a look at any node. The allocator reads nothing else about a job or step.
+"""
 
 from collections import Counter
 from functools import lru_cache
@@ -9,12 +13,15 @@ from msgspec.structs import replace
 
 from batchyard.conf.records import Amount, Gres, Record
 from batchyard.conf.values.constraint import parse_constraint
-from batchyard.conf.values.gres import SHARED_GRES
+from batchyard.conf.values.gres import GPU, SHARED_GRES
 from batchyard.sched.model.resources import ResourceRequest
 
-GPU = "gpu"
-ANY_NUMBER = 2**31 - 1
-PLACEMENTS: dict[str, dict[str, object]] = {
+ANY_NUMBER = 2**31 - 1  # stands for no maximum
+
+GresKind = tuple[str, str]  # a GRES's name and lower-case type; an empty type matches any
+
+# Each value of --placement is short for these fields of a request.
+_PLACEMENT_FIELDS: dict[str, dict[str, object]] = {
     "pack": {"use_min_nodes": True},
     "spread": {"spread": True},
     "strict-pack": {"min_nodes": 1, "max_nodes": 1},
@@ -22,29 +29,33 @@ PLACEMENTS: dict[str, dict[str, object]] = {
 }
 
 
-class AllocationRules(Record, frozen=True):
-    """What the cluster and the kind of holder add to a request."""
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
 
-    by_core: bool = False
-    count_memory: bool = False
-    whole_cpus: bool = False
-    whole_node: bool = False  # all generic resources too, but for the explicit ones
-    whole_gres: frozenset[str] = frozenset()
-    pack: bool = True  # fill nodes with tasks in turn, as jobs do; steps deal them out evenly
+
+class AllocationRules(Record, frozen=True):
+    """What the configuration adds to a request. A step's rules differ from a job's."""
+
+    by_core: bool = False  # CPUs are handed out in whole cores
+    count_memory: bool = False  # memory is consumable
+    whole_cpus: bool = False  # the request takes all the CPUs of its nodes
+    whole_node: bool = False  # it takes all their GRES too, except those flagged `explicit`
+    whole_gres: frozenset[str] = frozenset()  # it takes all that its nodes have of these GRES
+    pack: bool = True  # tasks fill one node after another, as a job's do; a step's are spread evenly
     max_tasks_per_node: int = 512
-    enforce_binding: bool = False  # these two are the defaults of --gres-flags
-    one_task_per_gpu: bool = False
+    enforce_binding: bool = False  # the default for --gres-flags=enforce-binding
+    one_task_per_gpu: bool = False  # the default for --gres-flags=one-task-per-sharing
     spanning_shards: bool = False  # a node's shards or MPS may come from several GPUs
-    least_loaded_shards: bool = False
-    only_shared_gpus: bool = False  # these two narrow the choice of devices, for an attempt at the best ones
-    max_gpu_memory: int = 0
-    by_socket: bool = False
-    max_cpus_per_node: int | None = None  # these two are for all the jobs of a partition together
-    max_cpus_per_socket: int | None = None
-    max_mem_per_node: int = 0  # on a node
-    max_mem_per_cpu: int = 0  # more memory takes more CPUs with it
-    max_cotenants: int | None = None  # where CPUs are shared: how many jobs may be on them now
-    min_gpu_share: Amount = 0  # the smallest part of a GPU that is handed out
+    least_loaded_shards: bool = False  # they come from the emptiest GPU, and not from the fullest
+    only_shared_gpus: bool = False  # narrows a PlacementOption to the GPUs that are held in fractions already
+    max_gpu_memory: int = 0  # narrows a PlacementOption to the GPUs that are no larger
+    by_socket: bool = False  # CPUs are handed out in whole sockets
+    max_cpus_per_node: int | None = None  # for all the jobs of the partition together
+    max_cpus_per_socket: int | None = None  # for all the jobs of the partition together
+    max_mem_per_node: int = 0
+    max_mem_per_cpu: int = 0  # more memory than this takes more CPUs with it
+    max_cotenants: int | None = None  # under OverSubscribe: how many jobs may already be on a CPU that it takes
+    min_gpu_share: Amount = 0  # the smallest fraction of a GPU that is handed out
 
     @property
     def has_cpu_caps(self) -> bool:
@@ -52,7 +63,7 @@ class AllocationRules(Record, frozen=True):
 
 
 class GresRequest(Struct):
-    """All that a request says about one kind of generic resource."""
+    """All that a request says about one kind of GRES. An amount of 0 was not given."""
 
     name: str
     type: str
@@ -62,111 +73,164 @@ class GresRequest(Struct):
     per_task: Amount = 0
 
     @property
-    def kind(self) -> tuple[str, str]:
+    def kind(self) -> GresKind:
         return self.name, self.type
 
     @property
     def unit(self) -> Amount:
-        """The smallest amount that it names, if that is less than one; or else 1."""
+        """The smallest amount that is given, if that is less than 1; or else 1."""
         return min(filter(None, (1, self.per_job, self.per_node, self.per_socket, self.per_task)))
 
     @property
     def fraction_size(self) -> Amount:
-        """The part of a GPU that it asks for: a fraction, or so many shards or MPS shares."""
-        return max(1, self.per_node, self.per_socket, self.per_task) if self.name in SHARED_GRES else self.unit
+        """How much of a GPU is asked for: a fraction, or a number of shards or of MPS shares."""
+        if self.name in SHARED_GRES:
+            return max(1, self.per_node, self.per_socket, self.per_task)
+        return self.unit
 
     @property
     def fractional(self) -> bool:
-        """Whether it wants parts, where the resource is a device."""
+        """Whether fractions of devices are asked for, where the GRES is a device."""
         return self.unit < 1 or self.name in SHARED_GRES
 
     @property
-    def flexible(self) -> bool:
-        """Whether the nodes may take unequal parts of it."""
+    def divisible(self) -> bool:
+        """Whether `per_job` may be divided unequally among the nodes."""
         return bool(self.per_job and not (self.per_node or self.per_socket or self.fractional))
 
 
-def _needs(request: ResourceRequest) -> list[GresRequest]:
+def _merge_gres(request: ResourceRequest) -> list[GresRequest]:
+    """Gathers the request's four lists of GRES into one GresRequest for each kind."""
     lists = {
         "per_job": request.gres_per_job,
         "per_node": request.gres_per_node,
         "per_socket": request.gres_per_socket,
         "per_task": request.gres_per_task,
     }
-    needs: dict[tuple[str, str], GresRequest] = {}
+    merged: dict[GresKind, GresRequest] = {}
     for field, items in lists.items():
-        for item in filter(lambda item: item.count, items):
-            # `--gpus=4 --gpus-per-task=a100:1` speaks twice of the same four GPUs.
-            types = {other.type.lower() for other in request.gres if other.name == item.name and other.type}
-            alone = sum(other.name == item.name for other in items) == 1
-            kind = item.name, item.type.lower() or (types.pop() if alone and len(types) == 1 else "")
-            need = needs.setdefault(kind, GresRequest(*kind))
-            setattr(need, field, getattr(need, field) + item.count)
-    return sorted(needs.values(), key=lambda need: not need.type)  # so that "any type" takes what is left
+        for item in items:
+            if item.count:
+                kind = item.name, item.type.lower() or _implied_type(request, items, item.name)
+                gres = merged.setdefault(kind, GresRequest(*kind))
+                setattr(gres, field, getattr(gres, field) + item.count)
+    # Those without a type come last, so that they take the devices that the others leave.
+    return sorted(merged.values(), key=lambda gres: not gres.type)
+
+
+def _implied_type(request: ResourceRequest, items: tuple[Gres, ...], name: str) -> str:
+    """The type of an item that gives none: `--gpus=4 --gpus-per-task=a100:1` speaks twice of the same four GPUs."""
+    types = {other.type.lower() for other in request.gres if other.name == name and other.type}
+    is_alone_in_list = [other.name for other in items].count(name) == 1
+    return types.pop() if is_alone_in_list and len(types) == 1 else ""
 
 
 class ResolvedRequest:
-    """`tasks` is 0 where each node simply gets its least number. `wanted` is how many nodes to aim for."""
+    """A request under a set of rules, with all that it implies."""
+
+    request: ResourceRequest
+    rules: AllocationRules
+    gres: list[GresRequest]
+    tasks: int  # in all; 0 where each node simply gets its `min_tasks_per_node`
+    task_group_size: int  # tasks go to nodes in groups of this size, for --ntasks-per-gpu
+    tasks_by_node: Counter[str]  # only for the arbitrary distribution
+    min_nodes: int
+    max_nodes: int
+    target_nodes: int  # how many nodes to aim for
+    required: frozenset[str]  # the nodes that it must have
+    allowed: frozenset[str]  # if there are any, the only nodes that it may have
+    excluded: frozenset[str]
+    totals: tuple[Amount, ...]  # what its nodes must supply together: `tasks`, and then `per_job` of each of `gres`
+    max_per_node: tuple[Amount, ...]  # a bound on what one node supplies of `totals`; whoever knows the nodes lowers it
+    nothing_to_divide: bool  # every node simply takes its minimum
+    prefers_binding: bool  # its CPUs should be near its GPUs
+    enforces_binding: bool  # its CPUs must be near its GPUs
+    one_task_per_gpu: bool  # no two of its tasks have shards of the same GPU
+    footprint_tables: dict[int, object]  # the allocator's cache: see FootprintTable.of
 
     def __init__(self, request: ResourceRequest, rules: AllocationRules) -> None:
         if request.placement:
-            request = replace(request, **PLACEMENTS[request.placement])
-        self.request, self.rules = request, rules
-        flags = request.gres_flags
-        self.near_cpus = "disable-binding" not in flags
-        self.only_near_cpus = "enforce-binding" in flags or (rules.enforce_binding and self.near_cpus)
-        self.one_task_per_gpu = "one-task-per-sharing" in flags or (
-            rules.one_task_per_gpu and "multiple-tasks-per-sharing" not in flags
-        )
-        self.quotas = parse_constraint(request.constraint).node_counts if "*" in request.constraint else ()
-        self.gres = _needs(request)
-        self.layout = Counter(request.layout)
-        self.granule = request.ntasks_per_gpu or 1  # tasks go to nodes in groups of this size
-        self.tasks = len(request.layout) or request.ntasks or self._implied_tasks()
-        if request.ntasks_per_gpu and not any(need.name == GPU for need in self.gres):
-            self.gres.append(GresRequest(GPU, "", per_job=-(-max(self.tasks, 1) // self.granule)))
+            request = replace(request, **_PLACEMENT_FIELDS[request.placement])
+        self.request = request
+        self.rules = rules
+        # A constraint such as [a*2&b*1] asks for so many nodes with each feature.
+        self.feature_counts = parse_constraint(request.constraint).node_counts if "*" in request.constraint else ()
+        self._resolve_gres_flags()
+        self._resolve_tasks_and_gres()
+        self._resolve_nodes()
+        self.totals = (self.tasks, *(gres.per_job for gres in self.gres))
+        self.max_per_node = self.totals
+        self.nothing_to_divide = self.tasks <= 1 and all(gres.per_job <= gres.unit for gres in self.gres)
+        self.footprint_tables = {}
+
+    def _resolve_gres_flags(self) -> None:
+        flags = self.request.gres_flags
+        self.prefers_binding = "disable-binding" not in flags
+        self.enforces_binding = "enforce-binding" in flags or (self.rules.enforce_binding and self.prefers_binding)
+        one_task_by_default = self.rules.one_task_per_gpu and "multiple-tasks-per-sharing" not in flags
+        self.one_task_per_gpu = "one-task-per-sharing" in flags or one_task_by_default
+
+    def _resolve_tasks_and_gres(self) -> None:
+        request = self.request
+        self.gres = _merge_gres(request)
+        self.tasks_by_node = Counter(request.layout)
+        self.task_group_size = request.ntasks_per_gpu or 1
+        self.tasks = len(request.layout) or request.ntasks or self._tasks_implied_by_gres()
+        if request.ntasks_per_gpu and not any(gres.name == GPU for gres in self.gres):
+            gpus = ceil_div(max(self.tasks, 1), request.ntasks_per_gpu)
+            self.gres.append(GresRequest(GPU, "", per_job=gpus))
+
+    def _tasks_implied_by_gres(self) -> int:
+        by_gres_per_task = max((int(gres.per_job // gres.per_task) for gres in self.gres if gres.per_task), default=0)
+        gpus = sum(gres.per_job for gres in self.gres if gres.name == GPU)
+        return by_gres_per_task or ceil(gpus * self.request.ntasks_per_gpu)
+
+    def _resolve_nodes(self) -> None:
+        request = self.request
         listed = frozenset(request.layout or request.nodelist)
-        fixed = max((int(need.per_job // need.per_node) for need in self.gres if need.per_node), default=0)
-        pieces = (ceil(need.per_job / need.unit) for need in self.gres if need.per_job)
-        most = min([-(-self.tasks // self.granule) or ANY_NUMBER, *pieces])
-        least = max(request.min_nodes, fixed, len(listed), sum(count for _, count in self.quotas), 1)
-        self.max_nodes = len(self.layout) or min(request.max_nodes or fixed or ANY_NUMBER, most)
-        self.min_nodes = len(self.layout) or min(least, self.max_nodes)
-        greedy = (request.max_nodes or request.spread) and not request.use_min_nodes
-        self.target_nodes = self.max_nodes if greedy and self.max_nodes < ANY_NUMBER else self.min_nodes
-        # A list longer than the job needs is a choice among its nodes.
+        if self.tasks_by_node:
+            self.min_nodes = self.max_nodes = len(self.tasks_by_node)
+        else:
+            by_gres = max((int(gres.per_job // gres.per_node) for gres in self.gres if gres.per_node), default=0)
+            by_features = sum(count for _, count in self.feature_counts)
+            self.max_nodes = min(request.max_nodes or by_gres or ANY_NUMBER, self._max_useful_nodes())
+            self.min_nodes = min(max(request.min_nodes, by_gres, len(listed), by_features, 1), self.max_nodes)
+        wants_many = (request.max_nodes or request.spread) and not request.use_min_nodes
+        self.target_nodes = self.max_nodes if wants_many and self.max_nodes < ANY_NUMBER else self.min_nodes
+        # A list that is longer than the job needs is a choice among its nodes.
         self.required = listed if len(listed) <= self.max_nodes else frozenset()
         self.allowed = listed - self.required
         self.excluded = frozenset(request.exclude)
-        self.totals: tuple[Amount, ...] = (self.tasks, *(need.per_job for need in self.gres))
-        # Whether every node simply takes its least, so that there is nothing to divide.
-        self.rigid = self.tasks <= 1 and all(need.per_job <= need.unit for need in self.gres)
-        self.price_lists: dict[int, object] = {}
-        self.max_per_node = self.totals  # that any node could take of it; whoever knows the nodes may lower it
+
+    def _max_useful_nodes(self) -> int:
+        """Every node needs a group of tasks, and a unit of each GRES."""
+        task_groups = ceil_div(self.tasks, self.task_group_size) or ANY_NUMBER
+        gres_units = [ceil(gres.per_job / gres.unit) for gres in self.gres if gres.per_job]
+        return min([task_groups, *gres_units])
 
     @property
-    def least_nodes(self) -> int:
-        shares = zip(self.totals, self.max_per_node, strict=True)
-        return max((ceil(need / most) for need, most in shares if most), default=1)
+    def nodes_lower_bound(self) -> int:
+        """How many nodes it takes to supply the totals, if each supplies `max_per_node`."""
+        pairs = zip(self.totals, self.max_per_node, strict=True)
+        return max((ceil(total / per_node) for total, per_node in pairs if per_node), default=1)
 
-    def _implied_tasks(self) -> int:
-        gpus = sum(need.per_job for need in self.gres if need.name == GPU)
-        by_task = max((int(need.per_job // need.per_task) for need in self.gres if need.per_task), default=0)
-        return by_task or ceil(gpus * self.request.ntasks_per_gpu)
+    def allows_node(self, name: str) -> bool:
+        return name not in self.excluded and (not self.allowed or name in self.allowed)
 
-    def admits(self, node: str) -> bool:
-        return node not in self.excluded and (not self.allowed or node in self.allowed)
-
-    def least_tasks(self, sockets: int) -> int:
+    def min_tasks_per_node(self, sockets: int) -> int:
+        """The tasks that a node with so many sockets must take, if it takes any."""
         request = self.request
         if self.tasks:
-            return min(self.granule, self.tasks)
-        gpus = sum(need.per_node for need in self.gres if need.name == GPU)
-        by_socket = request.ntasks_per_socket * (request.sockets_per_node or sockets)
-        return request.ntasks_per_node or ceil(gpus * request.ntasks_per_gpu) or by_socket or self.granule
+            return min(self.task_group_size, self.tasks)
+        gpus_per_node = sum(gres.per_node for gres in self.gres if gres.name == GPU)
+        by_gpus = ceil(gpus_per_node * request.ntasks_per_gpu)
+        by_sockets = request.ntasks_per_socket * (request.sockets_per_node or sockets)
+        return request.ntasks_per_node or by_gpus or by_sockets or self.task_group_size
 
 
 class MinimumResources(Record, frozen=True):
+    """Totals over all the nodes of a job."""
+
     nodes: int
     tasks: int
     cpus: int
@@ -176,19 +240,23 @@ class MinimumResources(Record, frozen=True):
 
 @lru_cache(maxsize=1024)
 def minimum_resources(request: ResourceRequest) -> MinimumResources:
-    """The least that a request can come to, on any cluster."""
-    demand = ResolvedRequest(request, AllocationRules())
-    nodes, request = demand.min_nodes, demand.request
-    if demand.tasks and request.ntasks_per_node:
-        nodes = max(nodes, -(-demand.tasks // request.ntasks_per_node))
-    tasks = demand.tasks or nodes * demand.least_tasks(1)
-    gres = tuple(
-        Gres(need.name, need.type, max(need.per_job, (need.per_node or need.per_socket) * nodes, need.per_task * tasks))
-        for need in demand.gres
-    )
+    """The minimum that a request can come to, on any cluster."""
+    resolved = ResolvedRequest(request, AllocationRules())
+    request = resolved.request
+    nodes = resolved.min_nodes
+    if resolved.tasks and request.ntasks_per_node:
+        nodes = max(nodes, ceil_div(resolved.tasks, request.ntasks_per_node))
+    tasks = resolved.tasks or nodes * resolved.min_tasks_per_node(sockets=1)
+
+    gres = []
+    for each in resolved.gres:
+        count = max(each.per_job, (each.per_node or each.per_socket) * nodes, each.per_task * tasks)
+        gres.append(Gres(each.name, each.type, count))
     gpus = sum(item.count for item in gres if item.name == GPU)
-    by_task = (nodes if request.overcommit else tasks) * (request.cpus_per_task or 1)
-    cpus = max(by_task, ceil(gpus * request.cpus_per_gpu), nodes * request.min_cpus)
-    memory = nodes * (request.mem_per_node or 0) + cpus * (request.mem_per_cpu or 0)
+
+    cpus_for_tasks = (nodes if request.overcommit else tasks) * (request.cpus_per_task or 1)
+    cpus = max(cpus_for_tasks, ceil(gpus * request.cpus_per_gpu), nodes * request.min_cpus)
+    memory = nodes * (request.mem_per_node or 0)
+    memory += cpus * (request.mem_per_cpu or 0)
     memory += ceil(gpus * (request.mem_per_gpu or 0))
-    return MinimumResources(nodes, tasks, cpus, memory, gres)
+    return MinimumResources(nodes, tasks, cpus, memory, tuple(gres))

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.model.resolved_request import ANY_NUMBER, GPU, AllocationRules
+from batchyard.conf.values.gres import GPU
+from batchyard.sched.model.resolved_request import ANY_NUMBER, AllocationRules
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.state.cluster import ClusterState
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.allocator.cpu_caps import allowances, within_allowances
+from batchyard.sched.allocator.cpu_caps import headroom_counters, within_cpu_caps
 from batchyard.sched.model.bitmaps import Bits, overlap_levels
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import ResourceRequest, Resources
@@ -55,9 +55,9 @@ def _capped(free: Resources, sched_class: SchedClass, node: Node, used: int) -> 
     """A job that shares may take the partition's CPUs again, so there the cap is on which CPUs, and not how many."""
     rules, machine = sched_class.resolved.rules, node.resources.node_class
     if sched_class.jobs_per_cpu and used:
-        cpus = free.cpus & used | within_allowances(rules, machine, used, free.cpus & ~used)
+        cpus = free.cpus & used | within_cpu_caps(rules, machine, used, free.cpus & ~used)
         free, used = replace(free, cpus=Bits(cpus)), 0
-    return replace(free, counters=free.counters | allowances(rules, machine, used))
+    return replace(free, counters=free.counters | headroom_counters(rules, machine, used))
 
 
 def _partition(cluster: ClusterState, holder: Holder) -> str:

@@ -5,13 +5,13 @@ from math import ceil
 from typing import NamedTuple
 
 from batchyard.conf.records import PartitionConf
-from batchyard.conf.values.gres import SHARED_GRES
+from batchyard.conf.values.gres import GPU, SHARED_GRES
 from batchyard.conf.values.sizes import format_amount
 from batchyard.conf.values.times import format_duration
 from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.job import Identity, JobSpec
 from batchyard.sched.model.replies import ACCESS_DENIED, BAD_GRES, BAD_NODE_COUNT, BAD_PARTITION, TOO_MANY_CPUS, Refused
-from batchyard.sched.model.resolved_request import GPU, AllocationRules, GresRequest, ResolvedRequest, minimum_resources
+from batchyard.sched.model.resolved_request import AllocationRules, GresRequest, ResolvedRequest, minimum_resources
 from batchyard.sched.model.resources import ResourceRequest, device_capacity
 from batchyard.sched.policy import sched_classes
 from batchyard.sched.policy.defaults import memory_limits, min_gpu_share

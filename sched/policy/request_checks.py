@@ -8,14 +8,14 @@ from batchyard.conf.accelerators import TPU, TPU_BOUNDS
 from batchyard.conf.files.problems import did_you_mean
 from batchyard.conf.records import Amount
 from batchyard.conf.values.constraint import parse_constraint
-from batchyard.conf.values.gres import SHARED_GRES
+from batchyard.conf.values.gres import GPU, SHARED_GRES
 from batchyard.conf.values.integers import MAX_INTEGER
 from batchyard.conf.values.labels import parse_selector
 from batchyard.conf.values.sizes import DECIMALS, format_amount
 from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.replies import BAD_GRES, BAD_NODE, BAD_NODE_COUNT, Refused
-from batchyard.sched.model.resolved_request import GPU, PLACEMENTS, AllocationRules, ResolvedRequest
-from batchyard.sched.model.resources import ResourceRequest
+from batchyard.sched.model.resolved_request import AllocationRules, ResolvedRequest
+from batchyard.sched.model.resources import PLACEMENT_TYPES, ResourceRequest
 from batchyard.sched.model.step import StepSpec
 from batchyard.sched.state.cluster import ClusterState
 
@@ -62,8 +62,8 @@ def _check_choice_of_nodes(request: ResourceRequest) -> None:
         raise ValueError(f"a job has at most {MAX_SELECTORS} selectors")
     for selector in request.select:
         parse_selector(selector)
-    if request.placement and request.placement not in PLACEMENTS:
-        raise ValueError(f"the placement is one of {', '.join(PLACEMENTS)}")
+    if request.placement and request.placement not in PLACEMENT_TYPES:
+        raise ValueError(f"the placement is one of {', '.join(PLACEMENT_TYPES)}")
     if request.placement == "strict-pack" and max(request.min_nodes, len(set(request.layout))) > 1:
         raise ValueError("strict-pack puts all tasks on one node, but more nodes were asked for")
     if request.placement == "strict-spread" and request.ntasks_per_node > 1:

@@ -89,7 +89,7 @@ def _work_out(cluster: ClusterState, name: str, request: ResourceRequest, waived
         suitable = {
             machine: bits for machine, bits in node_table.node_classes.items() if _suits(plain, machine, prices)
         }
-        if node_table.tree and suitable and not plain.layout:
+        if node_table.tree and suitable and not plain.tasks_by_node:
             capacities = (NodeFit(plain, NodeResources("", 0, machine)).capacity() for machine in suitable)
             plain.max_per_node = tuple(map(max, zip(*capacities, strict=True)))
         for narrowed in _narrowings(plain, suitable, least_loaded):
@@ -127,8 +127,8 @@ def _demand(request: ResourceRequest, rules: AllocationRules, partition: Partiti
 
 def _suits(demand: ResolvedRequest, machine: NodeClass, prices: list[Footprint]) -> bool:
     room = NodeFit(demand, NodeResources("", 0, machine))
-    if suits := bool(demand.layout or not room.shortage):
-        prices.append(room.price)
+    if suits := bool(demand.tasks_by_node or not room.shortage):
+        prices.append(room.footprint)
     return suits
 
 

@@ -214,7 +214,7 @@ class _Search:
             return None
         nodes = cluster.node_table.bitmap_of(share.node for share in grant.placement)
         every_node_counts = len(grant.placement) == sched_class.resolved.min_nodes
-        room_is_enough = every_node_counts and sched_class.resolved.rigid and sched_class.needs_no_licenses
+        room_is_enough = every_node_counts and sched_class.resolved.nothing_to_divide and sched_class.needs_no_licenses
         gone, kept = self._gone(victims), dict(victims)
         outlook = self._outlook(victims, gone)
         for job in self._dearest_first(victims):

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from math import ceil
 from typing import NamedTuple
 
-from batchyard.conf.values.gres import SHARED_GRES
-from batchyard.sched.model.resolved_request import GPU, GresRequest, minimum_resources
+from batchyard.conf.values.gres import GPU, SHARED_GRES
+from batchyard.sched.model.resolved_request import GresRequest, minimum_resources
 from batchyard.sched.model.resources import NodeAllocation
 from batchyard.sched.model.tres import Tres
 from batchyard.sched.state.cluster import ClusterState

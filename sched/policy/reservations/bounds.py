@@ -90,7 +90,7 @@ def combined(
 
     for name, part in own.parts.items() if own and not roams(own) else ():  # only of the kinds that it reserves
         machine = node_table.nodes[name].resources.node_class
-        devices = machine.named({each.name for each in machine.gres_allocations(part)}, machine.total).devices
+        devices = machine.only_gres({each.name for each in machine.gres_allocations(part)}, machine.total).devices
         cpus = machine.total.cpus if own and own.record.cores else NO_BITS
         withhold(name, Resources(cpus, devices=devices).without([part]))
     for other in others:
