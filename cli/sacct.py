@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from math import inf
+from typing import Any
 
 from batchyard.cli.common import query
 from batchyard.cli.common.command import Command
@@ -16,17 +17,17 @@ from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues, help_options
 from batchyard.client.values import groups, nodes, one_of, users, words
 from batchyard.client.views.accounting_row import AccountingRow, TimeWindow
-from batchyard.client.views.fields.accounting import ACCOUNTING_FIELDS
-from batchyard.client.views.job_selection import JobSelection, exact_ref, parse_job_ids
+from batchyard.client.views.fields.accounting import SACCT_FIELDS
+from batchyard.client.views.job_selection import JobSelection, exact_ref, parse_job_ids, parse_job_states
 from batchyard.client.views.job_view import JobView, StepView
-from batchyard.client.views.states import job_states
 from batchyard.conf.values.sizes import parse_count
 from batchyard.conf.values.times import format_time, parse_duration, parse_time
 from batchyard.sched.model.calls import ListJobHistory, ReadPayload
+from batchyard.sched.model.job import Job
 from batchyard.sched.model.replies import JobsReply, PayloadReply, Refused
 
-_DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
-_PRESETS = {
+_DEFAULT_FORMAT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
+_FORMATS_BY_OPTION = {
     "brief": "JobID,State,ExitCode",
     "long": "JobID,JobIDRaw,JobName,Partition,MaxVMSize,MaxVMSizeNode,MaxVMSizeTask,AveVMSize,MaxRSS,MaxRSSNode,"
     "MaxRSSTask,AveRSS,MaxPages,MaxPagesNode,MaxPagesTask,AvePages,MinCPU,MinCPUNode,MinCPUTask,AveCPU,NTasks,"
@@ -36,87 +37,97 @@ _PRESETS = {
     "TRESUsageInMin,TRESUsageInMinNode,TRESUsageInMinTask,TRESUsageInTot,TRESUsageOutMax,TRESUsageOutMaxNode,"
     "TRESUsageOutMaxTask,TRESUsageOutAve,TRESUsageOutTot",
 }
-_NO_LOG = "there is no job completion log; the accounting store has every job"
+_NO_COMPLETION_LOG = "there is no job completion log; the accounting store has every job"
 
 
-def _past(text: str) -> float:
+def _parse_past_time(text: str) -> float:
     return parse_time(text, time.time(), past=True)
 
 
-def _counts(text: str) -> range:
-    least, dash, most = text.partition("-")
-    if not (counts := range(parse_count(least), parse_count(most if dash else least) + 1)):
+def _parse_count_range(text: str) -> range:
+    first, dash, last = text.partition("-")
+    minimum = parse_count(first)
+    maximum = parse_count(last) if dash else minimum
+    if minimum > maximum:
         raise ValueError(f"the range '{text}' runs backwards")
-    return counts
+    return range(minimum, maximum + 1)
 
 
-def _users(text: str) -> tuple[int, ...]:
+def _parse_users_or_all(text: str) -> tuple[int, ...]:
     return () if text == "-1" else users(text)
 
 
-def _ids(text: str) -> tuple[int, ...]:
+def _parse_ids(text: str) -> tuple[int, ...]:
     return tuple(map(parse_count, words(text)))
 
 
-def _flags(text: str) -> tuple[str, ...]:
+def _parse_flags(text: str) -> tuple[str, ...]:
     return tuple(map(one_of("schedsubmit", "schedmain", "schedbackfill", "startreceived"), words(text)))
 
 
-def _list(
+def _list_option(
     name: str, short: str, value: str, help: str, parse: Callable[[str], object] = words, *aliases: str
 ) -> Option:
+    """An option that takes a list, and whose repeats add to it."""
     return Option(name, short, value, help, parse, accumulates=True, aliases=aliases)
 
 
-def _help(command: Command) -> Iterator[str]:
-    yield from (command.synopsis, "  Valid <OPTION> values are:")
+def _help_lines(command: Command) -> Iterator[str]:
+    """sacct's help has a layout of its own in Slurm."""
+    yield command.synopsis
+    yield "  Valid <OPTION> values are:"
     for option in command.options:
         head = f"-{option.short}, --{option.name}:" if option.short else f"    --{option.name}:"
         reason = f"not supported: {option.refused}" if option.refused else f"no effect: {option.no_effect}"
         yield f"    {head:<22}{option.metavar:<11}{option.help or reason}"
-    yield from ("", command.epilogue)
+    yield ""
+    yield command.epilogue
 
 
 COMMAND = Command(
     "sacct",
     "sacct [<OPTION>]",
     (
-        _list("accounts", "A", "NAMES", "only jobs of these accounts"),
+        _list_option("accounts", "A", "NAMES", "only jobs of these accounts"),
         Option("allclusters", "L", help="jobs of all clusters, of which there is one"),
         Option("allocations", "X", help="leave out steps"),
         Option("allusers", "a", help="jobs of all users, and not only yours"),
         Option("array", help="give each pending array task a line"),
-        _list("associations", "x", "IDS", "only jobs of these associations", _ids),
+        _list_option("associations", "x", "IDS", "only jobs of these associations", _parse_ids),
         Option("batch-script", "B", help="print the scripts of the jobs given by -j"),
         Option("brief", "b", help="show ids, states and exit codes"),
-        Option("completion", "c", refused=_NO_LOG),
-        _list("constraints", "C", "FEATURES", "only jobs that asked for all of these"),
+        Option("completion", "c", refused=_NO_COMPLETION_LOG),
+        _list_option("constraints", "C", "FEATURES", "only jobs that asked for all of these"),
         Option("delimiter", "", "TEXT", "what -p and -P print in place of '|'"),
         Option("duplicates", "D", help="show every run of a requeued job"),
-        Option("endtime", "E", "TIME", "the end of the window: by default now, or with -s, its start", _past),
+        Option(
+            "endtime", "E", "TIME", "the end of the window: by default now, or with -s, its start", _parse_past_time
+        ),
         Option("env-vars", help="print the environments of the jobs given by -j"),
         Option("expand-patterns", help="fill in %j and the like in file names"),
-        Option("file", "f", "FILE", refused=_NO_LOG),
-        _list("flags", "F", "FLAGS", "only jobs that were started in any of these ways", _flags),
-        _list("group", "g", "GROUPS", "only jobs of these groups", groups, "gid"),
-        _list("jobs", "j", "IDS", "only these jobs or steps, however old", parse_job_ids),
+        Option("file", "f", "FILE", refused=_NO_COMPLETION_LOG),
+        _list_option("flags", "F", "FLAGS", "only jobs that were started in any of these ways", _parse_flags),
+        _list_option("group", "g", "GROUPS", "only jobs of these groups", groups, "gid"),
+        _list_option("jobs", "j", "IDS", "only these jobs or steps, however old", parse_job_ids),
         Option("long", "l", help="show what the steps used"),
-        _list("name", "", "NAMES", "only jobs with these names"),
-        Option("ncpus", "I", "MIN[-MAX]", "only jobs that had this many CPUs", _counts),
-        Option("nnodes", "i", "MIN[-MAX]", "only jobs that had this many nodes", _counts),
-        _list("nodelist", "N", "NODES", "only jobs that ran on any of these nodes", nodes),
-        _list("partition", "r", "NAMES", "only jobs in these partitions"),
-        _list("qos", "q", "NAMES", "only jobs of these qualities of service"),
-        _list("reason", "R", "REASONS", "only jobs with these reasons"),
-        Option("starttime", "S", "TIME", "the start of the window: by default midnight, or with -s, now", _past),
-        _list("state", "s", "STATES", "only jobs that were in these states within the window", job_states),
+        _list_option("name", "", "NAMES", "only jobs with these names"),
+        Option("ncpus", "I", "MIN[-MAX]", "only jobs that had this many CPUs", _parse_count_range),
+        Option("nnodes", "i", "MIN[-MAX]", "only jobs that had this many nodes", _parse_count_range),
+        _list_option("nodelist", "N", "NODES", "only jobs that ran on any of these nodes", nodes),
+        _list_option("partition", "r", "NAMES", "only jobs in these partitions"),
+        _list_option("qos", "q", "NAMES", "only jobs of these qualities of service"),
+        _list_option("reason", "R", "REASONS", "only jobs with these reasons"),
+        Option(
+            "starttime", "S", "TIME", "the start of the window: by default midnight, or with -s, now", _parse_past_time
+        ),
+        _list_option("state", "s", "STATES", "only jobs that were in these states within the window", parse_job_states),
         Option("timelimit-max", "K", "TIME", "with -k, only jobs whose limit is at most this", parse_duration),
         Option("timelimit-min", "k", "TIME", "only jobs with this limit, or with -K, at least this", parse_duration),
         Option("truncate", "T", help="cut starts and ends to the window"),
         Option("units", "", "K|M|G|T|P", "show sizes in this unit", one_of("k", "m", "g", "t", "p")),
         Option("use-local-uid", no_effect="the recorded uids are this cluster's own"),
-        _list("user", "u", "USERS", "only jobs of these users", _users, "uid"),
-        _list("wckeys", "W", "KEYS", "only jobs with these workload keys"),
+        _list_option("user", "u", "USERS", "only jobs of these users", _parse_users_or_all, "uid"),
+        _list_option("wckeys", "W", "KEYS", "only jobs with these workload keys"),
         Option("whole-hetjob", metavar="yes|no", implicit_value="yes", refused="there are no heterogeneous jobs"),
         *REPORT_OPTIONS,
         *query.query_options("SACCT"),
@@ -124,18 +135,25 @@ COMMAND = Command(
     ),
     epilogue="valid start/end time formats are...\n"
     "    HH:MM[:SS][AM|PM], MM/DD[/YY][-HH:MM[:SS]], YYYY-MM-DD[THH:MM[:SS]], today, noon, now[-COUNT[UNIT]]",
-    help_text=_help,
+    help_text=_help_lines,
 )
 
-# By option: whether a job passes, given the option's value.
-_FILTERS: dict[str, Callable[..., object]] = {
+
+def _has_any_flag(view: JobView, flags: tuple[str, ...]) -> bool:
+    if not view.scheduler:
+        return False
+    return "startreceived" in flags or f"sched{view.scheduler.lower()}" in flags
+
+
+# For each option that filters: whether a job passes, given its view and the option's value.
+_FILTERS: dict[str, Callable[[JobView, Any], bool]] = {
     "accounts": lambda view, names: view.job.spec.account.lower() in map(str.lower, names),
     "associations": lambda view, ids: view.job.spec.association in ids,
     "constraints": lambda view, features: all(feature in view.request.constraint for feature in features),
-    "flags": lambda view, flags: view.scheduler and {"startreceived", f"sched{view.scheduler.lower()}"} & set(flags),
+    "flags": _has_any_flag,
     "group": lambda view, gids: view.job.owner.gid in gids,
     "name": lambda view, names: view.job.spec.name in names,
-    "ncpus": lambda view, counts: view.allocated.get("cpu", 0) in counts,
+    "ncpus": lambda view, counts: view.allocated_tres.get("cpu", 0) in counts,
     "nnodes": lambda view, counts: len(view.job.placement) in counts,
     "nodelist": lambda view, names: not set(names).isdisjoint(view.job.nodes),
     "partition": lambda view, names: not set(names).isdisjoint(view.partition.split(",")),
@@ -143,58 +161,77 @@ _FILTERS: dict[str, Callable[..., object]] = {
     "reason": lambda view, reasons: view.job.reason.lower() in map(str.lower, reasons),
     "wckeys": lambda view, keys: view.job.spec.wckey in keys or view.job.spec.wckey.removeprefix("*") in keys,
 }
-_PAYLOADS = {"batch-script": "Batch Script for", "env-vars": "Environment used for"}
-_WHOLE_JOBS = ("allocations", "json", *_PAYLOADS)  # with these, a step's id selects its job
+# The options that print what a job was submitted with, and the start of the title above that.
+_PAYLOAD_TITLES = {"batch-script": "Batch Script for", "env-vars": "Environment used for"}
+# With these options, the id of a step selects its job too.
+_WHOLE_JOB_OPTIONS = ("allocations", "json", *_PAYLOAD_TITLES)
 
 
 def main(argv: list[str], console: Console) -> int:
     values, operands = query.parse(COMMAND, argv, console)
     query.refuse_operands(operands)
     if "helpformat" in values:
-        write_lines(helpformat_lines(ACCOUNTING_FIELDS))
+        write_lines(helpformat_lines(SACCT_FIELDS))
         return 0
-    payloads = [name for name in _PAYLOADS if name in values]
-    if payloads and not values.get("jobs"):
-        raise Failure(f"--{payloads[0]} needs the jobs, given with -j", level="fatal")
-    report = ReportLayout(_field_names(values), ACCOUNTING_FIELDS, values)
+    payload_options = [option for option in _PAYLOAD_TITLES if option in values]
+    if payload_options and not values.get("jobs"):
+        raise Failure(f"--{payload_options[0]} needs the jobs, given with -j", level="fatal")
+    layout = ReportLayout(_field_names(values), SACCT_FIELDS, values)
     context = CommandContext(values)
-    window = chosen_window(values, context.now)
+    window = _time_window(values, context.now)
     console.info(f"Jobs in the time window from {format_time(window.since)} to {format_time(window.until)}", 1)
-    rows = entries(context, window, context.rpc.jobs(_history(values, window)))
-    if payloads:
-        _print_payloads(context, rows, payloads)
+    history = context.rpc.jobs(_history_query(context, window))
+    rows = _make_rows(context, window, history)
+    if payload_options:
+        _print_payloads(context, rows, payload_options)
     elif "json" in values:
-        from batchyard.client.views.data_parser import accounting
+        from batchyard.client.views.data_parser.accounting import dump_job_history
 
-        write_lines(context.json_lines(["sacct", *argv], accounting.jobs(rows)))
+        write_lines(context.json_lines(["sacct", *argv], dump_job_history(rows)))
     else:
-        write_lines(report.lines(rows))
+        write_lines(layout.lines(rows))
     return 0
 
 
 def _field_names(values: OptionValues) -> list[str]:
-    chosen = [
-        name
-        for option in values
-        for name in (values[option] if option == "format" else words(_PRESETS.get(option, "")))
-    ]
-    return chosen or list(words(os.environ.get("SACCT_FORMAT") or _DEFAULT))
+    """--format, --brief and --long add up, in the order in which they were given."""
+    names: list[str] = []
+    for option, value in values.items():
+        if option == "format":
+            names += value
+        elif option in _FORMATS_BY_OPTION:
+            names += words(_FORMATS_BY_OPTION[option])
+    return names or list(words(os.environ.get("SACCT_FORMAT") or _DEFAULT_FORMAT))
 
 
-def chosen_window(values: OptionValues, now: float) -> TimeWindow:
-    by_state = bool(values.get("state"))
-    since: float = values.get("starttime", 0 if values.get("jobs") else now if by_state else parse_time("today", now))
-    until: float = values.get("endtime", since if by_state and "starttime" in values else now)
+def _time_window(values: OptionValues, now: float) -> TimeWindow:
+    """The window, with the defaults that sacct's manual gives under DEFAULT TIME WINDOW."""
+    if "starttime" in values:
+        since = values["starttime"]
+    elif values.get("jobs"):
+        since = 0
+    elif values.get("state"):
+        since = now
+    else:
+        since = parse_time("today", now)
+    if "endtime" in values:
+        until = values["endtime"]
+    elif values.get("state") and "starttime" in values:
+        until = since
+    else:
+        until = now
     if int(since) > until:
         raise Failure(f"Start time ({format_time(since)}) requested is after end time ({format_time(until)}).")
     return TimeWindow(int(since), int(until))
 
 
-def _history(values: OptionValues, window: TimeWindow) -> ListJobHistory:
-    everyone = "allusers" in values or values.get("jobs") or os.getuid() == 0
+def _history_query(context: CommandContext, window: TimeWindow) -> ListJobHistory:
+    values = context.values
+    all_users = "allusers" in values or values.get("jobs") or context.viewer.uid == 0
+    default_uids = () if all_users else (context.viewer.uid,)
     return ListJobHistory(
         jobs=tuple({ref.id for ref in values.get("jobs", ())}),
-        uids=values.get("user", () if everyone else (os.getuid(),)),
+        uids=values.get("user", default_uids),
         since=window.since,
         until=window.until + 1,  # to the end of its last second
         every_run="duplicates" in values,
@@ -202,44 +239,63 @@ def _history(values: OptionValues, window: TimeWindow) -> ListJobHistory:
     )
 
 
-def _passes(view: JobView, values: OptionValues, window: TimeWindow) -> bool:
-    job = view.job
+def _is_in_window(job: Job, values: OptionValues, window: TimeWindow) -> bool:
     if values.get("state"):
-        if not any(window.saw(job, state) for state in values["state"]):
-            return False
-    elif not values.get("jobs") and not window.meets(job.eligible_time or job.start_time, job.end_time):
+        return any(window.saw_job_in_state(job, state) for state in values["state"])
+    if values.get("jobs"):
+        return True
+    return window.overlaps(job.eligible_time or job.start_time, job.end_time)
+
+
+def _has_wanted_time_limit(job: Job, values: OptionValues) -> bool:
+    if "timelimit-min" not in values:
+        return True
+    minimum: float = values["timelimit-min"] or inf
+    maximum: float = values.get("timelimit-max", minimum) or inf
+    return minimum <= (job.time_limit or inf) <= maximum
+
+
+def _passes_filters(view: JobView, values: OptionValues, window: TimeWindow) -> bool:
+    if not _is_in_window(view.job, values, window) or not _has_wanted_time_limit(view.job, values):
         return False
-    if "timelimit-min" in values:
-        least = values["timelimit-min"] or inf
-        if not least <= (job.time_limit or inf) <= (values.get("timelimit-max", least) or inf):
-            return False
-    return all(test(view, values[name]) for name, test in _FILTERS.items() if values.get(name))
+    return all(passes(view, values[option]) for option, passes in _FILTERS.items() if values.get(option))
 
 
-def entries(context: CommandContext, window: TimeWindow, found: JobsReply) -> list[AccountingRow]:
+def _make_rows(context: CommandContext, window: TimeWindow, history: JobsReply) -> list[AccountingRow]:
+    """The rows of the selected jobs by id, each followed by the rows of its steps."""
     values = context.values
-    selection, cut = JobSelection(values.get("jobs", ())), window if "truncate" in values else None
-    listed = [(JobView.of(job, context), steps) for job, steps in selection.with_steps(found)]
-    rows: list[AccountingRow] = []
-    for view, steps in listed:
-        if not _passes(view, values, window):
+    selection = JobSelection(values.get("jobs", ()))
+    truncate_to = window if "truncate" in values else None
+    shows_whole_jobs = any(option in values for option in _WHOLE_JOB_OPTIONS)
+    rows = []
+    for job, steps in selection.with_steps(history):
+        view = JobView.of(job, context)
+        if not _passes_filters(view, values, window):
             continue
-        if None in selection.steps_named(view.job) or not values.keys().isdisjoint(_WHOLE_JOBS):
-            rows += [AccountingRow(task, None, steps, cut) for task in (view.tasks() if "array" in values else [view])]
-        within = (step for step in steps if not cut or cut.meets(step.start_time, step.end_time))
-        rows += [AccountingRow(view, StepView(step, view), [step], cut) for step in within]
-    return sorted(rows, key=lambda row: (row.view.position, row.job.run))
+        if shows_whole_jobs or None in selection.steps_named(job):
+            for task_view in view.split_by_task() if "array" in values else [view]:
+                rows.append(AccountingRow(task_view, None, steps, truncate_to))
+        for step in steps:
+            if not truncate_to or truncate_to.overlaps(step.start_time, step.end_time):
+                rows.append(AccountingRow(view, StepView(step, view), [step], truncate_to))
+    return sorted(rows, key=lambda row: (row.job_view.id_order, row.job.run))
+
+
+def _read_payload(context: CommandContext, view: JobView) -> PayloadReply:
+    if view.is_batch:
+        with suppress(Refused):  # It is another user's, or it was dropped when the job left memory.
+            return context.rpc.call(ReadPayload(exact_ref(view.job)), PayloadReply)
+    return PayloadReply(b"", b"")
 
 
 def _print_payloads(context: CommandContext, rows: list[AccountingRow], options: list[str]) -> None:
-    for view in (row.view for row in rows if not row.step):
-        payload = PayloadReply(b"", b"")
-        with suppress(Refused):  # it is another user's, or was dropped when the job left memory
-            if view.is_batch:
-                payload = context.rpc.call(ReadPayload(exact_ref(view.job)), PayloadReply)
+    for row in rows:
+        if row.step_view:
+            continue
+        payload = _read_payload(context, row.job_view)
         for option in options:
             if "noheader" not in context.values:
-                write_lines([f"{_PAYLOADS[option]} {view.label}", "-" * 80])
-            text = payload.script if option == "batch-script" else payload.environment.replace(b"\0", b"\n")
-            sys.stdout.buffer.write(text or b"NONE\n")
+                write_lines([f"{_PAYLOAD_TITLES[option]} {row.job_view.label}", "-" * 80])
+            data = payload.script if option == "batch-script" else payload.environment.replace(b"\0", b"\n")
+            sys.stdout.buffer.write(data or b"NONE\n")
             write_lines([""])

@@ -1,6 +1,5 @@
 """scancel: cancels or signals jobs and steps."""
 
-import os
 import sys
 from collections.abc import Iterator
 
@@ -12,21 +11,21 @@ from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues, help_options
 from batchyard.client.values import format_job_ref, nodes, text, users, words
 from batchyard.client.views.escaping import printable
-from batchyard.client.views.job_selection import JobSelection, exact_ref, parse_job_ids
-from batchyard.client.views.states import LIVE, job_states
+from batchyard.client.views.job_selection import LIVE_STATES, JobSelection, exact_ref, parse_job_ids, parse_job_states
 from batchyard.conf.values.signals import parse_signal
 from batchyard.sched.model.calls import JobFilter, KillJobs, ListJobs, SignalScope, UpdateJobs
 from batchyard.sched.model.feed import UNFINISHED_STATES
 from batchyard.sched.model.job import Job, JobRef, JobSpec
 from batchyard.sched.model.replies import ALREADY_DONE, BAD_JOB, JOB_FINISHED, JobErrors, Refusal
 
-_FILTERS = ("account", "me", "name", "nodelist", "partition", "qos", "reservation", "state", "user", "wckey")
-_GONE = (ALREADY_DONE, BAD_JOB, JOB_FINISHED)
+_FILTER_OPTIONS = ("account", "me", "name", "nodelist", "partition", "qos", "reservation", "state", "user", "wckey")
+_JOB_IS_GONE = (ALREADY_DONE, BAD_JOB, JOB_FINISHED)
 
 
-def _states(value: str) -> tuple[str, ...]:
-    if not set(states := job_states(value)) <= set(LIVE):
-        raise ValueError(f"Valid job states are {', '.join(LIVE)}")
+def _parse_live_states(value: str) -> tuple[str, ...]:
+    states = parse_job_states(value)
+    if not set(states).issubset(LIVE_STATES):
+        raise ValueError(f"Valid job states are {', '.join(LIVE_STATES)}")
     return states
 
 
@@ -53,7 +52,14 @@ COMMAND = Command(
         Option("reservation", "R", "NAME", "only jobs of this reservation", words),
         Option("sibling", "", "NAME", refused=query.NO_FEDERATION),
         Option("signal", "s", "SIGNAL", "send this signal, and do not cancel", parse_signal),
-        Option("state", "t", "STATE", "only PENDING, RUNNING or SUSPENDED jobs", _states, variables=("SCANCEL_STATE",)),
+        Option(
+            "state",
+            "t",
+            "STATE",
+            "only PENDING, RUNNING or SUSPENDED jobs",
+            _parse_live_states,
+            variables=("SCANCEL_STATE",),
+        ),
         Option("user", "u", "USER", "only jobs of this user", users, variables=("SCANCEL_USER",)),
         Option("verbose", "v", help="say what is being done", accumulates=True, variables=("SCANCEL_VERBOSE",)),
         Option("wckey", "", "KEY", "only jobs with this workload key", text, variables=("SCANCEL_WCKEY",)),
@@ -70,79 +76,111 @@ def main(argv: list[str], console: Console) -> int:
         targets = tuple(ref for word in operands for ref in parse_job_ids(word))
     except ValueError as error:
         raise Failure(str(error)) from None
-    filtered = _check(values, targets)
+    filters = [option for option in _FILTER_OPTIONS if option in values]
+    _check_options(values, filters, targets)
     context = CommandContext(values)
-    if filtered or values.get("interactive"):
-        targets = tuple(_matching(context, targets))
+    if filters or values.get("interactive"):
+        targets = tuple(_matching_targets(context, targets))
     if not targets:
         return 0
     signal = values.get("signal")
+    action = "Terminating" if signal is None else f"Signal {signal} to"
     for ref in targets:
-        kind = "job" if ref.step is None else "step"
-        console.info(f"{'Terminating' if signal is None else f'Signal {signal} to'} {kind} {format_job_ref(ref)}", 1)
-    failures: list[tuple[JobRef, Refusal]] = []
-    if "admin-comment" in values:
-        whole = tuple(JobRef(ref.id, ref.tasks) for ref in targets)
-        update = UpdateJobs(whole, ("admin_comment",), JobSpec(admin_comment=values["admin-comment"]))
-        failures += context.rpc.call(update, JobErrors).failures
-    if all(refusal.message in _GONE for _, refusal in failures):
-        scope = (
-            SignalScope.FULL if values.get("full") else SignalScope.BATCH if values.get("batch") else SignalScope.STEPS
-        )
-        failures = list(context.rpc.call(KillJobs(targets, signal, scope), JobErrors).failures)
-    # That a job is gone is what cancelling wanted, and one that a filter found may have ended since.
-    return max([_report(*failure, filtered or signal is None, console) for failure in failures], default=0)
+        console.info(f"{action} {_job_or_step(ref)} {format_job_ref(ref)}", 1)
+    # That a job is gone is what cancelling wanted, and a job that a filter found may have ended since.
+    may_be_gone = signal is None or bool(filters)
+    status = 0
+    for ref, refusal in _kill(context, targets).failures:
+        harmless = _is_harmless(ref, refusal, may_be_gone, quiet=console.verbosity < 0)
+        if not harmless:
+            status = 1
+        if not harmless or console.verbosity > 0:
+            _report_refusal(ref, refusal, console)
+    return status
 
 
-def _check(values: OptionValues, targets: tuple[JobRef, ...]) -> bool:
-    """Whether there is a filter. An empty one, as from an unset shell variable, must not match every job."""
-    filters = [name for name in _FILTERS if name in values]
-    if empty := [name for name in filters if not values[name]]:
-        raise Failure(f"--{empty[0]} needs a value")
+def _job_or_step(ref: JobRef) -> str:
+    return "job" if ref.step is None else "step"
+
+
+def _check_options(values: OptionValues, filters: list[str], targets: tuple[JobRef, ...]) -> None:
+    for option in filters:
+        if not values[option]:  # An empty filter, as from an unset shell variable, must not match every job.
+            raise Failure(f"--{option} needs a value")
     if not filters and not targets:
         raise Failure("No job identification provided")
     if values.get("quiet") and values.get("verbose"):
         raise Failure("don't specify both --verbose (-v) and --quiet (-Q)")
-    return bool(filters)
 
 
-def _matching(context: CommandContext, refs: tuple[JobRef, ...]) -> Iterator[JobRef]:
-    values, selection = context.values, JobSelection(refs)
-    wanted = JobFilter(
+def _matching_targets(context: CommandContext, refs: tuple[JobRef, ...]) -> Iterator[JobRef]:
+    """The jobs and steps that pass the filters, and under --interactive are confirmed."""
+    values = context.values
+    selection = JobSelection(refs)
+    default_states = ("RUNNING", "SUSPENDED") if "signal" in values else UNFINISHED_STATES
+    job_filter = JobFilter(
         jobs=selection.whole_jobs,
-        uids=(os.getuid(),) if "me" in values else values.get("user", ()),
+        uids=(context.viewer.uid,) if "me" in values else values.get("user", ()),
         names=(values["name"],) if "name" in values else (),
         partitions=values.get("partition", ()),
         accounts=values.get("account", ()),
-        states=values.get("state", ("RUNNING", "SUSPENDED") if "signal" in values else UNFINISHED_STATES),
+        states=values.get("state", default_states),
         nodes=values.get("nodelist", ()),
         reservations=values.get("reservation", ()),
     )
-    for job in selection.jobs(context.rpc.jobs(ListJobs(wanted)).jobs):
-        if values.get("qos", job.spec.qos) == job.spec.qos and values.get("wckey", job.spec.wckey) == job.spec.wckey:
-            for ref in (exact_ref(job, step) for step in selection.steps_named(job)):
-                if not values.get("interactive") or _confirmed(job, ref, "Signal" if "signal" in values else "Cancel"):
-                    yield ref
+    verb = "Signal" if "signal" in values else "Cancel"
+    for job in selection.jobs(context.rpc.jobs(ListJobs(job_filter)).jobs):
+        if "qos" in values and job.spec.qos != values["qos"]:
+            continue
+        if "wckey" in values and job.spec.wckey != values["wckey"]:
+            continue
+        for step in selection.steps_named(job):
+            ref = exact_ref(job, step)
+            if not values.get("interactive") or _ask_to_confirm(job, ref, verb):
+                yield ref
 
 
-def _confirmed(job: Job, ref: JobRef, verb: str) -> bool:
-    kind = "job" if ref.step is None else "step"
+def _ask_to_confirm(job: Job, ref: JobRef, verb: str) -> bool:
     partition = job.partition or ",".join(job.spec.partitions)
-    question = printable(f"{verb} {kind}_id={format_job_ref(ref)} name={job.spec.name} partition={partition} [y/n]? ")
+    question = f"{verb} {_job_or_step(ref)}_id={format_job_ref(ref)} name={job.spec.name} partition={partition} [y/n]? "
     while True:
-        print(question, end="", flush=True)
+        print(printable(question), end="", flush=True)
         line = sys.stdin.buffer.readline()
-        if not line or (answer := line.strip().lower()[:1]) == b"n":
+        answer = line.strip().lower()
+        if not line or answer.startswith(b"n"):
             return False
-        if answer == b"y":
+        if answer.startswith(b"y"):
             return True
 
 
-def _report(ref: JobRef, refusal: Refusal, may_be_gone: bool, console: Console) -> int:
-    harmless = refusal.message in _GONE and (console.verbosity < 0 or (may_be_gone and ref.step is None))
-    if not harmless or console.verbosity > 0:
-        kind = "job" if ref.step is None else "job step"
-        console.error(f"Kill job error on {kind} id {format_job_ref(ref)}: {refusal.message}")
-        if refusal.detail:
-            console.error(refusal.detail)
-    return int(not harmless)
+def _kill(context: CommandContext, targets: tuple[JobRef, ...]) -> JobErrors:
+    """Records any --admin-comment, and then signals or cancels. If the comment is refused, nothing more is done."""
+    values = context.values
+    if "admin-comment" in values:
+        whole_jobs = tuple(JobRef(ref.id, ref.tasks) for ref in targets)
+        update = UpdateJobs(whole_jobs, ("admin_comment",), JobSpec(admin_comment=values["admin-comment"]))
+        errors = context.rpc.call(update, JobErrors)
+        if any(refusal.message not in _JOB_IS_GONE for _, refusal in errors.failures):
+            return errors
+    return context.rpc.call(KillJobs(targets, values.get("signal"), _signal_scope(values)), JobErrors)
+
+
+def _signal_scope(values: OptionValues) -> SignalScope:
+    if values.get("full"):
+        return SignalScope.FULL
+    if values.get("batch"):
+        return SignalScope.BATCH
+    return SignalScope.STEPS
+
+
+def _is_harmless(ref: JobRef, refusal: Refusal, may_be_gone: bool, quiet: bool) -> bool:
+    if refusal.message not in _JOB_IS_GONE:
+        return False
+    return quiet or (may_be_gone and ref.step is None)
+
+
+def _report_refusal(ref: JobRef, refusal: Refusal, console: Console) -> None:
+    kind = "job" if ref.step is None else "job step"
+    console.error(f"Kill job error on {kind} id {format_job_ref(ref)}: {refusal.message}")
+    if refusal.detail:
+        console.error(refusal.detail)

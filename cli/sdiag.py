@@ -9,7 +9,7 @@ from batchyard.cli.common.command import Command
 from batchyard.cli.common.console import Console, write_lines
 from batchyard.cli.common.query import CommandContext
 from batchyard.client.options import Option, OptionValues, help_options
-from batchyard.client.views.data_parser.statistics import statistics
+from batchyard.client.views.data_parser.statistics import dump_statistics
 from batchyard.client.views.escaping import printable
 from batchyard.sched.model.replies import Done
 from batchyard.sched.model.statistics import RECENT_SECONDS, Pause, ReadStatistics, ResetStatistics, Served, Statistics
@@ -29,13 +29,13 @@ COMMAND = Command(
         *help_options("h"),
     ),
 )
-_ORDERS: dict[str, Callable[[Served], int]] = {
-    "sort-by-id": lambda calls: calls.id,
-    "sort-by-time": lambda calls: -calls.time,
-    "sort-by-time2": lambda calls: -calls.mean,
+_SORT_KEYS_BY_OPTION: dict[str, Callable[[Served], int]] = {
+    "sort-by-id": lambda rpcs: rpcs.id,
+    "sort-by-time": lambda rpcs: -rpcs.time,
+    "sort-by-time2": lambda rpcs: -rpcs.mean,
 }
 # Scripts parse this. A line that starts with `NAME?` is shown only if that figure is not 0.
-_LAYOUT = """\
+_TEMPLATE = """\
 *******************************************************
 sdiag output at {req_time}
 Data since      {req_time_start}
@@ -91,49 +91,64 @@ def main(argv: list[str], console: Console) -> int:
     values, operands = query.parse(COMMAND, argv, console)
     query.refuse_operands(operands)
     context = CommandContext(values)
-    if _last_of(values, "all", "reset") == "reset":
+    if _last_given(values, "all", "reset") == "reset":
         with query.reported_as("slurm_reset_statistics", console):
             context.rpc.call(ResetStatistics(), Done)
         write_lines(["Reset scheduling statistics"])
         return 0
     with query.reported_as("slurm_get_statistics", console):
-        figures = context.rpc.call(ReadStatistics(), Statistics)
+        stats = context.rpc.call(ReadStatistics(), Statistics)
     if "json" in values:
-        write_lines(context.json_lines(["sdiag", *argv], {"statistics": statistics(figures)}))
-    else:
-        write_lines(_lines(figures, _ORDERS.get(_last_of(values, *_ORDERS), lambda calls: -calls.count)))
+        write_lines(context.json_lines(["sdiag", *argv], {"statistics": dump_statistics(stats)}))
+        return 0
+    sort_option = _last_given(values, *_SORT_KEYS_BY_OPTION)
+    sort_key = _SORT_KEYS_BY_OPTION.get(sort_option, lambda rpcs: -rpcs.count)
+    write_lines([*_template_lines(stats), *_rpc_lines(stats, sort_key), *_pause_lines(stats)])
     return 0
 
 
-def _last_of(values: OptionValues, *names: str) -> str:
-    return next((name for name in reversed(values) if name in names), "")
+def _last_given(values: OptionValues, *options: str) -> str:
+    """Whichever of these options came last on the command line, if any did."""
+    return next((option for option in reversed(values) if option in options), "")
 
 
-def _lines(figures: Statistics, order: Callable[[Served], int]) -> Iterator[str]:
-    named = statistics(figures)
+def _template_lines(stats: Statistics) -> Iterator[str]:
+    figures = dump_statistics(stats)
     for name in ("req_time", "req_time_start", "job_states_ts", "bf_when_last_cycle"):
-        when = named[name]["number"]
-        named[name] = f"{time.ctime(when)} ({when})" if when else "N/A"
-    for line in _LAYOUT.splitlines():
+        stamp = figures[name]["number"]
+        figures[name] = f"{time.ctime(stamp)} ({stamp})" if stamp else "N/A"
+    for line in _TEMPLATE.splitlines():
         condition, _, text = line.rpartition("?")
-        if not condition or named[condition]:
-            yield text.format_map(named)
-    yield from ("", "Remote Procedure Call statistics by message type")
-    yield from (f"\t{each.name:40}({each.id:5}) {_times(each)}" for each in sorted(figures.by_kind, key=order))
-    yield from ("", "Remote Procedure Call statistics by user")
-    for each in sorted(figures.by_user, key=order):
-        yield f"\t{printable(each.name or str(each.id)):16}({each.id:8}) {_times(each)}"
-    yield from ("", "Pending RPC statistics", "\tNo pending RPCs")
-    yield from ("", f"Pauses of the controller in the last {RECENT_SECONDS // 60} minutes (microseconds)")
-    yield f"\tLongest:  {_pause(figures.longest_pause)}"
-    yield f"\tMost CPU: {_pause(figures.costliest_pause)}"
+        if not condition or figures[condition]:
+            yield text.format_map(figures)
 
 
-def _pause(pause: Pause) -> str:
+def _rpc_lines(stats: Statistics, sort_key: Callable[[Served], int]) -> Iterator[str]:
+    yield ""
+    yield "Remote Procedure Call statistics by message type"
+    for rpcs in sorted(stats.by_kind, key=sort_key):
+        yield f"\t{rpcs.name:40}({rpcs.id:5}) {_format_rpc_times(rpcs)}"
+    yield ""
+    yield "Remote Procedure Call statistics by user"
+    for rpcs in sorted(stats.by_user, key=sort_key):
+        yield f"\t{printable(rpcs.name or str(rpcs.id)):16}({rpcs.id:8}) {_format_rpc_times(rpcs)}"
+    yield ""
+    yield "Pending RPC statistics"
+    yield "\tNo pending RPCs"
+
+
+def _format_rpc_times(rpcs: Served) -> str:
+    return f"count:{rpcs.count:<6} ave_time:{rpcs.mean:<6} total_time:{rpcs.time}"
+
+
+def _pause_lines(stats: Statistics) -> Iterator[str]:
+    yield ""
+    yield f"Pauses of the controller in the last {RECENT_SECONDS // 60} minutes (microseconds)"
+    yield f"\tLongest:  {_format_pause(stats.longest_pause)}"
+    yield f"\tMost CPU: {_format_pause(stats.costliest_pause)}"
+
+
+def _format_pause(pause: Pause) -> str:
     if not pause.time:
         return "N/A"
     return f"elapsed:{pause.elapsed:<7} cpu:{pause.cpu:<7} at {time.ctime(pause.time)}, cause: {pause.cause}"
-
-
-def _times(calls: Served) -> str:
-    return f"count:{calls.count:<6} ave_time:{calls.mean:<6} total_time:{calls.time}"

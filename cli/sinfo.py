@@ -1,6 +1,7 @@
 """sinfo: partitions, and the state of their nodes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from batchyard.cli.common import query
 from batchyard.cli.common.command import Command
@@ -10,22 +11,31 @@ from batchyard.cli.common.query import CommandContext
 from batchyard.client.options import Option, OptionValues, help_options
 from batchyard.client.values import nodes, words
 from batchyard.client.views.field import Field, FieldTable, SortField, sort_rows
-from batchyard.client.views.fields.node_group import APPROXIMATE, NODE_GROUP_FIELDS, TOTALS, NodeGroup
-from batchyard.client.views.fields.reservation import RESERVATION_FIELDS
-from batchyard.client.views.states import node_states
-from batchyard.conf.records import PartitionConf
+from batchyard.client.views.fields.node import APPROXIMATE_FIELDS, NODE_GROUP_FIELDS, TOTAL_FIELDS, starred_name
+from batchyard.client.views.node_view import NodeGroup, NodeView, base_state, parse_node_state_filter
 from batchyard.conf.values import hostlist
 from batchyard.sched.model.node import NodeInfo
-from batchyard.sched.model.reservations import ReservationInfo
 
-# By the option that chooses it: the format, the format with --long, and the order. {P} and {N} fit the longest name.
-_STYLES = {
-    "summarize": ("%{P}P %.5a %.10l %.16F %N", "", "#P"),
-    "Node": ("%{N}N %.6D %.{P}P %6t", "%{N}N %.6D %.{P}P %.11T %4c %.8z %.6m %.8d %.6w %.8f %20E", "N"),
-    "list-reasons": ("%20E %9u %19H %N", "%20E %12U %19H %6t %N", "E"),
-    "": ("%{P}P %.5a %.10l %.6D %.6t %N", "%{P}P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %.11i %N", "#P,-t"),
+
+class _ListingStyle(NamedTuple):
+    """In the formats, {P} and {N} stand for widths that fit the longest name of a partition and of a node."""
+
+    format: str
+    long_format: str  # with --long
+    sort: str
+
+
+_SUMMARY_FORMAT = "%{P}P %.5a %.10l %.16F %N"
+# If several of these options are given, the first here counts.
+_STYLES_BY_OPTION = {
+    "summarize": _ListingStyle(_SUMMARY_FORMAT, _SUMMARY_FORMAT, "#P"),
+    "Node": _ListingStyle("%{N}N %.6D %.{P}P %6t", "%{N}N %.6D %.{P}P %.11T %4c %.8z %.6m %.8d %.6w %.8f %20E", "N"),
+    "list-reasons": _ListingStyle("%20E %9u %19H %N", "%20E %12U %19H %6t %N", "E"),
 }
-_NARROWEST = 9
+_DEFAULT_STYLE = _ListingStyle(
+    "%{P}P %.5a %.10l %.6D %.6t %N", "%{P}P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %.11i %N", "#P,-t"
+)
+_MIN_NAME_WIDTH = 9
 
 COMMAND = Command(
     "sinfo",
@@ -44,7 +54,7 @@ COMMAND = Command(
         Option("reservation", "T", help="list the reservations instead"),
         Option("responding", "r", help="only nodes that respond"),
         Option("sort", "S", "FIELDS", "sort by these letters of --format; -LETTER descends", variables=("SINFO_SORT",)),
-        Option("states", "t", "STATES", "only nodes in any of A,B or all of A+B; ~A is not A", node_states),
+        Option("states", "t", "STATES", "only nodes in any of A,B or all of A+B; ~A is not A", parse_node_state_filter),
         Option("summarize", "s", help="print one line for each partition"),
         *query.LISTING_OPTIONS,
         *query.query_options("SINFO"),
@@ -60,101 +70,118 @@ def main(argv: list[str], console: Console) -> int:
     def listing() -> list[str]:
         if "reservation" in values:
             with query.reported_as("slurm_load_reservations", console):
-                return _reservations(CommandContext(values), argv)
+                return _list_reservations(CommandContext(values), argv)
         with query.reported_as("slurm_load_partitions", console):
             context = CommandContext(values)
             console.info(f"the controller sent {len(context.node_listing.nodes)} nodes", 1)
-            return lines(context, argv)
+            return _list_nodes(context, argv)
 
     return query.print_repeatedly(values, listing)
 
 
-def lines(context: CommandContext, argv: list[str]) -> list[str]:
-    values, chosen = context.values, list(_chosen(context))
+def _list_nodes(context: CommandContext, argv: list[str]) -> list[str]:
+    values = context.values
+    partitions = _selected_partitions(context)
     if "json" in values:
-        from batchyard.client.views.data_parser import nodes
+        from batchyard.client.views.data_parser.nodes import dump_node_groups
 
-        groups = _grouped(chosen, list(NODE_GROUP_FIELDS), values)
-        return context.json_lines(["sinfo", *argv], nodes.groups(groups, context))
-    short, long, order = next(style for name, style in _STYLES.items() if name in values or not name)
-    widths = {
-        "P": max([_NARROWEST, *(len(group.partition.name) + group.partition.default for group in chosen)]),
-        "N": max([_NARROWEST, *(len(node.conf.name) for group in chosen for node in group.nodes)]),
-    }
-    layout = query.chosen_layout(
-        values, NODE_GROUP_FIELDS, (long if long and "long" in values else short).format(**widths)
-    )
-    groups = sort_rows(_grouped(chosen, layout.fields, values), _order(values.get("sort", order), context))
+        groups = _group_into_lines(partitions, list(NODE_GROUP_FIELDS), values)
+        return context.json_lines(["sinfo", *argv], dump_node_groups(groups, context))
+    style = next((style for option, style in _STYLES_BY_OPTION.items() if option in values), _DEFAULT_STYLE)
+    default_format = style.long_format if "long" in values else style.format
+    partition_width = _name_width(starred_name(group.partition) for group in partitions)
+    node_width = _name_width(view.node.conf.name for group in partitions for view in group.members)
+    layout = query.chosen_layout(values, NODE_GROUP_FIELDS, default_format.format(P=partition_width, N=node_width))
+    groups = _group_into_lines(partitions, layout.fields, values)
+    groups = sort_rows(groups, _sort_order(values.get("sort", style.sort), context))
     return query.header_lines(context, layout) + layout.lines(groups)
 
 
-def _reservations(context: CommandContext, argv: list[str]) -> list[str]:
-
-    if "json" in context.values:
-        from batchyard.client.views.data_parser.reservations import reservations as dump
-
-        return context.json_lines(["sinfo", *argv], dump(context.reservations, context))
-    return _reservation_table(context.reservations, context)
+def _name_width(names: Iterable[str]) -> int:
+    return max([_MIN_NAME_WIDTH, *map(len, names)])
 
 
-def _node_tests(values: OptionValues) -> Iterator[Callable[[NodeInfo], bool]]:
+def _node_filters(values: OptionValues) -> Iterator[Callable[[NodeInfo], bool]]:
     if "states" in values:
         yield values["states"]
     elif not values.get("future"):
-        yield lambda node: node.state[0] != "FUTURE"
+        yield lambda node: base_state(node) != "FUTURE"
     if "list-reasons" in values:
-        yield node_states("down,drain,fail")
+        yield parse_node_state_filter("down,drain,fail")
     if "dead" in values:
-        yield node_states("no_respond")
+        yield parse_node_state_filter("no_respond")
     if "responding" in values:
-        yield node_states("~no_respond")
+        yield parse_node_state_filter("~no_respond")
     if names := set(values.get("nodes", ())):
         yield lambda node: node.conf.name in names
 
 
-def _chosen(context: CommandContext) -> Iterator[NodeGroup]:
-    """Each partition that is asked for, with its nodes that pass the filters."""
-    tests, named = list(_node_tests(context.values)), context.values.get("partition")
-    passing = [node for node in context.node_listing.nodes if all(test(node) for test in tests)]
-    passing.sort(key=lambda node: hostlist.sort_key(node.conf.name))
+def _selected_partitions(context: CommandContext) -> list[NodeGroup]:
+    """A group for each partition that is asked for, with its nodes that pass the filters."""
+    filters = list(_node_filters(context.values))
+    nodes = [node for node in context.node_listing.nodes if all(passes(node) for passes in filters)]
+    nodes.sort(key=lambda node: hostlist.sort_key(node.conf.name))
+    views = [NodeView(node, context) for node in nodes]
+    named = context.values.get("partition")
+    groups = []
     for name, partition in context.partitions.items():
-        if name in named if named else name not in context.hidden_partitions:
-            yield NodeGroup(partition, [node for node in passing if name in node.partitions])
+        is_shown = name in named if named else name not in context.hidden_partitions
+        if is_shown:
+            groups.append(NodeGroup(partition, [view for view in views if name in view.node.partitions]))
+    return groups
 
 
-def _grouped(chosen: list[NodeGroup], fields: list[Field[NodeGroup]], values: OptionValues) -> list[NodeGroup]:
+def _group_into_lines(
+    partitions: list[NodeGroup], fields: list[Field[NodeGroup]], values: OptionValues
+) -> list[NodeGroup]:
+    """Puts nodes on one line if they have the same text in all the fields that tell nodes apart."""
     if "Node" in values:
-        return [NodeGroup(group.partition, [node]) for group in chosen for node in group.nodes]
-    loose = TOTALS if values.get("exact") else TOTALS + APPROXIMATE
-    telling = [field for field in fields if field.name not in loose]
-    lines: dict[tuple[str, ...], tuple[PartitionConf, dict[str, NodeInfo]]] = {}
-    for group in chosen:
-        # A partition without nodes still has a line, if its name is shown.
-        named = any(field.name.startswith("Partition") for field in fields)
-        for members in [[node] for node in group.nodes] or [[]] * named:
-            key = tuple(field.text(NodeGroup(group.partition, members)) for field in telling)
-            lines.setdefault(key, (group.partition, {}))[1].update((node.conf.name, node) for node in members)
-    return [
-        NodeGroup(partition, [members[name] for name in sorted(members, key=hostlist.sort_key)])
-        for partition, members in lines.values()
-    ]
+        return [NodeGroup(group.partition, [view]) for group in partitions for view in group.members]
+    ignored = TOTAL_FIELDS if values.get("exact") else TOTAL_FIELDS + APPROXIMATE_FIELDS
+    key_fields = [field for field in fields if field.name not in ignored]
+    shows_partition = any(field.name.startswith("Partition") for field in fields)
+    lines: dict[tuple[str, ...], NodeGroup] = {}
+    for group in partitions:
+        singles = [NodeGroup(group.partition, [view]) for view in group.members]
+        if not singles and shows_partition:  # A partition without nodes still has a line.
+            singles = [NodeGroup(group.partition, [])]
+        for single in singles:
+            key = tuple(field.text(single) for field in key_fields)
+            if key in lines:
+                lines[key].members += single.members
+            else:
+                lines[key] = single
+    for line in lines.values():
+        # A line may span partitions, and would then have a node once for each partition that it is in.
+        by_name = {view.node.conf.name: view for view in line.members}
+        line.members = [by_name[name] for name in sorted(by_name, key=hostlist.sort_key)]
+    return list(lines.values())
 
 
-def _order(text: str, context: CommandContext) -> list[SortField[NodeGroup]]:
-    """`#P` is the order of the partitions in the configuration."""
+def _sort_order(text: str, context: CommandContext) -> list[SortField[NodeGroup]]:
+    """Besides the fields' letters, sinfo has `#P` and `#R` for the order of the partitions in the configuration."""
     names = list(context.partitions)
-    table: FieldTable[NodeGroup] = FieldTable(
-        *NODE_GROUP_FIELDS, Field("#", "", lambda group: names.index(group.partition.name), "#")
-    )
+    conf_order: Field[NodeGroup] = Field("#", "", lambda group: names.index(group.partition.name), "#")
+    table = FieldTable(*NODE_GROUP_FIELDS, conf_order)
     return parse_sort_order(text.replace("#P", "#").replace("#R", "#"), table)
 
 
-def _reservation_table(listed: list[ReservationInfo], context: CommandContext) -> list[str]:
-    if not listed:
+def _list_reservations(context: CommandContext, argv: list[str]) -> list[str]:
+    from batchyard.client.views.fields.reservation import RESERVATION_FIELDS, reservation_views
+
+    views = reservation_views(context)
+    if "json" in context.values:
+        from batchyard.client.views.data_parser.reservations import dump_reservations
+
+        return context.json_lines(["sinfo", *argv], dump_reservations(views, context))
+    if not views:
         return ["No reservations in the system"]
-    rows = [
-        [field.heading for field in RESERVATION_FIELDS],
-        *([field.text(info) for field in RESERVATION_FIELDS] for info in listed),
+    heading = [field.heading for field in RESERVATION_FIELDS]
+    rows = [[field.text(view) for field in RESERVATION_FIELDS] for view in views]
+    name_width = max(len(name) for name, *_ in [heading, *rows])
+    if not context.values.get("noheader"):
+        rows.insert(0, heading)
+    return [
+        f"{name:<{name_width}}  {state:>8}  {start:>19}  {end:>19}  {duration:>11}  {node_list}"
+        for name, state, start, end, duration, node_list in rows
     ]
-    line = f"{{:<{max(len(row[0]) for row in rows)}}}  {{:>8}}  {{:>19}}  {{:>19}}  {{:>11}}  {{}}"
-    return [line.format(*row) for row in rows[bool(context.values.get("noheader")) :]]

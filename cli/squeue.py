@@ -1,7 +1,7 @@
 """squeue: the jobs and steps that the controller holds."""
 
-import os
 from collections.abc import Iterator
+from math import inf
 
 from msgspec.structs import replace
 
@@ -14,19 +14,18 @@ from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues, help_options
 from batchyard.client.values import nodes, users, words
 from batchyard.client.views.field import Field, SortField, sort_rows
-from batchyard.client.views.fields.job import JOB_FIELDS, PER_TASK
-from batchyard.client.views.fields.step import STEP_FIELDS
-from batchyard.client.views.job_selection import JobSelection, parse_job_ids
+from batchyard.client.views.fields.job import JOB_FIELDS, PER_TASK_FIELDS, STEP_FIELDS
+from batchyard.client.views.job_selection import JobSelection, JobWithSteps, parse_job_ids, parse_job_states
 from batchyard.client.views.job_view import JobView, StepView
-from batchyard.client.views.states import job_states
 from batchyard.conf.location import short_hostname
 from batchyard.conf.values.times import parse_seconds
 from batchyard.sched.model.calls import JobFilter, ListExpectedStarts, ListJobs
 from batchyard.sched.model.feed import UNFINISHED_STATES
-from batchyard.sched.model.job import Job, JobState
+from batchyard.sched.model.job import Job, JobRef, JobState
 from batchyard.sched.model.replies import BAD_JOB, ExpectedStarts, JobsReply, Refused
 
-_FORMATS = {
+# The default formats that options choose. If several are given, the first here counts.
+_FORMATS_BY_OPTION = {
     "only-job-state": "%.18i %.2t",
     "start": "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R",
     "long": "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R",
@@ -80,7 +79,7 @@ COMMAND = Command(
             "sort", "S", "FIELDS", "sort by these letters of --format; -LETTER descends", variables=("SQUEUE_SORT",)
         ),
         Option("start", help="show when and where pending jobs are expected to start"),
-        Option("states", "t", "STATES", "only these states, or all", job_states, variables=("SQUEUE_STATES",)),
+        Option("states", "t", "STATES", "only these states, or all", parse_job_states, variables=("SQUEUE_STATES",)),
         Option("steps", "s", "IDS", "list steps: all, or these", parse_job_ids, implicit_value="", accumulates=True),
         Option(
             "user", "u", "USERS", "only jobs of these users", users, aliases=("users",), variables=("SQUEUE_USERS",)
@@ -95,147 +94,167 @@ COMMAND = Command(
 def main(argv: list[str], console: Console) -> int:
     values, operands = query.parse(COMMAND, argv, console)
     # The ids are an optional value, so in `-j 7` they arrive as an operand.
-    if operands and (name := next((name for name in ("jobs", "steps") if name in values), None)):
-        values[name] += COMMAND.by_name[name].read(operands.pop(0))
+    id_option = "jobs" if "jobs" in values else "steps"
+    if operands and id_option in values:
+        values[id_option] += COMMAND.by_name[id_option].read(operands.pop(0))
     query.refuse_operands(operands)
+    selection = JobSelection(_given_ids(values))
 
     def listing() -> list[str]:
         with query.reported_as("slurm_load_jobs error", console):
             context = CommandContext(values)
-            found, selection = _load(context)
+            found = _load_jobs(context, selection)
             console.info(f"the controller sent {len(found.jobs)} jobs and {len(found.steps)} steps", 1)
-            return (_list_steps if "steps" in values else _list_jobs)(context, found, selection, argv)
+            if "steps" in values:
+                return _list_steps(context, selection.with_steps(found), argv)
+            return _list_jobs(context, selection.jobs(found.jobs), argv)
 
     return query.print_repeatedly(values, listing)
 
 
-def _load(context: CommandContext) -> tuple[JobsReply, JobSelection]:
+def _given_ids(values: OptionValues) -> tuple[JobRef, ...]:
+    return (*values.get("jobs", ()), *values.get("steps", ()))
+
+
+def _load_jobs(context: CommandContext, selection: JobSelection) -> JobsReply:
+    """The jobs that pass all the filters."""
     values = context.values
-    refs = (*values.get("jobs", ()), *values.get("steps", ()))
-    selection = JobSelection(refs)
-    wanted = JobFilter(
+    default_states = ("PENDING",) if "start" in values else UNFINISHED_STATES
+    job_filter = JobFilter(
         jobs=selection.whole_jobs,
-        uids=(os.getuid(),) if "me" in values else values.get("user", ()),
+        uids=(context.viewer.uid,) if "me" in values else values.get("user", ()),
         names=values.get("name", ()),
         partitions=values.get("partition", ()),
         accounts=values.get("account", ()),
-        states=values.get("states") or (("PENDING",) if "start" in values else UNFINISHED_STATES),
-        nodes=_node_names(context),
+        states=values.get("states") or default_states,
+        nodes=_resolve_node_names(context),
         licenses=values.get("licenses", ()),
         reservations=values.get("reservation", ()),
     )
-    found = context.rpc.jobs(ListJobs(wanted, steps="steps" in values))
-    if (
-        len(refs) == 1
-        and not found.jobs
-        and not context.rpc.jobs(ListJobs(JobFilter(jobs=(replace(refs[0], tasks=(), step=None),)))).jobs
-    ):
+    found = context.rpc.jobs(ListJobs(job_filter, steps="steps" in values))
+    ids = _given_ids(values)
+    # As in Slurm, an unknown id is an error only if it is the only one.
+    if len(ids) == 1 and not found.jobs and not _job_exists(context, ids[0].id):
         raise Refused(BAD_JOB)
-    by_name = refs or wanted.partitions
-    jobs = [job for job in found.jobs if _passes(job, context) and (by_name or context.is_visible(job))]
-    return JobsReply(jobs, found.steps), selection
+    jobs = [job for job in found.jobs if _passes_local_filters(job, context)]
+    if not ids and not job_filter.partitions:  # Naming a job or a partition shows it even if it is hidden.
+        jobs = [job for job in jobs if context.is_visible(job)]
+    return JobsReply(jobs, found.steps)
 
 
-def _node_names(context: CommandContext) -> tuple[str, ...]:
-    names: list[str] = []
+def _job_exists(context: CommandContext, job_id: int) -> bool:
+    return bool(context.rpc.jobs(ListJobs(JobFilter(jobs=(JobRef(job_id),)))).jobs)
+
+
+def _resolve_node_names(context: CommandContext) -> tuple[str, ...]:
+    """The nodes of --nodelist. A word that is no node's name stands for all the nodes on the host of that name."""
+    names = []
     for word in context.values.get("nodelist", ()):
-        hosts = (word, short_hostname()) if word == "localhost" else (word,)
-        known = [node.conf for node in context.node_listing.nodes]
-        matches = [node for node in known if node.name == word] or [node for node in known if node.hostname in hosts]
+        confs = [node.conf for node in context.node_listing.nodes]
+        matches = [conf.name for conf in confs if conf.name == word]
+        if not matches:
+            hosts = (word, short_hostname()) if word == "localhost" else (word,)
+            matches = [conf.name for conf in confs if conf.hostname in hosts]
         if not matches:
             raise Failure(f"Invalid node name {word}")
-        names += [node.name for node in matches]
+        names += matches
     return tuple(names)
 
 
-def _passes(job: Job, context: CommandContext) -> bool:
-    """The filters that the controller does not apply."""
+def _passes_local_filters(job: Job, context: CommandContext) -> bool:
+    """Applies the filters that the controller does not."""
     values = context.values
-    if ("notme" in values and job.owner.uid == os.getuid()) or job.spec.qos not in (
-        values.get("qos") or [job.spec.qos]
-    ):
+    if "notme" in values and job.owner.uid == context.viewer.uid:
+        return False
+    if values.get("qos") and job.spec.qos not in values["qos"]:
         return False
     if "running-over" in values or "running-under" in values:
-        return job.active and values.get("running-over", -1) < job.elapsed(context.now) < values.get(
-            "running-under", 2**63
-        )
+        minimum: float = values.get("running-over", -1)
+        maximum: float = values.get("running-under", inf)
+        return job.active and minimum < job.elapsed(context.now) < maximum
     return True
 
 
-def _list_steps(context: CommandContext, found: JobsReply, selection: JobSelection, argv: list[str]) -> list[str]:
-    views = [StepView(step, JobView.of(job, context)) for job, steps in selection.with_steps(found) for step in steps]
-    if "json" in context.values:
-        from batchyard.client.views.data_parser import jobs
+def _list_steps(context: CommandContext, jobs: list[JobWithSteps], argv: list[str]) -> list[str]:
+    values = context.values
+    views = [StepView(step, JobView.of(job, context)) for job, steps in jobs for step in steps]
+    if "json" in values:
+        from batchyard.client.views.data_parser.jobs import dump_steps
 
-        return context.json_lines(["squeue", *argv], jobs.steps(views, context))
-    layout = query.chosen_layout(context.values, STEP_FIELDS, _STEP_FORMAT)
-    order = parse_sort_order(f"{context.values.get('sort', 'P')},i", STEP_FIELDS)
+        return context.json_lines(["squeue", *argv], dump_steps(views, context))
+    layout = query.chosen_layout(values, STEP_FIELDS, _STEP_FORMAT)
+    order = parse_sort_order(f"{values.get('sort', 'P')},i", STEP_FIELDS)
     return query.header_lines(context, layout) + layout.lines(sort_rows(views, order))
 
 
-def _list_jobs(context: CommandContext, found: JobsReply, selection: JobSelection, argv: list[str]) -> list[str]:
+def _list_jobs(context: CommandContext, jobs: list[Job], argv: list[str]) -> list[str]:
     values = context.values
-    views = [JobView.of(job, context) for job in selection.jobs(found.jobs)]
-    if "start" in values:
-        _forecast(context, [view.job for view in views])
+    views = [JobView.of(job, context) for job in jobs]
+    if "start" in values and any(job.state is JobState.PENDING for job in jobs):
+        reply = context.rpc.call(ListExpectedStarts(), ExpectedStarts)
+        context.expected_starts = {expected.job: expected for expected in reply.forecasts}
     if "json" in values:
-        from batchyard.client.views.data_parser import jobs
+        from batchyard.client.views.data_parser.jobs import dump_job_states, dump_jobs
 
-        body = jobs.states(views) if "only-job-state" in values else jobs.jobs(views, context)
+        body = dump_job_states(views) if "only-job-state" in values else dump_jobs(views, context)
         return context.json_lines(["squeue", *argv], body)
-    default = next((text for name, text in _FORMATS.items() if name in values), _JOB_FORMAT)
-    layout = query.chosen_layout(values, JOB_FIELDS, default)
-    return [*query.header_lines(context, layout), *job_lines(layout, arranged(views, context))]
+    default_format = next((text for option, text in _FORMATS_BY_OPTION.items() if option in values), _JOB_FORMAT)
+    layout = query.chosen_layout(values, JOB_FIELDS, default_format)
+    return [*query.header_lines(context, layout), *_job_lines(layout, _split_and_sort(views, context))]
 
 
-def _forecast(context: CommandContext, jobs: list[Job]) -> None:
-    if any(job.state is JobState.PENDING for job in jobs):
-        context.expected_starts = {
-            each.job: each for each in context.rpc.call(ListExpectedStarts(), ExpectedStarts).forecasts
-        }
-
-
-def _order(context: CommandContext) -> list[SortField[JobView]]:
+def _sort_order(context: CommandContext) -> list[SortField[JobView]]:
     values = context.values
-    order = parse_sort_order(values.get("sort", "S" if "start" in values else "P,t,-p"), JOB_FIELDS)
+    default = "S" if "start" in values else "P,t,-p"
+    order = parse_sort_order(values.get("sort", default), JOB_FIELDS)
     if not values.get("priority"):
         return order
 
-    def rank(view: JobView) -> tuple[int, int]:
+    # With --priority, sorting by priority follows the scheduler, which looks at the partition's tier first.
+    def tier_and_priority(view: JobView) -> tuple[int, int]:
         partition = context.partitions.get(view.partition)
-        return partition.priority_tier if partition else 0, view.job.priority
+        tier = partition.priority_tier if partition else 0
+        return tier, view.job.priority
 
-    by_tier = Field("Rank", "", rank)
-    return [
-        SortField(by_tier if field.name.startswith("Priority") else field, descending) for field, descending in order
-    ]
-
-
-def _per_partition(view: JobView, values: OptionValues) -> list[JobView]:
-    names = view.partition.split(",")
-    return [replace(view, partition=name) for name in names if name in (values.get("partition") or names)]
+    by_tier = Field("TierAndPriority", "", tier_and_priority)
+    return [SortField(by_tier, key.descending) if key.field.name.startswith("Priority") else key for key in order]
 
 
-def arranged(views: list[JobView], context: CommandContext) -> list[JobView]:
-    """One for each line, in order."""
-    values, order = context.values, _order(context)
+def _split_by_partition(view: JobView, wanted: tuple[str, ...]) -> list[JobView]:
+    return [replace(view, partition=name) for name in view.partition.split(",") if not wanted or name in wanted]
+
+
+def _split_and_sort(views: list[JobView], context: CommandContext) -> list[JobView]:
+    """One view for each line, in order.
+
+    Records are sorted before --array splits them into tasks, of which there may be millions. The tasks need a sort of
+    their own only if the order depends on a field in which they differ.
+    """
+    values = context.values
+    order = _sort_order(context)
     if values.get("priority"):
-        views = [each for view in views for each in _per_partition(view, values)]
-    views = sort_rows(sorted(views, key=lambda view: view.position), order)
+        views = [line for view in views for line in _split_by_partition(view, values.get("partition", ()))]
+    views = sort_rows(sorted(views, key=lambda view: view.id_order), order)
     if not values.get("array"):
         return views
-    views = [task for view in views for task in view.tasks()]
-    return sort_rows(views, order) if any(field.name in PER_TASK for field, _ in order) else views
+    views = [task for view in views for task in view.split_by_task()]
+    if any(key.field.name in PER_TASK_FIELDS for key in order):
+        return sort_rows(views, order)
+    return views
 
 
-def job_lines(layout: ColumnLayout[JobView], views: list[JobView]) -> Iterator[str]:
-    """What the tasks of a pending array share is formatted once."""
-    varying = [(index, field) for index, field in enumerate(layout.fields) if field.name in PER_TASK]
-    job, partition, cells = None, "", [""]
+def _job_lines(layout: ColumnLayout[JobView], views: list[JobView]) -> Iterator[str]:
+    """Formats the lines. For successive tasks of one pending array, only the cells that differ are made again."""
+    per_task_fields = [(index, field) for index, field in enumerate(layout.fields) if field.name in PER_TASK_FIELDS]
+    last_job = None
+    last_partition = ""
+    cells: list[str] = []
     for view in views:
-        if view.job is job and view.partition == partition:
-            for index, field in varying:
+        if view.job is last_job and view.partition == last_partition:
+            for index, field in per_task_fields:
                 cells[index] = field.text(view)
         else:
-            job, partition, cells = view.job, view.partition, layout.cells(view)
+            last_job = view.job
+            last_partition = view.partition
+            cells = layout.cells(view)
         yield layout.fill(*cells)

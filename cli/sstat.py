@@ -9,8 +9,7 @@ from batchyard.client.errors import Failure
 from batchyard.client.options import Option, help_options
 from batchyard.client.values import format_job_ref
 from batchyard.client.views.accounting_row import AccountingRow
-from batchyard.client.views.fields.accounting import STATUS_FIELDS
-from batchyard.client.views.fields.usage import USAGE_FIELDS
+from batchyard.client.views.fields.accounting import MEASURED_FIELDS, SSTAT_FIELDS
 from batchyard.client.views.job_selection import JobSelection, parse_job_ids
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.sched.model.calls import StatSteps
@@ -18,10 +17,15 @@ from batchyard.sched.model.job import JobRef
 from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.model.step import BATCH, INTERACTIVE
 
-_NAMES = [field.name for field in USAGE_FIELDS]
-_DISK, _LISTS = _NAMES.index("MaxDiskRead"), _NAMES.index("AveCPUFreq")
-_MIDDLE = ("NTasks", "AveCPUFreq", "ReqCPUFreqMin", "ReqCPUFreqMax", "ReqCPUFreqGov", "ConsumedEnergy")
-_DEFAULT = ("JobID", *_NAMES[:_DISK], *_MIDDLE, *_NAMES[_DISK:_LISTS])
+# Slurm's default format has a few other fields in the middle of the measured ones.
+_MEASURED = [field.name for field in MEASURED_FIELDS]
+_FIRST_DISK_FIELD = _MEASURED.index("MaxDiskRead")
+_DEFAULT_FORMAT = (
+    "JobID",
+    *_MEASURED[:_FIRST_DISK_FIELD],
+    *("NTasks", "AveCPUFreq", "ReqCPUFreqMin", "ReqCPUFreqMax", "ReqCPUFreqGov", "ConsumedEnergy"),
+    *_MEASURED[_FIRST_DISK_FIELD:],
+)
 
 COMMAND = Command(
     "sstat",
@@ -40,17 +44,20 @@ COMMAND = Command(
 def main(argv: list[str], console: Console) -> int:
     values, operands = COMMAND.parse(argv, console)
     if "helpformat" in values:
-        write_lines(helpformat_lines(STATUS_FIELDS))
+        write_lines(helpformat_lines(SSTAT_FIELDS))
         return 0
     refs = values.get("jobs", ()) + COMMAND.by_name["jobs"].read(",".join(operands))
     if not refs:
         raise Failure("You didn't give me any jobs to stat.")
-    report, context = ReportLayout(values.get("format") or _DEFAULT, STATUS_FIELDS, values), CommandContext(values)
-    write_lines(report.lines([entry for ref in refs for entry in _measured(ref, context, console)]))
+    layout = ReportLayout(values.get("format") or _DEFAULT_FORMAT, SSTAT_FIELDS, values)
+    context = CommandContext(values)
+    rows = [row for ref in refs for row in _measure_steps(ref, context, console)]
+    write_lines(layout.lines(rows))
     return 0
 
 
-def _measured(ref: JobRef, context: CommandContext, console: Console) -> list[AccountingRow]:
+def _measure_steps(ref: JobRef, context: CommandContext, console: Console) -> list[AccountingRow]:
+    """A row for each running step that the id names. Without -a, a bare job id names its first numbered step."""
     console.info(f"measuring {format_job_ref(ref)}", 1)
     try:
         found = context.rpc.jobs(StatSteps(JobRef(ref.id, ref.tasks)))
@@ -59,12 +66,12 @@ def _measured(ref: JobRef, context: CommandContext, console: Console) -> list[Ac
             raise
         console.error(f"couldn't get steps for job {ref.id}")
         return []
-    entries = []
+    rows = []
     for job, steps in JobSelection([ref]).with_steps(found):
         view = JobView.of(job, context)
         if ref.step is None and "allsteps" not in context.values:
             steps = [step for step in steps if step.id not in (BATCH, INTERACTIVE)][:1]
-        entries += [AccountingRow(view, StepView(step, view), [step]) for step in steps]
-    if not entries:
+        rows += [AccountingRow(view, StepView(step, view), [step]) for step in steps]
+    if not rows:
         console.error(f"No steps running for job {format_job_ref(ref)}")
-    return entries
+    return rows

@@ -1,4 +1,4 @@
-"""Parsers for the values that several commands take. Each raises ValueError with the cause."""
+"""Parsers for the values of options that several commands take. Each raises ValueError with the cause."""
 
 import grp
 import os
@@ -7,33 +7,37 @@ import re
 from collections.abc import Callable
 
 from batchyard.conf.values import hostlist
-from batchyard.conf.values.ranges import format_ranges, parse_ranges
+from batchyard.conf.values.ranges import Ranges, format_ranges, parse_ranges
 from batchyard.sched.model.job import JobRef
 from batchyard.sched.model.step import SPECIAL_STEPS, step_label
 
-_JOB = re.compile(r"(\d{1,10})(?:_(\d+|\*|\[[^]]+]))?(?:\.(\d{1,9}|batch))?", re.ASCII)
-_LARGEST = 2**31 - 1
+_JOB_REF = re.compile(r"(\d{1,10})(?:_(\d+|\*|\[[^]]+]))?(?:\.(\d{1,9}|batch))?", re.ASCII)
+_SPECIAL_STEP_IDS = {label: step_id for step_id, label in SPECIAL_STEPS.items()}
+_MAX_INTEGER = 2**31 - 1
+_MAX_NODE_FILE_SIZE = 16 << 20
 
 
 def text(value: str) -> str:
-    """Text for a record. Bytes that are not UTF-8 are spelt out."""
+    """Text that a record can hold. Bytes that are not UTF-8 become escape sequences."""
     return os.fsencode(value).decode(errors="backslashreplace")
 
 
 def words(value: str) -> tuple[str, ...]:
+    """The items of a list with commas, without blanks around them and without empty ones."""
     return tuple(word.strip() for word in text(value).split(",") if word.strip())
 
 
 def integer(value: str) -> int:
-    if not re.fullmatch(r"\s*[-+]?\d{1,10}\s*", value, re.ASCII) or abs(int(value)) > _LARGEST:
-        raise ValueError(f"'{value}' is not a whole number up to {_LARGEST}")
+    if not re.fullmatch(r"\s*[-+]?\d{1,10}\s*", value, re.ASCII) or abs(int(value)) > _MAX_INTEGER:
+        raise ValueError(f"'{value}' is not a whole number up to {_MAX_INTEGER}")
     return int(value)
 
 
-def at_least(lowest: int) -> Callable[[str], int]:
+def at_least(minimum: int) -> Callable[[str], int]:
     def parse(value: str) -> int:
-        if (number := integer(value)) < lowest:
-            raise ValueError(f"{number} is less than {lowest}")
+        number = integer(value)
+        if number < minimum:
+            raise ValueError(f"{number} is less than {minimum}")
         return number
 
     return parse
@@ -49,69 +53,86 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def boolean(value: str) -> bool:
-    return one_of("yes", "no", "1", "0", "on", "off", "true", "false")(value) in ("yes", "1", "on", "true")
+    word = one_of("yes", "no", "1", "0", "on", "off", "true", "false")(value)
+    return word in ("yes", "1", "on", "true")
 
 
-def node_file(path: str) -> tuple[str, ...]:
+def nodes(value: str, directory: str = "") -> tuple[str, ...]:
+    """A host list, or the name of a file if it holds a slash. Repeats are kept, and `a*2` is `a,a`."""
+    if "/" in value:
+        return node_file(value, directory)
+    return _expand_with_repeats(text(value))
+
+
+def node_file(path: str, directory: str = "") -> tuple[str, ...]:
+    """The hosts in a file, which may have comments. A relative path starts at the directory, if one is given."""
     try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            return _repeated_hosts(" ".join(line.partition("#")[0] for line in file.read(16 << 20).splitlines()))
+        with open(os.path.join(directory, path), encoding="utf-8-sig", errors="replace") as file:
+            lines = file.read(_MAX_NODE_FILE_SIZE).splitlines()
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    return _expand_with_repeats(" ".join(line.partition("#")[0] for line in lines))
 
 
-def nodes(value: str) -> tuple[str, ...]:
-    """A host list, or the name of a file if it holds a slash. Repeats are kept, and `a*2` is `a,a`."""
-    return node_file(value) if "/" in value else _repeated_hosts(text(value))
-
-
-def _repeated_hosts(value: str) -> tuple[str, ...]:
-    names: list[str] = []
+def _expand_with_repeats(value: str) -> tuple[str, ...]:
+    # Splitting at each `*COUNT` gives host lists and counts in turn. A count applies to the last host before it.
     pieces = re.split(r"\*(\d{1,4})(?=[\s,]|$)", value)
-    for hosts, times in zip(pieces[::2], [*pieces[1::2], "1"], strict=True):
-        if hosts := hosts.strip(", \t"):
+    host_lists = [piece.strip(", \t") for piece in pieces[::2]]
+    counts = [*map(int, pieces[1::2]), 1]
+    names: list[str] = []
+    for hosts, count in zip(host_lists, counts, strict=True):
+        if hosts:
             names += hostlist.expand(hosts)
-            names += names[-1:] * (int(times) - 1)
+            names += names[-1:] * (count - 1)
         if len(names) > hostlist.MAX_NAMES:
             raise ValueError(f"a host list holds at most {hostlist.MAX_NAMES} names")
     return tuple(names)
 
 
-def _account_id(value: str, kind: str, look_up: Callable[[str], int]) -> int:
-    try:
-        return look_up(value)
-    except KeyError:
-        if value.isascii() and value.isdecimal() and int(value) < 2**32:
-            return int(value)
-        raise ValueError(f"Invalid {kind}: {value}") from None
-
-
 def users(value: str) -> tuple[int, ...]:
-    return tuple(_account_id(word, "user", lambda name: pwd.getpwnam(name).pw_uid) for word in words(value))
+    """The uids of a list of names or numbers."""
+    return tuple(_numeric_id(word, "user", lambda name: pwd.getpwnam(name).pw_uid) for word in words(value))
 
 
 def groups(value: str) -> tuple[int, ...]:
-    return tuple(_account_id(word, "group", lambda name: grp.getgrnam(name).gr_gid) for word in words(value))
+    """The gids of a list of names or numbers."""
+    return tuple(_numeric_id(word, "group", lambda name: grp.getgrnam(name).gr_gid) for word in words(value))
+
+
+def _numeric_id(word: str, kind: str, look_up: Callable[[str], int]) -> int:
+    try:
+        return look_up(word)
+    except KeyError:
+        if word.isascii() and word.isdecimal() and int(word) < 2**32:
+            return int(word)
+        raise ValueError(f"Invalid {kind}: {word}") from None
 
 
 def job_ref(value: str) -> JobRef:
-    if not (match := _JOB.fullmatch(value.strip())):
+    """Reads `7`, `7_3`, `7_*` or `7_[1-3]`, each with an optional `.0` or `.batch`."""
+    match = _JOB_REF.fullmatch(value.strip())
+    if not match:
         raise ValueError(f"Invalid job id {value}")
-    job, tasks, step = match.groups()
-    steps = {label: number for number, label in SPECIAL_STEPS.items()}
-    return JobRef(
-        int(job),
-        parse_ranges(tasks.strip("[]").partition("%")[0]) if tasks and tasks != "*" else (),
-        None if step is None else steps.get(step) or int(step),
-    )
+    job_id, task_text, step_text = match.groups()
+    tasks: Ranges = ()
+    if task_text not in (None, "*"):
+        without_throttle, _, _ = task_text.strip("[]").partition("%")  # squeue prints `7_[1-9%2]`
+        tasks = parse_ranges(without_throttle)
+    step = None
+    if step_text is not None:
+        step = int(step_text) if step_text.isdecimal() else _SPECIAL_STEP_IDS[step_text]
+    return JobRef(int(job_id), tasks, step)
 
 
 def job_refs(value: str) -> tuple[JobRef, ...]:
-    """A list, separated by blanks or by commas outside brackets."""
+    """Reads a list of those, separated by blanks or by commas outside brackets."""
     return tuple(map(job_ref, re.findall(r"(?:\[[^]]*]|[^,\s])+", value)))
 
 
 def format_job_ref(ref: JobRef) -> str:
-    tasks = format_ranges(ref.tasks)
-    array = "" if not tasks else f"_{tasks}" if tasks.isdecimal() else f"_[{tasks}]"
-    return f"{ref.id}{array}" + ("" if ref.step is None else f".{step_label(ref.step)}")
+    label = str(ref.id)
+    if tasks := format_ranges(ref.tasks):
+        label += f"_{tasks}" if tasks.isdecimal() else f"_[{tasks}]"
+    if ref.step is not None:
+        label += f".{step_label(ref.step)}"
+    return label

@@ -1,1 +1,15 @@
-"""Commands that change jobs, nodes and partitions: scancel and scontrol."""
+"""scontrol: shows and changes jobs, nodes, partitions, reservations and the controller.
+
+main                 The options, and the table of subcommands.
+session              What all subcommands use: RPCs with Slurm's ways of reporting errors, and lists of job ids.
+actions              hold, requeue, ping and the other subcommands that take no Key=value pairs.
+show                 `scontrol show`: finds the entity, and shows host lists by itself.
+entities             Fetches and lists each entity that the controller has.
+paragraphs           The Key=value layout of one record.
+update               `update`, `create` and `delete`: finds the entity, and changes partitions by itself.
+update_job           The keys of jobs and steps.
+update_node          The keys of nodes, and `scontrol power`.
+update_reservation   The keys of reservations.
+
+Scripts call scontrol in loops, so `entities` and the `update` modules are imported only when they are needed.
+"""

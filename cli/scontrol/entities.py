@@ -1,208 +1,269 @@
-"""The lines of `scontrol show` for each entity. Every function takes the session and the words after the entity."""
+"""Fetches and lists each entity of `scontrol show` that the controller has.
+
+The JSON modules are imported only under --json, which keeps the usual start quick.
+"""
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Container, Iterable
+from typing import TypeVar
 
 from batchyard.cli.common.console import write_lines
 from batchyard.cli.common.query import CommandContext
-from batchyard.cli.scontrol import paragraphs as blocks
-from batchyard.cli.scontrol.key_value_layout import paragraphs
+from batchyard.cli.scontrol import paragraphs
 from batchyard.cli.scontrol.session import ScontrolSession
 from batchyard.client.errors import Failure
 from batchyard.client.views.escaping import printable
-from batchyard.client.views.job_selection import JobSelection, parse_job_ids
+from batchyard.client.views.fields.reservation import reservation_views
+from batchyard.client.views.job_selection import JobSelection, JobWithSteps, parse_job_ids
 from batchyard.client.views.job_view import JobView, StepView
+from batchyard.client.views.node_view import NodeView, base_state
 from batchyard.conf.location import short_hostname
+from batchyard.conf.records import Amount, TopologyUnit
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.sizes import format_amount
 from batchyard.conf.values.times import format_time
 from batchyard.conf.version import SLURM_VERSION
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListLicenses
-from batchyard.sched.model.job import Job
+from batchyard.sched.model.node import NodeInfo
 from batchyard.sched.model.replies import BAD_JOB, LicensesReply, Refused
-from batchyard.sched.model.step import Step
+
+Row = TypeVar("Row")
 
 
-def _answer(
-    session: ScontrolSession,
-    context: CommandContext,
-    kind: str,
-    rows: list[Any],
-    describe: Callable[[Any, CommandContext], list[str]],
+def _text_listing(
+    session: ScontrolSession, noun: str, rows: list[Row], make_lines: Callable[[Row], list[str]]
 ) -> list[str]:
-    if "json" in session.values:
-        from batchyard.client.views.data_parser import jobs as queue
-        from batchyard.client.views.data_parser import nodes, reservations
-
-        dumps: dict[str, Callable[[Any, CommandContext], dict[str, Any]]] = {
-            "jobs": queue.jobs,
-            "job steps": queue.steps,
-            "nodes": nodes.nodes,
-            "partitions": nodes.partitions,
-            "reservations": reservations.reservations,
-        }
-        return context.json_lines(session.argv, dumps[kind](rows, context))
-    if not rows:
-        return [f"No {kind} in the system"] * (session.console.verbosity >= 0)
-    return paragraphs((describe(row, context) for row in rows), bool(session.values.get("oneliner")))
+    if rows:
+        return paragraphs.join_paragraphs(map(make_lines, rows), one_line=bool(session.values.get("oneliner")))
+    is_quiet = session.console.verbosity < 0
+    return [] if is_quiet else [f"No {noun} in the system"]
 
 
 def _not_found(what: str) -> Failure:
+    """As in Slurm, this one error goes to stdout."""
     write_lines([printable(f"{what} not found")])
     return Failure()
 
 
-def _load(context: CommandContext, words: list[str], steps: bool) -> list[tuple[Job, list[Step]]]:
+def _require_known(noun: str, names: Iterable[str], known: Container[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise _not_found(f"{noun} {name}")
+
+
+def _load_jobs(context: CommandContext, words: list[str], with_steps: bool) -> list[JobWithSteps]:
     try:
         selection = JobSelection(parse_job_ids(" ".join(words)))
     except ValueError:
         raise Refused(BAD_JOB) from None
-    found = selection.with_steps(context.rpc.jobs(ListJobs(JobFilter(jobs=selection.whole_jobs), steps)))
+    found = selection.with_steps(context.rpc.jobs(ListJobs(JobFilter(jobs=selection.whole_jobs), with_steps)))
     if selection.whole_jobs and not found:
         raise Refused(BAD_JOB)
-    return [item for item in found if words or context.is_visible(item[0])]
+    return [each for each in found if words or context.is_visible(each.job)]
 
 
-def jobs(session: ScontrolSession, words: list[str]) -> list[str]:
+def _list_jobs(session: ScontrolSession, words: list[str]) -> list[str]:
     with session.reported_as("slurm_load_jobs error"):
+        # The text has the file names expanded. JSON has them both ways, under different keys.
         context = CommandContext({**session.values, "expand-patterns": "json" not in session.values})
-        views = [JobView.of(job, context) for job, _ in _load(context, words, steps=False)]
-        return _answer(session, context, "jobs", views, blocks.job)
+        views = [JobView.of(job, context) for job, _ in _load_jobs(context, words, with_steps=False)]
+        if "json" in session.values:
+            from batchyard.client.views.data_parser.jobs import dump_jobs
+
+            return context.json_lines(session.argv, dump_jobs(views, context))
+        details = bool(session.values.get("details"))
+        return _text_listing(session, "jobs", views, lambda view: paragraphs.job_lines(view, details))
 
 
-def steps(session: ScontrolSession, words: list[str]) -> list[str]:
+def _list_steps(session: ScontrolSession, words: list[str]) -> list[str]:
     with session.reported_as("slurm_get_job_steps error"):
         context = session.context()
-        found = _load(context, words, steps=True)
+        found = _load_jobs(context, words, with_steps=True)
         views = [StepView(step, JobView.of(job, context)) for job, steps in found for step in steps]
-        if words and not views and "json" not in session.values:
+        if "json" in session.values:
+            from batchyard.client.views.data_parser.jobs import dump_steps
+
+            return context.json_lines(session.argv, dump_steps(views, context))
+        if words and not views:
             raise _not_found(f"Job step {words[0]}")
-        return _answer(session, context, "job steps", views, blocks.step)
+        return _text_listing(session, "job steps", views, paragraphs.step_lines)
 
 
-def nodes(session: ScontrolSession, words: list[str]) -> list[str]:
+def _is_listed_by_default(node: NodeInfo, context: CommandContext) -> bool:
+    if base_state(node) == "FUTURE" and not context.values.get("future"):
+        return False
+    return not node.partitions or not context.hidden_partitions.issuperset(node.partitions)
+
+
+def _list_nodes(session: ScontrolSession, words: list[str]) -> list[str]:
     with session.reported_as("slurm_load_node error"):
         context = session.context()
         known = {node.conf.name: node for node in context.node_listing.nodes}
         names = hostlist.expand(" ".join(words))
-        if missing := [name for name in names if name not in known]:
-            raise _not_found(f"Node {missing[0]}")
-        listed = [known[name] for name in names] or [
-            node
-            for node in known.values()
-            if (node.state[0] != "FUTURE" or session.values.get("future"))
-            and not (node.partitions and context.hidden_partitions.issuperset(node.partitions))
-        ]
-        return _answer(session, context, "nodes", listed, blocks.node)
+        _require_known("Node", names, known)
+        names = names or [name for name, node in known.items() if _is_listed_by_default(node, context)]
+        views = [NodeView(known[name], context) for name in names]
+        if "json" in session.values:
+            from batchyard.client.views.data_parser.nodes import dump_nodes
+
+            return context.json_lines(session.argv, dump_nodes(views, context))
+        details = bool(session.values.get("details"))
+        return _text_listing(session, "nodes", views, lambda view: paragraphs.node_lines(view, details))
 
 
-def partitions(session: ScontrolSession, words: list[str]) -> list[str]:
+def _list_partitions(session: ScontrolSession, words: list[str]) -> list[str]:
     with session.reported_as("slurm_load_partitions error"):
         context = session.context()
-        if missing := [name for name in words if name not in context.partitions]:
-            raise _not_found(f"Partition {missing[0]}")
+        _require_known("Partition", words, context.partitions)
         names = words or [name for name in context.partitions if name not in context.hidden_partitions]
-        return _answer(session, context, "partitions", [context.partitions[name] for name in names], blocks.partition)
+        partitions = [context.partitions[name] for name in names]
+        if "json" in session.values:
+            from batchyard.client.views.data_parser.nodes import dump_partitions
+
+            return context.json_lines(session.argv, dump_partitions(partitions, context))
+        return _text_listing(session, "partitions", partitions, lambda conf: paragraphs.partition_lines(conf, context))
 
 
-def reservations(session: ScontrolSession, words: list[str]) -> list[str]:
+def _list_reservations(session: ScontrolSession, words: list[str]) -> list[str]:
     with session.reported_as("slurm_load_reservations error"):
         context = session.context()
-        known = {info.record.name: info for info in context.reservations}
-        if missing := [name for name in words if name not in known]:
-            raise _not_found(f"Reservation {missing[0]}")
-        return _answer(session, context, "reservations", [known[name] for name in words or known], blocks.reservation)
+        known = {view.record.name: view for view in reservation_views(context)}
+        _require_known("Reservation", words, known)
+        views = [known[name] for name in words or known]
+        if "json" in session.values:
+            from batchyard.client.views.data_parser.reservations import dump_reservations
+
+            return context.json_lines(session.argv, dump_reservations(views, context))
+        return _text_listing(session, "reservations", views, paragraphs.reservation_lines)
 
 
-def licenses(session: ScontrolSession, words: list[str]) -> list[str]:
+def _license_counts(context: CommandContext, names: list[str]) -> dict[str, dict[str, Amount]]:
+    """The figures of these licenses, or of all if none is named."""
+    licenses = context.rpc.call(ListLicenses(), LicensesReply).licenses
+    reserved = Counter[str]()
+    for info in context.reservations:
+        if info.active:
+            reserved.update(info.record.licenses)
+    return {
+        name: {"Total": total, "Used": used, "Free": max(0, total - used), "Reserved": reserved[name]}
+        for name, total, used in licenses
+        if not names or name in names
+    }
+
+
+def _list_licenses(session: ScontrolSession, words: list[str]) -> list[str]:
     with session.reported_as("slurm_load_licenses error"):
         context = session.context()
-        found = [
-            each for each in context.rpc.call(ListLicenses(), LicensesReply).licenses if not words or each[0] in words
-        ]
-        reserved = sum((Counter(info.record.licenses) for info in context.reservations if info.active), Counter[str]())
-    counts = {
-        name: {"Total": total, "Used": used, "Free": max(0, total - used), "Reserved": reserved[name]}
-        for name, total, used in found
-    }
+        licenses = _license_counts(context, words)
     if "json" in session.values:
-        dumped = [{"LicenseName": name, **each, "Remote": False} for name, each in counts.items()]
+        dumped = [{"LicenseName": name, **counts, "Remote": False} for name, counts in licenses.items()]
         return context.json_lines(session.argv, {"licenses": dumped})
-    if words and not found:
+    if words and not licenses:
         raise _not_found(f"License {words[0]}")
-    joint = " " if session.values.get("oneliner") else "\n    "
-    shown = {name: " ".join(f"{key}={format_amount(n)}" for key, n in each.items()) for name, each in counts.items()}
-    lines = [f"LicenseName={name}{joint}{text} Remote=no" for name, text in shown.items()]
+    separator = " " if session.values.get("oneliner") else "\n    "
+    lines = []
+    for name, counts in licenses.items():
+        figures = " ".join(f"{key}={format_amount(count)}" for key, count in counts.items())
+        lines.append(f"LicenseName={name}{separator}{figures} Remote=no")
     return lines or ["No licenses configured in Slurm."]
 
 
-def _text_only(session: ScontrolSession, entity: str) -> None:
+def _refuse_json(session: ScontrolSession, entity: str) -> None:
     if "json" in session.values:
         raise Failure(f"show {entity} has no JSON form")
 
 
-def _settings(items: Iterable[tuple[str, str]], wanted: list[str]) -> list[str]:
-    names = [name.lower() for name in wanted]
-    return [printable(f"{key:<23} = {value}") for key, value in items if not names or key.lower() in names]
+def _setting_lines(settings: Iterable[tuple[str, str]], keys: Iterable[str] = ()) -> list[str]:
+    """The lines of the settings with these keys, or of all if none is given."""
+    wanted = {key.lower() for key in keys}
+    return [printable(f"{key:<23} = {value}") for key, value in settings if not wanted or key.lower() in wanted]
 
 
-def config(session: ScontrolSession, words: list[str]) -> list[str]:
-    _text_only(session, "config")
+def _list_config(session: ScontrolSession, words: list[str]) -> list[str]:
+    _refuse_json(session, "config")
     with session.reported_as("slurm_load_ctl_conf error"):
         context = session.context()
         conf = context.configuration
-    derived = {
+    by_key = dict(conf.shown) | {
         "BOOT_TIME": format_time(conf.boot_time),
         "NEXT_JOB_ID": str(conf.next_job_id),
         "SLURM_CONF": conf.path,
         "SLURM_VERSION": SLURM_VERSION,
     }
-    lines = _settings(sorted((dict(conf.shown) | derived).items(), key=lambda item: item[0].lower()), words)
+    settings = [(key, by_key[key]) for key in sorted(by_key, key=str.lower)]
     if words:
-        return lines + _settings(conf.cgroup_shown, words)
-    cgroup = ["", "Cgroup Support Configuration:", *_settings(conf.cgroup_shown, [])] if conf.cgroup_shown else []
-    status = f"Slurmctld(primary) at {conf.settings.controller_host} is UP"
-    return [f"Configuration data as of {format_time(context.now)}", *lines, *cgroup, "", status]
+        return _setting_lines([*settings, *conf.cgroup_shown], words)
+    lines = [f"Configuration data as of {format_time(context.now)}", *_setting_lines(settings)]
+    if conf.cgroup_shown:
+        lines += ["", "Cgroup Support Configuration:", *_setting_lines(conf.cgroup_shown)]
+    return [*lines, "", f"Slurmctld(primary) at {conf.settings.controller_host} is UP"]
 
 
-def _local_hosts() -> set[str]:
+def _local_host_names() -> set[str]:
     return {"localhost", os.uname().nodename, short_hostname()}
 
 
-def _nodes_on(context: CommandContext, hosts: set[str]) -> list[str]:
+def _nodes_on_hosts(context: CommandContext, hosts: set[str]) -> list[str]:
     return [node.conf.name for node in context.node_listing.nodes if node.conf.hostname in hosts]
 
 
-def aliases(session: ScontrolSession, words: list[str]) -> list[str]:
-    _text_only(session, "aliases")
-    return list(filter(None, [" ".join(_nodes_on(session.context(), set(words) or _local_hosts()))]))
+def _list_aliases(session: ScontrolSession, words: list[str]) -> list[str]:
+    """The names of the nodes on these hosts, or on this one."""
+    _refuse_json(session, "aliases")
+    names = _nodes_on_hosts(session.context(), set(words) or _local_host_names())
+    return [" ".join(names)] if names else []
 
 
-def daemons(session: ScontrolSession, words: list[str]) -> list[str]:
-    _text_only(session, "daemons")
-    context, here = session.context(), _local_hosts()
-    wanted = {"slurmctld": context.configuration.settings.controller_host in here, "slurmd": _nodes_on(context, here)}
-    return [" ".join(name for name, needed in wanted.items() if needed)]
+def _list_daemons(session: ScontrolSession, _: list[str]) -> list[str]:
+    """The daemons that should run on this host."""
+    _refuse_json(session, "daemons")
+    context = session.context()
+    hosts = _local_host_names()
+    daemons = []
+    if context.configuration.settings.controller_host in hosts:
+        daemons.append("slurmctld")
+    if _nodes_on_hosts(context, hosts):
+        daemons.append("slurmd")
+    return [" ".join(daemons)]
 
 
-def topology(session: ScontrolSession, words: list[str]) -> list[str]:
-    """Words choose a unit by name (`s1`, `switch=s1`), or the units above some nodes (`node=n[1-2]`)."""
+def _select_units(units: Iterable[TopologyUnit], word: str) -> list[TopologyUnit]:
+    """A word chooses a unit by name (`s1`, `switch=s1`), or the units above some nodes (`node=n[1-2]`)."""
+    key, _, value = word.rpartition("=")
+    node_names = set(hostlist.expand(value))
+    return [unit for unit in units if (key != "node" and unit.name == value) or node_names.issubset(unit.nodes)]
+
+
+def _list_topology(session: ScontrolSession, words: list[str]) -> list[str]:
     from batchyard.conf.files.load import load
     from batchyard.conf.files.problems import ConfError
 
-    _text_only(session, "topology")
+    _refuse_json(session, "topology")
     try:
-        units = load(session.context().rpc.conf).config.topology
+        units = list(load(session.context().rpc.conf).config.topology)
     except ConfError as error:
         raise Failure(*str(error).splitlines()) from None
     if not units:
         raise Failure("No topology information available")
     children = {unit.name: unit.children for unit in units}
-    for key, _, value in (word.rpartition("=") for word in words):
-        below = set(hostlist.expand(value))
-        units = tuple(unit for unit in units if (key != "node" and unit.name == value) or below <= set(unit.nodes))
+    for word in words:
+        units = _select_units(units, word)
     if not units:
         raise Failure(f"Topology information contains no unit or node named {' '.join(words)}")
-    return [blocks.topology_unit(unit, children) for unit in units]
+    return [paragraphs.topology_line(unit, children) for unit in units]
+
+
+# Each takes the session and the words after the entity, and returns the lines to print.
+LISTERS: dict[str, Callable[[ScontrolSession, list[str]], list[str]]] = {
+    "jobs": _list_jobs,
+    "steps": _list_steps,
+    "nodes": _list_nodes,
+    "partitions": _list_partitions,
+    "reservations": _list_reservations,
+    "licenses": _list_licenses,
+    "config": _list_config,
+    "aliases": _list_aliases,
+    "daemons": _list_daemons,
+    "topology": _list_topology,
+}

@@ -17,88 +17,109 @@ from batchyard.client.options import Option, help_options
 from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.replies import Refused
 
-Handler = Callable[[ScontrolSession, list[str]], None]
-_ANY = sys.maxsize
+Handler = Callable[[ScontrolSession, list[str]], None]  # takes the words after the subcommand's name
 
 
-class Verb(NamedTuple):
+class Subcommand(NamedTuple):
     run: Handler
-    operands: str
+    operands: str  # for the help
     help: str
-    least: int = 0
-    most: int = _ANY
+    min_operands: int = 0
+    max_operands: int = sys.maxsize
 
 
-def _changing(name: str, session: ScontrolSession, words: list[str]) -> None:
-    from batchyard.cli.scontrol import update, update_node
+def _update(session: ScontrolSession, words: list[str]) -> None:
+    from batchyard.cli.scontrol.update import update
 
-    getattr(update_node if name == "power" else update, name)(session, words)
-
-
-def _on_jobs(action: JobAction, help: str) -> Verb:
-    return Verb(partial(actions.act, action), "<JOBS>", help, 1)
+    update(session, words)
 
 
-def _switch(help: str, **changes: int) -> Verb:
+def _create(session: ScontrolSession, words: list[str]) -> None:
+    from batchyard.cli.scontrol.update import create
+
+    create(session, words)
+
+
+def _delete(session: ScontrolSession, words: list[str]) -> None:
+    from batchyard.cli.scontrol.update import delete
+
+    delete(session, words)
+
+
+def _power(session: ScontrolSession, words: list[str]) -> None:
+    from batchyard.cli.scontrol.update_node import power_nodes
+
+    power_nodes(session, words)
+
+
+def _job_subcommand(action: JobAction, help: str) -> Subcommand:
+    return Subcommand(partial(actions.control_jobs, action), "<JOBS>", help, min_operands=1)
+
+
+def _option_subcommand(help: str, **options: int) -> Subcommand:
+    """A subcommand that sets options for the rest of the session."""
+
     def run(session: ScontrolSession, _: list[str]) -> None:
-        session.values |= changes
+        session.values |= options
         session.console.verbosity = -1 if session.values.get("quiet") else session.values.get("verbose", 0)
 
-    return Verb(run, "", f"{help} from now on", most=0)
+    return Subcommand(run, "", f"{help} from now on", max_operands=0)
 
 
-def _cluster(session: ScontrolSession, words: list[str]) -> None:
-    ScontrolSession(session.values | {"clusters": tuple(words)}, session.console, session.argv).context()
+def _check_cluster_name(session: ScontrolSession, words: list[str]) -> None:
+    query.CommandContext(session.values | {"clusters": tuple(words)})  # which fails for any name but this cluster's
 
 
-def _help_command(_: ScontrolSession, __: list[str]) -> None:
-    write_lines(_help(COMMAND))
+def _show_help(_: ScontrolSession, __: list[str]) -> None:
+    write_lines(_help_lines(COMMAND))
 
 
-def _leave(_: ScontrolSession, __: list[str]) -> None:
+def _quit(_: ScontrolSession, __: list[str]) -> None:
     raise EOFError
 
 
 # Where an abbreviation fits several, the first counts.
-VERBS = {
-    "show": Verb(show, "<ENTITY> [<ID>]", "job, step, node, partition, reservation, config, hostnames, ...", 1),
-    "update": Verb(
-        partial(_changing, "update"), "<KEY=VALUE>...", "change a job, step, node, partition or reservation", 1
-    ),
-    "create": Verb(
-        partial(_changing, "create"),
+SUBCOMMANDS = {
+    "show": Subcommand(show, "<ENTITY> [<ID>]", "job, step, node, partition, reservation, config, hostnames, ...", 1),
+    "update": Subcommand(_update, "<KEY=VALUE>...", "change a job, step, node, partition or reservation", 1),
+    "create": Subcommand(
+        _create,
         "<KEY=VALUE>...",
         "add nodes, a reservation, or a partition until a reconfigure",
         1,
     ),
-    "delete": Verb(partial(_changing, "delete"), "<KEY=NAME>", "remove dynamic nodes, a partition or a reservation", 1),
-    "hold": _on_jobs(JobAction.HOLD, "keep pending jobs from starting"),
-    "uhold": _on_jobs(JobAction.USER_HOLD, "hold jobs so that their owners may release them"),
-    "release": _on_jobs(JobAction.RELEASE, "undo a hold"),
-    "requeue": _on_jobs(JobAction.REQUEUE, "run batch jobs again"),
-    "requeuehold": _on_jobs(JobAction.REQUEUE_HOLD, "requeue and hold"),
-    "suspend": _on_jobs(JobAction.SUSPEND, "pause running jobs"),
-    "resume": _on_jobs(JobAction.RESUME, "undo a suspend"),
-    "top": _on_jobs(JobAction.TOP, "put jobs ahead of their owner's others"),
-    "notify": Verb(actions.notify, "<JOB> <TEXT>", "show a text in a job's output", 2),
-    "wait_job": Verb(actions.wait_job, "<JOB>", "wait until a job's nodes are ready", 1, 1),
-    "write": Verb(actions.write, "batch_script <JOB> [<FILE>]", "save a job's script; - is stdout", 1, 3),
-    "completing": Verb(actions.completing, "", "list the jobs that are ending", most=0),
-    "ping": Verb(actions.ping, "", "say whether the controller answers", most=0),
-    "power": Verb(partial(_changing, "power"), "up|down [asap|force] <NODES>", "power nodes up or down", 2, 5),
-    "reconfigure": Verb(actions.reconfigure, "", "have the daemons read the conf files again", most=0),
-    "shutdown": Verb(actions.shutdown, "[slurmctld]", "stop all daemons, or only the controller", most=1),
-    "version": Verb(actions.version, "", "show the version of Slurm whose interface this is", most=0),
-    "help": Verb(_help_command, "", "show this help"),
-    "quit": Verb(_leave, "", "stop reading commands"),
-    "exit": Verb(_leave, "", "the same"),
-    "all": _switch("include hidden partitions", all=1, hide=0),
-    "hide": _switch("leave out hidden partitions", hide=1),
-    "details": _switch("show more", details=1),
-    "oneliner": _switch("print each record on one line", oneliner=1),
-    "quiet": _switch("say less", quiet=1),
-    "verbose": _switch("say more", quiet=0, verbose=1),
-    "cluster": Verb(_cluster, "<NAME>", "check that this is the cluster meant", 1, 1),
+    "delete": Subcommand(_delete, "<KEY=NAME>", "remove dynamic nodes, a partition or a reservation", 1),
+    "hold": _job_subcommand(JobAction.HOLD, "keep pending jobs from starting"),
+    "uhold": _job_subcommand(JobAction.USER_HOLD, "hold jobs so that their owners may release them"),
+    "release": _job_subcommand(JobAction.RELEASE, "undo a hold"),
+    "requeue": _job_subcommand(JobAction.REQUEUE, "run batch jobs again"),
+    "requeuehold": _job_subcommand(JobAction.REQUEUE_HOLD, "requeue and hold"),
+    "suspend": _job_subcommand(JobAction.SUSPEND, "pause running jobs"),
+    "resume": _job_subcommand(JobAction.RESUME, "undo a suspend"),
+    "top": _job_subcommand(JobAction.TOP, "put jobs ahead of their owner's others"),
+    "notify": Subcommand(actions.notify, "<JOB> <TEXT>", "show a text in a job's output", 2),
+    "wait_job": Subcommand(actions.wait_job, "<JOB>", "wait until a job's nodes are ready", 1, 1),
+    "write": Subcommand(
+        actions.write_batch_script, "batch_script <JOB> [<FILE>]", "save a job's script; - is stdout", 1, 3
+    ),
+    "completing": Subcommand(actions.list_completing, "", "list the jobs that are ending", max_operands=0),
+    "ping": Subcommand(actions.ping, "", "say whether the controller answers", max_operands=0),
+    "power": Subcommand(_power, "up|down [asap|force] <NODES>", "power nodes up or down", 2, 5),
+    "reconfigure": Subcommand(actions.reconfigure, "", "have the daemons read the conf files again", max_operands=0),
+    "shutdown": Subcommand(actions.shutdown, "[slurmctld]", "stop all daemons, or only the controller", max_operands=1),
+    "version": Subcommand(
+        actions.show_version, "", "show the version of Slurm whose interface this is", max_operands=0
+    ),
+    "help": Subcommand(_show_help, "", "show this help"),
+    "quit": Subcommand(_quit, "", "stop reading commands"),
+    "exit": Subcommand(_quit, "", "the same"),
+    "all": _option_subcommand("include hidden partitions", all=1, hide=0),
+    "hide": _option_subcommand("leave out hidden partitions", hide=1),
+    "details": _option_subcommand("show more", details=1),
+    "oneliner": _option_subcommand("print each record on one line", oneliner=1),
+    "quiet": _option_subcommand("say less", quiet=1),
+    "verbose": _option_subcommand("say more", quiet=0, verbose=1),
+    "cluster": Subcommand(_check_cluster_name, "<NAME>", "check that this is the cluster meant", 1, 1),
 }
 REFUSED_VERBS = {
     **dict.fromkeys(("reboot", "cancel_reboot"), "use `scontrol power down` and `scontrol power up`"),
@@ -114,10 +135,15 @@ REFUSED_VERBS = {
 }
 
 
-def _help(command: Command) -> Iterator[str]:
-    yield from (*format_help(command), "", "Valid <COMMAND> values are:")
-    yield from (f"  {f'{name} {verb.operands}':<35} {verb.help}" for name, verb in VERBS.items())
-    yield from ("", "Without a command, commands are read from stdin, where !! repeats the last.")
+def _help_lines(command: Command) -> Iterator[str]:
+    yield from format_help(command)
+    yield ""
+    yield "Valid <COMMAND> values are:"
+    for name, subcommand in SUBCOMMANDS.items():
+        synopsis = f"{name} {subcommand.operands}"
+        yield f"  {synopsis:<35} {subcommand.help}"
+    yield ""
+    yield "Without a command, commands are read from stdin, where !! repeats the last."
 
 
 COMMAND = Command(
@@ -136,19 +162,22 @@ COMMAND = Command(
         *help_options("h"),
     ),
     operands="[COMMAND]",
-    help_text=_help,
+    help_text=_help_lines,
 )
 
 
 def main(argv: list[str], console: Console) -> int:
     values, words = query.parse(COMMAND, argv, console)
-    return run_commands(ScontrolSession(values, console, ["scontrol", *argv]), words, _run)
+    return run_commands(ScontrolSession(values, console, ["scontrol", *argv]), words, _run_subcommand)
 
 
-def _run(session: ScontrolSession, words: list[str]) -> int:
+def _run_subcommand(session: ScontrolSession, words: list[str]) -> int:
+    """Runs one subcommand, and turns its failure into lines and a status, so that the session can go on."""
     console = session.console
+    name, *operands = words
     try:
-        _verb(words[0], len(words) - 1).run(session, words[1:])
+        subcommand = _find_subcommand(name, len(operands))
+        subcommand.run(session, operands)
     except CommandRejected as rejected:
         for line in rejected.args:
             console.say_unprefixed(line)
@@ -163,13 +192,15 @@ def _run(session: ScontrolSession, words: list[str]) -> int:
     return 1
 
 
-def _verb(word: str, count: int) -> Verb:
-    name = match_abbreviation(word, [*VERBS, *REFUSED_VERBS])
+def _find_subcommand(word: str, operand_count: int) -> Subcommand:
+    name = match_abbreviation(word, [*SUBCOMMANDS, *REFUSED_VERBS])
     if name is None:
         raise CommandRejected(f"invalid keyword: {word}")
     if name in REFUSED_VERBS:
         raise unsupported(name, REFUSED_VERBS[name])
-    verb = VERBS[name]
-    if not verb.least <= count <= verb.most:
-        raise CommandRejected(f"too {'few' if count < verb.least else 'many'} arguments for keyword:{word}")
-    return verb
+    subcommand = SUBCOMMANDS[name]
+    if operand_count < subcommand.min_operands:
+        raise CommandRejected(f"too few arguments for keyword:{word}")
+    if operand_count > subcommand.max_operands:
+        raise CommandRejected(f"too many arguments for keyword:{word}")
+    return subcommand

@@ -1,29 +1,75 @@
-"""The paragraphs of `scontrol show job`, `step`, `node` and `partition`."""
+"""The paragraph of Key=value pairs in which `scontrol show` prints one record."""
 
+from collections.abc import Iterable
 from itertools import groupby
+from typing import Generic, NamedTuple
 
-from batchyard.cli.common.query import CommandContext
-from batchyard.cli.scontrol.key_value_layout import KeyValueLayout
+from msgspec.structs import replace
+
+from batchyard.client.views.context import ViewContext
 from batchyard.client.views.escaping import printable
-from batchyard.client.views.field import NULL
-from batchyard.client.views.fields.job import JOB_FIELDS
-from batchyard.client.views.fields.node import NODE_FIELDS, partition_tres
-from batchyard.client.views.fields.reservation import RESERVATION_FIELDS, core_ids
-from batchyard.client.views.fields.step import STEP_FIELDS
+from batchyard.client.views.field import NULL, Field, FieldTable, R
+from batchyard.client.views.fields.job import JOB_FIELDS, STEP_FIELDS
+from batchyard.client.views.fields.node import NODE_FIELDS
+from batchyard.client.views.fields.reservation import RESERVATION_FIELDS, ReservationView
 from batchyard.client.views.job_view import JobView, StepView
+from batchyard.client.views.node_view import NodeView, partition_tres
 from batchyard.client.views.resources import format_gres_detail, gres_name
-from batchyard.conf.records import PartitionConf, TopologyUnit
+from batchyard.conf.records import Amount, PartitionConf, TopologyUnit
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.ranges import format_ids
 from batchyard.conf.values.sizes import format_amount
+from batchyard.conf.values.times import format_duration, format_elapsed
 from batchyard.sched.model.bitmaps import set_bits
-from batchyard.sched.model.node import NodeInfo
-from batchyard.sched.model.reservations import ReservationInfo
 from batchyard.sched.model.resources import NodeAllocation, Placement
-from batchyard.sched.model.tres import TresCounts
 
-_PER_RESOURCE = ("?CpusPerTres=cpus-per-tres", "?MemPerTres=mem-per-tres", "?TresBind=tres-bind", "?TresFreq=tres-freq")
-_PER_PART = ("?TresPerNode=tres-per-node", "?TresPerSocket=tres-per-socket", "?TresPerTask=tres-per-task")
+
+class _LayoutKey(NamedTuple, Generic[R]):
+    name: str
+    field: Field[R]
+    optional: bool  # whether it is left out while its field is not set
+
+
+class KeyValueLayout(Generic[R]):
+    """Some lines of a paragraph. Each word of a line's template is `[?]Key[=Field][|unset]`.
+
+    `?` leaves the key out while its field is not set, and a line with no keys left is dropped. `=Field` names the field
+    if that is not the key. `|unset` replaces the field's own text for a value that is not set.
+    """
+
+    def __init__(self, table: FieldTable[R], *templates: str) -> None:
+        self._keys_by_line = [[_parse_key(word, table) for word in template.split()] for template in templates]
+
+    def lines(self, row: R) -> list[str]:
+        lines = []
+        for keys in self._keys_by_line:
+            shown = [key for key in keys if not key.optional or key.field.value(row) is not None]
+            if shown:
+                lines.append(" ".join(f"{key.name}={key.field.text(row)}" for key in shown))
+        return lines
+
+
+def _parse_key(word: str, table: FieldTable[R]) -> _LayoutKey[R]:
+    names, bar, unset = word.removeprefix("?").partition("|")
+    key, _, field_name = names.partition("=")
+    field = table[field_name or key]
+    if bar:
+        field = replace(field, unset=unset)
+    if field.show is format_elapsed:  # scontrol spells durations in full: 00:01:30, where squeue has 1:30.
+        field = replace(field, show=format_duration)
+    return _LayoutKey(key, field, optional=word.startswith("?"))
+
+
+def join_paragraphs(records: Iterable[list[str]], one_line: bool) -> list[str]:
+    """One text for each record, given its lines."""
+    if one_line:
+        return [" ".join(map(str.lstrip, lines)) for lines in records]
+    return ["\n   ".join(lines) + "\n" for lines in records]
+
+
+# Jobs and steps both have these.
+_PER_TRES = ("?CpusPerTres=cpus-per-tres", "?MemPerTres=mem-per-tres", "?TresBind=tres-bind", "?TresFreq=tres-freq")
+_TRES_PER = ("?TresPerNode=tres-per-node", "?TresPerSocket=tres-per-socket", "?TresPerTask=tres-per-task")
 
 _JOB_HEAD = KeyValueLayout(
     JOB_FIELDS,
@@ -33,7 +79,7 @@ _JOB_HEAD = KeyValueLayout(
     "JobState=State Reason=ReasonWord ?FailedNode Dependency",
     "Requeue Restarts=RestartCnt BatchFlag Reboot ExitCode=exit_code",
 )
-_JOB_SHAPE = KeyValueLayout(
+_JOB_TIMES_AND_SIZE = KeyValueLayout(
     JOB_FIELDS,
     "RunTime=TimeUsed TimeLimit TimeMin=MinTime|N/A",
     "SubmitTime EligibleTime|Unknown",
@@ -72,7 +118,7 @@ _JOB_REST = KeyValueLayout(
 )
 _JOB_FILES = KeyValueLayout(JOB_FIELDS, "StdErr|", "StdIn|", "StdOut|")
 _JOB_TAIL = KeyValueLayout(
-    JOB_FIELDS, *_PER_RESOURCE, "?TresPerJob=tres-per-job", *_PER_PART, "?MailUser ?MailType", "?NtasksPerTRES"
+    JOB_FIELDS, *_PER_TRES, "?TresPerJob=tres-per-job", *_TRES_PER, "?MailUser ?MailType", "?NtasksPerTRES"
 )
 _STEP = KeyValueLayout(
     STEP_FIELDS,
@@ -84,9 +130,9 @@ _STEP = KeyValueLayout(
     "ResvPorts=ResvPort",
     "CPUFreqReq=CPUFreq|Default ?Dist",
     "SrunHost:Pid",
-    *_PER_RESOURCE,
+    *_PER_TRES,
     "?TresPerStep=tres-per-step",
-    *_PER_PART,
+    *_TRES_PER,
 )
 _NODE_HEAD = KeyValueLayout(
     NODE_FIELDS,
@@ -120,86 +166,12 @@ _NODE_REST = KeyValueLayout(
     "?NodeType ?LeaseEnd",
     "?ReservationName=Reservation",
 )
-_PARTITION_BREAKS = (
-    *("AllowGroups", "AllocNodes", "DefaultTime", "MaxNodes", "Nodes", "PriorityJobFactor", "OverTimeLimit", "State"),
-    *("JobDefaults", "DefMemPerCPU", "DefMemPerNode", "TRES", "TRESBillingWeights"),
-)
-
-
-def _holdings(share: NodeAllocation) -> str:
-    cpus = format_ids(set_bits(share.resources.cpus))
-    return f"CPU_IDs={cpus} Mem={share.resources.memory} GRES={format_gres_detail(share.gres)}"
-
-
-def _placement(placement: Placement) -> list[str]:
-    totals: TresCounts = {}
-    for item in (item for share in placement for item in share.gres):
-        totals[gres_name(item)] = totals.get(gres_name(item), 0) + item.count
-    lines = [
-        f"  Nodes={hostlist.compress(share.node for share in shares)} {held}"
-        for held, shares in groupby(placement, _holdings)
-    ]
-    return lines and [
-        f"JOB_GRES={','.join(f'{name}:{format_amount(count)}' for name, count in totals.items()) or NULL}",
-        *lines,
-    ]
-
-
-def job(view: JobView, context: CommandContext) -> list[str]:
-    detailed = context.values.get("details")
-    return [
-        *_JOB_HEAD.lines(view),
-        *([f"DerivedExitCode={view.job.derived_exit}"] if detailed else []),
-        *_JOB_SHAPE.lines(view),
-        *(_placement(view.job.placement) if detailed else []),
-        *_JOB_REST.lines(view),
-        *(_JOB_FILES.lines(view) if view.is_batch else []),
-        *_JOB_TAIL.lines(view),
-    ]
-
-
-def step(view: StepView, _: CommandContext) -> list[str]:
-    return _STEP.lines(view)
-
-
-def node(info: NodeInfo, context: CommandContext) -> list[str]:
-    details = ["GresDrain=N/A", *_NODE_DETAILS.lines(info)] if context.values.get("details") else []
-    return [*_NODE_HEAD.lines(info), *details, *_NODE_REST.lines(info)]
-
-
-def partition(conf: PartitionConf, context: CommandContext) -> list[str]:
-    totals = partition_tres(conf, context)
-    lines = [[f"PartitionName={conf.name}"]]
-    for key, value in (*conf.shown, ("TRES", context.display.sizes.tres(totals) or NULL)):
-        if key in _PARTITION_BREAKS:
-            lines.append([])
-        lines[-1].append(f"{key}={value}")
-        if key == "State":
-            lines[-1] += [f"TotalCPUs={totals.get('cpu', 0)}", f"TotalNodes={totals.get('node', 0)}"]
-    return [printable(" ".join(words)) for words in lines]
-
-
-def _level(name: str, children: dict[str, tuple[str, ...]]) -> int:
-    return max((_level(child, children) + 1 for child in children[name]), default=0)
-
-
-def topology_unit(unit: TopologyUnit, children: dict[str, tuple[str, ...]]) -> str:
-    kind = unit.kind.title()
-    place = (
-        f"Level={_level(unit.name, children)}"
-        if unit.kind == "switch"
-        else f"{kind}Index={[*children].index(unit.name)}"
-    )
-    below = f" Switches={hostlist.compress(unit.children)}" if unit.children else ""
-    return f"{kind}Name={unit.name} {place} Nodes={hostlist.compress(unit.nodes)}{below}"
-
-
-_HEAD = KeyValueLayout(
+_RESERVATION_HEAD = KeyValueLayout(
     RESERVATION_FIELDS,
     "ReservationName StartTime EndTime Duration",
     "Nodes NodeCnt CoreCnt Features PartitionName Flags",
 )
-_REST = KeyValueLayout(
+_RESERVATION_REST = KeyValueLayout(
     RESERVATION_FIELDS,
     "TRES",
     "AllowedPartitions QOS",
@@ -207,8 +179,93 @@ _REST = KeyValueLayout(
     "MaxStartDelay",
     "?Comment",
 )
+# The keys of a partition that start a new line.
+_PARTITION_BREAKS = (
+    *("AllowGroups", "AllocNodes", "DefaultTime", "MaxNodes", "Nodes", "PriorityJobFactor", "OverTimeLimit", "State"),
+    *("JobDefaults", "DefMemPerCPU", "DefMemPerNode", "TRES", "TRESBillingWeights"),
+)
 
 
-def reservation(info: ReservationInfo, _: CommandContext) -> list[str]:
-    parts = [f"  NodeName={part.node} CoreIDs={core_ids(part, info)}" for part in info.record.parts]
-    return [*_HEAD.lines(info), *parts, *_REST.lines(info)]
+def _allocation_detail(allocation: NodeAllocation) -> str:
+    cpus = format_ids(set_bits(allocation.resources.cpus))
+    return f"CPU_IDs={cpus} Mem={allocation.resources.memory} GRES={format_gres_detail(allocation.gres)}"
+
+
+def _placement_lines(placement: Placement) -> list[str]:
+    """What a job holds on each node. Successive nodes on which it holds the same share a line."""
+    if not placement:
+        return []
+    totals: dict[str, Amount] = {}
+    for allocation in placement:
+        for item in allocation.gres:
+            totals[gres_name(item)] = totals.get(gres_name(item), 0) + item.count
+    job_gres = ",".join(f"{name}:{format_amount(count)}" for name, count in totals.items())
+    lines = [f"JOB_GRES={job_gres or NULL}"]
+    for detail, allocations in groupby(placement, _allocation_detail):
+        node_list = hostlist.compress(allocation.node for allocation in allocations)
+        lines.append(f"  Nodes={node_list} {detail}")
+    return lines
+
+
+def job_lines(view: JobView, details: bool) -> list[str]:
+    lines = _JOB_HEAD.lines(view)
+    if details:
+        lines.append(f"DerivedExitCode={view.job.derived_exit}")
+    lines += _JOB_TIMES_AND_SIZE.lines(view)
+    if details:
+        lines += _placement_lines(view.job.placement)
+    lines += _JOB_REST.lines(view)
+    if view.is_batch:
+        lines += _JOB_FILES.lines(view)
+    return lines + _JOB_TAIL.lines(view)
+
+
+def step_lines(view: StepView) -> list[str]:
+    return _STEP.lines(view)
+
+
+def node_lines(view: NodeView, details: bool) -> list[str]:
+    lines = _NODE_HEAD.lines(view)
+    if details:
+        lines += ["GresDrain=N/A", *_NODE_DETAILS.lines(view)]
+    return lines + _NODE_REST.lines(view)
+
+
+def partition_lines(partition: PartitionConf, context: ViewContext) -> list[str]:
+    totals = partition_tres(partition, context)
+    tres_text = context.display.sizes.tres(totals) or NULL
+    lines = [f"PartitionName={partition.name}"]
+    for key, value in (*partition.shown, ("TRES", tres_text)):
+        if key in _PARTITION_BREAKS:
+            lines.append(f"{key}={value}")
+        else:
+            lines[-1] += f" {key}={value}"
+        if key == "State":
+            lines[-1] += f" TotalCPUs={totals.get('cpu', 0)} TotalNodes={totals.get('node', 0)}"
+    return [printable(line) for line in lines]
+
+
+def reservation_lines(view: ReservationView) -> list[str]:
+    lines = _RESERVATION_HEAD.lines(view)
+    for allocation in view.record.parts:
+        lines.append(f"  NodeName={allocation.node} CoreIDs={view.core_ids(allocation)}")
+    return lines + _RESERVATION_REST.lines(view)
+
+
+def _switch_level(name: str, children: dict[str, tuple[str, ...]]) -> int:
+    """A leaf switch is at level 0."""
+    return max((_switch_level(child, children) + 1 for child in children[name]), default=0)
+
+
+def topology_line(unit: TopologyUnit, children: dict[str, tuple[str, ...]]) -> str:
+    """`children` has the children of every unit, in the order of the configuration."""
+    kind = unit.kind.title()
+    words = [f"{kind}Name={unit.name}"]
+    if unit.kind == "switch":
+        words.append(f"Level={_switch_level(unit.name, children)}")
+    else:
+        words.append(f"{kind}Index={list(children).index(unit.name)}")
+    words.append(f"Nodes={hostlist.compress(unit.nodes)}")
+    if unit.children:
+        words.append(f"Switches={hostlist.compress(unit.children)}")
+    return " ".join(words)

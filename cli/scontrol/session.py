@@ -1,40 +1,61 @@
-"""What scontrol's commands work with: the options in force, and words that may be abbreviated."""
+"""What all of scontrol's subcommands use: RPCs with Slurm's ways of reporting errors, and lists of job ids."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 from batchyard.cli.common import query
 from batchyard.cli.common.interactive import CommandSession
 from batchyard.client.errors import Failure
 from batchyard.client.values import format_job_ref
-from batchyard.client.views.job_selection import parse_job_ids
+from batchyard.client.views.job_selection import LIVE_STATES, exact_ref, parse_job_ids
 from batchyard.sched.model.calls import AnyCall, JobFilter, ListJobs
 from batchyard.sched.model.job import JobRef
 from batchyard.sched.model.replies import BAD_JOB, Done, JobErrors, JobsReply
 
-Pairs = list[tuple[str, str]]  # the Key=value words of a command
+
+class KeyValue(NamedTuple):
+    """One `Key=value` word of a subcommand. The key is as the user wrote it, and may be abbreviated."""
+
+    key: str
+    value: str
+
+    @classmethod
+    def parse(cls, word: str) -> "KeyValue":
+        key, _, value = word.partition("=")
+        return cls(key, value)
 
 
 class CommandRejected(Exception):
-    """Ends one command with these lines, which as in Slurm do not start with the program's name."""
+    """Ends one subcommand with these lines, which as in Slurm do not start with the program's name."""
 
 
 class ScontrolSession(CommandSession):
     def reported_as(self, prefix: str) -> AbstractContextManager[None]:
         return query.reported_as(prefix, self.console)
 
-    def listing(self, wanted: JobFilter, steps: bool = False) -> JobsReply:
+    def list_jobs(self, job_filter: JobFilter, steps: bool = False) -> JobsReply:
         with self.reported_as("slurm_load_jobs error"):
-            return self.context().rpc.jobs(ListJobs(wanted, steps))
+            return self.context().rpc.jobs(ListJobs(job_filter, steps))
 
-    def order(self, call: AnyCall, prefix: str) -> None:
-        with self.reported_as(prefix):
-            self.context().rpc.call(call, Done)
+    def jobs_named(self, name: str, uids: tuple[int, ...] = ()) -> tuple[JobRef, ...]:
+        """The jobs of this name that have not ended. There must be some."""
+        jobs = self.list_jobs(JobFilter(names=(name,), uids=uids, states=LIVE_STATES)).jobs
+        if not jobs:
+            raise CommandRejected(f'Job name "{name}" not found')
+        return tuple(map(exact_ref, jobs))
 
-    def act(self, *calls: AnyCall) -> None:
-        """Makes calls on jobs, and reports each job that was refused."""
+    def send(self, rpc: AnyCall, error_prefix: str) -> None:
+        """Makes an RPC that has no result."""
+        with self.reported_as(error_prefix):
+            self.context().rpc.call(rpc, Done)
+
+    def change_jobs(self, *rpcs: AnyCall) -> None:
+        """Makes RPCs on jobs, and fails if any job was refused, with a line for each."""
+        failures = []
         with self.reported_as("slurm_update error"):
-            failures = [item for call in calls for item in self.context().rpc.call(call, JobErrors).failures]
+            for rpc in rpcs:
+                failures += list(self.context().rpc.call(rpc, JobErrors).failures)
         for ref, refusal in failures:
             self.console.say_unprefixed(f"{refusal.message} for job {format_job_ref(ref)}")
             if refusal.detail:
@@ -43,16 +64,19 @@ class ScontrolSession(CommandSession):
             raise Failure
 
 
-def job_list(words: Iterable[str], steps: bool = False) -> tuple[JobRef, ...]:
+def parse_job_list(words: Iterable[str], allow_steps: bool = False) -> tuple[JobRef, ...]:
     text = " ".join(words)
+    message = f"{BAD_JOB} for job {text}"
     try:
         refs = parse_job_ids(text)
     except ValueError as error:
-        raise CommandRejected(f"{BAD_JOB} for job {text}", *([str(error)] if "+" in text else [])) from None
+        if "+" in text:  # The error then says that heterogeneous jobs are not supported.
+            raise CommandRejected(message, str(error)) from None
+        raise CommandRejected(message) from None
     if not refs:
         raise CommandRejected(BAD_JOB)
-    if not steps and any(ref.step is not None for ref in refs):
-        raise CommandRejected(f"{BAD_JOB} for job {text}", "This command acts on whole jobs, and not on steps")
+    if not allow_steps and any(ref.step is not None for ref in refs):
+        raise CommandRejected(message, "This command acts on whole jobs, and not on steps")
     return refs
 
 

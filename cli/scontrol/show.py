@@ -1,4 +1,4 @@
-"""`scontrol show`."""
+"""`scontrol show`: finds the entity that is meant. Host lists need no controller, and are shown here."""
 
 import os
 import sys
@@ -22,7 +22,7 @@ REFUSED = {
     "slurmd": "use `scontrol show node`",
     "topoconf": "topology.yaml is not read; use `scontrol show topology`",
 }
-# Each is a function of the module `entities`. Where an abbreviation fits several, the first counts.
+# The words for the entities of `entities.LISTERS`. Where an abbreviation fits several, the first counts.
 _ENTITIES = {
     "jobs": "jobs",
     "jobid": "jobs",
@@ -42,43 +42,56 @@ _ENTITIES = {
 }
 
 
-def _names(words: list[str]) -> list[str]:
+def _read_host_names(words: list[str]) -> list[str]:
+    """From a host list, from a file that is given by its absolute path, or from stdin for `-`."""
     source = " ".join(words)
     if source == "-":
         source = sys.stdin.buffer.read().decode(errors="backslashreplace")
-    return list(node_file(source)) if source.startswith("/") else hostlist.expand(text(source))
+    if source.startswith("/"):
+        return list(node_file(source))
+    return hostlist.expand(text(source))
 
 
-def _hostnames(words: list[str]) -> list[str]:
-    inherited = os.environ.get("SLURM_JOB_NODELIST") or os.environ.get("SLURM_NODELIST", "")
-    if not (names := hostlist.expand(text(" ".join(words) or inherited))):
+def _show_hostnames(words: list[str]) -> list[str]:
+    job_nodes = os.environ.get("SLURM_JOB_NODELIST") or os.environ.get("SLURM_NODELIST", "")
+    names = hostlist.expand(text(" ".join(words) or job_nodes))
+    if not names:
         raise Failure("host list is empty")
     return names
 
 
-# These need no controller.
-_HOST_LISTS: dict[str, Callable[[list[str]], list[str]]] = {
-    "hostnames": _hostnames,
-    "hostlist": lambda words: [hostlist.compress(_names(words))],
-    "hostlistsorted": lambda words: [hostlist.compress(sorted(_names(words), key=hostlist.sort_key))],
+def _show_hostlist(words: list[str]) -> list[str]:
+    return [hostlist.compress(_read_host_names(words))]
+
+
+def _show_sorted_hostlist(words: list[str]) -> list[str]:
+    return [hostlist.compress(sorted(_read_host_names(words), key=hostlist.sort_key))]
+
+
+_HOST_LIST_ENTITIES: dict[str, Callable[[list[str]], list[str]]] = {
+    "hostnames": _show_hostnames,
+    "hostlist": _show_hostlist,
+    "hostlistsorted": _show_sorted_hostlist,
 }
 
 
 def show(session: ScontrolSession, words: list[str]) -> None:
-    word, _, attached = words[0].partition("=")
-    rest = [*filter(None, [attached]), *words[1:]]
-    entity = match_abbreviation(word, [*_ENTITIES, *_HOST_LISTS, *REFUSED])
+    first_word, *operands = words
+    word, _, attached = first_word.partition("=")  # as in `show job=7`
+    if attached:
+        operands.insert(0, attached)
+    entity = match_abbreviation(word, [*_ENTITIES, *_HOST_LIST_ENTITIES, *REFUSED])
     if entity is None:
         raise CommandRejected(f"invalid entity:{word} for keyword:show")
     if entity in REFUSED:
         raise unsupported(f"show {entity}", REFUSED[entity])
     try:
         if entity in _ENTITIES:
-            from batchyard.cli.scontrol import entities
+            from batchyard.cli.scontrol.entities import LISTERS
 
-            write_lines(getattr(entities, _ENTITIES[entity])(session, rest))
-        elif rest or entity == "hostnames":
-            write_lines(map(printable, _HOST_LISTS[entity](rest)))
+            write_lines(LISTERS[_ENTITIES[entity]](session, operands))
+        elif operands or entity == "hostnames":
+            write_lines(map(printable, _HOST_LIST_ENTITIES[entity](operands)))
         else:
             raise CommandRejected(f"too few arguments for keyword:show {entity}")
     except ValueError as error:

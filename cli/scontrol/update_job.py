@@ -2,23 +2,22 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from batchyard.cli.common import query
 from batchyard.cli.common.interactive import match_abbreviation, unsupported
 from batchyard.cli.scontrol.session import (
     CommandRejected,
-    Pairs,
+    KeyValue,
     ScontrolSession,
-    job_list,
     not_updatable,
+    parse_job_list,
 )
 from batchyard.client.errors import Failure
 from batchyard.client.submit import parsers
 from batchyard.client.values import boolean, integer, nodes, one_of, text, users, words
 from batchyard.client.views.job_selection import JobSelection, exact_ref
-from batchyard.client.views.states import LIVE
 from batchyard.conf.values.dependency import parse_dependencies
 from batchyard.conf.values.gres import parse_gres
 from batchyard.sched.model.calls import JobFilter, UpdateJobs
@@ -27,31 +26,51 @@ from batchyard.sched.model.job import Job, JobRef, JobSpec
 from batchyard.sched.model.replies import BAD_JOB, JOB_PENDING
 from batchyard.sched.model.resources import ResourceRequest
 
-Changes = dict[str, Any]  # by field of JobSpec or Request
-Setter = Callable[[str], Changes]
+# New values by field of JobSpec or ResourceRequest. Four other names stand for what is no field:
+#   end        the new end time, from which a time limit is worked out for each job
+#   extend_by  the seconds to add to the time limit
+#   reset_age  the job's age is to count from now
+#   uids       narrows a choice of jobs by name
+Changes = dict[str, Any]
+KeyParser = Callable[[str], Changes]
 
-_NO_MEMORY = dict.fromkeys(("mem_per_node", "mem_per_cpu", "mem_per_gpu"))
+_CLEAR_MEMORY = dict.fromkeys(("mem_per_node", "mem_per_cpu", "mem_per_gpu"))  # The three exclude each other.
+_MAX_TIME_LIMIT = 2**31 - 1
 _EXCLUSIVE = {"no": "", "node": "NODE", "user": "USER"}
 
 
-def _sets(field: str, parse: Callable[[str], Any] = text, also: Changes | None = None) -> Setter:
+def _sets(field: str, parse: Callable[[str], Any] = text, also: Changes | None = None) -> KeyParser:
+    """The parser of a key that sets one field, and perhaps resets others."""
     return lambda value: {**(also or {}), field: parse(value)}
 
 
-def _folder(value: str) -> bytes:
+def _parse_directory(value: str) -> bytes:
     if not value:
         raise ValueError("it is empty")
     return os.fsencode(os.path.abspath(value))
 
 
-def _for_each_gpu(value: str) -> str:
-    if not (match := re.fullmatch("(?:gres[/:])?gpu[:=](.+)", value)):
+def _amount_per_gpu(value: str) -> str:
+    match = re.fullmatch("(?:gres[/:])?gpu[:=](.+)", value)
+    if not match:
         raise ValueError("write gres/gpu:AMOUNT")
     return match[1]
 
 
+def _parse_time_limit(value: str) -> Changes:
+    """A sign makes it relative, except that -1 is unlimited."""
+    if value.startswith(("+", "-")) and value != "-1":
+        return _parse_relative_time_limit(value[0], value[1:])
+    return {"time_limit": parsers.duration(value)}
+
+
+def _parse_relative_time_limit(sign: str, value: str) -> Changes:
+    seconds = parsers.duration(value)
+    return {"extend_by": -seconds if sign == "-" else seconds}
+
+
 # Where an abbreviation fits several keys, the first counts.
-_KEYS: dict[str, Setter] = {
+_KEYS: dict[str, KeyParser] = {
     "Account": _sets("account"),
     "AdminComment": _sets("admin_comment"),
     "ArrayTaskThrottle": _sets("array_throttle", parsers.count),
@@ -71,8 +90,8 @@ _KEYS: dict[str, Setter] = {
     "MailType": _sets("mail_types", parsers.mail_types),
     "MailUser": _sets("mail_user"),
     "MinCPUsNode": _sets("min_cpus", parsers.count),
-    "MinMemoryNode": _sets("mem_per_node", parsers.memory, _NO_MEMORY),
-    "MinMemoryCPU": _sets("mem_per_cpu", parsers.memory, _NO_MEMORY),
+    "MinMemoryNode": _sets("mem_per_node", parsers.memory, _CLEAR_MEMORY),
+    "MinMemoryCPU": _sets("mem_per_cpu", parsers.memory, _CLEAR_MEMORY),
     "MinTmpDiskNode": _sets("tmp_disk", parsers.memory),
     "Name": _sets("name"),
     "Nice": _sets("nice", lambda value: integer(value or "100")),
@@ -97,21 +116,21 @@ _KEYS: dict[str, Setter] = {
     "StdOut": _sets("stdout", os.fsencode),
     "Switches": parsers.switches,
     "TasksPerNode": _sets("ntasks_per_node", parsers.count),
-    "TimeLimit": _sets("time_limit", parsers.duration),
+    "TimeLimit": _parse_time_limit,
     "TimeMin": _sets("time_min", parsers.duration),
     "TresBind": _sets("tres_bind", parsers.tres_bind),
     "UserID": _sets("uids", users),
     "wait-for-switch": _sets("switch_wait", parsers.count),
     "WCKey": _sets("wckey"),
-    "WorkDir": _sets("work_dir", _folder),
+    "WorkDir": _sets("work_dir", _parse_directory),
     "ResetAccrueTime": lambda _: {"reset_age": True},
     "SiteFactor": _sets("site_factor", integer),
     "Select": _sets("select", lambda value: (parsers.selector(value),) if value.strip() else ()),
     # These are as `scontrol show job` spells them.
-    "CpusPerTres": _sets("cpus_per_gpu", lambda value: parsers.positive(_for_each_gpu(value)), {"cpus_per_task": 0}),
+    "CpusPerTres": _sets("cpus_per_gpu", lambda value: parsers.positive(_amount_per_gpu(value)), {"cpus_per_task": 0}),
     "Exclusive": _sets("exclusive", lambda value: _EXCLUSIVE[one_of(*_EXCLUSIVE)(value)]),
     "GpuMem": _sets("gpu_memory", parsers.memory),
-    "MemPerTres": _sets("mem_per_gpu", lambda value: parsers.memory(_for_each_gpu(value)), _NO_MEMORY),
+    "MemPerTres": _sets("mem_per_gpu", lambda value: parsers.memory(_amount_per_gpu(value)), _CLEAR_MEMORY),
     "TresPerJob": _sets("gres_per_job", parse_gres),
     "TresPerSocket": _sets("gres_per_socket", parse_gres),
     "TresPerTask": lambda value: {"gres_per_task": (), "licenses_per_task": ()} | parsers.tres_per_task(value),
@@ -128,80 +147,83 @@ REFUSED = {
 }
 
 
-def parse_changes(pairs: Pairs) -> Changes:
-    """Besides fields, `end`, `extend_by`, `reset_age` and `uids` may be set."""
+def parse_changes(pairs: Iterable[tuple[str, str]]) -> Changes:
     changes: Changes = {}
     for key, value in pairs:
+        sign = key[-1] if key.endswith(("+", "-")) else ""  # as in `TimeLimit+=10`
         name = match_abbreviation(key.rstrip("+-"), [*_KEYS, *REFUSED])
         if name in REFUSED:
             raise unsupported(name, REFUSED[name])
-        if name is None or (key[-1] in "+-" and name != "TimeLimit"):
+        if name is None or (sign and name != "TimeLimit"):
             raise not_updatable(key, value)
-        signed = key[-1] + value if key[-1] in "+-" else value
         try:
-            if name == "TimeLimit" and signed.startswith(("+", "-")) and (signed != "-1" or signed != value):
-                changes["extend_by"] = parsers.duration(signed[1:]) * (-1 if signed[0] == "-" else 1)
-            else:
-                changes |= _KEYS[name](value)
+            changes |= _parse_relative_time_limit(sign, value) if sign else _KEYS[name](value)
         except ValueError as error:
             raise Failure(f"Invalid {name} value: {error}") from None
     return changes
 
 
 def update_jobs_call(targets: tuple[JobRef, ...], changes: Changes) -> UpdateJobs:
-    shape = {name: value for name, value in changes.items() if name in ResourceRequest.__struct_fields__}
-    others = {name: value for name, value in changes.items() if name in JobSpec.__struct_fields__}
+    request_fields = {name: value for name, value in changes.items() if name in ResourceRequest.__struct_fields__}
+    spec_fields = {name: value for name, value in changes.items() if name in JobSpec.__struct_fields__}
     return UpdateJobs(
         targets,
-        (*shape, *others),
-        JobSpec(request=ResourceRequest(**shape), **others),
+        (*request_fields, *spec_fields),
+        JobSpec(request=ResourceRequest(**request_fields), **spec_fields),
         changes.get("extend_by", 0),
         "reset_age" in changes,
     )
 
 
-def named_jobs(session: ScontrolSession, name: str, uids: tuple[int, ...] = ()) -> tuple[JobRef, ...]:
-    found = session.listing(JobFilter(names=(name,), uids=uids, states=LIVE)).jobs
-    if not found:
-        raise CommandRejected(f'Job name "{name}" not found')
-    return tuple(map(exact_ref, found))
-
-
-def _limit_until(job: Job, end: float) -> int:
-    if not job.start_time:
-        raise CommandRejected(f"{JOB_PENDING} for job {job.id}")
-    return min(max(1, round(end - job.start_time - job.suspended_for)), 2**31 - 1)
-
-
-def update_jobs(session: ScontrolSession, ids: str | None, pairs: Pairs) -> None:
-    """Without ids, the name chooses the jobs."""
+def update_jobs_by_id(session: ScontrolSession, ids: str, pairs: list[KeyValue]) -> None:
     changes = parse_changes(pairs)
-    uids = changes.pop("uids", ())
-    name = changes.pop("name") if ids is None else ""
+    changes.pop("uids", None)
     if not changes:
         raise CommandRejected("No changes specified")
-    targets = named_jobs(session, name, uids) if ids is None else job_list([ids])
+    _apply_changes(session, parse_job_list([ids]), changes, ids)
+
+
+def update_jobs_by_name(session: ScontrolSession, name: str, pairs: list[KeyValue]) -> None:
+    changes = parse_changes(pairs)
+    changes.pop("name", None)  # The name chooses the jobs, so it cannot change as well.
+    uids = changes.pop("uids", ())
+    if not changes:
+        raise CommandRejected("No changes specified")
+    _apply_changes(session, session.jobs_named(text(name), uids), changes, name)
+
+
+def _apply_changes(session: ScontrolSession, targets: tuple[JobRef, ...], changes: Changes, as_given: str) -> None:
     if "end" not in changes:
-        return session.act(update_jobs_call(targets, changes))
-    jobs = session.listing(JobFilter(jobs=targets)).jobs
+        session.change_jobs(update_jobs_call(targets, changes))
+        return
+    # One end time is a different time limit for each job.
+    jobs = session.list_jobs(JobFilter(jobs=targets)).jobs
     if not jobs:
-        raise CommandRejected(f"{BAD_JOB} for job {ids}")
-    session.act(
-        *(
-            update_jobs_call((exact_ref(job),), changes | {"time_limit": _limit_until(job, changes["end"])})
-            for job in jobs
-        )
-    )
+        raise CommandRejected(f"{BAD_JOB} for job {as_given}")
+    rpcs = []
+    for job in jobs:
+        time_limit = _time_limit_ending_at(job, changes["end"])
+        rpcs.append(update_jobs_call((exact_ref(job),), changes | {"time_limit": time_limit}))
+    session.change_jobs(*rpcs)
 
 
-def update_steps(session: ScontrolSession, ids: str, pairs: Pairs) -> None:
-    if others := [pair for pair in pairs if not match_abbreviation(pair[0].rstrip("+-"), ["TimeLimit"])]:
-        raise not_updatable(*others[0])
+def _time_limit_ending_at(job: Job, end_time: float) -> int:
+    if not job.start_time:
+        raise CommandRejected(f"{JOB_PENDING} for job {job.id}")
+    seconds = round(end_time - job.start_time - job.suspended_for)
+    return min(max(1, seconds), _MAX_TIME_LIMIT)
+
+
+def update_steps(session: ScontrolSession, ids: str, pairs: list[KeyValue]) -> None:
+    """Only the time limit of a numbered step can change."""
+    for key, value in pairs:
+        if not match_abbreviation(key.rstrip("+-"), ["TimeLimit"]):
+            raise not_updatable(key, value)
     if not pairs:
         raise CommandRejected("No changes specified")
-    selection = JobSelection(job_list([ids], steps=True))
-    found = selection.with_steps(session.listing(JobFilter(jobs=selection.whole_jobs), steps=True))
+    selection = JobSelection(parse_job_list([ids], allow_steps=True))
+    found = selection.with_steps(session.list_jobs(JobFilter(jobs=selection.whole_jobs), steps=True))
     targets = tuple(exact_ref(job, step.id) for job, steps in found for step in steps if step.id >= 0)
     if not targets:
         raise CommandRejected(f"{BAD_JOB} for job {ids}")
-    session.act(update_jobs_call(targets, parse_changes(pairs)))
+    session.change_jobs(update_jobs_call(targets, parse_changes(pairs)))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from batchyard.cli.common.interactive import match_abbreviation
-from batchyard.cli.scontrol.session import CommandRejected, Pairs, ScontrolSession, not_updatable
+from batchyard.cli.scontrol.session import CommandRejected, KeyValue, ScontrolSession, not_updatable
 from batchyard.client.errors import Failure
 from batchyard.client.values import at_least, text, words
 from batchyard.conf.values import hostlist
@@ -13,94 +13,117 @@ from batchyard.sched.model.elastic import CreateNodes, DeleteNodes, UpdateExclus
 
 _STATES = ("DOWN", "DRAIN", "FAIL", "FUTURE", "IDLE", "NORESP", "RESUME", "UNDRAIN")
 _POWER_STATES = ("POWER_DOWN", "POWER_DOWN_ASAP", "POWER_DOWN_FORCE", "POWER_UP")
-_EXCLUSIONS = ("SuspendExcNodes", "SuspendExcParts", "SuspendExcStates")
+_SUSPEND_EXCLUSION_KEYS = ("SuspendExcNodes", "SuspendExcParts", "SuspendExcStates")
 
 
-def _state(value: str) -> str:
-    if not (state := match_abbreviation(value, _STATES + _POWER_STATES)):
+def _parse_state(value: str) -> str:
+    state = match_abbreviation(value, _STATES + _POWER_STATES)
+    if not state:
         raise ValueError(f"Valid states are: {' '.join(_STATES + _POWER_STATES)}")
     return state
 
 
-def _each(value: str) -> tuple[str, ...]:
+def _parse_resume_after(value: str) -> int:
+    """-1 cancels an earlier ResumeAfter."""
+    return -1 if value == "-1" else at_least(0)(value)
+
+
+def _parse_host_list(value: str) -> tuple[str, ...]:
     return tuple(hostlist.expand(text(value)))
 
 
-# The field of UpdateNodes, and its parser.
+# For each key: the field of UpdateNodes that it sets, and the parser of its value.
 _KEYS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "ActiveFeatures": ("active_features", words),
     "AvailableFeatures": ("features", words),
     "Comment": ("comment", text),
     "Extra": ("extra", text),
     "Features": ("features", words),
-    "InstanceId": ("instance_id", _each),
-    "InstanceType": ("instance_type", _each),
-    "NodeAddr": ("address", _each),
-    "NodeHostname": ("hostname", _each),
+    "InstanceId": ("instance_id", _parse_host_list),
+    "InstanceType": ("instance_type", _parse_host_list),
+    "NodeAddr": ("address", _parse_host_list),
+    "NodeHostname": ("hostname", _parse_host_list),
     "Reason": ("reason", lambda value: text(value).strip('"')),
-    "ResumeAfter": ("resume_after", lambda value: -1 if value == "-1" else at_least(0)(value)),
-    "State": ("state", _state),
+    "ResumeAfter": ("resume_after", _parse_resume_after),
+    "State": ("state", _parse_state),
     "Weight": ("weight", at_least(0)),
     "Labels": ("labels", text),
 }
 
 
-def _listed(names: str) -> tuple[str, ...]:
+def _parse_node_names(value: str) -> tuple[str, ...]:
     try:
-        listed = _each(names)
+        names = _parse_host_list(value)
     except ValueError as error:
         raise Failure(f"Invalid NodeName value: {error}") from None
-    if not listed:
+    if not names:
         raise Failure("NodeName needs a value")
-    return listed
+    return names
 
 
-def update(session: ScontrolSession, names: str, pairs: Pairs, **changes: Any) -> None:
+def _parse_node_changes(pairs: list[KeyValue]) -> dict[str, Any]:
+    changes = {}
     for key, value in pairs:
-        if not (name := match_abbreviation(key, _KEYS)):
+        name = match_abbreviation(key, _KEYS)
+        if not name:
             raise not_updatable(key, value)
         field, parse = _KEYS[name]
         try:
             changes[field] = parse(value)
         except ValueError as error:
             raise CommandRejected(f"Invalid input: {key}={value}", "Request aborted", str(error)) from None
+    return changes
+
+
+def update_nodes(session: ScontrolSession, names: str, pairs: list[KeyValue]) -> None:
+    changes = _parse_node_changes(pairs)
     if not changes:
         raise CommandRejected("No changes specified")
-    session.order(UpdateNodes(_listed(names), **changes), "slurm_update error")
+    session.send(UpdateNodes(_parse_node_names(names), **changes), "slurm_update error")
 
 
-def create(session: ScontrolSession, names: str, pairs: Pairs) -> None:
-    line = tuple((text(key), text(value).strip('"')) for key, value in [("NodeName", names), *pairs])
-    session.order(CreateNodes(line), "Error creating node(s)")
+def create_nodes(session: ScontrolSession, names: str, pairs: list[KeyValue]) -> None:
+    """The pairs are those of a NodeName line in slurm.conf, and the controller reads them."""
+    conf_line = tuple((text(key), text(value).strip('"')) for key, value in [KeyValue("NodeName", names), *pairs])
+    session.send(CreateNodes(conf_line), "Error creating node(s)")
 
 
-def delete(session: ScontrolSession, names: str) -> None:
-    session.order(DeleteNodes(_listed(names)), f"delete_node {names}")
+def delete_nodes(session: ScontrolSession, names: str) -> None:
+    session.send(DeleteNodes(_parse_node_names(names)), f"delete_node {names}")
 
 
-def power(session: ScontrolSession, given: list[str]) -> None:
-    direction, *rest = given
-    manner = [rest.pop(0).upper()] if len(rest) > 1 and rest[0].lower() in ("asap", "force") else []
-    state = "_".join(("POWER", direction.upper(), *manner))
-    options = {key.lower(): value for key, _, value in (word.partition("=") for word in rest[1:])}
-    if state not in _POWER_STATES or not options.keys() <= {"action", *["reason"] * (state != "POWER_UP")}:
+def power_nodes(session: ScontrolSession, words: list[str]) -> None:
+    """`power down asap n1 Reason=x` is `update NodeName=n1 State=POWER_DOWN_ASAP Reason=x`, and so on."""
+    direction, *rest = words
+    state = f"POWER_{direction.upper()}"
+    if len(rest) > 1 and rest[0].lower() in ("asap", "force"):
+        state += f"_{rest.pop(0).upper()}"
+    names, *option_words = rest
+    options = {key.lower(): value for key, value in map(KeyValue.parse, option_words)}
+    allowed_options = {"action"} if state == "POWER_UP" else {"action", "reason"}
+    if state not in _POWER_STATES or not allowed_options.issuperset(options):
         raise CommandRejected(
             "usage: power up NODES [Action=NAME] | down [asap|force] NODES [Action=NAME] [Reason=TEXT]"
         )
     action = text(options.pop("action", ""))
-    update(session, rest[0], list(options.items()), state=state, action=action)
+    changes = _parse_node_changes([KeyValue(key, value) for key, value in options.items()])
+    session.send(UpdateNodes(_parse_node_names(names), state=state, action=action, **changes), "slurm_update error")
 
 
-def _exclusion(word: str) -> str | None:
-    key = word.partition("=")[0].rstrip("+-")
-    return match_abbreviation(key, _EXCLUSIONS) if len(key) > len("SuspendExc") else None
+def _match_suspend_exclusion(key: str) -> str | None:
+    """An abbreviation must go beyond what the three keys have in common."""
+    key = key.rstrip("+-")
+    return match_abbreviation(key, _SUSPEND_EXCLUSION_KEYS) if len(key) > len("SuspendExc") else None
 
 
-def names_exclusions(given: list[str]) -> bool:
-    return all(map(_exclusion, given))
+def are_suspend_exclusions(words: list[str]) -> bool:
+    return all(_match_suspend_exclusion(KeyValue.parse(word).key) for word in words)
 
 
-def update_exclusions(session: ScontrolSession, given: list[str]) -> None:
-    pairs = ((f"{_exclusion(word)}", *word.partition("=")[::2]) for word in given)
-    values = {name + key[len(key.rstrip("+-")) :]: text(value) for name, key, value in pairs}
-    session.order(UpdateExclusions(values), "slurm_update error")
+def update_suspend_exclusions(session: ScontrolSession, words: list[str]) -> None:
+    """The controller gets each key in full, with the + or - of `SuspendExcNodes+=n1` still after it."""
+    values = {}
+    for key, value in map(KeyValue.parse, words):
+        sign = key.removeprefix(key.rstrip("+-"))
+        values[f"{_match_suspend_exclusion(key)}{sign}"] = text(value)
+    session.send(UpdateExclusions(values), "slurm_update error")

@@ -7,7 +7,7 @@ from typing import Any
 from batchyard.cli.common import query
 from batchyard.cli.common.console import write_lines
 from batchyard.cli.common.interactive import match_abbreviation, unsupported
-from batchyard.cli.scontrol.session import CommandRejected, Pairs, ScontrolSession
+from batchyard.cli.scontrol.session import CommandRejected, KeyValue, ScontrolSession
 from batchyard.client.errors import Failure
 from batchyard.client.submit import parsers
 from batchyard.client.values import at_least, groups, text, users, words
@@ -21,165 +21,200 @@ from batchyard.sched.model.reservations import (
     Counts,
     CreateReservation,
     DeleteReservation,
-    Names,
     ReservationChanges,
     ReservationList,
     UpdateReservation,
 )
 
-Fields = dict[str, Any]  # of Changes
-_YEAR = 365 * 86400  # what UNLIMITED stands for
+Fields = dict[str, Any]  # new values by field of ReservationChanges
+
+_UNLIMITED_DURATION = 365 * 86400  # what UNLIMITED stands for
+# Each word for a flag, and the flag.
 _FLAGS = {flag: flag for flag in RESERVATION_FLAGS} | {
     "MAINTENANCE": "MAINT",
     "STATIC_ALLOC": "STATIC",
     "LICENSE_ONLY": "ANY_NODES",
 }
 
-
-def _count(value: str) -> int:
-    return at_least(0)(str(at_least(0)(value[:-1]) * 1024) if value[-1:] in ("k", "K") else value)
-
-
-def _duration(value: str) -> int:
-    return 0 if re.fullmatch(r"0[-:0]*", value) else parse_duration(value) or _YEAR
+# The field that each TRES sets. A GRES or a license is one entry in its field.
+_TRES_FIELDS = {"cpu": "cores", "node": "node_count", "gres": "gres", "license": "licenses"}
+_TRES_PER_NODE_FIELDS = {"cpu": "cores_per_node", "gres": "gres_per_node"}
 
 
-def _minutes(value: str) -> int:
-    return _duration(value) if value and parse_seconds(value) else 0
+def _parse_count(value: str) -> int:
+    """A count may end in k, for 1024."""
+    parse = at_least(0)
+    if value.endswith(("k", "K")):
+        return parse(str(parse(value[:-1]) * 1024))  # The product must be in range too.
+    return parse(value)
 
 
-def _split(word: str) -> tuple[str, str]:
-    return (word[0], word[1:]) if word.startswith(("+", "-")) else ("", word)
+def _parse_duration(value: str) -> int:
+    """Unlike in a time limit, zero is no time at all."""
+    if re.fullmatch(r"0[-:0]*", value):
+        return 0
+    return parse_duration(value) or _UNLIMITED_DURATION
 
 
-def _list(field: str, spelling: Callable[[str], str] = str) -> Callable[[str, str], Fields]:
-    def parse(value: str, sign: str) -> Fields:
-        signed = [(own or sign, name) for own, name in map(_split, words(value))]
-        if (sign and not signed) or not all(name for _, name in signed):
+def _parse_delay(value: str) -> int:
+    """The same, but an empty or unlimited value is no delay."""
+    return _parse_duration(value) if value and parse_seconds(value) else 0
+
+
+def _split_sign(word: str, default_sign: str) -> tuple[str, str]:
+    """An item's own + or - counts above the sign of its key."""
+    if word.startswith(("+", "-")):
+        return word[0], word[1:]
+    return default_sign, word
+
+
+def _name_list_parser(field: str, normalize: Callable[[str], str] = str) -> Callable[[str, str], Fields]:
+    def parse(value: str, key_sign: str) -> Fields:
+        items = [_split_sign(word, key_sign) for word in words(value)]
+        if (key_sign and not items) or any(not name for _, name in items):
             raise ValueError("a sign needs a name")
-        return {field: tuple(own + spelling(name) for own, name in signed)}
+        return {field: tuple(sign + normalize(name) for sign, name in items)}
 
     return parse
 
 
-def _nodes(value: str, sign: str) -> Fields:
-    if value.upper() == "ALL" and not sign:
+def _parse_nodes(value: str, key_sign: str) -> Fields:
+    if value.upper() == "ALL" and not key_sign:
         return {"nodes": ("ALL",)}
-    pieces = map(_split, re.split(r",(?=[-+])", text(value)))
-    nodes = tuple((own or sign) + name for own, hosts in pieces for name in hostlist.expand(hosts))
-    if sign and not nodes:
+    signed_names = []
+    for piece in re.split(r",(?=[-+])", text(value)):
+        sign, hosts = _split_sign(piece, key_sign)
+        signed_names += [sign + name for name in hostlist.expand(hosts)]
+    if key_sign and not signed_names:
         raise ValueError("a sign needs a name")
-    return {"nodes": nodes}
+    return {"nodes": tuple(signed_names)}
 
 
-def _flags(value: str, sign: str) -> Fields:
+def _parse_flags(value: str, key_sign: str) -> Fields:
+    """Only PURGE_COMP may have a value: how long the reservation may be unused."""
     fields: Fields = {"flags": ()}
-    for own, word in map(_split, words(value)):
-        name, equals, time = word.partition("=")
-        if not (spelt := match_abbreviation(name, _FLAGS)) or (equals and spelt != "PURGE_COMP"):
+    for signed_word in words(value):
+        sign, word = _split_sign(signed_word, key_sign)
+        abbreviation, equals, delay = word.partition("=")
+        name = match_abbreviation(abbreviation, _FLAGS)
+        if not name or (equals and name != "PURGE_COMP"):
             raise ValueError(f"{word} is not a flag")
-        fields["flags"] += ((own or sign) + _FLAGS[spelt],)
-        fields |= {"purge_after": _minutes(time)} if equals else {}
+        fields["flags"] += (sign + _FLAGS[name],)
+        if equals:
+            fields["purge_after"] = _parse_delay(delay)
     return fields
 
 
-def _licenses(value: str) -> Counts:
-    return {name: _count(count or "1") for name, _, count in (w.replace("=", ":").partition(":") for w in words(value))}
-
-
-def _tres(value: str, per_node: bool) -> Fields:
-    fields: Fields = {}
-    suffix = "_per_node" * per_node
+def _parse_licenses(value: str) -> Counts:
+    counts = {}
     for word in words(value):
-        name, equals, count = word.partition("=")
-        kind, _, which = name.partition("/")
-        if kind.lower() == "bb":
+        name, _, count = word.replace("=", ":").partition(":")
+        counts[name] = _parse_count(count or "1")
+    return counts
+
+
+def _parse_tres(value: str, per_node: bool) -> Fields:
+    fields: Fields = {}
+    fields_by_type = _TRES_PER_NODE_FIELDS if per_node else _TRES_FIELDS
+    for word in words(value):
+        tres, equals, count = word.partition("=")
+        tres_type, _, name = tres.partition("/")
+        tres_type = tres_type.lower()
+        if tres_type == "bb":
             raise unsupported(word, query.NO_BURST_BUFFERS)
-        single = {"cpu": f"cores{suffix}", "node": "" if per_node else "node_count"}.get(name.lower())
-        several = {"gres": f"gres{suffix}", "license": "" if per_node else "licenses"}.get(kind.lower())
-        if single and equals:
-            fields[single] = _count(count)
-        elif several and which:
-            fields.setdefault(several, {})[which] = _count(count or "1")
+        field = fields_by_type.get(tres_type)
+        if field and tres.lower() in ("cpu", "node") and equals:
+            fields[field] = _parse_count(count)
+        elif field and tres_type in ("gres", "license") and name:
+            fields.setdefault(field, {})[name] = _parse_count(count or "1")
         else:
             others = "" if per_node else ", node=N or license/NAME=N"
             raise ValueError(f"{word} is not cpu=N, gres/NAME[:TYPE]=N{others}")
     return fields
 
 
-_SIGNED: dict[str, Callable[[str, str], Fields]] = {
-    "Accounts": _list("accounts", str.lower),
-    "AllowedPartitions": _list("partitions"),
-    "Flags": _flags,
-    "Groups": _list("groups", lambda name: group_name(groups(name)[0])),
-    "Nodes": _nodes,
-    "QOS": _list("qos", str.lower),
-    "Users": _list("users", lambda name: user_name(users(name)[0])),
+# These keys also take += and -=, so their parsers get the value and that sign. Each item goes to the controller with
+# its sign before it. Where an abbreviation fits several keys, the first in these two tables counts.
+_LIST_KEYS: dict[str, Callable[[str, str], Fields]] = {
+    "Accounts": _name_list_parser("accounts", str.lower),
+    "AllowedPartitions": _name_list_parser("partitions"),
+    "Flags": _parse_flags,
+    "Groups": _name_list_parser("groups", lambda name: group_name(groups(name)[0])),
+    "Nodes": _parse_nodes,
+    "QOS": _name_list_parser("qos", str.lower),
+    "Users": _name_list_parser("users", lambda name: user_name(users(name)[0])),
+    "NodeList": _parse_nodes,
 }
-_SIGNED["NodeList"] = _SIGNED["Nodes"]
-_PLAIN: dict[str, Callable[[str], Fields]] = {
-    "CoreCnt": lambda value: {"cores": _count(value)},
+_PLAIN_KEYS: dict[str, Callable[[str], Fields]] = {
+    "CoreCnt": lambda value: {"cores": _parse_count(value)},
     "Comment": lambda value: {"comment": text(value)},
-    "Duration": lambda value: {"duration": _duration(value)},
+    "Duration": lambda value: {"duration": _parse_duration(value)},
     "EndTime": lambda value: {"end": parsers.point_in_time(value)},
     "Features": lambda value: {"features": parsers.constraint(value)},
-    "Licenses": lambda value: {"licenses": _licenses(value)},
-    "MaxStartDelay": lambda value: {"max_start_delay": _minutes(value)},
-    "NodeCnt": lambda value: {"node_count": _count(value)},
+    "Licenses": lambda value: {"licenses": _parse_licenses(value)},
+    "MaxStartDelay": lambda value: {"max_start_delay": _parse_delay(value)},
+    "NodeCnt": lambda value: {"node_count": _parse_count(value)},
     "PartitionName": lambda value: {"partition": text(value)},
     "StartTime": lambda value: {"start": parsers.point_in_time(value)},
-    "TRES": lambda value: _tres(value, per_node=False),
-    "TRESPerNode": lambda value: _tres(value, per_node=True),
+    "TRES": lambda value: _parse_tres(value, per_node=False),
+    "TRESPerNode": lambda value: _parse_tres(value, per_node=True),
+    "CoreCount": lambda value: {"cores": _parse_count(value)},
+    "NodeCount": lambda value: {"node_count": _parse_count(value)},
 }
-_PLAIN |= {"CoreCount": _PLAIN["CoreCnt"], "NodeCount": _PLAIN["NodeCnt"]}
-_NEEDED: tuple[tuple[Names, str], ...] = (
-    (("start",), "A start time must be given."),
-    (("end", "duration"), "An end time or duration must be given."),
-)
 
 
-def _changes(pairs: Pairs) -> ReservationChanges:
+def _parse_pair(key: str, value: str) -> Fields:
+    sign = key[-1] if key.endswith(("+", "-")) else ""
+    name = match_abbreviation(key.removesuffix(sign), [*_LIST_KEYS, *_PLAIN_KEYS, "BurstBuffer"])
+    if name == "BurstBuffer":
+        raise unsupported(name, query.NO_BURST_BUFFERS)
+    if not name or (sign and name not in _LIST_KEYS):
+        raise Failure(f"Unknown parameter {key}={value}")
+    try:
+        return _LIST_KEYS[name](value, sign) if name in _LIST_KEYS else _PLAIN_KEYS[name](value)
+    except ValueError as error:
+        raise Failure(f"Invalid {name} value: {error}") from None
+
+
+def _parse_changes(pairs: list[KeyValue]) -> ReservationChanges:
+    """The lists of a repeated key add up. TRES overrides the other keys, so it is read last."""
     fields: Fields = {}
-    for key, value in sorted(pairs, key=lambda pair: pair[0].upper().startswith("TRES")):  # which overrides the others
-        word, sign = (key[:-1], key[-1]) if key.endswith(("+", "-")) else (key, "")
-        name = match_abbreviation(word, [*_SIGNED, *_PLAIN, "BurstBuffer"])
-        if name == "BurstBuffer":
-            raise unsupported(name, query.NO_BURST_BUFFERS)
-        if not name or (sign and name not in _SIGNED):
-            raise Failure(f"Unknown parameter {key}={value}")
-        try:
-            new = _SIGNED[name](value, sign) if name in _SIGNED else _PLAIN[name](value)
-        except ValueError as error:
-            raise Failure(f"Invalid {name} value: {error}") from None
-        fields |= {
-            field: fields.get(field, ()) + each if isinstance(each, tuple) else each for field, each in new.items()
-        }
+    for key, value in sorted(pairs, key=lambda pair: pair.key.upper().startswith("TRES")):
+        for field, new_value in _parse_pair(key, value).items():
+            if isinstance(new_value, tuple):
+                fields[field] = fields.get(field, ()) + new_value
+            else:
+                fields[field] = new_value
     return ReservationChanges(**fields)
 
 
-def create(session: ScontrolSession, name: str, pairs: Pairs) -> None:
-    changes = _changes(pairs)
-    for fields, message in _NEEDED:
-        if all(getattr(changes, field) is None for field in fields):
-            raise Failure(f"{message}  No reservation created.")
+def create_reservation(session: ScontrolSession, name: str, pairs: list[KeyValue]) -> None:
+    changes = _parse_changes(pairs)
+    if changes.start is None:
+        raise Failure("A start time must be given.  No reservation created.")
+    if changes.end is None and changes.duration is None:
+        raise Failure("An end time or duration must be given.  No reservation created.")
     with session.reported_as("Error creating the reservation"):
-        made = session.context().rpc.call(CreateReservation(text(name), changes), ReservationList).reservations[0]
-    write_lines([printable(f"Reservation created: {made.record.name}")])
+        reply = session.context().rpc.call(CreateReservation(text(name), changes), ReservationList)
+    write_lines([printable(f"Reservation created: {reply.reservations[0].record.name}")])
 
 
-def update(session: ScontrolSession, name: str, pairs: Pairs) -> None:
+def update_reservation(session: ScontrolSession, name: str, pairs: list[KeyValue]) -> None:
+    """`Skip` ends only the present occurrence of a repeating reservation."""
     skip = any(key.lower() == "skip" for key, _ in pairs)
-    if not pairs or (skip and len(pairs) > 1):
-        raise CommandRejected("Skip goes with no other change" if skip else "No changes specified")
-    call = DeleteReservation(text(name), skip) if skip else UpdateReservation(text(name), _changes(pairs))
+    if not pairs:
+        raise CommandRejected("No changes specified")
+    if skip and len(pairs) > 1:
+        raise CommandRejected("Skip goes with no other change")
+    rpc = DeleteReservation(text(name), skip) if skip else UpdateReservation(text(name), _parse_changes(pairs))
     with session.reported_as("slurm_update error"):
         try:
-            session.context().rpc.call(call, Done)
+            session.context().rpc.call(rpc, Done)
         except Refused as refused:
             session.console.say_unprefixed(f"Error updating the reservation: {refused.message}")
             raise
     write_lines(["Reservation updated."])
 
 
-def delete(session: ScontrolSession, name: str) -> None:
-    session.order(DeleteReservation(text(name)), f"delete_reservation ReservationName={name}")
+def delete_reservation(session: ScontrolSession, name: str) -> None:
+    session.send(DeleteReservation(text(name)), f"delete_reservation ReservationName={name}")

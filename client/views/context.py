@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 from batchyard.client.views.resources import SizeFormat
 from batchyard.conf.records import PartitionConf, Record
-from batchyard.conf.values.times import format_time
+from batchyard.conf.values.times import format_time_in_style
 from batchyard.sched.model.calls import AnyCall, ListNodes, ReadConfig
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import NodeInfo
@@ -73,7 +73,7 @@ class ViewContext:
         self.expected_starts: dict[int, ExpectedStart] = {}
 
     def format_time(self, stamp: float) -> str:
-        return format_time(stamp)
+        return format_time_in_style(stamp, self.display.time_format, self.now)
 
     @cached_property
     def configuration(self) -> ConfigReply:

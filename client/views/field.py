@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from batchyard.client.views.context import ViewContext
 from batchyard.client.views.escaping import printable
-from batchyard.conf.values.times import format_elapsed, format_time
+from batchyard.conf.values.times import format_elapsed
 
 R = TypeVar("R")  # the type of a row
 
@@ -69,10 +69,10 @@ class TimeField(Field[V], frozen=True):
 
 
 def time_field(
-    name: str, heading: str, get: Callable[[R], float], letter: str = "", unset: str = "N/A", width: int = 0
-) -> Field[R]:
+    name: str, heading: str, get: Callable[[V], float], letter: str = "", unset: str = "N/A", width: int = 0
+) -> Field[V]:
     """Records hold 0 for a time that is not set."""
-    return Field(name, heading, lambda row: get(row) or None, letter, unset, format_time)
+    return TimeField(name, heading, lambda row: get(row) or None, letter, unset, width=width)
 
 
 def duration_field(

@@ -1,26 +1,68 @@
-"""Which jobs and steps a list of ids stands for."""
+"""Which jobs and steps a user's ids and states stand for."""
 
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from batchyard.client.values import job_refs
+from batchyard.client.values import job_refs, words
 from batchyard.conf.values import ranges
 from batchyard.sched.model.filenames import SLUID_DIGITS, SLUID_RUN_BITS
 from batchyard.sched.model.job import Job, JobRef
 from batchyard.sched.model.replies import JobsReply
 from batchyard.sched.model.step import HOOKS, Step
 
+# Scripts filter by states that no job here reaches, so all of Slurm's are known.
+JOB_STATE_CODES = {
+    "PENDING": "PD",
+    "RUNNING": "R",
+    "SUSPENDED": "S",
+    "COMPLETED": "CD",
+    "CANCELLED": "CA",
+    "FAILED": "F",
+    "TIMEOUT": "TO",
+    "NODE_FAIL": "NF",
+    "PREEMPTED": "PR",
+    "BOOT_FAIL": "BF",
+    "DEADLINE": "DL",
+    "OUT_OF_MEMORY": "OOM",
+    "COMPLETING": "CG",
+    "CONFIGURING": "CF",
+    "RESIZING": "RS",
+    "RESV_DEL_HOLD": "RD",
+    "REQUEUED": "RQ",
+    "REQUEUE_FED": "RF",
+    "REQUEUE_HOLD": "RH",
+    "REVOKED": "RV",
+    "SIGNALING": "SI",
+    "SPECIAL_EXIT": "SE",
+    "STAGE_OUT": "SO",
+    "STOPPED": "ST",
+}
+LIVE_STATES = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED")  # those of a job that has not ended
+
+
+def parse_job_states(text: str) -> tuple[str, ...]:
+    """The full names of a list of states, each given by its name or its code."""
+    full_names = {word: name for name, code in JOB_STATE_CODES.items() for word in (name, code)}
+    given = words(text.upper())
+    if "ALL" in given:
+        return tuple(JOB_STATE_CODES)
+    for word in given:
+        if word not in full_names:
+            raise ValueError(f"Invalid job state specified: {word}; the states are {', '.join(JOB_STATE_CODES)}")
+    return tuple(full_names[word] for word in given)
+
 
 def parse_job_ids(text: str) -> tuple[JobRef, ...]:
-    """A list of job ids or SLUIDs, each with any tasks and step."""
+    """Reads a list of job ids or SLUIDs, each with any tasks and step."""
     if re.search(r"[0-9]\+[0-9]", text):
         raise ValueError(f"Invalid job id {text}: heterogeneous jobs are not supported")
-    return job_refs(re.sub(rf"\bs([{SLUID_DIGITS}]{{13}})\b", _job_of_sluid, text))
+    return job_refs(re.sub(rf"\bs([{SLUID_DIGITS}]{{13}})\b", _sluid_to_job_id, text))
 
 
-def _job_of_sluid(match: re.Match[str]) -> str:
+def _sluid_to_job_id(match: re.Match[str]) -> str:
     number = 0
     for digit in match[1]:
         number = number * len(SLUID_DIGITS) + SLUID_DIGITS.index(digit)
@@ -28,60 +70,74 @@ def _job_of_sluid(match: re.Match[str]) -> str:
 
 
 def exact_ref(job: Job, step: int | None = None) -> JobRef:
-    """Names this record alone, which its id does not if that is also its array's."""
-    if job.task_id is not None:
-        return JobRef(job.array_id, ((job.task_id, job.task_id, 1),), step)
-    return JobRef(job.array_id or job.id, job.pending_tasks, step)
+    """Names this record alone. Its bare id does not if that is also the id of its array."""
+    return JobRef(job.array_id or job.id, job.tasks, step)
+
+
+class JobWithSteps(NamedTuple):
+    job: Job
+    steps: list[Step]
 
 
 class JobSelection:
-    """No ids select everything."""
+    """The jobs, array tasks and steps that a list of ids names. An empty list selects everything."""
 
     def __init__(self, refs: Iterable[JobRef]) -> None:
-        self._by_id: dict[int, list[JobRef]] = {}
+        self._refs_by_id: dict[int, list[JobRef]] = {}
         for ref in refs:
-            self._by_id.setdefault(ref.id, []).append(ref)
+            self._refs_by_id.setdefault(ref.id, []).append(ref)
 
     @property
     def whole_jobs(self) -> tuple[JobRef, ...]:
         """The ids without their steps, as the controller's filter takes them."""
-        return tuple(JobRef(ref.id, ref.tasks) for refs in self._by_id.values() for ref in refs)
+        return tuple(JobRef(ref.id, ref.tasks) for refs in self._refs_by_id.values() for ref in refs)
 
     def steps_named(self, job: Job) -> set[int | None]:
-        """None stands for the job itself."""
-        return {ref.step for ref in self._refs(job)} if self._by_id else {None}
+        """The `step` of each id that names this job. As in a JobRef, None stands for the whole job."""
+        if not self._refs_by_id:
+            return {None}
+        return {ref.step for ref in self._refs_naming(job)}
 
     def jobs(self, jobs: Iterable[Job]) -> list[Job]:
-        """Those selected, with an array's pending record cut down to the tasks named."""
-        if not self._by_id:
+        """The selected jobs. An array's pending record is cut down to the tasks that are named."""
+        if not self._refs_by_id:
             return list(jobs)
-        return [_narrowed(job, refs) for job in jobs if (refs := self._refs(job))]
+        selected = []
+        for job in jobs:
+            if refs := self._refs_naming(job):
+                selected.append(_only_named_tasks(job, refs))
+        return selected
 
-    def with_steps(self, listing: JobsReply) -> list[tuple[Job, list[Step]]]:
-        steps: dict[tuple[int, int], list[Step]] = {}
+    def with_steps(self, listing: JobsReply) -> list[JobWithSteps]:
+        """The selected jobs, each with its selected steps in order. Prologs and epilogs are never shown as steps."""
+        steps_by_run: dict[tuple[int, int], list[Step]] = {}
         for step in sorted(listing.steps, key=lambda step: step.id):
             if step.id not in HOOKS:
-                steps.setdefault((step.job, step.run), []).append(step)
-        named = ((job, self.steps_named(job)) for job in self.jobs(listing.jobs))
-        return [
-            (job, [step for step in steps.get((job.id, job.run), ()) if None in ids or step.id in ids])
-            for job, ids in named
-        ]
+                steps_by_run.setdefault((step.job, step.run), []).append(step)
+        selected = []
+        for job in self.jobs(listing.jobs):
+            steps = steps_by_run.get((job.id, job.run), [])
+            named = self.steps_named(job)
+            if None not in named:
+                steps = [step for step in steps if step.id in named]
+            selected.append(JobWithSteps(job, steps))
+        return selected
 
-    def _refs(self, job: Job) -> list[JobRef]:
-        refs = [ref for number in {job.id, job.array_id} for ref in self._by_id.get(number, ())]
-        return [ref for ref in refs if not ref.tasks or (ref.id == job.array_id and _tasks_in(job, [ref]))]
-
-
-def _tasks_in(job: Job, refs: list[JobRef]) -> list[int]:
-    own = ranges.members(job.pending_tasks) if job.task_id is None else [job.task_id]
-    return [task for task in own if any(ranges.contains(ref.tasks, task) for ref in refs)]
+    def _refs_naming(self, job: Job) -> list[JobRef]:
+        refs = [ref for job_id in {job.id, job.array_id} for ref in self._refs_by_id.get(job_id, ())]
+        return [ref for ref in refs if not ref.tasks or (ref.id == job.array_id and _named_tasks(job, [ref]))]
 
 
-def _narrowed(job: Job, refs: list[JobRef]) -> Job:
-    if not job.pending_tasks or not all(ref.tasks for ref in refs):
+def _named_tasks(job: Job, refs: list[JobRef]) -> list[int]:
+    """The tasks of this record that any of the ids names."""
+    tasks = ranges.members(job.pending_tasks) if job.task_id is None else [job.task_id]
+    return [task for task in tasks if any(ranges.contains(ref.tasks, task) for ref in refs)]
+
+
+def _only_named_tasks(job: Job, refs: list[JobRef]) -> Job:
+    if not job.pending_tasks or any(not ref.tasks for ref in refs):
         return job
-    tasks = _tasks_in(job, refs)
+    tasks = _named_tasks(job, refs)
     if len(tasks) == 1:
         return replace(job, task_id=tasks[0], pending_tasks=())
     return replace(job, pending_tasks=tuple((task, task, 1) for task in tasks))

@@ -1,4 +1,4 @@
-"""Jobs and steps as they are shown: the facts that text and JSON both derive from the records."""
+"""Jobs and steps as they are shown: the values that text and JSON both derive from the records."""
 
 import posixpath
 
@@ -12,29 +12,35 @@ from batchyard.conf.values import hostlist, ranges
 from batchyard.conf.values.gres import format_gres, format_licenses
 from batchyard.sched.model.filenames import expand
 from batchyard.sched.model.job import Job, JobKind, JobState
+from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.resolved_request import MinimumResources, minimum_resources
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import BATCH, Step, step_label
 from batchyard.sched.model.tres import TresCounts, placement_tres, sum_tres
 from batchyard.sched.policy import licenses
 
-_AFTER_ALL_TASKS = 2**32
+_AFTER_ALL_TASKS = 2**32  # sorts an array's pending record after the tasks that have started
 
 
 class JobView(Struct, gc=False):
+    """One line of a listing of jobs. A record has several lines if it is listed by task or by partition."""
+
     job: Job
     context: ViewContext
-    partition: str  # or all that it may still run in
-    task: int | None  # the job's own, or one of its pending tasks
+    partition: str  # the one that it runs in, or all that it may yet run in
+    task: int | None  # the job's own array task id, or one of its pending tasks
 
     @classmethod
     def of(cls, job: Job, context: ViewContext) -> "JobView":
-        return cls(job, context, job.partition or ",".join(job.spec.partitions), job.task_id)
+        partition = job.partition or ",".join(job.spec.partitions)
+        return cls(job, context, partition, job.task_id)
 
-    def tasks(self) -> list["JobView"]:
-        """One for each pending task."""
-        job, context, partition = self.job, self.context, self.partition
-        return [JobView(job, context, partition, task) for task in ranges.members(job.pending_tasks)] or [self]
+    def split_by_task(self) -> list["JobView"]:
+        """A view of each pending task of an array, or this view alone for any other record."""
+        if not self.job.pending_tasks:
+            return [self]
+        tasks = ranges.members(self.job.pending_tasks)
+        return [JobView(self.job, self.context, self.partition, task) for task in tasks]
 
     @property
     def request(self) -> ResourceRequest:
@@ -42,31 +48,39 @@ class JobView(Struct, gc=False):
 
     @property
     def task_list(self) -> str:
+        """Its array tasks, with any throttle: `3` or `4-9%2`."""
         if self.task is not None:
             return str(self.task)
         if not self.job.pending_tasks:
             return ""
-        text, throttle = ranges.format_ranges(self.job.pending_tasks), self.job.spec.array_throttle
-        room = self.context.display.max_task_list_length
-        if 0 < room <= len(text):
-            text = text[: max(room - 4, 0)] + "..."
+        text = ranges.format_ranges(self.job.pending_tasks)
+        max_length = self.context.display.max_task_list_length
+        if max_length and len(text) >= max_length:
+            text = text[: max(max_length - 4, 0)] + "..."
+        throttle = self.job.spec.array_throttle
         return f"{text}%{throttle}" if throttle else text
 
     @property
     def label(self) -> str:
+        """The id as users write it: `7`, `7_3` or `7_[4-9%2]`."""
         if self.task is not None:
             return f"{self.job.array_id}_{self.task}"
-        return f"{self.job.array_id}_[{self.task_list}]" if self.job.pending_tasks else str(self.job.id)
+        if self.job.pending_tasks:
+            return f"{self.job.array_id}_[{self.task_list}]"
+        return str(self.job.id)
 
     @property
-    def position(self) -> tuple[int, int]:
+    def id_order(self) -> tuple[int, int]:
         """Sorts by id, with an array's tasks together."""
-        return self.job.array_id or self.job.id, _AFTER_ALL_TASKS if self.task is None else self.task
+        task = _AFTER_ALL_TASKS if self.task is None else self.task
+        return self.job.array_id or self.job.id, task
 
     @property
     def scheduler(self) -> str:
-        """The pass that started it."""
-        return "" if not self.job.placement else "Backfill" if self.job.backfilled else "Main"
+        """The scheduling pass that started it, if it has started."""
+        if not self.job.placement:
+            return ""
+        return "Backfill" if self.job.backfilled else "Main"
 
     @property
     def user(self) -> str:
@@ -74,7 +88,8 @@ class JobView(Struct, gc=False):
 
     @property
     def group(self) -> str:
-        return next(iter(self.job.owner.group_names), "") or group_name(self.job.owner.gid)
+        primary_group = next(iter(self.job.owner.group_names), "")
+        return primary_group or group_name(self.job.owner.gid)
 
     @property
     def is_batch(self) -> bool:
@@ -89,46 +104,48 @@ class JobView(Struct, gc=False):
         return self.job.placement[0].node if self.job.placement else ""
 
     @property
-    def least(self) -> MinimumResources:
+    def minimum(self) -> MinimumResources:
+        """What the request comes to at least. The counts of a job that has no allocation are shown from this."""
         return minimum_resources(self.request)
 
     @property
     def node_count(self) -> int:
-        return len(self.job.placement) or self.least.nodes
+        return len(self.job.placement) or self.minimum.nodes
 
     @property
     def cpu_count(self) -> int:
-        return sum(share.cpu_count for share in self.job.placement) or self.least.cpus
+        return sum(allocation.cpu_count for allocation in self.job.placement) or self.minimum.cpus
 
     @property
     def task_count(self) -> int:
-        return self.request.ntasks or sum(share.tasks for share in self.job.placement) or self.least.tasks
+        if self.request.ntasks:
+            return self.request.ntasks
+        return sum(allocation.tasks for allocation in self.job.placement) or self.minimum.tasks
 
     @property
-    def cpus_per_node(self) -> int:
+    def min_cpus_per_node(self) -> int:
         request = self.request
         return max(request.min_cpus, (request.cpus_per_task or 1) * (request.ntasks_per_node or 1))
 
     @property
-    def allocated(self) -> TresCounts:
-        return nonzero_tres(placement_tres(self.job.placement, self.job.licenses)) | self._billing
+    def allocated_tres(self) -> TresCounts:
+        counts = nonzero_tres(placement_tres(self.job.placement, self.job.licenses))
+        if self.job.billing is not None:
+            counts["billing"] = int(self.job.billing)
+        return counts
 
     @property
-    def _billing(self) -> TresCounts:
-        return {} if self.job.billing is None else {"billing": int(self.job.billing)}
-
-    @property
-    def requested(self) -> TresCounts:
-        """Memory that was left to the defaults is known only once it is allocated."""
-        least = self.least
-        memory = least.memory or sum(share.resources.memory for share in self.job.placement)
-        return nonzero_tres(
-            sum_tres(least.cpus, memory, least.nodes, least.gres, licenses.requested_licenses(self.request))
-        )
+    def requested_tres(self) -> TresCounts:
+        minimum = self.minimum
+        # Memory that was left to the defaults is known only once it is allocated.
+        memory = minimum.memory or sum(allocation.resources.memory for allocation in self.job.placement)
+        wanted_licenses = licenses.requested_licenses(self.request)
+        return nonzero_tres(sum_tres(minimum.cpus, memory, minimum.nodes, minimum.gres, wanted_licenses))
 
     @property
     def licenses(self) -> str:
-        return format_licenses(licenses.requested_licenses(self.request), "|" if self.request.any_license else ",")
+        separator = "|" if self.request.any_license else ","
+        return format_licenses(licenses.requested_licenses(self.request), separator)
 
     @property
     def exclusive(self) -> str:
@@ -139,16 +156,21 @@ class JobView(Struct, gc=False):
 
     @property
     def dependency(self) -> str:
-        waiting = self.job.unmet_dependencies
-        verdict = "failed" if self.job.reason == "DependencyNeverSatisfied" else "unfulfilled"
-        items = (
-            item.kind
-            + (f":{item.job}" if item.job else "")
-            + ("" if item.task is None else f"_{item.task}")
-            + (f"+{item.delay // 60}" if item.delay else "")
-            for item in waiting.items
-        )
-        return ("?" if waiting.any else ",").join(f"{item}({verdict})" for item in items)
+        """What it still waits for: `afterok:7_3(unfulfilled),after:8+10(unfulfilled)`."""
+        unmet = self.job.unmet_dependencies
+        status = "failed" if self.job.reason == PendingReason.DEPENDENCY_NEVER_SATISFIED else "unfulfilled"
+        texts = []
+        for item in unmet.items:
+            text = item.kind
+            if item.job:
+                text += f":{item.job}"
+            if item.task is not None:
+                text += f"_{item.task}"
+            if item.delay:
+                text += f"+{item.delay // 60}"
+            texts.append(f"{text}({status})")
+        separator = "?" if unmet.any else ","
+        return separator.join(texts)
 
     @property
     def elapsed(self) -> int:
@@ -156,46 +178,54 @@ class JobView(Struct, gc=False):
 
     @property
     def start_time(self) -> float:
-        """Actual or expected."""
+        """When it started or is expected to; 0 if that is not known."""
         job = self.job
-        if forecast := self.context.expected_starts.get(job.id):
-            return forecast.start_time
-        deferred = job.state is JobState.PENDING and job.not_before > self.context.now
-        return job.not_before if deferred else job.start_time
+        if expected := self.context.expected_starts.get(job.id):
+            return expected.start_time
+        if job.state is JobState.PENDING and job.not_before > self.context.now:
+            return job.not_before
+        return job.start_time
 
     @property
     def end_time(self) -> float:
-        """Actual or expected."""
-        job, start = self.job, self.start_time
-        return job.end_time or (start + job.suspended_for + job.time_limit if start and job.time_limit else 0)
+        """When it ended or is expected to; 0 if that is not known."""
+        job = self.job
+        if job.end_time:
+            return job.end_time
+        start = self.start_time
+        return start + job.suspended_for + job.time_limit if start and job.time_limit else 0
 
     @property
-    def planned_nodes(self) -> str:
-        forecast = self.context.expected_starts.get(self.job.id)
-        return hostlist.compress(forecast.nodes) if forecast else ""
+    def expected_nodes(self) -> str:
+        expected = self.context.expected_starts.get(self.job.id)
+        return hostlist.compress(expected.nodes) if expected else ""
 
     @property
     def gres_per_node(self) -> str:
-        """A count is left out where the user left it out."""
-        spelt = words(self.job.spec.gres_text.replace("gres/", ""))
-        items = (item for item in self.request.gres_per_node if item.count)
+        """The value of --gres. A count is left out where the user left it out."""
+        as_written = words(self.job.spec.gres_text.replace("gres/", ""))
         return ",".join(
-            f"gres/{gres_name(item)}" if gres_name(item) in spelt else format_gres([item]) for item in items
+            f"gres/{gres_name(item)}" if gres_name(item) in as_written else format_gres([item])
+            for item in self.request.gres_per_node
+            if item.count
         )
 
     @property
     def seconds_before_suspend(self) -> int:
         return self.elapsed if self.job.state is JobState.SUSPENDED else 0
 
-    def expanded_path(self, pattern: bytes, step: int = BATCH) -> bytes:
-        return self._absolute(expand(pattern, replace(self.job, task_id=self.task), step, self.batch_host))
+    def path(self, pattern: bytes, step_id: int = BATCH) -> bytes:
+        """The stdin, stdout or stderr of the job or of a step. Its pattern is expanded if the viewer wants that."""
+        if self.context.display.expand_patterns:
+            return self.expanded_path(pattern, step_id)
+        return self._absolute(pattern)
 
-    def path(self, pattern: bytes, step: int = BATCH) -> bytes:
-        """One of the three files of the job or of a step."""
-        return self.expanded_path(pattern, step) if self.context.display.expand_patterns else self._absolute(pattern)
+    def expanded_path(self, pattern: bytes, step_id: int = BATCH) -> bytes:
+        as_task = replace(self.job, task_id=self.task)
+        return self._absolute(expand(pattern, as_task, step_id, self.batch_host))
 
     def _absolute(self, path: bytes) -> bytes:
-        return path and posixpath.join(self.job.spec.work_dir, path)
+        return posixpath.join(self.job.spec.work_dir, path) if path else b""
 
 
 class StepView(Struct, gc=False):
@@ -203,12 +233,16 @@ class StepView(Struct, gc=False):
     parent: JobView
 
     @property
+    def context(self) -> ViewContext:
+        return self.parent.context
+
+    @property
     def request(self) -> ResourceRequest:
         return self.step.spec.request
 
     @property
-    def context(self) -> ViewContext:
-        return self.parent.context
+    def is_batch(self) -> bool:
+        return self.step.id == BATCH
 
     @property
     def label(self) -> str:
@@ -216,12 +250,14 @@ class StepView(Struct, gc=False):
 
     @property
     def name(self) -> str:
-        return "batch" if self.step.id == BATCH else self.step.spec.name
+        return "batch" if self.is_batch else self.step.spec.name
 
     @property
     def state(self) -> str:
-        paused = self.step.state is JobState.RUNNING and self.parent.job.state is JobState.SUSPENDED
-        return (JobState.SUSPENDED if paused else self.step.state).value
+        """A step's record stays RUNNING while its job is suspended."""
+        if self.step.state is JobState.RUNNING and self.parent.job.state is JobState.SUSPENDED:
+            return JobState.SUSPENDED.value
+        return self.step.state.value
 
     @property
     def node_list(self) -> str:
@@ -233,33 +269,24 @@ class StepView(Struct, gc=False):
 
     @property
     def cpu_count(self) -> int:
-        return sum(share.cpu_count for share in self.step.placement)
+        return sum(allocation.cpu_count for allocation in self.step.placement)
 
     @property
     def task_count(self) -> int:
-        return 1 if self.step.id == BATCH else self.step.ntasks
+        return 1 if self.is_batch else self.step.ntasks
 
     @property
-    def allocated(self) -> TresCounts:
+    def allocated_tres(self) -> TresCounts:
         return unbilled_tres(placement_tres(self.step.placement))
 
     @property
     def elapsed(self) -> int:
-        return int(max(0, (self.step.end_time or self.parent.context.now) - self.step.start_time))
+        until = self.step.end_time or self.context.now
+        return int(max(0, until - self.step.start_time))
 
     @property
     def distribution(self) -> str:
-        return "Unknown" if self.step.id == BATCH else self.step.spec.distribution.title()
+        return "Unknown" if self.is_batch else self.step.spec.distribution.title()
 
-
-def per_resource(request: ResourceRequest) -> dict[str, str]:
-    """The parts of a request that are given per something, by their names in squeue."""
-    per_task = (f"cpu={request.cpus_per_task}" * bool(request.cpus_per_task), format_gres(request.gres_per_task, "="))
-    return {
-        "cpus-per-tres": f"gres/gpu:{request.cpus_per_gpu}" if request.cpus_per_gpu else "",
-        "mem-per-tres": "" if request.mem_per_gpu is None else f"gres/gpu:{request.mem_per_gpu}",
-        "tres-per-job": format_gres(request.gres_per_job),
-        "tres-per-node": format_gres(request.gres_per_node),
-        "tres-per-socket": format_gres(request.gres_per_socket),
-        "tres-per-task": request.tres_per_task or ",".join(filter(None, per_task)),
-    }
+    def path(self, pattern: bytes) -> bytes:
+        return self.parent.path(pattern, self.step.id)

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from batchyard.cli.common.query import CommandContext
 from batchyard.client.views.job_view import JobView
-from batchyard.client.views.states import node_state
+from batchyard.client.views.node_view import sinfo_state
 from batchyard.conf.records import Device
 from batchyard.conf.values import hostlist, ranges
 from batchyard.conf.values.gres import SHARED_GRES
@@ -67,7 +67,7 @@ class Scene:
         for job in jobs:
             (self.running if job.holds_nodes else self.waiting).append(JobView.of(job, context))
         self.waiting.sort(key=lambda view: (not view.job.held, view.job.priority_key), reverse=True)
-        self.running.sort(key=lambda view: view.position)
+        self.running.sort(key=lambda view: view.id_order)
 
         tenants = defaultdict[str, list[tuple[JobView, tuple[GresAllocation, ...]]]](list)
         for view in self.running:
@@ -111,7 +111,7 @@ class Scene:
                 taken = min((view.job.start_time for view, _ in gpu.holders), default=0)
                 seconds = self.context.now - max(gpu.use.idle_since, taken)
                 gpu.idle_for = seconds if seconds >= self._idle_after else None
-        word = node_state(info)
+        word = sinfo_state(info)
         flags = (text for flag, text in _FLAGS.items() if flag in info.state and word != "down")
         idle = sum(gpu.idle_for is not None for gpu in gpus.values())
         return Node(
@@ -139,7 +139,7 @@ def gpu_count(view: JobView) -> float:
     """That it holds, or else asks for."""
     if view.job.placement:
         return sum(holding.gpus for share in view.job.placement for holding in share.gres)
-    return sum(float(item.count) for item in view.least.gres if item.name == "gpu")
+    return sum(float(item.count) for item in view.minimum.gres if item.name == "gpu")
 
 
 def by_urgency(nodes: list[Node]) -> Iterator[list[Node]]:

@@ -24,8 +24,8 @@ from batchyard.cli.batchyard.insight.drawing import (
     words,
 )
 from batchyard.cli.batchyard.insight.scene import Gpu, Node, Scene, User, by_urgency, gpu_count, names
+from batchyard.client.views.job_selection import JOB_STATE_CODES
 from batchyard.client.views.job_view import JobView
-from batchyard.client.views.states import JOB_CODES
 from batchyard.conf.values.times import format_elapsed
 
 ALERT = "bold black on yellow"
@@ -201,7 +201,7 @@ def _job_cells(view: JobView, _: bool) -> Cells:
         "job": text(view.label, "cyan"),
         "user": text(view.user),
         "name": text(job.spec.name),
-        "state": JOB_CODES[job.shown_state],
+        "state": JOB_STATE_CODES[job.shown_state],
         "gpus": _unless_zero(gpu_count(view)),
         "cpus": str(view.cpu_count),
         "time": format_elapsed(view.context.now - job.submit_time if waits else view.elapsed),

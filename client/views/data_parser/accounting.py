@@ -4,17 +4,18 @@ from batchyard.client.views.accounting_row import AccountingRow
 from batchyard.client.views.context import user_name
 from batchyard.client.views.data_parser.document import (
     JsonObject,
-    decoded,
-    exit_code,
+    bytes_to_text,
+    dump_exit_code,
+    dump_tres,
+    field_values,
     limit_in_minutes,
     optional_number,
-    tres_list,
 )
-from batchyard.client.views.data_parser.jobs import plain_values
-from batchyard.client.views.fields.accounting import ACCOUNTING_FIELDS
-from batchyard.client.views.fields.usage import USAGE_IN, USAGE_OUT, amount
+from batchyard.client.views.fields.accounting import SACCT_FIELDS, USAGE_IN, USAGE_OUT, usage_amount
 from batchyard.client.views.job_view import StepView
+from batchyard.sched.model.job import Job
 
+# The field of the text output behind each key of JSON.
 _PLAIN = {
     "account": "Account",
     "allocation_nodes": "AllocNodes",
@@ -38,45 +39,52 @@ _PLAIN = {
 _STATISTICS = {"max": "Max", "min": "Min", "average": "Ave", "total": "Tot"}
 
 
-def _times(entry: AccountingRow) -> JsonObject:
-    spent = {key: entry.total(quantity) for key, quantity in (("system", "system"), ("total", "cpu"), ("user", "user"))}
+def _dump_cpu_time(milliseconds: int) -> JsonObject:
+    return {"seconds": milliseconds // 1000, "microseconds": milliseconds % 1000 * 1000}
+
+
+def _dump_durations(row: AccountingRow) -> JsonObject:
     return {
-        "elapsed": entry.elapsed,
-        "suspended": entry.suspended,
-        **{key: {"seconds": value // 1000, "microseconds": value % 1000 * 1000} for key, value in spent.items()},
+        "elapsed": row.elapsed,
+        "suspended": row.suspended,
+        "system": _dump_cpu_time(row.total_usage("system")),
+        "total": _dump_cpu_time(row.total_usage("cpu")),
+        "user": _dump_cpu_time(row.total_usage("user")),
     }
 
 
-def _usage(entry: AccountingRow, quantities: dict[str, str]) -> JsonObject:
-    known = {name: quantity for name, quantity in quantities.items() if quantity in entry.usage}
+def _dump_usage(row: AccountingRow, quantities: dict[str, str]) -> JsonObject:
+    measured = {name: quantity for name, quantity in quantities.items() if quantity in row.usage}
     return {
-        key: tres_list({name: amount(entry, quantity, statistic) for name, quantity in known.items()})
+        key: dump_tres({name: usage_amount(row, quantity, statistic) for name, quantity in measured.items()})
         for key, statistic in _STATISTICS.items()
     }
 
 
-def _step(entry: AccountingRow, view: StepView) -> JsonObject:
+def _dump_step(row: AccountingRow, view: StepView) -> JsonObject:
     return {
-        "exit_code": exit_code(entry.exit),
+        "exit_code": dump_exit_code(row.record.exit),
         "nodes": {"count": view.node_count, "range": view.node_list, "list": view.step.nodes},
         "state": [view.state],
-        "step": {"id": ACCOUNTING_FIELDS["JobIDRaw"].get(entry), "name": view.name},
-        "submit_line": decoded(view.step.spec.submit_line),
+        "step": {"id": SACCT_FIELDS["JobIDRaw"].get(row), "name": view.name},
+        "submit_line": bytes_to_text(view.step.spec.submit_line),
         "task": {"distribution": view.distribution},
         "tasks": {"count": view.task_count},
-        "time": {**_times(entry), "start": optional_number(entry.start), "end": optional_number(entry.end)},
+        "time": {**_dump_durations(row), "start": optional_number(row.start), "end": optional_number(row.end)},
         "tres": {
-            "requested": _usage(entry, USAGE_IN),
-            "consumed": _usage(entry, USAGE_OUT),
-            "allocated": tres_list(entry.allocated),
+            "requested": _dump_usage(row, USAGE_IN),
+            "consumed": _dump_usage(row, USAGE_OUT),
+            "allocated": dump_tres(view.allocated_tres),
         },
     }
 
 
-def _job(entry: AccountingRow) -> JsonObject:
-    view, job, spec = entry.view, entry.job, entry.job.spec
+def _dump_job(row: AccountingRow) -> JsonObject:
+    view = row.job_view
+    job = row.job
+    spec = job.spec
     return {
-        **plain_values(entry, ACCOUNTING_FIELDS, _PLAIN),
+        **field_values(row, SACCT_FIELDS, _PLAIN),
         "array": {
             "job_id": job.array_id,
             "limits": {"max": {"running": {"tasks": spec.array_throttle}}},
@@ -91,41 +99,47 @@ def _job(entry: AccountingRow) -> JsonObject:
             "id": spec.association,
         },
         "comment": {"administrator": spec.admin_comment, "job": spec.comment, "system": job.failure},
-        "derived_exit_code": exit_code(job.derived_exit),
-        "exit_code": exit_code(job.exit),
-        "flags": ["STARTED_ON_BACKFILL" if job.backfilled else "STARTED_ON_SCHEDULE"] if view.scheduler else [],
+        "derived_exit_code": dump_exit_code(job.derived_exit),
+        "exit_code": dump_exit_code(job.exit),
+        "flags": _start_flags(job),
         "hold": bool(job.held),
         "job_id": job.id,
         "kill_request_user": "" if job.cancelled_by is None else user_name(job.cancelled_by),
-        "nodes": ACCOUNTING_FIELDS["NodeList"].text(entry),
+        "nodes": SACCT_FIELDS["NodeList"].text(row),
         "priority": optional_number(job.priority),
         "required": {
-            "CPUs": view.least.cpus,
+            "CPUs": view.minimum.cpus,
             "memory_per_cpu": optional_number(view.request.mem_per_cpu),
             "memory_per_node": optional_number(view.request.mem_per_node),
         },
         "state": {"current": [job.state.value], "reason": job.reason},
         "steps": [],
         "time": {
-            **_times(entry),
+            **_dump_durations(row),
             "eligible": int(job.eligible_time),
-            "end": int(entry.end),
+            "end": int(row.end),
             "limit": limit_in_minutes(job.time_limit),
-            "planned": optional_number(entry.waited),
-            "start": int(entry.start),
+            "planned": optional_number(row.waited),
+            "start": int(row.start),
             "submission": int(job.submit_time),
         },
-        "tres": {"allocated": tres_list(entry.allocated), "requested": tres_list(view.requested)},
+        "tres": {"allocated": dump_tres(view.allocated_tres), "requested": dump_tres(view.requested_tres)},
         "wckey": {"wckey": spec.wckey, "flags": []},
     }
 
 
-def jobs(entries: list[AccountingRow]) -> JsonObject:
-    """The entries of a job's steps follow its own."""
-    dumped: list[JsonObject] = []
-    for entry in entries:
-        if entry.step:
-            dumped[-1]["steps"].append(_step(entry, entry.step))
+def _start_flags(job: Job) -> list[str]:
+    if not job.placement:
+        return []
+    return ["STARTED_ON_BACKFILL" if job.backfilled else "STARTED_ON_SCHEDULE"]
+
+
+def dump_job_history(rows: list[AccountingRow]) -> JsonObject:
+    """The rows of a job's steps must follow the row of the job."""
+    jobs: list[JsonObject] = []
+    for row in rows:
+        if row.step_view:
+            jobs[-1]["steps"].append(_dump_step(row, row.step_view))
         else:
-            dumped.append(_job(entry))
-    return {"jobs": dumped}
+            jobs.append(_dump_job(row))
+    return {"jobs": jobs}

@@ -1,11 +1,13 @@
-"""The envelope round every JSON answer, and the shapes that recur inside it."""
+"""The envelope around every JSON answer, and the shapes that recur inside it."""
 
 import re
+from math import ceil
 from typing import Any
 
 from msgspec import json
 
 from batchyard.client.views.context import Viewer, group_name, user_name
+from batchyard.client.views.field import FieldTable, R
 from batchyard.conf.values.signals import signal_name
 from batchyard.conf.version import SLURM_VERSION
 from batchyard.sched.model.job import Exit
@@ -39,32 +41,52 @@ def encode_document(
 
 
 def optional_number(value: float | None) -> JsonObject:
+    """Slurm's form for a number that may be unset or infinite."""
     return {"set": value is not None, "infinite": False, "number": int(value or 0)}
 
 
 def limit_number(value: int | None) -> JsonObject:
-    """None and 0 are no limit."""
+    """The same for a limit, where None and 0 are infinite."""
     return optional_number(value) if value else {"set": False, "infinite": True, "number": 0}
 
 
 def limit_in_minutes(seconds: int | None) -> JsonObject:
-    return limit_number(seconds and -(-seconds // 60))
+    return limit_number(ceil(seconds / 60) if seconds else None)
 
 
-def decoded(path: bytes) -> str:
-    return path.decode(errors="backslashreplace")
+def bytes_to_text(data: bytes) -> str:
+    """Paths and command lines need not be UTF-8, but JSON must be."""
+    return data.decode(errors="backslashreplace")
 
 
-def exit_code(exit: Exit) -> JsonObject:
+def field_values(row: R, table: FieldTable[R], field_names: dict[str, str]) -> JsonObject:
+    """The row's values of some fields, which are given by their keys in JSON. An unset value is an empty string."""
+    values = {}
+    for key, name in field_names.items():
+        value = table[name].value(row)
+        if isinstance(value, bytes):
+            value = bytes_to_text(value)
+        values[key] = "" if value is None else value
+    return values
+
+
+def dump_exit_code(exit: Exit) -> JsonObject:
+    if exit.signal:
+        return {
+            "status": ["SIGNALED"],
+            "return_code": optional_number(None),
+            "signal": {"id": optional_number(exit.signal), "name": signal_name(exit.signal)},
+        }
     return {
-        "status": ["SIGNALED" if exit.signal else "ERROR" if exit.code else "SUCCESS"],
-        "return_code": optional_number(None if exit.signal else exit.code),
-        "signal": {"id": optional_number(exit.signal or None), "name": signal_name(exit.signal) if exit.signal else ""},
+        "status": ["ERROR" if exit.code else "SUCCESS"],
+        "return_code": optional_number(exit.code),
+        "signal": {"id": optional_number(None), "name": ""},
     }
 
 
-def tres_list(counts: TresCounts) -> list[JsonObject]:
-    return [
-        {"type": key.partition("/")[0], "name": key.partition("/")[2], "id": _TRES_IDS.get(key, 0), "count": count}
-        for key, count in counts.items()
-    ]
+def dump_tres(counts: TresCounts) -> list[JsonObject]:
+    dumped = []
+    for tres, count in counts.items():
+        tres_type, _, name = tres.partition("/")
+        dumped.append({"type": tres_type, "name": name, "id": _TRES_IDS.get(tres, 0), "count": count})
+    return dumped

@@ -3,14 +3,13 @@
 from batchyard.client.views.context import ViewContext
 from batchyard.client.views.data_parser.document import (
     JsonObject,
-    decoded,
-    exit_code,
+    bytes_to_text,
+    dump_exit_code,
+    field_values,
     limit_in_minutes,
     optional_number,
 )
-from batchyard.client.views.field import FieldTable, R
-from batchyard.client.views.fields.job import JOB_FIELDS
-from batchyard.client.views.fields.step import STEP_FIELDS
+from batchyard.client.views.fields.job import JOB_FIELDS, STEP_FIELDS
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.client.views.resources import format_gres_detail
 from batchyard.sched.model.bitmaps import set_bits
@@ -19,7 +18,7 @@ from batchyard.sched.model.node import NodeInfo
 from batchyard.sched.model.resources import NodeAllocation
 from batchyard.sched.model.step import step_label
 
-# JSON's name for each field whose value it takes as it is, or as an empty string.
+# These tables give the field of the text output behind each key of JSON. First come the values that are plain.
 _JOB_PLAIN = {
     "account": "Account",
     "admin_comment": "admin_comment",
@@ -67,7 +66,7 @@ _JOB_PLAIN = {
     "user_name": "UserName",
     "wckey": "WCKey",
 }
-# These are {set, infinite, number}.
+# These are optional numbers.
 _JOB_NUMBERS = {
     "cores_per_socket": "Cores",
     "cpus": "NumCPUs",
@@ -86,8 +85,8 @@ _JOB_NUMBERS = {
     "tasks_per_tres": "NtasksPerTRES",
     "threads_per_core": "Threads",
 }
-# These too, but set to 0 where text has no value.
-_JOB_ZEROED = {
+# These are optional numbers too, but Slurm gives 0 where the text has no value.
+_JOB_NUMBERS_OR_ZERO = {
     "accrue_time": "AccrueTime",
     "array_job_id": "Array",
     "array_max_tasks": "ArrayTaskThrottle",
@@ -113,70 +112,81 @@ _STEP_PLAIN = {
 }
 
 
-def plain_values(row: R, table: FieldTable[R], names: dict[str, str]) -> JsonObject:
-    values = ((key, table[name].value(row)) for key, name in names.items())
-    return {
-        key: "" if value is None else decoded(value) if isinstance(value, bytes) else value for key, value in values
-    }
-
-
-def _sockets(share: NodeAllocation, node: NodeInfo | None) -> list[JsonObject]:
+def _dump_sockets(allocation: NodeAllocation, node: NodeInfo | None) -> list[JsonObject]:
+    """Which cores of each socket are allocated. The node is None if PrivateData hides it, or if it is gone."""
     if not node:
         return []
     hardware = node.conf.hardware
-    width, cores = hardware.cores_per_socket, hardware.sockets * hardware.cores_per_socket
-    held = {cpu * cores // hardware.cpus for cpu in set_bits(share.resources.cpus)}
+    core_count = hardware.sockets * hardware.cores_per_socket
+    held_cores = {cpu * core_count // hardware.cpus for cpu in set_bits(allocation.resources.cpus)}
+    sockets = []
+    for socket in range(hardware.sockets):
+        first_core = socket * hardware.cores_per_socket
+        cores = [
+            {"index": index, "status": ["ALLOCATED" if first_core + index in held_cores else "UNALLOCATED"]}
+            for index in range(hardware.cores_per_socket)
+        ]
+        sockets.append({"index": socket, "cores": cores})
+    return sockets
 
-    def core(socket: int, index: int) -> JsonObject:
-        return {"index": index, "status": ["ALLOCATED" if socket * width + index in held else "UNALLOCATED"]}
 
-    return [{"index": at, "cores": [core(at, index) for index in range(width)]} for at in range(hardware.sockets)]
-
-
-def _share(index: int, share: NodeAllocation, context: ViewContext) -> JsonObject:
-    memory = share.resources.memory
+def _dump_node_allocation(index: int, allocation: NodeAllocation, context: ViewContext) -> JsonObject:
     return {
         "index": index,
-        "name": share.node,
-        "cpus": {"count": share.cpu_count, "used": 0, "ids": list(set_bits(share.resources.cpus))},
-        "memory": {"used": 0, "allocated": memory},
-        "sockets": _sockets(share, context.nodes.get(share.node)),
+        "name": allocation.node,
+        "cpus": {"count": allocation.cpu_count, "used": 0, "ids": list(set_bits(allocation.resources.cpus))},
+        "memory": {"used": 0, "allocated": allocation.resources.memory},
+        "sockets": _dump_sockets(allocation, context.nodes.get(allocation.node)),
     }
 
 
-def _resources(view: JobView) -> JsonObject:
-    if not (placement := view.job.placement):
+def _dump_job_resources(view: JobView) -> JsonObject:
+    placement = view.job.placement
+    if not placement:
         return {}
-    allocation = [_share(*item, view.context) for item in enumerate(placement)]
-    nodes = {"count": len(placement), "list": view.node_list, "allocation": allocation}
-    return {"nodes": nodes, "cpus": view.cpu_count}
-
-
-def _job(view: JobView) -> JsonObject:
-    job, spec, request = view.job, view.job.spec, view.request
-    files = {"input": spec.stdin, "output": spec.stdout, "error": spec.stderr}
+    allocations = [_dump_node_allocation(index, allocation, view.context) for index, allocation in enumerate(placement)]
     return {
-        **plain_values(view, JOB_FIELDS, _JOB_PLAIN),
+        "nodes": {"count": len(placement), "list": view.node_list, "allocation": allocations},
+        "cpus": view.cpu_count,
+    }
+
+
+def _state_and_flags(view: JobView) -> list[str]:
+    words = [view.job.state.value]
+    if view.job.completing:
+        words.append("COMPLETING")
+    if view.job.configuring:
+        words.append("CONFIGURING")
+    return words
+
+
+def _dump_job(view: JobView) -> JsonObject:
+    job = view.job
+    spec = job.spec
+    request = view.request
+    return {
+        **field_values(view, JOB_FIELDS, _JOB_PLAIN),
         **{key: optional_number(JOB_FIELDS[name].get(view)) for key, name in _JOB_NUMBERS.items()},
-        **{key: optional_number(JOB_FIELDS[name].get(view) or 0) for key, name in _JOB_ZEROED.items()},
-        **{f"standard_{name}": decoded(view.path(pattern)) for name, pattern in files.items()},
-        **{
-            f"std{name.removesuffix('put').removesuffix('or')}_expanded": decoded(view.expanded_path(pattern))
-            for name, pattern in files.items()
-        },
+        **{key: optional_number(JOB_FIELDS[name].get(view) or 0) for key, name in _JOB_NUMBERS_OR_ZERO.items()},
+        "standard_input": bytes_to_text(view.path(spec.stdin)),
+        "standard_output": bytes_to_text(view.path(spec.stdout)),
+        "standard_error": bytes_to_text(view.path(spec.stderr)),
+        "stdin_expanded": bytes_to_text(view.expanded_path(spec.stdin)),
+        "stdout_expanded": bytes_to_text(view.expanded_path(spec.stdout)),
+        "stderr_expanded": bytes_to_text(view.expanded_path(spec.stderr)),
         "array_task_id": optional_number(view.task),
         "array_task_string": view.task_list if view.task is None else "",
         "batch_flag": view.is_batch,
         "contiguous": request.contiguous,
-        "derived_exit_code": exit_code(job.derived_exit),
-        "exit_code": exit_code(job.exit),
+        "derived_exit_code": dump_exit_code(job.derived_exit),
+        "exit_code": dump_exit_code(job.exit),
         "devices": JOB_FIELDS["Devices"].get(view),
         "selectors": request.select,
         "flags": [],
-        "gres_detail": [format_gres_detail(share.gres) for share in job.placement if share.gres],
+        "gres_detail": [format_gres_detail(allocation.gres) for allocation in job.placement if allocation.gres],
         "hold": bool(job.held),
-        "job_resources": _resources(view),
-        "job_state": _state(view),
+        "job_resources": _dump_job_resources(view),
+        "job_state": _state_and_flags(view),
         "mail_type": [kind.upper() for kind in spec.mail_types],
         "memory_per_cpu": optional_number(request.mem_per_cpu),
         "memory_per_node": optional_number(request.mem_per_node),
@@ -189,37 +199,34 @@ def _job(view: JobView) -> JsonObject:
     }
 
 
-def _state(view: JobView) -> list[str]:
-    return [view.job.state.value, *["COMPLETING"] * view.job.completing, *["CONFIGURING"] * view.job.configuring]
-
-
-def jobs(views: list[JobView], context: ViewContext) -> JsonObject:
+def dump_jobs(views: list[JobView], context: ViewContext) -> JsonObject:
     return {
-        "jobs": list(map(_job, views)),
+        "jobs": list(map(_dump_job, views)),
         "last_backfill": optional_number(0),
         "last_update": optional_number(context.now),
     }
 
 
-def states(views: list[JobView]) -> JsonObject:
-    return {"jobs": [{"job_id": view.label, "state": _state(view)} for view in views]}
+def dump_job_states(views: list[JobView]) -> JsonObject:
+    """The body of `squeue --only-job-state --json`."""
+    return {"jobs": [{"job_id": view.label, "state": _state_and_flags(view)} for view in views]}
 
 
-def _step(view: StepView) -> JsonObject:
+def _dump_step(view: StepView) -> JsonObject:
     step = view.step
     return {
-        **plain_values(view, STEP_FIELDS, _STEP_PLAIN),
+        **field_values(view, STEP_FIELDS, _STEP_PLAIN),
         "array": {"job_id": view.parent.job.array_id, "task_id": optional_number(view.parent.task)},
         "id": f"{step.job}.{step_label(step.id)}",
         "run_time": optional_number(view.elapsed),
         "srun": {"host": step.spec.srun_host, "pid": step.spec.srun_pid},
         "start_time": optional_number(step.start_time),
         "state": [view.state],
-        "submit_line": decoded(step.spec.submit_line),
+        "submit_line": bytes_to_text(step.spec.submit_line),
         "time_limit": limit_in_minutes(step.spec.time_limit),
         "tres": {"allocation": STEP_FIELDS["tres-alloc"].get(view)},
     }
 
 
-def steps(views: list[StepView], context: ViewContext) -> JsonObject:
-    return {"steps": list(map(_step, views)), "last_update": optional_number(context.now)}
+def dump_steps(views: list[StepView], context: ViewContext) -> JsonObject:
+    return {"steps": list(map(_dump_step, views)), "last_update": optional_number(context.now)}

@@ -1,15 +1,20 @@
 """Nodes, partitions and the lines of sinfo."""
 
 from batchyard.client.views.context import ViewContext
-from batchyard.client.views.data_parser.document import JsonObject, limit_in_minutes, limit_number, optional_number
-from batchyard.client.views.data_parser.jobs import plain_values
-from batchyard.client.views.fields.node import NODE_FIELDS, active_features, labels, partition_tres
-from batchyard.client.views.fields.node_group import NodeGroup, cpu_counts, node_counts
+from batchyard.client.views.data_parser.document import (
+    JsonObject,
+    field_values,
+    limit_in_minutes,
+    limit_number,
+    optional_number,
+)
+from batchyard.client.views.fields.node import NODE_FIELDS
+from batchyard.client.views.node_view import NodeGroup, NodeView, partition_tres
 from batchyard.client.views.resources import SizeFormat
 from batchyard.conf.records import PartitionConf
 from batchyard.conf.values import hostlist
-from batchyard.sched.model.node import NodeInfo
 
+# These tables give the field of the text output behind each key of JSON.
 _NODE_PLAIN = {
     "address": "NodeAddr",
     "alloc_cpus": "CPUAlloc",
@@ -48,7 +53,7 @@ _NODE_TIMES = {
     "resume_after": "ResumeAfterTime",
     "slurmd_start_time": "SlurmdStartTime",
 }
-_EXTREMES = {
+_GROUP_RANGES = {
     "port": "Port",
     "sockets": "Sockets",
     "cores": "Cores",
@@ -56,35 +61,35 @@ _EXTREMES = {
     "disk": "Disk",
     "weight": "Weight",
 }
-_KINDS = ("allocated", "idle", "other", "total")
 
 
-def _node(node: NodeInfo) -> JsonObject:
+def _dump_node(view: NodeView) -> JsonObject:
+    node = view.node
     hardware = node.conf.hardware
     return {
-        **plain_values(node, NODE_FIELDS, _NODE_PLAIN),
-        **{key: optional_number(NODE_FIELDS[name].get(node) or 0) for key, name in _NODE_TIMES.items()},
-        "active_features": active_features(node),
+        **field_values(view, NODE_FIELDS, _NODE_PLAIN),
+        **{key: optional_number(NODE_FIELDS[name].get(view) or 0) for key, name in _NODE_TIMES.items()},
+        "active_features": view.active_features,
         "alloc_idle_cpus": hardware.cpus - node.used_cpus,
         "cpu_load": round(node.facts.load * 100),
         "enforces": node.facts.enforced or (),
         "features": hardware.features,
-        "free_mem": optional_number(NODE_FIELDS["FreeMem"].get(node)),
+        "free_mem": optional_number(NODE_FIELDS["FreeMem"].get(view)),
         "gres_drained": "N/A",
-        "gres_used_outside": NODE_FIELDS["GresUsedOutside"].get(node),
-        "gres_withdrawn": NODE_FIELDS["WithdrawnGres"].get(node),
-        "labels": dict(labels(node)),
+        "gres_used_outside": NODE_FIELDS["GresUsedOutside"].get(view),
+        "gres_withdrawn": NODE_FIELDS["WithdrawnGres"].get(view),
+        "labels": dict(view.labels),
         "partitions": node.partitions,
         "specialized_memory": hardware.reserved_memory,
         "state": node.state,
     }
 
 
-def nodes(listed: list[NodeInfo], context: ViewContext) -> JsonObject:
-    return {"nodes": list(map(_node, listed)), "last_update": optional_number(context.now)}
+def dump_nodes(views: list[NodeView], context: ViewContext) -> JsonObject:
+    return {"nodes": list(map(_dump_node, views)), "last_update": optional_number(context.now)}
 
 
-def _partition(partition: PartitionConf, context: ViewContext) -> JsonObject:
+def _dump_partition(partition: PartitionConf, context: ViewContext) -> JsonObject:
     totals = partition_tres(partition, context)
     flags = {"DEFAULT": partition.default, "HIDDEN": partition.hidden, "ROOT_ONLY": partition.root_only}
     return {
@@ -120,38 +125,39 @@ def _partition(partition: PartitionConf, context: ViewContext) -> JsonObject:
     }
 
 
-def partitions(listed: list[PartitionConf], context: ViewContext) -> JsonObject:
-    return {"partitions": [_partition(item, context) for item in listed], "last_update": optional_number(context.now)}
+def dump_partitions(partitions: list[PartitionConf], context: ViewContext) -> JsonObject:
+    dumped = [_dump_partition(partition, context) for partition in partitions]
+    return {"partitions": dumped, "last_update": optional_number(context.now)}
 
 
-def _extremes(group: NodeGroup, name: str, scale: int = 1) -> JsonObject:
-    values = [round((NODE_FIELDS[name].get(node) or 0) * scale) for node in group.nodes]
+def _dump_range(group: NodeGroup, name: str, scale: int = 1) -> JsonObject:
+    values = [round((NODE_FIELDS[name].get(view) or 0) * scale) for view in group.members]
     return {"minimum": min(values), "maximum": max(values)}
 
 
-def _group(group: NodeGroup, partition: JsonObject) -> JsonObject:
-    first = _node(group.nodes[0])
-    features = ",".join(first["features"])
+def _dump_group(group: NodeGroup, partition: JsonObject) -> JsonObject:
+    confs = [view.node.conf for view in group.members]
+    first = _dump_node(group.members[0])  # The members are alike in all that is taken from this one.
     return {
-        **{key: _extremes(group, name) for key, name in _EXTREMES.items()},
+        **{key: _dump_range(group, name) for key, name in _GROUP_RANGES.items()},
         "node": {"state": first["state"]},
         "nodes": {
-            **dict(zip(_KINDS, node_counts(group), strict=True)),
-            "hostnames": [node.conf.hostname for node in group.nodes],
-            "addresses": [node.conf.address for node in group.nodes],
-            "nodes": [node.conf.name for node in group.nodes],
+            **group.node_counts._asdict(),
+            "hostnames": [conf.hostname for conf in confs],
+            "addresses": [conf.address for conf in confs],
+            "nodes": [conf.name for conf in confs],
         },
         "cpus": {
-            **dict(zip(_KINDS, cpu_counts(group), strict=True)),
-            **_extremes(group, "CPUs"),
-            "load": _extremes(group, "CPUsLoad", 100),
+            **group.cpu_counts._asdict(),
+            **_dump_range(group, "CPUs"),
+            "load": _dump_range(group, "CPUsLoad", 100),
         },
         "memory": {
-            **_extremes(group, "Memory"),
-            "free": {key: optional_number(value) for key, value in _extremes(group, "FreeMem").items()},
+            **_dump_range(group, "Memory"),
+            "free": {key: optional_number(value) for key, value in _dump_range(group, "FreeMem").items()},
             "allocated": first["alloc_memory"],
         },
-        "features": {"total": features, "active": ",".join(first["active_features"])},
+        "features": {"total": ",".join(first["features"]), "active": ",".join(first["active_features"])},
         "gres": {"total": first["gres"], "used": first["gres_used"]},
         "comment": first["comment"],
         "extra": first["extra"],
@@ -164,6 +170,7 @@ def _group(group: NodeGroup, partition: JsonObject) -> JsonObject:
     }
 
 
-def groups(listed: list[NodeGroup], context: ViewContext) -> JsonObject:
-    dumped = {name: _partition(partition, context) for name, partition in context.partitions.items()}
-    return {"sinfo": [_group(group, dumped[group.partition.name]) for group in listed if group.nodes]}
+def dump_node_groups(groups: list[NodeGroup], context: ViewContext) -> JsonObject:
+    """The body of `sinfo --json`."""
+    partitions = {name: _dump_partition(partition, context) for name, partition in context.partitions.items()}
+    return {"sinfo": [_dump_group(group, partitions[group.partition.name]) for group in groups if group.members]}

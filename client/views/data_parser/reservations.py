@@ -1,11 +1,10 @@
 """Reservations."""
 
 from batchyard.client.views.context import ViewContext
-from batchyard.client.views.data_parser.document import JsonObject, optional_number
-from batchyard.client.views.data_parser.jobs import plain_values
-from batchyard.client.views.fields.reservation import RESERVATION_FIELDS, core_ids
-from batchyard.sched.model.reservations import ReservationInfo
+from batchyard.client.views.data_parser.document import JsonObject, field_values, optional_number
+from batchyard.client.views.fields.reservation import RESERVATION_FIELDS, ReservationView
 
+# The field of the text output behind each key of JSON.
 _PLAIN = {
     "accounts": "Accounts",
     "allowed_partitions": "AllowedPartitions",
@@ -25,11 +24,13 @@ _PLAIN = {
 }
 
 
-def _reservation(info: ReservationInfo) -> JsonObject:
-    record = info.record
+def _dump_reservation(view: ReservationView) -> JsonObject:
+    record = view.record
     return {
-        **plain_values(info, RESERVATION_FIELDS, _PLAIN),
-        "core_specializations": [{"node": part.node, "core": core_ids(part, info)} for part in record.parts],
+        **field_values(view, RESERVATION_FIELDS, _PLAIN),
+        "core_specializations": [
+            {"node": allocation.node, "core": view.core_ids(allocation)} for allocation in record.parts
+        ],
         "start_time": optional_number(record.start),
         "end_time": optional_number(record.end),
         "flags": [flag for flag in record.flags if flag != "PURGE_COMP"],
@@ -38,5 +39,5 @@ def _reservation(info: ReservationInfo) -> JsonObject:
     }
 
 
-def reservations(listed: list[ReservationInfo], context: ViewContext) -> JsonObject:
-    return {"reservations": list(map(_reservation, listed)), "last_update": optional_number(context.now)}
+def dump_reservations(views: list[ReservationView], context: ViewContext) -> JsonObject:
+    return {"reservations": list(map(_dump_reservation, views)), "last_update": optional_number(context.now)}

@@ -1,19 +1,20 @@
-"""The fields of sacct and sstat."""
+"""The fields of sacct and sstat: first those that tell what a step's tasks used, and then those of the records."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from math import ceil
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from batchyard.client.views.accounting_row import AccountingRow
-from batchyard.client.views.field import Field, FieldTable, plain_text, unset_field
+from batchyard.client.views.field import Field, FieldTable, plain_text, time_field, unset_field
 from batchyard.client.views.fields.job import JOB_FIELDS
-from batchyard.client.views.fields.usage import USAGE_FIELDS
 from batchyard.client.views.resources import format_devices_by_node
-from batchyard.conf.values.times import format_duration, format_time
+from batchyard.conf.values.times import format_duration
 from batchyard.sched.model.filenames import sluid
-from batchyard.sched.model.step import BATCH, step_label
+from batchyard.sched.model.step import step_label
 from batchyard.sched.model.tres import TresCounts
+from batchyard.sched.model.usage import UsageStats
 
 Getter = Callable[[AccountingRow], Any]
 
@@ -21,159 +22,280 @@ Getter = Callable[[AccountingRow], Any]
 def _field(
     name: str, width: int, get: Getter, show: Callable[[Any], str] = plain_text, unset: str = ""
 ) -> Field[AccountingRow]:
+    """In sacct, a field's heading is its name."""
     return Field(name, name, get, unset=unset, show=show, width=width)
 
 
-def _of_job(name: str, width: int, get: Getter, show: Callable[[Any], str] = plain_text) -> Field[AccountingRow]:
-    """Blank on the line of a step."""
-    return _field(name, width, lambda e: None if e.step else get(e), show)
+# The quantity of a step's Usage behind each TRES of the fields TRESUsageIn* and TRESUsageOut*.
+USAGE_IN = {
+    "cpu": "cpu",
+    "fs/disk": "read",
+    "gres/gpumem": "gpumem",
+    "gres/gpuutil": "gpuutil",
+    "mem": "rss",
+    "pages": "pages",
+    "vmem": "vmem",
+}
+USAGE_OUT = {"fs/disk": "write"}
+
+# The statistics that are amounts. Each takes a quantity's figures and the step's number of tasks.
+_AMOUNT_STATISTICS: dict[str, Callable[[UsageStats, int], int]] = {
+    "Ave": lambda stats, tasks: stats.total // max(tasks, 1),
+    "Max": lambda stats, _: stats.high.value,
+    "Min": lambda stats, _: stats.low.value,
+    "Tot": lambda stats, _: stats.total,
+}
+# The statistics that say where an extreme was measured.
+_PLACE_STATISTICS: dict[str, Callable[[UsageStats], str | int]] = {
+    "MaxNode": lambda stats: stats.high.node,
+    "MaxTask": lambda stats: stats.high.task,
+    "MinNode": lambda stats: stats.low.node,
+    "MinTask": lambda stats: stats.low.task,
+}
 
 
-def _queued(name: str, width: int, source: str = "") -> Field[AccountingRow]:
-    """A field that squeue has too."""
-    get = JOB_FIELDS[source or name].get
-    return _of_job(name, width, lambda e: get(e.view))
+class _QuantityFields(NamedTuple):
+    """Describes four fields of one quantity, such as MaxRSS, MaxRSSNode, MaxRSSTask and AveRSS."""
+
+    name: str
+    quantity: str
+    extreme: str  # Max or Min
+    extreme_width: int
+    node_width: int
+    task_width: int
+    average_width: int
 
 
-def _moment(name: str, get: Callable[[AccountingRow], float]) -> Field[AccountingRow]:
-    return _field(name, 19, lambda e: get(e) or None, format_time, "Unknown")
+_QUANTITY_FIELDS = (
+    _QuantityFields("VMSize", "vmem", "Max", 10, 14, 14, 10),
+    _QuantityFields("RSS", "rss", "Max", 10, 10, 10, 10),
+    _QuantityFields("Pages", "pages", "Max", 8, 12, 14, 10),
+    _QuantityFields("CPU", "cpu", "Min", 10, 10, 10, 10),
+    _QuantityFields("DiskRead", "read", "Max", 12, 15, 15, 14),
+    _QuantityFields("DiskWrite", "write", "Max", 12, 16, 16, 14),
+)
+
+
+def usage_amount(row: AccountingRow, quantity: str, statistic: str) -> int:
+    return _AMOUNT_STATISTICS[statistic](row.usage[quantity], row.view.task_count)
+
+
+def _usage_text(row: AccountingRow, quantity: str, statistic: str) -> str:
+    if quantity not in row.usage:
+        return ""
+    if statistic in _PLACE_STATISTICS:
+        return str(_PLACE_STATISTICS[statistic](row.usage[quantity]))
+    amount = usage_amount(row, quantity, statistic)
+    sizes = row.context.display.sizes
+    if quantity == "cpu":
+        return format_duration(amount / 1000)
+    if quantity in ("rss", "vmem", "gpumem"):
+        return sizes.size(amount // 1024, "K")
+    if quantity in ("pages", "gpuutil"):
+        return str(amount)
+    return sizes.size(amount, "")
+
+
+def _usage_field(name: str, width: int, quantity: str, statistic: str) -> Field[AccountingRow]:
+    return _field(name, width, lambda row: _usage_text(row, quantity, statistic))
+
+
+def _tres_usage_field(name: str, quantities: dict[str, str], statistic: str) -> Field[AccountingRow]:
+    """A field that lists one statistic of several quantities."""
+
+    def get(row: AccountingRow) -> str:
+        return ",".join(
+            f"{tres}={_usage_text(row, quantity, statistic)}"
+            for tres, quantity in quantities.items()
+            if quantity in row.usage
+        )
+
+    return _field(name, len(name), get)
+
+
+def _measured_fields() -> Iterator[Field[AccountingRow]]:
+    """In the order in which sstat shows them."""
+    for each in _QUANTITY_FIELDS:
+        name = each.extreme + each.name
+        yield _usage_field(name, each.extreme_width, each.quantity, each.extreme)
+        yield _usage_field(f"{name}Node", each.node_width, each.quantity, f"{each.extreme}Node")
+        yield _usage_field(f"{name}Task", each.task_width, each.quantity, f"{each.extreme}Task")
+        yield _usage_field(f"Ave{each.name}", each.average_width, each.quantity, "Ave")
+    for direction, quantities in (("In", USAGE_IN), ("Out", USAGE_OUT)):
+        for statistic in sorted([*_AMOUNT_STATISTICS, *_PLACE_STATISTICS]):
+            yield _tres_usage_field(f"TRESUsage{direction}{statistic}", quantities, statistic)
+
+
+def _unmeasured_fields() -> Iterator[Field[AccountingRow]]:
+    """Energy and CPU frequency are neither measured nor set."""
+    for name in ("AveCPUFreq", "ConsumedEnergy", "ConsumedEnergyRaw"):
+        yield unset_field(name, name, "0", width=len(name))
+    for name in ("ReqCPUFreq", "ReqCPUFreqGov", "ReqCPUFreqMax", "ReqCPUFreqMin"):
+        yield unset_field(name, name, "Unknown", width=len(name))
+
+
+MEASURED_FIELDS = tuple(_measured_fields())
+_USAGE_FIELDS = (*MEASURED_FIELDS, *_unmeasured_fields())
+
+
+def _job_only(name: str, width: int, get: Getter, show: Callable[[Any], str] = plain_text) -> Field[AccountingRow]:
+    """A field that is blank on the line of a step."""
+    return _field(name, width, lambda row: None if row.step_view else get(row), show)
+
+
+def _from_squeue(name: str, width: int, squeue_name: str = "") -> Field[AccountingRow]:
+    """A field of the job that squeue has too, perhaps under another name."""
+    get = JOB_FIELDS[squeue_name or name].get
+    return _job_only(name, width, lambda row: get(row.job_view))
+
+
+def _time(name: str, get: Callable[[AccountingRow], float]) -> Field[AccountingRow]:
+    return time_field(name, name, get, unset="Unknown", width=19)
 
 
 def _blank(name: str, width: int) -> Field[AccountingRow]:
     return unset_field(name, name, "", width=width)
 
 
-def _cpu_time(milliseconds: int) -> str:
-    """Under an hour, it has a fraction in place of the hours."""
+def _format_cpu_time(milliseconds: int) -> str:
+    """Under an hour it is MM:SS.mmm, and otherwise a duration like any other."""
     text = format_duration(milliseconds // 1000)
-    return f"{text[3:]}.{milliseconds % 1000:03}" if 0 < milliseconds < 3_600_000 else text
+    if 0 < milliseconds < 3_600_000:
+        return f"{text.removeprefix('00:')}.{milliseconds % 1000:03}"
+    return text
 
 
-def _tres(entry: AccountingRow, counts: TresCounts) -> str:
-    return entry.units.tres(dict(sorted(counts.items())))
+def _whole_minutes(seconds: int) -> str:
+    return str(ceil(seconds / 60))
 
 
-def _raw_id(entry: AccountingRow) -> str:
-    return f"{entry.job.id}.{step_label(entry.step.step.id)}" if entry.step else str(entry.job.id)
+def _tres_text(row: AccountingRow, counts: TresCounts) -> str:
+    """sacct lists TRES by alphabet, unlike squeue."""
+    return row.context.display.sizes.tres(dict(sorted(counts.items())))
 
 
-def _start(entry: AccountingRow) -> str:
-    return format_time(entry.start) if entry.start else "None" if entry.record.end_time else "Unknown"
+def _requested_memory(row: AccountingRow) -> str:
+    return row.context.display.sizes.size(int(row.job_view.requested_tres.get("mem", 0)))
 
 
-def _limit(entry: AccountingRow, show: Callable[[int], str]) -> str:
-    if limit := entry.record.spec.time_limit if entry.step else entry.job.time_limit:
-        return show(limit)
-    if entry.step:
-        return ""
-    return "Partition_Limit" if entry.job.spec.time_limit is None and not entry.job.start_time else "UNLIMITED"
+def _name(row: AccountingRow) -> str:
+    return row.step_view.name if row.step_view else row.job.spec.name
 
 
-def _path(name: str) -> Field[AccountingRow]:
-    def get(entry: AccountingRow) -> bytes:
-        step = entry.step.step.id if entry.step else BATCH
-        return entry.view.path(getattr(entry.record.spec, name.lower()), step)
-
-    return _field(name, 20, get)
+def _raw_id(row: AccountingRow) -> str:
+    return f"{row.job.id}.{step_label(row.step_view.step.id)}" if row.step_view else str(row.job.id)
 
 
-_FIELDS = (
-    *USAGE_FIELDS,
-    _field("Account", 10, lambda e: e.job.spec.account),
-    _queued("AdminComment", 15, "admin_comment"),
-    _field("AllocCPUS", 10, lambda e: e.shown.cpu_count),
-    _field("AllocNodes", 10, lambda e: len(e.record.placement)),
-    _field("AllocTRES", 10, lambda e: _tres(e, e.allocated)),
-    _field("AssocID", 7, lambda e: e.job.spec.association),
-    _blank("BlockID", 16),
-    _field("Cluster", 10, lambda e: e.view.context.cluster_name),
-    _queued("Comment", 14),
-    _queued("Constraints", 19, "Feature"),
-    _blank("Container", 19),
-    _field("CPUTime", 10, lambda e: e.cpu_seconds, format_duration),
-    _field("CPUTimeRAW", 10, lambda e: e.cpu_seconds),
-    _blank("DBIndex", -10),
-    _queued("DerivedExitCode", 15, "DerivedEC"),
-    replace(_field("Devices", 20, lambda e: format_devices_by_node(e.record.placement)), extension=True),
-    _field("Elapsed", 10, lambda e: e.elapsed, format_duration),
-    _field("ElapsedRaw", 10, lambda e: e.elapsed),
-    _moment("Eligible", lambda e: e.start if e.step else e.job.eligible_time),
-    _moment("End", lambda e: e.end),
-    _queued("Exclusive", 9),
-    _field("ExitCode", 8, lambda e: e.exit),
-    _queued("Extra", 14),
-    _queued("FailedNode", 10),
-    _field("Flags", 19, lambda e: "" if e.step else e.view.scheduler and f"Sched{e.view.scheduler}"),
-    _queued("GID", 6, "GroupID"),
-    _queued("Group", 9, "GroupName"),
-    _field("JobID", -12, lambda e: e.shown.label),
-    _field("JobIDRaw", -12, _raw_id),
-    Field(
-        "JobName",
-        "JobName",
-        lambda e: e.step.name if e.step else e.job.spec.name,
-        unset="",
-        width=10,
-        aliases=("Name",),
-    ),
-    _field("Layout", 9, lambda e: e.step and e.step.distribution),
-    _queued("Licenses", 10),
-    _blank("McsLabel", 12),
-    _field("NCPUS", 10, lambda e: e.shown.cpu_count),
-    _field("NNodes", 8, lambda e: e.shown.node_count),
-    _field("NodeList", 15, lambda e: e.shown.node_list, unset="None assigned"),
-    _field("NTasks", 8, lambda e: e.step and e.step.task_count),
-    _field("OriginalSLUID", 14, lambda e: sluid(e.job)),
-    _queued("OverSubscribe", 13),
-    _queued("Partition", 10),
-    _of_job("Planned", 10, lambda e: e.waited, format_duration),
-    _of_job("PlannedCPU", 10, lambda e: e.waited * e.view.least.cpus, format_duration),
-    _of_job("PlannedCPURAW", 13, lambda e: e.waited * e.view.least.cpus),
-    _queued("Priority", 10, "PriorityLong"),
-    _queued("QOS", 10),
-    _blank("QOSRAW", 6),
-    _queued("QOSREQ", 10, "QOS"),
-    _queued("Reason", 22),
-    _field("ReqCPUS", 8, lambda e: e.step.cpu_count if e.step else e.view.least.cpus),
-    _of_job("ReqMem", 10, lambda e: e.units.size(int(e.view.requested.get("mem", 0)))),
-    _field("ReqNodes", 8, lambda e: e.step.node_count if e.step else e.view.least.nodes),
-    _of_job("ReqReservation", 20, lambda e: e.job.spec.reservation),
-    _of_job("ReqTRES", 10, lambda e: _tres(e, e.view.requested)),
-    _of_job("Reservation", 20, lambda e: e.job.reservation),
-    _blank("ReservationId", 8),
-    _queued("Restarts", 8, "RestartCnt"),
-    _blank("SegmentSize", 11),
-    replace(_queued("Select", 20), extension=True),
-    _field("SLUID", 14, lambda e: sluid(e.job)),
-    _field("Start", 19, _start),
-    _field("State", 10, lambda e: e.state),
-    _path("StdErr"),
-    _path("StdIn"),
-    _path("StdOut"),
-    _moment("Submit", lambda e: e.start if e.step else e.job.submit_time),
-    _field("SubmitLine", 20, lambda e: e.record.spec.submit_line),
-    _field("Suspended", 10, lambda e: e.suspended, format_duration),
-    _field("SystemComment", 15, lambda e: e.record.failure),
-    _field("SystemCPU", 10, lambda e: e.total("system"), _cpu_time),
-    _field("Timelimit", 10, lambda e: _limit(e, format_duration)),
-    _field("TimelimitRaw", 10, lambda e: _limit(e, lambda seconds: str(-(-seconds // 60)))),
-    _field("TotalCPU", 10, lambda e: e.total("cpu"), _cpu_time),
-    _queued("UID", 6, "UserID"),
-    _queued("User", 9, "UserName"),
-    _field("UserCPU", 10, lambda e: e.total("user"), _cpu_time),
-    _queued("WCKey", 10),
-    _blank("WCKeyID", 10),
-    _queued("WorkDir", 20),
-)
+def _flags(row: AccountingRow) -> str:
+    scheduler = row.job_view.scheduler
+    return f"Sched{scheduler}" if scheduler else ""
 
 
-def _by_alphabet(*fields: Field[AccountingRow]) -> FieldTable[AccountingRow]:
+def _start(row: AccountingRow) -> str:
+    if row.start:
+        return row.context.format_time(row.start)
+    return "None" if row.record.end_time else "Unknown"
+
+
+def _time_limit(row: AccountingRow, show: Callable[[int], str]) -> str:
+    if row.step_view:
+        step_limit = row.step_view.step.spec.time_limit
+        return show(step_limit) if step_limit else ""
+    job = row.job
+    if job.time_limit:
+        return show(job.time_limit)
+    if job.spec.time_limit is None and not job.start_time:
+        return "Partition_Limit"
+    return "UNLIMITED"
+
+
+def _alphabetical_table(*fields: Field[AccountingRow]) -> FieldTable[AccountingRow]:
     return FieldTable(*sorted(fields, key=lambda field: field.name.lower()))
 
 
-ACCOUNTING_FIELDS = _by_alphabet(*_FIELDS)
-STATUS_FIELDS = _by_alphabet(
-    *USAGE_FIELDS,
-    *(ACCOUNTING_FIELDS[name] for name in ("AllocTRES", "JobID", "NodeList", "NTasks", "SLUID")),
+SACCT_FIELDS = _alphabetical_table(
+    *_USAGE_FIELDS,
+    _field("Account", 10, lambda row: row.job.spec.account),
+    _from_squeue("AdminComment", 15, "admin_comment"),
+    _field("AllocCPUS", 10, lambda row: row.view.cpu_count),
+    _field("AllocNodes", 10, lambda row: len(row.record.placement)),
+    _field("AllocTRES", 10, lambda row: _tres_text(row, row.view.allocated_tres)),
+    _field("AssocID", 7, lambda row: row.job.spec.association),
+    _blank("BlockID", 16),
+    _field("Cluster", 10, lambda row: row.context.cluster_name),
+    _from_squeue("Comment", 14),
+    _from_squeue("Constraints", 19, "Feature"),
+    _blank("Container", 19),
+    _field("CPUTime", 10, lambda row: row.cpu_seconds, format_duration),
+    _field("CPUTimeRAW", 10, lambda row: row.cpu_seconds),
+    _blank("DBIndex", -10),
+    _from_squeue("DerivedExitCode", 15, "DerivedEC"),
+    replace(_field("Devices", 20, lambda row: format_devices_by_node(row.record.placement)), extension=True),
+    _field("Elapsed", 10, lambda row: row.elapsed, format_duration),
+    _field("ElapsedRaw", 10, lambda row: row.elapsed),
+    _time("Eligible", lambda row: row.start if row.step_view else row.job.eligible_time),
+    _time("End", lambda row: row.end),
+    _from_squeue("Exclusive", 9),
+    _field("ExitCode", 8, lambda row: row.record.exit),
+    _from_squeue("Extra", 14),
+    _from_squeue("FailedNode", 10),
+    _job_only("Flags", 19, _flags),
+    _from_squeue("GID", 6, "GroupID"),
+    _from_squeue("Group", 9, "GroupName"),
+    _field("JobID", -12, lambda row: row.view.label),
+    _field("JobIDRaw", -12, _raw_id),
+    replace(_field("JobName", 10, _name), aliases=("Name",)),
+    _field("Layout", 9, lambda row: row.step_view.distribution if row.step_view else None),
+    _from_squeue("Licenses", 10),
+    _blank("McsLabel", 12),
+    _field("NCPUS", 10, lambda row: row.view.cpu_count),
+    _field("NNodes", 8, lambda row: row.view.node_count),
+    _field("NodeList", 15, lambda row: row.view.node_list, unset="None assigned"),
+    _field("NTasks", 8, lambda row: row.step_view.task_count if row.step_view else None),
+    _field("OriginalSLUID", 14, lambda row: sluid(row.job)),
+    _from_squeue("OverSubscribe", 13),
+    _from_squeue("Partition", 10),
+    _job_only("Planned", 10, lambda row: row.waited, format_duration),
+    _job_only("PlannedCPU", 10, lambda row: row.waited * row.job_view.minimum.cpus, format_duration),
+    _job_only("PlannedCPURAW", 13, lambda row: row.waited * row.job_view.minimum.cpus),
+    _from_squeue("Priority", 10, "PriorityLong"),
+    _from_squeue("QOS", 10),
+    _blank("QOSRAW", 6),
+    _from_squeue("QOSREQ", 10, "QOS"),
+    _from_squeue("Reason", 22),
+    _field("ReqCPUS", 8, lambda row: row.step_view.cpu_count if row.step_view else row.job_view.minimum.cpus),
+    _job_only("ReqMem", 10, _requested_memory),
+    _field("ReqNodes", 8, lambda row: row.step_view.node_count if row.step_view else row.job_view.minimum.nodes),
+    _job_only("ReqReservation", 20, lambda row: row.job.spec.reservation),
+    _job_only("ReqTRES", 10, lambda row: _tres_text(row, row.job_view.requested_tres)),
+    _job_only("Reservation", 20, lambda row: row.job.reservation),
+    _blank("ReservationId", 8),
+    _from_squeue("Restarts", 8, "RestartCnt"),
+    _blank("SegmentSize", 11),
+    replace(_from_squeue("Select", 20), extension=True),
+    _field("SLUID", 14, lambda row: sluid(row.job)),
+    _field("Start", 19, _start),
+    _field("State", 10, lambda row: row.state),
+    _field("StdErr", 20, lambda row: row.view.path(row.record.spec.stderr)),
+    _field("StdIn", 20, lambda row: row.view.path(row.record.spec.stdin)),
+    _field("StdOut", 20, lambda row: row.view.path(row.record.spec.stdout)),
+    _time("Submit", lambda row: row.start if row.step_view else row.job.submit_time),
+    _field("SubmitLine", 20, lambda row: row.record.spec.submit_line),
+    _field("Suspended", 10, lambda row: row.suspended, format_duration),
+    _field("SystemComment", 15, lambda row: row.record.failure),
+    _field("SystemCPU", 10, lambda row: row.total_usage("system"), _format_cpu_time),
+    _field("Timelimit", 10, lambda row: _time_limit(row, format_duration)),
+    _field("TimelimitRaw", 10, lambda row: _time_limit(row, _whole_minutes)),
+    _field("TotalCPU", 10, lambda row: row.total_usage("cpu"), _format_cpu_time),
+    _from_squeue("UID", 6, "UserID"),
+    _from_squeue("User", 9, "UserName"),
+    _field("UserCPU", 10, lambda row: row.total_usage("user"), _format_cpu_time),
+    _from_squeue("WCKey", 10),
+    _blank("WCKeyID", 10),
+    _from_squeue("WorkDir", 20),
+)
+SSTAT_FIELDS = _alphabetical_table(
+    *_USAGE_FIELDS,
+    *(SACCT_FIELDS[name] for name in ("AllocTRES", "JobID", "NodeList", "NTasks", "SLUID")),
     _blank("Pids", 20),
 )

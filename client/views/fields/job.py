@@ -1,33 +1,92 @@
-"""The fields of a job in the queue, for squeue and `scontrol show job`."""
+"""The fields of the jobs and steps in the queue, for squeue and `scontrol show`."""
 
-from batchyard.client.views.field import Field, FieldTable, duration_field, time_field, unset_field
-from batchyard.client.views.job_view import JobView, per_resource
+from collections.abc import Callable
+from typing import Any
+
+from batchyard.client.views.field import NULL, Field, FieldTable, duration_field, time_field, unset_field
+from batchyard.client.views.job_selection import JOB_STATE_CODES
+from batchyard.client.views.job_view import JobView, StepView
 from batchyard.client.views.resources import format_devices_by_node
-from batchyard.client.views.states import JOB_CODES
 from batchyard.conf.values import hostlist
-from batchyard.conf.values.gres import format_licenses
+from batchyard.conf.values.gres import format_gres, format_licenses
 from batchyard.conf.values.times import format_duration
 from batchyard.sched.model.filenames import sluid
 from batchyard.sched.model.job import TOP_PRIORITY
+from batchyard.sched.model.resources import ResourceRequest
+from batchyard.sched.model.tres import TresCounts
 
-PER_TASK = ("JobArrayID", "ArrayTaskID", "STDERR", "STDIN", "STDOUT")  # the tasks of a pending array share all others
-_EXPLAINED = ("PENDING", "FAILED", "TIMEOUT", "DEADLINE", "OUT_OF_MEMORY")
+# The fields that differ between the pending tasks of one array. squeue formats all others once for the whole array.
+PER_TASK_FIELDS = ("JobArrayID", "ArrayTaskID", "STDERR", "STDIN", "STDOUT")
+
+_STATES_WITH_REASON = ("PENDING", "FAILED", "TIMEOUT", "DEADLINE", "OUT_OF_MEMORY")
 
 
-def _standing(view: JobView) -> tuple[int, int, int]:
+def _request_field(
+    name: str, get: Callable[[ResourceRequest], str], unset: str = "N/A", letter: str = ""
+) -> Field[Any]:
+    """A field that jobs and steps both have, and that shows a part of their request."""
+    heading = name.upper().replace("-", "_")
+    return Field(name, heading, lambda view: get(view.request), letter, unset)
+
+
+def _cpus_per_tres(request: ResourceRequest) -> str:
+    return f"gres/gpu:{request.cpus_per_gpu}" if request.cpus_per_gpu else ""
+
+
+def _mem_per_tres(request: ResourceRequest) -> str:
+    return "" if request.mem_per_gpu is None else f"gres/gpu:{request.mem_per_gpu}"
+
+
+def _tres_per_task(request: ResourceRequest) -> str:
+    """The value of --tres-per-task, or else its equivalent of --cpus-per-task and --gpus-per-task."""
+    if request.tres_per_task:
+        return request.tres_per_task
+    cpus = f"cpu={request.cpus_per_task}" if request.cpus_per_task else ""
+    gres = format_gres(request.gres_per_task, "=")
+    return ",".join(filter(None, (cpus, gres)))
+
+
+def _tres_text(view: JobView | StepView, counts: TresCounts) -> str:
+    return view.context.display.sizes.tres(counts)
+
+
+def _size_text(view: JobView, mib: int | None) -> str | None:
+    return None if mib is None else view.context.display.sizes.size(mib)
+
+
+def _requested_memory(view: JobView) -> int:
+    """The amount in whichever of the three memory options was given."""
+    request = view.request
+    return request.mem_per_node or request.mem_per_cpu or request.mem_per_gpu or 0
+
+
+def _memory_per_node(view: JobView) -> str | None:
+    """scontrol shows either MinMemoryCPU or MinMemoryNode, and never both or neither."""
+    if view.request.mem_per_cpu is not None:
+        return None
+    return _size_text(view, view.request.mem_per_node or 0)
+
+
+def _priority_order(view: JobView) -> tuple[int, int, int]:
+    """Jobs that show the same priority are sorted as the scheduler orders them."""
     return view.job.priority, *view.job.priority_key
 
 
 def _nodes_or_reason(view: JobView) -> str:
-    return f"({view.job.reason})" if view.job.shown_state in _EXPLAINED else view.node_list
+    return f"({view.job.reason})" if view.job.shown_state in _STATES_WITH_REASON else view.node_list
+
+
+def _accrue_time(view: JobView) -> float:
+    return view.job.eligible_time if view.job.accrue_time is None else view.job.accrue_time
+
+
+def _pending_time(view: JobView) -> int:
+    until = view.job.start_time or view.context.now
+    return int(until - view.job.submit_time)
 
 
 def _time_left(view: JobView) -> int | None:
     return view.job.time_limit - view.elapsed if view.job.time_limit else None
-
-
-def _memory(view: JobView) -> int:
-    return view.request.mem_per_node or view.request.mem_per_cpu or view.request.mem_per_gpu or 0
 
 
 def _node_range(view: JobView) -> str:
@@ -35,43 +94,48 @@ def _node_range(view: JobView) -> str:
     return str(count) if view.job.placement else f"{count}-{max(count, view.request.max_nodes)}"
 
 
-def _starred(*counts: int) -> str:
+def _counts_or_stars(*counts: int) -> str:
     return ":".join(str(count or "*") for count in counts)
 
 
-def _shape(view: JobView) -> str:
-    return _starred(view.request.sockets_per_node, view.request.cores_per_socket, view.request.threads_per_core)
-
-
-def _task_shape(view: JobView) -> str:
+def _socket_core_thread(view: JobView) -> str:
     request = view.request
-    return f"{request.ntasks_per_node}:0:{_starred(request.ntasks_per_socket, request.ntasks_per_core)}"
+    return _counts_or_stars(request.sockets_per_node, request.cores_per_socket, request.threads_per_core)
+
+
+def _tasks_per_level(view: JobView) -> str:
+    """The tasks per node, board, socket and core."""
+    request = view.request
+    return f"{request.ntasks_per_node}:0:{_counts_or_stars(request.ntasks_per_socket, request.ntasks_per_core)}"
 
 
 def _oversubscribe(view: JobView) -> str:
     if view.request.oversubscribe:
         return "YES"
-    partitions = map(view.context.partitions_without_nodes.get, view.partition.split(","))
-    return "OK" if any(each and each.oversubscribe.startswith("FORCE") for each in partitions) else "NO"
+    for name in view.partition.split(","):
+        partition = view.context.partitions_without_nodes.get(name)
+        if partition and partition.oversubscribe.startswith("FORCE"):
+            return "OK"
+    return "NO"
 
 
 def _switches(view: JobView) -> str:
-    return f"{view.request.switches}@{format_duration(view.job.spec.switch_wait or 0)}" * bool(view.request.switches)
+    if not view.request.switches:
+        return ""
+    return f"{view.request.switches}@{format_duration(view.job.spec.switch_wait or 0)}"
 
 
-def _size(view: JobView, mib: int | None) -> str | None:
-    return None if mib is None else view.context.display.sizes.size(mib)
-
-
-def _per(name: str) -> Field[JobView]:
-    return Field(name, name.upper().replace("-", "_"), lambda v: per_resource(v.request)[name], unset="N/A")
+def _mail_user(view: JobView) -> str:
+    """Mail goes to the job's owner unless another user is named."""
+    spec = view.job.spec
+    if spec.mail_user:
+        return spec.mail_user
+    return view.user if spec.mail_types else ""
 
 
 JOB_FIELDS: FieldTable[JobView] = FieldTable(
     Field("Account", "ACCOUNT", lambda v: v.job.spec.account, "a"),
-    time_field(
-        "AccrueTime", "ACCRUE_TIME", lambda v: v.job.eligible_time if v.job.accrue_time is None else v.job.accrue_time
-    ),
+    time_field("AccrueTime", "ACCRUE_TIME", _accrue_time),
     Field("admin_comment", "ADMIN_COMMENT", lambda v: v.job.spec.admin_comment),
     Field("AllocNodes", "ALLOC_NODES", lambda v: v.job.spec.submit_host),
     Field("AllocSID", "ALLOC_SID", lambda v: v.job.spec.submit_session),
@@ -94,7 +158,7 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     Field("Cores", "CORES_PER_SOCKET", lambda v: v.request.cores_per_socket or None, "I", "*"),
     unset_field("CoreSpec", "CORE_SPEC", "N/A", "X"),
     Field("cpus-per-task", "CPUS_PER_TASK", lambda v: v.request.cpus_per_task or 1),
-    _per("cpus-per-tres"),
+    _request_field("cpus-per-tres", _cpus_per_tres),
     unset_field("CronJob", "CRON_JOB", "No"),
     time_field("Deadline", "DEADLINE", lambda v: v.job.spec.deadline),
     unset_field("DelayBoot", "DELAY_BOOT", "0:00"),
@@ -111,7 +175,7 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     unset_field("HetJobID", "HET_JOB_ID", "N/A"),
     unset_field("HetJobIDSet", "HET_JOB_ID_SET", "N/A"),
     unset_field("HetJobOffset", "HET_JOB_OFFSET", "N/A"),
-    Field("JobArrayID", "JOBID", lambda v: v.label, "i", show=str, order=lambda v: v.position),
+    Field("JobArrayID", "JOBID", lambda v: v.label, "i", show=str, order=lambda v: v.id_order),
     Field("JobID", "JOBID", lambda v: v.job.id, "A"),
     unset_field("LastSchedEval", "LAST_SCHED_EVAL", "N/A"),
     Field("Licenses", "LICENSES", lambda v: v.licenses, "W"),
@@ -119,12 +183,16 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     Field("MaxCPUs", "MAX_CPUS", lambda v: v.cpu_count),
     Field("MaxNodes", "MAX_NODES", lambda v: v.request.max_nodes or v.node_count),
     unset_field("MCSLabel", "MCSLABEL"),
-    _per("mem-per-tres"),
-    Field("MinCpus", "MIN_CPUS", lambda v: v.cpus_per_node, "c"),
-    Field("MinMemory", "MIN_MEMORY", lambda v: _size(v, _memory(v)), "m", order=_memory),
+    _request_field("mem-per-tres", _mem_per_tres),
+    Field("MinCpus", "MIN_CPUS", lambda v: v.min_cpus_per_node, "c"),
+    Field("MinMemory", "MIN_MEMORY", lambda v: _size_text(v, _requested_memory(v)), "m", order=_requested_memory),
     duration_field("MinTime", "TIME_MIN", lambda v: v.job.spec.time_min or None, unset="0:00"),
     Field(
-        "MinTmpDisk", "MIN_TMP_DISK", lambda v: _size(v, v.request.tmp_disk), "d", order=lambda v: v.request.tmp_disk
+        "MinTmpDisk",
+        "MIN_TMP_DISK",
+        lambda v: _size_text(v, v.request.tmp_disk),
+        "d",
+        order=lambda v: v.request.tmp_disk,
     ),
     Field("Name", "NAME", lambda v: v.job.spec.name, "j"),
     unset_field("Network", "NETWORK"),
@@ -141,11 +209,18 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     unset_field("OriginRaw", "ORIGIN_RAW", "NA"),
     Field("OverSubscribe", "OVER_SUBSCRIBE", _oversubscribe, "h"),
     Field("Partition", "PARTITION", lambda v: v.partition, "P"),
-    Field("PendingTime", "PENDING_TIME", lambda v: int((v.job.start_time or v.context.now) - v.job.submit_time)),
+    Field("PendingTime", "PENDING_TIME", _pending_time),
     time_field("PreemptTime", "PREEMPT_TIME", lambda v: v.job.preempt_time),
     Field("Prefer", "PREFER", lambda v: v.request.prefer),
-    Field("Priority", "PRIORITY", lambda v: v.job.priority / TOP_PRIORITY, "p", show="{:.14f}".format, order=_standing),
-    Field("PriorityLong", "PRIORITY", lambda v: v.job.priority, "Q", order=_standing),
+    Field(
+        "Priority",
+        "PRIORITY",
+        lambda v: v.job.priority / TOP_PRIORITY,
+        "p",
+        show="{:.14f}".format,
+        order=_priority_order,
+    ),
+    Field("PriorityLong", "PRIORITY", lambda v: v.job.priority, "Q", order=_priority_order),
     unset_field("Profile", "PROFILE", "NotSet"),
     Field("QOS", "QOS", lambda v: v.job.spec.qos, "q"),
     Field("Reason", "REASON", lambda v: v.job.reason, "r"),
@@ -157,8 +232,8 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     Field("Reservation", "RESERVATION", lambda v: v.job.spec.reservation or v.job.reservation, "v"),
     unset_field("ResizeTime", "RESIZE_TIME", "N/A"),
     Field("RestartCnt", "RESTART_COUNT", lambda v: v.job.run),
-    Field("SchedNodes", "SCHEDNODES", lambda v: v.planned_nodes, "Y"),
-    Field("SCT", "S:C:T", _shape, "z"),
+    Field("SchedNodes", "SCHEDNODES", lambda v: v.expected_nodes, "Y"),
+    Field("SCT", "S:C:T", _socket_core_thread, "z"),
     unset_field("SegmentSize", "SEGMENT_SIZE", "0"),
     unset_field("SiblingsActive", "ACTIVE_SIBLINGS", "NA"),
     unset_field("SiblingsActiveRaw", "ACTIVE_SIBLINGS_RAW", "NA"),
@@ -169,7 +244,7 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     unset_field("SPerBoard", "SOCKETS_PER_BOARD", "0"),
     time_field("StartTime", "START_TIME", lambda v: v.start_time, "S"),
     Field("State", "STATE", lambda v: v.job.shown_state, "T"),
-    Field("StateCompact", "ST", lambda v: JOB_CODES[v.job.shown_state], "t"),
+    Field("StateCompact", "ST", lambda v: JOB_STATE_CODES[v.job.shown_state], "t"),
     Field("STDERR", "STDERR", lambda v: v.path(v.job.spec.stderr), unset="N/A"),
     Field("STDIN", "STDIN", lambda v: v.path(v.job.spec.stdin), unset="N/A"),
     Field("STDOUT", "STDOUT", lambda v: v.path(v.job.spec.stdout), unset="N/A"),
@@ -179,50 +254,99 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     duration_field("TimeLeft", "TIME_LEFT", _time_left, "L"),
     duration_field("TimeLimit", "TIME_LIMIT", lambda v: v.job.time_limit or None, "l"),
     duration_field("TimeUsed", "TIME", lambda v: v.elapsed, "M"),
-    Field("tres-alloc", "TRES_ALLOC", lambda v: v.context.display.sizes.tres(v.allocated or v.requested)),
+    Field("tres-alloc", "TRES_ALLOC", lambda v: _tres_text(v, v.allocated_tres or v.requested_tres)),
     Field("tres-bind", "TRES_BIND", lambda v: v.job.spec.tres_bind, unset="N/A"),
     Field("tres-freq", "TRES_FREQ", lambda v: v.job.spec.tres_freq, unset="N/A"),
-    _per("tres-per-job"),
+    _request_field("tres-per-job", lambda request: format_gres(request.gres_per_job)),
     Field("tres-per-node", "TRES_PER_NODE", lambda v: v.gres_per_node, "b", "N/A", aliases=("Gres",)),
-    _per("tres-per-socket"),
-    _per("tres-per-task"),
+    _request_field("tres-per-socket", lambda request: format_gres(request.gres_per_socket)),
+    _request_field("tres-per-task", _tres_per_task),
     Field("UserID", "UID", lambda v: v.job.owner.uid, "U"),
     Field("UserName", "USER", lambda v: v.user, "u", aliases=("User",)),
     duration_field("Wait4Switch", "WAIT4SWITCH", lambda v: v.job.spec.switch_wait or 0),
     Field("WCKey", "WCKEY", lambda v: v.job.spec.wckey, "w"),
     Field("WorkDir", "WORK_DIR", lambda v: v.job.spec.work_dir, "Z"),
+    # Slurm lacks these.
     Field("Devices", "DEVICES", lambda v: format_devices_by_node(v.job.placement), extension=True),
     Field("Fallback", "FALLBACK", lambda v: ";".join(f"'{each}'" for each in v.request.select[1:]), extension=True),
-    Field("GpuMem", "GPU_MEM", lambda v: _size(v, v.request.gpu_memory or None), extension=True),
+    Field("GpuMem", "GPU_MEM", lambda v: _size_text(v, v.request.gpu_memory or None), extension=True),
     Field("Placement", "PLACEMENT", lambda v: v.request.placement, extension=True),
     Field("Select", "SELECT", lambda v: "".join(v.request.select[:1]), extension=True),
+    # Only `scontrol show job` and JSON have these.
     duration_field("FallbackAfter", "", lambda v: v.job.spec.fallback_after or None),
     Field("Switches", "", _switches),
     Field("Scheduler", "", lambda v: v.scheduler),
     Field("GresFlags", "", lambda v: ",".join(v.request.gres_flags)),
     Field("AllocNode:Sid", "", lambda v: f"{v.job.spec.submit_host}:{v.job.spec.submit_session}"),
-    Field("AllocTRES", "", lambda v: v.context.display.sizes.tres(v.allocated)),
+    Field("AllocTRES", "", lambda v: _tres_text(v, v.allocated_tres)),
     Field("Array", "", lambda v: v.job.array_id or None),
     Field("ArrayTaskThrottle", "", lambda v: v.job.spec.array_throttle or None),
     Field("Extra", "", lambda v: v.job.spec.extra),
     Field("FailedNode", "", lambda v: v.job.failed_node),
     Field("Group", "", lambda v: f"{v.group}({v.job.owner.gid})"),
     Field("MailType", "", lambda v: ",".join(v.job.spec.mail_types).upper()),
-    Field("MailUser", "", lambda v: v.job.spec.mail_user or (v.user if v.job.spec.mail_types else "")),
-    Field("MinMemoryCPU", "", lambda v: _size(v, v.request.mem_per_cpu)),
-    Field(
-        "MinMemoryNode",
-        "",
-        lambda v: _size(v, (v.request.mem_per_node or 0) if v.request.mem_per_cpu is None else None),
-    ),
+    Field("MailUser", "", _mail_user),
+    Field("MinMemoryCPU", "", lambda v: _size_text(v, v.request.mem_per_cpu)),
+    Field("MinMemoryNode", "", _memory_per_node),
     Field("NodeRange", "", _node_range),
-    Field("NtasksPerN:B:S:C", "", _task_shape),
+    Field("NtasksPerN:B:S:C", "", _tasks_per_level),
     Field("NtasksPerTRES", "", lambda v: v.request.ntasks_per_gpu or None),
     Field("Owner", "", lambda v: f"{v.user}({v.job.owner.uid})"),
     Field("ReasonWord", "", lambda v: v.job.reason.replace(" ", "_")),
-    Field("ReqB:S:C:T", "", lambda v: f"0:0:{_starred(v.request.cores_per_socket, v.request.threads_per_core)}"),
-    Field("ReqTRES", "", lambda v: v.context.display.sizes.tres(v.requested)),
+    Field(
+        "ReqB:S:C:T", "", lambda v: f"0:0:{_counts_or_stars(v.request.cores_per_socket, v.request.threads_per_core)}"
+    ),
+    Field("ReqTRES", "", lambda v: _tres_text(v, v.requested_tres)),
     Field("SecsPreSuspend", "", lambda v: v.seconds_before_suspend),
     Field("SubmitLine", "", lambda v: v.job.spec.submit_line),
     time_field("SuspendTime", "", lambda v: v.job.suspend_time, unset="None"),
+)
+
+
+def _step_order(view: StepView) -> tuple[tuple[int, int], bool, int]:
+    """Sorts by job and then by step, with the batch step last."""
+    return view.parent.id_order, view.is_batch, view.step.id
+
+
+STEP_FIELDS: FieldTable[StepView] = FieldTable(
+    Field("ArrayJobID", "ARRAY_JOB_ID", lambda v: v.parent.job.array_id),
+    Field("ArrayTaskID", "ARRAY_TASK_ID", lambda v: v.parent.task, unset="N/A"),
+    Field("Cluster", "CLUSTER", lambda v: v.context.cluster_name),
+    unset_field("Container", "CONTAINER"),
+    unset_field("ContainerID", "CONTAINER_ID"),
+    unset_field("ContainerType", "CONTAINER_TYPE"),
+    unset_field("CPUFreq", "CPU_FREQ", "Unknown"),
+    _request_field("cpus-per-tres", _cpus_per_tres, NULL),
+    Field("JobID", "JOB_ID", lambda v: v.step.job),
+    _request_field("mem-per-tres", _mem_per_tres, NULL),
+    unset_field("Network", "NETWORK"),
+    Field("Nodes", "NODELIST", lambda v: v.node_list, "N", aliases=("NodeList",)),
+    Field("NumCPUs", "NUM_CPUS", lambda v: v.cpu_count),
+    Field("NumTasks", "TASKS", lambda v: v.task_count, "A"),
+    Field("Partition", "PARTITION", lambda v: v.parent.partition, "P"),
+    unset_field("ResvPort", "RESERVED_PORTS"),
+    time_field("StartTime", "START_TIME", lambda v: v.step.start_time, "S"),
+    Field("STDERR", "STDERR", lambda v: v.path(v.step.spec.stderr), unset="N/A"),
+    Field("STDIN", "STDIN", lambda v: v.path(v.step.spec.stdin), unset="N/A"),
+    Field("STDOUT", "STDOUT", lambda v: v.path(v.step.spec.stdout), unset="N/A"),
+    Field("StepID", "STEPID", lambda v: v.label, "i", order=_step_order),
+    Field("StepName", "NAME", lambda v: v.name, "j", aliases=("Name",)),
+    Field("StepState", "STATE", lambda v: v.state),
+    duration_field("TimeLimit", "TIME_LIMIT", lambda v: v.step.spec.time_limit or None, "l"),
+    duration_field("TimeUsed", "TIME", lambda v: v.elapsed, "M"),
+    Field("tres-alloc", "TRES_ALLOC", lambda v: _tres_text(v, v.allocated_tres)),
+    Field("tres-bind", "TRES_BIND", lambda v: v.step.spec.tres_bind),
+    unset_field("tres-freq", "TRES_FREQ"),
+    _request_field("tres-per-node", lambda request: format_gres(request.gres_per_node), NULL, "b"),
+    _request_field("tres-per-socket", lambda request: format_gres(request.gres_per_socket), NULL),
+    _request_field("tres-per-step", lambda request: format_gres(request.gres_per_job), NULL),
+    _request_field("tres-per-task", _tres_per_task, NULL),
+    Field("UserID", "UID", lambda v: v.parent.job.owner.uid, "U"),
+    Field("UserName", "USER", lambda v: v.parent.user, "u"),
+    # Slurm lacks this.
+    Field("Devices", "DEVICES", lambda v: format_devices_by_node(v.step.placement), extension=True),
+    # Only `scontrol show step` has these.
+    Field("Dist", "", lambda v: None if v.is_batch else v.distribution),
+    Field("NodeCount", "", lambda v: v.node_count),
+    Field("SrunHost:Pid", "", lambda v: f"{v.step.spec.srun_host or NULL}:{v.step.spec.srun_pid}"),
 )

@@ -1,188 +1,155 @@
-"""The fields of nodes and partitions, for sinfo and `scontrol show node`."""
+"""The fields of nodes, of partitions, and of the groups of nodes that make the lines of sinfo.
 
-from collections.abc import Iterable
+A group has every field of its partition and of its nodes, and some totals of its own.
+"""
 
-from batchyard.client.views.context import ViewContext, user_name
-from batchyard.client.views.field import Field, FieldTable, duration_field, time_field, unset_field
-from batchyard.client.views.resources import (
-    SizeFormat,
-    format_devices,
-    format_gres_detail,
-    gres_name,
-    nonzero_tres,
-    unbilled_tres,
-)
-from batchyard.client.views.states import NODE_CODES, node_mark, node_state
-from batchyard.conf.accelerators import DEVICE_NAMES
-from batchyard.conf.records import Gres, Labels, PartitionConf
+from collections.abc import Callable
+from typing import Any
+
+from batchyard.client.views.field import Field, FieldTable, TimeField, duration_field, time_field, unset_field
+from batchyard.client.views.node_view import NODE_STATE_CODES, NodeGroup, NodeView, sinfo_state, sinfo_state_suffix
+from batchyard.client.views.resources import SizeFormat, format_devices
+from batchyard.conf.records import PartitionConf
 from batchyard.conf.values import hostlist
-from batchyard.conf.values.gres import SHARED_GRES
-from batchyard.conf.values.labels import ACCELERATOR, format_labels
-from batchyard.conf.values.times import format_time
+from batchyard.conf.values.labels import format_labels
 from batchyard.conf.version import SLURM_VERSION
-from batchyard.sched.model.node import NodeInfo
-from batchyard.sched.model.resources import GresAllocation, device_capacity
-from batchyard.sched.model.tres import TresCounts, sum_tres
 
 
-def configured_gres(node: NodeInfo) -> list[Gres]:
-    hardware = node.conf.hardware
-    devices = [Gres(device.name, device.type) for device in hardware.devices]
-    return devices + [Gres(counter.name, counter.type, counter.count) for counter in hardware.counters]
+def _compact_state(view: NodeView) -> str:
+    return NODE_STATE_CODES[sinfo_state(view.node)] + sinfo_state_suffix(view.node)
 
 
-def _configured_tres(nodes: Iterable[NodeInfo], count: int = 0) -> TresCounts:
-    hardware = [(node.conf.hardware, configured_gres(node)) for node in nodes]
-    cpus, memory = sum(item.cpus for item, _ in hardware), sum(item.memory for item, _ in hardware)
-    return nonzero_tres(sum_tres(cpus, memory, count, (item for _, gres in hardware for item in gres)))
+def _long_state(view: NodeView) -> str:
+    return sinfo_state(view.node) + sinfo_state_suffix(view.node)
 
 
-def partition_tres(partition: PartitionConf, context: ViewContext) -> TresCounts:
-    members = [node for node in context.node_listing.nodes if partition.name in node.partitions]
-    return _configured_tres(members, len(members))
+def _state_order(view: NodeView) -> tuple[int, str]:
+    return list(NODE_STATE_CODES).index(sinfo_state(view.node)), sinfo_state_suffix(view.node)
 
 
-def used_tres(node: NodeInfo) -> TresCounts:
-    return unbilled_tres(sum_tres(node.used_cpus, node.used_memory, 0, node.used_gres))
+def _cpu_load(view: NodeView) -> float | None:
+    return view.node.facts.load if view.is_registered else None
 
 
-def used_gres(node: NodeInfo) -> str:
-    """`gpu:a100:1(IDX:0),nic:0`: every kind that the node has, in use or not."""
-    devices, held, words = node.conf.hardware.devices, {gres_name(item): item for item in node.used_gres}, []
-    indexed = {device.name for device in devices}
-    for name, offered in {gres_name(item): item for item in configured_gres(node)}.items():
-        if offered.name in SHARED_GRES:
-            gpus = [
-                (each.index, device_capacity(each, offered.name))
-                for each in devices
-                if device_capacity(each, offered.name)
-            ]
-            used = {at: n for item in node.used_gres if item.name == offered.name for at, n, _ in item.fractions if n}
-            parts = tuple((index, used.get(index, 0), whole) for index, whole in gpus)
-            held[name] = GresAllocation(offered.name, offered.type, sum(used.values()), fractions=parts)
-        words.append(
-            format_gres_detail([held[name]]) if name in held else f"{name}:0" + "(IDX:N/A)" * (offered.name in indexed)
-        )
-    return ",".join(words)
+def _free_memory(view: NodeView) -> int | None:
+    return view.node.facts.free_memory if view.is_registered else None
 
 
-def labels(node: NodeInfo) -> Labels:
-    """With the accelerator that it has by itself. A selector also takes any whole words of that."""
-    devices = (device for device in node.conf.hardware.devices if device.name in DEVICE_NAMES)
-    kinds = "|".join(dict.fromkeys(device.type or device.model or device.name for device in devices))
-    return tuple((({ACCELERATOR: kinds} if kinds else {}) | dict(node.conf.labels)).items())
+def _reason_time(view: NodeView) -> float:
+    return view.node.status.reason_time if view.node.status.reason else 0
 
 
-def _withdrawn(node: NodeInfo) -> str:
-    return ";".join(f"{each.name}{each.index}({each.fault})" for each in node.conf.hardware.devices if each.fault)
+def _reason_user_and_uid(view: NodeView) -> str:
+    return f"{view.reason_user}({view.node.status.reason_uid})" if view.node.status.reason else ""
 
 
-def _used_outside(node: NodeInfo) -> str:
-    users = node.status.outside_use
-    devices = enumerate(node.conf.hardware.devices)
-    return ";".join(f"{each.name}{each.index}({users[position]})" for position, each in devices if position in users)
+def _reason_with_user_and_time(view: NodeView) -> str:
+    status = view.node.status
+    if not status.reason or not status.reason_time:
+        return status.reason
+    return f"{status.reason} [{view.reason_user}@{view.context.format_time(status.reason_time)}]"
 
 
-def _enforced(node: NodeInfo) -> str:
-    """Empty until the node has said."""
-    return "" if node.facts.enforced is None else ",".join(node.facts.enforced) or "none"
+def _withdrawn_devices(view: NodeView) -> str:
+    devices = view.node.conf.hardware.devices
+    return ";".join(f"{device.name}{device.index}({device.fault})" for device in devices if device.fault)
 
 
-def _gpu_memory(node: NodeInfo) -> str:
-    return ",".join(dict.fromkeys(str(each.memory) for each in node.conf.hardware.devices if each.memory))
+def _devices_used_outside(view: NodeView) -> str:
+    users = view.node.status.outside_use
+    return ";".join(
+        f"{device.name}{device.index}({users[position]})"
+        for position, device in enumerate(view.node.conf.hardware.devices)
+        if position in users
+    )
 
 
-def registered(node: NodeInfo) -> bool:
-    return bool(node.facts.start_time)
+def _enforced_constraints(view: NodeView) -> str:
+    enforced = view.node.facts.enforced
+    if enforced is None:  # The node has not said.
+        return ""
+    return ",".join(enforced) or "none"
 
 
-def _features(node: NodeInfo) -> str:
-    return ",".join(node.conf.hardware.features)
+def _gpu_memory(view: NodeView) -> str:
+    """The distinct memory sizes of the node's devices."""
+    sizes = [str(device.memory) for device in view.node.conf.hardware.devices if device.memory]
+    return ",".join(dict.fromkeys(sizes))
 
 
-def active_features(node: NodeInfo) -> tuple[str, ...]:
-    return node.conf.active_features(node.status.active)
+NODE_FIELDS: FieldTable[NodeView] = FieldTable(
+    Field("AllocMem", "ALLOCMEM", lambda v: v.node.used_memory),
+    unset_field("Cluster", "CLUSTER", "N/A", "V"),
+    Field("Comment", "COMMENT", lambda v: v.node.status.comment),
+    Field("Cores", "CORES", lambda v: v.node.conf.hardware.cores_per_socket, "Y"),
+    Field("CPUs", "CPUS", lambda v: v.node.conf.hardware.cpus, "c"),
+    Field("CPUsLoad", "CPU_LOAD", _cpu_load, "O", "N/A", "{:.2f}".format),
+    Field("Disk", "TMP_DISK", lambda v: v.node.conf.hardware.tmp_disk, "d"),
+    Field("Extra", "EXTRA", lambda v: v.node.status.extra),
+    Field("Features", "AVAIL_FEATURES", lambda v: ",".join(v.node.conf.hardware.features), "f"),
+    Field("features_act", "ACTIVE_FEATURES", lambda v: ",".join(v.active_features), "b"),
+    Field("FreeMem", "FREE_MEM", _free_memory, "e", "N/A"),
+    Field("Gres", "GRES", lambda v: v.node.conf.gres, "G"),
+    Field("GresUsed", "GRES_USED", lambda v: v.used_gres),
+    Field("Memory", "MEMORY", lambda v: v.node.conf.hardware.memory, "m"),
+    Field("NodeAddr", "NODE_ADDR", lambda v: v.node.conf.address, "o"),
+    Field("NodeHost", "HOSTNAMES", lambda v: v.node.conf.hostname, "n"),
+    Field("Port", "PORT", lambda v: v.node.conf.port),
+    Field("Reason", "REASON", lambda v: v.node.status.reason, "E", "none"),
+    Field("Reservation", "RESERVATION", lambda v: v.node.reservation, "i", ""),
+    Field("Sockets", "SOCKETS", lambda v: v.node.conf.hardware.sockets, "X"),
+    Field("StateCompact", "STATE", _compact_state, "t", "n/a", order=_state_order),
+    Field("StateComplete", "STATECOMPLETE", lambda v: "+".join(v.node.state).lower(), unset="n/a"),
+    Field("StateLong", "STATE", _long_state, "T", "n/a", order=_state_order),
+    Field("Threads", "THREADS", lambda v: v.node.conf.hardware.threads_per_core, "Z"),
+    time_field("TimeStamp", "TIMESTAMP", _reason_time, "H", "Unknown"),
+    Field("User", "USER", lambda v: v.reason_user, "u", "Unknown"),
+    Field("UserLong", "USER", _reason_user_and_uid, "U", "Unknown"),
+    Field("Version", "VERSION", lambda v: SLURM_VERSION if v.is_registered else None, "v", "N/A"),
+    Field("Weight", "WEIGHT", lambda v: v.node.conf.weight, "w"),
+    # Slurm lacks these.
+    Field("Devices", "DEVICES", lambda v: format_devices(v.node.used_gres), extension=True),
+    Field("GpuMem", "GPU_MEM", _gpu_memory, extension=True),
+    Field("Labels", "LABELS", lambda v: format_labels(v.labels), extension=True),
+    Field("Enforces", "ENFORCES", _enforced_constraints, extension=True),
+    Field("GresUsedOutside", "GRES_USED_OUTSIDE", _devices_used_outside, extension=True),
+    Field("WithdrawnGres", "WITHDRAWN_GRES", _withdrawn_devices, extension=True),
+    Field("NodeType", "NODE_TYPE", lambda v: v.node.conf.type, extension=True),
+    TimeField("LeaseEnd", "LEASE_END", lambda v: v.node.status.lease or None, extension=True),
+    # Only `scontrol show node` and JSON have these.
+    Field("AllocTRES", "", lambda v: SizeFormat().tres(v.used_tres), unset=""),
+    Field("Arch", "", lambda v: v.node.facts.arch),
+    Field("Boards", "", lambda v: v.node.conf.hardware.boards),
+    time_field("BootTime", "", lambda v: v.node.facts.boot_time, unset="None"),
+    Field("CfgTRES", "", lambda v: SizeFormat().tres(v.configured_tres)),
+    Field("CPUAlloc", "", lambda v: v.node.used_cpus),
+    Field("InstanceId", "", lambda v: v.node.status.instance_id),
+    Field("InstanceType", "", lambda v: v.node.status.instance_type),
+    time_field("LastBusyTime", "", lambda v: v.node.last_busy, unset="Unknown"),
+    unset_field("MCS_label", "", "N/A"),
+    Field("MemSpecLimit", "", lambda v: v.node.conf.hardware.reserved_memory or None),
+    Field("NodeName", "", lambda v: v.node.conf.name),
+    Field("OS", "", lambda v: v.node.facts.os),
+    unset_field("Owner", "", "N/A"),
+    Field("Partitions", "", lambda v: ",".join(v.node.partitions)),
+    time_field("ResumeAfterTime", "", lambda v: v.node.status.resume_time, unset="None"),
+    time_field("SlurmdStartTime", "", lambda v: v.node.facts.start_time, unset="None"),
+    Field("StampedReason", "", _reason_with_user_and_time),
+    Field("StateFlags", "", lambda v: "+".join(v.node.state)),
+)
 
 
-def _state_rank(node: NodeInfo) -> tuple[int, str]:
-    return list(NODE_CODES).index(node_state(node)), node_mark(node)
-
-
-def _reason_user(node: NodeInfo) -> str:
-    return user_name(node.status.reason_uid) if node.status.reason else ""
-
-
-def _stamped_reason(node: NodeInfo) -> str:
-    status = node.status
-    stamp = f" [{_reason_user(node)}@{format_time(status.reason_time)}]" if status.reason_time else ""
-    return status.reason and status.reason + stamp
+def starred_name(partition: PartitionConf) -> str:
+    """The default partition has a star after its name."""
+    return f"{partition.name}*" if partition.default else partition.name
 
 
 def _job_size(partition: PartitionConf) -> str:
-    least = max(partition.min_nodes, 1)
-    return str(least) if least == partition.max_nodes else f"{least}-{partition.max_nodes or 'infinite'}"
+    min_nodes = max(partition.min_nodes, 1)
+    if min_nodes == partition.max_nodes:
+        return str(min_nodes)
+    return f"{min_nodes}-{partition.max_nodes or 'infinite'}"
 
-
-NODE_FIELDS: FieldTable[NodeInfo] = FieldTable(
-    Field("AllocMem", "ALLOCMEM", lambda n: n.used_memory),
-    unset_field("Cluster", "CLUSTER", "N/A", "V"),
-    Field("Comment", "COMMENT", lambda n: n.status.comment),
-    Field("Cores", "CORES", lambda n: n.conf.hardware.cores_per_socket, "Y"),
-    Field("CPUs", "CPUS", lambda n: n.conf.hardware.cpus, "c"),
-    Field("CPUsLoad", "CPU_LOAD", lambda n: n.facts.load if registered(n) else None, "O", "N/A", "{:.2f}".format),
-    Field("Disk", "TMP_DISK", lambda n: n.conf.hardware.tmp_disk, "d"),
-    Field("Extra", "EXTRA", lambda n: n.status.extra),
-    Field("Features", "AVAIL_FEATURES", _features, "f"),
-    Field("features_act", "ACTIVE_FEATURES", lambda n: ",".join(active_features(n)), "b"),
-    Field("FreeMem", "FREE_MEM", lambda n: n.facts.free_memory if registered(n) else None, "e", "N/A"),
-    Field("Gres", "GRES", lambda n: n.conf.gres, "G"),
-    Field("GresUsed", "GRES_USED", used_gres),
-    Field("Memory", "MEMORY", lambda n: n.conf.hardware.memory, "m"),
-    Field("NodeAddr", "NODE_ADDR", lambda n: n.conf.address, "o"),
-    Field("NodeHost", "HOSTNAMES", lambda n: n.conf.hostname, "n"),
-    Field("Port", "PORT", lambda n: n.conf.port),
-    Field("Reason", "REASON", lambda n: n.status.reason, "E", "none"),
-    Field("Reservation", "RESERVATION", lambda n: n.reservation, "i", ""),
-    Field("Sockets", "SOCKETS", lambda n: n.conf.hardware.sockets, "X"),
-    Field("StateCompact", "STATE", lambda n: NODE_CODES[node_state(n)] + node_mark(n), "t", "n/a", order=_state_rank),
-    Field("StateComplete", "STATECOMPLETE", lambda n: "+".join(n.state).lower(), unset="n/a"),
-    Field("StateLong", "STATE", lambda n: node_state(n) + node_mark(n), "T", "n/a", order=_state_rank),
-    Field("Threads", "THREADS", lambda n: n.conf.hardware.threads_per_core, "Z"),
-    time_field("TimeStamp", "TIMESTAMP", lambda n: n.status.reason_time if n.status.reason else 0, "H", "Unknown"),
-    Field("User", "USER", _reason_user, "u", "Unknown"),
-    Field(
-        "UserLong", "USER", lambda n: n.status.reason and f"{_reason_user(n)}({n.status.reason_uid})", "U", "Unknown"
-    ),
-    Field("Version", "VERSION", lambda n: SLURM_VERSION if registered(n) else None, "v", "N/A"),
-    Field("Weight", "WEIGHT", lambda n: n.conf.weight, "w"),
-    Field("Devices", "DEVICES", lambda n: format_devices(n.used_gres), extension=True),
-    Field("GpuMem", "GPU_MEM", _gpu_memory, extension=True),
-    Field("Labels", "LABELS", lambda n: format_labels(labels(n)), extension=True),
-    Field("Enforces", "ENFORCES", _enforced, extension=True),
-    Field("GresUsedOutside", "GRES_USED_OUTSIDE", _used_outside, extension=True),
-    Field("WithdrawnGres", "WITHDRAWN_GRES", _withdrawn, extension=True),
-    Field("AllocTRES", "", lambda n: SizeFormat().tres(used_tres(n)), unset=""),
-    Field("Arch", "", lambda n: n.facts.arch),
-    Field("Boards", "", lambda n: n.conf.hardware.boards),
-    time_field("BootTime", "", lambda n: n.facts.boot_time, unset="None"),
-    Field("CfgTRES", "", lambda n: SizeFormat().tres(_configured_tres([n]))),
-    Field("CPUAlloc", "", lambda n: n.used_cpus),
-    Field("InstanceId", "", lambda n: n.status.instance_id),
-    Field("InstanceType", "", lambda n: n.status.instance_type),
-    time_field("LastBusyTime", "", lambda n: n.last_busy, unset="Unknown"),
-    unset_field("MCS_label", "", "N/A"),
-    Field("MemSpecLimit", "", lambda n: n.conf.hardware.reserved_memory or None),
-    Field("NodeName", "", lambda n: n.conf.name),
-    Field("NodeType", "NODE_TYPE", lambda n: n.conf.type, extension=True),
-    Field("LeaseEnd", "LEASE_END", lambda n: format_time(n.status.lease) if n.status.lease else "", extension=True),
-    Field("OS", "", lambda n: n.facts.os),
-    unset_field("Owner", "", "N/A"),
-    Field("Partitions", "", lambda n: ",".join(n.partitions)),
-    time_field("ResumeAfterTime", "", lambda n: n.status.resume_time, unset="None"),
-    time_field("SlurmdStartTime", "", lambda n: n.facts.start_time, unset="None"),
-    Field("StampedReason", "", _stamped_reason),
-    Field("StateFlags", "", lambda n: "+".join(n.state)),
-)
 
 PARTITION_FIELDS: FieldTable[PartitionConf] = FieldTable(
     Field("AllocNodes", "ALLOCNODES", lambda p: hostlist.compress(p.alloc_nodes), "S", "all"),
@@ -191,7 +158,7 @@ PARTITION_FIELDS: FieldTable[PartitionConf] = FieldTable(
     Field("Groups", "GROUPS", lambda p: ",".join(p.allow_groups), "g", "all"),
     Field("MaxCPUsPerNode", "MAX_CPUS_PER_NODE", lambda p: p.max_cpus_per_node, "B", "UNLIMITED"),
     Field("OverSubscribe", "OVERSUBSCRIBE", lambda p: p.oversubscribe, "h"),
-    Field("Partition", "PARTITION", lambda p: p.name + "*" * p.default, "P", "n/a", order=lambda p: p.name),
+    Field("Partition", "PARTITION", starred_name, "P", "n/a", order=lambda p: p.name),
     Field("PartitionName", "PARTITION", lambda p: p.name, "R", "n/a"),
     Field("PreemptMode", "PREEMPT_MODE", lambda p: ",".join(p.preempt_mode or ()).upper(), "M", "OFF"),
     Field("PriorityJobFactor", "PRIO_JOB_FACTOR", lambda p: p.job_factor, "I"),
@@ -199,4 +166,88 @@ PARTITION_FIELDS: FieldTable[PartitionConf] = FieldTable(
     Field("Root", "ROOT", lambda p: "yes" if p.root_only else "no", "r"),
     Field("Size", "JOB_SIZE", _job_size, "s", order=lambda p: p.max_nodes),
     duration_field("Time", "TIMELIMIT", lambda p: p.max_time, "l", "infinite"),
+)
+
+# Where a group's nodes differ in one of these fields, the line shows `MIN+` for the first and `MIN-MAX` for the second.
+_SHOWN_AS_MINIMUM = ("Cores", "CPUs", "Disk", "Memory", "Sockets", "Threads", "Weight")
+_SHOWN_AS_RANGE = ("CPUsLoad", "FreeMem", "Port")
+# Nodes that differ only in these fields share a line, unless --exact is given.
+APPROXIMATE_FIELDS = (*_SHOWN_AS_MINIMUM, *_SHOWN_AS_RANGE, "SocketCoreThread", "Version")
+# These fields sum a group up, and so never divide nodes into groups.
+TOTAL_FIELDS = ("CPUsState", "NodeAI", "NodeAIOT", "NodeList", "Nodes")
+
+
+def _group_text(field: Field[NodeView], group: NodeGroup) -> str:
+    """The text of a node's field for a whole group."""
+    if not group.members:
+        return "0" if field.name in (*_SHOWN_AS_MINIMUM, "AllocMem") else field.unset
+    if field.name not in _SHOWN_AS_MINIMUM + _SHOWN_AS_RANGE:
+        return field.text(group.members[0])
+    minimum = field.text(min(group.members, key=field.sort_key))
+    maximum = field.text(max(group.members, key=field.sort_key))
+    if minimum == maximum:
+        return minimum
+    return f"{minimum}+" if field.name in _SHOWN_AS_MINIMUM else f"{minimum}-{maximum}"
+
+
+def _as_group_field(
+    field: Field[Any], text: Callable[[NodeGroup], str], order: Callable[[NodeGroup], object]
+) -> Field[NodeGroup]:
+    return Field(
+        field.name,
+        field.heading,
+        text,
+        field.letter,
+        unset="",
+        order=order,
+        aliases=field.aliases,
+        no_effect=field.no_effect,
+        extension=field.extension,
+    )
+
+
+def _from_node_field(field: Field[NodeView]) -> Field[NodeGroup]:
+    return _as_group_field(
+        field,
+        text=lambda group: _group_text(field, group),
+        order=lambda group: min(map(field.sort_key, group.members), default=None),
+    )
+
+
+def _from_partition_field(field: Field[PartitionConf]) -> Field[NodeGroup]:
+    return _as_group_field(
+        field, text=lambda group: field.text(group.partition), order=lambda group: field.sort_key(group.partition)
+    )
+
+
+def _with_slashes(counts: tuple[int, ...]) -> str:
+    return "/".join(map(str, counts))
+
+
+def _allocated_and_idle_nodes(group: NodeGroup) -> tuple[int, int]:
+    counts = group.node_counts
+    return counts.allocated, counts.idle
+
+
+def _socket_core_thread(group: NodeGroup) -> str:
+    return ":".join(_group_text(NODE_FIELDS[name], group) for name in ("Sockets", "Cores", "Threads"))
+
+
+def _node_list(group: NodeGroup) -> str:
+    return hostlist.compress(view.node.conf.name for view in group.members)
+
+
+def _node_list_order(group: NodeGroup) -> object:
+    return hostlist.sort_key(group.members[0].node.conf.name) if group.members else None
+
+
+NODE_GROUP_FIELDS: FieldTable[NodeGroup] = FieldTable(
+    *map(_from_node_field, NODE_FIELDS),
+    *map(_from_partition_field, PARTITION_FIELDS),
+    Field("CPUsState", "CPUS(A/I/O/T)", lambda group: group.cpu_counts, "C", show=_with_slashes),
+    Field("NodeAI", "NODES(A/I)", _allocated_and_idle_nodes, "A", show=_with_slashes),
+    Field("NodeAIOT", "NODES(A/I/O/T)", lambda group: group.node_counts, "F", show=_with_slashes),
+    Field("NodeList", "NODELIST", _node_list, "N", "", order=_node_list_order),
+    Field("Nodes", "NODES", lambda group: len(group.members), "D"),
+    Field("SocketCoreThread", "S:C:T", _socket_core_thread, "z"),
 )

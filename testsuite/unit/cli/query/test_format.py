@@ -3,7 +3,7 @@
 import pytest
 
 from batchyard.cli.common.layouts import ReportLayout, parse_letter_format, parse_named_format, parse_sort_order
-from batchyard.cli.scontrol.key_value_layout import KeyValueLayout, paragraphs
+from batchyard.cli.scontrol.paragraphs import KeyValueLayout, join_paragraphs
 from batchyard.client.errors import Failure
 from batchyard.client.views.field import Field, FieldTable, duration_field, sort_rows, unset_field
 from batchyard.client.views.resources import SizeFormat
@@ -87,8 +87,8 @@ def test_report(names, values, lines):
 def test_block_leaves_out_optional_keys_and_spells_durations_in_full():
     block = KeyValueLayout(TABLE, "Id ?Name", "?Licenses", "Limit=NameLimit Licenses|N/A")
     records = [block.lines(ROW), block.lines((8, "", None))]
-    assert paragraphs(records[:1], one_line=False) == ["Id=7 Name=training\n   Limit=00:01:30 Licenses=N/A\n"]
-    assert paragraphs(records[1:], one_line=True) == ["Id=8 Limit=UNLIMITED Licenses=N/A"]
+    assert join_paragraphs(records[:1], one_line=False) == ["Id=7 Name=training\n   Limit=00:01:30 Licenses=N/A\n"]
+    assert join_paragraphs(records[1:], one_line=True) == ["Id=8 Limit=UNLIMITED Licenses=N/A"]
 
 
 @pytest.mark.parametrize(
