@@ -15,7 +15,7 @@ from batchyard.cli.common.layouts import REPORT_OPTIONS, ReportLayout, helpforma
 from batchyard.cli.common.query import CommandContext
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues, help_options
-from batchyard.client.values import groups, nodes, one_of, users, words
+from batchyard.client.values import one_of, parse_groups, parse_list, parse_nodes, parse_users
 from batchyard.client.views.accounting_row import AccountingRow, TimeWindow
 from batchyard.client.views.fields.accounting import SACCT_FIELDS
 from batchyard.client.views.job_selection import JobSelection, exact_ref, parse_job_ids, parse_job_states
@@ -54,19 +54,19 @@ def _parse_count_range(text: str) -> range:
 
 
 def _parse_users_or_all(text: str) -> tuple[int, ...]:
-    return () if text == "-1" else users(text)
+    return () if text == "-1" else parse_users(text)
 
 
 def _parse_ids(text: str) -> tuple[int, ...]:
-    return tuple(map(parse_count, words(text)))
+    return tuple(map(parse_count, parse_list(text)))
 
 
 def _parse_flags(text: str) -> tuple[str, ...]:
-    return tuple(map(one_of("schedsubmit", "schedmain", "schedbackfill", "startreceived"), words(text)))
+    return tuple(map(one_of("schedsubmit", "schedmain", "schedbackfill", "startreceived"), parse_list(text)))
 
 
 def _list_option(
-    name: str, short: str, value: str, help: str, parse: Callable[[str], object] = words, *aliases: str
+    name: str, short: str, value: str, help: str, parse: Callable[[str], object] = parse_list, *aliases: str
 ) -> Option:
     """An option that takes a list, and whose repeats add to it."""
     return Option(name, short, value, help, parse, accumulates=True, aliases=aliases)
@@ -107,13 +107,13 @@ COMMAND = Command(
         Option("expand-patterns", help="fill in %j and the like in file names"),
         Option("file", "f", "FILE", refused=_NO_COMPLETION_LOG),
         _list_option("flags", "F", "FLAGS", "only jobs that were started in any of these ways", _parse_flags),
-        _list_option("group", "g", "GROUPS", "only jobs of these groups", groups, "gid"),
+        _list_option("group", "g", "GROUPS", "only jobs of these groups", parse_groups, "gid"),
         _list_option("jobs", "j", "IDS", "only these jobs or steps, however old", parse_job_ids),
         Option("long", "l", help="show what the steps used"),
         _list_option("name", "", "NAMES", "only jobs with these names"),
         Option("ncpus", "I", "MIN[-MAX]", "only jobs that had this many CPUs", _parse_count_range),
         Option("nnodes", "i", "MIN[-MAX]", "only jobs that had this many nodes", _parse_count_range),
-        _list_option("nodelist", "N", "NODES", "only jobs that ran on any of these nodes", nodes),
+        _list_option("nodelist", "N", "NODES", "only jobs that ran on any of these nodes", parse_nodes),
         _list_option("partition", "r", "NAMES", "only jobs in these partitions"),
         _list_option("qos", "q", "NAMES", "only jobs of these qualities of service"),
         _list_option("reason", "R", "REASONS", "only jobs with these reasons"),
@@ -200,8 +200,8 @@ def _field_names(values: OptionValues) -> list[str]:
         if option == "format":
             names += value
         elif option in _FORMATS_BY_OPTION:
-            names += words(_FORMATS_BY_OPTION[option])
-    return names or list(words(os.environ.get("SACCT_FORMAT") or _DEFAULT_FORMAT))
+            names += parse_list(_FORMATS_BY_OPTION[option])
+    return names or list(parse_list(os.environ.get("SACCT_FORMAT") or _DEFAULT_FORMAT))
 
 
 def _time_window(values: OptionValues, now: float) -> TimeWindow:

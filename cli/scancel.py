@@ -9,7 +9,7 @@ from batchyard.cli.common.console import Console
 from batchyard.cli.common.query import CommandContext
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues, help_options
-from batchyard.client.values import format_job_ref, nodes, text, users, words
+from batchyard.client.values import format_job_ref, parse_list, parse_nodes, parse_text, parse_users
 from batchyard.client.views.escaping import printable
 from batchyard.client.views.job_selection import LIVE_STATES, JobSelection, exact_ref, parse_job_ids, parse_job_states
 from batchyard.conf.values.signals import parse_signal
@@ -33,8 +33,8 @@ COMMAND = Command(
     "scancel",
     "Usage: scancel [OPTIONS] [job_id[_array_id][.step_id]]...",
     (
-        Option("account", "A", "NAME", "only jobs of this account", words, variables=("SCANCEL_ACCOUNT",)),
-        Option("admin-comment", "", "TEXT", "record this with each job; for administrators", text),
+        Option("account", "A", "NAME", "only jobs of this account", parse_list, variables=("SCANCEL_ACCOUNT",)),
+        Option("admin-comment", "", "TEXT", "record this with each job; for administrators", parse_text),
         Option("batch", "b", help="signal the batch shell alone", variables=("SCANCEL_BATCH",)),
         Option("cron", "c", no_effect="there is no scrontab", variables=("SCANCEL_CRON",)),
         Option("ctld", help="send one request to the controller, as is always done", variables=("SCANCEL_CTLD",)),
@@ -43,13 +43,19 @@ COMMAND = Command(
         Option("interactive", "i", help="ask before each job", variables=("SCANCEL_INTERACTIVE",)),
         Option("me", help="only your jobs"),
         Option(
-            "name", "n", "NAME", "only jobs with this name", text, aliases=("jobname",), variables=("SCANCEL_NAME",)
+            "name",
+            "n",
+            "NAME",
+            "only jobs with this name",
+            parse_text,
+            aliases=("jobname",),
+            variables=("SCANCEL_NAME",),
         ),
-        Option("nodelist", "w", "NODES", "only jobs on any of these nodes", nodes),
-        Option("partition", "p", "NAME", "only jobs in this partition", words, variables=("SCANCEL_PARTITION",)),
-        Option("qos", "q", "NAME", "only jobs of this quality of service", text, variables=("SCANCEL_QOS",)),
+        Option("nodelist", "w", "NODES", "only jobs on any of these nodes", parse_nodes),
+        Option("partition", "p", "NAME", "only jobs in this partition", parse_list, variables=("SCANCEL_PARTITION",)),
+        Option("qos", "q", "NAME", "only jobs of this quality of service", parse_text, variables=("SCANCEL_QOS",)),
         Option("quiet", "Q", help="say nothing about jobs that have already ended"),
-        Option("reservation", "R", "NAME", "only jobs of this reservation", words),
+        Option("reservation", "R", "NAME", "only jobs of this reservation", parse_list),
         Option("sibling", "", "NAME", refused=query.NO_FEDERATION),
         Option("signal", "s", "SIGNAL", "send this signal, and do not cancel", parse_signal),
         Option(
@@ -60,9 +66,9 @@ COMMAND = Command(
             _parse_live_states,
             variables=("SCANCEL_STATE",),
         ),
-        Option("user", "u", "USER", "only jobs of this user", users, variables=("SCANCEL_USER",)),
+        Option("user", "u", "USER", "only jobs of this user", parse_users, variables=("SCANCEL_USER",)),
         Option("verbose", "v", help="say what is being done", accumulates=True, variables=("SCANCEL_VERBOSE",)),
-        Option("wckey", "", "KEY", "only jobs with this workload key", text, variables=("SCANCEL_WCKEY",)),
+        Option("wckey", "", "KEY", "only jobs with this workload key", parse_text, variables=("SCANCEL_WCKEY",)),
         query.CLUSTERS,
         *help_options(),
     ),

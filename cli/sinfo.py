@@ -9,7 +9,7 @@ from batchyard.cli.common.console import Console
 from batchyard.cli.common.layouts import parse_sort_order
 from batchyard.cli.common.query import CommandContext
 from batchyard.client.options import Option, OptionValues, help_options
-from batchyard.client.values import nodes, words
+from batchyard.client.values import parse_list, parse_nodes
 from batchyard.client.views.field import Field, FieldTable, SortField, sort_rows
 from batchyard.client.views.fields.node import APPROXIMATE_FIELDS, NODE_GROUP_FIELDS, TOTAL_FIELDS, starred_name
 from batchyard.client.views.node_view import NodeGroup, NodeView, base_state, parse_node_state_filter
@@ -49,8 +49,8 @@ COMMAND = Command(
         Option("future", "F", help="include FUTURE nodes", variables=("SINFO_FUTURE", "SCONTROL_FUTURE")),
         Option("list-reasons", "R", help="say why nodes are down, drained or failing"),
         Option("Node", "N", help="print a line for each node and partition"),
-        Option("nodes", "n", "NODES", "only these nodes", nodes),
-        Option("partition", "p", "NAMES", "only these partitions", words, variables=("SINFO_PARTITION",)),
+        Option("nodes", "n", "NODES", "only these nodes", parse_nodes),
+        Option("partition", "p", "NAMES", "only these partitions", parse_list, variables=("SINFO_PARTITION",)),
         Option("reservation", "T", help="list the reservations instead"),
         Option("responding", "r", help="only nodes that respond"),
         Option("sort", "S", "FIELDS", "sort by these letters of --format; -LETTER descends", variables=("SINFO_SORT",)),

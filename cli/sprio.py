@@ -10,7 +10,7 @@ from batchyard.cli.common.layouts import ColumnLayout, parse_letter_format, pars
 from batchyard.cli.common.query import CommandContext
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues, help_options
-from batchyard.client.values import format_job_ref, users, words
+from batchyard.client.values import format_job_ref, parse_list, parse_users
 from batchyard.client.views.context import user_name
 from batchyard.client.views.field import NULL, Field, FieldTable, sort_rows
 from batchyard.client.views.job_selection import JobSelection, parse_job_ids
@@ -35,10 +35,10 @@ COMMAND = Command(
         Option("long", "l", help="show every factor"),
         Option("noheader", "h", help="print no heading"),
         Option("norm", "n", help="show the factors before their weights"),
-        Option("partition", "p", "NAMES", "only in these partitions", words, accumulates=True),
+        Option("partition", "p", "NAMES", "only in these partitions", parse_list, accumulates=True),
         Option("sibling", refused=query.NO_FEDERATION, variables=("SPRIO_SIBLING",)),
         Option("sort", "S", "LETTERS", "the order, with - for descending"),
-        Option("user", "u", "USERS", "only these users' jobs", users, accumulates=True, aliases=("users",)),
+        Option("user", "u", "USERS", "only these users' jobs", parse_users, accumulates=True, aliases=("users",)),
         Option("weights", "w", help="show the weights, and no jobs"),
         *(option for option in query.query_options("SPRIO") if option.name not in ("json", "yaml")),
         *help_options(),

@@ -12,7 +12,7 @@ from batchyard.cli.common.layouts import ColumnLayout, parse_sort_order
 from batchyard.cli.common.query import CommandContext
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues, help_options
-from batchyard.client.values import nodes, users, words
+from batchyard.client.values import parse_list, parse_nodes, parse_users
 from batchyard.client.views.field import Field, SortField, sort_rows
 from batchyard.client.views.fields.job import JOB_FIELDS, PER_TASK_FIELDS, STEP_FIELDS
 from batchyard.client.views.job_selection import JobSelection, JobWithSteps, parse_job_ids, parse_job_states
@@ -42,7 +42,7 @@ COMMAND = Command(
             "A",
             "NAMES",
             "only jobs of these accounts",
-            words,
+            parse_list,
             aliases=("accounts",),
             variables=("SQUEUE_ACCOUNT",),
         ),
@@ -53,11 +53,16 @@ COMMAND = Command(
         Option("format", "o", "FORMAT", "the fields, each %[.][WIDTH]LETTER", variables=("SQUEUE_FORMAT",)),
         Option("jobs", "j", "IDS", "only these jobs", parse_job_ids, implicit_value="", accumulates=True),
         Option(
-            "licenses", "L", "NAMES", "only jobs that ask for these licences", words, variables=("SQUEUE_LICENSES",)
+            "licenses",
+            "L",
+            "NAMES",
+            "only jobs that ask for these licences",
+            parse_list,
+            variables=("SQUEUE_LICENSES",),
         ),
         Option("me", help="only your jobs"),
-        Option("name", "n", "NAMES", "only jobs with these names", words, variables=("SQUEUE_NAMES",)),
-        Option("nodelist", "w", "NODES", "only jobs on these nodes", nodes, aliases=("nodes",)),
+        Option("name", "n", "NAMES", "only jobs with these names", parse_list, variables=("SQUEUE_NAMES",)),
+        Option("nodelist", "w", "NODES", "only jobs on these nodes", parse_nodes, aliases=("nodes",)),
         Option("notme", help="only the jobs of others"),
         Option("only-job-state", help="show ids and states alone"),
         Option(
@@ -65,13 +70,13 @@ COMMAND = Command(
             "p",
             "NAMES",
             "only these partitions",
-            words,
+            parse_list,
             aliases=("partitions",),
             variables=("SQUEUE_PARTITION",),
         ),
         Option("priority", "P", help="list a pending job once for each partition", variables=("SQUEUE_PRIORITY",)),
-        Option("qos", "q", "NAMES", "only jobs of these qualities of service", words, variables=("SQUEUE_QOS",)),
-        Option("reservation", "R", "NAMES", "only jobs of these reservations", words),
+        Option("qos", "q", "NAMES", "only jobs of these qualities of service", parse_list, variables=("SQUEUE_QOS",)),
+        Option("reservation", "R", "NAMES", "only jobs of these reservations", parse_list),
         Option("running-over", "", "TIME", "only jobs that have run for longer", parse_seconds),
         Option("running-under", "", "TIME", "only jobs that have run for less", parse_seconds),
         Option("sibling", refused=query.NO_FEDERATION, variables=("SQUEUE_SIBLING",)),
@@ -82,7 +87,13 @@ COMMAND = Command(
         Option("states", "t", "STATES", "only these states, or all", parse_job_states, variables=("SQUEUE_STATES",)),
         Option("steps", "s", "IDS", "list steps: all, or these", parse_job_ids, implicit_value="", accumulates=True),
         Option(
-            "user", "u", "USERS", "only jobs of these users", users, aliases=("users",), variables=("SQUEUE_USERS",)
+            "user",
+            "u",
+            "USERS",
+            "only jobs of these users",
+            parse_users,
+            aliases=("users",),
+            variables=("SQUEUE_USERS",),
         ),
         *query.LISTING_OPTIONS,
         *query.query_options("SQUEUE"),

@@ -11,7 +11,7 @@ from batchyard.cli.common.console import Console, write_lines
 from batchyard.cli.common.layouts import REPORT_OPTIONS, ReportLayout, helpformat_lines
 from batchyard.cli.common.query import CommandContext
 from batchyard.client.options import Option, OptionValues, help_options
-from batchyard.client.values import words
+from batchyard.client.values import parse_list
 from batchyard.client.views.context import user_name
 from batchyard.client.views.data_parser import document
 from batchyard.client.views.escaping import printable
@@ -23,11 +23,11 @@ COMMAND = Command(
     "sshare",
     "Usage: sshare [OPTIONS]",
     (
-        Option("accounts", "A", "NAMES", "only these accounts", words, accumulates=True),
+        Option("accounts", "A", "NAMES", "only these accounts", parse_list, accumulates=True),
         Option("all", "a", help="show every user, and not only you"),
         Option("long", "l", help="show more fields"),
         Option("partition", "m", help="show each association's partition"),
-        Option("users", "u", "USERS", "show these users", words, accumulates=True),
+        Option("users", "u", "USERS", "show these users", parse_list, accumulates=True),
         Option("Users", "U", help="show only users, and no accounts"),
         *(option for option in REPORT_OPTIONS if option.name != "noconvert"),
         *(option for option in query.query_options("SSHARE") if option.name not in ("federation", "local")),

@@ -17,17 +17,17 @@ _MAX_INTEGER = 2**31 - 1
 _MAX_NODE_FILE_SIZE = 16 << 20
 
 
-def text(value: str) -> str:
+def parse_text(value: str) -> str:
     """Text that a record can hold. Bytes that are not UTF-8 become escape sequences."""
     return os.fsencode(value).decode(errors="backslashreplace")
 
 
-def words(value: str) -> tuple[str, ...]:
+def parse_list(value: str) -> tuple[str, ...]:
     """The items of a list with commas, without blanks around them and without empty ones."""
-    return tuple(word.strip() for word in text(value).split(",") if word.strip())
+    return tuple(word.strip() for word in parse_text(value).split(",") if word.strip())
 
 
-def integer(value: str) -> int:
+def parse_integer(value: str) -> int:
     if not re.fullmatch(r"\s*[-+]?\d{1,10}\s*", value, re.ASCII) or abs(int(value)) > _MAX_INTEGER:
         raise ValueError(f"'{value}' is not a whole number up to {_MAX_INTEGER}")
     return int(value)
@@ -35,7 +35,7 @@ def integer(value: str) -> int:
 
 def at_least(minimum: int) -> Callable[[str], int]:
     def parse(value: str) -> int:
-        number = integer(value)
+        number = parse_integer(value)
         if number < minimum:
             raise ValueError(f"{number} is less than {minimum}")
         return number
@@ -52,19 +52,19 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
-def boolean(value: str) -> bool:
+def parse_boolean(value: str) -> bool:
     word = one_of("yes", "no", "1", "0", "on", "off", "true", "false")(value)
     return word in ("yes", "1", "on", "true")
 
 
-def nodes(value: str, directory: str = "") -> tuple[str, ...]:
+def parse_nodes(value: str, directory: str = "") -> tuple[str, ...]:
     """A host list, or the name of a file if it holds a slash. Repeats are kept, and `a*2` is `a,a`."""
     if "/" in value:
-        return node_file(value, directory)
-    return _expand_with_repeats(text(value))
+        return read_node_file(value, directory)
+    return _expand_with_repeats(parse_text(value))
 
 
-def node_file(path: str, directory: str = "") -> tuple[str, ...]:
+def read_node_file(path: str, directory: str = "") -> tuple[str, ...]:
     """The hosts in a file, which may have comments. A relative path starts at the directory, if one is given."""
     try:
         with open(os.path.join(directory, path), encoding="utf-8-sig", errors="replace") as file:
@@ -89,14 +89,14 @@ def _expand_with_repeats(value: str) -> tuple[str, ...]:
     return tuple(names)
 
 
-def users(value: str) -> tuple[int, ...]:
+def parse_users(value: str) -> tuple[int, ...]:
     """The uids of a list of names or numbers."""
-    return tuple(_numeric_id(word, "user", lambda name: pwd.getpwnam(name).pw_uid) for word in words(value))
+    return tuple(_numeric_id(word, "user", lambda name: pwd.getpwnam(name).pw_uid) for word in parse_list(value))
 
 
-def groups(value: str) -> tuple[int, ...]:
+def parse_groups(value: str) -> tuple[int, ...]:
     """The gids of a list of names or numbers."""
-    return tuple(_numeric_id(word, "group", lambda name: grp.getgrnam(name).gr_gid) for word in words(value))
+    return tuple(_numeric_id(word, "group", lambda name: grp.getgrnam(name).gr_gid) for word in parse_list(value))
 
 
 def _numeric_id(word: str, kind: str, look_up: Callable[[str], int]) -> int:
@@ -108,7 +108,7 @@ def _numeric_id(word: str, kind: str, look_up: Callable[[str], int]) -> int:
         raise ValueError(f"Invalid {kind}: {word}") from None
 
 
-def job_ref(value: str) -> JobRef:
+def parse_job_ref(value: str) -> JobRef:
     """Reads `7`, `7_3`, `7_*` or `7_[1-3]`, each with an optional `.0` or `.batch`."""
     match = _JOB_REF.fullmatch(value.strip())
     if not match:
@@ -124,9 +124,9 @@ def job_ref(value: str) -> JobRef:
     return JobRef(int(job_id), tasks, step)
 
 
-def job_refs(value: str) -> tuple[JobRef, ...]:
+def parse_job_refs(value: str) -> tuple[JobRef, ...]:
     """Reads a list of those, separated by blanks or by commas outside brackets."""
-    return tuple(map(job_ref, re.findall(r"(?:\[[^]]*]|[^,\s])+", value)))
+    return tuple(map(parse_job_ref, re.findall(r"(?:\[[^]]*]|[^,\s])+", value)))
 
 
 def format_job_ref(ref: JobRef) -> str:

@@ -69,7 +69,11 @@ def page():
     yield from (INTRODUCTION, "", "## Options")
     for command in slurm_commands():
         yield from section(command.name, sorted(map(option_entry, command.options)))
-    refusals = {"": main.REFUSED_VERBS, "show ": show.REFUSED, "update JobId=N ": update_job.REFUSED}
+    refusals = {
+        "": main.REFUSED_SUBCOMMANDS,
+        "show ": show.REFUSED_ENTITIES,
+        "update JobId=N ": update_job.REFUSED_KEYS,
+    }
     refused = [(verb + name, "refused", why) for verb, table in refusals.items() for name, why in table.items()]
     yield from section("scontrol's commands", refused)
     yield from ("", "## Fields")

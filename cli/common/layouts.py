@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues
-from batchyard.client.values import words
+from batchyard.client.values import parse_list
 from batchyard.client.views.field import Field, FieldTable, R, SortField
 
 _DEFAULT_WIDTH = 20  # of a field that -O names without a colon
@@ -119,7 +119,13 @@ def parse_sort_order(text: str, table: FieldTable[R]) -> list[SortField[R]]:
 
 REPORT_OPTIONS = (
     Option(
-        "format", "o", "FIELDS", "the fields, each NAME or NAME%[-]WIDTH", words, accumulates=True, aliases=("fields",)
+        "format",
+        "o",
+        "FIELDS",
+        "the fields, each NAME or NAME%[-]WIDTH",
+        parse_list,
+        accumulates=True,
+        aliases=("fields",),
     ),
     Option("helpformat", "e", help="list the fields"),
     Option("noconvert", help="leave sizes in the unit that they were recorded in"),

@@ -12,7 +12,7 @@ from batchyard.cli.common.layouts import ColumnLayout, parse_letter_format, pars
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues
 from batchyard.client.rpc_client import RpcClient
-from batchyard.client.values import at_least, one_of, text, words
+from batchyard.client.values import at_least, one_of, parse_list, parse_text
 from batchyard.client.views.context import DisplayOptions, ViewContext, Viewer
 from batchyard.client.views.data_parser import DATA_PARSERS
 from batchyard.client.views.field import FieldTable, R
@@ -22,7 +22,7 @@ from batchyard.sched.model.replies import Refused
 NO_FEDERATION = "there are no federations"
 NO_BURST_BUFFERS = "there are no burst buffers"
 
-CLUSTERS = Option("clusters", "M", "NAMES", "all, or this cluster's name", words, variables=("SLURM_CLUSTERS",))
+CLUSTERS = Option("clusters", "M", "NAMES", "all, or this cluster's name", parse_list, variables=("SLURM_CLUSTERS",))
 VERBOSE = Option("verbose", "v", help="say what is being done", accumulates=True)
 LISTING_OPTIONS = (
     Option("hide", help="leave out hidden partitions, as is the default"),
@@ -81,7 +81,7 @@ class CommandContext(ViewContext):
             body,
             viewer=self.viewer,
             cluster_name=self.cluster_name if cluster_name is None else cluster_name,
-            command=[text(word) for word in argv],
+            command=[parse_text(word) for word in argv],
             data_parser=version if version in DATA_PARSERS else DATA_PARSERS[-1],
             compact=os.environ.get("SLURM_JSON") == "compact",
         )

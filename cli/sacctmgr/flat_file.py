@@ -11,7 +11,7 @@ from batchyard.cli.sacctmgr.edits import commit, parse_edit
 from batchyard.cli.sacctmgr.rows import Book
 from batchyard.cli.sacctmgr.syntax import spelt, unquoted
 from batchyard.client.errors import Failure
-from batchyard.client.values import text
+from batchyard.client.values import parse_text
 from batchyard.conf.values.sizes import format_amount
 from batchyard.conf.values.times import format_duration
 from batchyard.sched.model.accounts import (
@@ -50,7 +50,7 @@ def _arguments(words: Sequence[str], keys: Sequence[str]) -> dict[str, str]:
 
 def dump(session: CommandSession, words: Sequence[str]) -> None:
     given, book = _arguments(words, ("Cluster", "File")), Book(session.context())
-    if not (cluster := text(given.get("Cluster", "")).lower()):
+    if not (cluster := parse_text(given.get("Cluster", "")).lower()):
         raise Failure("We need a cluster to dump")
     if book.level < AdminLevel.ADMINISTRATOR:
         raise Failure("Your user does not have sufficient privileges to dump files")
@@ -136,7 +136,7 @@ def load(session: CommandSession, words: Sequence[str]) -> None:
     with open(path, encoding="utf-8-sig", errors="replace") as file:
         if len(content := file.read(_LARGEST_FILE + 1)) > _LARGEST_FILE:
             raise Failure(f"{path} is larger than {_LARGEST_FILE >> 20} MiB")
-    loader = _Loader(text(given.get("Cluster", "")))
+    loader = _Loader(parse_text(given.get("Cluster", "")))
     for number, line in enumerate(content.splitlines(), start=1):
         try:
             loader.read(line.strip())

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from batchyard.client.errors import Failure
-from batchyard.client.values import text
+from batchyard.client.values import parse_text
 from batchyard.sched.model.accounts import EditOption
 from batchyard.sched.policy.accounts.attributes import QOS_LIMITS, items
 
@@ -118,7 +118,7 @@ def clauses(words: Iterable[str], listing: bool = False) -> Clauses:
     """Only a listing has a format, and switches."""
     found = Clauses()
     current = found.where
-    for word in map(text, words):
+    for word in map(parse_text, words):
         key, equals, value = word.partition("=")
         switch = spelt(word, _SWITCHES) if len(word) > 4 or word.lower() in ("set", "tree", "wopi", "wopl") else None
         if switch in ("Where", "Set"):

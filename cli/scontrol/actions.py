@@ -10,7 +10,7 @@ from batchyard.cli.common.query import CommandContext
 from batchyard.cli.scontrol.session import CommandRejected, ScontrolSession, parse_job_list
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
-from batchyard.client.values import text
+from batchyard.client.values import parse_text
 from batchyard.client.views.escaping import printable
 from batchyard.client.views.job_selection import exact_ref
 from batchyard.conf.values import hostlist
@@ -44,7 +44,7 @@ def control_jobs(action: JobAction, session: ScontrolSession, words: list[str]) 
         elif equals and key == "state":
             raise unsupported(word, "use plain requeuehold, which holds the job as PENDING")
         elif equals and key in ("name", "jobname"):
-            targets += session.jobs_named(text(value))
+            targets += session.jobs_named(parse_text(value))
         elif equals and key in ("job", "jobid"):
             ids.append(value)
         else:
@@ -58,7 +58,7 @@ def control_jobs(action: JobAction, session: ScontrolSession, words: list[str]) 
 
 
 def notify(session: ScontrolSession, words: list[str]) -> None:
-    session.change_jobs(NotifyJobs(parse_job_list(words[:1]), text(" ".join(words[1:]))))
+    session.change_jobs(NotifyJobs(parse_job_list(words[:1]), parse_text(" ".join(words[1:]))))
 
 
 def list_completing(session: ScontrolSession, _: list[str]) -> None:

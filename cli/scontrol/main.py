@@ -121,7 +121,7 @@ SUBCOMMANDS = {
     "verbose": _option_subcommand("say more", quiet=0, verbose=1),
     "cluster": Subcommand(_check_cluster_name, "<NAME>", "check that this is the cluster meant", 1, 1),
 }
-REFUSED_VERBS = {
+REFUSED_SUBCOMMANDS = {
     **dict.fromkeys(("reboot", "cancel_reboot"), "use `scontrol power down` and `scontrol power up`"),
     **dict.fromkeys(
         ("setdebug", "setdebugflags", "schedloglevel"), "set SlurmctldDebug or SlurmdDebug, and reconfigure"
@@ -193,11 +193,11 @@ def _run_subcommand(session: ScontrolSession, words: list[str]) -> int:
 
 
 def _find_subcommand(word: str, operand_count: int) -> Subcommand:
-    name = match_abbreviation(word, [*SUBCOMMANDS, *REFUSED_VERBS])
+    name = match_abbreviation(word, [*SUBCOMMANDS, *REFUSED_SUBCOMMANDS])
     if name is None:
         raise CommandRejected(f"invalid keyword: {word}")
-    if name in REFUSED_VERBS:
-        raise unsupported(name, REFUSED_VERBS[name])
+    if name in REFUSED_SUBCOMMANDS:
+        raise unsupported(name, REFUSED_SUBCOMMANDS[name])
     subcommand = SUBCOMMANDS[name]
     if operand_count < subcommand.min_operands:
         raise CommandRejected(f"too few arguments for keyword:{word}")

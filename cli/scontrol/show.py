@@ -9,11 +9,11 @@ from batchyard.cli.common.console import write_lines
 from batchyard.cli.common.interactive import match_abbreviation, unsupported
 from batchyard.cli.scontrol.session import CommandRejected, ScontrolSession
 from batchyard.client.errors import Failure
-from batchyard.client.values import node_file, text
+from batchyard.client.values import parse_text, read_node_file
 from batchyard.client.views.escaping import printable
 from batchyard.conf.values import hostlist
 
-REFUSED = {
+REFUSED_ENTITIES = {
     "assoc_mgr": "use `sacctmgr show` for the limits, and `sshare -l` for the usage",
     "bbstat": query.NO_BURST_BUFFERS,
     "burstbuffer": query.NO_BURST_BUFFERS,
@@ -48,13 +48,13 @@ def _read_host_names(words: list[str]) -> list[str]:
     if source == "-":
         source = sys.stdin.buffer.read().decode(errors="backslashreplace")
     if source.startswith("/"):
-        return list(node_file(source))
-    return hostlist.expand(text(source))
+        return list(read_node_file(source))
+    return hostlist.expand(parse_text(source))
 
 
 def _show_hostnames(words: list[str]) -> list[str]:
     job_nodes = os.environ.get("SLURM_JOB_NODELIST") or os.environ.get("SLURM_NODELIST", "")
-    names = hostlist.expand(text(" ".join(words) or job_nodes))
+    names = hostlist.expand(parse_text(" ".join(words) or job_nodes))
     if not names:
         raise Failure("host list is empty")
     return names
@@ -80,11 +80,11 @@ def show(session: ScontrolSession, words: list[str]) -> None:
     word, _, attached = first_word.partition("=")  # as in `show job=7`
     if attached:
         operands.insert(0, attached)
-    entity = match_abbreviation(word, [*_ENTITIES, *_HOST_LIST_ENTITIES, *REFUSED])
+    entity = match_abbreviation(word, [*_ENTITIES, *_HOST_LIST_ENTITIES, *REFUSED_ENTITIES])
     if entity is None:
         raise CommandRejected(f"invalid entity:{word} for keyword:show")
-    if entity in REFUSED:
-        raise unsupported(f"show {entity}", REFUSED[entity])
+    if entity in REFUSED_ENTITIES:
+        raise unsupported(f"show {entity}", REFUSED_ENTITIES[entity])
     try:
         if entity in _ENTITIES:
             from batchyard.cli.scontrol.entities import LISTERS

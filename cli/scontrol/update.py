@@ -6,7 +6,7 @@ from typing import NamedTuple
 from batchyard.cli.common.interactive import match_abbreviation, unsupported
 from batchyard.cli.scontrol import update_job, update_node, update_reservation
 from batchyard.cli.scontrol.session import CommandRejected, KeyValue, ScontrolSession
-from batchyard.client.values import text
+from batchyard.client.values import parse_text
 from batchyard.sched.model.calls import DeletePartition, UpdatePartition
 
 _CREATABLE = ("PartitionName", "ReservationName", "NodeName")  # These can be deleted too.
@@ -14,7 +14,7 @@ _MIN_ABBREVIATION = 3  # letters of a key that names an entity
 
 
 def _partition_rpc(name: str, pairs: list[KeyValue], create: bool) -> UpdatePartition:
-    return UpdatePartition(text(name), {text(key): text(value) for key, value in pairs}, create)
+    return UpdatePartition(parse_text(name), {parse_text(key): parse_text(value) for key, value in pairs}, create)
 
 
 def _update_partition(session: ScontrolSession, name: str, pairs: list[KeyValue]) -> None:
@@ -110,4 +110,4 @@ def delete(session: ScontrolSession, words: list[str]) -> None:
     elif entity == "NodeName":
         update_node.delete_nodes(session, name)
     else:
-        session.send(DeletePartition(text(name)), f"delete_partition PartitionName={name}")
+        session.send(DeletePartition(parse_text(name)), f"delete_partition PartitionName={name}")

@@ -16,7 +16,15 @@ from batchyard.cli.scontrol.session import (
 )
 from batchyard.client.errors import Failure
 from batchyard.client.submit import parsers
-from batchyard.client.values import boolean, integer, nodes, one_of, text, users, words
+from batchyard.client.values import (
+    one_of,
+    parse_boolean,
+    parse_integer,
+    parse_list,
+    parse_nodes,
+    parse_text,
+    parse_users,
+)
 from batchyard.client.views.job_selection import JobSelection, exact_ref
 from batchyard.conf.values.dependency import parse_dependencies
 from batchyard.conf.values.gres import parse_gres
@@ -39,7 +47,7 @@ _MAX_TIME_LIMIT = 2**31 - 1
 _EXCLUSIVE = {"no": "", "node": "NODE", "user": "USER"}
 
 
-def _sets(field: str, parse: Callable[[str], Any] = text, also: Changes | None = None) -> KeyParser:
+def _sets(field: str, parse: Callable[[str], Any] = parse_text, also: Changes | None = None) -> KeyParser:
     """The parser of a key that sets one field, and perhaps resets others."""
     return lambda value: {**(also or {}), field: parse(value)}
 
@@ -75,13 +83,13 @@ _KEYS: dict[str, KeyParser] = {
     "AdminComment": _sets("admin_comment"),
     "ArrayTaskThrottle": _sets("array_throttle", parsers.count),
     "Comment": _sets("comment"),
-    "Contiguous": _sets("contiguous", boolean),
+    "Contiguous": _sets("contiguous", parse_boolean),
     "CPUsPerTask": _sets("cpus_per_task", parsers.count),
     "Deadline": _sets("deadline", parsers.point_in_time),
     "Dependency": _sets("dependencies", parse_dependencies),
     "EligibleTime": _sets("begin", parsers.point_in_time),
     "EndTime": _sets("end", parsers.point_in_time),
-    "ExcNodeList": _sets("exclude", nodes),
+    "ExcNodeList": _sets("exclude", parse_nodes),
     "Extra": _sets("extra"),
     "Features": _sets("constraint", parsers.constraint),
     "Gres": parsers.gres,
@@ -94,21 +102,21 @@ _KEYS: dict[str, KeyParser] = {
     "MinMemoryCPU": _sets("mem_per_cpu", parsers.memory, _CLEAR_MEMORY),
     "MinTmpDiskNode": _sets("tmp_disk", parsers.memory),
     "Name": _sets("name"),
-    "Nice": _sets("nice", lambda value: integer(value or "100")),
+    "Nice": _sets("nice", lambda value: parse_integer(value or "100")),
     "NumNodes": parsers.node_count,
     "NumTasks": _sets("ntasks", parsers.count),
-    "OverSubscribe": _sets("oversubscribe", boolean),
-    "Partition": _sets("partitions", words),
+    "OverSubscribe": _sets("oversubscribe", parse_boolean),
+    "Partition": _sets("partitions", parse_list),
     "Prefer": _sets("prefer", parsers.constraint),
     "Priority": _sets("priority", parsers.count),
     "QOS": _sets("qos"),
     "ReqCores": _sets("cores_per_socket", parsers.count),
-    "ReqNodeList": _sets("nodelist", nodes),
+    "ReqNodeList": _sets("nodelist", parse_nodes),
     "ReqNodes": parsers.node_count,
     "ReqProcs": _sets("ntasks", parsers.count),
     "ReqSockets": _sets("sockets_per_node", parsers.count),
     "ReqThreads": _sets("threads_per_core", parsers.count),
-    "Requeue": _sets("requeue", boolean),
+    "Requeue": _sets("requeue", parse_boolean),
     "ReservationName": _sets("reservation"),
     "StartTime": _sets("begin", parsers.point_in_time),
     "StdErr": _sets("stderr", os.fsencode),
@@ -119,12 +127,12 @@ _KEYS: dict[str, KeyParser] = {
     "TimeLimit": _parse_time_limit,
     "TimeMin": _sets("time_min", parsers.duration),
     "TresBind": _sets("tres_bind", parsers.tres_bind),
-    "UserID": _sets("uids", users),
+    "UserID": _sets("uids", parse_users),
     "wait-for-switch": _sets("switch_wait", parsers.count),
     "WCKey": _sets("wckey"),
     "WorkDir": _sets("work_dir", _parse_directory),
     "ResetAccrueTime": lambda _: {"reset_age": True},
-    "SiteFactor": _sets("site_factor", integer),
+    "SiteFactor": _sets("site_factor", parse_integer),
     "Select": _sets("select", lambda value: (parsers.selector(value),) if value.strip() else ()),
     # These are as `scontrol show job` spells them.
     "CpusPerTres": _sets("cpus_per_gpu", lambda value: parsers.positive(_amount_per_gpu(value)), {"cpus_per_task": 0}),
@@ -135,7 +143,7 @@ _KEYS: dict[str, KeyParser] = {
     "TresPerSocket": _sets("gres_per_socket", parse_gres),
     "TresPerTask": lambda value: {"gres_per_task": (), "licenses_per_task": ()} | parsers.tres_per_task(value),
 }
-REFUSED = {
+REFUSED_KEYS = {
     "BurstBuffer": query.NO_BURST_BUFFERS,
     "Clusters": query.NO_FEDERATION,
     "ClusterFeatures": query.NO_FEDERATION,
@@ -151,9 +159,9 @@ def parse_changes(pairs: Iterable[tuple[str, str]]) -> Changes:
     changes: Changes = {}
     for key, value in pairs:
         sign = key[-1] if key.endswith(("+", "-")) else ""  # as in `TimeLimit+=10`
-        name = match_abbreviation(key.rstrip("+-"), [*_KEYS, *REFUSED])
-        if name in REFUSED:
-            raise unsupported(name, REFUSED[name])
+        name = match_abbreviation(key.rstrip("+-"), [*_KEYS, *REFUSED_KEYS])
+        if name in REFUSED_KEYS:
+            raise unsupported(name, REFUSED_KEYS[name])
         if name is None or (sign and name != "TimeLimit"):
             raise not_updatable(key, value)
         try:
@@ -163,7 +171,7 @@ def parse_changes(pairs: Iterable[tuple[str, str]]) -> Changes:
     return changes
 
 
-def update_jobs_call(targets: tuple[JobRef, ...], changes: Changes) -> UpdateJobs:
+def update_jobs_rpc(targets: tuple[JobRef, ...], changes: Changes) -> UpdateJobs:
     request_fields = {name: value for name, value in changes.items() if name in ResourceRequest.__struct_fields__}
     spec_fields = {name: value for name, value in changes.items() if name in JobSpec.__struct_fields__}
     return UpdateJobs(
@@ -189,12 +197,12 @@ def update_jobs_by_name(session: ScontrolSession, name: str, pairs: list[KeyValu
     uids = changes.pop("uids", ())
     if not changes:
         raise CommandRejected("No changes specified")
-    _apply_changes(session, session.jobs_named(text(name), uids), changes, name)
+    _apply_changes(session, session.jobs_named(parse_text(name), uids), changes, name)
 
 
 def _apply_changes(session: ScontrolSession, targets: tuple[JobRef, ...], changes: Changes, as_given: str) -> None:
     if "end" not in changes:
-        session.change_jobs(update_jobs_call(targets, changes))
+        session.change_jobs(update_jobs_rpc(targets, changes))
         return
     # One end time is a different time limit for each job.
     jobs = session.list_jobs(JobFilter(jobs=targets)).jobs
@@ -203,7 +211,7 @@ def _apply_changes(session: ScontrolSession, targets: tuple[JobRef, ...], change
     rpcs = []
     for job in jobs:
         time_limit = _time_limit_ending_at(job, changes["end"])
-        rpcs.append(update_jobs_call((exact_ref(job),), changes | {"time_limit": time_limit}))
+        rpcs.append(update_jobs_rpc((exact_ref(job),), changes | {"time_limit": time_limit}))
     session.change_jobs(*rpcs)
 
 
@@ -226,4 +234,4 @@ def update_steps(session: ScontrolSession, ids: str, pairs: list[KeyValue]) -> N
     targets = tuple(exact_ref(job, step.id) for job, steps in found for step in steps if step.id >= 0)
     if not targets:
         raise CommandRejected(f"{BAD_JOB} for job {ids}")
-    session.change_jobs(update_jobs_call(targets, parse_changes(pairs)))
+    session.change_jobs(update_jobs_rpc(targets, parse_changes(pairs)))

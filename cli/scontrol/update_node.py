@@ -6,7 +6,7 @@ from typing import Any
 from batchyard.cli.common.interactive import match_abbreviation
 from batchyard.cli.scontrol.session import CommandRejected, KeyValue, ScontrolSession, not_updatable
 from batchyard.client.errors import Failure
-from batchyard.client.values import at_least, text, words
+from batchyard.client.values import at_least, parse_list, parse_text
 from batchyard.conf.values import hostlist
 from batchyard.sched.model.calls import UpdateNodes
 from batchyard.sched.model.elastic import CreateNodes, DeleteNodes, UpdateExclusions
@@ -29,25 +29,25 @@ def _parse_resume_after(value: str) -> int:
 
 
 def _parse_host_list(value: str) -> tuple[str, ...]:
-    return tuple(hostlist.expand(text(value)))
+    return tuple(hostlist.expand(parse_text(value)))
 
 
 # For each key: the field of UpdateNodes that it sets, and the parser of its value.
 _KEYS: dict[str, tuple[str, Callable[[str], Any]]] = {
-    "ActiveFeatures": ("active_features", words),
-    "AvailableFeatures": ("features", words),
-    "Comment": ("comment", text),
-    "Extra": ("extra", text),
-    "Features": ("features", words),
+    "ActiveFeatures": ("active_features", parse_list),
+    "AvailableFeatures": ("features", parse_list),
+    "Comment": ("comment", parse_text),
+    "Extra": ("extra", parse_text),
+    "Features": ("features", parse_list),
     "InstanceId": ("instance_id", _parse_host_list),
     "InstanceType": ("instance_type", _parse_host_list),
     "NodeAddr": ("address", _parse_host_list),
     "NodeHostname": ("hostname", _parse_host_list),
-    "Reason": ("reason", lambda value: text(value).strip('"')),
+    "Reason": ("reason", lambda value: parse_text(value).strip('"')),
     "ResumeAfter": ("resume_after", _parse_resume_after),
     "State": ("state", _parse_state),
     "Weight": ("weight", at_least(0)),
-    "Labels": ("labels", text),
+    "Labels": ("labels", parse_text),
 }
 
 
@@ -84,7 +84,9 @@ def update_nodes(session: ScontrolSession, names: str, pairs: list[KeyValue]) ->
 
 def create_nodes(session: ScontrolSession, names: str, pairs: list[KeyValue]) -> None:
     """The pairs are those of a NodeName line in slurm.conf, and the controller reads them."""
-    conf_line = tuple((text(key), text(value).strip('"')) for key, value in [KeyValue("NodeName", names), *pairs])
+    conf_line = tuple(
+        (parse_text(key), parse_text(value).strip('"')) for key, value in [KeyValue("NodeName", names), *pairs]
+    )
     session.send(CreateNodes(conf_line), "Error creating node(s)")
 
 
@@ -105,7 +107,7 @@ def power_nodes(session: ScontrolSession, words: list[str]) -> None:
         raise CommandRejected(
             "usage: power up NODES [Action=NAME] | down [asap|force] NODES [Action=NAME] [Reason=TEXT]"
         )
-    action = text(options.pop("action", ""))
+    action = parse_text(options.pop("action", ""))
     changes = _parse_node_changes([KeyValue(key, value) for key, value in options.items()])
     session.send(UpdateNodes(_parse_node_names(names), state=state, action=action, **changes), "slurm_update error")
 
@@ -125,5 +127,5 @@ def update_suspend_exclusions(session: ScontrolSession, words: list[str]) -> Non
     values = {}
     for key, value in map(KeyValue.parse, words):
         sign = key.removeprefix(key.rstrip("+-"))
-        values[f"{_match_suspend_exclusion(key)}{sign}"] = text(value)
+        values[f"{_match_suspend_exclusion(key)}{sign}"] = parse_text(value)
     session.send(UpdateExclusions(values), "slurm_update error")

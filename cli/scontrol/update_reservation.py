@@ -10,7 +10,7 @@ from batchyard.cli.common.interactive import match_abbreviation, unsupported
 from batchyard.cli.scontrol.session import CommandRejected, KeyValue, ScontrolSession
 from batchyard.client.errors import Failure
 from batchyard.client.submit import parsers
-from batchyard.client.values import at_least, groups, text, users, words
+from batchyard.client.values import at_least, parse_groups, parse_list, parse_text, parse_users
 from batchyard.client.views.context import group_name, user_name
 from batchyard.client.views.escaping import printable
 from batchyard.conf.values import hostlist
@@ -70,7 +70,7 @@ def _split_sign(word: str, default_sign: str) -> tuple[str, str]:
 
 def _name_list_parser(field: str, normalize: Callable[[str], str] = str) -> Callable[[str, str], Fields]:
     def parse(value: str, key_sign: str) -> Fields:
-        items = [_split_sign(word, key_sign) for word in words(value)]
+        items = [_split_sign(word, key_sign) for word in parse_list(value)]
         if (key_sign and not items) or any(not name for _, name in items):
             raise ValueError("a sign needs a name")
         return {field: tuple(sign + normalize(name) for sign, name in items)}
@@ -82,7 +82,7 @@ def _parse_nodes(value: str, key_sign: str) -> Fields:
     if value.upper() == "ALL" and not key_sign:
         return {"nodes": ("ALL",)}
     signed_names = []
-    for piece in re.split(r",(?=[-+])", text(value)):
+    for piece in re.split(r",(?=[-+])", parse_text(value)):
         sign, hosts = _split_sign(piece, key_sign)
         signed_names += [sign + name for name in hostlist.expand(hosts)]
     if key_sign and not signed_names:
@@ -93,7 +93,7 @@ def _parse_nodes(value: str, key_sign: str) -> Fields:
 def _parse_flags(value: str, key_sign: str) -> Fields:
     """Only PURGE_COMP may have a value: how long the reservation may be unused."""
     fields: Fields = {"flags": ()}
-    for signed_word in words(value):
+    for signed_word in parse_list(value):
         sign, word = _split_sign(signed_word, key_sign)
         abbreviation, equals, delay = word.partition("=")
         name = match_abbreviation(abbreviation, _FLAGS)
@@ -107,7 +107,7 @@ def _parse_flags(value: str, key_sign: str) -> Fields:
 
 def _parse_licenses(value: str) -> Counts:
     counts = {}
-    for word in words(value):
+    for word in parse_list(value):
         name, _, count = word.replace("=", ":").partition(":")
         counts[name] = _parse_count(count or "1")
     return counts
@@ -116,7 +116,7 @@ def _parse_licenses(value: str) -> Counts:
 def _parse_tres(value: str, per_node: bool) -> Fields:
     fields: Fields = {}
     fields_by_type = _TRES_PER_NODE_FIELDS if per_node else _TRES_FIELDS
-    for word in words(value):
+    for word in parse_list(value):
         tres, equals, count = word.partition("=")
         tres_type, _, name = tres.partition("/")
         tres_type = tres_type.lower()
@@ -139,22 +139,22 @@ _LIST_KEYS: dict[str, Callable[[str, str], Fields]] = {
     "Accounts": _name_list_parser("accounts", str.lower),
     "AllowedPartitions": _name_list_parser("partitions"),
     "Flags": _parse_flags,
-    "Groups": _name_list_parser("groups", lambda name: group_name(groups(name)[0])),
+    "Groups": _name_list_parser("groups", lambda name: group_name(parse_groups(name)[0])),
     "Nodes": _parse_nodes,
     "QOS": _name_list_parser("qos", str.lower),
-    "Users": _name_list_parser("users", lambda name: user_name(users(name)[0])),
+    "Users": _name_list_parser("users", lambda name: user_name(parse_users(name)[0])),
     "NodeList": _parse_nodes,
 }
 _PLAIN_KEYS: dict[str, Callable[[str], Fields]] = {
     "CoreCnt": lambda value: {"cores": _parse_count(value)},
-    "Comment": lambda value: {"comment": text(value)},
+    "Comment": lambda value: {"comment": parse_text(value)},
     "Duration": lambda value: {"duration": _parse_duration(value)},
     "EndTime": lambda value: {"end": parsers.point_in_time(value)},
     "Features": lambda value: {"features": parsers.constraint(value)},
     "Licenses": lambda value: {"licenses": _parse_licenses(value)},
     "MaxStartDelay": lambda value: {"max_start_delay": _parse_delay(value)},
     "NodeCnt": lambda value: {"node_count": _parse_count(value)},
-    "PartitionName": lambda value: {"partition": text(value)},
+    "PartitionName": lambda value: {"partition": parse_text(value)},
     "StartTime": lambda value: {"start": parsers.point_in_time(value)},
     "TRES": lambda value: _parse_tres(value, per_node=False),
     "TRESPerNode": lambda value: _parse_tres(value, per_node=True),
@@ -195,7 +195,7 @@ def create_reservation(session: ScontrolSession, name: str, pairs: list[KeyValue
     if changes.end is None and changes.duration is None:
         raise Failure("An end time or duration must be given.  No reservation created.")
     with session.reported_as("Error creating the reservation"):
-        reply = session.context().rpc.call(CreateReservation(text(name), changes), ReservationList)
+        reply = session.context().rpc.call(CreateReservation(parse_text(name), changes), ReservationList)
     write_lines([printable(f"Reservation created: {reply.reservations[0].record.name}")])
 
 
@@ -206,7 +206,11 @@ def update_reservation(session: ScontrolSession, name: str, pairs: list[KeyValue
         raise CommandRejected("No changes specified")
     if skip and len(pairs) > 1:
         raise CommandRejected("Skip goes with no other change")
-    rpc = DeleteReservation(text(name), skip) if skip else UpdateReservation(text(name), _parse_changes(pairs))
+    rpc = (
+        DeleteReservation(parse_text(name), skip)
+        if skip
+        else UpdateReservation(parse_text(name), _parse_changes(pairs))
+    )
     with session.reported_as("slurm_update error"):
         try:
             session.context().rpc.call(rpc, Done)
@@ -217,4 +221,4 @@ def update_reservation(session: ScontrolSession, name: str, pairs: list[KeyValue
 
 
 def delete_reservation(session: ScontrolSession, name: str) -> None:
-    session.send(DeleteReservation(text(name)), f"delete_reservation ReservationName={name}")
+    session.send(DeleteReservation(parse_text(name)), f"delete_reservation ReservationName={name}")

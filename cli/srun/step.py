@@ -64,7 +64,7 @@ def step_spec(asked: Invocation, job: Job, console: Console) -> StepSpec:
     return record(
         StepSpec,
         fields,
-        name=fields.get("name") or parse.text(os.path.basename(asked.operands[0])),
+        name=fields.get("name") or parse.parse_text(os.path.basename(asked.operands[0])),
         request=request,
         exact=exact,
         distribution="arbitrary" if request.layout else fields.get("distribution", "block"),

@@ -15,7 +15,7 @@ from batchyard.client.rpc_client import new_token
 from batchyard.client.submit.directives.script import directives
 from batchyard.client.transport.bulk import Order, Receipt
 from batchyard.client.transport.codec import MalformedMessage, decoder, encode
-from batchyard.client.values import text
+from batchyard.client.values import parse_text
 from batchyard.client.views.escaping import printable
 from batchyard.sched.model.calls import SubmitJob
 from batchyard.sched.model.replies import JobSubmitted, Refusal
@@ -30,7 +30,7 @@ class _Collector(Console):
         self.warnings: dict[str, None] = {}
 
     def say(self, line: str, level: str = "") -> None:
-        self.warnings[text(printable(line))] = None
+        self.warnings[parse_text(printable(line))] = None
 
 
 def main(console: Console) -> int:
@@ -53,7 +53,7 @@ def _submit(orders: list[Order], console: Console) -> Receipt:
             added = {os.fsdecode(name): os.fsdecode(value) for name, value in order.environment.items()}
             blobs = tuple(shared.setdefault(blob, blob) for blob in sbatch.payload(batch, added))
         except Failure as failure:
-            return Receipt([None] * len(orders), {index: text(": ".join(failure.lines))}, [])
+            return Receipt([None] * len(orders), {index: parse_text(": ".join(failure.lines))}, [])
         requests.append((SubmitJob(new_token(), batch.spec), blobs))
         clusters[batch.fields.get("clusters")] = batch.fields
     cluster, *_ = [allocation.cluster_for(fields, console) for fields in clusters.values()]

@@ -167,7 +167,7 @@ def job_spec(
         JobSpec,
         fields | streams,
         kind=kind,
-        name=fields.get("name") or parse.text(os.path.basename(default_name)),
+        name=fields.get("name") or parse.parse_text(os.path.basename(default_name)),
         request=request,
         work_dir=working_folder(fields),
         submit_line=submit_line(console, argv),

@@ -64,7 +64,7 @@ def point_in_time(text: str) -> float:
 
 
 def switch(text: str) -> bool:
-    return count(text) > 0 if text.isdecimal() else values.boolean(text)
+    return count(text) > 0 if text.isdecimal() else values.parse_boolean(text)
 
 
 def requeue(text: str) -> bool:
@@ -99,7 +99,7 @@ def node_count(text: str) -> RecordFields:
 
 
 def node_file(path: str) -> tuple[str, ...]:
-    if not (nodes := values.node_file(path)):
+    if not (nodes := values.read_node_file(path)):
         raise ValueError(f"{path} lists no nodes")
     return nodes
 
@@ -112,12 +112,12 @@ def gres(text: str) -> RecordFields:
     if text == "help":
         raise ValueError("write NAME[:TYPE][:COUNT], as in gpu:2; `sinfo -o %G` lists what the nodes have")
     items = parse_gres(text) or (Gres("gpu", count=0),)  # "none" must still count as having been said
-    return {"gres_per_node": items, "gres_text": values.text(text)}
+    return {"gres_per_node": items, "gres_text": values.parse_text(text)}
 
 
 def tres_per_task(text: str) -> RecordFields:
-    fields: RecordFields = {"tres_per_task": values.text(text)}
-    for item in values.words(text):
+    fields: RecordFields = {"tres_per_task": values.parse_text(text)}
+    for item in values.parse_list(text):
         if cpus := re.fullmatch("cpu[=:](.*)", item):
             fields["cpus_per_task"] = positive(cpus[1])
         elif item.startswith(("gres/", "gres:")):
@@ -130,7 +130,7 @@ def tres_per_task(text: str) -> RecordFields:
 
 
 def gres_flags(text: str) -> tuple[str, ...]:
-    flags = tuple(map(values.one_of("allow-task-sharing", *sum(_OPPOSITE_FLAGS, ())), values.words(text)))
+    flags = tuple(map(values.one_of("allow-task-sharing", *sum(_OPPOSITE_FLAGS, ())), values.parse_list(text)))
     for pair in filter(set(flags).issuperset, _OPPOSITE_FLAGS):
         raise ValueError(f"{' and '.join(pair)} exclude each other")
     return flags
@@ -139,7 +139,7 @@ def gres_flags(text: str) -> tuple[str, ...]:
 def licenses(text: str) -> RecordFields:
     if "," in text and "|" in text:
         raise ValueError("licences are joined by ',' (all of them) or by '|' (any one), not by both")
-    return {"licenses": parse_licenses(values.text(text).replace("|", ",")), "any_license": "|" in text}
+    return {"licenses": parse_licenses(values.parse_text(text).replace("|", ",")), "any_license": "|" in text}
 
 
 def switches(text: str) -> RecordFields:
@@ -148,7 +148,7 @@ def switches(text: str) -> RecordFields:
 
 
 def selector(text: str) -> str:
-    parse_selector(text := values.text(text))
+    parse_selector(text := values.parse_text(text))
     return text.strip()
 
 
@@ -180,8 +180,8 @@ def cpu_bind(text: str) -> str:
 
 def constraint(text: str) -> str:
     if text:
-        parse_constraint(values.text(text))
-    return values.text(text)
+        parse_constraint(values.parse_text(text))
+    return values.parse_text(text)
 
 
 def array(text: str) -> RecordFields:
@@ -202,12 +202,12 @@ def warning_signal(text: str) -> WarningSignal:
 
 
 def signals(text: str) -> tuple[int, ...]:
-    return tuple(map(parse_signal, values.words(text)))
+    return tuple(map(parse_signal, values.parse_list(text)))
 
 
 def mail_types(text: str) -> tuple[str, ...]:
     choose = values.one_of("none", "all", *map(str.lower, _MAIL))
-    chosen = {choose(word).upper() for word in values.words(text)}
+    chosen = {choose(word).upper() for word in values.parse_list(text)}
     return () if "NONE" in chosen else tuple(t for t in _MAIL if t in chosen or ("ALL" in chosen and t in _ALL_MAIL))
 
 
@@ -251,7 +251,7 @@ def append(text: str) -> bool:
 
 
 def propagate(text: str) -> tuple[str, ...]:
-    return tuple(map(values.one_of("all", "none", *LIMITS), values.words(text)))
+    return tuple(map(values.one_of("all", "none", *LIMITS), values.parse_list(text)))
 
 
 def mpi(text: str) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from batchyard.client.values import job_refs, words
+from batchyard.client.values import parse_job_refs, parse_list
 from batchyard.conf.values import ranges
 from batchyard.sched.model.filenames import SLUID_DIGITS, SLUID_RUN_BITS
 from batchyard.sched.model.job import Job, JobRef
@@ -46,7 +46,7 @@ LIVE_STATES = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED")  # those of a j
 def parse_job_states(text: str) -> tuple[str, ...]:
     """The full names of a list of states, each given by its name or its code."""
     full_names = {word: name for name, code in JOB_STATE_CODES.items() for word in (name, code)}
-    given = words(text.upper())
+    given = parse_list(text.upper())
     if "ALL" in given:
         return tuple(JOB_STATE_CODES)
     for word in given:
@@ -59,7 +59,7 @@ def parse_job_ids(text: str) -> tuple[JobRef, ...]:
     """Reads a list of job ids or SLUIDs, each with any tasks and step."""
     if re.search(r"[0-9]\+[0-9]", text):
         raise ValueError(f"Invalid job id {text}: heterogeneous jobs are not supported")
-    return job_refs(re.sub(rf"\bs([{SLUID_DIGITS}]{{13}})\b", _sluid_to_job_id, text))
+    return parse_job_refs(re.sub(rf"\bs([{SLUID_DIGITS}]{{13}})\b", _sluid_to_job_id, text))
 
 
 def _sluid_to_job_id(match: re.Match[str]) -> str:

@@ -5,7 +5,7 @@ import posixpath
 from msgspec import Struct
 from msgspec.structs import replace
 
-from batchyard.client.values import words
+from batchyard.client.values import parse_list
 from batchyard.client.views.context import ViewContext, group_name, user_name
 from batchyard.client.views.resources import gres_name, nonzero_tres, unbilled_tres
 from batchyard.conf.values import hostlist, ranges
@@ -203,7 +203,7 @@ class JobView(Struct, gc=False):
     @property
     def gres_per_node(self) -> str:
         """The value of --gres. A count is left out where the user left it out."""
-        as_written = words(self.job.spec.gres_text.replace("gres/", ""))
+        as_written = parse_list(self.job.spec.gres_text.replace("gres/", ""))
         return ",".join(
             f"gres/{gres_name(item)}" if gres_name(item) in as_written else format_gres([item])
             for item in self.request.gres_per_node

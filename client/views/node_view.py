@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from batchyard.client.values import words
+from batchyard.client.values import parse_list
 from batchyard.client.views.context import ViewContext, user_name
 from batchyard.client.views.resources import format_gres_detail, gres_name, nonzero_tres, unbilled_tres
 from batchyard.conf.accelerators import DEVICE_NAMES
@@ -97,7 +97,7 @@ def sinfo_state_suffix(node: NodeInfo) -> str:
 def parse_node_state_filter(text: str) -> Callable[[NodeInfo], bool]:
     """Makes a test from a list such as `idle,~down` (any of them) or `down+drain` (all of them)."""
     combine = all if "+" in text or "&" in text else any
-    terms = words(text.upper().replace("+", ",").replace("&", ","))
+    terms = parse_list(text.upper().replace("+", ",").replace("&", ","))
     if not terms or "ALL" in terms:
         return lambda _: True
     conditions = []

@@ -19,7 +19,7 @@ from batchyard.cli.common.console import Console
 from batchyard.cli.scontrol import update_job
 from batchyard.client.submit.job_spec import fields_of, request_of
 from batchyard.client.transport.codec import encode
-from batchyard.client.values import job_ref
+from batchyard.client.values import parse_job_ref
 from batchyard.conf.records import Gres, PartitionConf, TopologyUnit
 from batchyard.conf.values.dependency import parse_dependencies
 from batchyard.sched import core
@@ -60,7 +60,7 @@ class Desk(Lab):
 
     def why(self, job, caller=ANN):
         self.wait(0)
-        before, ref = self.snapshot(), job_ref(str(getattr(job, "id", job)))
+        before, ref = self.snapshot(), parse_job_ref(str(getattr(job, "id", job)))
         (effect,) = self.core.handle(events.RpcReceived(0, caller, Explain(ref)), self.now)
         assert self.snapshot() == before
         return effect.answer
@@ -72,13 +72,13 @@ class Desk(Lab):
     def follow(self, remedy, caller=ANN):
         """Runs its commands as scontrol reads them, and gives the job that they name."""
         for _, verb, target, *words in remedy.commands:
-            ref = job_ref(target.removeprefix("JobId="))
+            ref = parse_job_ref(target.removeprefix("JobId="))
             changes = update_job.parse_changes([tuple(word.split("=", 1)) for word in words])
             changes |= {"begin": self.now} if "begin" in changes else {}  # "now" was read from the real clock
             call = (
                 calls.ControlJobs((ref,), JobAction.RELEASE)
                 if verb == "release"
-                else update_job.update_jobs_call((ref,), changes)
+                else update_job.update_jobs_rpc((ref,), changes)
             )
             assert not self.call(call, caller)[0].failures
             fields = fields_of(sbatch.COMMAND, sbatch.COMMAND.scan(remedy.options)[0])

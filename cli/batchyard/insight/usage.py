@@ -81,8 +81,10 @@ def _past(value: str) -> float:
 @click.option("--by", type=click.Choice(list(_LABELS)), help="A row for each.  [default: user, or with JOB, job]")
 @click.option("-S", "--since", type=_past, metavar="TIME", help="As in sacct: now-7days, 2026-01-31, today.")
 @click.option("-E", "--until", type=_past, metavar="TIME", help="The end of the period.  [default: now]")
-@click.option("-u", "--user", "uids", type=values.users, metavar="USERS", help="Only jobs of these users.")
-@click.option("-A", "--account", "accounts", type=values.words, metavar="NAMES", help="Only jobs of these accounts.")
+@click.option("-u", "--user", "uids", type=values.parse_users, metavar="USERS", help="Only jobs of these users.")
+@click.option(
+    "-A", "--account", "accounts", type=values.parse_list, metavar="NAMES", help="Only jobs of these accounts."
+)
 @click.option(
     "-n", "--limit", type=click.IntRange(1), metavar="N", help=f"Only the N largest.  [default: {_ROWS} in a table]"
 )
