@@ -1,4 +1,4 @@
-"""salloc: gets an allocation, and runs a command here for as long as it lasts."""
+"""salloc: gets an allocation, and runs a command on this host for as long as it lasts."""
 
 import contextlib
 import os
@@ -8,115 +8,171 @@ import subprocess
 import termios
 from collections.abc import Iterator
 
-from batchyard.cli.common.allocation import Allocation, cluster_for
 from batchyard.cli.common.command import Command
 from batchyard.cli.common.console import Console
+from batchyard.cli.common.submission import AttachedJob, command_context, connect_for_submission
 from batchyard.client.errors import Failure
 from batchyard.client.options import OptionValues
 from batchyard.client.rpc_client import RpcClient
-from batchyard.client.submit import inheritance
-from batchyard.client.submit.job_options import options_of
-from batchyard.client.submit.job_spec import check_operands, command_line, fields_of, job_spec, unrivalled
+from batchyard.client.submit.context import SubmitContext
+from batchyard.client.submit.job_environment import submission_variables
+from batchyard.client.submit.job_options import SALLOC, options_of, record_fields
+from batchyard.client.submit.job_spec import build_job_spec, check_operands
 from batchyard.client.submit.parsers import RecordFields
 from batchyard.client.transport.channel import host_id
 from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.location import installed_command
 from batchyard.sched.model import calls, environment, memory_fraction
-from batchyard.sched.model.environment import device_variables, global_ids, gpu_fractions, held_gres
+from batchyard.sched.model.environment import Variables
 from batchyard.sched.model.job import Exit, JobKind, JobRef, JobState
 from batchyard.sched.model.replies import JobUpdate, Refused
+from batchyard.sched.model.validation import without_overridden
 
 COMMAND = Command(
     "salloc",
     "Usage: salloc [OPTIONS] [command [args...]]",
-    options_of("salloc"),
+    options_of(SALLOC),
     operands="[command [args...]]",
     options_first=True,
     epilogue="Without a command, it starts your shell. Use srun there to run on the allocated nodes.",
 )
-_ORDINARY_ENDS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGQUIT)  # of a session, and so no failure
+
+# An interactive session ordinarily ends by one of these, so salloc does not count them as failures.
+_SESSION_ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGQUIT)
+# These must not end salloc. The terminal sends Ctrl-C and Ctrl-\ to the command itself; SIGCHLD has to wake the loop.
+_WAKING_SIGNALS = (signal.SIGCHLD, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def main(argv: list[str], console: Console) -> int:
-    values, operands = COMMAND.parse(argv, console)
-    check_operands(operands)
-    explicit = fields_of(COMMAND, COMMAND.scan(argv)[0])
-    fields = unrivalled(fields_of(COMMAND, COMMAND.from_environment(os.environ)), explicit) | explicit
-    kind, name = (JobKind.DETACHED, "no-shell") if "no-shell" in values else (JobKind.ATTACHED, "interactive")
-    spec = job_spec(kind, fields, console, name, argv, command=command_line(operands))
-    cluster, loop = cluster_for(fields, console), EventLoop()
-    allocation = Allocation(cluster, loop, console, spec)
-    update = allocation.wait(fields.get("immediate"))
-    console.info(f"Granted job allocation {allocation.id}")
+    context = command_context(argv, console)
+    given, operands = COMMAND.scan(argv, context)
+    COMMAND.exit_if_help_requested(given)
+    from_environment = COMMAND.from_environment(context.environ, context)
+    values = from_environment | given
+    console.verbosity = -1 if values.get("quiet") else values.get("verbose", 0)
+    COMMAND.check_support(values, console.warn)
+    check_operands(operands, context)
+
+    explicit = record_fields(COMMAND, given)
+    fields = without_overridden(record_fields(COMMAND, from_environment), explicit) | explicit
+    if "no-shell" in values:
+        spec = build_job_spec(JobKind.DETACHED, fields, context, default_name="no-shell", command=operands)
+    else:
+        spec = build_job_spec(JobKind.ATTACHED, fields, context, default_name="interactive", command=operands)
+
+    client = connect_for_submission(fields, console)
+    loop = EventLoop()
+    job = AttachedJob(client, loop, console, spec)
+    update = job.wait_until_running(fields.get("immediate"))
+    console.info(f"Granted job allocation {job.id}")
     if values.get("bell") and not values.get("no-bell") and os.isatty(1):
         os.write(1, b"\a")
-    if kind is JobKind.DETACHED:
+    if spec.kind is JobKind.DETACHED:
         return 0
+
     exit = Exit(1)
     try:
-        environ = _with_local_devices(_environment(fields, update, cluster.conf), cluster, update)
-        command = operands or [_shell()]
-        if not operands and "use_interactive_step" in update.settings.launch_parameters:
-            environ["SHELL"] = _shell()
-            command = [
-                "/bin/sh",
-                "-c",
-                f'exec "$0" {update.settings.interactive_step_options}',
-                installed_command("srun"),
-            ]
+        environ = _command_environment(fields, context, client, update)
+        command = operands or _default_command(update, environ)
         with _terminal_restored():
-            child = _start(command, environ, spec.work_dir)
-            exit = _supervise(child, allocation, loop, values, console)
+            child = _start_command(command, environ, spec.work_dir)
+            exit = _wait_for_command(child, job, loop, values, console)
     finally:
-        console.info(f"Relinquishing job allocation {allocation.id}")
-        allocation.release(exit)
-    return int(exit.signal not in _ORDINARY_ENDS) if exit.signal else exit.code
+        console.info(f"Relinquishing job allocation {job.id}")
+        job.release(exit)
+    if exit.signal:
+        return 0 if exit.signal in _SESSION_ENDING_SIGNALS else 1
+    return exit.code
 
 
-def _shell() -> str:
+def _command_environment(
+    fields: RecordFields, context: SubmitContext, client: RpcClient, update: JobUpdate
+) -> Variables:
+    environ = environment.without_job_variables(dict(context.environ))
+    environ |= submission_variables(fields, context)
+    environ |= environment.job_variables(update.job, update.settings.cluster_name)
+    environ |= environment.allocation_variables(update.job)
+    environ["BATCHYARD_CONF"] = os.path.abspath(client.conf)
+    return _with_local_devices(environ, client, update)
+
+
+def _with_local_devices(environ: Variables, client: RpcClient, update: JobUpdate) -> Variables:
+    """On one of the job's nodes, the command sees the job's devices there and no others."""
+    this_host = host_id()
+    if this_host not in update.hosts:
+        return environ
+    try:
+        local = client.call(calls.LookUpAllocation(JobRef(update.job.id), this_host), JobUpdate)
+    except Refused as refused:
+        raise Failure(f"Unable to confirm allocation for job {update.job.id}: {refused.message}") from None
+    devices = local.local_devices
+    if not devices:
+        return environ
+    allocation = next(allocation for allocation in local.job.placement if allocation.node == local.local_node)
+    gres = environment.held_gres(devices, allocation.resources)
+    environ = environment.without_device_variables(environ, update.job) | environment.device_variables(devices, gres)
+    if gpus := environment.global_ids(devices, gres):
+        environ["SLURM_JOB_GPUS"] = gpus
+    fraction = memory_fraction.allocator_fraction(devices, environment.gpu_fractions(devices, gres))
+    return memory_fraction.apply(environ, fraction)
+
+
+def _default_command(update: JobUpdate, environ: Variables) -> list[str]:
+    """The user's shell, here or in an interactive step. For the step, this sets SHELL in `environ`."""
+    shell = _user_shell()
+    if "use_interactive_step" not in update.settings.launch_parameters:
+        return [shell]
+    environ["SHELL"] = shell
+    return ["/bin/sh", "-c", f'exec "$0" {update.settings.interactive_step_options}', installed_command("srun")]
+
+
+def _user_shell() -> str:
     try:
         return os.environ.get("SHELL") or pwd.getpwuid(os.getuid()).pw_shell or "/bin/sh"
-    except KeyError:  # as in a container, the uid has no passwd entry
+    except KeyError:  # the uid has no passwd entry, as in a container
         return "/bin/sh"
 
 
-def _with_local_devices(environ: environment.Variables, cluster: RpcClient, update: JobUpdate) -> environment.Variables:
-    """On one of the job's nodes, the command sees the job's devices there and no others."""
-    here = host_id()
-    if here not in update.hosts:
-        return environ
+def _start_command(command: list[str], environ: Variables, directory: bytes) -> "subprocess.Popen[bytes]":
     try:
-        located = cluster.call(calls.LookUpAllocation(JobRef(update.job.id), here), JobUpdate)
-    except Refused as refused:
-        raise Failure(f"Unable to confirm allocation for job {update.job.id}: {refused.message}") from None
-    node = located.local_devices
-    if not node:
-        return environ
-    share = next(share for share in located.job.placement if share.node == located.local_node)
-    parts = held_gres(node, share.resources)
-    environ = environment.without_device_variables(environ, update.job) | device_variables(node, parts)
-    if gpus := global_ids(node, parts):
-        environ["SLURM_JOB_GPUS"] = gpus
-    return memory_fraction.apply(environ, memory_fraction.allocator_fraction(node, gpu_fractions(node, parts)))
-
-
-def _environment(fields: RecordFields, update: JobUpdate, conf: str) -> environment.Variables:
-    environ = environment.without_job_variables(dict(os.environ))
-    return (
-        environ
-        | inheritance.submission_variables(environ, fields)
-        | environment.job_variables(update.job, update.settings.cluster_name)
-        | environment.allocation_variables(update.job)
-        | {"BATCHYARD_CONF": os.path.abspath(conf)}
-    )
-
-
-def _start(command: list[str], environ: environment.Variables, folder: bytes) -> "subprocess.Popen[bytes]":
-    try:
-        return subprocess.Popen(command, env=environ, cwd=folder, close_fds=False)
+        return subprocess.Popen(command, env=environ, cwd=directory, close_fds=False)
     except OSError as error:
-        where = f"{os.fsdecode(folder)}: " if error.filename == folder else ""
+        where = f"{os.fsdecode(directory)}: " if error.filename == directory else ""
         raise Failure(f'Unable to exec command "{command[0]}": {where}{error.strerror}') from None
+
+
+def _wait_for_command(
+    child: "subprocess.Popen[bytes]", job: AttachedJob, loop: EventLoop, values: OptionValues, console: Console
+) -> Exit:
+    """Wait until the command ends or salloc's terminal hangs up, and meanwhile pass signals on."""
+    hung_up = False
+
+    def on_hang_up() -> None:
+        nonlocal hung_up
+        hung_up = True
+        child.send_signal(signal.SIGHUP)
+
+    def on_revoke(update: JobUpdate) -> None:
+        if update.job.state is JobState.TIMEOUT:
+            console.info(f"Job {job.id} has exceeded its time limit and its allocation has been revoked.")
+        else:
+            console.info(f"Job allocation {job.id} has been revoked.")
+        if "kill-command" in values:
+            default_signal = signal.SIGHUP if os.isatty(0) else signal.SIGTERM
+            child.send_signal(values["kill-command"] or default_signal)
+
+    job.on_revoke = on_revoke
+    for number in _WAKING_SIGNALS:
+        loop.on_signal(number, lambda: None)
+    loop.on_signal(signal.SIGTERM, child.terminate)
+    loop.on_signal(signal.SIGHUP, on_hang_up)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # a shell keeps the terminal for itself while salloc prints
+    loop.run(until=lambda: hung_up or child.poll() is not None)
+    if hung_up:
+        return Exit(0, signal.SIGHUP)
+    if child.returncode < 0:
+        return Exit(0, -child.returncode)
+    return Exit(child.returncode)
 
 
 @contextlib.contextmanager
@@ -124,49 +180,20 @@ def _terminal_restored() -> Iterator[None]:
     """A shell that is killed leaves the terminal in its own modes, and with its own group in the foreground."""
     modes = None
     with contextlib.suppress(OSError, termios.error):
-        modes = termios.tcgetattr(0) if os.tcgetpgrp(0) == os.getpgrp() else None
+        if os.tcgetpgrp(0) == os.getpgrp():
+            modes = termios.tcgetattr(0)
     yield
     with contextlib.suppress(OSError, termios.error):
-        if modes and _foreground_is_free():
+        if modes and _may_take_foreground():
             os.tcsetpgrp(0, os.getpgrp())
             termios.tcsetattr(0, termios.TCSANOW, modes)
 
 
-def _foreground_is_free() -> bool:
-    """Not after Ctrl-Z and bg, when the user's own shell has it."""
+def _may_take_foreground() -> bool:
+    """The foreground group must be salloc's own, or gone. After Ctrl-Z and bg, it is the user's own shell."""
+    foreground_group = os.tcgetpgrp(0)
     try:
-        os.killpg(group := os.tcgetpgrp(0), 0)
+        os.killpg(foreground_group, 0)
     except ProcessLookupError:
         return True
-    return group == os.getpgrp()
-
-
-def _supervise(
-    child: "subprocess.Popen[bytes]", allocation: Allocation, loop: EventLoop, values: OptionValues, console: Console
-) -> Exit:
-    hung_up = False
-
-    def hang_up() -> None:
-        nonlocal hung_up
-        hung_up = True
-        child.send_signal(signal.SIGHUP)
-
-    def revoked(update: JobUpdate) -> None:
-        timed_out = update.job.state is JobState.TIMEOUT
-        console.info(
-            f"Job {allocation.id} has exceeded its time limit and its allocation has been revoked."
-            if timed_out
-            else f"Job allocation {allocation.id} has been revoked."
-        )
-        if "kill-command" in values:
-            child.send_signal(values["kill-command"] or (signal.SIGHUP if os.isatty(0) else signal.SIGTERM))
-
-    allocation.on_revoke = revoked
-    # The terminal sends Ctrl-C and Ctrl-\ to the command itself.
-    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
-        loop.on_signal(number, list)
-    loop.on_signal(signal.SIGTERM, child.terminate)
-    loop.on_signal(signal.SIGHUP, hang_up)
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # a shell keeps the terminal for itself while we print
-    loop.run(until=lambda: hung_up or child.poll() is not None)
-    return Exit(0, signal.SIGHUP) if hung_up else Exit(max(child.returncode, 0), max(-child.returncode, 0))
+    return foreground_group == os.getpgrp()

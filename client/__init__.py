@@ -1,4 +1,18 @@
-"""The Python API. The names in `__all__` are public; the modules of this package are not."""
+"""Everything that talks to a cluster: the Python API, and the libraries that it shares with the commands.
+
+The names in `__all__` are public. The modules are not:
+
+    api, api_records, api_submit    the Python API: Cluster, its records, and its submissions
+    pytest_plugin                   the fixtures that start a cluster for a test
+    process_context                 what a submission takes from this process
+    submit/                         from job options and scripts to a JobSpec
+    views/                          from records to fields and to Slurm's JSON
+    options, values, errors         the option scanner, the common parsers of values, and Failure
+    watch, following                following jobs and the cluster through the controller's feed
+    rpc_client                      calls to the controller
+    installation, locking, systemd  helpers that the commands and the daemons share
+    transport/                      the event loop, channels, encodings and encryption
+"""
 
 TYPE_CHECKING = False  # every command and supervisor imports this file, so it imports nothing until it is asked
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from batchyard.client.public import Error
+from batchyard.client.api_records import Error
 
 
 @cache

@@ -30,7 +30,7 @@ class Option:
     short: str = ""  # its letters, if it has any
     metavar: str = ""  # what the help calls its value; empty for a flag
     help: str = ""
-    parse: Callable[[str], Any] = str  # raises ValueError
+    parse: Callable[..., Any] = str  # raises ValueError
     implicit_value: str | None = None  # makes the value optional: the text to parse when none is attached
     accumulates: bool = False  # repeats add up: a flag is counted, and tuples are joined
     aliases: tuple[str, ...] = ()
@@ -38,6 +38,7 @@ class Option:
     no_effect: str = ""  # why it does nothing here; it is accepted with a warning
     refused: str = ""  # why it is refused
     is_extension: bool = False  # Slurm lacks it, so it must be spelt in full and makes no prefix of Slurm's ambiguous
+    takes_context: bool = False  # its parser reads files or variables, so it is also given the scan's context
 
     @property
     def is_flag(self) -> bool:
@@ -47,14 +48,14 @@ class Option:
     def requires_value(self) -> bool:
         return bool(self.metavar) and self.implicit_value is None
 
-    def read(self, text: str | None) -> Any:
+    def read(self, text: str | None, context: object = None) -> Any:
         """The option's value, given the text that came with it. A flag's value is a count."""
         if not self.metavar:
             return 1
         if text is None:
             text = self.implicit_value or ""
         try:
-            return self.parse(text)
+            return self.parse(text, context) if self.takes_context else self.parse(text)
         except ValueError as error:
             raise Failure(f"Invalid --{self.name} specification: {error}") from None
 
@@ -62,6 +63,11 @@ class Option:
 class CommandLine(NamedTuple):
     values: OptionValues
     operands: list[str]
+
+
+class _OptionUse(NamedTuple):
+    option: Option
+    text: str | None  # of its value, if it was given one
 
 
 class OptionTable:
@@ -79,7 +85,7 @@ class OptionTable:
     def _by_letter(self) -> dict[str, Option]:
         return {letter: option for option in self.options for letter in option.short}
 
-    def scan(self, argv: Iterable[str]) -> CommandLine:
+    def scan(self, argv: Iterable[str], context: object = None) -> CommandLine:
         """Read a command line. The last use of an option wins, unless the option accumulates."""
         values: OptionValues = {}
         operands: list[str] = []
@@ -87,18 +93,20 @@ class OptionTable:
         for word in words:
             if word == "--":
                 break
-            if word.startswith("--"):
-                self._scan_long_option(word, words, values)
-            elif word.startswith("-") and word != "-":
-                self._scan_short_options(word, words, values)
-            else:
+            if word == "-" or not word.startswith("-"):
                 operands.append(word)
                 if self.options_first:
                     break
+                continue
+            uses = [self._long_option(word, words)] if word.startswith("--") else self._short_options(word, words)
+            for option, text in uses:
+                value = option.read(text, context)
+                earlier = values.pop(option.name, None)  # so that a repeated option moves to the end of the order
+                values[option.name] = earlier + value if option.accumulates and earlier else value
         operands.extend(words)
         return CommandLine(values, operands)
 
-    def from_environment(self, environ: Mapping[str, str]) -> OptionValues:
+    def from_environment(self, environ: Mapping[str, str], context: object = None) -> OptionValues:
         """The values that the options' variables give. An empty variable does not count for a required value."""
         values: OptionValues = {}
         for option in self.options:
@@ -110,7 +118,7 @@ class OptionTable:
                     values[option.name] = _flag_count(text)
                 elif text or not option.requires_value:
                     try:
-                        values[option.name] = option.read(text or None)
+                        values[option.name] = option.read(text or None, context)
                     except Failure as failure:
                         raise Failure(f"{variable}: {failure.lines[0]}") from None
                 break
@@ -125,17 +133,16 @@ class OptionTable:
             if option.no_effect and value:
                 warn(f"--{name} has no effect: {option.no_effect}")
 
-    def _scan_long_option(self, word: str, rest: Iterator[str], values: OptionValues) -> None:
+    def _long_option(self, word: str, rest: Iterator[str]) -> _OptionUse:
         name, equals, attached = word.removeprefix("--").partition("=")
         option = self.by_name.get(name) or self._find_by_prefix(name, word)
         if equals and option.is_flag:
             raise UsageError(f"option '--{option.name}' doesn't allow an argument")
         if equals:
-            _store(values, option, attached)
-        elif option.requires_value:
-            _store(values, option, _next_word(rest, f"option '--{option.name}' requires an argument"))
-        else:
-            _store(values, option, None)
+            return _OptionUse(option, attached)
+        if option.requires_value:
+            return _OptionUse(option, _next_word(rest, f"option '--{option.name}' requires an argument"))
+        return _OptionUse(option, None)
 
     def _find_by_prefix(self, prefix: str, word: str) -> Option:
         matches = {
@@ -155,27 +162,21 @@ class OptionTable:
         (option,) = matches.values()
         return option
 
-    def _scan_short_options(self, word: str, rest: Iterator[str], values: OptionValues) -> None:
+    def _short_options(self, word: str, rest: Iterator[str]) -> Iterator[_OptionUse]:
         """Read a bundle such as `-vvn4`: any flags, and then at most one option with a value."""
         for end, letter in enumerate(word[1:], start=2):
             option = self._by_letter.get(letter)
             if not option:
                 raise UsageError(f"invalid option -- '{letter}'")
             if option.is_flag:
-                _store(values, option, None)
+                yield _OptionUse(option, None)
                 continue
             attached = word[end:]
             if attached or not option.requires_value:
-                _store(values, option, attached or None)
+                yield _OptionUse(option, attached or None)
             else:
-                _store(values, option, _next_word(rest, f"option requires an argument -- '{letter}'"))
+                yield _OptionUse(option, _next_word(rest, f"option requires an argument -- '{letter}'"))
             return
-
-
-def _store(values: OptionValues, option: Option, text: str | None) -> None:
-    value = option.read(text)
-    earlier = values.pop(option.name, None)  # so that a repeated option moves to the end of the order
-    values[option.name] = earlier + value if option.accumulates and earlier else value
 
 
 def _flag_count(text: str) -> int:

@@ -25,7 +25,8 @@ there are only those below, `slurmctld`, `slurmd` and `sackd`."""
 
 
 KEYS = """\
-Each key, value and file is in one of the [three classes](../admin/configuration.md#what-works) that `batchyard check` prints.
+Each key, value and file is in one of the [three classes](../admin/configuration.md#what-works) that \
+`batchyard check` prints.
 `Key=*` stands for the values that are not listed, and `#` for a number."""
 
 

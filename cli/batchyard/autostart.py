@@ -11,6 +11,7 @@ from batchyard.cli.batchyard.processes import ClusterProcesses
 from batchyard.cli.common.console import Console
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
+from batchyard.client.submit.target_cluster import beside_slurm_failure
 from batchyard.conf.location import boot_link, find_real_slurm_conf, personal_directory
 from batchyard.conf.records import Config
 from batchyard.sched.model import calls
@@ -28,10 +29,7 @@ def refuse_beside_slurm() -> None:
     if (
         conf and not ClusterProcesses(ClusterDirectory(personal_directory())).daemons()
     ):  # one that is half running was asked for
-        raise Failure(
-            f"this host has {conf}, so no personal cluster starts by itself:"
-            f" set SLURM_CONF={conf} to use that cluster, or run `batchyard up` to start your own"
-        )
+        raise beside_slurm_failure(conf)
 
 
 def start(config: Config, console: Console) -> bool:

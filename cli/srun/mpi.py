@@ -24,7 +24,7 @@ _MAX_DYNAMIC_SECTION = 1 << 16  # bytes
 _MAX_LIBRARY_NAME = 256
 
 
-class _Section(NamedTuple):
+class _ElfSection(NamedTuple):
     type: int
     offset: int
     size: int
@@ -63,7 +63,7 @@ def _needed_libraries(file: BinaryIO) -> list[bytes]:
         return []
     table_offset, count = _FILE_HEADER.unpack(header)
     table = read(table_offset, count * _SECTION_HEADER.size)
-    sections = [_Section(*fields) for fields in _SECTION_HEADER.iter_unpack(table)]
+    sections = [_ElfSection(*fields) for fields in _SECTION_HEADER.iter_unpack(table)]
     dynamic = next((section for section in sections if section.type == _SHT_DYNAMIC), None)
     if not dynamic:
         return []

@@ -1,21 +1,27 @@
 """The process management interface, versions 1 and 2, through which the ranks of an MPI program find each other.
 
 Each supervisor only relays its tasks' bytes, so the one key-value store and the one barrier are here.
+
+In version 1, a message is a line of `key=value` words. A rank's first message always has that form, and may ask for
+version 2. In that, a message is its length in six characters and then `key=value;` pairs, with `;;` for a semicolon.
 """
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
-Pairs = dict[str, object]
+PmiRequest = dict[str, str]
+PmiReply = dict[str, object]
 
+_LENGTH_WIDTH = 6  # of the prefix of a message in version 2
 _MAX_VALUE = 1024
 _MAX_MAPPING = _MAX_VALUE - 64  # MPICH's buffer for a whole reply is no larger than the one for a value
 
 
 @dataclass
-class _Block:
+class _RankBlock:
     """Consecutive ranks, of which each of some consecutive nodes has the same number."""
 
     first_node: int
@@ -25,28 +31,32 @@ class _Block:
 
 def process_mapping(ranks: tuple[tuple[int, ...], ...]) -> str | None:
     """Which node each rank is on, or None if that is too long to say: MPICH then compares the ranks' host names."""
-    node_of = {rank: node for node, on_node in enumerate(ranks) for rank in on_node}
-    nodes = [node_of[rank] for rank in sorted(node_of)]
-    mapping = _vector(nodes)
+    node_of_rank = _node_of_each_rank(ranks)
+    nodes = [node_of_rank[rank] for rank in sorted(node_of_rank)]
+    mapping = _format_vector(nodes)
     if len(mapping) > _MAX_MAPPING:  # a reader repeats a vector that covers too few ranks
-        mapping = _vector(nodes[: _period(nodes)])
+        mapping = _format_vector(nodes[: _shortest_period(nodes)])
     return mapping if len(mapping) <= _MAX_MAPPING else None
 
 
-def _vector(nodes: list[int]) -> str:
-    blocks: list[_Block] = []
+def _node_of_each_rank(ranks_by_node: tuple[tuple[int, ...], ...]) -> dict[int, int]:
+    return {rank: node for node, ranks in enumerate(ranks_by_node) for rank in ranks}
+
+
+def _format_vector(nodes: list[int]) -> str:
+    blocks: list[_RankBlock] = []
     for node, group in groupby(nodes):
         tasks = len(list(group))
         last = blocks[-1] if blocks else None
         if last and last.first_node + last.nodes == node and last.tasks_per_node == tasks:
             last.nodes += 1
         else:
-            blocks.append(_Block(node, 1, tasks))
+            blocks.append(_RankBlock(node, 1, tasks))
     listed = ",".join(f"({block.first_node},{block.nodes},{block.tasks_per_node})" for block in blocks)
     return f"(vector,{listed})"
 
 
-def _period(items: list[int]) -> int:
+def _shortest_period(items: list[int]) -> int:
     """The length of the shortest prefix whose repeats give the list, by the Knuth-Morris-Pratt failure function."""
     borders = [0]
     for item in items[1:]:
@@ -57,6 +67,11 @@ def _period(items: list[int]) -> int:
     return len(items) - borders[-1]
 
 
+class _WaitingRequest(NamedTuple):
+    rank: int
+    request: PmiRequest
+
+
 class PmiServer:
     def __init__(
         self,
@@ -65,97 +80,165 @@ class PmiServer:
         send: Callable[[int, bytes], object],
         abort: Callable[[int], object],
     ) -> None:
-        self.active: dict[int, int] = {}  # the version that each rank speaks, from its init until its finalize
-        self._name, self._send, self._abort = name, send, abort
-        self._node_of = {rank: node for node, on_node in enumerate(ranks) for rank in on_node}
-        self._size = len(self._node_of)
+        self._name = name  # of the key-value store, and of the job as PMI sees it
+        self._send = send
+        self._abort = abort
+        self._node_of_rank = _node_of_each_rank(ranks)
+        self._size = len(self._node_of_rank)
+        self._versions: dict[int, int] = {}  # the version that each rank speaks, from its init until its finalize
+        self._partial_messages: dict[int, str] = {}  # by rank
         self._store = {"universeSize": str(self._size)}
         if mapping := process_mapping(ranks):
             self._store["PMI_process_mapping"] = mapping
-        self._node_store: dict[tuple[int, str], str] = {}
-        self._node_waiters: list[tuple[int, dict[str, str]]] = []
-        self._at_barrier: list[tuple[int, dict[str, str]]] = []
-        self._unread: dict[int, str] = {}
+        self._node_attributes: dict[tuple[int, str], str] = {}  # by node and key
+        self._waiting_for_attribute: list[_WaitingRequest] = []
+        self._waiting_at_barrier: list[_WaitingRequest] = []
+
+    def is_initialized(self, rank: int) -> bool:
+        """Whether the rank has joined the MPI job, and has not finalized."""
+        return rank in self._versions
 
     def receive(self, rank: int, data: bytes) -> None:
-        text = self._unread.pop(rank, "") + data.decode("latin-1")
+        """Serve the complete messages among a rank's bytes, and keep the rest."""
+        text = self._partial_messages.pop(rank, "") + data.decode("latin-1")
         while text:
-            if self.active.get(rank) == 2:  # a length in six characters, then key=value; pairs
-                if not text[:6].strip().isdecimal() or len(text) < (end := 6 + int(text[:6])):
-                    break
-                pairs = [(k, v.replace(";;", ";")) for k, v in re.findall(r"([^=;]+)=((?:;;|[^;])*);", text[6:end])]
-            else:
-                if not (end := text.find("\n") + 1):
-                    break
-                pairs = re.findall(r"(\S+?)=(\S*)", text[:end])
+            is_version_2 = self._versions.get(rank) == 2  # an init changes this between two messages
+            end = _end_of_v2_message(text) if is_version_2 else _end_of_v1_message(text)
+            if end is None:
+                break
+            message = text[:end]
             text = text[end:]
-            self._serve(rank, dict(pairs))
-        self._unread[rank] = text
+            self._serve(rank, _parse_v2_message(message) if is_version_2 else _parse_v1_message(message))
+        self._partial_messages[rank] = text
 
-    def _reply(self, rank: int, request: dict[str, str], command: str, pairs: Pairs | None = None) -> None:
-        pairs = {"rc": 0} | (pairs or {})
-        if request.get("cmd") == "init" or self.active.get(rank) != 2:
-            text = " ".join(f"{key}={value}" for key, value in ({"cmd": command} | pairs).items()) + "\n"
-        else:
-            pairs = {
-                "cmd": f"{request.get('cmd')}-response",
-                **{k: request[k] for k in request.keys() & {"thrid"}},
-                **pairs,
-            }
-            text = "".join(f"{key}={str(value).replace(';', ';;')};" for key, value in pairs.items())
-            text = f"{len(text):<6}{text}"
-        self._send(rank, text.encode("latin-1"))
-
-    def _serve(self, rank: int, request: dict[str, str]) -> None:
-        command, key, node = request.get("cmd", ""), request.get("key", ""), self._node_of[rank]
-        waits = request.get("wait", "").upper() == "TRUE"
-        facts: dict[str, tuple[str, Pairs]] = {
-            "get_maxes": ("maxes", {"kvsname_max": 256, "keylen_max": 64, "vallen_max": _MAX_VALUE}),
-            "get_appnum": ("appnum", {"appnum": -1}),
-            "get_my_kvsname": ("my_kvsname", {"kvsname": self._name}),
-            "get_universe_size": ("universe_size", {"size": self._size}),
-            "job-getid": ("", {"jobid": self._name}),
-            "fullinit": (
-                "",
-                {"pmi-version": 2, "pmi-subversion": 0, "rank": rank, "size": self._size, "appnum": -1}
-                | {"debugged": "FALSE", "pmiverbose": "FALSE"},
-            ),
-        }
+    def _serve(self, rank: int, request: PmiRequest) -> None:
+        command = request.get("cmd", "")
+        key = request.get("key", "")
         match command:
             case "init":
-                version = self.active[rank] = 2 if request.get("pmi_version") == "2" else 1
-                self._reply(rank, request, "response_to_init", {"pmi_version": version, "pmi_subversion": 2 - version})
-            case "put" | "kvs-put":
-                self._store[key] = request.get("value", "")
-                self._reply(rank, request, "put_result")
-            case "get" if key in self._store:
-                self._reply(rank, request, "get_result", {"value": self._store[key]})
-            case "kvs-get" | "info-getjobattr":
-                self._reply(rank, request, "", _found(self._store.get(key)))
-            case "barrier_in" | "kvs-fence":
-                self._at_barrier.append((rank, request))
-                if len(self._at_barrier) == self._size:
-                    arrived, self._at_barrier = self._at_barrier, []
-                    for waiter in arrived:
-                        self._reply(*waiter, "barrier_out")
-            case "info-putnodeattr":
-                self._node_store[node, key] = request.get("value", "")
-                self._reply(rank, request, "")
-                waiters, self._node_waiters = self._node_waiters, []
-                for waiter in waiters:
-                    self._serve(*waiter)
-            case "info-getnodeattr" if waits and (node, key) not in self._node_store:
-                self._node_waiters.append((rank, request))
-            case "info-getnodeattr":
-                self._reply(rank, request, "", _found(self._node_store.get((node, key))))
+                self._initialize(rank, request)
             case "finalize":
-                self._reply(rank, request, "finalize_ack")
-                self.active.pop(rank, None)
+                self._reply(rank, request, {}, "finalize_ack")
+                self._versions.pop(rank, None)
             case "abort":
                 self._abort(rank)
+            case "put" | "kvs-put":
+                self._store[key] = request.get("value", "")
+                self._reply(rank, request, {}, "put_result")
+            case "barrier_in" | "kvs-fence":
+                self._enter_barrier(rank, request)
+
+            # Version 1 only
+            case "get" if key in self._store:
+                self._reply(rank, request, {"value": self._store[key]}, "get_result")
+            case "get_maxes":
+                self._reply(rank, request, {"kvsname_max": 256, "keylen_max": 64, "vallen_max": _MAX_VALUE}, "maxes")
+            case "get_appnum":
+                self._reply(rank, request, {"appnum": -1}, "appnum")
+            case "get_my_kvsname":
+                self._reply(rank, request, {"kvsname": self._name}, "my_kvsname")
+            case "get_universe_size":
+                self._reply(rank, request, {"size": self._size}, "universe_size")
+
+            # Version 2 only
+            case "fullinit":
+                self._reply(rank, request, self._fullinit_reply(rank))
+            case "job-getid":
+                self._reply(rank, request, {"jobid": self._name})
+            case "kvs-get" | "info-getjobattr":
+                self._reply(rank, request, _lookup_reply(self._store.get(key)))
+            case "info-putnodeattr":
+                self._put_node_attribute(rank, request)
+            case "info-getnodeattr":
+                self._get_node_attribute(rank, request)
+
             case _:
-                self._reply(rank, request, *facts.get(command, (f"{command}_result", {"rc": 1})))
+                self._reply(rank, request, {"rc": 1}, f"{command}_result")
+
+    def _initialize(self, rank: int, request: PmiRequest) -> None:
+        if request.get("pmi_version") == "2":
+            self._versions[rank] = 2
+            self._reply(rank, request, {"pmi_version": 2, "pmi_subversion": 0}, "response_to_init")
+        else:
+            self._versions[rank] = 1
+            self._reply(rank, request, {"pmi_version": 1, "pmi_subversion": 1}, "response_to_init")
+
+    def _fullinit_reply(self, rank: int) -> PmiReply:
+        return {
+            "pmi-version": 2,
+            "pmi-subversion": 0,
+            "rank": rank,
+            "size": self._size,
+            "appnum": -1,
+            "debugged": "FALSE",
+            "pmiverbose": "FALSE",
+        }
+
+    def _enter_barrier(self, rank: int, request: PmiRequest) -> None:
+        self._waiting_at_barrier.append(_WaitingRequest(rank, request))
+        if len(self._waiting_at_barrier) == self._size:
+            released = self._waiting_at_barrier
+            self._waiting_at_barrier = []
+            for waiting in released:
+                self._reply(waiting.rank, waiting.request, {}, "barrier_out")
+
+    def _put_node_attribute(self, rank: int, request: PmiRequest) -> None:
+        self._node_attributes[self._node_of_rank[rank], request.get("key", "")] = request.get("value", "")
+        self._reply(rank, request, {})
+        retried = self._waiting_for_attribute
+        self._waiting_for_attribute = []
+        for waiting in retried:
+            self._get_node_attribute(waiting.rank, waiting.request)
+
+    def _get_node_attribute(self, rank: int, request: PmiRequest) -> None:
+        value = self._node_attributes.get((self._node_of_rank[rank], request.get("key", "")))
+        if value is None and request.get("wait", "").upper() == "TRUE":
+            self._waiting_for_attribute.append(_WaitingRequest(rank, request))
+        else:
+            self._reply(rank, request, _lookup_reply(value))
+
+    def _reply(self, rank: int, request: PmiRequest, fields: PmiReply, v1_command: str = "") -> None:
+        """In version 1 each reply has a name of its own; in version 2 it is named after its request."""
+        fields = {"rc": 0, **fields}
+        if self._versions.get(rank) == 2 and request.get("cmd") != "init":
+            header: PmiReply = {"cmd": f"{request.get('cmd')}-response"}
+            if "thrid" in request:  # the id of the thread that asked
+                header["thrid"] = request["thrid"]
+            text = _format_v2_message(header | fields)
+        else:
+            text = _format_v1_message({"cmd": v1_command, **fields})
+        self._send(rank, text.encode("latin-1"))
 
 
-def _found(value: str | None) -> Pairs:
+def _lookup_reply(value: str | None) -> PmiReply:
     return {"found": "FALSE"} if value is None else {"found": "TRUE", "value": value}
+
+
+def _end_of_v1_message(text: str) -> int | None:
+    return text.index("\n") + 1 if "\n" in text else None
+
+
+def _parse_v1_message(message: str) -> PmiRequest:
+    return dict(re.findall(r"(\S+?)=(\S*)", message))
+
+
+def _format_v1_message(fields: PmiReply) -> str:
+    return " ".join(f"{key}={value}" for key, value in fields.items()) + "\n"
+
+
+def _end_of_v2_message(text: str) -> int | None:
+    length = text[:_LENGTH_WIDTH].strip()
+    if not length.isdecimal():
+        return None
+    end = _LENGTH_WIDTH + int(length)
+    return end if end <= len(text) else None
+
+
+def _parse_v2_message(message: str) -> PmiRequest:
+    pairs = re.findall(r"([^=;]+)=((?:;;|[^;])*);", message[_LENGTH_WIDTH:])
+    return {key: value.replace(";;", ";") for key, value in pairs}
+
+
+def _format_v2_message(fields: PmiReply) -> str:
+    body = "".join(f"{key}={str(value).replace(';', ';;')};" for key, value in fields.items())
+    return f"{len(body):<{_LENGTH_WIDTH}}{body}"

@@ -1,1 +1,16 @@
-"""The job options, and the commands that ask for an allocation: sbatch and salloc."""
+"""From job options, #SBATCH lines and an explicit context to the records that the controller is sent.
+
+sbatch, salloc, srun and the Python API share this library. It never reads this process's environment or identity, and
+prints nothing: all that comes from a SubmitContext. Problems are raised as Failure.
+
+    context               what a submission takes from whoever submits it
+    job_options           the table of options; adding one takes a row there and a field of a record
+    parsers               the parsers of the options' values
+    job_spec              from the options' values to a ResourceRequest and a JobSpec
+    batch                 a whole batch job: its script, its options from three sources, and its payload
+    script                a batch script and its #SBATCH lines
+    foreign_directives    #PBS and #BSUB lines
+    lookalikes            advice on typographic characters that were pasted into options
+    job_environment       the variables that a job takes from its submitter
+    target_cluster        the checks on the cluster that is to take the job
+"""

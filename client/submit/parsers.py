@@ -1,36 +1,48 @@
-"""The values of job options that need more than one of the common parsers."""
+"""The parsers of the job options' values, beyond the common ones in client/values.py. `scontrol update` shares them.
+
+Each raises ValueError with the cause. Most give the value of one field. An option that sets several fields has a parser
+that gives RecordFields. The few that read a file or a variable also take the SubmitContext.
+"""
 
 import os
 import re
 import time
+from itertools import chain
 from typing import Any
 
 from batchyard.client import values
+from batchyard.client.submit.context import RESOURCE_LIMITS, SubmitContext
 from batchyard.conf.records import Gres
 from batchyard.conf.values import ranges
 from batchyard.conf.values.binding import parse_cpu_binding, parse_tres_binding
 from batchyard.conf.values.constraint import parse_constraint
 from batchyard.conf.values.dependency import parse_dependencies
-from batchyard.conf.values.gres import parse_gres, parse_licenses
+from batchyard.conf.values.gres import GPU, parse_gres, parse_licenses
 from batchyard.conf.values.labels import parse_selector
 from batchyard.conf.values.signals import parse_signal
 from batchyard.conf.values.sizes import parse_count, parse_memory
 from batchyard.conf.values.times import parse_duration, parse_seconds, parse_time
 from batchyard.sched.model.job import TOP_PRIORITY, WarningSignal
 
-RecordFields = dict[str, Any]  # of JobSpec, Request, StepSpec and Program; an option may set several
+# Values by the name of a field of JobSpec, ResourceRequest, StepSpec or Program, or of one that only a command reads.
+RecordFields = dict[str, Any]
 
-LIMITS = ("as", "core", "cpu", "data", "fsize", "memlock", "nofile", "nproc", "rss", "stack")
-_ALL_MAIL = ("BEGIN", "END", "FAIL", "INVALID_DEPEND", "REQUEUE", "STAGE_OUT")
-_MAIL = (*_ALL_MAIL, "TIME_LIMIT", "TIME_LIMIT_90", "TIME_LIMIT_80", "TIME_LIMIT_50", "ARRAY_TASKS")
+_MAX_COUNT = 2**31 - 1
+_MAX_MEMORY = 2**48  # MiB
+_MAX_NODE_COUNTS = 4096  # in a list such as -N2,4,8
+_MAX_SIGNAL_LEAD = 65535  # seconds
+_DEFAULT_SIGNAL_LEAD = 60
+
+_MAIL_TYPES_OF_ALL = ("BEGIN", "END", "FAIL", "INVALID_DEPEND", "REQUEUE", "STAGE_OUT")
+_MAIL_TYPES = (*_MAIL_TYPES_OF_ALL, "TIME_LIMIT", "TIME_LIMIT_90", "TIME_LIMIT_80", "TIME_LIMIT_50", "ARRAY_TASKS")
 _HINTS: dict[str, RecordFields] = {
     "compute_bound": {"threads_per_core": 1},
     "memory_bound": {"threads_per_core": 1, "ntasks_per_socket": 1},
     "multithread": {"threads_per_core": 0},
     "nomultithread": {"threads_per_core": 1},
 }
-# There are no MCS labels or segments to share by, so those two get the next stricter kind.
-_EXCLUSIVE: dict[str, RecordFields] = {
+# There are no segments or MCS labels to share by, so `topo` and `mcs` get the next stricter kind.
+_EXCLUSIVE_MODES: dict[str, RecordFields] = {
     "": {"exclusive": "NODE", "exact": True},
     "exclusive": {"exclusive": "NODE", "exact": True},
     "allocation": {"exclusive": "NODE"},
@@ -38,80 +50,176 @@ _EXCLUSIVE: dict[str, RecordFields] = {
     "user": {"exclusive": "USER"},
     "mcs": {"exclusive": "USER"},
 }
-_OPPOSITE_FLAGS = (("enforce-binding", "disable-binding"), ("one-task-per-sharing", "multiple-tasks-per-sharing"))
-_LARGEST = 2**31 - 1
+_OPPOSITE_GRES_FLAGS = (("enforce-binding", "disable-binding"), ("one-task-per-sharing", "multiple-tasks-per-sharing"))
+
+
+def _check_at_most(number: int, maximum: int = _MAX_COUNT) -> int:
+    if number > maximum:
+        raise ValueError(f"the largest allowed is {maximum}")
+    return number
+
+
+# Numbers, times and paths
 
 count = values.at_least(0)
 positive = values.at_least(1)
 
 
-def _bounded(number: int, largest: int = _LARGEST) -> int:
-    if number > largest:
-        raise ValueError(f"the largest allowed is {largest}")
-    return number
-
-
 def memory(text: str) -> int:
-    return _bounded(parse_memory(text), 2**48)
+    return _check_at_most(parse_memory(text), _MAX_MEMORY)
 
 
 def duration(text: str) -> int:
-    return _bounded(parse_duration(text) or 0)
+    """A time limit in seconds; 0 is unlimited."""
+    return _check_at_most(parse_duration(text) or 0)
+
+
+def wait_seconds(text: str) -> int:
+    """Unlike a time limit, a wait is not rounded up to a minute."""
+    seconds = _check_at_most(parse_seconds(text))
+    if not seconds:
+        raise ValueError("it must be at least a second")
+    return seconds
 
 
 def point_in_time(text: str) -> float:
     return parse_time(text, time.time())
 
 
-def switch(text: str) -> bool:
+def number_or_boolean(text: str) -> bool:
     return count(text) > 0 if text.isdecimal() else values.parse_boolean(text)
 
 
-def requeue(text: str) -> bool:
-    """Every requeue is expedited here. SBATCH_REQUEUE may hold a yes or a no."""
-    return text.lower() in ("", "expedite") or switch(text)
+def path(text: str) -> bytes:
+    return os.fsencode(text)
 
 
-def priority(text: str) -> int:
-    return TOP_PRIORITY if text.upper() == "TOP" else count(text)
+def path_or_descriptor(text: str) -> str | int:
+    return values.at_least(3)(text) if text.isdecimal() else text
 
 
-def dependency(text: str) -> RecordFields:
-    return {"dependencies": parse_dependencies(text), "dependency_text": text}
+# Nodes, tasks and CPUs
 
 
 def node_count(text: str) -> RecordFields:
+    """A count, a range with either end left open, or a list of the sizes allowed."""
     if "," in text or ":" in text:
-        sizes = ranges.parse_ranges(text)
-        if ranges.count(sizes) > 4096 or not sizes[0][0]:
-            raise ValueError("a list of sizes holds at most 4096, each at least 1")
-        return {
-            "min_nodes": sizes[0][0],
-            "max_nodes": _bounded(sizes[-1][1]),
-            "node_counts": tuple(ranges.members(sizes)),
-        }
-    least, dash, most = text.partition("-")
-    low = _bounded(parse_count(least)) if least or not dash else 1
-    high = _bounded(parse_count(most)) if most else 0 if dash else low
-    if not low or 0 < high < low:
+        return _node_count_list(text)
+    min_text, dash, max_text = text.partition("-")
+    if dash:
+        min_nodes = _check_at_most(parse_count(min_text)) if min_text else 1
+        max_nodes = _check_at_most(parse_count(max_text)) if max_text else 0
+    else:
+        min_nodes = max_nodes = _check_at_most(parse_count(text))
+    if not min_nodes or 0 < max_nodes < min_nodes:
         raise ValueError(f"'{text}' is not a count from 1, or a range from fewer to more")
-    return {"min_nodes": low, "max_nodes": high, "node_counts": ()}
+    return {"min_nodes": min_nodes, "max_nodes": max_nodes, "node_counts": ()}
 
 
-def node_file(path: str) -> tuple[str, ...]:
-    if not (nodes := values.read_node_file(path)):
+def _node_count_list(text: str) -> RecordFields:
+    size_ranges = ranges.parse_ranges(text)
+    if ranges.count(size_ranges) > _MAX_NODE_COUNTS or ranges.contains(size_ranges, 0):
+        raise ValueError(f"a list of sizes holds at most {_MAX_NODE_COUNTS}, each at least 1")
+    sizes = tuple(ranges.members(size_ranges))
+    return {"min_nodes": sizes[0], "max_nodes": _check_at_most(sizes[-1]), "node_counts": sizes}
+
+
+def node_list(text: str, context: SubmitContext) -> tuple[str, ...]:
+    return values.parse_nodes(text, context.directory)
+
+
+def node_file(path: str, context: SubmitContext) -> tuple[str, ...]:
+    nodes = values.read_node_file(path, context.directory)
+    if not nodes:
         raise ValueError(f"{path} lists no nodes")
     return nodes
 
 
+def constraint(text: str) -> str:
+    text = values.parse_text(text)
+    parse_constraint(text)
+    return text
+
+
+def selector(text: str) -> str:
+    text = values.parse_text(text)
+    parse_selector(text)
+    return text.strip()
+
+
+def fallback(text: str) -> tuple[str]:
+    """A tuple, so that repeats of the option are joined."""
+    return (selector(text),)
+
+
+def switches(text: str) -> RecordFields:
+    number, at, wait = text.partition("@")
+    return {"switches": count(number), "switch_wait": _check_at_most(parse_seconds(wait)) if at else None}
+
+
+def exclusive(text: str) -> RecordFields:
+    return _EXCLUSIVE_MODES[values.one_of(*_EXCLUSIVE_MODES)(text)]
+
+
+def hint(text: str) -> RecordFields:
+    return _HINTS[values.one_of(*_HINTS)(text)]
+
+
+def extra_node_info(text: str) -> RecordFields:
+    names = ("sockets_per_node", "cores_per_socket", "threads_per_core")
+    parts = text.split(":")
+    if len(parts) > len(names):
+        raise ValueError("it takes SOCKETS[:CORES[:THREADS]]")
+    fields = {}
+    for name, part in zip(names, parts, strict=False):
+        minimum, _, _ = part.partition("-")  # of a range, such as 2-4, only the lower end counts
+        fields[name] = 0 if part in ("*", "") else positive(minimum)
+    return fields
+
+
+def distribution(text: str, context: SubmitContext) -> RecordFields:
+    """Only the first level, over nodes, chooses anything: within a node CPUs are always taken in order."""
+    levels, *flags = text.lower().split(",")
+    if levels in ("pack", "nopack"):
+        flags = [levels]
+        levels = "*"
+    over_nodes, *within_node = levels.split(":")
+    for level in within_node:
+        values.one_of("*", "block", "cyclic", "fcyclic")(level)
+    method, _, size = over_nodes.partition("=")
+    method = values.one_of("*", "block", "cyclic", "arbitrary", "plane")(method)
+    pack = None
+    for flag in flags:
+        pack = values.one_of("pack", "nopack")(flag) == "pack"
+    plane_size = 1
+    if method == "plane":
+        plane_size = positive(size or context.environ.get("SLURM_DIST_PLANESIZE", ""))
+    return {
+        "distribution": "block" if method == "*" else method,
+        "distribution_text": text,
+        "plane_size": plane_size,
+        "pack": pack,
+    }
+
+
+def cpu_bind(text: str) -> str:
+    text = re.sub(r"(?i)\b(rank_ldom|ldoms?)\b", "sockets", text)  # each socket counts as one NUMA domain
+    parse_cpu_binding(text)
+    return text
+
+
+# Generic resources and licences
+
+
 def gpus(text: str) -> tuple[Gres, ...]:
-    return parse_gres(text, "gpu")
+    return parse_gres(text, GPU)
 
 
 def gres(text: str) -> RecordFields:
     if text == "help":
         raise ValueError("write NAME[:TYPE][:COUNT], as in gpu:2; `sinfo -o %G` lists what the nodes have")
-    items = parse_gres(text) or (Gres("gpu", count=0),)  # "none" must still count as having been said
+    # "none" becomes zero GPUs, because a step that names no generic resources inherits its job's.
+    items = parse_gres(text) or (Gres(GPU, count=0),)
     return {"gres_per_node": items, "gres_text": values.parse_text(text)}
 
 
@@ -123,44 +231,20 @@ def tres_per_task(text: str) -> RecordFields:
         elif item.startswith(("gres/", "gres:")):
             fields["gres_per_task"] = fields.get("gres_per_task", ()) + parse_gres(item)
         elif item.startswith("license/"):
-            fields["licenses_per_task"] = fields.get("licenses_per_task", ()) + parse_licenses(item.partition("/")[2])
+            requested = parse_licenses(item.removeprefix("license/"))
+            fields["licenses_per_task"] = fields.get("licenses_per_task", ()) + requested
         else:
             raise ValueError(f"'{item}' is not cpu=COUNT, gres/NAME[:TYPE]=COUNT or license/NAME=COUNT")
     return fields
 
 
 def gres_flags(text: str) -> tuple[str, ...]:
-    flags = tuple(map(values.one_of("allow-task-sharing", *sum(_OPPOSITE_FLAGS, ())), values.parse_list(text)))
-    for pair in filter(set(flags).issuperset, _OPPOSITE_FLAGS):
-        raise ValueError(f"{' and '.join(pair)} exclude each other")
+    parse_flag = values.one_of("allow-task-sharing", *chain(*_OPPOSITE_GRES_FLAGS))
+    flags = tuple(map(parse_flag, values.parse_list(text)))
+    for flag, opposite in _OPPOSITE_GRES_FLAGS:
+        if flag in flags and opposite in flags:
+            raise ValueError(f"{flag} and {opposite} exclude each other")
     return flags
-
-
-def licenses(text: str) -> RecordFields:
-    if "," in text and "|" in text:
-        raise ValueError("licences are joined by ',' (all of them) or by '|' (any one), not by both")
-    return {"licenses": parse_licenses(values.parse_text(text).replace("|", ",")), "any_license": "|" in text}
-
-
-def switches(text: str) -> RecordFields:
-    number, at, wait = text.partition("@")
-    return {"switches": count(number), "switch_wait": _bounded(parse_seconds(wait)) if at else None}
-
-
-def selector(text: str) -> str:
-    parse_selector(text := values.parse_text(text))
-    return text.strip()
-
-
-def fallback(text: str) -> tuple[str]:
-    return (selector(text),)
-
-
-def wait(text: str) -> int:
-    """Unlike a time limit, it is not rounded up to a minute."""
-    if not (seconds := _bounded(parse_seconds(text))):
-        raise ValueError("it must be at least a second")
-    return seconds
 
 
 def tres_bind(text: str) -> str:
@@ -172,16 +256,25 @@ def gpu_bind(text: str) -> str:
     return tres_bind(f"gres/gpu:{text}")
 
 
-def cpu_bind(text: str) -> str:
-    text = re.sub(r"(?i)\b(rank_ldom|ldoms?)\b", "sockets", text)  # each socket counts as one NUMA domain
-    parse_cpu_binding(text)
-    return text
+def gpu_freq(text: str) -> str:
+    return f"gpu:{values.parse_text(text)}"
 
 
-def constraint(text: str) -> str:
-    if text:
-        parse_constraint(values.parse_text(text))
-    return values.parse_text(text)
+def licenses(text: str) -> RecordFields:
+    if "," in text and "|" in text:
+        raise ValueError("licences are joined by ',' (all of them) or by '|' (any one), not by both")
+    return {"licenses": parse_licenses(values.parse_text(text).replace("|", ",")), "any_license": "|" in text}
+
+
+# Queueing, signals and mail
+
+
+def priority(text: str) -> int:
+    return TOP_PRIORITY if text.upper() == "TOP" else count(text)
+
+
+def dependency(text: str) -> RecordFields:
+    return {"dependencies": parse_dependencies(text), "dependency_text": text}
 
 
 def array(text: str) -> RecordFields:
@@ -192,77 +285,54 @@ def array(text: str) -> RecordFields:
         raise ValueError(f"Invalid job array specification: {error}") from None
 
 
+def requeue(text: str) -> bool:
+    """Every requeue is expedited here. SBATCH_REQUEUE may hold a yes or a no."""
+    return text.lower() in ("", "expedite") or number_or_boolean(text)
+
+
 def warning_signal(text: str) -> WarningSignal:
+    """`[B:][R:]SIGNAL[@SECONDS]`, the value of --signal."""
     flags, _, rest = text.rpartition(":")
-    if set(flags.upper()) - {"B", "R"}:
+    letters = set(flags.upper())
+    if letters - {"B", "R"}:
         raise ValueError(f"'{flags}:' is neither B: nor R:")
     name, at, lead = rest.partition("@")
-    seconds = _bounded(count(lead), 65535) if at else 60
-    return WarningSignal(parse_signal(name), seconds, "B" in flags.upper(), "R" in flags.upper())
+    seconds = _check_at_most(count(lead), _MAX_SIGNAL_LEAD) if at else _DEFAULT_SIGNAL_LEAD
+    return WarningSignal(parse_signal(name), seconds, "B" in letters, "R" in letters)
 
 
 def signals(text: str) -> tuple[int, ...]:
     return tuple(map(parse_signal, values.parse_list(text)))
 
 
+def kill_command_signal(text: str) -> int:
+    """0 leaves the choice of signal to salloc."""
+    return parse_signal(text) if text else 0
+
+
 def mail_types(text: str) -> tuple[str, ...]:
-    choose = values.one_of("none", "all", *map(str.lower, _MAIL))
-    chosen = {choose(word).upper() for word in values.parse_list(text)}
-    return () if "NONE" in chosen else tuple(t for t in _MAIL if t in chosen or ("ALL" in chosen and t in _ALL_MAIL))
+    parse_type = values.one_of("none", "all", *map(str.lower, _MAIL_TYPES))
+    chosen = {parse_type(word).upper() for word in values.parse_list(text)}
+    if "NONE" in chosen:
+        return ()
+    if "ALL" in chosen:
+        chosen.update(_MAIL_TYPES_OF_ALL)
+    return tuple(name for name in _MAIL_TYPES if name in chosen)
 
 
-def exclusive(text: str) -> RecordFields:
-    return _EXCLUSIVE[values.one_of(*_EXCLUSIVE)(text)]
+# Running the tasks
 
 
-def hint(text: str) -> RecordFields:
-    return _HINTS[values.one_of(*_HINTS)(text)]
-
-
-def node_info(text: str) -> RecordFields:
-    names, parts = ("sockets_per_node", "cores_per_socket", "threads_per_core"), text.split(":")
-    if len(parts) > len(names):
-        raise ValueError("it takes SOCKETS[:CORES[:THREADS]]")
-    least = (0 if part in ("*", "") else positive(part.partition("-")[0]) for part in parts)  # of a range, as in 2-4
-    return dict(zip(names, least, strict=False))
-
-
-def distribution(text: str) -> RecordFields:
-    """Only the first level, over nodes, chooses anything: within a node CPUs are always taken in order."""
-    levels, *flags = text.lower().split(",")
-    if levels in ("pack", "nopack"):
-        levels, flags = "*", [levels]
-    first, *others = levels.split(":")
-    name, _, size = first.partition("=")
-    for level in others:
-        values.one_of("*", "block", "cyclic", "fcyclic")(level)
-    name = values.one_of("*", "block", "cyclic", "arbitrary", "plane")(name)
-    packing = [values.one_of("pack", "nopack")(flag) for flag in flags]
-    return {
-        "distribution": "block" if name == "*" else name,
-        "distribution_text": text,
-        "plane_size": positive(size or os.environ.get("SLURM_DIST_PLANESIZE", "")) if name == "plane" else 1,
-        "pack": packing[-1] == "pack" if packing else None,
-    }
-
-
-def append(text: str) -> bool:
+def open_mode(text: str) -> bool:
+    """True for append, and False for truncate."""
     return values.one_of("append", "truncate", "a", "t")(text).startswith("a")
 
 
-def propagate(text: str) -> tuple[str, ...]:
-    return tuple(map(values.one_of("all", "none", *LIMITS), values.parse_list(text)))
+def propagated_limits(text: str) -> tuple[str, ...]:
+    return tuple(map(values.one_of("all", "none", *RESOURCE_LIMITS), values.parse_list(text)))
 
 
-def mpi(text: str) -> str:
+def mpi_type(text: str) -> str:
     if text.lower().startswith("pmix"):
         raise ValueError("PMIx is not supported: use pmi2, or start Open MPI with mpirun inside an allocation")
     return values.one_of("none", "pmi2", "list")(text)
-
-
-def file_or_descriptor(text: str) -> str | int:
-    return values.at_least(3)(text) if text.isdecimal() else text
-
-
-def path(text: str) -> bytes:
-    return os.fsencode(text)

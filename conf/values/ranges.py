@@ -63,6 +63,12 @@ def count(ranges: Ranges) -> int:
     return sum((last - first) // step + 1 for first, last, step in ranges)
 
 
+def highest(ranges: Ranges) -> int:
+    """The largest member. There must be one."""
+    _, last, _ = ranges[-1]
+    return last
+
+
 def contains(ranges: Ranges, n: int) -> bool:
     return _find(ranges, n) is not None
 

@@ -16,8 +16,10 @@ from simulation.sky import Sky
 from batchyard.cli import sbatch
 from batchyard.cli.batchyard.insight import why_ended
 from batchyard.cli.common.console import Console
+from batchyard.cli.common.submission import command_context
 from batchyard.cli.scontrol import update_job
-from batchyard.client.submit.job_spec import fields_of, request_of
+from batchyard.client.submit.job_options import record_fields
+from batchyard.client.submit.job_spec import build_request
 from batchyard.client.transport.codec import encode
 from batchyard.client.values import parse_job_ref
 from batchyard.conf.records import Gres, PartitionConf, TopologyUnit
@@ -81,8 +83,9 @@ class Desk(Lab):
                 else update_job.update_jobs_rpc((ref,), changes)
             )
             assert not self.call(call, caller)[0].failures
-            fields = fields_of(sbatch.COMMAND, sbatch.COMMAND.scan(remedy.options)[0])
-            said = JobSpec(request=request_of(fields, Console("sbatch")))
+            context = command_context([], Console("sbatch"))
+            fields = record_fields(sbatch.COMMAND, sbatch.COMMAND.scan(remedy.options, context).values)
+            said = JobSpec(request=build_request(fields, context))
             for name in changes.keys() & ResourceRequest.__struct_fields__:  # the options say the same
                 assert spec_field(said, name) == changes[name] or not changes[name] or name == "tres_per_task"
         self.wait(0)

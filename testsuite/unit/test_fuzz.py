@@ -15,6 +15,7 @@ from simulation.rig import USERS, Rig
 from batchyard.cli import sbatch
 from batchyard.cli.batchyard.completion import slurm_commands
 from batchyard.cli.common.console import Console
+from batchyard.cli.common.submission import command_context
 from batchyard.client.errors import Failure
 from batchyard.client.options import OptionTable
 from batchyard.client.transport.codec import MalformedMessage, decoder, encode
@@ -74,9 +75,13 @@ def test_every_option_takes_any_value_or_refuses_it(command, texts):
     for option in command.options:
         for text in texts:
             with contextlib.suppress(Failure):
-                command.scan([f"--{option.name}={text}", f"-{option.short}{text}", f"--{text}"])
+                command.scan(
+                    [f"--{option.name}={text}", f"-{option.short}{text}", f"--{text}"], command_context([], QUIET)
+                )
             with contextlib.suppress(Failure):
-                OptionTable((option,)).from_environment(dict.fromkeys(option.variables, text))
+                OptionTable((option,)).from_environment(
+                    dict.fromkeys(option.variables, text), command_context([], QUIET)
+                )
 
 
 @seeded(150)
@@ -85,7 +90,7 @@ def test_what_sbatch_accepts_from_a_script_the_core_accepts_or_refuses(options):
     with open("job", "wb") as file:
         file.write(os.fsencode("#!/bin/sh\n" + "".join(f"#SBATCH {option}\n" for option in options)))
     with contextlib.suppress(Failure, SystemExit):
-        spec = sbatch.read_batch(["job"], QUIET).spec
+        spec = sbatch.read_batch_job(["job"], command_context([], QUIET), QUIET).spec
         ask(Rig(), calls.SubmitJob(b"", decoder(JobSpec)(encode(spec))))
 
 

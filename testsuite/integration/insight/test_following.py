@@ -16,7 +16,7 @@ import pytest
 import atf
 from batchyard.client import Batch, Cluster, Error, State
 from batchyard.client.following import ClusterMirror
-from batchyard.client.rpc_client import RpcClient as Connection
+from batchyard.client.rpc_client import RpcClient
 from batchyard.client.transport import local_rpc
 from batchyard.client.transport.channel import FrameReader, encode_frame
 from batchyard.client.transport.codec import PROTOCOL, decoder, encode
@@ -40,15 +40,15 @@ def setup():
 def test_a_task_s_log_begins_with_its_array_s_submission():
     array = atf.submit_job_sbatch("-W -a 0-1 --wrap true", fatal=True)
     for job in (array, array + 1):
-        lines = Connection().call(ReadJobLog(job), JobLog).lines
+        lines = RpcClient().call(ReadJobLog(job), JobLog).lines
         assert [line.text.split()[0] for line in lines] == ["submitted", "started", "COMPLETED"]
     with pytest.raises(Refused, match="Invalid job id"):
-        Connection().call(ReadJobLog(2**62), JobLog)
+        RpcClient().call(ReadJobLog(2**62), JobLog)
 
 
 def test_a_mirror_keeps_up_with_jobs_nodes_partitions_and_a_restart():
     loop = EventLoop()
-    mirror = ClusterMirror(Connection(), loop, list, interval=0)
+    mirror = ClusterMirror(RpcClient(), loop, list, interval=0)
 
     def until(condition):
         timer = loop.after(60, lambda: pytest.fail(f"the mirror has {mirror.jobs} and {mirror.nodes}"))
@@ -130,7 +130,7 @@ def test_many_jobs_keep_their_order_and_fill_several_pages():
     assert not cluster.query() and [job.id for job in cluster.query(user=os.getuid(), since=began)] == ids
 
 
-def test_a_reader_at_a_node_s_door_is_sent_no_more_than_it_asks_for(monkeypatch):
+def test_a_reader_at_a_node_s_socket_is_sent_no_more_than_it_asks_for(monkeypatch):
     monkeypatch.setattr(local_rpc, "_addresses", lambda name: [f"{name}/node"])
     cluster = Cluster()
     start = cluster.cursor()
@@ -202,13 +202,13 @@ def test_private_data_hides_other_users_jobs():
     atf.set_config_parameter("PrivateData", "jobs,nodes")
     cluster, loop = Cluster(), EventLoop()
     start, hidden = cluster.cursor(), cluster.submit(Batch("true", options=["-H"]))
-    os.seteuid(61101)  # which is what a door is told
+    os.seteuid(61101)  # which is what the daemon is told
     try:
         updates = []
-        mirror = ClusterMirror(Connection(), loop, lambda: updates.append(dict(mirror.jobs)), interval=0)
+        mirror = ClusterMirror(RpcClient(), loop, lambda: updates.append(dict(mirror.jobs)), interval=0)
         loop.run(until=lambda: updates)
         assert not list(cluster.events(start, idle_timeout=0))
-        for attempt in (lambda: cluster.wait(hidden), lambda: Connection().call(ReadJobLog(int(hidden)), JobLog)):
+        for attempt in (lambda: cluster.wait(hidden), lambda: RpcClient().call(ReadJobLog(int(hidden)), JobLog)):
             with pytest.raises((Error, Refused), match="Invalid job id"):
                 attempt()
         os.seteuid(0)

@@ -9,12 +9,14 @@ from hypothesis import strategies as st
 
 from batchyard.cli import salloc, sbatch
 from batchyard.cli.common.console import Console
-from batchyard.cli.srun import local, main
-from batchyard.cli.srun.inherit import step_fields
-from batchyard.cli.srun.pmi import PmiServer, process_mapping
+from batchyard.cli.common.submission import command_context
+from batchyard.cli.srun import main, streams
 from batchyard.client.errors import Failure
-from batchyard.client.submit import inheritance
-from batchyard.client.submit.job_spec import fields_of, job_spec, request_of
+from batchyard.client.submit import job_environment
+from batchyard.client.submit.batch import SBATCH_OPTIONS, build_batch_job, build_payload
+from batchyard.client.submit.context import SubmitContext
+from batchyard.client.submit.job_options import record_fields
+from batchyard.client.submit.job_spec import build_job_spec, build_request
 from batchyard.client.transport.codec import decoder, encode
 from batchyard.client.transport.program import Program, StreamRoute
 from batchyard.conf.records import Gres
@@ -22,6 +24,7 @@ from batchyard.sched.model import environment
 from batchyard.sched.model.job import Identity, Job, JobKind, JobSpec, WarningSignal
 from batchyard.sched.model.resources import NodeAllocation, ResourceRequest
 from batchyard.sched.model.step import StepSpec
+from batchyard.sched.model.step_inheritance import inherit_options
 
 QUIET = Console("test", -1)
 
@@ -33,12 +36,18 @@ def alone(monkeypatch, tmp_path):
         monkeypatch.delenv(name)
 
 
+def context():
+    return command_context([], QUIET)
+
+
 def batch(line):
-    return sbatch.read_batch([*line.split(), "--wrap", "true"], Console("sbatch"))
+    argv = [*line.split(), "--wrap", "true"]
+    console = Console("sbatch")
+    return sbatch.read_batch_job(argv, command_context(argv, console), console)
 
 
 def srun_fields(line):
-    return fields_of(main.COMMAND, main.COMMAND.scan(line.split())[0])
+    return record_fields(main.COMMAND, main.COMMAND.scan(line.split(), context()).values)
 
 
 def refusal(function, *arguments):
@@ -121,6 +130,44 @@ def test_every_row_of_the_table_names_a_field_that_is_read():
     assert named - of_records == {"", *of_commands.split()}
 
 
+def test_a_job_is_made_from_its_context_and_not_from_this_process(monkeypatch, tmp_path, capfd):
+    monkeypatch.setenv("SBATCH_PARTITION", "of-this-process")
+    directory = tmp_path / "elsewhere"
+    directory.mkdir()
+    (directory / "hosts").write_text("a b")
+    (directory / "job").write_text("#!/bin/sh\n#SBATCH -F hosts -m plane -N2 -n1\n")
+    warnings = []
+    submitter = SubmitContext(
+        argv=["sbatch", "job"],
+        environ={"SBATCH_QOS": "high", "SLURM_DIST_PLANESIZE": "3"},
+        directory=str(directory),
+        host="login",
+        pid=7,
+        session_id=5,
+        umask=0o027,
+        resource_limits={"core": 0},
+        nice=4,
+        warn=warnings.append,
+    )
+    job = build_batch_job(SBATCH_OPTIONS.scan(["job"], submitter), submitter)
+    assert job.spec == JobSpec(
+        name="job",
+        request=ResourceRequest(1, 1, ntasks=1, nodelist=("a", "b")),
+        qos="high",
+        work_dir=bytes(directory),
+        command=bytes(directory / "job"),
+        submit_line=b"sbatch job",
+        submit_host="login",
+        submit_session=5,
+    )
+    program, packed, _ = build_payload(job, submitter, {})
+    assert decoder(Program)(program) == Program(umask=0o027, limits={"core": 0})
+    variables = environment.unpack(packed)
+    assert (variables["SLURM_SUBMIT_DIR"], variables["SLURM_PRIO_PROCESS"]) == (str(directory), "4")
+    assert variables["SLURM_DIST_PLANESIZE"] == "3" and "SBATCH_PARTITION" not in variables
+    assert warnings == ["can't run 1 processes on 2 nodes, setting nnodes to 1"] and not capfd.readouterr().err
+
+
 def test_options_end_at_the_command():
     assert main.COMMAND.scan(["-n2", "-K", "ls", "-l"]) == ({"ntasks": 2, "kill-on-bad-exit": True}, ["ls", "-l"])
 
@@ -158,7 +205,7 @@ def test_the_variable_of_an_unsupported_option_is_not_passed_over(monkeypatch, c
 
 
 def test_the_dependency_variable_keeps_tasks_and_delays():
-    variables = inheritance.submission_variables({}, batch("-d after:7_2+5:8").fields)
+    variables = job_environment.submission_variables(batch("-d after:7_2+5:8").fields, context())
     assert variables["SLURM_JOB_DEPENDENCY"] == "after:7_2+5:8"
 
 
@@ -167,7 +214,7 @@ def test_the_dependency_variable_keeps_tasks_and_delays():
     [("NONE", {}), ("A,GONE", {"A": "1"}), ("ALL,A=2", {"A": "2"}), ('B="x,y",C=', {"B": '"x,y"', "C": ""})],
 )
 def test_export(export, expected):
-    assert inheritance.exported({"A": "1", "SLURM_X": "x"}, export)[0] == expected | {"SLURM_X": "x"}
+    assert job_environment.select_exported({"A": "1", "SLURM_X": "x"}, export).variables == expected | {"SLURM_X": "x"}
 
 
 @pytest.mark.parametrize(
@@ -176,7 +223,7 @@ def test_export(export, expected):
 def test_a_host_file_lays_the_tasks_out(monkeypatch, line, layout):
     Path("hosts").write_text("b\na # second\nb\n")
     monkeypatch.setenv("SLURM_HOSTFILE", "hosts")
-    assert request_of(srun_fields(line), QUIET).layout == tuple(layout)
+    assert build_request(srun_fields(line), context()).layout == tuple(layout)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +237,7 @@ def test_a_host_file_lays_the_tasks_out(monkeypatch, line, layout):
     ],
 )
 def test_routes_of_two_tasks(mode, route):
-    assert local.route(mode, 2) == route
+    assert streams.route_for(mode, 2) == route
 
 
 @pytest.mark.parametrize(
@@ -208,9 +255,10 @@ def test_routes_of_two_tasks(mode, route):
 def test_a_step_inherits_what_it_does_not_say(of_job, of_step, expected):
     asked = batch(of_job)
     job = Job(1, asked.spec, Identity(0, 0), 0, placement=(NodeAllocation("a", 2), NodeAllocation("b", 2)))
-    variables = environment.allocation_variables(job) | inheritance.option_variables(asked.fields)
-    ambient = fields_of(main.COMMAND, main.COMMAND.from_environment(variables))
-    assert request_of(step_fields(ambient, srun_fields(of_step), job), QUIET) == expected
+    variables = environment.allocation_variables(job) | job_environment.option_variables(asked.fields)
+    defaults = record_fields(main.COMMAND, main.COMMAND.from_environment(variables, context()))
+    fields = inherit_options(defaults, srun_fields(of_step), job, has_host_file=False)
+    assert build_request(fields, context()) == expected
 
 
 PIECES = [
@@ -242,65 +290,11 @@ VALUES = st.lists(st.sampled_from(PIECES), max_size=4).map("".join)
 @settings(derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck))
 @given(value=VALUES)
 def test_any_value_of_any_option_gives_a_sound_record_or_a_failure(command, value):
+    submitter = command_context([value], QUIET)
     for option in command.options:
         try:
-            fields = fields_of(command, command.scan([f"--{option.name}={value}"])[0])
-            spec = job_spec(JobKind.BATCH, fields, QUIET, "job", [value])
+            fields = record_fields(command, command.scan([f"--{option.name}={value}"], submitter).values)
+            spec = build_job_spec(JobKind.BATCH, fields, submitter, default_name="job", command=[])
         except Failure:
             continue
         assert decoder(JobSpec)(encode(spec)) == spec
-
-
-class Ranks:
-    """Three ranks on two nodes."""
-
-    def __init__(self):
-        self.heard, self.aborted = [], []
-        self.server = PmiServer("7.0", ((0, 1), (2,)), lambda *sent: self.heard.append(sent), self.aborted.append)
-
-    def say(self, rank, text):
-        """Sends a byte at a time, as a socket may. Returns the replies, by rank."""
-        self.heard.clear()
-        for byte in text.encode():
-            self.server.receive(rank, bytes([byte]))
-        return {rank: data.decode() for rank, data in self.heard}
-
-    def say2(self, rank, text):
-        replies = self.say(rank, f"{len(text):<6}{text}")
-        assert all(int(reply[:6]) == len(reply) - 6 for reply in replies.values())
-        return {rank: reply[6:] for rank, reply in replies.items()}
-
-
-def test_pmi_1():
-    ranks = Ranks()
-    assert ranks.say(0, "cmd=init pmi_version=1 pmi_subversion=1\n") == {
-        0: "cmd=response_to_init rc=0 pmi_version=1 pmi_subversion=1\n"
-    }
-    assert ranks.say(0, "cmd=get_my_kvsname\n") == {0: "cmd=my_kvsname rc=0 kvsname=7.0\n"}
-    assert ranks.say(0, "cmd=put kvsname=7.0 key=k value=a=b\n") == {0: "cmd=put_result rc=0\n"}
-    assert ranks.say(0, "cmd=barrier_in\n") == ranks.say(1, "cmd=barrier_in\n") == {}
-    assert ranks.say(2, "cmd=barrier_in\n") == dict.fromkeys(range(3), "cmd=barrier_out rc=0\n")
-    assert ranks.say(2, "cmd=get kvsname=7.0 key=k\n") == {2: "cmd=get_result rc=0 value=a=b\n"}
-    assert ranks.say(2, "cmd=get kvsname=7.0 key=other\n") == {2: "cmd=get_result rc=1\n"}
-    assert ranks.say(0, "cmd=finalize\n") == {0: "cmd=finalize_ack rc=0\n"}
-    assert ranks.say(1, "cmd=abort exitcode=3\n") == {}
-    assert (ranks.aborted, ranks.server.active) == ([1], {})
-
-
-def test_pmi_2():
-    ranks = Ranks()
-    for rank in range(3):
-        assert "pmi_version=2" in ranks.say(rank, "cmd=init pmi_version=2 pmi_subversion=0\n")[rank]
-    assert "rank=2;size=3;" in ranks.say2(2, "cmd=fullinit;pmirank=2;")[2]
-    assert ranks.say2(0, "cmd=kvs-put;key=k;value=a;;b;") == {0: "cmd=kvs-put-response;rc=0;"}
-    assert ranks.say2(2, "cmd=kvs-get;thrid=9;key=k;") == {
-        2: "cmd=kvs-get-response;thrid=9;rc=0;found=TRUE;value=a;;b;"
-    }
-    assert ranks.say2(1, "cmd=info-getnodeattr;key=n;wait=TRUE;") == {}
-    assert ranks.say2(0, "cmd=info-putnodeattr;key=n;value=v;")[1].endswith("found=TRUE;value=v;")
-    assert ranks.say2(2, "cmd=info-getnodeattr;key=n;wait=FALSE;")[2].endswith("found=FALSE;")
-
-
-def test_pmi_s_map_of_the_ranks():
-    assert process_mapping(((0, 1), (2, 3), (4,))) == "(vector,(0,2,2),(2,1,1))"
-    assert process_mapping(((0, 2), (1, 3))) == "(vector,(0,2,1),(0,2,1))"

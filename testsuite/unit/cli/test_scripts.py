@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from batchyard.cli.common.console import Console
-from batchyard.cli.sbatch import read_batch
+from batchyard.cli.common.submission import command_context
+from batchyard.cli.sbatch import read_batch_job
 from batchyard.cli.srun.multiprog import MultiProg
 from batchyard.client.errors import Failure
 from batchyard.sched.model.resources import ResourceRequest
@@ -27,9 +28,14 @@ def alone(monkeypatch, tmp_path):
         monkeypatch.delenv(name)
 
 
+def batch_job(argv):
+    console = Console("sbatch")
+    return read_batch_job(argv, command_context(argv, console), console)
+
+
 def read(header, *argv):
     Path("job").write_bytes(os.fsencode(f"#!/bin/sh\n{header}\ntrue\n"))
-    return read_batch([*argv, "job"], Console("sbatch")).spec
+    return batch_job([*argv, "job"]).spec
 
 
 def programs(text, ntasks=1, encoding="utf-8"):
@@ -118,7 +124,7 @@ def test_an_ignored_directive_gets_one_warning(header, why, capfd):
 def test_a_script_from_another_system_is_mended(encoding, newline, capfd):
     text = "#!/bin/sh\n#SBATCH -J x\ntrue\n"
     Path("job").write_text(text, encoding, newline=newline)
-    batch = read_batch(["job"], Console("sbatch"))
+    batch = batch_job(["job"])
     assert (batch.script, batch.spec.name, capfd.readouterr().err.count("warning")) == (text.encode(), "x", 1)
 
 

@@ -8,11 +8,16 @@ _LOOKALIKES = {
     "\u2212": "a minus sign: type a plain -",
     "\u00a0": "a no-break space: type a plain space",
     "\u200b": "a zero-width space: delete it",
-    **dict.fromkeys("\u2018\u2019", "a curly quote: type a plain '"),
-    **dict.fromkeys("\u201c\u201d", 'a curly quote: type a plain "'),
+    "\u2018": "a curly quote: type a plain '",
+    "\u2019": "a curly quote: type a plain '",
+    "\u201c": 'a curly quote: type a plain "',
+    "\u201d": 'a curly quote: type a plain "',
 }
 
 
-def lookalike(word: str) -> str:
-    """Advice on the first such character in the word; empty if it has none."""
-    return next((f"it holds {_LOOKALIKES[char]}" for char in word if char in _LOOKALIKES), "")
+def lookalike_advice(word: str) -> str | None:
+    """Advice on the first such character in the word, if it has one."""
+    for char in word:
+        if char in _LOOKALIKES:
+            return f"it holds {_LOOKALIKES[char]}"
+    return None

@@ -35,7 +35,7 @@ class Batch:
     nodes: int | None = None
     ntasks: int | None = None
     cpus_per_task: int | None = None
-    gpus: float | str | None = None  # a count, a share, or "type:count"
+    gpus: float | str | None = None  # a count, a fraction, or "type:count"
     mem: int | str | None = None  # on each node: MiB, or a size such as "8G"
     time: timedelta | str | None = None
     array: Collection[int] | str | None = None

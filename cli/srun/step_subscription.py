@@ -1,0 +1,110 @@
+"""Asks the controller for a step, tells the user why it waits, and follows it to its end."""
+
+from collections.abc import Callable
+
+from batchyard.cli.common.console import Console
+from batchyard.cli.common.submission import TERMINATING_SIGNALS, immediate_exit_status, immediate_timeout
+from batchyard.client.errors import Failure
+from batchyard.client.rpc_client import RpcClient, Subscription, new_token
+from batchyard.client.transport.loop import EventLoop
+from batchyard.sched.model.calls import CreateStep
+from batchyard.sched.model.replies import BUSY, AnyAnswer, Refusal, StepUpdate, StepWaiting
+from batchyard.sched.model.step import Step, StepSpec, step_label
+
+_EXPLAIN_AFTER = 5  # seconds of waiting
+_MAX_STEPS_NAMED = 3  # in the explanation
+
+
+class StepSubscription:
+    """The CreateStep call. It stays open while the step runs, and the controller cancels the step if it closes."""
+
+    def __init__(
+        self,
+        client: RpcClient,
+        loop: EventLoop,
+        console: Console,
+        job_id: int,
+        spec: StepSpec,
+        payload: tuple[bytes, ...],
+    ) -> None:
+        self.step: Step | None = None  # the controller's latest record, once the step has been created
+        self.on_update: Callable[[Step], object] | None = None
+        self._loop = loop
+        self._console = console
+        self._job_id = job_id
+        self._parent_step = spec.parent
+        self._immediate: int | None = None  # the value of that option
+        self._failure: Failure | None = None  # why the wait has ended without a step
+        self._has_waited = False
+        self._blocking_steps: dict[int, str] = {}  # what each of them holds, in words
+        self._call = Subscription(client, loop, CreateStep(new_token(), job_id, spec), self._on_answer, payload)
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the controller has sent its last answer, which says that the step has ended."""
+        return self._call.done
+
+    @property
+    def is_connected(self) -> bool:
+        return self._call.connected
+
+    def wait_until_created(self, immediate: int | None) -> Step:
+        self._immediate = immediate
+        for number in TERMINATING_SIGNALS:
+            self._loop.on_signal(number, self._on_terminating_signal)
+        self._loop.run(until=lambda: self.step or self._failure)
+        if not self.step:
+            assert self._failure
+            self._call.close()
+            raise self._failure
+        if self._has_waited:
+            self._console.info(f"Step created for StepId={self._job_id}.{step_label(self.step.id)}")
+        return self.step
+
+    def _on_answer(self, answer: AnyAnswer) -> None:
+        if isinstance(answer, Refusal):
+            self._failure = self._creation_failure(answer.message, answer.detail)
+        elif isinstance(answer, StepUpdate):
+            self.step = answer.step
+            if self.on_update:
+                self.on_update(answer.step)
+        elif isinstance(answer, StepWaiting):
+            if answer.retried:
+                self._console.info(f"Step completed in JobId={self._job_id}, retrying", verbosity=1)
+            elif not self._has_waited:
+                self._begin_waiting()
+            self._has_waited = True
+            self._blocking_steps = dict(answer.blocking_steps)
+
+    def _begin_waiting(self) -> None:
+        if self._immediate:
+            timeout = immediate_timeout(self._immediate)
+            self._loop.after(timeout, self._on_immediate_timeout)
+            if not timeout:
+                return
+        self._console.info(f"Job {self._job_id} step creation temporarily disabled, retrying ({BUSY})")
+        self._loop.after(_EXPLAIN_AFTER, self._explain_wait)
+
+    def _explain_wait(self) -> None:
+        if self.step or not self._blocking_steps:
+            return
+        parent = self._parent_step
+        if parent is not None and parent in self._blocking_steps:
+            self._console.info(
+                f"its own parent, step {self._job_id}.{parent}, holds {self._blocking_steps[parent]}:"
+                " add --overlap to share it, or this step will wait for ever"
+            )
+            return
+        causes = [f"step {self._job_id}.{step} holds {held}" for step, held in self._blocking_steps.items()]
+        if len(causes) > _MAX_STEPS_NAMED:
+            causes = [*causes[:_MAX_STEPS_NAMED], "and there are more"]
+        self._console.info(f"waiting, because {'; '.join(causes)}")
+
+    def _on_terminating_signal(self) -> None:
+        self._failure = Failure(f"Cancelled pending step for job {self._job_id}")
+
+    def _on_immediate_timeout(self) -> None:
+        self._failure = self._creation_failure(BUSY, status=immediate_exit_status())
+
+    def _creation_failure(self, message: str, detail: str = "", status: int = 1) -> Failure:
+        return Failure(f"Unable to create step for job {self._job_id}: {message}", detail, status=status)

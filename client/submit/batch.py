@@ -1,0 +1,113 @@
+"""A batch job, as sbatch and the Python API make it: a script, a JobSpec, and the payload that runs the script.
+
+Its options come from three sources. The command line beats the SBATCH_* variables, which beat the script's directives.
+"""
+
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+from batchyard.client.errors import Failure
+from batchyard.client.options import CommandLine, OptionTable, OptionValues
+from batchyard.client.submit.context import SubmitContext
+from batchyard.client.submit.job_environment import (
+    pack_environment,
+    read_export_file,
+    select_exported,
+    submission_variables,
+)
+from batchyard.client.submit.job_options import SBATCH, options_of, record_fields
+from batchyard.client.submit.job_spec import STREAMS, build_job_spec, check_operands
+from batchyard.client.submit.parsers import RecordFields
+from batchyard.client.submit.script import normalize_script, read_directives, read_script
+from batchyard.client.transport.codec import encode
+from batchyard.client.transport.program import Program
+from batchyard.sched.model.environment import Variables, without_job_variables
+from batchyard.sched.model.filenames import DEV_NULL
+from batchyard.sched.model.job import JobKind, JobSpec
+from batchyard.sched.model.validation import without_overridden
+
+SBATCH_OPTIONS = OptionTable(options_of(SBATCH), options_first=True)
+
+
+class BatchJob(NamedTuple):
+    spec: JobSpec
+    script: bytes
+    arguments: list[str]  # of the script
+    values: OptionValues  # the options from all three sources
+    fields: RecordFields  # what those options set
+
+
+def build_batch_job(
+    command_line: CommandLine, context: SubmitContext, read_text: Callable[[], bytes] | None = None
+) -> BatchJob:
+    """The script is --wrap's command; or else what `read_text` gives; or else the file that the first operand names.
+
+    With `read_text`, the first operand only names the job, and may be left out.
+    """
+    given, operands = command_line
+    check_operands(operands, context)
+    from_environment = SBATCH_OPTIONS.from_environment(context.environ, context)
+
+    command: list[str] = []  # as the job's record shows it, if the script is a file
+    if "wrap" in given:
+        if operands:
+            raise Failure("Script arguments not permitted with --wrap option")
+        name = "wrap"
+        script = os.fsencode(f"#!/bin/sh\n{given['wrap']}\n")
+        from_script: OptionValues = {}
+    else:
+        name = operands[0] if operands else "sbatch"
+        if read_text:
+            script = normalize_script(read_text(), "the script", context.warn)
+        else:
+            script = normalize_script(read_script(context.resolve(name), name), name, context.warn)
+            command = [context.absolute_path(name), *operands[1:]]
+        ignore_foreign = bool((from_environment | given).get("ignore-pbs"))
+        from_script = read_directives(SBATCH_OPTIONS, script, name, context, ignore_foreign)
+
+    values = from_script | from_environment | given
+    SBATCH_OPTIONS.check_support(values, context.warn)
+    fields = _merge_fields(from_script, from_environment, given)
+    spec = build_job_spec(JobKind.BATCH, fields, context, default_name=name, command=command)
+    return BatchJob(spec, script, operands[1:], values, fields)
+
+
+def _merge_fields(from_script: OptionValues, from_environment: OptionValues, given: OptionValues) -> RecordFields:
+    """A variable gives way to an option that excludes it, such as --mem to --mem-per-cpu, even in the script."""
+    script_fields = record_fields(SBATCH_OPTIONS, from_script)
+    given_fields = record_fields(SBATCH_OPTIONS, given)
+    environment_fields = record_fields(SBATCH_OPTIONS, from_environment)
+    fields = script_fields | without_overridden(environment_fields, script_fields | given_fields) | given_fields
+    for stream in STREAMS:
+        if fields.get(stream, b"").lower() == b"none":
+            fields[stream] = DEV_NULL
+    return fields
+
+
+def build_payload(job: BatchJob, context: SubmitContext, extra_variables: Variables) -> tuple[bytes, ...]:
+    """What the node needs to run the script: the encoded Program, the packed environment and the script itself."""
+    environ = without_job_variables(dict(context.environ))
+    export = "NIL" if "export-file" in job.values else job.fields.get("export", "ALL")
+    variables, includes_all = select_exported(environ, export)
+    if "export-file" in job.values:
+        variables |= read_export_file(job.values["export-file"], context)
+    variables |= submission_variables(job.fields, context)
+    variables |= extra_variables
+
+    # As in Slurm, a job that is not given all the submitter's variables starts from the user's login environment.
+    implies_login = not includes_all and export.upper() != "NIL"
+    program = Program(
+        argv=tuple(map(os.fsencode, job.arguments)),
+        umask=_job_umask(environ, context),
+        limits=context.resource_limits,
+        propagate=job.fields.get("propagate", ()),
+        login_environment=implies_login or "get-user-env" in job.values,
+    )
+    return encode(program), pack_environment(variables), job.script
+
+
+def _job_umask(environ: Variables, context: SubmitContext) -> int:
+    text = environ.get("SLURM_UMASK", "")
+    is_octal = text and set(text) <= set("01234567")
+    return int(text, 8) & 0o777 if is_octal else context.umask

@@ -1,1 +1,0 @@
-"""A batch script, and the options that it gives itself."""
