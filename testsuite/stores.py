@@ -1,4 +1,4 @@
-"""Builds a store of any schema version, as the release that had it wrote one: `python stores.py VERSION FOLDER`.
+"""Builds a store of any schema version, as the release that had it wrote one: `python stores.py VERSION DIRECTORY`.
 
 It imports nothing of batchyard's. The tables and the records are spelt out, so they stay as they were whatever becomes
 of the code. Never change a version: add the next.
@@ -13,7 +13,8 @@ from pathlib import Path
 from msgspec.msgpack import encode
 
 TABLES = {
-    1: """
+    # The first release made its tables in four steps, as here. SQLite keeps the text of each statement.
+    4: """
     CREATE TABLE jobs (
         id INTEGER, run INTEGER, array_id INTEGER NOT NULL, uid INTEGER NOT NULL,
         submit_time REAL NOT NULL, end_time REAL NOT NULL, record BLOB NOT NULL,
@@ -29,16 +30,12 @@ TABLES = {
     CREATE TABLE blobs (digest BLOB PRIMARY KEY, data BLOB NOT NULL);
     CREATE TABLE blob_users (job INTEGER, digest BLOB, PRIMARY KEY (job, digest)) WITHOUT ROWID;
     CREATE INDEX blob_users_by_digest ON blob_users (digest);
-    """,
-    2: """
+
     PRAGMA application_id = 1652126308;
     CREATE TABLE skipped_ids (last INTEGER NOT NULL);
-    INSERT INTO skipped_ids VALUES (1000);
-    """,
-    3: """
+
     CREATE TABLE entries (kind TEXT, key TEXT, record BLOB NOT NULL, PRIMARY KEY (kind, key)) WITHOUT ROWID;
-    """,
-    4: """
+
     ALTER TABLE jobs ADD COLUMN state TEXT;
     CREATE TABLE changes (
         number INTEGER PRIMARY KEY, job INTEGER NOT NULL, run INTEGER NOT NULL, head INTEGER NOT NULL,
@@ -55,7 +52,7 @@ TABLES = {
     ) WITHOUT ROWID;
     """,
 }
-NEXT_ID = {1: 10, 2: 1001, 3: 1001, 4: 1001, 5: 1001}
+NEXT_ID = 1001
 THEN = 1_700_000_000.0
 
 # fmt: off
@@ -88,17 +85,19 @@ EVERY_SPEC = {
     "tres_freq": "gpu:high", "work_dir": b"/caf\xe9", "stdin": b"in", "stdout": b"out", "stderr": b"err",
     "append": True, "command": b"/job.sh", "submit_line": b"sbatch job.sh", "submit_host": "login", "submit_session": 9,
 }
-EVERY_SHARE = {
+EVERY_ALLOCATION = {
     "node": "node1", "tasks": 2, "gres": [GPU | {"indexes": [0, 1]}],
     "resources": {"cpus": b"\x03" + bytes(8) + b"\x01", "memory": 1000, "devices": b"\x03", "counters": {"disk:": 5}},
 }
-PART_SHARE = {"node": "node2", "resources": {"parts": [{"device": 1, "name": "shard", "amount": 2, "whole": 8}]}}
+GPU_FRACTION = {
+    "node": "node2", "resources": {"parts": [{"device": 1, "name": "shard", "amount": 2, "whole": 8}]},
+}
 EVERY_JOB = {
     "spec": EVERY_SPEC, "token": b"token", "state": "CANCELLED", "reason": "NodeDown", "held": "admin",
     "waiting_for": DEPENDENCIES, "not_before": THEN, "eligible_time": THEN, "suspend_time": THEN + 2,
-    "suspended_for": 5.0, "time_limit": 600, "placement": [EVERY_SHARE, PART_SHARE], "starting": True, "next_step": 1,
-    "exit": {"signal": 15}, "derived_exit": {"code": 2}, "cancelled_by": 0, "failed_node": "node2", "failure": "why",
-    "alerts": ["signal"], "quick_failures": 1,
+    "suspended_for": 5.0, "time_limit": 600, "placement": [EVERY_ALLOCATION, GPU_FRACTION], "starting": True,
+    "next_step": 1, "exit": {"signal": 15}, "derived_exit": {"code": 2}, "cancelled_by": 0, "failed_node": "node2",
+    "failure": "why", "alerts": ["signal"], "quick_failures": 1,
 }
 EVERY_STEP = {
     "spec": {
@@ -107,7 +106,7 @@ EVERY_STEP = {
         "no_kill": True, "ends_job": True, "tres_bind": "gres/gpu:closest", "stdin": b"in", "stdout": b"out",
         "stderr": b"err", "submit_line": b"srun train", "srun_host": "login", "srun_pid": 9, "parent": -1,
     },
-    "placement": [EVERY_SHARE], "token": b"token", "ranks": [[0, 1]], "holds": True, "state": "FAILED",
+    "placement": [EVERY_ALLOCATION], "token": b"token", "ranks": [[0, 1]], "holds": True, "state": "FAILED",
     "stopping": "FAILED", "end_time": THEN + 60, "exit": {"code": 2}, "failure": "why",
     "usage": {"rss": [3 << 20, [2 << 20, "node1", 1], [1 << 20, "node1", 0]]},
 }
@@ -124,7 +123,7 @@ NODES = {
     },
 }
 LIMITS = {"MaxTRES": {"gres/gpu": 4}, "MaxJobs": {"": 10}}
-ENTRIES = {  # from version 3 on, by key
+ENTRIES = {  # by key
     "7": {
         "type": "Association", "id": 7, "cluster": "old", "account": "lab", "user": "someone", "partition": "main",
         "parent": 6, "shares": 3, "priority": 2, "limits": LIMITS, "is_default": True, "qos": ["+high"],
@@ -192,27 +191,37 @@ def records(uid, gid, work_dir):
     return jobs, steps
 
 
-def build(version, folder, uid=1000, gid=1000, work_dir=b"/tmp"):
+def build(version, directory, uid=1000, gid=1000, work_dir=b"/tmp"):
     jobs, steps = records(uid, gid, work_dir)
     live = sorted({job["id"] for job in jobs if job["id"] >= 4})
+    runs = [
+        (
+            job["id"],
+            job.get("run", 0),
+            job.get("array_id", 0),
+            uid,
+            THEN,
+            job.get("end_time", 1e18),
+            encode(job),
+            "COMPLETING" if job.get("completing") else job.get("state", "PENDING"),
+        )
+        for job in jobs
+    ]
     rows = {
-        "jobs": [
-            (j["id"], j.get("run", 0), j.get("array_id", 0), uid, THEN, j.get("end_time", 1e18), encode(j))
-            for j in jobs
-        ],
+        "jobs": runs,
         "live": [(job,) for job in live],
         "steps": [(step["job"], step["run"], step["id"], encode(step)) for step in steps],
         "events": [(job["id"], THEN, "submitted by someone") for job in jobs],
         "nodes": [(name, encode(status)) for name, status in NODES.items()],
         "blobs": list(BLOBS.items()),
         "blob_users": [(job, digest) for job in live if job != 8 for digest in BLOBS],
+        "skipped_ids": [(NEXT_ID - 1,)],
+        "entries": [(entry["type"], key, encode(entry)) for key, entry in ENTRIES.items()],
+        "changes": [
+            (number, job_id, run, array_id or job_id, state, THEN)
+            for number, (job_id, run, array_id, *_, state) in enumerate(runs, 1)
+        ],
     }
-    if version >= 3:
-        rows["entries"] = [(entry["type"], key, encode(entry)) for key, entry in ENTRIES.items()]
-    if version >= 4:
-        states = ["COMPLETING" if job.get("completing") else job.get("state", "PENDING") for job in jobs]
-        rows["jobs"] = [(*row, state) for row, state in zip(rows["jobs"], states, strict=True)]
-        rows["changes"] = [(n, *row[:2], row[2] or row[0], row[-1], THEN) for n, row in enumerate(rows["jobs"], 1)]
     if version >= 5:  # the array's records share their spec
         spec = encode(jobs[7]["spec"])
         rows["shared_fields"] = [(digest := hashlib.blake2b(spec, digest_size=20).digest(), spec)]
@@ -220,11 +229,11 @@ def build(version, folder, uid=1000, gid=1000, work_dir=b"/tmp"):
             (*row[:6], encode(job | {"spec": {}}), row[7], digest, None) if "array_id" in job else (*row, None, None)
             for row, job in zip(rows["jobs"], jobs, strict=True)
         ]
-    path = Path(folder, "batchyard.db")
+    path = Path(directory, "batchyard.db")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch(0o600, exist_ok=False)
     with closing(sqlite3.connect(path)) as database, database:
-        tables = "".join(TABLES[number] for number in range(1, version + 1))
+        tables = "".join(script for number, script in TABLES.items() if number <= version)
         database.executescript(f"PRAGMA journal_mode = WAL; BEGIN; {tables} PRAGMA user_version = {version}")
         for table, values in rows.items():
             database.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(values[0]))})", values)

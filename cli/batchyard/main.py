@@ -184,7 +184,7 @@ def restore(path: str | None, file: str) -> None:
 
 def _copy_store(verb: str, path: str | None, file: str) -> None:
     settings = daemons.read_conf(conf_in(path) if path else find_conf()).settings
-    program = [sys.executable, "-P", "-m", "batchyard.daemon.slurmctld.store.backup"]
+    program = [sys.executable, "-P", "-m", "batchyard.daemon.slurmctld.store.sqlite.backup"]
     arguments = [verb, settings.state_save_location, file, settings.slurm_user]
     done = subprocess.run([*program, *arguments], stderr=subprocess.PIPE)
     if done.returncode:

@@ -4,17 +4,19 @@ import os
 import socket
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchyard.client.transport.codec import MAX_MESSAGE, MalformedMessage, encode_into
-from batchyard.client.transport.loop import Callback, EventLoop
+from batchyard.client.transport.loop import Callback, EventLoop, do_nothing
 
 _LENGTH = struct.Struct("!I")
+_UCRED = struct.Struct("iII")
 _SO_PEERGROUPS = 59
-_ACCEPTS = 512  # in one turn of the loop
-_FIRST_BUFFER = 8 << 10
-_CHUNK = 256 << 10
-_BACKLOG = 256 << 10
+_MAX_ACCEPTS_PER_TURN = 512
+_ACCEPT_RETRY_SECONDS = 0.1
+_INITIAL_BUFFER_BYTES = 8 << 10
+_BUSY_BUFFER_BYTES = 256 << 10  # a busy connection's buffer grows to this, even if its messages are small
+_CONGESTED_BYTES = 256 << 10
 
 
 def encode_frame(message: object) -> bytearray:
@@ -25,18 +27,26 @@ def encode_frame(message: object) -> bytearray:
 
 
 def frame_size(start: bytes | bytearray | memoryview) -> int | None:
-    """Of the frame that begins so, if that can be told yet."""
-    return _LENGTH.size + _LENGTH.unpack_from(start)[0] if len(start) >= _LENGTH.size else None
+    """The size of the frame that starts with these bytes, or None if they are too few to tell."""
+    if len(start) < _LENGTH.size:
+        return None
+    body_size: int = _LENGTH.unpack_from(start)[0]
+    return _LENGTH.size + body_size
 
 
 def frame_body(data: bytes | bytearray) -> memoryview:
     return memoryview(data)[_LENGTH.size :]
 
 
-def peer_credentials(sock: socket.socket) -> tuple[int, int, int]:
-    """The pid, uid and gid at the other end, from the kernel."""
-    pid, uid, gid = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return pid, uid, gid
+class SocketPeer(NamedTuple):
+    pid: int
+    uid: int
+    gid: int
+
+
+def peer_credentials(sock: socket.socket) -> SocketPeer:
+    """The process at the other end, as the kernel reports it."""
+    return SocketPeer(*_UCRED.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)))
 
 
 def peer_groups(sock: socket.socket) -> tuple[int, ...]:
@@ -72,17 +82,26 @@ def connect(address: str | bytes) -> socket.socket:
 
 
 def accept_connections(
-    loop: EventLoop, listener: socket.socket, accepted: Callable[[socket.socket], object], most: int = _ACCEPTS
+    loop: EventLoop,
+    listener: socket.socket,
+    on_connection: Callable[[socket.socket], object],
+    max_per_turn: int = _MAX_ACCEPTS_PER_TURN,
 ) -> None:
     def accept() -> None:
         try:
-            for _ in range(most):
-                accepted(listener.accept()[0])
+            for _ in range(max_per_turn):
+                sock, _address = listener.accept()
+                on_connection(sock)
         except BlockingIOError:
             return
-        except OSError:  # out of descriptors: the caller stays queued until some are closed
+        except OSError:  # the process is out of descriptors, so the peer stays queued until some are closed
             loop.on_readable(listener.fileno(), None)
-            loop.after(0.1, lambda: loop.on_readable(listener.fileno(), accept) if listener.fileno() >= 0 else None)
+            loop.after(_ACCEPT_RETRY_SECONDS, resume)
+
+    def resume() -> None:
+        is_open = listener.fileno() >= 0
+        if is_open:
+            loop.on_readable(listener.fileno(), accept)
 
     listener.setblocking(False)
     loop.on_readable(listener.fileno(), accept)
@@ -92,43 +111,57 @@ class FrameReader:
     """Cuts a stream into messages. It reads into one buffer, since fresh memory costs more than copying does."""
 
     def __init__(self, decode: Callable[[memoryview], Any]) -> None:
-        self._decode, self._buffer, self._filled = decode, bytearray(_FIRST_BUFFER), 0
+        self._decode = decode
+        self._buffer = bytearray(_INITIAL_BUFFER_BYTES)
+        self._buffered = 0  # bytes at the start of the buffer, which are the beginning of the next frame
 
     def receive(self, sock: socket.socket) -> list[Any]:
         """The messages that one read completes. Raises EOFError at the end of the stream."""
-        messages, start = [], 0
+        messages = []
+        start = 0  # of the next frame
+        size = 0  # of the last frame whose length was read
         with memoryview(self._buffer) as view:
-            if not (count := sock.recv_into(view[self._filled :])):
+            received = sock.recv_into(view[self._buffered :])
+            if not received:
                 raise EOFError
-            filled, size = self._filled + count, 0
-            while filled - start >= _LENGTH.size:
+            end = self._buffered + received
+            while end - start >= _LENGTH.size:
                 size = _LENGTH.size + _LENGTH.unpack_from(view, start)[0]
                 if size > MAX_MESSAGE:
                     raise MalformedMessage(f"a message of {size} bytes")
-                if filled - start < size:
+                if end - start < size:
                     break
                 messages.append(self._decode(view[start + _LENGTH.size : start + size]))
                 start += size
-            self._filled = filled - start
+            self._buffered = end - start
             if start:
-                view[: self._filled] = view[start:filled]
-        if filled == len(self._buffer) and (size > filled or filled < _CHUNK):
-            self._buffer = self._buffer + bytes(min(3 * filled, max(size, _CHUNK)))
+                view[: self._buffered] = view[start:end]
+        if end == len(self._buffer):
+            self._grow_full_buffer(size)
         return messages
+
+    def _grow_full_buffer(self, needed: int) -> None:
+        """It at most quadruples, so a peer cannot claim much memory by only announcing a large frame."""
+        capacity = len(self._buffer)
+        wanted = max(needed, _BUSY_BUFFER_BYTES)
+        if capacity < wanted:
+            self._buffer = self._buffer + bytes(min(3 * capacity, wanted))
 
 
 class BufferedConnection:
     """The sending half of a socket on a loop. It never blocks; a sender of much should wait while it is `congested`."""
 
     def __init__(self, loop: EventLoop, sock: socket.socket) -> None:
-        self.loop, self.sock, self.open = loop, sock, True
-        self.on_drain: Callback = list
+        self.loop = loop
+        self.sock = sock
+        self.open = True
         self.unsent = bytearray()
+        self.on_drain: Callback = do_nothing  # called when the last unsent byte has gone
         sock.setblocking(False)
 
     @property
     def congested(self) -> bool:
-        return len(self.unsent) > _BACKLOG
+        return len(self.unsent) > _CONGESTED_BYTES
 
     @property
     def flushed(self) -> bool:
@@ -152,7 +185,8 @@ class BufferedConnection:
             self.on_readable(None)
             self.loop.on_writable(self.sock.fileno(), None)
             self.sock.close()
-            self.open, self.on_drain = False, list
+            self.open = False
+            self.on_drain = do_nothing
             self.unsent.clear()
 
     def _write(self, data: bytes | bytearray) -> int:
@@ -182,16 +216,21 @@ class Channel(BufferedConnection):
         on_close: Callback,
     ) -> None:
         super().__init__(loop, sock)
-        self._on_message, self._on_close, self._frames = on_message, on_close, FrameReader(decode)
+        self._on_message = on_message
+        self._on_close = on_close
+        self._frames = FrameReader(decode)
         self.read(True)
 
     def read(self, wanted: bool) -> None:
+        """Start or pause the receiving of messages."""
         self.on_readable(self._receive if wanted else None)
 
     def close(self) -> None:
         """Ends the connection without calling on_close."""
         super().close()
-        self._on_message, self._on_close = id, list  # they refer back to this channel
+        # The callbacks refer back to this channel, and such a cycle would wait for the garbage collector.
+        self._on_message = do_nothing
+        self._on_close = do_nothing
 
     def _receive(self) -> None:
         try:

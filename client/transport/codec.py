@@ -7,8 +7,8 @@ import msgspec
 
 from batchyard.sched.model.bitmaps import Bits
 
-PROTOCOL = 2
-MAX_MESSAGE = 64 << 20
+PROTOCOL = 2  # commands and daemons talk only to those with the same number
+MAX_MESSAGE = 64 << 20  # bytes
 
 MalformedMessage = msgspec.DecodeError
 
@@ -26,11 +26,12 @@ def _decode_bits(_: type, data: object) -> Bits:
 
 
 _encoder = msgspec.msgpack.Encoder(enc_hook=_encode_bits)
-encode, encode_into = _encoder.encode, _encoder.encode_into
+encode = _encoder.encode
+encode_into = _encoder.encode_into
 
 
 def decoder(kind: Any) -> Callable[[bytes | memoryview], Any]:
-    """A function that gives a checked value of this type, or raises Malformed."""
+    """A function that gives a checked value of this type, or raises MalformedMessage."""
     unpack = msgspec.msgpack.Decoder(kind, dec_hook=_decode_bits).decode
 
     def decode(data: bytes | memoryview) -> Any:

@@ -10,7 +10,7 @@ import os
 from batchyard.client.transport.channel import host_id
 
 _SUFFIX = ".member"
-_START_TIME = 19  # among the fields of /proc/PID/stat that follow the command's name
+_START_TIME_FIELD = 19  # among the fields of /proc/PID/stat that follow the command's name
 
 
 def directory_of(conf: str) -> str:
@@ -18,13 +18,13 @@ def directory_of(conf: str) -> str:
 
 
 def record_member(conf: str, node: str) -> None:
-    """Notes that this process is inside."""
+    """Record that this process is inside the namespaces."""
     with open(os.path.join(directory_of(conf), node + _SUFFIX), "w") as file:
-        file.write(_identity(os.getpid()))
+        file.write(_process_identity(os.getpid()))
 
 
 def find_member(conf: str) -> int | None:
-    """The pid of a living process that is inside, if there is one."""
+    """The pid of a living process that is inside the namespaces, if there is one."""
     directory = directory_of(conf)
     try:
         if os.stat(directory).st_uid != os.getuid():
@@ -35,13 +35,17 @@ def find_member(conf: str) -> int | None:
     for name in names:
         with contextlib.suppress(OSError, ValueError), open(os.path.join(directory, name)) as file:
             recorded = file.read()
-            pid = int(recorded.partition(" ")[0])
-            if recorded == _identity(pid) and os.path.exists(f"/proc/{pid}/ns/mnt"):  # a zombie has no namespaces
+            pid = int(recorded.split(" ")[0])
+            if recorded == _process_identity(pid) and os.path.exists(
+                f"/proc/{pid}/ns/mnt"
+            ):  # a zombie has no namespaces
                 return pid
     return None
 
 
-def _identity(pid: int) -> str:
+def _process_identity(pid: int) -> str:
+    """Unlike a pid, this is never given to another process."""
     with open(f"/proc/{pid}/stat", "rb") as file:
-        start_time = int(file.read().rpartition(b")")[2].split()[_START_TIME])
+        _, _, after_name = file.read().rpartition(b")")
+    start_time = int(after_name.split()[_START_TIME_FIELD])
     return f"{pid} {start_time} {host_id()}"

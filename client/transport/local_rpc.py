@@ -1,4 +1,8 @@
-"""The messages at a door: the Unix socket of a daemon on the command's own host. A connection carries one call."""
+"""A command's connection to the local RPC socket: the abstract Unix socket of a daemon on the command's own host.
+
+A connection carries one request, and then responses until one is marked as the last. slurmctld answers by itself, and
+slurmd and sackd forward to it. The server's side is daemon/common/rpc_server.py.
+"""
 
 import os
 import pwd
@@ -11,13 +15,18 @@ from batchyard.client.transport.channel import connect, peer_credentials
 from batchyard.conf.location import conf_in, find_real_slurm_conf, personal_directory, socket_name
 from batchyard.sched.model.replies import UNREACHABLE, AnyAnswer, Refused
 
+# The controller listens on the cluster's socket name, and the host's first other daemon on that name with this suffix.
+NODE_SOCKET_SUFFIX = "/node"
+# Every daemon also listens on the name, this text and a random number. Released commands look for this very text.
+UNIQUE_SOCKET_PREFIX = "/door-"
+
 
 class RpcRequest(Struct, array_like=True):
-    """The call stays encoded, so that a door can pass it on, or refuse another protocol in plain words."""
+    """The RPC stays encoded, so that a daemon can pass it on, or refuse another protocol in plain words."""
 
     protocol: int
     body: bytes = field(name="call")
-    blobs: tuple[bytes, ...] = ()
+    blobs: tuple[bytes, ...] = ()  # a job's program, environment and script
 
 
 class RpcResponse(Struct, array_like=True):
@@ -26,18 +35,46 @@ class RpcResponse(Struct, array_like=True):
 
 
 class Unreachable(Refused):
+    """No daemon answers, or the one that does has no way to the controller."""
+
     def __init__(self, detail: str = "") -> None:
         super().__init__(UNREACHABLE, detail)
 
 
-def _addresses(name: str) -> Iterator[str]:
-    """The controller's door, the first node's, and then every other: anyone could have taken those two names."""
-    yield from (name, f"{name}/node")
+def connect_to_local_daemon(conf: str) -> socket.socket:
+    """Anyone can bind an abstract socket, so a command talks only to a daemon whose user it trusts."""
+    for address in _candidate_addresses(socket_name(conf)):
+        try:
+            sock = connect("\0" + address)
+        except OSError:
+            continue
+        if _is_trusted(peer_credentials(sock).uid, conf):
+            return sock
+        sock.close()
+    raise Unreachable(_why_no_daemon(conf))
+
+
+def is_slurmd_listening(conf: str) -> bool:
+    """Whether some slurmd of this cluster is running on this host. It makes no RPC."""
+    try:
+        connect(f"\0{socket_name(conf)}{NODE_SOCKET_SUFFIX}").close()
+    except OSError:
+        return False
+    return True
+
+
+def _candidate_addresses(name: str) -> Iterator[str]:
+    """The two well-known sockets, and then every daemon's own, since anyone could have taken those two names."""
+    yield name
+    yield name + NODE_SOCKET_SUFFIX
     with open("/proc/net/unix", errors="replace") as table:
-        yield from {address[1:] for line in table if (address := line.split()[-1]).startswith(f"@{name}/door-")}
+        addresses = {line.split()[-1] for line in table}
+    for address in addresses:
+        if address.startswith(f"@{name}{UNIQUE_SOCKET_PREFIX}"):
+            yield address.removeprefix("@")
 
 
-def _trusted(uid: int, conf: str) -> bool:
+def _is_trusted(uid: int, conf: str) -> bool:
     if uid in (0, os.geteuid()):
         return True
     from batchyard.conf.files.load import load  # slow, and needed only for a controller run by SlurmUser
@@ -49,28 +86,12 @@ def _trusted(uid: int, conf: str) -> bool:
         return False
 
 
-def is_slurmd_listening(conf: str) -> bool:
-    """Whether some slurmd of this cluster is running on this host. It makes no call."""
-    try:
-        connect(f"\0{socket_name(conf)}/node").close()
-    except OSError:
-        return False
-    return True
-
-
-def connect_to_local_daemon(conf: str) -> socket.socket:
-    for address in _addresses(socket_name(conf)):
-        try:
-            sock = connect("\0" + address)
-        except OSError:
-            continue
-        if _trusted(peer_credentials(sock)[1], conf):
-            return sock
-        sock.close()
+def _why_no_daemon(conf: str) -> str:
     if conf == conf_in(personal_directory()):
-        if other := find_real_slurm_conf():
-            raise Unreachable(
-                f"set SLURM_CONF={other} to use this host's cluster, or run `batchyard up` to start your own"
-            )
-        raise Unreachable("your personal cluster is not running: sbatch, srun, salloc or `batchyard up` starts it")
-    raise Unreachable(f"no daemon of {conf} is running on this host" if os.path.exists(conf) else f"{conf} is missing")
+        host_conf = find_real_slurm_conf()
+        if host_conf:
+            return f"set SLURM_CONF={host_conf} to use this host's cluster, or run `batchyard up` to start your own"
+        return "your personal cluster is not running: sbatch, srun, salloc or `batchyard up` starts it"
+    if os.path.exists(conf):
+        return f"no daemon of {conf} is running on this host"
+    return f"{conf} is missing"

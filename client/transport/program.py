@@ -22,13 +22,17 @@ class TunnelAddress(Record, frozen=True):
 
 
 class SrunAddress(Record, frozen=True):
-    host_id: str
+    """How a supervisor reaches the srun of its step."""
+
+    host_id: str  # a supervisor with the same id uses the local socket, and any other the tunnel
     number: int  # of srun's local socket
-    token: bytes
+    token: bytes  # the supervisor shows it to srun
     tunnel: TunnelAddress | None = None
 
 
 class Program(Record, frozen=True):
+    """The part of a submission that only the nodes need. The controller stores it as a blob, and never decodes it."""
+
     argv: tuple[bytes, ...] = ()  # of a batch job, the script's arguments
     argv_by_task: tuple[tuple[bytes, ...], ...] = ()  # --multi-prog
     search_path: bytes = b""  # where the environment has no PATH

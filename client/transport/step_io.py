@@ -11,8 +11,9 @@ from batchyard.conf.records import Record
 from batchyard.sched.model.job import Exit
 
 STDIN, STDOUT, STDERR, PMI = range(4)
-DEFAULT_PIPE_SIZE, LARGE_PIPE_SIZE = 64 << 10, 1 << 20
-_Length = Annotated[int, Meta(ge=0, lt=1 << 16)]
+DEFAULT_PIPE_SIZE = 64 << 10
+LARGE_PIPE_SIZE = 1 << 20
+_TerminalSize = Annotated[int, Meta(ge=0, lt=1 << 16)]
 
 
 def srun_address(number: int) -> str:
@@ -20,7 +21,7 @@ def srun_address(number: int) -> str:
 
 
 def enlarge_pipe(pipe: int) -> None:
-    """For a pipe that has proved busy. A user's pipes share a small allowance, so the others stay as they are."""
+    """Only for a busy pipe. A user's pipes share a small allowance, so the others stay as they are."""
     with contextlib.suppress(OSError):
         fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, LARGE_PIPE_SIZE)
 
@@ -30,6 +31,8 @@ class StepIoMessage(Record, frozen=True, tag=True, array_like=True):
 
 
 class SupervisorHello(StepIoMessage, frozen=True, tag="Hello"):
+    """A supervisor's first message. The token proves that it belongs to this step."""
+
     token: bytes
     node_id: int
 
@@ -56,7 +59,7 @@ class SupervisorNotice(StepIoMessage, frozen=True, tag="Remark"):
 
 
 class StartTasks(StepIoMessage, frozen=True, tag="Go"):
-    """Start the tasks."""
+    """srun is ready for the tasks' output."""
 
 
 class TaskInput(StepIoMessage, frozen=True, tag="Input"):
@@ -70,8 +73,8 @@ class SignalTasks(StepIoMessage, frozen=True, tag="Deliver"):
 
 
 class ResizeTerminal(StepIoMessage, frozen=True, tag="Resize"):
-    rows: _Length
-    columns: _Length
+    rows: _TerminalSize
+    columns: _TerminalSize
 
 
 class TerminateTasks(StepIoMessage, frozen=True, tag="Terminate"):

@@ -1,7 +1,10 @@
-"""Forked processes that each take one socket at a time.
+"""A pool of forked processes that each serve one socket at a time.
 
-A new process costs more than a short piece of work does, so one is always forked ahead, and a worker that has finished
-waits a moment for more work of the same kind. The one that finished last waits longer.
+A new process costs more than a short piece of work does. So one spare worker is always forked ahead, and a worker that
+has finished stays idle for a moment, in case more work of the same kind comes. The one that finished last stays longer.
+
+The pool knows a worker by the pool's end of a socket pair. Over that it passes the worker each socket to serve, and the
+worker answers with one byte when it is done. Closing the pool's end makes an idle worker exit.
 """
 
 import contextlib
@@ -12,15 +15,19 @@ import socket
 import traceback
 from collections.abc import Callable, Hashable, Iterator
 
-_LINGER = 250  # milliseconds of quiet, after which the workers that have been used leave
-_READY, _LEAVING = b"+", b"-"  # what a worker says when its work is done
+_EXTRA_IDLE_TIMEOUT = 250  # milliseconds of quiet, after which all idle workers but the latest are dismissed
 
-WorkerMain = Callable[[Iterator[socket.socket]], object]  # runs in a worker, which ends when it returns
+# What a worker says when its work is done.
+_READY = b"+"
+_EXITING = b"-"
+
+WorkerMain = Callable[[Iterator[socket.socket]], object]  # runs in a worker, which exits when it returns
 
 
 def receive_socket(carrier: socket.socket) -> socket.socket | None:
+    """The next socket that is passed over this one, or None once the other end has closed."""
     try:
-        fds = socket.recv_fds(carrier, 1, 1)[1]
+        _, fds, _, _ = socket.recv_fds(carrier, 1, 1)
     except OSError:
         return None
     if not fds:
@@ -29,86 +36,111 @@ def receive_socket(carrier: socket.socket) -> socket.socket | None:
     return socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fds[0])
 
 
-def _assignments(parent: socket.socket) -> Iterator[socket.socket]:
-    while sock := receive_socket(parent):
+def _assigned_sockets(pool: socket.socket) -> Iterator[socket.socket]:
+    """In a worker. Asking for the next socket tells the pool that the last one is done."""
+    while sock := receive_socket(pool):
         yield sock
         try:
-            parent.send(_READY)
+            pool.send(_READY)
         except OSError:
             return
 
 
 class WorkerPool:
-    """`sources` are where the work comes from. Workers close them, so only this process keeps them open.
+    """`sources` are the sockets that work comes from. Workers close them, so only this process keeps them open.
 
-    The last worker to finish waits for `idle_timeout` milliseconds; None is for ever.
+    The last idle worker stays for `idle_timeout` milliseconds, or for ever if that is None.
     """
 
     def __init__(self, work: WorkerMain, *sources: socket.socket, idle_timeout: int | None = None) -> None:
-        self._idle_timeout = idle_timeout
-        self.busy: dict[socket.socket, Hashable] = {}  # the kind of each one's work
-        self.pids: dict[socket.socket, int] = {}
+        self.pids: dict[socket.socket, int] = {}  # of every worker
+        self.busy: dict[socket.socket, Hashable] = {}  # the kind of each busy worker's work
         self.on_done: Callable[[socket.socket, bool], object] = lambda worker, died: None
-        self._work, self._sources, self._poller = work, sources, select.poll()
-        self._by_fd: dict[int, socket.socket] = {}
-        self._idle: dict[socket.socket, Hashable] = {}  # the latest last
-        self._fresh: list[socket.socket] = []
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        self._worker_main = work
+        self._sources = sources
+        self._idle_timeout = idle_timeout
+        self._busy_by_fd: dict[int, socket.socket] = {}
+        self._idle: dict[socket.socket, Hashable] = {}  # the kind of each one's last work; the latest comes last
+        self._spare: socket.socket | None = None  # has had no work yet, so it can take any kind
+        self._poller = select.poll()
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that workers leave no zombies
         for source in sources:
             self._poller.register(source, select.POLLIN)
 
     def poll(self, timeout: int | None = None) -> socket.socket | None:
-        """Tends the workers once, and gives a source that can be read, if there is one."""
-        if self._sources and not self._fresh:
-            self._fresh.append(self._fork())
-        quiet = _LINGER if len(self._idle) > 1 else self._idle_timeout if self._idle else None
-        ready = [fd for fd, _ in self._poller.poll(timeout or quiet)]
-        for worker in () if ready or timeout else list(self._idle)[:-1] or list(self._idle):
-            self._dismiss(worker)
-        for fd in self._by_fd.keys() & ready:
-            self._take_back(self._by_fd.pop(fd))
-        return next((source for source in self._sources if source.fileno() in ready), None)
+        """Wait once and tend the workers. Returns a source that can be read, if there is one."""
+        if self._sources and not self._spare:
+            self._spare = self._fork()
+        ready = [fd for fd, _ in self._poller.poll(timeout or self._quiet_timeout())]
+        if not ready and not timeout:
+            self._dismiss_idle_workers()
+        for fd in self._busy_by_fd.keys() & ready:
+            self._finish_work(self._busy_by_fd.pop(fd))
+        for source in self._sources:
+            if source.fileno() in ready:
+                return source
+        return None
 
     def assign(self, sock: socket.socket, kind: Hashable = None) -> socket.socket | None:
-        """Says which worker took it. If every waiting one has been killed, none does."""
-        while worker := self._take(kind):
+        """Returns the worker that took the socket. If every waiting worker has been killed, none does."""
+        while worker := self._take_worker(kind):
             try:
                 socket.send_fds(worker, [b"."], [sock.fileno()])
             except OSError:
                 self._dismiss(worker)
                 continue
-            self.busy[worker], self._by_fd[worker.fileno()] = kind, worker
+            self.busy[worker] = kind
+            self._busy_by_fd[worker.fileno()] = worker
             self._poller.register(worker, select.POLLIN)
-            break
-        return worker
+            return worker
+        return None
 
     def shut_down(self) -> None:
-        """No more work will come."""
+        """No more work will come. The busy workers finish theirs."""
         for source in self._sources:
             self._poller.unregister(source)
-        self._sources, self._idle_timeout = (), 0
-        while self._fresh:
-            self._dismiss(self._fresh.pop())
+        self._sources = ()
+        self._idle_timeout = 0
+        if self._spare:
+            self._dismiss(self._spare)
+            self._spare = None
 
-    def _take(self, kind: Hashable) -> socket.socket | None:
+    def _quiet_timeout(self) -> int | None:
+        """How long nothing must happen before idle workers are dismissed."""
+        if len(self._idle) > 1:
+            return _EXTRA_IDLE_TIMEOUT
+        return self._idle_timeout if self._idle else None
+
+    def _dismiss_idle_workers(self) -> None:
+        """The latest goes only when it is the last."""
+        workers = list(self._idle)
+        if len(workers) > 1:
+            workers.pop()
+        for worker in workers:
+            self._dismiss(worker)
+
+    def _take_worker(self, kind: Hashable) -> socket.socket | None:
         for worker in reversed(self._idle):
             if self._idle[worker] == kind:
                 del self._idle[worker]
                 return worker
-        return self._fresh.pop() if self._fresh else None
+        spare = self._spare
+        self._spare = None
+        return spare
 
-    def _take_back(self, worker: socket.socket) -> None:
+    def _finish_work(self, worker: socket.socket) -> None:
         self._poller.unregister(worker)
         kind = self.busy.pop(worker)
         try:
-            word = worker.recv(1)
+            status = worker.recv(1)
         except OSError:
-            word = b""
-        if word == _READY:
+            status = b""
+        if status == _READY:
             self._idle[worker] = kind
         else:
             self._dismiss(worker)
-        self.on_done(worker, not word)
+        has_died = not status
+        self.on_done(worker, has_died)
 
     def _dismiss(self, worker: socket.socket) -> None:
         self._idle.pop(worker, None)
@@ -116,19 +148,20 @@ class WorkerPool:
         worker.close()
 
     def _fork(self) -> socket.socket:
-        ours, theirs = socket.socketpair()
-        if pid := os.fork():
-            theirs.close()
-            self.pids[ours] = pid
-            return ours
+        pool_end, worker_end = socket.socketpair()
+        pid = os.fork()
+        if pid:
+            worker_end.close()
+            self.pids[pool_end] = pid
+            return pool_end
         try:
-            for sock in (ours, *self._sources, *self.pids):
+            for sock in (pool_end, *self._sources, *self.pids):
                 sock.close()
             os.setsid()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            self._work(_assignments(theirs))
+            self._worker_main(_assigned_sockets(worker_end))
             with contextlib.suppress(OSError):
-                theirs.send(_LEAVING)
+                worker_end.send(_EXITING)
         except BaseException:
             traceback.print_exc()
         finally:

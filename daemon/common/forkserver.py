@@ -1,4 +1,4 @@
-"""Keeps one warm process for the commands on this host. Whichever daemon finds its name free starts it."""
+"""Keeps one fork server (cli/forkserver/) running on this host. Whichever daemon finds its socket free starts it."""
 
 import os
 import socket
@@ -10,44 +10,50 @@ from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.location import forkserver_address
 from batchyard.conf.records import Config
 
-_RETRY = 10  # seconds
+_CHECK_INTERVAL = 10  # seconds
+_INHERITED_VARIABLES = ("PYTHON", "LD_", "HOME")  # by the start of their names
 
 
 class ForkServerManager:
     def __init__(self, loop: EventLoop, config: Config) -> None:
-        self._loop, self._config = loop, config
+        self._loop = loop
+        self._config = config
         self._process: subprocess.Popen[bytes] | None = None
+        self._lifeline: socket.socket | None = None  # the fork server exits when this closes, and so with the daemon
         if os.environ.get("BATCHYARD_ACCELERATE") != "0":
             self._check()
 
     def configure(self, config: Config) -> None:
-        changed, self._config = _declined(config) != _declined(self._config), config
-        if changed:
-            self._end()
+        if _declined_commands(config) != _declined_commands(self._config):
+            self._kill()  # the next check starts another
+        self._config = config
 
-    def _end(self) -> None:
+    def _check(self) -> None:
+        self._loop.after(_CHECK_INTERVAL, self._check)
+        if self._process and self._process.poll() is None:
+            if not _is_stopped_or_dead(self._process.pid):
+                return
+            self._kill()  # every command would wait for it in vain
+        self._start()
+
+    def _kill(self) -> None:
         if self._process:
             self._process.kill()
             self._process.wait()
             self._process = None
 
-    def _check(self) -> None:
-        self._loop.after(_RETRY, self._check)
-        if self._process and self._process.poll() is None:
-            if os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
-                return
-            self._end()  # it was stopped, and every command would wait for it in vain
+    def _start(self) -> None:
         try:
             listener = listen(forkserver_address(self._config.path, os.getuid()))
-        except OSError:
+        except OSError:  # another daemon's fork server has the address
             return
         argv = [sys.executable, "-P", "-X", "utf8", "-m", "batchyard.cli.forkserver.server", self._config.path]
-        environment = {name: value for name, value in os.environ.items() if name.startswith(("PYTHON", "LD_", "HOME"))}
-        self._lifeline, theirs = socket.socketpair()  # the warm process ends when this one does
-        with listener, theirs:
+        environment = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED_VARIABLES)}
+        self._lifeline, server_end = socket.socketpair()
+        with listener, server_end:
             self._process = subprocess.Popen(
-                argv + _declined(self._config),
-                stdin=theirs.fileno(),
+                argv + _declined_commands(self._config),
+                stdin=server_end.fileno(),
                 stdout=listener.fileno(),
                 stderr=subprocess.DEVNULL,
                 env=environment,
@@ -56,6 +62,12 @@ class ForkServerManager:
             )
 
 
-def _declined(config: Config) -> list[str]:
-    """Commands that would run a program, which must descend from the user's own process."""
-    return ["srun"] * bool(config.settings.srun_prolog or config.settings.srun_epilog)
+def _is_stopped_or_dead(pid: int) -> bool:
+    return os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+
+def _declined_commands(config: Config) -> list[str]:
+    """The commands that would run a site's program, which must descend from the user's own process."""
+    if config.settings.srun_prolog or config.settings.srun_epilog:
+        return ["srun"]
+    return []

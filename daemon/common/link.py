@@ -1,8 +1,10 @@
-"""The link between the controller and a host: its address and its messages.
+"""The link between the controller and a host (a slurmd or a sackd): its address and its messages.
 
 Messages travel in sessions, and are numbered within each. A host opens a session with all that it is running, and
-quotes an invitation that is good only once. So a late or repeated message can never be taken for news, and any gap
-just ends the session.
+quotes an invitation that is good only once. So a late or repeated message can never be taken for a new one, and any gap
+just ends the session. Nothing is ever retransmitted, since the next session's registration makes up for what was lost.
+
+The two ends are slurmctld/nodes/sessions.py and slurmd/controller_connection.py.
 """
 
 import ipaddress
@@ -41,13 +43,16 @@ class LinkSession:
     """One side's numbering of what it sends, and its check of what it receives."""
 
     def __init__(self, session_id: bytes, received: int = 0) -> None:
-        self.id, self._sent, self._received = session_id, 0, received
+        self.id = session_id
+        self._sent = 0  # how many messages
+        self._received = received
 
     def encode_next(self, message: object) -> bytes:
         self._sent += 1
         return encode_envelope(self.id, self._sent, message)
 
     def receive_in_order(self, envelope: Envelope) -> bool:
+        """Count a message, and say whether it is the one that was due."""
         self._received += 1
         return envelope.sequence == self._received
 
@@ -64,7 +69,7 @@ class OpenSession(LinkMessage, frozen=True, tag="Join"):
 
 
 class ForwardedRpc(LinkMessage, frozen=True, tag="Forwarded"):
-    """A call from the node's door."""
+    """An RPC from a command on the host, which the host's daemon has authenticated."""
 
     connection_id: int = field(name="number")
     caller: Identity
@@ -72,6 +77,8 @@ class ForwardedRpc(LinkMessage, frozen=True, tag="Forwarded"):
 
 
 class ClientDisconnected(LinkMessage, frozen=True, tag="CallerLeft"):
+    """The command of a ForwardedRpc has hung up before its last response."""
+
     connection_id: int = field(name="number")
 
 
@@ -90,28 +97,35 @@ class RegistrationAck(LinkMessage, frozen=True, tag="Welcome"):
 
 
 class TimestampedCommand(LinkMessage, frozen=True, tag="Timed"):
-    """An order with a deadline, and the controller's time, so that the two clocks need not agree."""
+    """A command with a deadline, and the controller's time, so that the two clocks need not agree."""
 
     command: LaunchStep | SetStepState = field(name="order")
     now: float
 
     def on_local_clock(self, now: float) -> LaunchStep | SetStepState:
-        steer = self.command.desired_state if isinstance(self.command, LaunchStep) else self.command
-        steer = replace(steer, deadline=steer.deadline + now - self.now)
-        return replace(self.command, desired_state=steer) if isinstance(self.command, LaunchStep) else steer
+        """The command, with its deadline moved to the clock that shows `now`."""
+
+        def shifted(state: SetStepState) -> SetStepState:
+            return replace(state, deadline=state.deadline + now - self.now)
+
+        if isinstance(self.command, LaunchStep):
+            return replace(self.command, desired_state=shifted(self.command.desired_state))
+        return shifted(self.command)
 
 
 def with_timestamp(
-    order: AnyStepCommand | PowerDownNode, now: float
+    command: AnyStepCommand | PowerDownNode, now: float
 ) -> AnyStepCommand | PowerDownNode | TimestampedCommand:
-    match order:
-        case LaunchStep(desired_state=SetStepState(deadline=deadline)) | SetStepState(deadline=deadline) if deadline:
-            return TimestampedCommand(order, now)
-    return order
+    """Only a command that has a deadline needs one."""
+    if isinstance(command, LaunchStep) and command.desired_state.deadline:
+        return TimestampedCommand(command, now)
+    if isinstance(command, SetStepState) and command.deadline:
+        return TimestampedCommand(command, now)
+    return command
 
 
 class HeartbeatAck(LinkMessage, frozen=True, tag="Beat"):
-    """Answers a heartbeat, so that the node notices if the last orders were lost."""
+    """Answers a heartbeat, so that the node notices if the last commands were lost."""
 
 
 class ForwardedResponse(LinkMessage, frozen=True, tag="Relayed"):
@@ -121,11 +135,13 @@ class ForwardedResponse(LinkMessage, frozen=True, tag="Relayed"):
 
 
 class ReloadConfig(LinkMessage, frozen=True, tag="Reload"):
+    """Read slurm.conf again. The generation counts the controller's reconfigurations."""
+
     generation: int = field(name="number", default=0)
 
 
 class ConfigReloaded(LinkMessage, frozen=True, tag="Reloaded"):
-    """Answers a Reload, after the registration that goes by the new conf."""
+    """Answers a ReloadConfig, after the registration that goes by the new conf."""
 
     generation: int = field(name="number")
     reject_reason: str = field(name="refusal", default="")  # why the host keeps its old conf, if it does
@@ -150,15 +166,22 @@ ToNode = (
 
 
 def endpoint(config: Config, listening: bool) -> str:
+    """The ZeroMQ address that the controller listens on, or that a host connects to."""
     settings = config.settings
     if not settings.controller_port:
         return f"ipc://@{socket_name(config.path)}/link"
     host = "127.0.0.1" if settings.controller_address == "localhost" else settings.controller_address
-    if listening and "noctldinaddrany" not in settings.communication_parameters and not _is_loopback(host):
-        host = "*"
-    elif listening:
-        host = str(socket.getaddrinfo(host, None)[0][4][0])  # ZeroMQ binds only to addresses
-    return f"tcp://{f'[{host}]' if ':' in host else host}:{settings.controller_port}"
+    if listening:
+        on_all_interfaces = "noctldinaddrany" not in settings.communication_parameters and not _is_loopback(host)
+        host = "*" if on_all_interfaces else _resolve(host)  # ZeroMQ binds only to addresses
+    if ":" in host:
+        host = f"[{host}]"
+    return f"tcp://{host}:{settings.controller_port}"
+
+
+def _resolve(host: str) -> str:
+    *_, socket_address = socket.getaddrinfo(host, None)[0]
+    return str(socket_address[0])
 
 
 def _is_loopback(host: str) -> bool:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import NoReturn, TextIO
 
-from batchyard.client.transport.loop import EventLoop
+from batchyard.client.transport.loop import EventLoop, do_nothing
 from batchyard.conf.files.load import load_strictly
 from batchyard.conf.files.problems import ConfError
 from batchyard.conf.location import find_conf
@@ -20,7 +20,7 @@ from batchyard.conf.version import SLURM_VERSION
 log = logging.getLogger("batchyard")
 
 _LEVELS = {"quiet": logging.CRITICAL, "fatal": logging.CRITICAL, "error": logging.ERROR, "info": logging.INFO}
-_LOCK_WAIT = 2  # seconds; a daemon that was just killed may not have let go yet
+_LOCK_TIMEOUT = 2  # seconds; a daemon that was just killed may not have let go yet
 _held_locks: list[object] = []
 
 
@@ -48,10 +48,9 @@ def read_conf(path: str | None, quietly: bool = False) -> Config:
         loaded = load_strictly(path or find_conf())
     except ConfError as error:
         raise FatalError(str(error)) from None
-    if quietly:
-        return loaded.config
-    for problem in loaded.warnings:
-        log.warning("%s", problem)
+    if not quietly:
+        for problem in loaded.warnings:
+            log.warning("%s", problem)
     return loaded.config
 
 
@@ -68,12 +67,14 @@ def start_logging(flags: argparse.Namespace, path: str, level: str) -> None:
     logging.basicConfig(
         format="[%(asctime)s.%(msecs)03d] %(levelname)s: %(message)s",
         datefmt="%Y-%m-%dT%H:%M:%S",
-        level=_level(flags, level),
+        level=_log_level(flags, level),
         handlers=handlers,
         force=True,
     )
-    if flags.chdir or not flags.foreground:
-        os.chdir(os.path.dirname(os.path.abspath(path)) if flags.chdir and path else "/")
+    if flags.chdir and path:
+        os.chdir(os.path.dirname(os.path.abspath(path)))
+    elif flags.chdir or not flags.foreground:
+        os.chdir("/")
 
 
 def reopen_log_on_sigusr2(
@@ -86,32 +87,35 @@ def reopen_log_on_sigusr2(
             if isinstance(handler, _LogFile):
                 handler.reopen()
         try:
-            log.root.setLevel(_level(flags, level(read_conf(conf, quietly=True).settings)))
+            log.root.setLevel(_log_level(flags, level(read_conf(conf, quietly=True).settings)))
         except FatalError as error:
             log.error("keeping the old log level: %s", error)
 
     loop.on_signal(signal.SIGUSR2, reopen)
 
 
-def _level(flags: argparse.Namespace, name: str) -> int:
+def _log_level(flags: argparse.Namespace, name: str) -> int:
     return logging.DEBUG if flags.verbose else _LEVELS.get(name, logging.DEBUG)
 
 
 class _LogFile(logging.StreamHandler[TextIO]):
+    """A log file that can be opened again after it has been rotated."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         super().__init__(self._open())
 
     def reopen(self) -> None:
         try:
-            fresh = self._open()
+            new_stream = self._open()
         except OSError as error:
             log.error("cannot open %s again, so the log stays in this file: %s", self._path, error.strerror)
             return
         with self.lock or contextlib.nullcontext():
-            old, self.stream = self.stream, fresh
+            old_stream = self.stream
+            self.stream = new_stream
         with contextlib.suppress(OSError):  # the disk may be full
-            old.close()
+            old_stream.close()
         log.info("the log file has been reopened")
 
     def _open(self) -> TextIO:
@@ -122,11 +126,11 @@ class _LogFile(logging.StreamHandler[TextIO]):
 
 
 def lock_until_exit(path: str) -> None:
-    """Held until the process ends."""
+    """Take the lock that keeps a second daemon out of a directory."""
     from batchyard.client import locking  # filelock is slow to import, and `slurmd -C` and sackd need none
 
     try:
-        _held_locks.append(locking.acquire(path, _LOCK_WAIT))
+        _held_locks.append(locking.acquire(path, _LOCK_TIMEOUT))
     except locking.LockBusy:
         raise FatalError(f"another daemon is already using {os.path.dirname(path)}") from None
 
@@ -147,23 +151,24 @@ def pid_file(path: str) -> Iterator[None]:
 
 
 def run_daemon(program: str, flags: argparse.Namespace, serve: Callable[[Callable[[], None]], None]) -> int:
-    """Calls `serve`, which says when it is ready. Unless -D was given, the caller gets its answer then."""
+    """Run `serve`, and return the exit status.
+
+    `serve` calls its argument once the daemon is ready. Unless -D was given, the process that was started exits then.
+    """
     logging.basicConfig(format=f"{program}: %(levelname)s: %(message)s", level=logging.WARNING)
     for level in (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR):
         logging.addLevelName(level, logging.getLevelName(level).lower())
-    os.umask(0o022)  # jobs must be able to reach their scripts, through folders that any daemon may have made
+    os.umask(0o022)  # jobs must be able to reach their scripts, through directories that any daemon may have made
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # until there is a log to reopen
-    ready = (lambda: None) if flags.foreground else _detach()
+    ready = do_nothing if flags.foreground else _detach()
     try:
         if flags.nice is not None:
             os.setpriority(os.PRIO_PROCESS, 0, flags.nice)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        _, max_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max_descriptors, max_descriptors))
         serve(ready)
     except (FatalError, OSError) as error:
-        named = isinstance(error, OSError) and error.filename
-        for line in (
-            f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and named else str(error)
-        ).splitlines():
+        for line in _describe(error).splitlines():
             print(f"{program}: fatal: {line}", file=sys.stderr)
         return 1
     except Exception:
@@ -172,14 +177,21 @@ def run_daemon(program: str, flags: argparse.Namespace, serve: Callable[[Callabl
     return 0
 
 
+def _describe(error: FatalError | OSError) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
+
+
 def _detach() -> Callable[[], None]:
-    waiting, telling = os.pipe()
+    """Fork, and return in the child. The parent exits with 0 when the child calls the result, or with 1 if it dies."""
+    read_end, write_end = os.pipe()
     if os.fork():
-        os.close(telling)
-        os._exit(0 if os.read(waiting, 1) else 1)
+        os.close(write_end)
+        os._exit(0 if os.read(read_end, 1) else 1)
     os.setsid()
-    os.closerange(3, telling)
-    os.closerange(telling + 1, 1 << 20)
+    os.closerange(3, write_end)
+    os.closerange(write_end + 1, 1 << 20)
 
     def ready() -> None:
         null = os.open(os.devnull, os.O_RDWR)
@@ -187,7 +199,7 @@ def _detach() -> Callable[[], None]:
             os.dup2(null, fd)
         os.close(null)
         with contextlib.suppress(BrokenPipeError):
-            os.write(telling, b".")
-        os.close(telling)
+            os.write(write_end, b".")
+        os.close(write_end)
 
     return ready

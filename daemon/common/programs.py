@@ -12,45 +12,59 @@ from math import inf
 from batchyard.conf.location import installed_command
 from batchyard.daemon.common.process import log
 
-_LONGEST_OUTPUT, _LONGEST_COMPLAINT = 1 << 22, 300
+_MAX_OUTPUT_BYTES = 4 << 20
+_STDERR_TAIL_BYTES = 4096
+_MAX_ERROR_CHARACTERS = 300
 
 
 class ProgramError(Exception):
-    pass
+    """A program could not be started, took too long, or failed."""
 
 
-def run(words: Sequence[str], environment: Mapping[str, str], timeout: float, text: str = "") -> str:
-    """Its output. That goes to files and not pipes, since what it leaves running may keep them open."""
-    name = os.path.basename(words[0])
+def run(argv: Sequence[str], environment: Mapping[str, str], timeout: float, stdin_text: str = "") -> str:
+    """Returns its output. That goes to files and not pipes, since what it leaves running may keep them open."""
+    name = os.path.basename(argv[0])
     try:
-        with tempfile.TemporaryFile() as source, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-            source.write(os.fsencode(text))
-            source.seek(0)
+        with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+            stdin.write(os.fsencode(stdin_text))
+            stdin.seek(0)
             process = subprocess.Popen(
-                words, env=environment, stdin=source, stdout=out, stderr=err, start_new_session=True
+                argv, env=environment, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True
             )
-            try:
-                status = process.wait(None if timeout == inf else timeout)
-            except subprocess.TimeoutExpired:
-                with contextlib.suppress(OSError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-                raise ProgramError(f"{name} took more than {timeout:.0f} s") from None
-            if not status:
-                return os.pread(out.fileno(), _LONGEST_OUTPUT, 0).decode(errors="replace")
-            end = os.pread(err.fileno(), 4096, max(0, os.fstat(err.fileno()).st_size - 4096)).decode(errors="replace")
+            status = _wait(process, name, timeout)
+            if status == 0:
+                return os.pread(stdout.fileno(), _MAX_OUTPUT_BYTES, 0).decode(errors="replace")
+            last_errors = _last_lines(stderr.fileno())
     except (OSError, ValueError) as error:
-        raise ProgramError(f"cannot run {words[0]}: {getattr(error, 'strerror', error)}") from None
-    complaint = "; ".join(end.strip().splitlines()[-2:])[-_LONGEST_COMPLAINT:]
-    raise ProgramError(f"{name} exited with {status}" + f": {complaint}" * bool(complaint))
+        raise ProgramError(f"cannot run {argv[0]}: {getattr(error, 'strerror', error)}") from None
+    if last_errors:
+        raise ProgramError(f"{name} exited with {status}: {last_errors}")
+    raise ProgramError(f"{name} exited with {status}")
+
+
+def _wait(process: subprocess.Popen[bytes], name: str, timeout: float) -> int:
+    try:
+        return process.wait(None if timeout == inf else timeout)
+    except subprocess.TimeoutExpired:
+        with contextlib.suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        raise ProgramError(f"{name} took more than {timeout:.0f} s") from None
+
+
+def _last_lines(fd: int) -> str:
+    """The last two lines of a file, as one short line."""
+    offset = max(0, os.fstat(fd).st_size - _STDERR_TAIL_BYTES)
+    lines = os.pread(fd, _STDERR_TAIL_BYTES, offset).decode(errors="replace").strip().splitlines()
+    return "; ".join(lines[-2:])[-_MAX_ERROR_CHARACTERS:]
 
 
 def run_in_background(
-    words: Sequence[str], variables: Mapping[str, str], timeout: float, files: Mapping[str, bytes] | None = None
+    argv: Sequence[str], variables: Mapping[str, str], timeout: float, files: Mapping[str, bytes] | None = None
 ) -> None:
     """Nobody waits for it, so a failure is only logged. Each of `files` is a variable that names a temporary file."""
 
-    def watch() -> None:
+    def run_and_log_failure() -> None:
         try:
             with contextlib.ExitStack() as stack:
                 paths = {}
@@ -58,11 +72,11 @@ def run_in_background(
                     file = stack.enter_context(tempfile.NamedTemporaryFile(buffering=0))
                     file.write(content)
                     paths[variable] = file.name
-                run(words, {**os.environ, **variables, **paths}, timeout)
+                run(argv, {**os.environ, **variables, **paths}, timeout)
         except (ProgramError, OSError) as error:
             log.error("%s", error)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=run_and_log_failure, daemon=True).start()
 
 
 def cluster_variables(conf: str) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Work that blocks, away from a daemon's loop."""
+"""Runs work that blocks in threads, and hands its results back to a daemon's loop."""
 
 import os
 import threading
@@ -11,53 +11,55 @@ from typing import Any, NoReturn, TypeVar
 from batchyard.client.transport.loop import EventLoop
 
 T = TypeVar("T")
-Then = Callable[[Future[T]], object]  # called on the loop, with what the work returned or raised
+OnDone = Callable[[Future[T]], object]  # called on the loop, with what the work returned or raised
 
 
 class ThreadPool:
-    """At most so many at once. Unlike an executor's, they do not hold up the daemon's exit."""
+    """Unlike those of an executor, its threads do not hold up the daemon's exit."""
 
-    def __init__(self, loop: EventLoop, most: int) -> None:
-        self._loop, self._free = loop, most
-        self._waiting: deque[tuple[Callable[[], Any], Then[Any]]] = deque()
-        self._ended: deque[tuple[Then[Any], Future[Any]]] = deque()
+    def __init__(self, loop: EventLoop, max_threads: int) -> None:
+        self._loop = loop
+        self._free_threads = max_threads
+        self._queued: deque[tuple[Callable[[], Any], OnDone[Any]]] = deque()
+        self._finished: deque[tuple[OnDone[Any], Future[Any]]] = deque()  # the threads append to it
 
-    def run(self, work: Callable[[], T], then: Then[T]) -> None:
-        self._waiting.append((work, then))
-        self._start()
+    def run(self, work: Callable[[], T], on_done: OnDone[T]) -> None:
+        self._queued.append((work, on_done))
+        self._start_queued()
 
     @cached_property
-    def _wakeup(self) -> int:
+    def _wakeup_fd(self) -> int:
         fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._loop.on_readable(fd, self._collect)
+        self._loop.on_readable(fd, self._deliver_results)
         return fd
 
-    def _start(self) -> None:
-        while self._waiting and self._free:
-            self._free -= 1
-            (work, then), wakeup = self._waiting.popleft(), self._wakeup
+    def _start_queued(self) -> None:
+        while self._queued and self._free_threads:
+            self._free_threads -= 1
+            work, on_done = self._queued.popleft()
+            wakeup_fd = self._wakeup_fd  # made here, since only the loop's own thread may touch the loop
             try:
-                threading.Thread(target=self._work, args=(work, then, wakeup), daemon=True).start()
-            except RuntimeError as error:  # the system allows no more
-                self._work(partial(_fail, error), then, wakeup)
+                threading.Thread(target=self._do_work, args=(work, on_done, wakeup_fd), daemon=True).start()
+            except RuntimeError as error:  # the system allows no more threads
+                self._do_work(partial(_raise, error), on_done, wakeup_fd)
 
-    def _work(self, work: Callable[[], T], then: Then[T], wakeup: int) -> None:
+    def _do_work(self, work: Callable[[], T], on_done: OnDone[T], wakeup_fd: int) -> None:
         outcome = Future[T]()
         try:
             outcome.set_result(work())
         except Exception as error:
             outcome.set_exception(error)
-        self._ended.append((then, outcome))
-        os.eventfd_write(wakeup, 1)
+        self._finished.append((on_done, outcome))
+        os.eventfd_write(wakeup_fd, 1)
 
-    def _collect(self) -> None:
-        os.eventfd_read(self._wakeup)
-        while self._ended:
-            self._free += 1
-            then, outcome = self._ended.popleft()
-            then(outcome)
-        self._start()
+    def _deliver_results(self) -> None:
+        os.eventfd_read(self._wakeup_fd)
+        while self._finished:
+            self._free_threads += 1
+            on_done, outcome = self._finished.popleft()
+            on_done(outcome)
+        self._start_queued()
 
 
-def _fail(error: Exception) -> NoReturn:
+def _raise(error: Exception) -> NoReturn:
     raise error

@@ -1,95 +1,107 @@
-"""Keeps the personal clusters of one machine off each other's GPUs, even before a job has touched its card.
+"""Keeps the personal clusters of one machine off each other's GPUs, even before a job has touched its GPU.
 
-A personal cluster locks each GPU that it has handed out. The lock is an abstract Unix socket named after the card, so
+A personal cluster locks each GPU that it has handed out. The lock is an abstract Unix socket named after the GPU, so
 it works between users, needs no file, and goes with its holder.
 
-Before the core decides anything, it is told which cards others have locked. Before its decisions are committed, the
-cards that it chose are locked. If another cluster took one in between, the batch is dropped, and the controller decides
-again from what is on disk. So no job is acknowledged or launched with a card that another cluster holds.
+Before the core decides anything, it is told which GPUs others have locked. Before its decisions are committed, the
+GPUs that it chose are locked. If another cluster took one in between, the batch is dropped, and the controller decides
+again from what is on disk. So no job is acknowledged or launched with a GPU that another cluster holds.
 """
 
 import os
 import socket
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from zlib import crc32
 
-from batchyard.client.transport.loop import Timer
+from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.records import Device
+from batchyard.daemon.slurmctld.engine import Engine
 from batchyard.sched.model.events import GpusLocked
 from batchyard.sched.model.node import is_personal
 from batchyard.sched.state.node_table import Node, NodeTable
 
-if TYPE_CHECKING:
-    from batchyard.daemon.slurmctld.shell import Controller
-
-_POLL = 0.5  # seconds between looks, while another cluster holds a card
+_POLL_INTERVAL = 0.5  # seconds, while another cluster holds a GPU
 
 
 class GpuTaken(Exception):
-    """Another cluster has locked a card since the core was last told."""
+    """Another cluster has locked a GPU since the core was last told."""
 
 
-class _Card(NamedTuple):
+class _LocalGpu(NamedTuple):
     node: Node
-    position: int
-    lock: str
+    position: int  # among the node's devices
+    lock_name: str
+
+    @property
+    def is_allocated(self) -> bool:
+        return bool(self.node.held_devices & (1 << self.position))
 
 
 class GpuLocks:
-    def __init__(self, controller: "Controller") -> None:
-        self._controller = controller
-        self._locks: dict[str, ExitStack] = {}
-        self._handed_out: set[str] | None = None  # as last committed
-        self._node_table: NodeTable | None = None
-        self._fleet_cards: list[_Card] = []
-        self._poll: Timer | None = None
+    def __init__(self, loop: EventLoop, engine: Engine) -> None:
+        self._loop = loop
+        self._engine = engine
+        self._held_locks: dict[str, ExitStack] = {}  # by name
+        self._committed_names: set[str] | None = None  # the locks of the GPUs that jobs held at the last commit
+        self._is_poll_scheduled = False
+        # `_local_gpus` caches its result for as long as the core keeps this node table.
+        self._cached_table: NodeTable | None = None
+        self._cached_gpus: list[_LocalGpu] = []
 
-    def look(self) -> None:
-        """Tells the core which cards other clusters hold."""
-        holders: dict[Node, dict[int, str]] = {}
-        for node, position, lock in self._cards():
-            taken = holders.setdefault(node, {})
-            if lock not in self._locks and _is_taken(lock):
-                taken[position] = node.locked_gpus.get(position) or _holder(lock)
-        for node, taken in holders.items():
-            if taken != node.locked_gpus:
-                self._controller.engine.handle(GpusLocked(node.name, taken))
-        if any(holders.values()) and not self._poll:
-            self._poll = self._controller.loop.after(_POLL, lambda: setattr(self, "_poll", None))  # each turn looks
+    def report_foreign_locks(self) -> None:
+        """Tell the core which GPUs other clusters hold, where that has changed."""
+        holders_by_node: dict[Node, dict[int, str]] = {}
+        for node, position, lock_name in self._local_gpus():
+            holders = holders_by_node.setdefault(node, {})
+            if lock_name not in self._held_locks and _is_locked(lock_name):
+                holders[position] = node.locked_gpus.get(position) or _describe_holder(lock_name)
+        for node, holders in holders_by_node.items():
+            if holders != node.locked_gpus:
+                self._engine.handle(GpusLocked(node.name, holders))
+        if any(holders_by_node.values()) and not self._is_poll_scheduled:
+            self._is_poll_scheduled = True
+            self._loop.after(_POLL_INTERVAL, self._on_poll)
 
-    def follow_core(self) -> None:
-        """Locks the cards that jobs hold, and unlocks the others."""
-        held = {card.lock for card in self._cards() if card.node.held_devices >> card.position & 1}
-        for lock in self._locks.keys() - held:
-            self._locks.pop(lock).close()
-        for lock in sorted(held - self._locks.keys()):
+    def _on_poll(self) -> None:
+        """Waking the loop is enough, since the end of every turn calls `report_foreign_locks`."""
+        self._is_poll_scheduled = False
+
+    def lock_allocated_gpus(self) -> None:
+        """Lock the GPUs that jobs hold, and unlock the others. Raises GpuTaken."""
+        allocated = {gpu.lock_name for gpu in self._local_gpus() if gpu.is_allocated}
+        for lock_name in self._held_locks.keys() - allocated:
+            self._held_locks.pop(lock_name).close()
+        for lock_name in sorted(allocated - self._held_locks.keys()):
             try:
-                self._locks[lock] = _take(lock)
+                self._held_locks[lock_name] = _acquire(lock_name)
             except OSError:
-                # A job that was running already keeps its card, though the lock went while the controller was down.
-                if self._handed_out is not None and lock not in self._handed_out:
+                # A job that was running already keeps its GPU, though the lock went while the controller was down.
+                is_newly_allocated = self._committed_names is not None and lock_name not in self._committed_names
+                if is_newly_allocated:
                     raise GpuTaken from None
-        self._handed_out = held
+        self._committed_names = allocated
 
-    def _cards(self) -> list[_Card]:
-        """The detected devices of this machine. They change only when the fleet is made anew."""
-        cluster = self._controller.engine.core.cluster
-        if cluster.node_table is not self._node_table:
-            self._node_table = cluster.node_table
-            nodes = [
-                node
-                for node in cluster.node_table.by_index
-                if node.on_controller_host and is_personal(cluster.settings)
-            ]
-            self._fleet_cards = [
-                _Card(node, position, _lock_name(device))
-                for node in nodes
-                for position, device in enumerate(node.status.devices)
-                if device.uuid or device.model
-            ]
-        return self._fleet_cards
+    def _local_gpus(self) -> list[_LocalGpu]:
+        """The detected devices of this machine. They change only when the node table is rebuilt."""
+        cluster = self._engine.cluster
+        if cluster.node_table is not self._cached_table:
+            self._cached_table = cluster.node_table
+            self._cached_gpus = _find_local_gpus(cluster.node_table) if is_personal(cluster.settings) else []
+        return self._cached_gpus
+
+
+def _find_local_gpus(node_table: NodeTable) -> list[_LocalGpu]:
+    gpus = []
+    for node in node_table.by_index:
+        if not node.on_controller_host:
+            continue
+        for position, device in enumerate(node.status.devices):
+            is_detected = device.uuid or device.model
+            if is_detected:
+                gpus.append(_LocalGpu(node, position, _lock_name(device)))
+    return gpus
 
 
 def _lock_name(device: Device) -> str:
@@ -98,27 +110,28 @@ def _lock_name(device: Device) -> str:
     return f"batchyard/gpu/{crc32(os.fsencode(identity)):08x}"
 
 
-def _socket() -> socket.socket:
+def _lock_socket() -> socket.socket:
     """A datagram socket, because connecting to one costs its owner nothing."""
     return socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
 
 
-def _take(lock: str) -> ExitStack:
-    """With a second name beside it, which says who holds it."""
+def _acquire(lock_name: str) -> ExitStack:
+    """Bind the lock's name, and a second name beside it that says who holds it. Raises OSError if it is taken."""
     with ExitStack() as sockets:
-        for name in (f"{lock}/{os.getuid()}/{os.getpid()}", lock):
-            sockets.enter_context(_socket()).bind(f"\0{name}")
+        for name in (f"{lock_name}/{os.getuid()}/{os.getpid()}", lock_name):
+            sockets.enter_context(_lock_socket()).bind(f"\0{name}")
         return sockets.pop_all()
 
 
-def _is_taken(lock: str) -> bool:
-    with _socket() as probe:
-        return probe.connect_ex(f"\0{lock}") == 0
+def _is_locked(lock_name: str) -> bool:
+    with _lock_socket() as probe:
+        return probe.connect_ex(f"\0{lock_name}") == 0
 
 
-def _holder(lock: str) -> str:
+def _describe_holder(lock_name: str) -> str:
     for line in Path("/proc/net/unix").read_text(errors="replace").splitlines():
-        uid, _, pid = line.partition(f"@{lock}/")[2].partition("/")
+        _, _, holder = line.partition(f"@{lock_name}/")
+        uid, _, pid = holder.partition("/")
         if uid.isdecimal() and pid.isdecimal():
             return f"the personal cluster of uid {uid}, whose slurmctld is process {pid}"
     return "another personal cluster"

@@ -1,7 +1,7 @@
-"""Following a cluster's changes. `client/following.py` makes these calls.
+"""The RPCs that follow a cluster's changes. client/watch.py makes them, and slurmctld/event_feed.py answers them.
 
-A call stays open until there is something to tell, and its answer names the point from which the next call goes on.
-So news is pushed at once, but never faster than it is read.
+They are long polls. An RPC stays open until there is something to tell, and its answer names the point from which the
+next one goes on. So a change is pushed at once, but never faster than it is read.
 """
 
 from typing import Annotated
@@ -12,17 +12,17 @@ from batchyard.conf.records import Record
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.messages import Answer, Query
 
-MAX_NAMED_JOBS = 256  # jobs in one call
+MAX_NAMED_JOBS = 256  # jobs in one RPC
 UNFINISHED_STATES = "PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "COMPLETING"
 
-Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-Named = Annotated[tuple[Number, ...], Meta(max_length=MAX_NAMED_JOBS)]
+_Unsigned = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+_JobIds = Annotated[tuple[_Unsigned, ...], Meta(max_length=MAX_NAMED_JOBS)]
 
 
 class ReadJobLog(Query, frozen=True, tag="ReadLog"):
-    """-> Log, of all the runs of one record, also after it has left memory. A task's id is its own, not its array's."""
+    """-> JobLog, of all the runs of one record, also after it was purged. A task's id is its own, not its array's."""
 
-    job: Number
+    job: _Unsigned
 
 
 class JobLogLine(Record, frozen=True):
@@ -35,24 +35,23 @@ class JobLog(Answer, frozen=True, tag="Log"):
 
 
 class WatchCluster(Query, frozen=True, tag="Follow"):
-    """-> News, then Jobs and Nodes in parts, then Done: what has changed since the News that gave the mark."""
+    """-> WatchUpdate, then JobsReply and NodesReply in parts, then Done: what has changed since the token was given."""
 
     resume_token: bytes = field(name="mark", default=b"")
-    resend_jobs: Named = field(
-        name="again", default=()
-    )  # pending jobs to send in any case, since their reasons change without a word
+    # Pending jobs to send in any case, since a change of their reasons is not announced.
+    resend_jobs: _JobIds = field(name="again", default=())
 
 
 class WatchUpdate(Answer, frozen=True, tag="News"):
-    resume_token: bytes = field(name="mark")  # good for one call
+    resume_token: bytes = field(name="mark")  # good for one RPC
     is_full: bool = field(name="whole")  # all unfinished jobs, nodes and partitions follow, so forget the earlier ones
 
 
 class ReadJobChanges(Query, frozen=True, tag="ReadChanges"):
-    """-> Changes, once there are any past `after`; at once, and with none, if that is None."""
+    """-> JobChanges, once there are any past `after`; at once, and with none, if that is None."""
 
-    after: Number | None = None
-    jobs: Named = ()  # only these jobs and arrays
+    after: _Unsigned | None = None
+    jobs: _JobIds = ()  # only these jobs and arrays
 
 
 class JobChange(Record, frozen=True):
@@ -66,7 +65,7 @@ class JobChange(Record, frozen=True):
 
 class JobChanges(Answer, frozen=True, tag="Changes"):
     changes: list[JobChange]  # none, if those that were read are not for this caller
-    last: int  # the `after` of the next call
+    last: int  # the `after` of the next RPC
 
 
 AnyCall = ReadJobLog | WatchCluster | ReadJobChanges

@@ -8,19 +8,19 @@ from batchyard.conf.records import Record
 
 
 class Rpc(Record, frozen=True, tag=True):
-    """Its docstring names the replies; any call may get a Refusal."""
+    """A request from a command. The docstring of each names its answers, and any may get a Refusal."""
 
 
 class Query(Rpc, frozen=True, tag="Query"):
-    """A call that changes nothing, and is answered at once."""
+    """An RPC that changes nothing, and is answered at once."""
 
 
 class Answer(Record, frozen=True, tag=True):
-    pass
+    """What the controller sends back for an RPC."""
 
 
 class StoredEntry(Record, frozen=True, tag=True):
-    """Something that a policy keeps in the store."""
+    """A record in the store that is not a job, a step or a node, such as an association or a reservation."""
 
     @property
     def key(self) -> str:

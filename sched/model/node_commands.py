@@ -1,4 +1,4 @@
-"""What the controller tells a node to do. Launch and Steer may be repeated safely."""
+"""What the controller tells a node to do. LaunchStep and SetStepState may be repeated safely."""
 
 from msgspec import field
 
@@ -15,7 +15,7 @@ class SetStepState(NodeCommand, frozen=True, tag="Steer"):
     """The state that a running step should be in."""
 
     key: StepKey
-    deadline: float = 0
+    deadline: float = 0  # when it reaches its time limit; 0 is never
     suspended: bool = False
     stop: JobState | None = None  # end it: SIGTERM, and SIGKILL after KillWait
 
@@ -24,7 +24,7 @@ class LaunchStep(NodeCommand, frozen=True, tag="Launch"):
     job: Job
     step: Step
     desired_state: SetStepState = field(name="steer")
-    blobs: tuple[bytes, ...] = ()  # the step's payload, which the shell fills in
+    blobs: tuple[bytes, ...] = ()  # the step's payload, which the controller fills in as it sends
 
 
 class SignalStep(NodeCommand, frozen=True, tag="Signal"):
@@ -34,6 +34,8 @@ class SignalStep(NodeCommand, frozen=True, tag="Signal"):
 
 
 class NotifyStep(NodeCommand, frozen=True, tag="Say"):
+    """Write a message to the step's standard error."""
+
     key: StepKey
     text: str
 
@@ -45,7 +47,7 @@ class SampleStepUsage(NodeCommand, frozen=True, tag="Sample"):
 
 
 class AckResult(NodeCommand, frozen=True, tag="Forget"):
-    """The result is on the controller's disk."""
+    """The step's result is on the controller's disk, so the node may forget it."""
 
     key: StepKey
 

@@ -15,7 +15,7 @@ import psutil
 from batchyard.client.rpc_client import RpcClient, new_token
 from batchyard.client.transport.codec import encode
 from batchyard.client.transport.program import Program
-from batchyard.daemon.slurmctld.store.store import Store
+from batchyard.daemon.slurmctld.store.sqlite.store import SqliteStore
 from batchyard.sched.model import calls, environment
 from batchyard.sched.model.events import PurgeJob, SaveJob
 from batchyard.sched.model.job import Job, JobRef, JobSpec, JobState
@@ -125,7 +125,7 @@ def measure(nodes, jobs, policy):
 def history(finished):
     with Site(1) as site:
         (site.folder / "state").mkdir()
-        store = Store(str(site.folder / "state"))
+        store = SqliteStore(str(site.folder / "state"))
         spec, owner = JobSpec(name="old", partitions=("main",)), workload.USERS[0]
         for first in range(1, finished + 1, 50_000):
             ids = range(first, min(first + 50_000, finished + 1))

@@ -1,4 +1,4 @@
-"""What a mirror is sent, from the core's effects."""
+"""What a watcher of the cluster is sent, from the core's effects."""
 
 from types import SimpleNamespace as Stub
 
@@ -6,56 +6,60 @@ import pytest
 from simulation.lab import ANN, BOB, Lab
 
 from batchyard.client.transport.loop import EventLoop
-from batchyard.daemon.slurmctld.feed.mirrors import MAX_FOLLOWERS, Mirrors
+from batchyard.daemon.slurmctld.event_feed import MAX_WATCHERS_PER_USER, ClusterWatchers
 from batchyard.sched.model.events import SaveJob
 from batchyard.sched.model.feed import WatchCluster
 from batchyard.sched.model.replies import JobsReply, Refused
 
 
-class Follower:
+class Watcher:
     def __init__(self, lab, user):
-        self.user, self.mark, self.sent = user, b"", []
-        listings, callers = Stub(add=lambda _, __, parts: self.sent.extend(parts)), Stub(on_leave=lambda *_: None)
-        self.mirrors = Mirrors(Stub(engine=lab, loop=EventLoop(), listings=listings, callers=callers))
+        self.user = user
+        self.resume_token = b""
+        self.sent = []
+        streamer = Stub(stream=lambda _rpc_id, _rpc, parts: self.sent.extend(parts))
+        rpcs = Stub(on_abandoned=lambda *_: None)
+        self.server = ClusterWatchers(EventLoop(), Stub(core=lab.core, cluster=lab.core.cluster), rpcs, streamer)
 
     def read(self):
         """Whether it was sent everything, and the jobs."""
-        self.mirrors.follow(1, self.user, WatchCluster(self.mark))
-        (news, *parts), self.sent = self.sent, []
-        self.mark = news.resume_token
-        return news.is_full, [job for part in parts if isinstance(part, JobsReply) for job in part.jobs]
+        self.server.watch(1, self.user, WatchCluster(self.resume_token))
+        update, *parts = self.sent
+        self.sent = []
+        self.resume_token = update.resume_token
+        return update.is_full, [job for part in parts if isinstance(part, JobsReply) for job in part.jobs]
 
 
-def test_a_follower_whose_rights_change_is_sent_everything_again():
+def test_a_watcher_whose_rights_change_is_sent_everything_again():
     lab = Lab("add account lab", "add user ann,bob Account=lab", private_data=("jobs",))
-    own, other, follower = lab.job(ANN), lab.job(BOB), Follower(lab, ANN)
-    assert follower.read() == (True, [own])
+    own, other, watcher = lab.job(ANN), lab.job(BOB), Watcher(lab, ANN)
+    assert watcher.read() == (True, [own])
     for command, seen in (
         ("modify user ann set AdminLevel=Operator", [own, other]),
         ("modify user ann set AdminLevel=None", [own]),
         ("add coordinator Account=lab Names=ann", [own, other]),
     ):
         lab.manage(command)
-        assert follower.read() == (True, seen)
+        assert watcher.read() == (True, seen)
 
 
 def test_changed_jobs_come_with_their_reasons_and_only_to_those_who_may_see_them():
     lab = Lab(private_data=("jobs",))
-    follower = Follower(lab, ANN)
-    follower.read()
+    watcher = Watcher(lab, ANN)
+    watcher.read()
     jobs = [lab.job(owner, nodelist=("c",), ntasks=4) for owner in (BOB, ANN, ANN)]
-    follower.mirrors.committed(list(map(SaveJob, jobs)))
-    whole, sent = follower.read()
-    assert not whole and [(job.id, job.reason) for job in sent] == [(2, "Resources"), (3, "Priority")]
+    watcher.server.on_commit(list(map(SaveJob, jobs)))
+    is_full, sent = watcher.read()
+    assert not is_full and [(job.id, job.reason) for job in sent] == [(2, "Resources"), (3, "Priority")]
 
 
-def test_one_user_s_waiting_followers_are_limited():
-    follower = Follower(Lab(), ANN)
-    for rpc_id in range(2, MAX_FOLLOWERS + 2):
-        follower.mark = b""
-        follower.read()
-        follower.mirrors.follow(rpc_id, ANN, WatchCluster(follower.mark))
+def test_one_user_s_waiting_watchers_are_limited():
+    watcher = Watcher(Lab(), ANN)
+    for rpc_id in range(2, MAX_WATCHERS_PER_USER + 2):
+        watcher.resume_token = b""
+        watcher.read()
+        watcher.server.watch(rpc_id, ANN, WatchCluster(watcher.resume_token))
     with pytest.raises(Refused, match="Too many"):
-        follower.read()
-    follower.mirrors.follow(1, BOB, WatchCluster())
-    assert follower.sent
+        watcher.read()
+    watcher.server.watch(1, BOB, WatchCluster())
+    assert watcher.sent

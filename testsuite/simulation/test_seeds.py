@@ -24,7 +24,7 @@ def test_nothing_is_lost_or_done_twice_and_everything_ends(seed):
 
 def _reply_before_the_commit(self, event):
     for effect in self.core.handle(event, self.clock.now()):
-        (self._carry_out if isinstance(effect, SendReply) else self._effects.append)(effect)
+        (self._carry_out if isinstance(effect, SendReply) else self._batch.append)(effect)
 
 
 def _forget_at_once(self, result, finish=Spool._finish):
@@ -133,6 +133,6 @@ def test_a_tick_that_raises_costs_no_job(site, monkeypatch):
     assert site.exceptions and (job(site, job_id).state, job(site, job_id).run) == (JobState.COMPLETED, 0)
 
 
-def test_every_call_is_answered_by_the_core_or_by_a_service(site):
+def test_every_rpc_is_answered_by_the_core_or_by_the_controller(site):
     controller = site.head.daemon
-    assert {*controller.engine.core._handlers, *controller._desk.handlers} == set(get_args(calls.AnyCall))
+    assert {*controller.engine.core._handlers, *controller.dispatcher.handlers} == set(get_args(calls.AnyCall))

@@ -14,10 +14,10 @@ from simulation.rig import NODES, Rig, requests
 
 from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.values.ranges import parse_ranges
-from batchyard.daemon.slurmctld.calls.listings import Listings
-from batchyard.daemon.slurmctld.diagnostics import chores, pauses
-from batchyard.daemon.slurmctld.metrics import nodes, pages
-from batchyard.daemon.slurmctld.metrics.gauges import Section
+from batchyard.daemon.slurmctld import pauses
+from batchyard.daemon.slurmctld.metrics import node_gauges, pages
+from batchyard.daemon.slurmctld.metrics.exposition import GaugeGroup
+from batchyard.daemon.slurmctld.rpc.streaming import CoalescedQuery, ReplyStreamer
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.job import Exit, Identity, JobKind, JobRef, JobSpec
 from batchyard.sched.model.statistics import RECENT_SECONDS, Pause
@@ -72,7 +72,9 @@ def test_jobs_are_counted_by_task_owner_and_partition():
         lab.job(ANN, nodelist=("c",), gres_per_job=gpu(Decimal("0.25")))
     lab.job(BOB, nodelist=("c",), gres_per_job=gpu(1), array=parse_ranges("1-5"))
     lab.job(odd, min_nodes=2, max_nodes=3, gres_per_node=gpu(1), hold=True)
-    jobs, owners, partitions = (read(page, lab) for page in (pages.of_jobs, pages.of_owners, pages.of_partitions))
+    jobs, owners, partitions = (
+        read(page, lab) for page in (pages.jobs_page, pages.users_and_accounts_page, pages.partitions_page)
+    )
     names = "", "_running", "_pending", "_hold", "_gpus_alloc", "_nodes_alloc"
     assert [jobs[f"slurm_jobs{name}"] for name in names] == [8, 2, 6, 1, 0.5, 1]
     assert jobs["batchyard_jobs_gpus_pending"] == 5
@@ -94,7 +96,7 @@ def test_nodes_show_their_states_and_how_their_gpus_are_used():
         )
     )
     lab.call(calls.UpdateNodes(("a", "c"), "DRAIN", "soon"))
-    seen = read(pages.of_nodes, lab)
+    seen = read(pages.nodes_page, lab)
     assert [seen[f"slurm_nodes{name}"] for name in ("", "_mixed", "_drain", "_draining", "_drained")] == [3, 1, 2, 1, 1]
     own = "gpus_metered", "gpus_busy", "gpus_alloc_idle", "gpu_memory_used_bytes"
     assert [seen[f"batchyard_node_{name}", "a"] for name in own] == [3, 0.8, 1, 4 << 20]
@@ -106,10 +108,12 @@ def test_nodes_show_their_states_and_how_their_gpus_are_used():
     "flag", ["CLOUD", "DYNAMIC_NORM", "POWER_DOWN", "POWER_UP", "POWERED_DOWN", "POWERING_UP", "POWERING_DOWN"]
 )
 def test_power_states_are_counted(flag):
-    node, group = replace(next(nodes.each_node(Rig().core)), state=("IDLE", flag)), nodes.Nodes()
-    group.add(node, nodes.amounts(node))
+    node, group = replace(next(node_gauges.all_nodes(Rig().core)), state=("IDLE", flag)), node_gauges.NodeTotals()
+    group.add(node, node_gauges.node_amounts(node))
     word = "dyn_normal" if flag == "DYNAMIC_NORM" else flag.lower()
-    assert f"\nslurm_nodes_{word} 1\n".encode() in b"".join(Section(nodes.STATE_GAUGES).add(group).texts())
+    assert f"\nslurm_nodes_{word} 1\n".encode() in b"".join(
+        GaugeGroup(node_gauges.NODE_STATE_GAUGES).add(group).texts()
+    )
 
 
 @settings(max_examples=15, derandomize=True, deadline=None, database=None)
@@ -117,7 +121,7 @@ def test_power_states_are_counted(flag):
 def test_jobs_and_nodes_agree_on_what_is_held(asked):
     rig = Rig("cr_cpu_memory")
     accepted = [job for each in asked if (job := rig.submit(JobSpec(kind=JobKind.DETACHED, request=each)))]
-    jobs, by_node = read(pages.of_jobs, rig), read(pages.of_nodes, rig)
+    jobs, by_node = read(pages.jobs_page, rig), read(pages.nodes_page, rig)
     assert period(rig).submitted == jobs["slurm_jobs"] == len(accepted)
     assert period(rig).started == jobs["slurm_jobs_running"]
     for ours, theirs in (("cpus_alloc",) * 2, ("gpus_alloc",) * 2, ("memory_alloc", "memory_alloc_bytes")):
@@ -125,23 +129,23 @@ def test_jobs_and_nodes_agree_on_what_is_held(asked):
         assert jobs[f"slurm_jobs_{ours}"] == pytest.approx(total, abs=1e-5)
 
 
-def test_a_chore_gives_way_is_shared_and_survives_a_failure():
+def test_a_coalesced_query_gives_way_is_shared_and_survives_a_failure():
     loop, runs, results, turns = EventLoop(), itertools.count(1), [], itertools.count()
 
     def work():
         run = next(runs)
         yield from [None] * 10
         if run == 1:
-            chore.ask(results.append)
-            chore.ask(results.append)
+            query.request(results.append)
+            query.request(results.append)
             raise ValueError
         return run
 
-    listings = Listings(loop, callers=None)
-    listings.time_slice.clock = itertools.count(step=0.0015).__next__
-    loop.before_sleep.append(listings.advance)
-    chore = chores.Chore(listings, "test", work)
-    chore.ask(results.append)
+    streamer = ReplyStreamer(loop, rpcs=None)
+    streamer.time_slice.clock = itertools.count(step=0.0015).__next__
+    loop.before_sleep.append(streamer.advance)
+    query = CoalescedQuery(streamer, "test", work)
+    query.request(results.append)
     loop.before_sleep.append(turns.__next__)
     loop.run(until=lambda: len(results) == 3)
     assert results == [None, 2, 2]
@@ -158,6 +162,6 @@ def test_a_pause_is_put_down_to_what_took_most_of_it_and_is_forgotten_in_time(mo
             meter.work_on(cause)
             clock.now += seconds
         meter.end_turn(when)
-    assert meter.by_elapsed.at(300) == Pause(100, 5_000_000, 2_500_000, "REQUEST_JOB_INFO")
-    assert meter.by_cpu.at(101 + RECENT_SECONDS) == Pause(200, 2_000_000, 1_000_000, "timers")
-    assert meter.by_elapsed.at(201 + RECENT_SECONDS) == Pause()
+    assert meter.by_elapsed.longest(300) == Pause(100, 5_000_000, 2_500_000, "REQUEST_JOB_INFO")
+    assert meter.by_cpu.longest(101 + RECENT_SECONDS) == Pause(200, 2_000_000, 1_000_000, "timers")
+    assert meter.by_elapsed.longest(201 + RECENT_SECONDS) == Pause()

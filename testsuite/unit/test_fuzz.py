@@ -23,8 +23,7 @@ from batchyard.client.transport.local_rpc import RpcRequest, RpcResponse
 from batchyard.client.transport.program import Program
 from batchyard.conf.values.ranges import parse_ranges
 from batchyard.daemon.common import link
-from batchyard.daemon.slurmctld.store.history import read_history
-from batchyard.daemon.slurmctld.store.store import Store
+from batchyard.daemon.slurmctld.store.sqlite.store import SqliteStore
 from batchyard.sched.model import calls, feed, statistics
 from batchyard.sched.model.bitmaps import Bits
 from batchyard.sched.model.job import Job, JobKind, JobRef, JobSpec
@@ -176,7 +175,7 @@ def ask(rig, call, caller=USERS[1], store=None):
             case calls.ListNodes():
                 encode(list(rig.core.list_nodes(caller, call)))
             case calls.ListJobHistory():
-                encode(list(read_history(store, rig.core.visible_history(caller, call))))
+                encode(list(store.read_history(rig.core.visible_history(caller, call))))
             case calls.ReadPayload():
                 rig.core.own_job(caller, call.job)
             case statistics.ReadStatistics() | statistics.ResetStatistics():
@@ -191,7 +190,7 @@ def ask(rig, call, caller=USERS[1], store=None):
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    with contextlib.closing(Store(str(tmp_path_factory.mktemp("state")))) as store:
+    with contextlib.closing(SqliteStore(str(tmp_path_factory.mktemp("state")))) as store:
         yield store
 
 

@@ -1,4 +1,7 @@
-"""The store's file: every version of it opens, and no damaged one is touched."""
+"""The SQLite store's file: every version of it opens, and no damaged one is touched.
+
+What any store must do is in test_store_contract.py.
+"""
 
 import os
 import shutil
@@ -13,33 +16,33 @@ from msgspec.structs import replace
 from batchyard.client.transport.codec import encode
 from batchyard.conf.values import ranges
 from batchyard.conf.values.dependency import Dependencies, Dependency
-from batchyard.daemon.slurmctld.store import backup, files, journal
-from batchyard.daemon.slurmctld.store.history import read_history
-from batchyard.daemon.slurmctld.store.reading import blob_digest
-from batchyard.daemon.slurmctld.store.schema import VERSION
-from batchyard.daemon.slurmctld.store.store import Store, StoreError
+from batchyard.daemon.slurmctld.store.protocol import StoreError, blob_digest
+from batchyard.daemon.slurmctld.store.sqlite import backup, files
+from batchyard.daemon.slurmctld.store.sqlite.schema import OLDEST_VERSION, VERSION
+from batchyard.daemon.slurmctld.store.sqlite.store import SqliteStore
 from batchyard.sched.model.calls import ListJobHistory
 from batchyard.sched.model.events import LogEvent, PurgeJob, SaveJob, SavePayloads
 from batchyard.sched.model.job import Exit, JobState
 from batchyard.sched.model.job_progress import FIRST_PAGE, JobProgress, LookUpPurgedJob
 
 PAGE = 4096
+VERSIONS = range(OLDEST_VERSION, VERSION + 1)
 
 
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix != ".lock"}
+def contents(directory):
+    return {path.name: path.read_bytes() for path in directory.iterdir() if path.suffix != ".lock"}
 
 
-def holds(now, then):
+def contains(now, then):
     """Whether all that was written then is still there. Later versions may add fields."""
     if isinstance(then, dict):
-        return all(name in now and holds(now[name], value) for name, value in then.items())
+        return all(name in now and contains(now[name], value) for name, value in then.items())
     if isinstance(then, list):
-        return len(now) == len(then) and all(map(holds, now, then))
+        return len(now) == len(then) and all(map(contains, now, then))
     return now == then
 
 
-def plain(value):
+def as_builtins(value):
     return msgspec.msgpack.decode(encode(value))
 
 
@@ -51,57 +54,57 @@ def tables(path):
 SCHEMA = "SELECT name, sql FROM sqlite_master"
 
 
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
+@pytest.mark.parametrize("version", VERSIONS)
 def test_every_version_opens_whole(tmp_path, version):
     path = stores.build(version, tmp_path / "old")
     jobs, steps = stores.records(1000, 1000, b"/tmp")
     for _ in ("migrating", "migrated"):
-        with closing(Store(str(path.parent))) as store:
-            loaded, (history,) = store.load(), read_history(store, ListJobHistory(every_run=True))
-            assert holds(plain(history.jobs), jobs) and holds(plain(history.steps), steps)
-            assert holds(plain(loaded.jobs), jobs[4:]) and holds(plain(loaded.steps), steps[2:])
-            assert holds(plain(loaded.nodes), stores.NODES)
-            entries = {entry.key: plain(entry) for entry in loaded.entries}
-            assert holds(entries, stores.ENTRIES) if version >= 3 else not entries
-            assert loaded.last_job_id + 1 == stores.NEXT_ID[version]
-            assert {digest: store.blob(digest) for digest in loaded.jobs[0].payload} == stores.BLOBS
-    Store(str(tmp_path)).close()
+        with closing(SqliteStore(str(path.parent))) as store:
+            loaded, (history,) = store.load(), store.read_history(ListJobHistory(every_run=True))
+            assert contains(as_builtins(history.jobs), jobs) and contains(as_builtins(history.steps), steps)
+            assert contains(as_builtins(loaded.jobs), jobs[4:]) and contains(as_builtins(loaded.steps), steps[2:])
+            assert contains(as_builtins(loaded.nodes), stores.NODES)
+            entries = {entry.key: as_builtins(entry) for entry in loaded.entries}
+            assert contains(entries, stores.ENTRIES)
+            assert loaded.last_job_id + 1 == stores.NEXT_ID
+            assert {digest: store.read_blob(digest) for digest in loaded.jobs[0].payload} == stores.BLOBS
+    SqliteStore(str(tmp_path)).close()
     assert tables(path) == tables(tmp_path / "batchyard.db")
 
 
-def cancel_job_5(folder):
+def cancel_job_5(directory):
     """Gives the numbers and states of that job's changes, if they are new."""
-    with closing(Store(str(folder))) as store:
-        job, before = store.load().jobs[1], journal.newest_change(store.database)
+    with closing(SqliteStore(str(directory))) as store:
+        job, before = store.load().jobs[1], store.newest_change()
         job.state = JobState.CANCELLED
         for _ in range(2):
             store.commit([SaveJob(job)], {})
-        return [(each.number, each.state) for each in journal.changes(store.database, before, (5,)).changes]
+        return [(each.number, each.state) for each in store.read_changes(before, (5,)).changes]
 
 
-@pytest.mark.parametrize("version", [3, VERSION])
-def test_a_new_state_is_one_change(tmp_path, version):
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_new_state_is_one_change_after_the_stored_ones(tmp_path, version):
     stores.build(version, tmp_path)
-    assert cancel_job_5(tmp_path) == [(1 if version == 3 else 11, "CANCELLED")]
+    assert cancel_job_5(tmp_path) == [(11, "CANCELLED")]
 
 
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
+@pytest.mark.parametrize("version", VERSIONS)
 def test_a_job_that_is_saved_in_its_old_state_is_no_change(tmp_path, version):
     stores.build(version, tmp_path)
-    with closing(Store(str(tmp_path))) as store:
-        before = journal.newest_change(store.database)
+    with closing(SqliteStore(str(tmp_path))) as store:
+        before = store.newest_change()
         store.commit(map(SaveJob, store.load().jobs), {})
-        assert journal.newest_change(store.database) == before
+        assert store.newest_change() == before
 
 
 def test_changes_are_noted_without_iif_which_sqlite_lacks_before_3_32(tmp_path):
     stores.build(VERSION, tmp_path)
-    with closing(Store(str(tmp_path))) as store:
+    with closing(SqliteStore(str(tmp_path))) as store:
         store.database.create_function("iif", -1, lambda *_: 1 / 0)
-        old, before = store.load().jobs[1], journal.newest_change(store.database)
+        old, before = store.load().jobs[1], store.newest_change()
         new = replace(old, id=100, array_id=old.id, state=JobState.RUNNING)
         store.commit([SaveJob(new), SaveJob(replace(old, state=JobState.CANCELLED))], {})
-        changes = journal.changes(store.database, before, (old.id,)).changes
+        changes = store.read_changes(before, (old.id,)).changes
     assert [(each.job.id, each.state) for each in changes] == [(100, "RUNNING"), (old.id, "CANCELLED")]
 
 
@@ -110,18 +113,19 @@ def test_a_cursor_from_before_a_restore_misses_no_later_change(tmp_path):
     ((cursor, _),) = cancel_job_5(state)
     list(backup.restore(str(state), str(copy)))
     cancel_job_5(state)
-    with closing(Store(str(state))) as store:
-        assert [(each.job.id, each.state) for each in journal.changes(store.database, cursor, ()).changes] == [
-            (5, "CANCELLED")
-        ]
+    with closing(SqliteStore(str(state))) as store:
+        assert [(each.job.id, each.state) for each in store.read_changes(cursor, ()).changes] == [(5, "CANCELLED")]
 
 
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
-def test_jobs_that_have_left_memory_are_recalled_by_their_latest_run(tmp_path, version):
+@pytest.mark.parametrize("version", VERSIONS)
+def test_jobs_that_have_left_memory_are_looked_up_by_their_latest_run(tmp_path, version):
     stores.build(version, tmp_path)
-    with closing(Store(str(tmp_path))) as store:
+    with closing(SqliteStore(str(tmp_path))) as store:
         store.commit([PurgeJob(8)], {})
-        answers = [store.recall(LookUpPurgedJob(*subject)).progress for subject in ((1,), (3,), (7, 0), (1, 5), (99,))]
+        answers = [
+            store.look_up_purged_job(LookUpPurgedJob(*subject)).progress
+            for subject in ((1,), (3,), (7, 0), (1, 5), (99,))
+        ]
     succeeded, failed = JobProgress(stores.THEN + 1, True, False), JobProgress(stores.THEN + 1, True, True)
     assert answers == [succeeded, failed, failed, succeeded, None]
 
@@ -129,14 +133,14 @@ def test_jobs_that_have_left_memory_are_recalled_by_their_latest_run(tmp_path, v
 def test_the_migration_finds_the_failures_that_have_left_memory(tmp_path):
     sql("DELETE FROM live WHERE job = 8")(stores.build(4, tmp_path))
     for _ in ("migrating", "migrated"):
-        with closing(Store(str(tmp_path))) as store:
+        with closing(SqliteStore(str(tmp_path))) as store:
             assert [job.array_purged_exit for job in store.load().jobs if job.id == 7] == [Exit(1)]
-            assert store.recall(LookUpPurgedJob(7, failures_after=FIRST_PAGE)).failures == (((0, 0, 1),),)
+            assert store.look_up_purged_job(LookUpPurgedJob(7, failures_after=FIRST_PAGE)).failures == (((0, 0, 1),),)
 
 
-def test_an_arrays_failed_tasks_are_recalled_in_pages(tmp_path):
+def test_an_arrays_failed_tasks_are_looked_up_in_pages(tmp_path):
     stores.build(VERSION, tmp_path)
-    with closing(Store(str(tmp_path))) as store:
+    with closing(SqliteStore(str(tmp_path))) as store:
         model = store.load().jobs[4]
         model = replace(model, array_id=100, spec=replace(model.spec, array=((0, 4999, 1),)))
         jobs = [replace(model, id=100 + task, task_id=task) for task in range(3000)]
@@ -147,17 +151,20 @@ def test_an_arrays_failed_tasks_are_recalled_in_pages(tmp_path):
         store.commit([*map(SaveJob, jobs), *(PurgeJob(job.id) for job in jobs)], {})
         failed, pages = [], [FIRST_PAGE]
         for page in pages:
-            answer = store.recall(LookUpPurgedJob(100, failures_after=page))
+            answer = store.look_up_purged_job(LookUpPurgedJob(100, failures_after=page))
             failed += [task for tasks in answer.failures for task in ranges.members(tasks)]
             pages += [answer.next_page] if answer.next_page else []
         assert len(pages) > 1 and sorted(failed) == list(range(1, 5000))
-        assert [store.recall(LookUpPurgedJob(100, task)).progress.began for task in (4000, 4001)] == [3000, 3001]
+        assert [store.look_up_purged_job(LookUpPurgedJob(100, task)).progress.began for task in (4000, 4001)] == [
+            3000,
+            3001,
+        ]
 
 
 def test_an_arrays_long_list_of_dependencies_is_stored_and_loaded_once(tmp_path):
     path = stores.build(VERSION, tmp_path)
     needs = Dependencies(tuple(Dependency("afterok", job) for job in range(1, 2001)))
-    with closing(Store(str(tmp_path))) as store:
+    with closing(SqliteStore(str(tmp_path))) as store:
         model = store.load().jobs[3]
         tasks = [
             replace(
@@ -171,7 +178,7 @@ def test_an_arrays_long_list_of_dependencies_is_stored_and_loaded_once(tmp_path)
         ]
         store.commit(map(SaveJob, tasks), {})
         loaded = store.load().jobs[-200:]
-        pages = list(read_history(store, ListJobHistory(jobs=(7,))))
+        pages = list(store.read_history(ListJobHistory(jobs=(7,))))
     assert path.stat().st_size < 10 * len(encode(needs))
     assert loaded == tasks and len({(id(job.spec), id(job.unmet_dependencies)) for job in loaded}) == 1
     assert [job for page in pages for job in page.jobs][-200:] == tasks
@@ -201,7 +208,7 @@ def zero_page(number):
 
 def crash(path):
     """Leaves commits in the log, as a killed controller does."""
-    with closing(Store(str(path.parent))) as store:
+    with closing(SqliteStore(str(path.parent))) as store:
         store.commit([LogEvent("in the log", 4, 0)], {})
         left = contents(path.parent)
     for name, data in left.items():
@@ -238,16 +245,24 @@ def test_a_damaged_store_is_refused_untouched(tmp_path, damage):
     DAMAGE[damage](stores.build(VERSION, tmp_path))
     before = contents(tmp_path)
     with pytest.raises(StoreError, match=r"^\S*batchyard.db is damaged, .*: .*`batchyard restore FILE`.*$"):
-        Store(str(tmp_path))
+        SqliteStore(str(tmp_path))
     assert contents(tmp_path) == before
 
 
 def test_an_old_store_that_is_damaged_is_not_migrated(tmp_path):
-    DAMAGE["a job undecodable"](path := stores.build(1, tmp_path))
+    DAMAGE["a job undecodable"](path := stores.build(OLDEST_VERSION, tmp_path))
     before = path.read_bytes()
     with pytest.raises(StoreError, match="is damaged"):
-        Store(str(tmp_path))
+        SqliteStore(str(tmp_path))
     assert path.read_bytes() == before
+
+
+def test_a_store_from_before_the_first_release_is_refused_untouched(tmp_path):
+    sql(f"PRAGMA user_version = {OLDEST_VERSION - 1}")(stores.build(OLDEST_VERSION, tmp_path))
+    before = contents(tmp_path)
+    with pytest.raises(StoreError, match="before batchyard's first release"):
+        SqliteStore(str(tmp_path))
+    assert contents(tmp_path) == before
 
 
 @pytest.mark.parametrize("crashed", [False, True])
@@ -255,11 +270,11 @@ def test_a_newer_store_is_refused_untouched(tmp_path, crashed):
     with closing(sqlite3.connect(stores.build(VERSION, tmp_path / "state"))) as database:
         database.execute(f"PRAGMA user_version = {VERSION + 1}")
         shutil.copytree(tmp_path / "state", tmp_path / "crashed")
-    folder = tmp_path / ("crashed" if crashed else "state")
-    before = contents(folder)
+    directory = tmp_path / ("crashed" if crashed else "state")
+    before = contents(directory)
     with pytest.raises(StoreError, match="newer batchyard"):
-        Store(str(folder))
-    assert contents(folder) == before
+        SqliteStore(str(directory))
+    assert contents(directory) == before
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -274,15 +289,18 @@ def test_damage_reaches_neither_a_backup_nor_a_restored_store(tmp_path, damage):
 
 
 def test_a_store_on_a_network_file_system_is_copied_only_at_rest(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "on_network", lambda _: True)
+    monkeypatch.setattr(files, "is_on_network", lambda _: True)
     crash(stores.build(VERSION, state := tmp_path / "state"))
-    with backup._lock(str(state)), pytest.raises(StoreError, match=r"network file system.*stop it first"):
+    with (
+        backup._try_controller_lock(str(state)),
+        pytest.raises(StoreError, match=r"network file system.*stop it first"),
+    ):
         list(backup.backup(str(state), str(tmp_path / "copy")))
     list(backup.backup(str(state), str(tmp_path / "copy")))
     with closing(sqlite3.connect(tmp_path / "copy")) as database:
         assert database.execute("SELECT job FROM events WHERE text = 'in the log'").fetchall() == [(4,)]
-    with closing(Store(str(state))) as store:
-        assert store.exclusive and len(store.load().jobs) == 6
+    with closing(SqliteStore(str(state))) as store:
+        assert not store.reads_history_in_threads and len(store.load().jobs) == 6
         assert not (state / "batchyard.db-shm").exists()
 
 
@@ -290,14 +308,14 @@ def test_large_payloads_are_erased_a_few_at_a_time_and_also_after_a_crash(tmp_pa
     def left():
         return store.database.execute("SELECT count(*) FROM blobs").fetchone()[0]
 
-    store = Store(str(tmp_path))
+    store = SqliteStore(str(tmp_path))
     blobs = {blob_digest(data): data for data in (bytes([number]) * (3 << 20) for number in range(3))}
     store.commit([SavePayloads(job, (digest,)) for job, digest in enumerate(blobs, 1)], blobs)
     store.commit([PurgeJob(job) for job in (1, 2, 3)], {})
     assert left() == 2
     store.close()
-    store = Store(str(tmp_path))
-    while store.untidy:
-        store.tidy()
+    store = SqliteStore(str(tmp_path))
+    while store.has_deferred_work:
+        store.do_deferred_work()
     assert left() == 0
     store.close()

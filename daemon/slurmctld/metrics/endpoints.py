@@ -3,53 +3,61 @@
 from collections.abc import Callable
 from functools import partial
 from http import HTTPStatus
-from typing import TYPE_CHECKING
 
 from batchyard.conf.files.global_keys.metrics_keys import metrics_refusal
-from batchyard.daemon.slurmctld.diagnostics.chores import Chore
+from batchyard.daemon.slurmctld.engine import Engine
+from batchyard.daemon.slurmctld.fault_barrier import FaultBarrier
+from batchyard.daemon.slurmctld.http import HttpRequest, HttpResponse, Respond, text_response
 from batchyard.daemon.slurmctld.metrics import pages
-from batchyard.daemon.slurmctld.metrics.http import Request, Respond, Response, saying
+from batchyard.daemon.slurmctld.rpc.streaming import CoalescedQuery, ReplyStreamer
 from batchyard.sched.model.statistics import Statistics
 from batchyard.sched.state.slicing import Work
 
-if TYPE_CHECKING:
-    from batchyard.daemon.slurmctld.shell import Controller
-
-_OPENMETRICS = "application/openmetrics-text"
-_PROBES = "/healthz", "/livez", "/readyz"
+_OPENMETRICS_TYPE = "application/openmetrics-text"
+_HEALTH_PROBES = ("/healthz", "/livez", "/readyz")
 
 
-class Endpoints:
-    def __init__(self, controller: "Controller", gather: Callable[[], Work[Statistics]]) -> None:
-        makers: dict[str, Callable[[], Work[bytes]]] = {
-            "jobs": lambda: pages.of_jobs(controller.engine.core),
-            "jobs-users-accts": lambda: pages.of_owners(controller.engine.core),
-            "nodes": lambda: pages.of_nodes(controller.engine.core),
-            "partitions": lambda: pages.of_partitions(controller.engine.core),
-            "scheduler": lambda: pages.of_scheduler(gather),
+class MetricsEndpoints:
+    def __init__(
+        self,
+        engine: Engine,
+        barrier: FaultBarrier,
+        streamer: ReplyStreamer,
+        gather_statistics: Callable[[], Work[Statistics]],
+    ) -> None:
+        self._engine = engine
+        self._barrier = barrier
+        renderers: dict[str, Callable[[], Work[bytes]]] = {
+            "/metrics/jobs": lambda: pages.jobs_page(engine.core),
+            "/metrics/jobs-users-accts": lambda: pages.users_and_accounts_page(engine.core),
+            "/metrics/nodes": lambda: pages.nodes_page(engine.core),
+            "/metrics/partitions": lambda: pages.partitions_page(engine.core),
+            "/metrics/scheduler": lambda: pages.scheduler_page(gather_statistics),
         }
-        self._controller = controller
-        self._pages = {
-            f"/metrics/{name}": Chore(controller.listings, "metrics", maker) for name, maker in makers.items()
-        }
+        self._pages = {path: CoalescedQuery(streamer, "metrics", render) for path, render in renderers.items()}
 
-    def answer(self, request: Request, respond: Respond) -> None:
+    def handle_request(self, request: HttpRequest, respond: Respond) -> None:
         path = request.path.rstrip("/")
-        if path == "/readyz" and self._controller.halted:
-            respond(saying(HTTPStatus.SERVICE_UNAVAILABLE, "the controller is recovering from a fault"))
-        elif path in _PROBES:
-            respond(saying(HTTPStatus.OK, "ok"))
-        elif path in ("", "/metrics"):
-            respond(saying(HTTPStatus.OK, *(() if path else _PROBES), *self._pages))
+        if path == "/readyz" and self._barrier.halted:
+            respond(text_response(HTTPStatus.SERVICE_UNAVAILABLE, "the controller is recovering from a fault"))
+        elif path in _HEALTH_PROBES:
+            respond(text_response(HTTPStatus.OK, "ok"))
+        elif path == "":
+            respond(text_response(HTTPStatus.OK, *_HEALTH_PROBES, *self._pages))
+        elif path == "/metrics":
+            respond(text_response(HTTPStatus.OK, *self._pages))
         elif path not in self._pages:
-            respond(saying(HTTPStatus.NOT_FOUND, "there is no such endpoint; / lists them"))
-        elif why := metrics_refusal(self._controller.config.settings):
-            respond(saying(HTTPStatus.FORBIDDEN, f"no metrics are served: {why}"))
+            respond(text_response(HTTPStatus.NOT_FOUND, "there is no such endpoint; / lists them"))
+        elif reason := metrics_refusal(self._engine.config.settings):
+            respond(text_response(HTTPStatus.FORBIDDEN, f"no metrics are served: {reason}"))
         else:
-            self._pages[path].ask(partial(_send_page, respond, _OPENMETRICS.encode() in request.head))
+            accepts_openmetrics = _OPENMETRICS_TYPE.encode() in request.head
+            self._pages[path].request(partial(_send_page, respond, accepts_openmetrics))
 
 
 def _send_page(respond: Respond, as_openmetrics: bool, page: bytes | None) -> None:
-    kind = f"{_OPENMETRICS}; version=1.0.0" if as_openmetrics else "text/plain; version=0.0.4"
-    failure = saying(HTTPStatus.INTERNAL_SERVER_ERROR, "the controller's log says why")
-    respond(Response(HTTPStatus.OK, page, f"{kind}; charset=utf-8") if page else failure)
+    if not page:
+        respond(text_response(HTTPStatus.INTERNAL_SERVER_ERROR, "the controller's log says why"))
+        return
+    content_type = f"{_OPENMETRICS_TYPE}; version=1.0.0" if as_openmetrics else "text/plain; version=0.0.4"
+    respond(HttpResponse(HTTPStatus.OK, page, f"{content_type}; charset=utf-8"))

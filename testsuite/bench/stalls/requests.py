@@ -10,7 +10,7 @@ from decimal import Decimal
 from batchyard.client.rpc_client import new_token
 from batchyard.conf.records import Gres
 from batchyard.conf.values.dependency import Dependencies, Dependency
-from batchyard.daemon.slurmctld.calls.desk import MAX_CALL, MAX_PAYLOAD
+from batchyard.daemon.slurmctld.rpc.dispatcher import MAX_PAYLOAD_BYTES, MAX_RPC_BYTES
 from batchyard.sched.lifecycle.control import MAX_NOTIFY_LENGTH
 from batchyard.sched.model import accounts, calls, elastic, fairshare, feed, reservations
 from batchyard.sched.model.calls import ControlJobs, JobAction, JobFilter, KillJobs, ListJobs, UpdateJobs
@@ -38,7 +38,7 @@ def refs(ids):
 
 def largest_payload():
     """New each time, since the store keeps equal ones only once."""
-    environment = b"A=" + os.urandom((MAX_PAYLOAD - (4 << 20)) // 2 - 200).hex().encode() + b"\0"
+    environment = b"A=" + os.urandom((MAX_PAYLOAD_BYTES - (4 << 20)) // 2 - 200).hex().encode() + b"\0"
     return SMALL_PAYLOAD[0], environment, b"#!/bin/sh\n#" + os.urandom((2 << 20) - 8).hex().encode()
 
 
@@ -71,8 +71,8 @@ def _(site):
 
 @case("squeue, with the longest lists of ids and of users")
 def _(site):
-    site.ask(ListJobs(JobFilter(jobs=refs(range(MAX_CALL // 10)))))
-    site.ask(ListJobs(JobFilter(uids=tuple(range(MAX_CALL // 6)))))
+    site.ask(ListJobs(JobFilter(jobs=refs(range(MAX_RPC_BYTES // 10)))))
+    site.ask(ListJobs(JobFilter(uids=tuple(range(MAX_RPC_BYTES // 6)))))
 
 
 @case("sinfo, 50 at once")
@@ -83,7 +83,7 @@ def _(site):
 @case("sacct, of all jobs and with the longest list of ids")
 def _(site):
     site.ask(calls.ListJobHistory())
-    site.ask(calls.ListJobHistory(tuple(range(site.job_count - 1000, site.job_count + MAX_CALL // 6))))
+    site.ask(calls.ListJobHistory(tuple(range(site.job_count - 1000, site.job_count + MAX_RPC_BYTES // 6))))
 
 
 @case("top, and the stream of events")
@@ -116,14 +116,14 @@ def _(site):
 
 @case("the requests that are only for administrators")
 def _(site):
-    names = site.node_names * (MAX_CALL // 7 // site.nodes)
+    names = site.node_names * (MAX_RPC_BYTES // 7 // site.nodes)
     changes = reservations.ReservationChanges()
     privileged = [
         calls.UpdateNodes(names, comment="x"),
         calls.UpdatePartition("none", {}),
         calls.DeletePartition("none"),
         accounts.EditAccounts(
-            (accounts.AccountingEdit(accounts.EditVerb.ADD, accounts.EditEntity.ACCOUNT),) * (MAX_CALL // 40)
+            (accounts.AccountingEdit(accounts.EditVerb.ADD, accounts.EditEntity.ACCOUNT),) * (MAX_RPC_BYTES // 40)
         ),
         elastic.CreateNodes(()),
         elastic.DeleteNodes(names),

@@ -15,8 +15,8 @@ from batchyard.client.transport.codec import PROTOCOL, decoder, encode
 from batchyard.client.transport.local_rpc import RpcRequest, RpcResponse, connect_to_local_daemon
 from batchyard.client.transport.program import Program
 from batchyard.conf.files.load import load
-from batchyard.daemon.slurmctld.store.reading import blob_digest
-from batchyard.daemon.slurmctld.store.store import Store
+from batchyard.daemon.slurmctld.store.protocol import blob_digest
+from batchyard.daemon.slurmctld.store.sqlite.store import SqliteStore
 from batchyard.sched.core import Core
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.job import Identity, JobSpec
@@ -68,7 +68,7 @@ class _Site(Site):
                 elif isinstance(effect, events.SendReply) and owner is self.user:
                     own.append(effect.answer.job)
         (self.folder / "state").mkdir()
-        with contextlib.closing(Store(str(self.folder / "state"))) as store:
+        with contextlib.closing(SqliteStore(str(self.folder / "state"))) as store:
             store.commit(writes, blobs)
         return own
 

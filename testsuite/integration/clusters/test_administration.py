@@ -14,7 +14,7 @@ import pytest
 import stores
 
 import atf
-from batchyard.daemon.slurmctld.store.schema import VERSION
+from batchyard.daemon.slurmctld.store.sqlite.schema import OLDEST_VERSION, VERSION
 
 ROOT = Path(__file__).parents[3]
 
@@ -161,13 +161,13 @@ def test_a_restore_repeats_no_job_and_no_id(cluster):
     atf.wait_for_text("ending.starts", count=2)
 
 
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
+@pytest.mark.parametrize("version", range(OLDEST_VERSION, VERSION + 1))
 def test_the_jobs_in_a_store_of_any_version_run(cluster, version):
     stores.build(version, "c/state", os.getuid(), os.getgid(), bytes(Path.cwd()))
     start("--nodes 3 --cpus 2")
     for job in (4, 5):  # the first was on a node that has since lost it, and the second waits for the first
         assert atf.wait_for_text(f"{job}.out") == f"hello argument {job}\n"
-    assert sorted(atf.wait_for_text(f"{job}.out").split()[-1] for job in (7, stores.NEXT_ID[version])) == ["2", "4"]
+    assert sorted(atf.wait_for_text(f"{job}.out").split()[-1] for job in (7, stores.NEXT_ID)) == ["2", "4"]
     atf.wait_for_job_state(6, "PENDING", "JobHeldUser", fatal=True)
     assert atf.run_command_output("sinfo -hN -n node2,node3 -o %E").split() == ["fan", "gone"]
     history = atf.run_command_output("sacct -DnP -j 1,2,3,9 -o JobID,JobName,State,MaxRSS", fatal=True)
@@ -189,7 +189,7 @@ def install(site, edits=()):
 
 
 NEXT_RELEASE = [
-    ("daemon/slurmctld/store/schema.py", r"(?=\nVERSION =)", '\nMIGRATIONS += ("CREATE TABLE new (a);",)'),
+    ("daemon/slurmctld/store/sqlite/schema.py", r"(?=\nVERSION =)", '\nMIGRATIONS += ("CREATE TABLE new (a);",)'),
     ("sched/model/step.py", r"(?s)class Result\(.*", r"\g<0>\n    novelty: int = 0\n"),
     ("sched/model/job.py", r"(?s)class Job\(.*?(?=\n\n    @property)", r"\g<0>\n    novelty: int = 0"),
     ("client/transport/codec.py", "PROTOCOL = ", "PROTOCOL = 1 + "),

@@ -14,8 +14,8 @@ from prometheus_client import parser
 from prometheus_client.openmetrics import parser as strict_parser
 
 import atf
-from batchyard.daemon.slurmctld.metrics.gate import MOST_VISITS
-from batchyard.daemon.slurmctld.metrics.http import LONGEST_HEAD
+from batchyard.daemon.slurmctld.http import MAX_HEAD_BYTES
+from batchyard.daemon.slurmctld.nodes.port_sharing import MAX_HTTP_CONNECTIONS
 
 PAGES = [f"/metrics/{name}" for name in ("jobs", "jobs-users-accts", "nodes", "partitions", "scheduler")]
 OTHER = "setpriv --reuid=61101 --regid=61101 --clear-groups"
@@ -127,7 +127,7 @@ def test_sdiag_sorts_and_resets_its_calls():
         (b"GET /metrics/other HTTP/1.1\r\n\r\n", 404),
         (b"POST /metrics/jobs HTTP/1.1\r\n\r\n", 405),
         (b"\x16\x03\x01\x00\n", 400),
-        (b"GET /metrics/jobs HTTP/1.1\r\nCookie: ".ljust(LONGEST_HEAD, b"x"), 431),
+        (b"GET /metrics/jobs HTTP/1.1\r\nCookie: ".ljust(MAX_HEAD_BYTES, b"x"), 431),
     ],
     ids=["head", "probe", "unknown", "post", "junk", "huge"],
 )
@@ -141,7 +141,7 @@ def test_every_request_gets_its_status(port, request_, status):
 
 def test_stalled_clients_keep_nobody_out(port, get):
     with contextlib.ExitStack() as stack:
-        stalled = [stack.enter_context(connect(port)) for _ in range(MOST_VISITS + 1)]
+        stalled = [stack.enter_context(connect(port)) for _ in range(MAX_HTTP_CONNECTIONS + 1)]
         assert stalled[0].recv(1) == b""
         stalled[-1].sendall(b"GET /metrics/jobs HT")
         stalled[-2].sendall(b"\xff not the link")

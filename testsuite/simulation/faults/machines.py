@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import os
 import socket
+import time
 from pathlib import Path
 from types import SimpleNamespace as Stub
 from unittest import mock
@@ -17,9 +18,10 @@ from simulation.faults.stage import EPOCH, Crash, Life
 from batchyard.client.transport.channel import Channel
 from batchyard.client.transport.codec import decoder, encode
 from batchyard.client.transport.local_rpc import RpcResponse
-from batchyard.daemon.slurmctld import clock, shell
-from batchyard.daemon.slurmctld.calls import callers
-from batchyard.daemon.slurmctld.store.store import Store, StoreError
+from batchyard.daemon.slurmctld import controller, engine
+from batchyard.daemon.slurmctld.rpc import pending
+from batchyard.daemon.slurmctld.store.protocol import StoreError
+from batchyard.daemon.slurmctld.store.sqlite.store import SqliteStore
 from batchyard.daemon.slurmd import agent, controller_connection, host
 from batchyard.daemon.slurmd.spool import Spool
 from batchyard.daemon.slurmstepd import process_tree
@@ -39,7 +41,11 @@ def pretending(site):
     """Each stand-in finds its machine through the loop that it is given."""
     stage = site.stage
     stand_ins = {
-        (clock, "time"): Stub(monotonic=lambda: stage.now, time=lambda: EPOCH + stage.now + site.clock_error),
+        (engine, "time"): Stub(
+            perf_counter_ns=time.perf_counter_ns,
+            monotonic=lambda: stage.now,
+            time=lambda: EPOCH + stage.now + site.clock_error,
+        ),
         (agent, "time"): Stub(time=lambda: EPOCH + stage.now + NODE_SKEW),
         (agent, "psutil"): Stub(boot_time=int, virtual_memory=lambda: Stub(available=0)),
         (agent, "host_id"): lambda: f"boot{site.current.boots}/",
@@ -51,14 +57,14 @@ def pretending(site):
             "", config.settings, str(site.folder / name), name
         ),
         (host, "read_conf"): lambda *_, **__: site.config,
-        (shell, "Port"): lambda life, _, on_data: life.machine.plug_in(on_data),
+        (controller, "NodeListener"): lambda life, _, on_data: life.machine.plug_in(on_data),
         (controller_connection, "ControllerSocket"): lambda life, _, __, on_data, on_change, ___: life.machine.plug_in(
             on_data, on_change
         ),
         (process_tree, "processes_of_step"): lambda _: set(),
-        **{(module, "ForkServerManager"): lambda *_: Stub(configure=id) for module in (shell, host)},
-        **{(module, "LocalRpcServer"): Door for module in (callers, controller_connection)},
-        **{(module, "Spool"): PretendSpool for module in (shell, agent)},
+        **{(module, "ForkServerManager"): lambda *_: Stub(configure=id) for module in (controller, host)},
+        **{(module, "LocalRpcServer"): Door for module in (pending, controller_connection)},
+        **{(module, "Spool"): PretendSpool for module in (controller, agent)},
     }
     with contextlib.ExitStack() as stack:
         for (module, name), stand_in in stand_ins.items():
@@ -236,7 +242,7 @@ class Head(Machine):
     def _start(self):
         self.site.witness.controller_started()
         self.store = FallibleStore(self)
-        self.daemon = shell.Controller(self.life, self.site.config, self.store)
+        self.daemon = controller.Controller(self.life, self.site.config, self.store)
         for node in self.site.nodes.values():
             node.reconnect()
 
@@ -257,7 +263,7 @@ class Head(Machine):
         return Stub(send=send)
 
 
-class FallibleStore(Store):
+class FallibleStore(SqliteStore):
     def __init__(self, head):
         super().__init__(head.site.config.settings.state_save_location)
         self.head = head

@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from batchyard.daemon.slurmctld.store.history import read_history
 from batchyard.sched.model.calls import ListJobHistory
 from batchyard.sched.model.events import SaveJob
 from batchyard.sched.model.job import JobKind, JobState
@@ -62,7 +61,7 @@ class Witness:
 
     def judge(self):
         self.site.head.daemon.engine.core.check_invariants()
-        runs = [job for part in read_history(self.site.head.store, ListJobHistory(every_run=True)) for job in part.jobs]
+        runs = [job for part in self.site.head.store.read_history(ListJobHistory(every_run=True)) for job in part.jobs]
         last = {job.id: job for job in runs}
         assert all(job.finished for job in last.values()), "the store is behind the core"
         for job_id, token in self.jobs.items():

@@ -1,1 +1,0 @@
-"""The commands' calls, from the door to the last answer."""

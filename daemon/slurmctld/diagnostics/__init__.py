@@ -1,1 +1,0 @@
-"""What the controller says of itself to sdiag."""

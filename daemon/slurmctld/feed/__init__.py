@@ -1,1 +1,0 @@
-"""What has changed, for those who follow the cluster."""

@@ -1,1 +1,0 @@
-"""The controller's side of its links with the other hosts."""

@@ -1,0 +1,49 @@
+"""The queries that the core cannot answer in one event: they take many turns of the loop, or need the store."""
+
+from batchyard.daemon.slurmctld.engine import Engine
+from batchyard.daemon.slurmctld.rpc.pending import PendingRpcs
+from batchyard.daemon.slurmctld.rpc.streaming import ReplyStreamer
+from batchyard.daemon.slurmctld.store.protocol import Store
+from batchyard.sched.model import calls
+from batchyard.sched.model.feed import JobLog, ReadJobLog
+from batchyard.sched.model.job import Identity
+from batchyard.sched.model.replies import BAD_JOB, PayloadReply, Refused
+
+# A payload is the job's program, its environment and its script, and may stop short of any.
+_ENVIRONMENT = 1
+_SCRIPT = 2
+
+
+class QueryHandlers:
+    def __init__(self, engine: Engine, store: Store, rpcs: PendingRpcs, streamer: ReplyStreamer) -> None:
+        self._engine = engine
+        self._store = store
+        self._rpcs = rpcs
+        self._streamer = streamer
+
+    def list_jobs(self, rpc_id: int, caller: Identity, rpc: calls.ListJobs) -> None:
+        self._streamer.stream(rpc_id, rpc, self._engine.core.list_jobs(caller, rpc))
+
+    def list_nodes(self, rpc_id: int, caller: Identity, rpc: calls.ListNodes) -> None:
+        self._streamer.stream(rpc_id, rpc, self._engine.core.list_nodes(caller, rpc))
+
+    def list_job_history(self, rpc_id: int, caller: Identity, rpc: calls.ListJobHistory) -> None:
+        pages = self._store.read_history(self._engine.core.visible_history(caller, rpc))
+        if self._store.reads_history_in_threads:
+            self._streamer.stream_from_thread(rpc_id, rpc, pages)
+        else:
+            self._streamer.stream(rpc_id, rpc, pages)
+
+    def read_payload(self, rpc_id: int, caller: Identity, rpc: calls.ReadPayload) -> None:
+        digests = self._engine.core.own_job(caller, rpc.job).payload
+
+        def read(index: int) -> bytes:
+            return self._engine.read_blob(digests[index]) if index < len(digests) else b""
+
+        self._rpcs.reply(rpc_id, PayloadReply(read(_SCRIPT), read(_ENVIRONMENT)))
+
+    def read_job_log(self, rpc_id: int, caller: Identity, rpc: ReadJobLog) -> None:
+        job = self._store.latest_run(rpc.job)
+        if not job or not self._engine.cluster.auth.can_see(caller, job):
+            raise Refused(BAD_JOB)
+        self._rpcs.reply(rpc_id, JobLog(self._store.read_job_log(job)))
