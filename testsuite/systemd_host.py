@@ -109,7 +109,7 @@ class Host:
 def booted(folder):
     _require_parts()
     try:
-        cgroup = Path(cgroups.own_cgroup(cgroups.V2, ""), f"test-systemd-{os.getpid()}")
+        cgroup = Path(cgroups.parent_for_jobs(cgroups.V2, ""), f"test-systemd-{os.getpid()}")
         cgroup.mkdir()
     except OSError as error:
         pytest.skip(f"needs a cgroup v2 of its own: {error}")

@@ -98,7 +98,7 @@ def write_starter(folder: Path, name: str) -> Iterator[str]:
 
 def _try_constraints() -> dict[str, str]:
     """For each constraint of cgroup.conf, why this machine cannot enforce it; empty if it can."""
-    program = [sys.executable, "-P", "-m", "batchyard.daemon.slurmd.constraints"]
+    program = [sys.executable, "-P", "-m", "batchyard.daemon.slurmd.try_constraints"]
     done = subprocess.run(program, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
         last_line = os.fsdecode(done.stderr).strip().rpartition("\n")[2]

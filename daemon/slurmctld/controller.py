@@ -232,7 +232,7 @@ class Controller:
             command = replace(command, blobs=tuple(map(self.engine.read_blob, command.step.payload)))
         if node == CONTROLLER and not isinstance(command, PowerDownNode):
             assert self._spool
-            self._spool.obey(command)
+            self._spool.handle(command)
             return
         is_sent = self._sessions.send(node, link.with_timestamp(command, self.engine.clock.now()))
         if not is_sent:

@@ -1,6 +1,7 @@
-"""What a node is, and what it says of itself, by the flags that its daemon was started with."""
+"""Which node of the conf this slurmd is, and what its command line adds to that."""
 
 import argparse
+import os
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -11,27 +12,29 @@ from batchyard.conf.records import Config, NodeConf
 from batchyard.conf.values.times import parse_seconds
 from batchyard.daemon.common.process import FatalError, log
 from batchyard.daemon.slurmd import hardware
-from batchyard.daemon.slurmd.node_setup import find_node
 
 
 class NodeOptions(NamedTuple):
-    definition: NodeConf | None = None  # of a dynamic node
-    rebooted: bool = False
+    """What slurmd's command line says of its node."""
+
+    definition: NodeConf | None = None  # of a dynamic node: -Z and --conf
+    rebooted: bool = False  # -b
     instance_id: str = ""
     instance_type: str = ""
     extra: str = ""
-    time_left: float | None = None
+    time_left: float | None = None  # seconds from slurmd's start until its machine is taken away
 
 
-def stated(flags: argparse.Namespace, config: Config) -> NodeOptions:
+def parse_node_options(flags: argparse.Namespace, config: Config) -> NodeOptions:
     name = flags.name or short_hostname()
-    dynamic = flags.dynamic and all(node.name != name for node in config.nodes)
-    if flags.node_conf and not dynamic:
+    definition = None
+    if flags.dynamic and all(node.name != name for node in config.nodes):
+        try:
+            definition = load_node(config, name, hardware.node_line(), flags.node_conf or "")
+        except ValueError as error:
+            raise FatalError(f"--conf: {error}") from None
+    elif flags.node_conf:
         log.warning("--conf has no effect without -Z, or on a node that slurm.conf defines")
-    try:
-        definition = load_node(config, name, hardware.node_line(), flags.node_conf or "") if dynamic else None
-    except ValueError as error:
-        raise FatalError(f"--conf: {error}") from None
     try:
         time_left = None if flags.time_left in (None, "UNLIMITED") else parse_seconds(flags.time_left)
     except ValueError as error:
@@ -39,10 +42,28 @@ def stated(flags: argparse.Namespace, config: Config) -> NodeOptions:
     return NodeOptions(definition, flags.rebooted, flags.instance_id, flags.instance_type, flags.extra, time_left)
 
 
-def pinned(config: Config, node: NodeConf) -> Config:
-    """The conf with this node in it. A node that was launched or is dynamic stays as it began."""
-    return replace(config, nodes=(node, *(each for each in config.nodes if each.name != node.name)))
+def own_node(config: Config, name: str | None, options: NodeOptions) -> NodeConf:
+    return options.definition or find_node(config, name)
 
 
-def own_node(config: Config, name: str | None, given: NodeOptions) -> NodeConf:
-    return given.definition or find_node(config, name)
+def find_node(config: Config, name: str | None) -> NodeConf:
+    """The node with this name, or without one, the first node on this host."""
+    if name:
+        for node in config.nodes:
+            if node.name == name:
+                return node
+        raise FatalError(f"{config.path} has no node {name}")
+    full_hostname = os.uname().nodename
+    short_name, _, _ = full_hostname.partition(".")
+    for hostname in (short_name, full_hostname, "localhost"):
+        for node in config.nodes:
+            # The nodes of a NodeType are known only by their names.
+            if node.name == hostname or (node.hostname == hostname and not node.type):
+                return node
+    raise FatalError(f"{config.path} has no node on {full_hostname}: name one with -N")
+
+
+def with_node(config: Config, node: NodeConf) -> Config:
+    """The conf with this node in it, in the place of any that has its name."""
+    others = (other for other in config.nodes if other.name != node.name)
+    return replace(config, nodes=(node, *others))

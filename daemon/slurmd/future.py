@@ -19,20 +19,29 @@ from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.replies import Refused
 
 
-def claim(config: Config, feature: str) -> str:
-    """In a process of its own, which takes its door and its connection with it."""
+def claim_node(config: Config, feature: str) -> str:
+    """Returns the node's name. A child process asks, and takes its RPC server and its connection with it."""
     host = short_hostname()
-    call = ClaimFutureNode(host, load_node(config, host, hardware.node_line(), "").hardware.layout, feature)
+    this_machine = load_node(config, host, hardware.node_line(), "")
+    rpc = ClaimFutureNode(host, this_machine.hardware.layout, feature)
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(_ask, config, call).result()
+        return pool.submit(_ask_controller, config, rpc).result()
 
 
-def _ask(config: Config, call: ClaimFutureNode) -> str:
-    """This host may have no door yet, so it opens one, as a login host does."""
-    loop, name = EventLoop(), f"future node {call.hostname} ({os.urandom(4).hex()})"
-    ControllerConnection(loop, config, name, lambda: NodeRegistered(name, NodeFacts()), lambda: Heartbeat(name), id)
-    threading.Thread(target=loop.run, args=(lambda: False,), daemon=True).start()
+def _ask_controller(config: Config, rpc: ClaimFutureNode) -> str:
+    """This host may have no RPC server yet, so this starts one, as a login host does."""
+    loop = EventLoop()
+    name = f"future node {rpc.hostname} ({os.urandom(4).hex()})"
+    ControllerConnection(
+        loop,
+        config,
+        name,
+        make_registration=lambda: NodeRegistered(name, NodeFacts()),
+        make_heartbeat=lambda: Heartbeat(name),
+        on_message=lambda _: None,
+    )
+    threading.Thread(target=lambda: loop.run(until=lambda: False), daemon=True).start()
     try:
-        return RpcClient(config.path).call(call, Claimed).node
+        return RpcClient(config.path).call(rpc, Claimed).node
     except Refused as refused:
         raise FatalError(f"-F: {refused.detail or refused.message}") from None

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,53 +14,86 @@ from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Config, Device, Hardware, NodeConf
 from batchyard.conf.values import ranges
 from batchyard.daemon.common.process import log
-from batchyard.daemon.slurmd.detection import history, limits, listed, matching, prober, system, visibility
+from batchyard.daemon.slurmd.detection import fake_gpus, history, matching, probe_client, system, visibility
 from batchyard.daemon.slurmd.detection.detected import DeviceScan
 from batchyard.daemon.slurmd.detection.history import KnownDevices
 from batchyard.daemon.slurmd.detection.matching import MatchedDevices
 
-_ALL_DETECTORS = [kind.detectors[0] for kind in KINDS if kind.detectors]
-_DEVICE_FILES = {"nvml": "/dev/nvidia", "rsmi": "/dev/dri/renderD", "oneapi": "/dev/dri/renderD"}  # how they begin
+_ALL_DETECTORS = [kind.detectors[0] for kind in KINDS if kind.detectors]  # those of AutoDetect=full
+_DEVICE_FILE_PREFIXES = {"nvml": "/dev/nvidia", "rsmi": "/dev/dri/renderD", "oneapi": "/dev/dri/renderD"}
 
 
-def cpu_order() -> list[tuple[int, int, int]]:
-    """The socket, core and number of each CPU that this process may use, in the order of Slurm's CPU ids."""
+class KernelCpu(NamedTuple):
+    """One hardware thread, by the kernel's numbers."""
 
-    def read(cpu: int, name: str, default: int) -> int:
-        text = system.text(system.path(f"/sys/devices/system/cpu/cpu{cpu}/topology/{name}"))
+    socket: int
+    core: int  # within its socket
+    number: int
+
+    @property
+    def physical_core(self) -> tuple[int, int]:
+        """Equal for the threads of one core."""
+        return self.socket, self.core
+
+
+def usable_cpus() -> list[KernelCpu]:
+    """The CPUs that this process may use, in the order of Slurm's CPU ids."""
+
+    def read_topology(number: int, name: str, default: int) -> int:
+        text = system.read_text(system.path(f"/sys/devices/system/cpu/cpu{number}/topology/{name}"))
         return int(text) if text.isdecimal() else default
 
-    cpus = os.sched_getaffinity(0)
-    return sorted((read(cpu, "physical_package_id", 0), read(cpu, "core_id", cpu), cpu) for cpu in cpus)
+    return sorted(
+        KernelCpu(read_topology(number, "physical_package_id", 0), read_topology(number, "core_id", number), number)
+        for number in os.sched_getaffinity(0)
+    )
+
+
+# The devices of a configured node
 
 
 def detectors(node: NodeConf) -> list[str]:
-    """Those that could find something that the node offers.
+    """The detectors that could find one of the node's configured devices.
 
-    A maker's device file in gres.conf calls for its detector even without AutoDetect. Only the driver knows by what
-    number or UUID a job must be told of the card behind that file.
+    A vendor's device file in gres.conf calls for its detector even without AutoDetect. Only the driver knows by what
+    number or UUID a job must be told of the GPU behind that file.
     """
     devices = node.hardware.devices
-    if node.autodetect == "off":
+    if node.autodetect == "full":
+        wanted = _ALL_DETECTORS
+    elif node.autodetect == "off":
         files = [file for device in devices for file in device.files]
-        starts = {detector: str(system.path(start)) for detector, start in _DEVICE_FILES.items()}
-        wanted = [detector for detector, start in starts.items() if any(file.startswith(start) for file in files)]
+        wanted = [
+            detector
+            for detector, prefix in _DEVICE_FILE_PREFIXES.items()
+            if any(file.startswith(str(system.path(prefix))) for file in files)
+        ]
     else:
-        wanted = _ALL_DETECTORS if node.autodetect == "full" else [node.autodetect]
+        wanted = [node.autodetect]
     return [detector for detector in wanted if any(device.name == DETECTED[detector].name for device in devices)]
 
 
-def stand_ins(config: Config | None) -> DeviceScan:
-    path = Path(config.path).with_name(listed.FILE) if config else None
-    return {"nvml": listed.read(path)} if path and path.exists() else {}
+def fake_scan(config: Config | None) -> DeviceScan:
+    """What fake_gpus.conf describes in the place of detection; empty if there is no such file."""
+    if config is None:
+        return {}
+    path = Path(config.path).with_name(fake_gpus.FILE)
+    return {"nvml": fake_gpus.read(path)} if path.exists() else {}
 
 
-def match(node: NodeConf, cards: KnownDevices, config: Config | None = None) -> MatchedDevices:
-    cores = partial(_cores, node.hardware, cpu_order() if cards else [])
-    if stand_ins(config):  # whose files need not exist
-        return matching.match(node.hardware.devices, cards, cores, autodetect=True)
-    found = matching.match(node.hardware.devices, cards, cores, autodetect=node.autodetect != "off")
-    return MatchedDevices(tuple(map(_withdrawn_if_missing, found.devices)), found.census)
+def detect_devices(node: NodeConf, config: Config | None = None) -> tuple[Device, ...]:
+    """The configured devices, as detection completes them now."""
+    scan = fake_scan(config) or probe_client.scan(detectors(node))
+    return match_devices(node, history.merge_scan({}, scan), config).devices
+
+
+def match_devices(node: NodeConf, known: KnownDevices, config: Config | None = None) -> MatchedDevices:
+    """The configured devices, completed with the known ones. A device whose file does not exist is withdrawn."""
+    cores_of = partial(_slurm_cores, node.hardware, usable_cpus() if known else [])
+    if fake_scan(config):  # whose files need not exist
+        return matching.match(node.hardware.devices, known, cores_of, autodetect=True)
+    matched = matching.match(node.hardware.devices, known, cores_of, autodetect=node.autodetect != "off")
+    return MatchedDevices(tuple(map(_withdrawn_if_missing, matched.devices)), matched.known)
 
 
 def _withdrawn_if_missing(device: Device) -> Device:
@@ -69,43 +103,43 @@ def _withdrawn_if_missing(device: Device) -> Device:
     return device
 
 
-def devices_of(node: NodeConf, config: Config | None = None) -> tuple[Device, ...]:
-    """The configured devices, as detection completes them now."""
-    survey = stand_ins(config) or prober.survey(detectors(node))
-    return match(node, history.updated({}, survey), config).devices
+def _slurm_cores(configured: Hardware, cpus: list[KernelCpu], cpu_numbers: Sequence[int]) -> tuple[int, ...]:
+    """Slurm's indexes of the cores that have these CPUs. Empty if that is every core, since it then says nothing."""
+    wanted = set(cpu_numbers)
+    core_count = configured.sockets * configured.cores_per_socket
+    physical_cores = dict.fromkeys(cpu.physical_core for cpu in cpus)
+    if len(physical_cores) == core_count:
+        index_of = {core: index for index, core in enumerate(physical_cores)}
+        cores = {index_of[cpu.physical_core] for cpu in cpus if cpu.number in wanted}
+    else:  # the conf has another shape, and its CPUs are laid over the real ones in order
+        cpus_per_core = max(1, configured.cpus // core_count)
+        cpu_ids = [cpu_id for cpu_id in range(configured.cpus) if cpus[cpu_id % len(cpus)].number in wanted]
+        cores = {cpu_id // cpus_per_core for cpu_id in cpu_ids}
+    return tuple(sorted(cores)) if len(cores) < core_count else ()
 
 
 def with_stand_in_files(node: NodeConf, config: Config) -> NodeConf:
-    """Gives the made-up devices of a Provider=local node an empty file each, which ConstrainDevices can then hide."""
-    local = any(kind.name == node.type and kind.launch_template.provider == "local" for kind in config.node_types)
-    if not (local and config.cgroup.constrain_devices and node.autodetect == "off"):
+    """Give the made-up devices of a Provider=local node an empty file each, which ConstrainDevices can then hide."""
+    is_local = any(each.name == node.type and each.launch_template.provider == "local" for each in config.node_types)
+    if not (is_local and config.cgroup.constrain_devices and node.autodetect == "off"):
         return node
-    folder = Path(node.path(config.settings.spool_dir), "dev")
-    folder.mkdir(parents=True, exist_ok=True)
+    directory = Path(node.path(config.settings.spool_dir), "dev")
+    directory.mkdir(parents=True, exist_ok=True)
     devices = list(node.hardware.devices)
     for position, device in enumerate(devices):
         if not device.files:
-            file = folder / f"{device.name}{device.index}"
+            file = directory / f"{device.name}{device.index}"
             file.touch()
             file.chmod(0o666)
             devices[position] = replace(device, files=(str(file),))
     return replace(node, hardware=replace(node.hardware, devices=tuple(devices)))
 
 
-def _cores(hardware: Hardware, order: list[tuple[int, int, int]], cpus: Sequence[int]) -> tuple[int, ...]:
-    """None where all would be, since that says nothing."""
-    count, near = hardware.sockets * hardware.cores_per_socket, set(cpus)
-    real = {core: index for index, core in enumerate(dict.fromkeys(cpu[:2] for cpu in order))}
-    if len(real) == count:
-        cores = {real[cpu[:2]] for cpu in order if cpu[2] in near}
-    else:  # the conf has another shape, and its CPUs are laid over the real ones in order
-        width = max(1, hardware.cpus // count)
-        cores = {cpu // width for cpu in range(hardware.cpus) if order[cpu % len(order)][2] in near}
-    return tuple(sorted(cores)) if len(cores) < count else ()
+# What `slurmd -G` and `slurmd -C` print
 
 
 def gres_line(device: Device) -> str:
-    facts = {
+    values = {
         "Name": device.name,
         "Type": device.type or "(null)",
         "Count": 1,
@@ -117,37 +151,40 @@ def gres_line(device: Device) -> str:
         "Model": device.model,
         "Memory": device.memory or "",
         "UUID": device.uuid,
-        "Withdrawn": device.fault and f'"{device.fault}"',
+        "Withdrawn": f'"{device.fault}"' if device.fault else "",
     }
-    return " ".join(["Gres", *(f"{key}={value}" for key, value in facts.items() if value != "")])
+    return "Gres " + " ".join(f"{key}={value}" for key, value in values.items() if value != "")
 
 
 def node_line() -> str:
     """This machine as a line of slurm.conf."""
-    order, cpus = cpu_order(), limits.cpus()
-    sockets, cores = len({socket for socket, _, _ in order}), len({cpu[:2] for cpu in order})
-    if cpus < len(order) or cpus % cores or cores % sockets:  # a quota, efficiency cores or a partial cpuset
-        sockets, cores = 1, cpus
-    offers = Counter(f"{device.name}:{device.model}".rstrip(":") for device in _worth_offering())
-    gres = ",".join(f"{offer}:{count}" for offer, count in offers.items())
-    return (
+    usable = usable_cpus()
+    cpus = system.available_cpus()
+    sockets = len({cpu.socket for cpu in usable})
+    cores = len({cpu.physical_core for cpu in usable})
+    if cpus < len(usable) or cpus % cores or cores % sockets:  # a quota, efficiency cores or a partial cpuset
+        sockets = 1
+        cores = cpus
+    line = (
         f"NodeName={short_hostname()} CPUs={cpus} Boards=1 SocketsPerBoard={sockets}"
-        f" CoresPerSocket={cores // sockets} ThreadsPerCore={cpus // cores}"
-        f" RealMemory={limits.memory()}" + f" Gres={gres}" * bool(gres)
+        f" CoresPerSocket={cores // sockets} ThreadsPerCore={cpus // cores} RealMemory={system.available_memory()}"
     )
+    if counts := Counter(f"{device.name}:{device.model}".rstrip(":") for device in _devices_worth_offering()):
+        line += " Gres=" + ",".join(f"{name_and_model}:{count}" for name_and_model, count in counts.items())
+    return line
 
 
-def _worth_offering() -> list[Device]:
+def _devices_worth_offering() -> list[Device]:
     """Warns of whatever makes the list doubtful or short."""
-    survey = prober.survey(_ALL_DETECTORS)
-    nvml_failed = bool(survey["nvml"].error)
-    if nvml_failed:  # the kernel's list may still say which cards there are
-        survey["nvml"] = prober.survey(["nvidia"])["nvidia"]
-    if nvml_failed and not survey["nvml"].cards:
-        log.warning("NVIDIA's GPUs are left out for that; a personal cluster looks again after `batchyard down`")
-    cards = matching.cards_of(history.updated({}, survey))
-    if any(card.device.name == "gpu" and not card.built_in for card in cards):
-        cards = [card for card in cards if not card.built_in]  # a job that asks for a GPU means a real card
-    for fault, count in Counter(card.device.fault for card in cards if card.device.fault).items():
-        log.warning("%d of this machine's %d accelerators cannot be used: %s", count, len(cards), fault)
-    return [card.device for card in cards if not visibility.is_hidden(card.device)]
+    scan = probe_client.scan(_ALL_DETECTORS)
+    if scan["nvml"].error:  # the kernel's list may still say which GPUs there are
+        scan["nvml"] = probe_client.scan(["nvidia"])["nvidia"]
+        if not scan["nvml"].devices:
+            log.warning("NVIDIA's GPUs are left out for that; a personal cluster looks again after `batchyard down`")
+    found = matching.all_detected(history.merge_scan({}, scan))
+    if any(each.device.name == "gpu" and not each.built_in for each in found):
+        found = [each for each in found if not each.built_in]  # a job that asks for a GPU means a discrete one
+    devices = [each.device for each in found]
+    for fault, count in Counter(device.fault for device in devices if device.fault).items():
+        log.warning("%d of this machine's %d accelerators cannot be used: %s", count, len(devices), fault)
+    return [device for device in devices if not visibility.is_hidden(device)]

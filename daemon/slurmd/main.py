@@ -12,41 +12,41 @@ import psutil
 from batchyard.client import systemd
 from batchyard.client.transport.channel import listen
 from batchyard.client.transport.loop import EventLoop
+from batchyard.conf.records import Config, NodeConf
 from batchyard.daemon.common import process
 from batchyard.daemon.common.process import FatalError, log
 from batchyard.daemon.slurmd import definition, hardware, systemd_scope
 from batchyard.daemon.slurmd.agent import NodeAgent
 
-_NO_SOCKETS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
+_SOCKETS_UNSUPPORTED = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 
 
 def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
     config = process.read_conf(flags.conf)
-    stated = definition.stated(flags, config)
+    options = definition.parse_node_options(flags, config)
     if flags.future is not None:
         if flags.name or flags.dynamic or flags.gres:
             raise FatalError("-F does not go with -N, -Z or -G")
         from batchyard.daemon.slurmd import future  # its imports are not worth every node's memory
 
-        flags.name = future.claim(config, flags.future)
-    node, settings = definition.own_node(config, flags.name, stated), config.settings
+        flags.name = future.claim_node(config, flags.future)
+    node = definition.own_node(config, flags.name, options)
+    settings = config.settings
     if flags.gres:
-        for device in hardware.devices_of(node, config):
-            print(hardware.gres_line(device))
-        for counter in node.hardware.counters:
-            print(f"Gres Name={counter.name} Type={counter.type or '(null)'} Count={counter.count}")
+        _print_gres(node, config)
         return
     spool = node.path(settings.spool_dir)
     os.makedirs(spool, exist_ok=True)
-    if stated.rebooted:
-        _end_predecessor(node.path(settings.node_pid_file), os.path.join(spool, "slurmd.lock"))
-    process.lock_until_exit(os.path.join(spool, "slurmd.lock"))
+    lock = os.path.join(spool, "slurmd.lock")
+    if options.rebooted:
+        _terminate_earlier_slurmd(node.path(settings.node_pid_file), lock)
+    process.lock_until_exit(lock)
     _require_sockets(spool)
     process.start_logging(flags, node.path(settings.node_log_file), settings.node_debug)
     loop = EventLoop()
     process.reopen_log_on_sigusr2(loop, flags, config.path, lambda settings: settings.node_debug)
-    agent = NodeAgent(loop, config, node.name, stated)
-    if systemd_scope.available() and systemd.logind_setting("RemoveIPC") == "yes":
+    agent = NodeAgent(loop, config, node.name, options)
+    if systemd_scope.is_available() and systemd.logind_setting("RemoveIPC") == "yes":
         log.error(
             "RemoveIPC=yes in logind.conf deletes a job's files in /dev/shm when its owner logs out: set it to no"
         )
@@ -57,25 +57,32 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
     log.info("slurmd has stopped")
 
 
+def _print_gres(node: NodeConf, config: Config) -> None:
+    for device in hardware.detect_devices(node, config):
+        print(hardware.gres_line(device))
+    for counter in node.hardware.counters:
+        print(f"Gres Name={counter.name} Type={counter.type or '(null)'} Count={counter.count}")
+
+
 def _require_sockets(spool: str) -> None:
     """Each launch has a socket in the spool. Some shared file systems, and so some homes, cannot hold one."""
-    folder = os.open(spool, os.O_PATH)
-    trial = f"/proc/self/fd/{folder}/socket-trial"
+    spool_fd = os.open(spool, os.O_PATH)
+    trial = f"/proc/self/fd/{spool_fd}/socket-trial"
     try:
         listen(trial).close()
     except OSError as error:
-        if error.errno in _NO_SOCKETS:
+        if error.errno in _SOCKETS_UNSUPPORTED:
             problem = "its file system cannot hold Unix sockets, which a cluster needs: use a folder on a local disk"
             raise FatalError(f"{spool}: {problem}") from None
         # Any other fault, such as a full disk, must not keep the node from reporting the results that it holds.
     finally:
         with contextlib.suppress(OSError):
             os.unlink(trial)
-        os.close(folder)
+        os.close(spool_fd)
 
 
-def _end_predecessor(pid_file: str, lock: str) -> None:
-    """As a reboot would have."""
+def _terminate_earlier_slurmd(pid_file: str, lock: str) -> None:
+    """For -b, as a reboot would have. The pid file is believed only if its process holds the spool's lock."""
     with contextlib.suppress(OSError, ValueError, psutil.Error), open(pid_file) as file:
         old = psutil.Process(int(file.read()))
         if os.path.realpath(lock) in [each.path for each in old.open_files()]:
@@ -100,6 +107,7 @@ def main() -> int:
     if flags.hardware:
         print(hardware.node_line())
         return 0
-    flags.foreground |= flags.gres
+    if flags.gres:
+        flags.foreground = True
     sys.argv[0] = os.path.abspath(sys.argv[0])
     return process.run_daemon("slurmd", flags, lambda ready: _serve(flags, ready))

@@ -15,51 +15,50 @@ from typing import NamedTuple
 
 from batchyard.client import systemd
 from batchyard.daemon.slurmstepd.containment import cgroups
+from batchyard.daemon.slurmstepd.containment.confinement import enable_controllers
 from batchyard.daemon.slurmstepd.context import NodeContext
 
 # A unit stops before those that it comes after. At a shutdown, jobs must outlast slurmd but not their file systems.
-_ORDER = ("--property=Before=slurmd.service", "--property=After=network.target remote-fs.target")
+_UNIT_ORDER = ("--property=Before=slurmd.service", "--property=After=network.target remote-fs.target")
 
 
-class _Scope(NamedTuple):
-    cgroup: str
+class _HeldScope(NamedTuple):
+    cgroup: str  # its path within the hierarchy
     holder: subprocess.Popen[bytes]  # the idle process
 
 
-_scopes: dict[str, _Scope] = {}  # by spool
+_held_scopes: dict[str, _HeldScope] = {}  # by spool
 
 
-def available() -> bool:
+def is_available() -> bool:
     return os.getuid() == 0 and systemd.manages_this_process()
 
 
 def hold(spool: str) -> str:
-    """Makes or joins the scope of the node with this spool, and gives the path of its cgroup. Raises OSError."""
+    """Make or join the scope of the node with this spool, and return the path of its cgroup. Raises OSError."""
     if not _is_held(spool):
         unit = f"batchyard-jobs-{zlib.crc32(os.fsencode(spool)):08x}.scope"  # several nodes may share a host
         try:
-            _scopes[spool] = _enter(unit)
+            _held_scopes[spool] = _make_or_join(unit)
         except OSError:  # the scope may have lost its last job just before it was joined
-            _scopes[spool] = _enter(unit)
-    return _scopes[spool].cgroup
+            _held_scopes[spool] = _make_or_join(unit)
+    return _held_scopes[spool].cgroup
 
 
 def restore(context: NodeContext) -> None:
-    """Makes the scope again if somebody has stopped it. Raises OSError."""
+    """Make the scope again if somebody has stopped it. Raises OSError."""
     if not context.scope or _is_held(context.spool):
         return
     hold(context.spool)
     for hierarchy in context.hierarchies:
-        if hierarchy.version == cgroups.V2:
-            for controller in {cgroups.CPUSET, cgroups.MEMORY}.intersection(hierarchy.controllers):
-                cgroups.hand_down(hierarchy.folder, controller)
+        enable_controllers(hierarchy, hierarchy.directory)
 
 
 def _is_held(spool: str) -> bool:
-    return spool in _scopes and _scopes[spool].holder.poll() is None
+    return spool in _held_scopes and _held_scopes[spool].holder.poll() is None
 
 
-def _enter(unit: str) -> _Scope:
+def _make_or_join(unit: str) -> _HeldScope:
     existing = _cgroup_of(unit)
     holder = _start_holder(unit, exists=bool(existing))
     try:
@@ -70,16 +69,17 @@ def _enter(unit: str) -> _Scope:
     except OSError:
         holder.communicate()
         raise
-    return _Scope(cgroup, holder)
+    return _HeldScope(cgroup, holder)
 
 
 def _cgroup_of(unit: str) -> str:
+    """Empty if there is no such unit."""
     return systemd.query("systemctl", "show", "--value", "--property=ControlGroup", unit) or ""
 
 
 def _start_holder(unit: str, exists: bool) -> subprocess.Popen[bytes]:
     """`cat` waits until this process ends, and its echo shows that systemd-run has made the scope."""
-    wrapper = [] if exists else systemd.scope_command("Jobs of a batchyard node", f"--unit={unit}", *_ORDER)
+    wrapper = [] if exists else systemd.scope_command("Jobs of a batchyard node", f"--unit={unit}", *_UNIT_ORDER)
     pipe = subprocess.PIPE
     holder = subprocess.Popen(
         [*wrapper, "cat"], bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, cwd="/", start_new_session=True

@@ -1,5 +1,17 @@
-"""Which of a step's devices and CPUs on this node each task gets."""
+"""Chooses which of a step's GPUs, other devices and CPUs on this node each task gets.
 
+The controller has decided what the step holds here. This module divides that among the tasks, by --gpus-per-task,
+--ntasks-per-gpu, --tres-bind and --cpu-bind, so that a task's devices are near its CPUs where that is possible:
+
+1. Give the tasks their CPUs, in order.
+2. Give each task the devices that are near its CPUs.
+3. Give the CPUs out again, each task preferring those near its devices.
+
+No task gets a device that the step does not hold. A device goes to more tasks than was asked only if there are too few.
+CPUs are known by Slurm's ids here, until the result, which has the kernel's numbers.
+"""
+
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,139 +26,209 @@ from batchyard.sched.model.environment import global_id, held_gres
 from batchyard.sched.model.resources import GpuFraction, NodeAllocation, ResourceRequest
 from batchyard.sched.model.step import StepSpec
 
-Cores = frozenset[int]  # by Slurm's indexes; none is near everything
+Affinity = frozenset[int]  # the cores that a task or a device is near; an empty set is near everything
 
 
 class TaskBinding(NamedTuple):
-    parts: list[GpuFraction]
+    gres: list[GpuFraction]  # its devices, whole or in part
     cpus: set[int] | None  # the kernel's numbers, or None to leave the task unbound
 
 
-def held(context: NodeContext, share: NodeAllocation) -> list[GpuFraction]:
-    positions = [*set_bits(share.resources.devices), *(part.device for part in share.resources.fractions)]
-    if max(positions, default=-1) >= len(context.devices):
-        raise OSError(f"{context.node} has fewer devices in its configuration than the controller has for it")
-    return held_gres(context.devices, share.resources)
+def bind_tasks(
+    context: NodeContext, allocation: NodeAllocation, spec: StepSpec, cpu_bind: str, ntasks: int
+) -> list[TaskBinding]:
+    """The binding of each of the step's tasks on this node, by local id."""
+    cpu_binding = parse_cpu_binding(cpu_bind)
+    if cpu_binding.values:
+        return _bind_to_listed_cpus(context, allocation, spec, cpu_binding, ntasks)
+
+    cpus_by_task = _assign_cpus(context, cpu_binding, allocation, spec.request, [Affinity()] * ntasks)
+    all_cpus = list(set_bits(allocation.resources.cpus))  # a task that is not bound may run on any of them
+    gres_by_task = _assign_gres(context, allocation, spec, [cpus or all_cpus for cpus in cpus_by_task])
+    near_devices = [_cores_near(context, gres) for gres in gres_by_task]
+    if any(near_devices):
+        cpus_by_task = _assign_cpus(context, cpu_binding, allocation, spec.request, near_devices)
+    return [
+        TaskBinding(gres, {context.kernel_cpu(cpu) for cpu in cpus} or None)
+        for gres, cpus in zip(gres_by_task, cpus_by_task, strict=True)
+    ]
 
 
-def seats(context: NodeContext, share: NodeAllocation, spec: StepSpec, cpu_bind: str, tasks: int) -> list[TaskBinding]:
-    """Devices go to the tasks whose CPUs are near them, and then tasks move to CPUs near their devices."""
-    binding, numbers = parse_cpu_binding(cpu_bind), context.cpu_numbers
-    if binding.values:  # these are the kernel's numbers
-        listed = _listed(binding, tasks)
-        ids = [[numbers.index(number) for number in mine if number in numbers] for mine in listed]
-        return list(map(TaskBinding, _hands(context, share, spec, ids), map(set, listed)))
-    ids = _cpus(context, binding, share, spec.request, [Cores()] * tasks)
-    hands = _hands(context, share, spec, [mine or list(set_bits(share.resources.cpus)) for mine in ids])
-    if any(wanted := [Cores(core for part in hand for core in context.devices[part.device].cores) for hand in hands]):
-        ids = _cpus(context, binding, share, spec.request, wanted)
-    # A virtual node may have more CPUs than the machine.
-    return list(map(TaskBinding, hands, ({numbers[cpu % len(numbers)] for cpu in mine} or None for mine in ids)))
+def _bind_to_listed_cpus(
+    context: NodeContext, allocation: NodeAllocation, spec: StepSpec, cpu_binding: Binding, ntasks: int
+) -> list[TaskBinding]:
+    """map_cpu and mask_cpu fix each task's CPUs, by the kernel's numbers. Only the devices are left to choose."""
+    listed = _listed_for_each_task(cpu_binding, ntasks)
+    cpus_by_task = [
+        [context.cpu_numbers.index(number) for number in numbers if number in context.cpu_numbers] for numbers in listed
+    ]
+    gres_by_task = _assign_gres(context, allocation, spec, cpus_by_task)
+    return [TaskBinding(gres, set(numbers)) for gres, numbers in zip(gres_by_task, listed, strict=True)]
 
 
-def _cpus(
-    context: NodeContext, binding: Binding, share: NodeAllocation, request: ResourceRequest, wanted: list[Cores]
+def _assign_cpus(
+    context: NodeContext,
+    binding: Binding,
+    allocation: NodeAllocation,
+    request: ResourceRequest,
+    task_affinities: list[Affinity],
 ) -> list[list[int]]:
-    """Slurm's ids of each task's CPUs; none where it is not bound."""
-    if binding.kind == "none" or not (binding.kind or "affinity" in context.settings.task_plugins):
-        return [[]] * len(wanted)
-    threads, width = request.threads_per_core or context.cpus_per_core, request.cpus_per_task or 1
-    ids = [cpu for cpu in set_bits(share.resources.cpus) if cpu % context.cpus_per_core < threads]
-    if not binding.kind and len(ids) != share.tasks * width:
-        return [ids] * len(wanted)
-    size = {"cores": context.cpus_per_core, "sockets": context.cpus_per_socket}.get(binding.kind, 1)
-    by_unit: dict[int, list[int]] = {}
-    for cpu in ids:
-        by_unit.setdefault(cpu // size, []).append(cpu)
-    units = list(by_unit.values())
-    dealt = _deal([_cores(context, unit) for unit in units], wanted, each=-(-width // size))
-    return [[cpu for place in hand for cpu in units[place]] for hand in dealt]
+    """The CPUs of each task; none for a task that is not bound."""
+    ntasks = len(task_affinities)
+    if binding.kind == "none" or (not binding.kind and "affinity" not in context.settings.task_plugins):
+        return [[]] * ntasks
+    threads_per_core = request.threads_per_core or context.cpus_per_core
+    cpus_per_task = request.cpus_per_task or 1
+    usable = [cpu for cpu in set_bits(allocation.resources.cpus) if cpu % context.cpus_per_core < threads_per_core]
+    # Without --cpu-bind, tasks get CPUs of their own only if the step has exactly as many as they need.
+    if not binding.kind and len(usable) != allocation.tasks * cpus_per_task:
+        return [usable] * ntasks
+
+    # A task gets whole units: threads, cores or sockets.
+    cpus_per_unit = {"cores": context.cpus_per_core, "sockets": context.cpus_per_socket}.get(binding.kind, 1)
+    cpus_by_unit: dict[int, list[int]] = {}
+    for cpu in usable:
+        cpus_by_unit.setdefault(cpu // cpus_per_unit, []).append(cpu)
+    units = list(cpus_by_unit.values())
+    unit_affinities = [_cores_of(context, unit) for unit in units]
+    chosen = _distribute(unit_affinities, task_affinities, items_per_task=math.ceil(cpus_per_task / cpus_per_unit))
+    return [[cpu for index in indexes for cpu in units[index]] for indexes in chosen]
 
 
-def _hands(
-    context: NodeContext, share: NodeAllocation, spec: StepSpec, cpus: list[list[int]]
+def _assign_gres(
+    context: NodeContext, allocation: NodeAllocation, spec: StepSpec, cpus_by_task: list[list[int]]
 ) -> list[list[GpuFraction]]:
-    parts, asked = held(context, share), parse_tres_binding(spec.tres_bind)
-    hands: list[list[GpuFraction]] = [[] for _ in cpus]
-    for name in dict.fromkeys(part.name for part in parts):
-        alike, binding = [part for part in parts if part.name == name], asked.get(name, Binding())
-        amounts = [] if binding.kind else [item.count for item in spec.request.gres_per_task if item.name == name]
+    """The devices of each task. Each name of GRES, such as gpu, is divided on its own."""
+    held = held_gres(context.devices, allocation.resources)
+    bindings = parse_tres_binding(spec.tres_bind)
+    gres_by_task: list[list[GpuFraction]] = [[] for _ in cpus_by_task]
+    if not held:
+        return gres_by_task
+    task_affinities = [_cores_of(context, cpus) for cpus in cpus_by_task]
+    for name in dict.fromkeys(item.name for item in held):
+        of_name = [item for item in held if item.name == name]
+        divided = _divide_gres(context, of_name, bindings.get(name, Binding()), spec.request, task_affinities)
+        for gres, more in zip(gres_by_task, divided, strict=True):
+            gres.extend(more)
+    return gres_by_task
+
+
+def _divide_gres(
+    context: NodeContext,
+    gres: list[GpuFraction],
+    binding: Binding,
+    request: ResourceRequest,
+    task_affinities: list[Affinity],
+) -> list[list[GpuFraction]]:
+    """Divide the GRES of one name. An explicit binding goes before the one that the request implies."""
+    name = gres[0].name
+    ntasks = len(task_affinities)
+    if binding.kind:
         if name in SHARED_GRES and binding.values:
-            dealt = _portions(alike, binding.values, len(cpus))
-        elif amounts and (name in SHARED_GRES or any(amount % 1 for amount in amounts)):
-            dealt = _portions(alike, amounts, len(cpus))
-        else:
-            if any(amounts):
-                binding = Binding("per_task", (int(sum(amounts)),))
-            elif name == "gpu" and spec.request.ntasks_per_gpu and not binding.kind:
-                binding = Binding("single", (spec.request.ntasks_per_gpu,))
-            places = _places(context, alike, binding, [_cores(context, mine) for mine in cpus])
-            dealt = [[alike[place] for place in sorted(set(mine))] for mine in places]
-        for hand, more in zip(hands, dealt, strict=True):
-            hand += more
-    return hands
+            return _split_into_amounts(gres, binding.values, ntasks)
+    else:
+        per_task = [item.count for item in request.gres_per_task if item.name == name]  # as by --gpus-per-task
+        is_fractional = any(amount % 1 for amount in per_task)
+        if per_task and (name in SHARED_GRES or is_fractional):
+            return _split_into_amounts(gres, per_task, ntasks)
+        if any(per_task):
+            binding = Binding("per_task", (int(sum(per_task)),))
+        elif name == "gpu" and request.ntasks_per_gpu:
+            binding = Binding("single", (request.ntasks_per_gpu,))
+    chosen = _choose_devices(context, gres, binding, task_affinities)
+    return [[gres[index] for index in sorted(set(indexes))] for indexes in chosen]
 
 
-def _places(
-    context: NodeContext, parts: list[GpuFraction], binding: Binding, tasks: list[Cores]
+def _choose_devices(
+    context: NodeContext, gres: list[GpuFraction], binding: Binding, task_affinities: list[Affinity]
 ) -> Sequence[Sequence[int]]:
-    """Which of these devices each task gets."""
-    devices, everything = [Cores(context.devices[part.device].cores) for part in parts], range(len(parts))
+    """For each task, the indexes into `gres` of the devices that it gets."""
+    device_affinities = [Affinity(context.devices[item.device].cores) for item in gres]
+    everything = range(len(gres))
     match binding.kind, binding.values:
         case "closest", _:
-            return [[place for place in everything if _near(devices[place], task)] or everything for task in tasks]
-        case "per_task", (each,):
-            return _deal(devices, tasks, each)
-        case "single", (sharers,):
-            return _deal(devices, tasks, 1, sharers)
+            return [
+                [index for index in everything if _is_near(device_affinities[index], task)] or everything
+                for task in task_affinities
+            ]
+        case "per_task", (devices_per_task,):
+            return _distribute(device_affinities, task_affinities, items_per_task=devices_per_task)
+        case "single", (tasks_per_device,):
+            return _distribute(device_affinities, task_affinities, items_per_task=1, tasks_per_item=tasks_per_device)
         case "map" | "mask", (_, *_):
-            listed, ids = _listed(binding, len(tasks)), [global_id(context.devices, part.device) for part in parts]
-            if not context.confinement and all(set(mine) <= set(ids) for mine in listed):
-                return [list(map(ids.index, mine)) for mine in listed]
-            # Counted within the step, so that no list reaches another's device.
-            return [[number % len(parts) for number in mine] for mine in listed]
-    return [everything] * len(tasks)
+            listed = _listed_for_each_task(binding, len(task_affinities))
+            ids = [global_id(context.devices, item.device) for item in gres]
+            if not context.device_confinement and all(set(numbers) <= set(ids) for numbers in listed):
+                return [[ids.index(number) for number in numbers] for numbers in listed]
+            # The numbers count within the step, so that no list reaches the device of another.
+            return [[number % len(gres) for number in numbers] for numbers in listed]
+    return [everything] * len(task_affinities)
 
 
-def _portions(parts: list[GpuFraction], amounts: Sequence[Amount], tasks: int) -> list[list[GpuFraction]]:
-    """Each amount from the first GPU that has it left. Only shards may come from several."""
-    left, hands = [part.amount for part in parts], [list[GpuFraction]() for _ in range(tasks)]
-    for hand in hands:
-        for amount in sorted(amounts, reverse=True):
-            if (sum(left) if parts[0].name == "shard" else max(left)) < amount:  # overcommitted
-                left = [part.amount for part in parts]
-            for place in [place for place, rest in enumerate(left) if rest >= amount][:1] or range(len(parts)):
-                if taken := min(amount, left[place]):
-                    hand.append(replace(parts[place], amount=taken))
-                    left[place], amount = left[place] - taken, amount - taken
-    return hands
+def _split_into_amounts(gres: list[GpuFraction], amounts: Sequence[Amount], ntasks: int) -> list[list[GpuFraction]]:
+    """Give every task each of `amounts`, from the first GPU that has it left. Only shards may come from several."""
+    may_span_gpus = gres[0].name == "shard"
+    remaining = [item.amount for item in gres]
+    gres_by_task: list[list[GpuFraction]] = [[] for _ in range(ntasks)]
+    for of_task in gres_by_task:
+        for needed in sorted(amounts, reverse=True):
+            available = sum(remaining) if may_span_gpus else max(remaining)
+            if available < needed:  # the step is overcommitted, so all is given out once more
+                remaining = [item.amount for item in gres]
+            with_enough = [index for index, amount in enumerate(remaining) if amount >= needed]
+            sources = with_enough[:1] if with_enough else range(len(gres))
+            for index in sources:
+                if taken := min(needed, remaining[index]):
+                    of_task.append(replace(gres[index], amount=taken))
+                    remaining[index] -= taken
+                    needed -= taken
+    return gres_by_task
 
 
-def _deal(things: list[Cores], tasks: list[Cores], each: int, sharers: int = 1) -> list[list[int]]:
-    """In order, the least used first. Every task has what is free near it before any takes what is far."""
-    uses, hands = [0] * len(things), [list[int]() for _ in tasks]
-    for hand, task in zip(hands, tasks, strict=True):
-        free = (place for place, thing in enumerate(things) if uses[place] < sharers and _near(thing, task))
-        for _, place in zip(range(each), free, strict=False):
-            hand.append(place)
-            uses[place] += 1
-    for hand, task in zip(hands, tasks, strict=True):
-        if lacking := each - len(hand):
-            others = [place for place in range(len(things)) if place not in hand]
-            for place in sorted(others, key=lambda at: (uses[at] // sharers, not _near(things[at], task)))[:lacking]:
-                hand.append(place)
-                uses[place] += 1
-    return hands
+def _distribute(
+    item_affinities: list[Affinity], task_affinities: list[Affinity], items_per_task: int, tasks_per_item: int = 1
+) -> list[list[int]]:
+    """For each task, the indexes of the items that it gets. The items are devices, or units of CPUs.
+
+    Every task takes the free items that are near it, before any task takes one that is far. A task that is still short
+    then takes the least used items, and among those the near ones first.
+    """
+    uses = [0] * len(item_affinities)
+    chosen: list[list[int]] = [[] for _ in task_affinities]
+
+    for indexes, task in zip(chosen, task_affinities, strict=True):
+        for index, item in enumerate(item_affinities):
+            if len(indexes) == items_per_task:
+                break
+            if uses[index] < tasks_per_item and _is_near(item, task):
+                indexes.append(index)
+                uses[index] += 1
+
+    for indexes, task in zip(chosen, task_affinities, strict=True):
+        if missing := items_per_task - len(indexes):
+            others = [index for index in range(len(item_affinities)) if index not in indexes]
+            others.sort(key=lambda index: (uses[index] // tasks_per_item, not _is_near(item_affinities[index], task)))
+            for index in others[:missing]:
+                indexes.append(index)
+                uses[index] += 1
+    return chosen
 
 
-def _listed(binding: Binding, tasks: int) -> list[list[int]]:
-    values = (binding.values[task % len(binding.values)] for task in range(tasks))
-    return [[value] if binding.kind == "map" else list(set_bits(value)) for value in values]
+def _listed_for_each_task(binding: Binding, ntasks: int) -> list[list[int]]:
+    """The numbers that a map or a mask gives each task. The list starts again if there are more tasks."""
+    values = [binding.values[task % len(binding.values)] for task in range(ntasks)]
+    if binding.kind == "map":
+        return [[value] for value in values]
+    return [list(set_bits(mask)) for mask in values]
 
 
-def _cores(context: NodeContext, cpus: list[int]) -> Cores:
-    return Cores(cpu // context.cpus_per_core for cpu in cpus)
+def _cores_of(context: NodeContext, cpus: list[int]) -> Affinity:
+    return Affinity(cpu // context.cpus_per_core for cpu in cpus)
 
 
-def _near(one: Cores, other: Cores) -> bool:
-    return not (one and other and one.isdisjoint(other))
+def _cores_near(context: NodeContext, gres: list[GpuFraction]) -> Affinity:
+    return Affinity(core for item in gres for core in context.devices[item.device].cores)
+
+
+def _is_near(one: Affinity, other: Affinity) -> bool:
+    return not one or not other or not one.isdisjoint(other)

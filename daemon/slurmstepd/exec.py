@@ -1,4 +1,12 @@
-"""Starts one process as the job's user. All after the fork runs in the child, and ends in an exec or an exit."""
+"""Starts one process of a step, from an ExecSpec.
+
+The spec is flat, and is worked out before the fork: each page of memory that the child touches has to be copied, so the
+child only reads the spec and makes system calls. All after the fork ends in an exec or an exit. The order matters:
+
+1. As the supervisor's user: a session of its own, its streams, its cgroups and its CPUs.
+2. As the job's user: the working directory, the login environment, the task prologs and the resource limits.
+3. The search for the program, last, since a prolog may change PATH.
+"""
 
 import _signal as signal  # type: ignore[import-not-found]  # without the enums, whose pages a child would have to copy
 import contextlib
@@ -8,34 +16,83 @@ import os
 import pwd
 import resource
 import termios
-from collections.abc import Iterator
-from typing import NoReturn
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, NoReturn
+
+from msgspec import Struct
 
 from batchyard.daemon.slurmstepd.containment import cgroups
-from batchyard.daemon.slurmstepd.local_step import LocalStep, Task
 from batchyard.sched.model.environment import Variables, unpack
 from batchyard.sched.model.job import Identity
-from batchyard.sched.model.step import BATCH
 
-_HANDLED = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT)
-_LIMITS = {name[7:].lower(): number for name, number in vars(resource).items() if name.startswith("RLIMIT_")}
-_LOGIN_TIMEOUT = 20
-_LOGIN_MARK = b"\0environment\0"
+_HANDLED_SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT)  # by the supervisor
+_IGNORED_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)  # by Python
+_LOGIN_TIMEOUT = 20  # seconds
+_LOGIN_MARK = b"\0environment\0"  # parts what a profile prints from the environment
 
 
-def _must_switch(user: Identity) -> bool:
-    if os.getuid() and user.uid != os.getuid():
-        raise OSError(f"slurmd is not run by root, so it cannot start a job of {user.name}")
-    return not os.getuid() and (user.uid, user.gid, set(user.groups)) != (0, os.getgid(), set(os.getgroups()))
+class ResourceLimit(NamedTuple):
+    resource: int  # such as resource.RLIMIT_NOFILE
+    soft: int
+    hard: int
+
+
+class TaskFds(NamedTuple):
+    """The supervisor's file descriptors that a process gets."""
+
+    stdin: int
+    stdout: int
+    stderr: int
+    pmi: int | None = None  # keeps its number
+
+
+class ExecSpec(Struct, frozen=True, kw_only=True, gc=False):
+    """All that one process needs."""
+
+    argv: list[bytes]
+    environment: Variables
+    fds: TaskFds
+    user: Identity | None  # None stays the daemon's user
+    work_dir: bytes
+    requires_work_dir: bool  # or else the process falls back to /tmp
+    search_path: bytes  # for an environment without PATH
+    resource_limits: Sequence[ResourceLimit]  # only those that differ from the supervisor's
+    cpus: set[int] | None  # the kernel's numbers, or None to leave the process unbound
+    controlling_terminal: bool  # stdin becomes that, if it is a terminal
+    login_environment: bool  # the user's login shell supplies the variables that `environment` lacks
+    commands_directory: str  # goes first in the PATH of a login environment
+    notices: Sequence[str]  # lines to write to its stderr before anything runs
+    prologs: Sequence[bytes]  # task prologs, which run in order and may change the environment
+    script_interpreter: bytes | None  # if the program is a batch script: what to blame if it cannot be executed
+    cgroups: Sequence[str] = ()  # the directories of those to join
+
+
+def spawn(spec: ExecSpec, error_fd: int | None = None) -> int:
+    """Fork and execute the process, and return its pid.
+
+    If it cannot be executed, the child writes the reason to its stderr and to `error_fd`, and exits with the errno.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED_SIGNALS)  # until the child has dropped the supervisor's handlers
+    try:
+        if pid := os.fork():
+            return pid
+        try:
+            _set_up_child(spec)
+            _execute(spec)
+        except BaseException as error:
+            _exit_with_error(error, error_fd)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
 @contextlib.contextmanager
 def acting_as(user: Identity | None) -> Iterator[None]:
-    """So that a user's files are opened with that user's rights alone."""
-    if not user or not _must_switch(user):
+    """Let the supervisor open a user's files with that user's rights alone."""
+    if not user or not _must_switch_to(user):
         yield
         return
-    gid, groups = os.getegid(), os.getgroups()
+    own_gid = os.getegid()
+    own_groups = os.getgroups()
     os.setgroups(user.groups)
     os.setegid(user.gid)
     os.seteuid(user.uid)
@@ -43,119 +100,111 @@ def acting_as(user: Identity | None) -> Iterator[None]:
         yield
     finally:
         os.seteuid(0)
-        os.setegid(gid)
-        os.setgroups(groups)
+        os.setegid(own_gid)
+        os.setgroups(own_groups)
 
 
-def spawn(
-    plan: LocalStep, task: Task, fds: list[int], folders: list[str], complaints: int, prologs: bool = True
-) -> int:
-    """`fds` are the three streams, and any that keep their number. `folders` are the cgroups that it joins.
-
-    Why it could not start goes to `complaints`.
-    """
-    limits = _limits(plan)  # here, because each page that the child touches has to be copied
-    signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)  # until the child has dropped our handlers
-    try:
-        if pid := os.fork():
-            return pid
-        try:
-            _become(plan, task, fds, folders)
-            _execute(plan, task, prologs, limits)
-        except BaseException as error:
-            _give_up(error, complaints)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+def _must_switch_to(user: Identity) -> bool:
+    """Raises OSError if this process would have to, and cannot."""
+    if os.getuid() != 0:
+        if user.uid != os.getuid():
+            raise OSError(f"slurmd is not run by root, so it cannot start a job of {user.name}")
+        return False
+    return user.uid != 0 or user.gid != os.getgid() or set(user.groups) != set(os.getgroups())
 
 
-def _give_up(error: BaseException, complaints: int) -> NoReturn:
-    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
-    for fd, line in ((complaints, f"{text}\n"), (2, f"slurmstepd: error: {text}\n")):
-        with contextlib.suppress(OSError):
-            os.write(fd, os.fsencode(line))
-    os._exit(getattr(error, "errno", None) or 1)
-
-
-def _become(plan: LocalStep, task: Task, fds: list[int], folders: list[str]) -> None:
+def _set_up_child(spec: ExecSpec) -> None:
     signal.set_wakeup_fd(-1)
-    for number in (*_HANDLED, signal.SIGPIPE, signal.SIGXFSZ):
+    for number in _HANDLED_SIGNALS + _IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     os.setsid()
-    for target, fd in enumerate(fds):
-        os.dup2(fd, target) if target < 3 else os.set_inheritable(fd, True)
-    if plan.program.terminal and os.isatty(0):
+
+    os.dup2(spec.fds.stdin, 0)
+    os.dup2(spec.fds.stdout, 1)
+    os.dup2(spec.fds.stderr, 2)
+    if spec.fds.pmi is not None:
+        os.set_inheritable(spec.fds.pmi, True)
+    if spec.controlling_terminal and os.isatty(0):
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-    for folder in folders:
-        cgroups.join(folder)
-    if task.cpus:
+
+    for cgroup in spec.cgroups:
+        cgroups.join(cgroup)
+    if spec.cpus:
         try:
-            os.sched_setaffinity(0, task.cpus)
+            os.sched_setaffinity(0, spec.cpus)
         except OSError:
-            os.write(2, f"slurmstepd: error: cannot bind to the CPUs {sorted(task.cpus)}; not binding\n".encode())
-    if plan.user and _must_switch(plan.user):
-        os.setgroups(plan.user.groups)
-        os.setgid(plan.user.gid)
-        os.setuid(plan.user.uid)
+            os.write(2, f"slurmstepd: error: cannot bind to the CPUs {sorted(spec.cpus)}; not binding\n".encode())
+
+    if spec.user and _must_switch_to(spec.user):
+        os.setgroups(spec.user.groups)
+        os.setgid(spec.user.gid)
+        os.setuid(spec.user.uid)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    _enter(plan)
+    _enter_work_dir(spec)
 
 
-def _enter(plan: LocalStep) -> None:
+def _enter_work_dir(spec: ExecSpec) -> None:
     try:
-        os.chdir(plan.work_dir)
+        os.chdir(spec.work_dir)
     except OSError as error:
-        problem = f"couldn't chdir to `{os.fsdecode(plan.work_dir)}': {error.strerror}"
-        if plan.step.id == BATCH:
+        problem = f"couldn't chdir to `{os.fsdecode(spec.work_dir)}': {error.strerror}"
+        if spec.requires_work_dir:
             raise OSError(error.errno, problem) from None
         os.write(2, os.fsencode(f"slurmstepd: error: {problem}: going to /tmp instead\n"))
         os.chdir("/tmp")
 
 
-def _execute(plan: LocalStep, task: Task, prologs: bool, limits: list[tuple[int, tuple[int, int]]]) -> NoReturn:
-    program, variables = plan.program, task.environment
+def _execute(spec: ExecSpec) -> NoReturn:
+    variables = spec.environment
     variables["SLURM_TASK_PID"] = str(os.getpid())
-    if program.login_environment:
+    if spec.login_environment:
         variables = _login_environment() | variables
-        variables["PATH"] = f"{plan.context.commands}:{variables.get('PATH', os.defpath)}"
-    if plan.user and prologs:
-        for remark in task.remarks:
-            os.write(2, f"{remark}\n".encode())
-        for prolog in filter(None, (os.fsencode(plan.context.settings.task_prolog), program.task_prolog)):
-            _run_task_prolog(prolog, variables)
-    for limit in limits:
-        resource.setrlimit(*limit)
-    name = task.argv[0]
-    folders = (os.fsencode(variables.get("PATH", "")) or program.search_path or os.fsencode(os.defpath)).split(b":")
-    candidates = [name] if b"/" in name else [os.path.join(folder, name) for folder in (*folders, b".")]
-    path = next((path for path in candidates if os.access(path, os.X_OK) and not os.path.isdir(path)), candidates[-1])
+        variables["PATH"] = f"{spec.commands_directory}:{variables.get('PATH', os.defpath)}"
+    for notice in spec.notices:
+        os.write(2, f"{notice}\n".encode())
+    for prolog in spec.prologs:
+        _run_task_prolog(prolog, variables)
+    for limit in spec.resource_limits:
+        resource.setrlimit(limit.resource, (limit.soft, limit.hard))
+
+    name = spec.argv[0]
+    search_path = os.fsencode(variables.get("PATH", "")) or spec.search_path or os.fsencode(os.defpath)
     try:
-        if not name:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
-        os.execve(path, task.argv, variables)
+        os.execve(_find_program(name, search_path), spec.argv, variables)
     except OSError as error:
-        what = f"execve(): {os.fsdecode(name)}"
-        if plan.step.id == BATCH:
-            interpreter = plan.script[2:].partition(b"\n")[0].strip()
-            what = f"cannot run the batch script with its interpreter {os.fsdecode(interpreter)}"
+        if spec.script_interpreter is None:
+            what = f"execve(): {os.fsdecode(name)}"
+        else:
+            what = f"cannot run the batch script with its interpreter {os.fsdecode(spec.script_interpreter)}"
         raise OSError(error.errno, f"{what}: {error.strerror}") from None
 
 
-def _limits(plan: LocalStep) -> list[tuple[int, tuple[int, int]]]:
-    """Those that must change."""
-    settings, changes = plan.context.settings, []
-    wanted = plan.program.propagate or (("all",) if settings.propagate_limits_except else settings.propagate_limits)
-    excepted = () if plan.program.propagate else settings.propagate_limits_except
-    for name, soft in plan.program.limits.items():
-        if ("all" in wanted or name in wanted) and name not in excepted and name in _LIMITS:
-            ours, hard = resource.getrlimit(_LIMITS[name])
-            if soft != ours:
-                changes.append((_LIMITS[name], (soft if hard < 0 or 0 <= soft <= hard else hard, hard)))
-    return changes
+def _find_program(name: bytes, search_path: bytes) -> bytes:
+    """The working directory is the last resort. If the program is not there either, execve will say so."""
+    if not name:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+    if b"/" in name:
+        return name
+    for directory in search_path.split(b":"):
+        path = os.path.join(directory, name)
+        if os.access(path, os.X_OK) and not os.path.isdir(path):
+            return path
+    return os.path.join(b".", name)
+
+
+def _exit_with_error(error: BaseException, error_fd: int | None) -> NoReturn:
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    if error_fd is not None:
+        with contextlib.suppress(OSError):
+            os.write(error_fd, os.fsencode(f"{text}\n"))
+    with contextlib.suppress(OSError):
+        os.write(2, os.fsencode(f"slurmstepd: error: {text}\n"))
+    os._exit(getattr(error, "errno", None) or 1)
 
 
 def _run_task_prolog(prolog: bytes, variables: Variables) -> None:
     """Its output may set and unset the task's variables, and print to the task's stdout."""
-    import subprocess
+    import subprocess  # slow to import, and most tasks have no prolog
 
     try:
         done = subprocess.run(
@@ -167,10 +216,10 @@ def _run_task_prolog(prolog: bytes, variables: Variables) -> None:
     except OSError as error:
         raise OSError(error.errno, f"cannot run the task prolog {os.fsdecode(prolog)}: {error.strerror}") from None
     for line in os.fsdecode(done.stdout).splitlines():
-        verb, _, rest = line.strip().partition(" ")
-        name, equals, value = rest.strip().partition("=")
+        verb, _, argument = line.strip().partition(" ")
+        name, equals, value = argument.strip().partition("=")
         if verb == "print":
-            os.write(1, os.fsencode(f"{rest}\n"))
+            os.write(1, os.fsencode(f"{argument}\n"))
         elif verb == "export" and name and equals:
             variables[name.strip()] = value
         elif verb == "unset":
@@ -180,7 +229,8 @@ def _run_task_prolog(prolog: bytes, variables: Variables) -> None:
 
 
 def _login_environment() -> Variables:
-    import subprocess
+    """What the user's login shell sets; only the basic variables if that shell fails or hangs."""
+    import subprocess  # slow to import, and few jobs ask for this
 
     try:
         user = pwd.getpwuid(os.getuid())
@@ -195,9 +245,11 @@ def _login_environment() -> Variables:
         "PATH": "/usr/local/bin:/usr/bin:/bin",
     }
     argv = [f"-{os.path.basename(shell)}", "-c", r"printf '\0environment\0'; env -0"]
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+    try:
         done = subprocess.run(
             argv, executable=shell, env=basic, stdin=subprocess.DEVNULL, capture_output=True, timeout=_LOGIN_TIMEOUT
         )
-        return basic | unpack(done.stdout.partition(_LOGIN_MARK)[2])
-    return basic
+    except (OSError, subprocess.TimeoutExpired):
+        return basic
+    _, _, packed = done.stdout.partition(_LOGIN_MARK)
+    return basic | unpack(packed)

@@ -1,21 +1,32 @@
-"""Turns a launch into the tasks to run on this node: the command, environment and CPUs of each."""
+"""A step's part on this node: its tasks, and the command, environment, devices and CPUs of each.
+
+All of it is worked out from the controller's LaunchStep before anything runs, and this module changes nothing on the
+machine. A batch script, a prolog and an epilog are each a step with one task.
+
+A task's environment is built in layers, of which a later one wins: the user's variables, the job's, the node's, the
+step's, those that name the task's devices, and the task's own.
+"""
 
 import glob
 import os
+import resource
 import socket
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from batchyard.client.transport.codec import decoder
-from batchyard.client.transport.program import Program, StreamRoute
+from batchyard.client.transport.program import Program
 from batchyard.conf import accelerators
 from batchyard.conf.records import Device
 from batchyard.conf.values.binding import parse_cpu_binding, parse_tres_binding
-from batchyard.daemon.slurmstepd import binding
-from batchyard.daemon.slurmstepd.context import MARKER, SCRIPT, NodeContext, step_directory_name
+from batchyard.daemon.slurmstepd.binding import TaskBinding, bind_tasks
+from batchyard.daemon.slurmstepd.context import SCRIPT_FILE, STEP_VARIABLE, NodeContext
+from batchyard.daemon.slurmstepd.exec import ExecSpec, ResourceLimit, TaskFds
 from batchyard.sched.model import environment, memory_fraction
-from batchyard.sched.model.environment import Variables, device_variables, devices_of, global_ids, gpu_fractions
+from batchyard.sched.model.environment import Variables, devices_of, global_ids, gpu_fractions
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.node_commands import LaunchStep
@@ -23,80 +34,168 @@ from batchyard.sched.model.resources import GpuFraction, NodeAllocation
 from batchyard.sched.model.step import BATCH, HOOKS, INTERACTIVE, PROLOG
 
 _decode_program = decoder(Program)
-_RUN_EACH = 'for program do "$program" || exit; done'
+_RUN_EACH_ARGUMENT = 'for program do "$program" || exit; done'
+_RLIMITS = {name.removeprefix("RLIMIT_").lower(): n for name, n in vars(resource).items() if name.startswith("RLIMIT_")}
 
 
-@dataclass(slots=True)
-class Task:
+class Task(NamedTuple):
     rank: int
     argv: list[bytes]
     environment: Variables
-    cpus: set[int] | None = None
-    remarks: list[str] = field(default_factory=list)  # for its stderr, from a verbose binding
+    cpus: set[int] | None = None  # the kernel's numbers, or None to leave the task unbound
+    notices: Sequence[str] = ()  # lines for its stderr, such as those of a verbose binding
 
 
 class LocalStep:
+    """Raises OSError, ValueError, LookupError or MalformedMessage for a launch that makes no sense on this node."""
+
     def __init__(self, context: NodeContext, launch: LaunchStep) -> None:
-        self.context, self.job, self.step = context, launch.job, launch.step
-        self.folder = os.path.join(context.spool, step_directory_name(self.step.key))
+        self.context = context
+        self.job = launch.job
+        self.step = launch.step
+        self.is_batch = self.step.id == BATCH
+        self.is_hook = self.step.id in HOOKS  # the administrator's prolog or epilog
+        self.directory = context.step_directory(self.step.key)
         self.node_id = self.step.nodes.index(context.node)
-        self.share = self.step.placement[self.node_id]
-        self._held = binding.held(context, self.share)
-        self.devices = devices_of(context.devices, self._held)
-        self.user: Identity | None = None  # None runs as the daemon
-        self.script = b""
-        self._handed_out: dict[int, float] = {}  # the sum of the tasks' shares of each GPU, by position
-        if self.step.id in HOOKS:
-            self.program, self.tasks = Program(work_dir=b"/"), [self._hook()]
-            return
-        self.user, self.program = self.job.owner, _decode_program(launch.blobs[0])
-        shared = environment.without_device_variables(environment.unpack(launch.blobs[1]), self.job)
-        shared |= self._node_variables()
-        if self.step.id == BATCH:
-            self.script, self.tasks = launch.blobs[2], [self._batch(shared)]
+        self.allocation = self.step.placement[self.node_id]  # what the step holds on this node
+        if self.allocation.resources.touched_devices.bit_length() > len(context.devices):
+            raise OSError(f"{context.node} has fewer devices in its configuration than the controller has for it")
+        self._gres = environment.held_gres(context.devices, self.allocation.resources)
+        self.devices = devices_of(context.devices, self._gres)
+        self.user: Identity | None = None if self.is_hook else self.job.owner  # None is the daemon's own
+        self.script = b""  # of a batch job
+
+        if self.is_hook:
+            self.program = Program(work_dir=b"/")
+            self.tasks = [self._hook_task()]
+        elif self.is_batch:
+            program, user_environment, self.script = launch.blobs[:3]
+            self.program = _decode_program(program)
+            self.tasks = [self._batch_task(self._node_environment(user_environment))]
         else:
-            shared |= environment.step_variables(self.step, self.program.keep_counts)
-            shared |= self._srun_variables()
-            ranks = self.step.ranks[self.node_id]
-            seats = binding.seats(context, self.share, self.step.spec, self.program.cpu_bind, len(ranks))
-            self._handed_out = gpu_fractions(context.devices, (part for seat in seats for part in seat.parts))
-            self.tasks = [self._task(shared, local_id, rank, seats[local_id]) for local_id, rank in enumerate(ranks)]
+            program, user_environment = launch.blobs[:2]
+            self.program = _decode_program(program)
+            self.tasks = self._srun_tasks(self._node_environment(user_environment))
 
     @property
-    def routes(self) -> tuple[StreamRoute, StreamRoute, StreamRoute]:
-        if self.step.id != BATCH:
-            return self.program.stdin, self.program.stdout, self.program.stderr
-        spec = self.job.spec
-        return StreamRoute(path=spec.stdin), StreamRoute(path=spec.stdout), StreamRoute(path=spec.stderr or spec.stdout)
-
-    @property
-    def job_share(self) -> NodeAllocation:
+    def job_allocation(self) -> NodeAllocation:
         """What the whole job holds on this node."""
-        return next((share for share in self.job.placement if share.node == self.context.node), self.share)
+        return next((each for each in self.job.placement if each.node == self.context.node), self.allocation)
 
     @property
     def work_dir(self) -> bytes:
         return self.program.work_dir or self.job.spec.work_dir
 
-    @cached_property
-    def _denied(self) -> list[Device]:
-        """What confinement hides from a runtime. The others' indexes already leave out a card that has gone."""
-        if not (self.context.confinement and self.user):
+    @property
+    def script_path(self) -> str:
+        return os.path.join(self.directory, SCRIPT_FILE)
+
+    @property
+    def task_epilogs(self) -> list[bytes]:
+        """The programs that run after each task: the user's, and then the administrator's."""
+        if self.is_hook:
             return []
-        reachable = {path for device in self.devices for path in device.files}
-        present = (each for each in self.context.devices if not each.fault or all(map(os.path.exists, each.files)))
-        return [device for device in present if not reachable.issuperset(device.files)]
+        return [path for path in (self.program.task_epilog, os.fsencode(self.context.settings.task_epilog)) if path]
 
-    def _common_variables(self) -> Variables:
-        context = self.context
-        return {
-            "SLURM_CONF": context.conf,
-            "BATCHYARD_CONF": context.conf,
-            MARKER: self.folder,
-            "SLURMD_NODENAME": context.node,
-        }
+    def denied_device_files(self) -> list[str]:
+        """Under ConstrainDevices, the files of the devices that the step does not hold."""
+        if not self.context.device_confinement:
+            return []
+        all_files = {path for device in self.context.devices for path in device.files}
+        held_files = {path for device in self.devices for path in device.files}
+        return sorted(path for path in all_files - held_files if os.path.exists(path))
 
-    def _srun_variables(self) -> Variables:
+    # What is executed
+
+    def exec_spec(self, task: Task, fds: TaskFds) -> ExecSpec:
+        return ExecSpec(
+            argv=task.argv,
+            environment=task.environment,
+            fds=fds,
+            user=self.user,
+            work_dir=self.work_dir,
+            requires_work_dir=self.is_batch,
+            search_path=self.program.search_path,
+            resource_limits=self._resource_limits,
+            cpus=task.cpus,
+            controlling_terminal=self.program.terminal is not None,
+            login_environment=self.program.login_environment,
+            commands_directory=self.context.commands_directory,
+            notices=task.notices,
+            prologs=self._task_prologs(),
+            script_interpreter=_interpreter_of(self.script) if self.is_batch else None,
+        )
+
+    def epilog_spec(self, task: Task, epilog: bytes, fds: TaskFds) -> ExecSpec:
+        """A task epilog has its task's environment, but is not bound to its CPUs, and has no prolog."""
+        variables = task.environment | {"SLURM_SCRIPT_CONTEXT": "epilog_task"}
+        return replace(self.exec_spec(Task(task.rank, [epilog], variables), fds), prologs=())
+
+    def _task_prologs(self) -> list[bytes]:
+        """The programs that run before each task: the administrator's, and then the user's."""
+        if self.is_hook:
+            return []
+        return [path for path in (os.fsencode(self.context.settings.task_prolog), self.program.task_prolog) if path]
+
+    @cached_property
+    def _resource_limits(self) -> list[ResourceLimit]:
+        """The submitter's soft limits that are propagated and differ from the supervisor's, within its hard limits."""
+        limits = []
+        for name, soft in self.program.limits.items():
+            if name not in _RLIMITS or not self._propagates_limit(name):
+                continue
+            own_soft, hard = resource.getrlimit(_RLIMITS[name])
+            if soft != own_soft:
+                is_allowed = hard < 0 or 0 <= soft <= hard  # a negative limit is no limit
+                limits.append(ResourceLimit(_RLIMITS[name], soft if is_allowed else hard, hard))
+        return limits
+
+    def _propagates_limit(self, name: str) -> bool:
+        """--propagate goes before PropagateResourceLimitsExcept, and that before PropagateResourceLimits."""
+        settings = self.context.settings
+        if not self.program.propagate and settings.propagate_limits_except:
+            return name not in settings.propagate_limits_except
+        names = self.program.propagate or settings.propagate_limits
+        return "all" in names or name in names
+
+    # The tasks of an srun
+
+    def _srun_tasks(self, node_environment: Variables) -> list[Task]:
+        step_environment = node_environment | environment.step_variables(self.step, self.program.keep_counts)
+        step_environment |= self._srun_address_variables()
+        ranks = self.step.ranks[self.node_id]
+        bindings = bind_tasks(self.context, self.allocation, self.step.spec, self.program.cpu_bind, len(ranks))
+        assigned = gpu_fractions(self.context.devices, (item for binding in bindings for item in binding.gres))
+        tasks = []
+        for local_id, (rank, binding) in enumerate(zip(ranks, bindings, strict=True)):
+            variables = self._with_device_variables(step_environment, binding.gres, assigned)
+            tasks.append(self._srun_task(rank, local_id, binding, variables))
+        return tasks
+
+    def _srun_task(self, rank: int, local_id: int, binding: TaskBinding, variables: Variables) -> Task:
+        program = self.program
+        variables["SLURM_PROCID"] = str(rank)
+        variables["SLURM_LOCALID"] = str(local_id)
+        if program.pmi:
+            variables["PMI_RANK"] = str(rank)
+            variables["PMI_SIZE"] = str(self.step.ntasks)
+            variables["PMI_JOBID"] = f"{self.job.id}.{self.step.id}"
+
+        notices = list(self._device_notices(rank, binding.gres))
+        verbose = parse_cpu_binding(program.cpu_bind).verbose
+        mask = hex(sum(1 << cpu for cpu in binding.cpus)) if binding.cpus else ""
+        if mask or program.cpu_bind:
+            variables["SLURM_CPU_BIND_VERBOSE"] = "verbose" if verbose else "quiet"
+            variables["SLURM_CPU_BIND_TYPE"] = "mask_cpu:" if mask else "none"
+            variables["SLURM_CPU_BIND_LIST"] = mask
+        if verbose:
+            who = f"{self.context.node}, task {rank:2} {local_id:2}"
+            notices.append(f"cpu-bind=MASK - {who}: mask {mask} set" if mask else f"cpu-bind=NONE - {who}: not bound")
+
+        argv = program.argv_by_task[rank] if program.argv_by_task else program.argv
+        return Task(rank, list(argv), variables, binding.cpus, notices)
+
+    def _srun_address_variables(self) -> Variables:
         """srun may know its own host only by the controller's name, and these variables hold an address."""
         tunnel = self.program.srun.tunnel if self.program.srun else None
         if not tunnel:
@@ -105,99 +204,129 @@ class LocalStep:
             address = socket.gethostbyname(tunnel.address)
         except OSError:  # it is an IPv6 address, or the tunnel will fail and say why
             return {}
-        return dict.fromkeys(("SLURM_LAUNCH_NODE_IPADDR", "SLURM_SRUN_COMM_HOST"), address)
+        return {"SLURM_LAUNCH_NODE_IPADDR": address, "SLURM_SRUN_COMM_HOST": address}
 
-    def _node_variables(self) -> Variables:
+    def _device_notices(self, rank: int, gres: list[GpuFraction]) -> Iterator[str]:
+        """What a verbose --tres-bind reports, and a warning if one process cannot use these devices together."""
+        node_devices = self.context.devices
+        who = f"task {rank} on {self.context.node}"
+        for name, binding in parse_tres_binding(self.step.spec.tres_bind).items():
+            if binding.verbose:
+                of_name = [item for item in gres if item.name == name]
+                device_name = node_devices[of_name[0].device].name if of_name else name  # a shard is part of a GPU
+                ids = global_ids(node_devices, of_name, device_name)
+                label = "GPUs" if device_name == "gpu" else device_name
+                yield f"{name}-bind: {who}: {label} {ids or 'none'}"
+        if reason := accelerators.unusable_reason(node_devices, devices_of(node_devices, gres)):
+            yield f"slurmstepd: warning: {who} has {reason}"
+
+    # The one task of a batch script, a prolog or an epilog
+
+    def _batch_task(self, node_environment: Variables) -> Task:
+        variables = node_environment | environment.allocation_variables(self.job)
+        variables = self._with_device_variables(variables, self._gres, assigned={})
+        variables |= {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "ENVIRONMENT": "BATCH", "HOSTNAME": self.context.node}
+        variables.setdefault("TMPDIR", "/tmp")
+        [binding] = bind_tasks(self.context, self.allocation, self.step.spec, cpu_bind="", ntasks=1)
+        return Task(0, [os.fsencode(self.script_path), *self.program.argv], variables, binding.cpus)
+
+    def _hook_task(self) -> Task:
         context = self.context
-        variables = environment.job_variables(self.job, context.settings.cluster_name) | self._common_variables()
+        daemon = "slurmctld" if context.node == CONTROLLER else "slurmd"
+        script_context = f"{self.step.spec.name}_{daemon}"
+        variables = environment.hook_variables(self.job, context.settings.cluster_name, script_context)
+        variables |= self._cluster_variables()
+        if self._gres:  # a hook is the administrator's, so a job without devices hides none from it
+            variables |= environment.device_variables(context.devices, self._gres)
+        if gpus := global_ids(context.devices, self._gres):
+            variables["SLURM_JOB_GPUS"] = gpus
+        argv = ["/bin/sh", "-c", _RUN_EACH_ARGUMENT, "sh", *self._hook_programs()]
+        return Task(0, [os.fsencode(word) for word in argv], variables)
+
+    def _hook_programs(self) -> Iterator[str]:
+        settings = self.context.settings
+        if self.context.node == CONTROLLER:
+            patterns = settings.controller_prolog if self.step.id == PROLOG else settings.controller_epilog
+        else:
+            patterns = settings.prolog if self.step.id == PROLOG else settings.epilog
+        for pattern in patterns:
+            if glob.has_magic(pattern):
+                yield from sorted(glob.glob(pattern), reverse=True)  # as in Slurm
+            else:
+                yield pattern
+
+    # The layers of a task's environment
+
+    def _node_environment(self, packed_user_environment: bytes) -> Variables:
+        """The user's variables, the job's and the node's."""
+        context = self.context
+        variables = environment.without_device_variables(environment.unpack(packed_user_environment), self.job)
+        variables |= environment.job_variables(self.job, context.settings.cluster_name)
+        variables |= self._cluster_variables()
         variables |= {
             "SLURM_NODEID": str(self.node_id),
-            "SLURM_CPUS_ON_NODE": str(self.share.cpu_count),
+            "SLURM_CPUS_ON_NODE": str(self.allocation.cpu_count),
             "SLURM_GTIDS": ",".join(map(str, self.step.ranks[self.node_id])),
             "SLURM_TOPOLOGY_ADDR": ".".join((*context.switches, context.node)),
             "SLURM_TOPOLOGY_ADDR_PATTERN": "switch." * len(context.switches) + "node",
         }
         if context.host_aliases:
             variables["HOSTALIASES"] = context.host_aliases
-        if gpus := sum(device.name == "gpu" for device in self.devices):
-            variables["SLURM_GPUS_ON_NODE"] = str(gpus)
+        if gpus := [device for device in self.devices if device.name == "gpu"]:
+            variables["SLURM_GPUS_ON_NODE"] = str(len(gpus))
             name = "SLURM_JOB_GPUS" if self.step.id in (BATCH, INTERACTIVE) else "SLURM_STEP_GPUS"
-            variables[name] = global_ids(context.devices, self._held)
-        if shards := sum(part.amount for part in self._held if part.name == "shard"):
+            variables[name] = global_ids(context.devices, self._gres)
+        if shards := sum(item.amount for item in self._gres if item.name == "shard"):
             variables["SLURM_SHARDS_ON_NODE"] = str(shards)
         return variables
 
-    def _with_devices(self, variables: Variables, parts: list[GpuFraction]) -> Variables:
-        node = self.context.devices
-        fraction = memory_fraction.allocator_fraction(node, self._memory_shares(parts))
-        return memory_fraction.apply(variables | device_variables(node, parts, self._denied), fraction)
+    def _cluster_variables(self) -> Variables:
+        """These lead a job's commands to the cluster, and tell the cluster which processes are its own."""
+        return {
+            "SLURM_CONF": self.context.conf,
+            "BATCHYARD_CONF": self.context.conf,
+            STEP_VARIABLE: self.directory,
+            "SLURMD_NODENAME": self.context.node,
+        }
 
-    def _memory_shares(self, parts: list[GpuFraction]) -> dict[int, float]:
-        """A task's part of each GPU's memory, by position. Tasks that all see one share of a GPU divide it."""
-        held = gpu_fractions(self.context.devices, self._held)
-        shares = gpu_fractions(self.context.devices, parts)
-        for position in shares:
-            handed_out = self._handed_out.get(position, 0)
-            if held[position] < 1 and held[position] < handed_out:
-                shares[position] *= held[position] / handed_out
-        return shares
+    def _with_device_variables(
+        self, variables: Variables, gres: list[GpuFraction], assigned: dict[int, float]
+    ) -> Variables:
+        """A copy with CUDA_VISIBLE_DEVICES and its like, for a task that has `gres`.
 
-    def _batch(self, shared: Variables) -> Task:
-        variables = self._with_devices(shared | environment.allocation_variables(self.job), self._held)
-        variables |= {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "ENVIRONMENT": "BATCH", "HOSTNAME": self.context.node}
-        variables.setdefault("TMPDIR", "/tmp")
-        cpus = binding.seats(self.context, self.share, self.step.spec, "", 1)[0].cpus
-        return Task(0, [os.fsencode(os.path.join(self.folder, SCRIPT)), *self.program.argv], variables, cpus)
+        `assigned` is the sum of all the tasks' fractions of each GPU, by position.
+        """
+        node_devices = self.context.devices
+        variables = variables | environment.device_variables(node_devices, gres, self._denied_devices)
+        cap = memory_fraction.allocator_fraction(node_devices, self._memory_fractions(gres, assigned))
+        return memory_fraction.apply(variables, cap)
 
-    def _task(self, shared: Variables, local_id: int, rank: int, seat: binding.TaskBinding) -> Task:
-        program, cpus = self.program, seat.cpus
-        variables = self._with_devices(shared, seat.parts)
-        variables |= {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(local_id)}
-        if program.pmi:
-            variables |= {
-                "PMI_RANK": str(rank),
-                "PMI_SIZE": str(self.step.ntasks),
-                "PMI_JOBID": f"{self.job.id}.{self.step.id}",
-            }
-        task = Task(rank, list(program.argv_by_task[rank] if program.argv_by_task else program.argv), variables, cpus)
-        task.remarks += self._device_remarks(rank, seat.parts)
-        verbose = parse_cpu_binding(program.cpu_bind).verbose
-        if cpus or program.cpu_bind:
-            variables["SLURM_CPU_BIND_VERBOSE"] = "verbose" if verbose else "quiet"
-            variables["SLURM_CPU_BIND_TYPE"] = "mask_cpu:" if cpus else "none"
-            variables["SLURM_CPU_BIND_LIST"] = f"{sum(1 << cpu for cpu in cpus):#x}" if cpus else ""
-        if verbose:
-            mask = f"mask {variables['SLURM_CPU_BIND_LIST']} set" if cpus else "not bound"
-            task.remarks.append(
-                f"cpu-bind={'MASK' if cpus else 'NONE'} - {self.context.node}, task {rank:2} {local_id:2}: {mask}"
-            )
-        return task
+    def _memory_fractions(self, gres: list[GpuFraction], assigned: dict[int, float]) -> dict[int, float]:
+        """A task's part of each GPU's memory, by position. Tasks that all see one fraction of a GPU divide it."""
+        held = gpu_fractions(self.context.devices, self._gres)
+        fractions = gpu_fractions(self.context.devices, gres)
+        for position in fractions:
+            total = assigned.get(position, 0)
+            if held[position] < 1 and held[position] < total:
+                fractions[position] *= held[position] / total
+        return fractions
 
-    def _device_remarks(self, rank: int, parts: list[GpuFraction]) -> Iterator[str]:
-        who = f"task {rank} on {self.context.node}"
-        for name, asked in parse_tres_binding(self.step.spec.tres_bind).items():
-            if asked.verbose:
-                mine = [part for part in parts if part.name == name]
-                kind = self.context.devices[mine[0].device].name if mine else name
-                ids = global_ids(self.context.devices, mine, kind)
-                yield f"{name}-bind: {who}: {'GPUs' if kind == 'gpu' else kind} {ids or 'none'}"
-        if misfit := accelerators.unusable_reason(self.context.devices, devices_of(self.context.devices, parts)):
-            yield f"slurmstepd: warning: {who} has {misfit}"
+    @cached_property
+    def _denied_devices(self) -> list[Device]:
+        """The devices that confinement hides from CUDA and its like, which then skip them when they count."""
+        if not self.context.device_confinement:
+            return []
+        held_files = {path for device in self.devices for path in device.files}
+        denied = []
+        for device in self.context.devices:
+            # The indexes of the other devices already leave out one that has gone.
+            has_gone = device.fault and not all(map(os.path.exists, device.files))
+            if not has_gone and not held_files.issuperset(device.files):
+                denied.append(device)
+        return denied
 
-    def _hook(self) -> Task:
-        settings, on_node, prolog = self.context.settings, self.context.node != CONTROLLER, self.step.id == PROLOG
-        on_nodes, on_controller = (
-            (settings.prolog, settings.controller_prolog) if prolog else (settings.epilog, settings.controller_epilog)
-        )
-        patterns = on_nodes if on_node else on_controller
-        # As in Slurm, the matches of a glob run in reverse order.
-        programs = [
-            path for each in patterns for path in (sorted(glob.glob(each))[::-1] if glob.has_magic(each) else [each])
-        ]
-        context = f"{self.step.spec.name}_{'slurmd' if on_node else 'slurmctld'}"
-        variables = environment.hook_variables(self.job, settings.cluster_name, context) | self._common_variables()
-        if self._held:  # a hook is the administrator's, so a job without devices hides none from it
-            variables |= device_variables(self.context.devices, self._held)
-        if gpus := global_ids(self.context.devices, self._held):
-            variables["SLURM_JOB_GPUS"] = gpus
-        return Task(0, [os.fsencode(word) for word in ("/bin/sh", "-c", _RUN_EACH, "sh", *programs)], variables)
+
+def _interpreter_of(script: bytes) -> bytes:
+    """What follows the #! of the first line."""
+    first_line, _, _ = script.partition(b"\n")
+    return first_line[2:].strip()

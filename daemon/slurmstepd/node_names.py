@@ -25,11 +25,11 @@ from msgspec.structs import replace
 
 from batchyard.client.transport import job_namespace
 from batchyard.daemon.slurmstepd import linux
-from batchyard.daemon.slurmstepd.containment import masks
 from batchyard.daemon.slurmstepd.context import NodeContext
 
 _HOSTS = "/etc/hosts"
 _RESOLVED_STUB = "127.0.0.53"
+_SUCCESS = b"\n"  # what the child that makes a namespace answers in place of an error
 
 
 class HostsEntry(NamedTuple):
@@ -38,11 +38,14 @@ class HostsEntry(NamedTuple):
 
 
 def make_resolvable(context: NodeContext) -> NodeContext:
-    """For this process, which must have no other thread, and for all that it starts."""
+    """Make the names resolve for this process, which must have no other thread, and for all that it starts.
+
+    Returns the context, with `host_aliases` set if that is the method.
+    """
     if not context.virtual_nodes:
         return context
     host = os.uname().nodename
-    entries = [HostsEntry(words[0], words[1:]) for words in _lines(_HOSTS)]
+    entries = [HostsEntry(address, names) for address, *names in _read_words(_HOSTS)]
     extended = with_nodes(entries, host, context.virtual_nodes)
     if extended == entries:
         return context
@@ -52,7 +55,7 @@ def make_resolvable(context: NodeContext) -> NodeContext:
             if not prefers_aliases and _enter_namespace(context, directory, extended):
                 return context
             aliases = os.path.join(directory, "aliases")
-            _write(aliases, [f"{name} {host}" for name in context.virtual_nodes])
+            _rewrite_in_place(aliases, [f"{name} {host}" for name in context.virtual_nodes])
             return replace(context, host_aliases=aliases)
     except OSError as error:
         _warn(f"the node names will not resolve in jobs: {error}")
@@ -61,57 +64,64 @@ def make_resolvable(context: NodeContext) -> NodeContext:
 
 def with_nodes(entries: list[HostsEntry], host: str, nodes: Sequence[str]) -> list[HostsEntry]:
     """The entries of a hosts file, changed so that the host name and every node's name have one address."""
-    own = next((entry.address for entry in entries if host in entry.names and "." in entry.address), "127.0.0.1")
-    known = {name for entry in entries if entry.address == own for name in entry.names}
+    ipv4_addresses = [entry.address for entry in entries if host in entry.names and "." in entry.address]
+    own_address = ipv4_addresses[0] if ipv4_addresses else "127.0.0.1"
+    known = {name for entry in entries if entry.address == own_address for name in entry.names}
     if known.issuperset(nodes):
         return entries
     missing = dict.fromkeys(name for name in (host, *nodes) if name not in known)
     # Another machine may have a node's name.
     others = [HostsEntry(address, [name for name in names if name not in missing]) for address, names in entries]
-    return [entry for entry in others if entry.names] + [HostsEntry(own, [name]) for name in missing]
+    return [entry for entry in others if entry.names] + [HostsEntry(own_address, [name]) for name in missing]
 
 
 def _asks_systemd_resolved() -> bool:
-    """Whether host names go to it through DNS. Its own NSS module, `resolve`, ignores HOSTALIASES."""
-    servers = [words[1:] for words in _lines("/etc/resolv.conf") if words[0] == "nameserver"]
-    sources = [source for words in _lines("/etc/nsswitch.conf") if words[0] == "hosts:" for source in words[1:]]
-    return servers[:1] == [[_RESOLVED_STUB]] and "dns" in sources and "resolve" not in sources
+    """Whether host names go to systemd-resolved through DNS. Its own NSS module, `resolve`, ignores HOSTALIASES."""
+    servers = [values for key, *values in _read_words("/etc/resolv.conf") if key == "nameserver"]
+    if not servers or servers[0] != [_RESOLVED_STUB]:
+        return False
+    sources = [source for key, *values in _read_words("/etc/nsswitch.conf") if key == "hosts:" for source in values]
+    return "dns" in sources and "resolve" not in sources
 
 
 def _enter_namespace(context: NodeContext, directory: str, entries: list[HostsEntry]) -> bool:
+    """Join the cluster's namespace, or make it. Returns whether that worked."""
     hosts = os.path.join(directory, "hosts")
-    _write(hosts, [" ".join([address, *names]) for address, names in entries])
+    _rewrite_in_place(hosts, [" ".join([address, *names]) for address, names in entries])
     try:
-        if not _join_member(context.conf):
+        if not _join_existing_namespace(context.conf):
             with _new_namespace(hosts) as pid:
-                _join(pid)
+                _join_namespaces_of(pid)
     except OSError as error:
-        cause = masks.user_namespace_restriction() or error
+        cause = linux.user_namespace_restriction() or error
         _warn(f"the node names resolve in jobs only if DNS knows this host, or once they are in {_HOSTS}: {cause}")
         return False
     job_namespace.record_member(context.conf, context.node)
     return True
 
 
-def _join_member(conf: str) -> bool:
+def _join_existing_namespace(conf: str) -> bool:
+    """Returns whether another node's slurmstepd was in a namespace that is still good."""
     member = job_namespace.find_member(conf)
     try:
         # Replacing the machine's /etc/hosts uncovers it in the namespace too.
         hosts = os.path.join(job_namespace.directory_of(conf), "hosts")
         if member is None or not os.path.samefile(f"/proc/{member}/root{_HOSTS}", hosts):
             return False
-        _join(member)
+        _join_namespaces_of(member)
     except (FileNotFoundError, ProcessLookupError):  # it has just ended
         return False
     return True
 
 
-def _join(pid: int) -> None:
-    kinds = ("user", "mnt") if os.getuid() else ("mnt",)
+def _join_namespaces_of(pid: int) -> None:
+    is_root = os.getuid() == 0
+    kinds = ("mnt",) if is_root else ("user", "mnt")
     with contextlib.ExitStack() as stack:
-        for namespace in [stack.enter_context(open(f"/proc/{pid}/ns/{kind}")) for kind in kinds]:
+        namespaces = [stack.enter_context(open(f"/proc/{pid}/ns/{kind}")) for kind in kinds]
+        for namespace in namespaces:
             linux.setns(namespace.fileno())
-    if os.getuid():
+    if not is_root:
         linux.drop_capabilities()  # or supervisors would open the user's files whatever their modes
 
 
@@ -120,13 +130,13 @@ def _new_namespace(hosts: str) -> Iterator[int]:
     """Gives the pid of a child that is inside. A child tries it, because a half-made namespace cannot be left."""
     ours, theirs = socket.socketpair()
     pid = os.fork()
-    if not pid:
+    if pid == 0:
         try:
             ours.close()
             linux.unshare_mounts()
             linux.bind_mount(hosts, _HOSTS)
-            theirs.send(b"\n")
-            theirs.recv(1)
+            theirs.send(_SUCCESS)
+            theirs.recv(1)  # until the parent has joined
         except OSError as error:
             theirs.send(os.fsencode(f"{error.strerror}\n"))
         finally:
@@ -134,7 +144,7 @@ def _new_namespace(hosts: str) -> Iterator[int]:
     theirs.close()
     try:
         answer = ours.recv(4096)
-        if answer != b"\n":
+        if answer != _SUCCESS:
             raise OSError(f"no namespace can be made ({os.fsdecode(answer).strip()})")
         yield pid
     finally:
@@ -144,7 +154,7 @@ def _new_namespace(hosts: str) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _locked_directory(conf: str) -> Iterator[str]:
-    """Locked against the cluster's other nodes, which start at the same time."""
+    """The directory of the two methods' files, locked against the other nodes, which start at the same time."""
     directory = job_namespace.directory_of(conf)
     os.makedirs(directory, exist_ok=True)
     os.chmod(directory, 0o755)
@@ -156,17 +166,18 @@ def _locked_directory(conf: str) -> Iterator[str]:
         os.close(lock)
 
 
-def _lines(path: str) -> list[list[str]]:
+def _read_words(path: str) -> list[list[str]]:
     """The words of each line that has any, without comments."""
     try:
         with open(path, errors="surrogateescape") as file:
-            return [words for line in file if (words := line.partition("#")[0].split())]
+            lines = [line.partition("#")[0].split() for line in file]
     except OSError:
         return []
+    return [words for words in lines if words]
 
 
-def _write(path: str, lines: list[str]) -> None:
-    """In place, because running jobs may have this very file mounted."""
+def _rewrite_in_place(path: str, lines: list[str]) -> None:
+    """The file is not replaced, because running jobs may have this very file mounted."""
     content = os.fsencode("".join(f"{line}\n" for line in lines))
     with open(os.open(path, os.O_RDWR | os.O_CREAT), "r+b") as file:
         os.fchmod(file.fileno(), 0o644)

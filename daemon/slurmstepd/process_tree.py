@@ -1,4 +1,8 @@
-"""The processes beneath a supervisor. It is a subreaper, so none can leave, whatever it does."""
+"""Finds, signals and measures the processes of a step, through /proc. None of this needs a cgroup.
+
+A supervisor is a subreaper, so no process can leave the tree beneath it, whatever it does. For the case that the
+supervisor is lost, each process also inherits two marks of its step: a variable, and a tag in a resource limit.
+"""
 
 import contextlib
 import os
@@ -7,87 +11,106 @@ import signal
 import zlib
 from collections.abc import Container, Iterator
 
-from batchyard.daemon.slurmstepd.context import MARKER
+from batchyard.daemon.slurmstepd.context import STEP_VARIABLE
 
-_TICK_MS = 1000 / os.sysconf("SC_CLK_TCK")
-_PAGE = resource.getpagesize()
+_MILLISECONDS_PER_TICK = 1000 / os.sysconf("SC_CLK_TCK")
+_PAGE_SIZE = resource.getpagesize()
 _RLIMIT_LOCKS = 10  # Linux has not enforced it since 2.4, but it is still inherited
 
+# Indexes into the fields of /proc/PID/stat that follow the name. Each is 3 less than its number in proc(5).
+_STATE = 0
+_PARENT = 1
+_PROCESS_GROUP = 2
+_MAJOR_FAULTS = 9
+_CHILD_MAJOR_FAULTS = 10
+_USER_TICKS = 11
+_SYSTEM_TICKS = 12
+_CHILD_USER_TICKS = 13
+_CHILD_SYSTEM_TICKS = 14
+_THREADS = 17
+_VIRTUAL_BYTES = 20
+_RESIDENT_PAGES = 21
 
-def _read(pid: int | str, name: str) -> bytes:
+
+def _read_proc(pid: int | str, name: str) -> bytes:
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
             return file.read()
-    except OSError:  # it has just ended
+    except OSError:  # the process has just ended
         return b""
 
 
-def _status(pid: int | str) -> list[bytes]:
-    """The fields of /proc/PID/stat that follow the name."""
-    return _read(pid, "stat").rpartition(b")")[2].split()
+def _read_stat(pid: int | str) -> list[bytes]:
+    """The fields of /proc/PID/stat that follow the name; none if the process has gone."""
+    _, _, after_name = _read_proc(pid, "stat").rpartition(b")")
+    return after_name.split()
 
 
-def _processes() -> Iterator[tuple[int, list[bytes]]]:
-    """The newest first, so that one that keeps forking and exiting is seen while it lives."""
+def _all_processes() -> Iterator[tuple[int, list[bytes]]]:
+    """Each pid with its stat. The newest come first, so that one that keeps forking and exiting is seen alive."""
     for name in filter(str.isdecimal, reversed(os.listdir("/proc"))):
-        if fields := _status(name):
-            yield int(name), fields
-
-
-def lineage(pid: int) -> Iterator[int]:
-    """A process and its ancestors."""
-    while fields := _status(pid):
-        yield pid
-        pid = int(fields[1])
+        if stat := _read_stat(name):
+            yield int(name), stat
 
 
 class ProcessTree:
-    """A snapshot."""
+    """A snapshot of the machine's processes, by parent."""
 
     def __init__(self) -> None:
         self._children: dict[int, list[int]] = {}
-        for pid, fields in _processes():
-            self._children.setdefault(int(fields[1]), []).append(pid)
+        for pid, stat in _all_processes():
+            self._children.setdefault(int(stat[_PARENT]), []).append(pid)
 
-    def beneath(self, pid: int) -> Iterator[int]:
+    def descendants(self, pid: int) -> Iterator[int]:
+        """Parents come before their children."""
         generation = [pid]
-        while generation := [child for parent in generation for child in self._children.get(parent, ())]:
+        while generation:
+            generation = [child for parent in generation for child in self._children.get(parent, ())]
             yield from generation
 
     def measure(self, root: int) -> dict[str, int]:
-        """What a task and its descendants use now, and have used."""
+        """What a process and its descendants use now, and have used, under the names that a Usage has."""
         values = dict.fromkeys(("user", "system", "rss", "vmem", "pages", "read", "write"), 0)
-        for pid in (root, *self.beneath(root)):
-            if not (fields := _status(pid)):
+        for pid in (root, *self.descendants(root)):
+            stat = _read_stat(pid)
+            if not stat:
                 continue
-            major, child_major, user, system, child_user, child_system = (
-                int(fields[i]) for i in (9, 10, 11, 12, 13, 14)
-            )
-            io = dict(line.split(b": ") for line in _read(pid, "io").splitlines())
-            values["user"] += int((user + child_user) * _TICK_MS)
-            values["system"] += int((system + child_system) * _TICK_MS)
-            values["pages"] += major + child_major
-            values["vmem"] += int(fields[20])
-            values["rss"] += int(fields[21]) * _PAGE
+            user_ticks = int(stat[_USER_TICKS]) + int(stat[_CHILD_USER_TICKS])
+            system_ticks = int(stat[_SYSTEM_TICKS]) + int(stat[_CHILD_SYSTEM_TICKS])
+            io = dict(line.split(b": ") for line in _read_proc(pid, "io").splitlines())
+            values["user"] += int(user_ticks * _MILLISECONDS_PER_TICK)
+            values["system"] += int(system_ticks * _MILLISECONDS_PER_TICK)
+            values["pages"] += int(stat[_MAJOR_FAULTS]) + int(stat[_CHILD_MAJOR_FAULTS])
+            values["vmem"] += int(stat[_VIRTUAL_BYTES])
+            values["rss"] += int(stat[_RESIDENT_PAGES]) * _PAGE_SIZE
             values["read"] += int(io.get(b"rchar", 0))
             values["write"] += int(io.get(b"wchar", 0))
         return values
 
 
+def self_and_ancestors(pid: int) -> Iterator[int]:
+    while stat := _read_stat(pid):
+        yield pid
+        pid = int(stat[_PARENT])
+
+
 def resident_size(pid: int) -> int:
-    fields = _status(pid)
-    return int(fields[21]) * _PAGE if fields else 0
+    """RSS, in bytes."""
+    stat = _read_stat(pid)
+    return int(stat[_RESIDENT_PAGES]) * _PAGE_SIZE if stat else 0
 
 
 def proportional_size(pid: int) -> int:
-    """PSS; or else RSS, for a process that does not let this one read its mappings."""
-    for line in _read(pid, "smaps_rollup").splitlines():
+    """PSS, in bytes; or else RSS, for a process that does not let this one read its mappings."""
+    for line in _read_proc(pid, "smaps_rollup").splitlines():
         if line.startswith(b"Pss:"):
-            return int(line.split()[1]) << 10
+            _, kibibytes, _ = line.split()
+            return int(kibibytes) << 10
     return resident_size(pid)
 
 
-def send(pid: int, number: int) -> bool:
+def send_signal(pid: int, number: int) -> bool:
+    """Returns whether it was delivered. A negative pid is a process group."""
     try:
         os.kill(pid, number)
     except (ProcessLookupError, PermissionError):
@@ -95,57 +118,53 @@ def send(pid: int, number: int) -> bool:
     return True
 
 
-def signal_all(*numbers: int) -> None:
-    """Parents first, so that a shell has its signal before it sees its child die of the same."""
-    members = list(ProcessTree().beneath(os.getpid()))
+def signal_descendants(*numbers: int) -> None:
+    """Parents come first, so that a shell has its signal before it sees its child die of the same."""
+    pids = list(ProcessTree().descendants(os.getpid()))
     for number in numbers:
-        for pid in members:
-            send(pid, number)
+        for pid in pids:
+            send_signal(pid, number)
 
 
 def kill_children(spared: Container[int] = ()) -> bool:
-    """With their process groups, and says whether there were any. A subreaper repeats this until there are none."""
-    found, me, my_group = False, os.getpid(), os.getpgrp()
-    for pid, fields in _processes():
-        if int(fields[1]) == me and pid not in spared:
-            found, group = True, int(fields[2])
-            send(pid, signal.SIGKILL)
-            if group > 1 and group != my_group:
-                send(-group, signal.SIGKILL)
+    """Kill this process's children and their process groups. Returns whether there were any.
+
+    A subreaper inherits the grandchildren, so it repeats this until there are none.
+    """
+    own_pid = os.getpid()
+    own_group = os.getpgrp()
+    found = False
+    for pid, stat in _all_processes():
+        if int(stat[_PARENT]) == own_pid and pid not in spared:
+            found = True
+            send_signal(pid, signal.SIGKILL)
+            group = int(stat[_PROCESS_GROUP])
+            if group > 1 and group != own_group:
+                send_signal(-group, signal.SIGKILL)
     return found
 
 
-def brand_of(folder: str) -> int:
-    path = os.fsencode(folder)
-    return zlib.crc32(os.path.dirname(path)) << 31 ^ zlib.crc32(path)
+def step_tag(step_directory: str) -> int:
+    """The soft RLIMIT_LOCKS of the step's processes. Supervisors outlive an upgrade, so this must not change."""
+    path = os.fsencode(step_directory)
+    return (zlib.crc32(os.path.dirname(path)) << 31) ^ zlib.crc32(path)
 
 
-def brand(folder: str) -> None:
-    """Marks all that this process starts as the step's, in a way that outlasts a cleared environment."""
+def tag_descendants(step_directory: str) -> None:
+    """Mark all that this process will start as the step's, in a way that outlasts a cleared environment."""
     with contextlib.suppress(ValueError):  # the site has set a hard limit
-        resource.setrlimit(_RLIMIT_LOCKS, (brand_of(folder), resource.RLIM_INFINITY))
+        resource.setrlimit(_RLIMIT_LOCKS, (step_tag(step_directory), resource.RLIM_INFINITY))
 
 
-def processes_of_step(folder: str) -> set[int]:
-    """The living processes that have the step's brand or its marker, and their descendants."""
-    brand, marker = b" %d " % brand_of(folder), os.fsencode(f"{MARKER}={folder}")
-    pids = [
-        pid
-        for pid, fields in _processes()
-        if (fields[0] != b"Z" or int(fields[17]) > 1)  # a process whose first thread has ended shows as a zombie
-        and (brand in _read(pid, "limits") or marker in _read(pid, "environ").split(b"\0"))
-    ]
-    return set(pids).union(*map(ProcessTree().beneath, pids))
-
-
-def final_usage(usage: resource.struct_rusage) -> dict[str, int]:
-    # The kernel's peak includes the copy of the supervisor that a task is before its exec.
-    floor = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + 1024
-    return {
-        "user": round(usage.ru_utime * 1000),
-        "system": round(usage.ru_stime * 1000),
-        "rss": usage.ru_maxrss * 1024 if usage.ru_maxrss > floor else 0,
-        "pages": usage.ru_majflt,
-        "read": usage.ru_inblock * 512,
-        "write": usage.ru_oublock * 512,
-    }
+def processes_of_step(step_directory: str) -> set[int]:
+    """The living processes that have the step's tag or its variable, and their descendants."""
+    tag = b" %d " % step_tag(step_directory)
+    variable = os.fsencode(f"{STEP_VARIABLE}={step_directory}")
+    marked = []
+    for pid, stat in _all_processes():
+        # A process whose first thread has ended shows as a zombie, although its other threads run.
+        is_alive = stat[_STATE] != b"Z" or int(stat[_THREADS]) > 1
+        if is_alive and (tag in _read_proc(pid, "limits") or variable in _read_proc(pid, "environ").split(b"\0")):
+            marked.append(pid)
+    tree = ProcessTree()
+    return {*marked, *(descendant for pid in marked for descendant in tree.descendants(pid))}

@@ -1,167 +1,175 @@
-"""A step's processes on this node, from their start until the last descendant has gone."""
+"""A step's processes on this node, from their start until the last descendant has gone.
+
+Each task is followed by its task epilogs, one after the other. When all of those have ended, whatever they left running
+is killed. The step has ended only when the supervisor has no child at all, so no process outlives its resources.
+"""
 
 import contextlib
 import os
+import resource
 import signal
-from collections.abc import Callable
-from functools import reduce
+from typing import NamedTuple
 
 from batchyard.client.transport import step_io
-from batchyard.client.transport.loop import EventLoop
+from batchyard.client.transport.loop import Callback, EventLoop
 from batchyard.daemon.slurmstepd import process_tree
-from batchyard.daemon.slurmstepd.accounting import GpuUsage
-from batchyard.daemon.slurmstepd.containment.confinement import StepConfinement
-from batchyard.daemon.slurmstepd.context import HOOK_OUTPUT
+from batchyard.daemon.slurmstepd.accounting import GpuUsage, ProcessUsage
+from batchyard.daemon.slurmstepd.context import HOOK_OUTPUT_FILE
 from batchyard.daemon.slurmstepd.exec import spawn
 from batchyard.daemon.slurmstepd.local_step import LocalStep, Task
-from batchyard.daemon.slurmstepd.stdio.files import denied_devices
-from batchyard.daemon.slurmstepd.stdio.pipes import OutputReader
+from batchyard.daemon.slurmstepd.runtimes.base import TaskRuntime
+from batchyard.daemon.slurmstepd.stdio.pipes import OutputTail
 from batchyard.daemon.slurmstepd.stdio.streams import StepStdio
 from batchyard.sched.model.job import SUCCESS, Exit
-from batchyard.sched.model.step import HOOKS, OUT_OF_MEMORY, step_label, worst_exit
-from batchyard.sched.model.usage import Usage, merge_usage, task_usage
+from batchyard.sched.model.step import OUT_OF_MEMORY, step_label, worst_exit
+from batchyard.sched.model.telemetry import GpuReadings
+from batchyard.sched.model.usage import Usage, merge_usage
 
-_USER_EPILOG_TIME = 5
-_SWEEP_PAUSE = 0.02
-_HOOK_OUTPUT_KEPT = 4096  # bytes
+_USER_EPILOG_TIMEOUT = 5  # seconds
+_KILL_INTERVAL = 0.02  # seconds between the rounds that kill what the tasks have left
 
 
-class _HookOutput:
-    """The end of what a prolog or epilog writes to its two streams."""
-
-    def __init__(self, loop: EventLoop) -> None:
-        ours, self.fd = os.pipe()
-        self._reader = OutputReader(loop, ours, self._keep)
-        self._tail = b""
-
-    def _keep(self, data: bytes) -> None:
-        self._tail = (self._tail + data)[-_HOOK_OUTPUT_KEPT:]
-
-    def close(self) -> bytes:
-        os.close(self.fd)
-        self._reader.drain()
-        self._reader.close()
-        return self._tail
+class _RunningEpilog(NamedTuple):
+    task: Task
+    later_epilogs: list[bytes]
 
 
 class TaskGroup:
-    def __init__(self, loop: EventLoop, plan: LocalStep, streams: StepStdio, on_end: Callable[[], object]) -> None:
-        self.exit, self.running = SUCCESS, dict[int, Task]()
-        self.gauge = GpuUsage(plan)
-        self._loop, self._plan, self._streams, self._on_end = loop, plan, streams, on_end
-        self._epilogs: dict[int, tuple[Task, list[bytes]]] = {}  # each with those that follow it
-        self._peaks: dict[int, dict[str, int]] = {}
-        self._confinement = StepConfinement(plan.context, plan.step.key)
-        self._complaints, self._complain = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._over = False
-        self._hook_output: _HookOutput | None = None
+    """`on_end` is called once, when the last process has gone."""
 
-    def confine(self) -> None:
-        plan = self._plan
-        if plan.user and (plan.context.hierarchies or plan.context.confinement):
-            self._confinement.make(plan.job_share.resources, plan.share.resources, denied_devices(plan))
+    def __init__(
+        self, loop: EventLoop, local: LocalStep, runtime: TaskRuntime, stdio: StepStdio, on_end: Callback
+    ) -> None:
+        self.running: dict[int, Task] = {}  # by pid
+        self.exit = SUCCESS  # the worst so far
+        self._loop = loop
+        self._local = local
+        self._runtime = runtime
+        self._stdio = stdio
+        self._on_end = on_end
+        self._epilogs: dict[int, _RunningEpilog] = {}  # by pid
+        self._has_ended = False
+        self._process_usage = ProcessUsage(local.context.node)
+        self._gpu_usage = GpuUsage(local)
+        self._hook_output: OutputTail | None = None
+        # A task that cannot be executed writes the reason into this pipe.
+        self._error_reader, self._error_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def start(self) -> None:
-        plan = self._plan
-        os.umask(plan.program.umask & 0o777)
-        for task in plan.tasks:
-            fds = self._streams.wire(task)
-            if plan.step.id in HOOKS:
-                self._hook_output = _HookOutput(self._loop)
-                fds = [fds[0], self._hook_output.fd, self._hook_output.fd]
-            self.running[spawn(plan, task, fds, self._confinement.folders, self._complain)] = task
-            self._streams.started()
+        """Raises OSError or ValueError, and some tasks may be running then."""
+        os.umask(self._local.program.umask & 0o777)
+        for task in self._local.tasks:
+            fds = self._stdio.open_for_task(task.rank)
+            if self._local.is_hook:
+                self._hook_output = OutputTail(self._loop)
+                fds = fds._replace(stdout=self._hook_output.fd, stderr=self._hook_output.fd)
+            if fds.pmi is not None:
+                task.environment["PMI_FD"] = str(fds.pmi)
+            spec = self._runtime.wrap(self._local.exec_spec(task, fds))
+            pid = spawn(spec, self._error_writer)
+            self.running[pid] = task
+            self._stdio.close_task_ends()
 
     def reap(self) -> None:
-        """Once the tasks and their epilogs have ended, whatever they left is killed."""
-        ended: dict[Exit, list[int]] = {}
-        try:
-            while (waited := os.wait4(-1, os.WNOHANG))[0]:
-                pid, status, usage = waited
-                if task := self.running.pop(pid, None):
-                    ended.setdefault(self._exit_of(status), []).append(task.rank)
-                    self._note(task.rank, process_tree.final_usage(usage))
-                    self._streams.task_ended(task.rank)
-                    self._next_epilog(task, self._epilog_programs())
-                elif pid in self._epilogs:
-                    self._next_epilog(*self._epilogs.pop(pid))
-            childless = False
-        except ChildProcessError:
-            childless = True
-        for exit, ranks in ended.items():
+        """Collect the children that have ended, and tell srun which tasks those were."""
+        ranks_by_exit: dict[Exit, list[int]] = {}
+        has_children = self._wait_for_children(ranks_by_exit)
+        for exit, ranks in ranks_by_exit.items():
             self.exit = worst_exit(self.exit, exit)
-            self._streams.tell_srun(step_io.TasksEnded(tuple(ranks), exit))
-        if self.running or self._epilogs or self._over:
+            self._stdio.send_to_srun(step_io.TasksEnded(tuple(ranks), exit))
+        if self.running or self._epilogs or self._has_ended:
             return
-        if childless:
-            self._over = True
-            self._out_of_memory()
-            self._on_end()
-        else:
+        if has_children:
             process_tree.kill_children()
-            self._loop.after(_SWEEP_PAUSE, self.reap)
+            self._loop.after(_KILL_INTERVAL, self.reap)
+        else:
+            self._has_ended = True
+            self._check_oom_kills()
+            self._on_end()
 
     def sample(self) -> None:
-        snapshot = process_tree.ProcessTree()
-        for pid, task in self.running.items():
-            self._note(task.rank, snapshot.measure(pid))
+        self._process_usage.sample(self.running)
+
+    def record_gpu_readings(self, readings: GpuReadings) -> None:
+        self._gpu_usage.record(readings, self.running)
 
     def usage(self) -> Usage:
-        node = self._plan.context.node
-        each = (
-            task_usage(node, rank, peak | {"cpu": peak["user"] + peak["system"]}) for rank, peak in self._peaks.items()
-        )
-        return reduce(merge_usage, each, self.gauge.usage())
+        return merge_usage(self._gpu_usage.usage(), self._process_usage.usage())
 
-    def close(self) -> str:
-        """Gives the reason why a task could not be started, if there is one."""
-        complaint = b""
-        with contextlib.suppress(BlockingIOError):
-            complaint = os.read(self._complaints, 4096)
-        os.close(self._complaints)
-        os.close(self._complain)
-        self._confinement.remove()
-        if self._hook_output and (output := self._hook_output.close()) and self.exit.status:
-            with contextlib.suppress(OSError), open(os.path.join(self._plan.folder, HOOK_OUTPUT), "wb") as file:
+    def exec_error(self) -> str:
+        """Why the first task that could not be executed failed; empty if there was none."""
+        try:
+            reasons = os.read(self._error_reader, 4096)
+        except BlockingIOError:
+            return ""
+        first, _, _ = reasons.decode(errors="backslashreplace").partition("\n")
+        return first
+
+    def close(self) -> None:
+        os.close(self._error_reader)
+        os.close(self._error_writer)
+        self._runtime.clean_up()
+        output = self._hook_output.close() if self._hook_output else b""
+        if output and self.exit.status:  # slurmd will log it
+            path = os.path.join(self._local.directory, HOOK_OUTPUT_FILE)
+            with contextlib.suppress(OSError), open(path, "wb") as file:
                 file.write(output)
-        return complaint.decode(errors="backslashreplace").partition("\n")[0]
 
-    def _exit_of(self, status: int) -> Exit:
-        code = os.waitstatus_to_exitcode(status)
-        return OUT_OF_MEMORY if code and self._out_of_memory() else Exit(max(code, 0), max(-code, 0))
+    def _wait_for_children(self, ranks_by_exit: dict[Exit, list[int]]) -> bool:
+        """Add the tasks that have ended to `ranks_by_exit`. Returns whether any child is left."""
+        while True:
+            try:
+                pid, status, rusage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if task := self.running.pop(pid, None):
+                ranks_by_exit.setdefault(self._exit_of(status), []).append(task.rank)
+                self._on_task_end(task, rusage)
+            elif epilog := self._epilogs.pop(pid, None):
+                self._start_next_epilog(epilog.task, epilog.later_epilogs)
 
-    def _out_of_memory(self) -> bool:
-        """Whether the kernel has killed any process of the step for it, which is announced once."""
-        if self.exit != OUT_OF_MEMORY and (kills := self._confinement.oom_kills()):
-            self.exit, step = OUT_OF_MEMORY, self._plan.step
-            self._streams.remark(
-                f"Detected {kills} oom_kill event{'s' * (kills > 1)} in StepId={step.job}.{step_label(step.id)}."
+    def _on_task_end(self, task: Task, rusage: resource.struct_rusage) -> None:
+        self._process_usage.record_end(task.rank, rusage)
+        self._stdio.on_task_end(task.rank)
+        self._start_next_epilog(task, self._local.task_epilogs)
+
+    def _exit_of(self, wait_status: int) -> Exit:
+        code = os.waitstatus_to_exitcode(wait_status)  # negative for a signal
+        if code == 0:
+            return SUCCESS
+        self._check_oom_kills()
+        if self.exit == OUT_OF_MEMORY:
+            return OUT_OF_MEMORY
+        return Exit(code=code) if code > 0 else Exit(signal=-code)
+
+    def _check_oom_kills(self) -> None:
+        """If the kernel has killed any of the step's processes, the step is OUT_OF_MEMORY. That is announced once."""
+        if self.exit == OUT_OF_MEMORY:
+            return
+        if kills := self._runtime.oom_kills():
+            self.exit = OUT_OF_MEMORY
+            step = self._local.step
+            events = "event" if kills == 1 else "events"
+            self._stdio.notify_user(
+                f"Detected {kills} oom_kill {events} in StepId={step.job}.{step_label(step.id)}."
                 " Some of the step tasks have been OOM Killed."
             )
-        return self.exit == OUT_OF_MEMORY
 
-    def _note(self, rank: int, values: dict[str, int]) -> None:
-        peak = self._peaks.setdefault(rank, {})
-        peak |= {name: max(value, peak.get(name, 0)) for name, value in values.items()}
-
-    def _epilog_programs(self) -> list[bytes]:
-        plan = self._plan
-        return (
-            list(filter(None, (plan.program.task_epilog, os.fsencode(plan.context.settings.task_epilog))))
-            if plan.user
-            else []
-        )
-
-    def _next_epilog(self, task: Task, programs: list[bytes]) -> None:
-        if not programs:
+    def _start_next_epilog(self, task: Task, epilogs: list[bytes]) -> None:
+        if not epilogs:
             return
-        epilog = Task(task.rank, programs[:1], task.environment | {"SLURM_SCRIPT_CONTEXT": "epilog_task"})
-        with contextlib.suppress(OSError):
-            pid = spawn(self._plan, epilog, self._streams.null(), self._confinement.folders, -1, prologs=False)
-            self._epilogs[pid] = task, programs[1:]
-            if programs[0] == self._plan.program.task_epilog:
-                self._loop.after(_USER_EPILOG_TIME, lambda: self._cut_short(pid))
+        epilog, *later_epilogs = epilogs
+        try:
+            spec = self._local.epilog_spec(task, epilog, self._stdio.open_null())
+            pid = spawn(self._runtime.wrap(spec))
+        except OSError:  # the task's result does not depend on its epilogs
+            return
+        self._epilogs[pid] = _RunningEpilog(task, later_epilogs)
+        if epilog == self._local.program.task_epilog:
+            self._loop.after(_USER_EPILOG_TIMEOUT, lambda: self._kill_epilog(pid))
 
-    def _cut_short(self, epilog: int) -> None:
-        if epilog in self._epilogs:
-            process_tree.send(-epilog, signal.SIGKILL)
+    def _kill_epilog(self, pid: int) -> None:
+        if pid in self._epilogs:
+            process_tree.send_signal(-pid, signal.SIGKILL)

@@ -4,7 +4,7 @@ import pytest
 
 from batchyard.conf.records import CgroupConf
 from batchyard.daemon.slurmstepd.containment.cgroups import V1, V2
-from batchyard.daemon.slurmstepd.containment.limits import memory_files
+from batchyard.daemon.slurmstepd.containment.confinement import memory_limit_files
 
 BOTH = {"constrain_ram_space": True, "constrain_swap_space": True}
 
@@ -25,13 +25,15 @@ BOTH = {"constrain_ram_space": True, "constrain_swap_space": True}
     ],
 )
 def test_limits_on_a_node_of_1000_mib(keys, allocated, ram, with_swap):
-    v1, v2 = (memory_files(version, CgroupConf(**keys), allocated, 1000) for version in (V1, V2))
+    v1, v2 = (memory_limit_files(version, CgroupConf(**keys), allocated, 1000) for version in (V1, V2))
     assert v1["memory.limit_in_bytes"] == v2["memory.max"] == ram << 20
     assert v1.get("memory.memsw.limit_in_bytes") == (with_swap and with_swap << 20)
     assert v2.get("memory.swap.max") == (with_swap and (with_swap - ram) << 20)
 
 
 def test_swappiness_needs_v1_and_a_limit_on_swap():
-    assert memory_files(V1, CgroupConf(**BOTH, memory_swappiness=0), 1, 1)["memory.swappiness"] == 0
-    assert "memory.swappiness" not in memory_files(V2, CgroupConf(**BOTH, memory_swappiness=0), 1, 1)
-    assert "memory.swappiness" not in memory_files(V1, CgroupConf(constrain_ram_space=True, memory_swappiness=0), 1, 1)
+    assert memory_limit_files(V1, CgroupConf(**BOTH, memory_swappiness=0), 1, 1)["memory.swappiness"] == 0
+    assert "memory.swappiness" not in memory_limit_files(V2, CgroupConf(**BOTH, memory_swappiness=0), 1, 1)
+    assert "memory.swappiness" not in memory_limit_files(
+        V1, CgroupConf(constrain_ram_space=True, memory_swappiness=0), 1, 1
+    )

@@ -1,6 +1,7 @@
-"""The process that talks to the drivers, so that one that hangs or crashes takes only this with it.
+"""The process that talks to the drivers, so that one that hangs or crashes takes only this process with it.
 
-Its input is a socket. For each detector that a line there names, it writes back a line: what that one found.
+Its standard input is a socket. For each detector that a line there names, it writes back a DetectorResult as a line of
+JSON.
 """
 
 import os
@@ -10,32 +11,31 @@ from collections.abc import Callable
 import msgspec
 
 from batchyard.daemon.slurmd.detection import nvidia, sysfs
-from batchyard.daemon.slurmd.detection.detected import METER, DetectedDevice, DetectorResult
+from batchyard.daemon.slurmd.detection.detected import GPU_READINGS, DetectedDevice, DetectorResult
 
 _DETECTORS: dict[str, Callable[[], list[DetectedDevice]]] = {
-    "nvml": nvidia.from_nvml,
-    "nvidia": nvidia.from_proc,
-    "rsmi": sysfs.amd,
-    "oneapi": sysfs.intel,
-    "nrt": sysfs.neuron,
-    "tpu": sysfs.tpu,
+    "nvml": nvidia.detect_with_nvml,
+    "nvidia": nvidia.detect_from_proc,
+    "rsmi": sysfs.detect_amd,
+    "oneapi": sysfs.detect_intel,
+    "nrt": sysfs.detect_neuron,
+    "tpu": sysfs.detect_tpu,
 }
 
 
-def _find(detector: str) -> DetectorResult:
-    if detector == METER:
-        return DetectorResult(readings=nvidia.readings() | sysfs.amd_readings())
-    return DetectorResult(tuple(_DETECTORS[detector]()))
+def _run_detector(detector: str) -> DetectorResult:
+    try:
+        if detector == GPU_READINGS:
+            return DetectorResult(readings=nvidia.readings() | sysfs.amd_readings())
+        return DetectorResult(tuple(_DETECTORS[detector]()))
+    except (OSError, ValueError) as error:
+        return DetectorResult(error=f"detection failed: {error}")
 
 
 def main() -> None:
     for line in sys.stdin:
         for detector in line.split():
-            try:
-                finding = _find(detector)
-            except (OSError, ValueError) as error:
-                finding = DetectorResult(error=f"detection failed: {error}")
-            os.write(sys.stdin.fileno(), msgspec.json.encode(finding) + b"\n")
+            os.write(sys.stdin.fileno(), msgspec.json.encode(_run_detector(detector)) + b"\n")
 
 
 if __name__ == "__main__":

@@ -1,115 +1,131 @@
-"""The cgroup file system, in both its versions. Ours are made only beneath the jobs' scope, or slurmd's own."""
+"""The cgroup file system, in both its versions. Cgroups are made only beneath the jobs' scope, or slurmd's own cgroup.
+
+A cgroup is named by its directory here. A `path` is its name within its hierarchy, as /proc/PID/cgroup shows it.
+"""
 
 import contextlib
 import errno
 import os
 from typing import NamedTuple
 
-V1, V2 = "cgroup/v1", "cgroup/v2"
-CPUSET, DEVICES, MEMORY = "cpuset", "devices", "memory"
-DAEMONS = "batchyard-daemons"  # in v2, where the processes of a cgroup go when it hands its controllers down
-_FILE_SYSTEMS = {"cgroup": V1, "cgroup2": V2}
-_MOVES = 20  # rounds; a process may fork while it is being moved
+V1 = "cgroup/v1"
+V2 = "cgroup/v2"
+CPUSET = "cpuset"
+DEVICES = "devices"
+MEMORY = "memory"
+DAEMONS_LEAF = "batchyard-daemons"  # in v2, where the processes of a cgroup go when its children get controllers
+_VERSION_BY_FILE_SYSTEM = {"cgroup": V1, "cgroup2": V2}
+_MAX_MOVE_ROUNDS = 20  # a process may fork while it is being moved
 
 
-def read(folder: str, name: str) -> str:
-    with open(os.path.join(folder, name)) as file:
+def read(cgroup: str, name: str) -> str:
+    with open(os.path.join(cgroup, name)) as file:
         return file.read()
 
 
-def write(folder: str, name: str, value: object) -> None:
-    path = os.path.join(folder, name)
-    fd = os.open(path, os.O_WRONLY)
+def write(cgroup: str, name: str, value: object) -> None:
+    file = os.path.join(cgroup, name)
+    fd = os.open(file, os.O_WRONLY)
     try:
         os.write(fd, str(value).encode())
     except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
+        raise OSError(error.errno, error.strerror, file) from None
     finally:
         os.close(fd)
 
 
-class _Mount(NamedTuple):
+class _CgroupMount(NamedTuple):
     version: str
-    options: list[str]  # in v1, its controllers are among them
-    root: str  # the cgroup that is mounted
-    point: str
+    options: list[str]  # in v1, the hierarchy's controllers are among them
+    root: str  # the path of the cgroup that is mounted
+    mount_point: str
 
-    def folder(self, cgroup: str) -> str | None:
-        """Where the cgroup with this path is, if this hierarchy has it."""
-        folder = os.path.normpath(os.path.join(self.point, os.path.relpath(cgroup, self.root)))
-        return folder if os.path.exists(os.path.join(folder, "cgroup.procs")) else None
+    def directory_of(self, path: str) -> str | None:
+        """None if this hierarchy has no cgroup with that path."""
+        directory = os.path.normpath(os.path.join(self.mount_point, os.path.relpath(path, self.root)))
+        return directory if os.path.exists(os.path.join(directory, "cgroup.procs")) else None
 
 
-def _mounts() -> list[_Mount]:
+def _cgroup_mounts() -> list[_CgroupMount]:
+    mounts = []
     with open("/proc/self/mountinfo", errors="surrogateescape") as file:
-        lines = [line.split() for line in file]
-    return [
-        _Mount(_FILE_SYSTEMS[kind], options.split(","), root, point)
-        for _, _, _, root, point, *_, kind, _, options in lines
-        if kind in _FILE_SYSTEMS
-    ]
+        for line in file:
+            _, _, _, root, mount_point, *_, file_system, _, options = line.split()
+            if version := _VERSION_BY_FILE_SYSTEM.get(file_system):
+                mounts.append(_CgroupMount(version, options.split(","), root, mount_point))
+    return mounts
 
 
-def own_cgroup(version: str, controller: str, scope: str = "") -> str:
-    """The one beneath which jobs get theirs: the scope, in a hierarchy that has it, and else this process's."""
+def parent_for_jobs(version: str, controller: str, scope: str = "") -> str:
+    """The cgroup beneath which jobs get theirs: the scope, in a hierarchy that has it, and else this process's own."""
     paths = [scope] if scope else []
     for line in read("/proc/self", "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if controller in controllers.split(",") if version == V1 else not controllers:
+        if (version == V1 and controller in controllers.split(",")) or (version == V2 and not controllers):
             paths.append(path)
-    mounts = [each for each in _mounts() if each.version == version and (version == V2 or controller in each.options)]
+    mounts = [mount for mount in _cgroup_mounts() if mount.version == version]
+    if version == V1:
+        mounts = [mount for mount in mounts if controller in mount.options]
     for path in paths:
         for mount in mounts:
-            if folder := mount.folder(path):
-                return folder.removesuffix(f"/{DAEMONS}")
+            if directory := mount.directory_of(path):
+                return directory.removesuffix(f"/{DAEMONS_LEAF}")
     raise OSError("it is not mounted")
 
 
 def enter_scope(scope: str, pid: int) -> None:
-    """Moves a process into a systemd scope, in each hierarchy that has it."""
-    folders = [folder for mount in _mounts() if (folder := mount.folder(scope))]
-    if not folders:
+    """Move a process into the systemd scope that has this path, in each hierarchy that has it."""
+    directories = [directory for mount in _cgroup_mounts() if (directory := mount.directory_of(scope))]
+    if not directories:
         raise FileNotFoundError(errno.ENOENT, "the scope has gone", scope)
-    for folder in folders:
-        leaf = os.path.join(folder, DAEMONS)
-        os.makedirs(leaf, exist_ok=True)
-        write(leaf, "cgroup.procs", pid)
+    for directory in directories:
+        write(_make_daemons_leaf(directory), "cgroup.procs", pid)
 
 
-def hand_down(folder: str, controller: str) -> None:
-    """Gives a v2 cgroup's children the controller. Unless it is the root, it may then hold no process itself."""
-    if controller not in read(folder, "cgroup.controllers").split():
-        raise OSError(f"{folder} was not given the {controller} controller")
-    if os.path.exists(os.path.join(folder, "cgroup.type")):  # which only the root lacks
-        _vacate(folder)
-    write(folder, "cgroup.subtree_control", f"+{controller}")
+def enable_for_children(cgroup: str, controller: str) -> None:
+    """Give a v2 cgroup's children the controller. Unless the cgroup is the root, it may then hold no process itself."""
+    if controller not in read(cgroup, "cgroup.controllers").split():
+        raise OSError(f"{cgroup} was not given the {controller} controller")
+    is_root = not os.path.exists(os.path.join(cgroup, "cgroup.type"))
+    if not is_root:
+        _move_processes_to_leaf(cgroup)
+    write(cgroup, "cgroup.subtree_control", f"+{controller}")
 
 
-def _vacate(folder: str) -> None:
-    for _ in range(_MOVES):
-        if not (pids := read(folder, "cgroup.procs").split()):
+def _make_daemons_leaf(cgroup: str) -> str:
+    leaf = os.path.join(cgroup, DAEMONS_LEAF)
+    os.makedirs(leaf, exist_ok=True)
+    return leaf
+
+
+def _move_processes_to_leaf(cgroup: str) -> None:
+    for _ in range(_MAX_MOVE_ROUNDS):
+        pids = read(cgroup, "cgroup.procs").split()
+        if not pids:
             return
-        os.makedirs(leaf := os.path.join(folder, DAEMONS), exist_ok=True)
+        leaf = _make_daemons_leaf(cgroup)
         for pid in pids:
             with contextlib.suppress(ProcessLookupError):
                 write(leaf, "cgroup.procs", pid)
-    raise OSError(errno.EBUSY, "it holds processes that cannot be moved", folder)
+    raise OSError(errno.EBUSY, "it holds processes that cannot be moved", cgroup)
 
 
-def join(folder: str) -> None:
-    write(folder, "cgroup.procs", 0)
+def join(cgroup: str) -> None:
+    """Move this process into the cgroup."""
+    write(cgroup, "cgroup.procs", 0)
 
 
-def members(folder: str) -> list[int]:
-    """Those of the cgroups beneath it too."""
+def members(cgroup: str) -> list[int]:
+    """The pids in the cgroup, and in those beneath it."""
     pids: list[int] = []
-    for path, _, _ in os.walk(folder):
+    for directory, _, _ in os.walk(cgroup):
         with contextlib.suppress(OSError):
-            pids += map(int, read(path, "cgroup.procs").split())
-    return list(filter(None, pids))  # a process of another pid namespace shows as 0
+            pids += map(int, read(directory, "cgroup.procs").split())
+    return [pid for pid in pids if pid != 0]  # a process of another pid namespace shows as 0
 
 
-def remove(folder: str) -> None:
-    for path, _, _ in os.walk(folder, topdown=False):
+def remove(cgroup: str) -> None:
+    """Remove the cgroup and those beneath it, as far as they are empty."""
+    for directory, _, _ in os.walk(cgroup, topdown=False):
         with contextlib.suppress(OSError):
-            os.rmdir(path)
+            os.rmdir(directory)

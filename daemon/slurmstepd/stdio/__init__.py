@@ -1,1 +1,6 @@
-"""The tasks' standard input, output and error."""
+"""The tasks' standard input, output and error.
+
+streams     Connects each task's streams to files, to a terminal or to srun.
+files       Opens those files, as the job's user.
+pipes       The supervisor's ends of the streams that pass through it.
+"""

@@ -1,4 +1,9 @@
-"""Connects each task's streams to its files, to a terminal or to srun."""
+"""Connects each task's streams to files, to a terminal or to srun.
+
+A task writes straight to its file where it can. Output that goes to srun, or that needs labels, passes through the
+supervisor. Both directions have flow control: the tasks' output is not read while srun's connection is congested, and
+srun sends more input only when it has been told that the last has reached the tasks.
+"""
 
 import contextlib
 import math
@@ -6,200 +11,296 @@ import os
 import socket
 import termios
 from collections.abc import Callable
+from functools import partial
 
 from batchyard.client.transport import step_io
 from batchyard.client.transport.channel import Channel, connect, host_id, peer_credentials
 from batchyard.client.transport.codec import decoder
 from batchyard.client.transport.loop import Callback, EventLoop
-from batchyard.client.transport.program import SrunAddress
+from batchyard.client.transport.program import SrunAddress, StreamRoute
 from batchyard.client.transport.step_io import PMI, STDERR, STDIN, STDOUT
-from batchyard.daemon.slurmstepd.local_step import LocalStep, Task
+from batchyard.daemon.slurmstepd.exec import TaskFds
+from batchyard.daemon.slurmstepd.local_step import LocalStep
 from batchyard.daemon.slurmstepd.stdio.files import StdioFiles
-from batchyard.daemon.slurmstepd.stdio.pipes import InputWriter, OutputReader, write_file
+from batchyard.daemon.slurmstepd.stdio.pipes import InputWriter, OutputReader, write_with_timeout
 
-_decode = decoder(step_io.FromSrun)
-_PROMPT_DELAY = 0.2
-_READER_PATIENCE = 5  # seconds, for the reader of a FIFO that takes labelled output
-
-
-def _reach(srun: SrunAddress, uid: int, remote: bool) -> socket.socket:
-    if remote and srun.tunnel:
-        from batchyard.client.transport import tunnel  # brings in ZeroMQ, which no step on one host needs
-
-        return tunnel.connect_to_tunnel(srun.tunnel)
-    try:
-        sock = connect(step_io.srun_address(srun.number))
-        if peer_credentials(sock)[1] == uid:
-            return sock
-        sock.close()
-    except ConnectionRefusedError:
-        pass
-    raise OSError("its srun has gone")
+_decode_from_srun = decoder(step_io.FromSrun)
+_PROMPT_TIMEOUT = 0.2  # seconds after which a lone task's prompt or progress bar is shown without its newline
+_FIFO_TIMEOUT = 5  # seconds, for the reader of a FIFO that takes labelled output
+_TERMINAL_EOF = b"\x04"  # a terminal's end of file is a key, ^D
+_OUTPUT_MODES = 1  # the index of oflag in what tcgetattr returns
 
 
 class StepStdio:
+    """The streams of a step's tasks on this node, and its connection to srun.
+
+    `on_srun_message` gets those of srun's messages that are not about the streams.
+    """
+
     def __init__(
-        self, loop: EventLoop, plan: LocalStep, on_order: Callable[[step_io.FromSrun], object], on_hangup: Callback
+        self,
+        loop: EventLoop,
+        local: LocalStep,
+        on_srun_message: Callable[[step_io.FromSrun], object],
+        on_srun_gone: Callback,
     ) -> None:
-        self._loop, self._plan, self._on_order, self._on_hangup = loop, plan, on_order, on_hangup
-        self._files = StdioFiles(plan)
-        self._readers: dict[int, list[OutputReader]] = {}
-        self._writers: dict[tuple[int, int], InputWriter] = {}  # by task and stream
-        self._child_ends: list[int] = []
+        self.output_failure = ""  # why output that passed through the supervisor was lost, if any was
+        self._loop = loop
+        self._local = local
+        self._on_srun_message = on_srun_message
+        self._on_srun_gone = on_srun_gone
+        self._routes = _routes_of(local)
+        self._files = StdioFiles(local)
         self._failed_files: set[int] = set()
-        self._owes_credit = False
-        self._stderr = -1  # of a batch script
-        self.srun: Channel | None = None
-        self.tunnelled = False
-        self.lost_output = ""  # why, if some that went through the supervisor could not be written
+        self._stderr_file: int | None = None  # where notices go if there is no srun
+        self._readers: dict[int, list[OutputReader]] = {}  # by rank
+        self._writers: dict[tuple[int, int], InputWriter] = {}  # by rank and stream
+        self._task_ends: list[int] = []  # descriptors that are open only until their task has been forked
+        self._srun: Channel | None = None
+        self._srun_is_remote = False
+        self._input_is_unacknowledged = False
 
-    def call_srun(self, srun: SrunAddress) -> None:
-        self.tunnelled = srun.host_id != host_id()
-        sock = _reach(srun, self._plan.job.owner.uid, self.tunnelled)
+    # The connection to srun
+
+    def connect_to_srun(self, address: SrunAddress) -> None:
+        self._srun_is_remote = address.host_id != host_id()
+        if self._srun_is_remote and address.tunnel:
+            from batchyard.client.transport import tunnel  # brings in ZeroMQ, which no step on one host needs
+
+            sock = tunnel.connect_to_tunnel(address.tunnel)
+        else:
+            sock = _connect_to_local_srun(address, self._local.job.owner.uid)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, step_io.LARGE_PIPE_SIZE)
-        self.srun = Channel(self._loop, sock, _decode, self._receive, self._hung_up)
-        self.srun.on_drain = lambda: self._read_tasks(True)
-        self.srun.send(step_io.SupervisorHello(srun.token, self._plan.node_id))
+        self._srun = Channel(self._loop, sock, _decode_from_srun, self._receive, self._on_hangup)
+        self._srun.on_drain = self._resume_reading
+        self._srun.send(step_io.SupervisorHello(address.token, self._local.node_id))
 
-    def wire(self, task: Task) -> list[int]:
-        """The task's descriptors. Call `started` once it has them."""
-        program, rank = self._plan.program, task.rank
+    def send_to_srun(self, message: step_io.ToSrun) -> None:
+        if self._srun:
+            self._srun.send(message)
+
+    def notify_user(self, text: str) -> None:
+        """Show a line of the supervisor's own: through srun, or else in the batch script's error file."""
+        if self._srun:
+            self._srun.send(step_io.SupervisorNotice(text))
+        elif self._stderr_file is not None:
+            with contextlib.suppress(OSError):
+                write_with_timeout(self._stderr_file, os.fsencode(f"slurmstepd: error: {text}\n"), timeout=0)
+
+    def flush_to_srun(self, then: Callback) -> None:
+        """Call `then` when all that was sent has reached srun.
+
+        Through a tunnel, that is certain only when srun has closed its side too. `on_srun_gone` is called instead then.
+        """
+        srun = self._srun
+        if not srun or not srun.open:
+            then()
+            return
+        on_flushed = partial(_shut_down_sending, srun.sock) if self._srun_is_remote else then
+        if srun.flushed:
+            on_flushed()
+        else:
+            srun.on_drain = on_flushed
+
+    def close_srun(self) -> None:
+        if self._srun:
+            self._srun.close()
+
+    def _receive(self, message: step_io.FromSrun) -> None:
+        terminal = self._writers.get((0, STDIN)) if self._local.program.terminal else None
+        match message:
+            case step_io.TaskInput():
+                data = _TERMINAL_EOF if terminal and not message.data else message.data
+                for (rank, stream), writer in self._writers.items():
+                    if stream == message.stream and message.task in (None, rank):
+                        writer.write(data)
+                if message.stream == STDIN:
+                    self._input_is_unacknowledged = True
+                self._acknowledge_input()
+            case step_io.ResizeTerminal():
+                if terminal and terminal.is_open:
+                    termios.tcsetwinsize(terminal.fd, (message.rows, message.columns))
+            case _:
+                self._on_srun_message(message)
+
+    def _acknowledge_input(self) -> None:
+        """Let srun send more, once every task has taken the last input."""
+        stdin_writers = (writer for (_, stream), writer in self._writers.items() if stream == STDIN)
+        if self._input_is_unacknowledged and all(writer.is_idle for writer in stdin_writers):
+            self._input_is_unacknowledged = False
+            self.send_to_srun(step_io.InputConsumed())
+
+    def _send_output(self, rank: int, stream: int, data: bytes) -> None:
+        self.send_to_srun(step_io.TaskOutput(rank, stream, data))
+        if self._srun and self._srun.congested:
+            for reader in self._all_readers():
+                reader.pause()
+
+    def _resume_reading(self) -> None:
+        for reader in self._all_readers():
+            reader.resume()
+
+    def _on_hangup(self) -> None:
+        self._resume_reading()
+        self._on_srun_gone()
+
+    def _all_readers(self) -> list[OutputReader]:
+        return [reader for readers in self._readers.values() for reader in readers]
+
+    # The streams of each task
+
+    def open_for_task(self, rank: int) -> TaskFds:
+        """Raises OSError. Call `close_task_ends` once the task has been forked."""
+        program = self._local.program
         self._readers[rank] = []
         if program.terminal and rank == 0:
-            fds = [self._terminal(program.terminal)] * 3
+            stdin = stdout = stderr = self._open_terminal(program.terminal)
         else:
             # The outputs come first, so that there is somewhere to say what is wrong with the input.
-            stderr, stdout = self._output(rank, STDERR), self._output(rank, STDOUT)
-            fds = [self._input(rank), stdout, stderr]
-        if program.pmi:
-            ours, theirs = (end.detach() for end in socket.socketpair())
-            self._readers[rank].append(OutputReader(self._loop, ours, lambda data: self._send(rank, PMI, data)))
-            self._writers[rank, PMI] = InputWriter(self._loop, os.dup(ours))
-            self._child_ends.append(theirs)
-            fds.append(theirs)
-            task.environment["PMI_FD"] = str(theirs)
-        return fds
+            stderr = self._open_output(rank, STDERR)
+            stdout = self._open_output(rank, STDOUT)
+            stdin = self._open_input(rank)
+        pmi = self._open_pmi(rank) if program.pmi else None
+        return TaskFds(stdin, stdout, stderr, pmi)
 
-    def started(self) -> None:
-        while self._child_ends:
-            os.close(self._child_ends.pop())
+    def open_null(self) -> TaskFds:
+        """All three streams on /dev/null."""
+        stdin = self._files.open_input(b"", rank=0)
+        output = self._files.open_output(b"", rank=0)
+        return TaskFds(stdin, output, output)
 
-    def null(self) -> list[int]:
-        return [self._files.open(b"", 0, False), *[self._files.open(b"", 0, True)] * 2]
+    def close_task_ends(self) -> None:
+        while self._task_ends:
+            os.close(self._task_ends.pop())
 
-    def task_ended(self, rank: int) -> None:
+    def on_task_end(self, rank: int) -> None:
         for reader in self._readers.get(rank, ()):
             reader.drain()
         if writer := self._writers.get((rank, STDIN)):
             writer.close()
 
-    def tell_srun(self, message: step_io.ToSrun) -> None:
-        if self.srun:
-            self.srun.send(message)
-
-    def remark(self, text: str) -> None:
-        if self.srun:
-            self.srun.send(step_io.SupervisorNotice(text))
-        elif self._stderr >= 0:
-            with contextlib.suppress(OSError):
-                write_file(self._stderr, os.fsencode(f"slurmstepd: error: {text}\n"), patience=0)
-
     def close(self) -> None:
-        self.started()
-        for reader in (reader for readers in self._readers.values() for reader in readers):
+        """Close all but the connection to srun."""
+        self.close_task_ends()
+        for reader in self._all_readers():
             reader.drain()
             reader.close()
         for writer in self._writers.values():
             writer.close()
         self._files.close()
-        self._stderr = -1
+        self._stderr_file = None
 
-    def _input(self, rank: int) -> int:
-        route = self._plan.routes[STDIN]
-        if not route.srun or route.task not in (None, rank):
-            return self._files.open(route.path, rank, writing=False)
-        theirs, ours = os.pipe()
-        self._writers[rank, STDIN] = InputWriter(self._loop, ours, self._give_credit)
-        return self._for_task(theirs)
+    def _open_input(self, rank: int) -> int:
+        route = self._routes[STDIN]
+        if not _leads_to_srun(route, rank):
+            return self._files.open_input(route.path, rank)
+        task_end, our_end = os.pipe()
+        self._writers[rank, STDIN] = InputWriter(self._loop, our_end, self._acknowledge_input)
+        return self._give_to_task(task_end)
 
-    def _output(self, rank: int, number: int) -> int:
-        plan, route = self._plan, self._plan.routes[number]
-        program, to_srun = plan.program, route.srun and route.task in (None, rank)
-        file = -1 if to_srun else self._files.open(route.path, rank, writing=True)
-        if number == STDERR:
-            self._stderr = file
-        if not to_srun and not (program.label and route.path):
-            return file
-        if program.unbuffered and number == STDOUT:
-            ours, theirs = os.openpty()  # which makes the C library flush each line
-            modes = termios.tcgetattr(theirs)
-            modes[1] &= ~termios.OPOST
-            termios.tcsetattr(theirs, termios.TCSANOW, modes)
+    def _open_output(self, rank: int, stream: int) -> int:
+        route = self._routes[stream]
+        if _leads_to_srun(route, rank):
+            return self._open_relay(rank, stream, partial(self._send_output, rank, stream))
+        file = self._files.open_output(route.path, rank)
+        if stream == STDERR:
+            self._stderr_file = file
+        if self._local.program.label and route.path:
+            return self._open_relay(rank, stream, partial(self._write_output, file))
+        return file
+
+    def _open_relay(self, rank: int, stream: int, on_output: Callable[[bytes], object]) -> int:
+        """An output that the supervisor reads, and passes to `on_output`."""
+        program = self._local.program
+        ntasks = self._local.step.ntasks
+        if program.unbuffered and stream == STDOUT:
+            our_end, task_end = _open_raw_terminal()  # which makes the C library flush each line
         else:
-            ours, theirs = os.pipe()
-        emit: Callable[[bytes], None] = (
-            (lambda data: self._send(rank, number, data)) if to_srun else (lambda data: self._write(file, data))
-        )
-        # A lone task's prompt or progress bar is shown without its newline.
-        patience = 0 if program.unbuffered else _PROMPT_DELAY if plan.step.ntasks == 1 else math.inf
-        label = f"{rank:{len(str(plan.step.ntasks - 1))}}: ".encode() if program.label else b""
-        self._readers[rank].append(OutputReader(self._loop, ours, emit, patience, label))
-        return self._for_task(theirs)
+            our_end, task_end = os.pipe()
+        if program.unbuffered:
+            line_timeout = 0.0
+        elif ntasks == 1:
+            line_timeout = _PROMPT_TIMEOUT
+        else:
+            line_timeout = math.inf
+        label = b""
+        if program.label:
+            width = len(str(ntasks - 1))
+            label = f"{rank:{width}}: ".encode()
+        self._readers[rank].append(OutputReader(self._loop, our_end, on_output, line_timeout, label))
+        return self._give_to_task(task_end)
 
-    def _terminal(self, size: tuple[int, int]) -> int:
-        ours, theirs = os.openpty()
-        termios.tcsetwinsize(ours, size)
-        self._readers[0].append(OutputReader(self._loop, ours, lambda data: self._send(0, STDOUT, data)))
-        self._writers[0, STDIN] = InputWriter(self._loop, os.dup(ours), self._give_credit)
-        return self._for_task(theirs)
+    def _open_terminal(self, size: tuple[int, int]) -> int:
+        """The terminal of --pty, which only the first task gets."""
+        our_end, task_end = os.openpty()
+        termios.tcsetwinsize(our_end, size)
+        self._readers[0].append(OutputReader(self._loop, our_end, partial(self._send_output, 0, STDOUT)))
+        self._writers[0, STDIN] = InputWriter(self._loop, os.dup(our_end), self._acknowledge_input)
+        return self._give_to_task(task_end)
 
-    def _for_task(self, fd: int) -> int:
-        if (uid := self._plan.job.owner.uid) and not os.getuid():
-            os.fchown(fd, uid, -1)  # or it could not open /dev/stdout
-        self._child_ends.append(fd)
+    def _open_pmi(self, rank: int) -> int:
+        """The socket over which an MPI task talks to the PMI server in srun."""
+        our_end, task_end = (sock.detach() for sock in socket.socketpair())
+        self._readers[rank].append(OutputReader(self._loop, our_end, partial(self._send_output, rank, PMI)))
+        self._writers[rank, PMI] = InputWriter(self._loop, os.dup(our_end))
+        self._task_ends.append(task_end)
+        return task_end
+
+    def _give_to_task(self, fd: int) -> int:
+        uid = self._local.job.owner.uid
+        if os.getuid() == 0 and uid != 0:
+            os.fchown(fd, uid, -1)  # or the task could not open /dev/stdout
+        self._task_ends.append(fd)
         return fd
 
-    def _write(self, file: int, data: bytes) -> None:
+    def _write_output(self, file: int, data: bytes) -> None:
         """After a failure the rest is dropped, and the step fails at its end."""
         if file in self._failed_files:
             return
         try:
-            write_file(file, data, _READER_PATIENCE)
+            write_with_timeout(file, data, _FIFO_TIMEOUT)
         except OSError as error:
             self._failed_files.add(file)
-            self.lost_output = f"cannot write the output file: {error.strerror or error}"
-            self.remark(self.lost_output)
+            self.output_failure = f"cannot write the output file: {error.strerror or error}"
+            self.notify_user(self.output_failure)
 
-    def _send(self, rank: int, number: int, data: bytes) -> None:
-        self.tell_srun(step_io.TaskOutput(rank, number, data))
-        if self.srun and self.srun.congested:
-            self._read_tasks(False)
 
-    def _read_tasks(self, wanted: bool) -> None:
-        for readers in self._readers.values():
-            for reader in readers:
-                reader.read(wanted)
+def _routes_of(local: LocalStep) -> dict[int, StreamRoute]:
+    """Where each of the three streams goes."""
+    if not local.is_batch:
+        return {STDIN: local.program.stdin, STDOUT: local.program.stdout, STDERR: local.program.stderr}
+    spec = local.job.spec
+    return {
+        STDIN: StreamRoute(path=spec.stdin),
+        STDOUT: StreamRoute(path=spec.stdout),
+        STDERR: StreamRoute(path=spec.stderr or spec.stdout),
+    }
 
-    def _receive(self, message: step_io.FromSrun) -> None:
-        terminal = self._writers.get((0, STDIN)) if self._plan.program.terminal else None
-        if isinstance(message, step_io.TaskInput):
-            data = message.data or (b"\x04" if terminal else b"")  # a terminal's end of file is a key
-            for (rank, number), writer in self._writers.items():
-                if number == message.stream and message.task in (None, rank):
-                    writer.write(data)
-            self._owes_credit |= message.stream == STDIN
-            self._give_credit()
-        elif isinstance(message, step_io.ResizeTerminal):
-            if terminal and terminal.fd >= 0:
-                termios.tcsetwinsize(terminal.fd, (message.rows, message.columns))
-        else:
-            self._on_order(message)
 
-    def _give_credit(self) -> None:
-        if self._owes_credit and all(writer.idle for (_, number), writer in self._writers.items() if number == STDIN):
-            self._owes_credit = False
-            self.tell_srun(step_io.InputConsumed())
+def _leads_to_srun(route: StreamRoute, rank: int) -> bool:
+    return route.srun and route.task in (None, rank)
 
-    def _hung_up(self) -> None:
-        self._read_tasks(True)
-        self._on_hangup()
+
+def _connect_to_local_srun(address: SrunAddress, owner_uid: int) -> socket.socket:
+    """Anyone can take the socket's name once srun has gone, so the listener must be the job's owner."""
+    with contextlib.suppress(ConnectionRefusedError):
+        sock = connect(step_io.srun_address(address.number))
+        _, uid, _ = peer_credentials(sock)
+        if uid == owner_uid:
+            return sock
+        sock.close()
+    raise OSError("its srun has gone")
+
+
+def _shut_down_sending(sock: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_WR)
+
+
+def _open_raw_terminal() -> tuple[int, int]:
+    """The two ends of a terminal that passes output on unchanged."""
+    our_end, task_end = os.openpty()
+    modes = termios.tcgetattr(task_end)
+    modes[_OUTPUT_MODES] &= ~termios.OPOST
+    termios.tcsetattr(task_end, termios.TCSANOW, modes)
+    return our_end, task_end

@@ -20,7 +20,7 @@ DETECTED = "slurmstepd: error: Detected 1 oom_kill event in StepId={}. Some of t
 def hierarchy(controller):
     for version in (cgroups.V2, cgroups.V1):
         with contextlib.suppress(OSError):
-            folder = cgroups.own_cgroup(version, controller)
+            folder = cgroups.parent_for_jobs(version, controller)
             offered = version == cgroups.V1 or controller in cgroups.read(folder, "cgroup.controllers").split()
             if offered and os.access(folder, os.W_OK):
                 return version, Path(folder)

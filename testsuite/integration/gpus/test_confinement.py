@@ -59,7 +59,7 @@ def check_steps(method):
 @pytest.mark.parametrize("version", [cgroups.V2, cgroups.V1])
 def test_cgroups(cluster, version):
     try:
-        parent = Path(cgroups.own_cgroup(version, cgroups.DEVICES))
+        parent = Path(cgroups.parent_for_jobs(version, cgroups.DEVICES))
         for index, minor in enumerate((7, 8, 9)):  # the numbers of /dev/full and the two random devices
             os.mknod(f"dev/gpu{index}", 0o666 | stat.S_IFCHR, os.makedev(1, minor))
         Path("dev/gpu0").open().close()

@@ -22,7 +22,7 @@ from batchyard.daemon.slurmctld import controller, engine
 from batchyard.daemon.slurmctld.rpc import pending
 from batchyard.daemon.slurmctld.store.protocol import StoreError
 from batchyard.daemon.slurmctld.store.sqlite.store import SqliteStore
-from batchyard.daemon.slurmd import agent, controller_connection, host
+from batchyard.daemon.slurmd import agent, controller_connection
 from batchyard.daemon.slurmd.spool import Spool
 from batchyard.daemon.slurmstepd import process_tree
 from batchyard.daemon.slurmstepd.context import RESULT_FILE, NodeContext, step_directory_name
@@ -50,19 +50,19 @@ def pretending(site):
         (agent, "psutil"): Stub(boot_time=int, virtual_memory=lambda: Stub(available=0)),
         (agent, "host_id"): lambda: f"boot{site.current.boots}/",
         (agent, "HardwareInventory"): lambda *_: Stub(
-            cpus=0, memory=0, devices=(), reported=(), configure=lambda *_: None
+            cpus=0, memory=0, devices=(), devices_to_report=(), configure=lambda *_: None
         ),
-        (agent, "GpuMonitor"): lambda *_: Stub(use=(), processes=()),
+        (agent, "GpuMonitor"): lambda *_: Stub(utilization=(), processes=()),
         (agent, "make_context"): lambda config, name, _: NodeContext(
             "", config.settings, str(site.folder / name), name
         ),
-        (host, "read_conf"): lambda *_, **__: site.config,
+        (agent, "read_conf"): lambda *_, **__: site.config,
         (controller, "NodeListener"): lambda life, _, on_data: life.machine.plug_in(on_data),
         (controller_connection, "ControllerSocket"): lambda life, _, __, on_data, on_change, ___: life.machine.plug_in(
             on_data, on_change
         ),
         (process_tree, "processes_of_step"): lambda _: set(),
-        **{(module, "ForkServerManager"): lambda *_: Stub(configure=id) for module in (controller, host)},
+        **{(module, "ForkServerManager"): lambda *_: Stub(configure=id) for module in (controller, agent)},
         **{(module, "LocalRpcServer"): Door for module in (pending, controller_connection)},
         **{(module, "Spool"): PretendSpool for module in (controller, agent)},
     }
@@ -104,16 +104,16 @@ class PretendSpool(Spool):
         life.machine.spool = self
         life.machine.stir()
 
-    def warm_up(self):
+    def start_slurmstepd(self):
         return self.machine.to_spawner
 
-    def obey(self, order):
-        super().obey(order)
+    def handle(self, order):
+        super().handle(order)
         self.machine.stir()
         self.machine.risk()
 
     def close(self):
-        os.close(self._folder)
+        os.close(self._spool_fd)
 
 
 class Supervisor:

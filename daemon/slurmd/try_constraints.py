@@ -1,6 +1,6 @@
 """Tries each constraint of cgroup.conf on this machine, as slurmd would. `batchyard init` runs this as a program.
 
-It prints a JSON object: for each key, why the machine cannot enforce it, or "" if it can.
+It prints a JSON object: for each key, why the machine cannot enforce it, or null if it can.
 """
 
 import json
@@ -12,7 +12,6 @@ import psutil
 from msgspec.structs import replace
 
 from batchyard.conf.records import CgroupConf, Device, Settings
-from batchyard.daemon.common.process import FatalError
 from batchyard.daemon.slurmd import hardware, node_setup
 from batchyard.daemon.slurmstepd.context import NodeContext
 
@@ -25,14 +24,14 @@ _TRIALS = {
 _ANY_DEVICE = Device("gpu", files=(os.devnull,))  # the other machines may have accelerators, even if this one has none
 
 
-def _obstacle(context: NodeContext, conf: CgroupConf) -> str:
+def _why_unenforceable(context: NodeContext, conf: CgroupConf) -> str | None:
     if os.getuid() != 0 and not conf.constrain_devices:  # a trial would rearrange the cgroup of the user's terminal
         return "only root can try it"
     try:
-        node_setup.constrained(replace(context, cgroup=conf))
-    except FatalError as error:
-        return str(error).partition("=yes, but ")[2]
-    return ""
+        node_setup.with_confinement(replace(context, cgroup=conf))
+    except node_setup.ConstraintError as error:
+        return error.reason
+    return None
 
 
 def main() -> None:
@@ -43,10 +42,10 @@ def main() -> None:
             settings=Settings(),
             spool=spool,
             devices=(_ANY_DEVICE,),
-            cpu_numbers=tuple(number for _, _, number in hardware.cpu_order()),
+            cpu_numbers=tuple(cpu.number for cpu in hardware.usable_cpus()),
             memory=psutil.virtual_memory().total >> 20,
         )
-        print(json.dumps({key: _obstacle(context, conf) for key, conf in _TRIALS.items()}))
+        print(json.dumps({key: _why_unenforceable(context, conf) for key, conf in _TRIALS.items()}))
 
 
 if __name__ == "__main__":

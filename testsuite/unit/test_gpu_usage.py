@@ -26,17 +26,19 @@ def child():
 
 def figures(monkeypatch, pids, processes):
     """After 10 s with this reading."""
-    share = Stub(
+    allocation = Stub(
         node="n", resources=Resources(fractions=(GpuFraction(device=0, name="gpu", amount=Decimal("0.5"), whole=1),))
     )
     running = {pid: Task(rank, [], {}) for rank, pid in enumerate(pids)}
-    plan = Stub(share=share, job_share=share, tasks=list(running.values()))
-    plan.context = Stub(node="n", devices=[Device("gpu", "", 0)])
+    local = Stub(allocation=allocation, job_allocation=allocation, tasks=list(running.values()))
+    local.context = Stub(node="n", devices=[Device("gpu", "", 0)])
     monkeypatch.setattr(accounting, "time", Stub(monotonic=lambda: 0))
-    meter = accounting.GpuUsage(plan)
+    gpu_usage = accounting.GpuUsage(local)
     monkeypatch.setattr(accounting, "time", Stub(monotonic=lambda: 10))
-    meter.note(GpuReadings(StepKey(1, 0, 0), {0: GpuReading(GpuLoad(100, 100), processes)}, for_job=True), running)
-    return {name: measure.total for name, measure in meter.usage().items()}
+    gpu_usage.record(
+        GpuReadings(StepKey(1, 0, 0), {0: GpuReading(GpuLoad(100, 100), processes)}, for_job=True), running
+    )
+    return {name: measure.total for name, measure in gpu_usage.usage().items()}
 
 
 @pytest.mark.parametrize("tasks", [1, 2])
