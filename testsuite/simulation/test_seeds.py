@@ -30,7 +30,7 @@ def _reply_before_the_commit(self, event):
 def _forget_at_once(self, result, finish=Spool._finish):
     finish(self, result)
     self._ended.pop(result.key)
-    self._remove(result.key)
+    self._remove_directory(result.key)
 
 
 @pytest.mark.parametrize(
