@@ -1,1 +1,17 @@
-"""The commands that show a cluster and its jobs in plain terms. Each module has a click `command`."""
+"""The subcommands of `batchyard` that show a cluster and its jobs in plain terms.
+
+The module of each subcommand has a click `command`, which is imported only when it is run.
+
+wait           `batchyard wait`, and the helpers for naming and following jobs that the others use too.
+logs           `batchyard logs`.
+output_files   Where a job's output is, and how to read and follow such a file.
+why            `batchyard why`. The controller explains the jobs that have not ended.
+why_ended      Explains those that have, from the history.
+usage          `batchyard usage`: its options, and its table, CSV and JSON.
+usage_totals   Adds up what jobs held, waited and used.
+top            `batchyard top`: the event loop and the terminal.
+top_snapshot   What `top` shows, worked out from the jobs and nodes of one moment.
+top_tables     Its tables of GPUs, nodes, jobs and users.
+top_screen     Fits those tables onto the screen.
+drawing        Bars, tables and short numbers, drawn with rich.
+"""

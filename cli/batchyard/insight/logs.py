@@ -1,14 +1,14 @@
-"""batchyard logs: shows and follows a job's output."""
+"""`batchyard logs`: shows and follows a job's output."""
 
 import os
 import select
+from typing import NamedTuple
 
 import click
 from msgspec.structs import replace
 
-from batchyard.cli.batchyard.insight.output import output_paths
-from batchyard.cli.batchyard.insight.tail import Tail
-from batchyard.cli.batchyard.insight.wait import ending, named_jobs, tell_of_absence
+from batchyard.cli.batchyard.insight.output_files import FileFollower, output_paths
+from batchyard.cli.batchyard.insight.wait import describe_end, parse_job_argument, report_outages
 from batchyard.cli.common.console import Console
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
@@ -20,7 +20,7 @@ from batchyard.sched.model.calls import ListJobHistory
 from batchyard.sched.model.job import Job, JobKind, JobRef, JobState
 from batchyard.sched.model.step import BATCH, step_label
 
-_PAUSE = 0.2  # seconds between looks at the files: no kernel tells of what another host writes
+_POLL_INTERVAL = 0.2  # seconds between looks at the files; no kernel tells of what another host writes
 
 
 @click.command("logs")
@@ -31,102 +31,137 @@ _PAUSE = 0.2  # seconds between looks at the files: no kernel tells of what anot
 @click.pass_obj
 def command(console: Console, job: str, follow: bool, stderr: bool, lines: int | None) -> int:
     """Show the output of a job, a task or a step. For an array, each line begins with its task."""
-    ref, *others = named_jobs(job)
+    ref, *others = parse_job_argument(job)
     if others:
         raise Failure("logs takes one job or array")
-    logs = _Logs(console, ref, stderr, lines)
+    logs = _JobLogs(console, ref, stderr, lines)
     return logs.follow() if follow else logs.show()
 
 
-class _Logs:
-    def __init__(self, console: Console, ref: JobRef, stderr: bool, lines: int | None) -> None:
-        self._console, self._ref, self._stderr, self._lines = console, ref, stderr, lines
-        self._cluster, self._loop, self._id = RpcClient(), EventLoop(), format_job_ref(JobRef(ref.id, ref.tasks))
-        self._watch = JobWatch(self._cluster, self._loop, [ref], self._look)
-        self._tails: dict[bytes, Tail] = {}  # tasks and runs may share a file
-        self._runs: dict[JobKey, tuple[int, list[Tail]]] = {}  # the latest run that has started, and its files
-        self._running: dict[JobKey, None] = {}
-        self._unreadable: set[Tail] = set()
+class _RunFiles(NamedTuple):
+    run: int
+    followers: list[FileFollower]
+
+
+class _JobLogs:
+    """The output files of one job, of the tasks of one array, or of one step of those."""
+
+    def __init__(self, console: Console, ref: JobRef, stderr: bool, last_lines: int | None) -> None:
+        self._console = console
+        self._step_id = ref.step
+        self._job_label = format_job_ref(JobRef(ref.id, ref.tasks))
+        self._stderr = stderr
+        self._last_lines = last_lines
+        self._rpc = RpcClient()
+        self._loop = EventLoop()
+        self._watch = JobWatch(self._rpc, self._loop, [ref], self._check_jobs)
+
+        self._followers: dict[bytes, FileFollower] = {}  # by path, since tasks and runs may share a file
+        self._latest_runs: dict[JobKey, _RunFiles] = {}  # of the jobs that have started
+        self._running: dict[JobKey, None] = {}  # the jobs whose files are polled, as an ordered set
+        self._unreadable: set[FileFollower] = set()  # Each of these has been reported once.
 
     def show(self) -> int:
         started = {key: job for key, job in self._watch.jobs.items() if job.start_time or job.run}
         for key, job in started.items():
-            self._open(key, job, following=False)
-            self._copy(key, job, last=True)
+            self._find_files(key, job, following=False)
+            self._copy_output(key, job, job_has_ended=True)
         if not started and self._watch.unfinished:
-            raise Failure(f"job {self._id} has not started yet; --follow waits for it")
-        return self._status()
+            raise Failure(f"job {self._job_label} has not started yet; --follow waits for it")
+        return self._exit_status()
 
     def follow(self) -> int:
-        reader = select.poll()
-        reader.register(1, select.POLLERR)
+        stdout_poller = select.poll()
+        stdout_poller.register(1, select.POLLERR)
 
-        def tick() -> None:
-            if reader.poll(0):  # it has gone, as `grep -m1` does, and the job may not write again for long
+        def poll_files() -> None:
+            if stdout_poller.poll(0):  # The reader has gone, as `grep -m1` does, and the job may not write for long.
                 raise BrokenPipeError
-            self._look(list(self._running))
-            self._loop.after(_PAUSE, tick)
+            self._check_jobs(list(self._running))
+            self._loop.after(_POLL_INTERVAL, poll_files)
+
+        def is_done() -> bool:
+            has_no_files = bool(self._latest_runs) and not self._followers
+            return not self._watch.unfinished or has_no_files
 
         if self._watch.states[JobState.PENDING] == len(self._watch.jobs):
-            self._console.info(f"waiting for job {self._id} to start; `batchyard why {self._id}` says what for")
-        self._look(list(self._watch.jobs))
-        self._lines = None  # all of a later file is new
-        tick()
-        tell_of_absence(self._watch, self._loop)
-        self._loop.run(until=lambda: not self._watch.unfinished or (self._runs and not self._tails))
-        return self._status()
+            label = self._job_label
+            self._console.info(f"waiting for job {label} to start; `batchyard why {label}` says what for")
+        self._check_jobs(list(self._watch.jobs))
+        self._last_lines = None  # All of a later file is new.
+        poll_files()
+        report_outages(self._watch, self._loop)
+        self._loop.run(until=is_done)
+        return self._exit_status()
 
-    def _look(self, keys: list[JobKey]) -> None:
+    def _check_jobs(self, keys: list[JobKey]) -> None:
+        """Copies the new output of jobs that have changed or are running."""
         for key in dict.fromkeys(keys):
             job = self._watch.jobs[key]
             if job.holds_nodes:
                 self._running[key] = None
             else:
                 self._running.pop(key, None)
-            if job.start_time and (key not in self._runs or self._runs[key][0] != job.run):
-                self._open(key, job, following=True)
-            self._copy(key, job, last=has_ended(job))
+            is_known_run = key in self._latest_runs and self._latest_runs[key].run == job.run
+            if job.start_time and not is_known_run:
+                self._find_files(key, job, following=True)
+            self._copy_output(key, job, has_ended(job))
             if has_ended(job) and job.state is not JobState.COMPLETED:
-                self._console.info(ending(key, job))
+                self._console.info(describe_end(key, job))
 
-    def _open(self, key: JobKey, job: Job, following: bool) -> None:
-        wanted, alone = self._ref.step, len(self._watch.jobs) == 1
-        if job.spec.kind is JobKind.BATCH and wanted in (None, BATCH):
-            paths, truncates = output_paths(job, stderr=self._stderr), following and not job.spec.append
-            sibling = replace(job, id=job.id + 1, task_id=(job.task_id or 0) + 1)
-            alone |= paths == output_paths(sibling, stderr=self._stderr)  # the lines could be any task's
+    def _find_files(self, key: JobKey, job: Job, following: bool) -> None:
+        """Sets up a follower for each file of the job's present run."""
+        needs_task_label = len(self._watch.jobs) > 1
+        if job.spec.kind is JobKind.BATCH and self._step_id in (None, BATCH):
+            paths = output_paths(job, stderr=self._stderr)
+            truncates = following and not job.spec.append
+            other_task = replace(job, id=job.id + 1, task_id=(job.task_id or 0) + 1)
+            if paths == output_paths(other_task, stderr=self._stderr):
+                needs_task_label = False  # All tasks write to one file, so a line could be any task's.
         else:
-            steps = self._cluster.jobs(ListJobHistory((job.id,))).steps
-            if not (steps := [step for step in steps if step.job == job.id and wanted in (None, step.id)]):
-                return  # it may yet start
-            paths, truncates = [path for step in steps for path in output_paths(job, step, self._stderr)], False
-        paths = list(dict.fromkeys(paths))
+            history = self._rpc.jobs(ListJobHistory((job.id,)))
+            steps = [step for step in history.steps if step.job == job.id and self._step_id in (None, step.id)]
+            if not steps:
+                return  # The step may yet start.
+            paths = list(dict.fromkeys(path for step in steps for path in output_paths(job, step, self._stderr)))
+            truncates = False
         for path in paths:
-            mark = printable(os.path.basename(path)) if len(paths) > 1 else "" if alone else format_job_key(key)
-            self._tails.setdefault(path, Tail(path, os.fsencode(mark), self._lines, self._console))
-            self._tails[path].begin(job, truncates)
-        self._runs[key] = job.run, [self._tails[path] for path in paths]
+            if path not in self._followers:
+                if len(paths) > 1:
+                    label = printable(os.path.basename(path))
+                else:
+                    label = format_job_key(key) if needs_task_label else ""
+                self._followers[path] = FileFollower(path, os.fsencode(label), self._last_lines, self._console)
+            self._followers[path].on_run_started(job, truncates)
+        self._latest_runs[key] = _RunFiles(job.run, [self._followers[path] for path in paths])
 
-    def _copy(self, key: JobKey, job: Job, last: bool) -> None:
-        for tail in self._runs[key][1] if key in self._runs else ():
-            if tail not in self._unreadable and (error := tail.copy(last)):
-                missing = isinstance(error, FileNotFoundError)
-                if last or not missing:
-                    self._unreadable.add(tail)
-                    where = f"; the job wrote it on {job.nodes[0]}" if missing and job.nodes else ""
-                    self._console.error(job.failure or f"{os.fsdecode(tail.path)}: {error.strerror}{where}")
+    def _copy_output(self, key: JobKey, job: Job, job_has_ended: bool) -> None:
+        if key not in self._latest_runs:
+            return
+        for follower in self._latest_runs[key].followers:
+            if follower in self._unreadable:
+                continue
+            error = follower.copy_new_output(job_has_ended)
+            is_missing = isinstance(error, FileNotFoundError)
+            if not error or (is_missing and not job_has_ended):  # A running job may yet create its file.
+                continue
+            self._unreadable.add(follower)
+            hint = f"; the job wrote it on {job.nodes[0]}" if is_missing and job.nodes else ""
+            self._console.error(job.failure or f"{os.fsdecode(follower.path)}: {error.strerror}{hint}")
 
-    def _status(self) -> int:
-        job, step = self._id, self._ref.step
-        if self._tails:
-            return int(bool(self._unreadable))
-        if not any(each.start_time for each in self._watch.jobs.values()):
-            raise Failure(f"job {job} never started")
-        if step is not None and not self._runs:
-            raise Failure(f"job {job} has no step {step_label(step)}")
-        name = f"job {job}" if step is None else f"step {job}.{step_label(step)}"
-        in_batch = step not in (None, BATCH) and any(
-            each.spec.kind is JobKind.BATCH for each in self._watch.jobs.values()
-        )
-        hint = f"; try `batchyard logs {job}`" * in_batch
-        raise Failure(f"{name} has no output file: its output is thrown away, or goes wherever its srun's does{hint}")
+    def _exit_status(self) -> int:
+        """Raises a Failure that says why, if there was no file to show."""
+        if self._followers:
+            return 1 if self._unreadable else 0
+        label = self._job_label
+        step_id = self._step_id
+        jobs = self._watch.jobs.values()
+        if not any(job.start_time for job in jobs):
+            raise Failure(f"job {label} never started")
+        if step_id is not None and not self._latest_runs:
+            raise Failure(f"job {label} has no step {step_label(step_id)}")
+        name = f"job {label}" if step_id is None else f"step {label}.{step_label(step_id)}"
+        message = f"{name} has no output file: its output is thrown away, or goes wherever its srun's does"
+        if step_id not in (None, BATCH) and any(job.spec.kind is JobKind.BATCH for job in jobs):
+            message += f"; try `batchyard logs {label}`"
+        raise Failure(message)

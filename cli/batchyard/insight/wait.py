@@ -1,4 +1,4 @@
-"""batchyard wait: waits for jobs, and shows how far they are."""
+"""`batchyard wait`: waits for jobs, and shows how far they are."""
 
 import contextlib
 import os
@@ -17,10 +17,13 @@ from batchyard.client.views.job_selection import parse_job_ids
 from batchyard.client.watch import JobKey, JobWatch, format_job_key, has_ended
 from batchyard.sched.model.job import Job, JobRef, JobState
 
-_BRIEF = 2  # seconds of the controller's absence that pass in silence
+_SILENT_OUTAGE = 2  # seconds for which the controller may be away before the user is told
+
+EndedJobs = dict[JobKey, Job]
 
 
-def named_jobs(text: str) -> tuple[JobRef, ...]:
+def parse_job_argument(text: str) -> tuple[JobRef, ...]:
+    """The jobs that an argument names. There is at least one."""
     try:
         refs = parse_job_ids(text)
     except ValueError as error:
@@ -30,21 +33,31 @@ def named_jobs(text: str) -> tuple[JobRef, ...]:
     return refs
 
 
-def ending(key: JobKey, job: Job) -> str:
-    signal, code = job.exit.signal if job.state is JobState.FAILED else 0, job.exit.code
-    detail = job.failure or (f"signal {signal}" if signal else f"exit code {code}" if code else "")
-    return printable(f"{format_job_key(key)} ({job.spec.name}) {job.state}" + f": {detail}" * bool(detail))
+def describe_end(key: JobKey, job: Job) -> str:
+    """For example, `7_3 (train) FAILED: exit code 1`."""
+    text = f"{format_job_key(key)} ({job.spec.name}) {job.state}"
+    if job.failure:
+        text += f": {job.failure}"
+    elif job.exit.signal and job.state is JobState.FAILED:
+        text += f": signal {job.exit.signal}"
+    elif job.exit.code:
+        text += f": exit code {job.exit.code}"
+    return printable(text)
 
 
-def tell_of_absence(watch: JobWatch, loop: EventLoop, seconds: int = 0) -> None:
-    """Or a cluster that was stopped would look like a job that takes long. It asks the controller nothing."""
-    seconds = 0 if watch.connected else seconds + 1
-    if seconds == _BRIEF:
-        print("batchyard: the controller is away; waiting for it", file=sys.stderr)  # which goes above a bar
-    loop.after(1, lambda: tell_of_absence(watch, loop, seconds))
+def report_outages(watch: JobWatch, loop: EventLoop, seconds_away: int = 0) -> None:
+    """Says so when the controller is away, since a stopped cluster would otherwise look like a job that takes long.
+
+    It looks at the connection once a second, and makes no RPC.
+    """
+    seconds_away = 0 if watch.connected else seconds_away + 1
+    if seconds_away == _SILENT_OUTAGE:
+        # rich redirects sys.stderr, so that print() puts the line above a progress bar.
+        print("batchyard: the controller is away; waiting for it", file=sys.stderr)
+    loop.after(1, lambda: report_outages(watch, loop, seconds_away))
 
 
-def _summary(states: Counter[str]) -> str:
+def _format_state_counts(states: Counter[str]) -> str:
     return ", ".join(f"{count} {state.lower()}" for state, count in sorted(states.items()) if count)
 
 
@@ -55,41 +68,50 @@ def command(jobs: tuple[str, ...]) -> int:
 
     Interrupting it leaves the jobs as they are.
     """
-    refs, loop, changed = named_jobs(" ".join(jobs)), EventLoop(), list[JobKey]()
+    refs = parse_job_argument(" ".join(jobs))
     if any(ref.step is not None for ref in refs):
         raise Failure("wait takes jobs, and not steps")
+    loop = EventLoop()
+    changed: list[JobKey] = []
     watch = JobWatch(RpcClient(), loop, refs, changed.extend)
     changed += watch.jobs
-    tell_of_absence(watch, loop)
-    with _bar(watch) if os.isatty(1) else contextlib.nullcontext(_list) as show:
+    report_outages(watch, loop)
+    display = _progress_bar(watch) if os.isatty(1) else contextlib.nullcontext(_print_ended_jobs)
+    with display as show:
         while changed:
-            show({key: job for key in changed if has_ended(job := watch.jobs[key])})
+            show({key: watch.jobs[key] for key in changed if has_ended(watch.jobs[key])})
             changed.clear()
             loop.run(until=lambda: changed or not watch.unfinished)
-    write_lines([_summary(watch.states)])
-    return int(watch.states[JobState.COMPLETED] < len(watch.jobs))
+    write_lines([_format_state_counts(watch.states)])
+    return 1 if watch.states[JobState.COMPLETED] < len(watch.jobs) else 0
 
 
-def _list(ended: dict[JobKey, Job]) -> None:
-    write_lines(ending(key, job) for key, job in ended.items())
+def _print_ended_jobs(ended: EndedJobs) -> None:
+    write_lines(describe_end(key, job) for key, job in ended.items())
 
 
 @contextlib.contextmanager
-def _bar(watch: JobWatch) -> Iterator[Callable[[dict[JobKey, Job]], None]]:
-    """Above it are the jobs that did not complete."""
+def _progress_bar(watch: JobWatch) -> Iterator[Callable[[EndedJobs], None]]:
+    """Gives a function that moves the bar on, and lists above it the jobs that ended without completing."""
     from rich import progress
     from rich.table import Column
 
     from batchyard.cli.batchyard.insight.drawing import Terminal
 
-    counts = progress.TextColumn("{task.description}", table_column=Column(no_wrap=True))
-    columns = progress.BarColumn(24), progress.MofNCompleteColumn(), progress.TimeElapsedColumn(), counts
+    columns = (
+        progress.BarColumn(24),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", table_column=Column(no_wrap=True)),
+    )
     with progress.Progress(*columns, console=Terminal(), transient=True, refresh_per_second=4) as bar:
         task = bar.add_task("", total=len(watch.jobs))
 
-        def show(ended: dict[JobKey, Job]) -> None:
-            bar.update(task, completed=len(watch.jobs) - len(watch.unfinished), description=_summary(watch.states))
-            if lines := [ending(key, job) for key, job in ended.items() if job.state is not JobState.COMPLETED]:
+        def show(ended: EndedJobs) -> None:
+            finished = len(watch.jobs) - len(watch.unfinished)
+            bar.update(task, completed=finished, description=_format_state_counts(watch.states))
+            lines = [describe_end(key, job) for key, job in ended.items() if job.state is not JobState.COMPLETED]
+            if lines:
                 bar.console.out("\n".join(lines), style="red", highlight=False)
 
         yield show

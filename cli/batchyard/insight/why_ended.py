@@ -1,4 +1,4 @@
-"""Why a job or step ended: from the store, and from the end of its stderr."""
+"""Explains why a job or step ended: from the history in the store, and from the end of its stderr."""
 
 import os
 import re
@@ -7,13 +7,11 @@ import stat
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from batchyard.cli.batchyard.insight.output import output_paths
-from batchyard.cli.batchyard.insight.tail import last_state
+from batchyard.cli.batchyard.insight.output_files import after_last_carriage_return, output_paths
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.values import format_job_ref
 from batchyard.client.views.context import user_name
 from batchyard.client.views.job_selection import JobSelection
-from batchyard.conf.values import ranges
 from batchyard.conf.values.sizes import format_memory
 from batchyard.conf.values.times import format_elapsed, format_time
 from batchyard.sched.explain.words import BECAUSE, few, hosts, id_of
@@ -21,160 +19,206 @@ from batchyard.sched.model.calls import ListJobHistory
 from batchyard.sched.model.explanations import Explanation, Line
 from batchyard.sched.model.feed import JobLog, ReadJobLog
 from batchyard.sched.model.job import Exit, Job, JobKind, JobRef, JobState
+from batchyard.sched.model.reasons import EndReason, PendingReason
 from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.model.step import BATCH, Step, step_label
 
-STDERR = "stderr"
-_EVENTS, _TAIL_LINES, _TAIL_BYTES, _LONGEST_LINE = 12, 10, 64 << 10, 500
-_COLOUR = re.compile(rb"\x1b\[[0-9;]*[mK]")
-_SHELL_CODES = {126: "a command could not be run", 127: "a command was not found"}
+STDERR = "stderr"  # the label of the lines that quote it
+
+_MAX_HISTORY_LINES = 12
+_FIRST_HISTORY_LINES = 2  # These are kept when a long history is cut.
+_STDERR_LINES = 10
+_STDERR_BYTES = 64 << 10  # how much of the file's end is read to find those lines
+_MAX_LINE_LENGTH = 500
+_COLOUR_CODE = re.compile(rb"\x1b\[[0-9;]*[mK]")
+_SHELL_EXIT_CODES = {126: "a command could not be run", 127: "a command was not found"}
 
 
-def explain(cluster: RpcClient, ref: JobRef) -> Explanation:
-    """Of several tasks it takes the first that failed by itself, if any did."""
-    stored = cluster.jobs(ListJobHistory((ref.id,), steps=False)).jobs
-    if not (jobs := JobSelection([JobRef(ref.id, ref.tasks)]).jobs(stored)):
-        raise Refused(BAD_JOB, f"there is no job {format_job_ref(JobRef(ref.id, ref.tasks))} that you can see")
-    job = min(
-        jobs, key=lambda job: (job.state is JobState.COMPLETED, job.state is JobState.CANCELLED, job.task_id or 0)
-    )
-    steps = (
-        [step for step in cluster.jobs(ListJobHistory((job.id,))).steps if step.job == job.id] if job.start_time else []
-    )
+def explain_from_history(rpc: RpcClient, ref: JobRef) -> Explanation:
+    job_ref = JobRef(ref.id, ref.tasks)
+    jobs = JobSelection([job_ref]).jobs(rpc.jobs(ListJobHistory((ref.id,), steps=False)).jobs)
+    if not jobs:
+        raise Refused(BAD_JOB, f"there is no job {format_job_ref(job_ref)} that you can see")
+    job = min(jobs, key=_failed_tasks_first)
+    steps = []
+    if job.start_time:
+        steps = [step for step in rpc.jobs(ListJobHistory((job.id,))).steps if step.job == job.id]
     if ref.step is not None:
-        return _step(job, steps, ref.step)
-    failed = [step for step in steps if step.id != BATCH and step.state is not JobState.COMPLETED]
-    others = (step for step in failed if not step.spec.ends_job)
-    main = None if job.spec.kind is JobKind.BATCH else next(iter(failed + steps[-1:]), None)
+        return _explain_step(job, steps, ref.step)
+    failed_steps = [step for step in steps if step.id != BATCH and step.state is not JobState.COMPLETED]
+    # A job of srun or salloc has no stderr of its own, so that of its first failed step or its last step is shown.
+    stderr_step = None
+    if job.spec.kind is not JobKind.BATCH and steps:
+        stderr_step = failed_steps[0] if failed_steps else steps[-1]
     lines = (
-        *_array(jobs),
+        *_array_summary_lines(jobs),
         Line(BECAUSE, job_end_cause(job)),
-        *few(
-            Line("steps", f"{id_of(job)}.{each.id} ({each.spec.name}) {each.state}: {_cause(job, each)}")
-            for each in others
-        ),
-        *_ran(job, job.elapsed(job.end_time)),
-        *history(cluster, job),
-        *_stderr(job, main),
+        *few(_failed_step_line(job, step) for step in failed_steps if not step.spec.ends_job),
+        *_run_time_lines(job, job.elapsed(job.end_time)),
+        *history_lines(rpc, job),
+        *_stderr_lines(job, stderr_step),
     )
     return Explanation(job, f"Job {id_of(job)} ({job.spec.name}) has ended: {job.state}", lines)
 
 
-def _step(job: Job, steps: list[Step], number: int) -> Explanation:
-    if not (step := next((step for step in steps if step.id == number), None)):
-        raise Refused(BAD_JOB, f"job {id_of(job)} has no step {step_label(number)}")
-    lines = Line(BECAUSE, _cause(job, step)), *_ran(step, step.end_time - step.start_time), *_stderr(job, step)
-    return Explanation(job, f"Step {id_of(job)}.{step_label(number)} ({step.spec.name}) has ended: {step.state}", lines)
+def _failed_tasks_first(job: Job) -> tuple[bool, bool, int]:
+    """Of an array's tasks, the one to explain is the first that failed by itself, or else the first cancelled one."""
+    return job.state is JobState.COMPLETED, job.state is JobState.CANCELLED, job.task_id or 0
 
 
-def history(cluster: RpcClient, job: Job) -> Iterator[Line]:
-    events = cluster.call(ReadJobLog(job.id), JobLog).lines
-    texts = [f"{format_time(each.time)} {each.text}" for each in events]
-    if len(texts) > _EVENTS:
-        texts[2 : 3 - _EVENTS] = [f"... {len(texts) - _EVENTS + 1} more"]
-    return (Line("history", text) for text in texts)
+def _explain_step(job: Job, steps: list[Step], step_id: int) -> Explanation:
+    step = next((step for step in steps if step.id == step_id), None)
+    if not step:
+        raise Refused(BAD_JOB, f"job {id_of(job)} has no step {step_label(step_id)}")
+    headline = f"Step {id_of(job)}.{step_label(step_id)} ({step.spec.name}) has ended: {step.state}"
+    lines = (
+        Line(BECAUSE, _step_end_cause(job, step)),
+        *_run_time_lines(step, step.end_time - step.start_time),
+        *_stderr_lines(job, step),
+    )
+    return Explanation(job, headline, lines)
 
 
-def _array(jobs: list[Job]) -> Iterator[Line]:
+def _failed_step_line(job: Job, step: Step) -> Line:
+    return Line("steps", f"{id_of(job)}.{step.id} ({step.spec.name}) {step.state}: {_step_end_cause(job, step)}")
+
+
+def history_lines(rpc: RpcClient, job: Job) -> list[Line]:
+    """The job's log of events. Of a long one, the middle is left out."""
+    events = rpc.call(ReadJobLog(job.id), JobLog).lines
+    texts = [f"{format_time(event.time)} {event.text}" for event in events]
+    if len(texts) > _MAX_HISTORY_LINES:
+        omitted = len(texts) - _MAX_HISTORY_LINES + 1  # The line that says so takes a place too.
+        texts[_FIRST_HISTORY_LINES : _FIRST_HISTORY_LINES + omitted] = [f"... {omitted} more"]
+    return [Line("history", text) for text in texts]
+
+
+def _array_summary_lines(jobs: list[Job]) -> Iterator[Line]:
     counts = Counter[str]()
     for job in jobs:
-        counts[job.state] += ranges.count(job.pending_tasks) or 1
+        counts[job.state] += job.task_count
     if counts.total() > 1:
         yield Line("array", ", ".join(f"{count} {state}" for state, count in counts.most_common()))
 
 
-def _ran(record: Job | Step, seconds: float) -> Iterator[Line]:
+def _run_time_lines(record: Job | Step, seconds: float) -> Iterator[Line]:
     if record.start_time:
         yield Line("ran", f"for {format_elapsed(seconds)} on {hosts(record.nodes)}, until", record.end_time)
 
 
 def job_end_cause(job: Job) -> str:
-    if job.failure and job.reason == "JobLaunchFailure":
+    if job.failure and job.reason == EndReason.LAUNCH_FAILURE:
         return f"it could not be launched: {job.failure}"
-    return _ENDINGS.get(job.state, _exited)(job, job)
+    return _cause_by_state(job, job)
 
 
-def _cause(job: Job, step: Step) -> str:
-    if step.stop_cause and job.end_time and job.end_time <= step.end_time and not step.failure:
+def _step_end_cause(job: Job, step: Step) -> str:
+    if step.failure:
+        return step.failure
+    if step.stop_cause and job.end_time and job.end_time <= step.end_time:
         return f"its job ended as {job.state}"
-    return step.failure or _ENDINGS.get(step.state, _exited)(job, step)
+    return _cause_by_state(job, step)
 
 
-def _signal(number: int) -> str:
-    names = {each.value: f" ({each.name})" for each in signal.Signals}
-    return f"signal {number}{names.get(number, '')}"
+def _cause_by_state(job: Job, record: Job | Step) -> str:
+    """The record is the job itself, or one of its steps."""
+    if record.state in _CAUSES:
+        return _CAUSES[record.state](job, record)
+    return _describe_exit(record.exit)
 
 
-def _exit(exit: Exit) -> str:
+def _describe_signal(number: int) -> str:
+    names = {known.value: known.name for known in signal.Signals}
+    return f"signal {number} ({names[number]})" if number in names else f"signal {number}"
+
+
+def _describe_exit(exit: Exit) -> str:
     if exit.signal:
-        return f"it was killed by {_signal(exit.signal)}"
-    meaning = f"a command was killed by {_signal(exit.code - 128)}" if 128 < exit.code < 128 + signal.NSIG else ""
-    meaning = _SHELL_CODES.get(exit.code, meaning)
-    return f"it exited with status {exit.code}" + f", by which a shell means that {meaning}" * bool(meaning)
+        return f"it was killed by {_describe_signal(exit.signal)}"
+    if exit.code in _SHELL_EXIT_CODES:
+        meaning = _SHELL_EXIT_CODES[exit.code]
+    elif 128 < exit.code < 128 + signal.NSIG:
+        meaning = f"a command was killed by {_describe_signal(exit.code - 128)}"
+    else:
+        return f"it exited with status {exit.code}"
+    return f"it exited with status {exit.code}, by which a shell means that {meaning}"
 
 
-def _exited(_: Job, record: Job | Step) -> str:
-    return _exit(record.exit)
-
-
-def _cancelled(job: Job, record: Job | Step) -> str:
+def _describe_cancellation(job: Job, record: Job | Step) -> str:
     if isinstance(record, Step):
-        return "it was cancelled" if record.stop_cause else _exit(record.exit)
-    if job.reason == "DependencyNeverSatisfied":
+        # A step that a signal killed is CANCELLED too, though nobody stopped it.
+        return "it was cancelled" if record.stop_cause else _describe_exit(record.exit)
+    if job.reason == PendingReason.DEPENDENCY_NEVER_SATISFIED:
         return "its dependency could no longer be met"
-    by = "" if job.cancelled_by is None else f" by {user_name(job.cancelled_by)}"
-    return f"it was cancelled{by}" + " before it started" * (not job.start_time)
+    text = "it was cancelled"
+    if job.cancelled_by is not None:
+        text += f" by {user_name(job.cancelled_by)}"
+    if not job.start_time:
+        text += " before it started"
+    return text
 
 
-def _timed_out(job: Job, record: Job | Step) -> str:
-    limit = record.spec.time_limit if isinstance(record, Step) else job.time_limit
-    if isinstance(record, Step) or (limit and job.elapsed(job.end_time) >= limit - 1):
-        return f"it reached its time limit of {format_elapsed(limit)}"
-    return f"its reservation {job.reservation} ended" if job.reservation else "it used up a limit of its account or QOS"
+def _describe_timeout(job: Job, record: Job | Step) -> str:
+    if isinstance(record, Step):
+        return f"it reached its time limit of {format_elapsed(record.spec.time_limit)}"
+    if job.time_limit and job.elapsed(job.end_time) >= job.time_limit - 1:
+        return f"it reached its time limit of {format_elapsed(job.time_limit)}"
+    if job.reservation:
+        return f"its reservation {job.reservation} ended"
+    return "it used up a limit of its account or QOS"
 
 
-def _out_of_memory(_: Job, record: Job | Step) -> str:
-    most = max((share.resources.memory for share in record.placement), default=0)
-    return record.failure or "it ran out of memory" + f": it had {format_memory(most)} on a node" * bool(most)
+def _describe_out_of_memory(_: Job, record: Job | Step) -> str:
+    if record.failure:
+        return record.failure
+    max_memory = max((allocation.resources.memory for allocation in record.placement), default=0)
+    if not max_memory:
+        return "it ran out of memory"
+    return f"it ran out of memory: it had {format_memory(max_memory)} on a node"
 
 
-_ENDINGS: dict[JobState, Callable[[Job, Job | Step], str]] = {
-    JobState.CANCELLED: _cancelled,
-    JobState.TIMEOUT: _timed_out,
-    JobState.OUT_OF_MEMORY: _out_of_memory,
+_CAUSES: dict[JobState, Callable[[Job, Job | Step], str]] = {
+    JobState.CANCELLED: _describe_cancellation,
+    JobState.TIMEOUT: _describe_timeout,
+    JobState.OUT_OF_MEMORY: _describe_out_of_memory,
     JobState.NODE_FAIL: lambda job, _: f"{job.failed_node or 'one of its nodes'} failed, or lost track of it",
     JobState.DEADLINE: lambda job, _: f"it could no longer end before its deadline, {format_time(job.spec.deadline)}",
     JobState.PREEMPTED: lambda *_: "it had to give way to a job that may preempt it",
 }
 
 
-def _stderr(job: Job, step: Step | None) -> Iterator[Line]:
-    """A step that names no file writes to its srun, and so in a batch job most likely to the job's file."""
+def _stderr_lines(job: Job, step: Step | None) -> Iterator[Line]:
     if not job.start_time:
         return
-    if not (paths := output_paths(job, step, stderr=True) or output_paths(job, stderr=True)):
-        yield Line(
-            STDERR,
-            "was thrown away" if job.spec.kind is JobKind.BATCH else "went to its srun or salloc, and not to a file",
-        )
+    # A step that names no file writes to its srun, and so in a batch job most likely to the job's file.
+    paths = output_paths(job, step, stderr=True) or output_paths(job, stderr=True)
+    if not paths:
+        is_batch = job.spec.kind is JobKind.BATCH
+        yield Line(STDERR, "was thrown away" if is_batch else "went to its srun or salloc, and not to a file")
         return
-    path = next((path for path in paths if os.path.isfile(path) and os.path.getsize(path)), paths[0])
+    with_output = (path for path in paths if os.path.isfile(path) and os.path.getsize(path))
+    path = next(with_output, paths[0])
     try:
-        tail = _tail(path)
+        last_lines = _read_last_lines(path)
     except OSError as error:
         yield Line(STDERR, f"{os.fsdecode(path)} cannot be read here: {error.strerror}")
         return
-    yield Line(STDERR, os.fsdecode(path) + (" ends:" if tail else " is empty"))
-    yield from (Line(STDERR, f"| {text}") for text in tail)
+    yield Line(STDERR, os.fsdecode(path) + (" ends:" if last_lines else " is empty"))
+    for text in last_lines:
+        yield Line(STDERR, f"| {text}")
 
 
-def _tail(path: bytes) -> list[str]:
-    """As a terminal would leave them, so of a progress bar only its last state."""
+def _read_last_lines(path: bytes) -> list[str]:
+    """The lines are as a terminal would leave them, but without colours."""
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise OSError(0, "it is not a plain file")
     with open(path, "rb") as file:
-        file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
-        data = _COLOUR.sub(b"", file.read(_TAIL_BYTES)).rstrip()
-    lines = (last_state(line) for line in data.split(b"\n")[-_TAIL_LINES:] if data)
-    texts = (line.decode(errors="replace").expandtabs() for line in lines)
-    return [text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]}..." for text in texts]
+        file.seek(max(0, os.fstat(file.fileno()).st_size - _STDERR_BYTES))
+        data = _COLOUR_CODE.sub(b"", file.read(_STDERR_BYTES)).rstrip()
+    if not data:
+        return []
+    texts = []
+    for line in data.split(b"\n")[-_STDERR_LINES:]:
+        text = after_last_carriage_return(line).decode(errors="replace").expandtabs()
+        texts.append(text if len(text) <= _MAX_LINE_LENGTH else f"{text[:_MAX_LINE_LENGTH]}...")
+    return texts

@@ -9,8 +9,9 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from batchyard.cli.batchyard.insight.scene import Scene
-from batchyard.cli.batchyard.insight.screen import VIEWS, Screen
+from batchyard.cli.batchyard.insight.top_screen import VIEWS, TopScreen
+from batchyard.cli.batchyard.insight.top_snapshot import ClusterSnapshot
+from batchyard.client.views.context import DisplayOptions
 from batchyard.conf.records import Device, Gres, Hardware, NodeConf
 from batchyard.sched.model.bitmaps import Bits
 from batchyard.sched.model.job import Identity, Job, JobSpec, JobState
@@ -19,7 +20,7 @@ from batchyard.sched.model.resources import GresAllocation, NodeAllocation, Reso
 from batchyard.sched.model.telemetry import GpuUtilization
 
 NOW = 1_000_000
-CONTEXT = SimpleNamespace(name="lab", now=NOW)
+CONTEXT = SimpleNamespace(cluster_name="lab", now=NOW, display=DisplayOptions())
 
 
 def whole(*indexes):
@@ -51,7 +52,7 @@ def waiting(id, user, **fields):
 
 def lines(jobs, nodes, view="overview", width=80, height=24, screen=None):
     console = Console(file=io.StringIO(), width=width, color_system=None)
-    console.print((screen or Screen(view)).draw(Scene(CONTEXT, jobs, nodes, 60), width, height))
+    console.print((screen or TopScreen(view)).draw(ClusterSnapshot(CONTEXT, jobs, nodes, 60), width, height))
     return console.file.getvalue().splitlines()
 
 
@@ -121,11 +122,12 @@ def test_among_many_nodes_the_idle_gpu_comes_first_and_free_nodes_take_one_row()
 
 
 def test_a_table_scrolls_no_further_than_its_end():
-    (screen := Screen("jobs")).offset = 5000
+    screen = TopScreen("jobs")
+    screen.offset = 5000
     assert squeezed(*large(), screen=screen)[-2] == "jobs 983-1,000 of 1,000"
     screen.offset = 0
     lines(*large(), screen=screen)
-    assert screen.waiting == list(range(1000, 1018))
+    assert screen.shown_waiting_jobs == list(range(1000, 1018))
 
 
 def test_a_name_stays_text():

@@ -1,0 +1,178 @@
+"""Where the output of a job or step goes, and how to read and follow such a file.
+
+The paths are as the job's own hosts see them. They are read directly, so this host must share their file system.
+"""
+
+import errno
+import os
+import posixpath
+import re
+import stat
+import sys
+import time
+from typing import BinaryIO
+
+from batchyard.cli.common.console import Console
+from batchyard.client.views.escaping import printable
+from batchyard.sched.model.filenames import DEV_NULL, batch_path, differs_by_node_or_task, expand
+from batchyard.sched.model.job import Job
+from batchyard.sched.model.step import BATCH, Step
+
+_CHUNK_SIZE = 256 << 10
+_COMPARED_BYTES = 256  # how much of what was last copied is kept, to notice that the file was rewritten
+_MTIME_LAG = 0.01  # seconds by which a file's modification time may lag behind the clock
+_LAUNCH_TIME = 1  # seconds within which a run opens its output file
+
+
+def output_paths(job: Job, step: Step | None = None, stderr: bool = False) -> list[bytes]:
+    """The files that get the stdout or the stderr of a job or step: several if each task or node has its own.
+
+    There are none if it is thrown away, or goes to an srun's own streams. For a step of a batch job those are usually
+    the job's files. A job that srun or salloc made has none but its steps'.
+    """
+    spec = job.spec if step is None or step.id == BATCH else step.spec
+    pattern = spec.stderr if stderr and spec.stderr else spec.stdout
+    paths = [batch_path(job, pattern)] if step is None or step.id == BATCH else _step_paths(job, step, pattern)
+    return [path for path in dict.fromkeys(paths) if path not in (b"", DEV_NULL)]
+
+
+def _step_paths(job: Job, step: Step, pattern: bytes) -> list[bytes]:
+    names_one_task = pattern.isdigit() and len(pattern) < 10 and int(pattern) < step.ntasks
+    if names_one_task or pattern.lower() in (b"", b"-", b"all", b"none"):  # These are srun's modes, and not files.
+        return []
+    if differs_by_node_or_task(pattern):
+        names = [
+            expand(pattern, job, step.id, node, node_index, rank)
+            for node_index, node in enumerate(step.nodes)
+            for rank in step.ranks[node_index]
+        ]
+    else:
+        names = [expand(pattern, job, step.id, "", 0, 0)]
+    return [posixpath.join(step.spec.work_dir or job.spec.work_dir, name) for name in names]
+
+
+def after_last_carriage_return(line: bytes) -> bytes:
+    """What a terminal would leave of a progress bar, which draws itself again after each carriage return."""
+    _, _, last_state = line.rstrip(b"\r").rpartition(b"\r")
+    return last_state
+
+
+class FileFollower:
+    """Copies what is new in one output file to stdout, each time that it is asked to.
+
+    The file is opened afresh each time, since that is what makes an NFS client look for changes.
+
+    A requeued job writes its file again from the start. That is noticed in two ways. The file may be shorter than what
+    was copied, or differ in the last bytes that were. A new run may also write the very same bytes, so once a run that
+    truncates the file has modified it, the copy starts again in any case. Until then, the earlier run's output is not
+    shown as if it were the new one's.
+    """
+
+    def __init__(self, path: bytes, label: bytes, last_lines: int | None, console: Console) -> None:
+        self.path = path
+        self._label = label  # if set, only whole lines are written, each after this label
+        self._last_lines = last_lines  # how many old lines the first copy shows; None is all
+        self._console = console
+        self._is_terminal = os.isatty(1)
+        self._escapes_controls = False  # set for another user's output, which must not drive this terminal
+
+        self._offset = 0  # how far the file has been copied
+        self._last_bytes = b""  # those just before the offset
+        self._partial_line = b""  # held back until its end comes, if there is a label
+        self._rewind_time = time.time()  # when the offset was last 0
+        self._run_start = 0.0  # of the latest run that truncates the file
+        self._must_rewind = False  # whether what was copied is from before that run
+
+    def on_run_started(self, job: Job, truncates: bool) -> None:
+        """A run has started, and will open the file some time later."""
+        if self._is_terminal and job.owner.uid != os.getuid():
+            self._escapes_controls = True
+        if truncates:
+            self._run_start = job.start_time
+            self._must_rewind = self._offset > 0 and self._rewind_time < job.start_time
+
+    def copy_new_output(self, job_has_ended: bool) -> OSError | None:
+        """Returns the error if the file cannot be opened. Errors in writing to stdout are raised."""
+        try:
+            fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        except OSError as error:
+            self._last_lines = None  # All of the file will be new.
+            return error
+        status = os.fstat(fd)
+        if not stat.S_ISREG(status.st_mode):
+            os.close(fd)
+            return OSError(errno.EINVAL, "Not a regular file")
+        last_lines = self._last_lines
+        self._last_lines = None
+        is_current = job_has_ended or self._was_modified_by_run(status.st_mtime)
+        with open(fd, "rb") as file:
+            if is_current and self._must_rewind:
+                self._rewind()
+            if is_current or self._offset:
+                self._copy(file, status.st_size, last_lines)
+        if job_has_ended:
+            self._end_partial_line()
+        return None
+
+    def _was_modified_by_run(self, mtime: float) -> bool:
+        """Allows for the lag of file times only once the run must have opened the file."""
+        lag = _MTIME_LAG if time.time() > self._run_start + _LAUNCH_TIME else 0
+        return mtime >= self._run_start - lag
+
+    def _copy(self, file: BinaryIO, size: int, last_lines: int | None) -> None:
+        if last_lines is not None:
+            self._offset = _offset_of_last_lines(file, size, min(last_lines, size))
+        file.seek(self._offset - len(self._last_bytes))
+        if file.read(len(self._last_bytes)) != self._last_bytes or size < self._offset:
+            self._rewind()
+            file.seek(0)
+        while self._offset < size and (data := file.read(_CHUNK_SIZE)):
+            self._offset += len(data)
+            self._last_bytes = (self._last_bytes + data)[-_COMPARED_BYTES:]
+            self._write(data)
+
+    def _rewind(self) -> None:
+        self._end_partial_line()
+        self._console.say(f"{os.fsdecode(self.path)} starts anew")
+        self._offset = 0
+        self._last_bytes = b""
+        self._rewind_time = time.time()
+        self._must_rewind = False
+
+    def _end_partial_line(self) -> None:
+        if self._partial_line:
+            self._write(b"\n")
+
+    def _write(self, data: bytes) -> None:
+        if self._label:
+            data = self._label_whole_lines(data)
+        if self._escapes_controls:
+            text = re.sub(r"[^\n\t]+", lambda match: printable(match[0]), data.decode(errors="replace"))
+            data = text.encode()
+        if sys.stdout:
+            sys.stdout.buffer.write(data)
+            sys.stdout.buffer.flush()
+
+    def _label_whole_lines(self, data: bytes) -> bytes:
+        *lines, self._partial_line = (self._partial_line + data).split(b"\n")
+        if len(self._partial_line) > _CHUNK_SIZE:  # A line without end must not fill the memory.
+            lines.append(self._partial_line)
+            self._partial_line = b""
+        if self._is_terminal:  # There, a progress bar's carriage returns would write over the label.
+            lines = [after_last_carriage_return(line) for line in lines]
+        return b"".join(b"%s: %s\n" % (self._label, line) for line in lines)
+
+
+def _offset_of_last_lines(file: BinaryIO, size: int, count: int) -> int:
+    """Where the file's last lines start. It reads backwards, a chunk at a time."""
+    if not count:
+        return size
+    end = size - 1  # A newline in the very last byte starts no line.
+    while end > 0:
+        start = file.seek(max(0, end - _CHUNK_SIZE))
+        before, *lines = file.read(end - start).rsplit(b"\n", count)
+        if len(lines) == count:
+            return start + len(before) + 1
+        count -= len(lines)
+        end = start
+    return 0
