@@ -115,7 +115,7 @@ def set_status(cluster: ClusterState, node: Node, status: NodeStatus, reason: st
         cluster.effects.append(LogEvent(f"node {node.name} is out of service: {reason}"))
     if node.status.down and not status.down:
         for job in node.job_uids:  # under --no-kill, steps may be waiting for it
-            cluster.allocations[job].retry = True
+            cluster.allocations[job].retry_pending_steps = True
             cluster.recheck(job)
     if status != node.status:
         cluster.node_table.set_status(node, status)

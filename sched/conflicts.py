@@ -16,9 +16,10 @@ from batchyard.conf.records import Config, Device
 from batchyard.sched.allocator.node_resources import NodeClass
 from batchyard.sched.availability import set_status
 from batchyard.sched.lifecycle import job_transitions
+from batchyard.sched.lifecycle.job_transitions import RequeueCause
 from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.events import LogEvent
-from batchyard.sched.model.job import Job, JobState
+from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import DeviceId, NodeStatus
 from batchyard.sched.model.resources import GresAllocation, NodeAllocation, device_capacity
 from batchyard.sched.state.cluster import ClusterState
@@ -111,5 +112,5 @@ def adopt_device_ids(cluster: ClusterState, node: Node) -> None:
                 LogEvent(f"is ended, since {node.name} has other devices than it had", job.id, cluster.now)
             )
             job.failed_node = node.name
-            job_transitions.fail_or_requeue(cluster, job, JobState.NODE_FAIL, "NodeDown")
+            job_transitions.fail_or_requeue(cluster, job, RequeueCause.NODE_FAILURE)
     set_status(cluster, node, node.status if node.displaced_jobs else replace(node.status, device_ids=new))

@@ -19,15 +19,10 @@ from batchyard.sched.autoscale import dynamic, power
 from batchyard.sched.autoscale.saving import PowerSaving
 from batchyard.sched.autoscale.scaler import Scaler
 from batchyard.sched.explain.explainer import Explainer
-from batchyard.sched.handlers import queries
+from batchyard.sched.handlers import queries, steps, submission
 from batchyard.sched.handlers.dispatch import RPC_HANDLERS
 from batchyard.sched.invariants import check_invariants
-from batchyard.sched.lifecycle import (
-    arrays,
-    step_creation,
-    step_transitions,
-    submission,
-)
+from batchyard.sched.lifecycle import arrays, dependencies, step_transitions
 from batchyard.sched.lifecycle.advance import has_work, is_settled, settle
 from batchyard.sched.lifecycle.dependencies import DependencyTracker
 from batchyard.sched.model import calls, elastic
@@ -55,7 +50,7 @@ from batchyard.sched.policy.limits.enforcement import LimitState
 from batchyard.sched.policy.preemption import Preemption
 from batchyard.sched.policy.reservations.calendar import ReservationManager
 from batchyard.sched.scheduler import main_pass
-from batchyard.sched.state.allocation import Allocation
+from batchyard.sched.state.allocation import JobAllocation
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
 from batchyard.sched.statistics import Counts
@@ -84,13 +79,13 @@ class Core:
         for job in stored.jobs:
             cluster.add_job(job)
             if job.holds_nodes:
-                cluster.allocations[job.id] = Allocation()
+                cluster.allocations[job.id] = JobAllocation()
             if job.spec.kind is JobKind.ATTACHED and not job.finished:
-                cluster.waiters.attach_deadlines[job.id] = now + submission.ATTACH_GRACE
+                cluster.waiters.attach_deadlines[job.id] = now + submission.REATTACH_TIMEOUT
             if job.array_id and job.start_time:
-                cluster.arrays[job.array_id].began = True
+                cluster.arrays[job.array_id].has_started = True
         for step in stored.steps:
-            step_transitions.track(cluster, step)
+            step_transitions.index_step(cluster, step)
         layout.populate(cluster)
         cluster.saving.watch()
         while has_work(cluster):  # now, before the nodes come back and compete for the time
@@ -109,7 +104,6 @@ class Core:
         cluster.statistics = Counts(cluster, stored)
         cluster.saving = PowerSaving(cluster, stored)
         cluster.scaler = Scaler(cluster, stored)
-        cluster.dependencies = DependencyTracker(cluster, stored)
         cluster.register(cluster.assoc_mgr)
         cluster.register(cluster.reservations)
         cluster.register(cluster.usage)
@@ -120,7 +114,7 @@ class Core:
         cluster.register(Explainer(cluster, stored))
         cluster.register(cluster.saving)
         cluster.register(cluster.scaler)
-        cluster.register(cluster.dependencies)
+        cluster.register(DependencyTracker(cluster))
 
     @property
     def wake_time(self) -> float:
@@ -153,7 +147,7 @@ class Core:
             case Reconfigured():
                 layout.reconfigure(cluster, event.config)
             case PurgedJobInfo():
-                cluster.dependencies.recalled(event)
+                dependencies.on_purged_job_info(cluster, event)
             case elastic.ProviderResponse():
                 cluster.scaler.provided(event)
             case _:
@@ -239,8 +233,8 @@ class Core:
         cluster = self.cluster
         self._unanswered.discard(event.rpc_id)
         if job := cluster.jobs.get(cluster.waiters.job_of_rpc.pop(event.rpc_id, 0)):
-            submission.hang_up(cluster, event.rpc_id, job, event.client_exited)
-            step_creation.hang_up(cluster, event.rpc_id, job, event.client_exited)
+            submission.on_job_rpc_closed(cluster, event.rpc_id, job, event.client_exited)
+            steps.on_step_rpc_closed(cluster, event.rpc_id, job, event.client_exited)
 
     def _report(self, event: AnyNodeReport) -> None:
         cluster, node = self.cluster, self.cluster.node_table.nodes.get(event.node)

@@ -17,11 +17,10 @@ from batchyard.conf.values.sizes import format_memory
 from batchyard.sched.availability import set_status
 from batchyard.sched.lifecycle import job_transitions
 from batchyard.sched.model.events import LogEvent, SendToNode
-from batchyard.sched.model.job import Job, JobState
+from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import is_personal
 from batchyard.sched.model.node_commands import NotifyStep
 from batchyard.sched.model.resources import GpuFraction
-from batchyard.sched.model.step import OUT_OF_MEMORY
 from batchyard.sched.model.telemetry import GpuProcess
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node
@@ -93,4 +92,4 @@ def _check_share(cluster: ClusterState, node: Node, job: Job, part: GpuFraction,
     cluster.effects.append(LogEvent(job.failure, job.id, cluster.now))
     if steps := [key for key in node.steps if key.job == job.id]:
         cluster.effects.append(SendToNode(node.name, NotifyStep(min(steps, key=lambda key: key.step), job.failure)))
-    job_transitions.end(cluster, job, JobState.OUT_OF_MEMORY, "OutOfMemory", OUT_OF_MEMORY)
+    job_transitions.end_out_of_memory(cluster, job)

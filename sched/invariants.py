@@ -8,8 +8,8 @@ from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import CONTROLLER, PowerState
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.model.step import HOOKS
-from batchyard.sched.policy.defaults import partition_rules
 from batchyard.sched.policy.oversubscribe import jobs_per_cpu
+from batchyard.sched.policy.sched_classes import partition_rules
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.timeline import LICENSES
 
@@ -48,8 +48,8 @@ def check_invariants(cluster: ClusterState) -> None:
         assert bool(cluster.node_table.with_at_least(cpus, devices) & node.bit) == node.usable
         assert not cluster.node_table.with_at_least(2 * cpus + 1, 0) & node.bit
     for array_id, array in cluster.arrays.items():
-        assert array.members == {job.id for job in cluster.jobs.values() if job.array_id == array_id}
-        assert array_id in array.members and array.running == array.members & cluster.allocations.keys()
+        assert array.records == {job.id for job in cluster.jobs.values() if job.array_id == array_id}
+        assert array_id in array.records and array.running == array.records & cluster.allocations.keys()
     assert all(
         cluster.jobs[job].state is JobState.PENDING and not cluster.jobs[job].held for job in cluster.queue.classes_of
     )
@@ -88,13 +88,13 @@ def _check_job(cluster: ClusterState, job: Job) -> None:
     shares = {share.node: share.resources for share in job.placement}
     assert len(shares) == len(job.placement) > 0
     assert allocation.steps or not job.completing, "a job that is over must be waiting for something"
-    assert job.active or not allocation.waiting
+    assert job.active or not allocation.pending_steps
     for step in allocation.steps.values():
         assert step.unfinished_nodes and step.id < job.next_step_id and step.run == job.run
         assert all(share.node == CONTROLLER or _within(share.resources, shares[share.node]) for share in step.placement)
         if step.id not in HOOKS:
             assert sorted(rank for ranks in step.ranks for rank in ranks) == list(range(step.ntasks))
-    for pool in allocation.pools:
+    for pool in allocation.node_resources:
         holding = (step for step in allocation.steps.values() if step.holds_resources and pool.name in step.nodes)
         assert pool.holders.keys() == {step.id for step in holding}
         _check_pool(pool, pool.total, cluster.rules.count_memory, cpus_apart=True)

@@ -75,11 +75,11 @@ def populate(cluster: ClusterState) -> None:
     """Puts the jobs onto a fresh fleet."""
     for job_id, allocation in cluster.allocations.items():
         job = cluster.jobs[job_id]
-        allocation.pools = []
+        allocation.node_resources = []
         job_transitions.allocate_nodes(cluster, job)
         cluster.timeline.set_end(job.id, cluster.latest_end(job), [])
         for step in list(allocation.steps.values()):
-            step_transitions.track(cluster, step)
+            step_transitions.index_step(cluster, step)
     cluster.review_all()
 
 

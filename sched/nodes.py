@@ -4,7 +4,8 @@ from msgspec.structs import replace
 
 from batchyard.sched import conflicts, gpu_use
 from batchyard.sched.availability import admit, is_drained_as_unfit, set_status
-from batchyard.sched.lifecycle import job_transitions, step_sampling, step_transitions
+from batchyard.sched.lifecycle import job_transitions, step_results, step_transitions
+from batchyard.sched.lifecycle.job_transitions import RequeueCause
 from batchyard.sched.lifecycle.step_results import expected_step, on_step_result
 from batchyard.sched.model.events import (
     AnyNodeReport,
@@ -47,7 +48,7 @@ def report(cluster: ClusterState, event: AnyNodeReport) -> None:
         case StepEnded():
             _ended(cluster, node, event.result)
         case StepUsageSampled():
-            step_sampling.on_usage_sample(cluster, event.node, event.key, event.usage)
+            step_results.on_usage_sample(cluster, event.node, event.key, event.usage)
         case Heartbeat() if node:
             node.facts = replace(node.facts, load=event.load, free_memory=event.free_memory)
         case DeviceUseMeasured() if node:
@@ -139,7 +140,7 @@ def _renew(cluster: ClusterState, name: str, key: StepKey, present: bool) -> Non
         cluster.effects.append(SendToNode(name, steer))
     elif step_transitions.may_launch(cluster, job.id, name):
         cluster.effects.append(SendToNode(name, LaunchStep(job, step, steer)))
-    if any((key.step, name) in each.unanswered for each in cluster.allocations[job.id].samplings.values()):
+    if any((key.step, name) in each.unanswered for each in cluster.allocations[job.id].stat_requests.values()):
         cluster.effects.append(SendToNode(name, SampleStepUsage(key)))
     cluster.recheck(job.id)  # its time limit may have been waiting for this node's word
 
@@ -185,7 +186,7 @@ def evacuate(cluster: ClusterState, node: Node, delay: float = 0) -> None:
             job.failed_node, job.not_before = node.name, cluster.now + delay if delay else job.not_before
             cause = node.status.reason or "it is being powered down"
             cluster.effects.append(LogEvent(f"is ended, since {node.name} is down: {cause}", job.id, cluster.now))
-            job_transitions.fail_or_requeue(cluster, job, JobState.NODE_FAIL, "NodeDown")
+            job_transitions.fail_or_requeue(cluster, job, RequeueCause.NODE_FAILURE)
     if not node.responding:
         for key in sorted(node.steps, key=_order):
             on_step_result(cluster, node.name, _lost(key, f"{node.name} is down"))

@@ -58,7 +58,6 @@ def claim(cluster: ClusterState, job: Job) -> None:
     leaves = cluster.node_table.partitions[job.partition].power_down_on_idle and cluster.settings.suspend_program
     for node in (cluster.node_table.nodes[name] for name in job.nodes):
         status = node.status
-        job.configuring |= node.power is not PowerState.ON
         if node.power is PowerState.OFF and len(node.job_uids) == 1:
             status = replace(status, active=tuple(name for name in node.conf.changeable if name in named))
         if leaves and not node.conf.type:

@@ -16,6 +16,7 @@ from batchyard.sched import nodes
 from batchyard.sched.autoscale import exclusions
 from batchyard.sched.autoscale.power import switch
 from batchyard.sched.lifecycle import job_transitions
+from batchyard.sched.lifecycle.job_transitions import RequeueCause
 from batchyard.sched.model.elastic import RunProgram
 from batchyard.sched.model.events import LogEvent, SendToNode, StoredState
 from batchyard.sched.model.job import Job
@@ -123,7 +124,7 @@ class PowerSaving(Policy):
             switch(cluster, node, PowerState.OFF, "ResumeTimeout reached", down=True, wish=PowerRequest.NONE)
             for job in [cluster.jobs[each] for each in node.job_uids]:
                 if job.active and job.payload and "requeue_on_resume_failure" in cluster.settings.scheduler_parameters:
-                    job_transitions.requeue(cluster, job, "NodeDown", job.held)
+                    job_transitions.requeue(cluster, job, RequeueCause.POWER_UP_FAILURE, job.held)
             nodes.evacuate(cluster, node)
 
     def _resume(self, wanted: list[Node]) -> None:

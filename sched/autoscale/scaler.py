@@ -23,11 +23,11 @@ from batchyard.sched.model.elastic import (
 from batchyard.sched.model.events import RpcReceived, StoredState
 from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.node import PowerRequest, PowerState
+from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.replies import ACCESS_DENIED, Done, Refused
 from batchyard.sched.policy import partitions
+from batchyard.sched.policy.admission import check_request
 from batchyard.sched.policy.base import Handlers, Policy
-from batchyard.sched.policy.request_checks import check_request
-from batchyard.sched.policy.selectors import UNMATCHED
 from batchyard.sched.restarting import on_one_layout
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node
@@ -215,7 +215,7 @@ class Scaler(Policy):
             raise Refused(ACCESS_DENIED, "PrivateData hides the nodes")
         unmatched: list[int] = []
         for jobs in batches(cluster.jobs.values()):
-            unmatched += [job.id for job in jobs if job.reason == UNMATCHED]
+            unmatched += [job.id for job in jobs if job.reason == PendingReason.NO_MATCHING_NODES]
             yield
         decision = yield from self._decide()
         unmet = [

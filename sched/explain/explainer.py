@@ -12,11 +12,11 @@ from batchyard.sched.explain.case import Case
 from batchyard.sched.explain.remedy import Search
 from batchyard.sched.explain.words import BEHIND, NEVER, START, id_of
 from batchyard.sched.handlers import queries
-from batchyard.sched.lifecycle import array_throttle, arrays, eligibility
-from batchyard.sched.lifecycle.dependency_rules import Verdict
+from batchyard.sched.lifecycle import arrays, eligibility
 from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.explanations import Explain, Explanation, Line
 from batchyard.sched.model.job import Identity, Job, JobRef, JobState
+from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.model.step import HOOKS, step_label
 from batchyard.sched.policy.base import Handlers, Policy
@@ -25,6 +25,7 @@ from batchyard.sched.restarting import on_one_layout
 from batchyard.sched.scheduler.job_start import missing_nodes
 from batchyard.sched.scheduler.rehearsal import rehearse
 from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.dependencies import DependencyStatus
 from batchyard.sched.state.slicing import Work, finish
 
 _PARTITIONS = 3  # of one job, that are explained
@@ -83,7 +84,9 @@ def _subject(cluster: ClusterState, ref: JobRef) -> Job:
 
 def _array(cluster: ClusterState, job: Job) -> Iterator[Line]:
     array, head = cluster.arrays[job.array_id], cluster.jobs[job.array_id]
-    pending = len(array.pending) + sum(cluster.jobs[bundle].task_count - 1 for bundle in array.bundles & array.pending)
+    pending = len(array.pending) + sum(
+        cluster.jobs[bundle].task_count - 1 for bundle in array.meta_records & array.pending
+    )
     ended = ranges.count(job.spec.array) - pending - len(array.running)
     failed = ", not all of them well" * head.array_failed
     yield Line("array", f"{pending} waiting, {len(array.running)} running, {ended} ended{failed}")
@@ -129,8 +132,10 @@ def _lines_of(cases: Iterable[Case]) -> Work[list[list[Line]]]:
 
 def _own_reasons(cluster: ClusterState, job: Job) -> list[str]:
     """A hold hides a dependency, and that hides a begin time."""
-    verdict = cluster.dependencies.verdict(job)
-    dependency = {Verdict.MET: "", Verdict.NEVER: eligibility.NEVER}.get(verdict, "Dependency")
+    verdict = cluster.dependencies.status(job)
+    dependency = {DependencyStatus.MET: "", DependencyStatus.FAILED: PendingReason.DEPENDENCY_NEVER_SATISFIED}.get(
+        verdict, "Dependency"
+    )
     return list(filter(None, dict.fromkeys((job.reason, dependency, "BeginTime" * (job.not_before > cluster.now)))))
 
 
@@ -146,7 +151,7 @@ def _with_reason(case: Case) -> Case:
     """A pass looks no further than the first job that must wait, so "Priority" may hide a weightier reason."""
     if not case.reason:
         cluster, job_class = case.cluster, case.places[0].job_class
-        wait = job_class.blocked or array_throttle.check(cluster, case.job)
+        wait = job_class.blocked or arrays.check_throttle(cluster, case.job)
         found = (
             wait or limits.find_violation(cluster, case.job, job_class.sched_class) or missing_nodes(cluster, job_class)
         )
@@ -163,9 +168,9 @@ def _started(case: Case) -> Explanation:
     if job.active and job.reason != "None":
         return Explanation(job, f"{_title(job)} is starting: {job.reason}", (*finish(reasons.lines_for(case)), *lines))
     headline = f"{_title(job)} is {job.shown_state.lower()}"
-    if not (queue := cluster.allocations[job.id].waiting):
+    if not (queue := cluster.allocations[job.id].pending_steps):
         return Explanation(job, headline, tuple(lines))
-    spec = next(iter(queue.values()))[0].spec
+    spec = next(iter(queue.values())).spec
     lines += [Line("steps", f"{counted(len(queue), 'step')} waiting, first {spec.name}")]
     return Explanation(
         job, headline, (*lines, *steps.waiting_lines(cluster, job, spec)), steps.remedy(cluster, job, spec)
@@ -180,8 +185,8 @@ def _step(case: Case, number: int) -> Explanation:
         return Explanation(job, f"{title} ({step.spec.name}) is running", tuple(running.step_lines(case, step)))
     if number < job.next_step_id:
         return Explanation(job)
-    if number - job.next_step_id >= len(allocation.waiting):
+    if number - job.next_step_id >= len(allocation.pending_steps):
         raise Refused(BAD_JOB, f"job {id_of(job)} has no step {number}, started or waiting")
-    spec = list(allocation.waiting.values())[number - job.next_step_id][0].spec
+    spec = list(allocation.pending_steps.values())[number - job.next_step_id].spec
     lines = tuple(steps.waiting_lines(cluster, job, spec))
     return Explanation(job, f"{title} ({spec.name}) is waiting", lines, steps.remedy(cluster, job, spec))

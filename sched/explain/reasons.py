@@ -14,11 +14,13 @@ from batchyard.sched.lifecycle.job_transitions import REQUEUES_WITHOUT_BACKOFF
 from batchyard.sched.model import elastic
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.node import PowerState
+from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.reservations import DELETED
-from batchyard.sched.policy import partitions, selectors, topology
+from batchyard.sched.policy import partitions, topology
 from batchyard.sched.policy.limits import limits
 from batchyard.sched.policy.reservations import reserving, rights
 from batchyard.sched.scheduler.job_start import NODES_DOWN
+from batchyard.sched.state.dependencies import DependencyStatus
 from batchyard.sched.state.slicing import Work
 
 Part = Line | Callable[[Case], Iterator[Line]]
@@ -72,7 +74,7 @@ def _dependency(case: Case, item: Dependency) -> Line:
     text = f"it needs {name} to {_WANTS[item.kind]}" + f", and {format_elapsed(item.delay)} more" * bool(item.delay)
     other = cluster.jobs.get(item.job) if task is None else arrays.record_of_task(cluster, item.job, task)
     if not other:
-        if cluster.dependencies.item_verdict(job, item) is not dependency_rules.Verdict.NEVER:
+        if cluster.dependencies.item_status(job, item) is not DependencyStatus.FAILED:
             return _because(text)
         return _because(f"{text}, but that {'succeeded' if item.kind == 'afternotok' else 'did not'}")
     if not case.sees(other):
@@ -250,10 +252,10 @@ _RETURN = Line(START, "when these are back in service")
 REASONS: dict[str, tuple[Part, ...]] = {
     "JobHeldUser": (_because("it is held"), _RELEASE),
     "JobHeldAdmin": (_admin_hold, _RELEASE),
-    eligibility.PROLOG_HOLD: (_failure, _RELEASE),
+    PendingReason.HELD_AFTER_PROLOG_FAILURE: (_failure, _RELEASE),
     DELETED: (_because("it was held when its reservation ended, and would now run outside it"), _RELEASE),
     "Dependency": (_dependencies, Line(START, "after that")),
-    eligibility.NEVER: (_dependencies, NEVER),
+    PendingReason.DEPENDENCY_NEVER_SATISFIED: (_dependencies, NEVER),
     "BeginTime": (_begin, room.start),
     "SchedDefer": (_deferral, room.start),
     "JobArrayTaskLimit": (_throttle, room.start),
@@ -270,7 +272,7 @@ REASONS: dict[str, tuple[Part, ...]] = {
     limits.THRESHOLD: (limited.threshold,),
     "License request is no longer valid": (_lost_licence, NEVER),
     "BadConstraints": (room.misfit, room.census, NEVER),
-    selectors.UNMATCHED: (_labels, room.census, NEVER),
+    PendingReason.NO_MATCHING_NODES: (_labels, room.census, NEVER),
     reserving.WAITING: (_own_reservation,),
     "ReservationInvalid": (_shut_out, NEVER),
     "ReqNodeNotAvail, Reserved for maintenance": (_others_reservations, room.census, room.start),

@@ -6,7 +6,7 @@ from heapq import nsmallest
 from itertools import takewhile
 from typing import NamedTuple
 
-from batchyard.sched.lifecycle import array_throttle
+from batchyard.sched.lifecycle import arrays
 from batchyard.sched.model.job import Job
 from batchyard.sched.policy.limits import limits
 from batchyard.sched.scheduler import backfill, earliest_start
@@ -118,7 +118,7 @@ class Rivals:
     def let_start(self, job: Job, place: Place) -> Work[bool]:
         """Where in doubt, it says no."""
         cluster, (rank, job_class) = self._cluster, place
-        if array_throttle.check(cluster, job) or (
+        if arrays.check_throttle(cluster, job) or (
             cluster.limits.active and limits.find_violation(cluster, job, job_class.sched_class)
         ):
             return False

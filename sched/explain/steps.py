@@ -13,7 +13,7 @@ from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.model.spec_fields import with_spec_fields
 from batchyard.sched.model.step import StepSpec
-from batchyard.sched.policy.request_checks import check_request
+from batchyard.sched.policy.admission import check_request
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work, finish
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from batchyard.sched import layout
 from batchyard.sched.autoscale import dynamic, exclusions, updates
-from batchyard.sched.handlers import queries
-from batchyard.sched.lifecycle import control, step_creation, step_sampling, submission, update
+from batchyard.sched.handlers import job_control, job_update, queries, steps, submission
 from batchyard.sched.model import calls, elastic
 from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.replies import AnyAnswer, Done
@@ -17,19 +16,19 @@ from batchyard.sched.state.slicing import Work
 # A handler returns its answer, or the work that leads to it, or None if it has replied itself or will later.
 RPC_HANDLERS: dict[type, Callable[[ClusterState, RpcReceived, Any], AnyAnswer | Work[AnyAnswer] | None]] = {
     calls.Ping: lambda *_: Done(),
-    calls.SubmitJob: submission.submit,
+    calls.SubmitJob: submission.submit_job,
     calls.WillRun: will_run.estimate,
     calls.ListExpectedStarts: will_run.list_plans,
-    calls.AttachToJob: submission.attach,
-    calls.WaitForJob: submission.wait,
-    calls.CompleteAllocation: submission.release,
-    calls.LookUpAllocation: submission.locate,
-    calls.CreateStep: step_creation.create_step,
-    calls.StatSteps: step_sampling.measure_steps,
-    calls.KillJobs: control.kill,
-    calls.ControlJobs: control.act,
-    calls.NotifyJobs: control.notify,
-    calls.UpdateJobs: update.update_jobs,
+    calls.AttachToJob: submission.attach_to_job,
+    calls.WaitForJob: submission.wait_for_job,
+    calls.CompleteAllocation: submission.complete_allocation,
+    calls.LookUpAllocation: submission.look_up_allocation,
+    calls.CreateStep: steps.create_step,
+    calls.StatSteps: steps.stat_steps,
+    calls.KillJobs: job_control.kill_jobs,
+    calls.ControlJobs: job_control.control_jobs,
+    calls.NotifyJobs: job_control.notify_jobs,
+    calls.UpdateJobs: job_update.update_jobs,
     calls.UpdateNodes: updates.update_nodes,
     elastic.CreateNodes: dynamic.create,
     elastic.ClaimFutureNode: dynamic.claim,

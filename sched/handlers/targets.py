@@ -1,36 +1,56 @@
-"""Visits the jobs that a request names, however many they are, one step for each.
+"""Applies an action to the jobs that an RPC names, however many they are, with one step of work for each.
 
-Events come between the steps, so each record is looked up when its turn comes. Tasks may have left a record by then, to
-start or to wait by themselves. Their new records are then visited too, so no task is missed, and none is met twice.
+A target is one JobRef of the RPC. Other events come between the steps, so each record is looked up when its turn comes.
+By then, tasks may have left a meta record, to start or to wait by themselves. Their new records are visited instead.
+
+Invariant: no task of a target is missed, and none is visited twice.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from batchyard.conf.values import ranges
 from batchyard.sched.lifecycle import arrays
 from batchyard.sched.model.job import Identity, Job, JobRef, JobState
-from batchyard.sched.model.replies import BAD_JOB, JobErrors, Refusal, Refused
+from batchyard.sched.model.replies import ALREADY_DONE, BAD_JOB, JobErrors, Refusal, Refused
+from batchyard.sched.model.step import HOOKS, Step
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
 
 _UNKNOWN_JOB = Refusal(BAD_JOB)
 
-JobCallback = Callable[[Job, JobRef], None]  # it gets the part of the target that names the job, and may raise Refused
+# The action gets a job, and the part of the target that names it. It may raise Refused.
+JobCallback = Callable[[Job, JobRef], None]
 
 
 @dataclass(slots=True)
-class _Target:
+class _TargetResult:
     """A target fails only if none of its jobs could be acted on, since some tasks of an array may have finished."""
 
     ref: JobRef
     succeeded: bool = False
-    refusal: Refusal | None = None  # the first
+    first_refusal: Refusal | None = None
 
-    def refuse(self, refused: Refused) -> None:
-        self.refusal = self.refusal or Refusal(refused.message, refused.detail)
+    def record_refusal(self, refused: Refused) -> None:
+        if not self.first_refusal:
+            self.first_refusal = Refusal(refused.message, refused.detail)
+
+
+class _PostponedJob(NamedTuple):
+    target: _TargetResult
+    job_id: int
+    ref: JobRef
+
+
+def find_running_step(cluster: ClusterState, job: Job, step_id: int) -> Step:
+    """The step that a target names. Users cannot name a prolog or an epilog."""
+    if job.holds_nodes and step_id not in HOOKS and (step := cluster.allocations[job.id].steps.get(step_id)):
+        return step
+    has_existed = 0 <= step_id < job.next_step_id
+    raise Refused(ALREADY_DONE if has_existed else BAD_JOB)
 
 
 def split_reference(cluster: ClusterState, ref: JobRef) -> Iterator[JobRef]:
@@ -38,126 +58,136 @@ def split_reference(cluster: ClusterState, ref: JobRef) -> Iterator[JobRef]:
     if not (ref.tasks and ref.id in cluster.arrays and ranges.is_well_formed(ref.tasks)):
         yield ref
         return
-    _, last_task, _ = cluster.jobs[ref.id].spec.array[-1]
-    first_task, _, _ = ref.tasks[0]
-    for tasks in ranges.chunks(ref.tasks, max(first_task, last_task), ranges.MAX_SPANS):
+    _, last_task_of_array, _ = cluster.jobs[ref.id].spec.array[-1]
+    first_named_task, _, _ = ref.tasks[0]
+    for tasks in ranges.chunks(ref.tasks, max(first_named_task, last_task_of_array), ranges.MAX_SPANS):
         yield replace(ref, tasks=tasks)
 
 
 class JobVisitor:
-    """One request's visit to its targets."""
+    """Applies one RPC's action to its targets. A job that the caller may not manage is refused."""
 
     def __init__(self, cluster: ClusterState, caller: Identity, action: JobCallback) -> None:
-        self._cluster, self._caller, self._action = cluster, caller, action
+        self._cluster = cluster
+        self._caller = caller
+        self._action = action
         self._failures: list[tuple[JobRef, Refusal]] = []
 
     def each_record(self, refs: Sequence[JobRef]) -> Work[JobErrors]:
-        """In the order given. An array's pending tasks stay in one record."""
-        for ref in refs:
-            target = _Target(ref)
-            for job, piece in self._records(ref):
+        """Visit the targets in the order given. An array's pending tasks stay in their meta record."""
+        for target in map(_TargetResult, refs):
+            for job, ref in self._records_of(target.ref):
                 if job:
-                    self._act(target, job, piece)
+                    self._apply(target, job, ref)
                 yield
-            self._conclude(target)
+            self._record_result(target)
         return JobErrors(tuple(self._failures))
 
     def each_task(self, refs: Sequence[JobRef]) -> Work[JobErrors]:
-        """In the order given. Each pending task that is named gets a record of its own."""
-        for ref in refs:
-            target = _Target(ref)
-            for job, piece in self._records(ref):
-                if job and job.pending_tasks and piece.tasks and piece.step is None and not job.finished:
-                    yield from self._split_and_act(target, job, piece)
+        """Visit the targets in the order given. Each pending task that is named gets a record of its own."""
+        for target in map(_TargetResult, refs):
+            for job, ref in self._records_of(target.ref):
+                if job and job.pending_tasks and ref.tasks and ref.step is None and not job.finished:
+                    yield from self._split_and_apply(target, job, ref)
                 elif job:
-                    self._act(target, job, piece)
+                    self._apply(target, job, ref)
                 yield
-            self._conclude(target)
+            self._record_result(target)
         return JobErrors(tuple(self._failures))
 
-    def pending_first(self, refs: Sequence[JobRef]) -> Work[JobErrors]:
-        """For cancelling, in an order that lets none of the targets start because another has ended.
+    def each_record_pending_first(self, refs: Sequence[JobRef]) -> Work[JobErrors]:
+        """Visit the targets in an order for cancelling, which lets none of them start because another has ended.
 
-        Jobs that wait for others go first, from the last named, since a job depends on earlier ones. The other pending
-        jobs follow, and then those that run, whose nodes they would take.
+        Jobs with dependencies go first, from the last named, since a job depends on earlier ones. The other pending
+        jobs follow, and then those that have started, whose nodes they would take.
         """
         targets = []
-        for ref in reversed(refs):
-            targets.append(target := _Target(ref))
-            for job, piece in self._records(ref):
+        for target in map(_TargetResult, reversed(refs)):
+            targets.append(target)
+            for job, ref in self._records_of(target.ref):
                 if job and job.state is JobState.PENDING and job.unmet_dependencies.items:
-                    self._act(target, job, piece)
+                    self._apply(target, job, ref)
                 yield
         targets.reverse()
-        running: list[tuple[_Target, int, JobRef]] = []
+
+        not_pending = []
         for target in targets:
-            for job, piece in self._records(target.ref):
+            for job, ref in self._records_of(target.ref):
                 if job and job.state is JobState.PENDING:
-                    self._act(target, job, piece)
+                    self._apply(target, job, ref)
                 elif job:
-                    running.append((target, job.id, piece))
+                    not_pending.append(_PostponedJob(target, job.id, ref))
                 yield
-        for target, job_id, piece in running:
-            if job := self._cluster.jobs.get(job_id):
-                self._act(target, job, piece)
+
+        for postponed in not_pending:
+            if job := self._cluster.jobs.get(postponed.job_id):
+                self._apply(postponed.target, job, postponed.ref)
             yield
+
         for target in targets:
-            self._conclude(target)
+            self._record_result(target)
             yield
         return JobErrors(tuple(self._failures))
 
-    def _records(self, ref: JobRef) -> Iterator[tuple[Job | None, JobRef]]:
-        """None stands for a look-up that found nothing, and still took its time."""
-        for piece in split_reference(self._cluster, ref):
-            if not (found := arrays.find(self._cluster, piece)):
-                yield None, piece
-            yield from self._in_turn(found, piece)
+    def _records_of(self, target: JobRef) -> Iterator[tuple[Job | None, JobRef]]:
+        """Each record, with the part of the target that names it. A look-up that finds nothing is a step too."""
+        for ref in split_reference(self._cluster, target):
+            found = arrays.find(self._cluster, ref)
+            if not found:
+                yield None, ref
+            for job in self._current_records(found, ref):
+                yield job, ref
 
-    def _in_turn(self, found: list[Job], piece: JobRef) -> Iterator[tuple[Job | None, JobRef]]:
+    def _current_records(self, found: list[Job], ref: JobRef) -> Iterator[Job | None]:
+        """The records that have the tasks of those found, as they are when their turn comes. Meta records go first."""
         cluster = self._cluster
-        listed_tasks = {job.id: job.pending_tasks for job in found if job.pending_tasks}
-        for job_id, tasks in listed_tasks.items():
-            job = cluster.jobs.get(job_id)
-            if job and job.pending_tasks == tasks:
-                yield job, piece
+        tasks_when_found = {job.id: job.pending_tasks for job in found if job.pending_tasks}
+        for job_id, tasks in tasks_when_found.items():
+            meta = cluster.jobs.get(job_id)
+            if meta and meta.pending_tasks == tasks:
+                yield meta
                 continue
-            named = ranges.split_by(tasks, piece.tasks)[0] if piece.tasks else tasks
-            parts = split_reference(cluster, JobRef(found[0].array_id, named))
-            heirs = {heir.id: heir for part in parts for heir in arrays.find(cluster, part)}
-            yield from self._in_turn(list(heirs.values()), piece)
+            if ref.tasks:
+                tasks, _ = ranges.split_by(tasks, ref.tasks)
+            parts = split_reference(cluster, JobRef(found[0].array_id, tasks))
+            successors = {job.id: job for part in parts for job in arrays.find(cluster, part)}
+            yield from self._current_records(list(successors.values()), ref)
         for job in found:
-            if job.id not in listed_tasks:
-                yield cluster.jobs.get(job.id), piece
+            if job.id not in tasks_when_found:
+                yield cluster.jobs.get(job.id)
 
-    def _split_and_act(self, target: _Target, head: Job, piece: JobRef) -> Work[None]:
-        cluster = self._cluster
-        named, _ = ranges.split_by(head.pending_tasks, piece.tasks)
+    def _split_and_apply(self, target: _TargetResult, meta: Job, ref: JobRef) -> Work[None]:
+        named_tasks, _ = ranges.split_by(meta.pending_tasks, ref.tasks)
         try:
-            cluster.auth.require_manager(self._caller, head)
-            arrays.require_queue_space(cluster, ranges.count(named))
+            self._cluster.auth.require_manager(self._caller, meta)
+            arrays.require_queue_space(self._cluster, ranges.count(named_tasks))
         except Refused as refused:
-            target.refuse(refused)
+            target.record_refusal(refused)
             return
-        for task in ranges.members(named):
-            if job := self._task(head.array_id, task):
-                self._act(target, job, piece)
+        for task in ranges.members(named_tasks):
+            if job := self._own_record(meta.array_id, task):
+                self._apply(target, job, ref)
             yield
 
-    def _task(self, array_id: int, task: int) -> Job | None:
-        """The task's own record. It may have started, or been cancelled, since the request named it."""
-        for job in arrays.find(self._cluster, JobRef(array_id, ((task, task, 1),))):
-            return arrays.split_task(self._cluster, job, task) if job.pending_tasks and not job.finished else job
-        return None
+    def _own_record(self, array_id: int, task: int) -> Job | None:
+        """Split the task off, unless it has started or been cancelled since the RPC named it."""
+        found = arrays.find(self._cluster, JobRef(array_id, ((task, task, 1),)))
+        if not found:
+            return None
+        job = found[0]
+        if job.pending_tasks and not job.finished:
+            return arrays.split_task(self._cluster, job, task)
+        return job
 
-    def _act(self, target: _Target, job: Job, piece: JobRef) -> None:
+    def _apply(self, target: _TargetResult, job: Job, ref: JobRef) -> None:
         try:
             self._cluster.auth.require_manager(self._caller, job)
-            self._action(job, piece)
+            self._action(job, ref)
         except Refused as refused:
-            target.refuse(refused)
+            target.record_refusal(refused)
         else:
             target.succeeded = True
 
-    def _conclude(self, target: _Target) -> None:
+    def _record_result(self, target: _TargetResult) -> None:
         if not target.succeeded:
-            self._failures.append((target.ref, target.refusal or _UNKNOWN_JOB))
+            self._failures.append((target.ref, target.first_refusal or _UNKNOWN_JOB))

@@ -1,45 +1,87 @@
-"""Job arrays, and finding the jobs that a user names.
+"""Job arrays: splitting tasks off, finding the jobs that a user names, summing up the tasks, and the task limit.
 
-An array is one record, its head, until its tasks are split off. A record that stands for several pending tasks is a
-bundle. Other bundles than the head come from cancelling a range, or from aftercorr (see aftercorr.py).
+As in Slurm, an array begins as one record, and a task gets a record of its own only when it starts or must be treated
+apart. A record that stands for several pending tasks is a meta record. The first one has the array's id, and is called
+its head. More come from cancelling a range of tasks, and from aftercorr dependencies (aftercorr.py).
+
+Invariants:
+- Each task that has not been purged is in exactly one record.
+- The head is purged last, because it holds the summary and the payload of all the tasks.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
 from operator import itemgetter
 
 from batchyard.conf.values import ranges
-from batchyard.sched.model.job import Job, JobRef
-from batchyard.sched.model.replies import BAD_JOB, Refused
+from batchyard.conf.values.ranges import Ranges
+from batchyard.sched.model.job import SUCCESS, Exit, Job, JobRef
+from batchyard.sched.model.reasons import PendingReason
+from batchyard.sched.model.replies import BAD_ARRAY, BAD_JOB, Refused
 from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.pending_queue import Blocked
+from batchyard.sched.state.timeline import BackfillReservation
 
-BAD_ARRAY = "Invalid job array specification"
+_last_task_of_run = itemgetter(1)
 
 
-def split_task(cluster: ClusterState, bundle: Job, task: int) -> Job:
-    """Gives a pending task a record of its own. As in Slurm, the last one keeps the bundle's id."""
-    rest = ranges.without(bundle.pending_tasks, task)
-    job = _sibling(cluster, bundle) if rest else bundle
-    bundle.pending_tasks = rest
-    job.pending_tasks, job.task_id = (), task
-    _adopt(cluster, bundle, job)
+# Splitting
+
+
+def split_task(cluster: ClusterState, meta: Job, task: int) -> Job:
+    """Give a pending task a record of its own. As in Slurm, the last task keeps the meta record's id."""
+    remaining = ranges.without(meta.pending_tasks, task)
+    job = _copy_with_new_id(cluster, meta) if remaining else meta
+    meta.pending_tasks = remaining
+    job.pending_tasks = ()
+    job.task_id = task
+    _register_split(cluster, meta, job)
     return job
 
 
-def split_tasks(cluster: ClusterState, bundle: Job, tasks: ranges.Ranges) -> Job:
-    """Moves some pending tasks to one record, so that they can be dealt with at once."""
-    moved, rest = _divide(bundle.pending_tasks, tasks)
-    if not rest:
-        return bundle
-    job = _sibling(cluster, bundle)
-    job.pending_tasks, bundle.pending_tasks = moved, rest
-    _adopt(cluster, bundle, job)
+def split_tasks(cluster: ClusterState, meta: Job, tasks: Ranges) -> Job:
+    """Move some pending tasks to one new meta record, so that they can be dealt with at once."""
+    moved, remaining = _divide(meta.pending_tasks, tasks)
+    if not remaining:
+        return meta
+    job = _copy_with_new_id(cluster, meta)
+    job.pending_tasks = moved
+    meta.pending_tasks = remaining
+    _register_split(cluster, meta, job)
     return job
+
+
+def _copy_with_new_id(cluster: ClusterState, meta: Job) -> Job:
+    job = copy(meta)
+    job.id = cluster.new_job_id()
+    job.token = b""
+    job.array_start_time = 0
+    return job
+
+
+def _register_split(cluster: ClusterState, meta: Job, job: Job) -> None:
+    cluster.add_job(job)
+    for subsystem in cluster.subsystems:
+        subsystem.on_array_split(meta, job)
+    cluster.limits.on_job_changed(meta)
+    cluster.mark_dirty(meta)
+    cluster.mark_dirty(job)
+    cluster.changed.to_advance[job.id] = True  # as `job_changed` does, but `add_job` has indexed it already
+
+
+def require_queue_space(cluster: ClusterState, new_records: int) -> None:
+    """Enforce MaxJobCount. Finished jobs do not count, so a fast cluster is never refused for what it has done."""
+    limit = cluster.settings.max_job_count
+    if cluster.unfinished_count + new_records > limit:
+        raise Refused("Resource temporarily unavailable", f"the queue is full: MaxJobCount={limit}")
+
+
+# Finding
 
 
 def find(cluster: ClusterState, ref: JobRef) -> list[Job]:
-    """The records that hold the named jobs. Bundles come last, and may hold other tasks too."""
+    """The records that hold the named jobs. Where tasks are named, meta records come last, and may hold others too."""
     if ref.id not in cluster.arrays:
         job = cluster.jobs.get(ref.id)
         return [job] if job and not ref.tasks else []
@@ -49,74 +91,180 @@ def find(cluster: ClusterState, ref: JobRef) -> list[Job]:
         raise Refused(BAD_ARRAY, f"this request may name at most {ranges.MAX_SPANS} separate tasks or ranges")
     array = cluster.arrays[ref.id]
     if not ref.tasks:
-        return [cluster.jobs[member] for member in sorted(array.members)]
-    few = ranges.count(ref.tasks) <= len(array.tasks)
-    tasks = ranges.members(ref.tasks) if few else _among(sorted(array.tasks), ref.tasks)
-    found = [cluster.jobs[array.tasks[task]] for task in tasks if task in array.tasks]
-    bundles = (cluster.jobs[bundle] for bundle in sorted(array.bundles))
-    return found + [bundle for bundle in bundles if _has_any(bundle.pending_tasks, ref.tasks)]
+        return [cluster.jobs[job_id] for job_id in sorted(array.records)]
 
-
-def record_of_task(cluster: ClusterState, array_id: int, task: int) -> Job | None:
-    """The task's own record, or the bundle that has it."""
-    if not (array := cluster.arrays.get(array_id)):
-        return None
-    if task in array.tasks:
-        return cluster.jobs[array.tasks[task]]
-    bundles = (cluster.jobs[bundle] for bundle in array.bundles)
-    return next((bundle for bundle in bundles if ranges.contains(bundle.pending_tasks, task)), None)
+    # Go through the named tasks or the tasks that have records, whichever are fewer.
+    if ranges.count(ref.tasks) <= len(array.record_of_task):
+        tasks = ranges.members(ref.tasks)
+    else:
+        tasks = _named_among(sorted(array.record_of_task), ref.tasks)
+    found = [cluster.jobs[array.record_of_task[task]] for task in tasks if task in array.record_of_task]
+    for job_id in sorted(array.meta_records):
+        meta = cluster.jobs[job_id]
+        if _overlap(meta.pending_tasks, ref.tasks):
+            found.append(meta)
+    return found
 
 
 def find_one(cluster: ClusterState, ref: JobRef) -> Job:
-    """Here a bare id is that of one record, even where it is also an array's."""
-    found = find(cluster, ref) if ref.tasks else [job for job in [cluster.jobs.get(ref.id)] if job]
-    if not found:
-        raise Refused(BAD_JOB)
-    return found[0]
+    """The first record that `ref` names. Here a bare id is that of one record, even where it is also an array's."""
+    if not ref.tasks:
+        if ref.id in cluster.jobs:
+            return cluster.jobs[ref.id]
+    elif found := find(cluster, ref):
+        return found[0]
+    raise Refused(BAD_JOB)
 
 
-def require_queue_space(cluster: ClusterState, count: int) -> None:
-    """Finished jobs do not count, so that a fast cluster is never refused for what it has already done."""
-    limit = cluster.settings.max_job_count
-    if cluster.unfinished_count + count > limit:
-        raise Refused("Resource temporarily unavailable", f"the queue is full: MaxJobCount={limit}")
+def record_of_task(cluster: ClusterState, array_id: int, task: int) -> Job | None:
+    """The task's own record, or the meta record that has it."""
+    array = cluster.arrays.get(array_id)
+    if not array:
+        return None
+    if task in array.record_of_task:
+        return cluster.jobs[array.record_of_task[task]]
+    for job_id in array.meta_records:
+        meta = cluster.jobs[job_id]
+        if ranges.contains(meta.pending_tasks, task):
+            return meta
+    return None
 
 
-def _among(tasks: list[int], named: ranges.Ranges) -> Iterator[int]:
-    """Those of the sorted tasks that are named."""
+def _named_among(sorted_tasks: list[int], named: Ranges) -> Iterator[int]:
     for first, last, step in named:
-        within = tasks[bisect_left(tasks, first) : bisect_right(tasks, last)]
+        within = sorted_tasks[bisect_left(sorted_tasks, first) : bisect_right(sorted_tasks, last)]
         yield from (task for task in within if (task - first) % step == 0)
 
 
-def _has_any(pending: ranges.Ranges, named: ranges.Ranges) -> bool:
+def _overlap(pending: Ranges, named: Ranges) -> bool:
+    """Whether any of the named tasks is pending."""
     for run in named:
         first, _, step = run
-        reached = bisect_left(pending, first, key=itemgetter(1))
-        # Consecutive tasks that miss the first run that they reach end before the next.
-        inside, _ = _divide(pending[reached : reached + 1] if step == 1 else pending, (run,))
-        if inside:
+        candidates = pending
+        if step == 1:  # consecutive tasks that miss the first pending run that they reach end before the next
+            reached = bisect_left(pending, first, key=_last_task_of_run)
+            candidates = pending[reached : reached + 1]
+        common, _ = _divide(candidates, (run,))
+        if common:
             return True
     return False
 
 
-def _divide(pending: ranges.Ranges, named: ranges.Ranges) -> tuple[ranges.Ranges, ranges.Ranges]:
+def _divide(pending: Ranges, named: Ranges) -> tuple[Ranges, Ranges]:
+    """The pending tasks that are named, and those that are not."""
     try:
         return ranges.split_by(pending, named)
     except ValueError as error:
         raise Refused(BAD_ARRAY, str(error)) from None
 
 
-def _sibling(cluster: ClusterState, bundle: Job) -> Job:
-    job = copy(bundle)
-    job.id, job.token, job.array_start_time = cluster.new_job_id(), b"", 0
-    return job
+# The summary on the head. An array has failed for as long as the latest run of any of its tasks has.
 
 
-def _adopt(cluster: ClusterState, bundle: Job, job: Job) -> None:
-    cluster.add_job(job)
-    cluster.dependencies.split(bundle, job)
-    cluster.limits.on_job_changed(bundle)
-    cluster.mark_dirty(bundle)
-    cluster.mark_dirty(job)
-    cluster.changed.to_advance[job.id] = True  # as `touch` does, but `add` has indexed it already
+def on_task_started(cluster: ClusterState, job: Job) -> None:
+    cluster.arrays[job.array_id].has_started = True
+    _update_start_time(cluster, job)
+
+
+def on_task_finished(cluster: ClusterState, job: Job) -> None:
+    if not job.start_time:
+        _update_start_time(cluster, job)
+    if job.failed:
+        _count_failure(cluster, job, +1)
+
+
+def on_failed_task_requeued(cluster: ClusterState, job: Job) -> None:
+    _count_failure(cluster, job, -1)
+
+
+def must_outlive_tasks(cluster: ClusterState, job: Job) -> bool:
+    """Whether the job is the head of an array that still has other records."""
+    return job.id == job.array_id and len(cluster.arrays[job.id].records) > 1
+
+
+def on_record_purged(cluster: ClusterState, job: Job) -> None:
+    array = cluster.arrays[job.array_id]
+    array.records.remove(job.id)
+    array.meta_records.discard(job.id)
+    if job.task_id is not None:
+        del array.record_of_task[job.task_id]
+    if not array.records:
+        del cluster.arrays[job.array_id]
+        return
+    if job.failed:  # no requeue can undo this failure any more
+        head = cluster.jobs[job.array_id]
+        head.array_purged_exit = max(head.array_purged_exit or job.exit, job.exit, key=_severity)
+        _count_failure(cluster, job, -1)
+    cluster.recheck(job.array_id)  # the head may have waited only for this record
+
+
+def _update_start_time(cluster: ClusterState, job: Job) -> None:
+    head = cluster.jobs[job.array_id]
+    head.array_start_time = cluster.now
+    cluster.mark_dirty(head)
+
+
+def _count_failure(cluster: ClusterState, job: Job, change: int) -> None:
+    """Add a failed record to those in memory or take it away, and sum the array up again."""
+    failures = cluster.arrays[job.array_id].failures
+    failures[job.exit] += change
+    if not failures[job.exit]:
+        del failures[job.exit]
+    head = cluster.jobs[job.array_id]
+    exits = list(failures)
+    if head.array_purged_exit is not None:
+        exits.append(head.array_purged_exit)
+    head.array_exit = max(exits, key=_severity, default=SUCCESS)
+    head.array_failed = bool(exits)
+    cluster.mark_dirty(head)
+
+
+def _severity(exit: Exit) -> tuple[int, Exit]:
+    return exit.status, exit
+
+
+# The throttle: the limit on the tasks that run at once, as in --array=1-100%4.
+#
+# A throttled array's pending records stay in the queue, in job classes of their own. Those classes are blocked while
+# the array is at its limit, so the start or end of a task costs the same however many records wait.
+
+
+def check_throttle(cluster: ClusterState, job: Job, planned: Sequence[BackfillReservation] = ()) -> Blocked | None:
+    """Whether the job's array is at its limit. A task that waits for the jobs that it preempted counts as running."""
+    if not (job.array_id and job.spec.array_throttle):
+        return None
+    array = cluster.arrays[job.array_id]
+    running = len(array.running)
+    for reservation in planned:
+        if reservation.nominated and reservation.job != job.id and reservation.job in array.pending:
+            running += 1
+    return _blocked_by_throttle(job.array_id) if running >= job.spec.array_throttle else None
+
+
+def on_throttled_task_queued(cluster: ClusterState, job: Job) -> None:
+    blocked = check_throttle(cluster, job)
+    for job_class in cluster.queue.classes_of[job.id]:
+        cluster.arrays[job.array_id].throttled_classes[job_class.key] = job.spec.array_throttle
+        if blocked and not job_class.blocked:
+            cluster.queue.block(job_class, blocked)
+
+
+def apply_throttle(cluster: ClusterState, array_id: int) -> None:
+    """Block or unblock the array's job classes, since the number of its tasks that hold nodes may have changed."""
+    array = cluster.arrays[array_id]
+    queue = cluster.queue
+    blocked = _blocked_by_throttle(array_id)
+    array.throttled_classes = {key: limit for key, limit in array.throttled_classes.items() if key in queue.job_classes}
+    is_full = {queue.job_classes[key]: len(array.running) >= limit for key, limit in array.throttled_classes.items()}
+    if any(job_class.blocked == blocked and not full for job_class, full in is_full.items()):
+        queue.unblock([blocked.wake_on])
+    for job_class, full in is_full.items():
+        if full and not job_class.blocked:
+            queue.block(job_class, blocked)
+        first_job_id = job_class.best.job_id
+        cluster.jobs[first_job_id].reason = queue.reason(first_job_id)
+
+
+def _blocked_by_throttle(array_id: int) -> Blocked:
+    reason = PendingReason.ARRAY_TASK_LIMIT
+    return Blocked(reason, wake_on=(reason, array_id))

@@ -1,388 +1,443 @@
-"""Keeps the verdict on every pending job's dependencies up to date.
+"""Keeps the status of every pending job's dependencies up to date.
 
 Method. Jobs that wait for equal lists share one DependencyList, and so do the tasks that are split from an array. Each
-job or task that a list names has one Parent, which holds its progress. A change to a job costs one look at its Parent.
-Only if the progress differs are the items that name it judged again, and only if the verdict on a list differs are that
-list's jobs revisited. Both are left to `settle`, in steps. A parent that has left memory is recalled from the store.
-aftercorr.py and singleton.py judge those two kinds.
+job or task that a list names has one DependencyParent, which holds its progress. A change to a job costs one look at
+its parent object. Only if the progress differs are the items that name it evaluated again, and only if a list's status
+differs are that list's jobs advanced. Both are put in `changed.dependency_work`, which `advance.settle` does in steps.
+A parent that has been purged from memory is looked up in the store.
 
-Invariants.
-- A verdict follows from the parents' latest runs, except that an item that was met stays met, as in Slurm.
-- Nothing here is stored, and `Job.unmet_dependencies` is not rewritten as each item is met. It keeps the met items that a
-  restart would find met again. When one no longer would be, because its parent was requeued, the list's jobs are saved.
+A singleton dependency is met when no job of that user and name holds nodes, and no earlier submission is unfinished.
+So only the earliest submission of a name can be released, and a job's end costs one look at the top of a heap.
+The aftercorr dependency of an array is in aftercorr.py, and the data of all this is in state/dependencies.py.
+
+Invariants:
+- A status follows from the parents' latest runs, except that an item that was met stays met, as in Slurm.
+- `Job.unmet_dependencies` is not rewritten as each item is met. It keeps the met items that a restart would find met
+  again. When one no longer would be, because its parent was requeued, the list's jobs are saved without it.
 - A job never joins a list that remembers what is no longer true.
 """
 
-from collections import Counter
-from itertools import count
 from math import inf
-from typing import NamedTuple
 
 from batchyard.conf.values import ranges
 from batchyard.conf.values.dependency import SINGLETON, Dependencies, Dependency
-from batchyard.sched.lifecycle import dependency_rules as rules
-from batchyard.sched.lifecycle.aftercorr import Pairings
-from batchyard.sched.lifecycle.dependency_rules import Verdict
-from batchyard.sched.lifecycle.singleton import Name, Singletons
-from batchyard.sched.model.events import StoredState
+from batchyard.sched.lifecycle import aftercorr, dependency_rules
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.job_progress import JobProgress, LookUpPurgedJob, PurgedJobInfo
-from batchyard.sched.policy.base import Policy
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.slicing import Work, batches
-from batchyard.sched.state.timers import Timers
+from batchyard.sched.state.dependencies import (
+    MET,
+    UNMET,
+    DependencyList,
+    DependencyListKey,
+    DependencyParent,
+    DependencyStatus,
+    SingletonQueue,
+    UserAndJobName,
+)
+from batchyard.sched.state.slicing import Work, batches, finish
+from batchyard.sched.state.subsystem import Subsystem
 
-_NONE = Dependencies()
-_SHORT_LIST = 16  # items, which are read at once
-_FEW_TASKS = 100  # of a bundle, which are looked up one by one
+_NO_DEPENDENCIES = Dependencies()
+_SHORT_LIST = 16  # a list with no more items than this is indexed at once, and not in steps
+_FEW_TASKS = 100  # the tasks of a meta record with no more than this are refreshed one by one
 _TIMERS_PER_TICK = 1000
 
 
-class _Key(NamedTuple):
-    """Jobs with equal keys wait for the same things."""
+class DependencyTracker(Subsystem):
+    """The hooks by which the dependency index follows the jobs and the clock."""
 
-    dependencies: Dependencies
-    is_array: bool  # then aftercorr is judged for each task, and not as part of the list
-    name: Name | None  # these two are only for a list with singleton
-    submission: int
+    def __init__(self, cluster: ClusterState) -> None:
+        self._cluster = cluster
+        self._index = cluster.dependencies
 
+    @property
+    def wake_time(self) -> float:  # type: ignore[override]
+        return self._index.delay_timers.first() or inf
 
-class DependencyList:
-    """What some jobs wait for, and the verdict on each item that is not met yet."""
+    def on_job_changed(self, job: Job) -> None:
+        if job.id in self._index.list_of_job and job.state is not JobState.PENDING:
+            _leave_list(self._cluster, job)
+        if self._index.singleton_queues:
+            _update_singleton_queue(self._cluster, job)
 
-    __slots__ = ("_views", "counts", "delayed", "jobs", "key", "paired", "serial", "stored", "unmet", "verdict")
+    def on_array_split(self, meta: Job, job: Job) -> None:
+        if dependency_list := self._index.list_of_job.get(meta.id):
+            self._index.list_of_job[job.id] = dependency_list
+            dependency_list.jobs.add(job.id)
+            aftercorr.on_array_split(self._cluster, meta, job)
 
-    def __init__(self, key: _Key, serial: int) -> None:
-        items = key.dependencies.items
-        self.key, self.serial = key, serial
-        self.jobs: set[int] = set()
-        self.unmet = dict.fromkeys(items, Verdict.UNDECIDED)
-        self.paired = tuple({item.job: None for item in items if key.is_array and item.kind == "aftercorr"})
-        self.counts = Counter({Verdict.UNDECIDED: sum(map(self.judges, self.unmet))})
-        self.verdict = Verdict.UNDECIDED if self.counts.total() else None  # None if it has only aftercorr
-        self.stored = key.dependencies  # what its jobs' records are to hold
-        self._views: dict[tuple[int, ...], Dependencies] | None = None  # since an item was last met
-        self.delayed: dict[Dependency, _Parent] | None = None  # the `after` items that time alone will meet
-
-    def judges(self, item: Dependency) -> bool:
-        return not (self.key.is_array and item.kind == "aftercorr")
-
-    def set(self, item: Dependency, verdict: Verdict) -> None:
-        self.counts[self.unmet[item]] -= 1
-        self.counts[verdict] += 1
-        if verdict is Verdict.MET:
-            del self.unmet[item]
-            self._views = None
-        else:
-            self.unmet[item] = verdict
-        self.verdict = rules.combine(+self.counts, self.key.dependencies.any)
-
-    def outstanding(self, paired: tuple[int, ...] = ()) -> Dependencies:
-        """The unmet items, for a job whose aftercorr on these parents is met. All such jobs get the same value."""
-        if self._views is None:
-            self._views = {}
-        if paired not in self._views:
-            items = (item for item in self.unmet if item.kind != "aftercorr" or item.job not in paired)
-            self._views[paired] = Dependencies(tuple(items), self.key.dependencies.any)
-        return self._views[paired]
-
-
-class _Parent:
-    """A job, a task or a whole array that some list names."""
-
-    __slots__ = ("is_known", "is_recalled", "items", "progress")
-
-    def __init__(self) -> None:
-        self.items: dict[tuple[DependencyList, Dependency], None] = {}  # met ones too, until their jobs are saved
-        self.progress: JobProgress | None = None
-        self.is_known = False
-        self.is_recalled = False  # the store has been asked
-
-
-class DependencyTracker(Policy):
-    def __init__(self, cluster: ClusterState, stored: StoredState) -> None:
-        super().__init__(cluster, stored)
-        self._work = cluster.changed.dependency_work
-        self._lists: dict[int, DependencyList] = {}  # by job
-        self._joinable: dict[_Key, DependencyList] = {}
-        self._parents: dict[int, dict[int | None, _Parent]] = {}  # by job or array, and then by task
-        self._pairings = Pairings(cluster)
-        self._singletons = Singletons[DependencyList](cluster, self._meet_singleton)
-        self._serials = count()
-        self._timers = Timers()  # by serial
-        self._timed: dict[int, DependencyList] = {}  # likewise
-
-    def verdict(self, job: Job) -> Verdict:
-        """This changes nothing."""
-        if not job.unmet_dependencies.items:
-            return Verdict.MET
-        if not (shared := self._lists.get(job.id)):
-            return Verdict.UNDECIDED
-        verdicts = [self._pairings.verdict(job, parent) for parent in shared.paired]
-        if shared.verdict:
-            verdicts.append(shared.verdict)
-        return rules.combine(verdicts, job.unmet_dependencies.any)
-
-    def item_verdict(self, job: Job, item: Dependency) -> Verdict:
-        """On one of a pending job's dependencies."""
-        if not (shared := self._lists.get(job.id)):
-            return Verdict.UNDECIDED
-        return shared.unmet.get(item, Verdict.MET) if shared.judges(item) else self._pairings.verdict(job, item.job)
-
-    def outstanding(self, job: Job) -> Dependencies:
-        """The job's dependencies that are not met, for display."""
-        shared = self._lists.get(job.id)
-        return shared.outstanding(job.met_aftercorr) if shared else job.unmet_dependencies
-
-    def review_pending(self, job: Job) -> Verdict:
-        """Brings a pending job's record into line with its list, which it joins first if it is new."""
-        if not job.unmet_dependencies.items:
-            return Verdict.MET
-        shared = self._lists.get(job.id)
-        if shared and shared.key.name and shared.key.name != Name.of(job):
-            self._leave(job)
-        shared = self._lists.get(job.id) or self._join(job)
-        if shared.paired:
-            self._pairings.review(job, shared.paired)
-        verdict = self.verdict(job)
-        if verdict is Verdict.MET:
-            self.forget(job)
-            job.unmet_dependencies, job.met_aftercorr = _NONE, ()
-            self.cluster.mark_dirty(job)
-        elif job.unmet_dependencies is not shared.stored:
-            job.unmet_dependencies = shared.stored
-            self.cluster.mark_dirty(job)
-        return verdict
-
-    def restart(self, job: Job) -> None:
-        """The job's spec has a new list, of which nothing is met yet."""
-        self.forget(job)
-        job.unmet_dependencies, job.met_aftercorr = rules.at_first(self.cluster, job.spec.dependencies), ()
-
-    def split(self, source: Job, piece: Job) -> None:
-        """Some of an array's pending tasks have got a record of their own."""
-        if shared := self._lists.get(source.id):
-            self._lists[piece.id] = shared
-            shared.jobs.add(piece.id)
-            self._pairings.split(source, piece)
-
-    def forget(self, job: Job) -> None:
-        if not (shared := self._lists.pop(job.id, None)):
-            return
-        self._pairings.forget(job.id)
-        shared.jobs.remove(job.id)
-        if not shared.jobs:
-            self._close(shared)
-            self._timers.set(shared.serial, None)
-            self._timed.pop(shared.serial, None)
-            self._run(self._unwatch_all(shared), shared)
-
-    def note(self, job: Job) -> None:
-        if job.id in self._lists and job.state is not JobState.PENDING:
-            self._leave(job)
-        if self._singletons.queues:
-            self._singletons.note(job)
-
-    def drop_name(self, job: Job) -> None:
-        """The job has finished, or may be about to get another name."""
-        self._singletons.remove(job)
-
-    def job_changed(self, job: Job) -> None:
-        """The job has been advanced as far as it can go, and is still in memory."""
-        if self._parents:
-            self._refresh(job.id, None)
-            if job.array_id in self._parents:
-                self._task_changed(job)
-        if self._pairings.parents:
-            self._pairings.job_changed(job)
-
-    def recalled(self, answer: PurgedJobInfo) -> None:
-        question = answer.question
-        if question.failures_after:
-            self._pairings.recalled(answer)
-            return
-        parent = self._parents.get(question.job, {}).get(question.task)
-        if parent and parent.is_recalled:
-            self._set_progress(parent, answer.progress)
-
-    def shift(self, seconds: float) -> None:
-        self._work.put(self, self._refresh_all())
+    def on_clock_shift(self, seconds: float) -> None:
+        self._cluster.changed.dependency_work.put("all parents", _refresh_all_parents(self._cluster))
 
     def tick(self) -> None:
-        for serial in self._timers.due(self.cluster.now, _TIMERS_PER_TICK):
-            self._work.put(("delays", serial), self._judge_delayed(self._timed.pop(serial)))
-        self.wake_time = self._timers.first() or inf
+        cluster = self._cluster
+        for serial in self._index.delay_timers.due(cluster.now, _TIMERS_PER_TICK):
+            dependency_list = self._index.delayed_lists.pop(serial)
+            cluster.changed.dependency_work.put(("delays", serial), _evaluate_delayed_items(cluster, dependency_list))
 
-    def _join(self, job: Job) -> DependencyList:
-        """Both keys are tried, since a search for singleton among a long list would cost each job its length."""
-        key = _Key(job.unmet_dependencies, bool(job.array_id), None, 0)
-        named_key = key._replace(name=Name.of(job), submission=job.array_id or job.id)
-        shared = self._joinable.get(key) or self._joinable.get(named_key)
-        is_new = shared is None
-        if shared is None:
-            key = named_key if SINGLETON in job.unmet_dependencies.items else key
-            shared = self._joinable[key] = DependencyList(key, next(self._serials))
-        job.unmet_dependencies = shared.stored  # which is equal, and is then in memory only once
-        self._lists[job.id] = shared
-        shared.jobs.add(job.id)
-        if is_new:
-            self._run(self._watch_all(shared), shared)
-        return shared
 
-    def _leave(self, job: Job) -> None:
-        """Its record keeps what is unmet, for when it is requeued or has another name."""
-        job.unmet_dependencies = _NONE if self.verdict(job) is Verdict.MET else self.outstanding(job)
-        self.cluster.mark_dirty(job)
-        self.forget(job)
+# The dependent jobs, and their lists
 
-    def _close(self, shared: DependencyList) -> None:
-        if self._joinable.get(shared.key) is shared:
-            del self._joinable[shared.key]
 
-    def _run(self, work: Work[None], shared: DependencyList) -> None:
-        if len(shared.key.dependencies.items) > _SHORT_LIST:
-            self._work.put(object(), work)
+def review(cluster: ClusterState, job: Job) -> DependencyStatus:
+    """Bring a pending job's record into line with its list, which it first joins if it is new. Return its status."""
+    if not job.unmet_dependencies.items:
+        return MET
+    index = cluster.dependencies
+    dependency_list = index.list_of_job.get(job.id)
+    if dependency_list and dependency_list.key.singleton_name not in (None, UserAndJobName.of(job)):
+        _leave_list(cluster, job)  # the job has been renamed
+        dependency_list = None
+    if not dependency_list:
+        dependency_list = _join_list(cluster, job)
+    if dependency_list.aftercorr_parents:
+        aftercorr.review(cluster, job, dependency_list.aftercorr_parents)
+
+    status = index.status(job)
+    if status is MET:
+        _remove_from_index(cluster, job)
+        job.unmet_dependencies = _NO_DEPENDENCIES
+        job.met_aftercorr = ()
+        cluster.mark_dirty(job)
+    elif job.unmet_dependencies is not dependency_list.stored:
+        job.unmet_dependencies = dependency_list.stored
+        cluster.mark_dirty(job)
+    return status
+
+
+def on_list_replaced(cluster: ClusterState, job: Job) -> None:
+    """The job's spec has a new list, of which nothing is met yet."""
+    _remove_from_index(cluster, job)
+    job.unmet_dependencies = dependency_rules.initially_unmet(cluster, job.spec.dependencies)
+    job.met_aftercorr = ()
+
+
+def _join_list(cluster: ClusterState, job: Job) -> DependencyList:
+    index = cluster.dependencies
+    key = DependencyListKey(job.unmet_dependencies, is_array=bool(job.array_id))
+    singleton_key = key._replace(singleton_name=UserAndJobName.of(job), submission=job.array_id or job.id)
+    # Both keys are tried, since a search for singleton in a long list would cost each job the list's length.
+    dependency_list = index.joinable_lists.get(key) or index.joinable_lists.get(singleton_key)
+    is_new = dependency_list is None
+    if dependency_list is None:
+        if SINGLETON in job.unmet_dependencies.items:
+            key = singleton_key
+        dependency_list = DependencyList(key, next(index.list_serials))
+        index.joinable_lists[key] = dependency_list
+    job.unmet_dependencies = dependency_list.stored  # it is equal, and is then in memory only once
+    index.list_of_job[job.id] = dependency_list
+    dependency_list.jobs.add(job.id)
+    if is_new:
+        _do_now_if_short(cluster, dependency_list, _watch_parents(cluster, dependency_list))
+    return dependency_list
+
+
+def _leave_list(cluster: ClusterState, job: Job) -> None:
+    """The job's record keeps what is unmet, for when it is requeued or joins the list for its new name."""
+    index = cluster.dependencies
+    job.unmet_dependencies = _NO_DEPENDENCIES if index.status(job) is MET else index.outstanding(job)
+    cluster.mark_dirty(job)
+    _remove_from_index(cluster, job)
+
+
+def _remove_from_index(cluster: ClusterState, job: Job) -> None:
+    """The job's list goes too, if no other job shares it."""
+    index = cluster.dependencies
+    dependency_list = index.list_of_job.pop(job.id, None)
+    if not dependency_list:
+        return
+    aftercorr.remove_dependent(cluster, job.id)
+    dependency_list.jobs.remove(job.id)
+    if not dependency_list.jobs:
+        _close_to_new_jobs(cluster, dependency_list)
+        index.delay_timers.set(dependency_list.serial, None)
+        index.delayed_lists.pop(dependency_list.serial, None)
+        _do_now_if_short(cluster, dependency_list, _unwatch_parents(cluster, dependency_list))
+
+
+def _close_to_new_jobs(cluster: ClusterState, dependency_list: DependencyList) -> None:
+    joinable = cluster.dependencies.joinable_lists
+    if joinable.get(dependency_list.key) is dependency_list:
+        del joinable[dependency_list.key]
+
+
+def _do_now_if_short(cluster: ClusterState, dependency_list: DependencyList, work: Work[None]) -> None:
+    if len(dependency_list.key.dependencies.items) <= _SHORT_LIST:
+        finish(work)
+    else:
+        cluster.changed.dependency_work.put(object(), work)  # under a subject of its own, so that nothing replaces it
+
+
+def _watch_parents(cluster: ClusterState, dependency_list: DependencyList) -> Work[None]:
+    """Enter a new list's items under their parents, and evaluate them for the first time."""
+    for items in batches(item for item in dependency_list.unmet if not dependency_list.is_per_task(item)):
+        if not dependency_list.jobs:
             return
-        for _ in work:
-            pass
+        for item in items:
+            _watch_parent(cluster, dependency_list, item)
+        yield
 
-    def _watch_all(self, shared: DependencyList) -> Work[None]:
-        for items in batches(filter(shared.judges, shared.unmet)):
-            if not shared.jobs:
-                return
-            for item in items:
-                self._watch(shared, item)
-            yield
 
-    def _watch(self, shared: DependencyList, item: Dependency) -> None:
-        cluster = self.cluster
-        if shared.key.name and item.kind == "singleton":
-            self._set(shared, item, Verdict.UNMET)
-            self._singletons.add(shared.key.name, shared.key.submission, shared)
-        elif item.job in cluster.jobs or rules.needs_history(item):
-            task = rules.named_task(cluster, item)
-            by_task = self._parents.setdefault(item.job, {})
-            parent = by_task.get(task) or by_task.setdefault(task, _Parent())
-            self._refresh(item.job, task)
-            parent.items[shared, item] = None
-            if parent.is_known:
-                self._judge(shared, item, parent)
-        else:
-            self._set(shared, item, Verdict.MET)
+def _watch_parent(cluster: ClusterState, dependency_list: DependencyList, item: Dependency) -> None:
+    singleton_name = dependency_list.key.singleton_name
+    if singleton_name and item.kind == "singleton":
+        _set_status(cluster, dependency_list, item, UNMET)
+        _wait_for_singleton(cluster, singleton_name, dependency_list)
+    elif item.job in cluster.jobs or dependency_rules.needs_history(item):
+        task = dependency_rules.named_task(cluster, item)
+        parent_of_task = cluster.dependencies.parents.setdefault(item.job, {})
+        if task not in parent_of_task:
+            parent_of_task[task] = DependencyParent()
+        parent = parent_of_task[task]
+        _refresh_parent(cluster, item.job, task)
+        parent.dependents[dependency_list, item] = None
+        if parent.is_known:
+            _evaluate_item(cluster, dependency_list, item, parent)
+    else:  # the parent has been purged, so it is over
+        _set_status(cluster, dependency_list, item, MET)
 
-    def _unwatch_all(self, shared: DependencyList) -> Work[None]:
-        if shared.key.name:
-            self._singletons.discard(shared.key.name, shared.key.submission, shared)
-        for items in batches(shared.key.dependencies.items):
-            for item in items:
-                self._unwatch(shared, item)
-            yield
 
-    def _unwatch(self, shared: DependencyList, item: Dependency) -> None:
-        by_task = self._parents.get(item.job, {})
-        for task in (item.task, None):
-            if parent := by_task.get(task):
-                parent.items.pop((shared, item), None)
-                if not parent.items:
-                    del by_task[task]
-        if not by_task:
-            self._parents.pop(item.job, None)
+def _unwatch_parents(cluster: ClusterState, dependency_list: DependencyList) -> Work[None]:
+    if singleton_name := dependency_list.key.singleton_name:
+        _stop_waiting_for_singleton(cluster, singleton_name, dependency_list)
+    for items in batches(dependency_list.key.dependencies.items):
+        for item in items:
+            _unwatch_parent(cluster, dependency_list, item)
+        yield
 
-    def _task_changed(self, job: Job) -> None:
-        self._refresh(job.array_id, None)
-        if job.task_count <= _FEW_TASKS:
-            for task in ranges.members(job.tasks):
-                self._refresh(job.array_id, task)
-        elif job.finished or job.run:  # a range of tasks was cancelled, or is back in the queue
-            if not job.finished:
-                self._joinable = {}
-            self._work.put(("tasks", job.array_id), self._refresh_tasks(job.array_id))
 
-    def _refresh_tasks(self, array_id: int) -> Work[None]:
-        for task in list(self._parents.get(array_id, ())):
-            self._refresh(array_id, task)
-            yield
+def _unwatch_parent(cluster: ClusterState, dependency_list: DependencyList, item: Dependency) -> None:
+    parent_of_task = cluster.dependencies.parents.get(item.job, {})
+    for task in (item.task, None):  # an item that names a task which its job lacks is under the whole job
+        if parent := parent_of_task.get(task):
+            parent.dependents.pop((dependency_list, item), None)
+            if not parent.dependents:
+                del parent_of_task[task]
+    if not parent_of_task:
+        cluster.dependencies.parents.pop(item.job, None)
 
-    def _refresh_all(self) -> Work[None]:
-        for job_id in list(self._parents):
-            yield from self._refresh_tasks(job_id)
 
-    def _refresh(self, job_id: int, task: int | None) -> None:
-        if job_id not in self._parents or not (parent := self._parents[job_id].get(task)):
-            return
-        if progress := rules.progress_in_memory(self.cluster, job_id, task):
-            parent.is_recalled = False
-            self._set_progress(parent, progress)
-        elif not parent.is_recalled and not (parent.progress and parent.progress.finished):
-            parent.is_recalled = True
-            self.cluster.effects.append(LookUpPurgedJob(job_id, task))
+# The parents, and their progress
 
-    def _set_progress(self, parent: _Parent, progress: JobProgress | None) -> None:
-        old = parent.progress
-        if parent.is_known and progress == old:
-            return
-        if old and progress and (old.finished or old.began not in (0, progress.began)):
-            self._joinable = {}  # it was requeued, so what some list has seen of it no longer holds for a new job
-        parent.progress, parent.is_known = progress, True
-        if parent.items:
-            self._work.put(parent, self._judge_all(parent))
 
-    def _judge_all(self, parent: _Parent) -> Work[None]:
-        for shared, item in list(parent.items):
-            self._judge(shared, item, parent)
-            yield
+def on_job_advanced(cluster: ClusterState, job: Job) -> None:
+    """A job that may be a parent has changed, and has been advanced as far as it can go."""
+    index = cluster.dependencies
+    if index.parents:
+        _refresh_parent(cluster, job.id, None)
+        if job.array_id in index.parents:
+            _on_array_record_advanced(cluster, job)
+    if index.aftercorr_parents:
+        aftercorr.on_job_advanced(cluster, job)
 
-    def _judge(self, shared: DependencyList, item: Dependency, parent: _Parent) -> None:
-        verdict = rules.judge(item, parent.progress, self.cluster.now)
-        if item not in shared.unmet:
-            if verdict is not Verdict.MET:
-                self._save(shared)
-            return
-        self._set(shared, item, verdict)
-        if verdict is Verdict.UNMET and item.delay and parent.progress and parent.progress.began and shared.jobs:
-            self._delay(shared, item, parent, parent.progress.began + item.delay)
 
-    def _delay(self, shared: DependencyList, item: Dependency, parent: _Parent, due: float) -> None:
-        if shared.delayed is None:
-            shared.delayed = {}
-        shared.delayed[item] = parent
-        self._timed[shared.serial] = shared
-        self._timers.set(shared.serial, min(due, self._timers.get(shared.serial) or inf))
-        self.wake_time = min(self.wake_time, due)
+def _on_array_record_advanced(cluster: ClusterState, job: Job) -> None:
+    _refresh_parent(cluster, job.array_id, None)
+    if job.task_count <= _FEW_TASKS:
+        for task in ranges.members(job.tasks):
+            _refresh_parent(cluster, job.array_id, task)
+    elif job.finished or job.run:  # a range of tasks was cancelled, or is back in the queue
+        if not job.finished:  # until the refresh is done, any list may remember the earlier run
+            cluster.dependencies.joinable_lists = {}
+        cluster.changed.dependency_work.put(("tasks", job.array_id), _refresh_tasks(cluster, job.array_id))
 
-    def _judge_delayed(self, shared: DependencyList) -> Work[None]:
-        delayed = shared.delayed or {}
-        for items in batches(delayed):
-            for item in items:
-                self._judge(shared, item, delayed.pop(item))
-            yield
 
-    def _meet_singleton(self, shared: DependencyList) -> None:
-        self._set(shared, SINGLETON, Verdict.MET)
-        self._save(shared)
+def on_purged_job_info(cluster: ClusterState, info: PurgedJobInfo) -> None:
+    """The store has answered a LookUpPurgedJob."""
+    lookup = info.lookup
+    if lookup.failures_after:
+        aftercorr.on_purged_job_info(cluster, info)
+        return
+    parent = cluster.dependencies.parents.get(lookup.job, {}).get(lookup.task)
+    if parent and parent.store_was_asked:
+        _set_progress(cluster, parent, info.progress)
 
-    def _set(self, shared: DependencyList, item: Dependency, verdict: Verdict) -> None:
-        before = shared.verdict
-        if shared.unmet.get(item, verdict) is not verdict:
-            shared.set(item, verdict)
-        if shared.verdict is not before:
-            self._revisit(shared)
 
-    def _save(self, shared: DependencyList) -> None:
-        """A met item would not be found met again, so the jobs' records must go without it."""
-        self._close(shared)
-        if len(shared.stored.items) > len(shared.unmet) > 0:
-            shared.stored = shared.outstanding()
-            self._revisit(shared)
+def _refresh_all_parents(cluster: ClusterState) -> Work[None]:
+    for job_id in list(cluster.dependencies.parents):
+        yield from _refresh_tasks(cluster, job_id)
 
-    def _revisit(self, shared: DependencyList) -> None:
-        if len(shared.jobs) > 1:
-            self._work.put(shared, self._revisit_in_order(shared))
-            return
-        for job_id in shared.jobs:
-            self.cluster.recheck(job_id)
 
-    def _revisit_in_order(self, shared: DependencyList) -> Work[None]:
-        for job_id in sorted(shared.jobs):
-            self.cluster.recheck(job_id)
-            yield
+def _refresh_tasks(cluster: ClusterState, job_id: int) -> Work[None]:
+    for task in list(cluster.dependencies.parents.get(job_id, ())):
+        _refresh_parent(cluster, job_id, task)
+        yield
+
+
+def _refresh_parent(cluster: ClusterState, job_id: int, task: int | None) -> None:
+    """If any list names this job or task, read its progress again, from memory or from the store."""
+    parent_of_task = cluster.dependencies.parents.get(job_id)
+    parent = parent_of_task.get(task) if parent_of_task else None
+    if not parent:
+        return
+    if progress := dependency_rules.progress_in_memory(cluster, job_id, task):
+        parent.store_was_asked = False
+        _set_progress(cluster, parent, progress)
+    elif not parent.store_was_asked and not (parent.progress and parent.progress.finished):
+        parent.store_was_asked = True
+        cluster.effects.append(LookUpPurgedJob(job_id, task))
+
+
+def _set_progress(cluster: ClusterState, parent: DependencyParent, progress: JobProgress | None) -> None:
+    old = parent.progress
+    if parent.is_known and progress == old:
+        return
+    was_requeued = old and progress and (old.finished or old.start_time not in (0, progress.start_time))
+    if was_requeued:  # what the lists have seen of its earlier run does not hold for a new job
+        cluster.dependencies.joinable_lists = {}
+    parent.progress = progress
+    parent.is_known = True
+    if parent.dependents:
+        cluster.changed.dependency_work.put(parent, _evaluate_dependents(cluster, parent))
+
+
+# Evaluating items
+
+
+def _evaluate_dependents(cluster: ClusterState, parent: DependencyParent) -> Work[None]:
+    for dependency_list, item in list(parent.dependents):
+        _evaluate_item(cluster, dependency_list, item, parent)
+        yield
+
+
+def _evaluate_item(
+    cluster: ClusterState, dependency_list: DependencyList, item: Dependency, parent: DependencyParent
+) -> None:
+    status = dependency_rules.evaluate(item, parent.progress, cluster.now)
+    if item not in dependency_list.unmet:  # it was met before, and stays met
+        if status is not MET:
+            _drop_met_items_from_records(cluster, dependency_list)
+        return
+    _set_status(cluster, dependency_list, item, status)
+    start_time = parent.progress.start_time if parent.progress else 0
+    if status is UNMET and item.delay and start_time and dependency_list.jobs:
+        _set_delay_timer(cluster, dependency_list, item, parent, start_time + item.delay)
+
+
+def _set_delay_timer(
+    cluster: ClusterState, dependency_list: DependencyList, item: Dependency, parent: DependencyParent, due: float
+) -> None:
+    index = cluster.dependencies
+    serial = dependency_list.serial
+    if dependency_list.delayed is None:
+        dependency_list.delayed = {}
+    dependency_list.delayed[item] = parent
+    index.delayed_lists[serial] = dependency_list
+    index.delay_timers.set(serial, min(due, index.delay_timers.get(serial) or inf))
+
+
+def _evaluate_delayed_items(cluster: ClusterState, dependency_list: DependencyList) -> Work[None]:
+    delayed = dependency_list.delayed or {}
+    for items in batches(delayed):
+        for item in items:
+            _evaluate_item(cluster, dependency_list, item, delayed.pop(item))
+        yield
+
+
+def _set_status(
+    cluster: ClusterState, dependency_list: DependencyList, item: Dependency, status: DependencyStatus
+) -> None:
+    """Record an unmet item's status, and have the list's jobs advanced if that changes the status of the whole."""
+    if item not in dependency_list.unmet or dependency_list.unmet[item] is status:
+        return
+    old_list_status = dependency_list.status
+    dependency_list.set_status(item, status)
+    if dependency_list.status is not old_list_status:
+        _recheck_jobs(cluster, dependency_list)
+
+
+def _drop_met_items_from_records(cluster: ClusterState, dependency_list: DependencyList) -> None:
+    """An item that is met would not be found met again, neither after a restart nor by a job that joined now."""
+    _close_to_new_jobs(cluster, dependency_list)
+    if dependency_list.unmet and len(dependency_list.stored.items) > len(dependency_list.unmet):
+        dependency_list.stored = dependency_list.outstanding()
+        _recheck_jobs(cluster, dependency_list)
+
+
+def _recheck_jobs(cluster: ClusterState, dependency_list: DependencyList) -> None:
+    if len(dependency_list.jobs) > 1:
+        cluster.changed.dependency_work.put(dependency_list, _recheck_jobs_in_order(cluster, dependency_list))
+        return
+    for job_id in dependency_list.jobs:
+        cluster.recheck(job_id)
+
+
+def _recheck_jobs_in_order(cluster: ClusterState, dependency_list: DependencyList) -> Work[None]:
+    for job_id in sorted(dependency_list.jobs):
+        cluster.recheck(job_id)
+        yield
+
+
+# Singleton. A name gets its queue when a job first waits on it, and keeps it while it has unfinished jobs.
+
+
+def before_job_update(cluster: ClusterState, job: Job) -> None:
+    """The job may be about to get another name. It returns to the queue of its name when it has changed."""
+    name = UserAndJobName.of(job)
+    queue = cluster.dependencies.singleton_queues.get(name)
+    if queue and job.id in queue.submission_of_job:
+        queue.remove(job.id)
+        _schedule_singleton_release(cluster, name, queue)
+
+
+def _update_singleton_queue(cluster: ClusterState, job: Job) -> None:
+    name = UserAndJobName.of(job)
+    queue = cluster.dependencies.singleton_queues.get(name)
+    if not queue:
+        return
+    if not job.finished:
+        queue.add(job)
+    elif job.id in queue.submission_of_job:
+        queue.remove(job.id)
+    else:
+        return
+    _schedule_singleton_release(cluster, name, queue)
+
+
+def _wait_for_singleton(cluster: ClusterState, name: UserAndJobName, dependency_list: DependencyList) -> None:
+    queue = cluster.dependencies.singleton_queues.get(name)
+    if not queue:
+        queue = SingletonQueue()
+        cluster.dependencies.singleton_queues[name] = queue
+        cluster.changed.dependency_work.put(queue, _fill_singleton_queue(cluster, name, queue))
+    queue.waiting_lists.setdefault(dependency_list.key.submission, []).append(dependency_list)
+    _schedule_singleton_release(cluster, name, queue)
+
+
+def _stop_waiting_for_singleton(cluster: ClusterState, name: UserAndJobName, dependency_list: DependencyList) -> None:
+    queue = cluster.dependencies.singleton_queues.get(name)
+    submission = dependency_list.key.submission
+    if queue and dependency_list in queue.waiting_lists.get(submission, ()):
+        queue.waiting_lists[submission].remove(dependency_list)
+        if not queue.waiting_lists[submission]:
+            del queue.waiting_lists[submission]
+
+
+def _fill_singleton_queue(cluster: ClusterState, name: UserAndJobName, queue: SingletonQueue) -> Work[None]:
+    for job_ids in batches(cluster.jobs_by_name.get(name, ())):
+        for job_id in job_ids:
+            if job_id in cluster.jobs_by_name.get(name, ()):
+                queue.add(cluster.jobs[job_id])
+        yield
+    queue.is_filled = True
+    _schedule_singleton_release(cluster, name, queue)
+
+
+def _schedule_singleton_release(cluster: ClusterState, name: UserAndJobName, queue: SingletonQueue) -> None:
+    """The release is not done at once, since a job that is being updated or requeued is absent only for a moment."""
+    is_empty = queue.is_filled and not queue.submission_of_job
+    if is_empty or queue.releasable_submission() in queue.waiting_lists:
+        cluster.changed.dependency_work.put(name, _release_singleton(cluster, name, queue))
+
+
+def _release_singleton(cluster: ClusterState, name: UserAndJobName, queue: SingletonQueue) -> Work[None]:
+    """Meet the dependency of the submission whose turn it is, or drop a queue that has no jobs left."""
+    submission = queue.releasable_submission()
+    if not queue.submission_of_job:
+        del cluster.dependencies.singleton_queues[name]
+    elif submission is not None:
+        for dependency_list in queue.waiting_lists.pop(submission, ()):
+            _set_status(cluster, dependency_list, SINGLETON, MET)
+            _drop_met_items_from_records(cluster, dependency_list)
+    yield

@@ -1,138 +1,196 @@
-"""Decides whether a pending job may compete for nodes, and gives the reason if it may not."""
+"""Whether a pending job may compete for nodes. One that may is put in the queue, and any other gets a reason.
+
+`review` takes the first reason that applies:
+
+1. The job's own: a hold, a dependency or a begin time. A job with none of these is eligible.
+2. That of its first partition, if none of its partitions lets it queue.
+3. The delay of new batch jobs under batch_sched_delay.
+
+The reasons of a job in the queue, such as Resources and Priority, come from the scheduling passes.
+"""
+
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.lifecycle import array_throttle, job_transitions, mail
-from batchyard.sched.lifecycle.dependency_rules import Verdict
-from batchyard.sched.model.job import Job, JobKind, JobState
-from batchyard.sched.model.reservations import DELETED
+from batchyard.sched.lifecycle import arrays, dependencies, job_transitions, notifications
+from batchyard.sched.model.job import ADMIN_HOLD, Job, JobKind, JobState
+from batchyard.sched.model.reasons import EndReason, PendingReason
 from batchyard.sched.policy import admission, partitions, selectors, topology
 from batchyard.sched.policy.preemption import precedence_of
 from batchyard.sched.policy.reservations import reserving
 from batchyard.sched.policy.sched_classes import sched_class_of
 from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.dependencies import FAILED, MET, UNKNOWN, DependencyStatus
 from batchyard.sched.state.pending_queue import JobClassKey, SortKey
 from batchyard.sched.state.timeline import FOREVER
 
-PROLOG_HOLD = "launch_failed_requeued_held"
-NEVER = "DependencyNeverSatisfied"
+_HOLDS_WITH_OWN_REASON = (PendingReason.HELD_AFTER_PROLOG_FAILURE, PendingReason.RESERVATION_DELETED)
+_PARTITION_STATE_REASONS = {"DOWN": PendingReason.PARTITION_DOWN, "INACTIVE": PendingReason.PARTITION_INACTIVE}
+
+
+class QueueEntries(NamedTuple):
+    """Where a job stands in the queue: one entry for each partition and reservation that it could run in."""
+
+    entries: list[tuple[SortKey, JobClassKey]]
+    valid_until: float | None  # when it falls back to another selector, or stops waiting for its switches
 
 
 def review(cluster: ClusterState, job: Job) -> float | None:
-    """Returns the time at which to look again."""
-    spec, known = job.spec, cluster.node_table.partitions
-    last_start = spec.deadline and spec.deadline - (spec.time_min or spec.time_limit or 0)
-    if last_start and cluster.now >= last_start:
-        job_transitions.end(cluster, job, JobState.DEADLINE, "DeadLine")
+    """Bring a pending job's reason and its place in the queue up to date. Return when to review it again."""
+    spec = job.spec
+    latest_start = spec.deadline - (spec.time_min or spec.time_limit or 0) if spec.deadline else 0
+    if latest_start and cluster.now >= latest_start:
+        job_transitions.end(cluster, job, JobState.DEADLINE, EndReason.DEADLINE)
         return None
-    verdict = cluster.dependencies.review_pending(job)
-    if verdict is Verdict.NEVER and not job.held:
-        _give_up(cluster, job)
+    dependency_status = dependencies.review(cluster, job)
+    if dependency_status is FAILED and not job.held:
+        _on_dependency_failed(cluster, job)
         if job.finished:
             return None
-    reason = _own_obstacle(cluster, job, verdict)
+
+    reason = _ineligibility_reason(cluster, job, dependency_status)
     if not reason and not job.eligible_time:
         job.eligible_time = cluster.now
         cluster.mark_dirty(job)
-    obstacles = {name: pending_reason_in(cluster, job, known.get(name)) for name in spec.partitions}
-    if not reason and all(obstacles.values()):
-        reason = obstacles[spec.partitions[0]]
-    if first := known.get(spec.partitions[0]):
-        job.time_limit = admission.time_limit(spec, first)
-    fallback_time, deferred = None, deferred_until(cluster, job)
-    reason = reason or "SchedDefer" * (deferred > cluster.now)
+
+    known = cluster.node_table.partitions
+    partition_reasons = {name: pending_reason_in(cluster, job, known.get(name)) for name in spec.partitions}
+    open_partitions = [name for name, partition_reason in partition_reasons.items() if not partition_reason]
+    if not reason and not open_partitions:
+        reason = partition_reasons[spec.partitions[0]]
+    if first_partition := known.get(spec.partitions[0]):
+        job.time_limit = admission.time_limit(spec, first_partition)
+
+    deferral_end = deferred_until(cluster, job)
+    if not reason and deferral_end > cluster.now:
+        reason = PendingReason.SCHED_DEFER
+
     if reason:
         cluster.queue.remove(job.id)
+        job.reason = reason
+        entries_valid_until = None
     else:
-        open_to_it = [name for name, obstacle in obstacles.items() if not obstacle]
-        entries, fallback_time = queue_entries(cluster, job, open_to_it)
-        cluster.queue.place(job.id, entries)
-        if job.array_id and spec.array_throttle:
-            array_throttle.note_queued(cluster, job)
-    job.reason = reason or cluster.queue.reason(job.id)
-    times = (
-        last_start,
-        job.not_before,
-        deferred,
-        fallback_time,
-        topology.with_switches_in_force(cluster, job, spec.request)[1],
-    )
+        entries_valid_until = _enqueue(cluster, job, open_partitions)
+        job.reason = cluster.queue.reason(job.id)
+
+    _, switch_wait_end = topology.with_switches_in_force(cluster, job, spec.request)
+    times = (latest_start, job.not_before, deferral_end, entries_valid_until, switch_wait_end)
     return min((time for time in times if time and time > cluster.now), default=None)
 
 
-def _give_up(cluster: ClusterState, job: Job) -> None:
-    """Its dependency can never be met. It stays, in case a parent is requeued, unless it is to be killed."""
-    if job.reason != NEVER:
-        mail.send(cluster, job, "INVALID_DEPEND", "Invalid dependency")
+def _on_dependency_failed(cluster: ClusterState, job: Job) -> None:
+    """The job stays pending, in case a parent is requeued, unless it is to be killed on an invalid dependency."""
+    if job.reason != PendingReason.DEPENDENCY_NEVER_SATISFIED:
+        notifications.mail(cluster, job, "INVALID_DEPEND", "Invalid dependency")
         cluster.mark_dirty(job)  # with its new reason, so that a restart sends no second mail
     kill = job.spec.kill_on_invalid_dependency
-    if kill or (kill is None and "kill_invalid_depend" in cluster.settings.dependency_parameters):
-        job_transitions.cancel(cluster, job, 0, NEVER)
+    if kill is None:
+        kill = "kill_invalid_depend" in cluster.settings.dependency_parameters
+    if kill:
+        job_transitions.cancel(cluster, job, by_uid=0, reason=PendingReason.DEPENDENCY_NEVER_SATISFIED)
 
 
-def queue_entries(
-    cluster: ClusterState, job: Job, names: list[str]
-) -> tuple[list[tuple[SortKey, JobClassKey]], float | None]:
-    """Where it stands in each partition, and the time at which that changes."""
-    spec, entries = job.spec, []
-    waived = partitions.waived_limits(cluster, spec)
-    request, later = selectors.in_force(cluster, job, names, waived)
-    request, patience = topology.with_switches_in_force(cluster, job, request)
-    for name in names:
-        partition = cluster.node_table.partitions[name]
-        sched_class, limit = sched_class_of(cluster, name, request, waived), admission.time_limit(spec, partition)
-        if patience and not sched_class.fits_when_idle:  # only a forecast gets here
-            sched_class = sched_class_of(cluster, name, replace(request, switches=0), waived)
-        duration = limit + min(cluster.node_table.over_time_limit(name), FOREVER) if limit else FOREVER
-        owner: tuple[object, ...] = job.owner, spec.account, spec.qos, spec.reservation, spec.warning
-        owner += array_throttle.lane_owner(job)
-        if job.nomination:  # it waits for its victims, so the jobs that are like it must not wait behind it
-            owner += (job.id,)
-        precedence, priority = precedence_of(cluster, job, sched_class), cluster.priorities.of(job, partition)
-        for each in reserving.sched_classes(cluster, job, sched_class):
-            rank = SortKey(-precedence - reserving.PRECEDENCE * bool(each.reservation), -priority, job.id)
-            entries.append((rank, JobClassKey(each, duration, min(spec.time_min or duration, duration), owner)))
-    return entries, min(later, patience) if later and patience else later or patience
+def _ineligibility_reason(cluster: ClusterState, job: Job, dependency_status: DependencyStatus) -> str | None:
+    if job.held:
+        if job.reason in _HOLDS_WITH_OWN_REASON:
+            return job.reason
+        return PendingReason.HELD_BY_ADMIN if job.held == ADMIN_HOLD else PendingReason.HELD_BY_USER
+    if dependency_status is FAILED:
+        return PendingReason.DEPENDENCY_NEVER_SATISFIED
+    if dependency_status is UNKNOWN and job.reason == PendingReason.DEPENDENCY_NEVER_SATISFIED:
+        return job.reason  # as after a restart, until the store has answered
+    if dependency_status is not MET:
+        return PendingReason.DEPENDENCY
+    if job.not_before > cluster.now:
+        return PendingReason.BEGIN_TIME
+    return None
 
 
 def deferred_until(cluster: ClusterState, job: Job) -> float:
+    """When the delay of a new batch job ends; 0 if it has none."""
     delay = cluster.settings.batch_delay
     return job.submit_time + delay if delay and job.spec.kind is JobKind.BATCH else 0
 
 
-def _own_obstacle(cluster: ClusterState, job: Job, verdict: Verdict) -> str:
-    if job.held:
-        return job.reason if job.reason in (PROLOG_HOLD, DELETED) else f"JobHeld{job.held.capitalize()}"
-    if verdict is Verdict.UNDECIDED and job.reason == NEVER:
-        return NEVER
-    if verdict is not Verdict.MET:
-        return NEVER if verdict is Verdict.NEVER else "Dependency"
-    if job.not_before > cluster.now:
-        return "BeginTime"
-    return ""
-
-
 def pending_reason_in(cluster: ClusterState, job: Job, partition: PartitionConf | None) -> str:
+    """Why the job may not queue in the partition, which is None if it no longer exists. Empty if the job may."""
     if not partition or partitions.access_violation(cluster, partition, job.spec, job.owner):
-        return partitions.CONFIG
-    if partition.state in ("DOWN", "INACTIVE"):
-        return f"Partition{partition.state.capitalize()}"
-    if breach := partitions.limit_violation(cluster, partition, job.spec):
-        return breach.reason
-    for policy in cluster.subsystems:
-        if hindrance := policy.pending_reason(job, partition):
-            return hindrance
-    if cluster.licenses.problem(request := job.spec.request):
-        return "License request is no longer valid"
+        return PendingReason.PARTITION_CONFIG
+    if partition.state in _PARTITION_STATE_REASONS:
+        return _PARTITION_STATE_REASONS[partition.state]
+    if violation := partitions.limit_violation(cluster, partition, job.spec):
+        return violation.reason
+    for subsystem in cluster.subsystems:
+        if reason := subsystem.pending_reason(job, partition):
+            return reason
+    if cluster.licenses.problem(job.spec.request):
+        return PendingReason.INVALID_LICENSES
+
     waived = partitions.waived_limits(cluster, job.spec)
-    if sched_class_of(
-        cluster, partition.name, topology.with_switches_in_force(cluster, job, request)[0], waived
-    ).fits_when_idle:
+    request, _ = topology.with_switches_in_force(cluster, job, job.spec.request)
+    if sched_class_of(cluster, partition.name, request, waived).fits_when_idle:
         return ""
-    if sched_class_of(cluster, partition.name, request := replace(request, switches=0), waived).fits_when_idle:
-        return "Resources"  # it holds out for switches that it cannot get, and keeps nobody else waiting
-    if sched_class_of(cluster, partition.name, request := replace(request, select=()), waived).fits_when_idle:
-        return selectors.UNMATCHED
-    breach = partitions.fit_violation(cluster, partition, request, waived)
-    return breach.reason if breach else "BadConstraints"
+    return _reason_for_no_fit(cluster, job, partition, waived)
+
+
+def _reason_for_no_fit(cluster: ClusterState, job: Job, partition: PartitionConf, waived: tuple[str, ...]) -> str:
+    """For a job that would not fit even on an idle partition. Its conditions are dropped one by one until it does."""
+    request = replace(job.spec.request, switches=0)
+    if sched_class_of(cluster, partition.name, request, waived).fits_when_idle:
+        return PendingReason.RESOURCES  # it waits for switches that it cannot get, and keeps no other job waiting
+    request = replace(request, select=())
+    if sched_class_of(cluster, partition.name, request, waived).fits_when_idle:
+        return PendingReason.NO_MATCHING_NODES
+    violation = partitions.fit_violation(cluster, partition, request, waived)
+    return violation.reason if violation else PendingReason.BAD_CONSTRAINTS
+
+
+def _enqueue(cluster: ClusterState, job: Job, partition_names: list[str]) -> float | None:
+    """Put the job in the queue of these partitions. Return when its entries there go out of date."""
+    if len(job.spec.request.select) > 1:
+        cluster.selector_fallback_jobs.add(job.id)
+    entries, valid_until = queue_entries(cluster, job, partition_names)
+    cluster.queue.place(job.id, entries)
+    if job.array_id and job.spec.array_throttle:
+        arrays.on_throttled_task_queued(cluster, job)
+    return valid_until
+
+
+def queue_entries(cluster: ClusterState, job: Job, partition_names: list[str]) -> QueueEntries:
+    """Where the job would stand in the queue of these partitions."""
+    spec = job.spec
+    waived = partitions.waived_limits(cluster, spec)
+    request, next_fallback_time = selectors.with_selectors_in_force(cluster, job, partition_names, waived)
+    request, switch_wait_end = topology.with_switches_in_force(cluster, job, request)
+    policy_key = _policy_key(job)
+    entries = []
+    for name in partition_names:
+        partition = cluster.node_table.partitions[name]
+        sched_class = sched_class_of(cluster, name, request, waived)
+        if switch_wait_end and not sched_class.fits_when_idle:  # only a will-run test gets here
+            sched_class = sched_class_of(cluster, name, replace(request, switches=0), waived)
+        time_limit = admission.time_limit(spec, partition)
+        duration = time_limit + cluster.over_time_limit(name) if time_limit else FOREVER
+        min_duration = min(spec.time_min or duration, duration)
+        precedence = precedence_of(cluster, job, sched_class)
+        priority = cluster.priorities.of(job, partition)
+        for variant in reserving.sched_classes(cluster, job, sched_class):
+            reservation_bonus = reserving.PRECEDENCE if variant.reservation else 0
+            sort_key = SortKey(-(precedence + reservation_bonus), -priority, job.id)
+            entries.append((sort_key, JobClassKey(variant, duration, min_duration, policy_key)))
+    if next_fallback_time and switch_wait_end:
+        return QueueEntries(entries, min(next_fallback_time, switch_wait_end))
+    return QueueEntries(entries, next_fallback_time or switch_wait_end)
+
+
+def _policy_key(job: Job) -> tuple[object, ...]:
+    """All that policies tell jobs apart by, besides the request. Jobs that differ in it are in different classes."""
+    spec = job.spec
+    key: tuple[object, ...] = (job.owner, spec.account, spec.qos, spec.reservation, spec.warning)
+    if job.array_id and spec.array_throttle:
+        key += (job.array_id, spec.array_throttle)
+    if job.nomination:  # it waits for its victims, and the jobs that are like it must not wait behind it
+        key += (job.id,)
+    return key

@@ -1,172 +1,385 @@
-"""The changes of a job's state. Each only marks the record; `advance` does what follows."""
+"""The life of a job: the legal transitions between its phases, and the functions that make them.
+
+    PENDING --> CONFIGURING --> PROLOG --> RUNNING --> COMPLETING --> FINISHED
+       ^        '------- or SUSPENDED -----------'         |             |
+       |                          |                        v             |
+       |                          '------------------> REQUEUING         |
+       '---------------------------------------------------'-------------'
+
+TRANSITIONS lists every edge, and RequeueCause every way back to PENDING. In the core, only this module writes the
+fields from which `Job.phase` follows: `state`, `configuring`, `awaiting_prolog` and `completing`.
+
+Most transitions only change the record. advance.py then does what the new phase calls for, such as launching the script
+or stopping the steps, and makes the transitions that no request or report causes.
+
+Invariants:
+- A job holds its nodes in every phase but PENDING and FINISHED.
+- The first cause of an end stands. Only a requeue, and a cancellation during a requeue, replace it.
+- A record never returns to PENDING. It stays in the history, and a new record with the same id takes its place.
+"""
+
+from enum import Enum, auto
 
 from msgspec.structs import replace
 
 from batchyard.conf.values import hostlist
-from batchyard.sched.lifecycle import mail
+from batchyard.sched.lifecycle import arrays, notifications, step_transitions
 from batchyard.sched.model.bitmaps import NO_BITS
-from batchyard.sched.model.job import SUCCESS, Exit, Job, JobState
+from batchyard.sched.model.job import ADMIN_HOLD, Exit, Job, JobPhase, JobState
+from batchyard.sched.model.node import PowerState
+from batchyard.sched.model.reasons import NO_REASON, EndReason, PendingReason
 from batchyard.sched.model.resources import Placement
 from batchyard.sched.model.step import OUT_OF_MEMORY
-from batchyard.sched.policy.admission import time_limit
-from batchyard.sched.state.allocation import Allocation
+from batchyard.sched.policy import admission
+from batchyard.sched.state.allocation import JobAllocation
 from batchyard.sched.state.cluster import ClusterState
 
-QUICK_RUN = 10  # seconds; a job that keeps being requeued sooner than this is failing in a loop
+PENDING = JobPhase.PENDING
+CONFIGURING = JobPhase.CONFIGURING
+PROLOG = JobPhase.PROLOG
+RUNNING = JobPhase.RUNNING
+SUSPENDED = JobPhase.SUSPENDED
+COMPLETING = JobPhase.COMPLETING
+REQUEUING = JobPhase.REQUEUING
+FINISHED = JobPhase.FINISHED
+
+# Each legal change of phase, with the function that makes it. Any other change raises IllegalTransition.
+TRANSITIONS: dict[tuple[JobPhase, JobPhase], str] = {
+    (PENDING, CONFIGURING): "start",  # some of its nodes must first power up
+    (PENDING, PROLOG): "start",
+    (PENDING, FINISHED): "end",  # it was cancelled, or has missed its deadline
+    (CONFIGURING, PROLOG): "on_nodes_powered_up",
+    (CONFIGURING, SUSPENDED): "suspend",
+    (CONFIGURING, COMPLETING): "end",
+    (CONFIGURING, REQUEUING): "requeue",
+    (PROLOG, RUNNING): "on_prologs_ended",  # at once, if no prolog is configured
+    (PROLOG, SUSPENDED): "suspend",
+    (PROLOG, COMPLETING): "end",
+    (PROLOG, REQUEUING): "requeue",
+    (RUNNING, SUSPENDED): "suspend",
+    (RUNNING, COMPLETING): "end",
+    (RUNNING, REQUEUING): "requeue",
+    (SUSPENDED, CONFIGURING): "resume",
+    (SUSPENDED, PROLOG): "resume",
+    (SUSPENDED, RUNNING): "resume",
+    (SUSPENDED, SUSPENDED): "on_prologs_ended",  # prologs are not suspended with their job
+    (SUSPENDED, COMPLETING): "end",
+    (SUSPENDED, REQUEUING): "requeue",
+    (COMPLETING, FINISHED): "on_cleanup_done",
+    (COMPLETING, REQUEUING): "requeue",
+    (REQUEUING, PENDING): "on_cleanup_done",
+    (REQUEUING, COMPLETING): "end",  # it was cancelled on its way back to the queue
+    (REQUEUING, REQUEUING): "requeue",  # a second requeue may change its hold
+    (FINISHED, PENDING): "requeue",
+}
+
+
+class RequeueCause(Enum):
+    """Every way from a job that has started back to PENDING."""
+
+    REQUESTED = auto()  # scontrol requeue or requeuehold; the only cause for a job that has ended already
+    EXIT_CODE = auto()  # its script exited with a code in RequeueExit or RequeueExitHold
+    PREEMPTION = auto()  # under PreemptMode=REQUEUE, or because a reservation takes back the nodes that it lent
+    NODE_FAILURE = auto()  # a node went down or has other devices than it had, or its script's supervisor was lost
+    POWER_UP_FAILURE = auto()  # a node missed its ResumeTimeout, under requeue_on_resume_failure
+    LAUNCH_FAILURE = auto()  # PrologSlurmctld failed, or a node could not run the Prolog at all
+    PROLOG_FAILURE = auto()  # a node's Prolog failed, which also holds the job
+
+
+_REQUEUE_REASONS: dict[RequeueCause, str] = {
+    RequeueCause.REQUESTED: NO_REASON,
+    RequeueCause.EXIT_CODE: NO_REASON,
+    RequeueCause.PREEMPTION: EndReason.PREEMPTED,
+    RequeueCause.NODE_FAILURE: EndReason.NODE_DOWN,
+    RequeueCause.POWER_UP_FAILURE: EndReason.NODE_DOWN,
+    RequeueCause.LAUNCH_FAILURE: EndReason.LAUNCH_FAILURE,
+    RequeueCause.PROLOG_FAILURE: PendingReason.HELD_AFTER_PROLOG_FAILURE,
+}
+
+# How a job that may not be requeued ends after one of these faults.
+_STATE_WITHOUT_REQUEUE = {
+    RequeueCause.NODE_FAILURE: JobState.NODE_FAIL,
+    RequeueCause.LAUNCH_FAILURE: JobState.FAILED,
+}
+
+# A job that keeps being requeued soon after its start is failing in a loop, so it waits longer each time.
+QUICK_FAILURE_SECONDS = 10
 REQUEUES_WITHOUT_BACKOFF = 3
-LONGEST_PAUSE = 120
-_KEPT_ON_REQUEUE = (
-    *("token", "payload", "held", "failure"),
-    *("unmet_dependencies", "met_aftercorr"),  # of a job that was cancelled before it could start
-    *("array_id", "task_id", "pending_tasks"),
-    *("array_exit", "array_failed", "array_purged_exit", "array_start_time"),
+MAX_BACKOFF_SECONDS = 120
+
+_FIELDS_KEPT_ON_REQUEUE = (
+    "token",
+    "payload",
+    "reason",
+    "held",
+    "failure",
+    "unmet_dependencies",  # a job that was cancelled before it could start may have some
+    "met_aftercorr",
+    "array_id",
+    "task_id",
+    "pending_tasks",
+    "array_exit",
+    "array_failed",
+    "array_purged_exit",
+    "array_start_time",
 )
 
 
-def start(cluster: ClusterState, job: Job, partition: str, placement: Placement, shortened: int | None = None) -> None:
+class IllegalTransition(Exception):
+    """A change of a job's phase that TRANSITIONS does not list. It is a bug in the caller."""
+
+
+def _check_transition(job: Job, phase: JobPhase) -> None:
+    if (job.phase, phase) not in TRANSITIONS:
+        raise IllegalTransition(f"job {job.id} cannot go from {job.phase.name} to {phase.name}")
+
+
+def _enter(job: Job, phase: JobPhase, state: JobState) -> None:
+    """Set the job's state and flags to those of the phase."""
+    _check_transition(job, phase)
+    job.state = state
+    job.completing = phase is COMPLETING or phase is REQUEUING
+    if phase is not SUSPENDED:  # a suspended job keeps these two, which say in what phase it resumes
+        job.configuring = phase is CONFIGURING
+        job.awaiting_prolog = phase is CONFIGURING or phase is PROLOG
+
+
+# Starting
+
+
+def start(
+    cluster: ClusterState, job: Job, partition: str, placement: Placement, shortened_limit: int | None = None
+) -> None:
+    """Give a pending job its resources. Backfill passes a `shortened_limit` where --time-min lets the job fit."""
+    _enter(job, CONFIGURING if _must_power_up(cluster, placement) else PROLOG, JobState.RUNNING)
     cluster.queue.remove(job.id)
-    job.state, job.reason, job.awaiting_prolog, job.start_time = JobState.RUNNING, "None", True, cluster.now
-    job.partition, job.placement = partition, placement
-    job.time_limit = shortened or time_limit(job.spec, cluster.node_table.partitions[partition])
+    job.reason = NO_REASON
+    job.start_time = cluster.now
+    job.partition = partition
+    job.placement = placement
+    job.time_limit = shortened_limit or admission.time_limit(job.spec, cluster.node_table.partitions[partition])
     if job.spec.deadline:
-        job.time_limit = max(1, min(job.time_limit or 2**31, int(job.spec.deadline - cluster.now)))
-    cluster.allocations[job.id] = Allocation()
+        until_deadline = max(1, int(job.spec.deadline - cluster.now))
+        job.time_limit = min(job.time_limit or 2**31, until_deadline)
+    cluster.allocations[job.id] = JobAllocation()
     allocate_nodes(cluster, job)
-    mail.began(cluster, job)
+    notifications.mail_begin(cluster, job)
     if job.array_id:
-        cluster.arrays[job.array_id].began = True
-        _note_array_start(cluster, job)
-    cluster.job_changed(job, f"started on {placement[0].node if len(placement) == 1 else hostlist.compress(job.nodes)}")
+        arrays.on_task_started(cluster, job)
+    nodes = placement[0].node if len(placement) == 1 else hostlist.compress(job.nodes)
+    cluster.job_changed(job, f"started on {nodes}")
+
+
+def _must_power_up(cluster: ClusterState, placement: Placement) -> bool:
+    if not (cluster.settings.resume_program or cluster.settings.suspend_program):
+        return False
+    nodes = cluster.node_table.nodes
+    return any(nodes[allocated.node].power is not PowerState.ON for allocated in placement)
 
 
 def allocate_nodes(cluster: ClusterState, job: Job) -> None:
-    """Takes the job's resources from its nodes. A suspended job gives up its CPUs, and keeps the rest."""
+    """Take the job's resources from its nodes. A suspended job gives up its CPUs, and keeps the rest."""
     partition = cluster.node_table.partitions.get(job.partition)
-    guards = "USER" in (job.spec.request.exclusive, partition and partition.exclusive)
+    excludes_other_users = job.spec.request.exclusive == "USER" or bool(partition and partition.exclusive == "USER")
     allocation = cluster.allocations[job.id]
     allocation.nodes = 0
-    for share in job.placement:
-        if node := cluster.node_table.nodes.get(share.node):
+    for allocated in job.placement:
+        if node := cluster.node_table.nodes.get(allocated.node):
             allocation.nodes |= node.bit
-            held = replace(share.resources, cpus=NO_BITS) if job.suspend_time else share.resources
-            cluster.node_table.allocate(node, job.id, held, job.owner.uid, guards)
+            held = replace(allocated.resources, cpus=NO_BITS) if job.suspend_time else allocated.resources
+            cluster.node_table.allocate(node, job.id, held, job.owner.uid, excludes_other_users)
 
 
-def end(cluster: ClusterState, job: Job, state: JobState, reason: str = "None", exit: Exit | None = None) -> None:
-    """The first cause of an end stands, except that a job can still be cancelled on its way back to the queue."""
-    if job.finished or (job.completing and (job.state, state) != (JobState.REQUEUED, JobState.CANCELLED)):
-        return
-    if job.preempt_mode and job.active and state in (JobState.COMPLETED, JobState.FAILED):  # its notice may be why
-        job.exit = exit or job.exit
-        preempt(cluster, job)
-        return
-    cluster.queue.remove(job.id)
+def on_nodes_powered_up(cluster: ClusterState, job: Job) -> None:
+    _enter(job, PROLOG, JobState.RUNNING)
+    job.start_time = cluster.now  # the wait for its nodes does not count against its time limit
+    job.suspended_for = 0
+    cluster.job_changed(job, "its nodes are up")
+
+
+def on_prologs_ended(cluster: ClusterState, job: Job) -> None:
     if job.state is JobState.SUSPENDED:
-        job.suspended_for += cluster.now - job.suspend_time
-    job.epilog_started |= job.configuring  # no prolog has run, so no epilog must
-    job.completing, job.awaiting_prolog, job.configuring = job.holds_nodes, False, False
-    job.state, job.reason, job.end_time, job.exit = state, reason, cluster.now, exit or job.exit
-    cluster.statistics.ended(job)
-    cluster.job_changed(job, f"{state}" + f" ({reason})" * (reason != "None"))
-    if job.finished:
-        conclude(cluster, job)
-
-
-def end_with(cluster: ClusterState, job: Job, exit: Exit) -> None:
-    """An allocation's command has ended."""
-    if exit == OUT_OF_MEMORY:
-        end(cluster, job, JobState.OUT_OF_MEMORY, "OutOfMemory", exit)
+        _enter(job, SUSPENDED, JobState.SUSPENDED)
+        job.awaiting_prolog = False
     else:
-        end(
-            cluster, job, *((JobState.FAILED, "NonZeroExitCode") if exit.status else (JobState.COMPLETED, "None")), exit
-        )
+        _enter(job, RUNNING, JobState.RUNNING)
+    job.reason = NO_REASON
+    job.failure = ""
+    allocation = cluster.allocations[job.id]
+    allocation.retry_pending_steps = bool(allocation.pending_steps)
+    cluster.job_changed(job)
 
 
-def cancel(cluster: ClusterState, job: Job, by: int, reason: str = "None") -> None:
+# Suspending
+
+
+def suspend(cluster: ClusterState, job: Job) -> None:
+    _enter(job, SUSPENDED, JobState.SUSPENDED)
+    job.suspend_time = cluster.now
+    _apply_suspend_or_resume(cluster, job, "suspended")
+
+
+def resume(cluster: ClusterState, job: Job) -> None:
+    """The job returns to the phase in which it was suspended."""
+    if job.configuring:
+        phase = CONFIGURING
+    elif job.awaiting_prolog:
+        phase = PROLOG
+    else:
+        phase = RUNNING
+    _enter(job, phase, JobState.RUNNING)
+    job.suspended_by = 0
+    job.suspended_for += cluster.now - job.suspend_time
+    job.suspend_time = 0
+    _apply_suspend_or_resume(cluster, job, "resumed")
+
+
+def _apply_suspend_or_resume(cluster: ClusterState, job: Job, log_line: str) -> None:
+    allocate_nodes(cluster, job)
+    step_transitions.send_desired_states(cluster, job)
+    cluster.allocations[job.id].retry_pending_steps = True
+    cluster.job_changed(job, log_line)
+
+
+# Ending
+
+
+def end(cluster: ClusterState, job: Job, state: JobState, reason: str = NO_REASON, exit: Exit | None = None) -> None:
+    """End the job in a final `state`, unless it has ended already. A job that is being requeued can be cancelled."""
+    cancels_requeue = job.completing and job.state is JobState.REQUEUED and state is JobState.CANCELLED
+    if job.finished or (job.completing and not cancels_requeue):
+        return
+    job.exit = exit or job.exit
+    if job.preempt_mode and job.active and state in (JobState.COMPLETED, JobState.FAILED):
+        preempt(cluster, job)  # it has exited during its grace time, perhaps because of the warning
+    elif job.holds_nodes:
+        _end_run(cluster, job, COMPLETING, state, reason)
+    else:
+        _end_run(cluster, job, FINISHED, state, reason)
+        _on_finished(cluster, job)
+
+
+def _end_run(cluster: ClusterState, job: Job, phase: JobPhase, state: JobState, reason: str) -> None:
+    was_suspended = job.state is JobState.SUSPENDED
+    was_configuring = job.configuring
+    _enter(job, phase, state)
+    cluster.queue.remove(job.id)
+    if was_suspended:
+        job.suspended_for += cluster.now - job.suspend_time
+    if was_configuring:
+        job.epilog_started = True  # no prolog has run, so no epilog must
+    job.reason = reason
+    job.end_time = cluster.now
+    cluster.statistics.ended(job)
+    cluster.job_changed(job, f"{state}" if reason == NO_REASON else f"{state} ({reason})")
+
+
+def end_with_exit(cluster: ClusterState, job: Job, exit: Exit) -> None:
+    """The command of the job's srun or salloc has ended."""
+    if exit == OUT_OF_MEMORY:
+        end_out_of_memory(cluster, job)
+    elif exit.status:
+        end(cluster, job, JobState.FAILED, EndReason.NON_ZERO_EXIT_CODE, exit)
+    else:
+        end(cluster, job, JobState.COMPLETED, NO_REASON, exit)
+
+
+def end_at_time_limit(cluster: ClusterState, job: Job) -> None:
+    end(cluster, job, JobState.TIMEOUT, EndReason.TIME_LIMIT)
+
+
+def end_out_of_memory(cluster: ClusterState, job: Job) -> None:
+    end(cluster, job, JobState.OUT_OF_MEMORY, EndReason.OUT_OF_MEMORY, OUT_OF_MEMORY)
+
+
+def cancel(cluster: ClusterState, job: Job, by_uid: int, reason: str = NO_REASON) -> None:
     if job.state in (JobState.PENDING, JobState.RUNNING, JobState.SUSPENDED, JobState.REQUEUED):
-        job.cancelled_by = by
+        job.cancelled_by = by_uid
         end(cluster, job, JobState.CANCELLED, reason)
 
 
-def conclude(cluster: ClusterState, job: Job) -> None:
-    """Happens once for each run, when the job has finished and holds nothing."""
-    if job.array_id and not job.start_time:
-        _note_array_start(cluster, job)
-    if job.array_id and job.failed:
-        _count_failure(cluster, job, 1)
-    mail.finished(cluster, job)
-
-
-def retire_failure(cluster: ClusterState, job: Job) -> None:
-    """A failed task leaves memory, so its failure can no longer be undone by a requeue."""
-    head = cluster.jobs[job.array_id]
-    head.array_purged_exit = max(head.array_purged_exit or job.exit, job.exit, key=_severity)
-    _count_failure(cluster, job, -1)
-
-
-def _count_failure(cluster: ClusterState, job: Job, change: int) -> None:
-    """An array has failed as long as the latest run of any task has."""
-    head, failures = cluster.jobs[job.array_id], cluster.arrays[job.array_id].failures
-    failures[job.exit] += change
-    if not failures[job.exit]:
-        del failures[job.exit]
-    exits = [*failures] if head.array_purged_exit is None else [*failures, head.array_purged_exit]
-    head.array_exit, head.array_failed = max(exits, key=_severity, default=SUCCESS), bool(exits)
-    cluster.mark_dirty(head)
-
-
-def _severity(exit: Exit) -> tuple[int, Exit]:
-    return exit.status, exit
-
-
-def _note_array_start(cluster: ClusterState, job: Job) -> None:
-    head = cluster.jobs[job.array_id]
-    head.array_start_time = cluster.now
-    cluster.mark_dirty(head)
-
-
-def requeue(cluster: ClusterState, job: Job, reason: str = "None", hold: str = "") -> None:
-    job.held = hold
-    mail.send(cluster, job, "REQUEUE", "Requeued")
-    if job.finished:
-        if job.array_id and job.failed:
-            _count_failure(cluster, job, -1)
-        job.reason = reason
-        next_run(cluster, job)
-    elif job.completing:
-        job.state, job.reason = JobState.REQUEUED, reason
-        cluster.job_changed(job, "REQUEUED")
-    else:
-        end(cluster, job, JobState.REQUEUED, reason)
-
-
 def preempt(cluster: ClusterState, job: Job) -> None:
+    """Carry out the preemption of a job whose grace time is over."""
     if job.preempt_mode == "requeue":
-        requeue(cluster, job, "Preempted", job.held)
+        requeue(cluster, job, RequeueCause.PREEMPTION, job.held)
     else:
         end(cluster, job, JobState.PREEMPTED)
 
 
-def fail_or_requeue(cluster: ClusterState, job: Job, state: JobState, reason: str) -> None:
-    """For a fault that is not the job's own."""
-    if job.active and job.spec.requeue:
-        exhausted = job.run >= cluster.settings.max_batch_requeue
-        requeue(cluster, job, reason, hold="admin" if exhausted else job.held)
+def on_cleanup_done(cluster: ClusterState, job: Job) -> None:
+    """The last step and epilog of a completing job have ended, so it gives back its nodes."""
+    is_requeued = job.state is JobState.REQUEUED
+    if is_requeued:
+        _check_transition(job, PENDING)
     else:
-        end(cluster, job, state, reason, Exit(1))
+        _enter(job, FINISHED, job.state)
+    del cluster.allocations[job.id]
+    for name in job.nodes:
+        if node := cluster.node_table.nodes.get(name):
+            node.last_busy = cluster.now
+            cluster.node_table.release(node, job.id)
+    if is_requeued:
+        _queue_next_run(cluster, job)
+    else:
+        cluster.job_changed(job)
+        _on_finished(cluster, job)
 
 
-def next_run(cluster: ClusterState, job: Job) -> None:
-    """The ended run stays in the history, and a fresh record takes its id."""
-    quick = job.quick_failures + 1 if job.elapsed(cluster.now) < QUICK_RUN and not job.preempt_mode else 0
-    pause = (
-        min(LONGEST_PAUSE, 2 ** min(quick - REQUEUES_WITHOUT_BACKOFF, 10)) if quick > REQUEUES_WITHOUT_BACKOFF else 0
-    )
-    fresh = Job(job.id, job.spec, job.owner, cluster.now, **{name: getattr(job, name) for name in _KEPT_ON_REQUEUE})
-    fresh.run, fresh.quick_failures, fresh.not_before = job.run + 1, quick, cluster.now + pause if pause else 0
-    if job.failed_node and job.not_before > cluster.now:
-        fresh.not_before = max(fresh.not_before, job.not_before)
-    fresh.reason = job.reason
-    cluster.mark_dirty(job)
-    cluster.add_job(fresh)
-    cluster.job_changed(fresh, "is back in the queue")
+def _on_finished(cluster: ClusterState, job: Job) -> None:
+    if job.array_id:
+        arrays.on_task_finished(cluster, job)
+    notifications.mail_end(cluster, job)
+
+
+# Requeueing
+
+
+def requeue(cluster: ClusterState, job: Job, cause: RequeueCause, hold: str) -> None:
+    """End the job's run, and have it queued again once it has given back its nodes. `hold` is the next run's."""
+    _check_transition(job, PENDING if job.finished else REQUEUING)
+    reason = _REQUEUE_REASONS[cause]
+    job.held = hold
+    notifications.mail(cluster, job, "REQUEUE", "Requeued")
+    if job.finished:
+        if job.array_id and job.failed:
+            arrays.on_failed_task_requeued(cluster, job)
+        job.reason = reason
+        _queue_next_run(cluster, job)
+    elif job.completing:
+        _enter(job, REQUEUING, JobState.REQUEUED)
+        job.reason = reason
+        cluster.job_changed(job, "REQUEUED")
+    else:
+        _end_run(cluster, job, REQUEUING, JobState.REQUEUED, reason)
+
+
+def fail_or_requeue(cluster: ClusterState, job: Job, cause: RequeueCause) -> None:
+    """After a fault that is not the job's own. A job that has used up MaxBatchRequeue is held as well."""
+    if job.active and job.spec.requeue:
+        has_requeues_left = job.run < cluster.settings.max_batch_requeue
+        requeue(cluster, job, cause, job.held if has_requeues_left else ADMIN_HOLD)
+    else:
+        end(cluster, job, _STATE_WITHOUT_REQUEUE[cause], _REQUEUE_REASONS[cause], Exit(1))
+
+
+def _queue_next_run(cluster: ClusterState, ended: Job) -> None:
+    """The run that has ended stays in the history, and a new pending record takes its id."""
+    ended.completing = False
+    kept = {name: getattr(ended, name) for name in _FIELDS_KEPT_ON_REQUEUE}
+    job = Job(ended.id, ended.spec, ended.owner, cluster.now, run=ended.run + 1, **kept)
+    if ended.elapsed(cluster.now) < QUICK_FAILURE_SECONDS and not ended.preempt_mode:
+        job.quick_failures = ended.quick_failures + 1
+    if backoff := _backoff_seconds(job.quick_failures):
+        job.not_before = cluster.now + backoff
+    if ended.failed_node and ended.not_before > cluster.now:  # it would power up the node that was just powered down
+        job.not_before = max(job.not_before, ended.not_before)
+    cluster.mark_dirty(ended)
+    cluster.add_job(job)
+    cluster.job_changed(job, "is back in the queue")
+
+
+def _backoff_seconds(quick_failures: int) -> int:
+    doublings = quick_failures - REQUEUES_WITHOUT_BACKOFF
+    if doublings <= 0:
+        return 0
+    return min(MAX_BACKOFF_SECONDS, 1 << min(doublings, 10))

@@ -1,4 +1,17 @@
-"""Launching steps on nodes, and steering them while they run."""
+"""The life of a step: its launch, the legal transitions between its phases, and the commands to its nodes.
+
+    (pending) --> RUNNING --> STOPPING --> FINISHED
+                     '-------------------------^
+
+A step that waits for resources has no record yet: it is a StepRequest in step_creation.py. `launch` takes the new
+record, which is RUNNING. TRANSITIONS lists every edge from there, and in the core only this module writes the fields
+from which `Step.phase` follows: `state` and `stop_cause`. step_results.py takes in the nodes' reports.
+
+A job's script, prolog and epilog are steps too, so that one mechanism launches, limits and recovers them all.
+
+Nodes are sent a step's desired state, and not a change to it. So a command may be repeated, or replaced by a later one,
+and a node that registers again needs only the latest.
+"""
 
 from math import inf
 
@@ -9,16 +22,61 @@ from batchyard.sched.model.events import SaveStep, SendToNode
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, SetStepState, SignalStep
+from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.replies import StepUpdate
-from batchyard.sched.model.resources import NodeAllocation
-from batchyard.sched.model.step import BATCH, HOOKS, INTERACTIVE, PROLOG, Step, StepSpec, step_label
+from batchyard.sched.model.resources import NodeAllocation, Placement
+from batchyard.sched.model.step import (
+    BATCH,
+    EPILOG,
+    HOOKS,
+    INTERACTIVE,
+    OUT_OF_MEMORY,
+    PROLOG,
+    Step,
+    StepPhase,
+    StepSpec,
+    step_label,
+)
 from batchyard.sched.state.cluster import ClusterState
 
+# Each legal change of phase, with the function that makes it. Any other change raises IllegalStepTransition.
+TRANSITIONS: dict[tuple[StepPhase, StepPhase], str] = {
+    (StepPhase.RUNNING, StepPhase.STOPPING): "stop",  # scancel, its job's end, its time limit, or a failure on one node
+    (StepPhase.RUNNING, StepPhase.FINISHED): "finish",
+    (StepPhase.STOPPING, StepPhase.FINISHED): "finish",
+}
 
-def track(cluster: ClusterState, step: Step) -> None:
+ONE_TASK = ((0,),)  # the ranks of a step that has one task
+
+
+class IllegalStepTransition(Exception):
+    """A change of a step's phase that TRANSITIONS does not list. It is a bug in the caller."""
+
+
+def _check_transition(step: Step, phase: StepPhase) -> None:
+    if (step.phase, phase) not in TRANSITIONS:
+        name = f"{step.job}.{step_label(step.id)}"
+        raise IllegalStepTransition(f"step {name} cannot go from {step.phase.name} to {phase.name}")
+
+
+# Launching
+
+
+def launch(cluster: ClusterState, job: Job, step: Step) -> None:
+    step.unfinished_nodes = tuple(step.nodes)
+    index_step(cluster, step)
+    cluster.effects.append(SaveStep(step))
+    command = LaunchStep(job, step, desired_state(cluster, job, step))
+    for name in step.unfinished_nodes:
+        if may_launch(cluster, job.id, name):
+            cluster.effects.append(SendToNode(name, command))
+
+
+def index_step(cluster: ClusterState, step: Step) -> None:
+    """Enter a new or stored step in its job's allocation, and on the nodes that have yet to report its end."""
     allocation = cluster.allocations[step.job]
     if step.token:
-        allocation.by_token[step.token] = step
+        allocation.step_of_token[step.token] = step
     if step.unfinished_nodes:
         allocation.steps[step.id] = step
     for name in step.unfinished_nodes:
@@ -26,101 +84,150 @@ def track(cluster: ClusterState, step: Step) -> None:
             node.steps.add(step.key)
 
 
-def launch(cluster: ClusterState, job: Job, step: Step) -> None:
-    step.unfinished_nodes = tuple(step.nodes)
-    track(cluster, step)
-    cluster.effects.append(SaveStep(step))
-    order = LaunchStep(job, step, desired_state(cluster, job, step))
-    cluster.effects += [SendToNode(node, order) for node in step.unfinished_nodes if may_launch(cluster, job.id, node)]
+def may_launch(cluster: ClusterState, job_id: int, node_name: str) -> bool:
+    """Whether a launch can be sent to the node now. If not, it is sent when the node is next reconciled.
+
+    An orphan step of the same job may still hold some of the job's resources there, so it must end first.
+    """
+    node = cluster.node_table.nodes.get(node_name)
+    if not node:  # the controller's own host, for PrologSlurmctld and EpilogSlurmctld
+        return True
+    return node.responding and not any(key.job == job_id for key in node.orphan_steps)
 
 
-def may_launch(cluster: ClusterState, job: int, name: str) -> bool:
-    """Not while a step that was given up may still hold some of the job's resources there. It is launched later."""
-    node = cluster.node_table.nodes.get(name)
-    return not node or (node.responding and not any(key.job == job for key in node.orphan_steps))
+def one_task_on_first_node(job: Job) -> Placement:
+    """The placement of the batch step and the interactive step, which see all that the job has on that node."""
+    return (replace(job.placement[0], tasks=1),)
 
 
 def launch_script(cluster: ClusterState, job: Job) -> None:
-    placement = (replace(job.placement[0], tasks=1),)
-    launch(
-        cluster, job, Step(job.id, job.run, BATCH, StepSpec("batch"), placement, cluster.now, b"", job.payload, ((0,),))
-    )
+    placement = one_task_on_first_node(job)
+    step = Step(job.id, job.run, BATCH, StepSpec("batch"), placement, cluster.now, payload=job.payload, ranks=ONE_TASK)
+    launch(cluster, job, step)
 
 
 def launch_prolog(cluster: ClusterState, job: Job) -> None:
-    launch_hook(cluster, job, PROLOG)
-    if PROLOG in cluster.allocations[job.id].steps:
-        job.reason = "Prolog"
-
-
-def launch_hook(cluster: ClusterState, job: Job, hook: int) -> None:
-    """Prologs and epilogs are steps too, so that one mechanism launches, limits and recovers them all."""
-    settings, nodes = cluster.settings, cluster.node_table.nodes
-    on_nodes, on_controller, limit = (
-        (settings.prolog, settings.controller_prolog, settings.prolog_timeout)
-        if hook == PROLOG
-        else (settings.epilog, settings.controller_epilog, settings.epilog_timeout)
-    )
-    reachable = (
-        s for s in job.placement if s.node in nodes and (nodes[s.node].responding or not nodes[s.node].status.down)
-    )
-    placement = (NodeAllocation(CONTROLLER),) * bool(on_controller) + (tuple(reachable) if on_nodes else ())
+    """Launch Prolog and PrologSlurmctld, as far as they are configured."""
+    settings = cluster.settings
+    placement = _hook_placement(cluster, job, bool(settings.controller_prolog), bool(settings.prolog))
     if placement:
-        spec = StepSpec(step_label(hook), time_limit=limit or 0)
-        launch(cluster, job, Step(job.id, job.run, hook, spec, placement, cluster.now))
+        _launch_hook(cluster, job, PROLOG, placement, settings.prolog_timeout)
+        job.reason = PendingReason.PROLOG
 
 
-def job_deadline(cluster: ClusterState, job: Job) -> float:
-    """When the job is killed for its time; 0 if never."""
-    overrun = cluster.node_table.over_time_limit(job.partition)
-    return job.time_limit_end + overrun if job.time_limit_end and overrun < inf else 0
+def launch_epilog(cluster: ClusterState, job: Job) -> None:
+    """Launch Epilog and EpilogSlurmctld, as far as they are configured."""
+    settings = cluster.settings
+    placement = _hook_placement(cluster, job, bool(settings.controller_epilog), bool(settings.epilog))
+    if placement:
+        _launch_hook(cluster, job, EPILOG, placement, settings.epilog_timeout)
+
+
+def _hook_placement(cluster: ClusterState, job: Job, on_controller: bool, on_nodes: bool) -> Placement:
+    """Where a prolog or epilog runs. A node that is down and does not respond is left out."""
+    placement = [NodeAllocation(CONTROLLER)] if on_controller else []
+    if on_nodes:
+        for allocated in job.placement:
+            node = cluster.node_table.nodes.get(allocated.node)
+            if node and (node.responding or not node.status.down):
+                placement.append(allocated)
+    return tuple(placement)
+
+
+def _launch_hook(cluster: ClusterState, job: Job, step_id: int, placement: Placement, timeout: int | None) -> None:
+    spec = StepSpec(step_label(step_id), time_limit=timeout or 0)
+    launch(cluster, job, Step(job.id, job.run, step_id, spec, placement, cluster.now))
+
+
+# Commands to a step's nodes
+
+
+def job_kill_time(cluster: ClusterState, job: Job) -> float:
+    """When the job is killed for its time limit, which is after any OverTimeLimit; 0 if never."""
+    over_time_limit = cluster.node_table.over_time_limit(job.partition)
+    if not job.time_limit_end or over_time_limit == inf:
+        return 0
+    return job.time_limit_end + over_time_limit
 
 
 def desired_state(cluster: ClusterState, job: Job, step: Step) -> SetStepState:
-    own = step.spec.time_limit and step.start_time + step.spec.time_limit
+    """The state that the step's supervisors must bring it to. Hooks ignore their job's suspension and time limit."""
+    kill_time = step.time_limit_end
     if step.id in HOOKS:
-        return SetStepState(step.key, own, stop=step.stop_cause)
+        return SetStepState(step.key, kill_time, stop=step.stop_cause)
     if job.state is JobState.SUSPENDED:
         return SetStepState(step.key, suspended=True, stop=step.stop_cause)
-    return SetStepState(step.key, min(filter(None, (own, job_deadline(cluster, job))), default=0), stop=step.stop_cause)
+    if kill_time_of_job := job_kill_time(cluster, job):
+        kill_time = min(kill_time or inf, kill_time_of_job)
+    return SetStepState(step.key, kill_time, stop=step.stop_cause)
 
 
 def send_desired_states(cluster: ClusterState, job: Job) -> None:
+    """For all the job's steps, after a change to its suspension or its time limit."""
     for step in cluster.allocations[job.id].steps.values():
         send_to_nodes(cluster, step, desired_state(cluster, job, step))
 
 
+def signal_job(cluster: ClusterState, job: Job, signal: int, scope: SignalScope) -> None:
+    """Signal the job's steps within the scope. Its prologs and epilogs are never signalled."""
+    reaches_shell = scope is not SignalScope.STEPS
+    reaches_steps = scope is not SignalScope.BATCH
+    for step in cluster.allocations[job.id].steps.values():
+        is_shell = step.id in (BATCH, INTERACTIVE)
+        if (is_shell and reaches_shell) or (step.id >= 0 and reaches_steps):
+            send_to_nodes(cluster, step, SignalStep(step.key, signal, children=reaches_steps))
+
+
+def send_to_nodes(cluster: ClusterState, step: Step, command: AnyStepCommand) -> None:
+    for name in step.unfinished_nodes:
+        cluster.effects.append(SendToNode(name, command))
+
+
+# Stopping and finishing
+
+
 def stop(cluster: ClusterState, job: Job, step: Step, cause: JobState) -> None:
+    """Have the step killed on its nodes. The first cause stands."""
     stop_all(cluster, job, [step], cause)
 
 
 def stop_all(cluster: ClusterState, job: Job, steps: list[Step], cause: JobState) -> None:
-    """It goes through the job's followers only once, since there may be thousands of each."""
-    stopped = [step for step in steps if not step.stop_cause]
-    for step in stopped:
+    """Stop several steps. This goes through the job's sruns only once, since there may be thousands of each."""
+    stopped_ids = set()
+    for step in steps:
+        if step.stop_cause:
+            continue
+        _check_transition(step, StepPhase.STOPPING)
         step.stop_cause = cause
+        stopped_ids.add(step.id)
         cluster.effects.append(SaveStep(step))
         send_to_nodes(cluster, step, desired_state(cluster, job, step))
-    ids = {step.id for step in stopped}
-    for rpc_id, step in cluster.allocations[job.id].followers.items() if ids else ():
-        if step.id in ids:
+    if not stopped_ids:
+        return
+    for rpc_id, step in cluster.allocations[job.id].attached_sruns.items():
+        if step.id in stopped_ids:
             cluster.waiters.reply(rpc_id, StepUpdate(step), last=False)
 
 
-def signal_job(cluster: ClusterState, job: Job, number: int, scope: SignalScope) -> None:
-    for step in cluster.allocations[job.id].steps.values():
-        is_shell = step.id in (BATCH, INTERACTIVE)
-        if (is_shell and scope is not SignalScope.STEPS) or (step.id >= 0 and scope is not SignalScope.BATCH):
-            send_to_nodes(cluster, step, SignalStep(step.key, number, children=scope is not SignalScope.BATCH))
+def finish(cluster: ClusterState, job: Job, step: Step) -> None:
+    """Every node has reported the step's end, so it gets its final state and gives its resources back to the job."""
+    _check_transition(step, StepPhase.FINISHED)
+    step.state = _final_state(job, step)
+    step.end_time = cluster.now
+    allocation = cluster.allocations[job.id]
+    del allocation.steps[step.id]
+    for node_resources in allocation.node_resources:
+        node_resources.release(step.id)
+    allocation.retry_pending_steps = True
 
 
-def send_to_nodes(cluster: ClusterState, step: Step, order: AnyStepCommand) -> None:
-    cluster.effects += [SendToNode(node, order) for node in step.unfinished_nodes]
-
-
-def tell_followers(cluster: ClusterState, step: Step) -> None:
-    followers = cluster.allocations[step.job].followers
-    for rpc_id in [rpc_id for rpc_id, followed in followers.items() if followed is step]:
-        cluster.waiters.reply(rpc_id, StepUpdate(step), last=not step.unfinished_nodes)
-        if not step.unfinished_nodes:
-            del followers[rpc_id]
+def _final_state(job: Job, step: Step) -> JobState:
+    if step.stop_cause is JobState.NODE_FAIL:
+        return JobState.NODE_FAIL
+    if step.stop_cause is JobState.TIMEOUT and job.state is not JobState.TIMEOUT:  # by its own limit
+        return JobState.TIMEOUT
+    if step.exit == OUT_OF_MEMORY:
+        return JobState.OUT_OF_MEMORY
+    if step.stop_cause or step.exit.signal:
+        return JobState.CANCELLED
+    return JobState.FAILED if step.exit.code else JobState.COMPLETED

@@ -4,7 +4,7 @@ Times are seconds since the epoch, with 0 for "not yet". Durations are seconds. 
 listed in lifecycle/transitions.py.
 """
 
-from enum import Enum, StrEnum
+from enum import StrEnum
 
 from msgspec import Struct, field
 
@@ -38,7 +38,7 @@ _ACTIVE = frozenset({JobState.RUNNING, JobState.SUSPENDED})
 _UNFINISHED = _ACTIVE | {JobState.PENDING}
 
 
-class JobPhase(Enum):
+class JobPhase(StrEnum):
     """Where a run of a job is in its life. The phase is not stored: it follows from the job's state and flags."""
 
     PENDING = "pending"  # it waits in the queue

@@ -1,4 +1,4 @@
-"""What has become of a job, and how the core asks the store about one that has left memory."""
+"""How far a job has got, as dependencies see it, and how the core asks the store about a job that it has purged."""
 
 from batchyard.conf.records import Record
 from batchyard.conf.values.ranges import Ranges
@@ -8,35 +8,37 @@ from batchyard.sched.model.job import Job
 class JobProgress(Record, frozen=True):
     """All that a dependency asks about a job, a task or a whole array. The latest run counts."""
 
-    began: float = 0  # when it started, or ended without a start; for an array, when its last task did
+    start_time: float = 0  # when it started, or ended without a start; for an array, when its last task did
     finished: bool = False
     failed: bool = False  # only once it has finished
 
 
 def progress_of(job: Job) -> JobProgress:
-    """Of one record, even where that also heads an array."""
+    """The progress of one record, even if that is also the head of an array."""
     return JobProgress(job.start_time or job.end_time, job.finished, job.failed)
 
 
-def array_began(head: Job) -> float:
-    """For an array none of whose tasks is pending."""
+def array_start_time(head: Job) -> float:
+    """When the last task started, for an array none of whose tasks is pending."""
     return max(head.array_start_time, head.start_time or head.end_time)
 
 
+FIRST_PAGE = (-1, 0)  # the cursor at the start of an array's failed tasks
+
+
 class LookUpPurgedJob(Record, frozen=True):
-    """An effect, which is answered by a Recalled once the writes before it are committed."""
+    """An effect. The store answers it with a PurgedJobInfo, once the writes before it are committed."""
 
     job: int
     task: int | None = None  # None, or a task that the job does not have, stands for the whole job or array
-    failures_after: tuple[int, int] | None = None  # also list the array's failed tasks, from this cursor on
-
-
-FIRST_PAGE = (-1, 0)
+    failures_after: tuple[int, int] | None = None  # asks also for the array's failed tasks, from this cursor on
 
 
 class PurgedJobInfo(Record, frozen=True):
-    question: LookUpPurgedJob
+    """An event: the store's answer. The last three fields are filled in only for `failures_after`."""
+
+    lookup: LookUpPurgedJob
     progress: JobProgress | None = None  # None if the store has no such job
-    tasks: Ranges = ()  # all of the array's; these three are only for `failures_after`
-    failures: tuple[Ranges, ...] = ()  # of the tasks that have left memory
-    next_page: tuple[int, int] | None = None
+    tasks: Ranges = ()  # all the tasks of the array
+    failures: tuple[Ranges, ...] = ()  # one page of the failed tasks that have been purged
+    next_page: tuple[int, int] | None = None  # the cursor to ask with next, if there are more

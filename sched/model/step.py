@@ -1,9 +1,9 @@
 """The records of a step: anything that runs on a node for a job, including its script, prolog and epilog.
 
-The legal changes of a step's phase are listed in lifecycle/steps/transitions.py.
+The legal changes of a step's phase are listed in lifecycle/step_transitions.py.
 """
 
-from enum import Enum
+from enum import StrEnum
 
 from msgspec import Struct, field
 
@@ -33,10 +33,9 @@ def step_label(step: int) -> str:
     return SPECIAL_STEPS.get(step) or str(step)
 
 
-class StepPhase(Enum):
+class StepPhase(StrEnum):
     """Where a step is in its life. The phase is not stored: it follows from the step's other fields."""
 
-    CREATED = "created"  # it has its resources, and is about to be launched
     RUNNING = "running"  # some node has not reported its end
     STOPPING = "stopping"  # as RUNNING, but its nodes have been told to kill it
     FINISHED = "finished"  # every node has reported its end
@@ -91,7 +90,7 @@ class Step(Struct, omit_defaults=True, gc=False):
     payload: tuple[bytes, ...] = ()  # the digests of its program and environment
     ranks: tuple[tuple[int, ...], ...] = ()  # the tasks on each node
     holds_resources: bool = field(name="holds", default=False)  # other steps are kept from its resources
-    state: JobState = JobState.RUNNING  # only lifecycle/steps/transitions.py changes it
+    state: JobState = JobState.RUNNING  # only lifecycle/step_transitions.py changes it
     unfinished_nodes: tuple[str, ...] = field(name="unfinished", default=())  # those that have not reported its end
     stop_cause: JobState | None = field(name="stopping", default=None)  # why its nodes were told to kill it
     end_time: float = 0
@@ -103,9 +102,12 @@ class Step(Struct, omit_defaults=True, gc=False):
     def phase(self) -> StepPhase:
         if self.state is not JobState.RUNNING:
             return StepPhase.FINISHED
-        if self.stop_cause:
-            return StepPhase.STOPPING
-        return StepPhase.RUNNING if self.unfinished_nodes else StepPhase.CREATED
+        return StepPhase.STOPPING if self.stop_cause else StepPhase.RUNNING
+
+    @property
+    def time_limit_end(self) -> float:
+        """When the step reaches its own time limit; 0 if it has none."""
+        return self.start_time + self.spec.time_limit if self.spec.time_limit else 0
 
     @property
     def key(self) -> StepKey:

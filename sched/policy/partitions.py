@@ -14,8 +14,7 @@ from batchyard.sched.model.replies import ACCESS_DENIED, BAD_GRES, BAD_NODE_COUN
 from batchyard.sched.model.resolved_request import AllocationRules, GresRequest, ResolvedRequest, minimum_resources
 from batchyard.sched.model.resources import ResourceRequest, device_capacity
 from batchyard.sched.policy import sched_classes
-from batchyard.sched.policy.defaults import memory_limits, min_gpu_share
-from batchyard.sched.policy.sched_classes import sched_class_of
+from batchyard.sched.policy.sched_classes import memory_limits, min_gpu_share, sched_class_of
 from batchyard.sched.state.cluster import ClusterState
 
 BAD_TIME_LIMIT = "Requested time limit is invalid (missing or exceeds some limit)"

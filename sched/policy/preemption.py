@@ -2,7 +2,7 @@
 
 from math import inf
 
-from batchyard.sched.lifecycle import control, job_transitions
+from batchyard.sched.lifecycle import job_transitions
 from batchyard.sched.model.events import StoredState
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.resources import NodeAllocation, Placement, Resources
@@ -168,7 +168,7 @@ class Preemption(Policy):
         """Each job that it suspended goes on once its CPUs are its own again, the longest asleep first."""
         for job in sorted((self.cluster.jobs[each] for each in self.suspended_victims), key=_time_asleep):
             if not any(self._is_taken(job, share) for share in job.placement):
-                control.set_suspended(self.cluster, job, False)
+                job_transitions.resume(self.cluster, job)
 
     def _is_taken(self, job: Job, share: NodeAllocation) -> bool:
         """Whether another job has, or is to have, some of the CPUs of a suspended job's share."""

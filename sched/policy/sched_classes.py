@@ -1,158 +1,352 @@
-"""A job's request as a partition sees it: with that partition's defaults, and the nodes that could serve it."""
+"""Makes a SchedClass: a job's request as one partition sees it, with its defaults and the nodes that could serve it.
+
+Method. The partition and the cluster give the request its defaults and its AllocationRules. The class then lists the
+ways to place the job, best first. Each such PlacementOption is a set of nodes and a resolved request. They are ordered:
+
+1. by selector: --select, and then each --fallback;
+2. by features: --prefer, and then --constraint;
+3. by preference among resources: idle CPUs, GPUs that are shared already, the smallest GPUs with enough memory;
+4. by the alternatives of a constraint such as [rack1|rack2].
+
+Nodes are tested by NodeClass, so the work does not grow with their number.
+
+Invariant: what is worked out here depends only on the request and the configuration, and not on what is free. Equal
+requests therefore share one class, which is cached until the configuration changes.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
+from decimal import Decimal
+from math import ceil
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from batchyard.conf.records import PartitionConf
 from batchyard.conf.values.constraint import parse_constraint
+from batchyard.conf.values.gres import GPU
 from batchyard.sched.allocator.failure import FitFailure
 from batchyard.sched.allocator.fit import fit
 from batchyard.sched.allocator.footprint import Footprint
 from batchyard.sched.allocator.node_fit import NodeFit
 from batchyard.sched.allocator.node_resources import NodeClass, NodeResources
 from batchyard.sched.allocator.switches import ResourcesOfNodes, SwitchSearch
+from batchyard.sched.model.bitmaps import ALL_BITS
 from batchyard.sched.model.resolved_request import ANY_NUMBER, AllocationRules, ResolvedRequest
 from batchyard.sched.model.resources import Placement, ResourceRequest
-from batchyard.sched.policy.defaults import partition_rules, with_defaults
 from batchyard.sched.policy.oversubscribe import jobs_per_cpu
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.sched_class import PlacementOption, SchedClass
 
-_CACHED_SHAPES = 20_000
-_CROWDINGS = 3  # a job that shares CPUs looks on every node for those with no job, then with one, and so on this far
+_MAX_CACHED_CLASSES = 20_000
+_COTENANT_LEVELS = 3  # a job that oversubscribes looks for CPUs with no job, then with one, then two, and then for any
 
-# Limits of a partition that a sched_class can leave out. The first two are flags of a QOS.
-MAX_NODES, MIN_NODES, MAX_MEMORY, MEMBERS = "PartitionMaxNodes", "PartitionMinNodes", "MaxMemPerNode", "Nodes"
-_WITHOUT: dict[str, dict[str, object]] = {MAX_NODES: {"max_nodes": None}, MIN_NODES: {"min_nodes": 0}}
-
-
-def idle_nodes(cluster: ClusterState, nodes: int, first: int) -> Iterator[NodeResources]:
-    """As configured, so with any devices that are withdrawn."""
-    return (
-        NodeResources(node.name, node.resources.index, node.resources.node_class)
-        for node in cluster.node_table.in_order(nodes, first)
-    )
-
-
-def choose_placement(
-    cluster: ClusterState,
-    sched_class: SchedClass,
-    demand: ResolvedRequest,
-    nodes: int,
-    pools: ResourcesOfNodes,
-    on_full: Callable[[NodeResources], object] = id,
-) -> Placement | None:
-    """On these nodes, and under a tree's switches if there is one."""
-    if (tree := cluster.node_table.tree) and not (demand.max_nodes == 1 and sched_class.least_loaded):
-        return SwitchSearch(tree, demand, nodes, sched_class.required, pools, on_full).run()
-    placement = fit(demand, pools(nodes), on_full)
-    return None if isinstance(placement, FitFailure) else placement
-
-
-def _could_run(cluster: ClusterState, sched_class: SchedClass, nodes: int, pools: ResourcesOfNodes) -> bool:
-    # An attempt that only joins a GPU in use improves on a later one.
-    attempts = (attempt for attempt in reversed(sched_class.options) if not attempt.resolved.rules.only_shared_gpus)
-    return any(choose_placement(cluster, sched_class, demand, suitable & nodes, pools) for suitable, demand in attempts)
+# The limits of a partition that can be waived. A QOS has flags for the first two.
+MAX_NODES = "PartitionMaxNodes"
+MIN_NODES = "PartitionMinNodes"
+MAX_MEMORY = "MaxMemPerNode"
+MEMBERS = "Nodes"  # without it, the job may use any node of the cluster
 
 
 def sched_class_of(
     cluster: ClusterState, partition: str, request: ResourceRequest, waived: tuple[str, ...] = ()
 ) -> SchedClass:
-    if len(cluster.shapes) > _CACHED_SHAPES:
-        cluster.shapes.clear()
-    key = " ".join((partition, *waived)) if waived else partition, request
-    return cluster.shapes.get(key) or cluster.shapes.setdefault(key, _work_out(cluster, partition, request, waived))
+    """The class of the request in the partition, apart from the `waived` limits of that."""
+    cache = cluster.shapes
+    if len(cache) > _MAX_CACHED_CLASSES:
+        cache.clear()
+    key = (" ".join((partition, *waived)) if waived else partition, request)
+    sched_class = cache.get(key)
+    if not sched_class:
+        sched_class = _build_sched_class(cluster, cluster.node_table.partitions[partition], request, waived)
+        cache[key] = sched_class
+    return sched_class
 
 
-def _work_out(cluster: ClusterState, name: str, request: ResourceRequest, waived: tuple[str, ...]) -> SchedClass:
-    node_table, partition = cluster.node_table, cluster.node_table.partitions[name]
-    for limit in _WITHOUT.keys() & waived:
-        partition = replace(partition, **_WITHOUT[limit])
-    rules, shares = partition_rules(cluster, partition), jobs_per_cpu(partition, request)
-    request = with_defaults(cluster, partition, rules, request)
-    rules = replace(
-        rules,
-        max_cotenants=ANY_NUMBER if shares else None,
-        max_mem_per_node=rules.max_mem_per_node * (MAX_MEMORY not in waived),
-    )
-    rules = replace(rules, whole_cpus=True, whole_node=True) if request.exclusive == "NODE" else rules
+def _build_sched_class(
+    cluster: ClusterState, partition: PartitionConf, request: ResourceRequest, waived: tuple[str, ...]
+) -> SchedClass:
+    if MAX_NODES in waived:
+        partition = replace(partition, max_nodes=None)
+    if MIN_NODES in waived:
+        partition = replace(partition, min_nodes=0)
+    oversubscription = jobs_per_cpu(partition, request)
+    rules = partition_rules(cluster, partition)
+    request = _with_defaults(cluster, partition, rules, request)
+    if oversubscription:
+        rules = replace(rules, max_cotenants=ANY_NUMBER)
+    if MAX_MEMORY in waived:
+        rules = replace(rules, max_mem_per_node=0)
+    if request.exclusive == "NODE":
+        rules = replace(rules, whole_cpus=True, whole_node=True)
+    resolved = _resolve(request, rules, partition)
+    required = cluster.node_table.bitmap_of(resolved.required)
     least_loaded = partition.least_loaded or "cr_lln" in cluster.settings.select_parameters
-    demand, prices = _demand(request, rules, partition), list[Footprint]()
-    required = node_table.bitmap_of(demand.required)
-    allowed = (-1 if MEMBERS in waived else node_table.partition_nodes[name]) & ~node_table.bitmap_of(demand.excluded)
-    if demand.allowed or len(demand.required) == demand.max_nodes:
-        allowed &= node_table.bitmap_of(demand.allowed) | required
-    ways = []
-    for constraint in [request.prefer] * bool(request.prefer) + [request.constraint]:
-        plain = _demand(replace(request, constraint=constraint), rules, partition)
-        suitable = {
-            machine: bits for machine, bits in node_table.node_classes.items() if _suits(plain, machine, prices)
-        }
-        if node_table.tree and suitable and not plain.tasks_by_node:
-            capacities = (NodeFit(plain, NodeResources("", 0, machine)).capacity() for machine in suitable)
-            plain.max_per_node = tuple(map(max, zip(*capacities, strict=True)))
-        for narrowed in _narrowings(plain, suitable, least_loaded):
-            each = plain if narrowed is rules else _demand(plain.request, narrowed, partition)
-            each.max_per_node = plain.max_per_node
-            for variant in parse_constraint(constraint).alternatives:
-                nodes = sum(bits for machine, bits in suitable.items() if variant.matches(machine.hardware.features))
-                ways.append(PlacementOption(nodes & allowed, each))
-    selections = map(node_table.matching_selector, request.select or ("",))
-    attempts = [
-        PlacementOption(nodes & chosen, each) for chosen in selections for nodes, each in ways if nodes & chosen
-    ]
-    sched_class = SchedClass(demand, partition, attempts, required)
-    sched_class.least_loaded, sched_class.jobs_per_cpu = least_loaded, shares
-    sched_class.depends_on_cotenants = bool(request.exclusive == "USER" or shares or rules.has_cpu_caps)
+
+    options: list[PlacementOption] = []
+    footprints: list[Footprint] = []
+    for constraint in (request.prefer, request.constraint) if request.prefer else (request.constraint,):
+        constrained = _resolve(replace(request, constraint=constraint), rules, partition)
+        suitable = _suitable_node_classes(cluster, constrained)
+        options += _placement_options(constrained, partition, suitable, least_loaded)
+        footprints += [node_fit.footprint for node_fit in suitable.fits]
+    options = _on_allowed_nodes(cluster, options, _allowed_nodes(cluster, partition, resolved, waived), request.select)
+
+    sched_class = SchedClass(resolved, partition, options, required)
+    sched_class.least_loaded = least_loaded
+    sched_class.jobs_per_cpu = oversubscription
+    sched_class.depends_on_cotenants = bool(request.exclusive == "USER" or oversubscription or rules.has_cpu_caps)
     sched_class.needs_no_licenses = not (request.licenses or request.licenses_per_task)
-    sched_class.min_cpus = 0 if shares else min((price.cpus for price in prices), default=1)
-    sched_class.min_gpus = min(
-        (int(price.gpus) for price in prices if not any(n.fractional for n in demand.gres)), default=0
-    )
-    sched_class.fits_when_idle = _could_run(
-        cluster, sched_class, -1, lambda nodes: idle_nodes(cluster, nodes, required)
+    sched_class.min_cpus = 0 if oversubscription else min((footprint.cpus for footprint in footprints), default=1)
+    if not any(gres.fractional for gres in resolved.gres):
+        sched_class.min_gpus = min((int(footprint.gpus) for footprint in footprints), default=0)
+    sched_class.fits_when_idle = _has_placement(
+        cluster, sched_class, ALL_BITS, lambda nodes: idle_nodes(cluster, nodes, required)
     )
     return sched_class
 
 
-def _demand(request: ResourceRequest, rules: AllocationRules, partition: PartitionConf) -> ResolvedRequest:
-    demand = ResolvedRequest(request, rules)
-    if partition.max_nodes and demand.min_nodes <= partition.max_nodes:
-        demand.max_nodes, demand.target_nodes = (
-            min(n, partition.max_nodes) for n in (demand.max_nodes, demand.target_nodes)
-        )
-    return demand
+def _resolve(request: ResourceRequest, rules: AllocationRules, partition: PartitionConf) -> ResolvedRequest:
+    """Resolve the request, and cut its range of node counts down to the partition's MaxNodes."""
+    resolved = ResolvedRequest(request, rules)
+    if partition.max_nodes and resolved.min_nodes <= partition.max_nodes:
+        resolved.max_nodes = min(resolved.max_nodes, partition.max_nodes)
+        resolved.target_nodes = min(resolved.target_nodes, partition.max_nodes)
+    return resolved
 
 
-def _suits(demand: ResolvedRequest, machine: NodeClass, prices: list[Footprint]) -> bool:
-    room = NodeFit(demand, NodeResources("", 0, machine))
-    if suits := bool(demand.tasks_by_node or not room.shortage):
-        prices.append(room.footprint)
-    return suits
+# Placement options
 
 
-def _narrowings(demand: ResolvedRequest, machines: Iterable[NodeClass], least_loaded: bool) -> list[AllocationRules]:
-    """Idle CPUs come first; then GPUs that are shared already, and then the smallest that have enough memory."""
-    rules, least = demand.rules, demand.request.gpu_memory
-    sizes = {device.memory for machine in machines for device in machine.hardware.devices if 0 < least <= device.memory}
-    by_size = [*(replace(rules, max_gpu_memory=size) for size in sorted(sizes)[:-1]), rules]
-    packs = any(need.fractional for need in demand.gres) and not (least_loaded or rules.least_loaded_shards)
-    ways = [replace(each, only_shared_gpus=True) for each in by_size if packs] + by_size
-    return [
-        replace(each, max_cotenants=jobs) for jobs in range(_CROWDINGS) for each in ways if rules.max_cotenants
-    ] + ways
+class _SuitableNodes(NamedTuple):
+    """The nodes that could each take a part of a request, were they idle."""
+
+    by_class: dict[NodeClass, int]  # the bitmap of each class's nodes
+    fits: list[NodeFit]  # how the request fits an idle node of each of those classes
+
+
+def _suitable_node_classes(cluster: ClusterState, resolved: ResolvedRequest) -> _SuitableNodes:
+    """Under a topology tree, this also tells `resolved` the most that any one of these nodes could take."""
+    suitable = _SuitableNodes({}, [])
+    for node_class, nodes in cluster.node_table.node_classes.items():
+        node_fit = NodeFit(resolved, NodeResources("", 0, node_class))
+        if resolved.tasks_by_node or not node_fit.shortage:
+            suitable.by_class[node_class] = nodes
+            suitable.fits.append(node_fit)
+    if cluster.node_table.tree and suitable.fits and not resolved.tasks_by_node:
+        capacities = [node_fit.capacity() for node_fit in suitable.fits]
+        resolved.max_per_node = tuple(max(amounts) for amounts in zip(*capacities, strict=True))
+    return suitable
+
+
+def _placement_options(
+    resolved: ResolvedRequest, partition: PartitionConf, suitable: _SuitableNodes, least_loaded: bool
+) -> Iterator[PlacementOption]:
+    """The options for one constraint, by preference among resources and then by the constraint's alternatives."""
+    for rules in _rules_by_preference(resolved, suitable.by_class, least_loaded):
+        narrowed = resolved if rules is resolved.rules else _resolve(resolved.request, rules, partition)
+        narrowed.max_per_node = resolved.max_per_node
+        for alternative in parse_constraint(resolved.request.constraint).alternatives:
+            matching = 0
+            for node_class, nodes in suitable.by_class.items():
+                if alternative.matches(node_class.hardware.features):
+                    matching |= nodes
+            yield PlacementOption(matching, narrowed)
+
+
+def _rules_by_preference(
+    resolved: ResolvedRequest, node_classes: Iterable[NodeClass], least_loaded: bool
+) -> list[AllocationRules]:
+    """Narrower versions of the request's rules, the most preferred first. The rules themselves come last."""
+    rules = resolved.rules
+
+    # The smallest GPUs that have enough memory come first.
+    needed = resolved.request.gpu_memory
+    sizes = {device.memory for each in node_classes for device in each.hardware.devices if 0 < needed <= device.memory}
+    preferences = [replace(rules, max_gpu_memory=size) for size in sorted(sizes)[:-1]]
+    preferences.append(rules)
+
+    # It matters more to put a fraction on a GPU that is shared already.
+    spreads_fractions = least_loaded or rules.least_loaded_shards
+    if any(gres.fractional for gres in resolved.gres) and not spreads_fractions:
+        preferences = [replace(each, only_shared_gpus=True) for each in preferences] + preferences
+
+    # It matters most to get the CPUs with the fewest other jobs.
+    if rules.max_cotenants:
+        less_shared = [replace(each, max_cotenants=jobs) for jobs in range(_COTENANT_LEVELS) for each in preferences]
+        preferences = less_shared + preferences
+    return preferences
+
+
+def _allowed_nodes(
+    cluster: ClusterState, partition: PartitionConf, resolved: ResolvedRequest, waived: tuple[str, ...]
+) -> int:
+    """The nodes of the partition that --exclude and --nodelist leave."""
+    node_table = cluster.node_table
+    allowed = ALL_BITS if MEMBERS in waived else node_table.partition_nodes[partition.name]
+    allowed &= ~node_table.bitmap_of(resolved.excluded)
+    if resolved.allowed or len(resolved.required) == resolved.max_nodes:
+        allowed &= node_table.bitmap_of(resolved.allowed) | node_table.bitmap_of(resolved.required)
+    return allowed
+
+
+def _on_allowed_nodes(
+    cluster: ClusterState, options: list[PlacementOption], allowed: int, selectors: tuple[str, ...]
+) -> list[PlacementOption]:
+    """The options on the allowed nodes of each selector in turn. Those that are left with no nodes are dropped."""
+    narrowed = []
+    for selector in selectors or ("",):
+        selected = allowed & cluster.node_table.matching_selector(selector)
+        for option in options:
+            if nodes := option.nodes & selected:
+                narrowed.append(PlacementOption(nodes, option.resolved))
+    return narrowed
+
+
+# Placing a class
+
+
+def choose_placement(
+    cluster: ClusterState,
+    sched_class: SchedClass,
+    resolved: ResolvedRequest,
+    nodes: int,
+    resources_of: ResourcesOfNodes,
+    on_full: Callable[[NodeResources], object] = id,
+) -> Placement | None:
+    """Place one option's request on these nodes, and under as few switches as it can if there is a topology tree."""
+    tree = cluster.node_table.tree
+    wants_least_loaded_node = resolved.max_nodes == 1 and sched_class.least_loaded
+    if tree and not wants_least_loaded_node:
+        return SwitchSearch(tree, resolved, nodes, sched_class.required, resources_of, on_full).run()
+    outcome = fit(resolved, resources_of(nodes), on_full)
+    return None if isinstance(outcome, FitFailure) else outcome
+
+
+def _has_placement(cluster: ClusterState, sched_class: SchedClass, nodes: int, resources_of: ResourcesOfNodes) -> bool:
+    for option in reversed(sched_class.options):  # the widest options come last
+        if option.resolved.rules.only_shared_gpus:  # it fits only where a later option does too
+            continue
+        if choose_placement(cluster, sched_class, option.resolved, option.nodes & nodes, resources_of):
+            return True
+    return False
+
+
+def idle_nodes(cluster: ClusterState, nodes: int, first: int) -> Iterator[NodeResources]:
+    """The nodes as they are configured, so with any devices that are withdrawn. Those in `first` come first."""
+    for node in cluster.node_table.in_order(nodes, first):
+        yield NodeResources(node.name, node.resources.index, node.resources.node_class)
 
 
 def fits_within(cluster: ClusterState, sched_class: SchedClass, usable: int) -> bool:
-    """Whether it could run on these nodes, were they idle."""
+    """Whether the class could run on these nodes, with the devices that they have now, were they idle."""
 
-    def pools(bits: int) -> Iterator[NodeResources]:
-        return (node.resources.idle_copy() for node in cluster.node_table.in_order(bits, sched_class.required))
+    def idle_resources_of(nodes: int) -> Iterator[NodeResources]:
+        return (node.resources.idle_copy() for node in cluster.node_table.in_order(nodes, sched_class.required))
 
-    nodes, (tried, fitted) = sched_class.nodes & usable, sched_class.fits_within
-    if fitted and not tried & ~nodes:  # more nodes cannot hurt, and they come one by one when a cluster starts
+    nodes = sched_class.nodes & usable
+    last_nodes, fits = sched_class.fits_within
+    if fits and not last_nodes & ~nodes:  # more nodes cannot hurt, and they come one by one when a cluster starts
         return True
-    if nodes != tried:
-        sched_class.fits_within = nodes, _could_run(cluster, sched_class, nodes, pools)
-    return sched_class.fits_within[1]
+    if nodes != last_nodes:
+        fits = _has_placement(cluster, sched_class, nodes, idle_resources_of)
+        sched_class.fits_within = nodes, fits
+    return fits
+
+
+# What the partition and the cluster add to a request
+
+
+class MemoryLimits(NamedTuple):
+    """MaxMemPerCPU and MaxMemPerNode, in MiB; 0 is no limit."""
+
+    per_cpu: int
+    per_node: int
+
+
+def memory_limits(cluster: ClusterState, partition: PartitionConf) -> MemoryLimits:
+    """A partition that sets either limit overrides both of the cluster's."""
+    source = partition if partition.max_mem_per_cpu or partition.max_mem_per_node else cluster.settings
+    return MemoryLimits(source.max_mem_per_cpu or 0, source.max_mem_per_node or 0)
+
+
+def min_gpu_share(cluster: ClusterState, partition: PartitionConf) -> Decimal:
+    return cluster.settings.min_gpu_share if partition.min_gpu_share is None else partition.min_gpu_share
+
+
+def partition_rules(cluster: ClusterState, partition: PartitionConf) -> AllocationRules:
+    """The cluster's rules, with the partition's limits and its own SelectTypeParameters."""
+    rules = cluster.rules
+    select_parameters = cluster.settings.select_parameters
+    count_memory = rules.count_memory
+    if partition.select_parameters and rules.by_core and not rules.whole_node:  # only where cores are handed out
+        select_parameters = (partition.select_parameters,)
+        count_memory = partition.select_parameters.endswith("memory")
+    limits = memory_limits(cluster, partition)
+    return replace(
+        rules,
+        by_socket=any(flag.startswith("cr_socket") for flag in select_parameters),
+        count_memory=count_memory,
+        max_cpus_per_node=partition.max_cpus_per_node,
+        max_cpus_per_socket=partition.max_cpus_per_socket,
+        max_mem_per_node=limits.per_node,
+        max_mem_per_cpu=limits.per_cpu,
+        min_gpu_share=min_gpu_share(cluster, partition),
+    )
+
+
+def _with_defaults(
+    cluster: ClusterState, partition: PartitionConf, rules: AllocationRules, request: ResourceRequest
+) -> ResourceRequest:
+    has_gpus = bool(request.ntasks_per_gpu) or any(item.name == GPU and item.count for item in request.gres)
+    if has_gpus and not (request.cpus_per_task or request.cpus_per_gpu):
+        cpus_per_gpu = partition.default_cpus_per_gpu or cluster.settings.default_cpus_per_gpu
+        request = replace(request, cpus_per_gpu=cpus_per_gpu or 0)
+    if request.mem_per_node is None and request.mem_per_cpu is None and request.mem_per_gpu is None:
+        request = _with_default_memory(cluster, partition, rules, request, has_gpus)
+    if rules.by_core and "cr_one_task_per_core" in cluster.settings.select_parameters:
+        request = replace(request, ntasks_per_core=request.ntasks_per_core or 1)
+    if partition.exclusive != "NO" and request.exclusive != "NODE":
+        request = replace(request, exclusive=partition.exclusive)
+    if partition.min_nodes > max(1, request.min_nodes) and not request.max_nodes:
+        request = replace(request, min_nodes=partition.min_nodes)
+    return within_max_mem_per_cpu(request, rules.max_mem_per_cpu)
+
+
+def _with_default_memory(
+    cluster: ClusterState, partition: PartitionConf, rules: AllocationRules, request: ResourceRequest, has_gpus: bool
+) -> ResourceRequest:
+    """For a request that names no memory. DefMemPerGPU comes first, and the partition comes before the cluster."""
+    default_per_gpu = partition.default_mem_per_gpu or cluster.settings.default_mem_per_gpu
+    if has_gpus and default_per_gpu:
+        return replace(request, mem_per_gpu=default_per_gpu)
+    for source in (partition, cluster.settings):
+        if source.default_mem_per_cpu:
+            return replace(request, mem_per_cpu=source.default_mem_per_cpu)
+        if source.default_mem_per_node:
+            return replace(request, mem_per_node=source.default_mem_per_node)
+    if not rules.count_memory:
+        return request
+
+    # As in Slurm: where memory is counted and nobody says how much, a job takes all that its nodes have.
+    if not (rules.max_mem_per_node or rules.max_mem_per_cpu):
+        return replace(request, mem_per_node=0)
+    # Under a limit, it takes all that it may have and that every node of the partition could give.
+    partition_nodes = cluster.node_table.partition_nodes[partition.name]
+    node_classes = [each for each, nodes in cluster.node_table.node_classes.items() if nodes & partition_nodes]
+    if rules.max_mem_per_node:
+        sizes = [each.total.memory for each in node_classes]
+        return replace(request, mem_per_node=min([rules.max_mem_per_node, *sizes]))
+    sizes = [max(1, each.total.memory // each.hardware.cpus) for each in node_classes]
+    return replace(request, mem_per_cpu=min([rules.max_mem_per_cpu, *sizes]))
+
+
+def within_max_mem_per_cpu(request: ResourceRequest, max_mem_per_cpu: int) -> ResourceRequest:
+    """A request for more memory per CPU than MaxMemPerCPU becomes one for the same memory over more CPUs."""
+    mem_per_cpu = request.mem_per_cpu or 0
+    if not 0 < max_mem_per_cpu < mem_per_cpu:
+        return request
+    factor = ceil(mem_per_cpu / max_mem_per_cpu)
+    request = replace(request, mem_per_cpu=ceil(mem_per_cpu / factor))
+    if request.cpus_per_gpu:
+        return replace(request, cpus_per_gpu=min(ANY_NUMBER, factor * request.cpus_per_gpu))
+    return replace(request, cpus_per_task=min(ANY_NUMBER, factor * (request.cpus_per_task or 1)))

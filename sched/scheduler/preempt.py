@@ -16,7 +16,7 @@ import signal
 
 from msgspec.structs import replace
 
-from batchyard.sched.lifecycle import arrays, control, job_transitions, step_transitions
+from batchyard.sched.lifecycle import arrays, job_transitions, step_transitions
 from batchyard.sched.lifecycle.advance import is_settled, settle
 from batchyard.sched.model.calls import SignalScope
 from batchyard.sched.model.job import Job, JobState, Nomination
@@ -62,7 +62,7 @@ def start_preemptor(cluster: ClusterState, job: Job, rank: SortKey, job_class: J
     for victim in map(cluster.jobs.__getitem__, choice.victims):
         victim.suspended_by = job.id
         victim.preempt_time = cluster.now
-        control.set_suspended(cluster, victim, True)
+        job_transitions.suspend(cluster, victim)
     start(cluster, job, rank, job_class, choice.grant)
 
 

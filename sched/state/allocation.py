@@ -1,29 +1,44 @@
-"""What the core keeps, and does not store, about the steps of a job that holds nodes."""
+"""What the core keeps about the steps of a job that holds nodes. Of all this, only the Step records are stored."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from batchyard.sched.allocator.node_resources import NodeResources
-from batchyard.sched.model.calls import CreateStep
-from batchyard.sched.model.step import Step
+from batchyard.sched.model.step import Step, StepSpec
+
+
+class StepRequest(NamedTuple):
+    """An srun's request for a step."""
+
+    spec: StepSpec
+    token: bytes  # the same in each retry of the RPC
+    payload: tuple[bytes, ...]  # the digests of its program and environment
 
 
 @dataclass(slots=True)
-class Sampling:
-    """A request for what a job's steps have used, while the nodes answer."""
+class StatRequest:
+    """An sstat's request for what a job's steps have used, while the nodes answer."""
 
-    steps: dict[int, Step]
-    unanswered: set[tuple[int, str]]
+    steps: dict[int, Step]  # by step id: copies, in which the answers are summed up
+    unanswered: set[tuple[int, str]]  # the step id and node name of each answer that is missing
 
 
 @dataclass(slots=True)
-class Allocation:
-    """The steps of a job that holds nodes. Dictionaries that say so are by rpc_id."""
+class JobAllocation:
+    """The nodes of a job, its steps, and the RPCs that wait on those."""
 
-    steps: dict[int, Step] = field(default_factory=dict)  # running
-    by_token: dict[bytes, Step] = field(default_factory=dict)  # ended ones too, so that a retry starts none again
-    pools: list[NodeResources] = field(default_factory=list)  # made for the first step
-    waiting: dict[int, tuple[CreateStep, tuple[bytes, ...]]] = field(default_factory=dict)  # by rpc_id
-    followers: dict[int, Step] = field(default_factory=dict)  # by rpc_id
-    samplings: dict[int, Sampling] = field(default_factory=dict)  # by rpc_id
-    nodes: int = 0
-    retry: bool = False  # the waiting steps may fit now
+    nodes: int = 0  # a bitmap
+    # What the job has on each node, and what its steps hold of that. It is filled in for the first step.
+    node_resources: list[NodeResources] = field(default_factory=list)
+    # The steps that have not finished, by step id.
+    steps: dict[int, Step] = field(default_factory=dict)
+    # Finished steps stay here, so that a retried RPC starts none of them again.
+    step_of_token: dict[bytes, Step] = field(default_factory=dict)
+    # The requests that wait for resources, by RPC id, in order of arrival.
+    pending_steps: dict[int, StepRequest] = field(default_factory=dict)
+    # Something has changed that may let a pending step start.
+    retry_pending_steps: bool = False
+    # The step that each srun is attached to, by RPC id.
+    attached_sruns: dict[int, Step] = field(default_factory=dict)
+    # By RPC id.
+    stat_requests: dict[int, StatRequest] = field(default_factory=dict)

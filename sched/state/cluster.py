@@ -25,11 +25,12 @@ from batchyard.sched.model.node import NodeStatus
 from batchyard.sched.model.resolved_request import AllocationRules
 from batchyard.sched.model.resources import ResourceRequest, Resources
 from batchyard.sched.policy.licenses import LicensePool
-from batchyard.sched.state.allocation import Allocation
+from batchyard.sched.state.allocation import JobAllocation
 from batchyard.sched.state.authorizer import Authorizer
 from batchyard.sched.state.changed_jobs import ChangedJobs
+from batchyard.sched.state.dependencies import DependencyIndex
 from batchyard.sched.state.effects import Effects
-from batchyard.sched.state.job_array import Array
+from batchyard.sched.state.job_array import JobArray
 from batchyard.sched.state.node_table import NodeTable
 from batchyard.sched.state.pending_queue import PendingQueue
 from batchyard.sched.state.sched_class import SchedClass
@@ -42,7 +43,6 @@ from batchyard.sched.state.waiters import Waiters
 if TYPE_CHECKING:
     from batchyard.sched.autoscale.saving import PowerSaving
     from batchyard.sched.autoscale.scaler import Scaler
-    from batchyard.sched.lifecycle.dependencies import DependencyTracker
     from batchyard.sched.policy.accounts.directory import AssocManager
     from batchyard.sched.policy.fairshare.priority import PriorityState
     from batchyard.sched.policy.fairshare.usage import UsageTracker
@@ -64,7 +64,6 @@ class ClusterState:
     priorities: "PriorityState"
     limits: "LimitState"
     preemption: "Preemption"
-    dependencies: "DependencyTracker"
     statistics: "Counts"
     saving: "PowerSaving"
     scaler: "Scaler"
@@ -92,10 +91,11 @@ class ClusterState:
         self.jobs: dict[int, Job] = {}  # by job id; a finished job stays for MinJobAge
         self.last_job_id = max(stored.last_job_id, config.settings.first_job_id - 1)
         self.job_of_token: dict[bytes, int] = {}  # so that a retried submission makes no second job
-        self.arrays: dict[int, Array] = defaultdict(Array)  # by the array's job id
-        self.allocations: dict[int, Allocation] = {}  # by job id, for the jobs that hold nodes
+        self.arrays: dict[int, JobArray] = defaultdict(JobArray)  # by the array's job id
+        self.allocations: dict[int, JobAllocation] = {}  # by job id, for the jobs that hold nodes
         self.jobs_by_name: dict[tuple[int, str], dict[int, None]] = defaultdict(dict)  # unfinished, by uid and name
         self.unfinished_count = 0  # the number of jobs in `jobs_by_name`
+        self.dependencies = DependencyIndex()
         self.selector_fallback_jobs: set[int] = set()  # pending jobs whose selector depends on the nodes in service
 
         # Scheduling.
@@ -137,12 +137,12 @@ class ClusterState:
             self.job_of_token[job.token] = job.id
         if job.array_id:
             array = self.arrays[job.array_id]
-            array.members.add(job.id)
+            array.records.add(job.id)
             if job.task_id is None:
-                array.bundles.add(job.id)
+                array.meta_records.add(job.id)
             else:
-                array.bundles.discard(job.id)
-                array.tasks[job.task_id] = job.id
+                array.meta_records.discard(job.id)
+                array.record_of_task[job.task_id] = job.id
             if job.failed:
                 array.failures[job.exit] += 1
         self.reindex(job)
@@ -190,7 +190,6 @@ class ClusterState:
             self.unfinished_count -= 1
             if not self.jobs_by_name[key]:
                 del self.jobs_by_name[key]
-            self.dependencies.drop_name(job)
 
     def mark_dirty(self, job: Job) -> None:
         """Have the job's record saved at the end of the current event."""

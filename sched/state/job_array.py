@@ -1,4 +1,4 @@
-"""The index of a job array's records."""
+"""The index of a job array's records. lifecycle/arrays.py explains them."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -6,29 +6,29 @@ from dataclasses import dataclass, field
 from batchyard.sched.model.job import Exit, Job, JobSpec
 from batchyard.sched.state.pending_queue import JobClassKey
 
-_SPECS_KEPT = 3  # of an array: as it waits, as it starts, and as it is being updated
+_SPECS_KEPT = 3  # an array's spec as it waits, as it starts, and as it is being updated
 
 
 @dataclass(slots=True)
-class Array:
-    """The ids of an array's records in memory."""
+class JobArray:
+    """The records of one array that are in memory, by their job ids."""
 
-    tasks: dict[int, int] = field(default_factory=dict)  # by task id
-    members: set[int] = field(default_factory=set)
-    bundles: set[int] = field(default_factory=set)  # those that have `pending_tasks`
+    records: set[int] = field(default_factory=set)  # all of them
+    record_of_task: dict[int, int] = field(default_factory=dict)  # those of single tasks, by task id
+    meta_records: set[int] = field(default_factory=set)  # those that have `pending_tasks`
     pending: set[int] = field(default_factory=set)
-    running: set[int] = field(default_factory=set)  # or completing
-    failures: Counter[Exit] = field(default_factory=Counter)  # how many finished records failed with each
-    throttles: dict[JobClassKey, int] = field(default_factory=dict)  # of the lanes that its tasks are or were in
+    running: set[int] = field(default_factory=set)  # those that hold nodes
+    failures: Counter[Exit] = field(default_factory=Counter)  # how many finished records failed with each exit
+    throttled_classes: dict[JobClassKey, int] = field(default_factory=dict)  # the task limit of each job class
     specs: tuple[JobSpec, ...] = ()  # the last few that its records were saved with
-    began: bool = False
+    has_started: bool = False  # some task has
 
     @property
     def finished(self) -> bool:
         return not (self.pending or self.running)
 
     def share_spec(self, job: Job) -> bool:
-        """Gives the task the spec of its siblings if that is equal, so that it is kept and encoded only once."""
+        """Give the task an equal spec of its siblings, so that it is kept and encoded once. Say if there was one."""
         for spec in self.specs:
             if spec is job.spec or spec == job.spec:
                 job.spec = spec

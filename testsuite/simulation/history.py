@@ -16,7 +16,7 @@ def recall(question, records, live):
         (record,) = (each for each in members if ranges.contains(each.tasks, question.task))
         return PurgedJobInfo(question, progress_of(record))
     failures = tuple(each.tasks for each in members if each.failed)
-    whole = JobProgress(max((progress_of(each).began for each in members), default=0), True, bool(failures))
+    whole = JobProgress(max((progress_of(each).start_time for each in members), default=0), True, bool(failures))
     return (
         PurgedJobInfo(question, whole, job.spec.array, failures)
         if question.failures_after

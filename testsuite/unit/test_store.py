@@ -155,7 +155,7 @@ def test_an_arrays_failed_tasks_are_looked_up_in_pages(tmp_path):
             failed += [task for tasks in answer.failures for task in ranges.members(tasks)]
             pages += [answer.next_page] if answer.next_page else []
         assert len(pages) > 1 and sorted(failed) == list(range(1, 5000))
-        assert [store.look_up_purged_job(LookUpPurgedJob(100, task)).progress.began for task in (4000, 4001)] == [
+        assert [store.look_up_purged_job(LookUpPurgedJob(100, task)).progress.start_time for task in (4000, 4001)] == [
             3000,
             3001,
         ]

@@ -155,7 +155,7 @@ class LimitState(Policy):
         for job, rules in [(cluster.jobs[job], rules) for job, rules in self._quotas.items()]:
             if spent := next((rule for rule in rules if self._time_left(job, rule) <= 0), None):
                 cluster.effects.append(LogEvent(f"has used up {spent.reason}", job.id, cluster.now))
-                job_transitions.end(cluster, job, JobState.TIMEOUT, "TimeLimit")
+                job_transitions.end_at_time_limit(cluster, job)
         for job_id in self._quotas:
             self._watch(cluster.jobs[job_id])
 

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from batchyard.sched.lifecycle import array_throttle
+from batchyard.sched.lifecycle import arrays
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import NodeAllocation, Selection
 from batchyard.sched.policy.fairshare import tres
@@ -33,7 +33,7 @@ def block_on_limit(
     planned: Sequence[BackfillReservation] = (),
 ) -> Blocked | None:
     """The wait for the limit that it would break, which may be its array's throttle."""
-    if job.spec.array_throttle and (wait := array_throttle.check(cluster, job, planned)):
+    if job.spec.array_throttle and (wait := arrays.check_throttle(cluster, job, planned)):
         return wait
     found = cluster.limits.active and find_violation(cluster, job, sched_class, grant, planned)
     return cluster.limits.wait(*found) if found else None

@@ -30,7 +30,7 @@ def cut_off(cluster: ClusterState, booking: ResolvedReservation) -> list[float]:
     ]
     for job, time in cutoffs:
         if time <= cluster.now:
-            job_transitions.end(cluster, job, JobState.TIMEOUT, "TimeLimit")
+            job_transitions.end_at_time_limit(cluster, job)
     return [time for _, time in cutoffs if time > cluster.now]
 
 

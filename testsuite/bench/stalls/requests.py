@@ -11,7 +11,7 @@ from batchyard.client.rpc_client import new_token
 from batchyard.conf.records import Gres
 from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.daemon.slurmctld.rpc.dispatcher import MAX_PAYLOAD_BYTES, MAX_RPC_BYTES
-from batchyard.sched.lifecycle.control import MAX_NOTIFY_LENGTH
+from batchyard.sched.handlers.job_control import MAX_NOTIFY_LENGTH
 from batchyard.sched.model import accounts, calls, elastic, fairshare, feed, reservations
 from batchyard.sched.model.calls import ControlJobs, JobAction, JobFilter, KillJobs, ListJobs, UpdateJobs
 from batchyard.sched.model.explanations import Explain
@@ -19,7 +19,7 @@ from batchyard.sched.model.job import SUCCESS, JobKind, JobRef, JobSpec, JobStat
 from batchyard.sched.model.replies import JobErrors, JobsReply, JobUpdate, StepUpdate
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import StepSpec
-from batchyard.sched.policy.request_checks import MAX_SELECTORS, MAX_SPEC_BYTES
+from batchyard.sched.policy.admission import MAX_SELECTORS, MAX_SPEC_BYTES
 from batchyard.sched.policy.selectors import MAX_SELECTED_NODES
 from bench.stalls.sites import SMALL_PAYLOAD, answers
 

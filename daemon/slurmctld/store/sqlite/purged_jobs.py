@@ -14,7 +14,13 @@ from batchyard.conf.values import ranges
 from batchyard.conf.values.ranges import Ranges
 from batchyard.daemon.slurmctld.store.sqlite.job_records import latest_run
 from batchyard.sched.model.job import Job, JobState
-from batchyard.sched.model.job_progress import JobProgress, LookUpPurgedJob, PurgedJobInfo, array_began, progress_of
+from batchyard.sched.model.job_progress import (
+    JobProgress,
+    LookUpPurgedJob,
+    PurgedJobInfo,
+    array_start_time,
+    progress_of,
+)
 
 FIRST_INDEXED_VERSION = 5  # the first format that has `retired_tasks`
 
@@ -88,7 +94,7 @@ def look_up_purged_job(database: sqlite3.Connection, question: LookUpPurgedJob) 
     if question.task is not None and ranges.contains(job.spec.array, question.task):
         task = _find_task(database, job.id, question.task)
         return PurgedJobInfo(question, progress_of(task) if task else None)
-    progress = JobProgress(array_began(job), finished=True, failed=_any_task_failed(database, job.id))
+    progress = JobProgress(array_start_time(job), finished=True, failed=_any_task_failed(database, job.id))
     if not question.failures_after:
         return PurgedJobInfo(question, progress)
     page = _read_failures(database, job.id, question.failures_after)

@@ -1,0 +1,273 @@
+"""The RPCs of scancel, and of scontrol's commands on jobs: hold, release, requeue, suspend, resume, notify and top.
+
+A JobVisitor applies each action to the jobs that the RPC names, and first checks that the caller may manage each.
+"""
+
+import heapq
+import signal
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from batchyard.sched.handlers.targets import JobVisitor, find_running_step
+from batchyard.sched.lifecycle import advance, arrays, job_transitions, step_transitions
+from batchyard.sched.lifecycle.job_transitions import RequeueCause
+from batchyard.sched.model.calls import ControlJobs, JobAction, KillJobs, NotifyJobs
+from batchyard.sched.model.events import RpcReceived, SendToNode
+from batchyard.sched.model.job import (
+    ADMIN_HOLD,
+    NOT_HELD,
+    USER_HOLD,
+    Identity,
+    Job,
+    JobKind,
+    JobPhase,
+    JobRef,
+    JobState,
+)
+from batchyard.sched.model.node_commands import NotifyStep, SignalStep
+from batchyard.sched.model.replies import (
+    ACCESS_DENIED,
+    ALREADY_DONE,
+    BAD_JOB,
+    JOB_FINISHED,
+    JOB_NOT_PENDING,
+    JOB_PENDING,
+    JobErrors,
+    Refused,
+    UserMessage,
+)
+from batchyard.sched.model.step import BATCH
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.slicing import Work, batches
+
+MAX_NOTIFY_LENGTH = 8192  # characters; a copy goes to each job
+_PEERS_PASSED_PER_STEP = 20  # by a job that is moved to the top
+
+
+# scancel and scontrol notify
+
+
+def kill_jobs(cluster: ClusterState, event: RpcReceived, rpc: KillJobs) -> Work[JobErrors]:
+    if rpc.signal is not None and rpc.signal >= signal.NSIG:
+        raise Refused("Invalid signal number")
+
+    def kill(job: Job, ref: JobRef) -> None:
+        if ref.step is None:
+            _kill_job(cluster, job, ref, rpc, event.caller)
+        else:
+            _kill_step(cluster, job, ref.step, rpc)
+
+    return JobVisitor(cluster, event.caller, kill).each_record_pending_first(rpc.targets)
+
+
+def _kill_job(cluster: ClusterState, job: Job, ref: JobRef, rpc: KillJobs, caller: Identity) -> None:
+    if job.finished or (rpc.signal is None and job.phase is JobPhase.COMPLETING):
+        raise Refused(ALREADY_DONE)
+    if rpc.signal is None or (rpc.signal == signal.SIGKILL and not job.holds_nodes):
+        if ref.tasks and job.pending_tasks:
+            job = arrays.split_tasks(cluster, job, ref.tasks)
+        job_transitions.cancel(cluster, job, caller.uid)
+    elif job.holds_nodes:
+        step_transitions.signal_job(cluster, job, rpc.signal, rpc.scope)
+    else:
+        raise Refused(JOB_PENDING)
+
+
+def _kill_step(cluster: ClusterState, job: Job, step_id: int, rpc: KillJobs) -> None:
+    step = find_running_step(cluster, job, step_id)
+    if rpc.signal is None:
+        step_transitions.stop(cluster, job, step, JobState.CANCELLED)
+    else:
+        step_transitions.send_to_nodes(cluster, step, SignalStep(step.key, rpc.signal, children=step.id != BATCH))
+
+
+def notify_jobs(cluster: ClusterState, event: RpcReceived, rpc: NotifyJobs) -> Work[JobErrors]:
+    if len(rpc.text) > MAX_NOTIFY_LENGTH:
+        raise Refused("Message too large", f"the limit for a message to jobs is {MAX_NOTIFY_LENGTH} characters")
+
+    def notify(job: Job, _: JobRef) -> None:
+        cluster.auth.require_owner(event.caller, job)
+        _require_active(job)
+        for rpc_id in cluster.waiters.attached.get(job.id, ()):
+            cluster.waiters.reply(rpc_id, UserMessage(rpc.text), last=False)
+        if step := cluster.allocations[job.id].steps.get(BATCH):
+            cluster.effects.append(SendToNode(step.nodes[0], NotifyStep(step.key, rpc.text)))
+
+    return JobVisitor(cluster, event.caller, notify).each_record(rpc.targets)
+
+
+def _require_active(job: Job) -> None:
+    if not job.active:
+        raise Refused(JOB_PENDING if job.state is JobState.PENDING else ALREADY_DONE)
+
+
+# scontrol hold, uhold, release, requeue, requeuehold, suspend and resume
+
+
+def control_jobs(cluster: ClusterState, event: RpcReceived, rpc: ControlJobs) -> Work[JobErrors]:
+    if rpc.action is JobAction.TOP:
+        return _top(cluster, event.caller, rpc.targets)
+
+    def apply(job: Job, ref: JobRef) -> None:
+        _require_whole_job(ref, rpc.action)
+        _ACTIONS[rpc.action](cluster, job, event.caller)
+
+    return JobVisitor(cluster, event.caller, apply).each_task(rpc.targets)
+
+
+def _require_whole_job(ref: JobRef, action: JobAction) -> None:
+    if ref.step is not None:
+        raise Refused(BAD_JOB, f"{action} takes a job, and not a step")
+
+
+def _hold(cluster: ClusterState, job: Job, caller: Identity) -> None:
+    _set_hold(cluster, job, _hold_by(cluster, job, caller))
+
+
+def _user_hold(cluster: ClusterState, job: Job, caller: Identity) -> None:
+    """Only an operator can turn an administrator's hold into one that the user may release."""
+    keeps_hold = job.held and not cluster.auth.is_operator(caller)
+    _set_hold(cluster, job, job.held if keeps_hold else USER_HOLD)
+
+
+def _hold_by(cluster: ClusterState, job: Job, caller: Identity) -> str:
+    """The kind of hold that this caller places on the job."""
+    is_other_operator = cluster.auth.is_operator(caller) and caller.uid != job.owner.uid
+    return ADMIN_HOLD if is_other_operator or job.held == ADMIN_HOLD else USER_HOLD
+
+
+def _set_hold(cluster: ClusterState, job: Job, hold: str) -> None:
+    if job.finished:
+        raise Refused(JOB_FINISHED)
+    job.held = hold
+    cluster.job_changed(job, "held")
+
+
+def _release(cluster: ClusterState, job: Job, caller: Identity) -> None:
+    if job.finished:
+        raise Refused(JOB_FINISHED)
+    if job.held == ADMIN_HOLD and not cluster.auth.is_operator(caller):
+        raise Refused(ACCESS_DENIED, f"job {job.id} was held by an administrator")
+    job.held = NOT_HELD
+    cluster.job_changed(job, "released")
+
+
+def _requeue(cluster: ClusterState, job: Job, caller: Identity) -> None:
+    _require_requeueable(job)
+    job_transitions.requeue(cluster, job, RequeueCause.REQUESTED, job.held)
+
+
+def _requeue_and_hold(cluster: ClusterState, job: Job, caller: Identity) -> None:
+    _require_requeueable(job)
+    job_transitions.requeue(cluster, job, RequeueCause.REQUESTED, _hold_by(cluster, job, caller))
+
+
+def _require_requeueable(job: Job) -> None:
+    if job.spec.kind is not JobKind.BATCH:
+        raise Refused("Only batch jobs are accepted or processed")
+    if job.state is JobState.PENDING:
+        raise Refused(JOB_PENDING)
+    if not job.spec.requeue:
+        raise Refused("Requested operation is presently disabled", f"job {job.id} was submitted with --no-requeue")
+
+
+def _suspend(cluster: ClusterState, job: Job, caller: Identity) -> None:
+    _require_right_to_suspend(cluster, job, caller)
+    _require_active(job)
+    if job.state is JobState.SUSPENDED:
+        raise Refused("Job is current not running")
+    job_transitions.suspend(cluster, job)
+
+
+def _resume(cluster: ClusterState, job: Job, caller: Identity) -> None:
+    _require_right_to_suspend(cluster, job, caller)
+    _require_active(job)
+    if job.state is not JobState.SUSPENDED:
+        raise Refused("Job is current not suspended")
+    job_transitions.resume(cluster, job)
+
+
+def _require_right_to_suspend(cluster: ClusterState, job: Job, caller: Identity) -> None:
+    """It takes an operator or a coordinator. To own the job is not enough."""
+    if not cluster.auth.can_manage(caller, job):
+        cluster.auth.require_operator(caller)
+
+
+_ACTIONS: dict[JobAction, Callable[[ClusterState, Job, Identity], None]] = {
+    JobAction.HOLD: _hold,
+    JobAction.USER_HOLD: _user_hold,
+    JobAction.RELEASE: _release,
+    JobAction.REQUEUE: _requeue,
+    JobAction.REQUEUE_HOLD: _requeue_and_hold,
+    JobAction.SUSPEND: _suspend,
+    JobAction.RESUME: _resume,
+}
+
+
+# scontrol top. A job's peers are the queued jobs that have its user, partitions, account and QOS.
+
+
+def _top(cluster: ClusterState, caller: Identity, targets: tuple[JobRef, ...]) -> Work[JobErrors]:
+    """Move jobs ahead of their peers. The first job that is named ends up first."""
+    chosen_ids: list[int] = []
+
+    def choose(job: Job, ref: JobRef) -> None:
+        _require_whole_job(ref, JobAction.TOP)
+        if job.held:
+            raise Refused("Job is held")
+        if job.state is not JobState.PENDING:
+            raise Refused(JOB_NOT_PENDING)
+        chosen_ids.append(job.id)
+
+    errors = yield from JobVisitor(cluster, caller, choose).each_task(targets)
+    for job_id in reversed(chosen_ids):
+        yield from _move_to_top(cluster, job_id)
+    return errors
+
+
+def _move_to_top(cluster: ClusterState, job_id: int) -> Work[None]:
+    """The job passes its peers a few at a time. They only trade places, so nobody else's job ever moves back."""
+    ahead: list[tuple[tuple[int, int], int]] = []  # a heap of priority keys and job ids, the nearest first
+    for queued_ids in batches(cluster.queue.classes_of):
+        for peer in _peers_ahead(cluster, job_id, queued_ids):
+            heapq.heappush(ahead, (peer.priority_key, peer.id))
+        yield
+    while ahead:
+        nearest_ids: list[int] = []
+        while ahead and len(nearest_ids) < _PEERS_PASSED_PER_STEP:
+            _, peer_id = heapq.heappop(ahead)
+            nearest_ids.append(peer_id)
+        while job_id in cluster.changed.to_advance:  # its priority follows its nice value only once it is advanced
+            advance.settle(cluster)
+            yield
+        if peers := _peers_ahead(cluster, job_id, nearest_ids):
+            _rotate_priorities(cluster, cluster.jobs[job_id], sorted(peers, key=lambda peer: peer.priority_key))
+        yield
+
+
+def _peers_ahead(cluster: ClusterState, job_id: int, other_ids: list[int]) -> list[Job]:
+    job = cluster.jobs.get(job_id)
+    if not job or job.state is not JobState.PENDING:
+        return []
+    peer_group = _peer_group(job)
+    priority_key = job.priority_key
+    queued = (cluster.jobs[other_id] for other_id in other_ids if other_id in cluster.queue.classes_of)
+    return [other for other in queued if _peer_group(other) == peer_group and other.priority_key > priority_key]
+
+
+def _peer_group(job: Job) -> tuple[object, ...]:
+    return job.owner.uid, job.spec.partitions, job.spec.account, job.spec.qos
+
+
+def _rotate_priorities(cluster: ClusterState, job: Job, peers_ahead: list[Job]) -> None:
+    """The job takes the place of the foremost of these peers, and each of them moves back by one place."""
+    places = [each.priority_key for each in (job, *peers_ahead)]
+    for each, (priority, minus_tie_breaker) in zip((*peers_ahead, job), places, strict=True):
+        if each.spec.priority:
+            each.spec = replace(each.spec, priority=max(1, priority))
+        else:  # a nice value, unlike a fixed priority, lets the job go on ageing
+            old_priority, _ = each.priority_key
+            each.spec = replace(each.spec, nice=each.spec.nice + old_priority - priority)
+        each.tie_breaker = -minus_tie_breaker
+        cluster.job_changed(each)

@@ -1,0 +1,129 @@
+"""The RPC of `scontrol update` for jobs and steps. An updated pending job goes through admission again."""
+
+from msgspec.structs import replace
+
+from batchyard.sched.handlers.targets import JobVisitor, find_running_step
+from batchyard.sched.lifecycle import dependencies, dependency_rules, step_transitions
+from batchyard.sched.model.calls import UpdateJobs
+from batchyard.sched.model.events import RpcReceived, SaveStep
+from batchyard.sched.model.job import ADMIN_HOLD, NOT_HELD, USER_HOLD, Identity, Job, JobRef, JobSpec, JobState
+from batchyard.sched.model.replies import ACCESS_DENIED, JOB_FINISHED, JOB_NOT_PENDING, JobErrors, Refused
+from batchyard.sched.model.spec_fields import REQUEST_FIELDS, spec_field, with_spec_fields
+from batchyard.sched.policy import admission
+from batchyard.sched.policy.partitions import BAD_TIME_LIMIT
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.slicing import Work
+
+_UNLIMITED = 2**31  # stands for no time limit, where two limits are compared
+
+_NEVER_UPDATED = {"kind", "request", "array", "hold", "command", "submit_line", "submit_host", "submit_session"}
+_UPDATABLE_WHILE_PENDING = REQUEST_FIELDS.union(JobSpec.__struct_fields__) - _NEVER_UPDATED
+_UPDATABLE_AFTER_END = frozenset({"comment", "admin_comment", "extra"})
+_UPDATABLE_WHILE_RUNNING = _UPDATABLE_AFTER_END | {
+    "name",
+    "time_limit",
+    "mail_types",
+    "mail_user",
+    "requeue",
+    "wckey",
+    "nice",
+    "site_factor",
+    "priority",
+    "array_throttle",
+}
+
+
+def update_jobs(cluster: ClusterState, event: RpcReceived, rpc: UpdateJobs) -> Work[JobErrors]:
+    fields = set(rpc.fields)
+    if unknown := fields - _UPDATABLE_WHILE_PENDING:
+        raise Refused(f"Update of this parameter is not supported: {min(unknown)}")
+    if rpc.extend_by:
+        fields.add("time_limit")
+
+    def update(job: Job, ref: JobRef) -> None:
+        if ref.step is None:
+            _update_job(cluster, job, rpc, fields, event.caller)
+        else:
+            _update_step(cluster, job, ref.step, rpc, fields)
+
+    return JobVisitor(cluster, event.caller, update).each_task(rpc.targets)
+
+
+def _update_step(cluster: ClusterState, job: Job, step_id: int, rpc: UpdateJobs, fields: set[str]) -> None:
+    if fields - {"time_limit"}:
+        raise Refused("Only a step's time limit can be updated")
+    step = find_running_step(cluster, job, step_id)
+    time_limit = _extended_limit(step.spec.time_limit, rpc.extend_by) if rpc.extend_by else rpc.spec.time_limit
+    step.spec = replace(step.spec, time_limit=time_limit or 0)
+    cluster.effects.append(SaveStep(step))
+    step_transitions.send_to_nodes(cluster, step, step_transitions.desired_state(cluster, job, step))
+
+
+def _extended_limit(time_limit: int | None, seconds: int) -> int:
+    if not time_limit or not 0 < time_limit + seconds < _UNLIMITED:
+        raise Refused(BAD_TIME_LIMIT, "only a finite time limit can be moved, and not to zero")
+    return time_limit + seconds
+
+
+def _update_job(cluster: ClusterState, job: Job, rpc: UpdateJobs, fields: set[str], caller: Identity) -> None:
+    """Nothing changes until the new spec has passed every check."""
+    spec = _checked_spec(cluster, job, rpc, fields, caller)
+    dependencies.before_job_update(cluster, job)
+    cluster.unindex_name(job)
+    job.spec = spec
+    if "dependencies" in fields:
+        dependencies.on_list_replaced(cluster, job)
+    if rpc.reset_age and job.state is JobState.PENDING:
+        job.accrue_time = 0  # its age starts afresh, once the accrual limits let it
+    if "begin" in fields:
+        job.not_before = spec.begin
+    if "priority" in fields:  # a priority of 0 holds the job, and any other releases it
+        if spec.priority:
+            job.held = NOT_HELD
+        elif not job.held:
+            job.held = ADMIN_HOLD if cluster.auth.is_operator(caller) else USER_HOLD
+    if "time_limit" in fields and job.active:
+        job.time_limit = spec.time_limit or None
+        job.warnings_sent = ()
+        step_transitions.send_desired_states(cluster, job)
+    cluster.job_changed(job, f"updated: {', '.join(sorted(fields))}")
+
+
+def _checked_spec(cluster: ClusterState, job: Job, rpc: UpdateJobs, fields: set[str], caller: Identity) -> JobSpec:
+    """The job's spec with the update applied. Raise Refused if the update is not allowed."""
+    is_pending = job.state is JobState.PENDING
+    if job.active:
+        if not fields <= _UPDATABLE_WHILE_RUNNING:
+            raise Refused(JOB_NOT_PENDING)
+    elif not is_pending and not fields <= _UPDATABLE_AFTER_END:
+        raise Refused(JOB_FINISHED)
+
+    spec = with_spec_fields(job.spec, {name: spec_field(rpc.spec, name) for name in fields})
+    if rpc.extend_by:
+        spec = replace(spec, time_limit=_extended_limit(job.time_limit, rpc.extend_by))
+    if not cluster.auth.is_operator(caller):
+        _refuse_privileged_changes(job, spec, fields)
+    if "dependencies" in fields:
+        dependency_rules.check_dependencies(cluster, spec, job)
+    if not is_pending:
+        return spec
+    # A job whose request and partitions stay as they are is not checked against the nodes, just as a held one is not.
+    changes_fit = "partitions" in fields or not fields.isdisjoint(REQUEST_FIELDS)
+    return admission.admit(cluster, spec, job.owner, held=bool(job.held) or not changes_fit, job=job)
+
+
+def _refuse_privileged_changes(job: Job, spec: JobSpec, fields: set[str]) -> None:
+    """A user may not change a job to its advantage."""
+    if "time_limit" in fields and (spec.time_limit or _UNLIMITED) > (job.time_limit or _UNLIMITED):
+        change = "raise a time limit"
+    elif "priority" in fields and (spec.priority or 0) > job.priority:
+        change = "raise a priority"
+    elif "nice" in fields and spec.nice < 0:
+        change = "set a negative nice value"
+    elif "site_factor" in fields:
+        change = "set SiteFactor"
+    elif "admin_comment" in fields:
+        change = "set AdminComment"
+    else:
+        return
+    raise Refused(ACCESS_DENIED, f"only an administrator may {change}")

@@ -1,0 +1,114 @@
+"""The RPCs of sbatch, salloc and srun about a job as a whole: submitting it, attaching to it, and waiting for its end.
+
+The job of an salloc or srun lasts only as long as its command. The command keeps an AttachToJob RPC open, and a job
+that has none is cancelled at its deadline in `waiters.attach_deadlines`.
+"""
+
+from msgspec.structs import replace
+
+from batchyard.sched.lifecycle import arrays, dependency_rules, job_transitions, notifications
+from batchyard.sched.model.calls import AttachToJob, CompleteAllocation, LookUpAllocation, SubmitJob, WaitForJob
+from batchyard.sched.model.events import RpcReceived, SavePayloads
+from batchyard.sched.model.job import USER_HOLD, Job, JobKind, JobRef, JobSpec, JobState
+from batchyard.sched.model.replies import Done, JobEnded, JobSubmitted, JobUpdate
+from batchyard.sched.policy import admission, selectors
+from batchyard.sched.state.cluster import ClusterState
+
+FIRST_ATTACH_TIMEOUT = 15  # seconds after the submission; the command attaches at once, unless it was killed
+REATTACH_TIMEOUT = 120  # seconds for the command to find its job again, after a lost connection or a restart
+
+
+def submit_job(cluster: ClusterState, event: RpcReceived, rpc: SubmitJob) -> JobSubmitted:
+    """Admit a new job and make its record. `advance` then queues it."""
+    caller = event.caller
+    earlier_id = cluster.job_of_token.get(rpc.token)
+    if earlier_id and cluster.jobs[earlier_id].owner.uid == caller.uid:  # this RPC is a retry
+        return JobSubmitted(earlier_id)
+    if _has_privileged_options(rpc.spec):
+        cluster.auth.require_operator(caller)
+    arrays.require_queue_space(cluster, 1)
+    held = rpc.spec.hold or rpc.spec.priority == 0
+    spec = admission.admit(cluster, rpc.spec, caller, held)
+    unmet_dependencies = spec.dependencies
+    if spec.dependencies.items:
+        dependency_rules.check_dependencies(cluster, spec)
+        unmet_dependencies = dependency_rules.initially_unmet(cluster, spec.dependencies)
+
+    job = Job(cluster.new_job_id(), spec, caller, cluster.now, rpc.token, event.payload)
+    job.unmet_dependencies = unmet_dependencies
+    job.not_before = spec.begin
+    if held:
+        job.held = USER_HOLD
+    if spec.array:
+        job.array_id = job.id
+        job.pending_tasks = spec.array
+    if spec.kind is JobKind.ATTACHED:
+        cluster.waiters.attach_deadlines[job.id] = cluster.now + FIRST_ATTACH_TIMEOUT
+    cluster.add_job(job)
+    cluster.statistics.submitted(job)
+    cluster.effects.append(SavePayloads(job.id, event.payload))
+    cluster.job_changed(job, f"submitted by {caller.name}")
+    return JobSubmitted(job.id, warning="" if held else selectors.no_match_warning(cluster, spec))
+
+
+def _has_privileged_options(spec: JobSpec) -> bool:
+    return bool(spec.nice < 0 or spec.priority or spec.site_factor or spec.admin_comment)
+
+
+def attach_to_job(cluster: ClusterState, event: RpcReceived, rpc: AttachToJob) -> None:
+    job = _find_own_job(cluster, event, JobRef(rpc.job))
+    waiters = cluster.waiters
+    waiters.reply(event.rpc_id, notifications.job_update_reply(cluster, job), last=job.finished)
+    if not job.finished:
+        waiters.attach_deadlines.pop(job.id, None)
+        waiters.attached.setdefault(job.id, set()).add(event.rpc_id)
+        waiters.job_of_rpc[event.rpc_id] = job.id
+
+
+def wait_for_job(cluster: ClusterState, event: RpcReceived, rpc: WaitForJob) -> JobEnded | None:
+    job = arrays.find_one(cluster, JobRef(rpc.job))
+    cluster.auth.require_visible(event.caller, job)
+    reply = notifications.job_ended_reply(cluster, job)
+    if not reply:
+        cluster.waiters.awaiting_end.setdefault(job.id, set()).add(event.rpc_id)
+        cluster.waiters.job_of_rpc[event.rpc_id] = job.id
+    return reply
+
+
+def look_up_allocation(cluster: ClusterState, event: RpcReceived, rpc: LookUpAllocation) -> JobUpdate:
+    job = _find_own_job(cluster, event, rpc.job)
+    reply = notifications.job_update_reply(cluster, job)
+    if not rpc.host_id:
+        return reply
+    for name in job.nodes:
+        node = cluster.node_table.nodes.get(name)
+        if node and node.facts.host_id == rpc.host_id:
+            return replace(reply, local_node=name, local_devices=node.status.devices or node.conf.hardware.devices)
+    return reply
+
+
+def complete_allocation(cluster: ClusterState, event: RpcReceived, rpc: CompleteAllocation) -> Done:
+    job = _find_own_job(cluster, event, JobRef(rpc.job))
+    if job.state is JobState.PENDING:
+        job_transitions.cancel(cluster, job, event.caller.uid)
+    else:
+        job_transitions.end_with_exit(cluster, job, rpc.exit)
+    return Done()
+
+
+def on_job_rpc_closed(cluster: ClusterState, rpc_id: int, job: Job, client_exited: bool) -> None:
+    """A command that waited on the job, or was attached to it, has exited or lost its connection."""
+    waiters = cluster.waiters
+    waiters.awaiting_end.get(job.id, set()).discard(rpc_id)
+    if rpc_id not in waiters.attached.get(job.id, ()):
+        return
+    waiters.attached[job.id].remove(rpc_id)
+    if not waiters.attached[job.id] and job.spec.kind is JobKind.ATTACHED:
+        waiters.attach_deadlines[job.id] = cluster.now if client_exited else cluster.now + REATTACH_TIMEOUT
+        cluster.recheck(job.id)
+
+
+def _find_own_job(cluster: ClusterState, event: RpcReceived, ref: JobRef) -> Job:
+    job = arrays.find_one(cluster, ref)
+    cluster.auth.require_owner(event.caller, job)
+    return job

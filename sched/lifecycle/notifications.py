@@ -1,0 +1,115 @@
+"""What a job's user is told about it: by mail, by the warning signal, and through the commands that wait on it.
+
+For mail, an array counts as one job unless --mail-type has ARRAY_TASKS.
+"""
+
+from batchyard.sched.lifecycle import step_transitions
+from batchyard.sched.model.calls import SignalScope
+from batchyard.sched.model.events import SendMail
+from batchyard.sched.model.job import Exit, Job, JobState
+from batchyard.sched.model.replies import JobEnded, JobUpdate
+from batchyard.sched.state.cluster import ClusterState
+
+WARNING_SIGNAL = "signal"  # stands for --signal in `Job.warnings_sent`
+_TIME_LIMIT_MAILS = {"TIME_LIMIT_50": 50, "TIME_LIMIT_80": 80, "TIME_LIMIT_90": 90}  # percent of the time limit
+_EARLIEST_SIGNAL_SECONDS = 10  # after the job's start
+
+
+def mail(cluster: ClusterState, job: Job, mail_type: str, event: str) -> None:
+    """Send a mail about the event, if the job's --mail-type asks for it."""
+    if mail_type in job.spec.mail_types:
+        cluster.effects.append(SendMail(job, event))
+
+
+def mail_begin(cluster: ClusterState, job: Job) -> None:
+    if not (_mails_for_whole_array(job) and cluster.arrays[job.array_id].has_started):
+        mail(cluster, job, "BEGIN", "Began")
+
+
+def mail_end(cluster: ClusterState, job: Job) -> None:
+    if _mails_for_whole_array(job):
+        if not cluster.arrays[job.array_id].finished:
+            return
+        failed = cluster.jobs[job.array_id].array_failed
+    else:
+        failed = job.state not in (JobState.COMPLETED, JobState.CANCELLED)
+    if job.state is JobState.TIMEOUT:
+        mail(cluster, job, "TIME_LIMIT", "Reached time limit")
+    if failed:
+        mail(cluster, job, "FAIL" if "FAIL" in job.spec.mail_types else "END", "Failed")
+    else:
+        mail(cluster, job, "END", "Ended")
+
+
+def _mails_for_whole_array(job: Job) -> bool:
+    return bool(job.array_id) and "ARRAY_TASKS" not in job.spec.mail_types
+
+
+def send_time_limit_warnings(cluster: ClusterState, job: Job) -> float | None:
+    """Send the warning signal and the time-limit mails that are due. Return the time of the next, if one is left."""
+    if not job.time_limit or job.awaiting_prolog or not (job.spec.warning or job.spec.mail_types):
+        return None
+    due_times = _warning_times(job, job.time_limit)
+    for warning, due in due_times.items():
+        if due <= cluster.now and warning not in job.warnings_sent:
+            job.warnings_sent += (warning,)
+            cluster.mark_dirty(job)
+            _send_warning(cluster, job, warning)
+    return min((due for due in due_times.values() if due > cluster.now), default=None)
+
+
+def _warning_times(job: Job, time_limit: int) -> dict[str, float]:
+    """When each warning that the job asks for is due, by its name in `Job.warnings_sent`."""
+    due_times = {}
+    for mail_type, percent in _TIME_LIMIT_MAILS.items():
+        if mail_type in job.spec.mail_types:
+            due_times[mail_type] = job.time_limit_end - time_limit * (100 - percent) / 100
+    if signal := job.spec.warning:
+        if signal.lead_time < time_limit:
+            due_times[WARNING_SIGNAL] = job.time_limit_end - signal.lead_time
+        else:  # it would arrive before the job could set its handler, or start its steps
+            due_times[WARNING_SIGNAL] = job.start_time + _EARLIEST_SIGNAL_SECONDS
+    return due_times
+
+
+def _send_warning(cluster: ClusterState, job: Job, warning: str) -> None:
+    if warning in _TIME_LIMIT_MAILS:
+        mail(cluster, job, warning, f"Reached {_TIME_LIMIT_MAILS[warning]}% of time limit")
+    elif signal := job.spec.warning:
+        scope = SignalScope.BATCH if signal.batch_only else SignalScope.STEPS
+        step_transitions.signal_job(cluster, job, signal.signal, scope)
+
+
+def notify_waiters(cluster: ClusterState, job: Job) -> None:
+    """Tell the attached commands that the job has changed, and answer those that wait for its end or its array's."""
+    waiters = cluster.waiters
+    if job.id in waiters.attached:
+        for rpc_id in waiters.attached[job.id]:
+            waiters.reply(rpc_id, job_update_reply(cluster, job), last=job.finished)
+        if job.finished:
+            del waiters.attached[job.id]
+    for awaited_id in (job.id, job.array_id):
+        if awaited_id in waiters.awaiting_end and (reply := job_ended_reply(cluster, cluster.jobs[awaited_id])):
+            for rpc_id in waiters.awaiting_end.pop(awaited_id):
+                waiters.reply(rpc_id, reply)
+
+
+def job_update_reply(cluster: ClusterState, job: Job) -> JobUpdate:
+    nodes = cluster.node_table.nodes
+    host_ids = {nodes[name].facts.host_id for name in job.nodes if name in nodes}
+    return JobUpdate(job, cluster.settings, tuple(host_ids))
+
+
+def job_ended_reply(cluster: ClusterState, job: Job) -> JobEnded | None:
+    """How the job, or the array that it heads, has ended; None if it has not."""
+    if job.id in cluster.arrays:
+        if not cluster.arrays[job.id].finished:
+            return None
+        exit = job.array_exit
+        failed = job.array_failed
+    elif job.finished:
+        exit = job.exit
+        failed = job.failed
+    else:
+        return None
+    return JobEnded(Exit(1) if failed and not exit.status else exit)
