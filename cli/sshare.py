@@ -96,7 +96,7 @@ def main(argv: list[str], console: Console) -> int:
     accounts = [name.lower() for name in values.get("accounts", ())]
     tres = list(dict.fromkeys((*_ALWAYS, *settings.tracked_tres, *shares.tres)))
     rows, above = list[Row](), list[bool]()  # whether each account on the way down is shown
-    for each in shares.standings:
+    for each in shares.associations:
         shown = each.user in (users or [each.user]) if each.user else "Users" not in values
         above[each.depth :] = [shown and each.account in (accounts or [each.account])]
         if above[-1]:

@@ -24,7 +24,12 @@ from batchyard.sched.handlers.dispatch import RPC_HANDLERS
 from batchyard.sched.invariants import check_invariants
 from batchyard.sched.lifecycle import arrays, dependencies, step_transitions
 from batchyard.sched.lifecycle.advance import has_work, is_settled, settle
+from batchyard.sched.lifecycle.association_updates import AssociationSubsystem
 from batchyard.sched.lifecycle.dependencies import DependencyTracker
+from batchyard.sched.lifecycle.limit_enforcement import LimitSubsystem
+from batchyard.sched.lifecycle.priority_updates import PrioritySubsystem
+from batchyard.sched.lifecycle.reservation_schedule import ReservationSubsystem
+from batchyard.sched.lifecycle.usage_accounting import UsageSubsystem
 from batchyard.sched.model import calls, elastic
 from batchyard.sched.model.events import (
     AnyNodeReport,
@@ -42,13 +47,8 @@ from batchyard.sched.model.job import Identity, Job, JobKind, JobRef
 from batchyard.sched.model.job_progress import PurgedJobInfo
 from batchyard.sched.model.node import heartbeat_interval
 from batchyard.sched.model.replies import AnyAnswer, JobsReply, NodesReply, Refusal, Refused
-from batchyard.sched.policy.accounts.directory import AssocManager
 from batchyard.sched.policy.base import Policy
-from batchyard.sched.policy.fairshare.priority import PriorityState
-from batchyard.sched.policy.fairshare.usage import UsageTracker
-from batchyard.sched.policy.limits.enforcement import LimitState
 from batchyard.sched.policy.preemption import Preemption
-from batchyard.sched.policy.reservations.calendar import ReservationManager
 from batchyard.sched.scheduler import main_pass
 from batchyard.sched.state.allocation import JobAllocation
 from batchyard.sched.state.cluster import ClusterState
@@ -94,22 +94,16 @@ class Core:
     def _register_subsystems(self, stored: StoredState) -> None:
         """Each hook is called on the subsystems in this order."""
         cluster = self.cluster
-        cluster.assoc_mgr = AssocManager(cluster, stored)
-        cluster.auth.roles = cluster.assoc_mgr
-        cluster.reservations = ReservationManager(cluster, stored)
-        cluster.usage = UsageTracker(cluster, stored)
-        cluster.priorities = PriorityState(cluster, stored)
         cluster.preemption = Preemption(cluster, stored)
-        cluster.limits = LimitState(cluster, stored)
         cluster.statistics = Counts(cluster, stored)
         cluster.saving = PowerSaving(cluster, stored)
         cluster.scaler = Scaler(cluster, stored)
-        cluster.register(cluster.assoc_mgr)
-        cluster.register(cluster.reservations)
-        cluster.register(cluster.usage)
-        cluster.register(cluster.priorities)
+        cluster.register(AssociationSubsystem(cluster))
+        cluster.register(ReservationSubsystem(cluster))
+        cluster.register(UsageSubsystem(cluster))
+        cluster.register(PrioritySubsystem(cluster))
         cluster.register(cluster.preemption)
-        cluster.register(cluster.limits)
+        cluster.register(LimitSubsystem(cluster))
         cluster.register(cluster.statistics)
         cluster.register(Explainer(cluster, stored))
         cluster.register(cluster.saving)

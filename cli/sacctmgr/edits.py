@@ -9,8 +9,8 @@ from batchyard.cli.sacctmgr.syntax import clauses, term
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import new_token
 from batchyard.client.views.escaping import printable
+from batchyard.sched.handlers.accounts.where import COMMAND_KEYS
 from batchyard.sched.model.accounts import AccountingEdit, EditAccounts, EditEntity, EditReport, EditVerb
-from batchyard.sched.policy.accounts.editing import FORMS
 
 SUBJECTS = {
     EditEntity.ACCOUNT: "Account",
@@ -23,7 +23,7 @@ _NOTHING = {EditVerb.MODIFY: " Nothing modified", EditVerb.DELETE: " Nothing del
 
 
 def parse_edit(verb: EditVerb, entity: EditEntity, words: Sequence[str]) -> AccountingEdit:
-    if not (form := FORMS[verb].get(entity)):
+    if not (form := COMMAND_KEYS[verb].get(entity)):
         raise Failure(f"No valid entity in {verb} command: {entity}")
     given, subject = clauses(words), SUBJECTS[entity]
     if verb in (EditVerb.ADD, EditVerb.LOAD):
@@ -51,7 +51,7 @@ def commit(session: CommandSession, edits: Sequence[AccountingEdit]) -> None:
         terms = (f"{each.key}{each.sign}={each.value}" for each in (*edit.where, *edit.settings))
         session.console.info(" ".join((edit.verb, edit.entity, *terms)), verbosity=1)
     cluster, asks = session.context().rpc, not session.values.get("immediate")
-    answer = cluster.call(EditAccounts(tuple(edits), new_token(), rehearse=asks), EditReport)
+    answer = cluster.call(EditAccounts(tuple(edits), new_token(), dry_run=asks), EditReport)
     if not answer.lines:
         write_lines([_NOTHING.get(edits[0].verb, " Nothing new added.")])
         raise Failure

@@ -10,7 +10,7 @@ from batchyard.client.views.resources import SizeFormat
 from batchyard.conf.records import Amount
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.times import format_duration
-from batchyard.sched.policy.accounts.attributes import ASSOCIATION_LIMITS, QOS_FLAGS, QOS_LIMITS
+from batchyard.sched.handlers.accounts.settings import ASSOCIATION_LIMITS, QOS_FLAGS, QOS_LIMITS
 
 RPC_VERSION = 11520  # Slurm 26.05's
 _LIMIT_HEADINGS = {"SubmitJobs": "Submit", "PerUser": "PU", "PerAccount": "PA", "PrioThreshold": "PrioThres"}

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from batchyard.cli.common.query import CommandContext
 from batchyard.conf.records import Amount
+from batchyard.sched.handlers.accounts import where as selection
 from batchyard.sched.model.accounts import ROOT, Account, AccountList, Association, EditOption, ListAccounts, Qos, User
-from batchyard.sched.policy.accounts import selection
-from batchyard.sched.policy.accounts.registry import AccountingDatabase
-from batchyard.sched.policy.accounts.tres import BUILT_IN
+from batchyard.sched.model.tres import BUILT_IN_TRES
+from batchyard.sched.state.accounting_database import AccountingDatabase
 
 Where = Sequence[EditOption]
 
@@ -24,8 +24,8 @@ class Book:
         answer = context.rpc.call(ListAccounts(everything=True), AccountList)
         self.registry = AccountingDatabase([*answer.associations, *answer.qos, *answer.accounts, *answer.users])
         self.level = answer.level
-        others = enumerate(answer.tres[len(BUILT_IN) :], start=1001)
-        self.tres_ids = {name: number for number, name in (*enumerate(BUILT_IN, start=1), *others)}
+        others = enumerate(answer.tres[len(BUILT_IN_TRES) :], start=1001)
+        self.tres_ids = {name: number for number, name in (*enumerate(BUILT_IN_TRES, start=1), *others)}
 
     @cached_property
     def name(self) -> str:
@@ -33,7 +33,7 @@ class Book:
 
     def shown(self, association: Association) -> Association:
         alone = "WOPLimits" in self.switches or "WOPInfo" in self.switches
-        whole = association if alone else self.registry.inherited(association)
+        whole = association if alone else self.registry.with_inherited(association)
         if "WithRawQOSLevel" not in self.switches or alone:
             return whole
         raw: tuple[str, ...] = ()
@@ -63,7 +63,7 @@ class Book:
     def _coordination(self) -> list[tuple[str, str]]:
         """Each user, with each account that they coordinate."""
         registry, pairs = self.registry, set[tuple[str, str]]()
-        for own in registry.of_user(""):
+        for own in registry.account_associations():
             if account := registry.accounts.get(own.account):
                 members = (each.user for each in registry.children(own.id) if account.users_coordinate and each.user)
                 if people := {*account.coordinators, *members}:
@@ -100,9 +100,14 @@ def _chosen(book: Book, among: Iterable[Association], where: Where) -> list[Asso
     """In the order of the tree, where an account's users come before its sub-accounts."""
     registry = book.registry
     if "WithSubAccounts" in book.switches and (tops := [term for term in where if term.key == "Account"]):
-        beneath = {each.id for each in registry.subtrees(selection.associations(registry, registry.of_user(""), tops))}
+        beneath = {
+            each.id
+            for each in registry.subtrees(
+                selection.select_associations(registry, registry.account_associations(), tops)
+            )
+        }
         among, where = [each for each in among if each.id in beneath], [term for term in where if term not in tops]
-    chosen = selection.associations(registry, among, where)
+    chosen = selection.select_associations(registry, among, where)
     chosen = [each for each in chosen if each.is_default or "OnlyDefaults" not in book.switches]
     return sorted(chosen, key=lambda each: (each.cluster, book.path(each), each.user, each.partition))
 
@@ -125,25 +130,27 @@ def _with_associations(book: Book, where: Where, kind: type, names: list[str]) -
         own.get(each.user if kind is User else each.account, []).append(each)
     if "WithAssociations" in book.switches:
         return [(name, each and book.shown(each)) for name in names for each in own[name] or (None,)]
-    return [(name, None) for name in names if own[name] or not selection.narrows_associations(where, kind)]
+    return [(name, None) for name in names if own[name] or not selection.filters_associations(where, kind)]
 
 
 def accounts(book: Book, where: Where) -> list[Row]:
-    pairs = _with_associations(book, where, Account, [each.name for each in selection.accounts(book.registry, where)])
+    pairs = _with_associations(
+        book, where, Account, [each.name for each in selection.select_accounts(book.registry, where)]
+    )
     return [Row(book, each, account=book.registry.accounts[name]) for name, each in pairs]
 
 
 def users(book: Book, where: Where) -> list[Row]:
-    pairs = _with_associations(book, where, User, [each.name for each in selection.users(book.registry, where)])
+    pairs = _with_associations(book, where, User, [each.name for each in selection.select_users(book.registry, where)])
     return [Row(book, each, user=book.registry.users[name]) for name, each in pairs]
 
 
 def qos(book: Book, where: Where) -> list[Row]:
-    return [Row(book, qos=each) for each in selection.qos(book.registry, where)]
+    return [Row(book, qos=each) for each in selection.select_qos(book.registry, where)]
 
 
 def _items(book: Book, items: Iterable[dict[str, str]], where: Where) -> list[Row]:
-    wanted = {term.key: selection.names(where, term.key) for term in where}
+    wanted = {term.key: selection.names_under(where, term.key) for term in where}
     return [Row(book, item=item) for item in items if all(item[key] in names for key, names in wanted.items())]
 
 
@@ -154,7 +161,7 @@ def tres(book: Book, where: Where) -> list[Row]:
 
 def wckeys(book: Book, where: Where) -> list[Row]:
     """A user's keys hold on every cluster."""
-    owned = [(key, user.name) for user in selection.users(book.registry, ()) for key in user.wckeys]
+    owned = [(key, user.name) for user in selection.select_users(book.registry, ()) for key in user.wckeys]
     every = enumerate(product(book.registry.clusters(), owned), start=1)
     items = ({"WCKey": key, "Cluster": cluster, "User": user, "ID": str(n)} for n, (cluster, (key, user)) in every)
     return _items(book, items, where)

@@ -13,9 +13,8 @@ from batchyard.client.errors import Failure
 from batchyard.client.views.escaping import printable
 from batchyard.client.views.field import FieldTable
 from batchyard.conf.values.times import format_time
+from batchyard.sched.handlers.accounts.where import CONDITION_KEYS, condition_keys
 from batchyard.sched.model.accounts import Association, EditEntity
-from batchyard.sched.policy.accounts.editing import CONDITIONS
-from batchyard.sched.policy.accounts.selection import keys
 
 
 class Listing(NamedTuple):
@@ -35,7 +34,7 @@ LISTINGS = {
         rows.accounts,
         fields.ACCOUNTS,
         "Account",
-        CONDITIONS[EditEntity.ACCOUNT],
+        CONDITION_KEYS[EditEntity.ACCOUNT],
         _OWNERS,
         "Account,Description,Organization WithAssociations=Cluster,ParentName,User,Share,Priority,GrpJobs,GrpNodes,"
         f"GrpCPUs,GrpMem,GrpSubmit,GrpWall,GrpCPUMins,{_OLD_LIMITS} WithCoordinators=Coordinators",
@@ -44,7 +43,7 @@ LISTINGS = {
         rows.associations,
         fields.ASSOCIATIONS,
         "ID",
-        keys(Association),
+        condition_keys(Association),
         ("OnlyDefaults", "Tree", "WithSubAccounts", *_INHERITANCE),
         "Cluster,Account,User,Partition !WOLimits=Share,Priority,GrpJobs,GrpTRES,GrpSubmit,GrpWall,GrpTRESMins,MaxJobs,"
         "MaxTRES,MaxTRESPerNode,MaxSubmit,MaxWall,MaxTRESMins,QOS,DefaultQOS,GrpTRESRunMins",
@@ -53,7 +52,7 @@ LISTINGS = {
         rows.clusters,
         fields.CLUSTERS,
         "Cluster",
-        CONDITIONS[EditEntity.CLUSTER],
+        CONDITION_KEYS[EditEntity.CLUSTER],
         ("WOLimits",),
         "Cluster,ControlHost,ControlPort,RPC !WOLimits=Share,GrpJobs,GrpTRES,GrpSubmit,MaxJobs,MaxTRES,MaxSubmit,"
         "MaxWall,QOS,DefaultQOS",
@@ -62,7 +61,7 @@ LISTINGS = {
         rows.qos,
         fields.QOS,
         "Name",
-        CONDITIONS[EditEntity.QOS],
+        CONDITION_KEYS[EditEntity.QOS],
         (),
         "Name,Priority,GraceTime,Preempt,PreemptExemptTime,PreemptMode,Flags,UsageThreshold,UsageFactor,GrpTRES,"
         "GrpTRESMins,GrpTRESRunMins,GrpJobs,GrpSubmit,GrpWall,MaxTRES,MaxTRESPerNode,MaxTRESMins,MaxWall,MaxTRESPU,"
@@ -73,7 +72,7 @@ LISTINGS = {
         rows.users,
         fields.USERS,
         "User",
-        CONDITIONS[EditEntity.USER],
+        CONDITION_KEYS[EditEntity.USER],
         _OWNERS,
         "User,DefaultAccount TrackWCKey=DefaultWCKey AdminLevel WithCoordinators=Coordinators "
         f"WithAssociations=Cluster,Account,Partition,Share,Priority,{_OLD_LIMITS}",

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from batchyard.client.errors import Failure
 from batchyard.client.values import parse_text
+from batchyard.sched.handlers.accounts.settings import QOS_LIMITS, split_list
 from batchyard.sched.model.accounts import EditOption
-from batchyard.sched.policy.accounts.attributes import QOS_LIMITS, items
 
 _PER = {"PerUser": "PU", "PerAccount": "PA"}
 # Other spellings. Of several full names, the first that the command takes counts.
@@ -103,7 +103,7 @@ def term(word: str, known: Collection[str], subject: str, problem: str = "Unknow
     key, value = subject if key == "Names" else key, unquoted(value)
     if key in LEGACY:
         return EditOption(LEGACY[key][0], f"{LEGACY[key][1]}{sign}={value}")
-    return EditOption(key, ",".join(map(_login, items(value))) if key in ("User", "NewName") else value, sign)
+    return EditOption(key, ",".join(map(_login, split_list(value))) if key in ("User", "NewName") else value, sign)
 
 
 @dataclass
@@ -128,7 +128,7 @@ def clauses(words: Iterable[str], listing: bool = False) -> Clauses:
         elif listing and switch:
             found.switches.add(switch)
         elif listing and equals and spelt(key, ["Format"]):
-            found.format += items(value)
+            found.format += split_list(value)
         elif word:
             current.append(word)
     return found

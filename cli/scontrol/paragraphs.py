@@ -247,7 +247,7 @@ def partition_lines(partition: PartitionConf, context: ViewContext) -> list[str]
 
 def reservation_lines(view: ReservationView) -> list[str]:
     lines = _RESERVATION_HEAD.lines(view)
-    for allocation in view.record.parts:
+    for allocation in view.record.partial_nodes:
         lines.append(f"  NodeName={allocation.node} CoreIDs={view.core_ids(allocation)}")
     return lines + _RESERVATION_REST.lines(view)
 

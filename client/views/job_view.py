@@ -16,8 +16,7 @@ from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.resolved_request import MinimumResources, minimum_resources
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import BATCH, Step, step_label
-from batchyard.sched.model.tres import TresCounts, placement_tres, sum_tres
-from batchyard.sched.policy import licenses
+from batchyard.sched.model.tres import TresCounts, placement_tres, requested_licenses, sum_tres
 
 _AFTER_ALL_TASKS = 2**32  # sorts an array's pending record after the tasks that have started
 
@@ -139,13 +138,13 @@ class JobView(Struct, gc=False):
         minimum = self.minimum
         # Memory that was left to the defaults is known only once it is allocated.
         memory = minimum.memory or sum(allocation.resources.memory for allocation in self.job.placement)
-        wanted_licenses = licenses.requested_licenses(self.request)
+        wanted_licenses = requested_licenses(self.request)
         return nonzero_tres(sum_tres(minimum.cpus, memory, minimum.nodes, minimum.gres, wanted_licenses))
 
     @property
     def licenses(self) -> str:
         separator = "|" if self.request.any_license else ","
-        return format_licenses(licenses.requested_licenses(self.request), separator)
+        return format_licenses(requested_licenses(self.request), separator)
 
     @property
     def exclusive(self) -> str:

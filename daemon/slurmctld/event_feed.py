@@ -124,7 +124,7 @@ def _view_key(cluster: ClusterState, caller: Identity) -> _ViewKey:
         node_table=weakref.ref(cluster.node_table),
         node_count=len(cluster.node_table.nodes),
         partitions=list(cluster.node_table.partitions.values()),
-        active_reservations=[(each.name, each.nodes) for each in reservations if each.active(cluster.now)],
+        active_reservations=[(each.name, each.nodes) for each in reservations if each.is_active(cluster.now)],
         hidden_data=hidden_data,
         coordinated_accounts=[name for name in accounts if cluster.assoc_mgr.coordinates(caller, name)],
     )

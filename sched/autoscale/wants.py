@@ -8,16 +8,17 @@ from functools import cache, partial
 from itertools import islice
 from math import inf
 
+from batchyard.sched.lifecycle import limit_enforcement
 from batchyard.sched.model.elastic import Bundle
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import PowerState
-from batchyard.sched.policy import licenses
-from batchyard.sched.policy.limits import limits
-from batchyard.sched.policy.limits.claims import TOLERANCE
-from batchyard.sched.policy.limits.rules import LimitKind
-from batchyard.sched.policy.reservations import reserving
+from batchyard.sched.model.tres import requested_licenses
+from batchyard.sched.policy import licenses, reservation_access
+from batchyard.sched.policy.effective_limits import effective_limits
+from batchyard.sched.policy.limits import TOLERANCE, min_counted_tres
 from batchyard.sched.policy.sched_classes import fits_within, sched_class_of
 from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.limits import LimitKind
 from batchyard.sched.state.pending_queue import NODES_CHANGED, JobClass, SortKey
 from batchyard.sched.state.sched_class import SchedClass
 from batchyard.sched.state.slicing import Work, batches
@@ -59,7 +60,7 @@ def of_queue(cluster: ClusterState) -> Work[list[Want]]:
     for _ in range(min(len(lanes), _MOST_LANES)):
         _rank, _serial, job_class = heapq.heappop(lanes)
         yield
-        if not (job_class.members and _lacks_nodes(job_class)) or limits.block_on_limit(
+        if not (job_class.members and _lacks_nodes(job_class)) or limit_enforcement.block_on_limit(
             cluster, cluster.jobs[job_class.best[-1]], job_class.sched_class
         ):
             continue
@@ -135,7 +136,7 @@ def _tasks(cluster: ClusterState, job_class: JobClass, most: int, hopeful: Calla
 
 def _allowed(cluster: ClusterState, job: Job, job_class: JobClass, crowded: int) -> int:
     node_table, sched_class, end = cluster.node_table, job_class.sched_class, cluster.now + job_class.key.min_duration
-    access = reserving.access(cluster, job, sched_class, cluster.now, end)
+    access = reservation_access.access(cluster, job, sched_class, cluster.now, end)
     nodes = access.nodes & ~node_table.bitmap_of(access.withheld) if access.withheld else access.nodes
     nodes &= ~node_table.not_powered_on | ~node_table.autoscaled | cluster.scaler.lasting(job_class.key.min_duration)
     if (
@@ -170,14 +171,16 @@ class _Headroom:
         cluster, request = self._cluster, sched_class.resolved.request
         budgets: list[tuple[Hashable, float, float]] = []
         if not sched_class.needs_no_licenses:
-            offered = licenses.select_licenses(request, self._licenses) or licenses.requested_licenses(request)
+            offered = licenses.select_licenses(request, self._licenses) or requested_licenses(request)
             budgets += [(it.name, float(self._licenses.get(it.name, 0)), float(it.count)) for it in offered if it.count]
         if cluster.limits.active:
-            terms = cluster.limits.terms(job.spec, job.owner.uid, cluster.node_table.partitions[sched_class.partition])
-            claim = cluster.limits.least(sched_class)
-            for rule in terms.running:
-                if rule.measure is LimitKind.HELD and (each := claim.get(rule.tres)):
-                    tally = cluster.limits.tallies[rule.holder]
-                    held = len(tally.nodes) if rule.tres == "node" else tally.held.get(rule.tres, 0)
-                    budgets.append(((rule.holder, rule.tres), rule.amount - held, each))
+            terms = effective_limits(
+                cluster, job.spec, job.owner.uid, cluster.node_table.partitions[sched_class.partition]
+            )
+            claim = min_counted_tres(cluster, sched_class)
+            for rule in terms.on_start:
+                if rule.kind is LimitKind.IN_USE and (each := claim.get(rule.tres)):
+                    tally = cluster.limits.groups[rule.group]
+                    held = len(tally.nodes) if rule.tres == "node" else tally.tres.get(rule.tres, 0)
+                    budgets.append(((rule.group, rule.tres), rule.amount - held, each))
         return budgets

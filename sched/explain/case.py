@@ -9,7 +9,7 @@ from batchyard.sched.explain import rivals
 from batchyard.sched.explain.words import HELD_BY, id_of
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.job import Identity, Job, JobState
-from batchyard.sched.policy.fairshare import tres
+from batchyard.sched.policy.partitions import sched_class_in
 from batchyard.sched.scheduler.availability import AvailabilityWindow
 from batchyard.sched.scheduler.rehearsal import Place, places_of
 from batchyard.sched.state.cluster import ClusterState
@@ -60,7 +60,7 @@ class Case:
         return (
             self.places[0].job_class.sched_class
             if self.places
-            else tres.sched_class_in(self.cluster, self.job.spec, self.partition)
+            else sched_class_in(self.cluster, self.job.spec, self.partition)
         )
 
     @cached_property

@@ -19,8 +19,8 @@ from batchyard.sched.model.job import Identity, Job, JobRef, JobState
 from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.model.step import HOOKS, step_label
+from batchyard.sched.policy import limits
 from batchyard.sched.policy.base import Handlers, Policy
-from batchyard.sched.policy.limits import limits
 from batchyard.sched.restarting import on_one_layout
 from batchyard.sched.scheduler.job_start import missing_nodes
 from batchyard.sched.scheduler.rehearsal import rehearse

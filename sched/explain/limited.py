@@ -12,43 +12,47 @@ from batchyard.sched.explain.words import BECAUSE, NEVER, START, few
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.tres import JOB_COUNT
-from batchyard.sched.policy.fairshare import holders
-from batchyard.sched.policy.limits import limits
-from batchyard.sched.policy.limits.claims import (
+from batchyard.sched.policy import limits
+from batchyard.sched.policy.effective_limits import effective_limits
+from batchyard.sched.policy.fairshare import fairshare_factor
+from batchyard.sched.policy.limits import (
     TOLERANCE,
     TresRequest,
     cost_per_unit,
     violates_alone,
     violates_with_others,
 )
-from batchyard.sched.policy.limits.rules import TIME_LIMIT_KINDS, EffectiveLimits, LimitKind, TresLimit
+from batchyard.sched.state.limits import TIME_LIMIT_KINDS, EffectiveLimits, LimitKind, TresLimit
 from batchyard.sched.state.timeline import FOREVER
+from batchyard.sched.state.usage import counter_name, job_counter_name
 
 _NOUNS = {JOB_COUNT: "job", "cpu": "CPU", "node": "node"}
 _SCOPES = {
-    LimitKind.SIZE: "allows a job {}",
-    LimitKind.LEAST_SIZE: "wants a job to have at least {}",
-    LimitKind.NODE_SIZE: "allows a job {} on a node",
-    LimitKind.TIME: "allows a job {}",
-    LimitKind.HELD: "allows {} at a time",
+    LimitKind.MAX_PER_JOB: "allows a job {}",
+    LimitKind.MIN_PER_JOB: "wants a job to have at least {}",
+    LimitKind.MAX_PER_NODE: "allows a job {} on a node",
+    LimitKind.TIME_PER_JOB: "allows a job {}",
+    LimitKind.IN_USE: "allows {} at a time",
     LimitKind.TIME_TO_RUN: "allows running jobs {} still to run",
     LimitKind.TIME_USED: "allows {} in all",
 }
-_TAKEN = {LimitKind.HELD: "in use", LimitKind.TIME_TO_RUN: "taken", LimitKind.TIME_USED: "used"}
+_TAKEN = {LimitKind.IN_USE: "in use", LimitKind.TIME_TO_RUN: "taken", LimitKind.TIME_USED: "used"}
 
 
 def terms_of(case: Case) -> EffectiveLimits:
-    return case.cluster.limits.terms(case.job.spec, case.job.owner.uid, case.partition)
+    return effective_limits(case.cluster, case.job.spec, case.job.owner.uid, case.partition)
 
 
 def concerns(case: Case) -> bool:
     known = case.partition_name in case.cluster.node_table.partitions
-    return known and any(rule.reason == case.reason for rule in terms_of(case).running)
+    return known and any(rule.reason == case.reason for rule in terms_of(case).on_start)
 
 
 def threshold(case: Case) -> Iterator[Line]:
-    share = "" if case.hides("usage") else f", {case.cluster.priorities.fair_share(case.job):.3f},"
-    yield Line(BECAUSE, f"its fair share{share} is below its QOS's UsageThreshold of {terms_of(case).threshold:g}")
+    share = "" if case.hides("usage") else f", {fairshare_factor(case.cluster, case.job):.3f},"
+    yield Line(
+        BECAUSE, f"its fair share{share} is below its QOS's UsageThreshold of {terms_of(case).usage_threshold:g}"
+    )
     yield Line(START, "when past usage has decayed enough")
 
 
@@ -56,16 +60,16 @@ def limit(case: Case) -> Iterator[Line]:
     cluster, terms = case.cluster, terms_of(case)
     grant = case.outlook.grant(-1) if case.queued else None
     claim = limits.tres_request(cluster, case.job, terms, case.sched_class, grant)
-    rules = [rule for rule in terms.running if rule.reason == case.reason]  # several accounts may have a say
+    rules = [rule for rule in terms.on_start if rule.reason == case.reason]  # several accounts may have a say
     alone = [rule for rule in rules if violates_alone(cluster, rule, claim)]
-    beside = [rule for rule in rules if violates_with_others(cluster, rule, claim, cluster.limits.tallies[rule.holder])]
+    beside = [rule for rule in rules if violates_with_others(cluster, rule, claim, cluster.limits.groups[rule.group])]
     rule = (alone or beside or rules)[0]
     yield Line(BECAUSE, _sentence(case, rule, claim, bool(alone)))
     if not case.queued:
         yield NEVER
-    elif alone or rule.measure not in _TAKEN:
+    elif alone or rule.kind not in _TAKEN:
         yield Line(START, "when it can be placed on other nodes, where it takes less")
-    elif rule.measure is LimitKind.TIME_USED:
+    elif rule.kind is LimitKind.TIME_USED:
         yield Line(START, "when past usage has decayed or is reset")
     else:
         yield from _fellows(case, rule, claim)
@@ -76,27 +80,27 @@ def _sentence(case: Case, rule: TresLimit, claim: TresRequest, alone: bool) -> s
     if not open_to_caller:
         return f"it would pass the limit {rule.name} of {setter}"
     each = " for each user" * rule.name.endswith("User") + " for each account" * rule.name.endswith("Account")
-    text = f"{setter} {_SCOPES[rule.measure].format(_amount(rule, rule.amount))}{each} ({rule.name})"
+    text = f"{setter} {_SCOPES[rule.kind].format(_amount(rule, rule.amount))}{each} ({rule.name})"
     own = (
-        rule.holder in (holders.job_counter_name(case.job), (rule.meter, case.caller.uid))
+        rule.group in (job_counter_name(case.job), (rule.counter, case.caller.uid))
         and case.job.owner.uid == case.caller.uid
     )
-    if rule.measure in _TAKEN and not alone and (own or not (case.hides("usage") or case.hides("jobs"))):
-        text += f"; {_TAKEN[rule.measure]}: {_amount(rule, _taken(case, rule))}"
+    if rule.kind in _TAKEN and not alone and (own or not (case.hides("usage") or case.hides("jobs"))):
+        text += f"; {_TAKEN[rule.kind]}: {_amount(rule, _taken(case, rule))}"
     count = claim.tres.get(rule.tres, 0)
-    if rule.measure is LimitKind.NODE_SIZE:
+    if rule.kind is LimitKind.MAX_PER_NODE:
         count = max(
-            (each.get(rule.tres, 0) for each in (claim.nodes or {}).values()), default=count / claim.tres["node"]
+            (each.get(rule.tres, 0) for each in (claim.by_node or {}).values()), default=count / claim.tres["node"]
         )
     if (
-        rule.measure in TIME_LIMIT_KINDS
+        rule.kind in TIME_LIMIT_KINDS
         and claim.seconds >= FOREVER
-        and cost_per_unit(case.cluster, rule, claim.terms, 1)
+        and cost_per_unit(case.cluster, rule, claim.limits, 1)
     ):
         return f"{text}; it has no time limit"
-    need = count * cost_per_unit(case.cluster, rule, claim.terms, claim.seconds)
-    silent = (rule.measure is LimitKind.HELD and rule.tres == JOB_COUNT) or (
-        rule.measure is LimitKind.TIME_USED and not need
+    need = count * cost_per_unit(case.cluster, rule, claim.limits, claim.seconds)
+    silent = (rule.kind is LimitKind.IN_USE and rule.tres == JOB_COUNT) or (
+        rule.kind is LimitKind.TIME_USED and not need
     )
     return text if silent else f"{text}; it asks for {_amount(rule, need)}"
 
@@ -104,8 +108,8 @@ def _sentence(case: Case, rule: TresLimit, claim: TresRequest, alone: bool) -> s
 def _setter(case: Case, rule: TresLimit) -> tuple[str, bool]:
     """Who has set it, and whether sacctmgr would show the caller that."""
     cluster = case.cluster
-    for each in holders.lineage(cluster, case.job.spec.association):
-        if holders.counter_name(each) == rule.meter:
+    for each in cluster.assoc_mgr.lineage(case.job.spec.association):
+        if counter_name(each) == rule.counter:
             own = case.job.owner.uid == case.caller.uid and (each.user or rule.name.startswith("Max"))
             private = each.parent and (case.hides("accounts") or case.hides("users"))
             if private and not (own or cluster.assoc_mgr.coordinates(case.caller, each.account)):
@@ -114,21 +118,21 @@ def _setter(case: Case, rule: TresLimit) -> tuple[str, bool]:
                 f"the association of {each.user} with {each.account}" if each.user else f"account {each.account}",
                 True,
             )
-    return f"QOS {rule.meter.removeprefix('qos ')}", True
+    return f"QOS {rule.counter.removeprefix('qos ')}", True
 
 
 def _taken(case: Case, rule: TresLimit) -> float:
-    cluster, tally = case.cluster, case.cluster.limits.tallies[rule.holder]
-    if rule.measure is LimitKind.HELD:
-        return len(tally.nodes) if rule.tres == "node" else tally.held.get(rule.tres, 0)
-    if rule.measure is LimitKind.TIME_TO_RUN:
-        return tally.to_run(rule.tres, cluster.now)
-    promised = tally.to_run(rule.tres, cluster.now) * ("safe" in cluster.settings.enforce)
-    return cluster.usage.meter(rule.meter).used(rule.tres, cluster.now) + promised
+    cluster, tally = case.cluster, case.cluster.limits.groups[rule.group]
+    if rule.kind is LimitKind.IN_USE:
+        return len(tally.nodes) if rule.tres == "node" else tally.tres.get(rule.tres, 0)
+    if rule.kind is LimitKind.TIME_TO_RUN:
+        return tally.time_to_run(rule.tres, cluster.now)
+    promised = tally.time_to_run(rule.tres, cluster.now) * ("safe" in cluster.settings.enforce)
+    return cluster.usage.counter(rule.counter).read_for_limit(rule.tres, cluster.now) + promised
 
 
 def _amount(rule: TresLimit, amount: float) -> str:
-    if rule.measure not in TIME_LIMIT_KINDS:
+    if rule.kind not in TIME_LIMIT_KINDS:
         return _count(rule.tres, amount)
     return format_elapsed(amount) if rule.tres == JOB_COUNT else f"{round(amount / 60)} {_short(rule.tres)}-minutes"
 
@@ -148,13 +152,13 @@ def _short(tres: str) -> str:
 
 def _fellows(case: Case, rule: TresLimit, claim: TresRequest) -> Iterator[Line]:
     """The running jobs that count against the limit, and the start once enough of them have ended."""
-    cluster, stakes = case.cluster, case.cluster.limits.stakes
+    cluster, stakes = case.cluster, case.cluster.limits.jobs
     fellows: list[tuple[Job, float]] = []
     for _, other in cluster.timeline.ends:
-        if other in stakes and rule.holder in stakes[other][0] and (count := stakes[other][1].tres.get(rule.tres)):
+        if other in stakes and rule.group in stakes[other].groups and (count := stakes[other].tres.get(rule.tres)):
             fellows.append((cluster.jobs[other], count))
     yield from few(case.holder(job, _count(rule.tres, count)) for job, count in fellows)
-    if rule.measure is not LimitKind.HELD:
+    if rule.kind is not LimitKind.IN_USE:
         yield Line(START, "when these have less time left")
         return
     excess = sum(count for _, count in fellows) + claim.tres.get(rule.tres, 0) - rule.amount

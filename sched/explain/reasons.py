@@ -15,10 +15,7 @@ from batchyard.sched.model import elastic
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.node import PowerState
 from batchyard.sched.model.reasons import PendingReason
-from batchyard.sched.model.reservations import DELETED
-from batchyard.sched.policy import partitions, topology
-from batchyard.sched.policy.limits import limits
-from batchyard.sched.policy.reservations import reserving, rights
+from batchyard.sched.policy import licenses, partitions, reservation_access, topology
 from batchyard.sched.scheduler.job_start import NODES_DOWN
 from batchyard.sched.state.dependencies import DependencyStatus
 from batchyard.sched.state.slicing import Work
@@ -150,7 +147,7 @@ def _partition_qos(case: Case) -> Iterator[Line]:
 
 
 def _lost_licence(case: Case) -> Iterator[Line]:
-    yield _because(case.cluster.licenses.problem(case.job.spec.request))
+    yield _because(licenses.reject_reason(case.cluster, case.job.spec.request))
 
 
 def _labels(case: Case) -> Iterator[Line]:
@@ -164,9 +161,9 @@ def _own_reservation(case: Case) -> Iterator[Line]:
         yield _because(f"{case.where} takes only jobs that name a reservation")
         yield NEVER
         return
-    for each in reserving.requested_reservations(cluster, case.job, case.partition_name):
-        start, end = each.window(cluster.now)
-        if not rights.may_see(cluster, each.record, case.caller):
+    for each in reservation_access.requested_reservations(cluster, case.job, case.partition_name):
+        start, end = each.start_time(cluster.now), each.end_time(cluster.now)
+        if not reservation_access.may_see(cluster, each.record, case.caller):
             yield _because("its reservation is not open")
         else:
             yield Line(
@@ -185,11 +182,11 @@ def _others_reservations(case: Case) -> Iterator[Line]:
     cluster, outlook = case.cluster, case.outlook
     near = (each for each in cluster.reservations.by_name.values() if each.nodes & case.sched_class.nodes)
     for each in near:
-        if each.name != case.sched_class.reservation and each.meets(outlook.start, outlook.end):
-            start, end = each.window(cluster.now)
-            if not rights.may_see(cluster, each.record, case.caller):
+        if each.name != case.sched_class.reservation and each.intersects(outlook.start, outlook.end):
+            start, end = each.start_time(cluster.now), each.end_time(cluster.now)
+            if not reservation_access.may_see(cluster, each.record, case.caller):
                 yield _because("nodes that it needs are reserved")
-            elif each.active(cluster.now):
+            elif each.is_active(cluster.now):
                 yield Line(BECAUSE, f"the reservation {each.name} has {hosts(each.record.nodes)} until", end)
             else:
                 text = f"it would not end before the reservation {each.name} takes {hosts(each.record.nodes)} at"
@@ -253,7 +250,10 @@ REASONS: dict[str, tuple[Part, ...]] = {
     "JobHeldUser": (_because("it is held"), _RELEASE),
     "JobHeldAdmin": (_admin_hold, _RELEASE),
     PendingReason.HELD_AFTER_PROLOG_FAILURE: (_failure, _RELEASE),
-    DELETED: (_because("it was held when its reservation ended, and would now run outside it"), _RELEASE),
+    PendingReason.RESERVATION_DELETED: (
+        _because("it was held when its reservation ended, and would now run outside it"),
+        _RELEASE,
+    ),
     "Dependency": (_dependencies, Line(START, "after that")),
     PendingReason.DEPENDENCY_NEVER_SATISFIED: (_dependencies, NEVER),
     "BeginTime": (_begin, room.start),
@@ -261,19 +261,19 @@ REASONS: dict[str, tuple[Part, ...]] = {
     "JobArrayTaskLimit": (_throttle, room.start),
     "PartitionDown": (_partition_state,),
     "PartitionInactive": (_partition_state,),
-    partitions.CONFIG: (_partition_rule, NEVER),
-    partitions.NODE_LIMIT: (_partition_rule, NEVER),
-    partitions.TIME_LIMIT: (_partition_rule, NEVER),
+    PendingReason.PARTITION_CONFIG: (_partition_rule, NEVER),
+    PendingReason.PARTITION_NODE_LIMIT: (_partition_rule, NEVER),
+    PendingReason.PARTITION_TIME_LIMIT: (_partition_rule, NEVER),
     "MaxMemPerLimit": (_partition_rule, NEVER),
     "AccountNotAllowed": (_partition_rule, NEVER),
     "InvalidAccount": (_account, NEVER),
     "InvalidQOS": (_qos, NEVER),
     "QOSNotAllowed": (_partition_qos, NEVER),
-    limits.THRESHOLD: (limited.threshold,),
+    PendingReason.QOS_USAGE_THRESHOLD: (limited.threshold,),
     "License request is no longer valid": (_lost_licence, NEVER),
     "BadConstraints": (room.misfit, room.census, NEVER),
     PendingReason.NO_MATCHING_NODES: (_labels, room.census, NEVER),
-    reserving.WAITING: (_own_reservation,),
+    PendingReason.RESERVATION: (_own_reservation,),
     "ReservationInvalid": (_shut_out, NEVER),
     "ReqNodeNotAvail, Reserved for maintenance": (_others_reservations, room.census, room.start),
     "ReqNodeNotAvail, May be reserved for other job": (_others_reservations, room.census, room.start),

@@ -20,10 +20,11 @@ from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.spec_fields import with_spec_fields
 from batchyard.sched.model.tres import JOB_COUNT
 from batchyard.sched.policy import admission
-from batchyard.sched.policy.fairshare import tres
-from batchyard.sched.policy.limits.rules import LimitKind
+from batchyard.sched.policy.effective_limits import effective_limits
+from batchyard.sched.policy.partitions import sched_class_in
 from batchyard.sched.scheduler.rehearsal import places_of
 from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.limits import LimitKind
 from batchyard.sched.state.slicing import Work
 
 _MOVES = 6  # other partitions, QOS or accounts that are tried
@@ -88,15 +89,15 @@ class Search:
         cluster, job, spec = self._cluster, self._job, with_spec_fields(self._job.spec, base)
         if not (homes := [each for each in map(cluster.node_table.partitions.get, spec.partitions) if each]):
             return
-        rules = (rule for home in homes for rule in cluster.limits.terms(spec, job.owner.uid, home).running)
-        marks = [rule.amount for rule in rules if rule.measure is LimitKind.TIME and rule.tres == JOB_COUNT]
+        rules = (rule for home in homes for rule in effective_limits(cluster, spec, job.owner.uid, home).on_start)
+        marks = [rule.amount for rule in rules if rule.kind is LimitKind.TIME_PER_JOB and rule.tres == JOB_COUNT]
         yield knobs.shorter(job.time_limit, spec.time_min, marks + [home.max_time or 0 for home in homes])
         members = cluster.node_table.partition_nodes[homes[0].name]
         memory = max(
             (machine.total.memory for machine, bits in cluster.node_table.node_classes.items() if bits & members),
             default=0,
         )
-        yield from knobs.of_request(spec.request, tres.sched_class_in(cluster, spec, homes[0]).resolved.request, memory)
+        yield from knobs.of_request(spec.request, sched_class_in(cluster, spec, homes[0]).resolved.request, memory)
         if spec.reservation:
             yield knobs.switch({"reservation": ""})
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from batchyard.sched.lifecycle import arrays
 from batchyard.sched.model.job import Job
-from batchyard.sched.policy.limits import limits
+from batchyard.sched.policy import limits
+from batchyard.sched.policy.limits import min_counted_tres
 from batchyard.sched.scheduler import backfill, earliest_start
 from batchyard.sched.scheduler.availability import AvailabilityWindow
 from batchyard.sched.scheduler.planner import BackfillPlanner
@@ -95,7 +96,7 @@ def _plan(
 
 
 def _is_wide(cluster: ClusterState, place: Place) -> bool:
-    return cluster.limits.least(place.job_class.sched_class)["node"] > _WIDEST
+    return min_counted_tres(cluster, place.job_class.sched_class)["node"] > _WIDEST
 
 
 class Rivals:

@@ -21,7 +21,7 @@ from batchyard.sched.explain.words import BECAUSE, BEHIND, NODES, START, few, ho
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import NodeAllocation
-from batchyard.sched.policy import licenses
+from batchyard.sched.model.tres import requested_licenses
 from batchyard.sched.policy.sched_classes import idle_nodes
 from batchyard.sched.state.node_table import Node
 from batchyard.sched.state.slicing import finish
@@ -233,7 +233,7 @@ def _outranks(case: Case, other: Job) -> bool:
 
 
 def licence_shortage(case: Case) -> Iterator[Line]:
-    cluster, ledger, wanted = case.cluster, case.cluster.licenses, licenses.requested_licenses(case.job.spec.request)
+    cluster, ledger, wanted = case.cluster, case.cluster.licenses, requested_licenses(case.job.spec.request)
     withheld, free = case.outlook.access.withheld.get(LICENSES), ledger.free
     scarce = set[str]()
     for item in wanted:

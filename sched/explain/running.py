@@ -54,7 +54,7 @@ def _until(case: Case, end: float) -> Line:
     job = case.job
     if end == job.grace_end_time:
         return Line("until", "it is preempted, at", end)
-    if job.reservation and end == case.cluster.reservations.cutoff(job):
+    if job.reservation and end == case.cluster.reservations.job_end_time(job, case.cluster.settings):
         return Line("until", "its reservation ends, at", end)
     if case.is_far(end) and end != job.time_limit_end:
         return Line("until", "it ends, as the job has no time limit")

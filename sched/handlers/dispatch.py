@@ -5,10 +5,14 @@ from typing import Any
 
 from batchyard.sched import layout
 from batchyard.sched.autoscale import dynamic, exclusions, updates
-from batchyard.sched.handlers import job_control, job_update, queries, steps, submission
+from batchyard.sched.handlers import job_control, job_update, priority, queries, reservations, steps, submission
+from batchyard.sched.handlers.accounts.rpc import edit_accounts, list_accounts
 from batchyard.sched.model import calls, elastic
+from batchyard.sched.model.accounts import EditAccounts, ListAccounts
 from batchyard.sched.model.events import RpcReceived
+from batchyard.sched.model.fairshare import ListPriorityFactors, ListShares
 from batchyard.sched.model.replies import AnyAnswer, Done
+from batchyard.sched.model.reservations import CreateReservation, DeleteReservation, ListReservations, UpdateReservation
 from batchyard.sched.scheduler import will_run
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
@@ -37,5 +41,13 @@ RPC_HANDLERS: dict[type, Callable[[ClusterState, RpcReceived, Any], AnyAnswer | 
     calls.UpdatePartition: layout.change_partition,
     calls.DeletePartition: layout.delete_partition,
     calls.ListLicenses: queries.list_licenses,
+    EditAccounts: edit_accounts,
+    ListAccounts: list_accounts,
+    ListShares: priority.list_shares,
+    ListPriorityFactors: priority.list_priority_factors,
+    CreateReservation: reservations.create_reservation,
+    UpdateReservation: reservations.update_reservation,
+    DeleteReservation: reservations.delete_reservation,
+    ListReservations: reservations.list_reservations,
     calls.ReadConfig: queries.read_config,
 }

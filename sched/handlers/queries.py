@@ -12,14 +12,14 @@ from batchyard.sched.model.calls import JobFilter, ListJobs, ListLicenses, ListN
 from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.job import Identity, Job, JobRef
 from batchyard.sched.model.node import NodeInfo, PowerRequest, PowerState
+from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.replies import ACCESS_DENIED, ConfigReply, JobsReply, LicensesReply, NodesReply, Refused
-from batchyard.sched.model.reservations import DELETED
 from batchyard.sched.model.step import HOOKS
-from batchyard.sched.policy import licenses
-from batchyard.sched.policy.reservations import reserving, rights
-from batchyard.sched.policy.reservations.booking import ResolvedReservation
+from batchyard.sched.model.tres import requested_licenses
+from batchyard.sched.policy import licenses, reservation_access
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node
+from batchyard.sched.state.reservations import ResolvedReservation
 from batchyard.sched.state.slicing import batches
 
 JOBS_PER_PART, NODES_PER_PART = 500, 100
@@ -80,11 +80,11 @@ def give_reasons(cluster: ClusterState, copies: list[Job]) -> None:
             if job.reason == "Priority" and free and licenses.select_licenses(request, free) is None:
                 job.reason = "Licenses"
             if cluster.reservations.by_name and job.reason in ("Priority", "Resources"):
-                job.reason = reserving.queued_reason(cluster, job) or job.reason
+                job.reason = reservation_access.queued_reason(cluster, job) or job.reason
 
 
 def _states(job: Job) -> tuple[str, ...]:
-    return (job.shown_state, "RESV_DEL_HOLD") if job.reason == DELETED else (job.shown_state,)
+    return (job.shown_state, "RESV_DEL_HOLD") if job.reason == PendingReason.RESERVATION_DELETED else (job.shown_state,)
 
 
 # For each field of a JobFilter, the job's values. One of them must be among the field's.
@@ -96,7 +96,7 @@ _VALUES: dict[str, Callable[[Job], Iterable[object]]] = {
     "partitions": lambda job: (job.partition,) if job.partition else job.spec.partitions,
     "nodes": lambda job: job.nodes,
     "reservations": lambda job: (job.reservation or job.spec.reservation).split(","),
-    "licenses": lambda job: (item.name for item in licenses.requested_licenses(job.spec.request)),
+    "licenses": lambda job: (item.name for item in requested_licenses(job.spec.request)),
 }
 
 
@@ -122,9 +122,9 @@ def list_nodes(cluster: ClusterState, caller: Identity, call: ListNodes) -> Iter
     while part := list(islice(names, NODES_PER_PART)):
         known, active = (
             cluster.node_table.nodes,
-            [each for each in cluster.reservations.by_name.values() if each.active(cluster.now)],
+            [each for each in cluster.reservations.by_name.values() if each.is_active(cluster.now)],
         )
-        named = [each for each in active if rights.may_see(cluster, each.record, caller)]
+        named = [each for each in active if reservation_access.may_see(cluster, each.record, caller)]
         nodes = [_node_info(cluster, known[name], named) for name in part if name in known]
         yield NodesReply([replace(node, partitions=()) for node in nodes] if hidden else nodes, [])
 
@@ -133,7 +133,7 @@ def node_state(cluster: ClusterState, node: Node) -> tuple[str, ...]:
     """Its base state, and then its flags."""
     status, power = node.status, node.power
     bookings = [
-        each for each in cluster.reservations.by_name.values() if each.nodes & node.bit and each.active(cluster.now)
+        each for each in cluster.reservations.by_name.values() if each.nodes & node.bit and each.is_active(cluster.now)
     ]
     seen, ending = bool(node.facts.start_time), [cluster.jobs[job].completing for job in node.job_uids]
     if node.future:

@@ -64,7 +64,6 @@ def _register_split(cluster: ClusterState, meta: Job, job: Job) -> None:
     cluster.add_job(job)
     for subsystem in cluster.subsystems:
         subsystem.on_array_split(meta, job)
-    cluster.limits.on_job_changed(meta)
     cluster.mark_dirty(meta)
     cluster.mark_dirty(job)
     cluster.changed.to_advance[job.id] = True  # as `job_changed` does, but `add_job` has indexed it already

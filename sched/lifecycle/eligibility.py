@@ -9,17 +9,19 @@
 The reasons of a job in the queue, such as Resources and Priority, come from the scheduling passes.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.lifecycle import arrays, dependencies, job_transitions, notifications
+from batchyard.sched.lifecycle.priority_updates import update_queue_priority
 from batchyard.sched.model.job import ADMIN_HOLD, Job, JobKind, JobState
 from batchyard.sched.model.reasons import EndReason, PendingReason
-from batchyard.sched.policy import admission, partitions, selectors, topology
+from batchyard.sched.policy import licenses, partitions, reservation_access, selectors, topology
 from batchyard.sched.policy.preemption import precedence_of
-from batchyard.sched.policy.reservations import reserving
+from batchyard.sched.policy.priority import preview_queue_priority
 from batchyard.sched.policy.sched_classes import sched_class_of
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.dependencies import FAILED, MET, UNKNOWN, DependencyStatus
@@ -61,7 +63,7 @@ def review(cluster: ClusterState, job: Job) -> float | None:
     if not reason and not open_partitions:
         reason = partition_reasons[spec.partitions[0]]
     if first_partition := known.get(spec.partitions[0]):
-        job.time_limit = admission.time_limit(spec, first_partition)
+        job.time_limit = partitions.time_limit(spec, first_partition)
 
     deferral_end = deferred_until(cluster, job)
     if not reason and deferral_end > cluster.now:
@@ -125,7 +127,7 @@ def pending_reason_in(cluster: ClusterState, job: Job, partition: PartitionConf 
     for subsystem in cluster.subsystems:
         if reason := subsystem.pending_reason(job, partition):
             return reason
-    if cluster.licenses.problem(job.spec.request):
+    if licenses.reject_reason(cluster, job.spec.request):
         return PendingReason.INVALID_LICENSES
 
     waived = partitions.waived_limits(cluster, job.spec)
@@ -151,15 +153,20 @@ def _enqueue(cluster: ClusterState, job: Job, partition_names: list[str]) -> flo
     """Put the job in the queue of these partitions. Return when its entries there go out of date."""
     if len(job.spec.request.select) > 1:
         cluster.selector_fallback_jobs.add(job.id)
-    entries, valid_until = queue_entries(cluster, job, partition_names)
+    entries, valid_until = queue_entries(cluster, job, partition_names, update_queue_priority)
     cluster.queue.place(job.id, entries)
     if job.array_id and job.spec.array_throttle:
         arrays.on_throttled_task_queued(cluster, job)
     return valid_until
 
 
-def queue_entries(cluster: ClusterState, job: Job, partition_names: list[str]) -> QueueEntries:
-    """Where the job would stand in the queue of these partitions."""
+def queue_entries(
+    cluster: ClusterState,
+    job: Job,
+    partition_names: list[str],
+    priority_in: Callable[[ClusterState, Job, PartitionConf], int] = preview_queue_priority,
+) -> QueueEntries:
+    """Where the job would stand in the queue of these partitions. With the default `priority_in` it changes nothing."""
     spec = job.spec
     waived = partitions.waived_limits(cluster, spec)
     request, next_fallback_time = selectors.with_selectors_in_force(cluster, job, partition_names, waived)
@@ -171,13 +178,13 @@ def queue_entries(cluster: ClusterState, job: Job, partition_names: list[str]) -
         sched_class = sched_class_of(cluster, name, request, waived)
         if switch_wait_end and not sched_class.fits_when_idle:  # only a will-run test gets here
             sched_class = sched_class_of(cluster, name, replace(request, switches=0), waived)
-        time_limit = admission.time_limit(spec, partition)
+        time_limit = partitions.time_limit(spec, partition)
         duration = time_limit + cluster.over_time_limit(name) if time_limit else FOREVER
         min_duration = min(spec.time_min or duration, duration)
         precedence = precedence_of(cluster, job, sched_class)
-        priority = cluster.priorities.of(job, partition)
-        for variant in reserving.sched_classes(cluster, job, sched_class):
-            reservation_bonus = reserving.PRECEDENCE if variant.reservation else 0
+        priority = priority_in(cluster, job, partition)
+        for variant in reservation_access.queued_sched_classes(cluster, job, sched_class):
+            reservation_bonus = reservation_access.RESERVATION_PRECEDENCE if variant.reservation else 0
             sort_key = SortKey(-(precedence + reservation_bonus), -priority, job.id)
             entries.append((sort_key, JobClassKey(variant, duration, min_duration, policy_key)))
     if next_fallback_time and switch_wait_end:

@@ -30,7 +30,7 @@ from batchyard.sched.model.node import PowerState
 from batchyard.sched.model.reasons import NO_REASON, EndReason, PendingReason
 from batchyard.sched.model.resources import Placement
 from batchyard.sched.model.step import OUT_OF_MEMORY
-from batchyard.sched.policy import admission
+from batchyard.sched.policy import partitions
 from batchyard.sched.state.allocation import JobAllocation
 from batchyard.sched.state.cluster import ClusterState
 
@@ -157,7 +157,7 @@ def start(
     job.start_time = cluster.now
     job.partition = partition
     job.placement = placement
-    job.time_limit = shortened_limit or admission.time_limit(job.spec, cluster.node_table.partitions[partition])
+    job.time_limit = shortened_limit or partitions.time_limit(job.spec, cluster.node_table.partitions[partition])
     if job.spec.deadline:
         until_deadline = max(1, int(job.spec.deadline - cluster.now))
         job.time_limit = min(job.time_limit or 2**31, until_deadline)

@@ -1,21 +1,26 @@
-"""Accounts, users, their associations and QOS: what sacctmgr keeps."""
+"""Accounts, users, their associations and QOSs: what sacctmgr keeps, and its RPCs."""
 
 from enum import IntEnum, StrEnum
+
+from msgspec import field
 
 from batchyard.conf.records import Amount, Record
 from batchyard.sched.model.messages import Answer, Query, Rpc, StoredEntry
 
 # By sacctmgr's name for the limit, and then by TRES, such as "gres/gpu"; a limit that is one number has it under "".
-# Memory is in MiB, and times are in minutes. What is absent has no limit, or in an association is inherited.
+# Memory is in MiB, and times are in minutes. A limit that is absent does not bind, or else is inherited.
 Limits = dict[str, dict[str, Amount]]
 
 ROOT = "root"  # the account, and the user
 NORMAL_QOS = "normal"  # the QOS
 PARENT_SHARES = 2**31 - 1  # the number by which Slurm's dumps and JSON say Fairshare=parent
 
+BAD_ACCOUNT = "Invalid account or account/partition combination specified"
+BAD_QOS = "Invalid qos specification"
+
 
 class Association(StoredEntry, frozen=True, tag="Association"):
-    """Of a user with an account, or with no user, of the account itself."""
+    """The association of a user with an account on a cluster. Without a user, it is that of the account itself."""
 
     id: int
     cluster: str
@@ -47,8 +52,8 @@ class Qos(StoredEntry, frozen=True, tag="Qos"):
     usage_threshold: float | None = None
     preempt: tuple[str, ...] = ()  # the names of those that it may preempt
     preempt_mode: tuple[str, ...] = ()  # in lower case; empty leaves it to the cluster
-    grace_time: int = 0  # these two are seconds
-    preempt_exempt_time: int | None = None
+    grace_time: int = 0  # seconds
+    preempt_exempt_time: int | None = None  # seconds
     description: str = ""
 
     @property
@@ -69,8 +74,6 @@ class Account(StoredEntry, frozen=True, tag="Account"):
 
 
 class AdminLevel(IntEnum):
-    """AdminLevel."""
-
     NONE = 0
     OPERATOR = 1
     ADMINISTRATOR = 2
@@ -88,7 +91,7 @@ class User(StoredEntry, frozen=True, tag="User"):
 
 
 class IdCounters(StoredEntry, frozen=True, tag="Serials"):
-    """An id is never given twice, since usage and jobs are filed under it."""
+    """The last ids that were given. None is given twice, since usage and jobs are stored under it."""
 
     association: int = 0
     qos: int = 0
@@ -100,7 +103,7 @@ class IdCounters(StoredEntry, frozen=True, tag="Serials"):
 
 
 class EditOption(Record, frozen=True):
-    """`KEY=VALUE`, under the key's full name."""
+    """A `KEY=VALUE` of a command, under the key's full name: a condition or a setting."""
 
     key: str
     value: str
@@ -123,6 +126,8 @@ class EditEntity(StrEnum):
 
 
 class AccountingEdit(Record, frozen=True):
+    """One add, load, modify or delete command."""
+
     verb: EditVerb
     entity: EditEntity
     where: tuple[EditOption, ...] = ()  # in an addition: the names, and where they go
@@ -130,11 +135,11 @@ class AccountingEdit(Record, frozen=True):
 
 
 class EditAccounts(Rpc, frozen=True, tag="EditAccounts"):
-    """-> Edited. All the edits are made, or none."""
+    """-> EditReport. All the edits are made, or none."""
 
     edits: tuple[AccountingEdit, ...]
-    token: bytes = b""
-    rehearse: bool = False
+    token: bytes = b""  # the same for each retry
+    dry_run: bool = field(name="rehearse", default=False)  # report the changes, but make none
 
 
 class EditReport(Answer, frozen=True, tag="Edited"):
@@ -143,9 +148,9 @@ class EditReport(Answer, frozen=True, tag="Edited"):
 
 
 class ListAccounts(Query, frozen=True, tag="ListAccounts"):
-    """-> Accounts."""
+    """-> AccountList."""
 
-    everything: bool = False  # or else only the QOS, and this cluster's associations
+    everything: bool = False  # or else only the QOSs, and this cluster's associations
 
 
 class AccountList(Answer, frozen=True, tag="Accounts"):
@@ -153,7 +158,7 @@ class AccountList(Answer, frozen=True, tag="Accounts"):
     qos: list[Qos]
     accounts: list[Account] = []
     users: list[User] = []
-    tres: list[str] = []
+    tres: list[str] = []  # the names of all that the cluster has
     level: AdminLevel = AdminLevel.NONE  # the caller's
 
 

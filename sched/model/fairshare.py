@@ -1,23 +1,23 @@
-"""What associations and QOS have used, and the priorities that follow."""
+"""The stored usage of associations and QOSs, and the RPCs of sshare and sprio."""
 
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from batchyard.conf.records import Record
 from batchyard.sched.model.messages import Answer, Query, StoredEntry
 from batchyard.sched.model.tres import Tres
 
 MAX_PRIORITY = 2**32 - 1
-MAX_JOBS_PER_FACTOR_QUERY = 1000  # jobs in one call, so that other requests get a turn
+MAX_JOBS_PER_FACTOR_QUERY = 1000  # so that other RPCs get a turn
 
 
 class UsageRecord(StoredEntry, frozen=True, tag="Consumption"):
     """All that the jobs of an association, a QOS or a user with no association had used by some time."""
 
-    name: str
+    name: str  # of its counter: see state/usage.py
     as_of: float = 0
-    seconds: Tres = {}
+    seconds: Tres = {}  # TRES-seconds, after decay
 
     @property
     def key(self) -> str:
@@ -31,22 +31,22 @@ class AssocShares(Record, frozen=True):
     account: str
     user: str
     partition: str
-    parent: str
-    depth: int
+    parent: str  # the account above it
+    depth: int  # 0 for the root
     shares: int | None  # None is Fairshare=parent
     norm_shares: float
-    usage: float
+    usage: float  # billing-seconds
     norm_usage: float
     effective_usage: float
-    factor: float
-    level: float
-    seconds: Tres
-    minutes_allowed: Tres
-    seconds_to_run: Tres
+    factor: float  # FairShare
+    level: float  # LevelFS
+    seconds: Tres  # GrpTRESRaw
+    minutes_allowed: Tres  # GrpTRESMins
+    seconds_to_run: Tres  # TRESRunMins
 
 
 class PriorityFactors(Record, frozen=True):
-    """A line of sprio. These are before their weights."""
+    """A line of sprio. The factors are before their weights."""
 
     job: int
     partition: str
@@ -61,17 +61,17 @@ class PriorityFactors(Record, frozen=True):
 
 
 class ListShares(Query, frozen=True, tag="ListShares"):
-    """-> Shares."""
+    """-> ShareList."""
 
 
 class ShareList(Answer, frozen=True, tag="Shares"):
-    standings: list[AssocShares]  # each account before all that is beneath it
+    associations: list[AssocShares] = field(name="standings")  # each account before all that is beneath it
     tres: list[str]  # all that the cluster has
     classic: bool  # and not Fair Tree
 
 
 class ListPriorityFactors(Query, frozen=True, tag="ListFactors"):
-    """-> FactorList, for those of these jobs whose priority is being worked out."""
+    """-> PriorityFactorList, for those of these jobs whose priority is still being calculated."""
 
     jobs: Annotated[tuple[int, ...], Meta(max_length=MAX_JOBS_PER_FACTOR_QUERY)]
 

@@ -1,47 +1,82 @@
 """Reservations. Times are seconds since the epoch, and durations are seconds."""
 
+from collections.abc import Collection
+
+from msgspec import field
+
 from batchyard.conf.records import Record
 from batchyard.sched.model.messages import Answer, Query, Rpc, StoredEntry
 from batchyard.sched.model.resources import Count, Placement
 
-DELETED = "ReservationDeleted"  # why a job is held whose reservation has ended
+BAD_RESERVATION = "Requested reservation is invalid"
 
-# In the order that they are shown.
-RESERVATION_FLAGS = (
-    *("MAINT", "FLEX", "OVERLAP", "IGNORE_JOBS", "HOURLY", "DAILY", "WEEKDAY", "WEEKEND", "WEEKLY", "SPEC_NODES"),
-    *("ALL_NODES", "ANY_NODES", "STATIC", "PART_NODES", "TIME_FLOAT", "REPLACE", "REPLACE_DOWN", "PURGE_COMP"),
-    *("NO_HOLD_JOBS_AFTER_END", "MAGNETIC", "USER_DELETE", "FORCE_START"),
+RESERVATION_FLAGS = (  # in the order in which they are shown
+    "MAINT",
+    "FLEX",
+    "OVERLAP",
+    "IGNORE_JOBS",
+    "HOURLY",
+    "DAILY",
+    "WEEKDAY",
+    "WEEKEND",
+    "WEEKLY",
+    "SPEC_NODES",
+    "ALL_NODES",
+    "ANY_NODES",
+    "STATIC",
+    "PART_NODES",
+    "TIME_FLOAT",
+    "REPLACE",
+    "REPLACE_DOWN",
+    "PURGE_COMP",
+    "NO_HOLD_JOBS_AFTER_END",
+    "MAGNETIC",
+    "USER_DELETE",
+    "FORCE_START",
 )
-ACCESS_LISTS = ("users", "groups", "accounts", "qos", "partitions")  # that say who may use it
+ACCESS_LISTS = ("users", "groups", "accounts", "qos", "partitions")  # the fields that say who may use a reservation
 
 Names = tuple[str, ...]
-Counts = dict[str, Count]  # of licences by name, or of devices by name[:type]
+Counts = dict[str, Count]  # of licenses by name, or of devices by name[:type]
+
+
+def sorted_flags(flags: Collection[str]) -> Names:
+    return tuple(flag for flag in RESERVATION_FLAGS if flag in flags)
 
 
 class Reservation(StoredEntry, frozen=True, tag="Reservation"):
     name: str
-    serial: int = 0
-    start: float = 0  # these two are of the current or next occurrence
-    end: float = 0
-    lead: float = 0  # under TIME_FLOAT, how far ahead its start stays
-    timed: bool = False  # it was given a Duration, so its end floats with its start
+    serial: int = 0  # it orders the reservations by creation, and numbers the names that are made up
+
+    # When.
+    start: float = 0  # of the current or next occurrence
+    end: float = 0  # likewise
+    start_offset: float = field(name="lead", default=0)  # under TIME_FLOAT, how far ahead its start stays
+    has_duration: bool = field(name="timed", default=False)  # it was given a Duration, so its end floats too
     past_ends: tuple[float, ...] = ()  # of earlier occurrences, while ResvOverRun lets their jobs run
     flags: Names = ()
-    users: Names = ()  # in these five, a name that is denied starts with a minus
+
+    # For whom. In these lists, a name that is denied starts with a minus.
+    users: Names = ()
     groups: Names = ()
     accounts: Names = ()
     qos: Names = ()
     partitions: Names = ()
+
+    # What was asked for. With cores or GRES, it has only parts of nodes.
     partition: str = ""  # that its nodes come from
     features: str = ""
-    cores: int = 0  # with these three it has only parts of nodes
+    cores: int = 0
     gres: Counts = {}
     gres_per_node: Counts = {}
     licenses: Counts = {}
+
+    # What it has.
     nodes: Names = ()
-    parts: Placement = ()
-    purge_after: int = 300  # under PURGE_COMP
-    max_start_delay: int = 0
+    partial_nodes: Placement = field(name="parts", default=())  # its cores and devices; empty if it has whole nodes
+
+    purge_after: int = 300  # under PURGE_COMP, how long it may be without jobs
+    max_start_delay: int = 0  # how long its jobs may have to wait for those that have borrowed its nodes
     comment: str = ""
 
     @property
@@ -50,7 +85,10 @@ class Reservation(StoredEntry, frozen=True, tag="Reservation"):
 
 
 class ReservationChanges(Record, frozen=True):
-    """None leaves a field as it is. A name that starts with + or - is added to its list, or taken from it."""
+    """What scontrol asks for. None leaves a field as it is.
+
+    A name that starts with + or - is added to its list, or taken from it.
+    """
 
     start: float | None = None
     end: float | None = None
@@ -76,7 +114,7 @@ class ReservationChanges(Record, frozen=True):
 
 
 class CreateReservation(Rpc, frozen=True, tag="CreateReservation"):
-    """-> Reservations, with the new one. Without a name it is given one."""
+    """-> ReservationList, with the new one. Without a name it is given one."""
 
     name: str
     changes: ReservationChanges
@@ -97,7 +135,7 @@ class DeleteReservation(Rpc, frozen=True, tag="DeleteReservation"):
 
 
 class ListReservations(Query, frozen=True, tag="ListReservations"):
-    """-> Reservations."""
+    """-> ReservationList."""
 
 
 class ReservationInfo(Record, frozen=True):

@@ -10,7 +10,8 @@ from operator import attrgetter
 
 from batchyard.conf.records import Amount, Gres
 from batchyard.conf.values.gres import SHARED_GRES
-from batchyard.sched.model.resources import GresAllocation, Placement
+from batchyard.sched.model.resolved_request import minimum_resources
+from batchyard.sched.model.resources import GresAllocation, Placement, ResourceRequest
 
 # Exact amounts by TRES name, such as "cpu" or "gres/gpu:a100", spelt as in the conf. Memory is in MiB.
 TresCounts = dict[str, Amount]
@@ -31,19 +32,41 @@ def sum_tres(
 ) -> TresCounts:
     """Add up resources, in the order in which they are shown. Amounts of zero are included.
 
-    A typed GRES counts under its bare name too. Billing is the number of CPUs, as it is without TRESBillingWeights.
+    Billing is the number of CPUs, as it is without TRESBillingWeights.
     """
     counts: TresCounts = {"cpu": cpus, "mem": memory, "node": nodes, "billing": cpus}
-    for item in sorted(gres, key=_BY_NAME_AND_TYPE):
+    if gres:
+        add_gres(counts, sorted(gres, key=_BY_NAME_AND_TYPE))
+    if licenses:
+        add_licenses(counts, licenses)
+    return counts
+
+
+def add_gres(counts: TresCounts, gres: Iterable[Gres | GresAllocation]) -> None:
+    """A GRES that has a type counts under its bare name too."""
+    for item in gres:
         name = f"gres/{item.name}"
         counts[name] = counts.get(name, 0) + item.count
         if item.type:
             name = f"{name}:{item.type}"
             counts[name] = counts.get(name, 0) + item.count
+
+
+def add_licenses(counts: TresCounts, licenses: Iterable[Gres]) -> None:
     for item in licenses:
         name = f"license/{item.name}"
         counts[name] = counts.get(name, 0) + item.count
-    return counts
+
+
+def requested_licenses(request: ResourceRequest) -> tuple[Gres, ...]:
+    """Return the licenses of a request, with those that it wants for each task multiplied out."""
+    if not request.licenses_per_task:
+        return request.licenses
+    counts = {item.name: item.count for item in request.licenses}
+    tasks = minimum_resources(request).tasks
+    for item in request.licenses_per_task:
+        counts[item.name] = counts.get(item.name, 0) + item.count * tasks
+    return tuple(Gres(name, count=count) for name, count in counts.items())
 
 
 def placement_tres(placement: Placement, licenses: Iterable[Gres] = ()) -> TresCounts:

@@ -1,9 +1,11 @@
-"""What tasks were measured to use."""
+"""What tasks were measured to use: the figures of sstat and sacct."""
 
 from batchyard.conf.records import Record
 
 
 class TaskValue(Record, frozen=True, array_like=True):
+    """A quantity's value in one task."""
+
     value: int
     node: str
     task: int
@@ -24,14 +26,21 @@ Usage = dict[str, UsageStats]
 
 
 def task_usage(node: str, task: int, values: dict[str, int]) -> Usage:
-    return {name: UsageStats(value, only := TaskValue(value, node, task), only) for name, value in values.items()}
+    """Return the usage of a single task, which is its own highest and lowest."""
+    usage = {}
+    for name, value in values.items():
+        task_value = TaskValue(value, node, task)
+        usage[name] = UsageStats(total=value, high=task_value, low=task_value)
+    return usage
 
 
 def merge_usage(first: Usage, second: Usage) -> Usage:
-    result = first | second
+    """Return the usage of two sets of tasks together. In a tie, the first keeps the highest or lowest value."""
+    merged = first | second
     for name in first.keys() & second.keys():
-        a, b = first[name], second[name]
-        high = b.high if b.high.value > a.high.value else a.high
-        low = b.low if b.low.value < a.low.value else a.low
-        result[name] = UsageStats(a.total + b.total, high, low)
-    return result
+        ours = first[name]
+        theirs = second[name]
+        high = theirs.high if theirs.high.value > ours.high.value else ours.high
+        low = theirs.low if theirs.low.value < ours.low.value else ours.low
+        merged[name] = UsageStats(ours.total + theirs.total, high, low)
+    return merged

@@ -45,7 +45,7 @@ from batchyard.sched.model.replies import (
 from batchyard.sched.model.resolved_request import AllocationRules, GresRequest, ResolvedRequest, minimum_resources
 from batchyard.sched.model.resources import PLACEMENT_TYPES, ResourceRequest
 from batchyard.sched.model.step import StepSpec
-from batchyard.sched.policy import partitions, selectors, topology
+from batchyard.sched.policy import licenses, partitions, reservation_access, selectors, topology
 from batchyard.sched.policy.sched_classes import idle_nodes, sched_class_of
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.sched_class import SchedClass
@@ -72,7 +72,7 @@ def admit(cluster: ClusterState, spec: JobSpec, owner: Identity, held: bool, job
     _check_job_options(cluster, spec)
 
     if spec.reservation and not spec.partitions:
-        spec = replace(spec, partitions=cluster.reservations.default_partitions(spec))
+        spec = replace(spec, partitions=reservation_access.default_partitions(cluster, spec))
     current_partitions = job.spec.partitions if job else ()
     requested = partitions.requested_partitions(cluster, spec, current_partitions)
     spec = replace(spec, partitions=tuple(partition.name for partition in requested))
@@ -96,15 +96,6 @@ def admit_step(cluster: ClusterState, spec: StepSpec) -> None:
     check_request(cluster, spec)
 
 
-def time_limit(spec: JobSpec, partition: PartitionConf) -> int | None:
-    if spec.time_limit is None:
-        return partition.default_time or partition.max_time
-    too_long = partition.max_time and (not spec.time_limit or spec.time_limit > partition.max_time)
-    return (
-        partition.max_time if too_long and 0 < spec.time_min <= (partition.max_time or 0) else spec.time_limit or None
-    )
-
-
 def _check_new_job_options(request: ResourceRequest) -> None:
     try:
         validation.check_exclusive_options(request)
@@ -121,7 +112,7 @@ def _check_job_options(cluster: ClusterState, spec: JobSpec) -> None:
     selectors.check_selector_count(cluster, spec.request)
     if spec.tres_freq and any(item.name == "mps" and item.count for item in spec.request.gres):
         raise Refused(BAD_GRES, "a job that shares a GPU through MPS cannot set its frequency")
-    if problem := cluster.licenses.problem(spec.request):
+    if problem := licenses.reject_reason(cluster, spec.request):
         raise Refused(BAD_LICENSE, problem)
     if spec.array:
         _, last_task, _ = spec.array[-1]

@@ -19,9 +19,9 @@ from batchyard.sched.model.bitmaps import NO_BITS
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resolved_request import ResolvedRequest
 from batchyard.sched.model.resources import Placement, Resources, Selection
-from batchyard.sched.policy import licenses, oversubscribe
+from batchyard.sched.policy import licenses, oversubscribe, reservation_access
+from batchyard.sched.policy.limits import gpus_within_limits
 from batchyard.sched.policy.oversubscribe import Holder
-from batchyard.sched.policy.reservations import reserving
 from batchyard.sched.policy.sched_classes import choose_placement
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node
@@ -71,7 +71,7 @@ class AvailabilityWindow:
         self.plans = [plan for plan in plans if plan.start < horizon and start < plan.end and not plan.nominated]
         if nominated := cluster.timeline.nominations:
             self.plans += [plan for plan in nominated.values() if plan.job != job.id and self._is_kept(plan, start)]
-        self.access = reserving.access(cluster, job, sched_class, start, end)
+        self.access = reservation_access.access(cluster, job, sched_class, start, end)
 
     @property
     def encumbered(self) -> int:
@@ -126,7 +126,7 @@ class AvailabilityWindow:
         cluster = self._cluster
         if self._gpus is not None or self.start > cluster.now:
             return None
-        if not (own := cluster.limits.own_gpus(self._job, self.sched_class, placement)):
+        if not (own := gpus_within_limits(cluster, self._job, self.sched_class, placement)):
             return None
         narrowed = copy(self)
         narrowed._gpus = own

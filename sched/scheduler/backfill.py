@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from math import inf
 from typing import NamedTuple
 
+from batchyard.sched.lifecycle import limit_enforcement, reservation_schedule
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Selection
-from batchyard.sched.policy.limits import limits
-from batchyard.sched.policy.reservations import reserving
+from batchyard.sched.policy import reservation_access
 from batchyard.sched.scheduler.availability import AvailabilityWindow, is_same_for_all_users
 from batchyard.sched.scheduler.job_start import limit_reached, missing_nodes, must_pause, start
 from batchyard.sched.scheduler.planner import MIN_PLAN_AGE, BackfillPlanner
@@ -150,7 +150,9 @@ class _Pass:
             job_class.tried_in = this_pass
             if job_class.node_set not in deep or rank.job_id in plans:
                 self._wait(rank, job_class)
-            elif crowded and (wait := reserving.block_if_excluded(cluster, cluster.jobs[rank.job_id], job_class)):
+            elif crowded and (
+                wait := reservation_access.block_if_excluded(cluster, cluster.jobs[rank.job_id], job_class)
+            ):
                 cluster.queue.block(job_class, wait)
                 further = True
         for job_class in self._retry:
@@ -178,7 +180,7 @@ class _Pass:
         job = cluster.jobs[rank.job_id]
         if job.id not in self._timeline.reservations:
             wait = limit_reached(cluster, job, job_class) or missing_nodes(cluster, job_class)
-            if wait := wait or reserving.block_on_reservation(cluster, job, job_class):
+            if wait := wait or reservation_schedule.block_on_reservation(cluster, job, job_class):
                 cluster.queue.block(job_class, wait)
                 return
         self._planner.add(rank, job_class)
@@ -211,7 +213,7 @@ class _Pass:
                 gap = self._find_gap(job, job_class, nodes)
         if not gap:
             return False
-        if limits.block_on_limit(cluster, job, job_class.sched_class, gap.grant, gap.plans):
+        if limit_enforcement.block_on_limit(cluster, job, job_class.sched_class, gap.grant, gap.plans):
             self._retry.append(job_class)
             return False
         # An array stays in the queue, yet the start of its task may change what other lanes wait for.
@@ -246,7 +248,7 @@ class _Pass:
         yield job_class.key.duration
         if job_class.key.min_duration < job_class.key.duration:
             now = self._cluster.now
-            times = (*(plan.start for plan in self._planner.plans), *reserving.upcoming_starts(self._cluster))
+            times = (*(plan.start for plan in self._planner.plans), *reservation_access.upcoming_starts(self._cluster))
             gaps = {
                 (time - now - self._cluster.over_time_limit(job_class.sched_class.partition)) // 60 * 60
                 for time in times

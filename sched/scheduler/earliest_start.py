@@ -10,7 +10,7 @@ from batchyard.sched.allocator.node_fit import NodeFit
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resolved_request import ResolvedRequest
 from batchyard.sched.model.resources import Resources, Selection
-from batchyard.sched.policy.reservations import reserving
+from batchyard.sched.policy import reservation_access
 from batchyard.sched.scheduler.availability import AvailabilityWindow
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node_table import Node
@@ -82,7 +82,7 @@ def _releases(
         cluster.timeline.catch_up(sched_class)
         roomy &= sched_class.unfilled | node_table.freed
     others = [(each.end, each.nodes) for each in (*before, *cluster.timeline.nominations.values())]
-    others += [(time, -1) for time in reserving.access_change_times(cluster, job)]
+    others += [(time, -1) for time in reservation_access.access_change_times(cluster, job)]
     others.sort(reverse=True)
     later, free = max(earliest, cluster.now + _SOON), dict[Node, tuple[int, int]]()
     if earliest >= until:

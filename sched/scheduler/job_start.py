@@ -4,12 +4,11 @@ from msgspec.structs import replace
 
 from batchyard.conf.values import hostlist
 from batchyard.sched.autoscale import power
-from batchyard.sched.lifecycle import arrays, job_transitions, step_transitions
+from batchyard.sched.lifecycle import arrays, job_transitions, limit_enforcement, step_transitions
 from batchyard.sched.lifecycle.advance import is_settled, settle
 from batchyard.sched.model.elastic import INACTIVE_FEATURES, MOST_POWERED, OUTLASTS_NODES, STARTING_NODES
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Selection
-from batchyard.sched.policy.limits import limits
 from batchyard.sched.policy.sched_classes import fits_within
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.pending_queue import NODES_CHANGED, Blocked, JobClass, SortKey
@@ -55,7 +54,7 @@ def start(
 def limit_reached(cluster: ClusterState, job: Job, job_class: JobClass) -> Blocked | None:
     """A limit or throttle that the job would break wherever it is placed. Nominees count as running."""
     nominated = cluster.timeline.nominations
-    return limits.block_on_limit(
+    return limit_enforcement.block_on_limit(
         cluster, job, job_class.sched_class, None, list(nominated.values()) if nominated else ()
     )
 

@@ -12,17 +12,17 @@ import heapq
 from enum import Enum, auto
 from typing import NamedTuple
 
+from batchyard.sched.lifecycle import limit_enforcement, reservation_schedule
 from batchyard.sched.lifecycle.advance import is_settled, settle
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Selection
-from batchyard.sched.policy import licenses
-from batchyard.sched.policy.limits import limits
-from batchyard.sched.policy.reservations import reserving
+from batchyard.sched.model.tres import requested_licenses
 from batchyard.sched.scheduler import backfill, preempt, victims
 from batchyard.sched.scheduler.availability import AvailabilityWindow
 from batchyard.sched.scheduler.job_start import limit_reached, missing_nodes, must_pause, start
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.pending_queue import NEXT_PASS, NODES_CHANGED, Blocked, JobClass, SortKey
+from batchyard.sched.state.reservations import RESERVATIONS_CHANGED
 
 _AWAITS_VICTIMS = Blocked("Resources", NEXT_PASS)  # in which it may also start elsewhere
 _MAX_SKIPPED = 100  # lanes that every pass tries again although they hold no nodes
@@ -67,7 +67,7 @@ def schedule(cluster: ClusterState) -> None:
             return
         if node_table.usable != cluster.last_usable:
             cluster.last_usable = node_table.usable
-            queue.unblock([NODES_CHANGED, reserving.CAUSE])
+            queue.unblock([NODES_CHANGED, RESERVATIONS_CHANGED])
         queue.unblock([NEXT_PASS])
         timeline.note_freed(node_table.freed)
         node_table.freed = 0
@@ -155,7 +155,7 @@ class _Pass:
     def _try_with_licenses(self, rank: SortKey, job_class: JobClass, nodes: int) -> _Outcome:
         if self._cluster.settings.backfill:  # only that knows which licences are planned for the jobs that wait
             return self._try(rank, job_class, 0 if self.blocked else nodes)
-        wanted = {each.name for each in licenses.requested_licenses(job_class.sched_class.resolved.request)}
+        wanted = {each.name for each in requested_licenses(job_class.sched_class.resolved.request)}
         is_behind = not wanted.isdisjoint(self._held_licenses)
         outcome = self._try(rank, job_class, 0 if is_behind else nodes)
         if isinstance(outcome, _NoRoom):
@@ -189,13 +189,15 @@ class _Pass:
             if preempt.may_nominate(cluster, choice):
                 preempt.nominate(cluster, job, job_class, choice)
                 return _Progress.NOMINATED
-        if wait := missing_nodes(cluster, job_class) or reserving.block_on_reservation(cluster, job, job_class):
+        if wait := missing_nodes(cluster, job_class) or reservation_schedule.block_on_reservation(
+            cluster, job, job_class
+        ):
             return wait
         return _NoRoom("Licenses" if outlook.licenses() is None else "Resources")
 
     def _limit_with(self, job: Job, outlook: AvailabilityWindow, grant: Selection) -> Blocked | None:
         """A limit that the job breaks with this placement. With the next pass's it may not."""
-        wait = limits.block_on_limit(self._cluster, job, outlook.sched_class, grant, outlook.plans)
+        wait = limit_enforcement.block_on_limit(self._cluster, job, outlook.sched_class, grant, outlook.plans)
         if wait and self._skipped < _MAX_SKIPPED:
-            return self._cluster.limits.wait(wait.reason, NEXT_PASS)
+            return limit_enforcement.register_wait(self._cluster, wait.reason, NEXT_PASS)
         return wait

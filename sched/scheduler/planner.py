@@ -14,6 +14,7 @@ from math import inf
 from typing import NamedTuple
 
 from batchyard.sched.model.job import Job
+from batchyard.sched.policy.associations import may_reserve
 from batchyard.sched.scheduler import earliest_start
 from batchyard.sched.scheduler.availability import is_same_for_all_users
 from batchyard.sched.state.cluster import ClusterState
@@ -58,7 +59,7 @@ class BackfillPlanner:
         cluster = self._cluster
         job = cluster.jobs[rank.job_id]
         drawn_in = job_class.sched_class.reservation and not job.spec.reservation  # by MAGNETIC, so its plan is outside
-        if drawn_in or job.nomination or job.id in self.entitled or not cluster.assoc_mgr.may_reserve(job):
+        if drawn_in or job.nomination or job.id in self.entitled or not may_reserve(cluster, job):
             return
         first = self.is_among_first(job_class)
         if first:

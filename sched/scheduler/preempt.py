@@ -16,12 +16,11 @@ import signal
 
 from msgspec.structs import replace
 
-from batchyard.sched.lifecycle import arrays, job_transitions, step_transitions
+from batchyard.sched.lifecycle import arrays, job_transitions, limit_enforcement, step_transitions
 from batchyard.sched.lifecycle.advance import is_settled, settle
 from batchyard.sched.model.calls import SignalScope
 from batchyard.sched.model.job import Job, JobState, Nomination
 from batchyard.sched.model.resources import Selection
-from batchyard.sched.policy.limits import limits
 from batchyard.sched.policy.preemption import SUSPEND
 from batchyard.sched.scheduler import earliest_start, victims
 from batchyard.sched.scheduler.job_start import start
@@ -131,7 +130,7 @@ def _review(cluster: ClusterState, job: Job, plan: BackfillReservation) -> None:
         return
     choice = victims.confirm(cluster, job, job_class, plan.nodes & cluster.node_table.usable)
     others = list(cluster.timeline.nominations.values())
-    if not choice or limits.block_on_limit(cluster, job, job_class.sched_class, choice.grant, others):
+    if not choice or limit_enforcement.block_on_limit(cluster, job, job_class.sched_class, choice.grant, others):
         cluster.preemption.refuted_at = cluster.timeline.changes
         _withdraw(cluster, job)
     elif choice.at_once and not job.nomination.has_victims:  # nothing was given up for it, so it starts in its turn

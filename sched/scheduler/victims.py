@@ -14,9 +14,9 @@ from itertools import combinations, islice
 from math import inf
 from typing import NamedTuple
 
+from batchyard.sched.lifecycle import limit_enforcement
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.resources import Selection
-from batchyard.sched.policy.limits import limits
 from batchyard.sched.policy.preemption import SUSPEND
 from batchyard.sched.scheduler.availability import AvailabilityWindow
 from batchyard.sched.state.cluster import ClusterState
@@ -75,7 +75,7 @@ def confirm(cluster: ClusterState, job: Job, job_class: JobClass, nodes: int) ->
 
 def _fits_elsewhere(cluster: ClusterState, job: Job, job_class: JobClass) -> bool:
     for other in cluster.queue.classes_of[job.id]:
-        if other is job_class or other.blocked or limits.block_on_limit(cluster, job, other.sched_class):
+        if other is job_class or other.blocked or limit_enforcement.block_on_limit(cluster, job, other.sched_class):
             continue
         nodes = (
             other.sched_class.nodes

@@ -24,31 +24,31 @@ from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import NodeStatus
 from batchyard.sched.model.resolved_request import AllocationRules
 from batchyard.sched.model.resources import ResourceRequest, Resources
-from batchyard.sched.policy.licenses import LicensePool
 from batchyard.sched.state.allocation import JobAllocation
+from batchyard.sched.state.associations import AssocManager
 from batchyard.sched.state.authorizer import Authorizer
 from batchyard.sched.state.changed_jobs import ChangedJobs
 from batchyard.sched.state.dependencies import DependencyIndex
 from batchyard.sched.state.effects import Effects
 from batchyard.sched.state.job_array import JobArray
+from batchyard.sched.state.licenses import LicensePool
+from batchyard.sched.state.limits import LimitState
 from batchyard.sched.state.node_table import NodeTable
 from batchyard.sched.state.pending_queue import PendingQueue
+from batchyard.sched.state.priority import PriorityState
+from batchyard.sched.state.reservations import ReservationManager
 from batchyard.sched.state.sched_class import SchedClass
 from batchyard.sched.state.slicing import Backlog, TimeSlice
 from batchyard.sched.state.subsystem import Subsystem
 from batchyard.sched.state.timeline import FOREVER, LICENSES, Timeline
 from batchyard.sched.state.timers import Timers
+from batchyard.sched.state.usage import UsageTracker
 from batchyard.sched.state.waiters import Waiters
 
 if TYPE_CHECKING:
     from batchyard.sched.autoscale.saving import PowerSaving
     from batchyard.sched.autoscale.scaler import Scaler
-    from batchyard.sched.policy.accounts.directory import AssocManager
-    from batchyard.sched.policy.fairshare.priority import PriorityState
-    from batchyard.sched.policy.fairshare.usage import UsageTracker
-    from batchyard.sched.policy.limits.enforcement import LimitState
     from batchyard.sched.policy.preemption import Preemption
-    from batchyard.sched.policy.reservations.calendar import ReservationManager
     from batchyard.sched.statistics import Counts
 
 # An estimate of the time that the store takes to save a job, which is charged to the current time slice.
@@ -58,11 +58,6 @@ _BYTES_PER_PENDING_TASK = 12
 
 
 class ClusterState:
-    assoc_mgr: "AssocManager"
-    reservations: "ReservationManager"
-    usage: "UsageTracker"
-    priorities: "PriorityState"
-    limits: "LimitState"
     preemption: "Preemption"
     statistics: "Counts"
     saving: "PowerSaving"
@@ -86,6 +81,14 @@ class ClusterState:
         self.new_nodes: dict[str, NodeStatus] = {}  # the dynamic nodes that this rebuild will add
         resume_times = [status.resume_time for status in stored.nodes.values() if status.resume_time]
         self.next_resume_time = min(resume_times, default=inf)  # the earliest ResumeAfter of any node
+
+        # Accounts and policy.
+        self.assoc_mgr = AssocManager(stored.entries, config.settings.cluster_name, superusers, self.effects)
+        self.auth.roles = self.assoc_mgr
+        self.reservations = ReservationManager(stored.entries, self.node_table)
+        self.usage = UsageTracker(stored.entries)
+        self.priorities = PriorityState()
+        self.limits = LimitState()
 
         # Jobs, and their indexes.
         self.jobs: dict[int, Job] = {}  # by job id; a finished job stays for MinJobAge
@@ -158,7 +161,7 @@ class ClusterState:
     def reindex(self, job: Job) -> None:
         """Index the job under its current state. Other jobs' dependencies read the indexes, so they must never lag."""
         finished = job.finished
-        if (self.licenses.holders or job.licenses) and self.licenses.note(job):
+        if (self.licenses.holders or job.licenses) and self.licenses.update(job):
             self.queue.unblock([LICENSES])
         for observer in self._job_observers:
             observer(job)
@@ -247,7 +250,7 @@ class ClusterState:
         if job.grace_end_time:
             end = min(end, job.grace_end_time)
         if job.reservation:
-            end = min(end, self.reservations.cutoff(job))
+            end = min(end, self.reservations.job_end_time(job, self.settings))
         return end
 
     def over_time_limit(self, partition: str) -> float:

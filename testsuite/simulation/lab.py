@@ -46,7 +46,7 @@ class Lab(Rig):
         return next(each.reason for each in listing.jobs if each.id == job.id)
 
     def shares(self):
-        return {each.user or f"[{each.account}]": each for each in self.call(ListShares())[0].standings}
+        return {each.user or f"[{each.account}]": each for each in self.call(ListShares())[0].associations}
 
     def use(self, owner, seconds, **fields):
         job = self.job(owner, **fields)

@@ -1,4 +1,4 @@
-"""Accounts in the core: what a job is given, who may change what, and that the registry stays whole."""
+"""Accounts in the core: what a job is given, who may change what, and that the database stays whole."""
 
 import shlex
 
@@ -18,7 +18,8 @@ from batchyard.sched.model.job import Identity, JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import ACCESS_DENIED, Done, Refusal
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import StepSpec
-from batchyard.sched.policy.accounts.registry import AccountingDatabase
+from batchyard.sched.policy import associations
+from batchyard.sched.state.accounting_database import AccountingDatabase
 
 ADA, BOB, EVE = (Identity(1000 + n, 1000, name=name) for n, name in enumerate(("ada", "bob", "eve")))
 LAB = (
@@ -158,7 +159,7 @@ def test_who_may_change_what(line, least):
     ):
         manage(rig, promotion)
         allowed |= role == least
-        assert manage(rig, line, ADA, rehearse=True) == (None if allowed else ACCESS_DENIED), role
+        assert manage(rig, line, ADA, dry_run=True) == (None if allowed else ACCESS_DENIED), role
 
 
 def test_coordinators_and_operators_manage_jobs_but_never_act_as_their_owners():
@@ -243,9 +244,9 @@ _commands = st.sampled_from(list(_NAMES)).flatmap(
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=30, phases=[Phase.generate])
 @given(st.lists(st.tuples(_commands, st.sampled_from([ROOT, ROOT, ADA]), st.booleans()), min_size=40, max_size=40))
-def test_any_commands_leave_a_whole_registry_that_the_store_has_too(commands):
+def test_any_commands_leave_a_whole_database_that_the_store_has_too(commands):
     rig, stored = Rig(), {}
-    registry = rig.cluster.assoc_mgr.database
+    database = rig.cluster.assoc_mgr.database
     for line, caller, both in [*((line, ROOT, False) for line in (*LAB, "add coordinator ada acct=lab")), *commands]:
         try:
             call = EditAccounts((edit(line),) * (1 + both))
@@ -258,22 +259,22 @@ def test_any_commands_leave_a_whole_registry_that_the_store_has_too(commands):
                 case events.SendReply(_, answer):
                     assert isinstance(answer, EditReport | Refusal)
         again = AccountingDatabase(map(decoder(AnyEntry), filter(None, stored.values())))
-        assert {(type(e), e.key): e for e in again.entries()} == {(type(e), e.key): e for e in registry.entries()}, line
-        for each in registry.associations.values():
-            assert registry.find(each.cluster, each.account, each.user, each.partition) == each
-            assert list(registry.lineage(each))[-1] == registry.find(each.cluster, "root")
-            assert each.account in registry.accounts
-            assert {item.lstrip("+-") for item in (*each.qos, each.default_qos) if item} <= registry.qos.keys()
+        assert {(type(e), e.key): e for e in again.entries()} == {(type(e), e.key): e for e in database.entries()}, line
+        for each in database.associations.values():
+            assert database.find(each.cluster, each.account, each.user, each.partition) == each
+            assert list(database.lineage(each))[-1] == database.find(each.cluster, "root")
+            assert each.account in database.accounts
+            assert {item.lstrip("+-") for item in (*each.qos, each.default_qos) if item} <= database.qos.keys()
             if each.user:
-                assert each.user in registry.users
-                assert each.is_default == (registry.default_account(each.user, each.cluster) == each.account)
-                assert registry.default_account(each.user, each.cluster)
-        assert all(registry.users.keys() >= set(each.coordinators) for each in registry.accounts.values())
+                assert each.user in database.users
+                assert each.is_default == (database.default_account(each.user, each.cluster) == each.account)
+                assert database.default_account(each.user, each.cluster)
+        assert all(database.users.keys() >= set(each.coordinators) for each in database.accounts.values())
 
 
 def test_associations_and_qos_alone_are_enough_for_a_simulation():
     rig = lab()
     (listed,) = rig.call(ListAccounts())
     stored = events.StoredState(entries=[*listed.associations, *listed.qos])
-    directory = Core(rig.config, frozenset(), stored, rig.now).cluster.assoc_mgr
-    assert directory.admit(JobSpec(partitions=("main",)), ADA, None).account == "lab"
+    cluster = Core(rig.config, frozenset(), stored, rig.now).cluster
+    assert associations.admit(cluster, JobSpec(partitions=("main",)), ADA, None).account == "lab"

@@ -241,5 +241,5 @@ def test_no_limit_is_ever_exceeded(events, select):
         rig.finish(next(iter(rig.running))[1].job)
         rig.wait(0 if rig.running else 130)
         _check(rig)
-    assert all(not tally.nodes for tally in rig.cluster.limits.tallies.values())
+    assert all(not usage.nodes for usage in rig.cluster.limits.groups.values())
     assert not [job for job in rig.cluster.queue.classes_of if rig.cluster.queue.reason(job) == "AssocMaxJobsLimit"]

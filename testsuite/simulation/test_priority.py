@@ -11,6 +11,7 @@ from simulation.lab import ANN, BOB, CAT, DAN, Lab, gpu
 
 from batchyard.conf.values.times import calendar_period
 from batchyard.sched.clock import shift_clock
+from batchyard.sched.lifecycle.usage_accounting import UsageSubsystem
 from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.fairshare import ListPriorityFactors, ListShares
 from batchyard.sched.model.job import JobState
@@ -76,7 +77,7 @@ def test_usage_decays_but_for_a_lasting_qos():
     rig.wait(7200)
     rig.restart()
     assert rig.shares()["ann"].usage == approx(25, rel=0.01)
-    assert rig.cluster.usage.meter("qos normal").read("billing", rig.now) == 100
+    assert rig.cluster.usage.counter("qos normal").read("billing", rig.now) == 100
 
 
 @pytest.mark.parametrize("away", [False, True])
@@ -156,7 +157,8 @@ def test_with_no_accounts_the_lightest_user_goes_first():
     rig.wait(301)
     assert starting_order(rig, jobs) == [cat, bob, ann]
     rig.wait(600)
-    assert rig.cluster.priorities.wake_time == rig.cluster.usage.wake_time == float("inf")
+    (usage,) = (each for each in rig.cluster.subsystems if isinstance(each, UsageSubsystem))
+    assert rig.cluster.priorities.wake_time == usage.wake_time == float("inf")
 
 
 @pytest.mark.parametrize("kind", ["priority/basic", "priority/multifactor"])
@@ -235,7 +237,7 @@ def test_a_heavy_user_waits_below_the_threshold():
 
 def test_private_data_hides_others():
     rig = used(private_data=("usage", "jobs"))
-    assert [each.user or each.account for each in rig.call(ListShares(), ANN)[0].standings] == ["x", "ann"]
+    assert [each.user or each.account for each in rig.call(ListShares(), ANN)[0].associations] == ["x", "ann"]
     rig.job(**ALL)
     ids = (rig.job(ANN).id, rig.job(BOB).id)
     assert [each.job for each in rig.call(ListPriorityFactors(ids), ANN)[0].factors] == [ids[0]]

@@ -139,8 +139,10 @@ def test_cores_gpus_and_licences_are_reserved_singly():
 
 def test_cores_are_spread_over_the_nodes_asked_for():
     desk = Desk()
-    assert [part.cpu_count for part in desk.reserve(node_count=2, cores=4).parts] == [4, 4]
-    assert [len(part.gres[0].indexes) for part in desk.reserve("g", node_count=2, gres_per_node={"gpu": 2}).parts] == [
+    assert [part.cpu_count for part in desk.reserve(node_count=2, cores=4).partial_nodes] == [4, 4]
+    assert [
+        len(part.gres[0].indexes) for part in desk.reserve("g", node_count=2, gres_per_node={"gpu": 2}).partial_nodes
+    ] == [
         2,
         2,
     ]
@@ -321,7 +323,7 @@ def check_nobody_intrudes(desk):
     jobs = [job for job in desk.cluster.jobs.values() if job.active]
     kept = 0
     for record in (each for each in desk.records().values() if each.start <= desk.now < each.end):
-        parts = {share.node: share.resources for share in record.parts}
+        parts = {share.node: share.resources for share in record.partial_nodes}
         for share in (share for job in jobs if job.reservation != record.name for share in job.placement):
             held, part = share.resources, parts.get(share.node)
             devices = held.devices | sum(1 << each.device for each in held.fractions)

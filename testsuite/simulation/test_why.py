@@ -37,8 +37,9 @@ from batchyard.sched.model.reservations import CreateReservation, ReservationCha
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.spec_fields import spec_field
 from batchyard.sched.model.step import OUT_OF_MEMORY, StepSpec
-from batchyard.sched.policy.limits import rules
+from batchyard.sched.policy import effective_limits
 from batchyard.sched.scheduler.job_start import NODES_DOWN
+from batchyard.sched.state.limits import LimitKind
 
 HOUR = 3600
 PEOPLE = ("add account lab", "add account team parent=lab", "add user ann,bob account=team", "add user cat account=lab")
@@ -458,11 +459,11 @@ def test_no_reason_lacks_a_row_and_no_row_lacks_a_case():
 
 def limit_cases():
     """Each limit that can make a job wait, on each kind of resource, set on a QOS and on an account."""
-    for name, limit in rules._LIMITS.items():
-        if limit.measure not in (rules.LimitKind.SUBMITTED, rules.LimitKind.ACCRUING):
+    for name, limit in effective_limits._LIMITS.items():
+        if limit.kind not in (LimitKind.SUBMITTED, LimitKind.ACCRUING):
             setters = ["qos normal"] * (name != "MaxJobs") + ["account team"] * (not limit.per and name != "MinTRES")
             kinds = ("cpu", "mem", "node", "billing", "gres/gpu", "license/cad") if "TRES" in name else ("",)
-            yield pytest.param(name, limit.measure, setters, kinds, id=name)
+            yield pytest.param(name, limit.kind, setters, kinds, id=name)
 
 
 @pytest.mark.parametrize(("name", "measure", "setters", "kinds"), list(limit_cases()))
@@ -470,9 +471,9 @@ def test_each_limit_is_named_with_its_numbers(name, measure, setters, kinds):
     asked = {"ntasks": 2, "gres_per_job": gpu(2), "mem_per_node": 2, "licenses": gpu(1, "cad"), "time_limit": 600}
     for setter, kind in ((setter, kind) for setter in setters for kind in kinds):
         each = 2 if kind in ("cpu", "mem", "billing", "gres/gpu") else 1
-        Measure = rules.LimitKind
-        amount = {Measure.HELD: each, Measure.LEAST_SIZE: 9, Measure.TIME_TO_RUN: 10 * each}.get(measure, each - 1)
-        amount = 5 if measure in (Measure.TIME, Measure.TIME_USED) else amount
+        Measure = LimitKind
+        amount = {Measure.IN_USE: each, Measure.MIN_PER_JOB: 9, Measure.TIME_TO_RUN: 10 * each}.get(measure, each - 1)
+        amount = 5 if measure in (Measure.TIME_PER_JOB, Measure.TIME_USED) else amount
         rig = accounted(f"modify {setter} set {name}={kind}{'=' * bool(kind)}{amount}")
         rig.job(nodelist=("b",), **asked)
         rig.wait(400 if measure is Measure.TIME_USED else 0)
@@ -480,8 +481,8 @@ def test_each_limit_is_named_with_its_numbers(name, measure, setters, kinds):
         told, text = rig.why(job), rig.text(job)
         assert job.state is JobState.PENDING and not reasons.row_of(rig.reason(job))
         assert told.lines[0].text.lower().startswith(setter) and f"({name})" in told.lines[0].text
-        assert ("held by: job 1 of ann" in text) == (measure in (Measure.HELD, Measure.TIME_TO_RUN))
-        assert ("never" in text) == (measure not in (Measure.HELD, Measure.TIME_TO_RUN, Measure.TIME_USED))
+        assert ("held by: job 1 of ann" in text) == (measure in (Measure.IN_USE, Measure.TIME_TO_RUN))
+        assert ("never" in text) == (measure not in (Measure.IN_USE, Measure.TIME_TO_RUN, Measure.TIME_USED))
         assert not told.remedy or rig.follow(told.remedy).state is JobState.RUNNING
 
 

@@ -29,7 +29,7 @@ def _dump_reservation(view: ReservationView) -> JsonObject:
     return {
         **field_values(view, RESERVATION_FIELDS, _PLAIN),
         "core_specializations": [
-            {"node": allocation.node, "core": view.core_ids(allocation)} for allocation in record.parts
+            {"node": allocation.node, "core": view.core_ids(allocation)} for allocation in record.partial_nodes
         ],
         "start_time": optional_number(record.start),
         "end_time": optional_number(record.end),

@@ -39,7 +39,7 @@ def _flags(view: ReservationView) -> str:
 
 
 def _tres(view: ReservationView) -> str:
-    gres = [item for allocation in view.record.parts for item in allocation.gres]
+    gres = [item for allocation in view.record.partial_nodes for item in allocation.gres]
     return SizeFormat().tres(unbilled_tres(sum_tres(view.info.cpus, 0, 0, gres)))
 
 

@@ -1,0 +1,101 @@
+"""The RPCs by which scontrol creates, updates, deletes and shows reservations."""
+
+import re
+
+from msgspec.structs import replace
+
+from batchyard.sched.lifecycle import reservation_schedule
+from batchyard.sched.model.events import RpcReceived
+from batchyard.sched.model.job import JobState
+from batchyard.sched.model.replies import ACCESS_DENIED, Done, Refused
+from batchyard.sched.model.reservations import (
+    ACCESS_LISTS,
+    BAD_RESERVATION,
+    CreateReservation,
+    DeleteReservation,
+    ListReservations,
+    Reservation,
+    ReservationChanges,
+    ReservationInfo,
+    ReservationList,
+    UpdateReservation,
+)
+from batchyard.sched.policy.reservation_access import find_reservation, may_see, may_use
+from batchyard.sched.policy.reservation_changes import apply_changes
+from batchyard.sched.policy.reservation_nodes import assign_nodes
+from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.reservations import ResolvedReservation
+
+
+def create_reservation(cluster: ClusterState, event: RpcReceived, rpc: CreateReservation) -> ReservationList:
+    cluster.auth.require_operator(event.caller)
+    existing = cluster.reservations.by_name
+    serial = max((reservation.record.serial for reservation in existing.values()), default=0) + 1
+    name = rpc.name
+    if not name:
+        prefix = _default_name_prefix(rpc.changes)
+        while f"{prefix}_{serial}" in existing:
+            serial += 1
+        name = f"{prefix}_{serial}"
+    if name in existing:
+        raise Refused("Duplicate reservation name", f"there is a reservation {name} already")
+    if not (re.fullmatch(r"[^\s,]{1,256}", name) and name.isprintable()):
+        raise Refused(BAD_RESERVATION, "a name has at most 256 characters, and no blanks or commas")
+    record = apply_changes(cluster, Reservation(name, serial), rpc.changes)
+    reservation_schedule.put_reservation(cluster, assign_nodes(cluster, record, None, rpc.changes))
+    return ReservationList([_reservation_info(cluster, existing[name])])
+
+
+def _default_name_prefix(changes: ReservationChanges) -> str:
+    """As in Slurm, a reservation is named after the first user, group or account that it lists."""
+    for field in ACCESS_LISTS:
+        if names := getattr(changes, field):
+            return str(names[0]).lstrip("+-")
+    return "resv"
+
+
+def update_reservation(cluster: ClusterState, event: RpcReceived, rpc: UpdateReservation) -> Done:
+    cluster.auth.require_operator(event.caller)
+    old = find_reservation(cluster, rpc.name)
+    record = apply_changes(cluster, old.record, rpc.changes)
+    reservation_schedule.put_reservation(cluster, assign_nodes(cluster, record, old, rpc.changes))
+    return Done()
+
+
+def delete_reservation(cluster: ClusterState, event: RpcReceived, rpc: DeleteReservation) -> Done:
+    """Delete a reservation, or skip one occurrence of it. Pending jobs prevent only the first."""
+    caller = event.caller
+    reservation = find_reservation(cluster, rpc.name)
+    users_may_delete = (
+        "USER_DELETE" in reservation.flags or "user_resv_delete" in cluster.settings.controller_parameters
+    )
+    if not (cluster.auth.is_operator(caller) or (users_may_delete and may_use(cluster, reservation.record, caller))):
+        raise Refused(ACCESS_DENIED, "only administrators may do that, or with USER_DELETE the reservation's users")
+    if rpc.skip and not reservation.recurrence:
+        raise Refused("Reservation can't be skipped, either it is not recurring or it is floating")
+    for job in reservation_schedule.jobs_of(cluster, rpc.name):
+        if job.active or (job.state is JobState.PENDING and not rpc.skip):
+            raise Refused("Requested reservation is in use", "cancel or update its jobs, or give it an EndTime")
+    if rpc.skip:
+        reservation_schedule.move_to_next_occurrence(cluster, reservation, cluster.now)
+    else:
+        reservation_schedule.delete_reservation(cluster, reservation)
+    return Done()
+
+
+def list_reservations(cluster: ClusterState, event: RpcReceived, _: ListReservations) -> ReservationList:
+    visible = [each for each in cluster.reservations.by_name.values() if may_see(cluster, each.record, event.caller)]
+    return ReservationList([_reservation_info(cluster, reservation) for reservation in visible])
+
+
+def _reservation_info(cluster: ClusterState, reservation: ResolvedReservation) -> ReservationInfo:
+    now = cluster.now
+    cores = 0
+    cpus = 0
+    for node in cluster.node_table.in_order(reservation.nodes):
+        node_class = node.resources.node_class
+        node_cpus = reservation.partial_nodes.get(node.name, node_class.total).cpus.bit_count()
+        cpus += node_cpus
+        cores += node_cpus // node_class.threads
+    record = replace(reservation.record, start=reservation.start_time(now), end=reservation.end_time(now))
+    return ReservationInfo(record, reservation.is_active(now), cores, cpus)

@@ -1,1 +1,0 @@
-"""Use, fair share and priority."""

@@ -1,1 +1,0 @@
-"""The limits of associations and QOS."""
