@@ -12,7 +12,14 @@ from batchyard.client.options import Option, OptionValues, help_options
 from batchyard.client.views.data_parser.statistics import dump_statistics
 from batchyard.client.views.escaping import printable
 from batchyard.sched.model.replies import Done
-from batchyard.sched.model.statistics import RECENT_SECONDS, Pause, ReadStatistics, ResetStatistics, Served, Statistics
+from batchyard.sched.model.statistics import (
+    RECENT_SECONDS,
+    LoopPause,
+    ReadStatistics,
+    ResetStatistics,
+    RpcTotals,
+    Statistics,
+)
 
 COMMAND = Command(
     "sdiag",
@@ -29,7 +36,7 @@ COMMAND = Command(
         *help_options("h"),
     ),
 )
-_SORT_KEYS_BY_OPTION: dict[str, Callable[[Served], int]] = {
+_SORT_KEYS_BY_OPTION: dict[str, Callable[[RpcTotals], int]] = {
     "sort-by-id": lambda rpcs: rpcs.id,
     "sort-by-time": lambda rpcs: -rpcs.time,
     "sort-by-time2": lambda rpcs: -rpcs.mean,
@@ -123,7 +130,7 @@ def _template_lines(stats: Statistics) -> Iterator[str]:
             yield text.format_map(figures)
 
 
-def _rpc_lines(stats: Statistics, sort_key: Callable[[Served], int]) -> Iterator[str]:
+def _rpc_lines(stats: Statistics, sort_key: Callable[[RpcTotals], int]) -> Iterator[str]:
     yield ""
     yield "Remote Procedure Call statistics by message type"
     for rpcs in sorted(stats.by_kind, key=sort_key):
@@ -137,7 +144,7 @@ def _rpc_lines(stats: Statistics, sort_key: Callable[[Served], int]) -> Iterator
     yield "\tNo pending RPCs"
 
 
-def _format_rpc_times(rpcs: Served) -> str:
+def _format_rpc_times(rpcs: RpcTotals) -> str:
     return f"count:{rpcs.count:<6} ave_time:{rpcs.mean:<6} total_time:{rpcs.time}"
 
 
@@ -148,7 +155,7 @@ def _pause_lines(stats: Statistics) -> Iterator[str]:
     yield f"\tMost CPU: {_format_pause(stats.costliest_pause)}"
 
 
-def _format_pause(pause: Pause) -> str:
+def _format_pause(pause: LoopPause) -> str:
     if not pause.time:
         return "N/A"
     return f"elapsed:{pause.elapsed:<7} cpu:{pause.cpu:<7} at {time.ctime(pause.time)}, cause: {pause.cause}"

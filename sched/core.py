@@ -14,15 +14,20 @@ from typing import Any
 from msgspec.structs import replace
 
 from batchyard.conf.records import Config
-from batchyard.sched import availability, layout, nodes
-from batchyard.sched.autoscale import dynamic, power
-from batchyard.sched.autoscale.saving import PowerSaving
-from batchyard.sched.autoscale.scaler import Scaler
+from batchyard.sched.autoscale.autoscaler import Autoscaler
+from batchyard.sched.autoscale.power_save import PowerSaver
 from batchyard.sched.explain.explainer import Explainer
 from batchyard.sched.handlers import queries, steps, submission
 from batchyard.sched.handlers.dispatch import RPC_HANDLERS
 from batchyard.sched.invariants import check_invariants
-from batchyard.sched.lifecycle import arrays, dependencies, step_transitions
+from batchyard.sched.lifecycle import (
+    dependencies,
+    node_failures,
+    node_reports,
+    node_transitions,
+    reconfigure,
+    step_transitions,
+)
 from batchyard.sched.lifecycle.advance import has_work, is_settled, settle
 from batchyard.sched.lifecycle.association_updates import AssociationSubsystem
 from batchyard.sched.lifecycle.dependencies import DependencyTracker
@@ -53,7 +58,6 @@ from batchyard.sched.scheduler import main_pass
 from batchyard.sched.state.allocation import JobAllocation
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
-from batchyard.sched.statistics import Counts
 
 _TIMERS_PER_TICK = 1000
 _BACKLOG_SLICE = 0.005  # seconds; the jobs that it changes are then advanced, stored and logged, which takes far longer
@@ -86,8 +90,8 @@ class Core:
                 cluster.arrays[job.array_id].has_started = True
         for step in stored.steps:
             step_transitions.index_step(cluster, step)
-        layout.populate(cluster)
-        cluster.saving.watch()
+        reconfigure.restore_allocations(cluster)
+        self._power_saver.after_event()
         while has_work(cluster):  # now, before the nodes come back and compete for the time
             settle(cluster)
 
@@ -95,19 +99,17 @@ class Core:
         """Each hook is called on the subsystems in this order."""
         cluster = self.cluster
         cluster.preemption = Preemption(cluster, stored)
-        cluster.statistics = Counts(cluster, stored)
-        cluster.saving = PowerSaving(cluster, stored)
-        cluster.scaler = Scaler(cluster, stored)
+        self._power_saver = PowerSaver(cluster)
+        self._autoscaler = Autoscaler(cluster)
         cluster.register(AssociationSubsystem(cluster))
         cluster.register(ReservationSubsystem(cluster))
         cluster.register(UsageSubsystem(cluster))
         cluster.register(PrioritySubsystem(cluster))
         cluster.register(cluster.preemption)
         cluster.register(LimitSubsystem(cluster))
-        cluster.register(cluster.statistics)
         cluster.register(Explainer(cluster, stored))
-        cluster.register(cluster.saving)
-        cluster.register(cluster.scaler)
+        cluster.register(self._power_saver)
+        cluster.register(self._autoscaler)
         cluster.register(DependencyTracker(cluster))
 
     @property
@@ -139,19 +141,19 @@ class Core:
             case Tick():
                 self._tick()
             case Reconfigured():
-                layout.reconfigure(cluster, event.config)
+                reconfigure.reconfigure(cluster, event.config)
             case PurgedJobInfo():
                 dependencies.on_purged_job_info(cluster, event)
             case elastic.ProviderResponse():
-                cluster.scaler.provided(event)
+                self._autoscaler.on_provider_response(event)
             case _:
                 self._report(event)
         if cluster.selector_fallback_jobs and cluster.node_table.in_service != in_service:
             cluster.recheck_all(cluster.selector_fallback_jobs)
         if isinstance(event, Tick) or not had_work:
             self._settle_and_schedule()
-        cluster.saving.watch()
-        cluster.scaler.watch()
+        self._power_saver.after_event()
+        self._autoscaler.after_event()
         effects = [*map(SaveJob, cluster.changed.dirty.values()), *cluster.effects]
         cluster.effects.clear()
         cluster.changed.dirty.clear()
@@ -170,13 +172,10 @@ class Core:
         return queries.list_nodes(self.cluster, caller, call)
 
     def visible_history(self, caller: Identity, call: calls.ListJobHistory) -> calls.ListJobHistory:
-        return replace(call, uids=queries.visible_uids(self.cluster, caller, call.uids))
+        return queries.restrict_history(self.cluster, caller, call)
 
     def own_job(self, caller: Identity, ref: JobRef) -> Job:
-        job = arrays.find_one(self.cluster, ref)
-        if not self.cluster.auth.is_operator(caller):
-            self.cluster.auth.require_owner(caller, job)
-        return job
+        return queries.find_job_to_read(self.cluster, caller, ref)
 
     def check_invariants(self) -> None:
         check_invariants(self.cluster)
@@ -231,26 +230,23 @@ class Core:
             steps.on_step_rpc_closed(cluster, event.rpc_id, job, event.client_exited)
 
     def _report(self, event: AnyNodeReport) -> None:
-        cluster, node = self.cluster, self.cluster.node_table.nodes.get(event.node)
-        if not isinstance(event, NodeRegistered):
-            nodes.report(cluster, event)
-        elif node:
-            power.take_in(cluster, node, event.facts)
-            nodes.report(cluster, layout.note_devices(cluster, event))
-        elif not event.facts.definition:
-            nodes.report(cluster, event)
-        elif dynamic.enrol(cluster, replace(event.facts.definition, name=event.node, type="")):
-            self._arrivals.append(event)
+        cluster = self.cluster
+        if isinstance(event, NodeRegistered) and event.facts.definition and event.node not in cluster.node_table.nodes:
+            definition = replace(event.facts.definition, name=event.node, type="")
+            if reconfigure.register_dynamic_node(cluster, definition):
+                self._arrivals.append(event)
+        else:
+            node_reports.on_report(cluster, event)
 
     def _tick(self) -> None:
         cluster, was_settled = self.cluster, is_settled(self.cluster)
         if cluster.node_table_stale:
-            layout.rebuild(cluster)
+            reconfigure.rebuild_node_table(cluster)
         arrivals, self._arrivals = self._arrivals, []
         for event in arrivals:
             self._report(event)
         if cluster.next_resume_time <= cluster.now:
-            availability.resume_due(cluster)
+            node_transitions.resume_due_nodes(cluster)
         for policy in cluster.subsystems:
             if policy.wake_time <= cluster.now:
                 cluster.time_slice.begin()
@@ -260,7 +256,7 @@ class Core:
         interval = heartbeat_interval(cluster.settings)
         if self._next_check < inf and not cluster.now < self._next_check <= cluster.now + interval:
             self._next_check = cluster.now + interval
-            nodes.check_silence(cluster, interval)
+            node_failures.check_heartbeats(cluster, interval)
         if was_settled:
             cluster.backlog.advance(cluster.time_slice, _BACKLOG_SLICE)
         else:  # long requests must not change jobs faster than those are advanced, or nothing would start

@@ -13,7 +13,7 @@ from batchyard.client.views.escaping import printable
 from batchyard.conf.values.gres import parse_gres
 from batchyard.conf.values.sizes import format_amount, parse_memory
 from batchyard.conf.values.times import format_time
-from batchyard.sched.model.elastic import Bundle, RequestCapacity, Scaling, ShowScaling
+from batchyard.sched.model.elastic import RequestCapacity, ResourceBundle, ScalingStatus, ShowScaling
 from batchyard.sched.model.replies import Done
 from batchyard.sched.model.resources import ResourceRequest
 
@@ -46,7 +46,7 @@ def _parsed(parse: Callable[[str], Any]) -> Callable[[click.Context, click.Param
 def command(context: click.Context, as_json: bool) -> None:
     """Show each node type's running, starting and wanted nodes, the unmet demand, and the recent decisions."""
     if not context.invoked_subcommand:
-        scaling = RpcClient().call(ShowScaling(), Scaling)
+        scaling = RpcClient().call(ShowScaling(), ScalingStatus)
         write_lines([_as_json(scaling)] if as_json else map(printable, _lines(scaling)))
     elif as_json:
         raise click.UsageError(f"--json does not go with {context.invoked_subcommand}")
@@ -72,8 +72,8 @@ def request(count: int, partition: str | None, add: bool, **asked: Any) -> None:
         select=(asked["select"],) if asked["select"] else (),
     )
     cluster = RpcClient()
-    cluster.call(RequestCapacity((Bundle(each, count, partition or ""),), add), Done)
-    write_lines(map(printable, _lines(cluster.call(ShowScaling(), Scaling), decisions=False)))
+    cluster.call(RequestCapacity((ResourceBundle(each, count, partition or ""),), add), Done)
+    write_lines(map(printable, _lines(cluster.call(ShowScaling(), ScalingStatus), decisions=False)))
 
 
 @command.command()
@@ -82,7 +82,7 @@ def release() -> None:
     RpcClient().call(RequestCapacity(), Done)
 
 
-def _describe(bundle: Bundle) -> str:
+def _describe(bundle: ResourceBundle) -> str:
     request = bundle.request
     words = [f"{request.cpus_per_task} CPUs"] * bool(request.cpus_per_task)
     words += [":".join(filter(None, (it.name, it.type, format_amount(it.count)))) for it in request.gres_per_node]
@@ -90,7 +90,7 @@ def _describe(bundle: Bundle) -> str:
     return f"{bundle.count} x {', '.join([*words, *request.select]) or '1 CPU'} in partition {bundle.partition}"
 
 
-def _lines(scaling: Scaling, decisions: bool = True) -> Iterator[str]:
+def _lines(scaling: ScalingStatus, decisions: bool = True) -> Iterator[str]:
     if not scaling.types:
         yield "This cluster has no node types: add a NodeType line to its slurm.conf."
         return
@@ -98,8 +98,8 @@ def _lines(scaling: Scaling, decisions: bool = True) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(f"{cell:{'<' if at < 2 else '>'}{widths[at]}}" for at, cell in enumerate(row))
-    if scaling.most_nodes is not None:
-        yield f"At most {scaling.most_nodes} of all types together."
+    if scaling.max_elastic_nodes is not None:
+        yield f"At most {scaling.max_elastic_nodes} of all types together."
     sections = {
         "Backing off": [
             f"{kind.name}, for {max(0, kind.retry_time - time.time()):.0f} s more: {kind.failure}"
@@ -114,10 +114,10 @@ def _lines(scaling: Scaling, decisions: bool = True) -> Iterator[str]:
         yield from ["", f"{title}:", *(f"  {line}" for line in lines)] if lines else ()
 
 
-def _as_json(scaling: Scaling) -> str:
+def _as_json(scaling: ScalingStatus) -> str:
     document = {
         "types": list(map(msgspec.structs.asdict, scaling.types)),
-        "max_elastic_nodes": scaling.most_nodes,
+        "max_elastic_nodes": scaling.max_elastic_nodes,
         "standing_request": list(map(_describe, scaling.standing)),
         "unmet": scaling.unmet,
         "decisions": [{"time": when, "text": text} for when, text in scaling.decisions],

@@ -9,7 +9,7 @@ from batchyard.client.errors import Failure
 from batchyard.client.values import at_least, parse_list, parse_text
 from batchyard.conf.values import hostlist
 from batchyard.sched.model.calls import UpdateNodes
-from batchyard.sched.model.elastic import CreateNodes, DeleteNodes, UpdateExclusions
+from batchyard.sched.model.elastic import CreateNodes, DeleteNodes, UpdateSuspendExclusions
 
 _STATES = ("DOWN", "DRAIN", "FAIL", "FUTURE", "IDLE", "NORESP", "RESUME", "UNDRAIN")
 _POWER_STATES = ("POWER_DOWN", "POWER_DOWN_ASAP", "POWER_DOWN_FORCE", "POWER_UP")
@@ -128,4 +128,4 @@ def update_suspend_exclusions(session: ScontrolSession, words: list[str]) -> Non
     for key, value in map(KeyValue.parse, words):
         sign = key.removeprefix(key.rstrip("+-"))
         values[f"{_match_suspend_exclusion(key)}{sign}"] = parse_text(value)
-    session.send(UpdateExclusions(values), "slurm_update error")
+    session.send(UpdateSuspendExclusions(values), "slurm_update error")

@@ -129,7 +129,7 @@ class NodeView(Struct, gc=False):
 
     @property
     def active_features(self) -> tuple[str, ...]:
-        return self.node.conf.active_features(self.node.status.active)
+        return self.node.conf.active_features(self.node.status.active_features)
 
     @property
     def labels(self) -> Labels:

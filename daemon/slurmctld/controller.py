@@ -38,9 +38,9 @@ from batchyard.daemon.slurmctld.store.protocol import Store
 from batchyard.daemon.slurmctld.store_guard import StoreGuard
 from batchyard.daemon.slurmd.spool import Spool
 from batchyard.daemon.slurmstepd.context import NodeContext
-from batchyard.sched import conflicts
+from batchyard.sched.lifecycle import reconfigure_conflicts
 from batchyard.sched.model import calls, feed, statistics
-from batchyard.sched.model.elastic import ProviderRequest, RunProgram
+from batchyard.sched.model.elastic import ProviderRequest, RunPowerProgram
 from batchyard.sched.model.events import (
     Effect,
     Heartbeat,
@@ -66,7 +66,7 @@ class Controller:
     def __init__(self, loop: EventLoop, config: Config, store: Store, cleared: bool = False) -> None:
         """`cleared` says that slurmctld was started with -c."""
         stored = store.peek()
-        conflict = conflicts.with_jobs(config, stored.nodes, stored.jobs)
+        conflict = reconfigure_conflicts.with_jobs(config, stored.nodes, stored.jobs)
         if conflict:
             raise FatalError(
                 f"{_TAKES_FROM_JOBS}: {conflict}. Undo that until they end, or start with -c to cancel all jobs"
@@ -222,7 +222,7 @@ class Controller:
                 self._mailer.send(effect, self.engine.config.settings, self.engine.clock.now())
             case ProviderRequest():
                 self._providers.run(effect, self.engine.config)
-            case RunProgram():
+            case RunPowerProgram():
                 start_power_program(effect, self.engine.config)
 
     def _send_to_node(self, node: str, command: AnyStepCommand | PowerDownNode) -> None:
@@ -248,7 +248,7 @@ class Controller:
         except FatalError as error:
             log.error("keeping the old configuration: %s", error)
             raise Refused("Invalid configuration; the old one stays in force", str(error).splitlines()[0]) from None
-        conflict = conflicts.with_running_jobs(self.engine.cluster, new)
+        conflict = reconfigure_conflicts.with_running_jobs(self.engine.cluster, new)
         if conflict:
             log.error("keeping the old configuration, since %s: %s", _TAKES_FROM_JOBS, conflict)
             raise Refused("Requested nodes are busy; the old configuration stays in force", conflict)

@@ -20,8 +20,8 @@ from batchyard.conf.records import Config
 from batchyard.daemon.common.process import log
 from batchyard.daemon.slurmctld.pauses import CONNECTIONS, PauseMeter, YoungGenerationCollector
 from batchyard.daemon.slurmctld.store.protocol import Store, blob_digest
-from batchyard.sched.clock import shift_clock
 from batchyard.sched.core import Core
+from batchyard.sched.lifecycle.clock import shift_clock
 from batchyard.sched.model.elastic import ProviderResponse
 from batchyard.sched.model.events import (
     Effect,

@@ -19,12 +19,13 @@ from batchyard.daemon.slurmctld.engine import Engine
 from batchyard.daemon.slurmctld.rpc.pending import PendingRpcs
 from batchyard.daemon.slurmctld.rpc.streaming import ReplyStreamer
 from batchyard.daemon.slurmctld.store.protocol import Store
-from batchyard.sched.handlers.queries import JOBS_PER_PART, with_reasons
+from batchyard.sched.handlers.queries import JOBS_PER_PART
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListNodes
 from batchyard.sched.model.events import Effect, NodeChanged, SaveJob, SaveNode
 from batchyard.sched.model.feed import UNFINISHED_STATES, JobChanges, ReadJobChanges, WatchCluster, WatchUpdate
 from batchyard.sched.model.job import Identity, Job, JobState
 from batchyard.sched.model.replies import AnyAnswer, JobsReply, Refused
+from batchyard.sched.scheduler.queued_reasons import with_reasons
 from batchyard.sched.state.cluster import ClusterState
 
 MAX_WATCHERS_PER_USER = 64  # that wait; each commit is noted for every one

@@ -20,7 +20,8 @@ from batchyard.conf.records import Device
 from batchyard.daemon.slurmctld.engine import Engine
 from batchyard.sched.model.events import GpusLocked
 from batchyard.sched.model.node import is_personal
-from batchyard.sched.state.node_table import Node, NodeTable
+from batchyard.sched.state.node import Node
+from batchyard.sched.state.node_table import NodeTable
 
 _POLL_INTERVAL = 0.5  # seconds, while another cluster holds a GPU
 

@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 
 from batchyard.daemon.slurmctld.rpc_statistics import rpc_type_of
-from batchyard.sched.model.statistics import RECENT_SECONDS, Pause
+from batchyard.sched.model.statistics import RECENT_SECONDS, LoopPause
 from batchyard.sched.state.slicing import Cause
 
 CONNECTIONS = "connections"  # the cause of whatever no part has claimed
@@ -21,20 +21,20 @@ _CPU_SECONDS_BETWEEN_COLLECTIONS = 0.1
 class _RecentPauses:
     """A sliding-window maximum: the longest pause, by one measure, of the last RECENT_SECONDS."""
 
-    def __init__(self, length_of: Callable[[Pause], int]) -> None:
+    def __init__(self, length_of: Callable[[LoopPause], int]) -> None:
         self._length_of = length_of
-        self._candidates: deque[Pause] = deque()  # each is shorter and later than the one before it
+        self._candidates: deque[LoopPause] = deque()  # each is shorter and later than the one before it
 
-    def add(self, pause: Pause) -> None:
+    def add(self, pause: LoopPause) -> None:
         length = self._length_of(pause)
         while self._candidates and self._length_of(self._candidates[-1]) <= length:
             self._candidates.pop()
         self._candidates.append(pause)
 
-    def longest(self, now: float) -> Pause:
+    def longest(self, now: float) -> LoopPause:
         while self._candidates and self._candidates[0].time < now - RECENT_SECONDS:
             self._candidates.popleft()
-        return self._candidates[0] if self._candidates else Pause()
+        return self._candidates[0] if self._candidates else LoopPause()
 
 
 class PauseMeter:
@@ -69,7 +69,7 @@ class PauseMeter:
             elapsed_microseconds = round(sum(seconds.values()) * 1e6)
             cpu_microseconds = round((cpu - self._cpu_at_last_turn) * 1e6)
             main_cause = max(seconds, key=seconds.__getitem__)
-            pause = Pause(now, elapsed_microseconds, cpu_microseconds, main_cause)
+            pause = LoopPause(now, elapsed_microseconds, cpu_microseconds, main_cause)
             self.by_elapsed.add(pause)
             self.by_cpu.add(pause)
         seconds.clear()

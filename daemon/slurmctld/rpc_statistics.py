@@ -10,7 +10,7 @@ from typing import NamedTuple, get_args
 
 from batchyard.sched.model import calls, fairshare, reservations, statistics
 from batchyard.sched.model.job import Identity, JobKind
-from batchyard.sched.model.statistics import Served
+from batchyard.sched.model.statistics import RpcTotals
 
 _FIRST_OWN_NUMBER = 60000  # for the RPCs that Slurm does not have; it is far from Slurm's numbers
 _ALLOCATE = (4001, "RESOURCE_ALLOCATION")
@@ -104,15 +104,15 @@ class RpcStatistics:
         self._by_type.clear()
         self._by_user.clear()
 
-    def by_type(self) -> list[Served]:
+    def by_type(self) -> list[RpcTotals]:
         return _as_rows(self._by_type)
 
-    def by_user(self) -> list[Served]:
+    def by_user(self) -> list[RpcTotals]:
         return _as_rows(self._by_user)
 
 
-def _as_rows(counters: dict[tuple[int, str], _RpcCounter]) -> list[Served]:
+def _as_rows(counters: dict[tuple[int, str], _RpcCounter]) -> list[RpcTotals]:
     return [
-        Served(number, name, counter.count, round(counter.seconds * 1e6))
+        RpcTotals(number, name, counter.count, round(counter.seconds * 1e6))
         for (number, name), counter in counters.items()
     ]

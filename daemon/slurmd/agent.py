@@ -25,10 +25,10 @@ from batchyard.daemon.slurmd.gpu_monitor import GpuMonitor
 from batchyard.daemon.slurmd.inventory import HardwareInventory
 from batchyard.daemon.slurmd.node_setup import enforced_constraints, make_context
 from batchyard.daemon.slurmd.spool import Spool, end_orphan_tasks
-from batchyard.sched.availability import conf_digest, constraints, shortfalls
 from batchyard.sched.model.events import Heartbeat, NodeDisconnected, NodeRegistered
 from batchyard.sched.model.node import DeviceId, NodeFacts
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, NodeCommand, PowerDownNode
+from batchyard.sched.model.node_validation import conf_digest, required_constraints, resource_shortfalls
 
 _NO_OPTIONS = NodeOptions()
 
@@ -170,7 +170,7 @@ class NodeAgent(HostAgent):
         if time_left is not None:
             time_left -= time.time() - self._start_time
         enforced = enforced_constraints(self._context)
-        if "OverMemoryKill" in constraints(self._config):  # it works by sampling, and so on any machine
+        if "OverMemoryKill" in required_constraints(self._config):  # it works by sampling, and so on any machine
             enforced.append("OverMemoryKill")
         return NodeFacts(
             incarnation=self._incarnation,
@@ -199,7 +199,7 @@ class NodeAgent(HostAgent):
 
     def _warn_of_shortfalls(self) -> None:
         facts = NodeFacts(cpus=self._inventory.cpus, memory=self._inventory.memory)
-        for shortfall in shortfalls(self._config.settings, self._node, facts):
+        for shortfall in resource_shortfalls(self._config.settings, self._node, facts):
             log.warning("%s", shortfall)
 
     # Changes of the conf and of the hardware

@@ -13,7 +13,7 @@ from batchyard.conf.records import Config
 from batchyard.daemon.common.process import FatalError
 from batchyard.daemon.slurmd import hardware
 from batchyard.daemon.slurmd.controller_connection import ControllerConnection
-from batchyard.sched.model.elastic import Claimed, ClaimFutureNode
+from batchyard.sched.model.elastic import ClaimFutureNode, FutureNodeClaimed
 from batchyard.sched.model.events import Heartbeat, NodeRegistered
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.replies import Refused
@@ -42,6 +42,6 @@ def _ask_controller(config: Config, rpc: ClaimFutureNode) -> str:
     )
     threading.Thread(target=lambda: loop.run(until=lambda: False), daemon=True).start()
     try:
-        return RpcClient(config.path).call(rpc, Claimed).node
+        return RpcClient(config.path).call(rpc, FutureNodeClaimed).node
     except Refused as refused:
         raise FatalError(f"-F: {refused.detail or refused.message}") from None

@@ -1,7 +1,18 @@
-"""Packs demand onto the nodes that there are, and the rest onto those that could be launched. It changes nothing.
+"""Bin packing of the autoscaler's demand: onto the nodes that are present, and the rest onto nodes to be launched.
 
-Nodes that are alike and equally full form one bin, so the allocator fills one of them for all. A job that could run on
-one node is packed on one, so that it is not spread over scraps.
+The method is first-fit decreasing, on small batches of demand so that priority still decides between batches:
+
+1. Each demand of the batch, largest first, is packed into the bins that there are.
+2. While a demand of one-node jobs is left, the best node type for it is chosen (see scoring.py). Nodes of that type are
+   planned, and are filled with that demand and then with the batch's smaller ones.
+3. Jobs that need several nodes, and those that no single node could take, are placed over several. They get nodes
+   that are present if those suffice, else new nodes of the best one type, else new nodes of any types.
+
+A job that could run on one node is packed onto one, so that it is not spread over scraps. Every fit is the real
+allocator's, on scratch copies of nodes. Nodes that are alike and equally full form one bin, so the allocator fills one
+of them for all, and the cost does not grow with the number of like nodes or jobs.
+
+Invariants: no node is in two bins, and nothing in the cluster changes. Packing stops after MAX_EFFORT.
 """
 
 from collections import Counter
@@ -16,10 +27,17 @@ from batchyard.conf.records import NodeType
 from batchyard.sched.allocator.failure import FitFailure
 from batchyard.sched.allocator.fit import fit
 from batchyard.sched.allocator.node_resources import NodeClass, NodeResources
-from batchyard.sched.autoscale import scoring
-from batchyard.sched.autoscale.scoring import Load, Score, Size, size_of
-from batchyard.sched.autoscale.wants import Want
-from batchyard.sched.model.bitmaps import lowest_bits, set_bits
+from batchyard.sched.autoscale.demand import ScaleDemand
+from batchyard.sched.autoscale.scoring import (
+    JobsToPack,
+    MultiNodeScore,
+    NodeFill,
+    NodeOfJob,
+    ResourceVector,
+    score_multi_node,
+    score_single_node,
+)
+from batchyard.sched.model.bitmaps import ALL_BITS, lowest_bits, set_bits, union
 from batchyard.sched.model.resolved_request import ResolvedRequest, minimum_resources
 from batchyard.sched.model.resources import Placement, Resources
 from batchyard.sched.policy.sched_classes import choose_placement
@@ -27,261 +45,385 @@ from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.sched_class import PlacementOption, SchedClass
 from batchyard.sched.state.slicing import Work
 
-MOST_WORK = 8000  # tries of the allocator; what is left then waits for a later decision
-_BATCH = 16  # wants that are packed together, largest first
-_GLANCE = 0.02  # the work of passing a bin over
-_CPUS_PER_DEVICE = 16  # what a device counts for, where prices are compared
+# Effort is counted in the allocator's tries of one node. What is left after MAX_EFFORT waits for a later decision.
+MAX_EFFORT = 8000
+_EFFORT_TO_SKIP_BIN = 0.02
+_SCORED_DEMANDS_PER_EFFORT = 10
+
+_BATCH_SIZE = 16  # demands
+_CPUS_PER_DEVICE = 16  # what a device counts for in a job's weight, by which prices are compared
 
 
-class Bin(NamedTuple):
+class NodeBin(NamedTuple):
+    """Nodes that are alike, and that each have the same resources free."""
+
     nodes: int
     free: Resources
 
 
-class Offer(NamedTuple):
-    """The nodes of one type, and of one kind of machine."""
+class LaunchOffer(NamedTuple):
+    """The launchable nodes of one type that are of one NodeClass."""
 
-    kind: NodeType
-    machine: NodeClass
+    node_type: NodeType
+    node_class: NodeClass
     nodes: int
 
 
-class _Item:
-    def __init__(self, want: Want) -> None:
-        sched_class, least = want.sched_class, minimum_resources(want.sched_class.resolved.request)
-        self.want, self.left, self.required = want, want.count, sched_class.required
-        self.order = least.nodes, sum(float(each.count) for each in least.gres), least.cpus, least.memory
-        self.work = least.cpus + _CPUS_PER_DEVICE * self.order[1]
-        plain = [each for each in sched_class.options if each.resolved.rules == sched_class.resolved.rules]
-        self.ways = [PlacementOption(nodes & want.allowed, _modest(demand)) for nodes, demand in plain]
-        self.singles = [PlacementOption(nodes, _alone(demand)) for nodes, demand in self.ways if least.nodes == 1]
-        self.sizes: dict[tuple[NodeClass, ResolvedRequest], Size | None] = {}
+class PlannedLaunch(NamedTuple):
+    nodes: int
+    why: str
 
 
-def _modest(demand: ResolvedRequest) -> ResolvedRequest:
+class UnpackedJobs(NamedTuple):
+    demand: ScaleDemand
+    job_count: int
+
+
+class _ScoredOffer(NamedTuple):
+    offer: LaunchOffer
+    nodes: int  # those of the offer that are still launchable, and that the jobs may use
+    fill: NodeFill
+
+
+class _MultiNodePlacement(NamedTuple):
+    option: PlacementOption
+    placement: Placement
+
+
+class _PackingItem:
+    """A demand while it is being packed."""
+
+    def __init__(self, demand: ScaleDemand) -> None:
+        sched_class = demand.sched_class
+        minimum = minimum_resources(sched_class.resolved.request)
+        devices = sum(float(gres.count) for gres in minimum.gres)
+        self.demand = demand
+        self.sched_class = sched_class
+        self.jobs_left = demand.count
+        self.size_order = minimum.nodes, devices, minimum.cpus, minimum.memory
+        self.weight = minimum.cpus + _CPUS_PER_DEVICE * devices
+        self.options = [
+            PlacementOption(option.nodes & demand.allowed_nodes, _with_fewest_nodes(option.resolved))
+            for option in sched_class.options
+            if option.resolved.rules == sched_class.resolved.rules
+        ]
+        self.single_node_options: list[PlacementOption] = []
+        if minimum.nodes == 1:
+            self.single_node_options = [
+                PlacementOption(option.nodes, _on_one_node(option.resolved)) for option in self.options
+            ]
+        # A cache of what one job takes of an idle node; None if it does not fit there.
+        self.job_sizes: dict[tuple[NodeClass, ResolvedRequest], ResourceVector | None] = {}
+
+
+def _with_fewest_nodes(resolved: ResolvedRequest) -> ResolvedRequest:
     """Nothing is launched for the upper end of a range of nodes."""
-    modest = copy(demand)
-    modest.target_nodes = demand.min_nodes
-    return modest
+    fewest = copy(resolved)
+    fewest.target_nodes = resolved.min_nodes
+    return fewest
 
 
-def _alone(demand: ResolvedRequest) -> ResolvedRequest:
-    request = demand.request
-    return (
-        demand if demand.max_nodes == 1 else ResolvedRequest(replace(request, max_nodes=1, placement=""), demand.rules)
-    )
+def _on_one_node(resolved: ResolvedRequest) -> ResolvedRequest:
+    if resolved.max_nodes == 1:
+        return resolved
+    return ResolvedRequest(replace(resolved.request, max_nodes=1, placement=""), resolved.rules)
 
 
-def _is_roomy(free: Resources, sched_class: SchedClass) -> bool:
+def _may_fit(free: Resources, sched_class: SchedClass) -> bool:
+    """A cheap test that spares a call of the allocator."""
     return free.cpus.bit_count() >= sched_class.min_cpus and free.devices.bit_count() >= sched_class.min_gpus
 
 
-class Packing:
-    """`dormant` are the nodes that could be launched, and `room` how many of them."""
+class BinPacker:
+    def __init__(self, cluster: ClusterState, offers: list[LaunchOffer]) -> None:
+        self._cluster = cluster
+        self._node_table = cluster.node_table
+        self._offers = offers
+        self._bins: list[NodeBin] = []  # in the order in which they are tried
+        self.launchable = cluster.node_table.launchable  # and not yet planned
+        self.launch_headroom = cluster.node_table.launch_headroom  # how many more may be planned
+        self.effort = 0.0
 
-    def __init__(self, cluster: ClusterState, offers: list[Offer], dormant: int, room: int) -> None:
-        self._cluster, self._nodes, self._offers = cluster, cluster.node_table.by_index, offers
-        self._bins: list[Bin] = []
-        self.dormant, self.room, self.work = dormant, room, 0.0
-        self.used = 0  # the nodes that got something
-        self.launches: list[tuple[int, str]] = []  # nodes, and why
-        self.unmet: list[tuple[Want, int]] = []
+        # The results.
+        self.launches: list[PlannedLaunch] = []
+        self.planned_nodes = 0  # of all those launches
+        self.used_nodes = 0  # present or planned, onto which something was packed
+        self.unmet: list[UnpackedJobs] = []
 
-    def launch(self, nodes: int, why: str) -> None:
-        self.dormant, self.room = self.dormant & ~nodes, self.room - nodes.bit_count()
-        self.launches += [(nodes, why)] if nodes else []
+    def plan_launch(self, nodes: int, why: str) -> None:
+        if nodes:
+            self.launches.append(PlannedLaunch(nodes, why))
+            self.planned_nodes |= nodes
+            self.launchable &= ~nodes
+            self.launch_headroom -= nodes.bit_count()
 
-    def pack(self, wants: list[Want], bins: list[Bin]) -> Work[None]:
+    def pack(self, demands: list[ScaleDemand], bins: list[NodeBin]) -> Work[None]:
         self._bins = bins
-        for start in range(0, len(wants), _BATCH):
-            if self.work >= MOST_WORK:
+        for start in range(0, len(demands), _BATCH_SIZE):
+            if self.effort >= MAX_EFFORT:
                 break
-            batch = sorted(map(_Item, wants[start : start + _BATCH]), key=lambda item: item.order, reverse=True)
-            narrow = [item for item in batch if item.singles]
-            self.work += len(batch)
-            for item in batch:
-                yield from self._fill(item, -1) if item.singles else self._span(item)
-            for index, item in enumerate(narrow):
-                while item.left and self.work < MOST_WORK:
-                    if not (yield from self._open([each for each in narrow[index:] if each.left])):
-                        break
-                yield from self._span(item)
+            items = [_PackingItem(demand) for demand in demands[start : start + _BATCH_SIZE]]
+            items.sort(key=lambda item: item.size_order, reverse=True)
+            self.effort += len(items)
+            yield from self._pack_batch(items)
 
-    def _pool(self, index: int, free: Resources | None = None) -> NodeResources:
-        self.work += 1
-        node = self._nodes[index]
-        pool = NodeResources(node.name, index, node.resources.node_class, node.resources.total)
-        pool.free = free or pool.total
-        return pool
+    def _pack_batch(self, items: list[_PackingItem]) -> Work[None]:
+        for item in items:
+            if item.single_node_options:
+                yield from self._fill_bins(item, ALL_BITS)
+            else:
+                yield from self._pack_multi_node(item)
+        single_node_items = [item for item in items if item.single_node_options]
+        for index, item in enumerate(single_node_items):
+            while item.jobs_left and self.effort < MAX_EFFORT:
+                made_progress = yield from self._open_bin(
+                    [each for each in single_node_items[index:] if each.jobs_left]
+                )
+                if not made_progress:
+                    break
+            yield from self._pack_multi_node(item)
 
-    def _fill(self, item: _Item, within: int) -> Work[int]:
-        """Puts its jobs each on one node of the bins, and gives those nodes. Fuller bins stay in front."""
-        sched_class, filled = item.want.sched_class, 0
-        for allowed, demand in item.singles:
-            if not item.left:
-                break
-            bins, self.work = [], self.work + _GLANCE * len(self._bins)
-            for nodes, free in self._bins:
-                roomy = _is_roomy(free, sched_class)
-                while roomy and item.left and (eligible := nodes & allowed & within) and self.work < MOST_WORK:
-                    pool = self._pool(next(set_bits(eligible)), free)
-                    if not (taken := (yield from self._stack(demand, [pool], item.left))):
-                        break
-                    chosen = lowest_bits(eligible, item.left // taken)
-                    item.left, nodes, filled = item.left - taken * chosen.bit_count(), nodes & ~chosen, filled | chosen
-                    bins += [Bin(chosen, pool.free)] if pool.free.cpus else []
-                bins += [Bin(nodes, free)] if nodes else []
-            self._bins = bins
+    # The allocator, on scratch copies of nodes.
+
+    def _scratch_node(self, index: int, free: Resources | None = None) -> NodeResources:
+        """A copy of a node that has `free` left, or is idle."""
+        self.effort += 1
+        real = self._node_table.by_index[index].resources
+        scratch = NodeResources(real.name, index, real.node_class, real.total)
+        scratch.free = free or scratch.total
+        return scratch
+
+    def _fit_repeatedly(self, resolved: ResolvedRequest, scratch: list[NodeResources], max_jobs: int) -> Work[int]:
+        """Put jobs onto the scratch nodes until no more fit. Returns how many did."""
+        for fitted in range(max_jobs):
             yield
-        self.used |= filled
+            placement = fit(resolved, scratch)
+            if isinstance(placement, FitFailure):
+                return fitted
+            self._consume(placement, scratch)
+        return max_jobs
+
+    def _consume(self, placement: Placement, scratch: list[NodeResources]) -> None:
+        self.effort += len(placement)
+        by_name = {node.name: node for node in scratch}
+        for allocation in placement:
+            node = by_name[allocation.node]
+            node.free = node.free.without([node.node_class.consumed(allocation.resources)])
+
+    # Jobs on one node each.
+
+    def _fill_bins(self, item: _PackingItem, within: int) -> Work[int]:
+        """Pack the item's jobs into the bins, using only the nodes `within`. Returns the nodes that got some.
+
+        A bin that gets jobs on some of its nodes is split. The fuller part stays in front.
+        """
+        filled = 0
+        for option in item.single_node_options:
+            if not item.jobs_left:
+                break
+            self.effort += _EFFORT_TO_SKIP_BIN * len(self._bins)
+            new_bins = []
+            for nodes, free in self._bins:
+                eligible = nodes & option.nodes & within if _may_fit(free, item.sched_class) else 0
+                while eligible and item.jobs_left and self.effort < MAX_EFFORT:
+                    scratch = self._scratch_node(next(set_bits(eligible)), free)
+                    jobs_per_node = yield from self._fit_repeatedly(option.resolved, [scratch], item.jobs_left)
+                    if not jobs_per_node:
+                        break
+                    chosen = lowest_bits(eligible, item.jobs_left // jobs_per_node)
+                    item.jobs_left -= jobs_per_node * chosen.bit_count()
+                    filled |= chosen
+                    eligible &= ~chosen
+                    nodes &= ~chosen
+                    if scratch.free.cpus:
+                        new_bins.append(NodeBin(chosen, scratch.free))
+                if nodes:
+                    new_bins.append(NodeBin(nodes, free))
+            self._bins = new_bins
+            yield
+        self.used_nodes |= filled
         return filled
 
-    def _stack(self, demand: ResolvedRequest, pools: list[NodeResources], most: int) -> Work[int]:
-        for taken in range(most):
-            yield
-            if isinstance(placement := fit(demand, pools), FitFailure):
-                return taken
-            self._consume(placement, pools)
-        return most
+    def _open_bin(self, items: list[_PackingItem]) -> Work[bool]:
+        """Plan new nodes of the type that suits the first item best, and fill them with all the items.
 
-    def _consume(self, placement: Placement, pools: list[NodeResources]) -> None:
-        named, self.work = {pool.name: pool for pool in pools}, self.work + len(placement)
-        for share in placement:
-            pool = named[share.node]
-            pool.free = pool.free.without([pool.node_class.consumed(share.resources)])
-
-    def _open(self, items: list[_Item]) -> Work[bool]:
-        """Launches what suits the first of these best, and fills it with them all."""
-        for way in items[0].singles if self.room > 0 else ():
-            offered = [(offer, nodes) for offer in self._offers if (nodes := offer.nodes & self.dormant & way.nodes)]
-            options = []
-            for offer, nodes in offered:
-                if option := self._weigh(items, way, offer, nodes):
-                    options.append(option)
-                yield
-            if options:
-                _, nodes, copies, offer = min(options, key=lambda option: option[0])
-                fresh, before = lowest_bits(nodes, min(copies, self.room)), items[0].left
-                self._bins.append(Bin(fresh, offer.machine.healthy))
-                filled = 0
-                for item in items:
-                    filled |= yield from self._fill(item, fresh)
-                self._bins = [each for each in self._bins if not each.nodes & fresh & ~filled]
-                self.launch(filled, f"for {items[0].want.describe(before - items[0].left)}")
-                return before > items[0].left
-        return False
-
-    def _weigh(
-        self, items: list[_Item], way: PlacementOption, offer: Offer, nodes: int
-    ) -> tuple[Score, int, int, Offer] | None:
-        loads = []
+        Returns whether any job of the first item was packed.
+        """
+        best = yield from self._best_offer(items)
+        if not best:
+            return False
+        first = items[0]
+        jobs_before = first.jobs_left
+        new_nodes = lowest_bits(best.nodes, min(best.fill.copies, self.launch_headroom))
+        self._bins.append(NodeBin(new_nodes, best.offer.node_class.healthy))
+        filled = 0
         for item in items:
-            ways = [way] if item is items[0] else item.singles
-            demand = next((each.resolved for each in ways if each.nodes & nodes), None)
-            if demand and (size := self._size(item, demand, offer.machine, nodes)):
-                loads.append(Load(size, item.left, item.work))
-            elif item is items[0]:
-                return None
-        self.work += len(loads) / 10
-        score, copies = scoring.of_node(
-            offer.kind, size_of(offer.machine.healthy, way.resolved.rules.count_memory), loads
-        )
-        return score, nodes, copies, offer
+            filled |= yield from self._fill_bins(item, new_nodes)
+        unused = new_nodes & ~filled
+        self._bins = [each for each in self._bins if not each.nodes & unused]
+        packed = jobs_before - first.jobs_left
+        self.plan_launch(filled, f"for {first.demand.describe(packed)}")
+        return packed > 0
 
-    def _size(self, item: _Item, demand: ResolvedRequest, machine: NodeClass, nodes: int) -> Size | None:
-        if (machine, demand) not in item.sizes:
-            placement = fit(demand, [self._pool(next(set_bits(nodes)))])
-            size = (
-                None
-                if isinstance(placement, FitFailure)
-                else size_of(placement[0].resources, demand.rules.count_memory)
-            )
-            item.sizes[machine, demand] = size
-        return item.sizes[machine, demand]
-
-    def _span(self, item: _Item) -> Work[None]:
-        """Places its jobs over several nodes; those that fit nowhere are unmet."""
-        while item.left and self.work < MOST_WORK:
-            if not (found := (yield from self._spanning(item))):
-                self.unmet.append((item.want, item.left))
-                return
-            yield from self._take(item, *found)
-
-    def _spanning(self, item: _Item) -> Work[tuple[PlacementOption, Placement] | None]:
-        ways = [way for way in item.ways if way.resolved.max_nodes > 1]
-        for way in ways:
-            yield
-            if placement := self._choose(item, way, 0):
-                return way, placement
-        for way in ways if self.room > 0 else ():
-            fresh = [nodes for offer in self._offers if (nodes := offer.nodes & self.dormant & way.nodes)]
-            options = []
-            for nodes in fresh:
-                yield
-                if placement := self._choose(item, way, nodes):
-                    options.append((self._score(placement, way.resolved), placement))
-            if options:
-                _, best = min(options, key=lambda option: option[0])
-                return way, best
-            yield
-            if len(fresh) > 1 and (placement := self._choose(item, way, sum(fresh))):
-                return way, placement
+    def _best_offer(self, items: list[_PackingItem]) -> Work[_ScoredOffer | None]:
+        """The best offer under the first of the first item's options that any offer can take."""
+        if self.launch_headroom <= 0:
+            return None
+        for option in items[0].single_node_options:
+            scored = []
+            for offer in self._offers:
+                if nodes := offer.nodes & self.launchable & option.nodes:
+                    if fill := self._score_offer(items, option, offer, nodes):
+                        scored.append(_ScoredOffer(offer, nodes, fill))
+                    yield
+            if scored:
+                return min(scored, key=lambda each: each.fill.score)
         return None
 
-    def _is_indifferent(self, item: _Item) -> bool:
-        """To which of the nodes of a bin it gets."""
-        return not (self._cluster.node_table.tree or item.required or item.want.sched_class.resolved.request.contiguous)
+    def _score_offer(
+        self, items: list[_PackingItem], first_option: PlacementOption, offer: LaunchOffer, nodes: int
+    ) -> NodeFill | None:
+        """None if the first item does not fit on the offer's nodes."""
+        jobs = []
+        for item in items:
+            is_first = item is items[0]
+            size = self._job_size(item, [first_option] if is_first else item.single_node_options, offer, nodes)
+            if size:
+                jobs.append(JobsToPack(size, item.jobs_left, item.weight))
+            elif is_first:
+                return None
+        self.effort += len(jobs) / _SCORED_DEMANDS_PER_EFFORT
+        total = ResourceVector.of(offer.node_class.healthy, first_option.resolved.rules.count_memory)
+        return score_single_node(offer.node_type, total, jobs)
 
-    def _choose(self, item: _Item, way: PlacementOption, fresh: int) -> Placement | None:
-        sched_class, required = item.want.sched_class, item.required
-        most = way.resolved.max_nodes if self._is_indifferent(item) else None  # of one bin
+    def _job_size(
+        self, item: _PackingItem, options: list[PlacementOption], offer: LaunchOffer, nodes: int
+    ) -> ResourceVector | None:
+        """What one of the item's jobs takes of one of these idle nodes, under the first option that allows them."""
+        resolved = next((option.resolved for option in options if option.nodes & nodes), None)
+        if not resolved:
+            return None
+        key = offer.node_class, resolved
+        if key not in item.job_sizes:
+            placement = fit(resolved, [self._scratch_node(next(set_bits(nodes)))])
+            if isinstance(placement, FitFailure):
+                item.job_sizes[key] = None
+            else:
+                item.job_sizes[key] = ResourceVector.of(placement[0].resources, resolved.rules.count_memory)
+        return item.job_sizes[key]
 
-        def pools(bits: int) -> Iterator[NodeResources]:
-            for part in (bits & required, bits & ~required):
-                for nodes, free in self._bins:
-                    if _is_roomy(free, sched_class):
-                        yield from (self._pool(index, free) for index in islice(set_bits(nodes & part), most))
-                yield from (
-                    self._pool(node.resources.index) for node in self._cluster.node_table.in_order(fresh & part)
-                )
+    # Jobs on several nodes each.
 
-        present = sum(each.nodes for each in self._bins)
-        placement = choose_placement(self._cluster, sched_class, way.resolved, way.nodes & (present | fresh), pools)
-        launched = self._cluster.node_table.bitmap_of(share.node for share in placement or ()) & fresh
-        return placement if launched.bit_count() <= max(0, self.room) else None
+    def _pack_multi_node(self, item: _PackingItem) -> Work[None]:
+        """Place the item's remaining jobs over several nodes each. Those that fit nowhere are unmet."""
+        while item.jobs_left and self.effort < MAX_EFFORT:
+            found = yield from self._find_multi_node_placement(item)
+            if not found:
+                self.unmet.append(UnpackedJobs(item.demand, item.jobs_left))
+                return
+            yield from self._commit_multi_node(item, found.option, found.placement)
 
-    def _score(self, placement: Placement, demand: ResolvedRequest) -> Score:
-        nodes, counted = self._cluster.node_table.nodes, demand.rules.count_memory
-        return scoring.of_nodes(
-            (offer.kind, size_of(offer.machine.healthy, counted), size_of(share.resources, counted))
-            for share in placement
-            for offer in self._offers
-            if nodes[share.node].bit & offer.nodes & self.dormant
-        )
-
-    def _take(self, item: _Item, way: PlacementOption, placement: Placement) -> Work[None]:
-        """Fills these nodes with its jobs, and as many more sets of such nodes as it needs."""
-        node_table, indifferent = self._cluster.node_table, self._is_indifferent(item)
-        sources = [*self._bins, *(Bin(offer.nodes & self.dormant, offer.machine.healthy) for offer in self._offers)]
-        pools, groups = [], []
-        for node in sorted(
-            (node_table.nodes[share.node] for share in placement), key=lambda n: not n.bit & item.required
-        ):
-            nodes, free = next(each for each in sources if each.nodes & node.bit)
-            pools.append(self._pool(node.resources.index, free))
-            groups.append(nodes & way.nodes if indifferent else node.bit)
+    def _find_multi_node_placement(self, item: _PackingItem) -> Work[_MultiNodePlacement | None]:
+        options = [option for option in item.options if option.resolved.max_nodes > 1]
+        for option in options:
             yield
-        self._consume(placement, pools)
-        taken = 1 + (yield from self._stack(way.resolved, pools, item.left - 1))
-        copies = min(item.left // taken, *(nodes.bit_count() // each for nodes, each in Counter(groups).items()))
-        if fresh := sum(bool(nodes & self.dormant) for nodes in groups):
-            copies = min(copies, self.room // fresh)
-        bits, filled = 0, []
-        for pool, nodes in zip(pools, groups, strict=True):
-            filled.append(Bin(lowest_bits(nodes & ~bits, copies), pool.free))
-            bits |= filled[-1].nodes
-        self.work += _GLANCE * len(self._bins) * len(placement)
-        rest = (Bin(nodes & ~bits, free) for nodes, free in self._bins)
-        self._bins = [each for each in (*filled, *rest) if each.nodes and each.free.cpus]
-        item.left, self.used = item.left - taken * copies, self.used | bits
-        self.launch(bits & self.dormant, f"for {item.want.describe(taken * copies)}")
+            if placement := self._place(item, option, new_nodes=0):
+                return _MultiNodePlacement(option, placement)
+        if self.launch_headroom > 0:
+            for option in options:
+                if placement := (yield from self._place_with_new_nodes(item, option)):
+                    return _MultiNodePlacement(option, placement)
+        return None
+
+    def _place_with_new_nodes(self, item: _PackingItem, option: PlacementOption) -> Work[Placement | None]:
+        """The best placement that adds nodes of one offer; or else any that mixes the offers."""
+        offered = [nodes for offer in self._offers if (nodes := offer.nodes & self.launchable & option.nodes)]
+        placements = []
+        for nodes in offered:
+            yield
+            if placement := self._place(item, option, nodes):
+                placements.append(placement)
+        if placements:
+            return min(placements, key=lambda placement: self._score_placement(placement, option.resolved))
+        yield
+        return self._place(item, option, union(offered)) if len(offered) > 1 else None
+
+    def _nodes_are_interchangeable(self, item: _PackingItem) -> bool:
+        """Whether it is all the same to the item's jobs which nodes of a bin they get."""
+        sched_class = item.sched_class
+        return not (self._node_table.tree or sched_class.required or sched_class.resolved.request.contiguous)
+
+    def _place(self, item: _PackingItem, option: PlacementOption, new_nodes: int) -> Placement | None:
+        """Place one job on the bins and, where those do not suffice, on `new_nodes`."""
+        sched_class = item.sched_class
+        max_per_bin = option.resolved.max_nodes if self._nodes_are_interchangeable(item) else None
+
+        def candidates(nodes: int) -> Iterator[NodeResources]:
+            for tier in (nodes & sched_class.required, nodes & ~sched_class.required):
+                for node_bin in self._bins:
+                    if _may_fit(node_bin.free, sched_class):
+                        for index in islice(set_bits(node_bin.nodes & tier), max_per_bin):
+                            yield self._scratch_node(index, node_bin.free)
+                for node in self._node_table.in_order(new_nodes & tier):
+                    yield self._scratch_node(node.resources.index)
+
+        available = union(node_bin.nodes for node_bin in self._bins) | new_nodes
+        placement = choose_placement(self._cluster, sched_class, option.resolved, option.nodes & available, candidates)
+        if not placement:
+            return None
+        to_launch = self._node_table.bitmap_of(allocation.node for allocation in placement) & new_nodes
+        return placement if to_launch.bit_count() <= max(0, self.launch_headroom) else None
+
+    def _score_placement(self, placement: Placement, resolved: ResolvedRequest) -> MultiNodeScore:
+        count_memory = resolved.rules.count_memory
+        new_nodes = []
+        for allocation in placement:
+            bit = self._node_table.nodes[allocation.node].bit
+            for offer in self._offers:
+                if bit & offer.nodes & self.launchable:
+                    total = ResourceVector.of(offer.node_class.healthy, count_memory)
+                    used = ResourceVector.of(allocation.resources, count_memory)
+                    new_nodes.append(NodeOfJob(offer.node_type, total, used))
+        return score_multi_node(new_nodes)
+
+    def _commit_multi_node(self, item: _PackingItem, option: PlacementOption, placement: Placement) -> Work[None]:
+        """Fill the placement's nodes with the item's jobs, and then as many more such sets of nodes as it needs."""
+        offer_bins = [NodeBin(offer.nodes & self.launchable, offer.node_class.healthy) for offer in self._offers]
+        all_bins = self._bins + offer_bins
+        interchangeable = self._nodes_are_interchangeable(item)
+        nodes = [self._node_table.nodes[allocation.node] for allocation in placement]
+        nodes.sort(key=lambda node: not node.bit & item.sched_class.required)  # the allocator wants those first
+        scratch = []
+        equivalents = []  # for each node of the placement, the nodes that could stand in its place
+        for node in nodes:
+            its_bin = next(each for each in all_bins if each.nodes & node.bit)
+            scratch.append(self._scratch_node(node.resources.index, its_bin.free))
+            equivalents.append(its_bin.nodes & option.nodes if interchangeable else node.bit)
+            yield
+        self._consume(placement, scratch)
+        more_jobs = yield from self._fit_repeatedly(option.resolved, scratch, item.jobs_left - 1)
+        jobs_per_set = 1 + more_jobs
+        set_count = min(item.jobs_left // jobs_per_set, self._max_node_sets(equivalents))
+
+        taken = 0
+        new_bins = []
+        for scratch_node, candidates in zip(scratch, equivalents, strict=True):
+            chosen = lowest_bits(candidates & ~taken, set_count)
+            new_bins.append(NodeBin(chosen, scratch_node.free))
+            taken |= chosen
+        self.effort += _EFFORT_TO_SKIP_BIN * len(self._bins) * len(placement)
+        new_bins += [NodeBin(each.nodes & ~taken, each.free) for each in self._bins]
+        self._bins = [each for each in new_bins if each.nodes and each.free.cpus]
+
+        packed = jobs_per_set * set_count
+        item.jobs_left -= packed
+        self.used_nodes |= taken
+        self.plan_launch(taken & self.launchable, f"for {item.demand.describe(packed)}")
+
+    def _max_node_sets(self, equivalents: list[int]) -> int:
+        """How many disjoint sets of nodes can be made by taking one node from each of these bitmaps."""
+        count = min(nodes.bit_count() // uses for nodes, uses in Counter(equivalents).items())
+        launches_per_set = sum(1 for nodes in equivalents if nodes & self.launchable)
+        if launches_per_set:
+            count = min(count, self.launch_headroom // launches_per_set)
+        return count

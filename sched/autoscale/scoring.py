@@ -1,4 +1,4 @@
-"""Which type suits some work best. Lower scores are better."""
+"""Which node type suits some jobs best. A score is a tuple that is compared field by field, and lower is better."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -6,45 +6,105 @@ from typing import NamedTuple
 from batchyard.conf.records import NodeType
 from batchyard.sched.model.resources import Resources
 
-Score = tuple[float, ...]
+_TOLERANCE = 1e-9  # for fractions of devices
 
 
-class Size(NamedTuple):
+class ResourceVector(NamedTuple):
+    """Resources as plain amounts, with no regard to which CPUs or devices they are."""
+
     devices: float
     cpus: float
-    memory: float  # 0 where it is not counted
+    memory: float  # 0 where memory is not counted
+
+    @staticmethod
+    def of(resources: Resources, count_memory: bool) -> "ResourceVector":
+        fractions = sum(float(fraction.amount) / fraction.whole for fraction in resources.fractions)
+        memory = resources.memory if count_memory else 0
+        return ResourceVector(resources.devices.bit_count() + fractions, resources.cpus.bit_count(), memory)
+
+    @staticmethod
+    def total(vectors: Iterable["ResourceVector"]) -> "ResourceVector":
+        return ResourceVector(*(sum(amounts) for amounts in zip(*vectors, strict=True)))
+
+    def minus(self, other: "ResourceVector", times: int = 1) -> "ResourceVector":
+        return ResourceVector(
+            self.devices - times * other.devices, self.cpus - times * other.cpus, self.memory - times * other.memory
+        )
+
+    def times_holding(self, size: "ResourceVector") -> float:
+        """How many times `size` fits into this."""
+        return min((have + _TOLERANCE) // need for have, need in zip(self, size, strict=True) if need)
 
 
-class Load(NamedTuple):
-    size: Size  # of one job, on this kind of node
-    jobs: int
-    work: float  # of one job, on any
+class JobsToPack(NamedTuple):
+    size: ResourceVector  # of one job, on the node that is being scored
+    job_count: int
+    weight: float  # of one job, on any node
 
 
-def size_of(resources: Resources, count_memory: bool) -> Size:
-    devices = resources.devices.bit_count() + sum(float(part.amount) / part.whole for part in resources.fractions)
-    return Size(devices, resources.cpus.bit_count(), resources.memory * count_memory)
+class SingleNodeScore(NamedTuple):
+    has_needless_devices: bool  # the first job uses none of them
+    price_per_weight: float
+    wasted_devices: float  # as a fraction of the node's
+    wasted_cpus_and_memory: float  # the sum of those two fractions
+    negated_weight: float  # of the jobs that the node takes, so that more is better
 
 
-def _waste(total: Size, free: Sequence[float]) -> Score:
-    devices, cpus, memory = (round(left / whole, 6) if whole else 0 for left, whole in zip(free, total, strict=True))
-    return devices, cpus + memory
+class MultiNodeScore(NamedTuple):
+    has_needless_devices: bool
+    price: float
+    node_count: int  # few nodes come before little waste
+    wasted_devices: float
+    wasted_cpus_and_memory: float
 
 
-def of_node(kind: NodeType, total: Size, loads: Sequence[Load]) -> tuple[Score, int]:
-    """For one node that is filled with these in turn; and how many could be filled just so."""
-    free, work, copies = list(total), 0.0, loads[0].jobs
-    for size, jobs, each in loads:
-        if taken := int(min(jobs, *((left + 1e-9) // need for left, need in zip(free, size, strict=True) if need))):
-            free = [left - taken * need for left, need in zip(free, size, strict=True)]
-            work, copies = work + taken * each, min(copies, jobs // taken)
-    needless = bool(total.devices) and not loads[0].size.devices
-    return (needless, round(kind.price / (work or 1), 9), *_waste(total, free), -work), copies
+class NodeFill(NamedTuple):
+    score: SingleNodeScore
+    copies: int  # how many nodes the jobs would fill in just this way
 
 
-def of_nodes(nodes: Iterable[tuple[NodeType, Size, Size]]) -> Score:
-    """For the nodes of one job, each with its total and the job's part. Few nodes come before little waste."""
-    kinds, totals, parts = zip(*nodes, strict=True)
-    total, used = (Size(*map(sum, zip(*sizes, strict=True))) for sizes in (totals, parts))
-    free = [whole - part for whole, part in zip(total, used, strict=True)]
-    return bool(total.devices) and not used.devices, sum(kind.price for kind in kinds), len(kinds), *_waste(total, free)
+class NodeOfJob(NamedTuple):
+    node_type: NodeType
+    total: ResourceVector
+    used: ResourceVector
+
+
+def score_single_node(node_type: NodeType, total: ResourceVector, jobs: Sequence[JobsToPack]) -> NodeFill:
+    """Fill one new node of the type with these jobs, in turn, and score the result."""
+    free = total
+    weight = 0.0
+    copies = jobs[0].job_count
+    for each in jobs:
+        taken = int(min(each.job_count, free.times_holding(each.size)))
+        if taken:
+            free = free.minus(each.size, taken)
+            weight += taken * each.weight
+            copies = min(copies, each.job_count // taken)
+    waste = _free_fractions(total, free)
+    score = SingleNodeScore(
+        has_needless_devices=bool(total.devices) and not jobs[0].size.devices,
+        price_per_weight=round(node_type.price / (weight or 1), 9),
+        wasted_devices=waste.devices,
+        wasted_cpus_and_memory=waste.cpus + waste.memory,
+        negated_weight=-weight,
+    )
+    return NodeFill(score, copies)
+
+
+def score_multi_node(nodes: Sequence[NodeOfJob]) -> MultiNodeScore:
+    """Score the new nodes that one job would take."""
+    total = ResourceVector.total(node.total for node in nodes)
+    used = ResourceVector.total(node.used for node in nodes)
+    waste = _free_fractions(total, total.minus(used))
+    return MultiNodeScore(
+        has_needless_devices=bool(total.devices) and not used.devices,
+        price=sum(node.node_type.price for node in nodes),
+        node_count=len(nodes),
+        wasted_devices=waste.devices,
+        wasted_cpus_and_memory=waste.cpus + waste.memory,
+    )
+
+
+def _free_fractions(total: ResourceVector, free: ResourceVector) -> ResourceVector:
+    """They are rounded, so that equal waste compares as equal."""
+    return ResourceVector(*(round(left / whole, 6) if whole else 0 for left, whole in zip(free, total, strict=True)))

@@ -11,8 +11,8 @@ from batchyard.sched.explain import launches, reasons, running, steps
 from batchyard.sched.explain.case import Case
 from batchyard.sched.explain.remedy import Search
 from batchyard.sched.explain.words import BEHIND, NEVER, START, id_of
-from batchyard.sched.handlers import queries
 from batchyard.sched.lifecycle import arrays, eligibility
+from batchyard.sched.lifecycle.restartable import restart_on_rebuild
 from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.explanations import Explain, Explanation, Line
 from batchyard.sched.model.job import Identity, Job, JobRef, JobState
@@ -21,7 +21,7 @@ from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.model.step import HOOKS, step_label
 from batchyard.sched.policy import limits
 from batchyard.sched.policy.base import Handlers, Policy
-from batchyard.sched.restarting import on_one_layout
+from batchyard.sched.scheduler import queued_reasons
 from batchyard.sched.scheduler.job_start import missing_nodes
 from batchyard.sched.scheduler.rehearsal import rehearse
 from batchyard.sched.state.cluster import ClusterState
@@ -37,7 +37,7 @@ class Explainer(Policy):
         return {Explain: self._explain}
 
     def _explain(self, event: RpcReceived, call: Explain) -> Work[Explanation]:
-        return on_one_layout(self.cluster, partial(_explain, self.cluster, event.caller, call.job))
+        return restart_on_rebuild(self.cluster, partial(_explain, self.cluster, event.caller, call.job))
 
 
 def _explain(cluster: ClusterState, caller: Identity, ref: JobRef) -> Work[Explanation]:
@@ -61,7 +61,7 @@ def _standing(cluster: ClusterState, job: Job) -> tuple[object, ...]:
 
 
 def _explain_record(cluster: ClusterState, caller: Identity, job: Job, ref: JobRef) -> Work[Explanation]:
-    queries.give_reasons(cluster, [job])
+    queued_reasons.give_reasons(cluster, [job])
     if job.finished:
         return Explanation(job)
     if job.state is JobState.PENDING:

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 
 from batchyard.conf.values.times import format_duration
-from batchyard.sched.autoscale import deciding
-from batchyard.sched.autoscale.launching import LAST_MINUTE
 from batchyard.sched.explain.case import Case
 from batchyard.sched.explain.words import BECAUSE, NEVER, START, few, hosts
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.node import PowerState
+from batchyard.sched.state.autoscaler import LEASE_MARGIN
 
 _COMING = "coming"
 
@@ -25,10 +24,12 @@ def progress(case: Case) -> Iterator[Line]:
     ]:
         yield Line(_COMING, f"{hosts(starting)}, launched and not yet registered")
     for kind in (name for name, members in node_table.of_type.items() if members & nodes):
-        if (setback := cluster.scaler.setback(kind)).until > cluster.now:
+        if (setback := cluster.autoscaler.backoff_of(kind)).until > cluster.now:
             yield Line(_COMING, f"no {kind}, whose launch failed ({setback.cause}), before", setback.until)
-    if not starting and (deciding.room(cluster) <= 0 or not nodes & node_table.idle_powered_off):
-        yield Line(_COMING, f"no more, by {'MaxNodes' if deciding.room(cluster) > 0 else 'MaxElasticNodes'}")
+    if not starting and (cluster.node_table.launch_headroom <= 0 or not nodes & node_table.idle_powered_off):
+        yield Line(
+            _COMING, f"no more, by {'MaxNodes' if cluster.node_table.launch_headroom > 0 else 'MaxElasticNodes'}"
+        )
 
 
 def awaited(case: Case) -> Iterator[Line]:
@@ -44,7 +45,7 @@ def short_lived(case: Case) -> Iterator[Line]:
     if not case.hides("nodes"):
         kinds = (kind for kind in cluster.config.node_types if cluster.node_table.of_type[kind.name] & nodes)
         lives = (
-            (kind.name, kind.launch_template.lifetime - LAST_MINUTE) for kind in kinds if kind.launch_template.lifetime
+            (kind.name, kind.launch_template.lifetime - LEASE_MARGIN) for kind in kinds if kind.launch_template.lifetime
         )
         yield from few(Line(BECAUSE, f"{name} takes jobs of up to {format_duration(most)}") for name, most in lives)
     yield NEVER

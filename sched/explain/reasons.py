@@ -11,7 +11,6 @@ from batchyard.sched.explain.case import Case
 from batchyard.sched.explain.words import BECAUSE, NEVER, START, few, hosts
 from batchyard.sched.lifecycle import arrays, dependency_rules, eligibility
 from batchyard.sched.lifecycle.job_transitions import REQUEUES_WITHOUT_BACKOFF
-from batchyard.sched.model import elastic
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.node import PowerState
 from batchyard.sched.model.reasons import PendingReason
@@ -280,10 +279,13 @@ REASONS: dict[str, tuple[Part, ...]] = {
     "ReqNodeNotAvail, UnavailableNodes:": (_out_of_service, room.census, _RETURN),
     "ReqNodeNotAvail, WithdrawnGres:": (_withdrawn, _out_of_service, room.census, _RETURN),
     NODES_DOWN: (_out_of_service, room.census, launches.progress, _RETURN),
-    elastic.STARTING_NODES: (launches.awaited,),
-    elastic.OUTLASTS_NODES: (launches.short_lived,),
-    elastic.MOST_POWERED: (_because("max_powered_nodes lets too few more nodes be powered up"), _AFTER_POWERING_DOWN),
-    elastic.INACTIVE_FEATURES: (_because("its nodes are up with other features active"), _AFTER_POWERING_DOWN),
+    PendingReason.WAITING_FOR_NODES: (launches.awaited,),
+    PendingReason.TIME_LIMIT_OUTLASTS_NODES: (launches.short_lived,),
+    PendingReason.MAX_POWERED_UP_NODES: (
+        _because("max_powered_nodes lets too few more nodes be powered up"),
+        _AFTER_POWERING_DOWN,
+    ),
+    PendingReason.FEATURES_NOT_ACTIVE: (_because("its nodes are up with other features active"), _AFTER_POWERING_DOWN),
     "Licenses": (room.licence_shortage, room.start),
     "Resources": (_resources,),
     "Priority": (_room, room.start),

@@ -23,7 +23,7 @@ from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import NodeAllocation
 from batchyard.sched.model.tres import requested_licenses
 from batchyard.sched.policy.sched_classes import idle_nodes
-from batchyard.sched.state.node_table import Node
+from batchyard.sched.state.node import Node
 from batchyard.sched.state.slicing import finish
 from batchyard.sched.state.timeline import LICENSES
 

@@ -3,9 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-from batchyard.sched import layout
-from batchyard.sched.autoscale import dynamic, exclusions, updates
-from batchyard.sched.handlers import job_control, job_update, priority, queries, reservations, steps, submission
+from batchyard.sched.handlers import (
+    autoscale,
+    job_control,
+    job_update,
+    nodes,
+    partitions,
+    priority,
+    queries,
+    reservations,
+    steps,
+    submission,
+)
 from batchyard.sched.handlers.accounts.rpc import edit_accounts, list_accounts
 from batchyard.sched.model import calls, elastic
 from batchyard.sched.model.accounts import EditAccounts, ListAccounts
@@ -33,13 +42,16 @@ RPC_HANDLERS: dict[type, Callable[[ClusterState, RpcReceived, Any], AnyAnswer | 
     calls.ControlJobs: job_control.control_jobs,
     calls.NotifyJobs: job_control.notify_jobs,
     calls.UpdateJobs: job_update.update_jobs,
-    calls.UpdateNodes: updates.update_nodes,
-    elastic.CreateNodes: dynamic.create,
-    elastic.ClaimFutureNode: dynamic.claim,
-    elastic.DeleteNodes: dynamic.delete,
-    elastic.UpdateExclusions: exclusions.update,
-    calls.UpdatePartition: layout.change_partition,
-    calls.DeletePartition: layout.delete_partition,
+    calls.UpdateNodes: nodes.update_nodes,
+    elastic.CreateNodes: nodes.create_nodes,
+    elastic.ClaimFutureNode: nodes.claim_future_node,
+    elastic.DeleteNodes: nodes.delete_nodes,
+    elastic.UpdateSuspendExclusions: nodes.update_suspend_exclusions,
+    elastic.RequestCapacity: autoscale.request_capacity,
+    elastic.ShowScaling: autoscale.show_scaling,
+    elastic.WindDown: autoscale.wind_down,
+    calls.UpdatePartition: partitions.create_or_update_partition,
+    calls.DeletePartition: partitions.delete_partition,
     calls.ListLicenses: queries.list_licenses,
     EditAccounts: edit_accounts,
     ListAccounts: list_accounts,

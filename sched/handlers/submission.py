@@ -45,7 +45,7 @@ def submit_job(cluster: ClusterState, event: RpcReceived, rpc: SubmitJob) -> Job
     if spec.kind is JobKind.ATTACHED:
         cluster.waiters.attach_deadlines[job.id] = cluster.now + FIRST_ATTACH_TIMEOUT
     cluster.add_job(job)
-    cluster.statistics.submitted(job)
+    cluster.statistics.count_submission(cluster.now, job)
     cluster.effects.append(SavePayloads(job.id, event.payload))
     cluster.job_changed(job, f"submitted by {caller.name}")
     return JobSubmitted(job.id, warning="" if held else selectors.no_match_warning(cluster, spec))

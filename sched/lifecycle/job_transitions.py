@@ -270,7 +270,7 @@ def _end_run(cluster: ClusterState, job: Job, phase: JobPhase, state: JobState, 
         job.epilog_started = True  # no prolog has run, so no epilog must
     job.reason = reason
     job.end_time = cluster.now
-    cluster.statistics.ended(job)
+    cluster.statistics.count_end(cluster.now, job)
     cluster.job_changed(job, f"{state}" if reason == NO_REASON else f"{state} ({reason})")
 
 

@@ -4,11 +4,9 @@ Each node of a step reports its own result, and the step finishes with the last.
 job, and a failed prolog keeps it from running. A report that is repeated, or that is of an earlier run, is ignored.
 """
 
-from msgspec.structs import replace
-
-from batchyard.sched import availability
-from batchyard.sched.lifecycle import job_transitions, step_transitions
+from batchyard.sched.lifecycle import job_transitions, node_transitions, step_transitions
 from batchyard.sched.lifecycle.job_transitions import RequeueCause
+from batchyard.sched.lifecycle.node_transitions import NodeTransition
 from batchyard.sched.model.events import LogEvent, SaveStep
 from batchyard.sched.model.job import NOT_HELD, USER_HOLD, Exit, Job, JobKind, JobState
 from batchyard.sched.model.node import CONTROLLER
@@ -165,7 +163,7 @@ def _retry_after_fault(cluster: ClusterState, job: Job, node: str, result: StepR
 
 def _drain(cluster: ClusterState, name: str, reason: str) -> None:
     if node := cluster.node_table.nodes.get(name):
-        availability.set_status(cluster, node, replace(node.status, drain=True), reason)
+        node_transitions.transition(cluster, node, NodeTransition.DRAIN, reason)
 
 
 def on_usage_sample(cluster: ClusterState, node: str, key: StepKey, usage: Usage) -> None:

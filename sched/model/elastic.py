@@ -1,21 +1,18 @@
-"""The calls, effects and events of nodes that come and go."""
+"""The RPCs, effects and events of nodes that come and go: dynamic nodes, power saving and the autoscaler."""
 
 from enum import StrEnum
+
+from msgspec import field
 
 from batchyard.conf.records import LaunchTemplate, NodeConf, Record
 from batchyard.sched.model.messages import Answer, Query, Rpc, StoredEntry
 from batchyard.sched.model.resources import Count, ResourceRequest
 
-STARTING_NODES = "WaitingForNodes"  # the reason of a job that needs nodes which have yet to be launched
-OUTLASTS_NODES = "TimeLimitOutlastsNodes"
-MOST_POWERED = "MaxPoweredUpNodes"
-INACTIVE_FEATURES = "FeaturesNotActive"
-
 
 class CreateNodes(Rpc, frozen=True, tag="CreateNodes"):
-    """-> Done. The pairs of a NodeName line."""
+    """-> Done."""
 
-    line: tuple[tuple[str, str], ...]
+    line: tuple[tuple[str, str], ...]  # the keys and values of a NodeName line
 
 
 class DeleteNodes(Rpc, frozen=True, tag="DeleteNodes"):
@@ -25,25 +22,25 @@ class DeleteNodes(Rpc, frozen=True, tag="DeleteNodes"):
 
 
 class ClaimFutureNode(Rpc, frozen=True, tag="ClaimFutureNode"):
-    """-> Claimed. For `slurmd -F`."""
+    """-> FutureNodeClaimed. For `slurmd -F`."""
 
     hostname: str
-    layout: tuple[int, int, int]  # sockets, cores of each, and threads of each
+    layout: tuple[int, int, int]  # sockets, cores per socket, and threads per core
     feature: str = ""
 
 
-class Claimed(Answer, frozen=True, tag="Claimed"):
+class FutureNodeClaimed(Answer, frozen=True, tag="Claimed"):
     node: str
 
 
-class UpdateExclusions(Rpc, frozen=True, tag="UpdateExclusions"):
-    """-> Done. SuspendExcNodes and its like, each perhaps with + or - after it, and their text."""
+class UpdateSuspendExclusions(Rpc, frozen=True, tag="UpdateExclusions"):
+    """-> Done."""
 
-    values: dict[str, str]
+    values: dict[str, str]  # by SuspendExcNodes, SuspendExcParts or SuspendExcStates, perhaps followed by + or -
 
 
-class Bundle(Record, frozen=True):
-    """So many times a request, each on one node."""
+class ResourceBundle(Record, frozen=True):
+    """Room for `count` jobs with this request, each on one node."""
 
     request: ResourceRequest
     count: Count = 1
@@ -53,12 +50,14 @@ class Bundle(Record, frozen=True):
 class RequestCapacity(Rpc, frozen=True, tag="RequestCapacity"):
     """-> Done. It replaces the standing request, or adds to it."""
 
-    bundles: tuple[Bundle, ...] = ()
+    bundles: tuple[ResourceBundle, ...] = ()
     add: bool = False
 
 
 class StandingRequest(StoredEntry, frozen=True, tag="StandingRequest"):
-    bundles: tuple[Bundle, ...] = ()
+    """The capacity that the autoscaler keeps up, whether or not any job needs it."""
+
+    bundles: tuple[ResourceBundle, ...] = ()
 
     @property
     def key(self) -> str:
@@ -70,41 +69,43 @@ class WindDown(Rpc, frozen=True, tag="WindDown"):
 
 
 class ShowScaling(Query, frozen=True, tag="ShowScaling"):
-    """-> Scaling."""
+    """-> ScalingStatus."""
 
 
-class TypeInfo(Record, frozen=True):
+class NodeTypeStatus(Record, frozen=True):
     name: str
     provider: str
     min_nodes: int
     max_nodes: int
     running: int
     starting: int
-    leaving: int
-    wanted: int  # in all, with those that it has
-    retry_time: float = 0  # while it backs off
-    failure: str = ""
+    leaving: int  # being terminated
+    wanted: int  # in all, including the nodes that the type has
+    retry_time: float = 0  # when its backoff ends; 0 if it is in none
+    failure: str = ""  # of its last launch that failed
 
 
-class Unmet(Record, frozen=True):
+class UnmetDemand(Record, frozen=True):
+    """Some jobs for which the autoscaler launches nothing."""
+
     what: str
     why: str
 
 
-class Scaling(Answer, frozen=True, tag="Scaling"):
-    types: list[TypeInfo]
-    most_nodes: int | None
-    standing: tuple[Bundle, ...]
-    unmet: list[Unmet]
-    decisions: list[tuple[float, str]]
+class ScalingStatus(Answer, frozen=True, tag="Scaling"):
+    types: list[NodeTypeStatus]
+    max_elastic_nodes: int | None = field(name="most_nodes")
+    standing: tuple[ResourceBundle, ...]
+    unmet: list[UnmetDemand]
+    decisions: list[tuple[float, str]]  # the time and text of the autoscaler's last actions
 
 
-class RunProgram(Record, frozen=True):
-    """An effect: ResumeProgram or one of its like, on the controller's host."""
+class RunPowerProgram(Record, frozen=True):
+    """An effect: run ResumeProgram, SuspendProgram, ResumeFailProgram or a PowerAction on the controller's host."""
 
-    words: tuple[str, ...]
+    argv: tuple[str, ...]
     timeout: float
-    resume_file: bytes = b""
+    resume_file: bytes = b""  # the contents of SLURM_RESUME_FILE
 
 
 class ProviderAction(StrEnum):
@@ -114,24 +115,26 @@ class ProviderAction(StrEnum):
 
 
 class ProviderRequest(Record, frozen=True):
-    """An effect: something for a provider to do. It is answered with Provided."""
+    """An effect: something for a node type's provider to do. A ProviderResponse follows."""
 
-    verb: ProviderAction
-    type: str
-    recipe: LaunchTemplate
+    action: ProviderAction
+    type_name: str
+    launch_template: LaunchTemplate
     timeout: float
-    node: NodeConf | None = None  # but for a listing
-    time: float = 0
+    node: NodeConf | None = None  # None for LIST
+    time: float = 0  # when the request was made
 
 
 class ProviderResponse(Record, frozen=True):
-    """An event."""
+    """An event: a provider has carried out a request, or has failed to."""
 
-    errand: ProviderRequest
-    words: tuple[str, ...] = ()  # the id of what was launched, or the names that were listed
+    request: ProviderRequest
+    output: tuple[str, ...] = ()  # the instance id of what was launched, or the names that were listed
     failure: str = ""
 
 
-AnyCall = CreateNodes | DeleteNodes | ClaimFutureNode | UpdateExclusions | RequestCapacity | WindDown | ShowScaling
-AnyAnswer = Scaling | Claimed
+AnyCall = (
+    CreateNodes | DeleteNodes | ClaimFutureNode | UpdateSuspendExclusions | RequestCapacity | WindDown | ShowScaling
+)
+AnyAnswer = ScalingStatus | FutureNodeClaimed
 AnyEntry = StandingRequest

@@ -153,7 +153,7 @@ Effect = (
     | SendToNode
     | SendMail
     | NodeChanged
-    | elastic.RunProgram
+    | elastic.RunPowerProgram
     | elastic.ProviderRequest
     | LookUpPurgedJob
     | StoreWrite

@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+from msgspec import field
+
 from batchyard.conf.records import Device, Labels, LaunchTemplate, NodeConf, Record, Settings
 from batchyard.sched.model.messages import StoredEntry
 from batchyard.sched.model.resources import GresAllocation
@@ -9,31 +11,41 @@ from batchyard.sched.model.telemetry import GpuUtilization
 
 CONTROLLER = ""  # stands for the controller's host in the placement of PrologSlurmctld and EpilogSlurmctld
 
+_MAX_HEARTBEAT_INTERVAL = 30  # seconds
+_HEARTBEATS_PER_TIMEOUT = 4
+
 
 def heartbeat_interval(settings: Settings) -> float:
-    return min(30, settings.node_timeout / 4) or 30
+    if not settings.node_timeout:
+        return _MAX_HEARTBEAT_INTERVAL
+    return min(_MAX_HEARTBEAT_INTERVAL, settings.node_timeout / _HEARTBEATS_PER_TIMEOUT)
 
 
 def is_personal(settings: Settings) -> bool:
-    """The cluster serves one user, and so must share its machine with whatever else runs there."""
+    """Whether the cluster serves one user, and so must share its machine with whatever else runs there."""
     return "owner_only" in settings.controller_parameters
 
 
 class PowerState(StrEnum):
+    """lifecycle/node_transitions.py has the legal changes between these."""
+
     ON = "on"
-    OFF = "off"
-    STARTING = "starting"
-    STOPPING = "stopping"
+    OFF = "off"  # Slurm's POWERED_DOWN
+    STARTING = "starting"  # POWERING_UP
+    STOPPING = "stopping"  # POWERING_DOWN
 
 
 class PowerRequest(StrEnum):
-    """What is to become of a node's power."""
+    """A change of a node's power that has been asked for, as by `scontrol power`, and has not yet begun."""
 
     NONE = ""
     UP = "up"
-    DOWN = "down"  # once it is idle
-    ASAP = "asap"  # likewise, and it takes no more jobs
-    FORCE = "force"  # likewise, and its jobs were ended
+    DOWN = "down"  # power down once the node is idle
+    ASAP = "asap"  # as DOWN, and the node takes no more jobs
+    FORCE = "force"  # as ASAP, and the node's jobs have been ended
+
+
+POWER_DOWN_REQUESTS = PowerRequest.DOWN, PowerRequest.ASAP, PowerRequest.FORCE
 
 
 class StoreId(StoredEntry, frozen=True, tag="StoreId"):
@@ -54,25 +66,27 @@ class DeviceId(Record, frozen=True, array_like=True, gc=False):
     files: tuple[str, ...] = ()
 
     def differs_from(self, other: "DeviceId") -> bool:
-        """A UUID decides where both have one, since a card's device file may change when its driver is loaded."""
+        """A UUID decides where both have one, since a GPU's device file may change when its driver is loaded."""
         if self.uuid and other.uuid:
             return self.uuid != other.uuid
-        return self.name != other.name or bool(self.files and other.files and self.files != other.files)
+        if self.name != other.name:
+            return True
+        return bool(self.files and other.files and self.files != other.files)
 
 
 class NodeFacts(Record, frozen=True):
-    """What a node daemon says about itself."""
+    """What slurmd says about its node when it registers."""
 
     incarnation: str = ""  # SPOOL/BOOT, two ids; when either changes, the node has forgotten its launches
     host_id: str = ""  # equal for processes that share Unix sockets
     arch: str = ""
     os: str = ""
     boot_time: float = 0
-    start_time: float = 0
+    start_time: float = 0  # of slurmd
     load: float = 0
     free_memory: int = 0
-    cpus: int = 0  # these two are what the machine really has; 0 if it does not say
-    memory: int = 0
+    cpus: int = 0  # what the machine really has; 0 if slurmd does not say
+    memory: int = 0  # what the machine really has; 0 if slurmd does not say
     conf_digest: str = ""
     devices: tuple[Device, ...] = ()  # the configured ones in their order, with what detection adds; empty without it
     use: tuple[GpuUtilization, ...] = ()
@@ -80,52 +94,61 @@ class NodeFacts(Record, frozen=True):
     instance_id: str = ""
     instance_type: str = ""
     extra: str = ""
-    time_left: float | None = None  # until its machine is taken away
+    time_left: float | None = None  # seconds until the machine is taken away
     definition: NodeConf | None = None  # under `slurmd -Z`
     device_ids: tuple[DeviceId, ...] = ()  # by position
-    enforced: tuple[str, ...] | None = None  # such as ConstrainDevices; None if it does not say
-    store_id: str = ""  # of the store that gave it its last job
-    foreign_jobs: tuple[int, ...] = ()  # the controller's finding: jobs in its spool that came from another store
+    enforced: tuple[str, ...] | None = None  # such as ConstrainDevices; None if slurmd does not say
+    store_id: str = ""  # of the store that gave the node its last job
+    foreign_jobs: tuple[int, ...] = ()  # the controller's finding: jobs in the spool that came from another store
 
 
 class NodeStatus(Record, frozen=True):
     """What the controller remembers about a node across restarts."""
 
+    # The flags of Slurm's node state, and their reason.
     down: bool = False
     drain: bool = False
     fail: bool = False
     reason: str = ""
     reason_uid: int = 0
     reason_time: float = 0
+
+    # What administrators have set. None stands for the value in the conf.
     comment: str = ""
     extra: str = ""
-    features: tuple[str, ...] | None = None  # these three replace the conf's
+    features: tuple[str, ...] | None = None
     weight: int | None = None
     labels: Labels | None = None
-    devices: tuple[Device, ...] = ()  # as it last reported them
-    device_ids: tuple[DeviceId, ...] = ()  # that its jobs were placed on
+
+    # What the node has reported.
+    devices: tuple[Device, ...] = ()
+    device_ids: tuple[DeviceId, ...] = ()  # the devices that its jobs were placed on
     outside_use: dict[int, str] = {}  # by position: who uses a GPU from outside the cluster
     incarnation: str = ""
-    definition: NodeConf | None = None  # of a dynamic node, or of a type's node as it was launched
-    recipe: LaunchTemplate | None = None  # that it was launched by
-    power: PowerState | None = None  # None is on, or for a cloud node off
-    power_time: float = 0  # of its last change
-    wish: PowerRequest = PowerRequest.NONE
-    action: str = ""  # the PowerAction for that wish
-    last_start: float = 0  # of its daemon, when it was last powered down
-    lease: float = 0  # when its machine is taken away; 0 if never
-    active: tuple[str, ...] = ()  # among its changeable features
-    inactive: tuple[str, ...] = ()  # the features that ActiveFeatures has left out, which are changeable from then on
-    future: bool | None = None  # None is as the conf has it
+
+    # Nodes that come and go.
+    definition: NodeConf | None = None  # of a dynamic node, or of an autoscaled node as it was launched
+    launch_template: LaunchTemplate | None = field(default=None, name="recipe")  # with which it was launched
+    power: PowerState | None = None  # None stands for ON, or for OFF if the node has State=CLOUD
+    power_time: float = 0  # when `power` last changed
+    power_request: PowerRequest = field(default=PowerRequest.NONE, name="wish")
+    power_action: str = field(default="", name="action")  # the PowerAction that is to carry out that request
+    last_slurmd_start: float = field(default=0, name="last_start")  # of the slurmd that ran before it was powered down
+    lease_end: float = field(default=0, name="lease")  # when its machine is taken away; 0 if never
+    active_features: tuple[str, ...] = field(default=(), name="active")  # among its changeable features
+    inactive_features: tuple[str, ...] = field(default=(), name="inactive")  # left out of ActiveFeatures; changeable
+    future: bool | None = None  # None stands for the State in the conf
     claimed: bool = False  # by `slurmd -F`
     resume_time: float = 0  # ResumeAfter
-    hostname: str = ""  # these two replace the conf's
-    address: str = ""
+    hostname: str = ""  # replaces the conf's NodeHostname
+    address: str = ""  # replaces the conf's NodeAddr
     instance_id: str = ""
     instance_type: str = ""
 
 
 class NodeInfo(Record, frozen=True):
+    """A node as sinfo and scontrol see it."""
+
     conf: NodeConf  # with any features and weight that were set since
     status: NodeStatus
     facts: NodeFacts
@@ -135,4 +158,4 @@ class NodeInfo(Record, frozen=True):
     used_gres: tuple[GresAllocation, ...] = ()
     partitions: tuple[str, ...] = ()
     last_busy: float = 0
-    reservation: str = ""  # that it is in now
+    reservation: str = ""  # the one that the node is in now

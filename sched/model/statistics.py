@@ -8,37 +8,54 @@ from batchyard.sched.model.messages import Answer, Query
 RECENT_SECONDS = 600
 
 
-def _mean(total: str) -> property:
-    return property(lambda passes: getattr(passes, total) // (passes.count or 1))
-
-
-class Passes(Struct, gc=False):
-    """The scheduling passes of one kind. A plain name is of the last pass."""
+class PassStatistics(Struct, gc=False):
+    """The scheduling passes of one kind: main or backfill. A field that has a `_sum` is itself of the last pass."""
 
     count: int = 0
-    cut_short: int = 0  # by the limit on starts
-    when: float = 0
+    cut_short: int = 0  # how many of them reached the limit on starts
+    when: float = 0  # the last one ended
     time: int = 0
     time_max: int = 0
     time_sum: int = 0
-    depth: int = 0  # the lanes that it looked at
+    depth: int = 0  # the job classes that the pass looked at
     depth_sum: int = 0
-    queued: int = 0
+    queued: int = 0  # the jobs in the queue
     queued_sum: int = 0
-    tried: int = 0  # these are only for backfill: the lanes that it tried to fit
+    tried: int = 0  # for backfill only: the job classes that it tried to fit
     tried_sum: int = 0
-    plans: int = 0
+    plans: int = 0  # for backfill only: its reservations
     plans_sum: int = 0
-
-    time_mean, depth_mean, queued_mean = _mean("time_sum"), _mean("depth_sum"), _mean("queued_sum")
-    tried_mean, plans_mean = _mean("tried_sum"), _mean("plans_sum")
 
     @property
     def complete(self) -> int:
+        """How many passes reached the end of the queue."""
         return self.count - self.cut_short
 
+    @property
+    def time_mean(self) -> int:
+        return self._mean(self.time_sum)
 
-class Period(Struct):
+    @property
+    def depth_mean(self) -> int:
+        return self._mean(self.depth_sum)
+
+    @property
+    def queued_mean(self) -> int:
+        return self._mean(self.queued_sum)
+
+    @property
+    def tried_mean(self) -> int:
+        return self._mean(self.tried_sum)
+
+    @property
+    def plans_mean(self) -> int:
+        return self._mean(self.plans_sum)
+
+    def _mean(self, total: int) -> int:
+        return total // self.count if self.count else 0
+
+
+class PeriodStatistics(Struct):
     """What has happened since the last reset. Each task of an array counts as a job."""
 
     since: float
@@ -48,25 +65,25 @@ class Period(Struct):
     completed: int = 0
     cancelled: int = 0
     failed: int = 0
-    in_order: Passes = field(default_factory=Passes)
-    backfill: Passes = field(default_factory=Passes)
+    main: PassStatistics = field(default_factory=PassStatistics, name="in_order")
+    backfill: PassStatistics = field(default_factory=PassStatistics)
 
 
-class Served(Record, frozen=True):
-    """The calls of one kind, or of one user."""
+class RpcTotals(Record, frozen=True):
+    """The RPCs of one kind, or of one user."""
 
     id: int
     name: str
     count: int
-    time: int
+    time: int  # spent on them all
 
     @property
     def mean(self) -> int:
         return self.time // self.count
 
 
-class Pause(Record, frozen=True):
-    """One turn of the controller's loop, in which it answered nothing new."""
+class LoopPause(Record, frozen=True):
+    """One turn of the controller's loop, during which it answered nothing new."""
 
     time: float = 0  # when it ended
     elapsed: int = 0
@@ -84,16 +101,16 @@ class ResetStatistics(Query, frozen=True, tag="ResetStatistics"):
 
 class Statistics(Answer, frozen=True, tag="Statistics"):
     now: float
-    period: Period
+    period: PeriodStatistics
     ever_backfilled: int
     pending: int
     running: int
     threads: int
     clock_time: int  # for reading the clock 1000 times
-    by_kind: list[Served]
-    by_user: list[Served]
-    longest_pause: Pause = Pause()  # of the last RECENT_SECONDS
-    costliest_pause: Pause = Pause()  # likewise, by CPU time
+    by_kind: list[RpcTotals]
+    by_user: list[RpcTotals]
+    longest_pause: LoopPause = LoopPause()  # of the last RECENT_SECONDS
+    costliest_pause: LoopPause = LoopPause()  # of the last RECENT_SECONDS, by CPU time
 
 
 AnyCall = ReadStatistics | ResetStatistics

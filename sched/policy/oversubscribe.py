@@ -10,7 +10,7 @@ from batchyard.sched.model.bitmaps import Bits, overlap_levels
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import ResourceRequest, Resources
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.node_table import Node
+from batchyard.sched.state.node import Node
 from batchyard.sched.state.sched_class import SchedClass
 
 

@@ -32,7 +32,7 @@ from batchyard.sched.model.reservations import BAD_RESERVATION, Counts, Reservat
 from batchyard.sched.model.resolved_request import ANY_NUMBER, AllocationRules, ResolvedRequest
 from batchyard.sched.model.resources import NodeAllocation, Placement, ResourceRequest, Resources
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.node_table import Node
+from batchyard.sched.state.node import Node
 from batchyard.sched.state.reservations import ResolvedReservation
 
 _OVERLAP = "Requested reservation overlaps with another reservation"

@@ -24,7 +24,7 @@ from batchyard.sched.policy.limits import gpus_within_limits
 from batchyard.sched.policy.oversubscribe import Holder
 from batchyard.sched.policy.sched_classes import choose_placement
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.node_table import Node
+from batchyard.sched.state.node import Node
 from batchyard.sched.state.sched_class import SchedClass
 from batchyard.sched.state.timeline import FOREVER, LICENSES, BackfillReservation
 

@@ -79,7 +79,9 @@ def run(cluster: ClusterState) -> None:
         timeline.renewal = cluster.now + _RENEWAL_DELAY if is_stale else inf
     timeline.paused = this.paused
     timeline.renewing = this.paused and (renews or timeline.renewing) and not this.starts
-    cluster.statistics.backfilled(began, queued, this.seen, this.tried, this.starts, this.paused)
+    cluster.statistics.record_backfill_pass(
+        cluster.now, len(cluster.timeline.reservations), began, queued, this.seen, this.tried, this.starts, this.paused
+    )
     timeline.passes, timeline.last_pass = timeline.passes + 1, cluster.now
 
 

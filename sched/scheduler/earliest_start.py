@@ -13,7 +13,7 @@ from batchyard.sched.model.resources import Resources, Selection
 from batchyard.sched.policy import reservation_access
 from batchyard.sched.scheduler.availability import AvailabilityWindow
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.node_table import Node
+from batchyard.sched.state.node import Node
 from batchyard.sched.state.pending_queue import JobClass, SortKey
 from batchyard.sched.state.sched_class import SchedClass
 from batchyard.sched.state.timeline import LICENSES, BackfillReservation

@@ -3,11 +3,10 @@
 from msgspec.structs import replace
 
 from batchyard.conf.values import hostlist
-from batchyard.sched.autoscale import power
-from batchyard.sched.lifecycle import arrays, job_transitions, limit_enforcement, step_transitions
+from batchyard.sched.lifecycle import arrays, job_transitions, limit_enforcement, node_power, step_transitions
 from batchyard.sched.lifecycle.advance import is_settled, settle
-from batchyard.sched.model.elastic import INACTIVE_FEATURES, MOST_POWERED, OUTLASTS_NODES, STARTING_NODES
 from batchyard.sched.model.job import Job
+from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.resources import Selection
 from batchyard.sched.policy.sched_classes import fits_within
 from batchyard.sched.state.cluster import ClusterState
@@ -44,7 +43,7 @@ def start(
         names = job.nodes + [LICENSES] * bool(job.licenses)
         cluster.timeline.drop_behind(rank, names, cluster.now, cluster.timeline.end_of[job.id])
     if cluster.settings.resume_program or cluster.settings.suspend_program:
-        power.claim(cluster, job)
+        node_power.prepare_for_job(cluster, job)
     if not job.configuring:
         step_transitions.launch_prolog(cluster, job)
     settle(cluster)  # an array's throttle, or another job's dependency, may change who is next
@@ -68,16 +67,28 @@ def missing_nodes(cluster: ClusterState, job_class: JobClass) -> Blocked | None:
     )
     if fits_within(cluster, sched_class, suited):
         return None
-    if launchable := sched_class.nodes & node_table.autoscaled & (node_table.in_service | cluster.scaler.resting):
-        if fits_within(cluster, sched_class, suited | launchable & cluster.scaler.lasting(duration)):
-            return Blocked(STARTING_NODES, NODES_CHANGED)
+    if (
+        launchable := sched_class.nodes
+        & node_table.autoscaled
+        & (node_table.in_service | cluster.autoscaler.nodes_in_backoff(cluster.node_table, cluster.now))
+    ):
+        if fits_within(
+            cluster,
+            sched_class,
+            suited | launchable & cluster.autoscaler.nodes_lasting(cluster.node_table, cluster.now, duration),
+        ):
+            return Blocked(PendingReason.WAITING_FOR_NODES, NODES_CHANGED)
         if fits_within(cluster, sched_class, suited | launchable):
-            return Blocked(OUTLASTS_NODES, NODES_CHANGED)
+            return Blocked(PendingReason.TIME_LIMIT_OUTLASTS_NODES, NODES_CHANGED)
     if fits_within(cluster, sched_class, node_table.usable):
         unsuited = sched_class.nodes & node_table.usable & ~suited
-        leased = any(node.status.lease for node in node_table.in_order(unsuited))
+        leased = any(node.status.lease_end for node in node_table.in_order(unsuited))
         return Blocked(
-            MOST_POWERED if unsuited & node_table.idle_powered_off else OUTLASTS_NODES if leased else INACTIVE_FEATURES,
+            PendingReason.MAX_POWERED_UP_NODES
+            if unsuited & node_table.idle_powered_off
+            else PendingReason.TIME_LIMIT_OUTLASTS_NODES
+            if leased
+            else PendingReason.FEATURES_NOT_ACTIVE,
             NODES_CHANGED,
         )
     if missing := sched_class.required & ~node_table.usable:

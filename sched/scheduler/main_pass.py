@@ -95,7 +95,7 @@ def _in_order(cluster: ClusterState) -> None:
     queue.changed = (
         this.paused or queue.arrivals != arrivals or any(job_class.head != rank for rank, job_class in this.holders)
     )
-    cluster.statistics.passed_in_order(began, queued, this.depth, this.starts, this.paused)
+    cluster.statistics.record_main_pass(cluster.now, began, queued, this.depth, this.starts, this.paused)
 
 
 class _Pass:

@@ -20,7 +20,7 @@ from batchyard.sched.model.resources import Selection
 from batchyard.sched.policy.preemption import SUSPEND
 from batchyard.sched.scheduler.availability import AvailabilityWindow
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.node_table import Node
+from batchyard.sched.state.node import Node
 from batchyard.sched.state.pending_queue import JobClass
 
 _SPARE_NODES = 64  # that are compared, beyond those that it needs

@@ -9,12 +9,12 @@ from collections import defaultdict
 from functools import partial
 
 from batchyard.sched.lifecycle.arrays import find_one
+from batchyard.sched.lifecycle.restartable import restart_on_rebuild
 from batchyard.sched.model.calls import ListExpectedStarts, WillRun
 from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.replies import NOT_AVAILABLE, ExpectedStart, ExpectedStarts, Refused
 from batchyard.sched.policy.admission import admit
-from batchyard.sched.restarting import on_one_layout
 from batchyard.sched.scheduler import backfill, earliest_start
 from batchyard.sched.scheduler.availability import AvailabilityWindow
 from batchyard.sched.scheduler.rehearsal import Place, places_of, rehearsal
@@ -28,7 +28,7 @@ _WORK = 100_000  # jobs that are planned, times nodes
 
 def estimate(cluster: ClusterState, event: RpcReceived, call: WillRun) -> Work[ExpectedStart]:
     _subject(cluster, event, call)  # so that a refusal comes at once
-    plan = yield from on_one_layout(cluster, partial(_plan_of_subject, cluster, event, call))
+    plan = yield from restart_on_rebuild(cluster, partial(_plan_of_subject, cluster, event, call))
     if not plan:
         raise Refused(NOT_AVAILABLE, "the nodes that it needs are down, drained or reserved, or lack its labels")
     return _forecast(plan)
@@ -54,7 +54,7 @@ def _subject(cluster: ClusterState, event: RpcReceived, call: WillRun) -> Job:
 
 
 def list_plans(cluster: ClusterState, event: RpcReceived, _: ListExpectedStarts) -> Work[ExpectedStarts]:
-    plans = yield from on_one_layout(cluster, partial(_plans, cluster))
+    plans = yield from restart_on_rebuild(cluster, partial(_plans, cluster))
     hidden = cluster.auth.hides("jobs", event.caller)
     mine = (plan for plan in plans if not hidden or cluster.jobs[plan.job].owner.uid == event.caller.uid)
     return ExpectedStarts(list(map(_forecast, mine)))
@@ -85,7 +85,7 @@ def _afresh(cluster: ClusterState, job: Job, plans: list[BackfillReservation]) -
         if (
             launchable := cluster.node_table.autoscaled
             & cluster.node_table.in_service
-            & cluster.scaler.lasting(job_class.key.duration)
+            & cluster.autoscaler.nodes_lasting(cluster.node_table, cluster.now, job_class.key.duration)
         ):
             yield
             start = max(cluster.now + 1, job.not_before)  # how long a launch takes is not known

@@ -3,7 +3,7 @@
 from collections import OrderedDict, deque
 
 from batchyard.sched.model.job import Job
-from batchyard.sched.state.work_queue import WorkQueue
+from batchyard.sched.state.slicing import WorkQueue
 
 
 class ChangedJobs:

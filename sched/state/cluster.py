@@ -27,6 +27,7 @@ from batchyard.sched.model.resources import ResourceRequest, Resources
 from batchyard.sched.state.allocation import JobAllocation
 from batchyard.sched.state.associations import AssocManager
 from batchyard.sched.state.authorizer import Authorizer
+from batchyard.sched.state.autoscaler import AutoscalerState
 from batchyard.sched.state.changed_jobs import ChangedJobs
 from batchyard.sched.state.dependencies import DependencyIndex
 from batchyard.sched.state.effects import Effects
@@ -39,6 +40,7 @@ from batchyard.sched.state.priority import PriorityState
 from batchyard.sched.state.reservations import ReservationManager
 from batchyard.sched.state.sched_class import SchedClass
 from batchyard.sched.state.slicing import Backlog, TimeSlice
+from batchyard.sched.state.statistics import StatisticsCollector
 from batchyard.sched.state.subsystem import Subsystem
 from batchyard.sched.state.timeline import FOREVER, LICENSES, Timeline
 from batchyard.sched.state.timers import Timers
@@ -46,10 +48,7 @@ from batchyard.sched.state.usage import UsageTracker
 from batchyard.sched.state.waiters import Waiters
 
 if TYPE_CHECKING:
-    from batchyard.sched.autoscale.saving import PowerSaving
-    from batchyard.sched.autoscale.scaler import Scaler
     from batchyard.sched.policy.preemption import Preemption
-    from batchyard.sched.statistics import Counts
 
 # An estimate of the time that the store takes to save a job, which is charged to the current time slice.
 _STORE_SECONDS_PER_BYTE = 1e-8
@@ -59,9 +58,6 @@ _BYTES_PER_PENDING_TASK = 12
 
 class ClusterState:
     preemption: "Preemption"
-    statistics: "Counts"
-    saving: "PowerSaving"
-    scaler: "Scaler"
 
     def __init__(self, config: Config, superusers: frozenset[int], stored: StoredState, now: float) -> None:
         # The event that is being handled.
@@ -73,6 +69,7 @@ class ClusterState:
         self.boot_time = now
         self.auth = Authorizer(superusers, config.settings)
         self.licenses = LicensePool()
+        self.statistics = StatisticsCollector(now)
         self.configure(config)
 
         # Nodes.
@@ -81,6 +78,8 @@ class ClusterState:
         self.new_nodes: dict[str, NodeStatus] = {}  # the dynamic nodes that this rebuild will add
         resume_times = [status.resume_time for status in stored.nodes.values() if status.resume_time]
         self.next_resume_time = min(resume_times, default=inf)  # the earliest ResumeAfter of any node
+        self.power_save_stale = False  # an RPC has changed what power saving must do, so it must look at every node
+        self.autoscaler = AutoscalerState(stored)
 
         # Accounts and policy.
         self.assoc_mgr = AssocManager(stored.entries, config.settings.cluster_name, superusers, self.effects)

@@ -1,10 +1,17 @@
-"""The nodes and partitions, and the sets of nodes that scheduling asks about, as bitmaps."""
+"""The nodes and partitions, and an index of the sets of nodes that scheduling asks about.
+
+A set of nodes is a bitmap: an integer that has `Node.bit` set for each member. The scheduler narrows its candidates by
+intersecting these, and looks at single nodes only afterwards.
+
+Invariant: every bitmap agrees with its nodes. `allocate`, `release` and `set_status` keep that so, and whoever changes
+a Node directly calls `reindex`. The nodes themselves and their hardware are fixed: lifecycle/reconfigure.py builds a
+new table when they change, and bitmaps of the old one then mean nothing.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cached_property, reduce
+from functools import cached_property
 from math import inf
-from operator import or_
 
 from batchyard.conf.accelerators import DEVICE_NAMES
 from batchyard.conf.files.keys import Setting, Values
@@ -16,71 +23,86 @@ from batchyard.conf.values.integers import integer_parameter
 from batchyard.conf.values.labels import ACCELERATOR, NODE, parse_selector
 from batchyard.sched.allocator.node_resources import NodeClass, NodeResources
 from batchyard.sched.allocator.switches import SwitchTree
-from batchyard.sched.model.bitmaps import lowest_bits, set_bits
+from batchyard.sched.model.bitmaps import ALL_BITS, lowest_bits, set_bits, union
 from batchyard.sched.model.node import NodeStatus, PowerState
 from batchyard.sched.model.resources import Resources
-from batchyard.sched.state.node import Node as Node
-from batchyard.sched.state.node import definitions
+from batchyard.sched.state.node import Node, resolve_nodes
+
+_MAX_LEVEL = 64
 
 
-class _Levels:
-    """For each power of two, the nodes that have at least that many of something."""
+class _FreeCountIndex:
+    """For each power of two, the nodes that have at least that many of one resource free.
 
-    def __init__(self, nodes: int) -> None:
-        self._levels, self._bitmaps = [0] * nodes, [-1] + [0] * 64
+    A node's level is the bit length of its count, so most changes of the count change no bitmap.
+    """
+
+    def __init__(self, node_count: int) -> None:
+        self._level_of_node = [0] * node_count
+        self._nodes_from_level = [ALL_BITS] + [0] * _MAX_LEVEL
 
     def set(self, node: Node, count: int) -> None:
-        old, new = self._levels[node.resources.index], count.bit_length()
+        old = self._level_of_node[node.resources.index]
+        new = count.bit_length()
         if new != old:
-            self._levels[node.resources.index] = new
+            self._level_of_node[node.resources.index] = new
             for level in range(min(old, new) + 1, max(old, new) + 1):
-                self._bitmaps[level] ^= node.bit
+                self._nodes_from_level[level] ^= node.bit
 
     def at_least(self, count: int) -> int:
-        return self._bitmaps[min(count.bit_length(), 64)]
+        return self._nodes_from_level[min(count.bit_length(), _MAX_LEVEL)]
 
 
 class NodeTable:
     def __init__(self, config: Config, statuses: dict[str, NodeStatus]) -> None:
-        self.nodes: dict[str, Node] = {}
-        self.node_classes: dict[NodeClass, int] = {}
-        weights: dict[int, int] = {}
-        machines: dict[Hardware, NodeClass] = {}
-        listed, wakes = list(definitions(config, statuses)), bool(config.settings.resume_program)
-        types = {device.type.lower() for each in {conf.hardware for conf, _, _ in listed} for device in each.devices}
-        self.of_type: dict[str, int] = {kind.name: 0 for kind in config.node_types}
-        for index, (defined, conf, status) in enumerate(listed):
-            machine = machines.get(conf.hardware) or machines.setdefault(conf.hardware, NodeClass(conf.hardware, types))
-            pool = NodeResources(conf.name, index, machine, machine.healthy)
-            node = self.nodes[conf.name] = Node(defined, conf, status, pool, wakes)
-            if conf.type:
-                self.of_type[conf.type] = self.of_type.get(conf.type, 0) | node.bit
-            self.node_classes[machine] = self.node_classes.get(machine, 0) | node.bit
-            weights[conf.weight] = weights.get(conf.weight, 0) | node.bit
-        self.by_index = list(self.nodes.values())
-        self._by_weight = [bits for _, bits in sorted(weights.items())]
-        units = switches(config)
-        self.tree = SwitchTree(units, self.bitmap_of, self._by_weight) if any(unit.nodes for unit in units) else None
-        self._overrun = config.settings.over_time_limit
-        self.features = {feature for machine in self.node_classes for feature in machine.hardware.features}
-        self.gres_names = {name for machine in self.node_classes for name in machine.names}
-        self.device_names = {name for machine in self.node_classes for name, _ in machine.device_bits}
-        self.in_service = self.with_shared_devices = 0  # the second have a device of which only a part is held
-        self._by_idle_cpus: dict[int, int] = defaultdict(int)  # kept only once it has been asked for
-        self.usable, self.any_exclusive_user = 0, False  # the second: some job has kept other users out
-        self._free_cpus, self._free_devices = _Levels(len(self.nodes)), _Levels(len(self.nodes))
-        self.freed = 0  # have gained room since the last scheduling pass
-        self.autoscaled = sum(self.of_type.values())
-        self.not_powered_on = self.idle_powered_off = (
-            0  # the first are not on; the second are off, and nothing has asked for them
-        )
-        self.used_outside = 0  # have a GPU that is in use outside the cluster
-        self.version = 0  # how often a node's status or fitness has changed
-        self._particular: dict[Node, None] = {}  # with a lease, or with features that are not active
-        self._most_powered = integer_parameter(config.settings.controller_parameters, "max_powered_nodes", 0)
-        self.has_node_filters = False  # `suited` may leave some out
-        self._sets = {each.name: each for each in config.node_sets}
-        self._dynamic = [node for node in self.by_index if node.dynamic]
+        settings = config.settings
+        self._over_time_limit = settings.over_time_limit
+        self._max_powered_nodes = integer_parameter(settings.controller_parameters, "max_powered_nodes", 0)
+        self._max_elastic_nodes = settings.max_elastic_nodes
+        self._node_sets = {node_set.name: node_set for node_set in config.node_sets}
+
+        # The nodes, and the sets that never change.
+        self.by_index = _make_nodes(config, statuses)
+        self.nodes = {node.name: node for node in self.by_index}
+        self.all_nodes = (1 << len(self.by_index)) - 1
+        self.node_classes: dict[NodeClass, int] = {}  # the nodes of each class
+        self.of_type = {node_type.name: 0 for node_type in config.node_types}  # the nodes of each NodeType
+        of_weight: dict[int, int] = defaultdict(int)
+        for node in self.by_index:
+            node_class = node.resources.node_class
+            self.node_classes[node_class] = self.node_classes.get(node_class, 0) | node.bit
+            if node.conf.type:
+                self.of_type[node.conf.type] = self.of_type.get(node.conf.type, 0) | node.bit
+            of_weight[node.conf.weight] |= node.bit
+        self.autoscaled = union(self.of_type.values())
+        self._by_weight = [of_weight[weight] for weight in sorted(of_weight)]
+        self._dynamic_nodes = [node for node in self.by_index if node.dynamic]
+        topology = switches(config)
+        has_topology = any(switch.nodes for switch in topology)
+        self.tree = SwitchTree(topology, self.bitmap_of, self._by_weight) if has_topology else None
+
+        # The names that a request may use.
+        self.features = {feature for node_class in self.node_classes for feature in node_class.hardware.features}
+        self.gres_names = {name for node_class in self.node_classes for name in node_class.names}
+        self.device_names = {name for node_class in self.node_classes for name, _ in node_class.device_bits}
+
+        # The sets that follow the nodes' states and jobs.
+        self.usable = 0  # by `Node.usable`
+        self.in_service = 0  # by `Node.in_service`
+        self.not_powered_on = 0
+        self.idle_powered_off = 0  # off, and neither a job nor an administrator has asked for them
+        self.with_shared_devices = 0  # with a device of which only a fraction is held
+        self.used_outside = 0  # with a GPU that is in use outside the cluster
+        self.freed = 0  # with more room than at the last scheduling pass, which clears this
+        self._free_cpus = _FreeCountIndex(len(self.by_index))
+        self._free_devices = _FreeCountIndex(len(self.by_index))
+        self._by_idle_cpus: dict[int, int] = defaultdict(int)  # empty until the least loaded nodes are first asked for
+        self._filtered_nodes: dict[Node, None] = {}  # with a lease or with changeable features
+
+        self.has_node_filters = False  # `apply_node_filters` may leave out some nodes
+        self.any_exclusive_user = False  # some job has kept other users off its nodes
+        self.version = 0  # goes up whenever a node's status, or its membership of the sets above, changes
+
         self.partitions: dict[str, PartitionConf] = {}
         self.partition_nodes: dict[str, int] = {}
         for partition in config.partitions:
@@ -88,160 +110,234 @@ class NodeTable:
         for node in self.by_index:
             self.set_status(node, node.status)
 
+    # Partitions.
+
     def set_partition(self, partition: PartitionConf) -> None:
-        members = self.partition_nodes[partition.name] = self.bitmap_of(partition.nodes) | self._joining(
-            partition.dynamic_features
-        )
-        if self._dynamic or members.bit_count() != len(partition.nodes):
-            names = tuple(self.by_index[index].name for index in set_bits(members))
+        """Add or replace a partition. Its list of nodes becomes that of the nodes that exist, with the dynamic ones."""
+        members = self.bitmap_of(partition.nodes) | self._dynamic_nodes_with(partition.dynamic_features)
+        if self._dynamic_nodes or members.bit_count() != len(partition.nodes):
+            names = tuple(node.name for node in self.nodes_of(members))
             partition = apply(partition, Values(Nodes=Setting(names, "")))
         self.partitions[partition.name] = partition
+        self.partition_nodes[partition.name] = members
 
-    def _joining(self, features: tuple[str, ...]) -> int:
-        return sum(n.bit for n in self._dynamic if not {ANY_FEATURE, *n.conf.hardware.features}.isdisjoint(features))
+    def delete_partition(self, name: str) -> None:
+        del self.partitions[name]
+        del self.partition_nodes[name]
 
-    def resolve_names(self, words: Iterable[str]) -> int:
-        """By names of nodes, node sets and types, or ALL."""
-        bits = 0
-        for word in words:
-            if node := self.nodes.get(word):
-                bits |= node.bit
-            elif each := self._sets.get(word):
-                bits |= self.bitmap_of(each.nodes) | self._joining(each.dynamic_features) | self.of_type.get(word, 0)
-            elif word.upper() == "ALL":
-                bits |= (1 << len(self.nodes)) - 1
-        return bits
-
-    @property
-    def launchable(self) -> int:
-        """The types' nodes that could be launched."""
-        return self.autoscaled & self.idle_powered_off & self.in_service
-
-    def launched_nodes(self) -> list[Node]:
-        """The types' nodes that are launched, or asked for."""
-        return [self.by_index[index] for index in set_bits(self.autoscaled & ~self.idle_powered_off)]
-
-    def with_jobs(self) -> int:
-        return sum(node.bit for node in self.by_index if node.job_uids)
-
-    @property
-    def power_up_headroom(self) -> int:
-        """How many more nodes may be powered up."""
-        powered = len(self.nodes) - (self.idle_powered_off | (self.autoscaled & self.not_powered_on)).bit_count()
-        return max(0, self._most_powered - powered) if self._most_powered else len(self.nodes)
-
-    def apply_node_filters(self, nodes: int, constraint: str, end: float) -> int:
-        """Without those that would be gone by the end, or lack an active feature, or may not be powered up."""
-        for node in self._particular:
-            fixed = constraint and node.conf.changeable and not node.bit & self.idle_powered_off
-            inactive = fixed and not parse_constraint(constraint).matches(node.conf.active_features(node.status.active))
-            nodes &= ~node.bit if inactive or 0 < node.status.lease < end else -1
-        return (
-            nodes & ~self.idle_powered_off | lowest_bits(nodes & self.idle_powered_off, self.power_up_headroom)
-            if self._most_powered
-            else nodes
-        )
-
-    def over_time_limit(self, name: str) -> float:
+    def over_time_limit(self, partition_name: str) -> float:
         """OverTimeLimit for the jobs of a partition; inf if they are never killed for their time."""
-        partition = self.partitions.get(name)
+        partition = self.partitions.get(partition_name)
         if partition and partition.over_time_limit is not None:
             return partition.over_time_limit
-        return inf if self._overrun is None else self._overrun
+        return inf if self._over_time_limit is None else self._over_time_limit
+
+    # From names and labels to bitmaps, and back.
 
     def bitmap_of(self, names: Iterable[str]) -> int:
+        """Unknown names are ignored."""
         return sum(self.nodes[name].bit for name in set(names) if name in self.nodes)
 
-    def in_order(self, bits: int, first: int = 0, least_loaded: bool = False) -> Iterator[Node]:
-        """Those in `first` before the others; then those that are up, are coming up and are off, each by weight."""
-        groups: Iterable[int] = self._by_weight
-        if bits & self.not_powered_on:
-            groups = [
-                group & tier for tier in (~self.not_powered_on, ~self.idle_powered_off, -1) for group in self._by_weight
-            ]
-        if least_loaded:
-            for node in () if self._by_idle_cpus else self.by_index:
-                self._by_idle_cpus[node.idle_cpus] |= node.bit
-            idlest = [nodes for _, nodes in sorted(self._by_idle_cpus.items(), reverse=True)]
-            groups = [group & nodes for group in groups for nodes in idlest]
-        for group in (first, *groups):
-            for index in set_bits(bits & group):
-                yield self.by_index[index]
-            bits &= ~group if group else -1
+    def nodes_of(self, bitmap: int) -> list[Node]:
+        return [self.by_index[index] for index in set_bits(bitmap)]
+
+    def resolve_names(self, names: Iterable[str]) -> int:
+        """As `bitmap_of`, but a name may also be that of a node set or a NodeType, or ALL."""
+        bitmap = 0
+        for name in names:
+            if node := self.nodes.get(name):
+                bitmap |= node.bit
+            elif node_set := self._node_sets.get(name):
+                bitmap |= self.bitmap_of(node_set.nodes)
+                bitmap |= self._dynamic_nodes_with(node_set.dynamic_features)
+                bitmap |= self.of_type.get(name, 0)
+            elif name.upper() == "ALL":
+                bitmap |= self.all_nodes
+        return bitmap
+
+    def _dynamic_nodes_with(self, features: tuple[str, ...]) -> int:
+        """The dynamic nodes that have any of the features."""
+        bitmap = 0
+        for node in self._dynamic_nodes:
+            if not {ANY_FEATURE, *node.conf.hardware.features}.isdisjoint(features):
+                bitmap |= node.bit
+        return bitmap
 
     def matching_selector(self, selector: str) -> int:
-        bits = (1 << len(self.nodes)) - 1
+        """The nodes whose labels match all the terms of a --select."""
+        bitmap = self.all_nodes
         for term in parse_selector(selector):
             if term.key == NODE:
                 matching = self.bitmap_of(name for name in self.nodes if name.lower() in term.values)
             else:
-                matching = reduce(or_, (self._labelled.get((term.key, value), 0) for value in term.values))
-            bits &= ~matching if term.negated else matching
-        return bits
+                matching = union(self._nodes_by_label.get((term.key, value), 0) for value in term.values)
+            bitmap &= ~matching if term.negated else matching
+        return bitmap
 
     @cached_property
-    def _labelled(self) -> dict[tuple[str, str], int]:
+    def _nodes_by_label(self) -> dict[tuple[str, str], int]:
+        """By key and value. A node without a label for its accelerator gets one from its devices."""
         labelled: dict[tuple[str, str], int] = defaultdict(int)
         for node in self.by_index:
             for key, value in node.conf.labels:
                 labelled[key, value.lower()] |= node.bit
-        stated = reduce(or_, (bits for (key, _), bits in labelled.items() if key == ACCELERATOR), 0)
-        for machine, bits in self.node_classes.items():
-            for name, alias in machine.device_bits:
+        with_own_label = union(nodes for (key, _), nodes in labelled.items() if key == ACCELERATOR)
+        for node_class, nodes in self.node_classes.items():
+            for name, device_type in node_class.device_bits:
                 if name in DEVICE_NAMES:
-                    labelled[ACCELERATOR, alias or name] |= bits & ~stated
+                    labelled[ACCELERATOR, device_type or name] |= nodes & ~with_own_label
         return labelled
 
-    def allocate(self, node: Node, job: int, resources: Resources, uid: int, guards: bool) -> None:
-        if job in node.job_uids:  # a suspension gives part of it back
-            self.freed |= node.bit
-        if resources.fractions:  # what is left of a device is room for those who only join one
-            self.freed |= node.bit
-        node.resources.hold(job, resources)
-        node.job_uids[job] = uid
-        if guards:
-            node.exclusive_user_jobs.add(job)
-            self.any_exclusive_user = True
-        self.reindex(node)
+    # Power saving and autoscaling.
 
-    def release(self, node: Node, job: int) -> None:
-        node.resources.release(job)
-        node.job_uids.pop(job, None)
-        node.exclusive_user_jobs.discard(job)
-        self.freed |= node.bit
-        self.reindex(node)
+    @property
+    def launchable(self) -> int:
+        """The autoscaled nodes that could be launched."""
+        return self.autoscaled & self.idle_powered_off & self.in_service
 
-    def set_status(self, node: Node, status: NodeStatus) -> None:
-        node.set_status(status)
-        self.version += 1
-        self.not_powered_on = self.not_powered_on & ~node.bit | node.bit * (node.power is not PowerState.ON)
-        self.used_outside = self.used_outside | node.bit if node.used_outside else self.used_outside & ~node.bit
-        self._particular.pop(node, None)
-        if status.lease or node.conf.changeable:
-            self._particular[node] = None
-        self.has_node_filters = bool(self._particular or self._most_powered)
-        self.reindex(node)
+    def launched_nodes(self) -> list[Node]:
+        """The autoscaled nodes that are launched, or that an administrator has asked for."""
+        return self.nodes_of(self.autoscaled & ~self.idle_powered_off)
 
-    def reindex(self, node: Node) -> None:
-        free, in_service, usable = node.resources.free, node.in_service, node.usable
-        idle, asleep = free.cpus.bit_count(), node.power is PowerState.OFF and not (node.job_uids or node.status.wish)
-        sharing = bool(free.fractions) and any(part.amount for part in free.fractions)
-        if (usable, in_service, sharing, asleep) != node.filed:
-            was_usable, was_in_service, was_sharing, was_asleep = node.filed
-            node.filed = usable, in_service, sharing, asleep
-            self.version += 1
-            self.idle_powered_off ^= node.bit * (asleep != was_asleep)
-            self.usable ^= node.bit * (usable != was_usable)
-            self.freed |= node.bit * (usable != was_usable)
-            self.in_service ^= node.bit * (in_service != was_in_service)
-            self.with_shared_devices ^= node.bit * (sharing != was_sharing)
-        if self._by_idle_cpus:
-            self._by_idle_cpus[node.idle_cpus] ^= node.bit
-            self._by_idle_cpus[idle] ^= node.bit
-        node.idle_cpus = idle
-        self._free_cpus.set(node, idle)
-        self._free_devices.set(node, free.devices.bit_count())
+    @property
+    def launch_headroom(self) -> int:
+        """How many more nodes MaxElasticNodes allows. It is negative if the limit has been lowered."""
+        if self._max_elastic_nodes is None:
+            return len(self.nodes)
+        return self._max_elastic_nodes - (self.autoscaled & ~self.idle_powered_off).bit_count()
+
+    @property
+    def power_up_headroom(self) -> int:
+        """How many more nodes max_powered_nodes allows."""
+        if not self._max_powered_nodes:
+            return len(self.nodes)
+        unpowered = self.idle_powered_off | (self.autoscaled & self.not_powered_on)
+        return max(0, self._max_powered_nodes - (len(self.nodes) - unpowered.bit_count()))
+
+    # Candidates for a job.
+
+    def with_jobs(self) -> int:
+        return sum(node.bit for node in self.by_index if node.job_uids)
 
     def with_at_least(self, cpus: int, devices: int) -> int:
         """All the usable nodes that have this much free, and some that have more than half of it."""
         return self.usable & self._free_cpus.at_least(cpus) & self._free_devices.at_least(devices)
+
+    def apply_node_filters(self, nodes: int, constraint: str, end: float) -> int:
+        """Leave out the nodes that would be gone by `end`, have the wrong features active, or may not be powered up."""
+        for node in self._filtered_nodes:
+            if 0 < node.status.lease_end < end:
+                nodes &= ~node.bit
+            elif constraint and node.conf.changeable and not node.bit & self.idle_powered_off:
+                active_features = node.conf.active_features(node.status.active_features)
+                if not parse_constraint(constraint).matches(active_features):
+                    nodes &= ~node.bit
+        if self._max_powered_nodes:
+            may_power_up = lowest_bits(nodes & self.idle_powered_off, self.power_up_headroom)
+            nodes = (nodes & ~self.idle_powered_off) | may_power_up
+        return nodes
+
+    def in_order(self, nodes: int, first: int = 0, least_loaded: bool = False) -> Iterator[Node]:
+        """The nodes in the order in which a job should take them.
+
+        Those in `first` come before the others. Then come the nodes that are up, that are coming up and that are off,
+        each by weight, and within a weight by idle CPUs if `least_loaded`.
+        """
+        groups = self._by_weight
+        if nodes & self.not_powered_on:
+            power_tiers = (~self.not_powered_on, ~self.idle_powered_off, ALL_BITS)
+            groups = [tier & group for tier in power_tiers for group in groups]
+        if least_loaded:
+            load_tiers = self._idlest_first()
+            groups = [group & tier for group in groups for tier in load_tiers]
+        for group in (first, *groups):
+            if group:
+                for index in set_bits(nodes & group):
+                    yield self.by_index[index]
+                nodes &= ~group
+
+    def _idlest_first(self) -> list[int]:
+        """The nodes, grouped by their number of idle CPUs."""
+        if not self._by_idle_cpus:
+            for node in self.by_index:
+                self._by_idle_cpus[node.idle_cpus] |= node.bit
+        return [self._by_idle_cpus[count] for count in sorted(self._by_idle_cpus, reverse=True)]
+
+    # Changes to a node.
+
+    def allocate(self, node: Node, job_id: int, resources: Resources, uid: int, exclusive_user: bool) -> None:
+        """Give a job resources of the node, in place of any that it holds there."""
+        if job_id in node.job_uids:  # a suspension gives some back
+            self.freed |= node.bit
+        if resources.fractions:  # the rest of that device is now room for the jobs that only join a shared one
+            self.freed |= node.bit
+        node.resources.hold(job_id, resources)
+        node.job_uids[job_id] = uid
+        if exclusive_user:
+            node.exclusive_user_jobs.add(job_id)
+            self.any_exclusive_user = True
+        self.reindex(node)
+
+    def release(self, node: Node, job_id: int) -> None:
+        node.resources.release(job_id)
+        node.job_uids.pop(job_id, None)
+        node.exclusive_user_jobs.discard(job_id)
+        self.freed |= node.bit
+        self.reindex(node)
+
+    def set_status(self, node: Node, status: NodeStatus) -> None:
+        """Only for lifecycle/node_transitions.py, which checks the change and saves it."""
+        node.set_status(status)
+        self.version += 1
+        self.not_powered_on = _with_membership(self.not_powered_on, node, node.power is not PowerState.ON)
+        self.used_outside = _with_membership(self.used_outside, node, bool(node.used_outside))
+        self._filtered_nodes.pop(node, None)
+        if status.lease_end or node.conf.changeable:
+            self._filtered_nodes[node] = None
+        self.has_node_filters = bool(self._filtered_nodes or self._max_powered_nodes)
+        self.reindex(node)
+
+    def reindex(self, node: Node) -> None:
+        """Bring the bitmaps up to date with the node. This runs for each node of each job that starts or ends."""
+        free = node.resources.free
+        usable = node.usable
+        in_service = node.in_service
+        has_shared_device = bool(free.fractions) and any(fraction.amount for fraction in free.fractions)
+        is_idle_and_off = node.power is PowerState.OFF and not (node.job_uids or node.status.power_request)
+        flags = (usable, in_service, has_shared_device, is_idle_and_off)
+        if flags != node.indexed_flags:
+            node.indexed_flags = flags
+            self.version += 1
+            if usable != bool(self.usable & node.bit):
+                self.usable ^= node.bit
+                self.freed |= node.bit
+            self.in_service = _with_membership(self.in_service, node, in_service)
+            self.with_shared_devices = _with_membership(self.with_shared_devices, node, has_shared_device)
+            self.idle_powered_off = _with_membership(self.idle_powered_off, node, is_idle_and_off)
+
+        idle_cpus = free.cpus.bit_count()
+        if self._by_idle_cpus:
+            self._by_idle_cpus[node.idle_cpus] ^= node.bit
+            self._by_idle_cpus[idle_cpus] ^= node.bit
+        node.idle_cpus = idle_cpus
+        self._free_cpus.set(node, idle_cpus)
+        self._free_devices.set(node, free.devices.bit_count())
+
+
+def _with_membership(bitmap: int, node: Node, is_member: bool) -> int:
+    return bitmap | node.bit if is_member else bitmap & ~node.bit
+
+
+def _make_nodes(config: Config, statuses: dict[str, NodeStatus]) -> list[Node]:
+    """Nodes with equal hardware share one NodeClass."""
+    resolved_nodes = list(resolve_nodes(config, statuses))
+    all_hardware: set[Hardware] = {resolved.conf.hardware for resolved in resolved_nodes}
+    device_types = {device.type.lower() for hardware in all_hardware for device in hardware.devices}
+    node_classes = {hardware: NodeClass(hardware, device_types) for hardware in all_hardware}
+    has_resume_program = bool(config.settings.resume_program)
+    nodes = []
+    for index, resolved in enumerate(resolved_nodes):
+        node_class = node_classes[resolved.conf.hardware]
+        resources = NodeResources(resolved.conf.name, index, node_class, node_class.healthy)
+        nodes.append(Node(resolved, resources, has_resume_program))
+    return nodes

@@ -7,7 +7,8 @@ back, jobs start only in order: there is no backfill, no new preemption, and no 
 from math import inf
 
 from batchyard.sched.model.node import PowerState
-from batchyard.sched.state.node_table import Node, NodeTable
+from batchyard.sched.state.node import Node
+from batchyard.sched.state.node_table import NodeTable
 
 _PATIENCE = 5  # seconds after the last node that came back
 _LONGEST = 60

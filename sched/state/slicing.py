@@ -10,7 +10,7 @@ leaves the rest for the next Tick.
 Where a slice ends must never decide a result. Without a clock no slice ends, so a simulation stays repeatable.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple, TypeVar
@@ -98,6 +98,26 @@ class Backlog:
             del self._by_user[user]
             if tasks:
                 self._by_user[user] = tasks
+
+
+class WorkQueue(OrderedDict[Hashable, Work[None]]):
+    """Long work by subject, where only the latest work for each subject matters.
+
+    The subjects take turns, so that short work does not wait for long work.
+    """
+
+    def put(self, subject: Hashable, work: Work[None]) -> None:
+        """This replaces what is left of the subject's earlier work, so repeated changes never pile up."""
+        self[subject] = work
+
+    def step(self) -> None:
+        subject, work = next(iter(self.items()))
+        self.move_to_end(subject)
+        try:
+            next(work)
+        except StopIteration:
+            if self[subject] is work:
+                del self[subject]
 
 
 def finish(work: Work[T]) -> T:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from batchyard.conf.files.load import load
 from batchyard.conf.records import Gres
-from batchyard.sched.autoscale.deciding import decide
+from batchyard.sched.autoscale.decision import decide
 from batchyard.sched.core import Core
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.job import Identity, JobSpec

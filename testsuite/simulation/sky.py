@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from simulation.lab import Lab
 
 from batchyard.conf.files.load import load
-from batchyard.sched.handlers.queries import node_state
+from batchyard.sched.lifecycle.node_transitions import node_state
 from batchyard.sched.model import calls, elastic, events
 from batchyard.sched.model.elastic import ProviderAction
 from batchyard.sched.model.node import CONTROLLER, NodeFacts, PowerState
@@ -86,22 +86,22 @@ class Sky(Lab):
         match effect:
             case elastic.ProviderRequest():
                 self.errands.append(effect)
-                self.listings[effect.type] += effect.verb is ProviderAction.LIST
-                self.sent += [effect] * (effect.verb is not ProviderAction.LIST)
-            case elastic.RunProgram() | events.SendToNode(_, PowerDownNode()):
-                self.programs.append(getattr(effect, "order", effect))
+                self.listings[effect.type_name] += effect.action is ProviderAction.LIST
+                self.sent += [effect] * (effect.action is not ProviderAction.LIST)
+            case elastic.RunPowerProgram() | events.SendToNode(_, PowerDownNode()):
+                self.programs.append(getattr(effect, "command", effect))
 
     def provide(self):
         errand = self.errands.pop(0)
         name, result = errand.node and errand.node.name, elastic.ProviderResponse(errand)
-        if errand.recipe.program == "/missing":
+        if errand.launch_template.program == "/missing":
             result = replace(result, failure="cannot run it")
-        elif errand.verb is ProviderAction.LIST:
-            result = replace(result, words=tuple(self.machines))
-        elif errand.verb is ProviderAction.LAUNCH and errand.type not in self.broken:
+        elif errand.action is ProviderAction.LIST:
+            result = replace(result, output=tuple(self.machines))
+        elif errand.action is ProviderAction.LAUNCH and errand.type_name not in self.broken:
             assert name not in self.machines, "launched twice"
             self.machines.add(name)
-        elif errand.verb is ProviderAction.TERMINATE and name not in self.stuck:
+        elif errand.action is ProviderAction.TERMINATE and name not in self.stuck:
             assert not any(node == name for node, _ in self.running) or name not in self.daemons, "it has a job"
             self.lose(name)
         else:
@@ -133,7 +133,7 @@ class Sky(Lab):
 
     def request(self, *bundles):
         """Each is a count and the fields of a request."""
-        asked = tuple(elastic.Bundle(ResourceRequest(**fields), count) for count, fields in bundles)
+        asked = tuple(elastic.ResourceBundle(ResourceRequest(**fields), count) for count, fields in bundles)
         assert self.call(elastic.RequestCapacity(asked)) == [Done()]
 
     def update(self, *names, **fields):
@@ -158,4 +158,4 @@ class Sky(Lab):
     def ran(self):
         """The programs since it was last asked."""
         programs, self.programs = self.programs, []
-        return [" ".join(each.words) for each in programs]
+        return [" ".join(each.argv) for each in programs]

@@ -9,6 +9,7 @@ from simulation.sky import Sky
 from batchyard.conf.records import Device, Hardware, NodeConf
 from batchyard.sched.model import calls, elastic
 from batchyard.sched.model.job import JobRef, JobSpec, JobState
+from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.replies import Done
 
 CLOUD = """\
@@ -143,7 +144,7 @@ def test_exclusions_change_by_command_until_the_conf_is_read():
     sky = Sky(CLOUD)
     up(sky, "c1", "c2", "c3")
     for values in ({"SuspendExcNodes": "c[1-2]"}, {"SuspendExcNodes+": "c3"}, {"SuspendExcNodes-": "c2"}):
-        assert sky.call(elastic.UpdateExclusions(values)) == [Done()]
+        assert sky.call(elastic.UpdateSuspendExclusions(values)) == [Done()]
     assert ("SuspendExcNodes", "c[1,3]") in sky.cluster.config.shown
     sky.change(CLOUD + "ReconfigFlags=KeepPowerSaveSettings\n")
     sky.wait(200)
@@ -167,7 +168,9 @@ def test_the_rate_and_the_most_powered_nodes_hold():
     wide, *jobs = [sky.job(min_nodes=4), *(sky.job(cpus_per_task=2) for _ in range(4))]
     sky.wait(29)
     assert (
-        sky.ran() == ["/up c[1-2]"] and sky.reason(wide) == elastic.MOST_POWERED and jobs[3].state is JobState.PENDING
+        sky.ran() == ["/up c[1-2]"]
+        and sky.reason(wide) == PendingReason.MAX_POWERED_UP_NODES
+        and jobs[3].state is JobState.PENDING
     )
     sky.wait(5)
     assert sky.ran() == ["/up c3"] and "max_powered_nodes" in sky.update("c4", state="POWER_UP")
@@ -191,7 +194,7 @@ def test_changeable_features_are_fixed_while_a_node_is_up():
     sky.boot("c1")
     assert sky.job(constraint="b").nodes == ["c2"] and sky.job(constraint="a&fixed").nodes == first.nodes
     node = sky.cluster.node_table.nodes["c1"]
-    assert node.conf.active_features(node.status.active) == ("a", "fixed")
+    assert node.conf.active_features(node.status.active_features) == ("a", "fixed")
 
 
 def test_dynamic_nodes_join_their_partitions_and_are_kept():
@@ -249,10 +252,10 @@ def test_active_features_are_some_of_the_available_ones():
     sky.update("head", active_features=("a",))
     sky.restart()
     job = sky.job(constraint="b")
-    assert sky.reason(job) == elastic.INACTIVE_FEATURES
+    assert sky.reason(job) == PendingReason.FEATURES_NOT_ACTIVE
     sky.update("head", features=("b", "c"), active_features=("c",))
     node = sky.cluster.node_table.nodes["head"]
-    assert (node.conf.hardware.features, node.conf.active_features(node.status.active)) == (("b", "c"), ("c",))
+    assert (node.conf.hardware.features, node.conf.active_features(node.status.active_features)) == (("b", "c"), ("c",))
     sky.update("head", active_features=("b",))
     assert job.state is JobState.RUNNING
 

@@ -10,7 +10,7 @@ from pytest import approx
 from simulation.lab import ANN, BOB, CAT, DAN, Lab, gpu
 
 from batchyard.conf.values.times import calendar_period
-from batchyard.sched.clock import shift_clock
+from batchyard.sched.lifecycle.clock import shift_clock
 from batchyard.sched.lifecycle.usage_accounting import UsageSubsystem
 from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.fairshare import ListPriorityFactors, ListShares

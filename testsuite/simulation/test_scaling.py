@@ -12,11 +12,13 @@ from simulation.sky import TYPES, Sky, read
 from batchyard.conf.files.problems import ConfError
 from batchyard.conf.records import Device, Gres
 from batchyard.conf.values.dependency import parse_dependencies
-from batchyard.sched.autoscale import deciding
-from batchyard.sched.autoscale.deciding import Decision, allowance
+from batchyard.sched.autoscale import autoscaler
+from batchyard.sched.autoscale.autoscaler import max_new_launches
+from batchyard.sched.autoscale.decision import ScaleDecision
 from batchyard.sched.model import calls, elastic, events
-from batchyard.sched.model.elastic import OUTLASTS_NODES, STARTING_NODES, ProviderAction
+from batchyard.sched.model.elastic import ProviderAction
 from batchyard.sched.model.job import JobRef, JobSpec, JobState
+from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.replies import ExpectedStart, Refusal
 from batchyard.sched.model.resources import ResourceRequest
 
@@ -41,14 +43,14 @@ def typed(**lines):
 
 
 def launches(sky):
-    return [errand.node.name for errand in sky.sent if errand.verb is ProviderAction.LAUNCH]
+    return [errand.node.name for errand in sky.sent if errand.action is ProviderAction.LAUNCH]
 
 
 @pytest.mark.parametrize(("demand", "expected"), CASES)
 def test_pending_jobs_get_the_types_that_waste_least(demand, expected):
     sky = Sky()
     jobs = [sky.job(**fields) for count, fields in demand for _ in range(count)]
-    assert {sky.reason(job) for job in jobs} == {STARTING_NODES}
+    assert {sky.reason(job) for job in jobs} == {PendingReason.WAITING_FOR_NODES}
     assert sky.grown() == expected
     assert all(job.state is JobState.RUNNING for job in jobs)
 
@@ -158,7 +160,7 @@ def test_a_type_replaces_the_defaults_that_it_states():
     )
     sky.request((1, CPU), (1, EIGHT_GPUS), (1, {**GPU, "cpus_per_task": 16}), (1, {"cpus_per_task": 64}))
     sky.grown()
-    recipes = {each.type: each.recipe for each in sky.sent}
+    recipes = {each.type_name: each.launch_template for each in sky.sent}
     assert {name: (r.init_commands, r.setup_commands, r.image, r.run_options) for name, r in recipes.items()} == {
         "large": ("init", "setup", "usual", "-v /a:/a"),
         "eight": ("init", "own", "big", "--gpus"),
@@ -170,7 +172,7 @@ def test_a_type_needs_no_image_and_its_nodes_are_given_its_resources():
     sky = Sky(typed(eight="Labels=market=spot"))
     job = sky.job(select=("market=spot",))
     sky.grown()
-    ((node, recipe),) = [(each.node, each.recipe) for each in sky.sent]
+    ((node, recipe),) = [(each.node, each.launch_template) for each in sky.sent]
     assert (node.name, node.hardware.cpus, node.gres, recipe.image) == ("eight1", 32, "gpu:8", "")
     assert job.nodes == ["eight1"]
 
@@ -208,7 +210,7 @@ def test_a_type_that_is_taken_out_keeps_its_jobs_and_then_goes():
     [(0, 2, 3), (0, 3, 2), (1, 1, 4), (2, 1, 4), (2, 5, 0), (7, 0, 7), (7, 8, 0), (14, 1, 13)],
 )
 def test_how_many_may_start_at_a_time(running, starting, more):
-    assert allowance(running, starting) == more
+    assert max_new_launches(running, starting) == more
 
 
 def test_a_type_at_most_doubles():
@@ -290,7 +292,7 @@ def test_the_pauses_grow_and_end_with_a_success():
     sky.broken.add("large")
     job = sky.job(cpus_per_task=64)
     sky.wait(200)
-    times = [each.time for each in sky.sent if each.verb is ProviderAction.LAUNCH]
+    times = [each.time for each in sky.sent if each.action is ProviderAction.LAUNCH]
     assert [round(later - first, -1) for first, later in pairwise(times)] == [10, 20, 40, 80]
     assert "have failed" in sky.status().unmet[0].why
     sky.broken.clear()
@@ -330,7 +332,7 @@ def test_a_crash_neither_leaks_a_launch_nor_repeats_it(made):
     assert launches(sky) == ["large1"]
     sky.boot() if made else sky.wait(30)
     assert sky.grown() == {"large": 1} and sky.cluster.jobs[job.id].state is JobState.RUNNING
-    assert [each.verb for each in sky.sent] == [ProviderAction.LAUNCH] + [
+    assert [each.action for each in sky.sent] == [ProviderAction.LAUNCH] + [
         ProviderAction.TERMINATE,
         ProviderAction.LAUNCH,
     ] * (not made)
@@ -372,7 +374,7 @@ def test_a_node_takes_no_job_that_would_outlast_it():
     sky = Sky(typed(large="MaxTime=60"))
     endless, first = sky.job(cpus_per_task=64), sky.job(cpus_per_task=40, time_limit=50 * 60)
     assert sky.grown() == {"large": 1} and first.state is JobState.RUNNING
-    assert sky.reason(endless) == OUTLASTS_NODES and "MaxTime" in sky.status().unmet[0].why
+    assert sky.reason(endless) == PendingReason.TIME_LIMIT_OUTLASTS_NODES and "MaxTime" in sky.status().unmet[0].why
     sky.wait(20 * 60)
     short, long = (sky.job(cpus_per_task=cpus, time_limit=minutes * 60) for cpus, minutes in ((20, 30), (40, 50)))
     sky.finish(first.id)
@@ -410,13 +412,15 @@ def test_a_forecast_counts_on_a_launch():
 def test_a_request_is_for_operators_and_is_checked():
     sky = Sky()
     for bundle, caller in [
-        (elastic.Bundle(ResourceRequest()), ANN),
-        (elastic.Bundle(ResourceRequest(), partition="none"), None),
+        (elastic.ResourceBundle(ResourceRequest()), ANN),
+        (elastic.ResourceBundle(ResourceRequest(), partition="none"), None),
     ]:
         assert isinstance(sky.call(elastic.RequestCapacity((bundle,)), *filter(None, [caller]))[0], Refusal)
     sky.request((1, {"cpus_per_task": 65}), (1, CPU))
     assert sky.grown() == {"small": 1}
-    assert sky.status().unmet == [elastic.Unmet("1 of the standing request", "no node type of partition main fits it")]
+    assert sky.status().unmet == [
+        elastic.UnmetDemand("1 of the standing request", "no node type of partition main fits it")
+    ]
 
 
 _SHAPES = [CPU, GPU, EIGHT_GPUS, {"ntasks": 70}, {"min_nodes": 2, **GPU}, {"exclusive": "USER"}, {"ntasks": 5, **PAIRS}]
@@ -538,7 +542,7 @@ def test_a_mended_type_frees_the_nodes_that_its_broken_program_could_not_termina
     sky.wait(100)
     assert [each.leaving for each in sky.status().types if each.name == "large"] == [2]
     assert sum("cannot terminate large1" in text for _, text in sky.status().decisions) == 1
-    assert sky.reason(sky.job(cpus_per_task=63)) == STARTING_NODES
+    assert sky.reason(sky.job(cpus_per_task=63)) == PendingReason.WAITING_FOR_NODES
     sky.restart()
     sky.change(typed(large="MaxNodes=2"))
     sky.wait(11)
@@ -620,9 +624,9 @@ def test_a_hard_decision_is_followed_by_a_rest_even_if_a_deadline_comes(monkeypa
     def hard_decision(*_):
         times.append(sky.now)
         yield
-        return Decision([], 0, [], False, 8000)
+        return ScaleDecision([], 0, [], False, 8000)
 
-    monkeypatch.setattr(deciding, "decide", hard_decision)
+    monkeypatch.setattr(autoscaler, "decide", hard_decision)
     sky.wait(100)
     assert not sky.machines and min(later - first for first, later in pairwise(times)) >= 4
 

@@ -9,12 +9,12 @@ from simulation.faults.users import Command
 from batchyard.daemon.common import link
 from batchyard.daemon.slurmctld.engine import Engine
 from batchyard.daemon.slurmd.spool import Spool
-from batchyard.sched import nodes
 from batchyard.sched.core import Core
+from batchyard.sched.lifecycle import node_reports
 from batchyard.sched.model import calls
 from batchyard.sched.model.events import SendReply, Tick
 from batchyard.sched.model.job import Exit, JobKind, JobSpec, JobState
-from batchyard.sched.state.node_table import Node
+from batchyard.sched.state.node import Node
 
 
 @pytest.mark.parametrize("seed", [*range(40), 1072, 3769])
@@ -113,14 +113,16 @@ def test_the_allocation_of_a_command_whose_host_is_cut_off_is_cancelled(site):
 
 
 def test_a_report_that_raises_costs_only_its_node(site, monkeypatch):
-    report = nodes.report
-    monkeypatch.setattr(nodes, "report", lambda cluster, event: 1 / 0 if event.node == "a" else report(cluster, event))
+    report = node_reports.on_report
+    monkeypatch.setattr(
+        node_reports, "on_report", lambda cluster, event: 1 / 0 if event.node == "a" else report(cluster, event)
+    )
     site.stage.run(40)
     job_id = submit(site)
     site.stage.run(40)
     assert (job(site, job_id).state, job(site, job_id).nodes) == (JobState.COMPLETED, ["b"])
     assert {type(error) for error in site.exceptions} == {ZeroDivisionError}
-    monkeypatch.setattr(nodes, "report", report)
+    monkeypatch.setattr(node_reports, "on_report", report)
     site.finish()
 
 

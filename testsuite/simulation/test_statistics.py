@@ -20,7 +20,7 @@ from batchyard.daemon.slurmctld.metrics.exposition import GaugeGroup
 from batchyard.daemon.slurmctld.rpc.streaming import CoalescedQuery, ReplyStreamer
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.job import Exit, Identity, JobKind, JobRef, JobSpec
-from batchyard.sched.model.statistics import RECENT_SECONDS, Pause
+from batchyard.sched.model.statistics import RECENT_SECONDS, LoopPause
 from batchyard.sched.model.telemetry import GpuUtilization
 
 
@@ -59,7 +59,7 @@ def test_passes_are_timed_and_backfill_s_total_outlives_midnight():
     assert lab.job(nodelist=("c",), time_limit=60).backfilled
     today = period(lab)
     assert (today.started, today.backfilled, today.backfill.plans_sum > 0) == (2, 1, True)
-    for passes in today.in_order, today.backfill:
+    for passes in today.main, today.backfill:
         assert (passes.time, passes.time_max, passes.time_mean, passes.time_sum) == (7, 7, 7, 7 * passes.count)
     tomorrow = lab.cluster.statistics.period(lab.now + 86400)
     assert (tomorrow.since % 86400, tomorrow.started, tomorrow.backfill.count) == (0, 0, 0)
@@ -162,6 +162,6 @@ def test_a_pause_is_put_down_to_what_took_most_of_it_and_is_forgotten_in_time(mo
             meter.work_on(cause)
             clock.now += seconds
         meter.end_turn(when)
-    assert meter.by_elapsed.longest(300) == Pause(100, 5_000_000, 2_500_000, "REQUEST_JOB_INFO")
-    assert meter.by_cpu.longest(101 + RECENT_SECONDS) == Pause(200, 2_000_000, 1_000_000, "timers")
-    assert meter.by_elapsed.longest(201 + RECENT_SECONDS) == Pause()
+    assert meter.by_elapsed.longest(300) == LoopPause(100, 5_000_000, 2_500_000, "REQUEST_JOB_INFO")
+    assert meter.by_cpu.longest(101 + RECENT_SECONDS) == LoopPause(200, 2_000_000, 1_000_000, "timers")
+    assert meter.by_elapsed.longest(201 + RECENT_SECONDS) == LoopPause()

@@ -1,7 +1,7 @@
 """sdiag's figures under the names that Slurm's JSON gives them. sdiag makes its text from these too."""
 
 from batchyard.client.views.data_parser.document import JsonObject, optional_number
-from batchyard.sched.model.statistics import Served, Statistics
+from batchyard.sched.model.statistics import RpcTotals, Statistics
 
 # These are always 0. There are no agents, slurmdbd or heterogeneous jobs, and no scheduling pass has these limits.
 _ALWAYS_ZERO = (
@@ -16,13 +16,13 @@ _NO_BACKFILL_EXITS = "bf_max_job_test", "bf_max_time", "bf_node_space_size", "st
 _NO_QUEUES = dict.fromkeys(("queued", "dropped", "cycle_last", "cycle_max"), 0)
 
 
-def _dump_rpc_times(rpcs: Served) -> JsonObject:
+def _dump_rpc_times(rpcs: RpcTotals) -> JsonObject:
     return {"count": rpcs.count, "total_time": rpcs.time, "average_time": optional_number(rpcs.mean)}
 
 
 def dump_statistics(stats: Statistics) -> JsonObject:
     period = stats.period
-    main = period.in_order
+    main = period.main
     backfill = period.backfill
     return {
         "req_time": optional_number(stats.now),

@@ -115,7 +115,7 @@ NODE_FIELDS: FieldTable[NodeView] = FieldTable(
     Field("GresUsedOutside", "GRES_USED_OUTSIDE", _devices_used_outside, extension=True),
     Field("WithdrawnGres", "WITHDRAWN_GRES", _withdrawn_devices, extension=True),
     Field("NodeType", "NODE_TYPE", lambda v: v.node.conf.type, extension=True),
-    TimeField("LeaseEnd", "LEASE_END", lambda v: v.node.status.lease or None, extension=True),
+    TimeField("LeaseEnd", "LEASE_END", lambda v: v.node.status.lease_end or None, extension=True),
     # Only `scontrol show node` and JSON have these.
     Field("AllocTRES", "", lambda v: SizeFormat().tres(v.used_tres), unset=""),
     Field("Arch", "", lambda v: v.node.facts.arch),

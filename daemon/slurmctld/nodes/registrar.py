@@ -9,8 +9,8 @@ from batchyard.daemon.slurmctld.engine import Engine
 from batchyard.daemon.slurmctld.fault_barrier import FaultBarrier
 from batchyard.daemon.slurmctld.nodes.sessions import NodeSessions
 from batchyard.daemon.slurmctld.store_guard import StoreGuard
-from batchyard.sched import availability
-from batchyard.sched.autoscale import dynamic
+from batchyard.sched.lifecycle import reconfigure
+from batchyard.sched.model import node_validation
 from batchyard.sched.model.events import NodeRegistered
 from batchyard.sched.model.node import NodeFacts, heartbeat_interval
 
@@ -63,7 +63,7 @@ class NodeRegistrar:
         cluster = self._engine.cluster
         node = cluster.node_table.nodes.get(host)
         conf = node.conf if node else facts.definition
-        difference = availability.conf_difference(config.settings, conf, facts)
+        difference = node_validation.conf_difference(config.settings, conf, facts)
         self._conf_differences[host] = difference
         if difference:
             log.error("%s: %s", host, difference)
@@ -72,5 +72,5 @@ class NodeRegistrar:
             return ""
         is_new_dynamic_node = not node and host not in cluster.new_nodes
         if is_new_dynamic_node:
-            return dynamic.objection(cluster, [conf])
-        return availability.objection(config, conf, facts)
+            return reconfigure.new_nodes_reject_reason(cluster, [conf])
+        return node_validation.invalid_reason(config, conf, facts)

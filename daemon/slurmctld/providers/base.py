@@ -16,8 +16,8 @@ class NodeProvider(ABC):
 
     def __init__(self, config: Config, request: ProviderRequest) -> None:
         self.config = config
-        self.node_type = request.type
-        self.template = request.recipe
+        self.node_type = request.type_name
+        self.template = request.launch_template
         self.timeout = request.timeout
 
     @abstractmethod

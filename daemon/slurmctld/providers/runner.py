@@ -15,7 +15,7 @@ from batchyard.daemon.slurmctld.providers.base import NodeProvider
 from batchyard.daemon.slurmctld.providers.command import CommandProvider
 from batchyard.daemon.slurmctld.providers.local import LocalProvider
 from batchyard.daemon.slurmctld.providers.slurm import SlurmProvider
-from batchyard.sched.model.elastic import ProviderAction, ProviderRequest, ProviderResponse, RunProgram
+from batchyard.sched.model.elastic import ProviderAction, ProviderRequest, ProviderResponse, RunPowerProgram
 
 _PROVIDERS: dict[str, type[NodeProvider]] = {"local": LocalProvider, "command": CommandProvider, "slurm": SlurmProvider}
 _MAX_THREADS = 64
@@ -33,7 +33,7 @@ class ProviderRunner:
         self._type_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def run(self, request: ProviderRequest, config: Config) -> None:
-        lock = self._node_locks[request.node.name] if request.node else self._type_locks[request.type]
+        lock = self._node_locks[request.node.name] if request.node else self._type_locks[request.type_name]
         self._threads.run(partial(_call_provider, config, request, lock), partial(self._on_done, request))
 
     def _on_done(self, request: ProviderRequest, outcome: Future[Sequence[str]]) -> None:
@@ -49,18 +49,18 @@ class ProviderRunner:
 
 def _call_provider(config: Config, request: ProviderRequest, lock: threading.Lock) -> Sequence[str]:
     """Runs in a thread. Returns the names that were listed, or the id of what was launched."""
-    provider = _PROVIDERS[request.recipe.provider](config, request)
+    provider = _PROVIDERS[request.launch_template.provider](config, request)
     with lock:
         if not request.node:
             return provider.list_nodes()
-        if request.verb is ProviderAction.LAUNCH:
+        if request.action is ProviderAction.LAUNCH:
             instance_id = provider.launch(request.node)
             return [instance_id] if instance_id else []
         provider.terminate(request.node)
         return []
 
 
-def start_power_program(effect: RunProgram, config: Config) -> None:
+def start_power_program(effect: RunPowerProgram, config: Config) -> None:
     """ResumeProgram or one of its like. The core waits for the nodes, and not for the program."""
     files = {"SLURM_RESUME_FILE": effect.resume_file} if effect.resume_file else {}
-    programs.run_in_background(effect.words, programs.cluster_variables(config.path), effect.timeout, files)
+    programs.run_in_background(effect.argv, programs.cluster_variables(config.path), effect.timeout, files)

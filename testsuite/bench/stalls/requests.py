@@ -128,7 +128,7 @@ def _(site):
         elastic.CreateNodes(()),
         elastic.DeleteNodes(names),
         elastic.ClaimFutureNode("host", (1, 1, 1)),
-        elastic.UpdateExclusions({}),
+        elastic.UpdateSuspendExclusions({}),
         elastic.RequestCapacity(),
         elastic.WindDown(),
         reservations.CreateReservation("", changes),

@@ -93,7 +93,7 @@ class Cluster(Sky):
     def is_usable(self, name):
         status = self._nodes.get(name, NodeStatus())
         is_on = status.power is PowerState.ON if name in self.machines else not status.power
-        withheld = status.down or status.drain or status.wish in (PowerRequest.ASAP, PowerRequest.FORCE)
+        withheld = status.down or status.drain or status.power_request in (PowerRequest.ASAP, PowerRequest.FORCE)
         return name in self.daemons and is_on and not withheld
 
     def may_launch(self, name):

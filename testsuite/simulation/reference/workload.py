@@ -9,7 +9,7 @@ from simulation.reference.history import Task, Wish
 
 from batchyard.conf.records import Gres
 from batchyard.conf.values.dependency import Dependencies, Dependency
-from batchyard.sched import conflicts
+from batchyard.sched.lifecycle import reconfigure_conflicts
 from batchyard.sched.model import calls, reservations
 from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.events import Tick
@@ -221,7 +221,7 @@ class Workload:
         cluster, site = self.cluster, deepcopy(self.site)
         site.edit(self.random, any(job.holds_nodes and self._shares_cpus(job) for job in cluster.cluster.jobs.values()))
         config = site.config()
-        if conflicts.with_running_jobs(cluster.cluster, config):
+        if reconfigure_conflicts.with_running_jobs(cluster.cluster, config):
             return
         self.site = site
         cluster.change(config)

@@ -1,4 +1,4 @@
-"""Sliced work that reads the nodes and the queue, and must start over if those are made afresh."""
+"""Sliced work that reads the node table and the queue, and so must start again if either is rebuilt meanwhile."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,8 +10,8 @@ from batchyard.sched.state.slicing import Work
 T = TypeVar("T")
 
 
-def on_one_layout(cluster: ClusterState, begin: Callable[[], Work[T]]) -> Work[T]:
-    """Every step of the work sees the same Fleet and the same Queue, so its bitmaps, shapes and lanes stay valid.
+def restart_on_rebuild(cluster: ClusterState, make_work: Callable[[], Work[T]]) -> Work[T]:
+    """Do the work so that all its steps see the same NodeTable and PendingQueue, and its bitmaps and classes stay valid.
 
     The work must change nothing. It begins only once the queue is complete.
     """
@@ -19,7 +19,9 @@ def on_one_layout(cluster: ClusterState, begin: Callable[[], Work[T]]) -> Work[T
         while not is_settled(cluster):
             settle(cluster)
             yield
-        node_table, queue, work = cluster.node_table, cluster.queue, begin()
+        node_table = cluster.node_table
+        queue = cluster.queue
+        work = make_work()
         while cluster.node_table is node_table and cluster.queue is queue:
             try:
                 next(work)
