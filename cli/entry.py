@@ -27,11 +27,12 @@ PROGRAMS = {
     "sshare": "batchyard.cli.sshare",
     "sstat": "batchyard.cli.sstat",
 }
-_LONGEST_LINE = 2000
+_MAX_ERROR_LENGTH = 2000
+_COMMANDS_WITH_EXIT_ERROR = ("salloc", "sbatch", "srun")
 
 
 def fill_closed_streams() -> None:
-    """Or a socket would take the place of one, as after `<&-`."""
+    """Open /dev/null on each standard stream that is closed, as after `<&-`. A socket would else take its place."""
     while (null := os.open(os.devnull, os.O_RDWR)) < 3:
         os.set_inheritable(null, True)
     os.close(null)
@@ -46,22 +47,21 @@ def run(program: str, argv: list[str]) -> int:
     except SystemExit as done:  # after --help
         return int(done.code or 0)
     except Refused as refused:
-        return _report(Failure(refused.message, refused.detail), console)
+        return _report_failure(Failure(refused.message, refused.detail), console)
     except Failure as failure:
-        return _report(failure, console)
+        return _report_failure(failure, console)
     except BrokenPipeError:  # as in `squeue | head`
-        _drop_output()
+        _discard_unwritten_output()
         return 128 + signal.SIGPIPE
     except MemoryError:
-        return _report(Failure("out of memory"), console)
+        return _report_failure(Failure("out of memory"), console)
     except OSError as error:
-        _drop_output()
-        return _report(
-            Failure(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error)), console
-        )
+        _discard_unwritten_output()
+        message = f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error)
+        return _report_failure(Failure(message), console)
 
 
-def _drop_output() -> None:
+def _discard_unwritten_output() -> None:
     """What could not be written is still in a buffer, and would fail once more at the exit."""
     try:
         sys.stdout.flush()
@@ -69,13 +69,26 @@ def _drop_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
-def _report(failure: Failure, console: Console) -> int:
+def _report_failure(failure: Failure, console: Console) -> int:
+    """Returns the exit status."""
     for line in failure.lines:
-        if len(line) > _LONGEST_LINE:  # the quoted input is in the middle
-            line = f"{line[: _LONGEST_LINE // 2]}...{line[-_LONGEST_LINE // 2 :]}"
-        console.say(line, failure.level)
+        console.say(_shorten(line), failure.level)
     if isinstance(failure, UsageError):
         console.say_unprefixed(f'Try "{console.program} --help" for more information')
-    chosen = os.environ.get("SLURM_EXIT_ERROR", "") if console.program in ("salloc", "sbatch", "srun") else ""
-    status = int(chosen) % 256 if chosen.isdecimal() and len(chosen) < 10 else 0
-    return status if status and failure.status == 1 else failure.status
+    if failure.status == 1 and console.program in _COMMANDS_WITH_EXIT_ERROR:
+        return _slurm_exit_error() or failure.status
+    return failure.status
+
+
+def _shorten(line: str) -> str:
+    """The middle is left out, since that is where the line quotes the user's input."""
+    if len(line) <= _MAX_ERROR_LENGTH:
+        return line
+    half = _MAX_ERROR_LENGTH // 2
+    return f"{line[:half]}...{line[-half:]}"
+
+
+def _slurm_exit_error() -> int:
+    """The status that SLURM_EXIT_ERROR chooses for a command's own errors, or 0."""
+    text = os.environ.get("SLURM_EXIT_ERROR", "")
+    return int(text) % 256 if text.isdecimal() and len(text) < 10 else 0

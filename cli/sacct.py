@@ -180,7 +180,7 @@ def main(argv: list[str], console: Console) -> int:
     context = CommandContext(values)
     window = _time_window(values, context.now)
     console.info(f"Jobs in the time window from {format_time(window.since)} to {format_time(window.until)}", 1)
-    history = context.rpc.jobs(_history_query(context, window))
+    history = context.rpc.list_jobs(_history_query(context, window))
     rows = _make_rows(context, window, history)
     if payload_options:
         _print_payloads(context, rows, payload_options)

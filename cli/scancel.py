@@ -135,7 +135,7 @@ def _matching_targets(context: CommandContext, refs: tuple[JobRef, ...]) -> Iter
         reservations=values.get("reservation", ()),
     )
     verb = "Signal" if "signal" in values else "Cancel"
-    for job in selection.jobs(context.rpc.jobs(ListJobs(job_filter)).jobs):
+    for job in selection.jobs(context.rpc.list_jobs(ListJobs(job_filter)).jobs):
         if "qos" in values and job.spec.qos != values["qos"]:
             continue
         if "wckey" in values and job.spec.wckey != values["wckey"]:

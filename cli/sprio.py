@@ -141,7 +141,7 @@ def _rows(context: CommandContext) -> list[Row]:
     running = ("RUNNING", "SUSPENDED") * ("calculate_running" in settings.priority_flags)
     refs = JobSelection(values.get("jobs", ())).whole_jobs
     wanted = JobFilter(jobs=refs, uids=values.get("user", ()), states=("PENDING", *running))
-    jobs = {job.id: job for job in context.rpc.jobs(ListJobs(wanted)).jobs}
+    jobs = {job.id: job for job in context.rpc.list_jobs(ListJobs(wanted)).jobs}
     ids = tuple(jobs)
     calls = (
         ListPriorityFactors(ids[start : start + MAX_JOBS_PER_FACTOR_QUERY])

@@ -142,7 +142,7 @@ def _load_jobs(context: CommandContext, selection: JobSelection) -> JobsReply:
         licenses=values.get("licenses", ()),
         reservations=values.get("reservation", ()),
     )
-    found = context.rpc.jobs(ListJobs(job_filter, steps="steps" in values))
+    found = context.rpc.list_jobs(ListJobs(job_filter, steps="steps" in values))
     ids = _given_ids(values)
     # As in Slurm, an unknown id is an error only if it is the only one.
     if len(ids) == 1 and not found.jobs and not _job_exists(context, ids[0].id):
@@ -154,7 +154,7 @@ def _load_jobs(context: CommandContext, selection: JobSelection) -> JobsReply:
 
 
 def _job_exists(context: CommandContext, job_id: int) -> bool:
-    return bool(context.rpc.jobs(ListJobs(JobFilter(jobs=(JobRef(job_id),)))).jobs)
+    return bool(context.rpc.list_jobs(ListJobs(JobFilter(jobs=(JobRef(job_id),)))).jobs)
 
 
 def _resolve_node_names(context: CommandContext) -> tuple[str, ...]:

@@ -60,7 +60,7 @@ def _measure_steps(ref: JobRef, context: CommandContext, console: Console) -> li
     """A row for each running step that the id names. Without -a, a bare job id names its first numbered step."""
     console.info(f"measuring {format_job_ref(ref)}", 1)
     try:
-        found = context.rpc.jobs(StatSteps(JobRef(ref.id, ref.tasks)))
+        found = context.rpc.list_jobs(StatSteps(JobRef(ref.id, ref.tasks)))
     except Refused as refused:
         if refused.message != BAD_JOB:
             raise

@@ -14,10 +14,9 @@ from pathlib import Path
 from batchyard.client.api_records import Batch, Error, Event, Job, State, StrPath
 from batchyard.client.api_submit import submit_batches
 from batchyard.client.errors import Failure
-from batchyard.client.following import newest_change, next_changes
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.transport.loop import EventLoop
-from batchyard.client.watch import JobKey, JobWatch, format_job_key, job_keys, look_up_jobs
+from batchyard.client.watch import JobKey, JobWatch, format_job_key, job_keys, look_up_jobs, newest_change, next_changes
 from batchyard.conf.location import conf_in, named_conf
 from batchyard.conf.values import ranges
 from batchyard.conf.values.integers import is_digits
@@ -102,9 +101,9 @@ class Cluster:
         with _as_error():
             if since is None:
                 call = calls.ListJobs(calls.JobFilter(uids=uids, states=UNFINISHED_STATES))
-                return [_public_job(key, job) for key, job in _by_key(self._client.jobs(call).jobs).items()]
+                return [_public_job(key, job) for key, job in _by_key(self._client.list_jobs(call).jobs).items()]
             history = calls.ListJobHistory(uids=uids, since=since.timestamp(), steps=False)
-            return self._with_pending_reasons(_by_key(self._client.jobs(history).jobs))
+            return self._with_pending_reasons(_by_key(self._client.list_jobs(history).jobs))
 
     def cursor(self) -> str:
         """The present place in the stream of events."""
@@ -156,7 +155,7 @@ class Cluster:
         current = {}
         if pending:
             call = calls.ListJobs(calls.JobFilter(tuple(pending), states=("PENDING",)))
-            current = _by_key(self._client.jobs(call).jobs)
+            current = _by_key(self._client.list_jobs(call).jobs)
         return [_public_job(key, current.get(key, job)) for key, job in stored.items()]
 
 

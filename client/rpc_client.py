@@ -1,4 +1,11 @@
-"""Calls to a cluster's controller, which ride out its restarts."""
+"""Makes RPCs to a cluster's controller, and rides out its restarts.
+
+Each RPC has a connection of its own to the daemon on this host (transport/local_rpc.py). If that connection ends before
+the last response, the RPC is simply made again. That is safe because an RPC that creates something carries a token,
+by which the controller recognises a repetition.
+
+`RpcClient` blocks until it has the answer. `Subscription` is an RPC on an event loop.
+"""
 
 import contextlib
 import os
@@ -40,158 +47,153 @@ from batchyard.sched.model.replies import (
 )
 
 A = TypeVar("A", bound=Answer)
+T = TypeVar("T")
 
-RETRY_SECONDS = 10.0  # seconds of looking for a controller that is not there
-SILENCE = 120.0  # seconds of waiting for one that is there but does not answer
-_RETRY = 0.1
-_IN_FLIGHT = 64
-_TARGETS_PER_CALL = 10_000
-_OnJobs = KillJobs | ControlJobs | UpdateJobs | NotifyJobs
+RETRY_SECONDS = 10.0  # of looking for a controller that is not there
+_RESPONSE_TIMEOUT = 120.0  # seconds of waiting for one that is there but does not answer
+_RETRY_INTERVAL = 0.1  # seconds
+_RESUBSCRIBE_INTERVAL = 0.2  # seconds
+_MAX_REQUEST_BYTES = MAX_MESSAGE // 2
+_MAX_IN_FLIGHT = 64
+_MAX_JOBS_PER_RPC = 10_000  # an RPC that names more is split, since the size of a request is limited
 
-_decode = decoder(RpcResponse)
+_JobsAction = KillJobs | ControlJobs | UpdateJobs | NotifyJobs
+_JobsQuery = ListJobs | ListJobHistory | StatSteps
+
+_decode_response = decoder(RpcResponse)
 
 
 def new_token() -> bytes:
+    """For an RPC that must take effect only once, however often it is sent."""
     return os.urandom(12)
 
 
-def _knock(call: AnyCall, blobs: tuple[bytes, ...]) -> RpcRequest:
-    knock = RpcRequest(PROTOCOL, encode(call), blobs)
-    if len(knock.body) + sum(map(len, blobs)) > MAX_MESSAGE // 2:
-        raise Refused("Message too large", f"the limit for one request is {MAX_MESSAGE >> 21} MiB")
-    return knock
-
-
-def _is_cut_off(answer: AnyAnswer) -> bool:
-    """A door says so, and why, while it has no way to the controller."""
-    return isinstance(answer, Refusal) and answer.message == UNREACHABLE
-
-
-def _in_batches(call: ListJobs | ListJobHistory | StatSteps) -> list[ListJobs | ListJobHistory]:
-    """The same query for a part of the named jobs at a time, since the size of a request is limited."""
-    size = _TARGETS_PER_CALL
-    if isinstance(call, ListJobHistory):
-        return [replace(call, jobs=call.jobs[at : at + size]) for at in range(0, len(call.jobs), size)]
-    if isinstance(call, ListJobs):
-        named = call.filter.jobs
-        filters = (replace(call.filter, jobs=named[at : at + size]) for at in range(0, len(named), size))
-        return [replace(call, filter=each) for each in filters]
-    return []
-
-
 class RpcClient:
-    """Every method raises Refused, or Unreachable, which is one."""
+    """Every method raises Refused, or its subclass Unreachable."""
 
     def __init__(self, conf: str | None = None, retry_seconds: float = RETRY_SECONDS) -> None:
-        self.conf, self.retry_seconds = conf or find_conf(), retry_seconds
-        self._patient = bool(retry_seconds and (conf or named_conf()))  # nobody else will start a personal cluster
+        self.conf = conf or find_conf()
+        self.retry_seconds = retry_seconds
+        # Without a named conf this is the user's personal cluster, and nobody else will start that.
+        self._waits_for_controller = bool(retry_seconds and (conf or named_conf()))
 
-    def call(self, call: AnyCall, expected: type[A], blobs: tuple[bytes, ...] = ()) -> A:
-        if isinstance(call, _OnJobs) and len(call.targets) > _TARGETS_PER_CALL:
-            return cast(A, self._call_in_batches(call))
-        *parts, answer = self._answers(call, blobs)
-        if lists := [part for part in parts if isinstance(part, NodesReply)]:
-            answer = NodesReply([node for part in lists for node in part.nodes], lists[0].partitions)
+    def call(self, rpc: AnyCall, expected: type[A], blobs: tuple[bytes, ...] = ()) -> A:
+        """Make an RPC, and return its answer. For a listing of jobs, use `list_jobs`."""
+        if isinstance(rpc, _JobsAction) and len(rpc.targets) > _MAX_JOBS_PER_RPC:
+            return cast(A, self._call_in_batches(rpc))
+        *parts, answer = self._exchange_with_retries(rpc, blobs)
+        node_lists = [part for part in parts if isinstance(part, NodesReply)]
+        if node_lists:
+            answer = NodesReply([node for part in node_lists for node in part.nodes], node_lists[0].partitions)
         assert isinstance(answer, expected)
         return answer
 
-    def _call_in_batches(self, call: _OnJobs) -> JobErrors:
-        """The size of a request is limited. Cancelling begins with the last jobs, as it does within one request."""
-        starts = range(0, len(call.targets), _TARGETS_PER_CALL)
-        outcomes = {
-            start: self.call(replace(call, targets=call.targets[start : start + _TARGETS_PER_CALL]), JobErrors)
-            for start in (reversed(starts) if isinstance(call, KillJobs) else starts)
-        }
-        return JobErrors(tuple(failure for start in starts for failure in outcomes[start].failures))
+    def call_each(self, rpcs: Iterable[tuple[AnyCall, tuple[bytes, ...]]]) -> list[AnyAnswer]:
+        """Make many RPCs, each with its blobs. Returns the answers in order, with any refusals among them.
 
-    def call_each(self, calls: Iterable[tuple[AnyCall, tuple[bytes, ...]]]) -> list[AnyAnswer]:
-        """The answers in order, refusals among them. Calls that are in flight together share their commits."""
-        self.call(Ping(), Done)
-        loop, remaining, answers, in_flight = EventLoop(), enumerate(calls), dict[int, AnyAnswer](), set[int]()
+        Several are in flight at once, and so share their commits.
+        """
+        self.call(Ping(), Done)  # raises if there is no controller, for which a Subscription would wait for ever
+        loop = EventLoop()
+        unsent = enumerate(rpcs)
+        in_flight: set[int] = set()
+        answers: dict[int, AnyAnswer] = {}
 
-        def answered(index: int, answer: AnyAnswer) -> None:
+        def on_answer(index: int, answer: AnyAnswer) -> None:
             answers[index] = answer
             in_flight.discard(index)
 
         def send_more() -> None:
-            for index, (call, blobs) in islice(remaining, _IN_FLIGHT - len(in_flight)):
+            for index, (rpc, blobs) in islice(unsent, _MAX_IN_FLIGHT - len(in_flight)):
                 in_flight.add(index)
-                Subscription(self, loop, call, partial(answered, index), blobs)
+                Subscription(self, loop, rpc, partial(on_answer, index), blobs)
 
         loop.before_sleep.append(send_more)
         loop.run(until=lambda: not in_flight)
         return [answers[index] for index in range(len(answers))]
 
-    def jobs(self, call: ListJobs | ListJobHistory | StatSteps) -> JobsReply:
-        if len(batches := _in_batches(call)) > 1:
-            parts = [self.jobs(batch) for batch in batches]  # an array and its task may be named in different ones
-            jobs = {(job.id, job.run): job for part in parts for job in part.jobs}
-            steps = {step.key: step for part in parts for step in part.steps}
-            return JobsReply([jobs[key] for key in sorted(jobs)], list(steps.values()))
+    def list_jobs(self, query: _JobsQuery) -> JobsReply:
+        """Make a query whose answer comes in parts, and join them."""
+        batches = _split_query(query)
+        if len(batches) > 1:
+            return _merge_without_duplicates([self.list_jobs(batch) for batch in batches])
         whole = JobsReply()
-        for part in self._answers(call, ()):
+        for part in self._exchange_with_retries(query, ()):
             if isinstance(part, JobsReply):
                 whole.jobs.extend(part.jobs)
                 whole.steps.extend(part.steps)
         return whole
 
-    def pages(self, call: ListJobHistory) -> Iterator[JobsReply]:
+    def history_pages(self, query: ListJobHistory) -> Iterator[JobsReply]:
         """For a history that is too long to hold. It fails if the controller goes away part of the way through."""
-        self.call(Ping(), Done)
+        self.call(Ping(), Done)  # waits for a controller that is restarting
         with connect_to_local_daemon(self.conf) as sock:
-            yield from (
-                part for part in self._exchange(sock, encode_frame(_knock(call, ()))) if isinstance(part, JobsReply)
-            )
+            for part in self._exchange(sock, encode_frame(_make_request(query, ()))):
+                if isinstance(part, JobsReply):
+                    yield part
 
-    def _answers(self, call: AnyCall, blobs: tuple[bytes, ...]) -> list[AnyAnswer]:
-        request, give_up = encode_frame(_knock(call, blobs)), 0.0
+    def _call_in_batches(self, rpc: _JobsAction) -> JobErrors:
+        """Cancelling begins with the last jobs, as it does within one RPC. The errors keep the targets' order."""
+        batches = _batches(rpc.targets)
+        is_backwards = isinstance(rpc, KillJobs)
+        if is_backwards:
+            batches.reverse()
+        answers = [self.call(replace(rpc, targets=targets), JobErrors) for targets in batches]
+        if is_backwards:
+            answers.reverse()
+        return JobErrors(tuple(failure for answer in answers for failure in answer.failures))
+
+    def _exchange_with_retries(self, rpc: AnyCall, blobs: tuple[bytes, ...]) -> list[AnyAnswer]:
+        """All of the RPC's answers."""
+        frame = encode_frame(_make_request(rpc, blobs))
+        deadline = None
         while True:
             try:
                 with connect_to_local_daemon(self.conf) as sock:
-                    return list(self._exchange(sock, request))
+                    return list(self._exchange(sock, frame))
             except Unreachable:
-                give_up = give_up or time.monotonic() + self.retry_seconds  # a paused controller has used none of it up
-                if not self._patient or time.monotonic() >= give_up or not os.path.exists(self.conf):
+                if deadline is None:  # from the first failure, so that a wait for a paused controller does not count
+                    deadline = time.monotonic() + self.retry_seconds
+                if not self._waits_for_controller or time.monotonic() >= deadline or not os.path.exists(self.conf):
                     raise
-            time.sleep(_RETRY)
+            time.sleep(_RETRY_INTERVAL)
 
-    def _exchange(self, sock: socket.socket, request: bytearray) -> Iterator[AnyAnswer]:
-        frames = FrameReader(_decode)
-        sock.settimeout(SILENCE if self.retry_seconds else RETRY_SECONDS)
+    def _exchange(self, sock: socket.socket, frame: bytearray) -> Iterator[AnyAnswer]:
+        """Send a request, and yield its answers up to the last."""
+        reader = FrameReader(_decode_response)
+        sock.settimeout(_RESPONSE_TIMEOUT if self.retry_seconds else RETRY_SECONDS)
         try:
-            with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # a door that refuses says why, and closes
-                sock.sendall(request, socket.MSG_NOSIGNAL)
+            # A daemon that refuses a request may close before all of it is sent. Its reason can still be read.
+            with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+                sock.sendall(frame, socket.MSG_NOSIGNAL)
             while True:
-                for response in frames.receive(sock):
-                    if isinstance(answer := response.answer, Refusal):
-                        raise (
-                            Unreachable(answer.detail)
-                            if _is_cut_off(answer)
-                            else Refused(answer.message, answer.detail)
-                        )
-                    yield answer
+                for response in reader.receive(sock):
+                    _raise_if_refusal(response.answer)
+                    yield response.answer
                     if response.last:
                         return
         except TimeoutError:
             raise Refused("Socket timed out on send/recv operation") from None
         except (OSError, EOFError, MalformedMessage):
-            pass
-        raise Unreachable("the controller is not running, or this host cannot reach it")
+            raise Unreachable("the controller is not running, or this host cannot reach it") from None
 
 
 class Subscription:
-    """A call that is answered over time, on a loop. It is made again for as long as the controller is away."""
+    """An RPC that is answered over time, on a loop. It is made again for as long as the controller is away."""
 
     def __init__(
         self,
-        cluster: RpcClient,
+        client: RpcClient,
         loop: EventLoop,
-        call: AnyCall,
+        rpc: AnyCall,
         on_answer: Callable[[AnyAnswer], object],
         blobs: tuple[bytes, ...] = (),
     ) -> None:
-        self.done = False
-        self._conf, self._loop, self._knock, self._on_answer = cluster.conf, loop, _knock(call, blobs), on_answer
+        self.done = False  # it has had its last answer, or was closed
+        self._conf = client.conf
+        self._loop = loop
+        self._request = _make_request(rpc, blobs)
+        self._on_answer = on_answer
         self._channel: Channel | None = None
         self._connect()
 
@@ -208,21 +210,61 @@ class Subscription:
         if self.done:
             return
         try:
-            self._channel = Channel(
-                self._loop, connect_to_local_daemon(self._conf), _decode, self._receive, self._retry
-            )
-            self._channel.send(self._knock)
+            sock = connect_to_local_daemon(self._conf)
         except Unreachable:
-            self._retry()
+            self._retry_later()
+            return
+        self._channel = Channel(self._loop, sock, _decode_response, self._receive, on_close=self._retry_later)
+        self._channel.send(self._request)
 
-    def _retry(self) -> None:
-        self._loop.after(2 * _RETRY, self._connect)
+    def _retry_later(self) -> None:
+        self._loop.after(_RESUBSCRIBE_INTERVAL, self._connect)
 
     def _receive(self, response: RpcResponse) -> None:
-        if self._channel and _is_cut_off(response.answer):
+        if self._channel and _says_unreachable(response.answer):
             self._channel.close()
-            self._retry()
+            self._retry_later()
             return
         if response.last:
             self.close()
         self._on_answer(response.answer)
+
+
+def _make_request(rpc: AnyCall, blobs: tuple[bytes, ...]) -> RpcRequest:
+    request = RpcRequest(PROTOCOL, encode(rpc), blobs)
+    if len(request.body) + sum(map(len, blobs)) > _MAX_REQUEST_BYTES:
+        raise Refused("Message too large", f"the limit for one request is {_MAX_REQUEST_BYTES >> 20} MiB")
+    return request
+
+
+def _says_unreachable(answer: AnyAnswer) -> bool:
+    """A daemon answers so, and says why, while it has no way to the controller."""
+    return isinstance(answer, Refusal) and answer.message == UNREACHABLE
+
+
+def _raise_if_refusal(answer: AnyAnswer) -> None:
+    if not isinstance(answer, Refusal):
+        return
+    if _says_unreachable(answer):
+        raise Unreachable(answer.detail)
+    raise Refused(answer.message, answer.detail)
+
+
+def _batches(jobs: tuple[T, ...]) -> list[tuple[T, ...]]:
+    return [jobs[start : start + _MAX_JOBS_PER_RPC] for start in range(0, len(jobs), _MAX_JOBS_PER_RPC)]
+
+
+def _split_query(query: _JobsQuery) -> list[_JobsQuery]:
+    """The same query, for a batch of the named jobs at a time."""
+    if isinstance(query, ListJobHistory):
+        return [replace(query, jobs=jobs) for jobs in _batches(query.jobs)]
+    if isinstance(query, ListJobs):
+        return [replace(query, filter=replace(query.filter, jobs=jobs)) for jobs in _batches(query.filter.jobs)]
+    return [query]
+
+
+def _merge_without_duplicates(replies: list[JobsReply]) -> JobsReply:
+    """A task is in two replies if it was named in one batch, and its array in another."""
+    jobs = {(job.id, job.run): job for reply in replies for job in reply.jobs}
+    steps = {step.key: step for reply in replies for step in reply.steps}
+    return JobsReply([jobs[key] for key in sorted(jobs)], list(steps.values()))

@@ -1,103 +1,244 @@
-"""The jobs that a user has named, task by task, also after they have left the controller's memory."""
+"""Follows a cluster on an event loop, without polling, and through the controller's restarts.
+
+`JobWatch` follows the jobs that a user has named, by the change feed. `ClusterMirror` keeps a copy of everything that
+is unfinished. The RPCs are in sched/model/feed.py.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 
-from batchyard.client.following import changes_query, newest_change
 from batchyard.client.rpc_client import RpcClient, Subscription
-from batchyard.client.transport.loop import EventLoop
+from batchyard.client.transport.loop import Callback, EventLoop, do_nothing
+from batchyard.conf.records import PartitionConf
 from batchyard.conf.values import ranges
 from batchyard.sched.model.calls import ListJobHistory
-from batchyard.sched.model.feed import JobChanges
+from batchyard.sched.model.feed import MAX_NAMED_JOBS, JobChanges, ReadJobChanges, WatchCluster, WatchUpdate
 from batchyard.sched.model.job import Job, JobRef, JobState
-from batchyard.sched.model.replies import BAD_JOB, AnyAnswer, Refusal, Refused
+from batchyard.sched.model.node import NodeInfo
+from batchyard.sched.model.replies import BAD_JOB, AnyAnswer, Done, JobsReply, NodesReply, Refusal, Refused
 
-JobKey = tuple[int, int | None]  # a job's id and None, or an array's id and a task
+# A job's id and None, or an array's id and a task's. It is a bare tuple because an array may have millions of tasks.
+JobKey = tuple[int, int | None]
 
 
 def format_job_key(key: JobKey) -> str:
-    return str(key[0]) if key[1] is None else f"{key[0]}_{key[1]}"
+    job_id, task_id = key
+    return str(job_id) if task_id is None else f"{job_id}_{task_id}"
 
 
 def job_keys(job: Job) -> Iterator[JobKey]:
-    tasks = ranges.members(job.pending_tasks) if job.pending_tasks else [job.task_id]
-    return ((job.array_id or job.id, task) for task in tasks)
+    """The job or the tasks that this record stands for."""
+    task_ids = ranges.members(job.pending_tasks) if job.pending_tasks else [job.task_id]
+    return ((job.array_id or job.id, task_id) for task_id in task_ids)
 
 
 def has_ended(job: Job) -> bool:
+    """Whether this run is finished, and no other follows it."""
     return job.finished and job.state is not JobState.REQUEUED
 
 
-def look_up_jobs(cluster: RpcClient, refs: Sequence[JobRef]) -> dict[JobKey, Job]:
-    """The latest run of each, in the order named. An array's pending tasks share one record."""
-    known: dict[int, dict[JobKey, Job]] = defaultdict(dict)  # by the id that names them
-    for job in cluster.jobs(ListJobHistory(tuple({ref.id for ref in refs}), steps=False)).jobs if refs else ():
-        if job.id == job.array_id:  # it comes first; a task that is split off during the listing is in no record
-            waiting = Job(job.id, job.spec, job.owner, job.submit_time, array_id=job.id, pending_tasks=job.spec.array)
-            known[job.id] = dict.fromkeys(job_keys(waiting), waiting)
-        for number in {job.id, job.array_id or job.id}:
-            known[number].update(dict.fromkeys(job_keys(job), job))
+def look_up_jobs(client: RpcClient, refs: Sequence[JobRef]) -> dict[JobKey, Job]:
+    """The latest run of each job and task, purged or not, in the order named. Pending tasks share one record."""
+    if not refs:
+        return {}
+    history = client.list_jobs(ListJobHistory(tuple({ref.id for ref in refs}), steps=False))
+    by_id: dict[int, dict[JobKey, Job]] = defaultdict(dict)  # a task is under its own id, and under its array's
+    for job in history.jobs:
+        if job.id == job.array_id:
+            # The array's own record comes first. A task that is split off during the listing is in no record, so
+            # every task counts as pending until a record says otherwise.
+            pending = Job(job.id, job.spec, job.owner, job.submit_time, array_id=job.id, pending_tasks=job.spec.array)
+            by_id[job.id] = dict.fromkeys(job_keys(pending), pending)
+        for job_id in {job.id, job.array_id or job.id}:
+            by_id[job_id].update(dict.fromkeys(job_keys(job), job))
     found: dict[JobKey, Job] = {}
     for ref in refs:
-        if not (named := _named(known[ref.id], ref)):
-            tasks = f" with the task {ranges.format_ranges(ref.tasks)}" * bool(ref.tasks)
-            raise Refused(BAD_JOB, f"there is no job {ref.id}{tasks}")
+        named = _select_tasks(by_id[ref.id], ref)
+        if not named:
+            with_task = f" with the task {ranges.format_ranges(ref.tasks)}" if ref.tasks else ""
+            raise Refused(BAD_JOB, f"there is no job {ref.id}{with_task}")
         found |= named
     return found
 
 
-def _named(jobs: dict[JobKey, Job], ref: JobRef) -> dict[JobKey, Job]:
+def _select_tasks(jobs: dict[JobKey, Job], ref: JobRef) -> dict[JobKey, Job]:
+    """It walks the named tasks or the existing ones, whichever are fewer."""
     if not ref.tasks:
         return jobs
     if ranges.count(ref.tasks) < len(jobs):
-        return {key: jobs[key] for task in ranges.members(ref.tasks) if (key := (ref.id, task)) in jobs}
-    return {key: job for key, job in jobs.items() if key[0] == ref.id and ranges.contains(ref.tasks, key[1] or 0)}
+        keys = ((ref.id, task_id) for task_id in ranges.members(ref.tasks))
+        return {key: jobs[key] for key in keys if key in jobs}
+    return {
+        (job_id, task_id): job
+        for (job_id, task_id), job in jobs.items()
+        if job_id == ref.id and ranges.contains(ref.tasks, task_id or 0)
+    }
+
+
+def newest_change(client: RpcClient) -> int:
+    """The cursor of the change feed's present end."""
+    return client.call(ReadJobChanges(), JobChanges).last
+
+
+def next_changes(client: RpcClient, after: int, timeout: float | None) -> JobChanges | None:
+    """Wait for the next page of the change feed. Returns None if none comes within the timeout."""
+    loop = EventLoop()
+    answers: list[AnyAnswer | None] = []
+    if timeout is not None:
+        loop.after(timeout, lambda: answers.append(None))
+    with closing(Subscription(client, loop, ReadJobChanges(after), answers.append)):
+        loop.run(until=lambda: answers)
+    answer = answers[0]
+    if isinstance(answer, Refusal):
+        raise Refused(answer.message, answer.detail)
+    return answer if isinstance(answer, JobChanges) else None
 
 
 class JobWatch:
-    """Keeps them up to date. `on_change` gets those whose state or run is new. A refusal is raised from the loop."""
+    """Keeps the named jobs up to date, task by task.
+
+    `on_change` gets the keys of those whose state or run is new. A refusal is raised from the loop.
+    """
 
     def __init__(
         self,
-        cluster: RpcClient,
+        client: RpcClient,
         loop: EventLoop,
         refs: Sequence[JobRef],
-        on_change: Callable[[list[JobKey]], object] = id,
+        on_change: Callable[[list[JobKey]], object] = do_nothing,
     ) -> None:
-        after = newest_change(cluster)  # first, so that nothing falls between the two
-        self.jobs = look_up_jobs(cluster, refs)
+        cursor = newest_change(client)  # before the look-up, so that no change falls between the two
+        self.jobs = look_up_jobs(client, refs)
         self.unfinished = {key for key, job in self.jobs.items() if not has_ended(job)}
         self.states = Counter(job.shown_state for job in self.jobs.values())
-        self._cluster, self._loop, self._on_change = cluster, loop, on_change
-        self._ids = {number for number, _ in self.unfinished}
-        self._ask(after)
+        self._client = client
+        self._loop = loop
+        self._on_change = on_change
+        self._watched_ids = {job_id for job_id, _ in self.unfinished}
+        self._subscribe(cursor)
 
     @property
     def connected(self) -> bool:
-        return self._call.connected
+        return self._subscription.connected
 
     def close(self) -> None:
-        self._call.close()
+        self._subscription.close()
 
-    def _ask(self, after: int) -> None:
-        self._call = Subscription(self._cluster, self._loop, changes_query(after, self._ids), self._receive)
+    def _subscribe(self, cursor: int) -> None:
+        """If the jobs are too many to name, it asks for the changes of all jobs."""
+        named = tuple(self._watched_ids) if len(self._watched_ids) <= MAX_NAMED_JOBS else ()
+        self._subscription = Subscription(self._client, self._loop, ReadJobChanges(cursor, named), self._receive)
 
     def _receive(self, answer: AnyAnswer) -> None:
-        self._call.close()
+        self._subscription.close()
         if isinstance(answer, Refusal):
             raise Refused(answer.message, answer.detail)
         assert isinstance(answer, JobChanges)
-        self._ask(answer.last)
-        if changed := list(self._update(change.job for change in answer.changes)):
+        self._subscribe(answer.last)
+        changed = self._apply(change.job for change in answer.changes)
+        if changed:
             self._on_change(changed)
 
-    def _update(self, jobs: Iterable[Job]) -> Iterator[JobKey]:
-        for job in {(job.id, job.run): job for job in jobs if (job.array_id or job.id) in self._ids}.values():
+    def _apply(self, jobs: Iterable[Job]) -> list[JobKey]:
+        """Returns the keys that have changed."""
+        # Each change carries its run's present record, so several changes of one run are all the same.
+        runs = {(job.id, job.run): job for job in jobs if (job.array_id or job.id) in self._watched_ids}
+        changed = []
+        for job in runs.values():
             for key in job_keys(job):
                 old = self.jobs.get(key)
-                if old and (job.run > old.run or (job.run == old.run and job.shown_state != old.shown_state)):
-                    self.jobs[key] = job
-                    self.states[old.shown_state] -= 1
-                    self.states[job.shown_state] += 1
-                    (self.unfinished.discard if has_ended(job) else self.unfinished.add)(key)
-                    yield key
+                if not old or not _supersedes(job, old):
+                    continue
+                self.jobs[key] = job
+                self.states[old.shown_state] -= 1
+                self.states[job.shown_state] += 1
+                if has_ended(job):
+                    self.unfinished.discard(key)
+                else:
+                    self.unfinished.add(key)
+                changed.append(key)
+        return changed
+
+
+def _supersedes(new: Job, old: Job) -> bool:
+    if new.run != old.run:
+        return new.run > old.run
+    return new.shown_state != old.shown_state
+
+
+class ClusterMirror:
+    """A copy of the unfinished jobs, the nodes and the partitions that the caller may see.
+
+        mirror = ClusterMirror(RpcClient(), loop, on_change=draw, interval=0.5)
+        loop.run(until=...)
+
+    `on_change` is called when the first copy is complete, and then after changes, at most once in `interval` seconds.
+    Only what has changed is sent, and once however often it did. A refusal is raised from the loop. While the
+    controller is away the copy stays as it was, and `connected` is false.
+
+    A change of a pending job's reason or priority, or of a node's load, is not announced. Put the ids of the pending
+    jobs that you show into `resend_jobs`, and they are sent with each update.
+    """
+
+    def __init__(self, client: RpcClient, loop: EventLoop, on_change: Callback, interval: float = 0.5) -> None:
+        self.jobs: dict[int, Job] = {}  # by the record's own id
+        self.nodes: dict[str, NodeInfo] = {}  # none if PrivateData hides them
+        self.partitions: list[PartitionConf] = []
+        self.resend_jobs: list[int] = []
+        self._client = client
+        self._loop = loop
+        self._on_change = on_change
+        self._interval = interval
+        self._update = WatchUpdate(b"", is_full=True)  # the header of the latest update
+        self._parts: list[JobsReply | NodesReply] = []  # of that update; they are applied once all have come
+        self._is_closed = False
+        self._subscribe()
+
+    @property
+    def connected(self) -> bool:
+        is_between_updates = self._subscription.done
+        return is_between_updates or self._subscription.connected
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._subscription.close()
+
+    def _subscribe(self) -> None:
+        if not self._is_closed:
+            rpc = WatchCluster(self._update.resume_token, tuple(self.resend_jobs[:MAX_NAMED_JOBS]))
+            self._subscription = Subscription(self._client, self._loop, rpc, self._receive)
+
+    def _receive(self, answer: AnyAnswer) -> None:
+        match answer:
+            case Refusal():
+                raise Refused(answer.message, answer.detail)
+            case WatchUpdate():
+                self._update = answer
+                self._parts = []  # any that are left belong to an update that was cut short
+            case JobsReply() | NodesReply():
+                self._parts.append(answer)
+            case Done():
+                self._apply_update()
+                self._loop.after(self._interval, self._subscribe)
+                self._on_change()
+
+    def _apply_update(self) -> None:
+        if self._update.is_full:
+            self.jobs = {}
+            self.nodes = {}
+            self.partitions = []
+        for part in self._parts:
+            if isinstance(part, NodesReply):
+                self.nodes.update((node.conf.name, node) for node in part.nodes)
+                self.partitions = part.partitions or self.partitions
+            else:
+                self._apply_jobs(part.jobs)
+        self._parts = []
+
+    def _apply_jobs(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if job.finished:
+                self.jobs.pop(job.id, None)
+            else:
+                self.jobs[job.id] = job

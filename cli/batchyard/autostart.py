@@ -78,7 +78,7 @@ def _hold_running_jobs(config: Config, absent: list[str], wrapper: Sequence[str]
     if CONTROLLER in absent:
         daemons.launch(config, [CONTROLLER], wrapper)
     cluster = RpcClient(config.path)
-    jobs = cluster.jobs(calls.ListJobs(calls.JobFilter(states=("RUNNING", "SUSPENDED")))).jobs
+    jobs = cluster.list_jobs(calls.ListJobs(calls.JobFilter(states=("RUNNING", "SUSPENDED")))).jobs
     if jobs:
         cluster.call(calls.ControlJobs(tuple(map(daemons.reference, jobs)), calls.JobAction.USER_HOLD), JobErrors)
     return jobs
@@ -86,8 +86,8 @@ def _hold_running_jobs(config: Config, absent: list[str], wrapper: Sequence[str]
 
 def _report(interrupted: list[Job], cluster: RpcClient, console: Console) -> None:
     listing = calls.ListJobs(calls.JobFilter(jobs=tuple(map(daemons.reference, interrupted))))
-    processes.wait_until(lambda: not any(job.holds_nodes for job in cluster.jobs(listing).jobs), _SETTLE_TIMEOUT)
-    jobs = [job for job in cluster.jobs(listing).jobs if job.state is not JobState.COMPLETED]
+    processes.wait_until(lambda: not any(job.holds_nodes for job in cluster.list_jobs(listing).jobs), _SETTLE_TIMEOUT)
+    jobs = [job for job in cluster.list_jobs(listing).jobs if job.state is not JobState.COMPLETED]
     for job in jobs[:_MAX_REPORTED]:
         name = str(job.id) if job.task_id is None else f"{job.array_id}_{job.task_id}"
         if job.state is JobState.PENDING:

@@ -128,7 +128,7 @@ class _Shutdown:
         try:
             for partition in cluster.call(calls.ListNodes(), NodesReply).partitions:
                 cluster.call(calls.UpdatePartition(partition.name, {"State": "INACTIVE"}), Done)
-            jobs = cluster.jobs(_HOLDING_NODES).jobs
+            jobs = cluster.list_jobs(_HOLDING_NODES).jobs
             self._revive_nodes()  # first, so that a job that has ended meanwhile keeps its result
             cluster.call(calls.KillJobs(tuple(map(daemons.reference, jobs))), JobErrors)
         except Refused:
@@ -162,7 +162,7 @@ class _Shutdown:
         if self._config and set(daemons.missing(self._config)).intersection(self._nodes_with_launches()):
             return
         with contextlib.suppress(Refused):
-            processes.wait_until(lambda: not cluster.jobs(_HOLDING_NODES).jobs, _RESULTS_TIMEOUT)
+            processes.wait_until(lambda: not cluster.list_jobs(_HOLDING_NODES).jobs, _RESULTS_TIMEOUT)
 
     def _terminate_elastic_nodes(self, cluster: RpcClient | None) -> None:
         again = "the next start tries again"

@@ -57,7 +57,7 @@ def _load_jobs(context: CommandContext, words: list[str], with_steps: bool) -> l
         selection = JobSelection(parse_job_ids(" ".join(words)))
     except ValueError:
         raise Refused(BAD_JOB) from None
-    found = selection.with_steps(context.rpc.jobs(ListJobs(JobFilter(jobs=selection.whole_jobs), with_steps)))
+    found = selection.with_steps(context.rpc.list_jobs(ListJobs(JobFilter(jobs=selection.whole_jobs), with_steps)))
     if selection.whole_jobs and not found:
         raise Refused(BAD_JOB)
     return [each for each in found if words or context.is_visible(each.job)]

@@ -36,7 +36,7 @@ class ScontrolSession(CommandSession):
 
     def list_jobs(self, job_filter: JobFilter, steps: bool = False) -> JobsReply:
         with self.reported_as("slurm_load_jobs error"):
-            return self.context().rpc.jobs(ListJobs(job_filter, steps))
+            return self.context().rpc.list_jobs(ListJobs(job_filter, steps))
 
     def jobs_named(self, name: str, uids: tuple[int, ...] = ()) -> tuple[JobRef, ...]:
         """The jobs of this name that have not ended. There must be some."""

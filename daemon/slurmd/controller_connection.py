@@ -19,7 +19,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from batchyard.client.transport import curve
 from batchyard.client.transport.codec import PROTOCOL, MalformedMessage, decoder
-from batchyard.client.transport.local_rpc import RpcRequest, RpcResponse
+from batchyard.client.transport.local_rpc import NODE_SOCKET_SUFFIX, RpcRequest, RpcResponse
 from batchyard.client.transport.loop import Callback, EventLoop, Timer
 from batchyard.conf.records import Config
 from batchyard.daemon.common import link
@@ -72,7 +72,9 @@ class ControllerConnection:
         self._last_problem = ""  # that was logged; the host's commands are told it too
         self._heartbeat_interval = heartbeat_interval(config.settings)
         self._heartbeat_timer = loop.after(self._heartbeat_interval, self._send_heartbeat)
-        self._rpc_server = LocalRpcServer(loop, config.path, "/node", self._forward_rpc, self._on_client_gone)
+        self._rpc_server = LocalRpcServer(
+            loop, config.path, NODE_SOCKET_SUFFIX, self._forward_rpc, self._on_client_gone
+        )
         self._socket = ControllerSocket(loop, config, name, self._receive, self._ask_for_session, self._report_problem)
 
     def send(self, message: link.ToController) -> None:

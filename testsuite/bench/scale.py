@@ -69,7 +69,7 @@ def _answer_times(site, blobs, job):
     """Of the calls that `squeue -j` and `sbatch` make, and of the whole commands."""
     listing = calls.ListJobs(calls.JobFilter((JobRef(job),)))
     probes = {
-        "squeue -j": (lambda: site.cluster.jobs(listing), ("squeue", "-j", str(job))),
+        "squeue -j": (lambda: site.cluster.list_jobs(listing), ("squeue", "-j", str(job))),
         "sbatch": (
             lambda: site.cluster.call(calls.SubmitJob(new_token(), JobSpec()), JobSubmitted, blobs),
             ("sbatch", "--wrap", "true"),

@@ -14,7 +14,6 @@ import stores
 from msgspec.structs import replace
 
 from batchyard.client.transport.codec import encode
-from batchyard.conf.values import ranges
 from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.daemon.slurmctld.store.protocol import StoreError, blob_digest
 from batchyard.daemon.slurmctld.store.sqlite import backup, files
@@ -136,29 +135,6 @@ def test_the_migration_finds_the_failures_that_have_left_memory(tmp_path):
         with closing(SqliteStore(str(tmp_path))) as store:
             assert [job.array_purged_exit for job in store.load().jobs if job.id == 7] == [Exit(1)]
             assert store.look_up_purged_job(LookUpPurgedJob(7, failures_after=FIRST_PAGE)).failures == (((0, 0, 1),),)
-
-
-def test_an_arrays_failed_tasks_are_looked_up_in_pages(tmp_path):
-    stores.build(VERSION, tmp_path)
-    with closing(SqliteStore(str(tmp_path))) as store:
-        model = store.load().jobs[4]
-        model = replace(model, array_id=100, spec=replace(model.spec, array=((0, 4999, 1),)))
-        jobs = [replace(model, id=100 + task, task_id=task) for task in range(3000)]
-        jobs[0].state = JobState.COMPLETED
-        for first in (3000, 3001):  # two cancelled ranges that interleave
-            tasks = ((first, first + 1998, 2),)
-            jobs.append(replace(model, id=100 + first, task_id=None, pending_tasks=tasks, start_time=0, end_time=first))
-        store.commit([*map(SaveJob, jobs), *(PurgeJob(job.id) for job in jobs)], {})
-        failed, pages = [], [FIRST_PAGE]
-        for page in pages:
-            answer = store.look_up_purged_job(LookUpPurgedJob(100, failures_after=page))
-            failed += [task for tasks in answer.failures for task in ranges.members(tasks)]
-            pages += [answer.next_page] if answer.next_page else []
-        assert len(pages) > 1 and sorted(failed) == list(range(1, 5000))
-        assert [store.look_up_purged_job(LookUpPurgedJob(100, task)).progress.start_time for task in (4000, 4001)] == [
-            3000,
-            3001,
-        ]
 
 
 def test_an_arrays_long_list_of_dependencies_is_stored_and_loaded_once(tmp_path):

@@ -119,7 +119,7 @@ class _JobLogs:
             if paths == output_paths(other_task, stderr=self._stderr):
                 needs_task_label = False  # All tasks write to one file, so a line could be any task's.
         else:
-            history = self._rpc.jobs(ListJobHistory((job.id,)))
+            history = self._rpc.list_jobs(ListJobHistory((job.id,)))
             steps = [step for step in history.steps if step.job == job.id and self._step_id in (None, step.id)]
             if not steps:
                 return  # The step may yet start.

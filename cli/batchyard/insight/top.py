@@ -21,10 +21,10 @@ from batchyard.cli.batchyard.insight.drawing import Terminal
 from batchyard.cli.batchyard.insight.top_screen import OVERVIEW, VIEWS, TopScreen
 from batchyard.cli.batchyard.insight.top_snapshot import ClusterSnapshot
 from batchyard.cli.common.query import CommandContext
-from batchyard.client.following import ClusterMirror
 from batchyard.client.rpc_client import RETRY_SECONDS
 from batchyard.client.transport.local_rpc import Unreachable
 from batchyard.client.transport.loop import EventLoop, Timer
+from batchyard.client.watch import ClusterMirror
 
 _KEY = re.compile(r"\x1b[\[O][0-9;]*[A-Z~]|.", re.S)  # an escape sequence, or one character
 _VIEW_KEYS = {view[0]: view for view in VIEWS}

@@ -155,7 +155,7 @@ def _read_runs(
     unseen = defaultdict[int, list[JobRef]](list)
     for ref in refs:
         unseen[ref.id].append(ref)
-    for page in context.rpc.pages(query):
+    for page in context.rpc.history_pages(query):
         for job, steps in selection.with_steps(page):
             for job_id in unseen.keys() & {job.id, job.array_id}:
                 unseen[job_id] = [ref for ref in unseen[job_id] if not JobSelection([ref]).jobs([job])]

@@ -36,13 +36,13 @@ _SHELL_EXIT_CODES = {126: "a command could not be run", 127: "a command was not 
 
 def explain_from_history(rpc: RpcClient, ref: JobRef) -> Explanation:
     job_ref = JobRef(ref.id, ref.tasks)
-    jobs = JobSelection([job_ref]).jobs(rpc.jobs(ListJobHistory((ref.id,), steps=False)).jobs)
+    jobs = JobSelection([job_ref]).jobs(rpc.list_jobs(ListJobHistory((ref.id,), steps=False)).jobs)
     if not jobs:
         raise Refused(BAD_JOB, f"there is no job {format_job_ref(job_ref)} that you can see")
     job = min(jobs, key=_failed_tasks_first)
     steps = []
     if job.start_time:
-        steps = [step for step in rpc.jobs(ListJobHistory((job.id,))).steps if step.job == job.id]
+        steps = [step for step in rpc.list_jobs(ListJobHistory((job.id,))).steps if step.job == job.id]
     if ref.step is not None:
         return _explain_step(job, steps, ref.step)
     failed_steps = [step for step in steps if step.id != BATCH and step.state is not JobState.COMPLETED]

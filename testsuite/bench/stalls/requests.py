@@ -293,14 +293,14 @@ def _(site):
 
 def _empty_the_cluster(site):
     """As its administrator."""
-    unfinished = site.cluster.jobs(ListJobs(JobFilter(states=feed.UNFINISHED_STATES))).jobs
+    unfinished = site.cluster.list_jobs(ListJobs(JobFilter(states=feed.UNFINISHED_STATES))).jobs
     site.cluster.call(KillJobs(refs(job.id for job in unfinished)), JobErrors)
 
 
 def _run(site, spec, blobs=SMALL_PAYLOAD):
     """Submits it, and waits until it or one of its tasks has started."""
     job = site.submit(spec, blobs)
-    while not site.cluster.jobs(ListJobs(JobFilter(refs([job]), states=("RUNNING",)))).jobs:
+    while not site.cluster.list_jobs(ListJobs(JobFilter(refs([job]), states=("RUNNING",)))).jobs:
         time.sleep(0.1)
     return job
 

@@ -34,8 +34,10 @@ SlurmdPidFile={folder}/pid
 NodeName=node[1-2] CPUs=2 Gres=gpu:2
 PartitionName=main Nodes=ALL Default=YES
 """
-ASK_THE_DOOR = """
-from batchyard.client.rpc_client import *
+PING_THROUGH_LOCAL_DAEMON = """
+from batchyard.client.rpc_client import RpcClient
+from batchyard.sched.model.calls import Ping
+from batchyard.sched.model.replies import Done, Refused
 try:
     RpcClient(retry_seconds=0).call(Ping(), Done)
 except Refused as refused:
@@ -267,7 +269,7 @@ def test_a_node_with_other_devices_gets_no_jobs_until_its_conf_is_put_right():
 
 def wait_for_complaint(words):
     atf.wait_for_text(LOGIN.log, words)
-    assert words in LOGIN.run(f"{sys.executable} -Pc '{ASK_THE_DOOR}'")["stderr"]
+    assert words in LOGIN.run(f"{sys.executable} -Pc '{PING_THROUGH_LOCAL_DAEMON}'")["stderr"]
 
 
 def test_a_host_with_a_wrong_key_is_told_so_and_joins_once_it_has_the_right_one():

@@ -195,7 +195,7 @@ def test_a_command_may_name_more_jobs_than_fit_in_one_request():
     failures = RpcClient().call(calls.KillJobs(targets), JobErrors).failures
     assert tuple(ref for ref, _ in failures) == targets[1:]
     for call in calls.ListJobs(calls.JobFilter(targets * 2)), calls.ListJobHistory(tuple(ref.id for ref in targets)):
-        assert [each.id for each in RpcClient().jobs(call).jobs] == [job]
+        assert [each.id for each in RpcClient().list_jobs(call).jobs] == [job]
 
 
 def test_a_job_that_came_with_part_of_a_payload_can_be_read():

@@ -68,7 +68,7 @@ def finish(*jobs):
 
 
 def counters(job):
-    return [step.id for step in RpcClient().jobs(ListJobHistory((job,))).steps if "gputime" in step.usage]
+    return [step.id for step in RpcClient().list_jobs(ListJobHistory((job,))).steps if "gputime" in step.usage]
 
 
 def test_each_task_is_charged_with_its_own_processes_and_the_job_with_each_gpu_once(machine):

@@ -15,12 +15,12 @@ import pytest
 
 import atf
 from batchyard.client import Batch, Cluster, Error, State
-from batchyard.client.following import ClusterMirror
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.transport import local_rpc
 from batchyard.client.transport.channel import FrameReader, encode_frame
 from batchyard.client.transport.codec import PROTOCOL, decoder, encode
 from batchyard.client.transport.loop import EventLoop
+from batchyard.client.watch import ClusterMirror
 from batchyard.sched.model import job as core
 from batchyard.sched.model.feed import JobLog, ReadJobChanges, ReadJobLog
 from batchyard.sched.model.replies import Refused
