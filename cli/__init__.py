@@ -1,1 +1,13 @@
-"""Arguments in, text out. Each command is a thin user of the client."""
+"""The commands: arguments in, text out. Each is a thin user of the client, under the command's own name.
+
+launcher      What an installed command starts with. It hands over to the fork server if there is one.
+entry         Finds a command by the program's name, and turns its failures into lines and an exit status.
+common/       What several commands use.
+sbatch, salloc, srun/                  Submit and run jobs.
+squeue, sinfo, sacct, sstat, sdiag     Show jobs, nodes, history and statistics.
+scancel, scontrol/                     Change jobs, nodes, partitions and reservations.
+sacctmgr/, sshare, sprio               Accounts, fair share and priorities.
+batchyard/    The `batchyard` command: sets clusters up, and has why, logs, wait, usage and top.
+simulate/     Replays a trace of jobs through the scheduler.
+forkserver/   A process that has the commands imported already: one optional speed-up.
+"""

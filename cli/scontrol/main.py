@@ -80,15 +80,16 @@ def _quit(_: ScontrolSession, __: list[str]) -> None:
 
 # Where an abbreviation fits several, the first counts.
 SUBCOMMANDS = {
-    "show": Subcommand(show, "<ENTITY> [<ID>]", "job, step, node, partition, reservation, config, hostnames, ...", 1),
-    "update": Subcommand(_update, "<KEY=VALUE>...", "change a job, step, node, partition or reservation", 1),
-    "create": Subcommand(
-        _create,
-        "<KEY=VALUE>...",
-        "add nodes, a reservation, or a partition until a reconfigure",
-        1,
+    "show": Subcommand(
+        show, "<ENTITY> [<ID>]", "job, step, node, partition, reservation, config, hostnames, ...", min_operands=1
     ),
-    "delete": Subcommand(_delete, "<KEY=NAME>", "remove dynamic nodes, a partition or a reservation", 1),
+    "update": Subcommand(
+        _update, "<KEY=VALUE>...", "change a job, step, node, partition or reservation", min_operands=1
+    ),
+    "create": Subcommand(
+        _create, "<KEY=VALUE>...", "add nodes, a reservation, or a partition until a reconfigure", min_operands=1
+    ),
+    "delete": Subcommand(_delete, "<KEY=NAME>", "remove dynamic nodes, a partition or a reservation", min_operands=1),
     "hold": _job_subcommand(JobAction.HOLD, "keep pending jobs from starting"),
     "uhold": _job_subcommand(JobAction.USER_HOLD, "hold jobs so that their owners may release them"),
     "release": _job_subcommand(JobAction.RELEASE, "undo a hold"),
@@ -97,14 +98,22 @@ SUBCOMMANDS = {
     "suspend": _job_subcommand(JobAction.SUSPEND, "pause running jobs"),
     "resume": _job_subcommand(JobAction.RESUME, "undo a suspend"),
     "top": _job_subcommand(JobAction.TOP, "put jobs ahead of their owner's others"),
-    "notify": Subcommand(actions.notify, "<JOB> <TEXT>", "show a text in a job's output", 2),
-    "wait_job": Subcommand(actions.wait_job, "<JOB>", "wait until a job's nodes are ready", 1, 1),
+    "notify": Subcommand(actions.notify, "<JOB> <TEXT>", "show a text in a job's output", min_operands=2),
+    "wait_job": Subcommand(
+        actions.wait_job, "<JOB>", "wait until a job's nodes are ready", min_operands=1, max_operands=1
+    ),
     "write": Subcommand(
-        actions.write_batch_script, "batch_script <JOB> [<FILE>]", "save a job's script; - is stdout", 1, 3
+        actions.write_batch_script,
+        "batch_script <JOB> [<FILE>]",
+        "save a job's script; - is stdout",
+        min_operands=1,
+        max_operands=3,
     ),
     "completing": Subcommand(actions.list_completing, "", "list the jobs that are ending", max_operands=0),
     "ping": Subcommand(actions.ping, "", "say whether the controller answers", max_operands=0),
-    "power": Subcommand(_power, "up|down [asap|force] <NODES>", "power nodes up or down", 2, 5),
+    "power": Subcommand(
+        _power, "up|down [asap|force] <NODES>", "power nodes up or down", min_operands=2, max_operands=5
+    ),
     "reconfigure": Subcommand(actions.reconfigure, "", "have the daemons read the conf files again", max_operands=0),
     "shutdown": Subcommand(actions.shutdown, "[slurmctld]", "stop all daemons, or only the controller", max_operands=1),
     "version": Subcommand(
@@ -119,7 +128,9 @@ SUBCOMMANDS = {
     "oneliner": _option_subcommand("print each record on one line", oneliner=1),
     "quiet": _option_subcommand("say less", quiet=1),
     "verbose": _option_subcommand("say more", quiet=0, verbose=1),
-    "cluster": Subcommand(_check_cluster_name, "<NAME>", "check that this is the cluster meant", 1, 1),
+    "cluster": Subcommand(
+        _check_cluster_name, "<NAME>", "check that this is the cluster meant", min_operands=1, max_operands=1
+    ),
 }
 REFUSED_SUBCOMMANDS = {
     **dict.fromkeys(("reboot", "cancel_reboot"), "use `scontrol power down` and `scontrol power up`"),

@@ -9,7 +9,7 @@ import pytest
 
 import atf
 
-LEAVES = "\x1b[?1049l"  # the alternate screen
+LEAVE_ALTERNATE_SCREEN = "\x1b[?1049l"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -55,7 +55,7 @@ def test_it_follows_jobs_through_a_restart_of_the_controller(top):
 def test_it_leaves_the_terminal_as_it_was(top, leave):
     assert not top.getecho()
     leave(top)
-    top.expect_exact(LEAVES)
+    top.expect_exact(LEAVE_ALTERNATE_SCREEN)
     top.expect(pexpect.EOF)
     assert "\x1b[?25h" in top.before and top.wait() == 0
     assert termios.tcgetattr(top.child_fd)[3] & termios.ICANON and top.getecho()

@@ -1,4 +1,4 @@
-"""A scripted controller, and the commands run against it in this process."""
+"""A fake controller, and the commands run against it in this process."""
 
 import time
 from dataclasses import dataclass, field
@@ -16,24 +16,24 @@ from batchyard.sched.model.step import BATCH, PROLOG
 
 
 @dataclass
-class Scripted:
-    """Answers every listing with all that it has, and notes the calls."""
+class FakeController:
+    """Answers every listing with all that it has, and records the RPCs."""
 
     capture: pytest.CaptureFixture
-    listed: list = field(default_factory=list)
+    job_records: list = field(default_factory=list)
     steps: list = field(default_factory=list)
     nodes: list = field(default_factory=list)
     partitions: list = field(default_factory=lambda: [PartitionConf("main", default=True)])
     failures: tuple = ()
-    made: list = field(default_factory=list)
+    rpcs: list = field(default_factory=list)
     errors: str = ""
 
     def jobs(self, call):
-        self.made.append(call)
-        return replies.JobsReply(self.listed, self.steps)
+        self.rpcs.append(call)
+        return replies.JobsReply(self.job_records, self.steps)
 
     def call(self, call, expected):
-        self.made.append(call)
+        self.rpcs.append(call)
         return {
             replies.NodesReply: replies.NodesReply(self.nodes, self.partitions),
             replies.ConfigReply: replies.ConfigReply("/c", Settings(cluster_name="yard"), (), (), 1, NOW),
@@ -55,18 +55,18 @@ class Scripted:
 
 
 @pytest.fixture
-def yard(monkeypatch, capsys):
-    scripted = Scripted(capsys)
-    monkeypatch.setattr(query, "RpcClient", lambda: scripted)
+def cluster(monkeypatch, capsys):
+    controller = FakeController(capsys)
+    monkeypatch.setattr(query, "RpcClient", lambda: controller)
     monkeypatch.setattr(time, "time", lambda: NOW)
     monkeypatch.setenv("SLURM_TIME_FORMAT", "%s")
-    return scripted
+    return controller
 
 
 @pytest.fixture
-def busy(yard):
+def busy_cluster(cluster):
     """A job with steps, an array with one task running, and a cancelled job."""
-    yard.listed = [
+    cluster.job_records = [
         started(
             1,
             time_limit=600,
@@ -76,6 +76,6 @@ def busy(yard):
         started(3, array_id=2, task_id=0),
         started(4, state=JobState.CANCELLED, completing=True, cancelled_by=1000, end_time=NOW - 5, exit=Exit(0, 15)),
     ]
-    yard.steps = [step(1, 0, usage=USAGE), step(1, BATCH), step(1, PROLOG)]
-    yard.nodes = [node("n1", "MIXED", used_cpus=2, used_gres=(GresAllocation("gpu", "a100", 1, (1,)),))]
-    return yard
+    cluster.steps = [step(1, 0, usage=USAGE), step(1, BATCH), step(1, PROLOG)]
+    cluster.nodes = [node("n1", "MIXED", used_cpus=2, used_gres=(GresAllocation("gpu", "a100", 1, (1,)),))]
+    return cluster

@@ -10,7 +10,7 @@ from batchyard.sched.model.usage import merge_usage, task_usage
 
 NOW = 1_800_000_000.0
 OWNER = Identity(1000, 100, name="ada", group_names=("lab",))
-SHARE = NodeAllocation("n1", 2, Resources(Bits(0b11), 2048), (GresAllocation("gpu", "a100", 1, (3,)),))
+ALLOCATION = NodeAllocation("n1", 2, Resources(Bits(0b11), 2048), (GresAllocation("gpu", "a100", 1, (3,)),))
 USAGE = merge_usage(
     task_usage("n1", 0, {"cpu": 1500, "rss": 3 << 20, "read": 10}),
     task_usage("n1", 1, {"cpu": 500, "rss": 1 << 20, "read": 0}),
@@ -24,12 +24,19 @@ def job(id, name="fit", spec=None, **fields):
 
 def started(id, **fields):
     return job(
-        id, **{"state": JobState.RUNNING, "start_time": NOW - 65, "partition": "main", "placement": (SHARE,), **fields}
+        id,
+        **{
+            "state": JobState.RUNNING,
+            "start_time": NOW - 65,
+            "partition": "main",
+            "placement": (ALLOCATION,),
+            **fields,
+        },
     )
 
 
 def step(job_id, id, **fields):
-    return Step(job_id, 0, id, StepSpec(name="python"), (SHARE,), NOW - 60, **fields)
+    return Step(job_id, 0, id, StepSpec(name="python"), (ALLOCATION,), NOW - 60, **fields)
 
 
 def node(name, *state, cpus=8, reason="", **fields):

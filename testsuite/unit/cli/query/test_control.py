@@ -1,4 +1,4 @@
-"""The calls that scancel and scontrol make."""
+"""The RPCs that scancel and scontrol make."""
 
 import io
 
@@ -9,23 +9,23 @@ from batchyard.sched.model.job import JobRef, JobSpec
 from batchyard.sched.model.resources import ResourceRequest
 
 
-def test_scancel_by_filter_names_array_tasks_exactly(busy):
-    busy("scancel", "-n", "fit", "-fs", "USR1", "2")
-    assert busy.made[-1] == calls.KillJobs(
+def test_scancel_by_filter_names_array_tasks_exactly(busy_cluster):
+    busy_cluster("scancel", "-n", "fit", "-fs", "USR1", "2")
+    assert busy_cluster.rpcs[-1] == calls.KillJobs(
         (JobRef(2, ((1, 4, 1),)), JobRef(2, ((0, 0, 1),))), 10, calls.SignalScope.FULL
     )
 
 
-def test_scancel_asks_first(busy, monkeypatch):
+def test_scancel_asks_first(busy_cluster, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"what\ny\n")))
-    busy("scancel", "-i", "1", "4")
-    assert busy.made[-1].targets == (JobRef(1),)
+    busy_cluster("scancel", "-i", "1", "4")
+    assert busy_cluster.rpcs[-1].targets == (JobRef(1),)
 
 
 @pytest.mark.parametrize("argv", [[], ["-u", ""], ["-t", "PD", "--name="], ["-p", ","], ["x"], ["-t", "CD"]])
-def test_scancel_cancels_nothing_on_bad_input(busy, argv):
-    busy("scancel", *argv, status=1)
-    assert not busy.made
+def test_scancel_cancels_nothing_on_bad_input(busy_cluster, argv):
+    busy_cluster("scancel", *argv, status=1)
+    assert not busy_cluster.rpcs
 
 
 @pytest.mark.parametrize(
@@ -37,10 +37,10 @@ def test_scancel_cancels_nothing_on_bad_input(busy, argv):
         (replies.ACCESS_DENIED, [], 1),
     ],
 )
-def test_scancel_is_silent_about_a_job_that_is_gone(yard, message, argv, status):
-    yard.failures = ((JobRef(9), replies.Refusal(message)),)
-    yard("scancel", "9", *argv, status=status)
-    assert yard.errors == f"scancel: error: Kill job error on job id 9: {message}\n" * status
+def test_scancel_is_silent_about_a_job_that_is_gone(cluster, message, argv, status):
+    cluster.failures = ((JobRef(9), replies.Refusal(message)),)
+    cluster("scancel", "9", *argv, status=status)
+    assert cluster.errors == f"scancel: error: Kill job error on job id 9: {message}\n" * status
 
 
 def update(*fields, extend_by=0, target=JobRef(1), **spec):  # noqa: B008
@@ -69,10 +69,10 @@ def update(*fields, extend_by=0, target=JobRef(1), **spec):  # noqa: B008
         ("shutdown slurmctld", calls.Shutdown(nodes_too=False)),
     ],
 )
-def test_scontrol_calls(busy, command, call):
-    del busy.listed[1:]
-    busy("scontrol", *command.split())
-    assert busy.made[-1] == call
+def test_scontrol_calls(busy_cluster, command, call):
+    del busy_cluster.job_records[1:]
+    busy_cluster("scontrol", *command.split())
+    assert busy_cluster.rpcs[-1] == call
 
 
 @pytest.mark.parametrize(
@@ -85,5 +85,5 @@ def test_scontrol_calls(busy, command, call):
         ("hostlistsorted 3,1,2", "[1-3]"),
     ],
 )
-def test_host_lists_need_no_controller(yard, words, output):
-    assert (yard("scontrol", "show", *words.split()), yard.made) == (output.split(), [])
+def test_host_lists_need_no_controller(cluster, words, output):
+    assert (cluster("scontrol", "show", *words.split()), cluster.rpcs) == (output.split(), [])

@@ -84,9 +84,9 @@ def test_report(names, values, lines):
     assert list(ReportLayout(names, TABLE, values).lines([ROW])) == lines
 
 
-def test_block_leaves_out_optional_keys_and_spells_durations_in_full():
-    block = KeyValueLayout(TABLE, "Id ?Name", "?Licenses", "Limit=NameLimit Licenses|N/A")
-    records = [block.lines(ROW), block.lines((8, "", None))]
+def test_key_value_layout_leaves_out_optional_keys_and_spells_durations_in_full():
+    layout = KeyValueLayout(TABLE, "Id ?Name", "?Licenses", "Limit=NameLimit Licenses|N/A")
+    records = [layout.lines(ROW), layout.lines((8, "", None))]
     assert join_paragraphs(records[:1], one_line=False) == ["Id=7 Name=training\n   Limit=00:01:30 Licenses=N/A\n"]
     assert join_paragraphs(records[1:], one_line=True) == ["Id=8 Limit=UNLIMITED Licenses=N/A"]
 

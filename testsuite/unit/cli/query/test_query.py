@@ -13,8 +13,8 @@ from batchyard.sched.model.filenames import sluid
 from batchyard.sched.model.resources import ResourceRequest
 
 
-def test_squeue_default(busy):
-    assert busy("squeue") == [
+def test_squeue_default(busy_cluster):
+    assert busy_cluster("squeue") == [
         "             JOBID PARTITION     NAME     USER ST       TIME  NODES NODELIST(REASON)",
         "                 4      main      fit      ada CG       1:00      1 n1",
         "         2_[1-4%1]      main      fit      ada PD       0:00      1 (JobArrayTaskLimit)",
@@ -37,53 +37,55 @@ def test_squeue_default(busy):
         ("-s 1.batch", "1.batch"),
     ],
 )
-def test_squeue_selection(busy, argv, ids):
-    assert busy("squeue", "-h", "-o", "%i", *argv.split()) == ids.split()
+def test_squeue_selection(busy_cluster, argv, ids):
+    assert busy_cluster("squeue", "-h", "-o", "%i", *argv.split()) == ids.split()
 
 
-def test_squeue_cuts_long_task_lists(yard, monkeypatch):
-    yard.listed = [job(2, array_id=2, pending_tasks=tuple((n * n, n * n, 1) for n in range(2, 40)))]
-    assert yard("squeue", "-ho%K")[0].endswith("...")
+def test_squeue_cuts_long_task_lists(cluster, monkeypatch):
+    cluster.job_records = [job(2, array_id=2, pending_tasks=tuple((n * n, n * n, 1) for n in range(2, 40)))]
+    assert cluster("squeue", "-ho%K")[0].endswith("...")
     monkeypatch.setenv("SLURM_BITSTR_LEN", "0")
-    assert yard("squeue", "-ho%K")[0].endswith(",1521")
+    assert cluster("squeue", "-ho%K")[0].endswith(",1521")
 
 
-def test_squeue_start_estimates_only_jobs_that_are_free_to_run(yard):
-    yard.listed = [job(1, held="user"), job(2)]
-    assert yard("squeue", "--start", "-ho%i %S %Y") == [f"2 {NOW + 60:.0f} n[1-2]", "1 N/A (null)"]
+def test_squeue_start_estimates_only_jobs_that_are_free_to_run(cluster):
+    cluster.job_records = [job(1, held="user"), job(2)]
+    assert cluster("squeue", "--start", "-ho%i %S %Y") == [f"2 {NOW + 60:.0f} n[1-2]", "1 N/A (null)"]
 
 
-def test_squeue_priority_lists_each_partition_by_tier(yard):
-    yard.partitions.append(PartitionConf("fast", priority_tier=9))
-    yard.listed = [job(1), job(2)]
-    yard.listed[1].spec = replace(yard.listed[1].spec, partitions=("fast", "main"))
-    assert yard("squeue", "-P", "-S-p", "-ho%i %P") == ["2 fast", "1 main", "2 main"]
+def test_squeue_priority_lists_each_partition_by_tier(cluster):
+    cluster.partitions.append(PartitionConf("fast", priority_tier=9))
+    cluster.job_records = [job(1), job(2)]
+    cluster.job_records[1].spec = replace(cluster.job_records[1].spec, partitions=("fast", "main"))
+    assert cluster("squeue", "-P", "-S-p", "-ho%i %P") == ["2 fast", "1 main", "2 main"]
 
 
-def test_hidden_partitions_show_only_when_asked_for(yard, monkeypatch):
+def test_hidden_partitions_show_only_when_asked_for(cluster, monkeypatch):
     monkeypatch.setattr("os.getuid", lambda: 1000)
-    yard.listed, yard.partitions = [job(1)], [PartitionConf("main", hidden=True)]
-    assert [len(yard("squeue", "-h", *argv)) for argv in ([], ["-a"], ["-j1"], ["-pmain"])] == [0, 1, 1, 1]
-    assert [len(yard("sinfo", "-h", *argv)) for argv in ([], ["-a"], ["-pmain"])] == [0, 1, 1]
+    cluster.job_records, cluster.partitions = [job(1)], [PartitionConf("main", hidden=True)]
+    assert [len(cluster("squeue", "-h", *argv)) for argv in ([], ["-a"], ["-j1"], ["-pmain"])] == [0, 1, 1, 1]
+    assert [len(cluster("sinfo", "-h", *argv)) for argv in ([], ["-a"], ["-pmain"])] == [0, 1, 1]
 
 
 @pytest.mark.parametrize(
     ("command", "prefix"),
     [("squeue", ["-O"]), ("squeue --steps", ["-O"]), ("sinfo", ["-O"]), ("sacct", ["-o"]), ("sstat", ["-j1", "-o"])],
 )
-def test_every_field_prints(busy, command, prefix):
+def test_every_field_prints(busy_cluster, command, prefix):
     names = [name.split()[0] for owner, name, _ in field_reference() if owner == command]
-    assert len(busy(*command.split(), *prefix, ",".join(names))) > 1
+    assert len(busy_cluster(*command.split(), *prefix, ",".join(names))) > 1
 
 
 @pytest.mark.parametrize("command", ["squeue", "squeue -s", "sinfo"])
-def test_every_field_sorts(busy, command):
+def test_every_field_sorts(busy_cluster, command):
     owner = command.replace("-s", "--steps")
-    busy(*command.split(), "-S", ",".join(name.split()[0] for each, name, _ in field_reference() if each == owner))
+    busy_cluster(
+        *command.split(), "-S", ",".join(name.split()[0] for each, name, _ in field_reference() if each == owner)
+    )
 
 
-def test_show_job(busy):
-    fields = busy.fields("-d", "show", "job", "1")
+def test_show_job(busy_cluster):
+    fields = busy_cluster.fields("-d", "show", "job", "1")
     assert fields.items() >= {
         ("UserId", "ada(1000)"),
         ("RunTime", "00:01:05"),
@@ -101,13 +103,13 @@ def test_show_job(busy):
     assert not fields.keys() & {"MinMemoryNode", "ArrayJobId", "Comment", "SystemComment"}
 
 
-def test_show_pending_job(yard):
+def test_show_pending_job(cluster):
     waiting = parse_dependencies("afterok:5_1?after:6+10?singleton")
     spec = {"request": ResourceRequest(gres_per_node=(Gres("gpu"),)), "gres_text": "gpu"}
-    yard.listed = [
+    cluster.job_records = [
         job(1, unmet_dependencies=waiting, reason="launch failed requeued held", failure="/x:missing", spec=spec)
     ]
-    assert yard.fields("show", "jobid=1").items() >= {
+    assert cluster.fields("show", "jobid=1").items() >= {
         ("Dependency", "afterok:5_1(unfulfilled)?after:6+10(unfulfilled)?singleton(unfulfilled)"),
         ("NumNodes", "1-1"),
         ("Reason", "launch_failed_requeued_held"),
@@ -117,8 +119,8 @@ def test_show_pending_job(yard):
     }
 
 
-def test_show_node(busy):
-    assert busy.fields("-d", "show", "node").items() >= {
+def test_show_node(busy_cluster):
+    assert busy_cluster.fields("-d", "show", "node").items() >= {
         ("State", "MIXED"),
         ("GresUsed", "gpu:a100:1(IDX:1)"),
         ("CfgTRES", "cpu=8,mem=16000M,billing=8,gres/gpu=2,gres/gpu:a100=2"),
@@ -136,9 +138,9 @@ def test_show_node(busy):
         *((f"scontrol show {key}", key) for key in ("jobs", "steps", "nodes", "partitions")),
     ],
 )
-def test_json(busy, command, key):
-    busy.listed[0].spec = replace(busy.listed[0].spec, work_dir=b"/\xff")
-    answer = json.loads("".join(busy(*command.split(), "--json")))
+def test_json(busy_cluster, command, key):
+    busy_cluster.job_records[0].spec = replace(busy_cluster.job_records[0].spec, work_dir=b"/\xff")
+    answer = json.loads("".join(busy_cluster(*command.split(), "--json")))
     assert answer[key]
     assert (answer["meta"]["command"], answer["errors"]) == ([*command.split(), "--json"], [])
 
@@ -157,8 +159,8 @@ def test_json(busy, command, key):
         (["-n", "nowhere", "-o%P %D %t"], ["main* 0 n/a"]),
     ],
 )
-def test_sinfo(yard, argv, lines):
-    yard.nodes = [
+def test_sinfo(cluster, argv, lines):
+    cluster.nodes = [
         node("n10", "IDLE", cpus=4),
         node("n1", "MIXED", used_cpus=2),
         node("n2", "IDLE"),
@@ -166,11 +168,13 @@ def test_sinfo(yard, argv, lines):
         node("n5", "MIXED", "DRAIN", reason="disk", used_cpus=1),
         node("n6", "FUTURE"),
     ]
-    assert yard("sinfo", "-h", *argv) == lines
+    assert cluster("sinfo", "-h", *argv) == lines
 
 
-def test_sacct_rows(busy):
-    assert busy("sacct", "-nP", "-o", "JobID,JobIDRaw,State,ExitCode,MaxRSS,AveRSS,MaxRSSTask,TotalCPU,Timelimit") == [
+def test_sacct_rows(busy_cluster):
+    assert busy_cluster(
+        "sacct", "-nP", "-o", "JobID,JobIDRaw,State,ExitCode,MaxRSS,AveRSS,MaxRSSTask,TotalCPU,Timelimit"
+    ) == [
         "1|1|RUNNING|0:0||||00:02.000|00:10:00",
         "1.batch|1.batch|RUNNING|0:0||||00:00:00|",
         "1.0|1.0|RUNNING|0:0|3M|2M|0|00:02.000|",
@@ -195,23 +199,23 @@ def test_sacct_rows(busy):
         ("-I 1-2 -N n1 -r main --name fit", "1 2_0 4"),
     ],
 )
-def test_sacct_selection(busy, argv, ids):
-    busy.steps = busy.steps[:1] if "." in argv else []
-    assert busy("sacct", "-nPo", "jobid", *argv.split()) == ids.split()
+def test_sacct_selection(busy_cluster, argv, ids):
+    busy_cluster.steps = busy_cluster.steps[:1] if "." in argv else []
+    assert busy_cluster("sacct", "-nPo", "jobid", *argv.split()) == ids.split()
 
 
-def test_sacct_truncates_to_the_window(busy):
-    lines = busy("sacct", "-nPTj4", "-S", "now-30", "-E", "now-10", "-o", "start,end,elapsedraw")
+def test_sacct_truncates_to_the_window(busy_cluster):
+    lines = busy_cluster("sacct", "-nPTj4", "-S", "now-30", "-E", "now-10", "-o", "start,end,elapsedraw")
     assert lines == [f"{NOW - 30:.0f}|{NOW - 10:.0f}|20"]
 
 
-def test_sacct_shows_a_job_that_was_never_eligible_only_by_id(yard):
-    yard.listed = [job(1, eligible_time=0)]
-    assert (yard("sacct", "-nPojobid"), yard("sacct", "-nPojobid", "-j1")) == ([], ["1"])
+def test_sacct_shows_a_job_that_was_never_eligible_only_by_id(cluster):
+    cluster.job_records = [job(1, eligible_time=0)]
+    assert (cluster("sacct", "-nPojobid"), cluster("sacct", "-nPojobid", "-j1")) == ([], ["1"])
 
 
-def test_sstat_shows_the_first_step_unless_told_otherwise(busy):
-    shown = [busy("sstat", "-nPo", "jobid,averss", *argv) for argv in (["1"], ["-aj1"], ["-j", "1.batch"])]
+def test_sstat_shows_the_first_step_unless_told_otherwise(busy_cluster):
+    shown = [busy_cluster("sstat", "-nPo", "jobid,averss", *argv) for argv in (["1"], ["-aj1"], ["-j", "1.batch"])]
     assert shown == [["1.0|2M"], ["1.batch|", "1.0|2M"], ["1.batch|"]]
 
 
@@ -240,6 +244,6 @@ def test_sstat_shows_the_first_step_unless_told_otherwise(busy):
         ("scontrol create reservation=a", "A start time must be given"),
     ],
 )
-def test_refusals(yard, command, message):
-    yard(*command.split(), status=1)
-    assert message in yard.errors
+def test_refusals(cluster, command, message):
+    cluster(*command.split(), status=1)
+    assert message in cluster.errors
