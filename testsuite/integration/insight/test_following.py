@@ -131,7 +131,7 @@ def test_many_jobs_keep_their_order_and_fill_several_pages():
 
 
 def test_a_reader_at_a_node_s_socket_is_sent_no_more_than_it_asks_for(monkeypatch):
-    monkeypatch.setattr(local_rpc, "_addresses", lambda name: [f"{name}/node"])
+    monkeypatch.setattr(local_rpc, "_candidate_addresses", lambda name: [f"{name}/node"])
     cluster = Cluster()
     start = cluster.cursor()
     with local_rpc.connect_to_local_daemon(str(cluster.conf)) as stalled:
