@@ -53,8 +53,8 @@ from batchyard.sched.model.job_progress import PurgedJobInfo
 from batchyard.sched.model.node import heartbeat_interval
 from batchyard.sched.model.replies import AnyAnswer, JobsReply, NodesReply, Refusal, Refused
 from batchyard.sched.policy.base import Policy
-from batchyard.sched.policy.preemption import Preemption
 from batchyard.sched.scheduler import main_pass
+from batchyard.sched.scheduler.preempt import PreemptionTracker
 from batchyard.sched.state.allocation import JobAllocation
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
@@ -98,14 +98,13 @@ class Core:
     def _register_subsystems(self, stored: StoredState) -> None:
         """Each hook is called on the subsystems in this order."""
         cluster = self.cluster
-        cluster.preemption = Preemption(cluster, stored)
         self._power_saver = PowerSaver(cluster)
         self._autoscaler = Autoscaler(cluster)
         cluster.register(AssociationSubsystem(cluster))
         cluster.register(ReservationSubsystem(cluster))
         cluster.register(UsageSubsystem(cluster))
         cluster.register(PrioritySubsystem(cluster))
-        cluster.register(cluster.preemption)
+        cluster.register(PreemptionTracker(cluster))
         cluster.register(LimitSubsystem(cluster))
         cluster.register(Explainer(cluster, stored))
         cluster.register(self._power_saver)

@@ -57,7 +57,8 @@ def check_invariants(cluster: ClusterState) -> None:
     assert cluster.timeline.end_of.keys() == cluster.allocations.keys()
     assert cluster.timeline.ends == sorted((end, job) for job, end in cluster.timeline.end_of.items())
     for node_set in cluster.queue.node_sets.values():
-        assert all(rank == job_class.head == min(job_class.members.values()) for rank, _, job_class in node_set.heads)
+        for entry in node_set.heads:
+            assert entry.sort_key == entry.job_class.head == min(entry.job_class.members.values())
     _check_plans(cluster)
     assert set(cluster.waiters.job_of_rpc.values()) <= cluster.jobs.keys()
 

@@ -180,7 +180,7 @@ class _FeatureCount(Struct):
 
 
 def _nodes_for_feature_counts(resolved: ResolvedRequest, candidates: list[_Candidate]) -> set[str] | FitFailure:
-    """For a constraint such as [a*2&b*1]. The scarcest feature chooses first, among the nodes that others want least."""
+    """For a constraint like [a*2&b*1]. The scarcest feature chooses first, among the nodes that others want least."""
     chosen: set[str] = set()
     if not resolved.feature_counts:
         return chosen

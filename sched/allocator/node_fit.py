@@ -85,7 +85,7 @@ class NodeFit:
         )
 
     def _offers_the_same(self, node: NodeResources) -> bool:
-        """The arbitrary distribution depends on a node's name, and restricted CPUs depend on the jobs that are there."""
+        """The arbitrary distribution depends on a node's name, and restricted CPUs on the jobs that are there."""
         is_alike = node.total is self.node.total and node.free == self.node.free
         return is_alike and not (self.resolved.tasks_by_node or self._table.restricts_cpus)
 

@@ -236,7 +236,7 @@ def _add_supplies(first: _Supply, second: _Supply) -> _Supply:
 
 
 def _bitmaps_needed(bitmaps: list[int], node_count: int) -> int:
-    """How many of the bitmaps, in their order, it takes to have so many nodes; one more than all if they have too few."""
+    """How many of the bitmaps, in their order, it takes to have so many nodes; all plus one if they have too few."""
     total = 0
     for count, bits in enumerate(bitmaps, start=1):
         total += bits.bit_count()

@@ -78,12 +78,12 @@ def demand_of_queue(cluster: ClusterState) -> Work[list[ScaleDemand]]:
         yield
         if not job_class.members or not _waits_for_nodes(job_class):
             continue
-        if limit_enforcement.block_on_limit(cluster, cluster.jobs[job_class.best.job_id], sched_class):
+        if limit_enforcement.block_on_limit(cluster, cluster.jobs[job_class.first_key.job_id], sched_class):
             continue
         task_count = yield from _count_tasks(cluster, job_class, jobs_to_read, launch_could_help)
         if not job_class.members:
             continue
-        job = cluster.jobs[job_class.best.job_id]
+        job = cluster.jobs[job_class.first_key.job_id]
         if count := budgets.take(job, sched_class, task_count):
             allowed = _allowed_nodes(cluster, job, job_class, busy) & ~held_nodes
             demand = demands.setdefault((sched_class, allowed), ScaleDemand(sched_class, 0, allowed, job.id))
@@ -105,7 +105,7 @@ def _job_classes_by_priority(cluster: ClusterState) -> Work[list[tuple[SortKey, 
     for batch in batches(cluster.queue.job_classes.values()):
         for job_class in batch:
             if job_class.members:
-                heapq.heappush(heap, (job_class.best, job_class.serial, job_class))
+                heapq.heappush(heap, (job_class.first_key, job_class.serial, job_class))
         yield
     return heap
 

@@ -5,14 +5,15 @@ from functools import cached_property
 from math import inf
 
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.explain import rivals
+from batchyard.sched.explain import jobs_ahead
 from batchyard.sched.explain.words import HELD_BY, id_of
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.job import Identity, Job, JobState
 from batchyard.sched.policy.partitions import sched_class_in
 from batchyard.sched.scheduler.availability import AvailabilityWindow
-from batchyard.sched.scheduler.rehearsal import Place, places_of
+from batchyard.sched.scheduler.will_run import hypothetical_entries
 from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.pending_queue import QueueEntry
 from batchyard.sched.state.sched_class import SchedClass
 from batchyard.sched.state.slicing import Work, finish
 from batchyard.sched.state.timeline import FOREVER, BackfillReservation
@@ -28,7 +29,7 @@ class Case:
     reason: str
     partition_name: str
     earliest: float = 0  # when the reason ends, where an explanation has found that out
-    _ahead: list[rivals.Ahead] = field(default_factory=list)
+    _ahead: list[jobs_ahead.JobsAhead] = field(default_factory=list)
 
     @property
     def partition(self) -> PartitionConf:
@@ -44,7 +45,7 @@ class Case:
         return any(job_class.sched_class.partition == self.partition_name for job_class in lanes)
 
     @cached_property
-    def places(self) -> list[Place]:
+    def places(self) -> list[QueueEntry]:
         """One, and one more for each further reservation that it could run in."""
         cluster, job, name = self.cluster, self.job, self.partition_name
         lanes = (
@@ -52,8 +53,8 @@ class Case:
             for job_class in cluster.queue.classes_of.get(job.id, ())
             if job_class.sched_class.partition == name
         )
-        queued = [Place(job_class.members[job.id], job_class) for job_class in lanes]
-        return queued or places_of(cluster, job, [name] * (name in cluster.node_table.partitions))
+        queued = [QueueEntry(job_class.members[job.id], job_class) for job_class in lanes]
+        return queued or hypothetical_entries(cluster, job, [name] * (name in cluster.node_table.partitions))
 
     @cached_property
     def sched_class(self) -> SchedClass:
@@ -69,18 +70,20 @@ class Case:
         now, duration = self.cluster.now, self.places[0].job_class.key.duration if self.places else FOREVER
         return AvailabilityWindow(self.cluster, self.job, self.sched_class, now, now + duration)
 
-    def look_ahead(self) -> Work[list[rivals.Ahead]]:
+    def look_ahead(self) -> Work[list[jobs_ahead.JobsAhead]]:
         """For its first places. It is the long part of a forecast, so whoever can yield does it beforehand."""
         for place in self.places[len(self._ahead) : _PLACES]:
-            self._ahead.append((yield from rivals.ahead_of(self.cluster, place)))
+            self._ahead.append((yield from jobs_ahead.find_jobs_ahead(self.cluster, place)))
         return self._ahead
 
     @cached_property
     def forecast(self) -> tuple[BackfillReservation | None, bool]:
         earliest = max(self.earliest, self.job.not_before)
         places = zip(self.places, finish(self.look_ahead()), strict=False)
-        found = [rivals.forecast(self.cluster, self.job, place, ahead, earliest) for place, ahead in places]
-        return min(found, key=lambda each: each[0].start if each[0] else inf, default=(None, False))
+        found = [jobs_ahead.estimate_start(self.cluster, self.job, place, ahead, earliest) for place, ahead in places]
+        return min(
+            found, key=lambda each: each[0].start if each[0] else inf, default=jobs_ahead.StartEstimate(None, False)
+        )
 
     def hides(self, data: str) -> bool:
         return self.cluster.auth.hides(data, self.caller)

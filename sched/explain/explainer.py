@@ -22,8 +22,7 @@ from batchyard.sched.model.step import HOOKS, step_label
 from batchyard.sched.policy import limits
 from batchyard.sched.policy.base import Handlers, Policy
 from batchyard.sched.scheduler import queued_reasons
-from batchyard.sched.scheduler.job_start import missing_nodes
-from batchyard.sched.scheduler.rehearsal import rehearse
+from batchyard.sched.scheduler.job_start import blocked_by_missing_nodes
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.dependencies import DependencyStatus
 from batchyard.sched.state.slicing import Work, finish
@@ -46,7 +45,7 @@ def _explain(cluster: ClusterState, caller: Identity, ref: JobRef) -> Work[Expla
         record = _subject(cluster, ref)
         cluster.auth.require_visible(caller, record)
         before = _standing(cluster, record)
-        work = rehearse(cluster, _explain_record(cluster, caller, replace(record), ref))
+        work = _explain_record(cluster, caller, replace(record), ref)
         while cluster.jobs.get(record.id) is record and _standing(cluster, record) == before:
             try:
                 next(work)
@@ -153,10 +152,12 @@ def _with_reason(case: Case) -> Case:
         cluster, job_class = case.cluster, case.places[0].job_class
         wait = job_class.blocked or arrays.check_throttle(cluster, case.job)
         found = (
-            wait or limits.find_violation(cluster, case.job, job_class.sched_class) or missing_nodes(cluster, job_class)
+            wait
+            or limits.find_violation(cluster, case.job, job_class.sched_class)
+            or blocked_by_missing_nodes(cluster, job_class)
         )
         shown = case.job.reason if len(case.job.spec.partitions) == 1 else "Priority"
-        case.reason = found.reason if found else "Licenses" if case.outlook.licenses() is None else shown
+        case.reason = found.reason if found else "Licenses" if case.outlook.lacks_licenses() else shown
     return case
 
 

@@ -58,7 +58,7 @@ def threshold(case: Case) -> Iterator[Line]:
 
 def limit(case: Case) -> Iterator[Line]:
     cluster, terms = case.cluster, terms_of(case)
-    grant = case.outlook.grant(-1) if case.queued else None
+    grant = case.outlook.choose(-1) if case.queued else None
     claim = limits.tres_request(cluster, case.job, terms, case.sched_class, grant)
     rules = [rule for rule in terms.on_start if rule.reason == case.reason]  # several accounts may have a say
     alone = [rule for rule in rules if violates_alone(cluster, rule, claim)]

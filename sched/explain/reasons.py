@@ -15,7 +15,6 @@ from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.node import PowerState
 from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.policy import licenses, partitions, reservation_access, topology
-from batchyard.sched.scheduler.job_start import NODES_DOWN
 from batchyard.sched.state.dependencies import DependencyStatus
 from batchyard.sched.state.slicing import Work
 
@@ -278,7 +277,7 @@ REASONS: dict[str, tuple[Part, ...]] = {
     "ReqNodeNotAvail, May be reserved for other job": (_others_reservations, room.census, room.start),
     "ReqNodeNotAvail, UnavailableNodes:": (_out_of_service, room.census, _RETURN),
     "ReqNodeNotAvail, WithdrawnGres:": (_withdrawn, _out_of_service, room.census, _RETURN),
-    NODES_DOWN: (_out_of_service, room.census, launches.progress, _RETURN),
+    PendingReason.NODES_DOWN: (_out_of_service, room.census, launches.progress, _RETURN),
     PendingReason.WAITING_FOR_NODES: (launches.awaited,),
     PendingReason.TIME_LIMIT_OUTLASTS_NODES: (launches.short_lived,),
     PendingReason.MAX_POWERED_UP_NODES: (

@@ -10,7 +10,6 @@ from batchyard.conf.values import ranges
 from batchyard.conf.values.dependency import Dependencies
 from batchyard.sched.explain import knobs
 from batchyard.sched.explain.knobs import Changes, Knob
-from batchyard.sched.explain.rivals import Budget, Rivals
 from batchyard.sched.explain.spelling import spell
 from batchyard.sched.lifecycle import eligibility
 from batchyard.sched.model.explanations import Remedy
@@ -22,7 +21,8 @@ from batchyard.sched.model.tres import JOB_COUNT
 from batchyard.sched.policy import admission
 from batchyard.sched.policy.effective_limits import effective_limits
 from batchyard.sched.policy.partitions import sched_class_in
-from batchyard.sched.scheduler.rehearsal import places_of
+from batchyard.sched.scheduler.dry_run import DryRun, WorkBudget
+from batchyard.sched.scheduler.will_run import hypothetical_entries
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.limits import LimitKind
 from batchyard.sched.state.slicing import Work
@@ -35,7 +35,7 @@ _TRIAL = 25  # what admitting and ranking a copy costs, in nodes that are looked
 class Search:
     def __init__(self, cluster: ClusterState, caller: Identity, job: Job, ref: JobRef) -> None:
         self._cluster, self._caller, self._job, self._ref = cluster, caller, job, ref
-        self._budget, self._rivals = Budget(cluster), dict[int, Rivals]()
+        self._budget, self._rivals = WorkBudget(cluster), dict[int, DryRun]()
         self._coherent = knobs.coherent(job.spec.request)
 
     def remedy(self, never: bool) -> Work[Remedy | None]:
@@ -44,7 +44,7 @@ class Search:
         if job.held == "admin" and not cluster.auth.is_operator(self._caller):
             return None
         for starts in (True, False)[: 1 + never]:
-            self._budget.nodes = Budget(cluster).nodes
+            self._budget.nodes = WorkBudget(cluster).nodes
             changes = yield from self._least(starts)
             if changes is not None and (changes or job.held):
                 return self._spelt(changes, starts)
@@ -116,10 +116,10 @@ class Search:
             return bool(names)
         leaves = 0 if self._splits(changes) else self._job.id
         if leaves not in self._rivals:
-            self._rivals[leaves] = Rivals(cluster, self._budget, leaves)
-        for place in places_of(cluster, copy, names):
+            self._rivals[leaves] = DryRun(cluster, self._budget, leaves)
+        for place in hypothetical_entries(cluster, copy, names):
             yield
-            if (yield from self._rivals[leaves].let_start(copy, place)):
+            if (yield from self._rivals[leaves].would_start(copy, place)):
                 return True
         return False
 

@@ -99,7 +99,7 @@ def shortage(case: Case) -> Iterator[Line]:
         dict[str, list[tuple[Node, NodeResources, Shortage]]](),
     )
     for node in node_table.in_order(left, case.sched_class.required):
-        if lack := NodeFit(demand, pool := case.outlook.resources(node)).shortage:
+        if lack := NodeFit(demand, pool := case.outlook.resources_of(node)).shortage:
             guarded = (node.exclusive_user_jobs or demand.request.exclusive == "USER") and not pool.free.memory
             short.setdefault(_GUARDED if guarded else f"short of free {_noun(lack)}", []).append((node, pool, lack))
         else:
@@ -222,7 +222,7 @@ def _held(scarce: Shortage, shares: list[NodeAllocation], anything: bool) -> str
 
 def ahead(case: Case) -> Iterator[Line]:
     count, first, _ = finish(case.look_ahead())[0]
-    if job := next(filter(None, (case.cluster.jobs.get(place.rank.job_id) for place in first)), None):
+    if job := next(filter(None, (case.cluster.jobs.get(place.job_id) for place in first)), None):
         priority = f" (priority {job.priority} against {case.job.priority})" * _outranks(case, job)
         yield Line(BEHIND, case.name(job) + priority + f", and {count - 1} more" * (count > 1))
 

@@ -14,6 +14,7 @@ from batchyard.sched.handlers import (
     reservations,
     steps,
     submission,
+    will_run,
 )
 from batchyard.sched.handlers.accounts.rpc import edit_accounts, list_accounts
 from batchyard.sched.model import calls, elastic
@@ -22,7 +23,6 @@ from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.fairshare import ListPriorityFactors, ListShares
 from batchyard.sched.model.replies import AnyAnswer, Done
 from batchyard.sched.model.reservations import CreateReservation, DeleteReservation, ListReservations, UpdateReservation
-from batchyard.sched.scheduler import will_run
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
 
@@ -30,8 +30,8 @@ from batchyard.sched.state.slicing import Work
 RPC_HANDLERS: dict[type, Callable[[ClusterState, RpcReceived, Any], AnyAnswer | Work[AnyAnswer] | None]] = {
     calls.Ping: lambda *_: Done(),
     calls.SubmitJob: submission.submit_job,
-    calls.WillRun: will_run.estimate,
-    calls.ListExpectedStarts: will_run.list_plans,
+    calls.WillRun: will_run.will_run,
+    calls.ListExpectedStarts: will_run.list_expected_starts,
     calls.AttachToJob: submission.attach_to_job,
     calls.WaitForJob: submission.wait_for_job,
     calls.CompleteAllocation: submission.complete_allocation,

@@ -260,7 +260,7 @@ def apply_throttle(cluster: ClusterState, array_id: int) -> None:
     for job_class, full in is_full.items():
         if full and not job_class.blocked:
             queue.block(job_class, blocked)
-        first_job_id = job_class.best.job_id
+        first_job_id = job_class.first_key.job_id
         cluster.jobs[first_job_id].reason = queue.reason(first_job_id)
 
 

@@ -134,7 +134,7 @@ def _move_in_queue(cluster: ClusterState, job: Job, deficits: priority.Deficits)
         minus_priority = -priority.queue_priority(job, deficits.get(job_class.sched_class.partition, 0))
         if minus_priority != sort_key.minus_priority:
             job_class.add(SortKey(sort_key.minus_precedence, minus_priority, job.id))
-            job_class.refile()
+            job_class.update_head()
             cluster.queue.changed = True
 
 

@@ -167,7 +167,7 @@ def _reschedule(
         affected_nodes = old.nodes ^ reservation.nodes
     for planned in list(cluster.timeline.reservations.values()):
         if planned.nodes & affected_nodes:
-            cluster.timeline.drop(planned.job)
+            cluster.timeline.drop_reservation(planned.job)
     cluster.node_table.freed |= reservation.nodes | (old.nodes if old else 0)
     cluster.queue.changed = True
     cluster.queue.unblock([RESERVATIONS_CHANGED])

@@ -17,7 +17,7 @@ PLACEMENT_TYPES = ("pack", "spread", "strict-pack", "strict-spread")  # the valu
 
 
 class ResourceRequest(Record, frozen=True, cache_hash=True):
-    """The resource options of a job or step, as they were given. Zero, None and empty all mean that the user did not say."""
+    """The resource options of a job or step. Zero, None and empty all mean that the user did not say."""
 
     min_nodes: Count = 0
     max_nodes: Count = 0

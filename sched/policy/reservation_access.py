@@ -10,7 +10,6 @@ agreed to be preempted (--signal=R:).
 """
 
 from collections.abc import Iterable, Iterator
-from copy import copy
 from itertools import islice
 
 from batchyard.conf.records import Amount, PartitionConf
@@ -172,10 +171,8 @@ def _narrow_to(cluster: ClusterState, sched_class: SchedClass, reservation: Reso
         return inside
     if len(cache) > _MAX_CACHED:
         cache.clear()
-    inside = cache[sched_class, reservation] = copy(sched_class)
+    inside = cache[sched_class, reservation] = sched_class.copy_without_caches()
     inside.reservation = reservation.name
-    inside.full = {}
-    inside.fits_within = -1, False
     narrowed = (option._replace(nodes=option.nodes & reservation.nodes) for option in sched_class.options)
     inside.options = [option for option in narrowed if option.nodes]
     if not reservation.confines_jobs:

@@ -1,5 +1,7 @@
 """How long a job holds out for its --switches. The choice of switches is in allocator/switches.py."""
 
+from typing import NamedTuple
+
 from msgspec.structs import replace
 
 from batchyard.conf.values.integers import integer_parameter
@@ -7,19 +9,25 @@ from batchyard.sched.model.job import Job, JobSpec
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.state.cluster import ClusterState
 
-_MAX_SWITCH_WAIT = 300
+_DEFAULT_MAX_SWITCH_WAIT = 300  # seconds
+
+
+class SwitchesInForce(NamedTuple):
+    request: ResourceRequest  # to queue the job with
+    until: float | None  # when the job stops holding out, if it still does
 
 
 def switch_wait(cluster: ClusterState, spec: JobSpec) -> int:
-    most = integer_parameter(cluster.settings.scheduler_parameters, "max_switch_wait", _MAX_SWITCH_WAIT)
-    return most if spec.switch_wait is None else min(spec.switch_wait, most)
+    """The seconds that the job asks to wait, within max_switch_wait."""
+    max_wait = integer_parameter(cluster.settings.scheduler_parameters, "max_switch_wait", _DEFAULT_MAX_SWITCH_WAIT)
+    return max_wait if spec.switch_wait is None else min(spec.switch_wait, max_wait)
 
 
-def with_switches_in_force(
-    cluster: ClusterState, job: Job, request: ResourceRequest
-) -> tuple[ResourceRequest, float | None]:
-    """The request to queue it with, and the time at which it stops holding out."""
+def with_switches_in_force(cluster: ClusterState, job: Job, request: ResourceRequest) -> SwitchesInForce:
+    """The request loses its --switches when the wait is over, and where there is no tree."""
     if not request.switches:
-        return request, None
+        return SwitchesInForce(request, None)
     until = (job.eligible_time or cluster.now) + switch_wait(cluster, job.spec)
-    return (request, until) if cluster.node_table.tree and cluster.now < until else (replace(request, switches=0), None)
+    if cluster.node_table.tree and cluster.now < until:
+        return SwitchesInForce(request, until)
+    return SwitchesInForce(replace(request, switches=0), None)

@@ -1,51 +1,83 @@
-"""What one job could have over one stretch of time.
+"""AvailabilityWindow: what one job could have over one stretch of time.
 
-That is what stays free throughout beside the running jobs, the reservations, the plans that it is given, and what is
-kept for preemptors. Every start, plan and choice of victims asks here, so all go by the same rules.
+That is what stays free throughout the window, beside:
+- the running jobs, each until its latest end;
+- the advance reservations that the job may not use;
+- the backfill reservations that the window is given, which are those of the jobs ahead in the queue;
+- the nominations of other preemptors, and the CPUs of suspended victims.
+
+Method: the use of a node grows only where a backfill reservation starts. So it is enough to look at the window's start
+and at each such moment within it, and to intersect what is free at those. The allocator then fits the request into the
+result, as if that were what is free now. In the common case, a window that starts now with nothing reserved on the
+node, the allocator is handed the node's own NodeResources.
+
+Invariant: every start, backfill reservation and choice of victims asks here, so all go by the same rules. A window
+changes nothing but caches.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
+from enum import Enum, auto
 from functools import reduce
 from math import inf
-from operator import or_
 
 from msgspec.structs import replace
 
-from batchyard.conf.records import Amount, Gres
+from batchyard.conf.records import Gres
 from batchyard.sched.allocator.node_fit import NodeFit
 from batchyard.sched.allocator.node_resources import NodeResources
-from batchyard.sched.model.bitmaps import NO_BITS
+from batchyard.sched.model.bitmaps import NO_BITS, union
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resolved_request import ResolvedRequest
 from batchyard.sched.model.resources import Placement, Resources, Selection
-from batchyard.sched.policy import licenses, oversubscribe, reservation_access
+from batchyard.sched.policy import licenses, oversubscribe, preemption, reservation_access
 from batchyard.sched.policy.limits import gpus_within_limits
-from batchyard.sched.policy.oversubscribe import Holder
+from batchyard.sched.policy.oversubscribe import Cotenant
 from batchyard.sched.policy.sched_classes import choose_placement
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node import Node
 from batchyard.sched.state.sched_class import SchedClass
 from batchyard.sched.state.timeline import FOREVER, LICENSES, BackfillReservation
 
-_NOBODY: Mapping[int, bool] = {}
+
+class Assume(Enum):
+    """What a window assumes of a running job, to see what preempting it would free."""
+
+    ENDED = auto()
+    SUSPENDED = auto()  # it gives up only its CPUs
 
 
-def is_same_for_all_users(cluster: ClusterState, sched_class: SchedClass) -> bool:
-    """Whether what a job of this sched_class could have depends only on its times."""
-    preempting = cluster.preemption.suspended_victims or cluster.timeline.nominations
-    return not (
+_NO_ASSUMPTIONS: Mapping[int, Assume] = {}
+
+
+def depends_on_owner(cluster: ClusterState, sched_class: SchedClass) -> bool:
+    """Whether two jobs of this class may be offered different things, with the same times and the same access."""
+    return bool(
         sched_class.depends_on_cotenants
         or cluster.node_table.any_exclusive_user
-        or cluster.reservations.by_name
-        or preempting
+        or cluster.preemption.suspended_victims
+        or cluster.timeline.nominations
     )
 
 
-class AvailabilityWindow:
-    """`gone` are running jobs to count as ended, or where it says True, as suspended."""
+def depends_only_on_times(cluster: ClusterState, sched_class: SchedClass) -> bool:
+    """Whether all the jobs of this class are offered the same over the same stretch of time."""
+    return not (cluster.reservations.by_name or depends_on_owner(cluster, sched_class))
 
-    __slots__ = ("_cluster", "_gone", "_gpus", "_job", "_now", "access", "end", "plans", "sched_class", "start")
+
+class AvailabilityWindow:
+    __slots__ = (
+        "_assumed",
+        "_cluster",
+        "_only_gpus",
+        "_starts_now",
+        "access",
+        "backfill_reservations",
+        "end",
+        "job",
+        "sched_class",
+        "start",
+    )
 
     def __init__(
         self,
@@ -54,208 +86,262 @@ class AvailabilityWindow:
         sched_class: SchedClass,
         start: float,
         end: float,
-        plans: Iterable[BackfillReservation] = (),
-        gone: Mapping[int, bool] = _NOBODY,
+        backfill_reservations: Iterable[BackfillReservation] = (),
+        assumed: Mapping[int, Assume] = _NO_ASSUMPTIONS,
     ) -> None:
-        self._cluster, self._job, self._gone, self.sched_class, self.start, self.end = (
-            cluster,
-            job,
-            gone,
-            sched_class,
-            start,
-            end,
-        )
-        self._gpus: Mapping[str, int] | None = None  # if set, the only devices of each node that are offered
-        self._now = start <= cluster.now and not gone
-        horizon = inf if self._now and end >= start + FOREVER else end  # with no limit, it is in every plan's way
-        self.plans = [plan for plan in plans if plan.start < horizon and start < plan.end and not plan.nominated]
-        if nominated := cluster.timeline.nominations:
-            self.plans += [plan for plan in nominated.values() if plan.job != job.id and self._is_kept(plan, start)]
-        self.access = reservation_access.access(cluster, job, sched_class, start, end)
+        """`assumed` is by job id. It is not copied, so the caller may change it between questions."""
+        self.job = job
+        self.sched_class = sched_class
+        self.start = start
+        self.end = end
+        self.access = reservation_access.access(
+            cluster, job, sched_class, start, end
+        )  # what advance reservations leave to it
+        self._cluster = cluster
+        self._assumed = assumed
+        self._starts_now = start <= cluster.now and not assumed  # so nothing is free in it that is not free now
+        self._only_gpus: Mapping[str, int] | None = None  # if set, the only devices of each node that are offered
 
-    @property
-    def encumbered(self) -> int:
-        return reduce(or_, (plan.nodes for plan in self.plans), ~self.access.nodes)
+        # The backfill reservations that overlap the window, and the other jobs' nominations. A job that starts now
+        # with no time limit is in the way of every reservation, however late.
+        horizon = inf if self._starts_now and end >= start + FOREVER else end
+        self.backfill_reservations = [
+            each for each in backfill_reservations if each.start < horizon and start < each.end and not each.nominated
+        ]
+        for nomination in cluster.timeline.nominations.values():
+            if nomination.job != job.id and self._holds_at(nomination, start):
+                self.backfill_reservations.append(nomination)
 
-    def filled(self) -> int:
-        """The nodes of which one plan alone leaves too little. That is far cheaper to find than their pools."""
-        nodes, size = 0, (self.sched_class.min_cpus, self.sched_class.min_gpus)
-        for plan in self.plans:
-            if size not in plan.filled:
-                plan.filled[size] = self._filled_by(plan)
-            nodes |= plan.filled[size]
-        return nodes
+    # Choosing resources.
 
-    def _filled_by(self, plan: BackfillReservation) -> int:
-        nodes, sched_class = 0, self.sched_class
-        for name, share in plan.by_node.items():
-            if node := self._cluster.node_table.nodes.get(name):
-                total = node.resources.total
-                cpus, devices = total.cpus & ~share.cpus, total.devices & ~share.devices
-                if cpus.bit_count() < sched_class.min_cpus or devices.bit_count() < sched_class.min_gpus:
-                    nodes |= node.bit
-        return nodes
+    def choose(self, nodes: int) -> Selection | None:
+        """The resources that the job would get on some of these nodes, if it fits."""
+        cluster = self._cluster
+        sched_class = self.sched_class
+        nodes = self._candidate_nodes(nodes)
+        if nodes.bit_count() < sched_class.resolved.min_nodes or sched_class.required & ~nodes:
+            return None
+        chosen_licenses = self.choose_licenses()
+        if chosen_licenses is None:
+            return None
+        sched_class.full_nodes.catch_up(cluster.timeline.freed_log)
+        placement = None
+        if nodes & cluster.node_table.used_outside:
+            placement = self._place(nodes, avoid_outside_use=True)
+        placement = placement or self._place(nodes, avoid_outside_use=False)
+        if not placement:
+            return None
+        if cluster.limits.active and (on_counted_gpus := self._choose_on_counted_gpus(nodes, placement)):
+            return on_counted_gpus
+        return Selection(placement, chosen_licenses)
 
-    def grant(self, nodes: int) -> Selection | None:
-        sched_class, node_table = self.sched_class, self._cluster.node_table
-        nodes &= self.access.nodes & (
-            node_table.with_at_least(sched_class.min_cpus, sched_class.min_gpus) if self._now else -1
-        )
-        if self.plans:
-            nodes &= ~self.filled()
+    def choose_licenses(self) -> tuple[Gres, ...] | None:
+        """The licenses that the job would get; None if it cannot have what it asks for."""
+        request = self.sched_class.resolved.request
+        if not (request.licenses or request.licenses_per_task):
+            return ()
+        pool = self._cluster.licenses
+        reservations = [each for each in self.backfill_reservations if LICENSES in each.by_node]
+        moments = self._cotenants_over_time(LICENSES, pool.holders, reservations)
+        free_at_each = (pool.total.without([each.resources for each in cotenants]) for cotenants in moments)
+        free = reduce(Resources.intersection, free_at_each)
+        withheld = self.access.withheld.get(LICENSES, Resources())
+        return licenses.select_licenses(request, free.without([withheld]).counters)
+
+    def lacks_licenses(self) -> bool:
+        return self.choose_licenses() is None
+
+    def _candidate_nodes(self, nodes: int) -> int:
+        """Rules nodes out by bitmaps alone, which is far cheaper than a look at each."""
+        node_table = self._cluster.node_table
+        sched_class = self.sched_class
+        nodes &= self.access.nodes
+        if self._starts_now:
+            nodes &= node_table.with_at_least(sched_class.min_cpus, sched_class.min_gpus)
+        if self.backfill_reservations:
+            nodes &= ~self.exhausted_nodes()
         if node_table.has_node_filters:
             nodes = node_table.apply_node_filters(
                 nodes & sched_class.nodes, sched_class.resolved.request.constraint, self.end
             )
-        if nodes.bit_count() < sched_class.resolved.min_nodes or sched_class.required & ~nodes:
-            return None
-        if (granted := self.licenses()) is None:
-            return None
-        self._cluster.timeline.catch_up(sched_class)
-        placement = None
-        if nodes & node_table.used_outside:
-            placement = self._place(nodes, avoid_used=True)
-        placement = placement or self._place(nodes, avoid_used=False)
-        if not placement:
-            return None
-        narrowed = self._on_own_gpus(nodes, placement) if self._cluster.limits.active else None
-        return narrowed or Selection(placement, granted)
+        return nodes
 
-    def _on_own_gpus(self, nodes: int, placement: Placement) -> Selection | None:
-        """Where a share of one more GPU would break a limit, the job joins those that already count against it."""
+    def _choose_on_counted_gpus(self, nodes: int, placement: Placement) -> Selection | None:
+        """Where a fraction of one more GPU would break a limit, the job joins the GPUs that count already."""
         cluster = self._cluster
-        if self._gpus is not None or self.start > cluster.now:
+        if self._only_gpus is not None or self.start > cluster.now:
             return None
-        if not (own := gpus_within_limits(cluster, self._job, self.sched_class, placement)):
+        counted_gpus = gpus_within_limits(cluster, self.job, self.sched_class, placement)
+        if not counted_gpus:
             return None
         narrowed = copy(self)
-        narrowed._gpus = own
-        return narrowed.grant(nodes & cluster.node_table.bitmap_of(own))
+        narrowed._only_gpus = counted_gpus
+        return narrowed.choose(nodes & cluster.node_table.bitmap_of(counted_gpus))
 
-    def _place(self, nodes: int, avoid_used: bool) -> Placement | None:
-        """`avoid_used` leaves out the GPUs that are in use outside the cluster."""
-        sched_class, node_table = self.sched_class, self._cluster.node_table
-        for suitable, demand in sched_class.options:
-            bits = nodes & suitable & (node_table.with_shared_devices if demand.rules.only_shared_gpus else -1)
-            if self._now:
-                full = sched_class.full.get(demand, 0)
+    def _place(self, nodes: int, avoid_outside_use: bool) -> Placement | None:
+        """Tries the class's options in order. `avoid_outside_use` leaves out the GPUs that other programs use."""
+        node_table = self._cluster.node_table
+        full_nodes = self.sched_class.full_nodes.nodes
+        for suitable, resolved in self.sched_class.options:
+            offered = nodes & suitable
+            if resolved.rules.only_shared_gpus:
+                offered &= node_table.with_shared_devices
+            if self._starts_now:
+                full = full_nodes.get(resolved, 0)
                 if self.access.withheld:
-                    full |= sched_class.full.get((demand, self.access), 0)
-                bits &= ~full | node_table.freed
-            if bits and (placement := self._fit(demand, bits, avoid_used)):
+                    full |= full_nodes.get((resolved, self.access), 0)
+                offered &= ~full | node_table.freed  # what was freed since the last pass is not in the log yet
+            if offered and (placement := self._fit(resolved, offered, avoid_outside_use)):
                 return placement
         return None
 
-    def room(self, node: Node) -> NodeFit | None:
-        """For some part of the job."""
-        pool = self.resources(node)
-        for suitable, demand in reversed(self.sched_class.options):
-            narrowed = demand.rules.only_shared_gpus or demand.rules.max_gpu_memory
-            if suitable & node.bit and not narrowed and not (room := NodeFit(demand, pool)).shortage:
-                return room
-        return None
+    def _fit(self, resolved: ResolvedRequest, offered: int, avoid_outside_use: bool) -> Placement | None:
+        cluster = self._cluster
+        sched_class = self.sched_class
+        bars_devices = avoid_outside_use or self._only_gpus is not None
 
-    def resources(self, node: Node) -> NodeResources:
-        """With what stays free throughout. It is the node's own pool where that is all that is free now."""
-        plans = [plan for plan in self.plans if node.name in plan.by_node] if self.plans else self.plans
-        choosy, rules = (
-            bool(self.sched_class.depends_on_cotenants or node.exclusive_user_jobs),
-            self._cluster.preemption,
-        )
-        withheld = [self.access.withheld[node.name]] if node.name in self.access.withheld else []
-        if rules.suspended_victims:
-            withheld += rules.kept_from(self._job, self.sched_class, node.name, node.resources.holders)
-        if self._now and not (plans or withheld or choosy):
-            return node.resources
-        choosy = choosy or any(plan.job_class.sched_class.depends_on_cotenants for plan in plans)
-        pool, moments = node.resources.idle_copy(), self._moments(node.name, node.resources.holders, plans)
-        if choosy:
-            frees = [
-                oversubscribe.free_for(self._cluster, self._job, self.sched_class, node, holders) for holders in moments
-            ]
-        else:
-            frees = [pool.total.without([holder.resources for holder in holders]) for holders in moments]
-        pool.free = reduce(Resources.intersection, frees)
-        if withheld:
-            parts = (
-                part for part in pool.free.fractions if not any(each.devices >> part.device & 1 for each in withheld)
+        def resources_of(nodes: int) -> Iterator[NodeResources]:
+            in_order = cluster.node_table.in_order(nodes, sched_class.required, sched_class.least_loaded)
+            if not bars_devices:
+                return map(self.resources_of, in_order)
+            return (
+                self.resources_of(node).without_devices(self._barred_devices(node, avoid_outside_use))
+                for node in in_order
             )
-            pool.free = replace(pool.free.without(withheld), fractions=tuple(parts))
-        return pool
 
-    def licenses(self) -> tuple[Gres, ...] | None:
-        """Those that it would get; None if it cannot have them."""
-        request, ledger = self.sched_class.resolved.request, self._cluster.licenses
-        if not (request.licenses or request.licenses_per_task):
-            return ()
-        plans = [plan for plan in self.plans if LICENSES in plan.by_node]
-        moments = self._moments(LICENSES, ledger.holders, plans)
-        free = reduce(
-            Resources.intersection, (ledger.total.without([each.resources for each in held]) for held in moments)
-        )
-        left: dict[str, Amount] = free.without([self.access.withheld.get(LICENSES, Resources())]).counters
-        return licenses.select_licenses(request, left)
+        def remember_full(resources: NodeResources) -> None:
+            node = cluster.node_table.by_index[resources.index]
+            if not bars_devices and (resources is node.resources or self._offers_all_jobs_the_same(node)):
+                key = (resolved, self.access) if node.name in self.access.withheld else resolved
+                sched_class.full_nodes.add(key, node.bit)
 
-    def _moments(
-        self, name: str, running: dict[int, Resources], plans: list[BackfillReservation]
-    ) -> Iterator[list[Holder]]:
-        """Who holds what at the start, and whenever a plan starts later."""
-        cluster, end_of = self._cluster, self._cluster.timeline.end_of
-        nominations = [plan for plan in plans if plan.nominated] if cluster.timeline.nominations else None
-        if nominations:
-            plans = [plan for plan in plans if not plan.nominated]
-        for time in {self.start, *[plan.start for plan in plans if plan.start > self.start]}:
-            holders = [
-                Holder(job, None, replace(held, cpus=NO_BITS) if job in self._gone else held)
-                for job, held in running.items()
-                if self._gone.get(job, True) and (time <= cluster.now or end_of[job] > time)
-            ]
-            for plan in plans:
-                if plan.start <= time < plan.end:
-                    holders.append(Holder(plan.job, plan.job_class.sched_class, plan.by_node[name]))
-            yield holders
-            if nominations and (due := [plan for plan in nominations if self._is_kept(plan, time)]):
-                # Nominees may take their victims' place at any moment.
-                staying = [each for each in holders if each.planned or not self._is_leaving(each.job)]
-                yield staying + [Holder(plan.job, plan.job_class.sched_class, plan.by_node[name]) for plan in due]
+        return choose_placement(cluster, sched_class, resolved, offered, resources_of, remember_full)
 
-    def _is_kept(self, nomination: BackfillReservation, time: float) -> bool:
-        return time < nomination.end or time <= self._cluster.now
+    def _barred_devices(self, node: Node, avoid_outside_use: bool) -> int:
+        barred = node.used_outside if avoid_outside_use else 0
+        if self._only_gpus is not None:
+            barred |= ~self._only_gpus.get(node.name, 0)
+        return barred
 
-    def _is_leaving(self, job: int) -> bool:
-        return job in self._cluster.preemption.leaving or self._cluster.timeline.end_of[job] <= self._cluster.now
-
-    def _fit(self, demand: ResolvedRequest, bits: int, avoid_used: bool) -> Placement | None:
-        cluster, sched_class, node_table = self._cluster, self.sched_class, self._cluster.node_table
-        narrowed = avoid_used or self._gpus is not None
-
-        def pools(nodes: int) -> Iterator[NodeResources]:
-            in_order = node_table.in_order(nodes, sched_class.required, sched_class.least_loaded)
-            if narrowed:
-                return (
-                    self.resources(node).without_devices(self._barred_devices(node, avoid_used)) for node in in_order
-                )
-            return map(self.resources, in_order)
-
-        def mark_full(pool: NodeResources) -> None:
-            if narrowed:
-                return
-            if (node := node_table.by_index[pool.index]).resources is pool or self._is_as_for_all(node):
-                key = (demand, self.access) if node.name in self.access.withheld else demand
-                sched_class.full[key] = sched_class.full.get(key, 0) | node.bit
-
-        return choose_placement(cluster, sched_class, demand, bits, pools, mark_full)
-
-    def _barred_devices(self, node: Node, avoid_used: bool) -> int:
-        devices = node.used_outside if avoid_used else 0
-        return devices if self._gpus is None else devices | ~self._gpus.get(node.name, 0)
-
-    def _is_as_for_all(self, node: Node) -> bool:
-        """Whether every job of this sched_class and access would be offered just the same there now."""
-        personal = (
+    def _offers_all_jobs_the_same(self, node: Node) -> bool:
+        """Whether the node would now offer just the same to every job of this class and access."""
+        is_personal = (
             node.exclusive_user_jobs
             or self.sched_class.resolved.request.exclusive == "USER"
             or self._cluster.preemption.suspended_victims
         )
-        planned = any(node.name in plan.by_node for plan in self.plans)
-        return self._now and not (personal or planned)
+        is_reserved = any(node.name in each.by_node for each in self.backfill_reservations)
+        return self._starts_now and not (is_personal or is_reserved)
+
+    # Sets of nodes.
+
+    def contested_nodes(self) -> int:
+        """The nodes of which a backfill reservation or an advance reservation takes something."""
+        return ~self.access.nodes | union(each.nodes for each in self.backfill_reservations)
+
+    def exhausted_nodes(self) -> int:
+        """The nodes on which one backfill reservation alone leaves the job too few CPUs or GPUs."""
+        size = self.sched_class.min_cpus, self.sched_class.min_gpus
+        nodes = 0
+        for reservation in self.backfill_reservations:
+            if size not in reservation.exhausted_nodes:
+                reservation.exhausted_nodes[size] = self._exhausted_by(reservation)
+            nodes |= reservation.exhausted_nodes[size]
+        return nodes
+
+    def _exhausted_by(self, reservation: BackfillReservation) -> int:
+        nodes = 0
+        for name, reserved in reservation.by_node.items():
+            if node := self._cluster.node_table.nodes.get(name):
+                total = node.resources.total
+                cpus_left = (total.cpus & ~reserved.cpus).bit_count()
+                devices_left = (total.devices & ~reserved.devices).bit_count()
+                if cpus_left < self.sched_class.min_cpus or devices_left < self.sched_class.min_gpus:
+                    nodes |= node.bit
+        return nodes
+
+    # One node.
+
+    def node_fit(self, node: Node) -> NodeFit | None:
+        """How some part of the job fits on the node, under the least demanding option that lets it."""
+        resources = self.resources_of(node)
+        for suitable, resolved in reversed(self.sched_class.options):
+            is_narrowed = resolved.rules.only_shared_gpus or resolved.rules.max_gpu_memory
+            if suitable & node.bit and not is_narrowed:
+                node_fit = NodeFit(resolved, resources)
+                if not node_fit.shortage:
+                    return node_fit
+        return None
+
+    def resources_of(self, node: Node) -> NodeResources:
+        """The node with what stays free throughout the window. The result must not be changed."""
+        cluster = self._cluster
+        holders = node.resources.holders
+        reservations = self.backfill_reservations
+        if reservations:
+            reservations = [each for each in reservations if node.name in each.by_node]
+        withheld = [self.access.withheld[node.name]] if node.name in self.access.withheld else []
+        if cluster.preemption.suspended_victims:
+            withheld += preemption.cpus_kept_from(cluster, self.job, self.sched_class, node.name, holders)
+        cotenants_matter = self.sched_class.depends_on_cotenants or node.exclusive_user_jobs
+        if self._starts_now and not (reservations or withheld or cotenants_matter):
+            return node.resources
+
+        resources = node.resources.idle_copy()
+        moments = self._cotenants_over_time(node.name, holders, reservations)
+        if cotenants_matter or any(each.job_class.sched_class.depends_on_cotenants for each in reservations):
+            free_at_each = [oversubscribe.free_for(cluster, self.job, self.sched_class, node, each) for each in moments]
+        else:
+            free_at_each = [resources.total.without([each.resources for each in cotenants]) for cotenants in moments]
+        free = reduce(Resources.intersection, free_at_each)
+        if withheld:
+            withheld_devices = union(each.devices for each in withheld)
+            fractions = tuple(each for each in free.fractions if not withheld_devices >> each.device & 1)
+            free = replace(free.without(withheld), fractions=fractions)
+        resources.free = free
+        return resources
+
+    def _cotenants_over_time(
+        self, name: str, holders: dict[int, Resources], reservations: list[BackfillReservation]
+    ) -> Iterator[list[Cotenant]]:
+        """Who holds what on a node, or of the LICENSES: at the window's start, and at each later reservation's."""
+        nominations = []
+        if self._cluster.timeline.nominations:
+            nominations = [each for each in reservations if each.nominated]
+            reservations = [each for each in reservations if not each.nominated]
+        later_starts = [each.start for each in reservations if each.start > self.start]
+        for time in {self.start, *later_starts}:
+            cotenants = self._running_at(time, holders)
+            for each in reservations:
+                if each.start <= time < each.end:
+                    cotenants.append(_as_cotenant(each, name))
+            yield cotenants
+            if nominations:
+                # Nominees may take their victims' place at any moment, so both states count.
+                nominees = [_as_cotenant(each, name) for each in nominations if self._holds_at(each, time)]
+                if nominees:
+                    yield [
+                        each for each in cotenants if each.planned_as or not self._is_leaving(each.job_id)
+                    ] + nominees
+
+    def _running_at(self, time: float, holders: dict[int, Resources]) -> list[Cotenant]:
+        is_now = time <= self._cluster.now  # a job that is past its end still holds its resources now
+        end_of = self._cluster.timeline.end_of
+        cotenants = []
+        for job_id, held in holders.items():
+            if is_now or end_of[job_id] > time:
+                if job_id not in self._assumed:
+                    cotenants.append(Cotenant(job_id, held))
+                elif self._assumed[job_id] is Assume.SUSPENDED:
+                    cotenants.append(Cotenant(job_id, replace(held, cpus=NO_BITS)))
+        return cotenants
+
+    def _holds_at(self, nomination: BackfillReservation, time: float) -> bool:
+        return time < nomination.end or time <= self._cluster.now
+
+    def _is_leaving(self, job_id: int) -> bool:
+        return job_id in self._cluster.preemption.leaving or self._cluster.timeline.end_of[job_id] <= self._cluster.now
+
+
+def _as_cotenant(reservation: BackfillReservation, name: str) -> Cotenant:
+    return Cotenant(reservation.job, reservation.by_node[name], reservation.job_class.sched_class)

@@ -1,291 +1,535 @@
-"""The backfill pass: start later jobs where that delays the planned start of none before them.
+"""The backfill pass: start later jobs where that delays no earlier job that has a backfill reservation.
 
-The pass goes down the queue, one job_class at a time. A job that cannot start is given to the Planner, and each later job is
-tried beside the plans so far. A job that the last pass found no room for is tried again only if a node that has gained
-room since could take a part of it.
+The main pass stops at the first job that must wait, which may leave nodes idle. This pass goes on down the queue. The
+first waiting jobs each get a reservation: the earliest time at which the job is sure to fit, if every running job uses
+all its time, and the very CPUs, memory and devices that it will have then. A later job starts now only if it fits
+beside those reservations for as long as it could run.
 
-A plan that is kept stays safe, but may be later or elsewhere than a new one would be. So plans are made afresh after
-some changes among the running jobs, and once more when the changes have stopped.
+Example. One node has GPUs 0 to 3. Job A runs on GPUs 0 and 1, until 10:00 at the latest. It is 08:00, and three wait:
+
+                            08:00     09:00     10:00     11:00
+    B  3 GPUs, 1 hour   GPU 0 |AAAAAAAAAAAAAAAAAAA|BBBBBBBBB|
+    C  2 GPUs, 3 hours  GPU 1 |AAAAAAAAAAAAAAAAAAA|BBBBBBBBB|
+    D  2 GPUs, 1 hour   GPU 2 |DDDDDDDDD|         |BBBBBBBBB|
+                        GPU 3 |DDDDDDDDD|
+
+B does not fit now, and gets a reservation on GPUs 0 to 2 from 10:00. C would fit now, on GPUs 2 and 3, but would still
+have GPU 2 at 10:00. So C waits, and gets a reservation from 11:00. D ends by 09:00, so it starts now.
+
+Which jobs get a reservation (BackfillPlanner):
+- Among the jobs that could use the same nodes, the first `bf_plan_depth` do.
+- So does an overdue job, one that has been eligible for OVERDUE_AGE, unless `bf_plan_depth` jobs ahead of it are to
+  start no later than it could. So a job without a reservation has moved up the queue by the time at which it could have
+  started, and later jobs cannot pass it without bound.
+As in the main pass, only the first job of each JobClass counts.
+
+Invariants:
+- A job that is started here takes nothing that an earlier job's reservation needs.
+- A reservation never takes anything from the reservation of an earlier job. It may displace that of a later job.
+- The pass looks at no more than `bf_max_job_test` classes for each set of nodes. The first job that it leaves out can
+  get no reservation, so no later job may start on that job's nodes (BackfillQueue).
+
+A pass may run at each end of a job, so three things keep it cheap. None of them changes the rules above.
+- Reservations are made lazily, only when some later job might start.
+- They stay on the Timeline from pass to pass, until something cuts across them. One that is kept stays safe, but may be
+  later or elsewhere than a new one would be. So each is made afresh after some changes among the running jobs, and all
+  are once more when the changes have stopped.
+- A job that found no room is tried again only if a node that has gained room since could take a part of it.
 """
 
 from bisect import bisect_left, insort
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from math import inf
 from typing import NamedTuple
 
-from batchyard.sched.lifecycle import limit_enforcement, reservation_schedule
+from batchyard.sched.lifecycle import reservation_schedule
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Selection
 from batchyard.sched.policy import reservation_access
-from batchyard.sched.scheduler.availability import AvailabilityWindow, is_same_for_all_users
-from batchyard.sched.scheduler.job_start import limit_reached, missing_nodes, must_pause, start
-from batchyard.sched.scheduler.planner import MIN_PLAN_AGE, BackfillPlanner
+from batchyard.sched.policy.associations import may_reserve
+from batchyard.sched.policy.limits import LimitViolation
+from batchyard.sched.scheduler.availability import AvailabilityWindow, depends_on_owner, depends_only_on_times
+from batchyard.sched.scheduler.earliest_start import earliest_reservation
+from batchyard.sched.scheduler.job_start import (
+    NoRoom,
+    blocked_by_limit,
+    blocked_by_missing_nodes,
+    commit,
+    must_pause,
+    select,
+)
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.pending_queue import JobClass, SortKey, Turn
+from batchyard.sched.state.pending_queue import NOT_TRIED, JobClass, NodeSetQueue, QueueEntry, SortKey
 from batchyard.sched.state.sched_class import SchedClass
-from batchyard.sched.state.timeline import BackfillReservation
+from batchyard.sched.state.timeline import BackfillReservation, Timeline
 
-_RENEWAL_DELAY = 30  # seconds
-_UNPLANNED_TIME = 300  # seconds for which a job that was found to need no plan is not looked at again
-_PAUSE_PER_NODE = 1e-4  # seconds between passes, so that on a large cluster one serves many events
-_NODES_PER_CHANGE = 8  # a plan is made afresh after one change among the running jobs for each so many nodes
-_FEW_NODES = 16  # that have gained room; with more, looking at them first saves nothing
-
-
-class _Gap(NamedTuple):
-    grant: Selection
-    duration: float
-    plans: list[BackfillReservation]  # that it overlaps in time
+OVERDUE_AGE = 900  # seconds
+_RENEWAL_DELAY = 30  # seconds without a pass, after which all reservations are made afresh
+_NODES_PER_CHANGE = 8  # a reservation is made afresh after one change among the running jobs for each so many nodes
+_UNRESERVED_SECONDS = 300  # for so long, an overdue job that was found to need no reservation is not looked at again
+_INTERVAL_PER_NODE = 1e-4  # seconds between passes, so that on a large cluster one pass serves many events
+_FEW_NODES = 16  # so few are cheap to look at: as a whole cluster, or as the nodes that have gained room
 
 
-def wake_time(cluster: ClusterState) -> float | None:
-    timeline, nodes = cluster.timeline, len(cluster.node_table.nodes)
+def wake_time(cluster: ClusterState) -> float:
+    """When the next pass is due; inf if none is."""
+    progress = cluster.timeline.backfill
     if not cluster.settings.backfill:
-        return None
-    if not timeline.pass_due:
-        return timeline.renewal if timeline.renewal < inf else None
-    return min(timeline.last_pass, cluster.now) + nodes * _PAUSE_PER_NODE if nodes > _FEW_NODES else cluster.now
-
-
-def in_turn(cluster: ClusterState) -> list[Turn]:
-    most = cluster.settings.backfill_tries
-    node_sets = cluster.queue.node_sets.values()
-    turns = [turn for node_set in node_sets for turn in node_set.heads[:most]]
-    return sorted(turns) if len(node_sets) > 1 else turns
-
-
-def untried(cluster: ClusterState) -> list[tuple[SortKey, int]]:
-    """For each node_set that `in_turn` cuts short: its first job that is left out, and its nodes.
-
-    That job can get no plan, so no later job may start on those nodes.
-    """
-    most = cluster.settings.backfill_tries
-    return [(each.heads[most][0], each.nodes) for each in cluster.queue.node_sets.values() if len(each.heads) > most]
+        return inf
+    if not progress.pass_due:
+        return progress.renewal_time
+    node_count = len(cluster.node_table.nodes)
+    if node_count <= _FEW_NODES:
+        return cluster.now
+    return min(progress.last_pass_time, cluster.now) + node_count * _INTERVAL_PER_NODE
 
 
 def run(cluster: ClusterState) -> None:
-    timeline, began, queued = cluster.timeline, cluster.statistics.stopwatch(), len(cluster.queue.classes_of)
-    renews = timeline.renewal <= cluster.now and not timeline.pass_due
-    if renews:
-        timeline.drop_all()
-    if abs(cluster.now - timeline.unplanned_time) >= _UNPLANNED_TIME:
-        timeline.unplanned, timeline.unplanned_time = set(), cluster.now
-    drop_outdated(cluster, keep_late=timeline.paused)
-    inherits = bool(timeline.reservations)
-    this = _Pass(cluster)
-    this.run()
-    if not this.paused:
-        is_stale = this.starts or (inherits and not timeline.renewing)
-        timeline.renewal = cluster.now + _RENEWAL_DELAY if is_stale else inf
-    timeline.paused = this.paused
-    timeline.renewing = this.paused and (renews or timeline.renewing) and not this.starts
+    """Drops the reservations that are out of date, runs one pass, and decides when to renew the reservations."""
+    timeline = cluster.timeline
+    progress = timeline.backfill
+    began = cluster.statistics.stopwatch()
+    queued = len(cluster.queue.classes_of)
+
+    is_renewal = progress.renewal_time <= cluster.now and not progress.pass_due
+    if is_renewal:
+        timeline.drop_all_reservations()
+    if abs(cluster.now - progress.unreserved_since) >= _UNRESERVED_SECONDS:
+        progress.unreserved_jobs = set()
+        progress.unreserved_since = cluster.now
+    for reservation in list(timeline.reservations.values()):
+        # A pass that has paused keeps its reservations although their time has come, or it might never get further.
+        if is_outdated(cluster, reservation, may_be_late=progress.paused):
+            timeline.drop_reservation(reservation.job)
+    keeps_old_reservations = bool(timeline.reservations) and not progress.renewing
+
+    this_pass = _BackfillPass(cluster)
+    this_pass.run()
+
+    if not this_pass.paused:
+        needs_renewal = this_pass.starts or keeps_old_reservations
+        progress.renewal_time = cluster.now + _RENEWAL_DELAY if needs_renewal else inf
+    progress.paused = this_pass.paused
+    progress.renewing = this_pass.paused and (is_renewal or progress.renewing) and not this_pass.starts
     cluster.statistics.record_backfill_pass(
-        cluster.now, len(cluster.timeline.reservations), began, queued, this.seen, this.tried, this.starts, this.paused
+        cluster.now,
+        len(cluster.timeline.reservations),
+        began,
+        queued,
+        this_pass.depth,
+        this_pass.tried,
+        this_pass.starts,
+        this_pass.paused,
     )
-    timeline.passes, timeline.last_pass = timeline.passes + 1, cluster.now
+    progress.passes += 1
+    progress.last_pass_time = cluster.now
 
 
-def drop_outdated(cluster: ClusterState, keep_late: bool = False) -> None:
-    """A pass that has paused keeps its plans although their time has come, or it might never get further."""
-    timeline, node_table = cluster.timeline, cluster.node_table
-    for plan in list(timeline.reservations.values()):
-        moved = plan.job_class.head != plan.sort_key
-        worn = (timeline.changes - plan.made_at) * _NODES_PER_CHANGE > len(node_table.nodes)
-        late = plan.start < cluster.now and not keep_late
-        if moved or late or worn or plan.nodes & ~node_table.usable:
-            timeline.drop(plan.job)
+def is_outdated(cluster: ClusterState, reservation: BackfillReservation, may_be_late: bool = False) -> bool:
+    has_moved_in_queue = reservation.job_class.head != reservation.sort_key
+    is_late = reservation.start < cluster.now and not may_be_late
+    changes = cluster.timeline.changes - reservation.changes_when_made
+    is_old = changes * _NODES_PER_CHANGE > len(cluster.node_table.nodes)
+    has_lost_nodes = bool(reservation.nodes & ~cluster.node_table.usable)
+    return has_moved_in_queue or is_late or is_old or has_lost_nodes
 
 
-class _Pass:
+class BackfillQueue:
+    """The part of the queue that a pass looks at: the heads of the first `bf_max_job_test` classes of each node set."""
+
     def __init__(self, cluster: ClusterState) -> None:
-        self.seen = self.tried = self.starts = 0
-        self.paused = False  # it has stopped early, to give other requests a turn
-        self._cluster, self._timeline = cluster, cluster.timeline
-        self._fresh, cluster.timeline.fresh, cluster.timeline.pass_due = cluster.timeline.fresh, 0, False
+        self._max_classes = cluster.settings.backfill_tries
+        self.entries: list[QueueEntry] = []  # in order
+        self.cutoffs: list[QueueEntry] = []  # the first entry that is left out, of each node set that has one
+        node_sets = cluster.queue.node_sets.values()
+        for node_set in node_sets:
+            self.entries += node_set.heads[: self._max_classes]
+            if len(node_set.heads) > self._max_classes:
+                self.cutoffs.append(node_set.heads[self._max_classes])
+        if len(node_sets) > 1:
+            self.entries.sort()
+
+    def position(self, entry: QueueEntry) -> int:
+        return bisect_left(self.entries, entry)
+
+    def barred_nodes(self, sort_key: SortKey) -> int:
+        """The nodes that a job with this key may not take, because an earlier job that is left out could use them."""
+        nodes = 0
+        for cutoff in self.cutoffs:
+            if cutoff.sort_key < sort_key:
+                nodes |= cutoff.job_class.node_set.nodes
+        return nodes
+
+    def would_include(self, entry: QueueEntry) -> bool:
+        """Whether a pass would look at a job that is not in the queue, were it queued so."""
+        nodes = entry.job_class.node_set.nodes
+        ahead = [
+            each for each in self.entries if each.sort_key < entry.sort_key and each.job_class.node_set.nodes == nodes
+        ]
+        return len(ahead) < self._max_classes
+
+
+class _EntitledJob(NamedTuple):
+    entry: QueueEntry
+    is_within_depth: bool  # or else it is overdue
+
+
+class BackfillPlanner:
+    """Decides which waiting jobs get a reservation, and makes those on the given timeline, in the order of the queue.
+
+    `add` only notes a job, since a reservation costs far more than a try at a start. `plan_next` does the work.
+    """
+
+    def __init__(self, cluster: ClusterState, timeline: Timeline) -> None:
+        self.entitled: set[int] = set()  # the ids of the jobs that were added
+        self.reservations: list[BackfillReservation] = []  # of the jobs that `plan_next` has come to
+        self.depth_reached: set[NodeSetQueue] = set()  # those of which `bf_plan_depth` jobs were added
+        self.has_work = False  # `plan_next` has yet to come to some job
+        self.has_restarted = False  # a job was added out of order, so `plan_next` started over
+        self._cluster = cluster
+        self._timeline = timeline
+        self._depth = cluster.settings.backfill_depth
+        self._added_within_depth: Counter[NodeSetQueue] = Counter()
+        self._jobs: list[_EntitledJob] = []  # in the order of the queue
+        self._planned = 0  # how many of them `plan_next` has come to
+        self._starts: dict[NodeSetQueue, list[float]] = defaultdict(list)  # of `reservations`, in order of time
+        self._too_long: dict[SchedClass, float] = {}  # the shortest duration for which no reservation was found
+
+    def is_due(self, entry: QueueEntry) -> bool:
+        """Whether a job that cannot start is to be added at once: it is within the depth, or has a reservation."""
+        return (
+            entry.job_class.node_set not in self.depth_reached or entry.sort_key.job_id in self._timeline.reservations
+        )
+
+    def is_overdue(self, entry: QueueEntry) -> bool:
+        """Whether a job is to be added for its age, before any later job starts."""
+        job = self._cluster.jobs[entry.sort_key.job_id]
+        return (
+            job.eligible_time <= self._cluster.now - OVERDUE_AGE
+            and job.id not in self._timeline.backfill.unreserved_jobs
+        )
+
+    def add(self, entry: QueueEntry) -> None:
+        """Notes a job that cannot start now. The jobs must come in order, but an overdue one may come late."""
+        cluster = self._cluster
+        job = cluster.jobs[entry.job_id]
+        # A job that a MAGNETIC advance reservation has drawn in is planned by its other entry, outside.
+        is_drawn_in = entry.job_class.sched_class.reservation and not job.spec.reservation
+        if is_drawn_in or job.nomination or job.id in self.entitled or not may_reserve(cluster, job):
+            return
+        node_set = entry.job_class.node_set
+        is_within_depth = node_set not in self.depth_reached
+        if is_within_depth:
+            self._added_within_depth[node_set] += 1
+            if self._added_within_depth[node_set] == self._depth:
+                self.depth_reached.add(node_set)
+            self._timeline.backfill.unreserved_jobs.discard(job.id)
+        if self._planned and entry.sort_key < self._jobs[self._planned - 1].entry.sort_key:
+            self._restart()  # the reservations behind it may have to move
+        insort(self._jobs, _EntitledJob(entry, is_within_depth))
+        self.entitled.add(job.id)
+        self.has_work = True
+
+    def _restart(self) -> None:
+        self.reservations = []
+        self.has_restarted = True
+        self._planned = 0
+        self._starts.clear()
+        self._too_long.clear()
+
+    def plan_next(self) -> bool:
+        """Keeps or makes the next job's reservation. Returns whether it has added something to the timeline."""
+        entry, is_within_depth = self._jobs[self._planned]
+        self._planned += 1
+        self.has_work = self._planned < len(self._jobs)
+        job_id = entry.job_id
+        job_class = entry.job_class
+        unreserved_jobs = self._timeline.backfill.unreserved_jobs
+
+        reservation = self._timeline.reservations.get(job_id)
+        still_waits = job_id in job_class.members and not job_class.blocked
+        must_search = not reservation and still_waits and job_id not in unreserved_jobs
+        if must_search:
+            reservation = self._make_reservation(entry, is_within_depth)
+        if reservation:
+            self.reservations.append(reservation)
+            insort(self._starts[job_class.node_set], reservation.start)
+        return must_search and (reservation is not None or job_id in unreserved_jobs)
+
+    def _make_reservation(self, entry: QueueEntry, is_within_depth: bool) -> BackfillReservation | None:
+        cluster = self._cluster
+        timeline = self._timeline
+        job = cluster.jobs[entry.job_id]
+        sched_class = entry.job_class.sched_class
+        duration = entry.job_class.key.duration
+        too_long = self._too_long.get(sched_class, inf)
+
+        reservation = None
+        if duration < too_long or not depends_only_on_times(cluster, sched_class):
+            until = inf if is_within_depth else self._start_at_depth(entry.job_class.node_set)
+            reservation = earliest_reservation(cluster, job, entry, self.reservations, until=until)
+        if reservation:
+            timeline.drop_reservations_behind(
+                entry.sort_key, list(reservation.by_node), reservation.start, reservation.end
+            )
+            timeline.reservations[job.id] = reservation
+        elif not is_within_depth:
+            self._too_long[sched_class] = min(duration, too_long)
+            timeline.backfill.unreserved_jobs.add(job.id)
+        return reservation
+
+    def _start_at_depth(self, node_set: NodeSetQueue) -> float:
+        """The time by which `bf_plan_depth` reservations have started. An overdue job gets one only before that."""
+        starts = self._starts[node_set]
+        return starts[self._depth - 1] if len(starts) >= self._depth else inf
+
+
+class _Gap(NamedTuple):
+    """Room for a job from now on, beside the reservations."""
+
+    selected: Selection | LimitViolation
+    duration: float  # less than the job's time limit, if only --time-min lets it fit
+
+
+class _NoRoomCache:
+    """What one pass has found not to fit. A start or a reservation only takes room away, so the findings stay true."""
+
+    def __init__(self, cluster: ClusterState) -> None:
+        self.too_long: dict[SchedClass, float] = {}  # the shortest duration for which no job of the class has room
+        self.failed_windows: set[tuple[object, ...]] = set()
+        self._cluster = cluster
+
+    def note_too_long(self, sched_class: SchedClass, duration: float) -> None:
+        if depends_only_on_times(self._cluster, sched_class):
+            self.too_long[sched_class] = min(duration, self.too_long.get(sched_class, inf))
+
+    def key_of(self, job_class: JobClass, window: AvailabilityWindow) -> tuple[object, ...]:
+        """Windows with the same key offer the same, whatever their length."""
+        owner = job_class.key.owner if depends_on_owner(self._cluster, job_class.sched_class) else ()
+        return job_class.sched_class, window.access, owner, *window.backfill_reservations
+
+
+class _NodesWithRoom(dict[SchedClass, int]):
+    """A cache: for each class, its nodes that may have enough CPUs and GPUs free now; none if those are too few."""
+
+    def __init__(self, cluster: ClusterState) -> None:
+        self._node_table = cluster.node_table
+        self._by_size: dict[tuple[int, int], int] = {}
+
+    def __missing__(self, sched_class: SchedClass) -> int:
+        size = sched_class.min_cpus, sched_class.min_gpus
+        if size not in self._by_size:
+            self._by_size[size] = self._node_table.with_at_least(*size)
+        nodes = sched_class.nodes & self._by_size[size]
+        if nodes.bit_count() < sched_class.resolved.min_nodes:
+            nodes = 0
+        self[sched_class] = nodes
+        return nodes
+
+
+class _BackfillPass:
+    def __init__(self, cluster: ClusterState) -> None:
+        self.depth = 0  # how many entries it has come to
+        self.tried = 0  # how many of them it has tried to start
+        self.starts = 0
+        self.paused = False  # it has stopped early, and the next pass continues it
+        self._cluster = cluster
+        self._progress = cluster.timeline.backfill
+        self._queue = BackfillQueue(cluster)
         self._planner = BackfillPlanner(cluster, cluster.timeline)
-        self._turns = in_turn(cluster)
-        self._checked_for_age = 0  # how many of the turns
-        self._retry: list[JobClass] = []  # that may have room, but were kept from it by a limit or a barrier
-        self._roomy_by_size: dict[tuple[int, int], int] = {}  # by CPUs and GPUs, since the last start
-        self._failed: set[tuple[object, ...]] = set()
-        self._too_long: dict[SchedClass, float] = {}  # the shortest duration for which no user's job has room
+        self._no_room = _NoRoomCache(cluster)
+        self._checked_for_age = 0  # how many of the entries
+        self._try_again: list[JobClass] = []  # those that may have room, but were kept from it by a limit or a cutoff
+
+        # The pass takes over what is known to have changed. Whatever changes from here on is for the next pass.
+        self._gained_room = self._progress.gained_room
+        self._progress.gained_room = 0
+        self._progress.pass_due = False
 
     def run(self) -> None:
-        """Its loop runs for hundreds of lanes at each end of a job, so the common path there makes no call."""
-        cluster, timeline, planner = self._cluster, self._timeline, self._planner
-        turns, deep, plans, too_long = self._turns, planner.deep, timeline.reservations, self._too_long
-        this_pass, last_pass = timeline.passes, timeline.passes - 1
-        first_fresh = self._fresh
-        roomy: dict[SchedClass, int] = {}
-        crowded = bool(cluster.reservations.by_name) and len(turns) >= cluster.settings.backfill_tries
-        further = False  # parking has made way for lanes that are not among the turns
-        barriers = untried(cluster) if len(cluster.queue.node_sets) > 1 else []
-        for rank, _, job_class in turns:  # a job_class's next job is put further down the list
-            if job_class.head != rank:
+        """The loop runs for hundreds of classes at each end of a job, so it rules most of them out by bitmaps alone."""
+        cluster = self._cluster
+        queue = self._queue
+        planner = self._planner
+        too_long = self._no_room.too_long
+        this_pass = self._progress.passes
+        last_pass = this_pass - 1
+        gained_before_pass = self._gained_room
+        nodes_with_room = _NodesWithRoom(cluster)
+        has_cutoffs = bool(queue.cutoffs) and len(cluster.queue.node_sets) > 1
+        # In a long queue, the classes that advance reservations keep out are blocked, to make way for those behind.
+        blocks_excluded = bool(cluster.reservations.by_name) and len(queue.entries) >= cluster.settings.backfill_tries
+        has_made_way = False
+
+        for entry in queue.entries:  # after a start, the next job of that class is inserted further down
+            job_class = entry.job_class
+            if job_class.head != entry.sort_key:
                 continue
             sched_class = job_class.sched_class
-            if (nodes := roomy.get(sched_class)) is None:
-                nodes = roomy[sched_class] = self._open_nodes(sched_class)
-            if barriers and (barred := nodes & barred_nodes(barriers, rank)):
-                nodes ^= barred
-                self._retry.append(job_class)
-            hopeful = nodes and (
-                job_class.tried_in != last_pass or nodes & self._fresh or not sched_class.needs_no_licenses
+            nodes = nodes_with_room[sched_class]
+            if has_cutoffs and (barred := nodes & queue.barred_nodes(entry.sort_key)):
+                nodes &= ~barred
+                self._try_again.append(job_class)
+
+            # 1. Try to start the job, unless it is known not to fit.
+            may_have_room = nodes and (
+                job_class.failed_in_pass != last_pass or nodes & self._gained_room or not sched_class.needs_no_licenses
             )
-            if hopeful and (
-                job_class.key.min_duration < too_long.get(sched_class, inf) or rank.job_id in planner.entitled
+            if may_have_room and (
+                job_class.key.min_duration < too_long.get(sched_class, inf) or entry.job_id in planner.entitled
             ):
-                started = self._try(rank, job_class, nodes)
+                started = self._try_to_start(entry, nodes)
                 if self.paused:
-                    timeline.fresh, timeline.pass_due = timeline.fresh | self._fresh, True
-                    self.seen = self._position(rank, job_class) + 1
+                    self._pause_after(entry)
                     break
                 if started:
-                    roomy.clear()
-                    self._roomy_by_size.clear()
+                    nodes_with_room = _NodesWithRoom(cluster)
                     if job_class.head:
-                        insort(
-                            turns, (job_class.head, job_class.serial, job_class), lo=self._position(rank, job_class) + 1
-                        )
+                        insort(queue.entries, QueueEntry(job_class.head, job_class), lo=queue.position(entry) + 1)
                 if started or not job_class.head:
                     continue
-            job_class.tried_in = this_pass
-            if job_class.node_set not in deep or rank.job_id in plans:
-                self._wait(rank, job_class)
-            elif crowded and (
-                wait := reservation_access.block_if_excluded(cluster, cluster.jobs[rank.job_id], job_class)
+
+            # 2. The job must wait, and may be due a reservation.
+            job_class.failed_in_pass = this_pass
+            if planner.is_due(entry):
+                self._block_or_plan(entry)
+            elif blocks_excluded and (
+                blocked := reservation_access.block_if_excluded(cluster, cluster.jobs[entry.job_id], job_class)
             ):
-                cluster.queue.block(job_class, wait)
-                further = True
-        for job_class in self._retry:
-            job_class.tried_in = -1
+                cluster.queue.block(job_class, blocked)
+                has_made_way = True
+
+        for job_class in self._try_again:
+            job_class.failed_in_pass = NOT_TRIED
         if not self.paused:
-            self.seen = len(turns)
-            for job in plans.keys() - planner.entitled:
-                timeline.drop(job)
-            # A plan that has moved may have left room for a job_class that this pass had left behind.
-            timeline.pass_due = further or bool(timeline.fresh & (-1 if planner.rewound else ~first_fresh))
+            self._finish(gained_before_pass, has_made_way)
 
-    def _position(self, rank: SortKey, job_class: JobClass) -> int:
-        return bisect_left(self._turns, (rank, job_class.serial))
+    def _pause_after(self, entry: QueueEntry) -> None:
+        self.depth = self._queue.position(entry) + 1
+        self._progress.gained_room |= self._gained_room
+        self._progress.pass_due = True
 
-    def _open_nodes(self, sched_class: SchedClass) -> int:
-        size = sched_class.min_cpus, sched_class.min_gpus
-        if (roomy := self._roomy_by_size.get(size)) is None:
-            roomy = self._roomy_by_size[size] = self._cluster.node_table.with_at_least(*size)
-        nodes = sched_class.nodes & roomy
-        return nodes if nodes.bit_count() >= sched_class.resolved.min_nodes else 0
+    def _finish(self, gained_before_pass: int, has_made_way: bool) -> None:
+        timeline = self._cluster.timeline
+        self.depth = len(self._queue.entries)
+        for job_id in timeline.reservations.keys() - self._planner.entitled:
+            timeline.drop_reservation(job_id)
+        # A reservation that was dropped or moved may have left room for a class that this pass had already passed.
+        unseen_room = self._progress.gained_room
+        if not self._planner.has_restarted:
+            unseen_room &= ~gained_before_pass
+        self._progress.pass_due = has_made_way or bool(unseen_room)
 
-    def _wait(self, rank: SortKey, job_class: JobClass) -> None:
-        """A job that waits for more than room is parked, and any other may get a plan."""
+    def _block_or_plan(self, entry: QueueEntry) -> None:
+        """A job that waits for more than room is blocked. Any other is given to the planner."""
         cluster = self._cluster
-        job = cluster.jobs[rank.job_id]
-        if job.id not in self._timeline.reservations:
-            wait = limit_reached(cluster, job, job_class) or missing_nodes(cluster, job_class)
-            if wait := wait or reservation_schedule.block_on_reservation(cluster, job, job_class):
-                cluster.queue.block(job_class, wait)
+        job = cluster.jobs[entry.job_id]
+        job_class = entry.job_class
+        if job.id not in cluster.timeline.reservations:
+            blocked = (
+                blocked_by_limit(cluster, job, job_class)
+                or blocked_by_missing_nodes(cluster, job_class)
+                or reservation_schedule.block_on_reservation(cluster, job, job_class)
+            )
+            if blocked:
+                cluster.queue.block(job_class, blocked)
                 return
-        self._planner.add(rank, job_class)
+        self._planner.add(entry)
 
-    def _add_overdue_before(self, rank: SortKey, job_class: JobClass) -> None:
-        """They may be many, so that is done only for a job that would otherwise start."""
-        jobs, unplanned = self._cluster.jobs, self._timeline.unplanned
-        since = self._cluster.now - MIN_PLAN_AGE
-        first, self._checked_for_age = self._checked_for_age, self._position(rank, job_class)
-        for other, _, each in self._turns[first : self._checked_for_age]:
-            if each.head == other and jobs[other[-1]].eligible_time <= since and other[-1] not in unplanned:
-                self._wait(other, each)
-
-    def _plan_those_before(self) -> None:
-        while self._planner.behind and not self.paused:
-            self.paused = self._planner.plan_next() and self._cluster.time_slice.spent
-        self._fresh |= self._timeline.fresh
-
-    def _try(self, rank: SortKey, job_class: JobClass, nodes: int) -> bool:
-        """Says whether the job_class's first job has started."""
-        cluster, job = self._cluster, self._cluster.jobs[rank.job_id]
+    def _try_to_start(self, entry: QueueEntry, nodes: int) -> bool:
+        """Returns whether the job has started."""
+        cluster = self._cluster
+        job = cluster.jobs[entry.job_id]
+        job_class = entry.job_class
         self.tried += 1
-        if wait := limit_reached(cluster, job, job_class):
-            cluster.queue.block(job_class, wait)
+        if blocked := blocked_by_limit(cluster, job, job_class):
+            cluster.queue.block(job_class, blocked)
             return False
+
         gap = self._find_gap(job, job_class, nodes)
         if gap:
-            self._add_overdue_before(rank, job_class)
-            if self._planner.behind:
+            # Overdue jobs may be many, so they get their reservations only when a job would otherwise pass them.
+            self._add_overdue_jobs_before(entry)
+            if self._planner.has_work:
                 gap = self._find_gap(job, job_class, nodes)
         if not gap:
             return False
-        if limit_enforcement.block_on_limit(cluster, job, job_class.sched_class, gap.grant, gap.plans):
-            self._retry.append(job_class)
+        if isinstance(gap.selected, LimitViolation):
+            self._try_again.append(job_class)
             return False
-        # An array stays in the queue, yet the start of its task may change what other lanes wait for.
-        tied = job.spec.array_throttle or len(cluster.queue.classes_of[job.id]) > 1
-        if tied or cluster.limits.active or cluster.settings.preempt_type:
+
+        # An array stays in the queue, yet the start of its task may change what other classes wait for.
+        affects_other_classes = job.spec.array_throttle or len(cluster.queue.classes_of[job.id]) > 1
+        if affects_other_classes or cluster.limits.active or cluster.settings.preempt_type:
             cluster.queue.changed = True
-        shortened = int(gap.duration) if gap.duration < job_class.key.duration else None
-        start(cluster, job, rank, job_class, gap.grant, shortened).backfilled = True
+        shortened_limit = int(gap.duration) if gap.duration < job_class.key.duration else None
+        started = commit(cluster, entry, gap.selected, shortened_limit)
+        started.backfilled = True
         self.starts += 1
         self.paused = must_pause(cluster, self.starts)
         return True
 
+    def _add_overdue_jobs_before(self, entry: QueueEntry) -> None:
+        first = self._checked_for_age
+        self._checked_for_age = self._queue.position(entry)
+        for earlier in self._queue.entries[first : self._checked_for_age]:
+            if earlier.job_class.head == earlier.sort_key and self._planner.is_overdue(earlier):
+                self._block_or_plan(earlier)
+
     def _find_gap(self, job: Job, job_class: JobClass, nodes: int) -> _Gap | None:
-        cluster, sched_class = self._cluster, job_class.sched_class
-        if self._planner.behind:
-            self._plan_those_before()
+        """Makes the reservations of the jobs ahead, and then looks for room beside them."""
+        cluster = self._cluster
+        planner = self._planner
+        if planner.has_work:
+            while planner.has_work and not self.paused:
+                has_progressed = planner.plan_next()
+                self.paused = has_progressed and cluster.time_slice.spent
+            self._gained_room |= self._progress.gained_room
             if self.paused:
                 return None
-        plans = self._planner.plans
-        if job.id in self._planner.entitled:  # its own plan in another partition is not in its way
-            plans = [plan for plan in plans if plan.job != job.id]
+        reservations = planner.reservations
+        if job.id in planner.entitled:  # its own reservation in another partition is not in its way
+            reservations = [each for each in reservations if each.job != job.id]
         for duration in self._durations(job_class):
-            outlook = AvailabilityWindow(cluster, job, sched_class, cluster.now, cluster.now + duration, plans)
-            if grant := self._grant(job, job_class, outlook, nodes):
-                return _Gap(grant, duration, outlook.plans)
-        if is_same_for_all_users(cluster, sched_class):
-            self._too_long[sched_class] = min(duration, self._too_long.get(sched_class, inf))
+            window = AvailabilityWindow(
+                cluster, job, job_class.sched_class, cluster.now, cluster.now + duration, reservations
+            )
+            selected = self._select(job_class, window, nodes)
+            if not isinstance(selected, NoRoom):
+                return _Gap(selected, duration)
+        self._no_room.note_too_long(job_class.sched_class, duration)
         return None
 
     def _durations(self, job_class: JobClass) -> Iterator[float]:
-        """With --time-min, also the whole minutes until each plan or reservation starts."""
-        yield job_class.key.duration
-        if job_class.key.min_duration < job_class.key.duration:
-            now = self._cluster.now
-            times = (*(plan.start for plan in self._planner.plans), *reservation_access.upcoming_starts(self._cluster))
-            gaps = {
-                (time - now - self._cluster.over_time_limit(job_class.sched_class.partition)) // 60 * 60
-                for time in times
-            }
-            yield from sorted(
-                (gap for gap in gaps if job_class.key.min_duration <= gap < job_class.key.duration), reverse=True
-            )
+        """The job's time limit. With --time-min, then the whole minutes until each reservation, the longest first."""
+        cluster = self._cluster
+        key = job_class.key
+        yield key.duration
+        if key.min_duration < key.duration:
+            starts = [
+                *(each.start for each in self._planner.reservations),
+                *reservation_access.upcoming_starts(cluster),
+            ]
+            overrun = cluster.over_time_limit(job_class.sched_class.partition)
+            gaps = {(start - cluster.now - overrun) // 60 * 60 for start in starts}
+            yield from sorted((gap for gap in gaps if key.min_duration <= gap < key.duration), reverse=True)
 
-    def _grant(self, job: Job, job_class: JobClass, outlook: AvailabilityWindow, nodes: int) -> Selection | None:
-        sched_class, node_table = job_class.sched_class, self._cluster.node_table
-        personal = (
-            node_table.any_exclusive_user
-            or sched_class.depends_on_cotenants
-            or self._cluster.preemption.suspended_victims
-            or self._timeline.nominations
-        )
-        alike = sched_class, outlook.access, job_class.key.owner if personal else (), *outlook.plans
-        if alike in self._failed:
-            return None
-        fresh = nodes & self._fresh & ~outlook.filled()
-        hopeful = (
-            job_class.tried_in != self._timeline.passes - 1
-            or not sched_class.needs_no_licenses
-            or fresh.bit_count() > _FEW_NODES
-        )
-        if (hopeful or any(map(outlook.room, node_table.in_order(fresh)))) and (grant := outlook.grant(nodes)):
-            return grant
-        self._failed.add(alike)
-        return None
+    def _select(
+        self, job_class: JobClass, window: AvailabilityWindow, nodes: int
+    ) -> Selection | NoRoom | LimitViolation:
+        """Calls `select`, unless the answer is known to be NoRoom."""
+        key = self._no_room.key_of(job_class, window)
+        if key in self._no_room.failed_windows:
+            return NoRoom()
+        selected = select(self._cluster, window, nodes) if self._may_fit_now(job_class, window, nodes) else NoRoom()
+        if isinstance(selected, NoRoom):
+            self._no_room.failed_windows.add(key)
+        return selected
 
-
-def barred_nodes(barriers: list[tuple[SortKey, int]], rank: SortKey) -> int:
-    """Those that `untried` keeps from a job of this rank."""
-    nodes = 0
-    for first, theirs in barriers:
-        if first < rank:
-            nodes |= theirs
-    return nodes
+    def _may_fit_now(self, job_class: JobClass, window: AvailabilityWindow, nodes: int) -> bool:
+        """A job that failed in the last pass needs a node that has gained room since, or else licenses."""
+        if job_class.failed_in_pass != self._progress.passes - 1 or not job_class.sched_class.needs_no_licenses:
+            return True
+        gained = nodes & self._gained_room & ~window.exhausted_nodes()
+        return gained.bit_count() > _FEW_NODES or any(map(window.node_fit, self._cluster.node_table.in_order(gained)))

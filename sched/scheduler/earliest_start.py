@@ -1,134 +1,183 @@
-"""Finds the earliest time at which a job is sure of its resources, if every running job uses all its time."""
+"""Finds the earliest time at which a job is sure of its resources, if every running job uses all its time.
+
+Method: room grows only where something ends: a running job, an earlier backfill reservation, or an advance reservation.
+The search goes through those times in order. At each it looks again only at the nodes that gain something, and keeps a
+running total of their capacities. The allocator is asked only when that total could be enough.
+
+Nothing is changed here. The caller decides whether the reservation goes on the timeline.
+"""
 
 from collections.abc import Iterator
 from itertools import chain
 from math import inf
 from operator import add, sub
 
-from batchyard.conf.records import Amount
-from batchyard.sched.allocator.node_fit import NodeFit
+from msgspec import Struct
+
+from batchyard.sched.allocator.node_fit import NodeCapacity
+from batchyard.sched.model.bitmaps import ALL_BITS
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.resolved_request import ResolvedRequest
 from batchyard.sched.model.resources import Resources, Selection
 from batchyard.sched.policy import reservation_access
 from batchyard.sched.scheduler.availability import AvailabilityWindow
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node import Node
-from batchyard.sched.state.pending_queue import JobClass, SortKey
+from batchyard.sched.state.pending_queue import QueueEntry
 from batchyard.sched.state.sched_class import SchedClass
 from batchyard.sched.state.timeline import LICENSES, BackfillReservation
 
-_SOON = 0.001  # seconds; when a job that is past its end is taken to free its nodes
+_SOON = 0.001  # seconds from now, at which a job that is past its end is taken to free its nodes
 
 
-def plan(
+def earliest_reservation(
     cluster: ClusterState,
     job: Job,
-    rank: SortKey,
-    job_class: JobClass,
-    before: list[BackfillReservation],
-    earliest: float = 0,
+    entry: QueueEntry,
+    ahead: list[BackfillReservation],
+    not_before: float = 0,
     until: float = inf,
 ) -> BackfillReservation | None:
-    """The earliest that starts before `until`. Room grows only where something ends, so only there it looks again."""
-    sched_class, node_table, tally = job_class.sched_class, cluster.node_table, _Tally(job_class.sched_class.resolved)
-    for time, nodes in _releases(cluster, job, sched_class, before, max(earliest, cluster.now), until):
-        outlook = AvailabilityWindow(cluster, job, sched_class, time, time + job_class.key.duration, before)
-        if not sched_class.needs_no_licenses and outlook.licenses() is None:
+    """The earliest reservation that fits beside those `ahead`, if there is one that starts before `until`."""
+    node_table = cluster.node_table
+    sched_class = entry.job_class.sched_class
+    duration = entry.job_class.key.duration
+    total = _CapacityTotal(sched_class)
+    for release in _releases(cluster, job, sched_class, ahead, max(not_before, cluster.now), until):
+        window = AvailabilityWindow(cluster, job, sched_class, release.time, release.time + duration, ahead)
+        if not sched_class.needs_no_licenses and window.lacks_licenses():
             continue
-        left = node_table.in_order(nodes & outlook.access.nodes & ~outlook.filled(), sched_class.required)
-        for enough in (any, sum):  # first as soon as it may fit, and then with all the rest
-            if (
-                enough(tally.note(node, outlook.room(node)) for node in left)
-                and not sched_class.required & ~tally.nodes
-            ):
-                if grant := outlook.grant(tally.nodes):
-                    return plan_of(cluster, job, rank, job_class, outlook, grant)
-                for node in node_table.in_order(tally.nodes & outlook.encumbered):  # it may since have come to overlap
-                    tally.note(node, outlook.room(node))
+        candidates = release.nodes & window.access.nodes & ~window.exhausted_nodes()
+        unseen = node_table.in_order(candidates, sched_class.required)
+        # The allocator is asked as soon as the nodes may be enough, and then once more with all the rest.
+        for stop_when_enough in (True, False):
+            if not total.update(window, unseen, stop_when_enough):
+                continue
+            if selection := window.choose(total.nodes):
+                return new_reservation(cluster, job, entry, selection, window.start, window.end)
+            # The total was too hopeful: since a node was looked at, the window may have come to overlap a reservation.
+            contested = node_table.in_order(total.nodes & window.contested_nodes())
+            total.update(window, contested, stop_when_enough=False)
     return None
 
 
-class _Tally:
-    """The nodes that had room when they were last looked at, and how much in all."""
+def new_reservation(
+    cluster: ClusterState, job: Job, entry: QueueEntry, selection: Selection, start: float, end: float
+) -> BackfillReservation:
+    by_node = {}
+    nodes = 0
+    for allocation in selection.placement:
+        node = cluster.node_table.nodes[allocation.node]
+        by_node[node.name] = node.resources.node_class.consumed(allocation.resources)
+        nodes |= node.bit
+    if selection.licenses:
+        by_node[LICENSES] = Resources(counters={item.name: item.count for item in selection.licenses})
+    changes = cluster.timeline.changes
+    return BackfillReservation(job.id, entry.sort_key, entry.job_class, start, end, nodes, by_node, changes)
 
-    def __init__(self, demand: ResolvedRequest) -> None:
-        self.nodes, self._least, self._missing = 0, demand.min_nodes, list(demand.totals)
-        self._capacities: dict[Node, tuple[Amount, ...]] = {}
 
-    def note(self, node: Node, room: NodeFit | None) -> bool:
-        """Says whether a fit is worth trying."""
-        if old := self._capacities.pop(node, None):
-            self.nodes, self._missing = self.nodes ^ node.bit, list(map(add, self._missing, old))
-        if not room:
-            return False
-        new = self._capacities[node] = room.capacity()
-        self.nodes, self._missing = self.nodes | node.bit, list(map(sub, self._missing, new))
-        return len(self._capacities) >= self._least and max(self._missing) <= 0
+class _CapacityTotal:
+    """The nodes that had room for a part of the job when they were last looked at, and what they lack together."""
+
+    def __init__(self, sched_class: SchedClass) -> None:
+        self.nodes = 0
+        self._sched_class = sched_class
+        self._missing = list(sched_class.resolved.totals)
+        self._capacities: dict[Node, NodeCapacity] = {}
+
+    def update(self, window: AvailabilityWindow, nodes: Iterator[Node], stop_when_enough: bool) -> bool:
+        """Looks at these nodes again. Returns whether one of them had room while the total was enough for the job."""
+        was_enough = False
+        for node in nodes:
+            if old := self._capacities.pop(node, None):
+                self.nodes &= ~node.bit
+                self._missing = list(map(add, self._missing, old))
+            node_fit = window.node_fit(node)
+            if not node_fit:
+                continue
+            capacity = self._capacities[node] = node_fit.capacity()
+            self.nodes |= node.bit
+            self._missing = list(map(sub, self._missing, capacity))
+            if len(self._capacities) >= self._sched_class.resolved.min_nodes and max(self._missing) <= 0:
+                was_enough = True
+                if stop_when_enough:
+                    break
+        return was_enough and not self._sched_class.required & ~self.nodes
+
+
+class _Release(Struct, order=True):
+    """A time at which room may grow."""
+
+    time: float
+    nodes: int  # on which it may then be enough
 
 
 def _releases(
     cluster: ClusterState,
     job: Job,
     sched_class: SchedClass,
-    before: list[BackfillReservation],
-    earliest: float,
+    ahead: list[BackfillReservation],
+    first: float,
     until: float,
-) -> Iterator[tuple[float, int]]:
-    """The times at which room may grow, in order, each with the nodes where it may then be enough."""
-    node_table, usable = cluster.node_table, sched_class.nodes & cluster.node_table.usable
-    roomy = usable & node_table.with_at_least(sched_class.min_cpus, sched_class.min_gpus)
-    if sched_class.depends_on_cotenants:  # its idle CPUs say little about a node
-        cluster.timeline.catch_up(sched_class)
-        roomy &= sched_class.unfilled | node_table.freed
-    others = [(each.end, each.nodes) for each in (*before, *cluster.timeline.nominations.values())]
-    others += [(time, -1) for time in reservation_access.access_change_times(cluster, job)]
-    others.sort(reverse=True)
-    later, free = max(earliest, cluster.now + _SOON), dict[Node, tuple[int, int]]()
-    if earliest >= until:
+) -> Iterator[_Release]:
+    """From the time `first` and before `until`, in order: merges the running jobs' ends with the reservations' ends."""
+    if first >= until:
         return
-    yield earliest, roomy
-    for end, other in chain(cluster.timeline.ends, [(inf, 0)]):
-        while others and others[-1][0] <= end:
-            time, nodes = others.pop()
-            if max(time, later) >= until:
+    timeline = cluster.timeline
+    free_counts = _FreeCounts(cluster, sched_class)
+    yield _Release(first, free_counts.nodes_with_enough)
+
+    reservation_ends = [_Release(each.end, each.nodes) for each in (*ahead, *timeline.nominations.values())]
+    reservation_ends += [_Release(time, ALL_BITS) for time in reservation_access.access_change_times(cluster, job)]
+    reservation_ends.sort(reverse=True)
+    soonest = max(first, cluster.now + _SOON)
+    needs_licenses = not sched_class.needs_no_licenses  # any end may free those, and so make every node of use
+    after_the_last_job = inf, 0
+    for job_end, job_id in chain(timeline.ends, [after_the_last_job]):
+        while reservation_ends and reservation_ends[-1].time <= job_end:
+            ended = reservation_ends.pop()
+            time = max(ended.time, soonest)
+            if time >= until:
                 return
-            yield max(time, later), roomy & (nodes if sched_class.needs_no_licenses else -1)
-        if max(end, later) >= until:
+            nodes = ALL_BITS if needs_licenses else ended.nodes
+            yield _Release(time, nodes & free_counts.nodes_with_enough)
+        time = max(job_end, soonest)
+        if time >= until:
             return
-        gained = 0
-        for share in cluster.jobs[other].placement if other else ():
-            if (node := node_table.nodes.get(share.node)) and node.bit & usable:
-                cpus, devices = free.get(node) or (
-                    node.resources.free.cpus.bit_count(),
-                    node.resources.free.devices.bit_count(),
-                )
-                held = share.resources
-                cpus, devices = free[node] = (
-                    cpus + held.cpus.bit_count(),
-                    devices + held.devices.bit_count() + len(held.fractions),
-                )
-                if cpus >= sched_class.min_cpus and devices >= sched_class.min_gpus:
-                    gained |= node.bit
-        roomy |= gained
-        if not sched_class.needs_no_licenses and other in cluster.licenses.holders:
-            yield max(end, later), roomy
+        gained = free_counts.release(cluster.jobs[job_id])
+        if needs_licenses and job_id in cluster.licenses.holders:
+            yield _Release(time, free_counts.nodes_with_enough)
         elif gained:
-            yield max(end, later), gained
+            yield _Release(time, gained)
 
 
-def plan_of(
-    cluster: ClusterState, job: Job, rank: SortKey, job_class: JobClass, outlook: AvailabilityWindow, grant: Selection
-) -> BackfillReservation:
-    return plan_over(cluster, job, rank, job_class, outlook.start, outlook.end, grant)
+class _FreeCounts:
+    """Counts each node's free CPUs and devices as running jobs end, to rule nodes out without the allocator."""
 
+    def __init__(self, cluster: ClusterState, sched_class: SchedClass) -> None:
+        node_table = cluster.node_table
+        self._nodes = node_table.nodes
+        self._sched_class = sched_class
+        self._usable = sched_class.nodes & node_table.usable
+        self._counts: dict[Node, tuple[int, int]] = {}  # of CPUs and of devices, where some job has ended
+        self.nodes_with_enough = self._usable & node_table.with_at_least(sched_class.min_cpus, sched_class.min_gpus)
+        if sched_class.depends_on_cotenants:  # then a node's idle CPUs say little
+            sched_class.full_nodes.catch_up(cluster.timeline.freed_log)
+            self.nodes_with_enough &= sched_class.nodes_not_known_full | node_table.freed
 
-def plan_over(
-    cluster: ClusterState, job: Job, rank: SortKey, job_class: JobClass, start: float, end: float, grant: Selection
-) -> BackfillReservation:
-    nodes = cluster.node_table.nodes
-    shares = {share.node: nodes[share.node].resources.node_class.consumed(share.resources) for share in grant.placement}
-    bits = cluster.node_table.bitmap_of(shares)
-    if grant.licenses:
-        shares[LICENSES] = Resources(counters={item.name: item.count for item in grant.licenses})
-    return BackfillReservation(job.id, rank, job_class, start, end, bits, shares, cluster.timeline.changes)
+    def release(self, job: Job) -> int:
+        """Counts the job as ended. Returns those of its nodes that then have enough."""
+        gained = 0
+        for allocation in job.placement:
+            node = self._nodes.get(allocation.node)
+            if not node or not node.bit & self._usable:
+                continue
+            free = node.resources.free
+            held = allocation.resources
+            cpus, devices = self._counts.get(node) or (free.cpus.bit_count(), free.devices.bit_count())
+            cpus += held.cpus.bit_count()
+            devices += held.devices.bit_count() + len(held.fractions)
+            self._counts[node] = cpus, devices
+            if cpus >= self._sched_class.min_cpus and devices >= self._sched_class.min_gpus:
+                gained |= node.bit
+        self.nodes_with_enough |= gained
+        return gained

@@ -1,4 +1,7 @@
-"""What both kinds of pass do with a job_class's first job."""
+"""Starting a job takes two calls. `select` chooses its resources and changes nothing; `commit` gives them to it.
+
+The main pass, backfill and preemption all start jobs so. A query, such as `why`, calls only `select`.
+"""
 
 from msgspec.structs import replace
 
@@ -7,41 +10,56 @@ from batchyard.sched.lifecycle import arrays, job_transitions, limit_enforcement
 from batchyard.sched.lifecycle.advance import is_settled, settle
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.reasons import PendingReason
+from batchyard.sched.model.resolved_request import ResolvedRequest
 from batchyard.sched.model.resources import Selection
+from batchyard.sched.policy import limits
+from batchyard.sched.policy.limits import LimitViolation
 from batchyard.sched.policy.sched_classes import fits_within
+from batchyard.sched.scheduler.availability import AvailabilityWindow
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.pending_queue import NODES_CHANGED, Blocked, JobClass, SortKey
+from batchyard.sched.state.pending_queue import NODES_CHANGED, Blocked, JobClass, QueueEntry
 from batchyard.sched.state.timeline import FIRST_IN_QUEUE, LICENSES
 
 STARTS_PER_PASS = 100
-NODES_DOWN = "Nodes required for job are DOWN, DRAINED or reserved for jobs in higher priority partitions"
 
 
-def must_pause(cluster: ClusterState, starts: int) -> bool:
-    """Whether a pass that has made some progress should give other requests a turn."""
-    return starts >= STARTS_PER_PASS or cluster.time_slice.spent or not is_settled(cluster)
+class NoRoom:
+    """The resources or licenses that the job needs are not free throughout its window."""
 
 
-def start(
-    cluster: ClusterState, job: Job, rank: SortKey, job_class: JobClass, grant: Selection, time_limit: int | None = None
-) -> Job:
-    """Returns the job that started, which for an array is its first task."""
-    cluster.timeline.drop(job.id)
-    if job.nomination:
-        rank = FIRST_IN_QUEUE
+def select(cluster: ClusterState, window: AvailabilityWindow, nodes: int) -> Selection | NoRoom | LimitViolation:
+    """Chooses the resources that the window's job would get on some of these nodes. Changes nothing."""
+    selection = window.choose(nodes)
+    if not selection:
+        return NoRoom()
+    return find_violation_with(cluster, window, selection) or selection
+
+
+def find_violation_with(
+    cluster: ClusterState, window: AvailabilityWindow, selection: Selection
+) -> LimitViolation | None:
+    """A limit that the job would break with these very resources. The jobs reserved in the window count as running."""
+    if not cluster.limits.active:
+        return None
+    return limits.find_violation(cluster, window.job, window.sched_class, selection, window.backfill_reservations)
+
+
+def commit(cluster: ClusterState, entry: QueueEntry, selection: Selection, shortened_limit: int | None = None) -> Job:
+    """Starts the entry's job on the selected resources. Returns the job that started: of an array, its first task."""
+    timeline = cluster.timeline
+    job = cluster.jobs[entry.job_id]
+    sched_class = entry.job_class.sched_class
+    sort_key = FIRST_IN_QUEUE if job.nomination else entry.sort_key  # a nomination holds against every job
+    timeline.drop_reservation(job.id)
     if job.pending_tasks:
         job = arrays.split_task(cluster, job, job.pending_tasks[0][0])
-    granted, settled = job_class.sched_class.resolved.request, ["mem_per_node", "mem_per_cpu", "mem_per_gpu"]
-    if job_class.sched_class.resolved.rules.max_mem_per_cpu and granted.mem_per_cpu != job.spec.request.mem_per_cpu:
-        settled += ["cpus_per_task", "cpus_per_gpu"]
-    for name in settled:  # by a default or by MaxMemPerCPU, which the job and its steps should see
-        if (size := getattr(granted, name)) and size != getattr(job.spec.request, name):
-            job.spec = replace(job.spec, request=replace(job.spec.request, **{name: size}))
-    job.licenses, job.reservation = grant.licenses, job_class.sched_class.reservation
-    job_transitions.start(cluster, job, job_class.sched_class.partition, grant.placement, time_limit)
-    if cluster.timeline.reservations:
-        names = job.nodes + [LICENSES] * bool(job.licenses)
-        cluster.timeline.drop_behind(rank, names, cluster.now, cluster.timeline.end_of[job.id])
+    _record_resolved_sizes(job, sched_class.resolved)
+    job.licenses = selection.licenses
+    job.reservation = sched_class.reservation
+    job_transitions.start(cluster, job, sched_class.partition, selection.placement, shortened_limit)
+    if timeline.reservations:
+        names = [*job.nodes, LICENSES] if job.licenses else job.nodes
+        timeline.drop_reservations_behind(sort_key, names, cluster.now, timeline.end_of[job.id])
     if cluster.settings.resume_program or cluster.settings.suspend_program:
         node_power.prepare_for_job(cluster, job)
     if not job.configuring:
@@ -50,51 +68,78 @@ def start(
     return job
 
 
-def limit_reached(cluster: ClusterState, job: Job, job_class: JobClass) -> Blocked | None:
-    """A limit or throttle that the job would break wherever it is placed. Nominees count as running."""
-    nominated = cluster.timeline.nominations
+def _record_resolved_sizes(job: Job, resolved: ResolvedRequest) -> None:
+    """Copies what a default or MaxMemPerCPU has changed into the job's own request, where its steps will see it."""
+    fields = ["mem_per_node", "mem_per_cpu", "mem_per_gpu"]
+    if resolved.rules.max_mem_per_cpu and resolved.request.mem_per_cpu != job.spec.request.mem_per_cpu:
+        fields += ["cpus_per_task", "cpus_per_gpu"]
+    for field in fields:
+        size = getattr(resolved.request, field)
+        if size and size != getattr(job.spec.request, field):
+            job.spec = replace(job.spec, request=replace(job.spec.request, **{field: size}))
+
+
+def must_pause(cluster: ClusterState, starts: int) -> bool:
+    """Whether a pass that has made some progress should stop, to give other requests a turn."""
+    return starts >= STARTS_PER_PASS or cluster.time_slice.spent or not is_settled(cluster)
+
+
+# What blocks a class. A blocked class keeps no other job off any node.
+
+
+def blocked_by_limit(cluster: ClusterState, job: Job, job_class: JobClass) -> Blocked | None:
+    """A limit or array throttle that the job would break wherever it is placed. Nominees count as running."""
+    nominations = cluster.timeline.nominations
     return limit_enforcement.block_on_limit(
-        cluster, job, job_class.sched_class, None, list(nominated.values()) if nominated else ()
+        cluster, job, job_class.sched_class, None, list(nominations.values()) if nominations else ()
     )
 
 
-def missing_nodes(cluster: ClusterState, job_class: JobClass) -> Blocked | None:
-    """A job that waits for nodes to come back keeps nobody off the others."""
-    node_table, sched_class = cluster.node_table, job_class.sched_class
-    duration = job_class.key.min_duration
-    suited = node_table.apply_node_filters(
-        sched_class.nodes & node_table.usable, sched_class.resolved.request.constraint, cluster.now + duration
-    )
-    if fits_within(cluster, sched_class, suited):
+def blocked_by_missing_nodes(cluster: ClusterState, job_class: JobClass) -> Blocked | None:
+    """The block for a class whose jobs would not fit on the nodes that are there, even were those idle."""
+    sched_class = job_class.sched_class
+    node_table = cluster.node_table
+    end = cluster.now + job_class.key.min_duration
+    usable = sched_class.nodes & node_table.usable
+    suitable = node_table.apply_node_filters(usable, sched_class.resolved.request.constraint, end)
+    if fits_within(cluster, sched_class, suitable):
         return None
-    if (
-        launchable := sched_class.nodes
+    return Blocked(_reason_for_missing_nodes(cluster, job_class, suitable), NODES_CHANGED)
+
+
+def _reason_for_missing_nodes(cluster: ClusterState, job_class: JobClass, suitable: int) -> str:
+    sched_class = job_class.sched_class
+    node_table = cluster.node_table
+    usable = sched_class.nodes & node_table.usable
+
+    launchable = (
+        sched_class.nodes
         & node_table.autoscaled
         & (node_table.in_service | cluster.autoscaler.nodes_in_backoff(cluster.node_table, cluster.now))
-    ):
-        if fits_within(
-            cluster,
-            sched_class,
-            suited | launchable & cluster.autoscaler.nodes_lasting(cluster.node_table, cluster.now, duration),
-        ):
-            return Blocked(PendingReason.WAITING_FOR_NODES, NODES_CHANGED)
-        if fits_within(cluster, sched_class, suited | launchable):
-            return Blocked(PendingReason.TIME_LIMIT_OUTLASTS_NODES, NODES_CHANGED)
-    if fits_within(cluster, sched_class, node_table.usable):
-        unsuited = sched_class.nodes & node_table.usable & ~suited
-        leased = any(node.status.lease_end for node in node_table.in_order(unsuited))
-        return Blocked(
-            PendingReason.MAX_POWERED_UP_NODES
-            if unsuited & node_table.idle_powered_off
-            else PendingReason.TIME_LIMIT_OUTLASTS_NODES
-            if leased
-            else PendingReason.FEATURES_NOT_ACTIVE,
-            NODES_CHANGED,
+    )
+    if launchable:
+        long_lived = launchable & cluster.autoscaler.nodes_lasting(
+            cluster.node_table, cluster.now, job_class.key.min_duration
         )
-    if missing := sched_class.required & ~node_table.usable:
-        names = hostlist.compress(node.name for node in node_table.in_order(missing))
-        return Blocked(f"ReqNodeNotAvail, UnavailableNodes:{names}", NODES_CHANGED)
-    usable = node_table.in_order(sched_class.nodes & node_table.usable)
-    if withdrawn := [node.name for node in usable if node.resources.total != node.resources.node_class.total]:
-        return Blocked(f"ReqNodeNotAvail, WithdrawnGres:{hostlist.compress(withdrawn)}", NODES_CHANGED)
-    return Blocked(NODES_DOWN, NODES_CHANGED)
+        if fits_within(cluster, sched_class, suitable | long_lived):
+            return PendingReason.WAITING_FOR_NODES
+        if fits_within(cluster, sched_class, suitable | launchable):
+            return PendingReason.TIME_LIMIT_OUTLASTS_NODES
+
+    if fits_within(cluster, sched_class, node_table.usable):  # so the node filters are what keeps it out
+        filtered_out = usable & ~suitable
+        if filtered_out & node_table.idle_powered_off:
+            return PendingReason.MAX_POWERED_UP_NODES
+        if any(node.status.lease_end for node in node_table.in_order(filtered_out)):
+            return PendingReason.TIME_LIMIT_OUTLASTS_NODES
+        return PendingReason.FEATURES_NOT_ACTIVE
+
+    if unavailable := sched_class.required & ~node_table.usable:
+        names = [node.name for node in node_table.in_order(unavailable)]
+        return PendingReason.UNAVAILABLE_NODES.with_details(hostlist.compress(names))
+    names = [
+        node.name for node in node_table.in_order(usable) if node.resources.total != node.resources.node_class.total
+    ]
+    if names:
+        return PendingReason.WITHDRAWN_GRES.with_details(hostlist.compress(names))
+    return PendingReason.NODES_DOWN

@@ -1,203 +1,280 @@
-"""The main scheduling pass: start queued jobs in order.
+"""The main scheduling pass: start pending jobs in the order of the queue.
 
-Jobs that are alike form a job_class, so the pass tries only the first job of each job_class. A job that finds no room may preempt
-others. If that does not help, it holds the nodes that it could use against all later jobs, and only backfill may pass
-it. A job that waits for anything but room holds nothing: its job_class is parked until that very thing changes.
-Without backfill, a job that lacks licences holds those against later jobs, and no nodes.
+Method: jobs that are alike form a JobClass, so the pass tries only the first job of each class, in order.
+- A job that fits is started.
+- A job that finds no room may preempt others. If that does not help, it holds the nodes that it could use against all
+  later jobs in this pass. Only backfill may pass it.
+- A job that waits for anything but room holds nothing. Its class is blocked until that very thing changes.
+- Without backfill, a job that lacks licenses holds those against later jobs, and no nodes.
 
-Preemptors whose victims have left start before the pass, on what was kept for them.
+Before the pass, preemptors whose victims have left start on what was kept for them, and suspended victims resume. After
+it, if some job holds nodes, a backfill pass is due.
+
+Invariants: the pass starts no job on a node that an earlier job is waiting for. It runs only when the queue has changed
+or something was freed, and it pauses after STARTS_PER_PASS starts or one time slice.
 """
 
 import heapq
 from enum import Enum, auto
+from math import inf
 from typing import NamedTuple
 
 from batchyard.sched.lifecycle import limit_enforcement, reservation_schedule
-from batchyard.sched.lifecycle.advance import is_settled, settle
+from batchyard.sched.lifecycle.advance import is_settled
 from batchyard.sched.model.job import Job
+from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.resources import Selection
 from batchyard.sched.model.tres import requested_licenses
-from batchyard.sched.scheduler import backfill, preempt, victims
+from batchyard.sched.policy.limits import LimitViolation
+from batchyard.sched.scheduler import backfill, preempt
 from batchyard.sched.scheduler.availability import AvailabilityWindow
-from batchyard.sched.scheduler.job_start import limit_reached, missing_nodes, must_pause, start
+from batchyard.sched.scheduler.job_start import (
+    blocked_by_limit,
+    blocked_by_missing_nodes,
+    commit,
+    find_violation_with,
+    must_pause,
+    select,
+)
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.pending_queue import NEXT_PASS, NODES_CHANGED, Blocked, JobClass, SortKey
+from batchyard.sched.state.pending_queue import NEXT_PASS, NODES_CHANGED, Blocked, JobClass, QueueEntry
 from batchyard.sched.state.reservations import RESERVATIONS_CHANGED
 
-_AWAITS_VICTIMS = Blocked("Resources", NEXT_PASS)  # in which it may also start elsewhere
-_MAX_SKIPPED = 100  # lanes that every pass tries again although they hold no nodes
-
-
-class _Progress(Enum):
-    STARTED = auto()
-    NOMINATED = auto()
-
-
-class _NoRoom(NamedTuple):
-    reason: str
-
-
-_Outcome = _Progress | _NoRoom | Blocked
+_MAX_SKIPPED = 100  # classes that are blocked only until the next pass, so that every pass tries them again
 
 
 def wake_time(cluster: ClusterState) -> float | None:
+    """When `schedule` next has something to do, if no event comes first."""
     if cluster.node_table_stale or not (cluster.queue.classes_of or cluster.preemption.suspended_victims):
         return None
     if cluster.queue.changed or cluster.node_table.freed:
         return cluster.now
-    recovery = cluster.timeline.recovery
-    return backfill.wake_time(cluster) if recovery.over else recovery.deadline
+    registration_wait = cluster.registration_wait
+    time = backfill.wake_time(cluster) if registration_wait.over else registration_wait.deadline
+    return min(time, cluster.preemption.retry_time)
 
 
 def schedule(cluster: ClusterState) -> None:
-    queue, node_table, timeline = cluster.queue, cluster.node_table, cluster.timeline
+    """Runs the passes that are due. The core calls this after each event."""
     if cluster.node_table_stale:
         return
-    if not timeline.recovery.over:
-        timeline.recovery.follow(node_table, cluster.boot_time, cluster.now)
-        queue.changed |= timeline.recovery.over
+    queue = cluster.queue
+    node_table = cluster.node_table
+    registration_wait = cluster.registration_wait
+    if not registration_wait.over:
+        registration_wait.update(node_table, cluster.boot_time, cluster.now)
+        if registration_wait.over:
+            queue.changed = True
+    if cluster.preemption.retry_time <= cluster.now:
+        cluster.preemption.retry_time = inf
+        queue.changed = True
+
     if queue.changed or node_table.freed:
-        if cluster.preemption.nominees and not preempt.follow_up(cluster):
+        if cluster.preemption.nominees and not preempt.start_ready_nominees(cluster):
             queue.changed = True
             return
         if cluster.preemption.suspended_victims:
-            cluster.preemption.resume()
-            settle(cluster)
+            preempt.resume_victims(cluster)
         if not is_settled(cluster) or not (queue.classes_of or cluster.preemption.suspended_victims):
             return
-        if node_table.usable != cluster.last_usable:
-            cluster.last_usable = node_table.usable
-            queue.unblock([NODES_CHANGED, RESERVATIONS_CHANGED])
-        queue.unblock([NEXT_PASS])
-        timeline.note_freed(node_table.freed)
-        node_table.freed = 0
-        _in_order(cluster)
-        timeline.pass_due = bool(queue.pass_reasons) and cluster.settings.backfill
-        if timeline.reservations and not (timeline.pass_due or queue.changed):
-            timeline.drop_all()
-    settled = timeline.recovery.over and not (queue.changed or node_table.freed)
-    if settled and (time := backfill.wake_time(cluster)) and time <= cluster.now:
+        _run_main_pass(cluster)
+
+    main_pass_is_done = not (queue.changed or node_table.freed)
+    if main_pass_is_done and registration_wait.over and backfill.wake_time(cluster) <= cluster.now:
         backfill.run(cluster)
 
 
-def _in_order(cluster: ClusterState) -> None:
+def _run_main_pass(cluster: ClusterState) -> None:
     queue = cluster.queue
+    node_table = cluster.node_table
+    timeline = cluster.timeline
+    if node_table.usable != cluster.last_usable:
+        cluster.last_usable = node_table.usable
+        queue.unblock([NODES_CHANGED, RESERVATIONS_CHANGED])
+    queue.unblock([NEXT_PASS])
+    timeline.note_freed(node_table.freed)
+    node_table.freed = 0
+
     began = cluster.statistics.stopwatch()
     queued = len(queue.classes_of)
     arrivals = queue.arrivals
-    this = _Pass(cluster)
-    this.run()
-    stale, queue.pass_reasons = queue.pass_reasons, this.blocked
-    for job_id in (*stale, *this.blocked):
+    main_pass = _MainPass(cluster)
+    main_pass.run()
+
+    old_reasons = queue.pass_reasons
+    queue.pass_reasons = main_pass.reasons
+    for job_id in (*old_reasons, *main_pass.reasons):
         if job_id in queue.classes_of:
             cluster.jobs[job_id].reason = queue.reason(job_id)
-    # A start may have let a job into the queue, or taken one out of its turn that held nodes.
-    queue.changed = (
-        this.paused or queue.arrivals != arrivals or any(job_class.head != rank for rank, job_class in this.holders)
-    )
-    cluster.statistics.record_main_pass(cluster.now, began, queued, this.depth, this.starts, this.paused)
+    # A start may have let a job into the queue, or removed one that held nodes. Then the pass must run again.
+    holder_has_left = any(entry.job_class.head != entry.sort_key for entry in main_pass.held.entries)
+    queue.changed = main_pass.paused or queue.arrivals != arrivals or holder_has_left
+    cluster.statistics.record_main_pass(cluster.now, began, queued, main_pass.depth, main_pass.starts, main_pass.paused)
+
+    timeline.backfill.pass_due = bool(main_pass.reasons) and cluster.settings.backfill
+    if timeline.reservations and not (timeline.backfill.pass_due or queue.changed):
+        timeline.drop_all_reservations()
 
 
-class _Pass:
+class HeldResources:
+    """What the jobs that could not start hold against the later jobs of one main pass."""
+
     def __init__(self, cluster: ClusterState) -> None:
-        self.depth = self.starts = 0
-        self.paused = False  # it has stopped early, to give other requests a turn
-        self.blocked: dict[int, str] = {}  # the reason of each job that holds nodes
-        self.holders: list[tuple[SortKey, JobClass]] = []  # their places
+        self.entries: list[QueueEntry] = []  # of the jobs that hold nodes
+        self.nodes = 0
+        self._license_names: set[str] = set()  # only without backfill
         self._cluster = cluster
-        self._held_nodes = 0
-        self._held_licenses: set[str] = set()
-        self._skipped = 0
+
+    def hold(self, entry: QueueEntry) -> None:
+        self.entries.append(entry)
+        self.nodes |= entry.job_class.node_set.nodes & self._cluster.node_table.usable
+        self.hold_licenses(entry.job_class)
+
+    def hold_licenses(self, job_class: JobClass) -> None:
+        if not (job_class.sched_class.needs_no_licenses or self._cluster.settings.backfill):
+            self._license_names |= _license_names(job_class)
+
+    def holds_licenses_of(self, job_class: JobClass) -> bool:
+        if job_class.sched_class.needs_no_licenses:
+            return False
+        if self._cluster.settings.backfill:  # only backfill knows which licenses are reserved for the jobs that wait
+            return bool(self.entries)
+        return not self._license_names.isdisjoint(_license_names(job_class))
+
+    def nodes_open_to(self, job_class: JobClass) -> int:
+        if self.holds_licenses_of(job_class):
+            return 0
+        return job_class.node_set.nodes & self._cluster.node_table.usable & ~self.nodes
+
+
+def _license_names(job_class: JobClass) -> set[str]:
+    return {each.name for each in requested_licenses(job_class.sched_class.resolved.request)}
+
+
+class _Progress(Enum):
+    STARTED = auto()
+    NOMINATED = auto()  # it starts when its victims have left
+
+
+class _HoldsNodes(NamedTuple):
+    """The job waits for room, and later jobs wait behind it."""
+
+    reason: str
+
+
+_Outcome = _Progress | _HoldsNodes | Blocked
+
+
+class _MainPass:
+    def __init__(self, cluster: ClusterState) -> None:
+        self.held = HeldResources(cluster)
+        self.reasons: dict[int, str] = {}  # by job id, for the jobs that hold nodes
+        self.depth = 0  # how many jobs were tried
+        self.starts = 0
+        self.paused = False  # it has stopped early, to give other requests a turn
+        self._cluster = cluster
+        self._skipped = 0  # how many classes were blocked until the next pass
 
     def run(self) -> None:
+        """Merges the NodeSetQueues. One drops out when a job of it holds nodes, or when all its nodes are held."""
         cluster = self._cluster
-        turns = [(each.heads[0], each) for each in cluster.queue.node_sets.values() if each.heads]
-        heapq.heapify(turns)
-        while turns and not self.paused:
-            turn, node_set = heapq.heappop(turns)
+        heap = [node_set.heads[0] for node_set in cluster.queue.node_sets.values() if node_set.heads]
+        heapq.heapify(heap)
+        while heap and not self.paused:
+            entry = heapq.heappop(heap)
+            node_set = entry.job_class.node_set
             usable = node_set.nodes & cluster.node_table.usable
-            if (usable and not usable & ~self._held_nodes) or not node_set.heads:
+            all_are_held = usable and not usable & ~self.held.nodes
+            if all_are_held or not node_set.heads:
                 continue
-            rank, _, job_class = turn
-            # A start may have changed who is first.
-            if turn is node_set.heads[0] and not self._visit(rank, job_class, usable):
-                continue
+            if entry is node_set.heads[0]:  # or else a start has changed who is first
+                outcome = self._try_job(entry)
+                self._record(entry, outcome, usable)
+                if isinstance(outcome, _HoldsNodes):
+                    continue
             if node_set.heads:
-                heapq.heappush(turns, (node_set.heads[0], node_set))
+                heapq.heappush(heap, node_set.heads[0])
 
-    def _visit(self, rank: SortKey, job_class: JobClass, usable: int) -> bool:
-        """Says whether the pass may go on to the next job of the node_set."""
-        cluster, job_id = self._cluster, rank.job_id
-        self.depth += 1
-        nodes = usable & ~self._held_nodes
-        outcome = (
-            self._try(rank, job_class, nodes)
-            if job_class.sched_class.needs_no_licenses
-            else self._try_with_licenses(rank, job_class, nodes)
+    def _try_job(self, entry: QueueEntry) -> _Outcome:
+        """Starts the job, or preempts for it, or says why it does neither."""
+        cluster = self._cluster
+        job = cluster.jobs[entry.job_id]
+        job_class = entry.job_class
+        if blocked := blocked_by_limit(cluster, job, job_class):
+            return blocked
+
+        nodes = self.held.nodes_open_to(job_class)
+        window = AvailabilityWindow(
+            cluster, job, job_class.sched_class, cluster.now, cluster.now + job_class.key.duration
         )
-        if isinstance(outcome, _NoRoom):
-            is_behind = usable & self._held_nodes and outcome.reason == "Resources"
-            self.blocked.setdefault(job_id, "Priority" if is_behind else outcome.reason)
-            self.holders.append((rank, job_class))
-            self._held_nodes |= usable
-            return False
+        selected = select(cluster, window, nodes)
+        if isinstance(selected, Selection):
+            commit(cluster, entry, selected)
+            return _Progress.STARTED
+        if isinstance(selected, LimitViolation):
+            return self._block_on_violation(selected)
+
+        if job.nomination:  # it awaits its victims, but the next pass may start it elsewhere
+            return Blocked(PendingReason.RESOURCES, NEXT_PASS)
+        if not cluster.registration_wait.over:
+            return self._wait_for_room(job_class, PendingReason.RESOURCES)
+        if cluster.settings.preempt_type and (outcome := self._try_preemption(job, entry, window, nodes)):
+            return outcome
+        if blocked := blocked_by_missing_nodes(cluster, job_class) or reservation_schedule.block_on_reservation(
+            cluster, job, job_class
+        ):
+            return blocked
+        return self._wait_for_room(
+            job_class, PendingReason.LICENSES if window.lacks_licenses() else PendingReason.RESOURCES
+        )
+
+    def _try_preemption(self, job: Job, entry: QueueEntry, window: AvailabilityWindow, nodes: int) -> _Outcome | None:
+        cluster = self._cluster
+        choice = preempt.choose_victims(cluster, job, entry.job_class, nodes)
+        if not choice:
+            return None
+        if violation := find_violation_with(cluster, window, choice.selection):
+            return self._block_on_violation(violation)
+        if choice.starts_at_once:
+            preempt.start_preemptor(cluster, entry, choice)
+            return _Progress.STARTED
+        if preempt.may_nominate(cluster, choice):
+            preempt.nominate(cluster, entry, choice)
+            return _Progress.NOMINATED
+        return None
+
+    def _block_on_violation(self, violation: LimitViolation) -> Blocked:
+        """The job breaks a limit with the resources that this pass chose. With those of the next pass it may not."""
+        cluster = self._cluster
+        until_the_limit_changes = limit_enforcement.register_wait(cluster, *violation)
+        if self._skipped < _MAX_SKIPPED:
+            return limit_enforcement.register_wait(cluster, violation.reason, NEXT_PASS)
+        return until_the_limit_changes
+
+    def _wait_for_room(self, job_class: JobClass, reason: PendingReason) -> _HoldsNodes | Blocked:
+        """Without backfill, a job that waits for licenses holds those and no nodes."""
+        cluster = self._cluster
+        if cluster.settings.backfill or self._skipped >= _MAX_SKIPPED:
+            return _HoldsNodes(reason)
+        if reason is PendingReason.LICENSES or self.held.holds_licenses_of(job_class):
+            self.held.hold_licenses(job_class)
+            return Blocked(PendingReason.LICENSES, NEXT_PASS)
+        return _HoldsNodes(reason)
+
+    def _record(self, entry: QueueEntry, outcome: _Outcome, usable: int) -> None:
+        cluster = self._cluster
+        self.depth += 1
+        if isinstance(outcome, _HoldsNodes):
+            is_behind = usable & self.held.nodes and outcome.reason == PendingReason.RESOURCES
+            self.reasons.setdefault(entry.job_id, PendingReason.PRIORITY if is_behind else outcome.reason)
+            self.held.hold(entry)
+            return
         if isinstance(outcome, Blocked):
-            cluster.queue.block(job_class, outcome)
-            cluster.jobs[job_id].reason = cluster.queue.reason(job_id)
-            if outcome.wake_on == NEXT_PASS:  # after a pause here, the next pass would get no further
+            cluster.queue.block(entry.job_class, outcome)
+            cluster.jobs[entry.job_id].reason = cluster.queue.reason(entry.job_id)
+            if outcome.wake_on == NEXT_PASS:  # no pause here, since the next pass would get no further
                 self._skipped += 1
-                return True
+                return
         elif outcome is _Progress.STARTED:
             self.starts += 1
         self.paused = must_pause(cluster, self.starts)
-        return True
-
-    def _try_with_licenses(self, rank: SortKey, job_class: JobClass, nodes: int) -> _Outcome:
-        if self._cluster.settings.backfill:  # only that knows which licences are planned for the jobs that wait
-            return self._try(rank, job_class, 0 if self.blocked else nodes)
-        wanted = {each.name for each in requested_licenses(job_class.sched_class.resolved.request)}
-        is_behind = not wanted.isdisjoint(self._held_licenses)
-        outcome = self._try(rank, job_class, 0 if is_behind else nodes)
-        if isinstance(outcome, _NoRoom):
-            self._held_licenses |= wanted
-            if (is_behind or outcome.reason == "Licenses") and self._skipped < _MAX_SKIPPED:
-                return Blocked("Licenses", NEXT_PASS)
-        return outcome
-
-    def _try(self, rank: SortKey, job_class: JobClass, nodes: int) -> _Outcome:
-        """Starts the job_class's first job on some of these nodes, or preempts for it, or says why it does neither."""
-        cluster = self._cluster
-        job, sched_class = cluster.jobs[rank.job_id], job_class.sched_class
-        if wait := limit_reached(cluster, job, job_class):
-            return wait
-        outlook = AvailabilityWindow(cluster, job, sched_class, cluster.now, cluster.now + job_class.key.duration)
-        if grant := outlook.grant(nodes):
-            if wait := self._limit_with(job, outlook, grant):
-                return wait
-            start(cluster, job, rank, job_class, grant)
-            return _Progress.STARTED
-        if job.nomination:
-            return _AWAITS_VICTIMS
-        if not cluster.timeline.recovery.over:
-            return _NoRoom("Resources")
-        if cluster.settings.preempt_type and (choice := victims.choose(cluster, job, job_class, nodes)):
-            if wait := self._limit_with(job, outlook, choice.grant):
-                return wait
-            if choice.at_once:
-                preempt.start_preemptor(cluster, job, rank, job_class, choice)
-                return _Progress.STARTED
-            if preempt.may_nominate(cluster, choice):
-                preempt.nominate(cluster, job, job_class, choice)
-                return _Progress.NOMINATED
-        if wait := missing_nodes(cluster, job_class) or reservation_schedule.block_on_reservation(
-            cluster, job, job_class
-        ):
-            return wait
-        return _NoRoom("Licenses" if outlook.licenses() is None else "Resources")
-
-    def _limit_with(self, job: Job, outlook: AvailabilityWindow, grant: Selection) -> Blocked | None:
-        """A limit that the job breaks with this placement. With the next pass's it may not."""
-        wait = limit_enforcement.block_on_limit(self._cluster, job, outlook.sched_class, grant, outlook.plans)
-        if wait and self._skipped < _MAX_SKIPPED:
-            return limit_enforcement.register_wait(self._cluster, wait.reason, NEXT_PASS)
-        return wait

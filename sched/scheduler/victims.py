@@ -1,283 +1,317 @@
-"""Chooses the least that must give way for a job to fit. It changes nothing.
+"""Chooses the victims that must give way for a preemptor to fit. Nothing is changed here.
 
-Every question about room goes to an Outlook in which the victims are gone, so the rules that choose the victims are the
-rules that place the job, and the choice comes with that placement. Jobs that are already leaving count as gone too, or
-every pass would preempt more.
+Every question about room goes to an AvailabilityWindow that assumes the victims gone. So the rules that choose the
+victims are the rules that place the job, and the choice comes with that placement. Jobs that are leaving already count
+as gone too, or every pass would preempt more.
 
-A job that fits on one node gets the cheapest set of victims among the nodes that are compared. Any other job takes the
-cheapest nodes until it fits, and then spares each victim on them that it can do without.
+Method: a job that fits on one node gets the cheapest set of victims among the nodes that are compared. Any other job
+takes the cheapest nodes until it fits, and then spares each victim on them that it can do without.
+
+Invariant: the set of victims is minimal, and for a job on one node it is optimal within the bounded search.
 """
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import combinations, islice
+from itertools import chain, combinations, islice
 from math import inf
 from typing import NamedTuple
 
-from batchyard.sched.lifecycle import limit_enforcement
+from batchyard.sched.model.bitmaps import ALL_BITS
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.resources import Selection
-from batchyard.sched.policy.preemption import SUSPEND
-from batchyard.sched.scheduler.availability import AvailabilityWindow
+from batchyard.sched.policy import preemption
+from batchyard.sched.policy.preemption import PreemptMode
+from batchyard.sched.scheduler.availability import Assume, AvailabilityWindow
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node import Node
 from batchyard.sched.state.pending_queue import JobClass
 
-_SPARE_NODES = 64  # that are compared, beyond those that it needs
-_ALL_SUBSETS = 6  # with up to so many candidates on a node, every set of them is tried
+_EXTRA_NODES = 64  # that are compared, beyond those that the job needs
+_MAX_EXHAUSTIVE = 6  # with up to so many candidates on a node, every set of them is tried
 
-Victims = dict[int, str]  # each with its mode
-Cost = tuple[float, ...]
+Victims = dict[int, PreemptMode]  # by job id
+_Cost = tuple[float, ...]  # of a set of victims; the lowest is best
 
 
-class Choice(NamedTuple):
+class VictimChoice(NamedTuple):
     victims: Victims
-    grant: Selection  # what the job gets when they have given way
-    at_once: bool  # no job has to leave first
+    selection: Selection  # what the preemptor gets when they have given way
+    starts_at_once: bool  # no job has to leave first
 
     @property
     def evicts(self) -> bool:
-        return any(mode != SUSPEND for mode in self.victims.values())
+        """Whether some victim is cancelled or requeued."""
+        return any(mode is not PreemptMode.SUSPEND for mode in self.victims.values())
 
 
-class _Offer(NamedTuple):
+class _PreemptableNode(NamedTuple):
     """A node on which preemption makes room for at least a part of the job."""
 
     node: Node
     candidates: Victims
 
 
-class _Loss(NamedTuple):
+class _VictimLoss(NamedTuple):
     """What preempting one job costs."""
 
-    standing: int
+    class_priority: int
     gpus: float
     cpus: int
-    seconds: float
+    elapsed: float
 
 
-def choose(cluster: ClusterState, job: Job, job_class: JobClass, nodes: int) -> Choice | None:
-    """For a job that does not fit on these nodes as things are."""
-    if (
-        not nodes
-        or not cluster.preemption.classes_below(job, job_class.sched_class)
-        or _fits_elsewhere(cluster, job, job_class)
-    ):
-        return None
-    return _Search(cluster, job, job_class, nodes, may_evict=True).choice()
+class VictimSearch:
+    """One search, for a job that does not fit on these nodes as things are. Without `may_evict` it only suspends."""
 
-
-def confirm(cluster: ClusterState, job: Job, job_class: JobClass, nodes: int) -> Choice | None:
-    """For a job that has given notice to its victims, and may now only suspend others."""
-    search = _Search(cluster, job, job_class, nodes, may_evict=False)
-    return search.choice_at_once({}) or search.choice()
-
-
-def _fits_elsewhere(cluster: ClusterState, job: Job, job_class: JobClass) -> bool:
-    for other in cluster.queue.classes_of[job.id]:
-        if other is job_class or other.blocked or limit_enforcement.block_on_limit(cluster, job, other.sched_class):
-            continue
-        nodes = (
-            other.sched_class.nodes
-            if cluster.settings.backfill
-            else other.sched_class.nodes & ~job_class.sched_class.nodes
-        )
-        if AvailabilityWindow(cluster, job, other.sched_class, cluster.now, cluster.now + other.key.duration).grant(
-            nodes
-        ):
-            return True
-    return False
-
-
-class _Search:
     def __init__(self, cluster: ClusterState, job: Job, job_class: JobClass, nodes: int, may_evict: bool) -> None:
-        self._cluster, self._job, self._lane = cluster, job, job_class
+        self.first_exemption_end = inf  # when PreemptExemptTime ends for a job that the search had to pass over
+        self._cluster = cluster
+        self._job = job
+        self._sched_class = job_class.sched_class
+        self._duration = job_class.key.duration
         self._may_evict = may_evict
-        self._below = cluster.preemption.classes_below(job, job_class.sched_class)
-        self._losses: dict[int, _Loss] = {}
+        self._class_priorities = preemption.preemptable_classes(cluster, job, job_class.sched_class)
+        self._losses: dict[int, _VictimLoss] = {}  # a cache, by job id
         ends = cluster.timeline.ends
-        overdue = (other for _, other in islice(ends, bisect_right(ends, (cluster.now, inf))))
-        self._leaving = dict.fromkeys((*cluster.preemption.leaving, *overdue), False)
-        self._nodes = nodes & self._outlook({}).access.nodes
+        past_their_end = (job_id for _, job_id in islice(ends, bisect_right(ends, (cluster.now, inf))))
+        self._leaving = dict.fromkeys((*cluster.preemption.leaving, *past_their_end), Assume.ENDED)
+        self._nodes = nodes & self._window_without({}).access.nodes
 
-    def choice(self) -> Choice | None:
-        victims = self._least()
+    def choose(self) -> VictimChoice | None:
+        victims = self._minimal_victims()
         if victims is None:
             return None
-        if all(mode == SUSPEND for mode in victims.values()) and (choice := self.choice_at_once(victims)):
+        only_suspends = all(mode is PreemptMode.SUSPEND for mode in victims.values())
+        if only_suspends and (choice := self.start_at_once(victims)):
             return choice
-        grant = self._grant(victims)
-        return Choice(victims, grant, at_once=False) if grant else None
+        selection = self._fit_without(victims)
+        return VictimChoice(victims, selection, starts_at_once=False) if selection else None
 
-    def choice_at_once(self, suspended: Victims) -> Choice | None:
-        cluster, job_class = self._cluster, self._lane
-        gone = dict.fromkeys(suspended, True)
-        outlook = AvailabilityWindow(
-            cluster, self._job, job_class.sched_class, cluster.now, cluster.now + job_class.key.duration, gone=gone
-        )
-        grant = outlook.grant(self._with_room(gone))
-        return Choice(suspended, grant, at_once=True) if grant else None
+    def start_at_once(self, suspended: Victims) -> VictimChoice | None:
+        """The choice with which the job starts now, if suspending these is enough while no other job has left."""
+        now = self._cluster.now
+        assumed = dict.fromkeys(suspended, Assume.SUSPENDED)
+        window = AvailabilityWindow(self._cluster, self._job, self._sched_class, now, now + self._duration, (), assumed)
+        selection = window.choose(self._nodes_with_room(assumed))
+        return VictimChoice(suspended, selection, starts_at_once=True) if selection else None
 
-    def _least(self) -> Victims | None:
-        cluster, demand = self._cluster, self._lane.sched_class.resolved
-        if self._leaving and self._grant({}):
+    # The search.
+
+    def _minimal_victims(self) -> Victims | None:
+        """The result is empty if the jobs that are leaving make enough room, and None if no victims would."""
+        resolved = self._sched_class.resolved
+        if self._leaving and self._fit_without({}):
             return {}
-        licensees: Victims = {}
-        if self._outlook({}).licenses() is None:
-            if "reclaim_licenses" not in cluster.settings.preempt_parameters or demand.request.any_license:
-                return None
-            licensees = {
-                job: mode for job, mode in self._candidates(cluster.licenses.holders).items() if mode != SUSPEND
-            }
-        offers = self._offers()
-        compared = list(islice(offers, _SPARE_NODES + 2 * max(demand.min_nodes, demand.tasks)))
-        if demand.min_nodes == 1 and (victims := self._cheapest_on_one_node(compared, licensees)) is not None:
-            return self._pruned(victims, -1)
-        compared.sort(key=lambda offer: self._cost(offer.candidates))
-        if not self._grant(_united(licensees, compared)):
-            further = list(offers)
+        license_holders = self._candidates_for_licenses()
+        if license_holders is None:
+            return None
+        further_nodes = self._preemptable_nodes()
+        compared = list(islice(further_nodes, _EXTRA_NODES + 2 * max(resolved.min_nodes, resolved.tasks)))
+        if resolved.min_nodes == 1:
+            victims = self._cheapest_on_one_node(compared, license_holders)
+            if victims is not None:
+                return self._spare_victims(victims, ALL_BITS)
+
+        def victims_on_first(count: int) -> Victims:
+            victims = dict(license_holders)
+            for each in compared[:count]:
+                victims |= each.candidates
+            return victims
+
+        def is_enough(count: int) -> bool:
+            return bool(self._fit_without(victims_on_first(count)))
+
+        compared.sort(key=lambda each: self._cost(each.candidates))
+        if not is_enough(len(compared)):
+            further = list(further_nodes)
             compared += further
-            if not further or not self._grant(_united(licensees, compared)):
+            if not further or not is_enough(len(compared)):
                 return None
-        counts = range(len(compared))
-        needed = bisect_left(counts, True, key=lambda count: bool(self._grant(_united(licensees, compared[:count]))))
-        return self._pruned_in_place(_united(licensees, compared[:needed]))
+        needed = bisect_left(range(len(compared)), True, key=is_enough)
+        return self._spare_victims_in_place(victims_on_first(needed))
 
-    def _candidates(self, holders: Iterable[int]) -> Victims:
-        """Those of these jobs that it may preempt now."""
-        rules, found = self._cluster.preemption, Victims()
-        for other in map(self._cluster.jobs.__getitem__, holders):
-            if not other.active or other.grace_end_time or rules.class_of(other) not in self._below:
-                continue
-            mode = rules.mode(other, self._job)
-            possible = other.state is JobState.RUNNING if mode == SUSPEND else mode and self._may_evict
-            if possible and (mode == SUSPEND or self._can_wait_for(other)):
-                found[other.id] = mode
-        return found
-
-    def _can_wait_for(self, victim: Job) -> bool:
-        spec = self._job.spec
-        last_start = spec.deadline - (spec.time_min or spec.time_limit or 0)
-        return not spec.deadline or self._cluster.now + self._time_to_leave([victim.id]) < last_start
-
-    def _time_to_leave(self, evicted: list[int]) -> float:
+    def _candidates_for_licenses(self) -> Victims | None:
+        """None if the job lacks licenses and may not reclaim them. A suspended job would keep its licenses."""
         cluster = self._cluster
-        if not evicted:
-            return 0
-        graces: list[float] = [cluster.preemption.grace(cluster.jobs[victim]) for victim in evicted]
-        graces += [time - cluster.now for time in cluster.preemption.leaving.values()]
-        return max(graces) + cluster.settings.kill_wait
+        if not self._window_without({}).lacks_licenses():
+            return {}
+        if (
+            "reclaim_licenses" not in cluster.settings.preempt_parameters
+            or self._sched_class.resolved.request.any_license
+        ):
+            return None
+        candidates = self._candidates_among(cluster.licenses.holders)
+        return {job_id: mode for job_id, mode in candidates.items() if mode is not PreemptMode.SUSPEND}
 
-    def _offers(self) -> Iterator[_Offer]:
-        """The nodes that it names come first, and then those of the lowest classes."""
-        cluster, left = self._cluster, self._nodes
-        classes = sorted(self._below, key=self._below.__getitem__)
-        jobs = (job for name in classes for job in cluster.preemption.running.get(name, ()))
-        groups = (cluster.allocations[job].nodes for job in jobs)
-        group: int | None = self._lane.sched_class.required
-        while left and group is not None:
-            for node in cluster.node_table.in_order(group & left) if group & left else ():
-                candidates = self._candidates(node.resources.holders)
-                if candidates and self._outlook(candidates).room(node):
-                    yield _Offer(node, candidates)
-            left &= ~group
-            group = next(groups, None)
+    def _preemptable_nodes(self) -> Iterator[_PreemptableNode]:
+        """The nodes that the job names come first, and then those of the jobs in the lowest preemption classes."""
+        cluster = self._cluster
+        lowest_first = sorted(self._class_priorities, key=self._class_priorities.__getitem__)
+        job_ids = (job_id for name in lowest_first for job_id in cluster.preemption.running.get(name, ()))
+        unseen = self._nodes
+        for nodes in chain([self._sched_class.required], (cluster.allocations[job_id].nodes for job_id in job_ids)):
+            if not unseen:
+                return
+            if not nodes & unseen:
+                continue
+            for node in cluster.node_table.in_order(nodes & unseen):
+                candidates = self._candidates_among(node.resources.holders)
+                if candidates and self._window_without(candidates).node_fit(node):
+                    yield _PreemptableNode(node, candidates)
+            unseen &= ~nodes
 
-    def _cheapest_on_one_node(self, offers: list[_Offer], licensees: Victims) -> Victims | None:
+    def _cheapest_on_one_node(self, compared: list[_PreemptableNode], license_holders: Victims) -> Victims | None:
         best: Victims | None = None
-        for node, candidates in offers:
-            if len(candidates) > _ALL_SUBSETS:
-                if not self._grant(licensees | candidates, node.bit):
-                    continue
-                sets = [self._pruned(licensees | candidates, node.bit)]
-            else:
+        for node, candidates in compared:
+            all_of_them = license_holders | candidates
+            if len(candidates) <= _MAX_EXHAUSTIVE:
                 sizes = range(len(candidates) + 1)
-                sets = [licensees | dict(each) for size in sizes for each in combinations(candidates.items(), size)]
-            bound = (inf,) if best is None else self._cost(best)
-            cheaper = sorted((each for each in sets if self._cost(each) < bound), key=self._cost)
-            if cheaper and self._grant(licensees | candidates, node.bit):
-                best = next((each for each in cheaper if self._grant(each, node.bit)), best)
+                sets = [
+                    license_holders | dict(each) for size in sizes for each in combinations(candidates.items(), size)
+                ]
+            elif self._fit_without(all_of_them, node.bit):
+                sets = [self._spare_victims(all_of_them, node.bit)]
+            else:
+                continue
+            best_cost = (inf,) if best is None else self._cost(best)
+            cheaper = sorted((each for each in sets if self._cost(each) < best_cost), key=self._cost)
+            if cheaper and self._fit_without(all_of_them, node.bit):
+                best = next((each for each in cheaper if self._fit_without(each, node.bit)), best)
         return best
 
-    def _pruned(self, victims: Victims, nodes: int) -> Victims:
-        """Spares each victim that it can do without on these nodes, the dearest first."""
-        for job in self._dearest_first(victims):
-            rest = {other: mode for other, mode in victims.items() if other != job}
-            if self._grant(rest, nodes):
+    def _spare_victims(self, victims: Victims, nodes: int) -> Victims:
+        """Spares each victim that the job can do without on these nodes, the costliest first."""
+        for spared in self._costliest_first(victims):
+            rest = {job_id: mode for job_id, mode in victims.items() if job_id != spared}
+            if self._fit_without(rest, nodes):
                 victims = rest
         return victims
 
-    def _pruned_in_place(self, victims: Victims) -> Victims | None:
-        """As `_pruned`, on the nodes that the job would now get. Mostly a look at a victim's own nodes decides."""
-        cluster, sched_class = self._cluster, self._lane.sched_class
-        if not (grant := self._grant(victims)):
+    def _spare_victims_in_place(self, victims: Victims) -> Victims | None:
+        """As `_spare_victims`, on the nodes that the job would get. Mostly a victim's own nodes decide."""
+        cluster = self._cluster
+        sched_class = self._sched_class
+        selection = self._fit_without(victims)
+        if not selection:
             return None
-        nodes = cluster.node_table.bitmap_of(share.node for share in grant.placement)
-        every_node_counts = len(grant.placement) == sched_class.resolved.min_nodes
-        room_is_enough = every_node_counts and sched_class.resolved.nothing_to_divide and sched_class.needs_no_licenses
-        gone, kept = self._gone(victims), dict(victims)
-        outlook = self._outlook(victims, gone)
-        for job in self._dearest_first(victims):
-            suspended = gone.pop(job)
-            shared = cluster.allocations[job].nodes & nodes
-            if every_node_counts and not all(map(outlook.room, cluster.node_table.in_order(shared))):
-                gone[job] = suspended
-            elif room_is_enough or (sched_class.needs_no_licenses and not shared) or outlook.grant(nodes):
-                del kept[job]
-            else:
-                gone[job] = suspended
-        return kept if self._grant(kept) else victims
-
-    def _gone(self, victims: Victims) -> dict[int, bool]:
-        return self._leaving | {job: mode == SUSPEND for job, mode in victims.items()}
-
-    def _outlook(self, victims: Victims, gone: dict[int, bool] | None = None) -> AvailabilityWindow:
-        """It reaches to the job's end after the longest wait for these victims, so that no reservation is met then."""
-        cluster, job_class = self._cluster, self._lane
-        wait = self._time_to_leave([job for job, mode in victims.items() if mode != SUSPEND])
-        end = cluster.now + wait + job_class.key.duration
-        return AvailabilityWindow(
-            cluster, self._job, job_class.sched_class, cluster.now, end, gone=gone or self._gone(victims)
+        nodes = cluster.node_table.bitmap_of(allocation.node for allocation in selection.placement)
+        needs_every_node = len(selection.placement) == sched_class.resolved.min_nodes
+        each_node_decides = (
+            needs_every_node and sched_class.resolved.nothing_to_divide and sched_class.needs_no_licenses
         )
+        assumed = self._assumptions(victims)
+        window = self._window(victims, assumed)
 
-    def _grant(self, victims: Victims, nodes: int = -1) -> Selection | None:
-        gone = self._gone(victims)
-        return self._outlook(victims, gone).grant(nodes & self._with_room(gone))
+        def still_fits(victim_nodes: int) -> bool:
+            if needs_every_node and not all(map(window.node_fit, cluster.node_table.in_order(victim_nodes))):
+                return False
+            is_elsewhere = sched_class.needs_no_licenses and not victim_nodes
+            return each_node_decides or is_elsewhere or bool(window.choose(nodes))
 
-    def _with_room(self, gone: Iterable[int]) -> int:
-        """The nodes that are worth a look."""
-        cluster, sched_class = self._cluster, self._lane.sched_class
-        nodes = cluster.node_table.with_at_least(sched_class.min_cpus, sched_class.min_gpus)
-        for job in gone:
-            nodes |= cluster.allocations[job].nodes
+        needed = dict(victims)
+        for job_id in self._costliest_first(victims):
+            assumption = assumed.pop(job_id)  # from here on the window counts the job as running
+            if still_fits(cluster.allocations[job_id].nodes & nodes):
+                del needed[job_id]
+            else:
+                assumed[job_id] = assumption
+        return needed if self._fit_without(needed) else victims
+
+    # Who may be a victim.
+
+    def _candidates_among(self, job_ids: Iterable[int]) -> Victims:
+        modes = {job_id: self._mode_for(self._cluster.jobs[job_id]) for job_id in job_ids}
+        return {job_id: mode for job_id, mode in modes.items() if mode}
+
+    def _mode_for(self, victim: Job) -> PreemptMode | None:
+        """How the job could be preempted now, if it could."""
+        cluster = self._cluster
+        if not victim.active or victim.grace_end_time:
+            return None
+        if preemption.preemption_class(cluster, victim) not in self._class_priorities:
+            return None
+        mode = preemption.preempt_mode(cluster, victim, self._job)
+        if mode is None:
+            return None
+        if mode is PreemptMode.SUSPEND:
+            return mode if victim.state is JobState.RUNNING else None
+        exemption_end = preemption.exempt_until(cluster, victim)
+        if exemption_end > cluster.now:
+            self.first_exemption_end = min(self.first_exemption_end, exemption_end)
+            return None
+        return mode if self._may_evict and self._leaves_before_deadline(victim) else None
+
+    def _leaves_before_deadline(self, victim: Job) -> bool:
+        spec = self._job.spec
+        last_start = spec.deadline - (spec.time_min or spec.time_limit or 0)
+        return not spec.deadline or self._cluster.now + self._seconds_to_leave([victim.id]) < last_start
+
+    def _seconds_to_leave(self, evicted: list[int]) -> float:
+        """The longest wait for these victims, and for the jobs that are leaving already."""
+        cluster = self._cluster
+        if not evicted:
+            return 0
+        graces: list[float] = [preemption.grace_time(cluster, cluster.jobs[job_id]) for job_id in evicted]
+        graces += [grace_end - cluster.now for grace_end in cluster.preemption.leaving.values()]
+        return max(graces) + cluster.settings.kill_wait
+
+    # What the victims would free.
+
+    def _assumptions(self, victims: Victims) -> dict[int, Assume]:
+        return self._leaving | {
+            job_id: Assume.SUSPENDED if mode is PreemptMode.SUSPEND else Assume.ENDED
+            for job_id, mode in victims.items()
+        }
+
+    def _window(self, victims: Victims, assumed: dict[int, Assume]) -> AvailabilityWindow:
+        """It lasts until the job's end after the longest wait for the victims, so that no reservation is met then."""
+        now = self._cluster.now
+        wait = self._seconds_to_leave([job_id for job_id, mode in victims.items() if mode is not PreemptMode.SUSPEND])
+        end = now + wait + self._duration
+        return AvailabilityWindow(self._cluster, self._job, self._sched_class, now, end, (), assumed)
+
+    def _window_without(self, victims: Victims) -> AvailabilityWindow:
+        return self._window(victims, self._assumptions(victims))
+
+    def _fit_without(self, victims: Victims, nodes: int = ALL_BITS) -> Selection | None:
+        assumed = self._assumptions(victims)
+        return self._window(victims, assumed).choose(nodes & self._nodes_with_room(assumed))
+
+    def _nodes_with_room(self, gone: Iterable[int]) -> int:
+        """The nodes that are worth a look: those that may have room now, and those of the jobs assumed gone."""
+        cluster = self._cluster
+        nodes = cluster.node_table.with_at_least(self._sched_class.min_cpus, self._sched_class.min_gpus)
+        for job_id in gone:
+            nodes |= cluster.allocations[job_id].nodes
         return nodes & self._nodes
 
-    def _dearest_first(self, victims: Victims) -> list[int]:
-        return sorted(victims, key=lambda job: self._cost([job]), reverse=True)
+    # What the victims would cost.
 
-    def _cost(self, victims: Iterable[int]) -> Cost:
-        """The lowest standing, then the fewest GPUs, CPUs and jobs, and then the least work that is lost."""
-        standing, gpus, cpus, count, seconds = -1, 0.0, 0, 0, 0.0
-        for job in victims:
-            loss = self._losses.get(job) or self._losses.setdefault(job, self._loss(self._cluster.jobs[job]))
-            standing = max(standing, loss.standing)
+    def _costliest_first(self, victims: Victims) -> list[int]:
+        return sorted(victims, key=lambda job_id: self._cost([job_id]), reverse=True)
+
+    def _cost(self, job_ids: Iterable[int]) -> _Cost:
+        """The lowest preemption class is best, then the fewest GPUs, CPUs and jobs, and then the least lost work."""
+        class_priority = -1
+        gpus = elapsed = 0.0
+        cpus = count = 0
+        for job_id in job_ids:
+            loss = self._losses.get(job_id) or self._add_loss(job_id)
+            class_priority = max(class_priority, loss.class_priority)
             gpus += loss.gpus
             cpus += loss.cpus
             count += 1
-            seconds += loss.seconds
+            elapsed += loss.elapsed
         if "youngest_first" in self._cluster.settings.preempt_parameters:
-            return standing, seconds, gpus, cpus, count
-        return standing, gpus, cpus, count, seconds
+            return class_priority, elapsed, gpus, cpus, count
+        return class_priority, gpus, cpus, count, elapsed
 
-    def _loss(self, job: Job) -> _Loss:
-        standing = self._below[self._cluster.preemption.class_of(job)]
-        gpus = sum(each.gpus for share in job.placement for each in share.gres)
-        cpus = sum(share.cpu_count for share in job.placement)
-        return _Loss(standing, gpus, cpus, job.elapsed(self._cluster.now))
-
-
-def _united(licensees: Victims, offers: list[_Offer]) -> Victims:
-    victims = dict(licensees)
-    for offer in offers:
-        victims |= offer.candidates
-    return victims
+    def _add_loss(self, job_id: int) -> _VictimLoss:
+        job = self._cluster.jobs[job_id]
+        loss = self._losses[job_id] = _VictimLoss(
+            class_priority=self._class_priorities[preemption.preemption_class(self._cluster, job)],
+            gpus=sum(gres.gpus for allocation in job.placement for gres in allocation.gres),
+            cpus=sum(allocation.cpu_count for allocation in job.placement),
+            elapsed=job.elapsed(self._cluster.now),
+        )
+        return loss

@@ -1,153 +1,134 @@
-"""When a job would start, if every job uses all its time: backfill's plans, continued further down the queue.
+"""When a job would start, if every job uses all its time: backfill's reservations, continued further down the queue.
 
-A forecast plans one job in each step, in order, and changes nothing. Jobs may start or end between the steps, and their
-plans are then dropped. If the queue is made afresh, as after a change to the conf, the forecast starts over.
+This answers `sbatch --test-only`, `squeue --start` and the start time in `why`. It takes the reservations that backfill
+has, and makes more with backfill's own search, but keeps them to itself. Nothing is changed.
+
+The work is sliced, one job to a step. Jobs may start or end between the steps, and their reservations are then dropped.
 """
 
 import heapq
 from collections import defaultdict
-from functools import partial
+from collections.abc import Iterable
 
-from batchyard.sched.lifecycle.arrays import find_one
-from batchyard.sched.lifecycle.restartable import restart_on_rebuild
-from batchyard.sched.model.calls import ListExpectedStarts, WillRun
-from batchyard.sched.model.events import RpcReceived
-from batchyard.sched.model.job import Job, JobState
-from batchyard.sched.model.replies import NOT_AVAILABLE, ExpectedStart, ExpectedStarts, Refused
-from batchyard.sched.policy.admission import admit
-from batchyard.sched.scheduler import backfill, earliest_start
+from msgspec.structs import replace
+
+from batchyard.sched.lifecycle.eligibility import queue_entries
+from batchyard.sched.model.job import Job
 from batchyard.sched.scheduler.availability import AvailabilityWindow
-from batchyard.sched.scheduler.rehearsal import Place, places_of, rehearsal
+from batchyard.sched.scheduler.backfill import BackfillQueue, is_outdated
+from batchyard.sched.scheduler.earliest_start import earliest_reservation, new_reservation
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.pending_queue import SortKey
+from batchyard.sched.state.pending_queue import JobClass, NodeSetQueue, QueueEntry
 from batchyard.sched.state.slicing import Work
-from batchyard.sched.state.timeline import LICENSES, BackfillReservation
+from batchyard.sched.state.timeline import BackfillReservation
 
-_WORK = 100_000  # jobs that are planned, times nodes
-
-
-def estimate(cluster: ClusterState, event: RpcReceived, call: WillRun) -> Work[ExpectedStart]:
-    _subject(cluster, event, call)  # so that a refusal comes at once
-    plan = yield from restart_on_rebuild(cluster, partial(_plan_of_subject, cluster, event, call))
-    if not plan:
-        raise Refused(NOT_AVAILABLE, "the nodes that it needs are down, drained or reserved, or lack its labels")
-    return _forecast(plan)
+_MAX_WORK = 100_000  # jobs that are planned, times the cluster's nodes
 
 
-def _plan_of_subject(cluster: ClusterState, event: RpcReceived, call: WillRun) -> Work[BackfillReservation | None]:
-    plans = yield from _plans(cluster)
-    job = _subject(cluster, event, call)
-    return next((each for each in plans if each.job == job.id), None) or (yield from _afresh(cluster, job, plans))
+def hypothetical_entries(cluster: ClusterState, job: Job, partition_names: list[str]) -> list[QueueEntry]:
+    """Where the job would stand in these partitions, were it queued. Its classes are not added to the queue."""
+    copied = replace(job, eligible_time=job.eligible_time or cluster.now)
+    entries, _ = queue_entries(cluster, copied, partition_names)
+    return [QueueEntry(sort_key, JobClass(key, 0, NodeSetQueue(key.sched_class.nodes))) for sort_key, key in entries]
 
 
-def _subject(cluster: ClusterState, event: RpcReceived, call: WillRun) -> Job:
-    if not call.job:
-        spec = admit(cluster, call.spec, event.caller, held=False)
-        return Job(
-            cluster.last_job_id + 1, spec, event.caller, cluster.now, not_before=spec.begin, eligible_time=cluster.now
-        )
-    job = find_one(cluster, call.job)
-    cluster.auth.require_visible(event.caller, job)
-    if job.state is not JobState.PENDING:
-        raise Refused("Job is no longer pending execution")
-    return job
+def current_reservation(cluster: ClusterState, job_id: int) -> BackfillReservation | None:
+    """The job's nomination, or its backfill reservation unless the next pass would drop that."""
+    if nomination := cluster.timeline.nominations.get(job_id):
+        return nomination
+    reservation = cluster.timeline.reservations.get(job_id)
+    return reservation if reservation and not is_outdated(cluster, reservation) else None
 
 
-def list_plans(cluster: ClusterState, event: RpcReceived, _: ListExpectedStarts) -> Work[ExpectedStarts]:
-    plans = yield from restart_on_rebuild(cluster, partial(_plans, cluster))
-    hidden = cluster.auth.hides("jobs", event.caller)
-    mine = (plan for plan in plans if not hidden or cluster.jobs[plan.job].owner.uid == event.caller.uid)
-    return ExpectedStarts(list(map(_forecast, mine)))
+def still_queued(cluster: ClusterState, reservations: Iterable[BackfillReservation]) -> list[BackfillReservation]:
+    """Leaves out the reservations of the jobs that have left the queue between two steps."""
+    return [each for each in reservations if each.job in cluster.queue.classes_of]
 
 
-def _forecast(plan: BackfillReservation) -> ExpectedStart:
-    shares = {name: held for name, held in plan.by_node.items() if name != LICENSES}
-    cpus = sum(held.cpus.bit_count() for held in shares.values())
-    return ExpectedStart(plan.job, plan.start, cpus, tuple(shares), plan.job_class.sched_class.partition)
-
-
-def _afresh(cluster: ClusterState, job: Job, plans: list[BackfillReservation]) -> Work[BackfillReservation | None]:
-    """For a job that is not among the first, or not in the queue."""
-
-    def ahead_of(rank: SortKey) -> list[BackfillReservation]:
-        """But for the preemptors, whose plans every Outlook counts."""
-        queued, nominated = cluster.queue.classes_of, cluster.timeline.nominations
-        return [each for each in plans if each.sort_key < rank and each.job in queued and each.job not in nominated]
-
-    found = []
-    with rehearsal(cluster):
-        places = places_of(
-            cluster, job, [name for name in job.spec.partitions if name in cluster.node_table.partitions]
-        )
-    for rank, job_class in places:
-        yield
-        found.append(earliest_start.plan(cluster, job, rank, job_class, ahead_of(rank), job.not_before))
-        if (
-            launchable := cluster.node_table.autoscaled
-            & cluster.node_table.in_service
-            & cluster.autoscaler.nodes_lasting(cluster.node_table, cluster.now, job_class.key.duration)
-        ):
-            yield
-            start = max(cluster.now + 1, job.not_before)  # how long a launch takes is not known
-            outlook = AvailabilityWindow(
-                cluster, job, job_class.sched_class, start, start + job_class.key.duration, ahead_of(rank)
-            )
-            grant = outlook.grant(launchable | cluster.node_table.usable)
-            found.append(grant and earliest_start.plan_of(cluster, job, rank, job_class, outlook, grant))
-    return min(filter(None, found), key=lambda plan: plan.start, default=None)
-
-
-def _plans(cluster: ClusterState) -> Work[list[BackfillReservation]]:
-    """Those of jobs that are still queued when it returns, the preemptors first."""
-    planner = _Planner(cluster)
-    for place in (yield from _first_places(cluster)):
-        planner.add(place)
-        yield
-    return [*cluster.timeline.nominations.values(), *planner.plans()]
-
-
-def _first_places(cluster: ClusterState) -> Work[list[Place]]:
-    most = max(1, min(cluster.settings.backfill_tries, _WORK // max(1, len(cluster.node_table.nodes))))
-    places: list[Place] = []
-    for _, _, job_class in backfill.in_turn(cluster)[:most]:
-        places += [Place(rank, job_class) for rank in job_class.first(most)]
-        if len(places) > 2 * most:
-            places = heapq.nsmallest(most, places, key=lambda place: place.rank)
-        yield
-    return heapq.nsmallest(most, places, key=lambda place: place.rank)
-
-
-class _Planner:
-    """Each plan only takes room away. So a job starts no sooner than an earlier one that is like it and no longer."""
+class Forecast:
+    """Reservations for queued jobs, which are added in the order of the queue."""
 
     def __init__(self, cluster: ClusterState) -> None:
         self._cluster = cluster
-        self._plans: dict[int, BackfillReservation] = {}
-        self._searched: dict[object, list[BackfillReservation]] = defaultdict(list)  # by sched_class and owner
-        with rehearsal(cluster):  # which leaves out the outdated ones
-            self._of_backfill = cluster.timeline.reservations
+        self._reservations: dict[int, BackfillReservation] = {}  # by job id
+        self._searched: dict[object, list[BackfillReservation]] = defaultdict(list)  # by SchedClass and owner
+        valid = (each for each in cluster.timeline.reservations.values() if not is_outdated(cluster, each))
+        self._of_backfill = {each.job: each for each in valid}
 
-    def plans(self) -> list[BackfillReservation]:
-        queued = self._cluster.queue.classes_of
-        return [plan for plan in self._plans.values() if plan.job in queued]
+    def reservations(self) -> list[BackfillReservation]:
+        """Nominations are not among them, since every AvailabilityWindow counts those anyway."""
+        return still_queued(self._cluster, self._reservations.values())
 
-    def add(self, place: Place) -> None:
-        job_id = place.rank.job_id
-        if (
-            job_id in self._plans
-            or job_id in self._cluster.timeline.nominations
-            or job_id not in self._cluster.queue.classes_of
-        ):
+    def add(self, entry: QueueEntry) -> None:
+        cluster = self._cluster
+        job_id = entry.job_id
+        is_planned = job_id in self._reservations or job_id in cluster.timeline.nominations
+        if is_planned or job_id not in cluster.queue.classes_of:
             return
-        if plan := self._of_backfill.get(job_id) or self._search(self._cluster.jobs[job_id], place):
-            self._plans[job_id] = plan
+        if reservation := self._of_backfill.get(job_id) or self._search(cluster.jobs[job_id], entry):
+            self._reservations[job_id] = reservation
 
-    def _search(self, job: Job, place: Place) -> BackfillReservation | None:
-        key = place.job_class.key
+    def _search(self, job: Job, entry: QueueEntry) -> BackfillReservation | None:
+        """Room only shrinks, so a job starts no sooner than an earlier one that is alike and no longer."""
+        key = entry.job_class.key
         alike = self._searched[key.sched_class, key.owner]
-        earliest = max((each.start for each in alike if each.job_class.key.duration <= key.duration), default=0)
-        before = [each for each in self.plans() if each.end > earliest]
-        plan = earliest_start.plan(self._cluster, job, place.rank, place.job_class, before, earliest)
-        if plan:
-            alike.append(plan)
-        return plan
+        not_before = max((each.start for each in alike if each.job_class.key.duration <= key.duration), default=0)
+        ahead = [each for each in self.reservations() if each.end > not_before]
+        reservation = earliest_reservation(self._cluster, job, entry, ahead, not_before)
+        if reservation:
+            alike.append(reservation)
+        return reservation
+
+
+def forecast_queue(cluster: ClusterState) -> Work[list[BackfillReservation]]:
+    """A reservation for each of the first jobs that are still queued when this returns, the preemptors first."""
+    forecast = Forecast(cluster)
+    for entry in (yield from _first_entries(cluster)):
+        forecast.add(entry)
+        yield
+    return [*cluster.timeline.nominations.values(), *forecast.reservations()]
+
+
+def _first_entries(cluster: ClusterState) -> Work[list[QueueEntry]]:
+    """Unlike a pass, a forecast takes every job of a class, and not only the first."""
+    count = max(1, min(cluster.settings.backfill_tries, _MAX_WORK // max(1, len(cluster.node_table.nodes))))
+    entries: list[QueueEntry] = []
+    for head in BackfillQueue(cluster).entries[:count]:
+        entries += head.job_class.first_entries(count)
+        if len(entries) > 2 * count:
+            entries = heapq.nsmallest(count, entries, key=lambda entry: entry.sort_key)
+        yield
+    return heapq.nsmallest(count, entries, key=lambda entry: entry.sort_key)
+
+
+def forecast_job(cluster: ClusterState, job: Job, queue: list[BackfillReservation]) -> Work[BackfillReservation | None]:
+    """The job's earliest start in any of its partitions, given `forecast_queue`. The job need not be in the queue."""
+    for reservation in queue:
+        if reservation.job == job.id:
+            return reservation
+
+    def ahead_of(entry: QueueEntry) -> list[BackfillReservation]:
+        nominations = cluster.timeline.nominations  # every AvailabilityWindow counts those anyway
+        earlier = (each for each in queue if each.sort_key < entry.sort_key and each.job not in nominations)
+        return still_queued(cluster, earlier)
+
+    found = []
+    partition_names = [name for name in job.spec.partitions if name in cluster.node_table.partitions]
+    for entry in hypothetical_entries(cluster, job, partition_names):
+        yield
+        found.append(earliest_reservation(cluster, job, entry, ahead_of(entry), job.not_before))
+        node_table = cluster.node_table
+        duration = entry.job_class.key.duration
+        if (
+            launchable := node_table.autoscaled
+            & node_table.in_service
+            & cluster.autoscaler.nodes_lasting(cluster.node_table, cluster.now, duration)
+        ):
+            yield
+            start = max(cluster.now + 1, job.not_before)  # how long a launch takes is not known
+            window = AvailabilityWindow(
+                cluster, job, entry.job_class.sched_class, start, start + duration, ahead_of(entry)
+            )
+            if selection := window.choose(launchable | cluster.node_table.usable):
+                found.append(new_reservation(cluster, job, entry, selection, window.start, window.end))
+    return min(filter(None, found), key=lambda reservation: reservation.start, default=None)

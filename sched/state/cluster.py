@@ -14,7 +14,6 @@ no more than advancing every stored job.
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from math import inf
-from typing import TYPE_CHECKING
 
 from msgspec.msgpack import encode
 
@@ -36,7 +35,9 @@ from batchyard.sched.state.licenses import LicensePool
 from batchyard.sched.state.limits import LimitState
 from batchyard.sched.state.node_table import NodeTable
 from batchyard.sched.state.pending_queue import PendingQueue
+from batchyard.sched.state.preemption import PreemptionState
 from batchyard.sched.state.priority import PriorityState
+from batchyard.sched.state.registration_wait import RegistrationWait
 from batchyard.sched.state.reservations import ReservationManager
 from batchyard.sched.state.sched_class import SchedClass
 from batchyard.sched.state.slicing import Backlog, TimeSlice
@@ -47,9 +48,6 @@ from batchyard.sched.state.timers import Timers
 from batchyard.sched.state.usage import UsageTracker
 from batchyard.sched.state.waiters import Waiters
 
-if TYPE_CHECKING:
-    from batchyard.sched.policy.preemption import Preemption
-
 # An estimate of the time that the store takes to save a job, which is charged to the current time slice.
 _STORE_SECONDS_PER_BYTE = 1e-8
 _BYTES_PER_NODE = 100
@@ -57,8 +55,6 @@ _BYTES_PER_PENDING_TASK = 12
 
 
 class ClusterState:
-    preemption: "Preemption"
-
     def __init__(self, config: Config, superusers: frozenset[int], stored: StoredState, now: float) -> None:
         # The event that is being handled.
         self.now = now
@@ -103,6 +99,8 @@ class ClusterState:
         # Scheduling.
         self.queue = PendingQueue()
         self.timeline = Timeline()
+        self.preemption = PreemptionState()
+        self.registration_wait = RegistrationWait()
         self.shapes: dict[tuple[str, ResourceRequest], SchedClass] = {}  # a cache, by partition and request
         self.last_usable = 0  # the nodes that were usable at the last scheduling pass
 

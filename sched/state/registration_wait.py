@@ -1,7 +1,7 @@
 """The moments after a controller's start, in which its nodes register one by one.
 
 A job that waits for several of them must not lose its place to a later job that fits on the first. So until they are
-back, jobs start only in order: there is no backfill, no new preemption, and no job is set aside for missing nodes.
+back, jobs start only in order: there is no backfill, no new preemption, and no job is blocked for missing nodes.
 """
 
 from math import inf
@@ -10,32 +10,33 @@ from batchyard.sched.model.node import PowerState
 from batchyard.sched.state.node import Node
 from batchyard.sched.state.node_table import NodeTable
 
-_PATIENCE = 5  # seconds after the last node that came back
-_LONGEST = 60
+_QUIET_SECONDS = 5  # the wait ends when no node has come back for so long
+_MAX_SECONDS = 60  # after the controller's start
 
 
 class RegistrationWait:
     def __init__(self) -> None:
         self.over = False
-        self.deadline = inf
-        self._awaited: list[str] | None = None
-        self._usable = -1
+        self.deadline = inf  # when it ends, although some nodes are not back
+        self._awaited: list[str] | None = None  # names of nodes; None until the first update
+        self._last_usable: int | None = None
 
-    def follow(self, node_table: NodeTable, boot_time: float, now: float) -> None:
-        """After each event, until it is over."""
+    def update(self, node_table: NodeTable, boot_time: float, now: float) -> None:
+        """Called after each event, until the wait is over."""
         if self._awaited is None:
             self._awaited = [node.name for node in node_table.by_index if _is_awaited(node)]
         while self._awaited and not _is_awaited(node_table.nodes.get(self._awaited[-1])):
             self._awaited.pop()
-        if node_table.usable != self._usable:
-            self._usable = node_table.usable
-            self.deadline = now + _PATIENCE
-        self.deadline = min(self.deadline, now + _PATIENCE, boot_time + _LONGEST)  # also if the clock was set back
+        if node_table.usable != self._last_usable:
+            self._last_usable = node_table.usable
+            self.deadline = now + _QUIET_SECONDS
+        # The deadline is bounded each time, because the clock may have been set back.
+        self.deadline = min(self.deadline, now + _QUIET_SECONDS, boot_time + _MAX_SECONDS)
         self.over = not self._awaited or now >= self.deadline
 
 
 def _is_awaited(node: Node | None) -> bool:
-    """It was up under the last controller, and this one has not heard of it."""
+    """Whether the node was up under the last controller, and has not registered with this one."""
     if not node or node.facts.start_time:
         return False
     return bool(node.status.incarnation) and node.power is PowerState.ON and node.in_service

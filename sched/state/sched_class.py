@@ -1,38 +1,96 @@
-"""What is known about a request in a partition. It holds until the configuration changes."""
+"""SchedClass: all that is known about one request in one partition. It holds until the configuration changes.
 
-from functools import reduce
-from operator import or_
+policy/sched_classes.py works it out, once for all the jobs that make the same request.
+"""
+
+from collections.abc import Hashable
+from copy import copy
 from typing import NamedTuple
 
 from batchyard.conf.records import PartitionConf
+from batchyard.sched.model.bitmaps import ALL_BITS, union
 from batchyard.sched.model.resolved_request import ResolvedRequest
+
+_LOG_LENGTH = 64  # a cache that has not looked at the log for more entries than this may have to start afresh
 
 
 class PlacementOption(NamedTuple):
+    """One way to place a request, such as with its --prefer features, or only on GPUs that are shared already."""
+
     nodes: int
     resolved: ResolvedRequest
 
 
+class FreedNodeLog:
+    """The nodes that have gained room, in order of time, so that each FullNodeCache can catch up when it is used."""
+
+    def __init__(self) -> None:
+        self.position = 0  # how many entries there have ever been
+        self._entries: list[int] = []  # the latest ones
+
+    def append(self, nodes: int) -> None:
+        self.position += 1
+        self._entries.append(nodes)
+        if len(self._entries) > 2 * _LOG_LENGTH:
+            del self._entries[:_LOG_LENGTH]
+
+    def freed_since(self, position: int) -> int:
+        """For an earlier position. If the log no longer reaches back so far, the answer is all nodes."""
+        count = self.position - position
+        return union(self._entries[-count:]) if count <= len(self._entries) else ALL_BITS
+
+
+class FullNodeCache:
+    """The nodes that had no room for any part of a request, and have freed nothing since. They need no second look."""
+
+    def __init__(self) -> None:
+        # The key is an option's ResolvedRequest. Where a reservation withheld part of the node, it is the pair of that
+        # and the ReservationAccess.
+        self.nodes: dict[Hashable, int] = {}
+        self._log_position = 0
+
+    def add(self, key: Hashable, nodes: int) -> None:
+        self.nodes[key] = self.nodes.get(key, 0) | nodes
+
+    def catch_up(self, log: FreedNodeLog) -> None:
+        """Forgets the nodes that have gained room since the last call."""
+        if self.nodes and self._log_position != log.position:
+            freed = log.freed_since(self._log_position)
+            self.nodes = {key: full & ~freed for key, full in self.nodes.items() if full & ~freed}
+        self._log_position = log.position
+
+
 class SchedClass:
     def __init__(
-        self, demand: ResolvedRequest, partition: PartitionConf, attempts: list[PlacementOption], required: int
+        self, resolved: ResolvedRequest, partition: PartitionConf, options: list[PlacementOption], required: int
     ) -> None:
-        self.resolved, self.partition, self.tier = demand, partition.name, partition.priority_tier
-        self.options, self.required = attempts, required  # the best way to place it comes first
-        self.nodes = reduce(or_, (attempt.nodes for attempt in attempts), 0)  # that could each take a part of it
-        self.reservation = ""  # the one that it would run in
-        self.least_loaded = False
-        self.depends_on_cotenants = False  # what a node offers it depends on who else is there: see policy/sharing.py
-        self.jobs_per_cpu = 0  # of its partition, where it shares its CPUs
-        self.needs_no_licenses = True  # it waits for nothing but room on its nodes
-        self.min_cpus, self.min_gpus = 1, 0  # that any one of its nodes must have free
-        self.fits_when_idle = False  # on all of them, were they idle and well
-        self.fits_within = -1, False  # the same, as they are, for the last set of usable nodes
-        self.full: dict[object, int] = {}  # nodes that had no room for any part of it, and have freed nothing since
-        self.seen_freed = 0  # how much of the timeline's record of freed nodes that takes into account
+        self.resolved = resolved
+        self.partition = partition.name
+        self.tier = partition.priority_tier
+        self.options = options  # the best comes first
+        self.nodes = union(option.nodes for option in options)  # that could each take a part of the request
+        self.required = required  # the nodes that it must have
+        self.reservation = ""  # the advance reservation that it would run in
+        self.least_loaded = False  # it prefers the nodes with the most idle CPUs
+        self.jobs_per_cpu = 0  # under OverSubscribe, how many jobs of the partition may share each of its CPUs
+        self.depends_on_cotenants = False  # what a node offers it depends on who else is there: see oversubscribe.py
+        self.needs_no_licenses = True
+        self.min_cpus = 1  # that each of its nodes must have free
+        self.min_gpus = 0  # whole ones, that each of its nodes must have free
+        self.fits_when_idle = False  # on its nodes, were they all idle and in service
+
+        # Caches.
+        self.fits_within = -1, False  # the last nodes that `sched_classes.fits_within` was asked about, and its answer
+        self.full_nodes = FullNodeCache()
+
+    def copy_without_caches(self) -> "SchedClass":
+        copied = copy(self)
+        copied.fits_within = -1, False
+        copied.full_nodes = FullNodeCache()
+        return copied
 
     @property
-    def unfilled(self) -> int:
-        """Its nodes but for those that `full` rules out."""
-        widest = (attempt for attempt in self.options if not attempt.resolved.rules.only_shared_gpus)
-        return reduce(or_, (nodes & ~self.full.get(demand, 0) for nodes, demand in widest), 0)
+    def nodes_not_known_full(self) -> int:
+        """An option that only joins shared GPUs is left out, since a later option has all its nodes."""
+        options = (option for option in self.options if not option.resolved.rules.only_shared_gpus)
+        return union(option.nodes & ~self.full_nodes.nodes.get(option.resolved, 0) for option in options)

@@ -1,25 +1,31 @@
-"""The cluster's future: when the running jobs end at the latest, and what is planned for the first that wait."""
+"""The cluster's future: when each running job ends at the latest, and what is reserved for the first waiting jobs.
+
+The backfill reservations here are the scheduler's own (see scheduler/backfill.py). They have nothing to do with the
+advance reservations that administrators make, and they are not stored.
+
+Invariant: a reservation that is on the timeline is safe. If every running job ends by its time, and every reservation
+ahead of it in the queue is honoured, its resources are free at its start. Whatever could break that drops it.
+"""
 
 from bisect import bisect_left, insort
-from dataclasses import dataclass, field
-from functools import reduce
+from collections.abc import Iterable
+from copy import copy
+from dataclasses import dataclass, field, replace
 from math import inf
-from operator import or_
 
+from batchyard.sched.model.bitmaps import union
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.state.pending_queue import JobClass, SortKey
-from batchyard.sched.state.registration_wait import RegistrationWait
-from batchyard.sched.state.sched_class import SchedClass
+from batchyard.sched.state.sched_class import FreedNodeLog
 
 FOREVER = 365 * 86400  # how long a job without a time limit is taken to run
-LICENSES = ""  # stands for the whole cluster among the names of nodes
+LICENSES = ""  # among the names of nodes, this stands for the cluster's licenses
 FIRST_IN_QUEUE = SortKey(-(1 << 62), 0, 0)  # comes before every job
-_FREED_KEPT = 64  # a sched_class that has not looked for longer starts afresh
 
 
 @dataclass(slots=True, eq=False)
 class BackfillReservation:
-    """The very resources that a waiting job is to have. No job of a later rank may be in its way."""
+    """The very resources that a waiting job is to have, and when. No job behind it in the queue may be in its way."""
 
     job: int
     sort_key: SortKey
@@ -27,95 +33,99 @@ class BackfillReservation:
     start: float
     end: float
     nodes: int
-    by_node: dict[str, Resources]
-    made_at: int  # in changes
-    nominated: bool = False  # it is a preemptor's: then it holds from now on, and against every job
-    filled: dict[tuple[int, int], int] = field(default_factory=dict)  # nodes where it leaves less, by CPUs and GPUs
+    by_node: dict[str, Resources]  # by the name of the node, or LICENSES
+    changes_when_made: int  # `Timeline.changes`
+    nominated: bool = False  # it is a preemptor's nomination, which holds from now on and against every job
+    # A cache. For a number of CPUs and of GPUs, the nodes on which this reservation alone leaves fewer.
+    exhausted_nodes: dict[tuple[int, int], int] = field(default_factory=dict)
+
+    def uses_any(self, names: Iterable[str]) -> bool:
+        return not self.by_node.keys().isdisjoint(names)
+
+
+@dataclass(slots=True)
+class BackfillProgress:
+    """What one backfill pass leaves for the next."""
+
+    passes: int = 0  # how many there have been
+    last_pass_time: float = 0
+    pass_due: bool = False
+    paused: bool = False  # the last pass stopped early, and the next one continues it
+    gained_room: int = 0  # the nodes that have gained room since the last pass
+    renewal_time: float = inf  # when all reservations are made afresh, unless a pass comes first
+    renewing: bool = False  # the paused pass is one that makes them all afresh
+    unreserved_jobs: set[int] = field(default_factory=set)  # overdue jobs that were found to need no reservation
+    unreserved_since: float = 0  # when that set was last emptied
 
 
 class Timeline:
     def __init__(self) -> None:
-        self.ends: list[tuple[float, int]] = []  # in order, each with its job
-        self.end_of: dict[int, float] = {}
-        self.reservations: dict[int, BackfillReservation] = {}
-        self.nominations: dict[int, BackfillReservation] = {}
-        self.unplanned: set[int] = set()  # the jobs that were found to need no plan
-        self.unplanned_time = 0.0  # when that set was last emptied
-        self.renewal = inf  # when all plans are made afresh, unless a pass comes first
-        self.paused = False  # the last backfill pass has stopped early, and the next continues it
-        self.renewing = False  # that pass makes all plans afresh
-        self.changes = 0  # how often the running jobs have changed
-        self.fresh = 0  # nodes that have gained room since the last backfill pass
-        self.passes, self.last_pass, self.pass_due = 0, 0.0, False
-        self.recovery = RegistrationWait()
-        self._freed: list[int] = []  # sets of nodes, the latest last
-        self._forgotten = 0
+        self.end_of: dict[int, float] = {}  # by job id: the latest end of each job that holds nodes
+        self.ends: list[tuple[float, int]] = []  # the same as pairs of end and job id, in order
+        self.changes = 0  # how often those have changed
+        self.reservations: dict[int, BackfillReservation] = {}  # by job id
+        self.nominations: dict[int, BackfillReservation] = {}  # by job id, for the preemptors that await their victims
+        self.backfill = BackfillProgress()
+        self.freed_log = FreedNodeLog()
 
-    def set_end(self, job: int, end: float, names: list[str]) -> None:
-        """An end of 0 is for a job that no longer holds nodes."""
-        if old := self.end_of.pop(job, 0):
-            del self.ends[bisect_left(self.ends, (old, job))]
-        if end:
-            self.end_of[job] = end
-            insort(self.ends, (end, job))
-        self.changes += 1
-        if old and end and self.reservations:  # nothing is freed yet, but there may be more room beside the plans
-            self.pass_due = True
-            for plan in self.reservations.values():
-                self.fresh |= plan.nodes
-        for plan in list(self.reservations.values()) if old else ():
-            # It may now be in the plan's way, or no longer the job that the plan waits for.
-            if (end > plan.start or old == plan.start) and _meets(plan, names):
-                self.drop(plan.job)
-                self.pass_due = True
-
-    def drop(self, job: int) -> None:
-        if plan := self.reservations.pop(job, None):
-            self.fresh |= plan.nodes
+    def scratch_copy(self) -> "Timeline":
+        """A copy on which reservations can be made and dropped without a trace."""
+        scratch = copy(self)
+        scratch.reservations = dict(self.reservations)
+        scratch.backfill = replace(self.backfill, unreserved_jobs=set(self.backfill.unreserved_jobs))
+        return scratch
 
     @property
     def nominated_nodes(self) -> int:
-        return reduce(or_, (plan.nodes for plan in self.nominations.values()), 0)
+        return union(nomination.nodes for nomination in self.nominations.values())
 
-    def drop_all(self) -> None:
-        for job in list(self.reservations):
-            self.drop(job)
-
-    def drop_behind(self, rank: SortKey, names: list[str], start: float, end: float) -> None:
-        """The plans of later jobs that a job of this rank may have cut across."""
-        for plan in list(self.reservations.values()):
-            if plan.sort_key > rank and plan.start < end and start < plan.end and _meets(plan, names):
-                self.drop(plan.job)
-
-    def nominate(self, plan: BackfillReservation) -> int:
-        """Returns the nodes of any other resources that the job had been nominated for."""
-        old = self.nominations.get(plan.job)
-        plan.nominated = True
-        self.nominations[plan.job] = plan
-        if old and (old.by_node, old.end) == (plan.by_node, plan.end):
-            return 0
-        self.drop(plan.job)
-        self.drop_behind(FIRST_IN_QUEUE, list(plan.by_node), 0, plan.end)
-        return old.nodes if old and old.by_node != plan.by_node else 0
+    def set_end(self, job_id: int, end: float, names: list[str]) -> None:
+        """Records when a job gives back the nodes with these names. An end of 0 says that it has done so."""
+        old_end = self.end_of.pop(job_id, 0)
+        if old_end:
+            del self.ends[bisect_left(self.ends, (old_end, job_id))]
+        if end:
+            self.end_of[job_id] = end
+            insort(self.ends, (end, job_id))
+        self.changes += 1
+        if not (old_end and self.reservations):
+            return
+        if end:  # nothing is freed yet, but there may be more room beside the reservations
+            self.backfill.pass_due = True
+            self.backfill.gained_room |= union(reservation.nodes for reservation in self.reservations.values())
+        for reservation in list(self.reservations.values()):
+            is_in_its_way = end > reservation.start
+            was_awaited = old_end == reservation.start
+            if (is_in_its_way or was_awaited) and reservation.uses_any(names):
+                self.drop_reservation(reservation.job)
+                self.backfill.pass_due = True
 
     def note_freed(self, nodes: int) -> None:
-        self.fresh |= nodes
-        self._freed.append(nodes)
-        if len(self._freed) > 2 * _FREED_KEPT:
-            del self._freed[:_FREED_KEPT]
-            self._forgotten += _FREED_KEPT
+        self.backfill.gained_room |= nodes
+        self.freed_log.append(nodes)
 
-    def catch_up(self, sched_class: SchedClass) -> None:
-        """Makes the sched_class forget what it knew of the nodes that have freed something since it last looked."""
-        start, sched_class.seen_freed = sched_class.seen_freed - self._forgotten, self._forgotten + len(self._freed)
-        if start < 0:
-            sched_class.full.clear()
-        elif sched_class.full and start < len(self._freed):
-            freed = 0
-            for nodes in self._freed[start:]:
-                freed |= nodes
-            sched_class.full = {key: left for key, bits in sched_class.full.items() if (left := bits & ~freed)}
+    def drop_reservation(self, job_id: int) -> None:
+        if reservation := self.reservations.pop(job_id, None):
+            self.backfill.gained_room |= reservation.nodes
 
+    def drop_all_reservations(self) -> None:
+        for job_id in list(self.reservations):
+            self.drop_reservation(job_id)
 
-def _meets(plan: BackfillReservation, names: list[str]) -> bool:
-    return not plan.by_node.keys().isdisjoint(names)
+    def drop_reservations_behind(self, sort_key: SortKey, names: list[str], start: float, end: float) -> None:
+        """A job with this sort key takes these nodes for this time. Drops later jobs' reservations in its way."""
+        for reservation in list(self.reservations.values()):
+            overlaps = reservation.start < end and start < reservation.end
+            if overlaps and reservation.sort_key > sort_key and reservation.uses_any(names):
+                self.drop_reservation(reservation.job)
+
+    def nominate(self, nomination: BackfillReservation) -> int:
+        """Adds or replaces a job's nomination. Returns the old one's nodes, if that was for other resources."""
+        old = self.nominations.get(nomination.job)
+        nomination.nominated = True
+        self.nominations[nomination.job] = nomination
+        if old and old.by_node == nomination.by_node and old.end == nomination.end:
+            return 0
+        self.drop_reservation(nomination.job)
+        self.drop_reservations_behind(FIRST_IN_QUEUE, list(nomination.by_node), 0, nomination.end)
+        return old.nodes if old and old.by_node != nomination.by_node else 0

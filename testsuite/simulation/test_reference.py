@@ -4,7 +4,7 @@ import pytest
 from simulation.reference.seeds import play
 
 from batchyard.sched.scheduler import preempt
-from batchyard.sched.scheduler.planner import BackfillPlanner
+from batchyard.sched.scheduler.backfill import BackfillPlanner
 from batchyard.sched.state.pending_queue import PendingQueue
 from batchyard.sched.state.timeline import Timeline
 
@@ -24,7 +24,7 @@ def _nothing(*_):
         (PendingQueue, "unblock", _nothing, "could start|could be backfilled"),
         (Timeline, "note_freed", _nothing, "could start|could be backfilled"),
         (BackfillPlanner, "add", _nothing, "with no plan"),
-        (preempt, "follow_up", lambda _: True, "has not started|waits for no victim"),
+        (preempt, "start_ready_nominees", lambda _: True, "has not started|waits for no victim"),
     ],
     ids=["a parked lane never wakes", "freed room goes unseen", "no plans", "nominees are forgotten"],
 )

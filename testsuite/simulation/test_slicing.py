@@ -172,7 +172,11 @@ def test_queries_leave_the_records_and_the_plans_as_they_were():
         lab.job(min_nodes=2, licenses=lab.config.settings.licenses, time_limit=600)
 
     def state():
-        return encode(lab.cluster.jobs), dict(lab.cluster.timeline.reservations), lab.cluster.timeline.fresh
+        return (
+            encode(lab.cluster.jobs),
+            dict(lab.cluster.timeline.reservations),
+            lab.cluster.timeline.backfill.gained_room,
+        )
 
     before = state()
     list(lab.core.list_jobs(ANN, calls.ListJobs()))

@@ -32,13 +32,13 @@ from batchyard.sched.model import calls, events
 from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.job import Exit, JobKind, JobRef, JobSpec, JobState
+from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.replies import BAD_JOB, Refusal, StepUpdate
 from batchyard.sched.model.reservations import CreateReservation, ReservationChanges, UpdateReservation
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.spec_fields import spec_field
 from batchyard.sched.model.step import OUT_OF_MEMORY, StepSpec
 from batchyard.sched.policy import effective_limits
-from batchyard.sched.scheduler.job_start import NODES_DOWN
 from batchyard.sched.state.limits import LimitKind
 
 HOUR = 3600
@@ -54,7 +54,7 @@ class Desk(Lab):
         }
         notes = (
             dict(timeline.reservations),
-            timeline.fresh,
+            timeline.backfill.gained_room,
             set(cluster.selector_fallback_jobs),
             cluster.last_job_id,
             self.core.wake_time,
@@ -311,7 +311,12 @@ CASES = [
         "gpu 1 of a is withdrawn: gone",
         "TresPerJob=gpu:8",
     ),
-    (NODES_DOWN, lambda rig: last(rig.nodes("ab", "DOWN"), rig.job(ntasks=6)), "a,b are down (fan)", "NumTasks=4"),
+    (
+        PendingReason.NODES_DOWN,
+        lambda rig: last(rig.nodes("ab", "DOWN"), rig.job(ntasks=6)),
+        "a,b are down (fan)",
+        "NumTasks=4",
+    ),
     (
         "Licenses",
         lambda rig: last(rig.job(BOB, licenses=gpu(2, "cad")), rig.job(licenses=gpu(2, "cad"))),

@@ -106,7 +106,7 @@ class Checks:
 
     def when_settled(self):
         cluster = self.cluster
-        if not cluster or not cluster.cluster.timeline.recovery.over:
+        if not cluster or not cluster.cluster.registration_wait.over:
             return
         if not (self._changed or self._sometimes(0.15)):  # then only time has passed
             return
@@ -115,7 +115,7 @@ class Checks:
         if rules.pending:
             order = Order(rules, timeline)
             assert not (lost := order.could_start()), lost
-            if order.plans and timeline.renewal == inf and self._sometimes(0.2):
+            if order.plans and timeline.backfill.renewal_time == inf and self._sometimes(0.2):
                 order.check_fresh_plans()
         if self._changed:
             if self._sometimes(0.05):
@@ -152,7 +152,7 @@ class Checks:
         by_priority = not {"priority", "within"}.isdisjoint(rules.settings.preempt_mode)
         if by_priority and any(job.priority != theirs[job.id].priority for job in ours.values()):
             return
-        old_plans = cluster.cluster.timeline.renewal < inf
+        old_plans = cluster.cluster.timeline.backfill.renewal_time < inf
         if old_plans and any(job.backfilled and job.start_time >= cluster.now for job in theirs.values()):
             return
         started = [
@@ -206,7 +206,7 @@ class Checks:
         state["plans"] = (
             dict(cluster.timeline.reservations),
             dict(cluster.timeline.nominations),
-            set(cluster.timeline.unplanned),
+            set(cluster.timeline.backfill.unreserved_jobs),
         )
         state["queue"] = {lane: (dict(lane.members), lane.blocked) for lane in cluster.queue.job_classes.values()}
         return state | {"wake time": self.cluster.core.wake_time, "last id": cluster.last_job_id}

@@ -157,7 +157,10 @@ class Order:
         rules, depth = self.rules, self.rules.settings.backfill_depth
         if position <= depth:
             return inf
-        is_known = place.job.id in self.timeline.unplanned and self.timeline.unplanned_time < rules.now
+        is_known = (
+            place.job.id in self.timeline.backfill.unreserved_jobs
+            and self.timeline.backfill.unreserved_since < rules.now
+        )
         if place.job.eligible_time + PLAN_AGE > rules.now or is_known:
             return 0
         return sorted(starts)[depth - 1] if len(starts) >= depth else inf
