@@ -14,8 +14,8 @@ from batchyard.conf.files.support import Label, Support
 from batchyard.conf.location import find_conf
 
 # What needs attention comes last, beside the verdict.
-_ORDER = (Label.WORKS, Label.HARMLESS, Label.ACCEPTED, "warning", Label.LOSS, "error")
-_NEEDS_NOTHING = (Label.WORKS, Label.HARMLESS)
+_LABEL_ORDER = (Label.WORKS, Label.HARMLESS, Label.ACCEPTED, "warning", Label.LOSS, "error")
+_QUIET_LABELS = (Label.WORKS, Label.HARMLESS)
 
 
 class _ReportLine(NamedTuple):
@@ -42,44 +42,46 @@ def command(conf: str | None, quiet: bool) -> int:
     try:
         config, problems, findings = load(path)
     except ConfError as error:
-        config, problems, findings = None, error.problems, error.findings
+        config = None
+        problems = error.problems
+        findings = error.findings
 
-    lines = sorted(_lines(problems, findings), key=lambda line: _ORDER.index(line.label))
-    report = [str(line) for line in lines if not (quiet and line.label in _NEEDS_NOTHING)]
-    losses = _names(findings, Label.LOSS)
+    lines = sorted(_report_lines(problems, findings), key=lambda line: _LABEL_ORDER.index(line.label))
+    report = [str(line) for line in lines if not (quiet and line.label in _QUIET_LABELS)]
+    losses = _settings_with_label(findings, Label.LOSS)
     if config and not losses:
-        counts = [_count(len(config.nodes), "node"), _count(len(config.partitions), "partition")]
-        if accepted := _names(findings, Label.ACCEPTED):
-            counts.append(_count(len(accepted), "accepted loss"))
+        counts = [_format_count(len(config.nodes), "node"), _format_count(len(config.partitions), "partition")]
+        if accepted := _settings_with_label(findings, Label.ACCEPTED):
+            counts.append(_format_count(len(accepted), "accepted loss"))
         write_lines(map(printable, [*report, f"{config.path} is usable: {', '.join(counts)}"]))
         return 0
 
     counts = []
     if errors := [problem for problem in problems if problem.severity == "error"]:
-        counts.append(_count(len(errors), "error"))
+        counts.append(_format_count(len(errors), "error"))
     if losses:
-        counts.append(_count(len(losses), "loss"))
+        counts.append(_format_count(len(losses), "loss"))
         report.append(f"Remove each loss, or accept it in slurm.conf: AcceptLoss={','.join(losses)}")
     write_lines(map(printable, [*report, f"{path} cannot be used: {', '.join(counts)}"]))
     return 1
 
 
-def _lines(problems: Sequence[Problem], findings: Sequence[Finding]) -> Iterator[_ReportLine]:
-    """The settings of one line that have the same class and reason are listed together."""
+def _report_lines(problems: Sequence[Problem], findings: Sequence[Finding]) -> Iterator[_ReportLine]:
+    """The settings of one line that have the same label and reason are listed together."""
     for problem in problems:
         yield _ReportLine(problem.severity, Place(problem.path, problem.line), problem.message)
-    alike: dict[tuple[Place, Support], list[str]] = {}
+    names_by_verdict: dict[tuple[Place, Support], list[str]] = {}
     for finding in findings:
-        alike.setdefault((finding.place, finding.support), []).append(finding.name)
-    for (place, support), names in alike.items():
+        names_by_verdict.setdefault((finding.place, finding.support), []).append(finding.name)
+    for (place, support), names in names_by_verdict.items():
         text = " ".join(names)
         yield _ReportLine(support.label, place, f"{text}: {support.why}" if support.why else text)
 
 
-def _names(findings: Sequence[Finding], label: Label) -> list[str]:
+def _settings_with_label(findings: Sequence[Finding], label: Label) -> list[str]:
     return list(dict.fromkeys(finding.name for finding in findings if finding.support.label is label))
 
 
-def _count(number: int, noun: str) -> str:
+def _format_count(number: int, noun: str) -> str:
     plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
     return f"{number} {noun if number == 1 else plural}"

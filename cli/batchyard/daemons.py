@@ -1,4 +1,4 @@
-"""Starts the daemons of a cluster folder."""
+"""Starts the daemons of a cluster directory. A daemon is named by its node, and slurmctld by CONTROLLER."""
 
 import contextlib
 import os
@@ -20,39 +20,43 @@ from batchyard.sched.model.job import Job, JobRef
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.replies import NodesReply
 
-_UNFIT_FILE_SYSTEM = "use a folder on a local disk"  # how a daemon's complaint about its file system ends
+_UNFIT_FILE_SYSTEM = "use a folder on a local disk"  # how a daemon's error about its file system ends
 
 
 @contextlib.contextmanager
-def locked(folder: ClusterDirectory, timeout: float = -1) -> Iterator[None]:
-    """Of two commands that race to start a cluster, the second waits here and then finds it running."""
+def locked(directory: ClusterDirectory, timeout: float = -1) -> Iterator[None]:
+    """Of two commands that race to start a cluster, the second waits here and then finds it running.
+
+    A negative timeout waits for ever.
+    """
     from batchyard.client import locking  # filelock is slow to import, and most of `batchyard` needs none
 
-    folder.path.mkdir(parents=True, exist_ok=True)
+    directory.path.mkdir(parents=True, exist_ok=True)
     try:
-        lock = locking.acquire(str(folder.path / "lock"), timeout)
+        lock = locking.acquire(str(directory.path / "lock"), timeout)
     except locking.LockBusy:
-        raise Failure(f"another command is starting or stopping the cluster in {folder.path}") from None
+        raise Failure(f"another command is starting or stopping the cluster in {directory.path}") from None
     except OSError as error:
-        raise Failure(_with_remedy(f"{error.filename or folder.path}: {error.strerror}", str(folder.conf))) from None
+        message = f"{error.filename or directory.path}: {error.strerror}"
+        raise Failure(_with_hint_to_move(message, str(directory.conf))) from None
     try:
         yield
     finally:
         lock.release()
 
 
-def _with_remedy(complaint: str, conf: str) -> str:
-    """Only a variable can move the personal cluster's folder."""
-    personal = os.path.realpath(conf) == os.path.realpath(ClusterDirectory(personal_directory()).conf)
-    if personal and complaint.endswith(_UNFIT_FILE_SYSTEM):
-        return f"{complaint}, by setting XDG_STATE_HOME"
-    return complaint
+def _with_hint_to_move(message: str, conf: str) -> str:
+    """Only a variable can move the personal cluster's directory, so an error that asks for a move must name it."""
+    is_personal = os.path.realpath(conf) == os.path.realpath(ClusterDirectory(personal_directory()).conf)
+    if is_personal and message.endswith(_UNFIT_FILE_SYSTEM):
+        return f"{message}, by setting XDG_STATE_HOME"
+    return message
 
 
-def read(folder: ClusterDirectory) -> Config:
-    """As its daemons will, to which a protection that would be lost is an error."""
+def read_conf_strictly(directory: ClusterDirectory) -> Config:
+    """Read it as its daemons will, to which a protection that would be lost is an error."""
     try:
-        return load_strictly(str(folder.conf)).config
+        return load_strictly(str(directory.conf)).config
     except ConfError as error:
         raise Failure(*str(error).splitlines()) from None
 
@@ -64,88 +68,105 @@ def read_conf(path: str) -> Config:
         raise Failure(*str(error).splitlines()) from None
 
 
-def running(config: Config) -> dict[str, psutil.Process]:
-    """The daemons of this conf, by node."""
-    pid_files = {node.name: node.path(config.settings.node_pid_file) for node in config.nodes}
-    pid_files[CONTROLLER] = config.settings.controller_pid_file
-    recorded = {}
-    for name, path in pid_files.items():
-        with contextlib.suppress(OSError, ValueError), open(path) as file:
-            recorded[int(file.read())] = name
-    found = {}
-    for daemon in processes.daemons():
-        if daemon.conf != config.path:
-            continue
-        if daemon.process.pid in recorded:
-            found[daemon.node or recorded[daemon.process.pid]] = daemon.process
-        elif _is_mine(daemon.process) and (daemon.node or daemon.program == "slurmctld"):  # anyone can look like one
-            found[daemon.node or CONTROLLER] = daemon.process
-    return found
-
-
-def _is_mine(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return process.uids().real == os.getuid()
-    return False
-
-
-def missing(config: Config) -> list[str]:
-    """The controller and the nodes whose daemons should be running, and are not."""
-    alive = running(config)
-    return [name for name in (CONTROLLER, *fixed_nodes(config)) if name not in alive]
-
-
-def start(config: Config, wrapper: Sequence[str] = ()) -> bool:
-    """Starts whichever daemons are not running, and says whether there were any."""
-    absent = missing(config)
-    launch(config, absent, wrapper)
-    await_registration(config, fixed_nodes(config))
-    return bool(absent)
-
-
-def await_registration(config: Config, nodes: list[str]) -> None:
-    cluster = RpcClient(config.path)
-
-    def registered() -> bool:
-        known = cluster.call(calls.ListNodes(), NodesReply).nodes
-        return all(n.facts.start_time and "NOT_RESPONDING" not in n.state for n in known if n.conf.name in nodes)
-
-    if not processes.wait_until(registered):
-        logs = os.path.dirname(config.settings.node_log_file)
-        raise Failure(f"the nodes did not register within {processes.PATIENCE} s; see {logs}")
-
-
-def launch(config: Config, names: list[str], wrapper: Sequence[str] = ()) -> None:
-    """All of these daemons, or none. `wrapper` is a command that executes the rest of its arguments."""
-    starting = []
-    for name in names:
-        program = [installed_command("slurmctld")] if name == CONTROLLER else [installed_command("slurmd"), "-N", name]
-        starting.append(
-            subprocess.Popen(
-                [*wrapper, *program, "-f", config.path],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                cwd="/",
-            )
-        )
-    complaints = [(process.communicate()[1], process.returncode) for process in starting]
-    if failed := [text for text, status in complaints if status]:
-        processes.end([process for name, process in running(config).items() if name in names])
-        last_line = os.fsdecode(failed[0]).strip().rpartition("\n")[2]
-        raise Failure(_with_remedy(last_line, config.path) or "a daemon did not start; see its log")
-
-
-def fixed_nodes(config: Config) -> list[str]:
+def static_nodes(config: Config) -> list[str]:
+    """The nodes that `batchyard up` starts."""
     return [node.name for node in config.nodes if node.state not in ("CLOUD", "FUTURE")]
 
 
 def spools(config: Config) -> set[str]:
-    """The nodes', and the one for the controller's prologs."""
+    """The nodes' spools, and the one for the controller's prologs."""
     of_nodes = {node.path(config.settings.spool_dir) for node in config.nodes}
     return of_nodes | {os.path.join(config.settings.state_save_location, "hooks")}
 
 
-def reference(job: Job) -> JobRef:
-    """To this job alone. An array's last task has the id of the whole array."""
-    return JobRef(job.id) if job.task_id is None else JobRef(job.array_id, ((job.task_id, job.task_id, 1),))
+def running(config: Config) -> dict[str, psutil.Process]:
+    """The daemons of this conf, by name.
+
+    Anyone can make a process look like one, so it counts only if a pid file names it, or if it is this user's.
+    """
+    pid_files = {node.name: node.path(config.settings.node_pid_file) for node in config.nodes}
+    pid_files[CONTROLLER] = config.settings.controller_pid_file
+    name_by_pid = {}
+    for name, path in pid_files.items():
+        with contextlib.suppress(OSError, ValueError), open(path) as file:
+            name_by_pid[int(file.read())] = name
+    found = {}
+    for daemon in processes.all_daemons():
+        if daemon.conf != config.path:
+            continue
+        if daemon.process.pid in name_by_pid:
+            found[daemon.node or name_by_pid[daemon.process.pid]] = daemon.process
+        elif _is_own_process(daemon.process) and (daemon.node or daemon.program == "slurmctld"):
+            found[daemon.node or CONTROLLER] = daemon.process
+    return found
+
+
+def _is_own_process(process: psutil.Process) -> bool:
+    try:
+        return process.uids().real == os.getuid()
+    except psutil.Error:
+        return False
+
+
+def missing(config: Config) -> list[str]:
+    """The daemons that should be running, and are not."""
+    alive = running(config)
+    return [name for name in (CONTROLLER, *static_nodes(config)) if name not in alive]
+
+
+def start_missing(config: Config, wrapper: Sequence[str] = ()) -> None:
+    """Start whichever daemons are not running, and wait until every node has registered."""
+    start(config, missing(config), wrapper)
+    await_registration(config, static_nodes(config))
+
+
+def start(config: Config, names: list[str], wrapper: Sequence[str] = ()) -> None:
+    """Start all of these daemons, or none. `wrapper` is a command that executes the rest of its arguments."""
+    starting = [_spawn_daemon(config, name, wrapper) for name in names]
+    errors = []
+    for process in starting:  # each returns once its daemon has detached
+        _, stderr = process.communicate()
+        if process.returncode:
+            errors.append(os.fsdecode(stderr))
+    if errors:
+        stop(config, names)
+        _, _, last_line = errors[0].strip().rpartition("\n")
+        raise Failure(_with_hint_to_move(last_line, config.path) or "a daemon did not start; see its log")
+
+
+def _spawn_daemon(config: Config, name: str, wrapper: Sequence[str]) -> subprocess.Popen[bytes]:
+    program = [installed_command("slurmctld")] if name == CONTROLLER else [installed_command("slurmd"), "-N", name]
+    return subprocess.Popen(
+        [*wrapper, *program, "-f", config.path],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        cwd="/",
+    )
+
+
+def stop(config: Config, names: list[str]) -> None:
+    processes.terminate([process for name, process in running(config).items() if name in names])
+
+
+def await_registration(config: Config, names: list[str]) -> None:
+    client = RpcClient(config.path)
+
+    def all_have_registered() -> bool:
+        nodes = [node for node in client.call(calls.ListNodes(), NodesReply).nodes if node.conf.name in names]
+        return all(node.facts.start_time and "NOT_RESPONDING" not in node.state for node in nodes)
+
+    if not processes.wait_until(all_have_registered):
+        logs = os.path.dirname(config.settings.node_log_file)
+        raise Failure(f"the nodes did not register within {processes.WAIT_TIMEOUT} s; see {logs}")
+
+
+def job_references(jobs: Sequence[Job]) -> tuple[JobRef, ...]:
+    """References to just these jobs. An array's last task has the id of the whole array, so tasks go by index."""
+    references = []
+    for job in jobs:
+        if job.task_id is None:
+            references.append(JobRef(job.id))
+        else:
+            references.append(JobRef(job.array_id, ((job.task_id, job.task_id, 1),)))
+    return tuple(references)

@@ -1,4 +1,4 @@
-"""The first conf files and the key of a cluster of several machines."""
+"""`batchyard init`: the first conf files and the key of a cluster of several machines."""
 
 import json
 import os
@@ -9,12 +9,13 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from batchyard.client.errors import Failure
 from batchyard.client.views.escaping import printable
 from batchyard.conf.location import SYSTEM_CONF, installed_command
 
-_MOST_PER_CPU = 2000  # MiB; the other machines may have less than this one
+_MAX_MEMORY_PER_CPU = 2000  # MiB; the other machines may have less than this one
 
 _SLURM_CONF = """\
 # The same on every machine. After a change, run `batchyard check`, copy it round, and run `scontrol reconfigure`.
@@ -45,13 +46,13 @@ JobAcctGatherFrequency=5
 _CGROUP_CONF = """\
 # What keeps a job within its CPUs, accelerators and memory. A node that cannot enforce a line refuses to start.
 """
-_NEXT = """
+_NEXT_STEPS = """
 Next, with batchyard installed in the same place on every machine:
 
 1. Add each other machine that is to run jobs:
-     ssh HOST {bin}/slurmd -C >> {folder}/slurm.conf
+     ssh HOST {bin}/slurmd -C >> {directory}/slurm.conf
 2. Copy the folder to every other machine. Whoever can read the key can act as any user.
-     scp -rp {folder} HOST:{parent}
+     scp -rp {directory} HOST:{parent}
 3. Start the daemons: slurmctld here, slurmd where jobs run, and sackd on a login host that runs neither.
      {batchyard} units --install slurmctld slurmd
      systemctl enable --now slurmctld slurmd
@@ -59,52 +60,80 @@ Next, with batchyard installed in the same place on every machine:
      {sinfo}"""
 
 
-def write_starter(folder: Path, name: str) -> Iterator[str]:
-    """Says what it does. An existing slurm.conf stops it, since a new key would cut that cluster's machines off."""
-    conf = folder / "slurm.conf"
+class _NewFile(NamedTuple):
+    name: str
+    text: str
+    mode: int = 0o644
+
+
+def write_initial_conf(directory: Path, cluster_name: str) -> Iterator[str]:
+    """Yields lines that say what it does, and what to do next.
+
+    An existing slurm.conf stops it, since a new key would cut that cluster's machines off.
+    """
+    conf = directory / "slurm.conf"
     if os.path.lexists(conf):
         raise Failure(f"{conf} exists already, so nothing was changed")
-    node = subprocess.run(
-        [installed_command("slurmd"), "-C"], stdout=subprocess.PIPE, text=True, check=True
-    ).stdout.strip()
-    facts = dict(pair.partition("=")[::2] for pair in node.split())
-    memory = min(_MOST_PER_CPU, int(facts["RealMemory"]) // int(facts["CPUs"]))
-    obstacles = _try_constraints()
-    polling = _MEMORY_POLLING if obstacles["ConstrainRAMSpace"] else ""
-    slurm_conf = _SLURM_CONF.format(name=name, host=facts["NodeName"], memory=memory, memory_polling=polling, node=node)
-    if "Gres" in facts and not _devices_have_files(slurm_conf):
-        obstacles["ConstrainDevices"] = "an accelerator of this machine has no device file of its own"
-    keeps_cgroup_conf = os.path.lexists(folder / "cgroup.conf")
-    files = {
-        "batchyard.key": (f"{os.urandom(32).hex()}\n", 0o600),
-        "gres.conf": (_GRES_CONF, 0o644),
-        "cgroup.conf": (_cgroup_conf(obstacles), 0o644),
-        "slurm.conf": (slurm_conf, 0o644),
-    }
+    detection = subprocess.run([installed_command("slurmd"), "-C"], stdout=subprocess.PIPE, text=True, check=True)
+    node_line = detection.stdout.strip()
+    node = dict(pair.split("=", 1) for pair in node_line.split())
+    why_off = _try_constraints()
+    polls_memory = bool(why_off["ConstrainRAMSpace"])
+    slurm_conf = _SLURM_CONF.format(
+        name=cluster_name,
+        host=node["NodeName"],
+        memory=min(_MAX_MEMORY_PER_CPU, int(node["RealMemory"]) // int(node["CPUs"])),
+        memory_polling=_MEMORY_POLLING if polls_memory else "",
+        node=node_line,
+    )
+    if "Gres" in node and not _devices_have_files(slurm_conf):
+        why_off["ConstrainDevices"] = "an accelerator of this machine has no device file of its own"
+
+    had_cgroup_conf = os.path.lexists(directory / "cgroup.conf")
+    files = [
+        _NewFile("batchyard.key", f"{os.urandom(32).hex()}\n", mode=0o600),
+        _NewFile("gres.conf", _GRES_CONF),
+        _NewFile("cgroup.conf", _cgroup_conf(why_off)),
+        _NewFile("slurm.conf", slurm_conf),
+    ]
     os.umask(0o022)  # every user's commands read the conf
-    folder.mkdir(parents=True, exist_ok=True)
-    for file, (text, mode) in files.items():
-        yield f"{'wrote' if _write_new(folder / file, text, mode) else 'kept'} {folder / file}"
-    if not keeps_cgroup_conf:
-        for key, obstacle in obstacles.items():
-            yield f"{key} is off: {obstacle}" if obstacle else f"{key} is on"
-    if polling:
+    directory.mkdir(parents=True, exist_ok=True)
+    for file in files:
+        path = directory / file.name
+        was_written = _write_unless_present(path, file.text, file.mode)
+        yield f"wrote {path}" if was_written else f"kept {path}"
+
+    if not had_cgroup_conf:
+        for key, reason in why_off.items():
+            yield f"{key} is off: {reason}" if reason else f"{key} is on"
+    if polls_memory:
         yield "OverMemoryKill is on, in the place of ConstrainRAMSpace"
-    place = "" if str(conf) == SYSTEM_CONF else f"SLURM_CONF={shlex.quote(str(conf))} "
-    commands = {command: place + shlex.quote(installed_command(command)) for command in ("batchyard", "sinfo")}
-    paths = {"bin": Path(installed_command("slurmd")).parent, "folder": folder, "parent": folder.parent}
-    yield from _NEXT.format(**commands, **{key: shlex.quote(str(path)) for key, path in paths.items()}).splitlines()
+    yield from _next_steps(conf).splitlines()
 
 
-def _try_constraints() -> dict[str, str]:
-    """For each constraint of cgroup.conf, why this machine cannot enforce it; empty if it can."""
+def _next_steps(conf: Path) -> str:
+    def quote(path: Path | str) -> str:
+        return shlex.quote(str(path))
+
+    conf_variable = "" if str(conf) == SYSTEM_CONF else f"SLURM_CONF={quote(conf)} "
+    return _NEXT_STEPS.format(
+        bin=quote(Path(installed_command("slurmd")).parent),
+        directory=quote(conf.parent),
+        parent=quote(conf.parent.parent),
+        batchyard=conf_variable + quote(installed_command("batchyard")),
+        sinfo=conf_variable + quote(installed_command("sinfo")),
+    )
+
+
+def _try_constraints() -> dict[str, str | None]:
+    """For each constraint of cgroup.conf, why this machine cannot enforce it, or None if it can."""
     program = [sys.executable, "-P", "-m", "batchyard.daemon.slurmd.try_constraints"]
     done = subprocess.run(program, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
-        last_line = os.fsdecode(done.stderr).strip().rpartition("\n")[2]
+        _, _, last_line = os.fsdecode(done.stderr).strip().rpartition("\n")
         raise Failure(f"cannot try which constraints this machine can enforce: {last_line}")
-    obstacles: dict[str, str] = json.loads(done.stdout)
-    return obstacles
+    why_off: dict[str, str | None] = json.loads(done.stdout)
+    return why_off
 
 
 def _devices_have_files(slurm_conf: str) -> bool:
@@ -112,24 +141,27 @@ def _devices_have_files(slurm_conf: str) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "slurm.conf").write_text(slurm_conf)
         Path(scratch, "gres.conf").write_text(_GRES_CONF)
-        listed = subprocess.run(
-            [installed_command("slurmd"), "-G", "-f", f"{scratch}/slurm.conf"], capture_output=True
-        ).stdout
-    return all(b" File=" in line for line in listed.splitlines() if b" Index=" in line)
+        done = subprocess.run([installed_command("slurmd"), "-G", "-f", f"{scratch}/slurm.conf"], capture_output=True)
+    device_lines = [line for line in done.stdout.splitlines() if b" Index=" in line]
+    return all(b" File=" in line for line in device_lines)
 
 
-def _cgroup_conf(obstacles: dict[str, str]) -> str:
-    lines = [f"{key}=no  # {printable(obstacle)}" if obstacle else f"{key}=yes" for key, obstacle in obstacles.items()]
+def _cgroup_conf(why_off: dict[str, str | None]) -> str:
+    lines = [f"{key}=no  # {printable(reason)}" if reason else f"{key}=yes" for key, reason in why_off.items()]
     return _CGROUP_CONF + "".join(f"{line}\n" for line in lines)
 
 
-def closed_folder() -> Path | None:
-    """One that keeps other users from this installation, as root's home does."""
-    needed = Path(installed_command("sbatch")), Path(sys.executable).resolve(), Path(__file__).resolve()
-    return next((each for path in needed for each in path.parents if not each.stat().st_mode & stat.S_IXOTH), None)
+def directory_closed_to_others() -> Path | None:
+    """A directory that keeps other users from this installation, as root's home does."""
+    for needed in (Path(installed_command("sbatch")), Path(sys.executable).resolve(), Path(__file__).resolve()):
+        for directory in needed.parents:
+            if not directory.stat().st_mode & stat.S_IXOTH:
+                return directory
+    return None
 
 
-def _write_new(path: Path, text: str, mode: int) -> bool:
+def _write_unless_present(path: Path, text: str, mode: int) -> bool:
+    """Returns whether the file was written."""
     try:
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     except FileExistsError:

@@ -13,15 +13,17 @@ from typing import NamedTuple
 from batchyard.client import systemd
 
 _DESCRIPTION = "Personal batchyard cluster"
-_IN_SESSION = re.compile(r"/session-\w+\.scope$", re.MULTILINE)
+_SESSION_SCOPE = re.compile(r"/session-\w+\.scope$", re.MULTILINE)
 
 
 class DaemonScope(NamedTuple):
-    wrapper: tuple[str, ...] = ()  # the command that starts each daemon
+    """Where the daemons are started. By default they stay in the cgroup of the command that starts them."""
+
+    wrapper: tuple[str, ...] = ()  # a command that starts a daemon in a scope of its own
     warning: str = ""  # why the cluster will not outlive a logout, if it will not
 
 
-def placement() -> DaemonScope:
+def choose_daemon_scope() -> DaemonScope:
     if not systemd.manages_this_process():
         return DaemonScope()
     uid = os.getuid()
@@ -32,14 +34,16 @@ def placement() -> DaemonScope:
     scope = tuple(systemd.scope_command(_DESCRIPTION))
     if uid != 0:  # cron and su leave the variable unset, or another user's
         scope = ("env", f"XDG_RUNTIME_DIR=/run/user/{uid}", *scope, "--user")
-    if systemd.query(*scope, "true") is None:
+    manager_survives_logout = lingers or uid == 0
+    scope_works = systemd.query(*scope, "true") is not None
+    if not scope_works:
         if outlives_session:
             return DaemonScope()
         problem = "your personal cluster and its jobs will be killed when this session or service ends"
-        if lingers or uid == 0:
+        if manager_survives_logout:
             return DaemonScope(warning=f"{problem}, because `systemd-run --scope` does not work for you here")
         return DaemonScope(warning=f"{problem}; to keep them, run `loginctl enable-linger` and start the cluster again")
-    if lingers or uid == 0:
+    if manager_survives_logout:
         return DaemonScope(scope)
     problem = "your personal cluster and its jobs will be killed when you log out"
     return DaemonScope(scope, f"{problem}; to keep them, run `loginctl enable-linger`")
@@ -47,6 +51,6 @@ def placement() -> DaemonScope:
 
 def _session_keeps_its_processes() -> bool:
     """Whether this is a login session whose processes logind leaves running, as it does on most distributions."""
-    if not _IN_SESSION.search(Path("/proc/self/cgroup").read_text(errors="replace")):
+    if not _SESSION_SCOPE.search(Path("/proc/self/cgroup").read_text(errors="replace")):
         return False
     return systemd.logind_setting("KillUserProcesses") == "no" and not systemd.logind_setting("KillOnlyUsers")

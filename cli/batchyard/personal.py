@@ -1,145 +1,257 @@
 """The cluster that starts by itself when there is no configuration: this machine, for this user alone.
 
+Nobody administers it, so it explains itself: it says when it has started, and what became of the jobs that a logout or
+a reboot interrupted.
+
 Its accelerators are detected again at every start, and its conf follows whenever any is new. So a first detection that
 failed, or that CUDA_VISIBLE_DEVICES narrowed, does not stick. If some have merely gone, the conf stays, and those are
 withdrawn with the reason. A conf whose `Gres` was edited by hand is left alone.
 """
 
+import contextlib
 import os
 import re
 import subprocess
 from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
 
-from batchyard.cli.batchyard import autostart, daemons
-from batchyard.cli.batchyard.cluster_directory import ClusterDirectory
+from batchyard.cli.batchyard import daemons, logout, processes
+from batchyard.cli.batchyard.cluster_directory import ClusterDirectory, ClusterOptions
+from batchyard.cli.batchyard.processes import ClusterProcesses
 from batchyard.cli.common.console import Console
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
-from batchyard.conf.location import installed_command, personal_directory
+from batchyard.client.submit.target_cluster import beside_slurm_failure
+from batchyard.conf.location import boot_link, find_real_slurm_conf, installed_command, personal_directory
 from batchyard.conf.records import Config
-from batchyard.sched.model.calls import ListNodes
-from batchyard.sched.model.replies import NodesReply
+from batchyard.sched.model import calls
+from batchyard.sched.model.job import Job, JobState
+from batchyard.sched.model.node import CONTROLLER
+from batchyard.sched.model.replies import JobErrors, NodesReply
 
-_DETECTED = "detected-gres"  # in the folder: the Gres that detection last gave the conf
+_DETECTED_GRES_FILE = "detected-gres"  # in the cluster directory: the Gres that detection last gave the conf
 _AUTODETECT = "AutoDetect=full"
 _NODE_LINE = re.compile(
     r"^(?P<machine>NodeName=\S+ CPUs=\d+ Boards=.*?)(?: Gres=(?P<gres>\S+))?(?P<address> NodeAddr=127\.0\.0\.1)$", re.M
 )
+_NODE_REPORT_TIMEOUT = 5  # seconds for the node to report what became of the interrupted jobs
+_MAX_JOBS_REPORTED = 10
+
+GresCounts = Counter[str]  # by name and type, as in {"gpu:t4": 2, "neuron": 4}
 
 
-def _detect() -> str:
-    """This machine's node line. The user sees slurmd's warnings as they come, since a driver may be slow."""
+def start_personal_cluster(console: Console) -> None:
+    """For a command that has a job to submit, and has found no cluster."""
+    real_slurm_conf = find_real_slurm_conf()
+    directory = ClusterDirectory(personal_directory())
+    # Beside a real Slurm it starts only if it was asked for, which one that is half running was.
+    if real_slurm_conf and not ClusterProcesses(directory).daemons():
+        raise beside_slurm_failure(real_slurm_conf)
+    with daemons.locked(directory):
+        update_conf(directory, console)
+        config = daemons.read_conf_strictly(directory)
+        directory.write_env()
+        start_daemons(directory, config, console)
+
+
+# The conf. The caller holds the directory's lock.
+
+
+def write_conf(directory: ClusterDirectory, options: ClusterOptions) -> None:
+    """Describe this machine as it is now."""
+    node_line = _detect_node_line()
+    node = _parse_node_line(node_line)
+    gres = node.get("Gres", "")
+    lines = ["ClusterName=personal"]
+    gres_types = _gres_types(_parse_gres_counts(gres))
+    if gres_types != "gpu":
+        lines.append(f"GresTypes={gres_types}")
+    lines += [
+        "SelectTypeParameters=CR_CPU_Memory",
+        f"DefMemPerCPU={int(node['RealMemory']) // int(node['CPUs'])}",
+        *options.extra_lines,
+        f"{node_line} NodeAddr=127.0.0.1",
+    ]
+    directory.path.chmod(0o700)
+    directory.write_conf(lines, [_AUTODETECT] if gres else [], options, owner_only=True)
+    (directory.path / _DETECTED_GRES_FILE).write_text(gres)
+
+
+def update_conf(directory: ClusterDirectory, console: Console) -> None:
+    """Write the conf, or bring it up to date if nothing of the cluster is running."""
+    if not directory.conf.exists():
+        write_conf(directory, ClusterOptions())
+    elif not daemons.running(daemons.read_conf_strictly(directory)) and not any(directory.path.glob("spool/*/job*")):
+        _add_new_accelerators(directory, console)
+
+
+def _add_new_accelerators(directory: ClusterDirectory, console: Console) -> None:
+    conf = os.fsdecode(directory.conf.read_bytes())
+    node = _NODE_LINE.search(conf)
+    if not node or _gres_was_edited(directory, node["gres"] or ""):
+        return
+    before = _parse_gres_counts(node["gres"] or "")
+    detected = _parse_gres_counts(_parse_node_line(_detect_node_line()).get("Gres", ""))
+    after = _merge_gres_counts(before, detected)
+    if after == before:
+        return
+
+    gres = ",".join(f"{name_and_type}:{count}" for name_and_type, count in after.items())
+    new_lines = f"{node['machine']} Gres={gres}{node['address']}"
+    if _gres_types(after) != _gres_types(before):
+        new_lines = f"GresTypes={_gres_types(after)}\n{new_lines}"
+    directory.conf.with_name("gres.conf").write_text(f"{_AUTODETECT}\n")
+    temporary = directory.conf.with_suffix(".new")
+    temporary.write_bytes(os.fsencode(conf[: node.start()] + new_lines + conf[node.end() :]))
+    temporary.replace(directory.conf)
+    (directory.path / _DETECTED_GRES_FILE).write_text(gres)
+    console.info(f"found other accelerators than last time, so your personal cluster now has {gres}")
+
+
+def _gres_was_edited(directory: ClusterDirectory, gres: str) -> bool:
+    """Whether the user has changed gres.conf, or `gres`, which is the Gres of the node's line."""
+    gres_conf = directory.conf.with_name("gres.conf")
+    if not gres_conf.exists() or gres_conf.read_bytes().strip() not in (b"", _AUTODETECT.encode()):
+        return True
+    detected_gres = directory.path / _DETECTED_GRES_FILE
+    if detected_gres.exists():
+        return gres != detected_gres.read_text()
+    # Without that record, go by the times of the two files, which were written together.
+    return bool(gres) and abs(directory.conf.stat().st_mtime - gres_conf.stat().st_mtime) > 1
+
+
+def _detect_node_line() -> str:
+    """The user sees slurmd's warnings as they come, since a driver may be slow."""
     done = subprocess.run([installed_command("slurmd"), "-C"], stdout=subprocess.PIPE, text=True)
     if done.returncode:
         raise Failure("this machine's hardware could not be detected")
     return done.stdout.strip()
 
 
-def _facts(node_line: str) -> dict[str, str]:
+def _parse_node_line(node_line: str) -> dict[str, str]:
     return dict(pair.split("=", 1) for pair in node_line.split())
 
 
-def _offers(gres: str) -> Counter[str]:
-    """`gpu:t4:2,neuron:4` as counts, by all that precedes the count."""
-    pairs = (offer.rpartition(":") for offer in gres.split(",") if offer)
-    return Counter({kind: int(count) for kind, _, count in pairs})
+def _parse_gres_counts(gres: str) -> GresCounts:
+    """From such as `gpu:t4:2,neuron:4`."""
+    items = (item.rpartition(":") for item in gres.split(",") if item)
+    return Counter({name_and_type: int(count) for name_and_type, _, count in items})
 
 
-def _merged(before: Counter[str], found: Counter[str]) -> Counter[str]:
-    """For each name, such as gpu: what was found, unless that is only a part of what there was before."""
-    merged = Counter[str]()
-    for name in dict.fromkeys(kind.partition(":")[0] for kind in (*before, *found)):
-        old, new = (Counter({k: n for k, n in each.items() if k.partition(":")[0] == name}) for each in (before, found))
+def _merge_gres_counts(before: GresCounts, detected: GresCounts) -> GresCounts:
+    """For each name, such as gpu: what was detected, unless that is only a part of what there was before."""
+
+    def only(name: str, counts: GresCounts) -> GresCounts:
+        return Counter({key: count for key, count in counts.items() if _gres_name(key) == name})
+
+    merged = GresCounts()
+    for name in dict.fromkeys(map(_gres_name, (*before, *detected))):
+        old = only(name, before)
+        new = only(name, detected)
         merged.update(old if new <= old else new)
     return merged
 
 
-def _gres_types(offers: Counter[str]) -> str:
-    return ",".join(dict.fromkeys(["gpu", *(kind.partition(":")[0] for kind in offers)]))
+def _gres_name(name_and_type: str) -> str:
+    name, _, _ = name_and_type.partition(":")
+    return name
 
 
-def describe_machine(
-    folder: ClusterDirectory, port: int = 0, constrain: bool = False, extra: tuple[str, ...] = ()
-) -> None:
-    line = _detect()
-    facts = _facts(line)
-    gres = facts.get("Gres", "")
-    types = _gres_types(_offers(gres))
-    lines = [
-        "ClusterName=personal",
-        *([] if types == "gpu" else [f"GresTypes={types}"]),
-        "SelectTypeParameters=CR_CPU_Memory",
-        f"DefMemPerCPU={int(facts['RealMemory']) // int(facts['CPUs'])}",
-        *extra,
-        f"{line} NodeAddr=127.0.0.1",
-    ]
-    folder.path.chmod(0o700)
-    folder.write(lines, [_AUTODETECT] if gres else [], port, constrain, private=True)
-    (folder.path / _DETECTED).write_text(gres)
+def _gres_types(counts: GresCounts) -> str:
+    """The value of GresTypes that these need."""
+    return ",".join(dict.fromkeys(["gpu", *map(_gres_name, counts)]))
 
 
-def prepare_personal(folder: ClusterDirectory, console: Console) -> None:
-    """Writes the conf or brings it up to date. The caller holds the folder's lock."""
-    if not folder.conf.exists():
-        describe_machine(folder)
-    elif not daemons.running(daemons.read(folder)) and not any(folder.path.glob("spool/*/job*")):
-        _add_new_accelerators(folder, console)
+# The daemons. The caller holds the directory's lock.
 
 
-def _add_new_accelerators(folder: ClusterDirectory, console: Console) -> None:
-    conf, record = os.fsdecode(folder.conf.read_bytes()), folder.path / _DETECTED
-    gres_conf = folder.conf.with_name("gres.conf")
-    node = _NODE_LINE.search(conf)
-    if not node or not gres_conf.exists() or gres_conf.read_bytes().strip() not in (b"", _AUTODETECT.encode()):
+def start_daemons(directory: ClusterDirectory, config: Config, console: Console) -> None:
+    """Start whichever are not running. If there were any, tell the user."""
+    missing = daemons.missing(config)
+    if not missing:
+        daemons.await_registration(config, daemons.static_nodes(config))
         return
-    listed = node["gres"] or ""
-    if record.exists():
-        was_edited = listed != record.read_text()
-    else:  # both files were written together
-        was_edited = bool(listed) and abs(folder.conf.stat().st_mtime - gres_conf.stat().st_mtime) > 1
-    if was_edited:
-        return
-    before = _offers(listed)
-    offers = _merged(before, _offers(_facts(_detect()).get("Gres", "")))
-    if offers == before:
-        return
-    gres = ",".join(f"{kind}:{count}" for kind, count in offers.items())
-    line = f"{node['machine']} Gres={gres}{node['address']}"
-    if _gres_types(offers) != _gres_types(before):
-        line = f"GresTypes={_gres_types(offers)}\n{line}"
-    gres_conf.write_text(f"{_AUTODETECT}\n")
-    fresh = folder.conf.with_suffix(".new")
-    fresh.write_bytes(os.fsencode(conf[: node.start()] + line + conf[node.end() :]))
-    fresh.replace(folder.conf)
-    record.write_text(gres)
-    console.info(f"found other accelerators than last time, so your personal cluster now has {gres}")
+    _link_to_this_boot()
+    scope = logout.choose_daemon_scope()
+    interrupted: list[Job] = []
+    try:
+        if missing != [CONTROLLER] and _may_have_lost_jobs(directory, config):
+            interrupted = _hold_running_jobs(config, missing, scope.wrapper)
+        daemons.start_missing(config, scope.wrapper)
+    except Failure:  # a controller without its node would take the next command's job, and never run it
+        daemons.stop(config, missing)
+        raise
+    if scope.warning:
+        console.warn(scope.warning)
+    if interrupted:
+        _report_interrupted_jobs(interrupted, RpcClient(config.path), console)
+    _announce_start(directory, config, console)
 
 
-def announce(folder: ClusterDirectory, config: Config, console: Console) -> None:
-    """Says what the personal cluster has, now that it has started."""
-    hardware = [node.conf.hardware for node in RpcClient(config.path).call(ListNodes(), NodesReply).nodes]
-    devices = [device for each in hardware for device in each.devices]
+def _link_to_this_boot() -> None:
+    """So that commands go on finding this directory, which is named after the host, if the host's name changes."""
+    link = Path(boot_link())
+    if link.is_symlink():
+        return
+    name = os.path.basename(personal_directory())
+    with contextlib.suppress(OSError):  # on a file system without links, the name alone must do
+        for earlier in link.parent.glob(".boot-*"):
+            if os.readlink(earlier) == name:
+                earlier.unlink()
+        link.symlink_to(name)
+
+
+def _may_have_lost_jobs(directory: ClusterDirectory, config: Config) -> bool:
+    """While a job is running there is a supervisor."""
+    has_run_before = os.path.isdir(config.settings.state_save_location)
+    return has_run_before and not ClusterProcesses(directory, daemons.spools(config)).supervisors()
+
+
+def _hold_running_jobs(config: Config, missing: list[str], wrapper: Sequence[str]) -> list[Job]:
+    """Hold them before the node reports them lost, or they would run again and overwrite their output."""
+    if CONTROLLER in missing:
+        daemons.start(config, [CONTROLLER], wrapper)
+    client = RpcClient(config.path)
+    jobs = client.list_jobs(calls.ListJobs(calls.JobFilter(states=("RUNNING", "SUSPENDED")))).jobs
+    if jobs:
+        client.call(calls.ControlJobs(daemons.job_references(jobs), calls.JobAction.USER_HOLD), JobErrors)
+    return jobs
+
+
+def _report_interrupted_jobs(interrupted: list[Job], client: RpcClient, console: Console) -> None:
+    query = calls.ListJobs(calls.JobFilter(jobs=daemons.job_references(interrupted)))
+    processes.wait_until(lambda: not any(job.holds_nodes for job in client.list_jobs(query).jobs), _NODE_REPORT_TIMEOUT)
+    jobs = [job for job in client.list_jobs(query).jobs if job.state is not JobState.COMPLETED]
+    for job in jobs[:_MAX_JOBS_REPORTED]:
+        name = str(job.id) if job.task_id is None else f"{job.array_id}_{job.task_id}"
+        if job.state is JobState.PENDING:
+            outcome = f"it is held with its output intact, and `scontrol release {name}` runs it again from the start"
+        else:
+            outcome = f"it is {job.shown_state}"
+        console.warn(
+            f"job {name} was running when your personal cluster was killed, as by a logout or a reboot; {outcome}"
+        )
+    if len(jobs) > _MAX_JOBS_REPORTED:
+        console.warn(f"so were {len(jobs) - _MAX_JOBS_REPORTED} more jobs; see `squeue` and `sacct`")
+
+
+def _announce_start(directory: ClusterDirectory, config: Config, console: Console) -> None:
+    """Say what the cluster has, and which of its devices cannot be used."""
+    nodes = [node.conf.hardware for node in RpcClient(config.path).call(calls.ListNodes(), NodesReply).nodes]
+    cpus = sum(node.cpus for node in nodes)
+    memory = sum(node.memory for node in nodes)
+    devices = [device for node in nodes for device in node.devices]
     counts = Counter(device.name for device in devices)
-    cpus, memory = sum(each.cpus for each in hardware), sum(each.memory for each in hardware)
     gpus = counts.pop("gpu", 0)
-    size = [f"{cpus} CPUs", f"{memory >> 10} GiB", f"{gpus} GPUs", *(f"{n} {name}" for name, n in counts.items())]
-    console.info(f"started your personal cluster ({', '.join(size)}) in {folder.path}; `batchyard down` stops it")
+    size = [f"{cpus} CPUs", f"{memory >> 10} GiB", f"{gpus} GPUs"]
+    size += [f"{count} {name}" for name, count in counts.items()]
+    console.info(f"started your personal cluster ({', '.join(size)}) in {directory.path}; `batchyard down` stops it")
     if gpus:
         console.info("a job sees only the GPUs that it asks for, as with --gpus=1")
-    withdrawn: dict[tuple[str, str], list[str]] = {}
+    withdrawn: dict[tuple[str, str], list[str]] = {}  # the indexes, by name and fault
     for device in devices:
         if device.fault:
             withdrawn.setdefault((device.name, device.fault), []).append(str(device.index))
     for (name, fault), indexes in withdrawn.items():
         console.warn(f"{name} {','.join(indexes)} cannot be used for now: {fault}")
-
-
-def start_personal_cluster(console: Console) -> None:
-    autostart.refuse_beside_slurm()
-    folder = ClusterDirectory(personal_directory())
-    with daemons.locked(folder):
-        prepare_personal(folder, console)
-        config = daemons.read(folder)
-        folder.write_env()
-        if autostart.start(config, console):
-            announce(folder, config, console)

@@ -1,4 +1,4 @@
-"""The daemons' systemd units, made for this installation."""
+"""The daemons' systemd units, made for this installation from the templates beside this file."""
 
 import re
 from pathlib import Path
@@ -6,16 +6,19 @@ from pathlib import Path
 from batchyard.client.errors import Failure
 from batchyard.conf.location import installed_command
 
-FOLDER = "/etc/systemd/system"
+SYSTEM_UNITS = "/etc/systemd/system"
 
 
-def unit(daemon: str, conf: str) -> str:
-    command = " ".join(map(_word, (installed_command(daemon), "-D", "-f", conf)))
-    return Path(__file__).with_name(f"{daemon}.service").read_text().format(command=command)
+def unit_text(daemon: str, conf: str) -> str:
+    argv = (installed_command(daemon), "-D", "-f", conf)
+    template = Path(__file__).with_name(f"{daemon}.service").read_text()
+    return template.format(command=" ".join(map(_quote_for_systemd, argv)))
 
 
-def install(daemon: str, conf: str, folder: Path) -> Path:
-    text, path = unit(daemon, conf), folder / f"{daemon}.service"
+def install_unit(daemon: str, conf: str, directory: Path) -> Path:
+    """Slurm's own units have the same names, and are never overwritten."""
+    text = unit_text(daemon, conf)
+    path = directory / f"{daemon}.service"
     if path.exists() and "batchyard" not in path.read_text(errors="replace"):
         raise Failure(f"{path} exists, and is not batchyard's")
     path.write_text(text, "utf-8")
@@ -23,7 +26,8 @@ def install(daemon: str, conf: str, folder: Path) -> Path:
     return path
 
 
-def _word(text: str) -> str:
-    if not text.isprintable() or re.search(r"""["'\\$]""", text):
-        raise Failure(f"a unit cannot name the path {text}")
-    return (f'"{text}"' if " " in text else text).replace("%", "%%")
+def _quote_for_systemd(word: str) -> str:
+    if not word.isprintable() or re.search(r"""["'\\$]""", word):
+        raise Failure(f"a unit cannot name the path {word}")
+    word = word.replace("%", "%%")
+    return f'"{word}"' if " " in word else word

@@ -7,7 +7,7 @@ import pytest
 from stand_in import LIBRARY_NOT_FOUND, Machine
 
 import atf
-from batchyard.cli.batchyard import autostart
+from batchyard.conf.location import find_real_slurm_conf
 
 V100 = "Tesla V100-SXM2-16GB"
 SHOW = "printenv CUDA_VISIBLE_DEVICES"
@@ -114,7 +114,7 @@ def test_new_slices_are_taken_up_on_an_idle_node(machine):
 
 
 def test_a_personal_cluster_in_a_container_takes_its_limits_and_its_cards(machine, monkeypatch):
-    if os.path.exists("/etc/batchyard/slurm.conf") or autostart.slurm_conf():
+    if os.path.exists("/etc/batchyard/slurm.conf") or find_real_slurm_conf():
         pytest.skip("this machine has a system-wide cluster")
     container = Machine(Path.cwd() / "container", monkeypatch)
     container.cgroups("v2", "app", {"app/cpu.max": "42000 100000", "app/memory.max": 512 << 20})

@@ -8,8 +8,8 @@ import pytest
 from stand_in import DRIVER_NOT_LOADED, VERSION_MISMATCH, Machine
 
 import atf
-from batchyard.cli.batchyard import autostart
 from batchyard.client.rpc_client import RpcClient
+from batchyard.conf.location import find_real_slurm_conf
 from batchyard.sched.model.calls import ListNodes
 from batchyard.sched.model.replies import NodesReply
 
@@ -42,7 +42,7 @@ class Owner:
 
 @pytest.fixture
 def owners(monkeypatch):
-    if os.path.exists("/etc/batchyard/slurm.conf") or autostart.slurm_conf():
+    if os.path.exists("/etc/batchyard/slurm.conf") or find_real_slurm_conf():
         pytest.skip("this machine has a system-wide cluster")
     monkeypatch.delenv("SLURM_CONF")
     both = Owner("first"), Owner("second")
