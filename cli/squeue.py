@@ -203,7 +203,7 @@ def _list_jobs(context: CommandContext, jobs: list[Job], argv: list[str]) -> lis
     views = [JobView.of(job, context) for job in jobs]
     if "start" in values and any(job.state is JobState.PENDING for job in jobs):
         reply = context.rpc.call(ListExpectedStarts(), ExpectedStarts)
-        context.expected_starts = {expected.job: expected for expected in reply.forecasts}
+        context.expected_starts = {expected.job: expected for expected in reply.starts}
     if "json" in values:
         from batchyard.client.views.data_parser.jobs import dump_job_states, dump_jobs
 

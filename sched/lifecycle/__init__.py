@@ -13,4 +13,27 @@ The modules on the way of a job, in reading order:
     dependency_rules   What each type of dependency means.
     dependencies       Keeps every pending job's dependencies up to date.
     aftercorr          The dependency of each task on its counterpart in another array.
+
+Nodes:
+
+    node_transitions   A node's states, and the table of legal transitions.
+    node_reports       What follows from a node's registration and its other reports.
+    node_failures      What happens when a node stops responding, reboots or has other devices.
+    node_power         How jobs, administrators and registrations bear on a node's power.
+    node_gpu_use       What a node reports of the processes on its GPUs.
+
+The hooks of the policies:
+
+    association_updates    Keeps each job's association and QOS in step with sacctmgr's changes.
+    usage_accounting       Charges running jobs to their associations and QOSs.
+    priority_updates       Keeps the priorities of jobs up to date.
+    limit_enforcement      Enforces the limits of associations and QOSs.
+    reservation_schedule   What happens as reservations begin, recur and end.
+
+Changes to the whole cluster:
+
+    reconfigure             Changes to the configuration and to the set of nodes.
+    reconfigure_conflicts   What a new configuration would take from running jobs.
+    restartable             Sliced work that must start again after such a change.
+    clock                   Moves the recorded times when the system's clock is set.
 """

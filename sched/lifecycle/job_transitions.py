@@ -1,10 +1,9 @@
 """The life of a job: the legal transitions between its phases, and the functions that make them.
 
-    PENDING --> CONFIGURING --> PROLOG --> RUNNING --> COMPLETING --> FINISHED
-       ^        '------- or SUSPENDED -----------'         |             |
-       |                          |                        v             |
-       |                          '------------------> REQUEUING         |
-       '---------------------------------------------------'-------------'
+    PENDING -> CONFIGURING -> PROLOG -> RUNNING -> COMPLETING -> FINISHED     a job that ends
+    PENDING -> CONFIGURING -> PROLOG -> RUNNING -> REQUEUING -> PENDING       a job that is requeued
+
+A job whose nodes are all up skips CONFIGURING. From CONFIGURING to RUNNING, it can be SUSPENDED and resumed.
 
 TRANSITIONS lists every edge, and RequeueCause every way back to PENDING. In the core, only this module writes the
 fields from which `Job.phase` follows: `state`, `configuring`, `awaiting_prolog` and `completing`.
@@ -126,17 +125,17 @@ _FIELDS_KEPT_ON_REQUEUE = (
 
 
 class IllegalTransition(Exception):
-    """A change of a job's phase that TRANSITIONS does not list. It is a bug in the caller."""
+    """A change of a job's phase that TRANSITIONS does not list, or lists for another function. It is a bug in the caller."""
 
 
-def _check_transition(job: Job, phase: JobPhase) -> None:
-    if (job.phase, phase) not in TRANSITIONS:
-        raise IllegalTransition(f"job {job.id} cannot go from {job.phase.name} to {phase.name}")
+def _check_transition(job: Job, phase: JobPhase, by: str) -> None:
+    if TRANSITIONS.get((job.phase, phase)) != by:
+        raise IllegalTransition(f"job {job.id} cannot go from {job.phase.name} to {phase.name} by {by}")
 
 
-def _enter(job: Job, phase: JobPhase, state: JobState) -> None:
-    """Set the job's state and flags to those of the phase."""
-    _check_transition(job, phase)
+def _enter(job: Job, phase: JobPhase, state: JobState, by: str) -> None:
+    """Set the job's state and flags to those of the phase. `by` names the function that makes the transition."""
+    _check_transition(job, phase, by=by)
     job.state = state
     job.completing = phase is COMPLETING or phase is REQUEUING
     if phase is not SUSPENDED:  # a suspended job keeps these two, which say in what phase it resumes
@@ -151,7 +150,7 @@ def start(
     cluster: ClusterState, job: Job, partition: str, placement: Placement, shortened_limit: int | None = None
 ) -> None:
     """Give a pending job its resources. Backfill passes a `shortened_limit` where --time-min lets the job fit."""
-    _enter(job, CONFIGURING if _must_power_up(cluster, placement) else PROLOG, JobState.RUNNING)
+    _enter(job, CONFIGURING if _must_power_up(cluster, placement) else PROLOG, JobState.RUNNING, by="start")
     cluster.queue.remove(job.id)
     job.reason = NO_REASON
     job.start_time = cluster.now
@@ -191,7 +190,7 @@ def allocate_nodes(cluster: ClusterState, job: Job) -> None:
 
 
 def on_nodes_powered_up(cluster: ClusterState, job: Job) -> None:
-    _enter(job, PROLOG, JobState.RUNNING)
+    _enter(job, PROLOG, JobState.RUNNING, by="on_nodes_powered_up")
     job.start_time = cluster.now  # the wait for its nodes does not count against its time limit
     job.suspended_for = 0
     cluster.job_changed(job, "its nodes are up")
@@ -199,10 +198,10 @@ def on_nodes_powered_up(cluster: ClusterState, job: Job) -> None:
 
 def on_prologs_ended(cluster: ClusterState, job: Job) -> None:
     if job.state is JobState.SUSPENDED:
-        _enter(job, SUSPENDED, JobState.SUSPENDED)
+        _enter(job, SUSPENDED, JobState.SUSPENDED, by="on_prologs_ended")
         job.awaiting_prolog = False
     else:
-        _enter(job, RUNNING, JobState.RUNNING)
+        _enter(job, RUNNING, JobState.RUNNING, by="on_prologs_ended")
     job.reason = NO_REASON
     job.failure = ""
     allocation = cluster.allocations[job.id]
@@ -214,7 +213,7 @@ def on_prologs_ended(cluster: ClusterState, job: Job) -> None:
 
 
 def suspend(cluster: ClusterState, job: Job) -> None:
-    _enter(job, SUSPENDED, JobState.SUSPENDED)
+    _enter(job, SUSPENDED, JobState.SUSPENDED, by="suspend")
     job.suspend_time = cluster.now
     _apply_suspend_or_resume(cluster, job, "suspended")
 
@@ -227,7 +226,7 @@ def resume(cluster: ClusterState, job: Job) -> None:
         phase = PROLOG
     else:
         phase = RUNNING
-    _enter(job, phase, JobState.RUNNING)
+    _enter(job, phase, JobState.RUNNING, by="resume")
     job.suspended_by = 0
     job.suspended_for += cluster.now - job.suspend_time
     job.suspend_time = 0
@@ -262,7 +261,7 @@ def end(cluster: ClusterState, job: Job, state: JobState, reason: str = NO_REASO
 def _end_run(cluster: ClusterState, job: Job, phase: JobPhase, state: JobState, reason: str) -> None:
     was_suspended = job.state is JobState.SUSPENDED
     was_configuring = job.configuring
-    _enter(job, phase, state)
+    _enter(job, phase, state, by="requeue" if phase is REQUEUING else "end")
     cluster.queue.remove(job.id)
     if was_suspended:
         job.suspended_for += cluster.now - job.suspend_time
@@ -310,9 +309,9 @@ def on_cleanup_done(cluster: ClusterState, job: Job) -> None:
     """The last step and epilog of a completing job have ended, so it gives back its nodes."""
     is_requeued = job.state is JobState.REQUEUED
     if is_requeued:
-        _check_transition(job, PENDING)
+        _check_transition(job, PENDING, by="on_cleanup_done")
     else:
-        _enter(job, FINISHED, job.state)
+        _enter(job, FINISHED, job.state, by="on_cleanup_done")
     del cluster.allocations[job.id]
     for name in job.nodes:
         if node := cluster.node_table.nodes.get(name):
@@ -336,7 +335,7 @@ def _on_finished(cluster: ClusterState, job: Job) -> None:
 
 def requeue(cluster: ClusterState, job: Job, cause: RequeueCause, hold: str) -> None:
     """End the job's run, and have it queued again once it has given back its nodes. `hold` is the next run's."""
-    _check_transition(job, PENDING if job.finished else REQUEUING)
+    _check_transition(job, PENDING if job.finished else REQUEUING, by="requeue")
     reason = _REQUEUE_REASONS[cause]
     job.held = hold
     notifications.mail(cluster, job, "REQUEUE", "Requeued")
@@ -346,7 +345,7 @@ def requeue(cluster: ClusterState, job: Job, cause: RequeueCause, hold: str) -> 
         job.reason = reason
         _queue_next_run(cluster, job)
     elif job.completing:
-        _enter(job, REQUEUING, JobState.REQUEUED)
+        _enter(job, REQUEUING, JobState.REQUEUED, by="requeue")
         job.reason = reason
         cluster.job_changed(job, "REQUEUED")
     else:

@@ -1,7 +1,7 @@
 """The life of a step: its launch, the legal transitions between its phases, and the commands to its nodes.
 
-    (pending) --> RUNNING --> STOPPING --> FINISHED
-                     '-------------------------^
+    RUNNING -> FINISHED                 a step whose tasks exit
+    RUNNING -> STOPPING -> FINISHED     a step that is killed
 
 A step that waits for resources has no record yet: it is a StepRequest in step_creation.py. `launch` takes the new
 record, which is RUNNING. TRANSITIONS lists every edge from there, and in the core only this module writes the fields

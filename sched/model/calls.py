@@ -1,4 +1,7 @@
-"""What a command may ask of the controller. Each docstring names the replies; any request may get a Refusal."""
+"""The RPCs about jobs, steps, nodes, partitions and the configuration. Other subjects keep theirs in their own module.
+
+Each docstring names the replies after an arrow, and any RPC may get a Refusal. handlers/dispatch.py has the handlers.
+"""
 
 from enum import StrEnum
 
@@ -11,55 +14,55 @@ from batchyard.sched.model.step import StepSpec
 
 
 class Ping(Query, frozen=True, tag="Ping"):
-    """-> Done."""
+    """See whether the controller answers. -> Done."""
 
 
 class SubmitJob(Rpc, frozen=True, tag="Submit"):
-    """-> Accepted. A repeated token gives the same job."""
+    """Submit a job of sbatch, salloc or srun. A retry with the same token makes no second job. -> JobSubmitted."""
 
     token: bytes
     spec: JobSpec
 
 
 class WillRun(Query, frozen=True, tag="Estimate"):
-    """-> Forecast, for a job that would be submitted or for one that is pending."""
+    """Ask when a new `spec`, or a pending `job`, would start. -> ExpectedStart."""
 
     spec: JobSpec = JobSpec()
     job: JobRef | None = None
 
 
 class ListExpectedStarts(Query, frozen=True, tag="ListPlans"):
-    """-> Forecasts, for the first of the queued jobs."""
+    """Ask when the first of the queued jobs are expected to start. -> ExpectedStarts."""
 
 
 class AttachToJob(Rpc, frozen=True, tag="Attach"):
-    """-> JobUpdate at each change, and Message. An attached job ends when its command hangs up."""
+    """Follow a job. That of an salloc or srun ends when this RPC is closed. -> JobUpdate at each change; UserMessage."""
 
     job: int
 
 
 class WaitForJob(Rpc, frozen=True, tag="Wait"):
-    """-> Ended, once the job or every task of the array has finished."""
+    """Wait until the job, or every task of the array, has finished. -> JobEnded."""
 
     job: int
 
 
 class CompleteAllocation(Rpc, frozen=True, tag="Release"):
-    """-> Done. The end of an allocation's command."""
+    """Report that the command of an salloc or srun has ended, which ends its job. -> Done."""
 
     job: int
     exit: Exit
 
 
 class LookUpAllocation(Rpc, frozen=True, tag="Locate"):
-    """-> JobUpdate, for the allocation that a step is to run in."""
+    """Fetch the job that a step is to run in. -> JobUpdate."""
 
     job: JobRef
     host_id: str = ""  # asks also for the job's first node on this host
 
 
 class CreateStep(Rpc, frozen=True, tag="CreateStep"):
-    """-> StepWaiting while it must, then StepUpdate at its start, when it is stopped and at its end."""
+    """Start a step. -> StepWaiting while it is pending; StepUpdate when it starts, is stopped and finishes."""
 
     token: bytes
     job: int
@@ -67,13 +70,15 @@ class CreateStep(Rpc, frozen=True, tag="CreateStep"):
 
 
 class SignalScope(StrEnum):
-    STEPS = "steps"
+    """Which of a job's processes get a signal."""
+
+    STEPS = "steps"  # those that srun started
     BATCH = "batch"  # the batch shell alone
     FULL = "full"  # the steps, the batch shell and its children
 
 
 class KillJobs(Rpc, frozen=True, tag="Kill"):
-    """-> Outcome. Cancels the jobs or steps, or only sends them the signal."""
+    """Cancel jobs or steps, or only send them the signal. -> JobErrors."""
 
     targets: tuple[JobRef, ...]
     signal: Count | None = None
@@ -81,6 +86,8 @@ class KillJobs(Rpc, frozen=True, tag="Kill"):
 
 
 class JobAction(StrEnum):
+    """The scontrol commands that take only a list of jobs."""
+
     HOLD = "hold"
     USER_HOLD = "uhold"
     RELEASE = "release"
@@ -92,14 +99,14 @@ class JobAction(StrEnum):
 
 
 class ControlJobs(Rpc, frozen=True, tag="Act"):
-    """-> Outcome."""
+    """Hold, release, requeue, suspend, resume or move up jobs. -> JobErrors."""
 
     targets: tuple[JobRef, ...]
     action: JobAction
 
 
 class UpdateJobs(Rpc, frozen=True, tag="UpdateJobs"):
-    """-> Outcome. Copies the named fields from `spec`, or from its request; of a step, only time_limit."""
+    """Copy the named fields from `spec`, or from its request. Of a step, only time_limit can change. -> JobErrors."""
 
     targets: tuple[JobRef, ...]
     fields: tuple[str, ...]
@@ -109,14 +116,14 @@ class UpdateJobs(Rpc, frozen=True, tag="UpdateJobs"):
 
 
 class NotifyJobs(Rpc, frozen=True, tag="Notify"):
-    """-> Outcome. Shows a text on the job's srun or salloc, or in its batch output."""
+    """Show a text on each job's srun or salloc, or in its batch output. -> JobErrors."""
 
     targets: tuple[JobRef, ...]
     text: str
 
 
 class UpdateNodes(Rpc, frozen=True, tag="UpdateNodes"):
-    """-> Done. A name may be ALL, or that of a node set. None leaves a field as it is."""
+    """Change nodes. A name may be ALL, or that of a node set. None leaves a field as it is. -> Done."""
 
     names: tuple[str, ...]
     state: str | None = None  # as scontrol has it, in capitals
@@ -136,7 +143,7 @@ class UpdateNodes(Rpc, frozen=True, tag="UpdateNodes"):
 
 
 class UpdatePartition(Rpc, frozen=True, tag="UpdatePartition"):
-    """-> Done. The values are slurm.conf's keys and text; they last until the conf is next read."""
+    """Change or create a partition, until the conf is next read. The values are as in slurm.conf. -> Done."""
 
     name: str
     values: dict[str, str]
@@ -144,13 +151,13 @@ class UpdatePartition(Rpc, frozen=True, tag="UpdatePartition"):
 
 
 class DeletePartition(Rpc, frozen=True, tag="DeletePartition"):
-    """-> Done."""
+    """Delete a partition, until the conf is next read. -> Done."""
 
     name: str
 
 
 class JobFilter(Record, frozen=True):
-    """Every field that is not empty must match."""
+    """Selects jobs. Every field that is not empty must match."""
 
     jobs: tuple[JobRef, ...] = ()
     uids: tuple[int, ...] = ()
@@ -164,61 +171,61 @@ class JobFilter(Record, frozen=True):
 
 
 class ListJobs(Query, frozen=True, tag="ListJobs"):
-    """-> Jobs, in several parts: the jobs in memory, which the finished ones leave after MinJobAge."""
+    """List the jobs in memory, which finished ones leave after MinJobAge. -> JobsReply, in several parts."""
 
     filter: JobFilter = JobFilter()
     steps: bool = False  # also their running steps
 
 
 class ListJobHistory(Query, frozen=True, tag="History"):
-    """-> Jobs, in several parts, by id: the stored runs that were unfinished at some time in the window."""
+    """List the stored runs that were unfinished at some time in the window, by id. -> JobsReply, in several parts."""
 
     jobs: tuple[int, ...] = ()  # ids of jobs or of whole arrays
     uids: tuple[int, ...] = ()
     since: float = 0
     until: float | None = None
-    every_run: bool = False  # and not only the last of a requeued job
+    every_run: bool = False  # otherwise a requeued job has only its last
     steps: bool = True
 
 
 class StatSteps(Rpc, frozen=True, tag="MeasureSteps"):
-    """-> Jobs: the job, and its running steps with what they have used so far."""
+    """Ask what a job's running steps have used so far. -> JobsReply, with the job and those steps."""
 
     job: JobRef
 
 
 class ReadPayload(Query, frozen=True, tag="ReadPayload"):
-    """-> Payload. Only for the job's owner and administrators, and until the job leaves memory."""
+    """Fetch a job's script and environment, until it is purged. Only its owner and operators may. -> PayloadReply."""
 
     job: JobRef
 
 
 class ListNodes(Query, frozen=True, tag="ListNodes"):
-    """-> Nodes, in several parts."""
+    """List the nodes and partitions. -> NodesReply, in several parts."""
 
-    partitions_only: bool = False  # and those without their nodes, which on a large cluster are many
+    partitions_only: bool = False  # leaves out the nodes, which on a large cluster are many
     names: tuple[str, ...] = ()  # only these nodes, and no partitions
 
 
 class ListLicenses(Query, frozen=True, tag="ListLicenses"):
-    """-> Licenses."""
+    """List the licenses and their use. -> LicensesReply."""
 
 
 class ReadConfig(Query, frozen=True, tag="ReadConfig"):
-    """-> Configuration."""
+    """Fetch the configuration that is in force. -> ConfigReply."""
 
 
 class Reconfigure(Rpc, frozen=True, tag="Reconfigure"):
-    """-> Done."""
+    """Have the controller and the nodes read the conf again. -> Done."""
 
 
 class Shutdown(Rpc, frozen=True, tag="Shutdown"):
-    """-> Done."""
+    """Stop the controller. -> Done."""
 
     nodes_too: bool = True
 
 
-# These may stay open for as long as a job runs, or a node is away.
+# These RPCs may stay open for as long as a job runs, or a node does not respond.
 WAITING_CALLS = AttachToJob, WaitForJob, CreateStep, StatSteps, feed.WatchCluster, feed.ReadJobChanges
 
 AnyCall = (

@@ -1,4 +1,4 @@
-"""What the controller answers."""
+"""The controller's replies to the RPCs of calls.py, and the refusals that any RPC may get."""
 
 from msgspec import field
 
@@ -30,34 +30,41 @@ UNREACHABLE = "Unable to contact slurm controller (connect failure)"
 
 
 class Refused(Exception):
-    """A request was not carried out. `message` is in Slurm's words, and `detail` gives the cause or the numbers."""
+    """Raised to refuse an RPC. `message` is in Slurm's words, and `detail` gives the cause or the numbers."""
 
     def __init__(self, message: str, detail: str = "") -> None:
         super().__init__(message)
-        self.message, self.detail = message, detail
+        self.message = message
+        self.detail = detail
 
 
 class Done(Answer, frozen=True, tag="Done"):
-    pass
+    """The RPC was carried out."""
 
 
 class Refusal(Answer, frozen=True, tag="Refusal"):
+    """The RPC was not carried out. This is a Refused, as it is sent."""
+
     message: str
     detail: str = ""
 
 
 class JobErrors(Answer, frozen=True, tag="Outcome"):
-    """The targets that a request could not act on."""
+    """The targets that an RPC could not act on. It has acted on all the others."""
 
     failures: tuple[tuple[JobRef, Refusal], ...] = ()
 
 
 class JobSubmitted(Answer, frozen=True, tag="Accepted"):
+    """The job was admitted, and is stored."""
+
     job: int
     warning: str = ""
 
 
 class ExpectedStart(Answer, frozen=True, tag="Forecast"):
+    """When and where a pending job is expected to start."""
+
     job: int
     start_time: float
     cpus: int
@@ -66,32 +73,42 @@ class ExpectedStart(Answer, frozen=True, tag="Forecast"):
 
 
 class ExpectedStarts(Answer, frozen=True, tag="Forecasts"):
-    forecasts: list[ExpectedStart]
+    starts: list[ExpectedStart] = field(name="forecasts")
 
 
 class JobUpdate(Answer, frozen=True, tag="JobUpdate"):
+    """A job as it is now, for its salloc or srun."""
+
     job: Job
     settings: Settings
     hosts: tuple[str, ...] = ()  # the host ids of its nodes
-    local_node: str = ""  # for a Locate that names a host: the job's first node there, if it has one
+    local_node: str = ""  # for a LookUpAllocation that names a host: the job's first node there, if it has one
     local_devices: tuple[Device, ...] = ()  # all that node's devices
 
 
 class UserMessage(Answer, frozen=True, tag="Message"):
+    """The text of an `scontrol notify`."""
+
     text: str
 
 
 class JobEnded(Answer, frozen=True, tag="Ended"):
+    """The exit of a job, or the worst of an array's tasks."""
+
     exit: Exit
 
 
 class StepWaiting(Answer, frozen=True, tag="StepWaiting"):
+    """A step is pending, because other steps hold what it needs or its job cannot run steps now."""
+
     # The id of each step in its way, and a description of what that step holds.
     blocking_steps: tuple[tuple[int, str], ...] = field(name="holders")
     retried: bool = False  # a step has just ended, and it was not enough
 
 
 class StepUpdate(Answer, frozen=True, tag="StepUpdate"):
+    """A step as it is now, for its srun."""
+
     step: Step
 
 

@@ -26,7 +26,7 @@ def on_c(rig, limit, least=0, **request):
 
 
 def planned(rig):
-    return {each.job: each.start_time for each in rig.call(calls.ListExpectedStarts())[0].forecasts}
+    return {each.job: each.start_time for each in rig.call(calls.ListExpectedStarts())[0].starts}
 
 
 def gpu(amount):

@@ -134,7 +134,7 @@ def test_a_cap_on_cpus_leaves_the_rest_to_other_partitions_and_keeps_them_near_t
     second, third = submit(rig), submit(rig)
     assert (cpus(far), cpus(second), third.reason) == ([4], [0], "Resources")
     assert submit(rig, "rest", ntasks=6).active
-    assert rig.call(calls.ListExpectedStarts())[0].forecasts[0].start_time == rig.now + HOUR
+    assert rig.call(calls.ListExpectedStarts())[0].starts[0].start_time == rig.now + HOUR
 
 
 def test_a_cap_keeps_no_job_that_shares_from_the_far_socket():

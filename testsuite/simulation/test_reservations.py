@@ -77,7 +77,7 @@ def test_only_jobs_that_end_in_time_start_before_maintenance(backfill):
     long, short = desk.job(limit=HOUR + 60), desk.job(limit=HOUR)
     assert (desk.why(long), short.state) == ("ReqNodeNotAvail, Reserved for maintenance", JobState.RUNNING)
     if backfill:
-        assert desk.call(calls.ListExpectedStarts())[0].forecasts[0].start_time == desk.now + 2 * HOUR
+        assert desk.call(calls.ListExpectedStarts())[0].starts[0].start_time == desk.now + 2 * HOUR
     desk.wait(2 * HOUR - 1)
     assert long.state is JobState.PENDING
     desk.wait(1)

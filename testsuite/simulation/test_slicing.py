@@ -162,7 +162,7 @@ def test_a_forecast_outlives_changes_between_its_steps(interruption):
         elif number == 3 and interruption == "reconfigure":
             lab._carry_out(events.Reconfigured(lab.config))
     starts = itertools.accumulate((job.time_limit for job in jobs), initial=blocker.time_limit_end)
-    forecasts = lab.replies[rpc_id][0].forecasts
+    forecasts = lab.replies[rpc_id][0].starts
     assert [(each.job, each.start_time) for each in forecasts] == list(zip([j.id for j in jobs], starts, strict=False))
 
 
