@@ -92,6 +92,7 @@ def dump_nodes(views: list[NodeView], context: ViewContext) -> JsonObject:
 def _dump_partition(partition: PartitionConf, context: ViewContext) -> JsonObject:
     totals = partition_tres(partition, context)
     flags = {"DEFAULT": partition.default, "HIDDEN": partition.hidden, "ROOT_ONLY": partition.root_only}
+    billing_weights = dict(partition.shown).get("TRESBillingWeights", "")
     return {
         "name": partition.name,
         "accounts": {"allowed": ",".join(partition.allow_accounts), "deny": ",".join(partition.deny_accounts)},
@@ -120,8 +121,8 @@ def _dump_partition(partition: PartitionConf, context: ViewContext) -> JsonObjec
             "total": len(partition.nodes),
         },
         "partition": {"state": [partition.state]},
-        "priority": {"job_factor": 1, "tier": partition.priority_tier},
-        "tres": {"billing_weights": "", "configured": SizeFormat().tres(totals)},
+        "priority": {"job_factor": partition.job_factor, "tier": partition.priority_tier},
+        "tres": {"billing_weights": billing_weights, "configured": SizeFormat().tres(totals)},
     }
 
 

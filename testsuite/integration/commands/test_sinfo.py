@@ -11,9 +11,8 @@ import atf
 def cluster():
     """node1 is half in use, node2 is idle and node3 is drained."""
     atf.require_nodes(3, [("CPUs", 2)])
-    atf.require_config_parameter(
-        "PartitionName", {"main": {"Nodes": "ALL", "Default": "YES"}, "short": {"Nodes": "node2", "MaxTime": 30}}
-    )
+    short = {"Nodes": "node2", "MaxTime": 30, "PriorityJobFactor": 7, "TRESBillingWeights": "CPU=0.5"}
+    atf.require_config_parameter("PartitionName", {"main": {"Nodes": "ALL", "Default": "YES"}, "short": short})
     atf.require_slurm_running()
     atf.run_command("scontrol update NodeName=node3 State=DRAIN Reason='bad disk'", fatal=True)
     atf.wait_for_job_state(atf.submit_job_sbatch("-w node1 --wrap 'sleep 600'"), "RUNNING", fatal=True)
@@ -46,3 +45,9 @@ def test_formats_and_filters(arguments, lines):
 def test_json():
     (line,) = json.loads(atf.run_command_output("sinfo --json -p short", fatal=True))["sinfo"]
     assert (line["nodes"]["nodes"], line["partition"]["maximums"]["time"]["number"]) == (["node2"], 30)
+
+
+def test_json_has_each_partitions_factor_and_billing_weights():
+    partitions = json.loads(atf.run_command_output("scontrol show partition --json", fatal=True))["partitions"]
+    shown = [(each["priority"]["job_factor"], each["tres"]["billing_weights"]) for each in partitions]
+    assert shown == [(1, ""), (7, "CPU=0.5")]
