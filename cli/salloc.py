@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from batchyard.cli.common.command import Command
 from batchyard.cli.common.console import Console
-from batchyard.cli.common.submission import AttachedJob, command_context, connect_for_submission
+from batchyard.cli.submission import AttachedJob, command_context, connect_for_submission
 from batchyard.client.errors import Failure
 from batchyard.client.options import OptionValues
 from batchyard.client.rpc_client import RpcClient

@@ -1,6 +1,6 @@
 """sbatch: submits a script. client/submit/batch.py makes the job; this module sends it and reports."""
 
-from batchyard.cli.common import submission
+from batchyard.cli import submission
 from batchyard.cli.common.command import Command
 from batchyard.cli.common.console import Console, write_lines
 from batchyard.client.errors import Failure

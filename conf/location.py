@@ -1,4 +1,7 @@
-"""Where a cluster's configuration and commands are, and the name that its sockets take from the first."""
+"""Where a cluster's configuration and commands are, and the names of its sockets.
+
+The launcher imports this module, so it imports next to nothing.
+"""
 
 import os
 import sys
@@ -16,7 +19,8 @@ _SLURM_CONFS = (
 
 
 def short_hostname() -> str:
-    return os.uname().nodename.partition(".")[0]
+    name, _, _domain = os.uname().nodename.partition(".")
+    return name
 
 
 def _personal_root() -> str:
@@ -27,7 +31,7 @@ def _personal_root() -> str:
 
 
 def boot_link() -> str:
-    """The link to the personal cluster's folder that stands for this host until it reboots, whatever it is called.
+    """A link to the personal cluster's directory, by which this host finds it until it reboots, even under a new name.
 
     Containers share their host's boot id, so the network namespace is part of the name.
     """
@@ -37,7 +41,7 @@ def boot_link() -> str:
 
 
 def personal_directory() -> str:
-    """The folder of the cluster that starts by itself. A home may be shared between hosts, so each has its own."""
+    """The directory of the cluster that starts by itself. A home may be shared between hosts, so each has its own."""
     try:
         name = os.readlink(boot_link())
     except OSError:
@@ -45,12 +49,16 @@ def personal_directory() -> str:
     return os.path.join(_personal_root(), name)
 
 
-def conf_in(folder: str) -> str:
-    return os.path.join(folder, "etc", "slurm.conf")
+def conf_in(directory: str) -> str:
+    """The conf of a cluster that keeps everything in one directory."""
+    return os.path.join(directory, "etc", "slurm.conf")
 
 
 def named_conf() -> str | None:
-    """Jobs get BATCHYARD_CONF too, so that it survives tools that remove every SLURM_* variable."""
+    """The conf that the environment names, or else the system's, if there is one.
+
+    Jobs get BATCHYARD_CONF too, so that the name survives tools that remove every SLURM_* variable.
+    """
     named = os.environ.get("SLURM_CONF") or os.environ.get("BATCHYARD_CONF")
     return named or (SYSTEM_CONF if os.path.exists(SYSTEM_CONF) else None)
 
@@ -61,6 +69,7 @@ def find_real_slurm_conf() -> str | None:
 
 
 def find_conf() -> str:
+    """The conf that commands use. It need not exist."""
     return named_conf() or conf_in(personal_directory())
 
 
@@ -75,5 +84,5 @@ def socket_name(conf: str) -> str:
 
 
 def forkserver_address(conf: str, uid: int) -> str:
-    """Of the accelerator that this user runs for the cluster."""
+    """The socket of the fork server that this user runs for the cluster."""
     return f"\0{socket_name(conf)}/warm-{uid}"

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 Amount = int | Decimal  # of a generic resource; exact, also where it is a fraction
 Weights = tuple[tuple[str, float], ...]  # by TRES in lower case, such as "gres/gpu"; memory's is for a MiB
 Labels = tuple[tuple[str, str], ...]
-ANY_FEATURE = ""
+ANY_FEATURE = ""  # among `dynamic_features`, it takes every dynamic node
 
 
 class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -30,15 +30,15 @@ class Device(Record, frozen=True):
     type: str = ""
     index: int = 0  # among the node's devices of this name
     files: tuple[str, ...] = ()
-    cores: tuple[int, ...] = ()
-    links: tuple[int, ...] = ()
+    cores: tuple[int, ...] = ()  # those that are near it
+    links: tuple[int, ...] = ()  # its number of links to each device of the node; -1 for itself
     flags: tuple[str, ...] = ()  # in lower case
     uuid: str = ""
     model: str = ""  # as the driver names it, in lower case and with _ for blanks
     memory: int = 0  # 0 where it is not known
     fault: str = ""  # why it is withdrawn, if it is
-    shards: int = 0
-    mps: int = 0
+    shards: int = 0  # into which it is divided
+    mps: int = 0  # its MPS shares
 
 
 class GresCounter(Record, frozen=True):
@@ -68,10 +68,13 @@ class Hardware(Record, frozen=True, cache_hash=True):
 
     @property
     def layout(self) -> tuple[int, int, int]:
+        """Sockets, cores and threads, as in Slurm's S:C:T."""
         return self.sockets, self.cores_per_socket, self.threads_per_core
 
 
 class NodeConf(Record, frozen=True):
+    """One node, as a NodeName or NodeType line defines it."""
+
     name: str
     hostname: str
     address: str
@@ -88,11 +91,13 @@ class NodeConf(Record, frozen=True):
     type: str = ""  # the NodeType that it belongs to
 
     def active_features(self, chosen: tuple[str, ...]) -> tuple[str, ...]:
+        """Its features, given the changeable ones that were chosen when it was woken."""
         return tuple(name for name in self.hardware.features if name in chosen or name not in self.changeable)
 
     def path(self, pattern: str) -> str:
-        """Of its spool, pid file or log. A type's nodes may share a host, so theirs always differ."""
-        pattern += "-%n" * bool(pattern and self.type and "%n" not in pattern)
+        """Expand the path of its spool, pid file or log. A type's nodes may share a host, so theirs always differ."""
+        if pattern and self.type and "%n" not in pattern:
+            pattern += "-%n"
         return pattern.replace("%n", self.name).replace("%h", self.hostname)
 
 
@@ -112,6 +117,8 @@ class LaunchTemplate(Record, frozen=True):
 
 
 class NodeType(Record, frozen=True):
+    """A NodeType line: nodes that are launched on demand."""
+
     name: str
     launch_template: LaunchTemplate = field(name="recipe")
     max_nodes: int
@@ -121,15 +128,17 @@ class NodeType(Record, frozen=True):
     price: float = 0
 
 
-def node_name_prefix(kind: str) -> str:
-    """A type's nodes are this and a number: a100-1, and not a1001."""
-    return kind + "-" * kind[-1].isdigit()
+def node_name_prefix(type_name: str) -> str:
+    """A type's nodes are named by this and a number. After a digit there is a hyphen: a100-1, and not a1001."""
+    return f"{type_name}-" if type_name[-1].isdigit() else type_name
 
 
 class PowerAction(Record, frozen=True):
+    """A PowerAction line: a program that ResumeProgram or SuspendProgram can name."""
+
     name: str
     argv: tuple[str, ...] = field(name="words")
-    on_node: bool = False
+    on_node: bool = False  # Location=slurmd
 
 
 class NodeSetConf(Record, frozen=True):
@@ -137,10 +146,12 @@ class NodeSetConf(Record, frozen=True):
 
     name: str
     nodes: tuple[str, ...] = ()
-    dynamic_features: tuple[str, ...] = field(default=(), name="joins")  # ANY_FEATURE takes them all
+    dynamic_features: tuple[str, ...] = field(default=(), name="joins")
 
 
 class PartitionConf(Record, frozen=True):
+    """A PartitionName line, with any later changes by scontrol."""
+
     name: str
     nodes: tuple[str, ...] = ()
     default: bool = False
@@ -172,14 +183,14 @@ class PartitionConf(Record, frozen=True):
     alloc_nodes: tuple[str, ...] = ()  # the hosts that may submit; empty admits all
     alternate: str = ""
     disable_root_jobs: bool = False
-    max_cpus_per_node: int | None = None  # these two are for all its jobs together
-    max_cpus_per_socket: int | None = None
-    max_mem_per_cpu: int | None = None  # with neither of these two, the cluster's count
+    max_cpus_per_node: int | None = None  # for all its jobs together
+    max_cpus_per_socket: int | None = None  # for all its jobs together
+    max_mem_per_cpu: int | None = None  # if this and the next are both None, the cluster's limits hold
     max_mem_per_node: int | None = None
     oversubscribe: str = "NO"  # or YES:jobs, FORCE:jobs
     over_time_limit: float | None = None  # None is the cluster's, and inf is unlimited
     select_parameters: str = field(default="", name="consumable")  # its SelectTypeParameters, in lower case
-    dynamic_features: tuple[str, ...] = field(default=(), name="joins")  # as in NodeSet
+    dynamic_features: tuple[str, ...] = field(default=(), name="joins")  # as in NodeSetConf
     power_down_on_idle: bool = False
     suspend_time: float | None = None  # for these three, None is the cluster's and inf is never
     suspend_timeout: float | None = None
@@ -219,8 +230,8 @@ class Settings(Record, frozen=True):
     enforce_part_limits: str = "NO"  # or ALL, ANY
     dependency_parameters: tuple[str, ...] = ()
     backfill: bool = True  # SchedulerType
-    backfill_tries: int = 500  # these two are from SchedulerParameters, and count for each territory
-    backfill_depth: int = 4
+    backfill_tries: int = 500  # bf_max_job_test, for each set of nodes
+    backfill_depth: int = 4  # bf_plan_depth, for each set of nodes
     batch_delay: int = 0  # batch_sched_delay
     preempt_type: str = ""  # or partition_prio, qos
     scheduler_parameters: tuple[str, ...] = ()
@@ -309,6 +320,8 @@ class Settings(Record, frozen=True):
 
 
 class CgroupConf(Record, frozen=True):
+    """The keys of cgroup.conf that have an effect."""
+
     plugin: str = "autodetect"  # or cgroup/v1, cgroup/v2, disabled
     constrain_devices: bool = False
     constrain_cores: bool = False
@@ -325,13 +338,15 @@ class CgroupConf(Record, frozen=True):
 class TopologyUnit(Record, frozen=True):
     """A switch, block or ring, with all the nodes beneath it."""
 
-    kind: str
+    kind: str  # switch, block or ring
     name: str
     nodes: tuple[str, ...] = ()
     children: tuple[str, ...] = ()
 
 
 class Config(Record, frozen=True):
+    """All the conf files of a cluster."""
+
     path: str = ""
     settings: Settings = Settings()
     nodes: tuple[NodeConf, ...] = ()

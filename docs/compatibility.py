@@ -63,7 +63,7 @@ def option_entry(option):
 
 
 def conf_entry(name, support):
-    return name, "supported" if support.label == "works" else support.label, support.why
+    return name, "supported" if support.level == "works" else support.level, support.reason
 
 
 def page():
@@ -81,8 +81,8 @@ def page():
     for command, fields in groupby(field_reference(), key=lambda field: field[0]):
         yield from section(command, [(name, status, "") for _, name, status in fields])
     yield from ("", "## Keys", "", KEYS)
-    for (file, record), keys in groupby(key_reference(), key=lambda key: key[:2]):
-        title = f"{file}: {record}" if record else file
+    for (file, opening_key), keys in groupby(key_reference(), key=lambda key: (key.file, key.opening_key)):
+        title = f"{file}: {opening_key}" if opening_key else file
         yield from section(title, [conf_entry(key.name, key.support) for key in keys], spelt_by_key)
     files = [conf_entry(name, support) for name, support in file_reference()]
     yield from section("Other files", files, spelt_by_key)

@@ -9,22 +9,22 @@ import click
 from batchyard.cli.common.console import write_lines
 from batchyard.client.views.escaping import printable
 from batchyard.conf.files.load import load
-from batchyard.conf.files.problems import ConfError, Finding, Place, Problem
-from batchyard.conf.files.support import Label, Support
+from batchyard.conf.files.problems import ConfError, ConfProblem, FilePosition, SupportFinding
+from batchyard.conf.files.support import Support, SupportLevel
 from batchyard.conf.location import find_conf
 
 # What needs attention comes last, beside the verdict.
-_LABEL_ORDER = (Label.WORKS, Label.HARMLESS, Label.ACCEPTED, "warning", Label.LOSS, "error")
-_QUIET_LABELS = (Label.WORKS, Label.HARMLESS)
+_LABEL_ORDER = (SupportLevel.WORKS, SupportLevel.HARMLESS, SupportLevel.ACCEPTED, "warning", SupportLevel.LOSS, "error")
+_QUIET_LABELS = (SupportLevel.WORKS, SupportLevel.HARMLESS)
 
 
 class _ReportLine(NamedTuple):
     label: str
-    place: Place
+    position: FilePosition
     text: str
 
     def __str__(self) -> str:
-        return f"{self.place}: {self.label}: {self.text}"
+        return f"{self.position}: {self.label}: {self.text}"
 
 
 @click.command("check", short_help="Say what each line of a configuration does here.")
@@ -48,10 +48,10 @@ def command(conf: str | None, quiet: bool) -> int:
 
     lines = sorted(_report_lines(problems, findings), key=lambda line: _LABEL_ORDER.index(line.label))
     report = [str(line) for line in lines if not (quiet and line.label in _QUIET_LABELS)]
-    losses = _settings_with_label(findings, Label.LOSS)
+    losses = _settings_with_label(findings, SupportLevel.LOSS)
     if config and not losses:
         counts = [_format_count(len(config.nodes), "node"), _format_count(len(config.partitions), "partition")]
-        if accepted := _settings_with_label(findings, Label.ACCEPTED):
+        if accepted := _settings_with_label(findings, SupportLevel.ACCEPTED):
             counts.append(_format_count(len(accepted), "accepted loss"))
         write_lines(map(printable, [*report, f"{config.path} is usable: {', '.join(counts)}"]))
         return 0
@@ -66,20 +66,20 @@ def command(conf: str | None, quiet: bool) -> int:
     return 1
 
 
-def _report_lines(problems: Sequence[Problem], findings: Sequence[Finding]) -> Iterator[_ReportLine]:
+def _report_lines(problems: Sequence[ConfProblem], findings: Sequence[SupportFinding]) -> Iterator[_ReportLine]:
     """The settings of one line that have the same label and reason are listed together."""
     for problem in problems:
-        yield _ReportLine(problem.severity, Place(problem.path, problem.line), problem.message)
-    names_by_verdict: dict[tuple[Place, Support], list[str]] = {}
+        yield _ReportLine(problem.severity, FilePosition(problem.path, problem.line), problem.message)
+    names_by_verdict: dict[tuple[FilePosition, Support], list[str]] = {}
     for finding in findings:
-        names_by_verdict.setdefault((finding.place, finding.support), []).append(finding.name)
-    for (place, support), names in names_by_verdict.items():
+        names_by_verdict.setdefault((finding.position, finding.support), []).append(finding.name)
+    for (position, support), names in names_by_verdict.items():
         text = " ".join(names)
-        yield _ReportLine(support.label, place, f"{text}: {support.why}" if support.why else text)
+        yield _ReportLine(support.level, position, f"{text}: {support.reason}" if support.reason else text)
 
 
-def _settings_with_label(findings: Sequence[Finding], label: Label) -> list[str]:
-    return list(dict.fromkeys(finding.name for finding in findings if finding.support.label is label))
+def _settings_with_label(findings: Sequence[SupportFinding], label: SupportLevel) -> list[str]:
+    return list(dict.fromkeys(finding.name for finding in findings if finding.support.level is label))
 
 
 def _format_count(number: int, noun: str) -> str:

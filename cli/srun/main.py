@@ -4,10 +4,10 @@ import os
 
 from batchyard.cli.common.command import Command
 from batchyard.cli.common.console import Console, write_lines
-from batchyard.cli.common.submission import AttachedJob, command_context, connect_for_submission, show_expected_start
 from batchyard.cli.srun.launch import run_step
 from batchyard.cli.srun.multiprog import MultiProg
 from batchyard.cli.srun.step_records import SrunInvocation
+from batchyard.cli.submission import AttachedJob, command_context, connect_for_submission, show_expected_start
 from batchyard.client.errors import Failure
 from batchyard.client.options import OptionValues
 from batchyard.client.rpc_client import RETRY_SECONDS, RpcClient

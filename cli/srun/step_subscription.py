@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from batchyard.cli.common.console import Console
-from batchyard.cli.common.submission import TERMINATING_SIGNALS, immediate_exit_status, immediate_timeout
+from batchyard.cli.submission import TERMINATING_SIGNALS, immediate_exit_status, immediate_timeout
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient, Subscription, new_token
 from batchyard.client.transport.loop import EventLoop

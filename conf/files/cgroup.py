@@ -1,14 +1,14 @@
 """The keys of cgroup.conf."""
 
-from batchyard.conf.files.keys import Key, Table, retired
+from batchyard.conf.files.key_table import Key, KeyTable, retired_keys
 from batchyard.conf.files.support import harmless, loss
-from batchyard.conf.files.values import MEBIBYTES, NUMBER, PERCENT, boolean, choice, number
+from batchyard.conf.files.value_types import MEBIBYTES, NUMBER_OR_UNLIMITED, PERCENT, boolean, choice, number
 
 _BOOLEAN = boolean("yes", "no")
 _OWN_CGROUP = harmless("slurmd finds its cgroups, and turns on the controllers that it needs")
 _OWN_SCOPE = harmless("slurmd asks systemd for a scope, and uses its own cgroup if it gets none")
 
-CGROUP = Table(
+CGROUP = KeyTable(
     "cgroup.conf",
     "",
     Key("AllowedRAMSpace", PERCENT, "100", "allowed_ram_space"),
@@ -30,10 +30,12 @@ CGROUP = Table(
     Key("MaxRAMPercent", PERCENT, "100", "max_ram_percent"),
     Key("MaxSwapPercent", PERCENT, "100", "max_swap_percent"),
     Key("MemorySwappiness", number(high=100), "", "memory_swappiness"),
-    Key("MinRAMSpace", MEBIBYTES._replace(show="{}MB".format), "30", "min_ram_space"),
+    Key("MinRAMSpace", MEBIBYTES._replace(format="{}MB".format), "30", "min_ram_space"),
     Key("SignalChildrenProcesses", _BOOLEAN, "no", support=harmless("a signal to a step reaches all its processes")),
-    Key("SystemdTimeout", NUMBER._replace(show="{} ms".format), "1000", support=_OWN_SCOPE),
-    *retired("AllowedDevicesFile AllowedKmemSpace CgroupAutomount CgroupReleaseAgentDir MaxKmemPercent MinKmemSpace"),
-    *retired("ConstrainKmemSpace", loss("kernel memory has no limit of its own")),
-    *retired("TaskAffinity", loss("tasks are not bound; write TaskPlugin=task/affinity in slurm.conf")),
+    Key("SystemdTimeout", NUMBER_OR_UNLIMITED._replace(format="{} ms".format), "1000", support=_OWN_SCOPE),
+    *retired_keys(
+        "AllowedDevicesFile AllowedKmemSpace CgroupAutomount CgroupReleaseAgentDir MaxKmemPercent MinKmemSpace"
+    ),
+    *retired_keys("ConstrainKmemSpace", loss("kernel memory has no limit of its own")),
+    *retired_keys("TaskAffinity", loss("tasks are not bound; write TaskPlugin=task/affinity in slurm.conf")),
 )

@@ -1,47 +1,47 @@
-"""What is wrong with the conf files and the class of each setting, gathered so that one run reports all of it."""
+"""What is wrong with the conf files, and the support level of each setting, gathered so that one run reports it all."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal, NamedTuple, NoReturn
 
-from batchyard.conf.files.support import Label, Support
+from batchyard.conf.files.support import Support
 from batchyard.conf.records import Record
 
 Severity = Literal["error", "warning"]
 
-_LONGEST_MESSAGE = 400
-_MOST_ERRORS = 1000
+_MAX_MESSAGE_LENGTH = 400
+_MAX_ERRORS = 1000
 
 
-class Limit(NamedTuple):
-    """Of all the conf files together. An included file counts each time."""
+class InputLimit(NamedTuple):
+    """A limit on all the conf files together. An included file counts each time."""
 
-    most: int
-    what: str
+    maximum: int
+    unit: str
 
 
-class Place(NamedTuple):
+class FilePosition(NamedTuple):
     path: str = ""
-    line: int = 0  # 0: the file as a whole
+    line: int = 0  # 0 is the file as a whole
 
     def __str__(self) -> str:
         return f"{self.path}:{self.line}" if self.line else self.path
 
 
-class Problem(Record, frozen=True):
+class ConfProblem(Record, frozen=True):
     path: str
     line: int
     severity: Severity
     message: str
 
     def __str__(self) -> str:
-        return f"{Place(self.path, self.line)}: {self.message}"
+        return f"{FilePosition(self.path, self.line)}: {self.message}"
 
 
-class Finding(NamedTuple):
-    """The class of a key, of one of its values, or of a file."""
+class SupportFinding(NamedTuple):
+    """The support level of a key, of one of its values, or of a file."""
 
-    place: Place
+    position: FilePosition
     key: str  # or the name of a file
     value: str  # empty for the key as a whole
     support: Support
@@ -51,11 +51,14 @@ class Finding(NamedTuple):
         """As AcceptLoss lists it."""
         return f"{self.key}={self.value}" if self.value else self.key
 
+    def describe_loss(self) -> str:
+        return f"{self.name} is not supported: {self.support.reason}"
+
 
 class ConfError(ValueError):
     """The conf files cannot be used. `problems` holds the errors and the warnings."""
 
-    def __init__(self, problems: Sequence[Problem], findings: Sequence[Finding] = ()) -> None:
+    def __init__(self, problems: Sequence[ConfProblem], findings: Sequence[SupportFinding] = ()) -> None:
         super().__init__(problems)
         self.problems = list(problems)
         self.findings = list(findings)
@@ -64,79 +67,89 @@ class ConfError(ValueError):
         return "\n".join(str(problem) for problem in self.problems if problem.severity == "error")
 
 
-class Report:
-    """Collects problems and findings, each of them once."""
+class _KeyOccurrence(NamedTuple):
+    position: FilePosition
+    key: str
+
+
+class ConfReport:
+    """Collects problems and findings, each of them once. It raises ConfError only to end a reading that is hopeless."""
 
     def __init__(self) -> None:
-        self._problems: dict[tuple[Place, str], Problem] = {}
-        self._classes: dict[tuple[Place, str], dict[str, Support]] = {}  # by place and key, and then by value
-        self._errors = 0
-        self._counts: dict[Limit, int] = {}
-        self._end: ConfError | None = None
+        self._problems: dict[tuple[FilePosition, str], ConfProblem] = {}  # by position and full message
+        self._support: dict[_KeyOccurrence, dict[str, Support]] = {}  # and then by value
+        self._error_count = 0
+        self._input_totals: dict[InputLimit, int] = {}
+        self._fatal_error: ConfError | None = None
 
-    def error(self, place: Place, message: str) -> None:
-        if self._end:  # it was caught as any other ValueError
-            raise self._end
-        self._add(place, "error", message)
-        self._errors += 1
-        if self._errors == _MOST_ERRORS:
-            self._give_up(place, f"stopping here, after {_MOST_ERRORS} errors")
+    def error(self, position: FilePosition, message: str) -> None:
+        if self._fatal_error:  # it is a ValueError, so a caller has caught it and is reporting it as an ordinary one
+            raise self._fatal_error
+        self._add_problem(position, "error", message)
+        self._error_count += 1
+        if self._error_count == _MAX_ERRORS:
+            self._abort(position, f"stopping here, after {_MAX_ERRORS} errors")
 
-    def count(self, place: Place, limit: Limit, amount: int) -> None:
-        """Ends the reading once the limit is passed."""
-        self._counts[limit] = self._counts.get(limit, 0) + amount
-        if self._counts[limit] > limit.most:
-            self._give_up(place, f"the conf files may come to at most {limit.most:,} {limit.what}")
-
-    def warn(self, place: Place, message: str) -> None:
-        self._add(place, "warning", message)
-
-    def classify(self, place: Place, key: str, support: Support, value: str = "") -> None:
-        """A later call for the same value replaces an earlier one."""
-        self._classes.setdefault((place, key), {})[_shortened(value)] = support
-
-    def forget(self, place: Place, key: str) -> None:
-        """Drops the classes of a key and all its values."""
-        self._classes.pop((place, key), None)
-
-    def findings(self) -> list[Finding]:
-        return [
-            Finding(place, key, value, support)
-            for (place, key), by_value in sorted(self._classes.items(), key=lambda item: item[0][0])
-            for value, support in by_value.items()
-        ]
-
-    def refusals(self) -> list[str]:
-        """The errors and the losses, for a line that comes from a command and so cannot be accepted."""
-        losses = (found for found in self.findings() if found.support.label is Label.LOSS)
-        errors = [error.message for error in self.of("error")]
-        return errors + [f"{found.name} is not supported: {found.support.why}" for found in losses]
+    def warn(self, position: FilePosition, message: str) -> None:
+        self._add_problem(position, "warning", message)
 
     @contextmanager
-    def catching(self, place: Place) -> Iterator[None]:
-        """Turns a ValueError into an error at this place."""
+    def catching(self, position: FilePosition) -> Iterator[None]:
+        """Turn a ValueError into an error at this position."""
         try:
             yield
         except ValueError as error:
-            self.error(place, str(error))
+            self.error(position, str(error))
 
-    def of(self, *severities: Severity) -> list[Problem]:
-        chosen = (problem for problem in self._problems.values() if problem.severity in severities)
-        return sorted(chosen, key=lambda problem: (problem.path, problem.line))
+    def count_input(self, position: FilePosition, limit: InputLimit, amount: int) -> None:
+        """End the reading once the limit is passed."""
+        self._input_totals[limit] = self._input_totals.get(limit, 0) + amount
+        if self._input_totals[limit] > limit.maximum:
+            self._abort(position, f"the conf files may come to at most {limit.maximum:,} {limit.unit}")
 
-    def _give_up(self, place: Place, message: str) -> NoReturn:
-        self._end = ConfError([*self.of("error", "warning"), Problem(place.path, place.line, "error", message)])
-        raise self._end
+    def classify(self, position: FilePosition, key: str, support: Support, value: str = "") -> None:
+        """A later call for the same value replaces an earlier one."""
+        self._support.setdefault(_KeyOccurrence(position, key), {})[_shortened(value)] = support
 
-    def _add(self, place: Place, severity: Severity, message: str) -> None:
-        self._problems.setdefault((place, message), Problem(place.path, place.line, severity, _shortened(message)))
+    def drop_findings(self, position: FilePosition, key: str) -> None:
+        """Forget the support levels of a key and all its values."""
+        self._support.pop(_KeyOccurrence(position, key), None)
+
+    def findings(self) -> list[SupportFinding]:
+        return [
+            SupportFinding(occurrence.position, occurrence.key, value, support)
+            for occurrence in sorted(self._support, key=lambda occurrence: occurrence.position)
+            for value, support in self._support[occurrence].items()
+        ]
+
+    def problems(self) -> list[ConfProblem]:
+        return sorted(self._problems.values(), key=lambda problem: (problem.path, problem.line))
+
+    def errors(self) -> list[ConfProblem]:
+        return [problem for problem in self.problems() if problem.severity == "error"]
+
+    def raise_on_error_or_loss(self) -> None:
+        """For a line that comes from a command, where no AcceptLoss can apply. Raises ValueError."""
+        messages = [error.message for error in self.errors()]
+        messages += [finding.describe_loss() for finding in self.findings() if finding.support.is_loss]
+        if messages:
+            raise ValueError("; ".join(messages))
+
+    def _abort(self, position: FilePosition, message: str) -> NoReturn:
+        self._fatal_error = ConfError([*self.problems(), ConfProblem(position.path, position.line, "error", message)])
+        raise self._fatal_error
+
+    def _add_problem(self, position: FilePosition, severity: Severity, message: str) -> None:
+        problem = ConfProblem(position.path, position.line, severity, _shortened(message))
+        self._problems.setdefault((position, message), problem)
 
 
 def _shortened(text: str) -> str:
-    """The quoted input is in the middle of a message."""
-    if len(text) <= _LONGEST_MESSAGE:
+    """Cut the middle out, which is where a message quotes its input."""
+    if len(text) <= _MAX_MESSAGE_LENGTH:
         return text
-    return f"{text[: _LONGEST_MESSAGE // 2]}...{text[-_LONGEST_MESSAGE // 2 :]}"
+    half = _MAX_MESSAGE_LENGTH // 2
+    return f"{text[:half]}...{text[-half:]}"
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
@@ -144,5 +157,5 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     from difflib import get_close_matches  # slow to import, and good input never needs it
 
     spellings = {choice.lower(): choice for choice in choices}
-    nearest = get_close_matches(word[:_LONGEST_MESSAGE].lower(), spellings, n=1, cutoff=0.7)
+    nearest = get_close_matches(word[:_MAX_MESSAGE_LENGTH].lower(), spellings, n=1, cutoff=0.7)
     return f"; did you mean {spellings[nearest[0]]}?" if nearest else ""

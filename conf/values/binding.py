@@ -1,11 +1,15 @@
-"""The values of --cpu-bind, --gpu-bind and --tres-bind."""
+"""The values of --cpu-bind, --gpu-bind and --tres-bind.
+
+A binding is `[verbose,]TYPE[:VALUE,...]`. A value may be repeated with `*COUNT`.
+"""
 
 import re
 
 from batchyard.conf.records import Record
 from batchyard.conf.values.gres import SHARED_GRES, is_gres_name
 
-_CPU_KINDS = {
+# For each resource: the names of the types that a user may write, and the kind of Binding that each means.
+_CPU_BIND_TYPES = {
     "none": "none",
     "no": "none",
     "rank": "threads",
@@ -15,7 +19,7 @@ _CPU_KINDS = {
     "map_cpu": "map",
     "mask_cpu": "mask",
 }
-_DEVICE_KINDS = {
+_DEVICE_BIND_TYPES = {
     "none": "none",
     "closest": "closest",
     "per_task": "per_task",
@@ -25,9 +29,13 @@ _DEVICE_KINDS = {
     "mask": "mask",
     "mask_gpu": "mask",
 }
-_SHARE_KINDS = {"none": "none", "per_task": "per_task"}
-_WITH_VALUES = ("map", "mask", "per_task", "single")
-_MOST_REPEATS = 4096
+_SHARED_GRES_BIND_TYPES = {"none": "none", "per_task": "per_task"}
+
+_KINDS_WITH_LIST = ("map", "mask")
+_KINDS_WITH_COUNT = ("per_task", "single")
+_VERBOSITY_WORDS = {"v": True, "verbose": True, "q": False, "quiet": False}
+_MAX_REPEATS = 4096
+_MAX_VALUE = 2**20  # but a mask may be larger
 
 
 class Binding(Record, frozen=True):
@@ -37,8 +45,8 @@ class Binding(Record, frozen=True):
 
 
 def parse_cpu_binding(text: str) -> Binding:
-    binding = _parse(text, _CPU_KINDS)
-    if binding.kind in _WITH_VALUES and not binding.values:
+    binding = _parse_binding(text, _CPU_BIND_TYPES)
+    if binding.kind in _KINDS_WITH_LIST and not binding.values:
         raise ValueError("the list is empty")
     return binding
 
@@ -47,47 +55,56 @@ def parse_tres_binding(text: str) -> dict[str, Binding]:
     """By the name of each resource, from such as `gres/gpu:verbose,map:0,1+gres/nic:closest`."""
     bindings = {}
     for item in filter(None, text.split("+")):
-        tres, _, rest = item.partition(":")
+        tres, _, binding = item.partition(":")
         name = tres.removeprefix("gres/")
-        if name == tres or not is_gres_name(name) or not rest:
+        if not (tres.startswith("gres/") and is_gres_name(name) and binding):
             raise ValueError(f"'{item}' is not gres/NAME:TYPE")
-        bindings[name] = _parse(rest, _SHARE_KINDS if name in SHARED_GRES else _DEVICE_KINDS)
+        bindings[name] = _parse_binding(binding, _SHARED_GRES_BIND_TYPES if name in SHARED_GRES else _DEVICE_BIND_TYPES)
     return bindings
 
 
-def _parse(text: str, kinds: dict[str, str]) -> Binding:
-    name, values, verbose = "", list[str](), False
+def _parse_binding(text: str, types: dict[str, str]) -> Binding:
+    name = ""
+    items: list[str] = []
+    verbose = False
     for word in filter(None, text.lower().split(",")):
-        if word in ("v", "verbose", "q", "quiet"):
-            verbose = word.startswith("v")
-        elif values:
-            values.append(word)
+        if word in _VERBOSITY_WORDS:
+            verbose = _VERBOSITY_WORDS[word]
+        elif items:  # the list has begun, and its commas separate values
+            items.append(word)
         else:
-            name, *values = word.replace("=", ":").split(":", 1)
-    kind = kinds.get(name) or kinds.get(f"{name}s", "")
+            name, *items = word.replace("=", ":").split(":", 1)
+
+    kind = types.get(name) or types.get(f"{name}s", "")  # the singular is taken too, as in `core`
     if name and not kind:
-        raise ValueError(f"'{name}' is not one of {', '.join(kinds)}")
-    if bool(values) != (kind in _WITH_VALUES):
-        raise ValueError(f"{name} takes no list" if values else f"{name} needs a list, as in {name}:1")
-    if kind in ("map", "mask") and values == [""]:  # Slurm takes this, and binds nothing
+        raise ValueError(f"'{name}' is not one of {', '.join(types)}")
+    takes_values = kind in _KINDS_WITH_LIST or kind in _KINDS_WITH_COUNT
+    if items and not takes_values:
+        raise ValueError(f"{name} takes no list")
+    if takes_values and not items:
+        raise ValueError(f"{name} needs a list, as in {name}:1")
+    if kind in _KINDS_WITH_LIST and items == [""]:  # Slurm takes this, and binds nothing
         return Binding(kind, (), verbose)
-    # Only a CPU's number may be in hex.
-    numbers = tuple(
-        n for each in values for n in _numbers(each, kind == "mask" or (name, each[:2]) == ("map_cpu", "0x"))
-    )
-    if kind != "map" and 0 in numbers:
+
+    values: list[int] = []
+    for item in items:
+        is_hex = kind == "mask" or (name == "map_cpu" and item.startswith("0x"))  # a GPU's number is never in hex
+        values += _parse_repeated_value(item, is_hex)
+    if kind != "map" and 0 in values:
         raise ValueError(f"{name} cannot be 0")
-    if kind in ("per_task", "single") and len(numbers) > 1:
+    if kind in _KINDS_WITH_COUNT and len(values) > 1:
         raise ValueError(f"{name} takes one number")
-    if kind != "mask" and max(numbers, default=0) > 2**20:
-        raise ValueError(f"{max(numbers)} is out of range")
-    return Binding(kind, numbers, verbose)
+    if kind != "mask" and max(values, default=0) > _MAX_VALUE:
+        raise ValueError(f"{max(values)} is out of range")
+    return Binding(kind, tuple(values), verbose)
 
 
-def _numbers(value: str, in_hex: bool) -> list[int]:
-    digits = "(?:0x)?[0-9a-f]{1,2048}" if in_hex else "[0-9]{1,18}"
-    if not (match := re.fullmatch(rf"({digits})(?:\*([0-9]{{1,18}}))?", value)):
-        raise ValueError(f"'{value}' is not a number")
-    if not 0 < (times := int(match[2] or 1)) <= _MOST_REPEATS:
-        raise ValueError(f"'{value}' is out of range")
-    return [int(match[1], 16 if in_hex else 10)] * times
+def _parse_repeated_value(item: str, is_hex: bool) -> list[int]:
+    digits = "(?:0x)?[0-9a-f]{1,2048}" if is_hex else "[0-9]{1,18}"
+    match = re.fullmatch(rf"(?P<value>{digits})(?:\*(?P<repeats>[0-9]{{1,18}}))?", item)
+    if not match:
+        raise ValueError(f"'{item}' is not a number")
+    repeats = int(match["repeats"] or 1)
+    if not 0 < repeats <= _MAX_REPEATS:
+        raise ValueError(f"'{item}' is out of range")
+    return [int(match["value"], 16 if is_hex else 10)] * repeats

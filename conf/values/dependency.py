@@ -1,4 +1,4 @@
-"""The value of `--dependency`."""
+"""The value of --dependency, as in `afterok:12:13_2,singleton` or `after:12+5?afterany:13`."""
 
 import re
 
@@ -6,13 +6,13 @@ from batchyard.conf.records import Record
 from batchyard.conf.values.integers import check_range, is_digits, parse_whole_number
 
 DEPENDENCY_TYPES = ("after", "afterany", "afterok", "afternotok", "aftercorr")
-_TARGET = re.compile(r"([0-9]+)(?:_(?:([0-9]+)|\*))?(?:\+([0-9]+))?")
+_TARGET = re.compile(r"(?P<job>[0-9]+)(?:_(?:(?P<task>[0-9]+)|\*))?(?:\+(?P<minutes>[0-9]+))?")
 
 
 class Dependency(Record, frozen=True):
-    kind: str
+    kind: str  # one of DEPENDENCY_TYPES, or singleton
     job: int = 0  # 0 for singleton
-    task: int | None = None  # None: the job, or all of the array
+    task: int | None = None  # None is the job, or all of the array
     delay: int = 0  # seconds
 
 
@@ -29,14 +29,16 @@ def parse_dependencies(text: str) -> Dependencies:
         return Dependencies()
     if "," in text and "?" in text:
         raise ValueError("dependencies are joined by ',' (all of them) or by '?' (any one), not by both")
-    items = (item for clause in re.split(r"[,?]", text) for item in _parse_clause(clause.strip()))
-    return Dependencies(tuple(dict.fromkeys(items)), "?" in text)
+    items = [item for clause in re.split(r"[,?]", text) for item in _parse_clause(clause.strip())]
+    return Dependencies(tuple(dict.fromkeys(items)), any="?" in text)
 
 
 def _parse_clause(clause: str) -> list[Dependency]:
     if clause.lower() == "singleton":
         return [SINGLETON]
-    kind, *targets = (f"afterany:{clause}" if is_digits(clause[:1]) else clause.lower()).split(":")
+    is_bare_job_id = is_digits(clause[:1])
+    full_clause = f"afterany:{clause}" if is_bare_job_id else clause.lower()
+    kind, *targets = full_clause.split(":")
     if kind == "afterburstbuffer":
         raise ValueError("afterburstbuffer is not supported: there are no burst buffers")
     if kind not in DEPENDENCY_TYPES:
@@ -48,14 +50,10 @@ def _parse_clause(clause: str) -> list[Dependency]:
 
 def _parse_target(kind: str, target: str) -> Dependency:
     match = _TARGET.fullmatch(target)
-    if not match or parse_whole_number(match[1]) == 0:
+    if not match or parse_whole_number(match["job"]) == 0:
         raise ValueError(f"{target!r} is not a job id")
-    job, task, minutes = match.groups()
-    if minutes and kind != "after":
+    if match["minutes"] and kind != "after":
         raise ValueError(f"only 'after' takes a delay, not {kind!r}")
-    return Dependency(
-        kind,
-        parse_whole_number(job),
-        parse_whole_number(task) if task else None,
-        check_range(parse_whole_number(minutes or "0") * 60),
-    )
+    task = parse_whole_number(match["task"]) if match["task"] else None
+    delay = check_range(parse_whole_number(match["minutes"] or "0") * 60)
+    return Dependency(kind, parse_whole_number(match["job"]), task, delay)

@@ -5,8 +5,11 @@ from functools import lru_cache
 
 from batchyard.conf.records import Labels, Record
 
-NODE, ACCELERATOR = "node", "accelerator"  # which nodes have by themselves
-MAX_LENGTH = 4096
+# Nodes have these two labels by themselves.
+NODE = "node"
+ACCELERATOR = "accelerator"
+
+MAX_LENGTH = 4096  # of a selector
 
 _WORD = r"[\w./+-]+"
 _LIST = rf"in\s*\(\s*(?P<values>{_WORD}(?:\s*,\s*{_WORD})*)\s*\)"
@@ -14,6 +17,8 @@ _TERM = rf"(?i)[\s,]*(?P<key>{_WORD})\s*=\s*(?P<negated>!?)\s*(?:{_LIST}|(?P<val
 
 
 class SelectorTerm(Record, frozen=True):
+    """A node matches if its label has one of the values, or if negated, none of them."""
+
     key: str
     values: tuple[str, ...]
     negated: bool = False
@@ -40,9 +45,11 @@ def parse_selector(text: str) -> tuple[SelectorTerm, ...]:
     """Terms are separated by blanks or commas, and all must hold."""
     if len(text) > MAX_LENGTH:
         raise ValueError(f"a selector has at most {MAX_LENGTH} characters")
-    terms, rest = [], text.rstrip(", \t\r\n")
+    terms = []
+    rest = text.rstrip(", \t\r\n")
     while rest:
-        if not (match := re.match(_TERM, rest)):
+        match = re.match(_TERM, rest)
+        if not match:
             raise ValueError(f"{rest.strip()!r} is not KEY=VALUE, KEY=!VALUE, KEY=in(A,B) or KEY=!in(A,B)")
         values = (match["values"] or match["value"]).lower().split(",")
         terms.append(SelectorTerm(match["key"].lower(), tuple(map(str.strip, values)), bool(match["negated"])))

@@ -6,12 +6,14 @@ from batchyard.conf.values.integers import is_digits, parse_whole_number
 
 
 def parse_signal(text: str) -> int:
-    """Reads USR1, SIGUSR1, usr1 or 10. The number 0 is the null signal."""
+    """Read USR1, SIGUSR1, usr1 or 10. The number 0 is the null signal."""
     if is_digits(text):
-        if (number := parse_whole_number(text)) < signal.NSIG:
+        number = parse_whole_number(text)
+        if number < signal.NSIG:
             return number
-    elif known := signal.Signals.__members__.get("SIG" + text.upper().removeprefix("SIG")):
-        return int(known)
+    name = "SIG" + text.upper().removeprefix("SIG")
+    if name in signal.Signals.__members__:
+        return int(signal.Signals[name])
     raise ValueError(f"{text!r} is not a signal: write a name such as USR1, or a number below {signal.NSIG}")
 
 

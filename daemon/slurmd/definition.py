@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from batchyard.conf.files.load import load_node
+from batchyard.conf.files.load import load_dynamic_node
 from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Config, NodeConf
 from batchyard.conf.values.times import parse_seconds
@@ -30,7 +30,7 @@ def parse_node_options(flags: argparse.Namespace, config: Config) -> NodeOptions
     definition = None
     if flags.dynamic and all(node.name != name for node in config.nodes):
         try:
-            definition = load_node(config, name, hardware.node_line(), flags.node_conf or "")
+            definition = load_dynamic_node(config, name, hardware.node_line(), flags.node_conf or "")
         except ValueError as error:
             raise FatalError(f"--conf: {error}") from None
     elif flags.node_conf:

@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.transport.loop import EventLoop
-from batchyard.conf.files.load import load_node
+from batchyard.conf.files.load import load_dynamic_node
 from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Config
 from batchyard.daemon.common.process import FatalError
@@ -22,7 +22,7 @@ from batchyard.sched.model.replies import Refused
 def claim_node(config: Config, feature: str) -> str:
     """Returns the node's name. A child process asks, and takes its RPC server and its connection with it."""
     host = short_hostname()
-    this_machine = load_node(config, host, hardware.node_line(), "")
+    this_machine = load_dynamic_node(config, host, hardware.node_line(), "")
     rpc = ClaimFutureNode(host, this_machine.hardware.layout, feature)
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(_ask_controller, config, rpc).result()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from batchyard.conf.accelerators import DETECTED, KINDS
+from batchyard.conf.accelerators import KIND_BY_DETECTOR, KINDS
 from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Config, Device, Hardware, NodeConf
 from batchyard.conf.values import ranges
@@ -70,7 +70,9 @@ def detectors(node: NodeConf) -> list[str]:
         ]
     else:
         wanted = [node.autodetect]
-    return [detector for detector in wanted if any(device.name == DETECTED[detector].name for device in devices)]
+    return [
+        detector for detector in wanted if any(device.name == KIND_BY_DETECTOR[detector].name for device in devices)
+    ]
 
 
 def fake_scan(config: Config | None) -> DeviceScan:

@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from batchyard.conf.files.keys import Pair
-from batchyard.conf.files.lines.nodes import define_nodes
-from batchyard.conf.files.values import split
+from batchyard.conf.files.key_table import KeyValuePair
+from batchyard.conf.files.nodes import define_nodes
+from batchyard.conf.files.value_types import split_list
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.integers import integer_parameter
 from batchyard.conf.values.labels import parse_labels
@@ -209,7 +209,7 @@ def _future_transition(node: Node, wants_future: bool) -> NodeTransition:
 def create_nodes(cluster: ClusterState, event: RpcReceived, rpc: CreateNodes) -> Done:
     cluster.auth.require_administrator(event.caller)
     try:
-        definitions = define_nodes((Pair(*pair) for pair in rpc.line), cluster.settings.node_port)
+        definitions = define_nodes((KeyValuePair(*pair) for pair in rpc.line), cluster.settings.node_port)
     except ValueError as error:
         raise Refused("Invalid argument", str(error)) from None
     if definitions[0].state not in ("CLOUD", "FUTURE"):
@@ -296,7 +296,7 @@ def _edit_exclusions(key: str, old_text: str, operator: str, text: str) -> str:
     if key == "SuspendExcStates":
         old_text = old_text.upper()
         text = text.upper()
-    return ",".join(_edit_list(list(split(old_text)), operator, list(split(text))))
+    return ",".join(_edit_list(list(split_list(old_text)), operator, list(split_list(text))))
 
 
 def _edit_list(items: list[str], operator: str, given: list[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from batchyard.conf.files.lines.partitions import update_partition
+from batchyard.conf.files.partitions import update_partition
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.handlers.nodes import named_nodes
 from batchyard.sched.lifecycle import reconfigure

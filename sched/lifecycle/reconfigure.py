@@ -11,9 +11,9 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from batchyard.conf.files.lines.nodes import MOST_NODES
+from batchyard.conf.files.nodes import MAX_NODES
 from batchyard.conf.files.power import EXCLUSION_KEYS
-from batchyard.conf.files.values import NULL
+from batchyard.conf.files.value_types import NULL
 from batchyard.conf.records import Config, NodeConf
 from batchyard.sched.lifecycle import job_transitions, step_transitions
 from batchyard.sched.model.events import LogEvent, SaveNode
@@ -87,7 +87,7 @@ def new_nodes_reject_reason(cluster: ClusterState, definitions: list[NodeConf]) 
     for definition in definitions:
         if definition.name in taken:
             return f"{definition.name} is already the name of a node or node set"
-    max_nodes = min(cluster.settings.max_node_count, MOST_NODES)
+    max_nodes = min(cluster.settings.max_node_count, MAX_NODES)
     if len(cluster.node_table.nodes) + len(cluster.new_nodes) + len(definitions) > max_nodes:
         return f"the cluster may have {max_nodes} nodes: raise MaxNodeCount"
     return ""
@@ -129,6 +129,6 @@ def with_suspend_exclusions(config: Config, texts: dict[str, str]) -> Config:
     fields = {}
     for name, text in texts.items():
         key = _EXCLUSION_KEYS[name]
-        fields[key.field] = key.kind.parse(text)
+        fields[key.field] = key.type.parse(text)
     shown = tuple((name, texts.get(name, text) or NULL) for name, text in config.shown)
     return replace(config, settings=replace(config.settings, **fields), shown=shown)

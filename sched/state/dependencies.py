@@ -14,7 +14,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from batchyard.conf.values.dependency import Dependencies, Dependency
-from batchyard.conf.values.ranges import Ranges, Run
+from batchyard.conf.values.ranges import Range, Ranges
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.job_progress import JobProgress, LookUpPurgedJob
 from batchyard.sched.state.timers import Timers
@@ -224,7 +224,7 @@ class AftercorrParent:
             self.task_codes[first : last + 1 : step] = codes
         return changed
 
-    def spans(self, run: Run, from_task: int) -> Iterator[TaskSpan]:
+    def spans(self, run: Range, from_task: int) -> Iterator[TaskSpan]:
         """Spans that cover the run from this task on, cut wherever the status changes."""
         first, last, step = run
         tasks = range(first, last + 1, step)

@@ -14,9 +14,8 @@ from functools import cached_property
 from math import inf
 
 from batchyard.conf.accelerators import DEVICE_NAMES
-from batchyard.conf.files.keys import Setting, Values
-from batchyard.conf.files.lines.partitions import apply
-from batchyard.conf.files.topology import switches
+from batchyard.conf.files.partitions import with_nodes
+from batchyard.conf.files.topology import active_switches
 from batchyard.conf.records import ANY_FEATURE, Config, Hardware, PartitionConf
 from batchyard.conf.values.constraint import parse_constraint
 from batchyard.conf.values.integers import integer_parameter
@@ -77,7 +76,7 @@ class NodeTable:
         self.autoscaled = union(self.of_type.values())
         self._by_weight = [of_weight[weight] for weight in sorted(of_weight)]
         self._dynamic_nodes = [node for node in self.by_index if node.dynamic]
-        topology = switches(config)
+        topology = active_switches(config)
         has_topology = any(switch.nodes for switch in topology)
         self.tree = SwitchTree(topology, self.bitmap_of, self._by_weight) if has_topology else None
 
@@ -117,7 +116,7 @@ class NodeTable:
         members = self.bitmap_of(partition.nodes) | self._dynamic_nodes_with(partition.dynamic_features)
         if self._dynamic_nodes or members.bit_count() != len(partition.nodes):
             names = tuple(node.name for node in self.nodes_of(members))
-            partition = apply(partition, Values(Nodes=Setting(names, "")))
+            partition = with_nodes(partition, names)
         self.partitions[partition.name] = partition
         self.partition_nodes[partition.name] = members
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from simulation.rig import NODES, ROOT, USERS, Rig, requests
 
-from batchyard.conf.files.lines.partitions import update_partition
+from batchyard.conf.files.partitions import update_partition
 from batchyard.conf.records import Gres, Hardware, NodeConf, PartitionConf, TopologyUnit
 from batchyard.sched.model import calls
 from batchyard.sched.model.bitmaps import set_bits

@@ -16,8 +16,8 @@ from simulation.sky import Sky
 from batchyard.cli import sbatch
 from batchyard.cli.batchyard.insight import why_ended
 from batchyard.cli.common.console import Console
-from batchyard.cli.common.submission import command_context
 from batchyard.cli.scontrol import update_job
+from batchyard.cli.submission import command_context
 from batchyard.client.submit.job_options import record_fields
 from batchyard.client.submit.job_spec import build_request
 from batchyard.client.transport.codec import encode

@@ -15,7 +15,7 @@ from simulation.rig import USERS, Rig
 from batchyard.cli import sbatch
 from batchyard.cli.batchyard.completion import slurm_commands
 from batchyard.cli.common.console import Console
-from batchyard.cli.common.submission import command_context
+from batchyard.cli.submission import command_context
 from batchyard.client.errors import Failure
 from batchyard.client.options import OptionTable
 from batchyard.client.transport.codec import MalformedMessage, decoder, encode

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from http import HTTPStatus
 
-from batchyard.conf.files.global_keys.metrics_keys import metrics_refusal
+from batchyard.conf.files.settings import metrics_refusal
 from batchyard.daemon.slurmctld.engine import Engine
 from batchyard.daemon.slurmctld.fault_barrier import FaultBarrier
 from batchyard.daemon.slurmctld.http import HttpRequest, HttpResponse, Respond, text_response

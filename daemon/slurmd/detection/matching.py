@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from batchyard.conf.accelerators import DETECTED, kinds_of
+from batchyard.conf.accelerators import KIND_BY_DETECTOR, kinds_of
 from batchyard.conf.records import Device
 from batchyard.daemon.slurmd.detection import visibility
 from batchyard.daemon.slurmd.detection.detected import SWITCH, DetectedDevice
@@ -55,7 +55,7 @@ def all_detected(known: KnownDevices) -> list[DetectedDevice]:
     return [
         device
         for detector, devices in known.items()
-        for device in visibility.restrict_detected(DETECTED[detector], devices)
+        for device in visibility.restrict_detected(KIND_BY_DETECTOR[detector], devices)
     ]
 
 
@@ -63,7 +63,7 @@ def match(configured: Sequence[Device], known: KnownDevices, cores_of: CoresOfCp
     """Without `autodetect`, gres.conf is believed, and detection only says which device is behind a File."""
     if autodetect:
         pairs = _pair(configured, all_detected(known))
-        kinds_looked_for = {DETECTED[detector] for detector in known}
+        kinds_looked_for = {KIND_BY_DETECTOR[detector] for detector in known}
     else:
         pairs = _pair_by_file(configured, all_detected(known))
         kinds_looked_for = set()
@@ -91,7 +91,7 @@ def match(configured: Sequence[Device], known: KnownDevices, cores_of: CoresOfCp
 
 def _restrict_believed(devices: list[Device], believed: list[int]) -> None:
     """Apply slurmd's own CUDA_VISIBLE_DEVICES and its like to the devices at these positions, one variable to each."""
-    for kind in dict.fromkeys(DETECTED.values()):
+    for kind in dict.fromkeys(KIND_BY_DETECTOR.values()):
         if kind.variable not in os.environ:
             continue
         positions = [position for position in believed if kind in kinds_of(devices[position])]

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from batchyard.cli import salloc, sbatch
 from batchyard.cli.common.console import Console
-from batchyard.cli.common.submission import command_context
 from batchyard.cli.srun import main, streams
+from batchyard.cli.submission import command_context
 from batchyard.client.errors import Failure
 from batchyard.client.submit import job_environment
 from batchyard.client.submit.batch import SBATCH_OPTIONS, build_batch_job, build_payload

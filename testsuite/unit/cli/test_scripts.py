@@ -10,9 +10,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from batchyard.cli.common.console import Console
-from batchyard.cli.common.submission import command_context
 from batchyard.cli.sbatch import read_batch_job
 from batchyard.cli.srun.multiprog import MultiProg
+from batchyard.cli.submission import command_context
 from batchyard.client.errors import Failure
 from batchyard.sched.model.resources import ResourceRequest
 

@@ -4,9 +4,9 @@ from decimal import Decimal
 
 import pytest
 
-from batchyard.conf.files.global_keys.setting_keys import SETTINGS
 from batchyard.conf.files.load import load
 from batchyard.conf.files.problems import ConfError
+from batchyard.conf.files.settings import SETTINGS
 from batchyard.conf.records import Device, GresCounter, Settings
 
 

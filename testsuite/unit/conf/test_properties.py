@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchyard.conf.files.lines.partitions import PARTITION, update_partition
 from batchyard.conf.files.load import load
+from batchyard.conf.files.partitions import PARTITION, update_partition
 from batchyard.conf.files.problems import ConfError
 from batchyard.conf.files.reference import TABLES
 from batchyard.conf.records import Config, Gres, PartitionConf
@@ -84,22 +84,22 @@ def test_partition_updates_raise_only_value_errors(values):
 def conf_lines(draw):
     table = draw(st.sampled_from(TABLES))
     pairs = st.tuples(st.sampled_from([key.name for key in table.keys]), st.sampled_from(PIECES) | near_misses)
-    opener = [(table.record, draw(st.sampled_from(["n1", "n[2-3]", "DEFAULT"])))] if table.record else []
+    opener = [(table.opening_key, draw(st.sampled_from(["n1", "n[2-3]", "DEFAULT"])))] if table.opening_key else []
     return table.file, " ".join(f"{key}={value}" for key, value in opener + draw(st.lists(pairs, max_size=3)))
 
 
 @settings(seeded, max_examples=400)
 @given(st.lists(conf_lines(), max_size=3))
 def test_any_files_load_or_are_refused(tmp_path_factory, lines):
-    folder = tmp_path_factory.getbasetemp()
+    directory = tmp_path_factory.getbasetemp()
     for name in {table.file for table in TABLES}:
-        (folder / name).write_text("\n".join(text for file, text in lines if file == name), encoding="utf-8")
+        (directory / name).write_text("\n".join(text for file, text in lines if file == name), encoding="utf-8")
     with contextlib.suppress(ConfError):
-        config = load(str(folder / "slurm.conf")).config
+        config = load(str(directory / "slurm.conf")).config
         assert msgspec.msgpack.decode(msgspec.msgpack.encode(config), type=Config) == config
 
 
-@pytest.mark.parametrize("module", ["constraint", "files.lines.partitions"])
+@pytest.mark.parametrize("module", ["values.constraint", "files.partitions"])
 def test_light_modules_do_not_import_lark(module):
     code = f"import sys, batchyard.conf.{module}; sys.exit('lark' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=30)

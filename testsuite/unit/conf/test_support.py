@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from batchyard.conf.files.global_keys import parameters
-from batchyard.conf.files.keys import Pair
-from batchyard.conf.files.lines.nodes import define_nodes
+from batchyard.conf.files import parameters
+from batchyard.conf.files.key_table import KeyValuePair
 from batchyard.conf.files.load import load_strictly
+from batchyard.conf.files.nodes import define_nodes
 from batchyard.conf.files.problems import ConfError
 from batchyard.conf.files.reference import TABLES, file_reference, key_reference
-from batchyard.conf.files.support import UNKNOWN, Label
+from batchyard.conf.files.support import UNKNOWN, SupportLevel
 
 ROOT = Path(__file__).resolve().parents[3]
 # Those of Slurm's section 5 that have no table of keys.
@@ -33,24 +33,26 @@ def manual():
 
 
 def key_in(section, name):
-    tables = (table for table in TABLES if section in (table.file, table.record))
+    tables = (table for table in TABLES if section in (table.file, table.opening_key))
     return next(table[name] for table in tables if name in table)
 
 
 def losses(loaded):
-    return [found.name for found in loaded.findings if found.support.label is Label.LOSS]
+    return [found.name for found in loaded.findings if found.support.level is SupportLevel.LOSS]
 
 
-def labels(loaded, line):
+def levels_on_line(loaded, line):
     chosen = (
-        found for found in loaded.findings if found.place.line == line and found.place.path.endswith("slurm.conf")
+        found for found in loaded.findings if found.position.line == line and found.position.path.endswith("slurm.conf")
     )
-    return {found.name: found.support.label for found in chosen}
+    return {found.name: found.support.level for found in chosen}
 
 
-def test_every_key_and_value_has_a_class_and_a_reason():
+def test_every_key_and_value_has_a_support_level_and_a_reason():
     unclassified = [key.name for key in key_reference() if key.support is UNKNOWN]
-    unexplained = [key.name for key in key_reference() if key.support.label is not Label.WORKS and not key.support.why]
+    unexplained = [
+        key.name for key in key_reference() if key.support.level is not SupportLevel.WORKS and not key.support.reason
+    ]
     assert unclassified == unexplained == []
 
 
@@ -62,25 +64,22 @@ def test_so_has_all_that_slurm_s_manual_names():
         key = key_in(section, name)
         for value in values:
             spelt = f"{value}=1" if f"{value}=#" in key.values else value
-            key.kind.parse(spelt)
-            unclassified += [f"{name}={value}" for _, support in key.classes(spelt) if support is UNKNOWN]
+            key.type.parse(spelt)
+            unclassified += [f"{name}={value}" for _, support in key.support_by_value(spelt) if support is UNKNOWN]
     assert unclassified == []
     assert set(OTHER_PAGES.split()) <= {name.partition("=")[0] for name, _ in file_reference()}
 
 
 def test_a_parameter_works_exactly_if_the_code_reads_it():
-    source = "".join(
-        path.read_text()
-        for folder in ("cli", "client", "daemon", "sched", "conf/files/global_keys")
-        for path in (ROOT / folder).rglob("*.py")
-        if path.name != "parameters.py"
-    )
+    paths = [path for directory in ("cli", "client", "daemon", "sched") for path in (ROOT / directory).rglob("*.py")]
+    paths += [ROOT / "conf/files" / name for name in ("settings.py", "policy_keys.py", "ignored_keys.py")]
+    source = "".join(path.read_text() for path in paths)
     read = set(re.findall(r'"(\w+)=?"', source))
     tables = (parameters.COMMUNICATION, parameters.DEPENDENCY, parameters.JOB_ACCT_GATHER, parameters.LAUNCH)
     tables += (parameters.PREEMPT, parameters.RECONFIG, parameters.SCHEDULER, parameters.SLURMCTLD, parameters.SLURMD)
-    classes = {name.lower().removesuffix("=#"): support.label for table in tables for name, support in table.items()}
-    assert [name for name, label in classes.items() if label is Label.WORKS and name not in read] == []
-    assert [name for name, label in classes.items() if label is Label.LOSS and name in read] == []
+    levels = {name.lower().removesuffix("=#"): support.level for table in tables for name, support in table.items()}
+    assert [name for name, level in levels.items() if level is SupportLevel.WORKS and name not in read] == []
+    assert [name for name, level in levels.items() if level is SupportLevel.LOSS and name in read] == []
 
 
 @pytest.mark.parametrize(
@@ -155,8 +154,8 @@ def test_what_turns_nothing_on_is_no_loss(site, text, others):
 )
 def test_a_value_that_would_not_be_read_is_a_loss(site, value, hint):
     found = site(f"SlurmctldParameters={value}").findings[-1]
-    assert found.support.label is Label.LOSS
-    assert found.support.why.endswith(f"did you mean {hint}?")
+    assert found.support.level is SupportLevel.LOSS
+    assert found.support.reason.endswith(f"did you mean {hint}?")
 
 
 def test_each_value_of_a_list_has_its_own_class(site):
@@ -164,7 +163,12 @@ def test_each_value_of_a_list_has_its_own_class(site):
         "LaunchParameters=use_interactive_step,test_exec,enable_nss_slurm,cray_net_exclusive\n"
         "AcceptLoss=launchparameters=ENABLE_NSS_SLURM"
     )
-    assert list(labels(loaded, 5).values()) == [Label.WORKS, Label.HARMLESS, Label.ACCEPTED, Label.LOSS]
+    assert list(levels_on_line(loaded, 5).values()) == [
+        SupportLevel.WORKS,
+        SupportLevel.HARMLESS,
+        SupportLevel.ACCEPTED,
+        SupportLevel.LOSS,
+    ]
 
 
 def test_a_key_is_accepted_with_all_its_values(site):
@@ -182,14 +186,20 @@ def test_an_accepted_exclusive_topo_gives_whole_nodes(site):
 
 def test_switches_without_their_plugin_do_not_count_as_working(site):
     findings = site(topology="SwitchName=s Nodes=zz").findings
-    assert {found.support.label for found in findings if found.place.path.endswith("topology.conf")} == {Label.HARMLESS}
+    assert {found.support.level for found in findings if found.position.path.endswith("topology.conf")} == {
+        SupportLevel.HARMLESS
+    }
 
 
 def test_spank_plugins_are_found_through_includes(site, tmp_path):
     (tmp_path / "spank.d").mkdir()
     (tmp_path / "spank.d/a.conf").write_text(f"include {tmp_path}/plugstack.conf\n\nrequired site.so  # ours\n")
     (found,) = (each for each in site(plugstack="include spank.d/*").findings if each.key == "plugstack.conf")
-    assert (found.value, found.place, found.support.label) == ("site.so", (f"{tmp_path}/spank.d/a.conf", 3), Label.LOSS)
+    assert (found.value, found.position, found.support.level) == (
+        "site.so",
+        (f"{tmp_path}/spank.d/a.conf", 3),
+        SupportLevel.LOSS,
+    )
 
 
 @pytest.mark.parametrize("name", ["plugstack.conf", "topology.yaml"])
@@ -211,7 +221,7 @@ def test_unknown_values_have_a_limit(site):
 
 def test_a_command_cannot_define_a_node_with_a_loss():
     with pytest.raises(ValueError, match="CpuSpecList is not supported"):
-        define_nodes([Pair("NodeName", "a"), Pair("CpuSpecList", "0")], 6818)
+        define_nodes([KeyValuePair("NodeName", "a"), KeyValuePair("CpuSpecList", "0")], 6818)
 
 
 FIRST_RELEASE = """\

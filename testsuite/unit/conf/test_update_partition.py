@@ -2,7 +2,7 @@
 
 import pytest
 
-from batchyard.conf.files.lines.partitions import update_partition
+from batchyard.conf.files.partitions import update_partition
 from batchyard.conf.records import PartitionConf
 
 NODES = ["n1", "n2", "n3"]

@@ -3,10 +3,19 @@
 A key that only tunes another is harmless: the loss is reported once, for the key that turns the feature on.
 """
 
-from batchyard.conf.files.global_keys.parameters import NO_CLOCKS, ONLY_A_TREE
-from batchyard.conf.files.keys import Key, retired
-from batchyard.conf.files.support import OFF, UNKNOWN, Support, ValueSupport, each, harmless, loss
-from batchyard.conf.files.values import LEVEL, NUMBER, SECONDS, YES_NO, Kind, limit, number, respelling
+from batchyard.conf.files.key_table import Key, retired_keys
+from batchyard.conf.files.parameters import NO_CLOCKS, ONLY_A_TREE
+from batchyard.conf.files.support import OFF, UNKNOWN, Support, SupportByValue, harmless, loss, same_support
+from batchyard.conf.files.value_types import (
+    LOG_LEVEL,
+    NUMBER_OR_UNLIMITED,
+    SECONDS,
+    YES_NO,
+    ValueType,
+    number,
+    number_or_unlimited,
+    respelling,
+)
 
 NO_BACKUP = loss("no backup controller takes over when the first fails")
 NO_PORT = harmless("nodes call the controller, and open no port")
@@ -24,31 +33,33 @@ _LOGGING = harmless("each daemon has one log, in one format")
 _NO_BROADCAST = harmless("files are not broadcast, and a job that asks for it is refused")
 _FRESH_GROUPS = harmless("a user's groups come with each request")
 _ONE_CONTROLLER = harmless("all hosts call the first SlurmctldHost")
-_STORAGE = Kind(str, mend=respelling(filetxt="accounting_storage/slurmdbd", mysql="accounting_storage/slurmdbd"))
+_STORAGE = ValueType(
+    str, respell=respelling(filetxt="accounting_storage/slurmdbd", mysql="accounting_storage/slurmdbd")
+)
 
 
-def _tunes(key: str) -> Support:
+def _only_tunes(key: str) -> Support:
     return harmless(f"it only tunes {key}")
 
 
-def _unchecked(names: str, support: Support) -> list[Key]:
+def _unchecked_keys(names: str, support: Support) -> list[Key]:
     """Keys without a default, whose values go unchecked."""
     return [Key(name, support=support) for name in names.split()]
 
 
-def _plugin(name: str, support: Support) -> Key:
+def _plugin_key(name: str, support: Support) -> Key:
     return Key(name, support=support, values={"none": OFF})
 
 
-def _list(name: str, values: ValueSupport, others: Support = UNKNOWN) -> Key:
+def _list_key(name: str, values: SupportByValue, others: Support = UNKNOWN) -> Key:
     return Key(name, support=others, values=values, is_list=True)
 
 
 _HARMLESS = [
-    Key("AccountingStoragePort", NUMBER, "6819", support=_BUILT_IN_STORE),
+    Key("AccountingStoragePort", NUMBER_OR_UNLIMITED, "6819", support=_BUILT_IN_STORE),
     Key("AccountingStorageType", _STORAGE, support=_BUILT_IN_STORE),
-    Key("MaxDBDMsgs", NUMBER, "10000", support=_BUILT_IN_STORE),
-    *_unchecked(
+    Key("MaxDBDMsgs", NUMBER_OR_UNLIMITED, "10000", support=_BUILT_IN_STORE),
+    *_unchecked_keys(
         "AccountingStorageBackupHost AccountingStorageHost AccountingStorageParameters AccountingStoragePass",
         _BUILT_IN_STORE,
     ),
@@ -56,48 +67,60 @@ _HARMLESS = [
     Key("CredType", default="cred/munge", aliases=("CryptoType",), support=_OWN_AUTHENTICATION),
     Key("HashPlugin", default="hash/k12", support=_OWN_AUTHENTICATION),
     Key("AuthInfo", support=_OWN_AUTHENTICATION),
-    *_unchecked("AuthAltParameters AuthAltTypes SlurmctldHttpAuthParameters SlurmdHttpAuthParameters", _NO_TOKENS),
-    *_unchecked("CertgenParameters CertgenType CertmgrParameters CertmgrType TLSParameters TLSType", _OWN_ENCRYPTION),
-    *_unchecked("HttpParserType PluginDir UrlParserType", _NO_PLUGINS),
+    *_unchecked_keys("AuthAltParameters AuthAltTypes SlurmctldHttpAuthParameters SlurmdHttpAuthParameters", _NO_TOKENS),
+    *_unchecked_keys(
+        "CertgenParameters CertgenType CertmgrParameters CertmgrType TLSParameters TLSType", _OWN_ENCRYPTION
+    ),
+    *_unchecked_keys("HttpParserType PluginDir UrlParserType", _NO_PLUGINS),
     Key("BatchStartTimeout", SECONDS, "10", support=_OWN_TIMEOUTS),
     Key("MessageTimeout", SECONDS, "10", support=_OWN_TIMEOUTS),
     Key("TCPTimeout", SECONDS, "2", support=_OWN_TIMEOUTS),
     Key("AcctGatherNodeFreq", SECONDS, "0", support=_NO_PROFILES),
-    *_unchecked(
+    *_unchecked_keys(
         "AcctGatherEnergyType AcctGatherFilesystemType AcctGatherInterconnectType AcctGatherProfileType", _NO_PROFILES
     ),
     Key("LogTimeFormat", default="iso8601_ms", support=_LOGGING),
-    Key("SlurmctldSyslogDebug", LEVEL, support=_LOGGING),
-    Key("SlurmdSyslogDebug", LEVEL, support=_LOGGING),
+    Key("SlurmctldSyslogDebug", LOG_LEVEL, support=_LOGGING),
+    Key("SlurmdSyslogDebug", LOG_LEVEL, support=_LOGGING),
     Key("SlurmSchedLogFile", support=_LOGGING),
-    Key("SlurmSchedLogLevel", NUMBER, "0", support=_LOGGING),
+    Key("SlurmSchedLogLevel", NUMBER_OR_UNLIMITED, "0", support=_LOGGING),
     Key("BcastExclude", default="/lib,/usr/lib,/lib64,/usr/lib64", support=_NO_BROADCAST),
     Key("BcastParameters", support=_NO_BROADCAST),
-    Key("GroupUpdateForce", NUMBER, "1", support=_FRESH_GROUPS),
+    Key("GroupUpdateForce", NUMBER_OR_UNLIMITED, "1", support=_FRESH_GROUPS),
     Key("GroupUpdateTime", SECONDS, "600", support=_FRESH_GROUPS),
     Key("BackupAddr", support=_ONE_CONTROLLER),
     Key("SlurmctldAddr", support=_ONE_CONTROLLER),
     Key("SlurmctldTimeout", SECONDS, "120", support=_ONE_CONTROLLER),
-    Key("AllowSpecResourcesUsage", YES_NO, "0", support=_tunes("CoreSpecCount")),
-    Key("CliFilterParameters", support=_tunes("CliFilterPlugins")),
-    Key("HealthCheckInterval", SECONDS, "0", support=_tunes("HealthCheckProgram")),
-    Key("HealthCheckNodeState", default="ANY", support=_tunes("HealthCheckProgram")),
-    Key("HealthCheckTimeout", SECONDS, "60", support=_tunes("HealthCheckProgram")),
-    Key("JobCompPort", NUMBER, "0", support=_tunes("JobCompType")),
-    *_unchecked(
-        "JobCompHost JobCompLoc JobCompParams JobCompPass JobCompPassScript JobCompUser", _tunes("JobCompType")
+    Key("AllowSpecResourcesUsage", YES_NO, "0", support=_only_tunes("CoreSpecCount")),
+    Key("CliFilterParameters", support=_only_tunes("CliFilterPlugins")),
+    Key("HealthCheckInterval", SECONDS, "0", support=_only_tunes("HealthCheckProgram")),
+    Key("HealthCheckNodeState", default="ANY", support=_only_tunes("HealthCheckProgram")),
+    Key("HealthCheckTimeout", SECONDS, "60", support=_only_tunes("HealthCheckProgram")),
+    Key("JobCompPort", NUMBER_OR_UNLIMITED, "0", support=_only_tunes("JobCompType")),
+    *_unchecked_keys(
+        "JobCompHost JobCompLoc JobCompParams JobCompPass JobCompPassScript JobCompUser", _only_tunes("JobCompType")
     ),
-    Key("MCSParameters", support=_tunes("MCSPlugin")),
-    Key("PrEpParameters", support=_tunes("PrEpPlugins")),
-    Key("PrioritySiteFactorParameters", support=_tunes("PrioritySiteFactorPlugin")),
-    Key("SchedulerTimeSlice", SECONDS, "30", support=_tunes("PreemptMode=GANG")),
-    Key("SwitchParameters", support=_tunes("SwitchType")),
-    Key("X11Parameters", support=_tunes("PrologFlags=X11")),
+    Key("MCSParameters", support=_only_tunes("MCSPlugin")),
+    Key("PrEpParameters", support=_only_tunes("PrEpPlugins")),
+    Key("PrioritySiteFactorParameters", support=_only_tunes("PrioritySiteFactorPlugin")),
+    Key("SchedulerTimeSlice", SECONDS, "30", support=_only_tunes("PreemptMode=GANG")),
+    Key("SwitchParameters", support=_only_tunes("SwitchType")),
+    Key("X11Parameters", support=_only_tunes("PrologFlags=X11")),
     Key("CompleteWait", SECONDS, "0", support=harmless("it only changes which nodes are free when a job is placed")),
     Key("CpuFreqGovernors", default="OnDemand,Performance,UserSpace", support=harmless(NO_CLOCKS)),
     Key("DataParserParameters", support=harmless("--json has one format")),
-    Key("EioTimeout", NUMBER, "60", support=harmless("a step's streams close when its last process has gone")),
-    Key("EpilogMsgTime", limit(" usec"), "2000", support=harmless("the controller takes reports in batches")),
+    Key(
+        "EioTimeout",
+        NUMBER_OR_UNLIMITED,
+        "60",
+        support=harmless("a step's streams close when its last process has gone"),
+    ),
+    Key(
+        "EpilogMsgTime",
+        number_or_unlimited(" usec"),
+        "2000",
+        support=harmless("the controller takes reports in batches"),
+    ),
     Key(
         "InactiveLimit",
         SECONDS,
@@ -106,13 +129,15 @@ _HARMLESS = [
     ),
     Key("JobAcctGatherType", support=harmless("the use of every task is always sampled")),
     Key("LicenseParameters", support=harmless("there are no remote licences")),
-    Key("MaxJobId", NUMBER, "67043328", support=harmless("job ids go on rising, and are never used twice")),
+    Key(
+        "MaxJobId", NUMBER_OR_UNLIMITED, "67043328", support=harmless("job ids go on rising, and are never used twice")
+    ),
     Key("PriorityParameters", support=harmless("neither PriorityType has parameters")),
     Key("ProctrackType", default="proctrack/cgroup", support=harmless("no process can leave its step")),
     Key("SlurmdUser", default="root", support=harmless("slurmd runs as the user who starts it")),
     Key("TmpFS", default="/tmp", support=harmless("a node's TmpDisk is taken as the conf gives it")),
     Key("TrackWCKey", YES_NO, "0", support=harmless("a job's WCKey is always recorded")),
-    Key("TreeWidth", NUMBER, "16", support=harmless("the controller talks to every node itself")),
+    Key("TreeWidth", NUMBER_OR_UNLIMITED, "16", support=harmless("the controller talks to every node itself")),
     Key(
         "UnkillableStepTimeout",
         SECONDS,
@@ -124,40 +149,40 @@ _HARMLESS = [
 _LOSSES = [
     Key("AccountingStorageExternalHost", support=loss("no slurmdbd gets this cluster's records")),
     Key("BackupController", support=NO_BACKUP),
-    _plugin("BurstBufferType", loss("jobs start without their data staged")),
+    _plugin_key("BurstBufferType", loss("jobs start without their data staged")),
     Key("CpuFreqDef", support=loss(NO_CLOCKS)),
     Key("FederationParameters", support=loss("there are no federations")),
     Key("GpuFreqDef", support=loss("GPU clocks are left as they are")),
     Key("HealthCheckProgram", support=loss("it never runs, so a sick node goes on taking jobs")),
-    _plugin("JobCompType", loss("no record of a finished job is sent there; sacct has them")),
-    _plugin("MCSPlugin", loss("jobs with different labels share nodes, and their users see each other's jobs")),
-    _plugin("NamespaceType", loss("jobs share /tmp and /dev/shm, and what they leave there stays"))._replace(
+    _plugin_key("JobCompType", loss("no record of a finished job is sent there; sacct has them")),
+    _plugin_key("MCSPlugin", loss("jobs with different labels share nodes, and their users see each other's jobs")),
+    _plugin_key("NamespaceType", loss("jobs share /tmp and /dev/shm, and what they leave there stays"))._replace(
         aliases=("JobContainerType",)
     ),
     Key("PlugStackConfig", support=NO_SPANK),
-    _plugin("PrioritySiteFactorPlugin", loss("priorities lack the site's factor")),
+    _plugin_key("PrioritySiteFactorPlugin", loss("priorities lack the site's factor")),
     Key("PropagatePrioProcess", number(0, 2), "0", support=loss("tasks have the nice value of slurmd")),
     Key("RebootProgram", support=loss("it never runs, and a request for a reboot is refused")),
-    *_unchecked("ResvEpilog ResvProlog", loss("it does not run when a reservation begins or ends")),
-    *_unchecked(
+    *_unchecked_keys("ResvEpilog ResvProlog", loss("it does not run when a reservation begins or ends")),
+    *_unchecked_keys(
         "SlurmctldPrimaryOffProg SlurmctldPrimaryOnProg", loss("it does not run when the controller starts or stops")
     ),
-    _plugin("SwitchType", loss("jobs get no network or IMEX channel of their own")),
+    _plugin_key("SwitchType", loss("jobs get no network or IMEX channel of their own")),
     Key("UnkillableStepProgram", support=loss("it does not run when a process cannot be killed")),
     Key("UsePAM", YES_NO, "0", support=loss("PAM neither admits jobs nor sets their resource limits")),
-    Key("VSizeFactor", limit(" percent"), "0", support=loss("virtual memory is not limited")),
+    Key("VSizeFactor", number_or_unlimited(" percent"), "0", support=loss("virtual memory is not limited")),
 ]
 
 _BY_VALUE = [
-    _list(
+    _list_key(
         "AccountingStoreFlags",
         {
-            **each("job_comment job_extra", harmless("it is always kept")),
-            **each("job_env job_script", loss("it is kept only until MinJobAge after the job's end")),
+            **same_support("job_comment job_extra", harmless("it is always kept")),
+            **same_support("job_env job_script", loss("it is kept only until MinJobAge after the job's end")),
             "no_stdio": harmless("the paths of a job's streams are kept all the same"),
         },
     ),
-    _list(
+    _list_key(
         "CliFilterPlugins",
         {
             "cli_filter/none": OFF,
@@ -167,12 +192,12 @@ _BY_VALUE = [
         },
         others=loss("jobs skip this filter"),
     ),
-    _list(
+    _list_key(
         "DebugFlags",
         {"AuditRPCs": loss("requests are not logged with their senders")},
         others=harmless("SlurmctldDebug and SlurmdDebug alone choose what is logged"),
     ),
-    _list(
+    _list_key(
         "JobSubmitPlugins",
         {
             "job_submit/lua": loss("jobs skip the site's Lua rules"),
@@ -181,18 +206,22 @@ _BY_VALUE = [
         },
         others=loss("jobs skip this plugin's rules"),
     ),
-    _list(
+    _list_key(
         "MpiParams",
         {
             "ports": loss("no ports are reserved for steps"),
             "disable_slurm_hydra_bootstrap": harmless("Hydra's variables are never set"),
         },
     ),
-    _list("PrEpPlugins", {"prep/script": harmless("prologs and epilogs always run")})._replace(default="prep/script"),
-    _list(
+    _list_key("PrEpPlugins", {"prep/script": harmless("prologs and epilogs always run")})._replace(
+        default="prep/script"
+    ),
+    _list_key(
         "PrologFlags",
         {
-            **each("Alloc DeferBatch NoHold", harmless("the Prolog always ends on all nodes before a job starts")),
+            **same_support(
+                "Alloc DeferBatch NoHold", harmless("the Prolog always ends on all nodes before a job starts")
+            ),
             "Contain": loss("there is no extern step, so pam_slurm_adopt can neither admit nor confine a login"),
             "ForceRequeueOnFail": loss("a job with --no-requeue fails when its Prolog does"),
             "RunInJob": loss("the Prolog and Epilog run outside the job's limits"),
@@ -200,46 +229,46 @@ _BY_VALUE = [
             "X11": loss("X11 is not forwarded, and --x11 is refused"),
         },
     ),
-    _list(
+    _list_key(
         "ScronParameters",
-        {"enable": loss("there is no scrontab, so its jobs never run"), "explicit_scancel": _tunes("scrontab")},
+        {"enable": loss("there is no scrontab, so its jobs never run"), "explicit_scancel": _only_tunes("scrontab")},
     ),
-    _list(
+    _list_key(
         "TaskPluginParam",
         {
-            **each("Autobind Cores None Sockets Threads", NO_DEFAULT_BINDING),
+            **same_support("Autobind Cores None Sockets Threads", NO_DEFAULT_BINDING),
             "OOMKillStep": loss("a step goes on when the kernel kills one of its processes"),
-            "SlurmdOffSpec": _tunes("CoreSpecCount and CpuSpecList"),
+            "SlurmdOffSpec": _only_tunes("CoreSpecCount and CpuSpecList"),
             "SlurmdSpecOverride": loss("the limits of slurmd's own cgroup are not taken from what the node offers"),
             "Verbose": harmless("it only prints the binding"),
         },
     ),
-    _list(
+    _list_key(
         "TopologyParam",
         {
-            **each("RoutePart RouteTree", harmless("the controller talks to every node itself")),
-            **each("BlockAsNodeRank SwitchAsNodeRank", loss("tasks are ranked by the names of their nodes")),
+            **same_support("RoutePart RouteTree", harmless("the controller talks to every node itself")),
+            **same_support("BlockAsNodeRank SwitchAsNodeRank", loss("tasks are ranked by the names of their nodes")),
             "Dragonfly": loss(ONLY_A_TREE),
-            "TopoMaxSizeUnroll": _tunes("TopologyPlugin=topology/block"),
+            "TopoMaxSizeUnroll": _only_tunes("TopologyPlugin=topology/block"),
             "TopoOptional": loss("a job never spans nodes that have no switch in common"),
         },
     ),
 ]
 
 _RETIRED = [
-    *retired("""
+    *retired_keys("""
         AccountingStorageLoc AccountingStorageUser AccountingStoreJobComment AcctGatherInfinibandType CacheGroups
         DefaultStorageHost DefaultStorageLoc DefaultStoragePass DefaultStoragePort DefaultStorageType
         DefaultStorageUser DynAllocPort ExtSensorsFreq ExtSensorsType FastSchedule GetEnvTimeout JobCheckpointDir
         JobCredentialPrivateKey JobCredentialPublicCertificate KeepAliveTime LaunchType Layouts MsgAggregationParams
         PowerParameters RoutePlugin SbcastParameters SchedulerAuth SchedulerPort SchedulerRootFilter
     """),
-    *retired(
+    *retired_keys(
         "CheckpointType ChosLoc CoreSpecPlugin PowerPlugin SlurmctldPlugstack SlurmdPlugstack",
         loss("jobs run without it"),
     ),
-    *retired("MemLimitEnforce", loss("jobs may pass their memory; write JobAcctGatherParams=OverMemoryKill")),
-    *retired("SallocDefaultCommand", loss("salloc starts a shell; write LaunchParameters=use_interactive_step")),
+    *retired_keys("MemLimitEnforce", loss("jobs may pass their memory; write JobAcctGatherParams=OverMemoryKill")),
+    *retired_keys("SallocDefaultCommand", loss("salloc starts a shell; write LaunchParameters=use_interactive_step")),
 ]
 
 IGNORED_KEYS = [*_HARMLESS, *_LOSSES, *_BY_VALUE, *_RETIRED]

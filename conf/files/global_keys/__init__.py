@@ -1,1 +1,0 @@
-"""The keys of slurm.conf that stand on lines of their own."""

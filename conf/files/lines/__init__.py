@@ -1,1 +1,0 @@
-"""The lines of slurm.conf that each describe nodes or a partition."""
