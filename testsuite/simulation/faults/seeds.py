@@ -1,4 +1,8 @@
-"""One seed's cluster and its fate. `python -m simulation.faults.seeds FIRST COUNT`, in testsuite/, runs many."""
+"""Runs the real daemons under random faults, in simulated time. A seed decides everything, so a failure repeats.
+
+A run has a period of faults, and then a calm one in which every job must end. checker.py says what else must hold.
+`python -m simulation.faults.seeds FIRST COUNT`, in testsuite/, runs many seeds.
+"""
 
 import contextlib
 import os
@@ -9,144 +13,175 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
-from simulation.faults.machines import Head, Node, pretending
-from simulation.faults.stage import Stage
-from simulation.faults.users import Users
-from simulation.faults.witness import Witness
+from simulation.faults.checker import Checker
+from simulation.faults.hosts import ControllerHost, NodeHost, install_fakes
+from simulation.faults.simulator import Simulator
+from simulation.faults.workload import Workload
 
 from batchyard.conf.records import Config, Device, Hardware, NodeConf, PartitionConf, Settings
 from batchyard.daemon.common.process import log
 from batchyard.daemon.slurmd import agent
 
-NODES = "a", "b", "c"
+NODES = ("a", "b", "c")
 HARDWARE = Hardware(2, 1, 1, 2, devices=(Device("gpu", "", 0), Device("gpu", "", 1)))
-ROUGH_SECONDS, CALM_SECONDS = 200, 10_000
+FAULTY_SECONDS = 200
+MAX_CALM_SECONDS = 10_000
+COMMANDS_PER_RUN = 10
 
 
-class Site(contextlib.ExitStack):
-    """On a `gentle` site no work is ever given up, so each job must run exactly once."""
-
+class SimulatedCluster(contextlib.ExitStack):
     def __init__(self, seed):
         super().__init__()
-        self.stage = Stage(seed)
-        pick = self.stage.random.choice
-        self.gentle, self.crashes, self.noise = pick((True, False, False)), pick((0, 0.02, 0.1)), pick((0, 0.02, 0.1))
-        memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # where a sync costs nothing
-        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir=memory)))
-        hook = ("/hook",) * pick((0, 0, 1))
+        self.simulator = Simulator(seed)
+        pick = self.simulator.random.choice
+        # In a lossless cluster only daemons and messages fail. No work is given up, so each job must run exactly once.
+        self.is_lossless = pick((True, False, False))
+        self.crash_probability = pick((0, 0.02, 0.1))
+        self.message_fault_probability = pick((0, 0.02, 0.1))
+        in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # where a sync costs nothing
+        self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(dir=in_memory)))
+        self.config = self._make_config(hooks=pick(((), (), ("/hook",))))
+        self.max_job_seconds = pick((60, 600))
+        self.clock_error = 0  # of the controller's wall clock
+        self.exceptions = []  # that the daemons have caught and logged
+        self.starting_node = None  # the one whose daemon was started last
+        self._fault_kinds = []  # those that this seed injects
+        self.checker = Checker(self)
+        self.workload = Workload(self)
+        self.controller = ControllerHost(self)
+        self.nodes = {name: NodeHost(self, name) for name in NODES}
+        self.enter_context(install_fakes(self))
+        self.enter_context(mock.patch.object(agent, "end_orphan_tasks"))  # it would search the real processes
+        self.enter_context(mock.patch.multiple(log, exception=self._record_exception, isEnabledFor=lambda _: False))
+        for host in (self.controller, *self.nodes.values()):
+            self.callback(host.close)
+            self.simulator.within(5, host.start)
+
+    def _make_config(self, hooks):
         settings = Settings(
-            state_save_location=str(self.folder),
+            state_save_location=str(self.directory),
             select_parameters=("cr_cpu",),
-            node_timeout=0 if self.gentle else 40,
+            node_timeout=0 if self.is_lossless else 40,
             return_to_service=2,  # also after a reboot
             max_batch_requeue=1000,
-            prolog=hook,
-            epilog=hook,
-            controller_epilog=hook,
+            prolog=hooks,
+            epilog=hooks,
+            controller_epilog=hooks,
         )
         nodes = tuple(NodeConf(name, name, name, hardware=HARDWARE) for name in NODES)
-        self.config = Config("", settings, nodes, (PartitionConf("main", NODES, default=True),))
-        self.clock_error, self.exceptions, self.favourites = 0, [], []
-        self.job_seconds = pick((60, 600))
-        self.witness, self.users, self.head = Witness(self), Users(self), Head(self)
-        self.nodes = {name: Node(self, name) for name in NODES}
-        self.enter_context(pretending(self))
-        self.enter_context(mock.patch.object(agent, "end_orphan_tasks"))  # it would search the real processes
-        self.enter_context(mock.patch.multiple(log, exception=self._caught, isEnabledFor=lambda _: False))
-        for machine in (self.head, *self.nodes.values()):
-            self.callback(machine.close)
-            self.stage.within(5, machine.start)
+        return Config("", settings, nodes, (PartitionConf("main", NODES, default=True),))
 
-    def _caught(self, *_):
+    def _record_exception(self, *_):
         self.exceptions.append(sys.exception())
 
-    def carry(self, node, deliver):
-        """A message between the controller and this node."""
-        stage = self.stage
-        if stage.now < node.cut_until:
-            if node.holds_back:  # as TCP does, if the partition heals soon enough
-                stage.after(node.cut_until - stage.now + stage.now * 1e-9, deliver)
-        elif stage.happens("late message", self.noise):
-            stage.within(100, deliver)
-        elif not stage.happens("lost message", self.noise):
-            stage.after(0.001, deliver)
-        if stage.happens("repeated message", self.noise):
-            stage.within(100, deliver)
+    def transmit(self, node, deliver):
+        """Carry a message between the controller and this node. It may be late, lost or repeated."""
+        simulator = self.simulator
+        probability = self.message_fault_probability
+        if simulator.now < node.partitioned_until:
+            if node.partition_delays_messages:
+                keep_order = simulator.now * 1e-9
+                simulator.after(node.partitioned_until - simulator.now + keep_order, deliver)
+        elif simulator.fault_occurs("late message", probability):
+            simulator.within(100, deliver)
+        elif not simulator.fault_occurs("lost message", probability):
+            simulator.after(0.001, deliver)
+        if simulator.fault_occurs("repeated message", probability):
+            simulator.within(100, deliver)
 
-    def strike(self):
-        stage, head = self.stage, self.head
-        node, until = (
-            stage.random.choice(list(self.nodes.values())),
-            stage.now + stage.random.uniform(0, stage.random.choice((10, 100))),
-        )
+    def inject_random_fault(self):
+        random = self.simulator.random
+        node = random.choice(list(self.nodes.values()))
+        until = self.simulator.now + random.uniform(0, random.choice((10, 100)))
+        faults = self._faults(node, until)
+        if not self._fault_kinds:  # a few kinds, injected often, meet each other more than all kinds would
+            self._fault_kinds = ["partition", *random.sample(list(faults), random.randint(1, 6))]
+        kind = random.choice(self._fault_kinds)
+        self.simulator.counts[kind] += 1
+        faults[kind]()
+
+    def _faults(self, node, until):
+        """The function that injects each kind of fault: on this node, and until this time, where those apply."""
+        simulator = self.simulator
+        controller = self.controller
+
+        def pause_controller():
+            if controller.loop:
+                controller.loop.paused_until = until
+
+        def fill_disk():
+            controller.disk_full_until = min(until, simulator.now + 20)
 
         def partition():
-            if stage.now > node.cut_until:
-                node.cut_until, node.holds_back = until, stage.random.random() < 0.5
+            if simulator.now > node.partitioned_until:
+                node.partitioned_until = until
+                node.partition_delays_messages = simulator.random.random() < 0.5
 
         def reconfigure():
-            if head.daemon:
-                head.life.post(lambda: head.daemon.configure(self.config))
+            if controller.daemon:
+                controller.loop.post(lambda: controller.daemon.configure(self.config))
+
+        def step_clock():
+            self.clock_error += simulator.random.choice((-900, 900))
 
         faults = {
-            "controller crash": head.crash,
-            "controller pause": lambda: head.life and setattr(head.life, "paused_until", until),
-            "full disk": lambda: setattr(head, "full_until", min(until, stage.now + 20)),
-            "node crash": lambda: node.crash(longest=100),
+            "controller crash": controller.crash,
+            "controller pause": pause_controller,
+            "full disk": fill_disk,
+            "node crash": lambda: node.crash(max_downtime=100),
             "partition": partition,
             "reconnection": node.reconnect,
             "reconfigure": reconfigure,
         }
-        if not self.gentle:
+        if not self.is_lossless:
             faults |= {
                 "reboot": node.reboot,
-                "node set down": lambda: self.users.take_down(node.name, until - stage.now),
+                "node set down": lambda: self.workload.set_node_down(node.name, until - simulator.now),
                 "supervisor crash": node.kill_supervisors,
-                "clock step": lambda: setattr(self, "clock_error", self.clock_error + stage.random.choice((-900, 900))),
+                "clock step": step_clock,
             }
-        if not self.favourites:  # a few kinds, struck often, meet each other more than all kinds would
-            self.favourites = ["partition", *stage.random.sample(list(faults), stage.random.randint(1, 6))]
-        what = stage.random.choice(self.favourites)
-        stage.counts[what] += 1
-        faults[what]()
+        return faults
 
-    def play(self):
-        stage = self.stage
-        for action, count in ((self.users.act, 10), (self.strike, stage.random.randrange(10))):
-            for _ in range(count):
-                stage.after(stage.random.uniform(0, ROUGH_SECONDS * 0.7), action)
-        stage.run(ROUGH_SECONDS)
-        stage.rough = False
-        self.finish()
+    def run_with_faults(self):
+        simulator = self.simulator
+        fault_count = simulator.random.randrange(10)
+        for action in [self.workload.run_random_command] * COMMANDS_PER_RUN + [self.inject_random_fault] * fault_count:
+            simulator.after(simulator.random.uniform(0, FAULTY_SECONDS * 0.7), action)
+        simulator.run(FAULTY_SECONDS)
+        simulator.faults_enabled = False
+        self.drain_and_check()
         if self.exceptions:
             raise self.exceptions[0]
 
-    def finish(self):
-        self.stage.run(100)
-        for _ in range(CALM_SECONDS // 50):
-            if not self.witness.unfinished():
+    def drain_and_check(self):
+        """Run until everything has ended, and check the outcome."""
+        self.simulator.run(100)
+        for _ in range(MAX_CALM_SECONDS // 50):
+            if not self.checker.unfinished_work():
                 break
-            self.stage.run(50)
-        assert not self.witness.unfinished(), f"not everything has ended: {self.witness.unfinished()}"
-        self.witness.judge()
+            self.simulator.run(50)
+        unfinished = self.checker.unfinished_work()
+        assert not unfinished, f"not everything has ended: {unfinished}"
+        self.checker.check_final_state()
 
 
-def play(seed):
-    """Gives the count of each fault and outcome."""
-    with Site(seed) as site:
+def run_seed(seed):
+    """Returns the count of each fault and final state."""
+    with SimulatedCluster(seed) as cluster:
         try:
-            site.play()
+            cluster.run_with_faults()
         except Exception as error:
-            error.add_note(f"seed {seed}, at {site.stage.now:.3f} s")
+            error.add_note(f"seed {seed}, at {cluster.simulator.now:.3f} s")
             raise
-        return site.stage.counts
+        return cluster.simulator.counts
 
 
 def main(first, count):
-    total, failed = Counter(), []
+    total = Counter()
+    failed = []
     for seed in range(first, first + count):
         try:
-            total += play(seed)
+            total += run_seed(seed)
         except Exception:
             failed.append(seed)
             print(traceback.format_exc(limit=-2), flush=True)
