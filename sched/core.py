@@ -125,7 +125,7 @@ class Core:
         ):
             return cluster.now
         policies = [policy.wake_time for policy in cluster.subsystems]
-        timers = self._next_check, cluster.next_resume_time, cluster.timers.first() or inf
+        timers = self._next_check, cluster.next_resume_time, cluster.timers.earliest() or inf
         return min(*timers, main_pass.wake_time(cluster) or inf, *policies)
 
     def handle(self, event: Event, now: float) -> list[Effect]:
@@ -250,7 +250,7 @@ class Core:
             if policy.wake_time <= cluster.now:
                 cluster.time_slice.begin()
                 policy.tick()
-        for job in cluster.timers.due(cluster.now, _TIMERS_PER_TICK):
+        for job in cluster.timers.pop_due(cluster.now, _TIMERS_PER_TICK):
             cluster.recheck(job)
         interval = heartbeat_interval(cluster.settings)
         if self._next_check < inf and not cluster.now < self._next_check <= cluster.now + interval:

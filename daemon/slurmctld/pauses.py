@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from batchyard.daemon.slurmctld.rpc_statistics import rpc_type_of
 from batchyard.sched.model.statistics import RECENT_SECONDS, LoopPause
-from batchyard.sched.state.slicing import Cause
+from batchyard.sched.state.slicing import WorkLabel
 
 CONNECTIONS = "connections"  # the cause of whatever no part has claimed
 
@@ -53,7 +53,7 @@ class PauseMeter:
         self._cause = CONNECTIONS
         self._cause_began = time.perf_counter()
 
-    def work_on(self, cause: Cause) -> None:
+    def work_on(self, cause: WorkLabel) -> None:
         """Charge the time from now on to this cause."""
         if self._cause_began is not None:
             now = time.perf_counter()

@@ -15,7 +15,7 @@ from batchyard.daemon.slurmd.inventory import HardwareInventory
 from batchyard.daemon.slurmd.spool import Spool
 from batchyard.daemon.slurmstepd import process_tree
 from batchyard.daemon.slurmstepd.context import NodeContext
-from batchyard.sched.model.events import DeviceUseMeasured
+from batchyard.sched.model.events import GpuUtilizationMeasured
 from batchyard.sched.model.step import HOOKS, StepKey
 from batchyard.sched.model.telemetry import IDLE_BELOW, GpuLoad, GpuProcess, GpuReading, GpuReadings, GpuUtilization
 
@@ -32,7 +32,7 @@ class GpuMonitor:
         inventory: HardwareInventory,
         spool: Spool,
         context: NodeContext,
-        report: Callable[[DeviceUseMeasured], object],
+        report: Callable[[GpuUtilizationMeasured], object],
     ) -> None:
         self._loop = loop
         self._inventory = inventory
@@ -58,7 +58,7 @@ class GpuMonitor:
         had_processes = bool(self.processes)
         self.processes = _compute_processes(gpus, self._context, self._spool.running)
         if has_changed or had_processes or self.processes:
-            self._report(DeviceUseMeasured(self._context.node, self.utilization, self.processes))
+            self._report(GpuUtilizationMeasured(self._context.node, self.utilization, self.processes))
 
     def _send_to_supervisors(self, gpus: dict[int, GpuReading]) -> None:
         """The step with the lowest id counts the time of its job's whole GPUs."""

@@ -13,7 +13,7 @@ from functools import cache, partial
 from itertools import islice
 from typing import NamedTuple
 
-from batchyard.sched.lifecycle import limit_enforcement
+from batchyard.sched.lifecycle import arrays
 from batchyard.sched.model.bitmaps import ALL_BITS, union
 from batchyard.sched.model.elastic import ResourceBundle
 from batchyard.sched.model.job import Job
@@ -21,7 +21,7 @@ from batchyard.sched.model.node import PowerState
 from batchyard.sched.model.tres import requested_licenses
 from batchyard.sched.policy import licenses, reservation_access
 from batchyard.sched.policy.effective_limits import effective_limits
-from batchyard.sched.policy.limits import TOLERANCE, min_counted_tres
+from batchyard.sched.policy.limits import TOLERANCE, find_violation, min_counted_tres
 from batchyard.sched.policy.sched_classes import fits_within, sched_class_of
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.limits import LimitKind
@@ -78,7 +78,7 @@ def demand_of_queue(cluster: ClusterState) -> Work[list[ScaleDemand]]:
         yield
         if not job_class.members or not _waits_for_nodes(job_class):
             continue
-        if limit_enforcement.block_on_limit(cluster, cluster.jobs[job_class.first_key.job_id], sched_class):
+        if _is_at_limit(cluster, cluster.jobs[job_class.first_key.job_id], sched_class):
             continue
         task_count = yield from _count_tasks(cluster, job_class, jobs_to_read, launch_could_help)
         if not job_class.members:
@@ -119,6 +119,13 @@ def _waits_for_nodes(job_class: JobClass) -> bool:
     """That includes a class from which a reservation keeps the nodes that are up."""
     blocked = job_class.blocked
     return not blocked or blocked.wake_on == NODES_CHANGED or blocked.reason.startswith("ReqNodeNotAvail")
+
+
+def _is_at_limit(cluster: ClusterState, job: Job, sched_class: SchedClass) -> bool:
+    """Whether a limit or its array's throttle would stop the job on any node."""
+    if arrays.check_throttle(cluster, job):
+        return True
+    return cluster.limits.active and find_violation(cluster, job, sched_class) is not None
 
 
 def _nodes_lasting(cluster: ClusterState, job_class: JobClass) -> int:
@@ -213,13 +220,10 @@ class _LimitBudgets:
                 if item.count:
                     budgets.append(_Budget(item.name, float(free.get(item.name, 0)), float(item.count)))
         if cluster.limits.active:
-            terms = effective_limits(
-                cluster, job.spec, job.owner.uid, cluster.node_table.partitions[sched_class.partition]
-            )
-            claim = min_counted_tres(cluster, sched_class)
-            for rule in terms.on_start:
-                if rule.kind is LimitKind.IN_USE and (each := claim.get(rule.tres)):
-                    tally = cluster.limits.groups[rule.group]
-                    held = len(tally.nodes) if rule.tres == "node" else tally.tres.get(rule.tres, 0)
-                    budgets.append(_Budget((rule.group, rule.tres), rule.amount - held, each))
+            partition = cluster.node_table.partitions[sched_class.partition]
+            tres_per_job = min_counted_tres(cluster, sched_class)
+            for limit in effective_limits(cluster, job.spec, job.owner.uid, partition).on_start:
+                if limit.kind is LimitKind.IN_USE and (per_job := tres_per_job.get(limit.tres)):
+                    in_use = cluster.limits.groups[limit.group].in_use(limit.tres)
+                    budgets.append(_Budget((limit.group, limit.tres), limit.amount - in_use, per_job))
         return budgets

@@ -72,7 +72,7 @@ class PowerSaver(Subsystem):
         self._suspend_limiter = _NodeRateLimiter()
 
     def on_reconfigure(self) -> None:
-        """Changes of power that are under way are seen through, even if the programs have been taken out of the conf."""
+        """Changes of power that are under way are seen through, even if the conf no longer has the programs."""
         cluster = self._cluster
         settings = cluster.settings
         nodes = [node for node in cluster.node_table.by_index if not node.conf.type]

@@ -53,7 +53,7 @@ class DependencyTracker(Subsystem):
 
     @property
     def wake_time(self) -> float:  # type: ignore[override]
-        return self._index.delay_timers.first() or inf
+        return self._index.delay_timers.earliest() or inf
 
     def on_job_changed(self, job: Job) -> None:
         if job.id in self._index.list_of_job and job.state is not JobState.PENDING:
@@ -72,7 +72,7 @@ class DependencyTracker(Subsystem):
 
     def tick(self) -> None:
         cluster = self._cluster
-        for serial in self._index.delay_timers.due(cluster.now, _TIMERS_PER_TICK):
+        for serial in self._index.delay_timers.pop_due(cluster.now, _TIMERS_PER_TICK):
             dependency_list = self._index.delayed_lists.pop(serial)
             cluster.changed.dependency_work.put(("delays", serial), _evaluate_delayed_items(cluster, dependency_list))
 

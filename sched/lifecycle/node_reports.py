@@ -18,8 +18,8 @@ from batchyard.sched.lifecycle.node_transitions import NodeTransition, transitio
 from batchyard.sched.lifecycle.step_results import expected_step, on_step_result
 from batchyard.sched.model.events import (
     AnyNodeReport,
-    DeviceUseMeasured,
     GpusLocked,
+    GpuUtilizationMeasured,
     Heartbeat,
     LogEvent,
     NodeChanged,
@@ -63,7 +63,7 @@ def _on_node_report(cluster: ClusterState, node: Node, report: AnyNodeReport) ->
                 _reconcile(cluster, node, report)
         case StepUsageSampled():
             step_results.on_usage_sample(cluster, node.name, report.key, report.usage)
-        case DeviceUseMeasured():
+        case GpuUtilizationMeasured():
             if report.use != node.facts.use:
                 node.facts = replace(node.facts, use=report.use)
                 cluster.effects.append(NodeChanged(node.name))

@@ -47,12 +47,12 @@ class NodeTransition(Enum):
     UNEXPECTED_REBOOT = auto()
     RETURN_TO_SERVICE = auto()
 
-    # `scontrol update State=`. A failed prolog or an invalid registration drains a node too, and ResumeAfter resumes it.
+    # `scontrol update State=`. DRAIN also follows a failed prolog or an invalid registration.
     DOWN = auto()
     DRAIN = auto()
     UNDRAIN = auto()
     FAIL = auto()
-    RESUME = auto()
+    RESUME = auto()  # also by ResumeAfter
     ENTER_FUTURE = auto()
     LEAVE_FUTURE = auto()  # also by `slurmd -F`
     RESET_FUTURE = auto()  # the conf's State says again whether the node is FUTURE

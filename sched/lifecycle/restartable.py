@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def restart_on_rebuild(cluster: ClusterState, make_work: Callable[[], Work[T]]) -> Work[T]:
-    """Do the work so that all its steps see the same NodeTable and PendingQueue, and its bitmaps and classes stay valid.
+    """Do the work so that all its steps see one NodeTable and one PendingQueue, and so its bitmaps stay valid.
 
     The work must change nothing. It begins only once the queue is complete.
     """

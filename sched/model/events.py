@@ -1,4 +1,7 @@
-"""What goes into the core, and what comes out."""
+"""What goes into the core (events), what comes out (effects), and what the store gives it at a start.
+
+An event is named for what has happened, and an effect for what the controller must do.
+"""
 
 from batchyard.conf.records import Config, Record
 from batchyard.sched.model import accounts, elastic, fairshare, reservations
@@ -12,19 +15,21 @@ from batchyard.sched.model.step import Step, StepKey, StepResult
 from batchyard.sched.model.telemetry import GpuProcess, GpuUtilization
 from batchyard.sched.model.usage import Usage
 
+# Events
+
 
 class RpcReceived(Record, frozen=True):
-    """A command's request. The rpc_id is where the replies go."""
-
-    rpc_id: int
+    rpc_id: int  # the core's replies name this
     caller: Identity
     rpc: AnyCall
-    payload: tuple[bytes, ...] = ()
+    payload: tuple[bytes, ...] = ()  # the digests of its payloads, such as a script and an environment
 
 
 class RpcClosed(Record, frozen=True):
+    """The caller of an RPC that is still open can no longer be answered."""
+
     rpc_id: int
-    client_exited: bool = True  # the command itself ended, and not just the way to it
+    client_exited: bool = True  # False if only the connection was lost, so that the client may come back
 
 
 class Tick(Record, frozen=True):
@@ -36,11 +41,13 @@ class Reconfigured(Record, frozen=True):
 
 
 class NodeReport(Record, frozen=True, tag=True):
+    """News of a node. These are also the messages that slurmd sends."""
+
     node: str
 
 
 class NodeRegistered(NodeReport, frozen=True, tag="Registered"):
-    """All that a node has in its spool. The core settles any difference from what it expects."""
+    """slurmd has connected, and lists all that is in its spool. The core reconciles that with what it expects."""
 
     facts: NodeFacts
     running: tuple[StepKey, ...] = ()
@@ -53,7 +60,7 @@ class Heartbeat(NodeReport, frozen=True, tag="Heartbeat"):
     free_memory: int = 0
 
 
-class DeviceUseMeasured(NodeReport, frozen=True, tag="Metered"):
+class GpuUtilizationMeasured(NodeReport, frozen=True, tag="Metered"):
     use: tuple[GpuUtilization, ...]
     gpu_processes: tuple[GpuProcess, ...] = ()
 
@@ -68,25 +75,28 @@ class StepUsageSampled(NodeReport, frozen=True, tag="Sampled"):
 
 
 class NodeDisconnected(NodeReport, frozen=True, tag="Absent"):
-    """The node daemon is leaving, or was found not to be connected."""
+    """slurmd is shutting down, or was found not to be connected."""
 
 
 class GpusLocked(NodeReport, frozen=True, tag="GpusLocked"):
     """The GPUs of a node that other personal clusters on its machine have handed out. The controller finds these."""
 
-    holders: dict[int, str]  # by position
+    holders: dict[int, str]  # the name of the other cluster, by the GPU's position
 
 
 AnyNodeReport = (
-    NodeRegistered | Heartbeat | DeviceUseMeasured | GpusLocked | StepEnded | StepUsageSampled | NodeDisconnected
+    NodeRegistered | Heartbeat | GpuUtilizationMeasured | GpusLocked | StepEnded | StepUsageSampled | NodeDisconnected
 )
 Event = RpcReceived | RpcClosed | Tick | Reconfigured | AnyNodeReport | elastic.ProviderResponse | PurgedJobInfo
+
+
+# Effects
 
 
 class SendReply(Record, frozen=True):
     rpc_id: int
     answer: AnyAnswer
-    last: bool = True
+    last: bool = True  # it closes the RPC
 
 
 class SendToNode(Record, frozen=True):
@@ -116,12 +126,14 @@ AnyEntry = accounts.AnyEntry | elastic.AnyEntry | reservations.AnyEntry | fairsh
 
 
 class SaveEntry(Record, frozen=True):
+    """Store or delete a record that is of no job or node, such as an association or a reservation."""
+
     entry: AnyEntry
     deleted: bool = False
 
 
 class SavePayloads(Record, frozen=True):
-    """The job needs these payloads of the current call, until it retires."""
+    """Store these payloads of the current RPC, and keep them until the job is purged."""
 
     job: int
     digests: tuple[bytes, ...]
@@ -142,7 +154,7 @@ class LogEvent(Record, frozen=True):
 
 
 class NodeChanged(Record, frozen=True):
-    """In a way that is shown but not stored."""
+    """Tell the watchers that a node has changed in a way that is shown but not stored."""
 
     name: str
 

@@ -51,7 +51,7 @@ def sched_class_of(
     cluster: ClusterState, partition: str, request: ResourceRequest, waived: tuple[str, ...] = ()
 ) -> SchedClass:
     """The class of the request in the partition, apart from the `waived` limits of that."""
-    cache = cluster.shapes
+    cache = cluster.sched_classes
     if len(cache) > _MAX_CACHED_CLASSES:
         cache.clear()
     key = (" ".join((partition, *waived)) if waived else partition, request)

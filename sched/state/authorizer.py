@@ -1,33 +1,23 @@
 """Who may do and see what: AdminLevel, coordinators, a job's owner and PrivateData."""
 
-from typing import Protocol
-
 from batchyard.conf.records import Settings
 from batchyard.sched.model.accounts import AdminLevel
 from batchyard.sched.model.job import Identity, Job
 from batchyard.sched.model.replies import ACCESS_DENIED, BAD_JOB, Refused
-
-
-class AccountRoles(Protocol):
-    """The roles that sacctmgr has given to users."""
-
-    def level(self, caller: Identity) -> AdminLevel: ...
-
-    def coordinates(self, caller: Identity, account: str) -> bool: ...
+from batchyard.sched.state.associations import AssocManager
 
 
 class Authorizer:
     """A method that begins with `require` raises Refused unless the caller has the right."""
 
-    roles: AccountRoles
-
-    def __init__(self, superusers: frozenset[int], settings: Settings) -> None:
+    def __init__(self, superusers: frozenset[int], settings: Settings, assoc_mgr: AssocManager) -> None:
         self.superusers = superusers  # the uids of root and SlurmUser, who have the highest AdminLevel
-        self.settings = settings
+        self.settings = settings  # for PrivateData
+        self._assoc_mgr = assoc_mgr  # for AdminLevels and coordinators
 
     def is_operator(self, caller: Identity) -> bool:
         """Whether the caller's AdminLevel is Operator or higher."""
-        return self.roles.level(caller) >= AdminLevel.OPERATOR
+        return self._assoc_mgr.level(caller) >= AdminLevel.OPERATOR
 
     def require_operator(self, caller: Identity) -> None:
         self._require_level(caller, AdminLevel.OPERATOR)
@@ -36,12 +26,12 @@ class Authorizer:
         self._require_level(caller, AdminLevel.ADMINISTRATOR)
 
     def _require_level(self, caller: Identity, level: AdminLevel) -> None:
-        if self.roles.level(caller) < level:
+        if self._assoc_mgr.level(caller) < level:
             raise Refused(ACCESS_DENIED, f"only root, SlurmUser and {level.name.lower()}s may do that")
 
     def can_manage(self, caller: Identity, job: Job) -> bool:
         """Whether the caller is an operator, or a coordinator of the job's account."""
-        return self.is_operator(caller) or self.roles.coordinates(caller, job.spec.account)
+        return self.is_operator(caller) or self._assoc_mgr.coordinates(caller, job.spec.account)
 
     def require_manager(self, caller: Identity, job: Job) -> None:
         """The caller must own the job, or be able to manage it."""

@@ -1,4 +1,4 @@
-"""What the autoscaler knows that the scheduler, `why` and the RPC handlers need too. Its logic is in sched/autoscale."""
+"""What the autoscaler shares with the scheduler, `why` and the RPC handlers. Its logic is in sched/autoscale."""
 
 from collections import deque
 from dataclasses import dataclass

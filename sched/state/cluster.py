@@ -44,7 +44,7 @@ from batchyard.sched.state.slicing import Backlog, TimeSlice
 from batchyard.sched.state.statistics import StatisticsCollector
 from batchyard.sched.state.subsystem import Subsystem
 from batchyard.sched.state.timeline import FOREVER, LICENSES, Timeline
-from batchyard.sched.state.timers import Timers
+from batchyard.sched.state.timers import TimerHeap
 from batchyard.sched.state.usage import UsageTracker
 from batchyard.sched.state.waiters import Waiters
 
@@ -61,9 +61,10 @@ class ClusterState:
         self.effects = Effects()
         self.time_slice = TimeSlice()
 
-        # The controller and its configuration.
+        # The controller, its configuration and its accounts.
         self.boot_time = now
-        self.auth = Authorizer(superusers, config.settings)
+        self.assoc_mgr = AssocManager(stored.entries, config.settings.cluster_name, superusers, self.effects)
+        self.auth = Authorizer(superusers, config.settings, self.assoc_mgr)
         self.licenses = LicensePool()
         self.statistics = StatisticsCollector(now)
         self.configure(config)
@@ -77,9 +78,7 @@ class ClusterState:
         self.power_save_stale = False  # an RPC has changed what power saving must do, so it must look at every node
         self.autoscaler = AutoscalerState(stored)
 
-        # Accounts and policy.
-        self.assoc_mgr = AssocManager(stored.entries, config.settings.cluster_name, superusers, self.effects)
-        self.auth.roles = self.assoc_mgr
+        # Policy.
         self.reservations = ReservationManager(stored.entries, self.node_table)
         self.usage = UsageTracker(stored.entries)
         self.priorities = PriorityState()
@@ -93,7 +92,7 @@ class ClusterState:
         self.allocations: dict[int, JobAllocation] = {}  # by job id, for the jobs that hold nodes
         self.jobs_by_name: dict[tuple[int, str], dict[int, None]] = defaultdict(dict)  # unfinished, by uid and name
         self.unfinished_count = 0  # the number of jobs in `jobs_by_name`
-        self.dependencies = DependencyIndex()
+        self.dependencies = DependencyIndex()  # what the pending jobs wait for
         self.selector_fallback_jobs: set[int] = set()  # pending jobs whose selector depends on the nodes in service
 
         # Scheduling.
@@ -101,12 +100,12 @@ class ClusterState:
         self.timeline = Timeline()
         self.preemption = PreemptionState()
         self.registration_wait = RegistrationWait()
-        self.shapes: dict[tuple[str, ResourceRequest], SchedClass] = {}  # a cache, by partition and request
+        self.sched_classes: dict[tuple[str, ResourceRequest], SchedClass] = {}  # a cache, by partition and request
         self.last_usable = 0  # the nodes that were usable at the last scheduling pass
 
         # Work that is still to be done.
         self.changed = ChangedJobs()
-        self.timers = Timers()
+        self.timers = TimerHeap()  # when each job must next be advanced
         self.backlog = Backlog()  # long RPCs, and the autoscaler's decision
         self.waiters = Waiters(self.effects)
 
@@ -222,7 +221,7 @@ class ClusterState:
 
     def review_all(self) -> None:
         """Empty the queue and recheck every job, after a change that may matter to any of them."""
-        self.shapes.clear()
+        self.sched_classes.clear()
         self.queue = PendingQueue()
         self.timeline.reservations.clear()
         for subsystem in self.subsystems:

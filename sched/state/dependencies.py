@@ -17,7 +17,7 @@ from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.conf.values.ranges import Range, Ranges
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.job_progress import JobProgress, LookUpPurgedJob
-from batchyard.sched.state.timers import Timers
+from batchyard.sched.state.timers import TimerHeap
 
 
 class DependencyStatus(Enum):
@@ -266,7 +266,7 @@ class DependencyIndex:
         self.joinable_lists: dict[DependencyListKey, DependencyList] = {}  # those that a new job may share
         self.list_serials = itertools.count()
         self.parents: dict[int, dict[int | None, DependencyParent]] = {}  # by job or array id, and then by task
-        self.delay_timers = Timers()  # when the delay of each list's next `after` item ends, by the list's serial
+        self.delay_timers = TimerHeap()  # when the delay of each list's next `after` item ends, by the list's serial
         self.delayed_lists: dict[int, DependencyList] = {}  # the lists that have such a timer, by serial
         self.singleton_queues: dict[UserAndJobName, SingletonQueue] = {}
         self.aftercorr_parents: dict[int, AftercorrParent] = {}  # by job or array id

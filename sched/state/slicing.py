@@ -2,7 +2,7 @@
 
 Long work is a generator that yields wherever it may be interrupted. Any event may come between two of its steps, so
 after a yield it looks each job or node up again. A Backlog takes steps until its TimeSlice is spent, in turn for each
-user, so one user's work delays another's by no more than a share.
+user, so a user with much work cannot starve another.
 
 Work that is kept as state, such as the jobs to advance, needs no generator. Its loop tests `TimeSlice.spent`, and
 leaves the rest for the next Tick.
@@ -19,18 +19,18 @@ from batchyard.sched.model.messages import Rpc
 
 T = TypeVar("T")
 Work = Generator[None, None, T]
-Cause = Rpc | str  # what some work is for, as sdiag names it after a pause
+WorkLabel = Rpc | str  # what some work is for, as sdiag names it after a long pause
 
 SLICE_SECONDS = 0.01
 _BATCH_SIZE = 100
 
 
 class TimeSlice:
-    """Whoever runs the core may lend it a clock, and be told what the time is being spent on."""
+    """The time that the current piece of long work may still take. The core has no clock, so its caller gives one."""
 
-    def __init__(self, clock: Callable[[], float] | None = None, work_on: Callable[[Cause], object] = id) -> None:
-        self.clock = clock  # in seconds
-        self.work_on = work_on
+    def __init__(self, clock: Callable[[], float] | None = None, work_on: Callable[[WorkLabel], object] = id) -> None:
+        self.clock = clock  # reads seconds; None if no slice ever ends
+        self.work_on = work_on  # is told what the time is spent on from now; the default ignores that
         self._end = 0.0
 
     def begin(self, seconds: float = SLICE_SECONDS) -> None:
@@ -38,7 +38,7 @@ class TimeSlice:
             self._end = self.clock() + seconds
 
     def charge(self, seconds: float) -> None:
-        """For what a step will cost after the slice, such as storing a large record."""
+        """Shorten the slice by what a step will cost after it, such as the storing of a large record."""
         self._end -= seconds
 
     @property
@@ -46,58 +46,59 @@ class TimeSlice:
         return self.clock is not None and self.clock() >= self._end
 
 
-class _Task(NamedTuple):
-    cause: Cause
+class _BacklogItem(NamedTuple):
+    label: WorkLabel
     work: Work[None]
 
 
 class Backlog:
-    """The work that has begun and not ended. The users take turns, and so do the tasks of one user."""
+    """The work that has begun and not ended. The users take turns, and so do the items of one user."""
 
     def __init__(self) -> None:
-        self._by_user: dict[Hashable, deque[_Task]] = {}  # the user whose turn is next comes first
+        self._by_user: dict[Hashable, deque[_BacklogItem]] = {}  # the user whose turn is next comes first
 
     def __bool__(self) -> bool:
         return bool(self._by_user)
 
-    def add(self, user: Hashable, cause: Cause, work: Work[None]) -> None:
-        self._by_user.setdefault(user, deque()).append(_Task(cause, work))
+    def add(self, user: Hashable, label: WorkLabel, work: Work[None]) -> None:
+        self._by_user.setdefault(user, deque()).append(_BacklogItem(label, work))
 
     def has_work_for(self, user: Hashable) -> bool:
         return user in self._by_user
 
-    def start(self, user: Hashable, cause: Cause, work: Work[None], time_slice: TimeSlice) -> None:
-        """Does the work now, as far as the current slice allows, and adds the rest."""
+    def start(self, user: Hashable, label: WorkLabel, work: Work[None], time_slice: TimeSlice) -> None:
+        """Do the work now, as far as the current slice allows, and add the rest."""
         for _ in work:
             if time_slice.spent:
-                self.add(user, cause, work)
+                self.add(user, label, work)
                 return
 
     def advance(self, time_slice: TimeSlice, seconds: float = SLICE_SECONDS) -> None:
-        """Begins a slice, and takes at least one step in it."""
+        """Begin a slice, and take steps until it is spent, but at least one."""
         time_slice.begin(seconds)
-        cause = None
+        label = None
         while self._by_user:
-            user, tasks = next(iter(self._by_user.items()))
-            if tasks[0].cause is not cause:
-                cause = tasks[0].cause
-                time_slice.work_on(cause)
-            self._step(user, tasks)
+            user, items = next(iter(self._by_user.items()))
+            if items[0].label is not label:
+                label = items[0].label
+                time_slice.work_on(label)
+            self._step(user, items)
             if time_slice.spent:
                 return
 
-    def _step(self, user: Hashable, tasks: deque[_Task]) -> None:
-        task = tasks.popleft()
+    def _step(self, user: Hashable, items: deque[_BacklogItem]) -> None:
+        """Take one step of the user's first item. Then the item and the user each go to the back of their line."""
+        item = items.popleft()
         try:
-            next(task.work)
+            next(item.work)
         except StopIteration:
             pass
         else:
-            tasks.append(task)
+            items.append(item)
         finally:
             del self._by_user[user]
-            if tasks:
-                self._by_user[user] = tasks
+            if items:
+                self._by_user[user] = items
 
 
 class WorkQueue(OrderedDict[Hashable, Work[None]]):
@@ -121,7 +122,7 @@ class WorkQueue(OrderedDict[Hashable, Work[None]]):
 
 
 def finish(work: Work[T]) -> T:
-    """Does all of the work now."""
+    """Do all of the work now, and return its result."""
     try:
         while True:
             next(work)

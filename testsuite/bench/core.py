@@ -25,9 +25,12 @@ def resident():
 
 class Simulation:
     def __init__(self, nodes, policy):
-        with tempfile.TemporaryDirectory() as folder:
-            self.config = load(str(workload.write_conf(Path(folder), nodes, "SlurmdTimeout=0", *policy))).config
-        self.now, self.starts, self.ends, self.rng = 1e9, 0, [], random.Random(2)
+        with tempfile.TemporaryDirectory() as directory:
+            self.config = load(str(workload.write_conf(Path(directory), nodes, "SlurmdTimeout=0", *policy))).config
+        self.now = 1e9
+        self.starts = 0
+        self.ends = []  # a heap of the running steps, by when each will end
+        self.rng = random.Random(2)
         self.core = Core(self.config, frozenset({0}), events.StoredState(), self.now)
 
     def handle(self, event):
@@ -48,7 +51,7 @@ class Simulation:
 
     def run(self, starts):
         """Until this many have started in all, or nothing is left to run."""
-        beat = self.now
+        last_heartbeat = self.now
         while self.starts < starts and (self.ends or self.core.wake_time <= self.now):
             if not self.ends or self.core.wake_time <= self.ends[0][0]:
                 self.now = max(self.now, self.core.wake_time)
@@ -56,8 +59,8 @@ class Simulation:
             else:
                 self.now, _, node, key = heapq.heappop(self.ends)
                 self.handle(events.StepEnded(node, StepResult(key)))
-            if self.now > beat + 30:
-                beat = self.now
+            if self.now > last_heartbeat + 30:
+                last_heartbeat = self.now
                 for node in self.config.nodes:
                     self.handle(events.Heartbeat(node.name))
 

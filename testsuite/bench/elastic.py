@@ -25,9 +25,9 @@ def _config():
     lines = ["ClusterName=bench", "SlurmctldHost=localhost", "GresTypes=gpu", "MaxJobCount=2000000"]
     lines += ["NodeType=DEFAULT Provider=local MaxNodes=500", "PartitionName=main Nodes=ALL Default=YES"]
     lines += TYPE_LINES
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "slurm.conf").write_text("\n".join(lines))
-        return load(f"{folder}/slurm.conf").config
+    with tempfile.TemporaryDirectory() as directory:
+        Path(directory, "slurm.conf").write_text("\n".join(lines))
+        return load(f"{directory}/slurm.conf").config
 
 
 def request(rng, sizes):
@@ -36,7 +36,7 @@ def request(rng, sizes):
         *(nodes, nodes),
         cpus_per_task=rng.choice((1, 2, 4, 8, 16)),
         mem_per_node=1000 + 100 * rng.randrange(sizes),
-        gres_per_node=(Gres("gpu", "", gpus),) * bool(gpus),
+        gres_per_node=(Gres("gpu", "", gpus),) if gpus else (),
     )
 
 
@@ -49,13 +49,13 @@ def _decision(jobs, sizes):
         core.handle(events.RpcReceived(number, owner, calls.SubmitJob(b"%d" % number, spec)), now)
     began = time.process_time()
     decision = finish(decide(core.cluster, ()))
-    return 1000 * (time.process_time() - began), sum(nodes.bit_count() for nodes, _ in decision.launches)
+    return 1000 * (time.process_time() - began), sum(launch.nodes.bit_count() for launch in decision.launches)
 
 
-def _launch(folder):
+def _launch(directory):
     def run(*words):
         line = f'PATH={Path(sys.executable).parent}:$PATH; [ -e env ] && . ./env; "$@"'
-        subprocess.run(["sh", "-c", line, "sh", *words], cwd=folder, check=True, capture_output=True)
+        subprocess.run(["sh", "-c", line, "sh", *words], cwd=directory, check=True, capture_output=True)
 
     run("batchyard", "up", "--dir=.", "--cpus=1", "--conf=NodeType=eight CPUs=32 Gres=gpu:8 MaxNodes=1 Provider=local")
     began = time.monotonic()
@@ -70,6 +70,6 @@ def measure(jobs):
         yield f"deciding for {jobs} jobs of {75 * sizes} shapes: ms, and nodes", *_decision(jobs, sizes)
     times = []
     for _ in range(5):
-        with tempfile.TemporaryDirectory() as folder:
-            times.append(_launch(folder))
+        with tempfile.TemporaryDirectory() as directory:
+            times.append(_launch(directory))
     yield "srun of a job that fits no node, with local, ms", statistics.median(times)

@@ -13,15 +13,15 @@ FAIR_SHARE = "PriorityWeightFairshare=10000", "PriorityWeightAge=1000"  # and ba
 FIFO = ("SchedulerType=sched/builtin",)
 
 
-def write_conf(folder: Path, nodes: int, *extra: str) -> Path:
-    (folder / "etc").mkdir(parents=True, exist_ok=True)
+def write_conf(directory: Path, nodes: int, *extra: str) -> Path:
+    (directory / "etc").mkdir(parents=True, exist_ok=True)
     lines = [
         "ClusterName=scale",
         "SlurmctldHost=localhost",
         "SlurmctldPort=0",
-        f"StateSaveLocation={folder}/state",
-        f"SlurmctldPidFile={folder}/slurmctld.pid",
-        f"SlurmctldLogFile={folder}/slurmctld.log",
+        f"StateSaveLocation={directory}/state",
+        f"SlurmctldPidFile={directory}/slurmctld.pid",
+        f"SlurmctldLogFile={directory}/slurmctld.log",
         "SelectTypeParameters=CR_Core_Memory",
         "DefMemPerCPU=1000",
         "GresTypes=gpu",
@@ -31,11 +31,11 @@ def write_conf(folder: Path, nodes: int, *extra: str) -> Path:
         f"NodeName=n[1-{nodes}] Sockets=2 CoresPerSocket=16 ThreadsPerCore=2 RealMemory=512000 Gres=gpu:8",
         "PartitionName=main Nodes=ALL Default=YES",
     ]
-    (folder / "etc/slurm.conf").write_text("\n".join(lines) + "\n")
-    return folder / "etc/slurm.conf"
+    (directory / "etc/slurm.conf").write_text("\n".join(lines) + "\n")
+    return directory / "etc/slurm.conf"
 
 
-def shape(rng: random.Random) -> ResourceRequest:
+def random_request(rng: random.Random) -> ResourceRequest:
     """Mostly one or two GPUs, some whole nodes, and a few that span up to eight."""
     gpus, nodes = rng.choices((1, 2, 4, 8), (60, 20, 12, 8))[0], rng.choices((1, 2, 4, 8), (970, 20, 7, 3))[0]
     return ResourceRequest(
@@ -53,9 +53,9 @@ def queue(jobs: int, seed: int = 1):
     arrays = set(rng.sample(range(separate), (jobs - separate) // ARRAY_SIZE))
     for number in range(separate):
         limit = rng.choice((3600, 14400, 86400))
-        yield rng.choice(USERS), JobSpec(name=f"job{number}", request=shape(rng), time_limit=limit)
+        yield rng.choice(USERS), JobSpec(name=f"job{number}", request=random_request(rng), time_limit=limit)
         if number in arrays:
             yield (
                 rng.choice(USERS),
-                JobSpec(name="sweep", request=shape(rng), time_limit=limit, array=((1, ARRAY_SIZE, 1),)),
+                JobSpec(name="sweep", request=random_request(rng), time_limit=limit, array=((1, ARRAY_SIZE, 1),)),
             )

@@ -1,4 +1,7 @@
-"""The core, with a pretend store, pretend nodes and a clock that moves only when told."""
+"""The test rig of the core: a fake store, fake nodes, and a clock that moves only when told.
+
+The core's invariants are checked after each event.
+"""
 
 import itertools
 from decimal import Decimal
@@ -28,7 +31,7 @@ def gpus(*types):
     return tuple(Device("gpu", kind, index, shards=3, memory=memory[kind]) for index, kind in enumerate(types))
 
 
-def wired(devices):
+def with_links(devices):
     """Two to a socket, and linked across the sockets."""
     links = ((-1, 0, 2, 0), (0, -1, 0, 2), (2, 0, -1, 0), (0, 2, 0, -1))
     return tuple(replace(each, cores=(each.index // 2 * 2,), links=links[each.index]) for each in devices)
@@ -36,7 +39,7 @@ def wired(devices):
 
 HARDWARE = {
     "a": Hardware(8, 1, 2, 2, 2, 8000, devices=gpus("big", "big", "small", "small")),
-    "b": Hardware(8, 1, 2, 2, 2, 8000, devices=wired(gpus("big", "big", "small", "small"))),
+    "b": Hardware(8, 1, 2, 2, 2, 8000, devices=with_links(gpus("big", "big", "small", "small"))),
     "c": Hardware(4, 1, 4, 1, 1, 2000, devices=gpus("small"), counters=(GresCounter("disk", count=10),)),
 }
 NODES = list(HARDWARE)
@@ -47,7 +50,7 @@ def _sometimes(field, *values):
 
 
 _gpu_amounts = [(Gres("gpu", kind, count),) for kind in ("", "", "big") for count in (1, 2, 3)]
-_shares = [(Gres("gpu", "", Decimal(share)),) for share in ("0.3", "0.5", "0.7")]
+_gpu_fractions = [(Gres("gpu", "", Decimal(amount)),) for amount in ("0.3", "0.5", "0.7")]
 requests = st.tuples(
     st.sampled_from([{}, {}, {}, *({"min_nodes": low, "max_nodes": high} for low, high in ((1, 1), (2, 2), (1, 3)))]),
     _sometimes("ntasks", 1, 2, 5),
@@ -56,7 +59,7 @@ requests = st.tuples(
     st.one_of(
         st.just({"gres_per_job": (Gres("gpu", "", 5),)}),
         *(_sometimes(field, *_gpu_amounts) for field in ("gres_per_job", "gres_per_node", "gres_per_task")),
-        *(_sometimes(field, *_shares) for field in ("gres_per_job", "gres_per_node", "gres_per_task")),
+        *(_sometimes(field, *_gpu_fractions) for field in ("gres_per_job", "gres_per_node", "gres_per_task")),
         _sometimes(
             "gres_per_node", (Gres("shard", "", 2),), (Gres("gpu", "big"), Gres("gpu", "small", Decimal("0.5")))
         ),
@@ -78,7 +81,7 @@ class Rig:
     watch_nodes = True
 
     def __init__(self, select="cr_cpu", hooks=False, **settings):
-        hook = ("/hook",) * hooks
+        hook = ("/hook",) if hooks else ()
         self.config = Config(
             settings=Settings(
                 select_parameters=(select,),
@@ -94,11 +97,26 @@ class Rig:
         self.start()
 
     def start(self):
-        self.now, self._numbers = 1_000_000.0, itertools.count(1)
-        self.running, self.launched, self.silent = {}, set(), set()  # by node and key
-        self.replies, self.mails, self.signals = {}, [], []
-        self._jobs, self._steps, self._nodes, self._last_id = {}, {}, {}, 0
-        self._entries, self._retired = {}, {}
+        self.now = 1_000_000.0
+        self._numbers = itertools.count(1)  # for tokens and the ids of RPCs
+
+        # The nodes.
+        self.running = {}  # steps, by node and key
+        self.launched = set()  # the node and key of every step that was ever launched
+        self.silent = set()  # the nodes that send no heartbeats
+
+        # What the core has sent.
+        self.replies = {}  # by the id of the RPC
+        self.mails = []
+        self.signals = []
+
+        # The store.
+        self._jobs = {}  # the latest run and its encoded record, by job id
+        self._purged = {}
+        self._steps = {}
+        self._nodes = {}
+        self._entries = {}
+        self._last_id = 0
         self.restart()
 
     @property
@@ -106,6 +124,7 @@ class Rig:
         return self.core.cluster
 
     def load(self):
+        """Starts a new core from the store. No node has registered with it yet."""
         jobs = [decoder(Job)(record) for _, (_, record) in sorted(self._jobs.items())]
         holding = {(job.id, job.run) for job in jobs if job.holds_nodes}
         steps = [decoder(Step)(record) for key, record in self._steps.items() if (key.job, key.run) in holding]
@@ -124,7 +143,7 @@ class Rig:
     def register(self, node, incarnation="first", broken=None):
         keys = tuple(key for name, key in self.running if name == node)
         devices = HARDWARE[node].devices if broken is not None else ()
-        devices = tuple(replace(each, fault="gone" * (each.index == broken)) for each in devices)
+        devices = tuple(replace(each, fault="gone" if each.index == broken else "") for each in devices)
         self.handle(events.NodeRegistered(node, NodeFacts(incarnation, start_time=1, devices=devices), keys))
         self.wait(0)
 
@@ -137,9 +156,10 @@ class Rig:
         for effect in effects:
             match effect:
                 case events.SaveJob(job) if job.run >= self._jobs.get(job.id, (0,))[0]:
-                    self._jobs[job.id], self._last_id = (job.run, encode(job)), max(self._last_id, job.id)
+                    self._jobs[job.id] = job.run, encode(job)
+                    self._last_id = max(self._last_id, job.id)
                 case events.PurgeJob(job):
-                    self._retired[job] = decoder(Job)(self._jobs.pop(job)[1])
+                    self._purged[job] = decoder(Job)(self._jobs.pop(job)[1])
                 case events.SaveStep(step):
                     self._steps[step.key] = encode(step)
                 case events.SaveNode(name, status):
@@ -161,12 +181,12 @@ class Rig:
                 case _:
                     self.observe(effect)
         for question in [effect for effect in effects if isinstance(effect, LookUpPurgedJob)]:
-            records = self._retired | {job: decoder(Job)(record) for job, (_, record) in self._jobs.items()}
+            records = self._purged | {job: decoder(Job)(record) for job, (_, record) in self._jobs.items()}
             effects = effects + self._carry_out(history.recall(question, records, self._jobs))
         return effects
 
     def observe(self, effect):
-        pass
+        """For subclasses: an effect that the rig itself ignores."""
 
     def token(self):
         return b"%d" % next(self._numbers)

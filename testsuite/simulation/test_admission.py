@@ -3,7 +3,7 @@
 from decimal import Decimal
 
 import pytest
-from simulation.lab import ANN, Lab, gpu
+from simulation.accounting_rig import ANN, AccountingRig, gpu
 
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import JobRef, JobSpec
@@ -31,7 +31,7 @@ BAD_JOBS = [(BAD_ARGUMENT, *case) for case in EXCLUSIVE_OPTIONS] + [(BAD_GRES, *
 
 @pytest.mark.parametrize(("message", "fields", "detail"), BAD_JOBS)
 def test_a_contradictory_job_is_refused_even_when_held_or_only_tested(message, fields, detail):
-    lab = Lab()
+    lab = AccountingRig()
     spec = JobSpec(request=ResourceRequest(**fields), hold=True)
     for rpc in (calls.SubmitJob(lab.token(), spec), calls.WillRun(spec)):
         (refusal,) = lab.call(rpc, ANN)
@@ -48,7 +48,7 @@ def test_a_contradictory_job_is_refused_even_when_held_or_only_tested(message, f
     ],
 )
 def test_gpu_counts_that_agree_are_taken(fields):
-    assert Lab().job(**fields).active
+    assert AccountingRig().job(**fields).active
 
 
 @pytest.mark.parametrize(
@@ -60,14 +60,14 @@ def test_gpu_counts_that_agree_are_taken(fields):
     ],
 )
 def test_a_contradictory_step_is_refused(spec, detail):
-    lab = Lab()
+    lab = AccountingRig()
     job = lab.job(min_nodes=2)
     (refusal,) = lab.call(calls.CreateStep(lab.token(), job.id, spec), ANN)
     assert isinstance(refusal, Refusal) and detail in refusal.detail
 
 
 def test_an_update_may_pass_through_counts_that_a_submission_could_not_have():
-    lab = Lab()
+    lab = AccountingRig()
     job = lab.job(gres_per_job=gpu(1), hold=True)
     update = calls.UpdateJobs((JobRef(job.id),), ("min_nodes",), JobSpec(request=ResourceRequest(min_nodes=2)))
     assert lab.call(update, ANN) == [JobErrors()]

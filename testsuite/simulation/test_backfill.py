@@ -5,8 +5,8 @@ from decimal import Decimal
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from simulation.cloud_rig import CloudRig
 from simulation.rig import Rig, requests
-from simulation.sky import Sky
 
 from batchyard.conf.records import Gres
 from batchyard.sched.model import calls
@@ -146,7 +146,7 @@ def test_the_first_job_in_the_queue_starts_by_every_time_that_it_was_promised(wo
     assert all(rig.cluster.jobs[job].start_time <= time + 0.01 for job, time in promises.items())
 
 
-class Quiet(Sky):
+class Quiet(CloudRig):
     watch_nodes = False
 
 
@@ -154,44 +154,44 @@ class Quiet(Sky):
 @pytest.mark.parametrize("stream_limit", [HOUR, 40 * 24 * HOUR])
 def test_a_job_deep_in_the_queue_is_not_passed_by_a_stream_of_small_ones(ahead, stream_limit):
     """The jobs before it wait a month for n1, and leave most of n2's CPUs unplanned."""
-    sky = Quiet("NodeName=n[1-2] CPUs=32 Gres=gpu:1")
-    sky.job(gres_per_node=gpu(1), time_limit=30 * 24 * HOUR)
-    stream = [sky.job(nodelist=("n2",), cpus_per_task=8, time_limit=HOUR)]
+    rig = Quiet("NodeName=n[1-2] CPUs=32 Gres=gpu:1")
+    rig.job(gres_per_node=gpu(1), time_limit=30 * 24 * HOUR)
+    stream = [rig.job(nodelist=("n2",), cpus_per_task=8, time_limit=HOUR)]
     for number in range(ahead):
-        sky.job(min_nodes=2, gres_per_node=gpu(1), time_limit=HOUR + 60 * number)
-    deep = sky.job(cpus_per_task=32, time_limit=600)
+        rig.job(min_nodes=2, gres_per_node=gpu(1), time_limit=HOUR + 60 * number)
+    deep = rig.job(cpus_per_task=32, time_limit=600)
     for _ in range(2):
-        sky.wait(HOUR / 2 - 1)
-        stream.append(sky.job(nodelist=("n2",), cpus_per_task=8, time_limit=stream_limit))
+        rig.wait(HOUR / 2 - 1)
+        stream.append(rig.job(nodelist=("n2",), cpus_per_task=8, time_limit=stream_limit))
     assert [job.active for job in stream] == [True, False, False]
-    sky.finish(stream[0].id)
-    sky.wait(0)
+    rig.finish(stream[0].id)
+    rig.wait(0)
     assert deep.active
-    sky.finish(deep.id)
-    sky.wait(0)
+    rig.finish(deep.id)
+    rig.wait(0)
     assert stream[1].active, "the gap is still filled"
 
 
 def test_a_long_queue_of_old_jobs_gets_few_plans():
-    sky = Quiet("NodeName=n1 CPUs=8")
-    sky.job(cpus_per_task=4, time_limit=10 * HOUR)
+    rig = Quiet("NodeName=n1 CPUs=8")
+    rig.job(cpus_per_task=4, time_limit=10 * HOUR)
     for number in range(30):
-        sky.job(cpus_per_task=8, time_limit=HOUR + 60 * number)
-    sky.wait(HOUR)
-    short, long = sky.job(time_limit=60), sky.job(time_limit=20 * HOUR)
-    sky.wait(0)
-    assert (short.active, long.active, len(sky.cluster.timeline.reservations)) == (True, False, 4)
+        rig.job(cpus_per_task=8, time_limit=HOUR + 60 * number)
+    rig.wait(HOUR)
+    short, long = rig.job(time_limit=60), rig.job(time_limit=20 * HOUR)
+    rig.wait(0)
+    assert (short.active, long.active, len(rig.cluster.timeline.reservations)) == (True, False, 4)
 
 
 def test_no_job_passes_one_that_backfill_does_not_look_at():
-    sky = Quiet("SchedulerParameters=bf_max_job_test=2\nNodeName=n[1-2] CPUs=8")
-    sky.job(cpus_per_task=4, min_nodes=2, time_limit=HOUR)
-    waiting = [sky.job(cpus_per_task=8, time_limit=HOUR + 60 * number) for number in range(3)]
-    short = sky.job(nodelist=("n2",), max_nodes=1, time_limit=60)
-    sky.wait(0)
+    rig = Quiet("SchedulerParameters=bf_max_job_test=2\nNodeName=n[1-2] CPUs=8")
+    rig.job(cpus_per_task=4, min_nodes=2, time_limit=HOUR)
+    waiting = [rig.job(cpus_per_task=8, time_limit=HOUR + 60 * number) for number in range(3)]
+    short = rig.job(nodelist=("n2",), max_nodes=1, time_limit=60)
+    rig.wait(0)
     assert not short.active
-    sky.call(calls.KillJobs((JobRef(waiting[0].id),)))
-    sky.wait(0)
+    rig.call(calls.KillJobs((JobRef(waiting[0].id),)))
+    rig.wait(0)
     assert short.active
 
 
@@ -204,14 +204,14 @@ def test_without_backfill_later_jobs_leave_the_licences_that_an_earlier_one_wait
 
 @pytest.mark.parametrize("returning", [("n1", "n2"), ("n1",)])
 def test_a_job_keeps_its_place_while_nodes_register_after_a_restart(returning):
-    sky = Quiet("NodeName=n[1-2] CPUs=8")
-    sky.job(nodelist=("n2",), time_limit=HOUR)
-    sky.job(min_nodes=2, cpus_per_task=8, time_limit=HOUR)
-    long = sky.job(time_limit=2 * HOUR).id
-    sky.load()
+    rig = Quiet("NodeName=n[1-2] CPUs=8")
+    rig.job(nodelist=("n2",), time_limit=HOUR)
+    rig.job(min_nodes=2, cpus_per_task=8, time_limit=HOUR)
+    long = rig.job(time_limit=2 * HOUR).id
+    rig.load()
     for node in returning:
-        sky.register(node)
-        sky.wait(1)
-        assert not sky.cluster.jobs[long].active
-    sky.wait(5)
-    assert sky.cluster.jobs[long].active == ("n2" not in returning)
+        rig.register(node)
+        rig.wait(1)
+        assert not rig.cluster.jobs[long].active
+    rig.wait(5)
+    assert rig.cluster.jobs[long].active == ("n2" not in returning)

@@ -21,7 +21,7 @@ from batchyard.sched.model.step import StepSpec
 picks = st.integers(0, 1000)
 
 
-class Cluster(RuleBasedStateMachine):
+class RandomEvents(RuleBasedStateMachine):
     @initialize(
         select=st.sampled_from(["cr_cpu", "cr_core", "cr_cpu_memory", "cr_core_memory"]),
         hooks=st.booleans(),
@@ -97,17 +97,17 @@ class Cluster(RuleBasedStateMachine):
             self.rig.wait(0.01)  # a suspension takes some time, by which the invariants know that there was one
 
     @precondition(lambda self: self.rig.cluster.waiters.job_of_rpc)
-    @rule(number=picks, gone=st.booleans())
-    def hang_up(self, number, gone):
-        tickets = list(self.rig.cluster.waiters.job_of_rpc)
-        self.rig.handle(RpcClosed(tickets[number % len(tickets)], gone))
+    @rule(number=picks, client_exited=st.booleans())
+    def hang_up(self, number, client_exited):
+        rpc_ids = list(self.rig.cluster.waiters.job_of_rpc)
+        self.rig.handle(RpcClosed(rpc_ids[number % len(rpc_ids)], client_exited))
 
     @rule(node=st.sampled_from(NODES), state=st.sampled_from(["DOWN", "DRAIN", "RESUME", "RESUME"]))
     def set_node(self, node, state):
         self.rig.call(calls.UpdateNodes((node,), state, "test"))
 
     @rule(node=st.sampled_from(NODES), broken=st.sampled_from([None, 0, 2]))
-    def gpu_breaks_or_mends(self, node, broken):
+    def gpu_breaks_or_recovers(self, node, broken):
         self.rig.register(node, broken=broken)
 
     @rule(seconds=st.sampled_from([1, 45, 400]))
@@ -162,8 +162,8 @@ class Cluster(RuleBasedStateMachine):
         assert all(node.resources.free == node.resources.total for node in cluster.node_table.by_index)
 
 
-TestCluster = Cluster.TestCase
-TestCluster.settings = settings(
+TestRandomEvents = RandomEvents.TestCase
+TestRandomEvents.settings = settings(
     max_examples=250, stateful_step_count=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 

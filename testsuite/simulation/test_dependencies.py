@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from msgspec.structs import replace
-from simulation.lab import ANN, Lab
+from simulation.accounting_rig import ANN, AccountingRig
 
 from batchyard.conf.values import ranges
 from batchyard.conf.values.dependency import parse_dependencies
@@ -19,7 +19,7 @@ FAILURE = Exit(1)
 NEVER = "DependencyNeverSatisfied"
 
 
-class Yard(Lab):
+class Yard(AccountingRig):
     """Jobs are named as users name them: `7`, or `7_3`."""
 
     def __init__(self, **settings):

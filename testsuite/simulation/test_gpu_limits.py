@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import pytest
 from msgspec.structs import replace
-from simulation.lab import ANN, BOB, CAT, Lab
+from simulation.accounting_rig import ANN, BOB, CAT, AccountingRig
 
 from batchyard.conf.records import Gres
 from batchyard.sched.model import calls
@@ -16,7 +16,9 @@ NORMAL, TEAM = "modify qos normal set ", "modify account team set "
 
 
 def lab(*commands, **settings):
-    return Lab(*PEOPLE, *commands, enforce=("associations", "limits", *settings.pop("enforce", ())), **settings)
+    return AccountingRig(
+        *PEOPLE, *commands, enforce=("associations", "limits", *settings.pop("enforce", ())), **settings
+    )
 
 
 def share(amount="0.25", name="gpu", kind=""):
@@ -110,7 +112,7 @@ def test_a_budget_of_gpu_minutes_pays_for_a_shared_gpu_whole_and_once():
     ],
 )
 def test_the_smallest_share(least, wanted, refusal):
-    rig = Lab(min_gpu_share=Decimal(least))
+    rig = AccountingRig(min_gpu_share=Decimal(least))
     answer = rig.job(gres_per_node=wanted)
     assert answer == refusal if refusal else answer.state is JobState.RUNNING
     held = rig.job(hold=True)
@@ -121,7 +123,7 @@ def test_the_smallest_share(least, wanted, refusal):
 
 
 def test_a_partitions_smallest_share_replaces_the_clusters_and_binds_waiting_jobs():
-    rig = Lab(min_gpu_share=Decimal(1), partition={"min_gpu_share": Decimal(0)})
+    rig = AccountingRig(min_gpu_share=Decimal(1), partition={"min_gpu_share": Decimal(0)})
     job = rig.job(gres_per_node=share(), begin=rig.now + 10)
     rig.config = replace(rig.config, partitions=(replace(rig.config.partitions[0], min_gpu_share=None),))
     rig.reconfigure()
@@ -130,7 +132,7 @@ def test_a_partitions_smallest_share_replaces_the_clusters_and_binds_waiting_job
 
 
 def test_shards_keep_off_the_gpus_of_which_they_are_too_small_a_share():
-    rig = Lab(min_gpu_share=Decimal("0.3"))
+    rig = AccountingRig(min_gpu_share=Decimal("0.3"))
     node = rig.config.nodes[0]
     fine = tuple(replace(device, shards=12 if device.index else 3) for device in node.hardware.devices)
     rig.config = replace(
@@ -142,7 +144,7 @@ def test_shards_keep_off_the_gpus_of_which_they_are_too_small_a_share():
 
 
 def test_shards_that_span_gpus_leave_no_sliver():
-    rig = Lab(min_gpu_share=Decimal("0.5"))
+    rig = AccountingRig(min_gpu_share=Decimal("0.5"))
     flags = (*rig.config.settings.select_parameters, "multiple_sharing_gres_pj")
     rig.config = replace(rig.config, settings=replace(rig.config.settings, select_parameters=flags))
     rig.reconfigure()

@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from simulation.lab import ANN, BOB, CAT, DAN, Lab, gpu
+from simulation.accounting_rig import ANN, BOB, CAT, DAN, AccountingRig, gpu
 from simulation.rig import requests
 
 from batchyard.conf.records import Gres
@@ -20,7 +20,7 @@ NORMAL, TEAM, LAB = "modify qos normal set ", "modify account team set ", "modif
 
 
 def lab(*commands, **settings):
-    return Lab(*PEOPLE, *commands, **{"enforce": LIMITS} | settings)
+    return AccountingRig(*PEOPLE, *commands, **{"enforce": LIMITS} | settings)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_job_that_is_too_much_by_itself_waits_or_is_denied(command, reason):
 
 
 def test_only_a_qos_binds_without_enforcement():
-    rig = Lab(*PEOPLE, TEAM + "MaxJobs=1", NORMAL + "MaxJobsPerAccount=2")
+    rig = AccountingRig(*PEOPLE, TEAM + "MaxJobs=1", NORMAL + "MaxJobsPerAccount=2")
     assert [rig.job().reason for _ in range(3)] == ["None", "None", "MaxJobsPerAccount"]
 
 
@@ -103,7 +103,7 @@ def test_precedence(commands, expected):
 
 @pytest.mark.parametrize(("share", "expected"), [(gpu(Decimal("0.3")), 3), (gpu(1, "shard"), 3), (gpu(2, "shard"), 1)])
 def test_the_shares_that_fit_on_one_gpu_count_as_one(share, expected):
-    assert running(Lab(NORMAL + "MaxTRESPerUser=gres/gpu=1"), gres_per_node=share) == expected
+    assert running(AccountingRig(NORMAL + "MaxTRESPerUser=gres/gpu=1"), gres_per_node=share) == expected
 
 
 def test_jobs_on_one_node_count_it_once():
@@ -167,7 +167,7 @@ def test_minutes_to_run_come_free_as_they_pass():
 
 
 def test_backfill_leaves_a_planned_job_its_allowance():
-    rig = Lab(NORMAL + "MaxTRESPerUser=cpu=4")
+    rig = AccountingRig(NORMAL + "MaxTRESPerUser=cpu=4")
     rig.job(BOB, ntasks=4, nodelist=("a",), time_limit=600)
     rig.job(CAT, ntasks=4, nodelist=("a",), time_limit=600)
     planned = rig.job(ntasks=4, nodelist=("a",), time_limit=600)

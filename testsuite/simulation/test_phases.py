@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
-from simulation.lab import ANN
-from simulation.sky import Sky
+from simulation.accounting_rig import ANN
+from simulation.cloud_rig import CloudRig
 
 from batchyard.sched.lifecycle import job_transitions, step_transitions
 from batchyard.sched.lifecycle.job_transitions import IllegalTransition, RequeueCause
@@ -35,45 +35,45 @@ class OneJob:
     """A cluster with one job, whose methods are the things that can happen to that job."""
 
     def __init__(self, conf=""):
-        self.sky = Sky(CONF + conf)
+        self.rig = CloudRig(CONF + conf)
         self.id = None
 
     @property
     def job(self):
-        return self.sky.cluster.jobs[self.id]
+        return self.rig.cluster.jobs[self.id]
 
     def play(self, story):
         for action in story.split():
             getattr(self, action)()
 
     def submit(self):
-        self.id = self.sky.job(nodelist=("static",), hold=True).id
+        self.id = self.rig.job(nodelist=("static",), hold=True).id
 
     def submit_to_cloud(self):
-        self.id = self.sky.job(nodelist=("cloud",), hold=True).id
+        self.id = self.rig.job(nodelist=("cloud",), hold=True).id
 
     def start(self):
-        self.sky.act(JobAction.RELEASE, self.job)
+        self.rig.act(JobAction.RELEASE, self.job)
 
     def boot(self):
-        self.sky.wait(2)
-        self.sky.boot("cloud")
+        self.rig.wait(2)
+        self.rig.boot("cloud")
 
     def suspend(self):
-        self.sky.act(JobAction.SUSPEND, self.job)
+        self.rig.act(JobAction.SUSPEND, self.job)
 
     def resume(self):
-        self.sky.act(JobAction.RESUME, self.job)
+        self.rig.act(JobAction.RESUME, self.job)
 
     def requeue(self):
-        self.sky.act(JobAction.REQUEUE_HOLD, self.job)
+        self.rig.act(JobAction.REQUEUE_HOLD, self.job)
 
     def cancel(self):
-        assert not self.sky.call(calls.KillJobs((JobRef(self.id),)))[0].failures
+        assert not self.rig.call(calls.KillJobs((JobRef(self.id),)))[0].failures
 
     def end_step(self, step_id, exit=SUCCESS, node="static"):
-        (key,) = (key for name, key in self.sky.running if (name, key.job, key.step) == (node, self.id, step_id))
-        self.sky.end(node, key, exit)
+        (key,) = (key for name, key in self.rig.running if (name, key.job, key.step) == (node, self.id, step_id))
+        self.rig.end(node, key, exit)
 
     def end_prolog(self):
         self.end_step(PROLOG)
@@ -94,16 +94,16 @@ class OneJob:
         self.end_step(BATCH, Exit(7))
 
     def fail_node(self):
-        self.sky.update("static", state="DOWN", reason="test")
+        self.rig.update("static", state="DOWN", reason="test")
 
     def miss_resume_timeout(self):
-        self.sky.wait(70)
+        self.rig.wait(70)
 
     def preempt(self):
-        self.sky.job(partitions=("urgent",), ntasks=2)
+        self.rig.job(partitions=("urgent",), ntasks=2)
 
     def clean_up(self):
-        self.sky.finish(self.id)
+        self.rig.finish(self.id)
 
 
 TO_CONFIGURING = "submit_to_cloud start"
@@ -206,9 +206,9 @@ def test_any_other_transition_is_an_error_and_changes_nothing(phase):
     for transition, legal_phases in LEGAL_CALLS.values():
         if phase not in legal_phases:
             with pytest.raises(IllegalTransition, match=f"job {one.id} cannot go from {phase.name} to"):
-                transition(one.sky.cluster, one.job)
+                transition(one.rig.cluster, one.job)
     assert one.job == before
-    assert not one.sky.cluster.effects
+    assert not one.rig.cluster.effects
 
 
 PREEMPTION = """\
@@ -252,12 +252,12 @@ def test_each_cause_of_a_requeue_leads_to_a_new_run(monkeypatch, cause):
 
 def start_step(one):
     one.play(TO_RUNNING)
-    (update,) = one.sky.call(calls.CreateStep(one.sky.token(), one.id, StepSpec()), ANN)
+    (update,) = one.rig.call(calls.CreateStep(one.rig.token(), one.id, StepSpec()), ANN)
     return update.step
 
 
 def cancel_step(one):
-    assert not one.sky.call(calls.KillJobs((JobRef(one.id, step=0),)))[0].failures
+    assert not one.rig.call(calls.KillJobs((JobRef(one.id, step=0),)))[0].failures
 
 
 def test_each_edge_of_a_step_is_taken_by_the_function_that_the_table_names(monkeypatch):
@@ -277,9 +277,9 @@ def test_the_first_cause_of_a_steps_stop_stands():
     one = OneJob()
     step = start_step(one)
     cancel_step(one)
-    step_transitions.stop(one.sky.cluster, one.job, step, JobState.TIMEOUT)
+    step_transitions.stop(one.rig.cluster, one.job, step, JobState.TIMEOUT)
     assert step.stop_cause is JobState.CANCELLED
-    assert not one.sky.cluster.effects
+    assert not one.rig.cluster.effects
 
 
 def test_a_finished_step_can_neither_stop_nor_finish():
@@ -287,9 +287,9 @@ def test_a_finished_step_can_neither_stop_nor_finish():
     step = start_step(one)
     one.end_step(0)
     with pytest.raises(IllegalStepTransition, match="from FINISHED to STOPPING"):
-        step_transitions.stop(one.sky.cluster, one.job, step, JobState.CANCELLED)
+        step_transitions.stop(one.rig.cluster, one.job, step, JobState.CANCELLED)
     with pytest.raises(IllegalStepTransition, match="from FINISHED to FINISHED"):
-        step_transitions.finish(one.sky.cluster, one.job, step)
+        step_transitions.finish(one.rig.cluster, one.job, step)
     assert step.state is JobState.COMPLETED
 
 

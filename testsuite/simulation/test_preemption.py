@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
-from simulation.lab import BOB, CAT
+from simulation.accounting_rig import BOB, CAT
+from simulation.cloud_rig import CloudRig
 from simulation.rig import NODES, Rig
-from simulation.sky import Sky
 
 from batchyard.conf.records import Gres, PartitionConf
 from batchyard.sched.model import calls
@@ -156,111 +156,113 @@ def tiers(*partitions, text="", commands=()):
     """Two nodes of 8 CPUs. Each partition is its name and its keys."""
     lines = [f"PartitionName={each} Nodes=n[1-2]" for each in partitions]
     conf = f"PreemptType=preempt/partition_prio\nPreemptMode=REQUEUE\n{text}\nNodeName=n[1-2] CPUs=8\n"
-    return Sky(conf + "\n".join(lines), *commands)
+    return CloudRig(conf + "\n".join(lines), *commands)
 
 
-def on_n1(sky, partition, cpus, limit=600, **fields):
-    return sky.job(
+def on_n1(rig, partition, cpus, limit=600, **fields):
+    return rig.job(
         partitions=(partition,), nodelist=("n1",), max_nodes=1, cpus_per_task=cpus, time_limit=limit, **fields
     )
 
 
-def latest(sky, *jobs):
-    return states(*(sky.cluster.jobs[job.id] for job in jobs))
+def latest(rig, *jobs):
+    return states(*(rig.cluster.jobs[job.id] for job in jobs))
 
 
 @pytest.mark.parametrize("sharing", ["NO", "FORCE:1", "FORCE:2"])
 @pytest.mark.parametrize("restart", [False, True])
 def test_a_job_that_suspends_one_victim_and_requeues_others_preempts_each_once(sharing, restart):
-    sky = tiers(
+    rig = tiers(
         f"nap PreemptMode=SUSPEND OverSubscribe={sharing}", "low", f"high PriorityTier=2 OverSubscribe={sharing}"
     )
-    sleeper, first, second = on_n1(sky, "nap", 3, 6000), on_n1(sky, "low", 3, 60), on_n1(sky, "low", 2, 60)
-    urgent = on_n1(sky, "high", 8)
-    sky.finish(first.id)
+    sleeper, first, second = on_n1(rig, "nap", 3, 6000), on_n1(rig, "low", 3, 60), on_n1(rig, "low", 2, 60)
+    urgent = on_n1(rig, "high", 8)
+    rig.finish(first.id)
     if restart:
-        sky.restart()
-    sky.wait(1)
-    assert latest(sky, sleeper, first, urgent) == "running pending pending"
-    sky.finish(second.id)
-    sky.wait(1)
-    assert latest(sky, sleeper, first, second, urgent) == "suspended pending pending running"
-    sky.finish(urgent.id)
-    sky.wait(1)
-    assert latest(sky, sleeper, first, second) == "running running running"
-    assert [sky.cluster.jobs[job.id].run for job in (first, second)] == [1, 1]
+        rig.restart()
+    rig.wait(1)
+    assert latest(rig, sleeper, first, urgent) == "running pending pending"
+    rig.finish(second.id)
+    rig.wait(1)
+    assert latest(rig, sleeper, first, second, urgent) == "suspended pending pending running"
+    rig.finish(urgent.id)
+    rig.wait(1)
+    assert latest(rig, sleeper, first, second) == "running running running"
+    assert [rig.cluster.jobs[job.id].run for job in (first, second)] == [1, 1]
 
 
 @pytest.mark.parametrize("sharing", ["FORCE:1", "YES:2"])
 def test_a_suspension_lasts_where_cpus_may_be_shared(sharing):
-    sky = tiers(f"nap PreemptMode=SUSPEND OverSubscribe={sharing}", f"high PriorityTier=2 OverSubscribe={sharing}")
-    sleeper = on_n1(sky, "nap", 8, oversubscribe=True)
-    urgent = on_n1(sky, "high", 2, oversubscribe=True)
-    sky.wait(5)
+    rig = tiers(f"nap PreemptMode=SUSPEND OverSubscribe={sharing}", f"high PriorityTier=2 OverSubscribe={sharing}")
+    sleeper = on_n1(rig, "nap", 8, oversubscribe=True)
+    urgent = on_n1(rig, "high", 2, oversubscribe=True)
+    rig.wait(5)
     assert (states(sleeper, urgent), sleeper.suspended_for) == ("suspended running", 0)
 
 
 def test_what_victims_give_up_is_kept_also_from_a_job_that_comes_first():
-    sky = tiers("low GraceTime=60", "high PriorityTier=2 PreemptMode=OFF", "top PriorityTier=3")
-    first, second = on_n1(sky, "low", 4), on_n1(sky, "low", 4)
-    urgent = on_n1(sky, "high", 8)
-    sky.finish(first.id)
-    later = on_n1(sky, "top", 2, 10)
-    sky.wait(1)
+    rig = tiers("low GraceTime=60", "high PriorityTier=2 PreemptMode=OFF", "top PriorityTier=3")
+    first, second = on_n1(rig, "low", 4), on_n1(rig, "low", 4)
+    urgent = on_n1(rig, "high", 8)
+    rig.finish(first.id)
+    later = on_n1(rig, "top", 2, 10)
+    rig.wait(1)
     assert states(urgent, later) == "pending pending"
-    assert "its resources are kept for it" in sky.call(Explain(JobRef(urgent.id)))[0].lines[0].text
-    assert any(f"kept for job {urgent.id}" in line.text for line in sky.call(Explain(JobRef(later.id)))[0].lines)
-    sky.finish(second.id)
+    assert "its resources are kept for it" in rig.call(Explain(JobRef(urgent.id)))[0].lines[0].text
+    assert any(f"kept for job {urgent.id}" in line.text for line in rig.call(Explain(JobRef(later.id)))[0].lines)
+    rig.finish(second.id)
     assert states(urgent, later) == "running pending"
 
 
 @pytest.mark.parametrize("call", [calls.KillJobs, partial(calls.ControlJobs, action=calls.JobAction.HOLD)])
 def test_it_is_kept_no_longer_than_the_preemptor_is_queued(call):
-    sky = tiers("low GraceTime=60", "high PriorityTier=2")
-    first, _, urgent = on_n1(sky, "low", 4), on_n1(sky, "low", 4), on_n1(sky, "high", 8)
-    sky.finish(first.id)
-    assert latest(sky, first) == "pending"
-    sky.call(call((JobRef(urgent.id),)))
-    assert latest(sky, first) == "running"
+    rig = tiers("low GraceTime=60", "high PriorityTier=2")
+    first, _, urgent = on_n1(rig, "low", 4), on_n1(rig, "low", 4), on_n1(rig, "high", 8)
+    rig.finish(first.id)
+    assert latest(rig, first) == "pending"
+    rig.call(call((JobRef(urgent.id),)))
+    assert latest(rig, first) == "running"
 
 
 @pytest.mark.parametrize("throttled", [False, True])
 def test_a_preemptor_keeps_its_place_under_a_limit(throttled):
     commands = ["modify qos normal set MaxJobsPerUser=1"] * (not throttled)
-    sky = tiers("low GraceTime=60", "high PriorityTier=2", commands=commands)
-    victims = [sky.job(owner, partitions=("low",), cpus_per_task=8) for owner in (BOB, CAT)]
-    sky.job(partitions=("high",), cpus_per_task=8, array=((0, 1, 1),), array_throttle=int(throttled))
+    rig = tiers("low GraceTime=60", "high PriorityTier=2", commands=commands)
+    victims = [rig.job(owner, partitions=("low",), cpus_per_task=8) for owner in (BOB, CAT)]
+    rig.job(partitions=("high",), cpus_per_task=8, array=((0, 1, 1),), array_throttle=int(throttled))
     assert sum(bool(job.grace_end_time) for job in victims) == 1
-    sky.finish(next(job.id for job in victims if not job.grace_end_time))
-    sky.wait(1)
-    assert [job.task_id for job in sky.cluster.jobs.values() if job.array_id and job.active] == [0]
+    rig.finish(next(job.id for job in victims if not job.grace_end_time))
+    rig.wait(1)
+    assert [job.task_id for job in rig.cluster.jobs.values() if job.array_id and job.active] == [0]
 
 
 def test_nothing_is_preempted_for_a_job_that_could_not_start_after_the_grace():
-    sky = tiers("low GraceTime=300", "high PriorityTier=2")
-    victim = on_n1(sky, "low", 8, 650)
-    sky.reserve("n1", after=700)
-    on_n1(sky, "high", 8, 600)
-    on_n1(sky, "high", 8, 60, deadline=sky.now + 200)
+    rig = tiers("low GraceTime=300", "high PriorityTier=2")
+    victim = on_n1(rig, "low", 8, 650)
+    rig.reserve("n1", after=700)
+    on_n1(rig, "high", 8, 600)
+    on_n1(rig, "high", 8, 60, deadline=rig.now + 200)
     assert not victim.grace_end_time
 
 
 def test_a_suspended_preemptor_goes_on_before_its_own_victim():
-    sky = tiers("low PreemptMode=SUSPEND", "mid PriorityTier=2 PreemptMode=SUSPEND", "top PriorityTier=3")
+    rig = tiers("low PreemptMode=SUSPEND", "mid PriorityTier=2 PreemptMode=SUSPEND", "top PriorityTier=3")
     jobs = []
     for partition, cpus in (("top", 4), ("low", 4), ("mid", 4)):
-        jobs.append(on_n1(sky, partition, cpus))
-        sky.wait(1)
-    sky.finish(jobs[0].id)
-    wide = on_n1(sky, "top", 5)
-    sky.wait(1)
-    sky.finish(wide.id)
+        jobs.append(on_n1(rig, partition, cpus))
+        rig.wait(1)
+    rig.finish(jobs[0].id)
+    wide = on_n1(rig, "top", 5)
+    rig.wait(1)
+    rig.finish(wide.id)
     assert states(*jobs[1:]) == "suspended running"
 
 
 def test_within_one_qos_later_jobs_leave_a_suspended_job_its_cpus():
-    sky = Sky("PriorityType=priority/basic\nPreemptType=preempt/qos\nPreemptMode=SUSPEND,WITHIN\nNodeName=n1 CPUs=8")
-    victim = sky.job(cpus_per_task=8, nice=10)
-    urgent, later = sky.job(cpus_per_task=2), sky.job(cpus_per_task=2, nice=20)
-    sky.wait(1)
+    rig = CloudRig(
+        "PriorityType=priority/basic\nPreemptType=preempt/qos\nPreemptMode=SUSPEND,WITHIN\nNodeName=n1 CPUs=8"
+    )
+    victim = rig.job(cpus_per_task=8, nice=10)
+    urgent, later = rig.job(cpus_per_task=2), rig.job(cpus_per_task=2, nice=20)
+    rig.wait(1)
     assert states(victim, urgent, later) == "suspended running pending"

@@ -7,7 +7,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 from pytest import approx
-from simulation.lab import ANN, BOB, CAT, DAN, Lab, gpu
+from simulation.accounting_rig import ANN, BOB, CAT, DAN, AccountingRig, gpu
 
 from batchyard.conf.values.times import calendar_period
 from batchyard.sched.lifecycle.clock import shift_clock
@@ -45,7 +45,7 @@ def starting_order(rig, jobs):
     )
 )
 def test_every_second_counts_once(events):
-    rig, expected = Lab(*TREE, decay_half_life=0, min_job_age=60), 0
+    rig, expected = AccountingRig(*TREE, decay_half_life=0, min_job_age=60), 0
     for number, (what, seconds) in enumerate(events):
         wanted = JobState.SUSPENDED if what == "resume" else JobState.RUNNING
         job = next((job for job in rig.cluster.jobs.values() if job.state is wanted), None)
@@ -72,7 +72,7 @@ def test_every_second_counts_once(events):
 
 
 def test_usage_decays_but_for_a_lasting_qos():
-    rig = Lab("modify qos normal set Flags=NoDecay UsageFactor=2", decay_half_life=3600)
+    rig = AccountingRig("modify qos normal set Flags=NoDecay UsageFactor=2", decay_half_life=3600)
     rig.use(ANN, 10, ntasks=5)
     rig.wait(7200)
     rig.restart()
@@ -82,7 +82,7 @@ def test_usage_decays_but_for_a_lasting_qos():
 
 @pytest.mark.parametrize("away", [False, True])
 def test_usage_is_cleared_when_a_period_ends(away):
-    rig = Lab(decay_half_life=0, usage_reset_period="DAILY")
+    rig = AccountingRig(decay_half_life=0, usage_reset_period="DAILY")
     job, end = rig.job(), calendar_period("DAILY", rig.now)[1]
     if away:
         rig.now = end + 50
@@ -106,7 +106,7 @@ def test_periods(period, start, end):
 
 
 def test_resetting_a_user_takes_their_use_from_the_account():
-    rig = Lab(*TREE, decay_half_life=0)
+    rig = AccountingRig(*TREE, decay_half_life=0)
     rig.use(ANN, 10)
     rig.use(BOB, 30)
     rig.manage("modify user bob set RawUsage=0")
@@ -117,14 +117,14 @@ def test_resetting_a_user_takes_their_use_from_the_account():
 @pytest.mark.parametrize(("flags", "billing"), [((), 2 + 3 + 10), (("max_tres",), 10), (("max_tres_gres",), 3 + 10)])
 def test_billing(flags, billing):
     weights = ("cpu", 1.0), ("mem", 0.01), ("gres/gpu", 10.0)
-    rig = Lab(partition={"billing_weights": weights}, priority_flags=flags, decay_half_life=0)
+    rig = AccountingRig(partition={"billing_weights": weights}, priority_flags=flags, decay_half_life=0)
     assert rig.job(ntasks=2, mem_per_node=300, gres_per_job=gpu(1)).billing == billing
     rig.wait(10)
     assert rig.shares()["ann"].usage == approx(10 * billing)
 
 
 def used(**settings):
-    rig = Lab(*TREE, decay_half_life=0, **settings)
+    rig = AccountingRig(*TREE, decay_half_life=0, **settings)
     for user, seconds in ((ANN, 50), (BOB, 10), (CAT, 40)):
         rig.use(user, seconds)
     return rig
@@ -150,7 +150,7 @@ def test_classic_fair_share():
 
 
 def test_with_no_accounts_the_lightest_user_goes_first():
-    rig = Lab(weight_fairshare=1000)
+    rig = AccountingRig(weight_fairshare=1000)
     rig.use(BOB, 100)
     rig.job(ANN, **ALL)
     ann, bob, cat = jobs = [rig.job(user, **ALL) for user in (ANN, BOB, CAT)]
@@ -163,7 +163,7 @@ def test_with_no_accounts_the_lightest_user_goes_first():
 
 @pytest.mark.parametrize("kind", ["priority/basic", "priority/multifactor"])
 def test_without_weights_only_nice_and_top_change_the_order(kind):
-    rig = Lab(priority_type=kind)
+    rig = AccountingRig(priority_type=kind)
     rig.job(**ALL)
     polite, first, other, last = jobs = [rig.job(nice=50, **ALL), *(rig.job(user, **ALL) for user in (ANN, BOB, ANN))]
     assert (first.priority == last.priority) == (kind == "priority/multifactor")
@@ -173,7 +173,7 @@ def test_without_weights_only_nice_and_top_change_the_order(kind):
 
 def test_the_factors_add_up():
     weights = {"weight_age": 1000, "weight_association": 100, "weight_size": 60, "weight_partition": 7}
-    rig = Lab(
+    rig = AccountingRig(
         *(*TREE, "modify account x set priority=1", "modify account y set priority=4", "add qos high priority=9"),
         **weights | {"weight_qos": 5000, "weight_tres": (("gres/gpu", 90.0),), "priority_max_age": 1200},
     )
@@ -186,7 +186,7 @@ def test_the_factors_add_up():
 
 
 def test_only_so_many_jobs_age():
-    rig = Lab("modify qos normal set MaxJobsAccruePerUser=1", weight_age=3000, priority_max_age=3000)
+    rig = AccountingRig("modify qos normal set MaxJobsAccruePerUser=1", weight_age=3000, priority_max_age=3000)
     rig.job(DAN, **ALL)
     first, second, other = rig.job(), rig.job(), rig.job(BOB)
     rig.wait(600)
@@ -198,7 +198,7 @@ def test_only_so_many_jobs_age():
 
 @pytest.mark.parametrize(("flags", "priority"), [((), 1), (("accrue_always",), 600)])
 def test_a_job_that_may_not_start_yet_does_not_age(flags, priority):
-    rig = Lab(weight_age=3000, priority_max_age=3000, priority_flags=flags)
+    rig = AccountingRig(weight_age=3000, priority_max_age=3000, priority_flags=flags)
     job = rig.job(begin=rig.now + 9000)
     rig.wait(600)
     assert job.priority == priority
@@ -208,14 +208,14 @@ def test_a_job_that_may_not_start_yet_does_not_age(flags, priority):
     ("flags", "falls"), [(("calculate_running",), True), (("calculate_running", "incr_only"), False), ((), False)]
 )
 def test_whether_a_running_job_s_priority_falls(flags, falls):
-    rig = Lab(weight_fairshare=1000, priority_flags=flags)
+    rig = AccountingRig(weight_fairshare=1000, priority_flags=flags)
     job = rig.job()
     rig.wait(600)
     assert job.priority == (500 if falls else 1000)
 
 
 def test_a_job_has_a_priority_in_each_partition():
-    rig = Lab(weight_partition=1000)
+    rig = AccountingRig(weight_partition=1000)
     main = rig.config.partitions[0]
     rig.config = replace(rig.config, partitions=(main, replace(main, name="fast", job_factor=4, default=False)))
     rig.reconfigure()

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
-from simulation.lab import ANN, BOB, Lab, gpu
+from simulation.accounting_rig import ANN, BOB, AccountingRig, gpu
 from simulation.rig import NODES, Rig, requests
 
 from batchyard.client.transport.loop import EventLoop
@@ -39,41 +39,44 @@ def read(page, rig):
 
 
 def test_each_end_is_counted_by_whose_fault_it_was():
-    lab = Lab()
-    good, bad, lost, cancelled = (lab.job(nodelist=(node,), requeue=False) for node in "aabc")
-    array = lab.job(array=parse_ranges("1-7"), hold=True)
-    lab.finish(good.id)
-    lab.finish(bad.id, Exit(1))
-    lab.call(calls.UpdateNodes(("b",), "DOWN", "broken"))
-    lab.call(calls.KillJobs((JobRef(cancelled.id), JobRef(array.id, parse_ranges("1-3")))))
+    rig = AccountingRig()
+    good, bad, lost, cancelled = (rig.job(nodelist=(node,), requeue=False) for node in "aabc")
+    array = rig.job(array=parse_ranges("1-7"), hold=True)
+    rig.finish(good.id)
+    rig.finish(bad.id, Exit(1))
+    rig.call(calls.UpdateNodes(("b",), "DOWN", "broken"))
+    rig.call(calls.KillJobs((JobRef(cancelled.id), JobRef(array.id, parse_ranges("1-3")))))
     assert lost.state == "NODE_FAIL"
-    counts = period(lab)
+    counts = period(rig)
     assert (counts.submitted, counts.started, counts.completed, counts.cancelled, counts.failed) == (11, 4, 2, 4, 1)
 
 
 def test_passes_are_timed_and_backfill_s_total_outlives_midnight():
-    lab = Lab()
-    lab.cluster.statistics.stopwatch = itertools.count(step=7000).__next__
-    lab.job(nodelist=("c",), time_limit=600)
-    lab.job(nodelist=("c",), exclusive="NODE")
-    assert lab.job(nodelist=("c",), time_limit=60).backfilled
-    today = period(lab)
+    rig = AccountingRig()
+    rig.cluster.statistics.stopwatch = itertools.count(step=7000).__next__
+    rig.job(nodelist=("c",), time_limit=600)
+    rig.job(nodelist=("c",), exclusive="NODE")
+    assert rig.job(nodelist=("c",), time_limit=60).backfilled
+    today = period(rig)
     assert (today.started, today.backfilled, today.backfill.plans_sum > 0) == (2, 1, True)
     for passes in today.main, today.backfill:
         assert (passes.time, passes.time_max, passes.time_mean, passes.time_sum) == (7, 7, 7, 7 * passes.count)
-    tomorrow = lab.cluster.statistics.period(lab.now + 86400)
+    tomorrow = rig.cluster.statistics.period(rig.now + 86400)
     assert (tomorrow.since % 86400, tomorrow.started, tomorrow.backfill.count) == (0, 0, 0)
-    assert lab.cluster.statistics.ever_backfilled == 1
+    assert rig.cluster.statistics.ever_backfilled == 1
 
 
 def test_jobs_are_counted_by_task_owner_and_partition():
-    lab, odd = Lab("add account physics", "add user ann account=physics"), Identity(3000, 3000, name='a"b\\c\nd')
+    rig, odd = (
+        AccountingRig("add account physics", "add user ann account=physics"),
+        Identity(3000, 3000, name='a"b\\c\nd'),
+    )
     for _ in range(2):
-        lab.job(ANN, nodelist=("c",), gres_per_job=gpu(Decimal("0.25")))
-    lab.job(BOB, nodelist=("c",), gres_per_job=gpu(1), array=parse_ranges("1-5"))
-    lab.job(odd, min_nodes=2, max_nodes=3, gres_per_node=gpu(1), hold=True)
+        rig.job(ANN, nodelist=("c",), gres_per_job=gpu(Decimal("0.25")))
+    rig.job(BOB, nodelist=("c",), gres_per_job=gpu(1), array=parse_ranges("1-5"))
+    rig.job(odd, min_nodes=2, max_nodes=3, gres_per_node=gpu(1), hold=True)
     jobs, owners, partitions = (
-        read(page, lab) for page in (pages.jobs_page, pages.users_and_accounts_page, pages.partitions_page)
+        read(page, rig) for page in (pages.jobs_page, pages.users_and_accounts_page, pages.partitions_page)
     )
     names = "", "_running", "_pending", "_hold", "_gpus_alloc", "_nodes_alloc"
     assert [jobs[f"slurm_jobs{name}"] for name in names] == [8, 2, 6, 1, 0.5, 1]
@@ -85,18 +88,18 @@ def test_jobs_are_counted_by_task_owner_and_partition():
 
 
 def test_nodes_show_their_states_and_how_their_gpus_are_used():
-    lab = Lab()
-    lab.register("b", broken=1)
-    (share,) = lab.job(nodelist=("a",), gres_per_job=gpu(2)).placement
-    first, second = (index for held in share.gres for index in held.indexes)
+    rig = AccountingRig()
+    rig.register("b", broken=1)
+    (allocation,) = rig.job(nodelist=("a",), gres_per_job=gpu(2)).placement
+    first, second = (index for held in allocation.gres for index in held.indexes)
     spare = min({0, 1, 2, 3} - {first, second})
-    lab.handle(
-        events.DeviceUseMeasured(
+    rig.handle(
+        events.GpuUtilizationMeasured(
             "a", (GpuUtilization(first, 80, 3), GpuUtilization(second, 0, 1, 5), GpuUtilization(spare, 0, 0, 5))
         )
     )
-    lab.call(calls.UpdateNodes(("a", "c"), "DRAIN", "soon"))
-    seen = read(pages.nodes_page, lab)
+    rig.call(calls.UpdateNodes(("a", "c"), "DRAIN", "soon"))
+    seen = read(pages.nodes_page, rig)
     assert [seen[f"slurm_nodes{name}"] for name in ("", "_mixed", "_drain", "_draining", "_drained")] == [3, 1, 2, 1, 1]
     own = "gpus_metered", "gpus_busy", "gpus_alloc_idle", "gpu_memory_used_bytes"
     assert [seen[f"batchyard_node_{name}", "a"] for name in own] == [3, 0.8, 1, 4 << 20]

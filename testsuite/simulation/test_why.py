@@ -9,9 +9,9 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
-from simulation.lab import ANN, BOB, CAT, Lab, gpu
+from simulation.accounting_rig import ANN, BOB, CAT, AccountingRig, gpu
+from simulation.cloud_rig import CloudRig
 from simulation.rig import NODES, ROOT, requests
-from simulation.sky import Sky
 
 from batchyard.cli import sbatch
 from batchyard.cli.batchyard.insight import why_ended
@@ -46,7 +46,7 @@ PEOPLE = ("add account lab", "add account team parent=lab", "add user ann,bob ac
 LIMITS = ("associations", "limits", "qos")
 
 
-class Desk(Lab):
+class Desk(AccountingRig):
     def snapshot(self):
         cluster, timeline = self.cluster, self.cluster.timeline
         lanes = {
@@ -360,7 +360,7 @@ def test_each_reason_is_explained_and_its_remedy_starts_the_job(reason, make, sa
         assert rig.follow(told.remedy).start_time == rig.now
 
 
-class SkyDesk(Sky, Desk):
+class SkyDesk(CloudRig, Desk):
     pass
 
 
@@ -408,7 +408,7 @@ def test_a_failed_launch_and_a_cap_are_named():
     assert "no big, whose launch failed (no capacity)" in rig.text(first)
     rig.broken.clear()
     rig.wait(10)
-    rig.grown()
+    rig.scale_up_fully()
     assert "coming: no more, by MaxNodes" in rig.text(second)
 
 

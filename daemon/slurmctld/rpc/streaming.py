@@ -23,7 +23,7 @@ from batchyard.sched.model.job import Job
 from batchyard.sched.model.messages import Rpc
 from batchyard.sched.model.replies import AnyAnswer, Done, JobsReply, Refusal, Refused
 from batchyard.sched.model.step import Step
-from batchyard.sched.state.slicing import Backlog, Cause, TimeSlice, Work
+from batchyard.sched.state.slicing import Backlog, TimeSlice, Work, WorkLabel
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ class ReplyStreamer:
 
         self._readers.run(partial(next, parts, None), lambda outcome: self.stream(rpc_id, rpc, send_part(outcome)))
 
-    def add_work(self, uid: int | None, cause: Cause, work: Work[None]) -> None:
+    def add_work(self, uid: int | None, cause: WorkLabel, work: Work[None]) -> None:
         """For other work that only reads. It must catch its own exceptions."""
         self._backlog.add(uid, cause, work)
 

@@ -145,7 +145,7 @@ class BusySite(_Site):
         for number in range(self.job_count):
             owner = self.user if number % 10 else rng.choice(workload.USERS)
             limit = rng.choice((3600, 14400, 86400))
-            yield owner, JobSpec(name=f"job{number}", request=workload.shape(rng), time_limit=limit)
+            yield owner, JobSpec(name=f"job{number}", request=workload.random_request(rng), time_limit=limit)
 
 
 class ElasticSite(_Site):

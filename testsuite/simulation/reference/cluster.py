@@ -8,8 +8,8 @@ from math import inf
 
 from msgspec import Struct
 from msgspec.structs import fields, replace
+from simulation.cloud_rig import CloudRig
 from simulation.reference.history import History
-from simulation.sky import Sky
 
 from batchyard.sched.model import elastic, events
 from batchyard.sched.model.job import SUCCESS, Exit
@@ -33,7 +33,7 @@ _DULL = {
 _MAX_TICKS = 2000  # in one such moment
 
 
-class Cluster(Sky):
+class Cluster(CloudRig):
     """`watcher` hears of each event, and of each moment at which the core has nothing more to do."""
 
     watch_nodes = False
@@ -43,7 +43,7 @@ class Cluster(Sky):
         self.config, self.random, self.watcher = config, random, watcher
         self.history = History()
         self.sliced = random.random() < 0.25
-        self.errands, self.sent, self.programs = [], [], []
+        self.pending_requests, self.sent, self.programs = [], [], []
         self.machines, self.broken, self.stuck, self.listings = set(), set(), set(), Counter()
         self.daemons = {node.name: 1 for node in config.nodes if not node.type}
         self.agenda, self._serials = [], itertools.count()  # what the nodes will do, and when
@@ -173,7 +173,7 @@ class Cluster(Sky):
 
     def settle(self):
         for _ in range(_MAX_TICKS):
-            if self.errands:
+            if self.pending_requests:
                 before = set(self.machines)
                 self.provide()
                 for name in self.machines - before:

@@ -3,7 +3,7 @@
 from copy import deepcopy
 from decimal import Decimal
 
-from simulation.lab import ANN, BOB, CAT
+from simulation.accounting_rig import ANN, BOB, CAT
 from simulation.reference import site as sites
 from simulation.reference.history import Task, Wish
 

@@ -1,11 +1,11 @@
-"""The rig, for a conf given as text, with a pretend provider and pretend power programs."""
+"""The rig for nodes that come and go: a conf given as text, a fake provider and fake power programs."""
 
 import tempfile
 from collections import Counter
 from pathlib import Path
 
 from msgspec.structs import replace
-from simulation.lab import Lab
+from simulation.accounting_rig import AccountingRig
 
 from batchyard.conf.files.load import load
 from batchyard.sched.lifecycle.node_transitions import node_state
@@ -18,7 +18,7 @@ from batchyard.sched.model.reservations import CreateReservation, ReservationCha
 from batchyard.sched.model.resources import ResourceRequest
 
 BASE = """\
-ClusterName=sky
+ClusterName=cloud
 SlurmctldHost=localhost
 GresTypes=gpu
 SelectTypeParameters=CR_CPU
@@ -36,31 +36,37 @@ NodeType=eight CPUs=32 Gres=gpu:8
 """
 
 
-def read(text, helpers=""):
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "slurm.conf").write_text(BASE + text.replace("Program=provide", "Program=/provide"))
-        Path(folder, "helpers.conf").write_text(helpers)
-        return load(f"{folder}/slurm.conf").config
+def load_conf(text, helpers=""):
+    with tempfile.TemporaryDirectory() as directory:
+        Path(directory, "slurm.conf").write_text(BASE + text.replace("Program=provide", "Program=/provide"))
+        Path(directory, "helpers.conf").write_text(helpers)
+        return load(f"{directory}/slurm.conf").config
 
 
-class Sky(Lab):
-    """Errands are done at the next `wait`. A machine's daemon registers at `boot`, and not before."""
+class CloudRig(AccountingRig):
+    """Provider requests are answered at the next `wait`. A machine's slurmd registers at `boot`, and not before."""
 
     def __init__(self, text=TYPES, *commands, helpers=""):
-        self.config, self.errands, self.sent, self.programs = read(text, helpers), [], [], []
-        self.machines, self.broken, self.stuck = set(), set(), set()  # by name, by type, and by name
-        self.listings = Counter()
+        self.config = load_conf(text, helpers)
+        self.pending_requests = []  # to the provider, not yet answered
+        self.sent = []  # every launch and termination that was requested
+        self.listings = Counter()  # how many were requested, by type
+        self.programs = []  # the power programs that were run
+        self.machines = set()  # the names of those that the provider has
+        self.broken = set()  # the types whose launches fail
+        self.stuck = set()  # the names of the machines whose termination fails
+        # When each running slurmd started, by node.
         self.daemons = {node.name: 1 for node in self.config.nodes if node.state not in ("CLOUD", "FUTURE")}
         self.start()
         self.manage(*commands)
         self.wait(11)
 
     def change(self, text):
-        self.config = read(text)
+        self.config = load_conf(text)
         self.reconfigure()
 
     def restart(self):
-        self.errands.clear()
+        self.pending_requests.clear()
         self.load()
         for node in (CONTROLLER, *self.daemons):
             self.register(node)
@@ -85,33 +91,39 @@ class Sky(Lab):
     def observe(self, effect):
         match effect:
             case elastic.ProviderRequest():
-                self.errands.append(effect)
-                self.listings[effect.type_name] += effect.action is ProviderAction.LIST
-                self.sent += [effect] * (effect.action is not ProviderAction.LIST)
-            case elastic.RunPowerProgram() | events.SendToNode(_, PowerDownNode()):
-                self.programs.append(getattr(effect, "command", effect))
+                self.pending_requests.append(effect)
+                if effect.action is ProviderAction.LIST:
+                    self.listings[effect.type_name] += 1
+                else:
+                    self.sent.append(effect)
+            case elastic.RunPowerProgram():
+                self.programs.append(effect)
+            case events.SendToNode(_, PowerDownNode() as command):
+                self.programs.append(command)
 
     def provide(self):
-        errand = self.errands.pop(0)
-        name, result = errand.node and errand.node.name, elastic.ProviderResponse(errand)
-        if errand.launch_template.program == "/missing":
-            result = replace(result, failure="cannot run it")
-        elif errand.action is ProviderAction.LIST:
-            result = replace(result, output=tuple(self.machines))
-        elif errand.action is ProviderAction.LAUNCH and errand.type_name not in self.broken:
+        """Answers the oldest request to the provider."""
+        request = self.pending_requests.pop(0)
+        name = request.node.name if request.node else None
+        response = elastic.ProviderResponse(request)
+        if request.launch_template.program == "/missing":
+            response = replace(response, failure="cannot run it")
+        elif request.action is ProviderAction.LIST:
+            response = replace(response, output=tuple(self.machines))
+        elif request.action is ProviderAction.LAUNCH and request.type_name not in self.broken:
             assert name not in self.machines, "launched twice"
             self.machines.add(name)
-        elif errand.action is ProviderAction.TERMINATE and name not in self.stuck:
+        elif request.action is ProviderAction.TERMINATE and name not in self.stuck:
             assert not any(node == name for node, _ in self.running) or name not in self.daemons, "it has a job"
             self.lose(name)
         else:
-            result = replace(result, failure="no capacity")
-        self.handle(result)
+            response = replace(response, failure="no capacity")
+        self.handle(response)
 
     def wait(self, seconds):
         until = self.now + seconds
-        while self.errands or self.core.wake_time <= until:
-            if self.errands:
+        while self.pending_requests or self.core.wake_time <= until:
+            if self.pending_requests:
                 self.provide()
                 continue
             self.now = max(self.now, self.core.wake_time)
@@ -121,14 +133,14 @@ class Sky(Lab):
                     self.handle(events.Heartbeat(node))
         self.now = until
 
-    def grown(self):
-        """The machines of each type, once no more are launched."""
+    def scale_up_fully(self):
+        """Boots machines until no more are launched, and returns how many there are of each type."""
         self.wait(2)
         while self.machines - self.daemons.keys():
             self.boot()
-        return self.census()
+        return self.machines_by_type()
 
-    def census(self):
+    def machines_by_type(self):
         return dict(Counter(name.rstrip("0123456789") for name in self.machines))
 
     def request(self, *bundles):
@@ -155,7 +167,7 @@ class Sky(Lab):
     def status(self):
         return self.call(elastic.ShowScaling())[0]
 
-    def ran(self):
-        """The programs since it was last asked."""
+    def programs_run(self):
+        """The power programs that were run since the last call."""
         programs, self.programs = self.programs, []
         return [" ".join(each.argv) for each in programs]

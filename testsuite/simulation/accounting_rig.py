@@ -1,4 +1,4 @@
-"""The rig, with sacctmgr and some users."""
+"""The rig with accounts: sacctmgr's commands, some users, and jobs that are submitted by their fields."""
 
 from msgspec.structs import replace
 from simulation.rig import Rig
@@ -19,7 +19,7 @@ def gpu(count, name="gpu"):
     return (Gres(name, "", count),)
 
 
-class Lab(Rig):
+class AccountingRig(Rig):
     def __init__(self, *commands, partition=None, **settings):
         super().__init__(**{"node_timeout": 0} | settings)
         if partition:
@@ -28,14 +28,17 @@ class Lab(Rig):
         self.reconfigure()
 
     def manage(self, *commands):
+        """Each command is a line of sacctmgr."""
         for verb, entity, *words in map(str.split, commands):
             (answer,) = self.call(EditAccounts((parse_edit(EditVerb(verb), EditEntity(entity), words),)))
             assert isinstance(answer, EditReport), answer
 
     def job(self, owner=ANN, **fields):
         """The job, or the reason why it was refused."""
-        shape = {name: fields.pop(name) for name in ResourceRequest.__struct_fields__ if name in fields}
-        (answer,) = self.call(calls.SubmitJob(self.token(), JobSpec(request=ResourceRequest(**shape), **fields)), owner)
+        request_fields = {name: fields.pop(name) for name in ResourceRequest.__struct_fields__ if name in fields}
+        (answer,) = self.call(
+            calls.SubmitJob(self.token(), JobSpec(request=ResourceRequest(**request_fields), **fields)), owner
+        )
         return self.cluster.jobs[answer.job] if isinstance(answer, JobSubmitted) else answer.detail
 
     def act(self, action, job):
@@ -49,6 +52,7 @@ class Lab(Rig):
         return {each.user or f"[{each.account}]": each for each in self.call(ListShares())[0].associations}
 
     def use(self, owner, seconds, **fields):
+        """Runs a job for so long, to give its owner some usage."""
         job = self.job(owner, **fields)
         self.wait(seconds)
         self.finish(job.id)
