@@ -182,7 +182,7 @@ class Rig:
                     self.observe(effect)
         for question in [effect for effect in effects if isinstance(effect, LookUpPurgedJob)]:
             records = self._purged | {job: decoder(Job)(record) for job, (_, record) in self._jobs.items()}
-            effects = effects + self._carry_out(history.recall(question, records, self._jobs))
+            effects = effects + self._carry_out(history.look_up_purged_job(question, records, self._jobs))
         return effects
 
     def observe(self, effect):

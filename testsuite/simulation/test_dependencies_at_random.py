@@ -1,14 +1,14 @@
 """Random dependencies, with requests that arrive between the slices of the work that earlier ones left.
 
 A job may be released only if each item it needs was met at some moment, and must be once each was met while the core
-was at rest. The items are judged here from every task's latest record.
+was at rest. The items are evaluated here from every task's latest record.
 """
 
 import itertools
 import random
 
 import pytest
-from simulation.test_dependencies import FAILURE, NEVER, Yard
+from simulation.test_dependencies import FAILURE, NEVER, DependencyRig
 
 from batchyard.conf.values import ranges
 from batchyard.sched.model import calls, events
@@ -19,10 +19,11 @@ KINDS = "after", "afterany", "afterok", "afternotok", "aftercorr", "aftercorr", 
 ARRAYS = "", "", "0-3", "1-5:2", "2-6"
 
 
-class Watched(Yard):
+class ObservedRig(DependencyRig):
     def __init__(self):
         self.latest = {}  # by job or array, and then by task
-        self.may, self.must = set(), set()  # the met items, each with its job and task
+        self.possibly_met = set()  # the items that were met at some moment, each with its job and task
+        self.surely_met = set()  # those that were met while the core was at rest
         super().__init__()
 
     def load(self):
@@ -31,16 +32,16 @@ class Watched(Yard):
         self.cluster.time_slice.clock = itertools.count(0, 0.006).__next__
         save = self.cluster.mark_dirty
 
-        def save_and_judge(job):
+        def save_and_evaluate(job):
             save(job)
-            self.note(job)
-            self.may |= self.met()
+            self.record_latest(job)
+            self.possibly_met |= self.met()
 
-        self.cluster.mark_dirty = save_and_judge
+        self.cluster.mark_dirty = save_and_evaluate
         for job in self.cluster.jobs.values():
-            self.note(job)
+            self.record_latest(job)
 
-    def note(self, job):
+    def record_latest(self, job):
         for task in ranges.members(job.tasks) if job.array_id else [None]:
             self.latest.setdefault(job.array_id or job.id, {})[task] = job
 
@@ -48,11 +49,14 @@ class Watched(Yard):
         return ((job_id, task, job) for job_id, tasks in self.latest.items() for task, job in tasks.items())
 
     def met(self):
-        waiting = (each for each in self.records() if each[2].spec.dependencies.items)
-        items = ((job_id, task, job, item) for job_id, task, job in waiting for item in job.spec.dependencies.items)
-        return {(job_id, task, item) for job_id, task, job, item in items if self.judge(job, task, item)}
+        return {
+            (job_id, task, item)
+            for job_id, task, job in self.records()
+            for item in job.spec.dependencies.items
+            if self.evaluate(job, task, item)
+        }
 
-    def judge(self, job, task, item):
+    def evaluate(self, job, task, item):
         """True if it is met, False if it cannot be, and None if it may yet."""
         if item.kind == "singleton":
             others = [(job_id, each) for job_id, _, each in self.records() if each.spec.name == job.spec.name]
@@ -70,61 +74,65 @@ class Watched(Yard):
     def check(self):
         self.wait(0)
         met = self.met()
-        self.may |= met
-        self.must |= {each for each in met if self.latest[each[0]][each[1]].state is JobState.PENDING}
+        self.possibly_met |= met
+        self.surely_met |= {
+            (job_id, task, item) for job_id, task, item in met if self.latest[job_id][task].state is JobState.PENDING
+        }
         for job_id, task, job in self.records():
-            needs = job.spec.dependencies
-            if not needs.items or (job.state is not JobState.PENDING and not job.start_time):
+            dependencies = job.spec.dependencies
+            if not dependencies.items or (job.state is not JobState.PENDING and not job.start_time):
                 continue
-            enough = any if needs.any else all
+            enough = any if dependencies.any else all
             if not job.unmet_dependencies.items:
-                assert enough((job_id, task, item) in self.may for item in needs.items), "released too soon"
+                assert enough((job_id, task, item) in self.possibly_met for item in dependencies.items), (
+                    "released too soon"
+                )
                 continue
-            assert not enough((job_id, task, item) in self.must for item in needs.items), "not released"
-            left = self.cluster.dependencies.outstanding(job).items
-            never = (all if needs.any else any)(self.judge(job, task, item) is False for item in left)
+            assert not enough((job_id, task, item) in self.surely_met for item in dependencies.items), "not released"
+            outstanding = self.cluster.dependencies.outstanding(job).items
+            never = (all if dependencies.any else any)(self.evaluate(job, task, item) is False for item in outstanding)
             assert job.held or job.reason == (NEVER if never else "Dependency")
 
 
-def name_of(rng, yard):
-    job_id, task, _ = rng.choice(list(yard.records()))
+def name_of(rng, rig):
+    job_id, task, _ = rng.choice(list(rig.records()))
     return rng.choice([job_id, f"{job_id}_{task}", f"{job_id}_{task}-{task + 2}"]) if task is not None else job_id
 
 
-def submit(rng, yard):
+def submit(rng, rig):
     items = []
-    for kind in rng.choices(KINDS, k=rng.randrange(4) if yard.latest else 0):
-        parent = str(name_of(rng, yard)).partition("_" if kind == "aftercorr" else "-")[0]
+    for kind in rng.choices(KINDS, k=rng.randrange(4) if rig.latest else 0):
+        parent = str(name_of(rng, rig)).partition("_" if kind == "aftercorr" else "-")[0]
         items.append(kind if kind == "singleton" else f"{kind}:{parent}")
     fields = {"name": rng.choice("ab"), "array_throttle": rng.choice([0, 2]), "hold": rng.random() < 0.2}
-    yard.add(rng.choice(",,?").join(items), rng.choice(ARRAYS), **fields)
+    rig.add(rng.choice(",,?").join(items), rng.choice(ARRAYS), **fields)
 
 
-def end(rng, yard):
-    if yard.running:
-        yard.end(*rng.choice(list(yard.running)), exit=rng.choice([SUCCESS, SUCCESS, FAILURE]))
+def end(rng, rig):
+    if rig.running:
+        rig.end(*rng.choice(list(rig.running)), exit=rng.choice([SUCCESS, SUCCESS, FAILURE]))
 
 
-def act(rng, yard):
+def act(rng, rig):
     action = rng.choice(
         [JobAction.HOLD, JobAction.RELEASE, JobAction.RELEASE, JobAction.REQUEUE, JobAction.REQUEUE, None]
     )
-    targets = (yard.ref(name_of(rng, yard)),)
-    yard.call(calls.ControlJobs(targets, action) if action else calls.KillJobs(targets))
+    targets = (rig.ref(name_of(rng, rig)),)
+    rig.call(calls.ControlJobs(targets, action) if action else calls.KillJobs(targets))
 
 
-def tick(_, yard):
-    yard.handle(events.Tick())
+def tick(_, rig):
+    rig.handle(events.Tick())
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_jobs_are_released_by_what_happened(seed):
-    rng, yard = random.Random(seed), Watched()
-    submit(rng, yard)
+    rng, rig = random.Random(seed), ObservedRig()
+    submit(rng, rig)
     for _ in range(25):
         for change in rng.choices([submit, end, act, tick], [2, 4, 3, 3], k=rng.randrange(1, 6)):
-            change(rng, yard)
-        yard.check()
-        if upheaval := rng.choice([None, None, None, yard.restart, yard.reconfigure, yard.forget]):
-            upheaval()
-            yard.check()
+            change(rng, rig)
+        rig.check()
+        if disruption := rng.choice([None, None, None, rig.restart, rig.reconfigure, rig.purge]):
+            disruption()
+            rig.check()

@@ -9,7 +9,7 @@ from batchyard.sched.state.pending_queue import PendingQueue
 from batchyard.sched.state.timeline import Timeline
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(20), 4069, 4111])
 def test_the_core_does_what_the_reference_would(seed):
     play(seed)
 
@@ -26,7 +26,12 @@ def _nothing(*_):
         (BackfillPlanner, "add", _nothing, "with no plan"),
         (preempt, "start_ready_nominees", lambda _: True, "has not started|waits for no victim"),
     ],
-    ids=["a parked lane never wakes", "freed room goes unseen", "no plans", "nominees are forgotten"],
+    ids=[
+        "a blocked class never wakes",
+        "freed resources go unseen",
+        "no backfill reservations",
+        "nominees are forgotten",
+    ],
 )
 def test_the_seeds_notice_broken_logic(monkeypatch, owner, name, broken, finding):
     monkeypatch.setattr(owner, name, broken)

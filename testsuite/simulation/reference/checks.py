@@ -5,8 +5,8 @@ from math import inf
 
 from msgspec.structs import replace
 from simulation.reference.history import tasks_of
-from simulation.reference.order import Order
-from simulation.reference.rules import Rules, licenses_of
+from simulation.reference.order import StartOrder
+from simulation.reference.rules import NaiveRules, licenses_of
 from simulation.rig import ROOT
 
 from batchyard.client.transport.codec import encode
@@ -36,90 +36,92 @@ class Checks:
     """A reload and the queries cost far more than an event. Unless `thorough`, they follow only some events."""
 
     def __init__(self, random, thorough):
-        self.cluster = None
+        self.sim = None
         self.counts = Counter()
         self._random, self._thorough = random, thorough
         self._started = set()  # ids and runs
         self._preempted = set()
-        self._owed = {}  # the victim of each preemptor that has yet to start
+        self._victim_of_preemptor = {}  # the victim of each preemptor that has yet to start
         self._nominations = {}  # as they were before this event
         self._changed = True  # since the core last came to rest
 
     def excuse_preemptions(self):
         """Before input that may rightly undo one that is under way."""
-        self._owed.clear()
+        self._victim_of_preemptor.clear()
 
     def after_event(self, event):
-        cluster = self.cluster
-        if not cluster:
+        sim = self.sim
+        if not sim:
             return
         self.counts["events"] += 1
         by_timer = isinstance(event, events.Tick | elastic.ProviderResponse)
-        self._changed |= not by_timer or any(type(effect) is not elastic.ProviderRequest for effect in cluster.effects)
-        saved = [effect.job for effect in cluster.effects if type(effect) is events.SaveJob]
+        self._changed |= not by_timer or any(type(effect) is not elastic.ProviderRequest for effect in sim.effects)
+        saved = [effect.job for effect in sim.effects if type(effect) is events.SaveJob]
         started = [job for job in saved if job.start_time and (job.id, job.run) not in self._started]
         for job in saved:
             if job.preempt_time and (job.id, job.run, job.preempt_time) not in self._preempted:
                 self._preempted.add((job.id, job.run, job.preempt_time))
-                self._note_victim(job, started)
+                self._check_victim(job, started)
         for job in started:
             self._started.add((job.id, job.run))
-            self._owed.pop(job.id, None)
+            self._victim_of_preemptor.pop(job.id, None)
             self.counts["backfilled" if job.backfilled else "started in order"] += 1
             if job.state is JobState.RUNNING:
                 self._check_start(job, started)
-        self._nominations = {job.id: job.nomination for job in cluster.cluster.jobs.values()}
+        self._nominations = {job.id: job.nomination for job in sim.cluster.jobs.values()}
 
-    def _note_victim(self, victim, started):
+    def _check_victim(self, victim, started):
         self.counts[f"preempted: {victim.preempt_mode or 'suspend'}"] += 1
         if victim.grace_end_time == 0:
-            mine = {share.node: share.resources.cpus for share in victim.placement}
-            taken = any(mine.get(share.node, 0) & share.resources.cpus for job in started for share in job.placement)
+            mine = {allocated.node: allocated.resources.cpus for allocated in victim.placement}
+            taken = any(
+                mine.get(allocated.node, 0) & allocated.resources.cpus for job in started for allocated in job.placement
+            )
             assert taken, f"job {victim.id} was suspended for no job that then started on its CPUs"
             return
-        notes = (each for each in self.cluster.effects if type(each) is events.LogEvent and each.job == victim.id)
-        preemptor = next(int(each.text.split()[-1]) for each in notes if each.text.startswith("is preempted by"))
-        self._owed[preemptor] = victim.id
+        log_lines = (each for each in self.sim.effects if type(each) is events.LogEvent and each.job == victim.id)
+        preemptor = next(int(each.text.split()[-1]) for each in log_lines if each.text.startswith("is preempted by"))
+        self._victim_of_preemptor[preemptor] = victim.id
 
     def _check_start(self, job, started):
-        cluster = self.cluster
-        assert not job.held and job.not_before <= cluster.now, f"job {job.id} has started too early"
-        assert cluster.history.possibly_free(job), f"job {job.id} has started before its dependencies were met"
-        rules = Rules(cluster, as_pending=job)
+        sim = self.sim
+        assert not job.held and job.not_before <= sim.now, f"job {job.id} has started too early"
+        assert sim.history.possibly_released(job), f"job {job.id} has started before its dependencies were met"
+        rules = NaiveRules(sim, as_pending=job)
         rules.nominations = [
             each for each in rules.nominations if each.job.nomination == self._nominations.get(each.job.id)
         ]
         siblings = [each for each in rules.holders if job.array_id and each.array_id == job.array_id]
         siblings = [each for each in siblings if each.spec == job.spec or each not in started]  # which came first?
         assert not 0 < job.spec.array_throttle <= len(siblings), f"job {job.id} has started beyond its throttle"
-        place = next((each for each in rules.places(job) if each.partition.name == job.partition), None)
-        assert place, f"job {job.id} has started in a partition or reservation that is not open to it"
-        assert not rules.limit(place), f"job {job.id} has started beyond a limit"
-        order = Order(rules, cluster.cluster.timeline)
+        entry = next((each for each in rules.queue_entries(job) if each.partition.name == job.partition), None)
+        assert entry, f"job {job.id} has started in a partition or reservation that is not open to it"
+        assert not rules.breaks_limit(entry), f"job {job.id} has started beyond a limit"
+        order = StartOrder(rules, sim.cluster.timeline)
         nomination = self._nominations.get(job.id)
         after_nominee = job.backfilled and any(self._nominations.get(each.id) for each in started)
         if after_nominee or (nomination and nomination.has_victims):
             order.queue = []  # a nominee goes first, and the plans on its nodes are dropped
-        if any(type(effect) is LookUpPurgedJob for effect in cluster.effects):
+        if any(type(effect) is LookUpPurgedJob for effect in sim.effects):
             order.queue = []  # the rig answers at once, so a later event may have dropped the plans
-        order.check_start(place)
+        order.check_start(entry)
 
     def when_settled(self):
-        cluster = self.cluster
-        if not cluster or not cluster.cluster.registration_wait.over:
+        sim = self.sim
+        if not sim or not sim.cluster.registration_wait.over:
             return
         if not (self._changed or self._sometimes(0.15)):  # then only time has passed
             return
-        timeline, rules = cluster.cluster.timeline, Rules(cluster)
+        timeline, rules = sim.cluster.timeline, NaiveRules(sim)
         self._check_preemptions(rules)
         if rules.pending:
-            order = Order(rules, timeline)
+            order = StartOrder(rules, timeline)
             assert not (lost := order.could_start()), lost
             if order.plans and timeline.backfill.renewal_time == inf and self._sometimes(0.2):
                 order.check_fresh_plans()
         if self._changed:
             if self._sometimes(0.05):
-                cluster.core.check_invariants()
+                sim.core.check_invariants()
             if self._sometimes(0.025):
                 self._check_reload(rules)
             if self._sometimes(0.012):
@@ -130,7 +132,7 @@ class Checks:
         return self._random.random() < probability or self._thorough
 
     def _check_preemptions(self, rules):
-        for preemptor, victim in self._owed.items():
+        for preemptor, victim in self._victim_of_preemptor.items():
             job = rules.jobs.get(preemptor)
             assert job and job.nomination, f"job {victim} was preempted for job {preemptor}, which has not started"
         for nomination in rules.nominations:
@@ -143,17 +145,17 @@ class Checks:
 
     def _check_reload(self, rules):
         """A restart works the priorities out afresh, and makes new plans. Nothing else may differ."""
-        cluster, twin = self.cluster, self.cluster.twin()
+        sim, reloaded = self.sim, self.sim.reloaded_copy()
         self.counts["reloads"] += 1
-        ours, theirs = cluster.cluster.jobs, twin.cluster.jobs
+        ours, theirs = sim.cluster.jobs, reloaded.cluster.jobs
         assert ours.keys() <= theirs.keys(), "a reload loses a job"
-        if _ranking(rules.pending) != _ranking([theirs[job.id] for job in rules.pending]):
+        if _ids_by_priority(rules.pending) != _ids_by_priority([theirs[job.id] for job in rules.pending]):
             return
         by_priority = not {"priority", "within"}.isdisjoint(rules.settings.preempt_mode)
         if by_priority and any(job.priority != theirs[job.id].priority for job in ours.values()):
             return
-        old_plans = cluster.cluster.timeline.backfill.renewal_time < inf
-        if old_plans and any(job.backfilled and job.start_time >= cluster.now for job in theirs.values()):
+        old_plans = sim.cluster.timeline.backfill.renewal_time < inf
+        if old_plans and any(job.backfilled and job.start_time >= sim.now for job in theirs.values()):
             return
         started = [
             job
@@ -161,16 +163,18 @@ class Checks:
             if theirs[job.id].start_time or job.pending_tasks != theirs[job.id].pending_tasks
         ]
         if any(
-            rules.limit(each, largest=True) and not rules.limit(each) for job in started for each in rules.places(job)
+            rules.breaks_limit(each, largest=True) and not rules.breaks_limit(each)
+            for job in started
+            for each in rules.queue_entries(job)
         ):
             return  # the nodes that register first may be those on which it keeps within a limit
         for job in theirs.values():
-            assert job.id in ours and _decided(job) == _decided(ours[job.id]), f"a reload changes job {job.id}"
+            assert job.id in ours and _decisions(job) == _decisions(ours[job.id]), f"a reload changes job {job.id}"
 
     def _check_queries(self):
-        cluster = self.cluster
+        sim = self.sim
         before = self._state()
-        jobs = list(cluster.cluster.jobs.values())
+        jobs = list(sim.cluster.jobs.values())
         if not self._thorough:
             waiting = [job for job in jobs if job.state is JobState.PENDING]
             jobs = self._random.sample(waiting, min(1, len(waiting))) + self._random.sample(jobs, min(1, len(jobs)))
@@ -178,45 +182,47 @@ class Checks:
             number = self._random.choice(tasks_of(job)).number
             ref = JobRef(job.id) if number is None else JobRef(job.array_id, ((number, number, 1),))
             answer = self._ask(Explain(ref), job.owner)
-            left_memory = job.finished and job.pending_tasks
-            assert isinstance(answer, Explanation) or left_memory, f"why fails for job {job.id}: {answer}"
+            is_purged = job.finished and job.pending_tasks
+            assert isinstance(answer, Explanation) or is_purged, f"why fails for job {job.id}: {answer}"
             if job.state is JobState.PENDING:
                 self._ask(self._random.choice((calls.WillRun(job=ref), calls.WillRun(job.spec))), job.owner)
-        for query in (*(kind() for kind in _QUERIES), fairshare.ListPriorityFactors(tuple(cluster.cluster.jobs))):
+        for query in (*(kind() for kind in _QUERIES), fairshare.ListPriorityFactors(tuple(sim.cluster.jobs))):
             assert not isinstance(answer := self._ask(query), Refusal), answer
-        list(cluster.core.list_jobs(ROOT, calls.ListJobs(steps=True)))
-        list(cluster.core.list_nodes(ROOT, calls.ListNodes()))
+        list(sim.core.list_jobs(ROOT, calls.ListJobs(steps=True)))
+        list(sim.core.list_nodes(ROOT, calls.ListNodes()))
         after = self._state()
         assert after == before, f"a query has changed {[key for key in before if before[key] != after.get(key)]}"
 
     def _ask(self, query, caller=ROOT):
-        cluster = self.cluster
+        sim = self.sim
         self.counts["queries"] += 1
-        effects = cluster.core.handle(events.RpcReceived(0, caller, query), cluster.now)
+        effects = sim.core.handle(events.RpcReceived(0, caller, query), sim.now)
         while not effects:
-            effects = cluster.core.handle(events.Tick(), cluster.now)
+            effects = sim.core.handle(events.Tick(), sim.now)
         assert [type(effect) for effect in effects] == [events.SendReply], (
             f"{type(query).__name__} has effects: {effects}"
         )
         return effects[0].answer
 
     def _state(self):
-        cluster = self.cluster.cluster
+        cluster = self.sim.cluster
         state = {f"job {job.id}": encode(replace(job, reason="")) for job in cluster.jobs.values()}
         state["plans"] = (
             dict(cluster.timeline.reservations),
             dict(cluster.timeline.nominations),
             set(cluster.timeline.backfill.unreserved_jobs),
         )
-        state["queue"] = {lane: (dict(lane.members), lane.blocked) for lane in cluster.queue.job_classes.values()}
-        return state | {"wake time": self.cluster.core.wake_time, "last id": cluster.last_job_id}
+        state["queue"] = {
+            job_class: (dict(job_class.members), job_class.blocked) for job_class in cluster.queue.job_classes.values()
+        }
+        return state | {"wake time": self.sim.core.wake_time, "last id": cluster.last_job_id}
 
     def at_the_end(self):
         """Nothing runs, and nothing is due. Each job that is left must say truly why it cannot start."""
-        cluster, rules = self.cluster, Rules(self.cluster)
+        sim, rules = self.sim, NaiveRules(self.sim)
         if self._sometimes(0.2):
             self._check_queries()
-        for job in (job for part in cluster.core.list_jobs(ROOT, calls.ListJobs()) for job in part.jobs):
+        for job in (job for part in sim.core.list_jobs(ROOT, calls.ListJobs()) for job in part.jobs):
             if not job.finished:
                 assert job.state is JobState.PENDING, f"job {job.id} is {job.shown_state} for ever"
                 reasons = self._true_reasons(rules, job)
@@ -224,25 +230,26 @@ class Checks:
                 self.counts[f"left: {job.reason.split()[0]}"] += 1
 
     def _true_reasons(self, rules, job):
-        obstacle = rules.own_obstacle(job)
-        reasons = _REASONS.get(obstacle, ())
-        if obstacle and not (obstacle == "dependency" and rules.history.possibly_free(job)):
+        cause = rules.ineligibility(job)
+        reasons = _REASONS.get(cause, ())
+        if cause and not (cause == "dependency" and rules.history.possibly_released(job)):
             return reasons
-        places = rules.places(job)
-        could_be_launched = {name for name, node in rules.nodes.items() if node.type and self.cluster.may_launch(name)}
-        if len(places) < len(job.spec.partitions):
+        entries = rules.queue_entries(job)
+        could_be_launched = {name for name, node in rules.nodes.items() if node.type and self.sim.may_launch(name)}
+        if len(entries) < len(job.spec.partitions):
             reasons += ("Partition", "BadConstraints", "License request", "QOS", "Assoc")
-        for place in places:
-            if rules.limit(place, largest=True):
+        for entry in entries:
+            if rules.breaks_limit(entry, largest=True):
                 reasons += ("QOS", "Assoc")
-            if not rules.fits_when_idle(place, (rules.usable | could_be_launched).intersection(place.nodes)):
+            if not rules.fits_when_idle(entry, (rules.usable | could_be_launched).intersection(entry.nodes)):
                 reasons += ("Nodes required for job are DOWN", "ReqNodeNotAvail, UnavailableNodes")
         return reasons
 
 
-def _ranking(jobs):
+def _ids_by_priority(jobs):
     return [job.id for job in sorted(jobs, key=lambda job: job.priority_key)]
 
 
-def _decided(job):
+def _decisions(job):
+    """What the scheduler has decided about the job."""
     return job.state, job.run, job.held, job.pending_tasks, job.grace_end_time, bool(job.nomination)

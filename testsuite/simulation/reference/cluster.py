@@ -3,8 +3,10 @@
 import heapq
 import itertools
 from collections import Counter
+from collections.abc import Callable
 from copy import copy
 from math import inf
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import fields, replace
@@ -17,8 +19,8 @@ from batchyard.sched.model.node import CONTROLLER, NodeStatus, PowerRequest, Pow
 from batchyard.sched.model.node_commands import LaunchStep, SetStepState
 from batchyard.sched.model.step import HOOKS
 
-MOMENT = 0.05  # seconds within which the core must have done all that an event calls for
-_DULL = {
+SETTLE_SECONDS = 0.05  # seconds within which the core must have done all that an event calls for
+_UNPRINTED_FIELDS = {
     "shown",
     "stdin",
     "stdout",
@@ -30,23 +32,35 @@ _DULL = {
     "dynamic_features",
     "ntasks_per_node",
 }
-_MAX_TICKS = 2000  # in one such moment
+_MAX_TICKS = 2000  # within those seconds
 
 
-class Cluster(CloudRig):
-    """`watcher` hears of each event, and of each moment at which the core has nothing more to do."""
+class NodeEvent(NamedTuple):
+    """Something that a node will do, such as to end a step or to register."""
+
+    time: float
+    serial: int  # breaks ties
+    action: Callable
+    arguments: tuple
+
+
+class SimulatedCluster(CloudRig):
+    """`checks` is told of each event, and of each moment at which the core has nothing more to do."""
 
     watch_nodes = False
 
-    def __init__(self, config, random, watcher, trace=False):
+    def __init__(self, config, random, checks, trace=False):
+        self.config = config
+        self.random = random
+        self.checks = checks
         self.trace = trace
-        self.config, self.random, self.watcher = config, random, watcher
         self.history = History()
         self.sliced = random.random() < 0.25
         self.pending_requests, self.sent, self.programs = [], [], []
         self.machines, self.broken, self.stuck, self.listings = set(), set(), set(), Counter()
         self.daemons = {node.name: 1 for node in config.nodes if not node.type}
-        self.agenda, self._serials = [], itertools.count()  # what the nodes will do, and when
+        self.node_events = []  # a heap
+        self._serials = itertools.count()
         self.effects = []  # of the last event
         self.start()
 
@@ -75,20 +89,22 @@ class Cluster(CloudRig):
                 self.daemons[node.name] = self.now
                 self.register(node.name)
 
-    def twin(self):
+    def reloaded_copy(self):
         """What a controller would make of the store now. Nothing that it does has any effect on this cluster."""
-        twin = copy(self)
-        twin.watcher, twin.history, twin.sliced = None, History(), False
-        twin.trace = self.trace and "twin"
-        twin.random = type(self.random)(0)
+        reloaded = copy(self)
+        reloaded.checks = None
+        reloaded.history = History()
+        reloaded.sliced = False
+        reloaded.trace = self.trace and "reloaded"
+        reloaded.random = type(self.random)(0)
         for name, value in vars(self).items():
             if isinstance(value, dict | list | set):
-                setattr(twin, name, copy(value))
-        twin.restart()
-        while twin.core.wake_time <= self.now + MOMENT:
-            twin.now = max(twin.now, twin.core.wake_time)
-            twin.handle(events.Tick())
-        return twin
+                setattr(reloaded, name, copy(value))
+        reloaded.restart()
+        while reloaded.core.wake_time <= self.now + SETTLE_SECONDS:
+            reloaded.now = max(reloaded.now, reloaded.core.wake_time)
+            reloaded.handle(events.Tick())
+        return reloaded
 
     def is_usable(self, name):
         status = self._nodes.get(name, NodeStatus())
@@ -101,7 +117,7 @@ class Cluster(CloudRig):
         return not (status.down or status.drain)
 
     def reservations(self):
-        return {name: booking.record for name, booking in self.cluster.reservations.by_name.items()}
+        return {name: resolved.record for name, resolved in self.cluster.reservations.by_name.items()}
 
     def handle(self, event):
         self.effects = self._carry_out(event)
@@ -109,60 +125,68 @@ class Cluster(CloudRig):
             self._print(event)
         for effect in self.effects:
             if type(effect) is events.SaveJob:
-                self.history.note(effect.job)
+                self.history.on_job_saved(effect.job)
             elif type(effect) is events.SendToNode:
-                self._obey(effect.node, effect.command)
-        if self.watcher:
+                self._run_command(effect.node, effect.command)
+        if self.checks:
             if not isinstance(event, elastic.ProviderResponse):
                 self.history.review(self.now, settled=False)
-            self.watcher.after_event(event)
+            self.checks.after_event(event)
 
     @property
     def clock(self):
         return f"{self.now - 1_000_000:.3f} s"
 
     def _print(self, event):
-        start = f"{self.clock:>12} " + ("(reloaded) " if self.trace == "twin" else "")
+        start = f"{self.clock:>12} " + ("(reloaded) " if self.trace == "reloaded" else "")
         if isinstance(event, events.RpcReceived):
-            print(start + f"{event.caller.name}: {_brief(event.rpc)}")
-        elif not isinstance(event, events.Tick | events.StepEnded) and self.trace != "twin":
+            print(start + f"{event.caller.name}: {_describe(event.rpc)}")
+        elif not isinstance(event, events.Tick | events.StepEnded) and self.trace != "reloaded":
             print(start + f"{type(event).__name__} {getattr(event, 'node', '')}")
         for effect in self.effects:
             if isinstance(effect, events.LogEvent):
                 print(start + f"    {effect.job or ''} {effect.text}")
 
     def print_state(self):
-        print(_brief(self.config.settings), *map(_brief, self.cluster.node_table.partitions.values()), sep="\n")
+        print(_describe(self.config.settings), *map(_describe, self.cluster.node_table.partitions.values()), sep="\n")
         for node in self.config.nodes:
             print(
-                node.name, _brief(replace(node.hardware, devices=len(node.hardware.devices))), self.is_usable(node.name)
+                node.name,
+                _describe(replace(node.hardware, devices=len(node.hardware.devices))),
+                self.is_usable(node.name),
             )
         unfinished = [job for job in self.cluster.jobs.values() if not job.finished]
         print(
-            *map(_brief, (*self.reservations().values(), *self.cluster.assoc_mgr.qos.values(), *unfinished)), sep="\n"
+            *map(_describe, (*self.reservations().values(), *self.cluster.assoc_mgr.qos.values(), *unfinished)),
+            sep="\n",
         )
         for plan in self.cluster.timeline.reservations.values():
             print(
-                "plan of", plan.job, plan.start, plan.end, {name: _brief(each) for name, each in plan.by_node.items()}
+                "plan of",
+                plan.job,
+                plan.start,
+                plan.end,
+                {name: _describe(each) for name, each in plan.by_node.items()},
             )
 
-    def _obey(self, node, order):
-        if type(order) is LaunchStep:
-            hook = order.step.id in HOOKS
+    def _run_command(self, node, command):
+        if type(command) is LaunchStep:
+            hook = command.step.id in HOOKS
             seconds = self.random.choice((1, 3) if hook else (5, 40, 40, 200, 200, 900, 1500))
             exit = SUCCESS if hook or self.random.random() < 0.75 else Exit(1)
-            self._later(seconds, self._end_step, node, order.step.key, exit)
-        elif type(order) is SetStepState and order.stop:
-            self._later(self.random.choice((0.5, 2, 9)), self._end_step, node, order.key, Exit(0, 15))
+            self._schedule(seconds, self._end_step, node, command.step.key, exit)
+        elif type(command) is SetStepState and command.stop:
+            self._schedule(self.random.choice((0.5, 2, 9)), self._end_step, node, command.key, Exit(0, 15))
 
-    def _later(self, seconds, *action):
-        heapq.heappush(self.agenda, (self.now + seconds + self.random.random(), next(self._serials), *action))
+    def _schedule(self, seconds, action, *arguments):
+        time = self.now + seconds + self.random.random()
+        heapq.heappush(self.node_events, NodeEvent(time, next(self._serials), action, arguments))
 
     def _end_step(self, node, key, exit):
         if (node, key) not in self.running:
             return
         if self.cluster.jobs[key.job].state == "SUSPENDED":
-            self._later(300, self._end_step, node, key, exit)
+            self._schedule(300, self._end_step, node, key, exit)
         else:
             self.end(node, key, exit)
 
@@ -177,39 +201,45 @@ class Cluster(CloudRig):
                 before = set(self.machines)
                 self.provide()
                 for name in self.machines - before:
-                    self._later(self.random.choice((3, 30)), self._boot, name)
-            elif self.core.wake_time <= self.now + MOMENT:
+                    self._schedule(self.random.choice((3, 30)), self._boot, name)
+            elif self.core.wake_time <= self.now + SETTLE_SECONDS:
                 self.now = max(self.now, self.core.wake_time)
                 self.handle(events.Tick())
             else:
                 self.history.review(self.now, settled=True)
-                self.watcher.when_settled()
+                self.checks.when_settled()
                 return
         raise AssertionError("the core does not come to rest")
 
     @property
     def next_time(self):
-        while self.agenda and self.agenda[0][2] == self._end_step and tuple(self.agenda[0][3:5]) not in self.running:
-            heapq.heappop(self.agenda)
-        return min(self.core.wake_time, self.agenda[0][0] if self.agenda else inf)
+        while self.node_events and self._is_obsolete(self.node_events[0]):
+            heapq.heappop(self.node_events)
+        return min(self.core.wake_time, self.node_events[0].time if self.node_events else inf)
+
+    def _is_obsolete(self, node_event):
+        if node_event.action != self._end_step:
+            return False
+        node, key, _ = node_event.arguments
+        return (node, key) not in self.running
 
     def wait(self, seconds):
         until = self.now + seconds
         while (time := self.next_time) <= until:
             self.now = max(self.now, time)
-            if self.agenda and self.agenda[0][0] <= self.now:
-                _, _, action, *arguments = heapq.heappop(self.agenda)
-                action(*arguments)
+            if self.node_events and self.node_events[0].time <= self.now:
+                node_event = heapq.heappop(self.node_events)
+                node_event.action(*node_event.arguments)
             self.settle()
         self.now = max(self.now, until)
 
 
-def _brief(value):
+def _describe(value):
     """Without the fields that have their defaults."""
     if isinstance(value, tuple):
-        return f"({', '.join(map(_brief, value))})"
+        return f"({', '.join(map(_describe, value))})"
     if not isinstance(value, Struct):
         return str(value)
     given = (each.name for each in fields(value) if getattr(value, each.name) != each.default)
-    given = (name for name in given if name not in _DULL)
-    return f"{type(value).__name__}({', '.join(f'{name}={_brief(getattr(value, name))}' for name in given)})"
+    given = (name for name in given if name not in _UNPRINTED_FIELDS)
+    return f"{type(value).__name__}({', '.join(f'{name}={_describe(getattr(value, name))}' for name in given)})"

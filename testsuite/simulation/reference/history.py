@@ -21,24 +21,24 @@ def tasks_of(job):
     return [Task(job.array_id or job.id, number) for number in numbers]
 
 
-class Wish:
+class TaskDependencies:
     """The dependencies of one task."""
 
     def __init__(self, dependencies):
         self.items, self.any = dependencies.items, dependencies.any
         self.surely, self.possibly = set(), set()
 
-    def is_granted_by(self, met):
+    def is_satisfied_by(self, met):
         return bool(met) if self.any else len(met) == len(self.items)
 
 
 class History:
     def __init__(self):
         self.records = {}  # the latest of each task
-        self.wishes = {}
+        self.unreleased = {}
         self.changes = 0
 
-    def note(self, job):
+    def on_job_saved(self, job):
         record = copy(job)
         self.changes += 1
         for task in tasks_of(job):
@@ -46,39 +46,41 @@ class History:
             if not old or record.run >= old.run:
                 self.records[task] = record
             if not old and job.spec.dependencies.items:
-                self.wishes[task] = Wish(job.spec.dependencies)
-            elif old and task in self.wishes and record.run and old.start_time:  # it has been released once
-                del self.wishes[task]
+                self.unreleased[task] = TaskDependencies(job.spec.dependencies)
+            elif old and task in self.unreleased and record.run and old.start_time:  # it has been released once
+                del self.unreleased[task]
 
     def review(self, now, settled):
         """After each event."""
-        for task, wish in list(self.wishes.items()):
-            for item in wish.items:
-                if item not in wish.surely:
-                    surely, possibly = self._judge(task, item, now)
+        for task, dependencies in list(self.unreleased.items()):
+            for item in dependencies.items:
+                if item not in dependencies.surely:
+                    surely, possibly = self._evaluate(task, item, now)
                     if surely and settled:
-                        wish.surely.add(item)
+                        dependencies.surely.add(item)
                     if possibly:
-                        wish.possibly.add(item)
-            if wish.is_granted_by(wish.surely):
-                del self.wishes[task]
+                        dependencies.possibly.add(item)
+            if dependencies.is_satisfied_by(dependencies.surely):
+                del self.unreleased[task]
 
-    def surely_free(self, job):
+    def surely_released(self, job):
         """Whether some task of this record waits for no other job."""
-        return any(task not in self.wishes for task in tasks_of(job))
+        return any(task not in self.unreleased for task in tasks_of(job))
 
-    def possibly_free(self, job):
-        wishes = map(self.wishes.get, tasks_of(job))
-        return any(not wish or wish.is_granted_by(wish.possibly) for wish in wishes)
+    def possibly_released(self, job):
+        unreleased = map(self.unreleased.get, tasks_of(job))
+        return any(
+            not dependencies or dependencies.is_satisfied_by(dependencies.possibly) for dependencies in unreleased
+        )
 
-    def _judge(self, task, item, now):
+    def _evaluate(self, task, item, now):
         """Whether the item is surely met now, and whether it possibly is."""
         if item.kind == "singleton":
             name = self.records[task].owner, self.records[task].spec.name
             unfinished = [each for each in self.records.values() if not each.finished]
-            namesakes = [each for each in unfinished if (each.owner, each.spec.name) == name]
-            earlier = any((each.array_id or each.id) < task.job for each in namesakes)
-            return not earlier and not any(each.holds_nodes for each in namesakes), not earlier
+            same_name = [each for each in unfinished if (each.owner, each.spec.name) == name]
+            earlier = any((each.array_id or each.id) < task.job for each in same_name)
+            return not earlier and not any(each.holds_nodes for each in same_name), not earlier
         number = task.number if item.kind == "aftercorr" else item.task
         named = self.records.get(Task(item.job, number))
         parents = [named] if named else [each for key, each in self.records.items() if key.job == item.job]

@@ -13,7 +13,7 @@ from collections import Counter
 from random import Random
 
 from simulation.reference.checks import Checks
-from simulation.reference.cluster import Cluster
+from simulation.reference.cluster import SimulatedCluster
 from simulation.reference.site import random_site
 from simulation.reference.workload import Workload
 
@@ -27,30 +27,30 @@ def play(seed, thorough=False, trace=False):
     """Gives the count of each thing that happened."""
     random = Random(seed)
     site, checks = random_site(random), Checks(Random(seed), thorough)
-    cluster = Cluster(site.config(), random, checks, trace)
+    sim = SimulatedCluster(site.config(), random, checks, trace)
     try:
-        workload = Workload(cluster, site, random)
-        checks.cluster = cluster
+        workload = Workload(sim, site, random)
+        checks.sim = sim
         for _ in range(random.randint(16, 40)):
             workload.give_input()
-            cluster.settle()
+            sim.settle()
         workload.stop()
-        cluster.settle()
-        _run_out(cluster)
+        sim.settle()
+        _run_until_idle(sim)
         checks.at_the_end()
     except Exception as error:
-        error.add_note(f"seed {seed}, at {cluster.clock}")
+        error.add_note(f"seed {seed}, at {sim.clock}")
         if trace:
-            cluster.print_state()
+            sim.print_state()
         raise
     return checks.counts
 
 
-def _run_out(cluster):
+def _run_until_idle(sim):
     for _ in range(_MAX_ROUNDS):
-        before = cluster.history.changes
-        cluster.wait(_IDLE_SECONDS)
-        if cluster.history.changes == before and not (cluster.agenda or cluster.reservations()):
+        before = sim.history.changes
+        sim.wait(_IDLE_SECONDS)
+        if sim.history.changes == before and not (sim.node_events or sim.reservations()):
             return
     raise AssertionError("the jobs never end")
 

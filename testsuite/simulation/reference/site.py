@@ -8,8 +8,8 @@ from batchyard.conf.files.load import load
 
 USERS = {"ann": "red", "bob": "red", "cat": "blue"}  # with their accounts
 QOS = "normal", "spare", "urgent"
-_MODES = "CANCEL", "REQUEUE", "REQUEUE", "SUSPEND", "SUSPEND"
-_KINDS = (
+_PREEMPT_MODES = "CANCEL", "REQUEUE", "REQUEUE", "SUSPEND", "SUSPEND"
+_NODE_HARDWARE = (
     {"CPUs": 4, "RealMemory": 4000},
     {"CPUs": 8, "RealMemory": 8000, "Gres": "gpu:2", "Features": "fast"},
     {"CPUs": 8, "RealMemory": 8000, "Gres": "gpu:4"},
@@ -18,7 +18,7 @@ _SETTINGS = {
     "SchedulerType": ("sched/backfill",) * 4 + ("sched/builtin",),
     "SchedulerParameters": ("", "", "bf_plan_depth=1", "bf_plan_depth=2", "bf_plan_depth=1,bf_max_job_test=3"),
     "PreemptType": ("", "preempt/partition_prio", "preempt/partition_prio", "preempt/qos"),
-    "PreemptMode": _MODES,
+    "PreemptMode": _PREEMPT_MODES,
     "PreemptExemptTime": ("", "", "", "2"),
     "PreemptParameters": ("", "", "reclaim_licenses", "youngest_first"),
     "MinJobAge": (2, 2, 60, 300),
@@ -30,7 +30,7 @@ _SETTINGS = {
 }
 _PARTITION_KEYS = {
     "PriorityTier": (1, 2, 3),
-    "PreemptMode": ("", "", "", "OFF", *_MODES),
+    "PreemptMode": ("", "", "", "OFF", *_PREEMPT_MODES),
     "GraceTime": (0, 0, 20, 120),
     "OverSubscribe": ("NO", "NO", "NO", "FORCE:1", "FORCE:2", "YES:2"),
     "MaxTime": ("", "", "", "30"),
@@ -72,7 +72,7 @@ class Site:
 
     def add_node(self, random):
         self.serial += 1
-        self.nodes[f"n{self.serial}"] = dict(random.choice(_KINDS))
+        self.nodes[f"n{self.serial}"] = dict(random.choice(_NODE_HARDWARE))
 
     def add_partition(self, random, name):
         everything = [*self.nodes, *self.node_types]
@@ -81,7 +81,7 @@ class Site:
 
     def add_node_type(self, random, name):
         keys = {"Provider": "command", "Program": "/provide", "MaxNodes": random.randint(1, 3), "IdleTime": 60}
-        self.node_types[name] = keys | random.choice(_KINDS)
+        self.node_types[name] = keys | random.choice(_NODE_HARDWARE)
 
     def edit(self, random, shared_cpus):
         """Adds, shrinks or removes one thing. While jobs share CPUs, the partitions that let them stay as they are."""
@@ -134,7 +134,7 @@ def account_commands(random):
     """For sacctmgr."""
     yield "add account red,blue"
     for name in QOS[1:]:
-        yield f"add qos {name} PreemptMode={random.choice(('cluster', *_MODES))} GraceTime={random.choice((0, 0, 30))}"
+        yield f"add qos {name} PreemptMode={random.choice(('cluster', *_PREEMPT_MODES))} GraceTime={random.choice((0, 0, 30))}"
     yield "modify qos normal set Preempt=spare"
     yield "modify qos urgent set Preempt=spare,normal Priority=5"
     for user, account in USERS.items():

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 from simulation.accounting_rig import ANN, BOB, CAT
 from simulation.reference import site as sites
-from simulation.reference.history import Task, Wish
+from simulation.reference.history import Task, TaskDependencies
 
 from batchyard.conf.records import Gres
 from batchyard.conf.values.dependency import Dependencies, Dependency
@@ -19,17 +19,17 @@ from batchyard.sched.model.replies import JobErrors
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.spec_fields import with_spec_fields
 
-_KINDS = "after", "afterany", "afterok", "afterok", "afternotok", "aftercorr", "aftercorr", "singleton"
-_LIMITS = None, 60, 300, 300, 600, 1800, 3600
+_DEPENDENCY_TYPES = "after", "afterany", "afterok", "afterok", "afternotok", "aftercorr", "aftercorr", "singleton"
+_TIME_LIMITS = None, 60, 300, 300, 600, 1800, 3600
 
 
 class Workload:
-    def __init__(self, cluster, site, random):
-        self.cluster, self.site, self.random = cluster, site, random
+    def __init__(self, sim, site, random):
+        self.sim, self.site, self.random = sim, site, random
         self.uses_accounts = bool(site.settings["AccountingStorageEnforce"]) or self.chance(0.3)
         self.uses_accounts |= site.settings["PreemptType"] == "preempt/qos"
         self.rarity = random.choice((0.3, 0.6, 1, 2))  # scales the chance of each unusual option
-        weights = {self.submit: 40, self.wait: 9, self.cancel: 2, self.act: 6, self.update: 3, self.set_node: 2}
+        weights = {self.submit: 40, self.wait: 9, self.cancel: 2, self.control: 6, self.update: 3, self.set_node: 2}
         weights |= {
             self.reserve: 1.5,
             self.set_limit: 1.5,
@@ -40,12 +40,12 @@ class Workload:
         self._inputs = list(weights)
         self._weights = [weight * random.choice((0.5, 1, 1, 2)) for weight in weights.values()]
         if self.uses_accounts:
-            cluster.manage(*sites.account_commands(random))
+            sim.manage(*sites.account_commands(random))
 
     def give_input(self):
         chosen = self.random.choices(self._inputs, self._weights)[0]
         if chosen not in (self.submit, self.wait, self.restart):
-            self.cluster.watcher.excuse_preemptions()
+            self.sim.checks.excuse_preemptions()
         chosen()
 
     def chance(self, probability):
@@ -56,7 +56,7 @@ class Workload:
 
     def submit(self):
         random, partitions = self.random, list(self.site.partitions)
-        fields = {"name": random.choice("xyz"), "time_limit": random.choice(_LIMITS)}
+        fields = {"name": random.choice("xyz"), "time_limit": random.choice(_TIME_LIMITS)}
         fields["partitions"] = tuple(random.sample(partitions, min(len(partitions), 1 + self.rarely(0.15))))
         fields["request"] = self._request(fields["partitions"][0])
         if self.uses_accounts:
@@ -70,21 +70,21 @@ class Workload:
         if self.rarely(0.05):
             fields["hold"] = True
         if self.rarely(0.05):
-            fields["begin"] = self.cluster.now + random.choice((10, 500))
+            fields["begin"] = self.sim.now + random.choice((10, 500))
         if self.rarely(0.08):
             fields["requeue"] = False
         if self.rarely(0.08):
             fields["nice"] = random.choice((5, 2000))
         if self.rarely(0.08) and fields["time_limit"]:
             fields["time_min"] = 60
-        if self.cluster.reservations() and self.chance(0.3):
-            fields["reservation"] = random.choice(list(self.cluster.reservations()))
-        self.cluster.call(calls.SubmitJob(self.cluster.token(), JobSpec(**fields)), random.choice((ANN, BOB, CAT)))
+        if self.sim.reservations() and self.chance(0.3):
+            fields["reservation"] = random.choice(list(self.sim.reservations()))
+        self.sim.call(calls.SubmitJob(self.sim.token(), JobSpec(**fields)), random.choice((ANN, BOB, CAT)))
 
     def _request(self, partition):
         """Mostly one that some nodes of the partition could take, and often for many of them."""
-        random, members = self.random, self.cluster.cluster.node_table.partitions[partition].nodes
-        nodes = [self.cluster.cluster.node_table.nodes[name].conf for name in members]
+        random, members = self.random, self.sim.cluster.node_table.partitions[partition].nodes
+        nodes = [self.sim.cluster.node_table.nodes[name].conf for name in members]
         model = random.choice(nodes).hardware
         cpus = max(1, model.cpus * random.choice((1, 2, 3, 4, 4, 6, 8, 8)) // 8)
         gpus = random.choice((1, 1, len(model.devices), Decimal("0.5"))) if model.devices and self.chance(0.4) else 0
@@ -103,17 +103,18 @@ class Workload:
             fields["gres_per_node"] = (Gres("gpu", "", gpus),)
         if self.rarely(0.08):
             fields["exclusive"] = random.choice(("NODE", "USER"))
+            fields.pop("oversubscribe", None)  # admission refuses the two together
         if self.rarely(0.15):
             fields[random.choice(("nodelist", "exclude"))] = (random.choice(names),)
         memory = random.choice((100, 100, 1500, 3500))
         return ResourceRequest(count, count, ntasks_per_node=1, mem_per_node=memory, **fields)
 
     def _dependencies(self, before=None):
-        """On any job, also one that has left memory."""
+        """On any job, also one that has been purged."""
         random, items = self.random, []
-        known = [task for task in self.cluster.history.records if not before or task.job < before]
+        known = [task for task in self.sim.history.records if not before or task.job < before]
         for _ in range(random.choice((1, 1, 1, 2, 3)) if known else 0):
-            kind, task = random.choice(_KINDS), random.choice(known[-12:])
+            kind, task = random.choice(_DEPENDENCY_TYPES), random.choice(known[-12:])
             if kind == "singleton":
                 items.append(Dependency(kind))
             else:
@@ -124,20 +125,20 @@ class Workload:
 
     def _target(self, *states):
         """A job, a task, some tasks or an array; mostly one that is in one of these states."""
-        records = self.cluster.history.records
-        known = [task for task, job in records.items() if job.state in states and job.id in self.cluster.cluster.jobs]
+        records = self.sim.history.records
+        known = [task for task, job in records.items() if job.state in states and job.id in self.sim.cluster.jobs]
         task = self.random.choice(known if known and self.chance(0.9) else [*records] or [Task(1, None)])
         if task.number is None or self.chance(0.3):
             return (JobRef(task.job),)
         return (JobRef(task.job, ((task.number, task.number + self.random.choice((0, 0, 1)), 1),)),)
 
     def wait(self):
-        self.cluster.wait(self.random.choice((1, 10, 35, 35, 100, 400, 1000)))
+        self.sim.wait(self.random.choice((1, 10, 35, 35, 100, 400, 1000)))
 
     def cancel(self):
-        self.cluster.call(calls.KillJobs(self._target(JobState.PENDING, JobState.RUNNING, JobState.SUSPENDED)))
+        self.sim.call(calls.KillJobs(self._target(JobState.PENDING, JobState.RUNNING, JobState.SUSPENDED)))
 
-    def act(self):
+    def control(self):
         action = self.random.choice((*JobAction, JobAction.RELEASE, JobAction.REQUEUE))
         states = {
             JobAction.REQUEUE: (
@@ -151,52 +152,52 @@ class Workload:
             JobAction.SUSPEND: (JobState.RUNNING,),
             JobAction.RESUME: (JobState.SUSPENDED,),
         }
-        self.cluster.call(calls.ControlJobs(self._target(*states.get(action, (JobState.PENDING,))), action))
-        self.cluster.wait(0.01)  # a suspension takes some time, by which the invariants know that there was one
+        self.sim.call(calls.ControlJobs(self._target(*states.get(action, (JobState.PENDING,))), action))
+        self.sim.wait(0.01)  # a suspension takes some time, by which the invariants know that there was one
 
     def update(self):
-        random, cluster = self.random, self.cluster
+        random, sim = self.random, self.sim
         targets = self._target(JobState.PENDING, JobState.PENDING, JobState.RUNNING)
         changes = random.choice(
             (
-                {"time_limit": random.choice(_LIMITS[1:])},
+                {"time_limit": random.choice(_TIME_LIMITS[1:])},
                 {"nice": random.choice((0, 50, -50))},
                 {"partitions": (random.choice(list(self.site.partitions)),)},
                 {"cpus_per_task": random.choice((1, 4))},
                 {"array_throttle": random.choice((0, 1, 3))},
-                {"begin": cluster.now + random.choice((0, 100))},
+                {"begin": sim.now + random.choice((0, 100))},
                 {"dependencies": self._dependencies(before=targets[0].id)},
             )
         )
-        task, wishes = Task(targets[0].id, None), cluster.history.wishes
-        job, before = cluster.history.records.get(task), wishes.get(task)
+        task, unreleased = Task(targets[0].id, None), sim.history.unreleased
+        job, before = sim.history.records.get(task), unreleased.get(task)
         if "dependencies" in changes:
             if not job or job.state is not JobState.PENDING or job.run:
                 return
-            wishes[task] = Wish(changes["dependencies"])
-        answers = cluster.call(calls.UpdateJobs(targets, tuple(changes), with_spec_fields(JobSpec(), changes)))
+            unreleased[task] = TaskDependencies(changes["dependencies"])
+        answers = sim.call(calls.UpdateJobs(targets, tuple(changes), with_spec_fields(JobSpec(), changes)))
         while not answers:
-            cluster.handle(Tick())
+            sim.handle(Tick())
         if "dependencies" in changes and answers != [JobErrors()]:  # it was refused
-            wishes[task] = before or Wish(Dependencies())
+            unreleased[task] = before or TaskDependencies(Dependencies())
 
     def set_node(self):
-        random, cluster = self.random, self.cluster
-        out = [name for name in self.site.nodes if not cluster.is_usable(name)]
+        random, sim = self.random, self.sim
+        out = [name for name in self.site.nodes if not sim.is_usable(name)]
         if out and self.chance(0.6):
-            cluster.call(calls.UpdateNodes((random.choice(out),), "RESUME"))
+            sim.call(calls.UpdateNodes((random.choice(out),), "RESUME"))
         else:
             names = (random.choice(list(self.site.nodes)),)
-            cluster.call(calls.UpdateNodes(names, random.choice(("DOWN", "DRAIN")), "test"))
+            sim.call(calls.UpdateNodes(names, random.choice(("DOWN", "DRAIN")), "test"))
 
     def reserve(self):
-        random, cluster = self.random, self.cluster
-        existing = list(cluster.reservations())
+        random, sim = self.random, self.sim
+        existing = list(sim.reservations())
         duration = random.choice((120, 600, 2000))
         if existing and self.chance(0.2):
-            cluster.call(reservations.DeleteReservation(random.choice(existing)))
+            sim.call(reservations.DeleteReservation(random.choice(existing)))
         elif existing and self.chance(0.25):
-            cluster.call(
+            sim.call(
                 reservations.UpdateReservation(
                     random.choice(existing), reservations.ReservationChanges(duration=duration)
                 )
@@ -205,26 +206,26 @@ class Workload:
             names = random.sample(list(self.site.nodes), random.randint(1, len(self.site.nodes) * 2 // 3))
             where = {"nodes": tuple(names)} if self.chance(0.6) else {"node_count": len(names)}
             changes = reservations.ReservationChanges(
-                start=cluster.now + random.choice((0, 100, 700)),
+                start=sim.now + random.choice((0, 100, 700)),
                 duration=duration,
                 users=tuple(sites.USERS),
                 flags=("IGNORE_JOBS",) if self.chance(0.7) else (),
                 **where,
             )
-            cluster.call(reservations.CreateReservation(f"r{cluster.token().decode()}", changes))
+            sim.call(reservations.CreateReservation(f"r{sim.token().decode()}", changes))
 
     def set_limit(self):
         if self.uses_accounts:
-            self.cluster.manage(sites.limit_command(self.random))
+            self.sim.manage(sites.limit_command(self.random))
 
     def reconfigure(self):
-        cluster, site = self.cluster, deepcopy(self.site)
-        site.edit(self.random, any(job.holds_nodes and self._shares_cpus(job) for job in cluster.cluster.jobs.values()))
+        sim, site = self.sim, deepcopy(self.site)
+        site.edit(self.random, any(job.holds_nodes and self._shares_cpus(job) for job in sim.cluster.jobs.values()))
         config = site.config()
-        if reconfigure_conflicts.with_running_jobs(cluster.cluster, config):
+        if reconfigure_conflicts.with_running_jobs(sim.cluster, config):
             return
         self.site = site
-        cluster.change(config)
+        sim.change(config)
 
     def _shares_cpus(self, job):
         partition = self.site.partitions.get(job.partition)
@@ -232,20 +233,20 @@ class Workload:
 
     def interrupt_query(self):
         """Where the core works in slices, other input comes before the answer."""
-        cluster = self.cluster
+        sim = self.sim
         query = self.random.choice((Explain(self._target(JobState.PENDING)[0]), calls.ListExpectedStarts()))
-        answers = cluster.call(query)
-        self.random.choice((self.cancel, self.act, self.update, self.submit))()
-        cluster.settle()
+        answers = sim.call(query)
+        self.random.choice((self.cancel, self.control, self.update, self.submit))()
+        sim.settle()
         assert len(answers) == 1, f"{query} is not answered"
 
     def restart(self):
-        self.cluster.restart()
+        self.sim.restart()
 
     def stop(self):
         """The last input. A job that an administrator has suspended would hold its memory for ever."""
-        self.cluster.watcher.excuse_preemptions()
-        for job in list(self.cluster.cluster.jobs.values()):
+        self.sim.checks.excuse_preemptions()
+        for job in list(self.sim.cluster.jobs.values()):
             if job.state is JobState.SUSPENDED and not job.suspended_by:
                 tasks = () if job.task_id is None else ((job.task_id, job.task_id, 1),)
-                self.cluster.call(calls.ControlJobs((JobRef(job.array_id or job.id, tasks),), JobAction.RESUME))
+                self.sim.call(calls.ControlJobs((JobRef(job.array_id or job.id, tasks),), JobAction.RESUME))
