@@ -1,4 +1,4 @@
-"""sprio: the parts of each pending job's priority."""
+"""sprio: the factors of each pending job's priority."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from batchyard.sched.model.fairshare import (
 )
 from batchyard.sched.model.filenames import sluid
 from batchyard.sched.model.job import Job
+from batchyard.sched.model.tres import Tres
 
 COMMAND = Command(
     "sprio",
@@ -45,45 +46,66 @@ COMMAND = Command(
     ),
 )
 
-# By the letter of the factor as it is; the capital has its weight. Each has its heading, its field and its weight's.
-_FACTORS = {
-    "a": ("AGE", "age", "weight_age"),
-    "b": ("ASSOC", "association", "weight_association"),
-    "f": ("FAIRSHARE", "fairshare", "weight_fairshare"),
-    "j": ("JOBSIZE", "size", "weight_size"),
-    "p": ("PARTITION", "partition_factor", "weight_partition"),
-    "q": ("QOS", "qos", "weight_qos"),
-}
+
+class _FactorColumn(NamedTuple):
+    letter: str  # of the factor as it is; the capital stands for the factor times its weight
+    heading: str
+    factor: str  # the field of PriorityFactors
+    weight: str  # the field of Settings
 
 
-class Row(NamedTuple):
+_FACTORS = (
+    _FactorColumn("a", "AGE", "age", "weight_age"),
+    _FactorColumn("b", "ASSOC", "association", "weight_association"),
+    _FactorColumn("f", "FAIRSHARE", "fairshare", "weight_fairshare"),
+    _FactorColumn("j", "JOBSIZE", "size", "weight_size"),
+    _FactorColumn("p", "PARTITION", "partition_factor", "weight_partition"),
+    _FactorColumn("q", "QOS", "qos", "weight_qos"),
+)
+
+
+class SprioRow(NamedTuple):
+    """A job in one of its partitions."""
+
     job: Job
     factors: PriorityFactors
     settings: Settings
 
 
-def _factor_fields(letter: str, heading: str, name: str, weight: str) -> tuple[Field[Row], Field[Row]]:
-    def weighted(row: Row) -> float:
-        return float(getattr(row.factors, name) * getattr(row.settings, weight))
+def _factor_fields(column: _FactorColumn) -> tuple[Field[SprioRow], Field[SprioRow]]:
+    """Return the fields of a factor before and after its weight."""
+
+    def normalized(row: SprioRow) -> float:
+        return float(getattr(row.factors, column.factor))
+
+    def weighted(row: SprioRow) -> float:
+        return normalized(row) * float(getattr(row.settings, column.weight))
 
     return (
-        Field(f"Norm{heading}", heading, lambda row: getattr(row.factors, name), letter, show="{:.7f}".format),
-        Field(f"Weighted{heading}", heading, weighted, letter.upper(), show="{:.0f}".format),
+        Field(f"Norm{column.heading}", column.heading, normalized, column.letter, show="{:.7f}".format),
+        Field(f"Weighted{column.heading}", column.heading, weighted, column.letter.upper(), show="{:.0f}".format),
     )
 
 
-def _tres_field(name: str, letter: str, weigh: Callable[[float], float], digits: int) -> Field[Row]:
-    def parts(row: Row) -> dict[str, float]:
-        weights = dict(row.settings.weight_tres)
-        return {key: part * weigh(weights.get(key, 0)) for key, part in row.factors.tres.items() if part}
-
-    def text(row: Row) -> str:
-        return ",".join(f"{key}={part:.{digits}f}" for key, part in parts(row).items())
-
-    return Field(name, "TRES", text, letter, unset="", order=lambda row: sum(parts(row).values()))
+def _normalized_tres(row: SprioRow) -> Tres:
+    return {name: factor for name, factor in row.factors.tres.items() if factor}
 
 
-FIELDS: FieldTable[Row] = FieldTable(
+def _weighted_tres(row: SprioRow) -> Tres:
+    weights = dict(row.settings.weight_tres)
+    return {name: factor * weights.get(name, 0) for name, factor in _normalized_tres(row).items()}
+
+
+def _tres_field(name: str, letter: str, get: Callable[[SprioRow], Tres], digits: int) -> Field[SprioRow]:
+    """It shows each TRES, and sorts by their sum."""
+
+    def text(row: SprioRow) -> str:
+        return ",".join(f"{tres}={value:.{digits}f}" for tres, value in get(row).items())
+
+    return Field(name, "TRES", text, letter, unset="", order=lambda row: sum(get(row).values()))
+
+
+FIELDS: FieldTable[SprioRow] = FieldTable(
     Field("Account", "ACCOUNT", lambda row: row.job.spec.account, "o"),
     Field("Cluster", "CLUSTER", lambda row: row.settings.cluster_name, "c"),
     Field("JobID", "JOBID", lambda row: row.job.id, "i"),
@@ -95,9 +117,9 @@ FIELDS: FieldTable[Row] = FieldTable(
     Field("Site", "SITE", lambda row: row.job.spec.site_factor, "S"),
     Field("SLUID", "SLUID", lambda row: sluid(row.job), "s"),
     Field("User", "USER", lambda row: row.job.owner.name or row.job.owner.uid, "u"),
-    *(field for letter, factor in _FACTORS.items() for field in _factor_fields(letter, *factor)),
-    _tres_field("NormTRES", "t", lambda _: 1, 2),
-    _tres_field("WeightedTRES", "T", float, 0),
+    *(field for column in _FACTORS for field in _factor_fields(column)),
+    _tres_field("NormTRES", "t", _normalized_tres, digits=2),
+    _tres_field("WeightedTRES", "T", _weighted_tres, digits=0),
 )
 
 
@@ -109,63 +131,82 @@ def main(argv: list[str], console: Console) -> int:
     if settings.priority_type != "priority/multifactor":
         raise Failure(f"You are not running a supported priority plugin ({settings.priority_type})")
     layout = parse_letter_format(values.get("format") or _default_format(values, settings), FIELDS)
-    order = parse_sort_order(f"{values.get('sort', '')},i", FIELDS)
-    lines = _echo(values) if values.get("verbose") else []
+    order = parse_sort_order(f"{values.get('sort', '')},i", FIELDS)  # the job id breaks ties
+    preamble = _verbose_lines(values) if values.get("verbose") else []
     heading = [] if values.get("noheader") else [layout.heading()]
     if values.get("weights"):
-        lines += [*heading, _weights(layout, context)]
-    elif (rows := _rows(context)) or not ("jobs" in values or "user" in values):
-        rows = [row for row in rows if row.factors.partition in values.get("partition", [row.factors.partition])]
-        lines += heading + layout.lines(sort_rows(rows, order))
-    else:
-        lines.append("Unable to find jobs matching user/id(s) specified")
-    write_lines(lines)
+        write_lines([*preamble, *heading, _weights_line(layout, context)])
+        return 0
+    rows = _fetch_rows(context)
+    if not rows and ("jobs" in values or "user" in values):
+        write_lines([*preamble, "Unable to find jobs matching user/id(s) specified"])
+        return 0
+    if "partition" in values:
+        rows = [row for row in rows if row.factors.partition in values["partition"]]
+    write_lines([*preamble, *heading, *layout.lines(sort_rows(rows, order))])
     return 0
 
 
 def _default_format(values: OptionValues, settings: Settings) -> str:
-    long, norm = values.get("long"), values.get("norm")
-    letters = [letter for letter, (_, _, weight) in _FACTORS.items() if long or getattr(settings, weight)]
-    columns = ["%.15i %9r", *["%.8u"] * bool(long or "user" in values), *["%.8o"] * bool(long)]
+    """Show the factors that have a weight; with --long, all."""
+    long = values.get("long")
+    norm = values.get("norm")
+    columns = ["%.15i %9r"]
+    if long or "user" in values:
+        columns.append("%.8u")
+    if long:
+        columns.append("%.8o")
     columns.append("%10y" if norm else "%.10Y %.10S")
-    for letter in letters:
-        columns += ["%.10n"] * bool(long and letter == "q")
-        columns.append(f"%10{letter}" if norm else f"%.10{letter.upper()}")
-    columns += ["%.11N"] * bool(long and not norm)
-    columns += ["%20t" if norm else "%.20T"] * bool(long or settings.weight_tres)
+    for factor in _FACTORS:
+        if long and factor.letter == "q":
+            columns.append("%.10n")
+        if long or getattr(settings, factor.weight):
+            columns.append(f"%10{factor.letter}" if norm else f"%.10{factor.letter.upper()}")
+    if long and not norm:
+        columns.append("%.11N")
+    if long or settings.weight_tres:
+        columns.append("%20t" if norm else "%.20T")
     return " ".join(columns)
 
 
-def _rows(context: CommandContext) -> list[Row]:
-    values, settings = context.values, context.configuration.settings
-    running = ("RUNNING", "SUSPENDED") * ("calculate_running" in settings.priority_flags)
-    refs = JobSelection(values.get("jobs", ())).whole_jobs
-    wanted = JobFilter(jobs=refs, uids=values.get("user", ()), states=("PENDING", *running))
+def _fetch_rows(context: CommandContext) -> list[SprioRow]:
+    """List the jobs, and then ask for their factors in batches."""
+    values = context.values
+    settings = context.configuration.settings
+    states = ("PENDING", "RUNNING", "SUSPENDED") if "calculate_running" in settings.priority_flags else ("PENDING",)
+    wanted = JobFilter(jobs=JobSelection(values.get("jobs", ())).whole_jobs, uids=values.get("user", ()), states=states)
     jobs = {job.id: job for job in context.rpc.list_jobs(ListJobs(wanted)).jobs}
-    ids = tuple(jobs)
-    calls = (
-        ListPriorityFactors(ids[start : start + MAX_JOBS_PER_FACTOR_QUERY])
-        for start in range(0, len(ids), MAX_JOBS_PER_FACTOR_QUERY)
-    )
-    found = (each for call in calls for each in context.rpc.call(call, PriorityFactorList).factors)
-    return [Row(jobs[each.job], each, settings) for each in found]
+    job_ids = tuple(jobs)
+    rows = []
+    for start in range(0, len(job_ids), MAX_JOBS_PER_FACTOR_QUERY):
+        batch = ListPriorityFactors(job_ids[start : start + MAX_JOBS_PER_FACTOR_QUERY])
+        for factors in context.rpc.call(batch, PriorityFactorList).factors:
+            rows.append(SprioRow(jobs[factors.job], factors, settings))
+    return rows
 
 
-def _weights(layout: ColumnLayout[Row], context: CommandContext) -> str:
-    settings, tres = context.configuration.settings, dict(context.configuration.shown).get("PriorityWeightTRES", NULL)
-    cells = {letter: str(getattr(settings, weight)) for letter, (_, _, weight) in _FACTORS.items()}
-    cells |= {"t": tres if settings.weight_tres else ""}
-    cells |= {letter.upper(): cell for letter, cell in cells.items()} | {"i": "Weights", "S": "1"}
+def _weights_line(layout: ColumnLayout[SprioRow], context: CommandContext) -> str:
+    """Put each weight in the column of its factor."""
+    settings = context.configuration.settings
+    weights = {factor.letter: str(getattr(settings, factor.weight)) for factor in _FACTORS}
+    if settings.weight_tres:
+        weights["t"] = dict(context.configuration.shown).get("PriorityWeightTRES", NULL)
+    cells = {"i": "Weights", "S": "1"}
+    for letter, weight in weights.items():
+        cells[letter] = weight
+        cells[letter.upper()] = weight
     return layout.fill(*(cells.get(field.letter, "") for field in layout.fields))
 
 
-def _echo(values: OptionValues) -> list[str]:
-    asked = {
+def _verbose_lines(values: OptionValues) -> list[str]:
+    """Repeat the options, as Slurm's sprio does under --verbose."""
+    options = {
         "format": values.get("format"),
-        "job_flag": str(int("jobs" in values)),
+        "job_flag": "1" if "jobs" in values else "0",
         "jobs": ",".join(map(format_job_ref, values.get("jobs", ()))),
         "partition": ",".join(values.get("partition", ())),
         "users": ",".join(map(user_name, values.get("user", ()))),
         "verbose": values["verbose"],
     }
-    return ["-" * 29, *(f"{name:10} = {value or NULL}" for name, value in asked.items()), "-" * 29, "", ""]
+    rule = "-" * 29
+    return [rule, *(f"{name:10} = {value or NULL}" for name, value in options.items()), rule, "", ""]

@@ -1,4 +1,4 @@
-"""sshare: each association's shares, set against its use."""
+"""sshare: each association's shares, set against its usage."""
 
 import os
 from collections.abc import Callable
@@ -16,8 +16,9 @@ from batchyard.client.views.context import user_name
 from batchyard.client.views.data_parser import document
 from batchyard.client.views.escaping import printable
 from batchyard.client.views.field import Field, FieldTable
+from batchyard.conf.records import Settings
 from batchyard.sched.model.fairshare import AssocShares, ListShares, ShareList
-from batchyard.sched.model.tres import Tres
+from batchyard.sched.model.tres import BUILT_IN_TRES, Tres
 
 COMMAND = Command(
     "sshare",
@@ -34,52 +35,62 @@ COMMAND = Command(
         *help_options("h"),
     ),
 )
-_ALWAYS = ("cpu", "mem", "energy", "node", "billing", "fs/disk", "vmem", "pages")
 
 
-class Row(NamedTuple):
-    own: AssocShares
+class SshareRow(NamedTuple):
+    assoc: AssocShares
     cluster: str
-    tres: list[str]
-    classic: bool
-    indent: int
+    tres_names: list[str]  # those that the TRES fields list
+    classic: bool  # the algorithm is not Fair Tree
+    indent: int  # the number of accounts above it that are shown
 
-    def minutes(self, seconds: Tres) -> str:
-        return ",".join(f"{name}={int(seconds.get(name, 0) / 60)}" for name in self.tres)
+    @property
+    def is_root(self) -> bool:
+        return self.assoc.depth == 0
+
+    def format_minutes(self, seconds: Tres) -> str:
+        return ",".join(f"{name}={int(seconds.get(name, 0) / 60)}" for name in self.tres_names)
 
 
-def _ratio(name: str, get: Callable[[Row], float | None], width: int) -> Field[Row]:
-    return Field(name, name, get, unset="", show="{:f}".format, width=width)
-
-
-def _plain(name: str, get: Callable[[Row], object], width: int) -> Field[Row]:
+def _field(name: str, get: Callable[[SshareRow], object], width: int) -> Field[SshareRow]:
     return Field(name, name, get, unset="", width=width)
 
 
-def _raw_shares(row: Row) -> int | str | None:
-    return None if not row.own.depth else "parent" if row.own.shares is None else row.own.shares
+def _ratio_field(name: str, get: Callable[[SshareRow], float | None], width: int) -> Field[SshareRow]:
+    return Field(name, name, get, unset="", show="{:f}".format, width=width)
 
 
-def _allowed(row: Row) -> str:
-    return ",".join(f"{name}={minutes:.0f}" for name, minutes in row.own.minutes_allowed.items())
+def _raw_shares(row: SshareRow) -> int | str | None:
+    if row.is_root:
+        return None
+    return "parent" if row.assoc.shares is None else row.assoc.shares
 
 
-FIELDS: FieldTable[Row] = FieldTable(
-    _plain("Account", lambda row: " " * row.indent + row.own.account, -20),
-    _plain("Cluster", lambda row: row.cluster, 10),
-    _ratio("EffectvUsage", lambda row: row.own.effective_usage, 13),
-    _ratio("FairShare", lambda row: row.own.factor if row.own.user or row.classic else None, 10),
-    _plain("GrpTRESMins", _allowed, 30),
-    _plain("GrpTRESRaw", lambda row: row.minutes(row.own.seconds), 30),
-    _plain("ID", lambda row: row.own.id, 6),
-    _ratio("LevelFS", lambda row: None if row.classic or _raw_shares(row) in (None, "parent") else row.own.level, 10),
-    _ratio("NormShares", lambda row: row.own.norm_shares if row.own.depth or row.classic else 0, 11),
-    _ratio("NormUsage", lambda row: row.own.norm_usage if row.own.depth else None, 11),
-    _plain("Partition", lambda row: row.own.partition, 12),
-    _plain("RawShares", _raw_shares, 10),
-    _plain("RawUsage", lambda row: int(row.own.usage), 11),
-    _plain("TRESRunMins", lambda row: row.minutes(row.own.seconds_to_run), 30),
-    _plain("User", lambda row: row.own.user, 10),
+def _level(row: SshareRow) -> float | None:
+    """Only Fair Tree has levels, and only for those that have shares of their own."""
+    return None if row.classic or row.is_root or row.assoc.shares is None else row.assoc.level
+
+
+def _group_minutes_limit(row: SshareRow) -> str:
+    return ",".join(f"{name}={minutes:.0f}" for name, minutes in row.assoc.minutes_allowed.items())
+
+
+FIELDS: FieldTable[SshareRow] = FieldTable(
+    _field("Account", lambda row: " " * row.indent + row.assoc.account, -20),
+    _field("Cluster", lambda row: row.cluster, 10),
+    _ratio_field("EffectvUsage", lambda row: row.assoc.effective_usage, 13),
+    _ratio_field("FairShare", lambda row: row.assoc.factor if row.assoc.user or row.classic else None, 10),
+    _field("GrpTRESMins", _group_minutes_limit, 30),
+    _field("GrpTRESRaw", lambda row: row.format_minutes(row.assoc.seconds), 30),
+    _field("ID", lambda row: row.assoc.id, 6),
+    _ratio_field("LevelFS", _level, 10),
+    _ratio_field("NormShares", lambda row: 0 if row.is_root and not row.classic else row.assoc.norm_shares, 11),
+    _ratio_field("NormUsage", lambda row: None if row.is_root else row.assoc.norm_usage, 11),
+    _field("Partition", lambda row: row.assoc.partition, 12),
+    _field("RawShares", _raw_shares, 10),
+    _field("RawUsage", lambda row: int(row.assoc.usage), 11),
+    _field("TRESRunMins", lambda row: row.format_minutes(row.assoc.seconds_to_run), 30),
+    _field("User", lambda row: row.assoc.user, 10),
 )
 
 
@@ -90,67 +101,102 @@ def main(argv: list[str], console: Console) -> int:
         write_lines(helpformat_lines(FIELDS))
         return 0
     context = CommandContext(values)
-    settings, shares = context.configuration.settings, context.rpc.call(ListShares(), ShareList)
-    named = [user_name(int(word)) if word.isdecimal() and len(word) < 10 else word for word in values.get("users", ())]
-    users = [] if "all" in values or "-1" in named else named or [user_name(os.getuid())]
+    settings = context.configuration.settings
+    shares = context.rpc.call(ListShares(), ShareList)
+    users = _wanted_users(values)
     accounts = [name.lower() for name in values.get("accounts", ())]
-    tres = list(dict.fromkeys((*_ALWAYS, *settings.tracked_tres, *shares.tres)))
-    rows, above = list[Row](), list[bool]()  # whether each account on the way down is shown
-    for each in shares.associations:
-        shown = each.user in (users or [each.user]) if each.user else "Users" not in values
-        above[each.depth :] = [shown and each.account in (accounts or [each.account])]
-        if above[-1]:
-            rows.append(Row(each, settings.cluster_name, tres, shares.classic, sum(above) - 1))
+    rows = _select_rows(shares, settings, users, accounts, only_users="Users" in values)
     if "json" in values:
-        total = sum(row.own.shares or 0 for row in rows if row.own.depth)
-        body = {"shares": {"shares": list(map(_dump, rows)), "total_shares": total}}
+        total_shares = sum(row.assoc.shares or 0 for row in rows if not row.is_root)
+        body = {"shares": {"shares": list(map(_dump_row, rows)), "total_shares": total_shares}}
         write_lines(context.json_lines(["sshare", *argv], body))
         return 0
-    report = ReportLayout(values.get("format") or _default_format(values, shares.classic), FIELDS, values)
-    for what, names in {"Users": users, "Accounts": accounts}.items() if values.get("verbose") else ():
-        write_lines([f"{what} requested:", *(f"\t: {printable(name)}" for name in names or ["all"])])
-    write_lines([f"CLUSTER: {context.cluster_name}"] * bool(values.get("clusters") and not values.get("noheader")))
-    write_lines(report.lines(rows))
+    layout = ReportLayout(values.get("format") or _default_format(values, shares.classic), FIELDS, values)
+    if values.get("verbose"):
+        write_lines(_requested_lines("Users", users) + _requested_lines("Accounts", accounts))
+    if values.get("clusters") and not values.get("noheader"):
+        write_lines([f"CLUSTER: {context.cluster_name}"])
+    write_lines(layout.lines(rows))
     return 0
+
+
+def _wanted_users(values: OptionValues) -> list[str]:
+    """Return the names of the users to show; none stands for all. --users also takes uids, and -1 for all."""
+    words = values.get("users", ())
+    names = [user_name(int(word)) if word.isdecimal() and len(word) < 10 else word for word in words]
+    if "all" in values or "-1" in names:
+        return []
+    return names or [user_name(os.getuid())]
+
+
+def _select_rows(
+    shares: ShareList, settings: Settings, users: list[str], accounts: list[str], only_users: bool
+) -> list[SshareRow]:
+    tres_names = list(dict.fromkeys((*BUILT_IN_TRES, *settings.tracked_tres, *shares.tres)))
+    rows = []
+    shown_by_depth: list[bool] = []  # whether each association on the way down to the current one is shown
+    for assoc in shares.associations:
+        is_shown = (not users or assoc.user in users) if assoc.user else not only_users
+        if accounts and assoc.account not in accounts:
+            is_shown = False
+        del shown_by_depth[assoc.depth :]
+        if is_shown:
+            rows.append(SshareRow(assoc, settings.cluster_name, tres_names, shares.classic, shown_by_depth.count(True)))
+        shown_by_depth.append(is_shown)
+    return rows
+
+
+def _requested_lines(what: str, names: list[str]) -> list[str]:
+    return [f"{what} requested:", *(f"\t: {printable(name)}" for name in names or ["all"])]
 
 
 def _default_format(values: OptionValues, classic: bool) -> list[str]:
     long = "long" in values
-    names = ["Account", "User", *["Partition"] * ("partition" in values), "RawShares", "NormShares", "RawUsage"]
-    names += [*["NormUsage"] * long, "EffectvUsage", "FairShare"]
-    return names + [*["LevelFS"] * (not classic), "GrpTRESMins", "TRESRunMins"] * long
+    is_shown = {
+        "Account": True,
+        "User": True,
+        "Partition": "partition" in values,
+        "RawShares": True,
+        "NormShares": True,
+        "RawUsage": True,
+        "NormUsage": long,
+        "EffectvUsage": True,
+        "FairShare": True,
+        "LevelFS": long and not classic,
+        "GrpTRESMins": long,
+        "TRESRunMins": long,
+    }
+    return [name for name, shown in is_shown.items() if shown]
 
 
-def _real(value: float) -> document.JsonObject:
+def _dump_float(value: float) -> document.JsonObject:
+    """Slurm's form for a number that may be infinite."""
     return {"set": value < inf, "infinite": value == inf, "number": value if value < inf else 0}
 
 
-def _dump(row: Row) -> document.JsonObject:
-    own, allowed = row.own, row.own.minutes_allowed
+def _dump_row(row: SshareRow) -> document.JsonObject:
+    assoc = row.assoc
+    run_seconds = []
+    group_minutes = []
+    usage = []
+    for name in row.tres_names:
+        minutes = assoc.minutes_allowed.get(name)
+        limit = document.limit_number(None) if minutes is None else document.optional_number(minutes)
+        run_seconds.append({"name": name, "value": document.optional_number(assoc.seconds_to_run.get(name, 0))})
+        group_minutes.append({"name": name, "value": limit})
+        usage.append({"name": name, "value": assoc.seconds.get(name, 0)})
     return {
-        "id": own.id,
+        "id": assoc.id,
         "cluster": row.cluster,
-        "name": own.user or own.account,
-        "parent": own.parent,
-        "partition": own.partition,
-        "shares_normalized": _real(own.norm_shares),
-        "shares": document.optional_number(own.shares),
-        "tres": {
-            "run_seconds": [
-                {"name": n, "value": document.optional_number(own.seconds_to_run.get(n, 0))} for n in row.tres
-            ],
-            "group_minutes": [
-                {
-                    "name": n,
-                    "value": document.optional_number(allowed[n]) if n in allowed else document.limit_number(None),
-                }
-                for n in row.tres
-            ],
-            "usage": [{"name": name, "value": own.seconds.get(name, 0)} for name in row.tres],
-        },
-        "effective_usage": _real(own.effective_usage),
-        "usage_normalized": _real(own.norm_usage),
-        "usage": int(own.usage),
-        "fairshare": {"factor": _real(own.factor), "level": _real(own.level)},
-        "type": ["USER" if own.user else "ASSOCIATION"],
+        "name": assoc.user or assoc.account,
+        "parent": assoc.parent,
+        "partition": assoc.partition,
+        "shares_normalized": _dump_float(assoc.norm_shares),
+        "shares": document.optional_number(assoc.shares),
+        "tres": {"run_seconds": run_seconds, "group_minutes": group_minutes, "usage": usage},
+        "effective_usage": _dump_float(assoc.effective_usage),
+        "usage_normalized": _dump_float(assoc.norm_usage),
+        "usage": int(assoc.usage),
+        "fairshare": {"factor": _dump_float(assoc.factor), "level": _dump_float(assoc.level)},
+        "type": ["USER" if assoc.user else "ASSOCIATION"],
     }

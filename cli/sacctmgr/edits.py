@@ -1,75 +1,92 @@
-"""add, modify and delete: from words to an edit, and the question before it counts."""
+"""`sacctmgr add`, `modify` and `delete`: from words to an edit, and the question before it is committed."""
 
 import sys
 from collections.abc import Sequence
 
 from batchyard.cli.common.console import write_lines
 from batchyard.cli.common.interactive import CommandSession
-from batchyard.cli.sacctmgr.syntax import clauses, term
+from batchyard.cli.sacctmgr.syntax import parse_option, split_clauses
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import new_token
 from batchyard.client.views.escaping import printable
 from batchyard.sched.handlers.accounts.where import COMMAND_KEYS
 from batchyard.sched.model.accounts import AccountingEdit, EditAccounts, EditEntity, EditReport, EditVerb
 
-SUBJECTS = {
+# The key that Name=, and a word without a key, stand for.
+_NAME_KEYS = {
     EditEntity.ACCOUNT: "Account",
     EditEntity.CLUSTER: "Cluster",
     EditEntity.COORDINATOR: "User",
     EditEntity.QOS: "Name",
     EditEntity.USER: "User",
 }
-_NOTHING = {EditVerb.MODIFY: " Nothing modified", EditVerb.DELETE: " Nothing deleted"}
+_NOTHING_DONE = {
+    EditVerb.ADD: " Nothing new added.",
+    EditVerb.LOAD: " Nothing new added.",
+    EditVerb.MODIFY: " Nothing modified",
+    EditVerb.DELETE: " Nothing deleted",
+}
 
 
 def parse_edit(verb: EditVerb, entity: EditEntity, words: Sequence[str]) -> AccountingEdit:
-    if not (form := COMMAND_KEYS[verb].get(entity)):
+    keys = COMMAND_KEYS[verb].get(entity)
+    if not keys:
         raise Failure(f"No valid entity in {verb} command: {entity}")
-    given, subject = clauses(words), SUBJECTS[entity]
-    if verb in (EditVerb.ADD, EditVerb.LOAD):
-        terms = [term(word, [*form.where, *form.settings], subject) for word in given.where + given.settings]
-        where = tuple(each for each in terms if each.key in form.where)
-        return AccountingEdit(verb, entity, where, tuple(each for each in terms if each.key not in form.where))
-    where = tuple(term(word, form.where, subject, "Unknown condition") for word in given.where)
-    settings = tuple(term(word, form.settings, "") for word in given.settings)
+    clauses = split_clauses(words)
+    name_key = _NAME_KEYS[entity]
+    if verb in (EditVerb.ADD, EditVerb.LOAD):  # these need no `set`: each key says what it is for
+        all_keys = [*keys.where, *keys.settings]
+        options = [parse_option(word, all_keys, name_key) for word in clauses.where + clauses.settings]
+        where = tuple(option for option in options if option.key in keys.where)
+        settings = tuple(option for option in options if option.key not in keys.where)
+        return AccountingEdit(verb, entity, where, settings)
+
+    where = tuple(parse_option(word, keys.where, name_key, "Unknown condition") for word in clauses.where)
+    settings = tuple(parse_option(word, keys.settings, name_key="") for word in clauses.settings)
     if verb is EditVerb.MODIFY and not settings:
         raise Failure("You didn't give me anything to set")
     if verb is EditVerb.DELETE and not where:
         raise Failure("No conditions given to remove, not executing")
-    if signed := [each.key for each in where if each.sign]:
-        raise Failure(f"A condition takes no += or -=: put 'set' before {signed[0]}")
+    for condition in where:
+        if condition.sign:
+            raise Failure(f"A condition takes no += or -=: put 'set' before {condition.key}")
     return AccountingEdit(verb, entity, where, settings)
 
 
 def commit(session: CommandSession, edits: Sequence[AccountingEdit]) -> None:
-    """Unless told not to ask, it shows a rehearsal first. Nothing is locked meanwhile."""
+    """Send the edits. Without --immediate, show a dry run first, and ask. Nothing is locked meanwhile."""
+    console = session.console
     if session.values.get("readonly"):
         raise Failure("Can't run this command in readonly mode")
     if "json" in session.values:
         raise Failure("--json is only for listings")
     for edit in edits:
-        terms = (f"{each.key}{each.sign}={each.value}" for each in (*edit.where, *edit.settings))
-        session.console.info(" ".join((edit.verb, edit.entity, *terms)), verbosity=1)
-    cluster, asks = session.context().rpc, not session.values.get("immediate")
-    answer = cluster.call(EditAccounts(tuple(edits), new_token(), dry_run=asks), EditReport)
-    if not answer.lines:
-        write_lines([_NOTHING.get(edits[0].verb, " Nothing new added.")])
+        options = (f"{option.key}{option.sign}={option.value}" for option in (*edit.where, *edit.settings))
+        console.info(" ".join((edit.verb, edit.entity, *options)), verbosity=1)
+
+    rpc = session.context().rpc
+    must_ask = not session.values.get("immediate")
+    report = rpc.call(EditAccounts(tuple(edits), new_token(), dry_run=must_ask), EditReport)
+    if not report.lines:
+        write_lines([_NOTHING_DONE[edits[0].verb]])
         raise Failure
-    for warning in answer.warnings:
-        session.console.warn(warning)
-    if asks or session.console.verbosity >= 0:
-        write_lines(map(printable, answer.lines))
-    if asks and _agreed():
-        cluster.call(EditAccounts(tuple(edits), new_token()), EditReport)
-    elif asks:
+    for warning in report.warnings:
+        console.warn(warning)
+    if must_ask or console.verbosity >= 0:
+        write_lines(map(printable, report.lines))
+    if not must_ask:
+        return
+    if _user_confirms():
+        rpc.call(EditAccounts(tuple(edits), new_token()), EditReport)
+    else:
         write_lines([" Changes Discarded"])
 
 
-def _agreed() -> bool:
+def _user_confirms() -> bool:
     try:
         answer = input("Would you like to commit changes?\n(N/y): ")
     except EOFError:
         answer = ""
-    if not sys.stdin.isatty():
+    if not sys.stdin.isatty():  # no terminal has echoed the end of the line
         write_lines([""])
     return answer.strip().lower() in ("y", "yes")

@@ -1,163 +1,220 @@
-"""The columns of sacctmgr's listings."""
+"""The columns of sacctmgr's listings. Within a table, an abbreviation stands for the first field that it begins."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
-from batchyard.cli.sacctmgr.rows import Book, Row
-from batchyard.cli.sacctmgr.syntax import LEGACY
+from batchyard.cli.sacctmgr.rows import AccountingView, SacctmgrRow
+from batchyard.cli.sacctmgr.syntax import LEGACY_KEYS
 from batchyard.client.views.field import Field, FieldTable
 from batchyard.client.views.resources import SizeFormat
-from batchyard.conf.records import Amount
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.times import format_duration
 from batchyard.sched.handlers.accounts.settings import ASSOCIATION_LIMITS, QOS_FLAGS, QOS_LIMITS
+from batchyard.sched.model.accounts import Association, Qos
+from batchyard.sched.model.tres import TresCounts
 
 RPC_VERSION = 11520  # Slurm 26.05's
+
+# How a limit's name is shortened in its heading.
 _LIMIT_HEADINGS = {"SubmitJobs": "Submit", "PerUser": "PU", "PerAccount": "PA", "PrioThreshold": "PrioThres"}
 _LEGACY_HEADINGS = {"PerJob": "", "PerUser": "PU", "Memory": "Mem"}
 
 
-def _field(name: str, heading: str, width: int, part: str, get: Callable[[Any, Book], Any]) -> Field[Row]:
-    """It is blank in a row that lacks the part."""
-    return Field(name, heading, lambda row: (it := getattr(row, part)) and get(it, row.book), unset="", width=width)
+def _row_field(name: str, heading: str, width: int, get: Callable[[SacctmgrRow], Any]) -> Field[SacctmgrRow]:
+    return Field(name, heading, get, unset="", width=width)
 
 
-def _shortened(name: str, replacements: dict[str, str]) -> str:
+def _record_field(
+    name: str, heading: str, width: int, record_name: str, get: Callable[[Any, AccountingView], Any]
+) -> Field[SacctmgrRow]:
+    """A field of one of the row's records, such as its "association". It is blank in a row that lacks that record."""
+
+    def get_from_row(row: SacctmgrRow) -> Any:
+        record = getattr(row, record_name)
+        return get(record, row.view) if record else None
+
+    return _row_field(name, heading, width, get_from_row)
+
+
+def _association_field(
+    name: str, heading: str, width: int, get: Callable[[Association, AccountingView], Any]
+) -> Field[SacctmgrRow]:
+    return _record_field(name, heading, width, "association", get)
+
+
+def _qos_field(name: str, heading: str, width: int, get: Callable[[Qos], Any]) -> Field[SacctmgrRow]:
+    return _record_field(name, heading, width, "qos", lambda qos, _: get(qos))
+
+
+def _local_cluster_field(name: str, width: int, get: Callable[[AccountingView], Any]) -> Field[SacctmgrRow]:
+    """It is blank for any other cluster, of which nothing but the name is known."""
+    return _association_field(
+        name, name, width, lambda root, view: get(view) if root.cluster == view.local_cluster else None
+    )
+
+
+def _value_field(name: str, width: int) -> Field[SacctmgrRow]:
+    return _record_field(name, name, width, "values", lambda values, _: values[name])
+
+
+def _limit_fields(names: Collection[str], record_name: str) -> list[Field[SacctmgrRow]]:
+    fields = [_limit_field(name, record_name) for name in names]
+    fields += [_legacy_field(name, record_name) for name, legacy in LEGACY_KEYS.items() if legacy.limit in names]
+    return fields
+
+
+def _limit_field(name: str, record_name: str) -> Field[SacctmgrRow]:
+    def get(record: Association | Qos, _: AccountingView) -> Any:
+        limit = record.limits.get(name)
+        if not limit:
+            return None
+        if "TRES" in name:
+            return _format_tres(limit)
+        return format_duration(int(limit[""]) * 60) if "Wall" in name else limit[""]
+
+    heading = _shorten(name, _LIMIT_HEADINGS)
+    if "Wall" in name:
+        width = 11
+    elif name == "GrpTRESRunMins":  # Slurm cuts this heading short
+        width = 13
+    elif "TRES" in name:
+        width = max(13, len(heading))
+    else:
+        width = len(heading)
+    return _record_field(name, heading, width, record_name, get)
+
+
+def _legacy_field(name: str, record_name: str) -> Field[SacctmgrRow]:
+    """A field such as GrpCPUs, which shows one TRES of a limit."""
+    legacy = LEGACY_KEYS[name]
+    heading = _shorten(name, _LEGACY_HEADINGS)
+    if "Mins" in name:
+        min_width = 11
+    elif legacy.tres == "mem":
+        min_width = 7
+    else:
+        min_width = 8
+
+    def get(record: Association | Qos, _: AccountingView) -> Any:
+        return record.limits.get(legacy.limit, {}).get(legacy.tres)
+
+    return _record_field(name, heading, max(len(heading), min_width), record_name, get)
+
+
+def _shorten(name: str, replacements: dict[str, str]) -> str:
     for long, short in replacements.items():
         name = name.replace(long, short)
     return name
 
 
-def _tres(counts: dict[str, Amount]) -> str:
+def _format_tres(counts: TresCounts) -> str:
     return SizeFormat().tres(dict(sorted(counts.items())))
 
 
-def _limit(name: str, part: str) -> Field[Row]:
-    def get(record: Any, _: Book) -> Any:
-        if not (limit := record.limits.get(name)):
-            return None
-        return _tres(limit) if "TRES" in name else format_duration(limit[""] * 60) if "Wall" in name else limit[""]
-
-    heading = _shortened(name, _LIMIT_HEADINGS)
-    width = 11 if "Wall" in name else max(13, len(heading)) if "TRES" in name else len(heading)
-    return _field(name, heading, 13 if name == "GrpTRESRunMins" else width, part, get)
-
-
-def _legacy(name: str, part: str) -> Field[Row]:
-    (limit, tres), heading = LEGACY[name], _shortened(name, _LEGACY_HEADINGS)
-    width = max(len(heading), 11 if "Mins" in name else 7 if tres == "mem" else 8)
-    return _field(name, heading, width, part, lambda record, _: record.limits.get(limit, {}).get(tres))
-
-
-def _limits(names: Iterable[str], part: str) -> list[Field[Row]]:
-    old = [_legacy(name, part) for name, (limit, _) in LEGACY.items() if limit in names]
-    return [*(_limit(name, part) for name in names), *old]
-
-
-def _decimal(value: float | None) -> str | None:
+def _format_factor(value: float | None) -> str | None:
     return None if value is None else f"{value:f}"
 
 
-def _account_name(row: Row) -> str:
-    return " " * row.depth + (row.account.name if row.account else row.association.account if row.association else "")
+def _format_seconds(seconds: int | None) -> str | None:
+    return None if seconds is None else format_duration(seconds)
 
 
-def _coordination(row: Row) -> str:
-    book = row.book
-    if "WithCoordinators" not in book.switches:
+def _account_name(row: SacctmgrRow) -> str:
+    if row.account:
+        return row.account.name
+    return row.association.account if row.association else ""
+
+
+def _user_name(row: SacctmgrRow) -> str:
+    if row.user:
+        return row.user.name
+    return row.association.user if row.association else ""
+
+
+def _coordinators(row: SacctmgrRow) -> str:
+    """For a user, the accounts that they coordinate; for an account, its coordinators."""
+    view = row.view
+    if "WithCoordinators" not in view.switches:
         return ""
-    return ",".join(book.coordinated(row.user.name) if row.user else book.coordinators(_account_name(row).strip()))
+    if row.user:
+        return ",".join(view.accounts_coordinated_by(row.user.name))
+    return ",".join(view.coordinators_of(_account_name(row)))
 
 
-def _flags(row: Row) -> str:
-    account = row.book.registry.accounts.get(_account_name(row).strip())
+def _account_flags(row: SacctmgrRow) -> str:
+    account = row.view.database.accounts.get(_account_name(row))
     return "UsersAreCoords" if account and account.users_coordinate else ""
 
 
-def _local(name: str, heading: str, width: int, get: Callable[[Book], Any]) -> Field[Row]:
-    """Of other clusters nothing is known."""
-    return _field(name, heading, width, "association", lambda it, book: get(book) if it.cluster == book.name else None)
+def _qos_ids(association: Association, view: AccountingView) -> str:
+    known = view.database.qos
+    return ",".join(map(str, sorted(known[name].id for name in association.qos if name in known)))
 
 
-def _qos_ids(names: Iterable[str], book: Book) -> str:
-    return ",".join(map(str, sorted(book.registry.qos[name].id for name in names if name in book.registry.qos)))
-
-
-_ASSOCIATION = (
-    _field("Cluster", "Cluster", 10, "association", lambda it, _: it.cluster),
-    Field("Account", "Account", _account_name, unset="", width=10),
-    Field("User", "User", lambda r: r.user.name if r.user else r.association and r.association.user, "", "", width=10),
-    _field("Partition", "Partition", 10, "association", lambda it, _: it.partition),
-    _field("Fairshare", "Share", 9, "association", lambda it, _: "parent" if it.shares is None else it.shares),
-    _field("Priority", "Priority", 10, "association", lambda it, _: it.priority),
-    _field("QOS", "QOS", 20, "association", lambda it, _: ",".join(it.qos)),
-    _field("QosRaw", "QOS_RAW", 10, "association", lambda it, book: _qos_ids(it.qos, book)),
-    _field("DefaultQOS", "Def QOS", 9, "association", lambda it, _: it.default_qos),
-    _field("ID", "ID", 6, "association", lambda it, _: it.id),
-    _field("ParentName", "ParentName", 10, "association", lambda it, book: book.parent_name(it)),
-    _field("ParentID", "ParentID", 8, "association", lambda it, book: it.parent * ("WOPInfo" not in book.switches)),
-    _field("Lineage", "Lineage", -20, "association", lambda it, book: book.lineage(it)),
-    Field("Flags", "Flags", _flags, unset="", width=20),
-    *_limits(ASSOCIATION_LIMITS, "association"),
-)
-_COORDINATORS = Field("Coordinators", "Coord Accounts", _coordination, unset="", width=20)
-# It comes after Coordinators in a table, so that `Co` stands for that.
-_COMMENT = _field("Comment", "Comment", 20, "association", lambda it, _: it.comment)
-
-ASSOCIATIONS = FieldTable[Row](*_ASSOCIATION, _COMMENT)
-ACCOUNTS = FieldTable[Row](
-    *_ASSOCIATION,
-    _COORDINATORS,
-    _COMMENT,
-    _field("Description", "Descr", 20, "account", lambda it, _: it.description),
-    _field("Organization", "Org", 20, "account", lambda it, _: it.organization),
-)
-USERS = FieldTable[Row](
-    _field("AdminLevel", "Admin", 9, "user", lambda it, _: it.level.name.capitalize()),
-    _field("DefaultAccount", "Def Acct", 10, "user", lambda it, book: book.default_account(it.name)),
-    _field("DefaultWCKey", "Def WCKey", 10, "user", lambda it, _: it.default_wckey),
-    *_ASSOCIATION,
-    _COORDINATORS,
-    _COMMENT,
-)
-CLUSTERS = FieldTable[Row](
-    *_ASSOCIATION,
-    _local("ControlHost", "ControlHost", 15, lambda book: book.context.configuration.settings.controller_address),
-    _local("ControlPort", "ControlPort", 12, lambda book: book.context.configuration.settings.controller_port),
-    _local("RPC", "RPC", 5, lambda _: RPC_VERSION),
-    _local("NodeCount", "NodeCount", 9, lambda book: len(book.context.nodes)),
-    _local("NodeNames", "NodeNames", 20, lambda book: hostlist.compress(list(book.context.nodes))),
-    _local("TRES", "TRES", 20, lambda book: _tres(book.totals())),
-)
-QOS = FieldTable[Row](
-    _field("Name", "Name", 10, "qos", lambda it, _: it.name),
-    _field("ID", "ID", 6, "qos", lambda it, _: it.id),
-    _field("Description", "Descr", 20, "qos", lambda it, _: it.description),
-    _field("Priority", "Priority", 10, "qos", lambda it, _: it.priority),
-    _field("GraceTime", "GraceTime", 10, "qos", lambda it, _: format_duration(it.grace_time)),
-    _field("Preempt", "Preempt", 10, "qos", lambda it, _: ",".join(it.preempt)),
-    _field("PreemptMode", "PreemptMode", 11, "qos", lambda it, _: ",".join(it.preempt_mode) or "cluster"),
-    _field(
-        "PreemptExemptTime",
-        "PreemptExemptTime",
-        19,
-        "qos",
-        lambda it, _: None if it.preempt_exempt_time is None else format_duration(it.preempt_exempt_time),
+_ASSOCIATION_FIELDS = (
+    _association_field("Cluster", "Cluster", 10, lambda assoc, _: assoc.cluster),
+    _row_field("Account", "Account", 10, lambda row: " " * row.depth + _account_name(row)),
+    _row_field("User", "User", 10, _user_name),
+    _association_field("Partition", "Partition", 10, lambda assoc, _: assoc.partition),
+    _association_field("Fairshare", "Share", 9, lambda assoc, _: "parent" if assoc.shares is None else assoc.shares),
+    _association_field("Priority", "Priority", 10, lambda assoc, _: assoc.priority),
+    _association_field("QOS", "QOS", 20, lambda assoc, _: ",".join(assoc.qos)),
+    _association_field("QosRaw", "QOS_RAW", 10, _qos_ids),
+    _association_field("DefaultQOS", "Def QOS", 9, lambda assoc, _: assoc.default_qos),
+    _association_field("ID", "ID", 6, lambda assoc, _: assoc.id),
+    _association_field("ParentName", "ParentName", 10, lambda assoc, view: view.parent_name(assoc)),
+    _association_field(
+        "ParentID", "ParentID", 8, lambda assoc, view: 0 if "WOPInfo" in view.switches else assoc.parent
     ),
-    _field("Flags", "Flags", 40, "qos", lambda it, _: ",".join(sorted(it.flags, key=QOS_FLAGS.index))),
-    _field("UsageFactor", "UsageFactor", 11, "qos", lambda it, _: _decimal(it.usage_factor)),
-    _field("UsageThreshold", "UsageThres", 10, "qos", lambda it, _: _decimal(it.usage_threshold)),
-    _field("LimitFactor", "LimitFactor", 11, "qos", lambda it, _: _decimal(it.limit_factor)),
-    *_limits(QOS_LIMITS, "qos"),
+    _association_field("Lineage", "Lineage", -20, lambda assoc, view: view.lineage_text(assoc)),
+    _row_field("Flags", "Flags", 20, _account_flags),
+    *_limit_fields(ASSOCIATION_LIMITS, "association"),
 )
-TRES = FieldTable[Row](
-    _field("Type", "Type", 8, "item", lambda it, _: it["Type"]),
-    _field("Name", "Name", 15, "item", lambda it, _: it["Name"]),
-    _field("ID", "ID", 6, "item", lambda it, _: it["ID"]),
+_COORDINATORS = _row_field("Coordinators", "Coord Accounts", 20, _coordinators)
+# Comment comes after Coordinators in a table, so that `Co` stands for Coordinators.
+_COMMENT = _association_field("Comment", "Comment", 20, lambda assoc, _: assoc.comment)
+
+ASSOCIATIONS = FieldTable[SacctmgrRow](*_ASSOCIATION_FIELDS, _COMMENT)
+ACCOUNTS = FieldTable[SacctmgrRow](
+    *_ASSOCIATION_FIELDS,
+    _COORDINATORS,
+    _COMMENT,
+    _record_field("Description", "Descr", 20, "account", lambda account, _: account.description),
+    _record_field("Organization", "Org", 20, "account", lambda account, _: account.organization),
 )
-WCKEYS = FieldTable[Row](
-    _field("WCKey", "WCKey", 10, "item", lambda it, _: it["WCKey"]),
-    _field("Cluster", "Cluster", 10, "item", lambda it, _: it["Cluster"]),
-    _field("User", "User", 10, "item", lambda it, _: it["User"]),
-    _field("ID", "ID", 6, "item", lambda it, _: it["ID"]),
+USERS = FieldTable[SacctmgrRow](
+    _record_field("AdminLevel", "Admin", 9, "user", lambda user, _: user.level.name.capitalize()),
+    _record_field("DefaultAccount", "Def Acct", 10, "user", lambda user, view: view.default_account(user.name)),
+    _record_field("DefaultWCKey", "Def WCKey", 10, "user", lambda user, _: user.default_wckey),
+    *_ASSOCIATION_FIELDS,
+    _COORDINATORS,
+    _COMMENT,
+)
+CLUSTERS = FieldTable[SacctmgrRow](
+    *_ASSOCIATION_FIELDS,
+    _local_cluster_field("ControlHost", 15, lambda view: view.context.configuration.settings.controller_address),
+    _local_cluster_field("ControlPort", 12, lambda view: view.context.configuration.settings.controller_port),
+    _local_cluster_field("RPC", 5, lambda _: RPC_VERSION),
+    _local_cluster_field("NodeCount", 9, lambda view: len(view.context.nodes)),
+    _local_cluster_field("NodeNames", 20, lambda view: hostlist.compress(list(view.context.nodes))),
+    _local_cluster_field("TRES", 20, lambda view: _format_tres(view.cluster_tres())),
+)
+QOS = FieldTable[SacctmgrRow](
+    _qos_field("Name", "Name", 10, lambda qos: qos.name),
+    _qos_field("ID", "ID", 6, lambda qos: qos.id),
+    _qos_field("Description", "Descr", 20, lambda qos: qos.description),
+    _qos_field("Priority", "Priority", 10, lambda qos: qos.priority),
+    _qos_field("GraceTime", "GraceTime", 10, lambda qos: format_duration(qos.grace_time)),
+    _qos_field("Preempt", "Preempt", 10, lambda qos: ",".join(qos.preempt)),
+    _qos_field("PreemptMode", "PreemptMode", 11, lambda qos: ",".join(qos.preempt_mode) or "cluster"),
+    _qos_field("PreemptExemptTime", "PreemptExemptTime", 19, lambda qos: _format_seconds(qos.preempt_exempt_time)),
+    _qos_field("Flags", "Flags", 40, lambda qos: ",".join(sorted(qos.flags, key=QOS_FLAGS.index))),
+    _qos_field("UsageFactor", "UsageFactor", 11, lambda qos: _format_factor(qos.usage_factor)),
+    _qos_field("UsageThreshold", "UsageThres", 10, lambda qos: _format_factor(qos.usage_threshold)),
+    _qos_field("LimitFactor", "LimitFactor", 11, lambda qos: _format_factor(qos.limit_factor)),
+    *_limit_fields(QOS_LIMITS, "qos"),
+)
+TRES = FieldTable[SacctmgrRow](_value_field("Type", 8), _value_field("Name", 15), _value_field("ID", 6))
+WCKEYS = FieldTable[SacctmgrRow](
+    _value_field("WCKey", 10), _value_field("Cluster", 10), _value_field("User", 10), _value_field("ID", 6)
 )

@@ -1,21 +1,26 @@
-"""`sacctmgr dump` and `load`: a cluster's QOS and associations as a file of lines."""
+"""`sacctmgr dump` and `load`: a cluster's QOSs and associations as a file, in Slurm's format.
+
+Each line is `TITLE - 'NAME':KEY=VALUE:KEY=VALUE...`, and a Parent line says which account the next lines are beneath.
+"""
 
 import os
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from batchyard.cli.common.interactive import CommandSession
+from batchyard.cli.common.interactive import CommandSession, match_abbreviation
 from batchyard.cli.sacctmgr.edits import commit, parse_edit
-from batchyard.cli.sacctmgr.rows import Book
-from batchyard.cli.sacctmgr.syntax import spelt, unquoted
+from batchyard.cli.sacctmgr.rows import AccountingView
+from batchyard.cli.sacctmgr.syntax import unquote
 from batchyard.client.errors import Failure
 from batchyard.client.values import parse_text
 from batchyard.conf.values.sizes import format_amount
 from batchyard.conf.values.times import format_duration
 from batchyard.sched.model.accounts import (
     ROOT,
+    Account,
     AccountingEdit,
     AdminLevel,
     Association,
@@ -25,59 +30,104 @@ from batchyard.sched.model.accounts import (
     Limits,
     Qos,
 )
+from batchyard.sched.state.accounting_database import AccountingDatabase
 
-_LARGEST_FILE = 16 << 20
-_FILE_NAMES = {"MaxTRES": "MaxTRESPerJob", "MaxTRESMins": "MaxTRESMinsPerJob", "MaxWall": "MaxWallDurationPerJob"}
+_MAX_FILE_BYTES = 16 << 20
 _TITLES = ("QOS", "Cluster", "Parent", "Account", "User")
-_CLEANED = {"user": EditEntity.USER, "account": EditEntity.ACCOUNT, "qos": EditEntity.QOS}
-# A colon ends a part unless it is quoted, or goes on to the type or the amount of a TRES. Slurm's dumps do not escape
-# a quote inside a text, so a quote closes only at the end of a part.
-_PART = re.compile(r"""(?:(['"]).*?\1(?=\s*(?::|#|$))|[^:'"\s]|\s++(?!#)|:(?=[0-9]+(?:[,:\s]|$)))*""")
-_TYPED = re.compile(r"([=,]gres/[\w.+-]+):", re.I)
+_KEYS_IN_FILES = {"MaxTRES": "MaxTRESPerJob", "MaxTRESMins": "MaxTRESMinsPerJob", "MaxWall": "MaxWallDurationPerJob"}
+_CLEANABLE = {"user": EditEntity.USER, "account": EditEntity.ACCOUNT, "qos": EditEntity.QOS}
+
+# One part of a line: its name, or a setting. A colon ends it.
+_PART = re.compile(
+    r"""(?:
+        (['"]).*?\1(?=\s*(?::|\#|$))  # Slurm's dumps do not escape quotes, so one closes only at the end of a part
+      | [^:'"\s]
+      | \s++(?!\#)                    # blanks, unless a comment follows
+      | :(?=[0-9]+(?:[,:\s]|$))       # a colon before the amount of a TRES
+    )*""",
+    re.VERBOSE,
+)
+_COLON_BEFORE_GRES_TYPE = re.compile(r"([=,]gres/[\w.+-]+):", re.IGNORECASE)
+
+_Settings = dict[str, object]  # by key; None and the empty string are left out of a line
 
 
-def _arguments(words: Sequence[str], keys: Sequence[str]) -> dict[str, str]:
-    """A bare word is for the first key."""
-    found = {}
+def _parse_arguments(words: Sequence[str], keys: Sequence[str]) -> dict[str, str]:
+    """Parse KEY=VALUE words. A word without a key is for the first key, except that `clean` needs no value."""
+    arguments = {}
     for word in words:
-        given, equals, value = word.partition("=")
-        key = spelt(given, keys) if equals or given.lower() == "clean" else keys[0]
-        if not key or key in found:
+        given_key, equals, value = word.partition("=")
+        if equals or word.lower() == "clean":
+            key = match_abbreviation(given_key, keys)
+        else:
+            key = keys[0]
+            value = word
+        if not key or key in arguments:
             raise Failure(f"Unknown option: {word}")
-        found[key] = unquoted(value if equals or key == "Clean" else word)
-    return found
+        arguments[key] = unquote(value)
+    return arguments
+
+
+# Dumping
 
 
 def dump(session: CommandSession, words: Sequence[str]) -> None:
-    given, book = _arguments(words, ("Cluster", "File")), Book(session.context())
-    if not (cluster := parse_text(given.get("Cluster", "")).lower()):
+    arguments = _parse_arguments(words, ("Cluster", "File"))
+    view = AccountingView(session.context())
+    cluster = parse_text(arguments.get("Cluster", "")).lower()
+    if not cluster:
         raise Failure("We need a cluster to dump")
-    if book.level < AdminLevel.ADMINISTRATOR:
+    if view.caller_level < AdminLevel.ADMINISTRATOR:
         raise Failure("Your user does not have sufficient privileges to dump files")
-    if not (root := book.registry.find(cluster, ROOT)):
+    root = view.database.find(cluster, ROOT)
+    if not root:
         raise Failure(f"Cluster {cluster} doesn't exist")
-    with open(given.get("File") or f"{cluster.replace(os.sep, '_')}.cfg", "w", encoding="utf-8") as file:
-        file.writelines(f"{line}\n" for line in _lines(book, root))
+    path = arguments.get("File") or f"{cluster.replace(os.sep, '_')}.cfg"
+    with open(path, "w", encoding="utf-8") as file:
+        file.writelines(f"{line}\n" for line in _dump_lines(view.database, root))
 
 
-def _line(title: str, name: str, settings: dict[str, object]) -> str:
-    def quoted(value: object) -> object:
-        return value if not isinstance(value, str) else f'"{value}"' if "'" in value else f"'{value}'"
+def _dump_lines(database: AccountingDatabase, root: Association) -> Iterator[str]:
+    """The tree is written breadth first, so that each account is defined before it is a Parent."""
+    yield "# For `sacctmgr load`. Each Account and User line belongs to the Parent above it."
+    for qos in sorted(database.qos.values(), key=lambda qos: qos.id):
+        yield _format_line("QOS", qos.name, _qos_settings(qos))
+    yield _format_line("Cluster", root.cluster, _association_settings(root))
 
-    given = {key: value for key, value in settings.items() if value not in (None, "")}
-    parts = (f"{key}={value if 'TRES' in key else quoted(value)}" for key, value in given.items())
-    return ":".join([f"{title} - '{name}'", *parts])
+    coordinated_by_user: dict[str, list[str]] = {}
+    for name, account in sorted(database.accounts.items()):
+        if database.find(root.cluster, name):
+            for user in account.coordinators:
+                coordinated_by_user.setdefault(user, []).append(name)
+
+    parents = deque([root])
+    while parents:
+        parent = parents.popleft()
+        children = database.children(parent.id)
+        if children:
+            yield _format_line("Parent", parent.account, {})
+        for child in sorted(children, key=lambda each: (not each.user, each.account, each.user, each.partition)):
+            if child.user:
+                settings = _user_settings(database, child, coordinated_by_user.get(child.user, []))
+                yield _format_line("User", child.user, settings | _association_settings(child))
+            else:
+                settings = _account_settings(database.accounts[child.account])
+                yield _format_line("Account", child.account, settings | _association_settings(child))
+                parents.append(child)
 
 
-def _limits(limits: Limits) -> dict[str, object]:
-    return {
-        _FILE_NAMES.get(name, name): limit.get("", ",".join(f"{k}={format_amount(n)}" for k, n in limit.items()))
-        for name, limit in sorted(limits.items())
-    }
+def _format_line(title: str, name: str, settings: _Settings) -> str:
+    parts = [f"{title} - '{name}'"]
+    for key, value in settings.items():
+        if value is None or value == "":
+            continue
+        if isinstance(value, str) and "TRES" not in key:
+            value = f'"{value}"' if "'" in value else f"'{value}'"
+        parts.append(f"{key}={value}")
+    return ":".join(parts)
 
 
-def _qos(qos: Qos) -> dict[str, object]:
-    factors = {"UsageFactor": qos.usage_factor, "UsageThreshold": qos.usage_threshold, "LimitFactor": qos.limit_factor}
+def _qos_settings(qos: Qos) -> _Settings:
     return {
         "Description": qos.description,
         "Priority": qos.priority or None,
@@ -86,79 +136,174 @@ def _qos(qos: Qos) -> dict[str, object]:
         "Preempt": ",".join(qos.preempt),
         "PreemptMode": ",".join(qos.preempt_mode),
         "PreemptExemptTime": None if qos.preempt_exempt_time is None else format_duration(qos.preempt_exempt_time),
-        **{key: f"{value:.12f}".rstrip("0").rstrip(".") for key, value in factors.items() if value is not None},
-        **_limits(qos.limits),
+        "UsageFactor": _format_factor(qos.usage_factor),
+        "UsageThreshold": _format_factor(qos.usage_threshold),
+        "LimitFactor": _format_factor(qos.limit_factor),
+        **_limit_settings(qos.limits),
     }
 
 
-def _association(it: Association) -> dict[str, object]:
-    own = {"DefaultQOS": it.default_qos, "Fairshare": "parent" if it.shares is None else it.shares}
-    return own | _limits(it.limits) | {"Priority": it.priority, "QOS": ",".join(it.qos), "Comment": it.comment}
+def _format_factor(value: float | None) -> str | None:
+    """Write it without an exponent, which `load` would not read."""
+    return None if value is None else f"{value:.12f}".rstrip("0").rstrip(".")
 
 
-def _lines(book: Book, root: Association) -> Iterator[str]:
-    registry = book.registry
-    yield "# For `sacctmgr load`. Each Account and User line belongs to the Parent above it."
-    yield from (_line("QOS", each.name, _qos(each)) for each in sorted(registry.qos.values(), key=lambda q: q.id))
-    yield _line("Cluster", root.cluster, _association(root))
-    coordinated: dict[str, list[str]] = {}
-    for name, account in sorted(registry.accounts.items()):
-        for person in account.coordinators if registry.find(root.cluster, name) else ():
-            coordinated.setdefault(person, []).append(name)
-    parents = [root]
-    for parent in parents:
-        children = sorted(registry.children(parent.id), key=lambda it: (not it.user, it.account, it.user, it.partition))
-        yield from [_line("Parent", parent.account, {})] * bool(children)
-        for each in children:
-            if each.user:
-                user = registry.users[each.user]
-                own: dict[str, object] = {
-                    "Partition": each.partition,
-                    "DefaultAccount": registry.default_account(user.name, root.cluster),
-                    "DefaultWCKey": user.default_wckey,
-                    "AdminLevel": user.level.name.capitalize() if user.level else None,
-                    "Coordinator": ",".join(coordinated.get(user.name, ())),
-                    "WCKeys": ",".join(user.wckeys),
-                }
-                yield _line("User", user.name, own | _association(each))
-            else:
-                account = registry.accounts[each.account]
-                own = {"Description": account.description, "Organization": account.organization}
-                own["Flags"] = "UsersAreCoords" * account.users_coordinate
-                yield _line("Account", account.name, own | _association(each))
-                parents.append(each)
+def _account_settings(account: Account) -> _Settings:
+    return {
+        "Description": account.description,
+        "Organization": account.organization,
+        "Flags": "UsersAreCoords" if account.users_coordinate else None,
+    }
+
+
+def _user_settings(database: AccountingDatabase, association: Association, coordinated: list[str]) -> _Settings:
+    user = database.users[association.user]
+    return {
+        "Partition": association.partition,
+        "DefaultAccount": database.default_account(user.name, association.cluster),
+        "DefaultWCKey": user.default_wckey,
+        "AdminLevel": user.level.name.capitalize() if user.level else None,
+        "Coordinator": ",".join(coordinated),
+        "WCKeys": ",".join(user.wckeys),
+    }
+
+
+def _association_settings(association: Association) -> _Settings:
+    return {
+        "DefaultQOS": association.default_qos,
+        "Fairshare": "parent" if association.shares is None else association.shares,
+        **_limit_settings(association.limits),
+        "Priority": association.priority,
+        "QOS": ",".join(association.qos),
+        "Comment": association.comment,
+    }
+
+
+def _limit_settings(limits: Limits) -> _Settings:
+    settings: _Settings = {}
+    for name, limit in sorted(limits.items()):
+        key = _KEYS_IN_FILES.get(name, name)
+        if "TRES" in name:
+            settings[key] = ",".join(f"{tres}={format_amount(amount)}" for tres, amount in limit.items())
+        else:
+            settings[key] = limit[""]
+    return settings
+
+
+# Loading
 
 
 def load(session: CommandSession, words: Sequence[str]) -> None:
-    given = _arguments(words, ("File", "Cluster", "Clean"))
-    if not (path := given.get("File")):
+    """Send the whole file as one transaction."""
+    arguments = _parse_arguments(words, ("File", "Cluster", "Clean"))
+    path = arguments.get("File")
+    if not path:
         raise Failure("No filename given, specify one with file=''")
     with open(path, encoding="utf-8-sig", errors="replace") as file:
-        if len(content := file.read(_LARGEST_FILE + 1)) > _LARGEST_FILE:
-            raise Failure(f"{path} is larger than {_LARGEST_FILE >> 20} MiB")
-    loader = _Loader(parse_text(given.get("Cluster", "")))
+        content = file.read(_MAX_FILE_BYTES + 1)
+    if len(content) > _MAX_FILE_BYTES:
+        raise Failure(f"{path} is larger than {_MAX_FILE_BYTES >> 20} MiB")
+
+    parser = _DumpParser(parse_text(arguments.get("Cluster", "")))
     for number, line in enumerate(content.splitlines(), start=1):
         try:
-            loader.read(line.strip())
+            parser.parse_line(line.strip())
         except Failure as failure:
             raise Failure(f"{path}:{number}: {failure.lines[0]}") from None
-    if not loader.parent:
+    if not parser.parent:
         raise Failure(f"{path} has no Cluster line")
-    for warning in loader.warnings:
+    for warning in parser.warnings:
         session.console.warn(warning)
-    cleaning = []
-    if "Clean" in given:
-        kinds = set(filter(None, given["Clean"].lower().split(",")))
-        if unknown := kinds - _CLEANED.keys():
-            raise Failure(f"clean takes account, qos and user, and not {min(unknown)}")
-        cleaning = [AccountingEdit(EditVerb.DELETE, EditEntity.CLUSTER, (EditOption("Cluster", loader.cluster),))]
-        cleaning += [AccountingEdit(EditVerb.DELETE, entity) for name, entity in _CLEANED.items() if name in kinds]
-    commit(session, [*cleaning, *loader.first, *loader.edits, *loader.last])
+    deletions = _cleaning_edits(parser.cluster, arguments["Clean"]) if "Clean" in arguments else []
+    commit(session, [*deletions, *parser.first_edits, *parser.edits, *parser.last_edits])
 
 
-def _parts(text: str) -> list[str]:
-    """The name and the settings of a line, without its comment."""
-    text = _TYPED.sub("\\1\0", text)
+def _cleaning_edits(cluster: str, value: str) -> list[AccountingEdit]:
+    """`clean` deletes the cluster's associations first; `clean=user,qos` also all the users and QOSs."""
+    names = set(value.lower().split(",")) - {""}
+    if unknown := names - _CLEANABLE.keys():
+        raise Failure(f"clean takes account, qos and user, and not {min(unknown)}")
+    edits = [AccountingEdit(EditVerb.DELETE, EditEntity.CLUSTER, (EditOption("Cluster", cluster),))]
+    edits += [AccountingEdit(EditVerb.DELETE, entity) for name, entity in _CLEANABLE.items() if name in names]
+    return edits
+
+
+class _DumpParser:
+    """Turns the lines of a file into edits. A line may name a QOS or an account that a later line defines."""
+
+    def __init__(self, cluster: str) -> None:
+        self.cluster = cluster  # empty until the Cluster line, unless the command names one
+        self.parent = ""  # the account that lines now belong to; empty before the Cluster line
+        self.first_edits: list[AccountingEdit] = []  # these add the QOSs, without settings
+        self.edits: list[AccountingEdit] = []
+        self.last_edits: list[AccountingEdit] = []  # these set coordinators and default accounts
+        self.warnings: list[str] = []
+
+    def parse_line(self, line: str) -> None:
+        if not line or line.startswith("#"):
+            return
+        first_word, dash, rest = line.partition(" - ")
+        parts = _split_parts(rest)
+        title = next((title for title in _TITLES if title.lower() == first_word.strip().lower()), None)
+        if not (title and dash and parts):
+            raise Failure(f"write TITLE - 'NAME':KEY=VALUE..., where TITLE is one of {', '.join(_TITLES)}")
+        quoted_name, *settings = parts
+        name = unquote(quoted_name)
+        for setting in settings:
+            if "=" not in setting or title == "Parent":
+                raise Failure(f"Unknown option: {setting}")
+        is_second_cluster = title == "Cluster" and self.parent
+        precedes_cluster = title in ("Parent", "Account", "User") and not self.parent
+        if is_second_cluster or precedes_cluster:
+            raise Failure("a file has one Cluster line, before any Parent, Account or User")
+
+        if title == "QOS":
+            self._add_qos(name, settings)
+        elif title == "Cluster":
+            self._add_cluster(name, settings)
+        elif title == "Parent":
+            self.parent = name or ROOT
+        elif title == "Account":
+            self._add_account(name, settings)
+        else:
+            self._add_user(name, settings)
+
+    def _add_qos(self, name: str, settings: list[str]) -> None:
+        edit = parse_edit(EditVerb.LOAD, EditEntity.QOS, [f"Name={name}", *settings])
+        self.first_edits.append(replace(edit, verb=EditVerb.ADD, settings=()))
+        self.edits.append(edit)
+
+    def _add_cluster(self, name: str, settings: list[str]) -> None:
+        self.cluster = self.cluster or name
+        self.parent = ROOT
+        classification = next((each for each in settings if each.lower().startswith("classification=")), None)
+        if classification:
+            self.warnings.append(f"{classification} has no effect: it only labels a cluster in reports")
+            settings.remove(classification)
+        self.edits.append(parse_edit(EditVerb.LOAD, EditEntity.CLUSTER, [f"Name={self.cluster}", *settings]))
+
+    def _add_account(self, name: str, settings: list[str]) -> None:
+        where = [f"Name={name}", f"Cluster={self.cluster}", f"Parent={self.parent}"]
+        self.edits.append(parse_edit(EditVerb.LOAD, EditEntity.ACCOUNT, where + settings))
+
+    def _add_user(self, name: str, settings: list[str]) -> None:
+        where = [f"Name={name}", f"Cluster={self.cluster}"]
+        words = [*where, f"Account={self.parent}"]
+        for setting in settings:
+            key, _, value = setting.partition("=")
+            if len(key) > 1 and match_abbreviation(key, ["Coordinators"]):
+                coordinator = [f"Name={name}", f"Account={value}"]
+                self.last_edits.append(parse_edit(EditVerb.LOAD, EditEntity.COORDINATOR, coordinator))
+            elif key.lower().startswith("defaulta"):  # DefaultAccount
+                self.last_edits.append(parse_edit(EditVerb.MODIFY, EditEntity.USER, [*where, "set", setting]))
+            else:
+                words.append(setting)
+        self.edits.append(parse_edit(EditVerb.LOAD, EditEntity.USER, words))
+
+
+def _split_parts(text: str) -> list[str]:
+    """Split what follows a line's title into its name and its settings, and drop its comment."""
+    text = _COLON_BEFORE_GRES_TYPE.sub("\\1\0", text)  # NUL stands in for that colon while the line is split
     parts = []
     position = 0
     while match := _PART.match(text, position):
@@ -168,57 +313,7 @@ def _parts(text: str) -> list[str]:
         if not text.startswith(":", position):
             break
         position += 1
-    if text[position:].lstrip()[:1] not in ("", "#"):
+    leftover = text[position:].lstrip()
+    if leftover and not leftover.startswith("#"):
         raise Failure("a quote is not closed")
     return parts
-
-
-class _Loader:
-    """A line may name a QOS or an account that comes later, so some edits go first and some last."""
-
-    def __init__(self, cluster: str) -> None:
-        self.cluster, self.parent = cluster, ""
-        self.first, self.edits, self.last = list[AccountingEdit](), list[AccountingEdit](), list[AccountingEdit]()
-        self.warnings: list[str] = []
-
-    def read(self, line: str) -> None:
-        if not line or line.startswith("#"):
-            return
-        word, dash, rest = line.partition(" - ")
-        parts = _parts(rest)
-        title = next((title for title in _TITLES if title.lower() == word.strip().lower()), None)
-        if not (title and dash and parts):
-            raise Failure(f"write TITLE - 'NAME':KEY=VALUE..., where TITLE is one of {', '.join(_TITLES)}")
-        name, settings = unquoted(parts[0]), parts[1:]
-        if bare := [part for part in settings if "=" not in part or title == "Parent"]:
-            raise Failure(f"Unknown option: {bare[0]}")
-        if title != "QOS" and bool(self.parent) == (title == "Cluster"):
-            raise Failure("a file has one Cluster line, before any Parent, Account or User")
-        if title == "QOS":
-            self.edits.append(edit := parse_edit(EditVerb.LOAD, EditEntity.QOS, [f"Name={name}", *settings]))
-            self.first.append(replace(edit, verb=EditVerb.ADD, settings=()))
-        elif title == "Cluster":
-            self.cluster, self.parent = self.cluster or name, ROOT
-            if classification := [part for part in settings if part.lower().startswith("classification=")]:
-                self.warnings.append(f"{classification[0]} has no effect: it only labels a cluster in reports")
-                settings.remove(classification[0])
-            self.edits.append(parse_edit(EditVerb.LOAD, EditEntity.CLUSTER, [f"Name={self.cluster}", *settings]))
-        elif title == "Parent":
-            self.parent = name or ROOT
-        elif title == "Account":
-            place = [f"Name={name}", f"Cluster={self.cluster}", f"Parent={self.parent}"]
-            self.edits.append(parse_edit(EditVerb.LOAD, EditEntity.ACCOUNT, place + settings))
-        else:
-            self._user([f"Name={name}", f"Cluster={self.cluster}"], settings)
-
-    def _user(self, place: list[str], settings: list[str]) -> None:
-        own = [f"Account={self.parent}"]
-        for setting in settings:
-            key, _, value = setting.partition("=")
-            if len(key) > 1 and spelt(key, ["Coordinators"]):
-                self.last.append(parse_edit(EditVerb.LOAD, EditEntity.COORDINATOR, [place[0], f"Account={value}"]))
-            elif key.lower().startswith("defaulta"):
-                self.last.append(parse_edit(EditVerb.MODIFY, EditEntity.USER, [*place, "set", setting]))
-            else:
-                own.append(setting)
-        self.edits.append(parse_edit(EditVerb.LOAD, EditEntity.USER, place + own))

@@ -5,14 +5,13 @@ from itertools import groupby
 from typing import Any
 
 from batchyard.cli.sacctmgr.fields import RPC_VERSION
-from batchyard.cli.sacctmgr.rows import Book, Row
-from batchyard.client.views.data_parser.document import JsonObject, optional_number
-from batchyard.conf.records import Amount
+from batchyard.cli.sacctmgr.rows import AccountingView, SacctmgrRow
+from batchyard.client.views.data_parser.document import JsonObject
 from batchyard.conf.values import hostlist
 from batchyard.sched.model.accounts import PARENT_SHARES, Association, Limits
+from batchyard.sched.model.tres import TresCounts
 
-_UNLIMITED = {"set": False, "infinite": True, "number": 0}
-# Where each limit goes.
+# Where each limit goes, as the keys of nested objects.
 _ASSOCIATION_PATHS = {
     "GrpJobs": "max.jobs.per.count",
     "GrpJobsAccrue": "max.jobs.per.accruing",
@@ -30,13 +29,6 @@ _ASSOCIATION_PATHS = {
     "GrpWall": "max.per.account.wall_clock",
     "MinPrioThreshold": "min.priority_threshold",
 }
-_PER_OWNER = {
-    "MaxJobs": "max.jobs.active_jobs",
-    "MaxSubmitJobs": "max.jobs",
-    "MaxJobsAccrue": "max.accruing",
-    "MaxTRES": "max.tres",
-    "MaxTRESRunMins": "max.tres.minutes",
-}
 _QOS_PATHS = {
     "GrpJobs": "max.active_jobs.count",
     "GrpJobsAccrue": "max.active_jobs.accruing",
@@ -51,9 +43,18 @@ _QOS_PATHS = {
     "MaxTRESPerNode": "max.tres.per.node",
     "MinPrioThreshold": "min.priority_threshold",
     "MinTRES": "min.tres.per.job",
-    **{f"{name}Per{who}": f"{at}.per.{who.lower()}" for name, at in _PER_OWNER.items() for who in ("User", "Account")},
+    "MaxJobsPerUser": "max.jobs.active_jobs.per.user",
+    "MaxJobsPerAccount": "max.jobs.active_jobs.per.account",
+    "MaxSubmitJobsPerUser": "max.jobs.per.user",
+    "MaxSubmitJobsPerAccount": "max.jobs.per.account",
+    "MaxJobsAccruePerUser": "max.accruing.per.user",
+    "MaxJobsAccruePerAccount": "max.accruing.per.account",
+    "MaxTRESPerUser": "max.tres.per.user",
+    "MaxTRESPerAccount": "max.tres.per.account",
+    "MaxTRESRunMinsPerUser": "max.tres.minutes.per.user",
+    "MaxTRESRunMinsPerAccount": "max.tres.minutes.per.account",
 }
-_FLAGS = {
+_QOS_FLAGS = {
     "DenyOnLimit": "DENY_LIMIT",
     "EnforceUsageThreshold": "ENFORCE_USAGE_THRESHOLD",
     "NoDecay": "NO_DECAY",
@@ -68,130 +69,163 @@ _FLAGS = {
 }
 
 
-def _optional(value: Any) -> JsonObject:
-    return _UNLIMITED if value is None else optional_number(value) | {"number": value}
-
-
-def _tres(book: Book, counts: dict[str, Amount]) -> list[JsonObject]:
-    parts = ((name.partition("/"), book.tres_ids.get(name, 0), count) for name, count in counts.items())
-    return [{"type": kind, "name": name, "id": number, "count": count} for (kind, _, name), number, count in parts]
-
-
-def _limits(book: Book, limits: Limits, paths: dict[str, str]) -> JsonObject:
-    whole: JsonObject = {}
-    for name, path in paths.items():
-        *folders, last = path.split(".")
-        place, limit = whole, limits.get(name, {})
-        for folder in folders:
-            place = place.setdefault(folder, {})
-        place[last] = _tres(book, limit) if "TRES" in name else _optional(limit.get(""))
-    return whole
-
-
-def _short(it: Association) -> JsonObject:
-    return {"account": it.account, "cluster": it.cluster, "partition": it.partition, "user": it.user, "id": it.id}
-
-
-def _association(book: Book, it: Association) -> JsonObject:
-    return {
-        **_short(it),
-        **_limits(book, it.limits, _ASSOCIATION_PATHS),
-        "comment": it.comment,
-        "default": {"qos": it.default_qos},
-        "flags": [],
-        "is_default": it.is_default,
-        "lineage": book.lineage(it),
-        "parent_account": book.parent_name(it),
-        "priority": _optional(it.priority),
-        "qos": it.qos,
-        "shares_raw": PARENT_SHARES if it.shares is None else it.shares,
-    }
-
-
-def _account(row: Row, associations: list[Association]) -> JsonObject:
-    it = row.account
-    assert it
-    people = row.book.coordinators(it.name)
-    return {
-        "name": it.name,
-        "description": it.description,
-        "organization": it.organization,
-        "associations": list(map(_short, associations)),
-        "coordinators": [{"name": name, "direct": name in it.coordinators} for name in people],
-        "flags": ["UsersAreCoords"] * it.users_coordinate,
-    }
-
-
-def _user(row: Row, associations: list[Association]) -> JsonObject:
-    it = row.user
-    assert it
-    book = row.book
-    direct = {account.name for account in book.registry.accounts.values() if it.name in account.coordinators}
-    return {
-        "name": it.name,
-        "administrator_level": [it.level.name.capitalize()],
-        "associations": list(map(_short, associations)),
-        "coordinators": [{"name": name, "direct": name in direct} for name in book.coordinated(it.name)],
-        "default": {"account": book.default_account(it.name), "wckey": it.default_wckey},
-        "flags": [],
-        "wckeys": [{"name": key, "user": it.name, "cluster": book.name} for key in it.wckeys],
-    }
-
-
-def _cluster(row: Row, associations: list[Association]) -> JsonObject:
-    (root,), book = associations, row.book
-    here, settings = root.cluster == book.name, book.context.configuration.settings
-    return {
-        "name": root.cluster,
-        "controller": {"host": settings.controller_address * here, "port": settings.controller_port * here},
-        "associations": {"root": _short(root)},
-        "flags": [],
-        "nodes": hostlist.compress(list(book.context.nodes)) * here,
-        "rpc_version": RPC_VERSION * here,
-        "tres": _tres(book, book.totals()) * here,
-    }
-
-
-def _qos(row: Row, _: list[Association]) -> JsonObject:
-    it = row.qos
-    assert it
-    limits = _limits(row.book, it.limits, _QOS_PATHS)
-    return {
-        "name": it.name,
-        "id": it.id,
-        "description": it.description,
-        "flags": [_FLAGS[flag] for flag in it.flags],
-        "limits": limits | {"grace_time": it.grace_time, "factor": _optional(it.limit_factor)},
-        "preempt": {
-            "list": it.preempt,
-            "mode": [mode.upper() for mode in it.preempt_mode] or ["DISABLED"],
-            "exempt_time": _optional(it.preempt_exempt_time),
-        },
-        "priority": _optional(it.priority),
-        "usage_factor": _optional(it.usage_factor),
-        "usage_threshold": _optional(it.usage_threshold),
-    }
-
-
-def _item(row: Row, _: list[Association]) -> JsonObject:
-    it = row.item
-    assert it
-    return {"name" if key == "WCKey" else key.lower(): value for key, value in it.items()} | {"id": int(it["ID"])}
-
-
-_SHAPES: dict[str, Callable[[Row, list[Association]], JsonObject]] = {
-    "accounts": _account,
-    "associations": lambda row, associations: _association(row.book, associations[0]),
-    "clusters": _cluster,
-    "qos": _qos,
-    "tres": _item,
-    "users": _user,
-    "wckeys": _item,
-}
-
-
-def body(entity: str, rows: list[Row]) -> JsonObject:
+def dump_rows(entity: str, rows: list[SacctmgrRow]) -> JsonObject:
     """An account or a user is one object, however many rows its associations take."""
-    groups = (list(group) for _, group in groupby(rows, lambda row: row.account or row.user or id(row)))
-    made = [_SHAPES[entity](group[0], [row.association for row in group if row.association]) for group in groups]
-    return {"TRES" if entity == "tres" else entity: made}
+    objects = []
+    for _, group in groupby(rows, lambda row: row.account or row.user or id(row)):
+        same_entity = list(group)
+        associations = [row.association for row in same_entity if row.association]
+        objects.append(_DUMPERS[entity](same_entity[0], associations))
+    return {"TRES" if entity == "tres" else entity: objects}
+
+
+def _number_or_unlimited(value: Any) -> JsonObject:
+    """Slurm's form for a number that may be unset. Unlike `optional_number`, it keeps a fraction."""
+    if value is None:
+        return {"set": False, "infinite": True, "number": 0}
+    return {"set": True, "infinite": False, "number": value}
+
+
+def _dump_tres(view: AccountingView, counts: TresCounts) -> list[JsonObject]:
+    dumped = []
+    for tres, count in counts.items():
+        tres_type, _, name = tres.partition("/")
+        dumped.append({"type": tres_type, "name": name, "id": view.tres_ids.get(tres, 0), "count": count})
+    return dumped
+
+
+def _dump_limits(view: AccountingView, limits: Limits, paths: dict[str, str]) -> JsonObject:
+    dumped: JsonObject = {}
+    for name, path in paths.items():
+        *outer_keys, last_key = path.split(".")
+        inner = dumped
+        for key in outer_keys:
+            inner = inner.setdefault(key, {})
+        limit = limits.get(name, {})
+        inner[last_key] = _dump_tres(view, limit) if "TRES" in name else _number_or_unlimited(limit.get(""))
+    return dumped
+
+
+def _dump_association_key(association: Association) -> JsonObject:
+    return {
+        "account": association.account,
+        "cluster": association.cluster,
+        "partition": association.partition,
+        "user": association.user,
+        "id": association.id,
+    }
+
+
+def _dump_association(row: SacctmgrRow, associations: list[Association]) -> JsonObject:
+    (association,) = associations
+    return {
+        **_dump_association_key(association),
+        **_dump_limits(row.view, association.limits, _ASSOCIATION_PATHS),
+        "comment": association.comment,
+        "default": {"qos": association.default_qos},
+        "flags": [],
+        "is_default": association.is_default,
+        "lineage": row.view.lineage_text(association),
+        "parent_account": row.view.parent_name(association),
+        "priority": _number_or_unlimited(association.priority),
+        "qos": association.qos,
+        "shares_raw": PARENT_SHARES if association.shares is None else association.shares,
+    }
+
+
+def _dump_account(row: SacctmgrRow, associations: list[Association]) -> JsonObject:
+    account = row.account
+    assert account
+    coordinators = row.view.coordinators_of(account.name)
+    return {
+        "name": account.name,
+        "description": account.description,
+        "organization": account.organization,
+        "associations": list(map(_dump_association_key, associations)),
+        "coordinators": [{"name": name, "direct": name in account.coordinators} for name in coordinators],
+        "flags": ["UsersAreCoords"] if account.users_coordinate else [],
+    }
+
+
+def _dump_user(row: SacctmgrRow, associations: list[Association]) -> JsonObject:
+    user = row.user
+    assert user
+    view = row.view
+    direct = {account.name for account in view.database.accounts.values() if user.name in account.coordinators}
+    return {
+        "name": user.name,
+        "administrator_level": [user.level.name.capitalize()],
+        "associations": list(map(_dump_association_key, associations)),
+        "coordinators": [{"name": name, "direct": name in direct} for name in view.accounts_coordinated_by(user.name)],
+        "default": {"account": view.default_account(user.name), "wckey": user.default_wckey},
+        "flags": [],
+        "wckeys": [{"name": wckey, "user": user.name, "cluster": view.local_cluster} for wckey in user.wckeys],
+    }
+
+
+def _dump_cluster(row: SacctmgrRow, associations: list[Association]) -> JsonObject:
+    """Of a cluster other than the local one, nothing but the name and the associations are known."""
+    (root,) = associations
+    view = row.view
+    dumped = {
+        "name": root.cluster,
+        "controller": {"host": "", "port": 0},
+        "associations": {"root": _dump_association_key(root)},
+        "flags": [],
+        "nodes": "",
+        "rpc_version": 0,
+        "tres": [],
+    }
+    if root.cluster != view.local_cluster:
+        return dumped
+    settings = view.context.configuration.settings
+    return dumped | {
+        "controller": {"host": settings.controller_address, "port": settings.controller_port},
+        "nodes": hostlist.compress(list(view.context.nodes)),
+        "rpc_version": RPC_VERSION,
+        "tres": _dump_tres(view, view.cluster_tres()),
+    }
+
+
+def _dump_qos(row: SacctmgrRow, _: list[Association]) -> JsonObject:
+    qos = row.qos
+    assert qos
+    limits = _dump_limits(row.view, qos.limits, _QOS_PATHS)
+    return {
+        "name": qos.name,
+        "id": qos.id,
+        "description": qos.description,
+        "flags": [_QOS_FLAGS[flag] for flag in qos.flags],
+        "limits": limits | {"grace_time": qos.grace_time, "factor": _number_or_unlimited(qos.limit_factor)},
+        "preempt": {
+            "list": qos.preempt,
+            "mode": [mode.upper() for mode in qos.preempt_mode] or ["DISABLED"],
+            "exempt_time": _number_or_unlimited(qos.preempt_exempt_time),
+        },
+        "priority": _number_or_unlimited(qos.priority),
+        "usage_factor": _number_or_unlimited(qos.usage_factor),
+        "usage_threshold": _number_or_unlimited(qos.usage_threshold),
+    }
+
+
+def _dump_tres_row(row: SacctmgrRow, _: list[Association]) -> JsonObject:
+    assert row.values
+    return {"type": row.values["Type"], "name": row.values["Name"], "id": int(row.values["ID"])}
+
+
+def _dump_wckey(row: SacctmgrRow, _: list[Association]) -> JsonObject:
+    values = row.values
+    assert values
+    return {"name": values["WCKey"], "cluster": values["Cluster"], "user": values["User"], "id": int(values["ID"])}
+
+
+# Each takes an entity's first row, and the associations of all its rows.
+_DUMPERS: dict[str, Callable[[SacctmgrRow, list[Association]], JsonObject]] = {
+    "accounts": _dump_account,
+    "associations": _dump_association,
+    "clusters": _dump_cluster,
+    "qos": _dump_qos,
+    "tres": _dump_tres_row,
+    "users": _dump_user,
+    "wckeys": _dump_wckey,
+}

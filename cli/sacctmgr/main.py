@@ -1,4 +1,4 @@
-"""sacctmgr: its commands and entities."""
+"""sacctmgr's options, its subcommands, and the entities that they take."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,9 +6,8 @@ from functools import partial
 from batchyard.cli.common import query
 from batchyard.cli.common.command import Command
 from batchyard.cli.common.console import Console, write_lines
-from batchyard.cli.common.interactive import CommandSession, run_commands, unsupported
+from batchyard.cli.common.interactive import CommandSession, match_abbreviation, run_commands, unsupported
 from batchyard.cli.sacctmgr import edits, flat_file, show
-from batchyard.cli.sacctmgr.syntax import spelt
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, help_options
 from batchyard.sched.model.accounts import EditEntity, EditVerb
@@ -31,7 +30,13 @@ _REFUSED_ENTITIES = {
     "transactions": "changes are noted in the controller's log",
     "txn": "changes are noted in the controller's log",
 }
-_EDITED = {entity if entity is EditEntity.QOS else f"{entity}s": entity for entity in EditEntity}
+_EDITABLE_ENTITIES = {
+    "accounts": EditEntity.ACCOUNT,
+    "clusters": EditEntity.CLUSTER,
+    "coordinators": EditEntity.COORDINATOR,
+    "qos": EditEntity.QOS,
+    "users": EditEntity.USER,
+}
 
 COMMAND = Command(
     "sacctmgr",
@@ -59,9 +64,11 @@ COMMAND = Command(
 )
 
 
-def _entity(verb: str, words: list[str]) -> str:
+def _parse_entity(verb: str, words: list[str]) -> str:
     word = words[0] if words else ""
-    name = "accounts" if word.lower() in ("acct", "accts") else spelt(word, [*_ENTITIES, *_REFUSED_ENTITIES])
+    if word.lower() in ("acct", "accts"):
+        return "accounts"
+    name = match_abbreviation(word, [*_ENTITIES, *_REFUSED_ENTITIES])
     if not name:
         raise Failure(f"No valid entity in {verb} command: name one of {', '.join(_ENTITIES)}")
     if name in _REFUSED_ENTITIES:
@@ -69,19 +76,21 @@ def _entity(verb: str, words: list[str]) -> str:
     return name
 
 
-def _change(verb: EditVerb, session: CommandSession, words: list[str]) -> None:
-    if (name := _entity(verb, words)) not in _EDITED:
+def _edit(verb: EditVerb, session: CommandSession, words: list[str]) -> None:
+    name = _parse_entity(verb, words)
+    if name not in _EDITABLE_ENTITIES:
         raise Failure(f"No valid entity in {verb} command: name one of {', '.join(EditEntity)}")
-    edits.commit(session, [edits.parse_edit(verb, _EDITED[name], words[1:])])
+    edits.commit(session, [edits.parse_edit(verb, _EDITABLE_ENTITIES[name], words[1:])])
 
 
 def _list(session: CommandSession, words: list[str]) -> None:
-    if (name := _entity("list", words)) == "coordinators":
+    name = _parse_entity("list", words)
+    if name == "coordinators":
         raise Failure("No valid entity in list command: list accounts or users WithCoord")
     if name == "configuration":
         show.show_config(session, words[1:])
     else:
-        show.show(session, name, words[1:])
+        show.show_entities(session, name, words[1:])
 
 
 def _ping(session: CommandSession) -> None:
@@ -90,48 +99,53 @@ def _ping(session: CommandSession) -> None:
     write_lines([f"slurmdbd(primary) at {context.configuration.settings.controller_host} is UP"])
 
 
-def _answer(question: str, _: CommandSession) -> None:
+def _print_help(option: str, _: CommandSession) -> None:
+    """Print what --help or --version would, but do not exit."""
     try:
-        COMMAND.exit_if_help_requested({question: 1})
+        COMMAND.exit_if_help_requested({option: 1})
     except SystemExit:
         return
 
 
-def _leave(_: CommandSession) -> None:
+def _set_verbosity(verbosity: int, session: CommandSession) -> None:
+    session.console.verbosity = verbosity
+
+
+def _quit(_: CommandSession) -> None:
     raise EOFError
 
 
 _COMMANDS: dict[str, Callable[[CommandSession, list[str]], None]] = {
-    **dict.fromkeys(("add", "create"), partial(_change, EditVerb.ADD)),
-    **dict.fromkeys(("delete", "remove"), partial(_change, EditVerb.DELETE)),
+    **dict.fromkeys(("add", "create"), partial(_edit, EditVerb.ADD)),
+    **dict.fromkeys(("delete", "remove"), partial(_edit, EditVerb.DELETE)),
     **dict.fromkeys(("list", "show"), _list),
-    **dict.fromkeys(("modify", "update"), partial(_change, EditVerb.MODIFY)),
+    **dict.fromkeys(("modify", "update"), partial(_edit, EditVerb.MODIFY)),
     "dump": flat_file.dump,
     "load": flat_file.load,
 }
-_BARE_COMMANDS: dict[str, Callable[[CommandSession], None]] = {
+_COMMANDS_WITHOUT_ARGUMENTS: dict[str, Callable[[CommandSession], None]] = {
     "associations": lambda session: session.values.update(associations=1),
-    "exit": _leave,
-    "help": partial(_answer, "help"),
+    "exit": _quit,
+    "help": partial(_print_help, "help"),
     "ping": _ping,
-    "quit": _leave,
-    "quiet": lambda session: setattr(session.console, "verbosity", -1),
+    "quit": _quit,
+    "quiet": partial(_set_verbosity, -1),
     "readonly": lambda session: session.values.update(readonly=1),
-    "verbose": lambda session: setattr(session.console, "verbosity", 1),
-    "version": partial(_answer, "version"),
+    "verbose": partial(_set_verbosity, 1),
+    "version": partial(_print_help, "version"),
 }
 
 
 def main(argv: list[str], console: Console) -> int:
     values, words = query.parse(COMMAND, argv, console)
-    return run_commands(CommandSession(values, console, ["sacctmgr", *argv]), words, _run)
+    return run_commands(CommandSession(values, console, ["sacctmgr", *argv]), words, _run_subcommand)
 
 
-def _run(session: CommandSession, words: list[str]) -> int:
+def _run_subcommand(session: CommandSession, words: list[str]) -> int:
     try:
         _dispatch(session, words[0], words[1:])
     except Refused as refused:
-        session.console.error(": ".join(filter(None, (refused.message, refused.detail))))
+        session.console.error(f"{refused.message}: {refused.detail}" if refused.detail else refused.message)
     except Failure as failure:
         for line in failure.lines:
             session.console.error(line)
@@ -141,7 +155,8 @@ def _run(session: CommandSession, words: list[str]) -> int:
 
 
 def _dispatch(session: CommandSession, word: str, rest: list[str]) -> None:
-    if not (name := spelt(word, [*_COMMANDS, *_BARE_COMMANDS, *_REFUSED_COMMANDS])):
+    name = match_abbreviation(word, [*_COMMANDS, *_COMMANDS_WITHOUT_ARGUMENTS, *_REFUSED_COMMANDS])
+    if not name:
         raise Failure(f"invalid keyword: {word}")
     if name in _REFUSED_COMMANDS:
         raise unsupported(name, _REFUSED_COMMANDS[name])
@@ -150,4 +165,4 @@ def _dispatch(session: CommandSession, word: str, rest: list[str]) -> None:
     elif rest:
         raise Failure(f"too many arguments for keyword:{word}")
     else:
-        _BARE_COMMANDS[name](session)
+        _COMMANDS_WITHOUT_ARGUMENTS[name](session)

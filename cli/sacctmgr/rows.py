@@ -1,83 +1,109 @@
-"""The rows of each listing, from all that the controller lets the caller see."""
+"""The rows of each listing. The controller sends all that the caller may see, and the conditions are applied here."""
 
+import dataclasses
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from itertools import product
 
 from msgspec.structs import replace
 
 from batchyard.cli.common.query import CommandContext
-from batchyard.conf.records import Amount
-from batchyard.sched.handlers.accounts import where as selection
-from batchyard.sched.model.accounts import ROOT, Account, AccountList, Association, EditOption, ListAccounts, Qos, User
-from batchyard.sched.model.tres import BUILT_IN_TRES
-from batchyard.sched.state.accounting_database import AccountingDatabase
+from batchyard.sched.handlers.accounts.where import (
+    Where,
+    filters_associations,
+    names_under,
+    select_accounts,
+    select_associations,
+    select_qos,
+    select_users,
+)
+from batchyard.sched.model.accounts import ROOT, Account, AccountList, Association, ListAccounts, Qos, User
+from batchyard.sched.model.tres import BUILT_IN_TRES, TresCounts
+from batchyard.sched.state.accounting_database import AccountingDatabase, is_list_change
 
-Where = Sequence[EditOption]
+_FIRST_OTHER_TRES_ID = 1001  # as in Slurm, for those that are not built in
 
 
-class Book:
+class AccountingView:
+    """A copy of the accounting database, and how the switches of one listing have it shown."""
+
     def __init__(self, context: CommandContext, switches: Collection[str] = ()) -> None:
-        self.context, self.switches = context, switches
         answer = context.rpc.call(ListAccounts(everything=True), AccountList)
-        self.registry = AccountingDatabase([*answer.associations, *answer.qos, *answer.accounts, *answer.users])
-        self.level = answer.level
-        others = enumerate(answer.tres[len(BUILT_IN_TRES) :], start=1001)
-        self.tres_ids = {name: number for number, name in (*enumerate(BUILT_IN_TRES, start=1), *others)}
+        self.context = context
+        self.switches = switches
+        self.database = AccountingDatabase([*answer.associations, *answer.qos, *answer.accounts, *answer.users])
+        self.caller_level = answer.level
+        self.tres_ids = {name: tres_id for tres_id, name in enumerate(BUILT_IN_TRES, start=1)}
+        other_tres = answer.tres[len(BUILT_IN_TRES) :]
+        self.tres_ids |= {name: tres_id for tres_id, name in enumerate(other_tres, start=_FIRST_OTHER_TRES_ID)}
 
     @cached_property
-    def name(self) -> str:
+    def local_cluster(self) -> str:
         return self.context.cluster_name.lower()
 
-    def shown(self, association: Association) -> Association:
-        alone = "WOPLimits" in self.switches or "WOPInfo" in self.switches
-        whole = association if alone else self.registry.with_inherited(association)
-        if "WithRawQOSLevel" not in self.switches or alone:
-            return whole
-        raw: tuple[str, ...] = ()
-        for each in self.registry.lineage(association):
-            raw = each.qos + raw
-            if any(item[0] not in "+-" for item in each.qos):
+    def as_shown(self, association: Association) -> Association:
+        """Return the association with what it inherits, unless a switch says otherwise."""
+        if "WOPLimits" in self.switches or "WOPInfo" in self.switches:
+            return association
+        inherited = self.database.with_inherited(association)
+        if "WithRawQOSLevel" not in self.switches:
+            return inherited
+        # The nearest whole list of QOSs above it, followed by each change on the way down.
+        raw_qos: tuple[str, ...] = ()
+        for ancestor in self.database.lineage(association):
+            raw_qos = ancestor.qos + raw_qos
+            if not all(map(is_list_change, ancestor.qos)):
                 break
-        return replace(whole, qos=raw)
+        return replace(inherited, qos=raw_qos)
 
     def parent_name(self, association: Association) -> str:
-        parent = self.registry.parent(association)
+        parent = self.database.parent(association)
         return parent.account if parent and not association.user and "WOPInfo" not in self.switches else ""
 
-    def path(self, association: Association) -> list[str]:
-        """The accounts from beneath root down to its own."""
-        above = [each.account for each in self.registry.lineage(association)]
-        return [name for name in dict.fromkeys(reversed(above)) if name != ROOT]
+    def account_path(self, association: Association) -> list[str]:
+        """Return the accounts from beneath root down to the association's own."""
+        upwards = [ancestor.account for ancestor in self.database.lineage(association)]
+        return [name for name in dict.fromkeys(reversed(upwards)) if name != ROOT]
 
-    def lineage(self, association: Association) -> str:
-        parts = [*self.path(association), association.user and f"0-{association.user}", association.partition]
-        return "/" + "".join(f"{part}/" for part in parts if part)
+    def lineage_text(self, association: Association) -> str:
+        """Return the field Lineage, such as /lab/team/0-ada/."""
+        parts = self.account_path(association)
+        if association.user:
+            parts.append(f"0-{association.user}")
+        if association.partition:
+            parts.append(association.partition)
+        return "/" + "".join(f"{part}/" for part in parts)
 
     def default_account(self, user: str) -> str:
-        return self.registry.default_account(user, self.name) or self.registry.default_account(user, "")
+        """Return the user's default account on this cluster, or else on any."""
+        return self.database.default_account(user, self.local_cluster) or self.database.default_account(user, "")
+
+    def accounts_coordinated_by(self, user: str) -> list[str]:
+        return [account for coordinator, account in self._coordinator_pairs if coordinator == user]
+
+    def coordinators_of(self, account: str) -> list[str]:
+        return [user for user, coordinated in self._coordinator_pairs if coordinated == account]
 
     @cached_property
-    def _coordination(self) -> list[tuple[str, str]]:
-        """Each user, with each account that they coordinate."""
-        registry, pairs = self.registry, set[tuple[str, str]]()
-        for own in registry.account_associations():
-            if account := registry.accounts.get(own.account):
-                members = (each.user for each in registry.children(own.id) if account.users_coordinate and each.user)
-                if people := {*account.coordinators, *members}:
-                    pairs.update(product(people, {each.account for each in registry.subtrees([own])}))
+    def _coordinator_pairs(self) -> list[tuple[str, str]]:
+        """Each user, paired with each account that they coordinate, directly or from above."""
+        database = self.database
+        pairs: set[tuple[str, str]] = set()
+        for association in database.account_associations():
+            account = database.accounts.get(association.account)
+            if not account:  # PrivateData hides it
+                continue
+            users = set(account.coordinators)
+            if account.users_coordinate:
+                users |= {child.user for child in database.children(association.id) if child.user}
+            if users:
+                pairs.update(product(users, {each.account for each in database.subtrees([association])}))
         return sorted(pairs)
 
-    def coordinated(self, user: str) -> list[str]:
-        return [account for name, account in self._coordination if name == user]
-
-    def coordinators(self, account: str) -> list[str]:
-        return [user for user, name in self._coordination if name == account]
-
-    def totals(self) -> dict[str, Amount]:
-        counts = Counter[str]()
+    def cluster_tres(self) -> TresCounts:
+        """Add up the hardware of the local cluster. Devices count without their types."""
+        counts: Counter[str] = Counter()
         for node in self.context.nodes.values():
             hardware = node.conf.hardware
             counts.update(cpu=hardware.cpus, billing=hardware.cpus, mem=hardware.memory, node=1)
@@ -85,83 +111,106 @@ class Book:
         return dict(counts)
 
 
-@dataclass(frozen=True)
-class Row:
-    book: Book
+@dataclasses.dataclass(frozen=True)
+class SacctmgrRow:
+    """One line of a listing. It has the records that its entity has; under WithAssoc, an association too."""
+
+    view: AccountingView
     association: Association | None = None
     account: Account | None = None
     user: User | None = None
     qos: Qos | None = None
-    item: dict[str, str] | None = None  # a TRES or a WCKey
-    depth: int = 0  # in a tree
+    values: dict[str, str] | None = None  # by field, for a TRES or a WCKey
+    depth: int = 0  # under Tree
 
 
-def _chosen(book: Book, among: Iterable[Association], where: Where) -> list[Association]:
-    """In the order of the tree, where an account's users come before its sub-accounts."""
-    registry = book.registry
-    if "WithSubAccounts" in book.switches and (tops := [term for term in where if term.key == "Account"]):
-        beneath = {
-            each.id
-            for each in registry.subtrees(
-                selection.select_associations(registry, registry.account_associations(), tops)
-            )
-        }
-        among, where = [each for each in among if each.id in beneath], [term for term in where if term not in tops]
-    chosen = selection.select_associations(registry, among, where)
-    chosen = [each for each in chosen if each.is_default or "OnlyDefaults" not in book.switches]
-    return sorted(chosen, key=lambda each: (each.cluster, book.path(each), each.user, each.partition))
+def association_rows(view: AccountingView, where: Where) -> list[SacctmgrRow]:
+    chosen = _select_in_tree_order(view, view.database.associations.values(), where)
+    if "Tree" not in view.switches:
+        return [SacctmgrRow(view, view.as_shown(association)) for association in chosen]
+    listed = {association.id for association in chosen}
+    rows = []
+    for association in chosen:
+        _, *ancestors = view.database.lineage(association)
+        depth = sum(1 for ancestor in ancestors if ancestor.id in listed)
+        rows.append(SacctmgrRow(view, view.as_shown(association), depth=depth))
+    return rows
 
 
-def associations(book: Book, where: Where) -> list[Row]:
-    chosen = _chosen(book, book.registry.associations.values(), where)
-    listed = {each.id for each in chosen if "Tree" in book.switches}
-    depths = [sum(above.id in listed for above in book.registry.lineage(each)) for each in chosen]
-    return [Row(book, book.shown(each), depth=max(0, depth - 1)) for each, depth in zip(chosen, depths, strict=True)]
+def cluster_rows(view: AccountingView, where: Where) -> list[SacctmgrRow]:
+    return [SacctmgrRow(view, root) for root in _select_in_tree_order(view, view.database.root_associations(), where)]
 
 
-def clusters(book: Book, where: Where) -> list[Row]:
-    return [Row(book, root) for root in _chosen(book, book.registry.children(0), where)]
+def account_rows(view: AccountingView, where: Where) -> list[SacctmgrRow]:
+    rows = {account.name: SacctmgrRow(view, account=account) for account in select_accounts(view.database, where)}
+    return _join_associations(view, where, Account, rows)
 
 
-def _with_associations(book: Book, where: Where, kind: type, names: list[str]) -> list[tuple[str, Association | None]]:
-    """Under WithAssoc, conditions choose among each one's associations; otherwise they choose those that have one."""
-    own: dict[str, list[Association]] = {name: [] for name in names}
-    for each in _chosen(book, book.registry.associations.values(), where):
-        own.get(each.user if kind is User else each.account, []).append(each)
-    if "WithAssociations" in book.switches:
-        return [(name, each and book.shown(each)) for name in names for each in own[name] or (None,)]
-    return [(name, None) for name in names if own[name] or not selection.filters_associations(where, kind)]
+def user_rows(view: AccountingView, where: Where) -> list[SacctmgrRow]:
+    rows = {user.name: SacctmgrRow(view, user=user) for user in select_users(view.database, where)}
+    return _join_associations(view, where, User, rows)
 
 
-def accounts(book: Book, where: Where) -> list[Row]:
-    pairs = _with_associations(
-        book, where, Account, [each.name for each in selection.select_accounts(book.registry, where)]
-    )
-    return [Row(book, each, account=book.registry.accounts[name]) for name, each in pairs]
+def qos_rows(view: AccountingView, where: Where) -> list[SacctmgrRow]:
+    return [SacctmgrRow(view, qos=qos) for qos in select_qos(view.database, where)]
 
 
-def users(book: Book, where: Where) -> list[Row]:
-    pairs = _with_associations(book, where, User, [each.name for each in selection.select_users(book.registry, where)])
-    return [Row(book, each, user=book.registry.users[name]) for name, each in pairs]
+def tres_rows(view: AccountingView, where: Where) -> list[SacctmgrRow]:
+    table = []
+    for tres, tres_id in view.tres_ids.items():
+        tres_type, _, name = tres.partition("/")
+        table.append({"Type": tres_type, "Name": name, "ID": str(tres_id)})
+    return _matching_rows(view, table, where)
 
 
-def qos(book: Book, where: Where) -> list[Row]:
-    return [Row(book, qos=each) for each in selection.select_qos(book.registry, where)]
+def wckey_rows(view: AccountingView, where: Where) -> list[SacctmgrRow]:
+    """A user's WCKeys hold on every cluster."""
+    users = select_users(view.database, ())
+    table: list[dict[str, str]] = []
+    for cluster, user in product(view.database.clusters(), users):
+        for wckey in user.wckeys:
+            table.append({"WCKey": wckey, "Cluster": cluster, "User": user.name, "ID": str(len(table) + 1)})
+    return _matching_rows(view, table, where)
 
 
-def _items(book: Book, items: Iterable[dict[str, str]], where: Where) -> list[Row]:
-    wanted = {term.key: selection.names_under(where, term.key) for term in where}
-    return [Row(book, item=item) for item in items if all(item[key] in names for key, names in wanted.items())]
+def _select_in_tree_order(view: AccountingView, among: Iterable[Association], where: Where) -> list[Association]:
+    """Apply the conditions and the switches. An account's users come before its sub-accounts."""
+    database = view.database
+    on_account = [condition for condition in where if condition.key == "Account"]
+    if on_account and "WithSubAccounts" in view.switches:
+        named = select_associations(database, database.account_associations(), on_account)
+        beneath = {association.id for association in database.subtrees(named)}
+        among = [association for association in among if association.id in beneath]
+        where = [condition for condition in where if condition.key != "Account"]
+    chosen = select_associations(database, among, where)
+    if "OnlyDefaults" in view.switches:
+        chosen = [association for association in chosen if association.is_default]
+    return sorted(chosen, key=lambda each: (each.cluster, view.account_path(each), each.user, each.partition))
 
 
-def tres(book: Book, where: Where) -> list[Row]:
-    parts = ((name.partition("/"), number) for name, number in book.tres_ids.items())
-    return _items(book, ({"Type": kind, "Name": name, "ID": str(number)} for (kind, _, name), number in parts), where)
+def _join_associations(
+    view: AccountingView, where: Where, kind: type, rows: dict[str, SacctmgrRow]
+) -> list[SacctmgrRow]:
+    """Apply the conditions on associations to the rows of accounts or users (`kind`), which are given by name.
+
+    Under WithAssoc, each gets a row for every association that matches. Otherwise those are kept that have one.
+    """
+    associations: dict[str, list[Association]] = {name: [] for name in rows}
+    for association in _select_in_tree_order(view, view.database.associations.values(), where):
+        name = association.user if kind is User else association.account
+        if name in associations:
+            associations[name].append(association)
+    if "WithAssociations" not in view.switches:
+        must_match = filters_associations(where, kind)
+        return [row for name, row in rows.items() if associations[name] or not must_match]
+    joined = []
+    for name, row in rows.items():
+        with_each = [dataclasses.replace(row, association=view.as_shown(each)) for each in associations[name]]
+        joined += with_each or [row]
+    return joined
 
 
-def wckeys(book: Book, where: Where) -> list[Row]:
-    """A user's keys hold on every cluster."""
-    owned = [(key, user.name) for user in selection.select_users(book.registry, ()) for key in user.wckeys]
-    every = enumerate(product(book.registry.clusters(), owned), start=1)
-    items = ({"WCKey": key, "Cluster": cluster, "User": user, "ID": str(n)} for n, (cluster, (key, user)) in every)
-    return _items(book, items, where)
+def _matching_rows(view: AccountingView, table: list[dict[str, str]], where: Where) -> list[SacctmgrRow]:
+    wanted = {condition.key: names_under(where, condition.key) for condition in where}
+    matching = (values for values in table if all(values[key] in names for key, names in wanted.items()))
+    return [SacctmgrRow(view, values=values) for values in matching]

@@ -4,124 +4,198 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from batchyard.cli.common.console import write_lines
-from batchyard.cli.common.interactive import CommandSession
+from batchyard.cli.common.interactive import CommandSession, match_abbreviation
 from batchyard.cli.common.layouts import ReportLayout
 from batchyard.cli.sacctmgr import fields, json_output, rows
-from batchyard.cli.sacctmgr.rows import Book, Row, Where
-from batchyard.cli.sacctmgr.syntax import clauses, full_name, spelt, term
+from batchyard.cli.sacctmgr.rows import AccountingView, SacctmgrRow
+from batchyard.cli.sacctmgr.syntax import parse_option, resolve_key, split_clauses
 from batchyard.client.errors import Failure
 from batchyard.client.views.escaping import printable
 from batchyard.client.views.field import FieldTable
 from batchyard.conf.values.times import format_time
-from batchyard.sched.handlers.accounts.where import CONDITION_KEYS, condition_keys
+from batchyard.sched.handlers.accounts.where import CONDITION_KEYS, Where, condition_keys
 from batchyard.sched.model.accounts import Association, EditEntity
 
 
-class Listing(NamedTuple):
-    rows: Callable[[Book, Where], list[Row]]
-    table: FieldTable[Row]
-    subject: str  # the key of a bare name
+class _DefaultColumns(NamedTuple):
+    """A part of a default format."""
+
+    names: str  # with commas between them
+    only_with: str = ""  # a switch that adds them
+    unless: str = ""  # a switch that takes them away
+
+
+class _EntityListing(NamedTuple):
+    """How one kind of entity is listed."""
+
+    rows: Callable[[AccountingView, Where], list[SacctmgrRow]]
+    fields: FieldTable[SacctmgrRow]
+    name_key: str  # the key that Name=, and a word without a key, stand for
     conditions: Collection[str]
     switches: Collection[str]
-    format: str  # `A=x,y` are fields that the switch A adds, and `!A=x,y` those that it takes away
+    default_format: list[_DefaultColumns]
 
 
-_INHERITANCE = ("WOLimits", "WOPInfo", "WOPLimits", "WithRawQOSLevel")
-_OWNERS = ("WithAssociations", "WithCoordinators", "OnlyDefaults", "WithSubAccounts", *_INHERITANCE)
-_OLD_LIMITS = "MaxJobs,MaxNodes,MaxCPUs,MaxSubmit,MaxWall,MaxCPUMins,QOS,DefaultQOS"
-LISTINGS = {
-    "accounts": Listing(
-        rows.accounts,
-        fields.ACCOUNTS,
-        "Account",
-        CONDITION_KEYS[EditEntity.ACCOUNT],
-        _OWNERS,
-        "Account,Description,Organization WithAssociations=Cluster,ParentName,User,Share,Priority,GrpJobs,GrpNodes,"
-        f"GrpCPUs,GrpMem,GrpSubmit,GrpWall,GrpCPUMins,{_OLD_LIMITS} WithCoordinators=Coordinators",
+_INHERITANCE_SWITCHES = ("WOLimits", "WOPInfo", "WOPLimits", "WithRawQOSLevel")
+_ACCOUNT_SWITCHES = ("WithAssociations", "WithCoordinators", "OnlyDefaults", "WithSubAccounts", *_INHERITANCE_SWITCHES)
+_LEGACY_LIMITS = "MaxJobs,MaxNodes,MaxCPUs,MaxSubmit,MaxWall,MaxCPUMins,QOS,DefaultQOS"
+_HAS_WCKEYS = "TrackWCKey"  # no user gives this switch: it is set when a listed user has WCKeys
+
+_LISTINGS = {
+    "accounts": _EntityListing(
+        rows=rows.account_rows,
+        fields=fields.ACCOUNTS,
+        name_key="Account",
+        conditions=CONDITION_KEYS[EditEntity.ACCOUNT],
+        switches=_ACCOUNT_SWITCHES,
+        default_format=[
+            _DefaultColumns("Account,Description,Organization"),
+            _DefaultColumns(
+                "Cluster,ParentName,User,Share,Priority,GrpJobs,GrpNodes,GrpCPUs,GrpMem,GrpSubmit,GrpWall,GrpCPUMins,"
+                + _LEGACY_LIMITS,
+                only_with="WithAssociations",
+            ),
+            _DefaultColumns("Coordinators", only_with="WithCoordinators"),
+        ],
     ),
-    "associations": Listing(
-        rows.associations,
-        fields.ASSOCIATIONS,
-        "ID",
-        condition_keys(Association),
-        ("OnlyDefaults", "Tree", "WithSubAccounts", *_INHERITANCE),
-        "Cluster,Account,User,Partition !WOLimits=Share,Priority,GrpJobs,GrpTRES,GrpSubmit,GrpWall,GrpTRESMins,MaxJobs,"
-        "MaxTRES,MaxTRESPerNode,MaxSubmit,MaxWall,MaxTRESMins,QOS,DefaultQOS,GrpTRESRunMins",
+    "associations": _EntityListing(
+        rows=rows.association_rows,
+        fields=fields.ASSOCIATIONS,
+        name_key="ID",
+        conditions=condition_keys(Association),
+        switches=("OnlyDefaults", "Tree", "WithSubAccounts", *_INHERITANCE_SWITCHES),
+        default_format=[
+            _DefaultColumns("Cluster,Account,User,Partition"),
+            _DefaultColumns(
+                "Share,Priority,GrpJobs,GrpTRES,GrpSubmit,GrpWall,GrpTRESMins,MaxJobs,MaxTRES,MaxTRESPerNode,MaxSubmit,"
+                "MaxWall,MaxTRESMins,QOS,DefaultQOS,GrpTRESRunMins",
+                unless="WOLimits",
+            ),
+        ],
     ),
-    "clusters": Listing(
-        rows.clusters,
-        fields.CLUSTERS,
-        "Cluster",
-        CONDITION_KEYS[EditEntity.CLUSTER],
-        ("WOLimits",),
-        "Cluster,ControlHost,ControlPort,RPC !WOLimits=Share,GrpJobs,GrpTRES,GrpSubmit,MaxJobs,MaxTRES,MaxSubmit,"
-        "MaxWall,QOS,DefaultQOS",
+    "clusters": _EntityListing(
+        rows=rows.cluster_rows,
+        fields=fields.CLUSTERS,
+        name_key="Cluster",
+        conditions=CONDITION_KEYS[EditEntity.CLUSTER],
+        switches=("WOLimits",),
+        default_format=[
+            _DefaultColumns("Cluster,ControlHost,ControlPort,RPC"),
+            _DefaultColumns(
+                "Share,GrpJobs,GrpTRES,GrpSubmit,MaxJobs,MaxTRES,MaxSubmit,MaxWall,QOS,DefaultQOS", unless="WOLimits"
+            ),
+        ],
     ),
-    "qos": Listing(
-        rows.qos,
-        fields.QOS,
-        "Name",
-        CONDITION_KEYS[EditEntity.QOS],
-        (),
-        "Name,Priority,GraceTime,Preempt,PreemptExemptTime,PreemptMode,Flags,UsageThreshold,UsageFactor,GrpTRES,"
-        "GrpTRESMins,GrpTRESRunMins,GrpJobs,GrpSubmit,GrpWall,MaxTRES,MaxTRESPerNode,MaxTRESMins,MaxWall,MaxTRESPU,"
-        "MaxJobsPU,MaxSubmitPU,MaxTRESPA,MaxTRESRunMinsPA,MaxTRESRunMinsPU,MaxJobsPA,MaxSubmitPA,MinTRES",
+    "qos": _EntityListing(
+        rows=rows.qos_rows,
+        fields=fields.QOS,
+        name_key="Name",
+        conditions=CONDITION_KEYS[EditEntity.QOS],
+        switches=(),
+        default_format=[
+            _DefaultColumns(
+                "Name,Priority,GraceTime,Preempt,PreemptExemptTime,PreemptMode,Flags,UsageThreshold,UsageFactor,"
+                "GrpTRES,GrpTRESMins,GrpTRESRunMins,GrpJobs,GrpSubmit,GrpWall,MaxTRES,MaxTRESPerNode,MaxTRESMins,"
+                "MaxWall,MaxTRESPU,MaxJobsPU,MaxSubmitPU,MaxTRESPA,MaxTRESRunMinsPA,MaxTRESRunMinsPU,MaxJobsPA,"
+                "MaxSubmitPA,MinTRES"
+            )
+        ],
     ),
-    "tres": Listing(rows.tres, fields.TRES, "Type", ("Type", "Name", "ID"), (), "Type,Name,ID"),
-    "users": Listing(
-        rows.users,
-        fields.USERS,
-        "User",
-        CONDITION_KEYS[EditEntity.USER],
-        _OWNERS,
-        "User,DefaultAccount TrackWCKey=DefaultWCKey AdminLevel WithCoordinators=Coordinators "
-        f"WithAssociations=Cluster,Account,Partition,Share,Priority,{_OLD_LIMITS}",
+    "tres": _EntityListing(
+        rows=rows.tres_rows,
+        fields=fields.TRES,
+        name_key="Type",
+        conditions=("Type", "Name", "ID"),
+        switches=(),
+        default_format=[_DefaultColumns("Type,Name,ID")],
     ),
-    "wckeys": Listing(
-        rows.wckeys, fields.WCKEYS, "WCKey", ("WCKey", "Cluster", "User", "ID"), (), "WCKey,Cluster,User"
+    "users": _EntityListing(
+        rows=rows.user_rows,
+        fields=fields.USERS,
+        name_key="User",
+        conditions=CONDITION_KEYS[EditEntity.USER],
+        switches=_ACCOUNT_SWITCHES,
+        default_format=[
+            _DefaultColumns("User,DefaultAccount"),
+            _DefaultColumns("DefaultWCKey", only_with=_HAS_WCKEYS),
+            _DefaultColumns("AdminLevel"),
+            _DefaultColumns("Coordinators", only_with="WithCoordinators"),
+            _DefaultColumns(f"Cluster,Account,Partition,Share,Priority,{_LEGACY_LIMITS}", only_with="WithAssociations"),
+        ],
+    ),
+    "wckeys": _EntityListing(
+        rows=rows.wckey_rows,
+        fields=fields.WCKEYS,
+        name_key="WCKey",
+        conditions=("WCKey", "Cluster", "User", "ID"),
+        switches=(),
+        default_format=[_DefaultColumns("WCKey,Cluster,User")],
     ),
 }
-_CONFIG = ("Accounting", "AuthType", "ClusterName", "MessageTimeout", "PrivateData", "SLURM_", "SlurmUser", "TrackWC")
+# `show configuration` prints the keys of slurm.conf that begin with these.
+_CONFIG_PREFIXES = (
+    "Accounting",
+    "AuthType",
+    "ClusterName",
+    "MessageTimeout",
+    "PrivateData",
+    "SLURM_",
+    "SlurmUser",
+    "TrackWC",
+)
 
 
-def show(session: CommandSession, entity: str, words: Sequence[str]) -> None:
-    listing, given, values = LISTINGS[entity], clauses(words, listing=True), session.values
-    if given.settings:
-        raise Failure(f"Unknown condition: set {given.settings[0]}")
-    for switch in sorted(given.switches - set(listing.switches)):
+def show_entities(session: CommandSession, entity: str, words: Sequence[str]) -> None:
+    listing = _LISTINGS[entity]
+    clauses = split_clauses(words, is_listing=True)
+    if clauses.settings:
+        raise Failure(f"Unknown condition: set {clauses.settings[0]}")
+    for switch in sorted(clauses.switches.difference(listing.switches)):
         why = "what is deleted is gone at once" if switch == "WithDeleted" else f"it does not apply to {entity}"
         session.console.warn(f"{switch} has no effect: {why}")
-    switches = given.switches & set(listing.switches) | ({"WithAssociations"} if values.get("associations") else set())
-    where = [term(word, listing.conditions, listing.subject, "Unknown condition") for word in given.where]
-    book = Book(session.context(), switches)
-    found = listing.rows(book, where)
-    if "json" in values:
-        write_lines(book.context.json_lines(session.argv, json_output.body(entity, found)))
+    switches = clauses.switches.intersection(listing.switches)
+    if session.values.get("associations"):
+        switches.add("WithAssociations")
+    where = [parse_option(word, listing.conditions, listing.name_key, "Unknown condition") for word in clauses.where]
+
+    view = AccountingView(session.context(), switches)
+    listed = listing.rows(view, where)
+    if "json" in session.values:
+        write_lines(view.context.json_lines(session.argv, json_output.dump_rows(entity, listed)))
         return
-    if any(row.user and row.user.wckeys for row in found):
-        switches.add("TrackWCKey")
-    columns = [_column(word, listing, "Tree" in switches) for word in given.format or _default(listing, switches)]
-    write_lines(ReportLayout(columns, listing.table, values).lines(found))
+    if any(row.user and row.user.wckeys for row in listed):
+        switches.add(_HAS_WCKEYS)
+    format_words = clauses.format or _default_format(listing, switches)
+    columns = [_resolve_column(word, listing, is_tree="Tree" in switches) for word in format_words]
+    write_lines(ReportLayout(columns, listing.fields, session.values).lines(listed))
 
 
-def _default(listing: Listing, switches: Collection[str]) -> list[str]:
-    groups = (group.rpartition("=") for group in listing.format.split())
-    wanted = (names for switch, _, names in groups if not switch or (switch.lstrip("!") in switches) != ("!" in switch))
-    return ",".join(wanted).split(",")
+def _default_format(listing: _EntityListing, switches: Collection[str]) -> list[str]:
+    names = []
+    for columns in listing.default_format:
+        is_added = not columns.only_with or columns.only_with in switches
+        if is_added and columns.unless not in switches:
+            names += columns.names.split(",")
+    return names
 
 
-def _column(word: str, listing: Listing, tree: bool) -> str:
+def _resolve_column(word: str, listing: _EntityListing, is_tree: bool) -> str:
+    """Spell out the field's name in FIELD[%WIDTH]."""
     given, percent, width = word.partition("%")
-    name = full_name(given, [field.name for field in listing.table]) or (spelt(given, ["Names"]) and listing.subject)
+    name = resolve_key(given, [field.name for field in listing.fields])
+    if not name and match_abbreviation(given, ["Names"]):
+        name = listing.name_key
     if not name:
         raise Failure(f"Unknown field '{given}'")
-    return "Account%-20" if tree and name == "Account" and not width else f"{name}{percent}{width}"
+    if is_tree and name == "Account" and not width:
+        return "Account%-20"  # aligned left, so that the indentation shows
+    return f"{name}{percent}{width}"
 
 
 def show_config(session: CommandSession, words: Sequence[str]) -> None:
     if words or "json" in session.values:
         raise Failure("show configuration takes no conditions, and has no JSON")
     context = session.context()
-    pairs = [(key, value) for key, value in context.configuration.shown if key.startswith(_CONFIG)]
-    lines = (printable(f"{key:<22} = {value}") for key, value in pairs)
+    shown = context.configuration.shown
+    lines = [printable(f"{key:<22} = {value}") for key, value in shown if key.startswith(_CONFIG_PREFIXES)]
     write_lines([f"Configuration data as of {format_time(context.now)}", *lines])

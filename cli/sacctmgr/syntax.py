@@ -1,18 +1,21 @@
-"""The words of a command: keys under any of their spellings, names, and switches such as WithAssoc."""
+"""The words of a subcommand: keys under any of their spellings, names, and switches such as WithAssoc."""
 
 import pwd
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from batchyard.cli.common.interactive import match_abbreviation, unsupported
 from batchyard.client.errors import Failure
 from batchyard.client.values import parse_text
 from batchyard.sched.handlers.accounts.settings import QOS_LIMITS, split_list
 from batchyard.sched.model.accounts import EditOption
 
-_PER = {"PerUser": "PU", "PerAccount": "PA"}
-# Other spellings. Of several full names, the first that the command takes counts.
-ALIASES: dict[str, tuple[str, ...]] = {
+_SHORT_SCOPES = {"PerUser": "PU", "PerAccount": "PA"}
+
+# Other spellings of keys, each with the full names that it may stand for. The first that the command takes counts.
+_ALIASES: dict[str, tuple[str, ...]] = {
     "Acct": ("Account",),
     "Accounts": ("Account",),
     "Clusters": ("Cluster",),
@@ -32,103 +35,148 @@ ALIASES: dict[str, tuple[str, ...]] = {
     "MaxWallDurationPerJob": ("MaxWall",),
     "MaxCPUs": ("MaxCPUsPerJob",),
     "MaxNodes": ("MaxNodesPerJob",),
-    **{f"{name}{end}": (name,) for name in ("MaxTRES", "MaxTRESMins", "MinTRES") for end in ("PerJob", "PJ")},
-    **{name.replace(long, short): (name,) for name in QOS_LIMITS for long, short in _PER.items() if long in name},
-    **{f"MaxSubmit{end}": (f"MaxSubmitJobs{long}",) for long, short in _PER.items() for end in (long, short)},
-}
-# Keys from before there were TRES: the limit, and the resource.
-LEGACY = {
-    "GrpCPUs": ("GrpTRES", "cpu"),
-    "GrpCPUMins": ("GrpTRESMins", "cpu"),
-    "GrpCPURunMins": ("GrpTRESRunMins", "cpu"),
-    "GrpMemory": ("GrpTRES", "mem"),
-    "GrpNodes": ("GrpTRES", "node"),
-    "MaxCPUsPerJob": ("MaxTRES", "cpu"),
-    "MaxCPUMinsPerJob": ("MaxTRESMins", "cpu"),
-    "MaxNodesPerJob": ("MaxTRES", "node"),
-    "MinCPUsPerJob": ("MinTRES", "cpu"),
+    "MaxTRESPerJob": ("MaxTRES",),
+    "MaxTRESPJ": ("MaxTRES",),
+    "MaxTRESMinsPerJob": ("MaxTRESMins",),
+    "MaxTRESMinsPJ": ("MaxTRESMins",),
+    "MinTRESPerJob": ("MinTRES",),
+    "MinTRESPJ": ("MinTRES",),
+    # MaxJobsPU for MaxJobsPerUser, and so on.
     **{
-        f"Max{what}{end}": ("MaxTRESPerUser", tres)
-        for what, tres in (("CPUs", "cpu"), ("Nodes", "node"))
-        for end in ("PerUser", "PU")
+        name.replace(scope, short): (name,)
+        for name in QOS_LIMITS
+        for scope, short in _SHORT_SCOPES.items()
+        if scope in name
     },
+    "MaxSubmitPerUser": ("MaxSubmitJobsPerUser",),
+    "MaxSubmitPU": ("MaxSubmitJobsPerUser",),
+    "MaxSubmitPerAccount": ("MaxSubmitJobsPerAccount",),
+    "MaxSubmitPA": ("MaxSubmitJobsPerAccount",),
 }
-_REFUSED = {
+
+
+class LegacyKey(NamedTuple):
+    """What a key from before there were TRES stands for."""
+
+    limit: str
+    tres: str
+
+
+LEGACY_KEYS = {
+    "GrpCPUs": LegacyKey("GrpTRES", "cpu"),
+    "GrpCPUMins": LegacyKey("GrpTRESMins", "cpu"),
+    "GrpCPURunMins": LegacyKey("GrpTRESRunMins", "cpu"),
+    "GrpMemory": LegacyKey("GrpTRES", "mem"),
+    "GrpNodes": LegacyKey("GrpTRES", "node"),
+    "MaxCPUsPerJob": LegacyKey("MaxTRES", "cpu"),
+    "MaxCPUMinsPerJob": LegacyKey("MaxTRESMins", "cpu"),
+    "MaxNodesPerJob": LegacyKey("MaxTRES", "node"),
+    "MinCPUsPerJob": LegacyKey("MinTRES", "cpu"),
+    "MaxCPUsPerUser": LegacyKey("MaxTRESPerUser", "cpu"),
+    "MaxCPUsPU": LegacyKey("MaxTRESPerUser", "cpu"),
+    "MaxNodesPerUser": LegacyKey("MaxTRESPerUser", "node"),
+    "MaxNodesPU": LegacyKey("MaxTRESPerUser", "node"),
+}
+_UNSUPPORTED = {
     **dict.fromkeys(("Federation", "FedState", "Features", "WithFed"), "there are no federations"),
     **dict.fromkeys(("Classification", "RPC"), "another cluster is only a name here"),
 }
 _SWITCHES = (
-    *("Where", "Set", "OnlyDefaults", "Tree", "WithAssociations", "WithCoordinators", "WithDeleted", "WithFed"),
-    *("WithRawQOSLevel", "WithSubAccounts", "WOLimits", "WOPInfo", "WOPLimits"),
+    "Where",
+    "Set",
+    "OnlyDefaults",
+    "Tree",
+    "WithAssociations",
+    "WithCoordinators",
+    "WithDeleted",
+    "WithFed",
+    "WithRawQOSLevel",
+    "WithSubAccounts",
+    "WOLimits",
+    "WOPInfo",
+    "WOPLimits",
 )
-
-
-def spelt(word: str, names: Iterable[str]) -> str | None:
-    """The name that a word spells in any case, or else the first that it begins."""
-    begun = [name for name in names if word and name.lower().startswith(word.lower())]
-    return next((name for name in begun if len(name) == len(word)), begun[0] if begun else None)
-
-
-def full_name(word: str, known: Collection[str]) -> str | None:
-    meanings = {name: name for name in known}
-    for alias, names in ALIASES.items():
-        if fitting := [name for name in names if name in known]:
-            meanings.setdefault(alias, fitting[0])
-    # A few letters stand for the commonest key, and more for the nearest.
-    return meanings.get(spelt(word, sorted(meanings, key=len) if len(word) > 3 else meanings) or "")
-
-
-def unquoted(value: str) -> str:
-    return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else value
-
-
-def _login(name: str) -> str:
-    """In lower case like any other name, unless this host knows it as it is spelt."""
-    try:
-        return name if name == name.lower() else pwd.getpwnam(name).pw_name
-    except (KeyError, ValueError):
-        return name.lower()
-
-
-def term(word: str, known: Collection[str], subject: str, problem: str = "Unknown option") -> EditOption:
-    """`subject` is the key that Name= stands for, and a word without a key."""
-    match = re.fullmatch(r"(\w+)([+-]?)=(.*)", word, re.S)
-    given, sign, value = match.groups() if match else ("Name", "", word)
-    legacy = [name for name, (limit, _) in LEGACY.items() if limit in known]
-    key = full_name(given, [*["Names"] * (subject in known), *known, *legacy])
-    if not key:
-        if refused := spelt(given, _REFUSED):
-            raise Failure(f"{refused} is not supported: {_REFUSED[refused]}")
-        raise Failure(f"{problem}: {word}")
-    key, value = subject if key == "Names" else key, unquoted(value)
-    if key in LEGACY:
-        return EditOption(LEGACY[key][0], f"{LEGACY[key][1]}{sign}={value}")
-    return EditOption(key, ",".join(map(_login, split_list(value))) if key in ("User", "NewName") else value, sign)
+_SHORT_SWITCHES = ("set", "tree", "wopi", "wopl")  # any other word of up to four letters is taken for a name
 
 
 @dataclass
 class Clauses:
+    """The words of a subcommand, sorted by what they are for."""
+
     where: list[str] = field(default_factory=list)
     settings: list[str] = field(default_factory=list)
-    switches: set[str] = field(default_factory=set)
-    format: list[str] = field(default_factory=list)
+    switches: set[str] = field(default_factory=set)  # only in a listing
+    format: list[str] = field(default_factory=list)  # likewise
 
 
-def clauses(words: Iterable[str], listing: bool = False) -> Clauses:
-    """Only a listing has a format, and switches."""
-    found = Clauses()
-    current = found.where
+def split_clauses(words: Iterable[str], is_listing: bool = False) -> Clauses:
+    """Words are conditions until `set`, and again after `where`."""
+    clauses = Clauses()
+    current = clauses.where
     for word in map(parse_text, words):
         key, equals, value = word.partition("=")
-        switch = spelt(word, _SWITCHES) if len(word) > 4 or word.lower() in ("set", "tree", "wopi", "wopl") else None
-        if switch in ("Where", "Set"):
-            current = found.where if switch == "Where" else found.settings
-        elif listing and switch in _REFUSED:
-            raise Failure(f"{switch} is not supported: {_REFUSED[switch]}")
-        elif listing and switch:
-            found.switches.add(switch)
-        elif listing and equals and spelt(key, ["Format"]):
-            found.format += split_list(value)
+        may_be_switch = len(word) > 4 or word.lower() in _SHORT_SWITCHES
+        switch = match_abbreviation(word, _SWITCHES) if may_be_switch else None
+        if switch == "Where":
+            current = clauses.where
+        elif switch == "Set":
+            current = clauses.settings
+        elif is_listing and switch:
+            if switch in _UNSUPPORTED:
+                raise unsupported(switch, _UNSUPPORTED[switch])
+            clauses.switches.add(switch)
+        elif is_listing and equals and match_abbreviation(key, ["Format"]):
+            clauses.format += split_list(value)
         elif word:
             current.append(word)
-    return found
+    return clauses
+
+
+def parse_option(word: str, keys: Collection[str], name_key: str, complaint: str = "Unknown option") -> EditOption:
+    """Parse KEY=VALUE, KEY+=VALUE or KEY-=VALUE. Name= and a word without a key both stand for `name_key`."""
+    match = re.fullmatch(r"(\w+)([+-]?)=(.*)", word, re.DOTALL)
+    given_key, sign, value = match.groups() if match else ("Name", "", word)
+    candidates = ["Names"] if name_key in keys else []
+    candidates += keys
+    candidates += [name for name, legacy in LEGACY_KEYS.items() if legacy.limit in keys]
+    key = resolve_key(given_key, candidates)
+    if not key:
+        if name := match_abbreviation(given_key, _UNSUPPORTED):
+            raise unsupported(name, _UNSUPPORTED[name])
+        raise Failure(f"{complaint}: {word}")
+    if key == "Names":
+        key = name_key
+    value = unquote(value)
+    if legacy := LEGACY_KEYS.get(key):
+        return EditOption(legacy.limit, f"{legacy.tres}{sign}={value}")
+    if key in ("User", "NewName"):
+        value = ",".join(map(_user_name, split_list(value)))
+    return EditOption(key, value, sign)
+
+
+def resolve_key(word: str, keys: Collection[str]) -> str | None:
+    """Return the key that a word spells or abbreviates, directly or through an alias."""
+    key_by_spelling = {key: key for key in keys}
+    for alias, full_names in _ALIASES.items():
+        for name in full_names:
+            if name in keys:
+                key_by_spelling.setdefault(alias, name)
+    # A few letters stand for the commonest key, which is listed first. More stand for the shortest that they begin.
+    spellings = sorted(key_by_spelling, key=len) if len(word) > 3 else list(key_by_spelling)
+    spelling = match_abbreviation(word, spellings)
+    return key_by_spelling[spelling] if spelling else None
+
+
+def unquote(value: str) -> str:
+    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    return value[1:-1] if is_quoted else value
+
+
+def _user_name(name: str) -> str:
+    """Put a user's name in lower case like any other, unless this host knows the user as it is spelt."""
+    if name == name.lower():
+        return name
+    try:
+        return pwd.getpwnam(name).pw_name
+    except (KeyError, ValueError):
+        return name.lower()

@@ -27,12 +27,10 @@ def simulate(trace: str, conf: str, live_accounts: bool, as_json: bool) -> None:
     if live_accounts:
         accounts = RpcClient().call(ListAccounts(), AccountList)
         stored = StoredState(entries=[*accounts.associations, *accounts.qos])
-    entries = read_trace(trace)
+    jobs = read_trace(trace)
     gc.freeze()  # or every collection would walk the whole trace
     hidden = not sys.stderr.isatty()
-    with click.progressbar(
-        length=len(entries), label="Jobs", file=sys.stderr, hidden=hidden, update_min_steps=50
-    ) as bar:
-        outcome = Replay(config, stored, {}).run(entries, bar.update)
-    summary = report.summarise(outcome, config)
-    write_lines([json.format(json.encode(summary)).decode()] if as_json else report.lines(summary))
+    with click.progressbar(length=len(jobs), label="Jobs", file=sys.stderr, hidden=hidden, update_min_steps=50) as bar:
+        result = Replay(config, stored, bar.update).run(jobs)
+    summary = report.summarize(result, config)
+    write_lines([json.format(json.encode(summary)).decode()] if as_json else report.format_report(summary))

@@ -1,103 +1,138 @@
-"""What a replay came to."""
+"""The report on a replay: utilisation, waits and slowdowns. Its records are also the JSON output."""
 
 from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 
+from msgspec import field
 from msgspec.structs import astuple
 
-from batchyard.cli.simulate.replay import Fate, Outcome
+from batchyard.cli.simulate.replay import ReplayResult, SimulatedJob
 from batchyard.client.views.escaping import printable
 from batchyard.conf.records import Config, Record
 from batchyard.conf.values.times import format_elapsed
 
-SHORTEST = 10  # seconds; a shorter job's slowdown is worked out as if it ran this long
-_MOST_REFUSALS = 5
+_SLOWDOWN_BOUND = 10  # seconds; a shorter job's slowdown is calculated as if it ran this long
+_MAX_REFUSALS_SHOWN = 5
+
+Utilisation = dict[str, float | None]  # a fraction for "cpu" and for "gpu"; None where there is nothing to measure
 
 
-class Spread(Record, frozen=True, omit_defaults=False):
+class SummaryStatistics(Record, frozen=True, omit_defaults=False):
     mean: float
     median: float
     p95: float
-    most: float
+    max: float = field(name="most")
 
 
 class UserReport(Record, frozen=True, omit_defaults=False):
     user: str
     jobs: int
     share: float  # of the GPU time that was used, or else of the CPU time
-    wait: Spread
+    wait: SummaryStatistics
 
 
-class Report(Record, frozen=True, omit_defaults=False):
-    """Times are in seconds, and utilisation is a fraction, or None where there is nothing to measure."""
+class SimulationReport(Record, frozen=True, omit_defaults=False):
+    """Times are in seconds."""
 
     jobs: dict[str, int]  # by final state
     refused: dict[str, int]  # by cause
     makespan: float
-    utilisation: dict[str, float | None]
-    utilisation_while_waiting: dict[str, float | None]
-    wait: Spread
-    bounded_slowdown: Spread
+    utilisation: Utilisation
+    utilisation_while_waiting: Utilisation
+    wait: SummaryStatistics
+    bounded_slowdown: SummaryStatistics
     users: list[UserReport]
 
 
-def summarise(outcome: Outcome, config: Config) -> Report:
-    fates = list(outcome.fates.values())
-    ran, by_user = [fate for fate in fates if fate.start], dict[str, list[Fate]]()
-    for fate in ran:
-        by_user.setdefault(fate.entry.user, []).append(fate)
-    cpus = sum(node.hardware.cpus for node in config.nodes)
-    gpus = sum(device.name == "gpu" for node in config.nodes for device in node.hardware.devices)
-    span = max((fate.end for fate in ran), default=0) - min((fate.submit for fate in ran), default=0)
-    cpu_time, gpu_time = sum(fate.cpu_seconds for fate in ran), sum(fate.gpu_seconds for fate in ran)
-
-    def used(cpu_seconds: float, gpu_seconds: float, seconds: float) -> dict[str, float | None]:
-        totals = {"cpu": (cpu_seconds, cpus), "gpu": (gpu_seconds, gpus)}
-        return {name: part / (count * seconds) if count and seconds else None for name, (part, count) in totals.items()}
-
-    def share(mine: list[Fate]) -> float:
-        return sum(fate.gpu_seconds if gpu_time else fate.cpu_seconds for fate in mine) / (gpu_time or cpu_time or 1)
-
-    users = [UserReport(user, len(mine), share(mine), _waits(mine)) for user, mine in by_user.items()]
-    return Report(
-        dict(Counter(fate.state.value for fate in fates).most_common()),
-        dict(outcome.refusals.most_common()),
-        span,
-        used(cpu_time, gpu_time, span),
-        used(outcome.waiting_cpu_seconds, outcome.waiting_gpu_seconds, outcome.waiting_seconds),
-        _waits(ran),
-        _spread([max(1, (fate.end - fate.submit) / max(fate.entry.run_time, SHORTEST)) for fate in ran]),
-        sorted(users, key=lambda each: -each.share),
+def summarize(result: ReplayResult, config: Config) -> SimulationReport:
+    started = [job for job in result.jobs.values() if job.start_time]
+    first_submission = min((job.submit_time for job in started), default=0)
+    makespan = max((job.end_time for job in started), default=0) - first_submission
+    cpu_seconds = sum(job.cpu_seconds for job in started)
+    gpu_seconds = sum(job.gpu_seconds for job in started)
+    return SimulationReport(
+        jobs=dict(Counter(job.state.value for job in result.jobs.values()).most_common()),
+        refused=dict(result.refusals.most_common()),
+        makespan=makespan,
+        utilisation=_utilisation(config, cpu_seconds, gpu_seconds, makespan),
+        utilisation_while_waiting=_utilisation(
+            config, result.waiting_cpu_seconds, result.waiting_gpu_seconds, result.waiting_seconds
+        ),
+        wait=_wait_statistics(started),
+        bounded_slowdown=_statistics([_bounded_slowdown(job) for job in started]),
+        users=_user_reports(started, cpu_seconds, gpu_seconds),
     )
 
 
-def _waits(fates: list[Fate]) -> Spread:
-    return _spread([fate.start - fate.submit for fate in fates])
+def _utilisation(config: Config, cpu_seconds: float, gpu_seconds: float, seconds: float) -> Utilisation:
+    cpus = sum(node.hardware.cpus for node in config.nodes)
+    gpus = sum(1 for node in config.nodes for device in node.hardware.devices if device.name == "gpu")
+    return {
+        "cpu": cpu_seconds / (cpus * seconds) if cpus and seconds else None,
+        "gpu": gpu_seconds / (gpus * seconds) if gpus and seconds else None,
+    }
 
 
-def _spread(values: list[float]) -> Spread:
+def _bounded_slowdown(job: SimulatedJob) -> float:
+    return max(1, (job.end_time - job.submit_time) / max(job.traced.run_time, _SLOWDOWN_BOUND))
+
+
+def _user_reports(started: list[SimulatedJob], cpu_seconds: float, gpu_seconds: float) -> list[UserReport]:
+    """Report on each user, with the heaviest first."""
+    jobs_by_user: dict[str, list[SimulatedJob]] = {}
+    for job in started:
+        jobs_by_user.setdefault(job.traced.user, []).append(job)
+    reports = []
+    for user, jobs in jobs_by_user.items():
+        if gpu_seconds:
+            share = sum(job.gpu_seconds for job in jobs) / gpu_seconds
+        else:
+            share = sum(job.cpu_seconds for job in jobs) / (cpu_seconds or 1)
+        reports.append(UserReport(user, len(jobs), share, _wait_statistics(jobs)))
+    return sorted(reports, key=lambda report: -report.share)
+
+
+def _wait_statistics(jobs: list[SimulatedJob]) -> SummaryStatistics:
+    return _statistics([job.start_time - job.submit_time for job in jobs])
+
+
+def _statistics(values: list[float]) -> SummaryStatistics:
     ordered = sorted(values) or [0]
-    return Spread(fmean(ordered), ordered[len(ordered) // 2], ordered[len(ordered) * 95 // 100], ordered[-1])
+    count = len(ordered)
+    return SummaryStatistics(
+        fmean(ordered), median=ordered[count // 2], p95=ordered[count * 95 // 100], max=ordered[-1]
+    )
 
 
-def lines(report: Report) -> Iterator[str]:
-    def row(label: str, *cells: str) -> str:
-        return f"{label:26}" + "".join(f"{cell:>13}" for cell in cells)
-
-    def percent(fraction: float | None) -> str:
-        return "-" if fraction is None else f"{fraction:.1%}"
-
+def format_report(report: SimulationReport) -> Iterator[str]:
     counts = [f"{count:,} {state.lower()}" for state, count in report.jobs.items()]
-    counts += [f"{sum(report.refused.values()):,} refused"] * bool(report.refused)
+    if report.refused:
+        counts.append(f"{sum(report.refused.values()):,} refused")
     yield f"Jobs: {', '.join(counts)}, over {format_elapsed(report.makespan)}"
-    for cause, count in list(report.refused.items())[:_MOST_REFUSALS]:
+    for cause, count in list(report.refused.items())[:_MAX_REFUSALS_SHOWN]:
         yield printable(f"  {count:,} refused: {cause}")
-    yield from ("", row("utilisation", "CPUs", "GPUs"), row("  overall", *map(percent, report.utilisation.values())))
-    yield row("  while jobs were waiting", *map(percent, report.utilisation_while_waiting.values()))
-    yield from ("", row("", "mean", "median", "95%", "most"), row("wait", *map(format_elapsed, astuple(report.wait))))
-    yield row("bounded slowdown", *(f"{value:.2f}" for value in astuple(report.bounded_slowdown)))
-    yield from ("", row("user", "jobs", "share", "mean wait", "95% wait"))
-    for each in report.users:
-        waits = map(format_elapsed, (each.wait.mean, each.wait.p95))
-        yield row(printable(each.user), f"{each.jobs:,}", percent(each.share), *waits)
+
+    yield ""
+    yield _table_row("utilisation", "CPUs", "GPUs")
+    yield _table_row("  overall", *map(_percent, report.utilisation.values()))
+    yield _table_row("  while jobs were waiting", *map(_percent, report.utilisation_while_waiting.values()))
+
+    yield ""
+    yield _table_row("", "mean", "median", "95%", "most")
+    yield _table_row("wait", *map(format_elapsed, astuple(report.wait)))
+    yield _table_row("bounded slowdown", *(f"{value:.2f}" for value in astuple(report.bounded_slowdown)))
+
+    yield ""
+    yield _table_row("user", "jobs", "share", "mean wait", "95% wait")
+    for user in report.users:
+        waits = format_elapsed(user.wait.mean), format_elapsed(user.wait.p95)
+        yield _table_row(printable(user.user), f"{user.jobs:,}", _percent(user.share), *waits)
+
+
+def _table_row(label: str, *cells: str) -> str:
+    return f"{label:26}" + "".join(f"{cell:>13}" for cell in cells)
+
+
+def _percent(fraction: float | None) -> str:
+    return "-" if fraction is None else f"{fraction:.1%}"

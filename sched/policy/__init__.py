@@ -1,1 +1,32 @@
-"""What administrators decide: who may use what, and who comes first."""
+"""The site's policy, as verdicts: these modules answer questions about a job, and change no job.
+
+What acts on the verdicts is in lifecycle/ and above, and what they are based on is in state/. In reading order:
+
+  Submission
+    admission            checks a submission and fills in its defaults, with the help of those below
+    partitions           who may use a partition, and its limits
+    associations         a job's association, QOS and WCKey
+    licenses             whether there are enough licenses
+
+  Where a job may be placed
+    sched_classes        a request in a partition: the nodes that could take it, and by which rules
+    selectors            --select, and its fallbacks
+    topology             --switches
+    oversubscribe        which jobs may share a node or a CPU
+
+  Limits
+    tres                 what a job, a partition and the cluster come to in trackable resources
+    effective_limits     which limits of associations and QOSs bind a job
+    shared_gpus          how fractions of GPUs count against those
+    limits               whether a job would break one
+
+  Order
+    fairshare            Fair Tree and the classic algorithm
+    priority             the multifactor priority
+    preemption           which jobs may preempt which
+
+  Reservations
+    reservation_access   which a job may use, and what the others leave to it
+    reservation_changes  what scontrol's changes make of one
+    reservation_nodes    which nodes one gets
+"""

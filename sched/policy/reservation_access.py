@@ -343,7 +343,7 @@ def block_if_excluded(cluster: ClusterState, job: Job, job_class: JobClass) -> B
 
 
 def access_change_times(cluster: ClusterState, job: Job) -> list[float]:
-    """Return the future times, in order, at which the job's access may grow: any reservation ends, or its own begins."""
+    """Return the times to come, in order, when the job's access may grow: a reservation ends, or its own begins."""
     now = cluster.now
     times: set[float] = set()
     for reservation in cluster.reservations.by_name.values():

@@ -93,7 +93,7 @@ def _change_flags(old: Reservation, words: Names) -> Names:
 
 
 def _change_access_list(old: Names, words: Names) -> Names:
-    """Words without signs replace the list. A sign moves a name one step: from denied to unlisted to allowed, or back."""
+    """Plain words replace the list. A sign moves a name one step: from denied to unlisted to allowed, or back."""
     for word in words:
         if not re.fullmatch(r"[-+]?[^-+,][^,]*", word):
             raise Refused(BAD_RESERVATION, f"'{word}' is not a name")

@@ -171,7 +171,7 @@ def _conflicts(part: Resources | None, taken: list[Resources]) -> bool:
 def assign_nodes(
     cluster: ClusterState, record: Reservation, old: ResolvedReservation | None, changes: ReservationChanges
 ) -> Reservation:
-    """Return the record with the nodes that the changes ask for, or raise Refused. It keeps all that it can of its own."""
+    """Return the record with the nodes that the changes ask for, or raise Refused. It keeps what nodes it can."""
     availability = _Availability(cluster, record, old)
     if any(getattr(changes, name) is not None for name in _NODE_FIELDS):
         record = _choose_nodes(cluster, availability, record, changes)
