@@ -27,12 +27,14 @@ NODES_PER_PROCESS = 2500
 JOB_SECONDS = 300  # on average, so that 10,000 full nodes end about 100 jobs a second
 
 
-class Site(contextlib.ExitStack):
+class BenchCluster(contextlib.ExitStack):
     def __init__(self, nodes, policy=()):
         super().__init__()
-        self.folder, self.nodes = Path(self.enter_context(tempfile.TemporaryDirectory())), nodes
-        self.conf = str(workload.write_conf(self.folder, nodes, *policy))
-        self.cluster, self.environ = RpcClient(self.conf, retry_seconds=120), os.environ | {"SLURM_CONF": self.conf}
+        self.directory = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.nodes = nodes  # how many
+        self.conf = str(workload.write_conf(self.directory, nodes, *policy))
+        self.client = RpcClient(self.conf, retry_seconds=120)
+        self.environ = os.environ | {"SLURM_CONF": self.conf}
 
     def spawn(self, *argv):
         process = subprocess.Popen(argv, env=self.environ, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -41,8 +43,8 @@ class Site(contextlib.ExitStack):
         return process
 
     def start_controller(self):
-        self.controller = self.spawn(BIN / "slurmctld", "-D", "-L", self.folder / "log")
-        self.cluster.call(calls.Ping(), Done)
+        self.controller = self.spawn(BIN / "slurmctld", "-D", "-L", self.directory / "log")
+        self.client.call(calls.Ping(), Done)
 
     def start_nodes(self):
         for first in range(0, self.nodes, NODES_PER_PROCESS):
@@ -52,81 +54,90 @@ class Site(contextlib.ExitStack):
         self.wait_for_nodes(lambda node: node.used_cpus)
 
     def wait_for_nodes(self, ready):
-        while not all(map(ready, self.cluster.call(calls.ListNodes(), NodesReply).nodes)):
+        while not all(map(ready, self.client.call(calls.ListNodes(), NodesReply).nodes)):
             assert self.controller.poll() is None, "the controller has died"
             time.sleep(2)
 
     def memory(self):
+        """The controller's, in MiB."""
         return psutil.Process(self.controller.pid).memory_info().rss / 2**20
 
-    def time(self, *argv):
+    def time_command(self, *argv):
+        """In ms."""
         began = time.perf_counter()
         subprocess.run([BIN / argv[0], *argv[1:]], env=self.environ, stdout=subprocess.DEVNULL, check=True)
         return (time.perf_counter() - began) * 1000
 
 
-def _answer_times(site, blobs, job):
-    """Of the calls that `squeue -j` and `sbatch` make, and of the whole commands."""
+def _percentile_99(values):
+    return statistics.quantiles(values, n=100)[98]
+
+
+def _answer_times(cluster, blobs, job):
+    """The 99th percentiles in ms: of the RPCs that `squeue -j` and `sbatch` make, and of the whole commands."""
     listing = calls.ListJobs(calls.JobFilter((JobRef(job),)))
     probes = {
-        "squeue -j": (lambda: site.cluster.list_jobs(listing), ("squeue", "-j", str(job))),
+        "squeue -j": (lambda: cluster.client.list_jobs(listing), ("squeue", "-j", str(job))),
         "sbatch": (
-            lambda: site.cluster.call(calls.SubmitJob(new_token(), JobSpec()), JobSubmitted, blobs),
+            lambda: cluster.client.call(calls.SubmitJob(new_token(), JobSpec()), JobSubmitted, blobs),
             ("sbatch", "--wrap", "true"),
         ),
     }
-    for name, (call, command) in probes.items():
+    for name, (make_rpc, command) in probes.items():
         answers = []
         for _ in range(200):
             began = time.perf_counter()
-            call()
+            make_rpc()
             answers.append((time.perf_counter() - began) * 1000)
             time.sleep(0.005)
-        yield f"{name}, answer", statistics.quantiles(answers, n=100)[98]
-        yield f"{name}, whole command", statistics.quantiles([site.time(*command) for _ in range(100)], n=100)[98]
+        yield f"{name}, answer", _percentile_99(answers)
+        yield f"{name}, whole command", _percentile_99([cluster.time_command(*command) for _ in range(100)])
 
 
 def measure(nodes, jobs, policy):
     blobs = encode(Program()), environment.pack(dict(os.environ)), b"#!/bin/sh\ntrue\n"
     submissions = [calls.SubmitJob(new_token(), spec) for _, spec in workload.queue(jobs)]
-    with Site(nodes, policy) as site:
-        site.start_controller()
+    with BenchCluster(nodes, policy) as cluster:
+        cluster.start_controller()
         began = time.perf_counter()
-        answers = site.cluster.call_each((call, blobs) for call in submissions)
+        answers = cluster.client.call_each((rpc, blobs) for rpc in submissions)
         assert all(isinstance(answer, JobSubmitted) for answer in answers)
         yield "durable submissions, per s", len(answers) / (time.perf_counter() - began)
-        yield "controller with all pending, MiB", site.memory()
+        yield "controller with all pending, MiB", cluster.memory()
         began = time.perf_counter()
-        site.start_nodes()
+        cluster.start_nodes()
         yield "nodes registered and filled, s", time.perf_counter() - began
-        for name, value in _answer_times(site, blobs, answers[-1].job):
+        for name, value in _answer_times(cluster, blobs, answers[-1].job):
             yield f"{name}, 99th percentile, ms", value
-        stop, listings = threading.Event(), []
+        stop = threading.Event()
+        listings = []
 
         def keep_listing():
             while not stop.is_set():
-                listings.append(site.time("squeue"))
+                listings.append(cluster.time_command("squeue"))
 
-        (lister := threading.Thread(target=keep_listing)).start()
-        for name, value in _answer_times(site, blobs, answers[-1].job):
+        lister = threading.Thread(target=keep_listing)
+        lister.start()
+        for name, value in _answer_times(cluster, blobs, answers[-1].job):
             yield f"{name}, while the queue is listed, ms", value
         stop.set()
         lister.join()
         yield "listing the whole queue, s", statistics.median(listings) / 1000
-        yield "controller with the nodes full, MiB", site.memory()
-        site.controller.kill()
+        yield "controller with the nodes full, MiB", cluster.memory()
+        cluster.controller.kill()
         began = time.perf_counter()
-        site.start_controller()
+        cluster.start_controller()
         yield "restart, until it answers, s", time.perf_counter() - began
-        site.wait_for_nodes(lambda node: node.facts.start_time)
+        cluster.wait_for_nodes(lambda node: node.facts.start_time)
         yield "restart, until every node is back, s", time.perf_counter() - began
 
 
 def history(finished):
-    with Site(1) as site:
-        (site.folder / "state").mkdir()
-        store = SqliteStore(str(site.folder / "state"))
-        spec, owner = JobSpec(name="old", partitions=("main",)), workload.USERS[0]
+    with BenchCluster(1) as cluster:
+        (cluster.directory / "state").mkdir()
+        store = SqliteStore(str(cluster.directory / "state"))
+        spec = JobSpec(name="old", partitions=("main",))
+        owner = workload.USERS[0]
         for first in range(1, finished + 1, 50_000):
             ids = range(first, min(first + 50_000, finished + 1))
             jobs = [
@@ -134,5 +145,8 @@ def history(finished):
             ]
             store.commit([*map(SaveJob, jobs), *map(PurgeJob, ids)], {})
         store.close()
-        site.start_controller()
-        yield "sacct -j, ms", statistics.median(site.time("sacct", "-j", str(finished // 2)) for _ in range(40))
+        cluster.start_controller()
+        yield (
+            "sacct -j, ms",
+            statistics.median(cluster.time_command("sacct", "-j", str(finished // 2)) for _ in range(40)),
+        )

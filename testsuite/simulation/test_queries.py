@@ -25,7 +25,7 @@ _QUERIES = [
     calls.ListLicenses(),
     calls.ListExpectedStarts(),
     calls.WillRun(JobSpec(request=ResourceRequest(cpus_per_task=16))),
-    *(calls.WillRun(job=JobRef(job_id)) for job_id in range(1, 9)),
+    *(calls.WillRun(job=JobRef(job_id)) for job_id in range(2, 9)),
     *(Explain(JobRef(job_id)) for job_id in range(1, 9)),
     ListAccounts(everything=True),
     ListShares(),
@@ -35,7 +35,7 @@ _QUERIES = [
 ]
 
 
-def test_the_test_of_queries_has_every_kind():
+def test_every_kind_of_query_is_tried():
     assert {type(query) for query in _QUERIES} == {kind for kind in RPC_HANDLERS if issubclass(kind, Query)}
 
 

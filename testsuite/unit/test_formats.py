@@ -43,7 +43,7 @@ FORMATS = {
 }
 
 
-class Describer:
+class FormatDescriber:
     """Lists types by their encoded shape alone. A record is known by its tag, or by the path where it first appears."""
 
     def __init__(self):
@@ -108,7 +108,7 @@ def default_text(field):
 
 @pytest.fixture(scope="module")
 def descriptions():
-    describer = Describer()
+    describer = FormatDescriber()
     return {name: describer.describe(roots) for name, roots in FORMATS.items()}
 
 

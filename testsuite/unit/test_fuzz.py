@@ -1,4 +1,4 @@
-"""Any command line, message or call gives a value or a clear error. FUZZ=100 tries a hundred times as many."""
+"""Any command line, message or RPC gives a value or a clear error. FUZZ=100 tries a hundred times as many."""
 
 import contextlib
 import os
@@ -167,7 +167,7 @@ cached_decoder = cache(decoder)
 
 
 def ask(rig, call, caller=USERS[1], store=None):
-    """As the controller's shell does."""
+    """As the controller does."""
     with contextlib.suppress(Refused):
         match call:
             case calls.ListJobs():
@@ -205,7 +205,7 @@ WEIGHTY = calls.SubmitJob, calls.SubmitJob, calls.CreateStep, calls.UpdateJobs, 
 @example(
     [calls.KillJobs((JobRef(4, tasks),)) for tasks in (((7, 1, 0),), ((0, 2**62, 1), (2**63 - 1, 0, 1)))], USERS[1]
 )
-def test_the_core_answers_any_call_that_decodes(store, odd_calls, caller):
+def test_the_core_answers_any_rpc_that_decodes(store, odd_rpcs, caller):
     rig = Rig()
     for spec in (
         JobSpec(request=rig.gpus(2)),
@@ -214,7 +214,7 @@ def test_the_core_answers_any_call_that_decodes(store, odd_calls, caller):
         JobSpec(array=parse_ranges("0-5"), array_throttle=1),
     ):
         rig.submit(spec, USERS[1])
-    for call in odd_calls:
+    for call in odd_rpcs:
         with contextlib.suppress(MalformedMessage):
             call = cached_decoder(calls.AnyCall)(encode(call))
             ask(rig, call, caller, store)

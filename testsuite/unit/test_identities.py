@@ -1,4 +1,4 @@
-"""What a door remembers of the name service's answers."""
+"""What the RPC server remembers of the name service's answers."""
 
 import os
 import pwd
@@ -12,11 +12,12 @@ from batchyard.daemon.common.identities import IdentityCache, PeerCredentials
 ALICE = PeerCredentials(1000, 100, (100, 200))
 
 
-class Service:
+class FakeNameService:
     """A name service whose entries a test changes, and the cache in front of it."""
 
     def __init__(self):
-        self.names, self.asked = {1000: "alice", 100: "users", 200: "lab"}, []
+        self.names = {1000: "alice", 100: "users", 200: "lab"}
+        self.asked = []
         self.loop = EventLoop()
         self.cache = IdentityCache(self.loop)
 
@@ -33,7 +34,7 @@ class Service:
 
 @pytest.fixture
 def service(monkeypatch):
-    service = Service()
+    service = FakeNameService()
     monkeypatch.setattr(identities, "_DATABASES", dict.fromkeys(identities._DATABASES, service.look_up))
     return service
 
@@ -44,7 +45,7 @@ def test_a_name_is_asked_for_once(service):
     assert service.identify() is first and service.asked == [1000, 100, 200]
 
 
-def test_a_failed_look_up_is_repeated_for_the_next_call(service):
+def test_a_failed_look_up_is_repeated_for_the_next_rpc(service):
     del service.names[1000]
     assert service.identify().name == "1000"
     service.names[1000] = "alice"
@@ -61,7 +62,7 @@ def test_an_old_name_serves_through_an_outage_and_until_it_is_renewed(service, m
     assert service.identify().name == "alicia"
 
 
-def test_calls_that_wait_keep_their_order(service):
+def test_rpcs_that_wait_keep_their_order(service):
     order = []
     for number in range(5):
         service.cache.identify(ALICE, lambda _, number=number: order.append(number))

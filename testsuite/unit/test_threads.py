@@ -9,9 +9,9 @@ from batchyard.client.transport.loop import EventLoop
 from batchyard.daemon.common.threads import ThreadPool
 
 
-def outcomes(most, works):
+def outcomes(max_threads, works):
     loop, ended = EventLoop(), []
-    threads = ThreadPool(loop, most)
+    threads = ThreadPool(loop, max_threads)
     for work in works:
         threads.run(work, lambda outcome: ended.append((outcome, threading.current_thread())))
     loop.run(until=lambda: len(ended) == len(works))

@@ -21,14 +21,16 @@ from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import StepSpec
 from batchyard.sched.policy.admission import MAX_SELECTORS, MAX_SPEC_BYTES
 from batchyard.sched.policy.selectors import MAX_SELECTED_NODES
-from bench.stalls.sites import SMALL_PAYLOAD, answers
+from bench.stalls.clusters import SMALL_PAYLOAD, answers
 
-ON_A_BUSY_SITE, ON_AN_ELASTIC_SITE = {}, {}
+# The cases, by name.
+ON_A_BUSY_CLUSTER = {}
+ON_AN_ELASTIC_CLUSTER = {}
 LONGEST_TEXT = "x" * (MAX_SPEC_BYTES - 2000)
 WHOLE_GPUS = (Gres("gpu", "", 8),)
 
 
-def case(name, table=ON_A_BUSY_SITE):
+def case(name, table=ON_A_BUSY_CLUSTER):
     return lambda function: table.setdefault(name, function)
 
 
@@ -42,81 +44,85 @@ def largest_payload():
     return SMALL_PAYLOAD[0], environment, b"#!/bin/sh\n#" + os.urandom((2 << 20) - 8).hex().encode()
 
 
-def widest(site, **fields):
-    return JobSpec(request=ResourceRequest(site.nodes, site.nodes, gres_per_node=WHOLE_GPUS), time_limit=3600, **fields)
+def job_on_all_nodes(cluster, **fields):
+    return JobSpec(
+        request=ResourceRequest(cluster.nodes, cluster.nodes, gres_per_node=WHOLE_GPUS), time_limit=3600, **fields
+    )
 
 
-def at_once(site, requests):
+def at_once(cluster, requests):
     """Sends them all, and then reads the answers."""
     with ExitStack() as stack:
-        for sock in [stack.enter_context(site.send(*request)) for request in requests]:
+        for sock in [stack.enter_context(cluster.send(*request)) for request in requests]:
             for _ in answers(sock):
                 pass
 
 
-def running_jobs(site):
-    with site.send(ListJobs(JobFilter(uids=(site.user.uid,), states=("RUNNING",)))) as sock:
+def running_jobs(cluster):
+    with cluster.send(ListJobs(JobFilter(uids=(cluster.user.uid,), states=("RUNNING",)))) as sock:
         return [job.id for part in answers(sock) if isinstance(part, JobsReply) for job in part.jobs]
 
 
 @case("no request, while jobs end and start")
-def _(site):
+def _(cluster):
     time.sleep(3)
 
 
 @case("squeue")
-def _(site):
-    site.ask(ListJobs(steps=True))
+def _(cluster):
+    cluster.request(ListJobs(steps=True))
 
 
 @case("squeue, with the longest lists of ids and of users")
-def _(site):
-    site.ask(ListJobs(JobFilter(jobs=refs(range(MAX_RPC_BYTES // 10)))))
-    site.ask(ListJobs(JobFilter(uids=tuple(range(MAX_RPC_BYTES // 6)))))
+def _(cluster):
+    cluster.request(ListJobs(JobFilter(jobs=refs(range(MAX_RPC_BYTES // 10)))))
+    cluster.request(ListJobs(JobFilter(uids=tuple(range(MAX_RPC_BYTES // 6)))))
 
 
 @case("sinfo, 50 at once")
-def _(site):
-    at_once(site, [(calls.ListNodes(),)] * 50)
+def _(cluster):
+    at_once(cluster, [(calls.ListNodes(),)] * 50)
 
 
 @case("sacct, of all jobs and with the longest list of ids")
-def _(site):
-    site.ask(calls.ListJobHistory())
-    site.ask(calls.ListJobHistory(tuple(range(site.job_count - 1000, site.job_count + MAX_RPC_BYTES // 6))))
+def _(cluster):
+    cluster.request(calls.ListJobHistory())
+    cluster.request(
+        calls.ListJobHistory(tuple(range(cluster.job_count - 1000, cluster.job_count + MAX_RPC_BYTES // 6)))
+    )
 
 
 @case("top, and the stream of events")
-def _(site):
-    site.ask(feed.WatchCluster())
-    site.ask(feed.ReadJobChanges(0))
-    site.ask(feed.ReadJobChanges(0, tuple(site.jobs[-feed.MAX_NAMED_JOBS :])))
-    site.ask(feed.ReadJobLog(site.jobs[0]))
+def _(cluster):
+    cluster.request(feed.WatchCluster())
+    cluster.request(feed.ReadJobChanges(0))
+    cluster.request(feed.ReadJobChanges(0, tuple(cluster.jobs[-feed.MAX_NAMED_JOBS :])))
+    cluster.request(feed.ReadJobLog(cluster.jobs[0]))
 
 
 @case("sprio and sshare")
-def _(site):
-    site.ask(fairshare.ListPriorityFactors(tuple(site.jobs[-fairshare.MAX_JOBS_PER_FACTOR_QUERY :])))
-    site.ask(fairshare.ListShares())
+def _(cluster):
+    cluster.request(fairshare.ListPriorityFactors(tuple(cluster.jobs[-fairshare.MAX_JOBS_PER_FACTOR_QUERY :])))
+    cluster.request(fairshare.ListShares())
 
 
 @case("the metrics")
-def _(site):
+def _(cluster):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     for page in ("jobs", "jobs-users-accts", "nodes", "partitions", "scheduler"):
-        direct.open(f"http://127.0.0.1:{site.port}/metrics/{page}").read()
+        direct.open(f"http://127.0.0.1:{cluster.port}/metrics/{page}").read()
 
 
 @case("the other queries")
-def _(site):
-    for call in calls.Ping(), calls.ListLicenses(), calls.ReadConfig(), reservations.ListReservations():
-        site.ask(call)
-    site.ask(accounts.ListAccounts(everything=True))
+def _(cluster):
+    for rpc in calls.Ping(), calls.ListLicenses(), calls.ReadConfig(), reservations.ListReservations():
+        cluster.request(rpc)
+    cluster.request(accounts.ListAccounts(everything=True))
 
 
 @case("the requests that are only for administrators")
-def _(site):
-    names = site.node_names * (MAX_RPC_BYTES // 7 // site.nodes)
+def _(cluster):
+    names = cluster.node_names * (MAX_RPC_BYTES // 7 // cluster.nodes)
     changes = reservations.ReservationChanges()
     privileged = [
         calls.UpdateNodes(names, comment="x"),
@@ -137,241 +143,247 @@ def _(site):
         calls.Reconfigure(),
         calls.Shutdown(),
     ]
-    for call in privileged:
-        site.sent.add(type(call))
-        if site.user.uid != os.getuid():  # the cluster's owner would be obeyed
-            site.ask(call, refused=True)
+    for rpc in privileged:
+        cluster.sent.add(type(rpc))
+        if cluster.user.uid != os.getuid():  # the cluster's owner would be obeyed
+            cluster.request(rpc, refused=True)
 
 
 @case("squeue --start")
-def _(site):
-    site.ask(calls.ListExpectedStarts())
+def _(cluster):
+    cluster.request(calls.ListExpectedStarts())
 
 
 @case("sbatch --test-only, of a small job and of one on all nodes")
-def _(site):
-    site.ask(calls.WillRun(JobSpec()))
-    site.ask(calls.WillRun(widest(site)))
+def _(cluster):
+    cluster.request(calls.WillRun(JobSpec()))
+    cluster.request(calls.WillRun(job_on_all_nodes(cluster)))
 
 
 @case("why, of the last job and of one on all nodes")
-def _(site):
-    site.ask(Explain(JobRef(site.jobs[-1])))
-    wide = JobRef(site.submit(widest(site)))
-    site.ask(Explain(wide))
-    site.ask(KillJobs((wide,)))
+def _(cluster):
+    cluster.request(Explain(JobRef(cluster.jobs[-1])))
+    wide = JobRef(cluster.submit(job_on_all_nodes(cluster)))
+    cluster.request(Explain(wide))
+    cluster.request(KillJobs((wide,)))
 
 
 @case("sbatch, with the largest script and environment")
-def _(site):
-    job = site.submit(JobSpec(hold=True), largest_payload())
-    site.ask(calls.ReadPayload(JobRef(job)))
+def _(cluster):
+    job = cluster.submit(JobSpec(hold=True), largest_payload())
+    cluster.request(calls.ReadPayload(JobRef(job)))
 
 
 @case("sbatch, 2,000 at once, each of another shape")
-def _(site):
+def _(cluster):
     specs = (
         JobSpec(request=ResourceRequest(mem_per_node=1000 + size, gres_per_node=WHOLE_GPUS)) for size in range(2000)
     )
-    at_once(site, [(calls.SubmitJob(new_token(), spec), SMALL_PAYLOAD) for spec in specs])
+    at_once(cluster, [(calls.SubmitJob(new_token(), spec), SMALL_PAYLOAD) for spec in specs])
 
 
 @case("sbatch, with the most selectors and tasks")
-def _(site):
+def _(cluster):
     selectors = tuple(f"node=!n{number}" for number in range(MAX_SELECTORS))
-    site.submit(JobSpec(request=ResourceRequest(MAX_SELECTED_NODES // MAX_SELECTORS, select=selectors)))
-    site.submit(JobSpec(request=ResourceRequest(ntasks=site.nodes * 32)))
-    site.submit(JobSpec(request=ResourceRequest(ntasks=site.nodes * 32, layout=site.node_names * 32)))
+    cluster.submit(JobSpec(request=ResourceRequest(MAX_SELECTED_NODES // MAX_SELECTORS, select=selectors)))
+    cluster.submit(JobSpec(request=ResourceRequest(ntasks=cluster.nodes * 32)))
+    cluster.submit(JobSpec(request=ResourceRequest(ntasks=cluster.nodes * 32, layout=cluster.node_names * 32)))
 
 
 @case("sbatch, of an array with the most dependencies")
-def _(site):
-    parents = site.jobs[-(MAX_SPEC_BYTES // 25) :]
+def _(cluster):
+    parents = cluster.jobs[-(MAX_SPEC_BYTES // 25) :]
     dependencies = Dependencies(tuple(Dependency("afterany", job) for job in parents))
-    array = site.submit(JobSpec(array=((1, site.job_count, 1),), dependencies=dependencies))
-    site.ask(ControlJobs((JobRef(array, ((1, 100, 1),)),), JobAction.HOLD))
-    site.ask(Explain(JobRef(array)))
-    site.ask(KillJobs(refs(parents[-100:])))
-    site.ask(KillJobs((JobRef(array),)))
+    array = cluster.submit(JobSpec(array=((1, cluster.job_count, 1),), dependencies=dependencies))
+    cluster.request(ControlJobs((JobRef(array, ((1, 100, 1),)),), JobAction.HOLD))
+    cluster.request(Explain(JobRef(array)))
+    cluster.request(KillJobs(refs(parents[-100:])))
+    cluster.request(KillJobs((JobRef(array),)))
 
 
 @case("sbatch, of two arrays that aftercorr pairs")
-def _(site):
-    tasks = ((1, min(site.job_count, 10_000), 1),)
-    first = site.submit(JobSpec(array=tasks, hold=True))
-    second = site.submit(JobSpec(array=tasks, dependencies=Dependencies((Dependency("aftercorr", first),))))
-    site.ask(KillJobs(refs([first])))
-    site.ask(KillJobs(refs([second])))
+def _(cluster):
+    tasks = ((1, min(cluster.job_count, 10_000), 1),)
+    first = cluster.submit(JobSpec(array=tasks, hold=True))
+    second = cluster.submit(JobSpec(array=tasks, dependencies=Dependencies((Dependency("aftercorr", first),))))
+    cluster.request(KillJobs(refs([first])))
+    cluster.request(KillJobs(refs([second])))
 
 
 @case("hold and cancel ranges of an array's tasks")
-def _(site):
-    count = site.job_count
-    array = site.submit(JobSpec(array=((1, count, 1),)))
-    site.ask(KillJobs((JobRef(array, ((1, count - 1, 2),)),)))
-    site.ask(ControlJobs((JobRef(array, ((1, count // 20, 1),)),), JobAction.HOLD))
-    site.ask(ListJobs(JobFilter((JobRef(array, ((1, 2**40, 1),)), JobRef(array, ((0, 2**40, 2),))))))
-    site.ask(Explain(JobRef(array, ((2, 4000, 2),))))
-    site.ask(KillJobs((JobRef(array),)))
+def _(cluster):
+    count = cluster.job_count
+    array = cluster.submit(JobSpec(array=((1, count, 1),)))
+    cluster.request(KillJobs((JobRef(array, ((1, count - 1, 2),)),)))
+    cluster.request(ControlJobs((JobRef(array, ((1, count // 20, 1),)),), JobAction.HOLD))
+    cluster.request(ListJobs(JobFilter((JobRef(array, ((1, 2**40, 1),)), JobRef(array, ((0, 2**40, 2),))))))
+    cluster.request(Explain(JobRef(array, ((2, 4000, 2),))))
+    cluster.request(KillJobs((JobRef(array),)))
 
 
 @case("scontrol top, of the last job")
-def _(site):
-    site.ask(
+def _(cluster):
+    cluster.request(
         ControlJobs(
-            refs([site.submit(JobSpec(request=ResourceRequest(gres_per_node=WHOLE_GPUS), nice=10**6))]), JobAction.TOP
+            refs([cluster.submit(JobSpec(request=ResourceRequest(gres_per_node=WHOLE_GPUS), nice=10**6))]),
+            JobAction.TOP,
         )
     )
 
 
 @case("hold and release all jobs")
-def _(site):
-    site.ask(ControlJobs(refs(site.jobs), JobAction.HOLD))
-    site.ask(ControlJobs(refs(site.jobs), JobAction.RELEASE))
+def _(cluster):
+    cluster.request(ControlJobs(refs(cluster.jobs), JobAction.HOLD))
+    cluster.request(ControlJobs(refs(cluster.jobs), JobAction.RELEASE))
 
 
 @case("update all jobs")
-def _(site):
-    site.ask(UpdateJobs(refs(site.jobs), ("time_limit",), JobSpec(time_limit=3000)))
+def _(cluster):
+    cluster.request(UpdateJobs(refs(cluster.jobs), ("time_limit",), JobSpec(time_limit=3000)))
 
 
 @case("update 300 jobs with the longest comment, and list them")
-def _(site):
-    targets = refs(site.jobs[-400:-100])
-    site.ask(UpdateJobs(targets, ("comment",), JobSpec(comment=LONGEST_TEXT)))
-    site.ask(ListJobs(JobFilter(jobs=targets)))
-    site.ask(calls.ListJobHistory(tuple(ref.id for ref in targets)))
-    site.ask(KillJobs(targets))
-    site.ask(feed.ReadJobChanges(site.ask(feed.ReadJobChanges()).last - len(targets)))
+def _(cluster):
+    targets = refs(cluster.jobs[-400:-100])
+    cluster.request(UpdateJobs(targets, ("comment",), JobSpec(comment=LONGEST_TEXT)))
+    cluster.request(ListJobs(JobFilter(jobs=targets)))
+    cluster.request(calls.ListJobHistory(tuple(ref.id for ref in targets)))
+    cluster.request(KillJobs(targets))
+    cluster.request(feed.ReadJobChanges(cluster.request(feed.ReadJobChanges()).last - len(targets)))
 
 
 @case("signal, notify and measure the running jobs")
-def _(site):
-    running = refs(running_jobs(site))
-    site.ask(KillJobs(running, signal.SIGUSR1))
-    site.ask(calls.NotifyJobs(running, "x" * MAX_NOTIFY_LENGTH))
-    site.send(calls.StatSteps(running[0])).close()  # the simulated nodes take no samples
+def _(cluster):
+    running = refs(running_jobs(cluster))
+    cluster.request(KillJobs(running, signal.SIGUSR1))
+    cluster.request(calls.NotifyJobs(running, "x" * MAX_NOTIFY_LENGTH))
+    cluster.send(calls.StatSteps(running[0])).close()  # the simulated nodes take no samples
 
 
-def keep_open(site, stack, requests):
+def keep_open(cluster, stack, requests):
     """A hundred at a time, since a user may have fewer requests on their way than waiting."""
     for number, request in enumerate(requests):
-        stack.enter_context(site.send(*request))
+        stack.enter_context(cluster.send(*request))
         if number % 100 == 99:
-            site.ask(calls.Ping())
+            cluster.request(calls.Ping())
 
 
 @case("thousands of commands wait for a job, which ends")
-def _(site):
-    job = site.submit(JobSpec(hold=True))
-    cursor = site.ask(feed.ReadJobChanges()).last
+def _(cluster):
+    job = cluster.submit(JobSpec(hold=True))
+    cursor = cluster.request(feed.ReadJobChanges()).last
     with ExitStack() as stack:
         keep_open(
-            site, stack, [(calls.WaitForJob(job),), (feed.ReadJobChanges(cursor, (job,)),)] * (site.job_count // 40)
+            cluster,
+            stack,
+            [(calls.WaitForJob(job),), (feed.ReadJobChanges(cursor, (job,)),)] * (cluster.job_count // 40),
         )
-        site.ask(KillJobs(refs([job])))
-        site.wait_until_idle()
+        cluster.request(KillJobs(refs([job])))
+        cluster.wait_until_idle()
 
 
 @case("thousands of commands wait for a job, and all hang up")
-def _(site):
-    job = site.submit(JobSpec(hold=True))
+def _(cluster):
+    job = cluster.submit(JobSpec(hold=True))
     with ExitStack() as stack:
-        keep_open(site, stack, [(calls.WaitForJob(job),)] * (site.job_count // 20))
+        keep_open(cluster, stack, [(calls.WaitForJob(job),)] * (cluster.job_count // 20))
 
 
 @case("requeue the running jobs")
-def _(site):
-    site.ask(ControlJobs(refs(running_jobs(site)), JobAction.REQUEUE))
+def _(cluster):
+    cluster.request(ControlJobs(refs(running_jobs(cluster)), JobAction.REQUEUE))
 
 
 @case("scancel all jobs")
-def _(site):
-    last = site.submit(JobSpec(hold=True))
-    site.ask(KillJobs(refs(range(1, last + 1))))
+def _(cluster):
+    last = cluster.submit(JobSpec(hold=True))
+    cluster.request(KillJobs(refs(range(1, last + 1))))
 
 
-def _empty_the_cluster(site):
+def _empty_the_cluster(cluster):
     """As its administrator."""
-    unfinished = site.cluster.list_jobs(ListJobs(JobFilter(states=feed.UNFINISHED_STATES))).jobs
-    site.cluster.call(KillJobs(refs(job.id for job in unfinished)), JobErrors)
+    unfinished = cluster.client.list_jobs(ListJobs(JobFilter(states=feed.UNFINISHED_STATES))).jobs
+    cluster.client.call(KillJobs(refs(job.id for job in unfinished)), JobErrors)
 
 
-def _run(site, spec, blobs=SMALL_PAYLOAD):
+def _run(cluster, spec, blobs=SMALL_PAYLOAD):
     """Submits it, and waits until it or one of its tasks has started."""
-    job = site.submit(spec, blobs)
-    while not site.cluster.list_jobs(ListJobs(JobFilter(refs([job]), states=("RUNNING",)))).jobs:
+    job = cluster.submit(spec, blobs)
+    while not cluster.client.list_jobs(ListJobs(JobFilter(refs([job]), states=("RUNNING",)))).jobs:
         time.sleep(0.1)
     return job
 
 
 @case("a job on all nodes, a step on all, and 200 that wait")
-def _(site):
-    _empty_the_cluster(site)
-    job = site.submit(widest(site, kind=JobKind.ATTACHED), ())
+def _(cluster):
+    _empty_the_cluster(cluster)
+    job = cluster.submit(job_on_all_nodes(cluster, kind=JobKind.ATTACHED), ())
     with ExitStack() as stack:
-        updates = answers(stack.enter_context(site.send(calls.AttachToJob(job))))
+        updates = answers(stack.enter_context(cluster.send(calls.AttachToJob(job))))
         next(each for each in updates if isinstance(each, JobUpdate) and each.job.state is JobState.RUNNING)
-        site.ask(calls.LookUpAllocation(JobRef(job)))
-        step = StepSpec(request=ResourceRequest(site.nodes, site.nodes, gres_per_node=WHOLE_GPUS))
-        updates = answers(stack.enter_context(site.send(calls.CreateStep(new_token(), job, step), SMALL_PAYLOAD)))
+        cluster.request(calls.LookUpAllocation(JobRef(job)))
+        step = StepSpec(request=ResourceRequest(cluster.nodes, cluster.nodes, gres_per_node=WHOLE_GPUS))
+        updates = answers(stack.enter_context(cluster.send(calls.CreateStep(new_token(), job, step), SMALL_PAYLOAD)))
         next(each for each in updates if isinstance(each, StepUpdate))
         small = StepSpec(request=ResourceRequest(1, 1, ntasks=1, gres_per_node=(Gres("gpu"),)), exact=True)
-        keep_open(site, stack, [(calls.CreateStep(new_token(), job, small), SMALL_PAYLOAD) for _ in range(200)])
-        site.ask(Explain(JobRef(job)))
-        site.ask(KillJobs((JobRef(job, step=0),)))
-        site.wait_until_idle()
-        site.ask(ListJobs(JobFilter((JobRef(job),)), steps=True))
-        site.ask(calls.CompleteAllocation(job, SUCCESS))
+        keep_open(cluster, stack, [(calls.CreateStep(new_token(), job, small), SMALL_PAYLOAD) for _ in range(200)])
+        cluster.request(Explain(JobRef(job)))
+        cluster.request(KillJobs((JobRef(job, step=0),)))
+        cluster.wait_until_idle()
+        cluster.request(ListJobs(JobFilter((JobRef(job),)), steps=True))
+        cluster.request(calls.CompleteAllocation(job, SUCCESS))
 
 
 @case("jobs start on all nodes, with the hardest shapes")
-def _(site):
-    cpus, gpus = site.nodes * 64, site.nodes * 8
+def _(cluster):
+    cpus = cluster.nodes * 64
+    gpus = cluster.nodes * 8
     for request in (
         ResourceRequest(ntasks=cpus // 2, contiguous=True),
-        ResourceRequest(1, site.nodes, node_counts=tuple(range(1, site.nodes + 1)), ntasks=cpus, use_min_nodes=True),
+        ResourceRequest(
+            1, cluster.nodes, node_counts=tuple(range(1, cluster.nodes + 1)), ntasks=cpus, use_min_nodes=True
+        ),
         ResourceRequest(gres_per_job=(Gres("gpu", "", gpus),)),
         ResourceRequest(ntasks=2 * gpus, gres_per_task=(Gres("gpu", "", Decimal("0.5")),)),
     ):
-        _empty_the_cluster(site)
-        _run(site, JobSpec(request=request))
+        _empty_the_cluster(cluster)
+        _run(cluster, JobSpec(request=request))
 
 
 @case("a job runs thousands of steps at once, and is cancelled")
-def _(site):
-    _empty_the_cluster(site)
-    job = _run(site, JobSpec(kind=JobKind.DETACHED))
-    steps = (calls.CreateStep(new_token(), job, StepSpec(overlap=True)) for _ in range(site.job_count // 40))
+def _(cluster):
+    _empty_the_cluster(cluster)
+    job = _run(cluster, JobSpec(kind=JobKind.DETACHED))
+    steps = (calls.CreateStep(new_token(), job, StepSpec(overlap=True)) for _ in range(cluster.job_count // 40))
     with ExitStack() as stack:
-        keep_open(site, stack, ((step, SMALL_PAYLOAD) for step in steps))
-        site.ask(KillJobs(refs([job])))
-        site.wait_until_idle()
+        keep_open(cluster, stack, ((step, SMALL_PAYLOAD) for step in steps))
+        cluster.request(KillJobs(refs([job])))
+        cluster.wait_until_idle()
 
 
 @case("an array starts, with the largest script and environment")
-def _(site):
-    _empty_the_cluster(site)
-    _run(site, JobSpec(array=((1, 40, 1),)), largest_payload())
+def _(cluster):
+    _empty_the_cluster(cluster)
+    _run(cluster, JobSpec(array=((1, 40, 1),)), largest_payload())
 
 
 @case("an array fills the cluster")
-def _(site):
-    _run(site, JobSpec(array=((1, site.job_count, 1),), request=ResourceRequest(gres_per_node=(Gres("gpu"),))))
+def _(cluster):
+    _run(cluster, JobSpec(array=((1, cluster.job_count, 1),), request=ResourceRequest(gres_per_node=(Gres("gpu"),))))
 
 
-@case("the autoscaler decides, for jobs of 7,500 shapes", ON_AN_ELASTIC_SITE)
-def _(site):
-    site.submit(JobSpec())
-    time.sleep(6)  # longer than it rests
+@case("the autoscaler decides, for jobs of 7,500 shapes", ON_AN_ELASTIC_CLUSTER)
+def _(cluster):
+    cluster.submit(JobSpec())
+    time.sleep(6)  # longer than the autoscaler's interval
 
 
-@case("batchyard scale", ON_AN_ELASTIC_SITE)
-def _(site):
-    site.ask(elastic.ShowScaling())
+@case("batchyard scale", ON_AN_ELASTIC_CLUSTER)
+def _(cluster):
+    cluster.request(elastic.ShowScaling())
 
 
-@case("why and sbatch --test-only, of jobs that need a launch", ON_AN_ELASTIC_SITE)
-def _(site):
-    site.ask(Explain(JobRef(site.jobs[-1])))
-    site.ask(calls.WillRun(JobSpec(request=ResourceRequest(site.nodes // 2))))
+@case("why and sbatch --test-only, of jobs that need a launch", ON_AN_ELASTIC_CLUSTER)
+def _(cluster):
+    cluster.request(Explain(JobRef(cluster.jobs[-1])))
+    cluster.request(calls.WillRun(JobSpec(request=ResourceRequest(cluster.nodes // 2))))

@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[3]
 
 @pytest.fixture
 def cluster(monkeypatch):
-    """A virtual cluster in the test's folder, which `start` starts."""
+    """A virtual cluster in the test's directory, which `start` starts."""
     monkeypatch.setenv("SLURM_CONF", str(Path.cwd() / "c/etc/slurm.conf"))
     yield
     atf.run_command("batchyard down --dir c")
@@ -61,7 +61,7 @@ def test_init_gives_a_cluster_that_runs_a_job(cluster):
     }
     assert re.fullmatch(r"\S+ is usable: 1 node, 1 partition\n", atf.run_command_output("batchyard check -q"))
     key, here = Path("c/etc/batchyard.key").read_text(), Path.cwd() / "c"
-    with open("c/etc/slurm.conf", "a") as conf:  # keeps it off the machine's own folders and ports
+    with open("c/etc/slurm.conf", "a") as conf:  # keeps it off the machine's own directories and ports
         print(f"SlurmctldPort=0\nStateSaveLocation={here}/state\nSlurmdSpoolDir={here}/spool", file=conf)
         print(f"SlurmctldPidFile={here}/controller.pid\nSlurmdPidFile={here}/node.pid", file=conf)
         print(f"SlurmctldLogFile={here}/log\nSlurmdLogFile={here}/log", file=conf)
@@ -138,7 +138,7 @@ def test_a_restore_repeats_no_job_and_no_id(cluster):
     atf.run_command("batchyard backup copy; touch ending.gate waiting.gate", fatal=True)
     atf.wait_for_job_state(waiting, "COMPLETED", fatal=True)
     later = atf.submit_job_sbatch("-o later.out --wrap 'echo $$; exec sleep 600'", fatal=True)
-    stray = Path("/proc", atf.wait_for_text("later.out").strip())
+    orphan = Path("/proc", atf.wait_for_text("later.out").strip())
     assert "stop it first" in atf.run_command_error("batchyard restore copy", fatal=True, xfail=True)
 
     stop("slurmctld")
@@ -150,7 +150,7 @@ def test_a_restore_repeats_no_job_and_no_id(cluster):
 
     assert outcome(old) == "FAILED|4:0"
     assert atf.submit_job_sbatch("-W --wrap true", fatal=True) > later
-    atf.repeat_until(lambda: not stray.exists(), fatal=True)
+    atf.repeat_until(lambda: not orphan.exists(), fatal=True)
     for job in (ending, waiting):
         atf.wait_for_job_state(job, "PENDING", "JobHeldUser", fatal=True)
     Path("lasting.gate").touch()
@@ -202,7 +202,7 @@ def test_running_jobs_survive_an_upgrade(cluster, monkeypatch):
     start("--cpus 4")
     jobs = {"early": gated("early", then="exit 3"), "late": gated("late", then="srun echo step; exit 4")}
     jobs["cancelled"] = gated("cancelled")
-    follower = atf.submit_job_sbatch(f"-d afternotok:{jobs['late']} -o follower.out --wrap 'echo ran'", fatal=True)
+    dependent = atf.submit_job_sbatch(f"-d afternotok:{jobs['late']} -o dependent.out --wrap 'echo ran'", fatal=True)
     for name in jobs:
         atf.wait_for_text(f"{name}.starts")
 
@@ -215,7 +215,7 @@ def test_running_jobs_survive_an_upgrade(cluster, monkeypatch):
         assert store.execute("PRAGMA user_version").fetchone() == (VERSION + 1,)
 
     atf.run_command(f"touch late.gate; scancel {jobs['cancelled']}", fatal=True)
-    atf.wait_for_job_state(follower, "COMPLETED", fatal=True)
+    atf.wait_for_job_state(dependent, "COMPLETED", fatal=True)
     atf.wait_for_job_state(jobs["cancelled"], "CANCELLED", fatal=True)
     assert [outcome(jobs[name]) for name in ("early", "late")] == ["FAILED|3:0", "FAILED|4:0"]
     assert Path("late.out").read_text() == "step\n"

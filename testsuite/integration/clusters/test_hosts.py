@@ -27,10 +27,10 @@ SlurmdParameters=config_overrides
 SelectTypeParameters=CR_CPU
 ReturnToService=1
 GresTypes=gpu
-StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
-SlurmctldPidFile={folder}/pid
-SlurmdPidFile={folder}/pid
+StateSaveLocation={directory}/state
+SlurmdSpoolDir={directory}/spool
+SlurmctldPidFile={directory}/pid
+SlurmdPidFile={directory}/pid
 NodeName=node[1-2] CPUs=2 Gres=gpu:2
 PartitionName=main Nodes=ALL Default=YES
 """
@@ -70,7 +70,7 @@ class Host:
         self.name, self.daemon, self.namespace = name, daemon, f"batchyard-{os.getpid()}-{name}"
 
     @property
-    def folder(self):
+    def directory(self):
         return atf.cluster_path / self.name
 
     @property
@@ -78,7 +78,7 @@ class Host:
         return atf.cluster_path / "log" / self.name
 
     def line(self, command):
-        return f"nsenter --net=/run/netns/{self.namespace} env SLURM_CONF={self.folder}/slurm.conf {command}"
+        return f"nsenter --net=/run/netns/{self.namespace} env SLURM_CONF={self.directory}/slurm.conf {command}"
 
     def run(self, command, **options):
         return atf.run_command(self.line(command), **options)
@@ -87,15 +87,17 @@ class Host:
         return self.run(command, fatal=True, quiet=True)["stdout"]
 
     def write_conf(self, old="", new=""):
-        self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / "slurm.new").write_text(CONF.format(name=self.name, folder=self.folder).replace(old, new))
-        (self.folder / "slurm.new").replace(self.folder / "slurm.conf")
+        self.directory.mkdir(parents=True, exist_ok=True)
+        (self.directory / "slurm.new").write_text(
+            CONF.format(name=self.name, directory=self.directory).replace(old, new)
+        )
+        (self.directory / "slurm.new").replace(self.directory / "slurm.conf")
 
     def start(self, wrapper=""):
         self.run(f"{wrapper} {self.daemon} -L {self.log}", fatal=True)
 
     def copy_key(self):
-        shutil.copy(HEAD.folder / "batchyard.key", self.folder)
+        shutil.copy(HEAD.directory / "batchyard.key", self.directory)
 
     def power_off(self):
         def pids():
@@ -186,14 +188,14 @@ def test_srun_works_on_a_head_whose_own_name_is_a_loopback_address_there():
         host.write_conf("head(192.0.2.1)", "head\nSlurmctldPort=6900")
     head.start(on_head)
     try:
-        shutil.copy(head.folder / "batchyard.key", node.folder)
+        shutil.copy(head.directory / "batchyard.key", node.directory)
         node.start(on_node)
         assert head.output(f"{on_head} srun -w node1 printenv SLURM_LAUNCH_NODE_IPADDR") == "192.0.2.1\n"
     finally:
         head.output(f"{on_head} scontrol shutdown")
 
 
-def test_a_job_uses_its_own_host_s_door():
+def test_a_job_uses_its_own_host_s_rpc_server():
     LOGIN.output("sbatch -W -w node2 -o out --wrap 'srun squeue -h -o %N; sacct -nX'")
     assert Path("out").read_text().startswith("node2\n")
 
@@ -274,7 +276,7 @@ def wait_for_complaint(words):
 
 def test_a_host_with_a_wrong_key_is_told_so_and_joins_once_it_has_the_right_one():
     LOGIN.power_off()
-    (LOGIN.folder / "batchyard.key").write_text("wrong" * 10)
+    (LOGIN.directory / "batchyard.key").write_text("wrong" * 10)
     LOGIN.start()
     wait_for_complaint("refuses this host's batchyard.key")
     LOGIN.copy_key()
@@ -326,8 +328,8 @@ def test_a_partitioned_node_s_jobs_move_on_and_their_old_copies_are_killed_when_
 def test_a_rebooted_node_s_jobs_are_requeued_or_fail_and_none_starts_twice():
     requeued, failed, _ = start_jobs_on_node1()
     NODE1.power_off()
-    for folder in (NODE1.folder / "spool").glob("job*"):  # nothing there was synced
-        shutil.rmtree(folder)
+    for directory in (NODE1.directory / "spool").glob("job*"):  # nothing there was synced
+        shutil.rmtree(directory)
     Path("boot_id").write_text(f"{uuid.uuid4()}\n")
     NODE1.start("unshare -m sh -c 'mount --bind boot_id /proc/sys/kernel/random/boot_id && exec \"$@\"' sh")
     wait_for_runs(requeued, "REQUEUED", "COMPLETED")
@@ -351,7 +353,7 @@ def test_the_ssh_example_launches_a_node_and_terminates_it():
         HEAD.output("scontrol reconfigure")
         assert "192.0.2.4/" in HEAD.output("srun -c7 ip -brief address") and Path("set-up").exists()
         atf.repeat_until(lambda: HEAD.output("sinfo -hn spare1 -o %T"), "idle~\n".__eq__, fatal=True)
-        assert not list(here.glob(".batchyard-*.pid")) and not (HEAD.folder / "pid-spare1").exists()
+        assert not list(here.glob(".batchyard-*.pid")) and not (HEAD.directory / "pid-spare1").exists()
     finally:
         os.kill(int(Path("pid").read_text()), signal.SIGTERM)
         HEAD.write_conf()

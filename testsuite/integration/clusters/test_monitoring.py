@@ -107,7 +107,7 @@ def test_sdiag_names_the_longest_pause_and_its_cause():
         assert re.search(rf"\t{label}: +elapsed:[1-9]\d* +cpu:[1-9]\d* +at .+, cause: \w", text)
 
 
-def test_sdiag_sorts_and_resets_its_calls():
+def test_sdiag_sorts_and_resets_its_rpcs():
     atf.run_command("sdiag -r && scontrol show licenses && scontrol show licenses && srun true", fatal=True)
     assert rpcs()["REQUEST_LICENSE_INFO"][:2] == (1021, 2)
     for options, column, falling in (("", 1, True), ("-ti", 0, False), ("-T", 2, True), ("--sort-by-time", 3, True)):

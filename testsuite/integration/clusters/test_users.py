@@ -57,7 +57,7 @@ def test_an_account_s_job_has_its_name_and_cannot_claim_another():
         atf.run_command(f"{line} sbatch {option} --wrap true", fatal=True, xfail=True)
 
 
-def test_supplementary_groups_open_a_folder_to_the_job_and_to_its_output():
+def test_supplementary_groups_open_a_directory_to_the_job_and_to_its_output():
     Path("team").mkdir(0o770)
     atf.run_command("chown :61200 team && chmod 770 team", fatal=True)
     atf.run_command(f"{ALICE} sbatch -W -o team/out --wrap 'touch team/made'", fatal=True)
@@ -71,7 +71,7 @@ def test_supplementary_groups_open_a_folder_to_the_job_and_to_its_output():
         "sbatch -W -o link0 --wrap 'echo lost'",
         "sbatch -W -o /dev/null -e hard --open-mode=append --wrap 'echo lost >&2'",
         "sbatch -W -o dangling --wrap true",
-        "sbatch -W -o folder/new/out --wrap true",
+        "sbatch -W -o directory/new/out --wrap true",
         "sbatch -W -i link0 -o out --wrap cat",
         "sbatch -W -i /proc/self/environ -o out --wrap cat",
         "srun -o link0 echo lost",
@@ -84,7 +84,7 @@ def test_files_are_opened_with_the_user_s_rights(command):
     Path("private/precious").write_text("kept")
     Path("private/precious").chmod(0o660)
     Path("hard").hardlink_to("private/precious")
-    for link, target in {"link0": "private/precious", "dangling": "private/made", "folder": "private"}.items():
+    for link, target in {"link0": "private/precious", "dangling": "private/made", "directory": "private"}.items():
         Path(link).symlink_to(target)
     assert "kept" not in atf.run_command_output(f"{ALICE} {command}", fatal=True, xfail=True)
     assert os.listdir("private") == ["precious"] and Path("hard").read_text() == "kept"
@@ -107,7 +107,7 @@ def test_nothing_of_the_daemons_reaches_a_job():
         ls /proc/self/fd
     """
     atf.make_bash_script("job", body)
-    expected = ["CapPrm:", "0" * 16, "0", "1", "2", "3"]  # the last is the folder that ls reads
+    expected = ["CapPrm:", "0" * 16, "0", "1", "2", "3"]  # the last is the directory that ls reads
     atf.run_command(f"{ALICE} sbatch -W -o out job", fatal=True)
     assert Path("out").read_text().split() == expected
     assert atf.run_command_output(f"{ALICE} srun --mpi=none ./job", fatal=True).split() == expected

@@ -1,4 +1,4 @@
-"""The accelerator changes speed only."""
+"""The fork server changes speed only."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ import pytest
 import atf
 from batchyard.cli import launcher
 
-pytestmark = pytest.mark.skipif(os.environ.get("BATCHYARD_ACCELERATE") == "0", reason="the accelerator is off")
+pytestmark = pytest.mark.skipif(os.environ.get("BATCHYARD_ACCELERATE") == "0", reason="the fork server is off")
 CAROL = "setpriv --reuid=61103 --regid=61103 --groups=61201"
 
 
@@ -25,7 +25,7 @@ def setup():
     atf.require_slurm_running()
 
 
-def warm_processes(conf=None):
+def fork_server_processes(conf=None):
     wanted = ["batchyard.cli.forkserver.server", conf or os.environ["SLURM_CONF"]]
     return [each for each in psutil.process_iter(["cmdline"]) if (each.info["cmdline"] or [])[-2:] == wanted]
 
@@ -37,7 +37,7 @@ def send(number, processes):
 
 
 def start_squeue(prefix=""):
-    """A command that keeps running, and the warm process's child that runs it, if one does."""
+    """A command that keeps running, and the fork server's child that runs it, if one does."""
     heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
     command = subprocess.Popen(
         f"exec {prefix} squeue -i 600", shell=True, stdout=subprocess.PIPE, preexec_fn=heed_ctrl_c
@@ -51,7 +51,7 @@ def start_squeue(prefix=""):
         except OSError:
             return False
 
-    return command, next(filter(writes_to_it, warm_processes()), None)
+    return command, next(filter(writes_to_it, fork_server_processes()), None)
 
 
 def ended(process):
@@ -129,14 +129,14 @@ def test_it_acts_as_the_caller_and_only_in_the_caller_s_namespaces():
         assert child is None
 
 
-def test_a_command_whose_warm_child_is_killed_says_so():
+def test_a_command_whose_fork_server_child_is_killed_says_so():
     command, child = start_squeue("2>&1")
     child.kill()
     assert b"was killed" in command.communicate(timeout=60)[0] and command.returncode == 128 + signal.SIGKILL
 
 
-def test_a_stopped_warm_process_only_delays_a_command_which_runs_once():
-    stopped = warm_processes()
+def test_a_stopped_fork_server_only_delays_a_command_which_runs_once():
+    stopped = fork_server_processes()
     send(signal.SIGSTOP, stopped)
     try:
         atf.submit_job_sbatch("-H -J once --wrap true", fatal=True)
@@ -146,8 +146,8 @@ def test_a_stopped_warm_process_only_delays_a_command_which_runs_once():
     atf.cancel_all_jobs()
 
 
-def test_a_killed_warm_process_costs_only_speed():
-    send(signal.SIGKILL, warm_processes())
+def test_a_killed_fork_server_costs_only_speed():
+    send(signal.SIGKILL, fork_server_processes())
     assert atf.run_command_output("srun echo ok", fatal=True) == "ok\n"
 
 
@@ -167,6 +167,6 @@ def test_an_upgraded_package_is_never_served_by_old_code(monkeypatch):
         (copy / "cli/launcher.py").touch()
         assert [atf.run_command_output(version) for _ in range(3)] == ["slurm 99\n"] * 3
         assert atf.run_command_output(f"PYTHONPATH= {version}") == "slurm 26.05.3\n"
-        assert warm_processes(str(Path("c/etc/slurm.conf").resolve()))
+        assert fork_server_processes(str(Path("c/etc/slurm.conf").resolve()))
     finally:
         atf.run_command("batchyard down --dir c", fatal=True)

@@ -19,25 +19,25 @@ from batchyard.sched.model.replies import JobSubmitted
 HOLD = "--wrap 'echo $$ >> pids$SLURM_JOB_ID; exec sleep 600'"
 
 
-class Lab:
-    def __init__(self, folder):
-        self.folder = folder
+class VirtualCluster:
+    def __init__(self, directory):
+        self.directory = directory
 
     def edit(self, file, old, new):
-        path = self.folder / "etc" / file
+        path = self.directory / "etc" / file
         assert old in path.read_text()
         path.write_text(path.read_text().replace(old, new))
 
     def kill(self, daemon):
-        process = psutil.Process(int((self.folder / f"run/{daemon}.pid").read_text()))
+        process = psutil.Process(int((self.directory / f"run/{daemon}.pid").read_text()))
         process.send_signal(signal.SIGKILL)
         atf.repeat_until(lambda: not is_alive(process.pid), fatal=True)
 
     def start(self):
-        atf.run_command(f"batchyard up --dir {self.folder}", fatal=True)
+        atf.run_command(f"batchyard up --dir {self.directory}", fatal=True)
 
     def log(self, daemon):
-        return (self.folder / f"log/{daemon}.log").read_text()
+        return (self.directory / f"log/{daemon}.log").read_text()
 
 
 def is_alive(pid):
@@ -50,12 +50,12 @@ def is_alive(pid):
 
 @pytest.fixture
 def lab(monkeypatch):
-    folder = Path.cwd() / "lab"
-    atf.run_command(f"batchyard up --dir {folder} --nodes 2 --cpus 4 --gpus 4", fatal=True)
-    monkeypatch.setenv("SLURM_CONF", str(folder / "etc/slurm.conf"))
-    yield Lab(folder)
-    atf.run_command(f"batchyard down --dir {folder}", fatal=True)
-    assert not any("Traceback" in log.read_text() for log in folder.glob("log/*"))
+    directory = Path.cwd() / "lab"
+    atf.run_command(f"batchyard up --dir {directory} --nodes 2 --cpus 4 --gpus 4", fatal=True)
+    monkeypatch.setenv("SLURM_CONF", str(directory / "etc/slurm.conf"))
+    yield VirtualCluster(directory)
+    atf.run_command(f"batchyard down --dir {directory}", fatal=True)
+    assert not any("Traceback" in log.read_text() for log in directory.glob("log/*"))
 
 
 def start(options):
@@ -90,7 +90,7 @@ def test_a_conf_that_takes_from_a_running_job_is_refused_with_its_id(lab):
     assert is_alive(pid) and atf.get_job_parameter(job, "JobState") == "RUNNING"
 
 
-def test_a_job_is_ended_before_its_card_is_given_away_under_another_number(lab):
+def test_a_job_is_ended_before_its_gpu_is_given_away_under_another_number(lab):
     job, pid = start("-w node1 --gpus=1")
     lab.kill("slurmd-node1")
     lab.edit("gres.conf", "node1/gpu[0-3]", "node1/gpu[1-4]")
@@ -110,7 +110,7 @@ def test_a_job_does_not_run_twice_when_its_spool_is_lost(lab, loss):
         assert is_alive(pid)
     lab.kill("slurmd-node1")
     if loss == "deleted":
-        shutil.rmtree(lab.folder / "spool/node1")
+        shutil.rmtree(lab.directory / "spool/node1")
     lab.start()
     second_run(job)
     assert not is_alive(pid)
@@ -133,20 +133,20 @@ def test_an_allocation_without_a_step_outlives_an_empty_state_directory(lab):
     with subprocess.Popen(["salloc", "sh", "-c", "echo > begun; until [ -e go ]; do sleep 0.1; done"]) as salloc:
         atf.wait_for_text("begun")
         lab.kill("slurmctld")
-        (lab.folder / "state").rename("unmounted")
+        (lab.directory / "state").rename("unmounted")
         lab.start()
         assert_nothing_is_submitted()
         lab.kill("slurmctld")
-        shutil.rmtree(lab.folder / "state")
-        Path("unmounted").rename(lab.folder / "state")
+        shutil.rmtree(lab.directory / "state")
+        Path("unmounted").rename(lab.directory / "state")
         lab.start()
         Path("go").touch()
     assert salloc.returncode == 0 and atf.get_job_parameter(2, "JobState") == "COMPLETED"
 
 
 def test_a_state_directory_that_was_emptied_with_no_job_running_is_taken_as_it_is(lab):
-    atf.run_command(f"srun -N2 true; batchyard down --dir {lab.folder}", fatal=True)
-    shutil.rmtree(lab.folder / "state")
+    atf.run_command(f"srun -N2 true; batchyard down --dir {lab.directory}", fatal=True)
+    shutil.rmtree(lab.directory / "state")
     lab.start()
     assert atf.run_command_output("srun printenv SLURM_JOB_ID", fatal=True) == "1\n"
 
@@ -157,15 +157,15 @@ def test_an_empty_state_directory_costs_no_job_and_no_result(lab):
     pid = int(atf.wait_for_text("step"))
     ending, ending_pid = start("-w node1")
     lab.kill("slurmctld")
-    (lab.folder / "state").rename("unmounted")
+    (lab.directory / "state").rename("unmounted")
     lab.start()
     wait_for_drain(f"Has jobs that StateSaveLocation does not hold ({running}-{ending})")
     os.kill(ending_pid, signal.SIGKILL)
     assert_nothing_is_submitted()
 
     lab.kill("slurmctld")
-    shutil.rmtree(lab.folder / "state")
-    Path("unmounted").rename(lab.folder / "state")
+    shutil.rmtree(lab.directory / "state")
+    Path("unmounted").rename(lab.directory / "state")
     lab.start()
     atf.wait_for_job_state(ending, "FAILED", fatal=True)
     assert is_alive(pid) and atf.get_job_parameter(running, "JobState") == "RUNNING"
@@ -175,7 +175,7 @@ def test_an_empty_state_directory_costs_no_job_and_no_result(lab):
 def test_a_cold_start_kills_the_jobs_of_another_store_and_names_them(lab):
     job, pid = start("-w node1")
     lab.kill("slurmctld")
-    shutil.rmtree(lab.folder / "state")
+    shutil.rmtree(lab.directory / "state")
     atf.run_command("slurmctld -c", fatal=True)
     atf.run_command("srun -w node1 true", fatal=True)
     assert not is_alive(pid)
@@ -183,7 +183,7 @@ def test_a_cold_start_kills_the_jobs_of_another_store_and_names_them(lab):
 
 
 def test_reconfigure_names_the_nodes_that_refuse_and_they_are_drained(lab):
-    lab.edit("gres.conf", f"NodeName=node1 Name=gpu File={lab.folder}/dev/node1/gpu[0-3]", "")
+    lab.edit("gres.conf", f"NodeName=node1 Name=gpu File={lab.directory}/dev/node1/gpu[0-3]", "")
     assert "Enforces=none" in atf.run_command_output("scontrol reconfigure && scontrol show node node1", fatal=True)
     lab.edit("cgroup.conf", "ConstrainDevices=no", "ConstrainDevices=yes")
     error = atf.run_command_error("scontrol reconfigure", xfail=True, fatal=True)

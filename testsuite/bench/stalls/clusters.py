@@ -23,7 +23,7 @@ from batchyard.sched.model.job import Identity, JobSpec
 from batchyard.sched.model.replies import JobErrors, JobSubmitted, Refusal
 from batchyard.sched.model.statistics import ReadStatistics, ResetStatistics, Statistics
 from bench import elastic, workload
-from bench.scale import Site
+from bench.scale import BenchCluster
 
 SMALL_PAYLOAD = encode(Program()), b"", b"#!/bin/sh\n"
 _PROVIDER = """#!/bin/sh
@@ -34,17 +34,19 @@ cd "${0%/*}/launched"
 _decode = decoder(RpcResponse)
 
 
-class _Site(Site):
+class _MeasuredCluster(BenchCluster):
     """Run by root, the requests come from a user with no privileges. Otherwise they come from the cluster's owner."""
 
     def __init__(self, nodes, jobs, settings):
         super().__init__(nodes, settings)
-        self.job_count, self.sent = jobs, set()
+        self.job_count = jobs
+        self.sent = set()  # the types of the RPCs
         self.user = Identity(os.getuid() or 61000, 1000, name="asker")
-        self.folder.chmod(0o755)
+        self.directory.chmod(0o755)
 
     def __enter__(self):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        _, max_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max_descriptors, max_descriptors))
         try:
             self._start()
         except BaseException:
@@ -56,62 +58,65 @@ class _Site(Site):
         raise NotImplementedError
 
     def _fill_store(self, submissions):
-        """Through the core alone, which is quicker, and lets the jobs have many owners. Gives the asker's ids."""
-        config, now = load(self.conf).config, time.time()
+        """Through the core alone, which is quicker, and lets the jobs have many owners. Returns the user's job ids."""
+        config = load(self.conf).config
+        now = time.time()
         core = Core(config, frozenset({0}), events.StoredState(), now, watch_nodes=False)
         blobs = {blob_digest(blob): blob for blob in SMALL_PAYLOAD}
-        writes, own = [], []
+        writes = []
+        own = []
         for number, (owner, spec) in enumerate(submissions):
             for effect in core.handle(events.RpcReceived(number, owner, calls.SubmitJob(b"", spec), tuple(blobs)), now):
                 if isinstance(effect, events.StoreWrite):
                     writes.append(effect)
                 elif isinstance(effect, events.SendReply) and owner is self.user:
                     own.append(effect.answer.job)
-        (self.folder / "state").mkdir()
-        with contextlib.closing(SqliteStore(str(self.folder / "state"))) as store:
+        (self.directory / "state").mkdir()
+        with contextlib.closing(SqliteStore(str(self.directory / "state"))) as store:
             store.commit(writes, blobs)
         return own
 
     def pauses_of(self, case):
         """The longest and the costliest, from the first request until the controller has nothing left to do."""
         self.wait_until_idle()
-        self.cluster.call(ResetStatistics(), object)
+        self.client.call(ResetStatistics(), object)
         case(self)
         self.wait_until_idle()
         self.sent |= {ResetStatistics, ReadStatistics}
-        figures = self.cluster.call(ReadStatistics(), Statistics)
+        figures = self.client.call(ReadStatistics(), Statistics)
         return figures.longest_pause, figures.costliest_pause
 
     def wait_until_idle(self):
-        controller, idle_looks = psutil.Process(self.controller.pid), 0
+        controller = psutil.Process(self.controller.pid)
+        idle_looks = 0
         while idle_looks < 5:
             assert self.controller.poll() is None, "the controller has died"
             time.sleep(0.02)
             idle_looks = idle_looks + 1 if controller.status() == psutil.STATUS_SLEEPING else 0
 
-    def send(self, call, blobs=()):
-        """Gives the connection, from which `answers` reads."""
-        self.sent.add(type(call))
+    def send(self, rpc, blobs=()):
+        """Returns the connection, from which `answers` reads."""
+        self.sent.add(type(rpc))
         os.seteuid(self.user.uid)
         try:
             sock = connect_to_local_daemon(self.conf)
         finally:
             os.seteuid(os.getuid())
         sock.settimeout(600)
-        sock.sendall(encode_frame(RpcRequest(PROTOCOL, encode(call), blobs)))
+        sock.sendall(encode_frame(RpcRequest(PROTOCOL, encode(rpc), blobs)))
         return sock
 
-    def ask(self, call, blobs=(), refused=False):
+    def request(self, rpc, blobs=(), refused=False):
         """The last answer. A case that is refused by mistake would measure nothing, so that is an error."""
-        with self.send(call, blobs) as sock:
+        with self.send(rpc, blobs) as sock:
             for answer in answers(sock):
                 last = answer
-        failed = isinstance(last, Refusal) or (isinstance(last, JobErrors) and len(last.failures) == len(call.targets))
-        assert refused or not failed, f"{type(call).__name__} got {last!r:.300}"
+        failed = isinstance(last, Refusal) or (isinstance(last, JobErrors) and len(last.failures) == len(rpc.targets))
+        assert refused or not failed, f"{type(rpc).__name__} got {last!r:.300}"
         return last
 
     def submit(self, spec, blobs=SMALL_PAYLOAD):
-        accepted = self.ask(calls.SubmitJob(new_token(), spec), blobs)
+        accepted = self.request(calls.SubmitJob(new_token(), spec), blobs)
         assert isinstance(accepted, JobSubmitted)
         return accepted.job
 
@@ -125,8 +130,8 @@ def answers(sock):
                 return
 
 
-class BusySite(_Site):
-    """Every node is full. Every job is a record of its own, and nine in ten are the asker's."""
+class BusyCluster(_MeasuredCluster):
+    """Every node is full. Every job is a record of its own, and nine in ten are the user's."""
 
     def __init__(self, nodes, jobs):
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -148,15 +153,15 @@ class BusySite(_Site):
             yield owner, JobSpec(name=f"job{number}", request=workload.random_request(rng), time_limit=limit)
 
 
-class ElasticSite(_Site):
+class ElasticCluster(_MeasuredCluster):
     """No node is up, and launches never end, so every decision of the autoscaler has the whole queue before it."""
 
     def __init__(self, nodes, jobs):
         super().__init__(nodes, jobs, ())
-        provider = self.folder / "provider"
+        provider = self.directory / "provider"
         provider.write_text(_PROVIDER)
         provider.chmod(0o755)
-        (self.folder / "launched").mkdir()
+        (self.directory / "launched").mkdir()
         defaults = f"Provider=command Program={provider} MaxNodes={nodes // len(elastic.TYPES)}"
         with open(self.conf) as file:
             lines = [line for line in file.read().splitlines() if not line.startswith("NodeName=")]
