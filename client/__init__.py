@@ -8,7 +8,7 @@ The names in `__all__` are public. The modules are not:
     submit/                         from job options and scripts to a JobSpec
     views/                          from records to fields and to Slurm's JSON
     options, values, errors         the option scanner, the common parsers of values, and Failure
-    watch, following                following jobs and the cluster through the controller's feed
+    watch                           following jobs and the cluster through the controller's feed
     rpc_client                      calls to the controller
     installation, locking, systemd  helpers that the commands and the daemons share
     transport/                      the event loop, channels, encodings and encryption

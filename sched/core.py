@@ -36,21 +36,11 @@ from batchyard.sched.lifecycle.priority_updates import PrioritySubsystem
 from batchyard.sched.lifecycle.reservation_schedule import ReservationSubsystem
 from batchyard.sched.lifecycle.usage_accounting import UsageSubsystem
 from batchyard.sched.model import calls, elastic
-from batchyard.sched.model.events import (
-    AnyNodeReport,
-    Effect,
-    Event,
-    NodeRegistered,
-    Reconfigured,
-    RpcClosed,
-    RpcReceived,
-    SaveJob,
-    StoredState,
-    Tick,
-)
+from batchyard.sched.model.events import Effect, Event, Reconfigured, RpcClosed, RpcReceived, SaveJob, StoredState, Tick
 from batchyard.sched.model.job import Identity, Job, JobKind, JobRef
 from batchyard.sched.model.job_progress import PurgedJobInfo
 from batchyard.sched.model.node import heartbeat_interval
+from batchyard.sched.model.node_reports import AnyNodeReport, NodeRegistered
 from batchyard.sched.model.replies import AnyAnswer, JobsReply, NodesReply, Refusal, Refused
 from batchyard.sched.policy.base import Policy
 from batchyard.sched.scheduler import main_pass

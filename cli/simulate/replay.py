@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from batchyard.cli.simulate.trace import TraceJob
 from batchyard.conf.records import Config
 from batchyard.sched.core import Core
-from batchyard.sched.model import calls, events
+from batchyard.sched.model import calls, events, node_reports
 from batchyard.sched.model.job import Identity, Job, JobState
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.node_commands import LaunchStep, SetStepState
@@ -103,7 +103,7 @@ class Replay:
         self._busy_gpus = 0.0
         self._more_to_submit = True
         for node in config.nodes:
-            self._handle(events.NodeRegistered(node.name, NodeFacts("simulated", start_time=self._now)))
+            self._handle(node_reports.NodeRegistered(node.name, NodeFacts("simulated", start_time=self._now)))
 
     def run(self, trace: list[TraceJob]) -> ReplayResult:
         """Submit the jobs, and go on until nothing runs and nothing that waits could start."""
@@ -234,4 +234,4 @@ class Replay:
         step = self._steps.pop(key)
         if step.running_since:
             self._suspend_step(key, step)
-        self._handle(events.StepEnded(step.node, StepResult(key)))
+        self._handle(node_reports.StepEnded(step.node, StepResult(key)))

@@ -18,9 +18,9 @@ from batchyard.client.transport.codec import PROTOCOL, decoder, encode
 from batchyard.client.transport.local_rpc import RpcRequest
 from batchyard.conf.location import socket_name
 from batchyard.conf.records import Config, Record
-from batchyard.sched.model.events import AnyNodeReport, NodeRegistered
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, PowerDownNode, SetStepState
+from batchyard.sched.model.node_reports import AnyNodeReport, NodeRegistered
 
 
 class Envelope(Struct, array_like=True):

@@ -41,21 +41,11 @@ from batchyard.daemon.slurmstepd.context import NodeContext
 from batchyard.sched.lifecycle import reconfigure_conflicts
 from batchyard.sched.model import calls, feed, statistics
 from batchyard.sched.model.elastic import ProviderRequest, RunPowerProgram
-from batchyard.sched.model.events import (
-    Effect,
-    Heartbeat,
-    LogEvent,
-    NodeDisconnected,
-    NodeRegistered,
-    Reconfigured,
-    SendMail,
-    SendReply,
-    SendToNode,
-    Tick,
-)
+from batchyard.sched.model.events import Effect, LogEvent, Reconfigured, SendMail, SendReply, SendToNode, Tick
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import CONTROLLER, NodeFacts
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, PowerDownNode
+from batchyard.sched.model.node_reports import Heartbeat, NodeDisconnected, NodeRegistered
 from batchyard.sched.model.replies import Done, Refused
 
 _TAKES_FROM_JOBS = "the configuration would take resources from running jobs"

@@ -18,8 +18,8 @@ from zlib import crc32
 from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.records import Device
 from batchyard.daemon.slurmctld.engine import Engine
-from batchyard.sched.model.events import GpusLocked
 from batchyard.sched.model.node import is_personal
+from batchyard.sched.model.node_reports import GpusLocked
 from batchyard.sched.state.node import Node
 from batchyard.sched.state.node_table import NodeTable
 

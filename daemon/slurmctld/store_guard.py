@@ -26,10 +26,11 @@ from batchyard.daemon.slurmctld.rpc.dispatcher import decode_rpc
 from batchyard.daemon.slurmctld.rpc.pending import PendingRpcs
 from batchyard.daemon.slurmctld.store.protocol import Store, StoreError
 from batchyard.sched.model import calls
-from batchyard.sched.model.events import NodeRegistered, SaveEntry, StoredState
+from batchyard.sched.model.events import SaveEntry, StoredState
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.messages import Query
 from batchyard.sched.model.node import StoreId
+from batchyard.sched.model.node_reports import NodeRegistered
 from batchyard.sched.model.replies import UNREACHABLE, Refusal
 
 _GRACE_SECONDS = 3  # after the start; within this time the running nodes and commands have come back

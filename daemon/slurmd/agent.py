@@ -25,9 +25,9 @@ from batchyard.daemon.slurmd.gpu_monitor import GpuMonitor
 from batchyard.daemon.slurmd.inventory import HardwareInventory
 from batchyard.daemon.slurmd.node_setup import enforced_constraints, make_context
 from batchyard.daemon.slurmd.spool import Spool, end_orphan_tasks
-from batchyard.sched.model.events import Heartbeat, NodeDisconnected, NodeRegistered
 from batchyard.sched.model.node import DeviceId, NodeFacts
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, NodeCommand, PowerDownNode
+from batchyard.sched.model.node_reports import Heartbeat, NodeDisconnected, NodeRegistered
 from batchyard.sched.model.node_validation import conf_digest, required_constraints, resource_shortfalls
 
 _NO_OPTIONS = NodeOptions()

@@ -26,9 +26,9 @@ from batchyard.daemon.common import link
 from batchyard.daemon.common.cluster_key import KEY_FILE, key_paths, read_keys
 from batchyard.daemon.common.process import FatalError, log
 from batchyard.daemon.common.rpc_server import LocalRpcServer
-from batchyard.sched.model.events import Heartbeat, NodeRegistered
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import heartbeat_interval
+from batchyard.sched.model.node_reports import Heartbeat, NodeRegistered
 from batchyard.sched.model.replies import UNREACHABLE, Refusal
 
 _decode_message = decoder(link.ToNode)

@@ -14,8 +14,8 @@ from batchyard.daemon.common.process import FatalError
 from batchyard.daemon.slurmd import hardware
 from batchyard.daemon.slurmd.controller_connection import ControllerConnection
 from batchyard.sched.model.elastic import ClaimFutureNode, FutureNodeClaimed
-from batchyard.sched.model.events import Heartbeat, NodeRegistered
 from batchyard.sched.model.node import NodeFacts
+from batchyard.sched.model.node_reports import Heartbeat, NodeRegistered
 from batchyard.sched.model.replies import Refused
 
 

@@ -15,7 +15,7 @@ from batchyard.daemon.slurmd.inventory import HardwareInventory
 from batchyard.daemon.slurmd.spool import Spool
 from batchyard.daemon.slurmstepd import process_tree
 from batchyard.daemon.slurmstepd.context import NodeContext
-from batchyard.sched.model.events import GpuUtilizationMeasured
+from batchyard.sched.model.node_reports import GpuUtilizationMeasured
 from batchyard.sched.model.step import HOOKS, StepKey
 from batchyard.sched.model.telemetry import IDLE_BELOW, GpuLoad, GpuProcess, GpuReading, GpuReadings, GpuUtilization
 

@@ -47,10 +47,10 @@ from batchyard.daemon.slurmstepd.context import (
     spool_failure,
     step_directory_name,
 )
-from batchyard.sched.model.events import AnyNodeReport, NodeRegistered, StepEnded, StepUsageSampled
 from batchyard.sched.model.job import Exit
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.node_commands import AckResult, AnyStepCommand, LaunchStep
+from batchyard.sched.model.node_reports import AnyNodeReport, NodeRegistered, StepEnded, StepUsageSampled
 from batchyard.sched.model.step import HOOKS, StepKey, StepResult, step_label
 from batchyard.sched.model.telemetry import GpuReadings
 

@@ -35,7 +35,6 @@ from batchyard.daemon.slurmstepd.runtimes.base import TaskRuntime
 from batchyard.daemon.slurmstepd.runtimes.host import HostRuntime
 from batchyard.daemon.slurmstepd.stdio.streams import StepStdio
 from batchyard.daemon.slurmstepd.tasks import TaskGroup
-from batchyard.sched.model.events import StepEnded, StepUsageSampled
 from batchyard.sched.model.job import Exit, JobState
 from batchyard.sched.model.node_commands import (
     AnyStepCommand,
@@ -45,6 +44,7 @@ from batchyard.sched.model.node_commands import (
     SetStepState,
     SignalStep,
 )
+from batchyard.sched.model.node_reports import StepEnded, StepUsageSampled
 from batchyard.sched.model.step import OUT_OF_MEMORY, StepResult
 from batchyard.sched.model.telemetry import GpuReadings
 

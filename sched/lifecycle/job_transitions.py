@@ -125,7 +125,7 @@ _FIELDS_KEPT_ON_REQUEUE = (
 
 
 class IllegalTransition(Exception):
-    """A change of a job's phase that TRANSITIONS does not list, or lists for another function. It is a bug in the caller."""
+    """A bug: TRANSITIONS does not list this change of a job's phase, or lists it for another function."""
 
 
 def _check_transition(job: Job, phase: JobPhase, by: str) -> None:

@@ -16,22 +16,20 @@ from batchyard.sched.lifecycle import node_failures, node_gpu_use, node_power, s
 from batchyard.sched.lifecycle.node_failures import step_order
 from batchyard.sched.lifecycle.node_transitions import NodeTransition, transition, update_status
 from batchyard.sched.lifecycle.step_results import expected_step, on_step_result
-from batchyard.sched.model.events import (
+from batchyard.sched.model.events import LogEvent, NodeChanged, SendToNode
+from batchyard.sched.model.job import JobState
+from batchyard.sched.model.node import CONTROLLER, NodeFacts
+from batchyard.sched.model.node_commands import AckResult, LaunchStep, SampleStepUsage, SetStepState
+from batchyard.sched.model.node_reports import (
     AnyNodeReport,
     GpusLocked,
     GpuUtilizationMeasured,
     Heartbeat,
-    LogEvent,
-    NodeChanged,
     NodeDisconnected,
     NodeRegistered,
-    SendToNode,
     StepEnded,
     StepUsageSampled,
 )
-from batchyard.sched.model.job import JobState
-from batchyard.sched.model.node import CONTROLLER, NodeFacts
-from batchyard.sched.model.node_commands import AckResult, LaunchStep, SampleStepUsage, SetStepState
 from batchyard.sched.model.node_validation import invalid_reason, is_drained_as_invalid, resource_shortfalls
 from batchyard.sched.model.step import StepKey, StepResult
 from batchyard.sched.state.cluster import ClusterState

@@ -245,7 +245,7 @@ def _with_default_node_count(request: ResourceRequest, available: int, pack: boo
 
 
 def _default_task_count(request: ResourceRequest, candidates: list[NodeResources]) -> int:
-    """With -c or --ntasks-per-core, a step runs as many tasks as its nodes hold. 0 leaves the count to the allocator."""
+    """With -c or --ntasks-per-core, a step runs as many tasks as its nodes hold. 0 leaves it to the allocator."""
     if request.ntasks_per_node or request.ntasks_per_gpu or request.gres_per_task or request.overcommit:
         return 0
     if not (request.cpus_per_task or request.ntasks_per_core):

@@ -36,7 +36,7 @@ class ListExpectedStarts(Query, frozen=True, tag="ListPlans"):
 
 
 class AttachToJob(Rpc, frozen=True, tag="Attach"):
-    """Follow a job. That of an salloc or srun ends when this RPC is closed. -> JobUpdate at each change; UserMessage."""
+    """Follow a job. That of an salloc or srun ends when this RPC closes. -> JobUpdate at each change; UserMessage."""
 
     job: int
 

@@ -8,12 +8,11 @@ from batchyard.sched.model import accounts, elastic, fairshare, reservations
 from batchyard.sched.model.calls import AnyCall
 from batchyard.sched.model.job import Identity, Job
 from batchyard.sched.model.job_progress import LookUpPurgedJob, PurgedJobInfo
-from batchyard.sched.model.node import NodeFacts, NodeStatus, StoreId
+from batchyard.sched.model.node import NodeStatus, StoreId
 from batchyard.sched.model.node_commands import AnyStepCommand, PowerDownNode
+from batchyard.sched.model.node_reports import AnyNodeReport
 from batchyard.sched.model.replies import AnyAnswer
-from batchyard.sched.model.step import Step, StepKey, StepResult
-from batchyard.sched.model.telemetry import GpuProcess, GpuUtilization
-from batchyard.sched.model.usage import Usage
+from batchyard.sched.model.step import Step
 
 # Events
 
@@ -40,53 +39,6 @@ class Reconfigured(Record, frozen=True):
     config: Config
 
 
-class NodeReport(Record, frozen=True, tag=True):
-    """News of a node. These are also the messages that slurmd sends."""
-
-    node: str
-
-
-class NodeRegistered(NodeReport, frozen=True, tag="Registered"):
-    """slurmd has connected, and lists all that is in its spool. The core reconciles that with what it expects."""
-
-    facts: NodeFacts
-    running: tuple[StepKey, ...] = ()
-    ended: tuple[StepResult, ...] = ()
-    gpu_processes: tuple[GpuProcess, ...] = ()
-
-
-class Heartbeat(NodeReport, frozen=True, tag="Heartbeat"):
-    load: float = 0
-    free_memory: int = 0
-
-
-class GpuUtilizationMeasured(NodeReport, frozen=True, tag="Metered"):
-    use: tuple[GpuUtilization, ...]
-    gpu_processes: tuple[GpuProcess, ...] = ()
-
-
-class StepEnded(NodeReport, frozen=True, tag="StepEnded"):
-    result: StepResult
-
-
-class StepUsageSampled(NodeReport, frozen=True, tag="Sampled"):
-    key: StepKey
-    usage: Usage
-
-
-class NodeDisconnected(NodeReport, frozen=True, tag="Absent"):
-    """slurmd is shutting down, or was found not to be connected."""
-
-
-class GpusLocked(NodeReport, frozen=True, tag="GpusLocked"):
-    """The GPUs of a node that other personal clusters on its machine have handed out. The controller finds these."""
-
-    holders: dict[int, str]  # the name of the other cluster, by the GPU's position
-
-
-AnyNodeReport = (
-    NodeRegistered | Heartbeat | GpuUtilizationMeasured | GpusLocked | StepEnded | StepUsageSampled | NodeDisconnected
-)
 Event = RpcReceived | RpcClosed | Tick | Reconfigured | AnyNodeReport | elastic.ProviderResponse | PurgedJobInfo
 
 

@@ -12,7 +12,7 @@ import psutil
 from batchyard.conf.files.load import load
 from batchyard.daemon.slurmctld.main import GC_THRESHOLDS
 from batchyard.sched.core import Core
-from batchyard.sched.model import calls, events
+from batchyard.sched.model import calls, events, node_reports
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.node_commands import LaunchStep
 from batchyard.sched.model.step import StepResult
@@ -47,7 +47,7 @@ class Simulation:
 
     def register(self):
         for node in self.config.nodes:
-            self.handle(events.NodeRegistered(node.name, NodeFacts("boot", start_time=1)))
+            self.handle(node_reports.NodeRegistered(node.name, NodeFacts("boot", start_time=1)))
 
     def run(self, starts):
         """Until this many have started in all, or nothing is left to run."""
@@ -58,11 +58,11 @@ class Simulation:
                 self.handle(events.Tick())
             else:
                 self.now, _, node, key = heapq.heappop(self.ends)
-                self.handle(events.StepEnded(node, StepResult(key)))
+                self.handle(node_reports.StepEnded(node, StepResult(key)))
             if self.now > last_heartbeat + 30:
                 last_heartbeat = self.now
                 for node in self.config.nodes:
-                    self.handle(events.Heartbeat(node.name))
+                    self.handle(node_reports.Heartbeat(node.name))
 
 
 def measure(nodes, jobs, policy):

@@ -15,9 +15,9 @@ from batchyard.client.transport.codec import decoder
 from batchyard.conf.files.load import load
 from batchyard.daemon.common import link
 from batchyard.daemon.common.cluster_key import read_keys
-from batchyard.sched.model.events import Heartbeat, NodeRegistered, StepEnded
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.node_commands import AckResult, LaunchStep, SetStepState
+from batchyard.sched.model.node_reports import Heartbeat, NodeRegistered, StepEnded
 from batchyard.sched.model.step import StepResult
 
 HEARTBEAT_INTERVAL = 30  # seconds

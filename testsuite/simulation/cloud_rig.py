@@ -9,7 +9,7 @@ from simulation.accounting_rig import AccountingRig
 
 from batchyard.conf.files.load import load
 from batchyard.sched.lifecycle.node_transitions import node_state
-from batchyard.sched.model import calls, elastic, events
+from batchyard.sched.model import calls, elastic, events, node_reports
 from batchyard.sched.model.elastic import ProviderAction
 from batchyard.sched.model.node import CONTROLLER, NodeFacts, PowerState
 from batchyard.sched.model.node_commands import PowerDownNode
@@ -74,7 +74,7 @@ class CloudRig(AccountingRig):
     def register(self, node, **facts):
         keys = tuple(key for name, key in self.running if name == node)
         self.handle(
-            events.NodeRegistered(node, NodeFacts("first", start_time=self.daemons.get(node, 1), **facts), keys)
+            node_reports.NodeRegistered(node, NodeFacts("first", start_time=self.daemons.get(node, 1), **facts), keys)
         )
 
     def boot(self, *names, **facts):
@@ -130,7 +130,7 @@ class CloudRig(AccountingRig):
             self.handle(events.Tick())
             for node in self.daemons:
                 if self.cluster.node_table.nodes.get(node) and self.cluster.node_table.nodes[node].missed_heartbeats:
-                    self.handle(events.Heartbeat(node))
+                    self.handle(node_reports.Heartbeat(node))
         self.now = until
 
     def scale_up_fully(self):

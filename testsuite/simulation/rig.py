@@ -13,7 +13,7 @@ from simulation import history
 from batchyard.client.transport.codec import decoder, encode
 from batchyard.conf.records import Config, Device, Gres, GresCounter, Hardware, NodeConf, PartitionConf, Settings
 from batchyard.sched.core import Core
-from batchyard.sched.model import calls, events
+from batchyard.sched.model import calls, events, node_reports
 from batchyard.sched.model.job import SUCCESS, Identity, Job, JobSpec
 from batchyard.sched.model.job_progress import LookUpPurgedJob
 from batchyard.sched.model.node import CONTROLLER, NodeFacts
@@ -144,7 +144,7 @@ class Rig:
         keys = tuple(key for name, key in self.running if name == node)
         devices = HARDWARE[node].devices if broken is not None else ()
         devices = tuple(replace(each, fault="gone" if each.index == broken else "") for each in devices)
-        self.handle(events.NodeRegistered(node, NodeFacts(incarnation, start_time=1, devices=devices), keys))
+        self.handle(node_reports.NodeRegistered(node, NodeFacts(incarnation, start_time=1, devices=devices), keys))
         self.wait(0)
 
     def handle(self, event):
@@ -210,7 +210,7 @@ class Rig:
 
     def end(self, node, key, exit=SUCCESS, lost=False):
         del self.running[node, key]
-        self.handle(events.StepEnded(node, StepResult(key, exit, lost=lost)))
+        self.handle(node_reports.StepEnded(node, StepResult(key, exit, lost=lost)))
 
     def finish(self, job, exit=SUCCESS):
         while keys := [each for each in self.running if each[1].job == job]:
@@ -222,6 +222,6 @@ class Rig:
             self.now = max(self.now, self.core.wake_time)
             self.handle(events.Tick())
             for node in set(NODES) - self.silent:
-                self._carry_out(events.Heartbeat(node))
+                self._carry_out(node_reports.Heartbeat(node))
             self.core.check_invariants()  # once for them all, since they are most of a test's events
         self.now = until

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from simulation.rig import Rig
 
 from batchyard.sched.lifecycle.node_transitions import IllegalNodeTransition, NodeTransition, transition, update_status
-from batchyard.sched.model import events
+from batchyard.sched.model import node_reports
 from batchyard.sched.model.job import Exit, JobSpec, JobState
 from batchyard.sched.model.node import DeviceId, NodeFacts, PowerState
 from batchyard.sched.model.resources import ResourceRequest
@@ -22,7 +22,7 @@ def on(node, request=None, **fields):
 
 def register(rig, node, incarnation="first", **facts):
     keys = tuple(key for name, key in rig.running if name == node)
-    rig.handle(events.NodeRegistered(node, NodeFacts(incarnation, start_time=1, **facts), keys))
+    rig.handle(node_reports.NodeRegistered(node, NodeFacts(incarnation, start_time=1, **facts), keys))
     rig.wait(0)
 
 
@@ -54,7 +54,9 @@ def test_a_job_that_a_broken_node_never_began_runs_elsewhere_even_under_no_reque
     job = rig.submit(JobSpec(requeue=False))
     node, key = next(iter(rig.running))
     del rig.running[node, key]
-    rig.handle(events.StepEnded(node, StepResult(key, Exit(1), lost=True, failure="no python", node_fault="no python")))
+    rig.handle(
+        node_reports.StepEnded(node, StepResult(key, Exit(1), lost=True, failure="no python", node_fault="no python"))
+    )
     rig.wait(1)
     again = rig.cluster.jobs[job]
     assert again.state is JobState.RUNNING and again.nodes != [node]
@@ -81,7 +83,7 @@ def test_in_a_container_a_process_is_outside_use_only_if_it_was_there_without_a_
     rig = Rig()
     rig.submit(on("a", rig.gpus(1)))
     rig.handle(
-        events.GpuUtilizationMeasured("a", (), tuple(GpuProcess(at, 70 + at, in_container=True) for at in (0, 1)))
+        node_reports.GpuUtilizationMeasured("a", (), tuple(GpuProcess(at, 70 + at, in_container=True) for at in (0, 1)))
     )
     assert rig.cluster.node_table.nodes["a"].status.outside_use == {1: "process 71 of the host"}
     job = rig.submit(on("a", rig.gpus(1)))

@@ -16,7 +16,7 @@ from batchyard.conf.values.dependency import parse_dependencies
 from batchyard.sched.autoscale import autoscaler
 from batchyard.sched.autoscale.autoscaler import max_new_launches
 from batchyard.sched.autoscale.decision import ScaleDecision
-from batchyard.sched.model import calls, elastic, events
+from batchyard.sched.model import calls, elastic, events, node_reports
 from batchyard.sched.model.elastic import ProviderAction
 from batchyard.sched.model.job import JobRef, JobSpec, JobState
 from batchyard.sched.model.reasons import PendingReason
@@ -357,7 +357,7 @@ def test_the_job_of_a_lost_machine_runs_again_on_another():
     job = rig.job(cpus_per_task=64)
     rig.scale_up_fully()
     rig.lose("large1")
-    rig.handle(events.NodeDisconnected("large1"))
+    rig.handle(node_reports.NodeDisconnected("large1"))
     rig.wait(10)
     assert rig.scale_up_fully() == {"large": 1}
     assert (rig.cluster.jobs[job.id].run, rig.cluster.jobs[job.id].state) == (1, JobState.RUNNING)

@@ -11,7 +11,7 @@ from simulation.cloud_rig import CloudRig
 from batchyard.client.transport.codec import encode
 from batchyard.conf.values import ranges
 from batchyard.conf.values.dependency import parse_dependencies
-from batchyard.sched.model import calls, events
+from batchyard.sched.model import calls, events, node_reports
 from batchyard.sched.model.calls import ControlJobs, JobAction, KillJobs
 from batchyard.sched.model.job import JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import JobErrors
@@ -125,7 +125,7 @@ def test_no_task_escapes_by_starting_while_its_array_is_updated(tasks):
     for _, running in zip(ticks(rig), itertools.chain(list(rig.running), itertools.repeat(None)), strict=False):
         if running:
             node, key = running
-            rig._carry_out(events.StepEnded(node, StepResult(key)))
+            rig._carry_out(node_reports.StepEnded(node, StepResult(key)))
     assert len(rig.cluster.jobs) > 6
     assert {job.spec.comment for job in rig.cluster.jobs.values()} == {"new"}
 

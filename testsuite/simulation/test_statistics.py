@@ -18,7 +18,7 @@ from batchyard.daemon.slurmctld import pauses
 from batchyard.daemon.slurmctld.metrics import node_gauges, pages
 from batchyard.daemon.slurmctld.metrics.exposition import GaugeGroup
 from batchyard.daemon.slurmctld.rpc.streaming import CoalescedQuery, ReplyStreamer
-from batchyard.sched.model import calls, events
+from batchyard.sched.model import calls, node_reports
 from batchyard.sched.model.job import Exit, Identity, JobKind, JobRef, JobSpec
 from batchyard.sched.model.statistics import RECENT_SECONDS, LoopPause
 from batchyard.sched.model.telemetry import GpuUtilization
@@ -94,7 +94,7 @@ def test_nodes_show_their_states_and_how_their_gpus_are_used():
     first, second = (index for held in allocation.gres for index in held.indexes)
     spare = min({0, 1, 2, 3} - {first, second})
     rig.handle(
-        events.GpuUtilizationMeasured(
+        node_reports.GpuUtilizationMeasured(
             "a", (GpuUtilization(first, 80, 3), GpuUtilization(second, 0, 1, 5), GpuUtilization(spare, 0, 0, 5))
         )
     )

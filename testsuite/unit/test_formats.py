@@ -19,10 +19,11 @@ from batchyard.client.transport.program import Program
 from batchyard.daemon.common import link
 from batchyard.daemon.slurmstepd.context import NodeContext
 from batchyard.sched.model.calls import AnyCall
-from batchyard.sched.model.events import AnyEntry, StepEnded, StepUsageSampled
+from batchyard.sched.model.events import AnyEntry
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import NodeStatus
 from batchyard.sched.model.node_commands import AnyStepCommand
+from batchyard.sched.model.node_reports import StepEnded, StepUsageSampled
 from batchyard.sched.model.step import Step, StepResult
 from batchyard.sched.model.telemetry import GpuReadings
 

@@ -11,8 +11,8 @@ from batchyard.daemon.slurmctld.nodes.sessions import NodeSessions
 from batchyard.daemon.slurmctld.store_guard import StoreGuard
 from batchyard.sched.lifecycle import reconfigure
 from batchyard.sched.model import node_validation
-from batchyard.sched.model.events import NodeRegistered
 from batchyard.sched.model.node import NodeFacts, heartbeat_interval
+from batchyard.sched.model.node_reports import NodeRegistered
 
 _MIN_SILENT_INTERVALS = 5  # before a host's session ends, however short SlurmdTimeout is
 

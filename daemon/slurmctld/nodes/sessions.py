@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from batchyard.client.transport.codec import PROTOCOL, MalformedMessage, decoder
 from batchyard.daemon.common import link
 from batchyard.daemon.common.process import log
-from batchyard.sched.model.events import Heartbeat
+from batchyard.sched.model.node_reports import Heartbeat
 
 _decode_message = decoder(link.ToController)
 

@@ -27,10 +27,10 @@ from batchyard.daemon.slurmd import agent, controller_connection
 from batchyard.daemon.slurmd.spool import Spool
 from batchyard.daemon.slurmstepd import process_tree
 from batchyard.daemon.slurmstepd.context import RESULT_FILE, NodeContext, step_directory_name
-from batchyard.sched.model.events import StepEnded
 from batchyard.sched.model.job import Exit
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, SetStepState
+from batchyard.sched.model.node_reports import StepEnded
 from batchyard.sched.model.step import StepResult
 
 NODE_CLOCK_SKEW = -5000  # seconds; the nodes' clocks are far from the controller's

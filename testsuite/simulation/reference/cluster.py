@@ -13,7 +13,7 @@ from msgspec.structs import fields, replace
 from simulation.cloud_rig import CloudRig
 from simulation.reference.history import History
 
-from batchyard.sched.model import elastic, events
+from batchyard.sched.model import elastic, events, node_reports
 from batchyard.sched.model.job import SUCCESS, Exit
 from batchyard.sched.model.node import CONTROLLER, NodeStatus, PowerRequest, PowerState
 from batchyard.sched.model.node_commands import LaunchStep, SetStepState
@@ -141,7 +141,7 @@ class SimulatedCluster(CloudRig):
         start = f"{self.clock:>12} " + ("(reloaded) " if self.trace == "reloaded" else "")
         if isinstance(event, events.RpcReceived):
             print(start + f"{event.caller.name}: {_describe(event.rpc)}")
-        elif not isinstance(event, events.Tick | events.StepEnded) and self.trace != "reloaded":
+        elif not isinstance(event, events.Tick | node_reports.StepEnded) and self.trace != "reloaded":
             print(start + f"{type(event).__name__} {getattr(event, 'node', '')}")
         for effect in self.effects:
             if isinstance(effect, events.LogEvent):
