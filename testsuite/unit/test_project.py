@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from batchyard.sched.lifecycle.job_transitions import TRANSITIONS
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]
 
@@ -47,3 +49,9 @@ def test_links_and_paths_lead_somewhere(page):
 def test_the_readme_leads_to_every_page():
     readme, *pages = PAGES
     assert [page.name for page in pages if f"({page.relative_to(ROOT)}" not in readme.read_text()] == []
+
+
+def test_the_diagram_of_job_phases_has_the_edges_of_the_table():
+    page = (ROOT / "docs/internals/states.md").read_text()
+    drawn = re.findall(r"(?m)^    (\w+) --> (\w+): (\w+)$", page)
+    assert sorted(drawn) == sorted((old.name, new.name, function) for (old, new), function in TRANSITIONS.items())
