@@ -190,7 +190,7 @@ def install(site, edits=()):
 
 NEXT_RELEASE = [
     ("daemon/slurmctld/store/sqlite/schema.py", r"(?=\nVERSION =)", '\nMIGRATIONS += ("CREATE TABLE new (a);",)'),
-    ("sched/model/step.py", r"(?s)class Result\(.*", r"\g<0>\n    novelty: int = 0\n"),
+    ("sched/model/step.py", r"(?s)class StepResult\(.*", r"\g<0>\n    novelty: int = 0\n"),
     ("sched/model/job.py", r"(?s)class Job\(.*?(?=\n\n    @property)", r"\g<0>\n    novelty: int = 0"),
     ("client/transport/codec.py", "PROTOCOL = ", "PROTOCOL = 1 + "),
 ]

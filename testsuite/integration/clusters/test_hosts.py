@@ -48,7 +48,7 @@ import os, zmq
 from batchyard.conf.files.load import load
 from batchyard.daemon.common import link
 from batchyard.daemon.common.cluster_key import read_keys
-from batchyard.sched.model.events import Heartbeat
+from batchyard.sched.model.node_reports import Heartbeat
 config = load(os.environ["SLURM_CONF"]).config
 keys, context = read_keys(config), zmq.Context()
 for pair in (None, zmq.curve_keypair(), (keys.client, keys.client_secret)):
@@ -60,7 +60,7 @@ for pair in (None, zmq.curve_keypair(), (keys.client, keys.client_secret)):
         poller.register(peer, zmq.POLLIN)
         poller.register(peer.get_monitor_socket(zmq.EVENT_DISCONNECTED), zmq.POLLIN)
         peer.connect(link.endpoint(config, listening=False))
-        peer.send(link.seal(b"session", 1, Heartbeat("stranger")))
+        peer.send(link.encode_envelope(b"session", 1, Heartbeat("stranger")))
         print("answered" if peer in dict(poller.poll()) else "dropped")
 """
 

@@ -50,7 +50,7 @@ def test_a_stalled_srun_holds_the_far_side_back_and_loses_nothing(offered):
 
 
 def test_a_supervisor_gives_up_on_an_srun_that_it_cannot_reach(offered, monkeypatch):
-    monkeypatch.setattr(tunnel, "_PATIENCE", 0.1)
+    monkeypatch.setattr(tunnel, "_CONNECT_TIMEOUT", 0.1)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         with tunnel.connect_to_tunnel(replace(offered[1], port=closed.getsockname()[1])) as supervisor:
