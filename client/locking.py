@@ -24,6 +24,6 @@ def acquire(path: str, timeout: float) -> filelock.BaseFileLock:
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise
-        problem = "its file system has no locks (flock), which a cluster needs: use a folder on a local disk"
+        problem = "its file system has no locks (flock), which a cluster needs: use a directory on a local disk"
         raise OSError(error.errno, problem, os.path.dirname(path)) from None
     return lock

@@ -1,10 +1,10 @@
 #!/bin/sh
 # One job with four GPUs runs six steps. Those that find no GPU free wait, and start the moment that one is.
 set -eu
-folder=$(mktemp -d)
-trap 'batchyard down --dir "$folder"; rm -rf "$folder"' EXIT
-eval "$(batchyard up --dir "$folder" --nodes 2 --cpus 4 --gpus 2)"
-cd "$folder"
+directory=$(mktemp -d)
+trap 'batchyard down --dir "$directory"; rm -rf "$directory"' EXIT
+eval "$(batchyard up --dir "$directory" --nodes 2 --cpus 4 --gpus 2)"
+cd "$directory"
 
 cat > job.sh <<'SCRIPT'
 #!/bin/sh

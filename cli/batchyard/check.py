@@ -34,7 +34,7 @@ def command(conf: str | None, quiet: bool) -> int:
     """Label each line of a configuration, and say whether the daemons would start on it.
 
     A setting works, is harmless to ignore, or is a loss. A loss counts as an error until it is removed, or listed in
-    AcceptLoss in slurm.conf. CONF is a slurm.conf or its folder.
+    AcceptLoss in slurm.conf. CONF is a slurm.conf or its directory.
     """
     path = conf or find_conf()
     if os.path.isdir(path):

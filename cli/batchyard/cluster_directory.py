@@ -53,10 +53,10 @@ class ClusterDirectory:
         try:
             self.path = Path(path).resolve()
         except FileNotFoundError:
-            raise Failure(f"the working folder has been deleted, so give {path} as an absolute path") from None
+            raise Failure(f"the working directory has been deleted, so give {path} as an absolute path") from None
         self.conf = Path(conf_in(str(self.path)))
         if forbidden := set(str(self.path)).intersection(_FORBIDDEN_IN_PATH):
-            raise Failure(f"a cluster's folder cannot have {min(forbidden)!r} in its path: {self.path}")
+            raise Failure(f"a cluster's directory cannot have {min(forbidden)!r} in its path: {self.path}")
 
     def write_virtual_conf(self, nodes: VirtualNodes, options: ClusterOptions) -> None:
         """Describe nodes that exist only in the conf, with an empty file standing in for each GPU."""

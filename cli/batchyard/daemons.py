@@ -20,7 +20,7 @@ from batchyard.sched.model.job import Job, JobRef
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.replies import NodesReply
 
-_UNFIT_FILE_SYSTEM = "use a folder on a local disk"  # how a daemon's error about its file system ends
+_UNFIT_FILE_SYSTEM = "use a directory on a local disk"  # how a daemon's error about its file system ends
 
 
 @contextlib.contextmanager

@@ -51,7 +51,7 @@ Next, with batchyard installed in the same place on every machine:
 
 1. Add each other machine that is to run jobs:
      ssh HOST {bin}/slurmd -C >> {directory}/slurm.conf
-2. Copy the folder to every other machine. Whoever can read the key can act as any user.
+2. Copy the directory to every other machine. Whoever can read the key can act as any user.
      scp -rp {directory} HOST:{parent}
 3. Start the daemons: slurmctld here, slurmd where jobs run, and sackd on a login host that runs neither.
      {batchyard} units --install slurmctld slurmd

@@ -22,10 +22,10 @@ from batchyard.client.views.escaping import printable
 from batchyard.conf.location import SYSTEM_CONF, conf_in, find_conf, named_conf, personal_directory
 
 _cluster_dir_option = click.option(
-    "--dir", "path", metavar="DIR", help="The cluster's folder.  [default: your personal cluster's]"
+    "--dir", "path", metavar="DIR", help="The cluster's directory.  [default: your personal cluster's]"
 )
 _store_dir_option = click.option(
-    "--dir", "path", metavar="DIR", help="The cluster's folder.  [default: the cluster that commands use]"
+    "--dir", "path", metavar="DIR", help="The cluster's directory.  [default: the cluster that commands use]"
 )
 
 
@@ -86,7 +86,7 @@ def up(
 ) -> None:
     """Start a cluster on this machine, and print the line that points a shell at it.
 
-    With no options it is your personal cluster, on this machine's real hardware. A folder that already holds a
+    With no options it is your personal cluster, on this machine's real hardware. A directory that already holds a
     cluster starts again as it was, unless options describe it anew; then none of its earlier options are kept.
     """
     directory = ClusterDirectory(path or personal_directory())
@@ -175,7 +175,7 @@ def init(console: Console, path: str, name: str) -> None:
 @batchyard.command(short_help="Print or install the daemons' systemd units.")
 @click.argument("names", metavar="DAEMON...", nargs=-1, required=True, type=click.Choice(DAEMONS))
 @click.option("--install", is_flag=True, help=f"Write them to {SYSTEM_UNITS}.")
-@click.option("--dir", "path", metavar="DIR", help="Write them to this folder.")
+@click.option("--dir", "path", metavar="DIR", help="Write them to this directory.")
 def units(names: tuple[str, ...], install: bool, path: str | None) -> None:
     """Print the systemd units of slurmctld, slurmd or sackd, for this installation and the conf that commands use."""
     conf = os.path.abspath(named_conf() or SYSTEM_CONF)

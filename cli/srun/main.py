@@ -12,7 +12,7 @@ from batchyard.client.errors import Failure
 from batchyard.client.options import OptionValues
 from batchyard.client.rpc_client import RETRY_SECONDS, RpcClient
 from batchyard.client.submit.context import SubmitContext
-from batchyard.client.submit.job_options import SRUN, options_of, record_fields
+from batchyard.client.submit.job_options import JOB_OPTIONS, SRUN, options_of, record_fields
 from batchyard.client.submit.job_spec import NO_HETEROGENEOUS_JOBS, build_job_spec, check_operands
 from batchyard.client.submit.parsers import RecordFields
 from batchyard.client.transport.loop import EventLoop
@@ -33,29 +33,7 @@ COMMAND = Command(
     epilogue="Inside a job, srun takes its defaults from the job's options.",
 )
 
-_JOB_ONLY_OPTIONS = {
-    "account",
-    "begin",
-    "comment",
-    "deadline",
-    "dependency",
-    "extra",
-    "fallback-after",
-    "hold",
-    "licenses",
-    "mail-type",
-    "mail-user",
-    "mincpus",
-    "nice",
-    "partition",
-    "prefer",
-    "priority",
-    "qos",
-    "signal",
-    "time-min",
-    "tmp",
-    "wckey",
-}
+_JOB_ONLY_OPTIONS = {option.name for option in JOB_OPTIONS if option.job_only}
 _STEP_RETRY_SECONDS = 300  # a step waits this long for its controller, so that a restart costs no job its steps
 
 

@@ -34,7 +34,7 @@ class SubmitContext(NamedTuple):
         try:
             return os.path.abspath(os.path.join(self.directory, path))
         except FileNotFoundError:
-            raise Failure("the current folder no longer exists") from None
+            raise Failure("the current directory no longer exists") from None
 
     def without_warnings(self) -> "SubmitContext":
         return self._replace(warn=lambda text: None)

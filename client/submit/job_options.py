@@ -1,7 +1,7 @@
 """The options of sbatch, salloc and srun. This one table feeds command lines, #SBATCH lines, variables and help.
 
-To add an option, add a row here, and a field of the same name as the row's to JobSpec, ResourceRequest, StepSpec or
-Program: `build_record` fills each record from the fields that it has.
+To add an option, add a row here, and a field of the same name as the row's to JobSpec, ResourceRequest or StepSpec:
+`build_record` fills each record from the fields that it has. docs/internals/development.md lists the other steps.
 
 A row gives, in this order:
 
@@ -40,6 +40,7 @@ class JobOption(Option):
     commands: Sequence[str] = _ALL_COMMANDS
     field: str = ""
     flag_value: bool = True  # what a flag sets its field to
+    job_only: bool = False  # it means nothing to a step, so an srun inside a job warns of it
 
 
 def _option(
@@ -78,10 +79,10 @@ _TASKS_CPUS_AND_MEMORY = (
     _option("ntasks-per-node=n", "ntasks_per_node", parsers.count, "tasks on each node; with -n, the most", "SLURM_NTASKS_PER_NODE", aliases=("tasks-per-node",)),
     _option("ntasks-per-socket=n", "ntasks_per_socket", parsers.count, "tasks for each socket", "SLURM_NTASKS_PER_SOCKET"),
     _option("ntasks-per-core=n", "ntasks_per_core", parsers.count, "most tasks on one core", "SLURM_NTASKS_PER_CORE"),
-    _option("mincpus=n", "min_cpus", parsers.count, "least CPUs on each node"),
+    _option("mincpus=n", "min_cpus", parsers.count, "least CPUs on each node", job_only=True),
     _option("mem=MB", "mem_per_node", parsers.memory, "memory on each node; 0 is all of it", "*MEM_PER_NODE"),
     _option("mem-per-cpu=MB", "mem_per_cpu", parsers.memory, "memory for each CPU", "*MEM_PER_CPU"),
-    _option("tmp=MB", "tmp_disk", parsers.memory, "least temporary disk on each node"),
+    _option("tmp=MB", "tmp_disk", parsers.memory, "least temporary disk on each node", job_only=True),
     _option("sockets-per-node=S", "sockets_per_node", parsers.count, "only nodes with this many sockets"),
     _option("cores-per-socket=C", "cores_per_socket", parsers.count, "only nodes with this many cores in a socket"),
     _option("threads-per-core=T", "threads_per_core", parsers.count, "threads to use in each core", "*THREADS_PER_CORE"),
@@ -108,15 +109,15 @@ _GPUS = (
     _option("gpu-freq=spec", "tres_freq", parsers.gpu_freq, "", "*GPU_FREQ", no_effect="GPU clocks are left as they are"),
 )
 _NODE_CHOICE = (
-    _option("p,partition=names", "partitions", values.parse_list, "partition, or several to take the first that is free", "*PARTITION"),
+    _option("p,partition=names", "partitions", values.parse_list, "partition, or several to take the first that is free", "*PARTITION", job_only=True),
     _option("w,nodelist=hosts", "nodelist", parsers.node_list, "nodes to include, or a file of them", takes_context=True),
     _option("F,nodefile=file", "nodelist", parsers.node_file, "a file of nodes to include", takes_context=True),
     _option("x,exclude=hosts", "exclude", parsers.node_list, "nodes to stay off", takes_context=True),
     _option("C,constraint=list", "constraint", parsers.constraint, "features that the nodes must have", "*CONSTRAINT"),
-    _option("prefer=list", "prefer", parsers.constraint, "features to try for first"),
+    _option("prefer=list", "prefer", parsers.constraint, "features to try for first", job_only=True),
     _option("select=selector", "selector", parsers.selector, "labels that the nodes must have, as in 'region=in(a,b) market=!spot'", is_extension=True),
     _option("fallback=selector", "fallbacks", parsers.fallback, "the next selector to try; may be repeated", accumulates=True, is_extension=True),
-    _option("fallback-after=time", "fallback_after", parsers.wait_seconds, "also try the next one after waiting this long", is_extension=True),
+    _option("fallback-after=time", "fallback_after", parsers.wait_seconds, "also try the next one after waiting this long", is_extension=True, job_only=True),
     _option("placement=type", "placement", values.one_of(*PLACEMENT_TYPES), "pack, spread, strict-pack or strict-spread", is_extension=True),
     _option("switches=count[@time]", "", parsers.switches, "most leaf switches, and how long to wait for that", "*REQ_SWITCH"),
     _option("reservation=names", "reservation", values.parse_text, "run within this reservation", "*RESERVATION"),
@@ -128,23 +129,23 @@ _NODE_CHOICE = (
 _QUEUEING = (
     _option("J,job-name=name", "name", values.parse_text, "name of the job", "SBATCH_JOB_NAME SLURM_JOB_NAME"),
     _option("t,time=time", "time_limit", parsers.duration, "time limit, as minutes or [days-]hours:minutes:seconds", "*TIMELIMIT"),
-    _option("time-min=time", "time_min", parsers.duration, "least time limit to accept"),
-    _option("b,begin=time", "begin", parsers.point_in_time, "do not start before this"),
-    _option("deadline=time", "deadline", parsers.point_in_time, "give up if the job cannot end before this"),
-    _option("d,dependency=list", "", parsers.dependency, "wait for other jobs, as in afterok:12", "SLURM_DEPENDENCY"),
-    _flag("H,hold", "hold", "submit it held"),
-    _option("nice=value", "nice", values.parse_integer, "lower the priority by this much (100)", implicit_value="100"),
-    _option("priority=value", "priority", parsers.priority, "set the priority (administrators)"),
-    _option("signal=[B:]sig[@time]", "warning", parsers.warning_signal, "send a signal this many seconds before the time limit", "*SIGNAL"),
-    _option("mail-type=list", "mail_types", parsers.mail_types, "events to mail about: BEGIN, END, FAIL, ALL and others"),
-    _option("mail-user=address", "mail_user", values.parse_text, "who gets the mail"),
-    _option("A,account=name", "account", values.parse_text, "account to charge", "*ACCOUNT"),
-    _option("q,qos=qos", "qos", values.parse_text, "quality of service", "*QOS"),
-    _option("L,licenses=list", "", parsers.licenses, "licences, as name[:count] joined by , (all) or | (any)"),
-    _option("wckey=key", "wckey", values.parse_text, "workload key to record the job under", "*WCKEY"),
-    _option("comment=text", "comment", values.parse_text, "any text"),
-    _option("extra=text", "extra", values.parse_text, "any further text"),
-    _option("D,chdir=folder", "work_dir", parsers.path, "working folder", "SLURM_REMOTE_CWD SLURM_WORKING_DIR"),
+    _option("time-min=time", "time_min", parsers.duration, "least time limit to accept", job_only=True),
+    _option("b,begin=time", "begin", parsers.point_in_time, "do not start before this", job_only=True),
+    _option("deadline=time", "deadline", parsers.point_in_time, "give up if the job cannot end before this", job_only=True),
+    _option("d,dependency=list", "", parsers.dependency, "wait for other jobs, as in afterok:12", "SLURM_DEPENDENCY", job_only=True),
+    _flag("H,hold", "hold", "submit it held", job_only=True),
+    _option("nice=value", "nice", values.parse_integer, "lower the priority by this much (100)", implicit_value="100", job_only=True),
+    _option("priority=value", "priority", parsers.priority, "set the priority (administrators)", job_only=True),
+    _option("signal=[B:]sig[@time]", "warning", parsers.warning_signal, "send a signal this many seconds before the time limit", "*SIGNAL", job_only=True),
+    _option("mail-type=list", "mail_types", parsers.mail_types, "events to mail about: BEGIN, END, FAIL, ALL and others", job_only=True),
+    _option("mail-user=address", "mail_user", values.parse_text, "who gets the mail", job_only=True),
+    _option("A,account=name", "account", values.parse_text, "account to charge", "*ACCOUNT", job_only=True),
+    _option("q,qos=qos", "qos", values.parse_text, "quality of service", "*QOS", job_only=True),
+    _option("L,licenses=list", "", parsers.licenses, "licences, as name[:count] joined by , (all) or | (any)", job_only=True),
+    _option("wckey=key", "wckey", values.parse_text, "workload key to record the job under", "*WCKEY", job_only=True),
+    _option("comment=text", "comment", values.parse_text, "any text", job_only=True),
+    _option("extra=text", "extra", values.parse_text, "any further text", job_only=True),
+    _option("D,chdir=directory", "work_dir", parsers.path, "working directory", "SLURM_REMOTE_CWD SLURM_WORKING_DIR"),
     _option("M,clusters=names", "clusters", values.parse_list, "this cluster's name, or all", "*CLUSTERS SLURM_CLUSTERS", aliases=("cluster",)),
     _flag("s,oversubscribe", "oversubscribe", "share CPUs with other jobs, where the partition allows it"),
     _flag("Q,quiet", "", "print errors only"),

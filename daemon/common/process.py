@@ -35,7 +35,7 @@ class DaemonArgumentParser(argparse.ArgumentParser):
         self.add_argument("-f", dest="conf", metavar="FILE", help="the slurm.conf to read")
         self.add_argument("-L", dest="log_file", metavar="FILE", help="the log file")
         self.add_argument("-n", dest="nice", type=int, metavar="VALUE", help="the daemon's nice value")
-        self.add_argument("-s", dest="chdir", action="store_true", help="work in the folder of the log file")
+        self.add_argument("-s", dest="chdir", action="store_true", help="work in the directory of the log file")
         self.add_argument("-v", dest="verbose", action="count", default=0, help="log more")
         self.add_argument("-V", "--version", action="version", version=f"slurm {SLURM_VERSION}")
 

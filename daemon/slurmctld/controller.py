@@ -243,7 +243,7 @@ class Controller:
             log.error("keeping the old configuration, since %s: %s", _TAKES_FROM_JOBS, conflict)
             raise Refused("Requested nodes are busy; the old configuration stays in force", conflict)
         if any(getattr(new.settings, name) != getattr(old.settings, name) for name in _SETTINGS_NEEDING_RESTART):
-            log.warning("a new address, port or state folder takes effect only when the daemons restart")
+            log.warning("a new address, port or state directory takes effect only when the daemons restart")
         return self.configure(new)
 
     def configure(self, config: Config) -> set[str]:

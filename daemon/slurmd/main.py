@@ -72,7 +72,7 @@ def _require_sockets(spool: str) -> None:
         listen(trial).close()
     except OSError as error:
         if error.errno in _SOCKETS_UNSUPPORTED:
-            problem = "its file system cannot hold Unix sockets, which a cluster needs: use a folder on a local disk"
+            problem = "its file system cannot hold Unix sockets, which a cluster needs: use a directory on a local disk"
             raise FatalError(f"{spool}: {problem}") from None
         # Any other fault, such as a full disk, must not keep the node from reporting the results that it holds.
     finally:

@@ -147,7 +147,7 @@ def delete_reservation(cluster: ClusterState, reservation: ResolvedReservation) 
 def move_to_next_occurrence(cluster: ClusterState, reservation: ResolvedReservation, starting_after: float) -> None:
     record = reservation.record
     start = next_occurrence(record.start, reservation.recurrence, max(record.start, starting_after))
-    if start == inf:  # the calendar has run out, so this occurrence is the last
+    if start == inf:  # no later date can be represented, so this occurrence is the last
         flags = tuple(flag for flag in record.flags if flag != reservation.recurrence)
         put_reservation(cluster, replace(record, flags=flags))
         return

@@ -109,7 +109,7 @@ class SlurmProvider(NodeProvider):
                 return os.path.join(directory, name)
         raise ProgramError(
             f"{template.outer_commands or 'PATH'} has no sbatch but batchyard's: set OuterCommands to the outer"
-            " cluster's folder of commands, and if that is a batchyard, OuterConf too"
+            " cluster's directory of commands, and if that is a batchyard, OuterConf too"
         )
 
 

@@ -47,7 +47,7 @@ class History:
 @pytest.fixture
 def history(monkeypatch):
     made = History()
-    monkeypatch.setattr(RpcClient, "pages", lambda *_: made.pages)
+    monkeypatch.setattr(RpcClient, "history_pages", lambda *_: made.pages)
     monkeypatch.setenv("COLUMNS", "80")
     return made
 

@@ -28,7 +28,7 @@ class FakeController:
     rpcs: list = field(default_factory=list)
     errors: str = ""
 
-    def jobs(self, call):
+    def list_jobs(self, call):
         self.rpcs.append(call)
         return replies.JobsReply(self.job_records, self.steps)
 
