@@ -1,4 +1,11 @@
-"""The queued jobs that come before a job for its nodes, and the start that they leave to it."""
+"""The queued jobs that come before a job for its nodes, and the estimate of the start that they leave to it.
+
+Method: count the jobs ahead in all the classes that could use some of the job's nodes. The first few of them get
+reservations from the scheduler's StartEstimator, and backfill's own search then fits the job in beside those.
+
+Invariants: the rules for a reservation are all the scheduler's, and nothing is changed. A WorkBudget bounds the number
+of reservations. Where some job ahead has none, the estimate is marked as rough, and is only a lower bound.
+"""
 
 from heapq import nsmallest
 from itertools import takewhile
@@ -7,7 +14,7 @@ from typing import NamedTuple
 from batchyard.sched.model.job import Job
 from batchyard.sched.scheduler.dry_run import WorkBudget, is_too_wide_to_plan
 from batchyard.sched.scheduler.earliest_start import earliest_reservation
-from batchyard.sched.scheduler.will_run import Forecast, current_reservation, still_queued
+from batchyard.sched.scheduler.will_run import StartEstimator, current_reservation, still_queued
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.pending_queue import JobClass, QueueEntry
 from batchyard.sched.state.slicing import Work, batches
@@ -18,7 +25,7 @@ _MEMBERS_PER_STEP = 1000
 
 class JobsAhead(NamedTuple):
     job_count: int
-    first: list[QueueEntry]  # as many as one explanation can afford to plan, in order
+    first_entries: list[QueueEntry]  # as many as one explanation can afford to plan, in order
     reservations: list[BackfillReservation]  # of those first jobs
 
 
@@ -41,14 +48,15 @@ def find_jobs_ahead(cluster: ClusterState, entry: QueueEntry) -> Work[JobsAhead]
             first = {each.job_id: each for each in nsmallest(max_planned, first.values())}
             yield
 
-    forecast = Forecast(cluster)
+    estimator = StartEstimator(cluster)
     for earlier in first.values():
-        if earlier.job_id in earlier.job_class.members:  # or else it has left the queue between two steps
-            if current_reservation(cluster, earlier.job_id) or not is_too_wide_to_plan(cluster, earlier):
-                forecast.add(earlier)
-            yield
+        if earlier.job_id not in earlier.job_class.members:  # it has left the queue between two steps
+            continue
+        if current_reservation(cluster, earlier.job_id) or not is_too_wide_to_plan(cluster, earlier):
+            estimator.add(earlier)
+        yield
     nominations = [each for job_id, each in cluster.timeline.nominations.items() if job_id in first]
-    return JobsAhead(len(job_ids), list(first.values()), nominations + forecast.reservations())
+    return JobsAhead(len(job_ids), list(first.values()), nominations + estimator.reservations())
 
 
 def _classes_ahead(cluster: ClusterState, entry: QueueEntry) -> list[JobClass]:
@@ -67,7 +75,8 @@ def estimate_start(
     """When the job starts if every job uses all its time. If backfill has reserved for it, that is the answer."""
     reservations_ahead = still_queued(cluster, ahead.reservations)
     reservation = current_reservation(cluster, job.id)
-    if not (reservation and reservation.job_class is entry.job_class and reservation.start >= not_before):
+    is_reserved = reservation and reservation.job_class is entry.job_class and reservation.start >= not_before
+    if not is_reserved:
         if is_too_wide_to_plan(cluster, entry):
             return StartEstimate(None, is_rough=True)
         reservation = earliest_reservation(cluster, job, entry, reservations_ahead, not_before)
@@ -75,4 +84,4 @@ def estimate_start(
         return StartEstimate(None, is_rough=False)
     some_are_unplanned = ahead.job_count > len(reservations_ahead)
     some_are_arrays = any(cluster.jobs[each.job].pending_tasks for each in reservations_ahead)  # one task is planned
-    return StartEstimate(reservation, some_are_unplanned or some_are_arrays)
+    return StartEstimate(reservation, is_rough=some_are_unplanned or some_are_arrays)

@@ -12,26 +12,26 @@ from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.job import Identity, Job, JobState
 from batchyard.sched.model.replies import NOT_AVAILABLE, ExpectedStart, ExpectedStarts, Refused
 from batchyard.sched.policy.admission import admit
-from batchyard.sched.scheduler.will_run import forecast_job, forecast_queue
+from batchyard.sched.scheduler.will_run import estimate_job_start, estimate_queue_starts
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
 from batchyard.sched.state.timeline import LICENSES, BackfillReservation
 
 
 def will_run(cluster: ClusterState, event: RpcReceived, rpc: WillRun) -> Work[ExpectedStart]:
-    def forecast() -> Work[BackfillReservation | None]:
-        queue = yield from forecast_queue(cluster)
-        return (yield from forecast_job(cluster, _job_in_question(cluster, event.caller, rpc), queue))
+    def estimate() -> Work[BackfillReservation | None]:
+        queue = yield from estimate_queue_starts(cluster)
+        return (yield from estimate_job_start(cluster, _job_in_question(cluster, event.caller, rpc), queue))
 
     _job_in_question(cluster, event.caller, rpc)  # so that a refusal comes at once
-    reservation = yield from restart_on_rebuild(cluster, forecast)
+    reservation = yield from restart_on_rebuild(cluster, estimate)
     if not reservation:
         raise Refused(NOT_AVAILABLE, "the nodes that it needs are down, drained or reserved, or lack its labels")
     return _expected_start(reservation)
 
 
 def list_expected_starts(cluster: ClusterState, event: RpcReceived, _: ListExpectedStarts) -> Work[ExpectedStarts]:
-    reservations = yield from restart_on_rebuild(cluster, partial(forecast_queue, cluster))
+    reservations = yield from restart_on_rebuild(cluster, partial(estimate_queue_starts, cluster))
     if cluster.auth.hides("jobs", event.caller):
         reservations = [each for each in reservations if cluster.jobs[each.job].owner.uid == event.caller.uid]
     return ExpectedStarts([_expected_start(each) for each in reservations])

@@ -1,4 +1,6 @@
-"""Why a job or step is as it is."""
+"""The RPC behind `batchyard why`, and its answer."""
+
+from msgspec import field
 
 from batchyard.conf.records import Record
 from batchyard.sched.model.job import Job, JobRef
@@ -6,24 +8,26 @@ from batchyard.sched.model.messages import Answer, Query
 
 
 class Explain(Query, frozen=True, tag="Explain"):
-    """-> Explanation. Of several tasks it takes one that waits, if any does."""
+    """-> Explanation. Of several tasks, one that is pending is explained, if there is one."""
 
     job: JobRef
 
 
 class Line(Record, frozen=True):
-    label: str
+    """One line of an explanation."""
+
+    label: str  # shown in the margin, such as "because"
     text: str
-    time: float = 0  # ends the text, in the reader's own time zone
+    time: float = 0  # if set, the command appends it to the text, in the reader's own time zone
 
 
-class Remedy(Record, frozen=True):
+class Suggestion(Record, frozen=True):
     """The smallest change that would start a job or step now."""
 
     options: tuple[str, ...] = ()  # to give in place of its own
     dropped: tuple[str, ...] = ()  # options to leave out
     commands: tuple[tuple[str, ...], ...] = ()  # that make the change; none if it must be submitted again
-    starts: bool = True  # or else it could never start, and this only lets it queue
+    starts: bool = True  # or else the job could never start, and the change only lets it queue
 
 
 class Explanation(Answer, frozen=True, tag="Explanation"):
@@ -32,7 +36,7 @@ class Explanation(Answer, frozen=True, tag="Explanation"):
     job: Job
     headline: str = ""
     lines: tuple[Line, ...] = ()
-    remedy: Remedy | None = None
+    suggestion: Suggestion | None = field(default=None, name="remedy")
 
 
 AnyCall = Explain

@@ -45,7 +45,7 @@ def still_queued(cluster: ClusterState, reservations: Iterable[BackfillReservati
     return [each for each in reservations if each.job in cluster.queue.classes_of]
 
 
-class Forecast:
+class StartEstimator:
     """Reservations for queued jobs, which are added in the order of the queue."""
 
     def __init__(self, cluster: ClusterState) -> None:
@@ -69,7 +69,7 @@ class Forecast:
             self._reservations[job_id] = reservation
 
     def _search(self, job: Job, entry: QueueEntry) -> BackfillReservation | None:
-        """Room only shrinks, so a job starts no sooner than an earlier one that is alike and no longer."""
+        """What is free only shrinks, so a job starts no sooner than an earlier one that is alike and no longer."""
         key = entry.job_class.key
         alike = self._searched[key.sched_class, key.owner]
         not_before = max((each.start for each in alike if each.job_class.key.duration <= key.duration), default=0)
@@ -80,17 +80,17 @@ class Forecast:
         return reservation
 
 
-def forecast_queue(cluster: ClusterState) -> Work[list[BackfillReservation]]:
+def estimate_queue_starts(cluster: ClusterState) -> Work[list[BackfillReservation]]:
     """A reservation for each of the first jobs that are still queued when this returns, the preemptors first."""
-    forecast = Forecast(cluster)
+    estimator = StartEstimator(cluster)
     for entry in (yield from _first_entries(cluster)):
-        forecast.add(entry)
+        estimator.add(entry)
         yield
-    return [*cluster.timeline.nominations.values(), *forecast.reservations()]
+    return [*cluster.timeline.nominations.values(), *estimator.reservations()]
 
 
 def _first_entries(cluster: ClusterState) -> Work[list[QueueEntry]]:
-    """Unlike a pass, a forecast takes every job of a class, and not only the first."""
+    """Unlike a pass, an estimate takes every job of a class, and not only the first."""
     count = max(1, min(cluster.settings.backfill_tries, _MAX_WORK // max(1, len(cluster.node_table.nodes))))
     entries: list[QueueEntry] = []
     for head in BackfillQueue(cluster).entries[:count]:
@@ -101,8 +101,10 @@ def _first_entries(cluster: ClusterState) -> Work[list[QueueEntry]]:
     return heapq.nsmallest(count, entries, key=lambda entry: entry.sort_key)
 
 
-def forecast_job(cluster: ClusterState, job: Job, queue: list[BackfillReservation]) -> Work[BackfillReservation | None]:
-    """The job's earliest start in any of its partitions, given `forecast_queue`. The job need not be in the queue."""
+def estimate_job_start(
+    cluster: ClusterState, job: Job, queue: list[BackfillReservation]
+) -> Work[BackfillReservation | None]:
+    """The job's earliest start in any partition, given `estimate_queue_starts`. The job need not be queued."""
     for reservation in queue:
         if reservation.job == job.id:
             return reservation

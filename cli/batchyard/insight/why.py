@@ -60,7 +60,7 @@ def _explain(rpc: RpcClient, ref: JobRef) -> Explanation:
 
 
 def _suggestion_lines(explanation: Explanation) -> Iterator[Line]:
-    suggestion = explanation.remedy
+    suggestion = explanation.suggestion
     if not suggestion:
         if explanation.job.state is JobState.PENDING:
             yield Line("start now", "no change was found that would start it now")

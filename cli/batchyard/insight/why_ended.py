@@ -14,7 +14,7 @@ from batchyard.client.views.context import user_name
 from batchyard.client.views.job_selection import JobSelection
 from batchyard.conf.values.sizes import format_memory
 from batchyard.conf.values.times import format_elapsed, format_time
-from batchyard.sched.explain.words import BECAUSE, few, hosts, id_of
+from batchyard.sched.explain.formatting import BECAUSE, first_few, format_hosts, format_job_id
 from batchyard.sched.model.calls import ListJobHistory
 from batchyard.sched.model.explanations import Explanation, Line
 from batchyard.sched.model.feed import JobLog, ReadJobLog
@@ -53,12 +53,12 @@ def explain_from_history(rpc: RpcClient, ref: JobRef) -> Explanation:
     lines = (
         *_array_summary_lines(jobs),
         Line(BECAUSE, job_end_cause(job)),
-        *few(_failed_step_line(job, step) for step in failed_steps if not step.spec.ends_job),
+        *first_few(_failed_step_line(job, step) for step in failed_steps if not step.spec.ends_job),
         *_run_time_lines(job, job.elapsed(job.end_time)),
         *history_lines(rpc, job),
         *_stderr_lines(job, stderr_step),
     )
-    return Explanation(job, f"Job {id_of(job)} ({job.spec.name}) has ended: {job.state}", lines)
+    return Explanation(job, f"Job {format_job_id(job)} ({job.spec.name}) has ended: {job.state}", lines)
 
 
 def _failed_tasks_first(job: Job) -> tuple[bool, bool, int]:
@@ -69,8 +69,8 @@ def _failed_tasks_first(job: Job) -> tuple[bool, bool, int]:
 def _explain_step(job: Job, steps: list[Step], step_id: int) -> Explanation:
     step = next((step for step in steps if step.id == step_id), None)
     if not step:
-        raise Refused(BAD_JOB, f"job {id_of(job)} has no step {step_label(step_id)}")
-    headline = f"Step {id_of(job)}.{step_label(step_id)} ({step.spec.name}) has ended: {step.state}"
+        raise Refused(BAD_JOB, f"job {format_job_id(job)} has no step {step_label(step_id)}")
+    headline = f"Step {format_job_id(job)}.{step_label(step_id)} ({step.spec.name}) has ended: {step.state}"
     lines = (
         Line(BECAUSE, _step_end_cause(job, step)),
         *_run_time_lines(step, step.end_time - step.start_time),
@@ -80,7 +80,9 @@ def _explain_step(job: Job, steps: list[Step], step_id: int) -> Explanation:
 
 
 def _failed_step_line(job: Job, step: Step) -> Line:
-    return Line("steps", f"{id_of(job)}.{step.id} ({step.spec.name}) {step.state}: {_step_end_cause(job, step)}")
+    return Line(
+        "steps", f"{format_job_id(job)}.{step.id} ({step.spec.name}) {step.state}: {_step_end_cause(job, step)}"
+    )
 
 
 def history_lines(rpc: RpcClient, job: Job) -> list[Line]:
@@ -103,7 +105,7 @@ def _array_summary_lines(jobs: list[Job]) -> Iterator[Line]:
 
 def _run_time_lines(record: Job | Step, seconds: float) -> Iterator[Line]:
     if record.start_time:
-        yield Line("ran", f"for {format_elapsed(seconds)} on {hosts(record.nodes)}, until", record.end_time)
+        yield Line("ran", f"for {format_elapsed(seconds)} on {format_hosts(record.nodes)}, until", record.end_time)
 
 
 def job_end_cause(job: Job) -> str:
