@@ -4,6 +4,9 @@ Method: room grows only where something ends: a running job, an earlier backfill
 The search goes through those times in order. At each it looks again only at the nodes that gain something, and keeps a
 running total of their capacities. The allocator is asked only when that total could be enough.
 
+Without backfill, the result is only an estimate for users. No job then passes an earlier one, so each job ahead holds
+all the nodes that it could use until its own start, as in the main pass.
+
 Nothing is changed here. The caller decides whether the reservation goes on the timeline.
 """
 
@@ -42,11 +45,15 @@ def earliest_reservation(
     sched_class = entry.job_class.sched_class
     duration = entry.job_class.key.duration
     total = _CapacityTotal(sched_class)
+    holders = [] if cluster.settings.backfill else ahead
     for release in _releases(cluster, job, sched_class, ahead, max(not_before, cluster.now), until):
         window = AvailabilityWindow(cluster, job, sched_class, release.time, release.time + duration, ahead)
         if not sched_class.needs_no_licenses and window.lacks_licenses():
             continue
         candidates = release.nodes & window.access.nodes & ~window.exhausted_nodes()
+        for holder in holders:
+            if holder.start > release.time:
+                candidates &= ~holder.job_class.node_set.nodes
         unseen = node_table.in_order(candidates, sched_class.required)
         # The allocator is asked as soon as the nodes may be enough, and then once more with all the rest.
         for stop_when_enough in (True, False):
@@ -128,6 +135,8 @@ def _releases(
 
     reservation_ends = [_Release(each.end, each.nodes) for each in (*ahead, *timeline.nominations.values())]
     reservation_ends += [_Release(time, ALL_BITS) for time in reservation_access.access_change_times(cluster, job)]
+    if not cluster.settings.backfill:  # a job that starts stops holding nodes
+        reservation_ends += [_Release(each.start, each.job_class.node_set.nodes) for each in ahead]
     reservation_ends.sort(reverse=True)
     soonest = max(first, cluster.now + _SOON)
     needs_licenses = not sched_class.needs_no_licenses  # any end may free those, and so make every node of use

@@ -71,6 +71,16 @@ def test_nothing_jumps_ahead_under_the_builtin_scheduler():
     assert [on_c(rig, 60, ntasks=tasks).reason for tasks in (4, 1)] == ["Resources", "Priority"]
 
 
+def test_no_expected_start_jumps_ahead_under_the_builtin_scheduler():
+    rig = Rig(backfill=False)
+    running = on_c(rig, HOUR, ntasks=2)
+    wide = on_c(rig, HOUR, ntasks=3)
+    short = on_c(rig, 60)
+    assert planned(rig) == {wide.id: rig.now + HOUR, short.id: rig.now + HOUR}
+    rig.finish(running.id)
+    assert wide.state is short.state is JobState.RUNNING
+
+
 def test_a_job_that_accepts_less_time_gets_what_is_left():
     rig = Rig()
     on_c(rig, HOUR)
