@@ -28,6 +28,8 @@ Invariants:
 - A reservation never takes anything from the reservation of an earlier job. It may displace that of a later job.
 - The pass looks at no more than `bf_max_job_test` classes for each set of nodes. The first job that it leaves out can
   get no reservation, so no later job may start on that job's nodes (BackfillQueue).
+- If a start ends the wait of a job that was entitled to a reservation, the pass starts over, since some job that it has
+  already passed may be entitled instead.
 
 A pass may run at each end of a job, so three things keep it cheap. None of them changes the rules above.
 - Reservations are made lazily, only when some later job might start.
@@ -230,6 +232,14 @@ class BackfillPlanner:
         insort(self._jobs, _EntitledJob(entry, is_within_depth))
         self.entitled.add(job.id)
         self.has_work = True
+
+    def is_outdated_by_start(self, job_id: int) -> bool:
+        """Whether this job's start has changed who is entitled, or what an entitled array must reserve.
+
+        The job may itself have been added in another partition. Or its start may have blocked a job that was added, as
+        by filling their array's throttle.
+        """
+        return job_id in self.entitled or any(entry.job_class.head != entry.sort_key for entry, _ in self._jobs)
 
     def _restart(self) -> None:
         self.reservations = []
@@ -467,7 +477,7 @@ class _BackfillPass:
         started = commit(cluster, entry, gap.selected, shortened_limit)
         started.backfilled = True
         self.starts += 1
-        self.paused = must_pause(cluster, self.starts)
+        self.paused = must_pause(cluster, self.starts) or self._planner.is_outdated_by_start(entry.job_id)
         return True
 
     def _add_overdue_jobs_before(self, entry: QueueEntry) -> None:

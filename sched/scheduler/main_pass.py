@@ -6,6 +6,7 @@ Method: jobs that are alike form a JobClass, so the pass tries only the first jo
   later jobs in this pass. Only backfill may pass it.
 - A job that waits for anything but room holds nothing. Its class is blocked until that very thing changes.
 - Without backfill, a job that lacks licenses holds those against later jobs, and no nodes.
+- Until the nodes have registered with a new controller, a job that finds no room holds its nodes and all licenses.
 
 Before the pass, preemptors whose victims have left start on what was kept for them, and suspended victims resume. After
 it, if some job holds nodes, a backfill pass is due.
@@ -137,7 +138,9 @@ class HeldResources:
     def holds_licenses_of(self, job_class: JobClass) -> bool:
         if job_class.sched_class.needs_no_licenses:
             return False
-        if self._cluster.settings.backfill:  # only backfill knows which licenses are reserved for the jobs that wait
+        # Only backfill knows which licenses are reserved for the jobs that wait. And while nodes register, a job that
+        # the pass has not come to may be about to take some.
+        if self._cluster.settings.backfill or not self._cluster.registration_wait.over:
             return bool(self.entries)
         return not self._license_names.isdisjoint(_license_names(job_class))
 
@@ -216,8 +219,8 @@ class _MainPass:
 
         if job.nomination:  # it awaits its victims, but the next pass may start it elsewhere
             return Blocked(PendingReason.RESOURCES, NEXT_PASS)
-        if not cluster.registration_wait.over:
-            return self._wait_for_room(job_class, PendingReason.RESOURCES)
+        if not cluster.registration_wait.over:  # what the job will really wait for is not known yet
+            return _HoldsNodes(PendingReason.RESOURCES)
         if cluster.settings.preempt_type and (outcome := self._try_preemption(job, entry, window, nodes)):
             return outcome
         if blocked := blocked_by_missing_nodes(cluster, job_class) or reservation_schedule.block_on_reservation(

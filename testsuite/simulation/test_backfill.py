@@ -225,3 +225,62 @@ def test_a_job_keeps_its_place_while_nodes_register_after_a_restart(returning):
         assert not rig.cluster.jobs[long].active
     rig.wait(5)
     assert rig.cluster.jobs[long].active == ("n2" not in returning)
+
+
+@pytest.mark.parametrize("way_out", ["other partition", "array throttle"])
+def test_the_next_job_is_not_passed_when_the_one_with_the_reservation_leaves_the_queue_in_mid_pass(way_out):
+    """After the start on n3, `first` no longer waits for nodes. So `wide` is within the depth, and `long` must wait."""
+    rig = Quiet(
+        "SchedulerParameters=bf_plan_depth=1\nNodeName=n[1-4] CPUs=8\n"
+        "PartitionName=pair Nodes=n[1-2]\nPartitionName=spare Nodes=n[3-4]"
+    )
+    rig.job(nodelist=("n1",), cpus_per_task=8, time_limit=HOUR)
+    rig.job(nodelist=("n2",), time_limit=HOUR)
+    rig.job(nodelist=("n4",), time_limit=10 * HOUR)
+    rig.job(partitions=("spare",), min_nodes=2, cpus_per_task=8)  # so that only backfill starts a job on n3
+    held = {"time_limit": 2 * HOUR, "hold": True}
+    if way_out == "other partition":
+        first = backfilled = rig.job(partitions=("pair", "spare"), cpus_per_task=8, **held)
+    else:
+        first = rig.job(partitions=("pair",), cpus_per_task=8, array=((0, 1, 1),), array_throttle=1, **held)
+        last_task = JobRef(first.id, ((1, 1, 1),))
+        rig.call(calls.UpdateJobs((last_task,), ("partitions",), JobSpec(partitions=("spare",))))
+        backfilled = rig.cluster.jobs[first.id + 1]
+    wide = rig.job(partitions=("pair",), min_nodes=2, cpus_per_task=8, **held)
+    long = rig.job(partitions=("pair",), **held)
+    rig.call(calls.ControlJobs((JobRef(first.id), JobRef(wide.id), JobRef(long.id)), calls.JobAction.RELEASE))
+    rig.wait(0)
+    assert (backfilled.backfilled, backfilled.nodes) == (True, ["n3"])
+    assert not long.active
+    assert planned(rig)[wide.id] == pytest.approx(rig.now + HOUR, abs=1)
+
+
+def test_without_backfill_a_job_behind_held_licenses_keeps_its_place_while_nodes_register():
+    """Until the wait is over, nobody knows that the first job lacks its node and so holds no licenses."""
+    rig = Quiet("SchedulerType=sched/builtin\nLicenses=cad:1\nNodeName=n[1-3] CPUs=8")
+    cad = (Gres("cad"),)
+    rig.call(calls.UpdateNodes(("n1",), "DRAIN", "test"))
+    rig.job(nodelist=("n2",), max_nodes=1, time_limit=HOUR)
+    rig.job(nodelist=("n1",), max_nodes=1, licenses=cad, time_limit=HOUR)
+    rig.job(min_nodes=2, cpus_per_task=8, licenses=cad, time_limit=HOUR)
+    later = rig.job(time_limit=HOUR).id
+    rig.load()
+    for node in ("n3", "n2", "n1"):
+        rig.register(node)
+        rig.wait(1)
+        assert not rig.cluster.jobs[later].active
+
+
+def test_without_backfill_no_later_job_takes_the_licenses_of_one_whose_node_has_yet_to_register():
+    rig = Quiet("SchedulerType=sched/builtin\nLicenses=cad:1\nNodeName=n[1-3] CPUs=8")
+    cad = (Gres("cad"),)
+    rig.call(calls.UpdateNodes(("n1",), "DRAIN", "test"))
+    rig.job(min_nodes=2, exclude=("n3",), time_limit=HOUR)
+    earlier = rig.job(exclude=("n3",), licenses=cad, begin=rig.now + 60, time_limit=HOUR).id
+    later = rig.job(exclude=("n1", "n2"), licenses=cad, begin=rig.now + 60, time_limit=HOUR).id
+    rig.now += 60
+    rig.load()
+    for node in ("n3", "n2", "n1"):
+        rig.register(node)
+        rig.wait(1)
+    assert (rig.cluster.jobs[earlier].active, rig.cluster.jobs[later].active) == (True, False)

@@ -9,7 +9,7 @@ from batchyard.sched.state.pending_queue import PendingQueue
 from batchyard.sched.state.timeline import Timeline
 
 
-@pytest.mark.parametrize("seed", [*range(20), 4069])
+@pytest.mark.parametrize("seed", [*range(20), 606, 4069, 4111])
 def test_the_core_does_what_the_reference_would(seed):
     play(seed)
 
