@@ -28,14 +28,14 @@ class QueryHandlers:
         self._streamer.stream(rpc_id, rpc, self._engine.core.list_nodes(caller, rpc))
 
     def list_job_history(self, rpc_id: int, caller: Identity, rpc: calls.ListJobHistory) -> None:
-        pages = self._store.read_history(self._engine.core.visible_history(caller, rpc))
+        pages = self._store.read_history(self._engine.core.restrict_history(caller, rpc))
         if self._store.reads_history_in_threads:
             self._streamer.stream_from_thread(rpc_id, rpc, pages)
         else:
             self._streamer.stream(rpc_id, rpc, pages)
 
     def read_payload(self, rpc_id: int, caller: Identity, rpc: calls.ReadPayload) -> None:
-        digests = self._engine.core.own_job(caller, rpc.job).payload
+        digests = self._engine.core.find_job_to_read(caller, rpc.job).payload
 
         def read(index: int) -> bytes:
             return self._engine.read_blob(digests[index]) if index < len(digests) else b""

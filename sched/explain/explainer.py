@@ -18,19 +18,14 @@ from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.explanations import Explain, Explanation, Line
 from batchyard.sched.model.job import Identity, Job, JobRef, JobSpec, JobState, Nomination
 from batchyard.sched.model.replies import BAD_JOB, Refused
-from batchyard.sched.policy.base import Handlers, Policy
 from batchyard.sched.scheduler import queued_reasons
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.pending_queue import JobClass
 from batchyard.sched.state.slicing import Work
 
 
-class Explainer(Policy):
-    def handlers(self) -> Handlers:
-        return {Explain: self._on_explain}
-
-    def _on_explain(self, event: RpcReceived, rpc: Explain) -> Work[Explanation]:
-        return restart_on_rebuild(self.cluster, partial(_explain, self.cluster, event.caller, rpc.job))
+def explain(cluster: ClusterState, event: RpcReceived, rpc: Explain) -> Work[Explanation]:
+    return restart_on_rebuild(cluster, partial(_explain_until_unchanged, cluster, event.caller, rpc.job))
 
 
 class _JobVersion(NamedTuple):
@@ -47,7 +42,7 @@ def _version_of(cluster: ClusterState, job: Job) -> _JobVersion:
     return _JobVersion(job.state, job.spec, job.held, job.nomination, cluster.queue.classes_of.get(job.id))
 
 
-def _explain(cluster: ClusterState, caller: Identity, ref: JobRef) -> Work[Explanation]:
+def _explain_until_unchanged(cluster: ClusterState, caller: Identity, ref: JobRef) -> Work[Explanation]:
     while True:
         job = _find_job(cluster, ref)
         cluster.auth.require_visible(caller, job)

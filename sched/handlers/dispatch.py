@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from batchyard.sched.explain.explainer import explain
 from batchyard.sched.handlers import (
     autoscale,
     job_control,
@@ -20,6 +21,7 @@ from batchyard.sched.handlers.accounts.rpc import edit_accounts, list_accounts
 from batchyard.sched.model import calls, elastic
 from batchyard.sched.model.accounts import EditAccounts, ListAccounts
 from batchyard.sched.model.events import RpcReceived
+from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.fairshare import ListPriorityFactors, ListShares
 from batchyard.sched.model.replies import AnyAnswer, Done
 from batchyard.sched.model.reservations import CreateReservation, DeleteReservation, ListReservations, UpdateReservation
@@ -32,6 +34,7 @@ RPC_HANDLERS: dict[type, Callable[[ClusterState, RpcReceived, Any], AnyAnswer | 
     calls.SubmitJob: submission.submit_job,
     calls.WillRun: will_run.will_run,
     calls.ListExpectedStarts: will_run.list_expected_starts,
+    Explain: explain,
     calls.AttachToJob: submission.attach_to_job,
     calls.WaitForJob: submission.wait_for_job,
     calls.CompleteAllocation: submission.complete_allocation,

@@ -73,7 +73,7 @@ def test_a_query_changes_nothing(query):
     rig.wait(5)
 
     before = observable_state(rig.cluster)
-    answer = finish(rig.core.answer(events.RpcReceived(0, ROOT, query), rig.now))
+    answer = finish(rig.core.answer_query(events.RpcReceived(0, ROOT, query), rig.now))
     list(rig.core.list_jobs(ROOT, calls.ListJobs(steps=True)))
     list(rig.core.list_nodes(ROOT, calls.ListNodes()))
     assert answer is not None

@@ -11,6 +11,7 @@ from batchyard.daemon.common import link
 from batchyard.daemon.slurmctld.engine import Engine
 from batchyard.daemon.slurmd.spool import Spool
 from batchyard.sched.core import Core
+from batchyard.sched.handlers.dispatch import RPC_HANDLERS
 from batchyard.sched.lifecycle import node_reports
 from batchyard.sched.model import calls
 from batchyard.sched.model.events import SendReply, Tick
@@ -146,4 +147,4 @@ def test_a_tick_that_raises_costs_no_job(cluster, monkeypatch):
 
 def test_every_rpc_is_answered_by_the_core_or_by_the_controller(cluster):
     controller = cluster.controller.daemon
-    assert {*controller.engine.core._handlers, *controller.dispatcher.handlers} == set(get_args(calls.AnyCall))
+    assert {*RPC_HANDLERS, *controller.dispatcher.handlers} == set(get_args(calls.AnyCall))

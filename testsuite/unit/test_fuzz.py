@@ -175,9 +175,9 @@ def ask(rig, call, caller=USERS[1], store=None):
             case calls.ListNodes():
                 encode(list(rig.core.list_nodes(caller, call)))
             case calls.ListJobHistory():
-                encode(list(store.read_history(rig.core.visible_history(caller, call))))
+                encode(list(store.read_history(rig.core.restrict_history(caller, call))))
             case calls.ReadPayload():
-                rig.core.own_job(caller, call.job)
+                rig.core.find_job_to_read(caller, call.job)
             case statistics.ReadStatistics() | statistics.ResetStatistics():
                 pass
             case (

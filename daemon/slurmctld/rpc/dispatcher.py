@@ -151,6 +151,6 @@ class RpcDispatcher:
         elif not self._barrier.halted:
             engine.handle(RpcReceived(rpc_id, caller, rpc, engine.add_blobs(blobs)))
         elif isinstance(rpc, Query):
-            parts = engine.core.answer(RpcReceived(rpc_id, caller, rpc), engine.clock.now())
+            parts = engine.core.answer_query(RpcReceived(rpc_id, caller, rpc), engine.clock.now())
             self._streamer.stream(rpc_id, rpc, parts)
         self.statistics.record(caller, rpc, time.monotonic() - began)
