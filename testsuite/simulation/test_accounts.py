@@ -182,7 +182,7 @@ def test_coordinators_and_operators_manage_jobs_but_never_act_as_their_owners():
 @pytest.mark.parametrize(
     ("setting", "overtaken"), [("Priority=1", False), ("Flags=NoReserve", True), ("MinPrioThreshold=4000000000", True)]
 )
-def test_a_qos_can_forgo_its_place_in_the_plan(setting, overtaken):
+def test_a_qos_can_forgo_backfill_reservations(setting, overtaken):
     rig = lab(f"modify qos high set {setting}")
     rig.submit(JobSpec(time_limit=600))
     rig.submit(JobSpec(request=WHOLE, time_limit=600, qos="high"))

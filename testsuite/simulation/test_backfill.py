@@ -1,4 +1,4 @@
-"""Backfill under a simulated clock. The invariants check every plan after every event."""
+"""Backfill under a simulated clock. The invariants check every backfill reservation after every event."""
 
 from decimal import Decimal
 
@@ -16,16 +16,18 @@ from batchyard.sched.model.resources import ResourceRequest
 HOUR = 3600
 
 
-def submit(rig, limit, least=0, **request):
-    return rig.cluster.jobs[rig.submit(JobSpec(request=ResourceRequest(**request), time_limit=limit, time_min=least))]
+def submit(rig, limit, time_min=0, **request):
+    return rig.cluster.jobs[
+        rig.submit(JobSpec(request=ResourceRequest(**request), time_limit=limit, time_min=time_min))
+    ]
 
 
-def on_c(rig, limit, least=0, **request):
+def on_c(rig, limit, time_min=0, **request):
     """That node has 4 CPUs, 2000 MiB and one GPU."""
-    return submit(rig, limit, least, exclude=("a", "b"), **request)
+    return submit(rig, limit, time_min, exclude=("a", "b"), **request)
 
 
-def planned(rig):
+def expected_starts(rig):
     return {each.job: each.start_time for each in rig.call(calls.ListExpectedStarts())[0].starts}
 
 
@@ -48,13 +50,13 @@ def test_a_job_jumps_ahead_only_if_it_ends_in_time(part, whole):
     first, wide = on_c(rig, HOUR, **part), on_c(rig, HOUR, **whole)
     long, short = on_c(rig, HOUR + 60, **part), on_c(rig, HOUR, **part)
     assert [job.state for job in (wide, long, short)] == [JobState.PENDING, JobState.PENDING, JobState.RUNNING]
-    assert planned(rig) == {wide.id: rig.now + HOUR, long.id: rig.now + 2 * HOUR}
+    assert expected_starts(rig) == {wide.id: rig.now + HOUR, long.id: rig.now + 2 * HOUR}
     rig.finish(first.id)
     rig.finish(short.id)
     assert (wide.state, long.state) == (JobState.RUNNING, JobState.PENDING)
 
 
-def test_a_long_job_may_use_what_the_plan_leaves_of_a_node():
+def test_a_long_job_may_use_what_the_reservation_leaves_of_a_node():
     rig = Rig()
     on_c(rig, HOUR, gres_per_job=gpu(1))
     waiting, beside = on_c(rig, HOUR, gres_per_job=gpu(1), ntasks=2), on_c(rig, None, ntasks=2)
@@ -76,7 +78,7 @@ def test_no_expected_start_jumps_ahead_under_the_builtin_scheduler():
     running = on_c(rig, HOUR, ntasks=2)
     wide = on_c(rig, HOUR, ntasks=3)
     short = on_c(rig, 60)
-    assert planned(rig) == {wide.id: rig.now + HOUR, short.id: rig.now + HOUR}
+    assert expected_starts(rig) == {wide.id: rig.now + HOUR, short.id: rig.now + HOUR}
     rig.finish(running.id)
     assert wide.state is short.state is JobState.RUNNING
 
@@ -86,34 +88,34 @@ def test_a_job_that_accepts_less_time_gets_what_is_left():
     on_c(rig, HOUR)
     on_c(rig, HOUR, ntasks=4)
     rig.wait(90)
-    flexible = on_c(rig, 5 * HOUR, least=600)
+    flexible = on_c(rig, 5 * HOUR, time_min=600)
     assert (flexible.state, flexible.time_limit) == (JobState.RUNNING, HOUR - 120)
-    assert on_c(rig, 5 * HOUR, least=HOUR).state is JobState.PENDING
+    assert on_c(rig, 5 * HOUR, time_min=HOUR).state is JobState.PENDING
 
 
-def test_a_plan_follows_a_change_of_time_limit():
+def test_a_reservation_follows_a_change_of_time_limit():
     rig = Rig()
     first, wide, long = on_c(rig, HOUR), on_c(rig, HOUR, ntasks=4), on_c(rig, 2 * HOUR)
     rig.call(calls.UpdateJobs((JobRef(first.id),), ("time_limit",), JobSpec(time_limit=3 * HOUR)))
-    assert planned(rig)[wide.id] == rig.now + 3 * HOUR
+    assert expected_starts(rig)[wide.id] == rig.now + 3 * HOUR
     assert long.state is JobState.RUNNING
 
 
 @pytest.mark.parametrize("limit", [600, None])
-def test_a_whole_gpu_job_does_not_starve_behind_a_stream_of_shares(limit):
+def test_a_whole_gpu_job_does_not_starve_behind_a_stream_of_fractions(limit):
     rig = Rig()
-    shares = [on_c(rig, limit, gres_per_job=gpu("0.5"))]
+    fractions = [on_c(rig, limit, gres_per_job=gpu("0.5"))]
     whole = on_c(rig, 600, gres_per_job=gpu(1))
     while whole.state is JobState.PENDING:
         rig.wait(200)
-        shares.append(on_c(rig, limit, gres_per_job=gpu("0.5")))
-        for job in shares:
+        fractions.append(on_c(rig, limit, gres_per_job=gpu("0.5")))
+        for job in fractions:
             if job.active and rig.now - job.start_time >= 400:
                 rig.finish(job.id)
-        assert len(shares) < 5
+        assert len(fractions) < 5
 
 
-def test_the_invariants_notice_a_delayed_plan():
+def test_the_invariants_notice_a_delayed_reservation():
     rig = Rig()
     on_c(rig, HOUR)
     on_c(rig, HOUR, ntasks=4)
@@ -132,12 +134,12 @@ arrivals = st.tuples(
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(st.lists(arrivals, min_size=8, max_size=25), st.sampled_from(["cr_cpu", "cr_core_memory"]))
 def test_the_first_job_in_the_queue_starts_by_every_time_that_it_was_promised(workload, select):
-    rig, run_times, promises = Rig(select, default_mem_per_cpu=100, min_job_age=0), {}, {}
+    rig, run_times, promised_starts = Rig(select, default_mem_per_cpu=100, min_job_age=0), {}, {}
 
     def step(until):
         """To the next end of a job, if that comes first."""
-        if queued := planned(rig):
-            promises[min(queued)] = min(queued[min(queued)], promises.get(min(queued), float("inf")))
+        if queued := expected_starts(rig):
+            promised_starts[min(queued)] = min(queued[min(queued)], promised_starts.get(min(queued), float("inf")))
         running = (job for job in rig.cluster.jobs.values() if job.active)
         time, job = min(((job.start_time + run_times[job.id], job.id) for job in running), default=(until, 0))
         rig.wait(max(0, min(time, until) - rig.now))
@@ -153,18 +155,18 @@ def test_the_first_job_in_the_queue_starts_by_every_time_that_it_was_promised(wo
     while rig.cluster.allocations:
         step(rig.now + HOUR)
     assert not rig.cluster.queue.classes_of
-    assert all(rig.cluster.jobs[job].start_time <= time + 0.01 for job, time in promises.items())
+    assert all(rig.cluster.jobs[job].start_time <= time + 0.01 for job, time in promised_starts.items())
 
 
-class Quiet(CloudRig):
+class RigWithoutHeartbeats(CloudRig):
     watch_nodes = False
 
 
 @pytest.mark.parametrize("ahead", [3, 4, 12])
 @pytest.mark.parametrize("stream_limit", [HOUR, 40 * 24 * HOUR])
 def test_a_job_deep_in_the_queue_is_not_passed_by_a_stream_of_small_ones(ahead, stream_limit):
-    """The jobs before it wait a month for n1, and leave most of n2's CPUs unplanned."""
-    rig = Quiet("NodeName=n[1-2] CPUs=32 Gres=gpu:1")
+    """The jobs before it wait a month for n1, and leave most of n2's CPUs unreserved."""
+    rig = RigWithoutHeartbeats("NodeName=n[1-2] CPUs=32 Gres=gpu:1")
     rig.job(gres_per_node=gpu(1), time_limit=30 * 24 * HOUR)
     stream = [rig.job(nodelist=("n2",), cpus_per_task=8, time_limit=HOUR)]
     for number in range(ahead):
@@ -182,8 +184,8 @@ def test_a_job_deep_in_the_queue_is_not_passed_by_a_stream_of_small_ones(ahead, 
     assert stream[1].active, "the gap is still filled"
 
 
-def test_a_long_queue_of_old_jobs_gets_few_plans():
-    rig = Quiet("NodeName=n1 CPUs=8")
+def test_a_long_queue_of_old_jobs_gets_few_reservations():
+    rig = RigWithoutHeartbeats("NodeName=n1 CPUs=8")
     rig.job(cpus_per_task=4, time_limit=10 * HOUR)
     for number in range(30):
         rig.job(cpus_per_task=8, time_limit=HOUR + 60 * number)
@@ -194,7 +196,7 @@ def test_a_long_queue_of_old_jobs_gets_few_plans():
 
 
 def test_no_job_passes_one_that_backfill_does_not_look_at():
-    rig = Quiet("SchedulerParameters=bf_max_job_test=2\nNodeName=n[1-2] CPUs=8")
+    rig = RigWithoutHeartbeats("SchedulerParameters=bf_max_job_test=2\nNodeName=n[1-2] CPUs=8")
     rig.job(cpus_per_task=4, min_nodes=2, time_limit=HOUR)
     waiting = [rig.job(cpus_per_task=8, time_limit=HOUR + 60 * number) for number in range(3)]
     short = rig.job(nodelist=("n2",), max_nodes=1, time_limit=60)
@@ -205,7 +207,7 @@ def test_no_job_passes_one_that_backfill_does_not_look_at():
     assert short.active
 
 
-def test_without_backfill_later_jobs_leave_the_licences_that_an_earlier_one_waits_for():
+def test_without_backfill_later_jobs_leave_the_licenses_that_an_earlier_one_waits_for():
     rig = Rig(backfill=False)
     first, _ = (submit(rig, HOUR, licenses=(Gres("cad", "", count),)) for count in (1, 3))
     later, other = submit(rig, HOUR, licenses=(Gres("cad"),)), submit(rig, HOUR)
@@ -214,7 +216,7 @@ def test_without_backfill_later_jobs_leave_the_licences_that_an_earlier_one_wait
 
 @pytest.mark.parametrize("returning", [("n1", "n2"), ("n1",)])
 def test_a_job_keeps_its_place_while_nodes_register_after_a_restart(returning):
-    rig = Quiet("NodeName=n[1-2] CPUs=8")
+    rig = RigWithoutHeartbeats("NodeName=n[1-2] CPUs=8")
     rig.job(nodelist=("n2",), time_limit=HOUR)
     rig.job(min_nodes=2, cpus_per_task=8, time_limit=HOUR)
     long = rig.job(time_limit=2 * HOUR).id
@@ -230,7 +232,7 @@ def test_a_job_keeps_its_place_while_nodes_register_after_a_restart(returning):
 @pytest.mark.parametrize("way_out", ["other partition", "array throttle"])
 def test_the_next_job_is_not_passed_when_the_one_with_the_reservation_leaves_the_queue_in_mid_pass(way_out):
     """After the start on n3, `first` no longer waits for nodes. So `wide` is within the depth, and `long` must wait."""
-    rig = Quiet(
+    rig = RigWithoutHeartbeats(
         "SchedulerParameters=bf_plan_depth=1\nNodeName=n[1-4] CPUs=8\n"
         "PartitionName=pair Nodes=n[1-2]\nPartitionName=spare Nodes=n[3-4]"
     )
@@ -252,12 +254,12 @@ def test_the_next_job_is_not_passed_when_the_one_with_the_reservation_leaves_the
     rig.wait(0)
     assert (backfilled.backfilled, backfilled.nodes) == (True, ["n3"])
     assert not long.active
-    assert planned(rig)[wide.id] == pytest.approx(rig.now + HOUR, abs=1)
+    assert expected_starts(rig)[wide.id] == pytest.approx(rig.now + HOUR, abs=1)
 
 
 def test_without_backfill_a_job_behind_held_licenses_keeps_its_place_while_nodes_register():
     """Until the wait is over, nobody knows that the first job lacks its node and so holds no licenses."""
-    rig = Quiet("SchedulerType=sched/builtin\nLicenses=cad:1\nNodeName=n[1-3] CPUs=8")
+    rig = RigWithoutHeartbeats("SchedulerType=sched/builtin\nLicenses=cad:1\nNodeName=n[1-3] CPUs=8")
     cad = (Gres("cad"),)
     rig.call(calls.UpdateNodes(("n1",), "DRAIN", "test"))
     rig.job(nodelist=("n2",), max_nodes=1, time_limit=HOUR)
@@ -272,7 +274,7 @@ def test_without_backfill_a_job_behind_held_licenses_keeps_its_place_while_nodes
 
 
 def test_without_backfill_no_later_job_takes_the_licenses_of_one_whose_node_has_yet_to_register():
-    rig = Quiet("SchedulerType=sched/builtin\nLicenses=cad:1\nNodeName=n[1-3] CPUs=8")
+    rig = RigWithoutHeartbeats("SchedulerType=sched/builtin\nLicenses=cad:1\nNodeName=n[1-3] CPUs=8")
     cad = (Gres("cad"),)
     rig.call(calls.UpdateNodes(("n1",), "DRAIN", "test"))
     rig.job(min_nodes=2, exclude=("n3",), time_limit=HOUR)

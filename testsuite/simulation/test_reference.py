@@ -23,7 +23,7 @@ def _nothing(*_):
     [
         (PendingQueue, "unblock", _nothing, "could start|could be backfilled"),
         (Timeline, "note_freed", _nothing, "could start|could be backfilled"),
-        (BackfillPlanner, "add", _nothing, "with no plan"),
+        (BackfillPlanner, "add", _nothing, "which has no backfill reservation"),
         (preempt, "start_ready_nominees", lambda _: True, "has not started|waits for no victim"),
     ],
     ids=[

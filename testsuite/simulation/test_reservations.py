@@ -24,14 +24,18 @@ from batchyard.sched.model.reservations import (
 )
 from batchyard.sched.model.resources import ResourceRequest
 
-HOUR, DAY = 3600, 86400
-ANN, BOB = Identity(1001, 1, name="ann", group_names=("bio",)), Identity(1002, 2, name="bob", group_names=("chem",))
+HOUR = 3600
+DAY = 86400
+ANN = Identity(1001, 1, name="ann", group_names=("bio",))
+BOB = Identity(1002, 2, name="bob", group_names=("chem",))
 ALL = ("ALL",)
 
 
-class Desk(Rig):
+class ReservationRig(Rig):
+    """A reservation is named r, is for ann and lasts an hour, and a job is bob's, unless a test says otherwise."""
+
     def ask(self, call, caller=ROOT):
-        """The refusal's message, if there is one."""
+        """Makes the call. Returns the refusal's message, or "" if there is none."""
         (answer,) = self.call(call, caller)
         self.wait(0)
         return answer.message if isinstance(answer, Refusal) else ""
@@ -56,10 +60,11 @@ class Desk(Rig):
         self.wait(0)
         return job and self.cluster.jobs[job]
 
-    def why(self, job):
-        return next(self.core.list_jobs(ROOT, calls.ListJobs(calls.JobFilter((JobRef(job.id),))))).jobs[0].reason
+    def reason(self, job):
+        listing = next(self.core.list_jobs(ROOT, calls.ListJobs(calls.JobFilter((JobRef(job.id),)))))
+        return listing.jobs[0].reason
 
-    def reap(self):
+    def finish_completing_jobs(self):
         """Does for the jobs that were ended what their nodes would."""
         for job in [job for job in self.cluster.jobs.values() if job.completing]:
             self.finish(job.id)
@@ -72,127 +77,124 @@ def gpus(count):
 
 @pytest.mark.parametrize("backfill", [True, False])
 def test_only_jobs_that_end_in_time_start_before_maintenance(backfill):
-    desk = Desk(backfill=backfill)
-    desk.reserve(after=HOUR, nodes=ALL, flags=("MAINT",))
-    long, short = desk.job(limit=HOUR + 60), desk.job(limit=HOUR)
-    assert (desk.why(long), short.state) == ("ReqNodeNotAvail, Reserved for maintenance", JobState.RUNNING)
+    rig = ReservationRig(backfill=backfill)
+    rig.reserve(after=HOUR, nodes=ALL, flags=("MAINT",))
+    long = rig.job(limit=HOUR + 60)
+    short = rig.job(limit=HOUR)
+    assert (rig.reason(long), short.state) == ("ReqNodeNotAvail, Reserved for maintenance", JobState.RUNNING)
     if backfill:
-        assert desk.call(calls.ListExpectedStarts())[0].starts[0].start_time == desk.now + 2 * HOUR
-    desk.wait(2 * HOUR - 1)
+        assert rig.call(calls.ListExpectedStarts())[0].starts[0].start_time == rig.now + 2 * HOUR
+    rig.wait(2 * HOUR - 1)
     assert long.state is JobState.PENDING
-    desk.wait(1)
-    assert long.state is JobState.RUNNING and not desk.records()
+    rig.wait(1)
+    assert long.state is JobState.RUNNING and not rig.records()
 
 
 def test_a_wide_job_keeps_its_turn_across_a_reservation():
-    desk = Desk()
-    desk.reserve(nodes=("a",))
-    wide = desk.job(min_nodes=3, exclusive="NODE")
-    assert (desk.job(limit=2 * HOUR).state, desk.job(limit=HOUR).state) == (JobState.PENDING, JobState.RUNNING)
-    assert desk.why(wide) == "ReqNodeNotAvail, May be reserved for other job"
+    rig = ReservationRig()
+    rig.reserve(nodes=("a",))
+    wide = rig.job(min_nodes=3, exclusive="NODE")
+    assert (rig.job(limit=2 * HOUR).state, rig.job(limit=HOUR).state) == (JobState.PENDING, JobState.RUNNING)
+    assert rig.reason(wide) == "ReqNodeNotAvail, May be reserved for other job"
 
 
 @pytest.mark.parametrize("backfill", [True, False])
 def test_jobs_inside_and_outside_do_not_wait_behind_each_other(backfill):
-    desk = Desk(backfill=backfill)
-    desk.reserve(nodes=("a",))
-    outside = [desk.job(exclusive="NODE", limit=None) for _ in range(3)]
-    inside = [desk.job(ANN, inside="r", exclusive="NODE") for _ in range(2)]
+    rig = ReservationRig(backfill=backfill)
+    rig.reserve(nodes=("a",))
+    outside = [rig.job(exclusive="NODE", limit=None) for _ in range(3)]
+    inside = [rig.job(ANN, inside="r", exclusive="NODE") for _ in range(2)]
     assert [job.nodes for job in outside + inside] == [["b"], ["c"], [], ["a"], []]
-    desk.finish(outside[0].id)
+    rig.finish(outside[0].id)
     assert outside[2].nodes == ["b"]
 
 
 @pytest.mark.parametrize(("over_run", "lasts"), [(0, HOUR), (5, HOUR + 300)])
 @pytest.mark.parametrize("flags", [(), ("HOURLY",), ("NO_HOLD_JOBS_AFTER_END",)])
-def test_jobs_wait_for_it_and_end_with_it(flags, over_run, lasts):
-    desk = Desk(reservation_over_run=over_run)
-    desk.reserve(after=600, nodes=("a",), flags=flags)
-    ids = [desk.job(ANN, None, "r", exclusive="NODE").id for _ in range(2)]
-    assert desk.why(desk.cluster.jobs[ids[0]]) == "Reservation"
-    assert desk.ask(DeleteReservation("r")) == "Requested reservation is in use"
-    desk.wait(600 + lasts - 1)
-    desk.restart()
-    first, second = map(desk.cluster.jobs.get, ids)
+def test_jobs_wait_for_their_reservation_and_end_with_it(flags, over_run, lasts):
+    rig = ReservationRig(reservation_over_run=over_run)
+    rig.reserve(after=600, nodes=("a",), flags=flags)
+    ids = [rig.job(ANN, None, "r", exclusive="NODE").id for _ in range(2)]
+    assert rig.reason(rig.cluster.jobs[ids[0]]) == "Reservation"
+    assert rig.ask(DeleteReservation("r")) == "Requested reservation is in use"
+    rig.wait(600 + lasts - 1)
+    rig.restart()
+    first, second = map(rig.cluster.jobs.get, ids)
     assert (first.state, first.reservation) == (JobState.RUNNING, "r")
-    desk.wait(1)
-    desk.reap()
-    assert first.state is JobState.TIMEOUT and bool(desk.records()) == ("HOURLY" in flags)
-    assert (second.state, desk.why(second)) == (
+    rig.wait(1)
+    rig.finish_completing_jobs()
+    assert first.state is JobState.TIMEOUT and bool(rig.records()) == ("HOURLY" in flags)
+    assert (second.state, rig.reason(second)) == (
         (JobState.RUNNING, "None") if flags else (JobState.PENDING, "ReservationDeleted")
     )
 
 
-def test_cores_gpus_and_licences_are_reserved_singly():
-    desk = Desk()
-    desk.reserve(nodes=("a",), cores=1, gres={"gpu:big": 1}, licenses={"cad": 2})
-    half, cad = {"nodelist": ("a",), "gres_per_node": gpus(Decimal("0.5"))}, {"licenses": (Gres("cad"),)}
-    mine = desk.job(ANN, inside="r", **half, **cad)
-    others = [desk.job(**half) for _ in range(7)]
+def test_cores_gpus_and_licenses_are_reserved_singly():
+    rig = ReservationRig()
+    rig.reserve(nodes=("a",), cores=1, gres={"gpu:big": 1}, licenses={"cad": 2})
+    half = {"nodelist": ("a",), "gres_per_node": gpus(Decimal("0.5"))}
+    cad = {"licenses": (Gres("cad"),)}
+    mine = rig.job(ANN, inside="r", **half, **cad)
+    others = [rig.job(**half) for _ in range(7)]
     assert [job.active for job in (mine, *others)] == [True] * 7 + [False]
     held = [job.placement[0].resources.fractions[0].device for job in (mine, *others[:6])]
     assert held[0] not in held[1:]
-    assert [desk.job(**cad).active for _ in range(2)] == [True, False]
-    assert desk.job(ANN, inside="r", **cad).active
-    assert not desk.job(ANN, inside="r").active
+    assert [rig.job(**cad).active for _ in range(2)] == [True, False]
+    assert rig.job(ANN, inside="r", **cad).active
+    assert not rig.job(ANN, inside="r").active
 
 
 def test_cores_are_spread_over_the_nodes_asked_for():
-    desk = Desk()
-    assert [part.cpu_count for part in desk.reserve(node_count=2, cores=4).partial_nodes] == [4, 4]
-    assert [
-        len(part.gres[0].indexes) for part in desk.reserve("g", node_count=2, gres_per_node={"gpu": 2}).partial_nodes
-    ] == [
-        2,
-        2,
-    ]
-    assert desk.reserve("whole", node_count=1).nodes == ("c",)
-    assert desk.try_reserve("more", cores=3) == "Requested nodes are busy"
+    rig = ReservationRig()
+    assert [part.cpu_count for part in rig.reserve(node_count=2, cores=4).partial_nodes] == [4, 4]
+    with_gpus = rig.reserve("g", node_count=2, gres_per_node={"gpu": 2})
+    assert [len(part.gres[0].indexes) for part in with_gpus.partial_nodes] == [2, 2]
+    assert rig.reserve("whole", node_count=1).nodes == ("c",)
+    assert rig.try_reserve("more", cores=3) == "Requested nodes are busy"
 
 
 def test_overlap_and_running_jobs_need_flags():
-    desk = Desk()
-    desk.job(nodelist=("a",))
-    assert desk.try_reserve(nodes=("a",)) == "Requested nodes are busy"
-    desk.reserve("later", 600, nodes=("a",))
-    assert "overlaps" in desk.try_reserve(nodes=("a", "b"), flags=("IGNORE_JOBS",))
-    desk.reserve(nodes=("a", "b"), flags=("IGNORE_JOBS", "MAINT"))
-    desk.wait(600)
-    assert "maintenance" in desk.why(desk.job(ANN, inside="later"))
-    assert desk.job(ANN, inside="r", nodelist=("a",)).active
+    rig = ReservationRig()
+    rig.job(nodelist=("a",))
+    assert rig.try_reserve(nodes=("a",)) == "Requested nodes are busy"
+    rig.reserve("later", 600, nodes=("a",))
+    assert "overlaps" in rig.try_reserve(nodes=("a", "b"), flags=("IGNORE_JOBS",))
+    rig.reserve(nodes=("a", "b"), flags=("IGNORE_JOBS", "MAINT"))
+    rig.wait(600)
+    assert "maintenance" in rig.reason(rig.job(ANN, inside="later"))
+    assert rig.job(ANN, inside="r", nodelist=("a",)).active
 
 
-def test_lists_allow_or_deny():
-    desk = Desk()
-    desk.reserve(node_count=1, accounts=("-x",), partitions=("main",))
+def test_access_lists_allow_or_deny():
+    rig = ReservationRig()
+    rig.reserve(node_count=1, accounts=("-x",), partitions=("main",))
 
     def admitted(account=""):
-        return [bool(desk.job(each, inside="r", spec=JobSpec(account=account))) for each in (ROOT, ANN, BOB)]
+        return [bool(rig.job(each, inside="r", spec=JobSpec(account=account))) for each in (ROOT, ANN, BOB)]
 
     assert (admitted(), admitted("x")) == ([True, True, False], [True, False, False])
-    assert desk.change(users=("-bob",)) == desk.change(users=("+bob", "-ann", "-cy")) != ""
+    assert rig.change(users=("-bob",)) == rig.change(users=("+bob", "-ann", "-cy")) != ""
     for users, expected in [("-ann", [True, True, True]), ("-ann", [True, False, True]), ("ann", [True, True, False])]:
-        assert (desk.change(users=(users,)), admitted()) == ("", expected)
-    assert (desk.change(users=(), groups=("chem",)), admitted()) == ("", [True, False, True])
+        assert (rig.change(users=(users,)), admitted()) == ("", expected)
+    assert (rig.change(users=(), groups=("chem",)), admitted()) == ("", [True, False, True])
 
 
 def test_users_see_and_delete_only_their_own():
-    desk = Desk(private_data=("reservations",))
-    desk.reserve(node_count=1)
-    assert (list(desk.records(ANN)), list(desk.records(BOB))) == (["r"], [])
-    assert desk.ask(DeleteReservation("r"), ANN) and desk.ask(
-        UpdateReservation("r", ReservationChanges(duration=60)), ANN
-    )
-    desk.change(flags=("USER_DELETE",))
-    assert desk.ask(DeleteReservation("r"), BOB) and not desk.ask(DeleteReservation("r"), ANN)
+    rig = ReservationRig(private_data=("reservations",))
+    rig.reserve(node_count=1)
+    assert (list(rig.records(ANN)), list(rig.records(BOB))) == (["r"], [])
+    assert rig.ask(DeleteReservation("r"), ANN)
+    assert rig.ask(UpdateReservation("r", ReservationChanges(duration=60)), ANN)
+    rig.change(flags=("USER_DELETE",))
+    assert rig.ask(DeleteReservation("r"), BOB) and not rig.ask(DeleteReservation("r"), ANN)
 
 
-def test_magnetic_and_flex_jobs_prefer_it_and_outlive_it():
-    desk = Desk()
-    desk.reserve(nodes=("c",), flags=("MAGNETIC",))
-    desk.reserve("flex", 60, nodes=("b",), flags=("FLEX",))
-    jobs = [desk.job(ANN, DAY, inside, exclusive="NODE") for inside in ("", "flex", "flex")]
-    desk.wait(2 * HOUR)
+def test_magnetic_and_flex_jobs_prefer_the_reservation_and_outlive_it():
+    rig = ReservationRig()
+    rig.reserve(nodes=("c",), flags=("MAGNETIC",))
+    rig.reserve("flex", 60, nodes=("b",), flags=("FLEX",))
+    jobs = [rig.job(ANN, DAY, inside, exclusive="NODE") for inside in ("", "flex", "flex")]
+    rig.wait(2 * HOUR)
     assert [(job.active, job.reservation, job.nodes) for job in jobs] == [
         (True, "r", ["c"]),
         (True, "flex", ["b"]),
@@ -201,89 +203,87 @@ def test_magnetic_and_flex_jobs_prefer_it_and_outlive_it():
 
 
 def test_a_floating_reservation_keeps_nodes_for_short_jobs():
-    desk = Desk()
-    desk.reserve(after=600, nodes=ALL, flags=("TIME_FLOAT",))
-    desk.wait(2 * HOUR)
-    assert desk.records()["r"].start == desk.now + 600
-    assert [desk.job(limit=limit).active for limit in (660, 600)] == [False, True]
-    assert desk.job(limit=HOUR, spec=JobSpec(time_min=60)).time_limit == 600
+    rig = ReservationRig()
+    rig.reserve(after=600, nodes=ALL, flags=("TIME_FLOAT",))
+    rig.wait(2 * HOUR)
+    assert rig.records()["r"].start == rig.now + 600
+    assert [rig.job(limit=limit).active for limit in (660, 600)] == [False, True]
+    assert rig.job(limit=HOUR, spec=JobSpec(time_min=60)).time_limit == 600
 
 
 @pytest.mark.parametrize(
     ("flag", "after_job", "after_drain"), [("REPLACE", "b", "c"), ("", "a", "b"), ("STATIC", "a", "a")]
 )
 def test_nodes_are_replaced(flag, after_job, after_drain):
-    desk = Desk()
-    desk.reserve(node_count=1, flags=(flag,) * bool(flag))
-    desk.job(ANN, inside="r")
-    desk.wait(1)
-    assert desk.records()["r"].nodes == (after_job,)
-    desk.ask(calls.UpdateNodes((after_job,), "DRAIN", "test"))
-    assert desk.records()["r"].nodes == (after_drain,)
+    rig = ReservationRig()
+    rig.reserve(node_count=1, flags=(flag,) if flag else ())
+    rig.job(ANN, inside="r")
+    rig.wait(1)
+    assert rig.records()["r"].nodes == (after_job,)
+    rig.ask(calls.UpdateNodes((after_job,), "DRAIN", "test"))
+    assert rig.records()["r"].nodes == (after_drain,)
 
 
 def test_nodes_that_its_own_jobs_have_taken_replace_none():
-    desk = Desk()
-    desk.reserve(node_count=1, flags=("REPLACE",))
+    rig = ReservationRig()
+    rig.reserve(node_count=1, flags=("REPLACE",))
     for _ in NODES:
-        desk.job(ANN, inside="r")
-        desk.wait(1)
-    assert desk.records()["r"].nodes == ("c",)
+        rig.job(ANN, inside="r")
+        rig.wait(1)
+    assert rig.records()["r"].nodes == ("c",)
 
 
-def test_a_node_that_comes_back_stands_in_after_a_while():
-    desk = Desk()
-    desk.reserve(node_count=1)
-    desk.ask(calls.UpdateNodes(tuple(NODES), "DOWN", "test"))
-    desk.ask(calls.UpdateNodes(("c",), "RESUME"))
-    assert desk.records()["r"].nodes == ("a",)
-    desk.wait(10)
-    assert desk.records()["r"].nodes == ("c",)
+def test_a_node_that_comes_back_replaces_a_down_one_after_a_while():
+    rig = ReservationRig()
+    rig.reserve(node_count=1)
+    rig.ask(calls.UpdateNodes(tuple(NODES), "DOWN", "test"))
+    rig.ask(calls.UpdateNodes(("c",), "RESUME"))
+    assert rig.records()["r"].nodes == ("a",)
+    rig.wait(10)
+    assert rig.records()["r"].nodes == ("c",)
 
 
-def test_backfill_looks_past_a_crowd_that_maintenance_keeps_out():
-    desk = Desk(backfill_tries=6)
-    desk.reserve(after=HOUR, nodes=ALL, flags=("MAINT",))
-    assert not any(desk.job(limit=HOUR + 60 * more).active for more in range(1, 20))
-    assert desk.job(limit=HOUR).active
+def test_backfill_looks_past_many_jobs_that_maintenance_keeps_out():
+    rig = ReservationRig(backfill_tries=6)
+    rig.reserve(after=HOUR, nodes=ALL, flags=("MAINT",))
+    assert not any(rig.job(limit=HOUR + 60 * more).active for more in range(1, 20))
+    assert rig.job(limit=HOUR).active
 
 
 def test_an_idle_reservation_is_purged():
-    desk = Desk()
-    desk.reserve(node_count=1, flags=("PURGE_COMP",), purge_after=60)
-    job = desk.job(ANN, inside="r")
-    desk.wait(300)
-    desk.finish(job.id)
-    desk.wait(59)
-    assert desk.records()
-    desk.wait(1)
-    assert not desk.records()
+    rig = ReservationRig()
+    rig.reserve(node_count=1, flags=("PURGE_COMP",), purge_after=60)
+    job = rig.job(ANN, inside="r")
+    rig.wait(300)
+    rig.finish(job.id)
+    rig.wait(59)
+    assert rig.records()
+    rig.wait(1)
+    assert not rig.records()
 
 
-def test_borrowed_nodes_are_given_back_after_the_notice():
-    desk = Desk()
-    desk.reserve(nodes=ALL, max_start_delay=60)
-    slow, quick = (
-        desk.job(spec=JobSpec(warning=WarningSignal(10, lead, True, True)), min_nodes=3) for lead in (61, 60)
-    )
+def test_under_max_start_delay_a_job_gives_the_nodes_back_after_its_warning_signal():
+    rig = ReservationRig()
+    rig.reserve(nodes=ALL, max_start_delay=60)
+    slow, quick = (rig.job(spec=JobSpec(warning=WarningSignal(10, lead, True, True)), min_nodes=3) for lead in (61, 60))
     assert (slow.active, quick.active) == (False, True)
-    owner = desk.job(ANN, inside="r", exclusive="NODE")
-    assert [signal.signal for _, signal in desk.signals] == [10]
-    desk.wait(60)
-    desk.reap()
-    assert owner.start_time == desk.now and quick.state is JobState.REQUEUED
+    owner = rig.job(ANN, inside="r", exclusive="NODE")
+    assert [signal.signal for _, signal in rig.signals] == [10]
+    rig.wait(60)
+    rig.finish_completing_jobs()
+    assert owner.start_time == rig.now and quick.state is JobState.REQUEUED
 
 
 def test_a_partition_gives_its_nodes_and_may_require_a_reservation():
-    desk = Desk()
+    rig = ReservationRig()
     closed = PartitionConf("closed", ("c",), requires_reservation=True)
-    desk.config = replace(desk.config, partitions=(*desk.config.partitions, closed))
-    desk.reconfigure()
-    assert desk.reserve(partition="closed").nodes == ("c",)
-    assert not desk.job(ANN, spec=JobSpec(partitions=("closed",)))
-    assert desk.job(ANN, inside="r").partition == "closed"
-    desk.ask(calls.UpdatePartition("closed", {"Nodes": "b,c"}))
-    assert desk.records()["r"].nodes == ("b", "c")
+    rig.config = replace(rig.config, partitions=(*rig.config.partitions, closed))
+    rig.reconfigure()
+    assert rig.reserve(partition="closed").nodes == ("c",)
+    assert not rig.job(ANN, spec=JobSpec(partitions=("closed",)))
+    assert rig.job(ANN, inside="r").partition == "closed"
+    rig.ask(calls.UpdatePartition("closed", {"Nodes": "b,c"}))
+    assert rig.records()["r"].nodes == ("b", "c")
 
 
 def test_repeats_keep_the_time_on_the_clock(monkeypatch):
@@ -298,10 +298,15 @@ def test_repeats_keep_the_time_on_the_clock(monkeypatch):
     assert found == [datetime(2027, 3, 27, 9), datetime(2027, 3, 29, 9), datetime(2027, 4, 2, 9)]
 
 
-_WHAT = [
-    *({"nodes": nodes} for nodes in (("a",), ("b", "c"))),
-    *({"node_count": 1}, {"cores": 3}, {"gres": {"gpu": 2}}, {"nodes": ("a",), "cores": 2, "gres": {"gpu:big": 1}}),
-    *({"licenses": {"cad": 2}, "flags": ("ANY_NODES",)}, {"node_count": 1, "flags": ("REPLACE",)}),
+_RESOURCES = [
+    {"nodes": ("a",)},
+    {"nodes": ("b", "c")},
+    {"node_count": 1},
+    {"cores": 3},
+    {"gres": {"gpu": 2}},
+    {"nodes": ("a",), "cores": 2, "gres": {"gpu:big": 1}},
+    {"licenses": {"cad": 2}, "flags": ("ANY_NODES",)},
+    {"node_count": 1, "flags": ("REPLACE",)},
 ]
 _NAMES = st.sampled_from("pq")
 _JOBS = st.one_of(requests, st.sampled_from([ResourceRequest(licenses=(Gres("cad", "", count),)) for count in (1, 2)]))
@@ -310,7 +315,7 @@ _EVENTS = st.one_of(
         st.just("reserve"),
         _NAMES,
         st.sampled_from([0, 600, 1500]),
-        st.sampled_from(_WHAT),
+        st.sampled_from(_RESOURCES),
         st.sampled_from([(), (), ("HOURLY",), ("MAGNETIC",), ("FLEX",), ("NO_HOLD_JOBS_AFTER_END",)]),
     ),
     *[st.tuples(st.just("submit"), st.sampled_from(["", "", "p", "q", "p,q"]), st.integers(1, 8), _JOBS)] * 2,
@@ -319,47 +324,59 @@ _EVENTS = st.one_of(
 )
 
 
-def check_nobody_intrudes(desk):
-    jobs = [job for job in desk.cluster.jobs.values() if job.active]
-    kept = 0
-    for record in (each for each in desk.records().values() if each.start <= desk.now < each.end):
-        parts = {share.node: share.resources for share in record.partial_nodes}
-        for share in (share for job in jobs if job.reservation != record.name for share in job.placement):
-            held, part = share.resources, parts.get(share.node)
-            devices = held.devices | sum(1 << each.device for each in held.fractions)
-            assert share.node not in record.nodes or (part and not held.cpus & part.cpus and not devices & part.devices)
-        inside = sum(each.count for job in jobs if job.reservation == record.name for each in job.licenses)
-        kept += max(0, record.licenses.get("cad", 0) - inside)
-    assert kept + sum(each.count for job in jobs for each in job.licenses) <= 3
+def check_reserved_nodes_are_free_of(record, job):
+    partial_nodes = {each.node: each.resources for each in record.partial_nodes}
+    for allocated in job.placement:
+        if allocated.node in record.nodes:
+            reserved = partial_nodes.get(allocated.node)
+            assert reserved, "the whole node is reserved"
+            held = allocated.resources
+            held_devices = held.devices | sum(1 << each.device for each in held.fractions)
+            assert not held.cpus & reserved.cpus
+            assert not held_devices & reserved.devices
+
+
+def check_no_job_uses_what_others_reserved(rig):
+    jobs = [job for job in rig.cluster.jobs.values() if job.active]
+    active_reservations = [each for each in rig.records().values() if each.start <= rig.now < each.end]
+    unused_reserved_licenses = 0
+    for record in active_reservations:
+        for job in jobs:
+            if job.reservation != record.name:
+                check_reserved_nodes_are_free_of(record, job)
+        used_inside = sum(each.count for job in jobs if job.reservation == record.name for each in job.licenses)
+        unused_reserved_licenses += max(0, record.licenses.get("cad", 0) - used_inside)
+    assert unused_reserved_licenses + sum(each.count for job in jobs for each in job.licenses) <= 3
     assert all(job.owner == ANN for job in jobs if job.reservation)
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=100, phases=[Phase.generate])
 @given(st.booleans(), st.lists(_EVENTS, min_size=25, max_size=40))
 def test_no_job_ever_runs_on_what_is_reserved_for_others(backfill, events):
-    desk = Desk(backfill=backfill)
+    rig = ReservationRig(backfill=backfill)
     for event in events:
         match event:
-            case "reserve", name, after, what, flags:
-                fields = what | {"flags": what.get("flags", ()) + flags, "duration": 1200}
-                _ = desk.try_reserve(name, after, **fields) and desk.change(name, **what)
+            case "reserve", name, after, resources, flags:
+                fields = resources | {"flags": resources.get("flags", ()) + flags, "duration": 1200}
+                refusal = rig.try_reserve(name, after, **fields)
+                if refusal:  # it may exist already
+                    rig.change(name, **resources)
             case "submit", inside, length, request:
-                desk.submit(
-                    JobSpec(request=request, time_limit=length * 300, reservation=inside), [ANN, BOB][length % 3 == 0]
-                )
+                owner = BOB if length % 3 == 0 else ANN
+                rig.submit(JobSpec(request=request, time_limit=length * 300, reservation=inside), owner)
             case "wait", seconds:
                 for _ in range(seconds // 300):
-                    desk.wait(300)
-                    desk.reap()
-                    check_nobody_intrudes(desk)
-            case "finish", at:
-                for job in list(desk.cluster.allocations)[at : at + 1]:
-                    desk.finish(job)
+                    rig.wait(300)
+                    rig.finish_completing_jobs()
+                    check_no_job_uses_what_others_reserved(rig)
+            case "finish", index:
+                for job in list(rig.cluster.allocations)[index : index + 1]:
+                    rig.finish(job)
             case "restart", _:
-                desk.restart()
-            case "drain", at:
-                desk.ask(calls.UpdateNodes((NODES[at % 3],), "DRAIN" if at < 3 else "RESUME", "test"))
-            case "delete", at:
-                desk.ask(DeleteReservation("pq"[at % 2], skip=at > 2))
-        desk.wait(0)
-        check_nobody_intrudes(desk)
+                rig.restart()
+            case "drain", index:
+                rig.ask(calls.UpdateNodes((NODES[index % 3],), "DRAIN" if index < 3 else "RESUME", "test"))
+            case "delete", index:
+                rig.ask(DeleteReservation("pq"[index % 2], skip=index > 2))
+        rig.wait(0)
+        check_no_job_uses_what_others_reserved(rig)

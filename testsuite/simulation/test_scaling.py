@@ -1,7 +1,8 @@
-"""The autoscaler, with a pretend provider."""
+"""The autoscaler, with a fake provider."""
 
 from decimal import Decimal
 from itertools import pairwise
+from operator import attrgetter
 
 import pytest
 from hypothesis import given, settings
@@ -23,8 +24,10 @@ from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.replies import ExpectedStart, Refusal
 from batchyard.sched.model.resources import ResourceRequest
 
-CPU, GPU, EIGHT_GPUS = {"cpus_per_task": 1}, {"gres_per_node": gpu(1)}, {"gres_per_job": gpu(8)}
-PAIRS = {"gres_per_task": gpu(2)}
+CPU = {"cpus_per_task": 1}
+GPU = {"gres_per_node": gpu(1)}
+EIGHT_GPUS = {"gres_per_job": gpu(8)}
+TWO_GPUS_PER_TASK = {"gres_per_task": gpu(2)}
 CASES = [
     ([(1, CPU)], {"small": 1}),
     ([(1, {"cpus_per_task": 16})], {"medium": 1}),
@@ -37,10 +40,13 @@ CASES = [
 ]
 
 
-def types_with(**lines):
+def types_with(**keys_by_type):
     """The usual types, with more keys on some lines."""
-    rows = [f"{line} {lines.get(line.split()[0].partition('=')[2], '')}" for line in TYPES.splitlines()]
-    return "".join(f"{row}\n" for row in rows)
+    text = ""
+    for line in TYPES.splitlines():
+        name = line.split()[0].removeprefix("NodeType=")
+        text += f"{line} {keys_by_type.get(name, '')}\n"
+    return text
 
 
 def launches(rig):
@@ -81,8 +87,8 @@ def test_placements_are_respected_and_what_no_type_can_meet_blocks_nothing(order
     rig = CloudRig(TYPES + "NodeName=head CPUs=16\n")
     rig.job(select=("market=none",), **GPU)
     kinds = (
-        {"ntasks": 3, "placement": "strict-spread", **PAIRS},
-        {"ntasks": 5, "placement": "pack", **PAIRS},
+        {"ntasks": 3, "placement": "strict-spread", **TWO_GPUS_PER_TASK},
+        {"ntasks": 5, "placement": "pack", **TWO_GPUS_PER_TASK},
         EIGHT_GPUS,
     )
     jobs = [rig.job(**kinds[index]) for index in order]
@@ -95,8 +101,8 @@ def test_placements_are_respected_and_what_no_type_can_meet_blocks_nothing(order
 
 def test_a_strict_pack_takes_one_node_and_a_loose_spread_needs_no_more():
     rig = CloudRig()
-    rig.job(ntasks=4, placement="strict-pack", **PAIRS)
-    rig.job(ntasks=2, placement="spread", **PAIRS)
+    rig.job(ntasks=4, placement="strict-pack", **TWO_GPUS_PER_TASK)
+    rig.job(ntasks=2, placement="spread", **TWO_GPUS_PER_TASK)
     assert rig.scale_up_fully() == {"eight": 2}
 
 
@@ -161,8 +167,8 @@ def test_a_type_replaces_the_defaults_that_it_states():
     )
     rig.request((1, CPU), (1, EIGHT_GPUS), (1, {**GPU, "cpus_per_task": 16}), (1, {"cpus_per_task": 64}))
     rig.scale_up_fully()
-    templates = {each.type_name: each.launch_template for each in rig.sent}
-    assert {name: (r.init_commands, r.setup_commands, r.image, r.run_options) for name, r in templates.items()} == {
+    launch_settings = attrgetter("init_commands", "setup_commands", "image", "run_options")
+    assert {each.type_name: launch_settings(each.launch_template) for each in rig.sent} == {
         "large": ("init", "setup", "usual", "-v /a:/a"),
         "eight": ("init", "own", "big", "--gpus"),
         "one": ("own", "setup", "little", "-v /a:/a"),
@@ -215,7 +221,8 @@ def test_how_many_may_start_at_a_time(running, starting, more):
 
 
 def test_a_type_at_most_doubles():
-    rig, waves = CloudRig(types_with(large="MaxNodes=50")), []
+    rig = CloudRig(types_with(large="MaxNodes=50"))
+    waves = []
     rig.job(cpus_per_task=64, array=((1, 43, 1),))
     rig.wait(30)
     while count := rig.starting():
@@ -343,7 +350,8 @@ def test_a_crash_neither_leaks_a_launch_nor_repeats_it(made):
 
 def test_orphan_machines_are_terminated_until_they_go_and_others_machines_are_left():
     rig = CloudRig()
-    rig.machines, rig.stuck = {"small7", "small9", "database"}, {"small7"}
+    rig.machines = {"small7", "small9", "database"}
+    rig.stuck = {"small7"}
     rig.wait(100)
     assert rig.machines == {"small7", "database"} and "POWERING_DOWN" in rig.state("small7")
     rig.stuck.clear()
@@ -375,7 +383,8 @@ def test_a_restart_launches_nothing_for_nodes_that_are_coming_back():
 
 def test_a_node_takes_no_job_that_would_outlast_it():
     rig = CloudRig(types_with(large="MaxTime=60"))
-    endless, first = rig.job(cpus_per_task=64), rig.job(cpus_per_task=40, time_limit=50 * 60)
+    endless = rig.job(cpus_per_task=64)
+    first = rig.job(cpus_per_task=40, time_limit=50 * 60)
     assert rig.scale_up_fully() == {"large": 1} and first.state is JobState.RUNNING
     assert rig.reason(endless) == PendingReason.TIME_LIMIT_OUTLASTS_NODES and "MaxTime" in rig.status().unmet[0].why
     rig.wait(20 * 60)
@@ -407,7 +416,7 @@ def test_an_administrator_switches_nodes_and_winds_the_cluster_down():
     assert rig.scale_up_fully() == {} and rig.cluster.jobs[job.id].state is JobState.PENDING
 
 
-def test_a_forecast_counts_on_a_launch():
+def test_will_run_counts_on_a_launch():
     (answer,) = CloudRig().call(calls.WillRun(JobSpec(request=ResourceRequest(cpus_per_task=64))))
     assert isinstance(answer, ExpectedStart) and answer.nodes == ("large1",)
 
@@ -433,43 +442,45 @@ _REQUESTS = [
     {"ntasks": 70},
     {"min_nodes": 2, **GPU},
     {"exclusive": "USER"},
-    {"ntasks": 5, **PAIRS},
+    {"ntasks": 5, **TWO_GPUS_PER_TASK},
 ]
-_MOVES = st.one_of(
+_ACTIONS = st.one_of(
     st.tuples(st.just("job"), st.sampled_from(_REQUESTS)),
     st.tuples(st.just("wait"), st.sampled_from([0.1, 1, 70])),
     st.tuples(st.sampled_from(["boot", "finish", "restart", "lose", "break", "change", "tick"]), st.integers(0, 9)),
 )
 
 
+def pick(items, number):
+    """One of the items, or None, by any number."""
+    choices = [*sorted(items), None]
+    return choices[number % len(choices)]
+
+
 @settings(max_examples=25, derandomize=True, deadline=None)
-@given(st.lists(_MOVES, min_size=10, max_size=30))
-def test_whatever_happens_every_job_runs_and_no_machine_is_left(moves):
+@given(st.lists(_ACTIONS, min_size=10, max_size=30))
+def test_whatever_happens_every_job_runs_and_no_machine_is_left(actions):
     lines = {"DEFAULT": "MaxNodes=3 LaunchTimeout=50"}
     rig = CloudRig(types_with(**lines) + "MaxElasticNodes=5\nNodeName=head CPUs=2\nMaxBatchRequeue=99\nMinJobAge=0\n")
-    for move, value in moves:
-        machine, running = (
-            [*sorted(each), None][value % (len(each) + 1)] if move not in ("job", "wait") else None
-            for each in (rig.machines, rig.cluster.allocations)
-        )
-        if move == "job":
+    for action, value in actions:
+        if action == "job":
             rig.job(**value)
-        elif move == "wait":
+        elif action == "wait":
             rig.wait(value)
-        elif move == "tick":  # and its provider requests stay unanswered for now
+        elif action == "tick":  # and its provider requests stay unanswered for now
             rig.now = max(rig.now, rig.core.wake_time)
             rig.handle(events.Tick())
-        elif move == "boot" and machine and machine not in rig.daemons:
+        elif action == "boot" and (machine := pick(rig.machines, value)) and machine not in rig.daemons:
             rig.boot(machine)
-        elif move == "finish" and running:
-            rig.finish(running)
-        elif move == "restart":
+        elif action == "finish" and (job_id := pick(rig.cluster.allocations, value)):
+            rig.finish(job_id)
+        elif action == "restart":
             rig.restart()
-        elif move == "lose" and machine:
+        elif action == "lose" and (machine := pick(rig.machines, value)):
             rig.lose(machine)
-        elif move == "break":
+        elif action == "break":
             rig.broken ^= {"eight", "large"}
-        elif move == "change":
+        elif action == "change":
             rig.change(
                 types_with(**lines, eight=f"Image=v{value}") + "MaxElasticNodes=5\nNodeName=head CPUs=2\nMinJobAge=0\n"
             )
@@ -626,7 +637,8 @@ def test_a_timeout_with_which_no_launch_could_succeed_is_refused():
 
 
 def test_a_hard_decision_is_followed_by_a_cooldown_even_if_a_deadline_comes(monkeypatch):
-    rig, times = CloudRig(), []
+    rig = CloudRig()
+    times = []
     for name in ("small1", "small2", "small3"):
         rig.update(name, state="POWER_UP")
         rig.wait(1)

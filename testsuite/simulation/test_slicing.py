@@ -153,7 +153,7 @@ def test_a_request_stops_when_its_caller_hangs_up():
 
 
 @pytest.mark.parametrize("interruption", ["none", "cancel", "reconfigure"])
-def test_a_forecast_outlives_changes_between_its_steps(interruption):
+def test_a_long_query_outlives_changes_between_its_slices(interruption):
     rig, blocker = full_cluster()
     jobs = [rig.job(min_nodes=3, exclusive="NODE", time_limit=600 + 60 * (n % 3)) for n in range(12)]
     rpc_id = begin(rig, calls.ListExpectedStarts())
@@ -167,7 +167,7 @@ def test_a_forecast_outlives_changes_between_its_steps(interruption):
     assert [(each.job, each.start_time) for each in forecasts] == list(zip([j.id for j in jobs], starts, strict=False))
 
 
-def test_queries_leave_the_records_and_the_plans_as_they_were():
+def test_queries_leave_the_records_and_the_backfill_reservations_as_they_were():
     rig, _ = full_cluster()
     for _ in range(5):
         rig.job(min_nodes=2, licenses=rig.config.settings.licenses, time_limit=600)

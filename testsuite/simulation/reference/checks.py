@@ -38,7 +38,8 @@ class Checks:
     def __init__(self, random, thorough):
         self.sim = None
         self.counts = Counter()
-        self._random, self._thorough = random, thorough
+        self._random = random
+        self._thorough = thorough
         self._started = set()  # ids and runs
         self._preempted = set()
         self._victim_of_preemptor = {}  # the victim of each preemptor that has yet to start
@@ -46,7 +47,7 @@ class Checks:
         self._changed = True  # since the core last came to rest
 
     def excuse_preemptions(self):
-        """Before input that may rightly undo one that is under way."""
+        """Call this before input that may rightly undo a preemption that is under way."""
         self._victim_of_preemptor.clear()
 
     def after_event(self, event):
@@ -55,7 +56,8 @@ class Checks:
             return
         self.counts["events"] += 1
         by_timer = isinstance(event, events.Tick | elastic.ProviderResponse)
-        self._changed |= not by_timer or any(type(effect) is not elastic.ProviderRequest for effect in sim.effects)
+        if not by_timer or any(type(effect) is not elastic.ProviderRequest for effect in sim.effects):
+            self._changed = True
         saved = [effect.job for effect in sim.effects if type(effect) is events.SaveJob]
         started = [job for job in saved if job.start_time and (job.id, job.run) not in self._started]
         for job in saved:
@@ -73,10 +75,9 @@ class Checks:
     def _check_victim(self, victim, started):
         self.counts[f"preempted: {victim.preempt_mode or 'suspend'}"] += 1
         if victim.grace_end_time == 0:
-            mine = {allocated.node: allocated.resources.cpus for allocated in victim.placement}
-            taken = any(
-                mine.get(allocated.node, 0) & allocated.resources.cpus for job in started for allocated in job.placement
-            )
+            victim_cpus = {allocated.node: allocated.resources.cpus for allocated in victim.placement}
+            allocations = [allocated for job in started for allocated in job.placement]
+            taken = any(victim_cpus.get(each.node, 0) & each.resources.cpus for each in allocations)
             assert taken, f"job {victim.id} was suspended for no job that then started on its CPUs"
             return
         log_lines = (each for each in self.sim.effects if type(each) is events.LogEvent and each.job == victim.id)
@@ -101,9 +102,9 @@ class Checks:
         nomination = self._nominations.get(job.id)
         after_nominee = job.backfilled and any(self._nominations.get(each.id) for each in started)
         if after_nominee or (nomination and nomination.has_victims):
-            order.queue = []  # a nominee goes first, and the plans on its nodes are dropped
+            order.queue = []  # a nominee goes first, and the backfill reservations on its nodes are dropped
         if any(type(effect) is LookUpPurgedJob for effect in sim.effects):
-            order.queue = []  # the rig answers at once, so a later event may have dropped the plans
+            order.queue = []  # the rig answers at once, so a later event may have dropped the backfill reservations
         order.check_start(entry)
 
     def when_settled(self):
@@ -112,13 +113,15 @@ class Checks:
             return
         if not (self._changed or self._sometimes(0.15)):  # then only time has passed
             return
-        timeline, rules = sim.cluster.timeline, NaiveRules(sim)
+        timeline = sim.cluster.timeline
+        rules = NaiveRules(sim)
         self._check_preemptions(rules)
         if rules.pending:
             order = StartOrder(rules, timeline)
-            assert not (lost := order.could_start()), lost
-            if order.plans and timeline.backfill.renewal_time == inf and self._sometimes(0.2):
-                order.check_fresh_plans()
+            missed_start = order.find_missed_start()
+            assert not missed_start, missed_start
+            if order.backfill_reservations and timeline.backfill.renewal_time == inf and self._sometimes(0.2):
+                order.check_fresh_reservations()
         if self._changed:
             if self._sometimes(0.05):
                 sim.core.check_invariants()
@@ -144,23 +147,25 @@ class Checks:
                 assert rules.is_displaced(job), f"job {job.id} could be resumed"
 
     def _check_reload(self, rules):
-        """A restart works the priorities out afresh, and makes new plans. Nothing else may differ."""
-        sim, reloaded = self.sim, self.sim.reloaded_copy()
+        """A restart works the priorities out afresh, and makes new backfill reservations. Nothing else may differ."""
+        sim = self.sim
+        reloaded = self.sim.reloaded_copy()
         self.counts["reloads"] += 1
-        ours, theirs = sim.cluster.jobs, reloaded.cluster.jobs
-        assert ours.keys() <= theirs.keys(), "a reload loses a job"
-        if _ids_by_priority(rules.pending) != _ids_by_priority([theirs[job.id] for job in rules.pending]):
+        live_jobs = sim.cluster.jobs
+        reloaded_jobs = reloaded.cluster.jobs
+        assert live_jobs.keys() <= reloaded_jobs.keys(), "a reload loses a job"
+        if _ids_by_priority(rules.pending) != _ids_by_priority([reloaded_jobs[job.id] for job in rules.pending]):
             return
         by_priority = not {"priority", "within"}.isdisjoint(rules.settings.preempt_mode)
-        if by_priority and any(job.priority != theirs[job.id].priority for job in ours.values()):
+        if by_priority and any(job.priority != reloaded_jobs[job.id].priority for job in live_jobs.values()):
             return
-        old_plans = sim.cluster.timeline.backfill.renewal_time < inf
-        if old_plans and any(job.backfilled and job.start_time >= sim.now for job in theirs.values()):
+        has_old_reservations = sim.cluster.timeline.backfill.renewal_time < inf
+        if has_old_reservations and any(job.backfilled and job.start_time >= sim.now for job in reloaded_jobs.values()):
             return
         started = [
             job
             for job in rules.pending
-            if theirs[job.id].start_time or job.pending_tasks != theirs[job.id].pending_tasks
+            if reloaded_jobs[job.id].start_time or job.pending_tasks != reloaded_jobs[job.id].pending_tasks
         ]
         if any(
             rules.breaks_limit(each, largest=True) and not rules.breaks_limit(each)
@@ -168,8 +173,9 @@ class Checks:
             for each in rules.queue_entries(job)
         ):
             return  # the nodes that register first may be those on which it keeps within a limit
-        for job in theirs.values():
-            assert job.id in ours and _decisions(job) == _decisions(ours[job.id]), f"a reload changes job {job.id}"
+        for job in reloaded_jobs.values():
+            assert job.id in live_jobs, f"a reload adds job {job.id}"
+            assert _decisions(job) == _decisions(live_jobs[job.id]), f"a reload changes job {job.id}"
 
     def _check_queries(self):
         sim = self.sim
@@ -187,7 +193,8 @@ class Checks:
             if job.state is JobState.PENDING:
                 self._ask(self._random.choice((calls.WillRun(job=ref), calls.WillRun(job.spec))), job.owner)
         for query in (*(kind() for kind in _QUERIES), fairshare.ListPriorityFactors(tuple(sim.cluster.jobs))):
-            assert not isinstance(answer := self._ask(query), Refusal), answer
+            answer = self._ask(query)
+            assert not isinstance(answer, Refusal), answer
         list(sim.core.list_jobs(ROOT, calls.ListJobs(steps=True)))
         list(sim.core.list_nodes(ROOT, calls.ListNodes()))
         after = self._state()
@@ -207,7 +214,7 @@ class Checks:
     def _state(self):
         cluster = self.sim.cluster
         state = {f"job {job.id}": encode(replace(job, reason="")) for job in cluster.jobs.values()}
-        state["plans"] = (
+        state["timeline"] = (
             dict(cluster.timeline.reservations),
             dict(cluster.timeline.nominations),
             set(cluster.timeline.backfill.unreserved_jobs),
@@ -219,7 +226,8 @@ class Checks:
 
     def at_the_end(self):
         """Nothing runs, and nothing is due. Each job that is left must say truly why it cannot start."""
-        sim, rules = self.sim, NaiveRules(self.sim)
+        sim = self.sim
+        rules = NaiveRules(self.sim)
         if self._sometimes(0.2):
             self._check_queries()
         for job in (job for part in sim.core.list_jobs(ROOT, calls.ListJobs()) for job in part.jobs):

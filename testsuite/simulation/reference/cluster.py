@@ -1,4 +1,4 @@
-"""The real core on a random site, with nodes that run each step for a random time."""
+"""The real core with a random conf, with nodes that run each step for a random time."""
 
 import heapq
 import itertools
@@ -19,7 +19,7 @@ from batchyard.sched.model.node import CONTROLLER, NodeStatus, PowerRequest, Pow
 from batchyard.sched.model.node_commands import LaunchStep, SetStepState
 from batchyard.sched.model.step import HOOKS
 
-SETTLE_SECONDS = 0.05  # seconds within which the core must have done all that an event calls for
+SETTLE_SECONDS = 0.05  # within which the core must have done all that an event calls for
 _UNPRINTED_FIELDS = {
     "shown",
     "stdin",
@@ -32,7 +32,7 @@ _UNPRINTED_FIELDS = {
     "dynamic_features",
     "ntasks_per_node",
 }
-_MAX_TICKS = 2000  # within those seconds
+_MAX_TICKS = 2000  # within SETTLE_SECONDS
 
 
 class NodeEvent(NamedTuple):
@@ -54,10 +54,16 @@ class SimulatedCluster(CloudRig):
         self.random = random
         self.checks = checks
         self.trace = trace
+        self.is_reloaded_copy = False
         self.history = History()
         self.sliced = random.random() < 0.25
-        self.pending_requests, self.sent, self.programs = [], [], []
-        self.machines, self.broken, self.stuck, self.listings = set(), set(), set(), Counter()
+        self.pending_requests = []
+        self.sent = []
+        self.programs = []
+        self.machines = set()
+        self.broken = set()
+        self.stuck = set()
+        self.listings = Counter()
         self.daemons = {node.name: 1 for node in config.nodes if not node.type}
         self.node_events = []  # a heap
         self._serials = itertools.count()
@@ -95,7 +101,7 @@ class SimulatedCluster(CloudRig):
         reloaded.checks = None
         reloaded.history = History()
         reloaded.sliced = False
-        reloaded.trace = self.trace and "reloaded"
+        reloaded.is_reloaded_copy = True
         reloaded.random = type(self.random)(0)
         for name, value in vars(self).items():
             if isinstance(value, dict | list | set):
@@ -138,10 +144,10 @@ class SimulatedCluster(CloudRig):
         return f"{self.now - 1_000_000:.3f} s"
 
     def _print(self, event):
-        start = f"{self.clock:>12} " + ("(reloaded) " if self.trace == "reloaded" else "")
+        start = f"{self.clock:>12} " + ("(reloaded) " if self.is_reloaded_copy else "")
         if isinstance(event, events.RpcReceived):
             print(start + f"{event.caller.name}: {_describe(event.rpc)}")
-        elif not isinstance(event, events.Tick | node_reports.StepEnded) and self.trace != "reloaded":
+        elif not isinstance(event, events.Tick | node_reports.StepEnded) and not self.is_reloaded_copy:
             print(start + f"{type(event).__name__} {getattr(event, 'node', '')}")
         for effect in self.effects:
             if isinstance(effect, events.LogEvent):
@@ -160,14 +166,9 @@ class SimulatedCluster(CloudRig):
             *map(_describe, (*self.reservations().values(), *self.cluster.assoc_mgr.qos.values(), *unfinished)),
             sep="\n",
         )
-        for plan in self.cluster.timeline.reservations.values():
-            print(
-                "plan of",
-                plan.job,
-                plan.start,
-                plan.end,
-                {name: _describe(each) for name, each in plan.by_node.items()},
-            )
+        for reservation in self.cluster.timeline.reservations.values():
+            resources = {name: _describe(each) for name, each in reservation.by_node.items()}
+            print("backfill reservation of", reservation.job, reservation.start, reservation.end, resources)
 
     def _run_command(self, node, command):
         if type(command) is LaunchStep:

@@ -16,6 +16,13 @@ class Task(NamedTuple):
     number: int | None
 
 
+class Verdict(NamedTuple):
+    """Whether one item of a dependency list is met now."""
+
+    surely: bool
+    possibly: bool
+
+
 def tasks_of(job):
     numbers = ranges.members(job.pending_tasks) if job.pending_tasks else [job.task_id]
     return [Task(job.array_id or job.id, number) for number in numbers]
@@ -25,8 +32,10 @@ class TaskDependencies:
     """The dependencies of one task."""
 
     def __init__(self, dependencies):
-        self.items, self.any = dependencies.items, dependencies.any
-        self.surely, self.possibly = set(), set()
+        self.items = dependencies.items
+        self.any = dependencies.any
+        self.surely = set()
+        self.possibly = set()
 
     def is_satisfied_by(self, met):
         return bool(met) if self.any else len(met) == len(self.items)
@@ -35,8 +44,8 @@ class TaskDependencies:
 class History:
     def __init__(self):
         self.records = {}  # the latest of each task
-        self.unreleased = {}
-        self.changes = 0
+        self.unreleased = {}  # the dependencies of each task that may still wait for some
+        self.changes = 0  # how often a job was saved
 
     def on_job_saved(self, job):
         record = copy(job)
@@ -51,7 +60,7 @@ class History:
                 del self.unreleased[task]
 
     def review(self, now, settled):
-        """After each event."""
+        """Notes the items that are met. Call this after each event."""
         for task, dependencies in list(self.unreleased.items()):
             for item in dependencies.items:
                 if item not in dependencies.surely:
@@ -74,13 +83,13 @@ class History:
         )
 
     def _evaluate(self, task, item, now):
-        """Whether the item is surely met now, and whether it possibly is."""
         if item.kind == "singleton":
             name = self.records[task].owner, self.records[task].spec.name
             unfinished = [each for each in self.records.values() if not each.finished]
             same_name = [each for each in unfinished if (each.owner, each.spec.name) == name]
             earlier = any((each.array_id or each.id) < task.job for each in same_name)
-            return not earlier and not any(each.holds_nodes for each in same_name), not earlier
+            one_runs = any(each.holds_nodes for each in same_name)
+            return Verdict(surely=not earlier and not one_runs, possibly=not earlier)
         number = task.number if item.kind == "aftercorr" else item.task
         named = self.records.get(Task(item.job, number))
         parents = [named] if named else [each for key, each in self.records.items() if key.job == item.job]
@@ -88,6 +97,9 @@ class History:
         succeeded = finished and all(each.state is JobState.COMPLETED for each in parents)
         if item.kind == "after":
             times = [each.start_time or each.end_time for each in parents]
-            return all(times) and max(times) + item.delay <= now, any(times) or any(each.run for each in parents)
+            return Verdict(
+                surely=all(times) and max(times) + item.delay <= now,
+                possibly=any(times) or any(each.run for each in parents),
+            )
         met = {"afterany": finished, "afternotok": finished and not succeeded}.get(item.kind, succeeded)
-        return met, met
+        return Verdict(surely=met, possibly=met)

@@ -1,17 +1,22 @@
 """The scheduling rules, written again as naively as possible.
 
-A NaiveRules object is made afresh for each question. It reads only records: the conf, the jobs, the nodes' statuses, the
-reservations and the accounts. It shares no code with the scheduler or the allocator, and so it knows only the requests
-that the workload makes: the same on each of N nodes, or so many tasks anywhere. It takes the priorities as they are.
+A NaiveRules object is made afresh for each question. It reads only records: the conf, the jobs, the nodes' statuses,
+the advance reservations and the accounts. It shares no code with the scheduler or the allocator, and so it knows only
+the requests that the workload makes: the same on each of N nodes, or so many tasks anywhere. It takes the priorities as
+they are.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from math import ceil, floor, inf
+from typing import NamedTuple
 
 from batchyard.sched.model.job import Job, JobState
 
 YEAR = 365 * 86400  # that a job without a time limit counts as lasting
+INSTANT = 0.001  # seconds
 ENDING_MODES = "cancel", "requeue"
+JOBS = ""  # among the names of TRES in a limit, this stands for the number of jobs
 
 
 def set_bits(bits):
@@ -37,7 +42,7 @@ def tenant_of(job, partition, node, resources):
 
 @dataclass
 class FutureAllocation:
-    """What a pending job is to have: by a backfill reservation (a plan), or by a nomination."""
+    """What a pending job is to have: by a backfill reservation, or by a nomination."""
 
     job: Job
     partition: str
@@ -53,16 +58,42 @@ class QueueEntry:
 
     job: Job
     partition: object
-    reservation: object
+    reservation: object  # the advance reservation that it asks for
     sort_key: tuple = ()
     duration: float = 0
     nodes: dict = field(default_factory=dict)  # that could take a part of it when idle, and how many tasks each
+
+    @property
+    def node_set(self):
+        return frozenset(self.nodes)
+
+    @property
+    def min_duration(self):
+        return min(self.job.spec.time_min or inf, self.duration)
+
+
+class Limit(NamedTuple):
+    applies_to: Callable  # whether another job counts towards it
+    tres: str
+    amount: int
+
+
+class Occupancy(NamedTuple):
+    """Who holds something at one time."""
+
+    jobs: list  # that hold nodes now, and still do then
+    future_allocations: list
+
+    @property
+    def licenses(self):
+        return sum(map(licenses_of, self.jobs)) + sum(each.licenses for each in self.future_allocations)
 
 
 class NaiveRules:
     def __init__(self, sim, as_pending=None):
         """`as_pending` is a job that has just started, and is to be seen as it was before."""
-        self.now, self.history = sim.now, sim.history
+        self.now = sim.now
+        self.history = sim.history
         self.settings = sim.config.settings
         self.jobs = sim.cluster.jobs
         self.partitions = sim.cluster.node_table.partitions
@@ -70,6 +101,7 @@ class NaiveRules:
         self.associations = sim.cluster.assoc_mgr.associations
         self.reservations = sim.reservations()
         self.nodes = {name: node.conf for name, node in sim.cluster.node_table.nodes.items()}
+        self.total_licenses = sum(each.count for each in self.settings.licenses)
         self.usable = {name for name in self.nodes if sim.is_usable(name)}
         self.pending = [job for job in self.jobs.values() if job.state is JobState.PENDING]
         self.holders = [job for job in self.jobs.values() if job.holds_nodes and job is not as_pending]
@@ -80,7 +112,8 @@ class NaiveRules:
         self.nominations = [self._nomination(job) for job in self.pending if job.nomination]
 
     def _nomination(self, job):
-        partition, placement = job.nomination.partition, job.nomination.placement
+        partition = job.nomination.partition
+        placement = job.nomination.placement
         tenants = {
             allocated.node: tenant_of(job, partition, allocated.node, allocated.resources) for allocated in placement
         }
@@ -111,7 +144,7 @@ class NaiveRules:
         reservation = self.reservations.get(job.spec.reservation)
         if job.spec.reservation and not (reservation and reservation.start <= self.now < reservation.end):
             return []
-        if licenses_of(job) > sum(each.count for each in self.settings.licenses):
+        if licenses_of(job) > self.total_licenses:
             return []
         found = []
         for partition in filter(None, map(self.partitions.get, job.spec.partitions)):
@@ -129,7 +162,7 @@ class NaiveRules:
         return found
 
     def queue(self):
-        """With the jobs whose dependencies may be met."""
+        """The entries in order. A job whose dependencies may be met is among them."""
         waiting = (job for job in self.pending if self.ineligibility(job) in ("", "dependency"))
         entries = (entry for job in waiting if self.history.possibly_released(job) for entry in self.queue_entries(job))
         return sorted(entries, key=lambda entry: entry.sort_key)
@@ -162,24 +195,28 @@ class NaiveRules:
 
     def breaks_limit(self, entry, future_allocations=(), largest=False):
         """Whether it breaks a limit with its smallest placement, or with its largest."""
-        job, request = entry.job, entry.job.spec.request
+        job = entry.job
+        request = entry.job.spec.request
         if not (limits := list(self._limits(job))):
             return False
-        whole = request.exclusive == "NODE"
+        whole_nodes = request.exclusive == "NODE"
         size = max if largest else min
         cpus = (request.ntasks or request.min_nodes) * request.cpus_per_task
-        gpus = request.min_nodes * (ceil(gpus_of(job)) if largest else floor(gpus_of(job)))  # a fraction may join a GPU
-        if whole:
+        gpus_per_node = ceil(gpus_of(job)) if largest else floor(gpus_of(job))  # a fraction may join a GPU in use
+        gpus = request.min_nodes * gpus_per_node
+        if whole_nodes:
             cpus = max(cpus, request.min_nodes * size(self._hardware(name).cpus for name in entry.nodes))
-        if whole and largest:
+        if whole_nodes and largest:
             gpus = request.min_nodes * max(len(self._hardware(name).devices) for name in entry.nodes)
-        wanted = {"": 1, "cpu": cpus, "gres/gpu": gpus}
-        for counts, tres, amount in limits:
-            others = [each for name in self.nodes for each in self.tenants[name] if counts(each.job)]
-            others += [each for future in future_allocations if counts(future.job) for each in future.tenants.values()]
+        wanted = {JOBS: 1, "cpu": cpus, "gres/gpu": gpus}
+        for applies_to, tres, amount in limits:
+            others = [each for name in self.nodes for each in self.tenants[name] if applies_to(each.job)]
+            for future in future_allocations:
+                if applies_to(future.job):
+                    others += future.tenants.values()
             others = [each for each in others if each.job is not job]
             used = {
-                "": len({each.job.id for each in others}),
+                JOBS: len({each.job.id for each in others}),
                 "cpu": sum(len(each.cpus) for each in others),
                 "gres/gpu": len({(each.node, gpu) for each in others for gpu in each.gpus}),
             }
@@ -188,8 +225,6 @@ class NaiveRules:
         return False
 
     def _limits(self, job):
-        """Each is a test for the jobs that count together, a resource, and an amount."""
-
         def in_qos(other):
             return other.spec.qos == job.spec.qos
 
@@ -200,11 +235,13 @@ class NaiveRules:
             return other.spec.account == job.spec.account
 
         limits = self.qos[job.spec.qos].limits if job.spec.qos in self.qos else {}
-        for name, counts in (("GrpTRES", in_qos), ("MaxTRESPerUser", of_user), ("MaxJobsPerUser", of_user)):
-            yield from ((counts, tres, amount) for tres, amount in limits.get(name, {}).items())
-        for each in self.associations.values() if "limits" in self.settings.enforce else ():
+        for name, applies_to in (("GrpTRES", in_qos), ("MaxTRESPerUser", of_user), ("MaxJobsPerUser", of_user)):
+            yield from (Limit(applies_to, tres, amount) for tres, amount in limits.get(name, {}).items())
+        if "limits" not in self.settings.enforce:
+            return
+        for each in self.associations.values():
             if each.account == job.spec.account and not each.user and "GrpJobs" in each.limits:
-                yield in_account, "", each.limits["GrpJobs"][""]
+                yield Limit(in_account, JOBS, each.limits["GrpJobs"][JOBS])
 
     # Free resources
 
@@ -221,7 +258,7 @@ class NaiveRules:
         return bool(job.grace_end_time) or self.end_of(job) <= self.now
 
     def unreserved(self, entry, start, end):
-        """Its usable nodes that no reservation of others has in that time."""
+        """Its usable nodes that no advance reservation of others has in that time."""
         own = entry.reservation
         if own:
             if start >= own.end:
@@ -234,44 +271,55 @@ class NaiveRules:
     def fits_when_idle(self, entry, names):
         return self._has_enough_tasks(entry, {name: entry.nodes[name] for name in names})
 
-    def fits(self, entry, start, duration, closed=(), plans=(), gone=None):
-        """Beside the running jobs, the nominations and these plans. `gone` has a preemption mode for some jobs."""
-        job, end = entry.job, start + duration
+    def lacks_licenses(self, job):
+        wanted = licenses_of(job)
+        return wanted and Occupancy(self.holders, self.nominations).licenses + wanted > self.total_licenses
+
+    def fits(self, entry, start, duration, closed=(), backfill_reservations=(), victims=None):
+        """Whether the job fits beside the running jobs, the nominations and these backfill reservations.
+
+        It may use no node in `closed`. `victims` has a preemption mode, by job id, for jobs to be seen as preempted.
+        """
+        job = entry.job
+        end = start + duration
+        victims = victims or {}
         horizon = inf if start <= self.now and duration >= YEAR else end
-        plans = [plan for plan in plans if plan.start < horizon and start < plan.end and plan.job is not job]
+        overlapping = [
+            each for each in backfill_reservations if each.start < horizon and start < each.end and each.job is not job
+        ]
         nominations = [each for each in self.nominations if each.job is not job]
-        times = {start, *(plan.start for plan in plans if plan.start > start)}
-        occupancies = [self._occupancy_at(time, plans, [], gone or {}) for time in times]
+        times = {start, *(each.start for each in overlapping if each.start > start)}
+        occupancies = [self._occupancy_at(time, overlapping, [], victims) for time in times]
         if nominations:
-            occupancies += [self._occupancy_at(time, plans, nominations, gone or {}) for time in times]
-        if wanted := licenses_of(job):
-            used = max(sum(map(licenses_of, there)) + sum(each.licenses for each in due) for there, due in occupancies)
-            if used + wanted > sum(each.count for each in self.settings.licenses):
-                return False
+            occupancies += [self._occupancy_at(time, overlapping, nominations, victims) for time in times]
+
+        wanted = licenses_of(job)
+        if wanted and max(each.licenses for each in occupancies) + wanted > self.total_licenses:
+            return False
         tasks = {}
         for name in self.unreserved(entry, start, end):
             if name not in closed:
-                cotenant_sets = [self._cotenants(name, there, due, gone or {}) for there, due in occupancies]
-                tasks[name] = self._task_capacity(
-                    entry, name, cotenant_sets, self._cpus_of_suspended_victims(entry, name)
-                )
+                cotenant_sets = [self._cotenants(name, each, victims) for each in occupancies]
+                closed_cpus = self._cpus_of_suspended_victims(entry, name)
+                tasks[name] = self._task_capacity(entry, name, cotenant_sets, closed_cpus)
         return self._has_enough_tasks(entry, tasks)
 
-    def _occupancy_at(self, time, plans, nominations, gone):
-        """The running jobs and the future allocations that hold something then. Nominees replace the jobs that are leaving."""
+    def _occupancy_at(self, time, backfill_reservations, nominations, victims):
+        """Nominees replace the jobs that are leaving."""
         nominations = [each for each in nominations if time < each.end or time <= self.now]
-        there = [job for job in self.holders if time <= self.now or self.end_of(job) > time]
-        there = [job for job in there if gone.get(job.id) not in ENDING_MODES]
+        jobs = [job for job in self.holders if time <= self.now or self.end_of(job) > time]
+        jobs = [job for job in jobs if victims.get(job.id) not in ENDING_MODES]
         if nominations:
-            there = [job for job in there if not self.is_leaving(job)]
-        return there, [plan for plan in plans if plan.start <= time < plan.end] + nominations
+            jobs = [job for job in jobs if not self.is_leaving(job)]
+        begun = [each for each in backfill_reservations if each.start <= time < each.end]
+        return Occupancy(jobs, begun + nominations)
 
-    def _cotenants(self, name, there, future_allocations, gone):
-        cotenants = [future.tenants[name] for future in future_allocations if name in future.tenants]
+    def _cotenants(self, name, occupancy, victims):
+        cotenants = [future.tenants[name] for future in occupancy.future_allocations if name in future.tenants]
         for each in self.tenants[name]:
-            if any(job is each.job for job in there):
-                stopped = each.job.suspend_time or each.job.id in gone
-                cotenants.append(replace(each, cpus=set()) if stopped else each)
+            if any(job is each.job for job in occupancy.jobs):
+                is_suspended = each.job.suspend_time or each.job.id in victims
+                cotenants.append(replace(each, cpus=set()) if is_suspended else each)
         return cotenants
 
     def _cpus_of_suspended_victims(self, entry, name):
@@ -283,7 +331,9 @@ class NaiveRules:
 
     def _task_capacity(self, entry, name, cotenant_sets, closed_cpus=frozenset()):
         """How many of the job's tasks the node could take beside each of these sets of tenants."""
-        job, request, hardware = entry.job, entry.job.spec.request, self._hardware(name)
+        job = entry.job
+        request = entry.job.spec.request
+        hardware = self._hardware(name)
         cpus = set(range(hardware.cpus)) - closed_cpus
         memory = hardware.memory
         wanted = gpus_of(job)
@@ -310,14 +360,13 @@ class NaiveRules:
         return tasks if memory >= request.mem_per_node else 0
 
     def _may_share(self, entry, users):
-        """A CPU that these others have."""
+        """Whether the job may also have a CPU that these tenants use."""
         for other in users:
             partition = self.partitions.get(other.partition)
             if not jobs_per_cpu(other.job, partition) or partition.priority_tier != entry.partition.priority_tier:
                 return False
-        return sum(other.partition == entry.partition.name for other in users) < jobs_per_cpu(
-            entry.job, entry.partition
-        )
+        in_same_partition = [other for other in users if other.partition == entry.partition.name]
+        return len(in_same_partition) < jobs_per_cpu(entry.job, entry.partition)
 
     def _has_enough_tasks(self, entry, tasks):
         request = entry.job.spec.request
@@ -327,12 +376,12 @@ class NaiveRules:
             return sum(tasks.values()) >= request.ntasks
         return sum(count > 0 for count in tasks.values()) >= request.min_nodes
 
-    def earliest_start(self, entry, plans):
-        """The first time at which it fits beside these plans, if every job uses all its time."""
+    def earliest_start(self, entry, backfill_reservations):
+        """The first time at which it fits beside these backfill reservations, if every job uses all its time."""
         times = {self.end_of(job) for job in self.holders}
-        times |= {each.end for each in (*plans, *self.nominations, *self.reservations.values())}
-        for time in sorted({self.now, *(max(time, self.now + 0.001) for time in times)}):
-            if self.fits(entry, time, entry.duration, plans=plans):
+        times |= {each.end for each in (*backfill_reservations, *self.nominations, *self.reservations.values())}
+        for time in sorted({self.now, *(max(time, self.now + INSTANT) for time in times)}):
+            if self.fits(entry, time, entry.duration, backfill_reservations=backfill_reservations):
                 return time
         return inf
 
@@ -375,27 +424,29 @@ class NaiveRules:
         return False
 
     def could_preempt(self, entry, closed):
-        """It leaves time for the longest grace."""
-        gone = {job.id: "cancel" if self.is_leaving(job) else self.preempt_mode(entry, job) for job in self.holders}
-        gone = {job: mode for job, mode in gone.items() if mode}
-        if not any(self.preempt_mode(entry, self.jobs[job]) for job in gone):
+        """Whether the job would fit once all its possible victims have left, even after the longest grace time."""
+        modes = {job.id: "cancel" if self.is_leaving(job) else self.preempt_mode(entry, job) for job in self.holders}
+        victims = {job_id: mode for job_id, mode in modes.items() if mode}
+        if not any(self.preempt_mode(entry, self.jobs[job_id]) for job_id in victims):
             return False
-        suspended = {job: mode for job, mode in gone.items() if mode == "suspend" or self.is_leaving(self.jobs[job])}
-        if any(map(self.is_leaving, self.holders)) and self.fits(
-            entry, self.now, entry.duration, closed, gone=suspended
-        ):
-            return False  # it may wait for those that are leaving anyway
-        graces = [each.grace_time for each in (*self.partitions.values(), *self.qos.values())]
-        graces += [job.grace_end_time - self.now for job in self.holders]
-        if licenses_of(entry.job) and "reclaim_licenses" not in self.settings.preempt_parameters:
-            held = sum(map(licenses_of, self.holders)) + sum(each.licenses for each in self.nominations)
-            if held + licenses_of(entry.job) > sum(each.count for each in self.settings.licenses):
-                return False
-        return self.fits(entry, self.now, entry.duration + max(graces) + self.settings.kill_wait, closed, gone=gone)
+        if any(map(self.is_leaving, self.holders)):
+            without_new_endings = {
+                job_id: mode
+                for job_id, mode in victims.items()
+                if mode == "suspend" or self.is_leaving(self.jobs[job_id])
+            }
+            if self.fits(entry, self.now, entry.duration, closed, victims=without_new_endings):
+                return False  # it may wait for those that are leaving anyway
+        if "reclaim_licenses" not in self.settings.preempt_parameters and self.lacks_licenses(entry.job):
+            return False
+        grace_times = [each.grace_time for each in (*self.partitions.values(), *self.qos.values())]
+        grace_times += [job.grace_end_time - self.now for job in self.holders]
+        duration = entry.duration + max(grace_times) + self.settings.kill_wait
+        return self.fits(entry, self.now, duration, closed, victims=victims)
 
 
 def gpus_of(job):
-    """On each node."""
+    """The GPUs that the job asks for on each node."""
     return sum(each.count for each in job.spec.request.gres_per_node)
 
 
@@ -404,6 +455,9 @@ def licenses_of(job):
 
 
 def jobs_per_cpu(job, partition):
-    mode, _, count = partition.oversubscribe.partition(":") if partition else ("NO", "", "")
+    """How many jobs of the partition may have one CPU together with this job; 0 if it shares none."""
+    if not partition:
+        return 0
+    mode, _, count = partition.oversubscribe.partition(":")
     asks = job.spec.request.oversubscribe and job.spec.request.exclusive != "NODE"
     return int(count) if mode == "FORCE" or (mode == "YES" and asks) else 0

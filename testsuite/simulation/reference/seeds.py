@@ -14,7 +14,7 @@ from random import Random
 
 from simulation.reference.checks import Checks
 from simulation.reference.cluster import SimulatedCluster
-from simulation.reference.site import random_site
+from simulation.reference.conf import random_conf
 from simulation.reference.workload import Workload
 
 from batchyard.daemon.slurmctld.main import GC_THRESHOLDS
@@ -26,10 +26,11 @@ _MAX_ROUNDS = 500
 def play(seed, thorough=False, trace=False):
     """Gives the count of each thing that happened."""
     random = Random(seed)
-    site, checks = random_site(random), Checks(Random(seed), thorough)
-    sim = SimulatedCluster(site.config(), random, checks, trace)
+    conf = random_conf(random)
+    checks = Checks(Random(seed), thorough)
+    sim = SimulatedCluster(conf.config(), random, checks, trace)
     try:
-        workload = Workload(sim, site, random)
+        workload = Workload(sim, conf, random)
         checks.sim = sim
         for _ in range(random.randint(16, 40)):
             workload.give_input()
@@ -63,7 +64,8 @@ def main():
     parser.add_argument("--trace", action="store_true")
     options = parser.parse_args()
     gc.set_threshold(*GC_THRESHOLDS)
-    total, failed = Counter(), []
+    total = Counter()
+    failed = []
     for seed in range(options.first, options.first + options.count):
         try:
             total += play(seed, options.thorough, options.trace)
@@ -71,9 +73,8 @@ def main():
             failed.append(seed)
             print(traceback.format_exc(limit=None if options.count == 1 else -1), flush=True)
     print(*(f"{number:8} {what}" for what, number in sorted(total.items())), sep="\n")
-    print(
-        f"{options.count - len(failed)} of {options.count} seeds passed, in {time.process_time():.0f} s of CPU", *failed
-    )
+    passed = options.count - len(failed)
+    print(f"{passed} of {options.count} seeds passed, in {time.process_time():.0f} s of CPU", *failed)
     return bool(failed)
 
 

@@ -2,9 +2,10 @@
 
 from copy import deepcopy
 from decimal import Decimal
+from math import ceil
 
 from simulation.accounting_rig import ANN, BOB, CAT
-from simulation.reference import site as sites
+from simulation.reference.conf import QOS, USERS, account_commands, limit_command
 from simulation.reference.history import Task, TaskDependencies
 
 from batchyard.conf.records import Gres
@@ -24,13 +25,20 @@ _TIME_LIMITS = None, 60, 300, 300, 600, 1800, 3600
 
 
 class Workload:
-    def __init__(self, sim, site, random):
-        self.sim, self.site, self.random = sim, site, random
-        self.uses_accounts = bool(site.settings["AccountingStorageEnforce"]) or self.chance(0.3)
-        self.uses_accounts |= site.settings["PreemptType"] == "preempt/qos"
+    def __init__(self, sim, conf, random):
+        self.sim = sim
+        self.conf = conf
+        self.random = random
+        self.uses_accounts = bool(conf.settings["AccountingStorageEnforce"]) or self.chance(0.3)
+        self.uses_accounts |= conf.settings["PreemptType"] == "preempt/qos"
         self.rarity = random.choice((0.3, 0.6, 1, 2))  # scales the chance of each unusual option
-        weights = {self.submit: 40, self.wait: 9, self.cancel: 2, self.control: 6, self.update: 3, self.set_node: 2}
-        weights |= {
+        weights = {
+            self.submit: 40,
+            self.wait: 9,
+            self.cancel: 2,
+            self.control: 6,
+            self.update: 3,
+            self.set_node: 2,
             self.reserve: 1.5,
             self.set_limit: 1.5,
             self.reconfigure: 2,
@@ -40,7 +48,7 @@ class Workload:
         self._inputs = list(weights)
         self._weights = [weight * random.choice((0.5, 1, 1, 2)) for weight in weights.values()]
         if self.uses_accounts:
-            sim.manage(*sites.account_commands(random))
+            sim.manage(*account_commands(random))
 
     def give_input(self):
         chosen = self.random.choices(self._inputs, self._weights)[0]
@@ -55,12 +63,14 @@ class Workload:
         return self.chance(probability * self.rarity)
 
     def submit(self):
-        random, partitions = self.random, list(self.site.partitions)
+        random = self.random
+        partitions = list(self.conf.partitions)
         fields = {"name": random.choice("xyz"), "time_limit": random.choice(_TIME_LIMITS)}
-        fields["partitions"] = tuple(random.sample(partitions, min(len(partitions), 1 + self.rarely(0.15))))
+        partition_count = 2 if self.rarely(0.15) else 1
+        fields["partitions"] = tuple(random.sample(partitions, min(len(partitions), partition_count)))
         fields["request"] = self._request(fields["partitions"][0])
         if self.uses_accounts:
-            fields["qos"] = random.choice(sites.QOS)
+            fields["qos"] = random.choice(QOS)
         if self.rarely(0.17):
             fields["array"] = ((0, random.randint(1, 4), 1),)
             fields["array_throttle"] = random.choice((0, 1, 2))
@@ -82,14 +92,15 @@ class Workload:
         self.sim.call(calls.SubmitJob(self.sim.token(), JobSpec(**fields)), random.choice((ANN, BOB, CAT)))
 
     def _request(self, partition):
-        """Mostly one that some nodes of the partition could take, and often for many of them."""
-        random, members = self.random, self.sim.cluster.node_table.partitions[partition].nodes
+        """Mostly a request that some nodes of the partition could take, and often for many of them."""
+        random = self.random
+        members = self.sim.cluster.node_table.partitions[partition].nodes
         nodes = [self.sim.cluster.node_table.nodes[name].conf for name in members]
         model = random.choice(nodes).hardware
         cpus = max(1, model.cpus * random.choice((1, 2, 3, 4, 4, 6, 8, 8)) // 8)
         gpus = random.choice((1, 1, len(model.devices), Decimal("0.5"))) if model.devices and self.chance(0.4) else 0
         names = [node.name for node in nodes if node.hardware.cpus >= cpus and len(node.hardware.devices) >= gpus]
-        count = random.choice((1, random.randint(1, len(names)), random.randint(-(-len(names) // 2), len(names))))
+        count = random.choice((1, random.randint(1, len(names)), random.randint(ceil(len(names) / 2), len(names))))
         fields = {"cpus_per_task": cpus}
         if self.rarely(0.1):
             fields["licenses"] = (Gres("cad", "", random.randint(1, 3)),)
@@ -110,11 +121,13 @@ class Workload:
         return ResourceRequest(count, count, ntasks_per_node=1, mem_per_node=memory, **fields)
 
     def _dependencies(self, before=None):
-        """On any job, also one that has been purged."""
-        random, items = self.random, []
+        """Dependencies on any job, also one that has been purged."""
+        random = self.random
+        items = []
         known = [task for task in self.sim.history.records if not before or task.job < before]
         for _ in range(random.choice((1, 1, 1, 2, 3)) if known else 0):
-            kind, task = random.choice(_DEPENDENCY_TYPES), random.choice(known[-12:])
+            kind = random.choice(_DEPENDENCY_TYPES)
+            task = random.choice(known[-12:])
             if kind == "singleton":
                 items.append(Dependency(kind))
             else:
@@ -127,7 +140,8 @@ class Workload:
         """A job, a task, some tasks or an array; mostly one that is in one of these states."""
         records = self.sim.history.records
         known = [task for task, job in records.items() if job.state in states and job.id in self.sim.cluster.jobs]
-        task = self.random.choice(known if known and self.chance(0.9) else [*records] or [Task(1, None)])
+        any_task = list(records) or [Task(1, None)]
+        task = self.random.choice(known if known and self.chance(0.9) else any_task)
         if task.number is None or self.chance(0.3):
             return (JobRef(task.job),)
         return (JobRef(task.job, ((task.number, task.number + self.random.choice((0, 0, 1)), 1),)),)
@@ -156,21 +170,24 @@ class Workload:
         self.sim.wait(0.01)  # a suspension takes some time, by which the invariants know that there was one
 
     def update(self):
-        random, sim = self.random, self.sim
+        random = self.random
+        sim = self.sim
         targets = self._target(JobState.PENDING, JobState.PENDING, JobState.RUNNING)
         changes = random.choice(
             (
                 {"time_limit": random.choice(_TIME_LIMITS[1:])},
                 {"nice": random.choice((0, 50, -50))},
-                {"partitions": (random.choice(list(self.site.partitions)),)},
+                {"partitions": (random.choice(list(self.conf.partitions)),)},
                 {"cpus_per_task": random.choice((1, 4))},
                 {"array_throttle": random.choice((0, 1, 3))},
                 {"begin": sim.now + random.choice((0, 100))},
                 {"dependencies": self._dependencies(before=targets[0].id)},
             )
         )
-        task, unreleased = Task(targets[0].id, None), sim.history.unreleased
-        job, before = sim.history.records.get(task), unreleased.get(task)
+        task = Task(targets[0].id, None)
+        unreleased = sim.history.unreleased
+        job = sim.history.records.get(task)
+        before = unreleased.get(task)
         if "dependencies" in changes:
             if not job or job.state is not JobState.PENDING or job.run:
                 return
@@ -182,16 +199,18 @@ class Workload:
             unreleased[task] = before or TaskDependencies(Dependencies())
 
     def set_node(self):
-        random, sim = self.random, self.sim
-        out = [name for name in self.site.nodes if not sim.is_usable(name)]
-        if out and self.chance(0.6):
-            sim.call(calls.UpdateNodes((random.choice(out),), "RESUME"))
+        random = self.random
+        sim = self.sim
+        unusable = [name for name in self.conf.nodes if not sim.is_usable(name)]
+        if unusable and self.chance(0.6):
+            sim.call(calls.UpdateNodes((random.choice(unusable),), "RESUME"))
         else:
-            names = (random.choice(list(self.site.nodes)),)
+            names = (random.choice(list(self.conf.nodes)),)
             sim.call(calls.UpdateNodes(names, random.choice(("DOWN", "DRAIN")), "test"))
 
     def reserve(self):
-        random, sim = self.random, self.sim
+        random = self.random
+        sim = self.sim
         existing = list(sim.reservations())
         duration = random.choice((120, 600, 2000))
         if existing and self.chance(0.2):
@@ -203,12 +222,12 @@ class Workload:
                 )
             )
         else:
-            names = random.sample(list(self.site.nodes), random.randint(1, len(self.site.nodes) * 2 // 3))
+            names = random.sample(list(self.conf.nodes), random.randint(1, len(self.conf.nodes) * 2 // 3))
             where = {"nodes": tuple(names)} if self.chance(0.6) else {"node_count": len(names)}
             changes = reservations.ReservationChanges(
                 start=sim.now + random.choice((0, 100, 700)),
                 duration=duration,
-                users=tuple(sites.USERS),
+                users=tuple(USERS),
                 flags=("IGNORE_JOBS",) if self.chance(0.7) else (),
                 **where,
             )
@@ -216,19 +235,20 @@ class Workload:
 
     def set_limit(self):
         if self.uses_accounts:
-            self.sim.manage(sites.limit_command(self.random))
+            self.sim.manage(limit_command(self.random))
 
     def reconfigure(self):
-        sim, site = self.sim, deepcopy(self.site)
-        site.edit(self.random, any(job.holds_nodes and self._shares_cpus(job) for job in sim.cluster.jobs.values()))
-        config = site.config()
+        sim = self.sim
+        conf = deepcopy(self.conf)
+        conf.edit(self.random, any(job.holds_nodes and self._shares_cpus(job) for job in sim.cluster.jobs.values()))
+        config = conf.config()
         if reconfigure_conflicts.with_running_jobs(sim.cluster, config):
             return
-        self.site = site
+        self.conf = conf
         sim.change(config)
 
     def _shares_cpus(self, job):
-        partition = self.site.partitions.get(job.partition)
+        partition = self.conf.partitions.get(job.partition)
         return partition and partition["OverSubscribe"] not in ("NO", "FORCE:1")
 
     def interrupt_query(self):

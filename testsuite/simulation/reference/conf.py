@@ -9,6 +9,7 @@ from batchyard.conf.files.load import load
 USERS = {"ann": "red", "bob": "red", "cat": "blue"}  # with their accounts
 QOS = "normal", "spare", "urgent"
 _PREEMPT_MODES = "CANCEL", "REQUEUE", "REQUEUE", "SUSPEND", "SUSPEND"
+_NODE_COUNTS = {(3, 4): 74, (5, 10): 21, (11, 30): 3.5, (31, 100): 1.5}  # ranges, with their weights
 _NODE_HARDWARE = (
     {"CPUs": 4, "RealMemory": 4000},
     {"CPUs": 8, "RealMemory": 8000, "Gres": "gpu:2", "Features": "fast"},
@@ -39,21 +40,22 @@ _PARTITION_KEYS = {
 
 
 @dataclass
-class Site:
+class RandomConf:
     settings: dict = field(default_factory=dict)
     nodes: dict = field(default_factory=dict)  # the keys of each
     partitions: dict = field(default_factory=dict)
     node_types: dict = field(default_factory=dict)
-    condition: str = ""  # for the cluster's PreemptMode
-    serial: int = 0
+    preempt_condition: str = ""  # PRIORITY or WITHIN, to add to the cluster's PreemptMode
+    last_node_number: int = 0
 
     def config(self):
         settings = {"ClusterName": "ref", "SlurmctldHost": "localhost", "GresTypes": "gpu", "SlurmdTimeout": 0}
         settings |= {"PriorityMaxAge": 60, "ReturnToService": 2} | self.settings
+        condition = self.preempt_condition
         if not settings["PreemptType"]:
             del settings["PreemptMode"]
-        elif self.condition == "PRIORITY" or (self.condition and settings["PreemptType"] == "preempt/qos"):
-            settings["PreemptMode"] += f",{self.condition}"
+        elif condition == "PRIORITY" or (condition and settings["PreemptType"] == "preempt/qos"):
+            settings["PreemptMode"] += f",{condition}"
         lines = [_line({key: value}) for key, value in settings.items()]
         alike = {}
         for name, keys in self.nodes.items():
@@ -71,8 +73,8 @@ class Site:
             return load(file.name).config
 
     def add_node(self, random):
-        self.serial += 1
-        self.nodes[f"n{self.serial}"] = dict(random.choice(_NODE_HARDWARE))
+        self.last_node_number += 1
+        self.nodes[f"n{self.last_node_number}"] = dict(random.choice(_NODE_HARDWARE))
 
     def add_partition(self, random, name):
         everything = [*self.nodes, *self.node_types]
@@ -85,7 +87,8 @@ class Site:
 
     def edit(self, random, shared_cpus):
         """Adds, shrinks or removes one thing. While jobs share CPUs, the partitions that let them stay as they are."""
-        node, partition = random.choice(list(self.nodes)), random.choice(list(self.partitions))
+        node = random.choice(list(self.nodes))
+        partition = random.choice(list(self.partitions))
         match random.choice(("setting", "setting", "partition", "partition", "node", "node", "hardware", "type", "")):
             case "setting":
                 key = random.choice(list(_SETTINGS))
@@ -115,26 +118,28 @@ def _line(keys):
     return " ".join(f"{key}={value}" for key, value in keys.items() if value != "")
 
 
-def random_site(random):
-    site = Site({key: random.choice(values) for key, values in _SETTINGS.items()})
-    site.settings["SelectTypeParameters"] = random.choice(("CR_CPU", "CR_CPU_Memory"))
-    site.settings["AccountingStorageEnforce"] = random.choice(("", "limits"))
-    low, high = random.choices(((3, 4), (5, 10), (11, 30), (31, 100)), (74, 21, 3.5, 1.5))[0]
-    for _ in range(random.randint(low, high)):
-        site.add_node(random)
+def random_conf(random):
+    conf = RandomConf({key: random.choice(values) for key, values in _SETTINGS.items()})
+    conf.settings["SelectTypeParameters"] = random.choice(("CR_CPU", "CR_CPU_Memory"))
+    conf.settings["AccountingStorageEnforce"] = random.choice(("", "limits"))
+    ((min_nodes, max_nodes),) = random.choices(list(_NODE_COUNTS), _NODE_COUNTS.values())
+    for _ in range(random.randint(min_nodes, max_nodes)):
+        conf.add_node(random)
     if random.random() < 0.2:
-        site.add_node_type(random, "cloud")
+        conf.add_node_type(random, "cloud")
     for name in ("p1", "p2", "p3")[: random.choice((1, 2, 2, 3, 3, 3))]:
-        site.add_partition(random, name)
-    site.condition = random.choice(("", "", "", "", "", "PRIORITY", "WITHIN"))
-    return site
+        conf.add_partition(random, name)
+    conf.preempt_condition = random.choice(("", "", "", "", "", "PRIORITY", "WITHIN"))
+    return conf
 
 
 def account_commands(random):
-    """For sacctmgr."""
+    """The lines of sacctmgr that make the accounts, the QOS and the users."""
     yield "add account red,blue"
     for name in QOS[1:]:
-        yield f"add qos {name} PreemptMode={random.choice(('cluster', *_PREEMPT_MODES))} GraceTime={random.choice((0, 0, 30))}"
+        mode = random.choice(("cluster", *_PREEMPT_MODES))
+        grace_time = random.choice((0, 0, 30))
+        yield f"add qos {name} PreemptMode={mode} GraceTime={grace_time}"
     yield "modify qos normal set Preempt=spare"
     yield "modify qos urgent set Preempt=spare,normal Priority=5"
     for user, account in USERS.items():
