@@ -9,6 +9,7 @@ import sqlite3
 import sys
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.msgpack import encode
 
@@ -53,7 +54,8 @@ TABLES = {
     """,
 }
 NEXT_ID = 1001
-THEN = 1_700_000_000.0
+NOT_ENDED = 1e18  # in the column end_time
+THEN = 1_700_000_000.0  # when every job was submitted
 
 # fmt: off
 PROGRAM = {
@@ -156,14 +158,20 @@ ENTRIES = {  # by key
 def records(uid, gid, work_dir):
     """The jobs and the steps. Those from id 4 on are in the controller's memory."""
     owner = {"uid": uid, "gid": gid, "groups": [gid], "name": "someone", "group_names": ["some"]}
-    plain = {"partitions": ["main"], "requeue": True, "work_dir": work_dir, "stdin": b"/dev/null", "stdout": b"%j.out"}
+    basic_spec = {
+        "partitions": ["main"],
+        "requeue": True,
+        "work_dir": work_dir,
+        "stdin": b"/dev/null",
+        "stdout": b"%j.out",
+    }
     one_cpu = [{"node": "node1", "resources": {"cpus": b"\x01"}}]
     began = {"start_time": THEN + 1, "partition": "main", "placement": one_cpu}
     ended = began | {"end_time": THEN + 66, "cleaned": True}
-    array = {"spec": plain | {"name": "array", "array": [[0, 4, 2]]}, "array_id": 7}
+    array = {"spec": basic_spec | {"name": "array", "array": [[0, 4, 2]]}, "array_id": 7}
 
     def job(id_, name, **fields):
-        common = {"spec": plain | {"name": name}, "owner": owner, "submit_time": THEN, "payload": list(BLOBS)}
+        common = {"spec": basic_spec | {"name": name}, "owner": owner, "submit_time": THEN, "payload": list(BLOBS)}
         return {"id": id_, **common, **fields}
 
     def step(job, id_, **fields):
@@ -191,17 +199,37 @@ def records(uid, gid, work_dir):
     return jobs, steps
 
 
+class _JobRow(NamedTuple):
+    """A row of the table `jobs` in version 4."""
+
+    id: int
+    run: int
+    array_id: int
+    uid: int
+    submit_time: float
+    end_time: float
+    record: bytes
+    state: str
+
+
+def _with_shared_spec(row, job, digest):
+    """The row with version 5's columns, `spec` and `waiting_for`."""
+    if not row.array_id:
+        return (*row, None, None)
+    return (*row._replace(record=encode(job | {"spec": {}})), digest, None)
+
+
 def build(version, directory, uid=1000, gid=1000, work_dir=b"/tmp"):
     jobs, steps = records(uid, gid, work_dir)
     live = sorted({job["id"] for job in jobs if job["id"] >= 4})
     runs = [
-        (
+        _JobRow(
             job["id"],
             job.get("run", 0),
             job.get("array_id", 0),
             uid,
             THEN,
-            job.get("end_time", 1e18),
+            job.get("end_time", NOT_ENDED),
             encode(job),
             "COMPLETING" if job.get("completing") else job.get("state", "PENDING"),
         )
@@ -218,17 +246,14 @@ def build(version, directory, uid=1000, gid=1000, work_dir=b"/tmp"):
         "skipped_ids": [(NEXT_ID - 1,)],
         "entries": [(entry["type"], key, encode(entry)) for key, entry in ENTRIES.items()],
         "changes": [
-            (number, job_id, run, array_id or job_id, state, THEN)
-            for number, (job_id, run, array_id, *_, state) in enumerate(runs, 1)
+            (number, row.id, row.run, row.array_id or row.id, row.state, THEN) for number, row in enumerate(runs, 1)
         ],
     }
     if version >= 5:  # the array's records share their spec
         spec = encode(jobs[7]["spec"])
-        rows["shared_fields"] = [(digest := hashlib.blake2b(spec, digest_size=20).digest(), spec)]
-        rows["jobs"] = [
-            (*row[:6], encode(job | {"spec": {}}), row[7], digest, None) if "array_id" in job else (*row, None, None)
-            for row, job in zip(rows["jobs"], jobs, strict=True)
-        ]
+        digest = hashlib.blake2b(spec, digest_size=20).digest()
+        rows["shared_fields"] = [(digest, spec)]
+        rows["jobs"] = [_with_shared_spec(row, job, digest) for row, job in zip(runs, jobs, strict=True)]
     path = Path(directory, "batchyard.db")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch(0o600, exist_ok=False)

@@ -1,7 +1,7 @@
 """The harness of the integration tests, with the interface of Slurm's own `atf`.
 
 A module says what cluster it needs, in a module-scoped fixture, and then calls `require_slurm_running()`. It gets
-a private cluster, which needs no root and is stopped when the module ends. Each test runs in a folder of its own.
+a private cluster, which needs no root and is stopped when the module ends. Each test runs in a directory of its own.
 """
 
 from atf import cluster

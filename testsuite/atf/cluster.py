@@ -9,52 +9,59 @@ import psutil
 
 from atf.commands import repeat_until, run_command, run_command_output
 
-RECORDS = ("name", "nodename", "nodetype", "partitionname")
+_RECORD_KEYS = ("name", "nodename", "nodetype", "partitionname")  # each begins a line of several fields
 
 
 class Cluster:
-    def __init__(self, root, constrain):
-        self.root, self.folder, self.started = root, root / "cluster", False
-        self.node_count, self.hardware, self.stand_ins = 1, {"CPUs": 1, "RealMemory": 1000}, False
+    def __init__(self, root, constrain_devices):
+        self.root = root
+        self.directory = root / "cluster"
+        self.started = False
+        self.node_count = 1
+        self.hardware = {"CPUs": 1, "RealMemory": 1000}
+        self.uses_stand_in_ttys = False
         self.files = {
             "slurm": {
                 "ClusterName": "test",
                 "SlurmctldHost": "localhost",
                 "SlurmctldPort": 0,
-                "StateSaveLocation": self.folder / "state",
-                "SlurmdSpoolDir": self.folder / "spool/%n",
-                "SlurmctldPidFile": self.folder / "run/slurmctld.pid",
-                "SlurmdPidFile": self.folder / "run/slurmd-%n.pid",
-                "SlurmctldLogFile": self.folder / "log/slurmctld.log",
-                "SlurmdLogFile": self.folder / "log/slurmd-%n.log",
+                "StateSaveLocation": self.directory / "state",
+                "SlurmdSpoolDir": self.directory / "spool/%n",
+                "SlurmctldPidFile": self.directory / "run/slurmctld.pid",
+                "SlurmdPidFile": self.directory / "run/slurmd-%n.pid",
+                "SlurmctldLogFile": self.directory / "log/slurmctld.log",
+                "SlurmdLogFile": self.directory / "log/slurmd-%n.log",
                 "SelectTypeParameters": "CR_CPU",
                 "SlurmdParameters": "config_overrides",
                 "PartitionName": {"main": {"Nodes": "ALL", "Default": "YES"}},
             },
             "gres": {},
-            "cgroup": {"ConstrainDevices": "yes" if constrain else "no"},
+            "cgroup": {"ConstrainDevices": "yes" if constrain_devices else "no"},
         }
 
     def write(self):
-        (self.folder / "etc").mkdir(parents=True, exist_ok=True)
+        (self.directory / "etc").mkdir(parents=True, exist_ok=True)
         nodes = {f"node[1-{self.node_count}]": {"NodeHostname": "localhost", **self.hardware}}
         for source, settings in self.files.items():
-            lines = []
-            for key, value in (({"NodeName": nodes} if source == "slurm" else {}) | settings).items():
-                if key.lower() in RECORDS:
-                    lines += [
-                        " ".join(f"{k}={v}" for k, v in {key: name, **more}.items()) for name, more in value.items()
-                    ]
-                elif value is not None:
-                    lines.append(f"{key}={value}")
-            text = "".join(f"{line}\n" for line in lines)
-            if self.stand_ins:
+            if source == "slurm":
+                settings = {"NodeName": nodes} | settings
+            text = "".join(f"{line}\n" for line in _conf_lines(settings))
+            if self.uses_stand_in_ttys:
                 text = text.replace("/dev/tty", f"{self.root}/tty")
-            (self.folder / f"etc/{source}.conf").write_text(text)
+            (self.directory / f"etc/{source}.conf").write_text(text)
 
     def stop(self):
         if self.started:
-            run_command(f"batchyard down --dir {self.folder}", fatal=True)
+            run_command(f"batchyard down --dir {self.directory}", fatal=True)
+
+
+def _conf_lines(settings):
+    for key, value in settings.items():
+        if key.lower() in _RECORD_KEYS:
+            for name, fields in value.items():
+                yield " ".join(f"{field}={text}" for field, text in {key: name, **fields}.items())
+        elif value is not None:
+            yield f"{key}={value}"
 
 
 current = None
@@ -84,7 +91,7 @@ def require_nodes(count, requirements=()):
 
 def require_tty(number):
     """Tests use terminals as GPUs. A plain file stands in, since the real ones may be missing or closed to us."""
-    current.stand_ins = True
+    current.uses_stand_in_ttys = True
     (current.root / f"tty{number}").touch()
 
 
@@ -95,8 +102,8 @@ def require_slurm_running():
 
 
 def start_daemons():
-    """Those that are not running."""
-    run_command(f"batchyard up --dir {current.folder}", fatal=True)
+    """Starts the daemons that are not running."""
+    run_command(f"batchyard up --dir {current.directory}", fatal=True)
 
 
 def get_config_parameter(name, default=None):
@@ -106,18 +113,18 @@ def get_config_parameter(name, default=None):
 
 
 def daemon_pid(node=None):
-    """Of a node's daemon, or else of the controller."""
-    return int(Path(current.folder, "run", f"slurmd-{node}.pid" if node else "slurmctld.pid").read_text())
+    """The pid of a node's slurmd; without a node, of slurmctld."""
+    return int(Path(current.directory, "run", f"slurmd-{node}.pid" if node else "slurmctld.pid").read_text())
 
 
 def kill_daemon(node=None):
     process = psutil.Process(daemon_pid(node))
     os.kill(process.pid, signal.SIGKILL)
 
-    def gone():
+    def has_exited():
         try:
             return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
         except psutil.NoSuchProcess:
             return True
 
-    repeat_until(gone, fatal=True)
+    repeat_until(has_exited, fatal=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 TIMEOUT = 60
-_LONGEST_PAUSE = 0.25
+_MAX_POLL_INTERVAL = 0.25
 
 
 def run_command(command, fatal=False, xfail=False, timeout=TIMEOUT, input=None, env_vars=None, quiet=False):
@@ -28,9 +28,8 @@ def run_command(command, fatal=False, xfail=False, timeout=TIMEOUT, input=None, 
             os.killpg(process.pid, signal.SIGKILL)
             pytest.fail(f"`{line}` ran for more than {timeout} s: {process.communicate()}")
     if not quiet:
-        print(
-            f"$ {line}\n{ascii(stdout[-2000:] + stderr[-2000:]).replace(chr(92) + 'n', chr(10))} [{process.returncode}]"
-        )
+        tail = ascii(stdout[-2000:] + stderr[-2000:]).replace("\\n", "\n")
+        print(f"$ {line}\n{tail} [{process.returncode}]")
     assert "Traceback (most recent call last)" not in stderr, stderr
     if fatal and bool(process.returncode) != bool(xfail):
         pytest.fail(f"`{line}` exited {process.returncode}: {stderr!a}")
@@ -55,14 +54,17 @@ def make_bash_script(path, body):
 
 
 def repeat_until(probe, condition=bool, timeout=TIMEOUT, poll_interval=0.05, fatal=False):
-    """Most probes start a command, so they come less often the longer the wait has been."""
+    """Calls `probe` until its result meets the condition.
+
+    Most probes start a command, so they come less often the longer the wait has been.
+    """
     began = time.monotonic()
     while not condition(seen := probe()):
         if (waited := time.monotonic() - began) > timeout:
             if fatal:
                 pytest.fail(f"the condition did not hold within {timeout} s; last seen: {seen!r}")
             return False
-        time.sleep(max(poll_interval, min(waited / 8, _LONGEST_PAUSE)))
+        time.sleep(max(poll_interval, min(waited / 8, _MAX_POLL_INTERVAL)))
     return True
 
 

@@ -11,6 +11,7 @@ DONE = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "DEADLINE", 
 
 
 def _record(command):
+    """The fields of the first line that `scontrol -o show` prints."""
     line = run_command_output(command, quiet=True).partition("\n")[0]
     parts = re.split(r"(?:^|\s+)([A-Z][\w:/]*)=", line.strip())
     return dict(zip(parts[1::2], parts[2::2], strict=True))
@@ -26,7 +27,8 @@ def run_batch(arguments, body):
     """Runs a script to its end, and gives its output."""
     make_bash_script("job.sh", body)
     run_command(f"sbatch --wait -o job.out {arguments} job.sh")
-    print(output := Path("job.out").read_text())
+    output = Path("job.out").read_text()
+    print(output)
     return output
 
 
@@ -44,7 +46,8 @@ def get_node_parameter(node, name):
 
 def wait_for_job_state(job_id, state, reason=None, fatal=False, **options):
     """`DONE` stands for every final state."""
-    wanted, seen = DONE if state == "DONE" else {state}, {}
+    wanted = DONE if state == "DONE" else {state}
+    seen = {}
 
     def reached():
         return seen.get("JobState") in wanted and reason in (None, seen.get("Reason"))
@@ -90,8 +93,10 @@ def check_steps_delayed(job_id, output, expected):
     """
     retries = created = 0
     for match in re.finditer(rf"Step (completed in JobId={job_id}, retrying|created for StepId={job_id}\.\d+)", output):
-        retries += match[1].startswith("completed")
-        created += match[1].startswith("created")
+        if match[1].startswith("completed"):
+            retries += 1
+        else:
+            created += 1
         if created > retries:
             return False
     return created == expected and (expected > 0 or retries == 0)

@@ -12,12 +12,12 @@ import pytest
 
 from atf import cluster, jobs
 
-_AMBIENT = re.compile(
+_CLEARED_VARIABLES = re.compile(
     r"SLURM|BATCHYARD_(CONF|STEP)|S(ACCT|ALLOC|BATCH|CANCEL|CONTROL|INFO|PRIO|QUEUE|RUN)_"
     r"|CUDA_|ROCR_|HIP_|ZE_|GPU_DEVICE_|NEURON_|TPU_"
     r"|(COLUMNS|LINES|COLORTERM|NO_COLOR|FORCE_COLOR|TTY_COMPATIBLE|LANGUAGE)$"
 )
-_FIXED = {"LC_ALL": "C.UTF-8", "TZ": "UTC", "TERM": "xterm"}  # so that no test depends on who runs it
+_FIXED_VARIABLES = {"LC_ALL": "C.UTF-8", "TZ": "UTC", "TERM": "xterm"}  # so that no test depends on who runs it
 
 
 def pytest_addoption(parser):
@@ -25,8 +25,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    """Before the modules are imported, since some work out times as they are."""
-    os.environ.update(_FIXED)
+    """Sets the time zone before the test modules are imported, since some work out times on import."""
+    os.environ.update(_FIXED_VARIABLES)
     time.tzset()
 
 
@@ -38,7 +38,7 @@ def _module_cluster(request):
     (root / "tmp").mkdir()
     cluster.current = cluster.Cluster(root, request.config.getoption("--constrain-devices"))
     with pytest.MonkeyPatch.context() as patch:
-        for name in filter(_AMBIENT.match, list(os.environ)):
+        for name in filter(_CLEARED_VARIABLES.match, list(os.environ)):
             patch.delenv(name)
         patch.setenv("SLURM_CONF", str(root / "cluster/etc/slurm.conf"))
         patch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # ahead of any real Slurm

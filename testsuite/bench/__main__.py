@@ -1,3 +1,5 @@
+"""Runs the benchmarks, and prints a row for each figure."""
+
 import argparse
 import subprocess
 import sys

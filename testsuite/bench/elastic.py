@@ -18,7 +18,10 @@ from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.state.slicing import finish
 
 TYPES = [(cpus, gpus) for cpus in (8, 16, 32, 64, 128) for gpus in (0, 1, 4, 8)]
-TYPE_LINES = [f"NodeType=c{c}g{g}n CPUs={c} RealMemory={c * 4000} Gres=gpu:{g} Price={c + 9 * g}" for c, g in TYPES]
+TYPE_LINES = [
+    f"NodeType=c{cpus}g{gpus}n CPUs={cpus} RealMemory={cpus * 4000} Gres=gpu:{gpus} Price={cpus + 9 * gpus}"
+    for cpus, gpus in TYPES
+]
 
 
 def _config():
@@ -31,17 +34,22 @@ def _config():
 
 
 def request(rng, sizes):
-    gpus, nodes = rng.choice((0, 0, 1, 1, 2, 4, 8)), rng.choice((1,) * 18 + (2, 4))
+    """A random request, with one of so many sizes of memory."""
+    gpus = rng.choice((0, 0, 1, 1, 2, 4, 8))
+    nodes = rng.choice((1,) * 18 + (2, 4))
     return ResourceRequest(
-        *(nodes, nodes),
+        min_nodes=nodes,
+        max_nodes=nodes,
         cpus_per_task=rng.choice((1, 2, 4, 8, 16)),
         mem_per_node=1000 + 100 * rng.randrange(sizes),
         gres_per_node=(Gres("gpu", "", gpus),) if gpus else (),
     )
 
 
-def _decision(jobs, sizes):
-    rng, now = random.Random(1), 1e9
+def _time_decision(jobs, sizes):
+    """The milliseconds of CPU that one decision takes, and the number of nodes that it launches."""
+    rng = random.Random(1)
+    now = 1e9
     core = Core(_config(), frozenset({0}), events.StoredState(), now, watch_nodes=False)
     for number in range(jobs):
         spec = JobSpec(request=request(rng, sizes), time_limit=3600 * rng.randint(1, 4))
@@ -52,7 +60,7 @@ def _decision(jobs, sizes):
     return 1000 * (time.process_time() - began), sum(launch.nodes.bit_count() for launch in decision.launches)
 
 
-def _launch(directory):
+def _time_launch(directory):
     def run(*words):
         line = f'PATH={Path(sys.executable).parent}:$PATH; [ -e env ] && . ./env; "$@"'
         subprocess.run(["sh", "-c", line, "sh", *words], cwd=directory, check=True, capture_output=True)
@@ -67,9 +75,9 @@ def _launch(directory):
 
 def measure(jobs):
     for sizes in (1, 100):
-        yield f"deciding for {jobs} jobs of {75 * sizes} shapes: ms, and nodes", *_decision(jobs, sizes)
+        yield f"deciding for {jobs} jobs of {75 * sizes} shapes: ms, and nodes", *_time_decision(jobs, sizes)
     times = []
     for _ in range(5):
         with tempfile.TemporaryDirectory() as directory:
-            times.append(_launch(directory))
+            times.append(_time_launch(directory))
     yield "srun of a job that fits no node, with local, ms", statistics.median(times)

@@ -37,10 +37,11 @@ def write_conf(directory: Path, nodes: int, *extra: str) -> Path:
 
 def random_request(rng: random.Random) -> ResourceRequest:
     """Mostly one or two GPUs, some whole nodes, and a few that span up to eight."""
-    gpus, nodes = rng.choices((1, 2, 4, 8), (60, 20, 12, 8))[0], rng.choices((1, 2, 4, 8), (970, 20, 7, 3))[0]
+    gpus = rng.choices((1, 2, 4, 8), (60, 20, 12, 8))[0]
+    nodes = rng.choices((1, 2, 4, 8), (970, 20, 7, 3))[0]
     return ResourceRequest(
-        nodes,
-        nodes,
+        min_nodes=nodes,
+        max_nodes=nodes,
         cpus_per_gpu=rng.choice((2, 4, 8)),
         mem_per_gpu=rng.choice((None, 8000, 16000, 32000, 64000)),
         gres_per_node=(Gres("gpu", "", gpus),),
@@ -49,13 +50,13 @@ def random_request(rng: random.Random) -> ResourceRequest:
 
 def queue(jobs: int, seed: int = 1):
     """Owners and specs that come to this many jobs: a tenth separate ones, and the rest in arrays."""
-    rng, separate = random.Random(seed), jobs // 10
+    rng = random.Random(seed)
+    separate = jobs // 10
     arrays = set(rng.sample(range(separate), (jobs - separate) // ARRAY_SIZE))
     for number in range(separate):
         limit = rng.choice((3600, 14400, 86400))
         yield rng.choice(USERS), JobSpec(name=f"job{number}", request=random_request(rng), time_limit=limit)
         if number in arrays:
-            yield (
-                rng.choice(USERS),
-                JobSpec(name="sweep", request=random_request(rng), time_limit=limit, array=((1, ARRAY_SIZE, 1),)),
-            )
+            owner = rng.choice(USERS)
+            tasks = ((1, ARRAY_SIZE, 1),)
+            yield owner, JobSpec(name="sweep", request=random_request(rng), time_limit=limit, array=tasks)

@@ -1,4 +1,4 @@
-"""A machine with accelerators, in a folder: the drivers' files, and an NVML library that the real binding loads."""
+"""A machine with accelerators, in a directory: the drivers' files, and an NVML library that the real binding loads."""
 
 import functools
 import shutil
@@ -9,8 +9,12 @@ from pathlib import Path
 import pytest
 
 SWITCH = 0xFF
-NO_PERMISSION, DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, GPU_IS_LOST, VERSION_MISMATCH = 4, 9, 12, 15, 18
-REPORTED_MEMORY = {  # MiB, as real cards report it
+NO_PERMISSION = 4
+DRIVER_NOT_LOADED = 9
+LIBRARY_NOT_FOUND = 12
+GPU_IS_LOST = 15
+VERSION_MISMATCH = 18
+REPORTED_MEMORY = {  # MiB, as real GPUs report it
     "Tesla T4": 15360,
     "Tesla V100-SXM2-16GB": 16160,
     "NVIDIA A10": 23028,
@@ -27,46 +31,53 @@ _SLICE_MEMORY = {"1g.5gb": 4864, "3g.20gb": 19968}
 def _library():
     if not shutil.which("cc"):
         pytest.skip("the stand-in NVML library needs a C compiler")
-    folder, source = tempfile.TemporaryDirectory(prefix="nvml-"), Path(__file__).with_name("nvml.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", f"{folder.name}/libnvidia-ml.so.1", source], check=True)
-    return folder
+    directory = tempfile.TemporaryDirectory(prefix="nvml-")
+    source = Path(__file__).with_name("nvml.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", f"{directory.name}/libnvidia-ml.so.1", source], check=True)
+    return directory
 
 
 class Machine:
-    """Processes that are started from now on take it for the one that they run on."""
+    """Processes that are started from now on take this machine for the one that they run on."""
 
     def __init__(self, root, monkeypatch):
-        self.root, self._patch, self._count = Path(root), monkeypatch, 0
-        self.cards = []
+        self.root = Path(root)
+        self._patch = monkeypatch
+        self._last_handle = 0
+        self.gpus = []
         monkeypatch.setenv("BATCHYARD_SYSROOT", str(root))
 
     def write(self, name, content=""):
-        """In one step, since a daemon may be reading."""
-        (path := self.root / name.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
-        (fresh := self.root / "fresh").write_text(str(content))
-        fresh.replace(path)
+        """Writes the file atomically, since a daemon may be reading it."""
+        path = self.root / name.lstrip("/")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary = self.root / "temporary"
+        temporary.write_text(str(content))
+        temporary.replace(path)
         return str(path)
 
     def tell(self, handle, **facts):
-        """None takes a fact away."""
+        """Sets what NVML answers about a handle. None takes a fact away."""
         for fact, value in facts.items():
             path = self.write(f"nvml/{handle}/{fact}", " ".join(map(str, value)) if isinstance(value, list) else value)
             if value is None:
                 Path(path).unlink()
 
     def leave_container(self):
-        """Only outside one are NVML's pids of any use."""
-        (link := self.root / "proc/self/ns/pid").parent.mkdir(parents=True, exist_ok=True)
+        """Only outside a container are NVML's pids of any use."""
+        link = self.root / "proc/self/ns/pid"
+        link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to("pid:[4026531836]")
 
-    def plug(self, cards):
-        self.cards = cards
-        self.tell(0, cards=cards)
+    def plug(self, gpus):
+        """Sets the handles of the GPUs that NVML lists, in order."""
+        self.gpus = gpus
+        self.tell(0, gpus=gpus)
 
     def nvidia(self, name, uuid, minor, **facts):
-        """Gives the card's handle, which is also its PCI bus."""
+        """Adds a GPU. Gives its handle, which is also its PCI bus."""
         self._patch.setenv("LD_LIBRARY_PATH", _library().name)
-        handle = self._next()
+        handle = self._new_handle()
         self.write(f"dev/nvidia{minor}")
         self.write(
             f"proc/driver/nvidia/gpus/0000:{handle:02x}:00.0/information",
@@ -74,11 +85,13 @@ class Machine:
         )
         memory = REPORTED_MEMORY[name] << 20
         self.tell(handle, name=name, uuid=uuid, minor=minor, bus=handle, memory=memory, errors=0, **facts)
-        self.plug([*self.cards, handle])
+        self.plug([*self.gpus, handle])
         return handle
 
-    def slice_up(self, card, minor, name, profiles):
-        handles, minors = [self._next() for _ in profiles], ["config 1"]
+    def slice_up(self, gpu, minor, name, profiles):
+        """Divides a GPU into MIG instances. `profiles` has the profile of each, by UUID."""
+        handles = [self._new_handle() for _ in profiles]
+        minors = ["config 1"]
         for instance, (handle, (uuid, profile)) in enumerate(zip(handles, profiles.items(), strict=True), 1):
             memory = _SLICE_MEMORY[profile] << 20
             self.tell(handle, name=f"{name} MIG {profile}", uuid=uuid, memory=memory, instance=[instance, 0])
@@ -86,10 +99,10 @@ class Machine:
         for line in minors:
             self.write(f"dev/nvidia-caps/nvidia-cap{line.split()[1]}")
         self.write("proc/driver/nvidia-caps/mig-minors", "\n".join(minors))
-        self.tell(card, slices=handles)
+        self.tell(gpu, slices=handles)
 
     def amd(self, name, gib=64, unique=0, linked=(), target=90010):
-        """Gives the card's folder in sysfs."""
+        """Adds a GPU. Gives its directory in sysfs."""
         nodes = "sys/class/kfd/kfd/topology/nodes"
         self.write(f"{nodes}/0/properties", "cpu_cores_count 8\nsimd_count 0\ndrm_render_minor 0\n")
         node = len(list((self.root / nodes).iterdir()))
@@ -98,20 +111,20 @@ class Machine:
         self.write(f"{nodes}/{node}/gpu_id", 1000 + node)
         for link, (kind, end) in enumerate([(2, 0), *((11, other) for other in linked)]):
             self.write(f"{nodes}/{node}/io_links/{link}/properties", f"type {kind}\nnode_to {end}\n")
-        folder = f"sys/class/drm/renderD{127 + node}/device"
-        self.write(f"{folder}/product_name", name)
-        self.write(f"{folder}/mem_info_vram_total", gib << 30)
+        directory = f"sys/class/drm/renderD{127 + node}/device"
+        self.write(f"{directory}/product_name", name)
+        self.write(f"{directory}/mem_info_vram_total", gib << 30)
         self.write(f"dev/dri/renderD{127 + node}")
-        return folder
+        return directory
 
     def intel(self, address, minor):
         self._pci(address, "0x8086", "0x0bd5", f"drm/renderD{minor}/dev")
         self.write(f"dev/dri/renderD{minor}")
 
     def neuron(self, number, cores=2):
-        folder = f"sys/devices/virtual/neuron_device/neuron{number}"
-        self.write(f"{folder}/core_count", cores)
-        self.write(f"{folder}/info/architecture/device_name", "Inferentia2\n")
+        directory = f"sys/devices/virtual/neuron_device/neuron{number}"
+        self.write(f"{directory}/core_count", cores)
+        self.write(f"{directory}/info/architecture/device_name", "Inferentia2\n")
         self.write(f"dev/neuron{number}")
 
     def tpu(self, number, vfio=False):
@@ -125,7 +138,8 @@ class Machine:
 
     def tpu7x(self, number):
         for function in range(2):
-            address, group = f"0000:00:{number + 4:02x}.{function}", 2 * number + function
+            address = f"0000:00:{number + 4:02x}.{function}"
+            group = 2 * number + function
             self._pci(address, "0x1ae0", "0x0076", "class")
             (self.root / "sys/bus/pci/devices" / address / "iommu_group").symlink_to(f"../iommu_groups/{group}")
             self.write(f"dev/vfio/{group}")
@@ -139,10 +153,10 @@ class Machine:
         for name, content in files.items():
             self.write(f"sys/fs/cgroup/{name}", content)
 
-    def _pci(self, address, vendor, device, more):
-        for name, content in (("vendor", vendor), ("device", device), (more, "")):
+    def _pci(self, address, vendor, device, empty_file):
+        for name, content in (("vendor", vendor), ("device", device), (empty_file, "")):
             self.write(f"sys/bus/pci/devices/{address}/{name}", f"{content}\n")
 
-    def _next(self):
-        self._count += 1
-        return self._count
+    def _new_handle(self):
+        self._last_handle += 1
+        return self._last_handle

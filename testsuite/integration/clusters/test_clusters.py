@@ -13,12 +13,12 @@ import atf
 from batchyard.conf.location import find_real_slurm_conf
 
 
-def processes_of(folder):
-    return [each for each in psutil.process_iter(["cmdline"]) if str(folder) in " ".join(each.info["cmdline"] or [])]
+def processes_of(directory):
+    return [each for each in psutil.process_iter(["cmdline"]) if str(directory) in " ".join(each.info["cmdline"] or [])]
 
 
-def listening(folder):
-    pids = {process.pid for process in processes_of(folder)}
+def listening(directory):
+    pids = {process.pid for process in processes_of(directory)}
     return [each.laddr for each in psutil.net_connections() if each.pid in pids and each.status == "LISTEN"]
 
 
@@ -33,7 +33,7 @@ def home(monkeypatch):
 
 
 @pytest.fixture
-def folder():
+def directory():
     yield Path.cwd() / "c"
     atf.run_command("batchyard down --dir c")
 
@@ -53,7 +53,7 @@ def test_two_first_commands_start_one_personal_cluster(home):
     assert (result["stdout"], result["exit_code"]) == ("3\n", 3)
 
 
-def test_down_ends_running_jobs_and_keeps_pending_ones(folder):
+def test_down_ends_running_jobs_and_keeps_pending_ones(directory):
     atf.run_command("batchyard up --dir c --cpus 1 --gpus 2", fatal=True)
     assert "stop it first" in atf.run_command_error("batchyard up --dir c --cpus 2", fatal=True, xfail=True)
     atf.run_command(
@@ -62,35 +62,35 @@ def test_down_ends_running_jobs_and_keeps_pending_ones(folder):
     )
     shell = psutil.Process(int(atf.wait_for_text("first")))
     atf.run_command("batchyard down --dir c", fatal=True)
-    assert not shell.is_running() and processes_of(folder) == [] and not Path("second").exists()
+    assert not shell.is_running() and processes_of(directory) == [] and not Path("second").exists()
     atf.run_command("batchyard up --dir c", fatal=True)
     assert atf.wait_for_text("second") == "ran\n"
     assert atf.run_command_output(". c/env; sacct -nXP -j 1 -o State").startswith("CANCELLED")
 
 
-def test_a_port_is_on_loopback_and_gives_a_stranger_nothing(folder):
+def test_a_port_is_on_loopback_and_gives_a_stranger_nothing(directory):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     atf.run_command(f"batchyard up --dir c --nodes 2 --port {port} --conf KillWait=7", fatal=True)
-    assert listening(folder) == [("127.0.0.1", port)]
+    assert listening(directory) == [("127.0.0.1", port)]
     with socket.create_connection(("127.0.0.1", port)) as stranger:
         stranger.sendall(b"GET / HTTP/1.0\r\n\r\n" * 10)
     assert "7 sec" in atf.run_command_output(
         ". c/env; srun -N2 true && scontrol show config | grep KillWait", fatal=True
     )
     atf.run_command(". c/env; scontrol shutdown", fatal=True)
-    atf.repeat_until(lambda: not processes_of(folder), fatal=True)
+    atf.repeat_until(lambda: not processes_of(directory), fatal=True)
 
 
-def test_virtual_nodes_may_be_larger_than_the_machine_whatever_other_flags_are_given(folder):
+def test_virtual_nodes_may_be_larger_than_the_machine_whatever_other_flags_are_given(directory):
     atf.run_command("batchyard up --dir c --memory 900000000 --conf slurmdparameters=allow_ecores", fatal=True)
     shown = atf.run_command_output(". c/env; srun true && scontrol show config | grep SlurmdParameters", fatal=True)
     assert "config_overrides,allow_ecores" in shown
 
 
-def test_a_bad_line_starts_nothing(folder):
+def test_a_bad_line_starts_nothing(directory):
     assert "KillWait" in atf.run_command_error("batchyard up --dir c --conf KilWait=1", fatal=True, xfail=True)
-    assert processes_of(folder) == []
+    assert processes_of(directory) == []
 
 
 def test_options_that_replace_a_conf_keep_the_old_one(home):
@@ -101,10 +101,10 @@ def test_options_that_replace_a_conf_keep_the_old_one(home):
     kept.with_suffix("").unlink()
 
 
-def test_down_says_that_it_leaves_the_cluster_that_commands_use(home, folder):
-    (folder / "etc").mkdir(parents=True)
-    (folder / "env").touch()
-    assert f"--dir {folder}" in atf.run_command_error("SLURM_CONF=c/etc/slurm.conf batchyard down", fatal=True)
+def test_down_says_that_it_leaves_the_cluster_that_commands_use(home, directory):
+    (directory / "etc").mkdir(parents=True)
+    (directory / "env").touch()
+    assert f"--dir {directory}" in atf.run_command_error("SLURM_CONF=c/etc/slurm.conf batchyard down", fatal=True)
     assert not atf.run_command_error("batchyard down", fatal=True)
 
 

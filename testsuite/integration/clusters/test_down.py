@@ -29,7 +29,7 @@ def daemon(name):
 
 @pytest.fixture
 def cluster():
-    """Every process of a cluster in the folder c, which has a job running and a spool elsewhere."""
+    """Every process of a cluster in the directory c, which has a job running and a spool elsewhere."""
     atf.run_command(f"batchyard up --dir c --cpus 1 --conf SlurmdSpoolDir={Path.cwd()}/spool", fatal=True)
     atf.run_command(". c/env; sbatch -o out --wrap 'echo $$; exec sleep 600'", fatal=True)
     task = psutil.Process(int(atf.wait_for_text("out")))
@@ -56,7 +56,7 @@ def test_with_a_broken_conf_no_lock_and_pid_files_that_name_a_stranger(cluster):
         assert alive(cluster) == [] and stranger.poll() is None
 
 
-def test_after_the_folder_was_deleted_and_with_a_stopped_daemon(cluster):
+def test_after_the_directory_was_deleted_and_with_a_stopped_daemon(cluster):
     daemon("slurmctld").suspend()
     shutil.rmtree("c")
     atf.run_command("batchyard down --dir c", fatal=True)
@@ -64,7 +64,7 @@ def test_after_the_folder_was_deleted_and_with_a_stopped_daemon(cluster):
     assert "holds no cluster" in atf.run_command_error("batchyard down --dir c", fatal=True, xfail=True)
 
 
-def test_after_the_folder_was_renamed_but_not_for_a_copy_of_it(cluster):
+def test_after_the_directory_was_renamed_but_not_for_a_copy_of_it(cluster):
     atf.run_command("mkdir copy; cp -r c/etc c/run copy; batchyard down --dir copy", fatal=True)
     assert atf.run_command_output(". c/env; squeue -h -o %T") == "RUNNING\n"
     Path("c").rename("moved")

@@ -81,7 +81,7 @@ def test_the_namespace_gives_a_job_no_more_rights(in_namespace):
 
 
 @pytest.mark.skipif(os.environ.get("BATCHYARD_ACCELERATE") == "0", reason="needs the warm process")
-def test_commands_in_the_namespace_still_use_the_warm_process(in_namespace):
+def test_commands_in_the_namespace_still_use_the_forkserver(in_namespace):
     """Only a command that runs in its own process imports its module."""
     imports = "srun sh -c 'PYTHONPROFILEIMPORTTIME=1 sinfo -h 2>&1'"
     atf.repeat_until(lambda: "cli.entry" not in in_namespace.output(imports), fatal=True)

@@ -33,8 +33,8 @@ SLOW_GROUP = """
 import grp, os, time
 def getgrgid(gid, real=grp.getgrgid):
     if gid == 61200:
-        open("{folder}/asked", "w").close()
-        while not os.path.exists("{folder}/answer"):
+        open("{directory}/asked", "w").close()
+        while not os.path.exists("{directory}/answer"):
             time.sleep(0.02)
     return real(gid)
 grp.getgrgid = getgrgid
@@ -52,7 +52,7 @@ def home(monkeypatch):
 
 
 @pytest.fixture
-def folder(monkeypatch):
+def directory(monkeypatch):
     monkeypatch.setenv("SLURM_CONF", str(Path.cwd() / "c/etc/slurm.conf"))
     yield Path.cwd() / "c"
     atf.run_command("batchyard down --dir c")
@@ -76,17 +76,17 @@ def patched(code):
     return f"PYTHONPATH={Path.cwd()}"
 
 
-def test_sigusr2_reopens_the_logs_and_reads_their_level_again(folder):
+def test_sigusr2_reopens_the_logs_and_reads_their_level_again(directory):
     atf.run_command("batchyard up --dir c --conf SlurmctldDebug=error --conf SlurmdDebug=error", fatal=True)
-    conf = folder / "etc/slurm.conf"
+    conf = directory / "etc/slurm.conf"
     conf.write_text(conf.read_text().replace("SlurmctldDebug=error", "SlurmctldDebug=info"))
     for name in ("slurmctld", "slurmd-node1"):
-        (log := folder / f"log/{name}.log").rename(f"{name}.old")
-        os.kill(int((folder / f"run/{name}.pid").read_text()), signal.SIGUSR2)
+        (log := directory / f"log/{name}.log").rename(f"{name}.old")
+        os.kill(int((directory / f"run/{name}.pid").read_text()), signal.SIGUSR2)
         atf.wait_for_file(log, fatal=True)
     atf.run_command("sbatch -W -o /dev/null/out --wrap true", fatal=True, xfail=True)
-    atf.wait_for_text(folder / "log/slurmctld.log", "JobId=1")
-    atf.wait_for_text(folder / "log/slurmd-node1.log", "cannot open the output file")
+    atf.wait_for_text(directory / "log/slurmctld.log", "JobId=1")
+    atf.wait_for_text(directory / "log/slurmd-node1.log", "cannot open the output file")
     assert Path("slurmctld.old").read_text() == Path("slurmd-node1.old").read_text() == ""
     holders = f"find /proc/[0-9]*/fd -lname '{Path.cwd()}/*.old' 2>/dev/null"
     atf.repeat_until(lambda: not atf.run_command_output(holders, quiet=True), fatal=True)
@@ -140,24 +140,24 @@ def test_no_personal_cluster_starts_by_itself_on_a_host_of_slurm_s(home):
     assert result["stderr"].count("set SLURM_CONF=/run/slurm/conf/slurm.conf") == 2 and result["stdout"] == "ran\n"
 
 
-def test_a_strict_umask_keeps_no_user_out(other_users, folder):
-    deep = f"--conf StateSaveLocation={folder}/var/state --conf SlurmdSpoolDir={folder}/var/spool"
+def test_a_strict_umask_keeps_no_user_out(other_users, directory):
+    deep = f"--conf StateSaveLocation={directory}/var/state --conf SlurmdSpoolDir={directory}/var/spool"
     atf.run_command(f"umask 027; batchyard up --dir c {deep} && batchyard down --dir c", fatal=True)
     atf.run_command("rm -r c/var; umask 027; slurmctld && slurmd -N node1", fatal=True)
     atf.run_command(f"{OTHER} --clear-groups sbatch -W -o out --wrap 'id -u'", fatal=True)
     assert Path("out").read_text() == "61101\n"
-    assert not (folder / "var/state/batchyard.db").stat().st_mode & 0o077
+    assert not (directory / "var/state/batchyard.db").stat().st_mode & 0o077
 
 
-def test_a_restore_gives_the_store_to_slurm_user(other_users, folder):
+def test_a_restore_gives_the_store_to_slurm_user(other_users, directory):
     atf.run_command("batchyard up --dir c && batchyard backup copy && batchyard down --dir c", fatal=True)
     atf.run_command("rm -r c/state; echo SlurmUser=nobody >>c/etc/slurm.conf; batchyard restore copy", fatal=True)
-    owners = {path.stat().st_uid for path in (folder / "state", *(folder / "state").iterdir())}
+    owners = {path.stat().st_uid for path in (directory / "state", *(directory / "state").iterdir())}
     assert owners == {pwd.getpwnam("nobody").pw_uid}
 
 
-def test_a_slow_name_service_holds_up_only_its_own_user(other_users, folder):
-    atf.run_command("batchyard up --dir c", env_vars=patched(SLOW_GROUP.format(folder=Path.cwd())), fatal=True)
+def test_a_slow_name_service_holds_up_only_its_own_user(other_users, directory):
+    atf.run_command("batchyard up --dir c", env_vars=patched(SLOW_GROUP.format(directory=Path.cwd())), fatal=True)
     with subprocess.Popen(f"{OTHER} --groups=61200 srun id -G", shell=True, stdout=subprocess.PIPE) as slow:
         try:
             atf.wait_for_file("asked", fatal=True)

@@ -21,7 +21,7 @@ def host():
 @pytest.fixture(scope="module")
 def constraints(host):
     """Sets a cluster up as the manual says, and gives the constraints that `init` turned on."""
-    os.chdir(host.folder)
+    os.chdir(host.directory)
     told = host.run("batchyard init --dir /etc/lab")["stdout"]
     host.run("SLURM_CONF=/etc/lab/slurm.conf batchyard units --install slurmctld slurmd")
     host.control("systemctl daemon-reload && systemctl start slurmctld slurmd")

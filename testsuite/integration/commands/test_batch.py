@@ -59,7 +59,7 @@ def test_a_missing_working_directory_is_not_made_for_the_output(output):
     assert not Path("gone").exists()
 
 
-def test_output_patterns_make_their_folders():
+def test_output_patterns_make_their_directories():
     job = atf.submit_job_sbatch("-W -J n -o 'a/%x/%5j.%N.%%' -e b/%u.err --wrap 'echo out; echo err >&2'", fatal=True)
     assert Path(f"a/n/{job:05}.node1.%").read_text() == "out\n"
     assert [path.read_text() for path in Path("b").iterdir()] == ["err\n"]

@@ -12,7 +12,7 @@ HOOKS = ("Prolog", "Epilog", "PrologSlurmctld", "EpilogSlurmctld")
 
 @pytest.fixture(scope="module", autouse=True)
 def setup():
-    """Each hook leaves a line in the job's folder, and then does what a file there tells it to."""
+    """Each hook leaves a line in the job's directory, and then does what a file there tells it to."""
     hook, mail = atf.module_tmp_path / "hook", atf.module_tmp_path / "mail"
     body = 'cd "$SLURM_JOB_WORK_DIR"; echo $SLURM_SCRIPT_CONTEXT >> log; '
     body += "[ ! -e $SLURM_SCRIPT_CONTEXT ] || . ./$SLURM_SCRIPT_CONTEXT"

@@ -20,10 +20,10 @@ DETECTED = "slurmstepd: error: Detected 1 oom_kill event in StepId={}. Some of t
 def hierarchy(controller):
     for version in (cgroups.V2, cgroups.V1):
         with contextlib.suppress(OSError):
-            folder = cgroups.parent_for_jobs(version, controller)
-            offered = version == cgroups.V1 or controller in cgroups.read(folder, "cgroup.controllers").split()
-            if offered and os.access(folder, os.W_OK):
-                return version, Path(folder)
+            directory = cgroups.parent_for_jobs(version, controller)
+            offered = version == cgroups.V1 or controller in cgroups.read(directory, "cgroup.controllers").split()
+            if offered and os.access(directory, os.W_OK):
+                return version, Path(directory)
     pytest.skip(f"this machine gives us no {controller} controller")
 
 

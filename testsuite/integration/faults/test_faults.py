@@ -77,7 +77,7 @@ def test_a_lost_supervisor_s_tasks_are_killed_before_the_job_is_requeued():
     atf.wait_for_job_state(job, "COMPLETED", fatal=True)
 
 
-def test_the_warm_process_is_replaced():
+def test_the_forkserver_is_replaced():
     for child in psutil.Process(atf.daemon_pid("node1")).children():
         child.kill()
     assert atf.run_command_output("srun -w node1 echo ok", fatal=True) == "ok\n"

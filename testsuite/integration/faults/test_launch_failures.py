@@ -7,15 +7,15 @@ import pytest
 
 import atf
 
-# Runs first in every Python that slurmd starts. Each file in the folder `faults` breaks one thing.
+# Runs first in every Python that slurmd starts. Each file in the directory `faults` breaks one thing.
 FAULTS = """
 import errno, os, sys
 def present(name):
-    return os.path.exists(f"{folder}/{{name}}")
+    return os.path.exists(f"{directory}/{{name}}")
 def fork(real=os.fork):
     if present("fork") and sys._getframe(1).f_code.co_name == "spawn":
         if present("once"):
-            os.unlink("{folder}/fork")
+            os.unlink("{directory}/fork")
         raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
     return real()
 os.fork = fork
@@ -27,7 +27,7 @@ if present("installation") and "batchyard.daemon.slurmstepd.slurmstepd" in sys.o
 @pytest.fixture(scope="module", autouse=True)
 def setup():
     (atf.module_tmp_path / "faults").mkdir()
-    (atf.module_tmp_path / "sitecustomize.py").write_text(FAULTS.format(folder=atf.module_tmp_path / "faults"))
+    (atf.module_tmp_path / "sitecustomize.py").write_text(FAULTS.format(directory=atf.module_tmp_path / "faults"))
     atf.require_nodes(1, [("CPUs", 1)])
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(atf.module_tmp_path))
@@ -36,9 +36,9 @@ def setup():
 
 @pytest.fixture
 def faults():
-    folder = atf.module_tmp_path / "faults"
-    yield folder
-    for path in folder.iterdir():
+    directory = atf.module_tmp_path / "faults"
+    yield directory
+    for path in directory.iterdir():
         path.unlink()
 
 

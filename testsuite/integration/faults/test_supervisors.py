@@ -63,13 +63,13 @@ def set_time_limit(job, seconds):
 
 
 @contextlib.contextmanager
-def small_disk(folder):
-    if os.getuid() or atf.run_command_exit(f"mount -t tmpfs -o size=256k test {folder}"):
+def small_disk(directory):
+    if os.getuid() or atf.run_command_exit(f"mount -t tmpfs -o size=256k test {directory}"):
         pytest.skip("needs root, and a tmpfs of its own")
     try:
-        yield lambda: atf.run_command(f"cat /dev/zero > {folder}/filler", fatal=True, xfail=True)
+        yield lambda: atf.run_command(f"cat /dev/zero > {directory}/filler", fatal=True, xfail=True)
     finally:
-        atf.run_command(f"umount --lazy {folder}", fatal=True)
+        atf.run_command(f"umount --lazy {directory}", fatal=True)
 
 
 @pytest.mark.parametrize(

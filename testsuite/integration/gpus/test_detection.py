@@ -49,28 +49,28 @@ def restart():
     atf.start_daemons()
 
 
-def test_a_card_answers_to_a_word_of_its_model_and_to_its_memory(machine):
+def test_a_gpu_answers_to_a_word_of_its_model_and_to_its_memory(machine):
     assert [srun(each) for each in ("--gpus=t4:1", "--gpus=v100:2", "--gpus=3 --gpu-mem=16G")] == ["2", "0,1", "0,1,2"]
     assert "Gres=gpu:tesla_v100-sxm2-16gb:2,gpu:tesla_t4:1\n" in atf.run_command_output("slurmd -C")
     assert f"Index=0 File={machine.root}/dev/nvidia2" in atf.run_command_output("slurmd -G -N node1")
 
 
-def test_a_card_with_uncorrectable_errors_is_withdrawn_alone_until_an_administrator_clears_it(machine):
+def test_a_gpu_with_uncorrectable_errors_is_withdrawn_alone_until_an_administrator_clears_it(machine):
     atf.set_config_parameter("SlurmdTimeout", 6)  # for a quicker heartbeat
     machine.tell(1, errors=3)
     wait_until_withdrawn("3 uncorrectable memory errors")
     assert srun("--gpus=2") == "1,2"
     waiting = atf.submit_job_sbatch(f"--gpus=3 -o out --wrap '{SHOW}'", fatal=True)
     assert atf.get_job_parameter(waiting, "JobState") == "PENDING"
-    machine.tell(1, errors=0)  # as without persistence mode, once nothing has the card open
+    machine.tell(1, errors=0)  # as without persistence mode, once nothing has the GPU open
     restart()
     look_again("after a reset, delete")
-    (atf.cluster.current.folder / "spool/node1/memory-errors.json").unlink()
+    (atf.cluster.current.directory / "spool/node1/memory-errors.json").unlink()
     assert atf.wait_for_text("out") == "0,1,2\n"
     atf.set_config_parameter("SlurmdTimeout", None)
 
 
-def test_a_card_that_vanishes_moves_no_other_even_over_a_restart(machine):
+def test_a_gpu_that_vanishes_moves_no_other_even_over_a_restart(machine):
     body = f"{SHOW}; until [ -e go ]; do sleep 0.05; done; srun {SHOW}; sleep 600"
     atf.submit_job_sbatch(f"--gpus=t4:1 -o out --wrap '{body}'", fatal=True)
     atf.wait_for_text("out")
@@ -113,7 +113,7 @@ def test_new_slices_are_taken_up_on_an_idle_node(machine):
     atf.repeat_until(lambda: atf.run_command_output(f"srun -I --gpus=3g.20gb:1 {SHOW}") == "MIG-x\n", fatal=True)
 
 
-def test_a_personal_cluster_in_a_container_takes_its_limits_and_its_cards(machine, monkeypatch):
+def test_a_personal_cluster_in_a_container_takes_its_limits_and_its_gpus(machine, monkeypatch):
     if os.path.exists("/etc/batchyard/slurm.conf") or find_real_slurm_conf():
         pytest.skip("this machine has a system-wide cluster")
     container = Machine(Path.cwd() / "container", monkeypatch)

@@ -30,8 +30,8 @@ def cluster():
 @pytest.fixture
 def machine(cluster, empty_queue):
     yield cluster
-    for card in cluster.cards:
-        cluster.tell(card, processes=[], busy=0)
+    for handle in cluster.gpus:
+        cluster.tell(handle, processes=[], busy=0)
     wait_for_node(lambda shown: "GresUsedOutside" not in shown)
 
 
@@ -39,7 +39,7 @@ def wait_for_node(condition):
     atf.repeat_until(lambda: atf.run_command_output("scontrol show node", quiet=True), condition, fatal=True)
 
 
-def test_a_card_that_is_in_use_outside_is_taken_last(machine):
+def test_a_gpu_that_is_in_use_outside_is_taken_last(machine):
     machine.tell(1, processes=[os.getpid(), 90, GIB])
     wait_for_node(lambda shown: f"GresUsedOutside=gpu0(process {os.getpid()} " in shown)
     assert atf.run_command_output("srun --gpus=1 printenv SLURM_STEP_GPUS", fatal=True) == "1\n"
@@ -47,7 +47,7 @@ def test_a_card_that_is_in_use_outside_is_taken_last(machine):
     assert atf.run_command_output("srun --gpus=2 printenv SLURM_STEP_GPUS", fatal=True) == "0,1\n"
 
 
-def test_a_job_s_process_on_a_card_that_it_does_not_hold_is_outside_use(machine):
+def test_a_job_s_process_on_a_gpu_that_it_does_not_hold_is_outside_use(machine):
     job = atf.submit_job_sbatch("-o out --wrap 'echo $$; exec env -i sleep 600'", fatal=True)
     machine.tell(1, processes=[int(atf.wait_for_text("out")), 90, GIB])
     wait_for_node(lambda shown: f"of job {job}, which does not hold it" in shown)
@@ -61,7 +61,7 @@ def test_salloc_s_command_must_keep_to_its_share_too(machine):
         atf.wait_for_job_state(job, "OUT_OF_MEMORY", fatal=True)
 
 
-def test_a_job_over_its_share_is_ended_once_the_card_has_another_tenant(machine):
+def test_a_job_over_its_share_is_ended_once_the_gpu_has_another_tenant(machine):
     greedy = atf.submit_job_sbatch(f"--gpus=0.25 -o greedy {HOLD}", fatal=True)
     processes = [int(atf.wait_for_text("greedy")), 50, 12 * GIB]
     machine.tell(1, processes=processes, busy=50)

@@ -33,8 +33,8 @@ def cluster():
 
 @pytest.fixture
 def machine(cluster):
-    for card in cluster.cards:
-        cluster.tell(card, busy=0, used=0, processes=[])
+    for handle in cluster.gpus:
+        cluster.tell(handle, busy=0, used=0, processes=[])
     wait_for_use((0, 0), (0, 0))
     return cluster
 
@@ -43,8 +43,10 @@ def use():
     return RpcClient().call(ListNodes(), NodesReply).nodes[0].facts.use
 
 
-def wait_for_use(*cards):
-    atf.repeat_until(lambda: tuple((each.busy, each.memory) for each in use()), lambda seen: seen == cards, fatal=True)
+def wait_for_use(*expected):
+    atf.repeat_until(
+        lambda: tuple((each.busy, each.memory) for each in use()), lambda seen: seen == expected, fatal=True
+    )
 
 
 def start(options, tasks=1):
@@ -99,8 +101,8 @@ def test_jobs_that_share_a_gpu_are_told_apart(machine):
 
 
 def test_without_processes_a_whole_gpu_is_measured_and_a_share_is_unknown(machine):
-    for card in machine.cards:
-        machine.tell(card, busy=60, used=4 * GIB, processes=None)
+    for handle in machine.gpus:
+        machine.tell(handle, busy=60, used=4 * GIB, processes=None)
     wait_for_use((60, 4 << 10), (60, 4 << 10))
     (share, _), (whole, _) = start("--gpus=0.5"), start("--gpus=1", tasks=2)
     wait_for_figures(whole, "gpumem=4G", "gpuutil=60")

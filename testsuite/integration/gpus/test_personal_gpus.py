@@ -65,7 +65,7 @@ def machine(monkeypatch):
 
 
 def install(machine, count):
-    """The UUIDs are unique, since clusters lock their cards against all others on the real machine."""
+    """The UUIDs are unique, since clusters lock their GPUs against all others on the real machine."""
     return [machine.nvidia("NVIDIA GeForce RTX 4090", f"GPU-{os.urandom(6).hex()}", minor) for minor in range(count)]
 
 
@@ -76,7 +76,7 @@ def outsider():
         process.kill()
 
 
-def test_a_job_waits_for_a_card_that_is_in_use_outside_but_not_for_a_desktop(machine, owner, outsider):
+def test_a_job_waits_for_a_gpu_that_is_in_use_outside_but_not_for_a_desktop(machine, owner, outsider):
     busy, desktop = install(machine, 2)
     machine.tell(busy, processes=[outsider, 90, 9 * GIB])
     machine.tell(desktop, processes=[outsider, 0, GIB // 4], graphics=[outsider, 0, GIB // 4])
@@ -90,10 +90,10 @@ def test_a_job_waits_for_a_card_that_is_in_use_outside_but_not_for_a_desktop(mac
 
 
 def test_a_job_s_own_process_is_not_outside_use(machine, owner):
-    (card,) = install(machine, 1)
+    (handle,) = install(machine, 1)
     owner.start("JobAcctGatherFrequency=1")
     owner.run(f"sbatch {SMALL} --gpus=1 -o out --wrap 'echo $$; exec sleep 600'")
-    machine.tell(card, processes=[int(atf.wait_for_text("out")), 90, 9 * GIB], busy=90)
+    machine.tell(handle, processes=[int(atf.wait_for_text("out")), 90, 9 * GIB], busy=90)
     cluster = RpcClient(str(next(owner.state.glob("batchyard/[!.]*/etc/slurm.conf"))))
 
     def use():
@@ -103,7 +103,7 @@ def test_a_job_s_own_process_is_not_outside_use(machine, owner):
     assert "GresUsedOutside" not in owner.output("scontrol show node")
 
 
-def test_two_clusters_never_hand_out_the_same_card(machine, owners):
+def test_two_clusters_never_hand_out_the_same_gpu(machine, owners):
     install(machine, 2)
     first, second = owners
     first.hold_gpu("a")
@@ -119,7 +119,7 @@ def test_two_clusters_never_hand_out_the_same_card(machine, owners):
     assert atf.wait_for_text("d") == "0,1\n"
 
 
-def test_two_clusters_that_race_for_one_card_take_turns(machine, owners):
+def test_two_clusters_that_race_for_one_gpu_take_turns(machine, owners):
     install(machine, 1)
     for owner in owners:
         owner.start()
@@ -129,7 +129,7 @@ def test_two_clusters_that_race_for_one_card_take_turns(machine, owners):
     assert not Path("clash").exists() and not Path("failed").exists()
 
 
-def test_a_narrowed_first_start_is_reported_and_its_cards_stay_first(machine, owner):
+def test_a_narrowed_first_start_is_reported_and_its_gpus_stay_first(machine, owner):
     install(machine, 4)
     first = owner.run(f"CUDA_VISIBLE_DEVICES=2,3 srun --gpus=2 {SHOW}")
     assert first["stdout"] == "2,3\n"
@@ -140,7 +140,7 @@ def test_a_narrowed_first_start_is_reported_and_its_cards_stay_first(machine, ow
     assert owner.output(f"srun --gpus=4 {SHOW}") == "0,1,2,3\n"
 
 
-def test_cards_that_were_not_found_at_first_are_found_later_and_not_forgotten(machine, owner):
+def test_gpus_that_were_not_found_at_first_are_found_later_and_not_forgotten(machine, owner):
     machine.amd("", gib=8, target=100306)  # a processor's own graphics
     install(machine, 2)
     machine.tell(0, init=DRIVER_NOT_LOADED)

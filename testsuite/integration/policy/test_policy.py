@@ -26,7 +26,7 @@ def setup():
     atf.require_slurm_running()
 
 
-def test_a_short_job_jumps_ahead_and_the_plan_is_shown():
+def test_a_short_job_jumps_ahead_and_the_expected_start_is_shown():
     first = atf.start_job("-t60 --gpus=1")
     wide, long = atf.queue_job("-t60 --gpus=2", "Resources"), atf.queue_job("-t90 --gpus=1", "Priority")
     short = atf.start_job("-t30 --gpus=1")
