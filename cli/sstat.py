@@ -15,7 +15,7 @@ from batchyard.client.views.job_view import JobView, StepView
 from batchyard.sched.model.calls import StatSteps
 from batchyard.sched.model.job import JobRef
 from batchyard.sched.model.replies import BAD_JOB, Refused
-from batchyard.sched.model.step import BATCH, INTERACTIVE
+from batchyard.sched.model.step import BATCH_STEP, INTERACTIVE_STEP
 
 # Slurm's default format has a few other fields in the middle of the measured ones.
 _MEASURED = [field.name for field in MEASURED_FIELDS]
@@ -70,7 +70,7 @@ def _measure_steps(ref: JobRef, context: CommandContext, console: Console) -> li
     for job, steps in JobSelection([ref]).with_steps(found):
         view = JobView.of(job, context)
         if ref.step is None and "allsteps" not in context.values:
-            steps = [step for step in steps if step.id not in (BATCH, INTERACTIVE)][:1]
+            steps = [step for step in steps if step.id not in (BATCH_STEP, INTERACTIVE_STEP)][:1]
         rows += [AccountingRow(view, StepView(step, view), [step]) for step in steps]
     if not rows:
         console.error(f"No steps running for job {format_job_ref(ref)}")

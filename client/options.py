@@ -115,7 +115,7 @@ class OptionTable:
                 if text is None:
                     continue
                 if option.is_flag:
-                    values[option.name] = _flag_count(text)
+                    values[option.name] = _parse_flag_variable(text)
                 elif text or not option.requires_value:
                     try:
                         values[option.name] = option.read(text or None, context)
@@ -179,7 +179,7 @@ class OptionTable:
             return
 
 
-def _flag_count(text: str) -> int:
+def _parse_flag_variable(text: str) -> int:
     """How many times a flag's variable gives the flag: a number, or a yes or a no."""
     if text.isdecimal():
         return int(text.lstrip("0")[:9] or 0)

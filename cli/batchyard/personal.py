@@ -64,7 +64,7 @@ def write_conf(directory: ClusterDirectory, options: ClusterOptions) -> None:
     node = _parse_node_line(node_line)
     gres = node.get("Gres", "")
     lines = ["ClusterName=personal"]
-    gres_types = _gres_types(_parse_gres_counts(gres))
+    gres_types = _format_gres_types(_parse_gres_counts(gres))
     if gres_types != "gpu":
         lines.append(f"GresTypes={gres_types}")
     lines += [
@@ -99,8 +99,8 @@ def _add_new_accelerators(directory: ClusterDirectory, console: Console) -> None
 
     gres = ",".join(f"{name_and_type}:{count}" for name_and_type, count in after.items())
     new_lines = f"{node['machine']} Gres={gres}{node['address']}"
-    if _gres_types(after) != _gres_types(before):
-        new_lines = f"GresTypes={_gres_types(after)}\n{new_lines}"
+    if _format_gres_types(after) != _format_gres_types(before):
+        new_lines = f"GresTypes={_format_gres_types(after)}\n{new_lines}"
     directory.conf.with_name("gres.conf").write_text(f"{_AUTODETECT}\n")
     temporary = directory.conf.with_suffix(".new")
     temporary.write_bytes(os.fsencode(conf[: node.start()] + new_lines + conf[node.end() :]))
@@ -158,7 +158,7 @@ def _gres_name(name_and_type: str) -> str:
     return name
 
 
-def _gres_types(counts: GresCounts) -> str:
+def _format_gres_types(counts: GresCounts) -> str:
     """The value of GresTypes that these need."""
     return ",".join(dict.fromkeys(["gpu", *map(_gres_name, counts)]))
 

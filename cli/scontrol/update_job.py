@@ -231,7 +231,7 @@ def update_steps(session: ScontrolSession, ids: str, pairs: list[KeyValue]) -> N
         raise CommandRejected("No changes specified")
     selection = JobSelection(parse_job_list([ids], allow_steps=True))
     found = selection.with_steps(session.list_jobs(JobFilter(jobs=selection.whole_jobs), steps=True))
-    targets = tuple(exact_ref(job, step.id) for job, steps in found for step in steps if step.id >= 0)
+    targets = tuple(exact_ref(job, step.id) for job, steps in found for step in steps if step.is_numbered)
     if not targets:
         raise CommandRejected(f"{BAD_JOB} for job {ids}")
     session.change_jobs(update_jobs_rpc(targets, parse_changes(pairs)))

@@ -28,7 +28,7 @@ from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import StepSpec
 
-# For a step's tasks, these variables describe the step and not its job.
+# Where a step has its own value for one of these variables, its tasks see that and not the job's.
 _STEP_LEVEL_VARIABLES = {
     "SLURM_CPUS_PER_TASK",
     "SLURM_GPUS_PER_TASK",

@@ -10,9 +10,17 @@ A row gives, in this order:
                  command itself reads the option.
     parser       from the text to the field's value; a flag has none
     help
-    variables    the environment variables that give a default. `*` stands for the command's own prefix, and a command
-                 reads only those with its prefixes.
-    commands     those that have the option, if not all three do
+    variables    the environment variables that give a default. `*` stands for the command's own prefix: SBATCH_,
+                 SALLOC_, or SLURM_ for srun. A command reads only the variables with its prefixes.
+
+and then by name, where they apply:
+
+    commands        those that have the option, if not all three do
+    job_only        it means nothing to a step, so an srun inside a job warns of it
+    is_extension    Slurm lacks the option, so it matches only when spelt in full
+    implicit_value  the value may be left out, and is then this
+    accumulates     the option may be repeated, and all its values count
+    takes_context   the parser also gets the SubmitContext, such as to read a file
 """
 
 from collections.abc import Callable, Sequence
@@ -40,7 +48,7 @@ class JobOption(Option):
     commands: Sequence[str] = _ALL_COMMANDS
     field: str = ""
     flag_value: bool = True  # what a flag sets its field to
-    job_only: bool = False  # it means nothing to a step, so an srun inside a job warns of it
+    job_only: bool = False
 
 
 def _option(
@@ -120,7 +128,7 @@ _NODE_CHOICE = (
     _option("fallback-after=time", "fallback_after", parsers.wait_seconds, "also try the next one after waiting this long", is_extension=True, job_only=True),
     _option("placement=type", "placement", values.one_of(*PLACEMENT_TYPES), "pack, spread, strict-pack or strict-spread", is_extension=True),
     _option("switches=count[@time]", "", parsers.switches, "most leaf switches, and how long to wait for that", "*REQ_SWITCH"),
-    _option("reservation=names", "reservation", values.parse_text, "run within this reservation", "*RESERVATION"),
+    _option("reservation=names", "reservation", values.parse_text, "run within this reservation", "*RESERVATION", job_only=True),
     _flag("contiguous", "contiguous", "take nodes that follow one another"),
     _flag("spread-job", "spread", "spread the tasks over as many nodes as possible", "*SPREAD_JOB"),
     _flag("use-min-nodes", "use_min_nodes", "prefer the fewest nodes of a range", "*USE_MIN_NODES"),
@@ -147,7 +155,7 @@ _QUEUEING = (
     _option("extra=text", "extra", values.parse_text, "any further text", job_only=True),
     _option("D,chdir=directory", "work_dir", parsers.path, "working directory", "SLURM_REMOTE_CWD SLURM_WORKING_DIR"),
     _option("M,clusters=names", "clusters", values.parse_list, "this cluster's name, or all", "*CLUSTERS SLURM_CLUSTERS", aliases=("cluster",)),
-    _flag("s,oversubscribe", "oversubscribe", "share CPUs with other jobs, where the partition allows it"),
+    _flag("s,oversubscribe", "oversubscribe", "share CPUs with other jobs, where the partition allows it", job_only=True),
     _flag("Q,quiet", "", "print errors only"),
     _flag("v,verbose", "", "say more; repeat for more still", "*DEBUG", accumulates=True),
     _flag("test-only", "", "say when the job could start, and submit nothing", commands=[SBATCH, SRUN]),

@@ -1,6 +1,21 @@
-"""What a step runs, and how. A step's payload is this, its packed environment and, for a batch job, its script."""
+"""What a step runs, and how: its Program, and the Payload that carries that to the nodes."""
+
+from typing import NamedTuple
 
 from batchyard.conf.records import Record
+
+
+class Payload(NamedTuple):
+    """The blobs of a submission or of a step, in the order in which they are sent and stored."""
+
+    program: bytes  # an encoded Program
+    environment: bytes  # packed variables
+    script: bytes = b""  # only a batch job has one
+
+    @classmethod
+    def of(cls, blobs: tuple[bytes, ...]) -> "Payload":
+        """A client may have sent more blobs than a node reads."""
+        return cls(*blobs[: len(cls._fields)])
 
 
 class StreamRoute(Record, frozen=True):

@@ -15,7 +15,7 @@ from batchyard.sched.model.job import Job, JobKind, JobState
 from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.resolved_request import MinimumResources, minimum_resources
 from batchyard.sched.model.resources import ResourceRequest
-from batchyard.sched.model.step import BATCH, Step, step_label
+from batchyard.sched.model.step import BATCH_STEP, Step, step_label
 from batchyard.sched.model.tres import TresCounts, placement_tres, requested_licenses, sum_tres
 
 _AFTER_ALL_TASKS = 2**32  # sorts an array's pending record after the tasks that have started
@@ -213,13 +213,13 @@ class JobView(Struct, gc=False):
     def seconds_before_suspend(self) -> int:
         return self.elapsed if self.job.state is JobState.SUSPENDED else 0
 
-    def path(self, pattern: bytes, step_id: int = BATCH) -> bytes:
+    def path(self, pattern: bytes, step_id: int = BATCH_STEP) -> bytes:
         """The stdin, stdout or stderr of the job or of a step. Its pattern is expanded if the viewer wants that."""
         if self.context.display.expand_patterns:
             return self.expanded_path(pattern, step_id)
         return self._absolute(pattern)
 
-    def expanded_path(self, pattern: bytes, step_id: int = BATCH) -> bytes:
+    def expanded_path(self, pattern: bytes, step_id: int = BATCH_STEP) -> bytes:
         as_task = replace(self.job, task_id=self.task)
         return self._absolute(expand(pattern, as_task, step_id, self.batch_host))
 
@@ -241,7 +241,7 @@ class StepView(Struct, gc=False):
 
     @property
     def is_batch(self) -> bool:
-        return self.step.id == BATCH
+        return self.step.id == BATCH_STEP
 
     @property
     def label(self) -> str:

@@ -40,8 +40,8 @@ from batchyard.sched.state.slicing import TimeSlice
 
 _MIN_CLOCK_STEP = 0.25  # seconds; a smaller difference from the wall clock is ignored
 _MAX_SLEEP = 10  # seconds; a step of the wall clock wakes nobody, so the engine must look by itself
-_LATE_WAKEUP = 2  # seconds; an alarm that is this late means that the process was paused
-_CATCH_UP = 1  # seconds without Ticks after such a pause
+_LATE_WAKEUP = 2  # seconds; an alarm that is this late means that the process was frozen, as by SIGSTOP
+_CATCH_UP = 1  # seconds without Ticks after such a freeze
 _LARGE_PAYLOAD_BYTES = 2 << 20
 
 # What sdiag names as the cause of a pause that an event of this type made.
@@ -78,7 +78,7 @@ class ControllerClock:
 class Outbox:
     """The committed replies and node commands that have yet to be sent.
 
-    One event may wake thousands of waiting commands, or start a hundred jobs with scripts of megabytes. So sending is
+    One event may wake thousands of waiting clients, or start a hundred jobs with scripts of megabytes. So sending is
     done in slices too. Replies keep their order, and so do node commands, but neither kind waits for the other.
     """
 
@@ -142,7 +142,7 @@ class Engine:
         self._collector = YoungGenerationCollector()
         self._alarm: Timer | None = None  # wakes the loop for the next flush
         self._alarm_time = 0.0  # 0 if it is unknown
-        self._no_ticks_until = 0.0  # 0 except right after a pause of the process
+        self._no_ticks_until = 0.0  # 0 except right after the process was frozen
         loop.on_wake = self.pauses.begin_turn
         loop.on_sleep = self._end_turn
         self.load()
@@ -221,9 +221,9 @@ class Engine:
             self._batch += self.core.handle(answer, self.clock.now())
 
     def _tick_if_due(self, now: float) -> None:
-        """After a pause the Tick waits, so that the results which came meanwhile go before the limits that passed."""
-        was_paused = 0 < self._alarm_time < now - _LATE_WAKEUP
-        if was_paused and not self._no_ticks_until:
+        """After a freeze the Tick waits, so that the results which came meanwhile go before the limits that passed."""
+        was_frozen = 0 < self._alarm_time < now - _LATE_WAKEUP
+        if was_frozen and not self._no_ticks_until:
             self._no_ticks_until = now + _CATCH_UP
         if self._no_ticks_until > now:
             return
@@ -242,13 +242,13 @@ class Engine:
         self._commit_and_send()
 
     def _commit_and_send(self) -> None:
-        """A command that cannot be sent is an event, so sending may begin another batch. That is committed too."""
+        """A node command that cannot be sent is an event, so sending may begin a batch, which is committed too."""
         while self._batch or self._outbox:
             if self._batch:
                 self._commit_batch()
             if sum(map(len, self._batch_blobs.values())) > _LARGE_PAYLOAD_BYTES:
                 break  # storing the blobs and sending them too would make this turn too long
-            self.pauses.work_on("sending replies and orders")
+            self.pauses.work_on("sending replies and node commands")
             self._time_slice.begin()
             self._outbox.send(self._time_slice)
             if not self._batch:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from batchyard.client.transport.codec import decoder
-from batchyard.client.transport.program import Program
+from batchyard.client.transport.program import Payload, Program
 from batchyard.conf import accelerators
 from batchyard.conf.records import Device
 from batchyard.conf.values.binding import parse_cpu_binding, parse_tres_binding
@@ -31,7 +31,7 @@ from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.node_commands import LaunchStep
 from batchyard.sched.model.resources import GpuFraction, NodeAllocation
-from batchyard.sched.model.step import BATCH, HOOKS, INTERACTIVE, PROLOG
+from batchyard.sched.model.step import BATCH_STEP, HOOKS, INTERACTIVE_STEP, PROLOG_STEP
 
 _decode_program = decoder(Program)
 _RUN_EACH_ARGUMENT = 'for program do "$program" || exit; done'
@@ -53,7 +53,7 @@ class LocalStep:
         self.context = context
         self.job = launch.job
         self.step = launch.step
-        self.is_batch = self.step.id == BATCH
+        self.is_batch = self.step.id == BATCH_STEP
         self.is_hook = self.step.id in HOOKS  # the administrator's prolog or epilog
         self.directory = context.step_directory(self.step.key)
         self.node_id = self.step.nodes.index(context.node)
@@ -69,13 +69,14 @@ class LocalStep:
             self.program = Program(work_dir=b"/")
             self.tasks = [self._hook_task()]
         elif self.is_batch:
-            program, user_environment, self.script = launch.blobs[:3]
-            self.program = _decode_program(program)
-            self.tasks = [self._batch_task(self._node_environment(user_environment))]
+            payload = Payload.of(launch.blobs)
+            self.script = payload.script
+            self.program = _decode_program(payload.program)
+            self.tasks = [self._batch_task(self._node_environment(payload.environment))]
         else:
-            program, user_environment = launch.blobs[:2]
-            self.program = _decode_program(program)
-            self.tasks = self._srun_tasks(self._node_environment(user_environment))
+            payload = Payload.of(launch.blobs)
+            self.program = _decode_program(payload.program)
+            self.tasks = self._srun_tasks(self._node_environment(payload.environment))
 
     @property
     def job_allocation(self) -> NodeAllocation:
@@ -246,9 +247,9 @@ class LocalStep:
     def _hook_programs(self) -> Iterator[str]:
         settings = self.context.settings
         if self.context.node == CONTROLLER:
-            patterns = settings.controller_prolog if self.step.id == PROLOG else settings.controller_epilog
+            patterns = settings.controller_prolog if self.step.id == PROLOG_STEP else settings.controller_epilog
         else:
-            patterns = settings.prolog if self.step.id == PROLOG else settings.epilog
+            patterns = settings.prolog if self.step.id == PROLOG_STEP else settings.epilog
         for pattern in patterns:
             if glob.has_magic(pattern):
                 yield from sorted(glob.glob(pattern), reverse=True)  # as in Slurm
@@ -274,7 +275,7 @@ class LocalStep:
             variables["HOSTALIASES"] = context.host_aliases
         if gpus := [device for device in self.devices if device.name == "gpu"]:
             variables["SLURM_GPUS_ON_NODE"] = str(len(gpus))
-            name = "SLURM_JOB_GPUS" if self.step.id in (BATCH, INTERACTIVE) else "SLURM_STEP_GPUS"
+            name = "SLURM_JOB_GPUS" if self.step.id in (BATCH_STEP, INTERACTIVE_STEP) else "SLURM_STEP_GPUS"
             variables[name] = global_ids(context.devices, self._gres)
         if shards := sum(item.amount for item in self._gres if item.name == "shard"):
             variables["SLURM_SHARDS_ON_NODE"] = str(shards)

@@ -10,6 +10,8 @@ stages, with or without slurmd:
 5. End, once the last process has gone and srun has taken the last output. Write the result, and report it.
 
 The result file exists before anything of the step runs. So if slurmd finds no such file, it may launch the step again.
+
+A new process costs more than a short job, so the process of a finished Supervisor may run another (slurmstepd.py).
 """
 
 import contextlib
@@ -89,12 +91,13 @@ class Supervisor:
         if self._slurmd:
             self._slurmd.close()
         self._loop.close()
-        os.umask(0o022)
+        os.umask(0o022)  # the tasks were started under their user's umask, and this process may take another launch
 
     @property
     def process_is_reusable(self) -> bool:
         """Whether this process can take another launch. Neither masks nor the threads of a tunnel can be undone."""
-        return self._context.device_confinement != MASKS and "zmq" not in sys.modules
+        has_opened_tunnel = "zmq" in sys.modules  # nothing else in a supervisor imports it
+        return self._context.device_confinement != MASKS and not has_opened_tunnel
 
     def _on_child_exit(self) -> None:
         if self._step:
@@ -383,7 +386,7 @@ class StepRun:
             failure = failure or self._stdio.output_failure
             if not exit.status:
                 exit = Exit(1)
-        if not local.is_batch:
+        if not local.is_batch:  # a script's job must end as OUT_OF_MEMORY, and not as a launch failure
             failure = failure or self._memory_failure
         return StepResult(local.step.key, exit, timed_out=self._timed_out, failure=failure, usage=self.tasks.usage())
 

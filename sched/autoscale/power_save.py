@@ -20,7 +20,7 @@ from batchyard.sched.lifecycle.node_transitions import NodeTransition, node_stat
 from batchyard.sched.model.bitmaps import lowest_bits, union
 from batchyard.sched.model.elastic import RunPowerProgram
 from batchyard.sched.model.events import LogEvent, SendToNode
-from batchyard.sched.model.job import Job
+from batchyard.sched.model.job import Job, JobKind
 from batchyard.sched.model.node import POWER_DOWN_REQUESTS, PowerRequest, PowerState
 from batchyard.sched.model.node_commands import PowerDownNode
 from batchyard.sched.state.cluster import ClusterState
@@ -164,7 +164,8 @@ class PowerSaver(Subsystem):
             reason = "ResumeTimeout reached"
             transition(cluster, node, NodeTransition.RESUME_TIMEOUT, reason, power_request=PowerRequest.NONE)
             for job in [cluster.jobs[job_id] for job_id in node.job_uids]:
-                if requeues_batch_jobs and job.active and job.payload:
+                # A job that waits for this node has not begun its script, so --no-requeue has nothing to protect.
+                if requeues_batch_jobs and job.active and job.spec.kind is JobKind.BATCH:
                     job_transitions.requeue(cluster, job, RequeueCause.POWER_UP_FAILURE, job.held)
             node_failures.end_jobs_on_node(cluster, node)
 

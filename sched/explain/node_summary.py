@@ -74,7 +74,9 @@ def _conditions(context: ExplanationContext) -> Iterator[_NodeCondition]:
                 yield _NodeCondition("without its features", nodes)
             elif shortage:
                 yield _NodeCondition(f"without enough {scarce_resource_name(shortage)}", nodes)
-    yield _NodeCondition("outside its reservation" if sched_class.reservation else "unsuitable", ~sched_class.nodes)
+    yield _NodeCondition(
+        "outside its reservation" if sched_class.advance_reservation else "unsuitable", ~sched_class.nodes
+    )
     yield _NodeCondition("down or drained", ~node_table.in_service)
     yield _NodeCondition("not responding", ~node_table.usable)
     yield _NodeCondition("reserved", ~context.window.access.nodes)

@@ -15,7 +15,7 @@ from batchyard.sched.model.node import PowerState
 from batchyard.sched.model.reasons import NO_REASON
 from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.model.resources import Placement
-from batchyard.sched.model.step import EPILOG, HOOKS, Step, step_label
+from batchyard.sched.model.step import EPILOG_STEP, HOOKS, Step, step_label
 from batchyard.sched.state.slicing import finish
 
 _UNTIL = "until"  # the label of the line about the end
@@ -88,7 +88,7 @@ def _job_state_line(context: ExplanationContext) -> Line:
     if job.completing:
         steps = cluster.allocations[job.id].steps
         nodes = format_hosts({name or "the controller" for step in steps.values() for name in step.unfinished_nodes})
-        unfinished = "its epilog has" if EPILOG in steps else "its processes have"
+        unfinished = "its epilog has" if EPILOG_STEP in steps else "its processes have"
         return Line(BECAUSE, f"it is {job.state}, but {unfinished} yet to end on {nodes}")
     if job.state is not JobState.SUSPENDED:
         return _job_end_line(context, cluster.latest_end(job))

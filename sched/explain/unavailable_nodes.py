@@ -54,7 +54,7 @@ def other_reservations(context: ExplanationContext) -> Iterator[Line]:
     sched_class = context.sched_class
     window = context.window
     for reservation in cluster.reservations.by_name.values():
-        if reservation.name == sched_class.reservation:
+        if reservation.name == sched_class.advance_reservation:
             continue
         if not (reservation.nodes & sched_class.nodes and reservation.intersects(window.start, window.end)):
             continue

@@ -37,7 +37,7 @@ from batchyard.sched.model.replies import (
     Refused,
     UserMessage,
 )
-from batchyard.sched.model.step import BATCH
+from batchyard.sched.model.step import BATCH_STEP
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work, batches
 
@@ -79,7 +79,7 @@ def _kill_step(cluster: ClusterState, job: Job, step_id: int, rpc: KillJobs) -> 
     if rpc.signal is None:
         step_transitions.stop(cluster, job, step, JobState.CANCELLED)
     else:
-        step_transitions.send_to_nodes(cluster, step, SignalStep(step.key, rpc.signal, children=step.id != BATCH))
+        step_transitions.send_to_nodes(cluster, step, SignalStep(step.key, rpc.signal, children=step.id != BATCH_STEP))
 
 
 def notify_jobs(cluster: ClusterState, event: RpcReceived, rpc: NotifyJobs) -> Work[JobErrors]:
@@ -91,7 +91,7 @@ def notify_jobs(cluster: ClusterState, event: RpcReceived, rpc: NotifyJobs) -> W
         _require_active(job)
         for rpc_id in cluster.waiters.attached.get(job.id, ()):
             cluster.waiters.reply(rpc_id, UserMessage(rpc.text), last=False)
-        if step := cluster.allocations[job.id].steps.get(BATCH):
+        if step := cluster.allocations[job.id].steps.get(BATCH_STEP):
             cluster.effects.append(SendToNode(step.nodes[0], NotifyStep(step.key, rpc.text)))
 
     return JobVisitor(cluster, event.caller, notify).each_record(rpc.targets)

@@ -7,7 +7,12 @@ Handlers and transitions only change a job's record and call `job_changed`. `set
     PROLOG                  Once its prologs have ended, launch its script.
     RUNNING                 Retry its pending steps, send its warnings, and end it at its time limit.
     COMPLETING, REQUEUING   Stop its steps, then run its epilogs, and then release its nodes.
+    SUSPENDED               Nothing, but its script is launched if its prologs end meanwhile.
     FINISHED                Purge it from memory after MinJobAge.
+
+The code tests the flags from which `Job.phase` is worked out, since a suspended job keeps those of the phase that it
+will resume in: `configuring` for CONFIGURING, `awaiting_prolog` for that and PROLOG, and `completing` for COMPLETING
+and REQUEUING. `active` covers CONFIGURING, PROLOG, RUNNING and SUSPENDED.
 
 A job passes through as many phases as it can in one call. It then gets a timer for the next time at which it needs to
 be advanced, and those who wait on it are told.
@@ -27,7 +32,7 @@ from batchyard.sched.lifecycle import (
 )
 from batchyard.sched.model.events import PurgeJob
 from batchyard.sched.model.job import Job, JobKind, JobState
-from batchyard.sched.model.step import BATCH, EPILOG, PROLOG
+from batchyard.sched.model.step import BATCH_STEP, EPILOG_STEP, PROLOG_STEP
 from batchyard.sched.state.cluster import ClusterState
 
 # All of these are seconds.
@@ -132,7 +137,7 @@ def _advance_active(cluster: ClusterState, job: Job) -> float | None:
             return None
         job_transitions.on_nodes_powered_up(cluster, job)
         step_transitions.launch_prolog(cluster, job)
-    if job.awaiting_prolog and PROLOG not in allocation.steps:
+    if job.awaiting_prolog and PROLOG_STEP not in allocation.steps:
         job_transitions.on_prologs_ended(cluster, job)
         if job.spec.kind is JobKind.BATCH:
             step_transitions.launch_script(cluster, job)
@@ -159,7 +164,7 @@ def _may_have_ended_in_time(cluster: ClusterState, job: Job) -> bool:
     """
     nodes = cluster.node_table.nodes
     for step in cluster.allocations[job.id].steps.values():
-        decides_outcome = step.id == BATCH or step.spec.ends_job
+        decides_outcome = step.id == BATCH_STEP or step.spec.ends_job
         if decides_outcome and any(name in nodes and not nodes[name].responding for name in step.unfinished_nodes):
             return True
     return False
@@ -171,7 +176,7 @@ def _advance_completing(cluster: ClusterState, job: Job) -> None:
     step_creation.refuse_pending_steps(cluster, job)
     if allocation.steps:
         ended_by_itself = job.state in (JobState.COMPLETED, JobState.FAILED)
-        leftover_steps = [step for step in allocation.steps.values() if step.id != EPILOG]
+        leftover_steps = [step for step in allocation.steps.values() if step.id != EPILOG_STEP]
         step_transitions.stop_all(cluster, job, leftover_steps, JobState.CANCELLED if ended_by_itself else job.state)
     elif not job.epilog_started:
         job.epilog_started = True

@@ -184,7 +184,7 @@ def queue_entries(
         precedence = precedence_of(cluster, job, sched_class)
         priority = priority_in(cluster, job, partition)
         for variant in reservation_access.queued_sched_classes(cluster, job, sched_class):
-            reservation_bonus = reservation_access.RESERVATION_PRECEDENCE if variant.reservation else 0
+            reservation_bonus = reservation_access.RESERVATION_PRECEDENCE if variant.advance_reservation else 0
             sort_key = SortKey(-(precedence + reservation_bonus), -priority, job.id)
             entries.append((sort_key, JobClassKey(variant, duration, min_duration, policy_key)))
     if next_fallback_time and switch_wait_end:

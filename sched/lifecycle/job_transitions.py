@@ -78,7 +78,7 @@ class RequeueCause(Enum):
 
     REQUESTED = auto()  # scontrol requeue or requeuehold; the only cause for a job that has ended already
     EXIT_CODE = auto()  # its script exited with a code in RequeueExit or RequeueExitHold
-    PREEMPTION = auto()  # under PreemptMode=REQUEUE, or because a reservation takes back the nodes that it lent
+    PREEMPTION = auto()  # at or before the end of its grace time, for a job or a reservation that needs its nodes
     NODE_FAILURE = auto()  # a node went down or has other devices than it had, or its script's supervisor was lost
     POWER_UP_FAILURE = auto()  # a node missed its ResumeTimeout, under requeue_on_resume_failure
     LAUNCH_FAILURE = auto()  # PrologSlurmctld failed, or a node could not run the Prolog at all
@@ -244,7 +244,10 @@ def _apply_suspend_or_resume(cluster: ClusterState, job: Job, log_line: str) -> 
 
 
 def end(cluster: ClusterState, job: Job, state: JobState, reason: str = NO_REASON, exit: Exit | None = None) -> None:
-    """End the job in a final `state`, unless it has ended already. A job that is being requeued can be cancelled."""
+    """End the job in a final `state`, unless it has ended already. A job that is being requeued can be cancelled.
+
+    A job that exits during the grace time of its preemption counts as preempted instead, and so may be requeued.
+    """
     cancels_requeue = job.completing and job.state is JobState.REQUEUED and state is JobState.CANCELLED
     if job.finished or (job.completing and not cancels_requeue):
         return

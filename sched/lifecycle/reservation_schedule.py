@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from batchyard.conf.records import PartitionConf
 from batchyard.conf.values.times import next_occurrence
 from batchyard.sched.lifecycle import job_transitions, step_transitions
+from batchyard.sched.lifecycle.notifications import WARNING_SIGNAL
 from batchyard.sched.model.bitmaps import ALL_BITS
 from batchyard.sched.model.calls import SignalScope
 from batchyard.sched.model.events import LogEvent
@@ -338,7 +339,7 @@ def block_on_reservation(cluster: ClusterState, job: Job, job_class: JobClass) -
 def _recall_borrowers(cluster: ClusterState, job: Job, job_class: JobClass) -> None:
     """Have the next tick preempt the outside jobs on the nodes of the active reservation that this job names."""
     manager = cluster.reservations
-    own = manager.by_name.get(job_class.sched_class.reservation)
+    own = manager.by_name.get(job_class.sched_class.advance_reservation)
     if not own or not own.is_active(cluster.now) or not job.spec.reservation:
         return
     for job_id in manager.borrowers:
@@ -360,8 +361,8 @@ def _preempt_borrower(cluster: ClusterState, job: Job) -> None:
     job.preempt_time = cluster.now
     job.grace_end_time = cluster.now + warning.lead_time
     job.preempt_mode = "requeue" if job.spec.requeue else "cancel"
-    if "signal" not in job.warnings_sent:
-        job.warnings_sent += ("signal",)
+    if WARNING_SIGNAL not in job.warnings_sent:
+        job.warnings_sent += (WARNING_SIGNAL,)
         scope = SignalScope.BATCH if warning.batch_only else SignalScope.STEPS
         step_transitions.signal_job(cluster, job, warning.signal, scope)
     cluster.job_changed(job, "must give back the reserved nodes that it borrowed")

@@ -34,7 +34,7 @@ from batchyard.sched.model.replies import (
 )
 from batchyard.sched.model.resolved_request import AllocationRules, ResolvedRequest
 from batchyard.sched.model.resources import Placement, ResourceRequest
-from batchyard.sched.model.step import INTERACTIVE, Step, StepSpec, step_label
+from batchyard.sched.model.step import INTERACTIVE_STEP, Step, StepSpec, step_label
 from batchyard.sched.model.step_inheritance import inherit_gres
 from batchyard.sched.policy.sched_classes import memory_limits, within_max_mem_per_cpu
 from batchyard.sched.state.allocation import JobAllocation, StepRequest
@@ -103,11 +103,11 @@ def _new_step(cluster: ClusterState, job: Job, request: StepRequest) -> Step | N
 
 def _new_interactive_step(cluster: ClusterState, job: Job, request: StepRequest) -> Step:
     """Like the batch step, it has one task, sees all that the job has on its first node, and holds none of it."""
-    if any(step.id == INTERACTIVE for step in cluster.allocations[job.id].step_of_token.values()):
+    if any(step.id == INTERACTIVE_STEP for step in cluster.allocations[job.id].step_of_token.values()):
         raise Refused("Duplicate job step id", f"job {job.id} has had its interactive step")
-    spec = replace(request.spec, name=step_label(INTERACTIVE), request=ResourceRequest(), tres_bind="")
+    spec = replace(request.spec, name=step_label(INTERACTIVE_STEP), request=ResourceRequest(), tres_bind="")
     placement = step_transitions.one_task_on_first_node(job)
-    step = Step(job.id, job.run, INTERACTIVE, spec, placement, cluster.now, request.token, request.payload)
+    step = Step(job.id, job.run, INTERACTIVE_STEP, spec, placement, cluster.now, request.token, request.payload)
     step.ranks = step_transitions.ONE_TASK
     return step
 

@@ -13,10 +13,10 @@ from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.reasons import EndReason
 from batchyard.sched.model.replies import JobsReply, StepUpdate
 from batchyard.sched.model.step import (
-    BATCH,
+    BATCH_STEP,
     HOOKS,
     OUT_OF_MEMORY,
-    PROLOG,
+    PROLOG_STEP,
     Step,
     StepKey,
     StepResult,
@@ -55,7 +55,7 @@ def on_step_result(cluster: ClusterState, node: str, result: StepResult) -> None
         _on_hook_result(cluster, job, step, node, result)
     else:
         _on_tasks_result(cluster, job, step, result)
-    if step.id == BATCH:
+    if step.id == BATCH_STEP:
         _on_script_result(cluster, job, node, result)
     if not step.unfinished_nodes:
         _on_last_result(cluster, job, step)
@@ -63,7 +63,7 @@ def on_step_result(cluster: ClusterState, node: str, result: StepResult) -> None
 
 def _on_last_result(cluster: ClusterState, job: Job, step: Step) -> None:
     step_transitions.finish(cluster, job, step)
-    if step.id >= 0 and worst_exit(job.derived_exit, step.exit) != job.derived_exit:
+    if step.is_numbered and worst_exit(job.derived_exit, step.exit) != job.derived_exit:
         job.derived_exit = step.exit
         cluster.mark_dirty(job)
     if step.spec.ends_job:
@@ -86,7 +86,7 @@ def _on_tasks_result(cluster: ClusterState, job: Job, step: Step, result: StepRe
         step_transitions.stop(cluster, job, step, JobState.TIMEOUT)
     if result.lost and not step.spec.no_kill:
         step_transitions.stop(cluster, job, step, JobState.NODE_FAIL)
-    elif result.failure and step.id != BATCH:  # the other nodes' tasks would wait for these for ever
+    elif result.failure and step.id != BATCH_STEP:  # the other nodes' tasks would wait for these for ever
         step_transitions.stop(cluster, job, step, JobState.FAILED)
 
 
@@ -135,7 +135,7 @@ def _on_hook_result(cluster: ClusterState, job: Job, step: Step, node: str, resu
     cluster.effects.append(LogEvent(problem, job.id, cluster.now))
     if not result.lost:
         _drain(cluster, node, f"{program} error")
-    if step.id == PROLOG and job.active:
+    if step.id == PROLOG_STEP and job.active:
         job.failure = problem
         _on_prolog_failure(cluster, job, node, result)
 

@@ -26,12 +26,12 @@ from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.replies import StepUpdate
 from batchyard.sched.model.resources import NodeAllocation, Placement
 from batchyard.sched.model.step import (
-    BATCH,
-    EPILOG,
+    BATCH_STEP,
+    EPILOG_STEP,
     HOOKS,
-    INTERACTIVE,
+    INTERACTIVE_STEP,
     OUT_OF_MEMORY,
-    PROLOG,
+    PROLOG_STEP,
     Step,
     StepPhase,
     StepSpec,
@@ -102,7 +102,9 @@ def one_task_on_first_node(job: Job) -> Placement:
 
 def launch_script(cluster: ClusterState, job: Job) -> None:
     placement = one_task_on_first_node(job)
-    step = Step(job.id, job.run, BATCH, StepSpec("batch"), placement, cluster.now, payload=job.payload, ranks=ONE_TASK)
+    step = Step(
+        job.id, job.run, BATCH_STEP, StepSpec("batch"), placement, cluster.now, payload=job.payload, ranks=ONE_TASK
+    )
     launch(cluster, job, step)
 
 
@@ -111,7 +113,7 @@ def launch_prolog(cluster: ClusterState, job: Job) -> None:
     settings = cluster.settings
     placement = _hook_placement(cluster, job, bool(settings.controller_prolog), bool(settings.prolog))
     if placement:
-        _launch_hook(cluster, job, PROLOG, placement, settings.prolog_timeout)
+        _launch_hook(cluster, job, PROLOG_STEP, placement, settings.prolog_timeout)
         job.reason = PendingReason.PROLOG
 
 
@@ -120,7 +122,7 @@ def launch_epilog(cluster: ClusterState, job: Job) -> None:
     settings = cluster.settings
     placement = _hook_placement(cluster, job, bool(settings.controller_epilog), bool(settings.epilog))
     if placement:
-        _launch_hook(cluster, job, EPILOG, placement, settings.epilog_timeout)
+        _launch_hook(cluster, job, EPILOG_STEP, placement, settings.epilog_timeout)
 
 
 def _hook_placement(cluster: ClusterState, job: Job, on_controller: bool, on_nodes: bool) -> Placement:
@@ -173,8 +175,8 @@ def signal_job(cluster: ClusterState, job: Job, signal: int, scope: SignalScope)
     reaches_shell = scope is not SignalScope.STEPS
     reaches_steps = scope is not SignalScope.BATCH
     for step in cluster.allocations[job.id].steps.values():
-        is_shell = step.id in (BATCH, INTERACTIVE)
-        if (is_shell and reaches_shell) or (step.id >= 0 and reaches_steps):
+        is_shell = step.id in (BATCH_STEP, INTERACTIVE_STEP)
+        if (is_shell and reaches_shell) or (step.is_numbered and reaches_steps):
             send_to_nodes(cluster, step, SignalStep(step.key, signal, children=reaches_steps))
 
 

@@ -18,7 +18,7 @@ from batchyard.sched.model import memory_fraction
 from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.job import Exit, Job
 from batchyard.sched.model.resources import GpuFraction, ResourceRequest, Resources
-from batchyard.sched.model.step import INTERACTIVE, Step
+from batchyard.sched.model.step import INTERACTIVE_STEP, Step
 
 Variables = dict[str, str]
 
@@ -188,7 +188,7 @@ def allocation_variables(job: Job) -> Variables:
 def step_variables(step: Step, keep_counts: bool) -> Variables:
     """With `keep_counts`, as under --preserve-env, the job's counts of nodes and tasks are left as they are."""
     tasks_per_node = [on_node.tasks for on_node in step.placement]
-    step_id = _INTERACTIVE_STEP_ID if step.id == INTERACTIVE else step.id
+    step_id = _INTERACTIVE_STEP_ID if step.id == INTERACTIVE_STEP else step.id
     variables = _as_variables(
         {
             "SLURM_STEP_ID": step_id,

@@ -4,7 +4,7 @@ import posixpath
 import re
 
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.step import BATCH, step_label
+from batchyard.sched.model.step import BATCH_STEP, step_label
 
 DEV_NULL = b"/dev/null"
 SLUID_DIGITS = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
@@ -26,7 +26,7 @@ def differs_by_node_or_task(pattern: bytes) -> bool:
     return b"\\" not in pattern and any(letter in b"Nnt" for _, letter in _PLACEHOLDER.findall(pattern))
 
 
-def expand(pattern: bytes, job: Job, step: int = BATCH, node: str = "", node_id: int = 0, task: int = 0) -> bytes:
+def expand(pattern: bytes, job: Job, step: int = BATCH_STEP, node: str = "", node_id: int = 0, task: int = 0) -> bytes:
     """The file name that the pattern stands for. As in Slurm, a backslash anywhere turns all placeholders off."""
     if b"\\" in pattern:
         return re.sub(rb"\\(.?)", rb"\1", pattern, flags=re.DOTALL)

@@ -1,7 +1,7 @@
 """The records of a job: what its user asked for (JobSpec), and what has become of it (Job).
 
 Times are seconds since the epoch, with 0 for "not yet". Durations are seconds. The legal changes of a job's phase are
-listed in lifecycle/transitions.py.
+listed in lifecycle/job_transitions.py.
 """
 
 from enum import StrEnum
@@ -181,7 +181,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     token: bytes = b""  # of the RPC that submitted it, so that a repeated RPC makes no second job
     payload: tuple[bytes, ...] = ()  # the digests of its program, environment and script
     run: int = 0  # how often it has been requeued
-    state: JobState = JobState.PENDING  # only lifecycle/transitions.py changes it
+    state: JobState = JobState.PENDING  # only lifecycle/job_transitions.py changes it
     reason: str = NO_REASON  # the text of a PendingReason, of a limit, or of an EndReason
     held: str = NOT_HELD  # or USER_HOLD or ADMIN_HOLD
 

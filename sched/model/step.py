@@ -13,12 +13,12 @@ from batchyard.sched.model.resources import Count, Placement, ResourceRequest
 from batchyard.sched.model.usage import Usage
 
 # The ids of the special steps. Those that srun creates count up from 0.
-BATCH = -1
-PROLOG = -2
-EPILOG = -3
-INTERACTIVE = -4
-SPECIAL_STEPS = {BATCH: "batch", PROLOG: "prolog", EPILOG: "epilog", INTERACTIVE: "interactive"}
-HOOKS = (PROLOG, EPILOG)  # the site's programs, and not the user's
+BATCH_STEP = -1
+PROLOG_STEP = -2
+EPILOG_STEP = -3
+INTERACTIVE_STEP = -4
+SPECIAL_STEPS = {BATCH_STEP: "batch", PROLOG_STEP: "prolog", EPILOG_STEP: "epilog", INTERACTIVE_STEP: "interactive"}
+HOOKS = (PROLOG_STEP, EPILOG_STEP)  # the site's programs, and not the user's
 
 OUT_OF_MEMORY = Exit(0, 125)  # as in Slurm; a shell sees 253
 
@@ -105,6 +105,11 @@ class Step(Struct, omit_defaults=True, gc=False):
         return StepPhase.STOPPING if self.stop_cause else StepPhase.RUNNING
 
     @property
+    def is_numbered(self) -> bool:
+        """Whether it is an ordinary step of an srun, and not one of SPECIAL_STEPS."""
+        return self.id not in SPECIAL_STEPS
+
+    @property
     def time_limit_end(self) -> float:
         """When the step reaches its own time limit; 0 if it has none."""
         return self.start_time + self.spec.time_limit if self.spec.time_limit else 0
@@ -129,6 +134,8 @@ class StepResult(Record, frozen=True):
     exit: Exit = SUCCESS  # OUT_OF_MEMORY if any of its processes was killed for that
     timed_out: bool = False
     lost: bool = False  # its supervisor vanished, or the node could not start it
+    # Why it could not start or could not write its output, in plain words. For an srun's step, also why it was killed
+    # for its memory. Any failure stops the step on its other nodes, and a script's fails its job as a launch failure.
     failure: str = ""
     usage: Usage = {}
     node_fault: str = ""  # why the node should take no more work

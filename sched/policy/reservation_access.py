@@ -172,7 +172,7 @@ def _narrow_to(cluster: ClusterState, sched_class: SchedClass, reservation: Reso
     if len(cache) > _MAX_CACHED:
         cache.clear()
     inside = cache[sched_class, reservation] = sched_class.copy_without_caches()
-    inside.reservation = reservation.name
+    inside.advance_reservation = reservation.name
     narrowed = (option._replace(nodes=option.nodes & reservation.nodes) for option in sched_class.options)
     inside.options = [option for option in narrowed if option.nodes]
     if not reservation.confines_jobs:
@@ -191,10 +191,10 @@ def _narrow_to(cluster: ClusterState, sched_class: SchedClass, reservation: Reso
 def access(cluster: ClusterState, job: Job, sched_class: SchedClass, start: float, end: float) -> ReservationAccess:
     """Return what the job may use if it runs from `start` to `end`."""
     by_name = cluster.reservations.by_name
-    if not by_name and not sched_class.reservation:
+    if not by_name and not sched_class.advance_reservation:
         return FULL_ACCESS
-    own = by_name.get(sched_class.reservation)
-    if sched_class.reservation and not own:
+    own = by_name.get(sched_class.advance_reservation)
+    if sched_class.advance_reservation and not own:
         return NO_ACCESS
     if own and not own.flexible:
         occurrence_start = next(own.occurrence_starts(start), end)

@@ -35,7 +35,7 @@ from batchyard.sched.model.resolved_request import ANY_NUMBER, AllocationRules, 
 from batchyard.sched.model.resources import Placement, ResourceRequest
 from batchyard.sched.policy.oversubscribe import jobs_per_cpu
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.sched_class import PlacementOption, SchedClass
+from batchyard.sched.state.sched_class import IdleFit, PlacementOption, SchedClass
 
 _MAX_CACHED_CLASSES = 20_000
 _COTENANT_LEVELS = 3  # a job that oversubscribes looks for CPUs with no job, then with one, then two, and then for any
@@ -244,12 +244,13 @@ def fits_within(cluster: ClusterState, sched_class: SchedClass, usable: int) -> 
         return (node.resources.idle_copy() for node in cluster.node_table.in_order(nodes, sched_class.required))
 
     nodes = sched_class.nodes & usable
-    last_nodes, fits = sched_class.fits_within
-    if fits and not last_nodes & ~nodes:  # more nodes cannot hurt, and they come one by one when a cluster starts
-        return True
-    if nodes != last_nodes:
-        fits = _has_placement(cluster, sched_class, nodes, idle_resources_of)
-        sched_class.fits_within = nodes, fits
+    if last := sched_class.last_idle_fit:
+        if last.nodes == nodes:
+            return last.fits
+        if last.fits and not last.nodes & ~nodes:  # more nodes cannot hurt, and they come one by one at a start
+            return True
+    fits = _has_placement(cluster, sched_class, nodes, idle_resources_of)
+    sched_class.last_idle_fit = IdleFit(nodes, fits)
     return fits
 
 

@@ -21,22 +21,31 @@ Which jobs get a reservation (BackfillPlanner):
 - So does an overdue job, one that has been eligible for OVERDUE_AGE, unless `bf_plan_depth` jobs ahead of it are to
   start no later than it could. So a job without a reservation has moved up the queue by the time at which it could have
   started, and later jobs cannot pass it without bound.
-As in the main pass, only the first job of each JobClass counts.
+
+Terms (see state/pending_queue.py):
+- A "class" is a JobClass: queued jobs that are alike in request, time limit and owner. Only its first job, the head, is
+  looked at. Its SchedClass is the request alone, in one partition, so many classes may have the same one.
+- A "node set" is the queue of the classes that could use the same nodes.
+- A class that waits for a limit, or for anything else but room, is "blocked": it leaves the queue until that changes.
+- A "reservation" is a BackfillReservation. Those of `scontrol create reservation` are always "advance reservations".
 
 Invariants:
 - A job that is started here takes nothing that an earlier job's reservation needs.
 - A reservation never takes anything from the reservation of an earlier job. It may displace that of a later job.
 - The pass looks at no more than `bf_max_job_test` classes for each set of nodes. The first job that it leaves out can
   get no reservation, so no later job may start on that job's nodes (BackfillQueue).
-- If a start ends the wait of a job that was entitled to a reservation, the pass starts over, since some job that it has
-  already passed may be entitled instead.
+
+A pass pauses when its time slice is spent. It also pauses when a start ends the wait of a job that was entitled to a
+reservation, since some job that it has already passed may be entitled instead. No position is saved: the next pass is
+due at once, begins at the front again, and soon gets as far, because of what follows.
 
 A pass may run at each end of a job, so three things keep it cheap. None of them changes the rules above.
 - Reservations are made lazily, only when some later job might start.
 - They stay on the Timeline from pass to pass, until something cuts across them. One that is kept stays safe, but may be
   later or elsewhere than a new one would be. So each is made afresh after some changes among the running jobs, and all
   are once more when the changes have stopped.
-- A job that found no room is tried again only if a node that has gained room since could take a part of it.
+- A job that found no room is tried again only if a node that has gained room since could take a part of it
+  (_RetryFilter).
 """
 
 from bisect import bisect_left, insort
@@ -46,6 +55,7 @@ from math import inf
 from typing import NamedTuple
 
 from batchyard.sched.lifecycle import reservation_schedule
+from batchyard.sched.model.bitmaps import NO_BITS
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Selection
 from batchyard.sched.policy import reservation_access
@@ -64,7 +74,7 @@ from batchyard.sched.scheduler.job_start import (
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.pending_queue import NOT_TRIED, JobClass, NodeSetQueue, QueueEntry, SortKey
 from batchyard.sched.state.sched_class import SchedClass
-from batchyard.sched.state.timeline import BackfillReservation, Timeline
+from batchyard.sched.state.timeline import BackfillProgress, BackfillReservation, Timeline
 
 OVERDUE_AGE = 900  # seconds
 _RENEWAL_DELAY = 30  # seconds without a pass, after which all reservations are made afresh
@@ -109,11 +119,14 @@ def run(cluster: ClusterState) -> None:
     this_pass = _BackfillPass(cluster)
     this_pass.run()
 
-    if not this_pass.paused:
+    progress.paused = this_pass.paused
+    if this_pass.paused:
+        # A renewal goes on in the next pass, unless a start has made its reservations old already.
+        progress.renewing = (is_renewal or progress.renewing) and not this_pass.starts
+    else:
+        progress.renewing = False
         needs_renewal = this_pass.starts or keeps_old_reservations
         progress.renewal_time = cluster.now + _RENEWAL_DELAY if needs_renewal else inf
-    progress.paused = this_pass.paused
-    progress.renewing = this_pass.paused and (is_renewal or progress.renewing) and not this_pass.starts
     cluster.statistics.record_backfill_pass(
         cluster.now,
         len(cluster.timeline.reservations),
@@ -196,7 +209,7 @@ class BackfillPlanner:
         self._jobs: list[_EntitledJob] = []  # in the order of the queue
         self._planned = 0  # how many of them `plan_next` has come to
         self._starts: dict[NodeSetQueue, list[float]] = defaultdict(list)  # of `reservations`, in order of time
-        self._too_long: dict[SchedClass, float] = {}  # the shortest duration for which no reservation was found
+        self._unreservable: dict[SchedClass, float] = {}  # the shortest duration for which no reservation was found
 
     def is_due(self, entry: QueueEntry) -> bool:
         """Whether a job that cannot start is to be added at once: it is within the depth, or has a reservation."""
@@ -217,8 +230,9 @@ class BackfillPlanner:
         cluster = self._cluster
         job = cluster.jobs[entry.job_id]
         # A job that a MAGNETIC advance reservation has drawn in is planned by its other entry, outside.
-        is_drawn_in = entry.job_class.sched_class.reservation and not job.spec.reservation
-        if is_drawn_in or job.nomination or job.id in self.entitled or not may_reserve(cluster, job):
+        is_drawn_in = entry.job_class.sched_class.advance_reservation and not job.spec.reservation
+        is_preemptor = job.nomination is not None  # what its victims give up is kept for it already
+        if is_drawn_in or is_preemptor or job.id in self.entitled or not may_reserve(cluster, job):
             return
         node_set = entry.job_class.node_set
         is_within_depth = node_set not in self.depth_reached
@@ -239,17 +253,21 @@ class BackfillPlanner:
         The job may itself have been added in another partition. Or its start may have blocked a job that was added, as
         by filling their array's throttle.
         """
-        return job_id in self.entitled or any(entry.job_class.head != entry.sort_key for entry, _ in self._jobs)
+        return job_id in self.entitled or not all(each.entry.is_head for each in self._jobs)
 
     def _restart(self) -> None:
         self.reservations = []
         self.has_restarted = True
         self._planned = 0
         self._starts.clear()
-        self._too_long.clear()
+        self._unreservable.clear()
 
     def plan_next(self) -> bool:
-        """Keeps or makes the next job's reservation. Returns whether it has added something to the timeline."""
+        """Keeps or makes the next job's reservation.
+
+        Returns whether that was progress which a later pass need not repeat: a new reservation, or the finding that an
+        overdue job needs none. Only then may the pass pause, or it might never get further.
+        """
         entry, is_within_depth = self._jobs[self._planned]
         self._planned += 1
         self.has_work = self._planned < len(self._jobs)
@@ -273,10 +291,10 @@ class BackfillPlanner:
         job = cluster.jobs[entry.job_id]
         sched_class = entry.job_class.sched_class
         duration = entry.job_class.key.duration
-        too_long = self._too_long.get(sched_class, inf)
+        unreservable = self._unreservable.get(sched_class, inf)
 
         reservation = None
-        if duration < too_long or not depends_only_on_times(cluster, sched_class):
+        if duration < unreservable or not depends_only_on_times(cluster, sched_class):
             until = inf if is_within_depth else self._start_at_depth(entry.job_class.node_set)
             reservation = earliest_reservation(cluster, job, entry, self.reservations, until=until)
         if reservation:
@@ -285,7 +303,7 @@ class BackfillPlanner:
             )
             timeline.reservations[job.id] = reservation
         elif not is_within_depth:
-            self._too_long[sched_class] = min(duration, too_long)
+            self._unreservable[sched_class] = min(duration, unreservable)
             timeline.backfill.unreserved_jobs.add(job.id)
         return reservation
 
@@ -311,11 +329,12 @@ class _NoRoomCache:
         self._cluster = cluster
 
     def note_too_long(self, sched_class: SchedClass, duration: float) -> None:
+        """A longer job of the same SchedClass cannot fit either, unless its owner may change what nodes offer it."""
         if depends_only_on_times(self._cluster, sched_class):
             self.too_long[sched_class] = min(duration, self.too_long.get(sched_class, inf))
 
     def key_of(self, job_class: JobClass, window: AvailabilityWindow) -> tuple[object, ...]:
-        """Windows with the same key offer the same, whatever their length."""
+        """Windows of any length offer the same if they overlap the same reservations and advance reservations."""
         owner = job_class.key.owner if depends_on_owner(self._cluster, job_class.sched_class) else ()
         return job_class.sched_class, window.access, owner, *window.backfill_reservations
 
@@ -338,24 +357,72 @@ class _NodesWithRoom(dict[SchedClass, int]):
         return nodes
 
 
+class _RetryFilter:
+    """Spares a pass the classes that found no room in the last pass, and for which nothing has changed since.
+
+    Invariant: such a class can start now only if it takes a node that has gained room since that pass began. A node
+    gains room when a job leaves it, or when a reservation on it is dropped. Licenses belong to no node, so a class that
+    needs them is always tried.
+    """
+
+    def __init__(self, progress: BackfillProgress) -> None:
+        """Takes over the nodes that have gained room so far. Those that gain some from here on are noted afresh."""
+        self._progress = progress
+        self._pass_number = progress.passes
+        self._gained_before_pass = progress.gained_room
+        self._gained = progress.gained_room  # and those that have gained room through this pass's own planning
+        self._exempt: list[JobClass] = []
+        progress.gained_room = NO_BITS
+
+    def applies_to(self, job_class: JobClass) -> bool:
+        return job_class.failed_in_pass == self._pass_number - 1 and job_class.sched_class.needs_no_licenses
+
+    def with_new_room(self, nodes: int) -> int:
+        return nodes & self._gained
+
+    def note_failure(self, job_class: JobClass) -> None:
+        job_class.failed_in_pass = self._pass_number
+
+    def exempt(self, job_class: JobClass) -> None:
+        """The class may have room, but a limit or a cutoff keeps it from that. So the next pass must try it again."""
+        self._exempt.append(job_class)
+
+    def after_planning(self) -> None:
+        """A new reservation may have displaced later ones, whose nodes have so gained room."""
+        self._gained |= self._progress.gained_room
+
+    def end_pass(self, paused: bool) -> None:
+        for job_class in self._exempt:
+            job_class.failed_in_pass = NOT_TRIED
+        if paused:  # the classes further down have not seen the new room
+            self._progress.gained_room |= self._gained
+
+    def has_unseen_room(self, planner_has_restarted: bool) -> bool:
+        """Whether a reservation that was dropped or moved may have left room for a class that the pass had passed.
+
+        Every class was tried on the nodes that had gained room before the pass, beside the reservations ahead of it.
+        That try still stands, unless the planner has restarted, and so may have moved those reservations.
+        """
+        unseen = self._progress.gained_room
+        if not planner_has_restarted:
+            unseen &= ~self._gained_before_pass
+        return bool(unseen)
+
+
 class _BackfillPass:
     def __init__(self, cluster: ClusterState) -> None:
         self.depth = 0  # how many entries it has come to
         self.tried = 0  # how many of them it has tried to start
         self.starts = 0
-        self.paused = False  # it has stopped early, and the next pass continues it
+        self.paused = False  # it has stopped early, and the next pass is due at once
         self._cluster = cluster
         self._progress = cluster.timeline.backfill
         self._queue = BackfillQueue(cluster)
         self._planner = BackfillPlanner(cluster, cluster.timeline)
         self._no_room = _NoRoomCache(cluster)
+        self._retries = _RetryFilter(self._progress)
         self._checked_for_age = 0  # how many of the entries
-        self._try_again: list[JobClass] = []  # those that may have room, but were kept from it by a limit or a cutoff
-
-        # The pass takes over what is known to have changed. Whatever changes from here on is for the next pass.
-        self._gained_room = self._progress.gained_room
-        self._progress.gained_room = 0
-        self._progress.pass_due = False
+        self._progress.pass_due = False  # whatever changes from here on is for the next pass
 
     def run(self) -> None:
         """The loop runs for hundreds of classes at each end of a job, so it rules most of them out by bitmaps alone."""
@@ -363,9 +430,7 @@ class _BackfillPass:
         queue = self._queue
         planner = self._planner
         too_long = self._no_room.too_long
-        this_pass = self._progress.passes
-        last_pass = this_pass - 1
-        gained_before_pass = self._gained_room
+        retries = self._retries
         nodes_with_room = _NodesWithRoom(cluster)
         has_cutoffs = bool(queue.cutoffs) and len(cluster.queue.node_sets) > 1
         # In a long queue, the classes that advance reservations keep out are blocked, to make way for those behind.
@@ -373,25 +438,23 @@ class _BackfillPass:
         has_made_way = False
 
         for entry in queue.entries:  # after a start, the next job of that class is inserted further down
-            job_class = entry.job_class
-            if job_class.head != entry.sort_key:
+            if not entry.is_head:  # an earlier start has blocked its class, or taken its job
                 continue
+            job_class = entry.job_class
             sched_class = job_class.sched_class
             nodes = nodes_with_room[sched_class]
             if has_cutoffs and (barred := nodes & queue.barred_nodes(entry.sort_key)):
                 nodes &= ~barred
-                self._try_again.append(job_class)
+                self._retries.exempt(job_class)
 
             # 1. Try to start the job, unless it is known not to fit.
-            may_have_room = nodes and (
-                job_class.failed_in_pass != last_pass or nodes & self._gained_room or not sched_class.needs_no_licenses
-            )
+            may_have_room = nodes and (retries.with_new_room(nodes) or not retries.applies_to(job_class))
             if may_have_room and (
                 job_class.key.min_duration < too_long.get(sched_class, inf) or entry.job_id in planner.entitled
             ):
                 started = self._try_to_start(entry, nodes)
                 if self.paused:
-                    self._pause_after(entry)
+                    self.depth = queue.position(entry) + 1
                     break
                 if started:
                     nodes_with_room = _NodesWithRoom(cluster)
@@ -401,7 +464,7 @@ class _BackfillPass:
                     continue
 
             # 2. The job must wait, and may be due a reservation.
-            job_class.failed_in_pass = this_pass
+            retries.note_failure(job_class)
             if planner.is_due(entry):
                 self._block_or_plan(entry)
             elif blocks_excluded and (
@@ -410,26 +473,18 @@ class _BackfillPass:
                 cluster.queue.block(job_class, blocked)
                 has_made_way = True
 
-        for job_class in self._try_again:
-            job_class.failed_in_pass = NOT_TRIED
-        if not self.paused:
-            self._finish(gained_before_pass, has_made_way)
+        retries.end_pass(self.paused)
+        if self.paused:
+            self._progress.pass_due = True
+        else:
+            self._finish(has_made_way)
 
-    def _pause_after(self, entry: QueueEntry) -> None:
-        self.depth = self._queue.position(entry) + 1
-        self._progress.gained_room |= self._gained_room
-        self._progress.pass_due = True
-
-    def _finish(self, gained_before_pass: int, has_made_way: bool) -> None:
+    def _finish(self, has_made_way: bool) -> None:
         timeline = self._cluster.timeline
         self.depth = len(self._queue.entries)
         for job_id in timeline.reservations.keys() - self._planner.entitled:
             timeline.drop_reservation(job_id)
-        # A reservation that was dropped or moved may have left room for a class that this pass had already passed.
-        unseen_room = self._progress.gained_room
-        if not self._planner.has_restarted:
-            unseen_room &= ~gained_before_pass
-        self._progress.pass_due = has_made_way or bool(unseen_room)
+        self._progress.pass_due = has_made_way or self._retries.has_unseen_room(self._planner.has_restarted)
 
     def _block_or_plan(self, entry: QueueEntry) -> None:
         """A job that waits for more than room is blocked. Any other is given to the planner."""
@@ -466,7 +521,7 @@ class _BackfillPass:
         if not gap:
             return False
         if isinstance(gap.selected, LimitViolation):
-            self._try_again.append(job_class)
+            self._retries.exempt(job_class)
             return False
 
         # An array stays in the queue, yet the start of its task may change what other classes wait for.
@@ -484,7 +539,7 @@ class _BackfillPass:
         first = self._checked_for_age
         self._checked_for_age = self._queue.position(entry)
         for earlier in self._queue.entries[first : self._checked_for_age]:
-            if earlier.job_class.head == earlier.sort_key and self._planner.is_overdue(earlier):
+            if earlier.is_head and self._planner.is_overdue(earlier):
                 self._block_or_plan(earlier)
 
     def _find_gap(self, job: Job, job_class: JobClass, nodes: int) -> _Gap | None:
@@ -495,7 +550,7 @@ class _BackfillPass:
             while planner.has_work and not self.paused:
                 has_progressed = planner.plan_next()
                 self.paused = has_progressed and cluster.time_slice.spent
-            self._gained_room |= self._progress.gained_room
+            self._retries.after_planning()
             if self.paused:
                 return None
         reservations = planner.reservations
@@ -538,8 +593,8 @@ class _BackfillPass:
         return selected
 
     def _may_fit_now(self, job_class: JobClass, window: AvailabilityWindow, nodes: int) -> bool:
-        """A job that failed in the last pass needs a node that has gained room since, or else licenses."""
-        if job_class.failed_in_pass != self._progress.passes - 1 or not job_class.sched_class.needs_no_licenses:
+        """Whether the job is new to backfill, or a part of it fits on some node that has gained room."""
+        if not self._retries.applies_to(job_class):
             return True
-        gained = nodes & self._gained_room & ~window.exhausted_nodes()
+        gained = self._retries.with_new_room(nodes) & ~window.exhausted_nodes()
         return gained.bit_count() > _FEW_NODES or any(map(window.node_fit, self._cluster.node_table.in_order(gained)))

@@ -55,7 +55,7 @@ def commit(cluster: ClusterState, entry: QueueEntry, selection: Selection, short
         job = arrays.split_task(cluster, job, job.pending_tasks[0][0])
     _record_resolved_sizes(job, sched_class.resolved)
     job.licenses = selection.licenses
-    job.reservation = sched_class.reservation
+    job.reservation = sched_class.advance_reservation
     job_transitions.start(cluster, job, sched_class.partition, selection.placement, shortened_limit)
     if timeline.reservations:
         names = [*job.nodes, LICENSES] if job.licenses else job.nodes

@@ -108,7 +108,7 @@ def _run_main_pass(cluster: ClusterState) -> None:
         if job_id in queue.classes_of:
             cluster.jobs[job_id].reason = queue.reason(job_id)
     # A start may have let a job into the queue, or removed one that held nodes. Then the pass must run again.
-    holder_has_left = any(entry.job_class.head != entry.sort_key for entry in main_pass.held.entries)
+    holder_has_left = not all(entry.is_head for entry in main_pass.held.entries)
     queue.changed = main_pass.paused or queue.arrivals != arrivals or holder_has_left
     cluster.statistics.record_main_pass(cluster.now, began, queued, main_pass.depth, main_pass.starts, main_pass.paused)
 

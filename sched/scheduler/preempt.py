@@ -102,7 +102,9 @@ def nominate(cluster: ClusterState, entry: QueueEntry, choice: VictimChoice) -> 
             _give_notice(cluster, cluster.jobs[victim_id], mode, job)
     sched_class = entry.job_class.sched_class
     placement, licenses = choice.selection
-    job.nomination = Nomination(sched_class.partition, sched_class.reservation, placement, licenses, choice.evicts)
+    job.nomination = Nomination(
+        sched_class.partition, sched_class.advance_reservation, placement, licenses, choice.evicts
+    )
     cluster.job_changed(job)
     _put_on_timeline(cluster, job, entry)
     settle(cluster)
@@ -180,7 +182,10 @@ def _nominated_class(cluster: ClusterState, job: Job) -> JobClass | None:
         return None
     for job_class in cluster.queue.classes_of.get(job.id, ()):
         sched_class = job_class.sched_class
-        if sched_class.partition == job.nomination.partition and sched_class.reservation == job.nomination.reservation:
+        if (
+            sched_class.partition == job.nomination.partition
+            and sched_class.advance_reservation == job.nomination.reservation
+        ):
             return job_class
     return None
 

@@ -121,6 +121,11 @@ class QueueEntry(Struct, frozen=True, order=True):
     def job_id(self) -> int:
         return self.sort_key.job_id
 
+    @property
+    def is_head(self) -> bool:
+        """Whether the job is still the first of its class, and the class is not blocked."""
+        return self.job_class.head == self.sort_key
+
 
 class NodeSetQueue:
     """The classes whose jobs could use the same set of nodes."""

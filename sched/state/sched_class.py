@@ -21,6 +21,13 @@ class PlacementOption(NamedTuple):
     resolved: ResolvedRequest
 
 
+class IdleFit(NamedTuple):
+    """An answer of `sched_classes.fits_within`: whether a request would fit on these nodes, were they idle."""
+
+    nodes: int
+    fits: bool
+
+
 class FreedNodeLog:
     """The nodes that have gained room, in order of time, so that each FullNodeCache can catch up when it is used."""
 
@@ -70,7 +77,7 @@ class SchedClass:
         self.options = options  # the best comes first
         self.nodes = union(option.nodes for option in options)  # that could each take a part of the request
         self.required = required  # the nodes that it must have
-        self.reservation = ""  # the advance reservation that it would run in
+        self.advance_reservation = ""  # the name of the one that it would run in
         self.least_loaded = False  # it prefers the nodes with the most idle CPUs
         self.jobs_per_cpu = 0  # under OverSubscribe, how many jobs of the partition may share each of its CPUs
         self.depends_on_cotenants = False  # what a node offers it depends on who else is there: see oversubscribe.py
@@ -80,12 +87,12 @@ class SchedClass:
         self.fits_when_idle = False  # on its nodes, were they all idle and in service
 
         # Caches.
-        self.fits_within = -1, False  # the last nodes that `sched_classes.fits_within` was asked about, and its answer
+        self.last_idle_fit: IdleFit | None = None
         self.full_nodes = FullNodeCache()
 
     def copy_without_caches(self) -> "SchedClass":
         copied = copy(self)
-        copied.fits_within = -1, False
+        copied.last_idle_fit = None
         copied.full_nodes = FullNodeCache()
         return copied
 

@@ -17,7 +17,7 @@ from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.job import SUCCESS, Exit, JobPhase, JobRef, JobState
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.reasons import PendingReason
-from batchyard.sched.model.step import BATCH, EPILOG, PROLOG, StepPhase, StepSpec
+from batchyard.sched.model.step import BATCH_STEP, EPILOG_STEP, PROLOG_STEP, StepPhase, StepSpec
 
 CONF = """\
 Prolog=/prolog
@@ -76,22 +76,22 @@ class OneJob:
         self.rig.end(node, key, exit)
 
     def end_prolog(self):
-        self.end_step(PROLOG)
+        self.end_step(PROLOG_STEP)
 
     def end_script(self):
-        self.end_step(BATCH)
+        self.end_step(BATCH_STEP)
 
     def end_epilog(self):
-        self.end_step(EPILOG)
+        self.end_step(EPILOG_STEP)
 
     def fail_prolog(self):
-        self.end_step(PROLOG, Exit(1))
+        self.end_step(PROLOG_STEP, Exit(1))
 
     def fail_controller_prolog(self):
-        self.end_step(PROLOG, Exit(1), CONTROLLER)
+        self.end_step(PROLOG_STEP, Exit(1), CONTROLLER)
 
     def exit_with_requeue_code(self):
-        self.end_step(BATCH, Exit(7))
+        self.end_step(BATCH_STEP, Exit(7))
 
     def fail_node(self):
         self.rig.update("static", state="DOWN", reason="test")

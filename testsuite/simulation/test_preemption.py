@@ -17,7 +17,7 @@ from batchyard.sched.model import calls
 from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.job import Exit, JobRef, JobSpec, JobState
 from batchyard.sched.model.resources import ResourceRequest
-from batchyard.sched.model.step import BATCH, StepKey
+from batchyard.sched.model.step import BATCH_STEP, StepKey
 
 
 def cluster(mode="cancel", grace=0, nodes=("a",), **more):
@@ -114,7 +114,7 @@ def test_tasks_get_notice_and_a_job_that_then_exits_is_requeued():
     rig.gpu_step(victim)
     urgent = submit(rig, "high")
     assert [(each.key.step, each.signal) for _, each in rig.signals] == [(0, signal.SIGCONT), (0, signal.SIGTERM)]
-    rig.end("a", StepKey(victim.id, 0, BATCH), Exit(1))
+    rig.end("a", StepKey(victim.id, 0, BATCH_STEP), Exit(1))
     rig.finish(victim.id)
     assert states(rig.cluster.jobs[victim.id], urgent) == "pending running"
 

@@ -16,7 +16,7 @@ from batchyard.sched.lifecycle import node_reports
 from batchyard.sched.model import calls
 from batchyard.sched.model.events import SendReply, Tick
 from batchyard.sched.model.job import Exit, JobKind, JobSpec, JobState
-from batchyard.sched.model.step import BATCH
+from batchyard.sched.model.step import BATCH_STEP
 from batchyard.sched.state.node import Node
 
 
@@ -68,7 +68,7 @@ def cluster():
         cluster.simulator.faults_enabled = False
 
         def run_step(_host, launch, finish):
-            cluster.simulator.after(30 if launch.step.id == BATCH else 0, lambda: finish(Exit()))
+            cluster.simulator.after(30 if launch.step.id == BATCH_STEP else 0, lambda: finish(Exit()))
             return do_nothing
 
         cluster.workload.run_step = run_step

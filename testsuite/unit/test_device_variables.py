@@ -28,7 +28,7 @@ def test_global_ids_are_the_maker_s_numbers_unless_those_repeat():
 @pytest.mark.parametrize(
     ("node", "expected"),
     [
-        ([gpu(1), gpu(2)], "1"),  # card 0 is not in the conf, so it is not denied
+        ([gpu(1), gpu(2)], "1"),  # GPU 0 is not in the conf, so it is not denied
         ([gpu(1, "GPU-b"), gpu(2, "GPU-c")], "GPU-c"),
         ([gpu(0, "GPU-a"), gpu(1, "GPU-b")], "0"),
     ],

@@ -22,7 +22,9 @@ def test_the_compatibility_page_is_current():
 def test_every_package_is_installed():
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
     found = (
-        path.parent for folder in settings["package-dir"].values() for path in (ROOT / folder).rglob("__init__.py")
+        path.parent
+        for directory in settings["package-dir"].values()
+        for path in (ROOT / directory).rglob("__init__.py")
     )
     assert sorted(settings["packages"]) == sorted(".".join(("batchyard", *p.relative_to(ROOT).parts)) for p in found)
 
@@ -55,3 +57,10 @@ def test_the_diagram_of_job_phases_has_the_edges_of_the_table():
     page = (ROOT / "docs/internals/states.md").read_text()
     drawn = re.findall(r"(?m)^    (\w+) --> (\w+): (\w+)$", page)
     assert sorted(drawn) == sorted((old.name, new.name, function) for (old, new), function in TRANSITIONS.items())
+
+
+def test_the_modules_that_comments_name_exist():
+    sources = [path for top in ("cli", "client", "conf", "daemon", "sched") for path in (ROOT / top).rglob("*.py")]
+    known = [str(path) for path in (*sources, *(ROOT / "testsuite").rglob("*.py"), *(ROOT / "docs").glob("*.py"))]
+    named = {name for path in sources for name in re.findall(r"\b\w+/[\w/]+\.py\b", path.read_text())}
+    assert [name for name in named if not any(path.endswith(f"/{name}") for path in known)] == []

@@ -23,7 +23,7 @@ from batchyard.sched.model.events import (
 from batchyard.sched.model.job import Identity, Job, JobSpec, JobState
 from batchyard.sched.model.job_progress import FIRST_PAGE, JobProgress, LookUpPurgedJob
 from batchyard.sched.model.node import NodeStatus, StoreId
-from batchyard.sched.model.step import BATCH, HOOKS, Step, StepSpec
+from batchyard.sched.model.step import BATCH_STEP, HOOKS, Step, StepSpec
 
 
 def sqlite(directory, _monkeypatch):
@@ -98,8 +98,10 @@ def test_a_new_store_is_empty(store):
 def test_what_was_committed_is_loaded_after_a_restart(store, reopen):
     jobs = [job(1, "RUNNING"), job(2)]
     status = NodeStatus(drain=True, reason="fan")
-    store.commit([*map(SaveJob, jobs), SaveStep(step(1, BATCH)), SaveNode("a", status), SaveEntry(StoreId("x"))], {})
-    expected = StoredState(jobs, [step(1, BATCH)], {"a": status}, 2, [StoreId("x")])
+    store.commit(
+        [*map(SaveJob, jobs), SaveStep(step(1, BATCH_STEP)), SaveNode("a", status), SaveEntry(StoreId("x"))], {}
+    )
+    expected = StoredState(jobs, [step(1, BATCH_STEP)], {"a": status}, 2, [StoreId("x")])
     assert store.load() == expected
     assert reopen().load() == expected
 
@@ -115,10 +117,10 @@ def test_the_last_write_of_a_record_wins(store):
 
 def test_only_the_latest_run_is_loaded_and_only_the_steps_of_jobs_that_hold_nodes(store):
     save(store, job(1, "REQUEUED"), job(1, "RUNNING", run=1), job(2, "COMPLETED"))
-    store.commit(map(SaveStep, [step(1, BATCH), step(1, BATCH, run=1), step(2, BATCH)]), {})
+    store.commit(map(SaveStep, [step(1, BATCH_STEP), step(1, BATCH_STEP, run=1), step(2, BATCH_STEP)]), {})
     stored = store.load()
     assert [(each.id, each.run) for each in stored.jobs] == [(1, 1), (2, 0)]
-    assert stored.steps == [step(1, BATCH, run=1)]
+    assert stored.steps == [step(1, BATCH_STEP, run=1)]
 
 
 def test_changing_what_was_loaded_changes_nothing_stored(store):
@@ -198,10 +200,10 @@ def test_the_history_is_filtered_and_ordered(store, query, runs):
 
 
 def test_the_history_has_a_job_s_steps_but_not_its_prologs_and_epilogs(store):
-    store.commit([SaveJob(job(1, "RUNNING")), *(SaveStep(step(1, step_id)) for step_id in (0, BATCH, *HOOKS))], {})
+    store.commit([SaveJob(job(1, "RUNNING")), *(SaveStep(step(1, step_id)) for step_id in (0, BATCH_STEP, *HOOKS))], {})
     (with_steps,) = store.read_history(ListJobHistory())
     (without_steps,) = store.read_history(ListJobHistory(steps=False))
-    assert [each.id for each in with_steps.steps] == [BATCH, 0]
+    assert [each.id for each in with_steps.steps] == [BATCH_STEP, 0]
     assert without_steps.steps == []
 
 

@@ -18,7 +18,7 @@ from batchyard.client.views.escaping import printable
 from batchyard.client.watch import JobKey, JobWatch, format_job_key, has_ended
 from batchyard.sched.model.calls import ListJobHistory
 from batchyard.sched.model.job import Job, JobKind, JobRef, JobState
-from batchyard.sched.model.step import BATCH, step_label
+from batchyard.sched.model.step import BATCH_STEP, step_label
 
 _POLL_INTERVAL = 0.2  # seconds between looks at the files; no kernel tells of what another host writes
 
@@ -112,7 +112,7 @@ class _JobLogs:
     def _find_files(self, key: JobKey, job: Job, following: bool) -> None:
         """Sets up a follower for each file of the job's present run."""
         needs_task_label = len(self._watch.jobs) > 1
-        if job.spec.kind is JobKind.BATCH and self._step_id in (None, BATCH):
+        if job.spec.kind is JobKind.BATCH and self._step_id in (None, BATCH_STEP):
             paths = output_paths(job, stderr=self._stderr)
             truncates = following and not job.spec.append
             other_task = replace(job, id=job.id + 1, task_id=(job.task_id or 0) + 1)
@@ -162,6 +162,6 @@ class _JobLogs:
             raise Failure(f"job {label} has no step {step_label(step_id)}")
         name = f"job {label}" if step_id is None else f"step {label}.{step_label(step_id)}"
         message = f"{name} has no output file: its output is thrown away, or goes wherever its srun's does"
-        if step_id not in (None, BATCH) and any(job.spec.kind is JobKind.BATCH for job in jobs):
+        if step_id not in (None, BATCH_STEP) and any(job.spec.kind is JobKind.BATCH for job in jobs):
             message += f"; try `batchyard logs {label}`"
         raise Failure(message)

@@ -16,7 +16,7 @@ from batchyard.cli.common.console import Console
 from batchyard.client.views.escaping import printable
 from batchyard.sched.model.filenames import DEV_NULL, batch_path, differs_by_node_or_task, expand
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.step import BATCH, Step
+from batchyard.sched.model.step import BATCH_STEP, Step
 
 _CHUNK_SIZE = 256 << 10
 _COMPARED_BYTES = 256  # how much of what was last copied is kept, to notice that the file was rewritten
@@ -30,9 +30,9 @@ def output_paths(job: Job, step: Step | None = None, stderr: bool = False) -> li
     There are none if it is thrown away, or goes to an srun's own streams. For a step of a batch job those are usually
     the job's files. A job that srun or salloc made has none but its steps'.
     """
-    spec = job.spec if step is None or step.id == BATCH else step.spec
+    spec = job.spec if step is None or step.id == BATCH_STEP else step.spec
     pattern = spec.stderr if stderr and spec.stderr else spec.stdout
-    paths = [batch_path(job, pattern)] if step is None or step.id == BATCH else _step_paths(job, step, pattern)
+    paths = [batch_path(job, pattern)] if step is None or step.id == BATCH_STEP else _step_paths(job, step, pattern)
     return [path for path in dict.fromkeys(paths) if path not in (b"", DEV_NULL)]
 
 

@@ -21,7 +21,7 @@ from batchyard.sched.model.feed import JobLog, ReadJobLog
 from batchyard.sched.model.job import Exit, Job, JobKind, JobRef, JobState
 from batchyard.sched.model.reasons import EndReason, PendingReason
 from batchyard.sched.model.replies import BAD_JOB, Refused
-from batchyard.sched.model.step import BATCH, Step, step_label
+from batchyard.sched.model.step import BATCH_STEP, Step, step_label
 
 STDERR = "stderr"  # the label of the lines that quote it
 
@@ -45,7 +45,7 @@ def explain_from_history(rpc: RpcClient, ref: JobRef) -> Explanation:
         steps = [step for step in rpc.list_jobs(ListJobHistory((job.id,))).steps if step.job == job.id]
     if ref.step is not None:
         return _explain_step(job, steps, ref.step)
-    failed_steps = [step for step in steps if step.id != BATCH and step.state is not JobState.COMPLETED]
+    failed_steps = [step for step in steps if step.id != BATCH_STEP and step.state is not JobState.COMPLETED]
     # A job of srun or salloc has no stderr of its own, so that of its first failed step or its last step is shown.
     stderr_step = None
     if job.spec.kind is not JobKind.BATCH and steps:

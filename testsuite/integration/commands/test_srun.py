@@ -256,3 +256,9 @@ def test_an_allocation_without_a_shell_takes_steps_by_id():
     assert "already completing or completed" in atf.run_command_error(
         f"srun --jobid={job} true", fatal=True, xfail=True
     )
+
+
+@pytest.mark.parametrize("option", ["--reservation=night", "--oversubscribe", "--qos=high"])
+def test_a_step_warns_of_an_option_that_only_a_job_can_have(option):
+    errors = atf.run_command_error(f"salloc srun {option} true", fatal=True)
+    assert f"{option.partition('=')[0]} has no effect on a step" in errors

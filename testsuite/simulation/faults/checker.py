@@ -5,7 +5,7 @@ from collections import Counter
 from batchyard.sched.model.calls import ListJobHistory
 from batchyard.sched.model.events import SaveJob
 from batchyard.sched.model.job import JobKind, JobState
-from batchyard.sched.model.step import BATCH, StepKey
+from batchyard.sched.model.step import BATCH_STEP, StepKey
 
 
 class Checker:
@@ -80,7 +80,7 @@ class Checker:
 
     def _check_batch_outcome(self, job):
         if job.state in (JobState.COMPLETED, JobState.FAILED) and not job.failure:
-            assert job.exit == self._exits.get(StepKey(job.id, job.run, BATCH)), f"job {job.id} has a wrong exit"
+            assert job.exit == self._exits.get(StepKey(job.id, job.run, BATCH_STEP)), f"job {job.id} has a wrong exit"
         else:
             message = f"job {job.id} is {job.state}, though only daemons and messages failed"
             assert not self._cluster.is_lossless, message

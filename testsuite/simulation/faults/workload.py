@@ -11,7 +11,7 @@ from batchyard.sched.model import calls
 from batchyard.sched.model.job import Exit, Identity, JobKind, JobRef, JobSpec
 from batchyard.sched.model.replies import UNREACHABLE, Done, JobSubmitted, JobUpdate, Refusal
 from batchyard.sched.model.resources import ResourceRequest
-from batchyard.sched.model.step import BATCH, HOOKS, StepSpec
+from batchyard.sched.model.step import BATCH_STEP, HOOKS, StepSpec
 
 COMMAND_TIMEOUT = 130  # seconds, for a command that expects a prompt answer
 ROOT = Identity(0, 0, name="root")
@@ -151,7 +151,7 @@ class Workload:
         exit = Exit(self._random.choice((0, 0, 3)))
         if launch.step.id in HOOKS:
             host.simulator.within(2, lambda: finish(Exit()))
-        elif launch.step.id == BATCH and self._random.random() < 0.3:
+        elif launch.step.id == BATCH_STEP and self._random.random() < 0.3:
             return self._run_two_sruns(host, launch.job, lambda: finish(exit))
         else:
             host.simulator.within(self._cluster.max_job_seconds, lambda: finish(exit))

@@ -12,7 +12,7 @@ from batchyard.conf.records import Gres, PartitionConf, Settings
 from batchyard.sched.model import replies
 from batchyard.sched.model.job import Exit, JobState
 from batchyard.sched.model.resources import GresAllocation, ResourceRequest
-from batchyard.sched.model.step import BATCH, PROLOG
+from batchyard.sched.model.step import BATCH_STEP, PROLOG_STEP
 
 
 @dataclass
@@ -76,6 +76,6 @@ def busy_cluster(cluster):
         started(3, array_id=2, task_id=0),
         started(4, state=JobState.CANCELLED, completing=True, cancelled_by=1000, end_time=NOW - 5, exit=Exit(0, 15)),
     ]
-    cluster.steps = [step(1, 0, usage=USAGE), step(1, BATCH), step(1, PROLOG)]
+    cluster.steps = [step(1, 0, usage=USAGE), step(1, BATCH_STEP), step(1, PROLOG_STEP)]
     cluster.nodes = [node("n1", "MIXED", used_cpus=2, used_gres=(GresAllocation("gpu", "a100", 1, (1,)),))]
     return cluster
