@@ -105,7 +105,7 @@ class Controller:
             calls.ListNodes: queries.list_nodes,
             calls.ListJobHistory: queries.list_job_history,
             calls.ReadPayload: queries.read_payload,
-            feed.ReadJobLog: queries.read_job_log,
+            feed.ReadJobLog: queries.read_job_events,
             feed.ReadJobChanges: self._job_changes.read_changes,
             feed.WatchCluster: self._watchers.watch,
             statistics.ReadStatistics: self._diagnostics.read_statistics,

@@ -106,7 +106,7 @@ class JobChangeFeed:
         yield JobChanges([change for change in page.changes if auth.can_see(caller, change.job)], page.last)
 
 
-class _ViewKey(NamedTuple):
+class _ViewFingerprint(NamedTuple):
     """All that may change how any node or job looks to a caller. When it differs, the caller is sent everything."""
 
     node_table: object  # a weak reference, so that a table which was replaced can be freed
@@ -117,11 +117,11 @@ class _ViewKey(NamedTuple):
     coordinated_accounts: list[str]  # whose jobs the caller may see all the same
 
 
-def _view_key(cluster: ClusterState, caller: Identity) -> _ViewKey:
+def _fingerprint(cluster: ClusterState, caller: Identity) -> _ViewFingerprint:
     reservations = cluster.reservations.by_name.values()
     hidden_data = [data for data in cluster.settings.private_data if cluster.auth.hides(data, caller)]
     accounts = cluster.assoc_mgr.database.accounts if "jobs" in hidden_data else ()
-    return _ViewKey(
+    return _ViewFingerprint(
         node_table=weakref.ref(cluster.node_table),
         node_count=len(cluster.node_table.nodes),
         partitions=list(cluster.node_table.partitions.values()),
@@ -135,7 +135,7 @@ def _view_key(cluster: ClusterState, caller: Identity) -> _ViewKey:
 class _UnsentChanges:
     """What has changed since a watcher's last update."""
 
-    view_key: _ViewKey | None = None  # as of that update; None if there was none
+    fingerprint: _ViewFingerprint | None = None  # as of that update; None if there was none
     jobs: dict[int, Job] = field(default_factory=dict)  # the records themselves, since they may be purged meanwhile
     nodes: set[str] = field(default_factory=set)
 
@@ -201,16 +201,16 @@ class ClusterWatchers:
     def _has_changes(self, watcher: _WaitingWatcher) -> bool:
         if watcher.unsent.jobs or watcher.unsent.nodes:
             return True
-        return watcher.unsent.view_key != _view_key(self._engine.cluster, watcher.caller)
+        return watcher.unsent.fingerprint != _fingerprint(self._engine.cluster, watcher.caller)
 
-    def _issue_resume_token(self, view_key: _ViewKey) -> bytes:
+    def _issue_resume_token(self, fingerprint: _ViewFingerprint) -> bytes:
         """What changes from now on is noted under the new token."""
         if len(self._resumable) >= _MAX_RESUME_TOKENS:
             oldest = next(iter(self._resumable))
             self._redeem(oldest)
         token = os.urandom(12)
         expiry = self._loop.after(_RESUME_TIMEOUT, lambda: self._redeem(token))
-        self._resumable[token] = _ResumableWatcher(_UnsentChanges(view_key), expiry)
+        self._resumable[token] = _ResumableWatcher(_UnsentChanges(fingerprint), expiry)
         return token
 
     def _redeem(self, resume_token: bytes) -> _UnsentChanges:
@@ -223,9 +223,9 @@ class ClusterWatchers:
 
     def _send_update(self, rpc_id: int, watcher: _WaitingWatcher) -> None:
         """The streamer makes the parts later, while memory and disk agree."""
-        view_key = _view_key(self._engine.cluster, watcher.caller)
-        is_full = view_key != watcher.unsent.view_key
-        header = WatchUpdate(self._issue_resume_token(view_key), is_full)
+        fingerprint = _fingerprint(self._engine.cluster, watcher.caller)
+        is_full = fingerprint != watcher.unsent.fingerprint
+        header = WatchUpdate(self._issue_resume_token(fingerprint), is_full)
         parts = self._list_everything(watcher.caller) if is_full else self._list_changes(watcher)
         self._streamer.stream(rpc_id, watcher.rpc, chain([header], parts))
 

@@ -42,8 +42,8 @@ class QueryHandlers:
 
         self._rpcs.reply(rpc_id, PayloadReply(read(_SCRIPT), read(_ENVIRONMENT)))
 
-    def read_job_log(self, rpc_id: int, caller: Identity, rpc: ReadJobLog) -> None:
+    def read_job_events(self, rpc_id: int, caller: Identity, rpc: ReadJobLog) -> None:
         job = self._store.latest_run(rpc.job)
         if not job or not self._engine.cluster.auth.can_see(caller, job):
             raise Refused(BAD_JOB)
-        self._rpcs.reply(rpc_id, JobLog(self._store.read_job_log(job)))
+        self._rpcs.reply(rpc_id, JobLog(self._store.read_job_events(job)))

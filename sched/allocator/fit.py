@@ -37,6 +37,11 @@ class _Candidate(Struct):
     node_fit: NodeFit
     capacity: NodeCapacity
 
+    @property
+    def max_tasks(self) -> int:
+        tasks, *_gres = self.capacity
+        return int(tasks)
+
 
 def fit(
     resolved: ResolvedRequest, nodes: Iterable[NodeResources], on_full: OnFull | None = None
@@ -297,7 +302,7 @@ def _divide_tasks(resolved: ResolvedRequest, chosen: list[_Candidate]) -> None:
     request = resolved.request
     evenly = not resolved.rules.pack or request.overcommit or request.spread or bool(request.cpus_per_gpu)
     minimums = [each.node_fit.tasks for each in chosen]
-    maximums = [int(each.capacity[0]) for each in chosen]
+    maximums = [each.max_tasks for each in chosen]
     if resolved.tasks:  # the last group of tasks may be a short one
         minimums[-1] -= max(0, sum(minimums) - resolved.tasks)
     counts = distribute(resolved.tasks, minimums, maximums, evenly, resolved.task_group_size)

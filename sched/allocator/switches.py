@@ -18,7 +18,7 @@ from batchyard.sched.allocator.failure import FitFailure
 from batchyard.sched.allocator.fit import OnFull, fit
 from batchyard.sched.allocator.node_fit import NodeFit
 from batchyard.sched.allocator.node_resources import NodeResources
-from batchyard.sched.model.bitmaps import set_bits, union
+from batchyard.sched.model.bitmaps import NodeBitmap, set_bits, union
 from batchyard.sched.model.resolved_request import ANY_NUMBER, ResolvedRequest
 from batchyard.sched.model.resources import Placement
 
@@ -29,7 +29,7 @@ _ROUNDING_SLACK = 1e-9
 
 
 class Switch(NamedTuple):
-    nodes: int  # all that are beneath it
+    nodes: NodeBitmap  # all that are beneath it
     leaves: list[int]
 
 
@@ -71,8 +71,8 @@ class SwitchSearch:
         self,
         tree: SwitchTree,
         resolved: ResolvedRequest,
-        nodes: int,
-        required: int,
+        nodes: NodeBitmap,
+        required: NodeBitmap,
         resources_of: ResourcesOfNodes,
         on_full: OnFull | None = None,
     ) -> None:
@@ -224,7 +224,7 @@ class SwitchSearch:
             self._supplies[leaf] = tuple(float(sum(column)) for column in zip(*rows, strict=True))
         return self._supplies[leaf]
 
-    def _fit(self, nodes: int) -> Placement | None:
+    def _fit(self, nodes: NodeBitmap) -> Placement | None:
         placement = fit(self._resolved, self._resources_of(nodes), self._on_full)
         if isinstance(placement, FitFailure) or len(placement) < self._node_count:
             return None

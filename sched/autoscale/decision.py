@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from batchyard.sched.autoscale.demand import ScaleDemand, demand_of_queue, demand_of_standing_request
 from batchyard.sched.autoscale.packing import MAX_EFFORT, BinPacker, LaunchOffer, NodeBin, PlannedLaunch
-from batchyard.sched.model.bitmaps import lowest_bits, union
+from batchyard.sched.model.bitmaps import NodeBitmap, lowest_bits, union
 from batchyard.sched.model.elastic import ResourceBundle, UnmetDemand
 from batchyard.sched.model.node import PowerState
 from batchyard.sched.state.cluster import ClusterState
@@ -23,7 +23,7 @@ RECONNECT_GRACE = 10  # seconds after the controller's start in which a silent n
 
 class ScaleDecision(NamedTuple):
     launches: list[PlannedLaunch]
-    needed_nodes: int  # these must not be terminated, even if they are idle
+    needed_nodes: NodeBitmap  # these must not be terminated, even if they are idle
     unmet: list[UnmetDemand]
     limited_by_max_elastic_nodes: bool  # some demand is unmet for that limit
     effort: float  # in calls of the allocator
@@ -60,7 +60,7 @@ def decide(cluster: ClusterState, standing_request: tuple[ResourceBundle, ...]) 
     return ScaleDecision(packer.launches, packer.used_nodes, unmet, is_limited, packer.effort)
 
 
-def live_nodes(cluster: ClusterState) -> int:
+def live_nodes(cluster: ClusterState) -> NodeBitmap:
     """The autoscaled nodes that are up or starting, and will take jobs."""
     return union(
         node.bit
@@ -69,7 +69,7 @@ def live_nodes(cluster: ClusterState) -> int:
     )
 
 
-def _present_nodes(cluster: ClusterState, live: int) -> int:
+def _present_nodes(cluster: ClusterState, live: NodeBitmap) -> NodeBitmap:
     """The nodes that can take jobs now or soon, with no further launch."""
     node_table = cluster.node_table
     starting = live & node_table.not_powered_on
@@ -90,7 +90,7 @@ def _launch_offers(cluster: ClusterState) -> list[LaunchOffer]:
     return offers
 
 
-def _make_bins(cluster: ClusterState, nodes: int, busy: int) -> list[NodeBin]:
+def _make_bins(cluster: ClusterState, nodes: NodeBitmap, busy: NodeBitmap) -> list[NodeBin]:
     """Busy nodes come first, and idle nodes with accelerators last, so that those stay for the jobs that need them."""
     node_table = cluster.node_table
     bins = []

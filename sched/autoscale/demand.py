@@ -14,7 +14,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from batchyard.sched.lifecycle import arrays
-from batchyard.sched.model.bitmaps import ALL_BITS, union
+from batchyard.sched.model.bitmaps import ALL_BITS, NodeBitmap, union
 from batchyard.sched.model.elastic import ResourceBundle
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import PowerState
@@ -40,7 +40,9 @@ class ScaleDemand:
 
     sched_class: SchedClass
     count: int
-    allowed_nodes: int = ALL_BITS  # those that would last long enough, and that no reservation keeps from the jobs
+    allowed_nodes: NodeBitmap = (
+        ALL_BITS  # those that would last long enough, and that no reservation keeps from the jobs
+    )
     first_job_id: int = 0  # 0 for the standing request
 
     def describe(self, count: int) -> str:
@@ -110,7 +112,7 @@ def _job_classes_by_priority(cluster: ClusterState) -> Work[list[tuple[SortKey, 
     return heap
 
 
-def _starting_or_launchable_nodes(cluster: ClusterState) -> int:
+def _starting_or_launchable_nodes(cluster: ClusterState) -> NodeBitmap:
     launched = cluster.node_table.launched_nodes()
     return cluster.node_table.launchable | union(node.bit for node in launched if node.power is PowerState.STARTING)
 
@@ -128,7 +130,7 @@ def _is_at_limit(cluster: ClusterState, job: Job, sched_class: SchedClass) -> bo
     return cluster.limits.active and find_violation(cluster, job, sched_class) is not None
 
 
-def _nodes_lasting(cluster: ClusterState, job_class: JobClass) -> int:
+def _nodes_lasting(cluster: ClusterState, job_class: JobClass) -> NodeBitmap:
     return cluster.autoscaler.nodes_lasting(cluster.node_table, cluster.now, job_class.key.min_duration)
 
 
@@ -164,7 +166,7 @@ def _count_tasks(
     return count
 
 
-def _allowed_nodes(cluster: ClusterState, job: Job, job_class: JobClass, busy: int) -> int:
+def _allowed_nodes(cluster: ClusterState, job: Job, job_class: JobClass, busy: NodeBitmap) -> NodeBitmap:
     node_table = cluster.node_table
     sched_class = job_class.sched_class
     end = cluster.now + job_class.key.min_duration
@@ -190,7 +192,7 @@ class _Budget(NamedTuple):
 class _LimitBudgets:
     """How many more jobs the limits and the licenses would let start, after those that have been counted so far."""
 
-    def __init__(self, cluster: ClusterState, reachable_nodes: int) -> None:
+    def __init__(self, cluster: ClusterState, reachable_nodes: NodeBitmap) -> None:
         self._cluster = cluster
         self._free_licenses = cluster.licenses.free
         self._reachable_nodes = reachable_nodes  # those that are up, or could be

@@ -37,7 +37,7 @@ from batchyard.sched.autoscale.scoring import (
     score_multi_node,
     score_single_node,
 )
-from batchyard.sched.model.bitmaps import ALL_BITS, lowest_bits, set_bits, union
+from batchyard.sched.model.bitmaps import ALL_BITS, NodeBitmap, lowest_bits, set_bits, union
 from batchyard.sched.model.resolved_request import ResolvedRequest, minimum_resources
 from batchyard.sched.model.resources import Placement, Resources
 from batchyard.sched.policy.sched_classes import choose_placement
@@ -57,7 +57,7 @@ _CPUS_PER_DEVICE = 16  # what a device counts for in a job's weight, by which pr
 class NodeBin(NamedTuple):
     """Nodes that are alike, and that each have the same resources free."""
 
-    nodes: int
+    nodes: NodeBitmap
     free: Resources
 
 
@@ -66,11 +66,11 @@ class LaunchOffer(NamedTuple):
 
     node_type: NodeType
     node_class: NodeClass
-    nodes: int
+    nodes: NodeBitmap
 
 
 class PlannedLaunch(NamedTuple):
-    nodes: int
+    nodes: NodeBitmap
     why: str
 
 
@@ -81,7 +81,7 @@ class UnpackedJobs(NamedTuple):
 
 class _ScoredOffer(NamedTuple):
     offer: LaunchOffer
-    nodes: int  # those of the offer that are still launchable, and that the jobs may use
+    nodes: NodeBitmap  # those of the offer that are still launchable, and that the jobs may use
     fill: NodeFill
 
 
@@ -150,7 +150,7 @@ class BinPacker:
         self.used_nodes = 0  # present or planned, onto which something was packed
         self.unmet: list[UnpackedJobs] = []
 
-    def plan_launch(self, nodes: int, why: str) -> None:
+    def plan_launch(self, nodes: NodeBitmap, why: str) -> None:
         if nodes:
             self.launches.append(PlannedLaunch(nodes, why))
             self.planned_nodes |= nodes
@@ -281,7 +281,7 @@ class BinPacker:
         return None
 
     def _score_offer(
-        self, items: list[_PackingItem], first_option: PlacementOption, offer: LaunchOffer, nodes: int
+        self, items: list[_PackingItem], first_option: PlacementOption, offer: LaunchOffer, nodes: NodeBitmap
     ) -> NodeFill | None:
         """None if the first item does not fit on the offer's nodes."""
         jobs = []
@@ -297,7 +297,7 @@ class BinPacker:
         return score_single_node(offer.node_type, total, jobs)
 
     def _job_size(
-        self, item: _PackingItem, options: list[PlacementOption], offer: LaunchOffer, nodes: int
+        self, item: _PackingItem, options: list[PlacementOption], offer: LaunchOffer, nodes: NodeBitmap
     ) -> ResourceVector | None:
         """What one of the item's jobs takes of one of these idle nodes, under the first option that allows them."""
         resolved = next((option.resolved for option in options if option.nodes & nodes), None)
@@ -353,12 +353,12 @@ class BinPacker:
         sched_class = item.sched_class
         return not (self._node_table.tree or sched_class.required or sched_class.resolved.request.contiguous)
 
-    def _place(self, item: _PackingItem, option: PlacementOption, new_nodes: int) -> Placement | None:
+    def _place(self, item: _PackingItem, option: PlacementOption, new_nodes: NodeBitmap) -> Placement | None:
         """Place one job on the bins and, where those do not suffice, on `new_nodes`."""
         sched_class = item.sched_class
         max_per_bin = option.resolved.max_nodes if self._nodes_are_interchangeable(item) else None
 
-        def candidates(nodes: int) -> Iterator[NodeResources]:
+        def candidates(nodes: NodeBitmap) -> Iterator[NodeResources]:
             for tier in (nodes & sched_class.required, nodes & ~sched_class.required):
                 for node_bin in self._bins:
                     if _may_fit(node_bin.free, sched_class):

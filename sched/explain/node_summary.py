@@ -13,7 +13,7 @@ from batchyard.sched.allocator.failure import Shortage
 from batchyard.sched.allocator.node_fit import NodeFit
 from batchyard.sched.allocator.node_resources import NodeResources
 from batchyard.sched.explain.context import ExplanationContext
-from batchyard.sched.model.bitmaps import ALL_BITS, union
+from batchyard.sched.model.bitmaps import ALL_BITS, NodeBitmap, union
 from batchyard.sched.model.explanations import Line
 
 _RESOURCE_NAMES = {failure.MEMORY: "memory", failure.TASKS: "room for tasks"}
@@ -21,12 +21,12 @@ _RESOURCE_NAMES = {failure.MEMORY: "memory", failure.TASKS: "room for tasks"}
 
 class FilteredNodes(NamedTuple):
     counts: Counter[str]  # of the nodes that are ruled out, by condition, in the order in which they are shown
-    suitable: int  # the other nodes
+    suitable: NodeBitmap  # the other nodes
 
 
 class _NodeCondition(NamedTuple):
     text: str
-    nodes: int  # that it rules out
+    nodes: NodeBitmap  # that it rules out
 
 
 def node_summary(context: ExplanationContext) -> Iterator[Line]:
@@ -82,7 +82,7 @@ def _conditions(context: ExplanationContext) -> Iterator[_NodeCondition]:
     yield _NodeCondition("reserved", ~context.window.access.nodes)
 
 
-def _listed_nodes(context: ExplanationContext) -> int:
+def _listed_nodes(context: ExplanationContext) -> NodeBitmap:
     """The nodes that the job's --nodelist leaves to it."""
     resolved = context.sched_class.resolved
     if allowed := context.cluster.node_table.bitmap_of(resolved.allowed):

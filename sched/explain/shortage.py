@@ -26,6 +26,7 @@ from batchyard.sched.explain.context import ExplanationContext, estimated_start,
 from batchyard.sched.explain.formatting import BECAUSE, BEHIND, NEVER_STARTS, first_few, format_hosts
 from batchyard.sched.explain.node_summary import filter_nodes, node_counts_line, node_summary, scarce_resource_name
 from batchyard.sched.explain.unavailable_nodes import autoscaler_progress, withdrawn_requested_gres
+from batchyard.sched.model.bitmaps import NodeBitmap
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.job import Job, Nomination
 from batchyard.sched.model.reasons import PendingReason
@@ -119,7 +120,7 @@ def scarce_licenses(context: ExplanationContext) -> Iterator[Line]:
 # What is scarce
 
 
-def _split_by_fit(context: ExplanationContext, suitable: int) -> _NodesByFit:
+def _split_by_fit(context: ExplanationContext, suitable: NodeBitmap) -> _NodesByFit:
     resolved = context.sched_class.resolved
     nodes = _NodesByFit(fitting=[], busy={})
     for node in context.cluster.node_table.in_order(suitable, context.sched_class.required):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from batchyard.conf.records import NodeType
 from batchyard.sched.autoscale.autoscaler import count_nodes, decide_in_slices
 from batchyard.sched.lifecycle import node_power
-from batchyard.sched.model.bitmaps import union
+from batchyard.sched.model.bitmaps import NodeBitmap, union
 from batchyard.sched.model.elastic import (
     NodeTypeStatus,
     RequestCapacity,
@@ -106,7 +106,7 @@ def _without_job_ids(text: str) -> str:
     return re.sub(r"job \d+", "a job", text)
 
 
-def _type_status(cluster: ClusterState, node_type: NodeType, wanted_nodes: int) -> NodeTypeStatus:
+def _type_status(cluster: ClusterState, node_type: NodeType, wanted_nodes: NodeBitmap) -> NodeTypeStatus:
     name = node_type.name
     backoff = cluster.autoscaler.backoff_of(name)
     return NodeTypeStatus(

@@ -356,7 +356,10 @@ def requeue(cluster: ClusterState, job: Job, cause: RequeueCause, hold: str) -> 
 
 
 def fail_or_requeue(cluster: ClusterState, job: Job, cause: RequeueCause) -> None:
-    """After a fault that is not the job's own. A job that has used up MaxBatchRequeue is held as well."""
+    """After a fault that is not the job's own. A job that has used up MaxBatchRequeue is held as well.
+
+    Requeues of every cause count towards that limit, but only a fault holds a job for it.
+    """
     if job.active and job.spec.requeue:
         has_requeues_left = job.run < cluster.settings.max_batch_requeue
         requeue(cluster, job, cause, job.held if has_requeues_left else ADMIN_HOLD)

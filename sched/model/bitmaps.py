@@ -5,6 +5,8 @@ A negative integer is a set too: -1 has every member, and `~members` has all the
 
 from collections.abc import Iterable, Iterator
 
+NodeBitmap = int  # a set of nodes, by their index in the NodeTable
+
 ALL_BITS = -1
 
 

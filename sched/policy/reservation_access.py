@@ -14,7 +14,7 @@ from itertools import islice
 
 from batchyard.conf.records import Amount, PartitionConf
 from batchyard.sched.allocator.node_resources import NodeResources
-from batchyard.sched.model.bitmaps import ALL_BITS, NO_BITS, Bits
+from batchyard.sched.model.bitmaps import ALL_BITS, NO_BITS, Bits, NodeBitmap
 from batchyard.sched.model.job import Identity, Job, JobSpec
 from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.replies import ACCESS_DENIED, Refused
@@ -279,10 +279,12 @@ def _combine_access(
     return ReservationAccess(nodes, withheld, maintenance=any("MAINT" in other.flags for other in others))
 
 
-def _fits_when_idle(cluster: ClusterState, sched_class: SchedClass, allowed: ReservationAccess, usable: int) -> bool:
+def _fits_when_idle(
+    cluster: ClusterState, sched_class: SchedClass, allowed: ReservationAccess, usable: NodeBitmap
+) -> bool:
     """Whether a job of this class could run with this access, if no other job ran."""
 
-    def idle_resources(nodes: int) -> Iterator[NodeResources]:
+    def idle_resources(nodes: NodeBitmap) -> Iterator[NodeResources]:
         for node in cluster.node_table.in_order(nodes, sched_class.required):
             resources = node.resources.idle_copy()
             resources.free = resources.free.without([allowed.withheld.get(node.name, Resources())])

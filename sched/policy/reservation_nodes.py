@@ -26,7 +26,7 @@ from batchyard.conf.values.constraint import parse_constraint
 from batchyard.sched.allocator.failure import FitFailure
 from batchyard.sched.allocator.fit import fit
 from batchyard.sched.allocator.node_resources import NodeResources
-from batchyard.sched.model.bitmaps import Bits, union
+from batchyard.sched.model.bitmaps import Bits, NodeBitmap, union
 from batchyard.sched.model.replies import BAD_LICENSE, BAD_NODE, BUSY, NOT_AVAILABLE, Refused
 from batchyard.sched.model.reservations import BAD_RESERVATION, Counts, Reservation, ReservationChanges, sorted_flags
 from batchyard.sched.model.resolved_request import ANY_NUMBER, AllocationRules, ResolvedRequest
@@ -271,7 +271,7 @@ def _allocate(
     raise Refused(BUSY, f"too little of {where} is suitable, in service, and free of jobs and reservations then")
 
 
-def _change_node_list(cluster: ClusterState, nodes: int, words: tuple[str, ...]) -> int:
+def _change_node_list(cluster: ClusterState, nodes: NodeBitmap, words: tuple[str, ...]) -> NodeBitmap:
     """Names without signs replace the nodes. With signs they are added or removed."""
     if not any(word.startswith(("+", "-")) for word in words):
         nodes = 0
@@ -295,7 +295,7 @@ def _as_gres(counts: Counts) -> tuple[Gres, ...]:
     return tuple(gres)
 
 
-def all_nodes(cluster: ClusterState, record: Reservation) -> int:
+def all_nodes(cluster: ClusterState, record: Reservation) -> NodeBitmap:
     """Return what Nodes=ALL stands for: the nodes that have its features, in its partition if it has one."""
     nodes = _nodes_matching(cluster, parse_constraint(record.features).matches)
     if record.partition:
@@ -303,11 +303,11 @@ def all_nodes(cluster: ClusterState, record: Reservation) -> int:
     return nodes
 
 
-def node_names(cluster: ClusterState, nodes: int) -> tuple[str, ...]:
+def node_names(cluster: ClusterState, nodes: NodeBitmap) -> tuple[str, ...]:
     return tuple(sorted((node.name for node in cluster.node_table.in_order(nodes)), key=hostlist.sort_key))
 
 
-def _nodes_matching(cluster: ClusterState, matches: Callable[[Collection[str]], bool]) -> int:
+def _nodes_matching(cluster: ClusterState, matches: Callable[[Collection[str]], bool]) -> NodeBitmap:
     """Return the nodes whose features pass a test."""
     node_classes = cluster.node_table.node_classes
     return union(nodes for node_class, nodes in node_classes.items() if matches(node_class.hardware.features))
@@ -316,7 +316,7 @@ def _nodes_matching(cluster: ClusterState, matches: Callable[[Collection[str]], 
 # Replacing
 
 
-def nodes_to_replace(cluster: ClusterState, reservation: ResolvedReservation) -> int:
+def nodes_to_replace(cluster: ClusterState, reservation: ResolvedReservation) -> NodeBitmap:
     """Return the reservation's nodes that are out of service; and under REPLACE, while it is active, those in use."""
     node_table = cluster.node_table
     nodes = reservation.nodes & ~node_table.in_service if reservation.replaces_down_nodes else 0

@@ -30,7 +30,7 @@ from batchyard.sched.allocator.footprint import Footprint
 from batchyard.sched.allocator.node_fit import NodeFit
 from batchyard.sched.allocator.node_resources import NodeClass, NodeResources
 from batchyard.sched.allocator.switches import ResourcesOfNodes, SwitchSearch
-from batchyard.sched.model.bitmaps import ALL_BITS
+from batchyard.sched.model.bitmaps import ALL_BITS, NodeBitmap
 from batchyard.sched.model.resolved_request import ANY_NUMBER, AllocationRules, ResolvedRequest
 from batchyard.sched.model.resources import Placement, ResourceRequest
 from batchyard.sched.policy.oversubscribe import jobs_per_cpu
@@ -209,7 +209,7 @@ def choose_placement(
     cluster: ClusterState,
     sched_class: SchedClass,
     resolved: ResolvedRequest,
-    nodes: int,
+    nodes: NodeBitmap,
     resources_of: ResourcesOfNodes,
     on_full: Callable[[NodeResources], object] = id,
 ) -> Placement | None:
@@ -222,7 +222,9 @@ def choose_placement(
     return None if isinstance(outcome, FitFailure) else outcome
 
 
-def _has_placement(cluster: ClusterState, sched_class: SchedClass, nodes: int, resources_of: ResourcesOfNodes) -> bool:
+def _has_placement(
+    cluster: ClusterState, sched_class: SchedClass, nodes: NodeBitmap, resources_of: ResourcesOfNodes
+) -> bool:
     for option in reversed(sched_class.options):  # the widest options come last
         if option.resolved.rules.only_shared_gpus:  # it fits only where a later option does too
             continue
@@ -231,16 +233,16 @@ def _has_placement(cluster: ClusterState, sched_class: SchedClass, nodes: int, r
     return False
 
 
-def idle_nodes(cluster: ClusterState, nodes: int, first: int) -> Iterator[NodeResources]:
+def idle_nodes(cluster: ClusterState, nodes: NodeBitmap, first: int) -> Iterator[NodeResources]:
     """The nodes as they are configured, so with any devices that are withdrawn. Those in `first` come first."""
     for node in cluster.node_table.in_order(nodes, first):
         yield NodeResources(node.name, node.resources.index, node.resources.node_class)
 
 
-def fits_within(cluster: ClusterState, sched_class: SchedClass, usable: int) -> bool:
+def fits_within(cluster: ClusterState, sched_class: SchedClass, usable: NodeBitmap) -> bool:
     """Whether the class could run on these nodes, with the devices that they have now, were they idle."""
 
-    def idle_resources_of(nodes: int) -> Iterator[NodeResources]:
+    def idle_resources_of(nodes: NodeBitmap) -> Iterator[NodeResources]:
         return (node.resources.idle_copy() for node in cluster.node_table.in_order(nodes, sched_class.required))
 
     nodes = sched_class.nodes & usable

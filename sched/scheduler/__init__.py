@@ -5,6 +5,7 @@ In reading order:
     job_start       The two halves of a start: `select` chooses resources and changes nothing; `commit` starts the job.
     availability    AvailabilityWindow: what stays free for one job over one stretch of time.
     backfill        Starts later jobs where that delays no job that has a backfill reservation.
+    backfill_caches What a pass remembers, to be cheap.
     earliest_start  Finds the time and the resources for one backfill reservation.
     victims         Chooses the jobs that a preemptor displaces.
     preempt         Carries preemption out, and keeps the freed resources for the preemptor.

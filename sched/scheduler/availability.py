@@ -4,7 +4,8 @@ That is what stays free throughout the window, beside:
 - the running jobs, each until its latest end;
 - the advance reservations that the job may not use;
 - the backfill reservations that the window is given, which are those of the jobs ahead in the queue;
-- the nominations of other preemptors, and the CPUs of suspended victims.
+- the nominations of other preemptors, which keep for each what its victims give up (preempt.py);
+- the CPUs of suspended victims.
 
 Method: the use of a node grows only where a backfill reservation starts. So it is enough to look at the window's start
 and at each such moment within it, and to intersect what is free at those. The allocator then fits the request into the
@@ -26,7 +27,7 @@ from msgspec.structs import replace
 from batchyard.conf.records import Gres
 from batchyard.sched.allocator.node_fit import NodeFit
 from batchyard.sched.allocator.node_resources import NodeResources
-from batchyard.sched.model.bitmaps import NO_BITS, union
+from batchyard.sched.model.bitmaps import NO_BITS, NodeBitmap, union
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resolved_request import ResolvedRequest
 from batchyard.sched.model.resources import Placement, Resources, Selection
@@ -51,7 +52,7 @@ _NO_ASSUMPTIONS: Mapping[int, Assume] = {}
 
 
 def depends_on_owner(cluster: ClusterState, sched_class: SchedClass) -> bool:
-    """Whether two jobs of this class may be offered different things, with the same times and the same access."""
+    """Whether two jobs of this SchedClass may be offered different things, with the same times and access."""
     return bool(
         sched_class.depends_on_cotenants
         or cluster.node_table.any_exclusive_user
@@ -61,7 +62,7 @@ def depends_on_owner(cluster: ClusterState, sched_class: SchedClass) -> bool:
 
 
 def depends_only_on_times(cluster: ClusterState, sched_class: SchedClass) -> bool:
-    """Whether all the jobs of this class are offered the same over the same stretch of time."""
+    """Whether all the jobs of this SchedClass are offered the same over the same stretch of time."""
     return not (cluster.reservations.by_name or depends_on_owner(cluster, sched_class))
 
 
@@ -94,9 +95,8 @@ class AvailabilityWindow:
         self.sched_class = sched_class
         self.start = start
         self.end = end
-        self.access = reservation_access.access(
-            cluster, job, sched_class, start, end
-        )  # what advance reservations leave to it
+        # What the advance reservations leave to the job.
+        self.access = reservation_access.access(cluster, job, sched_class, start, end)
         self._cluster = cluster
         self._assumed = assumed
         self._starts_now = start <= cluster.now and not assumed  # so nothing is free in it that is not free now
@@ -114,7 +114,7 @@ class AvailabilityWindow:
 
     # Choosing resources.
 
-    def choose(self, nodes: int) -> Selection | None:
+    def choose(self, nodes: NodeBitmap) -> Selection | None:
         """The resources that the job would get on some of these nodes, if it fits."""
         cluster = self._cluster
         sched_class = self.sched_class
@@ -151,7 +151,7 @@ class AvailabilityWindow:
     def lacks_licenses(self) -> bool:
         return self.choose_licenses() is None
 
-    def _candidate_nodes(self, nodes: int) -> int:
+    def _candidate_nodes(self, nodes: NodeBitmap) -> NodeBitmap:
         """Rules nodes out by bitmaps alone, which is far cheaper than a look at each."""
         node_table = self._cluster.node_table
         sched_class = self.sched_class
@@ -166,7 +166,7 @@ class AvailabilityWindow:
             )
         return nodes
 
-    def _choose_on_counted_gpus(self, nodes: int, placement: Placement) -> Selection | None:
+    def _choose_on_counted_gpus(self, nodes: NodeBitmap, placement: Placement) -> Selection | None:
         """Where a fraction of one more GPU would break a limit, the job joins the GPUs that count already."""
         cluster = self._cluster
         if self._only_gpus is not None or self.start > cluster.now:
@@ -178,29 +178,33 @@ class AvailabilityWindow:
         narrowed._only_gpus = counted_gpus
         return narrowed.choose(nodes & cluster.node_table.bitmap_of(counted_gpus))
 
-    def _place(self, nodes: int, avoid_outside_use: bool) -> Placement | None:
+    def _place(self, nodes: NodeBitmap, avoid_outside_use: bool) -> Placement | None:
         """Tries the class's options in order. `avoid_outside_use` leaves out the GPUs that other programs use."""
         node_table = self._cluster.node_table
-        full_nodes = self.sched_class.full_nodes.nodes
         for suitable, resolved in self.sched_class.options:
             offered = nodes & suitable
             if resolved.rules.only_shared_gpus:
                 offered &= node_table.with_shared_devices
             if self._starts_now:
-                full = full_nodes.get(resolved, 0)
-                if self.access.withheld:
-                    full |= full_nodes.get((resolved, self.access), 0)
-                offered &= ~full | node_table.freed  # what was freed since the last pass is not in the log yet
+                offered &= ~self._known_full_nodes(resolved)
             if offered and (placement := self._fit(resolved, offered, avoid_outside_use)):
                 return placement
         return None
 
-    def _fit(self, resolved: ResolvedRequest, offered: int, avoid_outside_use: bool) -> Placement | None:
+    def _known_full_nodes(self, resolved: ResolvedRequest) -> NodeBitmap:
+        """The nodes on which an earlier window found no room for this option, and which have freed nothing since."""
+        full_nodes = self.sched_class.full_nodes.nodes
+        full = full_nodes.get(resolved, 0)
+        if self.access.withheld:  # a node may be full only for the jobs from which a reservation withholds a part of it
+            full |= full_nodes.get((resolved, self.access), 0)
+        return full & ~self._cluster.node_table.freed  # the cache hears of those only at the next main pass
+
+    def _fit(self, resolved: ResolvedRequest, offered: NodeBitmap, avoid_outside_use: bool) -> Placement | None:
         cluster = self._cluster
         sched_class = self.sched_class
         bars_devices = avoid_outside_use or self._only_gpus is not None
 
-        def resources_of(nodes: int) -> Iterator[NodeResources]:
+        def resources_of(nodes: NodeBitmap) -> Iterator[NodeResources]:
             in_order = cluster.node_table.in_order(nodes, sched_class.required, sched_class.least_loaded)
             if not bars_devices:
                 return map(self.resources_of, in_order)
@@ -235,11 +239,11 @@ class AvailabilityWindow:
 
     # Sets of nodes.
 
-    def contested_nodes(self) -> int:
+    def contested_nodes(self) -> NodeBitmap:
         """The nodes of which a backfill reservation or an advance reservation takes something."""
         return ~self.access.nodes | union(each.nodes for each in self.backfill_reservations)
 
-    def exhausted_nodes(self) -> int:
+    def exhausted_nodes(self) -> NodeBitmap:
         """The nodes on which one backfill reservation alone leaves the job too few CPUs or GPUs."""
         size = self.sched_class.min_cpus, self.sched_class.min_gpus
         nodes = 0
@@ -249,7 +253,7 @@ class AvailabilityWindow:
             nodes |= reservation.exhausted_nodes[size]
         return nodes
 
-    def _exhausted_by(self, reservation: BackfillReservation) -> int:
+    def _exhausted_by(self, reservation: BackfillReservation) -> NodeBitmap:
         nodes = 0
         for name, reserved in reservation.by_node.items():
             if node := self._cluster.node_table.nodes.get(name):

@@ -18,7 +18,7 @@ have GPU 2 at 10:00. So C waits, and gets a reservation from 11:00. D ends by 09
 
 Which jobs get a reservation (BackfillPlanner):
 - Among the jobs that could use the same nodes, the first `bf_plan_depth` do.
-- So does an overdue job, one that has been eligible for OVERDUE_AGE, unless `bf_plan_depth` jobs ahead of it are to
+- So does a starving job, one that has been eligible for STARVATION_AGE, unless `bf_plan_depth` jobs ahead of it are to
   start no later than it could. So a job without a reservation has moved up the queue by the time at which it could have
   started, and later jobs cannot pass it without bound.
 
@@ -27,6 +27,7 @@ Terms (see state/pending_queue.py):
   looked at. Its SchedClass is the request alone, in one partition, so many classes may have the same one.
 - A "node set" is the queue of the classes that could use the same nodes.
 - A class that waits for a limit, or for anything else but room, is "blocked": it leaves the queue until that changes.
+- A preemptor that waits for its victims to leave has a "nomination", which keeps their resources for it (preempt.py).
 - A "reservation" is a BackfillReservation. Those of `scontrol create reservation` are always "advance reservations".
 
 Invariants:
@@ -45,7 +46,7 @@ A pass may run at each end of a job, so three things keep it cheap. None of them
   later or elsewhere than a new one would be. So each is made afresh after some changes among the running jobs, and all
   are once more when the changes have stopped.
 - A job that found no room is tried again only if a node that has gained room since could take a part of it
-  (_RetryFilter).
+  (backfill_caches.py).
 """
 
 from bisect import bisect_left, insort
@@ -55,13 +56,14 @@ from math import inf
 from typing import NamedTuple
 
 from batchyard.sched.lifecycle import reservation_schedule
-from batchyard.sched.model.bitmaps import NO_BITS
+from batchyard.sched.model.bitmaps import NodeBitmap
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Selection
 from batchyard.sched.policy import reservation_access
 from batchyard.sched.policy.associations import may_reserve
 from batchyard.sched.policy.limits import LimitViolation
-from batchyard.sched.scheduler.availability import AvailabilityWindow, depends_on_owner, depends_only_on_times
+from batchyard.sched.scheduler.availability import AvailabilityWindow, depends_only_on_times
+from batchyard.sched.scheduler.backfill_caches import NodesWithRoom, NoRoomCache, RetryFilter
 from batchyard.sched.scheduler.earliest_start import earliest_reservation
 from batchyard.sched.scheduler.job_start import (
     NoRoom,
@@ -72,14 +74,16 @@ from batchyard.sched.scheduler.job_start import (
     select,
 )
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.pending_queue import NOT_TRIED, JobClass, NodeSetQueue, QueueEntry, SortKey
+from batchyard.sched.state.pending_queue import JobClass, NodeSetQueue, QueueEntry, SortKey
 from batchyard.sched.state.sched_class import SchedClass
-from batchyard.sched.state.timeline import BackfillProgress, BackfillReservation, Timeline
+from batchyard.sched.state.timeline import BackfillReservation, Timeline
 
-OVERDUE_AGE = 900  # seconds
+STARVATION_AGE = 900  # seconds
 _RENEWAL_DELAY = 30  # seconds without a pass, after which all reservations are made afresh
-_NODES_PER_CHANGE = 8  # a reservation is made afresh after one change among the running jobs for each so many nodes
-_UNRESERVED_SECONDS = 300  # for so long, an overdue job that was found to need no reservation is not looked at again
+# A reservation is made afresh once a job has started, ended or changed its limit for each so many nodes of the cluster.
+# The search costs more on a larger cluster, and one such change matters less there.
+_NODES_PER_CHANGE = 8
+_UNRESERVED_SECONDS = 300  # for so long, a starving job that was found to need no reservation is not looked at again
 _INTERVAL_PER_NODE = 1e-4  # seconds between passes, so that on a large cluster one pass serves many events
 _FEW_NODES = 16  # so few are cheap to look at: as a whole cluster, or as the nodes that have gained room
 
@@ -98,7 +102,11 @@ def wake_time(cluster: ClusterState) -> float:
 
 
 def run(cluster: ClusterState) -> None:
-    """Drops the reservations that are out of date, runs one pass, and decides when to renew the reservations."""
+    """Drops the reservations that are out of date, runs one pass, and decides when to renew the reservations.
+
+    A pass runs either because it is due, after some change, or as a renewal, which drops all reservations first. A pass
+    that may have left some later than they need be sets the time of the next renewal.
+    """
     timeline = cluster.timeline
     progress = timeline.backfill
     began = cluster.statistics.stopwatch()
@@ -168,7 +176,7 @@ class BackfillQueue:
     def position(self, entry: QueueEntry) -> int:
         return bisect_left(self.entries, entry)
 
-    def barred_nodes(self, sort_key: SortKey) -> int:
+    def barred_nodes(self, sort_key: SortKey) -> NodeBitmap:
         """The nodes that a job with this key may not take, because an earlier job that is left out could use them."""
         nodes = 0
         for cutoff in self.cutoffs:
@@ -187,7 +195,7 @@ class BackfillQueue:
 
 class _EntitledJob(NamedTuple):
     entry: QueueEntry
-    is_within_depth: bool  # or else it is overdue
+    is_within_depth: bool  # or else it is starving
 
 
 class BackfillPlanner:
@@ -217,22 +225,23 @@ class BackfillPlanner:
             entry.job_class.node_set not in self.depth_reached or entry.sort_key.job_id in self._timeline.reservations
         )
 
-    def is_overdue(self, entry: QueueEntry) -> bool:
+    def is_starving(self, entry: QueueEntry) -> bool:
         """Whether a job is to be added for its age, before any later job starts."""
         job = self._cluster.jobs[entry.sort_key.job_id]
         return (
-            job.eligible_time <= self._cluster.now - OVERDUE_AGE
+            job.eligible_time <= self._cluster.now - STARVATION_AGE
             and job.id not in self._timeline.backfill.unreserved_jobs
         )
 
     def add(self, entry: QueueEntry) -> None:
-        """Notes a job that cannot start now. The jobs must come in order, but an overdue one may come late."""
+        """Notes a job that cannot start now. The jobs must come in order, but a starving one may come late."""
         cluster = self._cluster
         job = cluster.jobs[entry.job_id]
-        # A job that a MAGNETIC advance reservation has drawn in is planned by its other entry, outside.
-        is_drawn_in = entry.job_class.sched_class.advance_reservation and not job.spec.reservation
+        # A job that did not ask for a MAGNETIC advance reservation is queued both in it and outside. Only the entry
+        # outside gets a reservation.
+        is_magnetic_entry = entry.job_class.sched_class.advance_reservation and not job.spec.reservation
         is_preemptor = job.nomination is not None  # what its victims give up is kept for it already
-        if is_drawn_in or is_preemptor or job.id in self.entitled or not may_reserve(cluster, job):
+        if is_magnetic_entry or is_preemptor or job.id in self.entitled or not may_reserve(cluster, job):
             return
         node_set = entry.job_class.node_set
         is_within_depth = node_set not in self.depth_reached
@@ -266,7 +275,7 @@ class BackfillPlanner:
         """Keeps or makes the next job's reservation.
 
         Returns whether that was progress which a later pass need not repeat: a new reservation, or the finding that an
-        overdue job needs none. Only then may the pass pause, or it might never get further.
+        starving job needs none. Only then may the pass pause, or it might never get further.
         """
         entry, is_within_depth = self._jobs[self._planned]
         self._planned += 1
@@ -302,13 +311,13 @@ class BackfillPlanner:
                 entry.sort_key, list(reservation.by_node), reservation.start, reservation.end
             )
             timeline.reservations[job.id] = reservation
-        elif not is_within_depth:
+        elif not is_within_depth:  # the jobs within the depth come first, so only starving jobs will find this note
             self._unreservable[sched_class] = min(duration, unreservable)
             timeline.backfill.unreserved_jobs.add(job.id)
         return reservation
 
     def _start_at_depth(self, node_set: NodeSetQueue) -> float:
-        """The time by which `bf_plan_depth` reservations have started. An overdue job gets one only before that."""
+        """The time by which `bf_plan_depth` reservations have started. A starving job gets one only before that."""
         starts = self._starts[node_set]
         return starts[self._depth - 1] if len(starts) >= self._depth else inf
 
@@ -318,95 +327,6 @@ class _Gap(NamedTuple):
 
     selected: Selection | LimitViolation
     duration: float  # less than the job's time limit, if only --time-min lets it fit
-
-
-class _NoRoomCache:
-    """What one pass has found not to fit. A start or a reservation only takes room away, so the findings stay true."""
-
-    def __init__(self, cluster: ClusterState) -> None:
-        self.too_long: dict[SchedClass, float] = {}  # the shortest duration for which no job of the class has room
-        self.failed_windows: set[tuple[object, ...]] = set()
-        self._cluster = cluster
-
-    def note_too_long(self, sched_class: SchedClass, duration: float) -> None:
-        """A longer job of the same SchedClass cannot fit either, unless its owner may change what nodes offer it."""
-        if depends_only_on_times(self._cluster, sched_class):
-            self.too_long[sched_class] = min(duration, self.too_long.get(sched_class, inf))
-
-    def key_of(self, job_class: JobClass, window: AvailabilityWindow) -> tuple[object, ...]:
-        """Windows of any length offer the same if they overlap the same reservations and advance reservations."""
-        owner = job_class.key.owner if depends_on_owner(self._cluster, job_class.sched_class) else ()
-        return job_class.sched_class, window.access, owner, *window.backfill_reservations
-
-
-class _NodesWithRoom(dict[SchedClass, int]):
-    """A cache: for each class, its nodes that may have enough CPUs and GPUs free now; none if those are too few."""
-
-    def __init__(self, cluster: ClusterState) -> None:
-        self._node_table = cluster.node_table
-        self._by_size: dict[tuple[int, int], int] = {}
-
-    def __missing__(self, sched_class: SchedClass) -> int:
-        size = sched_class.min_cpus, sched_class.min_gpus
-        if size not in self._by_size:
-            self._by_size[size] = self._node_table.with_at_least(*size)
-        nodes = sched_class.nodes & self._by_size[size]
-        if nodes.bit_count() < sched_class.resolved.min_nodes:
-            nodes = 0
-        self[sched_class] = nodes
-        return nodes
-
-
-class _RetryFilter:
-    """Spares a pass the classes that found no room in the last pass, and for which nothing has changed since.
-
-    Invariant: such a class can start now only if it takes a node that has gained room since that pass began. A node
-    gains room when a job leaves it, or when a reservation on it is dropped. Licenses belong to no node, so a class that
-    needs them is always tried.
-    """
-
-    def __init__(self, progress: BackfillProgress) -> None:
-        """Takes over the nodes that have gained room so far. Those that gain some from here on are noted afresh."""
-        self._progress = progress
-        self._pass_number = progress.passes
-        self._gained_before_pass = progress.gained_room
-        self._gained = progress.gained_room  # and those that have gained room through this pass's own planning
-        self._exempt: list[JobClass] = []
-        progress.gained_room = NO_BITS
-
-    def applies_to(self, job_class: JobClass) -> bool:
-        return job_class.failed_in_pass == self._pass_number - 1 and job_class.sched_class.needs_no_licenses
-
-    def with_new_room(self, nodes: int) -> int:
-        return nodes & self._gained
-
-    def note_failure(self, job_class: JobClass) -> None:
-        job_class.failed_in_pass = self._pass_number
-
-    def exempt(self, job_class: JobClass) -> None:
-        """The class may have room, but a limit or a cutoff keeps it from that. So the next pass must try it again."""
-        self._exempt.append(job_class)
-
-    def after_planning(self) -> None:
-        """A new reservation may have displaced later ones, whose nodes have so gained room."""
-        self._gained |= self._progress.gained_room
-
-    def end_pass(self, paused: bool) -> None:
-        for job_class in self._exempt:
-            job_class.failed_in_pass = NOT_TRIED
-        if paused:  # the classes further down have not seen the new room
-            self._progress.gained_room |= self._gained
-
-    def has_unseen_room(self, planner_has_restarted: bool) -> bool:
-        """Whether a reservation that was dropped or moved may have left room for a class that the pass had passed.
-
-        Every class was tried on the nodes that had gained room before the pass, beside the reservations ahead of it.
-        That try still stands, unless the planner has restarted, and so may have moved those reservations.
-        """
-        unseen = self._progress.gained_room
-        if not planner_has_restarted:
-            unseen &= ~self._gained_before_pass
-        return bool(unseen)
 
 
 class _BackfillPass:
@@ -419,8 +339,8 @@ class _BackfillPass:
         self._progress = cluster.timeline.backfill
         self._queue = BackfillQueue(cluster)
         self._planner = BackfillPlanner(cluster, cluster.timeline)
-        self._no_room = _NoRoomCache(cluster)
-        self._retries = _RetryFilter(self._progress)
+        self._no_room = NoRoomCache(cluster)
+        self._retries = RetryFilter(self._progress)
         self._checked_for_age = 0  # how many of the entries
         self._progress.pass_due = False  # whatever changes from here on is for the next pass
 
@@ -429,10 +349,10 @@ class _BackfillPass:
         cluster = self._cluster
         queue = self._queue
         planner = self._planner
-        too_long = self._no_room.too_long
         retries = self._retries
-        nodes_with_room = _NodesWithRoom(cluster)
-        has_cutoffs = bool(queue.cutoffs) and len(cluster.queue.node_sets) > 1
+        nodes_with_room = NodesWithRoom(cluster)
+        # With one node set, every entry is ahead of the cutoff, until a start brings in the next job of a class.
+        may_pass_cutoff = bool(queue.cutoffs) and len(cluster.queue.node_sets) > 1
         # In a long queue, the classes that advance reservations keep out are blocked, to make way for those behind.
         blocks_excluded = bool(cluster.reservations.by_name) and len(queue.entries) >= cluster.settings.backfill_tries
         has_made_way = False
@@ -443,22 +363,20 @@ class _BackfillPass:
             job_class = entry.job_class
             sched_class = job_class.sched_class
             nodes = nodes_with_room[sched_class]
-            if has_cutoffs and (barred := nodes & queue.barred_nodes(entry.sort_key)):
+            if may_pass_cutoff and (barred := nodes & queue.barred_nodes(entry.sort_key)):
                 nodes &= ~barred
                 self._retries.exempt(job_class)
 
             # 1. Try to start the job, unless it is known not to fit.
-            may_have_room = nodes and (retries.with_new_room(nodes) or not retries.applies_to(job_class))
-            if may_have_room and (
-                job_class.key.min_duration < too_long.get(sched_class, inf) or entry.job_id in planner.entitled
-            ):
+            if nodes and self._is_worth_trying(entry, nodes):
                 started = self._try_to_start(entry, nodes)
                 if self.paused:
                     self.depth = queue.position(entry) + 1
                     break
                 if started:
-                    nodes_with_room = _NodesWithRoom(cluster)
+                    nodes_with_room = NodesWithRoom(cluster)
                     if job_class.head:
+                        may_pass_cutoff = bool(queue.cutoffs)
                         insort(queue.entries, QueueEntry(job_class.head, job_class), lo=queue.position(entry) + 1)
                 if started or not job_class.head:
                     continue
@@ -478,6 +396,13 @@ class _BackfillPass:
             self._progress.pass_due = True
         else:
             self._finish(has_made_way)
+
+    def _is_worth_trying(self, entry: QueueEntry, nodes: NodeBitmap) -> bool:
+        job_class = entry.job_class
+        if self._retries.applies_to(job_class) and not self._retries.with_new_room(nodes):
+            return False
+        # A job that is entitled in another partition may use its own reservation, which was in the other jobs' way.
+        return not self._no_room.is_too_long(job_class) or entry.job_id in self._planner.entitled
 
     def _finish(self, has_made_way: bool) -> None:
         timeline = self._cluster.timeline
@@ -502,7 +427,7 @@ class _BackfillPass:
                 return
         self._planner.add(entry)
 
-    def _try_to_start(self, entry: QueueEntry, nodes: int) -> bool:
+    def _try_to_start(self, entry: QueueEntry, nodes: NodeBitmap) -> bool:
         """Returns whether the job has started."""
         cluster = self._cluster
         job = cluster.jobs[entry.job_id]
@@ -514,8 +439,8 @@ class _BackfillPass:
 
         gap = self._find_gap(job, job_class, nodes)
         if gap:
-            # Overdue jobs may be many, so they get their reservations only when a job would otherwise pass them.
-            self._add_overdue_jobs_before(entry)
+            # Starving jobs may be many, so they get their reservations only when a job would otherwise pass them.
+            self._add_starving_jobs_ahead_of(entry)
             if self._planner.has_work:
                 gap = self._find_gap(job, job_class, nodes)
         if not gap:
@@ -524,7 +449,8 @@ class _BackfillPass:
             self._retries.exempt(job_class)
             return False
 
-        # An array stays in the queue, yet the start of its task may change what other classes wait for.
+        # An array stays in the queue when its task starts, so the queue notices nothing. Yet the start may fill its
+        # throttle, use up a limit or give others a victim, and the main pass must then look again.
         affects_other_classes = job.spec.array_throttle or len(cluster.queue.classes_of[job.id]) > 1
         if affects_other_classes or cluster.limits.active or cluster.settings.preempt_type:
             cluster.queue.changed = True
@@ -535,14 +461,14 @@ class _BackfillPass:
         self.paused = must_pause(cluster, self.starts) or self._planner.is_outdated_by_start(entry.job_id)
         return True
 
-    def _add_overdue_jobs_before(self, entry: QueueEntry) -> None:
+    def _add_starving_jobs_ahead_of(self, entry: QueueEntry) -> None:
         first = self._checked_for_age
         self._checked_for_age = self._queue.position(entry)
         for earlier in self._queue.entries[first : self._checked_for_age]:
-            if earlier.is_head and self._planner.is_overdue(earlier):
+            if earlier.is_head and self._planner.is_starving(earlier):
                 self._block_or_plan(earlier)
 
-    def _find_gap(self, job: Job, job_class: JobClass, nodes: int) -> _Gap | None:
+    def _find_gap(self, job: Job, job_class: JobClass, nodes: NodeBitmap) -> _Gap | None:
         """Makes the reservations of the jobs ahead, and then looks for room beside them."""
         cluster = self._cluster
         planner = self._planner
@@ -581,7 +507,7 @@ class _BackfillPass:
             yield from sorted((gap for gap in gaps if key.min_duration <= gap < key.duration), reverse=True)
 
     def _select(
-        self, job_class: JobClass, window: AvailabilityWindow, nodes: int
+        self, job_class: JobClass, window: AvailabilityWindow, nodes: NodeBitmap
     ) -> Selection | NoRoom | LimitViolation:
         """Calls `select`, unless the answer is known to be NoRoom."""
         key = self._no_room.key_of(job_class, window)
@@ -592,7 +518,7 @@ class _BackfillPass:
             self._no_room.failed_windows.add(key)
         return selected
 
-    def _may_fit_now(self, job_class: JobClass, window: AvailabilityWindow, nodes: int) -> bool:
+    def _may_fit_now(self, job_class: JobClass, window: AvailabilityWindow, nodes: NodeBitmap) -> bool:
         """Whether the job is new to backfill, or a part of it fits on some node that has gained room."""
         if not self._retries.applies_to(job_class):
             return True

@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import takewhile
 
 from batchyard.sched.lifecycle import arrays
-from batchyard.sched.model.bitmaps import ALL_BITS
+from batchyard.sched.model.bitmaps import ALL_BITS, NodeBitmap
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Selection
 from batchyard.sched.policy import limits
@@ -126,7 +126,7 @@ class DryRun:
                 selected = self._select(cluster.jobs[entry.job_id], entry.job_class, ALL_BITS, planner.reservations)
                 if not isinstance(selected, NoRoom):
                     return False
-            if planner.is_due(entry) or planner.is_overdue(entry):
+            if planner.is_due(entry) or planner.is_starving(entry):
                 if entry.job_id not in self._timeline.reservations:
                     if not self._budget.reservations or is_too_wide_to_plan(cluster, entry):
                         return False
@@ -141,7 +141,7 @@ class DryRun:
         return True
 
     def _select(
-        self, job: Job, job_class: JobClass, nodes: int, reservations: list[BackfillReservation]
+        self, job: Job, job_class: JobClass, nodes: NodeBitmap, reservations: list[BackfillReservation]
     ) -> Selection | NoRoom | LimitViolation:
         cluster = self._cluster
         sched_class = job_class.sched_class
@@ -149,7 +149,7 @@ class DryRun:
         window = AvailabilityWindow(cluster, job, sched_class, cluster.now, end, still_queued(cluster, reservations))
         return select(cluster, window, self._within_budget(sched_class, nodes & window.access.nodes))
 
-    def _within_budget(self, sched_class: SchedClass, nodes: int) -> int:
+    def _within_budget(self, sched_class: SchedClass, nodes: NodeBitmap) -> NodeBitmap:
         """Of many nodes that might have room, only the emptiest are offered."""
         nodes &= sched_class.nodes & self._cluster.node_table.with_at_least(sched_class.min_cpus, sched_class.min_gpus)
         enough = _EXTRA_NODES + 2 * max(sched_class.resolved.min_nodes, sched_class.resolved.tasks)

@@ -18,7 +18,7 @@ from operator import add, sub
 from msgspec import Struct
 
 from batchyard.sched.allocator.node_fit import NodeCapacity
-from batchyard.sched.model.bitmaps import ALL_BITS
+from batchyard.sched.model.bitmaps import ALL_BITS, NodeBitmap
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import Resources, Selection
 from batchyard.sched.policy import reservation_access
@@ -115,7 +115,7 @@ class _Release(Struct, order=True):
     """A time at which room may grow."""
 
     time: float
-    nodes: int  # on which it may then be enough
+    nodes: NodeBitmap  # on which it may then be enough
 
 
 def _releases(

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from batchyard.conf.values import hostlist
 from batchyard.sched.lifecycle import arrays, job_transitions, limit_enforcement, node_power, step_transitions
 from batchyard.sched.lifecycle.advance import is_settled, settle
+from batchyard.sched.model.bitmaps import NodeBitmap
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.resolved_request import ResolvedRequest
@@ -27,7 +28,7 @@ class NoRoom:
     """The resources or licenses that the job needs are not free throughout its window."""
 
 
-def select(cluster: ClusterState, window: AvailabilityWindow, nodes: int) -> Selection | NoRoom | LimitViolation:
+def select(cluster: ClusterState, window: AvailabilityWindow, nodes: NodeBitmap) -> Selection | NoRoom | LimitViolation:
     """Chooses the resources that the window's job would get on some of these nodes. Changes nothing."""
     selection = window.choose(nodes)
     if not selection:
@@ -107,7 +108,7 @@ def blocked_by_missing_nodes(cluster: ClusterState, job_class: JobClass) -> Bloc
     return Blocked(_reason_for_missing_nodes(cluster, job_class, suitable), NODES_CHANGED)
 
 
-def _reason_for_missing_nodes(cluster: ClusterState, job_class: JobClass, suitable: int) -> str:
+def _reason_for_missing_nodes(cluster: ClusterState, job_class: JobClass, suitable: NodeBitmap) -> str:
     sched_class = job_class.sched_class
     node_table = cluster.node_table
     usable = sched_class.nodes & node_table.usable

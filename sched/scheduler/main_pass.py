@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 from batchyard.sched.lifecycle import limit_enforcement, reservation_schedule
 from batchyard.sched.lifecycle.advance import is_settled
+from batchyard.sched.model.bitmaps import NodeBitmap
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.resources import Selection
@@ -144,7 +145,7 @@ class HeldResources:
             return bool(self.entries)
         return not self._license_names.isdisjoint(_license_names(job_class))
 
-    def nodes_open_to(self, job_class: JobClass) -> int:
+    def nodes_open_to(self, job_class: JobClass) -> NodeBitmap:
         if self.holds_licenses_of(job_class):
             return 0
         return job_class.node_set.nodes & self._cluster.node_table.usable & ~self.nodes
@@ -231,7 +232,9 @@ class _MainPass:
             job_class, PendingReason.LICENSES if window.lacks_licenses() else PendingReason.RESOURCES
         )
 
-    def _try_preemption(self, job: Job, entry: QueueEntry, window: AvailabilityWindow, nodes: int) -> _Outcome | None:
+    def _try_preemption(
+        self, job: Job, entry: QueueEntry, window: AvailabilityWindow, nodes: NodeBitmap
+    ) -> _Outcome | None:
         cluster = self._cluster
         choice = preempt.choose_victims(cluster, job, entry.job_class, nodes)
         if not choice:
@@ -264,7 +267,7 @@ class _MainPass:
             return Blocked(PendingReason.LICENSES, NEXT_PASS)
         return _HoldsNodes(reason)
 
-    def _record(self, entry: QueueEntry, outcome: _Outcome, usable: int) -> None:
+    def _record(self, entry: QueueEntry, outcome: _Outcome, usable: NodeBitmap) -> None:
         cluster = self._cluster
         self.depth += 1
         if isinstance(outcome, _HoldsNodes):

@@ -22,6 +22,7 @@ from msgspec.structs import replace
 from batchyard.sched.lifecycle import arrays, job_transitions, limit_enforcement, step_transitions
 from batchyard.sched.lifecycle.advance import is_settled, settle
 from batchyard.sched.lifecycle.notifications import WARNING_SIGNAL
+from batchyard.sched.model.bitmaps import NodeBitmap
 from batchyard.sched.model.calls import SignalScope
 from batchyard.sched.model.job import Job, JobState, Nomination
 from batchyard.sched.model.resources import Selection
@@ -42,7 +43,7 @@ _MAX_NOMINEES = 100  # every try at a start looks at them all
 # Preempting.
 
 
-def choose_victims(cluster: ClusterState, job: Job, job_class: JobClass, nodes: int) -> VictimChoice | None:
+def choose_victims(cluster: ClusterState, job: Job, job_class: JobClass, nodes: NodeBitmap) -> VictimChoice | None:
     """For a job that does not fit on these nodes as things are. No job is changed."""
     if not nodes or not preemption.preemptable_classes(cluster, job, job_class.sched_class):
         return None

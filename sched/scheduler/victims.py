@@ -16,7 +16,7 @@ from itertools import chain, combinations, islice
 from math import inf
 from typing import NamedTuple
 
-from batchyard.sched.model.bitmaps import ALL_BITS
+from batchyard.sched.model.bitmaps import ALL_BITS, NodeBitmap
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.resources import Selection
 from batchyard.sched.policy import preemption
@@ -63,7 +63,9 @@ class _VictimLoss(NamedTuple):
 class VictimSearch:
     """One search, for a job that does not fit on these nodes as things are. Without `may_evict` it only suspends."""
 
-    def __init__(self, cluster: ClusterState, job: Job, job_class: JobClass, nodes: int, may_evict: bool) -> None:
+    def __init__(
+        self, cluster: ClusterState, job: Job, job_class: JobClass, nodes: NodeBitmap, may_evict: bool
+    ) -> None:
         self.first_exemption_end = inf  # when PreemptExemptTime ends for a job that the search had to pass over
         self._cluster = cluster
         self._job = job
@@ -179,7 +181,7 @@ class VictimSearch:
                 best = next((each for each in cheaper if self._fit_without(each, node.bit)), best)
         return best
 
-    def _spare_victims(self, victims: Victims, nodes: int) -> Victims:
+    def _spare_victims(self, victims: Victims, nodes: NodeBitmap) -> Victims:
         """Spares each victim that the job can do without on these nodes, the costliest first."""
         for spared in self._costliest_first(victims):
             rest = {job_id: mode for job_id, mode in victims.items() if job_id != spared}
@@ -202,7 +204,7 @@ class VictimSearch:
         assumed = self._assumptions(victims)
         window = self._window(victims, assumed)
 
-        def still_fits(victim_nodes: int) -> bool:
+        def still_fits(victim_nodes: NodeBitmap) -> bool:
             if needs_every_node and not all(map(window.node_fit, cluster.node_table.in_order(victim_nodes))):
                 return False
             is_elsewhere = sched_class.needs_no_licenses and not victim_nodes
@@ -273,11 +275,11 @@ class VictimSearch:
     def _window_without(self, victims: Victims) -> AvailabilityWindow:
         return self._window(victims, self._assumptions(victims))
 
-    def _fit_without(self, victims: Victims, nodes: int = ALL_BITS) -> Selection | None:
+    def _fit_without(self, victims: Victims, nodes: NodeBitmap = ALL_BITS) -> Selection | None:
         assumed = self._assumptions(victims)
         return self._window(victims, assumed).choose(nodes & self._nodes_with_room(assumed))
 
-    def _nodes_with_room(self, gone: Iterable[int]) -> int:
+    def _nodes_with_room(self, gone: Iterable[int]) -> NodeBitmap:
         """The nodes that are worth a look: those that may have room now, and those of the jobs assumed gone."""
         cluster = self._cluster
         nodes = cluster.node_table.with_at_least(self._sched_class.min_cpus, self._sched_class.min_gpus)

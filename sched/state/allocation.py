@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from batchyard.sched.allocator.node_resources import NodeResources
+from batchyard.sched.model.bitmaps import NodeBitmap
 from batchyard.sched.model.step import Step, StepSpec
 
 
@@ -27,7 +28,7 @@ class StatRequest:
 class JobAllocation:
     """The nodes of a job, its steps, and the RPCs that wait on those."""
 
-    nodes: int = 0  # a bitmap
+    nodes: NodeBitmap = 0
     # What the job has on each node, and what its steps hold of that. It is filled in for the first step.
     node_resources: list[NodeResources] = field(default_factory=list)
     # The steps that have not finished, by step id.

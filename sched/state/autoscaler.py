@@ -6,7 +6,7 @@ from math import inf
 from typing import NamedTuple
 
 from batchyard.conf.records import Config, NodeConf, NodeType
-from batchyard.sched.model.bitmaps import union
+from batchyard.sched.model.bitmaps import NodeBitmap, union
 from batchyard.sched.model.elastic import StandingRequest
 from batchyard.sched.model.events import StoredState
 from batchyard.sched.state.node_table import NodeTable
@@ -56,10 +56,10 @@ class AutoscalerState:
     def backoff_of(self, type_name: str) -> LaunchBackoff:
         return self.backoffs.get(type_name) or LaunchBackoff()
 
-    def nodes_in_backoff(self, node_table: NodeTable, now: float) -> int:
+    def nodes_in_backoff(self, node_table: NodeTable, now: float) -> NodeBitmap:
         return union(node_table.of_type.get(name, 0) for name, backoff in self.backoffs.items() if backoff.until > now)
 
-    def nodes_lasting(self, node_table: NodeTable, now: float, duration: float) -> int:
+    def nodes_lasting(self, node_table: NodeTable, now: float, duration: float) -> NodeBitmap:
         """The nodes of the types that, once launched, would live long enough for a job of this duration."""
         nodes = 0
         for name, node_type in self.node_types.items():

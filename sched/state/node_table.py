@@ -22,7 +22,7 @@ from batchyard.conf.values.integers import integer_parameter
 from batchyard.conf.values.labels import ACCELERATOR, NODE, parse_selector
 from batchyard.sched.allocator.node_resources import NodeClass, NodeResources
 from batchyard.sched.allocator.switches import SwitchTree
-from batchyard.sched.model.bitmaps import ALL_BITS, lowest_bits, set_bits, union
+from batchyard.sched.model.bitmaps import ALL_BITS, NodeBitmap, lowest_bits, set_bits, union
 from batchyard.sched.model.node import NodeStatus, PowerState
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.state.node import Node, resolve_nodes
@@ -133,7 +133,7 @@ class NodeTable:
 
     # From names and labels to bitmaps, and back.
 
-    def bitmap_of(self, names: Iterable[str]) -> int:
+    def bitmap_of(self, names: Iterable[str]) -> NodeBitmap:
         """Unknown names are ignored."""
         return sum(self.nodes[name].bit for name in set(names) if name in self.nodes)
 
@@ -154,7 +154,7 @@ class NodeTable:
                 bitmap |= self.all_nodes
         return bitmap
 
-    def _dynamic_nodes_with(self, features: tuple[str, ...]) -> int:
+    def _dynamic_nodes_with(self, features: tuple[str, ...]) -> NodeBitmap:
         """The dynamic nodes that have any of the features."""
         bitmap = 0
         for node in self._dynamic_nodes:
@@ -215,14 +215,14 @@ class NodeTable:
 
     # Candidates for a job.
 
-    def with_jobs(self) -> int:
+    def with_jobs(self) -> NodeBitmap:
         return sum(node.bit for node in self.by_index if node.job_uids)
 
-    def with_at_least(self, cpus: int, devices: int) -> int:
+    def with_at_least(self, cpus: int, devices: int) -> NodeBitmap:
         """All the usable nodes that have this much free, and some that have more than half of it."""
         return self.usable & self._free_cpus.at_least(cpus) & self._free_devices.at_least(devices)
 
-    def apply_node_filters(self, nodes: int, constraint: str, end: float) -> int:
+    def apply_node_filters(self, nodes: NodeBitmap, constraint: str, end: float) -> NodeBitmap:
         """Leave out the nodes that would be gone by `end`, have the wrong features active, or may not be powered up."""
         for node in self._filtered_nodes:
             if 0 < node.status.lease_end < end:
@@ -236,7 +236,7 @@ class NodeTable:
             nodes = (nodes & ~self.idle_powered_off) | may_power_up
         return nodes
 
-    def in_order(self, nodes: int, first: int = 0, least_loaded: bool = False) -> Iterator[Node]:
+    def in_order(self, nodes: NodeBitmap, first: NodeBitmap = 0, least_loaded: bool = False) -> Iterator[Node]:
         """The nodes in the order in which a job should take them.
 
         Those in `first` come before the others. Then come the nodes that are up, that are coming up and that are off,

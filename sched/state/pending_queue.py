@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from batchyard.sched.model.bitmaps import NodeBitmap
 from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.state.sched_class import SchedClass
 
@@ -130,7 +131,7 @@ class QueueEntry(Struct, frozen=True, order=True):
 class NodeSetQueue:
     """The classes whose jobs could use the same set of nodes."""
 
-    def __init__(self, nodes: int) -> None:
+    def __init__(self, nodes: NodeBitmap) -> None:
         self.nodes = nodes
         self.class_count = 0  # blocked ones too
         self.heads: list[QueueEntry] = []  # of the classes that are not blocked, in order

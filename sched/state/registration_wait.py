@@ -6,6 +6,7 @@ back, jobs start only in order: there is no backfill, no new preemption, and no 
 
 from math import inf
 
+from batchyard.sched.model.bitmaps import NodeBitmap
 from batchyard.sched.model.node import PowerState
 from batchyard.sched.state.node import Node
 from batchyard.sched.state.node_table import NodeTable
@@ -19,7 +20,7 @@ class RegistrationWait:
         self.over = False
         self.deadline = inf  # when it ends, although some nodes are not back
         self._awaited: list[str] | None = None  # names of nodes; None until the first update
-        self._last_usable: int | None = None
+        self._last_usable: NodeBitmap | None = None
 
     def update(self, node_table: NodeTable, boot_time: float, now: float) -> None:
         """Called after each event, until the wait is over."""

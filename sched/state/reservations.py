@@ -14,7 +14,7 @@ from math import inf
 
 from batchyard.conf.records import Settings
 from batchyard.conf.values.times import REPEATS, next_occurrence
-from batchyard.sched.model.bitmaps import ALL_BITS
+from batchyard.sched.model.bitmaps import ALL_BITS, NodeBitmap
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.reservations import Reservation
 from batchyard.sched.model.resources import Resources
@@ -120,7 +120,7 @@ class ReservationAccess:
     Jobs that have the same access should get the same object, since backfill then tries only one of them.
     """
 
-    nodes: int = ALL_BITS
+    nodes: NodeBitmap = ALL_BITS
     withheld: dict[str, Resources] = field(default_factory=dict)  # from what is free; by node, or LICENSES
     maintenance: bool = False  # a MAINT reservation is among those in the way
 
@@ -145,7 +145,7 @@ class ReservationCache:
 class NodeReplacement:
     """What is needed to decide when to replace a reservation's nodes, and with which."""
 
-    last_usable: int  # the nodes that were usable at the last look
+    last_usable: NodeBitmap  # the nodes that were usable at the last look
     on_probation: int = 0  # nodes that have only just come back, and so replace no others yet
     probation_end: float = inf
     next_search: float = inf  # while nodes are to be replaced, the earliest time at which a job's change causes a try

@@ -8,7 +8,7 @@ from copy import copy
 from typing import NamedTuple
 
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.model.bitmaps import ALL_BITS, union
+from batchyard.sched.model.bitmaps import ALL_BITS, NodeBitmap, union
 from batchyard.sched.model.resolved_request import ResolvedRequest
 
 _LOG_LENGTH = 64  # a cache that has not looked at the log for more entries than this may have to start afresh
@@ -17,14 +17,14 @@ _LOG_LENGTH = 64  # a cache that has not looked at the log for more entries than
 class PlacementOption(NamedTuple):
     """One way to place a request, such as with its --prefer features, or only on GPUs that are shared already."""
 
-    nodes: int
+    nodes: NodeBitmap
     resolved: ResolvedRequest
 
 
 class IdleFit(NamedTuple):
     """An answer of `sched_classes.fits_within`: whether a request would fit on these nodes, were they idle."""
 
-    nodes: int
+    nodes: NodeBitmap
     fits: bool
 
 
@@ -35,13 +35,13 @@ class FreedNodeLog:
         self.position = 0  # how many entries there have ever been
         self._entries: list[int] = []  # the latest ones
 
-    def append(self, nodes: int) -> None:
+    def append(self, nodes: NodeBitmap) -> None:
         self.position += 1
         self._entries.append(nodes)
         if len(self._entries) > 2 * _LOG_LENGTH:
             del self._entries[:_LOG_LENGTH]
 
-    def freed_since(self, position: int) -> int:
+    def freed_since(self, position: int) -> NodeBitmap:
         """For an earlier position. If the log no longer reaches back so far, the answer is all nodes."""
         count = self.position - position
         return union(self._entries[-count:]) if count <= len(self._entries) else ALL_BITS
@@ -56,7 +56,7 @@ class FullNodeCache:
         self.nodes: dict[Hashable, int] = {}
         self._log_position = 0
 
-    def add(self, key: Hashable, nodes: int) -> None:
+    def add(self, key: Hashable, nodes: NodeBitmap) -> None:
         self.nodes[key] = self.nodes.get(key, 0) | nodes
 
     def catch_up(self, log: FreedNodeLog) -> None:
@@ -69,7 +69,7 @@ class FullNodeCache:
 
 class SchedClass:
     def __init__(
-        self, resolved: ResolvedRequest, partition: PartitionConf, options: list[PlacementOption], required: int
+        self, resolved: ResolvedRequest, partition: PartitionConf, options: list[PlacementOption], required: NodeBitmap
     ) -> None:
         self.resolved = resolved
         self.partition = partition.name
@@ -97,7 +97,7 @@ class SchedClass:
         return copied
 
     @property
-    def nodes_not_known_full(self) -> int:
+    def nodes_not_known_full(self) -> NodeBitmap:
         """An option that only joins shared GPUs is left out, since a later option has all its nodes."""
         options = (option for option in self.options if not option.resolved.rules.only_shared_gpus)
         return union(option.nodes & ~self.full_nodes.nodes.get(option.resolved, 0) for option in options)

@@ -13,7 +13,7 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from math import inf
 
-from batchyard.sched.model.bitmaps import union
+from batchyard.sched.model.bitmaps import NodeBitmap, union
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.state.pending_queue import JobClass, SortKey
 from batchyard.sched.state.sched_class import FreedNodeLog
@@ -32,7 +32,7 @@ class BackfillReservation:
     job_class: JobClass
     start: float
     end: float
-    nodes: int
+    nodes: NodeBitmap
     by_node: dict[str, Resources]  # by the name of the node, or LICENSES
     changes_when_made: int  # `Timeline.changes`
     nominated: bool = False  # it is a preemptor's nomination, which holds from now on and against every job
@@ -50,11 +50,11 @@ class BackfillProgress:
     passes: int = 0  # how many there have been
     last_pass_time: float = 0
     pass_due: bool = False
-    paused: bool = False  # the last pass stopped early, and the next one continues it
-    gained_room: int = 0  # the nodes that have gained room since the last pass
+    paused: bool = False  # the last pass stopped early
+    gained_room: NodeBitmap = 0  # the nodes that have gained room since the last pass
     renewal_time: float = inf  # when all reservations are made afresh, unless a pass comes first
     renewing: bool = False  # the paused pass is one that makes them all afresh
-    unreserved_jobs: set[int] = field(default_factory=set)  # overdue jobs that were found to need no reservation
+    unreserved_jobs: set[int] = field(default_factory=set)  # starving jobs that were found to need no reservation
     unreserved_since: float = 0  # when that set was last emptied
 
 
@@ -76,7 +76,7 @@ class Timeline:
         return scratch
 
     @property
-    def nominated_nodes(self) -> int:
+    def nominated_nodes(self) -> NodeBitmap:
         return union(nomination.nodes for nomination in self.nominations.values())
 
     def set_end(self, job_id: int, end: float, names: list[str]) -> None:
@@ -100,7 +100,7 @@ class Timeline:
                 self.drop_reservation(reservation.job)
                 self.backfill.pass_due = True
 
-    def note_freed(self, nodes: int) -> None:
+    def note_freed(self, nodes: NodeBitmap) -> None:
         self.backfill.gained_room |= nodes
         self.freed_log.append(nodes)
 

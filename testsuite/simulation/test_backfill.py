@@ -207,6 +207,19 @@ def test_no_job_passes_one_that_backfill_does_not_look_at():
     assert short.active
 
 
+def test_the_second_job_of_a_class_does_not_pass_one_that_backfill_does_not_look_at():
+    rig = RigWithoutHeartbeats("SchedulerParameters=bf_max_job_test=2\nNodeName=n1 CPUs=8")
+    rig.job(cpus_per_task=2, time_limit=HOUR)
+    blocker = rig.job(cpus_per_task=6, time_limit=HOUR)
+    rig.job(cpus_per_task=8, time_limit=HOUR)
+    first = rig.job(time_limit=60)
+    rig.job(cpus_per_task=8, time_limit=2 * HOUR)
+    second = rig.job(time_limit=60)
+    rig.finish(blocker.id)
+    rig.wait(0)
+    assert (first.active, second.active) == (True, False)
+
+
 def test_without_backfill_later_jobs_leave_the_licenses_that_an_earlier_one_waits_for():
     rig = Rig(backfill=False)
     first, _ = (submit(rig, HOUR, licenses=(Gres("cad", "", count),)) for count in (1, 3))

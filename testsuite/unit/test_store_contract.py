@@ -142,7 +142,7 @@ def test_a_commit_that_fails_stores_nothing(store, reopen):
     store.commit([], {})
     store = reopen()
     assert store.load() == StoredState()
-    assert store.read_job_log(job(1)) == []
+    assert store.read_job_events(job(1)) == []
     assert store.newest_change() == 0
 
 
@@ -228,7 +228,7 @@ def test_a_long_history_comes_in_pages_between_which_commits_may_go_on(store):
 def test_a_task_s_log_begins_with_the_submission_of_its_array(store):
     lines = [("submitted", 1), ("held", 1), ("started", 2), ("not about a job", 0), ("ended", 2)]
     store.commit([LogEvent(text, job_id, time) for time, (text, job_id) in enumerate(lines)], {})
-    log = store.read_job_log(job(2, array_id=1, task_id=0))
+    log = store.read_job_events(job(2, array_id=1, task_id=0))
     assert [(line.time, line.text) for line in log] == [(0, "submitted"), (2, "started"), (4, "ended")]
 
 

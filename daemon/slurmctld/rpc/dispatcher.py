@@ -153,4 +153,6 @@ class RpcDispatcher:
         elif isinstance(rpc, Query):
             parts = engine.core.answer_query(RpcReceived(rpc_id, caller, rpc), engine.clock.now())
             self._streamer.stream(rpc_id, rpc, parts)
+        # Otherwise the RPC is one that waits for the store. It stays open until the reload from the store disconnects
+        # its client, which then sends it again (fault_barrier.py).
         self.statistics.record(caller, rpc, time.monotonic() - began)

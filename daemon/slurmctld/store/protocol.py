@@ -60,7 +60,7 @@ class Store(Protocol):
     def latest_run(self, job_id: int) -> Job | None:
         """None if the store never had that job."""
 
-    def read_job_log(self, job: Job) -> list[JobLogLine]:
+    def read_job_events(self, job: Job) -> list[JobLogLine]:
         """The line of the job's submission, and then the latest of its other lines."""
 
     def look_up_purged_job(self, question: LookUpPurgedJob) -> PurgedJobInfo:

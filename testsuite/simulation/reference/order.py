@@ -11,7 +11,7 @@ from simulation.reference.rules import INSTANT, YEAR, FutureAllocation, licenses
 
 from batchyard.sched.state.timeline import LICENSES
 
-OVERDUE_AGE = 900
+STARVATION_AGE = 900
 
 
 class StartOrder:
@@ -187,7 +187,7 @@ class StartOrder:
             return inf
         progress = self.timeline.backfill
         was_found_to_need_none = entry.job.id in progress.unreserved_jobs and progress.unreserved_since < now
-        if entry.job.eligible_time + OVERDUE_AGE > now or was_found_to_need_none:
+        if entry.job.eligible_time + STARVATION_AGE > now or was_found_to_need_none:
             return 0
         return sorted(reserved_starts)[depth - 1] if len(reserved_starts) >= depth else inf
 

@@ -79,7 +79,7 @@ def _matching_runs(database: sqlite3.Connection, query: ListJobHistory) -> list[
     return sorted(database.execute(f"SELECT id, run FROM jobs WHERE {where}", values))
 
 
-def read_job_log(database: sqlite3.Connection, job: Job) -> list[JobLogLine]:
+def read_job_events(database: sqlite3.Connection, job: Job) -> list[JobLogLine]:
     """The submission of a task is filed under its array."""
     values = {"submitted_as": job.array_id or job.id, "job": job.id, "max_lines": _MAX_LOG_LINES}
     return [JobLogLine(time, text) for time, text in database.execute(_READ_LOG, values)]

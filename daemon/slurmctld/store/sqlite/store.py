@@ -123,8 +123,8 @@ class SqliteStore:
     def latest_run(self, job_id: int) -> Job | None:
         return job_records.latest_run(self.database, job_id)
 
-    def read_job_log(self, job: Job) -> list[JobLogLine]:
-        return history.read_job_log(self.database, job)
+    def read_job_events(self, job: Job) -> list[JobLogLine]:
+        return history.read_job_events(self.database, job)
 
     def look_up_purged_job(self, question: LookUpPurgedJob) -> PurgedJobInfo:
         with snapshot.as_store_error(self.path):
