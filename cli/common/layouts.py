@@ -172,7 +172,7 @@ def _parse_report_columns(word: str, table: FieldTable[R]) -> list[_ReportColumn
     """Reads one `NAME[%[-]WIDTH]` of --format. ALL stands for every field that Slurm has."""
     name, _, width = word.partition("%")
     if name.lower() == "all":
-        fields = [field for field in table if not field.extension]
+        fields = [field for field in table if not field.is_extension]
     else:
         found = table.find(name)
         fields = [found] if found else []

@@ -35,7 +35,7 @@ class Field(Struct, Generic[R], frozen=True):
     width: int = 0  # the default width in sacct's layout; negative to align left
     aliases: tuple[str, ...] = ()
     no_effect: bool = False  # the field has no meaning in batchyard, and is never set
-    extension: bool = False  # Slurm lacks the field, so it matches only when spelt in full
+    is_extension: bool = False  # Slurm lacks the field, so it matches only when spelt in full
 
     def value(self, row: R) -> Any:
         """The value, or None if it is not set."""
@@ -107,7 +107,7 @@ class FieldTable(Generic[R]):
         matches = [
             name
             for name, field in self._by_name.items()
-            if field.heading and (name == word or (name.startswith(word) and not field.extension))
+            if field.heading and (name == word or (name.startswith(word) and not field.is_extension))
         ]
         if not word or not matches:
             return None

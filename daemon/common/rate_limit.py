@@ -102,7 +102,7 @@ class _PartialRequest(NamedTuple):
     size: int  # the most that it can come to
 
 
-class _CompleteRequest(NamedTuple):
+class _QueuedRequest(NamedTuple):
     connection: RpcConnection
     size: int
     data: bytearray | None  # None while the kernel has the bytes; or else `size` bytes are reserved for it
@@ -124,7 +124,7 @@ class UserRateLimiter:
         self._ping = ping
         self._newest_silent: RpcConnection | None = None  # the newest connection, until its request begins to arrive
         self._partial: deque[_PartialRequest] = deque()  # waiting for memory
-        self._complete: deque[_CompleteRequest] = deque()  # waiting for a quantum
+        self._complete: deque[_QueuedRequest] = deque()  # waiting for a quantum
         self._hung_up: deque[RpcConnection] = deque()  # waiting to be closed
         self._slow_readers: dict[RpcConnection, None] = {}  # an ordered set; the oldest comes first
         self._reserved_bytes = 0
@@ -163,7 +163,7 @@ class UserRateLimiter:
         if size is None:
             return
         if len(start) >= size:
-            self._complete.append(_CompleteRequest(connection, size, None))
+            self._complete.append(_QueuedRequest(connection, size, None))
         else:
             self._partial.append(_PartialRequest(connection, size))
         self._advance()
@@ -198,7 +198,7 @@ class UserRateLimiter:
             elif len(data) >= size:
                 timeout.cancel()
                 connection.on_readable(None)
-                self._complete.append(_CompleteRequest(connection, request.size, data))
+                self._complete.append(_QueuedRequest(connection, request.size, data))
                 self._advance()
 
         def give_up() -> None:
@@ -211,7 +211,7 @@ class UserRateLimiter:
         timeout = self._loop.after(_READ_TIMEOUT, give_up)
         connection.on_readable(read_more)
 
-    def _hand_on(self, request: _CompleteRequest) -> None:
+    def _hand_on(self, request: _QueuedRequest) -> None:
         began = time.perf_counter()
         connection = request.connection
         if request.data is None:

@@ -279,7 +279,7 @@ class Controller:
         config = self.engine.config
         context = NodeContext(config.path, config.settings, os.path.join(config.settings.state_save_location, "hooks"))
         if self._spool:
-            self._spool.configure(context)
+            self._spool.switch_context(context)
         else:
             self._spool = Spool(self._loop, context, self._barrier.handle, self._register_own_spool)
         self._barrier.handle(self._spool.registration(NodeFacts()))

@@ -119,6 +119,7 @@ class NodeAgent(HostAgent):
         self._store_id = self._store_id_file.read_text(errors="replace") if self._store_id_file.exists() else ""
         self._controller_store_id = ""  # as the last RegistrationAck gave it
 
+        # The connection asks for a registration only from the loop, by when the spool exists.
         super().__init__(loop, config, name)
         self._spool = Spool(loop, self._context, self._controller.send, self._controller.register)
         self._gpu_monitor = GpuMonitor(loop, self._inventory, self._spool, self._context, self._controller.send)
@@ -237,7 +238,7 @@ class NodeAgent(HostAgent):
 
     def _renew_context(self, config: Config) -> None:
         self._context = make_context(config, self._name, self._inventory.devices)
-        self._spool.configure(self._context)
+        self._spool.switch_context(self._context)
 
 
 def _load_average() -> float:

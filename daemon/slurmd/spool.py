@@ -92,7 +92,7 @@ class Spool:
     def registration(self, facts: NodeFacts) -> NodeRegistered:
         return NodeRegistered(self._context.node, facts, self.running, tuple(self._ended.values()))
 
-    def configure(self, context: NodeContext) -> None:
+    def switch_context(self, context: NodeContext) -> None:
         """Later launches get the new context, from a new slurmstepd. The spool itself cannot move."""
         if context == self._context or context.spool != self._context.spool:
             return

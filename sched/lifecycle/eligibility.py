@@ -40,7 +40,11 @@ class QueueEntries(NamedTuple):
 
 
 def review(cluster: ClusterState, job: Job) -> float | None:
-    """Bring a pending job's reason and its place in the queue up to date. Return when to review it again."""
+    """Bring a pending job's reason and its place in the queue up to date. Return when to review it again.
+
+    This also ends a job that can no longer meet its deadline, cancels one whose dependency has failed if it asked for
+    that, and gives the job the time limit that it would have in its first partition.
+    """
     spec = job.spec
     latest_start = spec.deadline - (spec.time_min or spec.time_limit or 0) if spec.deadline else 0
     if latest_start and cluster.now >= latest_start:
@@ -179,8 +183,9 @@ def queue_entries(
         if switch_wait_end and not sched_class.fits_when_idle:  # only a will-run test gets here
             sched_class = sched_class_of(cluster, name, replace(request, switches=0), waived)
         time_limit = partitions.time_limit(spec, partition)
-        duration = time_limit + cluster.over_time_limit(name) if time_limit else FOREVER
-        min_duration = min(spec.time_min or duration, duration)
+        overrun = cluster.over_time_limit(name)
+        duration = time_limit + overrun if time_limit else FOREVER
+        min_duration = min(spec.time_min + overrun, duration) if spec.time_min else duration
         precedence = precedence_of(cluster, job, sched_class)
         priority = priority_in(cluster, job, partition)
         for variant in reservation_access.queued_sched_classes(cluster, job, sched_class):

@@ -175,7 +175,7 @@ def request_variables(request: ResourceRequest) -> Variables:
 def allocation_variables(job: Job) -> Variables:
     """The request and the counts of nodes and tasks, for a batch script or salloc's command."""
     request = job.spec.request
-    if _determines_task_count(request):
+    if _exports_ntasks(request):
         tasks_per_node = [on_node.tasks for on_node in job.placement]
         ntasks = sum(tasks_per_node)
     else:  # as many as would fit, which is what mpirun wants to know
@@ -242,7 +242,7 @@ def _count_variables(tasks_per_node: list[int], ntasks: int | None) -> Variables
     )
 
 
-def _determines_task_count(request: ResourceRequest) -> bool:
+def _exports_ntasks(request: ResourceRequest) -> bool:
     return bool(
         request.ntasks
         or request.layout

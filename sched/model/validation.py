@@ -65,7 +65,7 @@ def check_gres_counts(request: ResourceRequest) -> None:
     for total in reversed(request.gres_per_job):
         if total.count:
             _check_gres_total(request, total)
-    if any(item.count for item in request.gres_per_task) and not _determines_task_count(request):
+    if any(item.count for item in request.gres_per_task) and not _allows_gres_per_task(request):
         raise InvalidRequest(
             "Failed to validate job spec. "
             "--gpus-per-task or --tres-per-task used without either --gpus or -n/--ntasks is not allowed."
@@ -92,7 +92,7 @@ def _count_of(name: str, items: tuple[Gres, ...]) -> Amount:
     return sum(item.count for item in items if item.name == name)
 
 
-def _determines_task_count(request: ResourceRequest) -> bool:
+def _allows_gres_per_task(request: ResourceRequest) -> bool:
     if request.ntasks or request.gres_per_job or request.ntasks_per_node or request.ntasks_per_socket:
         return True
     return 0 < request.min_nodes == request.max_nodes

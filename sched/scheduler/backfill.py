@@ -17,7 +17,7 @@ B does not fit now, and gets a reservation on GPUs 0 to 2 from 10:00. C would fi
 have GPU 2 at 10:00. So C waits, and gets a reservation from 11:00. D ends by 09:00, so it starts now.
 
 Which jobs get a reservation (BackfillPlanner):
-- Among the jobs that could use the same nodes, the first `bf_plan_depth` do.
+- Among the jobs that could use the same nodes, the first `bf_plan_depth` do. That parameter is batchyard's own.
 - So does a starving job, one that has been eligible for STARVATION_AGE, unless `bf_plan_depth` jobs ahead of it are to
   start no later than it could. So a job without a reservation has moved up the queue by the time at which it could have
   started, and later jobs cannot pass it without bound.
@@ -217,7 +217,8 @@ class BackfillPlanner:
         self._jobs: list[_EntitledJob] = []  # in the order of the queue
         self._planned = 0  # how many of them `plan_next` has come to
         self._starts: dict[NodeSetQueue, list[float]] = defaultdict(list)  # of `reservations`, in order of time
-        self._unreservable: dict[SchedClass, float] = {}  # the shortest duration for which no reservation was found
+        # The shortest duration for which a starving job got no reservation in this pass. A longer one need not search.
+        self._unreservable: dict[SchedClass, float] = {}
 
     def is_due(self, entry: QueueEntry) -> bool:
         """Whether a job that cannot start is to be added at once: it is within the depth, or has a reservation."""
@@ -326,7 +327,7 @@ class _Gap(NamedTuple):
     """Room for a job from now on, beside the reservations."""
 
     selected: Selection | LimitViolation
-    duration: float  # less than the job's time limit, if only --time-min lets it fit
+    duration: float  # less than that of the job's class, if only --time-min lets it fit
 
 
 class _BackfillPass:
@@ -365,7 +366,7 @@ class _BackfillPass:
             nodes = nodes_with_room[sched_class]
             if may_pass_cutoff and (barred := nodes & queue.barred_nodes(entry.sort_key)):
                 nodes &= ~barred
-                self._retries.exempt(job_class)
+                self._retries.retry_next_pass(job_class)
 
             # 1. Try to start the job, unless it is known not to fit.
             if nodes and self._is_worth_trying(entry, nodes):
@@ -446,7 +447,7 @@ class _BackfillPass:
         if not gap:
             return False
         if isinstance(gap.selected, LimitViolation):
-            self._retries.exempt(job_class)
+            self._retries.retry_next_pass(job_class)
             return False
 
         # An array stays in the queue when its task starts, so the queue notices nothing. Yet the start may fill its
@@ -454,7 +455,9 @@ class _BackfillPass:
         affects_other_classes = job.spec.array_throttle or len(cluster.queue.classes_of[job.id]) > 1
         if affects_other_classes or cluster.limits.active or cluster.settings.preempt_type:
             cluster.queue.changed = True
-        shortened_limit = int(gap.duration) if gap.duration < job_class.key.duration else None
+        shortened_limit = None
+        if gap.duration < job_class.key.duration:
+            shortened_limit = int(gap.duration - cluster.over_time_limit(job_class.sched_class.partition))
         started = commit(cluster, entry, gap.selected, shortened_limit)
         started.backfilled = True
         self.starts += 1
@@ -476,7 +479,7 @@ class _BackfillPass:
             while planner.has_work and not self.paused:
                 has_progressed = planner.plan_next()
                 self.paused = has_progressed and cluster.time_slice.spent
-            self._retries.after_planning()
+            self._retries.note_displaced_reservations()
             if self.paused:
                 return None
         reservations = planner.reservations
@@ -493,7 +496,10 @@ class _BackfillPass:
         return None
 
     def _durations(self, job_class: JobClass) -> Iterator[float]:
-        """The job's time limit. With --time-min, then the whole minutes until each reservation, the longest first."""
+        """How long the job may hold its nodes, the longest first. Each duration is a time limit plus OverTimeLimit.
+
+        The first limit is the job's own. With --time-min, the others are the whole minutes until each reservation.
+        """
         cluster = self._cluster
         key = job_class.key
         yield key.duration
@@ -503,8 +509,10 @@ class _BackfillPass:
                 *reservation_access.upcoming_starts(cluster),
             ]
             overrun = cluster.over_time_limit(job_class.sched_class.partition)
-            gaps = {(start - cluster.now - overrun) // 60 * 60 for start in starts}
-            yield from sorted((gap for gap in gaps if key.min_duration <= gap < key.duration), reverse=True)
+            limits = {(start - cluster.now - overrun) // 60 * 60 for start in starts}
+            for limit in sorted(limits, reverse=True):
+                if key.min_duration <= limit + overrun < key.duration:
+                    yield limit + overrun
 
     def _select(
         self, job_class: JobClass, window: AvailabilityWindow, nodes: NodeBitmap

@@ -31,7 +31,7 @@ class NoRoomCache:
 
     def key_of(self, job_class: JobClass, window: AvailabilityWindow) -> tuple[object, ...]:
         """Windows of any length offer the same if they overlap the same reservations and advance reservations."""
-        owner = job_class.key.owner if depends_on_owner(self._cluster, job_class.sched_class) else ()
+        owner = job_class.key.policy_key if depends_on_owner(self._cluster, job_class.sched_class) else ()
         return job_class.sched_class, window.access, owner, *window.backfill_reservations
 
 
@@ -67,7 +67,7 @@ class RetryFilter:
         self._pass_number = progress.passes
         self._gained_before_pass = progress.gained_room
         self._gained = progress.gained_room  # and those that have gained room through this pass's own planning
-        self._exempt: list[JobClass] = []
+        self._to_retry: list[JobClass] = []
         progress.gained_room = NO_BITS
 
     def applies_to(self, job_class: JobClass) -> bool:
@@ -79,16 +79,16 @@ class RetryFilter:
     def note_failure(self, job_class: JobClass) -> None:
         job_class.failed_in_pass = self._pass_number
 
-    def exempt(self, job_class: JobClass) -> None:
+    def retry_next_pass(self, job_class: JobClass) -> None:
         """The class may have room, but a limit or a cutoff keeps it from that. So the next pass must try it again."""
-        self._exempt.append(job_class)
+        self._to_retry.append(job_class)
 
-    def after_planning(self) -> None:
+    def note_displaced_reservations(self) -> None:
         """A new reservation may have displaced later ones, whose nodes have so gained room."""
         self._gained |= self._progress.gained_room
 
     def end_pass(self, paused: bool) -> None:
-        for job_class in self._exempt:
+        for job_class in self._to_retry:
             job_class.failed_in_pass = NOT_TRIED
         if paused:  # the classes further down have not seen the new room
             self._progress.gained_room |= self._gained

@@ -278,7 +278,7 @@ class PreemptionTracker(Subsystem):
         if job.nomination or job.id in self._state.nominees:
             self._track_nominee(job)
         if job.suspend_time or job.id in self._suspended:
-            self._track_suspension(job)
+            self._replan_after_suspension(job)
         if job.start_time and (self._cluster.settings.preempt_type or job.preempt_time):
             self._track_running_job(job)
             self._track_victim(job)
@@ -305,7 +305,7 @@ class PreemptionTracker(Subsystem):
             if not job.active and (cluster.limits.active or job.spec.array_throttle):  # it has counted as running
                 cluster.queue.unblock()
 
-    def _track_suspension(self, job: Job) -> None:
+    def _replan_after_suspension(self, job: Job) -> None:
         """Backfill takes no account of a suspended job's CPUs, which may be kept for it until it resumes or ends."""
         cluster = self._cluster
         if job.state is JobState.SUSPENDED:

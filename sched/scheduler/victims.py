@@ -7,7 +7,8 @@ as gone too, or every pass would preempt more.
 Method: a job that fits on one node gets the cheapest set of victims among the nodes that are compared. Any other job
 takes the cheapest nodes until it fits, and then spares each victim on them that it can do without.
 
-Invariant: the set of victims is minimal, and for a job on one node it is optimal within the bounded search.
+Invariant: the job fits without the victims. Their set is minimal, unless the final check of `_spare_victims_in_place`
+fails, and for a job on one node it is optimal within the bounded search.
 """
 
 from bisect import bisect_left, bisect_right
@@ -72,7 +73,7 @@ class VictimSearch:
         self._sched_class = job_class.sched_class
         self._duration = job_class.key.duration
         self._may_evict = may_evict
-        self._class_priorities = preemption.preemptable_classes(cluster, job, job_class.sched_class)
+        self._priority_by_preemption_class = preemption.preemptable_classes(cluster, job, job_class.sched_class)
         self._losses: dict[int, _VictimLoss] = {}  # a cache, by job id
         ends = cluster.timeline.ends
         past_their_end = (job_id for _, job_id in islice(ends, bisect_right(ends, (cluster.now, inf))))
@@ -148,7 +149,7 @@ class VictimSearch:
     def _preemptable_nodes(self) -> Iterator[_PreemptableNode]:
         """The nodes that the job names come first, and then those of the jobs in the lowest preemption classes."""
         cluster = self._cluster
-        lowest_first = sorted(self._class_priorities, key=self._class_priorities.__getitem__)
+        lowest_first = sorted(self._priority_by_preemption_class, key=self._priority_by_preemption_class.__getitem__)
         job_ids = (job_id for name in lowest_first for job_id in cluster.preemption.running.get(name, ()))
         unseen = self._nodes
         for nodes in chain([self._sched_class.required], (cluster.allocations[job_id].nodes for job_id in job_ids)):
@@ -190,7 +191,11 @@ class VictimSearch:
         return victims
 
     def _spare_victims_in_place(self, victims: Victims) -> Victims | None:
-        """As `_spare_victims`, on the nodes that the job would get. Mostly a victim's own nodes decide."""
+        """As `_spare_victims`, on the nodes that the job would get, and without the allocator where that is possible.
+
+        The shortcuts look only at a victim's own nodes, so the result is checked once as a whole. If the job does not
+        fit then, no victim is spared.
+        """
         cluster = self._cluster
         sched_class = self._sched_class
         selection = self._fit_without(victims)
@@ -198,6 +203,7 @@ class VictimSearch:
             return None
         nodes = cluster.node_table.bitmap_of(allocation.node for allocation in selection.placement)
         needs_every_node = len(selection.placement) == sched_class.resolved.min_nodes
+        # If every node takes the same fixed part of the job, the job fits as long as each node has room for that part.
         each_node_decides = (
             needs_every_node and sched_class.resolved.nothing_to_divide and sched_class.needs_no_licenses
         )
@@ -207,6 +213,7 @@ class VictimSearch:
         def still_fits(victim_nodes: NodeBitmap) -> bool:
             if needs_every_node and not all(map(window.node_fit, cluster.node_table.in_order(victim_nodes))):
                 return False
+            # A victim that has none of these nodes can only have been in the way of the job's licenses.
             is_elsewhere = sched_class.needs_no_licenses and not victim_nodes
             return each_node_decides or is_elsewhere or bool(window.choose(nodes))
 
@@ -230,7 +237,7 @@ class VictimSearch:
         cluster = self._cluster
         if not victim.active or victim.grace_end_time:
             return None
-        if preemption.preemption_class(cluster, victim) not in self._class_priorities:
+        if preemption.preemption_class(cluster, victim) not in self._priority_by_preemption_class:
             return None
         mode = preemption.preempt_mode(cluster, victim, self._job)
         if mode is None:
@@ -249,7 +256,10 @@ class VictimSearch:
         return not spec.deadline or self._cluster.now + self._seconds_to_leave([victim.id]) < last_start
 
     def _seconds_to_leave(self, evicted: list[int]) -> float:
-        """The longest wait for these victims, and for the jobs that are leaving already."""
+        """The longest wait for these victims, and for the jobs that are leaving already.
+
+        With nobody to evict, the job is taken to start now: the main pass tries it afresh when the others have left.
+        """
         cluster = self._cluster
         if not evicted:
             return 0
@@ -266,7 +276,7 @@ class VictimSearch:
         }
 
     def _window(self, victims: Victims, assumed: dict[int, Assume]) -> AvailabilityWindow:
-        """It lasts until the job's end after the longest wait for the victims, so that no reservation is met then."""
+        """It includes the longest wait for the victims, so that a late start runs into no advance reservation."""
         now = self._cluster.now
         wait = self._seconds_to_leave([job_id for job_id, mode in victims.items() if mode is not PreemptMode.SUSPEND])
         end = now + wait + self._duration
@@ -311,7 +321,7 @@ class VictimSearch:
     def _add_loss(self, job_id: int) -> _VictimLoss:
         job = self._cluster.jobs[job_id]
         loss = self._losses[job_id] = _VictimLoss(
-            class_priority=self._class_priorities[preemption.preemption_class(self._cluster, job)],
+            class_priority=self._priority_by_preemption_class[preemption.preemption_class(self._cluster, job)],
             gpus=sum(gres.gpus for allocation in job.placement for gres in allocation.gres),
             cpus=sum(allocation.cpu_count for allocation in job.placement),
             elapsed=job.elapsed(self._cluster.now),

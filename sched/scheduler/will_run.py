@@ -71,7 +71,7 @@ class StartEstimator:
     def _search(self, job: Job, entry: QueueEntry) -> BackfillReservation | None:
         """What is free only shrinks, so a job starts no sooner than an earlier one that is alike and no longer."""
         key = entry.job_class.key
-        alike = self._searched[key.sched_class, key.owner]
+        alike = self._searched[key.sched_class, key.policy_key]
         not_before = max((each.start for each in alike if each.job_class.key.duration <= key.duration), default=0)
         ahead = [each for each in self.reservations() if each.end > not_before]
         reservation = earliest_reservation(self._cluster, job, entry, ahead, not_before)

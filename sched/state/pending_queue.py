@@ -48,9 +48,9 @@ class Blocked(NamedTuple):
 
 class JobClassKey(NamedTuple):
     sched_class: SchedClass
-    duration: float  # the longest that a job may hold its nodes
-    min_duration: float  # less than that, with --time-min
-    owner: tuple[object, ...]  # all else that policies tell jobs apart by, such as the user, account and QOS
+    duration: float  # the longest that a job may hold its nodes: its time limit and OverTimeLimit
+    min_duration: float  # the same for its --time-min, if it has one
+    policy_key: tuple[object, ...]  # all else that policies tell jobs apart by, such as the user, account and QOS
 
 
 class JobClass:

@@ -207,6 +207,19 @@ def test_no_job_passes_one_that_backfill_does_not_look_at():
     assert short.active
 
 
+@pytest.mark.parametrize(("time_min", "given"), [(10, 55), (56, None)])
+def test_a_shortened_job_leaves_room_for_its_overrun_and_never_gets_more_than_it_asked_for(time_min, given):
+    """The wide jobs have reservations from 85 and from 110 minutes, and every job may overrun by 30."""
+    rig = RigWithoutHeartbeats("OverTimeLimit=30\nNodeName=n[1-2] CPUs=8")
+    rig.job(nodelist=("n1",), cpus_per_task=4, time_limit=55 * 60)
+    rig.job(nodelist=("n2",), cpus_per_task=8, time_limit=80 * 60)
+    rig.job(nodelist=("n1",), cpus_per_task=8, time_limit=HOUR)
+    rig.job(cpus_per_task=8, min_nodes=1, nodelist=("n2",), time_limit=HOUR)
+    flexible = rig.job(time_limit=HOUR, time_min=time_min * 60)
+    rig.wait(0)
+    assert (flexible.time_limit // 60 if flexible.active else None) == given
+
+
 def test_the_second_job_of_a_class_does_not_pass_one_that_backfill_does_not_look_at():
     rig = RigWithoutHeartbeats("SchedulerParameters=bf_max_job_test=2\nNodeName=n1 CPUs=8")
     rig.job(cpus_per_task=2, time_limit=HOUR)

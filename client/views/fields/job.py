@@ -267,11 +267,11 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     Field("WCKey", "WCKEY", lambda v: v.job.spec.wckey, "w"),
     Field("WorkDir", "WORK_DIR", lambda v: v.job.spec.work_dir, "Z"),
     # Slurm lacks these.
-    Field("Devices", "DEVICES", lambda v: format_devices_by_node(v.job.placement), extension=True),
-    Field("Fallback", "FALLBACK", lambda v: ";".join(f"'{each}'" for each in v.request.select[1:]), extension=True),
-    Field("GpuMem", "GPU_MEM", lambda v: _size_text(v, v.request.gpu_memory or None), extension=True),
-    Field("Placement", "PLACEMENT", lambda v: v.request.placement, extension=True),
-    Field("Select", "SELECT", lambda v: "".join(v.request.select[:1]), extension=True),
+    Field("Devices", "DEVICES", lambda v: format_devices_by_node(v.job.placement), is_extension=True),
+    Field("Fallback", "FALLBACK", lambda v: ";".join(f"'{each}'" for each in v.request.select[1:]), is_extension=True),
+    Field("GpuMem", "GPU_MEM", lambda v: _size_text(v, v.request.gpu_memory or None), is_extension=True),
+    Field("Placement", "PLACEMENT", lambda v: v.request.placement, is_extension=True),
+    Field("Select", "SELECT", lambda v: "".join(v.request.select[:1]), is_extension=True),
     # Only `scontrol show job` and JSON have these.
     duration_field("FallbackAfter", "", lambda v: v.job.spec.fallback_after or None),
     Field("Switches", "", _switches),
@@ -344,7 +344,7 @@ STEP_FIELDS: FieldTable[StepView] = FieldTable(
     Field("UserID", "UID", lambda v: v.parent.job.owner.uid, "U"),
     Field("UserName", "USER", lambda v: v.parent.user, "u"),
     # Slurm lacks this.
-    Field("Devices", "DEVICES", lambda v: format_devices_by_node(v.step.placement), extension=True),
+    Field("Devices", "DEVICES", lambda v: format_devices_by_node(v.step.placement), is_extension=True),
     # Only `scontrol show step` has these.
     Field("Dist", "", lambda v: None if v.is_batch else v.distribution),
     Field("NodeCount", "", lambda v: v.node_count),

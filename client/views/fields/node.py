@@ -108,14 +108,14 @@ NODE_FIELDS: FieldTable[NodeView] = FieldTable(
     Field("Version", "VERSION", lambda v: SLURM_VERSION if v.is_registered else None, "v", "N/A"),
     Field("Weight", "WEIGHT", lambda v: v.node.conf.weight, "w"),
     # Slurm lacks these.
-    Field("Devices", "DEVICES", lambda v: format_devices(v.node.used_gres), extension=True),
-    Field("GpuMem", "GPU_MEM", _gpu_memory, extension=True),
-    Field("Labels", "LABELS", lambda v: format_labels(v.labels), extension=True),
-    Field("Enforces", "ENFORCES", _enforced_constraints, extension=True),
-    Field("GresUsedOutside", "GRES_USED_OUTSIDE", _devices_used_outside, extension=True),
-    Field("WithdrawnGres", "WITHDRAWN_GRES", _withdrawn_devices, extension=True),
-    Field("NodeType", "NODE_TYPE", lambda v: v.node.conf.type, extension=True),
-    TimeField("LeaseEnd", "LEASE_END", lambda v: v.node.status.lease_end or None, extension=True),
+    Field("Devices", "DEVICES", lambda v: format_devices(v.node.used_gres), is_extension=True),
+    Field("GpuMem", "GPU_MEM", _gpu_memory, is_extension=True),
+    Field("Labels", "LABELS", lambda v: format_labels(v.labels), is_extension=True),
+    Field("Enforces", "ENFORCES", _enforced_constraints, is_extension=True),
+    Field("GresUsedOutside", "GRES_USED_OUTSIDE", _devices_used_outside, is_extension=True),
+    Field("WithdrawnGres", "WITHDRAWN_GRES", _withdrawn_devices, is_extension=True),
+    Field("NodeType", "NODE_TYPE", lambda v: v.node.conf.type, is_extension=True),
+    TimeField("LeaseEnd", "LEASE_END", lambda v: v.node.status.lease_end or None, is_extension=True),
     # Only `scontrol show node` and JSON have these.
     Field("AllocTRES", "", lambda v: SizeFormat().tres(v.used_tres), unset=""),
     Field("Arch", "", lambda v: v.node.facts.arch),
@@ -202,7 +202,7 @@ def _as_group_field(
         order=order,
         aliases=field.aliases,
         no_effect=field.no_effect,
-        extension=field.extension,
+        is_extension=field.is_extension,
     )
 
 
