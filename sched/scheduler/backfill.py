@@ -176,6 +176,15 @@ class BackfillQueue:
     def position(self, entry: QueueEntry) -> int:
         return bisect_left(self.entries, entry)
 
+    def add_next_job(self, started: QueueEntry) -> None:
+        """After a start, the new head of that class joins the entries further down, unless it is behind its cutoff."""
+        job_class = started.job_class
+        if not job_class.head:
+            return
+        own_cutoffs = (each for each in self.cutoffs if each.job_class.node_set is job_class.node_set)
+        if not any(cutoff.sort_key < job_class.head for cutoff in own_cutoffs):
+            insort(self.entries, QueueEntry(job_class.head, job_class), lo=self.position(started) + 1)
+
     def barred_nodes(self, sort_key: SortKey) -> NodeBitmap:
         """The nodes that a job with this key may not take, because an earlier job that is left out could use them."""
         nodes = 0
@@ -351,17 +360,19 @@ class _BackfillPass:
         queue = self._queue
         planner = self._planner
         retries = self._retries
+        pass_number = self._progress.passes
+        reservations = cluster.timeline.reservations
         nodes_with_room = NodesWithRoom(cluster)
-        # With one node set, every entry is ahead of the cutoff, until a start brings in the next job of a class.
+        # No entry is behind the cutoff of its own node set, so it takes two of those for a cutoff to matter.
         may_pass_cutoff = bool(queue.cutoffs) and len(cluster.queue.node_sets) > 1
         # In a long queue, the classes that advance reservations keep out are blocked, to make way for those behind.
         blocks_excluded = bool(cluster.reservations.by_name) and len(queue.entries) >= cluster.settings.backfill_tries
         has_made_way = False
 
-        for entry in queue.entries:  # after a start, the next job of that class is inserted further down
-            if not entry.is_head:  # an earlier start has blocked its class, or taken its job
-                continue
+        for entry in queue.entries:  # which grow after a start
             job_class = entry.job_class
+            if job_class.head != entry.sort_key:  # an earlier start has blocked its class, or taken its job
+                continue
             sched_class = job_class.sched_class
             nodes = nodes_with_room[sched_class]
             if may_pass_cutoff and (barred := nodes & queue.barred_nodes(entry.sort_key)):
@@ -369,22 +380,21 @@ class _BackfillPass:
                 self._retries.retry_next_pass(job_class)
 
             # 1. Try to start the job, unless it is known not to fit.
-            if nodes and self._is_worth_trying(entry, nodes):
+            if nodes and retries.may_have_room(job_class, nodes) and not self._is_too_long(entry):
                 started = self._try_to_start(entry, nodes)
                 if self.paused:
                     self.depth = queue.position(entry) + 1
                     break
                 if started:
                     nodes_with_room = NodesWithRoom(cluster)
-                    if job_class.head:
-                        may_pass_cutoff = bool(queue.cutoffs)
-                        insort(queue.entries, QueueEntry(job_class.head, job_class), lo=queue.position(entry) + 1)
+                    queue.add_next_job(entry)
                 if started or not job_class.head:
                     continue
 
             # 2. The job must wait, and may be due a reservation.
-            retries.note_failure(job_class)
-            if planner.is_due(entry):
+            job_class.failed_in_pass = pass_number
+            # This is `planner.is_due(entry)`, whose call alone would cost 4% of a full cluster's scheduling.
+            if job_class.node_set not in planner.depth_reached or entry.sort_key.job_id in reservations:
                 self._block_or_plan(entry)
             elif blocks_excluded and (
                 blocked := reservation_access.block_if_excluded(cluster, cluster.jobs[entry.job_id], job_class)
@@ -398,12 +408,10 @@ class _BackfillPass:
         else:
             self._finish(has_made_way)
 
-    def _is_worth_trying(self, entry: QueueEntry, nodes: NodeBitmap) -> bool:
-        job_class = entry.job_class
-        if self._retries.applies_to(job_class) and not self._retries.with_new_room(nodes):
-            return False
-        # A job that is entitled in another partition may use its own reservation, which was in the other jobs' way.
-        return not self._no_room.is_too_long(job_class) or entry.job_id in self._planner.entitled
+    def _is_too_long(self, entry: QueueEntry) -> bool:
+        """Whether a job with the same request has found no room in this pass, even for as short a time."""
+        # A job that is entitled in another partition may use its own reservation, which was in the other job's way.
+        return self._no_room.is_too_long(entry.job_class) and entry.sort_key.job_id not in self._planner.entitled
 
     def _finish(self, has_made_way: bool) -> None:
         timeline = self._cluster.timeline
@@ -530,5 +538,5 @@ class _BackfillPass:
         """Whether the job is new to backfill, or a part of it fits on some node that has gained room."""
         if not self._retries.applies_to(job_class):
             return True
-        gained = self._retries.with_new_room(nodes) & ~window.exhausted_nodes()
+        gained = nodes & self._retries.gained & ~window.exhausted_nodes()
         return gained.bit_count() > _FEW_NODES or any(map(window.node_fit, self._cluster.node_table.in_order(gained)))

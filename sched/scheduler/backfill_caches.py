@@ -64,20 +64,17 @@ class RetryFilter:
     def __init__(self, progress: BackfillProgress) -> None:
         """Takes over the nodes that have gained room so far. Those that gain some from here on are noted afresh."""
         self._progress = progress
-        self._pass_number = progress.passes
+        self._last_pass = progress.passes - 1
         self._gained_before_pass = progress.gained_room
-        self._gained = progress.gained_room  # and those that have gained room through this pass's own planning
+        self.gained = progress.gained_room  # and those that have gained room through this pass's own planning
         self._to_retry: list[JobClass] = []
         progress.gained_room = NO_BITS
 
     def applies_to(self, job_class: JobClass) -> bool:
-        return job_class.failed_in_pass == self._pass_number - 1 and job_class.sched_class.needs_no_licenses
+        return job_class.failed_in_pass == self._last_pass and job_class.sched_class.needs_no_licenses
 
-    def with_new_room(self, nodes: NodeBitmap) -> NodeBitmap:
-        return nodes & self._gained
-
-    def note_failure(self, job_class: JobClass) -> None:
-        job_class.failed_in_pass = self._pass_number
+    def may_have_room(self, job_class: JobClass, nodes: NodeBitmap) -> bool:
+        return bool(nodes & self.gained) or not self.applies_to(job_class)
 
     def retry_next_pass(self, job_class: JobClass) -> None:
         """The class may have room, but a limit or a cutoff keeps it from that. So the next pass must try it again."""
@@ -85,13 +82,13 @@ class RetryFilter:
 
     def note_displaced_reservations(self) -> None:
         """A new reservation may have displaced later ones, whose nodes have so gained room."""
-        self._gained |= self._progress.gained_room
+        self.gained |= self._progress.gained_room
 
     def end_pass(self, paused: bool) -> None:
         for job_class in self._to_retry:
             job_class.failed_in_pass = NOT_TRIED
         if paused:  # the classes further down have not seen the new room
-            self._progress.gained_room |= self._gained
+            self._progress.gained_room |= self.gained
 
     def has_unseen_room(self, planner_has_restarted: bool) -> bool:
         """Whether a reservation that was dropped or moved may have left room for a class that the pass had passed.

@@ -1,5 +1,6 @@
 """The autoscaler: one decision in the pure core, and a launch by the local provider."""
 
+import gc
 import random
 import statistics
 import subprocess
@@ -55,6 +56,7 @@ def _time_decision(jobs, sizes):
         spec = JobSpec(request=request(rng, sizes), time_limit=3600 * rng.randint(1, 4))
         owner = Identity(1000 + rng.randrange(10), 1000)
         core.handle(events.RpcReceived(number, owner, calls.SubmitJob(b"%d" % number, spec)), now)
+    gc.collect()  # or a full collection of the queue may fall within the decision, and double its time
     began = time.process_time()
     decision = finish(decide(core.cluster, ()))
     return 1000 * (time.process_time() - began), sum(launch.nodes.bit_count() for launch in decision.launches)
