@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 from batchyard.client.transport.codec import MAX_MESSAGE, MalformedMessage, encode_into
 from batchyard.client.transport.loop import Callback, EventLoop, do_nothing
 
+# Connections that wait to be accepted. socket.SOMAXCONN would not do: it is fixed when Python is built, as low as 128.
+LISTEN_BACKLOG = 4096
+
 _LENGTH = struct.Struct("!I")
 _UCRED = struct.Struct("iII")
 _SO_PEERGROUPS = 59
@@ -67,7 +70,7 @@ def listen(address: str | bytes) -> socket.socket:
     except OSError:
         sock.close()
         raise
-    sock.listen(socket.SOMAXCONN)
+    sock.listen(LISTEN_BACKLOG)
     return sock
 
 

@@ -7,13 +7,13 @@ from typing import TypeAlias
 import zmq
 from zmq.utils import z85
 
+from batchyard.client.transport.channel import LISTEN_BACKLOG
 from batchyard.client.transport.codec import MAX_MESSAGE
 from batchyard.client.transport.loop import EventLoop
 
 ZmqSocket: TypeAlias = "zmq.Socket[bytes]"
 ZmqContext: TypeAlias = "zmq.Context[ZmqSocket]"
 
-BACKLOG = 4096  # connections that wait to be accepted
 KEEPALIVE_IDLE = 60  # seconds
 KEEPALIVE_INTERVAL = 10  # seconds
 
@@ -83,7 +83,7 @@ def server_socket(context: ZmqContext, loop: EventLoop, secret: bytes, client_ke
     raw.zap_domain = b"batchyard"
     raw.router_mandatory = True  # sending to a peer that is not connected fails
     raw.router_handover = True  # a peer that connects again takes over from its old connection
-    raw.backlog = BACKLOG
+    raw.backlog = LISTEN_BACKLOG
     return raw
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import zmq
 
 from batchyard.client.transport import curve
+from batchyard.client.transport.channel import LISTEN_BACKLOG
 from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.records import Config
 from batchyard.daemon.common import link
@@ -91,6 +92,6 @@ def _listen(address: str) -> socket.socket:
     host = "0.0.0.0" if host == "*" else host.strip("[]")
     family, _, _, _, socket_address = socket.getaddrinfo(host, port)[0]
     is_ipv6 = family == socket.AF_INET6
-    listener = socket.create_server(socket_address, family=family, backlog=curve.BACKLOG, dualstack_ipv6=is_ipv6)
+    listener = socket.create_server(socket_address, family=family, backlog=LISTEN_BACKLOG, dualstack_ipv6=is_ipv6)
     listener.setblocking(False)
     return listener
