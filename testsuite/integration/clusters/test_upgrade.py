@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import sysconfig
 import tomllib
 import venv
@@ -46,6 +47,8 @@ class Installation:
 @pytest.fixture
 def installation(monkeypatch):
     """The release, with a cluster of two nodes running on it."""
+    if sys.version_info >= (3, 14):
+        pytest.skip(f"the release, commit {RELEASE}, does not start on Python 3.14")
     archive = subprocess.run(f"git archive {RELEASE}", shell=True, cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip(f"needs git, and a clone that has commit {RELEASE}")
