@@ -68,6 +68,10 @@ def new_token() -> bytes:
     return os.urandom(12)
 
 
+class _Disconnected(Unreachable):
+    """A daemon took the connection, and ended it before the last response. A controller that reloads does that."""
+
+
 class RpcClient:
     """Every method raises Refused, or its subclass Unreachable."""
 
@@ -151,10 +155,11 @@ class RpcClient:
             try:
                 with connect_to_local_daemon(self.conf) as sock:
                     return list(self._exchange(sock, frame))
-            except Unreachable:
+            except Unreachable as failure:
                 if deadline is None:  # from the first failure, so that a wait for a paused controller does not count
                     deadline = time.monotonic() + self.retry_seconds
-                if not self._waits_for_controller or time.monotonic() >= deadline or not os.path.exists(self.conf):
+                may_answer_later = self._waits_for_controller or isinstance(failure, _Disconnected)
+                if not may_answer_later or time.monotonic() >= deadline or not os.path.exists(self.conf):
                     raise
             time.sleep(_RETRY_INTERVAL)
 
@@ -175,7 +180,7 @@ class RpcClient:
         except TimeoutError:
             raise Refused("Socket timed out on send/recv operation") from None
         except (OSError, EOFError, MalformedMessage):
-            raise Unreachable("the controller is not running, or this host cannot reach it") from None
+            raise _Disconnected("the controller is not running, or this host cannot reach it") from None
 
 
 class Subscription:
