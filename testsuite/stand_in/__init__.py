@@ -72,7 +72,7 @@ class Machine:
     def plug(self, gpus):
         """Sets the handles of the GPUs that NVML lists, in order."""
         self.gpus = gpus
-        self.tell(0, gpus=gpus)
+        self.tell(0, cards=gpus)
 
     def nvidia(self, name, uuid, minor, **facts):
         """Adds a GPU. Gives its handle, which is also its PCI bus."""

@@ -1,6 +1,6 @@
 /* A stand-in for libnvidia-ml.so.1. Every answer is a file, read anew at each call:
  *
- *   $BATCHYARD_SYSROOT/nvml/0/gpus     the handles of the GPUs, in order
+ *   $BATCHYARD_SYSROOT/nvml/0/cards    the handles of the GPUs, in order
  *   $BATCHYARD_SYSROOT/nvml/0/hang     while it is there, counting blocks, after leaving "hung" beside it
  *   $BATCHYARD_SYSROOT/nvml/0/init     the code with which nvmlInit fails
  *   $BATCHYARD_SYSROOT/nvml/H/FACT     a fact of the handle H; one that has no file is not supported
@@ -61,10 +61,10 @@ static int member(handle h, const char *fact, unsigned place, handle *out) {
 }
 
 int nvmlInitWithFlags(unsigned flags) {
-    char gpus[1024];
+    char cards[1024];
     unsigned status;
     if (!number(0, "init", 0, &status)) return status;
-    return text(0, "gpus", gpus, sizeof gpus) ? DRIVER_NOT_LOADED : SUCCESS;
+    return text(0, "cards", cards, sizeof cards) ? DRIVER_NOT_LOADED : SUCCESS;
 }
 
 int nvmlDeviceGetCount_v2(unsigned *count) {
@@ -72,11 +72,11 @@ int nvmlDeviceGetCount_v2(unsigned *count) {
     unsigned ignored;
     if (!text(0, "hang", word, sizeof word)) fclose(open_fact(0, "hung", "w"));
     while (!text(0, "hang", word, sizeof word)) usleep(20000);
-    for (*count = 0; !number(0, "gpus", *count, &ignored);) ++*count;
+    for (*count = 0; !number(0, "cards", *count, &ignored);) ++*count;
     return SUCCESS;
 }
 
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, handle *h) { return member(0, "gpus", index, h); }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, handle *h) { return member(0, "cards", index, h); }
 int nvmlDeviceGetName(handle h, char *out, unsigned size) { return text(h, "name", out, size); }
 int nvmlDeviceGetUUID(handle h, char *out, unsigned size) { return text(h, "uuid", out, size); }
 int nvmlDeviceGetMinorNumber(handle h, unsigned *out) { return number(h, "minor", 0, out); }
