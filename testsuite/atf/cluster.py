@@ -1,6 +1,5 @@
 """The private cluster of the current test module."""
 
-import os
 import re
 import signal
 from pathlib import Path
@@ -118,8 +117,13 @@ def daemon_pid(node=None):
 
 
 def kill_daemon(node=None):
-    process = psutil.Process(daemon_pid(node))
-    os.kill(process.pid, signal.SIGKILL)
+    end_process(daemon_pid(node), signal.SIGKILL)
+
+
+def end_process(pid, signal_number):
+    """Returns when it has exited, which is a little after a daemon removes its pid file."""
+    process = psutil.Process(pid)
+    process.send_signal(signal_number)
 
     def has_exited():
         try:

@@ -34,8 +34,8 @@ def start(options=""):
 def stop(*daemons):
     for daemon in daemons:
         pid_file = Path(f"c/run/{daemon}.pid")
-        os.kill(int(pid_file.read_text()), signal.SIGTERM)
-        atf.repeat_until(pid_file.exists, lambda there: not there, fatal=True)
+        atf.cluster.end_process(int(pid_file.read_text()), signal.SIGTERM)
+        assert not pid_file.exists()
 
 
 def gated(name, options="", then="true"):
