@@ -136,7 +136,8 @@ def _select_rows(
     rows = []
     shown_by_depth: list[bool] = []  # whether each association on the way down to the current one is shown
     for assoc in shares.associations:
-        is_shown = (not users or assoc.user in users) if assoc.user else not only_users
+        is_wanted_user = not users or assoc.user in users
+        is_shown = is_wanted_user if assoc.user else not only_users
         if accounts and assoc.account not in accounts:
             is_shown = False
         del shown_by_depth[assoc.depth :]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from batchyard.cli.sacctmgr.rows import AccountingView, SacctmgrRow
+from batchyard.cli.sacctmgr.rows import SacctmgrRow, SacctmgrView
 from batchyard.cli.sacctmgr.syntax import LEGACY_KEYS
 from batchyard.client.views.field import Field, FieldTable
 from batchyard.client.views.resources import SizeFormat
@@ -25,7 +25,7 @@ def _row_field(name: str, heading: str, width: int, get: Callable[[SacctmgrRow],
 
 
 def _record_field(
-    name: str, heading: str, width: int, record_name: str, get: Callable[[Any, AccountingView], Any]
+    name: str, heading: str, width: int, record_name: str, get: Callable[[Any, SacctmgrView], Any]
 ) -> Field[SacctmgrRow]:
     """A field of one of the row's records, such as its "association". It is blank in a row that lacks that record."""
 
@@ -37,7 +37,7 @@ def _record_field(
 
 
 def _association_field(
-    name: str, heading: str, width: int, get: Callable[[Association, AccountingView], Any]
+    name: str, heading: str, width: int, get: Callable[[Association, SacctmgrView], Any]
 ) -> Field[SacctmgrRow]:
     return _record_field(name, heading, width, "association", get)
 
@@ -46,7 +46,7 @@ def _qos_field(name: str, heading: str, width: int, get: Callable[[Qos], Any]) -
     return _record_field(name, heading, width, "qos", lambda qos, _: get(qos))
 
 
-def _local_cluster_field(name: str, width: int, get: Callable[[AccountingView], Any]) -> Field[SacctmgrRow]:
+def _local_cluster_field(name: str, width: int, get: Callable[[SacctmgrView], Any]) -> Field[SacctmgrRow]:
     """It is blank for any other cluster, of which nothing but the name is known."""
     return _association_field(
         name, name, width, lambda root, view: get(view) if root.cluster == view.local_cluster else None
@@ -64,7 +64,7 @@ def _limit_fields(names: Collection[str], record_name: str) -> list[Field[Sacctm
 
 
 def _limit_field(name: str, record_name: str) -> Field[SacctmgrRow]:
-    def get(record: Association | Qos, _: AccountingView) -> Any:
+    def get(record: Association | Qos, _: SacctmgrView) -> Any:
         limit = record.limits.get(name)
         if not limit:
             return None
@@ -95,7 +95,7 @@ def _legacy_field(name: str, record_name: str) -> Field[SacctmgrRow]:
     else:
         min_width = 8
 
-    def get(record: Association | Qos, _: AccountingView) -> Any:
+    def get(record: Association | Qos, _: SacctmgrView) -> Any:
         return record.limits.get(legacy.limit, {}).get(legacy.tres)
 
     return _record_field(name, heading, max(len(heading), min_width), record_name, get)
@@ -146,7 +146,7 @@ def _account_flags(row: SacctmgrRow) -> str:
     return "UsersAreCoords" if account and account.users_coordinate else ""
 
 
-def _qos_ids(association: Association, view: AccountingView) -> str:
+def _qos_ids(association: Association, view: SacctmgrView) -> str:
     known = view.database.qos
     return ",".join(map(str, sorted(known[name].id for name in association.qos if name in known)))
 

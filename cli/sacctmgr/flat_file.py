@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from batchyard.cli.common.interactive import CommandSession, match_abbreviation
 from batchyard.cli.sacctmgr.edits import commit, parse_edit
-from batchyard.cli.sacctmgr.rows import AccountingView
+from batchyard.cli.sacctmgr.rows import SacctmgrView
 from batchyard.cli.sacctmgr.syntax import unquote
 from batchyard.client.errors import Failure
 from batchyard.client.values import parse_text
@@ -73,7 +73,7 @@ def _parse_arguments(words: Sequence[str], keys: Sequence[str]) -> dict[str, str
 
 def dump(session: CommandSession, words: Sequence[str]) -> None:
     arguments = _parse_arguments(words, ("Cluster", "File"))
-    view = AccountingView(session.context())
+    view = SacctmgrView(session.context())
     cluster = parse_text(arguments.get("Cluster", "")).lower()
     if not cluster:
         raise Failure("We need a cluster to dump")

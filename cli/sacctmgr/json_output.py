@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from batchyard.cli.sacctmgr.fields import RPC_VERSION
-from batchyard.cli.sacctmgr.rows import AccountingView, SacctmgrRow
+from batchyard.cli.sacctmgr.rows import SacctmgrRow, SacctmgrView
 from batchyard.client.views.data_parser.document import JsonObject
 from batchyard.conf.values import hostlist
 from batchyard.sched.model.accounts import PARENT_SHARES, Association, Limits
@@ -86,7 +86,7 @@ def _number_or_unlimited(value: Any) -> JsonObject:
     return {"set": True, "infinite": False, "number": value}
 
 
-def _dump_tres(view: AccountingView, counts: TresCounts) -> list[JsonObject]:
+def _dump_tres(view: SacctmgrView, counts: TresCounts) -> list[JsonObject]:
     dumped = []
     for tres, count in counts.items():
         tres_type, _, name = tres.partition("/")
@@ -94,7 +94,7 @@ def _dump_tres(view: AccountingView, counts: TresCounts) -> list[JsonObject]:
     return dumped
 
 
-def _dump_limits(view: AccountingView, limits: Limits, paths: dict[str, str]) -> JsonObject:
+def _dump_limits(view: SacctmgrView, limits: Limits, paths: dict[str, str]) -> JsonObject:
     dumped: JsonObject = {}
     for name, path in paths.items():
         *outer_keys, last_key = path.split(".")

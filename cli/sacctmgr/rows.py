@@ -25,7 +25,7 @@ from batchyard.sched.state.accounting_database import AccountingDatabase, is_lis
 _FIRST_OTHER_TRES_ID = 1001  # as in Slurm, for those that are not built in
 
 
-class AccountingView:
+class SacctmgrView:
     """A copy of the accounting database, and how the switches of one listing have it shown."""
 
     def __init__(self, context: CommandContext, switches: Collection[str] = ()) -> None:
@@ -115,7 +115,7 @@ class AccountingView:
 class SacctmgrRow:
     """One line of a listing. It has the records that its entity has; under WithAssoc, an association too."""
 
-    view: AccountingView
+    view: SacctmgrView
     association: Association | None = None
     account: Account | None = None
     user: User | None = None
@@ -124,7 +124,7 @@ class SacctmgrRow:
     depth: int = 0  # under Tree
 
 
-def association_rows(view: AccountingView, where: Where) -> list[SacctmgrRow]:
+def association_rows(view: SacctmgrView, where: Where) -> list[SacctmgrRow]:
     chosen = _select_in_tree_order(view, view.database.associations.values(), where)
     if "Tree" not in view.switches:
         return [SacctmgrRow(view, view.as_shown(association)) for association in chosen]
@@ -137,25 +137,25 @@ def association_rows(view: AccountingView, where: Where) -> list[SacctmgrRow]:
     return rows
 
 
-def cluster_rows(view: AccountingView, where: Where) -> list[SacctmgrRow]:
+def cluster_rows(view: SacctmgrView, where: Where) -> list[SacctmgrRow]:
     return [SacctmgrRow(view, root) for root in _select_in_tree_order(view, view.database.root_associations(), where)]
 
 
-def account_rows(view: AccountingView, where: Where) -> list[SacctmgrRow]:
+def account_rows(view: SacctmgrView, where: Where) -> list[SacctmgrRow]:
     rows = {account.name: SacctmgrRow(view, account=account) for account in select_accounts(view.database, where)}
     return _join_associations(view, where, Account, rows)
 
 
-def user_rows(view: AccountingView, where: Where) -> list[SacctmgrRow]:
+def user_rows(view: SacctmgrView, where: Where) -> list[SacctmgrRow]:
     rows = {user.name: SacctmgrRow(view, user=user) for user in select_users(view.database, where)}
     return _join_associations(view, where, User, rows)
 
 
-def qos_rows(view: AccountingView, where: Where) -> list[SacctmgrRow]:
+def qos_rows(view: SacctmgrView, where: Where) -> list[SacctmgrRow]:
     return [SacctmgrRow(view, qos=qos) for qos in select_qos(view.database, where)]
 
 
-def tres_rows(view: AccountingView, where: Where) -> list[SacctmgrRow]:
+def tres_rows(view: SacctmgrView, where: Where) -> list[SacctmgrRow]:
     table = []
     for tres, tres_id in view.tres_ids.items():
         tres_type, _, name = tres.partition("/")
@@ -163,7 +163,7 @@ def tres_rows(view: AccountingView, where: Where) -> list[SacctmgrRow]:
     return _matching_rows(view, table, where)
 
 
-def wckey_rows(view: AccountingView, where: Where) -> list[SacctmgrRow]:
+def wckey_rows(view: SacctmgrView, where: Where) -> list[SacctmgrRow]:
     """A user's WCKeys hold on every cluster."""
     users = select_users(view.database, ())
     table: list[dict[str, str]] = []
@@ -173,7 +173,7 @@ def wckey_rows(view: AccountingView, where: Where) -> list[SacctmgrRow]:
     return _matching_rows(view, table, where)
 
 
-def _select_in_tree_order(view: AccountingView, among: Iterable[Association], where: Where) -> list[Association]:
+def _select_in_tree_order(view: SacctmgrView, among: Iterable[Association], where: Where) -> list[Association]:
     """Apply the conditions and the switches. An account's users come before its sub-accounts."""
     database = view.database
     on_account = [condition for condition in where if condition.key == "Account"]
@@ -188,9 +188,7 @@ def _select_in_tree_order(view: AccountingView, among: Iterable[Association], wh
     return sorted(chosen, key=lambda each: (each.cluster, view.account_path(each), each.user, each.partition))
 
 
-def _join_associations(
-    view: AccountingView, where: Where, kind: type, rows: dict[str, SacctmgrRow]
-) -> list[SacctmgrRow]:
+def _join_associations(view: SacctmgrView, where: Where, kind: type, rows: dict[str, SacctmgrRow]) -> list[SacctmgrRow]:
     """Apply the conditions on associations to the rows of accounts or users (`kind`), which are given by name.
 
     Under WithAssoc, each gets a row for every association that matches. Otherwise those are kept that have one.
@@ -210,7 +208,7 @@ def _join_associations(
     return joined
 
 
-def _matching_rows(view: AccountingView, table: list[dict[str, str]], where: Where) -> list[SacctmgrRow]:
+def _matching_rows(view: SacctmgrView, table: list[dict[str, str]], where: Where) -> list[SacctmgrRow]:
     wanted = {condition.key: names_under(where, condition.key) for condition in where}
     matching = (values for values in table if all(values[key] in names for key, names in wanted.items()))
     return [SacctmgrRow(view, values=values) for values in matching]

@@ -7,7 +7,7 @@ from batchyard.cli.common.console import write_lines
 from batchyard.cli.common.interactive import CommandSession, match_abbreviation
 from batchyard.cli.common.layouts import ReportLayout
 from batchyard.cli.sacctmgr import fields, json_output, rows
-from batchyard.cli.sacctmgr.rows import AccountingView, SacctmgrRow
+from batchyard.cli.sacctmgr.rows import SacctmgrRow, SacctmgrView
 from batchyard.cli.sacctmgr.syntax import parse_option, resolve_key, split_clauses
 from batchyard.client.errors import Failure
 from batchyard.client.views.escaping import printable
@@ -28,7 +28,7 @@ class _DefaultColumns(NamedTuple):
 class _EntityListing(NamedTuple):
     """How one kind of entity is listed."""
 
-    rows: Callable[[AccountingView, Where], list[SacctmgrRow]]
+    rows: Callable[[SacctmgrView, Where], list[SacctmgrRow]]
     fields: FieldTable[SacctmgrRow]
     name_key: str  # the key that Name=, and a word without a key, stand for
     conditions: Collection[str]
@@ -158,7 +158,7 @@ def show_entities(session: CommandSession, entity: str, words: Sequence[str]) ->
         switches.add("WithAssociations")
     where = [parse_option(word, listing.conditions, listing.name_key, "Unknown condition") for word in clauses.where]
 
-    view = AccountingView(session.context(), switches)
+    view = SacctmgrView(session.context(), switches)
     listed = listing.rows(view, where)
     if "json" in session.values:
         write_lines(view.context.json_lines(session.argv, json_output.dump_rows(entity, listed)))

@@ -55,7 +55,7 @@ _ALIASES: dict[str, tuple[str, ...]] = {
 }
 
 
-class LegacyKey(NamedTuple):
+class TresLimitAlias(NamedTuple):
     """What a key from before there were TRES stands for."""
 
     limit: str
@@ -63,19 +63,19 @@ class LegacyKey(NamedTuple):
 
 
 LEGACY_KEYS = {
-    "GrpCPUs": LegacyKey("GrpTRES", "cpu"),
-    "GrpCPUMins": LegacyKey("GrpTRESMins", "cpu"),
-    "GrpCPURunMins": LegacyKey("GrpTRESRunMins", "cpu"),
-    "GrpMemory": LegacyKey("GrpTRES", "mem"),
-    "GrpNodes": LegacyKey("GrpTRES", "node"),
-    "MaxCPUsPerJob": LegacyKey("MaxTRES", "cpu"),
-    "MaxCPUMinsPerJob": LegacyKey("MaxTRESMins", "cpu"),
-    "MaxNodesPerJob": LegacyKey("MaxTRES", "node"),
-    "MinCPUsPerJob": LegacyKey("MinTRES", "cpu"),
-    "MaxCPUsPerUser": LegacyKey("MaxTRESPerUser", "cpu"),
-    "MaxCPUsPU": LegacyKey("MaxTRESPerUser", "cpu"),
-    "MaxNodesPerUser": LegacyKey("MaxTRESPerUser", "node"),
-    "MaxNodesPU": LegacyKey("MaxTRESPerUser", "node"),
+    "GrpCPUs": TresLimitAlias("GrpTRES", "cpu"),
+    "GrpCPUMins": TresLimitAlias("GrpTRESMins", "cpu"),
+    "GrpCPURunMins": TresLimitAlias("GrpTRESRunMins", "cpu"),
+    "GrpMemory": TresLimitAlias("GrpTRES", "mem"),
+    "GrpNodes": TresLimitAlias("GrpTRES", "node"),
+    "MaxCPUsPerJob": TresLimitAlias("MaxTRES", "cpu"),
+    "MaxCPUMinsPerJob": TresLimitAlias("MaxTRESMins", "cpu"),
+    "MaxNodesPerJob": TresLimitAlias("MaxTRES", "node"),
+    "MinCPUsPerJob": TresLimitAlias("MinTRES", "cpu"),
+    "MaxCPUsPerUser": TresLimitAlias("MaxTRESPerUser", "cpu"),
+    "MaxCPUsPU": TresLimitAlias("MaxTRESPerUser", "cpu"),
+    "MaxNodesPerUser": TresLimitAlias("MaxTRESPerUser", "node"),
+    "MaxNodesPU": TresLimitAlias("MaxTRESPerUser", "node"),
 }
 _UNSUPPORTED = {
     **dict.fromkeys(("Federation", "FedState", "Features", "WithFed"), "there are no federations"),

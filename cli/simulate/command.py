@@ -8,7 +8,7 @@ from msgspec import json
 
 from batchyard.cli.common.console import write_lines
 from batchyard.cli.simulate import report
-from batchyard.cli.simulate.replay import Replay
+from batchyard.cli.simulate.replay import TraceReplay
 from batchyard.cli.simulate.trace import read_trace
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
@@ -31,6 +31,6 @@ def simulate(trace: str, conf: str, live_accounts: bool, as_json: bool) -> None:
     gc.freeze()  # or every collection would walk the whole trace
     hidden = not sys.stderr.isatty()
     with click.progressbar(length=len(jobs), label="Jobs", file=sys.stderr, hidden=hidden, update_min_steps=50) as bar:
-        result = Replay(config, stored, bar.update).run(jobs)
+        result = TraceReplay(config, stored, bar.update).run(jobs)
     summary = report.summarize(result, config)
     write_lines([json.format(json.encode(summary)).decode()] if as_json else report.format_report(summary))

@@ -87,7 +87,7 @@ def _simulated_config(config: Config) -> Config:
     return replace(config, settings=settings, nodes=nodes, node_types=())
 
 
-class Replay:
+class TraceReplay:
     def __init__(self, config: Config, stored: events.StoredState, progress: Callable[[int], object]) -> None:
         """`progress` is called with 1 for each job that is finished or refused."""
         config = _simulated_config(config)

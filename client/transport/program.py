@@ -1,11 +1,11 @@
-"""What a step runs, and how: its Program, and the Payload that carries that to the nodes."""
+"""What a step runs, and how: its Program, and the LaunchPayload that carries that to the nodes."""
 
 from typing import NamedTuple
 
 from batchyard.conf.records import Record
 
 
-class Payload(NamedTuple):
+class LaunchPayload(NamedTuple):
     """The blobs of a submission or of a step, in the order in which they are sent and stored."""
 
     program: bytes  # an encoded Program
@@ -13,7 +13,7 @@ class Payload(NamedTuple):
     script: bytes = b""  # only a batch job has one
 
     @classmethod
-    def of(cls, blobs: tuple[bytes, ...]) -> "Payload":
+    def of(cls, blobs: tuple[bytes, ...]) -> "LaunchPayload":
         """A client may have sent more blobs than a node reads."""
         return cls(*blobs[: len(cls._fields)])
 

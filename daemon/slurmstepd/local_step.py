@@ -18,7 +18,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from batchyard.client.transport.codec import decoder
-from batchyard.client.transport.program import Payload, Program
+from batchyard.client.transport.program import LaunchPayload, Program
 from batchyard.conf import accelerators
 from batchyard.conf.records import Device
 from batchyard.conf.values.binding import parse_cpu_binding, parse_tres_binding
@@ -69,12 +69,12 @@ class LocalStep:
             self.program = Program(work_dir=b"/")
             self.tasks = [self._hook_task()]
         elif self.is_batch:
-            payload = Payload.of(launch.blobs)
+            payload = LaunchPayload.of(launch.blobs)
             self.script = payload.script
             self.program = _decode_program(payload.program)
             self.tasks = [self._batch_task(self._node_environment(payload.environment))]
         else:
-            payload = Payload.of(launch.blobs)
+            payload = LaunchPayload.of(launch.blobs)
             self.program = _decode_program(payload.program)
             self.tasks = self._srun_tasks(self._node_environment(payload.environment))
 

@@ -13,10 +13,11 @@ from typing import NamedTuple
 from batchyard.conf.records import Amount
 from batchyard.conf.values.constraint import parse_constraint
 from batchyard.conf.values.gres import GPU
+from batchyard.conf.values.integers import divide_rounding_up
 from batchyard.sched.allocator.failure import FEATURES, Shortage
 from batchyard.sched.allocator.gres import GresSource, gres_source
 from batchyard.sched.allocator.node_resources import NodeResources
-from batchyard.sched.model.resolved_request import GresRequest, ResolvedRequest, ceil_div
+from batchyard.sched.model.resolved_request import GresRequest, ResolvedRequest
 from batchyard.sched.model.resources import Resources
 
 
@@ -138,7 +139,7 @@ class FootprintTable:
             implied.append(gres.per_job)
         implied += [gres.per_node, gres.per_socket * sockets, gres.per_task * tasks]
         if gres.name == GPU and request.ntasks_per_gpu:
-            implied.append(ceil_div(tasks, request.ntasks_per_gpu))
+            implied.append(divide_rounding_up(tasks, request.ntasks_per_gpu))
         return max(implied)
 
     def _cpus_for(self, tasks: int, gpus: Amount) -> int:
@@ -147,14 +148,14 @@ class FootprintTable:
         for_tasks = (1 if request.overcommit else tasks) * (request.cpus_per_task or 1)
         cpus = max(for_tasks, ceil(gpus * request.cpus_per_gpu), request.min_cpus)
         if rules.max_mem_per_cpu and not request.mem_per_cpu:
-            cpus = max(cpus, ceil_div(self.memory_for(0, gpus), rules.max_mem_per_cpu))
+            cpus = max(cpus, divide_rounding_up(self.memory_for(0, gpus), rules.max_mem_per_cpu))
 
-        units = ceil_div(cpus, self.cpus_per_unit)
+        units = divide_rounding_up(cpus, self.cpus_per_unit)
         if self.by_core and request.ntasks_per_core and not request.overcommit:
-            units = max(units, ceil_div(tasks, request.ntasks_per_core))
+            units = max(units, divide_rounding_up(tasks, request.ntasks_per_core))
         if rules.by_socket:
             units_per_socket = max(1, self.units_of(self._node_class.sockets[0]).bit_count())
-            units = ceil_div(units, units_per_socket) * units_per_socket
+            units = divide_rounding_up(units, units_per_socket) * units_per_socket
         if rules.whole_cpus:
             units = max(units, self.units_of(self._total.cpus).bit_count())
         return units * self.cpus_per_unit

@@ -13,13 +13,14 @@ from msgspec.structs import replace
 
 from batchyard.conf.records import Amount
 from batchyard.conf.values.gres import SHARED_GRES
+from batchyard.conf.values.integers import divide_rounding_up
 from batchyard.sched.allocator.affinity import GresAffinity
 from batchyard.sched.allocator.cpu_caps import node_headroom, within_socket_caps
 from batchyard.sched.allocator.failure import CPUS, CPUS_NEAR_GPUS, MEMORY, TASKS, Shortage, gres_shortage
 from batchyard.sched.allocator.footprint import Footprint, FootprintTable
 from batchyard.sched.allocator.node_resources import NodeResources
 from batchyard.sched.model.bitmaps import ALL_BITS, Bits, lowest_bits, overlap_levels
-from batchyard.sched.model.resolved_request import ResolvedRequest, ceil_div
+from batchyard.sched.model.resolved_request import ResolvedRequest
 from batchyard.sched.model.resources import NodeAllocation, Resources
 
 # The maximum that one node can supply of `ResolvedRequest.totals`: the tasks, and then the amount of each GRES.
@@ -126,7 +127,7 @@ class NodeFit:
         if not request.overcommit:  # this only shortens the search
             free_cpus = self._free_units.bit_count() * self._table.cpus_per_unit
             bound = min(total, free_cpus // (request.cpus_per_task or 1))
-        return min(_largest_fitting(1, ceil_div(bound, group_size), fits) * group_size, total)
+        return min(_largest_fitting(1, divide_rounding_up(bound, group_size), fits) * group_size, total)
 
     def _try_more_gpus(self) -> None:
         """Under enforce-binding, more of the job's GPUs on this node bring more CPUs within reach."""

@@ -40,9 +40,7 @@ class ScaleDemand:
 
     sched_class: SchedClass
     count: int
-    allowed_nodes: NodeBitmap = (
-        ALL_BITS  # those that would last long enough, and that no reservation keeps from the jobs
-    )
+    allowed_nodes: NodeBitmap = ALL_BITS  # they would last long enough, and no reservation keeps them from the jobs
     first_job_id: int = 0  # 0 for the standing request
 
     def describe(self, count: int) -> str:

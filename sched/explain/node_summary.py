@@ -19,7 +19,7 @@ from batchyard.sched.model.explanations import Line
 _RESOURCE_NAMES = {failure.MEMORY: "memory", failure.TASKS: "room for tasks"}
 
 
-class FilteredNodes(NamedTuple):
+class NodeFilterResult(NamedTuple):
     counts: Counter[str]  # of the nodes that are ruled out, by condition, in the order in which they are shown
     suitable: NodeBitmap  # the other nodes
 
@@ -48,14 +48,14 @@ def scarce_resource_name(shortage: Shortage) -> str:
     return _RESOURCE_NAMES.get(shortage.what, shortage.what)
 
 
-def filter_nodes(context: ExplanationContext) -> FilteredNodes:
+def filter_nodes(context: ExplanationContext) -> NodeFilterResult:
     """Rules the partition's nodes out by everything but what other jobs hold."""
     counts = Counter[str]()
     remaining = context.cluster.node_table.partition_nodes[context.partition_name]
     for condition in _conditions(context):
         counts[condition.text] += (remaining & condition.nodes).bit_count()
         remaining &= ~condition.nodes
-    return FilteredNodes(counts, remaining)
+    return NodeFilterResult(counts, remaining)
 
 
 def _conditions(context: ExplanationContext) -> Iterator[_NodeCondition]:

@@ -11,7 +11,7 @@ from batchyard.sched.explain.relaxations import SpecChanges
 from batchyard.sched.model.resources import ResourceRequest
 
 
-class FormattedChanges(NamedTuple):
+class ChangesAsOptions(NamedTuple):
     options: tuple[str, ...]  # to give in place of the job's own
     dropped_options: tuple[str, ...]  # to leave out
     update_arguments: tuple[str, ...]  # of `scontrol update`
@@ -107,7 +107,7 @@ _SYNTAX: dict[str, _ValueOption | _CompositeOption | _DroppedOption | _StepFlag]
 }
 
 
-def format_changes(changes: SpecChanges, request: ResourceRequest) -> FormattedChanges:
+def format_changes(changes: SpecChanges, request: ResourceRequest) -> ChangesAsOptions:
     """`request` has the changes already."""
     options = []
     dropped_options = []
@@ -128,7 +128,7 @@ def format_changes(changes: SpecChanges, request: ResourceRequest) -> FormattedC
             update_arguments.append(syntax.update_prefix + value)
             if syntax.option:
                 options.append(_as_gpu_option(field, request) or f"{syntax.option}={value}")
-    return FormattedChanges(tuple(options), tuple(dropped_options), tuple(update_arguments))
+    return ChangesAsOptions(tuple(options), tuple(dropped_options), tuple(update_arguments))
 
 
 def _as_gpu_option(field: str, request: ResourceRequest) -> str | None:

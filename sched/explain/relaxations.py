@@ -42,13 +42,13 @@ _MAX_LINEAR_LEVELS = 8  # so many levels are all tried in order; more are bisect
 _DEFAULT_REQUEST = ResourceRequest()
 
 
-class Relaxation(NamedTuple):
+class RequestRelaxation(NamedTuple):
     levels: Sequence[Any]  # the smallest change first
     changes_at: Callable[[SpecChanges, Any], SpecChanges]  # given the other changes and a level, what it adds to them
     cost_at: Callable[[Any], float]  # of a level
 
 
-class CostedChanges(NamedTuple):
+class SuggestionCandidate(NamedTuple):
     changes: SpecChanges
     cost: float
 
@@ -56,12 +56,12 @@ class CostedChanges(NamedTuple):
 # The relaxations
 
 
-def fixed_change(changes: SpecChanges, cost: float = 1) -> Relaxation:
+def fixed_change(changes: SpecChanges, cost: float = 1) -> RequestRelaxation:
     """A relaxation that has only one level."""
-    return Relaxation([changes], changes_at=lambda _, level: level, cost_at=lambda _: cost)
+    return RequestRelaxation([changes], changes_at=lambda _, level: level, cost_at=lambda _: cost)
 
 
-def shorter_time_limit(time_limit: int | None, time_min: int, max_times: Iterable[float]) -> Relaxation:
+def shorter_time_limit(time_limit: int | None, time_min: int, max_times: Iterable[float]) -> RequestRelaxation:
     """The levels are round times, and the `max_times` that partitions and limits allow."""
     times = {60 * minutes for minutes in _ROUND_MINUTES} | {3600 * hours for hours in _ROUND_HOURS}
     times |= {int(seconds) // 60 * 60 for seconds in max_times}
@@ -72,7 +72,7 @@ def shorter_time_limit(time_limit: int | None, time_min: int, max_times: Iterabl
 
 def request_relaxations(
     request: ResourceRequest, with_defaults: ResourceRequest, node_memory: int
-) -> Iterator[Relaxation]:
+) -> Iterator[RequestRelaxation]:
     """`node_memory` is the amount that a request for all of a node's memory stands for."""
     if not request.layout:  # a layout fixes the nodes and the tasks
         yield _fewer_nodes(request)
@@ -132,32 +132,34 @@ def _sizes_below(size: int) -> Sequence[int]:
     return range(largest, size // _MAX_SIZE_DIVISOR, -step)
 
 
-def _lower_amount(field: str, current: Amount, levels: Sequence[Amount]) -> Relaxation:
-    return Relaxation(levels, changes_at=lambda _, level: {field: level}, cost_at=partial(_halvings, current))
+def _lower_amount(field: str, current: Amount, levels: Sequence[Amount]) -> RequestRelaxation:
+    return RequestRelaxation(levels, changes_at=lambda _, level: {field: level}, cost_at=partial(_halvings, current))
 
 
-def _fewer_nodes(request: ResourceRequest) -> Relaxation:
+def _fewer_nodes(request: ResourceRequest) -> RequestRelaxation:
     is_range = request.max_nodes > request.min_nodes
 
     def changes_at(_: SpecChanges, count: int) -> SpecChanges:
         return {"min_nodes": count, "max_nodes": request.max_nodes if is_range else count, "node_counts": ()}
 
-    return Relaxation(_counts_below(request.min_nodes), changes_at, cost_at=partial(_halvings, request.min_nodes))
+    return RequestRelaxation(
+        _counts_below(request.min_nodes), changes_at, cost_at=partial(_halvings, request.min_nodes)
+    )
 
 
-def _fewer_gres(field: str, items: tuple[Gres, ...], index: int) -> Relaxation:
+def _fewer_gres(field: str, items: tuple[Gres, ...], index: int) -> RequestRelaxation:
     def changes_at(others: SpecChanges, count: Amount) -> SpecChanges:
         return {field: _replace_item(others.get(field, items), index, count=count)}
 
     current = items[index].count
-    return Relaxation(_counts_below(current), changes_at, cost_at=partial(_halvings, current))
+    return RequestRelaxation(_counts_below(current), changes_at, cost_at=partial(_halvings, current))
 
 
-def _any_gres_type(field: str, items: tuple[Gres, ...], index: int) -> Relaxation:
+def _any_gres_type(field: str, items: tuple[Gres, ...], index: int) -> RequestRelaxation:
     def changes_at(others: SpecChanges, gres_type: str) -> SpecChanges:
         return {field: _replace_item(others.get(field, items), index, type=gres_type)}
 
-    return Relaxation([""], changes_at, cost_at=lambda _: _ANY_TYPE_COST)
+    return RequestRelaxation([""], changes_at, cost_at=lambda _: _ANY_TYPE_COST)
 
 
 def _replace_item(items: tuple[Gres, ...], index: int, **fields: Any) -> tuple[Gres, ...]:
@@ -172,13 +174,13 @@ _Choice = dict[int, int]  # for the index of each relaxation that is applied, th
 class RelaxationSearch:
     """`works` tries some changes. It is the costly part, and it yields to other work."""
 
-    def __init__(self, relaxations: Iterable[Relaxation], works: Callable[[SpecChanges], Work[bool]]) -> None:
+    def __init__(self, relaxations: Iterable[RequestRelaxation], works: Callable[[SpecChanges], Work[bool]]) -> None:
         self._relaxations = [each for each in relaxations if each.levels]
         self._works = works
 
-    def run(self) -> Work[CostedChanges | None]:
+    def run(self) -> Work[SuggestionCandidate | None]:
         if (yield from self._works({})):
-            return CostedChanges({}, cost=0)
+            return SuggestionCandidate({}, cost=0)
         last_levels = {index: len(each.levels) - 1 for index, each in enumerate(self._relaxations)}
 
         singles = []
@@ -192,7 +194,7 @@ class RelaxationSearch:
             choice = yield from self._minimize(last_levels)
         else:
             return None
-        return CostedChanges(self._changes(choice), self._cost(choice))
+        return SuggestionCandidate(self._changes(choice), self._cost(choice))
 
     def _minimize(self, choice: _Choice) -> Work[_Choice]:
         """Takes back as much of a working choice as it can."""

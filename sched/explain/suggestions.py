@@ -23,7 +23,7 @@ from batchyard.conf.values.dependency import Dependencies
 from batchyard.conf.values.ranges import Ranges
 from batchyard.sched.explain import relaxations
 from batchyard.sched.explain.option_syntax import format_changes
-from batchyard.sched.explain.relaxations import CostedChanges, Relaxation, RelaxationSearch, SpecChanges
+from batchyard.sched.explain.relaxations import RelaxationSearch, RequestRelaxation, SpecChanges, SuggestionCandidate
 from batchyard.sched.lifecycle import eligibility
 from batchyard.sched.model.explanations import Suggestion
 from batchyard.sched.model.job import ADMIN_HOLD, NOT_HELD, Identity, Job, JobKind, JobRef, JobSpec
@@ -74,7 +74,7 @@ class SuggestionSearch:
 
     def _search(self, must_start: bool) -> Work[Suggestion | None]:
         """Without `must_start`, it is enough that the changed job may queue."""
-        found: list[CostedChanges] = []
+        found: list[SuggestionCandidate] = []
         no_move: SpecChanges = {}
         for move in (no_move, *islice(self._moves(), _MAX_MOVES)):
             if found and found[0].cost <= _MOVE_COST:  # no further move can be cheaper
@@ -84,7 +84,7 @@ class SuggestionSearch:
             relaxed = yield from RelaxationSearch(self._relaxations(base), works).run()
             if relaxed:
                 cost = relaxed.cost + _MOVE_COST if move else relaxed.cost
-                found.append(CostedChanges(base | relaxed.changes, cost))
+                found.append(SuggestionCandidate(base | relaxed.changes, cost))
         if not found:
             return None
         changes = min(found, key=lambda each: each.cost).changes
@@ -126,7 +126,7 @@ class SuggestionSearch:
                 if name not in job.spec.partitions and partition.state == "UP" and not partition.hidden:
                     yield {"partitions": (name,)}
 
-    def _relaxations(self, base: SpecChanges) -> Iterator[Relaxation]:
+    def _relaxations(self, base: SpecChanges) -> Iterator[RequestRelaxation]:
         """The defaults that the request takes are those of its first partition."""
         cluster = self._cluster
         spec = with_spec_fields(self._job.spec, base)

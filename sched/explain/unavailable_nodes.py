@@ -79,7 +79,9 @@ def out_of_service(context: ExplanationContext) -> Iterator[Line]:
         yield Line(BECAUSE, "nodes that it needs are out of service")
         return
     node_table = context.cluster.node_table
-    unusable = context.sched_class.required & ~node_table.usable or context.sched_class.nodes & ~node_table.usable
+    unusable = context.sched_class.required & ~node_table.usable
+    if not unusable:
+        unusable = context.sched_class.nodes & ~node_table.usable
     names_by_state: dict[str, list[str]] = defaultdict(list)
     for node in islice(node_table.in_order(unusable), _MAX_EXAMINED_NODES):
         state = _unusable_state(node)

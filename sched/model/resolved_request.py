@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from batchyard.conf.records import Amount, Gres, Record
 from batchyard.conf.values.constraint import parse_constraint
 from batchyard.conf.values.gres import GPU, SHARED_GRES
+from batchyard.conf.values.integers import divide_rounding_up
 from batchyard.sched.model.resources import ResourceRequest
 
 ANY_NUMBER = 2**31 - 1  # stands for no maximum
@@ -27,10 +28,6 @@ _PLACEMENT_FIELDS: dict[str, dict[str, object]] = {
     "strict-pack": {"min_nodes": 1, "max_nodes": 1},
     "strict-spread": {"ntasks_per_node": 1},
 }
-
-
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
 
 
 class AllocationRules(Record, frozen=True):
@@ -177,7 +174,7 @@ class ResolvedRequest:
         self.task_group_size = request.ntasks_per_gpu or 1
         self.tasks = len(request.layout) or request.ntasks or self._tasks_implied_by_gres()
         if request.ntasks_per_gpu and not any(gres.name == GPU for gres in self.gres):
-            gpus = ceil_div(max(self.tasks, 1), request.ntasks_per_gpu)
+            gpus = divide_rounding_up(max(self.tasks, 1), request.ntasks_per_gpu)
             self.gres.append(GresRequest(GPU, "", per_job=gpus))
 
     def _tasks_implied_by_gres(self) -> int:
@@ -204,7 +201,7 @@ class ResolvedRequest:
 
     def _max_useful_nodes(self) -> int:
         """Every node needs a group of tasks, and a unit of each GRES."""
-        task_groups = ceil_div(self.tasks, self.task_group_size) or ANY_NUMBER
+        task_groups = divide_rounding_up(self.tasks, self.task_group_size) or ANY_NUMBER
         gres_units = [ceil(gres.per_job / gres.unit) for gres in self.gres if gres.per_job]
         return min([task_groups, *gres_units])
 
@@ -245,7 +242,7 @@ def minimum_resources(request: ResourceRequest) -> MinimumResources:
     request = resolved.request
     nodes = resolved.min_nodes
     if resolved.tasks and request.ntasks_per_node:
-        nodes = max(nodes, ceil_div(resolved.tasks, request.ntasks_per_node))
+        nodes = max(nodes, divide_rounding_up(resolved.tasks, request.ntasks_per_node))
     tasks = resolved.tasks or nodes * resolved.min_tasks_per_node(sockets=1)
 
     gres = []

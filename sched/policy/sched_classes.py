@@ -35,7 +35,7 @@ from batchyard.sched.model.resolved_request import ANY_NUMBER, AllocationRules, 
 from batchyard.sched.model.resources import Placement, ResourceRequest
 from batchyard.sched.policy.oversubscribe import jobs_per_cpu
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.sched_class import IdleFit, PlacementOption, SchedClass
+from batchyard.sched.state.sched_class import IdleNodesFitResult, PlacementOption, SchedClass
 
 _MAX_CACHED_CLASSES = 20_000
 _COTENANT_LEVELS = 3  # a job that oversubscribes looks for CPUs with no job, then with one, then two, and then for any
@@ -233,7 +233,7 @@ def _has_placement(
     return False
 
 
-def idle_nodes(cluster: ClusterState, nodes: NodeBitmap, first: int) -> Iterator[NodeResources]:
+def idle_nodes(cluster: ClusterState, nodes: NodeBitmap, first: NodeBitmap) -> Iterator[NodeResources]:
     """The nodes as they are configured, so with any devices that are withdrawn. Those in `first` come first."""
     for node in cluster.node_table.in_order(nodes, first):
         yield NodeResources(node.name, node.resources.index, node.resources.node_class)
@@ -249,10 +249,11 @@ def fits_within(cluster: ClusterState, sched_class: SchedClass, usable: NodeBitm
     if last := sched_class.last_idle_fit:
         if last.nodes == nodes:
             return last.fits
-        if last.fits and not last.nodes & ~nodes:  # more nodes cannot hurt, and they come one by one at a start
+        lost_nodes = last.nodes & ~nodes
+        if last.fits and not lost_nodes:  # more nodes cannot hurt, and they come one by one at a start
             return True
     fits = _has_placement(cluster, sched_class, nodes, idle_resources_of)
-    sched_class.last_idle_fit = IdleFit(nodes, fits)
+    sched_class.last_idle_fit = IdleNodesFitResult(nodes, fits)
     return fits
 
 

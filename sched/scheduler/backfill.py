@@ -63,7 +63,7 @@ from batchyard.sched.policy import reservation_access
 from batchyard.sched.policy.associations import may_reserve
 from batchyard.sched.policy.limits import LimitViolation
 from batchyard.sched.scheduler.availability import AvailabilityWindow, depends_only_on_times
-from batchyard.sched.scheduler.backfill_caches import NodesWithRoom, NoRoomCache, RetryFilter
+from batchyard.sched.scheduler.backfill_caches import BackfillSkipCache, NodesWithRoom, NoRoomCache
 from batchyard.sched.scheduler.earliest_start import earliest_reservation
 from batchyard.sched.scheduler.job_start import (
     NoRoom,
@@ -284,7 +284,7 @@ class BackfillPlanner:
     def plan_next(self) -> bool:
         """Keeps or makes the next job's reservation.
 
-        Returns whether that was progress which a later pass need not repeat: a new reservation, or the finding that an
+        Returns whether that was progress which a later pass need not repeat: a new reservation, or the finding that a
         starving job needs none. Only then may the pass pause, or it might never get further.
         """
         entry, is_within_depth = self._jobs[self._planned]
@@ -350,7 +350,7 @@ class _BackfillPass:
         self._queue = BackfillQueue(cluster)
         self._planner = BackfillPlanner(cluster, cluster.timeline)
         self._no_room = NoRoomCache(cluster)
-        self._retries = RetryFilter(self._progress)
+        self._skip_cache = BackfillSkipCache(self._progress)
         self._checked_for_age = 0  # how many of the entries
         self._progress.pass_due = False  # whatever changes from here on is for the next pass
 
@@ -359,7 +359,7 @@ class _BackfillPass:
         cluster = self._cluster
         queue = self._queue
         planner = self._planner
-        retries = self._retries
+        skip_cache = self._skip_cache
         pass_number = self._progress.passes
         reservations = cluster.timeline.reservations
         nodes_with_room = NodesWithRoom(cluster)
@@ -377,10 +377,10 @@ class _BackfillPass:
             nodes = nodes_with_room[sched_class]
             if may_pass_cutoff and (barred := nodes & queue.barred_nodes(entry.sort_key)):
                 nodes &= ~barred
-                self._retries.retry_next_pass(job_class)
+                self._skip_cache.retry_next_pass(job_class)
 
             # 1. Try to start the job, unless it is known not to fit.
-            if nodes and retries.may_have_room(job_class, nodes) and not self._is_too_long(entry):
+            if nodes and skip_cache.may_have_room(job_class, nodes) and not self._is_too_long(entry):
                 started = self._try_to_start(entry, nodes)
                 if self.paused:
                     self.depth = queue.position(entry) + 1
@@ -402,7 +402,7 @@ class _BackfillPass:
                 cluster.queue.block(job_class, blocked)
                 has_made_way = True
 
-        retries.end_pass(self.paused)
+        skip_cache.end_pass(self.paused)
         if self.paused:
             self._progress.pass_due = True
         else:
@@ -418,7 +418,7 @@ class _BackfillPass:
         self.depth = len(self._queue.entries)
         for job_id in timeline.reservations.keys() - self._planner.entitled:
             timeline.drop_reservation(job_id)
-        self._progress.pass_due = has_made_way or self._retries.has_unseen_room(self._planner.has_restarted)
+        self._progress.pass_due = has_made_way or self._skip_cache.has_unseen_room(self._planner.has_restarted)
 
     def _block_or_plan(self, entry: QueueEntry) -> None:
         """A job that waits for more than room is blocked. Any other is given to the planner."""
@@ -455,7 +455,7 @@ class _BackfillPass:
         if not gap:
             return False
         if isinstance(gap.selected, LimitViolation):
-            self._retries.retry_next_pass(job_class)
+            self._skip_cache.retry_next_pass(job_class)
             return False
 
         # An array stays in the queue when its task starts, so the queue notices nothing. Yet the start may fill its
@@ -487,7 +487,7 @@ class _BackfillPass:
             while planner.has_work and not self.paused:
                 has_progressed = planner.plan_next()
                 self.paused = has_progressed and cluster.time_slice.spent
-            self._retries.note_displaced_reservations()
+            self._skip_cache.note_displaced_reservations()
             if self.paused:
                 return None
         reservations = planner.reservations
@@ -536,7 +536,7 @@ class _BackfillPass:
 
     def _may_fit_now(self, job_class: JobClass, window: AvailabilityWindow, nodes: NodeBitmap) -> bool:
         """Whether the job is new to backfill, or a part of it fits on some node that has gained room."""
-        if not self._retries.applies_to(job_class):
+        if not self._skip_cache.applies_to(job_class):
             return True
-        gained = nodes & self._retries.gained & ~window.exhausted_nodes()
+        gained = nodes & self._skip_cache.gained & ~window.exhausted_nodes()
         return gained.bit_count() > _FEW_NODES or any(map(window.node_fit, self._cluster.node_table.in_order(gained)))

@@ -35,14 +35,14 @@ class NoRoomCache:
         return job_class.sched_class, window.access, owner, *window.backfill_reservations
 
 
-class NodesWithRoom(dict[SchedClass, int]):
+class NodesWithRoom(dict[SchedClass, NodeBitmap]):
     """For each SchedClass, its nodes that may have enough CPUs and GPUs free now; none if those are too few."""
 
     def __init__(self, cluster: ClusterState) -> None:
         self._node_table = cluster.node_table
-        self._by_size: dict[tuple[int, int], int] = {}
+        self._by_size: dict[tuple[int, int], NodeBitmap] = {}  # by CPUs and GPUs
 
-    def __missing__(self, sched_class: SchedClass) -> int:
+    def __missing__(self, sched_class: SchedClass) -> NodeBitmap:
         size = sched_class.min_cpus, sched_class.min_gpus
         if size not in self._by_size:
             self._by_size[size] = self._node_table.with_at_least(*size)
@@ -53,7 +53,7 @@ class NodesWithRoom(dict[SchedClass, int]):
         return nodes
 
 
-class RetryFilter:
+class BackfillSkipCache:
     """Spares a pass the classes that found no room in the last pass, and for which nothing has changed since.
 
     Invariant: such a class can start now only if it takes a node that has gained room since that pass began. A node

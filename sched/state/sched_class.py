@@ -21,7 +21,7 @@ class PlacementOption(NamedTuple):
     resolved: ResolvedRequest
 
 
-class IdleFit(NamedTuple):
+class IdleNodesFitResult(NamedTuple):
     """An answer of `sched_classes.fits_within`: whether a request would fit on these nodes, were they idle."""
 
     nodes: NodeBitmap
@@ -87,7 +87,7 @@ class SchedClass:
         self.fits_when_idle = False  # on its nodes, were they all idle and in service
 
         # Caches.
-        self.last_idle_fit: IdleFit | None = None
+        self.last_idle_fit: IdleNodesFitResult | None = None
         self.full_nodes = FullNodeCache()
 
     def copy_without_caches(self) -> "SchedClass":

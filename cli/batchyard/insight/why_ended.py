@@ -14,7 +14,7 @@ from batchyard.client.views.context import user_name
 from batchyard.client.views.job_selection import JobSelection
 from batchyard.conf.values.sizes import format_memory
 from batchyard.conf.values.times import format_elapsed, format_time
-from batchyard.sched.explain.formatting import BECAUSE, first_few, format_hosts, format_job_id
+from batchyard.sched.explain.formatting import BECAUSE, first_few, format_hosts, format_job_id, job_title
 from batchyard.sched.model.calls import ListJobHistory
 from batchyard.sched.model.explanations import Explanation, Line
 from batchyard.sched.model.feed import JobLog, ReadJobLog
@@ -58,7 +58,7 @@ def explain_from_history(rpc: RpcClient, ref: JobRef) -> Explanation:
         *history_lines(rpc, job),
         *_stderr_lines(job, stderr_step),
     )
-    return Explanation(job, f"Job {format_job_id(job)} ({job.spec.name}) has ended: {job.state}", lines)
+    return Explanation(job, f"{job_title(job)} has ended: {job.state}", lines)
 
 
 def _failed_tasks_first(job: Job) -> tuple[bool, bool, int]:
@@ -80,9 +80,8 @@ def _explain_step(job: Job, steps: list[Step], step_id: int) -> Explanation:
 
 
 def _failed_step_line(job: Job, step: Step) -> Line:
-    return Line(
-        "steps", f"{format_job_id(job)}.{step.id} ({step.spec.name}) {step.state}: {_step_end_cause(job, step)}"
-    )
+    name = f"{format_job_id(job)}.{step.id} ({step.spec.name})"
+    return Line("steps", f"{name} {step.state}: {_step_end_cause(job, step)}")
 
 
 def history_lines(rpc: RpcClient, job: Job) -> list[Line]:
