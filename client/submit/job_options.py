@@ -29,7 +29,7 @@ from typing import Any
 
 from batchyard.client import values
 from batchyard.client.options import Option, OptionTable, OptionValues, help_options
-from batchyard.client.submit import parsers
+from batchyard.client.submit import parsers, retry
 from batchyard.client.submit.parsers import RecordFields
 from batchyard.sched.model.resources import PLACEMENT_TYPES
 
@@ -176,6 +176,11 @@ _FOR_SBATCH = (
     _flag("parsable", "", "print only the job's id", commands=[SBATCH]),
     _option("requeue=expedite", "requeue", parsers.requeue, "allow the job to be requeued", "*REQUEUE", commands=[SBATCH], implicit_value=""),
     _flag("no-requeue", "requeue", "never requeue the job", "*NO_REQUEUE", commands=[SBATCH], flag_value=False),
+    _option("retry=count", "retries", retry.parse_count, "run the job again after a failure, up to this many times", commands=[SBATCH], is_extension=True),
+    _option("retry-on=list", "retry_on", retry.parse_causes, "only after these: failure, oom, timeout or node", commands=[SBATCH], is_extension=True),
+    _option("retry-grow=list", "retry_grow", retry.parse_growth, "multiply what ran out, as in mem:2,time:1.5", commands=[SBATCH], is_extension=True),
+    _flag("snapshot", "", "run from a frozen copy of the git work tree", commands=[SBATCH], is_extension=True),
+    _option("notify=URL", "", str, "send a summary to this Apprise URL when the job or array ends; repeatable", "*NOTIFY", commands=[SBATCH], is_extension=True, accumulates=True),
     _option("kill-on-invalid-dep=yes|no", "kill_on_invalid_dependency", values.parse_boolean, "cancel it if a dependency can never be met", commands=[SBATCH]),
     _option("export-file=file", "", parsers.path_or_descriptor, "file or descriptor with the environment, separated by NULs", commands=[SBATCH]),
     _option("get-user-env=mode", "", str, "start from a login environment", "*GET_USER_ENV", commands=[SBATCH], implicit_value=""),

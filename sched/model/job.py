@@ -11,8 +11,11 @@ from msgspec import Struct, field
 from batchyard.conf.records import Gres, Record
 from batchyard.conf.values.dependency import Dependencies
 from batchyard.conf.values.ranges import Ranges, count
+from batchyard.sched.model.container import Container
 from batchyard.sched.model.reasons import NO_REASON
 from batchyard.sched.model.resources import Count, Placement, ResourceRequest
+from batchyard.sched.model.retry import RetryPolicy
+from batchyard.sched.model.snapshot import Snapshot
 
 TOP_PRIORITY = 2**31 - 1
 
@@ -129,6 +132,7 @@ class JobSpec(Record, frozen=True):
     array: Ranges = ()
     array_throttle: Count = 0
     requeue: bool | None = None  # admission fills in the cluster's default
+    retry: RetryPolicy | None = None
     warning: WarningSignal | None = None
     mail_types: tuple[str, ...] = ()
     mail_user: str = ""
@@ -147,6 +151,8 @@ class JobSpec(Record, frozen=True):
     tres_bind: str = ""
     tres_freq: str = ""
     fallback_after: Count = 0  # how long each selector is waited for before the next is added; 0 is for ever
+    container: Container | None = None
+    snapshot: Snapshot | None = None
     work_dir: bytes = b"/"
     stdin: bytes = b""  # a filename pattern; only batch jobs have these three
     stdout: bytes = b""
