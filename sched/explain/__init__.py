@@ -19,5 +19,4 @@ In reading order:
     option_syntax      A change as command-line options, and as the keys of `scontrol update`.
     running_job        A job that has its nodes, and its steps.
     pending_step       Why a step waits within its job, and what would start it.
-    formatting         The labels of lines, and lists that are cut short.
 """

@@ -6,8 +6,8 @@ from functools import cached_property
 from math import inf
 
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.explain.formatting import HELD_BY, START, format_hosts, format_job_id
 from batchyard.sched.explain.jobs_ahead import JobsAhead, StartEstimate, estimate_start, find_jobs_ahead
+from batchyard.sched.model.explanation_text import HELD_BY, START, format_hosts, format_job_id
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.job import Identity, Job, JobState
 from batchyard.sched.policy.partitions import sched_class_in

@@ -8,9 +8,9 @@ from batchyard.conf.values.times import format_elapsed
 from batchyard.sched.allocator.failure import FitFailure, describe_failure
 from batchyard.sched.allocator.fit import fit
 from batchyard.sched.explain.context import ExplanationContext
-from batchyard.sched.explain.formatting import BECAUSE, START, first_few
 from batchyard.sched.lifecycle import arrays, dependency_rules, eligibility
 from batchyard.sched.lifecycle.job_transitions import REQUEUES_WITHOUT_BACKOFF
+from batchyard.sched.model.explanation_text import BECAUSE, START, first_few
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.policy import licenses, partitions
 from batchyard.sched.policy.sched_classes import idle_nodes

@@ -8,8 +8,8 @@ from batchyard.conf.values.sizes import format_memory
 from batchyard.conf.values.times import format_elapsed
 from batchyard.sched.allocator.failure import counted
 from batchyard.sched.explain.context import ExplanationContext, estimated_start, held_by_line
-from batchyard.sched.explain.formatting import BECAUSE, NEVER_STARTS, START, first_few
 from batchyard.sched.model.bitmaps import ALL_BITS
+from batchyard.sched.model.explanation_text import BECAUSE, NEVER_STARTS, START, first_few
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.tres import JOB_COUNT

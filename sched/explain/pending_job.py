@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from batchyard.conf.values import ranges
 from batchyard.sched.explain import reasons
 from batchyard.sched.explain.context import ExplanationContext
-from batchyard.sched.explain.formatting import BEHIND, NEVER_STARTS, START, job_title
 from batchyard.sched.explain.suggestions import SuggestionSearch, named_pending_tasks
 from batchyard.sched.lifecycle import arrays, eligibility
+from batchyard.sched.model.explanation_text import BEHIND, NEVER_STARTS, START, job_title
 from batchyard.sched.model.explanations import Explanation, Line
 from batchyard.sched.model.job import Identity, Job, JobRef
 from batchyard.sched.model.reasons import PendingReason

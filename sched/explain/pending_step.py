@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from batchyard.sched.allocator.failure import FitFailure, describe_failure
 from batchyard.sched.explain import relaxations
-from batchyard.sched.explain.formatting import BECAUSE, HELD_BY, START, first_few, format_job_id
 from batchyard.sched.explain.option_syntax import format_changes
 from batchyard.sched.explain.relaxations import RelaxationSearch, SpecChanges
 from batchyard.sched.lifecycle import step_creation
+from batchyard.sched.model.explanation_text import BECAUSE, HELD_BY, START, first_few, format_job_id
 from batchyard.sched.model.explanations import Line, Suggestion
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.replies import Refused

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from batchyard.sched.explain import ineligible, limits, shortage, unavailable_nodes
 from batchyard.sched.explain.context import ExplanationContext, estimated_start
-from batchyard.sched.explain.formatting import BECAUSE, NEVER_STARTS, START
 from batchyard.sched.explain.node_summary import node_summary
+from batchyard.sched.model.explanation_text import BECAUSE, NEVER_STARTS, START
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.state.slicing import Work

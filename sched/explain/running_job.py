@@ -8,7 +8,7 @@ from batchyard.conf.values.sizes import format_amount, format_memory
 from batchyard.sched.allocator.failure import counted
 from batchyard.sched.explain import pending_step, reasons
 from batchyard.sched.explain.context import ExplanationContext
-from batchyard.sched.explain.formatting import BECAUSE, format_hosts, format_job_id, job_title
+from batchyard.sched.model.explanation_text import BECAUSE, format_hosts, format_job_id, job_title
 from batchyard.sched.model.explanations import Explanation, Line
 from batchyard.sched.model.job import JobState
 from batchyard.sched.model.node import PowerState

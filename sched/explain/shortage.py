@@ -23,10 +23,10 @@ from batchyard.sched.allocator.fit import fit
 from batchyard.sched.allocator.node_fit import NodeFit
 from batchyard.sched.allocator.node_resources import NodeResources
 from batchyard.sched.explain.context import ExplanationContext, estimated_start, held_by_line
-from batchyard.sched.explain.formatting import BECAUSE, BEHIND, NEVER_STARTS, first_few, format_hosts
 from batchyard.sched.explain.node_summary import filter_nodes, node_counts_line, node_summary, scarce_resource_name
 from batchyard.sched.explain.unavailable_nodes import autoscaler_progress, withdrawn_requested_gres
 from batchyard.sched.model.bitmaps import NodeBitmap
+from batchyard.sched.model.explanation_text import BECAUSE, BEHIND, NEVER_STARTS, first_few, format_hosts
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.job import Job, Nomination
 from batchyard.sched.model.reasons import PendingReason

@@ -7,8 +7,8 @@ from itertools import islice
 from batchyard.conf.values.gres import GPU, SHARED_GRES
 from batchyard.conf.values.times import format_duration
 from batchyard.sched.explain.context import ExplanationContext, estimated_start
-from batchyard.sched.explain.formatting import BECAUSE, NEVER_STARTS, first_few, format_hosts
 from batchyard.sched.model.bitmaps import union
+from batchyard.sched.model.explanation_text import BECAUSE, NEVER_STARTS, first_few, format_hosts
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.node import PowerState
 from batchyard.sched.policy import reservation_access

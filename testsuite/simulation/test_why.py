@@ -15,10 +15,10 @@ from simulation.cloud_rig import CloudRig
 from simulation.rig import NODES, ROOT, requests
 
 from batchyard.cli import sbatch
-from batchyard.cli.batchyard.insight import why_ended
 from batchyard.cli.common.console import Console
 from batchyard.cli.scontrol import update_job
 from batchyard.cli.submission import command_context
+from batchyard.client.insight import ended_job
 from batchyard.client.submit.job_options import record_fields
 from batchyard.client.submit.job_spec import build_request
 from batchyard.client.transport.codec import encode
@@ -27,10 +27,10 @@ from batchyard.conf.records import Gres, PartitionConf, TopologyUnit
 from batchyard.conf.values.dependency import parse_dependencies
 from batchyard.sched import core
 from batchyard.sched.explain import reasons
-from batchyard.sched.explain.formatting import NEVER_STARTS
 from batchyard.sched.lifecycle import arrays
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.calls import JobAction
+from batchyard.sched.model.explanation_text import NEVER_STARTS
 from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.job import Exit, JobKind, JobRef, JobSpec, JobState
 from batchyard.sched.model.reasons import PendingReason
@@ -734,7 +734,7 @@ def test_each_end_cause_is_described(requested, end_job, expected_text):
     rig = WhyRig()
     job = rig.job(**requested)
     end_job(rig)
-    assert expected_text in why_ended.job_end_cause(job)
+    assert expected_text in ended_job.job_end_cause(job)
 
 
 jobs = st.tuples(

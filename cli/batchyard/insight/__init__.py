@@ -4,9 +4,8 @@ The module of each subcommand has a click `command`, which is imported only when
 
 wait           `batchyard wait`, and the helpers for naming and following jobs that the others use too.
 logs           `batchyard logs`.
-output_files   Where a job's output is, and how to read and follow such a file.
-why            `batchyard why`. The controller explains the jobs that have not ended.
-why_ended      Explains those that have, from the history.
+log_printer    Prints one output file as it grows.
+why            `batchyard why`. Its text comes from client/insight/.
 usage          `batchyard usage`: its options, and its table, CSV and JSON.
 usage_totals   Adds up what jobs held, waited and used.
 top            `batchyard top`: the event loop and the terminal.

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import click
 from msgspec.structs import replace
 
-from batchyard.cli.batchyard.insight.output_files import FileFollower, output_paths
+from batchyard.cli.batchyard.insight.log_printer import LogPrinter
 from batchyard.cli.batchyard.insight.wait import describe_end, parse_job_argument, report_outages
 from batchyard.cli.common.console import Console
 from batchyard.client.errors import Failure
+from batchyard.client.insight.output_files import output_paths
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.transport.loop import EventLoop
 from batchyard.client.values import format_job_ref
@@ -40,7 +41,7 @@ def command(console: Console, job: str, follow: bool, stderr: bool, lines: int |
 
 class _RunFiles(NamedTuple):
     run: int
-    followers: list[FileFollower]
+    printers: list[LogPrinter]
 
 
 class _JobLogs:
@@ -56,10 +57,10 @@ class _JobLogs:
         self._loop = EventLoop()
         self._watch = JobWatch(self._rpc, self._loop, [ref], self._check_jobs)
 
-        self._followers: dict[bytes, FileFollower] = {}  # by path, since tasks and runs may share a file
+        self._printers: dict[bytes, LogPrinter] = {}  # by path, since tasks and runs may share a file
         self._latest_runs: dict[JobKey, _RunFiles] = {}  # of the jobs that have started
         self._running: dict[JobKey, None] = {}  # the jobs whose files are polled, as an ordered set
-        self._unreadable: set[FileFollower] = set()  # Each of these has been reported once.
+        self._unreadable: set[LogPrinter] = set()  # Each of these has been reported once.
 
     def show(self) -> int:
         started = {key: job for key, job in self._watch.jobs.items() if job.start_time or job.run}
@@ -81,7 +82,7 @@ class _JobLogs:
             self._loop.after(_POLL_INTERVAL, poll_files)
 
         def is_done() -> bool:
-            has_no_files = bool(self._latest_runs) and not self._followers
+            has_no_files = bool(self._latest_runs) and not self._printers
             return not self._watch.unfinished or has_no_files
 
         if self._watch.states[JobState.PENDING] == len(self._watch.jobs):
@@ -110,7 +111,7 @@ class _JobLogs:
                 self._console.info(describe_end(key, job))
 
     def _find_files(self, key: JobKey, job: Job, following: bool) -> None:
-        """Sets up a follower for each file of the job's present run."""
+        """Sets up a printer for each file of the job's present run."""
         needs_task_label = len(self._watch.jobs) > 1
         if job.spec.kind is JobKind.BATCH and self._step_id in (None, BATCH_STEP):
             paths = output_paths(job, stderr=self._stderr)
@@ -126,32 +127,32 @@ class _JobLogs:
             paths = list(dict.fromkeys(path for step in steps for path in output_paths(job, step, self._stderr)))
             truncates = False
         for path in paths:
-            if path not in self._followers:
+            if path not in self._printers:
                 if len(paths) > 1:
                     label = printable(os.path.basename(path))
                 else:
                     label = format_job_key(key) if needs_task_label else ""
-                self._followers[path] = FileFollower(path, os.fsencode(label), self._last_lines, self._console)
-            self._followers[path].on_run_started(job, truncates)
-        self._latest_runs[key] = _RunFiles(job.run, [self._followers[path] for path in paths])
+                self._printers[path] = LogPrinter(path, os.fsencode(label), self._last_lines, self._console)
+            self._printers[path].on_run_started(job, truncates)
+        self._latest_runs[key] = _RunFiles(job.run, [self._printers[path] for path in paths])
 
     def _copy_output(self, key: JobKey, job: Job, job_has_ended: bool) -> None:
         if key not in self._latest_runs:
             return
-        for follower in self._latest_runs[key].followers:
-            if follower in self._unreadable:
+        for printer in self._latest_runs[key].printers:
+            if printer in self._unreadable:
                 continue
-            error = follower.copy_new_output(job_has_ended)
+            error = printer.copy_new_output(job_has_ended)
             is_missing = isinstance(error, FileNotFoundError)
             if not error or (is_missing and not job_has_ended):  # A running job may yet create its file.
                 continue
-            self._unreadable.add(follower)
+            self._unreadable.add(printer)
             hint = f"; the job wrote it on {job.nodes[0]}" if is_missing and job.nodes else ""
-            self._console.error(job.failure or f"{os.fsdecode(follower.path)}: {error.strerror}{hint}")
+            self._console.error(job.failure or f"{os.fsdecode(printer.path)}: {error.strerror}{hint}")
 
     def _exit_status(self) -> int:
         """Raises a Failure that says why, if there was no file to show."""
-        if self._followers:
+        if self._printers:
             return 1 if self._unreadable else 0
         label = self._job_label
         step_id = self._step_id

@@ -80,7 +80,7 @@ def test_a_requeued_job_that_failed_shows_its_history_and_the_end_of_its_stderr(
     assert re.findall(r"\| (.*)", told) == [*map(str, range(22, 31)), r"99% red\x1b]0;title\x07"]
     Path("err").unlink()
     os.mkfifo("err")
-    assert "err cannot be read here: it is not a plain file" in why(f"{job}.0")
+    assert "err cannot be read here: Not a regular file" in why(f"{job}.0")
 
 
 def test_an_array_shows_the_task_that_failed_and_one_that_has_left_memory():
@@ -95,7 +95,7 @@ def test_an_array_shows_the_task_that_failed_and_one_that_has_left_memory():
 
 
 @pytest.mark.parametrize(
-    ("job", "said"), [("999", "there is no job 999"), ("x", "Invalid job id x"), ("1,2", "one job")]
+    ("job", "said"), [("999", "there is no job 999"), ("x", "you have no job named x"), ("1,2", "one job")]
 )
 def test_a_bad_id_is_refused(job, said):
     assert said in atf.run_command_error(f"batchyard why {job}", xfail=True, fatal=True)

@@ -8,17 +8,18 @@ import os
 import posixpath
 import re
 import stat
-import sys
 import time
+from collections.abc import Callable
 from typing import BinaryIO
 
-from batchyard.cli.common.console import Console
-from batchyard.client.views.escaping import printable
 from batchyard.sched.model.filenames import DEV_NULL, batch_path, differs_by_node_or_task, expand
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.step import BATCH_STEP, Step
 
 _CHUNK_SIZE = 256 << 10
+_TAIL_BYTES = 64 << 10  # how much of a file's end is read to find its last lines
+_MAX_LINE_LENGTH = 500
+_COLOUR_CODE = re.compile(rb"\x1b\[[0-9;]*[mK]")
 _COMPARED_BYTES = 256  # how much of what was last copied is kept, to notice that the file was rewritten
 _MTIME_LAG = 0.01  # seconds by which a file's modification time may lag behind the clock
 _LAUNCH_TIME = 1  # seconds within which a run opens its output file
@@ -57,8 +58,31 @@ def after_last_carriage_return(line: bytes) -> bytes:
     return last_state
 
 
+def read_last_lines(path: bytes, count: int) -> list[str]:
+    """The lines are as a terminal would leave them, but without colours. Raises OSError."""
+    with _open_plain_file(path) as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
+        data = _COLOUR_CODE.sub(b"", file.read(_TAIL_BYTES)).rstrip()
+    if not data:
+        return []
+    texts = []
+    for line in data.split(b"\n")[-count:]:
+        text = after_last_carriage_return(line).decode(errors="replace").expandtabs()
+        texts.append(text if len(text) <= _MAX_LINE_LENGTH else f"{text[:_MAX_LINE_LENGTH]}...")
+    return texts
+
+
+def _open_plain_file(path: bytes) -> BinaryIO:
+    """A job's output may be a pipe or a terminal, and reading that would block or take another reader's data."""
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        os.close(fd)
+        raise OSError(errno.EINVAL, "Not a regular file")
+    return open(fd, "rb")
+
+
 class FileFollower:
-    """Copies what is new in one output file to stdout, each time that it is asked to.
+    """Passes what is new in one output file to `on_output`, each time that it is asked to.
 
     The file is opened afresh each time, since that is what makes an NFS client look for changes.
 
@@ -68,50 +92,45 @@ class FileFollower:
     shown as if it were the new one's.
     """
 
-    def __init__(self, path: bytes, label: bytes, last_lines: int | None, console: Console) -> None:
+    def __init__(
+        self,
+        path: bytes,
+        on_output: Callable[[bytes], object],
+        on_rewind: Callable[[], object],
+        last_lines: int | None = None,
+    ) -> None:
         self.path = path
-        self._label = label  # if set, only whole lines are written, each after this label
+        self._on_output = on_output  # gets raw bytes, which may end within a line
+        self._on_rewind = on_rewind  # is called before the file is copied from its start again
         self._last_lines = last_lines  # how many old lines the first copy shows; None is all
-        self._console = console
-        self._is_terminal = os.isatty(1)
-        self._escapes_controls = False  # set for another user's output, which must not drive this terminal
 
         self._offset = 0  # how far the file has been copied
         self._last_bytes = b""  # those just before the offset
-        self._partial_line = b""  # held back until its end comes, if there is a label
         self._rewind_time = time.time()  # when the offset was last 0
         self._run_start = 0.0  # of the latest run that truncates the file
         self._must_rewind = False  # whether what was copied is from before that run
 
     def on_run_started(self, job: Job, truncates: bool) -> None:
         """A run has started, and will open the file some time later."""
-        if self._is_terminal and job.owner.uid != os.getuid():
-            self._escapes_controls = True
         if truncates:
             self._run_start = job.start_time
             self._must_rewind = self._offset > 0 and self._rewind_time < job.start_time
 
     def copy_new_output(self, job_has_ended: bool) -> OSError | None:
-        """Returns the error if the file cannot be opened. Errors in writing to stdout are raised."""
-        try:
-            fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-        except OSError as error:
-            self._last_lines = None  # All of the file will be new.
-            return error
-        status = os.fstat(fd)
-        if not stat.S_ISREG(status.st_mode):
-            os.close(fd)
-            return OSError(errno.EINVAL, "Not a regular file")
+        """Returns the error if the file cannot be opened. Those of `on_output` are raised."""
         last_lines = self._last_lines
-        self._last_lines = None
-        is_current = job_has_ended or self._was_modified_by_run(status.st_mtime)
-        with open(fd, "rb") as file:
+        self._last_lines = None  # Even if the file is missing now, since all of it will then be new.
+        try:
+            file = _open_plain_file(self.path)
+        except OSError as error:
+            return error
+        with file:
+            status = os.fstat(file.fileno())
+            is_current = job_has_ended or self._was_modified_by_run(status.st_mtime)
             if is_current and self._must_rewind:
                 self._rewind()
             if is_current or self._offset:
                 self._copy(file, status.st_size, last_lines)
-        if job_has_ended:
-            self._end_partial_line()
         return None
 
     def _was_modified_by_run(self, mtime: float) -> bool:
@@ -129,38 +148,14 @@ class FileFollower:
         while self._offset < size and (data := file.read(_CHUNK_SIZE)):
             self._offset += len(data)
             self._last_bytes = (self._last_bytes + data)[-_COMPARED_BYTES:]
-            self._write(data)
+            self._on_output(data)
 
     def _rewind(self) -> None:
-        self._end_partial_line()
-        self._console.say(f"{os.fsdecode(self.path)} starts anew")
+        self._on_rewind()
         self._offset = 0
         self._last_bytes = b""
         self._rewind_time = time.time()
         self._must_rewind = False
-
-    def _end_partial_line(self) -> None:
-        if self._partial_line:
-            self._write(b"\n")
-
-    def _write(self, data: bytes) -> None:
-        if self._label:
-            data = self._label_whole_lines(data)
-        if self._escapes_controls:
-            text = re.sub(r"[^\n\t]+", lambda match: printable(match[0]), data.decode(errors="replace"))
-            data = text.encode()
-        if sys.stdout:
-            sys.stdout.buffer.write(data)
-            sys.stdout.buffer.flush()
-
-    def _label_whole_lines(self, data: bytes) -> bytes:
-        *lines, self._partial_line = (self._partial_line + data).split(b"\n")
-        if len(self._partial_line) > _CHUNK_SIZE:  # A line without end must not fill the memory.
-            lines.append(self._partial_line)
-            self._partial_line = b""
-        if self._is_terminal:  # There, a progress bar's carriage returns would write over the label.
-            lines = [after_last_carriage_return(line) for line in lines]
-        return b"".join(b"%s: %s\n" % (self._label, line) for line in lines)
 
 
 def _offset_of_last_lines(file: BinaryIO, size: int, count: int) -> int:

@@ -1,21 +1,20 @@
 """Explains why a job or step ended: from the history in the store, and from the end of its stderr."""
 
 import os
-import re
 import signal
-import stat
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from batchyard.cli.batchyard.insight.output_files import after_last_carriage_return, output_paths
+from batchyard.client.insight.output_files import output_paths, read_last_lines
+from batchyard.client.insight.report import STDERR
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.values import format_job_ref
 from batchyard.client.views.context import user_name
 from batchyard.client.views.job_selection import JobSelection
 from batchyard.conf.values.sizes import format_memory
 from batchyard.conf.values.times import format_elapsed, format_time
-from batchyard.sched.explain.formatting import BECAUSE, first_few, format_hosts, format_job_id, job_title
 from batchyard.sched.model.calls import ListJobHistory
+from batchyard.sched.model.explanation_text import BECAUSE, first_few, format_hosts, format_job_id, job_title
 from batchyard.sched.model.explanations import Explanation, Line
 from batchyard.sched.model.feed import JobLog, ReadJobLog
 from batchyard.sched.model.job import Exit, Job, JobKind, JobRef, JobState
@@ -23,18 +22,13 @@ from batchyard.sched.model.reasons import EndReason, PendingReason
 from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.model.step import BATCH_STEP, Step, step_label
 
-STDERR = "stderr"  # the label of the lines that quote it
-
 _MAX_HISTORY_LINES = 12
 _FIRST_HISTORY_LINES = 2  # These are kept when a long history is cut.
 _STDERR_LINES = 10
-_STDERR_BYTES = 64 << 10  # how much of the file's end is read to find those lines
-_MAX_LINE_LENGTH = 500
-_COLOUR_CODE = re.compile(rb"\x1b\[[0-9;]*[mK]")
 _SHELL_EXIT_CODES = {126: "a command could not be run", 127: "a command was not found"}
 
 
-def explain_from_history(rpc: RpcClient, ref: JobRef) -> Explanation:
+def explain_from_history(rpc: RpcClient, ref: JobRef, read_logs: bool) -> Explanation:
     job_ref = JobRef(ref.id, ref.tasks)
     jobs = JobSelection([job_ref]).jobs(rpc.list_jobs(ListJobHistory((ref.id,), steps=False)).jobs)
     if not jobs:
@@ -44,7 +38,7 @@ def explain_from_history(rpc: RpcClient, ref: JobRef) -> Explanation:
     if job.start_time:
         steps = [step for step in rpc.list_jobs(ListJobHistory((job.id,))).steps if step.job == job.id]
     if ref.step is not None:
-        return _explain_step(job, steps, ref.step)
+        return _explain_step(job, steps, ref.step, read_logs)
     failed_steps = [step for step in steps if step.id != BATCH_STEP and step.state is not JobState.COMPLETED]
     # A job of srun or salloc has no stderr of its own, so that of its first failed step or its last step is shown.
     stderr_step = None
@@ -56,7 +50,7 @@ def explain_from_history(rpc: RpcClient, ref: JobRef) -> Explanation:
         *first_few(_failed_step_line(job, step) for step in failed_steps if not step.spec.ends_job),
         *_run_time_lines(job, job.elapsed(job.end_time)),
         *history_lines(rpc, job),
-        *_stderr_lines(job, stderr_step),
+        *(_stderr_lines(job, stderr_step) if read_logs else ()),
     )
     return Explanation(job, f"{job_title(job)} has ended: {job.state}", lines)
 
@@ -66,7 +60,7 @@ def _failed_tasks_first(job: Job) -> tuple[bool, bool, int]:
     return job.state is JobState.COMPLETED, job.state is JobState.CANCELLED, job.task_id or 0
 
 
-def _explain_step(job: Job, steps: list[Step], step_id: int) -> Explanation:
+def _explain_step(job: Job, steps: list[Step], step_id: int, read_logs: bool) -> Explanation:
     step = next((step for step in steps if step.id == step_id), None)
     if not step:
         raise Refused(BAD_JOB, f"job {format_job_id(job)} has no step {step_label(step_id)}")
@@ -74,7 +68,7 @@ def _explain_step(job: Job, steps: list[Step], step_id: int) -> Explanation:
     lines = (
         Line(BECAUSE, _step_end_cause(job, step)),
         *_run_time_lines(step, step.end_time - step.start_time),
-        *_stderr_lines(job, step),
+        *(_stderr_lines(job, step) if read_logs else ()),
     )
     return Explanation(job, headline, lines)
 
@@ -200,26 +194,10 @@ def _stderr_lines(job: Job, step: Step | None) -> Iterator[Line]:
     with_output = (path for path in paths if os.path.isfile(path) and os.path.getsize(path))
     path = next(with_output, paths[0])
     try:
-        last_lines = _read_last_lines(path)
+        last_lines = read_last_lines(path, _STDERR_LINES)
     except OSError as error:
         yield Line(STDERR, f"{os.fsdecode(path)} cannot be read here: {error.strerror}")
         return
     yield Line(STDERR, os.fsdecode(path) + (" ends:" if last_lines else " is empty"))
     for text in last_lines:
         yield Line(STDERR, f"| {text}")
-
-
-def _read_last_lines(path: bytes) -> list[str]:
-    """The lines are as a terminal would leave them, but without colours."""
-    if not stat.S_ISREG(os.stat(path).st_mode):
-        raise OSError(0, "it is not a plain file")
-    with open(path, "rb") as file:
-        file.seek(max(0, os.fstat(file.fileno()).st_size - _STDERR_BYTES))
-        data = _COLOUR_CODE.sub(b"", file.read(_STDERR_BYTES)).rstrip()
-    if not data:
-        return []
-    texts = []
-    for line in data.split(b"\n")[-_STDERR_LINES:]:
-        text = after_last_carriage_return(line).decode(errors="replace").expandtabs()
-        texts.append(text if len(text) <= _MAX_LINE_LENGTH else f"{text[:_MAX_LINE_LENGTH]}...")
-    return texts
