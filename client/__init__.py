@@ -5,7 +5,9 @@ The names in `__all__` are public. The modules are not:
     api, api_records, api_submit    the Python API: Cluster, its records, and its submissions
     pytest_plugin                   the fixtures that start a cluster for a test
     process_context                 what a submission takes from this process
+    insight/                        what became of a job: `why`, its failures, its use and its logs
     submit/                         from job options and scripts to a JobSpec
+    snapshot/                       the frozen copies of git work trees, for `sbatch --snapshot`
     views/                          from records to fields and to Slurm's JSON
     options, values, errors         the option scanner, the common parsers of values, and Failure
     watch                           following jobs and the cluster through the controller's feed

@@ -46,6 +46,7 @@ TABLES = {
     5: """
     ALTER TABLE jobs ADD COLUMN spec BLOB;
     ALTER TABLE jobs ADD COLUMN waiting_for BLOB;
+    ALTER TABLE blob_users ADD COLUMN kept INTEGER NOT NULL DEFAULT 0;
     CREATE TABLE shared_fields (digest BLOB PRIMARY KEY, record BLOB NOT NULL);
     CREATE TABLE retired_tasks (
         array_id INTEGER, failed INTEGER, first INTEGER, job INTEGER, last INTEGER NOT NULL,
@@ -250,6 +251,7 @@ def build(version, directory, uid=1000, gid=1000, work_dir=b"/tmp"):
         ],
     }
     if version >= 5:  # the array's records share their spec
+        rows["blob_users"] = [(job, digest, False) for job, digest in rows["blob_users"]]
         spec = encode(jobs[7]["spec"])
         digest = hashlib.blake2b(spec, digest_size=20).digest()
         rows["shared_fields"] = [(digest, spec)]

@@ -21,6 +21,7 @@ from batchyard.conf.records import Config, Record
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, PowerDownNode, SetStepState
 from batchyard.sched.model.node_reports import AnyNodeReport, NodeRegistered
+from batchyard.sched.model.summary import SummaryRequest
 
 
 class Envelope(Struct, array_like=True):
@@ -151,7 +152,23 @@ class ShutDownNode(LinkMessage, frozen=True, tag="Quit"):
     pass
 
 
-ToController = AnyNodeReport | OpenSession | ForwardedRpc | ClientDisconnected | ConfigReloaded
+class SummarizeJob(LinkMessage, frozen=True, tag="Summarize"):
+    """Write a job's summary as its user, and send it to the request's targets."""
+
+    number: int
+    user: Identity
+    request: SummaryRequest
+
+
+class JobSummarized(LinkMessage, frozen=True, tag="Summarized"):
+    """Answers the SummarizeJob of that number."""
+
+    number: int
+    summary: str = ""
+    problem: str = ""  # why there is none, or why it was not sent
+
+
+ToController = AnyNodeReport | OpenSession | ForwardedRpc | ClientDisconnected | ConfigReloaded | JobSummarized
 ToNode = (
     AnyStepCommand
     | PowerDownNode
@@ -162,6 +179,7 @@ ToNode = (
     | ForwardedResponse
     | ReloadConfig
     | ShutDownNode
+    | SummarizeJob
 )
 
 

@@ -11,6 +11,7 @@ from math import inf
 
 from batchyard.conf.location import installed_command
 from batchyard.daemon.common.process import log
+from batchyard.sched.model.job import Identity
 
 _MAX_OUTPUT_BYTES = 4 << 20
 _STDERR_TAIL_BYTES = 4096
@@ -20,8 +21,18 @@ _MAX_ERROR_CHARACTERS = 300
 class ProgramError(Exception):
     """A program could not be started, took too long, or failed."""
 
+    def __init__(self, message: str, last_errors: str = "") -> None:
+        super().__init__(f"{message}: {last_errors}" if last_errors else message)
+        self.last_errors = last_errors  # the end of its stderr
 
-def run(argv: Sequence[str], environment: Mapping[str, str], timeout: float, stdin_text: str = "") -> str:
+
+def run(
+    argv: Sequence[str],
+    environment: Mapping[str, str],
+    timeout: float,
+    stdin_text: str = "",
+    user: Identity | None = None,
+) -> str:
     """Returns its output. That goes to files and not pipes, since what it leaves running may keep them open."""
     name = os.path.basename(argv[0])
     try:
@@ -29,7 +40,15 @@ def run(argv: Sequence[str], environment: Mapping[str, str], timeout: float, std
             stdin.write(os.fsencode(stdin_text))
             stdin.seek(0)
             process = subprocess.Popen(
-                argv, env=environment, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True
+                argv,
+                env=environment,
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+                user=user.uid if user else None,
+                group=user.gid if user else None,
+                extra_groups=user.groups if user else None,
             )
             status = _wait(process, name, timeout)
             if status == 0:
@@ -37,9 +56,7 @@ def run(argv: Sequence[str], environment: Mapping[str, str], timeout: float, std
             last_errors = _last_lines(stderr.fileno())
     except (OSError, ValueError) as error:
         raise ProgramError(f"cannot run {argv[0]}: {getattr(error, 'strerror', error)}") from None
-    if last_errors:
-        raise ProgramError(f"{name} exited with {status}: {last_errors}")
-    raise ProgramError(f"{name} exited with {status}")
+    raise ProgramError(f"{name} exited with {status}", last_errors)
 
 
 def _wait(process: subprocess.Popen[bytes], name: str, timeout: float) -> int:

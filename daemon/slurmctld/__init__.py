@@ -6,9 +6,11 @@ the writes that result, and only then sends the replies and the commands to node
 Each module imports only from the groups below its own.
 
     main            the program
+    store_reader    answers queries from the store of a personal cluster that is stopped
     controller      makes the parts below, and routes messages and effects between them
 
     queries         the RPCs that list jobs, nodes and history
+    rerun           the RPC that reads a payload back, for `batchyard rerun`
     event_feed      the RPCs that follow changes
     diagnostics     sdiag
     metrics/        the OpenMetrics endpoints
@@ -16,6 +18,7 @@ Each module imports only from the groups below its own.
     mail            MailProg
     nodes/          the sessions with slurmd and sackd, registration, and `scontrol reconfigure`
 
+    summaries       has a job's summary written and sent as its user, for mail and --notify
     store_guard     protects running jobs from a controller that has the wrong store
     rpc/            the commands' RPCs, from their arrival to their last response
     fault_barrier   goes back to the stored state after a fault

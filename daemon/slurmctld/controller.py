@@ -2,7 +2,7 @@
 
     a command's RPC  -> PendingRpcs -> StoreGuard -> RpcDispatcher -> Engine -> the core
     a host's message -> NodeListener -> NodeSessions -> `_receive_from_host` -> FaultBarrier -> Engine -> the core
-    the core's effect -> Engine, which commits -> `_carry_out` -> PendingRpcs, NodeSessions, Mailer or ProviderRunner
+    the core's effect -> Engine, which commits -> `_carry_out` -> PendingRpcs, NodeSessions, Mailer and the like
 
 The controller also reads slurm.conf again, and runs PrologSlurmctld and EpilogSlurmctld.
 """
@@ -31,22 +31,34 @@ from batchyard.daemon.slurmctld.nodes.registrar import NodeRegistrar
 from batchyard.daemon.slurmctld.nodes.sessions import NodeSessions
 from batchyard.daemon.slurmctld.providers.runner import ProviderRunner, start_power_program
 from batchyard.daemon.slurmctld.queries import QueryHandlers
+from batchyard.daemon.slurmctld.rerun import SubmissionReader
 from batchyard.daemon.slurmctld.rpc.dispatcher import RpcDispatcher
 from batchyard.daemon.slurmctld.rpc.pending import NO_RPC, PendingRpcs
 from batchyard.daemon.slurmctld.rpc.streaming import ReplyStreamer
 from batchyard.daemon.slurmctld.store.protocol import Store
 from batchyard.daemon.slurmctld.store_guard import StoreGuard
+from batchyard.daemon.slurmctld.summaries import Summaries
 from batchyard.daemon.slurmd.spool import Spool
 from batchyard.daemon.slurmstepd.context import NodeContext
 from batchyard.sched.lifecycle import reconfigure_conflicts
 from batchyard.sched.model import calls, feed, statistics
 from batchyard.sched.model.elastic import ProviderRequest, RunPowerProgram
-from batchyard.sched.model.events import Effect, LogEvent, Reconfigured, SendMail, SendReply, SendToNode, Tick
+from batchyard.sched.model.events import (
+    Effect,
+    LogEvent,
+    Reconfigured,
+    SendMail,
+    SendNotification,
+    SendReply,
+    SendToNode,
+    Tick,
+)
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import CONTROLLER, NodeFacts
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, PowerDownNode
 from batchyard.sched.model.node_reports import Heartbeat, NodeDisconnected, NodeRegistered
 from batchyard.sched.model.replies import Done, Refused
+from batchyard.sched.model.rerun import ReadSubmission
 
 _TAKES_FROM_JOBS = "the configuration would take resources from running jobs"
 _SETTINGS_NEEDING_RESTART = ("controller_address", "controller_port", "state_save_location")
@@ -105,6 +117,7 @@ class Controller:
             calls.ListNodes: queries.list_nodes,
             calls.ListJobHistory: queries.list_job_history,
             calls.ReadPayload: queries.read_payload,
+            ReadSubmission: SubmissionReader(engine, store, rpcs).read_submission,
             feed.ReadJobLog: queries.read_job_events,
             feed.ReadJobChanges: self._job_changes.read_changes,
             feed.WatchCluster: self._watchers.watch,
@@ -115,7 +128,8 @@ class Controller:
         }
 
         # The effects that run programs.
-        self._mailer = Mailer(loop)
+        self._summaries = Summaries(loop, engine, self._sessions.send)
+        self._mailer = Mailer(loop, self._summaries)
         self._providers = ProviderRunner(loop, on_response=barrier.handle)
         self._spool: Spool | None = None  # of PrologSlurmctld and EpilogSlurmctld
 
@@ -167,6 +181,8 @@ class Controller:
                 self._registrar.register(host, message.registration)
             case link.ConfigReloaded():
                 self._reconfigure.on_host_reloaded(host, message.generation, message.reject_reason)
+            case link.JobSummarized():
+                self._summaries.on_answer(host, message)
             case _ if self._registrar.needs_new_session(host):
                 self._sessions.end_session(host)
             case NodeRegistered():
@@ -210,6 +226,8 @@ class Controller:
                 log.info("%s", effect.text)
             case SendMail():
                 self._mailer.send(effect, self.engine.config.settings, self.engine.clock.now())
+            case SendNotification():
+                self._summaries.notify(effect)
             case ProviderRequest():
                 self._providers.run(effect, self.engine.config)
             case RunPowerProgram():

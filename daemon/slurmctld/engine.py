@@ -26,6 +26,7 @@ from batchyard.sched.model.elastic import ProviderResponse
 from batchyard.sched.model.events import (
     Effect,
     Event,
+    LogEvent,
     Reconfigured,
     RpcClosed,
     RpcReceived,
@@ -35,6 +36,7 @@ from batchyard.sched.model.events import (
     Tick,
 )
 from batchyard.sched.model.job_progress import LookUpPurgedJob
+from batchyard.sched.model.rerun import MAX_RUNS_PER_RPC, RecalledJobs, RerunJobs
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import TimeSlice
 
@@ -176,6 +178,14 @@ class Engine:
 
     def reply_after_commit(self, reply: SendReply) -> None:
         self._batch.append(reply)
+
+    def log_after_commit(self, job_id: int, text: str) -> None:
+        """Add a line to a job's history."""
+        self._batch.append(LogEvent(text, job_id, self.clock.now()))
+
+    def recall_jobs(self, rpc: RerunJobs) -> RecalledJobs:
+        """Read the purged jobs that a rerun needs. The batch must be empty, so that the store agrees with memory."""
+        return self._store.recall_purged_jobs([run.job for run in rpc.runs[:MAX_RUNS_PER_RPC]])
 
     def drop_commands(self, node: str) -> None:
         """Drop the node's unsent commands, whose daemon may be gone. Its registration sends those that count again."""

@@ -1,4 +1,4 @@
-"""Sends the mail about a job, by running MailProg in a thread."""
+"""Sends the mail about a job, by running MailProg in a thread. The body of a mail about its end is its summary."""
 
 import os
 from concurrent.futures import Future
@@ -10,16 +10,20 @@ from batchyard.conf.values.times import format_duration
 from batchyard.daemon.common import programs
 from batchyard.daemon.common.process import log
 from batchyard.daemon.common.threads import ThreadPool
+from batchyard.daemon.slurmctld.summaries import Summaries, SummaryResult
 from batchyard.sched.model.environment import hook_variables
 from batchyard.sched.model.events import SendMail
+from batchyard.sched.model.summary import SummaryRequest
 
 _MAX_THREADS = 8
 _TIMEOUT = 60  # seconds
+_MAX_QUEUED_SUMMARIES = 100  # of one user; in a flood of mail, the rest goes without
 _UNSAFE_STARTS = ("-", "|", "/", ".", "+")  # mail programs read such a recipient as an option, a pipe or a file
 
 
 class Mailer:
-    def __init__(self, loop: EventLoop) -> None:
+    def __init__(self, loop: EventLoop, summaries: Summaries) -> None:
+        self._summaries = summaries
         self._threads = ThreadPool(loop, _MAX_THREADS)
 
     def send(self, mail: SendMail, settings: Settings, now: float) -> None:
@@ -42,8 +46,24 @@ class Mailer:
             if job.finished:
                 detail += f", {job.state}, ExitCode {job.exit.code}"
         environment = {"PATH": os.defpath} | hook_variables(job, settings.cluster_name, "") | variables
-        argv = (settings.mail_program, "-s", _subject(mail, detail), recipient)
-        self._threads.run(partial(programs.run, argv, environment, _TIMEOUT), partial(_log_failure, job.id))
+        subject = _subject(mail, detail)
+        argv = (settings.mail_program, "-s", subject, recipient)
+
+        def run_mail_program(result: SummaryResult) -> None:
+            if result.problem:
+                log.error("JobId=%d: the mail has no summary: %s", job.id, result.problem)
+            body = _as_body(result.summary)
+            self._threads.run(partial(programs.run, argv, environment, _TIMEOUT, body), partial(_log_failure, job.id))
+
+        if mail.about and self._summaries.queue_length(job.owner.uid) < _MAX_QUEUED_SUMMARIES:
+            self._summaries.request(job, SummaryRequest(mail.about, subject), run_mail_program)
+        else:
+            run_mail_program(SummaryResult())
+
+
+def _as_body(summary: str) -> str:
+    """Every line is indented, since mail programs may read one that begins with a tilde or a dot as a command."""
+    return "".join(f" {line}\n" for line in summary.splitlines())
 
 
 def _subject(mail: SendMail, detail: str) -> str:

@@ -19,6 +19,7 @@ from batchyard.conf.records import Config
 from batchyard.daemon.common import link, programs
 from batchyard.daemon.common.forkserver import ForkServerManager
 from batchyard.daemon.common.process import FatalError, log, read_conf
+from batchyard.daemon.common.summarizer import Summarizer
 from batchyard.daemon.slurmd.controller_connection import ControllerConnection
 from batchyard.daemon.slurmd.definition import NodeOptions, find_node, own_node, with_node
 from batchyard.daemon.slurmd.gpu_monitor import GpuMonitor
@@ -123,6 +124,7 @@ class NodeAgent(HostAgent):
         super().__init__(loop, config, name)
         self._spool = Spool(loop, self._context, self._controller.send, self._controller.register)
         self._gpu_monitor = GpuMonitor(loop, self._inventory, self._spool, self._context, self._controller.send)
+        self._summarizer = Summarizer(loop, self._controller.send)
         self._spool.start_slurmstepd()
         self._warn_of_shortfalls()
 
@@ -134,6 +136,8 @@ class NodeAgent(HostAgent):
                 self._handle_step_command(message)
             case link.TimestampedCommand():
                 self._handle_step_command(message.on_local_clock(time.time()))
+            case link.SummarizeJob():
+                self._summarizer.start(message, self._config.path)
             case link.RegistrationAck():
                 self._controller_store_id = message.store_id
             case link.ShutDownNode():

@@ -12,6 +12,7 @@ from batchyard.sched.handlers import (
     partitions,
     priority,
     queries,
+    rerun,
     reservations,
     steps,
     submission,
@@ -24,6 +25,7 @@ from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.fairshare import ListPriorityFactors, ListShares
 from batchyard.sched.model.replies import AnyAnswer, Done
+from batchyard.sched.model.rerun import RerunJobs
 from batchyard.sched.model.reservations import CreateReservation, DeleteReservation, ListReservations, UpdateReservation
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
@@ -45,6 +47,7 @@ RPC_HANDLERS: dict[type, Callable[[ClusterState, RpcReceived, Any], AnyAnswer | 
     calls.ControlJobs: job_control.control_jobs,
     calls.NotifyJobs: job_control.notify_jobs,
     calls.UpdateJobs: job_update.update_jobs,
+    RerunJobs: rerun.rerun_jobs,
     calls.UpdateNodes: nodes.update_nodes,
     elastic.CreateNodes: nodes.create_nodes,
     elastic.ClaimFutureNode: nodes.claim_future_node,

@@ -42,6 +42,7 @@ from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work, batches
 
 MAX_NOTIFY_LENGTH = 8192  # characters; a copy goes to each job
+_ENDING_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 _PEERS_PASSED_PER_STEP = 20  # by a job that is moved to the top
 
 
@@ -69,6 +70,8 @@ def _kill_job(cluster: ClusterState, job: Job, ref: JobRef, rpc: KillJobs, calle
             job = arrays.split_tasks(cluster, job, ref.tasks)
         job_transitions.cancel(cluster, job, caller.uid)
     elif job.holds_nodes:
+        if rpc.signal in _ENDING_SIGNALS:
+            _bar_retry(cluster, job)
         step_transitions.signal_job(cluster, job, rpc.signal, rpc.scope)
     else:
         raise Refused(JOB_PENDING)
@@ -76,10 +79,19 @@ def _kill_job(cluster: ClusterState, job: Job, ref: JobRef, rpc: KillJobs, calle
 
 def _kill_step(cluster: ClusterState, job: Job, step_id: int, rpc: KillJobs) -> None:
     step = find_running_step(cluster, job, step_id)
+    if step.id == BATCH_STEP and (rpc.signal is None or rpc.signal in _ENDING_SIGNALS):
+        _bar_retry(cluster, job)
     if rpc.signal is None:
         step_transitions.stop(cluster, job, step, JobState.CANCELLED)
     else:
         step_transitions.send_to_nodes(cluster, step, SignalStep(step.key, rpc.signal, children=step.id != BATCH_STEP))
+
+
+def _bar_retry(cluster: ClusterState, job: Job) -> None:
+    """A job that dies of such a signal has FAILED, but its user meant to cancel it."""
+    if job.spec.retry:
+        job.killed_by_user = True
+        cluster.mark_dirty(job)
 
 
 def notify_jobs(cluster: ClusterState, event: RpcReceived, rpc: NotifyJobs) -> Work[JobErrors]:

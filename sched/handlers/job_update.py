@@ -16,7 +16,20 @@ from batchyard.sched.state.slicing import Work
 
 _UNLIMITED = 2**31  # stands for no time limit, where two limits are compared
 
-_NEVER_UPDATED = {"kind", "request", "array", "hold", "command", "submit_line", "submit_host", "submit_session"}
+_NEVER_UPDATED = {
+    "kind",
+    "request",
+    "array",
+    "hold",
+    "retry",
+    "notify",
+    "container",
+    "snapshot",
+    "command",
+    "submit_line",
+    "submit_host",
+    "submit_session",
+}
 _UPDATABLE_WHILE_PENDING = REQUEST_FIELDS.union(JobSpec.__struct_fields__) - _NEVER_UPDATED
 _UPDATABLE_AFTER_END = frozenset({"comment", "admin_comment", "extra"})
 _UPDATABLE_WHILE_RUNNING = _UPDATABLE_AFTER_END | {

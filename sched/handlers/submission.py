@@ -10,6 +10,7 @@ from batchyard.sched.lifecycle import arrays, dependency_rules, job_transitions,
 from batchyard.sched.model.calls import AttachToJob, CompleteAllocation, LookUpAllocation, SubmitJob, WaitForJob
 from batchyard.sched.model.events import RpcReceived, SavePayloads
 from batchyard.sched.model.job import USER_HOLD, Job, JobKind, JobRef, JobSpec, JobState
+from batchyard.sched.model.payload import kept_in_history
 from batchyard.sched.model.replies import Done, JobEnded, JobSubmitted, JobUpdate
 from batchyard.sched.policy import admission, selectors
 from batchyard.sched.state.cluster import ClusterState
@@ -46,7 +47,7 @@ def submit_job(cluster: ClusterState, event: RpcReceived, rpc: SubmitJob) -> Job
         cluster.waiters.attach_deadlines[job.id] = cluster.now + FIRST_ATTACH_TIMEOUT
     cluster.add_job(job)
     cluster.statistics.count_submission(cluster.now, job)
-    cluster.effects.append(SavePayloads(job.id, event.payload))
+    cluster.effects.append(SavePayloads(job.id, event.payload, kept_in_history(event.payload)))
     cluster.job_changed(job, f"submitted by {caller.name}")
     return JobSubmitted(job.id, warning="" if held else selectors.no_match_warning(cluster, spec))
 

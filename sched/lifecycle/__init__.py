@@ -8,7 +8,7 @@ The modules on the way of a job, in reading order:
     step_creation      Fits a new step into its job, or keeps it pending.
     step_transitions   A step's launch, its phases, and the commands to its nodes.
     step_results       What follows from a node's report that a step has ended.
-    notifications      Mail, the warning signal, and replies to the commands that wait.
+    notifications      Mail, --notify, the warning signal, and replies to the commands that wait.
     arrays             Splitting tasks off, finding them, summing them up, and the task limit.
     dependency_rules   What each type of dependency means.
     dependencies       Keeps every pending job's dependencies up to date.

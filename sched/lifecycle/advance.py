@@ -152,9 +152,8 @@ def _advance_active(cluster: ClusterState, job: Job) -> float | None:
             return cluster.now + _TIME_LIMIT_RECHECK
         job_transitions.end_at_time_limit(cluster, job)
     next_warning_time = notifications.send_time_limit_warnings(cluster, job)
-    if kill_time and next_warning_time:
-        return min(kill_time, next_warning_time)
-    return kill_time or next_warning_time
+    next_idle_check = notifications.notify_of_idle_gpu(cluster, job) if job.spec.notify and job.active else None
+    return min(filter(None, (kill_time, next_warning_time, next_idle_check)), default=None)
 
 
 def _may_have_ended_in_time(cluster: ClusterState, job: Job) -> bool:

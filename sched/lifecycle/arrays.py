@@ -42,7 +42,7 @@ def split_task(cluster: ClusterState, meta: Job, task: int) -> Job:
 
 def split_tasks(cluster: ClusterState, meta: Job, tasks: Ranges) -> Job:
     """Move some pending tasks to one new meta record, so that they can be dealt with at once."""
-    moved, remaining = _divide(meta.pending_tasks, tasks)
+    moved, remaining = divide(meta.pending_tasks, tasks)
     if not remaining:
         return meta
     job = _copy_with_new_id(cluster, meta)
@@ -143,13 +143,13 @@ def _overlap(pending: Ranges, named: Ranges) -> bool:
         if step == 1:  # consecutive tasks that miss the first pending run that they reach end before the next
             reached = bisect_left(pending, first, key=_last_task_of_run)
             candidates = pending[reached : reached + 1]
-        common, _ = _divide(candidates, (run,))
+        common, _ = divide(candidates, (run,))
         if common:
             return True
     return False
 
 
-def _divide(pending: Ranges, named: Ranges) -> tuple[Ranges, Ranges]:
+def divide(pending: Ranges, named: Ranges) -> tuple[Ranges, Ranges]:
     """The pending tasks that are named, and those that are not."""
     try:
         return ranges.split_by(pending, named)
@@ -190,11 +190,17 @@ def on_record_purged(cluster: ClusterState, job: Job) -> None:
     if not array.records:
         del cluster.arrays[job.array_id]
         return
-    if job.failed:  # no requeue can undo this failure any more
+    if job.failed:  # only a rerun can undo this failure now
         head = cluster.jobs[job.array_id]
         head.array_purged_exit = max(head.array_purged_exit or job.exit, job.exit, key=_severity)
         _count_failure(cluster, job, -1)
     cluster.recheck(job.array_id)  # the head may have waited only for this record
+
+
+def on_records_restored(cluster: ClusterState, head: Job, has_purged_failures: bool) -> None:
+    """Purged records are back in memory, where their failures are counted again."""
+    head.array_purged_exit = (head.array_purged_exit or head.array_exit) if has_purged_failures else None
+    _sum_up(cluster, head)
 
 
 def _update_start_time(cluster: ClusterState, job: Job) -> None:
@@ -209,8 +215,11 @@ def _count_failure(cluster: ClusterState, job: Job, change: int) -> None:
     failures[job.exit] += change
     if not failures[job.exit]:
         del failures[job.exit]
-    head = cluster.jobs[job.array_id]
-    exits = list(failures)
+    _sum_up(cluster, cluster.jobs[job.array_id])
+
+
+def _sum_up(cluster: ClusterState, head: Job) -> None:
+    exits = list(cluster.arrays[head.id].failures)
     if head.array_purged_exit is not None:
         exits.append(head.array_purged_exit)
     head.array_exit = max(exits, key=_severity, default=SUCCESS)

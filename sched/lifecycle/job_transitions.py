@@ -5,8 +5,9 @@
 
 A job whose nodes are all up skips CONFIGURING. From CONFIGURING to RUNNING, it can be SUSPENDED and resumed.
 
-TRANSITIONS lists every edge, and RequeueCause every way back to PENDING. In the core, only this module writes the
-fields from which `Job.phase` follows: `state`, `configuring`, `awaiting_prolog` and `completing`.
+TRANSITIONS lists every edge. The ways back to PENDING are a requeue for a RequeueCause, a retry under `sbatch --retry`,
+and `rerun`. In the core, only this module writes the fields from which `Job.phase` follows: `state`, `configuring`,
+`awaiting_prolog` and `completing`.
 
 Most transitions only change the record. advance.py then does what the new phase calls for, such as launching the script
 or stopping the steps, and makes the transitions that no request or report causes.
@@ -22,14 +23,25 @@ from enum import Enum, auto
 from msgspec.structs import replace
 
 from batchyard.conf.values import hostlist
-from batchyard.sched.lifecycle import arrays, notifications, step_transitions
+from batchyard.sched.lifecycle import arrays, dependency_rules, notifications, step_transitions
 from batchyard.sched.model.bitmaps import NO_BITS
-from batchyard.sched.model.job import ADMIN_HOLD, Exit, Job, JobPhase, JobState
+from batchyard.sched.model.job import (
+    ADMIN_HOLD,
+    NOT_HELD,
+    USER_HOLD,
+    Exit,
+    Identity,
+    Job,
+    JobPhase,
+    JobSpec,
+    JobState,
+    Rerun,
+)
 from batchyard.sched.model.node import PowerState
 from batchyard.sched.model.reasons import NO_REASON, EndReason, PendingReason
 from batchyard.sched.model.resources import Placement
 from batchyard.sched.model.step import OUT_OF_MEMORY
-from batchyard.sched.policy import partitions
+from batchyard.sched.policy import partitions, retry
 from batchyard.sched.state.allocation import JobAllocation
 from batchyard.sched.state.cluster import ClusterState
 
@@ -69,12 +81,12 @@ TRANSITIONS: dict[tuple[JobPhase, JobPhase], str] = {
     (REQUEUING, PENDING): "on_cleanup_done",
     (REQUEUING, COMPLETING): "end",  # it was cancelled on its way back to the queue
     (REQUEUING, REQUEUING): "requeue",  # a second requeue may change its hold
-    (FINISHED, PENDING): "requeue",
+    (FINISHED, PENDING): "requeue",  # a rerun too
 }
 
 
 class RequeueCause(Enum):
-    """Every way from a job that has started back to PENDING."""
+    """Why a job is requeued."""
 
     REQUESTED = auto()  # scontrol requeue or requeuehold; the only cause for a job that has ended already
     EXIT_CODE = auto()  # its script exited with a code in RequeueExit or RequeueExitHold
@@ -109,6 +121,8 @@ MAX_BACKOFF_SECONDS = 120
 _FIELDS_KEPT_ON_REQUEUE = (
     "token",
     "payload",
+    "rerun",
+    "retries",
     "reason",
     "held",
     "failure",
@@ -246,14 +260,19 @@ def _apply_suspend_or_resume(cluster: ClusterState, job: Job, log_line: str) -> 
 def end(cluster: ClusterState, job: Job, state: JobState, reason: str = NO_REASON, exit: Exit | None = None) -> None:
     """End the job in a final `state`, unless it has ended already. A job that is being requeued can be cancelled.
 
-    A job that exits during the grace time of its preemption counts as preempted instead, and so may be requeued.
+    A job that exits during the grace time of its preemption counts as preempted instead, and so may be requeued. One
+    that has a retry left for such an end is requeued too.
     """
     cancels_requeue = job.completing and job.state is JobState.REQUEUED and state is JobState.CANCELLED
     if job.finished or (job.completing and not cancels_requeue):
         return
     job.exit = exit or job.exit
+    job.retry_cause = None
     if job.preempt_mode and job.active and state in (JobState.COMPLETED, JobState.FAILED):
         preempt(cluster, job)  # it has exited during its grace time, perhaps because of the warning
+    elif job.spec.retry and job.active and (cause := retry.cause_to_retry(job, state, cluster.now)):
+        job.retry_cause = cause
+        _end_run(cluster, job, REQUEUING, JobState.REQUEUED, reason)
     elif job.holds_nodes:
         _end_run(cluster, job, COMPLETING, state, reason)
     else:
@@ -331,6 +350,7 @@ def _on_finished(cluster: ClusterState, job: Job) -> None:
     if job.array_id:
         arrays.on_task_finished(cluster, job)
     notifications.mail_end(cluster, job)
+    notifications.notify_of_end(cluster, job)
 
 
 # Requeueing
@@ -358,29 +378,63 @@ def requeue(cluster: ClusterState, job: Job, cause: RequeueCause, hold: str) -> 
 def fail_or_requeue(cluster: ClusterState, job: Job, cause: RequeueCause) -> None:
     """After a fault that is not the job's own. A job that has used up MaxBatchRequeue is held as well.
 
-    Requeues of every cause count towards that limit, but only a fault holds a job for it.
+    Requeues of every cause count towards that limit, though retries do not. Only a fault holds a job for it.
     """
     if job.active and job.spec.requeue:
-        has_requeues_left = job.run < cluster.settings.max_batch_requeue
+        has_requeues_left = job.requeues < cluster.settings.max_batch_requeue
         requeue(cluster, job, cause, job.held if has_requeues_left else ADMIN_HOLD)
     else:
         end(cluster, job, _STATE_WITHOUT_REQUEUE[cause], _REQUEUE_REASONS[cause], Exit(1))
 
 
 def _queue_next_run(cluster: ClusterState, ended: Job) -> None:
-    """The run that has ended stays in the history, and a new pending record takes its id."""
-    ended.completing = False
-    kept = {name: getattr(ended, name) for name in _FIELDS_KEPT_ON_REQUEUE}
-    job = Job(ended.id, ended.spec, ended.owner, cluster.now, run=ended.run + 1, **kept)
-    if ended.elapsed(cluster.now) < QUICK_FAILURE_SECONDS and not ended.preempt_mode:
+    job = _next_run(cluster, ended)
+    if ended.retry_cause:
+        job.spec = retry.spec_for_retry(cluster, ended)
+        job.retries += 1
+        job.not_before = cluster.now + retry.backoff_seconds(job.retries)
+    elif ended.elapsed(cluster.now) < QUICK_FAILURE_SECONDS and not ended.preempt_mode:
         job.quick_failures = ended.quick_failures + 1
     if backoff := _backoff_seconds(job.quick_failures):
         job.not_before = cluster.now + backoff
     if ended.failed_node and ended.not_before > cluster.now:  # it would power up the node that was just powered down
         job.not_before = max(job.not_before, ended.not_before)
+    log_line = f"is back in the queue, for retry {job.retries}" if ended.retry_cause else "is back in the queue"
+    _replace_run(cluster, ended, job, log_line)
+
+
+def rerun(cluster: ClusterState, ended: Job, spec: JobSpec, owner: Identity, payload: tuple[bytes, ...]) -> None:
+    """Queue a finished job as if it had just been submitted with this spec. Only an administrator's hold stays."""
+    _check_transition(ended, PENDING, by="requeue")
+    if ended.array_id and ended.failed:
+        arrays.on_failed_task_requeued(cluster, ended)
+    job = _next_run(cluster, ended)
+    job.spec = spec
+    job.owner = owner  # who may be in other groups by now
+    job.payload = payload
+    job.rerun = Rerun(job.run, next_job_id=cluster.last_job_id + 1)
+    job.retries = 0
+    job.failure = ""
+    job.reason = NO_REASON
+    job.not_before = spec.begin
+    job.unmet_dependencies = dependency_rules.initially_unmet(cluster, spec.dependencies)
+    job.met_aftercorr = ()
+    if job.held != ADMIN_HOLD:
+        job.held = USER_HOLD if spec.hold else NOT_HELD
+    _replace_run(cluster, ended, job, f"rerun by {owner.name}")
+
+
+def _next_run(cluster: ClusterState, ended: Job) -> Job:
+    kept = {name: getattr(ended, name) for name in _FIELDS_KEPT_ON_REQUEUE}
+    return Job(ended.id, ended.spec, ended.owner, cluster.now, run=ended.run + 1, **kept)
+
+
+def _replace_run(cluster: ClusterState, ended: Job, job: Job, log_line: str) -> None:
+    """The run that has ended stays in the history, and the new pending record takes its id."""
+    ended.completing = False
     cluster.mark_dirty(ended)
     cluster.add_job(job)
-    cluster.job_changed(job, "is back in the queue")
+    cluster.job_changed(job, log_line)
 
 
 def _backoff_seconds(quick_failures: int) -> int:

@@ -1,28 +1,37 @@
-"""What a job's user is told about it: by mail, by the warning signal, and through the commands that wait on it.
+"""What a job's user is told about it: by mail, --notify, the warning signal, and the commands that wait on it.
 
-For mail, an array counts as one job unless --mail-type has ARRAY_TASKS.
+An array counts as one job for --notify, and for mail unless --mail-type has ARRAY_TASKS.
 """
 
 from batchyard.sched.lifecycle import step_transitions
 from batchyard.sched.model.calls import SignalScope
-from batchyard.sched.model.events import SendMail
-from batchyard.sched.model.job import Exit, Job, JobState
+from batchyard.sched.model.events import SendMail, SendNotification
+from batchyard.sched.model.explanation_text import format_job_id
+from batchyard.sched.model.job import Exit, Job, JobRef, JobState
 from batchyard.sched.model.replies import JobEnded, JobUpdate
+from batchyard.sched.model.summary import IDLE_GPU_SECONDS
 from batchyard.sched.state.cluster import ClusterState
 
 WARNING_SIGNAL = "signal"  # stands for --signal in `Job.warnings_sent`
+_IDLE_GPU = "idle GPU"  # likewise for the notification of one
 _TIME_LIMIT_MAILS = {"TIME_LIMIT_50": 50, "TIME_LIMIT_80": 80, "TIME_LIMIT_90": 90}  # percent of the time limit
+_MAILS_WITH_SUMMARY = frozenset({"END", "FAIL", "TIME_LIMIT", "INVALID_DEPEND"})
 _EARLIEST_SIGNAL_SECONDS = 10  # after the job's start
 
 
 def mail(cluster: ClusterState, job: Job, mail_type: str, event: str) -> None:
     """Send a mail about the event, if the job's --mail-type asks for it."""
     if mail_type in job.spec.mail_types:
-        cluster.effects.append(SendMail(job, event))
+        about = JobRef(job.array_id) if _mails_for_whole_array(job) else _reference_to(job)
+        cluster.effects.append(SendMail(job, event, about if mail_type in _MAILS_WITH_SUMMARY else None))
+
+
+def _reference_to(job: Job) -> JobRef:
+    return JobRef(job.array_id, job.tasks) if job.array_id else JobRef(job.id)
 
 
 def mail_begin(cluster: ClusterState, job: Job) -> None:
-    if not (_mails_for_whole_array(job) and cluster.arrays[job.array_id].has_started):
+    if not job.retries and not (_mails_for_whole_array(job) and cluster.arrays[job.array_id].has_started):
         mail(cluster, job, "BEGIN", "Began")
 
 
@@ -43,6 +52,53 @@ def mail_end(cluster: ClusterState, job: Job) -> None:
 
 def _mails_for_whole_array(job: Job) -> bool:
     return bool(job.array_id) and "ARRAY_TASKS" not in job.spec.mail_types
+
+
+def notify_of_end(cluster: ClusterState, job: Job) -> None:
+    """The job has just finished. An array is reported when its last task has."""
+    if not job.spec.notify:
+        return
+    if not job.array_id:
+        title = f"Job {job.id} ({job.spec.name}) has ended: {job.state}"
+        cluster.effects.append(SendNotification(job, JobRef(job.id), title, is_bad_news=job.failed))
+    elif cluster.arrays[job.array_id].finished:
+        failed = cluster.jobs[job.array_id].array_failed
+        outcome = "not all of its tasks have completed" if failed else "all of its tasks have completed"
+        title = f"Array {job.array_id} ({job.spec.name}) has ended: {outcome}"
+        cluster.effects.append(SendNotification(job, JobRef(job.array_id), title, is_bad_news=failed))
+
+
+def notify_of_idle_gpu(cluster: ClusterState, job: Job) -> float | None:
+    """Report a running job that has held a GPU idle for long, once for it or its array. Return when to look again.
+
+    No report from a node need wake the job: a GPU that is busy now cannot have been idle for long any sooner than that.
+    """
+    array = cluster.arrays.get(job.array_id)
+    if _IDLE_GPU in job.warnings_sent or (array and array.idle_gpu_reported):
+        return None
+    if not any(allocated.resources.touched_devices for allocated in job.placement):
+        return None
+    due = max(_earliest_idle_time(cluster, job), job.start_time + job.suspended_for) + IDLE_GPU_SECONDS
+    if due > cluster.now:
+        return due
+    job.warnings_sent += (_IDLE_GPU,)
+    cluster.mark_dirty(job)
+    if array:
+        array.idle_gpu_reported = True
+    title = f"Job {format_job_id(job)} ({job.spec.name}) has held a GPU idle for {IDLE_GPU_SECONDS // 60} minutes"
+    cluster.effects.append(SendNotification(job, _reference_to(job), title, is_bad_news=True))
+    return None
+
+
+def _earliest_idle_time(cluster: ClusterState, job: Job) -> float:
+    """Since when the longest idle of the job's GPUs has been idle; now, if none is."""
+    earliest = cluster.now
+    for allocated in job.placement:
+        node = cluster.node_table.nodes.get(allocated.node)
+        for gpu in node.facts.use if node and node.responding else ():
+            if gpu.idle_since and allocated.resources.touched_devices & (1 << gpu.device):
+                earliest = min(earliest, gpu.idle_since)
+    return earliest
 
 
 def send_time_limit_warnings(cluster: ClusterState, job: Job) -> float | None:

@@ -22,6 +22,7 @@ from batchyard.sched.model.events import SaveStep, SendToNode
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, SetStepState, SignalStep
+from batchyard.sched.model.payload import for_launch
 from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.replies import StepUpdate
 from batchyard.sched.model.resources import NodeAllocation, Placement
@@ -102,9 +103,8 @@ def one_task_on_first_node(job: Job) -> Placement:
 
 def launch_script(cluster: ClusterState, job: Job) -> None:
     placement = one_task_on_first_node(job)
-    step = Step(
-        job.id, job.run, BATCH_STEP, StepSpec("batch"), placement, cluster.now, payload=job.payload, ranks=ONE_TASK
-    )
+    payload = for_launch(job.payload)
+    step = Step(job.id, job.run, BATCH_STEP, StepSpec("batch"), placement, cluster.now, payload=payload, ranks=ONE_TASK)
     launch(cluster, job, step)
 
 

@@ -6,7 +6,7 @@ Each docstring names the replies after an arrow, and any RPC may get a Refusal. 
 from enum import StrEnum
 
 from batchyard.conf.records import Record
-from batchyard.sched.model import accounts, elastic, explanations, fairshare, feed, reservations, statistics
+from batchyard.sched.model import accounts, elastic, explanations, fairshare, feed, rerun, reservations, statistics
 from batchyard.sched.model.job import Exit, JobRef, JobSpec
 from batchyard.sched.model.messages import Query, Rpc
 from batchyard.sched.model.resources import Count
@@ -186,6 +186,8 @@ class ListJobHistory(Query, frozen=True, tag="History"):
     until: float | None = None
     every_run: bool = False  # otherwise a requeued job has only its last
     steps: bool = True
+    only_last: bool = False  # only the job that was submitted last; of an array, only its head record
+    name: str = ""  # with `only_last`: the last job of this name
 
 
 class StatSteps(Rpc, frozen=True, tag="MeasureSteps"):
@@ -258,6 +260,7 @@ AnyCall = (
     | elastic.AnyCall
     | explanations.AnyCall
     | feed.AnyCall
+    | rerun.AnyCall
     | reservations.AnyCall
     | fairshare.AnyCall
     | statistics.AnyCall

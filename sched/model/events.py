@@ -6,12 +6,13 @@ An event is named for what has happened, and an effect for what the controller m
 from batchyard.conf.records import Config, Record
 from batchyard.sched.model import accounts, elastic, fairshare, reservations
 from batchyard.sched.model.calls import AnyCall
-from batchyard.sched.model.job import Identity, Job
+from batchyard.sched.model.job import Identity, Job, JobRef
 from batchyard.sched.model.job_progress import LookUpPurgedJob, PurgedJobInfo
 from batchyard.sched.model.node import NodeStatus, StoreId
 from batchyard.sched.model.node_commands import AnyStepCommand, PowerDownNode
 from batchyard.sched.model.node_reports import AnyNodeReport
 from batchyard.sched.model.replies import AnyAnswer
+from batchyard.sched.model.rerun import RecalledJobs
 from batchyard.sched.model.step import Step
 
 # Events
@@ -22,6 +23,7 @@ class RpcReceived(Record, frozen=True):
     caller: Identity
     rpc: AnyCall
     payload: tuple[bytes, ...] = ()  # the digests of its payloads, such as a script and an environment
+    recalled: RecalledJobs = RecalledJobs()  # from the store, for a RerunJobs
 
 
 class RpcClosed(Record, frozen=True):
@@ -59,6 +61,16 @@ class SendToNode(Record, frozen=True):
 class SendMail(Record, frozen=True):
     job: Job
     event: str  # such as "Began"
+    about: JobRef | None = None  # the job, task or array whose summary is to be the body
+
+
+class SendNotification(Record, frozen=True):
+    """Send a summary to the URLs of the job's --notify."""
+
+    job: Job
+    about: JobRef  # the job, a task or a whole array
+    title: str
+    is_bad_news: bool
 
 
 class SaveJob(Record, frozen=True):
@@ -89,10 +101,17 @@ class SavePayloads(Record, frozen=True):
 
     job: int
     digests: tuple[bytes, ...]
+    kept_in_history: tuple[bytes, ...] = ()  # those of them that stay even then
 
 
 class PurgeJob(Record, frozen=True):
-    """The job has left memory and can no longer be requeued, so its payloads must go."""
+    """The job has left memory and can no longer be requeued, so its environment must go."""
+
+    job: int
+
+
+class RestoreJob(Record, frozen=True):
+    """A purged job is back in memory, to be rerun."""
 
     job: int
 
@@ -111,11 +130,12 @@ class NodeChanged(Record, frozen=True):
     name: str
 
 
-StoreWrite = SaveJob | SaveStep | SaveNode | SaveEntry | SavePayloads | PurgeJob | LogEvent
+StoreWrite = SaveJob | SaveStep | SaveNode | SaveEntry | SavePayloads | PurgeJob | RestoreJob | LogEvent
 Effect = (
     SendReply
     | SendToNode
     | SendMail
+    | SendNotification
     | NodeChanged
     | elastic.RunPowerProgram
     | elastic.ProviderRequest

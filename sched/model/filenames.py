@@ -9,6 +9,7 @@ from batchyard.sched.model.step import BATCH_STEP, step_label
 DEV_NULL = b"/dev/null"
 SLUID_DIGITS = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
 SLUID_RUN_BITS = 20  # the low bits of a SLUID hold the run, and the others the job id
+RUN_HEADER = re.compile(rb"^--- batchyard: run \d+ of job [\d_]+ on \S+ at \S+ ---$", re.MULTILINE)
 _NO_ARRAY_TASK = 4294967294  # what Slurm puts for %a outside an array task
 _MAX_WIDTH = 10  # of a number that is padded with zeros, as in %4j
 _PLACEHOLDER = re.compile(rb"%(?P<width>\d{0,9})(?P<letter>[%AabJjNnrSstux])")
@@ -19,6 +20,21 @@ def sluid(job: Job) -> str:
     number = job.id << SLUID_RUN_BITS | job.run
     digits = (SLUID_DIGITS[(number >> shift) & 31] for shift in range(60, -1, -5))
     return "s" + "".join(digits)
+
+
+def follows_earlier_output(job: Job) -> bool:
+    """Whether the run is a retry or a rerun. Its output then follows that of the earlier runs, after a RUN_HEADER."""
+    return bool(job.retries or job.rerun)
+
+
+def appends_output(job: Job) -> bool:
+    """Whether this run of a batch job leaves what its output files hold."""
+    return bool(job.spec.append) or follows_earlier_output(job)
+
+
+def run_header(job: Job, node: str, time: str) -> bytes:
+    job_id = f"{job.array_id}_{job.task_id}" if job.array_id else job.id
+    return f"--- batchyard: run {job.run + 1} of job {job_id} on {node} at {time} ---\n".encode()
 
 
 def differs_by_node_or_task(pattern: bytes) -> bool:

@@ -14,7 +14,7 @@ from batchyard.conf.values.ranges import Ranges, count
 from batchyard.sched.model.container import Container
 from batchyard.sched.model.reasons import NO_REASON
 from batchyard.sched.model.resources import Count, Placement, ResourceRequest
-from batchyard.sched.model.retry import RetryPolicy
+from batchyard.sched.model.retry import RetryCause, RetryPolicy
 from batchyard.sched.model.snapshot import Snapshot
 
 TOP_PRIORITY = 2**31 - 1
@@ -136,6 +136,7 @@ class JobSpec(Record, frozen=True):
     warning: WarningSignal | None = None
     mail_types: tuple[str, ...] = ()
     mail_user: str = ""
+    notify: bool = False  # its payload has URLs to notify; they are secret, and a spec is not
     account: str = ""
     qos: str = ""
     association: int = 0  # admission fills it in, if there is one
@@ -174,6 +175,13 @@ class Nomination(Record, frozen=True):
     has_victims: bool = True  # False if it only counts on jobs that were leaving anyway
 
 
+class Rerun(Record, frozen=True):
+    """A finished job was queued again as if it had just been submitted."""
+
+    run: int  # the first run that came of it
+    next_job_id: int  # it queues where a new job with this id would, and not ahead of all that came after its own
+
+
 class Job(Struct, omit_defaults=True, gc=False):
     """One run of a job. A requeue ends the run, and makes a new record with the same id.
 
@@ -186,7 +194,9 @@ class Job(Struct, omit_defaults=True, gc=False):
     submit_time: float
     token: bytes = b""  # of the RPC that submitted it, so that a repeated RPC makes no second job
     payload: tuple[bytes, ...] = ()  # the digests of its program, environment and script
-    run: int = 0  # how often it has been requeued
+    run: int = 0  # how many runs came before this one
+    rerun: Rerun | None = None  # the latest `batchyard rerun` of it
+    retries: int = 0  # how many of its retries it has used, since its submission or that rerun
     state: JobState = JobState.PENDING  # only lifecycle/job_transitions.py changes it
     reason: str = NO_REASON  # the text of a PendingReason, of a limit, or of an EndReason
     held: str = NOT_HELD  # or USER_HOLD or ADMIN_HOLD
@@ -242,9 +252,11 @@ class Job(Struct, omit_defaults=True, gc=False):
     exit: Exit = SUCCESS  # of its script, or of its allocation's command
     derived_exit: Exit = SUCCESS  # the worst exit of its steps
     cancelled_by: int | None = None  # a uid
+    killed_by_user: bool = False  # scancel has stopped its script, or sent it a signal that asks it to end
+    retry_cause: RetryCause | None = None  # set if this run ended so, and is REQUEUED for a retry
     failed_node: str = ""  # the node whose failure ended it
     failure: str = ""  # why it could not start, in plain words
-    # The time-limit mails that were sent, by their types, and "signal" once the warning signal was.
+    # The time-limit mails that were sent, by their types, and the other warnings of lifecycle/notifications.py.
     warnings_sent: tuple[str, ...] = field(name="alerts", default=())
     quick_failures: int = 0  # how many runs in a row were requeued soon after their start
 
@@ -292,6 +304,12 @@ class Job(Struct, omit_defaults=True, gc=False):
         return self.state.value
 
     @property
+    def requeues(self) -> int:
+        """How often it has been requeued since its submission or its latest rerun. Retries do not count."""
+        first_run = self.rerun.run if self.rerun else 0
+        return self.run - first_run - self.retries
+
+    @property
     def tasks(self) -> Ranges:
         """The array task ids that this record stands for."""
         if self.task_id is None:
@@ -321,7 +339,7 @@ class Job(Struct, omit_defaults=True, gc=False):
 
         This priority may be below 1, so nice values still order the jobs that all show the lowest priority.
         """
-        first_id = self.array_id or self.id
+        first_id = self.rerun.next_job_id if self.rerun else self.array_id or self.id
         priority = self.spec.priority or self.multifactor_priority or TOP_PRIORITY - first_id - self.spec.nice
         return priority, -(self.tie_breaker or first_id)
 

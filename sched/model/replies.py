@@ -3,7 +3,7 @@
 from msgspec import field
 
 from batchyard.conf.records import Amount, Device, PartitionConf, Settings
-from batchyard.sched.model import accounts, elastic, explanations, fairshare, feed, reservations, statistics
+from batchyard.sched.model import accounts, elastic, explanations, fairshare, feed, rerun, reservations, statistics
 from batchyard.sched.model.job import Exit, Job, JobRef
 from batchyard.sched.model.messages import Answer as Answer
 from batchyard.sched.model.node import NodeInfo
@@ -161,6 +161,7 @@ AnyAnswer = (
     | elastic.AnyAnswer
     | explanations.AnyAnswer
     | feed.AnyAnswer
+    | rerun.AnyAnswer
     | reservations.AnyAnswer
     | fairshare.AnyAnswer
     | statistics.AnyAnswer

@@ -15,12 +15,12 @@ from batchyard.sched.model.resources import ResourceRequest
 # Option values by field name: those of a request, and those that a command has yet to turn into one.
 Options = Mapping[str, Any]
 
-_MEMORY_FIELDS = ("mem_per_node", "mem_per_cpu", "mem_per_gpu")
+MEMORY_FIELDS = ("mem_per_node", "mem_per_cpu", "mem_per_gpu")
 _CPU_FIELDS = ("cpus_per_task", "cpus_per_gpu")
 
 # A request may set one field of each group.
 MUTUALLY_EXCLUSIVE = {
-    _MEMORY_FIELDS: "--mem, --mem-per-cpu, and --mem-per-gpu are mutually exclusive.",
+    MEMORY_FIELDS: "--mem, --mem-per-cpu, and --mem-per-gpu are mutually exclusive.",
     _CPU_FIELDS: "--cpus-per-task, --tres-per-task=cpu:#, and --cpus-per-gpu are mutually exclusive",
     ("ntasks_per_gpu", "gres_per_task"): "--gpus-per-task is mutually exclusive with --ntasks-per-gpu",
     ("ntasks_per_gpu", "gres_per_socket"): "--gpus-per-socket is mutually exclusive with --ntasks-per-gpu",
@@ -38,7 +38,7 @@ def check_exclusive_options(request: ResourceRequest) -> None:
         given = 0
         for name in group:
             value = getattr(request, name)
-            if value or (value == 0 and group is _MEMORY_FIELDS):  # a memory size of 0 asks for all of it
+            if value or (value == 0 and group is MEMORY_FIELDS):  # a memory size of 0 asks for all of it
                 given += 1
         if given > 1:
             raise InvalidRequest(problem)

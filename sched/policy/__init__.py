@@ -7,6 +7,7 @@ What acts on the verdicts is in lifecycle/ and above, and what they are based on
     partitions           who may use a partition, and its limits
     associations         a job's association, QOS and WCKey
     licenses             whether there are enough licenses
+    retry                whether a run that has failed is retried, and with how much more
 
   Where a job may be placed
     sched_classes        a request in a partition: the nodes that could take it, and by which rules

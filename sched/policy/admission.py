@@ -44,6 +44,7 @@ from batchyard.sched.model.replies import (
 )
 from batchyard.sched.model.resolved_request import AllocationRules, GresRequest, ResolvedRequest, minimum_resources
 from batchyard.sched.model.resources import PLACEMENT_TYPES, ResourceRequest
+from batchyard.sched.model.retry import MAX_GROWTH, MAX_RETRIES, RetryPolicy
 from batchyard.sched.model.step import StepSpec
 from batchyard.sched.policy import licenses, partitions, reservation_access, selectors, topology
 from batchyard.sched.policy.sched_classes import idle_nodes, sched_class_of
@@ -120,12 +121,23 @@ def _check_job_options(cluster: ClusterState, spec: JobSpec) -> None:
             raise Refused(BAD_ARRAY, f"task ids must be below MaxArraySize={cluster.settings.max_array_size}")
         if spec.kind is not JobKind.BATCH or not ranges.is_well_formed(spec.array):
             raise Refused(BAD_ARRAY)
+    if spec.retry:
+        _check_retry(spec.retry, spec.kind)
     if not (0 <= spec.begin <= MAX_TIMESTAMP and 0 <= spec.deadline <= MAX_TIMESTAMP):  # NaN fails this too
         raise Refused(BAD_ARGUMENT, "the begin time or the deadline is out of range")
     if spec.deadline:
         earliest_end = max(cluster.now, spec.begin) + (spec.time_min or spec.time_limit or 0)
         if spec.deadline < earliest_end:
             raise Refused(partitions.BAD_TIME_LIMIT, "the job could not end before its deadline")
+
+
+def _check_retry(policy: RetryPolicy, kind: JobKind) -> None:
+    if kind is not JobKind.BATCH:
+        raise Refused(BAD_ARGUMENT, "only a batch job can be retried")
+    if policy.retries > MAX_RETRIES:
+        raise Refused(BAD_ARGUMENT, f"a job has at most {MAX_RETRIES} retries")
+    if not (1 <= policy.memory_growth <= MAX_GROWTH and 1 <= policy.time_growth <= MAX_GROWTH):  # NaN fails this too
+        raise Refused(BAD_ARGUMENT, f"a retry grows by a factor between 1 and {MAX_GROWTH}")
 
 
 def _with_batch_defaults(cluster: ClusterState, spec: JobSpec) -> JobSpec:

@@ -22,6 +22,7 @@ class JobArray:
     throttled_classes: dict[JobClassKey, int] = field(default_factory=dict)  # the task limit of each job class
     specs: tuple[JobSpec, ...] = ()  # the last few that its records were saved with
     has_started: bool = False  # some task has
+    idle_gpu_reported: bool = False  # --notify has told of some task's, since the controller started
 
     @property
     def finished(self) -> bool:

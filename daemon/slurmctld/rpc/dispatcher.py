@@ -23,6 +23,7 @@ from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.messages import Query
 from batchyard.sched.model.replies import ACCESS_DENIED, Refusal, Refused
+from batchyard.sched.model.rerun import RecalledJobs, RerunJobs
 from batchyard.sched.state.slicing import SLICE_SECONDS, Backlog, TimeSlice, Work
 
 MAX_RPC_BYTES = 1 << 20  # without a job's script and environment; decoding cannot be interrupted
@@ -34,6 +35,7 @@ RpcHandler = Callable[[int, Identity, Any], None]
 # While the store cannot be written, queries are answered, these wait until it can, and all others are refused.
 _WAIT_FOR_STORE = (calls.AttachToJob, calls.WaitForJob, calls.LookUpAllocation, calls.CreateStep, calls.StatSteps)
 _NOT_REFUSED_WITHOUT_STORE = (Query, calls.Shutdown, *_WAIT_FOR_STORE)
+_NOTHING_RECALLED = RecalledJobs()
 
 decode_rpc: Callable[[bytes], calls.AnyCall] = decoder(calls.AnyCall)
 
@@ -130,7 +132,7 @@ class RpcDispatcher:
             rpc = decode_rpc(request.body)
         except MalformedMessage as error:
             raise Refused("Invalid argument", str(error)) from None
-        if isinstance(rpc, calls.SubmitJob):
+        if isinstance(rpc, calls.SubmitJob | RerunJobs):
             difference = self._conf_differences.get(self._rpcs.host_of(rpc_id))
             if difference:
                 raise Refused(difference, "copy the controller's slurm.conf and gres.conf to this host")
@@ -138,6 +140,9 @@ class RpcDispatcher:
 
     def _dispatch(self, rpc_id: int, caller: Identity, rpc: calls.AnyCall, blobs: tuple[bytes, ...]) -> None:
         engine = self._engine
+        if isinstance(rpc, RerunJobs):  # it reads jobs from the store, which must first catch up with memory
+            self._barrier.flush()
+            self.end_batch()
         if not isinstance(rpc, _NOT_REFUSED_WITHOUT_STORE):
             failure = self._barrier.store_failure
             if failure:
@@ -149,7 +154,8 @@ class RpcDispatcher:
         if handler:
             handler(rpc_id, caller, rpc)
         elif not self._barrier.halted:
-            engine.handle(RpcReceived(rpc_id, caller, rpc, engine.add_blobs(blobs)))
+            recalled = engine.recall_jobs(rpc) if isinstance(rpc, RerunJobs) else _NOTHING_RECALLED
+            engine.handle(RpcReceived(rpc_id, caller, rpc, engine.add_blobs(blobs), recalled))
         elif isinstance(rpc, Query):
             parts = engine.core.answer_query(RpcReceived(rpc_id, caller, rpc), engine.clock.now())
             self._streamer.stream(rpc_id, rpc, parts)

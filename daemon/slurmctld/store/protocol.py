@@ -1,6 +1,6 @@
 """What the controller needs of a database."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Protocol
 
 from batchyard.conf.digest import digest
@@ -10,6 +10,7 @@ from batchyard.sched.model.feed import JobChanges, JobLogLine
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.job_progress import LookUpPurgedJob, PurgedJobInfo
 from batchyard.sched.model.replies import JobsReply
+from batchyard.sched.model.rerun import RecalledJobs
 
 
 class StoreError(Exception):
@@ -25,7 +26,7 @@ class Store(Protocol):
     """A store has one writer, the controller.
 
     A job is *live* from its first save until it is purged. Live jobs are loaded into memory at a start. A purged job
-    loses its blobs, but all of its runs stay in the history.
+    loses the blobs that are not kept in the history, but all of its runs stay there. A rerun makes it live again.
 
     Every method but `read_history` is called on the controller's loop, and must take no more than milliseconds.
     """
@@ -48,6 +49,9 @@ class Store(Protocol):
     def read_blob(self, digest: bytes) -> bytes:
         """Raises KeyError if the store does not have it."""
 
+    def digests_of(self, job_id: int) -> set[bytes]:
+        """Those of the blobs that were saved under this id, and have not been given up since."""
+
     # The history.
 
     @property
@@ -65,6 +69,9 @@ class Store(Protocol):
 
     def look_up_purged_job(self, question: LookUpPurgedJob) -> PurgedJobInfo:
         """Tell the core what became of a purged job that a dependency names."""
+
+    def recall_purged_jobs(self, job_ids: Collection[int]) -> RecalledJobs:
+        """The latest runs of those of the jobs that are purged, and of their array's head if that is."""
 
     # The change feed. Its numbers only ever grow, so a reader's cursor stays valid across restarts and upgrades.
 

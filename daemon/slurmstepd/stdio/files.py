@@ -1,12 +1,14 @@
 """The files that tasks read and write, opened as the job's user."""
 
+import contextlib
 import errno
 import os
+import time
 
 from batchyard.daemon.slurmstepd.containment.devices import MASKS
 from batchyard.daemon.slurmstepd.exec import acting_as
 from batchyard.daemon.slurmstepd.local_step import LocalStep
-from batchyard.sched.model.filenames import DEV_NULL, expand
+from batchyard.sched.model.filenames import DEV_NULL, appends_output, expand, follows_earlier_output, run_header
 
 
 class StdioFiles:
@@ -30,15 +32,24 @@ class StdioFiles:
         path = self._path(pattern, rank)
         if path not in self._outputs:
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-            append = local.job.spec.append if local.is_batch else local.program.append
+            append = appends_output(local.job) if local.is_batch else local.program.append
             if not append:
                 flags |= os.O_TRUNC
             self._outputs[path] = self._open(path, flags, "output")
+            if local.is_batch and follows_earlier_output(local.job):
+                self._mark_new_run(self._outputs[path])
         return self._outputs[path]
 
     def close(self) -> None:
         for fd in (*self._outputs.values(), *self._inputs):
             os.close(fd)
+
+    def _mark_new_run(self, fd: int) -> None:
+        """The blank line ends a last line that the earlier run left open, as a progress bar does."""
+        if os.fstat(fd).st_size:
+            header = run_header(self._local.job, self._local.context.node, time.strftime("%Y-%m-%dT%H:%M:%S"))
+            with contextlib.suppress(OSError):  # a full disk is for the job's own writes to find
+                os.write(fd, b"\n" + header)
 
     def _path(self, pattern: bytes, rank: int) -> bytes:
         local = self._local

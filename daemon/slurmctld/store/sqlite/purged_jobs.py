@@ -1,18 +1,20 @@
-"""Tells the core what became of jobs that have left its memory, so that dependencies on them can be decided.
+"""Tells the core what became of jobs that have left its memory, for dependencies on them and for their reruns.
 
 A job is found by its id. An array's tasks are found in `retired_tasks`, which gets a row for each of the array's
-records when that is purged, and can then no longer be requeued. A row spans several tasks if they were cancelled
-together before they started.
+records when that is purged, and loses it if a rerun restores the record. A row spans several tasks if they were
+cancelled together before they started.
 """
 
+import json
 import sqlite3
+from collections.abc import Collection
 from typing import NamedTuple
 
 from batchyard.client.transport.codec import decoder
 from batchyard.conf.records import Record
 from batchyard.conf.values import ranges
 from batchyard.conf.values.ranges import Ranges
-from batchyard.daemon.slurmctld.store.sqlite.job_records import latest_run
+from batchyard.daemon.slurmctld.store.sqlite.job_records import JOB_COLUMNS, JobReader, latest_run
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.job_progress import (
     JobProgress,
@@ -21,6 +23,7 @@ from batchyard.sched.model.job_progress import (
     array_start_time,
     progress_of,
 )
+from batchyard.sched.model.rerun import RecalledJobs
 
 FIRST_INDEXED_VERSION = 5  # the first format that has `retired_tasks`
 
@@ -32,6 +35,12 @@ _LATEST_RECORD = "SELECT array_id, CAST(record AS BLOB) FROM jobs WHERE id = ? O
 _PURGED_RECORDS = """SELECT array_id, CAST(record AS BLOB), max(run) FROM jobs
     WHERE array_id AND id NOT IN (SELECT job FROM live) GROUP BY id"""
 _ADD_ROW = "INSERT OR IGNORE INTO retired_tasks VALUES (?, ?, ?, ?, ?)"
+_DELETE_ROW = "DELETE FROM retired_tasks WHERE array_id = ? AND failed = ? AND first = ? AND job = ? AND last = ?"
+_PURGED_LATEST_RUN = f"""SELECT {JOB_COLUMNS} FROM jobs
+    WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM live WHERE job = ?1) ORDER BY run DESC LIMIT 1"""
+_ARRAY_OF_JOB = "SELECT array_id FROM jobs WHERE id = ? AND array_id LIMIT 1"
+_OTHER_FAILURE = """SELECT 1 FROM retired_tasks
+    WHERE array_id = ? AND failed = 1 AND job NOT IN (SELECT value FROM json_each(?)) LIMIT 1"""
 _STARTING_AT_TASK = "SELECT job FROM retired_tasks WHERE array_id = ?1 AND failed IN (0, 1) AND first = ?2"
 _SPANNING_TASK = """SELECT job FROM retired_tasks WHERE array_id = ?1 AND failed = 1 AND first < ?2 AND last >= ?2
     ORDER BY first DESC"""
@@ -63,6 +72,27 @@ def index_purged_job(database: sqlite3.Connection, job_id: int) -> None:
     for array_id, record in database.execute(_LATEST_RECORD, (job_id,)).fetchall():
         if array_id:
             database.execute(_ADD_ROW, _index_row(array_id, record))
+
+
+def unindex_restored_job(database: sqlite3.Connection, job_id: int) -> None:
+    """Call this before the job is saved again, since its row is worked out from its stored record."""
+    for array_id, record in database.execute(_LATEST_RECORD, (job_id,)).fetchall():
+        if array_id:
+            database.execute(_DELETE_ROW, _index_row(array_id, record))
+
+
+def recall_purged_jobs(database: sqlite3.Connection, job_ids: Collection[int]) -> RecalledJobs:
+    """The jobs are taken to be of one array, if they are of any."""
+    array_ids = (
+        array_id for job_id in job_ids for (array_id,) in database.execute(_ARRAY_OF_JOB, (job_id,)).fetchall()
+    )
+    array_id = next(array_ids, None)
+    wanted_ids = sorted({*job_ids, array_id} if array_id else set(job_ids))
+    reader = JobReader(database)
+    rows = (row for job_id in wanted_ids for row in database.execute(_PURGED_LATEST_RUN, (job_id,)).fetchall())
+    jobs = tuple(reader.read(*row) for row in rows)
+    other_failures = database.execute(_OTHER_FAILURE, (array_id, json.dumps(wanted_ids))).fetchall()
+    return RecalledJobs(jobs, has_other_failures=bool(other_failures))
 
 
 def index_older_store(database: sqlite3.Connection, live_jobs: list[Job]) -> list[Job]:

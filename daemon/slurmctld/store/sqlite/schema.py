@@ -9,7 +9,7 @@ Records are stored whole, as msgpack with named fields. The other columns exist 
     nodes          what is known of a node beyond slurm.conf, such as a drain and its reason
     entries        associations, QOS, reservations, usage and the like, by their tag and key
     blobs          scripts and environments, by digest
-    blob_users     which live jobs need which blobs
+    blob_users     which jobs need which blobs; a purged job has only its rows that are `kept`, for a rerun
     changes        the change feed; `head` is the id of the job's array, or else its own
     skipped_ids    job ids that a restore has passed over
     shared_fields  large fields that an array's tasks have in common (see job_records.py)
@@ -54,6 +54,7 @@ MIGRATIONS = (
     """
     ALTER TABLE jobs ADD COLUMN spec BLOB;
     ALTER TABLE jobs ADD COLUMN waiting_for BLOB;
+    ALTER TABLE blob_users ADD COLUMN kept INTEGER NOT NULL DEFAULT 0;
     CREATE TABLE shared_fields (digest BLOB PRIMARY KEY, record BLOB NOT NULL);
     CREATE TABLE retired_tasks (
         array_id INTEGER, failed INTEGER, first INTEGER, job INTEGER, last INTEGER NOT NULL,

@@ -31,6 +31,8 @@ _PRIMARY_CODE_MASK = 0xFF  # the other bits of an extended result code only refi
 _DEFAULT_ADVICE = "Restore a copy with `batchyard restore FILE`, or move {path}* away to start with no jobs"
 
 _LIVE_JOBS = f"SELECT max(run), {JOB_COLUMNS} FROM live JOIN jobs ON id = job GROUP BY id ORDER BY id"
+_LIVE_BLOBS = """SELECT digest, CAST(data AS BLOB) FROM blobs
+    WHERE digest IN (SELECT digest FROM live CROSS JOIN blob_users USING (job))"""
 _STEPS_OF_RUN = "SELECT CAST(record AS BLOB) FROM steps WHERE job = ? AND run = ?"
 _NODES = "SELECT name, CAST(record AS BLOB) FROM nodes"
 _ENTRIES = "SELECT CAST(record AS BLOB) FROM entries"
@@ -119,7 +121,7 @@ def load_snapshot(database: sqlite3.Connection) -> StoredState:
 def load_verified_snapshot(database: sqlite3.Connection) -> StoredState:
     """Also checks that every unfinished job has its script and environment, exactly as they were submitted."""
     stored = load_snapshot(database)
-    blobs = database.execute("SELECT digest, CAST(data AS BLOB) FROM blobs")
+    blobs = database.execute(_LIVE_BLOBS)
     intact = {digest for digest, data in blobs if digest == blob_digest(data or b"")}
     for job in stored.jobs:
         if not job.finished and not intact.issuperset(job.payload):

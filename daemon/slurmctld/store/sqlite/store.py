@@ -7,6 +7,7 @@ Invariants:
 - Whoever opens the store holds the state directory's lock, and so is its only writer.
 - Nothing is written to the file until it has been found sound.
 - A blob stays for as long as a live job needs it, and is erased soon afterwards, since an environment may hold secrets.
+  Only the scripts and programs of batch jobs are kept in the history.
 - No commit writes or erases much more than `_MAX_BLOB_BYTES` beyond its own blobs. The rest is deferred work.
 """
 
@@ -26,6 +27,7 @@ from batchyard.sched.model.calls import ListJobHistory
 from batchyard.sched.model.events import (
     LogEvent,
     PurgeJob,
+    RestoreJob,
     SaveEntry,
     SaveJob,
     SaveNode,
@@ -39,6 +41,7 @@ from batchyard.sched.model.job import Job
 from batchyard.sched.model.job_progress import LookUpPurgedJob, PurgedJobInfo
 from batchyard.sched.model.messages import StoredEntry
 from batchyard.sched.model.replies import JobsReply
+from batchyard.sched.model.rerun import RecalledJobs
 from batchyard.sched.model.step import Step
 
 _MAX_BLOB_BYTES = 2 << 20
@@ -46,6 +49,8 @@ _CACHED_BLOBS = 32
 
 _STORED_STATE = "SELECT coalesce(state, '') FROM jobs WHERE id = ? AND run = ?"
 _SAVE_STEP = "INSERT INTO steps VALUES (?, ?, ?, ?) ON CONFLICT (job, run, id) DO UPDATE SET record = excluded.record"
+_ADD_BLOB_USER = """INSERT INTO blob_users VALUES (?, ?, ?)
+    ON CONFLICT (job, digest) DO UPDATE SET kept = kept OR excluded.kept"""
 _UNUSED_BLOBS = "SELECT digest FROM blobs WHERE digest NOT IN (SELECT digest FROM blob_users)"
 _BLOB_SIZE_IF_UNUSED = """SELECT length(data) FROM blobs
     WHERE digest = ?1 AND NOT EXISTS (SELECT 1 FROM blob_users WHERE digest = ?1)"""
@@ -109,6 +114,9 @@ class SqliteStore:
             raise KeyError(digest)
         return bytes(row[0])
 
+    def digests_of(self, job_id: int) -> set[bytes]:
+        return {digest for (digest,) in self.database.execute("SELECT digest FROM blob_users WHERE job = ?", (job_id,))}
+
     @property
     def reads_history_in_threads(self) -> bool:
         return not self._is_exclusive
@@ -129,6 +137,10 @@ class SqliteStore:
     def look_up_purged_job(self, question: LookUpPurgedJob) -> PurgedJobInfo:
         with snapshot.as_store_error(self.path):
             return purged_jobs.look_up_purged_job(self.database, question)
+
+    def recall_purged_jobs(self, job_ids: Collection[int]) -> RecalledJobs:
+        with snapshot.as_store_error(self.path):
+            return purged_jobs.recall_purged_jobs(self.database, job_ids)
 
     def newest_change(self) -> int:
         return history.newest_change(self.database)
@@ -166,8 +178,8 @@ class SqliteStore:
                     steps[step.job, step.run, step.id] = step
                 case LogEvent(text, job_id, event_time) if job_id:
                     execute("INSERT INTO events VALUES (?, ?, ?)", (job_id, event_time, text))
-                case SavePayloads(job_id, digests):
-                    self._save_blobs(job_id, digests, blobs)
+                case SavePayloads():
+                    self._save_blobs(write, blobs)
                 case SaveNode(name, status):
                     execute("REPLACE INTO nodes VALUES (?, ?)", (name, encode(status)))
                 case SaveEntry(entry, False):
@@ -176,6 +188,8 @@ class SqliteStore:
                     execute("DELETE FROM entries WHERE kind = ? AND key = ?", (_tag_of(entry), entry.key))
                 case PurgeJob(job_id):
                     purged_ids.append(job_id)
+                case RestoreJob(job_id):
+                    purged_jobs.unindex_restored_job(self.database, job_id)
         if jobs:
             self._save_jobs(jobs.values())
         if steps:
@@ -199,17 +213,17 @@ class SqliteStore:
         if changes:
             cursor.executemany("INSERT INTO changes VALUES (NULL, ?, ?, ?, ?, ?)", changes)
 
-    def _save_blobs(self, job_id: int, digests: tuple[bytes, ...], blobs: Mapping[bytes, bytes]) -> None:
+    def _save_blobs(self, write: SavePayloads, blobs: Mapping[bytes, bytes]) -> None:
         execute_many = self.database.executemany
-        execute_many("INSERT OR IGNORE INTO blobs VALUES (?, ?)", [(digest, blobs[digest]) for digest in digests])
-        execute_many("INSERT OR IGNORE INTO blob_users VALUES (?, ?)", [(job_id, digest) for digest in digests])
+        execute_many("INSERT OR IGNORE INTO blobs VALUES (?, ?)", [(each, blobs[each]) for each in write.digests])
+        execute_many(_ADD_BLOB_USER, [(write.job, each, each in write.kept_in_history) for each in write.digests])
 
     def _purge_job(self, job_id: int) -> None:
         execute = self.database.execute
         purged_jobs.index_purged_job(self.database, job_id)
         execute("DELETE FROM live WHERE job = ?", (job_id,))
-        digests = execute("SELECT digest FROM blob_users WHERE job = ?", (job_id,)).fetchall()
-        execute("DELETE FROM blob_users WHERE job = ?", (job_id,))
+        digests = execute("SELECT digest FROM blob_users WHERE job = ? AND NOT kept", (job_id,)).fetchall()
+        execute("DELETE FROM blob_users WHERE job = ? AND NOT kept", (job_id,))
         self._released_blobs.extend(digest for (digest,) in digests)
 
     def _erase_released_blobs(self) -> int:
