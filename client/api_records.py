@@ -43,6 +43,10 @@ class Batch:
     chdir: StrPath | None = None
     output: StrPath | None = None
     error: StrPath | None = None
+    retry: int | None = None
+    snapshot: bool = False
+    container_image: str | None = None
+    notify: str | Sequence[str] = field(default=(), repr=False)  # one URL or several, which may hold secrets
     env: Mapping[str, str] = field(default_factory=dict)  # on top of this process's variables
     options: Sequence[str] = ()  # any others, as on sbatch's command line
 

@@ -8,5 +8,6 @@ link         the messages between the controller and a host
 cluster_key  the key that authenticates and encrypts that link
 threads      a pool for work that blocks
 programs     runs the site's programs, such as ResumeProgram
+summarizer   writes and sends a job's summary, as the job's user
 forkserver   keeps the commands' fork server running
 """

@@ -52,18 +52,13 @@ class Mailer:
         def run_mail_program(result: SummaryResult) -> None:
             if result.problem:
                 log.error("JobId=%d: the mail has no summary: %s", job.id, result.problem)
-            body = _as_body(result.summary)
+            body = f"{result.summary}\n" if result.summary else ""
             self._threads.run(partial(programs.run, argv, environment, _TIMEOUT, body), partial(_log_failure, job.id))
 
         if mail.about and self._summaries.queue_length(job.owner.uid) < _MAX_QUEUED_SUMMARIES:
             self._summaries.request(job, SummaryRequest(mail.about, subject), run_mail_program)
         else:
             run_mail_program(SummaryResult())
-
-
-def _as_body(summary: str) -> str:
-    """Every line is indented, since mail programs may read one that begins with a tilde or a dot as a command."""
-    return "".join(f" {line}\n" for line in summary.splitlines())
 
 
 def _subject(mail: SendMail, detail: str) -> str:

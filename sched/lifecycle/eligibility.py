@@ -88,12 +88,14 @@ def review(cluster: ClusterState, job: Job) -> float | None:
 
 def _on_dependency_failed(cluster: ClusterState, job: Job) -> None:
     """The job stays pending, in case a parent is requeued, unless it is to be killed on an invalid dependency."""
-    if job.reason != PendingReason.DEPENDENCY_NEVER_SATISFIED:
-        notifications.mail(cluster, job, "INVALID_DEPEND", "Invalid dependency")
-        cluster.mark_dirty(job)  # with its new reason, so that a restart sends no second mail
     kill = job.spec.kill_on_invalid_dependency
     if kill is None:
         kill = "kill_invalid_depend" in cluster.settings.dependency_parameters
+    if job.reason != PendingReason.DEPENDENCY_NEVER_SATISFIED:
+        notifications.mail(cluster, job, "INVALID_DEPEND", "Invalid dependency")
+        if not kill:
+            notifications.notify_of_failed_dependency(cluster, job)
+        cluster.mark_dirty(job)  # with its new reason, so that a restart sends no second mail
     if kill:
         job_transitions.cancel(cluster, job, by_uid=0, reason=PendingReason.DEPENDENCY_NEVER_SATISFIED)
 

@@ -68,6 +68,13 @@ def notify_of_end(cluster: ClusterState, job: Job) -> None:
         cluster.effects.append(SendNotification(job, JobRef(job.array_id), title, is_bad_news=failed))
 
 
+def notify_of_failed_dependency(cluster: ClusterState, job: Job) -> None:
+    """The job stays pending, and so no end of it would ever be reported. A part of an array is not worth a message."""
+    if job.spec.notify and job.tasks == job.spec.array:
+        title = f"Job {job.array_id or job.id} ({job.spec.name}) cannot start: its dependency can never be met"
+        cluster.effects.append(SendNotification(job, JobRef(job.array_id or job.id), title, is_bad_news=True))
+
+
 def notify_of_idle_gpu(cluster: ClusterState, job: Job) -> float | None:
     """Report a running job that has held a GPU idle for long, once for it or its array. Return when to look again.
 
