@@ -15,6 +15,7 @@ from batchyard.cli.common.layouts import REPORT_OPTIONS, ReportLayout, helpforma
 from batchyard.cli.common.query import CommandContext
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues, help_options
+from batchyard.client.rpc_client import HistoryClient
 from batchyard.client.values import one_of, parse_groups, parse_list, parse_nodes, parse_users
 from batchyard.client.views.accounting_row import AccountingRow, TimeWindow
 from batchyard.client.views.fields.accounting import SACCT_FIELDS
@@ -177,7 +178,7 @@ def main(argv: list[str], console: Console) -> int:
     if payload_options and not values.get("jobs"):
         raise Failure(f"--{payload_options[0]} needs the jobs, given with -j", level="fatal")
     layout = ReportLayout(_field_names(values), SACCT_FIELDS, values)
-    context = CommandContext(values)
+    context = CommandContext(values, HistoryClient())
     window = _time_window(values, context.now)
     console.info(f"Jobs in the time window from {format_time(window.since)} to {format_time(window.until)}", 1)
     history = context.rpc.list_jobs(_history_query(context, window))

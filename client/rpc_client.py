@@ -4,7 +4,8 @@ Each RPC has a connection of its own to the daemon on this host (transport/local
 the last response, the RPC is simply made again. That is safe because an RPC that creates something carries a token,
 by which the controller recognises a repetition.
 
-`RpcClient` blocks until it has the answer. `Subscription` is an RPC on an event loop.
+`RpcClient` blocks until it has the answer. `Subscription` is an RPC on an event loop. `HistoryClient` is for the
+commands that read the history, which they can do while the personal cluster is stopped.
 """
 
 import contextlib
@@ -20,7 +21,13 @@ from msgspec.structs import replace
 
 from batchyard.client.transport.channel import Channel, FrameReader, encode_frame
 from batchyard.client.transport.codec import MAX_MESSAGE, PROTOCOL, MalformedMessage, decoder, encode
-from batchyard.client.transport.local_rpc import RpcRequest, RpcResponse, Unreachable, connect_to_local_daemon
+from batchyard.client.transport.local_rpc import (
+    RpcRequest,
+    RpcResponse,
+    Unreachable,
+    connect_to_local_daemon,
+    is_personal_conf,
+)
 from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.location import find_conf, named_conf
 from batchyard.sched.model.calls import (
@@ -34,6 +41,8 @@ from batchyard.sched.model.calls import (
     StatSteps,
     UpdateJobs,
 )
+from batchyard.sched.model.feed import JobChanges, ReadJobChanges, WatchCluster
+from batchyard.sched.model.messages import Query
 from batchyard.sched.model.replies import (
     UNREACHABLE,
     Answer,
@@ -130,11 +139,15 @@ class RpcClient:
 
     def history_pages(self, query: ListJobHistory) -> Iterator[JobsReply]:
         """For a history that is too long to hold. It fails if the controller goes away part of the way through."""
-        self.call(Ping(), Done)  # waits for a controller that is restarting
-        with connect_to_local_daemon(self.conf) as sock:
+        self.call(ReadJobChanges(), JobChanges)  # the cheapest query of the history; it waits out a restart
+        with self.connect(query) as sock:
             for part in self._exchange(sock, encode_frame(_make_request(query, ()))):
                 if isinstance(part, JobsReply):
                     yield part
+
+    def connect(self, rpc: AnyCall) -> socket.socket:
+        """A connection to whatever answers this RPC."""
+        return connect_to_local_daemon(self.conf)
 
     def _call_in_batches(self, rpc: _JobsAction) -> JobErrors:
         """Cancelling begins with the last jobs, as it does within one RPC. The errors keep the targets' order."""
@@ -153,7 +166,7 @@ class RpcClient:
         deadline = None
         while True:
             try:
-                with connect_to_local_daemon(self.conf) as sock:
+                with self.connect(rpc) as sock:
                     return list(self._exchange(sock, frame))
             except Unreachable as failure:
                 if deadline is None:  # from the first failure, so that a wait for a paused controller does not count
@@ -183,6 +196,21 @@ class RpcClient:
             raise _Disconnected("the controller is not running, or this host cannot reach it") from None
 
 
+class HistoryClient(RpcClient):
+    """While the personal cluster is stopped, this client's queries are answered from the cluster's store."""
+
+    def connect(self, rpc: AnyCall) -> socket.socket:
+        try:
+            return super().connect(rpc)
+        except Unreachable:
+            needs_controller = not isinstance(rpc, Query) or isinstance(rpc, Ping | WatchCluster)
+            if needs_controller or not is_personal_conf(self.conf) or not os.path.exists(self.conf):
+                raise
+        from batchyard.client.transport.store_reader import connect_to_store_reader  # subprocess is slow to import
+
+        return connect_to_store_reader(self.conf)
+
+
 class Subscription:
     """An RPC that is answered over time, on a loop. It is made again for as long as the controller is away."""
 
@@ -200,7 +228,7 @@ class Subscription:
         self._request = _make_request(rpc, blobs)
         self._on_answer = on_answer
         self._channel: Channel | None = None
-        self._connect()
+        self._connect(partial(client.connect, rpc))
 
     @property
     def connected(self) -> bool:
@@ -211,11 +239,11 @@ class Subscription:
         if self._channel:
             self._channel.close()
 
-    def _connect(self) -> None:
+    def _connect(self, connect: Callable[[], socket.socket]) -> None:
         if self.done:
             return
         try:
-            sock = connect_to_local_daemon(self._conf)
+            sock = connect()
         except Unreachable:
             self._retry_later()
             return
@@ -223,7 +251,8 @@ class Subscription:
         self._channel.send(self._request)
 
     def _retry_later(self) -> None:
-        self._loop.after(_RESUBSCRIBE_INTERVAL, self._connect)
+        """It waits for the controller itself, since a store has nothing new to tell until that is back."""
+        self._loop.after(_RESUBSCRIBE_INTERVAL, lambda: self._connect(partial(connect_to_local_daemon, self._conf)))
 
     def _receive(self, response: RpcResponse) -> None:
         if self._channel and _says_unreachable(response.answer):

@@ -16,6 +16,7 @@ import psutil
 from batchyard.cli.batchyard.cluster_directory import DAEMONS, ClusterDirectory
 from batchyard.client import process_table
 from batchyard.client.errors import Failure
+from batchyard.client.transport.store_reader import READER_MODULE
 
 WAIT_TIMEOUT = 30  # seconds
 
@@ -70,6 +71,13 @@ class ClusterProcesses:
 
     def fork_servers(self) -> list[psutil.Process]:
         return [process for process, conf in process_table.fork_servers() if conf in self._confs]
+
+    def store_readers(self) -> list[psutil.Process]:
+        return [
+            process
+            for process, arguments in process_table.python_processes()
+            if READER_MODULE in arguments and arguments[-1] in self._confs
+        ]
 
     def tasks(self) -> list[psutil.Process]:
         """The processes of the steps that are in a spool, whether or not their supervisors live."""

@@ -72,6 +72,7 @@ class _ClusterShutdown:
         # The daemons go first, so that no pending job takes the place of one that is ended.
         self._terminate([daemon.process for daemon in self._processes.daemons()])
         self._terminate(self._processes.supervisors() + self._processes.fork_servers())
+        self._terminate(self._processes.store_readers())
         self._terminate_orphan_tasks()
 
         if self._errors:

@@ -4,14 +4,16 @@ A connection carries one request, and then responses until one is marked as the 
 slurmd and sackd forward to it. The server's side is daemon/common/rpc_server.py.
 """
 
+import contextlib
 import os
 import pwd
 import socket
+import time
 from collections.abc import Iterator
 
 from msgspec import Struct, field
 
-from batchyard.client.transport.channel import connect, peer_credentials
+from batchyard.client.transport.channel import connect, encode_frame, peer_credentials
 from batchyard.conf.location import conf_in, find_real_slurm_conf, personal_directory, socket_name
 from batchyard.sched.model.replies import UNREACHABLE, AnyAnswer, Refused
 
@@ -19,6 +21,8 @@ from batchyard.sched.model.replies import UNREACHABLE, AnyAnswer, Refused
 NODE_SOCKET_SUFFIX = "/node"
 # Every daemon also listens on the name, this text and a random number. Released commands look for this very text.
 UNIQUE_SOCKET_PREFIX = "/door-"
+
+PERSONAL_CLUSTER_IS_STOPPED = "your personal cluster is not running: sbatch, srun, salloc or `batchyard up` starts it"
 
 
 class RpcRequest(Struct, array_like=True):
@@ -63,14 +67,39 @@ def is_slurmd_listening(conf: str) -> bool:
     return True
 
 
+def serving_daemons(conf: str, timeout: float) -> set[int]:
+    """The pids of the cluster's daemons on this host that answer. One that is exiting may still listen, but not that.
+
+    Each is sent an empty request, which it refuses by itself, with or without a controller.
+    """
+    pids = set()
+    deadline = time.monotonic() + timeout
+    for address in addresses_with_prefix(socket_name(conf) + UNIQUE_SOCKET_PREFIX):
+        with contextlib.suppress(OSError), connect("\0" + address) as sock:
+            sock.settimeout(max(0, deadline - time.monotonic()))
+            sock.sendall(encode_frame(None), socket.MSG_NOSIGNAL)
+            if sock.recv(1):
+                pids.add(peer_credentials(sock).pid)
+    return pids
+
+
+def is_personal_conf(conf: str) -> bool:
+    return os.path.realpath(conf) == os.path.realpath(conf_in(personal_directory()))
+
+
 def _candidate_addresses(name: str) -> Iterator[str]:
     """The two well-known sockets, and then every daemon's own, since anyone could have taken those two names."""
     yield name
     yield name + NODE_SOCKET_SUFFIX
+    yield from addresses_with_prefix(name + UNIQUE_SOCKET_PREFIX)
+
+
+def addresses_with_prefix(prefix: str) -> Iterator[str]:
+    """The names of this host's abstract sockets that begin so."""
     with open("/proc/net/unix", errors="replace") as table:
         addresses = {line.split()[-1] for line in table}
     for address in addresses:
-        if address.startswith(f"@{name}{UNIQUE_SOCKET_PREFIX}"):
+        if address.startswith(f"@{prefix}"):
             yield address.removeprefix("@")
 
 
@@ -91,7 +120,7 @@ def _why_no_daemon(conf: str) -> str:
         host_conf = find_real_slurm_conf()
         if host_conf:
             return f"set SLURM_CONF={host_conf} to use this host's cluster, or run `batchyard up` to start your own"
-        return "your personal cluster is not running: sbatch, srun, salloc or `batchyard up` starts it"
+        return PERSONAL_CLUSTER_IS_STOPPED
     if os.path.exists(conf):
         return f"no daemon of {conf} is running on this host"
     return f"{conf} is missing"

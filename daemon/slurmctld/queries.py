@@ -1,17 +1,26 @@
 """The queries that the core cannot answer in one event: they take many turns of the loop, or need the store."""
 
+from collections.abc import Callable
+
 from batchyard.daemon.slurmctld.engine import Engine
 from batchyard.daemon.slurmctld.rpc.pending import PendingRpcs
 from batchyard.daemon.slurmctld.rpc.streaming import ReplyStreamer
 from batchyard.daemon.slurmctld.store.protocol import Store
 from batchyard.sched.model import calls
 from batchyard.sched.model.feed import JobLog, ReadJobLog
-from batchyard.sched.model.job import Identity
+from batchyard.sched.model.job import Identity, Job
 from batchyard.sched.model.replies import BAD_JOB, PayloadReply, Refused
 
 # A payload is the job's program, its environment and its script, and may stop short of any.
 _ENVIRONMENT = 1
 _SCRIPT = 2
+
+
+def payload_reply(job: Job, read_blob: Callable[[bytes], bytes]) -> PayloadReply:
+    def read(index: int) -> bytes:
+        return read_blob(job.payload[index]) if index < len(job.payload) else b""
+
+    return PayloadReply(read(_SCRIPT), read(_ENVIRONMENT))
 
 
 class QueryHandlers:
@@ -35,12 +44,8 @@ class QueryHandlers:
             self._streamer.stream(rpc_id, rpc, pages)
 
     def read_payload(self, rpc_id: int, caller: Identity, rpc: calls.ReadPayload) -> None:
-        digests = self._engine.core.find_job_to_read(caller, rpc.job).payload
-
-        def read(index: int) -> bytes:
-            return self._engine.read_blob(digests[index]) if index < len(digests) else b""
-
-        self._rpcs.reply(rpc_id, PayloadReply(read(_SCRIPT), read(_ENVIRONMENT)))
+        job = self._engine.core.find_job_to_read(caller, rpc.job)
+        self._rpcs.reply(rpc_id, payload_reply(job, self._engine.read_blob))
 
     def read_job_events(self, rpc_id: int, caller: Identity, rpc: ReadJobLog) -> None:
         job = self._store.latest_run(rpc.job)

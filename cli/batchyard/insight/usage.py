@@ -34,6 +34,7 @@ from batchyard.cli.batchyard.insight.wait import parse_job_argument
 from batchyard.cli.common.query import CommandContext
 from batchyard.client import values
 from batchyard.client.errors import Failure
+from batchyard.client.rpc_client import HistoryClient
 from batchyard.client.views.accounting_row import TimeWindow
 from batchyard.client.views.escaping import printable
 from batchyard.client.views.job_selection import JobSelection
@@ -118,7 +119,7 @@ def command(
     It covers the last 30 days, or all of each JOB that is named.
     """
     refs = [ref for argument in jobs for ref in parse_job_argument(argument)]
-    context = CommandContext({})
+    context = CommandContext({}, HistoryClient())
     if as_csv and as_json:
         raise Failure("choose one of --csv and --json")
     if any(ref.step is not None for ref in refs):
