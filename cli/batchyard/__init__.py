@@ -7,6 +7,7 @@ completion          Shell completion for all the commands.
 
 Clusters on this machine, for `up` and `down`:
 
+conf_edit           Adds lines to a conf file, and keeps its other settings.
 cluster_directory   The directory of one, and the conf files that are written there.
 processes           Finds its processes, and ends them.
 daemons             Starts its daemons.

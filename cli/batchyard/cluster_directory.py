@@ -9,12 +9,14 @@ dev/    stand-in files for GPUs             log/    the daemons' logs
 import os
 import re
 import shlex
+import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from batchyard.cli import launcher
+from batchyard.cli.batchyard import conf_edit
 from batchyard.cli.entry import PROGRAMS
 from batchyard.client.errors import Failure
 from batchyard.conf.location import conf_in, installed_command
@@ -22,6 +24,8 @@ from batchyard.conf.location import conf_in, installed_command
 DAEMONS = ("slurmctld", "slurmd", "sackd")
 _FORBIDDEN_IN_PATH = '"#%[],\\\n'  # these mean something in a conf file's paths
 _CONTROLLER_HOST_LINE = re.compile(r"\s*SlurmctldHost\s*=", re.I)
+# The flags that `up` itself gives a cluster. They stay when the user sets their keys.
+_OWN_FLAGS = {"SlurmctldParameters": "owner_only", "SlurmdParameters": "config_overrides"}
 _MAX_SHEBANG_PATH = 119  # bytes; older kernels read only 127 of the line
 _COMMAND_SCRIPT = """\
 #!{python} -IS
@@ -115,6 +119,36 @@ class ClusterDirectory:
         for name, content in files.items():
             self.conf.with_name(name).write_bytes(os.fsencode("".join(f"{line}\n" for line in content)))
 
+    def conf_files_with(self, options: ClusterOptions) -> dict[Path, bytes]:
+        """What the conf files would be with these options, and with all their other settings as they are."""
+        files = self.read_conf_files()
+        text = os.fsdecode(files[self.conf])
+        lines = [f"SlurmctldPort={options.port}"] if options.port else []
+        lines += options.extra_lines
+        for key, flag in _OWN_FLAGS.items():
+            if conf_edit.has_flag(text, key, flag):
+                lines = _joining_flag(lines, key, flag)
+        files[self.conf] = os.fsencode(conf_edit.with_lines(text, lines))
+        if options.constrain_devices:
+            cgroup_conf = self.conf.with_name("cgroup.conf")
+            text = os.fsdecode(files.get(cgroup_conf, b""))
+            files[cgroup_conf] = os.fsencode(conf_edit.with_lines(text, ["ConstrainDevices=yes"]))
+        return files
+
+    def replace_conf_files(self, files: dict[Path, bytes]) -> None:
+        """Make these the only conf files. Each is replaced whole or not at all."""
+        present = self.read_conf_files()
+        for path, content in files.items():
+            if content != present.get(path):
+                target = path.resolve()
+                temporary = target.with_suffix(".new")
+                temporary.write_bytes(content)
+                if path in present:
+                    shutil.copymode(target, temporary)
+                temporary.replace(target)
+        for path in present.keys() - files.keys():
+            path.unlink()
+
     def read_conf_files(self) -> dict[Path, bytes]:
         return {path: path.read_bytes() for path in sorted(self.conf.parent.glob("*.conf"))}
 
@@ -146,9 +180,13 @@ def _conf_path(path: Path) -> str:
 
 
 def _with_flag(lines: Sequence[str], key: str, flag: str) -> list[str]:
+    return [f"{key}={flag}", *_joining_flag(lines, key, flag)]
+
+
+def _joining_flag(lines: Sequence[str], key: str, flag: str) -> list[str]:
     """A key's last line wins, so the flag joins every line that sets the key."""
     setting = re.compile(rf'^\s*{key}\s*=\s*"?(?=\w)', re.I)
-    return [f"{key}={flag}", *(setting.sub(rf"\g<0>{flag},", line) for line in lines)]
+    return [setting.sub(rf"\g<0>{flag},", line) for line in lines]
 
 
 def _write_command(path: Path) -> None:

@@ -11,9 +11,10 @@ from batchyard.cli.batchyard import processes
 from batchyard.cli.batchyard.cluster_directory import ClusterDirectory
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
+from batchyard.client.transport.local_rpc import is_personal_conf, serving_daemons
 from batchyard.conf.files.load import load, load_strictly
 from batchyard.conf.files.problems import ConfError
-from batchyard.conf.location import installed_command, personal_directory
+from batchyard.conf.location import installed_command
 from batchyard.conf.records import Config
 from batchyard.sched.model import calls
 from batchyard.sched.model.job import Job, JobRef
@@ -21,6 +22,7 @@ from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.replies import NodesReply
 
 _UNFIT_FILE_SYSTEM = "use a directory on a local disk"  # how a daemon's error about its file system ends
+_EXIT_TIMEOUT = 10  # seconds, after which a daemon that neither answers nor exits counts as running
 
 
 @contextlib.contextmanager
@@ -47,8 +49,7 @@ def locked(directory: ClusterDirectory, timeout: float = -1) -> Iterator[None]:
 
 def _with_hint_to_move(message: str, conf: str) -> str:
     """Only a variable can move the personal cluster's directory, so an error that asks for a move must name it."""
-    is_personal = os.path.realpath(conf) == os.path.realpath(ClusterDirectory(personal_directory()).conf)
-    if is_personal and message.endswith(_UNFIT_FILE_SYSTEM):
+    if is_personal_conf(conf) and message.endswith(_UNFIT_FILE_SYSTEM):
         return f"{message}, by setting XDG_STATE_HOME"
     return message
 
@@ -106,6 +107,19 @@ def _is_own_process(process: psutil.Process) -> bool:
         return process.uids().real == os.getuid()
     except psutil.Error:
         return False
+
+
+def await_exiting(directory: ClusterDirectory) -> None:
+    """Wait until every daemon that is left is serving. One that has just been told to stop looks like any other."""
+    cluster = processes.ClusterProcesses(directory)
+
+    def all_are_serving() -> bool:
+        found = cluster.daemons()
+        confs = {daemon.conf for daemon in found}
+        serving = {pid for conf in confs for pid in serving_daemons(conf, _EXIT_TIMEOUT)}
+        return all(daemon.process.pid in serving for daemon in found)
+
+    processes.wait_until(all_are_serving, _EXIT_TIMEOUT)
 
 
 def missing(config: Config) -> list[str]:

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 
@@ -87,7 +88,8 @@ def up(
     """Start a cluster on this machine, and print the line that points a shell at it.
 
     With no options it is your personal cluster, on this machine's real hardware. A directory that already holds a
-    cluster starts again as it was, unless options describe it anew; then none of its earlier options are kept.
+    cluster starts again as it was. --conf, --port and --constrain-devices change it, and keep its other settings.
+    --nodes, --cpus, --gpus and --memory describe it anew; then none of its earlier settings are kept.
     """
     directory = ClusterDirectory(path or personal_directory())
     is_personal = directory.path == Path(personal_directory()).resolve()
@@ -96,13 +98,17 @@ def up(
     if os.getuid() == 0:
         os.umask(0o022)  # root's cluster serves every user, whose commands read its conf
     with daemons.locked(directory):
-        if asks_for_virtual_nodes or options != ClusterOptions() or not directory.conf.exists():
+        daemons.await_exiting(directory)
+        if asks_for_virtual_nodes or not directory.conf.exists():
             virtual_nodes = _virtual_nodes(nodes, cpus, gpus, memory) if asks_for_virtual_nodes or path else None
             _write_new_conf(directory, virtual_nodes, options, console)
             if asks_for_virtual_nodes and not path:
                 console.warn(f"your personal cluster has virtual nodes until you delete {directory.conf}")
-        elif is_personal:
-            personal.update_conf(directory, console)
+        else:
+            if options != ClusterOptions():
+                _change_conf(directory, options)
+            if is_personal:
+                personal.update_conf(directory, console)
         env_line = directory.write_env()
         config = daemons.read_conf_strictly(directory)
         if is_personal:
@@ -126,13 +132,33 @@ def _write_new_conf(
 ) -> None:
     """Without virtual nodes, the cluster's one node is this machine."""
     _require_stopped(directory)
-    earlier_files = directory.read_conf_files()
-    if virtual_nodes:
-        directory.write_virtual_conf(virtual_nodes, options)
-    else:
-        personal.write_conf(directory, options)
+    with _undone_unless_valid(directory) as earlier_files:
+        if virtual_nodes:
+            directory.write_virtual_conf(virtual_nodes, options)
+        else:
+            personal.write_conf(directory, options)
     for copy in directory.back_up_replaced(earlier_files):
         console.warn(f"these options describe the cluster anew; what it had is in {copy}")
+
+
+def _change_conf(directory: ClusterDirectory, options: ClusterOptions) -> None:
+    files = directory.conf_files_with(options)
+    if files != directory.read_conf_files():
+        _require_stopped(directory)
+        with _undone_unless_valid(directory):
+            directory.replace_conf_files(files)
+
+
+@contextlib.contextmanager
+def _undone_unless_valid(directory: ClusterDirectory) -> Iterator[dict[Path, bytes]]:
+    """Yields the conf files as they are. A bad line must not stay, since later options would only be added to it."""
+    earlier_files = directory.read_conf_files()
+    try:
+        yield earlier_files
+        daemons.read_conf_strictly(directory)
+    except BaseException:
+        directory.replace_conf_files(earlier_files)
+        raise
 
 
 def _require_stopped(directory: ClusterDirectory) -> None:

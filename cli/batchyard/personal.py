@@ -32,9 +32,12 @@ from batchyard.sched.model.replies import JobErrors, NodesReply
 
 _DETECTED_GRES_FILE = "detected-gres"  # in the cluster directory: the Gres that detection last gave the conf
 _AUTODETECT = "AutoDetect=full"
+_COUNT_MEMORY = "SelectTypeParameters=CR_CPU_Memory"
+_NO_DEFAULT_MEMORY = "# A job that names no memory holds none, unless you set DefMemPerCPU."
 _NODE_LINE = re.compile(
     r"^(?P<machine>NodeName=\S+ CPUs=\d+ Boards=.*?)(?: Gres=(?P<gres>\S+))?(?P<address> NodeAddr=127\.0\.0\.1)$", re.M
 )
+_NODE_SIZE = re.compile(r"^NodeName=\S+ CPUs=(?P<cpus>[1-9]\d*) .*RealMemory=(?P<memory>\d+) ", re.M)
 _NODE_REPORT_TIMEOUT = 5  # seconds for the node to report what became of the interrupted jobs
 _MAX_JOBS_REPORTED = 10
 
@@ -49,6 +52,7 @@ def start_personal_cluster(console: Console) -> None:
     if real_slurm_conf and not ClusterProcesses(directory).daemons():
         raise beside_slurm_failure(real_slurm_conf)
     with daemons.locked(directory):
+        daemons.await_exiting(directory)
         update_conf(directory, console)
         config = daemons.read_conf_strictly(directory)
         directory.write_env()
@@ -61,15 +65,14 @@ def start_personal_cluster(console: Console) -> None:
 def write_conf(directory: ClusterDirectory, options: ClusterOptions) -> None:
     """Describe this machine as it is now."""
     node_line = _detect_node_line()
-    node = _parse_node_line(node_line)
-    gres = node.get("Gres", "")
+    gres = _parse_node_line(node_line).get("Gres", "")
     lines = ["ClusterName=personal"]
     gres_types = _format_gres_types(_parse_gres_counts(gres))
     if gres_types != "gpu":
         lines.append(f"GresTypes={gres_types}")
     lines += [
-        "SelectTypeParameters=CR_CPU_Memory",
-        f"DefMemPerCPU={int(node['RealMemory']) // int(node['CPUs'])}",
+        _COUNT_MEMORY,
+        _NO_DEFAULT_MEMORY,
         *options.extra_lines,
         f"{node_line} NodeAddr=127.0.0.1",
     ]
@@ -83,7 +86,20 @@ def update_conf(directory: ClusterDirectory, console: Console) -> None:
     if not directory.conf.exists():
         write_conf(directory, ClusterOptions())
     elif not daemons.running(daemons.read_conf_strictly(directory)) and not any(directory.path.glob("spool/*/job*")):
+        _drop_generated_default_memory(directory)
         _add_new_accelerators(directory, console)
+
+
+def _drop_generated_default_memory(directory: ClusterDirectory) -> None:
+    """The first release wrote a DefMemPerCPU, under which jobs wait for memory. One that the user has set stays."""
+    files = directory.read_conf_files()
+    conf = os.fsdecode(files[directory.conf])
+    size = _NODE_SIZE.search(conf)
+    if not size:
+        return
+    equal_part = int(size["memory"]) // int(size["cpus"])
+    conf = conf.replace(f"{_COUNT_MEMORY}\nDefMemPerCPU={equal_part}\n", f"{_COUNT_MEMORY}\n{_NO_DEFAULT_MEMORY}\n", 1)
+    directory.replace_conf_files(files | {directory.conf: os.fsencode(conf)})
 
 
 def _add_new_accelerators(directory: ClusterDirectory, console: Console) -> None:

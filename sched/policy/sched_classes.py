@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from batchyard.conf.records import PartitionConf
+from batchyard.conf.records import Config, PartitionConf
 from batchyard.conf.values.constraint import parse_constraint
 from batchyard.conf.values.gres import GPU
 from batchyard.sched.allocator.failure import FitFailure
@@ -31,6 +31,7 @@ from batchyard.sched.allocator.node_fit import NodeFit
 from batchyard.sched.allocator.node_resources import NodeClass, NodeResources
 from batchyard.sched.allocator.switches import ResourcesOfNodes, SwitchSearch
 from batchyard.sched.model.bitmaps import ALL_BITS, NodeBitmap
+from batchyard.sched.model.node import is_personal
 from batchyard.sched.model.resolved_request import ANY_NUMBER, AllocationRules, ResolvedRequest
 from batchyard.sched.model.resources import Placement, ResourceRequest
 from batchyard.sched.policy.oversubscribe import jobs_per_cpu
@@ -328,7 +329,7 @@ def _with_default_memory(
             return replace(request, mem_per_cpu=source.default_mem_per_cpu)
         if source.default_mem_per_node:
             return replace(request, mem_per_node=source.default_mem_per_node)
-    if not rules.count_memory:
+    if not rules.count_memory or _is_users_own_machine(cluster.config):
         return request
 
     # As in Slurm: where memory is counted and nobody says how much, a job takes all that its nodes have.
@@ -342,6 +343,17 @@ def _with_default_memory(
         return replace(request, mem_per_node=min([rules.max_mem_per_node, *sizes]))
     sizes = [max(1, each.total.memory // each.hardware.cpus) for each in node_classes]
     return replace(request, mem_per_cpu=min([rules.max_mem_per_cpu, *sizes]))
+
+
+def _is_users_own_machine(config: Config) -> bool:
+    """There a job that names no memory holds none, as the user's other programs do, and so never waits for any.
+
+    An ordinary user's virtual cluster serves only them too, but it stands in for a real one and keeps Slurm's rule.
+    """
+    if not is_personal(config.settings):
+        return False
+    has_virtual_nodes = any(node.hostname != node.name for node in config.nodes)
+    return not has_virtual_nodes
 
 
 def within_max_mem_per_cpu(request: ResourceRequest, max_mem_per_cpu: int) -> ResourceRequest:

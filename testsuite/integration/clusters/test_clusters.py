@@ -12,6 +12,12 @@ import pytest
 import atf
 from batchyard.conf.location import find_real_slurm_conf
 
+SLOW_EXIT = """
+import atexit, sys, time
+if any(word.endswith(("/slurmd", "/slurmctld")) for word in sys.orig_argv):
+    atexit.register(time.sleep, 1.5)
+"""
+
 
 def processes_of(directory):
     return [each for each in psutil.process_iter(["cmdline"]) if str(directory) in " ".join(each.info["cmdline"] or [])]
@@ -90,15 +96,49 @@ def test_virtual_nodes_may_be_larger_than_the_machine_whatever_other_flags_are_g
 
 def test_a_bad_line_starts_nothing(directory):
     assert "KillWait" in atf.run_command_error("batchyard up --dir c --conf KilWait=1", fatal=True, xfail=True)
-    assert processes_of(directory) == []
+    assert processes_of(directory) == [] and not (directory / "etc/slurm.conf").exists()
 
 
-def test_options_that_replace_a_conf_keep_the_old_one(home):
-    atf.run_command("batchyard up --conf KilWait=1", fatal=True, xfail=True)
-    said = atf.run_command_error("batchyard up --gpus 1 --conf KilWait=2", fatal=True, xfail=True)
-    (kept,) = home.rglob("slurm.conf.old")
-    assert "KilWait=1" in kept.read_text() and str(kept) in said and "has virtual nodes until you delete" in said
-    kept.with_suffix("").unlink()
+def test_a_line_is_added_to_the_other_settings_and_new_nodes_replace_them(directory):
+    conf = directory / "etc/slurm.conf"
+    atf.run_command("batchyard up --dir c --cpus 3 --gpus 2 --conf KillWait=7 --conf MinJobAge=77", fatal=True)
+    assert "stop it first" in atf.run_command_error("batchyard up --dir c --conf KillWait=8", fatal=True, xfail=True)
+    atf.run_command("batchyard down --dir c", fatal=True)
+    before = conf.read_text()
+    assert "KillWait" in atf.run_command_error("batchyard up --dir c --conf KilWait=1", fatal=True, xfail=True)
+    assert conf.read_text() == before
+
+    lines = "--conf KillWait=8 --conf 'PartitionName=main MaxTime=5' --conf SlurmdParameters=allow_ecores"
+    atf.run_command(f"batchyard up --dir c {lines}", fatal=True)
+    atf.run_command(f"batchyard up --dir c {lines}", fatal=True)  # which changes nothing, and so needs no stop
+    assert atf.run_command_output(". c/env; sinfo -ho '%P %c %G %l'") == "main* 3 gpu:2 5:00\n"
+    shown = " ".join(atf.run_command_output(". c/env; scontrol show config").split())
+    assert "KillWait = 8 sec" in shown and "MinJobAge = 77 sec" in shown and "config_overrides,allow_ecores" in shown
+
+    said = atf.run_command_error("batchyard down --dir c && batchyard up --dir c --cpus 1", fatal=True)
+    kept = conf.with_suffix(".conf.old")
+    assert "MinJobAge" in kept.read_text() and str(kept) in said and "MinJobAge" not in conf.read_text()
+
+
+def test_up_replaces_daemons_that_are_still_exiting(directory):
+    Path("sitecustomize.py").write_text(SLOW_EXIT)
+    atf.run_command("PYTHONPATH=$PWD batchyard up --dir c --cpus 1", fatal=True)
+    atf.run_command(". c/env; scontrol shutdown && batchyard up --dir c && srun --immediate=30 true", fatal=True)
+
+
+def test_on_a_personal_cluster_a_job_that_names_no_memory_waits_for_none(home):
+    atf.run_command("batchyard up && batchyard down", fatal=True)
+    (conf,) = home.glob("batchyard/[!.]*/etc/slurm.conf")
+    # As the first release wrote it, but with CPUs enough for two jobs on any machine.
+    text = re.sub(r" CPUs=.* RealMemory=\d+", " CPUs=2 RealMemory=1000", conf.read_text())
+    conf.write_text(re.sub(r"# A job that names no memory.*", "DefMemPerCPU=500", text))
+    atf.run_command("sbatch --mem=1000 --wrap 'sleep 600' && sbatch --mem=1 --wrap true", fatal=True)
+    atf.wait_for_job_state(1, "RUNNING", fatal=True)
+    assert atf.run_command_output("squeue -hj 2 -o %r; scancel 2") == "Resources\n"
+    atf.run_command("srun --immediate=30 true", fatal=True)
+
+    atf.run_command("batchyard down && batchyard up --conf DefMemPerCPU=500 && batchyard down", fatal=True)
+    assert atf.run_command_output("srun printenv SLURM_MEM_PER_CPU", fatal=True) == "500\n"
 
 
 def test_down_says_that_it_leaves_the_cluster_that_commands_use(home, directory):
