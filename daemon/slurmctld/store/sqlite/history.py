@@ -26,6 +26,10 @@ _IS_NAMED = """rowid IN (
     UNION SELECT rowid FROM jobs WHERE array_id AND array_id IN (SELECT value FROM json_each(:jobs)))"""
 _IS_LATEST_RUN = "NOT EXISTS (SELECT 1 FROM jobs later WHERE later.id = jobs.id AND later.run > jobs.run)"
 _READ_RUN = f"SELECT {JOB_COLUMNS} FROM jobs WHERE id = ? AND run = ?"
+_READ_EARLIER_JOBS = f"""SELECT id, {JOB_COLUMNS} FROM jobs
+    WHERE id < :before AND array_id IN (0, id) AND {_IS_LATEST_RUN}
+        AND (:all OR uid IN (SELECT value FROM json_each(:uids)))
+    ORDER BY id DESC LIMIT :page"""
 _READ_STEPS = "SELECT id, record FROM steps WHERE job = ? AND run = ? ORDER BY id"
 _READ_LOG = """SELECT time, text FROM events WHERE rowid IN (
     SELECT min(rowid) FROM events WHERE job = :submitted_as
@@ -39,6 +43,9 @@ _READ_CHANGES = f"""SELECT number, time, changes.state, {JOB_COLUMNS}
 
 
 def read_runs(database: sqlite3.Connection, query: ListJobHistory) -> Iterator[JobsReply]:
+    if query.only_last:
+        yield from _read_last_job(database, query)
+        return
     page = JobsReply()
     reader = JobReader(database)
     for run_key in _matching_runs(database, query):
@@ -53,6 +60,20 @@ def read_runs(database: sqlite3.Connection, query: ListJobHistory) -> Iterator[J
             reader = JobReader(database)
     if page.jobs:
         yield page
+
+
+def _read_last_job(database: sqlite3.Connection, query: ListJobHistory) -> Iterator[JobsReply]:
+    """A name is only in the record, so the jobs are read from the newest back. Empty pages let other work run."""
+    values = {"before": 2**63 - 1, "all": not query.uids, "uids": json.dumps(query.uids), "page": _RUNS_PER_PAGE}
+    while rows := database.execute(_READ_EARLIER_JOBS, values).fetchall():
+        reader = JobReader(database)
+        for job_id, *job_columns in rows:
+            job = reader.read(*job_columns)
+            if query.name in ("", job.spec.name):
+                yield JobsReply([job])
+                return
+            values["before"] = job_id
+        yield JobsReply()
 
 
 def _matching_runs(database: sqlite3.Connection, query: ListJobHistory) -> list[tuple[int, int]]:
