@@ -52,3 +52,12 @@ def build_policy(fields: RecordFields) -> RetryPolicy | None:
         if _GROWS_AFTER[name] not in causes:
             raise Failure(f"--retry-grow={name} applies after {_GROWS_AFTER[name]}, which --retry-on leaves out")
     return RetryPolicy(fields["retries"], causes, factors.get("mem", 1), factors.get("time", 1))
+
+
+def fields_of(policy: RetryPolicy | None) -> RecordFields:
+    """The fields from which `build_policy` would make this policy."""
+    if not policy:
+        return {}
+    factors = {"mem": policy.memory_growth, "time": policy.time_growth}
+    growth = tuple((name, factor) for name, factor in factors.items() if factor != 1)
+    return {"retries": policy.retries, "retry_on": policy.causes, "retry_grow": growth}

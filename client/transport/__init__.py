@@ -4,6 +4,7 @@ loop           the single-threaded event loop that every daemon and waiting comm
 codec          records to msgpack and back
 channel        length-prefixed messages over a Unix socket
 local_rpc      a command's connection to the daemon on its own host
+store_reader   a command's connection to the reader of a stopped personal cluster's store
 curve          encrypted ZeroMQ sockets, which are all that crosses between hosts
 program        what a step runs, and where its streams go
 step_io        the messages between srun and the supervisors of its step
