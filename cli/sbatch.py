@@ -5,7 +5,7 @@ from batchyard.cli.common.command import Command
 from batchyard.cli.common.console import Console, write_lines
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient, Subscription
-from batchyard.client.submit.batch import SBATCH_OPTIONS, BatchJob, build_batch_job, build_payload
+from batchyard.client.submit.batch import SBATCH_OPTIONS, BatchJob, build_batch_job, build_payload, needs_snapshot
 from batchyard.client.submit.context import SubmitContext
 from batchyard.client.submit.script import read_script
 from batchyard.client.transport.loop import EventLoop
@@ -29,6 +29,10 @@ def main(argv: list[str], console: Console) -> int:
     if "test-only" in job.values:
         submission.show_expected_start(client, calls.WillRun(job.spec), console)
         return 0
+    if needs_snapshot(job):
+        from batchyard.client.submit.snapshot import SnapshotTaker
+
+        job = SnapshotTaker(context).freeze(job)
     job_id = submission.submit_job(client, job.spec, console, build_payload(job, context, extra_variables={}))
     if "parsable" in job.values:
         write_lines([str(job_id)])

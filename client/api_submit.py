@@ -19,9 +19,10 @@ from batchyard.client.options import CommandLine, Warn
 from batchyard.client.process_context import process_context
 from batchyard.client.rpc_client import RpcClient, new_token
 from batchyard.client.submit import target_cluster
-from batchyard.client.submit.batch import SBATCH_OPTIONS, BatchJob, build_batch_job, build_payload
+from batchyard.client.submit.batch import SBATCH_OPTIONS, BatchJob, build_batch_job, build_payload, needs_snapshot
 from batchyard.client.submit.context import SubmitContext
 from batchyard.client.submit.script import directive_words
+from batchyard.client.submit.snapshot import SnapshotTaker
 from batchyard.client.transport.local_rpc import is_slurmd_listening
 from batchyard.client.views.escaping import printable
 from batchyard.conf.location import find_real_slurm_conf
@@ -46,6 +47,7 @@ class _SbatchArguments(NamedTuple):
     options: list[str]
     name: str  # the script's file, or what to call its text
     script: bytes | None  # None for a file
+    words: list[str]  # the program and its arguments, if the script only executes those
     script_arguments: list[str]
     variables: dict[str, str]  # to add to the job's
 
@@ -69,12 +71,13 @@ def submit_batches(client: RpcClient, conf: str | None, batches: Iterable[Batch]
         environ["SLURM_CONF"] = conf
     context = context._replace(environ=environ)
 
+    snapshots = SnapshotTaker(context)
     jobs = []
     requests = []
     distinct_blobs: dict[bytes, bytes] = {}  # the jobs of a sweep have equal environments, which are held once
     for index, arguments in enumerate(all_arguments):
         try:
-            job = _build_job(arguments, context)
+            job = _build_job(arguments, context, snapshots)
             payload = build_payload(job, context, arguments.variables)
         except Failure as failure:
             raise _batch_error(
@@ -121,7 +124,7 @@ def _start_personal_cluster(conf: str, environ: dict[str, str]) -> None:
 # From sbatch's arguments to a job
 
 
-def _build_job(arguments: _SbatchArguments, context: SubmitContext) -> BatchJob:
+def _build_job(arguments: _SbatchArguments, context: SubmitContext, snapshots: SnapshotTaker) -> BatchJob:
     given, stray_words = SBATCH_OPTIONS.scan(arguments.options, context)
     if stray_words:
         raise Failure(f"{stray_words[0]!r} is not one of sbatch's options")
@@ -141,7 +144,15 @@ def _build_job(arguments: _SbatchArguments, context: SubmitContext) -> BatchJob:
         context.warn("--wait has no effect: use Cluster.wait")
     if script:
         _warn_of_ignored_directives(arguments.name, script, context.warn)
-    return job
+    return _freeze(job, arguments.words, snapshots) if needs_snapshot(job) else job
+
+
+def _freeze(job: BatchJob, words: list[str], snapshots: SnapshotTaker) -> BatchJob:
+    """A command that is a list is not text, so its paths can be turned to the copy as a script's arguments are."""
+    if not words:
+        return snapshots.freeze(job)
+    frozen = snapshots.freeze(job._replace(script=b"", arguments=[*words, *job.arguments]))
+    return frozen._replace(script=_script_from_words(frozen.arguments), arguments=[])
 
 
 def _warn_of_ignored_directives(name: str, script: bytes, warn: Warn) -> None:
@@ -197,6 +208,8 @@ _KEYWORD_OPTIONS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "gpus": ("gpus", _format_gpus),
     "time": ("time", _format_time_limit),
     "array": ("array", _format_array),
+    "retry": ("retry", str),
+    "container_image": ("container-image", str),
 }
 
 
@@ -205,6 +218,7 @@ def _sbatch_arguments(batch: Batch) -> _SbatchArguments:
         raise TypeError(f"what is submitted is a Batch, and not a {type(batch).__name__}")
     name: StrPath
     script: bytes | None
+    words = []
     match command := batch.command:
         case str():
             name = "wrap"
@@ -214,8 +228,8 @@ def _sbatch_arguments(batch: Batch) -> _SbatchArguments:
             script = None
         case [program, *_]:
             name = program
-            line = shlex.join(os.fspath(word) for word in command)
-            script = os.fsencode(f'{_SHELL_HEADER}exec {line} "$@"\n')
+            words = [os.fspath(word) for word in command]
+            script = _script_from_words(words)
         case _:
             raise Error(f"a command is a str, a Path or a list of words, and not {command!r}")
     for key, value in batch.env.items():
@@ -226,9 +240,14 @@ def _sbatch_arguments(batch: Batch) -> _SbatchArguments:
         options=options,  # the keywords come last, so they win
         name=_checked_words("command", [name])[0],
         script=script,
+        words=words,
         script_arguments=_checked_words("args", batch.args),
         variables={os.fsdecode(key): os.fsdecode(value) for key, value in batch.env.items()},
     )
+
+
+def _script_from_words(words: list[str]) -> bytes:
+    return os.fsencode(f'{_SHELL_HEADER}exec {shlex.join(words)} "$@"\n')
 
 
 def _script_from_text(text: str) -> bytes:
@@ -242,6 +261,10 @@ def _keyword_options(batch: Batch) -> Iterator[str]:
         value = getattr(batch, keyword)
         if value is not None:
             yield f"--{option}={format_value(value)}"
+    if batch.snapshot:
+        yield "--snapshot"
+    for url in [batch.notify] if isinstance(batch.notify, str) else batch.notify or ():
+        yield f"--notify={url}"
 
 
 def _checked_words(keyword: str, words: Sequence[StrPath]) -> list[str]:

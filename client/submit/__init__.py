@@ -8,6 +8,7 @@ prints nothing: all that comes from a SubmitContext. Problems are raised as Fail
     parsers               the parsers of the options' values
     job_spec              from the options' values to a ResourceRequest and a JobSpec
     batch                 a whole batch job: its script, its options from three sources, and its payload
+    snapshot              --snapshot: takes it, and turns the job's paths to the copy
     script                a batch script and its #SBATCH lines
     foreign_directives    #PBS and #BSUB lines
     lookalikes            advice on typographic characters that were pasted into options

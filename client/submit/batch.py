@@ -25,6 +25,7 @@ from batchyard.client.transport.program import Program
 from batchyard.sched.model.environment import Variables, without_job_variables
 from batchyard.sched.model.filenames import DEV_NULL
 from batchyard.sched.model.job import JobKind, JobSpec
+from batchyard.sched.model.snapshot import COPY_PATH
 from batchyard.sched.model.validation import without_overridden
 
 SBATCH_OPTIONS = OptionTable(options_of(SBATCH), options_first=True)
@@ -36,6 +37,7 @@ class BatchJob(NamedTuple):
     arguments: list[str]  # of the script
     values: OptionValues  # the options from all three sources
     fields: RecordFields  # what those options set
+    adapt_variables: Callable[[Variables], Variables] = dict  # a snapshot turns their paths to its copy
 
 
 def build_batch_job(
@@ -85,6 +87,11 @@ def _merge_fields(from_script: OptionValues, from_environment: OptionValues, giv
     return fields
 
 
+def needs_snapshot(job: BatchJob) -> bool:
+    """Whether to pass it to snapshot.py, which is slow to import. A job that is to run in a copy always needs to."""
+    return "snapshot" in job.values or bool(COPY_PATH.match(job.spec.work_dir))
+
+
 def build_payload(job: BatchJob, context: SubmitContext, extra_variables: Variables) -> tuple[bytes, ...]:
     """What the node needs to run the script: the encoded Program, the packed environment and the script itself."""
     environ = without_job_variables(dict(context.environ))
@@ -93,7 +100,7 @@ def build_payload(job: BatchJob, context: SubmitContext, extra_variables: Variab
     if "export-file" in job.values:
         variables |= read_export_file(job.values["export-file"], context)
     variables |= submission_variables(job.fields, context)
-    variables |= extra_variables
+    variables = job.adapt_variables(variables | extra_variables)
 
     # As in Slurm, a job that is not given all the submitter's variables starts from the user's login environment.
     implies_login = not includes_all and export.upper() != "NIL"

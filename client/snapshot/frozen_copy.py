@@ -1,0 +1,223 @@
+"""The copy of one snapshot: its frozen files, and its links to the live ones.
+
+    copies/NAME/files/      mirrors the work tree and the directories just above it
+    copies/NAME/git/        the copy's own HEAD and index, so that git in a job names the snapshot's commit
+    copies/NAME/python/     first in a job's PYTHONPATH (python_startup.py)
+    copies/NAME/work_dirs   the live directories that jobs were started in
+    copies/NAME/used        is touched at each use
+
+A *mirrored directory* is a real directory of the copy that stands for a live one. Those are the directories that have
+frozen files, and those that jobs were started in, so that `..` from there leads to frozen files. Each entry of a
+mirrored directory is one of four things: a frozen file, a mirrored directory, a link to the live entry of the same
+name, or something that a job has written (job_files.py).
+"""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+
+from batchyard.client.errors import Failure
+from batchyard.client.snapshot.git import Git
+from batchyard.client.snapshot.selection import PYTHON_CACHE, is_script, parent_directories, parents, select_files
+from batchyard.client.snapshot.store import MIRROR_DIRECTORY, FrozenFile, Manifest, Store
+from batchyard.sched.model.snapshot import Snapshot, is_within, mirrored_top
+
+_PYTHON_STARTUP = os.path.join(os.path.dirname(__file__), "python_startup.py")
+_MAX_LINKS_ABOVE = 2000  # in a directory above the work tree, which may be /home or /tmp
+_OWN_ENTRIES = (MIRROR_DIRECTORY, b"git", b"python", b"work_dirs", b"used")
+
+
+class FrozenCopy:
+    """The paths that its methods take and give are relative to the work tree, unless they say otherwise."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.store = Store.of(snapshot)
+        self._name = os.path.basename(snapshot.manifest)
+        self._home = self.store.path(b"copies", self._name)
+        self.python_directory = os.path.join(self._home, b"python")
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return self.store.read_manifest(self._name)
+
+    @cached_property
+    def files(self) -> dict[bytes, FrozenFile]:
+        return {file.path: file for file in self.manifest.files}
+
+    @cached_property
+    def frozen_directories(self) -> set[bytes]:
+        return parent_directories(self.files)
+
+    def in_copy(self, path: bytes) -> bytes:
+        """The absolute path."""
+        return os.path.normpath(os.path.join(self.snapshot.directory, path))
+
+    def in_work_tree(self, path: bytes) -> bytes:
+        """The absolute path."""
+        return os.path.normpath(os.path.join(self.snapshot.work_tree, path))
+
+    def relative(self, live_path: bytes) -> bytes:
+        """The inverse of `in_work_tree`."""
+        return b"" if live_path == self.snapshot.work_tree else os.path.relpath(live_path, self.snapshot.work_tree)
+
+    def mirrored_directories(self) -> set[bytes]:
+        """It includes any that a job has since removed or replaced."""
+        work_tree = self.snapshot.work_tree
+        depth = work_tree.count(b"/") - mirrored_top(work_tree).rstrip(b"/").count(b"/")
+        above = {b"/".join([b".."] * level) for level in range(1, depth + 1)}
+        with open(os.path.join(self._home, b"work_dirs"), "rb") as file:
+            work_dirs = file.read().split(b"\0")
+        return self.frozen_directories.union(above, work_dirs)
+
+    def is_real_directory(self, path: bytes) -> bool:
+        """Whether the copy has it, and no link leads there."""
+        location = self.in_copy(path)
+        return os.path.isdir(location) and os.path.realpath(location) == location
+
+    # Its use
+
+    def seconds_idle(self) -> float:
+        return self.store.seconds_idle(self._name)
+
+    def mark_used(self) -> None:
+        os.utime(os.path.join(self._home, b"used"))
+
+    # Building and removing
+
+    def exists(self) -> bool:
+        return os.path.exists(os.path.join(self._home, b"used"))
+
+    def build(self, git: Git) -> None:
+        """Make it if it is missing. The caller holds the store's lock. `used` comes last, and marks it as whole."""
+        if self.exists():
+            return
+        os.makedirs(self.snapshot.directory, exist_ok=True)
+        for file in self.manifest.files:
+            self.write_frozen_file(file)
+        self._write_git_directory(git)
+        os.makedirs(self.python_directory, exist_ok=True)
+        shutil.copyfile(_PYTHON_STARTUP, os.path.join(self.python_directory, b"sitecustomize.py"))
+        _write(os.path.join(self.python_directory, b"roots"), self.snapshot.work_tree + b"\0" + self.snapshot.directory)
+        _write(os.path.join(self._home, b"work_dirs"), b"")
+        _write(os.path.join(self._home, b"used"), b"")
+
+    def write_frozen_file(self, file: FrozenFile) -> None:
+        location = self.in_copy(file.path)
+        os.makedirs(os.path.dirname(location), exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # left by a build that was interrupted
+            os.unlink(location)
+        if file.link_target:
+            os.symlink(file.link_target, location)
+        else:
+            _write(location, self.store.read_blob(file), 0o777 if file.is_executable else 0o666)
+            os.utime(location, (file.mtime, file.mtime))
+
+    def _write_git_directory(self, git: Git) -> None:
+        """It has the form of a linked work tree's, but the repository is not told of it."""
+        directory = os.path.join(self._home, b"git")
+        os.makedirs(directory, exist_ok=True)
+        _write(os.path.join(directory, b"HEAD"), f"{self.manifest.commit or 'ref: refs/heads/none'}\n".encode())
+        _write(os.path.join(directory, b"commondir"), self.manifest.git_directory + b"\n")
+        _write(self.in_copy(b".git"), b"gitdir: " + directory + b"\n")
+        with contextlib.suppress(Failure):  # the node has no git, or there is no such commit; only git needs the index
+            git.fill_index(self.snapshot.directory)
+
+    def remove(self) -> None:
+        """The caller holds both locks, and has moved the jobs' files out."""
+        os.unlink(os.path.join(self._home, b"used"))
+        for name in _OWN_ENTRIES:
+            path = os.path.join(self._home, name)
+            if os.path.isdir(path):
+                shutil.rmtree(path)
+            elif os.path.exists(path):
+                os.unlink(path)
+        with contextlib.suppress(OSError):  # a job has written above the mirror, and that stays
+            os.rmdir(self._home)
+
+    # The links to live files
+
+    def mirror_work_dir(self, work_dir: bytes) -> None:
+        """Give a job's working directory, which is an absolute live path, a real directory in the copy."""
+        if not is_within(work_dir, self.snapshot.work_tree) or not os.path.isdir(work_dir):
+            return
+        path = self.relative(work_dir)
+        if self.is_real_directory(path):
+            return
+        with self.store.locked():
+            for directory in reversed([path, *parents(path)]):
+                if self.is_real_directory(directory):
+                    continue
+                with open(os.path.join(self._home, b"work_dirs"), "ab") as file:
+                    file.write(directory + b"\0")
+                if self.is_live_link(directory):
+                    os.unlink(self.in_copy(directory))
+                os.mkdir(self.in_copy(directory))
+
+    def is_live_link(self, path: bytes) -> bool:
+        return is_link_to(self.in_copy(path), self.in_work_tree(path))
+
+    def link(self, path: bytes) -> None:
+        with contextlib.suppress(FileExistsError):  # another job has been quicker
+            os.symlink(self.in_work_tree(path), self.in_copy(path))
+
+    def update_links(self, git: Git) -> None:
+        """Link the live entries that have appeared, and unlink those that have gone. Jobs may be running."""
+        unlinked = []
+        for directory in filter(self.is_real_directory, self.mirrored_directories()):
+            live_names = set(self._live_names(directory))
+            own_names = set(os.listdir(self.in_copy(directory)))
+            unlinked += [os.path.join(directory, name) for name in live_names - own_names - {PYTHON_CACHE}]
+            for path in (os.path.join(directory, name) for name in own_names - live_names):
+                if self.is_live_link(path) and not os.path.lexists(self.in_work_tree(path)):
+                    with contextlib.suppress(FileNotFoundError):
+                        os.unlink(self.in_copy(path))
+        # A frozen path that is missing from the copy was removed by a job.
+        unlinked = [path for path in unlinked if path not in self.files and path not in self.frozen_directories]
+        newer_code = self._newer_code(git, unlinked)
+        for path in unlinked:
+            live_path = self.in_work_tree(path)
+            is_own = live_path == self.store.directory or is_link_to(live_path, self.in_copy(path))
+            if not is_own and path not in newer_code:
+                self.link(path)
+
+    def _live_names(self, directory: bytes) -> Iterator[bytes]:
+        limit = _MAX_LINKS_ABOVE if is_above_work_tree(directory) else None
+        unlistable = (FileNotFoundError, NotADirectoryError, PermissionError)
+        with contextlib.suppress(*unlistable), os.scandir(self.in_work_tree(directory)) as entries:
+            yield from (entry.name for entry in islice(entries, limit))
+
+    def _newer_code(self, git: Git, paths: list[bytes]) -> set[bytes]:
+        """Those that a snapshot would freeze now. They have come since this one, so the job must not see them."""
+        paths = [path for path in paths if not is_above_work_tree(path)]
+        if not paths:
+            return set()
+        work_tree = self.snapshot.work_tree
+        try:
+            files = {file.path for file in select_files(git, work_tree, self.store)}
+            directories = parent_directories(files).intersection(paths)
+            if directories:  # one that also has ignored files must be reachable, for their sake
+                directories -= parent_directories(git.ignored_paths(work_tree))
+        except Failure:  # the node has no git
+            return set(filter(is_script, paths))
+        # A new directory that a job was started in holds that job's input.
+        return {path for path in files | directories if os.path.dirname(path) in self.frozen_directories}
+
+
+def is_above_work_tree(path: bytes) -> bool:
+    return path == b".." or path.startswith(b"../")
+
+
+def is_link_to(link: bytes, target: bytes) -> bool:
+    try:
+        return os.readlink(link) == target
+    except OSError:
+        return False
+
+
+def _write(path: bytes, content: bytes, mode: int = 0o666) -> None:
+    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(content)
