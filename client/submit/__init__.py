@@ -13,5 +13,9 @@ prints nothing: all that comes from a SubmitContext. Problems are raised as Fail
     foreign_directives    #PBS and #BSUB lines
     lookalikes            advice on typographic characters that were pasted into options
     job_environment       the variables that a job takes from its submitter
+    exports               the rule by which an environment was made, so that a rerun can make it again
+    retry                 the options of --retry
+    notify                the URLs of --notify
+    resubmission          what a rerun sends
     target_cluster        the checks on the cluster that is to take the job
 """

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from batchyard.client.errors import Failure
 from batchyard.client.options import CommandLine, OptionTable, OptionValues
+from batchyard.client.submit import notify
 from batchyard.client.submit.context import SubmitContext
+from batchyard.client.submit.exports import BatchProgram, export_rule
 from batchyard.client.submit.job_environment import (
     pack_environment,
     read_export_file,
@@ -21,7 +23,6 @@ from batchyard.client.submit.job_spec import STREAMS, build_job_spec, check_oper
 from batchyard.client.submit.parsers import RecordFields
 from batchyard.client.submit.script import normalize_script, read_directives, read_script
 from batchyard.client.transport.codec import encode
-from batchyard.client.transport.program import Program
 from batchyard.sched.model.environment import Variables, without_job_variables
 from batchyard.sched.model.filenames import DEV_NULL
 from batchyard.sched.model.job import JobKind, JobSpec
@@ -70,12 +71,13 @@ def build_batch_job(
 
     values = from_script | from_environment | given
     SBATCH_OPTIONS.check_support(values, context.warn)
-    fields = _merge_fields(from_script, from_environment, given)
-    spec = build_job_spec(JobKind.BATCH, fields, context, default_name=name, command=command)
+    fields = merge_fields(from_script, from_environment, given)
+    recorded_context = context._replace(argv=notify.without_urls(context.argv))
+    spec = build_job_spec(JobKind.BATCH, fields | {"notify": "notify" in values}, recorded_context, name, command)
     return BatchJob(spec, script, operands[1:], values, fields)
 
 
-def _merge_fields(from_script: OptionValues, from_environment: OptionValues, given: OptionValues) -> RecordFields:
+def merge_fields(from_script: OptionValues, from_environment: OptionValues, given: OptionValues) -> RecordFields:
     """A variable gives way to an option that excludes it, such as --mem to --mem-per-cpu, even in the script."""
     script_fields = record_fields(SBATCH_OPTIONS, from_script)
     given_fields = record_fields(SBATCH_OPTIONS, given)
@@ -93,25 +95,28 @@ def needs_snapshot(job: BatchJob) -> bool:
 
 
 def build_payload(job: BatchJob, context: SubmitContext, extra_variables: Variables) -> tuple[bytes, ...]:
-    """What the node needs to run the script: the encoded Program, the packed environment and the script itself."""
+    """The encoded Program, the packed environment and the script itself; and the targets of --notify, if it has any."""
     environ = without_job_variables(dict(context.environ))
     export = "NIL" if "export-file" in job.values else job.fields.get("export", "ALL")
-    variables, includes_all = select_exported(environ, export)
-    if "export-file" in job.values:
-        variables |= read_export_file(job.values["export-file"], context)
-    variables |= submission_variables(job.fields, context)
-    variables = job.adapt_variables(variables | extra_variables)
+    exported, includes_all = select_exported(environ, export)
+    from_file = read_export_file(job.values["export-file"], context) if "export-file" in job.values else {}
+    submission = submission_variables(job.fields, context)
+    variables = job.adapt_variables(exported | from_file | submission | extra_variables)
 
     # As in Slurm, a job that is not given all the submitter's variables starts from the user's login environment.
     implies_login = not includes_all and export.upper() != "NIL"
-    program = Program(
+    program = BatchProgram(
         argv=tuple(map(os.fsencode, job.arguments)),
         umask=_job_umask(environ, context),
         limits=context.resource_limits,
         propagate=job.fields.get("propagate", ()),
         login_environment=implies_login or "get-user-env" in job.values,
+        export_rule=export_rule(export, exported, from_file | extra_variables, submission),
     )
-    return encode(program), pack_environment(variables), job.script
+    blobs = encode(program), pack_environment(variables), job.script
+    if job.spec.notify:
+        return *blobs, notify.pack_targets(job.values["notify"], context.environ)
+    return blobs
 
 
 def _job_umask(environ: Variables, context: SubmitContext) -> int:
