@@ -148,11 +148,10 @@ def _build_job(arguments: _SbatchArguments, context: SubmitContext, snapshots: S
 
 
 def _freeze(job: BatchJob, words: list[str], snapshots: SnapshotTaker) -> BatchJob:
-    """A command that is a list is not text, so its paths can be turned to the copy as a script's arguments are."""
+    """The words of a command that is a list become the script's arguments, whose paths are turned to the copy."""
     if not words:
         return snapshots.freeze(job)
-    frozen = snapshots.freeze(job._replace(script=b"", arguments=[*words, *job.arguments]))
-    return frozen._replace(script=_script_from_words(frozen.arguments), arguments=[])
+    return snapshots.freeze(job._replace(script=_script_from_words([]), arguments=[*words, *job.arguments]))
 
 
 def _warn_of_ignored_directives(name: str, script: bytes, warn: Warn) -> None:

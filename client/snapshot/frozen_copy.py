@@ -3,31 +3,43 @@
     copies/NAME/files/      mirrors the work tree and the directories just above it
     copies/NAME/git/        the copy's own HEAD and index, so that git in a job names the snapshot's commit
     copies/NAME/python/     first in a job's PYTHONPATH (python_startup.py)
-    copies/NAME/work_dirs   the live directories that jobs were started in
+    copies/NAME/mirrored    the mirrored directories that have no frozen file
     copies/NAME/used        is touched at each use
 
-A *mirrored directory* is a real directory of the copy that stands for a live one. Those are the directories that have
-frozen files, and those that jobs were started in, so that `..` from there leads to frozen files. Each entry of a
-mirrored directory is one of four things: a frozen file, a mirrored directory, a link to the live entry of the same
-name, or something that a job has written (job_files.py).
+A *mirrored directory* is a real directory of the copy that stands for a live one. Each of its entries is a frozen
+file, a mirrored directory, a link to the live entry of the same name, or something that a job has written
+(job_files.py). These directories are mirrored:
+
+- Those that have frozen files.
+- Those that jobs were started in, so that `..` from there leads to frozen files.
+- Those that wait for output and are not ignored, such as an empty results/. What came there through a link would look
+  like the user's own work, and the next snapshot would freeze it.
 """
 
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice
 
 from batchyard.client.errors import Failure
 from batchyard.client.snapshot.git import Git
-from batchyard.client.snapshot.selection import PYTHON_CACHE, is_script, parent_directories, parents, select_files
+from batchyard.client.snapshot.selection import (
+    PYTHON_CACHE,
+    directories_awaiting_output,
+    is_script,
+    parent_directories,
+    parents,
+    select_files,
+)
 from batchyard.client.snapshot.store import MIRROR_DIRECTORY, FrozenFile, Manifest, Store
 from batchyard.sched.model.snapshot import Snapshot, is_within, mirrored_top
 
 _PYTHON_STARTUP = os.path.join(os.path.dirname(__file__), "python_startup.py")
 _MAX_LINKS_ABOVE = 2000  # in a directory above the work tree, which may be /home or /tmp
-_OWN_ENTRIES = (MIRROR_DIRECTORY, b"git", b"python", b"work_dirs", b"used")
+_NEVER_LINKED = {PYTHON_CACHE, b".git"}  # both describe the live code
+_OWN_ENTRIES = (MIRROR_DIRECTORY, b"git", b"python", b"mirrored", b"used")
 
 
 class FrozenCopy:
@@ -69,9 +81,11 @@ class FrozenCopy:
         work_tree = self.snapshot.work_tree
         depth = work_tree.count(b"/") - mirrored_top(work_tree).rstrip(b"/").count(b"/")
         above = {b"/".join([b".."] * level) for level in range(1, depth + 1)}
-        with open(os.path.join(self._home, b"work_dirs"), "rb") as file:
-            work_dirs = file.read().split(b"\0")
-        return self.frozen_directories.union(above, work_dirs)
+        return self.frozen_directories | above | self._added_directories()
+
+    def _added_directories(self) -> set[bytes]:
+        with open(os.path.join(self._home, b"mirrored"), "rb") as file:
+            return set(file.read().split(b"\0")[:-1]) - self.frozen_directories
 
     def is_real_directory(self, path: bytes) -> bool:
         """Whether the copy has it, and no link leads there."""
@@ -102,7 +116,7 @@ class FrozenCopy:
         os.makedirs(self.python_directory, exist_ok=True)
         shutil.copyfile(_PYTHON_STARTUP, os.path.join(self.python_directory, b"sitecustomize.py"))
         _write(os.path.join(self.python_directory, b"roots"), self.snapshot.work_tree + b"\0" + self.snapshot.directory)
-        _write(os.path.join(self._home, b"work_dirs"), b"")
+        _write(os.path.join(self._home, b"mirrored"), b"")
         _write(os.path.join(self._home, b"used"), b"")
 
     def write_frozen_file(self, file: FrozenFile) -> None:
@@ -145,17 +159,25 @@ class FrozenCopy:
         if not is_within(work_dir, self.snapshot.work_tree) or not os.path.isdir(work_dir):
             return
         path = self.relative(work_dir)
-        if self.is_real_directory(path):
-            return
+        if not self.is_real_directory(path):
+            self._add_directories(reversed([path, *parents(path)]))
+
+    def _add_directories(self, directories: Iterable[bytes]) -> None:
         with self.store.locked():
-            for directory in reversed([path, *parents(path)]):
+            for directory in directories:
                 if self.is_real_directory(directory):
                     continue
-                with open(os.path.join(self._home, b"work_dirs"), "ab") as file:
+                with open(os.path.join(self._home, b"mirrored"), "ab") as file:
                     file.write(directory + b"\0")
                 if self.is_live_link(directory):
                     os.unlink(self.in_copy(directory))
-                os.mkdir(self.in_copy(directory))
+                os.makedirs(self.in_copy(directory), exist_ok=True)
+
+    def drop_added_directories(self) -> None:
+        """The caller holds both locks, and has moved the jobs' files out. The next job adds those that it needs."""
+        for directory in sorted(filter(self.is_real_directory, self._added_directories()), reverse=True):
+            remove_emptied_directory(self.in_copy(directory))
+        _write(os.path.join(self._home, b"mirrored"), b"")
 
     def is_live_link(self, path: bytes) -> bool:
         return is_link_to(self.in_copy(path), self.in_work_tree(path))
@@ -166,23 +188,35 @@ class FrozenCopy:
 
     def update_links(self, git: Git) -> None:
         """Link the live entries that have appeared, and unlink those that have gone. Jobs may be running."""
-        unlinked = []
-        for directory in filter(self.is_real_directory, self.mirrored_directories()):
+        done: set[bytes] = set()
+        while directories := self.mirrored_directories() - done:  # a round may add some, and so may another job
+            self._update_links_in(filter(self.is_real_directory, directories), git)
+            done |= directories
+
+    def _update_links_in(self, directories: Iterable[bytes], git: Git) -> None:
+        missing = []
+        for directory in directories:
             live_names = set(self._live_names(directory))
             own_names = set(os.listdir(self.in_copy(directory)))
-            unlinked += [os.path.join(directory, name) for name in live_names - own_names - {PYTHON_CACHE}]
+            missing += [os.path.join(directory, name) for name in live_names - own_names - _NEVER_LINKED]
             for path in (os.path.join(directory, name) for name in own_names - live_names):
                 if self.is_live_link(path) and not os.path.lexists(self.in_work_tree(path)):
                     with contextlib.suppress(FileNotFoundError):
                         os.unlink(self.in_copy(path))
         # A frozen path that is missing from the copy was removed by a job.
-        unlinked = [path for path in unlinked if path not in self.files and path not in self.frozen_directories]
-        newer_code = self._newer_code(git, unlinked)
-        for path in unlinked:
-            live_path = self.in_work_tree(path)
-            is_own = live_path == self.store.directory or is_link_to(live_path, self.in_copy(path))
-            if not is_own and path not in newer_code:
-                self.link(path)
+        missing = [path for path in missing if path not in self.files and path not in self.frozen_directories]
+        missing = [path for path in missing if not self._leads_into_copy(path)]
+        beside_code = [path for path in missing if os.path.dirname(path) in self.frozen_directories]
+        visible = set(missing) - self.newer_code(git, beside_code)
+        inside = [path for path in visible if not is_above_work_tree(path)]
+        if awaiting := directories_awaiting_output(git, self.snapshot.work_tree, self.store, inside):
+            self._add_directories(awaiting)
+        for path in visible.difference(awaiting):
+            self.link(path)
+
+    def _leads_into_copy(self, path: bytes) -> bool:
+        location = self.in_work_tree(path)
+        return location == self.store.directory or is_link_to(location, self.in_copy(path))
 
     def _live_names(self, directory: bytes) -> Iterator[bytes]:
         limit = _MAX_LINKS_ABOVE if is_above_work_tree(directory) else None
@@ -190,7 +224,7 @@ class FrozenCopy:
         with contextlib.suppress(*unlistable), os.scandir(self.in_work_tree(directory)) as entries:
             yield from (entry.name for entry in islice(entries, limit))
 
-    def _newer_code(self, git: Git, paths: list[bytes]) -> set[bytes]:
+    def newer_code(self, git: Git, paths: list[bytes]) -> set[bytes]:
         """Those that a snapshot would freeze now. They have come since this one, so the job must not see them."""
         paths = [path for path in paths if not is_above_work_tree(path)]
         if not paths:
@@ -203,8 +237,7 @@ class FrozenCopy:
                 directories -= parent_directories(git.ignored_paths(work_tree))
         except Failure:  # the node has no git
             return set(filter(is_script, paths))
-        # A new directory that a job was started in holds that job's input.
-        return {path for path in files | directories if os.path.dirname(path) in self.frozen_directories}
+        return files.intersection(paths) | directories
 
 
 def is_above_work_tree(path: bytes) -> bool:
@@ -216,6 +249,17 @@ def is_link_to(link: bytes, target: bytes) -> bool:
         return os.readlink(link) == target
     except OSError:
         return False
+
+
+def remove_emptied_directory(directory: bytes) -> None:
+    """What is left in it is Python's cache, and links to live files."""
+    for name in os.listdir(directory):
+        path = os.path.join(directory, name)
+        if os.path.islink(path):
+            os.unlink(path)
+        elif name == PYTHON_CACHE:
+            shutil.rmtree(path)
+    os.rmdir(directory)
 
 
 def _write(path: bytes, content: bytes, mode: int = 0o666) -> None:

@@ -57,17 +57,24 @@ class Git:
         listing = self._run(work_tree, "ls-files", "-z", "-o", "--ignored", "--exclude-standard", "--directory")
         return [path.removesuffix(b"/") for path in listing.split(b"\0")[:-1]]
 
+    def ignores_new_files(self, work_tree: bytes, directories: list[bytes]) -> set[bytes]:
+        """Those of the directories in which a new file would be ignored, whatever its name."""
+        probes = {b"./" + directory + b"/a new file": directory for directory in directories}
+        ignored = self._run(work_tree, "check-ignore", "--no-index", "-z", "--stdin", stdin=b"\0".join(probes))
+        return {probes[probe] for probe in ignored.split(b"\0")[:-1]}
+
     def fill_index(self, copy: bytes) -> None:
         """Give a copy, which has a HEAD of its own, the index of that commit."""
         self._run(copy, "read-tree", "--no-sparse-checkout", "HEAD")
 
-    def _run(self, directory: bytes, *arguments: str) -> bytes:
+    def _run(self, directory: bytes, *arguments: str, stdin: bytes = b"") -> bytes:
         command: list[str | bytes] = ["git", "-C", directory, *arguments]
         try:
-            done = subprocess.run(command, env=self._environ, stdin=subprocess.DEVNULL, capture_output=True)
+            done = subprocess.run(command, env=self._environ, input=stdin, capture_output=True)
         except OSError as error:
             raise Failure(f"--snapshot cannot run git: {error.strerror}") from None
-        if done.returncode == 0:
+        found_nothing = done.returncode == 1 and not done.stderr  # as check-ignore says it
+        if done.returncode == 0 or found_nothing:
             return done.stdout
         problem, _, _ = os.fsdecode(done.stderr).partition("\n")
         if "not a git repository" in problem or "must be run in a work tree" in problem:

@@ -5,8 +5,8 @@ copy's mirrored directories, and changes to its frozen files. It works in two st
 
 1. *Showing.* While any job runs in the copy, nothing there may move, since a job could be about to rename or remove
    it. The work tree gets a link to each new entry instead.
-2. *Returning.* When no job runs in the copy, each entry moves to the place of that link, and the copy links to it in
-   turn. Changed frozen files are put back as the manifest has them.
+2. *Returning.* When no job runs in the copy, each entry moves to the place of that link. Changed frozen files are put
+   back as the manifest has them.
 
 Nothing is overwritten or deleted. A name is claimed by making a link there, which fails if the name is taken. If it is
 taken, one of the two files gets a suffix. Either stage may be interrupted anywhere, and is completed by the next.
@@ -20,9 +20,11 @@ import stat
 from collections.abc import Iterator
 from itertools import count
 
-from batchyard.client.snapshot.frozen_copy import FrozenCopy, is_above_work_tree, is_link_to
+from batchyard.client.snapshot.frozen_copy import FrozenCopy, is_above_work_tree, is_link_to, remove_emptied_directory
+from batchyard.client.snapshot.git import Git
 from batchyard.client.snapshot.selection import PYTHON_CACHE
 from batchyard.client.snapshot.store import FrozenFile, content_digest
+from batchyard.sched.model.snapshot import COPY_PATH, live_path
 
 
 def show_new_entries(copy: FrozenCopy) -> None:
@@ -49,11 +51,12 @@ def _show(copy: FrozenCopy, path: bytes, shown: set[bytes]) -> None:
 class FileReturn:
     """One returning of a copy's files. The caller holds the store's lock, and the manifest's exclusively."""
 
-    def __init__(self, copy: FrozenCopy, label: str, start_time: float) -> None:
+    def __init__(self, copy: FrozenCopy, git: Git, label: str, start_time: float) -> None:
         """`label` goes into the names of files that cannot have their own. `start_time` is that of the job, or 0."""
         self.notices: list[str] = []  # for the user
         self.is_complete = True  # the copy no longer has anything that a job wrote
         self._copy = copy
+        self._git = git
         self._label = label.encode()
         self._start_time = start_time
         self._outputs: set[bytes] = set()
@@ -69,6 +72,8 @@ class FileReturn:
             with self._noting_failure(file.path):
                 self._restore(file, os.path.dirname(file.path) in real_directories, compare_contents)
         copy.store.add_outputs(self._outputs)
+        if self.is_complete:
+            copy.drop_added_directories()
 
     @contextlib.contextmanager
     def _noting_failure(self, path: bytes) -> Iterator[None]:
@@ -85,28 +90,28 @@ class FileReturn:
         destination = copy.in_work_tree(path)
         if path in copy.frozen_directories:  # a job has put something else in its place
             self._return_beside(path, "the job replaced a frozen directory")
-            return
-        if is_link_to(destination, source) or _claim(destination, source):
+        elif is_link_to(destination, source) or _claim(destination, source):
             self._move(source, destination)
         elif _can_merge(source, destination):
             for child in list(_children(copy, path)):
                 self._return_entry(child)
-            _remove_emptied_directory(source)
-        elif self._was_replaced_by_job(source, destination):
+            remove_emptied_directory(source)
+        elif self._was_replaced_by_job(path):
             backup = self._claim_beside(destination, b"before-" + self._label)
             self._move(destination, backup)
             self.notices.append(f"the job replaced {os.fsdecode(path)}: the old file is {os.fsdecode(backup)}")
             self._return_entry(path)
-            return
         else:
             self._return_beside(path, "the work tree has another of that name")
-        if os.path.dirname(path) in copy.frozen_directories and os.path.lexists(destination):
-            copy.link(path)  # the paths of steps' output files lead through the copy
 
-    def _was_replaced_by_job(self, source: bytes, destination: bytes) -> bool:
+    def _was_replaced_by_job(self, path: bytes) -> bool:
         """Saving a checkpoint by renaming replaces the link to the live file, and the next run needs the new one."""
-        old = os.lstat(destination)
-        return not stat.S_ISDIR(old.st_mode) and old.st_mtime < min(self._start_time, os.lstat(source).st_mtime)
+        old = os.lstat(self._copy.in_work_tree(path))
+        new = os.lstat(self._copy.in_copy(path))
+        if stat.S_ISDIR(old.st_mode) or old.st_mtime >= min(self._start_time, new.st_mtime):
+            return False
+        is_another_jobs = stat.S_ISLNK(old.st_mode) and COPY_PATH.match(os.readlink(self._copy.in_work_tree(path)))
+        return not is_another_jobs and not self._copy.newer_code(self._git, [path])  # to which it had no link
 
     def _restore(self, file: FrozenFile, has_directory: bool, compare_contents: bool) -> None:
         location = self._copy.in_copy(file.path)
@@ -155,9 +160,9 @@ class FileReturn:
     def _retarget(self, link: bytes) -> None:
         """A link such as `latest`, which a job has made to a path in the copy, must outlast the copy."""
         target = os.readlink(link)
-        if target.startswith(self._copy.snapshot.directory + b"/"):
+        if live_path(target) != target:
             os.unlink(link)
-            os.symlink(self._copy.snapshot.path_in_work_tree(target), link)
+            os.symlink(live_path(target), link)
 
 
 def _new_entries(copy: FrozenCopy) -> Iterator[bytes]:
@@ -205,17 +210,6 @@ def _can_merge(source: bytes, destination: bytes) -> bool:
 
 def _is_directory(path: bytes) -> bool:
     return stat.S_ISDIR(os.lstat(path).st_mode)
-
-
-def _remove_emptied_directory(directory: bytes) -> None:
-    """What is left in it is Python's cache, and links to live files."""
-    for name in os.listdir(directory):
-        path = os.path.join(directory, name)
-        if os.path.islink(path):
-            os.unlink(path)
-        elif name == PYTHON_CACHE:
-            shutil.rmtree(path)
-    os.rmdir(directory)
 
 
 def _has_frozen_status(location: bytes, file: FrozenFile) -> bool:

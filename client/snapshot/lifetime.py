@@ -51,7 +51,7 @@ def refresh(snapshot: Snapshot, manifest_fd: int, git: Git) -> None:
     copy.update_links(git)
 
 
-def leave(snapshot: Snapshot, manifest_fd: int, job_id: int, start_time: float) -> list[str]:
+def leave(snapshot: Snapshot, manifest_fd: int, job_id: int, start_time: float, git: Git) -> list[str]:
     """After a job's last process has gone. Returns what its user should be told."""
     copy = FrozenCopy(snapshot)
     if not copy.exists():  # it could not be built
@@ -63,18 +63,18 @@ def leave(snapshot: Snapshot, manifest_fd: int, job_id: int, start_time: float) 
     if not try_exclusive_lock(manifest_fd):
         return []
     with copy.store.locked():
-        returning = FileReturn(copy, f"job{job_id}", start_time)
+        returning = FileReturn(copy, git, f"job{job_id}", start_time)
         returning.run()
     return returning.notices
 
 
-def remove_idle_copies(store: Store, work_tree: bytes) -> None:
+def remove_idle_copies(store: Store, work_tree: bytes, git: Git) -> None:
     for name in os.listdir(store.path(b"copies")):
         with contextlib.suppress(OSError, Failure):  # it stays, and is no reason to refuse a job
-            _remove_if_idle(store, name, work_tree)
+            _remove_if_idle(store, name, work_tree, git)
 
 
-def _remove_if_idle(store: Store, name: bytes, work_tree: bytes) -> None:
+def _remove_if_idle(store: Store, name: bytes, work_tree: bytes, git: Git) -> None:
     if store.seconds_idle(name) < IDLE_SECONDS:
         return
     copy = FrozenCopy(store.snapshot(name, store.read_manifest(name)))
@@ -83,7 +83,7 @@ def _remove_if_idle(store: Store, name: bytes, work_tree: bytes) -> None:
     with store.locked(), open(copy.snapshot.manifest, "r+b") as manifest:
         if store.seconds_idle(name) < IDLE_SECONDS or not try_exclusive_lock(manifest.fileno()):
             return
-        returning = FileReturn(copy, "snapshot", start_time=0)  # there are files if a node failed under the last job
+        returning = FileReturn(copy, git, "snapshot", start_time=0)  # a node may have failed under the last job
         returning.run(compare_contents=True)
         if returning.is_complete:
             copy.remove()

@@ -13,8 +13,10 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
+from batchyard.client.errors import Failure
 from batchyard.client.snapshot.git import Git, ListedFile
 from batchyard.client.snapshot.store import Store
 from batchyard.sched.model.snapshot import is_within
@@ -24,6 +26,7 @@ LOG_SUFFIXES = (b".out", b".err", b".log")
 
 _SCRIPT_SUFFIXES = (b".py", b".sh", b".bash", b".sbatch", b".slurm", b".R", b".jl")
 _ENVIRONMENT_MARKS = (b"pyvenv.cfg", b"conda-meta")  # in the top directory of an environment
+_MAX_AWAITING_ENTRIES = 5000
 _PLACEHOLDER = re.compile(rb"\.gitignore|\.gitkeep|\.keep|README(\.\w+)?")
 
 
@@ -41,6 +44,17 @@ def select_files(git: Git, work_tree: bytes, store: Store) -> list[SelectedFile]
     paths = [path for path in files if not (replaced and replaced.intersection(parents(path)))]
     code_directories = parent_directories(path for path in paths if not _PLACEHOLDER.fullmatch(os.path.basename(path)))
     return [files[path] for path in sorted(paths) if os.path.dirname(path) in code_directories]
+
+
+def directories_awaiting_output(git: Git, work_tree: bytes, store: Store, paths: list[bytes]) -> list[bytes]:
+    """Those of the paths that are small directories with nothing of the user's, and where a new file is not ignored."""
+    selector = _Selector(git, work_tree, store)
+    directories = list(filter(selector.has_only_output, paths))
+    try:
+        ignored = git.ignores_new_files(work_tree, directories) if directories else set()
+    except Failure:  # the node has no git
+        return []
+    return [directory for directory in directories if directory not in ignored]
 
 
 def is_script(path: bytes) -> bool:
@@ -100,6 +114,32 @@ class _Selector:
                 is_program = status.st_mode & stat.S_IXUSR  # such as a.out
                 if is_tracked or is_program or not path.endswith(LOG_SUFFIXES):
                     yield SelectedFile(path, is_tracked, status)
+
+    def has_only_output(self, path: bytes) -> bool:
+        """False for a directory that is itself an output, since all that comes into it is known to be one too."""
+        if os.path.islink(self._absolute(path)) or not os.path.isdir(self._absolute(path)) or self._is_output(path):
+            return False
+        unread = [path]
+        entries = 0
+        while unread:
+            directory = unread.pop()
+            try:
+                with os.scandir(self._absolute(directory)) as listing:
+                    children = list(islice(listing, _MAX_AWAITING_ENTRIES))
+            except OSError:
+                return False
+            entries += len(children)
+            if entries >= _MAX_AWAITING_ENTRIES:
+                return False
+            for child in children:
+                child_path = os.path.join(directory, child.name)
+                if self._is_output(child_path) or child_path.endswith(LOG_SUFFIXES):
+                    continue
+                if child.is_dir(follow_symlinks=False):
+                    unread.append(child_path)
+                elif not _PLACEHOLDER.fullmatch(child.name):
+                    return False
+        return True
 
     def _is_never_code(self, directory: bytes) -> bool:
         name = os.path.basename(directory)

@@ -13,6 +13,7 @@ import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -28,17 +29,24 @@ from batchyard.client.submit.batch import BatchJob
 from batchyard.client.submit.context import SubmitContext
 from batchyard.sched.model.environment import Variables
 from batchyard.sched.model.job import JobSpec
-from batchyard.sched.model.snapshot import COPY_PATH, Snapshot, is_within
+from batchyard.sched.model.snapshot import COPY_PATH, Snapshot, is_within, live_path
 
 # These name the user's own places, even if those are in the work tree.
 _LIVE_VARIABLES = ("HOME", "OLDPWD", "SLURM_CONF", "BATCHYARD_CONF", "TMPDIR")
 _PATH_IN_VARIABLE = re.compile(r"(?:^|(?<=:))/[^:]*")
 _PATH_IN_ARGUMENT = re.compile(r"(?:^|(?<==))/.*", re.DOTALL)
 _PATH_IN_SCRIPT = re.compile(r"""(?<![^\s"'=:(<])(?P<home>~|\$HOME|\$\{HOME\})?(?P<path>/[^\s"';:|&()<>\0]*)""")
+_STARTUP_DIRECTORY = re.compile(r"batchyard-\d+/copies/[0-9a-f]+/python$")  # of any copy
 _COMMENT_LINE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _MAX_CHECKED_PATHS = 1000  # in one script
 _PLACEHOLDER = re.compile(rb"(%\d*[AabJjNnrSstux])")
 _NUMBER_PLACEHOLDERS = (b"A", b"a", b"b", b"J", b"j", b"n", b"r", b"t")
+
+
+class RetakenJob(NamedTuple):
+    spec: JobSpec
+    arguments: list[str]
+    variables: Variables
 
 
 class SnapshotTaker:
@@ -54,21 +62,32 @@ class SnapshotTaker:
         """For a job that `needs_snapshot`."""
         with _as_failure():
             work_dir = os.path.realpath(job.spec.work_dir)
-            if copy := _enclosing_copy(work_dir):
+            copy = _enclosing_copy(work_dir)
+            if copy:
                 show_new_entries(copy)  # the submitting job may have just made the directory
-                job = job._replace(spec=replace(job.spec, work_dir=copy.snapshot.path_in_work_tree(work_dir)))
             else:
-                job = job._replace(spec=replace(job.spec, work_dir=_outside_copy(job.spec.work_dir)))
-                copy = self._copy_for(job, work_dir)
+                copy = self._copy_for(job.spec, work_dir)
         if not job.values.get("quiet"):
             self._warn_of_live_paths(job.script, copy)
         return job._replace(
-            spec=replace(job.spec, snapshot=copy.snapshot),
+            spec=replace(job.spec, snapshot=copy.snapshot, work_dir=live_path(job.spec.work_dir)),
             arguments=[_adapt_argument(argument, copy) for argument in job.arguments],
             adapt_variables=partial(_adapt_variables, copy=copy),
         )
 
-    def _copy_for(self, job: BatchJob, work_dir: bytes) -> FrozenCopy:
+    def retake(self, spec: JobSpec, arguments: list[str], variables: Variables) -> RetakenJob:
+        """Give a job that is to run again a snapshot of its work tree as that is now, in place of any that it had."""
+        with _as_failure():
+            work_dir = os.path.realpath(spec.work_dir)
+            work_tree = self._work_tree_of(spec.snapshot.work_tree if spec.snapshot else work_dir)
+            copy = self._capture(spec, work_dir, work_tree)
+        return RetakenJob(
+            spec=replace(spec, snapshot=copy.snapshot),
+            arguments=[_adapt_argument(argument, copy) for argument in arguments],
+            variables=_adapt_variables(variables, copy),
+        )
+
+    def _copy_for(self, spec: JobSpec, work_dir: bytes) -> FrozenCopy:
         """Of the work tree that the job runs in, or else of the one that it is submitted from."""
         submit_dir = os.path.realpath(os.fsencode(self._context.absolute_path(".")))
         enclosing = _enclosing_copy(submit_dir)
@@ -80,12 +99,15 @@ class SnapshotTaker:
             if enclosing:
                 return enclosing
             work_tree = self._work_tree_of(submit_dir)
+        return self._capture(spec, work_dir, work_tree)
+
+    def _capture(self, spec: JobSpec, work_dir: bytes, work_tree: bytes) -> FrozenCopy:
         store = Store.create(work_tree)
-        store.add_log_patterns(set(_log_patterns(job.spec, work_dir, work_tree)))
+        store.add_log_patterns(set(_log_patterns(spec, work_dir, work_tree)))
         if work_tree not in self._copies:
             copy = FrozenCopy(capture(self._git, work_tree, store))
             lifetime.ensure_copy(copy, self._git)
-            lifetime.remove_idle_copies(store, work_tree)
+            lifetime.remove_idle_copies(store, work_tree, self._git)
             self._copies[work_tree] = copy
         return self._copies[work_tree]
 
@@ -140,23 +162,16 @@ def _enclosing_copy(directory: bytes) -> FrozenCopy | None:
     return FrozenCopy(store.snapshot(match["name"], store.read_manifest(match["name"])))
 
 
-def _outside_copy(directory: bytes) -> bytes:
-    """A path may lead through a link in a copy, as with --chdir=outputs/7, and that link will not last."""
-    return os.path.realpath(directory) if COPY_PATH.match(directory) else directory
-
-
 # From live paths to frozen ones
 
 
 def _frozen_path(path: str, copy: FrozenCopy) -> str:
-    """The copy's counterpart of an absolute path, if that is a frozen file or has any. Otherwise the path itself."""
-    real_path = os.path.realpath(os.fsencode(path))
-    if not is_within(real_path, copy.snapshot.work_tree):
-        return path
-    relative = copy.relative(real_path)
-    if relative not in copy.files and relative not in copy.frozen_directories:
-        return path
-    return os.fsdecode(copy.in_copy(relative)) + ("/" if path.endswith("/") else "")
+    """The copy's counterpart of an absolute path, if that is a frozen file or has any. Otherwise the live path."""
+    live = live_path(os.fsencode(path))  # it may be in an older copy
+    relative = copy.relative(os.path.realpath(live))
+    is_frozen = relative in copy.files or relative in copy.frozen_directories
+    result = os.fsdecode(copy.in_copy(relative) if is_frozen else live)
+    return os.path.join(result, "") if path.endswith("/") else result
 
 
 def _adapt_argument(argument: str, copy: FrozenCopy) -> str:
@@ -169,13 +184,12 @@ def _adapt_variables(variables: Variables, copy: FrozenCopy) -> Variables:
         if name not in _LIVE_VARIABLES:
             adapted[name] = _PATH_IN_VARIABLE.sub(lambda match: _frozen_path(match[0], copy), value)
     if submit_dir := variables.get("SLURM_SUBMIT_DIR"):  # scripts go there, so it is turned even if it is ignored
-        real_path = os.path.realpath(os.fsencode(submit_dir))
+        real_path = os.path.realpath(live_path(os.fsencode(submit_dir)))
         if is_within(real_path, copy.snapshot.work_tree):
             adapted["SLURM_SUBMIT_DIR"] = os.fsdecode(copy.snapshot.path_in_copy(real_path))
-    startup = os.fsdecode(copy.python_directory)
     python_path = adapted["PYTHONPATH"].split(":") if adapted.get("PYTHONPATH") else []
-    if startup not in python_path:
-        adapted["PYTHONPATH"] = ":".join([startup, *python_path])
+    users_path = [entry for entry in python_path if not _STARTUP_DIRECTORY.search(entry)]
+    adapted["PYTHONPATH"] = ":".join([os.fsdecode(copy.python_directory), *users_path])
     return adapted
 
 

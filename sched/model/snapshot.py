@@ -11,7 +11,9 @@ from batchyard.conf.records import Record
 
 MIRRORED_PARENTS = 2  # how many directories above the work tree the copy has too
 # The start of any path in a copy. client/snapshot/store.py has the layout.
-COPY_PATH = re.compile(rb"(?P<store>.*/\.(?:git/)?batchyard-\d+)/copies/(?P<name>[0-9a-f]+)/files(?:/|$)", re.DOTALL)
+COPY_PATH = re.compile(
+    rb"(?P<store>(?P<work_tree>/.*)/\.(?:git/)?batchyard-\d+)/copies/(?P<name>[0-9a-f]+)/files(?:/|$)", re.DOTALL
+)
 
 
 class Snapshot(Record, frozen=True):
@@ -28,9 +30,13 @@ class Snapshot(Record, frozen=True):
             return path
         return posixpath.normpath(posixpath.join(self.directory, posixpath.relpath(path, self.work_tree)))
 
-    def path_in_work_tree(self, path: bytes) -> bytes:
-        """The inverse of `path_in_copy`."""
-        return posixpath.normpath(posixpath.join(self.work_tree, posixpath.relpath(path, self.directory)))
+
+def live_path(path: bytes) -> bytes:
+    """The work tree's counterpart of a path in any copy. Any other path stays as it is."""
+    match = COPY_PATH.match(path)
+    if not match:
+        return path
+    return posixpath.normpath(posixpath.join(mirrored_top(match["work_tree"]), path[match.end() :]))
 
 
 def mirrored_top(work_tree: bytes) -> bytes:
